@@ -1,0 +1,34 @@
+cmake_minimum_required(VERSION 3.18)
+project(shardwise LANGUAGES CXX)
+
+set(CMAKE_CXX_STANDARD 17)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+
+find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(nanobind CONFIG REQUIRED)
+find_package(Threads REQUIRED)
+
+nanobind_add_module(_native NOMINSIZE
+  csrc/counter.cpp csrc/dispatch.cpp csrc/module.cpp csrc/program.cpp
+  csrc/program_attention.cpp csrc/program_linear.cpp csrc/shared_group.cpp csrc/team.cpp)
+target_compile_options(_native PRIVATE -Wall -Wextra)
+target_link_libraries(_native PRIVATE Threads::Threads)
+
+# The one kernel source, compiled once for each instruction set. Only explicit multiply-adds are
+# fused, so a value has the same bits whichever tile shape computed it.
+function(add_kernels name)
+  add_library(kernels_${name} OBJECT csrc/kernels/table.cpp)
+  target_compile_definitions(kernels_${name} PRIVATE ISA_HEADER="${name}.h" ISA_TABLE=${name}_kernels)
+  target_compile_options(kernels_${name} PRIVATE -Wall -Wextra -ffp-contract=off ${ARGN})
+  target_link_libraries(_native PRIVATE kernels_${name})
+endfunction()
+
+add_kernels(portable)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
+endif()
+
+install(TARGETS _native LIBRARY DESTINATION shardwise)

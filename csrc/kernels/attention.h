@@ -1,0 +1,129 @@
+// Attention over the paged cache. A row's result doesn't depend on the other rows of its tile.
+#pragma once
+
+constexpr int kAttentionRows = smaller(kMaxAttentionRows, kTileRows);
+
+template <class Item>
+inline Item* in_block(char* head, const CacheHead& cache, int block) {
+  return reinterpret_cast<Item*>(head + block * cache.block_bytes);
+}
+
+void store(const CacheHead& cache, int block, int offset, const float* key, const float* value) {
+  with_format(cache.dtype, [&](auto format) {
+    using Format = decltype(format);
+    auto* keys = in_block<typename Format::Item>(cache.keys, cache, block) + offset;
+    auto* values = in_block<typename Format::Item>(cache.values, cache, block) + offset * padded(cache.dim);
+    for (int d = 0; d < cache.dim; ++d) keys[d * kPanel] = Format::round(key[d]);
+    for (int d = 0; d < cache.dim; ++d) values[d] = Format::round(value[d]);
+  });
+}
+
+// Scores of the blocks [first, last) of the sequence, `Blocks` at a time.
+template <class Format, int Rows, int Blocks>
+void score_blocks(const AttentionTile& tile, int first, int last, size_t stride) {
+  using Item = typename Format::Item;
+  constexpr int kVectors = Blocks * kPerPanel;
+  for (; first + Blocks <= last; first += Blocks) {
+    const Item *keys[Blocks], *upcoming[Blocks];
+    for (int b = 0; b < Blocks; ++b) {
+      keys[b] = in_block<Item>(tile.cache.keys, tile.cache, tile.blocks[first + b]);
+      upcoming[b] = in_block<Item>(tile.cache.keys, tile.cache, tile.blocks[smaller(first + Blocks + b, last - 1)]);
+    }
+    Floats sums[Rows][kVectors] = {};
+    for (int d = 0; d < tile.cache.dim; ++d) {
+      Floats k[kVectors];
+      UNROLL for (int b = 0; b < Blocks; ++b) __builtin_prefetch(upcoming[b] + d * kPanel);
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        k[v] = Format::read(keys[v / kPerPanel] + d * kPanel + v % kPerPanel * kLanes);
+      }
+      UNROLL for (int row = 0; row < Rows; ++row) {
+        const Floats q = broadcast(tile.queries[row][d]);
+        UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add(q, k[v], sums[row][v]);
+      }
+    }
+    UNROLL for (int row = 0; row < Rows; ++row) {
+      UNROLL for (int v = 0; v < kVectors; ++v) {
+        save(tile.scores + row * stride + first * kPanel + v * kLanes, sums[row][v]);
+      }
+    }
+  }
+  if constexpr (Blocks > 1) score_blocks<Format, Rows, Blocks / 2>(tile, first, last, stride);
+}
+
+inline int first_visible(const AttentionTile& tile, int row) {
+  return tile.window ? larger(0, tile.positions[row] + 1 - tile.window) : 0;
+}
+
+// Turns a row's scores at [begin, end) into unnormalized weights, and returns their sum.
+inline float weigh(const AttentionTile& tile, int row, float* scores, int begin, int end) {
+  const int position = tile.positions[row];
+  const Floats farthest = broadcast(first_visible(tile, row) - position), slope = broadcast(tile.slopes[row]);
+  const Floats hidden = broadcast(-INFINITY), scale = broadcast(tile.scale);
+  Floats distance = lane_numbers() + float(begin - position), best = hidden;
+  for (int t = begin; t < end; t += kLanes, distance += float(kLanes)) {
+    Floats score = multiply_add(load(scores + t), scale, slope * distance);
+    score = distance > 0.f ? hidden : score;
+    score = distance < farthest ? hidden : score;
+    best = larger(best, score);
+    save(scores + t, score);
+  }
+  const float peak = max_lanes(best);
+  Floats sums = {};
+  for (int t = begin; t < end; t += kLanes) {
+    const Floats weight = exponential(load(scores + t) - peak);
+    sums += weight;
+    save(scores + t, weight);
+  }
+  return sum_lanes(sums);
+}
+
+// Outputs from dimension `first` on, as the weighted sum of the values at [begin, end).
+template <class Format, int Rows, int Panels>
+void mix_values(const AttentionTile& tile, int first, int begin, int end, size_t stride, const float* totals) {
+  using Item = typename Format::Item;
+  constexpr int kVectors = Panels * kPerPanel;
+  const int dim = tile.cache.dim, width = padded(dim);
+  for (; first + Panels * kPanel <= width; first += Panels * kPanel) {
+    Floats sums[Rows][kVectors] = {};
+    for (int t = begin; t < end;) {
+      const auto values_at = [&](int token) {
+        return in_block<Item>(tile.cache.values, tile.cache, tile.blocks[token / kPanel]) + t % kPanel * width + first;
+      };
+      const Item *values = values_at(t), *upcoming = values_at(smaller(t + 2 * kPanel, end - 1));
+      for (const int stop = smaller(end, padded(t + 1)); t < stop; ++t, values += width, upcoming += width) {
+        Floats value[kVectors];
+        UNROLL for (size_t item = 0; item < Panels * kPanel; item += 64 / sizeof(Item)) {
+          __builtin_prefetch(upcoming + item);
+        }
+        UNROLL for (int v = 0; v < kVectors; ++v) value[v] = Format::read(values + v * kLanes);
+        UNROLL for (int row = 0; row < Rows; ++row) {
+          const Floats weight = broadcast(tile.scores[row * stride + t]);
+          UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add(weight, value[v], sums[row][v]);
+        }
+      }
+    }
+    UNROLL for (int row = 0; row < Rows; ++row) {
+      float mixed[Panels * kPanel];
+      UNROLL for (int v = 0; v < kVectors; ++v) save(mixed + v * kLanes, sums[row][v] * (1.f / totals[row]));
+      memcpy(tile.outputs[row] + first, mixed, smaller(Panels * kPanel, dim - first) * sizeof(float));
+    }
+  }
+  if constexpr (Panels > 1) mix_values<Format, Rows, Panels / 2>(tile, first, begin, end, stride, totals);
+}
+
+void attend(const AttentionTile& tile) {
+  const int begin = first_visible(tile, 0), end = tile.positions[tile.rows - 1] + 1;
+  const size_t stride = padded(end);
+  with_format(tile.cache.dtype, [&](auto format) {
+    with_constant<kAttentionRows>(tile.rows, [&](auto count) {
+      using Format = decltype(format);
+      constexpr int kRows = decltype(count)::value;
+      score_blocks<Format, kRows, panels_for(kRows)>(tile, begin / kPanel, panels_in(end), stride);
+      float totals[kRows];
+      for (int row = 0; row < kRows; ++row) {
+        totals[row] = weigh(tile, row, tile.scores + row * stride, begin / kPanel * kPanel, padded(end));
+      }
+      mix_values<Format, kRows, panels_for(kRows)>(tile, 0, begin, end, stride, totals);
+    });
+  });
+}

@@ -1,0 +1,27 @@
+// The compiler's generic vectors: SSE2 on x86-64, NEON on aarch64, scalars elsewhere.
+#pragma once
+
+constexpr const char* kName = "portable";
+constexpr int kLanes = 4;
+constexpr int kAccumulators = 8;
+constexpr int kTileRows = 2;
+
+using Floats = float __attribute__((vector_size(16)));
+using Words = uint32_t __attribute__((vector_size(16)));
+
+inline Floats broadcast(float x) { return Floats{x, x, x, x}; }
+inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+
+inline Words load_widened(const void* p) {
+  uint16_t __attribute__((vector_size(8))) shorts;
+  memcpy(&shorts, p, sizeof shorts);
+  return __builtin_convertvector(shorts, Words);
+}
+
+inline Floats load_float16(const void* p) {
+  const Words bits = load_widened(p), magnitude = bits & 0x7fff;
+  // Moving the bits into place leaves the exponent 112 too low, for subnormals too.
+  const Words finite = (Words)((Floats)(magnitude << 13) * 0x1p112f);
+  const Words special = (Words)(magnitude >= 0x7c00) & 0x7f800000;
+  return (Floats)(finite | special | (bits & 0x8000) << 16);
+}

@@ -1,0 +1,28 @@
+// One instruction set's kernels. Everything here has internal linkage and uses no templates of the
+// standard library: the linker could otherwise hand an AVX-512 copy to code that must run anywhere.
+#include <math.h>
+#include <string.h>
+#ifdef __x86_64__
+#include <immintrin.h>
+#endif
+
+#include "../kernels.h"
+
+namespace shardwise {
+namespace {
+
+#include ISA_HEADER
+#include "vectors.h"
+#include "formats.h"
+#include "activations.h"
+#include "attention.h"
+#include "matmul.h"
+#include "rows.h"
+
+}  // namespace
+
+const Kernels ISA_TABLE = {
+    kName, kTileRows, kAttentionRows, pack_tile, multiply, activate, lookup, add, normalize, rotate, store, attend,
+};
+
+}  // namespace shardwise

@@ -1,0 +1,150 @@
+// Python bindings. Arrays are borrowed: the Python side keeps them alive.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "dispatch.h"
+#include "program.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace shardwise;
+
+namespace {
+
+template <class Item>
+using Array = nb::ndarray<Item, nb::c_contig, nb::device::cpu>;
+using Floats = Array<float>;
+using Bytes = Array<uint8_t>;
+using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
+
+const float* data_or_null(const std::optional<Floats>& array) { return array ? array->data() : nullptr; }
+
+void require(bool condition, const char* message) {
+  if (!condition) throw nb::value_error(message);
+}
+
+void bind_group(nb::module_& module) {
+  nb::class_<WaitStyle>(module, "WaitStyle").def(nb::init<bool, bool>(), "spin"_a, "futex"_a);
+
+  nb::class_<SharedGroup>(module, "SharedGroup")
+      .def_static("bytes_needed", &SharedGroup::bytes_needed)
+      .def("__init__",
+           [](SharedGroup* self, Bytes mapping, int rank, int ranks, Array<uint64_t> heartbeat, WaitStyle style,
+              const std::string& isa) {
+             require(mapping.size() >= SharedGroup::bytes_needed(ranks), "the mapping is too small");
+             new (self) SharedGroup(mapping.data(), rank, ranks, heartbeat.data(), style, kernels_named(isa));
+           },
+           nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
+      .def("all_reduce", [](SharedGroup& self, const Floats& values) { self.all_reduce(values.data(), values.size()); },
+           "values"_a.noconvert(), WithoutGil())
+      .def("all_gather", [](SharedGroup& self, nb::bytes message) {
+        const std::string_view view(message.c_str(), message.size());
+        std::vector<std::string> messages;
+        {
+          nb::gil_scoped_release released;
+          messages = self.all_gather(view);
+        }
+        nb::list result;
+        for (const std::string& each : messages) result.append(nb::bytes(each.data(), each.size()));
+        return result;
+      });
+}
+
+void bind_operands(nb::module_& module) {
+  nb::enum_<DType>(module, "DType")
+      .value("float32", DType::float32).value("bfloat16", DType::bfloat16).value("float16", DType::float16);
+  nb::enum_<Function>(module, "Function")
+      .value("linear", Function::linear).value("silu", Function::silu).value("gelu", Function::gelu)
+      .value("gelu_tanh", Function::gelu_tanh).value("quick_gelu", Function::quick_gelu)
+      .value("gelu_10", Function::gelu_10).value("relu", Function::relu).value("relu2", Function::relu2)
+      .value("relu6", Function::relu6).value("leaky_relu", Function::leaky_relu)
+      .value("hardswish", Function::hardswish).value("laplace", Function::laplace).value("mish", Function::mish)
+      .value("sigmoid", Function::sigmoid).value("sqrtsoftplus", Function::sqrtsoftplus)
+      .value("tanh", Function::tanh).value("xielu", Function::xielu);
+
+  nb::class_<Rows>(module, "Rows").def("__init__", [](Rows* self, Floats data, int width, bool outputs_only) {
+    new (self) Rows{data.data(), width, outputs_only};
+  });
+  nb::class_<Matrix>(module, "Matrix")
+      .def("__init__",
+           [](Matrix* self, Bytes panels, std::optional<Floats> bias, int outputs, int inputs, DType dtype) {
+             require(panels.size() == size_t(padded(outputs)) * padded(inputs) * item_size(dtype), "wrong size");
+             require(!bias || bias->size() == size_t(padded(outputs)), "wrong bias size");
+             new (self) Matrix{reinterpret_cast<char*>(panels.data()), data_or_null(bias), outputs, inputs, dtype};
+           },
+           "panels"_a.noconvert(), "bias"_a.noconvert().none(), "outputs"_a, "inputs"_a, "dtype"_a)
+      .def_ro("outputs", &Matrix::outputs)
+      .def_ro("inputs", &Matrix::inputs);
+  nb::class_<Activation>(module, "Activation")
+      .def("__init__", [](Activation* self, Function function, std::vector<float> parameters) {
+        parameters.resize(4);
+        new (self) Activation{function, {parameters[0], parameters[1], parameters[2], parameters[3]}};
+      });
+  nb::class_<Norm>(module, "Norm")
+      .def("__init__",
+           [](Norm* self, std::optional<Floats> weight, std::optional<Floats> bias, float epsilon, bool centered) {
+             new (self) Norm{data_or_null(weight), data_or_null(bias), epsilon, centered};
+           },
+           "weight"_a.noconvert().none(), "bias"_a.noconvert().none(), "epsilon"_a, "centered"_a);
+  nb::class_<Projection>(module, "Projection")
+      .def(nb::init<Matrix, std::optional<Matrix>, std::optional<Activation>>(), "matrix"_a, "gate"_a.none(),
+           "activation"_a.none());
+  nb::class_<Expert>(module, "Expert").def(nb::init<Projection, Projection>());
+  nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float, bool>());
+  nb::class_<Attention>(module, "Attention")
+      .def("__init__",
+           [](Attention* self, Bytes cache, DType dtype, int dim, std::vector<int> group_starts,
+              std::vector<float> slopes, float scale, int window, std::optional<Norm> query_norm,
+              std::optional<Norm> key_norm) {
+             new (self) Attention{reinterpret_cast<char*>(cache.data()), dtype, dim, group_starts, slopes, scale,
+                                  window, query_norm, key_norm};
+           },
+           "cache"_a.noconvert(), "dtype"_a, "dim"_a, "group_starts"_a, "slopes"_a, "scale"_a, "window"_a,
+           "query_norm"_a.none(), "key_norm"_a.none());
+}
+
+void bind_program(nb::module_& module) {
+  using ChunkFields = std::tuple<std::vector<int>, int, std::vector<int>, int>;
+  nb::class_<Program>(module, "Program")
+      .def("__init__",
+           [](Program* self, const std::string& isa, SharedGroup& group, int threads, WaitStyle style, int max_tokens,
+              int max_outputs, int cache_blocks, Rotary rotary) {
+             new (self) Program(kernels_named(isa), group, threads, style, max_tokens, max_outputs, cache_blocks, rotary);
+           },
+           nb::keep_alive<1, 3>())
+      .def("embed", &Program::embed)
+      .def("linear", &Program::linear)
+      .def("experts", &Program::experts)
+      .def("attend", &Program::attend)
+      .def("norm", &Program::norm)
+      .def("add", &Program::add)
+      .def("reduce", &Program::reduce)
+      .def("keep_outputs", &Program::keep_outputs)
+      .def("capture", &Program::capture)
+      .def("run",
+           [](Program& self, std::vector<ChunkFields> fields, bool capturing) {
+             std::vector<Chunk> chunks;
+             for (auto& [tokens, start, blocks, outputs] : fields) {
+               chunks.push_back({std::move(tokens), start, std::move(blocks), outputs});
+             }
+             return self.run(std::move(chunks), capturing);
+           },
+           WithoutGil());
+}
+
+}  // namespace
+
+NB_MODULE(_native, module) {
+  module.def("instruction_sets", [] {
+    std::vector<std::string> names;
+    for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+    return names;
+  });
+  bind_group(module);
+  bind_operands(module);
+  bind_program(module);
+}

@@ -1,0 +1,106 @@
+// Running a step, and the operations that work row by row.
+#include "program.h"
+
+#include <stdexcept>
+#include <utility>
+
+namespace shardwise {
+
+Program::Program(const Kernels& kernels, SharedGroup& group, int threads, WaitStyle style, int max_tokens,
+                 int max_outputs, int cache_blocks, Rotary rotary)
+    : kernels_(kernels),
+      group_(group),
+      team_(threads, style),
+      max_tokens_(max_tokens),
+      max_outputs_(max_outputs),
+      cache_blocks_(cache_blocks),
+      rotary_(std::move(rotary)),
+      angles_(max_tokens * 2 * rotary_.frequencies.size()),
+      scratch_(threads) {
+  for_each_row(Rows{}, [this](int row) { compute_angles(row); });
+}
+
+Program::Span Program::share(int items, int member) const {
+  // Rounding up gives a lone item to member 0, which also does the all-reduce.
+  const auto start = [&](int index) { return (items * index + team_.size() - 1) / team_.size(); };
+  return {start(member), start(member + 1)};
+}
+
+void Program::embed(Matrix table, int first, bool by_position, Rows out) {
+  for_each_row(out, [=](int row) {
+    const int index = (by_position ? tokens_[row].position : tokens_[row].id) - first;
+    if (index >= 0 && index < table.outputs) {
+      kernels_.lookup(table, index, out[row]);
+    } else {
+      std::fill(out[row], out[row + 1], 0.f);
+    }
+  });
+}
+
+void Program::norm(Rows x, Norm norm, Rows out) {
+  for_each_row(out, [=](int row) { kernels_.normalize(norm, x[row], out[row], x.width); });
+}
+
+void Program::add(Rows a, Rows b, Rows out) {
+  for_each_row(out, [=](int row) { kernels_.add(a[row], b[row], out[row], a.width); });
+}
+
+void Program::keep_outputs(Rows x, Rows out) {
+  for_each_row(out, [=](int row) { std::copy_n(x[output_rows_[row]], x.width, out[row]); });
+}
+
+void Program::reduce(Rows x) {
+  operations_.push_back([=](int member) {
+    if (member == 0) group_.all_reduce(x.data, x[count(x)] - x.data);
+  });
+}
+
+void Program::capture(Rows x) {
+  operations_.push_back([=](int member) {
+    if (!capturing_ || member != 0) return;
+    std::vector<float>& copy = captured_.emplace_back();
+    for (int output = 0; output < int(output_rows_.size()); ++output) {
+      const float* row = x[x.outputs_only ? output : output_rows_[output]];
+      copy.insert(copy.end(), row, row + x.width);
+    }
+  });
+}
+
+// Checks everything that indexes memory, since the operations themselves cannot fail.
+void Program::begin_step(std::vector<Chunk> chunks) {
+  chunks_ = std::move(chunks);
+  tokens_.clear();
+  output_rows_.clear();
+  int context = 0;
+  for (const Chunk& chunk : chunks_) {
+    const int length = int(chunk.tokens.size()), end = chunk.start + length;
+    const auto outside = [&](int block) { return block < 0 || block >= cache_blocks_; };
+    if (chunk.start < 0 || chunk.outputs > length || int(chunk.blocks.size()) < panels_in(end) ||
+        std::any_of(chunk.blocks.begin(), chunk.blocks.end(), outside)) {
+      throw std::invalid_argument("a chunk does not fit its cache blocks");
+    }
+    for (int position = chunk.start; position < end; ++position) {
+      if (position >= end - chunk.outputs) output_rows_.push_back(int(tokens_.size()));
+      tokens_.push_back({chunk.tokens[position - chunk.start], position, chunk.blocks[position / kPanel]});
+    }
+    context = std::max(context, end);
+  }
+  if (int(tokens_.size()) > max_tokens_ || int(output_rows_.size()) > max_outputs_) {
+    throw std::invalid_argument("the step is larger than the program's buffers");
+  }
+  for (MemberScratch& scratch : scratch_) scratch.scores.reserve(size_t(kMaxAttentionRows) * padded(context));
+}
+
+std::vector<std::vector<float>> Program::run(std::vector<Chunk> chunks, bool capturing) {
+  begin_step(std::move(chunks));
+  capturing_ = capturing;
+  team_.run([this](int member) {
+    for (const auto& operation : operations_) {
+      operation(member);
+      team_.barrier();
+    }
+  });
+  return std::exchange(captured_, {});
+}
+
+}  // namespace shardwise

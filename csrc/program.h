@@ -1,0 +1,155 @@
+// A decoder step as a list of operations, recorded once and walked by every thread of the rank.
+// It owns none of the weights, caches or activations that it points at.
+#pragma once
+
+#include <algorithm>
+#include <functional>
+#include <optional>
+#include <vector>
+
+#include "kernels.h"
+#include "shared_group.h"
+#include "team.h"
+
+namespace shardwise {
+
+// Activations: a row for each token of the step, or only for those whose logits are wanted.
+struct Rows {
+  float* data;
+  int width;
+  bool outputs_only;
+
+  float* operator[](int row) const { return data + size_t(row) * padded(width); }
+};
+
+// Consecutive tokens of one sequence. The last `outputs` of them get logits.
+struct Chunk {
+  std::vector<int> tokens;
+  int start;
+  std::vector<int> blocks;
+  int outputs;
+};
+
+struct Rotary {
+  std::vector<float> frequencies;
+  float scale;
+  bool interleaved;
+};
+
+struct Attention {
+  char* cache;  // [block][KV head][keys, values][16 * padded dim]
+  DType dtype;
+  int dim;
+  std::vector<int> group_starts;  // query heads [starts[i], starts[i + 1]) read KV head i
+  std::vector<float> slopes;
+  float scale;
+  int window;
+  std::optional<Norm> query_norm, key_norm;
+
+  int heads() const { return group_starts.back(); }
+  int kv_heads() const { return int(group_starts.size()) - 1; }
+  CacheHead head(int index) const;
+};
+
+// f(gate(x)) * matrix(x), or f(matrix(x)) with no gate.
+struct Projection {
+  Matrix matrix;
+  std::optional<Matrix> gate;
+  std::optional<Activation> activation;
+};
+
+struct Expert {
+  Projection up, down;
+};
+
+// Float storage on cache-line boundaries that only grows.
+class Scratch {
+ public:
+  void reserve(size_t count) { lines_.resize(std::max(lines_.size(), count / kPanel + 1)); }
+  float* data() { return lines_.data()->values; }
+
+ private:
+  struct alignas(64) Line {
+    float values[kPanel];
+  };
+  std::vector<Line> lines_;
+};
+
+class Program {
+ public:
+  Program(const Kernels& kernels, SharedGroup& group, int threads, WaitStyle style, int max_tokens, int max_outputs,
+          int cache_blocks, Rotary rotary);
+
+  // Rows of `table` hold the token ids (or positions) from `first` on; others give zeros.
+  void embed(Matrix table, int first, bool by_position, Rows out);
+  void linear(Rows x, Projection projection, Rows out);
+  void experts(Rows x, Rows router_logits, std::vector<Expert> experts, int chosen, Rows inner, Rows partial, Rows out);
+  void attend(Rows qkv, Attention attention, Rows out);
+  void norm(Rows x, Norm norm, Rows out);
+  void add(Rows a, Rows b, Rows out);
+  void reduce(Rows x);
+  void keep_outputs(Rows x, Rows out);
+  void capture(Rows x);
+
+  // With `capturing`, returns what each capture saw, as [outputs, width].
+  std::vector<std::vector<float>> run(std::vector<Chunk> chunks, bool capturing);
+
+ private:
+  struct Token {
+    int id, position, block;
+  };
+  struct Span {
+    int first, last;
+  };
+  struct Route {
+    std::vector<int> rows;
+    std::vector<float> weights;
+  };
+
+  int count(const Rows& rows) const { return int(rows.outputs_only ? output_rows_.size() : tokens_.size()); }
+  Span share(int items, int member) const;
+  template <class Body>
+  void for_each_row(Rows rows, Body body);
+  void begin_step(std::vector<Chunk> chunks);
+
+  void reserve_for(const Projection& projection);
+  const float* pack(int member, Rows x, const int* picked, int rows);
+  void project(int member, Rows x, const int* picked, int rows, const Projection& projection, Rows out);
+  void route(Rows router_logits, int chosen);
+
+  void compute_angles(int row);
+  void rotate_and_store(int row, Rows qkv, const Attention& attention);
+  void attend_tiles(int member, Rows qkv, const Attention& attention, Rows out);
+
+  const Kernels& kernels_;
+  SharedGroup& group_;
+  Team team_;
+  const int max_tokens_, max_outputs_, cache_blocks_;
+  const Rotary rotary_;
+  std::vector<std::function<void(int member)>> operations_;
+
+  // The step being run.
+  std::vector<Chunk> chunks_;
+  std::vector<Token> tokens_;
+  std::vector<int> output_rows_;
+  std::vector<float> angles_;  // [token][cos, sin][frequency]
+  std::vector<Route> routes_;
+  bool capturing_ = false;
+  std::vector<std::vector<float>> captured_;
+
+  struct MemberScratch {
+    Scratch packed, gate, scores;
+  };
+  Scratch packed_;
+  std::vector<MemberScratch> scratch_;
+};
+
+template <class Body>
+void Program::for_each_row(Rows rows, Body body) {
+  operations_.push_back([this, rows, body](int member) {
+    const auto [first, last] = share(count(rows), member);
+    for (int row = first; row < last; ++row) body(row);
+  });
+}
+
+}  // namespace shardwise

@@ -1,0 +1,78 @@
+// Attention: rotating queries and keys, filling the cache, and dealing tiles of queries to the threads.
+#include <cmath>
+
+#include "program.h"
+
+namespace shardwise {
+
+CacheHead Attention::head(int index) const {
+  const size_t half = kPanel * padded(dim) * item_size(dtype);
+  char* keys = cache + 2 * half * index;
+  return {keys, keys + half, 2 * half * kv_heads(), dim, dtype};
+}
+
+void Program::compute_angles(int row) {
+  const size_t pairs = rotary_.frequencies.size();
+  float* angles = angles_.data() + 2 * pairs * row;
+  for (size_t i = 0; i < pairs; ++i) {
+    const float angle = float(tokens_[row].position) * rotary_.frequencies[i];  // fp32, as in transformers
+    angles[i] = std::cos(angle) * rotary_.scale;
+    angles[pairs + i] = std::sin(angle) * rotary_.scale;
+  }
+}
+
+void Program::rotate_and_store(int row, Rows qkv, const Attention& attention) {
+  const int dim = attention.dim, heads = attention.heads(), kv_heads = attention.kv_heads();
+  const int pairs = int(rotary_.frequencies.size());
+  const float* angles = angles_.data() + 2 * pairs * row;
+  for (int head = 0; head < heads + kv_heads; ++head) {
+    float* values = qkv[row] + head * dim;
+    const auto& norm = head < heads ? attention.query_norm : attention.key_norm;
+    if (norm) kernels_.normalize(*norm, values, values, dim);
+    kernels_.rotate(values, angles, angles + pairs, pairs, rotary_.interleaved);
+  }
+  const Token& token = tokens_[row];
+  for (int head = 0; head < kv_heads; ++head) {
+    const float* key = qkv[row] + (heads + head) * dim;
+    kernels_.store(attention.head(head), token.block, token.position % kPanel, key, key + kv_heads * dim);
+  }
+}
+
+// Tiles go to the members in turn, so that each gets early (cheap) and late (dear) positions alike.
+void Program::attend_tiles(int member, Rows qkv, const Attention& attention, Rows out) {
+  const int all_rows = count(qkv) * attention.heads();
+  const int tile_rows = std::clamp(all_rows / team_.size(), 1, kernels_.attention_rows);
+  AttentionTile tile;
+  tile.scale = attention.scale;
+  tile.window = attention.window;
+  tile.scores = scratch_[member].scores.data();
+  int turn = 0, first_token = 0;
+  for (const Chunk& chunk : chunks_) {
+    tile.blocks = chunk.blocks.data();
+    for (int kv_head = 0; kv_head < attention.kv_heads(); ++kv_head) {
+      tile.cache = attention.head(kv_head);
+      const int first_head = attention.group_starts[kv_head];
+      const int group = attention.group_starts[kv_head + 1] - first_head, rows = int(chunk.tokens.size()) * group;
+      for (int first = 0; first < rows; first += tile_rows) {
+        if (turn++ % team_.size() != member) continue;
+        tile.rows = std::min(tile_rows, rows - first);
+        for (int i = 0; i < tile.rows; ++i) {
+          const int token = (first + i) / group, head = first_head + (first + i) % group;
+          tile.queries[i] = qkv[first_token + token] + head * attention.dim;
+          tile.outputs[i] = out[first_token + token] + head * attention.dim;
+          tile.positions[i] = chunk.start + token;
+          tile.slopes[i] = attention.slopes[head];
+        }
+        kernels_.attend(tile);
+      }
+    }
+    first_token += int(chunk.tokens.size());
+  }
+}
+
+void Program::attend(Rows qkv, Attention attention, Rows out) {
+  for_each_row(qkv, [=](int row) { rotate_and_store(row, qkv, attention); });
+  operations_.push_back([=](int member) { attend_tiles(member, qkv, attention, out); });
+}
+
+}  // namespace shardwise

@@ -1,0 +1,118 @@
+// Linear layers and experts: which thread multiplies what, and in which order.
+#include <cmath>
+#include <numeric>
+
+#include "program.h"
+
+namespace shardwise {
+namespace {
+
+constexpr int kMaxTileRows = 16;
+// With many rows, this much of the weights stays in L2 while every tile passes over it.
+constexpr size_t kBlockBytes = 256 << 10;
+
+int panels_per_block(const Matrix& matrix) {
+  const size_t panel_bytes = std::max(padded(matrix.inputs), kPanel) * kPanel * item_size(matrix.dtype);
+  return std::clamp(int(kBlockBytes / panel_bytes) / 2 * 2, 2, 16);
+}
+
+}  // namespace
+
+void Program::reserve_for(const Projection& projection) {
+  const Matrix& matrix = projection.matrix;
+  packed_.reserve(size_t(max_tokens_) * padded(matrix.inputs));
+  for (MemberScratch& scratch : scratch_) {
+    scratch.packed.reserve(size_t(kernels_.tile_rows) * padded(matrix.inputs));
+    if (!projection.gate) continue;
+    scratch.gate.reserve(size_t(kernels_.tile_rows) * padded(matrix.outputs));
+    scratch.gate.reserve(size_t(max_tokens_) * panels_per_block(matrix) * kPanel);
+  }
+}
+
+// `picked` lists the rows of x to use; null means the first `rows`.
+const float* Program::pack(int member, Rows x, const int* picked, int rows) {
+  const int tile_rows = kernels_.tile_rows;
+  const auto pack_tile = [&](int first, float* packed) {
+    const float* sources[kMaxTileRows];
+    const int size = std::min(tile_rows, rows - first);
+    for (int i = 0; i < size; ++i) sources[i] = x[picked ? picked[first + i] : first + i];
+    kernels_.pack_tile(sources, size, x.width, packed + size_t(first) * padded(x.width));
+  };
+  if (rows <= tile_rows) {  // a private copy costs less than a barrier
+    pack_tile(0, scratch_[member].packed.data());
+    return scratch_[member].packed.data();
+  }
+  const auto [first, last] = share((rows + tile_rows - 1) / tile_rows, member);
+  for (int tile = first; tile < last; ++tile) pack_tile(tile * tile_rows, packed_.data());
+  team_.barrier();
+  return packed_.data();
+}
+
+void Program::project(int member, Rows x, const int* picked, int rows, const Projection& projection, Rows out) {
+  const float* packed = pack(member, x, picked, rows);
+  const auto [begin, end] = share(panels_in(out.width), member);
+  const int block = rows <= kernels_.tile_rows ? end - begin : panels_per_block(projection.matrix);
+  float* gate = projection.gate ? scratch_[member].gate.data() : nullptr;
+  for (int first = begin; first < end; first += block) {
+    const int last = std::min(first + block, end), width = (last - first) * kPanel;
+    kernels_.multiply(packed, rows, projection.matrix, first, last, out.data + first * kPanel, padded(out.width));
+    if (gate) kernels_.multiply(packed, rows, *projection.gate, first, last, gate, width);
+    for (int row = 0; projection.activation && row < rows; ++row) {
+      kernels_.activate(*projection.activation, gate ? gate + row * width : nullptr, out[row] + first * kPanel, width);
+    }
+  }
+}
+
+void Program::linear(Rows x, Projection projection, Rows out) {
+  reserve_for(projection);
+  operations_.push_back([=](int member) { project(member, x, nullptr, count(x), projection, out); });
+}
+
+// Each row goes to its `chosen` best experts, weighted by the softmax of their logits.
+void Program::route(Rows router_logits, int chosen) {
+  routes_.assign(router_logits.width, {});
+  std::vector<int> order(router_logits.width);
+  for (int row = 0; row < count(router_logits); ++row) {
+    const float* logits = router_logits[row];
+    std::iota(order.begin(), order.end(), 0);
+    float total = 0;
+    for (auto next = order.begin(); next != order.begin() + chosen; ++next) {
+      std::iter_swap(next, std::max_element(next, order.end(), [&](int a, int b) { return logits[a] < logits[b]; }));
+      total += std::exp(logits[*next] - logits[order[0]]);
+    }
+    for (int i = 0; i < chosen; ++i) {
+      routes_[order[i]].rows.push_back(row);
+      routes_[order[i]].weights.push_back(std::exp(logits[order[i]] - logits[order[0]]) / total);
+    }
+  }
+}
+
+void Program::experts(Rows x, Rows router_logits, std::vector<Expert> experts, int chosen, Rows inner, Rows partial,
+                      Rows out) {
+  for (const Expert& expert : experts) {
+    reserve_for(expert.up);
+    reserve_for(expert.down);
+  }
+  operations_.push_back([=](int member) {
+    if (member == 0) route(router_logits, chosen);
+    // A member adds up the same columns that it computes.
+    const auto [first, last] = share(panels_in(out.width), member);
+    for (int row = 0; row < count(x); ++row) std::fill(out[row] + first * kPanel, out[row] + last * kPanel, 0.f);
+    for (size_t index = 0; index < experts.size(); ++index) {
+      team_.barrier();
+      const Route& route = routes_[index];
+      const int rows = int(route.rows.size());
+      if (rows == 0) continue;
+      project(member, x, route.rows.data(), rows, experts[index].up, inner);
+      team_.barrier();
+      project(member, inner, nullptr, rows, experts[index].down, partial);
+      for (int i = 0; i < rows; ++i) {
+        float* sum = out[route.rows[i]];
+        const float weight = route.weights[i], *term = partial[i];
+        for (int column = first * kPanel; column < last * kPanel; ++column) sum[column] += weight * term[column];
+      }
+    }
+  });
+}
+
+}  // namespace shardwise

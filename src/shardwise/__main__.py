@@ -1,0 +1,3 @@
+from shardwise.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Implementations of the decoder's few operations."""

@@ -1,0 +1,1 @@
+"""The decoder's operations as one recorded program of C++ kernels."""

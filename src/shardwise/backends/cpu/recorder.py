@@ -1,0 +1,115 @@
+"""Records the decoder's operations, and turns them into a native program over a few reused buffers."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardwise import native
+from shardwise.backends.cpu.packing import padded
+from shardwise.backends.interface import Attention, Capacity, Matrix, Mlp, Norm, Projection
+from shardwise.checkpoint.dtypes import Array
+from shardwise.ranks import system
+
+
+@dataclass(frozen=True, eq=False)
+class Value:
+    """Activations that the program will compute."""
+
+    width: int
+    outputs_only: bool = False
+
+
+class Recorder:
+    def __init__(self, dtype: str) -> None:
+        self._native = native.module()
+        self._dtype = self._native.DType[dtype]
+        self._calls: list[tuple[str, tuple[Any, ...]]] = []
+        self.captures: list[Value] = []
+
+    def embed(self, table: Matrix, first: int, by_position: bool = False) -> Value:
+        return self._record("embed", table, first, by_position, out=Value(table.inputs))
+
+    def linear(self, x: Value, projection: Projection) -> Value:
+        out = Value(projection.matrix.outputs, x.outputs_only)
+        return self._record("linear", x, self._projection(projection), out=out)
+
+    def experts(self, x: Value, router_logits: Value, experts: Sequence[Mlp], chosen: int) -> Value:
+        packed = [self._native.Expert(self._projection(e.up), self._projection(e.down)) for e in experts]
+        inner, partial, out = (Value(n, x.outputs_only) for n in (experts[0].up.matrix.outputs, x.width, x.width))
+        return self._record("experts", x, router_logits, packed, chosen, inner, partial, out=out)
+
+    def attend(self, qkv: Value, attention: Attention) -> Value:
+        packed = self._native.Attention(
+            attention.cache,
+            self._dtype,
+            attention.head_dim,
+            attention.group_starts,
+            attention.slopes,
+            attention.scale,
+            attention.window or 0,
+            self._norm(attention.query_norm),
+            self._norm(attention.key_norm),
+        )
+        return self._record("attend", qkv, packed, out=Value(attention.group_starts[-1] * attention.head_dim))
+
+    def norm(self, x: Value, norm: Norm) -> Value:
+        return self._record("norm", x, self._norm(norm), out=Value(x.width, x.outputs_only))
+
+    def add(self, a: Value, b: Value) -> Value:
+        return self._record("add", a, b, out=Value(a.width, a.outputs_only))
+
+    def reduce(self, partial: Value) -> Value:
+        return self._record("reduce", out=partial)
+
+    def keep_outputs(self, x: Value) -> Value:
+        return self._record("keep_outputs", x, out=Value(x.width, outputs_only=True))
+
+    def capture(self, x: Value) -> None:
+        self.captures.append(self._record("capture", out=x))
+
+    def emit(self, program: Any, capacity: Capacity) -> dict[Value, Array]:
+        """Adds the calls to `program`, and returns the memory behind each value."""
+        buffers = self._assign_buffers(capacity)
+        rows = {value: self._native.Rows(data, value.width, value.outputs_only) for value, data in buffers.items()}
+        for name, arguments in self._calls:
+            getattr(program, name)(*(rows[each] if isinstance(each, Value) else each for each in arguments))
+        return buffers
+
+    def _assign_buffers(self, capacity: Capacity) -> dict[Value, Array]:
+        """A buffer is free again after the last call that uses its value."""
+
+        def floats(value: Value) -> int:
+            return padded(value.width) * (capacity.step_outputs if value.outputs_only else capacity.step_tokens)
+
+        uses = [[each for each in arguments if isinstance(each, Value)] for _, arguments in self._calls]
+        last_use = {value: index for index, values in enumerate(uses) for value in values}
+        slots: dict[Value, int] = {}
+        sizes: list[int] = []
+        free: set[int] = set()
+        for index, values in enumerate(uses):
+            for value in values:
+                if value not in slots:
+                    if not free:
+                        free.add(len(sizes))
+                        sizes.append(1)
+                    slot = slots[value] = min(free, key=lambda each: abs(sizes[each] - floats(value)))
+                    sizes[slot] = max(sizes[slot], floats(value))
+                    free.remove(slot)
+            free.update(slots[value] for value in values if last_use[value] == index)
+        memory = [np.frombuffer(system.private_memory(4 * size, huge_pages=False), np.float32) for size in sizes]
+        return {value: memory[slot][: floats(value)] for value, slot in slots.items()}
+
+    def _record(self, name: str, *arguments: Any, out: Value) -> Value:
+        self._calls.append((name, (*arguments, out)))
+        return out
+
+    def _projection(self, projection: Projection) -> Any:
+        activation = projection.activation and self._native.Activation(
+            self._native.Function[projection.activation.function], projection.activation.parameters
+        )
+        return self._native.Projection(projection.matrix, projection.gate, activation)
+
+    def _norm(self, norm: Norm | None) -> Any:
+        return norm and self._native.Norm(norm.weight, norm.bias, norm.epsilon, norm.centered)

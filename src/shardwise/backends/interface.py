@@ -1,0 +1,119 @@
+"""The few operations that the decoder is written against, and what it hands to them."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+from shardwise.checkpoint.dtypes import Array
+
+BLOCK_TOKENS = 16  # the cache's page; the C++ kernels assume it
+
+Rows = Any  # a back end's activations, [tokens, width]
+Matrix = Any  # a back end's weight, [outputs, inputs], with its bias
+Cache = Any  # a back end's keys and values for one layer
+
+
+class Chunk(NamedTuple):
+    """Consecutive tokens of one sequence within a step."""
+
+    tokens: list[int]
+    start: int  # the position of the first
+    blocks: list[int]  # the sequence's cache blocks
+    outputs: int  # how many of the last tokens get logits
+
+
+@dataclass(frozen=True)
+class Capacity:
+    step_tokens: int
+    step_outputs: int
+    cache_blocks: int
+
+
+@dataclass(frozen=True)
+class Rotary:
+    frequencies: tuple[float, ...] = ()  # one for each rotated pair of a head's first dimensions
+    scale: float = 1.0
+    interleaved: bool = False  # pairs are neighbours, rather than one from each half
+
+
+@dataclass(frozen=True, eq=False)
+class Norm:
+    weight: Array | None
+    bias: Array | None
+    epsilon: float
+    centered: bool  # LayerNorm, rather than RMSNorm
+
+
+@dataclass(frozen=True)
+class Activation:
+    function: str
+    parameters: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class Projection:
+    """`activation(gate(x)) * matrix(x)`, or `activation(matrix(x))` with no gate."""
+
+    matrix: Matrix
+    gate: Matrix | None = None
+    activation: Activation | None = None
+
+
+@dataclass(frozen=True)
+class Mlp:
+    up: Projection
+    down: Projection
+
+
+@dataclass(frozen=True)
+class Attention:
+    cache: Cache
+    head_dim: int
+    group_starts: tuple[int, ...]  # this rank's query heads [starts[i], starts[i + 1]) read its KV head i
+    slopes: tuple[float, ...]  # ALiBi, by query head; zeros for none
+    scale: float
+    window: int | None
+    query_norm: Norm | None
+    key_norm: Norm | None
+
+
+class Operations(Protocol):
+    def embed(self, table: Matrix, first: int, by_position: bool = False) -> Rows:
+        """Looks up token ids, or positions, in a table whose rows start at `first`. Others give zeros."""
+
+    def linear(self, x: Rows, projection: Projection) -> Rows: ...
+
+    def experts(self, x: Rows, router_logits: Rows, experts: Sequence[Mlp], chosen: int) -> Rows:
+        """The sum of each row's `chosen` best experts, weighted by the softmax of their logits."""
+
+    def attend(self, qkv: Rows, attention: Attention) -> Rows:
+        """Rotates, stores the keys and values of all the chunks, and only then attends. Consumes `qkv`."""
+
+    def norm(self, x: Rows, norm: Norm) -> Rows: ...
+
+    def add(self, a: Rows, b: Rows) -> Rows: ...
+
+    def reduce(self, partial: Rows) -> Rows:
+        """The sum over the ranks. Consumes `partial`."""
+
+    def keep_outputs(self, x: Rows) -> Rows:
+        """Only the rows of the tokens that get logits."""
+
+    def capture(self, x: Rows) -> None:
+        """Keeps a copy of the rows that get logits, in steps that ask for hidden states."""
+
+
+# From a step's chunks, and whether to capture, to this rank's float32 logits [outputs, its vocabulary]
+# and the captures. The logits may be changed in place, and are valid until the next step.
+StepRunner = Callable[[Sequence[Chunk], bool], tuple[Array, list[Array]]]
+
+
+class Backend(Protocol):
+    weight_bytes: int
+
+    def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> Matrix:
+        """Takes runs of rows, in order and in the model's dtype. The bias is float32."""
+
+    def cache(self, kv_heads: int, head_dim: int) -> Cache: ...
+
+    def prepare(self, forward: Callable[[Operations], Rows], rotary: Rotary) -> StepRunner: ...

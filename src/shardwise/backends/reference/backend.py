@@ -1,0 +1,39 @@
+"""Weights and caches as torch tensors on any device."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+
+from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk, Operations, Rotary, Rows, StepRunner
+from shardwise.backends.reference.operations import TorchMatrix, TorchOperations
+from shardwise.checkpoint.dtypes import Array
+from shardwise.collectives.group import Group
+
+
+class ReferenceBackend:
+    def __init__(self, device: str, dtype: str, capacity: Capacity, group: Group, threads: int) -> None:
+        torch.set_num_threads(threads)
+        self._device, self._dtype = torch.device(device), getattr(torch, dtype)
+        self._capacity, self._group = capacity, group
+        self.weight_bytes = 0
+
+    def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> TorchMatrix:
+        weight = torch.empty(shape, dtype=self._dtype, device=self._device)
+        row = 0
+        for piece in pieces:
+            weight[row : row + len(piece)] = torch.from_numpy(piece).view(self._dtype)
+            row += len(piece)
+        self.weight_bytes += weight.nbytes
+        return TorchMatrix(weight, None if bias is None else torch.from_numpy(bias).to(self._device))
+
+    def cache(self, kv_heads: int, head_dim: int) -> torch.Tensor:
+        slots = self._capacity.cache_blocks * BLOCK_TOKENS
+        return torch.empty(slots, 2, kv_heads, head_dim, dtype=self._dtype, device=self._device)
+
+    def prepare(self, forward: Callable[[Operations], Rows], rotary: Rotary) -> StepRunner:
+        def run(chunks: Sequence[Chunk], capturing: bool) -> tuple[Array, list[Array]]:
+            operations = TorchOperations(chunks, capturing, rotary, self._group, self._device)
+            with torch.inference_mode():
+                return forward(operations).cpu().numpy(), operations.captured
+
+        return run

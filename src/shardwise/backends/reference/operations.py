@@ -1,0 +1,124 @@
+"""One step's operations, run as they are called. Activations are float32; products use the weights' dtype."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardwise.backends.interface import BLOCK_TOKENS, Attention, Chunk, Mlp, Norm, Projection, Rotary
+from shardwise.backends.reference.activations import FUNCTIONS
+from shardwise.checkpoint.dtypes import Array
+from shardwise.collectives.group import Group
+
+
+class TorchMatrix(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+
+    def __call__(self, x: Tensor) -> Tensor:
+        product = functional.linear(x.to(self.weight.dtype), self.weight).float()
+        return product if self.bias is None else product + self.bias
+
+
+class TorchOperations:
+    def __init__(
+        self, chunks: Sequence[Chunk], capturing: bool, rotary: Rotary, group: Group, device: torch.device
+    ) -> None:
+        self._chunks, self._capturing, self._rotary, self._group = chunks, capturing, rotary, group
+        self.captured: list[Array] = []
+        self._ids = torch.tensor([token for chunk in chunks for token in chunk.tokens], device=device)
+        self._lengths = [len(chunk.tokens) for chunk in chunks]
+        self._contexts = []  # by chunk: the cache slot of each position so far
+        positions, slots, wanted = [], [], []
+        for chunk in chunks:
+            context = torch.arange(chunk.start + len(chunk.tokens), device=device)
+            blocks = torch.tensor(chunk.blocks, device=device)
+            self._contexts.append(blocks[context // BLOCK_TOKENS] * BLOCK_TOKENS + context % BLOCK_TOKENS)
+            positions.append(context[chunk.start :])
+            slots.append(self._contexts[-1][chunk.start :])
+            wanted.append(positions[-1] >= len(context) - chunk.outputs)
+        self._positions, self._slots, self._wanted = torch.cat(positions), torch.cat(slots), torch.cat(wanted)
+        angles = self._positions[:, None, None].float() * torch.tensor(rotary.frequencies, device=device)
+        self._cos, self._sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
+
+    def embed(self, table: TorchMatrix, first: int, by_position: bool = False) -> Tensor:
+        rows = (self._positions if by_position else self._ids) - first
+        held = (rows >= 0) & (rows < len(table.weight))
+        out = torch.zeros(len(rows), table.weight.shape[1], device=rows.device)
+        out[held] = table.weight[rows[held]].float()
+        return out
+
+    def linear(self, x: Tensor, projection: Projection) -> Tensor:
+        out: Tensor = projection.matrix(x)
+        if projection.activation is None:
+            return out
+        function, parameters = FUNCTIONS[projection.activation.function], projection.activation.parameters
+        if projection.gate is None:
+            return function(out, *parameters)
+        return function(projection.gate(x), *parameters) * out
+
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Sequence[Mlp], chosen: int) -> Tensor:
+        best, choices = router_logits.topk(chosen)
+        weights = best.softmax(-1)
+        out = torch.zeros_like(x)
+        for index, expert in enumerate(experts):
+            rows, places = torch.where(choices == index)
+            out[rows] += self.linear(self.linear(x[rows], expert.up), expert.down) * weights[rows, places, None]
+        return out
+
+    def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
+        groups = [stop - start for start, stop in pairwise(attention.group_starts)]
+        if not groups:
+            return qkv
+        heads = qkv.view(len(qkv), -1, attention.head_dim)
+        queries, keys, values = heads.split([sum(groups), len(groups), len(groups)], dim=1)
+        queries, keys = self._rotate(queries, attention.query_norm), self._rotate(keys, attention.key_norm)
+        attention.cache[self._slots] = torch.stack([keys, values], dim=1).to(attention.cache.dtype)
+        kv_of_head = torch.repeat_interleave(torch.tensor(groups, device=qkv.device))
+        slopes = qkv.new_tensor(attention.slopes)[:, None, None]
+        outputs = []
+        for chunk, slots, query in zip(self._chunks, self._contexts, queries.split(self._lengths), strict=True):
+            key, value = attention.cache[slots][:, :, kv_of_head].float().unbind(1)  # [context, heads, dim]
+            context = torch.arange(len(slots), device=qkv.device)
+            distance = context[chunk.start :, None] - context
+            scores = torch.einsum("qhd,khd->hqk", query, key) * attention.scale - slopes * distance
+            scores.masked_fill_((distance < 0) | (distance >= (attention.window or len(slots))), -torch.inf)
+            outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), value).flatten(1))
+        return torch.cat(outputs)
+
+    def _rotate(self, heads: Tensor, norm: Norm | None) -> Tensor:
+        heads = heads.clone() if norm is None else self.norm(heads, norm)
+        pairs = len(self._rotary.frequencies)
+        if self._rotary.interleaved:
+            first, second = heads[..., : 2 * pairs : 2], heads[..., 1 : 2 * pairs : 2]
+        else:
+            first, second = heads[..., :pairs], heads[..., pairs : 2 * pairs]
+        first[:], second[:] = first * self._cos - second * self._sin, second * self._cos + first * self._sin
+        return heads
+
+    def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        if norm.centered:
+            x = x - x.mean(-1, keepdim=True)
+        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon)
+        if norm.weight is not None:
+            x = x * torch.as_tensor(norm.weight, device=x.device)
+        return x if norm.bias is None else x + torch.as_tensor(norm.bias, device=x.device)
+
+    def add(self, a: Tensor, b: Tensor) -> Tensor:
+        return a + b
+
+    def reduce(self, partial: Tensor) -> Tensor:
+        on_host = partial.cpu().contiguous()
+        self._group.all_reduce(on_host.numpy())
+        return on_host.to(partial.device)
+
+    def keep_outputs(self, x: Tensor) -> Tensor:
+        return x[self._wanted]
+
+    def capture(self, x: Tensor) -> None:
+        if self._capturing:
+            outputs = self.keep_outputs(x) if len(x) == len(self._ids) else x
+            self.captured.append(outputs.cpu().numpy().copy())

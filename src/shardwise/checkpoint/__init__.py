@@ -1,0 +1,1 @@
+"""Finding a model's files and reading slices of its tensors."""

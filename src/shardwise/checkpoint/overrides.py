@@ -1,0 +1,41 @@
+"""Applying config_overrides to the contents of a config.json."""
+
+import copy
+from typing import Any
+
+from shardwise.errors import InvalidArgument
+
+# Older spellings that transformers folds into rope_parameters, and their names there.
+_ROPE_SPELLINGS = {
+    "rope_theta": "rope_theta",
+    "rotary_emb_base": "rope_theta",
+    "partial_rotary_factor": "partial_rotary_factor",
+    "rotary_pct": "partial_rotary_factor",
+}
+# A saved config lists its layer_types, which would hide a change to these.
+_SOURCES_OF_LAYER_TYPES = {"num_hidden_layers", "use_sliding_window", "max_window_layers"}
+
+
+def overridden(settings: dict[str, Any], overrides: dict[str, Any], config_class: Any) -> dict[str, Any]:
+    """The settings with each override in force, whichever spelling the file and the override use."""
+    if not overrides:
+        return settings
+    config = config_class.from_dict(copy.deepcopy(settings))
+    rope = dict(getattr(config, "rope_parameters", None) or {})
+    merged = dict(settings)
+    for name, value in overrides.items():
+        if rope and name in _ROPE_SPELLINGS:
+            rope[_ROPE_SPELLINGS[name]] = value
+        elif rope and name in ("rope_scaling", "rope_parameters"):
+            rope = {key: kept for key, kept in rope.items() if key in _ROPE_SPELLINGS} | (value or {})
+        elif name in settings or hasattr(config, name) or name in ("head_dim", "quantization_config"):
+            merged.pop(name, None)
+            merged[config.attribute_map.get(name, name)] = value
+        else:
+            raise InvalidArgument(f"config_overrides names {name!r}, which a {config.model_type} config lacks.")
+    if rope:
+        merged = {name: value for name, value in merged.items() if name not in (*_ROPE_SPELLINGS, "rope_scaling")}
+        merged["rope_parameters"] = rope
+    if "layer_types" not in overrides and overrides.keys() & _SOURCES_OF_LAYER_TYPES:
+        merged.pop("layer_types", None)
+    return merged

@@ -1,0 +1,125 @@
+"""Tensors that are read a slice at a time: from a place in a file, or made up from a seed."""
+
+import itertools
+import math
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol, Self
+
+import numpy as np
+
+from shardwise.checkpoint.dtypes import STORAGE, Array, convert
+from shardwise.errors import ShardwiseError
+from shardwise.sharding.ranges import Ranges, total_length
+
+_PIECE_ITEMS = 1 << 18
+
+
+class TensorSource(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        """The chosen ranges of each axis, joined in order."""
+
+
+def whole(shape: Sequence[int]) -> tuple[Ranges, ...]:
+    return tuple((range(size),) for size in shape)
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def read_in_pieces(source: TensorSource, selection: Sequence[Ranges]) -> Iterator[Array]:
+    """The selection as runs of rows, each small enough to add nothing to peak memory."""
+    rows, *others = selection
+    step = max(16, _PIECE_ITEMS // max(1, math.prod(map(total_length, others))) // 16 * 16)
+    for run in rows:
+        for start in range(0, len(run), step):
+            yield source.read([(run[start : start + step],), *others])
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Where a tensor's items lie in a file. Reads copy: mapped pages would count as the rank's memory."""
+
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in items
+
+    def part(self, index: int, rows: range) -> Self:
+        """`tensor[index, rows]`."""
+        skipped = index * self.strides[0] + rows.start * self.strides[1]
+        offset = self.offset + skipped * STORAGE[self.dtype].itemsize
+        return replace(self, offset=offset, shape=(len(rows), *self.shape[2:]), strides=self.strides[1:])
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        if not self.shape:
+            return replace(self, shape=(1,), strides=(1,)).read(whole([1])).reshape(())
+        order = sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
+        if order != sorted(order):  # a transposed view, which torch.save keeps as it is
+            shape, strides, chosen = zip(
+                *((self.shape[axis], self.strides[axis], selection[axis]) for axis in order), strict=True
+            )
+            return replace(self, shape=shape, strides=strides).read(chosen).transpose(np.argsort(order))
+        values = np.empty([total_length(ranges) for ranges in selection], STORAGE[self.dtype])
+        unfilled, size = values.reshape(-1).view(np.uint8).data, values.itemsize
+        with self.path.open("rb", buffering=0) as file:
+            for first, count in self._runs(selection):
+                position, left = self.offset + first * size, count * size
+                while left:
+                    got = os.preadv(file.fileno(), [unfilled[:left]], position)
+                    if not got:
+                        raise ShardwiseError(f"{self.path} is cut short. Download or copy it again.")
+                    unfilled, position, left = unfilled[got:], position + got, left - got
+        return values
+
+    def _runs(self, selection: Sequence[Ranges]) -> Iterator[tuple[int, int]]:
+        """The selection as (first item, count) runs that are unbroken in the file."""
+        outer, runs, span = len(self.shape), [(0, 1)], 1
+        while outer and runs == [(0, span)] and self.strides[outer - 1] == span:
+            outer -= 1
+            runs = [(run.start * span, len(run) * span) for run in selection[outer]]
+            span *= self.shape[outer]
+        steps = ([i * self.strides[axis] for run in selection[axis] for i in run] for axis in range(outer))
+        for base in map(sum, itertools.product(*steps)):
+            for first, count in runs:
+                yield base + first, count
+
+
+@dataclass(frozen=True, eq=False)
+class RandomTensor:
+    """Seeded values that don't depend on how the tensor is split. Each row is a stretch of a shared pool."""
+
+    name: str
+    shape: tuple[int, ...]
+    pool: Array
+
+    @staticmethod
+    def make_pool(mean: float, dtype: str) -> Array:
+        return convert(np.random.default_rng(0).normal(mean, 0.02, 1 << 18), dtype)
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        *outer, columns = selection or whole([1])
+        width = self.shape[-1] if self.shape else 1
+        stretches = np.lib.stride_tricks.sliding_window_view(self.pool, width)
+        rows = np.zeros(1, np.int64)
+        for ranges, size in zip(outer, self.shape, strict=False):
+            rows = np.add.outer(rows * size, [i for run in ranges for i in run]).astype(np.int64).ravel()
+        starts = (zlib.crc32(self.name.encode()) + rows * 2654435761) % len(stretches)
+        values = np.concatenate([stretches[starts, run.start : run.stop] for run in columns or [range(0)]], 1)
+        return values.reshape([total_length(ranges) for ranges in selection])
+
+
+def same_values(first: StoredTensor, second: StoredTensor) -> bool:
+    comparable = first.shape == second.shape != () and {first.dtype, second.dtype} <= STORAGE.keys()
+    if first == second or not comparable:
+        return first == second
+    pieces = zip(*(read_in_pieces(each, whole(each.shape)) for each in (first, second)), strict=True)
+    return all(np.array_equal(convert(a, "float32"), convert(b, "float32")) for a, b in pieces)

@@ -1,0 +1,29 @@
+"""The commands, and turning errors into one message and an exit status."""
+
+import sys
+
+import typer
+
+from shardwise.cli.bench import bench
+from shardwise.cli.doctor import doctor
+from shardwise.cli.flags import with_flags
+from shardwise.cli.plan import plan
+from shardwise.cli.text import chat, generate
+from shardwise.cli.verify import verify
+from shardwise.errors import ShardwiseError
+
+app = typer.Typer(
+    help="Run a Hugging Face model across several devices by tensor parallelism.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (generate, chat, plan, verify, bench, doctor):
+    app.command()(with_flags(command))
+
+
+def main() -> None:
+    try:
+        app(prog_name="shardwise")
+    except ShardwiseError as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,47 @@
+"""`shardwise bench`."""
+
+import random
+import statistics
+import time
+from typing import Annotated
+
+import typer
+
+from shardwise.cli.flags import Keywords, Model
+from shardwise.errors import InvalidArgument
+from shardwise.llm import LLM
+from shardwise.sharding.sizes import format_bytes
+
+
+def bench(
+    model: Model,
+    prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of the prompt, for prefill.")] = 512,
+    max_tokens: Annotated[int, typer.Option(min=1, help="New tokens for each sequence, for decode.")] = 64,
+    batch: Annotated[int, typer.Option(min=1, help="Sequences that decode together.")] = 1,
+    repeats: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
+    *,
+    options: Keywords,
+) -> None:
+    """Measure prefill and decode speed."""
+    started = time.perf_counter()
+    with LLM(model, **options) as llm:
+        weights = format_bytes(sum(rank.weight_bytes for rank in llm.ranks))
+        layout = llm._layout
+        print(f"Model    {weights} in {layout.dtype}, tp={len(llm.ranks)}, {layout.backend} back end")
+        print(f"Load     {time.perf_counter() - started:.1f} s")
+        if max_tokens >= llm.max_context:
+            raise InvalidArgument(f"--max-tokens is {max_tokens}, but the context holds {llm.max_context} tokens.")
+
+        def seconds(sequences: int, length: int, new: int) -> float:
+            # Fresh prompts, so that no prefix is reused.
+            prompts = [random.choices(range(layout.description.vocabulary), k=length) for _ in range(sequences)]
+            start = time.perf_counter()
+            llm.generate(prompts, max_tokens=new, temperature=0, ignore_eos=True, stop=[])
+            return time.perf_counter() - start
+
+        length = min(prompt_tokens, llm.max_context - 1)
+        seconds(1, length, 1)  # touches the buffers
+        prefill = statistics.median(seconds(1, length, 1) for _ in range(repeats))
+        print(f"Prefill  {length / prefill:.1f} tokens/s ({length} tokens)")
+        decode = statistics.median(seconds(batch, 1, max_tokens) for _ in range(repeats))
+        print(f"Decode   {batch * max_tokens / decode:.1f} tokens/s (batch of {batch}, {max_tokens} tokens each)")

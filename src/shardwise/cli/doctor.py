@@ -1,0 +1,96 @@
+"""`shardwise doctor`."""
+
+import os
+import platform
+from collections.abc import Iterator
+from importlib.metadata import version
+from typing import NamedTuple
+
+import typer
+
+from shardwise import native
+from shardwise.errors import ShardwiseError
+from shardwise.ranks import system
+from shardwise.ranks.host import Host
+from shardwise.sharding.sizes import format_bytes
+
+
+class Finding(NamedTuple):
+    topic: str
+    fact: str
+    advice: str = ""
+    fatal: bool = False
+
+
+def doctor() -> None:
+    """Report devices, instruction set and limits, and what to do about each problem."""
+    findings = list(examine(Host()))
+    for finding in findings:
+        print(f"{finding.topic:<16} {finding.fact}")
+        if finding.advice:
+            print(f"{'':<16} -> {finding.advice}")
+    if any(finding.fatal for finding in findings):
+        raise typer.Exit(1)
+
+
+def examine(host: Host) -> Iterator[Finding]:
+    packages = ", ".join(f"{name} {version(name)}" for name in ("shardwise", "torch", "transformers"))
+    yield Finding("Software", f"{packages}, Python {platform.python_version()}")
+    yield Finding("System", f"{platform.system()} on {platform.machine()}")
+    yield _kernels()
+    yield from _cores(host)
+    free, limit = host.free_memory()
+    advice = "Raise the limit if a model does not fit." if "container" in limit else ""
+    yield Finding("Memory", f"{limit} leaves {format_bytes(free)} free", advice)
+    yield _huge_pages(host)
+    yield _shared_memory()
+    yield _gpus()
+
+
+def _kernels() -> Finding:
+    if not native.is_built():
+        return Finding("Instruction set", "the native module was not built, so decoding is slow", native.BUILD_ADVICE)
+    try:
+        chosen, supported = native.instruction_set(), native.module().instruction_sets()
+    except (ShardwiseError, ImportError) as error:
+        return Finding("Instruction set", str(error), "Unset SHARDWISE_ISA, or reinstall shardwise.", fatal=True)
+    advice = "" if chosen == supported[0] else f"Unset SHARDWISE_ISA to use {supported[0]}, which is faster."
+    return Finding("Instruction set", f"{chosen} (this processor runs {', '.join(supported)})", advice)
+
+
+def _cores(host: Host) -> Iterator[Finding]:
+    cores, quota = host.cores(), host.cpu_quota()
+    nodes = len({core.node for core in cores})
+    yield Finding("CPU", f"{len(cores)} cores in the affinity mask, on {nodes} NUMA node{'s' * (nodes > 1)}")
+    if quota is None:
+        yield Finding("CPU quota", "none")
+    else:
+        advice = "Threads are limited to the quota. Raise it for more speed." if quota < len(cores) else ""
+        yield Finding("CPU quota", f"{quota:g} cores", advice)
+
+
+def _huge_pages(host: Host) -> Finding:
+    setting = host.root / "sys/kernel/mm/transparent_hugepage/enabled"
+    if not setting.exists():
+        return Finding("Huge pages", "not offered by this kernel")
+    if "[never]" in setting.read_text():
+        return Finding("Huge pages", "off", f"For faster decoding, write madvise to {setting} as root.")
+    return Finding("Huge pages", "available")
+
+
+def _shared_memory() -> Finding:
+    try:
+        os.close(system.create_shared_file(1 << 20))
+    except OSError as error:
+        advice = "Allow memfd_create, or set SHARDWISE_POSIX=1 and point TMPDIR at a folder with free space."
+        return Finding("Shared memory", str(error), advice, fatal=True)
+    return Finding("Shared memory", "works (/dev/shm is not used)")
+
+
+def _gpus() -> Finding:
+    import torch
+
+    names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    if not names:
+        return Finding("GPUs", "none that PyTorch can use")
+    return Finding("GPUs", ", ".join(names), 'They are used only with devices="cuda", on the reference back end.')

@@ -1,0 +1,101 @@
+"""The flags that several commands share. Each has the name of its Python option."""
+
+import functools
+import inspect
+import json
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
+
+import typer
+
+from shardwise.errors import InvalidArgument, explained
+
+Model = Annotated[str, typer.Argument(help="A hub name or a folder.", show_default=False)]
+Keywords = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Flag:
+    name: str
+    kind: Any
+    help: str
+    parse: Callable[[Any], Any] = lambda value: value
+
+    @property
+    def spelling(self) -> str:
+        return "--" + self.name.replace("_", "-")
+
+    def parameter(self, panel: str) -> inspect.Parameter:
+        option = typer.Option(self.spelling, help=self.help, rich_help_panel=panel, show_default=False)
+        annotation = Annotated[self.kind | None, option]  # type: ignore[name-defined]
+        return inspect.Parameter(self.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+
+    def read(self, value: Any) -> Any:
+        with explained(f"{self.spelling} cannot be {value!r}", InvalidArgument):
+            return self.parse(value)
+
+
+def _list_of(kind: Callable[[str], Any]) -> Callable[[str], list[Any]]:
+    return lambda text: [kind(item.strip()) for item in text.split(",")]
+
+
+def _logit_bias(text: str) -> dict[int, Any]:
+    return {int(token): bias for token, bias in json.loads(text).items()}
+
+
+_GROUPS = {
+    "options": [
+        Flag("tp", str, "The number of ranks, or auto.", lambda text: text if text == "auto" else int(text)),
+        Flag("devices", str, "auto, cpu, cuda, or cuda:0,cuda:1.", lambda t: _list_of(str)(t) if "," in t else t),
+        Flag("shares", str, "Each rank's relative part of the model, such as 3,1.", _list_of(float)),
+        Flag("dtype", str, "float32, bfloat16 or float16. By default, the checkpoint's."),
+        Flag("threads", int, "Compute threads for each rank."),
+        Flag("timeout", float, "Seconds without progress before a rank counts as stuck (120)."),
+        Flag("backend", str, "cpu (native kernels) or reference (plain PyTorch)."),
+        Flag("max_context", int, "The longest prompt plus output, in tokens."),
+        Flag("kv_cache_tokens", int, "The size of the cache."),
+        Flag("memory_fraction", float, "How much of the free memory may be used (0.9)."),
+        Flag("config_overrides", str, "A JSON object of values that replace config.json's.", json.loads),
+        Flag("tokenizer", str, "The name or folder of another tokenizer."),
+        Flag("revision", str, "A branch, tag or commit on the hub."),
+        Flag("token", str, "A hub token. HF_TOKEN keeps it out of the process list."),
+        Flag("cache_dir", str, "Where downloads go."),
+        Flag("trust_remote_code", bool, "Allow a tokenizer's own code to run."),
+        Flag("random_weights", bool, "Use random weights, and fetch none."),
+    ],
+    "sampling": [
+        Flag("max_tokens", int, "The most new tokens. By default, the rest of the context."),
+        Flag("min_tokens", int, "Don't stop before this many."),
+        Flag("temperature", float, "0 is greedy. By default, the model's setting."),
+        Flag("top_k", int, "Sample from this many likeliest tokens."),
+        Flag("top_p", float, "Sample from the likeliest tokens that add up to this."),
+        Flag("min_p", float, "Leave out tokens less likely than this share of the likeliest."),
+        Flag("seed", int, "Makes sampling repeatable."),
+        Flag("stop", list[str], "Stop before this text. May be repeated."),
+        Flag("stop_token_ids", str, "Stop at any of these ids, such as 2,7.", _list_of(int)),
+        Flag("ignore_eos", bool, "Don't stop at the end-of-sequence token."),
+        Flag("logit_bias", str, "A JSON object from token id to bias.", _logit_bias),
+        Flag("repetition_penalty", float, "Above 1, discourages tokens of the prompt and the output."),
+        Flag("presence_penalty", float, "Subtracted from tokens that the output has."),
+        Flag("frequency_penalty", float, "Subtracted for each time that the output has a token."),
+    ],
+}
+
+
+def with_flags(command: Callable[..., None]) -> Callable[..., None]:
+    """Replaces a command's `options` and `sampling` parameters by flags, and passes it those that were given."""
+    own = dict(inspect.signature(command).parameters)
+    groups = {name: flags for name, flags in _GROUPS.items() if own.pop(name, None)}
+
+    @functools.wraps(command)
+    def run(**arguments: Any) -> None:
+        for name, flags in groups.items():
+            values = [(flag, arguments.pop(flag.name)) for flag in flags]
+            arguments[name] = {flag.name: flag.read(value) for flag, value in values if value is not None}
+        command(**arguments)
+
+    panels = {"options": "Model and ranks", "sampling": "Sampling"}
+    added = [flag.parameter(panels[name]) for name, flags in groups.items() for flag in flags]
+    run.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]
+    return run

@@ -1,0 +1,74 @@
+"""`shardwise plan`."""
+
+from collections.abc import Iterable
+
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from shardwise.cli.flags import Keywords, Model
+from shardwise.decoder.planning import rows_held
+from shardwise.ranks.host import Host
+from shardwise.sharding.sizes import format_bytes
+from shardwise.startup.layout import Layout, NotEnoughMemory
+from shardwise.startup.options import Options
+
+
+def plan(model: Model, *, options: Keywords) -> None:
+    """Show what each rank would hold, and its memory. No weights are downloaded."""
+    checked = Options(**options)
+    from shardwise.startup.blueprint import Blueprint
+
+    blueprint = Blueprint(model, checked, Host())
+    layout = blueprint.lay_out(blueprint.description, blueprint.dtype or "float32")
+    shape = layout.description
+    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+    console.print(
+        f"{model}: {blueprint.config.model_type} in {layout.dtype}, {len(shape.layers)} layers, {shape.heads} heads, "
+        f"{shape.kv_heads} KV heads, inner width {shape.inner}, vocabulary {shape.vocabulary}"
+    )
+    if blueprint.dtype is None:
+        console.print("The config states no dtype, so float32 is assumed. Give --dtype for another.")
+    console.print(_table(layout))
+    console.print("Heads and inner units are per layer; where they don't divide, the ranks take turns at the rest.")
+    try:
+        cache = blueprint.fit_cache(layout)
+    except NotEnoughMemory as error:
+        console.print(f"It does not fit here. {error}")
+    else:
+        size = format_bytes(cache.tokens * sum(each.cache_per_token for each in layout.footprints))
+        console.print(f"It fits here, with a context of {cache.context} and a cache of {cache.tokens} tokens ({size}).")
+
+
+def _table(layout: Layout) -> Table:
+    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
+    titles = (
+        "Rank",
+        "Device",
+        "Heads",
+        "KV\nheads",
+        "Inner",
+        "Token\nids",
+        "Weights",
+        "Working\nmemory",
+        "Cache a\ntoken",
+    )
+    for title in titles:
+        table.add_column(title, justify="right", overflow="fold")
+    for rank, (held, footprint) in enumerate(zip(layout.plan.attributes, layout.footprints, strict=True)):
+        words = rows_held(layout.plan, layout.description.embedding, rank)
+        table.add_row(
+            str(rank),
+            layout.devices[rank],
+            _lengths(held["heads"]),
+            _lengths(map(layout.description.kv_heads_read_by, held["heads"])),
+            _lengths(held["inner"]),
+            str(len(words)),
+            *map(format_bytes, (footprint.weights, footprint.working, footprint.cache_per_token)),
+        )
+    return table
+
+
+def _lengths(runs: Iterable[range]) -> str:
+    lengths = sorted(set(map(len, runs)))
+    return str(lengths[0]) if len(lengths) == 1 else f"{lengths[0]}-{lengths[-1]}"

@@ -1,0 +1,88 @@
+"""`shardwise generate` and `shardwise chat`."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from typing import Annotated
+
+import typer
+
+from shardwise.cli.flags import Keywords, Model
+from shardwise.engine.completion import Completion
+from shardwise.engine.params import SamplingParams
+from shardwise.errors import InvalidArgument, explained
+from shardwise.llm import LLM
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Argument(help="The text to continue. By default, standard input.")] = "-",
+    *,
+    options: Keywords,
+    sampling: Keywords,
+) -> None:
+    """Continue a prompt. Only the new text is printed."""
+    params = SamplingParams(**sampling)
+    if prompt == "-":
+        if sys.stdin.isatty():
+            typer.echo("Type the prompt, then Ctrl-D.", err=True)
+        # The line end that echo or an editor adds is not part of the prompt.
+        prompt = "".join(_input_lines()).removesuffix("\n")
+    if not prompt:
+        raise InvalidArgument("The prompt is empty.")
+    with LLM(model, **options) as llm:
+        _show(llm.stream(prompt, params), [])
+
+
+def chat(
+    model: Model,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    chat_template: Annotated[str | None, typer.Option(help="A Jinja template in place of the model's.")] = None,
+    *,
+    options: Keywords,
+    sampling: Keywords,
+) -> None:
+    """Talk to a model, a line at a time. Ctrl-C cuts a reply short, and Ctrl-D ends the chat."""
+    params = SamplingParams(**sampling)
+    messages = [] if system is None else [{"role": "system", "content": system}]
+    with LLM(model, **options) as llm:
+        for line in _typed_lines() if sys.stdin.isatty() else _input_lines():
+            if not line.strip():
+                continue
+            messages.append({"role": "user", "content": line.removesuffix("\n")})
+            reply: list[str] = []
+            try:
+                _show(llm.stream(messages, params, chat_template=chat_template), reply)
+            except KeyboardInterrupt:
+                if not sys.stdin.isatty():
+                    raise
+                print()
+            messages.append({"role": "assistant", "content": "".join(reply)})
+
+
+def _input_lines() -> Iterator[str]:
+    with (
+        explained("Standard input is not UTF-8 text", InvalidArgument),
+        open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as lines,
+    ):
+        yield from lines
+
+
+def _typed_lines() -> Iterator[str]:
+    while True:
+        typer.echo("> ", nl=False, err=True)
+        if not (line := sys.stdin.readline()):
+            return
+        yield line
+
+
+def _show(stream: Iterable[Completion], shown: list[str]) -> None:
+    times = [time.perf_counter()]
+    for piece in stream:
+        print(piece.text, end="", flush=True)
+        shown.append(piece.text)
+        times.append(time.perf_counter())
+    print(flush=True)
+    if len(times) > 2:
+        speed = (len(times) - 2) / (times[-1] - times[1])
+        typer.echo(f"[{len(shown)} tokens; first after {times[1] - times[0]:.2f} s, then {speed:.1f}/s]", err=True)

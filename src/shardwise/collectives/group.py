@@ -1,0 +1,21 @@
+"""What a rank needs from its peers."""
+
+import pickle
+from typing import Protocol, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+T = TypeVar("T")
+
+
+class Group(Protocol):
+    def all_reduce(self, values: NDArray[np.float32], /) -> None:
+        """Replaces contiguous float32 values by their sum over the ranks. Every rank gets the same bits."""
+
+    def all_gather(self, message: bytes, /) -> list[bytes]:
+        """Every rank's message, in rank order."""
+
+
+def gather(group: Group, value: T) -> list[T]:
+    return list(map(pickle.loads, group.all_gather(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))))

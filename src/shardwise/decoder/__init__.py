@@ -1,0 +1,1 @@
+"""One parametric decoder, and a short description for each family."""

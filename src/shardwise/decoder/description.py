@@ -1,0 +1,103 @@
+"""A decoder as plain data: its sizes, its switches, and the names of its tensors in a checkpoint."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from shardwise.backends.interface import Activation, Rotary
+
+# How a layer joins attention (A) and the MLP (M) to its input x, through the norms N1 and N2:
+Residual = Literal[
+    "pre_norm",  # x += A(N1 x); x += M(N2 x)
+    "parallel",  # x += A(N1 x) + M(N2 x)
+    "post_norm",  # x = N1(x + A x); x = N2(x + M x)
+    "from_norm",  # x = N1 x; x += A x; x = N2 x; x += M x
+]
+
+
+@dataclass(frozen=True)
+class LinearSpec:
+    weight: str
+    bias: str | None = None
+    transposed: bool = False  # stored [inputs, outputs], as GPT-2's Conv1D is
+
+
+@dataclass(frozen=True)
+class NormSpec:
+    weight: str | None
+    bias: str | None
+    epsilon: float
+    centered: bool
+
+
+@dataclass(frozen=True)
+class ActivationSpec:
+    fixed: Activation
+    learned: tuple[tuple[str, tuple[int, ...]], ...] = ()  # name and shape of one-item tensors, its parameters
+
+
+@dataclass(frozen=True)
+class AttentionSpec:
+    qkv: tuple[LinearSpec, ...]  # three, or one that holds all the queries, then keys, then values
+    output: LinearSpec
+    fused_by_head: bool = False  # the one holds each head's query, key and value together instead
+    scale: float | None = None  # None for 1 / sqrt(head_dim)
+    window: int | None = None
+    query_norm: NormSpec | None = None
+    key_norm: NormSpec | None = None
+
+
+@dataclass(frozen=True)
+class MlpSpec:
+    up: LinearSpec
+    down: LinearSpec
+    gate: LinearSpec | None = None
+
+
+@dataclass(frozen=True)
+class LayerSpec:
+    name: str
+    attention_norm: NormSpec
+    attention: AttentionSpec
+    mlp_norm: NormSpec
+    mlps: tuple[MlpSpec, ...]  # one, or the router's experts
+    activation: ActivationSpec
+    router: LinearSpec | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    vocabulary: int
+    hidden: int
+    inner: int
+    heads: int
+    kv_heads: int
+    head_dim: int
+    context: int  # the default length
+    context_limit: int | None  # None where positions have no end
+
+    embedding: str
+    layers: tuple[LayerSpec, ...]
+    final_norm: NormSpec | None
+    head: LinearSpec
+    tied: bool
+
+    residual: Residual = "pre_norm"
+    rotary: Rotary = Rotary()  # noqa: RUF009
+    slopes: tuple[float, ...] = ()  # ALiBi, by head
+    position_table: str | None = None
+    position_offset: int = 0  # the table's row for position 0
+    embedding_norm: NormSpec | None = None
+    narrow_embedding: tuple[int, LinearSpec, LinearSpec] | None = None  # its width; projections in and out
+    experts_per_token: int = 0
+
+    prefix: str = "model."  # which a checkpoint of the bare model leaves out
+    renames: tuple[tuple[str, str], ...] = ()  # other spellings in checkpoints, and ours
+    unused: tuple[str, ...] = ()  # tensors that transformers loads, and does not apply
+
+    @property
+    def head_weight(self) -> str:
+        return self.embedding if self.tied else self.head.weight
+
+    def kv_heads_read_by(self, heads: range) -> range:
+        group = self.heads // self.kv_heads
+        return range(heads.start // group, (heads.stop - 1) // group + 1) if heads else range(0)

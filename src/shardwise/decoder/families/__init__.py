@@ -1,0 +1,1 @@
+"""Functions from a transformers config to a decoder description."""

@@ -1,0 +1,60 @@
+"""Which function describes which model_type, and the checks that hold for all of them."""
+
+from collections.abc import Callable
+
+from shardwise.decoder.description import Description
+from shardwise.decoder.families import bloom, gpt2, gpt_neox, gptj, llama, opt
+from shardwise.decoder.families.parts import Config
+from shardwise.errors import ShardwiseError, check_integer, explained
+
+FAMILIES: dict[str, Callable[[Config], Description]] = {
+    "llama": llama.llama,
+    "mistral": llama.mistral,
+    "mixtral": llama.mixtral,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+    "gpt2": gpt2.gpt2,
+    "gptj": gptj.gptj,
+    "gpt_neox": gpt_neox.gpt_neox,
+    "opt": opt.opt,
+    "bloom": bloom.bloom,
+}
+
+
+def describe(config: Config) -> Description:
+    if config.model_type not in FAMILIES:
+        raise ShardwiseError(
+            f"The model_type {config.model_type!r} is not supported. These are: {', '.join(FAMILIES)}."
+        )
+    _refuse_other_kinds_of_model(config)
+    with explained(f"The {config.model_type} config is not valid"):
+        description = FAMILIES[config.model_type](config)
+    _check_sizes(description)
+    return description
+
+
+def _refuse_other_kinds_of_model(config: Config) -> None:
+    settings = config.to_dict()
+    if quantization := settings.get("quantization_config"):
+        method = quantization.get("quant_method", "an unnamed method")
+        raise ShardwiseError(f"The checkpoint is quantized ({method}), which is not supported. Use the original.")
+    for switch in ("add_cross_attention", "per_layer_config"):
+        if settings.get(switch):
+            raise ShardwiseError(f"The config sets {switch}, which is not supported.")
+    if not settings.get("is_causal", True):
+        raise ShardwiseError("The config sets is_causal to false, so the model cannot generate token by token.")
+
+
+def _check_sizes(description: Description) -> None:
+    for size in ("vocabulary", "hidden", "inner", "heads", "kv_heads", "head_dim", "context"):
+        check_integer(f"The config's {size} size", getattr(description, size), 1)
+    check_integer("The config's number of layers", len(description.layers), 1)
+    for layer in description.layers:
+        if layer.attention.window is not None:
+            check_integer("The config's sliding_window", layer.attention.window, 1)
+    if description.heads % description.kv_heads:
+        raise ShardwiseError(
+            f"The config's {description.heads} heads are not a multiple of its {description.kv_heads} KV heads."
+        )
+    if (rotated := 2 * len(description.rotary.frequencies)) > description.head_dim:
+        raise ShardwiseError(f"The config's rotary dimension {rotated} exceeds its head size {description.head_dim}.")

@@ -1,0 +1,127 @@
+"""Reading one rank's slices of the weights into a back end."""
+
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from shardwise.backends.interface import Attention, Backend, Matrix, Mlp, Norm, Projection
+from shardwise.checkpoint.dtypes import Array, convert
+from shardwise.checkpoint.tensors import RandomTensor, TensorSource, read_in_pieces
+from shardwise.decoder.description import AttentionSpec, Description, LayerSpec, LinearSpec, NormSpec
+from shardwise.decoder.model import Decoder, Layer, Table
+from shardwise.decoder.planning import rows_held
+from shardwise.sharding.plan import Plan
+
+
+def random_tensors(plan: Plan, dtype: str) -> dict[str, TensorSource]:
+    """Norm weights lie around 1, and everything else around 0."""
+    around_zero, around_one = RandomTensor.make_pool(0, dtype), RandomTensor.make_pool(1, dtype)
+    return {
+        name: RandomTensor(name, t.shape, around_one if len(t.shape) == 1 and "weight" in name else around_zero)
+        for name, t in plan.tensors.items()
+    }
+
+
+@dataclass
+class Loader:
+    description: Description
+    plan: Plan
+    rank: int
+    tensors: Mapping[str, TensorSource]
+    dtype: str
+    backend: Backend
+    on_read: Callable[[int], None]  # takes a count of parameters
+    _vectors: dict[str, Array] = field(default_factory=dict)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.backend.weight_bytes + sum(vector.nbytes for vector in self._vectors.values())
+
+    def load(self) -> Decoder:
+        model = self.description
+        head = self._matrix(replace(model.head, weight=model.head_weight))
+        words = head if model.tied else self._matrix(LinearSpec(model.embedding))
+        positions = project_in = project_out = None
+        if model.position_table:
+            first = rows_held(self.plan, model.position_table, self.rank).start - model.position_offset
+            positions = Table(self._matrix(LinearSpec(model.position_table)), first)
+        if model.narrow_embedding:
+            project_in, project_out = (Projection(self._matrix(each)) for each in model.narrow_embedding[1:])
+        heads = self.plan.attributes[self.rank]["heads"]
+        return Decoder(
+            words=Table(words, rows_held(self.plan, model.embedding, self.rank).start),
+            positions=positions,
+            project_in=project_in,
+            embedding_norm=self._norm(model.embedding_norm) if model.embedding_norm else None,
+            layers=tuple(map(self._layer, model.layers, heads)),
+            final_norm=self._norm(model.final_norm) if model.final_norm else None,
+            project_out=project_out,
+            head=Projection(head),
+        )
+
+    def _layer(self, layer: LayerSpec, heads: range) -> Layer:
+        activation = layer.activation.fixed
+        if learned := tuple(self._vector(name).item() for name, _ in layer.activation.learned):
+            activation = replace(activation, parameters=learned)
+        return Layer(
+            residual=self.description.residual,
+            attention_norm=self._norm(layer.attention_norm),
+            qkv=Projection(self._matrix(*layer.attention.qkv)),
+            attention=self._attention(layer.attention, heads),
+            output=Projection(self._matrix(layer.attention.output)),
+            mlp_norm=self._norm(layer.mlp_norm),
+            mlps=tuple(
+                Mlp(
+                    Projection(self._matrix(mlp.up), mlp.gate and self._matrix(mlp.gate), activation),
+                    Projection(self._matrix(mlp.down)),
+                )
+                for mlp in layer.mlps
+            ),
+            router=Projection(self._matrix(layer.router)) if layer.router else None,
+            experts_per_token=self.description.experts_per_token,
+        )
+
+    def _attention(self, attention: AttentionSpec, heads: range) -> Attention:
+        model = self.description
+        kv_heads, group = model.kv_heads_read_by(heads), model.heads // model.kv_heads
+        return Attention(
+            cache=self.backend.cache(len(kv_heads), model.head_dim),
+            head_dim=model.head_dim,
+            group_starts=(*(max(0, kv_head * group - heads.start) for kv_head in kv_heads), len(heads)),
+            slopes=model.slopes[heads.start : heads.stop] or (0.0,) * len(heads),
+            scale=attention.scale or model.head_dim**-0.5,
+            window=attention.window,
+            query_norm=self._norm(attention.query_norm) if attention.query_norm else None,
+            key_norm=self._norm(attention.key_norm) if attention.key_norm else None,
+        )
+
+    def _norm(self, norm: NormSpec) -> Norm:
+        weight, bias = (self._vector(name) if name else None for name in (norm.weight, norm.bias))
+        return Norm(weight, bias, norm.epsilon, norm.centered)
+
+    def _matrix(self, *linears: LinearSpec) -> Matrix:
+        """The linears' rows, one after the other."""
+        shapes = [
+            self.plan.tensors[each.weight].local_shape(self.rank)[:: -1 if each.transposed else 1] for each in linears
+        ]
+        biases = [self._vector(each.bias) for each in linears if each.bias]
+        return self.backend.matrix(
+            (sum(rows for rows, _ in shapes), shapes[0][1]),
+            (piece for each in linears for piece in self._pieces(each)),
+            np.concatenate(biases) if any(map(len, biases)) else None,
+        )
+
+    def _pieces(self, linear: LinearSpec) -> Iterator[Array]:
+        source, selection = self.tensors[linear.weight], self.plan.tensors[linear.weight].selection(self.rank)
+        for piece in [source.read(selection).T] if linear.transposed else read_in_pieces(source, selection):
+            self.on_read(piece.size)
+            yield convert(piece, self.dtype)
+
+    def _vector(self, name: str) -> Array:
+        """Rounded to the model's dtype, like every weight, and then held as float32."""
+        if name not in self._vectors:
+            values = self.tensors[name].read(self.plan.tensors[name].selection(self.rank)).reshape(-1)
+            self.on_read(values.size)
+            self._vectors[name] = convert(convert(values, self.dtype), "float32")
+        return self._vectors[name]

@@ -1,0 +1,83 @@
+"""Matching a checkpoint's tensors to a description. Every tensor on either side must be accounted for."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
+
+from shardwise.checkpoint.dtypes import STORAGE
+from shardwise.checkpoint.tensors import StoredTensor, same_values
+from shardwise.decoder.description import Description
+from shardwise.decoder.planning import plan_decoder
+from shardwise.errors import ShardwiseError, notice
+
+# Masks and rotary tables that older versions of transformers saved. They follow from the config.
+_STALE_BUFFER = re.compile(
+    r"\.(attn|attention)\.(bias|masked_bias|embed_positions)$|\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
+)
+
+
+def match_checkpoint(
+    description: Description, catalog: dict[str, StoredTensor], dropped: Collection[str] = ()
+) -> tuple[Description, dict[str, StoredTensor]]:
+    """The tensors under the description's names. `dropped` are those that the user configured away."""
+    found: dict[str, StoredTensor] = {}
+    for stored_name, stored in catalog.items():
+        for name, tensor in _unstack_experts(_our_name(description, stored_name), stored):
+            if name in found and not same_values(found[name], tensor):
+                raise ShardwiseError(f"{tensor.path} holds {name} twice, under two spellings. Remove one.")
+            found[name] = tensor
+    if description.tied:
+        description = _settle_tie(description, found)
+    wanted = plan_decoder(description, [1]).tensors
+    if missing := [name for name in wanted if name not in found]:
+        raise ShardwiseError(f"The checkpoint lacks {_some_of(missing)}, which its config calls for.")
+    for name, planned in wanted.items():
+        tensor = found[name]
+        if tensor.dtype not in STORAGE:
+            raise ShardwiseError(f"{name} in {tensor.path} has the dtype {tensor.dtype}, which is not supported.")
+        if tensor.shape != planned.shape:
+            raise ShardwiseError(
+                f"{name} in {tensor.path} has the shape {list(tensor.shape)}, "
+                f"but the config calls for {list(planned.shape)}."
+            )
+    known = {*wanted, *description.unused, *dropped}
+    if extra := [name for name in found if name not in known and not _STALE_BUFFER.search(name)]:
+        raise ShardwiseError(
+            f"The checkpoint holds {_some_of(extra)}, for which its config has no place. Running without "
+            "that could give wrong answers. Correct config.json or config_overrides, or remove the tensors."
+        )
+    return description, {name: found[name] for name in wanted}
+
+
+def _our_name(description: Description, name: str) -> str:
+    for theirs, ours in description.renames:
+        name = name.replace(theirs, ours)
+    head = description.head.weight.removesuffix("weight")
+    return name if name.startswith((description.prefix, head)) else description.prefix + name
+
+
+def _unstack_experts(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
+    """transformers keeps all the experts of a layer in two tensors, and may save them that way."""
+    experts, _, kind = name.rpartition(".")
+    if len(tensor.shape) != 3 or kind not in ("gate_up_proj", "down_proj") or tensor.dtype not in STORAGE:
+        yield name, tensor
+        return
+    count, rows, _ = tensor.shape
+    parts = {"w2": range(rows)} if kind == "down_proj" else {"w1": range(rows // 2), "w3": range(rows // 2, rows)}
+    for index in range(count):
+        for part, part_rows in parts.items():
+            yield f"{experts}.{index}.{part}.weight", tensor.part(index, part_rows)
+
+
+def _settle_tie(description: Description, found: dict[str, StoredTensor]) -> Description:
+    """A tied table may be saved under either name or both. If the two differ, transformers unties them."""
+    head = found.get(description.head.weight)
+    if head and not same_values(found.setdefault(description.embedding, head), head):
+        notice(f"The config ties {description.head.weight} to the embedding, but they differ. Both are used.")
+        return replace(description, tied=False)
+    found.pop(description.head.weight, None)
+    return description
+
+
+def _some_of(names: Sequence[str]) -> str:
+    return ", ".join(names[:3]) + (f" and {len(names) - 3} more tensors" if len(names) > 3 else "")

@@ -1,0 +1,79 @@
+"""The decoder, written once against a back end's operations. This is one rank's part of it."""
+
+from dataclasses import dataclass
+
+from shardwise.backends.interface import Attention, Matrix, Mlp, Norm, Operations, Projection, Rows
+from shardwise.decoder.description import Residual
+
+
+@dataclass(frozen=True)
+class Layer:
+    residual: Residual
+    attention_norm: Norm
+    qkv: Projection
+    attention: Attention
+    output: Projection
+    mlp_norm: Norm
+    mlps: tuple[Mlp, ...]
+    router: Projection | None
+    experts_per_token: int
+
+    def forward(self, ops: Operations, x: Rows, last: bool) -> Rows:
+        normed = x if self.residual == "post_norm" else ops.norm(x, self.attention_norm)
+        if self.residual == "from_norm":
+            x = normed
+        mixed = ops.attend(ops.linear(normed, self.qkv), self.attention)  # [tokens, own heads * head_dim]
+        if last:  # the cache is complete, so other tokens have no further effect
+            x, mixed = ops.keep_outputs(x), ops.keep_outputs(mixed)
+        attended = ops.linear(mixed, self.output)  # a partial sum, like the MLP's result
+        if self.residual == "parallel":
+            return ops.add(x, ops.reduce(ops.add(attended, self._mlp(ops, ops.norm(x, self.mlp_norm)))))
+        x = ops.add(x, ops.reduce(attended))
+        if self.residual == "post_norm":
+            x = ops.norm(x, self.attention_norm)
+            return ops.norm(ops.add(x, ops.reduce(self._mlp(ops, x))), self.mlp_norm)
+        normed = ops.norm(x, self.mlp_norm)
+        return ops.add(normed if self.residual == "from_norm" else x, ops.reduce(self._mlp(ops, normed)))
+
+    def _mlp(self, ops: Operations, x: Rows) -> Rows:
+        if self.router:
+            return ops.experts(x, ops.linear(x, self.router), self.mlps, self.experts_per_token)
+        return ops.linear(ops.linear(x, self.mlps[0].up), self.mlps[0].down)
+
+
+@dataclass(frozen=True)
+class Table:
+    matrix: Matrix
+    first: int  # the token id or position of this rank's first row
+
+
+@dataclass(frozen=True)
+class Decoder:
+    words: Table
+    positions: Table | None
+    project_in: Projection | None
+    embedding_norm: Norm | None
+    layers: tuple[Layer, ...]
+    final_norm: Norm | None
+    project_out: Projection | None
+    head: Projection
+
+    def forward(self, ops: Operations) -> Rows:
+        """Logits, [outputs, own vocabulary]. Captures the input of the first layer and the output of each."""
+        x = ops.embed(self.words.matrix, self.words.first)
+        if self.project_in:
+            x = ops.linear(x, self.project_in)
+        if self.positions:
+            x = ops.add(x, ops.embed(self.positions.matrix, self.positions.first, by_position=True))
+        x = ops.reduce(x)  # [tokens, hidden], the same on every rank from here on
+        if self.embedding_norm:
+            x = ops.norm(x, self.embedding_norm)
+        ops.capture(x)
+        for layer in self.layers:
+            x = layer.forward(ops, x, last=layer is self.layers[-1])
+            ops.capture(x)
+        if self.final_norm:
+            x = ops.norm(x, self.final_norm)
+        if self.project_out:
+            x = ops.linear(x, self.project_out)
+        return ops.linear(x, self.head)

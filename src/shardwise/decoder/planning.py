@@ -1,0 +1,108 @@
+"""Splitting a described decoder among ranks: attention by heads, MLPs by inner width, tables by rows."""
+
+from collections.abc import Sequence
+
+from shardwise.decoder.description import AttentionSpec, Description, LayerSpec, LinearSpec, NormSpec
+from shardwise.sharding.plan import Plan, TensorPlan
+from shardwise.sharding.ranges import Dealer, Ranges, scaled
+
+
+def plan_decoder(description: Description, shares: Sequence[float]) -> Plan:
+    """Each rank's attributes are its `heads` and its `inner` units, as one range for each layer."""
+    planner = _Planner(description, len(shares))
+    head_dealer, inner_dealer = Dealer(shares), Dealer(shares)
+    heads = [head_dealer.deal(description.heads) for _ in description.layers]
+    inner = [inner_dealer.deal(description.inner) for _ in description.layers]
+    planner.add_ends(Dealer(shares))
+    for layer, layer_heads, layer_inner in zip(description.layers, heads, inner, strict=True):
+        planner.add_layer(layer, layer_heads, layer_inner)
+    attributes = tuple(
+        {"heads": [runs[rank] for runs in heads], "inner": [runs[rank] for runs in inner]}
+        for rank in range(len(shares))
+    )
+    return Plan(planner.tensors, attributes)
+
+
+def rows_held(plan: Plan, table: str, rank: int) -> range:
+    return plan.tensors[table].selection(rank)[0][0]
+
+
+def _alone(runs: Sequence[range], size: int = 1) -> tuple[Ranges, ...]:
+    return tuple((scaled(run, size),) for run in runs)
+
+
+class _Planner:
+    def __init__(self, description: Description, ranks: int) -> None:
+        self._model, self._ranks = description, ranks
+        self.tensors: dict[str, TensorPlan] = {}
+
+    def add_ends(self, dealer: Dealer) -> None:
+        model = self._model
+        width = model.hidden
+        if model.narrow_embedding:
+            width, project_in, project_out = model.narrow_embedding
+            self.tensors[project_in.weight] = TensorPlan((model.hidden, width))
+            self.tensors[project_out.weight] = TensorPlan((width, model.hidden))
+        words = _alone(dealer.deal(model.vocabulary))
+        for table in (LinearSpec(model.embedding), LinearSpec(model.head_weight, model.head.bias)):
+            self._split_outputs(table, (model.vocabulary, width), words)
+        if model.position_table:
+            rows = model.context + model.position_offset
+            self._split_outputs(LinearSpec(model.position_table), (rows, model.hidden), _alone(dealer.deal(rows)))
+        self._replicate_norms(model.hidden, model.embedding_norm, model.final_norm)
+
+    def add_layer(self, layer: LayerSpec, heads: Sequence[range], inner: Sequence[range]) -> None:
+        model = self._model
+        self._replicate_norms(model.hidden, layer.attention_norm, layer.mlp_norm)
+        self._replicate_norms(model.head_dim, layer.attention.query_norm, layer.attention.key_norm)
+        self._split_attention(layer.attention, heads)
+        if layer.router:
+            self.tensors[layer.router.weight] = TensorPlan((len(layer.mlps), model.hidden))
+        for name, shape in layer.activation.learned:
+            self.tensors[name] = TensorPlan(shape)
+        units = _alone(inner)
+        for mlp in layer.mlps:
+            for linear in filter(None, (mlp.gate, mlp.up)):
+                self._split_outputs(linear, (model.inner, model.hidden), units)
+            self._split_inputs(mlp.down, (model.hidden, model.inner), units)
+
+    def _split_attention(self, attention: AttentionSpec, heads: Sequence[range]) -> None:
+        """A rank's rows, joined in order, are always its queries, then its keys, then its values."""
+        model, dim = self._model, self._model.head_dim
+        queries = _alone(heads, dim)
+        width = model.heads * dim
+        self._split_inputs(attention.output, (model.hidden, width), queries)
+        if len(attention.qkv) == 3:
+            query, key, value = attention.qkv
+            self._split_outputs(query, (width, model.hidden), queries)
+            kv_rows = _alone([model.kv_heads_read_by(run) for run in heads], dim)
+            for linear in (key, value):
+                self._split_outputs(linear, (model.kv_heads * dim, model.hidden), kv_rows)
+            return
+
+        def fused_rows(run: range) -> Ranges:
+            if attention.fused_by_head:
+                return tuple(scaled(range(1), dim, (3 * head + part) * dim) for part in range(3) for head in run)
+            return tuple(scaled(run, dim, part * width) for part in range(3))
+
+        self._split_outputs(attention.qkv[0], (3 * width, model.hidden), tuple(map(fused_rows, heads)))
+
+    def _split_outputs(self, linear: LinearSpec, shape: tuple[int, int], ranges: tuple[Ranges, ...]) -> None:
+        self._split_weight(linear, shape, 0, ranges)
+        if linear.bias:
+            self.tensors[linear.bias] = TensorPlan(shape[:1], {0: ranges})
+
+    def _split_inputs(self, linear: LinearSpec, shape: tuple[int, int], ranges: tuple[Ranges, ...]) -> None:
+        self._split_weight(linear, shape, 1, ranges)
+        if linear.bias:  # the ranks' results are summed, so only the first adds it
+            self.tensors[linear.bias] = TensorPlan(shape[:1], {0: ((range(shape[0]),), *[()] * (self._ranks - 1))})
+
+    def _split_weight(self, linear: LinearSpec, shape: tuple[int, int], axis: int, ranges: tuple[Ranges, ...]) -> None:
+        if linear.transposed:
+            shape, axis = shape[::-1], 1 - axis
+        self.tensors[linear.weight] = TensorPlan(shape, {axis: ranges})
+
+    def _replicate_norms(self, width: int, *norms: NormSpec | None) -> None:
+        for norm in filter(None, norms):
+            for name in filter(None, (norm.weight, norm.bias)):
+                self.tensors[name] = TensorPlan((width,))

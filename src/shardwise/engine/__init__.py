@@ -1,0 +1,1 @@
+"""Requests, scheduling, the paged cache and sampling."""

@@ -1,0 +1,83 @@
+"""The cache's blocks: who uses them, and which hold a prefix that a later prompt can reuse."""
+
+import itertools
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from shardwise.backends.interface import BLOCK_TOKENS
+
+# A full block is known by its tokens and the serial number of the prefix before it. Serial numbers
+# are never reused, so unlike a hash, a key cannot match the wrong text.
+_Key = tuple[int, tuple[int, ...]]
+EMPTY_PREFIX = 0
+
+
+class Prefix(NamedTuple):
+    block: int
+    serial: int
+
+
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK_TOKENS)
+
+
+class BlockPool:
+    def __init__(self, size: int) -> None:
+        self._blank = list(reversed(range(size)))  # a stack, so that few pages are ever touched
+        self._idle: OrderedDict[int, None] = OrderedDict()  # unused but still known, oldest first
+        self._users = [0] * size
+        self._prefixes: dict[_Key, Prefix] = {}
+        self._keys: dict[int, _Key] = {}
+        self._serials = itertools.count(EMPTY_PREFIX + 1)
+
+    @property
+    def free(self) -> int:
+        return len(self._blank) + len(self._idle)
+
+    def find_prefix(self, tokens: Sequence[int], limit: int) -> list[Prefix]:
+        """The known blocks that the first `limit` tokens start with."""
+        found: list[Prefix] = []
+        for index in range(limit // BLOCK_TOKENS):
+            prefix = self._prefixes.get(_key(found[-1].serial if found else EMPTY_PREFIX, tokens, index))
+            if prefix is None:
+                break
+            found.append(prefix)
+        return found
+
+    def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
+        """The `shared` blocks and `count` new ones, or None if there is no room."""
+        if count + sum(block in self._idle for block in shared) > self.free:
+            return None
+        for block in shared:
+            self._idle.pop(block, None)
+        blocks = [*shared, *(self._blank.pop() if self._blank else self._evict() for _ in range(count))]
+        for block in blocks:
+            self._users[block] += 1
+        return blocks
+
+    def remember(self, block: int, previous: int, tokens: Sequence[int], index: int) -> int:
+        """Offers a sequence's full block `index` for reuse, and returns its prefix's serial number."""
+        key = _key(previous, tokens, index)
+        if key not in self._prefixes:
+            self._prefixes[key], self._keys[block] = Prefix(block, next(self._serials)), key
+        return self._prefixes[key].serial
+
+    def release(self, blocks: Iterable[int]) -> None:
+        for block in reversed(list(blocks)):  # the end of a text is forgotten before its start
+            self._users[block] -= 1
+            if self._users[block]:
+                continue
+            if block in self._keys:
+                self._idle[block] = None
+            else:
+                self._blank.append(block)
+
+    def _evict(self) -> int:
+        block, _ = self._idle.popitem(last=False)
+        del self._prefixes[self._keys.pop(block)]
+        return block
+
+
+def _key(previous: int, tokens: Sequence[int], index: int) -> _Key:
+    return previous, tuple(tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])

@@ -1,0 +1,105 @@
+"""Requests in flight, as the calling thread sees them. Leaving a call, by any road, cancels what is left of it."""
+
+import queue
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Self
+
+import numpy as np
+
+from shardwise.checkpoint.dtypes import Array
+from shardwise.engine.client import Client, Mailbox
+from shardwise.engine.completion import Assembler, Completion, join
+from shardwise.engine.messages import Request, Update
+from shardwise.errors import Closed, ShardwiseError
+
+
+def _next_update(mailbox: Mailbox) -> Update | None:
+    update = mailbox.get()
+    if isinstance(update, ShardwiseError):
+        raise update
+    if update and update.error:
+        raise ShardwiseError(update.error)
+    return update
+
+
+class Stream:
+    """An iterator of pieces. Leaving its loop cancels it, and so does `cancel` from any thread."""
+
+    def __init__(self, client: Client, assemblers: Sequence[Assembler], owner: object) -> None:
+        self._client, self._owner = client, owner  # the model stays open while it streams
+        self._unfinished = {assembler.request.id: assembler for assembler in assemblers}
+        self._mailbox: Mailbox = queue.SimpleQueue()
+        self._cancel_requests = weakref.finalize(self, client.cancel, list(self._unfinished))
+        try:
+            client.submit([assembler.request for assembler in assemblers], self._mailbox)
+        except BaseException:
+            self.cancel()
+            raise
+
+    def cancel(self) -> None:
+        self._unfinished = {}
+        self._cancel_requests()
+        self._mailbox.put(None)
+
+    close = cancel
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.cancel()
+
+    def __iter__(self) -> Iterator[Completion]:
+        with self:
+            while piece := next(self, None):
+                yield piece
+
+    def __next__(self) -> Completion:
+        try:
+            while self._unfinished and not self._client.is_closed:
+                if piece := self._assemble(_next_update(self._mailbox)):
+                    return piece
+        except Closed:
+            pass
+        except BaseException:
+            self.cancel()
+            raise
+        raise StopIteration
+
+    def _assemble(self, update: Update | None) -> Completion | None:
+        if update is None or (assembler := self._unfinished.get(update.id)) is None:
+            return None
+        piece = assembler.add(update)
+        if piece.finish_reason:
+            self._unfinished.pop(update.id, None)
+            self._client.cancel([update.id])
+        return piece
+
+
+def complete(client: Client, assemblers: Sequence[Assembler]) -> list[Completion]:
+    pieces: dict[tuple[int, int], list[Completion]] = {(a.prompt_index, a.request.index): [] for a in assemblers}
+    with closing(Stream(client, assemblers, owner=None)) as stream:
+        for piece in stream:
+            pieces[piece.prompt_index, piece.index].append(piece)
+    if not all(each and each[-1].finish_reason for each in pieces.values()):
+        client.check_open()  # only closing the model ends a stream early
+    return list(map(join, pieces.values()))
+
+
+def fetch_arrays(client: Client, request: Request) -> list[Array]:
+    """A request's hidden states, if it wants them, and then its logits: each [tokens, width]."""
+    mailbox: Mailbox = queue.SimpleQueue()
+    arrays: list[Array] = []
+    done = 0
+    try:
+        client.submit([request], mailbox)
+        while done < len(request.prompt) and (update := _next_update(mailbox)):
+            arrays = arrays or [np.empty((len(request.prompt), a.shape[1]), np.float32) for a in update.arrays]
+            for array, rows in zip(arrays, update.arrays, strict=True):
+                array[done : done + len(rows)] = rows
+            done += len(update.arrays[0])
+    finally:
+        client.cancel([request.id])
+    return arrays

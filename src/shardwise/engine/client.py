@@ -1,0 +1,80 @@
+"""The caller's end of the engine: it submits requests, and routes updates to the threads that wait for them."""
+
+import copy
+import itertools
+import queue
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from shardwise import native
+from shardwise.engine.messages import Cancel, Job, Ready, Request, Update
+from shardwise.errors import Closed, ShardwiseError
+from shardwise.ranks.pool import RankPool
+
+# None only wakes the reader.
+Mailbox = queue.SimpleQueue[Update | ShardwiseError | None]
+
+_LEAST_LOAD_TIMEOUT = 60  # a rank shows no progress while it imports
+
+
+class Client:
+    """It takes no locks, so garbage collection may cancel or close from any thread at any time."""
+
+    def __init__(self, jobs: Sequence[Job], timeout: float) -> None:
+        self._timeout, self._ranks = timeout, len(jobs)
+        self._mailboxes: dict[int, Mailbox] = {}
+        self._loading: Mailbox = queue.SimpleQueue()
+        self._error: ShardwiseError | None = None
+        self.new_id = itertools.count().__next__
+        self.ready: dict[int, Ready] = {}
+        shared_memory = jobs[0].shared_memory
+        collective_bytes = native.module().SharedGroup.bytes_needed(len(jobs)) if shared_memory else 0
+        self.pool = RankPool(len(jobs), collective_bytes, needs_rendezvous=not shared_memory, listener=self)
+        for rank, job in enumerate(jobs):
+            self.pool.send(rank, job)
+
+    def wait_until_ready(self, seconds: float) -> bool:
+        try:
+            self._loading.get(timeout=seconds)
+        except queue.Empty:
+            return False
+        self.check_open()
+        return len(self.ready) == self._ranks
+
+    def check_open(self) -> None:
+        self.pool.check_owner()
+        if self._error:
+            raise copy.copy(self._error)  # the original would keep the traceback, and so the model, alive
+
+    def submit(self, requests: list[Request], mailbox: Mailbox) -> None:
+        self._mailboxes.update((request.id, mailbox) for request in requests)
+        self.check_open()  # after registering, so that a failure in between is not missed
+        self.pool.send(0, requests)
+
+    def cancel(self, ids: Iterable[int]) -> None:
+        if unfinished := [each for each in ids if self._mailboxes.pop(each, None)]:
+            self.pool.send(0, Cancel(unfinished))
+
+    @property
+    def is_closed(self) -> bool:
+        return isinstance(self._error, Closed)
+
+    def on_message(self, rank: int, message: Any) -> None:
+        if isinstance(message, Ready):
+            self.ready[rank] = message
+            self._loading.put(None)
+            return
+        for update in message:
+            find = self._mailboxes.pop if update.finish_reason or update.error else self._mailboxes.get
+            if mailbox := find(update.id, None):
+                mailbox.put(update)
+
+    def on_end(self, error: ShardwiseError) -> None:
+        self._error = error
+        for mailbox in {self._loading, *self._mailboxes.copy().values()}:
+            mailbox.put(copy.copy(error))
+
+    def timeout(self) -> float | None:
+        if len(self.ready) < self._ranks:
+            return max(self._timeout, _LEAST_LOAD_TIMEOUT)
+        return self._timeout if self._mailboxes else None

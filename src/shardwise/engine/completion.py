@@ -1,0 +1,63 @@
+"""What a request returns, and making it from the ranks' updates."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+
+from shardwise.engine.messages import FinishReason, Logprobs, Request, Update
+from shardwise.engine.text import Detokenizer, StopFinder
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One sample for one prompt: the new tokens only. In a stream, a piece of one."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None  # None in all but a stream's last piece
+    prompt_index: int
+    index: int
+    prompt_token_ids: list[int] = field(repr=False)
+    logprobs: list[Logprobs] | None = field(repr=False)
+    prompt_logprobs: list[Logprobs | None] | None = field(repr=False)  # None for the first token
+
+
+def join(pieces: Sequence[Completion]) -> Completion:
+    first = pieces[0]
+    return replace(
+        first,
+        text="".join(piece.text for piece in pieces),
+        token_ids=[token for piece in pieces for token in piece.token_ids],
+        finish_reason=pieces[-1].finish_reason,
+        logprobs=first.logprobs and [entry for piece in pieces for entry in piece.logprobs or ()],
+    )
+
+
+@dataclass
+class Assembler:
+    """Runs in the caller. The ranks don't wait for it, so it drops what they made after a stop string."""
+
+    request: Request
+    prompt_index: int
+    stops: Sequence[str]
+    decode: Callable[[list[int]], str]
+    _generated: int = 0
+
+    def add(self, update: Update) -> Completion:
+        sampling, is_first = self.request.sampling, not self._generated
+        if is_first:
+            self._text, self._finder = Detokenizer(self.decode, self.request.prompt), StopFinder(self.stops)
+        self._generated += len(update.token_ids)
+        last = update.finish_reason is not None
+        shown = update.token_ids[:-1] if update.finish_reason == "stop" else update.token_ids
+        text = self._finder.add(self._text.add(shown, last), last, active=self._generated > sampling.min_tokens)
+        has_prompt_logprobs = is_first and sampling.prompt_logprobs is not None
+        return Completion(
+            text=text,
+            token_ids=update.token_ids,
+            finish_reason="stop" if self._finder.found else update.finish_reason,
+            prompt_index=self.prompt_index,
+            index=self.request.index,
+            prompt_token_ids=self.request.prompt,
+            logprobs=None if sampling.logprobs is None else update.logprobs,
+            prompt_logprobs=[None, *update.prompt_logprobs] if has_prompt_logprobs else None,
+        )

@@ -1,0 +1,97 @@
+"""What the caller and the ranks tell each other."""
+
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from shardwise.backends.interface import Capacity, Chunk
+from shardwise.checkpoint.dtypes import Array
+from shardwise.checkpoint.tensors import StoredTensor
+from shardwise.decoder.description import Description
+from shardwise.ranks.placement import Placement
+from shardwise.sharding.plan import Plan
+
+Logprobs = dict[int, float]  # token id -> log-probability
+FinishReason = Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Job:
+    """A rank's first message."""
+
+    description: Description
+    plan: Plan
+    tensors: dict[str, StoredTensor] | None  # None for random weights
+    dtype: str
+    backend: str
+    device: str
+    placement: Placement
+    capacity: Capacity
+    shared_memory: bool  # whether collectives use it, rather than gloo
+
+
+@dataclass(frozen=True)
+class Ready:
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """SamplingParams with the defaults filled in, as far as they concern the ranks."""
+
+    max_tokens: int = 0
+    min_tokens: int = 0
+    stop_ids: frozenset[int] = frozenset()
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    seed: int = 0
+    logit_bias: dict[int, float] = field(default_factory=dict)
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    logprobs: int | None = None
+    prompt_logprobs: int | None = None
+
+
+@dataclass(frozen=True)
+class Request:
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    index: int = 0  # among the samples of its prompt
+    incremental: bool = False  # whether the caller wants each token at once, or all at the end
+    wants: Literal["tokens", "logits", "states"] = "tokens"  # states: the hidden states too
+
+
+@dataclass(frozen=True)
+class Cancel:
+    ids: list[int]
+
+
+@dataclass
+class Update:
+    """What a request has produced since its last update."""
+
+    id: int
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[Logprobs] = field(default_factory=list)
+    prompt_logprobs: list[Logprobs] = field(default_factory=list)
+    arrays: list[Array] = field(default_factory=list)  # any hidden states, then logits, for some more tokens
+    finish_reason: FinishReason | None = None
+    error: str | None = None
+
+    def extend(self, later: "Update") -> None:
+        self.token_ids += later.token_ids
+        self.logprobs += later.logprobs
+        self.prompt_logprobs += later.prompt_logprobs
+        self.arrays, self.error = later.arrays, later.error
+
+
+class Step(NamedTuple):
+    """What rank 0 has scheduled. Every rank executes it."""
+
+    chunks: list[Chunk]
+    ids: list[int]  # by chunk
+    opened: list[Request]  # those that run for the first time
+    closed: list[int]

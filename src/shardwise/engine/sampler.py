@@ -1,0 +1,138 @@
+"""Choosing tokens when each rank has only its own part of the logits."""
+
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.checkpoint.dtypes import Array
+from shardwise.collectives.group import Group, gather
+from shardwise.engine import distribution
+from shardwise.engine.distribution import Summary, summarize
+from shardwise.engine.messages import Logprobs, Request
+from shardwise.engine.noise import gumbel
+
+_CANDIDATES = 256  # for each rank; usually enough to cover top_p
+
+
+class Draw:
+    """A request's sampling state on one rank."""
+
+    def __init__(self, request: Request, words: range) -> None:
+        self.request, self.sampling, self._words = request, request.sampling, words
+        self.position = len(request.prompt)  # of the next token
+        # These hold only this rank's tokens, by their index in its logits.
+        self._bias = {self._local(t): bias for t, bias in self.sampling.logit_bias.items() if t in words}
+        self._stops = [self._local(token) for token in self.sampling.stop_ids if token in words]
+        self._seen = {self._local(token) for token in request.prompt if token in words}
+        self._generated: Counter[int] = Counter()
+
+    @property
+    def is_filtered(self) -> bool:
+        sampling = self.sampling
+        return bool(sampling.temperature and (sampling.top_k or sampling.top_p < 1 or sampling.min_p))
+
+    def accept(self, token: int) -> None:
+        self.position += 1
+        if token in self._words:
+            self._seen.add(self._local(token))
+            self._generated[self._local(token)] += 1
+
+    def scores(self, logits: Array) -> Array:
+        """The logits after bias, penalties, min_tokens and temperature."""
+        sampling = self.sampling
+        scores: Array = logits.astype(np.float64 if sampling.temperature else np.float32)
+        if self._bias:
+            scores[list(self._bias)] += list(self._bias.values())
+        if (penalty := sampling.repetition_penalty) != 1:
+            seen = np.fromiter(self._seen, np.intp)
+            scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            counts = np.fromiter(self._generated.values(), np.float64)
+            scores[list(self._generated)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        if self.position - len(self.request.prompt) < sampling.min_tokens:
+            scores[self._stops] = -math.inf
+        if sampling.temperature:
+            scores /= sampling.temperature
+        return scores
+
+    def _local(self, token: int) -> int:
+        return token - self._words.start
+
+
+class Row(NamedTuple):
+    """One position's logits, and what to do with them."""
+
+    logits: Array
+    draw: Draw
+    known: int | None  # the prompt's next token, to be scored; None to sample one
+
+    @property
+    def logprobs(self) -> int | None:
+        return self.draw.sampling.logprobs if self.known is None else self.draw.sampling.prompt_logprobs
+
+
+class Choice(NamedTuple):
+    token: int | None  # None if the logits were not finite
+    logprobs: Logprobs | None
+
+
+class Sampler:
+    """One exchange between the ranks for a step, and one or two more if it has filters."""
+
+    def __init__(self, group: Group, words: range) -> None:
+        self._group, self._words = group, words
+
+    def choose(self, rows: Sequence[Row]) -> list[Choice]:
+        scores = {index: row.draw.scores(row.logits) for index, row in enumerate(rows) if row.known is None}
+        cutoffs = self._cutoffs(rows, scores)
+        offers = [
+            (self._best(row, scores.get(index), cutoffs.get(index)), self._summary(row))
+            for index, row in enumerate(rows)
+        ]
+        choices = []
+        for row, by_rank in zip(rows, zip(*gather(self._group, offers), strict=True), strict=True):
+            bests, summaries = zip(*by_rank, strict=True)
+            score, token, logit = max(bests, key=lambda best: best[0])  # of equals, the lowest id
+            if not math.isfinite(score):
+                choices.append(Choice(None, None))
+            elif row.logprobs is None:
+                choices.append(Choice(token, None))
+            else:
+                choices.append(Choice(token, distribution.logprobs(summaries, row.logprobs, token, logit)))
+        return choices
+
+    def _cutoffs(self, rows: Sequence[Row], scores: dict[int, Array]) -> dict[int, float]:
+        cutoffs: dict[int, float] = {}
+        for candidates in (_CANDIDATES, len(self._words)):  # whole rows, where a few did not cover top_p
+            samplings = {i: rows[i].draw.sampling for i in scores if rows[i].draw.is_filtered and i not in cutoffs}
+            if not samplings:
+                break
+            own = [summarize(scores[i], 0, sampling.top_k or candidates) for i, sampling in samplings.items()]
+            for index, *parts in zip(samplings, *gather(self._group, own), strict=True):
+                if (cutoff := distribution.cutoff(parts, samplings[index])) is not None:
+                    cutoffs[index] = cutoff
+        return cutoffs
+
+    def _best(self, row: Row, scores: Array | None, cutoff: float | None) -> tuple[float, int, float]:
+        """This rank's best score, its token and that token's logit. An infinite score reports broken logits."""
+        first, nothing = self._words.start, (-math.inf, 0, 0.0)
+        if not row.logits.max(initial=0) < math.inf:
+            return math.inf, 0, 0.0
+        if row.known is not None:
+            return (0.0, row.known, float(row.logits[row.known - first])) if row.known in self._words else nothing
+        assert scores is not None
+        draw, allowed = row.draw, None
+        if draw.sampling.temperature:
+            allowed = np.arange(len(scores)) if cutoff is None else np.flatnonzero(scores >= cutoff)
+            scores = scores[allowed] + gumbel(draw.sampling.seed, draw.request.index, draw.position, allowed + first)
+        if not len(scores):
+            return nothing
+        place = int(scores.argmax())
+        best = place if allowed is None else int(allowed[place])
+        return float(scores[place]), first + best, float(row.logits[best])
+
+    def _summary(self, row: Row) -> Summary | None:
+        return None if row.logprobs is None else summarize(row.logits, self._words.start, row.logprobs)

@@ -1,0 +1,131 @@
+"""Continuous batching: which tokens of which requests the next step runs. Only rank 0 does this."""
+
+from collections import OrderedDict
+from collections.abc import Iterable
+
+from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk
+from shardwise.engine.blocks import EMPTY_PREFIX, BlockPool, blocks_for
+from shardwise.engine.messages import FinishReason, Request, Step, Update
+
+
+class _Sequence:
+    def __init__(self, request: Request) -> None:
+        self.request = request
+        self.tokens = request.prompt  # shared with the prompt's other samples until this one first runs
+        scores_prompt = request.wants != "tokens" or request.sampling.prompt_logprobs is not None
+        self.next_output = 0 if scores_prompt else len(self.tokens) - 1  # the first position that needs logits
+        self.opened = False
+        self.unsent = Update(request.id)
+        self.blocks: list[int] = []
+        self.cached = 0  # how many tokens the blocks hold
+        self.prefix = EMPTY_PREFIX  # the serial number of the last full one
+
+    def finish_reason(self) -> FinishReason | None:
+        sampling, generated = self.request.sampling, len(self.tokens) - len(self.request.prompt)
+        if self.request.wants != "tokens":
+            return "length" if self.cached == len(self.tokens) else None
+        if generated and self.tokens[-1] in sampling.stop_ids:
+            return "stop"
+        return "length" if generated == sampling.max_tokens else None
+
+
+class Scheduler:
+    """First come, first served. The caller admits no request that the whole cache could not hold."""
+
+    def __init__(self, capacity: Capacity) -> None:
+        self._capacity = capacity
+        self.pool = BlockPool(capacity.cache_blocks)
+        self._waiting: OrderedDict[int, _Sequence] = OrderedDict()
+        self._running: dict[int, _Sequence] = {}  # oldest first
+        self._closed: list[int] = []
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self._running or self._waiting)
+
+    def add(self, requests: Iterable[Request]) -> None:
+        self._waiting.update((request.id, _Sequence(request)) for request in requests)
+
+    def remove(self, request_id: int) -> None:
+        sequence = self._running.pop(request_id, None) or self._waiting.pop(request_id, None)
+        if sequence and sequence.opened:
+            self.pool.release(sequence.blocks)
+            self._closed.append(request_id)
+
+    def schedule(self) -> Step:
+        step = Step([], [], [], self._closed)
+        self._closed = []
+        tokens, outputs = self._capacity.step_tokens, self._capacity.step_outputs
+        running = list(self._running.values())[::-1]
+        while tokens and outputs:
+            sequence = running.pop() if running else self._admit(step)
+            if sequence is None or not self._make_room(sequence, running):
+                break
+            chunk = self._cut_chunk(sequence, tokens, outputs)
+            step.chunks.append(chunk)
+            step.ids.append(sequence.request.id)
+            tokens, outputs = tokens - len(chunk.tokens), outputs - chunk.outputs
+        return step
+
+    def advance(self, results: Iterable[Update]) -> list[Update]:
+        """Takes a step's results, and returns what the caller should hear now."""
+        updates = []
+        for result in results:
+            sequence = self._running[result.id]
+            sequence.tokens += result.token_ids
+            update = sequence.unsent
+            update.extend(result)
+            update.finish_reason = sequence.finish_reason()
+            ended = update.finish_reason or update.error
+            if ended:
+                self.remove(result.id)
+            if ended or update.arrays or (sequence.request.incremental and update.token_ids):
+                updates.append(update)
+                sequence.unsent = Update(result.id)
+        return updates
+
+    def _admit(self, step: Step) -> _Sequence | None:
+        sequence = next(iter(self._waiting.values()), None)
+        if sequence is None:
+            return None
+        reused = self.pool.find_prefix(sequence.tokens, sequence.next_output)
+        needed = blocks_for(len(sequence.tokens)) - len(reused)
+        blocks = self.pool.take(needed, [prefix.block for prefix in reused])
+        if blocks is None:
+            return None
+        sequence.blocks, sequence.cached = blocks, len(reused) * BLOCK_TOKENS
+        sequence.prefix = reused[-1].serial if reused else EMPTY_PREFIX
+        if not sequence.opened:
+            sequence.opened, sequence.tokens = True, list(sequence.tokens)
+            step.opened.append(sequence.request)
+        self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
+        return sequence
+
+    def _make_room(self, sequence: _Sequence, younger: list[_Sequence]) -> bool:
+        """Finds a block for the next token, by preempting the youngest requests and at last this one."""
+        while blocks_for(len(sequence.tokens)) > len(sequence.blocks):
+            if block := self.pool.take(1):
+                sequence.blocks += block
+            elif younger:
+                self._preempt(younger.pop(0))
+            else:
+                self._preempt(sequence)
+                return False
+        return True
+
+    def _preempt(self, sequence: _Sequence) -> None:
+        """It will compute again whatever part of its cache has been reused by then."""
+        self.pool.release(sequence.blocks)
+        sequence.blocks = []
+        self._waiting[sequence.request.id] = self._running.pop(sequence.request.id)
+        self._waiting.move_to_end(sequence.request.id, last=False)
+
+    def _cut_chunk(self, sequence: _Sequence, tokens: int, outputs: int) -> Chunk:
+        start = sequence.cached
+        end = min(len(sequence.tokens), start + tokens, sequence.next_output + outputs)
+        chunk = Chunk(sequence.tokens[start:end], start, sequence.blocks, max(0, end - sequence.next_output))
+        sequence.cached, sequence.next_output = end, max(end, sequence.next_output)
+        # Later chunks of this same step may already share these: a layer stores before it attends.
+        for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
+            sequence.prefix = self.pool.remember(sequence.blocks[index], sequence.prefix, sequence.tokens, index)
+        return chunk

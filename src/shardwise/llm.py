@@ -1,0 +1,189 @@
+"""Text generation on several ranks, from one call."""
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal, Self
+
+from shardwise.checkpoint.dtypes import Array
+from shardwise.engine import calls
+from shardwise.engine.completion import Assembler, Completion
+from shardwise.engine.messages import Request, Sampling
+from shardwise.engine.params import SamplingParams, params_for_each
+from shardwise.engine.prompts import is_chat, list_prompts
+from shardwise.errors import InvalidArgument, check_keywords
+from shardwise.ranks.host import Host
+from shardwise.startup.options import Options
+
+if TYPE_CHECKING:
+    import torch
+
+Prompt = str | Sequence[int]
+Chat = Sequence[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Rank:
+    pid: int
+    device: str
+    weight_bytes: int
+
+
+class LLM:
+    """A causal language model, split over `tp` processes. Any thread may call it; calls share one batch.
+
+    Args:
+        model: A hub name, or a folder.
+        tp: The number of ranks. "auto" is one for each NUMA node, or the fewest GPUs that hold the model.
+        devices: "auto", "cpu", "cuda", or a list with one device for each rank.
+        shares: Each rank's relative part of the model, such as [3, 1].
+        dtype: "float32", "bfloat16" or "float16", for the weights and the cache. "auto" is the checkpoint's.
+        threads: Compute threads for each rank. By default the ranks divide the cores.
+        timeout: Seconds without progress after which a rank counts as stuck.
+        config_overrides: Values that replace those of config.json.
+        revision, token, cache_dir, trust_remote_code: As in transformers.
+        random_weights: Use seeded random weights, and fetch none.
+        max_context: The longest prompt plus output. It shrinks, with a notice, to what the cache holds.
+        kv_cache_tokens: The size of the cache that all requests share.
+        memory_fraction: How much of the free memory the weights and the cache may take.
+        tokenizer: A tokenizer, or the name or folder of one, in place of the model's.
+        backend: "cpu" for the native kernels, or "reference" for plain PyTorch.
+    """
+
+    def __init__(
+        self,
+        model: str | os.PathLike[str],
+        *,
+        tp: int | Literal["auto"] = "auto",
+        devices: "str | Sequence[str | torch.device]" = "auto",
+        shares: Sequence[float] | None = None,
+        dtype: "str | torch.dtype" = "auto",
+        threads: int | None = None,
+        timeout: float = 120,
+        config_overrides: Mapping[str, Any] | None = None,
+        revision: str | None = None,
+        token: str | bool | None = None,
+        cache_dir: str | os.PathLike[str] | None = None,
+        trust_remote_code: bool = False,
+        random_weights: bool = False,
+        max_context: int | None = None,
+        kv_cache_tokens: int | None = None,
+        memory_fraction: float = 0.9,
+        tokenizer: Any = None,
+        backend: str = "auto",
+        **unknown: Any,
+    ) -> None:
+        given = {name: value for name, value in locals().items() if name in Options.__annotations__}
+        check_keywords(unknown, given)
+        options = Options(**given)
+        # These import transformers, which takes seconds: a mistake in the options need not wait for that.
+        from shardwise.startup.blueprint import Blueprint
+        from shardwise.startup.launch import launch
+
+        launched = launch(Blueprint(model, options, Host()))
+        self._client, self._layout = launched.client, launched.layout
+        self._prompts, self._defaults = launched.prompts, launched.defaults
+        self._close = weakref.finalize(self, self._client.pool.close)
+
+    @property
+    def tokenizer(self) -> Any:
+        """The transformers tokenizer, or None if the model has none."""
+        return self._prompts.tokenizer
+
+    @property
+    def max_context(self) -> int:
+        """The most tokens that a prompt and its output can have together."""
+        return self._prompts.context
+
+    @property
+    def ranks(self) -> list[Rank]:
+        places = zip(self._client.pool.pids, self._layout.devices, strict=True)
+        return [Rank(*place, self._client.ready[rank].weight_bytes) for rank, place in enumerate(places)]
+
+    def generate(
+        self,
+        prompts: Prompt | Sequence[Prompt],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        **options: Any,
+    ) -> list[Completion]:
+        """Returns `n` completions for each prompt, in order. Keywords are those of SamplingParams."""
+        listed = list_prompts(prompts)
+        params = params_for_each(len(listed), sampling_params, options)
+        ids = [self._prompts.read(each, _name("prompt", i, listed)) for i, each in enumerate(listed)]
+        return calls.complete(self._client, self._prepare(ids, params, streaming=False))
+
+    def chat(
+        self,
+        messages: Chat | Sequence[Chat],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Any:
+        """Returns the reply to one chat as a Completion. Several chats, or `n` above 1, give a list."""
+        several = isinstance(messages, list | tuple) and bool(messages) and not is_chat(messages)
+        chats = list(messages) if several else [messages]
+        params = params_for_each(len(chats), sampling_params, options)
+        ids = [
+            self._prompts.read_chat(each, _name("chat", i, chats), chat_template, chat_template_kwargs)
+            for i, each in enumerate(chats)
+        ]
+        replies = calls.complete(self._client, self._prepare(ids, params, streaming=False))
+        return replies if several or len(replies) > 1 else replies[0]
+
+    def stream(
+        self,
+        prompt: Prompt | Chat,
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> calls.Stream:
+        """Yields a Completion for each new token of a prompt or a chat, holding only what is new."""
+        params = params_for_each(1, sampling_params, options)
+        if is_chat(prompt):
+            ids = self._prompts.read_chat(prompt, "The chat", chat_template, chat_template_kwargs)
+        elif chat_template is not None or chat_template_kwargs is not None:
+            raise InvalidArgument("chat_template and chat_template_kwargs need a list of messages, not a prompt.")
+        else:
+            ids = self._prompts.read(prompt, "The prompt")
+        return calls.Stream(self._client, self._prepare([ids], params, streaming=True), owner=self)
+
+    def logits(self, prompt: Prompt) -> "torch.Tensor":
+        """The logits after each token of one prompt: float32, [tokens, vocabulary]."""
+        import torch
+
+        return torch.from_numpy(self._forward(prompt, "logits")[-1])
+
+    def close(self) -> None:
+        """Ends the ranks and any open streams. Dropping the last reference does the same."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _forward(self, prompt: Prompt, wants: Literal["logits", "states"]) -> list[Array]:
+        ids = self._prompts.read(prompt, "The prompt", new_tokens=0)
+        return calls.fetch_arrays(self._client, Request(self._client.new_id(), ids, Sampling(), wants=wants))
+
+    def _prepare(self, prompts: list[list[int]], params: list[SamplingParams], streaming: bool) -> list[Assembler]:
+        assemblers = []
+        for prompt_index, (prompt, given) in enumerate(zip(prompts, params, strict=True)):
+            sampling = self._defaults.resolve(given, self._prompts.vocabulary, self.max_context - len(prompt))
+            if given.stop:
+                self._prompts.require_tokenizer("stop")
+            stops = self._defaults.stop_strings(given)
+            for index in range(given.n):
+                request = Request(self._client.new_id(), prompt, sampling, index, streaming or bool(stops))
+                assemblers.append(Assembler(request, prompt_index, stops, self._prompts.decode))
+        return assemblers
+
+
+def _name(kind: str, index: int, among: Sequence[object]) -> str:
+    return f"The {kind}" if len(among) == 1 else f"The {kind} at index {index}"

@@ -1,0 +1,29 @@
+"""Access to the C++ module, which an install without a compiler lacks."""
+
+import os
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+from shardwise.errors import check_choice
+
+BUILD_ADVICE = (
+    "Install a C++17 compiler (g++ 10 or clang 14, or newer) and Python's headers, "
+    "then reinstall shardwise with pip's --force-reinstall --no-deps --no-cache-dir."
+)
+
+
+def is_built() -> bool:
+    return find_spec("shardwise._native") is not None
+
+
+def module() -> Any:
+    return import_module("shardwise._native")
+
+
+def instruction_set() -> str:
+    """The fastest that this processor runs, unless SHARDWISE_ISA names another."""
+    supported: list[str] = module().instruction_sets()
+    chosen = os.environ.get("SHARDWISE_ISA") or supported[0]
+    check_choice("On this processor, SHARDWISE_ISA", chosen, supported)
+    return chosen

@@ -1,0 +1,1 @@
+"""Starting, placing, talking to and supervising rank processes."""

@@ -1,0 +1,46 @@
+"""Messages between the caller and one rank: length-prefixed pickles on a socket that only they hold."""
+
+import contextlib
+import pickle
+import socket
+from typing import Any
+
+
+class Channel:
+    """One thread may send while another receives."""
+
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setblocking(True)  # whatever default timeout the program has set
+        self._connection = connection
+
+    def fileno(self) -> int:
+        return self._connection.fileno()
+
+    def send(self, message: object) -> None:
+        payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self._connection.sendall(len(payload).to_bytes(8, "little") + payload)
+
+    def receive(self) -> Any:
+        """Raises EOFError once the other end is gone."""
+        return pickle.loads(self._read(int.from_bytes(self._read(8), "little")))
+
+    def shut_down(self) -> None:
+        """Ends both directions, also where a forked process holds a copy of the socket."""
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_RDWR)
+
+    def close(self) -> None:
+        self._connection.close()
+
+    def _read(self, size: int) -> bytearray:
+        data = bytearray(size)
+        unfilled = memoryview(data)
+        while unfilled:
+            try:
+                got = self._connection.recv_into(unfilled)
+            except ConnectionError as error:
+                raise EOFError from error
+            if not got:
+                raise EOFError
+            unfilled = unfilled[got:]
+        return data

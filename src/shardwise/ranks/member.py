@@ -1,0 +1,56 @@
+"""A rank's side of the pool: its inherited socket and mapping, and leaving when the caller does."""
+
+import os
+import queue
+import select
+import socket
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from shardwise.errors import ShardwiseError
+from shardwise.ranks.board import Board
+from shardwise.ranks.channel import Channel
+
+
+@dataclass(frozen=True)
+class Raised:
+    """A rank's last message: our own error as it is, or any other as a traceback."""
+
+    error: ShardwiseError | str
+
+
+class Member:
+    def __init__(self, rank: int, ranks: int, caller: int, channel: int, board: int, rendezvous: int) -> None:
+        self.rank, self.ranks = rank, ranks
+        self.board = Board(board, ranks)
+        self.rendezvous = rendezvous  # a listening loopback socket for gloo, or -1
+        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._channel = Channel(socket.socket(fileno=channel))
+        self.send = self._channel.send
+        threading.Thread(target=self._listen, args=(caller,), daemon=True).start()
+
+    def run(self, job: Callable[["Member"], object]) -> NoReturn:
+        try:
+            job(self)
+        except BaseException as error:
+            self.send(Raised(error if isinstance(error, ShardwiseError) else traceback.format_exc()))
+        finally:
+            os._exit(1)
+
+    def _listen(self, caller: int) -> NoReturn:
+        """Ends the process when the caller is gone, whatever the main thread is waiting for."""
+        poller = select.poll()
+        poller.register(self._channel, select.POLLIN)
+        try:
+            while os.getppid() == caller:  # a fork of the caller could keep its socket open
+                if poller.poll(2000):
+                    self.inbox.put(self._channel.receive())
+        except EOFError:
+            pass
+        except BaseException:
+            self.send(Raised(traceback.format_exc()))
+        finally:
+            os._exit(0)

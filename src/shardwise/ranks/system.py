@@ -1,0 +1,39 @@
+"""The Linux-only calls, each with a plain POSIX twin. SHARDWISE_POSIX=1 selects the twins on Linux too."""
+
+import contextlib
+import mmap
+import os
+import sys
+import tempfile
+from collections.abc import Collection
+
+
+def use_linux_calls() -> bool:
+    return sys.platform == "linux" and os.environ.get("SHARDWISE_POSIX") != "1"
+
+
+def create_shared_file(size: int) -> int:
+    """A descriptor of `size` zero bytes with no name in any file system, so that nothing can leak."""
+    with os.fdopen(os.memfd_create("shardwise"), "r+b") if use_linux_calls() else tempfile.TemporaryFile() as file:
+        file.write(bytes(size))  # claims the space now: a full device fails here, not later with SIGBUS
+        file.flush()
+        return os.dup(file.fileno())
+
+
+def private_memory(size: int, huge_pages: bool) -> mmap.mmap:
+    """Zeroed memory that costs nothing until it is touched, and then comes from the toucher's NUMA node."""
+    memory = mmap.mmap(-1, max(size, 1), flags=mmap.MAP_PRIVATE)
+    if use_linux_calls():
+        with contextlib.suppress(OSError):  # a kernel built without huge pages
+            memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
+    return memory
+
+
+def allowed_cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if use_linux_calls() else list(range(os.cpu_count() or 1))
+
+
+def pin_to(cpus: Collection[int]) -> None:
+    """Confines this thread, and those that it starts from now on."""
+    if use_linux_calls():
+        os.sched_setaffinity(0, cpus)

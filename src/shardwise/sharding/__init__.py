@@ -1,0 +1,1 @@
+"""Who holds which slice: the plan and its arithmetic."""

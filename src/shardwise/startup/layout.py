@@ -1,0 +1,92 @@
+"""A model laid out on devices: the plan, what each rank needs, and how large a cache then fits."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from shardwise.backends.cpu.packing import padded
+from shardwise.backends.interface import BLOCK_TOKENS, Capacity
+from shardwise.checkpoint.dtypes import STORAGE
+from shardwise.decoder.description import Description
+from shardwise.decoder.planning import plan_decoder, rows_held
+from shardwise.engine.blocks import blocks_for
+from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.sharding.sizes import format_bytes
+from shardwise.startup.devices import choose_backend
+from shardwise.startup.options import Options
+
+STEP_TOKENS = 512
+STEP_OUTPUTS = 128
+_DEFAULT_CACHE_TOKENS = 65_536  # or one whole context, if that is longer
+_LEAST_CONTEXT = 256  # a model that leaves less room than this counts as not fitting
+_PROCESS_BYTES = {"cpu": 40_000_000, "reference": 250_000_000}  # Python with NumPy, and with torch
+
+
+class NotEnoughMemory(ShardwiseError):
+    pass
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: int
+    working: int
+    cache_per_token: int
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    tokens: int
+    context: int  # the longest sequence: less than the layout's own if the cache is smaller
+
+    @property
+    def capacity(self) -> Capacity:
+        return Capacity(STEP_TOKENS, STEP_OUTPUTS, blocks_for(self.tokens))
+
+
+class Layout:
+    def __init__(self, description: Description, dtype: str, devices: list[str], options: Options) -> None:
+        self.description, self.dtype, self.devices, self._options = description, dtype, devices, options
+        self.backend = choose_backend(options, devices)
+        self.shares = options.shares or [1.0] * len(devices)
+        self.plan = plan_decoder(description, self.shares)
+        self.footprints = [self._footprint(rank) for rank in range(len(devices))]
+        self.context = options.max_context or description.context
+        if self.context > (description.context_limit or math.inf):
+            raise InvalidArgument(
+                f"max_context is {self.context}, but the model's positions end at {description.context_limit}."
+            )
+
+    def fit_cache(self, free_memory: Callable[[str], tuple[int, str]]) -> CacheSize:
+        asked = self._options.kv_cache_tokens
+        tokens = blocks_for(asked or max(self.context, _DEFAULT_CACHE_TOKENS)) * BLOCK_TOKENS
+        least = tokens if asked else blocks_for(min(self.context, _LEAST_CONTEXT)) * BLOCK_TOKENS
+        for device in dict.fromkeys(self.devices):
+            ranks = [each for each, own in zip(self.footprints, self.devices, strict=True) if own == device]
+            weights, per_token = (sum(each.weights for each in ranks), sum(each.cache_per_token for each in ranks))
+            fixed = weights + sum(each.working for each in ranks)
+            free, owner = free_memory(device)
+            room = int(free * self._options.memory_fraction) - fixed
+            if room < least * per_token:
+                needed = fixed + least * per_token
+                raise NotEnoughMemory(
+                    f"Not enough memory: the model needs {format_bytes(needed)} ({needed:,} bytes), of which "
+                    f"{format_bytes(weights)} are {self.dtype} weights and {format_bytes(least * per_token)} a "
+                    f"cache of {least} tokens. {owner[0].upper()}{owner[1:]} leaves {format_bytes(free)} "
+                    f"({free:,} bytes) free, and memory_fraction allows {self._options.memory_fraction:g} of that. "
+                    "Free some memory, or use a 16-bit dtype, a lower kv_cache_tokens or more devices."
+                )
+            tokens = min(tokens, room // max(1, per_token * BLOCK_TOKENS) * BLOCK_TOKENS)
+        return CacheSize(tokens, min(self.context, tokens))
+
+    def _footprint(self, rank: int) -> Footprint:
+        model, item = self.description, STORAGE[self.dtype].itemsize
+        shapes = [tensor.local_shape(rank) for tensor in self.plan.tensors.values()]
+        heads, inner = (self.plan.attributes[rank][name] for name in ("heads", "inner"))
+        kv_heads = sum(len(model.kv_heads_read_by(run)) for run in heads)
+        widths = 5 * model.hidden + 3 * max(map(len, heads)) * model.head_dim + 2 * max(map(len, inner))
+        words = len(rows_held(self.plan, model.embedding, rank))
+        return Footprint(
+            weights=sum(math.prod(shape) * (item if len(shape) == 2 else 4) for shape in shapes),
+            working=_PROCESS_BYTES[self.backend] + 4 * (STEP_TOKENS * widths + 3 * STEP_OUTPUTS * words),
+            cache_per_token=2 * kv_heads * padded(model.head_dim) * item,
+        )

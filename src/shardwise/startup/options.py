@@ -1,0 +1,77 @@
+"""The options of `LLM`, checked before anything is imported, fetched or started."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise.checkpoint.dtypes import MODEL_DTYPES
+from shardwise.checkpoint.source import ModelSource
+from shardwise.errors import InvalidArgument, check_choice, check_integer, check_positive, explained
+
+MAX_RANKS = 256
+MAX_THREADS = 1024
+_DTYPE_NAMES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+
+
+@dataclass(kw_only=True)
+class Options:
+    """After checking, `devices` is a kind or a list, `dtype` is a name or "auto", and lists agree with `tp`."""
+
+    tp: int | str = "auto"
+    devices: Any = "auto"
+    shares: Sequence[float] | None = None
+    dtype: Any = "auto"
+    threads: int | None = None
+    timeout: float = 120
+    config_overrides: Mapping[str, Any] | None = None
+    revision: str | None = None
+    token: str | bool | None = None
+    cache_dir: str | os.PathLike[str] | None = None
+    trust_remote_code: bool = False
+    random_weights: bool = False
+    max_context: int | None = None
+    kv_cache_tokens: int | None = None
+    memory_fraction: float = 0.9
+    tokenizer: Any = None
+    backend: str = "auto"
+
+    def __post_init__(self) -> None:
+        name = str(self.dtype or "auto").removeprefix("torch.")
+        self.dtype = _DTYPE_NAMES.get(name, name)
+        check_choice("dtype", self.dtype, ("auto", *MODEL_DTYPES))
+        check_choice("backend", self.backend, ("auto", "cpu", "reference"))
+        for switch in ("trust_remote_code", "random_weights"):
+            check_choice(switch, getattr(self, switch), (True, False))
+        self.timeout = check_positive("timeout", self.timeout)
+        self.memory_fraction = check_positive("memory_fraction", self.memory_fraction, 1)
+        for count, low, high in [("threads", 1, MAX_THREADS), ("max_context", 2, 2**24), ("kv_cache_tokens", 1, 2**28)]:
+            if getattr(self, count) is not None:
+                setattr(self, count, check_integer(count, getattr(self, count), low, high))
+        if not isinstance(self.config_overrides, Mapping | None):
+            raise InvalidArgument(f"config_overrides must be a dict, not {self.config_overrides!r}.")
+        self._check_ranks()
+
+    def source(self, model: object) -> ModelSource:
+        name = ModelSource.resolve(model)
+        return ModelSource(name, self.revision, self.token, self.cache_dir, self.trust_remote_code)
+
+    def _check_ranks(self) -> None:
+        if self.shares is not None:
+            with explained("shares must be a list of numbers", InvalidArgument):
+                self.shares = [check_positive("Each of shares", share) for share in self.shares]
+        is_list = isinstance(self.devices, list | tuple)
+        self.devices = list(map(str, self.devices)) if is_list else str(self.devices)
+        for device in self.devices if is_list else [self.devices]:
+            if not re.fullmatch(r"cpu|mps|(cuda|xpu)(:\d+)?", device) and (is_list or device != "auto"):
+                raise InvalidArgument(
+                    f'devices must be "auto", "cpu", "cuda" or a list such as ["cuda:0", "cuda:1"], not {device!r}.'
+                )
+        for name, values in [("devices", self.devices if is_list else None), ("shares", self.shares)]:
+            if values is not None and self.tp == "auto":
+                self.tp = check_integer(f"The length of {name}", len(values), 1, MAX_RANKS)
+            elif values is not None and len(values) != self.tp:
+                raise InvalidArgument(f"{name} has {len(values)} entries for {self.tp!r} ranks. Give one for each.")
+        if self.tp != "auto":
+            self.tp = check_integer('tp, unless it is "auto",', self.tp, 1, MAX_RANKS)
