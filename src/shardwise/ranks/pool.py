@@ -8,7 +8,7 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
@@ -85,7 +85,8 @@ class RankPool:
                 self._channels.append(Channel(ours))
                 with theirs:
                     self._spawn(rank, ranks, [theirs.fileno(), board, rendezvous])
-        for job in [*(partial(self._receive, rank) for rank in range(ranks)), self._send_all, self._watch]:
+        receivers: list[Callable[[], None]] = [partial(self._receive, rank) for rank in range(ranks)]
+        for job in [*receivers, self._send_all, self._watch]:
             threading.Thread(target=job, name="shardwise", daemon=True).start()
 
     def _spawn(self, rank: int, ranks: int, descriptors: list[int]) -> None:

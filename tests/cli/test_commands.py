@@ -1,0 +1,121 @@
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from typer.testing import CliRunner
+
+import shardwise as sw
+from shardwise import native
+from shardwise.cli.app import app
+from shardwise.cli.doctor import examine
+from shardwise.decoder import planning
+from shardwise.decoder.families.registry import FAMILIES
+from support.hosts import fake_host
+from support.models import SMOLLM, saved, tiny
+
+
+def shell(*arguments, stdin=b"", **options):
+    command = [Path(sys.executable).with_name("shardwise"), *map(str, arguments)]
+    return subprocess.run(command, input=stdin, capture_output=True, timeout=300, **options)
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+def test_the_readmes_command(tmp_path):
+    done = shell("generate", SMOLLM, "The capital of France is", "--tp", 2, "--max-tokens", 2, cwd=tmp_path)
+    assert (done.returncode, done.stdout) == (0, b" Paris.\n")
+    assert b"Loading weights" in done.stderr
+
+
+def test_a_prompt_on_stdin_as_windows_saves_it(text_folder, text_llm):
+    flags = ["--max-tokens", 20, "--temperature", 1, "--seed", 5, "--logit-bias", '{"70": 2}', "--shares", "2,1"]
+    done = shell("generate", text_folder, *flags, stdin="\ufeffé\r\nb\r\n".encode())
+    [expected] = text_llm.generate("é\nb", max_tokens=20, temperature=1, seed=5, logit_bias={70: 2})
+    assert done.stdout.decode() == expected.text + "\n"
+
+
+def test_chat_keeps_the_conversation(text_folder, text_llm):
+    done = shell("chat", text_folder, "--system", "Be brief", "--max-tokens", 6, stdin=b"one\n\ntwo\n")
+    messages = [{"role": "system", "content": "Be brief"}]
+    for line in ("one", "two"):
+        messages.append({"role": "user", "content": line})
+        messages.append({"role": "assistant", "content": text_llm.chat(messages, max_tokens=6).text})
+    assert done.stdout.decode() == "".join(message["content"] + "\n" for message in messages[2::2])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "stdin", "named"),
+    [
+        (["./absent", "Hi"], b"", "absent"),
+        (["./absent", "Hi", "--tp", "two"], b"", "--tp"),
+        (["./absent", "Hi", "--top-p", "7"], b"", "top_p"),
+        (["./absent"], b"", "empty"),
+        (["./absent"], b"\xff\xfe", "UTF-8"),
+    ],
+)
+def test_an_error_is_one_message(arguments, stdin, named):
+    done = shell("generate", *arguments, stdin=stdin)
+    [message] = done.stderr.decode().splitlines()
+    assert (done.returncode, done.stdout) == (1, b"")
+    assert named in message
+
+
+def test_plan_fetches_no_weights(tmp_path):
+    result = invoke("plan", SMOLLM, "--tp", 2, "--cache-dir", tmp_path)
+    rows = [line.split()[:8] for line in result.stdout.splitlines() if " cpu " in line]
+    assert rows == [[str(rank), "cpu", "4-5", "2", "768", "24576", "136.8", "MB"] for rank in range(2)]
+    assert [path.name for path in tmp_path.glob("*/snapshots/*/*")] == ["config.json"]
+
+
+def test_plan_describes_a_model_that_does_not_fit(llama_folder, tmp_path):
+    shutil.copy(llama_folder / "config.json", tmp_path)
+    result = invoke("plan", tmp_path, "--config-overrides", '{"vocab_size": 100000000000}')
+    assert result.exit_code == 0
+    assert "does not fit" in result.stdout
+
+
+@pytest.mark.parametrize(
+    ("family", "flags"),
+    [*((family, []) for family in FAMILIES), ("opt", ["--backend", "reference"]), ("llama", ["--dtype", "bfloat16"])],
+)
+def test_verify_accepts_right_answers(family, flags, tmp_path):
+    result = invoke("verify", saved(tiny(family), tmp_path), "--tp", 2, *flags)
+    assert result.exit_code == 0, result.output
+    assert result.stdout.count(" ok\n") == 4
+
+
+def test_verify_names_the_first_layer_that_differs(tmp_path, monkeypatch):
+    def faulty(*arguments):
+        plan = planning.plan_decoder(*arguments)
+        splits = plan.tensors["model.layers.1.mlp.up_proj.weight"].splits
+        splits[0] = splits[0][::-1]
+        return plan
+
+    monkeypatch.setattr("shardwise.startup.layout.plan_decoder", faulty)
+    result = invoke("verify", saved(tiny(num_hidden_layers=3), tmp_path), "--tp", 2)
+    assert isinstance(result.exception, sw.ShardwiseError)
+    assert str(result.exception).endswith("is model.layers.1.")
+
+
+def test_bench_reports_both_speeds(llama_folder):
+    lines = invoke("bench", llama_folder, "--tp", 2, "--batch", 2, "--max-tokens", 8).stdout.splitlines()
+    assert [line.split()[0] for line in lines if "tokens/s" in line] == ["Prefill", "Decode"]
+
+
+def test_doctor(tmp_path, monkeypatch):
+    assert native.instruction_set() in invoke("doctor").stdout
+    assert shell("doctor", env=os.environ | {"SHARDWISE_ISA": "sse9"}).returncode == 1
+    monkeypatch.setattr(native, "is_built", lambda: False)
+    files = {
+        "sys/fs/cgroup/cpu.max": "50000 100000",
+        "sys/fs/cgroup/memory.max": "1000000",
+        "sys/kernel/mm/transparent_hugepage/enabled": "always madvise [never]",
+    }
+    advice = {finding.topic: finding.advice for finding in examine(fake_host(tmp_path, files))}
+    assert "compiler" in advice["Instruction set"]
+    assert all(advice[topic] for topic in ("CPU quota", "Memory", "Huge pages"))

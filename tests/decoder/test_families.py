@@ -1,0 +1,148 @@
+"""Every family and every config switch gives transformers' answers, through real ranks."""
+
+import pytest
+import torch
+from transformers import AutoModelForCausalLM
+from transformers.activations import ACT2CLS
+
+import shardwise as sw
+from shardwise.decoder.families.registry import FAMILIES
+from support.models import PROMPT, assert_folder_matches, assert_matches, edit_json, logits_of, saved, tiny
+
+BACKENDS = ["cpu", "reference"]
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
+
+
+LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
+YARN = rope("yarn", factor=4.0, original_max_position_embeddings=256)
+SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
+SWITCHES = {
+    "llama-biases-llama3": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1} | LLAMA3),
+    "llama-tied-linear": ("llama", {"tie_word_embeddings": True, "head_dim": 10} | rope("linear", factor=3.0)),
+    "llama-yarn": ("llama", YARN),
+    "mistral-window": ("mistral", {"sliding_window": 8, "head_dim": 32}),
+    "mixtral-window": ("mixtral", {"sliding_window": 5, "num_experts_per_tok": 3, "hidden_act": "prelu"}),
+    "qwen2-window": ("qwen2", SLIDING | {"tie_word_embeddings": True}),
+    "qwen2-window-off": ("qwen2", SLIDING | {"use_sliding_window": False}),
+    "qwen3-window-bias": ("qwen3", SLIDING | {"attention_bias": True} | YARN),
+    "gpt2-odd-heads": ("gpt2", {"n_embd": 40, "n_head": 5, "n_inner": None, "scale_attn_by_inverse_layer_idx": True}),
+    "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False, "layer_norm_epsilon": 0.1}),
+    "gptj-tied": ("gptj", {"tie_word_embeddings": True, "rotary_dim": 16, "n_inner": None}),
+    "neox-serial": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 1.0}),
+    "neox-scaled": ("gpt_neox", {"tie_word_embeddings": True} | rope("linear", factor=2.0, partial_rotary_factor=0.5)),
+    "opt-350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 24}),
+    "opt-bare": ("opt", {"enable_bias": False, "layer_norm_elementwise_affine": False}),
+    "opt-no-final-norm": ("opt", {"_remove_final_layer_norm": True, "tie_word_embeddings": False}),
+    "bloom-six-heads": ("bloom", {"hidden_size": 48, "n_head": 6, "apply_residual_connection_post_layernorm": True}),
+    "bloom-slow-but-exact": ("bloom", {"slow_but_exact": True, "pretraining_tp": 2, "tie_word_embeddings": False}),
+}
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("tp", [1, 2, 3])
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(family, tp, backend, tmp_path):
+    model = tiny(family)
+    assert_folder_matches(saved(model, tmp_path), model, tp=tp, backend=backend)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("switches", SWITCHES)
+def test_config_switches(switches, backend, tmp_path):
+    family, changes = SWITCHES[switches]
+    model = tiny(family, **changes)
+    assert_folder_matches(saved(model, tmp_path), model, backend=backend)
+
+
+@pytest.mark.parametrize("activation", ACT2CLS)
+def test_every_activation_of_transformers(activation, tmp_path):
+    model = tiny(hidden_act=activation).float()
+    with torch.no_grad():
+        for layer in model.model.layers:  # reach the clipped and saturated parts too
+            layer.mlp.gate_proj.weight *= 6
+    assert_folder_matches(saved(model, tmp_path), model)
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "tp"),
+    [
+        *[("qwen2", {"hidden_size": 56, "num_attention_heads": 7, "num_key_value_heads": 1}, tp) for tp in (2, 3)],
+        *[
+            ("llama", {"hidden_size": 96, "num_attention_heads": 12, "num_key_value_heads": kv_heads}, tp)
+            for kv_heads, tp in [(2, 4), (3, 2), (3, 4), (6, 2)]
+        ],
+        ("llama", {"intermediate_size": 65, "attention_bias": True, "mlp_bias": True}, 3),
+        ("bloom", {"hidden_size": 48, "n_head": 6}, 4),
+    ],
+)
+def test_sizes_that_do_not_divide(family, changes, tp, tmp_path):
+    model = tiny(family, **changes)
+    assert_folder_matches(saved(model, tmp_path), model, tp=tp)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "mixtral"])
+def test_a_rank_may_hold_nothing(family, backend, tmp_path):
+    model = tiny(family)
+    assert_folder_matches(saved(model, tmp_path), model, shares=[1e-4, 1], backend=backend)
+
+
+def test_more_ranks_than_heads(llama, llama_folder):
+    assert_folder_matches(llama_folder, llama, tp=5)
+
+
+@pytest.mark.parametrize("tp", [2, 3])
+def test_padding_of_the_vocabulary_never_wins(tp, tmp_path):
+    model = tiny("gptj")
+    model.lm_head.bias.data.fill_(-50)
+    with sw.LLM(saved(model, tmp_path), tp=tp) as llm:
+        assert_matches(llm, model)
+        samples = llm.generate(PROMPT, n=20, max_tokens=50, temperature=5, seed=0)
+        assert {token for out in samples for token in out.token_ids} == set(range(101))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_window_at_its_edges_in_small_chunks(backend, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardwise.startup.layout.STEP_TOKENS", 5)
+    model = tiny("mistral", sliding_window=8)
+    with sw.LLM(saved(model, tmp_path), tp=2, backend=backend) as llm:
+        for length in (6, 7, 8, 9, 20):
+            assert_matches(llm, model, PROMPT[:length], new_tokens=24)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("family", "backend"), [*((family, "cpu") for family in FAMILIES), ("mixtral", "reference"), ("gpt2", "reference")]
+)
+def test_16_bits_are_as_close_to_float32_as_transformers(family, backend, dtype, tmp_path):
+    folder = saved(tiny(family).to(dtype), tmp_path)
+    exact, theirs = (
+        logits_of(AutoModelForCausalLM.from_pretrained(folder, dtype=each), PROMPT) for each in (torch.float32, dtype)
+    )
+    with sw.LLM(folder, tp=2, backend=backend) as llm:
+        assert 0 < (llm.logits(PROMPT) - exact).abs().mean() <= 1.2 * (theirs - exact).abs().mean()
+        held = sum(rank.weight_bytes for rank in llm.ranks)
+    assert held < 1.15 * (folder / "model.safetensors").stat().st_size
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "named"),
+    [
+        ("llama", {"model_type": "no_such_family"}, "no_such_family"),
+        ("llama", {"model_type": "gemma"}, "gemma"),
+        ("llama", rope("dynamic", factor=2.0), "dynamic"),
+        ("llama", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
+        ("llama", {"is_causal": False}, "is_causal"),
+        ("llama", {"hidden_act": "no_such_function"}, "no_such_function"),
+        ("llama", {"num_key_value_heads": 3}, "3 KV heads"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+        ("gpt2", {"n_head": 5}, "c_proj|n_head|heads"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(family, changes, named, tmp_path):
+    edit_json(saved(tiny(family), tmp_path) / "config.json", **changes)
+    with pytest.raises(sw.ShardwiseError, match=named):
+        sw.LLM(tmp_path)

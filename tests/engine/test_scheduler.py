@@ -1,0 +1,80 @@
+"""The scheduler against a pretend model, whose cache holds each position's whole prefix."""
+
+import random
+
+import pytest
+
+from shardwise.backends.interface import Capacity
+from shardwise.engine.messages import Request, Sampling, Update
+from shardwise.engine.scheduler import Scheduler
+
+
+def next_token(tokens):
+    return hash(tuple(tokens)) % 3
+
+
+class PretendRanks:
+    def __init__(self, capacity):
+        self.capacity, self.scheduler = capacity, Scheduler(capacity)
+        self.cache, self.tokens, self.finished, self.computed = {}, {}, {}, 0
+
+    def step(self):
+        step = self.scheduler.schedule()
+        assert 0 < sum(len(chunk.tokens) for chunk in step.chunks) <= self.capacity.step_tokens
+        assert sum(chunk.outputs for chunk in step.chunks) <= self.capacity.step_outputs
+        for request_id in step.closed:
+            del self.tokens[request_id]
+        self.tokens |= {request.id: list(request.prompt) for request in step.opened}
+        work = [
+            (chunk, i, self.tokens[i], chunk.start + len(chunk.tokens))
+            for chunk, i in zip(step.chunks, step.ids, strict=True)
+        ]
+        for chunk, _, tokens, end in work:
+            assert chunk.tokens == tokens[chunk.start : end]
+            self.computed += len(chunk.tokens)
+            self.cache |= {(chunk.blocks[p // 16], p % 16): tokens[: p + 1] for p in range(chunk.start, end)}
+        results = []
+        for chunk, request_id, tokens, end in work:
+            assert all(self.cache[chunk.blocks[p // 16], p % 16] == tokens[: p + 1] for p in range(end))
+            scored = [{position: 0} for position in range(end - chunk.outputs, end) if position < len(tokens) - 1]
+            new = [next_token(tokens)] if end == len(tokens) and chunk.outputs else []
+            tokens += new
+            results.append(Update(request_id, new, prompt_logprobs=scored))
+        self.finished |= {update.id: update for update in self.scheduler.advance(results)}
+
+    def drain(self):
+        while self.scheduler.has_work:
+            self.step()
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_every_request_reads_its_own_prefix_and_ends_whole(seed):
+    generator = random.Random(seed)
+    capacity = Capacity(generator.choice([3, 20, 64]), generator.choice([1, 4, 64]), generator.choice([6, 9, 40]))
+    ranks, stem, requests = PretendRanks(capacity), generator.choices(range(3), k=50), {}
+    for request_id in range(25):
+        prompt = stem[: generator.randint(0, 50)] + generator.choices(range(3), k=generator.randint(1, 5))
+        sampling = Sampling(max_tokens=generator.randint(1, 40), prompt_logprobs=generator.choice([None, None, 0]))
+        requests[request_id] = Request(request_id, prompt, sampling)
+        ranks.scheduler.add([requests[request_id]])
+        ranks.step()
+        if generator.random() < 0.2:
+            ranks.scheduler.remove(requests.pop(generator.choice(list(requests))).id)
+    ranks.drain()
+    for request in requests.values():
+        tokens, update = list(request.prompt), ranks.finished[request.id]
+        for _ in range(request.sampling.max_tokens):
+            tokens.append(next_token(tokens))
+        assert request.prompt + update.token_ids == tokens
+        scored = range(len(request.prompt) - 1 if request.sampling.prompt_logprobs == 0 else 0)
+        assert update.prompt_logprobs == [{position: 0} for position in scored]
+    assert ranks.scheduler.pool.free == capacity.cache_blocks
+
+
+def test_a_prefix_is_computed_once():
+    ranks, prompt = PretendRanks(Capacity(512, 8, 40)), list(range(100))
+    ranks.scheduler.add([Request(i, prompt, Sampling(max_tokens=1)) for i in range(3)])
+    ranks.drain()
+    ranks.scheduler.add([Request(3, [*prompt[:70], 0], Sampling(max_tokens=1))])
+    ranks.drain()
+    assert ranks.computed == 100 + 4 + 4 + 7

@@ -1,0 +1,10 @@
+"""Made-up /proc and /sys trees."""
+
+from shardwise.ranks.host import Host
+
+
+def fake_host(root, files):
+    for name, text in ({"proc/self/cgroup": "0::/\n"} | files).items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    return Host(root)

@@ -1,0 +1,90 @@
+"""Tiny transformers models with every parameter re-randomised, and comparisons against them."""
+
+import json
+
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import shardwise as sw
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+PROMPT = [0, 50, 51, 100, 7, 19, 33, 2, 64, 90, 1, 11, 45, 76, 98, 23, 5, 60, 87, 14, 39]
+
+_LLAMA = {
+    "hidden_size": 64,
+    "intermediate_size": 96,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 1024,
+}
+_GPT = {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_inner": 96, "n_positions": 256}
+SIZES = {
+    "llama": _LLAMA,
+    "mistral": _LLAMA,
+    "mixtral": _LLAMA | {"num_local_experts": 4},
+    "qwen2": _LLAMA,
+    "qwen3": _LLAMA | {"head_dim": 24},
+    "gpt2": _GPT,
+    "gptj": _GPT | {"rotary_dim": 8},
+    "gpt_neox": {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 8},
+    "opt": {"hidden_size": 64, "ffn_dim": 96, "num_hidden_layers": 2, "num_attention_heads": 4},
+    "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 8},
+}
+
+
+def tiny(family="llama", seed=0, **changes):
+    settings = {"vocab_size": 101, "bos_token_id": None, "eos_token_id": None} | SIZES[family] | changes
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings), attn_implementation="eager")
+    generator = torch.Generator().manual_seed(seed)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            is_norm_weight = name.endswith("weight") and ("norm" in name or "ln_" in name)
+            parameter.normal_(float(is_norm_weight), 0.1, generator=generator)
+    return model.eval()
+
+
+def saved(model, folder, **options):
+    model.save_pretrained(folder, **options)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+@torch.no_grad()
+def logits_of(model, ids):
+    """Uncached and eager, so that the reference's own cache plays no part."""
+    return model(torch.tensor([ids]), use_cache=False).logits[0]
+
+
+def greedy(model, prompt, count):
+    ids = list(prompt)
+    for _ in range(count):
+        ids.append(int(logits_of(model, ids)[-1].argmax()))
+    return ids[len(prompt) :]
+
+
+def as_table(logprobs):
+    return torch.tensor([[entry[token] for token in range(len(entry))] for entry in logprobs])
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    torch.testing.assert_close(actual, expected, atol=tolerance, rtol=tolerance)
+
+
+def assert_matches(llm, model, prompt=PROMPT, new_tokens=16):
+    """The prompt's logits, the greedy tokens, and the whole distribution at every cached step."""
+    assert_close(llm.logits(prompt), logits_of(model, prompt))
+    vocabulary = model.config.vocab_size
+    [out] = llm.generate(prompt, max_tokens=new_tokens, temperature=0, ignore_eos=True, logprobs=vocabulary)
+    expected = logits_of(model, prompt + out.token_ids)[len(prompt) - 1 : -1]
+    assert out.token_ids == expected.argmax(-1).tolist()
+    assert len(out.token_ids) == new_tokens
+    assert_close(as_table(out.logprobs), expected.log_softmax(-1))
+
+
+def assert_folder_matches(folder, model, **options):
+    with sw.LLM(folder, **{"tp": 2} | options) as llm:
+        assert_matches(llm, model)
