@@ -19,6 +19,7 @@ using namespace std::chrono_literals;
 constexpr int kSpins = 1000;          // some tens of microseconds
 constexpr auto kYieldFor = 2ms;       // longer than the gap between two steps
 constexpr auto kLongestNap = 20'000us;
+constexpr size_t kLookaheadBytes = 256 << 10;  // for each stream; more would leave the cache again
 
 void relax() {
 #if defined(__x86_64__)
@@ -30,6 +31,17 @@ void relax() {
 
 }  // namespace
 
+Lookahead::Lookahead(const char* start, size_t stream_bytes)
+    : next_(start), end_(start + std::min(stream_bytes, kLookaheadBytes)), stream_bytes_(stream_bytes) {}
+
+bool Lookahead::fetch_more() {
+  if (next_ >= end_) return false;
+  for (int line = 0; line < 4; ++line, next_ += 64) {
+    for (int stream = 0; stream < 4; ++stream) __builtin_prefetch(next_ + stream * stream_bytes_, 0, 2);
+  }
+  return true;
+}
+
 void Counter::publish(uint32_t value) {
   value_.store(value);
 #ifdef __linux__
@@ -37,7 +49,8 @@ void Counter::publish(uint32_t value) {
 #endif
 }
 
-void Counter::wait_for(uint32_t target, WaitStyle style) {
+void Counter::wait_for(uint32_t target, WaitStyle style, Lookahead* lookahead) {
+  while (style.spin && lookahead && !reached(target) && lookahead->fetch_more()) {}
   for (int spins = style.spin ? kSpins : 1; spins > 0; --spins) {
     if (reached(target)) return;
     relax();

@@ -15,6 +15,9 @@ std::vector<const Kernels*> supported_kernels() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2_kernels);
 #endif
   found.push_back(&portable_kernels);
+#ifdef __x86_64__
+  if (found[0] == &avx512_kernels && __builtin_cpu_supports("avx512bf16")) found.push_back(&avx512_bf16_kernels);
+#endif
   return found;
 }
 

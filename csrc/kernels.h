@@ -1,4 +1,4 @@
-// What every instruction set's kernels take and do. Kernels are single-threaded; all arithmetic is fp32.
+// What every instruction set's kernels take and do. Kernels are single-threaded.
 #pragma once
 
 #include <cstddef>
@@ -8,6 +8,8 @@ namespace shardwise {
 
 // Weights are packed in panels of this many outputs, and the cache in blocks of this many tokens.
 constexpr int kPanel = 16;
+// With several tiles of rows, `multiply` passes over this many inputs at a time.
+constexpr int kSpanInputs = 1024;
 constexpr int kMaxAttentionRows = 6;
 
 static constexpr int panels_in(int count) { return (count + kPanel - 1) / kPanel; }
@@ -70,8 +72,8 @@ struct AttentionTile {
 struct Kernels {
   const char* name;
   int tile_rows, attention_rows;
-  // Lays out up to tile_rows rows as [padded width / 16][count][16], for `multiply`.
-  void (*pack_tile)(const float* const* rows, int count, int width, float* packed);
+  // Lays out up to tile_rows rows as [padded width / 16][count][16], for `multiply` with weights of `dtype`.
+  void (*pack_tile)(const float* const* rows, int count, int width, DType dtype, float* packed);
   // y[row][16 * (panel - first) + lane] for panels [first, last), from consecutive packed tiles.
   void (*multiply)(const float* packed, int rows, const Matrix& matrix, int first, int last, float* y,
                    size_t y_stride);
@@ -85,6 +87,6 @@ struct Kernels {
   void (*attend)(const AttentionTile& tile);
 };
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels;
+extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_bf16_kernels;
 
 }  // namespace shardwise

@@ -51,7 +51,7 @@ void Program::keep_outputs(Rows x, Rows out) {
 
 void Program::reduce(Rows x) {
   operations_.push_back([=](int member) {
-    if (member == 0) group_.all_reduce(x.data, x[count(x)] - x.data);
+    if (member == 0) group_.all_reduce(x.data, x[count(x)] - x.data, &scratch_[0].lookahead);
   });
 }
 
@@ -97,7 +97,7 @@ std::vector<std::vector<float>> Program::run(std::vector<Chunk> chunks, bool cap
   team_.run([this](int member) {
     for (const auto& operation : operations_) {
       operation(member);
-      team_.barrier();
+      team_.barrier(&scratch_[member].lookahead);
     }
   });
   return std::exchange(captured_, {});

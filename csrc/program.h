@@ -113,8 +113,9 @@ class Program {
   void begin_step(std::vector<Chunk> chunks);
 
   void reserve_for(const Projection& projection);
-  const float* pack(int member, Rows x, const int* picked, int rows);
+  const float* pack(int member, Rows x, const int* picked, int rows, DType dtype);
   void project(int member, Rows x, const int* picked, int rows, const Projection& projection, Rows out);
+  Lookahead first_reads(const Matrix& matrix, int member) const;
   void route(Rows router_logits, int chosen);
 
   void compute_angles(int row);
@@ -127,6 +128,7 @@ class Program {
   const int max_tokens_, max_outputs_, cache_blocks_;
   const Rotary rotary_;
   std::vector<std::function<void(int member)>> operations_;
+  std::vector<Matrix> matrices_;  // of the linears, in order
 
   // The step being run.
   std::vector<Chunk> chunks_;
@@ -137,8 +139,9 @@ class Program {
   bool capturing_ = false;
   std::vector<std::vector<float>> captured_;
 
-  struct MemberScratch {
+  struct alignas(128) MemberScratch {
     Scratch packed, gate, scores;
+    Lookahead lookahead;
   };
   Scratch packed_;
   std::vector<MemberScratch> scratch_;

@@ -12,7 +12,7 @@ constexpr int kMaxTileRows = 16;
 constexpr size_t kBlockBytes = 256 << 10;
 
 int panels_per_block(const Matrix& matrix) {
-  const size_t panel_bytes = std::max(padded(matrix.inputs), kPanel) * kPanel * item_size(matrix.dtype);
+  const size_t panel_bytes = std::clamp(padded(matrix.inputs), kPanel, kSpanInputs) * kPanel * item_size(matrix.dtype);
   return std::clamp(int(kBlockBytes / panel_bytes) / 2 * 2, 2, 16);
 }
 
@@ -30,13 +30,13 @@ void Program::reserve_for(const Projection& projection) {
 }
 
 // `picked` lists the rows of x to use; null means the first `rows`.
-const float* Program::pack(int member, Rows x, const int* picked, int rows) {
+const float* Program::pack(int member, Rows x, const int* picked, int rows, DType dtype) {
   const int tile_rows = kernels_.tile_rows;
   const auto pack_tile = [&](int first, float* packed) {
     const float* sources[kMaxTileRows];
     const int size = std::min(tile_rows, rows - first);
     for (int i = 0; i < size; ++i) sources[i] = x[picked ? picked[first + i] : first + i];
-    kernels_.pack_tile(sources, size, x.width, packed + size_t(first) * padded(x.width));
+    kernels_.pack_tile(sources, size, x.width, dtype, packed + size_t(first) * padded(x.width));
   };
   if (rows <= tile_rows) {  // a private copy costs less than a barrier
     pack_tile(0, scratch_[member].packed.data());
@@ -49,7 +49,7 @@ const float* Program::pack(int member, Rows x, const int* picked, int rows) {
 }
 
 void Program::project(int member, Rows x, const int* picked, int rows, const Projection& projection, Rows out) {
-  const float* packed = pack(member, x, picked, rows);
+  const float* packed = pack(member, x, picked, rows, projection.matrix.dtype);
   const auto [begin, end] = share(panels_in(out.width), member);
   const int block = rows <= kernels_.tile_rows ? end - begin : panels_per_block(projection.matrix);
   float* gate = projection.gate ? scratch_[member].gate.data() : nullptr;
@@ -63,9 +63,19 @@ void Program::project(int member, Rows x, const int* picked, int rows, const Pro
   }
 }
 
+Lookahead Program::first_reads(const Matrix& matrix, int member) const {
+  const auto [begin, end] = share(panels_in(matrix.outputs), member);
+  const size_t panel_bytes = padded(matrix.inputs) * kPanel * item_size(matrix.dtype);
+  return {matrix.panels + begin * panel_bytes, (end - begin) / 4 * panel_bytes};
+}
+
 void Program::linear(Rows x, Projection projection, Rows out) {
   reserve_for(projection);
-  operations_.push_back([=](int member) { project(member, x, nullptr, count(x), projection, out); });
+  matrices_.push_back(projection.matrix);
+  operations_.push_back([=, next = matrices_.size()](int member) {
+    project(member, x, nullptr, count(x), projection, out);
+    scratch_[member].lookahead = first_reads(matrices_[next % matrices_.size()], member);
+  });
 }
 
 // Each row goes to its `chosen` best experts, weighted by the softmax of their logits.

@@ -20,10 +20,10 @@ SharedGroup::SharedGroup(void* mapping, int rank, int ranks, uint64_t* heartbeat
       style_(style),
       kernels_(kernels) {}
 
-void SharedGroup::meet() {
+void SharedGroup::meet(Lookahead* lookahead) {
   *heartbeat_ = *heartbeat_ + 1;
   seats_[rank_].round.publish(++round_);
-  for (int rank = 0; rank < ranks_; ++rank) seats_[rank].round.wait_for(round_, style_);
+  for (int rank = 0; rank < ranks_; ++rank) seats_[rank].round.wait_for(round_, style_, lookahead);
 }
 
 void SharedGroup::sum_slots(float* out, size_t first, size_t count) {
@@ -43,12 +43,12 @@ void SharedGroup::reduce_in_parts(float* values, size_t count) {
   }
 }
 
-void SharedGroup::all_reduce(float* values, size_t count) {
+void SharedGroup::all_reduce(float* values, size_t count, Lookahead* lookahead) {
   if (ranks_ == 1) return meet();
   for (size_t done = 0; done < count; done += kSlotFloats) {
     const size_t size = std::min(kSlotFloats, count - done);
     std::copy_n(values + done, size, floats(rank_, round_ + 1));
-    meet();
+    meet(lookahead);
     if (ranks_ > 2 && size >= kSumInPartsFrom) {
       reduce_in_parts(values + done, size);
     } else {

@@ -21,7 +21,7 @@ class SharedGroup {
   SharedGroup(void* mapping, int rank, int ranks, uint64_t* heartbeat, WaitStyle style, const Kernels& kernels);
 
   // Sums in rank order, so every rank gets the same bits, whatever the size.
-  void all_reduce(float* values, size_t count);
+  void all_reduce(float* values, size_t count, Lookahead* lookahead = nullptr);
   std::vector<std::string> all_gather(std::string_view message);
 
  private:
@@ -36,7 +36,7 @@ class SharedGroup {
 
   char* slot(int rank, uint32_t round) const { return seats_[rank].slots[round & 1]; }
   float* floats(int rank, uint32_t round) const { return reinterpret_cast<float*>(slot(rank, round)); }
-  void meet();
+  void meet(Lookahead* lookahead = nullptr);
   void sum_slots(float* out, size_t first, size_t count);
   void reduce_in_parts(float* values, size_t count);
 

@@ -19,14 +19,14 @@ void Team::run(const std::function<void(int)>& job) {
   barrier();
 }
 
-void Team::barrier() {
+void Team::barrier(Lookahead* lookahead) {
   if (size_ == 1) return;
   const uint32_t next = barriers_.value() + 1;
   if (arrived_.fetch_add(1, std::memory_order_acq_rel) == size_ - 1) {
     arrived_.store(0, std::memory_order_relaxed);
     barriers_.publish(next);
   } else {
-    barriers_.wait_for(next, style_);
+    barriers_.wait_for(next, style_, lookahead);
   }
 }
 

@@ -17,7 +17,7 @@ class Team {
   int size() const { return size_; }
   // The calling thread is member 0. The job must not throw.
   void run(const std::function<void(int member)>& job);
-  void barrier();
+  void barrier(Lookahead* lookahead = nullptr);
 
  private:
   void serve(int member);

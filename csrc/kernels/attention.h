@@ -38,7 +38,7 @@ void score_blocks(const AttentionTile& tile, int first, int last, size_t stride)
       }
       UNROLL for (int row = 0; row < Rows; ++row) {
         const Floats q = broadcast(tile.queries[row][d]);
-        UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add(q, k[v], sums[row][v]);
+        UNROLL for (int v = 0; v < kVectors; ++v) add_product(sums[row][v], q, k[v]);
       }
     }
     UNROLL for (int row = 0; row < Rows; ++row) {
@@ -98,7 +98,7 @@ void mix_values(const AttentionTile& tile, int first, int begin, int end, size_t
         UNROLL for (int v = 0; v < kVectors; ++v) value[v] = Format::read(values + v * kLanes);
         UNROLL for (int row = 0; row < Rows; ++row) {
           const Floats weight = broadcast(tile.scores[row * stride + t]);
-          UNROLL for (int v = 0; v < kVectors; ++v) sums[row][v] = multiply_add(weight, value[v], sums[row][v]);
+          UNROLL for (int v = 0; v < kVectors; ++v) add_product(sums[row][v], weight, value[v]);
         }
       }
     }

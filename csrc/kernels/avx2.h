@@ -1,6 +1,5 @@
 #pragma once
 
-constexpr const char* kName = "avx2";
 constexpr int kLanes = 8;
 constexpr int kAccumulators = 12;  // of 16 registers
 constexpr int kTileRows = 6;
@@ -10,6 +9,10 @@ using Words = uint32_t __attribute__((vector_size(32)));
 
 inline Floats broadcast(float x) { return _mm256_set1_ps(x); }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
+// In assembly, or GCC moves the sums between registers and spills some.
+inline void add_product(Floats& sum, Floats a, Floats b) {
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+}
 inline __m128i load_shorts(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
 inline Words load_widened(const void* p) { return (Words)_mm256_cvtepu16_epi32(load_shorts(p)); }
 inline Floats load_float16(const void* p) { return _mm256_cvtph_ps(load_shorts(p)); }

@@ -1,7 +1,6 @@
 // The compiler's generic vectors: SSE2 on x86-64, NEON on aarch64, scalars elsewhere.
 #pragma once
 
-constexpr const char* kName = "portable";
 constexpr int kLanes = 4;
 constexpr int kAccumulators = 8;
 constexpr int kTileRows = 2;
@@ -11,6 +10,7 @@ using Words = uint32_t __attribute__((vector_size(16)));
 
 inline Floats broadcast(float x) { return Floats{x, x, x, x}; }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
+inline void add_product(Floats& sum, Floats a, Floats b) { sum += a * b; }
 
 inline Words load_widened(const void* p) {
   uint16_t __attribute__((vector_size(8))) shorts;

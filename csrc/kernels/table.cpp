@@ -22,7 +22,7 @@ namespace {
 }  // namespace
 
 const Kernels ISA_TABLE = {
-    kName, kTileRows, kAttentionRows, pack_tile, multiply, activate, lookup, add, normalize, rotate, store, attend,
+    ISA_NAME, kTileRows, kAttentionRows, pack_tile, multiply, activate, lookup, add, normalize, rotate, store, attend,
 };
 
 }  // namespace shardwise

@@ -22,6 +22,7 @@ WORDS = 200
 @pytest.fixture(autouse=True, params=native.module().instruction_sets())
 def instruction_set(request, monkeypatch):
     monkeypatch.setenv("SHARDWISE_ISA", request.param)
+    return request.param
 
 
 def run_on_both(build, steps, dtype, threads=1, rotary=Rotary()):  # noqa: B008
@@ -113,7 +114,7 @@ def test_attention_over_scattered_blocks(seed, dtype):
 
 
 @pytest.mark.parametrize("threads", [1, 3])
-def test_experts(threads):
+def test_experts(threads, instruction_set):
     def build(_, matrix):
         table, router = matrix(WORDS, 50, scale=1), Projection(matrix(5, 50))
         experts = [
@@ -127,7 +128,9 @@ def test_experts(threads):
 
         return forward
 
-    np.testing.assert_allclose(*run_on_both(build, steps_of(1, 7, 150), "bfloat16", threads), atol=2e-5)
+    rounds_inputs = instruction_set == "avx512_bf16"
+    results = run_on_both(build, steps_of(1, 7, 150), "bfloat16", threads)
+    np.testing.assert_allclose(*results, atol=1e-2 if rounds_inputs else 2e-5)
 
 
 def test_a_chunk_outside_the_cache_is_refused():

@@ -1,0 +1,39 @@
+"""The benchmark's models, as folders and as GGUF files."""
+
+import subprocess
+from pathlib import Path
+
+import torch
+from huggingface_hub import snapshot_download
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+
+SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SHAPES = {
+    # Llama-3.2-1B's
+    "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
+    | {"num_key_value_heads": 8, "vocab_size": 128_256, "max_position_embeddings": 131_072, "rope_theta": 500_000.0},
+    "tiny": {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
+    | {"num_key_value_heads": 2, "vocab_size": 128},
+}
+
+
+def folder(name, workspace):
+    if name == "135M":
+        return Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+    path = workspace / name
+    if not path.exists():
+        torch.manual_seed(0)
+        config = LlamaConfig(tie_word_embeddings=True, **SHAPES[name])
+        AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(path)
+        if name != "tiny":  # the converter to GGUF needs a tokenizer, and so does a realistic start
+            AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(path)
+    return path
+
+
+def gguf(name, kind, workspace, peers):
+    path = workspace / f"{name}-{kind}.gguf"
+    if not path.exists():
+        converter = peers / "llama-cpp-python/vendor/llama.cpp/convert_hf_to_gguf.py"
+        command = [peers / "bin/python", converter, folder(name, workspace), "--outtype", kind, "--outfile", path]
+        subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
+    return path
