@@ -7,6 +7,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "dispatch.h"
+#include "packing.h"
 #include "program.h"
 
 namespace nb = nanobind;
@@ -25,6 +26,15 @@ const float* data_or_null(const std::optional<Floats>& array) { return array ? a
 
 void require(bool condition, const char* message) {
   if (!condition) throw nb::value_error(message);
+}
+
+void pack_rows(const nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig>& rows, DType dtype, size_t first_row,
+               const Bytes& panels) {
+  const size_t count = rows.shape(0), row_bytes = rows.shape(1);
+  require(row_bytes % (kPanel * item_size(dtype)) == 0, "the rows are not padded");
+  require(padded(int(first_row + count)) * row_bytes <= panels.size(), "the rows don't fit the panels");
+  const auto pack = dtype == DType::float16 ? pack_lanes<uint16_t> : pack_lanes<uint32_t>;
+  pack(rows.data(), count, row_bytes, first_row, panels.data());
 }
 
 void bind_group(nb::module_& module) {
@@ -146,5 +156,6 @@ NB_MODULE(_native, module) {
   });
   bind_group(module);
   bind_operands(module);
+  module.def("pack_rows", &pack_rows, "rows"_a, "dtype"_a, "first_row"_a, "panels"_a.noconvert());
   bind_program(module);
 }

@@ -13,7 +13,7 @@ from shardwise.engine.messages import Request, Sampling
 from shardwise.engine.params import SamplingParams, params_for_each
 from shardwise.engine.prompts import is_chat, list_prompts
 from shardwise.errors import InvalidArgument, check_keywords
-from shardwise.ranks.host import Host
+from shardwise.startup.launch import launch
 from shardwise.startup.options import Options
 
 if TYPE_CHECKING:
@@ -76,12 +76,7 @@ class LLM:
     ) -> None:
         given = {name: value for name, value in locals().items() if name in Options.__annotations__}
         check_keywords(unknown, given)
-        options = Options(**given)
-        # These import transformers, which takes seconds: a mistake in the options need not wait for that.
-        from shardwise.startup.blueprint import Blueprint
-        from shardwise.startup.launch import launch
-
-        launched = launch(Blueprint(model, options, Host()))
+        launched = launch(model, Options(**given))
         self._client, self._layout = launched.client, launched.layout
         self._prompts, self._defaults = launched.prompts, launched.defaults
         self._close = weakref.finalize(self, self._client.pool.close)

@@ -9,6 +9,7 @@ import torch
 import shardwise as sw
 from shardwise import native
 from shardwise.backends.cpu.backend import CpuBackend
+from shardwise.backends.cpu.packing import Arena
 from shardwise.backends.interface import Activation, Attention, Capacity, Chunk, Mlp, Norm, Projection, Rotary
 from shardwise.backends.reference.activations import FUNCTIONS
 from shardwise.backends.reference.backend import ReferenceBackend
@@ -32,7 +33,7 @@ def run_on_both(build, steps, dtype, threads=1, rotary=Rotary()):  # noqa: B008
     memory = np.zeros(module.SharedGroup.bytes_needed(1) + 128, np.uint8)
     group = module.SharedGroup(memory[-memory.ctypes.data % 128 :], 0, 1, np.zeros(1, np.uint64), style, "portable")
     cpu, reference = (
-        CpuBackend(dtype, CAPACITY, group, threads, style),
+        CpuBackend(dtype, CAPACITY, group, threads, style, Arena()),
         ReferenceBackend("cpu", "float32", CAPACITY, group, 1),
     )
     reference.cache = ReferenceBackend("cpu", dtype, CAPACITY, group, 1).cache

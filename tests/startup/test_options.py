@@ -4,7 +4,6 @@ import pytest
 
 import shardwise as sw
 from shardwise.ranks.host import Host
-from shardwise.ranks.pool import RankPool
 from support.hosts import fake_host
 from support.models import PROMPT, SIZES
 
@@ -50,11 +49,10 @@ def limit_memory(monkeypatch, root, limit):
     monkeypatch.setattr(Host, "free_memory", lambda _, free=host.free_memory(): free)  # noqa: B008
 
 
-def test_too_little_memory_is_reported_before_weights_are_sought_or_ranks_start(tmp_path, monkeypatch):
+def test_too_little_memory_is_reported_before_weights_are_sought(tmp_path, monkeypatch):
     config = SIZES["llama"] | {"model_type": "llama", "dtype": "bfloat16", "vocab_size": 10_000_000}
     (tmp_path / "config.json").write_text(json.dumps(config))
     limit_memory(monkeypatch, tmp_path, 2_000_000_000)
-    monkeypatch.delattr(RankPool, "_start")
     with pytest.raises(sw.ShardwiseError, match=r"needs .* bytes\), of which 2.6 GB .*container.*2,000,000,000 bytes"):
         sw.LLM(tmp_path, tp=2)
 

@@ -29,6 +29,15 @@ def read_catalog(source: ModelSource) -> dict[str, StoredTensor]:
     raise ShardwiseError(f"{source.name} has no weights: none of {', '.join(_ENTRY_FILES)} is there.{found}")
 
 
+def bytes_on_disk(source: ModelSource) -> int:
+    """A quick guess at the size of the weights, from the files that are here already."""
+    if (folder := source.local_folder()) is None:
+        return 0
+    patterns = ("model.safetensors", "model-*.safetensors", "pytorch_model*.bin")
+    sizes = (sum(path.stat().st_size for path in folder.glob(each) if path.is_file()) for each in patterns)
+    return next(filter(None, sizes), 0)
+
+
 def _list_shards(source: ModelSource, index: str, files_by_tensor: object) -> dict[str, StoredTensor]:
     if not isinstance(files_by_tensor, dict):
         raise ShardwiseError(f"The {index} of {source.name} has no weight_map.")

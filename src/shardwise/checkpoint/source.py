@@ -45,6 +45,17 @@ class ModelSource:
     def hub_options(self) -> dict[str, Any]:
         return {"revision": self.revision, "token": self.token, "cache_dir": self.cache_dir}
 
+    def local_folder(self) -> Path | None:
+        """Where the files are that need no download."""
+        if self.is_folder:
+            return Path(self.name)
+        from huggingface_hub import try_to_load_from_cache
+
+        with explained(f"{self.name} is neither a folder nor a hub name", InvalidArgument):
+            cache_dir = Path(self.cache_dir) if self.cache_dir else None
+            config = try_to_load_from_cache(self.name, "config.json", cache_dir, self.revision)
+        return Path(config).parent if isinstance(config, str) else None
+
     def find(self, filename: str) -> Path | None:
         """The file's place on disk, after downloading it if need be."""
         if self.is_folder:

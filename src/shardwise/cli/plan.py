@@ -10,16 +10,14 @@ from shardwise.cli.flags import Keywords, Model
 from shardwise.decoder.planning import rows_held
 from shardwise.ranks.host import Host
 from shardwise.sharding.sizes import format_bytes
+from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.layout import Layout, NotEnoughMemory
 from shardwise.startup.options import Options
 
 
 def plan(model: Model, *, options: Keywords) -> None:
     """Show what each rank would hold, and its memory. No weights are downloaded."""
-    checked = Options(**options)
-    from shardwise.startup.blueprint import Blueprint
-
-    blueprint = Blueprint(model, checked, Host())
+    blueprint = Blueprint(model, Options(**options), Host())
     layout = blueprint.lay_out(blueprint.description, blueprint.dtype or "float32")
     shape = layout.description
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
@@ -32,7 +30,7 @@ def plan(model: Model, *, options: Keywords) -> None:
     console.print(_table(layout))
     console.print("Heads and inner units are per layer; where they don't divide, the ranks take turns at the rest.")
     try:
-        cache = blueprint.fit_cache(layout)
+        cache = layout.fit_cache(blueprint.free_memory)
     except NotEnoughMemory as error:
         console.print(f"It does not fit here. {error}")
     else:

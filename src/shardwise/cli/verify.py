@@ -8,6 +8,7 @@ from shardwise.cli.flags import Keywords, Model
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.llm import LLM
 from shardwise.ranks.host import Host
+from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.options import Options
 
 _TOKENS = 48
@@ -29,7 +30,6 @@ def verify(
     if checked.random_weights:
         raise InvalidArgument("verify needs the model's own weights, so it cannot take --random-weights.")
     from shardwise.cli.comparison import compare
-    from shardwise.startup.blueprint import Blueprint
 
     with LLM(model, **options) as llm:
         shape = llm._layout.description

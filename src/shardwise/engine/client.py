@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from shardwise import native
-from shardwise.engine.messages import Cancel, Job, Ready, Request, Update
+from shardwise.engine.messages import Cancel, Job, Ready, Request, Setup, Update
 from shardwise.errors import Closed, ShardwiseError
 from shardwise.ranks.pool import RankPool
 
@@ -20,17 +20,23 @@ _LEAST_LOAD_TIMEOUT = 60  # a rank shows no progress while it imports
 class Client:
     """It takes no locks, so garbage collection may cancel or close from any thread at any time."""
 
-    def __init__(self, jobs: Sequence[Job], timeout: float) -> None:
-        self._timeout, self._ranks = timeout, len(jobs)
+    def __init__(self, setups: Sequence[Setup], timeout: float) -> None:
+        self._timeout, self._ranks = timeout, len(setups)
         self._mailboxes: dict[int, Mailbox] = {}
         self._loading: Mailbox = queue.SimpleQueue()
+        self._has_job = False
         self._error: ShardwiseError | None = None
         self.new_id = itertools.count().__next__
         self.ready: dict[int, Ready] = {}
-        shared_memory = jobs[0].shared_memory
-        collective_bytes = native.module().SharedGroup.bytes_needed(len(jobs)) if shared_memory else 0
-        self.pool = RankPool(len(jobs), collective_bytes, needs_rendezvous=not shared_memory, listener=self)
-        for rank, job in enumerate(jobs):
+        shared_memory = setups[0].shared_memory
+        collective_bytes = native.module().SharedGroup.bytes_needed(self._ranks) if shared_memory else 0
+        self.pool = RankPool(self._ranks, collective_bytes, needs_rendezvous=not shared_memory, listener=self)
+        for rank, setup in enumerate(setups):
+            self.pool.send(rank, setup)
+
+    def load(self, job: Job) -> None:
+        self._has_job = True
+        for rank in range(self._ranks):
             self.pool.send(rank, job)
 
     def wait_until_ready(self, seconds: float) -> bool:
@@ -75,6 +81,6 @@ class Client:
             mailbox.put(copy.copy(error))
 
     def timeout(self) -> float | None:
-        if len(self.ready) < self._ranks:
+        if self._has_job and len(self.ready) < self._ranks:
             return max(self._timeout, _LEAST_LOAD_TIMEOUT)
         return self._timeout if self._mailboxes else None

@@ -15,18 +15,25 @@ FinishReason = Literal["stop", "length"]
 
 
 @dataclass(frozen=True)
+class Setup:
+    """A rank's first message: all that is known before the config is read."""
+
+    backend: str
+    device: str
+    placement: Placement
+    shared_memory: bool  # whether collectives use it, rather than gloo
+    expected_bytes: int  # of weights; 0 if unknown
+
+
+@dataclass(frozen=True)
 class Job:
-    """A rank's first message."""
+    """A rank's second message."""
 
     description: Description
     plan: Plan
     tensors: dict[str, StoredTensor] | None  # None for random weights
     dtype: str
-    backend: str
-    device: str
-    placement: Placement
     capacity: Capacity
-    shared_memory: bool  # whether collectives use it, rather than gloo
 
 
 @dataclass(frozen=True)

@@ -1,44 +1,61 @@
 """Everything that is settled from the config alone, before any weights are fetched."""
 
 import contextlib
-from functools import partial
+from functools import cached_property
+from typing import Any
 
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
 from shardwise.decoder.description import Description
-from shardwise.decoder.families.registry import describe
 from shardwise.decoder.planning import plan_decoder
+from shardwise.errors import ShardwiseError
 from shardwise.ranks.host import Host
 from shardwise.startup.devices import device_choices, free_memory
-from shardwise.startup.layout import CacheSize, Layout, NotEnoughMemory
+from shardwise.startup.layout import Layout, NotEnoughMemory
 from shardwise.startup.options import Options
 
 
 class Blueprint:
+    """Making one is quick. The first look at its config imports transformers, which takes seconds."""
+
     def __init__(self, model: object, options: Options, host: Host) -> None:
         self.options, self.host = options, host
         self.source = options.source(model)
-        self._device_choices = device_choices(options, host)
-        self.config = self.source.read_config(dict(options.config_overrides or {}))
-        self.description = describe(self.config)
-        stated = str(self.config.dtype).removeprefix("torch.") if options.dtype == "auto" else options.dtype
-        self.dtype: str | None = stated if stated in MODEL_DTYPES else None  # None: as the weights are stored
+        self.device_choices = device_choices(options, host)
+        # Taken now, before our own ranks claim any of it.
+        self.free_memory = {device: free_memory(device, host) for device in {"cpu", *self.device_choices[-1]}}
+
+    @cached_property
+    def config(self) -> Any:
+        return self.source.read_config(dict(self.options.config_overrides or {}))
+
+    @cached_property
+    def description(self) -> Description:
+        return _describe(self.config)
+
+    @property
+    def dtype(self) -> str | None:
+        """None if it is that in which the weights are stored."""
+        stated = str(self.config.dtype).removeprefix("torch.") if self.options.dtype == "auto" else self.options.dtype
+        return stated if stated in MODEL_DTYPES else None
 
     def lay_out(self, description: Description, dtype: str) -> Layout:
         """On the fewest devices that hold the model and a whole context, or else on all of them."""
-        for devices in self._device_choices[:-1]:
+        for devices in self.device_choices[:-1]:
             layout = Layout(description, dtype, devices, self.options)
             with contextlib.suppress(NotEnoughMemory):
-                if self.fit_cache(layout).context == layout.context:
+                if layout.fit_cache(self.free_memory).context == layout.context:
                     return layout
-        return Layout(description, dtype, self._device_choices[-1], self.options)
-
-    def fit_cache(self, layout: Layout) -> CacheSize:
-        return layout.fit_cache(partial(free_memory, host=self.host))
+        return Layout(description, dtype, self.device_choices[-1], self.options)
 
     def tensors_before_overrides(self) -> set[str]:
         """If config_overrides takes away layers or biases, the user means their tensors to go unused."""
-        if not self.options.config_overrides:
-            return set()
-        with contextlib.suppress(Exception):  # the overrides may be what makes the config valid
-            return set(plan_decoder(describe(self.source.read_config({})), [1]).tensors)
+        if self.options.config_overrides:
+            with contextlib.suppress(ShardwiseError):  # the overrides may be what makes the config valid
+                return set(plan_decoder(_describe(self.source.read_config({})), [1]).tensors)
         return set()
+
+
+def _describe(config: Any) -> Description:
+    from shardwise.decoder.families.registry import describe
+
+    return describe(config)

@@ -1,26 +1,30 @@
-"""Checking the weights and the memory, starting the ranks, and reading the tokenizer while they load."""
+"""Starting the ranks, checking the weights and the memory, and reading the tokenizer while the ranks load."""
 
+import gc
 import os
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from huggingface_hub.utils.tqdm import tqdm
-
 from shardwise import native
-from shardwise.checkpoint.catalog import read_catalog
+from shardwise.checkpoint.catalog import bytes_on_disk, read_catalog
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
 from shardwise.checkpoint.source import ModelSource
 from shardwise.checkpoint.tensors import StoredTensor
 from shardwise.decoder.matching import match_checkpoint
 from shardwise.engine.client import Client
-from shardwise.engine.messages import Job
+from shardwise.engine.messages import Job, Setup
 from shardwise.engine.params import Defaults
 from shardwise.engine.prompts import PromptReader
 from shardwise.errors import InvalidArgument, notice
+from shardwise.ranks.host import Host
 from shardwise.ranks.placement import place_ranks
 from shardwise.startup.blueprint import Blueprint
-from shardwise.startup.layout import CacheSize, Layout
+from shardwise.startup.devices import choose_backend
+from shardwise.startup.layout import PROCESS_BYTES, Layout
+from shardwise.startup.options import Options
 
 
 @dataclass(frozen=True)
@@ -31,25 +35,65 @@ class Launched:
     defaults: Defaults
 
 
-def launch(blueprint: Blueprint) -> Launched:
-    layout, tensors = _lay_out_checkpoint(blueprint)
-    cache = blueprint.fit_cache(layout)
-    if cache.context < layout.context:
-        limit = "kv_cache_tokens allows" if blueprint.options.kv_cache_tokens else "the free memory allows"
-        notice(f"max_context is {cache.context} tokens instead of {layout.context}, which is all that {limit}.")
+def launch(model: object, options: Options) -> Launched:
+    blueprint = Blueprint(model, options, Host())
+    client = None
+    try:
+        client = _start_ranks_early(blueprint)
+        with _no_garbage_collection():
+            layout, tensors = _lay_out_checkpoint(blueprint)
+            cache = layout.fit_cache(blueprint.free_memory)
+            client = client or _start_ranks(blueprint, layout.devices, 0)
+            client.load(Job(layout.description, layout.plan, tensors, layout.dtype, cache.capacity))
+            tokenizer = _read_tokenizer(blueprint)
+        defaults = _read_defaults(blueprint, tokenizer)
+        if cache.context < layout.context:
+            limit = "kv_cache_tokens" if options.kv_cache_tokens else "the free memory"
+            notice(f"max_context is {cache.context} tokens instead of {layout.context}: {limit} allows no more.")
+        _show_loading(client, layout)
+    except BaseException:
+        if client:
+            client.pool.close()
+        raise
+    return Launched(client, layout, PromptReader(tokenizer, layout.description.vocabulary, cache.context), defaults)
+
+
+@contextmanager
+def _no_garbage_collection() -> Iterator[None]:
+    """Importing torch and transformers makes many lasting objects, and scanning them takes about a second."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def _start_ranks_early(blueprint: Blueprint) -> Client | None:
+    """Before the config is read, where the devices are settled and memory is plainly ample."""
+    options, (devices, *others) = blueprint.options, blueprint.device_choices
+    held_as_stored = options.dtype == "auto" and not options.config_overrides and not options.random_weights
+    expected = bytes_on_disk(blueprint.source) if held_as_stored else 0
+    processes = len(devices) * PROCESS_BYTES[choose_backend(options, devices)]
+    if others or expected + processes > blueprint.free_memory["cpu"][0] / 2:
+        return None
+    return _start_ranks(blueprint, devices, expected)
+
+
+def _start_ranks(blueprint: Blueprint, devices: list[str], expected_bytes: int) -> Client:
+    options, host = blueprint.options, blueprint.host
     if native.is_built():
         native.instruction_set()  # refuses a wrong SHARDWISE_ISA before any rank starts
     else:
         notice("The native module was not built, so the slow reference back end runs. See `shardwise doctor`.")
-    client = Client(_jobs(blueprint, layout, tensors, cache), blueprint.options.timeout)
-    try:
-        tokenizer = _read_tokenizer(blueprint)
-        defaults = _read_defaults(blueprint, tokenizer)
-        _show_loading(client, layout)
-    except BaseException:
-        client.pool.close()
-        raise
-    return Launched(client, layout, PromptReader(tokenizer, layout.description.vocabulary, cache.context), defaults)
+    backend, shares = choose_backend(options, devices), options.shares_of(len(devices))
+    placements = place_ranks(host.cores(), host.cpu_quota(), shares, options.threads)
+    setups = [
+        Setup(backend, device, placement, native.is_built(), int(expected_bytes * (share / sum(shares))))
+        for device, placement, share in zip(devices, placements, shares, strict=True)
+    ]
+    return Client(setups, options.timeout)
 
 
 def _lay_out_checkpoint(blueprint: Blueprint) -> tuple[Layout, dict[str, StoredTensor] | None]:
@@ -57,31 +101,12 @@ def _lay_out_checkpoint(blueprint: Blueprint) -> tuple[Layout, dict[str, StoredT
     if blueprint.options.random_weights:
         return blueprint.lay_out(description, dtype or "float32"), None
     if dtype:
-        blueprint.fit_cache(blueprint.lay_out(description, dtype))  # spares a download that cannot be used
+        blueprint.lay_out(description, dtype).fit_cache(blueprint.free_memory)  # spares a download that cannot be used
     catalog = read_catalog(blueprint.source)
     description, tensors = match_checkpoint(description, catalog, blueprint.tensors_before_overrides())
     if dtype is None:
         [(dtype, _)] = Counter(each.dtype for each in tensors.values() if len(each.shape) == 2).most_common(1)
     return blueprint.lay_out(description, dtype if dtype in MODEL_DTYPES else "float32"), tensors
-
-
-def _jobs(blueprint: Blueprint, layout: Layout, tensors: dict[str, StoredTensor] | None, cache: CacheSize) -> list[Job]:
-    host = blueprint.host
-    placements = place_ranks(host.cores(), host.cpu_quota(), layout.shares, blueprint.options.threads)
-    return [
-        Job(
-            description=layout.description,
-            plan=layout.plan,
-            tensors=tensors,
-            dtype=layout.dtype,
-            backend=layout.backend,
-            device=device,
-            placement=placement,
-            capacity=cache.capacity,
-            shared_memory=native.is_built(),
-        )
-        for device, placement in zip(layout.devices, placements, strict=True)
-    ]
 
 
 def _read_tokenizer(blueprint: Blueprint) -> Any:
@@ -110,6 +135,8 @@ def _read_defaults(blueprint: Blueprint, tokenizer: Any) -> Defaults:
 
 
 def _show_loading(client: Client, layout: Layout) -> None:
+    from huggingface_hub.utils.tqdm import tqdm
+
     total = sum(map(layout.plan.parameters_held, range(layout.plan.ranks)))
     with tqdm(total=total, desc="Loading weights", unit="", unit_scale=True, leave=False) as bar:
         while not client.wait_until_ready(0.1):

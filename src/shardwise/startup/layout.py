@@ -1,7 +1,7 @@
 """A model laid out on devices: the plan, what each rank needs, and how large a cache then fits."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 from shardwise.backends.cpu.packing import padded
@@ -19,7 +19,7 @@ STEP_TOKENS = 512
 STEP_OUTPUTS = 128
 _DEFAULT_CACHE_TOKENS = 65_536  # or one whole context, if that is longer
 _LEAST_CONTEXT = 256  # a model that leaves less room than this counts as not fitting
-_PROCESS_BYTES = {"cpu": 40_000_000, "reference": 250_000_000}  # Python with NumPy, and with torch
+PROCESS_BYTES = {"cpu": 40_000_000, "reference": 250_000_000}  # Python with NumPy, and with torch
 
 
 class NotEnoughMemory(ShardwiseError):
@@ -47,8 +47,7 @@ class Layout:
     def __init__(self, description: Description, dtype: str, devices: list[str], options: Options) -> None:
         self.description, self.dtype, self.devices, self._options = description, dtype, devices, options
         self.backend = choose_backend(options, devices)
-        self.shares = options.shares or [1.0] * len(devices)
-        self.plan = plan_decoder(description, self.shares)
+        self.plan = plan_decoder(description, options.shares_of(len(devices)))
         self.footprints = [self._footprint(rank) for rank in range(len(devices))]
         self.context = options.max_context or description.context
         if self.context > (description.context_limit or math.inf):
@@ -56,7 +55,7 @@ class Layout:
                 f"max_context is {self.context}, but the model's positions end at {description.context_limit}."
             )
 
-    def fit_cache(self, free_memory: Callable[[str], tuple[int, str]]) -> CacheSize:
+    def fit_cache(self, free_memory: Mapping[str, tuple[int, str]]) -> CacheSize:
         asked = self._options.kv_cache_tokens
         tokens = blocks_for(asked or max(self.context, _DEFAULT_CACHE_TOKENS)) * BLOCK_TOKENS
         least = tokens if asked else blocks_for(min(self.context, _LEAST_CONTEXT)) * BLOCK_TOKENS
@@ -64,7 +63,7 @@ class Layout:
             ranks = [each for each, own in zip(self.footprints, self.devices, strict=True) if own == device]
             weights, per_token = (sum(each.weights for each in ranks), sum(each.cache_per_token for each in ranks))
             fixed = weights + sum(each.working for each in ranks)
-            free, owner = free_memory(device)
+            free, owner = free_memory[device]
             room = int(free * self._options.memory_fraction) - fixed
             if room < least * per_token:
                 needed = fixed + least * per_token
@@ -87,6 +86,6 @@ class Layout:
         words = len(rows_held(self.plan, model.embedding, rank))
         return Footprint(
             weights=sum(math.prod(shape) * (item if len(shape) == 2 else 4) for shape in shapes),
-            working=_PROCESS_BYTES[self.backend] + 4 * (STEP_TOKENS * widths + 3 * STEP_OUTPUTS * words),
+            working=PROCESS_BYTES[self.backend] + 4 * (STEP_TOKENS * widths + 3 * STEP_OUTPUTS * words),
             cache_per_token=2 * kv_heads * padded(model.head_dim) * item,
         )

@@ -57,6 +57,9 @@ class Options:
         name = ModelSource.resolve(model)
         return ModelSource(name, self.revision, self.token, self.cache_dir, self.trust_remote_code)
 
+    def shares_of(self, ranks: int) -> Sequence[float]:
+        return self.shares or [1.0] * ranks
+
     def _check_ranks(self) -> None:
         if self.shares is not None:
             with explained("shares must be a list of numbers", InvalidArgument):

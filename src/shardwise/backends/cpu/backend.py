@@ -15,11 +15,13 @@ from shardwise.ranks import system
 
 
 class CpuBackend:
-    def __init__(self, dtype: str, capacity: Capacity, group: Group, threads: int, wait_style: Any) -> None:
+    def __init__(
+        self, dtype: str, capacity: Capacity, group: Group, threads: int, wait_style: Any, arena: Arena
+    ) -> None:
         self._native = native.module()
         self._dtype, self._capacity = dtype, capacity
         self._team = (native.instruction_set(), group, threads, wait_style)
-        self._arena = Arena()
+        self._arena = arena
         self._borrowed: list[object] = []  # native objects hold bare pointers into these
         self.weight_bytes = 0
 
@@ -38,6 +40,7 @@ class CpuBackend:
         return np.frombuffer(memory, np.uint8)
 
     def prepare(self, forward: Callable[[Operations], Rows], rotary: Rotary) -> StepRunner:
+        self._arena.release_rest()
         capacity = self._capacity
         self._program = self._native.Program(
             *self._team,

@@ -1,14 +1,18 @@
 """Laying weights out as the kernels read them (see `Matrix` in csrc/kernels.h)."""
 
-from collections.abc import Iterable
+import mmap
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
+from shardwise import native
 from shardwise.checkpoint.dtypes import STORAGE, Array
 from shardwise.ranks import system
 
 PANEL = 16
 _SLAB_BYTES = 256 << 20
+_TOUCH_BYTES = 16 << 20
+_HUGE_PAGE_BYTES = 2 << 20
 
 
 def padded(count: int) -> int:
@@ -18,34 +22,47 @@ def padded(count: int) -> int:
 class Arena:
     """Hands out zeroed memory back to back, so that huge pages are filled."""
 
-    def __init__(self) -> None:
-        self._slabs: list[Array] = []
-        self._rest: Array = np.empty(0, np.uint8)
+    _rest: Array  # of the newest slab
+
+    def __init__(self, expected_bytes: int = 0) -> None:
+        self._expected = expected_bytes
+        self._taken: list[Array] = []
+        self._open_slab(expected_bytes + _SLAB_BYTES)
+
+    def touch_while(self, condition: Callable[[], bool]) -> None:
+        """Has the system clear the expected pages now, which takes longer than reading the weights will."""
+        for start in range(0, self._expected, _TOUCH_BYTES):
+            if not condition():
+                break
+            self._rest[start : min(start + _TOUCH_BYTES, self._expected) : mmap.PAGESIZE] = 0
 
     def take(self, size: int) -> Array:
         if size > len(self._rest):
-            self._rest = np.frombuffer(system.private_memory(max(size, _SLAB_BYTES), huge_pages=True), np.uint8)
-            self._slabs.append(self._rest)
-        taken, self._rest = self._rest[:size], self._rest[size:]
-        return taken
+            self.release_rest()
+            self._open_slab(max(size, _SLAB_BYTES))
+        self._taken.append(self._rest[:size])
+        self._rest = self._rest[size:]
+        return self._taken[-1]
+
+    def release_rest(self) -> None:
+        start = len(self._slab) - len(self._rest)
+        start += -start % _HUGE_PAGE_BYTES
+        if start < len(self._slab):
+            self._slab.madvise(mmap.MADV_DONTNEED, start)
+
+    def _open_slab(self, size: int) -> None:
+        self._slab = system.private_memory(size, huge_pages=True)
+        self._rest = np.frombuffer(self._slab, np.uint8)
 
 
 def pack(arena: Arena, shape: tuple[int, int], pieces: Iterable[Array], dtype: str) -> Array:
     """The bytes of the panels, from runs of rows."""
     outputs, inputs = map(padded, shape)
-    memory = arena.take(outputs * inputs * STORAGE[dtype].itemsize)
-    if not memory.size:
-        return memory
-    lane = np.uint16 if dtype == "float16" else np.uint32  # a bfloat16 lane is two neighbouring inputs
-    panels = memory.view(lane).reshape(outputs // PANEL, -1, PANEL)
-    row = 0
-    for piece in pieces:
+    panels = arena.take(outputs * inputs * STORAGE[dtype].itemsize)
+    module, row = native.module(), 0
+    for piece in pieces if panels.size else ():
         if shape[1] < inputs:
             piece = np.pad(piece, [(0, 0), (0, inputs - shape[1])])
-        rest = np.ascontiguousarray(piece).view(lane)
-        while len(rest):
-            panel, first = divmod(row, PANEL)
-            rows, rest = rest[: PANEL - first], rest[PANEL - first :]
-            panels[panel, :, first : first + len(rows)] = rows.T
-            row += len(rows)
-    return memory
+        module.pack_rows(np.ascontiguousarray(piece).view(np.uint8), module.DType[dtype], row, panels)
+        row += len(piece)
+    return panels
