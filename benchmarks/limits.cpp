@@ -1,11 +1,13 @@
-// Prints this machine's memory read bandwidth (GB/s) and fp32 multiply-add peak (GFLOP/s).
+// For each line of input, prints that job's limit on this machine: the memory read bandwidth (GB/s)
+// for "decode", and the fp32 multiply-add peak (GFLOP/s) for "prefill".
 #include <sys/mman.h>
 
 #include <algorithm>
 #include <chrono>
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <iostream>
+#include <string>
 #include <thread>
 #include <vector>
 
@@ -18,35 +20,37 @@ using Floats = float __attribute__((vector_size(32)));
 volatile float sink;
 
 template <class Work>
-double best_seconds(int threads, Work work) {
-  double best = 1e9;
-  for (int run = 0; run < 7; ++run) {
-    const auto start = std::chrono::steady_clock::now();
-    std::vector<std::thread> team;
-    for (int index = 0; index < threads; ++index) team.emplace_back(work, index);
-    for (auto& member : team) member.join();
-    best = std::min(best, std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count());
-  }
-  return best;
+double seconds(int threads, Work work) {
+  const auto start = std::chrono::steady_clock::now();
+  std::vector<std::thread> team;
+  for (int index = 0; index < threads; ++index) team.emplace_back(work, index);
+  for (auto& member : team) member.join();
+  return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-int main(int, char** arguments) {
-  const int threads = atoi(arguments[1]);
-  constexpr size_t kBytes = size_t(2) << 30, kStreams = 4, kChains = 12, kRounds = 20'000'000;
-  void* memory = mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  madvise(memory, kBytes, MADV_HUGEPAGE);
-  memset(memory, 0, kBytes);
-  const size_t length = kBytes / sizeof(Floats) / threads / kStreams - 37;  // odd, so streams use different cache sets
-  const double reading = best_seconds(threads, [&](int index) {
-    const Floats* own = static_cast<Floats*>(memory) + index * kStreams * length;
-    Floats sums[kStreams] = {};
+constexpr size_t kBytes = size_t(2) << 30;
+
+template <size_t Streams, bool Prefetch>
+double read_bandwidth(const Floats* memory, int threads) {
+  const size_t length = kBytes / sizeof(Floats) / threads / Streams - 37;  // odd, so streams use different cache sets
+  return kBytes / 1e9 / seconds(threads, [&](int index) {
+    const Floats* own = memory + index * Streams * length;
+    Floats sums[Streams] = {};
     for (size_t i = 0; i < length; ++i) {
-      for (size_t stream = 0; stream < kStreams; ++stream) sums[stream] += own[stream * length + i];
+#pragma GCC unroll 4
+      for (size_t stream = 0; stream < Streams; ++stream) {
+        if (Prefetch) __builtin_prefetch(own + stream * length + i + 32, 0, 2);
+        sums[stream] += own[stream * length + i];
+      }
     }
     for (Floats sum : sums) sink = sum[0] + sum[7];
   });
-  const double computing = best_seconds(threads, [&](int) {
-    Floats chains[kChains], factor = Floats{} + sink + 0.5f;
+}
+
+double multiply_add_peak(int threads) {
+  constexpr size_t kChains = 12, kRounds = 50'000'000;
+  return 2e-9 * sizeof(Floats) / 4 * kChains * kRounds * threads / seconds(threads, [](int) {
+    Floats chains[kChains], factor = Floats{} + sink * 0 + 0.5f;
     for (size_t i = 0; i < kChains; ++i) chains[i] = factor + float(i);
     for (size_t round = 0; round < kRounds; ++round) {
 #pragma GCC unroll 12
@@ -54,5 +58,20 @@ int main(int, char** arguments) {
     }
     for (Floats chain : chains) sink = chain[0] + chain[7];
   });
-  printf("%f %f\n", kBytes / reading / 1e9, 2.0 * sizeof(Floats) / 4 * kChains * kRounds * threads / computing / 1e9);
+}
+
+int main(int, char** arguments) {
+  const int threads = atoi(arguments[1]);
+  auto* memory = static_cast<Floats*>(mmap(nullptr, kBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0));
+  madvise(memory, kBytes, MADV_HUGEPAGE);
+  memset(memory, 0, kBytes);
+  for (std::string job; std::cin >> job;) {
+    if (job == "prefill") {
+      std::cout << multiply_add_peak(threads) << std::endl;
+    } else {
+      std::cout << std::max({read_bandwidth<1, false>(memory, threads), read_bandwidth<4, false>(memory, threads),
+                             read_bandwidth<4, true>(memory, threads)})
+                << std::endl;
+    }
+  }
 }

@@ -52,18 +52,19 @@ def report(what, ours, theirs, unit):
     print(f"{what}: {median(ours):.4g} / {median(theirs):.4g} {unit} = {median(ratios):.2f}x ({spread})", flush=True)
 
 
-def limits():
+def limit():
     program = ARGUMENTS.workspace / "limits"
     subprocess.run(["c++", "-O2", "-march=native", "-pthread", HERE / "limits.cpp", "-o", program], check=True)
-    bandwidth, peak = map(float, subprocess.check_output([program, str(THREADS)]).split())
-    print(f"Limits on {THREADS} cores: memory read {bandwidth:.1f} GB/s, fp32 peak {peak:.0f} GFLOP/s")
-    return bandwidth, peak
+    return measurer([program, str(THREADS)])
+
+
+def engine(kind, model, **options):
+    python = ARGUMENTS.peers / "bin/python" if kind == "llama_cpp" else sys.executable
+    return measurer([python, HERE / "engines.py", kind, model, json.dumps(options)])
 
 
 @contextlib.contextmanager
-def engine(kind, model, **options):
-    python = ARGUMENTS.peers / "bin/python" if kind == "llama_cpp" else sys.executable
-    command = [python, HERE / "engines.py", kind, model, json.dumps(options)]
+def measurer(command):
     with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
 
         def measure(job):
@@ -78,7 +79,7 @@ def fastest(variants, job):
     speeds = {}
     for name, start in variants.items():
         with start() as measure:
-            speeds[name] = max(measure(job) for _ in range(3))
+            speeds[name] = max(measure(job) for _ in range(2 if job == "prefill" else 3))
     print(f"  tried for {job}: " + ", ".join(f"{name} {speed:.1f}" for name, speed in speeds.items()), flush=True)
     best = max(speeds, key=speeds.get)
     return {best: variants[best]}
@@ -105,24 +106,24 @@ def speed(name):
             starts |= fastest(transformers, job)
         elif "avx512_bf16" in native.module().instruction_sets():
             starts["avx512_bf16"] = partial(engine, "shardwise", folder, tp=2, isa="avx512_bf16")
-        bandwidth, peak = limits()
+        starts["limit"] = limit
         with contextlib.ExitStack() as stack:
             measures = {label: partial(stack.enter_context(start()), job) for label, start in starts.items()}
             for measure in measures.values():
                 measure()
             samples = interleave(measures)
-        ours, rounded = samples.pop("tp=2"), samples.pop("avx512_bf16", None)
+        ours, limits, rounded = samples.pop("tp=2"), samples.pop("limit"), samples.pop("avx512_bf16", None)
         for label, theirs in samples.items():
             report(f"{name} {job}, tp=2 over {label}", ours, theirs, "tokens/s")
             if rounded and "llama" in label:
                 report("  with SHARDWISE_ISA=avx512_bf16", rounded, theirs, "tokens/s")
         if job == "decode":
-            print(f"  {median(ours) * 2 * sum(sizes.values()) / 1e9 / bandwidth:.0%} of memory bandwidth")
+            report("  over the memory read limit", [2e-9 * sum(sizes.values()) * each for each in ours], limits, "GB/s")
         else:
             # The last layer's output projection and MLP run for the last token only.
             last = max(int(match[1]) for key in sizes if (match := re.search(r"layers\.(\d+)", key)))
-            used = [key for key in sizes if "layers" in key and not re.search(rf"\.{last}\.(mlp|self_attn\.o)", key)]
-            print(f"  {median(ours) * 2 * sum(map(sizes.get, used)) / 1e9 / peak:.0%} of the fp32 peak")
+            used = sum(n for key, n in sizes.items() if re.search(rf"layers\.(?!{last}\.(mlp|self_attn\.o))", key))
+            report("  over the fp32 limit, linears only", [2e-9 * used * each for each in ours], limits, "GFLOP/s")
 
 
 def memory(name):

@@ -8,7 +8,7 @@ from typing import Any
 from shardwise.errors import check_choice
 
 BUILD_ADVICE = (
-    "Install a C++17 compiler (g++ 10 or clang 14, or newer) and Python's headers, "
+    "Install a C++17 compiler (g++ or clang++) and Python's headers, "
     "then reinstall shardwise with pip's --force-reinstall --no-deps --no-cache-dir."
 )
 

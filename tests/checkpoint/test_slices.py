@@ -1,0 +1,34 @@
+"""No process holds the whole model."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+import shardwise as sw
+from support.models import PROMPT, saved, tiny
+
+
+def peak_bytes(pid):
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
+@pytest.fixture(scope="module")
+def large_folder(tmp_path_factory):
+    sizes = {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 8, "vocab_size": 1024}
+    return saved(tiny(num_attention_heads=16, num_key_value_heads=16, **sizes), tmp_path_factory.mktemp("large"))
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+def test_each_rank_peaks_near_its_half_and_the_caller_holds_none(large_folder, llama_folder, backend):
+    def peaks(folder):
+        Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
+        before = peak_bytes("self")
+        with sw.LLM(folder, tp=2, backend=backend) as llm:
+            llm.generate(PROMPT, max_tokens=2)
+            return peak_bytes("self") - before, max(peak_bytes(rank.pid) for rank in llm.ranks)
+
+    (_, tiny_rank), (caller, rank) = peaks(llama_folder), peaks(large_folder)
+    size = (large_folder / "model.safetensors").stat().st_size
+    assert 0.45 * size < rank - tiny_rank < 0.65 * size
+    assert caller < 0.05 * size
