@@ -116,6 +116,12 @@ def test_a_bad_chat(text_llm, messages):
         text_llm.chat(messages)
 
 
+def test_stream_and_logits_take_one_prompt(text_llm):
+    for call in (text_llm.stream, text_llm.logits):
+        with pytest.raises(sw.ShardwiseError, match="one string or one list"):
+            call(["a", "b"])
+
+
 def test_text_without_a_tokenizer(llm):
     for call in (lambda: llm.generate("Hi"), lambda: llm.chat(HI), lambda: llm.generate(PROMPT, stop="a")):
         with pytest.raises(sw.ShardwiseError, match="needs a tokenizer"):

@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from shardwise.checkpoint.dtypes import Array
@@ -174,6 +174,7 @@ class LLM:
             if given.stop:
                 self._prompts.require_tokenizer("stop")
             stops = self._defaults.stop_strings(given)
+            sampling = replace(sampling, stop_ids=sampling.stop_ids | self._prompts.stop_ids(stops))
             for index in range(given.n):
                 request = Request(self._client.new_id(), prompt, sampling, index, streaming or bool(stops))
                 assemblers.append(Assembler(request, prompt_index, stops, self._prompts.decode))

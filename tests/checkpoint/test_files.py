@@ -222,3 +222,73 @@ def test_random_weights_need_no_files_and_no_particular_rank_count(tmp_path):
     with sw.LLM(tmp_path, tp=1, random_weights=True) as one, sw.LLM(tmp_path, tp=3, random_weights=True) as three:
         assert_close(one.logits(PROMPT), three.logits(PROMPT))
         assert one.logits(PROMPT).std() > 0.05
+
+
+@pytest.mark.parametrize(
+    ("family", "changes"),
+    [
+        ("mistral", {"sliding_window": 4, "layer_types": ["full_attention", "sliding_attention"]}),
+        ("llama", {"transformers_weights": "other.safetensors"}),
+        ("llama", {"configuration_files": ["config.4.0.0.json"]}),
+    ],
+)
+def test_an_edited_config_means_what_it_means_to_transformers(family, changes, tmp_path):
+    model = tiny(family)
+    other = saved(tiny(family, seed=1, rms_norm_eps=0.5), tmp_path / "other")
+    (other / "model.safetensors").rename(tmp_path / "other.safetensors")
+    (other / "config.json").rename(tmp_path / "config.4.0.0.json")
+    edit_json(saved(model, tmp_path) / "config.json", **changes)
+    theirs = AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert not torch.allclose(logits_of(theirs, PROMPT), logits_of(model, PROMPT), atol=0.01)
+    assert_folder_matches(tmp_path, theirs)
+
+
+def test_overriding_the_layer_count_keeps_the_layer_types(tmp_path):
+    types = ["sliding_attention", "full_attention", "full_attention"]
+    window = {"use_sliding_window": True, "sliding_window": 4}
+    longer, model = (tiny("qwen3", num_hidden_layers=count, layer_types=types[:count], **window) for count in (3, 2))
+    model.load_state_dict(longer.state_dict(), strict=False)
+    assert_folder_matches(saved(longer, tmp_path), model, config_overrides={"num_hidden_layers": 2})
+
+
+def test_an_override_wins_over_any_spelling_in_the_file(tmp_path):
+    model = tiny("bloom")
+    edit_json(saved(model, tmp_path) / "config.json", n_embed=32, num_attention_heads=2)
+    assert_folder_matches(tmp_path, model, config_overrides={"hidden_size": 64, "n_head": 8})
+
+
+def test_a_hub_model_that_is_only_partly_cached_says_so_offline(llama, llama_folder, tmp_path, monkeypatch, caplog):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    repository = tmp_path / "models--tests--tiny"
+    snapshot = repository / "snapshots" / ("a" * 40)
+    snapshot.mkdir(parents=True)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(snapshot.name)
+    for name in ("config.json", "model.safetensors"):
+        with pytest.raises(sw.ShardwiseError, match=f"hub cannot be reached, and the cache lacks {name}"):
+            sw.LLM("tests/tiny", cache_dir=tmp_path)
+        shutil.copy(llama_folder / name, snapshot)
+    assert_folder_matches("tests/tiny", llama, cache_dir=tmp_path)
+    assert "lacks generation_config.json" in caplog.text
+    assert "without a tokenizer" in caplog.text
+
+
+def test_an_adapter_is_not_silently_left_out(folder):
+    (folder / "adapter_config.json").write_text("{}")
+    assert_refused(folder, "adapter_config.json")
+
+
+def test_names_behind_a_wrapper(folder, llama):
+    path = to_bin(folder, {f"module._orig_mod.{name}": tensor for name, tensor in llama.state_dict().items()})
+    assert_folder_matches(folder, llama)
+    torch.save({f"student.{name}": tensor for name, tensor in llama.state_dict().items()}, path)
+    assert_refused(folder, "It holds student.model.embed_tokens.weight")
+
+
+def test_a_damaged_or_missing_vocabulary(text_folder, tmp_path):
+    folder = shutil.copytree(text_folder, tmp_path / "model")
+    (folder / "tokenizer.json").write_text("{")
+    assert_refused(folder, "tokenizer.json is not a JSON object")
+    (folder / "tokenizer.json").unlink()
+    edit_json(folder / "tokenizer_config.json", tokenizer_class="GPT2Tokenizer")
+    assert_refused(folder, "no vocabulary")

@@ -119,3 +119,16 @@ def test_doctor(tmp_path, monkeypatch):
     advice = {finding.topic: finding.advice for finding in examine(fake_host(tmp_path, files))}
     assert "compiler" in advice["Instruction set"]
     assert all(advice[topic] for topic in ("CPU quota", "Memory", "Huge pages"))
+
+
+def test_output_that_cannot_be_written_is_one_message(text_folder):
+    command = [Path(sys.executable).with_name("shardwise"), "generate", text_folder, "é", "--max-tokens", "9"]
+    with Path("/dev/full").open("wb") as full:
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert done.returncode != 0
+    assert "Error: [Errno 28]" in done.stderr
+    assert "Traceback" not in done.stderr
+
+
+def test_verify_on_experts_of_an_odd_width(tmp_path):
+    assert invoke("verify", saved(tiny("mixtral", intermediate_size=37), tmp_path), "--tp", 3).exit_code == 0

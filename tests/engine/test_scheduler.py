@@ -40,7 +40,8 @@ class PretendRanks:
             new = [next_token(tokens)] if end == len(tokens) and chunk.outputs else []
             tokens += new
             results.append(Update(request_id, new, prompt_logprobs=scored))
-        self.finished |= {update.id: update for update in self.scheduler.advance(results)}
+        for update in self.scheduler.advance(results):
+            self.finished.setdefault(update.id, Update(update.id)).extend(update)
 
     def drain(self):
         while self.scheduler.has_work:

@@ -83,3 +83,26 @@ def test_streamed_and_whole_results_agree_through_the_ranks(text_llm):
     assert text_llm.tokenizer.decode(cut.token_ids).endswith(stop)
     assert len(cut.logprobs) == len(cut.token_ids)
     assert join(list(text_llm.stream("Hello", stop=stop, **options))) == cut
+
+
+@KINDS
+def test_output_cut_within_a_character_keeps_what_came_before(make):
+    tokenizer = make()
+    ids = tokenizer.encode("a你好🌶")
+    for at_once in (False, True):
+        assert join(force(tokenizer, ids[:2], ids[2:-2], at_once=at_once)).text.rstrip("\ufffd") == "你好"
+        assert len(join(force(tokenizer, ids[:-4], ids[-4:-2], at_once=at_once)).text) <= 2
+
+
+@KINDS
+def test_streamed_and_whole_text_agree_on_any_bytes(make):
+    tokenizer, generator = make(), random.Random(0)
+    for _ in range(200):
+        ids = tokenizer.encode("".join(generator.choices("a b你🌶é", k=10)))
+        tokens = [token for token in ids[2:] if generator.random() < 0.9]
+        assert join(force(tokenizer, ids[:2], tokens)) == join(force(tokenizer, ids[:2], tokens, at_once=True))
+
+
+def test_a_stop_string_that_is_a_special_token(text_llm):
+    [out] = text_llm.generate("a", stop="<s>", logit_bias={0: 100}, max_tokens=5)
+    assert (out.token_ids, out.finish_reason) == ([0], "stop")

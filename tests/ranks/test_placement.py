@@ -101,3 +101,15 @@ def test_the_posix_twins(llama, llama_folder, monkeypatch):
     monkeypatch.delattr(os, "memfd_create")
     monkeypatch.delattr(os, "sched_getaffinity")
     assert_folder_matches(llama_folder, llama, threads=2)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"sys/fs/cgroup/memory.events": "oom 5\noom_kill 3", "proc/vmstat": "oom_kill 9"},
+        {"proc/self/cgroup": "4:memory:/", "sys/fs/cgroup/memory/memory.oom_control": "under_oom 0\noom_kill 3"},
+        {"proc/vmstat": "pgfault 1\noom_kill 3"},
+    ],
+)
+def test_kills_for_lack_of_memory_are_counted_in_the_nearest_group(tmp_path, files):
+    assert fake_host(tmp_path, files).out_of_memory_kills() == 3

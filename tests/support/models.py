@@ -22,6 +22,7 @@ _GPT = {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_inner": 96, "n_positions": 2
 SIZES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
+    "ministral": _LLAMA | {"head_dim": 16, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
     "mixtral": _LLAMA | {"num_local_experts": 4},
     "qwen2": _LLAMA,
     "qwen3": _LLAMA | {"head_dim": 24},

@@ -1,8 +1,11 @@
 """Finding a model's weight files, and listing the tensors in them."""
 
+import contextlib
+import math
 from pathlib import Path
 
 from shardwise.checkpoint import safetensors_file
+from shardwise.checkpoint.dtypes import STORAGE
 from shardwise.checkpoint.source import ModelSource
 from shardwise.checkpoint.tensors import StoredTensor
 from shardwise.errors import ShardwiseError, explained
@@ -17,8 +20,15 @@ _ENTRY_FILES = (
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def read_catalog(source: ModelSource) -> dict[str, StoredTensor]:
-    for entry in _ENTRY_FILES:
+def read_catalog(source: ModelSource, named: object = None) -> dict[str, StoredTensor]:
+    """`named` is the file that the config asks for, if any."""
+    entries = (str(named),) if named else _ENTRY_FILES
+    if source.find("adapter_config.json"):
+        raise ShardwiseError(
+            f"{source.name} holds a PEFT adapter, which is not supported. Merge it into the weights, "
+            "or remove adapter_config.json to run the base model."
+        )
+    for entry in entries:
         if entry.endswith(".json"):
             if (index := source.read_json(entry)) is not None:
                 return _list_shards(source, entry, index.get("weight_map"))
@@ -26,16 +36,28 @@ def read_catalog(source: ModelSource) -> dict[str, StoredTensor]:
             return _list_file(path)
     others = [path.name for path in Path(source.name).glob("*") if path.suffix in (".safetensors", ".bin")]
     found = f" It has {', '.join(sorted(others))}, but no index that names them." if others else ""
-    raise ShardwiseError(f"{source.name} has no weights: none of {', '.join(_ENTRY_FILES)} is there.{found}")
+    raise ShardwiseError(
+        f"No weights were found for {source.name}: none of {', '.join(entries)}.{found}{source.doubt(*entries)}"
+    )
 
 
-def bytes_on_disk(source: ModelSource) -> int:
-    """A quick guess at the size of the weights, from the files that are here already."""
-    if (folder := source.local_folder()) is None:
+def guess_weight_bytes(source: ModelSource, dtype: str) -> int:
+    """From safetensors files that need no download, and without importing torch. 0 if there is no telling."""
+    folder = source.local_folder()
+    if folder is None:
         return 0
-    patterns = ("model.safetensors", "model-*.safetensors", "pytorch_model*.bin")
-    sizes = (sum(path.stat().st_size for path in folder.glob(each) if path.is_file()) for each in patterns)
-    return next(filter(None, sizes), 0)
+    with contextlib.suppress(ShardwiseError, KeyError):  # the real reading reports these
+        local = ModelSource(str(folder.absolute()))
+        config = local.read_json("config.json") or {}
+        stated = (config.get("dtype") or config.get("torch_dtype")) if dtype == "auto" else dtype
+        files = list(folder.glob("model.safetensors")) or folder.glob("model-*.safetensors")
+        return sum(
+            math.prod(tensor.shape) * STORAGE[str(stated or tensor.dtype)].itemsize
+            for path in files
+            for name, tensor in _list_file(path).items()
+            if len(tensor.shape) == 2 and not (name == "lm_head.weight" and config.get("tie_word_embeddings", True))
+        )
+    return 0
 
 
 def _list_shards(source: ModelSource, index: str, files_by_tensor: object) -> dict[str, StoredTensor]:
@@ -45,7 +67,7 @@ def _list_shards(source: ModelSource, index: str, files_by_tensor: object) -> di
     for filename in sorted(set(map(str, files_by_tensor.values()))):
         path = source.find(filename)
         if path is None:
-            raise ShardwiseError(f"{index} names {filename}, which {source.name} lacks. Download or copy it.")
+            raise ShardwiseError(f"{index} names {filename}, which {source.name} lacks.{source.doubt(filename)}")
         for name, tensor in _list_file(path).items():
             if name not in catalog or files_by_tensor.get(name) == filename:  # the index settles duplicates
                 catalog[name] = tensor

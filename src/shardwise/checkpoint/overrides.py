@@ -13,7 +13,7 @@ _ROPE_SPELLINGS = {
     "rotary_pct": "partial_rotary_factor",
 }
 # A saved config lists its layer_types, which would hide a change to these.
-_SOURCES_OF_LAYER_TYPES = {"num_hidden_layers", "use_sliding_window", "max_window_layers"}
+_SOURCES_OF_LAYER_TYPES = {"use_sliding_window", "max_window_layers"}
 
 
 def overridden(settings: dict[str, Any], overrides: dict[str, Any], config_class: Any) -> dict[str, Any]:
@@ -22,20 +22,23 @@ def overridden(settings: dict[str, Any], overrides: dict[str, Any], config_class
         return settings
     config = config_class.from_dict(copy.deepcopy(settings))
     rope = dict(getattr(config, "rope_parameters", None) or {})
-    merged = dict(settings)
+    merged, aliases = dict(settings), {"n_embed": "hidden_size", **config.attribute_map}  # BLOOM's old spelling
     for name, value in overrides.items():
         if rope and name in _ROPE_SPELLINGS:
             rope[_ROPE_SPELLINGS[name]] = value
         elif rope and name in ("rope_scaling", "rope_parameters"):
             rope = {key: kept for key, kept in rope.items() if key in _ROPE_SPELLINGS} | (value or {})
         elif name in settings or hasattr(config, name) or name in ("head_dim", "quantization_config"):
-            merged.pop(name, None)
-            merged[config.attribute_map.get(name, name)] = value
+            attribute = aliases.get(name, name)
+            merged = {key: kept for key, kept in merged.items() if aliases.get(key, key) != attribute}
+            merged[attribute] = value
         else:
             raise InvalidArgument(f"config_overrides names {name!r}, which a {config.model_type} config lacks.")
     if rope:
         merged = {name: value for name, value in merged.items() if name not in (*_ROPE_SPELLINGS, "rope_scaling")}
         merged["rope_parameters"] = rope
-    if "layer_types" not in overrides and overrides.keys() & _SOURCES_OF_LAYER_TYPES:
-        merged.pop("layer_types", None)
+    if merged.get("layer_types") and "layer_types" not in overrides:
+        layers = merged.get("num_hidden_layers", config.num_hidden_layers)
+        derived = overrides.keys() & _SOURCES_OF_LAYER_TYPES or layers > len(merged["layer_types"])
+        merged["layer_types"] = None if derived else merged["layer_types"][:layers]
     return merged

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardwise.checkpoint.overrides import overridden
-from shardwise.errors import InvalidArgument, ShardwiseError, explained
+from shardwise.errors import InvalidArgument, ShardwiseError, explained, notice
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -22,6 +22,7 @@ class ModelSource:
     token: str | bool | None = field(default=None, repr=False)
     cache_dir: str | os.PathLike[str] | None = None
     trust_remote_code: bool = False
+    _out_of_reach: set[str] = field(default_factory=set, init=False)
 
     @staticmethod
     def resolve(model: object) -> str:
@@ -49,11 +50,7 @@ class ModelSource:
         """Where the files are that need no download."""
         if self.is_folder:
             return Path(self.name)
-        from huggingface_hub import try_to_load_from_cache
-
-        with explained(f"{self.name} is neither a folder nor a hub name", InvalidArgument):
-            cache_dir = Path(self.cache_dir) if self.cache_dir else None
-            config = try_to_load_from_cache(self.name, "config.json", cache_dir, self.revision)
+        config = self._cached("config.json")
         return Path(config).parent if isinstance(config, str) else None
 
     def find(self, filename: str) -> Path | None:
@@ -62,13 +59,28 @@ class ModelSource:
             path = Path(self.name, filename)
             return path if path.is_file() else None
         from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
         with explained(f"{self.name} is not a folder, and its {filename} cannot be fetched from the hub"):
             try:
                 return Path(hf_hub_download(self.name, filename, **self.hub_options))
-            except EntryNotFoundError:
+            except EntryNotFoundError as error:
+                if isinstance(error, LocalEntryNotFoundError) and self._cached(filename) is None:
+                    self._out_of_reach.add(filename)
                 return None
+
+    def doubt(self, *filenames: str) -> str:
+        """A sentence to add, if any of these files that were not found may exist after all."""
+        unknown = ", ".join(name for name in filenames if name in self._out_of_reach)
+        return unknown and f" The hub cannot be reached, and the cache lacks {unknown}."
+
+    def _cached(self, filename: str) -> object:
+        """A path, a mark that the hub has no such file, or None."""
+        from huggingface_hub import try_to_load_from_cache
+
+        with explained(f"{self.name} is neither a folder nor a hub name", InvalidArgument):
+            cache_dir = Path(self.cache_dir) if self.cache_dir else None
+            return try_to_load_from_cache(self.name, filename, cache_dir, self.revision)
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         path = self.find(filename)
@@ -79,12 +91,16 @@ class ModelSource:
 
     def read_config(self, overrides: dict[str, Any]) -> "PreTrainedConfig":
         from transformers import CONFIG_MAPPING
+        from transformers.configuration_utils import get_configuration_file
 
         settings = self.read_json("config.json")
         if settings is None:
-            where = "" if self.is_folder else " in the cache, and the hub has none or cannot be reached"
-            raise ShardwiseError(f"{self.name} has no config.json{where}.")
+            raise ShardwiseError(f"{self.name} has no config.json.{self.doubt('config.json')}")
+        if "configuration_files" in settings:  # one for each range of transformers versions
+            settings = self.read_json(get_configuration_file(settings["configuration_files"])) or settings
         model_type = overrides.get("model_type", settings.get("model_type"))
+        if model_type == "mistral" and "layer_types" in settings | overrides:  # as AutoConfig does
+            model_type = settings["model_type"] = "ministral"
         if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
             raise ShardwiseError(f"The config.json of {self.name} has the unknown model_type {model_type!r}.")
         if self.trust_remote_code and "AutoModelForCausalLM" in settings.get("auto_map", {}):
@@ -102,9 +118,18 @@ class ModelSource:
         from transformers import AutoTokenizer
 
         if not any(map(self.find, _TOKENIZER_FILES)):
+            if doubt := self.doubt("tokenizer_config.json"):
+                notice(f"{self.name} runs without a tokenizer.{doubt}")
             return None
         with explained(f"The tokenizer of {self.name} cannot be loaded"):
-            tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                self.name, config=config, trust_remote_code=self.trust_remote_code, **self.hub_options
-            )
+            try:
+                tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
+                    self.name, config=config, trust_remote_code=self.trust_remote_code, **self.hub_options
+                )
+            except Exception:
+                for filename in (name for name in _TOKENIZER_FILES if name.endswith(".json")):
+                    self.read_json(filename)  # names the damaged file, which transformers does not
+                raise
+        if len(tokenizer) <= len(tokenizer.added_tokens_decoder):
+            raise ShardwiseError(f"The tokenizer of {self.name} has no vocabulary. Is its tokenizer.json missing?")
         return tokenizer

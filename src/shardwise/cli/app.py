@@ -1,5 +1,6 @@
 """The commands, and turning errors into one message and an exit status."""
 
+import io
 import sys
 
 import typer
@@ -23,7 +24,9 @@ for command in (generate, chat, plan, verify, bench, doctor):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
     try:
         app(prog_name="shardwise")
-    except ShardwiseError as error:
+    except (ShardwiseError, OSError) as error:
         sys.exit(f"Error: {error}")

@@ -46,9 +46,15 @@ def _difference(values: torch.Tensor, truth: torch.Tensor) -> float:
 
 def _run_transformers(blueprint: Blueprint, dtype: str, ids: list[int]) -> list[torch.Tensor]:
     source = blueprint.source
+    # Unless there are overrides, transformers reads the config itself, so that our reading is checked too.
+    config = blueprint.config if blueprint.options.config_overrides else None
     with explained(f"transformers cannot load {source.name} in {dtype}"):
         model = AutoModelForCausalLM.from_pretrained(
-            source.name, config=blueprint.config, dtype=getattr(torch, dtype), **source.hub_options
+            source.name,
+            config=config,
+            dtype=getattr(torch, dtype),
+            experts_implementation="eager",
+            **source.hub_options,
         )
     layers = [model.get_submodule(layer.name) for layer in blueprint.description.layers]
     states = []
@@ -59,6 +65,6 @@ def _run_transformers(blueprint: Blueprint, dtype: str, ids: list[int]) -> list[
     layers[0].register_forward_pre_hook(lambda _, args, kwargs: keep(args or kwargs["hidden_states"]), with_kwargs=True)
     for layer in layers:
         layer.register_forward_hook(lambda _module, _inputs, output: keep(output))
-    with torch.inference_mode():
+    with explained(f"transformers cannot run {source.name} in {dtype}"), torch.inference_mode():
         keep(model(torch.tensor([ids]), use_cache=False).logits)
     return states

@@ -14,6 +14,8 @@ from shardwise.errors import ShardwiseError, notice
 _STALE_BUFFER = re.compile(
     r"\.(attn|attention)\.(bias|masked_bias|embed_positions)$|\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
 )
+# What torch.compile and DistributedDataParallel put before the names of a state_dict.
+_WRAPPER = re.compile(r"^((_orig_mod|module)\.)+")
 
 
 def match_checkpoint(
@@ -30,7 +32,8 @@ def match_checkpoint(
         description = _settle_tie(description, found)
     wanted = plan_decoder(description, [1]).tensors
     if missing := [name for name in wanted if name not in found]:
-        raise ShardwiseError(f"The checkpoint lacks {_some_of(missing)}, which its config calls for.")
+        instead = f" It holds {_some_of(list(catalog))}." if len(missing) == len(wanted) and catalog else ""
+        raise ShardwiseError(f"The checkpoint lacks {_some_of(missing)}, which its config calls for.{instead}")
     for name, planned in wanted.items():
         tensor = found[name]
         if tensor.dtype not in STORAGE:
@@ -50,6 +53,7 @@ def match_checkpoint(
 
 
 def _our_name(description: Description, name: str) -> str:
+    name = _WRAPPER.sub("", name)
     for theirs, ours in description.renames:
         name = name.replace(theirs, ours)
     head = description.head.weight.removesuffix("weight")

@@ -24,7 +24,7 @@ def blocks_for(tokens: int) -> int:
 
 class BlockPool:
     def __init__(self, size: int) -> None:
-        self._blank = list(reversed(range(size)))  # a stack, so that few pages are ever touched
+        self._blank = list(reversed(range(size)))  # used before any known block is given up
         self._idle: OrderedDict[int, None] = OrderedDict()  # unused but still known, oldest first
         self._users = [0] * size
         self._prefixes: dict[_Key, Prefix] = {}

@@ -72,7 +72,7 @@ class Stream:
         if update is None or (assembler := self._unfinished.get(update.id)) is None:
             return None
         piece = assembler.add(update)
-        if piece.finish_reason:
+        if piece and piece.finish_reason:
             self._unfinished.pop(update.id, None)
             self._client.cancel([update.id])
         return piece

@@ -17,8 +17,8 @@ class Completion:
     prompt_index: int
     index: int
     prompt_token_ids: list[int] = field(repr=False)
-    logprobs: list[Logprobs] | None = field(repr=False)
-    prompt_logprobs: list[Logprobs | None] | None = field(repr=False)  # None for the first token
+    logprobs: list[Logprobs] | None
+    prompt_logprobs: list[Logprobs | None] | None  # None for the first token
 
 
 def join(pieces: Sequence[Completion]) -> Completion:
@@ -41,8 +41,12 @@ class Assembler:
     stops: Sequence[str]
     decode: Callable[[list[int]], str]
     _generated: int = 0
+    _prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
 
-    def add(self, update: Update) -> Completion:
+    def add(self, update: Update) -> Completion | None:
+        self._prompt_logprobs += update.prompt_logprobs
+        if not update.token_ids:
+            return None
         sampling, is_first = self.request.sampling, not self._generated
         if is_first:
             self._text, self._finder = Detokenizer(self.decode, self.request.prompt), StopFinder(self.stops)
@@ -59,5 +63,5 @@ class Assembler:
             index=self.request.index,
             prompt_token_ids=self.request.prompt,
             logprobs=None if sampling.logprobs is None else update.logprobs,
-            prompt_logprobs=[None, *update.prompt_logprobs] if has_prompt_logprobs else None,
+            prompt_logprobs=self._prompt_logprobs if has_prompt_logprobs else None,
         )

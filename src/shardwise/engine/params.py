@@ -19,6 +19,7 @@ from shardwise.errors import (
 )
 
 MAX_SAMPLES = 10_000
+MAX_LOGPROBS = 2048  # every rank builds a step's entries; logits() gives whole rows
 _LOWEST_TEMPERATURE = 1e-30  # keeps logits / temperature finite
 
 # Settings of generation_config.json that change transformers' output and not ours, with their neutral values.
@@ -73,8 +74,8 @@ class SamplingParams:
             ("top_p", check_positive, 1),
             ("min_p", check_number, 0, 1),
             ("seed", check_integer, -(2**63), 2**64 - 1),
-            ("logprobs", check_integer, 0),
-            ("prompt_logprobs", check_integer, 0),
+            ("logprobs", check_integer, 0, MAX_LOGPROBS),
+            ("prompt_logprobs", check_integer, 0, MAX_LOGPROBS),
             ("repetition_penalty", check_positive),
         ]
         checked = {
@@ -89,8 +90,9 @@ class SamplingParams:
         if self.stop is not None:
             checked["stop"] = _stop_strings(self.stop)
         if self.stop_token_ids is not None:
-            with explained("stop_token_ids must be a list of ids", InvalidArgument):
-                checked["stop_token_ids"] = tuple(check_integer("A stop token id", t) for t in self.stop_token_ids)
+            if not isinstance(self.stop_token_ids, Iterable):
+                raise InvalidArgument(f"stop_token_ids must be a list of ids, not {self.stop_token_ids!r}.")
+            checked["stop_token_ids"] = tuple(check_integer("A stop token id", each) for each in self.stop_token_ids)
         if self.logit_bias is not None:
             with explained("logit_bias must map token ids to numbers", InvalidArgument):
                 checked["logit_bias"] = dict(map(_bias_entry, self.logit_bias.items()))

@@ -3,6 +3,7 @@
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Number
 from typing import Any
 
@@ -43,6 +44,15 @@ class PromptReader:
             return ""
         return str(self.tokenizer.decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False))
 
+    def stop_ids(self, stops: Sequence[str]) -> frozenset[int]:
+        """Special tokens never show in the text, so a stop string that is one must stop by its id."""
+        return frozenset(self._special_ids[stop] for stop in stops if stop in self._special_ids)
+
+    @cached_property
+    def _special_ids(self) -> dict[str, int]:
+        added = self.tokenizer.added_tokens_decoder if self.tokenizer else {}
+        return {token.content: token_id for token_id, token in added.items() if token.special}
+
     def read(self, prompt: object, name: str, new_tokens: int = 1) -> list[int]:
         """`new_tokens` of the context must be left after it."""
         prompt = _plain(prompt)
@@ -51,6 +61,8 @@ class PromptReader:
         if is_chat(prompt) or not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
             advice = " Use chat() for messages." if is_chat([prompt]) or is_chat(prompt) else ""
             raise InvalidArgument(f"{name} must be a string or a list of ids, not {reprlib.repr(prompt)}.{advice}")
+        if prompt and isinstance(prompt[0], str | list | tuple):
+            raise InvalidArgument(f"{name} must be one string or one list of ids, not {reprlib.repr(prompt)}.")
         return self._checked(prompt, name, new_tokens)
 
     def read_chat(self, messages: Any, name: str, template: str | None, options: Mapping[str, Any] | None) -> list[int]:
@@ -61,7 +73,9 @@ class PromptReader:
                 f"not {reprlib.repr(messages)}."
             )
         if template is None and not tokenizer.chat_template:
-            raise InvalidArgument("The model has no chat template. Pass chat_template=, or use generate().")
+            raise InvalidArgument(
+                "The model has no chat template. Use generate, or give one as chat_template (--chat-template)."
+            )
         with explained(f"{name} does not fit the chat template", InvalidArgument):
             options = dict(options or {})
             options.setdefault("add_generation_prompt", not options.get("continue_final_message"))

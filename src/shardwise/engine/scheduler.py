@@ -79,7 +79,8 @@ class Scheduler:
             ended = update.finish_reason or update.error
             if ended:
                 self.remove(result.id)
-            if ended or update.arrays or (sequence.request.incremental and update.token_ids):
+            is_bulky = update.arrays or update.logprobs or update.prompt_logprobs  # these pile up in the caller
+            if ended or is_bulky or (sequence.request.incremental and update.token_ids):
                 updates.append(update)
                 sequence.unsent = Update(result.id)
         return updates

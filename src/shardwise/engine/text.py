@@ -12,20 +12,17 @@ class Detokenizer:
         self._decode = decode
         self._window = list(prompt)
         self._fresh = len(prompt)  # where the tokens since the last whole character start
-        text = decode(self._window)
-        self._shown = len(text)  # how much of the window's text is not new
-        if text.endswith(_UNFINISHED):
-            # The output may finish the prompt's last character. Until then, some tokenizers also
-            # garble the characters before it, so look at the prompt without its last bytes too.
-            shorter = (decode(self._window[:-cut]) for cut in (1, 2, 3))
-            self._shown = max(len(each.rstrip(_UNFINISHED)) for each in (text, *shorter))
-            self._open_prompt = text
-        else:
-            self._open_prompt = ""
+        text = self._read()
+        self._shown = len(text.rstrip(_UNFINISHED))  # how much of the window's text is not new
+        self._open_prompt = text if self._shown < len(text) else ""  # the output may finish its last character
 
     def add(self, tokens: Sequence[int], last: bool) -> str:
         self._window += tokens
-        text = self._decode(self._window)
+        text = self._read()
+        if len(tokens) > 1 and _UNFINISHED in text[self._shown :]:
+            # One stray byte can garble the bytes before it, so go token by token, as a stream does.
+            del self._window[-len(tokens) :]
+            return "".join([*(self.add([token], False) for token in tokens), self.add([], last)])
         settled = text if last else text.rstrip(_UNFINISHED)
         if self._open_prompt and settled.startswith(self._open_prompt):  # it was never finished
             self._shown = len(self._open_prompt)
@@ -35,6 +32,15 @@ class Detokenizer:
         if new and settled == text and not last:
             self._slide()
         return new
+
+    def _read(self) -> str:
+        """Byte-fallback tokenizers garble a whole run of bytes if it ends within a character. This undoes that."""
+        text = self._decode(self._window)
+        for cut in (1, 2, 3) if text.endswith(_UNFINISHED) else ():
+            before = self._decode(self._window[:-cut])
+            if not before.endswith(_UNFINISHED):
+                return text if text.startswith(before) else before + self._decode(self._window[-cut:])
+        return text
 
     def _slide(self) -> None:
         """Keeps only the newest tokens as context, so that each call takes the same time."""

@@ -17,9 +17,16 @@ from shardwise.ranks.channel import Channel
 
 @dataclass(frozen=True)
 class Raised:
-    """A rank's last message: our own error as it is, or any other as a traceback."""
+    """A rank's last message: our own error as it is, or any other as a headline and a traceback."""
 
     error: ShardwiseError | str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Raised":
+        if isinstance(error, ShardwiseError):
+            return cls(error)
+        headline = f"{type(error).__name__}: {error}".splitlines()[0]
+        return cls(f"{headline}\n\n{''.join(traceback.format_exception(error))}")
 
 
 class Member:
@@ -36,7 +43,7 @@ class Member:
         try:
             job(self)
         except BaseException as error:
-            self.send(Raised(error if isinstance(error, ShardwiseError) else traceback.format_exc()))
+            self.send(Raised.of(error))
         finally:
             os._exit(1)
 
@@ -50,7 +57,7 @@ class Member:
                     self.inbox.put(self._channel.receive())
         except EOFError:
             pass
-        except BaseException:
-            self.send(Raised(traceback.format_exc()))
+        except BaseException as error:
+            self.send(Raised.of(error))
         finally:
             os._exit(0)

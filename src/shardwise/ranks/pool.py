@@ -87,7 +87,13 @@ class RankPool:
                     self._spawn(rank, ranks, [theirs.fileno(), board, rendezvous])
         receivers: list[Callable[[], None]] = [partial(self._receive, rank) for rank in range(ranks)]
         for job in [*receivers, self._send_all, self._watch]:
-            threading.Thread(target=job, name="shardwise", daemon=True).start()
+            threading.Thread(target=self._guarded, args=(job,), name="shardwise", daemon=True).start()
+
+    def _guarded(self, job: Callable[[], None]) -> None:
+        try:
+            job()
+        except Exception as error:  # such as MemoryError: without this thread, calls would wait in vain
+            self._end(ShardwiseError(f"Talking to the ranks failed, so the model was closed: {error!r}"))
 
     def _spawn(self, rank: int, ranks: int, descriptors: list[int]) -> None:
         arguments = map(str, [rank, ranks, self._owner, *descriptors])
@@ -134,7 +140,7 @@ class RankPool:
         if isinstance(error, ShardwiseError):
             return error
         self._ended.wait(0.1)  # gloo raises in the survivors when a rank dies: let the death come first
-        return RankFailed(rank, f"raised {error.strip().splitlines()[-1]}\n\n{error}")
+        return RankFailed(rank, f"raised {error}")
 
     def _death(self, rank: int) -> RankFailed:
         try:

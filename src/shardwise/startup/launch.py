@@ -9,10 +9,11 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwise import native
-from shardwise.checkpoint.catalog import bytes_on_disk, read_catalog
+from shardwise.checkpoint.catalog import guess_weight_bytes, read_catalog
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
 from shardwise.checkpoint.source import ModelSource
 from shardwise.checkpoint.tensors import StoredTensor
+from shardwise.decoder.description import Description
 from shardwise.decoder.matching import match_checkpoint
 from shardwise.engine.client import Client
 from shardwise.engine.messages import Job, Setup
@@ -41,10 +42,12 @@ def launch(model: object, options: Options) -> Launched:
     try:
         client = _start_ranks_early(blueprint)
         with _no_garbage_collection():
-            layout, tensors = _lay_out_checkpoint(blueprint)
-            cache = layout.fit_cache(blueprint.free_memory)
-            client = client or _start_ranks(blueprint, layout.devices, 0)
-            client.load(Job(layout.description, layout.plan, tensors, layout.dtype, cache.capacity))
+            description = blueprint.description
+        layout, tensors = _lay_out_checkpoint(blueprint, description)
+        cache = layout.fit_cache(blueprint.free_memory)
+        client = client or _start_ranks(blueprint, layout.devices, 0)
+        client.load(Job(layout.description, layout.plan, tensors, layout.dtype, cache.capacity))
+        with _no_garbage_collection():
             tokenizer = _read_tokenizer(blueprint)
         defaults = _read_defaults(blueprint, tokenizer)
         if cache.context < layout.context:
@@ -61,20 +64,21 @@ def launch(model: object, options: Options) -> Launched:
 @contextmanager
 def _no_garbage_collection() -> Iterator[None]:
     """Importing torch and transformers makes many lasting objects, and scanning them takes about a second."""
-    was_enabled = gc.isenabled()
+    if not gc.isenabled():
+        yield
+        return
     gc.disable()
     try:
         yield
     finally:
-        if was_enabled:
-            gc.enable()
+        gc.enable()
 
 
 def _start_ranks_early(blueprint: Blueprint) -> Client | None:
     """Before the config is read, where the devices are settled and memory is plainly ample."""
     options, (devices, *others) = blueprint.options, blueprint.device_choices
-    held_as_stored = options.dtype == "auto" and not options.config_overrides and not options.random_weights
-    expected = bytes_on_disk(blueprint.source) if held_as_stored else 0
+    from_files = not options.config_overrides and not options.random_weights
+    expected = guess_weight_bytes(blueprint.source, options.dtype) if from_files else 0
     processes = len(devices) * PROCESS_BYTES[choose_backend(options, devices)]
     if others or expected + processes > blueprint.free_memory["cpu"][0] / 2:
         return None
@@ -96,13 +100,15 @@ def _start_ranks(blueprint: Blueprint, devices: list[str], expected_bytes: int) 
     return Client(setups, options.timeout)
 
 
-def _lay_out_checkpoint(blueprint: Blueprint) -> tuple[Layout, dict[str, StoredTensor] | None]:
-    description, dtype = blueprint.description, blueprint.dtype
+def _lay_out_checkpoint(
+    blueprint: Blueprint, description: Description
+) -> tuple[Layout, dict[str, StoredTensor] | None]:
+    dtype = blueprint.dtype
     if blueprint.options.random_weights:
         return blueprint.lay_out(description, dtype or "float32"), None
     if dtype:
         blueprint.lay_out(description, dtype).fit_cache(blueprint.free_memory)  # spares a download that cannot be used
-    catalog = read_catalog(blueprint.source)
+    catalog = read_catalog(blueprint.source, getattr(blueprint.config, "transformers_weights", None))
     description, tensors = match_checkpoint(description, catalog, blueprint.tensors_before_overrides())
     if dtype is None:
         [(dtype, _)] = Counter(each.dtype for each in tensors.values() if len(each.shape) == 2).most_common(1)
@@ -127,6 +133,8 @@ def _read_defaults(blueprint: Blueprint, tokenizer: Any) -> Defaults:
     source, overrides = blueprint.source, blueprint.options.config_overrides or {}
     settings = source.read_json("generation_config.json")
     if settings is None:  # older models keep these in their config
+        if doubt := source.doubt("generation_config.json"):
+            notice(f"Stop tokens and sampling defaults come from config.json.{doubt}")
         settings = source.read_json("config.json") or {}
     if "eos_token_id" in overrides:
         settings["eos_token_id"] = overrides["eos_token_id"]

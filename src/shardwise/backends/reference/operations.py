@@ -13,6 +13,8 @@ from shardwise.backends.reference.activations import FUNCTIONS
 from shardwise.checkpoint.dtypes import Array
 from shardwise.collectives.group import Group
 
+_MAX_SCORES = 1 << 20  # computed at once, so that a long context needs little working memory
+
 
 class TorchMatrix(NamedTuple):
     weight: Tensor
@@ -27,7 +29,7 @@ class TorchOperations:
     def __init__(
         self, chunks: Sequence[Chunk], capturing: bool, rotary: Rotary, group: Group, device: torch.device
     ) -> None:
-        self._chunks, self._capturing, self._rotary, self._group = chunks, capturing, rotary, group
+        self._capturing, self._rotary, self._group = capturing, rotary, group
         self.captured: list[Array] = []
         self._ids = torch.tensor([token for chunk in chunks for token in chunk.tokens], device=device)
         self._lengths = [len(chunk.tokens) for chunk in chunks]
@@ -77,17 +79,19 @@ class TorchOperations:
         queries, keys, values = heads.split([sum(groups), len(groups), len(groups)], dim=1)
         queries, keys = self._rotate(queries, attention.query_norm), self._rotate(keys, attention.key_norm)
         attention.cache[self._slots] = torch.stack([keys, values], dim=1).to(attention.cache.dtype)
-        kv_of_head = torch.repeat_interleave(torch.tensor(groups, device=qkv.device))
-        slopes = qkv.new_tensor(attention.slopes)[:, None, None]
-        outputs = []
-        for chunk, slots, query in zip(self._chunks, self._contexts, queries.split(self._lengths), strict=True):
-            key, value = attention.cache[slots][:, :, kv_of_head].float().unbind(1)  # [context, heads, dim]
+        slopes, out = qkv.new_tensor(attention.slopes), torch.empty_like(queries)
+        by_chunk = zip(self._contexts, queries.split(self._lengths), out.split(self._lengths), strict=True)
+        for slots, query, mixed in by_chunk:
             context = torch.arange(len(slots), device=qkv.device)
-            distance = context[chunk.start :, None] - context
-            scores = torch.einsum("qhd,khd->hqk", query, key) * attention.scale - slopes * distance
-            scores.masked_fill_((distance < 0) | (distance >= (attention.window or len(slots))), -torch.inf)
-            outputs.append(torch.einsum("hqk,khd->qhd", scores.softmax(-1), value).flatten(1))
-        return torch.cat(outputs)
+            for kv_head, (first, last) in enumerate(pairwise(attention.group_starts)):
+                key, value = attention.cache[slots, :, kv_head].float().unbind(1)  # [context, dim]
+                step = max(1, _MAX_SCORES // ((last - first) * len(slots)))
+                for rows in (slice(start, start + step) for start in range(0, len(query), step)):
+                    distance = (context[-len(query) :][rows, None] - context)[:, None]  # [rows, 1, context]
+                    scores = query[rows, first:last] @ key.T * attention.scale - slopes[first:last, None] * distance
+                    scores.masked_fill_((distance < 0) | (distance >= (attention.window or len(slots))), -torch.inf)
+                    mixed[rows, first:last] = scores.softmax(-1) @ value
+        return out.flatten(1)
 
     def _rotate(self, heads: Tensor, norm: Norm | None) -> Tensor:
         heads = heads.clone() if norm is None else self.norm(heads, norm)

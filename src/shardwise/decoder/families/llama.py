@@ -17,6 +17,10 @@ def mistral(config: Config) -> Description:
     return _describe(config, windows=[config.sliding_window] * config.num_hidden_layers)
 
 
+def ministral(config: Config) -> Description:
+    return _describe(config, windows=_windows_by_layer_type(config))
+
+
 def qwen2(config: Config) -> Description:
     return _describe(config, qkv_bias=True, windows=_windows_by_layer_type(config))
 

@@ -10,6 +10,7 @@ from shardwise.errors import ShardwiseError, check_integer, explained
 FAMILIES: dict[str, Callable[[Config], Description]] = {
     "llama": llama.llama,
     "mistral": llama.mistral,
+    "ministral": llama.ministral,
     "mixtral": llama.mixtral,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
