@@ -30,7 +30,7 @@ struct Matrix {
 
 enum class Function {
   linear, silu, gelu, gelu_tanh, quick_gelu, gelu_10, relu, relu2, relu6, leaky_relu,
-  hardswish, laplace, mish, sigmoid, sqrtsoftplus, tanh, xielu,
+  hardswish, laplace, mish, sigmoid, sqrtsoftplus, tanh, xielu, soft_cap,
 };
 
 struct Activation {
@@ -65,6 +65,7 @@ struct AttentionTile {
   int positions[kMaxAttentionRows];
   float slopes[kMaxAttentionRows];
   float scale;
+  float soft_cap;  // 0 for none
   int window;     // 0 for none
   float* scores;  // scratch for kMaxAttentionRows padded contexts
 };

@@ -74,7 +74,7 @@ void bind_operands(nb::module_& module) {
       .value("relu6", Function::relu6).value("leaky_relu", Function::leaky_relu)
       .value("hardswish", Function::hardswish).value("laplace", Function::laplace).value("mish", Function::mish)
       .value("sigmoid", Function::sigmoid).value("sqrtsoftplus", Function::sqrtsoftplus)
-      .value("tanh", Function::tanh).value("xielu", Function::xielu);
+      .value("tanh", Function::tanh).value("xielu", Function::xielu).value("soft_cap", Function::soft_cap);
 
   nb::class_<Rows>(module, "Rows").def("__init__", [](Rows* self, Floats data, int width, bool outputs_only) {
     new (self) Rows{data.data(), width, outputs_only};
@@ -104,31 +104,32 @@ void bind_operands(nb::module_& module) {
       .def(nb::init<Matrix, std::optional<Matrix>, std::optional<Activation>>(), "matrix"_a, "gate"_a.none(),
            "activation"_a.none());
   nb::class_<Expert>(module, "Expert").def(nb::init<Projection, Projection>());
-  nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float, bool>());
+  nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float, std::vector<float>, int>());
   nb::class_<Attention>(module, "Attention")
       .def("__init__",
            [](Attention* self, Bytes cache, DType dtype, int dim, std::vector<int> group_starts,
-              std::vector<float> slopes, float scale, int window, std::optional<Norm> query_norm,
-              std::optional<Norm> key_norm) {
+              std::vector<float> slopes, float scale, float soft_cap, int window, bool interleaved,
+              std::optional<Norm> query_norm, std::optional<Norm> key_norm) {
              new (self) Attention{reinterpret_cast<char*>(cache.data()), dtype, dim, group_starts, slopes, scale,
-                                  window, query_norm, key_norm};
+                                  soft_cap, window, interleaved, query_norm, key_norm};
            },
-           "cache"_a.noconvert(), "dtype"_a, "dim"_a, "group_starts"_a, "slopes"_a, "scale"_a, "window"_a,
-           "query_norm"_a.none(), "key_norm"_a.none());
+           "cache"_a.noconvert(), "dtype"_a, "dim"_a, "group_starts"_a, "slopes"_a, "scale"_a, "soft_cap"_a, "window"_a,
+           "interleaved"_a, "query_norm"_a.none(), "key_norm"_a.none());
 }
 
 void bind_program(nb::module_& module) {
-  using ChunkFields = std::tuple<std::vector<int>, int, std::vector<int>, int>;
+  using ChunkFields = std::tuple<std::vector<int>, int, std::vector<int>, int, int>;
   nb::class_<Program>(module, "Program")
       .def("__init__",
            [](Program* self, const std::string& isa, SharedGroup& group, int threads, WaitStyle style, int max_tokens,
-              int max_outputs, int cache_blocks, Rotary rotary) {
-             new (self) Program(kernels_named(isa), group, threads, style, max_tokens, max_outputs, cache_blocks, rotary);
+              int max_outputs, int cache_blocks) {
+             new (self) Program(kernels_named(isa), group, threads, style, max_tokens, max_outputs, cache_blocks);
            },
            nb::keep_alive<1, 3>())
       .def("embed", &Program::embed)
       .def("linear", &Program::linear)
       .def("experts", &Program::experts)
+      .def("angles", &Program::angles)
       .def("attend", &Program::attend)
       .def("norm", &Program::norm)
       .def("add", &Program::add)
@@ -138,8 +139,8 @@ void bind_program(nb::module_& module) {
       .def("run",
            [](Program& self, std::vector<ChunkFields> fields, bool capturing) {
              std::vector<Chunk> chunks;
-             for (auto& [tokens, start, blocks, outputs] : fields) {
-               chunks.push_back({std::move(tokens), start, std::move(blocks), outputs});
+             for (auto& [tokens, start, blocks, outputs, length] : fields) {
+               chunks.push_back({std::move(tokens), start, std::move(blocks), outputs, length});
              }
              return self.run(std::move(chunks), capturing);
            },

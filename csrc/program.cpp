@@ -7,18 +7,14 @@
 namespace shardwise {
 
 Program::Program(const Kernels& kernels, SharedGroup& group, int threads, WaitStyle style, int max_tokens,
-                 int max_outputs, int cache_blocks, Rotary rotary)
+                 int max_outputs, int cache_blocks)
     : kernels_(kernels),
       group_(group),
       team_(threads, style),
       max_tokens_(max_tokens),
       max_outputs_(max_outputs),
       cache_blocks_(cache_blocks),
-      rotary_(std::move(rotary)),
-      angles_(max_tokens * 2 * rotary_.frequencies.size()),
-      scratch_(threads) {
-  for_each_row(Rows{}, [this](int row) { compute_angles(row); });
-}
+      scratch_(threads) {}
 
 Program::Span Program::share(int items, int member) const {
   // Rounding up gives a lone item to member 0, which also does the all-reduce.
@@ -26,11 +22,12 @@ Program::Span Program::share(int items, int member) const {
   return {start(member), start(member + 1)};
 }
 
-void Program::embed(Matrix table, int first, bool by_position, Rows out) {
+void Program::embed(Matrix table, int first, bool by_position, float scale, Rows out) {
   for_each_row(out, [=](int row) {
     const int index = (by_position ? tokens_[row].position : tokens_[row].id) - first;
     if (index >= 0 && index < table.outputs) {
       kernels_.lookup(table, index, out[row]);
+      std::for_each(out[row], out[row + 1], [scale](float& value) { value *= scale; });
     } else {
       std::fill(out[row], out[row + 1], 0.f);
     }
@@ -81,7 +78,7 @@ void Program::begin_step(std::vector<Chunk> chunks) {
     }
     for (int position = chunk.start; position < end; ++position) {
       if (position >= end - chunk.outputs) output_rows_.push_back(int(tokens_.size()));
-      tokens_.push_back({chunk.tokens[position - chunk.start], position, chunk.blocks[position / kPanel]});
+      tokens_.push_back({chunk.tokens[position - chunk.start], position, chunk.blocks[position / kPanel], chunk.length});
     }
     context = std::max(context, end);
   }

@@ -28,12 +28,14 @@ struct Chunk {
   int start;
   std::vector<int> blocks;
   int outputs;
+  int length;  // of the whole sequence
 };
 
 struct Rotary {
   std::vector<float> frequencies;
   float scale;
-  bool interleaved;
+  std::vector<float> long_frequencies;  // for sequences longer than `short_length`, if there are any
+  int short_length;
 };
 
 struct Attention {
@@ -42,8 +44,9 @@ struct Attention {
   int dim;
   std::vector<int> group_starts;  // query heads [starts[i], starts[i + 1]) read KV head i
   std::vector<float> slopes;
-  float scale;
+  float scale, soft_cap;
   int window;
+  bool interleaved;
   std::optional<Norm> query_norm, key_norm;
 
   int heads() const { return group_starts.back(); }
@@ -78,13 +81,15 @@ class Scratch {
 class Program {
  public:
   Program(const Kernels& kernels, SharedGroup& group, int threads, WaitStyle style, int max_tokens, int max_outputs,
-          int cache_blocks, Rotary rotary);
+          int cache_blocks);
 
   // Rows of `table` hold the token ids (or positions) from `first` on; others give zeros.
-  void embed(Matrix table, int first, bool by_position, Rows out);
+  void embed(Matrix table, int first, bool by_position, float scale, Rows out);
   void linear(Rows x, Projection projection, Rows out);
-  void experts(Rows x, Rows router_logits, std::vector<Expert> experts, int chosen, Rows inner, Rows partial, Rows out);
-  void attend(Rows qkv, Attention attention, Rows out);
+  void experts(Rows x, Rows router_logits, std::vector<Expert> experts, int chosen, bool renormalize, Rows inner,
+               Rows partial, Rows out);
+  void angles(Rotary rotary, Rows out);  // each token's cosines, then its sines
+  void attend(Rows qkv, Rows angles, Attention attention, Rows out);
   void norm(Rows x, Norm norm, Rows out);
   void add(Rows a, Rows b, Rows out);
   void reduce(Rows x);
@@ -96,7 +101,7 @@ class Program {
 
  private:
   struct Token {
-    int id, position, block;
+    int id, position, block, sequence_length;
   };
   struct Span {
     int first, last;
@@ -116,17 +121,15 @@ class Program {
   const float* pack(int member, Rows x, const int* picked, int rows, DType dtype);
   void project(int member, Rows x, const int* picked, int rows, const Projection& projection, Rows out);
   Lookahead first_reads(const Matrix& matrix, int member) const;
-  void route(Rows router_logits, int chosen);
+  void route(Rows router_logits, int chosen, bool renormalize);
 
-  void compute_angles(int row);
-  void rotate_and_store(int row, Rows qkv, const Attention& attention);
+  void rotate_and_store(int row, Rows qkv, Rows angles, const Attention& attention);
   void attend_tiles(int member, Rows qkv, const Attention& attention, Rows out);
 
   const Kernels& kernels_;
   SharedGroup& group_;
   Team team_;
   const int max_tokens_, max_outputs_, cache_blocks_;
-  const Rotary rotary_;
   std::vector<std::function<void(int member)>> operations_;
   std::vector<Matrix> matrices_;  // of the linears, in order
 
@@ -134,7 +137,6 @@ class Program {
   std::vector<Chunk> chunks_;
   std::vector<Token> tokens_;
   std::vector<int> output_rows_;
-  std::vector<float> angles_;  // [token][cos, sin][frequency]
   std::vector<Route> routes_;
   bool capturing_ = false;
   std::vector<std::vector<float>> captured_;

@@ -11,25 +11,26 @@ CacheHead Attention::head(int index) const {
   return {keys, keys + half, 2 * half * kv_heads(), dim, dtype};
 }
 
-void Program::compute_angles(int row) {
-  const size_t pairs = rotary_.frequencies.size();
-  float* angles = angles_.data() + 2 * pairs * row;
-  for (size_t i = 0; i < pairs; ++i) {
-    const float angle = float(tokens_[row].position) * rotary_.frequencies[i];  // fp32, as in transformers
-    angles[i] = std::cos(angle) * rotary_.scale;
-    angles[pairs + i] = std::sin(angle) * rotary_.scale;
-  }
+void Program::angles(Rotary rotary, Rows out) {
+  for_each_row(out, [=](int row) {
+    const bool is_long = !rotary.long_frequencies.empty() && tokens_[row].sequence_length > rotary.short_length;
+    const std::vector<float>& frequencies = is_long ? rotary.long_frequencies : rotary.frequencies;
+    for (size_t i = 0; i < frequencies.size(); ++i) {
+      const float angle = float(tokens_[row].position) * frequencies[i];  // fp32, as in transformers
+      out[row][i] = std::cos(angle) * rotary.scale;
+      out[row][frequencies.size() + i] = std::sin(angle) * rotary.scale;
+    }
+  });
 }
 
-void Program::rotate_and_store(int row, Rows qkv, const Attention& attention) {
+void Program::rotate_and_store(int row, Rows qkv, Rows angles, const Attention& attention) {
   const int dim = attention.dim, heads = attention.heads(), kv_heads = attention.kv_heads();
-  const int pairs = int(rotary_.frequencies.size());
-  const float* angles = angles_.data() + 2 * pairs * row;
+  const int pairs = angles.width / 2;
   for (int head = 0; head < heads + kv_heads; ++head) {
     float* values = qkv[row] + head * dim;
     const auto& norm = head < heads ? attention.query_norm : attention.key_norm;
     if (norm) kernels_.normalize(*norm, values, values, dim);
-    kernels_.rotate(values, angles, angles + pairs, pairs, rotary_.interleaved);
+    kernels_.rotate(values, angles[row], angles[row] + pairs, pairs, attention.interleaved);
   }
   const Token& token = tokens_[row];
   for (int head = 0; head < kv_heads; ++head) {
@@ -44,6 +45,7 @@ void Program::attend_tiles(int member, Rows qkv, const Attention& attention, Row
   const int tile_rows = std::clamp(all_rows / team_.size(), 1, kernels_.attention_rows);
   AttentionTile tile;
   tile.scale = attention.scale;
+  tile.soft_cap = attention.soft_cap;
   tile.window = attention.window;
   tile.scores = scratch_[member].scores.data();
   int turn = 0, first_token = 0;
@@ -70,8 +72,8 @@ void Program::attend_tiles(int member, Rows qkv, const Attention& attention, Row
   }
 }
 
-void Program::attend(Rows qkv, Attention attention, Rows out) {
-  for_each_row(qkv, [=](int row) { rotate_and_store(row, qkv, attention); });
+void Program::attend(Rows qkv, Rows angles, Attention attention, Rows out) {
+  for_each_row(qkv, [=](int row) { rotate_and_store(row, qkv, angles, attention); });
   operations_.push_back([=](int member) { attend_tiles(member, qkv, attention, out); });
 }
 

@@ -78,17 +78,19 @@ void Program::linear(Rows x, Projection projection, Rows out) {
   });
 }
 
-// Each row goes to its `chosen` best experts, weighted by the softmax of their logits.
-void Program::route(Rows router_logits, int chosen) {
+// Each row goes to its `chosen` best experts, weighted by the softmax of their logits, or else of all.
+void Program::route(Rows router_logits, int chosen, bool renormalize) {
   routes_.assign(router_logits.width, {});
   std::vector<int> order(router_logits.width);
   for (int row = 0; row < count(router_logits); ++row) {
     const float* logits = router_logits[row];
     std::iota(order.begin(), order.end(), 0);
-    float total = 0;
     for (auto next = order.begin(); next != order.begin() + chosen; ++next) {
       std::iter_swap(next, std::max_element(next, order.end(), [&](int a, int b) { return logits[a] < logits[b]; }));
-      total += std::exp(logits[*next] - logits[order[0]]);
+    }
+    float total = 0;
+    for (int i = 0; i < (renormalize ? chosen : router_logits.width); ++i) {
+      total += std::exp(logits[order[i]] - logits[order[0]]);
     }
     for (int i = 0; i < chosen; ++i) {
       routes_[order[i]].rows.push_back(row);
@@ -97,14 +99,14 @@ void Program::route(Rows router_logits, int chosen) {
   }
 }
 
-void Program::experts(Rows x, Rows router_logits, std::vector<Expert> experts, int chosen, Rows inner, Rows partial,
-                      Rows out) {
+void Program::experts(Rows x, Rows router_logits, std::vector<Expert> experts, int chosen, bool renormalize,
+                      Rows inner, Rows partial, Rows out) {
   for (const Expert& expert : experts) {
     reserve_for(expert.up);
     reserve_for(expert.down);
   }
   operations_.push_back([=](int member) {
-    if (member == 0) route(router_logits, chosen);
+    if (member == 0) route(router_logits, chosen, renormalize);
     // A member adds up the same columns that it computes.
     const auto [first, last] = share(panels_in(out.width), member);
     for (int row = 0; row < count(x); ++row) std::fill(out[row] + first * kPanel, out[row] + last * kPanel, 0.f);

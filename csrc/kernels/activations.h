@@ -2,6 +2,7 @@
 #pragma once
 
 inline Floats sigmoid(Floats x) { return 1.f / (1.f + exponential(-x)); }
+inline Floats soft_cap(Floats x, float cap) { return cap * (2.f * sigmoid(x * (2.f / cap)) - 1.f); }  // cap tanh(x / cap)
 inline Floats clamp(Floats x, float low, float high) { return smaller(larger(x, broadcast(low)), broadcast(high)); }
 
 // The standard normal distribution function, by Abramowitz and Stegun 7.1.26: within 1e-7.
@@ -47,6 +48,7 @@ void activate(const Activation& activation, const float* gate, float* y, int cou
     case Function::hardswish: return apply([](Floats x) { return x * clamp(x + 3.f, 0, 6) / 6.f; });
     case Function::laplace: return apply([](Floats x) { return normal_cdf((x - 0.707107f) / 0.282095f); });
     case Function::sigmoid: return apply(sigmoid);
+    case Function::soft_cap: return apply([p](Floats x) { return soft_cap(x, p[0]); });
     case Function::mish: return apply(by_lane([](float x) { return x * tanhf(softplus(x)); }));
     case Function::sqrtsoftplus: return apply(by_lane([](float x) { return sqrtf(softplus(x)); }));
     case Function::tanh: return apply(by_lane([](float x) { return tanhf(x); }));

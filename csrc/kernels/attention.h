@@ -61,7 +61,8 @@ inline float weigh(const AttentionTile& tile, int row, float* scores, int begin,
   const Floats hidden = broadcast(-INFINITY), scale = broadcast(tile.scale);
   Floats distance = lane_numbers() + float(begin - position), best = hidden;
   for (int t = begin; t < end; t += kLanes, distance += float(kLanes)) {
-    Floats score = multiply_add(load(scores + t), scale, slope * distance);
+    Floats score = load(scores + t) * scale;
+    score = multiply_add(slope, distance, tile.soft_cap ? soft_cap(score, tile.soft_cap) : score);
     score = distance > 0.f ? hidden : score;
     score = distance < farthest ? hidden : score;
     best = larger(best, score);

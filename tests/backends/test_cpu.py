@@ -26,7 +26,7 @@ def instruction_set(request, monkeypatch):
     return request.param
 
 
-def run_on_both(build, steps, dtype, threads=1, rotary=Rotary()):  # noqa: B008
+def run_on_both(build, steps, dtype, threads=1):
     """`build(backend, matrix)` returns a forward function. The reference holds the same rounded weights."""
     module = native.module()
     style = module.WaitStyle(spin=False, futex=True)
@@ -46,7 +46,7 @@ def run_on_both(build, steps, dtype, threads=1, rotary=Rotary()):  # noqa: B008
             pieces = np.array_split(convert(weight, held), 3)
             return backend.matrix((rows, columns), pieces, generator.random(rows, np.float32) if bias else None)
 
-        run = backend.prepare(build(backend, matrix), rotary)
+        run = backend.prepare(build(backend, matrix))
         results.append(np.concatenate([run(chunks, False)[0].copy() for chunks in steps]))
     return results
 
@@ -73,7 +73,7 @@ def test_linear_at_odd_sizes(seed, dtype):
 
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_activation_over_a_wide_range(function):
-    parameters = {"leaky_relu": (0.2,), "xielu": (0.3, -0.4, 0.5, -1e-6)}.get(function, ())
+    parameters = {"leaky_relu": (0.2,), "soft_cap": (5.0,), "xielu": (0.3, -0.4, 0.5, -1e-6)}.get(function, ())
 
     def build(_, matrix):
         table, projection = (
@@ -104,11 +104,22 @@ def test_attention_over_scattered_blocks(seed, dtype):
     def build(backend, matrix):
         table = matrix(WORDS, (starts[-1] + 2 * len(starts) - 2) * dim, scale=1)
         norm = Norm(np.linspace(0.5, 2, dim, dtype=np.float32), None, 1e-5, False) if seed % 4 == 0 else None
-        attention = Attention(backend.cache(len(starts) - 1, dim), dim, starts, slopes, dim**-0.5, window, norm, norm)
+        attention = Attention(
+            backend.cache(len(starts) - 1, dim),
+            dim,
+            starts,
+            slopes,
+            rotary,
+            dim**-0.5,
+            [None, None, 2.0][seed % 3],
+            window,
+            norm,
+            norm,
+        )
         return lambda ops: ops.keep_outputs(ops.attend(ops.embed(table, 0), attention))
 
     rotary = Rotary(tuple(0.5**i for i in range(generator.randint(0, dim // 2))), 1.1, interleaved=seed % 3 == 0)
-    ours, theirs = run_on_both(build, steps, dtype, 1 + seed % 3, rotary)
+    ours, theirs = run_on_both(build, steps, dtype, 1 + seed % 3)
     # A key near a tie may round the other way in a 16-bit cache.
     np.testing.assert_allclose(ours, theirs, atol=2e-5 if dtype == "float32" else 1e-2)
     assert np.abs(ours - theirs).mean() < 1e-5
@@ -125,7 +136,7 @@ def test_experts(threads, instruction_set):
 
         def forward(ops):
             x = ops.keep_outputs(ops.embed(table, 0))
-            return ops.experts(x, ops.linear(x, router), experts, 2)
+            return ops.experts(x, ops.linear(x, router), experts, 2, renormalize=threads == 1)
 
         return forward
 

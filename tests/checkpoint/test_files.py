@@ -115,7 +115,7 @@ def test_bin_shards_beside_training_arguments(folder, llama):
 
 
 @pytest.mark.parametrize("zipped", [True, False])
-@pytest.mark.parametrize("family", ["mixtral", "gpt_neox", "gpt2"])
+@pytest.mark.parametrize("family", ["mixtral", "qwen3_moe", "gpt_neox", "gpt2"])
 def test_a_state_dict_saved_by_torch_with_its_views(family, zipped, tmp_path):
     model = tiny(family)
     state = model.state_dict()

@@ -7,7 +7,17 @@ from transformers.activations import ACT2CLS
 
 import shardwise as sw
 from shardwise.decoder.families.registry import FAMILIES
-from support.models import PROMPT, assert_folder_matches, assert_matches, edit_json, logits_of, saved, tiny
+from support.models import (
+    PROMPT,
+    as_table,
+    assert_close,
+    assert_folder_matches,
+    assert_matches,
+    edit_json,
+    logits_of,
+    saved,
+    tiny,
+)
 
 BACKENDS = ["cpu", "reference"]
 
@@ -18,6 +28,7 @@ def rope(kind, **settings):
 
 LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
 YARN = rope("yarn", factor=4.0, original_max_position_embeddings=256)
+GEMMA3 = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 900.0, "rope_local_base_freq": 50.0}
 SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
 SWITCHES = {
     "llama-biases-llama3": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1} | LLAMA3),
@@ -28,6 +39,14 @@ SWITCHES = {
     "qwen2-window": ("qwen2", SLIDING | {"tie_word_embeddings": True}),
     "qwen2-window-off": ("qwen2", SLIDING | {"use_sliding_window": False}),
     "qwen3-window-bias": ("qwen3", SLIDING | {"attention_bias": True} | YARN),
+    "qwen3-moe-mixed": ("qwen3_moe", {"norm_topk_prob": True, "decoder_sparse_step": 2, "attention_bias": True}),
+    "qwen3-moe-window": ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 6, "mlp_only_layers": [1]}),
+    "gemma2-uncapped": (
+        "gemma2",
+        {"attn_logit_softcapping": None, "final_logit_softcapping": None, "attention_bias": True},
+    ),
+    "gemma3-scaled": ("gemma3_text", GEMMA3 | {"final_logit_softcapping": 1.5, "attn_logit_softcapping": 1.0}),
+    "phi3-partial": ("phi3", {"sliding_window": 7, "partial_rotary_factor": 0.75, "tie_word_embeddings": True}),
     "gpt2-odd-heads": ("gpt2", {"n_embd": 40, "n_head": 5, "n_inner": None, "scale_attn_by_inverse_layer_idx": True}),
     "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False, "layer_norm_epsilon": 0.1}),
     "gptj-tied": ("gptj", {"tie_word_embeddings": True, "rotary_dim": 16, "n_inner": None}),
@@ -84,7 +103,7 @@ def test_sizes_that_do_not_divide(family, changes, tp, tmp_path):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "mixtral"])
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gpt_neox", "mixtral", "phi3"])
 def test_a_rank_may_hold_nothing(family, backend, tmp_path):
     model = tiny(family)
     assert_folder_matches(saved(model, tmp_path), model, shares=[1e-4, 1], backend=backend)
@@ -120,7 +139,8 @@ def test_window_at_its_edges_in_small_chunks(backend, tmp_path, monkeypatch):
 def test_16_bits_are_as_close_to_float32_as_transformers(family, backend, dtype, tmp_path):
     folder = saved(tiny(family).to(dtype), tmp_path)
     exact, theirs = (
-        logits_of(AutoModelForCausalLM.from_pretrained(folder, dtype=each), PROMPT) for each in (torch.float32, dtype)
+        logits_of(AutoModelForCausalLM.from_pretrained(folder, dtype=each, experts_implementation="eager"), PROMPT)
+        for each in (torch.float32, dtype)
     )
     with sw.LLM(folder, tp=2, backend=backend) as llm:
         assert 0 < (llm.logits(PROMPT) - exact).abs().mean() <= 1.2 * (theirs - exact).abs().mean()
@@ -138,6 +158,7 @@ def test_16_bits_are_as_close_to_float32_as_transformers(family, backend, dtype,
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"hidden_act": "no_such_function"}, "no_such_function"),
         ("llama", {"num_key_value_heads": 3}, "3 KV heads"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"n_head": 5}, "c_proj|n_head|heads"),
     ],
@@ -146,3 +167,25 @@ def test_what_cannot_be_honoured_is_refused_by_name(family, changes, named, tmp_
     edit_json(saved(tiny(family), tmp_path) / "config.json", **changes)
     with pytest.raises(sw.ShardwiseError, match=named):
         sw.LLM(tmp_path)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_longrope_changes_every_position_once_the_sequence_is_long(backend, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardwise.startup.layout.STEP_TOKENS", 20)  # a long prompt starts with short chunks
+    factors = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [2.0, 3.0, 4.0, 5.0]}
+    model = tiny("phi3", original_max_position_embeddings=40, **rope("longrope", **factors))
+    prompts = [(PROMPT * 3)[:length] for length in (20, 35, 40, 41, 60)]  # these share their first blocks
+    with sw.LLM(saved(model, tmp_path), tp=2, backend=backend) as llm:
+        for prompt, out in zip(prompts, llm.generate(prompts, max_tokens=10, logprobs=101), strict=True):
+            assert_close(llm.logits(prompt), logits_of(model, prompt))
+            steps = [logits_of(model, prompt + out.token_ids[:step])[-1] for step in range(10)]
+            assert_close(as_table(out.logprobs), torch.stack(steps).log_softmax(-1))
+
+
+def test_rotary_overrides_where_layers_have_their_own(tmp_path):
+    full = {"rope_type": "linear", "factor": 3.0, "rope_theta": 70.0}
+    saved(tiny("gemma3_text"), tmp_path)
+    model = tiny("gemma3_text", rope_parameters={"full_attention": dict(full)})
+    assert_folder_matches(tmp_path, model, config_overrides={"rope_parameters": {"full_attention": full}})
+    with pytest.raises(ValueError, match="by layer type"):
+        sw.LLM(tmp_path, config_overrides={"rope_theta": 70.0})

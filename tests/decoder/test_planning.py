@@ -26,7 +26,7 @@ def test_ranks_hold_each_item_once_but_for_shared_kv_heads(family):
                 holders = np.bincount([i for runs in by_rank for run in runs for i in run])
                 assert len(holders) == tensor.shape[axis]
                 assert holders.min() >= 1 if "k_proj" in name or "v_proj" in name else (holders == 1).all()
-            assert tensor.splits or len(tensor.shape) < 2 or name.endswith("moe.gate.weight")
+            assert tensor.splits or len(tensor.shape) < 2 or name.endswith(".gate.weight")
 
 
 @pytest.mark.parametrize(("inner", "tp"), [(256, 3), (65, 2), (5, 3)])

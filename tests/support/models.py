@@ -18,6 +18,7 @@ _LLAMA = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 1024,
 }
+_GEMMA = _LLAMA | {"head_dim": 16, "sliding_window": 8, "query_pre_attn_scalar": 9}
 _GPT = {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_inner": 96, "n_positions": 256}
 SIZES = {
     "llama": _LLAMA,
@@ -26,6 +27,10 @@ SIZES = {
     "mixtral": _LLAMA | {"num_local_experts": 4},
     "qwen2": _LLAMA,
     "qwen3": _LLAMA | {"head_dim": 24},
+    "qwen3_moe": _LLAMA | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 37},
+    "gemma2": _GEMMA | {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 2.0},
+    "gemma3_text": _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "phi3": _LLAMA | {"hidden_size": 80, "num_attention_heads": 10, "num_key_value_heads": 5, "pad_token_id": 0},
     "gpt2": _GPT,
     "gptj": _GPT | {"rotary_dim": 8},
     "gpt_neox": {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 8},
@@ -36,11 +41,14 @@ SIZES = {
 
 def tiny(family="llama", seed=0, **changes):
     settings = {"vocab_size": 101, "bos_token_id": None, "eos_token_id": None} | SIZES[family] | changes
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **settings), attn_implementation="eager")
+    model = AutoModelForCausalLM.from_config(
+        AutoConfig.for_model(family, **settings), attn_implementation="eager", experts_implementation="eager"
+    )
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_norm_weight = name.endswith("weight") and ("norm" in name or "ln_" in name)
+            is_norm_weight &= not family.startswith("gemma")  # whose norms add the 1 themselves
             parameter.normal_(float(is_norm_weight), 0.1, generator=generator)
     return model.eval()
 

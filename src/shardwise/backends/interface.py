@@ -20,6 +20,7 @@ class Chunk(NamedTuple):
     start: int  # the position of the first
     blocks: list[int]  # the sequence's cache blocks
     outputs: int  # how many of the last tokens get logits
+    length: int = 0  # of the whole sequence, which LongRoPE depends on
 
 
 @dataclass(frozen=True)
@@ -34,6 +35,9 @@ class Rotary:
     frequencies: tuple[float, ...] = ()  # one for each rotated pair of a head's first dimensions
     scale: float = 1.0
     interleaved: bool = False  # pairs are neighbours, rather than one from each half
+    # LongRoPE: every position of a sequence longer than `short_length` uses these instead.
+    long_frequencies: tuple[float, ...] = ()
+    short_length: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -71,20 +75,22 @@ class Attention:
     head_dim: int
     group_starts: tuple[int, ...]  # this rank's query heads [starts[i], starts[i + 1]) read its KV head i
     slopes: tuple[float, ...]  # ALiBi, by query head; zeros for none
+    rotary: Rotary
     scale: float
+    soft_cap: float | None  # scores become cap * tanh(score / cap)
     window: int | None
     query_norm: Norm | None
     key_norm: Norm | None
 
 
 class Operations(Protocol):
-    def embed(self, table: Matrix, first: int, by_position: bool = False) -> Rows:
+    def embed(self, table: Matrix, first: int, by_position: bool = False, scale: float = 1.0) -> Rows:
         """Looks up token ids, or positions, in a table whose rows start at `first`. Others give zeros."""
 
     def linear(self, x: Rows, projection: Projection) -> Rows: ...
 
-    def experts(self, x: Rows, router_logits: Rows, experts: Sequence[Mlp], chosen: int) -> Rows:
-        """The sum of each row's `chosen` best experts, weighted by the softmax of their logits."""
+    def experts(self, x: Rows, router_logits: Rows, experts: Sequence[Mlp], chosen: int, renormalize: bool) -> Rows:
+        """The sum of each row's `chosen` best experts, weighted by the softmax of their logits, or else of all."""
 
     def attend(self, qkv: Rows, attention: Attention) -> Rows:
         """Rotates, stores the keys and values of all the chunks, and only then attends. Consumes `qkv`."""
@@ -116,4 +122,4 @@ class Backend(Protocol):
 
     def cache(self, kv_heads: int, head_dim: int) -> Cache: ...
 
-    def prepare(self, forward: Callable[[Operations], Rows], rotary: Rotary) -> StepRunner: ...
+    def prepare(self, forward: Callable[[Operations], Rows]) -> StepRunner: ...

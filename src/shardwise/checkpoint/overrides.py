@@ -13,7 +13,7 @@ _ROPE_SPELLINGS = {
     "rotary_pct": "partial_rotary_factor",
 }
 # A saved config lists its layer_types, which would hide a change to these.
-_SOURCES_OF_LAYER_TYPES = {"use_sliding_window", "max_window_layers"}
+_SOURCES_OF_LAYER_TYPES = {"use_sliding_window", "max_window_layers", "sliding_window_pattern"}
 
 
 def overridden(settings: dict[str, Any], overrides: dict[str, Any], config_class: Any) -> dict[str, Any]:
@@ -23,11 +23,14 @@ def overridden(settings: dict[str, Any], overrides: dict[str, Any], config_class
     config = config_class.from_dict(copy.deepcopy(settings))
     rope = dict(getattr(config, "rope_parameters", None) or {})
     merged, aliases = dict(settings), {"n_embed": "hidden_size", **config.attribute_map}  # BLOOM's old spelling
+    by_layer_type = any(isinstance(each, dict) for each in rope.values())
     for name, value in overrides.items():
+        if by_layer_type and name.startswith("rope_") and name != "rope_parameters":
+            raise InvalidArgument(f"Override rope_parameters, by layer type, instead of {name}. It is now {rope}.")
         if rope and name in _ROPE_SPELLINGS:
             rope[_ROPE_SPELLINGS[name]] = value
         elif rope and name in ("rope_scaling", "rope_parameters"):
-            rope = {key: kept for key, kept in rope.items() if key in _ROPE_SPELLINGS} | (value or {})
+            rope = {key: kept for key, kept in rope.items() if key in _ROPE_SPELLINGS or by_layer_type} | (value or {})
         elif name in settings or hasattr(config, name) or name in ("head_dim", "quantization_config"):
             attribute = aliases.get(name, name)
             merged = {key: kept for key, kept in merged.items() if aliases.get(key, key) != attribute}

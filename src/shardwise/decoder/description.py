@@ -19,6 +19,7 @@ class LinearSpec:
     weight: str
     bias: str | None = None
     transposed: bool = False  # stored [inputs, outputs], as GPT-2's Conv1D is
+    half: int | None = None  # which half of the outputs, where a gate and an up projection share the tensor
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class NormSpec:
     bias: str | None
     epsilon: float
     centered: bool
+    weight_offset: float = 0.0  # added to the stored weight
 
 
 @dataclass(frozen=True)
@@ -41,6 +43,8 @@ class AttentionSpec:
     output: LinearSpec
     fused_by_head: bool = False  # the one holds each head's query, key and value together instead
     scale: float | None = None  # None for 1 / sqrt(head_dim)
+    soft_cap: float | None = None
+    rotary: Rotary = Rotary()  # noqa: RUF009
     window: int | None = None
     query_norm: NormSpec | None = None
     key_norm: NormSpec | None = None
@@ -62,6 +66,8 @@ class LayerSpec:
     mlps: tuple[MlpSpec, ...]  # one, or the router's experts
     activation: ActivationSpec
     router: LinearSpec | None = None
+    inner: int | None = None  # where it differs from the model's
+    output_norms: tuple[NormSpec, NormSpec] | None = None  # on the results of A and M, with "pre_norm"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,21 +88,29 @@ class Description:
     tied: bool
 
     residual: Residual = "pre_norm"
-    rotary: Rotary = Rotary()  # noqa: RUF009
+    embedding_scale: float = 1.0
+    logit_soft_cap: float | None = None
     slopes: tuple[float, ...] = ()  # ALiBi, by head
     position_table: str | None = None
     position_offset: int = 0  # the table's row for position 0
     embedding_norm: NormSpec | None = None
     narrow_embedding: tuple[int, LinearSpec, LinearSpec] | None = None  # its width; projections in and out
     experts_per_token: int = 0
+    renormalize_experts: bool = True
 
     prefix: str = "model."  # which a checkpoint of the bare model leaves out
     renames: tuple[tuple[str, str], ...] = ()  # other spellings in checkpoints, and ours
+    expert_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     unused: tuple[str, ...] = ()  # tensors that transformers loads, and does not apply
 
     @property
     def head_weight(self) -> str:
         return self.embedding if self.tied else self.head.weight
+
+    @property
+    def short_length(self) -> int | None:
+        """Past this length a sequence's positions are rotated differently, so its cache must be computed again."""
+        return self.layers[0].attention.rotary.short_length or None
 
     def kv_heads_read_by(self, heads: range) -> range:
         group = self.heads // self.kv_heads

@@ -5,13 +5,14 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from shardwise.backends.interface import Attention, Backend, Matrix, Mlp, Norm, Projection
+from shardwise.backends.interface import Activation, Attention, Backend, Matrix, Mlp, Norm, Projection
 from shardwise.checkpoint.dtypes import Array, convert
 from shardwise.checkpoint.tensors import RandomTensor, TensorSource, read_in_pieces
 from shardwise.decoder.description import AttentionSpec, Description, LayerSpec, LinearSpec, NormSpec
 from shardwise.decoder.model import Decoder, Layer, Table
 from shardwise.decoder.planning import rows_held
 from shardwise.sharding.plan import Plan
+from shardwise.sharding.ranges import Ranges, total_length
 
 
 def random_tensors(plan: Plan, dtype: str) -> dict[str, TensorSource]:
@@ -51,13 +52,14 @@ class Loader:
         heads = self.plan.attributes[self.rank]["heads"]
         return Decoder(
             words=Table(words, rows_held(self.plan, model.embedding, self.rank).start),
+            embedding_scale=convert(convert(np.array([model.embedding_scale]), self.dtype), "float32").item(),
             positions=positions,
             project_in=project_in,
             embedding_norm=self._norm(model.embedding_norm) if model.embedding_norm else None,
             layers=tuple(map(self._layer, model.layers, heads)),
             final_norm=self._norm(model.final_norm) if model.final_norm else None,
             project_out=project_out,
-            head=Projection(head),
+            head=Projection(head, None, Activation("soft_cap", (cap,)) if (cap := model.logit_soft_cap) else None),
         )
 
     def _layer(self, layer: LayerSpec, heads: range) -> Layer:
@@ -80,6 +82,8 @@ class Loader:
             ),
             router=Projection(self._matrix(layer.router)) if layer.router else None,
             experts_per_token=self.description.experts_per_token,
+            renormalize_experts=self.description.renormalize_experts,
+            output_norms=tuple(map(self._norm, layer.output_norms or ())),
         )
 
     def _attention(self, attention: AttentionSpec, heads: range) -> Attention:
@@ -91,6 +95,8 @@ class Loader:
             group_starts=(*(max(0, kv_head * group - heads.start) for kv_head in kv_heads), len(heads)),
             slopes=model.slopes[heads.start : heads.stop] or (0.0,) * len(heads),
             scale=attention.scale or model.head_dim**-0.5,
+            rotary=attention.rotary,
+            soft_cap=attention.soft_cap,
             window=attention.window,
             query_norm=self._norm(attention.query_norm) if attention.query_norm else None,
             key_norm=self._norm(attention.key_norm) if attention.key_norm else None,
@@ -98,13 +104,13 @@ class Loader:
 
     def _norm(self, norm: NormSpec) -> Norm:
         weight, bias = (self._vector(name) if name else None for name in (norm.weight, norm.bias))
+        if weight is not None and norm.weight_offset:
+            weight = weight + norm.weight_offset
         return Norm(weight, bias, norm.epsilon, norm.centered)
 
     def _matrix(self, *linears: LinearSpec) -> Matrix:
         """The linears' rows, one after the other."""
-        shapes = [
-            self.plan.tensors[each.weight].local_shape(self.rank)[:: -1 if each.transposed else 1] for each in linears
-        ]
+        shapes = [list(map(total_length, self._selection(each)))[:: -1 if each.transposed else 1] for each in linears]
         biases = [self._vector(each.bias) for each in linears if each.bias]
         return self.backend.matrix(
             (sum(rows for rows, _ in shapes), shapes[0][1]),
@@ -112,8 +118,12 @@ class Loader:
             np.concatenate(biases) if any(map(len, biases)) else None,
         )
 
+    def _selection(self, linear: LinearSpec) -> tuple[Ranges, Ranges]:
+        rows, columns = self.plan.tensors[linear.weight].selection(self.rank)
+        return rows if linear.half is None else (rows[linear.half],), columns
+
     def _pieces(self, linear: LinearSpec) -> Iterator[Array]:
-        source, selection = self.tensors[linear.weight], self.plan.tensors[linear.weight].selection(self.rank)
+        source, selection = self.tensors[linear.weight], self._selection(linear)
         for piece in [source.read(selection).T] if linear.transposed else read_in_pieces(source, selection):
             self.on_read(piece.size)
             yield convert(piece, self.dtype)

@@ -24,7 +24,7 @@ def match_checkpoint(
     """The tensors under the description's names. `dropped` are those that the user configured away."""
     found: dict[str, StoredTensor] = {}
     for stored_name, stored in catalog.items():
-        for name, tensor in _unstack_experts(_our_name(description, stored_name), stored):
+        for name, tensor in _unstack_experts(description, _our_name(description, stored_name), stored):
             if name in found and not same_values(found[name], tensor):
                 raise ShardwiseError(f"{tensor.path} holds {name} twice, under two spellings. Remove one.")
             found[name] = tensor
@@ -60,14 +60,15 @@ def _our_name(description: Description, name: str) -> str:
     return name if name.startswith((description.prefix, head)) else description.prefix + name
 
 
-def _unstack_experts(name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
+def _unstack_experts(description: Description, name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
     """transformers keeps all the experts of a layer in two tensors, and may save them that way."""
     experts, _, kind = name.rpartition(".")
     if len(tensor.shape) != 3 or kind not in ("gate_up_proj", "down_proj") or tensor.dtype not in STORAGE:
         yield name, tensor
         return
     count, rows, _ = tensor.shape
-    parts = {"w2": range(rows)} if kind == "down_proj" else {"w1": range(rows // 2), "w3": range(rows // 2, rows)}
+    gate, up, down = description.expert_names
+    parts = {down: range(rows)} if kind == "down_proj" else {gate: range(rows // 2), up: range(rows // 2, rows)}
     for index in range(count):
         for part, part_rows in parts.items():
             yield f"{experts}.{index}.{part}.weight", tensor.part(index, part_rows)

@@ -17,6 +17,8 @@ class Layer:
     mlps: tuple[Mlp, ...]
     router: Projection | None
     experts_per_token: int
+    renormalize_experts: bool
+    output_norms: tuple[Norm, ...]  # none, or those of attention and the MLP
 
     def forward(self, ops: Operations, x: Rows, last: bool) -> Rows:
         normed = x if self.residual == "post_norm" else ops.norm(x, self.attention_norm)
@@ -28,16 +30,22 @@ class Layer:
         attended = ops.linear(mixed, self.output)  # a partial sum, like the MLP's result
         if self.residual == "parallel":
             return ops.add(x, ops.reduce(ops.add(attended, self._mlp(ops, ops.norm(x, self.mlp_norm)))))
-        x = ops.add(x, ops.reduce(attended))
+        x = ops.add(x, self._whole(ops, attended, 0))
         if self.residual == "post_norm":
             x = ops.norm(x, self.attention_norm)
             return ops.norm(ops.add(x, ops.reduce(self._mlp(ops, x))), self.mlp_norm)
         normed = ops.norm(x, self.mlp_norm)
-        return ops.add(normed if self.residual == "from_norm" else x, ops.reduce(self._mlp(ops, normed)))
+        return ops.add(normed if self.residual == "from_norm" else x, self._whole(ops, self._mlp(ops, normed), 1))
+
+    def _whole(self, ops: Operations, partial: Rows, block: int) -> Rows:
+        result = ops.reduce(partial)
+        return ops.norm(result, self.output_norms[block]) if self.output_norms else result
 
     def _mlp(self, ops: Operations, x: Rows) -> Rows:
         if self.router:
-            return ops.experts(x, ops.linear(x, self.router), self.mlps, self.experts_per_token)
+            return ops.experts(
+                x, ops.linear(x, self.router), self.mlps, self.experts_per_token, self.renormalize_experts
+            )
         return ops.linear(ops.linear(x, self.mlps[0].up), self.mlps[0].down)
 
 
@@ -50,6 +58,7 @@ class Table:
 @dataclass(frozen=True)
 class Decoder:
     words: Table
+    embedding_scale: float
     positions: Table | None
     project_in: Projection | None
     embedding_norm: Norm | None
@@ -60,7 +69,7 @@ class Decoder:
 
     def forward(self, ops: Operations) -> Rows:
         """Logits, [outputs, own vocabulary]. Captures the input of the first layer and the output of each."""
-        x = ops.embed(self.words.matrix, self.words.first)
+        x = ops.embed(self.words.matrix, self.words.first, scale=self.embedding_scale)
         if self.project_in:
             x = ops.linear(x, self.project_in)
         if self.positions:

@@ -12,7 +12,7 @@ def plan_decoder(description: Description, shares: Sequence[float]) -> Plan:
     planner = _Planner(description, len(shares))
     head_dealer, inner_dealer = Dealer(shares), Dealer(shares)
     heads = [head_dealer.deal(description.heads) for _ in description.layers]
-    inner = [inner_dealer.deal(description.inner) for _ in description.layers]
+    inner = [inner_dealer.deal(layer.inner or description.inner) for layer in description.layers]
     planner.add_ends(Dealer(shares))
     for layer, layer_heads, layer_inner in zip(description.layers, heads, inner, strict=True):
         planner.add_layer(layer, layer_heads, layer_inner)
@@ -53,39 +53,44 @@ class _Planner:
 
     def add_layer(self, layer: LayerSpec, heads: Sequence[range], inner: Sequence[range]) -> None:
         model = self._model
-        self._replicate_norms(model.hidden, layer.attention_norm, layer.mlp_norm)
+        self._replicate_norms(model.hidden, layer.attention_norm, layer.mlp_norm, *(layer.output_norms or ()))
         self._replicate_norms(model.head_dim, layer.attention.query_norm, layer.attention.key_norm)
         self._split_attention(layer.attention, heads)
         if layer.router:
             self.tensors[layer.router.weight] = TensorPlan((len(layer.mlps), model.hidden))
         for name, shape in layer.activation.learned:
             self.tensors[name] = TensorPlan(shape)
-        units = _alone(inner)
+        width, units = layer.inner or model.inner, _alone(inner)
         for mlp in layer.mlps:
-            for linear in filter(None, (mlp.gate, mlp.up)):
-                self._split_outputs(linear, (model.inner, model.hidden), units)
-            self._split_inputs(mlp.down, (model.hidden, model.inner), units)
+            self._split_inputs(mlp.down, (model.hidden, width), units)
+            if mlp.up.half is None:
+                for linear in filter(None, (mlp.gate, mlp.up)):
+                    self._split_outputs(linear, (width, model.hidden), units)
+            else:
+                halves = tuple((run, scaled(run, 1, width)) for run in inner)
+                self._split_outputs(mlp.up, (2 * width, model.hidden), halves)
 
     def _split_attention(self, attention: AttentionSpec, heads: Sequence[range]) -> None:
         """A rank's rows, joined in order, are always its queries, then its keys, then its values."""
         model, dim = self._model, self._model.head_dim
         queries = _alone(heads, dim)
-        width = model.heads * dim
+        width, kv_width = model.heads * dim, model.kv_heads * dim
         self._split_inputs(attention.output, (model.hidden, width), queries)
         if len(attention.qkv) == 3:
             query, key, value = attention.qkv
             self._split_outputs(query, (width, model.hidden), queries)
             kv_rows = _alone([model.kv_heads_read_by(run) for run in heads], dim)
             for linear in (key, value):
-                self._split_outputs(linear, (model.kv_heads * dim, model.hidden), kv_rows)
+                self._split_outputs(linear, (kv_width, model.hidden), kv_rows)
             return
 
         def fused_rows(run: range) -> Ranges:
             if attention.fused_by_head:
                 return tuple(scaled(range(1), dim, (3 * head + part) * dim) for part in range(3) for head in run)
-            return tuple(scaled(run, dim, part * width) for part in range(3))
+            kv_heads = model.kv_heads_read_by(run)
+            return scaled(run, dim), scaled(kv_heads, dim, width), scaled(kv_heads, dim, width + kv_width)
 
-        self._split_outputs(attention.qkv[0], (3 * width, model.hidden), tuple(map(fused_rows, heads)))
+        self._split_outputs(attention.qkv[0], (width + 2 * kv_width, model.hidden), tuple(map(fused_rows, heads)))
 
     def _split_outputs(self, linear: LinearSpec, shape: tuple[int, int], ranges: tuple[Ranges, ...]) -> None:
         self._split_weight(linear, shape, 0, ranges)

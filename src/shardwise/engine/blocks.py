@@ -10,7 +10,8 @@ from shardwise.backends.interface import BLOCK_TOKENS
 # A full block is known by its tokens and the serial number of the prefix before it. Serial numbers
 # are never reused, so unlike a hash, a key cannot match the wrong text.
 _Key = tuple[int, tuple[int, ...]]
-EMPTY_PREFIX = 0
+# Serial numbers of the empty prefix. Under LongRoPE, short and long sequences cannot share blocks.
+EMPTY_PREFIX, EMPTY_LONG_PREFIX = 0, -1
 
 
 class Prefix(NamedTuple):
@@ -35,11 +36,11 @@ class BlockPool:
     def free(self) -> int:
         return len(self._blank) + len(self._idle)
 
-    def find_prefix(self, tokens: Sequence[int], limit: int) -> list[Prefix]:
+    def find_prefix(self, tokens: Sequence[int], limit: int, root: int) -> list[Prefix]:
         """The known blocks that the first `limit` tokens start with."""
         found: list[Prefix] = []
         for index in range(limit // BLOCK_TOKENS):
-            prefix = self._prefixes.get(_key(found[-1].serial if found else EMPTY_PREFIX, tokens, index))
+            prefix = self._prefixes.get(_key(found[-1].serial if found else root, tokens, index))
             if prefix is None:
                 break
             found.append(prefix)

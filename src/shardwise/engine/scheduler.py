@@ -1,10 +1,11 @@
 """Continuous batching: which tokens of which requests the next step runs. Only rank 0 does this."""
 
+import math
 from collections import OrderedDict
 from collections.abc import Iterable
 
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk
-from shardwise.engine.blocks import EMPTY_PREFIX, BlockPool, blocks_for
+from shardwise.engine.blocks import EMPTY_LONG_PREFIX, EMPTY_PREFIX, BlockPool, blocks_for
 from shardwise.engine.messages import FinishReason, Request, Step, Update
 
 
@@ -32,8 +33,8 @@ class _Sequence:
 class Scheduler:
     """First come, first served. The caller admits no request that the whole cache could not hold."""
 
-    def __init__(self, capacity: Capacity) -> None:
-        self._capacity = capacity
+    def __init__(self, capacity: Capacity, short_length: int | None = None) -> None:
+        self._capacity, self._short_length = capacity, short_length or math.inf
         self.pool = BlockPool(capacity.cache_blocks)
         self._waiting: OrderedDict[int, _Sequence] = OrderedDict()
         self._running: dict[int, _Sequence] = {}  # oldest first
@@ -79,6 +80,8 @@ class Scheduler:
             ended = update.finish_reason or update.error
             if ended:
                 self.remove(result.id)
+            elif result.token_ids and len(sequence.tokens) == self._short_length + 1:
+                self._preempt(sequence)  # its cache was rotated as a short sequence's
             is_bulky = update.arrays or update.logprobs or update.prompt_logprobs  # these pile up in the caller
             if ended or is_bulky or (sequence.request.incremental and update.token_ids):
                 updates.append(update)
@@ -89,13 +92,14 @@ class Scheduler:
         sequence = next(iter(self._waiting.values()), None)
         if sequence is None:
             return None
-        reused = self.pool.find_prefix(sequence.tokens, sequence.next_output)
+        root = EMPTY_LONG_PREFIX if len(sequence.tokens) > self._short_length else EMPTY_PREFIX
+        reused = self.pool.find_prefix(sequence.tokens, sequence.next_output, root)
         needed = blocks_for(len(sequence.tokens)) - len(reused)
         blocks = self.pool.take(needed, [prefix.block for prefix in reused])
         if blocks is None:
             return None
         sequence.blocks, sequence.cached = blocks, len(reused) * BLOCK_TOKENS
-        sequence.prefix = reused[-1].serial if reused else EMPTY_PREFIX
+        sequence.prefix = reused[-1].serial if reused else root
         if not sequence.opened:
             sequence.opened, sequence.tokens = True, list(sequence.tokens)
             step.opened.append(sequence.request)
@@ -124,7 +128,8 @@ class Scheduler:
     def _cut_chunk(self, sequence: _Sequence, tokens: int, outputs: int) -> Chunk:
         start = sequence.cached
         end = min(len(sequence.tokens), start + tokens, sequence.next_output + outputs)
-        chunk = Chunk(sequence.tokens[start:end], start, sequence.blocks, max(0, end - sequence.next_output))
+        wanted = max(0, end - sequence.next_output)
+        chunk = Chunk(sequence.tokens[start:end], start, sequence.blocks, wanted, len(sequence.tokens))
         sequence.cached, sequence.next_output = end, max(end, sequence.next_output)
         # Later chunks of this same step may already share these: a layer stores before it attends.
         for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):

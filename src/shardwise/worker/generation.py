@@ -34,12 +34,12 @@ def serve(member: Member) -> NoReturn:
     backend = open_backend(job.dtype, job.capacity)
     tensors = random_tensors(job.plan, job.dtype) if job.tensors is None else job.tensors
     loader = Loader(job.description, job.plan, member.rank, tensors, job.dtype, backend, count_read)
-    run = backend.prepare(loader.load().forward, job.description.rotary)
+    run = backend.prepare(loader.load().forward)
     executor = Executor(run, group, rows_held(job.plan, job.description.embedding, member.rank))
     group.all_gather(b"")  # shows the caller which rank is behind, should one be stuck while loading
     member.send(Ready(loader.weight_bytes))
     if member.rank == 0:
-        executor.lead(Scheduler(job.capacity), member.inbox, member.send)
+        executor.lead(Scheduler(job.capacity, job.description.short_length), member.inbox, member.send)
     executor.follow()
 
 

@@ -8,7 +8,7 @@ import numpy as np
 from shardwise import native
 from shardwise.backends.cpu.packing import Arena, pack, padded
 from shardwise.backends.cpu.recorder import Recorder
-from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk, Matrix, Operations, Rotary, Rows, StepRunner
+from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk, Matrix, Operations, Rows, StepRunner
 from shardwise.checkpoint.dtypes import STORAGE, Array
 from shardwise.collectives.group import Group
 from shardwise.ranks import system
@@ -39,15 +39,11 @@ class CpuBackend:
         memory = system.private_memory(items * STORAGE[self._dtype].itemsize, huge_pages=False)
         return np.frombuffer(memory, np.uint8)
 
-    def prepare(self, forward: Callable[[Operations], Rows], rotary: Rotary) -> StepRunner:
+    def prepare(self, forward: Callable[[Operations], Rows]) -> StepRunner:
         self._arena.release_rest()
         capacity = self._capacity
         self._program = self._native.Program(
-            *self._team,
-            capacity.step_tokens,
-            capacity.step_outputs,
-            capacity.cache_blocks,
-            self._native.Rotary(rotary.frequencies, rotary.scale, rotary.interleaved),
+            *self._team, capacity.step_tokens, capacity.step_outputs, capacity.cache_blocks
         )
         recorder = Recorder(self._dtype)
         result = forward(recorder)

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardwise import native
 from shardwise.backends.cpu.packing import padded
-from shardwise.backends.interface import Attention, Capacity, Matrix, Mlp, Norm, Projection
+from shardwise.backends.interface import Attention, Capacity, Matrix, Mlp, Norm, Projection, Rotary
 from shardwise.checkpoint.dtypes import Array
 from shardwise.ranks import system
 
@@ -26,19 +26,20 @@ class Recorder:
         self._native = native.module()
         self._dtype = self._native.DType[dtype]
         self._calls: list[tuple[str, tuple[Any, ...]]] = []
+        self._angles: dict[Rotary, Value] = {}
         self.captures: list[Value] = []
 
-    def embed(self, table: Matrix, first: int, by_position: bool = False) -> Value:
-        return self._record("embed", table, first, by_position, out=Value(table.inputs))
+    def embed(self, table: Matrix, first: int, by_position: bool = False, scale: float = 1.0) -> Value:
+        return self._record("embed", table, first, by_position, scale, out=Value(table.inputs))
 
     def linear(self, x: Value, projection: Projection) -> Value:
         out = Value(projection.matrix.outputs, x.outputs_only)
         return self._record("linear", x, self._projection(projection), out=out)
 
-    def experts(self, x: Value, router_logits: Value, experts: Sequence[Mlp], chosen: int) -> Value:
+    def experts(self, x: Value, router_logits: Value, experts: Sequence[Mlp], chosen: int, renormalize: bool) -> Value:
         packed = [self._native.Expert(self._projection(e.up), self._projection(e.down)) for e in experts]
         inner, partial, out = (Value(n, x.outputs_only) for n in (experts[0].up.matrix.outputs, x.width, x.width))
-        return self._record("experts", x, router_logits, packed, chosen, inner, partial, out=out)
+        return self._record("experts", x, router_logits, packed, chosen, renormalize, inner, partial, out=out)
 
     def attend(self, qkv: Value, attention: Attention) -> Value:
         packed = self._native.Attention(
@@ -48,11 +49,14 @@ class Recorder:
             attention.group_starts,
             attention.slopes,
             attention.scale,
+            attention.soft_cap or 0,
             attention.window or 0,
+            attention.rotary.interleaved,
             self._norm(attention.query_norm),
             self._norm(attention.key_norm),
         )
-        return self._record("attend", qkv, packed, out=Value(attention.group_starts[-1] * attention.head_dim))
+        out = Value(attention.group_starts[-1] * attention.head_dim)
+        return self._record("attend", qkv, self._angles_of(attention.rotary), packed, out=out)
 
     def norm(self, x: Value, norm: Norm) -> Value:
         return self._record("norm", x, self._norm(norm), out=Value(x.width, x.outputs_only))
@@ -104,6 +108,13 @@ class Recorder:
     def _record(self, name: str, *arguments: Any, out: Value) -> Value:
         self._calls.append((name, (*arguments, out)))
         return out
+
+    def _angles_of(self, rotary: Rotary) -> Value:
+        """Computed once in a step, for all the layers that share them."""
+        if rotary not in self._angles:
+            packed = self._native.Rotary(rotary.frequencies, rotary.scale, rotary.long_frequencies, rotary.short_length)
+            self._angles[rotary] = self._record("angles", packed, out=Value(2 * len(rotary.frequencies)))
+        return self._angles[rotary]
 
     def _projection(self, projection: Projection) -> Any:
         activation = projection.activation and self._native.Activation(

@@ -30,4 +30,5 @@ FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "sqrtsoftplus": lambda x: functional.softplus(x).sqrt(),
     "tanh": torch.tanh,
     "xielu": _xielu,
+    "soft_cap": lambda x, cap: cap * torch.tanh(x / cap),
 }

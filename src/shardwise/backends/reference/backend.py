@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 import torch
 
-from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk, Operations, Rotary, Rows, StepRunner
+from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk, Operations, Rows, StepRunner
 from shardwise.backends.reference.operations import TorchMatrix, TorchOperations
 from shardwise.checkpoint.dtypes import Array
 from shardwise.collectives.group import Group
@@ -30,9 +30,9 @@ class ReferenceBackend:
         slots = self._capacity.cache_blocks * BLOCK_TOKENS
         return torch.empty(slots, 2, kv_heads, head_dim, dtype=self._dtype, device=self._device)
 
-    def prepare(self, forward: Callable[[Operations], Rows], rotary: Rotary) -> StepRunner:
+    def prepare(self, forward: Callable[[Operations], Rows]) -> StepRunner:
         def run(chunks: Sequence[Chunk], capturing: bool) -> tuple[Array, list[Array]]:
-            operations = TorchOperations(chunks, capturing, rotary, self._group, self._device)
+            operations = TorchOperations(chunks, capturing, self._group, self._device)
             with torch.inference_mode():
                 return forward(operations).cpu().numpy(), operations.captured
 

@@ -26,10 +26,8 @@ class TorchMatrix(NamedTuple):
 
 
 class TorchOperations:
-    def __init__(
-        self, chunks: Sequence[Chunk], capturing: bool, rotary: Rotary, group: Group, device: torch.device
-    ) -> None:
-        self._capturing, self._rotary, self._group = capturing, rotary, group
+    def __init__(self, chunks: Sequence[Chunk], capturing: bool, group: Group, device: torch.device) -> None:
+        self._capturing, self._group = capturing, group
         self.captured: list[Array] = []
         self._ids = torch.tensor([token for chunk in chunks for token in chunk.tokens], device=device)
         self._lengths = [len(chunk.tokens) for chunk in chunks]
@@ -43,14 +41,13 @@ class TorchOperations:
             slots.append(self._contexts[-1][chunk.start :])
             wanted.append(positions[-1] >= len(context) - chunk.outputs)
         self._positions, self._slots, self._wanted = torch.cat(positions), torch.cat(slots), torch.cat(wanted)
-        angles = self._positions[:, None, None].float() * torch.tensor(rotary.frequencies, device=device)
-        self._cos, self._sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
+        self._sequence_lengths = torch.tensor([chunk.length for chunk in chunks for _ in chunk.tokens], device=device)
 
-    def embed(self, table: TorchMatrix, first: int, by_position: bool = False) -> Tensor:
+    def embed(self, table: TorchMatrix, first: int, by_position: bool = False, scale: float = 1.0) -> Tensor:
         rows = (self._positions if by_position else self._ids) - first
         held = (rows >= 0) & (rows < len(table.weight))
         out = torch.zeros(len(rows), table.weight.shape[1], device=rows.device)
-        out[held] = table.weight[rows[held]].float()
+        out[held] = table.weight[rows[held]].float() * scale
         return out
 
     def linear(self, x: Tensor, projection: Projection) -> Tensor:
@@ -62,9 +59,11 @@ class TorchOperations:
             return function(out, *parameters)
         return function(projection.gate(x), *parameters) * out
 
-    def experts(self, x: Tensor, router_logits: Tensor, experts: Sequence[Mlp], chosen: int) -> Tensor:
+    def experts(
+        self, x: Tensor, router_logits: Tensor, experts: Sequence[Mlp], chosen: int, renormalize: bool
+    ) -> Tensor:
         best, choices = router_logits.topk(chosen)
-        weights = best.softmax(-1)
+        weights = best.softmax(-1) if renormalize else router_logits.softmax(-1).gather(-1, choices)
         out = torch.zeros_like(x)
         for index, expert in enumerate(experts):
             rows, places = torch.where(choices == index)
@@ -77,7 +76,8 @@ class TorchOperations:
             return qkv
         heads = qkv.view(len(qkv), -1, attention.head_dim)
         queries, keys, values = heads.split([sum(groups), len(groups), len(groups)], dim=1)
-        queries, keys = self._rotate(queries, attention.query_norm), self._rotate(keys, attention.key_norm)
+        queries = self._rotate(queries, attention.query_norm, attention.rotary)
+        keys = self._rotate(keys, attention.key_norm, attention.rotary)
         attention.cache[self._slots] = torch.stack([keys, values], dim=1).to(attention.cache.dtype)
         slopes, out = qkv.new_tensor(attention.slopes), torch.empty_like(queries)
         by_chunk = zip(self._contexts, queries.split(self._lengths), out.split(self._lengths), strict=True)
@@ -88,19 +88,27 @@ class TorchOperations:
                 step = max(1, _MAX_SCORES // ((last - first) * len(slots)))
                 for rows in (slice(start, start + step) for start in range(0, len(query), step)):
                     distance = (context[-len(query) :][rows, None] - context)[:, None]  # [rows, 1, context]
-                    scores = query[rows, first:last] @ key.T * attention.scale - slopes[first:last, None] * distance
+                    scores = query[rows, first:last] @ key.T * attention.scale
+                    if attention.soft_cap:
+                        scores = FUNCTIONS["soft_cap"](scores, attention.soft_cap)
+                    scores -= slopes[first:last, None] * distance
                     scores.masked_fill_((distance < 0) | (distance >= (attention.window or len(slots))), -torch.inf)
                     mixed[rows, first:last] = scores.softmax(-1) @ value
         return out.flatten(1)
 
-    def _rotate(self, heads: Tensor, norm: Norm | None) -> Tensor:
+    def _rotate(self, heads: Tensor, norm: Norm | None, rotary: Rotary) -> Tensor:
         heads = heads.clone() if norm is None else self.norm(heads, norm)
-        pairs = len(self._rotary.frequencies)
-        if self._rotary.interleaved:
+        pairs, frequencies = len(rotary.frequencies), heads.new_tensor(rotary.frequencies)
+        if rotary.long_frequencies:
+            is_long = self._sequence_lengths[:, None, None] > rotary.short_length
+            frequencies = torch.where(is_long, heads.new_tensor(rotary.long_frequencies), frequencies)
+        angles = self._positions[:, None, None].float() * frequencies
+        cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
+        if rotary.interleaved:
             first, second = heads[..., : 2 * pairs : 2], heads[..., 1 : 2 * pairs : 2]
         else:
             first, second = heads[..., :pairs], heads[..., pairs : 2 * pairs]
-        first[:], second[:] = first * self._cos - second * self._sin, second * self._cos + first * self._sin
+        first[:], second[:] = first * cos - second * sin, second * cos + first * sin
         return heads
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:

@@ -6,6 +6,7 @@ from shardwise.decoder.families.parts import Config, activation, layer_norm, lin
 
 def gpt_neox(config: Config) -> Description:
     epsilon, head_dim = config.layer_norm_eps, config.hidden_size // config.num_attention_heads
+    positions = rotary(config, int(head_dim * config.rope_parameters.get("partial_rotary_factor", 1.0)))
 
     def layer(index: int) -> LayerSpec:
         name = f"gpt_neox.layers.{index}"
@@ -14,7 +15,7 @@ def gpt_neox(config: Config) -> Description:
         return LayerSpec(
             name=name,
             attention_norm=layer_norm(f"{name}.input_layernorm", epsilon),
-            attention=AttentionSpec((qkv,), output, fused_by_head=True),
+            attention=AttentionSpec((qkv,), output, fused_by_head=True, rotary=positions),
             mlp_norm=layer_norm(f"{name}.post_attention_layernorm", epsilon),
             mlps=(MlpSpec(up, down),),
             activation=activation(f"{name}.mlp.act", config.hidden_act),
@@ -35,7 +36,6 @@ def gpt_neox(config: Config) -> Description:
         head=linear("embed_out"),
         tied=config.tie_word_embeddings,
         residual="parallel" if config.use_parallel_residual else "pre_norm",
-        rotary=rotary(config, int(head_dim * config.rope_parameters.get("partial_rotary_factor", 1.0))),
         prefix="gpt_neox.",
         renames=(("lm_head.", "embed_out."),),
     )

@@ -7,6 +7,7 @@ from shardwise.decoder.families.parts import Config, activation, layer_norm, lin
 
 def gptj(config: Config) -> Description:
     epsilon = config.layer_norm_epsilon
+    rotary = Rotary(plain_frequencies(10000, config.rotary_dim or config.n_embd), interleaved=True)
 
     def layer(index: int) -> LayerSpec:
         name = f"transformer.h.{index}"
@@ -15,7 +16,7 @@ def gptj(config: Config) -> Description:
         return LayerSpec(
             name=name,
             attention_norm=norm,
-            attention=AttentionSpec(qkv, linear(f"{name}.attn.out_proj")),
+            attention=AttentionSpec(qkv, linear(f"{name}.attn.out_proj"), rotary=rotary),
             mlp_norm=norm,
             mlps=(MlpSpec(linear(f"{name}.mlp.fc_in", bias=True), linear(f"{name}.mlp.fc_out", bias=True)),),
             activation=activation(f"{name}.mlp.act", config.activation_function),
@@ -36,6 +37,5 @@ def gptj(config: Config) -> Description:
         head=linear("lm_head", bias=True),
         tied=config.tie_word_embeddings,
         residual="parallel",
-        rotary=Rotary(plain_frequencies(10000, config.rotary_dim or config.n_embd), interleaved=True),
         prefix="transformer.",
     )

@@ -1,5 +1,6 @@
 """Pieces that several families are made of."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -51,17 +52,23 @@ def plain_frequencies(base: float, dim: int) -> tuple[float, ...]:
     return tuple((1.0 / base ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)).tolist())
 
 
-def rotary(config: Config, dim: int) -> Rotary:
+def rotary(config: Config, dim: int, layer_type: str | None = None, kinds: tuple[str, ...] = _ROPE_TYPES) -> Rotary:
     """Rotary positions over the first `dim` dimensions of a head."""
-    kind = config.rope_parameters["rope_type"]
-    if kind not in _ROPE_TYPES:
-        raise ShardwiseError(f"The rope_type {kind!r} is not supported. These are: {', '.join(_ROPE_TYPES)}.")
+    rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
+    kind = rope["rope_type"]
+    if kind not in kinds:
+        raise ShardwiseError(f"The rope_type {kind!r} is not supported. These are: {', '.join(kinds)}.")
     if kind == "default":
-        return Rotary(plain_frequencies(config.rope_parameters["rope_theta"], dim))
-    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
+        return Rotary(plain_frequencies(rope["rope_theta"], dim))
+    frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
     if len(frequencies) != (dim + 1) // 2:
         raise ShardwiseError(f"A {config.model_type} model cannot have a partial_rotary_factor.")
-    return Rotary(tuple(frequencies.tolist()), float(scale))
+    scaled = Rotary(tuple(frequencies.tolist()), float(scale))
+    if kind != "longrope":
+        return scaled
+    short_length = rope["original_max_position_embeddings"]
+    long_frequencies, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=short_length + 1)
+    return replace(scaled, long_frequencies=tuple(long_frequencies.tolist()), short_length=short_length)
 
 
 def rotary_context_limit(config: Config) -> int:
@@ -69,3 +76,17 @@ def rotary_context_limit(config: Config) -> int:
     rope, stated = config.rope_parameters, config.max_position_embeddings
     trained = rope.get("original_max_position_embeddings") or stated
     return int(max(stated, trained * (rope.get("factor") or 1)))
+
+
+def windows_by_layer_type(config: Config) -> list[int | None]:
+    windows = {"full_attention": None}
+    if config.sliding_window is not None:
+        windows["sliding_attention"] = config.sliding_window
+    for kind in config.layer_types:
+        if kind not in windows:
+            raise ShardwiseError(f"layer_types has {kind!r}, but this config allows only {', '.join(windows)}.")
+    return [windows[kind] for kind in config.layer_types]
+
+
+def head_dim_of(config: Config) -> int:
+    return int(getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads)

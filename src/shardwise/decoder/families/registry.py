@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from shardwise.decoder.description import Description
-from shardwise.decoder.families import bloom, gpt2, gpt_neox, gptj, llama, opt
+from shardwise.decoder.families import bloom, experts, gemma, gpt2, gpt_neox, gptj, llama, opt, phi3
 from shardwise.decoder.families.parts import Config
 from shardwise.errors import ShardwiseError, check_integer, explained
 
@@ -11,9 +11,13 @@ FAMILIES: dict[str, Callable[[Config], Description]] = {
     "llama": llama.llama,
     "mistral": llama.mistral,
     "ministral": llama.ministral,
-    "mixtral": llama.mixtral,
+    "mixtral": experts.mixtral,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
+    "qwen3_moe": experts.qwen3_moe,
+    "gemma2": gemma.gemma2,
+    "gemma3_text": gemma.gemma3,
+    "phi3": phi3.phi3,
     "gpt2": gpt2.gpt2,
     "gptj": gptj.gptj,
     "gpt_neox": gpt_neox.gpt_neox,
@@ -39,7 +43,7 @@ def _refuse_other_kinds_of_model(config: Config) -> None:
     if quantization := settings.get("quantization_config"):
         method = quantization.get("quant_method", "an unnamed method")
         raise ShardwiseError(f"The checkpoint is quantized ({method}), which is not supported. Use the original.")
-    for switch in ("add_cross_attention", "per_layer_config"):
+    for switch in ("add_cross_attention", "per_layer_config", "use_bidirectional_attention"):
         if settings.get(switch):
             raise ShardwiseError(f"The config sets {switch}, which is not supported.")
     if not settings.get("is_causal", True):
@@ -57,5 +61,5 @@ def _check_sizes(description: Description) -> None:
         raise ShardwiseError(
             f"The config's {description.heads} heads are not a multiple of its {description.kv_heads} KV heads."
         )
-    if (rotated := 2 * len(description.rotary.frequencies)) > description.head_dim:
+    if (rotated := 2 * len(description.layers[0].attention.rotary.frequencies)) > description.head_dim:
         raise ShardwiseError(f"The config's rotary dimension {rotated} exceeds its head size {description.head_dim}.")
