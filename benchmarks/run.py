@@ -13,10 +13,10 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
-from statistics import median
 
 import models
 from engines import PREFILLED, THREADS
+from pairs import interleave, measurer, report
 from safetensors import safe_open
 from transformers.utils.logging import disable_progress_bar
 
@@ -36,22 +36,6 @@ FIRST_TOKEN = {
 }
 
 
-def interleave(measures):
-    """Each measure once in every round, in an order that alternates."""
-    samples = {name: [] for name in measures}
-    for index in range(ARGUMENTS.pairs):
-        for name in list(measures)[:: -1 if index % 2 else 1]:
-            time.sleep(0.1)  # lets the last one's threads stop spinning
-            samples[name].append(measures[name]())
-    return samples
-
-
-def report(what, ours, theirs, unit):
-    ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    print(f"{what}: {median(ours):.4g} / {median(theirs):.4g} {unit} = {median(ratios):.2f}x ({spread})", flush=True)
-
-
 def limit():
     program = ARGUMENTS.workspace / "limits"
     subprocess.run(["c++", "-O2", "-march=native", "-pthread", HERE / "limits.cpp", "-o", program], check=True)
@@ -61,17 +45,6 @@ def limit():
 def engine(kind, model, **options):
     python = ARGUMENTS.peers / "bin/python" if kind == "llama_cpp" else sys.executable
     return measurer([python, HERE / "engines.py", kind, model, json.dumps(options)])
-
-
-@contextlib.contextmanager
-def measurer(command):
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
-
-        def measure(job):
-            print(job, file=process.stdin, flush=True)
-            return float(process.stdout.readline())
-
-        yield measure
 
 
 def fastest(variants, job):
@@ -111,7 +84,7 @@ def speed(name):
             measures = {label: partial(stack.enter_context(start()), job) for label, start in starts.items()}
             for measure in measures.values():
                 measure()
-            samples = interleave(measures)
+            samples = interleave(measures, ARGUMENTS.pairs)
         ours, limits, rounded = samples.pop("tp=2"), samples.pop("limit"), samples.pop("avx512_bf16", None)
         for label, theirs in samples.items():
             report(f"{name} {job}, tp=2 over {label}", ours, theirs, "tokens/s")
@@ -149,7 +122,9 @@ def start(name):
         return elapsed
 
     model = str(models.folder(name, ARGUMENTS.workspace))
-    samples = interleave({label: partial(seconds, code.format(model=model)) for label, code in FIRST_TOKEN.items()})
+    samples = interleave(
+        {label: partial(seconds, code.format(model=model)) for label, code in FIRST_TOKEN.items()}, ARGUMENTS.pairs
+    )
     report(f"{name} start to first token, over transformers", *samples.values(), "s")
 
 
@@ -163,7 +138,7 @@ def queue(name):
             llm.generate(prompts, max_tokens=4, ignore_eos=True)
             return (time.perf_counter() - started) / (4 * requests) * 1e6
 
-        samples = interleave({count: partial(microseconds, count) for count in (1000, 100)})
+        samples = interleave({count: partial(microseconds, count) for count in (1000, 100)}, ARGUMENTS.pairs)
     report(f"{name} time per token, 1000 requests over 100", *samples.values(), "us")
 
 
@@ -171,7 +146,7 @@ def one_core(name):
     allowed, folder = os.sched_getaffinity(0), models.folder(name, ARGUMENTS.workspace)
     os.sched_setaffinity(0, {min(allowed)})
     with engine("shardwise", folder, tp=2) as two, engine("shardwise", folder, tp=1) as one:
-        samples = interleave({2: partial(two, "decode"), 1: partial(one, "decode")})
+        samples = interleave({2: partial(two, "decode"), 1: partial(one, "decode")}, ARGUMENTS.pairs)
     os.sched_setaffinity(0, allowed)
     report(f"{name} decode on one core, tp=2 over tp=1", *samples.values(), "tokens/s")
 

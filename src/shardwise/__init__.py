@@ -6,17 +6,46 @@ from typing import TYPE_CHECKING, Any
 from shardwise.errors import RankFailed, ShardwiseError
 
 if TYPE_CHECKING:
+    from shardwise import debug, nn
+    from shardwise.collectives.mesh import Mesh
     from shardwise.engine.completion import Completion
     from shardwise.engine.params import SamplingParams
+    from shardwise.launcher import launch
     from shardwise.llm import LLM
+    from shardwise.sharding.plan import Plan
+    from shardwise.splitting import load, parallelize, plan
 
-__all__ = ["LLM", "Completion", "RankFailed", "SamplingParams", "ShardwiseError"]
+__all__ = [
+    "LLM",
+    "Completion",
+    "Mesh",
+    "Plan",
+    "RankFailed",
+    "SamplingParams",
+    "ShardwiseError",
+    "debug",
+    "launch",
+    "load",
+    "nn",
+    "parallelize",
+    "plan",
+]
 
 # Imported on first use: ranks import this package too, and need none of these.
-_HOMES = {"LLM": "llm", "Completion": "engine.completion", "SamplingParams": "engine.params"}
+_HOMES = {
+    "LLM": "llm",
+    "Completion": "engine.completion",
+    "SamplingParams": "engine.params",
+    "Mesh": "collectives.mesh",
+    "Plan": "sharding.plan",
+    "launch": "launcher",
+    **dict.fromkeys(["load", "parallelize", "plan"], "splitting"),
+}
 
 
 def __getattr__(name: str) -> Any:
+    if name in ("debug", "nn"):
+        return import_module(f"shardwise.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
     return getattr(import_module(f"shardwise.{_HOMES[name]}"), name)

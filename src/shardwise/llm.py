@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from shardwise.checkpoint.dtypes import Array
@@ -13,6 +13,7 @@ from shardwise.engine.messages import Request, Sampling
 from shardwise.engine.params import SamplingParams, params_for_each
 from shardwise.engine.prompts import is_chat, list_prompts
 from shardwise.errors import InvalidArgument, check_keywords
+from shardwise.ranks.pool import Rank
 from shardwise.startup.launch import launch
 from shardwise.startup.options import Options
 
@@ -21,13 +22,6 @@ if TYPE_CHECKING:
 
 Prompt = str | Sequence[int]
 Chat = Sequence[Mapping[str, Any]]
-
-
-@dataclass(frozen=True)
-class Rank:
-    pid: int
-    device: str
-    weight_bytes: int
 
 
 class LLM:
@@ -77,7 +71,7 @@ class LLM:
         given = {name: value for name, value in locals().items() if name in Options.__annotations__}
         check_keywords(unknown, given)
         launched = launch(model, Options(**given))
-        self._client, self._layout = launched.client, launched.layout
+        self._client, self._running = launched.client, launched.running
         self._prompts, self._defaults = launched.prompts, launched.defaults
         self._close = weakref.finalize(self, self._client.pool.close)
 
@@ -93,7 +87,7 @@ class LLM:
 
     @property
     def ranks(self) -> list[Rank]:
-        places = zip(self._client.pool.pids, self._layout.devices, strict=True)
+        places = zip(self._client.pool.pids, self._running.devices, strict=True)
         return [Rank(*place, self._client.ready[rank].weight_bytes) for rank, place in enumerate(places)]
 
     def generate(

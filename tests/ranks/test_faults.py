@@ -17,7 +17,7 @@ from support.processes import all_end, run_in_ranks
 
 RAISE_IN_RANK_1 = """
 import sys
-if sys.orig_argv[3:5] == ["shardwise.worker", "1"]:
+if sys.orig_argv[3:6] == ["shardwise.worker", "generation", "1"]:
     from shardwise.{module} import {kind}
     {kind}.{method} = lambda *_: 1 / 0
 """

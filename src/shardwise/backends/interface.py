@@ -21,6 +21,7 @@ class Chunk(NamedTuple):
     blocks: list[int]  # the sequence's cache blocks
     outputs: int  # how many of the last tokens get logits
     length: int = 0  # of the whole sequence, which LongRoPE depends on
+    request: int = 0
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Capacity:
     step_tokens: int
     step_outputs: int
     cache_blocks: int
+    paged: bool = True  # otherwise blocks only count memory: prompts are neither cut nor shared
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,8 @@ STORAGE: dict[str, np.dtype[Any]] = {
     "float16": np.dtype(np.float16),
     "bfloat16": np.dtype(np.uint16),
 }
+# With the types that a module's buffers may have.
+READABLE = STORAGE | {name: np.dtype(name) for name in ("int64", "int32", "int16", "int8", "uint8", "bool")}
 MODEL_DTYPES = ("float32", "bfloat16", "float16")
 
 

@@ -4,11 +4,12 @@ import json
 import math
 from pathlib import Path
 
-from shardwise.checkpoint.dtypes import STORAGE
+from shardwise.checkpoint.dtypes import READABLE
 from shardwise.checkpoint.tensors import StoredTensor, dense_strides
 from shardwise.errors import ShardwiseError
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+_DTYPES |= {"I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8", "BOOL": "bool"}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
@@ -27,7 +28,7 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     for name, entry in header.items():
         dtype, shape = _DTYPES.get(entry["dtype"], entry["dtype"]), tuple(entry["shape"])
         start, stop = entry["data_offsets"]
-        if dtype in STORAGE and (start < 0 or stop - start != math.prod(shape) * STORAGE[dtype].itemsize):
+        if dtype in READABLE and (start < 0 or stop - start != math.prod(shape) * READABLE[dtype].itemsize):
             raise ValueError(f"the bytes of {name} don't fit its shape {list(shape)}")
         tensors[name] = StoredTensor(path, data_start + start, dtype, shape, dense_strides(shape))
     return tensors

@@ -90,7 +90,7 @@ class ModelSource:
             return {**json.loads(path.read_bytes())}
 
     def read_config(self, overrides: dict[str, Any]) -> "PreTrainedConfig":
-        from transformers import CONFIG_MAPPING
+        from transformers import CONFIG_MAPPING, PreTrainedConfig
         from transformers.configuration_utils import get_configuration_file
 
         settings = self.read_json("config.json")
@@ -98,21 +98,27 @@ class ModelSource:
             raise ShardwiseError(f"{self.name} has no config.json.{self.doubt('config.json')}")
         if "configuration_files" in settings:  # one for each range of transformers versions
             settings = self.read_json(get_configuration_file(settings["configuration_files"])) or settings
+        settings = dict(PreTrainedConfig._decode_special_floats(settings))  # JSON has no infinity
         model_type = overrides.get("model_type", settings.get("model_type"))
         if model_type == "mistral" and "layer_types" in settings | overrides:  # as AutoConfig does
             model_type = settings["model_type"] = "ministral"
-        if not isinstance(model_type, str) or model_type not in CONFIG_MAPPING:
-            raise ShardwiseError(f"The config.json of {self.name} has the unknown model_type {model_type!r}.")
-        if self.trust_remote_code and "AutoModelForCausalLM" in settings.get("auto_map", {}):
-            raise ShardwiseError(
-                f"{self.name} brings its own model code, which shardwise cannot split. Leave "
-                f"trust_remote_code off to run it as the standard {model_type}."
-            )
+        own_config = self.trust_remote_code and settings.get("auto_map", {}).get("AutoConfig")
+        if not own_config and (not isinstance(model_type, str) or model_type not in CONFIG_MAPPING):
+            advice = " It brings its own code, which trust_remote_code=True runs." * ("auto_map" in settings)
+            raise ShardwiseError(f"The config.json of {self.name} has the unknown model_type {model_type!r}.{advice}")
         with explained(f"The config.json of {self.name} is not valid"):
-            config_class = CONFIG_MAPPING[model_type]
+            config_class = self.own_class(own_config) if own_config else CONFIG_MAPPING[str(model_type)]
             # Overrides go in before the config derives values, such as head_dim, from them.
             config: PreTrainedConfig = config_class.from_dict(overridden(settings, overrides, config_class))
         return config
+
+    def runs_own_code(self, config: Any) -> bool:
+        return self.trust_remote_code and any(name.startswith("AutoModel") for name in getattr(config, "auto_map", ()))
+
+    def own_class(self, reference: str) -> Any:
+        from transformers.dynamic_module_utils import get_class_from_dynamic_module
+
+        return get_class_from_dynamic_module(reference, self.name, **self.hub_options)
 
     def read_tokenizer(self, config: "PreTrainedConfig | None" = None) -> "PreTrainedTokenizerBase | None":
         from transformers import AutoTokenizer

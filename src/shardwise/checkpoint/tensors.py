@@ -11,7 +11,7 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from shardwise.checkpoint.dtypes import STORAGE, Array, convert
+from shardwise.checkpoint.dtypes import READABLE, STORAGE, Array, convert
 from shardwise.errors import ShardwiseError
 from shardwise.sharding.ranges import Ranges, total_length
 
@@ -68,7 +68,7 @@ class StoredTensor:
                 *((self.shape[axis], self.strides[axis], selection[axis]) for axis in order), strict=True
             )
             return replace(self, shape=shape, strides=strides).read(chosen).transpose(np.argsort(order))
-        values = np.empty([total_length(ranges) for ranges in selection], STORAGE[self.dtype])
+        values = np.empty([total_length(ranges) for ranges in selection], READABLE[self.dtype])
         unfilled, size = values.reshape(-1).view(np.uint8).data, values.itemsize
         with self.path.open("rb", buffering=0) as file:
             for first, count in self._runs(selection):
@@ -118,7 +118,7 @@ class RandomTensor:
 
 
 def same_values(first: StoredTensor, second: StoredTensor) -> bool:
-    comparable = first.shape == second.shape != () and {first.dtype, second.dtype} <= STORAGE.keys()
+    comparable = first.shape == second.shape != () and {first.dtype, second.dtype} <= READABLE.keys()
     if first == second or not comparable:
         return first == second
     pieces = zip(*(read_in_pieces(each, whole(each.shape)) for each in (first, second)), strict=True)

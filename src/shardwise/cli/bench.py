@@ -26,7 +26,7 @@ def bench(
     started = time.perf_counter()
     with LLM(model, **options) as llm:
         weights = format_bytes(sum(rank.weight_bytes for rank in llm.ranks))
-        layout = llm._layout
+        layout = llm._running
         print(f"Model    {weights} in {layout.dtype}, tp={len(llm.ranks)}, {layout.backend} back end")
         print(f"Load     {time.perf_counter() - started:.1f} s")
         if max_tokens >= llm.max_context:
@@ -34,7 +34,7 @@ def bench(
 
         def seconds(sequences: int, length: int, new: int) -> float:
             # Fresh prompts, so that no prefix is reused.
-            prompts = [random.choices(range(layout.description.vocabulary), k=length) for _ in range(sequences)]
+            prompts = [random.choices(range(layout.vocabulary), k=length) for _ in range(sequences)]
             start = time.perf_counter()
             llm.generate(prompts, max_tokens=new, temperature=0, ignore_eos=True, stop=[])
             return time.perf_counter() - start

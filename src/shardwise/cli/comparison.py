@@ -1,16 +1,32 @@
 """Comparing hidden states and logits with those of transformers."""
 
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from transformers import AutoModelForCausalLM
 
-from shardwise.checkpoint.dtypes import Array
-from shardwise.errors import explained
+from shardwise import debug
+from shardwise.cli.flags import Keywords
+from shardwise.errors import InvalidArgument, explained
+from shardwise.llm import LLM
+from shardwise.modules.capturing import capturing
+from shardwise.modules.outputs import CACHE_FIELDS, tensors_in
+from shardwise.modules.tree import repeated_layers
+from shardwise.probe.calls import Call
+from shardwise.probe.subject import Subject
+from shardwise.splitting import load
 from shardwise.startup.blueprint import Blueprint
+from shardwise.startup.module_layout import quiet_transformers
 
 _TOLERANCE = 1e-4
+_TOKENS = 48
+_TEXT = (
+    "Lighthouses were once lit by open fires, and later by oil lamps set behind rings of glass. A keeper trimmed "
+    "the wick, wound the clockwork that turned the beam, and wrote down the weather every four hours."
+)
+States = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
@@ -26,45 +42,109 @@ class Stage:
         return self.difference <= self.allowed
 
 
-def compare(blueprint: Blueprint, dtype: str, ids: list[int], arrays: list[Array]) -> list[Stage]:
-    names = ["embeddings", *(layer.name for layer in blueprint.description.layers), "logits"]
-    ours, theirs = list(map(torch.from_numpy, arrays)), _run_transformers(blueprint, dtype, ids)
-    stages = [Stage(name, _difference(a, b), _TOLERANCE) for name, a, b in zip(names, ours, theirs, strict=True)]
+def of_decoder(blueprint: Blueprint, options: Keywords, prompt: str | None) -> tuple[str, list[Stage]]:
+    with LLM(blueprint.source.name, **options) as llm:
+        running = llm._running
+        if prompt is not None:
+            ids = llm._prompts.read(prompt, "The prompt", new_tokens=0)
+        elif llm.tokenizer:
+            ids = llm.tokenizer.encode(_TEXT)[: llm.max_context]
+        else:
+            ids = [(7 + 37 * index) % running.vocabulary for index in range(min(_TOKENS, llm.max_context))]
+        ours = debug.capture(llm, ids)
+    layers = running.states[1:]
+
+    def run(dtype: str) -> States:
+        model = _from_pretrained(blueprint, AutoModelForCausalLM, dtype)
+        states: States = {}
+        model.get_submodule(layers[0]).register_forward_pre_hook(
+            lambda _, args, kwargs: states.update(embeddings=next(tensors_in([args, kwargs]))), with_kwargs=True
+        )
+        with capturing(model, layers) as captured:
+            states["logits"] = model(torch.tensor([ids]), use_cache=False).logits
+        return states | captured
+
+    return running.dtype, _compare(blueprint, running.dtype, ours, run)
+
+
+def of_module(
+    blueprint: Blueprint, options: Keywords, prompt: str | None, model_class: str | None
+) -> tuple[str, list[Stage]]:
+    with load(blueprint.source.name, model_class=model_class, **options) as handle:
+        skeleton, dtype = handle._module, str(handle.dtype).removeprefix("torch.")
+        with quiet_transformers():
+            calls = [call for call in Subject(skeleton, None).calls_to_trace if not call.module]
+        if prompt is not None:
+            calls[0] = _with_prompt(blueprint, calls[0], prompt)
+        layers = list(repeated_layers(skeleton))
+        ours: States = {}
+        for call in calls:
+            torch.manual_seed(0)
+            ours |= handle._caller.call("", call.method, (), _cast(call.kwargs, dtype), layers)
+            torch.manual_seed(0)
+            ours |= _outputs(call, getattr(handle, call.method)(**_cast(call.kwargs, dtype)))
+
+    def run(dtype: str) -> States:
+        model = _from_pretrained(blueprint, type(skeleton), dtype)
+        states: States = {}
+        for call in calls:
+            torch.manual_seed(0)
+            with capturing(model, layers) as captured:
+                output = getattr(model, call.method)(**_cast(call.kwargs, dtype))
+            states |= captured | _outputs(call, output)
+        return states
+
+    return dtype, _compare(blueprint, dtype, ours, run)
+
+
+def _with_prompt(blueprint: Blueprint, call: Call, prompt: str) -> Call:
+    tokenizer = blueprint.source.read_tokenizer(blueprint.config)
+    if tokenizer is None or "input_ids" not in call.kwargs:
+        raise InvalidArgument("--prompt needs a model that takes text and has a tokenizer.")
+    ids = torch.tensor([tokenizer.encode(prompt)] * len(call.kwargs["input_ids"]))
+    return Call({name: each for name, each in call.kwargs.items() if name != "attention_mask"} | {"input_ids": ids})
+
+
+def _cast(inputs: Keywords, dtype: str) -> Keywords:
+    floats = (name for name, each in inputs.items() if torch.is_tensor(each) and each.is_floating_point())
+    return inputs | {name: inputs[name].to(getattr(torch, dtype)) for name in floats}
+
+
+def _outputs(call: Call, output: Any) -> States:
+    prefix = "" if call.method == "__call__" else f"{call.method}: "
+    fields = output if isinstance(output, Mapping) else {"output": output}
+    firsts = {prefix + name: next(tensors_in(each), None) for name, each in fields.items()}
+    return {name: each for name, each in firsts.items() if each is not None and name not in CACHE_FIELDS}
+
+
+def _compare(blueprint: Blueprint, dtype: str, ours: States, run: Callable[[str], States]) -> list[Stage]:
+    def theirs_in(dtype: str) -> States:
+        with explained(f"transformers cannot run {blueprint.source.name} in {dtype}"), torch.no_grad():
+            return run(dtype)
+
+    theirs = theirs_in(dtype)
+    stages = [Stage(name, _difference(ours[name], theirs[name]), _TOLERANCE) for name in ours]
     if all(stage.agrees for stage in stages):
         return stages
     # Rounding alone can cause more than that. Then we may be three times as far from a more exact run as they are.
-    exact = _run_transformers(blueprint, "float64" if dtype == "float32" else "float32", ids)
+    exact = theirs_in("float64" if dtype == "float32" else "float32")
     return [
-        Stage(name, _difference(a, truth), max(_TOLERANCE, 3 * _difference(b, truth)))
-        for name, a, b, truth in zip(names, ours, theirs, exact, strict=True)
+        Stage(name, _difference(ours[name], exact[name]), max(_TOLERANCE, 3 * _difference(theirs[name], exact[name])))
+        for name in ours
     ]
 
 
 def _difference(values: torch.Tensor, truth: torch.Tensor) -> float:
-    return float(((values - truth).abs().amax(-1) / truth.abs().amax(-1).clamp(min=1)).max())
+    truth = torch.atleast_1d(truth.double())
+    values = values.double().reshape(truth.shape)
+    apart = torch.where(values == truth, 0, values - truth)  # masked logits are infinite
+    return float((apart.abs().amax(-1) / truth.nan_to_num(0, 0, 0).abs().amax(-1).clamp(min=1)).max())
 
 
-def _run_transformers(blueprint: Blueprint, dtype: str, ids: list[int]) -> list[torch.Tensor]:
+def _from_pretrained(blueprint: Blueprint, model_class: Any, dtype: str) -> Any:
     source = blueprint.source
     # Unless there are overrides, transformers reads the config itself, so that our reading is checked too.
     config = blueprint.config if blueprint.options.config_overrides else None
-    with explained(f"transformers cannot load {source.name} in {dtype}"):
-        model = AutoModelForCausalLM.from_pretrained(
-            source.name,
-            config=config,
-            dtype=getattr(torch, dtype),
-            experts_implementation="eager",
-            **source.hub_options,
-        )
-    layers = [model.get_submodule(layer.name) for layer in blueprint.description.layers]
-    states = []
-
-    def keep(values: Any) -> None:
-        states.append((values[0] if isinstance(values, tuple) else values).reshape(len(ids), -1).double())
-
-    layers[0].register_forward_pre_hook(lambda _, args, kwargs: keep(args or kwargs["hidden_states"]), with_kwargs=True)
-    for layer in layers:
-        layer.register_forward_hook(lambda _module, _inputs, output: keep(output))
-    with explained(f"transformers cannot run {source.name} in {dtype}"), torch.inference_mode():
-        keep(model(torch.tensor([ids]), use_cache=False).logits)
-    return states
+    return model_class.from_pretrained(
+        source.name, config=config, dtype=getattr(torch, dtype), experts_implementation="eager", **source.hub_options
+    )

@@ -12,6 +12,9 @@ import typer
 from shardwise.errors import InvalidArgument, explained
 
 Model = Annotated[str, typer.Argument(help="A hub name or a folder.", show_default=False)]
+ModelClass = Annotated[
+    str | None, typer.Option(help="A transformers class, in place of the one that the config names.")
+]
 Keywords = dict[str, Any]
 
 
@@ -61,7 +64,7 @@ _GROUPS = {
         Flag("revision", str, "A branch, tag or commit on the hub."),
         Flag("token", str, "A hub token. HF_TOKEN keeps it out of the process list."),
         Flag("cache_dir", str, "Where downloads go."),
-        Flag("trust_remote_code", bool, "Allow a tokenizer's own code to run."),
+        Flag("trust_remote_code", bool, "Allow the model's own code to run."),
         Flag("random_weights", bool, "Use random weights, and fetch none."),
     ],
     "sampling": [

@@ -1,12 +1,14 @@
 """`shardwise plan`."""
 
 from collections.abc import Iterable
+from typing import Annotated
 
+import typer
 from rich import box
 from rich.console import Console
 from rich.table import Table
 
-from shardwise.cli.flags import Keywords, Model
+from shardwise.cli.flags import Keywords, Model, ModelClass
 from shardwise.decoder.planning import rows_held
 from shardwise.ranks.host import Host
 from shardwise.sharding.sizes import format_bytes
@@ -15,9 +17,35 @@ from shardwise.startup.layout import Layout, NotEnoughMemory
 from shardwise.startup.options import Options
 
 
-def plan(model: Model, *, options: Keywords) -> None:
+def plan(
+    model: Model,
+    model_class: ModelClass = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Write the plan that shardwise.load takes as plan=.")] = False,
+    *,
+    options: Keywords,
+) -> None:
     """Show what each rank would hold, and its memory. No weights are downloaded."""
     blueprint = Blueprint(model, Options(**options), Host())
+    if blueprint.is_for_fast_decoder and model_class is None and not as_json:
+        _show_decoder(model, blueprint)
+        return
+    from shardwise.startup.module_layout import Planner, check_room, skeleton_from_config, warn_if_little_is_split
+
+    devices = blueprint.device_choices[-1]
+    found = Planner(skeleton_from_config(blueprint, model_class).module, blueprint.options).plan(len(devices))
+    warn_if_little_is_split(found)
+    if as_json:
+        print(found.to_json(), end="")
+        return
+    try:
+        check_room(found.bytes_per_rank, devices, blueprint.free_memory)
+    except NotEnoughMemory as error:
+        print(f"{found}\n\nIt does not fit here. {error}")
+    else:
+        print(f"{found}\n\nThe weights fit here.")
+
+
+def _show_decoder(model: str, blueprint: Blueprint) -> None:
     layout = blueprint.lay_out(blueprint.description, blueprint.dtype or "float32")
     shape = layout.description
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)

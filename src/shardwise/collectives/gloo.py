@@ -1,4 +1,4 @@
-"""Collectives over gloo on loopback, for installs without the native module."""
+"""Collectives over gloo, for torchrun and for installs without the native module."""
 
 import socket
 from datetime import timedelta
@@ -8,22 +8,29 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+distributed: Any = torch.distributed
 _FOREVER = timedelta(days=3650)  # idle ranks wait in a collective; the caller holds the deadline
 
 
+def open_store(rank: int, ranks: int, listener: int) -> Any:
+    """On the loopback socket that the ranks inherited."""
+    with socket.fromfd(listener, socket.AF_INET, socket.SOCK_STREAM) as copy:
+        host, port = copy.getsockname()
+    return distributed.TCPStore(
+        host, port, ranks, rank == 0, _FOREVER, master_listen_fd=listener if rank == 0 else None
+    )
+
+
 class GlooGroup:
-    def __init__(self, rank: int, ranks: int, listener: int, heartbeat: NDArray[np.uint64]) -> None:
-        self._ranks, self._heartbeat = ranks, heartbeat
-        with socket.fromfd(listener, socket.AF_INET, socket.SOCK_STREAM) as copy:
-            host, port = copy.getsockname()
-        distributed: Any = torch.distributed
-        self._store = distributed.TCPStore(
-            host, port, ranks, rank == 0, _FOREVER, master_listen_fd=listener if rank == 0 else None
-        )
+    def __init__(self, process_group: Any, heartbeat: NDArray[np.uint64]) -> None:
+        self._group, self._ranks, self._heartbeat = process_group, process_group.size(), heartbeat
+
+    @classmethod
+    def on_loopback(cls, rank: int, ranks: int, store: Any, heartbeat: NDArray[np.uint64]) -> "GlooGroup":
         options = distributed.ProcessGroupGloo._Options()
-        options._devices = [distributed.ProcessGroupGloo.create_device(hostname=host)]
+        options._devices = [distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
         options._timeout = _FOREVER
-        self._group = distributed.ProcessGroupGloo(self._store, rank, ranks, options)
+        return cls(distributed.ProcessGroupGloo(store, rank, ranks, options), heartbeat)
 
     def all_reduce(self, values: NDArray[np.float32], /) -> None:
         self._heartbeat += 1

@@ -11,11 +11,11 @@ from shardwise.checkpoint.tensors import RandomTensor, TensorSource, read_in_pie
 from shardwise.decoder.description import AttentionSpec, Description, LayerSpec, LinearSpec, NormSpec
 from shardwise.decoder.model import Decoder, Layer, Table
 from shardwise.decoder.planning import rows_held
-from shardwise.sharding.plan import Plan
 from shardwise.sharding.ranges import Ranges, total_length
+from shardwise.sharding.tensors import DecoderPlan
 
 
-def random_tensors(plan: Plan, dtype: str) -> dict[str, TensorSource]:
+def random_tensors(plan: DecoderPlan, dtype: str) -> dict[str, TensorSource]:
     """Norm weights lie around 1, and everything else around 0."""
     around_zero, around_one = RandomTensor.make_pool(0, dtype), RandomTensor.make_pool(1, dtype)
     return {
@@ -27,7 +27,7 @@ def random_tensors(plan: Plan, dtype: str) -> dict[str, TensorSource]:
 @dataclass
 class Loader:
     description: Description
-    plan: Plan
+    plan: DecoderPlan
     rank: int
     tensors: Mapping[str, TensorSource]
     dtype: str

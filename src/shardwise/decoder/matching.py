@@ -1,21 +1,14 @@
 """Matching a checkpoint's tensors to a description. Every tensor on either side must be accounted for."""
 
-import re
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from shardwise.checkpoint.dtypes import STORAGE
+from shardwise.checkpoint.names import STALE_BUFFER, WRAPPER, some_of
 from shardwise.checkpoint.tensors import StoredTensor, same_values
 from shardwise.decoder.description import Description
 from shardwise.decoder.planning import plan_decoder
 from shardwise.errors import ShardwiseError, notice
-
-# Masks and rotary tables that older versions of transformers saved. They follow from the config.
-_STALE_BUFFER = re.compile(
-    r"\.(attn|attention)\.(bias|masked_bias|embed_positions)$|\.rotary_emb\.(inv_freq|cos_cached|sin_cached)$"
-)
-# What torch.compile and DistributedDataParallel put before the names of a state_dict.
-_WRAPPER = re.compile(r"^((_orig_mod|module)\.)+")
 
 
 def match_checkpoint(
@@ -32,8 +25,8 @@ def match_checkpoint(
         description = _settle_tie(description, found)
     wanted = plan_decoder(description, [1]).tensors
     if missing := [name for name in wanted if name not in found]:
-        instead = f" It holds {_some_of(list(catalog))}." if len(missing) == len(wanted) and catalog else ""
-        raise ShardwiseError(f"The checkpoint lacks {_some_of(missing)}, which its config calls for.{instead}")
+        instead = f" It holds {some_of(list(catalog))}." if len(missing) == len(wanted) and catalog else ""
+        raise ShardwiseError(f"The checkpoint lacks {some_of(missing)}, which its config calls for.{instead}")
     for name, planned in wanted.items():
         tensor = found[name]
         if tensor.dtype not in STORAGE:
@@ -44,16 +37,16 @@ def match_checkpoint(
                 f"but the config calls for {list(planned.shape)}."
             )
     known = {*wanted, *description.unused, *dropped}
-    if extra := [name for name in found if name not in known and not _STALE_BUFFER.search(name)]:
+    if extra := [name for name in found if name not in known and not STALE_BUFFER.search(name)]:
         raise ShardwiseError(
-            f"The checkpoint holds {_some_of(extra)}, for which its config has no place. Running without "
+            f"The checkpoint holds {some_of(extra)}, for which its config has no place. Running without "
             "that could give wrong answers. Correct config.json or config_overrides, or remove the tensors."
         )
     return description, {name: found[name] for name in wanted}
 
 
 def _our_name(description: Description, name: str) -> str:
-    name = _WRAPPER.sub("", name)
+    name = WRAPPER.sub("", name)
     for theirs, ours in description.renames:
         name = name.replace(theirs, ours)
     head = description.head.weight.removesuffix("weight")
@@ -82,7 +75,3 @@ def _settle_tie(description: Description, found: dict[str, StoredTensor]) -> Des
         return replace(description, tied=False)
     found.pop(description.head.weight, None)
     return description
-
-
-def _some_of(names: Sequence[str]) -> str:
-    return ", ".join(names[:3]) + (f" and {len(names) - 3} more tensors" if len(names) > 3 else "")

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 from shardwise.decoder.description import AttentionSpec, Description, LayerSpec, LinearSpec, NormSpec
-from shardwise.sharding.plan import Plan, TensorPlan
 from shardwise.sharding.ranges import Dealer, Ranges, scaled
+from shardwise.sharding.tensors import DecoderPlan, TensorPlan
 
 
-def plan_decoder(description: Description, shares: Sequence[float]) -> Plan:
+def plan_decoder(description: Description, shares: Sequence[float]) -> DecoderPlan:
     """Each rank's attributes are its `heads` and its `inner` units, as one range for each layer."""
     planner = _Planner(description, len(shares))
     head_dealer, inner_dealer = Dealer(shares), Dealer(shares)
@@ -20,10 +20,10 @@ def plan_decoder(description: Description, shares: Sequence[float]) -> Plan:
         {"heads": [runs[rank] for runs in heads], "inner": [runs[rank] for runs in inner]}
         for rank in range(len(shares))
     )
-    return Plan(planner.tensors, attributes)
+    return DecoderPlan(planner.tensors, attributes)
 
 
-def rows_held(plan: Plan, table: str, rank: int) -> range:
+def rows_held(plan: DecoderPlan, table: str, rank: int) -> range:
     return plan.tensors[table].selection(rank)[0][0]
 
 

@@ -6,21 +6,18 @@ import queue
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from shardwise import native
-from shardwise.engine.messages import Cancel, Job, Ready, Request, Setup, Update
+from shardwise.engine.messages import Cancel, Ready, Request, Setup, Update
 from shardwise.errors import Closed, ShardwiseError
-from shardwise.ranks.pool import RankPool
+from shardwise.ranks.pool import LEAST_LOAD_TIMEOUT, RankPool, Role
 
 # None only wakes the reader.
 Mailbox = queue.SimpleQueue[Update | ShardwiseError | None]
-
-_LEAST_LOAD_TIMEOUT = 60  # a rank shows no progress while it imports
 
 
 class Client:
     """It takes no locks, so garbage collection may cancel or close from any thread at any time."""
 
-    def __init__(self, setups: Sequence[Setup], timeout: float) -> None:
+    def __init__(self, role: str, setups: Sequence[Setup], timeout: float) -> None:
         self._timeout, self._ranks = timeout, len(setups)
         self._mailboxes: dict[int, Mailbox] = {}
         self._loading: Mailbox = queue.SimpleQueue()
@@ -28,16 +25,13 @@ class Client:
         self._error: ShardwiseError | None = None
         self.new_id = itertools.count().__next__
         self.ready: dict[int, Ready] = {}
-        shared_memory = setups[0].shared_memory
-        collective_bytes = native.module().SharedGroup.bytes_needed(self._ranks) if shared_memory else 0
-        self.pool = RankPool(self._ranks, collective_bytes, needs_rendezvous=not shared_memory, listener=self)
+        self.pool = RankPool(Role(role), self._ranks, listener=self)
         for rank, setup in enumerate(setups):
             self.pool.send(rank, setup)
 
-    def load(self, job: Job) -> None:
+    def load(self, job: object) -> None:
         self._has_job = True
-        for rank in range(self._ranks):
-            self.pool.send(rank, job)
+        self.pool.send_to_all(job)
 
     def wait_until_ready(self, seconds: float) -> bool:
         try:
@@ -82,5 +76,5 @@ class Client:
 
     def timeout(self) -> float | None:
         if self._has_job and len(self.ready) < self._ranks:
-            return max(self._timeout, _LEAST_LOAD_TIMEOUT)
+            return max(self._timeout, LEAST_LOAD_TIMEOUT)
         return self._timeout if self._mailboxes else None

@@ -20,8 +20,10 @@ _NOT_FINITE = (
 
 
 class Executor:
-    def __init__(self, run: StepRunner, group: Group, words: range) -> None:
-        self._run, self._group, self._words = run, group, words
+    def __init__(
+        self, run: StepRunner, group: Group, words: range, forget: Callable[[int], object] = lambda request: None
+    ) -> None:
+        self._run, self._group, self._words, self._forget = run, group, words, forget
         self._sampler = Sampler(group, words)
         self._draws: dict[int, Draw] = {}
 
@@ -49,6 +51,7 @@ class Executor:
     def execute(self, step: Step) -> list[Update]:
         for request_id in step.closed:
             del self._draws[request_id]
+            self._forget(request_id)
         self._draws.update((request.id, Draw(request, self._words)) for request in step.opened)
         draws = [self._draws[request_id] for request_id in step.ids]
         logits, states = self._run(step.chunks, any(draw.request.wants == "states" for draw in draws))

@@ -8,7 +8,7 @@ from shardwise.checkpoint.dtypes import Array
 from shardwise.checkpoint.tensors import StoredTensor
 from shardwise.decoder.description import Description
 from shardwise.ranks.placement import Placement
-from shardwise.sharding.plan import Plan
+from shardwise.sharding.tensors import DecoderPlan
 
 Logprobs = dict[int, float]  # token id -> log-probability
 FinishReason = Literal["stop", "length"]
@@ -30,7 +30,7 @@ class Job:
     """A rank's second message."""
 
     description: Description
-    plan: Plan
+    plan: DecoderPlan
     tensors: dict[str, StoredTensor] | None  # None for random weights
     dtype: str
     capacity: Capacity

@@ -58,7 +58,7 @@ class Scheduler:
         self._closed = []
         tokens, outputs = self._capacity.step_tokens, self._capacity.step_outputs
         running = list(self._running.values())[::-1]
-        while tokens and outputs:
+        while tokens > 0 and outputs > 0:
             sequence = running.pop() if running else self._admit(step)
             if sequence is None or not self._make_room(sequence, running):
                 break
@@ -93,7 +93,7 @@ class Scheduler:
         if sequence is None:
             return None
         root = EMPTY_LONG_PREFIX if len(sequence.tokens) > self._short_length else EMPTY_PREFIX
-        reused = self.pool.find_prefix(sequence.tokens, sequence.next_output, root)
+        reused = self.pool.find_prefix(sequence.tokens, sequence.next_output, root) if self._capacity.paged else []
         needed = blocks_for(len(sequence.tokens)) - len(reused)
         blocks = self.pool.take(needed, [prefix.block for prefix in reused])
         if blocks is None:
@@ -128,8 +128,12 @@ class Scheduler:
     def _cut_chunk(self, sequence: _Sequence, tokens: int, outputs: int) -> Chunk:
         start = sequence.cached
         end = min(len(sequence.tokens), start + tokens, sequence.next_output + outputs)
+        if not self._capacity.paged:
+            end = len(sequence.tokens)
         wanted = max(0, end - sequence.next_output)
-        chunk = Chunk(sequence.tokens[start:end], start, sequence.blocks, wanted, len(sequence.tokens))
+        chunk = Chunk(
+            sequence.tokens[start:end], start, sequence.blocks, wanted, len(sequence.tokens), sequence.request.id
+        )
         sequence.cached, sequence.next_output = end, max(end, sequence.next_output)
         # Later chunks of this same step may already share these: a layer stores before it attends.
         for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):

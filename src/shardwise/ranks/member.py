@@ -30,14 +30,19 @@ class Raised:
 
 
 class Member:
-    def __init__(self, rank: int, ranks: int, caller: int, channel: int, board: int, rendezvous: int) -> None:
-        self.rank, self.ranks = rank, ranks
+    def __init__(
+        self, rank: int, ranks: int, caller: int, channel: int, board: int, rendezvous: int, exchange: int
+    ) -> None:
+        self.rank, self.ranks, self.exchange = rank, ranks, exchange
         self.board = Board(board, ranks)
         self.rendezvous = rendezvous  # a listening loopback socket for gloo, or -1
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._channel = Channel(socket.socket(fileno=channel))
         self.send = self._channel.send
         threading.Thread(target=self._listen, args=(caller,), daemon=True).start()
+
+    def count_read(self, parameters: int) -> None:
+        self.board.loaded[self.rank] += parameters
 
     def run(self, job: Callable[["Member"], object]) -> NoReturn:
         try:

@@ -8,10 +8,12 @@ import socket
 import subprocess
 import sys
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
+from shardwise import native
 from shardwise.errors import Closed, RankFailed, ShardwiseError
 from shardwise.ranks import system
 from shardwise.ranks.board import Board
@@ -20,6 +22,21 @@ from shardwise.ranks.host import Host
 from shardwise.ranks.member import Raised
 
 _POLL_SECONDS = 0.2
+LEAST_LOAD_TIMEOUT = 60  # a rank shows no progress while it imports
+
+
+@dataclass(frozen=True)
+class Rank:
+    pid: int
+    device: str
+    weight_bytes: int
+
+
+@dataclass(frozen=True)
+class Role:
+    module: str  # of shardwise.worker
+    exchange: int = -1  # a shared file for the ranks to inherit
+    runs_users_program: bool = False  # which prints, and may use torch.distributed
 
 
 class Listener(Protocol):
@@ -36,17 +53,17 @@ class Listener(Protocol):
 class RankPool:
     """Sockets are used only by the pool's own threads, so Ctrl-C in the caller cannot cut a message in two."""
 
-    def __init__(self, ranks: int, collective_bytes: int, needs_rendezvous: bool, listener: Listener) -> None:
-        self._listener = listener
+    def __init__(self, role: Role, ranks: int, listener: Listener) -> None:
+        self._role, self._listener = role, listener
         self._owner = os.getpid()
         self._host = Host()
         self._earlier_kills = self._host.out_of_memory_kills()
         self._processes: list[subprocess.Popen[bytes]] = []
         self._channels: list[Channel] = []
-        self._outbox: queue.SimpleQueue[tuple[int, object] | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[Sequence[int], object] | None] = queue.SimpleQueue()
         self._ending, self._ended = threading.RLock(), threading.Event()
         try:
-            self._start(ranks, Board.size(ranks, collective_bytes), needs_rendezvous)
+            self._start(ranks)
         except BaseException:
             self.close()
             raise
@@ -56,7 +73,11 @@ class RankPool:
         return [process.pid for process in self._processes]
 
     def send(self, rank: int, message: object) -> None:
-        self._outbox.put((rank, message))
+        self._outbox.put(([rank], message))
+
+    def send_to_all(self, message: object) -> None:
+        """In one step, so that Ctrl-C cannot leave some ranks without it."""
+        self._outbox.put((range(len(self._channels)), message))
 
     def check_owner(self) -> None:
         if os.getpid() != self._owner:
@@ -66,7 +87,11 @@ class RankPool:
         if os.getpid() == self._owner:
             self._end(Closed("The model is closed."))
 
-    def _start(self, ranks: int, board_bytes: int, needs_rendezvous: bool) -> None:
+    def fail(self, rank: int, cause: str) -> None:
+        self._end(RankFailed(rank, cause))
+
+    def _start(self, ranks: int) -> None:
+        board_bytes = Board.size(ranks, native.module().SharedGroup.bytes_needed(ranks) if native.is_built() else 0)
         with contextlib.ExitStack() as inherited:
             try:
                 board = system.create_shared_file(board_bytes)
@@ -78,13 +103,13 @@ class RankPool:
             inherited.callback(os.close, board)
             self.board = Board(board, ranks)
             rendezvous = -1
-            if needs_rendezvous:
+            if self._role.runs_users_program or not native.is_built():
                 rendezvous = inherited.enter_context(socket.create_server(("127.0.0.1", 0))).fileno()
             for rank in range(ranks):
                 ours, theirs = socket.socketpair()
                 self._channels.append(Channel(ours))
                 with theirs:
-                    self._spawn(rank, ranks, [theirs.fileno(), board, rendezvous])
+                    self._spawn(rank, ranks, [theirs.fileno(), board, rendezvous, self._role.exchange])
         receivers: list[Callable[[], None]] = [partial(self._receive, rank) for rank in range(ranks)]
         for job in [*receivers, self._send_all, self._watch]:
             threading.Thread(target=self._guarded, args=(job,), name="shardwise", daemon=True).start()
@@ -99,10 +124,10 @@ class RankPool:
         arguments = map(str, [rank, ranks, self._owner, *descriptors])
         self._processes.append(
             subprocess.Popen(
-                [sys.executable, "-P", "-m", "shardwise.worker", *arguments],
+                [sys.executable, "-P", "-m", "shardwise.worker", self._role.module, *arguments],
                 pass_fds=[descriptor for descriptor in descriptors if descriptor >= 0],
                 stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
+                stdout=None if self._role.runs_users_program else subprocess.DEVNULL,
                 env=_rank_environment(),
                 start_new_session=True,  # the terminal's Ctrl-C is for the caller alone
             )
@@ -110,8 +135,9 @@ class RankPool:
 
     def _send_all(self) -> None:
         while (item := self._outbox.get()) is not None:
-            with contextlib.suppress(OSError):  # the rank's receiver reports its death
-                self._channels[item[0]].send(item[1])
+            for rank in item[0]:
+                with contextlib.suppress(OSError):  # the rank's receiver reports its death
+                    self._channels[rank].send(item[1])
             del item
 
     def _receive(self, rank: int) -> None:

@@ -1,8 +1,8 @@
 """Dividing whole units, such as heads, among ranks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from fractions import Fraction
-from itertools import accumulate, pairwise
+from itertools import accumulate, groupby, pairwise
 
 Ranges = tuple[range, ...]
 
@@ -11,6 +11,7 @@ class Dealer:
     """Splits counts in proportion to shares. Leftovers go to the ranks that earlier deals left shortest."""
 
     def __init__(self, shares: Sequence[float]) -> None:
+        self.shares = shares
         total = sum(map(Fraction, shares))
         self._parts = [Fraction(share) / total for share in shares]
         self._owed = [Fraction(0)] * len(shares)
@@ -34,3 +35,22 @@ def scaled(units: range, size: int, offset: int = 0) -> range:
 
 def total_length(ranges: Ranges) -> int:
     return sum(map(len, ranges))
+
+
+def runs_of(indices: Iterable[int]) -> Ranges:
+    """Ascending indices as the fewest ranges."""
+    runs = ([index for _, index in run] for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]))
+    return tuple(range(run[0], run[-1] + 1) for run in runs)
+
+
+def deal_heads(dealer: Dealer, heads: int, groups: int) -> list[range]:
+    """Whole groups, or else parts of one, so that a rank's groups are equal. A rank left with none repeats a head."""
+    size, ranks = heads // groups, len(dealer.shares)
+    if groups >= ranks:
+        runs = [scaled(run, size) for run in dealer.deal(groups)]
+    else:
+        runs = []
+        for group, members in enumerate(Dealer([1] * groups).deal(ranks)):
+            among = dealer if groups == 1 else Dealer(dealer.shares[members.start : members.stop])
+            runs += [scaled(run, 1, group * size) for run in among.deal(size)]
+    return [run or min(filter(None, runs), key=len) for run in runs]

@@ -9,7 +9,7 @@ from shardwise.decoder.description import Description
 from shardwise.decoder.planning import plan_decoder
 from shardwise.errors import ShardwiseError
 from shardwise.ranks.host import Host
-from shardwise.startup.devices import device_choices, free_memory
+from shardwise.startup.devices import device_choices, free_memory_of
 from shardwise.startup.layout import Layout, NotEnoughMemory
 from shardwise.startup.options import Options
 
@@ -22,11 +22,23 @@ class Blueprint:
         self.source = options.source(model)
         self.device_choices = device_choices(options, host)
         # Taken now, before our own ranks claim any of it.
-        self.free_memory = {device: free_memory(device, host) for device in {"cpu", *self.device_choices[-1]}}
+        self.free_memory = free_memory_of(self.device_choices[-1], host)
 
     @cached_property
     def config(self) -> Any:
         return self.source.read_config(dict(self.options.config_overrides or {}))
+
+    @property
+    def has_fast_description(self) -> bool:
+        from shardwise.decoder.families.registry import FAMILIES
+
+        return self.config.model_type in FAMILIES and not self.source.runs_own_code(self.config)
+
+    @property
+    def is_for_fast_decoder(self) -> bool:
+        """Unlike a classifier, say, of the same family."""
+        names = self.config.architectures or ["Model"]
+        return self.has_fast_description and names[0].endswith(("ForCausalLM", "Model"))
 
     @cached_property
     def description(self) -> Description:

@@ -5,6 +5,8 @@ from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.ranks.host import Host
 from shardwise.startup.options import Options
 
+FreeMemory = dict[str, tuple[int, str]]  # by device: bytes, and what has them
+
 
 def device_choices(options: Options, host: Host) -> list[list[str]]:
     """Lists of one device for each rank, fewest ranks first. The first that holds the model is used."""
@@ -35,8 +37,11 @@ def choose_backend(options: Options, devices: list[str]) -> str:
     return options.backend
 
 
+def free_memory_of(devices: list[str], host: Host) -> FreeMemory:
+    return {device: free_memory(device, host) for device in {"cpu", *devices}}
+
+
 def free_memory(device: str, host: Host) -> tuple[int, str]:
-    """Bytes, and what has them."""
     if device in ("cpu", "mps"):
         return host.free_memory()
     import torch

@@ -1,14 +1,11 @@
 """Starting the ranks, checking the weights and the memory, and reading the tokenizer while the ranks load."""
 
-import gc
 import os
 from collections import Counter
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardwise import native
 from shardwise.checkpoint.catalog import guess_weight_bytes, read_catalog
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
 from shardwise.checkpoint.source import ModelSource
@@ -16,62 +13,88 @@ from shardwise.checkpoint.tensors import StoredTensor
 from shardwise.decoder.description import Description
 from shardwise.decoder.matching import match_checkpoint
 from shardwise.engine.client import Client
-from shardwise.engine.messages import Job, Setup
+from shardwise.engine.messages import Job
 from shardwise.engine.params import Defaults
 from shardwise.engine.prompts import PromptReader
 from shardwise.errors import InvalidArgument, notice
 from shardwise.ranks.host import Host
-from shardwise.ranks.placement import place_ranks
 from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.devices import choose_backend
-from shardwise.startup.layout import PROCESS_BYTES, Layout
+from shardwise.startup.layout import PROCESS_BYTES, Layout, Running
 from shardwise.startup.options import Options
+from shardwise.startup.ranks import no_garbage_collection, setups_for, show_loading
 
 
 @dataclass(frozen=True)
 class Launched:
     client: Client
-    layout: Layout
+    running: Running
     prompts: PromptReader
     defaults: Defaults
 
 
 def launch(model: object, options: Options) -> Launched:
     blueprint = Blueprint(model, options, Host())
-    client = None
-    try:
+    with ExitStack() as on_failure:
         client = _start_ranks_early(blueprint)
-        with _no_garbage_collection():
-            description = blueprint.description
-        layout, tensors = _lay_out_checkpoint(blueprint, description)
-        cache = layout.fit_cache(blueprint.free_memory)
-        client = client or _start_ranks(blueprint, layout.devices, 0)
-        client.load(Job(layout.description, layout.plan, tensors, layout.dtype, cache.capacity))
-        with _no_garbage_collection():
+        if client:
+            on_failure.callback(client.pool.close)
+        with no_garbage_collection():
+            is_fast = blueprint.has_fast_description
+        if is_fast:
+            client, running = _load_decoder(blueprint, client, on_failure)
+        else:
+            on_failure.close()  # those were ranks of the fast decoder
+            client, running = _load_module(blueprint, on_failure)
+        with no_garbage_collection():
             tokenizer = _read_tokenizer(blueprint)
         defaults = _read_defaults(blueprint, tokenizer)
-        if cache.context < layout.context:
+        if running.context < running.wanted_context:
             limit = "kv_cache_tokens" if options.kv_cache_tokens else "the free memory"
-            notice(f"max_context is {cache.context} tokens instead of {layout.context}: {limit} allows no more.")
-        _show_loading(client, layout)
-    except BaseException:
-        if client:
-            client.pool.close()
-        raise
-    return Launched(client, layout, PromptReader(tokenizer, layout.description.vocabulary, cache.context), defaults)
+            notice(
+                f"max_context is {running.context} tokens instead of {running.wanted_context}: {limit} allows no more."
+            )
+        show_loading(client, running.parameters)
+        on_failure.pop_all()
+    return Launched(client, running, PromptReader(tokenizer, running.vocabulary, running.context), defaults)
 
 
-@contextmanager
-def _no_garbage_collection() -> Iterator[None]:
-    """Importing torch and transformers makes many lasting objects, and scanning them takes about a second."""
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()
+def _load_decoder(blueprint: Blueprint, client: Client | None, on_failure: ExitStack) -> tuple[Client, Running]:
+    with no_garbage_collection():
+        description = blueprint.description
+    layout, tensors = _lay_out_checkpoint(blueprint, description)
+    cache = layout.fit_cache(blueprint.free_memory)
+    client = client or _start_ranks(blueprint, layout.devices, 0)
+    on_failure.callback(client.pool.close)
+    client.load(Job(layout.description, layout.plan, tensors, layout.dtype, cache.capacity))
+    states = ["embeddings", *(layer.name for layer in description.layers)]
+    parameters = sum(map(layout.plan.parameters_held, range(layout.plan.ranks)))
+    return client, Running(
+        layout.devices,
+        layout.dtype,
+        layout.backend,
+        description.vocabulary,
+        states,
+        parameters,
+        layout.context,
+        cache.context,
+    )
+
+
+def _load_module(blueprint: Blueprint, on_failure: ExitStack) -> tuple[Client, Running]:
+    from shardwise.startup.module_generation import lay_out_module
+
+    def start(devices: list[str]) -> Client:
+        setups = setups_for(blueprint.options, blueprint.host, devices, "transformers")
+        client = Client("module_generation", setups, blueprint.options.timeout)
+        on_failure.callback(client.pool.close)
+        return client
+
+    early = start(blueprint.device_choices[0]) if len(blueprint.device_choices) == 1 else None
+    job, running = lay_out_module(blueprint)
+    client = early or start(running.devices)
+    client.load(job)
+    return client, running
 
 
 def _start_ranks_early(blueprint: Blueprint) -> Client | None:
@@ -86,18 +109,9 @@ def _start_ranks_early(blueprint: Blueprint) -> Client | None:
 
 
 def _start_ranks(blueprint: Blueprint, devices: list[str], expected_bytes: int) -> Client:
-    options, host = blueprint.options, blueprint.host
-    if native.is_built():
-        native.instruction_set()  # refuses a wrong SHARDWISE_ISA before any rank starts
-    else:
-        notice("The native module was not built, so the slow reference back end runs. See `shardwise doctor`.")
-    backend, shares = choose_backend(options, devices), options.shares_of(len(devices))
-    placements = place_ranks(host.cores(), host.cpu_quota(), shares, options.threads)
-    setups = [
-        Setup(backend, device, placement, native.is_built(), int(expected_bytes * (share / sum(shares))))
-        for device, placement, share in zip(devices, placements, shares, strict=True)
-    ]
-    return Client(setups, options.timeout)
+    options = blueprint.options
+    setups = setups_for(options, blueprint.host, devices, choose_backend(options, devices), expected_bytes)
+    return Client("generation", setups, options.timeout)
 
 
 def _lay_out_checkpoint(
@@ -138,14 +152,8 @@ def _read_defaults(blueprint: Blueprint, tokenizer: Any) -> Defaults:
         settings = source.read_json("config.json") or {}
     if "eos_token_id" in overrides:
         settings["eos_token_id"] = overrides["eos_token_id"]
-    other_eos = [getattr(each, "eos_token_id", None) for each in (blueprint.config, tokenizer)]
+    other_eos = [
+        getattr(each, "eos_token_id", None)
+        for each in (blueprint.config, blueprint.config.get_text_config(), tokenizer)
+    ]
     return Defaults.from_generation_config(settings, other_eos)
-
-
-def _show_loading(client: Client, layout: Layout) -> None:
-    from huggingface_hub.utils.tqdm import tqdm
-
-    total = sum(map(layout.plan.parameters_held, range(layout.plan.ranks)))
-    with tqdm(total=total, desc="Loading weights", unit="", unit_scale=True, leave=False) as bar:
-        while not client.wait_until_ready(0.1):
-            bar.update(int(client.pool.board.loaded.sum()) - bar.n)

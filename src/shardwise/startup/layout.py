@@ -27,6 +27,20 @@ class NotEnoughMemory(ShardwiseError):
 
 
 @dataclass(frozen=True)
+class Running:
+    """What was settled for a language model."""
+
+    devices: list[str]
+    dtype: str
+    backend: str
+    vocabulary: int
+    states: list[str]  # the names of the hidden states that a request can ask for
+    parameters: int  # that the ranks read in all
+    wanted_context: int
+    context: int
+
+
+@dataclass(frozen=True)
 class Footprint:
     weights: int
     working: int
@@ -43,17 +57,15 @@ class CacheSize:
         return Capacity(STEP_TOKENS, STEP_OUTPUTS, blocks_for(self.tokens))
 
 
-class Layout:
-    def __init__(self, description: Description, dtype: str, devices: list[str], options: Options) -> None:
-        self.description, self.dtype, self.devices, self._options = description, dtype, devices, options
-        self.backend = choose_backend(options, devices)
-        self.plan = plan_decoder(description, options.shares_of(len(devices)))
-        self.footprints = [self._footprint(rank) for rank in range(len(devices))]
-        self.context = options.max_context or description.context
-        if self.context > (description.context_limit or math.inf):
-            raise InvalidArgument(
-                f"max_context is {self.context}, but the model's positions end at {description.context_limit}."
-            )
+class Budget:
+    """What the ranks need on their devices, on either path."""
+
+    def __init__(self, dtype: str, devices: list[str], options: Options, context: int, limit: int | None) -> None:
+        self.dtype, self.devices, self._options = dtype, devices, options
+        self.footprints: list[Footprint] = []
+        self.context = options.max_context or context
+        if self.context > (limit or math.inf):
+            raise InvalidArgument(f"max_context is {self.context}, but the model's positions end at {limit}.")
 
     def fit_cache(self, free_memory: Mapping[str, tuple[int, str]]) -> CacheSize:
         asked = self._options.kv_cache_tokens
@@ -76,6 +88,14 @@ class Layout:
                 )
             tokens = min(tokens, room // max(1, per_token * BLOCK_TOKENS) * BLOCK_TOKENS)
         return CacheSize(tokens, min(self.context, tokens))
+
+
+class Layout(Budget):
+    def __init__(self, description: Description, dtype: str, devices: list[str], options: Options) -> None:
+        super().__init__(dtype, devices, options, description.context, description.context_limit)
+        self.description, self.backend = description, choose_backend(options, devices)
+        self.plan = plan_decoder(description, options.shares_of(len(devices)))
+        self.footprints = [self._footprint(rank) for rank in range(len(devices))]
 
     def _footprint(self, rank: int) -> Footprint:
         model, item = self.description, STORAGE[self.dtype].itemsize

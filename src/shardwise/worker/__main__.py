@@ -1,6 +1,7 @@
 import sys
+from importlib import import_module
 
 from shardwise.ranks.member import Member
-from shardwise.worker.generation import serve
 
-Member(*map(int, sys.argv[1:])).run(serve)
+role, *numbers = sys.argv[1:]
+Member(*map(int, numbers)).run(lambda member: import_module(f"shardwise.worker.{role}").serve(member))

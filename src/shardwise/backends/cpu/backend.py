@@ -52,7 +52,8 @@ class CpuBackend:
         logits = buffers[result].reshape(capacity.step_outputs, padded(result.width))[:, : result.width]
 
         def run(chunks: Sequence[Chunk], capturing: bool) -> tuple[Array, list[Array]]:
-            captured = zip(self._program.run(chunks, capturing), recorder.captures, strict=False)
+            fields = [chunk[:-1] for chunk in chunks]  # the kernels need no request
+            captured = zip(self._program.run(fields, capturing), recorder.captures, strict=False)
             states = [np.array(values, np.float32).reshape(-1, value.width) for values, value in captured]
             return logits[: sum(chunk.outputs for chunk in chunks)], states
 

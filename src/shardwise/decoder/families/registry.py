@@ -27,10 +27,6 @@ FAMILIES: dict[str, Callable[[Config], Description]] = {
 
 
 def describe(config: Config) -> Description:
-    if config.model_type not in FAMILIES:
-        raise ShardwiseError(
-            f"The model_type {config.model_type!r} is not supported. These are: {', '.join(FAMILIES)}."
-        )
     _refuse_other_kinds_of_model(config)
     with explained(f"The {config.model_type} config is not valid"):
         description = FAMILIES[config.model_type](config)

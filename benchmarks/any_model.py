@@ -1,0 +1,93 @@
+"""Measures `shardwise.load` beside plain transformers, and what probing costs. See docs/performance.md."""
+
+import argparse
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+from statistics import median
+
+import torch
+import transformers
+from pairs import interleave, report
+
+import shardwise as sw
+
+BATCH = 8
+MODELS = {
+    "google/vit-base-patch16-224": {"pixel_values": torch.randn(BATCH, 3, 224, 224)},
+    "google-bert/bert-base-uncased": {"input_ids": torch.randint(1000, 9000, (BATCH, 128))},
+}
+LOAD = """
+import sys, time, shardwise as sw
+started = time.perf_counter()
+sw.load(sys.argv[1], tp=2)
+print(time.perf_counter() - started)
+"""
+# The same load, handed the plan that probing would find. A plan= would be checked, which is most of the probe's work.
+WITHOUT_PROBING = """
+import sys, pathlib, shardwise as sw, shardwise.splitting as splitting
+split = splitting._split
+def unprobed(build, *others):
+    def build_and_skip():
+        from shardwise.startup.module_layout import Planner
+        Planner.plan = lambda *_: sw.Plan.from_json(pathlib.Path(sys.argv[2]).read_text())
+        return build()
+    return split(build_and_skip, *others)
+splitting._split = unprobed
+"""
+PLAN = """
+import re, sys, time, pathlib, shardwise as sw
+started = time.perf_counter()
+plan = sw.plan(sys.argv[1], tp=8, model_class="AutoModelForCausalLM")
+seconds, peak = time.perf_counter() - started, re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())
+print(f"{seconds:.1f} s and {int(peak[1]) * 1024 / 1e9:.2f} GB, imports included; {plan.sharded_fraction:.0%} split")
+"""
+
+
+def run(code, *arguments):
+    return subprocess.check_output([sys.executable, "-c", code, *arguments], text=True).strip()
+
+
+def speed(name, rounds):
+    @torch.inference_mode()
+    def items_per_second(model):
+        started = time.perf_counter()
+        model(**MODELS[name])
+        return BATCH / (time.perf_counter() - started)
+
+    torch.set_num_threads(2)
+    with sw.load(name, tp=2, threads=1) as ours:
+        theirs = getattr(transformers, ours.config.architectures[0]).from_pretrained(name)
+        measures = {model: partial(items_per_second, model) for model in (ours, theirs)}
+        interleave(measures, 2)
+        report(f"{name}, two ranks over two threads", *interleave(measures, rounds).values(), "items/s")
+
+
+def probing(name, rounds):
+    with tempfile.NamedTemporaryFile("w") as plan:
+        print(sw.plan(name, tp=2).to_json(), file=plan, flush=True)
+        loads = {code: lambda code=code: float(run(code, name, plan.name)) for code in (LOAD, WITHOUT_PROBING + LOAD)}
+        probed, unprobed = interleave(loads, rounds).values()
+    added = median(a - b for a, b in zip(probed, unprobed, strict=True))
+    print(f"{name} loads in {median(probed):.1f} s, of which probing adds {added:.1f} s", flush=True)
+
+
+def large_plan():
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
+    with tempfile.TemporaryDirectory() as folder:
+        transformers.LlamaConfig(**sizes, num_hidden_layers=80, vocab_size=128256).save_pretrained(folder)
+        print(f"Planning Llama-3-70B's shape for 8 ranks: {run(PLAN, folder)}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=["speed", "probing", "70B"], default=["speed", "probing", "70B"])
+    parser.add_argument("--pairs", type=int, default=9)
+    arguments = parser.parse_args()
+    for benchmark in (each for each in (speed, probing) if each.__name__ in arguments.only):
+        for model_name in MODELS:
+            benchmark(model_name, arguments.pairs)
+    if "70B" in arguments.only:
+        large_plan()

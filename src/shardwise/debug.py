@@ -1,0 +1,53 @@
+"""Looking inside a split model."""
+
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+
+from shardwise.errors import InvalidArgument
+from shardwise.llm import LLM
+from shardwise.modules.tree import repeated_layers
+from shardwise.remote.handle import Handle
+
+__all__ = ["capture"]
+
+
+def capture(
+    model: Any, /, *args: Any, names: str | Sequence[str] | None = None, **kwargs: Any
+) -> dict[str, torch.Tensor]:
+    """Runs the model once, and returns the outputs of named modules, gathered whole from the ranks.
+
+    Args:
+        model: An LLM, which takes one prompt, or a handle from `load` or `parallelize`, which takes its usual inputs.
+        names: Module names, in which `*` stands for one part. By default, each of the repeated layers.
+    """
+    if isinstance(model, LLM):
+        if len(args) != 1 or kwargs:
+            raise InvalidArgument("With an LLM, capture takes one prompt and no other inputs.")
+        offered = [*model._running.states, "logits"]
+        chosen = offered if names is None else _matching(names, offered, f"An LLM has {', '.join(offered)}.")
+        states = zip(offered, model._forward(args[0], "states"), strict=True)
+        return {name: torch.from_numpy(state) for name, state in states if name in chosen and state.size}
+    if not isinstance(model, Handle):
+        raise InvalidArgument(
+            f"capture takes an LLM, or a handle from load or parallelize, not {type(model).__name__}."
+        )
+    skeleton = model._caller.skeleton
+    offered = [name for name, _ in skeleton.named_modules()]
+    chosen = list(repeated_layers(skeleton)) or [name for name, _ in skeleton.named_children()]
+    if names is not None:
+        chosen = _matching(names, offered, f"Names are those of named_modules(), such as {offered[len(offered) // 2]}.")
+    captured: dict[str, torch.Tensor] = model._caller.call(model._path, "__call__", args, kwargs, chosen)
+    return captured
+
+
+def _matching(patterns: str | Iterable[str], offered: list[str], advice: str) -> list[str]:
+    chosen = []
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        found = [name for name in offered if name.count(".") == pattern.count(".") and fnmatchcase(name, pattern)]
+        if not found:
+            raise InvalidArgument(f"The model has nothing named {pattern!r} to capture. {advice}")
+        chosen += found
+    return chosen

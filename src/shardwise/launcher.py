@@ -1,0 +1,69 @@
+"""Running one function on every rank."""
+
+import queue
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from shardwise.errors import InvalidArgument, ShardwiseError, check_integer, check_keywords, explained
+from shardwise.ranks.host import Host
+from shardwise.ranks.pool import RankPool, Role
+from shardwise.remote.messages import Done
+from shardwise.startup.options import MAX_RANKS, Options
+from shardwise.startup.ranks import setups_for
+
+T = TypeVar("T")
+
+
+def launch(function: Callable[..., T], *args: Any, ranks: int, threads: int | None = None, **unknown: Any) -> list[T]:
+    """Runs `function(*args)` in `ranks` new processes, and returns each one's result.
+
+    Inside, `shardwise.Mesh`, `shardwise.nn` and torch.distributed work. No main guard is needed.
+
+    Args:
+        threads: Compute threads for each rank. By default the ranks divide the cores.
+    """
+    check_keywords(unknown, ["ranks", "threads"])
+    if not callable(function):
+        raise InvalidArgument(f"launch needs a function, not {function!r}.")
+    options = Options(tp=check_integer("ranks", ranks, 1, MAX_RANKS), threads=threads)
+    results = _Results()
+    pool = RankPool(Role("program", runs_users_program=True), ranks, results)
+    try:
+        from shardwise.remote.wire import Packer, unpack  # imports torch, while the ranks do
+
+        with explained("The function or its arguments cannot be sent to the ranks", InvalidArgument):
+            program = Packer().pack((function, args))
+        for rank, setup in enumerate(setups_for(options, Host(), ["cpu"] * ranks, "torch")):
+            pool.send(rank, setup)
+        pool.send_to_all(program)
+        return [unpack(done.result) for done in results.wait(pool, ranks)]
+    finally:
+        pool.close()
+
+
+class _Results:
+    def __init__(self) -> None:
+        self._events: queue.SimpleQueue[tuple[int, Done] | ShardwiseError] = queue.SimpleQueue()
+
+    def on_message(self, rank: int, message: Done) -> None:
+        self._events.put((rank, message))
+
+    def on_end(self, error: ShardwiseError) -> None:
+        self._events.put(error)
+
+    def timeout(self) -> None:
+        """The user's code may rightly compute for hours."""
+
+    def wait(self, pool: RankPool, ranks: int) -> list[Done]:
+        done: dict[int, Done] = {}
+        while len(done) < ranks:
+            for rank in (rank for rank, each in done.items() if each.heartbeat < pool.board.heartbeats.max()):
+                pool.fail(rank, "returned while another rank waits for it. Every rank must make the same calls.")
+            try:
+                event = self._events.get(timeout=0.2)
+            except queue.Empty:
+                continue
+            if isinstance(event, ShardwiseError):
+                raise event
+            done[event[0]] = event[1]
+        return [done[rank] for rank in range(ranks)]

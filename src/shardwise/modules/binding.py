@@ -1,0 +1,83 @@
+"""Finding each of a skeleton's tensors in a checkpoint."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from shardwise.checkpoint.dtypes import READABLE, STORAGE
+from shardwise.checkpoint.names import STALE_BUFFER, WRAPPER, some_of
+from shardwise.checkpoint.tensors import RandomTensor, StoredTensor, TensorSource, same_values
+from shardwise.errors import ShardwiseError, notice
+from shardwise.modules.conversions import convert_catalog
+from shardwise.modules.pretrained import initialize
+from shardwise.modules.tree import like, named_tensors, repeated_layers
+from shardwise.sharding.regions import owner_of
+
+
+def bind(model: Any, catalog: dict[str, StoredTensor], may_add_head: bool) -> dict[str, TensorSource]:
+    """A source for every meta tensor that remains. Tensors that the checkpoint may lack get values."""
+    found, unused = convert_catalog(model, {WRAPPER.sub("", name): each for name, each in catalog.items()})
+    state = model.state_dict(keep_vars=True)
+    for name, source in found.items():
+        _check_fit(name, source, state[name])
+    _untie_what_differs(model, found)
+    by_tensor = {id(tensor): found[name] for name, tensor in model.state_dict(keep_vars=True).items() if name in found}
+    tensors = dict(named_tensors(model))
+    missing = [name for name, tensor in tensors.items() if tensor.is_meta and id(tensor) not in by_tensor]
+    sources = {name: by_tensor[id(tensor)] for name, tensor in tensors.items() if id(tensor) in by_tensor}
+    if missing:
+        _start_afresh(model, missing, may_add_head and bool(sources))
+    if unused := _unless(unused, [STALE_BUFFER.pattern, *(model._keys_to_ignore_on_load_unexpected or ())]):
+        notice(f"{type(model).__name__} does not use {some_of(unused)} of the checkpoint.")
+    return sources
+
+
+def bind_random(model: Any) -> dict[str, TensorSource]:
+    initialize(model, [name for name, each in named_tensors(model) if each.is_meta and each.ndim < 2])
+    initialize(model, [name for name, each in model.named_buffers() if each.is_meta])
+    pool = RandomTensor.make_pool(0, "float32")
+    return {name: RandomTensor(name, tuple(each.shape), pool) for name, each in named_tensors(model) if each.is_meta}
+
+
+def _check_fit(name: str, source: TensorSource, tensor: torch.Tensor) -> None:
+    place = f" in {source.path}" if isinstance(source, StoredTensor) else ""
+    if isinstance(source, StoredTensor) and source.dtype not in (STORAGE if tensor.requires_grad else READABLE):
+        raise ShardwiseError(f"{name}{place} has the dtype {source.dtype}, which is not supported.")
+    if source.shape != tensor.shape:
+        raise ShardwiseError(
+            f"{name}{place} has the shape {list(source.shape)}, but the config calls for {list(tensor.shape)}."
+        )
+
+
+def _untie_what_differs(model: Any, found: dict[str, TensorSource]) -> None:
+    tied = defaultdict(list)
+    for name, tensor in named_tensors(model):
+        if isinstance(source := found.get(name), StoredTensor):
+            tied[id(tensor)].append((name, source, tensor))
+    for (first, kept, _), *others in tied.values():
+        for name, source, tensor in others:
+            if not same_values(kept, source):
+                notice(f"The config ties {name} to {first}, but they differ. Both are used.")
+                setattr(model.get_submodule(owner_of(name)), name.rpartition(".")[2], like(tensor, tensor.detach()))
+
+
+def _start_afresh(model: Any, missing: list[str], may_add_head: bool) -> None:
+    needed = _unless(missing, [r"\.num_batches_tracked$", *(model._keys_to_ignore_on_load_missing or ())])
+    layers = tuple(f"{name}." for name in repeated_layers(model))
+
+    def is_head(name: str) -> bool:
+        return not name.startswith(layers) and not isinstance(model.get_submodule(owner_of(name)), nn.Embedding)
+
+    if lacking := [name for name in needed if not (may_add_head and is_head(name))]:
+        raise ShardwiseError(f"The checkpoint lacks {some_of(lacking)}, which {type(model).__name__} calls for.")
+    if needed:
+        notice(f"The checkpoint lacks {some_of(needed)}. They have random values, and need training.")
+    initialize(model, missing)
+
+
+def _unless(names: Iterable[str], patterns: list[str]) -> list[str]:
+    return [name for name in names if not any(re.search(pattern, name) for pattern in patterns)]

@@ -1,0 +1,154 @@
+"""A module without its weights, and turning it into one rank's part."""
+
+import io
+import pickle
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from shardwise.checkpoint.dtypes import STORAGE, Array
+from shardwise.checkpoint.tensors import TensorSource
+from shardwise.errors import InvalidArgument, explained
+from shardwise.modules.arrays import read_tensor, to_array
+from shardwise.modules.tree import copy_structure, like, named_tensors, replace_tensors
+from shardwise.nn.channels import select
+from shardwise.nn.wiring import Reduce, wire
+from shardwise.sharding.plan import Plan
+from shardwise.sharding.ranges import Ranges
+
+
+@dataclass(frozen=True)
+class InCaller:
+    """A tensor of a module in memory. Pickled, it leaves the values behind, and a rank asks for its slices."""
+
+    shape: tuple[int, ...]
+    tensor: Tensor | None = None
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        assert self.tensor is not None
+        return to_array(select(self.tensor.detach(), selection))
+
+    def __reduce__(self) -> Any:
+        return InCaller, (self.shape,)
+
+
+@dataclass
+class Skeleton:
+    module: Any
+    sources: dict[str, TensorSource]  # for its meta tensors
+
+    def __post_init__(self) -> None:
+        for each in self.module.eval().modules():
+            if hasattr(vars(each).get("config"), "_experts_implementation"):
+                each.config._experts_implementation = "eager"  # the fused kinds need aligned widths
+            if isinstance(each, nn.TransformerEncoder):
+                each.use_nested_tensor = False  # only its fused path, which ignores hooks, takes those
+            _remove_capturing_hooks(each)
+
+    @staticmethod
+    def of(module: nn.Module, dtype: str) -> "Skeleton":
+        """Leaves `module` as it is."""
+        sources: dict[str, TensorSource] = {}
+
+        def empty(name: str, tensor: Tensor) -> Tensor:
+            if nn.parameter.is_lazy(tensor):
+                raise InvalidArgument(f"{name} has no shape yet. Run the module once first.")
+            wanted = getattr(torch, dtype) if dtype != "auto" and tensor.is_floating_point() else tensor.dtype
+            if not isinstance(tensor, nn.Parameter) or str(tensor.dtype).removeprefix("torch.") not in STORAGE:
+                return like(tensor, tensor.detach().to("meta" if tensor.is_meta else "cpu", wanted, copy=True))
+            sources[name] = InCaller(tuple(tensor.shape), tensor)
+            return like(tensor, torch.empty(tensor.shape, dtype=wanted, device="meta"))
+
+        with explained(f"{type(module).__name__} cannot be copied", InvalidArgument):
+            return Skeleton(replace_tensors(copy_structure(module, share_configs=False), empty), sources)
+
+    def fill(self, plan: Plan, rank: int, device: str, reduce: Reduce, count_read: Callable[[int], None]) -> Any:
+        """Uses up the skeleton."""
+        parts = {}
+        for name, tensor in named_tensors(self.module):
+            if plan._weights[name].tied_to:
+                continue
+            selection, split = plan._tensor(name).selection(rank), plan._splits.get(name)
+            if rank and split and split.style == "once":
+                parts[name] = like(tensor, torch.zeros_like(tensor, device=device)).requires_grad_(False)
+            elif tensor.is_meta:
+                parts[name] = like(
+                    tensor, read_tensor(self.sources.pop(name), selection, tensor.dtype, device, count_read)
+                )
+            else:
+                parts[name] = like(tensor, select(tensor.detach(), selection).to(device, copy=True).contiguous())
+        modules = dict(replace_tensors(self.module, lambda name, _: parts[name]).named_modules())
+        for region in plan._regions.values():
+            wire(modules, region, plan._weights, rank, reduce)
+        if any(region.styled("row") for region in plan._regions.values()):
+            for each in modules.values():
+                if hasattr(each, "can_generate"):
+                    each.register_forward_pre_hook(_refuse_attentions, with_kwargs=True)
+        return self.module
+
+    def pickled(self) -> bytes:
+        """Classes from a script or a notebook travel by value."""
+        file = io.BytesIO()
+        with explained(f"{type(self.module).__name__} cannot be sent to the ranks", InvalidArgument):
+            pickle.dump(sys.path, file)  # transformers extends it for a model's own code
+            _Pickler(file).dump(self)
+        return file.getvalue()
+
+    @staticmethod
+    def unpickled(data: bytes) -> "Skeleton":
+        file = io.BytesIO(data)
+        sys.path += [path for path in pickle.load(file) if path not in sys.path]
+        skeleton: Skeleton = pickle.load(file)
+        for each in skeleton.module.modules():
+            if hasattr(each, "_can_record_outputs") and hasattr(each, "can_generate"):
+                _register_recorders(each)
+        return skeleton
+
+
+def weight_bytes(module: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+
+
+def _refuse_attentions(module: Any, _args: Any, kwargs: Mapping[str, Any]) -> None:
+    asked = kwargs.get("output_attentions")
+    if asked or (asked is None and getattr(module.config, "output_attentions", False)):
+        raise InvalidArgument(
+            "output_attentions is not supported on a split model, since each rank has only its own heads. "
+            "Use tp=1, or a plan without the attention regions."
+        )
+
+
+def _remove_capturing_hooks(module: nn.Module) -> None:
+    """transformers adds them at the first output_hidden_states. They cannot be pickled, and it adds them again."""
+    vars(module).pop("_output_capturing_hooks_installed", None)
+    for key, hook in list(module._forward_hooks.items()):
+        if getattr(hook, "__name__", "") == "output_capturing_hook":
+            del module._forward_hooks[key]
+
+
+def _register_recorders(model: Any) -> None:
+    """As its constructor does, which unpickling skips. Without this, output_hidden_states gives nothing."""
+    registry = sys.modules["transformers.modeling_utils"]._CAN_RECORD_REGISTRY
+    registry[str(type(model)) if type(registry) is dict else model] = model._can_record_outputs
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # such as weight_norm; torch refuses
+            return _parametrized, (type(value).__bases__[0], vars(value))
+        return super().reducer_override(value)
+
+
+def _parametrized(kind: Any, state: dict[str, Any]) -> Any:
+    module = kind.__new__(kind)
+    vars(module).update(state)
+    parametrize._inject_new_class(module)
+    for name in module.parametrizations:
+        parametrize._inject_property(module, name)
+    return module

@@ -1,0 +1,79 @@
+"""Walking, copying and listing a module's tensors."""
+
+import copy
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import TypeVar
+
+from torch import Tensor, nn
+
+from shardwise.sharding.regions import Weight, join
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def is_transformers(module: nn.Module) -> bool:
+    """Without importing that library."""
+    return hasattr(module, "can_generate") and hasattr(module, "config")
+
+
+def named_tensors(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Parameters and buffers. A tied one comes once for each module that has it."""
+    for path, each in module.named_modules(prefix=prefix):
+        for name, tensor in (each._parameters | each._buffers).items():
+            if tensor is not None:
+                yield join(path, name), tensor
+
+
+def replace_tensors(module: M, replacement: Callable[[str, Tensor], Tensor], prefix: str = "") -> M:
+    """In place. A tied tensor is replaced once, under its first name, and stays tied."""
+    replaced: dict[int, tuple[Tensor, Tensor]] = {}  # holds the old tensor, so that its id is not reused
+    for path, each in module.named_modules(prefix=prefix):
+        for table in (each._parameters, each._buffers):
+            for name, tensor in table.items():
+                if tensor is not None:
+                    if id(tensor) not in replaced:
+                        replaced[id(tensor)] = tensor, replacement(join(path, name), tensor)
+                    table[name] = replaced[id(tensor)][1]
+        if isinstance(each, nn.RNNBase):  # keeps a list of its own
+            each._init_flat_weights()
+    return module
+
+
+def like(original: Tensor, values: Tensor) -> Tensor:
+    """`values` as a parameter, if the original is one."""
+    return nn.Parameter(values, original.requires_grad) if isinstance(original, nn.Parameter) else values
+
+
+def copy_structure(module: M, share_configs: bool = True) -> M:
+    """A copy that shares the original's parameters and buffers."""
+    shared: list[object] = [tensor for _, tensor in named_tensors(module)]
+    if share_configs:
+        shared += [vars(each)["config"] for each in module.modules() if hasattr(vars(each).get("config"), "model_type")]
+    return copy.deepcopy(module, {id(each): each for each in shared})
+
+
+def repeated_layers(module: nn.Module, prefix: str = "") -> Iterator[str]:
+    """The outermost blocks with matrices that are listed, or that have a sibling of their class."""
+    classes = Counter(map(type, module.children()))
+    for name, child in module.named_children():
+        is_listed = isinstance(module, nn.ModuleList) or (
+            isinstance(module, nn.Sequential | nn.ModuleDict) and classes[type(child)] > 1
+        )
+        is_block = not isinstance(child, nn.ModuleList | nn.ModuleDict) and any(True for _ in child.children())
+        if is_listed and is_block and any(parameter.ndim > 1 for parameter in child.parameters()):
+            yield join(prefix, name)
+        else:
+            yield from repeated_layers(child, join(prefix, name))
+
+
+def list_weights(module: nn.Module) -> dict[str, Weight]:
+    layers = [module.get_submodule(name) for name in repeated_layers(module)] or [module]
+    counted = {id(parameter) for layer in layers for parameter in layer.parameters() if parameter.ndim > 1}
+    first_names: dict[int, str] = {}
+    weights = {}
+    for name, tensor in named_tensors(module):
+        tied_to = first_names.get(id(tensor))
+        weights[name] = Weight(tuple(tensor.shape), tensor.itemsize, id(tensor) in counted and not tied_to, tied_to)
+        first_names.setdefault(id(tensor), name)
+    return weights

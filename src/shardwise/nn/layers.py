@@ -1,0 +1,180 @@
+"""Linear layers and an embedding table whose weights are divided among the ranks."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from shardwise.collectives.mesh import Mesh
+from shardwise.errors import InvalidArgument, check_integer
+from shardwise.nn.channels import take, widen
+from shardwise.nn.gradients import paired
+from shardwise.nn.intercept import look_up_own
+from shardwise.sharding.ranges import Dealer, scaled
+
+
+class _Layer(nn.Module):
+    """`local_range` is this rank's part of the split size."""
+
+    weight: nn.Parameter
+
+    def __init__(self, size_name: str, size: int, head_size: int, mesh: Mesh | None) -> None:
+        super().__init__()
+        self._mesh, self._size = mesh or Mesh(), check_integer(size_name, size, 1)
+        if size % check_integer("head_size", head_size, 1):
+            raise InvalidArgument(f"{size_name} is {size}, which is no multiple of the head_size {head_size}.")
+        self.local_range = scaled(Dealer([1] * self._mesh.tp).deal(size // head_size)[self._mesh.rank], head_size)
+        self._split_axes: dict[str, int] = {}
+        self._seed = self._mesh._from_first(int(torch.randint(2**62, (), device="cpu")))
+
+    def extra_repr(self) -> str:
+        return f"{self.local_range.start}:{self.local_range.stop} of {self._size}, weight={list(self.weight.shape)}"
+
+    def _add(self, name: str, shape: list[int], axis: int | None, bound: float | None, **placement: Any) -> None:
+        """Uniform within `bound`, or else normal, as torch's own layers start. Whole tensors agree between ranks."""
+        if axis is not None:
+            self._split_axes[name], shape[axis] = axis, len(self.local_range)
+        values = torch.empty(shape, **placement)
+        if not values.is_meta:
+            stream = 0 if axis is None else 1 + self._mesh.rank + self._mesh.tp * len(self._parameters)
+            generator = torch.Generator(values.device).manual_seed(self._seed + stream)
+            values = (
+                values.uniform_(-bound, bound, generator=generator) if bound else values.normal_(generator=generator)
+            )
+        self.register_parameter(name, nn.Parameter(values))
+
+    def _own(self, x: Tensor) -> Tensor:
+        return take(x, -1, (self.local_range,))
+
+    def _gathered(self, x: Tensor) -> Tensor:
+        return self._mesh._sum(widen(x, -1, (self.local_range,), self._size))
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination[prefix + "local_range"] = torch.tensor([self.local_range.start, self.local_range.stop])
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
+        """Takes whole tensors, or this rank's own state. `state` is torch's copy, and ours to change."""
+        own = [self.local_range.start, self.local_range.stop]
+        if (saved := state.pop(prefix + "local_range", None)) is not None:
+            if saved.tolist() != own:
+                raise InvalidArgument(f"{prefix}weight is the slice {saved.tolist()}, but this rank holds {own}.")
+        else:
+            for name, axis in self._split_axes.items():
+                if (whole := state.get(prefix + name)) is None:
+                    continue
+                if whole.shape[axis : axis + 1] != (self._size,):
+                    raise InvalidArgument(
+                        f"{prefix}{name} has the shape {list(whole.shape)}, but its axis {axis} should be {self._size}."
+                    )
+                state[prefix + name] = take(whole, axis, (self.local_range,)).clone(
+                    memory_format=torch.contiguous_format
+                )
+        super()._load_from_state_dict(state, prefix, *others)
+
+
+class ColumnParallelLinear(_Layer):
+    """`nn.Linear`, with its outputs divided among the ranks.
+
+    Args:
+        gather_output: Return all the outputs. If False, return this rank's, for a RowParallelLinear to take.
+        head_size: A rank's outputs are a multiple of this.
+        mesh: By default, all the ranks.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        gather_output: bool = True,
+        head_size: int = 1,
+        mesh: Mesh | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__("out_features", out_features, head_size, mesh)
+        self.in_features, self.out_features, self.gather_output = in_features, out_features, gather_output
+        bound = check_integer("in_features", in_features, 1) ** -0.5
+        self._add("weight", [out_features, in_features], 0, bound, device=device, dtype=dtype)
+        self.register_parameter("bias", None)
+        if bias:
+            self._add("bias", [out_features], 0, bound, device=device, dtype=dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = paired(x, lambda same: same.view_as(same), self._mesh._sum)
+        own = functional.linear(x, self.weight, self._parameters["bias"])
+        return paired(own, self._gathered, self._own) if self.gather_output else own
+
+
+class RowParallelLinear(_Layer):
+    """`nn.Linear`, with its inputs divided among the ranks. Every rank gets the whole output.
+
+    Args:
+        input_is_parallel: The input has only this rank's features, as from a ColumnParallelLinear with
+            `gather_output=False` and the same `head_size`.
+        head_size: A rank's inputs are a multiple of this.
+        mesh: By default, all the ranks.
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        input_is_parallel: bool = False,
+        head_size: int = 1,
+        mesh: Mesh | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__("in_features", in_features, head_size, mesh)
+        self.in_features, self.input_is_parallel = in_features, input_is_parallel
+        self.out_features = check_integer("out_features", out_features, 1)
+        self._add("weight", [out_features, in_features], 1, in_features**-0.5, device=device, dtype=dtype)
+        self.register_parameter("bias", None)
+        if bias:
+            self._add("bias", [out_features], None, in_features**-0.5, device=device, dtype=dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        expected = len(self.local_range) if self.input_is_parallel else self.in_features
+        if x.shape[-1] != expected:
+            raise InvalidArgument(
+                f"With input_is_parallel={self.input_is_parallel}, rank {self._mesh.rank} takes {expected} features, "
+                f"not {x.shape[-1]}. Check gather_output and head_size of the layer before."
+            )
+        own = x if self.input_is_parallel else paired(x, self._own, self._gathered)
+        whole, bias = paired(functional.linear(own, self.weight), self._mesh._sum), self._parameters["bias"]
+        return whole if bias is None else whole + bias.to(whole.dtype)
+
+
+class ParallelEmbedding(_Layer):
+    """`nn.Embedding`, with its rows divided among the ranks. Every rank gets the whole output.
+
+    Its `weight` can be tied to that of a ColumnParallelLinear with as many outputs.
+    """
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        *,
+        mesh: Mesh | None = None,
+        device: Any = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__("num_embeddings", num_embeddings, 1, mesh)
+        self.num_embeddings, self.embedding_dim = num_embeddings, check_integer("embedding_dim", embedding_dim, 1)
+        self.padding_idx = padding_idx
+        self._add("weight", [num_embeddings, embedding_dim], 0, None, device=device, dtype=dtype)
+        if padding_idx is not None:
+            row = check_integer("padding_idx", padding_idx, -num_embeddings, num_embeddings - 1) % num_embeddings
+            if row in self.local_range:
+                self.weight.data[row - self.local_range.start] = 0
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return paired(look_up_own(ids, self.weight, self.local_range, self._size, self.padding_idx), self._mesh._sum)

@@ -1,0 +1,1 @@
+"""Calling a module that the ranks hold."""

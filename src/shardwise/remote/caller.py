@@ -1,0 +1,82 @@
+"""Turning a Python call into a message to the ranks, and their replies into its result."""
+
+import pickle
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+from shardwise.errors import InvalidArgument, ShardwiseError, explained
+from shardwise.modules.outputs import is_cache
+from shardwise.remote.fingerprints import agree
+from shardwise.remote.messages import Callback, Invoke
+from shardwise.remote.proxies import RemoteCache, StaysInCaller, with_callbacks_kept
+from shardwise.remote.session import Session
+from shardwise.remote.wire import Packer, Reference, random_state, set_random_state, unpack
+from shardwise.sharding.plan import Plan
+
+SETTINGS = ("config", "generation_config")
+
+
+class Caller:
+    """Shared by a model's handle and those of its parts. The ranks end when the last of them is gone."""
+
+    def __init__(self, session: Session, skeleton: Any, plan: Plan, devices: list[str]) -> None:
+        self.session, self.skeleton, self.plan, self.devices = session, skeleton, plan, devices
+        self.close = weakref.finalize(self, session.pool.close)
+        self._sent_settings = self._settings()
+        self._caches: weakref.WeakValueDictionary[int, RemoteCache] = weakref.WeakValueDictionary()
+
+    def call(self, module: str, method: str, args: Any, kwargs: Any, captured: Sequence[str] | None = None) -> Any:
+        if method == "generate":
+            kwargs = with_callbacks_kept(kwargs, getattr(self.skeleton, "generation_config", None))
+        callbacks: list[Any] = []
+
+        def answer(callback: Callback) -> bytes:
+            its_args, its_kwargs = unpack(callback.arguments)
+            set_random_state(callback.random_state)
+            result = getattr(callbacks[callback.index], callback.method)(*its_args, **its_kwargs)
+            return Packer().pack((result if callback.method == "__call__" else None, random_state()))
+
+        with self.session.turn():
+            packer = Packer(self.session.exchange, refer=lambda value: self._refer(value, callbacks))
+            with explained("The arguments cannot be sent to the ranks", InvalidArgument):
+                arguments = packer.pack((args, kwargs))
+            settings, state = self._settings(), random_state()
+            changed = {name: each for name, each in settings.items() if each != self._sent_settings[name]}
+            kept = list(self._caches)
+            message = Invoke(module, method, arguments, packer.offset, state, changed, kept, captured)
+            first, *others = self.session.invoke(message, answer)
+            self._sent_settings = settings
+            if not all(agree(first.fingerprints, each.fingerprints) for each in others):
+                raise ShardwiseError(
+                    "The ranks have different results for this call, so it returns or uses a part of a split region. "
+                    "Put such a call among example_inputs, or remove that region from the plan."
+                )
+            if first.random_state != state:
+                set_random_state(first.random_state)
+            return unpack(first.result, self.session.exchange, cache=self._cache, module=self._part)
+
+    def _settings(self) -> dict[str, bytes]:
+        present = {name: vars(self.skeleton).get(name) for name in SETTINGS}
+        return {name: pickle.dumps(value) if hasattr(value, "to_diff_dict") else b"" for name, value in present.items()}
+
+    def _refer(self, value: Any, callbacks: list[Any]) -> Reference | None:
+        if isinstance(value, StaysInCaller):
+            callbacks.append(value.target)
+            return "callback", len(callbacks) - 1
+        if isinstance(value, RemoteCache) and value._owner is self.session:
+            return "cache", value._number
+        if isinstance(value, RemoteCache) or is_cache(value):
+            raise InvalidArgument(
+                "A cache must come from an earlier call of this model, since it stays on the ranks. "
+                "Leave it out to start one; generate also takes cache_implementation."
+            )
+        return None
+
+    def _cache(self, number: int) -> RemoteCache:
+        return self._caches.setdefault(number, RemoteCache(number, self.session))
+
+    def _part(self, path: str) -> Any:
+        from shardwise.remote.handle import handle_for
+
+        return handle_for(self, path)

@@ -1,0 +1,122 @@
+"""An object that is called like a model, while the ranks hold the weights."""
+
+import functools
+import inspect
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.ranks.pool import Rank
+from shardwise.remote.caller import SETTINGS, Caller
+from shardwise.sharding.plan import Plan
+from shardwise.sharding.regions import join
+
+# Of torch's and transformers' base classes, only these make sense without the weights at hand.
+_LOCAL_METHODS = {"can_generate", "num_parameters", "_prepare_generation_config", "_get_name"}
+_BASE_METHODS_ON_RANKS = {"get_input_embeddings", "get_output_embeddings", "get_encoder", "get_decoder"}
+_BASE_CLASSES = {"Module", "PreTrainedModel", "ModuleUtilsMixin", "PushToHubMixin", "PeftAdapterMixin"}
+
+
+class Handle:
+    """A model, or one of its modules, on the ranks. Results are CPU tensors without gradients."""
+
+    _caller: Caller
+    _path: str
+    device = torch.device("cpu")  # where inputs and results are; each rank's own is in `ranks`
+    training = False
+
+    def __init__(self, caller: Caller, path: str) -> None:
+        vars(self).update(_caller=caller, _path=path)
+
+    @property
+    def plan(self) -> Plan:
+        return self._caller.plan
+
+    @property
+    def ranks(self) -> list[Rank]:
+        session = self._caller.session
+        places = zip(session.pool.pids, self._caller.devices, strict=True)
+        return [Rank(*place, session.ready[rank].weight_bytes) for rank, place in enumerate(places)]
+
+    @property
+    def hf_device_map(self) -> dict[str, str]:
+        """Tells `transformers.pipeline` not to move the model."""
+        return {"": "cpu"}
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._caller.call(self._path, "__call__", args, kwargs)
+
+    def close(self) -> None:
+        """Ends the ranks. Dropping the last reference does the same."""
+        self._caller.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def eval(self) -> Self:
+        return self
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} on {self.plan.tp} shardwise ranks>"
+
+    def __reduce__(self) -> Any:
+        raise ShardwiseError("A model on ranks cannot be copied or pickled. Load another.")
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        value = getattr(self._module, name)
+        if isinstance(value, nn.Module):
+            return handle_for(
+                self._caller, next(path for path, each in self._caller.skeleton.named_modules() if each is value)
+            )
+        if isinstance(value, Tensor):
+            if join(self._path, name) in self.plan._splits:
+                raise ShardwiseError(f"{join(self._path, name)} is split over the ranks, so no process has it.")
+            return self._caller.call(self._path, "__getattr__", (name,), {})
+        return self._method(name, value) if inspect.ismethod(value) and name not in _LOCAL_METHODS else value
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if self._path or name not in SETTINGS or type(value) is not type(getattr(self._module, name, None)):
+            raise InvalidArgument(
+                f"Setting {name} would not reach the ranks. Only the model's config and generation_config can change."
+            )
+        setattr(self._module, name, value)
+
+    @property
+    def _module(self) -> Any:
+        return self._caller.skeleton.get_submodule(self._path)
+
+    def _method(self, name: str, method: Any) -> Any:
+        is_base = any(each.__name__ in _BASE_CLASSES and name in vars(each) for each in type(self._module).__mro__)
+
+        @functools.wraps(method)
+        def on_ranks(*args: Any, **kwargs: Any) -> Any:
+            if is_base and name not in (*_BASE_METHODS_ON_RANKS, "forward"):
+                raise ShardwiseError(
+                    f"{name} needs the module itself, and this is a handle to its parts on the ranks. Choose devices "
+                    "and dtype when loading. For a real module on each rank, use shardwise.launch and mesh=."
+                )
+            return self._caller.call(self._path, "__call__" if name == "forward" else name, args, kwargs)
+
+        return on_ranks
+
+
+class _ListHandle(Handle):
+    def __len__(self) -> int:
+        return len(self._module)
+
+    def __getitem__(self, key: int | str) -> Any:
+        return self.__getattr__(key if isinstance(key, str) else list(self._module._modules)[key])
+
+
+def handle_for(caller: Caller, path: str = "") -> Any:
+    """Its class has the module's name, since pipelines choose by that."""
+    module = caller.skeleton.get_submodule(path)
+    is_list = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
+    return type(type(module).__name__, (_ListHandle if is_list else Handle,), {})(caller, path)

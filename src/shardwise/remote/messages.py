@@ -1,0 +1,61 @@
+"""What a handle and its ranks tell each other. Fields of bytes come from `wire`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise.sharding.plan import Plan
+from shardwise.sharding.ranges import Ranges
+
+
+@dataclass(frozen=True)
+class ModuleJob:
+    skeleton: bytes
+    plan: Plan
+    cache_field: str | None = None  # these three are for text generation
+    words: Sequence[range] = ()
+    capacity: Any = None
+
+
+@dataclass(frozen=True)
+class Fetch:
+    """A rank asks for a slice of a module that the caller has in memory."""
+
+    name: str
+    selection: Sequence[Ranges]
+
+
+@dataclass(frozen=True)
+class Invoke:
+    module: str
+    method: str
+    arguments: bytes  # positional and keyword
+    exchange_used: int
+    random_state: bytes
+    settings: dict[str, bytes]  # the config and the generation config, where they changed
+    caches: list[int]  # those that the caller still refers to
+    captured: Sequence[str] | None  # modules whose outputs are returned instead
+
+
+@dataclass(frozen=True)
+class Callback:
+    """Rank 0 asks the caller to run one of the user's objects. The answer is bytes, or Abandon."""
+
+    index: int
+    method: str
+    arguments: bytes
+    random_state: bytes
+
+
+@dataclass(frozen=True)
+class Abandon:
+    pass
+
+
+@dataclass(frozen=True)
+class Done:
+    heartbeat: int
+    error: Any = None  # as in Raised
+    result: bytes = b""  # from rank 0 only, like the next
+    random_state: bytes = b""
+    fingerprints: Sequence[Any] = ()

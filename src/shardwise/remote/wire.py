@@ -1,0 +1,86 @@
+"""Pickling arguments and results. Large tensors go through a shared file, and some objects by reference."""
+
+import io
+import operator
+import os
+import pickle
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import cloudpickle
+import torch
+from torch import Tensor
+
+_LEAST_SHARED_BYTES = 1 << 16
+Reference = tuple[Any, ...]
+
+
+class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+    """`refer` gives a reference for an object that stays where it is, or None."""
+
+    def __init__(self, exchange: int = -1, offset: int = 0, refer: Callable[[Any], Reference | None] = lambda _: None):
+        self._file = io.BytesIO()
+        super().__init__(self._file)
+        self._exchange, self.offset, self._refer = exchange, offset, refer
+
+    def pack(self, value: object) -> bytes:
+        self.dump(value)
+        return self._file.getvalue()
+
+    def persistent_id(self, value: Any) -> Reference | None:
+        if (reference := self._refer(value)) is not None:
+            return reference
+        if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided or value.is_nested:
+            return None
+        data = _bytes_of(value.detach().resolve_conj().cpu().contiguous())
+        if self._exchange < 0 or len(data) < _LEAST_SHARED_BYTES:
+            return "tensor", value.dtype, tuple(value.shape), bytes(data)
+        start = self.offset
+        while data:
+            written = os.pwrite(self._exchange, data, self.offset)
+            data, self.offset = data[written:], self.offset + written
+        return "tensor", value.dtype, tuple(value.shape), start
+
+
+def refer_to_script_class(value: Any) -> Reference | None:
+    """For what goes back to the caller. Sent by value, a class would have its methods replaced by copies."""
+    is_named = isinstance(value, type) and value.__module__ == "__main__" and "<locals>" not in value.__qualname__
+    return ("script", value.__name__) if is_named else None
+
+
+def unpack(data: bytes, exchange: int = -1, device: str = "cpu", **resolvers: Callable[..., Any]) -> Any:
+    """Each keyword names a kind of reference."""
+
+    def tensor(dtype: torch.dtype, shape: tuple[int, ...], place: bytes | int) -> Tensor:
+        values = torch.empty(shape, dtype=dtype, device="cpu")
+        unfilled = _bytes_of(values)
+        if isinstance(place, bytes):
+            unfilled[:] = place
+        while isinstance(place, int) and unfilled:
+            if not (got := os.preadv(exchange, [unfilled], place)):
+                raise EOFError
+            unfilled, place = unfilled[got:], place + got
+        return values.to(device)
+
+    resolvers |= {"tensor": tensor, "script": lambda name: operator.attrgetter(name)(sys.modules["__main__"])}
+
+    class Unpacker(pickle.Unpickler):
+        def persistent_load(self, reference: Reference) -> Any:
+            return resolvers[reference[0]](*reference[1:])
+
+    return Unpacker(io.BytesIO(data)).load()
+
+
+def random_state() -> bytes:
+    """It goes wherever the call does, so that `torch.manual_seed` gives the samples of one process."""
+    return torch.get_rng_state().numpy().tobytes()
+
+
+def set_random_state(state: bytes) -> None:
+    torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    flat = tensor.as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data

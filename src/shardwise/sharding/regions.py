@@ -1,0 +1,64 @@
+"""The parts of a module's plan. docs/plans.md describes them for users."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from shardwise.sharding.ranges import Ranges
+
+Style = Literal["column", "row", "sliced", "once", "embedding", "gathered"]
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A parameter or buffer of the whole module."""
+
+    shape: tuple[int, ...]
+    item_bytes: int
+    counted: bool  # whether sharded_fraction concerns it
+    tied_to: str | None = None
+
+    @property
+    def bytes(self) -> int:
+        return math.prod(self.shape) * self.item_bytes
+
+
+@dataclass(frozen=True)
+class Split:
+    style: Style
+    axis: int = 0
+    ranges: tuple[Ranges, ...] = ()  # by rank; none for "once"
+
+
+@dataclass(frozen=True)
+class Region:
+    """Weights that are split together, and work only together."""
+
+    weights: dict[str, Split]
+    attributes: dict[str, tuple[int, ...]] = field(default_factory=dict)  # dotted path -> value by rank
+    norms: dict[str, tuple[Ranges, ...]] = field(default_factory=dict)  # module -> its channels by rank
+    full_width: bool = False  # activations keep their whole width, with zeros for other ranks' channels
+
+    def styled(self, *styles: Style) -> dict[str, Split]:
+        return {name: split for name, split in self.weights.items() if split.style in styles}
+
+    def on_one_rank(self, weights: Mapping[str, Weight]) -> "Region":
+        whole = {
+            name: replace(split, ranges=((range(weights[name].shape[split.axis]),),)) if split.ranges else split
+            for name, split in self.weights.items()
+        }
+        return Region(whole, norms={name: ((range(extent(ranges)),),) for name, ranges in self.norms.items()})
+
+
+def extent(by_rank: tuple[Ranges, ...]) -> int:
+    return max((run.stop for ranges in by_rank for run in ranges), default=0)
+
+
+def owner_of(name: str) -> str:
+    """The module that a dotted name belongs to."""
+    return name.rpartition(".")[0]
+
+
+def join(*names: str) -> str:
+    return ".".join(filter(None, names))

@@ -1,0 +1,36 @@
+"""Which index ranges of each tensor each rank holds."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardwise.sharding.ranges import Ranges, total_length
+
+
+@dataclass(frozen=True)
+class TensorPlan:
+    """A rank holds its ranges of each split axis, joined in order, and all of the other axes."""
+
+    shape: tuple[int, ...]
+    splits: dict[int, tuple[Ranges, ...]] = field(default_factory=dict)  # axis -> ranges by rank
+
+    def selection(self, rank: int) -> tuple[Ranges, ...]:
+        return tuple(
+            self.splits[axis][rank] if axis in self.splits else (range(size),) for axis, size in enumerate(self.shape)
+        )
+
+    def local_shape(self, rank: int) -> tuple[int, ...]:
+        return tuple(map(total_length, self.selection(rank)))
+
+
+@dataclass(frozen=True)
+class DecoderPlan:
+    tensors: dict[str, TensorPlan]
+    attributes: tuple[dict[str, Any], ...]  # by rank: what else differs between ranks, such as their heads
+
+    @property
+    def ranks(self) -> int:
+        return len(self.attributes)
+
+    def parameters_held(self, rank: int) -> int:
+        return sum(math.prod(tensor.local_shape(rank)) for tensor in self.tensors.values())

@@ -1,0 +1,173 @@
+"""Splitting any model: `load`, `parallelize` and `plan`. torch is imported late, while the ranks start."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Literal
+
+from shardwise.errors import InvalidArgument, check_keywords
+from shardwise.ranks.host import Host
+from shardwise.remote.session import Session
+from shardwise.sharding.plan import Plan, read_plan
+from shardwise.startup.blueprint import Blueprint
+from shardwise.startup.devices import device_choices, free_memory_of
+from shardwise.startup.options import Options
+from shardwise.startup.ranks import no_garbage_collection, setups_for
+
+if TYPE_CHECKING:
+    import torch
+
+    from shardwise.collectives.mesh import Mesh
+    from shardwise.modules.skeleton import Skeleton
+
+GivenPlan = Plan | Mapping[str, Any] | str | os.PathLike[str]
+_CHECKPOINT_OPTIONS = ("config_overrides", "revision", "token", "cache_dir", "trust_remote_code", "model_class")
+
+
+def load(
+    model: str | os.PathLike[str],
+    *,
+    tp: int | Literal["auto"] = "auto",
+    devices: "str | Sequence[str | torch.device]" = "auto",
+    shares: Sequence[float] | None = None,
+    dtype: "str | torch.dtype" = "auto",
+    threads: int | None = None,
+    timeout: float = 120,
+    config_overrides: Mapping[str, Any] | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+    random_weights: bool = False,
+    model_class: type | str | None = None,
+    example_inputs: Any = None,
+    plan: GivenPlan | None = None,
+    mesh: "Mesh | None" = None,
+    **unknown: Any,
+) -> Any:
+    """Splits any transformers model, and returns a handle that is called like it. The first options are LLM's.
+
+    Args:
+        model_class: A model class or an Auto class, or its name. By default, the one that the config names.
+        example_inputs: What to probe with: keywords, a tuple of arguments, or a list of these. By default
+            they are made from the config.
+        plan: A Plan, its JSON, or the path of that, in place of the one that probing would find.
+        mesh: Under `launch` or torchrun. The result is then this rank's own module.
+    """
+    options, given = _options(dict(locals()))
+
+    def skeleton(blueprint: Blueprint) -> "Skeleton":
+        from shardwise.startup.module_layout import skeleton_from_checkpoint
+
+        return skeleton_from_checkpoint(blueprint, model_class, may_add_head=model_class is not None)
+
+    if hasattr(model, "named_modules"):
+        raise InvalidArgument("load takes a hub name or a folder. For a module in memory, use shardwise.parallelize.")
+    blueprint = Blueprint(model, options, Host())
+    return _split(lambda: skeleton(blueprint), "transformers", options, example_inputs, given, mesh)
+
+
+def parallelize(
+    module: "torch.nn.Module",
+    *,
+    tp: int | Literal["auto"] = "auto",
+    devices: "str | Sequence[str | torch.device]" = "auto",
+    shares: Sequence[float] | None = None,
+    dtype: "str | torch.dtype" = "auto",
+    threads: int | None = None,
+    timeout: float = 120,
+    example_inputs: Any = None,
+    plan: GivenPlan | None = None,
+    mesh: "Mesh | None" = None,
+    **unknown: Any,
+) -> Any:
+    """Like `load`, for a module in memory. The module stays as it is, and can be deleted afterwards."""
+    options, given = _options(dict(locals()))
+    from shardwise.modules.skeleton import Skeleton
+
+    if not hasattr(module, "named_modules"):
+        raise InvalidArgument(
+            f"parallelize takes a torch module, not {module!r}. For a name or folder, use shardwise.load."
+        )
+    for name, _ in (each for each in (*module.named_parameters(), *module.named_buffers()) if each[1].is_meta):
+        raise InvalidArgument(
+            f"{name} is on the meta device, so it has no values. Use shardwise.load, or shardwise.plan."
+        )
+    library = "transformers" if hasattr(module, "can_generate") else "torch"
+    return _split(lambda: Skeleton.of(module, options.dtype), library, options, example_inputs, given, mesh)
+
+
+def plan(
+    model: "str | os.PathLike[str] | torch.nn.Module",
+    *,
+    tp: int | Literal["auto"] = "auto",
+    shares: Sequence[float] | None = None,
+    dtype: "str | torch.dtype" = "auto",
+    config_overrides: Mapping[str, Any] | None = None,
+    revision: str | None = None,
+    token: str | bool | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    trust_remote_code: bool = False,
+    model_class: type | str | None = None,
+    example_inputs: Any = None,
+    **unknown: Any,
+) -> Plan:
+    """The plan that `load` or `parallelize` would use. No weights are fetched or read, and no ranks start."""
+    arguments = dict(locals())
+    options, _ = _options(arguments)
+    with no_garbage_collection():
+        from shardwise.modules.skeleton import Skeleton
+        from shardwise.startup.module_layout import Planner, skeleton_from_config, warn_if_little_is_split
+
+    if isinstance(model, str | os.PathLike) or not hasattr(model, "named_modules"):
+        skeleton = skeleton_from_config(Blueprint(model, options, Host()), model_class)
+    elif stated := [name for name in _CHECKPOINT_OPTIONS if arguments[name]]:
+        raise InvalidArgument(f"{stated[0]} is for a hub name or a folder, not for a module in memory.")
+    else:
+        skeleton = Skeleton.of(model, options.dtype)
+    found = Planner(skeleton.module, options, example_inputs).plan(len(device_choices(options, Host())[0]))
+    warn_if_little_is_split(found)
+    return found
+
+
+def _options(arguments: dict[str, Any]) -> tuple[Options, Plan | None]:
+    check_keywords(arguments["unknown"], arguments.keys() - {"model", "module", "unknown"})
+    mesh, given = arguments.get("mesh"), None if arguments.get("plan") is None else read_plan(arguments["plan"])
+    if mesh is not None and type(mesh).__name__ != "Mesh":
+        raise InvalidArgument(f"mesh must be a shardwise.Mesh, not {mesh!r}.")
+    if mesh and (arguments["tp"] not in ("auto", mesh.tp) or arguments["threads"] is not None):
+        raise InvalidArgument(f"The mesh has {mesh.tp} ranks, which are running already. Leave out tp and threads.")
+    if arguments["tp"] == "auto" and (settled := mesh or given):
+        arguments["tp"] = settled.tp
+    return Options(**{name: value for name, value in arguments.items() if name in Options.__annotations__}), given
+
+
+def _split(
+    build: "Callable[[], Skeleton]",
+    library: str,
+    options: Options,
+    inputs: Any,
+    given: Plan | None,
+    mesh: "Mesh | None",
+) -> Any:
+    with ExitStack() as on_failure:
+
+        def start(devices: list[str]) -> Session:
+            session = Session(setups_for(options, Host(), devices, library), options.timeout)
+            on_failure.callback(session.pool.close)
+            return session
+
+        choices = [] if mesh else device_choices(options, Host())
+        free = free_memory_of(choices[-1], Host()) if choices else {}
+        early = start(choices[0]) if len(choices) == 1 else None
+        with no_garbage_collection():
+            from shardwise.startup.module_launch import on_mesh, on_ranks
+            from shardwise.startup.module_layout import Planner
+
+        skeleton = build()
+        planner = Planner(skeleton.module, options, inputs, given)
+        if mesh:
+            return on_mesh(skeleton, planner, mesh)
+        handle = on_ranks(skeleton, planner, choices, free, lambda devices: early or start(devices))
+        on_failure.pop_all()
+        return handle

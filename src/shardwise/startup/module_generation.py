@@ -1,0 +1,84 @@
+"""Laying out a language model that has no fast description."""
+
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from shardwise.checkpoint.dtypes import STORAGE
+from shardwise.errors import InvalidArgument, ShardwiseError, notice
+from shardwise.modules.tree import repeated_layers
+from shardwise.probe.generation import find_stepping
+from shardwise.probe.stand_in import with_stand_ins
+from shardwise.remote.messages import ModuleJob
+from shardwise.sharding.ranges import Dealer
+from shardwise.startup.blueprint import Blueprint
+from shardwise.startup.layout import PROCESS_BYTES, Budget, Footprint, Running
+from shardwise.startup.module_layout import (
+    Planner,
+    quiet_transformers,
+    skeleton_from_checkpoint,
+    warn_if_little_is_split,
+)
+
+_CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len", "context_length")
+_DEFAULT_CONTEXT = 2048
+
+
+def lay_out_module(blueprint: Blueprint) -> tuple[ModuleJob, Running]:
+    options, family = blueprint.options, blueprint.config.model_type
+    if options.backend == "cpu":
+        raise InvalidArgument(f'backend="cpu" has no kernels for {family}. Leave the option out.')
+    if not _generates_text(blueprint):
+        raise ShardwiseError(f"{blueprint.source.name} ({family}) is no causal language model. Use shardwise.load.")
+    skeleton = skeleton_from_checkpoint(blueprint, "AutoModelForCausalLM", may_add_head=False)
+    with quiet_transformers():
+        stepping = find_stepping(with_stand_ins(skeleton.module))
+    devices, plan = Planner(skeleton.module, options).fit(blueprint.device_choices, blueprint.free_memory)
+    dtype, limit = str(skeleton.module.dtype).removeprefix("torch."), _context_limit(skeleton.module)
+    budget, shares = Budget(dtype, devices, options, limit or _DEFAULT_CONTEXT, limit), options.shares_of(len(devices))
+    per_token = stepping.cache_items_per_token * STORAGE[dtype].itemsize
+    is_full_width = any(region.full_width for region in plan._regions.values())
+    budget.footprints = [
+        Footprint(
+            weights, PROCESS_BYTES["reference"], per_token if is_full_width else int(per_token * share / sum(shares))
+        )
+        for weights, share in zip(plan.bytes_per_rank, shares, strict=True)
+    ]
+    cache = budget.fit_cache(blueprint.free_memory)
+    uncached = "" if stepping.cache_field else " Its cache gives other logits, so each token runs the whole text again."
+    notice(f"{family} has no fast description, so it runs on transformers' own code, one sequence at a time.{uncached}")
+    warn_if_little_is_split(plan)
+    words = Dealer(shares).deal(stepping.vocabulary)
+    job = ModuleJob(skeleton.pickled(), plan, stepping.cache_field, words, replace(cache.capacity, paged=False))
+    layers = list(repeated_layers(skeleton.module))
+    return job, Running(
+        devices,
+        dtype,
+        "transformers",
+        stepping.vocabulary,
+        layers,
+        plan._parameters_read,
+        budget.context,
+        cache.context,
+    )
+
+
+def _generates_text(blueprint: Blueprint) -> bool:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    config = blueprint.config
+    if blueprint.source.runs_own_code(config):
+        return "AutoModelForCausalLM" in config.auto_map
+    # transformers would take the decoder alone out of an encoder-decoder, which gives nonsense.
+    is_decoder_alone = any(name.endswith("ForCausalLM") for name in config.architectures or ())
+    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and (is_decoder_alone or not config.is_encoder_decoder)
+
+
+def _context_limit(model: Any) -> int | None:
+    config = model.config.get_text_config()
+    limit = next((value for name in _CONTEXT_NAMES if (value := getattr(config, name, None)) and value > 0), None)
+    for name, table in model.named_modules():  # RoBERTa's positions start after its padding index
+        if "position" in name and isinstance(table, nn.Embedding) and table.num_embeddings == limit:
+            return table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)
+    return limit

@@ -1,0 +1,77 @@
+"""Putting a planned module on ranks of its own, or on the ranks of a mesh."""
+
+import os
+from collections.abc import Callable
+from typing import Any, cast
+
+from torch import Tensor
+
+from shardwise.collectives.mesh import Mesh
+from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.modules.skeleton import Skeleton
+from shardwise.nn.gradients import correct_gradients, summed
+from shardwise.remote.caller import Caller
+from shardwise.remote.handle import handle_for
+from shardwise.remote.messages import ModuleJob
+from shardwise.remote.session import Session
+from shardwise.sharding.plan import Plan
+from shardwise.startup.devices import FreeMemory
+from shardwise.startup.module_layout import Planner, warn_if_little_is_split
+from shardwise.startup.options import Options
+from shardwise.startup.ranks import show_loading
+
+
+def on_ranks(
+    skeleton: Skeleton,
+    planner: Planner,
+    choices: list[list[str]],
+    free: FreeMemory,
+    start: Callable[[list[str]], Session],
+) -> Any:
+    devices, plan = planner.fit(choices, free)
+    warn_if_little_is_split(plan)
+    session = start(devices)
+    session.load(ModuleJob(skeleton.pickled(), plan), lambda fetch: skeleton.sources[fetch.name].read(fetch.selection))
+    show_loading(session, plan._parameters_read)
+    return handle_for(Caller(session, skeleton.module, plan, devices))
+
+
+def on_mesh(skeleton: Skeleton, planner: Planner, mesh: Mesh) -> Any:
+    plan: Plan | ShardwiseError | None = None
+    if mesh.rank == 0:
+        try:
+            plan = planner.plan(mesh.tp)
+        except ShardwiseError as error:
+            plan = error
+    plan = mesh._from_first(plan)
+    if not isinstance(plan, Plan):
+        raise cast(ShardwiseError, plan)  # on every rank
+    if mesh.rank == 0:
+        warn_if_little_is_split(plan)
+    device = _own_device(planner.options, mesh)
+
+    def reduce(partial: Tensor, *_: Any) -> Tensor:
+        if model.training:  # dropout inside a region draws a different amount on each rank
+            mesh._share_random_state(device)
+        return summed(mesh, partial)
+
+    model = skeleton.fill(plan, mesh.rank, device, reduce, lambda items: None)
+    correct_gradients(model, plan, mesh)
+    model.register_forward_pre_hook(lambda *_: mesh._share_random_state(device))  # for dropout and sampling
+    if not hasattr(model, "plan"):
+        model.plan = plan
+    if hasattr(model, "save_pretrained") and plan._regions:
+        model.save_pretrained = _refuse_saving
+    return model
+
+
+def _own_device(options: Options, mesh: Mesh) -> str:
+    if isinstance(options.devices, list):
+        return str(options.devices[mesh.rank])
+    if options.devices in ("cuda", "xpu"):
+        return f"{options.devices}:{os.environ.get('LOCAL_RANK', mesh.rank)}"
+    return "cpu" if options.devices == "auto" else str(options.devices)
+
+
+def _refuse_saving(*_args: Any, **_kwargs: Any) -> None:
+    raise InvalidArgument("save_pretrained would write only this rank's slices, which no program could load.")

@@ -1,0 +1,131 @@
+"""Any module laid out on devices: its skeleton, its plan, and whether it fits."""
+
+import contextlib
+import logging
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from shardwise.checkpoint.catalog import read_catalog
+from shardwise.checkpoint.dtypes import MODEL_DTYPES
+from shardwise.errors import InvalidArgument, notice
+from shardwise.modules.skeleton import Skeleton
+from shardwise.modules.tree import list_weights
+from shardwise.probe.edited import checked
+from shardwise.probe.search import find_plan
+from shardwise.probe.subject import Subject
+from shardwise.sharding.plan import Plan
+from shardwise.sharding.sizes import format_bytes
+from shardwise.startup.blueprint import Blueprint
+from shardwise.startup.devices import FreeMemory
+from shardwise.startup.layout import PROCESS_BYTES, NotEnoughMemory
+from shardwise.startup.options import Options
+from shardwise.startup.ranks import no_garbage_collection
+
+
+def skeleton_from_config(blueprint: Blueprint, model_class: Any, dtype: str | None = None) -> Skeleton:
+    """With no sources yet. Only config.json is fetched."""
+    with no_garbage_collection():
+        from shardwise.modules.pretrained import build_skeleton
+    with quiet_transformers():
+        dtype = dtype or blueprint.dtype or "float32"
+        return Skeleton(build_skeleton(blueprint.source, blueprint.config, model_class, dtype), {})
+
+
+def skeleton_from_checkpoint(blueprint: Blueprint, model_class: Any, may_add_head: bool) -> Skeleton:
+    skeleton = skeleton_from_config(blueprint, model_class)
+    from shardwise.modules.binding import bind, bind_random
+    from shardwise.modules.pretrained import read_generation_config
+
+    if blueprint.options.random_weights:
+        skeleton.sources = bind_random(skeleton.module)
+    else:
+        if blueprint.dtype:  # spares a download that cannot be used
+            check_room_for_weights(
+                skeleton.module, blueprint.device_choices[-1], blueprint.free_memory, blueprint.options
+            )
+        catalog = read_catalog(blueprint.source, getattr(blueprint.config, "transformers_weights", None))
+        stored = Counter(each.dtype for each in catalog.values() if len(each.shape) > 1 and each.dtype in MODEL_DTYPES)
+        if blueprint.dtype is None and stored and (dtype := stored.most_common(1)[0][0]) != "float32":
+            skeleton = skeleton_from_config(blueprint, model_class, dtype)
+        is_other_class = type(skeleton.module).__name__ not in (blueprint.config.architectures or ())
+        skeleton.sources = bind(skeleton.module, catalog, may_add_head and is_other_class)
+    with quiet_transformers():
+        read_generation_config(skeleton.module, blueprint.source)
+    return skeleton
+
+
+@dataclass
+class Planner:
+    module: nn.Module
+    options: Options
+    example_inputs: Any = None
+    given: Plan | None = None
+
+    @cached_property
+    def subject(self) -> Subject:
+        with quiet_transformers():
+            return Subject(self.module, self.example_inputs)
+
+    def plan(self, ranks: int) -> Plan:
+        if self.given and self.given.tp != ranks:
+            raise InvalidArgument(f"The plan is for {self.given.tp} ranks, not for {ranks}.")
+        if ranks == 1:
+            weights = list_weights(self.module)
+            return Plan(type(self.module).__name__, 1, weights, {}, {})
+        with no_garbage_collection(), quiet_transformers():
+            if self.given:
+                return checked(self.given, self.subject)
+            return find_plan(self.subject, self.options.shares_of(ranks))
+
+    def fit(self, choices: list[list[str]], free: FreeMemory) -> tuple[list[str], Plan]:
+        """On the fewest devices that hold the weights."""
+        for devices in choices[:-1]:
+            with contextlib.suppress(NotEnoughMemory):
+                check_room_for_weights(self.module, devices, free, self.options)
+                return self.fit([devices], free)
+        plan = self.plan(len(choices[-1]))
+        check_room(plan.bytes_per_rank, choices[-1], free)
+        return choices[-1], plan
+
+
+def warn_if_little_is_split(plan: Plan) -> None:
+    if plan.tp > 1 and plan.sharded_fraction < 0.5:
+        notice(
+            f"Only {plan.sharded_fraction:.0%} of the matrices of {plan._model} is split, so ranks save little memory "
+            "or time. Print the plan to see why."
+        )
+
+
+def check_room_for_weights(module: nn.Module, devices: list[str], free: FreeMemory, options: Options) -> None:
+    """Even under a perfect plan."""
+    total, shares = sum(each.nbytes for each in module.parameters()), options.shares_of(len(devices))
+    check_room([int(total * share / sum(shares)) for share in shares], devices, free)
+
+
+def check_room(by_rank: list[int], devices: list[str], free_memory: FreeMemory) -> None:
+    for device in dict.fromkeys(devices):
+        held = [size for size, own in zip(by_rank, devices, strict=True) if own == device]
+        needed, (free, owner) = sum(held) + len(held) * PROCESS_BYTES["reference"], free_memory[device]
+        if needed > free:
+            raise NotEnoughMemory(
+                f"Not enough memory: the model needs {format_bytes(needed)} ({needed:,} bytes), of which "
+                f"{format_bytes(sum(held))} are weights. {owner[0].upper()}{owner[1:]} leaves {format_bytes(free)} "
+                f"({free:,} bytes) free. Free some memory, or use a 16-bit dtype or more devices."
+            )
+
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Its warnings would be about the probe's inputs, not the user's."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

@@ -1,0 +1,49 @@
+"""Loading a rank's part of a module that keeps its own forward."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from shardwise.checkpoint.dtypes import Array
+from shardwise.collectives.group import Group
+from shardwise.collectives.tensors import all_reduce
+from shardwise.engine.messages import Ready, Setup
+from shardwise.modules.skeleton import InCaller, Skeleton, weight_bytes
+from shardwise.ranks.member import Member
+from shardwise.remote.messages import Fetch, ModuleJob
+from shardwise.sharding.ranges import Ranges
+
+
+def load_part(member: Member, setup: Setup, group: Group) -> tuple[Any, ModuleJob]:
+    torch.set_num_threads(setup.placement.threads)
+    torch.set_grad_enabled(False)
+    gc.disable()  # imports make many lasting objects
+    if setup.backend == "transformers":
+        import_module("transformers.modeling_utils")  # seconds, which pass while the caller probes
+    job: ModuleJob = member.inbox.get()
+    skeleton = Skeleton.unpickled(job.skeleton)
+    gc.freeze()
+    gc.enable()
+    for name, source in skeleton.sources.items():
+        if isinstance(source, InCaller):
+            skeleton.sources[name] = _Fetched(member, name, source.shape)
+    model = skeleton.fill(job.plan, member.rank, setup.device, lambda x, *_: all_reduce(group, x), member.count_read)
+    group.all_gather(b"")  # shows the caller which rank is behind, should one be stuck while loading
+    member.send(Ready(weight_bytes(model)))
+    return model, job
+
+
+@dataclass(frozen=True)
+class _Fetched:
+    member: Member
+    name: str
+    shape: tuple[int, ...]
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        self.member.send(Fetch(self.name, selection))
+        values: Array = self.member.inbox.get()
+        return values

@@ -1,0 +1,125 @@
+"""A rank of `load` and `parallelize`. Every rank makes each call, and rank 0 speaks for all."""
+
+import pickle
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.collectives.group import Group
+from shardwise.modules.capturing import capturing
+from shardwise.modules.outputs import cache_fields, is_cache
+from shardwise.ranks.member import Member, Raised
+from shardwise.remote.fingerprints import Fingerprint, fingerprint
+from shardwise.remote.messages import Abandon, Callback, Done, Invoke
+from shardwise.remote.proxies import CallsBack
+from shardwise.remote.wire import Packer, Reference, random_state, refer_to_script_class, set_random_state, unpack
+from shardwise.sharding.plan import Plan
+from shardwise.worker.holding import load_part
+from shardwise.worker.joining import join
+
+
+class _Abandoned(BaseException):
+    """Not an Exception, so that the model's own handlers let it pass."""
+
+
+def serve(member: Member) -> NoReturn:
+    setup, group = join(member)
+    model, job = load_part(member, setup, group)
+    callee = _Callee(member, group, setup.device, model, job.plan)
+    while True:
+        if isinstance(message := member.inbox.get(), Invoke):  # an Abandon may come after its call has ended
+            member.send(callee.run(message))
+
+
+class _Callee:
+    def __init__(self, member: Member, group: Group, device: str, model: Any, plan: Plan) -> None:
+        self._member, self._group, self._device, self._model, self._plan = member, group, device, model, plan
+        self._paths = {id(module): path for path, module in model.named_modules()}
+        self._caches: dict[int, Any] = {}
+        model.register_forward_pre_hook(self._end_if_abandoned)
+
+    def run(self, call: Invoke) -> Done:
+        try:
+            result, fingerprints = self._pack(self._result_of(call), call.exchange_used)
+        except (Exception, _Abandoned) as error:
+            return Done(self._heartbeat, Raised.of(error).error)
+        return Done(self._heartbeat, None, result, random_state(), fingerprints)
+
+    @property
+    def _heartbeat(self) -> int:
+        return int(self._member.board.heartbeats[self._member.rank])
+
+    def _result_of(self, call: Invoke) -> Any:
+        self._caches = {number: self._caches[number] for number in call.caches}
+        for name, settings in call.settings.items():
+            _update(getattr(self._model, name), pickle.loads(settings))
+        set_random_state(call.random_state)
+        if self._device != "cpu":  # its own generator must agree between the ranks
+            torch.get_device_module(self._device).manual_seed_all(int(torch.randint(2**62, ())))
+        args, kwargs = unpack(
+            call.arguments,
+            self._member.exchange,
+            self._device,
+            cache=self._caches.__getitem__,
+            callback=lambda index: CallsBack(partial(self._call_back, index)),
+        )
+        module = self._model.get_submodule(call.module)
+        method = partial(getattr, module) if call.method == "__getattr__" else getattr(module, call.method)
+        if call.captured is None:
+            return method(*args, **kwargs)
+        with capturing(self._model, call.captured, self._plan, self._member.rank, self._group) as captured:
+            method(*args, **kwargs)
+        return captured
+
+    def _pack(self, result: Any, offset: int) -> tuple[bytes, list[Fingerprint]]:
+        fingerprints = []
+        opaque = {id(result[field]) for field in cache_fields(result)}
+
+        def refer(value: Any) -> Reference | None:
+            if id(value) in opaque or is_cache(value):
+                return "cache", self._number_of(value)
+            if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
+                fingerprints.append(fingerprint(value))
+                return ("left out",) if self._member.rank else None
+            if isinstance(value, nn.Module) and id(value) in self._paths:
+                return "module", self._paths[id(value)]
+            return refer_to_script_class(value)
+
+        packed = Packer(self._member.exchange, offset, refer).pack(result)
+        return b"" if self._member.rank else packed, fingerprints
+
+    def _number_of(self, cache: Any) -> int:
+        for number, known in self._caches.items():
+            if known is cache:
+                return number
+        self._caches[number := max(self._caches, default=0) + 1] = cache
+        return number
+
+    def _call_back(self, index: int, method: str, args: Any, kwargs: Any) -> Any:
+        answer = b""
+        if self._member.rank == 0:
+            self._member.send(Callback(index, method, Packer().pack((args, kwargs)), random_state()))
+            answer = b"" if isinstance(message := self._member.inbox.get(), Abandon) else message
+        if not (answer := self._group.all_gather(answer)[0]):
+            raise _Abandoned
+        result, state = unpack(answer, device=self._device)
+        set_random_state(state)
+        return result
+
+    def _end_if_abandoned(self, *_: Any) -> None:
+        """Only Abandon can come during a call, and only to rank 0."""
+        if self._group.all_gather(b"" if self._member.inbox.empty() else b"!")[0]:
+            raise _Abandoned
+
+
+def _update(settings: Any, changed: Any) -> None:
+    """In place, since the modules share their configs."""
+    for name in vars(settings).keys() - vars(changed).keys():
+        del vars(settings)[name]
+    for name, value in vars(changed).items():
+        if hasattr(value, "sub_configs") and hasattr(vars(settings).get(name), "sub_configs"):
+            _update(vars(settings)[name], value)
+        else:
+            vars(settings)[name] = value

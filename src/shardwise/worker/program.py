@@ -1,0 +1,40 @@
+"""A rank of `launch`: it runs the user's function."""
+
+import os
+import sys
+import threading
+from typing import NoReturn
+
+import torch
+
+from shardwise.collectives.gloo import distributed, open_store
+from shardwise.collectives.mesh import attach
+from shardwise.errors import explained
+from shardwise.ranks.member import Member, Raised
+from shardwise.remote.messages import Done
+from shardwise.remote.wire import Packer, refer_to_script_class, unpack
+from shardwise.worker.joining import join
+
+
+def serve(member: Member) -> NoReturn:
+    store = open_store(member.rank, member.ranks, member.rendezvous)
+    setup, group = join(member, distributed.PrefixStore("shardwise", store))
+    torch.set_num_threads(setup.placement.threads)
+    os.environ |= dict.fromkeys(["RANK", "LOCAL_RANK"], str(member.rank))
+    os.environ |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(member.ranks))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    distributed.init_process_group("gloo", store=store, rank=member.rank, world_size=member.ranks)
+    attach(group)
+    try:
+        function, args = unpack(member.inbox.get())
+        result = function(*args)
+        with explained("The function's result cannot be sent to the caller"):
+            reply: object = Done(
+                int(member.board.heartbeats[member.rank]), None, Packer(refer=refer_to_script_class).pack(result)
+            )
+    except BaseException as error:
+        reply = Raised.of(error)
+    sys.stdout.flush()
+    member.send(reply)
+    while True:
+        threading.Event().wait()  # the others may still need our end of gloo

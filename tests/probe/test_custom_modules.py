@@ -1,0 +1,88 @@
+"""Modules that no one has written a policy for, some of which must not be split."""
+
+import pytest
+import torch
+from torch import nn
+
+import shardwise as sw
+from shardwise.nn.channels import select
+from support import custom
+from support.models import assert_close
+
+
+@pytest.fixture(scope="module")
+def by_rank():
+    return sw.launch(custom.split_all, ranks=4)
+
+
+@pytest.mark.parametrize("name", custom.MODULES)
+def test_outputs_and_gradients_are_those_of_one_process(name, by_rank):
+    expected, expected_gradients = custom.output_and_gradients(*custom.build(name))
+    _, least, most = custom.MODULES[name]
+    for rank, results in enumerate(by_rank):
+        plan, output, gradients = results[name]
+        assert least <= plan.sharded_fraction <= most
+        assert_close(output, expected)
+        for key, whole in expected_gradients.items():
+            if key == "input":
+                assert_close(gradients[key], whole)
+            elif not (rank and key in plan._splits and plan._splits[key].style == "once"):
+                assert_close(gradients[key], select(whole, plan._tensor(key).selection(rank)))
+
+
+@pytest.mark.parametrize(
+    ("name", "reason"),
+    [
+        ("softmax across channels", "needs all of its outputs"),
+        ("top k across channels", "decides an index"),
+        ("weights used directly", "not used as a plain product"),
+        ("branch that the probe never ran", "never ran it"),
+    ],
+)
+def test_the_plan_says_why_not(name, reason):
+    assert reason in str(sw.plan(custom.build(name)[0], tp=2))
+
+
+def test_under_half_gives_a_warning(caplog):
+    sw.plan(custom.build("decoder")[0], tp=2)
+    assert not caplog.records
+    sw.plan(custom.UsesWeights(), tp=2)
+    assert "Only 0%" in caplog.text
+
+
+def test_zero_weights_give_the_same_plan():
+    model, _ = custom.build("decoder")
+    expected = sw.plan(model, tp=3)
+    for parameter in model.parameters():
+        nn.init.zeros_(parameter)
+    assert sw.plan(model, tp=3) == expected
+
+
+def test_each_example_counts():
+    x = torch.zeros(2, 5, 48)
+    assert sw.plan(custom.Leaky(), tp=2, example_inputs=x).sharded_fraction == 1
+    assert sw.plan(custom.Leaky(), tp=2, example_inputs=[(x,), {"x": x, "mean": True}]).sharded_fraction == 0
+    assert sw.plan(custom.Unused(), tp=2, example_inputs=[(x,), (torch.zeros(2, 15, 48),)]).sharded_fraction == 1
+
+
+def test_probing_leaves_the_module_and_the_random_state_alone():
+    model = custom.Decoder().train()
+    before, state = {name: each.clone() for name, each in model.state_dict().items()}, torch.get_rng_state()
+    sw.plan(model, tp=2)
+    assert_close(model.state_dict(), before, 0)
+    assert model.training
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize(
+    ("module", "inputs", "message"),
+    [
+        (nn.Conv2d(3, 4, 3), None, "Give example_inputs"),
+        (custom.Mlp(), torch.zeros(2, 5), "raises RuntimeError.* on example_inputs"),
+        (custom.Mlp(), "text", "example_inputs must be"),
+        (nn.LazyLinear(3), None, "no shape yet"),
+    ],
+)
+def test_inputs_that_cannot_be_probed_with(module, inputs, message):
+    with pytest.raises(sw.ShardwiseError, match=message):
+        sw.plan(module, tp=2, example_inputs=inputs)

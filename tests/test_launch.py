@@ -1,0 +1,88 @@
+"""One program on every rank, and classes from the caller's own script."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from jupyter_client.manager import start_new_kernel
+
+import shardwise as sw
+from support.models import PROMPT, assert_close, logits_of
+
+UNDER_TORCHRUN = """
+import sys, torch, shardwise as sw
+mesh = sw.Mesh(tp=2)
+model, layer = sw.load(sys.argv[1], mesh=mesh), sw.nn.ColumnParallelLinear(2, 3, bias=False)
+layer.load_state_dict({"weight": torch.arange(6.0).view(3, 2)})
+torch.manual_seed(mesh.rank)
+ids = torch.tensor([%s])
+sampled = model.generate(ids, do_sample=True, max_new_tokens=20)
+torch.save([model(ids).logits[0], layer(torch.ones(2)), sampled], f"{mesh.rank}.pt")
+"""
+OWN_CLASSES = """
+import dataclasses, torch, shardwise as sw
+SCALE = 3
+
+@dataclasses.dataclass
+class Result:
+    value: torch.Tensor
+
+class Net(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.up, self.down = torch.nn.Linear(8, 21), torch.nn.Linear(21, 4)
+
+    def forward(self, x):
+        return Result(SCALE * self.down(self.up(x).relu()))
+
+net, x = Net(), torch.randn(5, 8)
+with sw.parallelize(net, tp=2) as handle:
+    result = handle(x)
+    print(type(result) is Result, torch.allclose(result.value, net(x).value, atol=1e-5), handle.plan.sharded_fraction)
+"""
+
+
+def test_under_torchrun(llama, llama_folder, tmp_path):
+    (tmp_path / "script.py").write_text(UNDER_TORCHRUN % PROMPT)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
+    rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    subprocess.run([*torchrun, *rendezvous, "script.py", llama_folder], cwd=tmp_path, check=True, timeout=300)
+    first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
+    assert_close(first[:2], [logits_of(llama, PROMPT), torch.tensor([1.0, 5, 9])])
+    assert_close(first, second, 0)
+
+
+def test_classes_of_a_script():
+    assert subprocess.check_output([sys.executable, "-c", OWN_CLASSES], text=True, timeout=300) == "True True 1.0\n"
+
+
+def test_classes_of_a_notebook():
+    manager, client = start_new_kernel()
+    messages = []
+    try:
+        client.execute_interactive(OWN_CLASSES, output_hook=lambda each: messages.append(each["content"]), timeout=300)
+    finally:
+        client.stop_channels()
+        manager.shutdown_kernel(now=True)
+    assert "".join(each["text"] for each in messages if each.get("name") == "stdout") == "True True 1.0\n"
+
+
+def test_torch_distributed_works_inside():
+    def total(start):
+        value = torch.tensor(start + sw.Mesh().rank)
+        torch.distributed.all_reduce(value)
+        return sw.Mesh().rank, int(value)
+
+    assert sw.launch(total, 10, ranks=2) == [(0, 21), (1, 21)]
+
+
+@pytest.mark.parametrize(("raises", "message"), [(True, "ZeroDivisionError"), (False, "returned while another")])
+def test_a_rank_that_leaves_the_others_waiting(raises, message):
+    def run():
+        layer = sw.nn.RowParallelLinear(4, 4)
+        return 1 / (not raises) if sw.Mesh().rank else layer(torch.ones(4))
+
+    with pytest.raises(sw.RankFailed, match=message) as failure:
+        sw.launch(run, ranks=2)
+    assert failure.value.rank == 1
