@@ -8,7 +8,7 @@ demo: install
 	$(BIN)/shardwise generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is" --tp 2 --max-tokens 48
 
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: install
 	$(BIN)/ruff check .

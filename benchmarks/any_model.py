@@ -41,7 +41,8 @@ PLAN = """
 import re, sys, time, pathlib, shardwise as sw
 started = time.perf_counter()
 plan = sw.plan(sys.argv[1], tp=8, model_class="AutoModelForCausalLM")
-seconds, peak = time.perf_counter() - started, re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())
+seconds = time.perf_counter() - started
+peak = re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())
 print(f"{seconds:.1f} s and {int(peak[1]) * 1024 / 1e9:.2f} GB, imports included; {plan.sharded_fraction:.0%} split")
 """
 

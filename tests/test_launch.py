@@ -57,6 +57,12 @@ def test_classes_of_a_script():
     assert subprocess.check_output([sys.executable, "-c", OWN_CLASSES], text=True, timeout=300) == "True True 1.0\n"
 
 
+def test_a_function_from_the_current_folder(tmp_path):
+    (tmp_path / "own.py").write_text("def answer(): return 42")
+    code = "import own, shardwise as sw; print(sw.launch(own.answer, ranks=1))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path, timeout=300) == "[42]\n"
+
+
 def test_classes_of_a_notebook():
     manager, client = start_new_kernel()
     messages = []

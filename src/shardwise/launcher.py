@@ -1,6 +1,7 @@
 """Running one function on every rank."""
 
 import queue
+import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -35,7 +36,7 @@ def launch(function: Callable[..., T], *args: Any, ranks: int, threads: int | No
             program = Packer().pack((function, args))
         for rank, setup in enumerate(setups_for(options, Host(), ["cpu"] * ranks, "torch")):
             pool.send(rank, setup)
-        pool.send_to_all(program)
+        pool.send_to_all((sys.path, program))
         return [unpack(done.result) for done in results.wait(pool, ranks)]
     finally:
         pool.close()

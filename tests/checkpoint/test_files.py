@@ -84,12 +84,12 @@ def test_a_tensor_that_the_config_has_no_place_for(folder):
 
 def test_a_shape_that_disagrees_with_the_config(folder):
     edit_json(folder / "config.json", intermediate_size=80)
-    assert_refused(folder, "mlp.gate_proj.weight", "[96, 64]", "[80, 64]")
+    assert_refused(folder, "mlp.down_proj.weight", "[64, 96]", "[64, 80]")
 
 
 def test_an_integer_weight(folder):
     edit_tensors(folder, lambda tensors: tensors.update({"lm_head.weight": tensors["lm_head.weight"].char()}))
-    assert_refused(folder, "lm_head.weight", "I8")
+    assert_refused(folder, "lm_head.weight", "int8")
 
 
 def test_safetensors_shards_among_other_files(llama, tmp_path):

@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 import pytest
+import torch
 
 import shardwise as sw
 from support.models import PROMPT, saved, tiny
@@ -19,14 +20,14 @@ def large_folder(tmp_path_factory):
     return saved(tiny(num_attention_heads=16, num_key_value_heads=16, **sizes), tmp_path_factory.mktemp("large"))
 
 
-@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("backend", ["cpu", "reference", None])
 def test_each_rank_peaks_near_its_half_and_the_caller_holds_none(large_folder, llama_folder, backend):
     def peaks(folder):
         Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
         before = peak_bytes("self")
-        with sw.LLM(folder, tp=2, backend=backend) as llm:
-            llm.generate(PROMPT, max_tokens=2)
-            return peak_bytes("self") - before, max(peak_bytes(rank.pid) for rank in llm.ranks)
+        with sw.LLM(folder, tp=2, backend=backend) if backend else sw.load(folder, tp=2) as model:
+            model.generate(PROMPT, max_tokens=2) if backend else model(torch.tensor([PROMPT]))
+            return peak_bytes("self") - before, max(peak_bytes(rank.pid) for rank in model.ranks)
 
     (_, tiny_rank), (caller, rank) = peaks(llama_folder), peaks(large_folder)
     size = (large_folder / "model.safetensors").stat().st_size

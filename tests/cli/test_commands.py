@@ -2,6 +2,7 @@ import os
 import shutil
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -13,6 +14,8 @@ from shardwise.cli.app import app
 from shardwise.cli.doctor import examine
 from shardwise.decoder import planning
 from shardwise.decoder.families.registry import FAMILIES
+from shardwise.startup.module_layout import Planner
+from support import zoo
 from support.hosts import fake_host
 from support.models import SMOLLM, saved, tiny
 
@@ -132,3 +135,29 @@ def test_output_that_cannot_be_written_is_one_message(text_folder):
 
 def test_verify_on_experts_of_an_odd_width(tmp_path):
     assert invoke("verify", saved(tiny("mixtral", intermediate_size=37), tmp_path), "--tp", 3).exit_code == 0
+
+
+def test_plan_takes_any_model(tmp_path):
+    model = zoo.build("clip", causal=False)
+    (saved(model, tmp_path) / "model.safetensors").unlink()
+    assert "CLIPModel on 3 ranks: 100.0%" in invoke("plan", tmp_path, "--tp", 3).stdout
+    assert sw.Plan.from_json(invoke("plan", tmp_path, "--tp", 3, "--json").stdout) == sw.plan(model, tp=3)
+
+
+def test_verify_takes_any_model(tmp_path):
+    result = invoke("verify", saved(zoo.build("llava", causal=False), tmp_path), "--tp", 2)
+    assert result.exit_code == 0, result.output
+    assert all(name in result.stdout for name in ("language_model.layers.1 ", "encoder.layers.1 ", "logits "))
+
+
+def test_verify_names_the_first_layer_of_any_model_that_differs(tmp_path, monkeypatch):
+    def faulty(planner, ranks, find=Planner.plan):
+        plan = find(planner, ranks)
+        weights = plan._regions["encoder.block.1.layer.1.DenseReluDense.wo"].weights
+        name = "encoder.block.1.layer.1.DenseReluDense.wi.weight"
+        weights[name] = replace(weights[name], ranges=weights[name].ranges[::-1])
+        return plan
+
+    monkeypatch.setattr(Planner, "plan", faulty)
+    result = invoke("verify", saved(zoo.build("t5", causal=False), tmp_path), "--tp", 2)
+    assert str(result.exception).endswith("is encoder.block.1.")

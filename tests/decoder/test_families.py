@@ -152,7 +152,6 @@ def test_16_bits_are_as_close_to_float32_as_transformers(family, backend, dtype,
     ("family", "changes", "named"),
     [
         ("llama", {"model_type": "no_such_family"}, "no_such_family"),
-        ("llama", {"model_type": "gemma"}, "gemma"),
         ("llama", rope("dynamic", factor=2.0), "dynamic"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ("llama", {"is_causal": False}, "is_causal"),

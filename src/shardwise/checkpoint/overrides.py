@@ -12,6 +12,7 @@ _ROPE_SPELLINGS = {
     "partial_rotary_factor": "partial_rotary_factor",
     "rotary_pct": "partial_rotary_factor",
 }
+_OPTIONAL = ("head_dim", "quantization_config", "attn_implementation")
 # A saved config lists its layer_types, which would hide a change to these.
 _SOURCES_OF_LAYER_TYPES = {"use_sliding_window", "max_window_layers", "sliding_window_pattern"}
 
@@ -31,7 +32,7 @@ def overridden(settings: dict[str, Any], overrides: dict[str, Any], config_class
             rope[_ROPE_SPELLINGS[name]] = value
         elif rope and name in ("rope_scaling", "rope_parameters"):
             rope = {key: kept for key, kept in rope.items() if key in _ROPE_SPELLINGS or by_layer_type} | (value or {})
-        elif name in settings or hasattr(config, name) or name in ("head_dim", "quantization_config"):
+        elif name in settings or hasattr(config, name) or name in _OPTIONAL:
             attribute = aliases.get(name, name)
             merged = {key: kept for key, kept in merged.items() if aliases.get(key, key) != attribute}
             merged[attribute] = value

@@ -7,7 +7,6 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
@@ -16,6 +15,7 @@ from shardwise.checkpoint.dtypes import STORAGE, Array
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.errors import InvalidArgument, explained
 from shardwise.modules.arrays import read_tensor, to_array
+from shardwise.modules.pickling import CodePickler
 from shardwise.modules.tree import copy_structure, like, named_tensors, replace_tensors
 from shardwise.nn.channels import select
 from shardwise.nn.wiring import Reduce, wire
@@ -138,7 +138,7 @@ def _register_recorders(model: Any) -> None:
     registry[str(type(model)) if type(registry) is dict else model] = model._can_record_outputs
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(CodePickler):
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # such as weight_norm; torch refuses
             return _parametrized, (type(value).__bases__[0], vars(value))

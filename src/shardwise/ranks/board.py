@@ -23,6 +23,11 @@ class Board:
     def size(ranks: int, collective_bytes: int) -> int:
         return ranks * _BYTES_PER_RANK + collective_bytes
 
+    def release(self) -> None:
+        """Lets go of the mapping, while other threads may still look at the counters."""
+        self.heartbeats, self.loaded = self.heartbeats.copy(), self.loaded.copy()
+        del self.collectives
+
     def progress(self) -> int:
         return int(self.heartbeats.sum() + self.loaded.sum())
 

@@ -193,6 +193,8 @@ class RankPool:
             self._outbox.put(None)
             for channel in self._channels:
                 channel.shut_down()
+            if self._processes:
+                self.board.release()
             for process in self._processes:
                 with contextlib.suppress(subprocess.TimeoutExpired):  # blocked in the kernel, as on a dead mount
                     process.wait(10)

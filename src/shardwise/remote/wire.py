@@ -8,15 +8,16 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
 import torch
 from torch import Tensor
+
+from shardwise.modules.pickling import CodePickler
 
 _LEAST_SHARED_BYTES = 1 << 16
 Reference = tuple[Any, ...]
 
 
-class Packer(cloudpickle.Pickler):  # type: ignore[misc]
+class Packer(CodePickler):
     """`refer` gives a reference for an object that stays where it is, or None."""
 
     def __init__(self, exchange: int = -1, offset: int = 0, refer: Callable[[Any], Reference | None] = lambda _: None):

@@ -26,7 +26,8 @@ def serve(member: Member) -> NoReturn:
     distributed.init_process_group("gloo", store=store, rank=member.rank, world_size=member.ranks)
     attach(group)
     try:
-        function, args = unpack(member.inbox.get())
+        sys.path[:], program = member.inbox.get()  # with the current folder, if the caller has it
+        function, args = unpack(program)
         result = function(*args)
         with explained("The function's result cannot be sent to the caller"):
             reply: object = Done(

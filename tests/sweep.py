@@ -1,0 +1,59 @@
+"""Splits a tiny model of every type in support/zoo.py, and writes docs/supported-models.md.
+
+Run it as `.venv/bin/python tests/sweep.py`. It fails if any model gives another answer than transformers.
+"""
+
+import sys
+import tempfile
+from pathlib import Path
+
+import transformers
+
+from shardwise.decoder.families.registry import FAMILIES
+from support import zoo
+from support.sweeping import run_cases, save_type
+
+RANKS = (2, 3)
+PAGE = """# Supported models
+
+`sw.load` takes any transformers model, and [probing](any-model.md) decides how much of it is split. This page lists the
+types that are tried regularly. `tests/sweep.py` writes it, here with transformers {version}.
+
+Each type is shrunk to two layers and six heads, and every parameter is drawn anew. Its checkpoint is loaded on real
+ranks, and must match transformers to 1e-4 in the outputs, every hidden state and, where transformers can generate
+at this size, the tokens and logits of 16 cached steps. **All of them match.**
+
+The figures are the plan's `sharded_fraction` at 2 and 3 ranks. An asterisk marks a plan with a
+[full-width region](plans.md#regions). Types in bold also have a [fast decoder](models.md) under `sw.LLM`.
+"""
+
+
+def cell(outcome):
+    return f"{outcome.fraction:.0%}" + "\\*" * outcome.full_width
+
+
+def section(title, names, causal):
+    with tempfile.TemporaryDirectory() as folder:
+        cases = {name: save_type(name, causal, Path(folder)) for name in names}
+        by_ranks = [run_cases(cases, ranks) for ranks in RANKS]
+    outcomes = {name: [each[name] for each in by_ranks] for name in sorted(names)}
+    if faults := [f"{name}: {each.fault}" for name, both in outcomes.items() for each in both if each.fault]:
+        sys.exit("\n".join(faults))
+    well_split = sum(all(each.fraction >= 0.9 for each in both) for both in outcomes.values())
+    rows = [
+        f"| {f'**{name}**' if causal and name in FAMILIES else name} | {' | '.join(map(cell, both))} |"
+        for name, both in outcomes.items()
+    ]
+    summary = f"{well_split} of {len(names)} reach 90% at both rank counts."
+    return "\n".join([f"## {title}", "", summary, "", "| Type | 2 ranks | 3 ranks |", "|---|---|---|", *rows, ""])
+
+
+if __name__ == "__main__":
+    transformers.logging.disable_progress_bar()
+    sections = [
+        section("Hybrid and latent attention", zoo.HYBRID, causal=True),
+        section("Encoders, vision, audio and multimodal", list(zoo.OTHERS), causal=False),
+        section("Causal language models", zoo.CAUSAL, causal=True),
+    ]
+    page = "\n".join([PAGE.format(version=transformers.__version__), *sections])
+    (Path(__file__).parent.parent / "docs/supported-models.md").write_text(page)

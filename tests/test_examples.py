@@ -1,0 +1,43 @@
+"""The scripts in examples/ run, and say what one process would."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from PIL import Image
+from tokenizers.pre_tokenizers import ByteLevel
+from transformers import AutoProcessor, CLIPImageProcessor, CLIPProcessor, CLIPTokenizer
+
+from support import zoo
+from support.models import saved
+
+
+def lines_of(script, *arguments):
+    command = [sys.executable, Path(__file__).parent.parent / "examples" / script, *arguments]
+    return subprocess.check_output(command, text=True, timeout=300).splitlines()
+
+
+def test_clip(tmp_path):
+    model, captions = zoo.build("clip", causal=False), ["a cat", "two dogs", "x"]
+    letters = [letter + end for letter in sorted(ByteLevel.alphabet())[:94] for end in ("", "</w>")]
+    words = {word: index for index, word in enumerate([*letters, "<|startoftext|>", "<|endoftext|>"])}
+    images = CLIPImageProcessor(size={"shortest_edge": 32}, crop_size=32)
+    CLIPProcessor(images, CLIPTokenizer(words, [])).save_pretrained(saved(model, tmp_path))
+    (image := Image.radial_gradient("L")).save(tmp_path / "photo.png")
+    inputs = AutoProcessor.from_pretrained(tmp_path)(text=captions, images=image, padding=True, return_tensors="pt")
+    printed = [
+        float(line.split()[0]) for line in lines_of("clip.py", tmp_path / "photo.png", *captions, "--model", tmp_path)
+    ]
+    assert printed == pytest.approx(model(**inputs).logits_per_image.softmax(-1)[0].tolist(), abs=1e-4)
+    assert len(set(printed)) == 3
+
+
+def test_embeddings():
+    assert "A loaf stays fresh" in lines_of("embeddings.py")[0]
+
+
+def test_custom_module():
+    first, *_, last = lines_of("custom_module.py")
+    assert "100.0%" in first
+    assert float(last.split()[-1]) < 1e-4
