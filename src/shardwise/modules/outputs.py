@@ -17,7 +17,8 @@ def is_cache(value: object) -> bool:
 def cache_fields(value: Any) -> list[str]:
     """The fields of a transformers output that hold what a later call continues from."""
     is_model_output = isinstance(value, Mapping) and hasattr(value, "to_tuple")
-    return [field for field in CACHE_FIELDS if field in value] if is_model_output else []
+    # Asking the output about an older name would make transformers warn.
+    return [field for field in CACHE_FIELDS if field in list(value)] if is_model_output else []
 
 
 def tensors_in(value: Any) -> Iterator[Tensor]:

@@ -23,6 +23,7 @@ from shardwise.ranks.member import Raised
 
 _POLL_SECONDS = 0.2
 LEAST_LOAD_TIMEOUT = 60  # a rank shows no progress while it imports
+KEPT_BYTES = 1 << 29  # of memory that the last call used and the next one may
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Role:
     module: str  # of shardwise.worker
     exchange: int = -1  # a shared file for the ranks to inherit
     runs_users_program: bool = False  # which prints, and may use torch.distributed
+    keeps_freed_memory: bool = False  # new pages for each call's large tensors can cost more than computing them
 
 
 class Listener(Protocol):
@@ -128,7 +130,7 @@ class RankPool:
                 pass_fds=[descriptor for descriptor in descriptors if descriptor >= 0],
                 stdin=subprocess.DEVNULL,
                 stdout=None if self._role.runs_users_program else subprocess.DEVNULL,
-                env=_rank_environment(),
+                env=_rank_environment(self._role),
                 start_new_session=True,  # the terminal's Ctrl-C is for the caller alone
             )
         )
@@ -200,8 +202,11 @@ class RankPool:
                     process.wait(10)
 
 
-def _rank_environment() -> Mapping[str, str]:
-    return os.environ | {
+def _rank_environment(role: Role) -> Mapping[str, str]:
+    allocator = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(KEPT_BYTES)} if role.keeps_freed_memory else {}
+    return {
+        **allocator,
+        **os.environ,
         "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path))),  # the caller's packages, however found
         "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread for every core
     }

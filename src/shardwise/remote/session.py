@@ -12,7 +12,7 @@ from typing import Any
 from shardwise.engine.messages import Ready, Setup
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.ranks import system
-from shardwise.ranks.pool import LEAST_LOAD_TIMEOUT, RankPool, Role
+from shardwise.ranks.pool import KEPT_BYTES, LEAST_LOAD_TIMEOUT, RankPool, Role
 from shardwise.remote.messages import Abandon, Callback, Done, Fetch, Invoke, ModuleJob
 
 
@@ -28,7 +28,7 @@ class Session:
         self.ready: dict[int, Ready] = {}
         self.exchange = system.create_shared_file(0)
         weakref.finalize(self, os.close, self.exchange)
-        self.pool = RankPool(Role("module", self.exchange), self._ranks, listener=self)
+        self.pool = RankPool(Role("module", self.exchange, keeps_freed_memory=True), self._ranks, listener=self)
         for rank, setup in enumerate(setups):
             self.pool.send(rank, setup)
 
@@ -60,7 +60,7 @@ class Session:
                 self._is_calling = True
                 self._wait(lambda callback: Abandon())
                 yield
-                os.ftruncate(self.exchange, 0)
+                os.ftruncate(self.exchange, min(os.fstat(self.exchange).st_size, KEPT_BYTES))
             finally:
                 self._is_calling = False
 
