@@ -7,6 +7,7 @@ from typing import Any
 
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
 from shardwise.modules.outputs import is_cache
+from shardwise.remote.buffers import Buffers
 from shardwise.remote.fingerprints import agree
 from shardwise.remote.messages import Callback, Invoke
 from shardwise.remote.proxies import RemoteCache, StaysInCaller, with_callbacks_kept
@@ -24,6 +25,7 @@ class Caller:
         self.session, self.skeleton, self.plan, self.devices = session, skeleton, plan, devices
         self.close = weakref.finalize(self, session.pool.close)
         self._sent_settings = self._settings()
+        self._buffers = Buffers()
         self._caches: weakref.WeakValueDictionary[int, RemoteCache] = weakref.WeakValueDictionary()
 
     def call(self, module: str, method: str, args: Any, kwargs: Any, captured: Sequence[str] | None = None) -> Any:
@@ -54,7 +56,9 @@ class Caller:
                 )
             if first.random_state != state:
                 set_random_state(first.random_state)
-            return unpack(first.result, self.session.exchange, cache=self._cache, module=self._part)
+            return unpack(
+                first.result, self.session.exchange, "cpu", self._buffers, cache=self._cache, module=self._part
+            )
 
     def _settings(self) -> dict[str, bytes]:
         present = {name: vars(self.skeleton).get(name) for name in SETTINGS}

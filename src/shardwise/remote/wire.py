@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shardwise.modules.pickling import CodePickler
+from shardwise.remote.buffers import Buffers
 
 _LEAST_SHARED_BYTES = 1 << 16
 Reference = tuple[Any, ...]
@@ -50,11 +51,17 @@ def refer_to_script_class(value: Any) -> Reference | None:
     return ("script", value.__name__) if is_named else None
 
 
-def unpack(data: bytes, exchange: int = -1, device: str = "cpu", **resolvers: Callable[..., Any]) -> Any:
-    """Each keyword names a kind of reference."""
+def unpack(
+    data: bytes,
+    exchange: int = -1,
+    device: str = "cpu",
+    buffers: Buffers | None = None,
+    **resolvers: Callable[..., Any],
+) -> Any:
+    """Each further keyword names a kind of reference."""
 
     def tensor(dtype: torch.dtype, shape: tuple[int, ...], place: bytes | int) -> Tensor:
-        values = torch.empty(shape, dtype=dtype, device="cpu")
+        values = (buffers or Buffers()).empty(shape, dtype)
         unfilled = _bytes_of(values)
         if isinstance(place, bytes):
             unfilled[:] = place
