@@ -35,7 +35,7 @@ def capture(
             f"capture takes an LLM, or a handle from load or parallelize, not {type(model).__name__}."
         )
     skeleton = model._caller.skeleton
-    offered = [name for name, _ in skeleton.named_modules()]
+    offered = [name for name, _ in skeleton.named_modules() if name] or [""]
     chosen = list(repeated_layers(skeleton)) or [name for name, _ in skeleton.named_children()]
     if names is not None:
         chosen = _matching(names, offered, f"Names are those of named_modules(), such as {offered[len(offered) // 2]}.")

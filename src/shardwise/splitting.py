@@ -49,8 +49,8 @@ def load(
 
     Args:
         model_class: A model class or an Auto class, or its name. By default, the one that the config names.
-        example_inputs: What to probe with: keywords, a tuple of arguments, or a list of these. By default
-            they are made from the config.
+        example_inputs: What to probe with: keywords, a tuple of arguments, a function that calls the model,
+            or a list of these. By default they are made from the config.
         plan: A Plan, its JSON, or the path of that, in place of the one that probing would find.
         mesh: Under `launch` or torchrun. The result is then this rank's own module.
     """
@@ -165,7 +165,7 @@ def _split(
             from shardwise.startup.module_layout import Planner
 
         skeleton = build()
-        planner = Planner(skeleton.module, options, inputs, given)
+        planner = Planner(skeleton.module, options, inputs, given, trains=mesh is not None)
         if mesh:
             return on_mesh(skeleton, planner, mesh)
         handle = on_ranks(skeleton, planner, choices, free, lambda devices: early or start(devices))

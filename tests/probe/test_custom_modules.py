@@ -65,6 +65,43 @@ def test_each_example_counts():
     assert sw.plan(custom.Unused(), tp=2, example_inputs=[(x,), (torch.zeros(2, 15, 48),)]).sharded_fraction == 1
 
 
+class Holder:
+    def __init__(self, *values):
+        self.values, self.itself = values, self
+
+
+def _with_force(self, x):
+    with torch.enable_grad():
+        return torch.autograd.grad((x.requires_grad_() + self.down(self.up(x).tanh())).square().sum(), x)
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda self, x: (self.down(inner := self.up(x)), inner.detach().numpy()),
+        lambda self, x: (self.down(inner := self.up(x)), inner.tolist()),
+        lambda self, x: Holder(self.down(inner := self.up(x)), inner),
+        _with_force,
+    ],
+)
+def test_inner_values_that_leave_by_other_ways(forward):
+    assert sw.plan(type("Net", (custom.Mlp,), {"forward": forward})(), tp=2).sharded_fraction == 0
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_the_callers_mode_changes_nothing(mode):
+    model = custom.Decoder()
+    with mode():
+        inside = sw.plan(model, tp=2)
+    assert inside == sw.plan(model, tp=2)
+
+
+def test_a_method_as_an_example():
+    x, model = torch.zeros(2, 5, 48), custom.Stateful()
+    assert sw.plan(model, tp=2, example_inputs=lambda net: net.encode(x)).sharded_fraction == 1
+    assert sw.plan(model, tp=2, example_inputs=[(x,), lambda net: net.soften(x)]).sharded_fraction == 0
+
+
 def test_probing_leaves_the_module_and_the_random_state_alone():
     model = custom.Decoder().train()
     before, state = {name: each.clone() for name, each in model.state_dict().items()}, torch.get_rng_state()

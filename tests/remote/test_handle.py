@@ -148,6 +148,7 @@ def test_threads_take_turns(handle, whole):
         (lambda model: model(), "raised ValueError"),
         (lambda model: model(threading.Lock()), "cannot be sent"),
         (lambda model: model.model.layers[0].mlp.up_proj(torch.randn(1, 64)), "part of a split region"),
+        (lambda model: model.model.layers[:1][0].mlp.down_proj(torch.randn(1, 48)), "part of a split region"),
         (lambda model: model.lm_head.weight, "is split"),
         (lambda model: model.to("cpu"), "needs the module itself"),
         (lambda model: model.state_dict(), "needs the module itself"),
@@ -162,6 +163,7 @@ def test_refusals(use, message, handle, whole):
 
 def test_capture(handle, whole):
     names = ["model.layers.1.self_attn.k_proj", "model.layers.0.mlp.up_proj", "model.layers.1.mlp", "lm_head"]
+    names.append("model.layers.0.mlp.act_fn")
     expected = {}
     hooks = [
         whole.get_submodule(name).register_forward_hook(lambda *call, name=name: expected.update({name: call[2]}))
@@ -191,6 +193,21 @@ def test_a_module_in_memory_with_an_edited_plan():
     del handle
     gc.collect()
     assert all_end(pids)
+
+
+@torch.no_grad()
+def test_state_settings_and_methods_of_an_own_module():
+    model, x = zoo.rerandomised(custom.Stateful()), torch.randn(2, 5, 48)
+    with sw.parallelize(model, tp=2) as handle:
+        assert handle.plan.sharded_fraction == 1
+        assert_close(handle(x), model(x))
+        handle.config.divisor = model.config.divisor = 4.0
+        assert_close(handle(x), model(x))
+        assert handle.calls == 2
+        assert_close(handle.encode(x), model.encode(x))
+        with pytest.raises(sw.ShardwiseError, match=r"lambda model: model\.soften"):
+            handle.soften(x)
+        assert sw.debug.capture(handle, x)["between"].shape == (2, 5, 100)
 
 
 def test_a_wrong_plan_is_refused():

@@ -1,5 +1,7 @@
 """Modules as people write them, with no transformers in them."""
 
+import dataclasses
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -86,6 +88,44 @@ class Unused(Mlp):
         return super().forward(x) if x.shape[1] < 10 else self.other(x)
 
 
+class LocalHeads(Attention):
+    """Half the heads see only their neighbours, which a short input hides."""
+
+    def forward(self, x):
+        batch, length, _ = x.shape
+        q, k, v = self.fused(x).view(batch, length, 3, self.heads, -1).permute(2, 0, 3, 1, 4)
+        is_far = (torch.arange(length)[:, None] - torch.arange(length)).abs() > 9
+        mask = ~(is_far & (torch.arange(self.heads) < self.heads // 2)[:, None, None])
+        return self.out(functional.scaled_dot_product_attention(q, k, v, mask).transpose(1, 2).flatten(2))
+
+
+@dataclasses.dataclass
+class Settings:
+    divisor: float = 1.0
+
+
+class Stateful(Mlp):
+    def __init__(self):
+        super().__init__(nn.GELU())
+        self.config, self.calls = Settings(), 0
+        self.register_buffer("memory", torch.zeros(48))
+
+    def forward(self, x):
+        self.calls += 1
+        self.memory.lerp_(x.mean((0, 1)), 0.5)
+        return super().forward(x + self.memory) / self.config.divisor
+
+    def encode(self, x):
+        return x + self.down(self.up(x).tanh())
+
+    def soften(self, x):
+        return self.down(self.up(x).softmax(-1))
+
+
+def _clip(x):
+    return x * (1000 / x.detach().norm(dim=-1, keepdim=True)).clamp(max=1)
+
+
 def _roll(x):
     return x.roll(1, -1)
 
@@ -103,6 +143,8 @@ MODULES = {
     "rolled channels": (lambda: Mlp(_roll), 0, 1),
     "softmax across channels": (lambda: Mlp(nn.Softmax(-1)), 0, 0),
     "top k across channels": (lambda: Mlp(_keep_largest), 0, 0),
+    "detached norm across channels": (lambda: Mlp(_clip), 0, 0),
+    "local and global heads": (lambda: nn.Sequential(nn.LayerNorm(48), LocalHeads()), 0, 1),
     "weights used directly": (UsesWeights, 0, 0),
     "branch that the probe never ran": (Unused, 0.5, 0.5),
     "torch's encoder": (

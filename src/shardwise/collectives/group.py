@@ -1,6 +1,7 @@
 """What a rank needs from its peers."""
 
 import pickle
+import random
 from typing import Protocol, TypeVar
 
 import numpy as np
@@ -19,3 +20,10 @@ class Group(Protocol):
 
 def gather(group: Group, value: T) -> list[T]:
     return list(map(pickle.loads, group.all_gather(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))))
+
+
+def share_other_generators(group: Group) -> None:
+    """Gives every rank the first one's state of Python's and NumPy's generators, which some modules draw from."""
+    python_state, numpy_state = gather(group, (random.getstate(), np.random.get_state()))[0]
+    random.setstate(python_state)
+    np.random.set_state(numpy_state)

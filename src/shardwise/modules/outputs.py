@@ -1,7 +1,7 @@
 """The tensors in a model's inputs and outputs, and the caches among them."""
 
-import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from types import ModuleType
 from typing import Any
 
 from torch import Tensor
@@ -21,14 +21,19 @@ def cache_fields(value: Any) -> list[str]:
     return [field for field in CACHE_FIELDS if field in list(value)] if is_model_output else []
 
 
-def tensors_in(value: Any) -> Iterator[Tensor]:
+def tensors_in(value: Any, parents: tuple[int, ...] = ()) -> Iterator[Tensor]:
     """Caches aside."""
     if isinstance(value, Tensor):
         yield value
-    elif isinstance(value, list | tuple):
-        for each in value:
-            yield from tensors_in(each)
-    elif isinstance(value, Mapping):
-        yield from tensors_in([each for key, each in value.items() if key not in cache_fields(value)])
-    elif (dataclasses.is_dataclass(value) or type(value).__name__ == "SimpleNamespace") and not is_cache(value):
-        yield from tensors_in(getattr(value, "__dict__", {}))
+    elif (children := _children(value)) and id(value) not in parents:
+        for each in children:
+            yield from tensors_in(each, (*parents, id(value)))
+
+
+def _children(value: Any) -> Sequence[Any]:
+    if isinstance(value, list | tuple):
+        return value
+    if isinstance(value, Mapping):
+        return [each for key, each in value.items() if key not in cache_fields(value)]
+    is_data = hasattr(value, "__dict__") and not (callable(value) or isinstance(value, ModuleType) or is_cache(value))
+    return list(vars(value).values()) if is_data else ()

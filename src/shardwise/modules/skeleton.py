@@ -54,6 +54,8 @@ class Skeleton:
     @staticmethod
     def of(module: nn.Module, dtype: str) -> "Skeleton":
         """Leaves `module` as it is."""
+        if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
+            raise InvalidArgument("A TorchScript module cannot be split. Give the Python module that it was made from.")
         sources: dict[str, TensorSource] = {}
 
         def empty(name: str, tensor: Tensor) -> Tensor:

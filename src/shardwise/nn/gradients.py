@@ -53,18 +53,28 @@ def correct_gradients(model: nn.Module, plan: Plan, mesh: Mesh) -> None:
         own = split.ranges[mesh.rank]
         return take(average(widen(gradient, split.axis, own, size)), split.axis, own).contiguous()
 
-    def enter(_module: nn.Module, args: Any, kwargs: Any) -> Any:
-        return tree_map_only(Tensor, lambda x: paired(x, backward=average) if x.requires_grad else x, (args, kwargs))
-
     for name, parameter in model.named_parameters():
+        if not parameter.is_floating_point():
+            continue
         split = plan._splits.get(name)
         size = plan._weights[name].shape[split.axis] if split and split.ranges else 0
-        if not parameter.requires_grad:
-            continue
+        is_trained = parameter.requires_grad
+        parameter.requires_grad_()  # a frozen one may be unfrozen later
         if split is None:
             parameter.register_hook(average)
+        elif split.style == "once" and mesh.rank:
+            parameter.register_hook(torch.zeros_like)
         elif size and count_holders(split.ranges, size).max() > 1:
             parameter.register_hook(partial(average_shared, split, size))
         else:
             parameter.register_hook(lambda gradient: gradient / mesh.tp)
-    model.register_forward_pre_hook(enter, with_kwargs=True)
+        parameter.requires_grad_(is_trained)
+
+
+def averaged_inputs(mesh: Mesh, inputs: Any) -> Any:
+    """The same correction, for what the user passes to the module."""
+
+    def enter(x: Tensor) -> Tensor:
+        return paired(x, backward=lambda gradient: mesh._sum(gradient) / mesh.tp) if x.requires_grad else x
+
+    return tree_map_only(Tensor, enter, inputs) if torch.is_grad_enabled() else inputs

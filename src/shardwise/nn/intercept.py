@@ -61,7 +61,7 @@ def statistics_by(mean: Callable[[Tensor], Tensor]) -> Intercept:
     return Intercept({**means, functional.rms_norm: rms_norm, functional.layer_norm: layer_norm})
 
 
-def look_up_own(ids: Tensor, table: Tensor, rows: range, size: int, padding_idx: int | None, *options: Any) -> Tensor:
+def look_up_own(ids: Tensor, table: Tensor, rows: range, size: int, padding_idx: int | None, **options: Any) -> Tensor:
     """Vectors from a table that has only `rows` of `size`, and zeros for the other ids."""
     if (outside := ids[(ids < 0) | (ids >= size)]).numel():
         raise InvalidArgument(f"The id {int(outside[0])} is outside an embedding table of {size} rows.")
@@ -69,5 +69,5 @@ def look_up_own(ids: Tensor, table: Tensor, rows: range, size: int, padding_idx:
         return table.sum(0).expand(*ids.shape, -1).clone()  # zeros that take part in the backward pass
     foreign = (ids < rows.start) | (ids >= rows.stop)
     padding = padding_idx % size - rows.start if padding_idx is not None and padding_idx % size in rows else None
-    vectors = functional.embedding((ids - rows.start).masked_fill(foreign, 0), table, padding, *options)
+    vectors = functional.embedding((ids - rows.start).masked_fill(foreign, 0), table, padding, **options)
     return vectors.masked_fill(foreign.unsqueeze(-1), 0)

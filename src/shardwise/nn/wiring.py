@@ -78,7 +78,7 @@ class _Part:
 
     def look_up(self, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
         [rows] = self._ranges
-        vectors = look_up_own(input, weight, rows, self._size, padding_idx, *options.values())
+        vectors = look_up_own(input, weight, rows, self._size, padding_idx, **options)
         return self._reduce(vectors * 0 if self._repeats else vectors, self._site)
 
 
@@ -97,11 +97,11 @@ def _share_statistics(
     norm: nn.Module, site: str, by_rank: tuple[Ranges, ...], rank: int, full_width: bool, reduce: Reduce
 ) -> None:
     size, own = extent(by_rank), by_rank[rank]
-    weights = 1 / (count_holders(by_rank, size)[indices_of(own)].double() * size)  # a shared channel counts once
+    shares = 1 / (count_holders(by_rank, size)[indices_of(own)].double() * size)  # a shared channel counts once
 
     def mean(x: Tensor) -> Tensor:
         exact = take(x, -1, own) if full_width else x
         exact = exact.float() if x.itemsize < 4 else exact
-        return reduce((exact @ weights.to(exact)).unsqueeze(-1), site, True).to(x.dtype)
+        return reduce((exact @ shares.to(exact)).unsqueeze(-1), site, True).to(x.dtype)
 
     statistics_by(mean).around(norm)

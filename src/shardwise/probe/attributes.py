@@ -41,7 +41,7 @@ def integers_read(scope: nn.Module, call: Call) -> dict[str, int]:
         integers = {name: value for name, value in vars(module).items() if type(value) is int and value > 0}
         properties = {name: property(partial(get, join(path, name), value), ignore) for name, value in integers.items()}
         module.__class__ = type(type(module).__name__, (type(module),), properties)
-        if "config" in vars(module):
+        if hasattr(vars(module).get("config"), "__dict__") and not isinstance(module.config, Mapping):
             module.config = ConfigView(module.config, partial(note, join(path, "config"), module.config))
 
     def get(path: str, value: int, _module: nn.Module) -> int:

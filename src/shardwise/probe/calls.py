@@ -17,6 +17,7 @@ from shardwise.nn.intercept import Intercept
 from shardwise.probe.stand_in import OBSERVER, Use
 
 _MOST_KEYS = 64
+_MOST_STATE = 1 << 16  # items; a larger buffer that changes fails the check
 
 
 class Stop(BaseException):
@@ -35,7 +36,7 @@ class Call:
         args, kwargs = cloned((self.args, self.kwargs))
         token = OBSERVER.set(observer)
         try:
-            with _repeatable(), torch.inference_mode(False), torch.set_grad_enabled(grad), _short_attention():
+            with _repeatable(root), torch.set_grad_enabled(grad), _short_attention():
                 return getattr(root.get_submodule(self.module), self.method)(*args, **kwargs)
         except Stop:
             return None
@@ -57,10 +58,24 @@ def headline(error: BaseException) -> str:
 
 
 @contextmanager
-def _repeatable() -> Iterator[None]:
-    with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+def plain_autograd() -> Iterator[None]:
+    """Undoes the caller's no_grad, inference_mode and autocast."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autocast("cpu", enabled=False):
         yield
+
+
+@contextmanager
+def _repeatable(root: nn.Module) -> Iterator[None]:
+    """Buffers may hold a module's state, and the probe's copies share them."""
+    states = [(each, each._version, each.detach().clone()) for each in root.buffers() if each.numel() <= _MOST_STATE]
+    try:
+        with warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(0)
+            yield
+    finally:
+        for buffer, version, values in states:
+            if buffer._version != version:
+                buffer.data.copy_(values)
 
 
 def _short_attention() -> Intercept:

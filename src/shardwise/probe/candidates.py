@@ -60,7 +60,7 @@ def why_not_plain(trace: Trace, name: str) -> str | None:
 def why_no_column(trace: Trace, name: str) -> str:
     usage = trace.usage[name]
     if usage.decides:
-        return "its output decides an index or a branch, as a router's does"
+        return "its output decides an index or a branch, as a router's does, or leaves torch"
     if usage.is_returned:
         return "its output reaches the model's output, and no matrix feeds it alone"
     fed = sorted({pattern_of(owner_of(each)) for each in usage.consumers})

@@ -46,7 +46,9 @@ def _check_names(region: Region, plan: Plan, subject: Subject) -> None:
             raise InvalidArgument(
                 f"The plan is for another model: {model} has no {name} of the shape {list(plan._weights[name].shape)}."
             )
-    for path in [*region.attributes, *region.norms]:
+    for path in region.norms.keys() - dict(subject.model.named_modules()).keys():
+        raise InvalidArgument(f"The plan has {path} among its norms, but that is no module of {model}.")
+    for path in region.attributes:
         with explained(f"The plan names {path}, which {model} lacks", InvalidArgument):
             operator.attrgetter(path)(subject.model)
 

@@ -9,14 +9,31 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from shardwise.errors import InvalidArgument
+from shardwise.errors import InvalidArgument, explained
 from shardwise.modules.outputs import CACHE_FIELDS, tensors_in
 from shardwise.modules.tree import is_transformers
 from shardwise.probe.calls import Call
 from shardwise.probe.stand_in import noise
+from shardwise.sharding.regions import join
 
 _BATCH, _TOKENS, _TARGET_TOKENS = 2, 7, 5
+_LONG_TOKENS, _LONG_ITEMS = 128, 1 << 25
 Inputs = dict[str, Any]
+
+
+class _Recorder:
+    """Stands for the model, or a part of it, in a function among example_inputs."""
+
+    def __init__(self, module: nn.Module, path: str = "") -> None:
+        self._module, self._path = module, path
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Call:
+        return Call(_without_cache(self._module) | kwargs, args, module=self._path)
+
+    def __getattr__(self, name: str) -> Any:
+        if isinstance(part := getattr(self._module, name), nn.Module):
+            return _Recorder(part, join(self._path, name))
+        return lambda *args, **kwargs: Call(kwargs, args, name, self._path)
 
 
 def given_calls(model: nn.Module, example_inputs: Any) -> list[Call]:
@@ -24,12 +41,18 @@ def given_calls(model: nn.Module, example_inputs: Any) -> list[Call]:
         return tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype)
 
     def call(example: Any) -> Call:
+        if callable(example):
+            with explained("A function among example_inputs must return one call of the model", InvalidArgument):
+                example = Call(**vars(example(_Recorder(model))))
+        if isinstance(example, Call):
+            args, kwargs = tree_map_only(Tensor, on_cpu, (example.args, example.kwargs))
+            return replace(example, args=args, kwargs=kwargs)
         if isinstance(example, Mapping):
             return Call(_without_cache(model) | tree_map_only(Tensor, on_cpu, dict(example)))
         if not isinstance(example, tuple | Tensor):
             raise InvalidArgument(
-                "example_inputs must be a dict of keywords, a tuple of arguments, a tensor, or a list of dicts or "
-                f"tuples for several calls, not {type(example_inputs).__name__}."
+                "example_inputs must be a dict of keywords, a tuple of arguments, a tensor, a function that calls "
+                f"the model, or a list of these for several calls, not {type(example_inputs).__name__}."
             )
         args = example if isinstance(example, tuple) else (example,)
         return Call(_without_cache(model), tree_map_only(Tensor, on_cpu, args))
@@ -86,6 +109,9 @@ def variations(model: Any, call: Call) -> Iterator[Call]:
     def shorter(tensor: Tensor) -> Tensor:
         return tensor[:, 1:] if tensor.shape[1:2] == length and tensor.shape[1] > 3 else tensor
 
+    def longer(tensor: Tensor) -> Tensor:
+        return tensor[:, torch.arange(long) % length[0]] if tensor.shape[1:2] == length != (0,) else tensor
+
     def changed(change: Any, original: Call) -> Call:
         args, kwargs = tree_map_only(Tensor, change, (original.args, original.kwargs))
         return replace(original, args=args, kwargs=kwargs)
@@ -94,6 +120,8 @@ def variations(model: Any, call: Call) -> Iterator[Call]:
     if not is_transformers(model):
         yield other
     yield changed(shorter, other) if length else other
+    if length and (long := _long_length(model)) > 2 * length[0]:
+        yield changed(longer, other)
     if is_transformers(model) and model.can_generate() and call.method == "__call__":
         prompt = {name: value for name, value in call.kwargs.items() if name not in ("labels", "use_cache")}
         steps = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False, "num_beams": 1}
@@ -111,6 +139,14 @@ def token_ids(config: Any, length: int) -> Tensor:
     spread = (size * (index * 37 % 101) // 101 for index in range(1, 102))
     ordinary = [token for token in spread if token not in special] or [0]
     return torch.tensor([ordinary[index % len(ordinary)] for index in range(_BATCH * length)]).view(_BATCH, length)
+
+
+def _long_length(model: Any) -> int:
+    """Windows and chunks may treat heads unequally, which a short input hides. Large models afford fewer tokens."""
+    items_per_token = sum(max(each.shape) for each in model.parameters() if each.ndim > 1)
+    positions = _setting(model.config, "max_position_embeddings", default=0) if is_transformers(model) else 0
+    most = min(_LONG_ITEMS // max(1, items_per_token), positions - 2 if positions > 2 else _LONG_TOKENS, _LONG_TOKENS)
+    return 1 << most.bit_length() >> 1
 
 
 def _parameters(function: Any) -> set[str]:

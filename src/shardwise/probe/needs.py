@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise.modules.tree import copy_structure, replace_tensors
-from shardwise.nn.intercept import statistics_by
+from shardwise.nn.intercept import Intercept, statistics_by
 from shardwise.probe.calls import Call, Stop
 from shardwise.probe.stand_in import StandIn, Use
 from shardwise.sharding.ranges import Ranges, runs_of
@@ -89,7 +89,7 @@ class Needs:
                 module.register_forward_pre_hook(partial(enter, name))
                 module.register_forward_hook(lambda *_: entered.clear())
         scope.get_submodule(owner_of(row)).register_forward_hook(stop)
-        with statistics_by(mean):
+        with statistics_by(mean), Intercept({Tensor.detach: lambda x: x}):  # a detached value ties channels too
             call.run(scope, observe, grad=True)
 
     def _masks_for(self, channels: range) -> dict[Axis, Tensor]:

@@ -78,7 +78,7 @@ class _Search:
         for each in find_candidates(self._trace, self._weights):
             shapes = tuple((each.relative(name), self._weights[name].shape) for name in each.matrices)
             alike[type(self._subject.model.get_submodule(each.scope)), shapes].append(each)
-        calls = self._first_calls({candidates[0].scope for candidates in alike.values()})
+        calls = self._first_calls({candidates[0].scope for candidates in alike.values()} - {""})
         for first, *others in alike.values():
             free = [each for each in (first, *others) if self._claimed.isdisjoint([*each.matrices, owner_of(each.row)])]
             if not free:
@@ -86,7 +86,8 @@ class _Search:
             matrices = [name for each in free for name in each.matrices]
             try:
                 scope = self._subject.model.get_submodule(first.scope)
-                recipe = Recipe(scope, calls[first.scope], first, self._trace, self._shares)
+                call = calls[first.scope] if first.scope else self._trace.usage[first.row].first_call
+                recipe = Recipe(scope, call, first, self._trace, self._shares)
             except Exception as error:
                 reason = (
                     str(error) if isinstance(error, Unsplittable) else f"probing its region raised {headline(error)}"

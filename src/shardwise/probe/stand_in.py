@@ -99,9 +99,9 @@ def with_stand_ins(skeleton: nn.Module) -> nn.Module:
 
     def stand_in(name: str, tensor: Tensor) -> Tensor:
         if not tensor.is_floating_point():
-            return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor
+            return torch.zeros_like(tensor, device="cpu") if tensor.is_meta else tensor.clone()
         if not isinstance(tensor, nn.Parameter) and not tensor.is_meta:
-            return tensor.float()
+            return tensor.to(torch.float32, copy=True)
         if tensor.ndim < 2 or not isinstance(tensor, nn.Parameter):
             return 1 + noise(tensor.shape, name).tanh() / 2  # positive, as a variance must be
         matrices = tuple(noise((size, _RANK), name, axis) for axis, size in enumerate(tensor.shape))

@@ -16,7 +16,9 @@ from shardwise.sharding.regions import join
 
 
 class Subject:
-    def __init__(self, skeleton: nn.Module, example_inputs: Any) -> None:
+    def __init__(
+        self, skeleton: nn.Module, example_inputs: Any, trains: bool = False, more: Sequence[Call] = ()
+    ) -> None:
         self.weights = list_weights(skeleton)
         self.model = with_stand_ins(skeleton)
         self.matrices = [name for name, each in self.model.named_parameters() if isinstance(each, StandIn)]
@@ -24,6 +26,9 @@ class Subject:
             calls = self._first_that_run(made_up_calls(self.model))
         else:
             calls = given_calls(self.model, example_inputs)
+        calls += [
+            call for each in more for call in given_calls(self.model, each) if _runs(call, copy_structure(self.model))
+        ]
         self.trace = Trace(self.model, self.weights)
         try:
             self.trace.follow(calls)
@@ -39,6 +44,8 @@ class Subject:
                 calls.append(crossing)
         experts = list(self._expert_calls())
         self.trace.follow(experts)
+        if trains:
+            self.trace.follow_in_training(calls)
         self.calls_to_trace = [*calls, *experts]
         self.calls_to_check = [*calls, *(each for call in calls for each in variations(self.model, call)), *experts]
 

@@ -1,5 +1,6 @@
 """Which matrices feed which. Each tensor's storage carries the matrices whose products it was computed from."""
 
+import contextlib
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -12,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise.modules.outputs import tensors_in
 from shardwise.modules.tree import copy_structure, is_transformers, repeated_layers
+from shardwise.nn.intercept import Intercept
 from shardwise.probe.calls import Call, cloned
 from shardwise.probe.stand_in import Use
 from shardwise.sharding.regions import Weight, owner_of
@@ -25,6 +27,7 @@ _DECIDING = {"topk", "sort", "argsort", "argmax", "argmin", "kthvalue", "nonzero
 class Usage:
     """What the calls did with one matrix."""
 
+    first_call: Call = field(default_factory=Call)
     feeders: set[str] = field(default_factory=set)
     consumers: set[str] = field(default_factory=set)
     axes: set[tuple[int, int]] = field(default_factory=set)  # (input, output) of its products
@@ -48,6 +51,7 @@ class Trace(TorchDispatchMode):
         self._bits = {name: index for index, name in enumerate(self._names)}
         self._feeders: dict[str, int] = defaultdict(int)
         self._deciding = self._returned = 0
+        self._differentiates = False  # the sums of a handle's ranks have no gradients
         self._hidden_states = set(repeated_layers(model)) if is_transformers(model) else set()  # users can ask for them
         for name, module in self._model.named_modules():
             module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
@@ -63,8 +67,8 @@ class Trace(TorchDispatchMode):
             for tensor in tensors_in([args, kwargs]):
                 if tensor.dtype in (torch.int32, torch.int64) and tensor.numel() and tensor.max() > 1:  # not a mask
                     _set_tags(tensor, 1 << self._bits[_IDS])
-            with self:
-                output = Call(kwargs, args, call.method, call.module).run(self._model, self._observe)
+            with self, self._watching_exits():
+                output = Call(kwargs, args, call.method, call.module).run(self._model, partial(self._observe, call))
             self._returned |= _tags(output)
         for name, tags in self._feeders.items():
             self.usage[name].feeders = self._decode(tags)
@@ -74,6 +78,8 @@ class Trace(TorchDispatchMode):
             self.usage[name].is_returned = True
         for name in self._decode(self._deciding):
             self.usage[name].decides = True
+        for usage in self.usage.values():
+            usage.is_irregular |= self._differentiates
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
@@ -82,6 +88,30 @@ class Trace(TorchDispatchMode):
             for tensor in tensors_in(result):
                 _set_tags(tensor, tags | _tags(tensor))
         return result
+
+    def _watching_exits(self) -> Intercept:
+        """For the ways out of a tensor that no operator shows."""
+
+        def to_python(tensor: Tensor, *_args: Any, **_kwargs: Any) -> Any:
+            self._deciding |= _tags(tensor)
+            return NotImplemented
+
+        def differentiate(*_args: Any, **_kwargs: Any) -> Any:
+            self._differentiates = True
+            return NotImplemented
+
+        return Intercept(
+            dict.fromkeys([Tensor.numpy, Tensor.tolist, Tensor.__array__], to_python)
+            | dict.fromkeys([torch.autograd.grad, torch.autograd.backward, Tensor.backward], differentiate)
+        )
+
+    def follow_in_training(self, calls: Iterable[Call]) -> None:
+        """Where the module allows it: with no labels, many don't."""
+        self._model.train()
+        for call in calls:
+            with contextlib.suppress(Exception):
+                self.follow([call])
+        self._model.eval()
 
     def _enter(self, name: str, _module: nn.Module, args: Any, kwargs: Any) -> None:
         self._running[name] += 1
@@ -92,8 +122,8 @@ class Trace(TorchDispatchMode):
         if name in self._hidden_states:
             self._returned |= _tags(next(tensors_in(output), None))
 
-    def _observe(self, use: Use) -> None:
-        usage = self.usage[use.name]
+    def _observe(self, call: Call, use: Use) -> None:
+        usage = self.usage.setdefault(use.name, Usage(call))
         running = [owner for owner in self.owners[use.name] if self._running[owner]]
         if use.result is None or not running:
             usage.is_irregular = True

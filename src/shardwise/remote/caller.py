@@ -1,34 +1,52 @@
 """Turning a Python call into a message to the ranks, and their replies into its result."""
 
-import pickle
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
 from shardwise.modules.outputs import is_cache
+from shardwise.probe.calls import Call
 from shardwise.remote.buffers import Buffers
 from shardwise.remote.fingerprints import agree
 from shardwise.remote.messages import Callback, Invoke
 from shardwise.remote.proxies import RemoteCache, StaysInCaller, with_callbacks_kept
 from shardwise.remote.session import Session
+from shardwise.remote.settings import pack_settings, places_of_settings
 from shardwise.remote.wire import Packer, Reference, random_state, set_random_state, unpack
 from shardwise.sharding.plan import Plan
+from shardwise.sharding.regions import owner_of
 
-SETTINGS = ("config", "generation_config")
+_DIFFERENT_RESULTS = (
+    "The ranks have different results for this call, so it returns or uses a part of a split region. "
+    "Put such a call among example_inputs, or remove that region from the plan."
+)
+_DIFFERENT_CAPTURES = (
+    "One of these modules works inside a split region, in a layout that cannot be gathered. "
+    "Capture the linear layer before it, or the module around it."
+)
 
 
 class Caller:
     """Shared by a model's handle and those of its parts. The ranks end when the last of them is gone."""
 
-    def __init__(self, session: Session, skeleton: Any, plan: Plan, devices: list[str]) -> None:
+    def __init__(
+        self, session: Session, skeleton: Any, plan: Plan, devices: list[str], vet: Callable[[Call], None]
+    ) -> None:
         self.session, self.skeleton, self.plan, self.devices = session, skeleton, plan, devices
         self.close = weakref.finalize(self, session.pool.close)
-        self._sent_settings = self._settings()
+        self._places = places_of_settings(skeleton)
+        self._sent_settings = pack_settings(skeleton, self._places)
+        self._vet, self._vetted = vet, set[tuple[str, str]]()
         self._buffers = Buffers()
         self._caches: weakref.WeakValueDictionary[int, RemoteCache] = weakref.WeakValueDictionary()
 
     def call(self, module: str, method: str, args: Any, kwargs: Any, captured: Sequence[str] | None = None) -> Any:
+        if method == "__call__":
+            self._refuse_part_of_a_region(module)
+        elif method != "__getattr__" and (module, method) not in self._vetted:
+            self._vet(Call(kwargs, args, method, module))
+            self._vetted.add((module, method))
         if method == "generate":
             kwargs = with_callbacks_kept(kwargs, getattr(self.skeleton, "generation_config", None))
         callbacks: list[Any] = []
@@ -43,26 +61,27 @@ class Caller:
             packer = Packer(self.session.exchange, refer=lambda value: self._refer(value, callbacks))
             with explained("The arguments cannot be sent to the ranks", InvalidArgument):
                 arguments = packer.pack((args, kwargs))
-            settings, state = self._settings(), random_state()
+            settings, state = pack_settings(self.skeleton, self._places), random_state()
             changed = {name: each for name, each in settings.items() if each != self._sent_settings[name]}
             kept = list(self._caches)
             message = Invoke(module, method, arguments, packer.offset, state, changed, kept, captured)
             first, *others = self.session.invoke(message, answer)
             self._sent_settings = settings
             if not all(agree(first.fingerprints, each.fingerprints) for each in others):
-                raise ShardwiseError(
-                    "The ranks have different results for this call, so it returns or uses a part of a split region. "
-                    "Put such a call among example_inputs, or remove that region from the plan."
-                )
+                raise ShardwiseError(_DIFFERENT_RESULTS if captured is None else _DIFFERENT_CAPTURES)
             if first.random_state != state:
                 set_random_state(first.random_state)
             return unpack(
                 first.result, self.session.exchange, "cpu", self._buffers, cache=self._cache, module=self._part
             )
 
-    def _settings(self) -> dict[str, bytes]:
-        present = {name: vars(self.skeleton).get(name) for name in SETTINGS}
-        return {name: pickle.dumps(value) if hasattr(value, "to_diff_dict") else b"" for name, value in present.items()}
+    def _refuse_part_of_a_region(self, module: str) -> None:
+        for region in self.plan._regions.values():
+            holds = [module in map(owner_of, region.styled(style)) for style in ("column", "row")]
+            if any(holds) and not all(holds):
+                raise InvalidArgument(
+                    f"{module} is a part of a split region. Call the module that has the whole region."
+                )
 
     def _refer(self, value: Any, callbacks: list[Any]) -> Reference | None:
         if isinstance(value, StaysInCaller):

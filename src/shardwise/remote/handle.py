@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.modules.tree import is_transformers
 from shardwise.ranks.pool import Rank
-from shardwise.remote.caller import SETTINGS, Caller
+from shardwise.remote.caller import Caller
+from shardwise.remote.settings import SETTINGS
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.regions import join
 
@@ -79,6 +81,8 @@ class Handle:
             if join(self._path, name) in self.plan._splits:
                 raise ShardwiseError(f"{join(self._path, name)} is split over the ranks, so no process has it.")
             return self._caller.call(self._path, "__getattr__", (name,), {})
+        if self._may_have_changed(name, value):
+            return self._caller.call(self._path, "__getattr__", (name,), {})
         return self._method(name, value) if inspect.ismethod(value) and name not in _LOCAL_METHODS else value
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -91,6 +95,12 @@ class Handle:
     @property
     def _module(self) -> Any:
         return self._caller.skeleton.get_submodule(self._path)
+
+    def _may_have_changed(self, name: str, value: Any) -> bool:
+        """The user's own module may keep state in plain attributes. Head counts are those of the whole."""
+        is_plain = name in vars(self._module) and name not in SETTINGS and name[0] != "_" and not callable(value)
+        is_count = any(join(self._path, name) in region.attributes for region in self.plan._regions.values())
+        return is_plain and not is_count and not is_transformers(self._caller.skeleton)
 
     def _method(self, name: str, method: Any) -> Any:
         is_base = any(each.__name__ in _BASE_CLASSES and name in vars(each) for each in type(self._module).__mro__)
@@ -111,7 +121,9 @@ class _ListHandle(Handle):
     def __len__(self) -> int:
         return len(self._module)
 
-    def __getitem__(self, key: int | str) -> Any:
+    def __getitem__(self, key: int | str | slice) -> Any:
+        if isinstance(key, slice):
+            return [self[index] for index in range(len(self))[key]]
         return self.__getattr__(key if isinstance(key, str) else list(self._module._modules)[key])
 
 

@@ -32,7 +32,7 @@ class Invoke:
     arguments: bytes  # positional and keyword
     exchange_used: int
     random_state: bytes
-    settings: dict[str, bytes]  # the config and the generation config, where they changed
+    settings: dict[tuple[str, str], bytes]  # the configs that changed
     caches: list[int]  # those that the caller still refers to
     captured: Sequence[str] | None  # modules whose outputs are returned instead
 

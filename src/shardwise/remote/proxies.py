@@ -34,6 +34,9 @@ class RemoteCache:
     def __init__(self, number: int, owner: object) -> None:
         self._number, self._owner = number, owner
 
+    def __getattr__(self, name: str) -> Any:
+        raise AttributeError(f"A cache stays on the ranks, so it has no {name} here. It can only be passed to a call.")
+
     def __reduce__(self) -> Any:
         raise ShardwiseError("A cache stays on the ranks of the model that made it, and cannot be copied or saved.")
 

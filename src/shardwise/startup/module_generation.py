@@ -8,6 +8,7 @@ from torch import nn
 from shardwise.checkpoint.dtypes import STORAGE
 from shardwise.errors import InvalidArgument, ShardwiseError, notice
 from shardwise.modules.tree import repeated_layers
+from shardwise.probe.calls import plain_autograd
 from shardwise.probe.generation import find_stepping
 from shardwise.probe.stand_in import with_stand_ins
 from shardwise.remote.messages import ModuleJob
@@ -32,7 +33,7 @@ def lay_out_module(blueprint: Blueprint) -> tuple[ModuleJob, Running]:
     if not _generates_text(blueprint):
         raise ShardwiseError(f"{blueprint.source.name} ({family}) is no causal language model. Use shardwise.load.")
     skeleton = skeleton_from_checkpoint(blueprint, "AutoModelForCausalLM", may_add_head=False)
-    with quiet_transformers():
+    with quiet_transformers(), plain_autograd():
         stepping = find_stepping(with_stand_ins(skeleton.module))
     devices, plan = Planner(skeleton.module, options).fit(blueprint.device_choices, blueprint.free_memory)
     dtype, limit = str(skeleton.module.dtype).removeprefix("torch."), _context_limit(skeleton.module)

@@ -2,14 +2,18 @@
 
 import os
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import Any, cast
 
 from torch import Tensor
 
+from shardwise.collectives.group import share_other_generators
 from shardwise.collectives.mesh import Mesh
-from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.errors import ShardwiseError
 from shardwise.modules.skeleton import Skeleton
 from shardwise.nn.gradients import correct_gradients, summed
+from shardwise.nn.on_mesh import guard_slices, watch_entries
 from shardwise.remote.caller import Caller
 from shardwise.remote.handle import handle_for
 from shardwise.remote.messages import ModuleJob
@@ -33,7 +37,7 @@ def on_ranks(
     session = start(devices)
     session.load(ModuleJob(skeleton.pickled(), plan), lambda fetch: skeleton.sources[fetch.name].read(fetch.selection))
     show_loading(session, plan._parameters_read)
-    return handle_for(Caller(session, skeleton.module, plan, devices))
+    return handle_for(Caller(session, skeleton.module, plan, devices, partial(replace(planner).vet, plan)))
 
 
 def on_mesh(skeleton: Skeleton, planner: Planner, mesh: Mesh) -> Any:
@@ -50,18 +54,24 @@ def on_mesh(skeleton: Skeleton, planner: Planner, mesh: Mesh) -> Any:
         warn_if_little_is_split(plan)
     device = _own_device(planner.options, mesh)
 
-    def reduce(partial: Tensor, *_: Any) -> Tensor:
+    def reduce(own: Tensor, *_: Any) -> Tensor:
         if model.training:  # dropout inside a region draws a different amount on each rank
             mesh._share_random_state(device)
-        return summed(mesh, partial)
+        return summed(mesh, own)
+
+    def share_random_state(*_: Any) -> None:
+        mesh._share_random_state(device)
+        if model.training:  # such as for the masks of speech models
+            share_other_generators(mesh._group)
 
     model = skeleton.fill(plan, mesh.rank, device, reduce, lambda items: None)
     correct_gradients(model, plan, mesh)
-    model.register_forward_pre_hook(lambda *_: mesh._share_random_state(device))  # for dropout and sampling
+    model.register_forward_pre_hook(share_random_state)
     if not hasattr(model, "plan"):
         model.plan = plan
-    if hasattr(model, "save_pretrained") and plan._regions:
-        model.save_pretrained = _refuse_saving
+    if plan._regions:
+        watch_entries(model, plan, mesh)
+        guard_slices(model, mesh)
     return model
 
 
@@ -71,7 +81,3 @@ def _own_device(options: Options, mesh: Mesh) -> str:
     if options.devices in ("cuda", "xpu"):
         return f"{options.devices}:{os.environ.get('LOCAL_RANK', mesh.rank)}"
     return "cpu" if options.devices == "auto" else str(options.devices)
-
-
-def _refuse_saving(*_args: Any, **_kwargs: Any) -> None:
-    raise InvalidArgument("save_pretrained would write only this rank's slices, which no program could load.")

@@ -9,16 +9,19 @@ from functools import cached_property
 from typing import Any
 
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 from shardwise.checkpoint.catalog import read_catalog
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
 from shardwise.errors import InvalidArgument, notice
 from shardwise.modules.skeleton import Skeleton
-from shardwise.modules.tree import list_weights
+from shardwise.modules.tree import is_transformers, list_weights
+from shardwise.probe.calls import Call, plain_autograd
 from shardwise.probe.edited import checked
 from shardwise.probe.search import find_plan
 from shardwise.probe.subject import Subject
 from shardwise.sharding.plan import Plan
+from shardwise.sharding.regions import join
 from shardwise.sharding.sizes import format_bytes
 from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.devices import FreeMemory
@@ -65,11 +68,12 @@ class Planner:
     options: Options
     example_inputs: Any = None
     given: Plan | None = None
+    trains: bool = False
 
     @cached_property
     def subject(self) -> Subject:
-        with quiet_transformers():
-            return Subject(self.module, self.example_inputs)
+        with quiet_transformers(), plain_autograd():
+            return Subject(self.module, self.example_inputs, self.trains)
 
     def plan(self, ranks: int) -> Plan:
         if self.given and self.given.tp != ranks:
@@ -77,10 +81,24 @@ class Planner:
         if ranks == 1:
             weights = list_weights(self.module)
             return Plan(type(self.module).__name__, 1, weights, {}, {})
-        with no_garbage_collection(), quiet_transformers():
+        with no_garbage_collection(), quiet_transformers(), plain_autograd():
             if self.given:
                 return checked(self.given, self.subject)
             return find_plan(self.subject, self.options.shares_of(ranks))
+
+    def vet(self, plan: Plan, call: Call) -> None:
+        """A method may use the matrices otherwise than forward does. Those of transformers call their modules."""
+        has_callbacks = any(callable(each) or hasattr(each, "end") for each in tree_leaves((call.args, call.kwargs)))
+        if not plan._regions or is_transformers(self.module) or has_callbacks:  # those must run only once
+            return
+        try:
+            with quiet_transformers(), plain_autograd():
+                checked(plan, Subject(self.module, self.example_inputs, more=[call]))
+        except InvalidArgument as error:
+            raise InvalidArgument(
+                f"The plan does not hold for {call.method}. Put a call of it among example_inputs, as in "
+                f"`lambda model: model.{join(call.module, call.method)}(x)`."
+            ) from error
 
     def fit(self, choices: list[list[str]], free: FreeMemory) -> tuple[list[str], Plan]:
         """On the fewest devices that hold the weights."""

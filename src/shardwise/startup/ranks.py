@@ -38,7 +38,8 @@ def show_loading(ranks: Loading, parameters: int) -> None:
 
     with tqdm(total=parameters, desc="Loading weights", unit="", unit_scale=True, leave=False) as bar:
         while not ranks.wait_until_ready(0.1):
-            bar.update(int(ranks.pool.board.loaded.sum()) - bar.n)
+            if progress := int(ranks.pool.board.loaded.sum()) - bar.n:
+                bar.update(progress)
 
 
 @contextmanager

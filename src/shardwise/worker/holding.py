@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from shardwise.checkpoint.dtypes import Array
-from shardwise.collectives.group import Group
+from shardwise.collectives.group import Group, share_other_generators
 from shardwise.collectives.tensors import all_reduce
 from shardwise.engine.messages import Ready, Setup
 from shardwise.modules.skeleton import InCaller, Skeleton, weight_bytes
@@ -32,7 +32,7 @@ def load_part(member: Member, setup: Setup, group: Group) -> tuple[Any, ModuleJo
         if isinstance(source, InCaller):
             skeleton.sources[name] = _Fetched(member, name, source.shape)
     model = skeleton.fill(job.plan, member.rank, setup.device, lambda x, *_: all_reduce(group, x), member.count_read)
-    group.all_gather(b"")  # shows the caller which rank is behind, should one be stuck while loading
+    share_other_generators(group)  # also shows the caller which rank is behind, should one be stuck while loading
     member.send(Ready(weight_bytes(model)))
     return model, job
 

@@ -1,6 +1,5 @@
 """A rank of `load` and `parallelize`. Every rank makes each call, and rank 0 speaks for all."""
 
-import pickle
 from functools import partial
 from typing import Any, NoReturn
 
@@ -14,6 +13,7 @@ from shardwise.ranks.member import Member, Raised
 from shardwise.remote.fingerprints import Fingerprint, fingerprint
 from shardwise.remote.messages import Abandon, Callback, Done, Invoke
 from shardwise.remote.proxies import CallsBack
+from shardwise.remote.settings import apply_settings
 from shardwise.remote.wire import Packer, Reference, random_state, refer_to_script_class, set_random_state, unpack
 from shardwise.sharding.plan import Plan
 from shardwise.worker.holding import load_part
@@ -53,8 +53,7 @@ class _Callee:
 
     def _result_of(self, call: Invoke) -> Any:
         self._caches = {number: self._caches[number] for number in call.caches}
-        for name, settings in call.settings.items():
-            _update(getattr(self._model, name), pickle.loads(settings))
+        apply_settings(self._model, call.settings)
         set_random_state(call.random_state)
         if self._device != "cpu":  # its own generator must agree between the ranks
             torch.get_device_module(self._device).manual_seed_all(int(torch.randint(2**62, ())))
@@ -112,14 +111,3 @@ class _Callee:
         """Only Abandon can come during a call, and only to rank 0."""
         if self._group.all_gather(b"" if self._member.inbox.empty() else b"!")[0]:
             raise _Abandoned
-
-
-def _update(settings: Any, changed: Any) -> None:
-    """In place, since the modules share their configs."""
-    for name in vars(settings).keys() - vars(changed).keys():
-        del vars(settings)[name]
-    for name, value in vars(changed).items():
-        if hasattr(value, "sub_configs") and hasattr(vars(settings).get(name), "sub_configs"):
-            _update(vars(settings)[name], value)
-        else:
-            vars(settings)[name] = value
