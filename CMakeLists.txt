@@ -18,20 +18,23 @@ target_link_libraries(_native PRIVATE Threads::Threads)
 
 # The one kernel source, compiled once for each instruction set. Only explicit multiply-adds are
 # fused, so a value has the same bits whichever tile shape computed it.
-function(add_kernels name)
+function(add_kernels name header)
   add_library(kernels_${name} OBJECT csrc/kernels/table.cpp)
   target_compile_definitions(kernels_${name} PRIVATE
-    ISA_NAME="${name}" ISA_HEADER="${name}.h" ISA_TABLE=${name}_kernels)
+    ISA_NAME="${name}" ISA_HEADER="${header}" ISA_TABLE=${name}_kernels)
   target_compile_options(kernels_${name} PRIVATE -Wall -Wextra -ffp-contract=off ${ARGN})
   target_link_libraries(_native PRIVATE kernels_${name})
 endfunction()
 
-add_kernels(portable)
+add_kernels(portable portable.h)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  add_kernels(avx2 -mavx2 -mfma -mf16c)
+  add_kernels(avx2 avx2.h -mavx2 -mfma -mf16c)
   set(avx512 -mavx512f -mavx512bw -mavx512dq -mavx512vl -mfma -mf16c)
-  add_kernels(avx512 ${avx512})
-  add_kernels(avx512_bf16 ${avx512} -mavx512bf16)
+  add_kernels(avx512 avx512.h ${avx512})
+  add_kernels(avx512_vnni avx512.h ${avx512} -mavx512vnni)
+  add_kernels(avx512_bf16 avx512_bf16.h ${avx512} -mavx512vnni -mavx512bf16)
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  add_kernels(neon neon.h -march=armv8.2-a+dotprod)
 endif()
 
 install(TARGETS _native LIBRARY DESTINATION shardwise)

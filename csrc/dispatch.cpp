@@ -1,6 +1,9 @@
 #include "dispatch.h"
 
 #include <stdexcept>
+#if defined(__aarch64__) && !defined(__APPLE__)
+#include <sys/auxv.h>
+#endif
 
 namespace shardwise {
 
@@ -9,15 +12,21 @@ std::vector<const Kernels*> supported_kernels() {
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512vnni")) found.push_back(&avx512_vnni_kernels);
+    if (!found.empty() && __builtin_cpu_supports("avx512bf16")) {
+      // AMD issues two bfloat16 dot products in a cycle. Intel issues one, which gains nothing over two FMAs.
+      found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(), &avx512_bf16_kernels);
+    }
     found.push_back(&avx512_kernels);
   }
   // Every processor with these two also has F16C, which not every compiler can ask about.
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) found.push_back(&avx2_kernels);
+#elif defined(__aarch64__) && defined(__APPLE__)
+  found.push_back(&neon_kernels);
+#elif defined(__aarch64__)
+  if (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) found.push_back(&neon_kernels);
 #endif
   found.push_back(&portable_kernels);
-#ifdef __x86_64__
-  if (found[0] == &avx512_kernels && __builtin_cpu_supports("avx512bf16")) found.push_back(&avx512_bf16_kernels);
-#endif
   return found;
 }
 

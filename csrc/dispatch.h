@@ -8,7 +8,7 @@
 
 namespace shardwise {
 
-// Those that this processor runs, the default first: the fastest whose arithmetic is all fp32.
+// Those that this processor runs, the fastest first.
 std::vector<const Kernels*> supported_kernels();
 const Kernels& kernels_named(const std::string& name);
 

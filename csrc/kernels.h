@@ -8,25 +8,50 @@ namespace shardwise {
 
 // Weights are packed in panels of this many outputs, and the cache in blocks of this many tokens.
 constexpr int kPanel = 16;
-// With several tiles of rows, `multiply` passes over this many inputs at a time.
-constexpr int kSpanInputs = 1024;
+// Quantized weights have a scale for each group of this many inputs.
+constexpr int kGroup = 32;
 constexpr int kMaxAttentionRows = 6;
 
 static constexpr int panels_in(int count) { return (count + kPanel - 1) / kPanel; }
 static constexpr int padded(int count) { return panels_in(count) * kPanel; }
 
-enum class DType { float32, bfloat16, float16 };
+enum class DType { float32, bfloat16, float16, int8, fp8, int4 };
 
-static constexpr size_t item_size(DType dtype) { return dtype == DType::float32 ? 4 : 2; }
+static constexpr bool is_quantized(DType dtype) { return dtype >= DType::int8; }
+static constexpr size_t item_size(DType dtype) { return dtype == DType::float32 ? 4 : is_quantized(dtype) ? 1 : 2; }
+static constexpr int code_bytes(DType kind) { return kind == DType::int4 ? kGroup / 2 : kGroup; }
+static constexpr int middle_code(DType kind) { return kind == DType::int4 ? 8 : 128; }
 
 // A weight [outputs, inputs], zero-padded to whole panels both ways, stored [panel][input][16].
 // bfloat16 is stored [panel][input / 2][16][2], so that a shift or a mask makes each lane a float.
+//
+// A quantized one is [panel][group] blocks. A block has codes [input / 4][16][4], then 16 scales, then any
+// 16 zero points. int4 keeps input i + 16 in the high half of input i's byte. A weight is (code - zero) * scale.
 struct Matrix {
   const char* panels;
   const float* bias;  // padded like the outputs, or null
   int outputs, inputs;
+  int depth;  // places for inputs in a panel
   DType dtype;
+  DType scale_dtype = DType::float32;
+  bool has_zeros = false;      // otherwise each is the middle code
+  bool rounds_inputs = false;  // to int8, for integer dot products
+  const int* order = nullptr;  // the input at each place, or -1; null if they come in order
 };
+
+static constexpr size_t block_bytes(const Matrix& m) {
+  return kPanel * (code_bytes(m.dtype) + item_size(m.scale_dtype) + m.has_zeros);
+}
+static constexpr size_t panel_bytes(const Matrix& m) {
+  return is_quantized(m.dtype) ? m.depth / kGroup * block_bytes(m) : m.depth * kPanel * item_size(m.dtype);
+}
+static constexpr int input_at(const Matrix& m, int place) {
+  return m.order ? m.order[place] : place < m.inputs ? place : -1;
+}
+// The room that a row of inputs takes in a packed tile.
+static constexpr size_t packed_floats(const Matrix& m) { return m.rounds_inputs ? m.depth / kGroup * 10 : m.depth; }
+// With several tiles of rows, `multiply` passes over this many inputs at a time.
+static constexpr int span_inputs(const Matrix& m) { return m.rounds_inputs ? 2048 : 1024; }
 
 enum class Function {
   linear, silu, gelu, gelu_tanh, quick_gelu, gelu_10, relu, relu2, relu6, leaky_relu,
@@ -46,7 +71,8 @@ struct Norm {
 };
 
 // One KV head of the paged cache. In a block, keys are [dim][16 tokens] and values
-// [16 tokens][padded dim], so neither product needs a sum across lanes.
+// [16 tokens][padded dim], so neither product needs a sum across lanes. With 8 bits, each is followed
+// by a float scale for each token.
 struct CacheHead {
   char* keys;
   char* values;
@@ -54,6 +80,8 @@ struct CacheHead {
   int dim;
   DType dtype;
 };
+
+static constexpr size_t scales_offset(int dim, DType dtype) { return kPanel * padded(dim) * item_size(dtype); }
 
 // Query rows of one sequence that read the same KV head, in order of position.
 struct AttentionTile {
@@ -73,8 +101,8 @@ struct AttentionTile {
 struct Kernels {
   const char* name;
   int tile_rows, attention_rows;
-  // Lays out up to tile_rows rows as [padded width / 16][count][16], for `multiply` with weights of `dtype`.
-  void (*pack_tile)(const float* const* rows, int count, int width, DType dtype, float* packed);
+  // Lays out up to tile_rows rows as `multiply` reads them for this matrix.
+  void (*pack_tile)(const float* const* rows, int count, const Matrix& matrix, float* packed);
   // y[row][16 * (panel - first) + lane] for panels [first, last), from consecutive packed tiles.
   void (*multiply)(const float* packed, int rows, const Matrix& matrix, int first, int last, float* y,
                    size_t y_stride);
@@ -86,8 +114,11 @@ struct Kernels {
   void (*rotate)(float* head, const float* cos, const float* sin, int pairs, bool interleaved);
   void (*store)(const CacheHead& cache, int block, int offset, const float* key, const float* value);
   void (*attend)(const AttentionTile& tile);
+  // Groups of weights to codes, in the order of a row, and bfloat16 scales.
+  void (*quantize)(const float* values, size_t groups, DType kind, uint8_t* codes, uint16_t* scales);
 };
 
-extern const Kernels portable_kernels, avx2_kernels, avx512_kernels, avx512_bf16_kernels;
+extern const Kernels portable_kernels, neon_kernels, avx2_kernels, avx512_kernels, avx512_vnni_kernels,
+    avx512_bf16_kernels;
 
 }  // namespace shardwise

@@ -37,6 +37,43 @@ void pack_rows(const nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig>& rows
   pack(rows.data(), count, row_bytes, first_row, panels.data());
 }
 
+using Source = nb::ndarray<const uint8_t, nb::c_contig>;
+
+void pack_quantized_rows(const Source& codes, const Source& scales, const std::optional<Source>& zeros,
+                         size_t first_row, const Matrix& matrix) {
+  const size_t count = codes.shape(0), groups = count * (matrix.depth / kGroup);
+  require(codes.size() == groups * code_bytes(matrix.dtype) && scales.size() == groups * item_size(matrix.scale_dtype) &&
+              (matrix.has_zeros ? zeros && zeros->size() == groups : !zeros) && first_row + count <= size_t(matrix.outputs),
+          "the blocks don't fit the matrix");
+  pack_blocks(codes.data(), scales.data(), zeros ? zeros->data() : nullptr, count, first_row, matrix,
+              reinterpret_cast<uint8_t*>(const_cast<char*>(matrix.panels)));
+}
+
+void quantize(const nb::ndarray<const float, nb::c_contig>& values, DType kind, const Bytes& codes,
+              const Array<uint16_t>& scales, const std::string& isa) {
+  require(is_quantized(kind) && values.size() == scales.size() * kGroup && codes.size() == scales.size() * code_bytes(kind),
+          "the values don't fit the codes");
+  kernels_named(isa).quantize(values.data(), scales.size(), kind, codes.data(), scales.data());
+}
+
+Matrix checked(Matrix matrix, const Bytes& panels, const std::optional<Floats>& bias) {
+  require(panels.size() == panels_in(matrix.outputs) * panel_bytes(matrix), "wrong size");
+  require(!bias || bias->size() == size_t(padded(matrix.outputs)), "wrong bias size");
+  matrix.panels = reinterpret_cast<char*>(panels.data());
+  matrix.bias = data_or_null(bias);
+  return matrix;
+}
+
+Matrix quantized_matrix(Bytes panels, std::optional<Floats> bias, int outputs, int inputs, DType kind, DType scale_dtype,
+                        bool has_zeros, bool rounds_inputs, std::optional<Array<int>> order) {
+  const int depth = order ? int(order->size()) : (inputs + kGroup - 1) / kGroup * kGroup;
+  const int* places = order ? order->data() : nullptr;
+  require(depth % kGroup == 0 && (!order || std::all_of(places, places + depth, [&](int i) { return i < inputs; })),
+          "wrong order");
+  rounds_inputs &= kind != DType::fp8;
+  return checked({nullptr, nullptr, outputs, inputs, depth, kind, scale_dtype, has_zeros, rounds_inputs, places}, panels, bias);
+}
+
 void bind_group(nb::module_& module) {
   nb::class_<WaitStyle>(module, "WaitStyle").def(nb::init<bool, bool>(), "spin"_a, "futex"_a);
 
@@ -66,7 +103,8 @@ void bind_group(nb::module_& module) {
 
 void bind_operands(nb::module_& module) {
   nb::enum_<DType>(module, "DType")
-      .value("float32", DType::float32).value("bfloat16", DType::bfloat16).value("float16", DType::float16);
+      .value("float32", DType::float32).value("bfloat16", DType::bfloat16).value("float16", DType::float16)
+      .value("int8", DType::int8).value("fp8", DType::fp8).value("int4", DType::int4);
   nb::enum_<Function>(module, "Function")
       .value("linear", Function::linear).value("silu", Function::silu).value("gelu", Function::gelu)
       .value("gelu_tanh", Function::gelu_tanh).value("quick_gelu", Function::quick_gelu)
@@ -82,11 +120,11 @@ void bind_operands(nb::module_& module) {
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__",
            [](Matrix* self, Bytes panels, std::optional<Floats> bias, int outputs, int inputs, DType dtype) {
-             require(panels.size() == size_t(padded(outputs)) * padded(inputs) * item_size(dtype), "wrong size");
-             require(!bias || bias->size() == size_t(padded(outputs)), "wrong bias size");
-             new (self) Matrix{reinterpret_cast<char*>(panels.data()), data_or_null(bias), outputs, inputs, dtype};
+             new (self) Matrix(checked({nullptr, nullptr, outputs, inputs, padded(inputs), dtype}, panels, bias));
            },
            "panels"_a.noconvert(), "bias"_a.noconvert().none(), "outputs"_a, "inputs"_a, "dtype"_a)
+      .def_static("quantized", &quantized_matrix, "panels"_a.noconvert(), "bias"_a.noconvert().none(), "outputs"_a,
+                  "inputs"_a, "kind"_a, "scale_dtype"_a, "has_zeros"_a, "rounds_inputs"_a, "order"_a.noconvert().none())
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs);
   nb::class_<Activation>(module, "Activation")
@@ -133,6 +171,7 @@ void bind_program(nb::module_& module) {
       .def("attend", &Program::attend)
       .def("norm", &Program::norm)
       .def("add", &Program::add)
+      .def("join", &Program::join)
       .def("reduce", &Program::reduce)
       .def("keep_outputs", &Program::keep_outputs)
       .def("capture", &Program::capture)
@@ -158,5 +197,7 @@ NB_MODULE(_native, module) {
   bind_group(module);
   bind_operands(module);
   module.def("pack_rows", &pack_rows, "rows"_a, "dtype"_a, "first_row"_a, "panels"_a.noconvert());
+  module.def("pack_blocks", &pack_quantized_rows, "codes"_a, "scales"_a, "zeros"_a.none(), "first_row"_a, "matrix"_a);
+  module.def("quantize", &quantize, "values"_a, "kind"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), "isa"_a);
   bind_program(module);
 }

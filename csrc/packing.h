@@ -26,4 +26,25 @@ void pack_lanes(const uint8_t* rows, size_t count, size_t row_bytes, size_t firs
   }
 }
 
+// Rows of `groups` groups each. `zeros` is null if the matrix has none.
+inline void pack_blocks(const uint8_t* codes, const uint8_t* scales, const uint8_t* zeros, size_t count,
+                        size_t first_row, const Matrix& matrix, uint8_t* panels) {
+  const size_t groups = matrix.depth / kGroup, bytes = code_bytes(matrix.dtype), scale = item_size(matrix.scale_dtype);
+  for (size_t done = 0, size; done < count; done += size) {
+    const size_t first = (first_row + done) % kPanel;
+    size = std::min(count - done, kPanel - first);
+    uint8_t* block = panels + (first_row + done) / kPanel * panel_bytes(matrix);
+    for (size_t group = 0; group < groups; ++group, block += block_bytes(matrix)) {
+      for (size_t lane = first, item = done * groups + group; lane < first + size; ++lane, item += groups) {
+        for (size_t word = 0; word < bytes; word += 16) {
+          for (size_t i = word; i < word + 16; i += 4) std::memcpy(block + i * kPanel + 4 * lane, codes + item * bytes + i, 4);
+        }
+        uint8_t* own_scale = block + bytes * kPanel + lane * scale;
+        scale == 2 ? std::memcpy(own_scale, scales + 2 * item, 2) : std::memcpy(own_scale, scales + 4 * item, 4);
+        if (zeros) block[(bytes + scale) * kPanel + lane] = zeros[item];
+      }
+    }
+  }
+}
+
 }  // namespace shardwise

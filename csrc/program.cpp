@@ -42,6 +42,10 @@ void Program::add(Rows a, Rows b, Rows out) {
   for_each_row(out, [=](int row) { kernels_.add(a[row], b[row], out[row], a.width); });
 }
 
+void Program::join(Rows a, Rows b, Rows out) {
+  for_each_row(out, [=](int row) { std::copy_n(b[row], b.width, std::copy_n(a[row], a.width, out[row])); });
+}
+
 void Program::keep_outputs(Rows x, Rows out) {
   for_each_row(out, [=](int row) { std::copy_n(x[output_rows_[row]], x.width, out[row]); });
 }

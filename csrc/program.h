@@ -39,7 +39,7 @@ struct Rotary {
 };
 
 struct Attention {
-  char* cache;  // [block][KV head][keys, values][16 * padded dim]
+  char* cache;  // [block][KV head][keys, values][16 * padded dim, and any scales]
   DType dtype;
   int dim;
   std::vector<int> group_starts;  // query heads [starts[i], starts[i + 1]) read KV head i
@@ -92,6 +92,7 @@ class Program {
   void attend(Rows qkv, Rows angles, Attention attention, Rows out);
   void norm(Rows x, Norm norm, Rows out);
   void add(Rows a, Rows b, Rows out);
+  void join(Rows a, Rows b, Rows out);
   void reduce(Rows x);
   void keep_outputs(Rows x, Rows out);
   void capture(Rows x);
@@ -118,7 +119,7 @@ class Program {
   void begin_step(std::vector<Chunk> chunks);
 
   void reserve_for(const Projection& projection);
-  const float* pack(int member, Rows x, const int* picked, int rows, DType dtype);
+  const float* pack(int member, Rows x, const int* picked, int rows, const Matrix& matrix, int slot);
   void project(int member, Rows x, const int* picked, int rows, const Projection& projection, Rows out);
   Lookahead first_reads(const Matrix& matrix, int member) const;
   void route(Rows router_logits, int chosen, bool renormalize);
@@ -142,10 +143,10 @@ class Program {
   std::vector<std::vector<float>> captured_;
 
   struct alignas(128) MemberScratch {
-    Scratch packed, gate, scores;
+    Scratch packed[2], gate, scores;
     Lookahead lookahead;
   };
-  Scratch packed_;
+  Scratch packed_[2];  // the second for a gate that wants its inputs otherwise
   std::vector<MemberScratch> scratch_;
 };
 

@@ -6,7 +6,7 @@
 namespace shardwise {
 
 CacheHead Attention::head(int index) const {
-  const size_t half = kPanel * padded(dim) * item_size(dtype);
+  const size_t half = scales_offset(dim, dtype) + (is_quantized(dtype) ? kPanel * sizeof(float) : 0);
   char* keys = cache + 2 * half * index;
   return {keys, keys + half, 2 * half * kv_heads(), dim, dtype};
 }

@@ -1,6 +1,7 @@
 // Linear layers and experts: which thread multiplies what, and in which order.
 #include <cmath>
 #include <numeric>
+#include <tuple>
 
 #include "program.h"
 
@@ -12,51 +13,61 @@ constexpr int kMaxTileRows = 16;
 constexpr size_t kBlockBytes = 256 << 10;
 
 int panels_per_block(const Matrix& matrix) {
-  const size_t panel_bytes = std::clamp(padded(matrix.inputs), kPanel, kSpanInputs) * kPanel * item_size(matrix.dtype);
-  return std::clamp(int(kBlockBytes / panel_bytes) / 2 * 2, 2, 16);
+  Matrix span = matrix;
+  span.depth = std::clamp(matrix.depth, kGroup, span_inputs(matrix));
+  return std::clamp(int(kBlockBytes / panel_bytes(span)) / 2 * 2, 2, 16);
+}
+
+bool packs_apart(const Projection& projection) {
+  const auto key = [](const Matrix& m) { return std::tie(m.dtype, m.has_zeros, m.rounds_inputs, m.depth, m.order); };
+  return projection.gate && key(*projection.gate) != key(projection.matrix);
 }
 
 }  // namespace
 
 void Program::reserve_for(const Projection& projection) {
   const Matrix& matrix = projection.matrix;
-  packed_.reserve(size_t(max_tokens_) * padded(matrix.inputs));
+  for (int slot = 0; slot <= packs_apart(projection); ++slot) {
+    const size_t floats = packed_floats(slot ? *projection.gate : matrix);
+    packed_[slot].reserve(max_tokens_ * floats);
+    for (MemberScratch& scratch : scratch_) scratch.packed[slot].reserve(kernels_.tile_rows * floats);
+  }
+  if (!projection.gate) return;
   for (MemberScratch& scratch : scratch_) {
-    scratch.packed.reserve(size_t(kernels_.tile_rows) * padded(matrix.inputs));
-    if (!projection.gate) continue;
     scratch.gate.reserve(size_t(kernels_.tile_rows) * padded(matrix.outputs));
     scratch.gate.reserve(size_t(max_tokens_) * panels_per_block(matrix) * kPanel);
   }
 }
 
 // `picked` lists the rows of x to use; null means the first `rows`.
-const float* Program::pack(int member, Rows x, const int* picked, int rows, DType dtype) {
+const float* Program::pack(int member, Rows x, const int* picked, int rows, const Matrix& matrix, int slot) {
   const int tile_rows = kernels_.tile_rows;
   const auto pack_tile = [&](int first, float* packed) {
     const float* sources[kMaxTileRows];
     const int size = std::min(tile_rows, rows - first);
     for (int i = 0; i < size; ++i) sources[i] = x[picked ? picked[first + i] : first + i];
-    kernels_.pack_tile(sources, size, x.width, dtype, packed + size_t(first) * padded(x.width));
+    kernels_.pack_tile(sources, size, matrix, packed + first * packed_floats(matrix));
   };
   if (rows <= tile_rows) {  // a private copy costs less than a barrier
-    pack_tile(0, scratch_[member].packed.data());
-    return scratch_[member].packed.data();
+    pack_tile(0, scratch_[member].packed[slot].data());
+    return scratch_[member].packed[slot].data();
   }
   const auto [first, last] = share((rows + tile_rows - 1) / tile_rows, member);
-  for (int tile = first; tile < last; ++tile) pack_tile(tile * tile_rows, packed_.data());
+  for (int tile = first; tile < last; ++tile) pack_tile(tile * tile_rows, packed_[slot].data());
   team_.barrier();
-  return packed_.data();
+  return packed_[slot].data();
 }
 
 void Program::project(int member, Rows x, const int* picked, int rows, const Projection& projection, Rows out) {
-  const float* packed = pack(member, x, picked, rows, projection.matrix.dtype);
+  const float* packed = pack(member, x, picked, rows, projection.matrix, 0);
+  const float* for_gate = packs_apart(projection) ? pack(member, x, picked, rows, *projection.gate, 1) : packed;
   const auto [begin, end] = share(panels_in(out.width), member);
   const int block = rows <= kernels_.tile_rows ? end - begin : panels_per_block(projection.matrix);
   float* gate = projection.gate ? scratch_[member].gate.data() : nullptr;
   for (int first = begin; first < end; first += block) {
     const int last = std::min(first + block, end), width = (last - first) * kPanel;
     kernels_.multiply(packed, rows, projection.matrix, first, last, out.data + first * kPanel, padded(out.width));
-    if (gate) kernels_.multiply(packed, rows, *projection.gate, first, last, gate, width);
+    if (gate) kernels_.multiply(for_gate, rows, *projection.gate, first, last, gate, width);
     for (int row = 0; projection.activation && row < rows; ++row) {
       kernels_.activate(*projection.activation, gate ? gate + row * width : nullptr, out[row] + first * kPanel, width);
     }
@@ -65,8 +76,7 @@ void Program::project(int member, Rows x, const int* picked, int rows, const Pro
 
 Lookahead Program::first_reads(const Matrix& matrix, int member) const {
   const auto [begin, end] = share(panels_in(matrix.outputs), member);
-  const size_t panel_bytes = padded(matrix.inputs) * kPanel * item_size(matrix.dtype);
-  return {matrix.panels + begin * panel_bytes, (end - begin) / 4 * panel_bytes};
+  return {matrix.panels + begin * panel_bytes(matrix), (end - begin) / 4 * panel_bytes(matrix)};
 }
 
 void Program::linear(Rows x, Projection projection, Rows out) {

@@ -8,14 +8,38 @@ inline Item* in_block(char* head, const CacheHead& cache, int block) {
   return reinterpret_cast<Item*>(head + block * cache.block_bytes);
 }
 
+inline float* scales_in_block(char* head, const CacheHead& cache, int block) {
+  return in_block<float>(head + scales_offset(cache.dim, cache.dtype), cache, block);
+}
+
 void store(const CacheHead& cache, int block, int offset, const float* key, const float* value) {
-  with_format(cache.dtype, [&](auto format) {
+  with_cache_format(cache.dtype, [&](auto format) {
     using Format = decltype(format);
-    auto* keys = in_block<typename Format::Item>(cache.keys, cache, block) + offset;
-    auto* values = in_block<typename Format::Item>(cache.values, cache, block) + offset * padded(cache.dim);
-    for (int d = 0; d < cache.dim; ++d) keys[d * kPanel] = Format::round(key[d]);
-    for (int d = 0; d < cache.dim; ++d) values[d] = Format::round(value[d]);
+    const auto put = [&](char* head, const float* x, int first, int step) {
+      float inverse = 1;
+      if constexpr (kScaled<Format>) {
+        float largest = 0, poison = 0;
+        for (int d = 0; d < cache.dim; ++d) largest = larger(largest, fabsf(x[d])), poison += x[d] * 0;
+        const float scale = largest / largest_value(cache.dtype) + poison;
+        scales_in_block(head, cache, block)[offset] = scale;
+        inverse = scale > 1e-30f ? 1 / scale : 0;
+      }
+      auto* items = in_block<typename Format::Item>(head, cache, block) + first;
+      for (int d = 0; d < cache.dim; ++d) items[d * step] = Format::round(x[d] * inverse);
+    };
+    put(cache.keys, key, offset, kPanel);
+    put(cache.values, value, offset * padded(cache.dim), 1);
   });
+}
+
+// Multiplies a row's scores or weights in the blocks [first, last) by their tokens' scales.
+inline void apply_scales(const AttentionTile& tile, char* head, float* scores, int first, int last) {
+  for (int b = first; b < last; ++b) {
+    const float* scales = scales_in_block(head, tile.cache, tile.blocks[b]);
+    UNROLL for (int t = 0; t < kPanel; t += kLanes) {
+      save(scores + b * kPanel + t, load(scores + b * kPanel + t) * load(scales + t));
+    }
+  }
 }
 
 // Scores of the blocks [first, last) of the sequence, `Blocks` at a time.
@@ -115,14 +139,17 @@ void mix_values(const AttentionTile& tile, int first, int begin, int end, size_t
 void attend(const AttentionTile& tile) {
   const int begin = first_visible(tile, 0), end = tile.positions[tile.rows - 1] + 1;
   const size_t stride = padded(end);
-  with_format(tile.cache.dtype, [&](auto format) {
+  with_cache_format(tile.cache.dtype, [&](auto format) {
     with_constant<kAttentionRows>(tile.rows, [&](auto count) {
       using Format = decltype(format);
       constexpr int kRows = decltype(count)::value;
       score_blocks<Format, kRows, panels_for(kRows)>(tile, begin / kPanel, panels_in(end), stride);
       float totals[kRows];
       for (int row = 0; row < kRows; ++row) {
-        totals[row] = weigh(tile, row, tile.scores + row * stride, begin / kPanel * kPanel, padded(end));
+        float* scores = tile.scores + row * stride;
+        if (kScaled<Format>) apply_scales(tile, tile.cache.keys, scores, begin / kPanel, panels_in(end));
+        totals[row] = weigh(tile, row, scores, begin / kPanel * kPanel, padded(end));
+        if (kScaled<Format>) apply_scales(tile, tile.cache.values, scores, begin / kPanel, panels_in(end));
       }
       mix_values<Format, kRows, panels_for(kRows)>(tile, 0, begin, end, stride, totals);
     });

@@ -1,4 +1,4 @@
-// The compiler's generic vectors: SSE2 on x86-64, NEON on aarch64, scalars elsewhere.
+// The compiler's generic vectors: SSE2 on x86-64, NEON on older aarch64, scalars elsewhere.
 #pragma once
 
 constexpr int kLanes = 4;
@@ -7,6 +7,7 @@ constexpr int kTileRows = 2;
 
 using Floats = float __attribute__((vector_size(16)));
 using Words = uint32_t __attribute__((vector_size(16)));
+using Ints = int32_t __attribute__((vector_size(16)));
 
 inline Floats broadcast(float x) { return Floats{x, x, x, x}; }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return a * b + c; }
@@ -24,4 +25,15 @@ inline Floats load_float16(const void* p) {
   const Words finite = (Words)((Floats)(magnitude << 13) * 0x1p112f);
   const Words special = (Words)(magnitude >= 0x7c00) & 0x7f800000;
   return (Floats)(finite | special | (bits & 0x8000) << 16);
+}
+
+inline float sum_lanes(Floats v) { return (v[0] + v[2]) + (v[1] + v[3]); }
+inline float max_lanes(Floats v) { return fmaxf(fmaxf(v[0], v[2]), fmaxf(v[1], v[3])); }
+
+#include "narrow_bytes.h"
+
+// Adds, in each lane, four products of an unsigned code less kCodeBias with a signed input.
+constexpr int kCodeBias = 0;
+inline void add_byte_products(Ints& sum, Words codes, const int32_t& inputs) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (Ints)(codes >> shift & 0xff) * int8_t(inputs >> shift);
 }

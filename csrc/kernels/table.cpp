@@ -4,6 +4,8 @@
 #include <string.h>
 #ifdef __x86_64__
 #include <immintrin.h>
+#elif defined(__aarch64__)
+#include <arm_neon.h>
 #endif
 
 #include "../kernels.h"
@@ -17,12 +19,16 @@ namespace {
 #include "activations.h"
 #include "attention.h"
 #include "matmul.h"
+#include "quantized.h"
+#include "linear.h"
+#include "rounding.h"
 #include "rows.h"
 
 }  // namespace
 
 const Kernels ISA_TABLE = {
-    ISA_NAME, kTileRows, kAttentionRows, pack_tile, multiply, activate, lookup, add, normalize, rotate, store, attend,
+    ISA_NAME, kTileRows, kAttentionRows, pack_tile, multiply, activate, lookup,
+    add, normalize, rotate, store, attend, quantize,
 };
 
 }  // namespace shardwise

@@ -42,22 +42,12 @@ inline Floats lane_numbers() {
   return v;
 }
 
-inline float sum_lanes(Floats v) {
-  for (int half = kLanes / 2; half > 0; half /= 2) {
-    for (int lane = 0; lane < half; ++lane) v[lane] += v[lane + half];
-  }
-  return v[0];
-}
+inline Floats magnitude(Floats v) { return (Floats)((Words)v & 0x7fffffff); }
 
-inline float max_lanes(Floats v) {
-  float best = v[0];
-  for (int lane = 1; lane < kLanes; ++lane) best = larger(best, v[lane]);
-  return best;
-}
+constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
 
 // Within 2 ulp. Results under e^-70 become 0, which keeps slow subnormals out of later products.
 inline Floats exponential(Floats x) {
-  constexpr float kRounder = 0x1.8p23f;  // adding it leaves the nearest integer in the low bits
   const Floats bounded = smaller(larger(x, broadcast(-70.f)), broadcast(88.f));
   const Floats shifted = multiply_add(bounded, broadcast(1.44269504f), broadcast(kRounder));
   const Floats n = shifted - kRounder;

@@ -33,6 +33,8 @@ class LLM:
         devices: "auto", "cpu", "cuda", or a list with one device for each rank.
         shares: Each rank's relative part of the model, such as [3, 1].
         dtype: "float32", "bfloat16" or "float16", for the weights and the cache. "auto" is the checkpoint's.
+        quantize: "int8", "int4" or "fp8": round the weights while they are loaded.
+        kv_dtype: "int8", "fp8" or a dtype, for the cache alone.
         threads: Compute threads for each rank. By default the ranks divide the cores.
         timeout: Seconds without progress after which a rank counts as stuck.
         config_overrides: Values that replace those of config.json.
@@ -53,6 +55,8 @@ class LLM:
         devices: "str | Sequence[str | torch.device]" = "auto",
         shares: Sequence[float] | None = None,
         dtype: "str | torch.dtype" = "auto",
+        quantize: Literal["int8", "int4", "fp8"] | None = None,
+        kv_dtype: "str | torch.dtype" = "auto",
         threads: int | None = None,
         timeout: float = 120,
         config_overrides: Mapping[str, Any] | None = None,

@@ -22,7 +22,7 @@ def module() -> Any:
 
 
 def instruction_set() -> str:
-    """The fastest with fp32 arithmetic that this processor runs, unless SHARDWISE_ISA names another."""
+    """The fastest that this processor runs, unless SHARDWISE_ISA names another."""
     supported: list[str] = module().instruction_sets()
     chosen = os.environ.get("SHARDWISE_ISA") or supported[0]
     check_choice("On this processor, SHARDWISE_ISA", chosen, supported)

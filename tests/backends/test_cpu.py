@@ -7,52 +7,11 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise import native
-from shardwise.backends.cpu.backend import CpuBackend
-from shardwise.backends.cpu.packing import Arena
-from shardwise.backends.interface import Activation, Attention, Capacity, Chunk, Mlp, Norm, Projection, Rotary
+from shardwise.backends.interface import Activation, Attention, Chunk, Mlp, Norm, Projection, Rotary
 from shardwise.backends.reference.activations import FUNCTIONS
-from shardwise.backends.reference.backend import ReferenceBackend
-from shardwise.checkpoint.dtypes import MODEL_DTYPES, convert
+from shardwise.checkpoint.dtypes import MODEL_DTYPES
+from support.backends import WORDS, run_on_both, steps_of
 from support.models import assert_folder_matches, saved, tiny
-
-CAPACITY = Capacity(step_tokens=200, step_outputs=200, cache_blocks=30)
-WORDS = 200
-
-
-@pytest.fixture(autouse=True, params=native.module().instruction_sets())
-def instruction_set(request, monkeypatch):
-    monkeypatch.setenv("SHARDWISE_ISA", request.param)
-    return request.param
-
-
-def run_on_both(build, steps, dtype, threads=1):
-    """`build(backend, matrix)` returns a forward function. The reference holds the same rounded weights."""
-    module = native.module()
-    style = module.WaitStyle(spin=False, futex=True)
-    memory = np.zeros(module.SharedGroup.bytes_needed(1) + 128, np.uint8)
-    group = module.SharedGroup(memory[-memory.ctypes.data % 128 :], 0, 1, np.zeros(1, np.uint64), style, "portable")
-    cpu, reference = (
-        CpuBackend(dtype, CAPACITY, group, threads, style, Arena()),
-        ReferenceBackend("cpu", "float32", CAPACITY, group, 1),
-    )
-    reference.cache = ReferenceBackend("cpu", dtype, CAPACITY, group, 1).cache
-    results = []
-    for backend, held in [(cpu, dtype), (reference, "float32")]:
-        generator = np.random.default_rng(0)
-
-        def matrix(rows, columns, bias=False, scale=None, backend=backend, held=held, generator=generator):
-            weight = convert(generator.normal(0, scale or columns**-0.5, (rows, columns)), dtype)
-            pieces = np.array_split(convert(weight, held), 3)
-            return backend.matrix((rows, columns), pieces, generator.random(rows, np.float32) if bias else None)
-
-        run = backend.prepare(build(backend, matrix))
-        results.append(np.concatenate([run(chunks, False)[0].copy() for chunks in steps]))
-    return results
-
-
-def steps_of(*sizes):
-    return [[Chunk(list(range(size)), 0, list(range(13)), size)] for size in sizes]
 
 
 @pytest.mark.parametrize("dtype", MODEL_DTYPES)
@@ -85,7 +44,7 @@ def test_activation_over_a_wide_range(function):
     np.testing.assert_allclose(*run_on_both(build, steps_of(200), "float32"), atol=2e-6, rtol=2e-6)
 
 
-@pytest.mark.parametrize("dtype", MODEL_DTYPES)
+@pytest.mark.parametrize("dtype", [*MODEL_DTYPES, "int8", "fp8"])
 @pytest.mark.parametrize("seed", range(8))
 def test_attention_over_scattered_blocks(seed, dtype):
     generator = random.Random(seed)
@@ -105,7 +64,7 @@ def test_attention_over_scattered_blocks(seed, dtype):
         table = matrix(WORDS, (starts[-1] + 2 * len(starts) - 2) * dim, scale=1)
         norm = Norm(np.linspace(0.5, 2, dim, dtype=np.float32), None, 1e-5, False) if seed % 4 == 0 else None
         attention = Attention(
-            backend.cache(len(starts) - 1, dim),
+            backend.cache(len(starts) - 1, dim, dtype),
             dim,
             starts,
             slopes,
@@ -119,9 +78,9 @@ def test_attention_over_scattered_blocks(seed, dtype):
         return lambda ops: ops.keep_outputs(ops.attend(ops.embed(table, 0), attention))
 
     rotary = Rotary(tuple(0.5**i for i in range(generator.randint(0, dim // 2))), 1.1, interleaved=seed % 3 == 0)
-    ours, theirs = run_on_both(build, steps, dtype, 1 + seed % 3)
-    # A key near a tie may round the other way in a 16-bit cache.
-    np.testing.assert_allclose(ours, theirs, atol=2e-5 if dtype == "float32" else 1e-2)
+    ours, theirs = run_on_both(build, steps, "float32", 1 + seed % 3)
+    # A key near a tie may round the other way in a narrow cache.
+    np.testing.assert_allclose(ours, theirs, atol={"float32": 2e-5, "int8": 5e-2, "fp8": 0.2}.get(dtype, 1e-2))
     assert np.abs(ours - theirs).mean() < 1e-5
 
 

@@ -38,7 +38,7 @@ def test_leftovers_rotate_between_ranks(inner, tp):
 
 def test_shares_divide_heads_width_and_cache(tmp_path):
     changes = {"num_attention_heads": 8, "num_key_value_heads": 4}
-    layout = Layout(description(**changes), "float32", ["cpu", "cpu"], Options(shares=[3, 1]))
+    layout = Layout(description(**changes), "float32", {}, ["cpu", "cpu"], Options(shares=[3, 1]))
     assert [[len(held[kind][0]) for held in layout.plan.attributes] for kind in ("heads", "inner")] == [
         [6, 2],
         [72, 24],

@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from shardwise.checkpoint.dtypes import Array
+from shardwise.checkpoint.quantized.codes import Blocks, Coding
+from shardwise.checkpoint.quantized.tensors import Arrangement
 
 BLOCK_TOKENS = 16  # the cache's page; the C++ kernels assume it
 
@@ -101,6 +103,9 @@ class Operations(Protocol):
 
     def add(self, a: Rows, b: Rows) -> Rows: ...
 
+    def join(self, a: Rows, b: Rows) -> Rows:
+        """Side by side."""
+
     def reduce(self, partial: Rows) -> Rows:
         """The sum over the ranks. Consumes `partial`."""
 
@@ -122,6 +127,11 @@ class Backend(Protocol):
     def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> Matrix:
         """Takes runs of rows, in order and in the model's dtype. The bias is float32."""
 
-    def cache(self, kv_heads: int, head_dim: int) -> Cache: ...
+    def quantized_matrix(
+        self, outputs: int, coding: Coding, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
+    ) -> Matrix: ...
+
+    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> Cache:
+        """`dtype` may also be int8 or fp8, with a scale for each token's key and value in each head."""
 
     def prepare(self, forward: Callable[[Operations], Rows]) -> StepRunner: ...

@@ -3,9 +3,12 @@
 import contextlib
 import math
 from pathlib import Path
+from typing import Any
 
 from shardwise.checkpoint import safetensors_file
-from shardwise.checkpoint.dtypes import STORAGE
+from shardwise.checkpoint.dtypes import READABLE, STORAGE
+from shardwise.checkpoint.quantized.codes import BLOCK, Coding
+from shardwise.checkpoint.quantized.schemes import Catalog, reader_for
 from shardwise.checkpoint.source import ModelSource
 from shardwise.checkpoint.tensors import StoredTensor
 from shardwise.errors import ShardwiseError, explained
@@ -20,7 +23,12 @@ _ENTRY_FILES = (
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def read_catalog(source: ModelSource, named: object = None) -> dict[str, StoredTensor]:
+def read_catalog(source: ModelSource, config: Any) -> Catalog:
+    assemble = reader_for(config)
+    return assemble(dict(_list_weights(source, getattr(config, "transformers_weights", None))))
+
+
+def _list_weights(source: ModelSource, named: object) -> dict[str, StoredTensor]:
     """`named` is the file that the config asks for, if any."""
     entries = (str(named),) if named else _ENTRY_FILES
     if source.find("adapter_config.json"):
@@ -41,7 +49,7 @@ def read_catalog(source: ModelSource, named: object = None) -> dict[str, StoredT
     )
 
 
-def guess_weight_bytes(source: ModelSource, dtype: str) -> int:
+def guess_weight_bytes(source: ModelSource, dtype: str, quantize: str | None) -> int:
     """From safetensors files that need no download, and without importing torch. 0 if there is no telling."""
     folder = source.local_folder()
     if folder is None:
@@ -51,12 +59,17 @@ def guess_weight_bytes(source: ModelSource, dtype: str) -> int:
         config = local.read_json("config.json") or {}
         stated = (config.get("dtype") or config.get("torch_dtype")) if dtype == "auto" else dtype
         files = list(folder.glob("model.safetensors")) or folder.glob("model-*.safetensors")
-        return sum(
-            math.prod(tensor.shape) * STORAGE[str(stated or tensor.dtype)].itemsize
+        tensors = [
+            tensor
             for path in files
             for name, tensor in _list_file(path).items()
-            if len(tensor.shape) == 2 and not (name == "lm_head.weight" and config.get("tie_word_embeddings", True))
-        )
+            if len(tensor.shape) > 1 and not (name == "lm_head.weight" and config.get("tie_word_embeddings", True))
+        ]
+        if "quantization_config" in config:
+            return sum(math.prod(each.shape) * READABLE[each.dtype].itemsize for each in tensors)
+        if quantize:
+            return sum(math.prod(each.shape) for each in tensors) * Coding(quantize).block_bytes // BLOCK
+        return sum(math.prod(each.shape) * STORAGE[str(stated or each.dtype)].itemsize for each in tensors)
     return 0
 
 

@@ -26,6 +26,16 @@ class TensorSource(Protocol):
         """The chosen ranges of each axis, joined in order."""
 
 
+class ListedTensor(TensorSource, Protocol):
+    """An entry of a checkpoint's catalog."""
+
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+
 def whole(shape: Sequence[int]) -> tuple[Ranges, ...]:
     return tuple((range(size),) for size in shape)
 
@@ -34,13 +44,15 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def row_runs(rows: Ranges, width: int) -> Iterator[range]:
+    """Runs that are small enough to add nothing to peak memory."""
+    step = max(16, _PIECE_ITEMS // max(1, width) // 16 * 16)
+    return (run[start : start + step] for run in rows for start in range(0, len(run), step))
+
+
 def read_in_pieces(source: TensorSource, selection: Sequence[Ranges]) -> Iterator[Array]:
-    """The selection as runs of rows, each small enough to add nothing to peak memory."""
     rows, *others = selection
-    step = max(16, _PIECE_ITEMS // max(1, math.prod(map(total_length, others))) // 16 * 16)
-    for run in rows:
-        for start in range(0, len(run), step):
-            yield source.read([(run[start : start + step],), *others])
+    return (source.read([(run,), *others]) for run in row_runs(rows, math.prod(map(total_length, others))))
 
 
 @dataclass(frozen=True)
@@ -117,7 +129,7 @@ class RandomTensor:
         return values.reshape([total_length(ranges) for ranges in selection])
 
 
-def same_values(first: StoredTensor, second: StoredTensor) -> bool:
+def same_values(first: ListedTensor, second: ListedTensor) -> bool:
     comparable = first.shape == second.shape != () and {first.dtype, second.dtype} <= READABLE.keys()
     if first == second or not comparable:
         return first == second

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TypeVar
 
 import numpy as np
@@ -15,6 +16,22 @@ T = TypeVar("T")
 
 def _with(values: Sequence[T], axis: int, value: T) -> tuple[T, ...]:
     return (*values[:axis], value, *values[axis + 1 :])
+
+
+@dataclass(frozen=True)
+class ListedView:
+    """A view as an entry of a catalog."""
+
+    source: TensorSource
+    path: Path
+    dtype: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        return self.source.read(selection)
 
 
 @dataclass(frozen=True)

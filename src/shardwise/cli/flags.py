@@ -53,6 +53,8 @@ _GROUPS = {
         Flag("devices", str, "auto, cpu, cuda, or cuda:0,cuda:1.", lambda t: _list_of(str)(t) if "," in t else t),
         Flag("shares", str, "Each rank's relative part of the model, such as 3,1.", _list_of(float)),
         Flag("dtype", str, "float32, bfloat16 or float16. By default, the checkpoint's."),
+        Flag("quantize", str, "int8, int4 or fp8: round the weights while they are loaded."),
+        Flag("kv_dtype", str, "int8, fp8 or a dtype, for the cache alone."),
         Flag("threads", int, "Compute threads for each rank."),
         Flag("timeout", float, "Seconds without progress before a rank counts as stuck (120)."),
         Flag("backend", str, "cpu (native kernels) or reference (plain PyTorch)."),

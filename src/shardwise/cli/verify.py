@@ -23,6 +23,10 @@ def verify(
     checked = Options(**options)
     if checked.random_weights:
         raise InvalidArgument("verify needs the model's own weights, so it cannot take --random-weights.")
+    if checked.quantize or checked.kv_dtype != "auto":
+        raise InvalidArgument(
+            "verify compares with transformers, which has no --quantize or --kv-dtype. Leave them out."
+        )
     from shardwise.cli import comparison
 
     blueprint = Blueprint(model, checked, Host())

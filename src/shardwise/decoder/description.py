@@ -108,6 +108,13 @@ class Description:
         return self.embedding if self.tied else self.head.weight
 
     @property
+    def layer_linears(self) -> list[LinearSpec]:
+        """Of attention and the MLPs. Routers are not among them."""
+        attentions = [each for layer in self.layers for each in (*layer.attention.qkv, layer.attention.output)]
+        mlps = [each for layer in self.layers for mlp in layer.mlps for each in (mlp.gate, mlp.up, mlp.down) if each]
+        return attentions + mlps
+
+    @property
     def short_length(self) -> int | None:
         """Past this length a sequence's positions are rotated differently, so its cache must be computed again."""
         return self.layers[0].attention.rotary.short_length or None

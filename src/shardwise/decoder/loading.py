@@ -2,11 +2,15 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import cast
 
 import numpy as np
 
 from shardwise.backends.interface import Activation, Attention, Backend, Matrix, Mlp, Norm, Projection
 from shardwise.checkpoint.dtypes import Array, convert
+from shardwise.checkpoint.quantized.codes import Blocks
+from shardwise.checkpoint.quantized.tensors import QuantizedTensor
 from shardwise.checkpoint.tensors import RandomTensor, TensorSource, read_in_pieces
 from shardwise.decoder.description import AttentionSpec, Description, LayerSpec, LinearSpec, NormSpec
 from shardwise.decoder.model import Decoder, Layer, Table
@@ -31,6 +35,7 @@ class Loader:
     rank: int
     tensors: Mapping[str, TensorSource]
     dtype: str
+    kv_dtype: str
     backend: Backend
     on_read: Callable[[int], None]  # takes a count of parameters
     _vectors: dict[str, Array] = field(default_factory=dict)
@@ -69,7 +74,7 @@ class Loader:
         return Layer(
             residual=self.description.residual,
             attention_norm=self._norm(layer.attention_norm),
-            qkv=Projection(self._matrix(*layer.attention.qkv)),
+            qkv=tuple(Projection(self._matrix(*alike)) for _, alike in groupby(layer.attention.qkv, self._layout)),
             attention=self._attention(layer.attention, heads),
             output=Projection(self._matrix(layer.attention.output)),
             mlp_norm=self._norm(layer.mlp_norm),
@@ -90,7 +95,7 @@ class Loader:
         model = self.description
         kv_heads, group = model.kv_heads_read_by(heads), model.heads // model.kv_heads
         return Attention(
-            cache=self.backend.cache(len(kv_heads), model.head_dim),
+            cache=self.backend.cache(len(kv_heads), model.head_dim, self.kv_dtype),
             head_dim=model.head_dim,
             group_starts=(*(max(0, kv_head * group - heads.start) for kv_head in kv_heads), len(heads)),
             slopes=model.slopes[heads.start : heads.stop] or (0.0,) * len(heads),
@@ -108,25 +113,44 @@ class Loader:
             weight = weight + norm.weight_offset
         return Norm(weight, bias, norm.epsilon, norm.centered)
 
+    def _layout(self, linear: LinearSpec) -> object:
+        """Linears with the same one can be one matrix."""
+        source = self.tensors[linear.weight]
+        if not isinstance(source, QuantizedTensor):
+            return None
+        return source.coding, source.arrange(self._selection(linear)[1]).order.tobytes()
+
     def _matrix(self, *linears: LinearSpec) -> Matrix:
         """The linears' rows, one after the other."""
-        shapes = [list(map(total_length, self._selection(each)))[:: -1 if each.transposed else 1] for each in linears]
-        biases = [self._vector(each.bias) for each in linears if each.bias]
-        return self.backend.matrix(
-            (sum(rows for rows, _ in shapes), shapes[0][1]),
-            (piece for each in linears for piece in self._pieces(each)),
-            np.concatenate(biases) if any(map(len, biases)) else None,
+        outputs, columns = (
+            sum(total_length(self._selection(each)[0]) for each in linears),
+            self._selection(linears[0])[1],
         )
+        biases = [self._vector(each.bias) for each in linears if each.bias]
+        bias = np.concatenate(biases) if any(map(len, biases)) else None
+        if isinstance(first := self.tensors[linears[0].weight], QuantizedTensor):
+            blocks = (piece for each in linears for piece in self._blocks(each))
+            return self.backend.quantized_matrix(outputs, first.coding, first.arrange(columns), blocks, bias)
+        pieces = (piece for each in linears for piece in self._pieces(each))
+        return self.backend.matrix((outputs, total_length(columns)), pieces, bias)
 
     def _selection(self, linear: LinearSpec) -> tuple[Ranges, Ranges]:
-        rows, columns = self.plan.tensors[linear.weight].selection(self.rank)
+        """Its outputs and its inputs."""
+        rows, columns = self.plan.tensors[linear.weight].selection(self.rank)[:: -1 if linear.transposed else 1]
         return rows if linear.half is None else (rows[linear.half],), columns
 
     def _pieces(self, linear: LinearSpec) -> Iterator[Array]:
         source, selection = self.tensors[linear.weight], self._selection(linear)
-        for piece in [source.read(selection).T] if linear.transposed else read_in_pieces(source, selection):
+        for piece in [source.read(selection[::-1]).T] if linear.transposed else read_in_pieces(source, selection):
             self.on_read(piece.size)
             yield convert(piece, self.dtype)
+
+    def _blocks(self, linear: LinearSpec) -> Iterator[Blocks]:
+        source, (rows, columns) = cast(QuantizedTensor, self.tensors[linear.weight]), self._selection(linear)
+        arrangement = source.arrange(columns)
+        for piece in [source.read_blocks(rows, arrangement)] if linear.transposed else source.pieces(rows, arrangement):
+            self.on_read(len(piece.codes) * total_length(columns))
+            yield piece
 
     def _vector(self, name: str) -> Array:
         """Rounded to the model's dtype, like every weight, and then held as float32."""

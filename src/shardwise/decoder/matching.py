@@ -5,17 +5,18 @@ from dataclasses import replace
 
 from shardwise.checkpoint.dtypes import STORAGE
 from shardwise.checkpoint.names import STALE_BUFFER, WRAPPER, some_of
-from shardwise.checkpoint.tensors import StoredTensor, same_values
+from shardwise.checkpoint.quantized.tensors import QuantizedTensor
+from shardwise.checkpoint.tensors import ListedTensor, StoredTensor, same_values
 from shardwise.decoder.description import Description
 from shardwise.decoder.planning import plan_decoder
 from shardwise.errors import ShardwiseError, notice
 
 
 def match_checkpoint(
-    description: Description, catalog: dict[str, StoredTensor], dropped: Collection[str] = ()
-) -> tuple[Description, dict[str, StoredTensor]]:
+    description: Description, catalog: dict[str, ListedTensor], dropped: Collection[str] = ()
+) -> tuple[Description, dict[str, ListedTensor]]:
     """The tensors under the description's names. `dropped` are those that the user configured away."""
-    found: dict[str, StoredTensor] = {}
+    found: dict[str, ListedTensor] = {}
     for stored_name, stored in catalog.items():
         for name, tensor in _unstack_experts(description, _our_name(description, stored_name), stored):
             if name in found and not same_values(found[name], tensor):
@@ -27,11 +28,13 @@ def match_checkpoint(
     if missing := [name for name in wanted if name not in found]:
         instead = f" It holds {some_of(list(catalog))}." if len(missing) == len(wanted) and catalog else ""
         raise ShardwiseError(f"The checkpoint lacks {some_of(missing)}, which its config calls for.{instead}")
+    transposed = {linear.weight for linear in description.layer_linears if linear.transposed}
     for name, planned in wanted.items():
         tensor = found[name]
-        if tensor.dtype not in STORAGE:
+        is_quantized = isinstance(tensor, QuantizedTensor)
+        if tensor.dtype not in STORAGE and not is_quantized:
             raise ShardwiseError(f"{name} in {tensor.path} has the dtype {tensor.dtype}, which is not supported.")
-        if tensor.shape != planned.shape:
+        if tensor.shape != planned.shape[:: -1 if is_quantized and name in transposed else 1]:
             raise ShardwiseError(
                 f"{name} in {tensor.path} has the shape {list(tensor.shape)}, "
                 f"but the config calls for {list(planned.shape)}."
@@ -53,10 +56,11 @@ def _our_name(description: Description, name: str) -> str:
     return name if name.startswith((description.prefix, head)) else description.prefix + name
 
 
-def _unstack_experts(description: Description, name: str, tensor: StoredTensor) -> Iterator[tuple[str, StoredTensor]]:
+def _unstack_experts(description: Description, name: str, tensor: ListedTensor) -> Iterator[tuple[str, ListedTensor]]:
     """transformers keeps all the experts of a layer in two tensors, and may save them that way."""
     experts, _, kind = name.rpartition(".")
-    if len(tensor.shape) != 3 or kind not in ("gate_up_proj", "down_proj") or tensor.dtype not in STORAGE:
+    is_stack = len(tensor.shape) == 3 and kind in ("gate_up_proj", "down_proj") and tensor.dtype in STORAGE
+    if not is_stack or not isinstance(tensor, StoredTensor):
         yield name, tensor
         return
     count, rows, _ = tensor.shape
@@ -67,7 +71,7 @@ def _unstack_experts(description: Description, name: str, tensor: StoredTensor) 
             yield f"{experts}.{index}.{part}.weight", tensor.part(index, part_rows)
 
 
-def _settle_tie(description: Description, found: dict[str, StoredTensor]) -> Description:
+def _settle_tie(description: Description, found: dict[str, ListedTensor]) -> Description:
     """A tied table may be saved under either name or both. If the two differ, transformers unties them."""
     head = found.get(description.head.weight)
     if head and not same_values(found.setdefault(description.embedding, head), head):

@@ -1,6 +1,7 @@
 """The decoder, written once against a back end's operations. This is one rank's part of it."""
 
 from dataclasses import dataclass
+from functools import reduce
 
 from shardwise.backends.interface import Attention, Matrix, Mlp, Norm, Operations, Projection, Rows
 from shardwise.decoder.description import Residual
@@ -10,7 +11,7 @@ from shardwise.decoder.description import Residual
 class Layer:
     residual: Residual
     attention_norm: Norm
-    qkv: Projection
+    qkv: tuple[Projection, ...]  # one, unless they are quantized in different ways
     attention: Attention
     output: Projection
     mlp_norm: Norm
@@ -24,7 +25,8 @@ class Layer:
         normed = x if self.residual == "post_norm" else ops.norm(x, self.attention_norm)
         if self.residual == "from_norm":
             x = normed
-        mixed = ops.attend(ops.linear(normed, self.qkv), self.attention)  # [tokens, own heads * head_dim]
+        qkv = reduce(ops.join, [ops.linear(normed, each) for each in self.qkv])
+        mixed = ops.attend(qkv, self.attention)  # [tokens, own heads * head_dim]
         if last:  # the cache is complete, so other tokens have no further effect
             x, mixed = ops.keep_outputs(x), ops.keep_outputs(mixed)
         attended = ops.linear(mixed, self.output)  # a partial sum, like the MLP's result

@@ -7,12 +7,18 @@ from shardwise.sharding.ranges import Dealer, Ranges, scaled
 from shardwise.sharding.tensors import DecoderPlan, TensorPlan
 
 
-def plan_decoder(description: Description, shares: Sequence[float]) -> DecoderPlan:
-    """Each rank's attributes are its `heads` and its `inner` units, as one range for each layer."""
+def plan_decoder(description: Description, shares: Sequence[float], inner_step: int = 1) -> DecoderPlan:
+    """Each rank's attributes are its `heads` and its `inner` units, as one range for each layer.
+
+    Inner units are dealt `inner_step` at a time, which keeps blocks of quantized weights whole.
+    """
     planner = _Planner(description, len(shares))
     head_dealer, inner_dealer = Dealer(shares), Dealer(shares)
     heads = [head_dealer.deal(description.heads) for _ in description.layers]
-    inner = [inner_dealer.deal(layer.inner or description.inner) for layer in description.layers]
+    inner = [
+        [units[run.start * inner_step : run.stop * inner_step] for run in inner_dealer.deal(len(units[::inner_step]))]
+        for units in (range(layer.inner or description.inner) for layer in description.layers)
+    ]
     planner.add_ends(Dealer(shares))
     for layer, layer_heads, layer_inner in zip(description.layers, heads, inner, strict=True):
         planner.add_layer(layer, layer_heads, layer_inner)

@@ -1,11 +1,13 @@
 """What the caller and the ranks tell each other."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 from shardwise.backends.interface import Capacity, Chunk
 from shardwise.checkpoint.dtypes import Array
-from shardwise.checkpoint.tensors import StoredTensor
+from shardwise.checkpoint.quantized.codes import Coding
+from shardwise.checkpoint.tensors import TensorSource
 from shardwise.decoder.description import Description
 from shardwise.ranks.placement import Placement
 from shardwise.sharding.tensors import DecoderPlan
@@ -31,8 +33,10 @@ class Job:
 
     description: Description
     plan: DecoderPlan
-    tensors: dict[str, StoredTensor] | None  # None for random weights
+    tensors: Mapping[str, TensorSource] | None  # None for random weights
+    codings: dict[str, Coding]
     dtype: str
+    kv_dtype: str
     capacity: Capacity
 
 

@@ -10,7 +10,7 @@ from torch import nn
 
 from shardwise.checkpoint.dtypes import READABLE, STORAGE
 from shardwise.checkpoint.names import STALE_BUFFER, WRAPPER, some_of
-from shardwise.checkpoint.tensors import RandomTensor, StoredTensor, TensorSource, same_values
+from shardwise.checkpoint.tensors import ListedTensor, RandomTensor, StoredTensor, TensorSource, same_values
 from shardwise.errors import ShardwiseError, notice
 from shardwise.modules.conversions import convert_catalog
 from shardwise.modules.pretrained import initialize
@@ -18,7 +18,7 @@ from shardwise.modules.tree import like, named_tensors, repeated_layers
 from shardwise.sharding.regions import owner_of
 
 
-def bind(model: Any, catalog: dict[str, StoredTensor], may_add_head: bool) -> dict[str, TensorSource]:
+def bind(model: Any, catalog: dict[str, ListedTensor], may_add_head: bool) -> dict[str, TensorSource]:
     """A source for every meta tensor that remains. Tensors that the checkpoint may lack get values."""
     found, unused = convert_catalog(model, {WRAPPER.sub("", name): each for name, each in catalog.items()})
     state = model.state_dict(keep_vars=True)

@@ -12,7 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from shardwise.checkpoint.dtypes import Array
-from shardwise.checkpoint.tensors import StoredTensor, TensorSource, same_values, whole
+from shardwise.checkpoint.tensors import ListedTensor, TensorSource, same_values, whole
 from shardwise.checkpoint.views import Joined, Transposed, Window, WithNewAxis
 from shardwise.errors import ShardwiseError, explained
 from shardwise.modules.arrays import to_array, to_tensor
@@ -20,13 +20,13 @@ from shardwise.nn.channels import select
 from shardwise.sharding.ranges import Ranges
 
 
-def convert_catalog(model: Any, catalog: dict[str, StoredTensor]) -> tuple[dict[str, TensorSource], list[str]]:
+def convert_catalog(model: Any, catalog: dict[str, ListedTensor]) -> tuple[dict[str, TensorSource], list[str]]:
     """Sources under the names of the model's state_dict, and the stored names that have no place there."""
     state, mapping = model.state_dict(), get_model_conversion_mapping(model)
     renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
     converters = [each for each in mapping if isinstance(each, WeightConverter)]
     by_pattern = {pattern: each for each in converters for pattern in each.source_patterns}
-    plain: dict[str, StoredTensor] = {}
+    plain: dict[str, ListedTensor] = {}
     conversions: dict[str, _Conversion] = {}
     unused = []
     for key in sorted(catalog, key=dot_natural_key):
@@ -53,9 +53,9 @@ class _Conversion:
     converter: Any
     name: str
     model: Any
-    inputs: list[tuple[str, str, StoredTensor]] = field(default_factory=list)  # key, pattern, tensor
+    inputs: list[tuple[str, str, ListedTensor]] = field(default_factory=list)  # key, pattern, tensor
 
-    def run(self, open_tensor: Callable[[StoredTensor], Any]) -> dict[str, Any]:
+    def run(self, open_tensor: Callable[[ListedTensor], Any]) -> dict[str, Any]:
         converter = copy.deepcopy(self.converter)
         for key, pattern, stored in self.inputs:
             converter.add_tensor(self.name, key, pattern, open_tensor(stored))

@@ -1,12 +1,15 @@
 """Everything that is settled from the config alone, before any weights are fetched."""
 
 import contextlib
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
+from shardwise.checkpoint.tensors import TensorSource
 from shardwise.decoder.description import Description
 from shardwise.decoder.planning import plan_decoder
+from shardwise.decoder.quantizing import codings_of
 from shardwise.errors import ShardwiseError
 from shardwise.ranks.host import Host
 from shardwise.startup.devices import device_choices, free_memory_of
@@ -50,14 +53,17 @@ class Blueprint:
         stated = str(self.config.dtype).removeprefix("torch.") if self.options.dtype == "auto" else self.options.dtype
         return stated if stated in MODEL_DTYPES else None
 
-    def lay_out(self, description: Description, dtype: str) -> Layout:
+    def lay_out(
+        self, description: Description, dtype: str, tensors: Mapping[str, TensorSource] | None = None
+    ) -> Layout:
         """On the fewest devices that hold the model and a whole context, or else on all of them."""
+        codings = codings_of(description, tensors or {}, self.options.quantize)
         for devices in self.device_choices[:-1]:
-            layout = Layout(description, dtype, devices, self.options)
+            layout = Layout(description, dtype, codings, devices, self.options)
             with contextlib.suppress(NotEnoughMemory):
                 if layout.fit_cache(self.free_memory).context == layout.context:
                     return layout
-        return Layout(description, dtype, self.device_choices[-1], self.options)
+        return Layout(description, dtype, codings, self.device_choices[-1], self.options)
 
     def tensors_before_overrides(self) -> set[str]:
         """If config_overrides takes away layers or biases, the user means their tensors to go unused."""

@@ -9,7 +9,7 @@ from typing import Any
 from shardwise.checkpoint.catalog import guess_weight_bytes, read_catalog
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
 from shardwise.checkpoint.source import ModelSource
-from shardwise.checkpoint.tensors import StoredTensor
+from shardwise.checkpoint.tensors import ListedTensor
 from shardwise.decoder.description import Description
 from shardwise.decoder.matching import match_checkpoint
 from shardwise.engine.client import Client
@@ -66,7 +66,9 @@ def _load_decoder(blueprint: Blueprint, client: Client | None, on_failure: ExitS
     cache = layout.fit_cache(blueprint.free_memory)
     client = client or _start_ranks(blueprint, layout.devices, 0)
     on_failure.callback(client.pool.close)
-    client.load(Job(layout.description, layout.plan, tensors, layout.dtype, cache.capacity))
+    client.load(
+        Job(layout.description, layout.plan, tensors, layout.codings, layout.dtype, layout.kv_dtype, cache.capacity)
+    )
     states = ["embeddings", *(layer.name for layer in description.layers)]
     parameters = sum(map(layout.plan.parameters_held, range(layout.plan.ranks)))
     return client, Running(
@@ -83,6 +85,11 @@ def _load_decoder(blueprint: Blueprint, client: Client | None, on_failure: ExitS
 
 def _load_module(blueprint: Blueprint, on_failure: ExitStack) -> tuple[Client, Running]:
     from shardwise.startup.module_generation import lay_out_module
+
+    if blueprint.options.kv_dtype != "auto":
+        raise InvalidArgument(f"kv_dtype needs a fast family, and {blueprint.config.model_type} keeps its own cache.")
+    if blueprint.options.quantize:
+        raise InvalidArgument(f"quantize needs a fast family, and {blueprint.config.model_type} is none.")
 
     def start(devices: list[str]) -> Client:
         setups = setups_for(blueprint.options, blueprint.host, devices, "transformers")
@@ -101,7 +108,7 @@ def _start_ranks_early(blueprint: Blueprint) -> Client | None:
     """Before the config is read, where the devices are settled and memory is plainly ample."""
     options, (devices, *others) = blueprint.options, blueprint.device_choices
     from_files = not options.config_overrides and not options.random_weights
-    expected = guess_weight_bytes(blueprint.source, options.dtype) if from_files else 0
+    expected = guess_weight_bytes(blueprint.source, options.dtype, options.quantize) if from_files else 0
     processes = len(devices) * PROCESS_BYTES[choose_backend(options, devices)]
     if others or expected + processes > blueprint.free_memory["cpu"][0] / 2:
         return None
@@ -116,17 +123,17 @@ def _start_ranks(blueprint: Blueprint, devices: list[str], expected_bytes: int) 
 
 def _lay_out_checkpoint(
     blueprint: Blueprint, description: Description
-) -> tuple[Layout, dict[str, StoredTensor] | None]:
+) -> tuple[Layout, dict[str, ListedTensor] | None]:
     dtype = blueprint.dtype
     if blueprint.options.random_weights:
         return blueprint.lay_out(description, dtype or "float32"), None
-    if dtype:
+    if dtype and not getattr(blueprint.config, "quantization_config", None):
         blueprint.lay_out(description, dtype).fit_cache(blueprint.free_memory)  # spares a download that cannot be used
-    catalog = read_catalog(blueprint.source, getattr(blueprint.config, "transformers_weights", None))
+    catalog = read_catalog(blueprint.source, blueprint.config)
     description, tensors = match_checkpoint(description, catalog, blueprint.tensors_before_overrides())
     if dtype is None:
         [(dtype, _)] = Counter(each.dtype for each in tensors.values() if len(each.shape) == 2).most_common(1)
-    return blueprint.lay_out(description, dtype if dtype in MODEL_DTYPES else "float32"), tensors
+    return blueprint.lay_out(description, dtype if dtype in MODEL_DTYPES else "float32", tensors), tensors
 
 
 def _read_tokenizer(blueprint: Blueprint) -> Any:

@@ -4,9 +4,10 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from shardwise.backends.cpu.packing import padded
+from shardwise.backends.cpu.packing import cache_bytes_per_token
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity
 from shardwise.checkpoint.dtypes import STORAGE
+from shardwise.checkpoint.quantized.codes import BLOCK, Coding
 from shardwise.decoder.description import Description
 from shardwise.decoder.planning import plan_decoder, rows_held
 from shardwise.engine.blocks import blocks_for
@@ -81,31 +82,38 @@ class Budget:
                 needed = fixed + least * per_token
                 raise NotEnoughMemory(
                     f"Not enough memory: the model needs {format_bytes(needed)} ({needed:,} bytes), of which "
-                    f"{format_bytes(weights)} are {self.dtype} weights and {format_bytes(least * per_token)} a "
+                    f"{format_bytes(weights)} are weights and {format_bytes(least * per_token)} a "
                     f"cache of {least} tokens. {owner[0].upper()}{owner[1:]} leaves {format_bytes(free)} "
                     f"({free:,} bytes) free, and memory_fraction allows {self._options.memory_fraction:g} of that. "
-                    "Free some memory, or use a 16-bit dtype, a lower kv_cache_tokens or more devices."
+                    "Free some memory, or use quantize, a 16-bit dtype, a lower kv_cache_tokens or more devices."
                 )
             tokens = min(tokens, room // max(1, per_token * BLOCK_TOKENS) * BLOCK_TOKENS)
         return CacheSize(tokens, min(self.context, tokens))
 
 
 class Layout(Budget):
-    def __init__(self, description: Description, dtype: str, devices: list[str], options: Options) -> None:
+    def __init__(
+        self, description: Description, dtype: str, codings: dict[str, Coding], devices: list[str], options: Options
+    ) -> None:
         super().__init__(dtype, devices, options, description.context, description.context_limit)
-        self.description, self.backend = description, choose_backend(options, devices)
-        self.plan = plan_decoder(description, options.shares_of(len(devices)))
+        self.description, self.codings, self.backend = description, codings, choose_backend(options, devices)
+        self.kv_dtype = dtype if options.kv_dtype == "auto" else options.kv_dtype
+        self.plan = plan_decoder(description, options.shares_of(len(devices)), BLOCK if codings else 1)
         self.footprints = [self._footprint(rank) for rank in range(len(devices))]
 
     def _footprint(self, rank: int) -> Footprint:
-        model, item = self.description, STORAGE[self.dtype].itemsize
-        shapes = [tensor.local_shape(rank) for tensor in self.plan.tensors.values()]
+        model = self.description
         heads, inner = (self.plan.attributes[rank][name] for name in ("heads", "inner"))
         kv_heads = sum(len(model.kv_heads_read_by(run)) for run in heads)
         widths = 5 * model.hidden + 3 * max(map(len, heads)) * model.head_dim + 2 * max(map(len, inner))
         words = len(rows_held(self.plan, model.embedding, rank))
         return Footprint(
-            weights=sum(math.prod(shape) * (item if len(shape) == 2 else 4) for shape in shapes),
+            weights=sum(self._bytes_of(name, each.local_shape(rank)) for name, each in self.plan.tensors.items()),
             working=PROCESS_BYTES[self.backend] + 4 * (STEP_TOKENS * widths + 3 * STEP_OUTPUTS * words),
-            cache_per_token=2 * kv_heads * padded(model.head_dim) * item,
+            cache_per_token=cache_bytes_per_token(kv_heads, model.head_dim, self.kv_dtype),
         )
+
+    def _bytes_of(self, name: str, shape: tuple[int, ...]) -> int:
+        if name in self.codings:
+            return math.prod(shape) * self.codings[name].block_bytes // BLOCK
+        return math.prod(shape) * (STORAGE[self.dtype].itemsize if len(shape) == 2 else 4)

@@ -51,7 +51,7 @@ def skeleton_from_checkpoint(blueprint: Blueprint, model_class: Any, may_add_hea
             check_room_for_weights(
                 skeleton.module, blueprint.device_choices[-1], blueprint.free_memory, blueprint.options
             )
-        catalog = read_catalog(blueprint.source, getattr(blueprint.config, "transformers_weights", None))
+        catalog = read_catalog(blueprint.source, blueprint.config)
         stored = Counter(each.dtype for each in catalog.values() if len(each.shape) > 1 and each.dtype in MODEL_DTYPES)
         if blueprint.dtype is None and stored and (dtype := stored.most_common(1)[0][0]) != "float32":
             skeleton = skeleton_from_config(blueprint, model_class, dtype)

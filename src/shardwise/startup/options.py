@@ -7,12 +7,18 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
+from shardwise.checkpoint.quantized.codes import KINDS
 from shardwise.checkpoint.source import ModelSource
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_positive, explained
 
 MAX_RANKS = 256
 MAX_THREADS = 1024
 _DTYPE_NAMES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
+
+
+def _dtype_name(dtype: object) -> str:
+    name = str(dtype or "auto").removeprefix("torch.")
+    return _DTYPE_NAMES.get(name, name)
 
 
 @dataclass(kw_only=True)
@@ -23,6 +29,8 @@ class Options:
     devices: Any = "auto"
     shares: Sequence[float] | None = None
     dtype: Any = "auto"
+    quantize: str | None = None
+    kv_dtype: Any = "auto"
     threads: int | None = None
     timeout: float = 120
     config_overrides: Mapping[str, Any] | None = None
@@ -38,9 +46,11 @@ class Options:
     backend: str = "auto"
 
     def __post_init__(self) -> None:
-        name = str(self.dtype or "auto").removeprefix("torch.")
-        self.dtype = _DTYPE_NAMES.get(name, name)
+        self.dtype, self.kv_dtype = _dtype_name(self.dtype), _dtype_name(self.kv_dtype)
         check_choice("dtype", self.dtype, ("auto", *MODEL_DTYPES))
+        check_choice("kv_dtype", self.kv_dtype, ("auto", "int8", "fp8", *MODEL_DTYPES))
+        if self.quantize is not None:
+            check_choice("quantize", self.quantize, KINDS)
         check_choice("backend", self.backend, ("auto", "cpu", "reference"))
         for switch in ("trust_remote_code", "random_weights"):
             check_choice(switch, getattr(self, switch), (True, False))

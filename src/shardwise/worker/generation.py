@@ -12,6 +12,7 @@ from shardwise.backends.interface import Backend, Capacity
 from shardwise.collectives.group import Group
 from shardwise.decoder.loading import Loader, random_tensors
 from shardwise.decoder.planning import rows_held
+from shardwise.decoder.quantizing import quantized
 from shardwise.engine.executor import Executor
 from shardwise.engine.messages import Job, Ready, Setup
 from shardwise.engine.scheduler import Scheduler
@@ -26,7 +27,10 @@ def serve(member: Member) -> NoReturn:
     job: Job = member.inbox.get()
     backend = open_backend(job.dtype, job.capacity)
     tensors = random_tensors(job.plan, job.dtype) if job.tensors is None else job.tensors
-    loader = Loader(job.description, job.plan, member.rank, tensors, job.dtype, backend, member.count_read)
+    tensors = quantized(job.description, tensors, job.codings)
+    loader = Loader(
+        job.description, job.plan, member.rank, tensors, job.dtype, job.kv_dtype, backend, member.count_read
+    )
     run = backend.prepare(loader.load().forward)
     executor = Executor(run, group, rows_held(job.plan, job.description.embedding, member.rank))
     group.all_gather(b"")  # shows the caller which rank is behind, should one be stuck while loading

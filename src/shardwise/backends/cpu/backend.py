@@ -6,10 +6,12 @@ from typing import Any
 import numpy as np
 
 from shardwise import native
-from shardwise.backends.cpu.packing import Arena, pack, padded
+from shardwise.backends.cpu.packing import Arena, cache_bytes_per_token, pack, padded
 from shardwise.backends.cpu.recorder import Recorder
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk, Matrix, Operations, Rows, StepRunner
 from shardwise.checkpoint.dtypes import STORAGE, Array
+from shardwise.checkpoint.quantized.codes import Blocks, Coding
+from shardwise.checkpoint.quantized.tensors import Arrangement
 from shardwise.collectives.group import Group
 from shardwise.ranks import system
 
@@ -23,21 +25,50 @@ class CpuBackend:
         self._team = (native.instruction_set(), group, threads, wait_style)
         self._arena = arena
         self._borrowed: list[object] = []  # native objects hold bare pointers into these
+        self._orders: dict[bytes, Array] = {}
         self.weight_bytes = 0
 
     def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> Matrix:
         panels = pack(self._arena, shape, pieces, self._dtype)
         self.weight_bytes += shape[0] * shape[1] * STORAGE[self._dtype].itemsize
+        return self._native.Matrix(panels, self._padded(bias), *shape, self._native.DType[self._dtype])
+
+    def quantized_matrix(
+        self, outputs: int, coding: Coding, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
+    ) -> Matrix:
+        row_bytes = len(arrangement.groups) * coding.block_bytes
+        self.weight_bytes += outputs * row_bytes
+        matrix = self._native.Matrix.quantized(
+            self._arena.take(padded(outputs) * row_bytes),
+            self._padded(bias),
+            outputs,
+            len(arrangement.columns),
+            self._native.DType[coding.kind],
+            self._native.DType[coding.scale_dtype],
+            coding.has_zeros,
+            rounds_inputs=self._dtype != "float32",
+            order=None if arrangement.is_in_order else self._shared(arrangement.order),
+        )
+        row = 0
+        for codes, scales, zeros in pieces if row_bytes else ():
+            self._native.pack_blocks(codes, np.ascontiguousarray(scales).view(np.uint8), zeros, row, matrix)
+            row += len(codes)
+        return matrix
+
+    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> tuple[Array, Any]:
+        size = self._capacity.cache_blocks * BLOCK_TOKENS * cache_bytes_per_token(kv_heads, head_dim, dtype)
+        # Small pages, so that only the blocks in use take memory.
+        return np.frombuffer(system.private_memory(size, huge_pages=False), np.uint8), self._native.DType[dtype]
+
+    def _padded(self, bias: Array | None) -> Array | None:
         if bias is not None:
             bias = np.pad(bias, (0, padded(len(bias)) - len(bias)))
             self._borrowed.append(bias)
-        return self._native.Matrix(panels, bias, *shape, self._native.DType[self._dtype])
+        return bias
 
-    def cache(self, kv_heads: int, head_dim: int) -> Array:
-        items = self._capacity.cache_blocks * kv_heads * 2 * BLOCK_TOKENS * padded(head_dim)
-        # Small pages, so that only the blocks in use take memory.
-        memory = system.private_memory(items * STORAGE[self._dtype].itemsize, huge_pages=False)
-        return np.frombuffer(memory, np.uint8)
+    def _shared(self, order: Array) -> Array:
+        """Matrices with the same order at the same address lay out their inputs only once."""
+        return self._orders.setdefault(order.tobytes(), order)
 
     def prepare(self, forward: Callable[[Operations], Rows]) -> StepRunner:
         self._arena.release_rest()
@@ -45,7 +76,7 @@ class CpuBackend:
         self._program = self._native.Program(
             *self._team, capacity.step_tokens, capacity.step_outputs, capacity.cache_blocks
         )
-        recorder = Recorder(self._dtype)
+        recorder = Recorder()
         result = forward(recorder)
         buffers = recorder.emit(self._program, capacity)
         self._borrowed += [forward, buffers]

@@ -11,12 +11,18 @@ from shardwise.ranks import system
 
 PANEL = 16
 _SLAB_BYTES = 256 << 20
+_LINE_BYTES = 64
 _TOUCH_BYTES = 16 << 20
 _HUGE_PAGE_BYTES = 2 << 20
 
 
 def padded(count: int) -> int:
     return -(-count // PANEL) * PANEL
+
+
+def cache_bytes_per_token(kv_heads: int, head_dim: int, dtype: str) -> int:
+    vector = padded(head_dim) * STORAGE[dtype].itemsize if dtype in STORAGE else padded(head_dim) + 4
+    return 2 * kv_heads * vector
 
 
 class Arena:
@@ -37,6 +43,7 @@ class Arena:
             self._rest[start : min(start + _TOUCH_BYTES, self._expected) : mmap.PAGESIZE] = 0
 
     def take(self, size: int) -> Array:
+        self._rest = self._rest[-(len(self._slab) - len(self._rest)) % _LINE_BYTES :]
         if size > len(self._rest):
             self.release_rest()
             self._open_slab(max(size, _SLAB_BYTES))

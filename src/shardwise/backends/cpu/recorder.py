@@ -22,9 +22,8 @@ class Value:
 
 
 class Recorder:
-    def __init__(self, dtype: str) -> None:
+    def __init__(self) -> None:
         self._native = native.module()
-        self._dtype = self._native.DType[dtype]
         self._calls: list[tuple[str, tuple[Any, ...]]] = []
         self._angles: dict[Rotary, Value] = {}
         self.captures: list[Value] = []
@@ -43,8 +42,7 @@ class Recorder:
 
     def attend(self, qkv: Value, attention: Attention) -> Value:
         packed = self._native.Attention(
-            attention.cache,
-            self._dtype,
+            *attention.cache,
             attention.head_dim,
             attention.group_starts,
             attention.slopes,
@@ -63,6 +61,9 @@ class Recorder:
 
     def add(self, a: Value, b: Value) -> Value:
         return self._record("add", a, b, out=Value(a.width, a.outputs_only))
+
+    def join(self, a: Value, b: Value) -> Value:
+        return self._record("join", a, b, out=Value(a.width + b.width, a.outputs_only))
 
     def reduce(self, partial: Value) -> Value:
         return self._record("reduce", out=partial)

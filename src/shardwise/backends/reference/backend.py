@@ -5,8 +5,12 @@ from collections.abc import Callable, Iterable, Sequence
 import torch
 
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk, Operations, Rows, StepRunner
+from shardwise.backends.reference.cache import TorchCache
 from shardwise.backends.reference.operations import TorchMatrix, TorchOperations
+from shardwise.backends.reference.quantized import QuantizedWeight
 from shardwise.checkpoint.dtypes import Array
+from shardwise.checkpoint.quantized.codes import Blocks, Coding
+from shardwise.checkpoint.quantized.tensors import Arrangement
 from shardwise.collectives.group import Group
 
 
@@ -23,12 +27,19 @@ class ReferenceBackend:
         for piece in pieces:
             weight[row : row + len(piece)] = torch.from_numpy(piece).view(self._dtype)
             row += len(piece)
+        return self._held(weight, bias)
+
+    def quantized_matrix(
+        self, outputs: int, coding: Coding, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
+    ) -> TorchMatrix:
+        return self._held(QuantizedWeight.of(outputs, coding, arrangement, pieces, self._device), bias)
+
+    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> TorchCache:
+        return TorchCache(self._capacity.cache_blocks * BLOCK_TOKENS, kv_heads, head_dim, dtype, self._device)
+
+    def _held(self, weight: torch.Tensor | QuantizedWeight, bias: Array | None) -> TorchMatrix:
         self.weight_bytes += weight.nbytes
         return TorchMatrix(weight, None if bias is None else torch.from_numpy(bias).to(self._device))
-
-    def cache(self, kv_heads: int, head_dim: int) -> torch.Tensor:
-        slots = self._capacity.cache_blocks * BLOCK_TOKENS
-        return torch.empty(slots, 2, kv_heads, head_dim, dtype=self._dtype, device=self._device)
 
     def prepare(self, forward: Callable[[Operations], Rows]) -> StepRunner:
         def run(chunks: Sequence[Chunk], capturing: bool) -> tuple[Array, list[Array]]:

@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from shardwise.backends.interface import BLOCK_TOKENS, Attention, Chunk, Mlp, Norm, Projection, Rotary
 from shardwise.backends.reference.activations import FUNCTIONS
+from shardwise.backends.reference.quantized import QuantizedWeight
 from shardwise.checkpoint.dtypes import Array
 from shardwise.collectives.group import Group
 
@@ -17,11 +18,14 @@ _MAX_SCORES = 1 << 20  # computed at once, so that a long context needs little w
 
 
 class TorchMatrix(NamedTuple):
-    weight: Tensor
+    weight: Tensor | QuantizedWeight
     bias: Tensor | None
 
     def __call__(self, x: Tensor) -> Tensor:
-        product = functional.linear(x.to(self.weight.dtype), self.weight).float()
+        if isinstance(self.weight, Tensor):
+            product = functional.linear(x.to(self.weight.dtype), self.weight).float()
+        else:
+            product = self.weight.multiply(x)
         return product if self.bias is None else product + self.bias
 
 
@@ -78,13 +82,13 @@ class TorchOperations:
         queries, keys, values = heads.split([sum(groups), len(groups), len(groups)], dim=1)
         queries = self._rotate(queries, attention.query_norm, attention.rotary)
         keys = self._rotate(keys, attention.key_norm, attention.rotary)
-        attention.cache[self._slots] = torch.stack([keys, values], dim=1).to(attention.cache.dtype)
+        attention.cache.store(self._slots, torch.stack([keys, values], dim=1))
         slopes, out = qkv.new_tensor(attention.slopes), torch.empty_like(queries)
         by_chunk = zip(self._contexts, queries.split(self._lengths), out.split(self._lengths), strict=True)
         for slots, query, mixed in by_chunk:
             context = torch.arange(len(slots), device=qkv.device)
             for kv_head, (first, last) in enumerate(pairwise(attention.group_starts)):
-                key, value = attention.cache[slots, :, kv_head].float().unbind(1)  # [context, dim]
+                key, value = attention.cache.read(slots, kv_head).unbind(1)  # [context, dim]
                 step = max(1, _MAX_SCORES // ((last - first) * len(slots)))
                 for rows in (slice(start, start + step) for start in range(0, len(query), step)):
                     distance = (context[-len(query) :][rows, None] - context)[:, None]  # [rows, 1, context]
@@ -121,6 +125,9 @@ class TorchOperations:
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
+
+    def join(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.cat([a, b], -1)
 
     def reduce(self, partial: Tensor) -> Tensor:
         on_host = partial.cpu().contiguous()

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 
+from shardwise.checkpoint.quantized.schemes import reader_for
 from shardwise.decoder.description import Description
 from shardwise.decoder.families import bloom, experts, gemma, gpt2, gpt_neox, gptj, llama, opt, phi3
 from shardwise.decoder.families.parts import Config
@@ -36,9 +37,7 @@ def describe(config: Config) -> Description:
 
 def _refuse_other_kinds_of_model(config: Config) -> None:
     settings = config.to_dict()
-    if quantization := settings.get("quantization_config"):
-        method = quantization.get("quant_method", "an unnamed method")
-        raise ShardwiseError(f"The checkpoint is quantized ({method}), which is not supported. Use the original.")
+    reader_for(config)
     for switch in ("add_cross_attention", "per_layer_config", "use_bidirectional_attention"):
         if settings.get(switch):
             raise ShardwiseError(f"The config sets {switch}, which is not supported.")

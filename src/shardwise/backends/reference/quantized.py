@@ -1,0 +1,65 @@
+"""Quantized weights as torch tensors, which are widened each time they are used."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.checkpoint.quantized.codes import E4M3, Blocks, Coding
+from shardwise.checkpoint.quantized.tensors import Arrangement
+
+_WIDENED_ITEMS = 1 << 20
+
+
+@dataclass(frozen=True)
+class QuantizedWeight:
+    """Indexed by rows, like the tensor that it stands for."""
+
+    coding: Coding
+    codes: Tensor
+    scales: Tensor
+    zeros: Tensor | None
+    places: Tensor | slice  # of the inputs, among the blocks' places
+    shape: tuple[int, int]
+
+    @staticmethod
+    def of(
+        outputs: int, coding: Coding, arrangement: Arrangement, pieces: Iterable[Blocks], device: torch.device | str
+    ) -> "QuantizedWeight":
+        shape, inputs = (outputs, len(arrangement.groups)), len(arrangement.columns)
+        codes = torch.empty(*shape, coding.code_bytes, dtype=torch.uint8, device=device)
+        scales = torch.empty(shape, dtype=getattr(torch, coding.scale_dtype), device=device)
+        zeros = torch.empty(shape, dtype=torch.uint8, device=device) if coding.has_zeros else None
+        row = 0
+        for piece in pieces:
+            for held, values in zip((codes, scales, zeros), piece, strict=True):
+                if held is not None and values is not None:
+                    held[row : row + len(values)] = torch.tensor(values).view(held.dtype)
+            row += len(piece.codes)
+        places = torch.tensor(np.argsort(arrangement.order)[len(arrangement.order) - inputs :], device=device)
+        chosen = slice(inputs) if arrangement.is_in_order else places
+        return QuantizedWeight(coding, codes, scales, zeros, chosen, (outputs, inputs))
+
+    @property
+    def nbytes(self) -> int:
+        return self.scales.numel() * self.coding.block_bytes
+
+    def multiply(self, x: Tensor) -> Tensor:
+        """`x @ weight.T`, widening only some rows at a time."""
+        step = max(1, _WIDENED_ITEMS // max(1, self.shape[1]))
+        return torch.cat([x @ self[row : row + step].T.to(x.dtype) for row in range(0, len(self) or 1, step)], -1)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Tensor | slice) -> Tensor:
+        """float32."""
+        codes = self.codes[rows]
+        if self.coding.kind == "fp8":
+            levels = torch.tensor(E4M3, device=codes.device)[codes.int()]
+        else:
+            levels = (torch.cat([codes & 15, codes >> 4], -1) if self.coding.kind == "int4" else codes).float()
+            levels -= self.coding.middle if self.zeros is None else self.zeros[rows].unsqueeze(-1)
+        return levels.mul_(self.scales[rows].unsqueeze(-1)).flatten(1)[:, self.places]

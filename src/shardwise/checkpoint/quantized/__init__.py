@@ -1,0 +1,1 @@
+"""Quantized matrices: one form in memory, however a checkpoint stores them."""
