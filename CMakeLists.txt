@@ -1,20 +1,28 @@
 cmake_minimum_required(VERSION 3.18)
 project(shardwise LANGUAGES CXX)
 
+option(SHARDWISE_MODULE "Build the Python module" ON)
+
 set(CMAKE_CXX_STANDARD 17)
 set(CMAKE_CXX_STANDARD_REQUIRED ON)
 set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 
-find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
-find_package(nanobind CONFIG REQUIRED)
-find_package(Threads REQUIRED)
+add_executable(compare_kernels EXCLUDE_FROM_ALL tests/native/compare_kernels.cpp csrc/dispatch.cpp)
+set(users compare_kernels)
 
-nanobind_add_module(_native NOMINSIZE
-  csrc/counter.cpp csrc/dispatch.cpp csrc/module.cpp csrc/program.cpp
-  csrc/program_attention.cpp csrc/program_linear.cpp csrc/shared_group.cpp csrc/team.cpp)
-target_compile_options(_native PRIVATE -Wall -Wextra)
-target_link_libraries(_native PRIVATE Threads::Threads)
+if(SHARDWISE_MODULE)
+  find_package(Python 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
+  find_package(nanobind CONFIG REQUIRED)
+  find_package(Threads REQUIRED)
+  nanobind_add_module(_native NOMINSIZE
+    csrc/counter.cpp csrc/dispatch.cpp csrc/module.cpp csrc/program.cpp
+    csrc/program_attention.cpp csrc/program_linear.cpp csrc/shared_group.cpp csrc/team.cpp)
+  target_compile_options(_native PRIVATE -Wall -Wextra)
+  target_link_libraries(_native PRIVATE Threads::Threads)
+  install(TARGETS _native LIBRARY DESTINATION shardwise)
+  list(APPEND users _native)
+endif()
 
 # The one kernel source, compiled once for each instruction set. Only explicit multiply-adds are
 # fused, so a value has the same bits whichever tile shape computed it.
@@ -23,7 +31,9 @@ function(add_kernels name header)
   target_compile_definitions(kernels_${name} PRIVATE
     ISA_NAME="${name}" ISA_HEADER="${header}" ISA_TABLE=${name}_kernels)
   target_compile_options(kernels_${name} PRIVATE -Wall -Wextra -ffp-contract=off ${ARGN})
-  target_link_libraries(_native PRIVATE kernels_${name})
+  foreach(user ${users})
+    target_link_libraries(${user} PRIVATE kernels_${name})
+  endforeach()
 endfunction()
 
 add_kernels(portable portable.h)
@@ -36,5 +46,3 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
   add_kernels(neon neon.h -march=armv8.2-a+dotprod)
 endif()
-
-install(TARGETS _native LIBRARY DESTINATION shardwise)

@@ -2,13 +2,35 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 
-.PHONY: demo test lint install
+.PHONY: demo test test-neon test-asan lint install
 
 demo: install
 	$(BIN)/shardwise generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is" --tp 2 --max-tokens 48
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+# Needs Debian's cmake, g++-aarch64-linux-gnu and qemu-user.
+test-neon:
+	cmake -S . -B build/neon -DSHARDWISE_MODULE=OFF -DCMAKE_BUILD_TYPE=Release -DCMAKE_EXE_LINKER_FLAGS=-static \
+		-DCMAKE_SYSTEM_NAME=Linux -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++
+	cmake --build build/neon --target compare_kernels --parallel 2
+	qemu-aarch64 -cpu max build/neon/compare_kernels
+
+# Needs cmake and GCC. The native tests run on a copy of the package that has the sanitized module.
+test-asan: install
+	$(BIN)/pip install --quiet nanobind
+	cmake -S . -B build/asan -DCMAKE_CXX_FLAGS="-O1 -fsanitize=address" -DCMAKE_BUILD_TYPE=None \
+		-DPython_EXECUTABLE=$(abspath $(BIN)/python) -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
+	cmake --build build/asan --target compare_kernels _native --parallel 2
+	build/asan/compare_kernels
+	cp -r src/shardwise build/asan && cp build/asan/_native*.so build/asan/shardwise
+	echo 'import sys; sys.meta_path[:] = [each for each in sys.meta_path if "shardwise" not in repr(each)]' \
+		> build/asan/sitecustomize.py
+	PYTHONPATH=$(abspath build/asan) ASAN_OPTIONS=detect_leaks=0 \
+		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" sh -ec \
+		'$(BIN)/python -c "import shardwise._native as module; assert \"asan\" in module.__file__"; \
+		$(BIN)/pytest tests/backends tests/collectives/test_shared_memory.py'
 
 lint: install
 	$(BIN)/ruff check .

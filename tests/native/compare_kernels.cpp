@@ -1,0 +1,146 @@
+// Holds each instruction set's kernels against the portable ones, on seeded values at odd sizes. It needs no
+// Python, so it runs under an emulator, and every buffer has its exact size, for AddressSanitizer to watch.
+#include <algorithm>
+#include <cmath>
+#include <cstdio>
+#include <random>
+#include <vector>
+
+#include "../../csrc/dispatch.h"
+
+using namespace shardwise;
+using Values = std::vector<float>;
+
+namespace {
+
+std::mt19937 generator;
+
+int one_of(std::initializer_list<int> choices) { return choices.begin()[generator() % choices.size()]; }
+
+Values normal(size_t count) {
+  Values values(count);
+  for (float& value : values) value = std::normal_distribution<float>()(generator);
+  return values;
+}
+
+// Any such bytes are a finite value near 1 as a float32, bfloat16 or float16.
+void fill_with_floats(char* bytes, size_t count) {
+  for (size_t i = 0; i < count; ++i) bytes[i] = i % 2 ? one_of({0x3e, 0x3f, 0xbe}) : generator();
+}
+
+Values linear(const Kernels& kernels, DType dtype, bool rounds_inputs) {
+  const int rows = one_of({1, 2, 3, 5, 8, 13, 25}), outputs = one_of({1, 49, 130}), inputs = one_of({1, 63, 257, 2100});
+  const Values bias = normal(padded(outputs)), x = normal(rows * inputs);
+  Matrix matrix{nullptr, bias.data(), outputs, inputs, padded(inputs), dtype};
+  std::vector<int> order((inputs + kGroup - 1) / kGroup * kGroup, -1);
+  if (is_quantized(dtype)) {
+    for (int i = 0; i < inputs; ++i) order[i] = i;
+    std::shuffle(order.begin(), order.end(), generator);
+    matrix.depth = int(order.size());
+    matrix.scale_dtype = DType(generator() % 3);
+    matrix.has_zeros = dtype != DType::fp8 && generator() % 2;
+    matrix.rounds_inputs = rounds_inputs;
+    matrix.order = generator() % 2 ? order.data() : nullptr;
+  }
+  std::vector<char> panels(panels_in(outputs) * panel_bytes(matrix));
+  fill_with_floats(panels.data(), panels.size());
+  for (size_t block = 0; is_quantized(dtype) && block < panels.size(); block += block_bytes(matrix)) {
+    std::generate_n(&panels[block], code_bytes(dtype) * kPanel, std::ref(generator));
+  }
+  matrix.panels = panels.data();
+
+  Values packed(rows * packed_floats(matrix)), y(rows * padded(outputs) + padded(inputs));
+  std::vector<const float*> sources;
+  for (int row = 0; row < rows; ++row) sources.push_back(&x[row * inputs]);
+  for (int row = 0; row < rows; row += kernels.tile_rows) {
+    kernels.pack_tile(&sources[row], std::min(kernels.tile_rows, rows - row), matrix, &packed[row * packed_floats(matrix)]);
+  }
+  kernels.multiply(packed.data(), rows, matrix, 0, panels_in(outputs), y.data(), padded(outputs));
+  kernels.lookup(matrix, outputs - 1, &y[rows * padded(outputs)]);
+  return y;
+}
+
+Values attention(const Kernels& kernels, DType dtype) {
+  const int dim = one_of({2, 24, 64, 80}), tokens = one_of({6, 37, 100}), blocks[] = {3, 0, 6, 1, 5, 2, 4};
+  const size_t half = scales_offset(dim, dtype) + is_quantized(dtype) * kPanel * sizeof(float);
+  std::vector<char> memory(7 * 2 * half);
+  Values queries = normal(6 * dim), out(6 * dim), scores(kMaxAttentionRows * padded(tokens));
+  AttentionTile tile{};
+  tile.cache = {memory.data(), memory.data() + half, 2 * half, dim, dtype};
+  tile.blocks = blocks, tile.scale = 0.2f, tile.soft_cap = one_of({0, 2}), tile.window = one_of({0, 19});
+  tile.scores = scores.data();
+  for (int t = 0; t < tokens; ++t) {
+    const Values key = normal(dim), value = normal(dim);
+    kernels.store(tile.cache, blocks[t / kPanel], t % kPanel, key.data(), value.data());
+  }
+  for (int first = 0; first < 6; first += tile.rows) {
+    tile.rows = std::min(kernels.attention_rows, 6 - first);
+    for (int i = 0; i < tile.rows; ++i) {
+      tile.queries[i] = &queries[(first + i) * dim], tile.outputs[i] = &out[(first + i) * dim];
+      tile.positions[i] = tokens - 6 + first + i, tile.slopes[i] = 0.01f * (first + i);
+    }
+    kernels.attend(tile);
+  }
+  return out;
+}
+
+Values rounding(const Kernels& kernels, DType kind) {
+  const int groups = one_of({1, 7, 35});
+  std::vector<uint8_t> codes(groups * code_bytes(kind));
+  std::vector<uint16_t> scales(groups);
+  kernels.quantize(normal(groups * kGroup).data(), groups, kind, codes.data(), scales.data());
+  Values all(codes.begin(), codes.end());
+  all.insert(all.end(), scales.begin(), scales.end());
+  return all;
+}
+
+Values row_kernels(const Kernels& kernels, Function function) {
+  const int width = one_of({3, 17, 100});
+  Values x = normal(padded(width)), other = normal(width);
+  kernels.add(x.data(), other.data(), x.data(), width);
+  kernels.normalize({other.data(), other.data(), 1e-5f, bool(generator() % 2)}, x.data(), x.data(), width);
+  kernels.rotate(x.data(), other.data(), other.data() + 1, width / 2, generator() % 2);
+  kernels.activate({function, {0.5f, 0.4f, 0.5f, -1e-6f}}, nullptr, x.data(), padded(width));
+  return x;
+}
+
+int failures = 0;
+
+template <class Run>
+void compare(const Kernels& kernels, const char* what, int variant, double tolerance, Run run) {
+  for (int seed = 0; seed < 16; ++seed) {
+    generator.seed(seed);
+    const Values ours = run(kernels);
+    generator.seed(seed);
+    const Values theirs = run(portable_kernels);
+    double error = 0, size = 0;
+    for (size_t i = 0; i < ours.size(); ++i) error += std::abs(ours[i] - theirs[i]), size += std::abs(theirs[i]);
+    if (error <= tolerance * size) continue;
+    std::printf("%s: %s %d differs by %g at seed %d\n", kernels.name, what, variant, error / size, seed);
+    ++failures;
+  }
+}
+
+}  // namespace
+
+int main() {
+  for (const Kernels* kernels : supported_kernels()) {
+    if (kernels == &portable_kernels) continue;
+    for (int index = 0; index <= int(DType::int4); ++index) {
+      const DType dtype = DType(index);
+      const bool in_pairs = dtype == DType::bfloat16 && kernels->name == std::string("avx512_bf16");
+      compare(*kernels, "linear", index, in_pairs ? 1e-2 : 1e-5, [&](auto& k) { return linear(k, dtype, false); });
+      if (dtype != DType::int4) compare(*kernels, "attention", index, 1e-5, [&](auto& k) { return attention(k, dtype); });
+      if (is_quantized(dtype)) compare(*kernels, "rounding", index, 0, [&](auto& k) { return rounding(k, dtype); });
+      if (!is_quantized(dtype) || dtype == DType::fp8) continue;
+      // Without VNNI, x86 scales int8's inputs in its own way.
+      const bool scales_apart = dtype == DType::int8 && kernels->name[0] == 'a';
+      compare(*kernels, "integer linear", index, scales_apart ? 3e-2 : 2e-4, [&](auto& k) { return linear(k, dtype, true); });
+    }
+    for (int index = 0; index <= int(Function::soft_cap); ++index) {
+      compare(*kernels, "rows", index, 1e-5, [&](auto& k) { return row_kernels(k, Function(index)); });
+    }
+    std::printf("%s compared\n", kernels->name);
+  }
+  return failures || supported_kernels().size() < 2;
+}
