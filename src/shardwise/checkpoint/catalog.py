@@ -7,6 +7,7 @@ from typing import Any
 
 from shardwise.checkpoint import safetensors_file
 from shardwise.checkpoint.dtypes import READABLE, STORAGE
+from shardwise.checkpoint.manifest import check_saved_files
 from shardwise.checkpoint.quantized.codes import BLOCK, Coding
 from shardwise.checkpoint.quantized.schemes import Catalog, reader_for
 from shardwise.checkpoint.source import ModelSource
@@ -24,6 +25,7 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def read_catalog(source: ModelSource, config: Any) -> Catalog:
+    check_saved_files(source)
     assemble = reader_for(config)
     return assemble(dict(_list_weights(source, getattr(config, "transformers_weights", None))))
 

@@ -1,16 +1,33 @@
-"""The table of contents of a safetensors file. The library's own reader gives no offsets, and maps the file."""
+"""Listing and writing safetensors files. The library gives no offsets, maps files, and writes only whole models."""
 
 import json
 import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from shardwise.checkpoint.dtypes import READABLE
+from shardwise.checkpoint.dtypes import READABLE, Array
 from shardwise.checkpoint.tensors import StoredTensor, dense_strides
 from shardwise.errors import ShardwiseError
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _DTYPES |= {"I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8", "BOOL": "bool"}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+
+Types = dict[str, tuple[str, tuple[int, ...]]]  # name -> dtype, shape
+
+
+@dataclass(frozen=True)
+class Contents:
+    """Tensors that are written together."""
+
+    types: Types
+    pieces: Iterable[tuple[str, Array]]  # a name, and that tensor's next items
+
+    @property
+    def size(self) -> int:
+        return sum(_bytes_of(*each) for each in self.types.values())
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
@@ -39,3 +56,27 @@ def _check_size(path: Path, size: int, needed: int) -> None:
         raise ShardwiseError(
             f"{path} is cut short: it has {size:,} bytes and needs {needed:,}. Download or copy it again."
         )
+
+
+def write_file(path: Path, contents: Sequence[Contents]) -> None:
+    types = {name: each for part in contents for name, each in part.types.items()}
+    spelled = {ours: theirs for theirs, ours in _DTYPES.items()}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    positions, stop = {}, 0
+    for name in sorted(types, key=lambda name: -READABLE[types[name][0]].itemsize):  # so that each is aligned
+        dtype, shape = types[name]
+        positions[name], stop = stop, stop + _bytes_of(dtype, shape)
+        header[name] = {"dtype": spelled[dtype], "shape": shape, "data_offsets": [positions[name], stop]}
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    with path.open("wb") as file:
+        data_start = file.write(len(text).to_bytes(8, "little") + text)
+        for name, piece in (each for part in contents for each in part.pieces):
+            file.seek(data_start + positions[name])
+            positions[name] += file.write(piece.tobytes())
+    if wrong := [name for name, position in positions.items() if position != header[name]["data_offsets"][1]]:
+        raise ShardwiseError(f"{wrong[0]} gave more or fewer values than its shape holds, so nothing was saved.")
+
+
+def _bytes_of(dtype: str, shape: tuple[int, ...]) -> int:
+    return math.prod(shape) * READABLE[dtype].itemsize

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from shardwise.checkpoint.quantized import saved
 from shardwise.checkpoint.tensors import ListedTensor
 from shardwise.errors import ShardwiseError
 
 Catalog = dict[str, ListedTensor]
 
 # Each takes the catalog and the settings. It replaces a matrix's parts by one GroupedTensor under the weight's name.
-_READERS: dict[str, Callable[[Catalog, Mapping[str, Any]], Catalog]] = {}
+_READERS: dict[str, Callable[[Catalog, Mapping[str, Any]], Catalog]] = {saved.METHOD: saved.read_saved}
 
 
 def reader_for(config: Any) -> Callable[[Catalog], Catalog]:
