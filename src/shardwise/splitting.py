@@ -31,6 +31,7 @@ def load(
     devices: "str | Sequence[str | torch.device]" = "auto",
     shares: Sequence[float] | None = None,
     dtype: "str | torch.dtype" = "auto",
+    quantize: Literal["int8"] | None = None,
     threads: int | None = None,
     timeout: float = 120,
     config_overrides: Mapping[str, Any] | None = None,
@@ -48,6 +49,7 @@ def load(
     """Splits any transformers model, and returns a handle that is called like it. The first options are LLM's.
 
     Args:
+        quantize: "int8" rounds the matrices of the linear layers while they are loaded.
         model_class: A model class or an Auto class, or its name. By default, the one that the config names.
         example_inputs: What to probe with: keywords, a tuple of arguments, a function that calls the model,
             or a list of these. By default they are made from the config.
@@ -74,6 +76,7 @@ def parallelize(
     devices: "str | Sequence[str | torch.device]" = "auto",
     shares: Sequence[float] | None = None,
     dtype: "str | torch.dtype" = "auto",
+    quantize: Literal["int8"] | None = None,
     threads: int | None = None,
     timeout: float = 120,
     example_inputs: Any = None,
@@ -94,7 +97,9 @@ def parallelize(
             f"{name} is on the meta device, so it has no values. Use shardwise.load, or shardwise.plan."
         )
     library = "transformers" if hasattr(module, "can_generate") else "torch"
-    return _split(lambda: Skeleton.of(module, options.dtype), library, options, example_inputs, given, mesh)
+    return _split(
+        lambda: Skeleton.of(module, options.dtype, options.wants_int8()), library, options, example_inputs, given, mesh
+    )
 
 
 def plan(
@@ -103,6 +108,7 @@ def plan(
     tp: int | Literal["auto"] = "auto",
     shares: Sequence[float] | None = None,
     dtype: "str | torch.dtype" = "auto",
+    quantize: Literal["int8"] | None = None,
     config_overrides: Mapping[str, Any] | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
@@ -124,8 +130,10 @@ def plan(
     elif stated := [name for name in _CHECKPOINT_OPTIONS if arguments[name]]:
         raise InvalidArgument(f"{stated[0]} is for a hub name or a folder, not for a module in memory.")
     else:
-        skeleton = Skeleton.of(model, options.dtype)
-    found = Planner(skeleton.module, options, example_inputs).plan(len(device_choices(options, Host())[0]))
+        skeleton = Skeleton.of(model, options.dtype, options.wants_int8())
+    found = Planner(skeleton.module, skeleton.int8, options, example_inputs).plan(
+        len(device_choices(options, Host())[0])
+    )
     warn_if_little_is_split(found)
     return found
 
@@ -139,7 +147,10 @@ def _options(arguments: dict[str, Any]) -> tuple[Options, Plan | None]:
         raise InvalidArgument(f"The mesh has {mesh.tp} ranks, which are running already. Leave out tp and threads.")
     if arguments["tp"] == "auto" and (settled := mesh or given):
         arguments["tp"] = settled.tp
-    return Options(**{name: value for name, value in arguments.items() if name in Options.__annotations__}), given
+    options = Options(**{name: value for name, value in arguments.items() if name in Options.__annotations__})
+    if options.wants_int8() and mesh:
+        raise InvalidArgument("quantize cannot go with mesh, since int8 weights have no gradients. Leave one out.")
+    return options, given
 
 
 def _split(
@@ -165,7 +176,7 @@ def _split(
             from shardwise.startup.module_layout import Planner
 
         skeleton = build()
-        planner = Planner(skeleton.module, options, inputs, given, trains=mesh is not None)
+        planner = Planner(skeleton.module, skeleton.int8, options, inputs, given, trains=mesh is not None)
         if mesh:
             return on_mesh(skeleton, planner, mesh)
         handle = on_ranks(skeleton, planner, choices, free, lambda devices: early or start(devices))

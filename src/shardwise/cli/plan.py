@@ -32,7 +32,8 @@ def plan(
     from shardwise.startup.module_layout import Planner, check_room, skeleton_from_config, warn_if_little_is_split
 
     devices = blueprint.device_choices[-1]
-    found = Planner(skeleton_from_config(blueprint, model_class).module, blueprint.options).plan(len(devices))
+    skeleton = skeleton_from_config(blueprint, model_class)
+    found = Planner(skeleton.module, skeleton.int8, blueprint.options).plan(len(devices))
     warn_if_little_is_split(found)
     if as_json:
         print(found.to_json(), end="")

@@ -4,7 +4,7 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -15,6 +15,7 @@ from shardwise.checkpoint.dtypes import STORAGE, Array
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.errors import InvalidArgument, explained
 from shardwise.modules.arrays import read_tensor, to_array
+from shardwise.modules.int8 import int8_axes, read_int8
 from shardwise.modules.pickling import CodePickler
 from shardwise.modules.tree import copy_structure, like, named_tensors, replace_tensors
 from shardwise.nn.channels import select
@@ -42,6 +43,7 @@ class InCaller:
 class Skeleton:
     module: Any
     sources: dict[str, TensorSource]  # for its meta tensors
+    int8: dict[str, int] = field(default_factory=dict)  # the matrices to quantize, with the axis of their inputs
 
     def __post_init__(self) -> None:
         for each in self.module.eval().modules():
@@ -52,7 +54,7 @@ class Skeleton:
             _remove_capturing_hooks(each)
 
     @staticmethod
-    def of(module: nn.Module, dtype: str) -> "Skeleton":
+    def of(module: nn.Module, dtype: str, quantize: bool = False) -> "Skeleton":
         """Leaves `module` as it is."""
         if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
             raise InvalidArgument("A TorchScript module cannot be split. Give the Python module that it was made from.")
@@ -68,17 +70,21 @@ class Skeleton:
             return like(tensor, torch.empty(tensor.shape, dtype=wanted, device="meta"))
 
         with explained(f"{type(module).__name__} cannot be copied", InvalidArgument):
-            return Skeleton(replace_tensors(copy_structure(module, share_configs=False), empty), sources)
+            copied = replace_tensors(copy_structure(module, share_configs=False), empty)
+        return Skeleton(copied, sources, int8_axes(copied, quantize))
 
     def fill(self, plan: Plan, rank: int, device: str, reduce: Reduce, count_read: Callable[[int], None]) -> Any:
         """Uses up the skeleton."""
-        parts = {}
+        parts: dict[str, Tensor] = {}
         for name, tensor in named_tensors(self.module):
             if plan._weights[name].tied_to:
                 continue
             selection, split = plan._tensor(name).selection(rank), plan._splits.get(name)
             if rank and split and split.style == "once":
                 parts[name] = like(tensor, torch.zeros_like(tensor, device=device)).requires_grad_(False)
+            elif name in self.int8:
+                source = self.sources.pop(name) if tensor.is_meta else InCaller(tuple(tensor.shape), tensor)
+                parts[name] = read_int8(source, selection, self.int8[name], tensor.dtype, device, count_read)
             elif tensor.is_meta:
                 parts[name] = like(
                     tensor, read_tensor(self.sources.pop(name), selection, tensor.dtype, device, count_read)

@@ -44,8 +44,8 @@ class Plan:
 
     @property
     def bytes_per_rank(self) -> list[int]:
-        held = [(self._tensor(name), each.item_bytes) for name, each in self._weights.items() if not each.tied_to]
-        return [sum(math.prod(tensor.local_shape(rank)) * size for tensor, size in held) for rank in range(self.tp)]
+        held = [(self._tensor(name), each) for name, each in self._weights.items() if not each.tied_to]
+        return [sum(weight.bytes_of(tensor.selection(rank)) for tensor, weight in held) for rank in range(self.tp)]
 
     @property
     def _parameters_read(self) -> int:

@@ -19,12 +19,15 @@ def write(model: str, tp: int, weights: dict[str, Weight], regions: dict[str, Re
         }
         return {key: value for key, value in vars(region).items() if value} | {"weights": splits}
 
+    def weight_fields(weight: Weight) -> dict[str, Any]:
+        return {key: value for key, value in vars(weight).items() if key != "int8_axis" or value is not None}
+
     head = {"version": VERSION, "model": model, "tp": tp}
     sections = [f'  "{key}": {json.dumps(value)}' for key, value in head.items()]
     sections += [
         f'  "regions": {_indented({name: region_fields(each) for name, each in regions.items()}, 3)}',
         f'  "reasons": {_indented(reasons, 1)}',
-        f'  "tensors": {_indented({name: vars(each) for name, each in weights.items()}, 1)}',
+        f'  "tensors": {_indented({name: weight_fields(each) for name, each in weights.items()}, 1)}',
     ]
     return "{\n" + ",\n".join(sections) + "\n}\n"
 

@@ -1,13 +1,14 @@
 """The parts of a module's plan. docs/plans.md describes them for users."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from shardwise.sharding.ranges import Ranges
+from shardwise.sharding.ranges import Ranges, total_length
 
 Style = Literal["column", "row", "sliced", "once", "embedding", "gathered"]
+_INT8_INPUTS, _INT8_BYTES = 32, 34  # of a block with its scale
 
 
 @dataclass(frozen=True)
@@ -18,10 +19,19 @@ class Weight:
     item_bytes: int
     counted: bool  # whether sharded_fraction concerns it
     tied_to: str | None = None
+    int8_axis: int | None = None  # of a quantized matrix: that of its inputs
 
     @property
     def bytes(self) -> int:
-        return math.prod(self.shape) * self.item_bytes
+        return self.bytes_of([(range(size),) for size in self.shape])
+
+    def bytes_of(self, selection: Sequence[Ranges]) -> int:
+        if self.int8_axis is None:
+            return math.prod(map(total_length, selection)) * self.item_bytes
+        runs = (
+            range(run.start // _INT8_INPUTS, run[-1] // _INT8_INPUTS + 1) for run in selection[self.int8_axis] if run
+        )
+        return total_length(selection[1 - self.int8_axis]) * len(set().union(*runs)) * _INT8_BYTES
 
 
 @dataclass(frozen=True)

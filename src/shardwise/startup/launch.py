@@ -88,8 +88,6 @@ def _load_module(blueprint: Blueprint, on_failure: ExitStack) -> tuple[Client, R
 
     if blueprint.options.kv_dtype != "auto":
         raise InvalidArgument(f"kv_dtype needs a fast family, and {blueprint.config.model_type} keeps its own cache.")
-    if blueprint.options.quantize:
-        raise InvalidArgument(f"quantize needs a fast family, and {blueprint.config.model_type} is none.")
 
     def start(devices: list[str]) -> Client:
         setups = setups_for(blueprint.options, blueprint.host, devices, "transformers")

@@ -35,7 +35,8 @@ def lay_out_module(blueprint: Blueprint) -> tuple[ModuleJob, Running]:
     skeleton = skeleton_from_checkpoint(blueprint, "AutoModelForCausalLM", may_add_head=False)
     with quiet_transformers(), plain_autograd():
         stepping = find_stepping(with_stand_ins(skeleton.module))
-    devices, plan = Planner(skeleton.module, options).fit(blueprint.device_choices, blueprint.free_memory)
+    planner = Planner(skeleton.module, skeleton.int8, options)
+    devices, plan = planner.fit(blueprint.device_choices, blueprint.free_memory)
     dtype, limit = str(skeleton.module.dtype).removeprefix("torch."), _context_limit(skeleton.module)
     budget, shares = Budget(dtype, devices, options, limit or _DEFAULT_CONTEXT, limit), options.shares_of(len(devices))
     per_token = stepping.cache_items_per_token * STORAGE[dtype].itemsize

@@ -3,8 +3,8 @@
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
@@ -14,6 +14,7 @@ from torch.utils._pytree import tree_leaves
 from shardwise.checkpoint.catalog import read_catalog
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
 from shardwise.errors import InvalidArgument, notice
+from shardwise.modules.int8 import int8_axes
 from shardwise.modules.skeleton import Skeleton
 from shardwise.modules.tree import is_transformers, list_weights
 from shardwise.probe.calls import Call, plain_autograd
@@ -21,7 +22,7 @@ from shardwise.probe.edited import checked
 from shardwise.probe.search import find_plan
 from shardwise.probe.subject import Subject
 from shardwise.sharding.plan import Plan
-from shardwise.sharding.regions import join
+from shardwise.sharding.regions import Weight, join
 from shardwise.sharding.sizes import format_bytes
 from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.devices import FreeMemory
@@ -32,11 +33,13 @@ from shardwise.startup.ranks import no_garbage_collection
 
 def skeleton_from_config(blueprint: Blueprint, model_class: Any, dtype: str | None = None) -> Skeleton:
     """With no sources yet. Only config.json is fetched."""
+    quantize = blueprint.options.wants_int8()
     with no_garbage_collection():
         from shardwise.modules.pretrained import build_skeleton
     with quiet_transformers():
         dtype = dtype or blueprint.dtype or "float32"
-        return Skeleton(build_skeleton(blueprint.source, blueprint.config, model_class, dtype), {})
+        module = build_skeleton(blueprint.source, blueprint.config, model_class, dtype)
+        return Skeleton(module, {}, int8_axes(module, quantize))
 
 
 def skeleton_from_checkpoint(blueprint: Blueprint, model_class: Any, may_add_head: bool) -> Skeleton:
@@ -48,9 +51,8 @@ def skeleton_from_checkpoint(blueprint: Blueprint, model_class: Any, may_add_hea
         skeleton.sources = bind_random(skeleton.module)
     else:
         if blueprint.dtype:  # spares a download that cannot be used
-            check_room_for_weights(
-                skeleton.module, blueprint.device_choices[-1], blueprint.free_memory, blueprint.options
-            )
+            planner = Planner(skeleton.module, skeleton.int8, blueprint.options)
+            planner.check_room_for_weights(blueprint.device_choices[-1], blueprint.free_memory)
         catalog = read_catalog(blueprint.source, blueprint.config)
         stored = Counter(each.dtype for each in catalog.values() if len(each.shape) > 1 and each.dtype in MODEL_DTYPES)
         if blueprint.dtype is None and stored and (dtype := stored.most_common(1)[0][0]) != "float32":
@@ -65,10 +67,15 @@ def skeleton_from_checkpoint(blueprint: Blueprint, model_class: Any, may_add_hea
 @dataclass
 class Planner:
     module: nn.Module
+    int8: Mapping[str, int]
     options: Options
     example_inputs: Any = None
     given: Plan | None = None
     trains: bool = False
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        return {name: replace(each, int8_axis=self.int8.get(name)) for name, each in list_weights(self.module).items()}
 
     @cached_property
     def subject(self) -> Subject:
@@ -79,12 +86,11 @@ class Planner:
         if self.given and self.given.tp != ranks:
             raise InvalidArgument(f"The plan is for {self.given.tp} ranks, not for {ranks}.")
         if ranks == 1:
-            weights = list_weights(self.module)
-            return Plan(type(self.module).__name__, 1, weights, {}, {})
+            return Plan(type(self.module).__name__, 1, self.weights, {}, {})
         with no_garbage_collection(), quiet_transformers(), plain_autograd():
-            if self.given:
-                return checked(self.given, self.subject)
-            return find_plan(self.subject, self.options.shares_of(ranks))
+            shares = self.options.shares_of(ranks)
+            plan = checked(self.given, self.subject) if self.given else find_plan(self.subject, shares)
+        return replace(plan, _weights=self.weights)
 
     def vet(self, plan: Plan, call: Call) -> None:
         """A method may use the matrices otherwise than forward does. Those of transformers call their modules."""
@@ -104,11 +110,17 @@ class Planner:
         """On the fewest devices that hold the weights."""
         for devices in choices[:-1]:
             with contextlib.suppress(NotEnoughMemory):
-                check_room_for_weights(self.module, devices, free, self.options)
+                self.check_room_for_weights(devices, free)
                 return self.fit([devices], free)
         plan = self.plan(len(choices[-1]))
         check_room(plan.bytes_per_rank, choices[-1], free)
         return choices[-1], plan
+
+    def check_room_for_weights(self, devices: list[str], free: FreeMemory) -> None:
+        """Even under a perfect plan."""
+        total = sum(each.bytes for each in self.weights.values() if not each.tied_to)
+        shares = self.options.shares_of(len(devices))
+        check_room([int(total * share / sum(shares)) for share in shares], devices, free)
 
 
 def warn_if_little_is_split(plan: Plan) -> None:
@@ -119,12 +131,6 @@ def warn_if_little_is_split(plan: Plan) -> None:
         )
 
 
-def check_room_for_weights(module: nn.Module, devices: list[str], free: FreeMemory, options: Options) -> None:
-    """Even under a perfect plan."""
-    total, shares = sum(each.nbytes for each in module.parameters()), options.shares_of(len(devices))
-    check_room([int(total * share / sum(shares)) for share in shares], devices, free)
-
-
 def check_room(by_rank: list[int], devices: list[str], free_memory: FreeMemory) -> None:
     for device in dict.fromkeys(devices):
         held = [size for size, own in zip(by_rank, devices, strict=True) if own == device]
@@ -133,7 +139,7 @@ def check_room(by_rank: list[int], devices: list[str], free_memory: FreeMemory) 
             raise NotEnoughMemory(
                 f"Not enough memory: the model needs {format_bytes(needed)} ({needed:,} bytes), of which "
                 f"{format_bytes(sum(held))} are weights. {owner[0].upper()}{owner[1:]} leaves {format_bytes(free)} "
-                f"({free:,} bytes) free. Free some memory, or use a 16-bit dtype or more devices."
+                f"({free:,} bytes) free. Free some memory, or use a 16-bit dtype, quantize='int8' or more devices."
             )
 
 

@@ -70,6 +70,14 @@ class Options:
     def shares_of(self, ranks: int) -> Sequence[float]:
         return self.shares or [1.0] * ranks
 
+    def wants_int8(self) -> bool:
+        """For a model that keeps its own forward, which has no other kind."""
+        if self.quantize not in (None, "int8"):
+            raise InvalidArgument(
+                f'quantize={self.quantize!r} needs LLM and a fast family. Any other model takes quantize="int8".'
+            )
+        return self.quantize == "int8"
+
     def _check_ranks(self) -> None:
         if self.shares is not None:
             with explained("shares must be a list of numbers", InvalidArgument):

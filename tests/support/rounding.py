@@ -1,0 +1,24 @@
+"""What a module is once its linear layers are int8, worked out apart from the library."""
+
+import copy
+
+import torch
+from torch import nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+
+def rounded(matrix):
+    blocks = functional.pad(matrix.float(), (0, -matrix.shape[1] % 32)).unflatten(1, (-1, 32))
+    scales = (blocks.abs().amax(-1, keepdim=True) / 127).bfloat16().float()
+    return ((blocks * (1 / scales)).nan_to_num().round().clamp(-128, 127) * scales).flatten(1)[:, : matrix.shape[1]]
+
+
+@torch.no_grad()
+def with_rounded_linears(model):
+    model = copy.deepcopy(model)
+    linears = {id(each.weight): each for each in model.modules() if isinstance(each, nn.Linear | Conv1D)}
+    for each in linears.values():
+        matrix = each.weight.T if isinstance(each, Conv1D) else each.weight
+        matrix.copy_(rounded(matrix))
+    return model
