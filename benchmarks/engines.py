@@ -1,6 +1,8 @@
 """One engine in a process of its own: reads the name of a job from each line, and prints tokens per second.
 
 Usage: python engines.py ENGINE MODEL JSON_OPTIONS
+
+An engine is a function from prompts and a count to a generator, which yields after each step of the whole batch.
 """
 
 import json
@@ -8,22 +10,38 @@ import os
 import random
 import sys
 import time
+from pathlib import Path
+from typing import NamedTuple
 
-DECODED, CONTEXT, PREFILLED = 48, 16, 512
 THREADS = len(os.sched_getaffinity(0))
 
 
-def shardwise(model, isa=None, **options):
-    import shardwise as sw
+class Job(NamedTuple):
+    sequences: int
+    context: int
+    decoded: int
 
-    if isa:
-        os.environ["SHARDWISE_ISA"] = isa
+
+JOBS = {"decode": Job(1, 16, 32), "long": Job(1, 2048, 24), "prefill": Job(1, 512, 0), "batch": Job(8, 16, 12)}
+
+
+def shardwise(model, **options):
+    import shardwise as sw
+    from shardwise.engine import calls
+
     llm = sw.LLM(model, **options)
 
-    def tokens(prompt, count):
-        yield from llm.stream(prompt, max_tokens=count, temperature=0, ignore_eos=True)
+    def steps(prompts, count):
+        options = {"max_tokens": count, "temperature": 0, "ignore_eos": True}
+        if len(prompts) == 1:
+            yield from llm.stream(prompts[0], **options)
+            return
+        # One submission, as in generate. Streams that were opened in turn would be out of step.
+        assemblers = llm._prepare(prompts, [sw.SamplingParams(**options)] * len(prompts), streaming=True)
+        stream = calls.Stream(llm._client, assemblers, owner=llm)
+        yield from (piece for piece in stream if piece.prompt_index == len(prompts) - 1)
 
-    return tokens
+    return steps
 
 
 def transformers(model, dtype):
@@ -34,46 +52,82 @@ def transformers(model, dtype):
     network = AutoModelForCausalLM.from_pretrained(model, dtype=getattr(torch, dtype))
 
     @torch.inference_mode()
-    def tokens(prompt, count):  # a bare loop, which is faster than generate()
-        ids, cache = torch.tensor([prompt]), DynamicCache()
+    def steps(prompts, count):  # a bare loop, which is faster than generate()
+        ids, cache = torch.tensor(prompts), DynamicCache()
         for _ in range(count):
             ids = network(ids, past_key_values=cache, logits_to_keep=1).logits.argmax(-1)
             yield ids
 
-    return tokens
+    return steps
 
 
-def llama_cpp(model, flash_attn):
-    import llama_cpp
-    import numpy as np
+def ctranslate2(model):
+    import ctranslate2
 
-    features = llama_cpp.llama_print_system_info().decode()
-    assert "AVX2 = 1" in features or "NEON = 1" in features, f"this llama.cpp has no vector code: {features}"
-    sizes = {"n_ctx": 1024, "n_batch": PREFILLED, "n_ubatch": PREFILLED}
-    llm = llama_cpp.Llama(
-        model, n_threads=THREADS, n_threads_batch=THREADS, flash_attn=flash_attn, verbose=False, **sizes
-    )
+    generator = ctranslate2.Generator(model, compute_type="int8", intra_threads=THREADS)
+    words = json.loads(Path(model, "vocabulary.json").read_bytes())
 
-    def tokens(prompt, count):
-        llm.reset()
+    def steps(prompts, count):
+        assert count == 1, "it is a peer for prefill only"
+        tokens = [[words[token] for token in each] for each in prompts]
+        yield generator.generate_batch(tokens, max_length=1, include_prompt_in_result=False)
+
+    return steps
+
+
+class LlamaCpp:
+    """Through its C interface, since the binding's own class has one sequence."""
+
+    def __init__(self, model, flash_attn, sequences=1):
+        import llama_cpp as api
+
+        features = api.llama_print_system_info().decode()
+        assert "AVX2 = 1" in features or "NEON = 1" in features, f"this llama.cpp has no vector code: {features}"
+        self._silence = api.llama_log_callback(lambda *_: None)
+        api.llama_log_set(self._silence, None)
+        api.llama_backend_init()
+        weights = api.llama_model_load_from_file(model.encode(), api.llama_model_default_params())
+        settings = api.llama_context_default_params()
+        settings.n_ctx, settings.n_batch, settings.n_ubatch, settings.n_seq_max = 2304, 2048, 512, sequences
+        settings.n_threads = settings.n_threads_batch = THREADS
+        settings.flash_attn_type = int(flash_attn)
+        self._api, self._context = api, api.llama_init_from_model(weights, settings)
+        self._words = api.llama_vocab_n_tokens(api.llama_model_get_vocab(weights))
+        self._batch, self._prompts = api.llama_batch_init(2048, 0, 1), None
+
+    def logits(self, chunks, start, every=False):
+        """After each chunk's last token, or after every one. What the cache has from `start` on is dropped."""
+        import numpy as np
+
+        api, batch = self._api, self._batch
+        api.llama_memory_seq_rm(api.llama_get_memory(self._context), -1, start, -1)
+        tokens = [(sequence, i, token) for sequence, chunk in enumerate(chunks) for i, token in enumerate(chunk)]
+        batch.n_tokens = len(tokens)
+        for index, (sequence, i, token) in enumerate(tokens):
+            batch.token[index], batch.pos[index], batch.n_seq_id[index] = token, start + i, 1
+            batch.seq_id[index][0], batch.logits[index] = sequence, every or i == len(chunks[sequence]) - 1
+        assert api.llama_decode(self._context, batch) == 0
+        rows = len(tokens) if every else len(chunks)
+        return np.ctypeslib.as_array(api.llama_get_logits(self._context), (rows, self._words))
+
+    def __call__(self, prompts, count):
+        start = len(prompts[0]) - 1 if prompts == self._prompts else 0  # reuses a cached prompt, as shardwise does
+        self._prompts, chunks = prompts, [each[start:] for each in prompts]
         for _ in range(count):
-            llm.eval(prompt)
-            logits = np.ctypeslib.as_array(llama_cpp.llama_get_logits_ith(llm.ctx, -1), (llm.n_vocab(),))
-            prompt = [int(logits.argmax())]
-            yield prompt
-
-    return tokens
+            start, chunks = start + len(chunks[0]), self.logits(chunks, start).argmax(-1)[:, None].tolist()
+            yield chunks
 
 
-def speed(tokens, job):
-    length, count = (PREFILLED, 1) if job == "prefill" else (CONTEXT, DECODED + 1)
-    prompt = random.choices(range(100, 40_000), k=length)  # new each time, so that no prefix is reused
+def speed(steps, job):
+    # A long prompt repeats, so that it is computed once. Others are new each time, so that no prefix is reused.
+    generator = random.Random(0 if job == JOBS["long"] else None)
+    prompts = [generator.choices(range(100, 40_000), k=job.context) for _ in range(job.sequences)]
     start = time.perf_counter()
-    times = [time.perf_counter() for _ in tokens(prompt, count)]
-    return PREFILLED / (times[0] - start) if job == "prefill" else DECODED / (times[-1] - times[0])
+    times = [time.perf_counter() for _ in steps(prompts, job.decoded + 1)]
+    return job.sequences * job.decoded / (times[-1] - times[0]) if job.decoded else job.context / (times[0] - start)
 
 
 if __name__ == "__main__":
     engine = globals()[sys.argv[1]](sys.argv[2], **json.loads(sys.argv[3]))
     for line in sys.stdin:
-        print(speed(engine, line.strip()), flush=True)
+        print(speed(engine, JOBS[line.strip()]), flush=True)

@@ -1,5 +1,5 @@
-// For each line of input, prints that job's limit on this machine: the memory read bandwidth (GB/s)
-// for "decode", and the fp32 multiply-add peak (GFLOP/s) for "prefill".
+// For each line of input, prints that job's limit on this machine: the fp32 multiply-add peak (GFLOP/s)
+// for "prefill", and the memory read bandwidth (GB/s) for the others.
 #include <sys/mman.h>
 
 #include <algorithm>

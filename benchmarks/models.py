@@ -1,4 +1,4 @@
-"""The benchmark's models, as folders and as GGUF files."""
+"""The benchmark's models, as folders and in the peers' formats."""
 
 import subprocess
 from pathlib import Path
@@ -15,6 +15,12 @@ SHAPES = {
     "tiny": {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
     | {"num_key_value_heads": 2, "vocab_size": 128},
 }
+TO_Q4_0 = """
+import sys, llama_cpp as api
+settings = api.llama_model_quantize_default_params()
+settings.ftype = api.LLAMA_FTYPE_MOSTLY_Q4_0
+sys.exit(api.llama_model_quantize(sys.argv[1].encode(), sys.argv[2].encode(), settings))
+"""
 
 
 def folder(name, workspace):
@@ -33,7 +39,18 @@ def folder(name, workspace):
 def gguf(name, kind, workspace, peers):
     path = workspace / f"{name}-{kind}.gguf"
     if not path.exists():
-        converter = peers / "llama-cpp-python/vendor/llama.cpp/convert_hf_to_gguf.py"
-        command = [peers / "bin/python", converter, folder(name, workspace), "--outtype", kind, "--outfile", path]
-        subprocess.run(command, check=True, stderr=subprocess.DEVNULL)
+        if kind == "q4_0":
+            arguments = ["-c", TO_Q4_0, gguf(name, "bf16", workspace, peers), path]
+        else:
+            converter = peers / "llama-cpp-python/vendor/llama.cpp/convert_hf_to_gguf.py"
+            arguments = [converter, folder(name, workspace), "--outtype", kind, "--outfile", path]
+        subprocess.run([peers / "bin/python", *arguments], check=True, stderr=subprocess.DEVNULL)
+    return path
+
+
+def ctranslate2(name, workspace, peers):
+    path = workspace / f"{name}-ctranslate2"
+    if not path.exists():
+        arguments = ["--model", folder(name, workspace), "--quantization", "int8", "--output_dir", path]
+        subprocess.run([peers / "bin/ct2-transformers-converter", *arguments], check=True, stderr=subprocess.DEVNULL)
     return path

@@ -15,7 +15,8 @@ from functools import partial
 from pathlib import Path
 
 import models
-from engines import PREFILLED, THREADS
+from accuracy import accuracy
+from engines import JOBS, THREADS
 from pairs import interleave, measurer, report
 from safetensors import safe_open
 from transformers.utils.logging import disable_progress_bar
@@ -24,7 +25,7 @@ import shardwise as sw
 from shardwise import native
 from shardwise.ranks import system
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).resolve().parent
 QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error", "PYTHONWARNINGS": "ignore"}
 FIRST_TOKEN = {
     "shardwise": "import shardwise as sw\nllm = sw.LLM({model!r}, tp=2)\nprint(llm.generate('Hello', max_tokens=1))",
@@ -34,6 +35,9 @@ FIRST_TOKEN = {
         "print(tokenizer.decode(model.generate(**tokenizer('Hello', return_tensors='pt'), max_new_tokens=1)[0]))"
     ),
 }
+OPEN = "import sys, time, shardwise as sw; t = time.time(); llm = sw.LLM(sys.argv[1], tp=2); print(time.time() - t)"
+GGUF_KINDS = {"16": ["bf16", "f16"], "int8": ["q8_0"], "int4": ["q4_0"]}
+WEIGHT_BYTES = {"16": (2, 2), "int8": (34 / 32, 34 / 32), "int4": (18 / 32, 34 / 32)}  # in the layers, and in the table
 
 
 def limit():
@@ -43,66 +47,116 @@ def limit():
 
 
 def engine(kind, model, **options):
-    python = ARGUMENTS.peers / "bin/python" if kind == "llama_cpp" else sys.executable
+    python = sys.executable if kind in ("shardwise", "transformers") else ARGUMENTS.peers / "bin/python"
     return measurer([python, HERE / "engines.py", kind, model, json.dumps(options)])
 
 
-def fastest(variants, job):
-    """The peer's best settings for this job."""
-    speeds = {}
-    for name, start in variants.items():
-        with start() as measure:
-            speeds[name] = max(measure(job) for _ in range(2 if job == "prefill" else 3))
+def fastest(stack, variants, job):
+    """The peer at its best settings for this job, left running."""
+    running = {name: stack.enter_context(start()) for name, start in variants.items()}
+    speeds = {name: max(measure(job) for _ in range(2)) for name, measure in running.items()}
     print(f"  tried for {job}: " + ", ".join(f"{name} {speed:.1f}" for name, speed in speeds.items()), flush=True)
     best = max(speeds, key=speeds.get)
-    return {best: variants[best]}
+    return {best: running[best]}
 
 
 def speed(name):
-    folder = models.folder(name, ARGUMENTS.workspace)
-    transformers = {
-        f"transformers {dtype}": partial(engine, "transformers", folder, dtype=dtype)
-        for dtype in ("float32", "bfloat16")
-    }
+    for width in ARGUMENTS.widths:
+        with contextlib.ExitStack() as stack:
+            folder, quantize = models.folder(name, ARGUMENTS.workspace), None if width == "16" else width
+            ours = {"tp=2": stack.enter_context(engine("shardwise", folder, tp=2, quantize=quantize))}
+            ours["limit"] = stack.enter_context(limit())
+            for job in ARGUMENTS.jobs:
+                with contextlib.ExitStack() as peers:
+                    compare(name, width, job, ours | peers_for(peers, name, width, job))
+
+
+def peers_for(stack, name, width, job):
+    folder, places = models.folder(name, ARGUMENTS.workspace), (ARGUMENTS.workspace, ARGUMENTS.peers)
     llama_cpp = {
         f"llama.cpp {kind}{' flash' * flash}": partial(
-            engine, "llama_cpp", models.gguf(name, kind, ARGUMENTS.workspace, ARGUMENTS.peers), flash_attn=flash
+            engine, "LlamaCpp", models.gguf(name, kind, *places), flash_attn=flash, sequences=JOBS[job].sequences
         )
-        for kind in ("bf16", "f16")
+        for kind in GGUF_KINDS[width]
         for flash in (False, True)
     }
+    peers = fastest(stack, llama_cpp, job)
+    if (width, job) == ("16", "decode"):
+        dtypes = ("float32", "bfloat16")
+        variants = {f"transformers {each}": partial(engine, "transformers", folder, dtype=each) for each in dtypes}
+        peers |= fastest(stack, variants, job) | {"tp=1": stack.enter_context(engine("shardwise", folder, tp=1))}
+    if (width, job) == ("int8", "prefill"):
+        peers["CTranslate2 int8"] = stack.enter_context(engine("ctranslate2", models.ctranslate2(name, *places)))
+    return peers
+
+
+def compare(name, width, job, running):
+    measures = {label: partial(measure, job) for label, measure in running.items()}
+    for label in measures:
+        if "llama" not in label:  # which has run already
+            measures[label]()
+    samples = interleave(measures, ARGUMENTS.pairs)
+    ours, limits = samples.pop("tp=2"), samples.pop("limit")
+    for label, theirs in samples.items():
+        report(f"{name} {width} {job}, tp=2 over {label}", ours, theirs, "tokens/s")
+    folder = models.folder(name, ARGUMENTS.workspace)
     with safe_open(folder / "model.safetensors", "pt") as file:
         sizes = {key: math.prod(file.get_slice(key).get_shape()) for key in list(file.keys())}
-    for job in ARGUMENTS.jobs:
-        starts = {f"tp={tp}": partial(engine, "shardwise", folder, tp=tp) for tp in (2, 1)} | fastest(llama_cpp, job)
-        if job == "decode":
-            starts |= fastest(transformers, job)
-        elif "avx512_bf16" in native.module().instruction_sets():
-            starts["avx512_bf16"] = partial(engine, "shardwise", folder, tp=2, isa="avx512_bf16")
-        starts["limit"] = limit
-        with contextlib.ExitStack() as stack:
-            measures = {label: partial(stack.enter_context(start()), job) for label, start in starts.items()}
-            for measure in measures.values():
-                measure()
+    if job == "prefill":
+        # The last layer's output projection and MLP run for the last token only.
+        last = max(int(match[1]) for key in sizes if (match := re.search(r"layers\.(\d+)", key)))
+        used = sum(n for key, n in sizes.items() if re.search(rf"layers\.(?!{last}\.(mlp|self_attn\.o))", key))
+        report("  over the fp32 limit, linears only", [2e-9 * used * each for each in ours], limits, "GFLOP/s")
+        return
+    layers, table = WEIGHT_BYTES[width]
+    read = sum(size * (layers if "layers" in key else table) for key, size in sizes.items())
+    cached = sum(n for key, n in sizes.items() if "k_proj" in key) // sizes["model.norm.weight"]  # keys of one token
+    per_token = read / JOBS[job].sequences + 4 * cached * JOBS[job].context
+    report("  over the memory read limit", [1e-9 * per_token * each for each in ours], limits, "GB/s")
+
+
+def held(name):
+    folder = models.folder(name, ARGUMENTS.workspace)
+    weights = (folder / "model.safetensors").stat().st_size / 2
+    for kind in ("int8", "int4"):
+        with sw.LLM(folder, tp=2, quantize=kind) as llm:
+            print(f"{name} {kind} bytes per weight: {sum(each.weight_bytes for each in llm.ranks) / weights:.3f}")
+
+
+def reopen(name):
+    def opening(folder):
+        return float(subprocess.check_output([sys.executable, "-c", OPEN, folder]))
+
+    def reading(folder):
+        started = time.perf_counter()
+        for path in folder.iterdir():
+            with path.open("rb") as file:
+                while file.readinto(buffer):
+                    pass
+        return time.perf_counter() - started
+
+    buffer = bytearray(1 << 20)
+    for kind in (None, "int4"):
+        with tempfile.TemporaryDirectory(dir=ARGUMENTS.workspace) as scratch:
+            saved, tiny = Path(scratch, "saved"), Path(scratch, "tiny")
+            for model, folder in [(name, saved), ("tiny", tiny)]:
+                source, tokenizer = (models.folder(each, ARGUMENTS.workspace) for each in (model, name))
+                with sw.LLM(source, tp=2, quantize=kind, tokenizer=tokenizer) as llm:
+                    llm.save(folder)
+            measures = {
+                "saved": partial(opening, saved),
+                "tiny": partial(opening, tiny),
+                "read": partial(reading, saved),
+            }
             samples = interleave(measures, ARGUMENTS.pairs)
-        ours, limits, rounded = samples.pop("tp=2"), samples.pop("limit"), samples.pop("avx512_bf16", None)
-        for label, theirs in samples.items():
-            report(f"{name} {job}, tp=2 over {label}", ours, theirs, "tokens/s")
-            if rounded and "llama" in label:
-                report("  with SHARDWISE_ISA=avx512_bf16", rounded, theirs, "tokens/s")
-        if job == "decode":
-            report("  over the memory read limit", [2e-9 * sum(sizes.values()) * each for each in ours], limits, "GB/s")
-        else:
-            # The last layer's output projection and MLP run for the last token only.
-            last = max(int(match[1]) for key in sizes if (match := re.search(r"layers\.(\d+)", key)))
-            used = sum(n for key, n in sizes.items() if re.search(rf"layers\.(?!{last}\.(mlp|self_attn\.o))", key))
-            report("  over the fp32 limit, linears only", [2e-9 * used * each for each in ours], limits, "GFLOP/s")
+        added = [a - b for a, b in zip(samples["saved"], samples["tiny"], strict=True)]
+        report(f"{name} {kind} reopening, less a tiny model's start, over one read", added, samples["read"], "s")
 
 
 def memory(name):
     def peaks(folder):
         with sw.LLM(folder, tp=2) as llm:
-            llm.generate(random.choices(range(100), k=PREFILLED), max_tokens=16, ignore_eos=True)
+            llm.generate(random.choices(range(100), k=512), max_tokens=16, ignore_eos=True)
             statuses = [Path(f"/proc/{rank.pid}/status").read_text() for rank in llm.ranks]
             return [1024 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]) for status in statuses]
 
@@ -173,11 +227,12 @@ def all_reduce():
 
 
 if __name__ == "__main__":
-    per_model = {each.__name__: each for each in (speed, memory, start, queue, one_core)}
+    per_model = {each.__name__: each for each in (speed, held, reopen, memory, start, queue, one_core)}
+    once = {"all_reduce": all_reduce, "accuracy": lambda: accuracy(ARGUMENTS.workspace, ARGUMENTS.peers)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*per_model, "all_reduce"], default=[*per_model, "all_reduce"])
-    parser.add_argument("--models", nargs="+", choices=["135M", "1B"], default=["135M", "1B"])
-    parser.add_argument("--jobs", nargs="+", choices=["decode", "prefill"], default=["decode", "prefill"])
+    parts = {"only": [*per_model, *once], "models": ["135M", "1B"], "jobs": list(JOBS), "widths": list(GGUF_KINDS)}
+    for flag, choices in parts.items():
+        parser.add_argument(f"--{flag}", nargs="+", choices=choices, default=choices)
     parser.add_argument("--pairs", type=int, default=9)
     parser.add_argument("--peers", type=Path, default=HERE.parent / ".peers")
     ARGUMENTS = parser.parse_args()
@@ -186,8 +241,8 @@ if __name__ == "__main__":
     os.environ |= QUIET
     disable_progress_bar()
     for benchmark in ARGUMENTS.only:
-        if benchmark == "all_reduce":
-            all_reduce()
+        if benchmark in once:
+            once[benchmark]()
             continue
         for model in ["tiny", "135M"] if benchmark == "queue" else ARGUMENTS.models:
             per_model[benchmark](model)

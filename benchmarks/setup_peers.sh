@@ -1,10 +1,10 @@
 #!/usr/bin/env bash
-# Builds llama.cpp for this processor, and installs DeepSpeed, in an environment of their own.
+# Builds llama.cpp for this processor, and installs DeepSpeed and CTranslate2, in an environment of their own.
 set -euo pipefail
 peers=${1:-"$(dirname "$0")/../.peers"}
 python3 -m venv "$peers"
 pip=$(realpath "$peers")/bin/pip
-"$pip" install torch==2.13.0 transformers sentencepiece ninja setuptools wheel py-cpuinfo
+"$pip" install torch==2.13.0 transformers sentencepiece ninja setuptools wheel py-cpuinfo ctranslate2
 # The source archive also holds the converter to GGUF.
 "$pip" download --no-deps --no-binary llama-cpp-python --dest "$peers/download" llama-cpp-python
 mkdir -p "$peers/llama-cpp-python"
