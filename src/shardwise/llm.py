@@ -77,6 +77,7 @@ class LLM:
         launched = launch(model, Options(**given))
         self._client, self._running = launched.client, launched.running
         self._prompts, self._defaults = launched.prompts, launched.defaults
+        self._save = launched.save
         self._close = weakref.finalize(self, self._client.pool.close)
 
     @property
@@ -150,6 +151,10 @@ class LLM:
         import torch
 
         return torch.from_numpy(self._forward(prompt, "logits")[-1])
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the weights that the ranks hold, the config and the tokenizer. It replaces only a former save."""
+        self._save(folder)
 
     def close(self) -> None:
         """Ends the ranks and any open streams. Dropping the last reference does the same."""

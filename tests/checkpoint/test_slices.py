@@ -1,6 +1,5 @@
 """No process holds the whole model."""
 
-import re
 from pathlib import Path
 
 import pytest
@@ -8,10 +7,7 @@ import torch
 
 import shardwise as sw
 from support.models import PROMPT, saved, tiny
-
-
-def peak_bytes(pid):
-    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+from support.processes import peak_memory
 
 
 @pytest.fixture(scope="module")
@@ -24,10 +20,10 @@ def large_folder(tmp_path_factory):
 def test_each_rank_peaks_near_its_half_and_the_caller_holds_none(large_folder, llama_folder, backend):
     def peaks(folder):
         Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
-        before = peak_bytes("self")
+        before = peak_memory("self")
         with sw.LLM(folder, tp=2, backend=backend) if backend else sw.load(folder, tp=2) as model:
             model.generate(PROMPT, max_tokens=2) if backend else model(torch.tensor([PROMPT]))
-            return peak_bytes("self") - before, max(peak_bytes(rank.pid) for rank in model.ranks)
+            return peak_memory("self") - before, max(peak_memory(rank.pid) for rank in model.ranks)
 
     (_, tiny_rank), (caller, rank) = peaks(llama_folder), peaks(large_folder)
     size = (large_folder / "model.safetensors").stat().st_size

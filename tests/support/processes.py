@@ -1,5 +1,6 @@
 """Looking at rank processes from outside."""
 
+import re
 import time
 from pathlib import Path
 
@@ -39,3 +40,7 @@ def run_in_ranks(monkeypatch, folder, code):
     (folder / "hook").mkdir()
     (folder / "hook/sitecustomize.py").write_text(code)
     monkeypatch.syspath_prepend(folder / "hook")
+
+
+def peak_memory(pid):
+    return 1024 * int(re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])

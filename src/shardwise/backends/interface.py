@@ -131,6 +131,12 @@ class Backend(Protocol):
         self, outputs: int, coding: Coding, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
     ) -> Matrix: ...
 
+    def read_rows(self, matrix: Matrix, rows: range) -> Array:
+        """As `matrix` took them."""
+
+    def read_blocks(self, matrix: Matrix, rows: range) -> Blocks:
+        """As `quantized_matrix` took them."""
+
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> Cache:
         """`dtype` may also be int8 or fp8, with a scale for each token's key and value in each head."""
 

@@ -1,6 +1,6 @@
 """Reading one rank's slices of the weights into a back end."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
 from typing import cast
@@ -10,11 +10,12 @@ import numpy as np
 from shardwise.backends.interface import Activation, Attention, Backend, Matrix, Mlp, Norm, Projection
 from shardwise.checkpoint.dtypes import Array, convert
 from shardwise.checkpoint.quantized.codes import Blocks
-from shardwise.checkpoint.quantized.tensors import QuantizedTensor
+from shardwise.checkpoint.quantized.tensors import Arrangement, QuantizedTensor
 from shardwise.checkpoint.tensors import RandomTensor, TensorSource, read_in_pieces
 from shardwise.decoder.description import AttentionSpec, Description, LayerSpec, LinearSpec, NormSpec
 from shardwise.decoder.model import Decoder, Layer, Table
 from shardwise.decoder.planning import rows_held
+from shardwise.decoder.unloading import HeldMatrix, HeldVector, Patch, Placing, Question
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.sharding.tensors import DecoderPlan
 
@@ -39,6 +40,8 @@ class Loader:
     backend: Backend
     on_read: Callable[[int], None]  # takes a count of parameters
     _vectors: dict[str, Array] = field(default_factory=dict)
+    _arrangements: dict[LinearSpec, Arrangement] = field(default_factory=dict)  # of the matrices being read
+    _held: dict[str, list[HeldMatrix | HeldVector]] = field(default_factory=dict)
 
     @property
     def weight_bytes(self) -> int:
@@ -66,6 +69,9 @@ class Loader:
             project_out=project_out,
             head=Projection(head, None, Activation("soft_cap", (cap,)) if (cap := model.logit_soft_cap) else None),
         )
+
+    def read_back(self, question: Question) -> list[Patch]:
+        return [patch for held in self._held[question.name] for patch in held.patches(question.plane, question.rows)]
 
     def _layer(self, layer: LayerSpec, heads: range) -> Layer:
         activation = layer.activation.fixed
@@ -118,7 +124,13 @@ class Loader:
         source = self.tensors[linear.weight]
         if not isinstance(source, QuantizedTensor):
             return None
-        return source.coding, source.arrange(self._selection(linear)[1]).order.tobytes()
+        return source.coding, self._arrangement(linear).order.tobytes()
+
+    def _arrangement(self, linear: LinearSpec) -> Arrangement:
+        if linear not in self._arrangements:
+            source = cast(QuantizedTensor, self.tensors[linear.weight])
+            self._arrangements[linear] = source.arrange(self._selection(linear)[1])
+        return self._arrangements[linear]
 
     def _matrix(self, *linears: LinearSpec) -> Matrix:
         """The linears' rows, one after the other."""
@@ -130,9 +142,24 @@ class Loader:
         bias = np.concatenate(biases) if any(map(len, biases)) else None
         if isinstance(first := self.tensors[linears[0].weight], QuantizedTensor):
             blocks = (piece for each in linears for piece in self._blocks(each))
-            return self.backend.quantized_matrix(outputs, first.coding, first.arrange(columns), blocks, bias)
-        pieces = (piece for each in linears for piece in self._pieces(each))
-        return self.backend.matrix((outputs, total_length(columns)), pieces, bias)
+            matrix = self.backend.quantized_matrix(outputs, first.coding, self._arrangement(linears[0]), blocks, bias)
+        else:
+            pieces = (piece for each in linears for piece in self._pieces(each))
+            matrix = self.backend.matrix((outputs, total_length(columns)), pieces, bias)
+        self._remember(matrix, linears)
+        return matrix
+
+    def _remember(self, matrix: Matrix, linears: Sequence[LinearSpec]) -> None:
+        first_row = 0
+        for linear in linears:
+            rows, [columns] = self._selection(linear)
+            source, placing = self.tensors[linear.weight], None
+            if isinstance(source, QuantizedTensor):
+                placing = Placing.of(source.coding, self._arrangement(linear))
+                del self._arrangements[linear]
+            held = HeldMatrix(self.backend, matrix, first_row, rows, columns, placing)
+            self._held.setdefault(linear.weight, []).append(held)
+            first_row += total_length(rows)
 
     def _selection(self, linear: LinearSpec) -> tuple[Ranges, Ranges]:
         """Its outputs and its inputs."""
@@ -147,7 +174,7 @@ class Loader:
 
     def _blocks(self, linear: LinearSpec) -> Iterator[Blocks]:
         source, (rows, columns) = cast(QuantizedTensor, self.tensors[linear.weight]), self._selection(linear)
-        arrangement = source.arrange(columns)
+        arrangement = self._arrangement(linear)
         for piece in [source.read_blocks(rows, arrangement)] if linear.transposed else source.pieces(rows, arrangement):
             self.on_read(len(piece.codes) * total_length(columns))
             yield piece
@@ -155,7 +182,9 @@ class Loader:
     def _vector(self, name: str) -> Array:
         """Rounded to the model's dtype, like every weight, and then held as float32."""
         if name not in self._vectors:
-            values = self.tensors[name].read(self.plan.tensors[name].selection(self.rank)).reshape(-1)
+            selection = self.plan.tensors[name].selection(self.rank)
+            values = self.tensors[name].read(selection).reshape(-1)
             self.on_read(values.size)
             self._vectors[name] = convert(convert(values, self.dtype), "float32")
+            self._held[name] = [HeldVector(self._vectors[name], selection[0] if selection else (range(1),))]
         return self._vectors[name]

@@ -4,14 +4,14 @@ import queue
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import closing
-from typing import Self
+from typing import Any, Self, cast
 
 import numpy as np
 
 from shardwise.checkpoint.dtypes import Array
 from shardwise.engine.client import Client, Mailbox
 from shardwise.engine.completion import Assembler, Completion, join
-from shardwise.engine.messages import Request, Update
+from shardwise.engine.messages import Query, Request, Update
 from shardwise.errors import Closed, ShardwiseError
 
 
@@ -103,3 +103,14 @@ def fetch_arrays(client: Client, request: Request) -> list[Array]:
     finally:
         client.cancel([request.id])
     return arrays
+
+
+def ask(client: Client, question: object) -> list[Any]:
+    """Each rank's answer."""
+    mailbox: Mailbox = queue.SimpleQueue()
+    query = Query(client.new_id(), question)
+    try:
+        client.ask(query, mailbox)
+        return cast(Update, _next_update(mailbox)).answers
+    finally:
+        client.cancel([query.id])

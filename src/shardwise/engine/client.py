@@ -6,7 +6,7 @@ import queue
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from shardwise.engine.messages import Cancel, Ready, Request, Setup, Update
+from shardwise.engine.messages import Cancel, Query, Ready, Request, Setup, Update
 from shardwise.errors import Closed, ShardwiseError
 from shardwise.ranks.pool import LEAST_LOAD_TIMEOUT, RankPool, Role
 
@@ -50,6 +50,11 @@ class Client:
         self._mailboxes.update((request.id, mailbox) for request in requests)
         self.check_open()  # after registering, so that a failure in between is not missed
         self.pool.send(0, requests)
+
+    def ask(self, query: Query, mailbox: Mailbox) -> None:
+        self._mailboxes[query.id] = mailbox
+        self.check_open()
+        self.pool.send(0, query)
 
     def cancel(self, ids: Iterable[int]) -> None:
         if unfinished := [each for each in ids if self._mailboxes.pop(each, None)]:

@@ -3,13 +3,13 @@
 import pickle
 import queue
 from collections.abc import Callable
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 
 from shardwise.backends.interface import StepRunner
 from shardwise.collectives.group import Group, gather
-from shardwise.engine.messages import Cancel, Request, Step, Update
+from shardwise.engine.messages import Cancel, Query, Request, Step, Update
 from shardwise.engine.sampler import Choice, Draw, Row, Sampler
 from shardwise.engine.scheduler import Scheduler
 
@@ -21,14 +21,22 @@ _NOT_FINITE = (
 
 class Executor:
     def __init__(
-        self, run: StepRunner, group: Group, words: range, forget: Callable[[int], object] = lambda request: None
+        self,
+        run: StepRunner,
+        group: Group,
+        words: range,
+        forget: Callable[[int], object] = lambda request: None,
+        answer: Callable[[Any], object] = lambda question: None,
     ) -> None:
-        self._run, self._group, self._words, self._forget = run, group, words, forget
+        self._run, self._group, self._words, self._forget, self._answer = run, group, words, forget, answer
         self._sampler = Sampler(group, words)
         self._draws: dict[int, Draw] = {}
 
     def lead(
-        self, scheduler: Scheduler, inbox: "queue.SimpleQueue[list[Request] | Cancel]", send: Callable[[object], None]
+        self,
+        scheduler: Scheduler,
+        inbox: "queue.SimpleQueue[list[Request] | Cancel | Query]",
+        send: Callable[[object], None],
     ) -> NoReturn:
         """Rank 0's loop. It never waits for the caller while there is work."""
         while True:
@@ -37,6 +45,9 @@ class Executor:
                 if isinstance(message, Cancel):
                     for request_id in message.ids:
                         scheduler.remove(request_id)
+                elif isinstance(message, Query):
+                    self._group.all_gather(pickle.dumps(message))
+                    send([self._reply(message)])
                 else:
                     scheduler.add(message)
             step = scheduler.schedule()
@@ -46,7 +57,14 @@ class Executor:
 
     def follow(self) -> NoReturn:
         while True:
-            self.execute(pickle.loads(self._group.all_gather(b"")[0]))
+            order = pickle.loads(self._group.all_gather(b"")[0])
+            if isinstance(order, Query):
+                self._reply(order)
+            else:
+                self.execute(order)
+
+    def _reply(self, query: Query) -> Update:
+        return Update(query.id, answers=gather(self._group, self._answer(query.question)), finish_reason="stop")
 
     def execute(self, step: Step) -> list[Update]:
         for request_id in step.closed:

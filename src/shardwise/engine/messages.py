@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from shardwise.backends.interface import Capacity, Chunk
 from shardwise.checkpoint.dtypes import Array
@@ -80,6 +80,14 @@ class Cancel:
     ids: list[int]
 
 
+@dataclass(frozen=True)
+class Query:
+    """A question about the weights, which every rank answers between two steps."""
+
+    id: int
+    question: Any
+
+
 @dataclass
 class Update:
     """What a request has produced since its last update."""
@@ -89,6 +97,7 @@ class Update:
     logprobs: list[Logprobs] = field(default_factory=list)
     prompt_logprobs: list[Logprobs] = field(default_factory=list)
     arrays: list[Array] = field(default_factory=list)  # any hidden states, then logits, for some more tokens
+    answers: list[Any] = field(default_factory=list)  # to a Query, by rank
     finish_reason: FinishReason | None = None
     error: str | None = None
 

@@ -2,13 +2,14 @@
 
 import os
 from collections import Counter
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from shardwise.checkpoint.catalog import guess_weight_bytes, read_catalog
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
-from shardwise.checkpoint.source import ModelSource
 from shardwise.checkpoint.tensors import ListedTensor
 from shardwise.decoder.description import Description
 from shardwise.decoder.matching import match_checkpoint
@@ -23,6 +24,7 @@ from shardwise.startup.devices import choose_backend
 from shardwise.startup.layout import PROCESS_BYTES, Layout, Running
 from shardwise.startup.options import Options
 from shardwise.startup.ranks import no_garbage_collection, setups_for, show_loading
+from shardwise.startup.saving import ModelFiles, read_files, save_from_ranks
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Launched:
     running: Running
     prompts: PromptReader
     defaults: Defaults
+    save: Callable[[str | os.PathLike[str]], None]
 
 
 def launch(model: object, options: Options) -> Launched:
@@ -42,13 +45,13 @@ def launch(model: object, options: Options) -> Launched:
         with no_garbage_collection():
             is_fast = blueprint.has_fast_description
         if is_fast:
-            client, running = _load_decoder(blueprint, client, on_failure)
+            client, running, job = _load_decoder(blueprint, client, on_failure)
         else:
             on_failure.close()  # those were ranks of the fast decoder
-            client, running = _load_module(blueprint, on_failure)
+            client, running, job = _load_module(blueprint, on_failure)
         with no_garbage_collection():
-            tokenizer = _read_tokenizer(blueprint)
-        defaults = _read_defaults(blueprint, tokenizer)
+            files = read_files(blueprint)
+        defaults = _read_defaults(files)
         if running.context < running.wanted_context:
             limit = "kv_cache_tokens" if options.kv_cache_tokens else "the free memory"
             notice(
@@ -56,22 +59,22 @@ def launch(model: object, options: Options) -> Launched:
             )
         show_loading(client, running.parameters)
         on_failure.pop_all()
-    return Launched(client, running, PromptReader(tokenizer, running.vocabulary, running.context), defaults)
+    prompts = PromptReader(files.tokenizer, running.vocabulary, running.context)
+    return Launched(client, running, prompts, defaults, partial(save_from_ranks, client, job, files))
 
 
-def _load_decoder(blueprint: Blueprint, client: Client | None, on_failure: ExitStack) -> tuple[Client, Running]:
+def _load_decoder(blueprint: Blueprint, client: Client | None, on_failure: ExitStack) -> tuple[Client, Running, Any]:
     with no_garbage_collection():
         description = blueprint.description
     layout, tensors = _lay_out_checkpoint(blueprint, description)
     cache = layout.fit_cache(blueprint.free_memory)
     client = client or _start_ranks(blueprint, layout.devices, 0)
     on_failure.callback(client.pool.close)
-    client.load(
-        Job(layout.description, layout.plan, tensors, layout.codings, layout.dtype, layout.kv_dtype, cache.capacity)
-    )
+    job = Job(layout.description, layout.plan, tensors, layout.codings, layout.dtype, layout.kv_dtype, cache.capacity)
+    client.load(job)
     states = ["embeddings", *(layer.name for layer in description.layers)]
     parameters = sum(map(layout.plan.parameters_held, range(layout.plan.ranks)))
-    return client, Running(
+    running = Running(
         layout.devices,
         layout.dtype,
         layout.backend,
@@ -81,9 +84,10 @@ def _load_decoder(blueprint: Blueprint, client: Client | None, on_failure: ExitS
         layout.context,
         cache.context,
     )
+    return client, running, replace(job, tensors=None)
 
 
-def _load_module(blueprint: Blueprint, on_failure: ExitStack) -> tuple[Client, Running]:
+def _load_module(blueprint: Blueprint, on_failure: ExitStack) -> tuple[Client, Running, Any]:
     from shardwise.startup.module_generation import lay_out_module
 
     if blueprint.options.kv_dtype != "auto":
@@ -99,7 +103,7 @@ def _load_module(blueprint: Blueprint, on_failure: ExitStack) -> tuple[Client, R
     job, running = lay_out_module(blueprint)
     client = early or start(running.devices)
     client.load(job)
-    return client, running
+    return client, running, job
 
 
 def _start_ranks_early(blueprint: Blueprint) -> Client | None:
@@ -134,31 +138,6 @@ def _lay_out_checkpoint(
     return blueprint.lay_out(description, dtype if dtype in MODEL_DTYPES else "float32", tensors), tensors
 
 
-def _read_tokenizer(blueprint: Blueprint) -> Any:
-    given = blueprint.options.tokenizer
-    if given is None:
-        return blueprint.source.read_tokenizer(blueprint.config)
-    if isinstance(given, str | os.PathLike):
-        given = replace(blueprint.source, name=ModelSource.resolve(given), revision=None).read_tokenizer()
-    if not hasattr(given, "apply_chat_template"):
-        raise InvalidArgument(
-            "tokenizer must be a transformers tokenizer, or the name or folder of one, "
-            f"not {blueprint.options.tokenizer!r}."
-        )
-    return given
-
-
-def _read_defaults(blueprint: Blueprint, tokenizer: Any) -> Defaults:
-    source, overrides = blueprint.source, blueprint.options.config_overrides or {}
-    settings = source.read_json("generation_config.json")
-    if settings is None:  # older models keep these in their config
-        if doubt := source.doubt("generation_config.json"):
-            notice(f"Stop tokens and sampling defaults come from config.json.{doubt}")
-        settings = source.read_json("config.json") or {}
-    if "eos_token_id" in overrides:
-        settings["eos_token_id"] = overrides["eos_token_id"]
-    other_eos = [
-        getattr(each, "eos_token_id", None)
-        for each in (blueprint.config, blueprint.config.get_text_config(), tokenizer)
-    ]
-    return Defaults.from_generation_config(settings, other_eos)
+def _read_defaults(files: ModelFiles) -> Defaults:
+    others = (files.config, files.config.get_text_config(), files.tokenizer)
+    return Defaults.from_generation_config(files.generation, [getattr(each, "eos_token_id", None) for each in others])

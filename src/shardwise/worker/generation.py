@@ -32,7 +32,8 @@ def serve(member: Member) -> NoReturn:
         job.description, job.plan, member.rank, tensors, job.dtype, job.kv_dtype, backend, member.count_read
     )
     run = backend.prepare(loader.load().forward)
-    executor = Executor(run, group, rows_held(job.plan, job.description.embedding, member.rank))
+    words = rows_held(job.plan, job.description.embedding, member.rank)
+    executor = Executor(run, group, words, answer=loader.read_back)
     group.all_gather(b"")  # shows the caller which rank is behind, should one be stuck while loading
     member.send(Ready(loader.weight_bytes))
     if member.rank == 0:

@@ -1,12 +1,13 @@
 """Owns the memory that the native program points into, and runs a step in one call."""
 
 from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from shardwise import native
-from shardwise.backends.cpu.packing import Arena, cache_bytes_per_token, pack, padded
+from shardwise.backends.cpu.packing import Arena, cache_bytes_per_token, pack, padded, unpack, unpack_blocks
 from shardwise.backends.cpu.recorder import Recorder
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk, Matrix, Operations, Rows, StepRunner
 from shardwise.checkpoint.dtypes import STORAGE, Array
@@ -26,20 +27,24 @@ class CpuBackend:
         self._arena = arena
         self._borrowed: list[object] = []  # native objects hold bare pointers into these
         self._orders: dict[bytes, Array] = {}
+        self._readers: dict[Matrix, Callable[[range], Any]] = {}
         self.weight_bytes = 0
 
     def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> Matrix:
         panels = pack(self._arena, shape, pieces, self._dtype)
         self.weight_bytes += shape[0] * shape[1] * STORAGE[self._dtype].itemsize
-        return self._native.Matrix(panels, self._padded(bias), *shape, self._native.DType[self._dtype])
+        matrix = self._native.Matrix(panels, self._padded(bias), *shape, self._native.DType[self._dtype])
+        self._readers[matrix] = partial(unpack, panels, shape, self._dtype)
+        return matrix
 
     def quantized_matrix(
         self, outputs: int, coding: Coding, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
     ) -> Matrix:
         row_bytes = len(arrangement.groups) * coding.block_bytes
         self.weight_bytes += outputs * row_bytes
+        panels = self._arena.take(padded(outputs) * row_bytes)
         matrix = self._native.Matrix.quantized(
-            self._arena.take(padded(outputs) * row_bytes),
+            panels,
             self._padded(bias),
             outputs,
             len(arrangement.columns),
@@ -53,7 +58,13 @@ class CpuBackend:
         for codes, scales, zeros in pieces if row_bytes else ():
             self._native.pack_blocks(codes, np.ascontiguousarray(scales).view(np.uint8), zeros, row, matrix)
             row += len(codes)
+        self._readers[matrix] = partial(unpack_blocks, panels, outputs, coding)
         return matrix
+
+    def read_rows(self, matrix: Matrix, rows: range) -> Any:
+        return self._readers[matrix](rows)
+
+    read_blocks = read_rows
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> tuple[Array, Any]:
         size = self._capacity.cache_blocks * BLOCK_TOKENS * cache_bytes_per_token(kv_heads, head_dim, dtype)

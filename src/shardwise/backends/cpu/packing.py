@@ -7,6 +7,7 @@ import numpy as np
 
 from shardwise import native
 from shardwise.checkpoint.dtypes import STORAGE, Array
+from shardwise.checkpoint.quantized.codes import Blocks, Coding
 from shardwise.ranks import system
 
 PANEL = 16
@@ -73,3 +74,30 @@ def pack(arena: Arena, shape: tuple[int, int], pieces: Iterable[Array], dtype: s
         module.pack_rows(np.ascontiguousarray(piece).view(np.uint8), module.DType[dtype], row, panels)
         row += len(piece)
     return panels
+
+
+def unpack(panels: Array, shape: tuple[int, int], dtype: str, rows: range) -> Array:
+    by_panel = panels.reshape(padded(shape[0]) // PANEL, -1)
+    lane_bytes = 2 if dtype == "float16" else 4
+    return _rows_of(by_panel, lane_bytes, rows).view(STORAGE[dtype])[:, : shape[1]]
+
+
+def unpack_blocks(panels: Array, outputs: int, coding: Coding, rows: range) -> Blocks:
+    blocks = panels.reshape(padded(outputs) // PANEL, -1, PANEL * coding.block_bytes)
+    scale = STORAGE[coding.scale_dtype]
+    codes, scales, zeros = np.split(
+        blocks, [PANEL * coding.code_bytes, PANEL * (coding.code_bytes + scale.itemsize)], 2
+    )
+    return Blocks(
+        _rows_of(codes, 4, rows).reshape(len(rows), -1, coding.code_bytes),
+        _rows_of(scales, scale.itemsize, rows).view(scale),
+        _rows_of(zeros, 1, rows) if coding.has_zeros else None,
+    )
+
+
+def _rows_of(by_panel: Array, lane_bytes: int, rows: range) -> Array:
+    """The bytes of each row, from panels in which the rows take turns at `lane_bytes` each."""
+    chosen = np.ascontiguousarray(by_panel[rows.start // PANEL : padded(rows.stop) // PANEL])
+    lanes = chosen.view(f"u{lane_bytes}").reshape(len(chosen), -1, PANEL).swapaxes(1, 2)
+    by_row = np.ascontiguousarray(lanes).reshape(len(chosen) * PANEL, -1).view(np.uint8)
+    return by_row[rows.start % PANEL :][: len(rows)]

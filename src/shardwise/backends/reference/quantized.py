@@ -3,7 +3,6 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -38,7 +37,7 @@ class QuantizedWeight:
                 if held is not None and values is not None:
                     held[row : row + len(values)] = torch.tensor(values).view(held.dtype)
             row += len(piece.codes)
-        places = torch.tensor(np.argsort(arrangement.order)[len(arrangement.order) - inputs :], device=device)
+        places = torch.tensor(arrangement.places, device=device)
         chosen = slice(inputs) if arrangement.is_in_order else places
         return QuantizedWeight(coding, codes, scales, zeros, chosen, (outputs, inputs))
 

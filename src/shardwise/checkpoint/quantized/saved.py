@@ -33,7 +33,7 @@ def contents_of(name: str, tensor: QuantizedTensor) -> Contents:
 
     def pieces() -> Iterator[tuple[str, Array]]:
         arrangement = tensor.arrange(columns)
-        places = np.argsort(arrangement.order)[-tensor.shape[1] :]
+        places = arrangement.places
         _, first_blocks, group_of_block = np.unique(arrangement.groups, return_index=True, return_inverse=True)
         yield groups_name, group_of_block[places // BLOCK].astype(np.int32)
         for codes, *by_block in tensor.pieces(rows, arrangement):

@@ -36,6 +36,11 @@ class Arrangement:
     spans: Ranges | None  # the whole matrix's blocks that these are, unless the columns were regrouped
 
     @property
+    def places(self) -> Array:
+        """Of each of `columns`."""
+        return np.argsort(self.order)[len(self.order) - len(self.columns) :]
+
+    @property
     def is_in_order(self) -> bool:
         count = len(self.columns)
         return len(self.groups) == blocks_in(count) and np.array_equal(self.order[:count], np.arange(count))
@@ -59,8 +64,7 @@ class QuantizedTensor(ABC):
         """Dequantized, as float32."""
         rows, columns = selection
         arrangement = self.arrange(columns)
-        places = np.argsort(arrangement.order)[len(arrangement.order) - len(arrangement.columns) :]
-        return dequantize(self.read_blocks(rows, arrangement), self.coding)[:, places]
+        return dequantize(self.read_blocks(rows, arrangement), self.coding)[:, arrangement.places]
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,0 +1,155 @@
+"""Reading whole tensors back from the ranks, a run of rows at a time.
+
+A tensor has planes, each a table: its "values", or if it is quantized its "codes", "scales", "zeros" and "groups".
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.backends.interface import Backend, Matrix
+from shardwise.checkpoint.dtypes import Array
+from shardwise.checkpoint.quantized.codes import BLOCK, Coding, unpack_codes
+from shardwise.checkpoint.quantized.tensors import Arrangement, CodesInBlocks, GroupedTensor
+from shardwise.checkpoint.tensors import TensorSource, whole
+from shardwise.checkpoint.views import Transposed
+from shardwise.decoder.description import Description
+from shardwise.sharding.ranges import Ranges, total_length
+from shardwise.sharding.tensors import DecoderPlan
+
+
+class Question(NamedTuple):
+    name: str
+    plane: str
+    rows: range
+
+
+class Patch(NamedTuple):
+    """Part of an answer."""
+
+    rows: range
+    columns: slice | Array
+    values: Array
+
+
+class Placing(NamedTuple):
+    """What a rank remembers of an Arrangement, whose source may be gone by the time of a save."""
+
+    kind: str
+    places: slice | Array  # of each column, among the blocks' places
+    groups: Array  # of each block
+
+    @staticmethod
+    def of(coding: Coding, arrangement: Arrangement) -> "Placing":
+        places = slice(len(arrangement.columns)) if arrangement.is_in_order else arrangement.places.astype(np.int32)
+        return Placing(coding.kind, places, arrangement.groups)
+
+
+@dataclass(frozen=True)
+class HeldMatrix:
+    """Where a rank keeps some of a matrix: in a back end's matrix, from `first_row` on."""
+
+    backend: Backend
+    matrix: Matrix
+    first_row: int
+    rows: Ranges
+    columns: range
+    placing: Placing | None  # if it is quantized
+
+    def patches(self, plane: str, wanted: range) -> Iterator[Patch]:
+        columns, placing = slice(self.columns.start, self.columns.stop), self.placing
+        if not self.columns:
+            return
+        if placing and plane == "groups":
+            yield from HeldVector(placing.groups.repeat(BLOCK)[placing.places], (self.columns,)).patches(plane, wanted)
+            return
+        for rows, own in _overlaps(self.rows, wanted, self.first_row):
+            if placing is None:
+                yield Patch(rows, columns, self.backend.read_rows(self.matrix, own))
+            elif plane == "codes":
+                codes = unpack_codes(self.backend.read_blocks(self.matrix, own).codes, placing.kind)
+                yield Patch(rows, columns, codes.reshape(len(rows), -1)[:, placing.places])
+            else:
+                yield Patch(rows, placing.groups, getattr(self.backend.read_blocks(self.matrix, own), plane))
+
+
+@dataclass(frozen=True)
+class HeldVector:
+    values: Array
+    rows: Ranges
+
+    def patches(self, plane: str, wanted: range) -> Iterator[Patch]:
+        for rows, own in _overlaps(self.rows, wanted, 0):
+            yield Patch(rows, slice(1), self.values[own.start : own.stop, None])
+
+
+def _overlaps(held: Ranges, wanted: range, first: int) -> Iterator[tuple[range, range]]:
+    """The rows that are in both: as the whole tensor counts them, and as the rank does."""
+    for run in held:
+        if both := range(max(run.start, wanted.start), min(run.stop, wanted.stop)):
+            yield both, range(first + both.start - run.start, first + both.stop - run.start)
+        first += len(run)
+
+
+Ask = Callable[[Question], list[list[Patch]]]  # gives each rank's answer
+
+
+@dataclass(frozen=True)
+class _Plane:
+    ask: Ask
+    name: str
+    plane: str
+    shape: tuple[int, ...]
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        rows, columns = selection
+        table = np.concatenate([self._read_run(run) for run in rows])
+        return np.concatenate([table[:, run.start : run.stop] for run in columns], 1)
+
+    def _read_run(self, rows: range) -> Array:
+        patches = [patch for answer in self.ask(Question(self.name, self.plane, rows)) for patch in answer]
+        table = np.zeros((len(rows), self.shape[1]), patches[0].values.dtype)
+        for patch in patches:
+            table[patch.rows.start - rows.start : patch.rows.stop - rows.start, patch.columns] = patch.values
+        return table
+
+
+@dataclass(frozen=True)
+class _Line:
+    """A plane of one column, as a vector or a scalar."""
+
+    plane: _Plane
+    shape: tuple[int, ...]
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        rows = selection[0] if selection else (range(1),)
+        return self.plane.read([rows, (range(1),)]).reshape(list(map(total_length, selection)))
+
+
+def tensors_on_ranks(
+    ask: Ask, description: Description, plan: DecoderPlan, codings: Mapping[str, Coding]
+) -> dict[str, TensorSource]:
+    transposed = {linear.weight for linear in description.layer_linears if linear.transposed}
+
+    def tensor(name: str, shape: tuple[int, ...]) -> TensorSource:
+        if len(shape) < 2:
+            return _Line(_Plane(ask, name, "values", (math.prod(shape), 1)), shape)
+        shape = shape[::-1] if name in transposed else shape
+        if name in codings:
+            return _grouped(ask, name, shape, codings[name])
+        values = _Plane(ask, name, "values", shape)
+        return Transposed(values, 0, 1) if name in transposed else values
+
+    return {name: tensor(name, planned.shape) for name, planned in plan.tensors.items()}
+
+
+def _grouped(ask: Ask, name: str, shape: tuple[int, ...], coding: Coding) -> GroupedTensor:
+    outputs, inputs = shape
+    groups = _Line(_Plane(ask, name, "groups", (inputs, 1)), (inputs,))
+    by_group = outputs, int(groups.read(whole([inputs])).max()) + 1
+    codes = CodesInBlocks(_Plane(ask, name, "codes", shape), coding.kind)
+    zeros = _Plane(ask, name, "zeros", by_group) if coding.has_zeros else None
+    return GroupedTensor(shape, coding, codes, _Plane(ask, name, "scales", by_group), zeros, groups)

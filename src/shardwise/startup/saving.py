@@ -1,0 +1,96 @@
+"""What goes into a language model's folder: the weights, wherever they are, and the files beside them."""
+
+import copy
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from shardwise.checkpoint.saving import save_folder
+from shardwise.checkpoint.source import ModelSource
+from shardwise.checkpoint.tensors import TensorSource
+from shardwise.decoder.description import Description
+from shardwise.decoder.unloading import tensors_on_ranks
+from shardwise.engine import calls
+from shardwise.engine.client import Client
+from shardwise.engine.messages import Job
+from shardwise.errors import InvalidArgument, ShardwiseError, explained, notice
+from shardwise.startup.blueprint import Blueprint
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """Held in memory, since the source may be gone by the time of a save."""
+
+    config: Any
+    tokenizer: Any
+    generation: Mapping[str, Any]  # generation_config.json, or else config.json
+
+    def write(self, folder: Path) -> None:
+        from transformers import GenerationConfig
+
+        self.config.to_json_file(folder / "config.json")
+        generation = self.generation
+        if "model_type" in generation:
+            generation = {name: value for name, value in generation.items() if name in vars(GenerationConfig())}
+        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
+        if self.tokenizer is not None:
+            with explained("The tokenizer cannot be saved"):
+                self.tokenizer.save_pretrained(folder)
+
+
+def read_files(blueprint: Blueprint) -> ModelFiles:
+    return ModelFiles(blueprint.config, _read_tokenizer(blueprint), _read_generation(blueprint))
+
+
+def _read_tokenizer(blueprint: Blueprint) -> Any:
+    given = blueprint.options.tokenizer
+    if given is None:
+        return blueprint.source.read_tokenizer(blueprint.config)
+    if isinstance(given, str | os.PathLike):
+        given = replace(blueprint.source, name=ModelSource.resolve(given), revision=None).read_tokenizer()
+    if not hasattr(given, "apply_chat_template"):
+        raise InvalidArgument(
+            "tokenizer must be a transformers tokenizer, or the name or folder of one, "
+            f"not {blueprint.options.tokenizer!r}."
+        )
+    return given
+
+
+def _read_generation(blueprint: Blueprint) -> dict[str, Any]:
+    source, overrides = blueprint.source, blueprint.options.config_overrides or {}
+    settings = source.read_json("generation_config.json")
+    if settings is None:  # older models keep these in their config
+        if doubt := source.doubt("generation_config.json"):
+            notice(f"Stop tokens and sampling defaults come from config.json.{doubt}")
+        settings = source.read_json("config.json") or {}
+    if "eos_token_id" in overrides:
+        settings["eos_token_id"] = overrides["eos_token_id"]
+    return settings
+
+
+def save_from_ranks(client: Client, job: object, files: ModelFiles, folder: str | os.PathLike[str]) -> None:
+    client.check_open()
+    if not isinstance(job, Job):
+        raise ShardwiseError(f"save needs a fast family, and {files.config.model_type} is none. Use shardwise convert.")
+    tensors = tensors_on_ranks(partial(calls.ask, client), job.description, job.plan, job.codings)
+    save_decoder(folder, job.description, tensors, job.dtype, files)
+
+
+def save_decoder(
+    folder: str | os.PathLike[str],
+    description: Description,
+    tensors: Mapping[str, TensorSource],
+    dtype: str,
+    files: ModelFiles,
+) -> None:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    config = copy.deepcopy(files.config)
+    config.dtype, config.tie_word_embeddings = dtype, description.tied
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+    vars(config).pop("auto_map", None)  # names code that did not run, and is not copied
+    save_folder(folder, tensors, dict.fromkeys(tensors, dtype), replace(files, config=config).write)
