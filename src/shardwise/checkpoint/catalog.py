@@ -25,6 +25,8 @@ _LFS_POINTER = b"version https://git-lfs"
 
 
 def read_catalog(source: ModelSource, config: Any) -> Catalog:
+    if source.is_gguf:
+        return source.gguf.read_catalog()
     check_saved_files(source)
     assemble = reader_for(config)
     return assemble(dict(_list_weights(source, getattr(config, "transformers_weights", None))))

@@ -1,8 +1,9 @@
-"""A model's files, in a folder or on the Hugging Face hub."""
+"""A model's files, in a folder or on the Hugging Face hub, or the one GGUF file that stands for them."""
 
 import json
 import os
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +12,8 @@ from shardwise.errors import InvalidArgument, ShardwiseError, explained, notice
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
+
+    from shardwise.checkpoint.gguf.model import GgufModel
 
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "tekken.json")
 
@@ -26,17 +29,40 @@ class ModelSource:
 
     @staticmethod
     def resolve(model: object) -> str:
-        """A folder's absolute path, or a hub name."""
+        """The absolute path of a folder or a GGUF file, a hub name, or a hub name followed by a GGUF file's."""
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             raise InvalidArgument(f"A model is a hub name or a folder, not {model!r}.")
         path = Path(model).expanduser()
-        if path.is_dir():
+        is_gguf = path.suffix.lower() == ".gguf"
+        if path.is_dir() or (is_gguf and path.exists()):
             return str(path.absolute())
         if path.exists():
             raise InvalidArgument(f"{model} is a file. Give the folder that holds config.json and the weights.")
-        if not isinstance(model, str) or model.startswith((".", "/", "~")) or model.count("/") > 1:
+        may_be_on_hub = isinstance(model, str) and not model.startswith((".", "/", "~"))
+        if is_gguf and not (may_be_on_hub and len(path.parts) > 2):
+            raise InvalidArgument(f'The file {model} does not exist. One on the hub is named "owner/repo/file.gguf".')
+        if not is_gguf and not (may_be_on_hub and str(model).count("/") < 2):
             raise InvalidArgument(f"The folder {model} does not exist.")
-        return model
+        return str(model)
+
+    @property
+    def is_gguf(self) -> bool:
+        return self.name.lower().endswith(".gguf") and not Path(self.name).is_dir()
+
+    @cached_property
+    def gguf(self) -> "GgufModel":
+        from shardwise.checkpoint.gguf.model import GgufModel
+
+        parts = Path(self.name).parts
+        cut = len(parts) - 1 if self.is_folder else 2
+        home = replace(self, name=str(Path(*parts[:cut])))
+
+        def fetch(filename: str) -> Path:
+            if path := home.find(filename):
+                return path
+            raise ShardwiseError(f"{home.name} has no {filename}.{home.doubt(filename)}")
+
+        return GgufModel("/".join(parts[cut:]), fetch)
 
     @property
     def is_folder(self) -> bool:
@@ -48,6 +74,8 @@ class ModelSource:
 
     def local_folder(self) -> Path | None:
         """Where the files are that need no download."""
+        if self.is_gguf:
+            return None
         if self.is_folder:
             return Path(self.name)
         config = self._cached("config.json")
@@ -55,6 +83,8 @@ class ModelSource:
 
     def find(self, filename: str) -> Path | None:
         """The file's place on disk, after downloading it if need be."""
+        if self.is_gguf:
+            return None
         if self.is_folder:
             path = Path(self.name, filename)
             return path if path.is_file() else None
@@ -83,6 +113,8 @@ class ModelSource:
             return try_to_load_from_cache(self.name, filename, cache_dir, self.revision)
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
+        if self.is_gguf:
+            return self.gguf.read_json(filename)
         path = self.find(filename)
         if path is None:
             return None
@@ -95,10 +127,14 @@ class ModelSource:
 
         settings = self.read_json("config.json")
         if settings is None:
-            raise ShardwiseError(f"{self.name} has no config.json.{self.doubt('config.json')}")
+            example = min((path.name for path in Path(self.name).glob("*.gguf")), default="FILE.gguf")
+            advice = f" For a GGUF file, give {self.name}/{example}."
+            raise ShardwiseError(f"{self.name} has no config.json.{self.doubt('config.json') or advice}")
         if "configuration_files" in settings:  # one for each range of transformers versions
             settings = self.read_json(get_configuration_file(settings["configuration_files"])) or settings
         settings = dict(PreTrainedConfig._decode_special_floats(settings))  # JSON has no infinity
+        if not settings.get("quantization_config"):
+            settings |= self._older_quantization(settings)
         model_type = overrides.get("model_type", settings.get("model_type"))
         if model_type == "mistral" and "layer_types" in settings | overrides:  # as AutoConfig does
             model_type = settings["model_type"] = "ministral"
@@ -112,6 +148,20 @@ class ModelSource:
             config: PreTrainedConfig = config_class.from_dict(overridden(settings, overrides, config_class))
         return config
 
+    def _older_quantization(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """What early versions of compressed-tensors and AutoGPTQ kept in places of their own."""
+        if settings.get("compression_config"):
+            return {"quantization_config": settings["compression_config"]}
+        gptq = self.read_json("quantize_config.json")
+        if gptq is None:
+            return {}
+        found: dict[str, Any] = {"quantization_config": {"quant_method": "gptq"} | gptq}
+        stated, usual = gptq.get("model_file_base_name"), f"gptq_model-{gptq.get('bits')}bit-{gptq.get('group_size')}g"
+        filename = f"{stated or usual}.safetensors"
+        if self.find(filename) if self.is_folder else stated not in (None, "model"):
+            found["transformers_weights"] = filename
+        return found
+
     def runs_own_code(self, config: Any) -> bool:
         return self.trust_remote_code and any(name.startswith("AutoModel") for name in getattr(config, "auto_map", ()))
 
@@ -123,6 +173,8 @@ class ModelSource:
     def read_tokenizer(self, config: "PreTrainedConfig | None" = None) -> "PreTrainedTokenizerBase | None":
         from transformers import AutoTokenizer
 
+        if self.is_gguf:
+            return self.gguf.read_tokenizer()
         if not any(map(self.find, _TOKENIZER_FILES)):
             if doubt := self.doubt("tokenizer_config.json"):
                 notice(f"{self.name} runs without a tokenizer.{doubt}")

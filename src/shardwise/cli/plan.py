@@ -56,6 +56,11 @@ def _show_decoder(model: str, blueprint: Blueprint) -> None:
     )
     if blueprint.dtype is None:
         console.print("The config states no dtype, so float32 is assumed. Give --dtype for another.")
+    if (stored := getattr(blueprint.config, "quantization_config", None)) and not blueprint.options.quantize:
+        console.print(
+            f"The checkpoint is {stored['quant_method']}, but the sizes here are those of unquantized weights. "
+            "Give --quantize with its width for an estimate."
+        )
     console.print(_table(layout))
     console.print("Heads and inner units are per layer; where they don't divide, the ranks take turns at the rest.")
     try:

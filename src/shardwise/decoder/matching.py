@@ -6,7 +6,7 @@ from dataclasses import replace
 from shardwise.checkpoint.dtypes import STORAGE
 from shardwise.checkpoint.names import STALE_BUFFER, WRAPPER, some_of
 from shardwise.checkpoint.quantized.tensors import QuantizedTensor
-from shardwise.checkpoint.tensors import ListedTensor, StoredTensor, same_values
+from shardwise.checkpoint.tensors import ListedTensor, StoredTensor, same_values, whole
 from shardwise.decoder.description import Description
 from shardwise.decoder.planning import plan_decoder
 from shardwise.errors import ShardwiseError, notice
@@ -40,12 +40,19 @@ def match_checkpoint(
                 f"but the config calls for {list(planned.shape)}."
             )
     known = {*wanted, *description.unused, *dropped}
+    known |= {name for name in found.keys() - known if _is_idle_bias(name, found)}
     if extra := [name for name in found if name not in known and not STALE_BUFFER.search(name)]:
         raise ShardwiseError(
             f"The checkpoint holds {some_of(extra)}, for which its config has no place. Running without "
             "that could give wrong answers. Correct config.json or config_overrides, or remove the tensors."
         )
     return description, {name: found[name] for name in wanted}
+
+
+def _is_idle_bias(name: str, found: dict[str, ListedTensor]) -> bool:
+    """AutoGPTQ gave every quantized linear a bias, of zeros if it had none."""
+    bias, weight = found[name], found.get(name.removesuffix("bias") + "weight")
+    return isinstance(weight, QuantizedTensor) and bias.dtype in STORAGE and not bias.read(whole(bias.shape)).any()
 
 
 def _our_name(description: Description, name: str) -> str:

@@ -21,7 +21,10 @@ def build_skeleton(source: ModelSource, config: Any, model_class: Any, dtype: st
     """Whatever a checkpoint would hold is on the meta device. The other buffers have their values."""
     if quantization := getattr(config, "quantization_config", None):
         method = quantization.get("quant_method", "an unnamed method")
-        raise ShardwiseError(f"The checkpoint is quantized ({method}), which is not supported. Use the original.")
+        raise ShardwiseError(
+            f"The checkpoint is quantized ({method}), and only shardwise.LLM opens such checkpoints, for its fast "
+            "families. Use the original."
+        )
     builder = _choose_class(source, config, model_class)
     config = copy.deepcopy(config)
     config.name_or_path = source.name

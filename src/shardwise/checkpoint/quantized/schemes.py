@@ -1,24 +1,39 @@
 """Which function reads which `quantization_config`."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from shardwise.checkpoint.quantized import saved
-from shardwise.checkpoint.tensors import ListedTensor
-from shardwise.errors import ShardwiseError
+from shardwise.checkpoint.quantized.compressed_tensors import compressed_tensors_reader
+from shardwise.checkpoint.quantized.fp8 import fp8_reader
+from shardwise.checkpoint.quantized.gptq import awq_reader, gptq_reader
+from shardwise.checkpoint.quantized.parts import Catalog as Catalog
+from shardwise.checkpoint.quantized.parts import Settings
+from shardwise.errors import ShardwiseError, explained
 
-Catalog = dict[str, ListedTensor]
-
-# Each takes the catalog and the settings. It replaces a matrix's parts by one GroupedTensor under the weight's name.
-_READERS: dict[str, Callable[[Catalog, Mapping[str, Any]], Catalog]] = {saved.METHOD: saved.read_saved}
+# Each checks the settings. What it returns replaces a matrix's parts by one GroupedTensor under the weight's name.
+_READERS: dict[str, Callable[[Settings], Callable[[Catalog], Catalog]]] = {
+    "gptq": gptq_reader,
+    "awq": awq_reader,
+    "fp8": fp8_reader,
+    "fbgemm_fp8": fp8_reader,
+    "compressed-tensors": compressed_tensors_reader,
+    "gguf": lambda settings: dict,  # such a file lists its matrices whole
+    saved.METHOD: lambda settings: partial(saved.read_saved, settings=settings),
+}
 
 
 def reader_for(config: Any) -> Callable[[Catalog], Catalog]:
-    """Refuses an unknown scheme, before any weights are fetched."""
+    """Refuses an unknown scheme or setting, before any weights are fetched."""
     settings = getattr(config, "quantization_config", None)
     if not settings:
         return lambda catalog: catalog
-    method = settings.get("quant_method", "an unnamed method")
-    if method not in _READERS:
-        raise ShardwiseError(f"The checkpoint is quantized ({method}), which is not supported. Use the original.")
-    return lambda catalog: _READERS[method](catalog, settings)
+    with explained("The quantization_config is not valid"):
+        method = settings.get("quant_method", "an unnamed method")
+        if method not in _READERS:
+            raise ShardwiseError(
+                f"The checkpoint is quantized ({method}), which is not supported. These are: {', '.join(_READERS)}. "
+                "Use another checkpoint of the model, or the original with quantize."
+            )
+        return _READERS[method](settings)

@@ -22,6 +22,7 @@ from shardwise.checkpoint.quantized.codes import (
     unpack_codes,
 )
 from shardwise.checkpoint.quantized.rounding import quantize
+from shardwise.checkpoint.quantized.views import indices_of
 from shardwise.checkpoint.tensors import TensorSource, row_runs, whole
 from shardwise.sharding.ranges import Ranges, runs_of, scaled, total_length
 
@@ -141,12 +142,8 @@ class CodesInBlocks:
         return pack_codes(in_blocks(self.source.read([rows, columns])), self.kind)
 
 
-def _indices(ranges: Ranges) -> Array:
-    return np.concatenate([np.arange(run.start, run.stop) for run in ranges or [range(0)]])
-
-
 def _in_own_blocks(columns: Ranges, group_of_block: Array) -> Arrangement:
-    chosen = _indices(columns)
+    chosen = indices_of(columns)
     blocks, block_of = np.unique(chosen // BLOCK, return_inverse=True)
     order = np.full(len(blocks) * BLOCK, -1, np.int32)
     order[block_of * BLOCK + chosen % BLOCK] = np.arange(len(chosen))
@@ -155,7 +152,7 @@ def _in_own_blocks(columns: Ranges, group_of_block: Array) -> Arrangement:
 
 def _by_group(columns: Ranges, group_of: Array) -> Arrangement:
     """Sorts the columns by group, and pads each group to whole blocks."""
-    chosen = _indices(columns)
+    chosen = indices_of(columns)
     groups, counts = np.unique(group_of[chosen], return_counts=True)
     blocks = -(-counts // BLOCK)
     padding = blocks * BLOCK - counts

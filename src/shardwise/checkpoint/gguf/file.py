@@ -1,0 +1,74 @@
+"""The metadata and the table of tensors of a GGUF file, or of all the files that a model is split into."""
+
+import re
+import struct
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from gguf.constants import GGUFValueType
+from gguf.gguf_reader import GGUFReader
+
+from shardwise.checkpoint.gguf.tensors import Entry
+from shardwise.errors import ShardwiseError, explained
+
+_SPLIT = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
+
+
+@dataclass(frozen=True)
+class GgufFile:
+    path: Path
+    metadata: dict[str, Any]
+    entries: dict[str, Entry]
+
+
+class _Reader(GGUFReader):
+    def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
+        """The package makes an array for each item of a list, which takes many seconds for a vocabulary."""
+        if raw_type != GGUFValueType.ARRAY or self.byte_order != "I":
+            return super()._get_field_parts(orig_offs, raw_type)
+        data, position = self.data.data, orig_offs + 12
+        kind, count = struct.unpack_from("<IQ", data, orig_offs)
+        if kind == GGUFValueType.STRING:
+            texts = []
+            for _ in range(count):
+                start = position + 8
+                position = start + struct.unpack_from("<Q", data, position)[0]
+                texts.append(str(data[start:position], "utf-8", "replace"))
+            values = np.array(texts, object)
+        else:
+            values = np.frombuffer(data, self.gguf_scalar_to_np[kind], count, position)
+            position += values.nbytes
+        return position - orig_offs, [values], [0], [GGUFValueType.ARRAY, GGUFValueType.UINT8]
+
+
+def read_gguf(name: str, fetch: Callable[[str], Path]) -> GgufFile:
+    """`name` may be that of any of a split model's files. The first has the metadata."""
+    split = _SPLIT.search(name)
+    count = int(split[1]) if split else 1
+    names = [_SPLIT.sub(rf"-{number:05}-of-\1\2", name) for number in range(1, max(count, 1) + 1)]
+    first, *_ = files = [_read_one(fetch(each)) for each in names]
+    entries = {name: entry for file in files for name, entry in file.entries.items()}
+    places = [(file.metadata.get("split.no", 0), file.metadata.get("split.count") or 1) for file in files]
+    if places != [(number, count) for number in range(count)] or len(entries) < sum(len(f.entries) for f in files):
+        stated = ", ".join(f"{number + 1} of {total}" for number, total in places)
+        raise ShardwiseError(
+            f"The files of {first.path} do not make one model: they are the parts {stated}. "
+            "Get all the parts, and keep their names."
+        )
+    return GgufFile(first.path, first.metadata, entries)
+
+
+def _read_one(path: Path) -> GgufFile:
+    with explained(f"{path} is no GGUF file, or is damaged or cut short. Download or copy it again. The reader says"):
+        reader = _Reader(path)
+        if reader.byte_order != "I":
+            raise ShardwiseError(f"{path} is big-endian, which is not supported. Use a little-endian file.")
+        entries = {
+            each.name: Entry(path, each.data_offset, each.tensor_type.name, tuple(each.shape.tolist()[::-1]), size)
+            for each in reader.tensors
+            if (size := each.n_bytes)
+        }
+        return GgufFile(path, {key: field.contents() for key, field in reader.fields.items()}, entries)

@@ -1,0 +1,182 @@
+"""GGUF files give the answers of transformers holding the same values."""
+
+import pickle
+import subprocess
+import sys
+
+import gguf
+import numpy as np
+import pytest
+
+import shardwise as sw
+from shardwise.checkpoint.catalog import read_catalog
+from shardwise.checkpoint.gguf.tensors import Entry, listed
+from shardwise.checkpoint.source import ModelSource
+from shardwise.checkpoint.tensors import whole
+from support import tokenizers
+from support.gguf_files import converted, tokenizer_keys, write
+from support.models import PROMPT, assert_folder_matches, logits_of, tiny
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
+
+
+LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
+LONGROPE = rope("longrope", short_factor=[1.0, 1.1, 1.2], long_factor=[2.0, 3.0, 4.0], partial_rotary_factor=0.75)
+GEMMA3 = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 50.0, "layer_types": None}
+FAMILIES = {
+    "llama": LLAMA3 | {"attention_bias": True, "mlp_bias": True, "head_dim": 32},
+    "mixtral": {},
+    "qwen2": rope("yarn", factor=4.0, original_max_position_embeddings=256) | {"tie_word_embeddings": True},
+    "qwen3": {},
+    "qwen3_moe": {"norm_topk_prob": True, "moe_intermediate_size": 64},
+    "gemma2": {"query_pre_attn_scalar": 16},
+    "gemma3_text": GEMMA3 | {"query_pre_attn_scalar": 16, "num_hidden_layers": 7},
+    "phi3": LONGROPE | {"hidden_size": 160, "num_attention_heads": 20, "original_max_position_embeddings": 16},
+    "gpt2": {},
+    "gpt_neox": {"use_parallel_residual": False},
+    "bloom": {},
+}
+
+
+def mixed(name):
+    if "ffn_down" in name or "ffn_gate" in name or "attn_k" in name:
+        return "Q4_0"
+    return "F16" if "attn_output" in name else "BF16" if "attn_v" in name else "Q8_0"
+
+
+@pytest.fixture(scope="module")
+def contents(tmp_path_factory):
+    return converted(tiny(), tmp_path_factory.mktemp("original"), mixed)
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+def test_family(family, tmp_path):
+    metadata, tensors, model = converted(tiny(family, **FAMILIES[family]), tmp_path, mixed)
+    assert_folder_matches(write(tmp_path / "model.gguf", metadata, tensors), model, tp=3, dtype="float32")
+
+
+def test_other_types_become_int8_with_a_notice(tmp_path, caplog):
+    metadata, tensors, model = converted(tiny(), tmp_path, lambda name: "Q5_1" if "attn" in name else "Q4_1")
+    with sw.LLM(write(tmp_path / "model.gguf", metadata, tensors), tp=2) as llm:
+        expected = logits_of(model, PROMPT)
+        assert (llm.logits(PROMPT) - expected).norm() / expected.norm() < 0.04
+        assert sum(rank.weight_bytes for rank in llm.ranks) < 1.2 * model.num_parameters()
+    assert "Q4_1, Q5_1 tensors of model.gguf become int8" in caplog.text
+
+
+def test_slices_that_cut_long_blocks(tmp_path):
+    blocks = np.random.default_rng(0).integers(60, size=(8, 3 * 144), dtype=np.uint8)  # whose scales are finite
+    blocks.tofile(tmp_path / "blocks")
+    tensor = listed("m", Entry(tmp_path / "blocks", 0, "Q4_K", (8, 768), blocks.size))
+    values, exact = tensor.read(whole(tensor.shape)), gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q4_K)
+    np.testing.assert_allclose(values, exact, atol=np.abs(exact).max() / 200)
+    np.testing.assert_array_equal(tensor.read([(range(2, 7),), (range(300, 555),)]), values[2:7, 300:555])
+    assert tensor.read([(range(8),), (range(0),)]).shape == (8, 0)
+
+
+def test_ranks_read_kept_types_with_numpy_alone(contents, tmp_path):
+    source = ModelSource(str(write(tmp_path / "model.gguf", *contents[:2])))
+    code = (
+        "import pickle, sys; tensors = pickle.load(sys.stdin.buffer).values();"
+        "[each.read([(range(size),) for size in each.shape]) for each in tensors];"
+        "print(sorted({'gguf', 'torch', 'transformers'} & sys.modules.keys()))"
+    )
+    catalog = pickle.dumps(read_catalog(source, source.read_config({})))
+    assert subprocess.check_output([sys.executable, "-c", code], input=catalog).strip() == b"[]"
+
+
+def test_split_files_in_a_hub_repo(contents, tmp_path, monkeypatch):
+    metadata, tensors, model = contents
+    (tmp_path / "q8").mkdir()
+    write(tmp_path / "q8/model.gguf", metadata, tensors, split_max_tensors=8)
+
+    def download(repo, filename, **options):
+        assert (repo, options["revision"]) == ("owner/repo", "v1")
+        return tmp_path / filename
+
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
+    assert_folder_matches("owner/repo/q8/model-00002-of-00003.gguf", model, revision="v1", dtype="float32")
+    (tmp_path / "q8/model-00003-of-00003.gguf").unlink()
+    with pytest.raises(sw.ShardwiseError, match=r"has no model-00003-of-00003\.gguf"):
+        sw.LLM(tmp_path / "q8/model-00001-of-00003.gguf")
+    with pytest.raises(sw.ShardwiseError, match="parts 1 of 3"):
+        sw.LLM((tmp_path / "q8/model-00001-of-00003.gguf").rename(tmp_path / "renamed.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("make", "keys"),
+    [(tokenizers.byte_level, {"model": "gpt2", "pre": "gpt-2"}), (tokenizers.byte_fallback, {"model": "llama"})],
+)
+def test_the_tokenizer_comes_from_the_file(make, keys, contents, tmp_path):
+    original, (metadata, tensors, _) = make(), contents
+    ours = ModelSource(
+        str(write(tmp_path / "model.gguf", metadata | tokenizer_keys(original, **keys), tensors))
+    ).read_tokenizer()
+    for text in ("a b  ab", " DEF HI é 🌶\n", "a</s>b"):
+        assert ours.encode(text) == (ids := original.encode(text))
+        assert ours.decode(ids, skip_special_tokens=True) == original.decode(ids, skip_special_tokens=True)
+    chat = [{"role": "user", "content": "a b"}]
+    assert ours.apply_chat_template(chat) == original.apply_chat_template(chat)
+
+
+@pytest.mark.parametrize(
+    ("pre", "words"),
+    [
+        ("gpt-2", ["aB", "Ġ1234"]),
+        ("smollm", ["aB", "Ġ", *"1234"]),
+        ("llama-bpe", ["aB", "Ġ", "123", "4"]),
+        ("tekken", [*"aBĠ1234"]),
+    ],
+)
+def test_words_are_split_as_the_file_says(pre, words, contents, tmp_path):
+    metadata = contents[0] | tokenizer_keys(tokenizers.byte_level(), model="gpt2", pre=pre)
+    backend = ModelSource(str(write(tmp_path / "model.gguf", metadata, contents[1]))).read_tokenizer().backend_tokenizer
+    assert [word for word, _ in backend.pre_tokenizer.pre_tokenize_str("aB 1234")] == words
+
+
+def test_an_end_of_turn_stops_generation(contents, tmp_path):
+    metadata, tensors, model = contents
+    first = int(logits_of(model, PROMPT)[-1].argmax())
+    keys = tokenizer_keys(tokenizers.byte_fallback(), model="llama")
+    keys["tokenizer.ggml.tokens"][first], keys["tokenizer.ggml.token_type"][first] = "<end_of_turn>", 3
+    with sw.LLM(write(tmp_path / "model.gguf", metadata | keys, tensors), dtype="float32") as llm:
+        assert llm.generate(PROMPT, max_tokens=2)[0].finish_reason == "stop"
+
+
+@pytest.mark.parametrize(
+    ("keys", "more", "named"),
+    [
+        ({"general.architecture": "gptj"}, {}, "'gptj'"),
+        ({"general.type": "adapter"}, {}, "adapter"),
+        ({"llama.logit_scale": 2.0}, {}, "llama.logit_scale"),
+        ({"llama.attention.causal": False}, {}, "llama.attention.causal"),
+        ({"llama.rope.dimension_count": 8}, {}, "dimension_count"),
+        ({"llama.rope.scaling.type": "longrope"}, {}, "longrope"),
+        ({"llama.attention.head_count_kv": [2, 1]}, {}, "head_count_kv for each layer"),
+        ({"tokenizer.ggml.model": "gpt2", "tokenizer.ggml.pre": "jais"}, {}, "'jais'.*as tokenizer"),
+        ({}, {"rope_freqs.weight": np.linspace(1, 8, 8, dtype=np.float32)}, "rope_freqs"),
+        ({}, {"rope_factors_long.weight": np.ones(8, np.float32)}, "rope_factors_long"),
+        ({}, {"blk.0.attn_sinks.weight": np.ones(4, np.float32)}, "attn_sinks"),
+        ({}, {"output.weight": np.ones((101, 64), np.int8)}, "type I8"),
+    ],
+)
+def test_what_cannot_be_honoured_is_refused_by_name(keys, more, named, contents, tmp_path):
+    with pytest.raises(sw.ShardwiseError, match=named):
+        sw.LLM(write(tmp_path / "model.gguf", contents[0] | keys, contents[1] | more))
+
+
+def test_files_that_cannot_be_opened(contents, tmp_path):
+    path = write(tmp_path / "model.gguf", *contents[:2])
+    with pytest.raises(sw.ShardwiseError, match="gguf"):
+        sw.load(path)
+    with pytest.raises(sw.ShardwiseError, match=f"give {path}"):
+        sw.LLM(tmp_path)
+    with pytest.raises(ValueError, match="does not exist"):
+        sw.LLM("models/absent.gguf")
+    data = path.read_bytes()
+    for damaged in (data[:-100], data[:200], b"", b"version https://git-lfs"):
+        path.write_bytes(damaged)
+        with pytest.raises(sw.ShardwiseError, match="cut short"):
+            sw.LLM(path)

@@ -1,0 +1,107 @@
+"""Writers of published layouts. Each rounds a matrix, and returns its parts and the values that they stand for."""
+
+import torch
+from safetensors.torch import load_file, save_file
+from transformers.pytorch_utils import Conv1D
+
+from support.models import edit_json, saved
+
+
+def packed(values, bits, axis, order=None):
+    """Into 32-bit words, from the low bits."""
+    count = 32 // bits
+    values = torch.nn.functional.pad(values.long().movedim(axis, -1), (0, -values.shape[axis] % count))
+    fields = values.unflatten(-1, (-1, count))[..., order or list(range(count))]
+    return (fields << bits * torch.arange(count)).sum(-1).to(torch.int32).movedim(-1, axis).contiguous()
+
+
+def _rounded(weight, bits, tile, symmetric, shuffled=False, scale_dtype=torch.float16):
+    """Signed codes, or e4m3 if `bits` is None. Neighbouring scales differ clearly."""
+    inputs, generator = weight.shape[1], torch.Generator().manual_seed(int(weight.abs().sum() * 1000))
+    row_of, group_of = (torch.arange(count) // (size or count) for count, size in zip(weight.shape, tile, strict=True))
+    if shuffled:
+        group_of = group_of[torch.randperm(inputs, generator=generator)]
+    grid, half = (int(row_of.max()) + 1, int(group_of.max()) + 1), 1 << bits - 1 if bits else 448
+    scales = ((0.1 + 0.3 * torch.rand(grid, generator=generator)) / half).to(scale_dtype)
+    zeros = torch.randint(-half, half, grid, generator=generator) * (not symmetric)
+    scale, zero = (each[row_of][:, group_of].float() for each in (scales, zeros))
+    codes = (weight / scale + zero).clamp(-half, half - 1)
+    codes = codes.round().long() if bits else codes.to(torch.float8_e4m3fn)
+    return codes, scales, zeros, group_of.int(), (codes.float() - zero) * scale
+
+
+def gptq(weight, settings):
+    bits, half, size = settings["bits"], 1 << settings["bits"] - 1, max(settings["group_size"], 0)
+    codes, scales, zeros, groups, values = _rounded(
+        weight, bits, (1, size), settings.get("sym", True), settings.get("desc_act")
+    )
+    less = int(settings.get("checkpoint_format", "gptq") == "gptq")
+    if "meta" in settings:  # as GPTQModel did
+        words = packed(zeros.T + half, bits, 1) - less * packed(torch.ones(1, 32 // bits), bits, 1)
+    else:
+        words = packed((zeros.T + half - less) % (2 * half), bits, 1)
+    return {"qweight": packed(codes.T + half, bits, 0), "qzeros": words, "scales": scales.T, "g_idx": groups}, values
+
+
+def awq(weight, settings):
+    codes, scales, zeros, _, values = _rounded(weight, 4, (1, max(settings["group_size"], 0)), symmetric=False)
+    qweight, qzeros = (packed(each.T + 8, 4, 1, [0, 2, 4, 6, 1, 3, 5, 7]) for each in (codes, zeros))
+    return {"qweight": qweight, "qzeros": qzeros, "scales": scales.T}, values
+
+
+def fp8(weight, settings):
+    block = settings.get("weight_block_size")
+    tile = block or (1 if settings["quant_method"] == "fbgemm_fp8" else None, None)
+    codes, scales, *_, values = _rounded(weight, None, tile, symmetric=True, scale_dtype=torch.float32)
+    if block:
+        return {"weight": codes, "weight_scale_inv": scales}, values
+    return {"weight": codes, "weight_scale": scales if tile[0] else scales[0, 0], "input_scale": torch.ones(())}, values
+
+
+def compressed_tensors(weight, settings):
+    scheme = settings["config_groups"]["group_0"]["weights"]
+    tiles = {"tensor": (None, None), "channel": (1, None), "group": (1, scheme.get("group_size"))}
+    tile, symmetric = tiles.get(scheme["strategy"], scheme.get("block_structure")), scheme.get("symmetric", True)
+    bits, shuffled = scheme["num_bits"] if scheme["type"] == "int" else None, scheme.get("actorder") == "group"
+    codes, scales, zeros, groups, values = _rounded(weight, bits, tile, symmetric, shuffled, torch.bfloat16)
+    parts = {"weight_scale": scales[0] if scheme["strategy"] == "tensor" else scales, "input_scale": torch.ones(1)}
+    zeros = zeros.reshape(parts["weight_scale"].shape).to(torch.int8)
+    if settings["format"] == "pack-quantized":
+        half = 1 << bits - 1
+        parts |= {"weight_packed": packed(codes + half, bits, 1), "weight_shape": torch.tensor(weight.shape)}
+        zeros = packed(zeros.long() + half, bits, 0) if tile[0] == 1 else zeros
+    else:
+        parts["weight"] = codes.to(torch.int8) if bits else codes
+    parts |= {} if symmetric else {"weight_zero_point": zeros}
+    return parts | ({"weight_g_idx": groups} if shuffled else {}), values
+
+
+WRITERS = {"gptq": gptq, "awq": awq, "fp8": fp8, "fbgemm_fp8": fp8, "compressed-tensors": compressed_tensors}
+
+
+def parts_of(module, weight, settings):
+    parts, values = WRITERS[settings["quant_method"]](weight, settings)
+    return {f"{module}.{name}": part.contiguous() for name, part in parts.items()}, values
+
+
+def in_layers(name):
+    return (".layers." in name or ".h." in name) and not name.endswith(".gate")
+
+
+def publish(model, folder, settings, chosen=in_layers):
+    """Saves the model with the chosen matrices quantized, and returns it holding their dequantized values."""
+    file = saved(model, folder) / "model.safetensors"
+    tensors = {name: each.clone() for name, each in load_file(file).items()}
+    dense, transposed = dict(tensors), {name for name, each in model.named_modules() if isinstance(each, Conv1D)}
+    for name, weight in dense.items():
+        if weight.ndim == 2 and chosen(module := name.removesuffix(".weight")):
+            parts, values = parts_of(module, weight.T if module in transposed else weight, settings)
+            dense[name] = (values.T if module in transposed else values).contiguous()
+            del tensors[name]
+            tensors |= parts
+    reference = type(model).from_pretrained(
+        None, config=model.config, state_dict=dense, attn_implementation="eager", experts_implementation="eager"
+    )
+    save_file(tensors, file)
+    edit_json(folder / "config.json", quantization_config=settings)
+    return reference
