@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal
 
+from shardwise.checkpoint.source import ModelSource
 from shardwise.errors import InvalidArgument, check_keywords
 from shardwise.ranks.host import Host
 from shardwise.remote.session import Session
@@ -66,7 +67,7 @@ def load(
     if hasattr(model, "named_modules"):
         raise InvalidArgument("load takes a hub name or a folder. For a module in memory, use shardwise.parallelize.")
     blueprint = Blueprint(model, options, Host())
-    return _split(lambda: skeleton(blueprint), "transformers", options, example_inputs, given, mesh)
+    return _split(lambda: skeleton(blueprint), "transformers", options, example_inputs, given, mesh, blueprint.source)
 
 
 def parallelize(
@@ -143,13 +144,14 @@ def _options(arguments: dict[str, Any]) -> tuple[Options, Plan | None]:
     mesh, given = arguments.get("mesh"), None if arguments.get("plan") is None else read_plan(arguments["plan"])
     if mesh is not None and type(mesh).__name__ != "Mesh":
         raise InvalidArgument(f"mesh must be a shardwise.Mesh, not {mesh!r}.")
+    if mesh and arguments["quantize"]:
+        raise InvalidArgument("quantize cannot go with mesh, since int8 weights have no gradients. Leave one out.")
     if mesh and (arguments["tp"] not in ("auto", mesh.tp) or arguments["threads"] is not None):
         raise InvalidArgument(f"The mesh has {mesh.tp} ranks, which are running already. Leave out tp and threads.")
     if arguments["tp"] == "auto" and (settled := mesh or given):
         arguments["tp"] = settled.tp
     options = Options(**{name: value for name, value in arguments.items() if name in Options.__annotations__})
-    if options.wants_int8() and mesh:
-        raise InvalidArgument("quantize cannot go with mesh, since int8 weights have no gradients. Leave one out.")
+    options.wants_int8()  # refuses another kind before any rank starts
     return options, given
 
 
@@ -160,6 +162,7 @@ def _split(
     inputs: Any,
     given: Plan | None,
     mesh: "Mesh | None",
+    source: ModelSource | None = None,
 ) -> Any:
     with ExitStack() as on_failure:
 
@@ -179,6 +182,6 @@ def _split(
         planner = Planner(skeleton.module, skeleton.int8, options, inputs, given, trains=mesh is not None)
         if mesh:
             return on_mesh(skeleton, planner, mesh)
-        handle = on_ranks(skeleton, planner, choices, free, lambda devices: early or start(devices))
+        handle = on_ranks(skeleton, planner, choices, free, lambda devices: early or start(devices), source)
         on_failure.pop_all()
         return handle

@@ -139,6 +139,9 @@ def test_a_models_own_code_runs_only_if_trusted(tmp_path):
     with sw.load(tmp_path, tp=2, trust_remote_code=True) as model:
         assert model.plan.sharded_fraction == 1
         assert_same_output(model(TEXT["input_ids"]), whole(TEXT["input_ids"]))
+        model.save(tmp_path / "saved")
+    reopened = transformers.AutoModel.from_pretrained(tmp_path / "saved", trust_remote_code=True)
+    assert_close(reopened.state_dict(), whole.state_dict(), 0)
 
 
 def test_one_rank_needs_no_plan_and_gives_attentions(bert, folder):

@@ -122,6 +122,50 @@ class Stateful(Mlp):
         return self.down(self.up(x).softmax(-1))
 
 
+class Reader(nn.Module):
+    """Uses its weights in the ways that go past a linear layer's forward."""
+
+    def __init__(self):
+        super().__init__()
+        self.decoder, self.attention = Decoder(), nn.MultiheadAttention(48, 6, batch_first=True)
+        self.direct = nn.Linear(48, 48)
+
+    def forward(self, ids):
+        weight = self.direct.weight
+        x = self.decoder.blocks(self.decoder.table(ids).to(weight.dtype))
+        x = self.attention(x, x, x)[0] @ weight.T / weight.data.norm() + weight[3].to(weight.device)
+        return self.decoder.head(x)
+
+    def in_inference_mode(self, ids):
+        with torch.inference_mode():
+            return self(ids)
+
+    def change(self, way):
+        if way == "whole":
+            self.direct.weight.data.mul_(2)
+        elif way == "row":
+            self.direct.weight[0].zero_()
+        else:
+            self.direct.weight.data = torch.zeros(48, 48)
+
+
+class Remembering(nn.Module):
+    """Has buffers that its calls change, and a save of its own."""
+
+    def __init__(self):
+        super().__init__()
+        self.decoder, self.stateful = Decoder(), Stateful()
+        self.register_buffer("steps", torch.tensor(0))
+        self.register_buffer("scratch", torch.ones(1), persistent=False)
+
+    def forward(self, ids):
+        self.steps = self.steps + 1
+        return self.decoder.head(self.stateful(self.decoder.blocks(self.decoder.table(ids))))
+
+    def save(self, folder):
+        raise AssertionError
+
+
 def _clip(x):
     return x * (1000 / x.detach().norm(dim=-1, keepdim=True)).clamp(max=1)
 

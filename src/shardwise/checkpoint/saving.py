@@ -43,6 +43,8 @@ def save_folder(
 
 
 def _settle_config(path: Path, is_quantized: bool) -> None:
+    if not is_quantized and not path.exists():  # a plain torch module has none
+        return
     settings = json.loads(path.read_bytes())
     for part, name in itertools.product([settings, settings.get("text_config") or {}], _STALE_SETTINGS):
         part.pop(name, None)

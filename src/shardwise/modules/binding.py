@@ -10,9 +10,12 @@ from torch import nn
 
 from shardwise.checkpoint.dtypes import READABLE, STORAGE
 from shardwise.checkpoint.names import STALE_BUFFER, WRAPPER, some_of
-from shardwise.checkpoint.tensors import ListedTensor, RandomTensor, StoredTensor, TensorSource, same_values
+from shardwise.checkpoint.quantized.codes import Coding
+from shardwise.checkpoint.quantized.tensors import GroupedTensor, QuantizedTensor
+from shardwise.checkpoint.tensors import ListedTensor, RandomTensor, StoredTensor, TensorSource, same_values, whole
 from shardwise.errors import ShardwiseError, notice
 from shardwise.modules.conversions import convert_catalog
+from shardwise.modules.int8 import int8_axes
 from shardwise.modules.pretrained import initialize
 from shardwise.modules.tree import like, named_tensors, repeated_layers
 from shardwise.sharding.regions import owner_of
@@ -20,10 +23,15 @@ from shardwise.sharding.regions import owner_of
 
 def bind(model: Any, catalog: dict[str, ListedTensor], may_add_head: bool) -> dict[str, TensorSource]:
     """A source for every meta tensor that remains. Tensors that the checkpoint may lack get values."""
+    for name, stored in catalog.items():
+        if isinstance(stored, QuantizedTensor):
+            _check_coding(name, stored)
     found, unused = convert_catalog(model, {WRAPPER.sub("", name): each for name, each in catalog.items()})
     state = model.state_dict(keep_vars=True)
+    axes = int8_axes(model, all_linears=True)
     for name, source in found.items():
-        _check_fit(name, source, state[name])
+        is_transposed = isinstance(source, QuantizedTensor) and axes.get(name) == 0
+        _check_fit(name, source, state[name].T if is_transposed else state[name])
     _untie_what_differs(model, found)
     by_tensor = {id(tensor): found[name] for name, tensor in model.state_dict(keep_vars=True).items() if name in found}
     tensors = dict(named_tensors(model))
@@ -43,6 +51,17 @@ def bind_random(model: Any) -> dict[str, TensorSource]:
     return {name: RandomTensor(name, tuple(each.shape), pool) for name, each in named_tensors(model) if each.is_meta}
 
 
+def _check_coding(name: str, source: QuantizedTensor) -> None:
+    blocks = source.arrange(whole(source.shape)[1])
+    is_ours = blocks.is_in_order and blocks.groups.tolist() == list(range(len(blocks.groups)))
+    if source.coding != Coding("int8") or not is_ours:
+        kind = "int8 of another quantizer" if source.coding.kind == "int8" else source.coding.kind
+        raise ShardwiseError(
+            f'{name} was saved as {kind}, and a model that keeps its own forward takes only what quantize="int8" '
+            "makes. Open it with shardwise.LLM, or use the original."
+        )
+
+
 def _check_fit(name: str, source: TensorSource, tensor: torch.Tensor) -> None:
     place = f" in {source.path}" if isinstance(source, StoredTensor) else ""
     if isinstance(source, StoredTensor) and source.dtype not in (STORAGE if tensor.requires_grad else READABLE):
@@ -56,7 +75,7 @@ def _check_fit(name: str, source: TensorSource, tensor: torch.Tensor) -> None:
 def _untie_what_differs(model: Any, found: dict[str, TensorSource]) -> None:
     tied = defaultdict(list)
     for name, tensor in named_tensors(model):
-        if isinstance(source := found.get(name), StoredTensor):
+        if isinstance(source := found.get(name), StoredTensor | GroupedTensor):
             tied[id(tensor)].append((name, source, tensor))
     for (first, kept, _), *others in tied.values():
         for name, source, tensor in others:

@@ -12,6 +12,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from shardwise.checkpoint.dtypes import Array
+from shardwise.checkpoint.quantized.tensors import QuantizedTensor
 from shardwise.checkpoint.tensors import ListedTensor, TensorSource, same_values, whole
 from shardwise.checkpoint.views import Joined, Transposed, Window, WithNewAxis
 from shardwise.errors import ShardwiseError, explained
@@ -19,9 +20,23 @@ from shardwise.modules.arrays import to_array, to_tensor
 from shardwise.nn.channels import select
 from shardwise.sharding.ranges import Ranges
 
+LACKING_STEP = (AttributeError, TypeError, NotImplementedError)  # what a step raises that Lazy lacks
+
 
 def convert_catalog(model: Any, catalog: dict[str, ListedTensor]) -> tuple[dict[str, TensorSource], list[str]]:
     """Sources under the names of the model's state_dict, and the stored names that have no place there."""
+    plain, conversions, unused = sort_catalog(model, catalog)
+    sources: dict[str, TensorSource] = dict(plain)
+    for name, conversion in conversions.items():
+        with explained(f"The checkpoint's tensors for {name} don't fit together"):
+            sources |= conversion.sources()
+    return sources, unused
+
+
+def sort_catalog(
+    model: Any, catalog: dict[str, ListedTensor]
+) -> tuple[dict[str, ListedTensor], dict[str, "_Conversion"], list[str]]:
+    """Into the tensors that are at most renamed, those that are converted, and the unused ones."""
     state, mapping = model.state_dict(), get_model_conversion_mapping(model)
     renamings = [each for each in mapping if isinstance(each, WeightRenaming)]
     converters = [each for each in mapping if isinstance(each, WeightConverter)]
@@ -31,7 +46,8 @@ def convert_catalog(model: Any, catalog: dict[str, ListedTensor]) -> tuple[dict[
     unused = []
     for key in sorted(catalog, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-        if name not in state and key in state:
+        is_saved_unconverted = pattern is not None and isinstance(catalog[key], QuantizedTensor)
+        if key in state and (name not in state or is_saved_unconverted):
             name, pattern = key, None
         if name not in state:
             unused.append(key)
@@ -41,11 +57,7 @@ def convert_catalog(model: Any, catalog: dict[str, ListedTensor]) -> tuple[dict[
             )
         elif not same_values(plain.setdefault(name, catalog[key]), catalog[key]):
             raise ShardwiseError(f"{catalog[key].path} holds {name} twice, under two spellings. Remove one.")
-    sources: dict[str, TensorSource] = dict(plain)
-    for name, conversion in conversions.items():
-        with explained(f"The checkpoint's tensors for {name} don't fit together"):
-            sources |= conversion.sources()
-    return sources, unused
+    return plain, conversions, unused
 
 
 @dataclass
@@ -64,8 +76,8 @@ class _Conversion:
 
     def sources(self) -> dict[str, TensorSource]:
         try:
-            return {name: lazy.source for name, lazy in self.run(_Lazy).items()}
-        except (AttributeError, TypeError, NotImplementedError):  # a step that _Lazy lacks
+            return {name: lazy.source for name, lazy in self.run(Lazy).items()}
+        except LACKING_STEP:
             shapes = self.run(lambda stored: torch.empty(stored.shape, device="meta"))
             return {name: _ConvertedWhole(self, name, tuple(each.shape)) for name, each in shapes.items()}
 
@@ -84,14 +96,33 @@ class _ConvertedWhole:
         return to_array(select(self._tensor, selection))
 
 
-class _Lazy:
+@dataclass(frozen=True)
+class _Squeezed:
+    source: TensorSource
+    axis: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape[: self.axis] + self.source.shape[self.axis + 1 :]
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        return self.source.read([*selection[: self.axis], (range(1),), *selection[self.axis :]]).squeeze(self.axis)
+
+
+class Lazy:
     """Stands for a tensor in the commonest conversions."""
 
     def __init__(self, source: TensorSource) -> None:
         self.source, self.shape = source, torch.Size(source.shape)
 
-    def contiguous(self) -> "_Lazy":
+    def contiguous(self) -> "Lazy":
         return self
+
+    def size(self, dim: int) -> int:
+        return self.shape[dim]
+
+    def squeeze(self, dim: int) -> "Lazy":
+        return Lazy(_Squeezed(self.source, dim % len(self.shape))) if self.shape[dim] == 1 else self
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -100,24 +131,24 @@ class _Lazy:
         return steps[func](*args, **kwargs or {}) if func in steps else NotImplemented
 
 
-def _cat(parts: Sequence[_Lazy], dim: int = 0) -> _Lazy:
-    return _Lazy(Joined(tuple(part.source for part in parts), dim % len(parts[0].shape)))
+def _cat(parts: Sequence[Lazy], dim: int = 0) -> Lazy:
+    return Lazy(Joined(tuple(part.source for part in parts), dim % len(parts[0].shape)))
 
 
-def _stack(parts: Sequence[_Lazy], dim: int = 0) -> _Lazy:
-    return _cat([_Lazy(WithNewAxis(part.source, dim % (len(part.shape) + 1))) for part in parts], dim)
+def _stack(parts: Sequence[Lazy], dim: int = 0) -> Lazy:
+    return _cat([Lazy(WithNewAxis(part.source, dim % (len(part.shape) + 1))) for part in parts], dim)
 
 
-def _split(lazy: _Lazy, sizes: Sequence[int], dim: int = 0) -> list[_Lazy]:
+def _split(lazy: Lazy, sizes: Sequence[int], dim: int = 0) -> list[Lazy]:
     if sum(sizes) != lazy.shape[dim]:
         raise ValueError(f"a tensor of the shape {list(lazy.shape)} cannot be cut into {list(sizes)}")
     parts = pairwise(accumulate(sizes, initial=0))
-    return [_Lazy(Window(lazy.source, dim % len(lazy.shape), range(*part))) for part in parts]
+    return [Lazy(Window(lazy.source, dim % len(lazy.shape), range(*part))) for part in parts]
 
 
-def _chunk(lazy: _Lazy, chunks: int, dim: int = 0) -> list[_Lazy]:
+def _chunk(lazy: Lazy, chunks: int, dim: int = 0) -> list[Lazy]:
     return _split(lazy, [each.shape[dim] for each in torch.empty(lazy.shape, device="meta").chunk(chunks, dim)], dim)
 
 
-def _transpose(lazy: _Lazy, dim0: int, dim1: int) -> _Lazy:
-    return _Lazy(Transposed(lazy.source, dim0 % len(lazy.shape), dim1 % len(lazy.shape)))
+def _transpose(lazy: Lazy, dim0: int, dim1: int) -> Lazy:
+    return Lazy(Transposed(lazy.source, dim0 % len(lazy.shape), dim1 % len(lazy.shape)))

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig, PreTrainedModel, initialization
 from transformers.models.auto.auto_factory import add_generation_mixin_to_remote_model
 
+from shardwise.checkpoint.quantized import saved
 from shardwise.checkpoint.source import ModelSource
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
 from shardwise.modules.tree import like, replace_tensors
@@ -19,14 +20,15 @@ from shardwise.modules.tree import like, replace_tensors
 
 def build_skeleton(source: ModelSource, config: Any, model_class: Any, dtype: str) -> Any:
     """Whatever a checkpoint would hold is on the meta device. The other buffers have their values."""
-    if quantization := getattr(config, "quantization_config", None):
-        method = quantization.get("quant_method", "an unnamed method")
+    quantization = getattr(config, "quantization_config", None)
+    if quantization and (method := quantization.get("quant_method", "an unnamed method")) != saved.METHOD:
         raise ShardwiseError(
             f"The checkpoint is quantized ({method}), and only shardwise.LLM opens such checkpoints, for its fast "
             "families. Use the original."
         )
     builder = _choose_class(source, config, model_class)
     config = copy.deepcopy(config)
+    vars(config).pop("quantization_config", None)  # the model's code sees ordinary weights
     config.name_or_path = source.name
     for each in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
         each.dtype = getattr(torch, dtype)

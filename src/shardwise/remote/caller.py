@@ -1,7 +1,9 @@
 """Turning a Python call into a message to the ranks, and their replies into its result."""
 
+import os
 import weakref
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
@@ -9,8 +11,10 @@ from shardwise.modules.outputs import is_cache
 from shardwise.probe.calls import Call
 from shardwise.remote.buffers import Buffers
 from shardwise.remote.fingerprints import agree
-from shardwise.remote.messages import Callback, Invoke
+from shardwise.remote.holdings import Questions
+from shardwise.remote.messages import Callback, Invoke, ReadBack
 from shardwise.remote.proxies import RemoteCache, StaysInCaller, with_callbacks_kept
+from shardwise.remote.saving import save_module
 from shardwise.remote.session import Session
 from shardwise.remote.settings import pack_settings, places_of_settings
 from shardwise.remote.wire import Packer, Reference, random_state, set_random_state, unpack
@@ -31,14 +35,20 @@ class Caller:
     """Shared by a model's handle and those of its parts. The ranks end when the last of them is gone."""
 
     def __init__(
-        self, session: Session, skeleton: Any, plan: Plan, devices: list[str], vet: Callable[[Call], None]
+        self,
+        session: Session,
+        skeleton: Any,
+        plan: Plan,
+        devices: list[str],
+        vet: Callable[[Call], None],
+        add_files: Callable[[Path], object],
     ) -> None:
         self.session, self.skeleton, self.plan, self.devices = session, skeleton, plan, devices
         self.close = weakref.finalize(self, session.pool.close)
         self._places = places_of_settings(skeleton)
         self._sent_settings = pack_settings(skeleton, self._places)
         self._vet, self._vetted = vet, set[tuple[str, str]]()
-        self._buffers = Buffers()
+        self._buffers, self._add_files = Buffers(), add_files
         self._caches: weakref.WeakValueDictionary[int, RemoteCache] = weakref.WeakValueDictionary()
 
     def call(self, module: str, method: str, args: Any, kwargs: Any, captured: Sequence[str] | None = None) -> Any:
@@ -74,6 +84,13 @@ class Caller:
             return unpack(
                 first.result, self.session.exchange, "cpu", self._buffers, cache=self._cache, module=self._part
             )
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        def ask(questions: Questions) -> list[Any]:
+            return [reply.answer for reply in self.session.invoke(ReadBack(questions))]
+
+        with self.session.turn():  # so that no call changes a buffer meanwhile
+            save_module(folder, self.skeleton, self.plan, ask, self._add_files)
 
     def _refuse_part_of_a_region(self, module: str) -> None:
         for region in self.plan._regions.values():

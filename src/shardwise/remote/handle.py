@@ -2,12 +2,13 @@
 
 import functools
 import inspect
+import os
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.errors import InvalidArgument, ShardwiseError, notice
 from shardwise.modules.tree import is_transformers
 from shardwise.ranks.pool import Rank
 from shardwise.remote.caller import Caller
@@ -49,6 +50,14 @@ class Handle:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._caller.call(self._path, "__call__", args, kwargs)
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        """Writes the whole model to a folder. It replaces only a former save."""
+        if self._path:
+            raise InvalidArgument(f"{self._path} cannot be saved alone. Call save on the whole model.")
+        if hasattr(self._module, "save"):
+            notice(f"{type(self).__name__}.save is not run, since on a rank it would see only that rank's slices.")
+        self._caller.save(folder)
 
     def close(self) -> None:
         """Ends the ranks. Dropping the last reference does the same."""
@@ -110,7 +119,8 @@ class Handle:
             if is_base and name not in (*_BASE_METHODS_ON_RANKS, "forward"):
                 raise ShardwiseError(
                     f"{name} needs the module itself, and this is a handle to its parts on the ranks. Choose devices "
-                    "and dtype when loading. For a real module on each rank, use shardwise.launch and mesh=."
+                    "and dtype when loading, and write the weights with save. For a real module on each rank, use "
+                    "shardwise.launch and mesh=."
                 )
             return self._caller.call(self._path, "__call__" if name == "forward" else name, args, kwargs)
 

@@ -1,6 +1,6 @@
 """What a handle and its ranks tell each other. Fields of bytes come from `wire`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -38,6 +38,13 @@ class Invoke:
 
 
 @dataclass(frozen=True)
+class ReadBack:
+    """The caller asks for some of the ranks' weights. `holdings` has the questions and answers."""
+
+    questions: Mapping[int, Any]
+
+
+@dataclass(frozen=True)
 class Callback:
     """Rank 0 asks the caller to run one of the user's objects. The answer is bytes, or Abandon."""
 
@@ -59,3 +66,4 @@ class Done:
     result: bytes = b""  # from rank 0 only, like the next
     random_state: bytes = b""
     fingerprints: Sequence[Any] = ()
+    answer: Any = None  # to a ReadBack

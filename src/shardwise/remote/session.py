@@ -13,7 +13,7 @@ from shardwise.engine.messages import Ready, Setup
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.ranks import system
 from shardwise.ranks.pool import KEPT_BYTES, LEAST_LOAD_TIMEOUT, RankPool, Role
-from shardwise.remote.messages import Abandon, Callback, Done, Fetch, Invoke, ModuleJob
+from shardwise.remote.messages import Abandon, Callback, Done, Fetch, Invoke, ModuleJob, ReadBack
 
 
 class Session:
@@ -64,7 +64,7 @@ class Session:
             finally:
                 self._is_calling = False
 
-    def invoke(self, message: Invoke, answer: Callable[[Callback], bytes]) -> list[Done]:
+    def invoke(self, message: Invoke | ReadBack, answer: Callable[[Callback], bytes] = lambda _: b"") -> list[Done]:
         """Within a turn."""
         self._replies = {}
         try:

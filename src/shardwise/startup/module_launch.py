@@ -8,9 +8,11 @@ from typing import Any, cast
 
 from torch import Tensor
 
+from shardwise.checkpoint.source import ModelSource
 from shardwise.collectives.group import share_other_generators
 from shardwise.collectives.mesh import Mesh
-from shardwise.errors import ShardwiseError
+from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.modules.companions import Companions
 from shardwise.modules.skeleton import Skeleton
 from shardwise.nn.gradients import correct_gradients, summed
 from shardwise.nn.on_mesh import guard_slices, watch_entries
@@ -31,16 +33,22 @@ def on_ranks(
     choices: list[list[str]],
     free: FreeMemory,
     start: Callable[[list[str]], Session],
+    source: ModelSource | None,
 ) -> Any:
     devices, plan = planner.fit(choices, free)
     warn_if_little_is_split(plan)
     session = start(devices)
     session.load(ModuleJob(skeleton.pickled(), plan), lambda fetch: skeleton.sources[fetch.name].read(fetch.selection))
     show_loading(session, plan._parameters_read)
-    return handle_for(Caller(session, skeleton.module, plan, devices, partial(replace(planner).vet, plan)))
+    add_files = Companions(source).write if source else lambda folder: None
+    return handle_for(Caller(session, skeleton.module, plan, devices, partial(replace(planner).vet, plan), add_files))
 
 
 def on_mesh(skeleton: Skeleton, planner: Planner, mesh: Mesh) -> Any:
+    if skeleton.int8:
+        raise InvalidArgument(
+            "The checkpoint is int8, which has no gradients, so it cannot go with mesh. Use the original."
+        )
     plan: Plan | ShardwiseError | None = None
     if mesh.rank == 0:
         try:

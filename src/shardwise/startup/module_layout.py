@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from shardwise.checkpoint.catalog import read_catalog
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
+from shardwise.checkpoint.quantized.tensors import QuantizedTensor
 from shardwise.errors import InvalidArgument, notice
 from shardwise.modules.int8 import int8_axes
 from shardwise.modules.skeleton import Skeleton
@@ -33,7 +34,7 @@ from shardwise.startup.ranks import no_garbage_collection
 
 def skeleton_from_config(blueprint: Blueprint, model_class: Any, dtype: str | None = None) -> Skeleton:
     """With no sources yet. Only config.json is fetched."""
-    quantize = blueprint.options.wants_int8()
+    quantize = blueprint.options.wants_int8() or bool(getattr(blueprint.config, "quantization_config", None))
     with no_garbage_collection():
         from shardwise.modules.pretrained import build_skeleton
     with quiet_transformers():
@@ -59,6 +60,8 @@ def skeleton_from_checkpoint(blueprint: Blueprint, model_class: Any, may_add_hea
             skeleton = skeleton_from_config(blueprint, model_class, dtype)
         is_other_class = type(skeleton.module).__name__ not in (blueprint.config.architectures or ())
         skeleton.sources = bind(skeleton.module, catalog, may_add_head and is_other_class)
+        saved_so = {name for name, each in skeleton.sources.items() if isinstance(each, QuantizedTensor)}
+        skeleton.int8 = int8_axes(skeleton.module, blueprint.options.wants_int8(), saved_so)
     with quiet_transformers():
         read_generation_config(skeleton.module, blueprint.source)
     return skeleton

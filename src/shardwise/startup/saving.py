@@ -17,7 +17,9 @@ from shardwise.decoder.unloading import tensors_on_ranks
 from shardwise.engine import calls
 from shardwise.engine.client import Client
 from shardwise.engine.messages import Job
-from shardwise.errors import InvalidArgument, ShardwiseError, explained, notice
+from shardwise.errors import InvalidArgument, explained, notice
+from shardwise.modules.companions import Companions
+from shardwise.remote.messages import ModuleJob
 from shardwise.startup.blueprint import Blueprint
 
 
@@ -28,10 +30,13 @@ class ModelFiles:
     config: Any
     tokenizer: Any
     generation: Mapping[str, Any]  # generation_config.json, or else config.json
+    code: Companions | None = None  # the model's own, if it runs
 
     def write(self, folder: Path) -> None:
         from transformers import GenerationConfig
 
+        if self.code:
+            self.code.write(folder)
         self.config.to_json_file(folder / "config.json")
         generation = self.generation
         if "model_type" in generation:
@@ -43,7 +48,8 @@ class ModelFiles:
 
 
 def read_files(blueprint: Blueprint) -> ModelFiles:
-    return ModelFiles(blueprint.config, _read_tokenizer(blueprint), _read_generation(blueprint))
+    code = Companions(blueprint.source, only_code=True) if blueprint.source.runs_own_code(blueprint.config) else None
+    return ModelFiles(blueprint.config, _read_tokenizer(blueprint), _read_generation(blueprint), code)
 
 
 def _read_tokenizer(blueprint: Blueprint) -> Any:
@@ -72,10 +78,14 @@ def _read_generation(blueprint: Blueprint) -> dict[str, Any]:
     return settings
 
 
-def save_from_ranks(client: Client, job: object, files: ModelFiles, folder: str | os.PathLike[str]) -> None:
+def save_from_ranks(client: Client, job: Job | ModuleJob, files: ModelFiles, folder: str | os.PathLike[str]) -> None:
     client.check_open()
-    if not isinstance(job, Job):
-        raise ShardwiseError(f"save needs a fast family, and {files.config.model_type} is none. Use shardwise convert.")
+    if isinstance(job, ModuleJob):
+        from shardwise.modules.skeleton import Skeleton
+        from shardwise.remote.saving import save_module
+
+        save_module(folder, Skeleton.unpickled(job.skeleton).module, job.plan, partial(calls.ask, client), files.write)
+        return
     tensors = tensors_on_ranks(partial(calls.ask, client), job.description, job.plan, job.codings)
     save_decoder(folder, job.description, tensors, job.dtype, files)
 

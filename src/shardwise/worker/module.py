@@ -11,7 +11,8 @@ from shardwise.modules.capturing import capturing
 from shardwise.modules.outputs import cache_fields, is_cache
 from shardwise.ranks.member import Member, Raised
 from shardwise.remote.fingerprints import Fingerprint, fingerprint
-from shardwise.remote.messages import Abandon, Callback, Done, Invoke
+from shardwise.remote.holdings import Holdings
+from shardwise.remote.messages import Abandon, Callback, Done, Invoke, ReadBack
 from shardwise.remote.proxies import CallsBack
 from shardwise.remote.settings import apply_settings
 from shardwise.remote.wire import Packer, Reference, random_state, refer_to_script_class, set_random_state, unpack
@@ -31,6 +32,8 @@ def serve(member: Member) -> NoReturn:
     while True:
         if isinstance(message := member.inbox.get(), Invoke):  # an Abandon may come after its call has ended
             member.send(callee.run(message))
+        elif isinstance(message, ReadBack):
+            member.send(callee.read_back(message))
 
 
 class _Callee:
@@ -38,6 +41,7 @@ class _Callee:
         self._member, self._group, self._device, self._model, self._plan = member, group, device, model, plan
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._caches: dict[int, Any] = {}
+        self._holdings = Holdings(model, member.rank)
         model.register_forward_pre_hook(self._end_if_abandoned)
 
     def run(self, call: Invoke) -> Done:
@@ -46,6 +50,9 @@ class _Callee:
         except (Exception, _Abandoned) as error:
             return Done(self._heartbeat, Raised.of(error).error)
         return Done(self._heartbeat, None, result, random_state(), fingerprints)
+
+    def read_back(self, message: ReadBack) -> Done:
+        return Done(self._heartbeat, answer=self._holdings.answer(message.questions))
 
     @property
     def _heartbeat(self) -> int:

@@ -14,6 +14,7 @@ from shardwise.engine.scheduler import Scheduler
 from shardwise.modules.capturing import capturing
 from shardwise.modules.tree import repeated_layers
 from shardwise.ranks.member import Member
+from shardwise.remote.holdings import Holdings
 from shardwise.worker.holding import load_part
 from shardwise.worker.joining import join
 
@@ -23,7 +24,7 @@ def serve(member: Member) -> NoReturn:
     np.seterr(all="ignore")  # the sampler reports logits that are not finite
     model, job = load_part(member, setup, group)
     runner = _Runner(model, setup.device, job.cache_field, job.words[member.rank])
-    executor = Executor(runner.run, group, job.words[member.rank], runner.forget)
+    executor = Executor(runner.run, group, job.words[member.rank], runner.forget, Holdings(model, member.rank).answer)
     if member.rank == 0:
         executor.lead(Scheduler(job.capacity), member.inbox, member.send)
     executor.follow()

@@ -1,0 +1,41 @@
+"""Saving a module that keeps its own forward."""
+
+import copy
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from shardwise.checkpoint.saving import save_folder
+from shardwise.modules.tree import is_transformers
+from shardwise.remote.holdings import Ask, whole_tensors
+from shardwise.sharding.plan import Plan
+
+
+def save_module(
+    folder: str | os.PathLike[str], skeleton: Any, plan: Plan, ask: Ask, add_files: Callable[[Path], object]
+) -> None:
+    if not is_transformers(skeleton):  # only load_state_dict will read it
+        save_folder(folder, *whole_tensors(plan, ask, widen=True), add_files)
+        return
+    from shardwise.modules.reverting import as_checkpoint
+
+    def write_files(new: Path) -> None:
+        add_files(new)
+        _write_configs(skeleton, new)
+
+    save_folder(folder, *as_checkpoint(skeleton, *whole_tensors(plan, ask, widen=False)), write_files)
+
+
+def _write_configs(model: Any, folder: Path) -> None:
+    config = copy.deepcopy(model.config)
+    config.architectures = [type(model).__name__]
+    for each in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
+        each.dtype = model.dtype
+    settings = json.loads(config.to_json_string())
+    if model._supports_sdpa and config._attn_implementation == "eager":  # the default would round otherwise
+        settings["attn_implementation"] = "eager"
+    (folder / "config.json").write_text(json.dumps(settings))
+    if model.can_generate() and not (path := folder / "generation_config.json").exists():  # an LLM has its own
+        model.generation_config.to_json_file(path)  # its save_pretrained refuses settings that loading accepts
