@@ -57,6 +57,22 @@ def test_family(family, tmp_path):
     assert_folder_matches(write(tmp_path / "model.gguf", metadata, tensors), model, tp=3, dtype="float32")
 
 
+@pytest.mark.parametrize(("layers", "width"), [(42, 32), (46, 16)])
+def test_only_the_largest_gemma_scales_by_another_width(layers, width, tmp_path):
+    metadata, tensors, _ = converted(tiny("gemma2", head_dim=32), tmp_path)
+    path = write(tmp_path / "model.gguf", metadata | {"gemma2.block_count": layers}, tensors)
+    assert ModelSource(str(path)).read_config({}).query_pre_attn_scalar == width
+
+
+def test_saved_as_a_folder(contents, tmp_path):
+    metadata, tensors, model = contents
+    keys = tokenizer_keys(tokenizers.byte_fallback(), model="llama")
+    with sw.LLM(write(tmp_path / "model.gguf", metadata | keys, tensors), tp=2, dtype="float32") as llm:
+        llm.save(tmp_path / "saved")
+    assert_folder_matches(tmp_path / "saved", model, tp=3)
+    assert ModelSource(str(tmp_path / "saved")).read_tokenizer().encode("a b") == llm.tokenizer.encode("a b")
+
+
 def test_other_types_become_int8_with_a_notice(tmp_path, caplog):
     metadata, tensors, model = converted(tiny(), tmp_path, lambda name: "Q5_1" if "attn" in name else "Q4_1")
     with sw.LLM(write(tmp_path / "model.gguf", metadata, tensors), tp=2) as llm:
@@ -176,7 +192,10 @@ def test_files_that_cannot_be_opened(contents, tmp_path):
     with pytest.raises(ValueError, match="does not exist"):
         sw.LLM("models/absent.gguf")
     data = path.read_bytes()
-    for damaged in (data[:-100], data[:200], b"", b"version https://git-lfs"):
+    first = gguf.GGUFReader(path).tensors[0].field
+    kind_at = first.offset + sum(part.nbytes for part in first.parts[:4])
+    retyped = data[:kind_at] + bytes([gguf.GGMLQuantizationType.Q4_0]) + data[kind_at + 1 :]
+    for damaged in (retyped, data[:-100], data[:200], b"", b"version https://git-lfs"):
         path.write_bytes(damaged)
         with pytest.raises(sw.ShardwiseError, match="cut short"):
             sw.LLM(path)

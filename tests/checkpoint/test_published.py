@@ -140,6 +140,7 @@ def test_a_damaged_part_is_named(settings, part, damage, tmp_path):
     [
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
         (GPTQ | {"bits": 3}, "bits 3"),
+        (GPTQ | {"bits": 4.0}, "bits 4.0"),
         (GPTQ | {"dynamic": {".*": {"bits": 2}}}, "bits 2"),
         (GPTQ | {"dynamic": {"(": {}}}, "not valid"),
         (GPTQ | {"group_size": 0}, "group_size"),

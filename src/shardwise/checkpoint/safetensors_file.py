@@ -45,7 +45,8 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
     for name, entry in header.items():
         dtype, shape = _DTYPES.get(entry["dtype"], entry["dtype"]), tuple(entry["shape"])
         start, stop = entry["data_offsets"]
-        if dtype in READABLE and (start < 0 or stop - start != math.prod(shape) * READABLE[dtype].itemsize):
+        read_as = READABLE.get("uint8" if dtype == "F8_E4M3" else dtype)
+        if read_as is not None and (start < 0 or stop - start != math.prod(shape) * read_as.itemsize):
             raise ValueError(f"the bytes of {name} don't fit its shape {list(shape)}")
         tensors[name] = StoredTensor(path, data_start + start, dtype, shape, dense_strides(shape))
     return tensors

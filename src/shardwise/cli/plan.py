@@ -58,7 +58,7 @@ def _show_decoder(model: str, blueprint: Blueprint) -> None:
         console.print("The config states no dtype, so float32 is assumed. Give --dtype for another.")
     if (stored := getattr(blueprint.config, "quantization_config", None)) and not blueprint.options.quantize:
         console.print(
-            f"The checkpoint is {stored['quant_method']}, but the sizes here are those of unquantized weights. "
+            f"The checkpoint is quantized ({stored['quant_method']}), but these sizes are of unquantized weights. "
             "Give --quantize with its width for an estimate."
         )
     console.print(_table(layout))

@@ -66,6 +66,11 @@ def _read_one(path: Path) -> GgufFile:
         reader = _Reader(path)
         if reader.byte_order != "I":
             raise ShardwiseError(f"{path} is big-endian, which is not supported. Use a little-endian file.")
+        position = int(reader.data_offset)
+        for each in reader.tensors:  # as llama.cpp checks; a damaged type, shape or offset shows here
+            if each.data_offset != position:
+                raise ValueError(f"{each.name} does not start where the tensor before it ends")
+            position += each.n_bytes + -each.n_bytes % int(reader.alignment)
         entries = {
             each.name: Entry(path, each.data_offset, each.tensor_type.name, tuple(each.shape.tolist()[::-1]), size)
             for each in reader.tensors

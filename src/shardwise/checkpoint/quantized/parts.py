@@ -23,7 +23,8 @@ _ACTIVATION_PARTS = {
 
 def check_setting(method: str, name: str, value: Any, supported: Collection[Any] = ()) -> None:
     """With no `supported` values, the setting must be off."""
-    if value not in tuple(supported) if supported else value:
+    is_supported = any(type(value) is type(each) and value == each for each in supported) if supported else not value
+    if not is_supported:
         stated = name if isinstance(value, dict) else f"{name} {value!r}"
         ours = f" These are: {', '.join(map(repr, supported))}." if supported else ""
         raise ShardwiseError(
