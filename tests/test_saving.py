@@ -23,6 +23,7 @@ from support.models import (
     tiny,
 )
 from support.processes import peak_memory
+from support.published import publish
 
 
 @pytest.fixture(autouse=True)
@@ -109,6 +110,13 @@ def test_quantized_families_reopen(family, options, tmp_path):
     assert torch.equal(logits_from(folder, **options | {"quantize": None}), logits)
     with pytest.raises(RuntimeError):
         AutoModelForCausalLM.from_pretrained(folder)
+
+
+def test_a_published_checkpoint_keeps_its_values(tmp_path):
+    settings = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": True}
+    model = publish(tiny(), tmp_path / "source", settings)
+    _, folder = save_and_move(tmp_path / "source", dtype="float32")
+    assert_folder_matches(folder, model, tp=3)
 
 
 def test_random_weights_and_overrides_are_kept(tmp_path):

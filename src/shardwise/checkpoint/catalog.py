@@ -2,16 +2,21 @@
 
 import contextlib
 import math
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint import safetensors_file
-from shardwise.checkpoint.dtypes import READABLE, STORAGE
+from shardwise.checkpoint.dtypes import MODEL_DTYPES, READABLE, STORAGE
+from shardwise.checkpoint.foreign import deepspeed, neuronx
+from shardwise.checkpoint.listed import find_listed
 from shardwise.checkpoint.manifest import check_saved_files
 from shardwise.checkpoint.quantized.codes import BLOCK, Coding
 from shardwise.checkpoint.quantized.schemes import Catalog, reader_for
+from shardwise.checkpoint.quantized.tensors import QuantizedTensor
 from shardwise.checkpoint.source import ModelSource
-from shardwise.checkpoint.tensors import StoredTensor
+from shardwise.checkpoint.tensors import ListedTensor, StoredTensor
 from shardwise.errors import ShardwiseError, explained
 
 # In transformers' order of preference. Other files in the folder are left alone.
@@ -29,11 +34,11 @@ def read_catalog(source: ModelSource, config: Any) -> Catalog:
         return source.gguf.read_catalog()
     check_saved_files(source)
     assemble = reader_for(config)
-    return assemble(dict(_list_weights(source, getattr(config, "transformers_weights", None))))
+    return assemble(dict(_list_weights(source, config)))
 
 
-def _list_weights(source: ModelSource, named: object) -> dict[str, StoredTensor]:
-    """`named` is the file that the config asks for, if any."""
+def _list_weights(source: ModelSource, config: Any) -> Mapping[str, ListedTensor]:
+    named = getattr(config, "transformers_weights", None)
     entries = (str(named),) if named else _ENTRY_FILES
     if source.find("adapter_config.json"):
         raise ShardwiseError(
@@ -46,11 +51,25 @@ def _list_weights(source: ModelSource, named: object) -> dict[str, StoredTensor]
                 return _list_shards(source, entry, index.get("weight_map"))
         elif path := source.find(entry):
             return _list_file(path)
+    if (listing := source.read_json(neuronx.LISTING)) is not None:
+        return neuronx.list_tensors(source, listing)
+    if (listing := source.read_json(deepspeed.LISTING)) is not None:
+        return deepspeed.list_tensors(source, listing, config)
     others = [path.name for path in Path(source.name).glob("*") if path.suffix in (".safetensors", ".bin")]
     found = f" It has {', '.join(sorted(others))}, but no index that names them." if others else ""
     raise ShardwiseError(
         f"No weights were found for {source.name}: none of {', '.join(entries)}.{found}{source.doubt(*entries)}"
     )
+
+
+def stored_dtype(tensors: Catalog) -> str:
+    """That of most weights. If they are all quantized, a 16-bit one, which has the integer kernels."""
+    weights: Counter[str] = Counter()
+    for each in tensors.values():
+        if len(each.shape) == 2 and not isinstance(each, QuantizedTensor):
+            weights[each.dtype] += math.prod(each.shape)
+    dtype = max(weights, key=weights.__getitem__, default="bfloat16")
+    return dtype if dtype in MODEL_DTYPES else "float32"
 
 
 def guess_weight_bytes(source: ModelSource, dtype: str, quantize: str | None) -> int:
@@ -82,10 +101,7 @@ def _list_shards(source: ModelSource, index: str, files_by_tensor: object) -> di
         raise ShardwiseError(f"The {index} of {source.name} has no weight_map.")
     catalog: dict[str, StoredTensor] = {}
     for filename in sorted(set(map(str, files_by_tensor.values()))):
-        path = source.find(filename)
-        if path is None:
-            raise ShardwiseError(f"{index} names {filename}, which {source.name} lacks.{source.doubt(filename)}")
-        for name, tensor in _list_file(path).items():
+        for name, tensor in _list_file(find_listed(source, index, filename)).items():
             if name not in catalog or files_by_tensor.get(name) == filename:  # the index settles duplicates
                 catalog[name] = tensor
     return catalog

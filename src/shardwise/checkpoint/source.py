@@ -129,6 +129,8 @@ class ModelSource:
         if settings is None:
             example = min((path.name for path in Path(self.name).glob("*.gguf")), default="FILE.gguf")
             advice = f" For a GGUF file, give {self.name}/{example}."
+            if Path(self.name, "ds_inference_config.json").exists():
+                advice = " DeepSpeed saves none: copy the model's there, or use `shardwise convert` with --config."
             raise ShardwiseError(f"{self.name} has no config.json.{self.doubt('config.json') or advice}")
         if "configuration_files" in settings:  # one for each range of transformers versions
             settings = self.read_json(get_configuration_file(settings["configuration_files"])) or settings

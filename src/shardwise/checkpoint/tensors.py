@@ -114,8 +114,8 @@ class RandomTensor:
     pool: Array
 
     @staticmethod
-    def make_pool(mean: float, dtype: str) -> Array:
-        return convert(np.random.default_rng(0).normal(mean, 0.02, 1 << 18), dtype)
+    def make_pool(mean: float, dtype: str, deviation: float = 0.02) -> Array:
+        return convert(np.random.default_rng(0).normal(mean, deviation, 1 << 18), dtype)
 
     def read(self, selection: Sequence[Ranges]) -> Array:
         *outer, columns = selection or whole([1])

@@ -8,6 +8,7 @@ import io
 import pickle
 import struct
 import zipfile
+from collections.abc import Callable
 from pathlib import Path
 from typing import IO, Any
 
@@ -75,6 +76,15 @@ class _Reader:
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
+    return _list(path, lambda contents: contents)
+
+
+def list_lone_tensor(path: Path) -> StoredTensor:
+    """For a file that holds a tensor in place of a dict."""
+    return _list(path, lambda contents: {path.name: contents})[path.name]
+
+
+def _list(path: Path, by_name: Callable[[Any], Any]) -> dict[str, StoredTensor]:
     reader = _Reader(path)
     with path.open("rb") as file:
         is_zip = file.read(4) == _ZIP_SIGNATURE
@@ -85,7 +95,7 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
             raise ShardwiseError(f"{path} is cut short or damaged. Download or copy it again.") from error
     starts = {id(reader.storages[key]._untyped_storage): offset for key, offset in offsets.items()}
     tensors = {}
-    for name, tensor in contents.items():
+    for name, tensor in by_name(contents).items():
         if not isinstance(tensor, torch.Tensor):
             raise ValueError(f"its entry {name!r} is not a tensor; save the model's state_dict() alone")
         offset = starts[id(tensor.untyped_storage())] + int(tensor.storage_offset()) * tensor.itemsize

@@ -6,6 +6,7 @@ import sys
 import typer
 
 from shardwise.cli.bench import bench
+from shardwise.cli.convert import convert
 from shardwise.cli.doctor import doctor
 from shardwise.cli.flags import with_flags
 from shardwise.cli.plan import plan
@@ -19,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, plan, verify, bench, doctor):
+for command in (generate, chat, plan, convert, verify, bench, doctor):
     app.command()(with_flags(command))
 
 

@@ -86,10 +86,12 @@ _GROUPS = {
         Flag("frequency_penalty", float, "Subtracted for each time that the output has a token."),
     ],
 }
+_OF_WEIGHTS = "dtype quantize config_overrides tokenizer revision token cache_dir trust_remote_code random_weights"
+_GROUPS["weights"] = [flag for flag in _GROUPS["options"] if flag.name in _OF_WEIGHTS.split()]
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a command's `options` and `sampling` parameters by flags, and passes it those that were given."""
+    """Replaces a command's `options`, `weights` and `sampling` parameters by flags, and passes it those given."""
     own = dict(inspect.signature(command).parameters)
     groups = {name: flags for name, flags in _GROUPS.items() if own.pop(name, None)}
 
@@ -100,7 +102,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
             arguments[name] = {flag.name: flag.read(value) for flag, value in values if value is not None}
         command(**arguments)
 
-    panels = {"options": "Model and ranks", "sampling": "Sampling"}
+    panels = {"options": "Model and ranks", "weights": "Model", "sampling": "Sampling"}
     added = [flag.parameter(panels[name]) for name, flags in groups.items() for flag in flags]
     run.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]
     return run

@@ -13,6 +13,7 @@ from shardwise.checkpoint.names import STALE_BUFFER, WRAPPER, some_of
 from shardwise.checkpoint.quantized.codes import Coding
 from shardwise.checkpoint.quantized.tensors import GroupedTensor, QuantizedTensor
 from shardwise.checkpoint.tensors import ListedTensor, RandomTensor, StoredTensor, TensorSource, same_values, whole
+from shardwise.checkpoint.views import ListedView
 from shardwise.errors import ShardwiseError, notice
 from shardwise.modules.conversions import convert_catalog
 from shardwise.modules.int8 import int8_axes
@@ -75,7 +76,7 @@ def _check_fit(name: str, source: TensorSource, tensor: torch.Tensor) -> None:
 def _untie_what_differs(model: Any, found: dict[str, TensorSource]) -> None:
     tied = defaultdict(list)
     for name, tensor in named_tensors(model):
-        if isinstance(source := found.get(name), StoredTensor | GroupedTensor):
+        if isinstance(source := found.get(name), StoredTensor | GroupedTensor | ListedView):
             tied[id(tensor)].append((name, source, tensor))
     for (first, kept, _), *others in tied.values():
         for name, source, tensor in others:

@@ -3,11 +3,12 @@
 import copy
 import json
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint.saving import save_folder
+from shardwise.checkpoint.tensors import TensorSource
 from shardwise.modules.tree import is_transformers
 from shardwise.remote.holdings import Ask, whole_tensors
 from shardwise.sharding.plan import Plan
@@ -16,16 +17,26 @@ from shardwise.sharding.plan import Plan
 def save_module(
     folder: str | os.PathLike[str], skeleton: Any, plan: Plan, ask: Ask, add_files: Callable[[Path], object]
 ) -> None:
-    if not is_transformers(skeleton):  # only load_state_dict will read it
+    if is_transformers(skeleton):
+        save_pretrained(folder, skeleton, *whole_tensors(plan, ask, widen=False), add_files)
+    else:  # only load_state_dict will read it
         save_folder(folder, *whole_tensors(plan, ask, widen=True), add_files)
-        return
+
+
+def save_pretrained(
+    folder: str | os.PathLike[str],
+    skeleton: Any,
+    state: Mapping[str, TensorSource],
+    dtypes: Mapping[str, str],
+    add_files: Callable[[Path], object],
+) -> None:
     from shardwise.modules.reverting import as_checkpoint
 
     def write_files(new: Path) -> None:
         add_files(new)
         _write_configs(skeleton, new)
 
-    save_folder(folder, *as_checkpoint(skeleton, *whole_tensors(plan, ask, widen=False)), write_files)
+    save_folder(folder, *as_checkpoint(skeleton, state, dtypes), write_files)
 
 
 def _write_configs(model: Any, folder: Path) -> None:

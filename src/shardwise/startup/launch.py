@@ -1,17 +1,13 @@
 """Starting the ranks, checking the weights and the memory, and reading the tokenizer while the ranks load."""
 
-import math
 import os
-from collections import Counter
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from shardwise.checkpoint.catalog import guess_weight_bytes, read_catalog
-from shardwise.checkpoint.dtypes import MODEL_DTYPES
-from shardwise.checkpoint.quantized.tensors import QuantizedTensor
+from shardwise.checkpoint.catalog import guess_weight_bytes, read_catalog, stored_dtype
 from shardwise.checkpoint.tensors import ListedTensor
 from shardwise.decoder.description import Description
 from shardwise.decoder.matching import match_checkpoint
@@ -135,17 +131,7 @@ def _lay_out_checkpoint(
         blueprint.lay_out(description, dtype).fit_cache(blueprint.free_memory)  # spares a download that cannot be used
     catalog = read_catalog(blueprint.source, blueprint.config)
     description, tensors = match_checkpoint(description, catalog, blueprint.tensors_before_overrides())
-    return blueprint.lay_out(description, dtype or _stored_dtype(tensors), tensors), tensors
-
-
-def _stored_dtype(tensors: dict[str, ListedTensor]) -> str:
-    """That of most weights. If they are all quantized, a 16-bit one, which has the integer kernels."""
-    weights: Counter[str] = Counter()
-    for each in tensors.values():
-        if len(each.shape) == 2 and not isinstance(each, QuantizedTensor):
-            weights[each.dtype] += math.prod(each.shape)
-    dtype = max(weights, key=weights.__getitem__, default="bfloat16")
-    return dtype if dtype in MODEL_DTYPES else "float32"
+    return blueprint.lay_out(description, dtype or stored_dtype(tensors), tensors), tensors
 
 
 def _read_defaults(files: ModelFiles) -> Defaults:

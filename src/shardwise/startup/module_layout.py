@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves
 
 from shardwise.checkpoint.catalog import read_catalog
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
+from shardwise.checkpoint.quantized.schemes import Catalog
 from shardwise.checkpoint.quantized.tensors import QuantizedTensor
 from shardwise.errors import InvalidArgument, notice
 from shardwise.modules.int8 import int8_axes
@@ -44,17 +45,25 @@ def skeleton_from_config(blueprint: Blueprint, model_class: Any, dtype: str | No
 
 
 def skeleton_from_checkpoint(blueprint: Blueprint, model_class: Any, may_add_head: bool) -> Skeleton:
-    skeleton = skeleton_from_config(blueprint, model_class)
-    from shardwise.modules.binding import bind, bind_random
-    from shardwise.modules.pretrained import read_generation_config
-
-    if blueprint.options.random_weights:
-        skeleton.sources = bind_random(skeleton.module)
-    else:
+    skeleton, catalog = skeleton_from_config(blueprint, model_class), None
+    if not blueprint.options.random_weights:
         if blueprint.dtype:  # spares a download that cannot be used
             planner = Planner(skeleton.module, skeleton.int8, blueprint.options)
             planner.check_room_for_weights(blueprint.device_choices[-1], blueprint.free_memory)
         catalog = read_catalog(blueprint.source, blueprint.config)
+    return with_sources(skeleton, blueprint, model_class, catalog, may_add_head)
+
+
+def with_sources(
+    skeleton: Skeleton, blueprint: Blueprint, model_class: Any, catalog: Catalog | None, may_add_head: bool
+) -> Skeleton:
+    """With no catalog, they are random."""
+    from shardwise.modules.binding import bind, bind_random
+    from shardwise.modules.pretrained import read_generation_config
+
+    if catalog is None:
+        skeleton.sources = bind_random(skeleton.module)
+    else:
         stored = Counter(each.dtype for each in catalog.values() if len(each.shape) > 1 and each.dtype in MODEL_DTYPES)
         if blueprint.dtype is None and stored and (dtype := stored.most_common(1)[0][0]) != "float32":
             skeleton = skeleton_from_config(blueprint, model_class, dtype)
