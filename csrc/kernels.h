@@ -50,6 +50,8 @@ static constexpr int input_at(const Matrix& m, int place) {
 }
 // The room that a row of inputs takes in a packed tile.
 static constexpr size_t packed_floats(const Matrix& m) { return m.rounds_inputs ? m.depth / kGroup * 10 : m.depth; }
+// Integer tiles keep two sets of sums, so beyond one tile, smaller ones are faster.
+static constexpr int rows_in_tile(const Matrix& m, int rows, int most) { return m.rounds_inputs && rows > most ? most / 2 : most; }
 // With several tiles of rows, `multiply` passes over this many inputs at a time.
 static constexpr int span_inputs(const Matrix& m) { return m.rounds_inputs ? 2048 : 1024; }
 
@@ -101,7 +103,7 @@ struct AttentionTile {
 struct Kernels {
   const char* name;
   int tile_rows, attention_rows;
-  // Lays out up to tile_rows rows as `multiply` reads them for this matrix.
+  // Lays out one tile of rows as `multiply` reads them for this matrix.
   void (*pack_tile)(const float* const* rows, int count, const Matrix& matrix, float* packed);
   // y[row][16 * (panel - first) + lane] for panels [first, last), from consecutive packed tiles.
   void (*multiply)(const float* packed, int rows, const Matrix& matrix, int first, int last, float* y,

@@ -41,7 +41,7 @@ void Program::reserve_for(const Projection& projection) {
 
 // `picked` lists the rows of x to use; null means the first `rows`.
 const float* Program::pack(int member, Rows x, const int* picked, int rows, const Matrix& matrix, int slot) {
-  const int tile_rows = kernels_.tile_rows;
+  const int tile_rows = rows_in_tile(matrix, rows, kernels_.tile_rows);
   const auto pack_tile = [&](int first, float* packed) {
     const float* sources[kMaxTileRows];
     const int size = std::min(tile_rows, rows - first);

@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 import torch
 
@@ -6,6 +8,7 @@ from support import tokenizers
 from support.models import saved, tiny
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and the ranks need the cores
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
 
 
 @pytest.fixture(scope="session")

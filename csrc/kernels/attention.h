@@ -104,33 +104,33 @@ inline float weigh(const AttentionTile& tile, int row, float* scores, int begin,
 
 // Outputs from dimension `first` on, as the weighted sum of the values at [begin, end).
 template <class Format, int Rows, int Panels>
-void mix_values(const AttentionTile& tile, int first, int begin, int end, size_t stride, const float* totals) {
+FLAT void mix_values(const AttentionTile& tile, int first, int begin, int end, size_t stride, const float* totals) {
   using Item = typename Format::Item;
   constexpr int kVectors = Panels * kPerPanel;
   const int dim = tile.cache.dim, width = padded(dim);
   for (; first + Panels * kPanel <= width; first += Panels * kPanel) {
-    Floats sums[Rows][kVectors] = {};
-    for (int t = begin; t < end;) {
-      const auto values_at = [&](int token) {
-        return in_block<Item>(tile.cache.values, tile.cache, tile.blocks[token / kPanel]) + t % kPanel * width + first;
-      };
-      const Item *values = values_at(t), *upcoming = values_at(smaller(t + 2 * kPanel, end - 1));
-      for (const int stop = smaller(end, padded(t + 1)); t < stop; ++t, values += width, upcoming += width) {
-        Floats value[kVectors];
-        UNROLL for (size_t item = 0; item < Panels * kPanel; item += 64 / sizeof(Item)) {
-          __builtin_prefetch(upcoming + item);
-        }
-        UNROLL for (int v = 0; v < kVectors; ++v) value[v] = Format::read(values + v * kLanes);
-        UNROLL for (int row = 0; row < Rows; ++row) {
-          const Floats weight = broadcast(tile.scores[row * stride + t]);
-          UNROLL for (int v = 0; v < kVectors; ++v) add_product(sums[row][v], weight, value[v]);
-        }
+    Floats sums[Rows][kVectors];
+    unrolled<Rows, kVectors>([&](auto row, auto v) { sums[row][v] = Floats{}; });
+    const Item *values = nullptr, *upcoming = nullptr;
+    for (int t = begin; t < end; ++t, values += width, upcoming += width) {
+      if (t == begin || t % kPanel == 0) {
+        const auto values_at = [&](int token) {
+          return in_block<Item>(tile.cache.values, tile.cache, tile.blocks[token / kPanel]) + t % kPanel * width + first;
+        };
+        values = values_at(t), upcoming = values_at(smaller(t + 2 * kPanel, end - 1));
       }
+      Floats value[kVectors];
+      UNROLL for (size_t item = 0; item < Panels * kPanel; item += 64 / sizeof(Item)) __builtin_prefetch(upcoming + item);
+      UNROLL for (int v = 0; v < kVectors; ++v) value[v] = Format::read(values + v * kLanes);
+      unrolled<Rows, kVectors>([&](auto row, auto v) {
+        add_product(sums[row][v], broadcast(tile.scores[row * stride + t]), value[v]);
+      });
     }
-    UNROLL for (int row = 0; row < Rows; ++row) {
-      float mixed[Panels * kPanel];
-      UNROLL for (int v = 0; v < kVectors; ++v) save(mixed + v * kLanes, sums[row][v] * (1.f / totals[row]));
-      memcpy(tile.outputs[row] + first, mixed, smaller(Panels * kPanel, dim - first) * sizeof(float));
+    float mixed[Rows][Panels * kPanel];
+    unrolled<Rows, kVectors>([&](auto row, auto v) { save(mixed[row] + v * kLanes, sums[row][v] * (1.f / totals[row])); });
+    for (int row = 0; row < Rows; ++row) {
+      if (first + Panels * kPanel <= dim) memcpy(tile.outputs[row] + first, mixed[row], sizeof mixed[row]);
+      else memcpy(tile.outputs[row] + first, mixed[row], (dim - first) * sizeof(float));
     }
   }
   if constexpr (Panels > 1) mix_values<Format, Rows, Panels / 2>(tile, first, begin, end, stride, totals);

@@ -10,9 +10,12 @@ using Ints = int32_t __attribute__((vector_size(32)));
 
 inline Floats broadcast(float x) { return _mm256_set1_ps(x); }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm256_fmadd_ps(a, b, c); }
-// In assembly, or GCC moves the sums between registers and spills some.
+// In assembly, or GCC moves the sums between registers and spills some. An array's item as the operand
+// would keep the array in memory.
 inline void add_product(Floats& sum, Floats a, Floats b) {
-  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  Floats held = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(held) : "v"(a), "v"(b));
+  sum = held;
 }
 inline __m128i load_shorts(const void* p) { return _mm_loadu_si128(static_cast<const __m128i*>(p)); }
 inline Words load_widened(const void* p) { return (Words)_mm256_cvtepu16_epi32(load_shorts(p)); }

@@ -10,9 +10,12 @@ using Ints = int32_t __attribute__((vector_size(64)));
 
 inline Floats broadcast(float x) { return _mm512_set1_ps(x); }
 inline Floats multiply_add(Floats a, Floats b, Floats c) { return _mm512_fmadd_ps(a, b, c); }
-// In assembly, or GCC moves the sums between registers and spills some.
+// In assembly, or GCC moves the sums between registers and spills some. An array's item as the operand
+// would keep the array in memory.
 inline void add_product(Floats& sum, Floats a, Floats b) {
-  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
+  Floats held = sum;
+  asm volatile("vfmadd231ps %2, %1, %0" : "+v"(held) : "v"(a), "v"(b));
+  sum = held;
 }
 inline __m256i load_shorts(const void* p) { return _mm256_loadu_si256(static_cast<const __m256i*>(p)); }
 // The masked forms compile to the same instructions, without GCC 12's false "uninitialized" warnings.
@@ -35,8 +38,10 @@ inline void save_low_bytes(void* p, Words v) {
 
 #ifdef __AVX512VNNI__
 constexpr int kCodeBias = 0;
-inline void add_byte_products(Ints& sum, Words codes, const int32_t& inputs) {
-  asm volatile("vpdpbusd %2%{1to16%}, %1, %0" : "+v"(sum) : "v"(codes), "m"(inputs));
+inline void add_byte_products(Ints& sum, Words codes, Ints inputs) {
+  Ints held = sum;
+  asm volatile("vpdpbusd %2, %1, %0" : "+v"(held) : "v"(codes), "v"(inputs));
+  sum = held;
 }
 #else
 #include "x86_pairs.h"

@@ -63,12 +63,13 @@ inline void with_kernel(const Matrix& matrix, Body body) {
 
 void multiply(const float* packed, int rows, const Matrix& matrix, int first, int last, float* y, size_t y_stride) {
   const int depth = matrix.depth, span_length = rows > kTileRows ? span_inputs(matrix) : depth;
+  const int tile_rows = rows_in_tile(matrix, rows, kTileRows);
   with_kernel(matrix, [&](auto kernel) {
     using Kernel = decltype(kernel);
     for (int begin = 0; begin < depth; begin += span_length) {
-      for (int row = 0; row < rows; row += kTileRows) {
-        const TileSpan span{packed + row * packed_floats(matrix), begin, smaller(begin + span_length, depth)};
-        with_constant<kTileRows>(smaller(kTileRows, rows - row), [&](auto count) {
+      for (int row = 0; row < rows; row += tile_rows) {
+        const TileSpan span{packed + row * packed_floats(matrix), begin, smaller(begin + span_length, depth), row == 0};
+        with_constant<kTileRows>(smaller(tile_rows, rows - row), [&](auto count) {
           constexpr int kRows = decltype(count)::value;
           multiply_panels<Kernel, kRows, Kernel::panels(kRows)>(span, matrix, first, last, y + row * y_stride, y_stride);
         });

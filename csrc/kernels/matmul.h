@@ -45,6 +45,7 @@ __attribute__((always_inline)) inline void accumulate(Floats (&sums)[Rows][Vecto
 struct TileSpan {
   const float* x;
   int begin, end;
+  bool is_first;  // of the tiles of rows, so the weights come from memory
 };
 
 // Computes panels first, first + spacing, ... `y` points at the first one's outputs.

@@ -21,6 +21,6 @@ inline float max_lanes(Floats v) { return vmaxnmvq_f32(v); }
 #include "narrow_bytes.h"
 
 constexpr int kCodeBias = 128;  // both sides are signed
-inline void add_byte_products(Ints& sum, Words codes, const int32_t& inputs) {
-  sum = vdotq_s32(sum, (int8x16_t)(codes ^ 0x80808080), (int8x16_t)vdupq_n_s32(inputs));
+inline void add_byte_products(Ints& sum, Words codes, Ints inputs) {
+  sum = vdotq_s32(sum, (int8x16_t)(codes ^ 0x80808080), (int8x16_t)inputs);
 }

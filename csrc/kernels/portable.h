@@ -34,6 +34,6 @@ inline float max_lanes(Floats v) { return fmaxf(fmaxf(v[0], v[2]), fmaxf(v[1], v
 
 // Adds, in each lane, four products of an unsigned code less kCodeBias with a signed input.
 constexpr int kCodeBias = 0;
-inline void add_byte_products(Ints& sum, Words codes, const int32_t& inputs) {
-  for (int shift = 0; shift < 32; shift += 8) sum += (Ints)(codes >> shift & 0xff) * int8_t(inputs >> shift);
+inline void add_byte_products(Ints& sum, Words codes, Ints inputs) {
+  for (int shift = 0; shift < 32; shift += 8) sum += (Ints)(codes >> shift & 0xff) * int8_t(inputs[0] >> shift);
 }

@@ -3,6 +3,22 @@
 
 constexpr int kQuads = kGroup / 4;
 
+#ifdef SUMS_PAIRS
+constexpr bool kSumsPairs = true;
+#else
+constexpr bool kSumsPairs = false;
+#endif
+
+inline Ints load_to_all(const int32_t& value) {
+#ifdef __AVX2__
+  Ints all;
+  asm volatile("vpbroadcastd %1, %0" : "=v"(all) : "m"(value));  // GCC would copy registers, or go through a scalar one
+  return all;
+#else
+  return Ints{} + value;
+#endif
+}
+
 // One row's inputs of one group. A packed tile is [group][row] of these.
 struct RoundedGroup {
   int32_t quads[kQuads];
@@ -69,44 +85,56 @@ inline void round_group(const float* x, const Matrix& matrix, RoundedGroup& out)
   out.offset = (is_finite ? int(total) : 0) * (matrix.has_zeros ? 1 : kCodeBias - middle_code(matrix.dtype));
 }
 
-template <DType Kind, int Rows>
-__attribute__((always_inline)) inline void add_integer_products(Floats (&sums)[Rows], const RoundedGroup* x,
-                                                                const Matrix& matrix, const char* block, int part) {
-  Ints dots[Rows];
+// One vector of a block's outputs.
+struct Part {
+  const char* block;
+  int index;
+};
+
+// A block's products for some rows. Its parts share each load of x, which would otherwise be the bottleneck.
+template <DType Kind, int Rows, int Parts, class Add>
+inline void integer_products(const RoundedGroup* x, const Matrix& matrix, const Part* parts, Add add) {
+  constexpr bool kInShorts = kSumsPairs && Kind == DType::int4;  // a whole group's sum fits in 16 bits
+  Ints dots[Rows][Parts], shorts[Rows][Parts];
+  const auto start = [&] {
+    unrolled<Rows, Parts>([&](auto row, auto part) { dots[row][part] = load_to_all(x[row].offset); });
+    if (__builtin_expect(!matrix.has_zeros, 1)) return;
+    unrolled<Parts>([&](auto part) {
+      const Ints factor = kCodeBias - zeros_of(matrix, parts[part].block, parts[part].index);
+      unrolled<Rows>([&](auto row) { dots[row][part] *= factor; });
+    });
+  };
+  kInShorts ? unrolled<Rows, Parts>([&](auto row, auto part) { shorts[row][part] = Ints{}; }) : start();
+  UNROLL for (int quad = 0; quad < kQuads; ++quad) {
+    Words codes[Parts];
+    unrolled<Parts>([&](auto part) { codes[part] = quad_of<Kind>(parts[part].block, quad, parts[part].index); });
+    unrolled<Rows>([&](auto row) {
+      const Ints inputs = load_to_all(x[row].quads[quad]);
+      unrolled<Parts>([&](auto part) {
 #ifdef SUMS_PAIRS
-  if constexpr (Kind == DType::int4) {  // a whole group's sum fits in 16 bits
-    UNROLL for (int row = 0; row < Rows; ++row) dots[row] = Ints{};
-    UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-      const Words codes = quad_of<Kind>(block, quad, part);
-      UNROLL for (int row = 0; row < Rows; ++row) add_short_products(dots[row], codes, x[row].quads[quad]);
-    }
-    const Ints factor = matrix.has_zeros ? -zeros_of(matrix, block, part) : Ints{};
-    UNROLL for (int row = 0; row < Rows; ++row) {
-      dots[row] = add_halves(dots[row]) + (matrix.has_zeros ? factor * x[row].offset : Ints{} + x[row].offset);
-    }
-  } else
+        if constexpr (kInShorts) add_short_products(shorts[row][part], codes[part], inputs);
 #endif
-  {
-    UNROLL for (int row = 0; row < Rows; ++row) dots[row] = Ints{} + x[row].offset;
-    if (__builtin_expect(matrix.has_zeros, 0)) {
-      const Ints factor = kCodeBias - zeros_of(matrix, block, part);
-      UNROLL for (int row = 0; row < Rows; ++row) dots[row] *= factor;
-    }
-    UNROLL for (int quad = 0; quad < kQuads; ++quad) {
-      const Words codes = quad_of<Kind>(block, quad, part);
-      UNROLL for (int row = 0; row < Rows; ++row) add_byte_products(dots[row], codes, x[row].quads[quad]);
-    }
+        if constexpr (!kInShorts) add_byte_products(dots[row][part], codes[part], inputs);
+      });
+    });
   }
-  const Floats scales = scales_of(matrix, block, part);
-  UNROLL for (int row = 0; row < Rows; ++row) {
-    add_product(sums[row], __builtin_convertvector(dots[row], Floats), scales * x[row].scale);
+#ifdef SUMS_PAIRS
+  if constexpr (kInShorts) {
+    start();
+    unrolled<Rows, Parts>([&](auto row, auto part) { dots[row][part] += add_halves(shorts[row][part]); });
   }
+#endif
+  unrolled<Parts>([&](auto part) {
+    const Floats scales = scales_of(matrix, parts[part].block, parts[part].index);
+    unrolled<Rows>([&](auto row) { add(row, part, __builtin_convertvector(dots[row][part], Floats), scales * x[row].scale); });
+  });
 }
 
 // `x` is [half of the group][row][16].
 template <DType Kind, int Rows>
 __attribute__((always_inline)) inline void add_float_products(Floats (&sums)[Rows], const float* x,
-                                                              const Matrix& matrix, const char* block, int part) {
+                                                              const Matrix& matrix, Part own) {
+  const auto [block, part] = own;
   const Ints zeros = zeros_of(matrix, block, part);
   Floats dots[Rows] = {};
   _Pragma("GCC unroll 1") for (int quad = 0; quad < kQuads; ++quad) {
@@ -123,10 +151,10 @@ __attribute__((always_inline)) inline void add_float_products(Floats (&sums)[Row
 
 template <DType Kind, bool Integers>
 struct Quantized {
-  static constexpr int panels(int rows) { return Integers ? panels_for(2 * rows) : rows == 1 ? 2 : 1; }
+  static constexpr int panels(int rows) { return Integers ? larger(panels_for(2 * rows), 2 / kPerPanel) : rows == 1 ? 2 : 1; }
 
   template <int Rows, int Panels>
-  __attribute__((noinline)) static void tile(const TileSpan& span, const Matrix& given, int first, int spacing, float* y,
+  FLAT static void tile(const TileSpan& span, const Matrix& given, int first, int spacing, float* y,
                                              size_t y_stride) {
     const Matrix matrix = given;  // a local copy's fields stay in registers
     constexpr int kVectors = Panels * kPerPanel, kLines = code_bytes(Kind) * kPanel / 64 + 1;
@@ -135,27 +163,38 @@ struct Quantized {
     const auto column = [&](int v) { return v / kPerPanel * spacing * kPanel + v % kPerPanel * kLanes; };
     const float* bias = matrix.bias ? matrix.bias + first * kPanel : nullptr;
     Floats sums[kVectors][Rows];
-    UNROLL for (int row = 0; row < Rows; ++row) {
+    unrolled<Rows, kVectors>([&](auto row, auto v) {
       const float* earlier = span.begin ? y + row * y_stride : bias;
-      UNROLL for (int v = 0; v < kVectors; ++v) sums[v][row] = earlier ? load(earlier + column(v)) : Floats{};
-    }
-    for (int input = span.begin; input < span.end; input += kGroup, block += step) {
-      UNROLL for (int v = 0; v < kVectors; ++v) {
-        const char* own = block + v / kPerPanel * apart;
-        UNROLL for (int line = 0; line < kLines; ++line) {
-          if (v % kPerPanel == 0) __builtin_prefetch(own + line * 64 + 4 * kPrefetchBytes / Panels, 0, 2);
+      sums[v][row] = earlier ? load(earlier + column(v)) : Floats{};
+    });
+    const auto* x = reinterpret_cast<const RoundedGroup*>(span.x) + span.begin / kGroup * Rows;
+    const bool prefetches = span.is_first;
+    for (int input = span.begin, end = span.end; input < end; input += kGroup, block += step, x += Rows) {
+      constexpr int kParts = Integers ? smaller(2, kVectors) : 1;
+      unrolled<kVectors / kParts>([&](auto set) {
+        constexpr int kFirst = set * kParts;
+        Part parts[kParts];
+        unrolled<kParts>([&](auto i) { parts[i] = {block + (kFirst + i) / kPerPanel * apart, (kFirst + i) % kPerPanel}; });
+        if (prefetches) {
+          unrolled<kParts, kLines>([&](auto i, auto line) {
+            if (parts[i].index == 0) __builtin_prefetch(parts[i].block + line * 64 + 4 * kPrefetchBytes / Panels, 0, 2);
+          });
         }
         if constexpr (Integers) {
-          const auto* x = reinterpret_cast<const RoundedGroup*>(span.x) + input / kGroup * Rows;
-          add_integer_products<Kind>(sums[v], x, matrix, own, v % kPerPanel);
+          constexpr int kAtOnce = 4 * Rows > kAccumulators ? (Rows + 1) / 2 : Rows;  // whose products fit in registers
+          unrolled<kAtOnce == Rows ? 1 : 2>([&](auto half) {
+            constexpr int kDone = half * kAtOnce;
+            const auto add = [&](auto row, auto i, Floats dot, Floats scale) {
+              sums[kFirst + i][kDone + row] = multiply_add(dot, scale, sums[kFirst + i][kDone + row]);
+            };
+            integer_products<Kind, smaller(kAtOnce, Rows - kDone), kParts>(x + kDone, matrix, parts, add);
+          });
         } else {
-          add_float_products<Kind>(sums[v], span.x + input * Rows, matrix, own, v % kPerPanel);
+          add_float_products<Kind>(sums[kFirst], span.x + input * Rows, matrix, parts[0]);
         }
-      }
+      });
     }
-    UNROLL for (int row = 0; row < Rows; ++row) {
-      UNROLL for (int v = 0; v < kVectors; ++v) save(y + row * y_stride + column(v), sums[v][row]);
-    }
+    unrolled<Rows, kVectors>([&](auto row, auto v) { save(y + row * y_stride + column(v), sums[v][row]); });
   }
 };
 

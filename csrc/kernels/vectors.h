@@ -19,7 +19,20 @@ constexpr int panels_for(int rows) {
 template <int N>
 struct Constant {
   static constexpr int value = N;
+  constexpr operator int() const { return N; }
 };
+
+// A loop that is unrolled before GCC decides which arrays live in registers. UNROLL can come too late for that.
+// The function that has it must be FLAT.
+#define FLAT __attribute__((noinline, flatten))
+template <int Count, class Body>
+inline void unrolled(Body body) {
+  if constexpr (Count > 0) unrolled<Count - 1>(body), body(Constant<Count - 1>{});
+}
+template <int Outer, int Inner, class Body>
+inline void unrolled(Body body) {
+  unrolled<Outer * Inner>([&](auto i) { body(Constant<i / Inner>{}, Constant<i % Inner>{}); });
+}
 
 // Calls `body` with `count` (1 to Max) as a compile-time constant.
 template <int Max, class Body>

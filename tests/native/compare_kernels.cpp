@@ -52,8 +52,9 @@ Values linear(const Kernels& kernels, DType dtype, bool rounds_inputs) {
   Values packed(rows * packed_floats(matrix)), y(rows * padded(outputs) + padded(inputs));
   std::vector<const float*> sources;
   for (int row = 0; row < rows; ++row) sources.push_back(&x[row * inputs]);
-  for (int row = 0; row < rows; row += kernels.tile_rows) {
-    kernels.pack_tile(&sources[row], std::min(kernels.tile_rows, rows - row), matrix, &packed[row * packed_floats(matrix)]);
+  const int tile_rows = rows_in_tile(matrix, rows, kernels.tile_rows);
+  for (int row = 0; row < rows; row += tile_rows) {
+    kernels.pack_tile(&sources[row], std::min(tile_rows, rows - row), matrix, &packed[row * packed_floats(matrix)]);
   }
   kernels.multiply(packed.data(), rows, matrix, 0, panels_in(outputs), y.data(), padded(outputs));
   kernels.lookup(matrix, outputs - 1, &y[rows * padded(outputs)]);
