@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 
 import shardwise as sw
 from shardwise.checkpoint import saving
+from support import tokenizers
 from support.models import (
     PROMPT,
     assert_close,
@@ -154,6 +155,14 @@ def test_the_tokenizer_and_generation_settings_are_kept(settings_file, text_fold
     (source / "chat_template.jinja").unlink()
     with pytest.raises(sw.ShardwiseError, match=r"lacks chat_template\.jinja"):
         sw.LLM(source)
+
+
+def test_a_tokenizer_from_elsewhere_splits_text_as_before(tmp_path):
+    given, text = tokenizers.byte_fallback(), "a b é 12"
+    source = saved(tiny("qwen2", vocab_size=tokenizers.VOCABULARY), tmp_path / "source")
+    _, folder = save_and_move(source, tp=1, tokenizer=given)
+    with sw.LLM(folder, tp=1) as llm:
+        assert llm.tokenizer(text).input_ids == given(text).input_ids
 
 
 def test_saving_while_generating_and_after_a_refusal(llm, llama, llama_folder, tmp_path):

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
     from shardwise.checkpoint.gguf.model import GgufModel
 
+EXACT_CLASS = "shardwise_exact_class"  # in tokenizer_config.json: the tokenizer ran as its tokenizer_class
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "tekken.json")
 
 
@@ -173,7 +174,7 @@ class ModelSource:
         return get_class_from_dynamic_module(reference, self.name, **self.hub_options)
 
     def read_tokenizer(self, config: "PreTrainedConfig | None" = None) -> "PreTrainedTokenizerBase | None":
-        from transformers import AutoTokenizer
+        from transformers import AutoTokenizer, PreTrainedConfig
 
         if self.is_gguf:
             return self.gguf.read_tokenizer()
@@ -181,6 +182,8 @@ class ModelSource:
             if doubt := self.doubt("tokenizer_config.json"):
                 notice(f"{self.name} runs without a tokenizer.{doubt}")
             return None
+        if (self.read_json("tokenizer_config.json") or {}).get(EXACT_CLASS):
+            config = PreTrainedConfig()  # some model types impose their own class, which splits text otherwise
         with explained(f"The tokenizer of {self.name} cannot be loaded"):
             try:
                 tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(

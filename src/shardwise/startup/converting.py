@@ -1,6 +1,5 @@
 """Writing a checkpoint from another, or from a config. No ranks start, and no tensor is held whole."""
 
-
 from shardwise.checkpoint.catalog import read_catalog, stored_dtype
 from shardwise.checkpoint.quantized.schemes import Catalog
 from shardwise.checkpoint.replacing import check_destination

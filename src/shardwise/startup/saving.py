@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint.saving import save_folder
-from shardwise.checkpoint.source import ModelSource
+from shardwise.checkpoint.source import EXACT_CLASS, ModelSource
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.decoder.description import Description
 from shardwise.decoder.unloading import tensors_on_ranks
@@ -45,6 +45,8 @@ class ModelFiles:
         if self.tokenizer is not None:
             with explained("The tokenizer cannot be saved"):
                 self.tokenizer.save_pretrained(folder)
+            if (path := folder / "tokenizer_config.json").exists():
+                path.write_text(json.dumps(json.loads(path.read_bytes()) | {EXACT_CLASS: True}, indent=2) + "\n")
 
 
 def read_files(blueprint: Blueprint) -> ModelFiles:
