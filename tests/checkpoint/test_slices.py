@@ -17,15 +17,19 @@ def large_folder(tmp_path_factory):
 
 
 @pytest.mark.parametrize("backend", ["cpu", "reference", None])
-def test_each_rank_peaks_near_its_half_and_the_caller_holds_none(large_folder, llama_folder, backend):
+def test_each_rank_peaks_near_its_half_and_the_caller_holds_none(large_folder, llama_folder, backend, tmp_path):
     def peaks(folder):
         Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
         before = peak_memory("self")
         with sw.LLM(folder, tp=2, backend=backend) if backend else sw.load(folder, tp=2) as model:
             model.generate(PROMPT, max_tokens=2) if backend else model(torch.tensor([PROMPT]))
-            return peak_memory("self") - before, max(peak_memory(rank.pid) for rank in model.ranks)
+            caller = peak_memory("self") - before
+            if not backend and folder == large_folder:
+                model.save(tmp_path)
+                assert peak_memory("self") - before < 0.25 * size
+            return caller, max(peak_memory(rank.pid) for rank in model.ranks)
 
-    (_, tiny_rank), (caller, rank) = peaks(llama_folder), peaks(large_folder)
     size = (large_folder / "model.safetensors").stat().st_size
+    (_, tiny_rank), (caller, rank) = peaks(llama_folder), peaks(large_folder)
     assert 0.45 * size < rank - tiny_rank < 0.65 * size
     assert caller < 0.05 * size

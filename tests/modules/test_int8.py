@@ -14,6 +14,7 @@ from support.matching import assert_same_calls
 from support.models import assert_close, saved
 from support.rounding import with_rounded_linears
 
+UNSTARTED_MESH = type("Mesh", (), {"tp": 2})()
 IDS = torch.randint(101, (3, 20), generator=torch.Generator().manual_seed(0))
 
 
@@ -69,6 +70,8 @@ def test_conv1d_and_a_tied_table_are_saved_and_reopened(tmp_path):
     with sw.load(tmp_path / "int8", tp=2) as model:
         assert torch.equal(model(**inputs).logits, logits)
         assert [rank.weight_bytes for rank in model.ranks] == held == sw.plan(tmp_path / "int8", tp=2).bytes_per_rank
+    with pytest.raises(ValueError, match="cannot go with mesh"):
+        sw.load(tmp_path / "int8", mesh=UNSTARTED_MESH)
 
 
 def test_memory_is_checked_for_the_rounded_weights(tmp_path, monkeypatch):
@@ -86,4 +89,4 @@ def test_what_is_refused(tmp_path):
         with pytest.raises(ValueError, match=f"'{kind}' needs LLM and a fast family"):
             load(folder, quantize=kind)
     with pytest.raises(ValueError, match="quantize cannot go with mesh"):
-        sw.load(folder, quantize="int8", mesh=object.__new__(sw.Mesh))
+        sw.load(folder, quantize="int8", mesh=UNSTARTED_MESH)

@@ -9,6 +9,7 @@ from torch import nn
 
 import shardwise as sw
 from shardwise.remote.holdings import Holdings, whole_tensors
+from shardwise.remote.saving import save_module
 from support import custom, tokenizers, zoo
 from support.models import PROMPT, assert_close, assert_matches, saved, tiny
 from support.rounding import with_rounded_linears
@@ -47,6 +48,15 @@ def test_stacked_experts_and_shared_heads(tmp_path):
     with sw.parallelize(whole, shares=[1, 2]) as model:
         assert model.plan.sharded_fraction > 0.9
         model.save(tmp_path / "saved")
+    assert_ordinary(tmp_path / "saved", saved(whole, tmp_path / "source"), whole)
+
+
+def test_a_conversion_that_needs_whole_tensors(tmp_path):
+    step = pytest.importorskip("transformers.models.step3p7.modeling_step3p7")  # stores q and k joined and permuted
+    config = step.Step3p7VisionConfig(**zoo.shrunk_settings(step.Step3p7VisionConfig()))
+    whole = zoo.rerandomised(step.Step3p7VisionModel(config))
+    holdings = Holdings(whole, 0)
+    save_module(tmp_path / "saved", whole, sw.plan(whole, tp=1), lambda asked: [holdings.answer(asked)], lambda _: None)
     assert_ordinary(tmp_path / "saved", saved(whole, tmp_path / "source"), whole)
 
 
