@@ -19,6 +19,8 @@ def large_folder(tmp_path_factory):
 @pytest.mark.parametrize("backend", ["cpu", "reference", None])
 def test_each_rank_peaks_near_its_half_and_the_caller_holds_none(large_folder, llama_folder, backend, tmp_path):
     def peaks(folder):
+        if not backend:
+            sw.plan(folder, tp=2)  # the probe's own working memory is no copy of the model
         Path("/proc/self/clear_refs").write_text("5")  # resets this process's peak
         before = peak_memory("self")
         with sw.LLM(folder, tp=2, backend=backend) if backend else sw.load(folder, tp=2) as model:
@@ -32,4 +34,4 @@ def test_each_rank_peaks_near_its_half_and_the_caller_holds_none(large_folder, l
     size = (large_folder / "model.safetensors").stat().st_size
     (_, tiny_rank), (caller, rank) = peaks(llama_folder), peaks(large_folder)
     assert 0.45 * size < rank - tiny_rank < 0.65 * size
-    assert caller < (0.05 if backend else 0.08) * size  # probing takes about 20 MB
+    assert caller < 0.05 * size
