@@ -48,7 +48,7 @@ static constexpr size_t panel_bytes(const Matrix& m) {
 static constexpr int input_at(const Matrix& m, int place) {
   return m.order ? m.order[place] : place < m.inputs ? place : -1;
 }
-// The room that a row of inputs takes in a packed tile.
+// The room that a row of inputs takes in a packed tile. A rounded group is 32 bytes, a scale and a sum.
 static constexpr size_t packed_floats(const Matrix& m) { return m.rounds_inputs ? m.depth / kGroup * 10 : m.depth; }
 // Integer tiles keep two sets of sums, so beyond one tile, smaller ones are faster.
 static constexpr int rows_in_tile(const Matrix& m, int rows, int most) { return m.rounds_inputs && rows > most ? most / 2 : most; }

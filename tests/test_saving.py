@@ -217,7 +217,7 @@ def write_version_one(model, folder):
     edit_json(folder / "config.json", dtype="float32", quantization_config={"quant_method": "shardwise"})
     save_file(tensors, folder / "model.safetensors")
     (folder / "shardwise.json").write_text(
-        json.dumps({"format_version": 1, "files": ["config.json", "model.safetensors"]})
+        json.dumps({"format_version": 1, "files": dict.fromkeys(["config.json", "model.safetensors"], "0" * 64)})
     )
     return folder
 

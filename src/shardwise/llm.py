@@ -28,7 +28,7 @@ class LLM:
     """A causal language model, split over `tp` processes. Any thread may call it; calls share one batch.
 
     Args:
-        model: A hub name, or a folder.
+        model: A hub name, a folder, or a GGUF file.
         tp: The number of ranks. "auto" is one for each NUMA node, or the fewest GPUs that hold the model.
         devices: "auto", "cpu", "cuda", or a list with one device for each rank.
         shares: Each rank's relative part of the model, such as [3, 1].

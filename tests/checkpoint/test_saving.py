@@ -111,6 +111,29 @@ def test_other_things_are_not_overwritten(tmp_path, monkeypatch):
     assert list(late.iterdir()) == [late / "added"]
 
 
+def test_a_save_that_was_changed_since_is_not_overwritten(tmp_path):
+    save(tmp_path)
+    weights = tmp_path / "model.safetensors"
+    weights.write_bytes(weights.read_bytes()[:-4] + bytes(4))
+    with pytest.raises(ValueError, match=r"model\.safetensors, which has changed"):
+        save(tmp_path)
+
+
+def test_a_load_that_a_save_overtakes_fails(tmp_path):
+    save(tmp_path)
+    source, weight = ModelSource(str(tmp_path)), catalog_of(tmp_path)["weight"]
+    config = source.read_config({})
+    save(tmp_path, 2.0)
+    for read in (lambda: weight.read(whole(weight.shape)), lambda: read_catalog(source, config)):
+        with pytest.raises(sw.ShardwiseError, match="changed while"):
+            read()
+
+
+def test_values_too_large_for_the_dtype(tmp_path):
+    with pytest.raises(ValueError, match="weight has values that are too large for float16"):
+        save_folder(tmp_path, {"weight": InMemory(np.full((2, 2), 1e5))}, {"weight": "float16"}, write_config)
+
+
 def test_two_saves_to_one_folder(tmp_path):
     def save_meanwhile(new):
         write_config(new)
@@ -166,9 +189,12 @@ def test_a_kill_at_any_moment_leaves_one_whole_save(tmp_path):
     assert (status, set(values), sorted(values)) == (0, {1, 2}, values)
 
 
-def test_a_save_that_ended_between_two_renames_is_undone(tmp_path):
+@pytest.mark.parametrize("was_made_again", [False, True])
+def test_a_save_that_ended_between_two_renames_is_undone(was_made_again, tmp_path):
     save(tmp_path / "model", 1)
     os.renames(tmp_path / "model", tmp_path / ".model.saving" / "former")
+    if was_made_again:
+        (tmp_path / "model").mkdir()
     with pytest.raises(sw.ShardwiseError):
         save(tmp_path / "model", 2, lambda new: Path(new, "absent").read_text())
     assert value_in(tmp_path / "model") == 1

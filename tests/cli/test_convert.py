@@ -41,8 +41,10 @@ def other_family(name):
 @pytest.mark.parametrize(("family", "kind"), [("gpt2", "int4"), ("mixtral", "int8"), ("phi3", "fp8")])
 def test_it_quantizes_as_loading_does(family, kind, tmp_path):
     source, folder = saved(tiny(family), tmp_path / "source"), tmp_path / "converted"
-    convert(source, folder, "--quantize", kind, "--dtype", "bfloat16")
-    convert(folder, folder)
+    convert(source, first := tmp_path / "first", "--quantize", kind, "--dtype", "bfloat16")
+    with pytest.raises(ValueError, match="only copy"):
+        convert(first, first, "--random-weights")
+    convert(first, folder)
     with sw.LLM(source, tp=2, quantize=kind, dtype="bfloat16") as rounding, sw.LLM(folder, tp=2) as converted:
         assert torch.equal(converted.logits(PROMPT), rounding.logits(PROMPT))
         assert converted.ranks[0].weight_bytes == rounding.ranks[0].weight_bytes

@@ -34,7 +34,9 @@ def read_catalog(source: ModelSource, config: Any) -> Catalog:
         return source.gguf.read_catalog()
     check_saved_files(source)
     assemble = reader_for(config)
-    return assemble(dict(_list_weights(source, config)))
+    catalog = assemble(dict(_list_weights(source, config)))
+    source.check_unchanged()
+    return catalog
 
 
 def _list_weights(source: ModelSource, config: Any) -> Mapping[str, ListedTensor]:

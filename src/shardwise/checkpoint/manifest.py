@@ -1,5 +1,6 @@
 """The file that marks a folder as one that we saved: the format's version, and the other files."""
 
+import hashlib
 import json
 from pathlib import Path
 
@@ -15,25 +16,33 @@ def files_in(folder: Path) -> list[str]:
     return sorted(path.relative_to(folder).as_posix() for path in paths)
 
 
+def digest_of(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
 def write_manifest(folder: Path) -> None:
-    manifest = {"format_version": FORMAT_VERSION, "files": files_in(folder)}
+    manifest = {
+        "format_version": FORMAT_VERSION,
+        "files": {name: digest_of(folder / name) for name in files_in(folder)},
+    }
     (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
 
 
-def listed_files(source: ModelSource) -> list[str]:
-    """None are, unless we saved the model."""
+def listed_files(source: ModelSource) -> dict[str, str]:
+    """With their digests. None are, unless we saved the model."""
     manifest = source.read_json(MANIFEST)
     if manifest is None:
-        return []
+        return {}
     version, files = manifest.get("format_version"), manifest.get("files")
     if type(version) is int and version > FORMAT_VERSION:
         raise ShardwiseError(
             f"{source.name} was saved in format version {version}, and this shardwise knows only "
             f"version {FORMAT_VERSION}. Upgrade shardwise."
         )
-    if version != FORMAT_VERSION or not isinstance(files, list) or not all(isinstance(name, str) for name in files):
+    if version != FORMAT_VERSION or not isinstance(files, dict):
         raise ShardwiseError(f"The {MANIFEST} of {source.name} lacks a valid format_version or files. Copy it again.")
-    return [MANIFEST, *files]
+    return files
 
 
 def check_saved_files(source: ModelSource) -> None:

@@ -8,8 +8,9 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from shardwise.checkpoint.manifest import files_in, listed_files
+from shardwise.checkpoint.manifest import MANIFEST, digest_of, files_in, listed_files
 from shardwise.checkpoint.source import ModelSource
+from shardwise.checkpoint.stamps import Stamp, stamp_of
 from shardwise.errors import InvalidArgument, ShardwiseError
 
 _RENAME_EXCHANGE, _AT_FDCWD = 2, -100
@@ -29,13 +30,20 @@ def check_destination(folder: object) -> Path:
             what = "a mount point" if path.is_mount() else "the working directory"
             raise InvalidArgument(f"{path} is {what}, and a save replaces its whole folder. Give a folder inside it.")
         ours = listed_files(ModelSource(str(path)))
-        found = files_in(path) if ours else sorted(each.name for each in path.iterdir())
-    if other := next((name for name in found if name not in ours), None):
-        raise InvalidArgument(
-            f"{path} holds {other}, which shardwise did not save, so it is not overwritten. "
-            "Give a new or empty folder, or move that away."
-        )
-    return path
+        found = set(files_in(path)) - {MANIFEST} if ours else {each.name for each in path.iterdir()}
+        if others := found - ours.keys():
+            fault = f"{min(others)}, which shardwise did not save"
+        elif edited := next((name for name in sorted(found) if digest_of(path / name) != ours[name]), None):
+            fault = f"{edited}, which has changed since shardwise saved it"
+        else:
+            return path
+    raise InvalidArgument(
+        f"{path} holds {fault}, so it is not overwritten. Give a new or empty folder, or move that away."
+    )
+
+
+def _stamps(folder: Path) -> dict[str, Stamp]:
+    return {name: stamp_of(folder / name) for name in files_in(folder)}
 
 
 @contextlib.contextmanager
@@ -43,14 +51,15 @@ def replacing(folder: object) -> Iterator[Path]:
     """Yields an empty folder, which takes the place of `folder` if the block ends well."""
     target = check_destination(folder)
     with _reported(target), _workshop(target) as workshop:
-        new = workshop / "new"
+        before, new = _stamps(target), workshop / "new"
         new.mkdir()
         if target.exists():
             shutil.copymode(target, new)
         yield new
         for path in [*new.rglob("*"), new]:
             _flush(path)
-        check_destination(target)  # a save is long enough for someone to add a file
+        if _stamps(target) != before:  # a save is long enough for someone to add a file
+            check_destination(target)
         if not target.exists():
             new.rename(target)
         elif not _exchange(new, target):
@@ -94,7 +103,7 @@ def _workshop(target: Path) -> Iterator[Path]:
 
 
 def _clear(workshop: Path, target: Path) -> None:
-    if (workshop / "former").exists() and not target.exists():  # a save ended between its two renames
+    if (workshop / "former").exists() and not any(target.glob("*")):  # a save ended between its two renames
         (workshop / "former").rename(target)
     for name in ("new", "former"):
         shutil.rmtree(workshop / name, ignore_errors=True)

@@ -7,6 +7,8 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
+import numpy as np
+
 from shardwise.checkpoint.dtypes import READABLE, STORAGE, Array, convert
 from shardwise.checkpoint.manifest import write_manifest
 from shardwise.checkpoint.quantized import saved
@@ -14,6 +16,7 @@ from shardwise.checkpoint.quantized.tensors import QuantizedTensor
 from shardwise.checkpoint.replacing import replacing
 from shardwise.checkpoint.safetensors_file import Contents, write_file
 from shardwise.checkpoint.tensors import TensorSource, whole
+from shardwise.errors import InvalidArgument
 
 _SHARD_BYTES = 5_000_000_000
 _PIECE_ITEMS = 1 << 20
@@ -56,7 +59,14 @@ def _settle_config(path: Path, is_quantized: bool) -> None:
 def _dense(name: str, source: TensorSource, dtype: str) -> Contents:
     def pieces() -> Iterator[tuple[str, Array]]:
         for piece in _pieces(source):
-            yield name, convert(piece, dtype) if dtype in STORAGE else piece.astype(READABLE[dtype])
+            try:
+                with np.errstate(over="raise"):
+                    values = convert(piece, dtype) if dtype in STORAGE else piece.astype(READABLE[dtype])
+            except FloatingPointError:
+                raise InvalidArgument(
+                    f"{name} has values that are too large for {dtype}. Choose another dtype."
+                ) from None
+            yield name, values
 
     return Contents({name: (dtype, source.shape)}, pieces())
 

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardwise.checkpoint.overrides import overridden
+from shardwise.checkpoint.stamps import Stamp, changed, stamp_of
 from shardwise.errors import InvalidArgument, ShardwiseError, explained, notice
 
 if TYPE_CHECKING:
@@ -27,6 +28,15 @@ class ModelSource:
     cache_dir: str | os.PathLike[str] | None = None
     trust_remote_code: bool = False
     _out_of_reach: set[str] = field(default_factory=set, init=False)
+    _config_stamp: Stamp = field(default=(), init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "_config_stamp", stamp_of(Path(self.name, "config.json")))
+
+    def check_unchanged(self) -> None:
+        """A save may replace the folder between the reading of its config and of its tensors."""
+        if stamp_of(Path(self.name, "config.json")) != self._config_stamp:
+            raise changed(self.name)
 
     @staticmethod
     def resolve(model: object) -> str:

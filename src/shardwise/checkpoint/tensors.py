@@ -12,6 +12,7 @@ from typing import Protocol, Self
 import numpy as np
 
 from shardwise.checkpoint.dtypes import READABLE, STORAGE, Array, convert
+from shardwise.checkpoint.stamps import Stamp, changed, stamp_of
 from shardwise.errors import ShardwiseError
 from shardwise.sharding.ranges import Ranges, total_length
 
@@ -64,6 +65,10 @@ class StoredTensor:
     dtype: str
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in items
+    stamp: Stamp = ()  # of the file, when its contents were listed
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stamp", self.stamp or stamp_of(self.path))
 
     def part(self, index: int, rows: range) -> Self:
         """`tensor[index, rows]`."""
@@ -90,6 +95,8 @@ class StoredTensor:
                     if not got:
                         raise ShardwiseError(f"{self.path} is cut short. Download or copy it again.")
                     unfilled, position, left = unfilled[got:], position + got, left - got
+            if stamp_of(file.fileno()) != self.stamp:
+                raise changed(self.path)
         return values
 
     def _runs(self, selection: Sequence[Ranges]) -> Iterator[tuple[int, int]]:

@@ -30,6 +30,10 @@ def verify(
     from shardwise.cli import comparison
 
     blueprint = Blueprint(model, checked, Host())
+    if getattr(blueprint.config, "quantization_config", None):
+        raise InvalidArgument(
+            f"verify compares with transformers, so it takes no quantized or GGUF model such as {model}."
+        )
     if blueprint.is_for_fast_decoder and model_class is None:
         dtype, stages = comparison.of_decoder(blueprint, options, prompt)
     else:

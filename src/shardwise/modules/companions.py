@@ -6,19 +6,22 @@ from pathlib import Path
 from shardwise.checkpoint.source import ModelSource
 from shardwise.errors import explained, notice
 
-_TOKENIZER_AND_PROCESSOR = (
+_PROCESSOR = "*processor_config.json"
+_TOKENIZER = (
     *("tokenizer*.json", "tekken.json", "*vocab*.json", "*vocab*.txt", "*merges.txt", "*.codes", "dict.txt"),
     *("*.model", "*.spm", "*.tiktoken", "*.tokenizer", "special_tokens_map.json", "added_tokens.json"),
-    *("normalizer.json", "chat_template.*", "additional_chat_templates/*.jinja", "*processor_config.json"),
+    *("normalizer.json", "chat_template.*", "additional_chat_templates/*.jinja"),
 )
 
 
 class Companions:
     """A folder's are read at once, since it may be gone by the time of a save. The hub's are fetched only then."""
 
-    def __init__(self, source: ModelSource, only_code: bool = False) -> None:
+    def __init__(self, source: ModelSource, only_code: bool = False, with_tokenizer: bool = True) -> None:
         self._source = source
-        self._patterns = ["*.py"] * source.trust_remote_code + list(() if only_code else _TOKENIZER_AND_PROCESSOR)
+        self._patterns = ["*.py"] * source.trust_remote_code + (
+            [] if only_code else [_PROCESSOR, *_TOKENIZER * with_tokenizer]
+        )
         self._files = self._read(Path(source.name)) if source.is_folder else None
 
     def write(self, folder: Path) -> None:

@@ -22,8 +22,9 @@ def build_skeleton(source: ModelSource, config: Any, model_class: Any, dtype: st
     """Whatever a checkpoint would hold is on the meta device. The other buffers have their values."""
     quantization = getattr(config, "quantization_config", None)
     if quantization and (method := quantization.get("quant_method", "an unnamed method")) != saved.METHOD:
+        kind = "a GGUF file" if method == "gguf" else f"quantized ({method})"
         raise ShardwiseError(
-            f"The checkpoint is quantized ({method}), and only shardwise.LLM opens such checkpoints, for its fast "
+            f"The checkpoint is {kind}, and only shardwise.LLM opens such checkpoints, for its fast "
             "families. Use the original."
         )
     builder = _choose_class(source, config, model_class)

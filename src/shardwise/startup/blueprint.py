@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
+from shardwise.checkpoint.manifest import check_saved_files
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.decoder.description import Description
 from shardwise.decoder.planning import plan_decoder
@@ -29,6 +30,8 @@ class Blueprint:
 
     @cached_property
     def config(self) -> Any:
+        if self.source.is_folder and not self.source.is_gguf:
+            check_saved_files(self.source)  # first, since a newer format may have another config
         return self.source.read_config(dict(self.options.config_overrides or {}))
 
     @property

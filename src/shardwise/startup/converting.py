@@ -1,5 +1,7 @@
 """Writing a checkpoint from another, or from a config. No ranks start, and no tensor is held whole."""
 
+from pathlib import Path
+
 from shardwise.checkpoint.catalog import read_catalog, stored_dtype
 from shardwise.checkpoint.quantized.schemes import Catalog
 from shardwise.checkpoint.replacing import check_destination
@@ -17,7 +19,13 @@ from shardwise.startup.saving import read_files, save_decoder
 
 def convert_model(model: str, folder: str, config: str | None, options: Options) -> None:
     """`config` names the model that has the config and the tokenizer, if `model` has only weights."""
-    check_destination(folder)  # before any download
+    target = check_destination(folder)  # before any download
+    if any(Path(options.source(each).name).resolve() == target for each in (model, config) if each):
+        raise InvalidArgument(f"{folder} is the model's own folder, which may be its only copy. Give another.")
+    if target.suffix == ".gguf":
+        raise InvalidArgument(
+            f"convert writes a folder of safetensors, and no GGUF file. Give another name than {folder}."
+        )
     blueprint = Blueprint(config or model, options, Host())
     is_decoder = _is_decoder(blueprint)
     if options.quantize and not is_decoder:
@@ -65,5 +73,10 @@ def _convert_module(blueprint: Blueprint, catalog: Catalog | None, folder: str) 
     sources |= {id(held[name]): source for name, source in skeleton.sources.items()}
     tensors = {name: sources[id(each)] for name, each in state.items()}
     dtypes = {name: str(each.dtype).removeprefix("torch.") for name, each in state.items()}
-    add_files = read_files(blueprint).write if blueprint.options.tokenizer else Companions(blueprint.source).write
+
+    def add_files(new: Path) -> None:
+        Companions(blueprint.source, with_tokenizer=not blueprint.options.tokenizer).write(new)
+        if blueprint.options.tokenizer:
+            read_files(blueprint).write(new)
+
     save_pretrained(folder, skeleton.module, tensors, dtypes, add_files)

@@ -76,7 +76,7 @@ def _gptq(parts: Parts, settings: Settings) -> GroupedTensor:
     matrix = _with_scales(parts, settings, codes)
     assert isinstance(matrix.zeros, Unpacked) and isinstance(matrix.groups, int)
     # The first format stores each zero less 1.
-    zeros = replace(matrix.zeros, added=int(_format_of(settings, "gptq") == "gptq"), carries=_borrowed(settings))
+    zeros = replace(matrix.zeros, added=int(_format_of(settings, "gptq") == "gptq"), carries=_zeros_borrow(settings))
     is_shuffled = bool(settings.get("desc_act")) and not settings.get("static_groups")
     groups = parts.take_groups("g_idx", codes.shape[1], matrix.groups, is_shuffled)
     matrix = replace(matrix, zeros=zeros, groups=groups, path=words.path)
@@ -90,8 +90,11 @@ def _gptq(parts: Parts, settings: Settings) -> GroupedTensor:
     return matrix
 
 
-def _borrowed(settings: Settings) -> bool:
-    """Whether the writer took the 1s from whole words, so that a zero of 0 borrowed from its neighbour."""
+def _zeros_borrow(settings: Settings) -> bool:
+    """Whether the writer took the 1s from whole words, so that a zero of 0 borrowed from its neighbour.
+
+    GPTQModel's source does so up to release 7.7.
+    """
     writer = re.search(r"gptqmodel:(\d+)\.(\d+)", str((settings.get("meta") or {}).get("quantizer")))
     return writer is not None and (int(writer[1]), int(writer[2])) <= (7, 7)
 
