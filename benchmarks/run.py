@@ -54,7 +54,9 @@ def engine(kind, model, **options):
 def fastest(stack, variants, job):
     """The peer at its best settings for this job, left running."""
     running = {name: stack.enter_context(start()) for name, start in variants.items()}
-    speeds = {name: max(measure(job) for _ in range(2)) for name, measure in running.items()}
+    for measure in running.values():  # so that none is still loading while another is timed
+        measure("decode" if job == "prefill" else job)
+    speeds = {name: measure(job) for name, measure in running.items()}
     print(f"  tried for {job}: " + ", ".join(f"{name} {speed:.1f}" for name, speed in speeds.items()), flush=True)
     best = max(speeds, key=speeds.get)
     return {best: running[best]}
@@ -81,7 +83,7 @@ def peers_for(stack, name, width, job):
         for flash in (False, True)
     }
     peers = fastest(stack, llama_cpp, job)
-    if (width, job) == ("16", "decode"):
+    if (width, job) == ("16", "decode") and not ARGUMENTS.no_transformers:
         dtypes = ("float32", "bfloat16")
         variants = {f"transformers {each}": partial(engine, "transformers", folder, dtype=each) for each in dtypes}
         peers |= fastest(stack, variants, job) | {"tp=1": stack.enter_context(engine("shardwise", folder, tp=1))}
@@ -233,6 +235,7 @@ if __name__ == "__main__":
     parts = {"only": [*per_model, *once], "models": ["135M", "1B"], "jobs": list(JOBS), "widths": list(GGUF_KINDS)}
     for flag, choices in parts.items():
         parser.add_argument(f"--{flag}", nargs="+", choices=choices, default=choices)
+    parser.add_argument("--no-transformers", action="store_true", help="Leave out that peer, and one rank.")
     parser.add_argument("--pairs", type=int, default=9)
     parser.add_argument("--peers", type=Path, default=HERE.parent / ".peers")
     ARGUMENTS = parser.parse_args()

@@ -16,6 +16,7 @@ from support.models import SMOLLM
 def test_the_command_from_a_wheel(compiler, tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     environment = os.environ | ({} if compiler else {"CXX": "false"})
+    environment["SKBUILD_CMAKE_BUILD_TYPE"] = "None"  # unoptimized, which takes a fraction of the time
     environment.pop("SHARDWISE_REQUIRE_NATIVE", None)
     subprocess.run(
         [*pip, "wheel", "--no-deps", Path(__file__).parent.parent], cwd=tmp_path, env=environment, check=True
