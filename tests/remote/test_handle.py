@@ -43,7 +43,9 @@ def usable_afterwards(request):
 def test_outputs_hidden_states_and_generate(handle, whole):
     assert_same_calls(handle, whole, zoo.inputs_for("text"))
     assert_same_output(handle(IDS, labels=IDS, return_dict=False), whole(IDS, labels=IDS, return_dict=False))
-    assert not handle(IDS).logits.requires_grad
+    output = handle(IDS)
+    assert not output.logits.requires_grad
+    assert output.logits is output["logits"]
 
 
 def test_what_it_tells_about_itself(handle, whole):

@@ -25,12 +25,21 @@ class Packer(CodePickler):
         self._file = io.BytesIO()
         super().__init__(self._file)
         self._exchange, self.offset, self._refer = exchange, offset, refer
+        self._tensors: dict[int, tuple[Tensor, Reference | None]] = {}  # holds each, so that its id is not reused
 
     def pack(self, value: object) -> bytes:
         self.dump(value)
         return self._file.getvalue()
 
     def persistent_id(self, value: Any) -> Reference | None:
+        """A tensor travels once, however often it occurs. transformers' outputs hold each of theirs twice."""
+        if not isinstance(value, Tensor):
+            return self._refer(value)
+        if id(value) not in self._tensors:
+            self._tensors[id(value)] = value, self._reference_to(value)
+        return self._tensors[id(value)][1]
+
+    def _reference_to(self, value: Tensor) -> Reference | None:
         if (reference := self._refer(value)) is not None:
             return reference
         if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided or value.is_nested:
@@ -73,11 +82,18 @@ def unpack(
 
     resolvers |= {"tensor": tensor, "script": lambda name: operator.attrgetter(name)(sys.modules["__main__"])}
 
+    resolved: dict[int, tuple[Reference, Any]] = {}  # pickle makes a repeated reference the same object
+
     class Unpacker(pickle.Unpickler):
         def persistent_load(self, reference: Reference) -> Any:
-            return resolvers[reference[0]](*reference[1:])
+            if id(reference) not in resolved:
+                resolved[id(reference)] = reference, resolvers[reference[0]](*reference[1:])
+            return resolved[id(reference)][1]
 
-    return Unpacker(io.BytesIO(data)).load()
+    try:
+        return Unpacker(io.BytesIO(data)).load()
+    finally:
+        resolved.clear()  # the class keeps it until the next garbage collection
 
 
 def random_state() -> bytes:
