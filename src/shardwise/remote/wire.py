@@ -1,6 +1,7 @@
 """Pickling arguments and results. Large tensors go through a shared file, and some objects by reference."""
 
 import io
+import mmap
 import operator
 import os
 import pickle
@@ -8,6 +9,7 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -71,13 +73,11 @@ def unpack(
 
     def tensor(dtype: torch.dtype, shape: tuple[int, ...], place: bytes | int) -> Tensor:
         values = (buffers or Buffers()).empty(shape, dtype)
-        unfilled = _bytes_of(values)
         if isinstance(place, bytes):
-            unfilled[:] = place
-        while isinstance(place, int) and unfilled:
-            if not (got := os.preadv(exchange, [unfilled], place)):
-                raise EOFError
-            unfilled, place = unfilled[got:], place + got
+            _bytes_of(values)[:] = place
+        else:  # torch copies on all its threads, where a read would use one
+            stored = np.frombuffer(mmap.mmap(exchange, place + values.nbytes), np.uint8, offset=place)
+            values.view(-1).view(torch.uint8).copy_(torch.from_numpy(stored))
         return values.to(device)
 
     resolvers |= {"tensor": tensor, "script": lambda name: operator.attrgetter(name)(sys.modules["__main__"])}
