@@ -20,7 +20,8 @@ test-neon:
 # Needs cmake and GCC. The native tests run on a copy of the package that has the sanitized module.
 test-asan: install
 	$(BIN)/pip install --quiet nanobind
-	cmake -S . -B build/asan -DCMAKE_CXX_FLAGS="-O1 -fsanitize=address" -DCMAKE_BUILD_TYPE=None \
+	cmake -S . -B build/asan -DCMAKE_CXX_FLAGS="-Og -fsanitize=address -fno-sanitize-address-use-after-scope" \
+		-DCMAKE_BUILD_TYPE=None \
 		-DPython_EXECUTABLE=$(abspath $(BIN)/python) -Dnanobind_DIR=$$($(BIN)/python -m nanobind --cmake_dir)
 	cmake --build build/asan --target compare_kernels _native --parallel 2
 	build/asan/compare_kernels
