@@ -47,14 +47,15 @@ class Caller:
         self.close = weakref.finalize(self, session.pool.close)
         self._places = places_of_settings(skeleton)
         self._sent_settings = pack_settings(skeleton, self._places)
+        self._region_parts = _parts_of_regions(plan)
         self._vet, self._vetted = vet, set[tuple[str, str]]()
         self._buffers, self._add_files = Buffers(), add_files
         self._caches: weakref.WeakValueDictionary[int, RemoteCache] = weakref.WeakValueDictionary()
 
     def call(self, module: str, method: str, args: Any, kwargs: Any, captured: Sequence[str] | None = None) -> Any:
-        if method == "__call__":
-            self._refuse_part_of_a_region(module)
-        elif method != "__getattr__" and (module, method) not in self._vetted:
+        if method == "__call__" and module in self._region_parts:
+            raise InvalidArgument(f"{module} is a part of a split region. Call the module that has the whole region.")
+        if method not in ("__call__", "__getattr__") and (module, method) not in self._vetted:
             self._vet(Call(kwargs, args, method, module))
             self._vetted.add((module, method))
         if method == "generate":
@@ -92,14 +93,6 @@ class Caller:
         with self.session.turn():  # so that no call changes a buffer meanwhile
             save_module(folder, self.skeleton, self.plan, ask, self._add_files)
 
-    def _refuse_part_of_a_region(self, module: str) -> None:
-        for region in self.plan._regions.values():
-            holds = [module in map(owner_of, region.styled(style)) for style in ("column", "row")]
-            if any(holds) and not all(holds):
-                raise InvalidArgument(
-                    f"{module} is a part of a split region. Call the module that has the whole region."
-                )
-
     def _refer(self, value: Any, callbacks: list[Any]) -> Reference | None:
         if isinstance(value, StaysInCaller):
             callbacks.append(value.target)
@@ -120,3 +113,11 @@ class Caller:
         from shardwise.remote.handle import handle_for
 
         return handle_for(self, path)
+
+
+def _parts_of_regions(plan: Plan) -> set[str]:
+    """The modules that hold a region's columns or its row, but not both."""
+    parts: set[str] = set()
+    for region in plan._regions.values():
+        parts |= set(map(owner_of, region.styled("column"))) ^ set(map(owner_of, region.styled("row")))
+    return parts
