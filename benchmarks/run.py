@@ -56,7 +56,8 @@ def fastest(stack, variants, job):
     running = {name: stack.enter_context(start()) for name, start in variants.items()}
     for measure in running.values():  # so that none is still loading while another is timed
         measure("decode" if job == "prefill" else job)
-    speeds = {name: measure(job) for name, measure in running.items()}
+    trials = interleave({name: partial(measure, job) for name, measure in running.items()}, 3)
+    speeds = {name: max(samples) for name, samples in trials.items()}
     print(f"  tried for {job}: " + ", ".join(f"{name} {speed:.1f}" for name, speed in speeds.items()), flush=True)
     best = max(speeds, key=speeds.get)
     return {best: running[best]}

@@ -34,7 +34,9 @@ void pack_rows(const nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig>& rows
   require(row_bytes % (kPanel * item_size(dtype)) == 0, "the rows are not padded");
   require(padded(int(first_row + count)) * row_bytes <= panels.size(), "the rows don't fit the panels");
   const auto pack = dtype == DType::float16 ? pack_lanes<uint16_t> : pack_lanes<uint32_t>;
+  require(reinterpret_cast<uintptr_t>(panels.data()) % 16 == 0, "the panels are not aligned");
   pack(rows.data(), count, row_bytes, first_row, panels.data());
+  finish_writes();
 }
 
 using Source = nb::ndarray<const uint8_t, nb::c_contig>;
@@ -45,8 +47,10 @@ void pack_quantized_rows(const Source& codes, const Source& scales, const std::o
   require(codes.size() == groups * code_bytes(matrix.dtype) && scales.size() == groups * item_size(matrix.scale_dtype) &&
               (matrix.has_zeros ? zeros && zeros->size() == groups : !zeros) && first_row + count <= size_t(matrix.outputs),
           "the blocks don't fit the matrix");
+  require(reinterpret_cast<uintptr_t>(matrix.panels) % 16 == 0, "the panels are not aligned");
   pack_blocks(codes.data(), scales.data(), zeros ? zeros->data() : nullptr, count, first_row, matrix,
               reinterpret_cast<uint8_t*>(const_cast<char*>(matrix.panels)));
+  finish_writes();
 }
 
 void quantize(const nb::ndarray<const float, nb::c_contig>& values, DType kind, const Bytes& codes,

@@ -31,6 +31,14 @@ def test_a_slice_reads_no_other_bytes(tmp_path, monkeypatch):
     assert sum(counts) == 4 * 100 * 25
 
 
+def test_reads_that_the_system_cuts_short_are_completed(tmp_path, monkeypatch):
+    values, read = np.arange(60, dtype=np.float32).reshape(6, 10), os.preadv
+    values.tofile(tmp_path / "data")
+    monkeypatch.setattr(os, "preadv", lambda file, buffers, place: read(file, [buffers[0][:7]], place))
+    stored = StoredTensor(tmp_path / "data", 0, "float32", (6, 10), (10, 1))
+    np.testing.assert_array_equal(stored.read([(range(1, 5),), (range(3), range(5, 9))]), values[1:5, np.r_[:3, 5:9]])
+
+
 def test_rounding_to_bfloat16_is_torchs():
     values = np.random.default_rng(0).integers(0, 2**32, 100_000, np.uint32)
     values[:1000] = values[:1000] & 0xFFFF0000 | 0x8000  # ties

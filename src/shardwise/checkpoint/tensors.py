@@ -86,30 +86,43 @@ class StoredTensor:
             )
             return replace(self, shape=shape, strides=strides).read(chosen).transpose(np.argsort(order))
         values = np.empty([total_length(ranges) for ranges in selection], READABLE[self.dtype])
-        unfilled, size = values.reshape(-1).view(np.uint8).data, values.itemsize
+        if not values.size:
+            return values
+        starts, runs = self._runs(selection)
+        by_start, size = values.view(np.uint8).reshape(len(starts), -1), values.itemsize
         with self.path.open("rb", buffering=0) as file:
-            for first, count in self._runs(selection):
-                position, left = self.offset + first * size, count * size
-                while left:
-                    got = os.preadv(file.fileno(), [unfilled[:left]], position)
-                    if not got:
-                        raise ShardwiseError(f"{self.path} is cut short. Download or copy it again.")
-                    unfilled, position, left = unfilled[got:], position + got, left - got
+            filled = 0
+            for first, count in runs:
+                places = (self.offset + (starts + first) * size).tolist()
+                self._fill(file.fileno(), by_start[:, filled : filled + count * size], places)
+                filled += count * size
             if stamp_of(file.fileno()) != self.stamp:
                 raise changed(self.path)
         return values
 
-    def _runs(self, selection: Sequence[Ranges]) -> Iterator[tuple[int, int]]:
-        """The selection as (first item, count) runs that are unbroken in the file."""
+    def _fill(self, file: int, rows: Array, places: list[int]) -> None:
+        # A slice of columns is thousands of short reads, so no Python runs between them.
+        counts = list(map(os.preadv, itertools.repeat(file), zip(rows), places))
+        if sum(counts) == rows.size:
+            return
+        for row, place, filled in zip(rows, places, counts, strict=True):
+            while filled < len(row):
+                if not (got := os.preadv(file, [row[filled:]], place + filled)):
+                    raise ShardwiseError(f"{self.path} is cut short. Download or copy it again.")
+                filled += got
+
+    def _runs(self, selection: Sequence[Ranges]) -> tuple[Array, list[tuple[int, int]]]:
+        """The selection as starts, and the unbroken (first item, count) runs that follow each of them."""
         outer, runs, span = len(self.shape), [(0, 1)], 1
         while outer and runs == [(0, span)] and self.strides[outer - 1] == span:
             outer -= 1
             runs = [(run.start * span, len(run) * span) for run in selection[outer]]
             span *= self.shape[outer]
-        steps = ([i * self.strides[axis] for run in selection[axis] for i in run] for axis in range(outer))
-        for base in map(sum, itertools.product(*steps)):
-            for first, count in runs:
-                yield base + first, count
+        starts = np.zeros(1, np.int64)
+        for ranges, stride in zip(selection[:outer], self.strides, strict=False):
+            indices = np.concatenate([np.arange(run.start, run.stop, run.step) for run in ranges])
+            starts = np.add.outer(starts, indices * stride).ravel()
+        return starts, runs
 
 
 @dataclass(frozen=True, eq=False)

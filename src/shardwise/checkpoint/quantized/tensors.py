@@ -94,6 +94,11 @@ class GroupedTensor(QuantizedTensor):
             return _in_own_blocks(columns, group_of[::BLOCK])
         return _by_group(columns, group_of)
 
+    def pieces(self, rows: Ranges, arrangement: Arrangement) -> Iterator[Blocks]:
+        """Longer runs, since nothing is widened: four bytes of codes count as one item."""
+        width = len(arrangement.groups) * self.coding.code_bytes // 4
+        return (self.read_blocks((run,), arrangement) for run in row_runs(rows, width))
+
     def read_blocks(self, rows: Ranges, arrangement: Arrangement) -> Blocks:
         def of_blocks(source: TensorSource) -> Array:
             values, groups = source.read([rows, (range(source.shape[1]),)]), arrangement.groups
