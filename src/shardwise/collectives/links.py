@@ -1,0 +1,32 @@
+"""Summing tensors that lie on the ranks' devices."""
+
+from typing import Protocol
+
+from torch import Tensor
+
+from shardwise.collectives import tensors
+from shardwise.collectives.group import Group
+
+
+class Links(Protocol):
+    capturable: bool  # in a CUDA graph
+
+    def all_reduce(self, partial: Tensor, /) -> Tensor:
+        """The sum over the ranks, with the same bits on each. It may consume `partial`, which is contiguous."""
+
+
+class Alone:
+    capturable = True
+
+    def all_reduce(self, partial: Tensor, /) -> Tensor:
+        return partial
+
+
+class ThroughHost:
+    capturable = False
+
+    def __init__(self, group: Group) -> None:
+        self._group = group
+
+    def all_reduce(self, partial: Tensor, /) -> Tensor:
+        return tensors.all_reduce(self._group, partial)
