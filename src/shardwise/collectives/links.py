@@ -2,6 +2,8 @@
 
 from typing import Protocol
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from shardwise.collectives import tensors
@@ -18,7 +20,11 @@ class Links(Protocol):
 class Alone:
     capturable = True
 
+    def __init__(self, heartbeat: NDArray[np.uint64] | None = None) -> None:
+        self._heartbeat = np.zeros(1, np.uint64) if heartbeat is None else heartbeat
+
     def all_reduce(self, partial: Tensor, /) -> Tensor:
+        self._heartbeat += 1  # a step that compiles its kernels is slow, but not stuck
         return partial
 
 

@@ -35,6 +35,7 @@ class Member:
     ) -> None:
         self.rank, self.ranks, self.exchange = rank, ranks, exchange
         self.board = Board(board, ranks)
+        self.heartbeat = self.board.heartbeats[rank : rank + 1]
         self.rendezvous = rendezvous  # a listening loopback socket for gloo, or -1
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._channel = Channel(socket.socket(fileno=channel))

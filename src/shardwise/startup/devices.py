@@ -1,5 +1,7 @@
 """Which devices and back end the options come to, and how much memory each device has free."""
 
+import os
+
 from shardwise import native
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.ranks.host import Host
@@ -34,6 +36,12 @@ def choose_backend(options: Options, devices: list[str]) -> str:
         raise InvalidArgument(f'backend="cpu" cannot run on {", ".join(devices)}. Use backend="reference".')
     if options.backend == "cpu" and not native.is_built():
         raise ShardwiseError(f'backend="cpu" needs the native module, which was not built. {native.BUILD_ADVICE}')
+    is_interpreted = on_cpus and os.environ.get("TRITON_INTERPRET") == "1"
+    if options.backend == "cuda" and not is_interpreted and not all(each.startswith("cuda") for each in devices):
+        raise InvalidArgument(
+            f'backend="cuda" needs an NVIDIA GPU for every rank, and cannot run on {", ".join(dict.fromkeys(devices))}. '
+            "Leave the option out."
+        )
     return options.backend
 
 

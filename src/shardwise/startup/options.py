@@ -51,7 +51,7 @@ class Options:
         check_choice("kv_dtype", self.kv_dtype, ("auto", "int8", "fp8", *MODEL_DTYPES))
         if self.quantize is not None:
             check_choice("quantize", self.quantize, KINDS)
-        check_choice("backend", self.backend, ("auto", "cpu", "reference"))
+        check_choice("backend", self.backend, ("auto", "cpu", "cuda", "reference"))
         for switch in ("trust_remote_code", "random_weights"):
             check_choice(switch, getattr(self, switch), (True, False))
         self.timeout = check_positive("timeout", self.timeout)
