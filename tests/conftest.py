@@ -1,14 +1,47 @@
+import atexit
+import contextlib
+import gc
+import os
 import signal
+import sys
 
 import pytest
 import torch
 
 import shardwise as sw
 from support import tokenizers
+from support.forking.client import fork_ranks, fresh_processes
+from support.forking.server import running_servers
 from support.models import saved, tiny
 
 torch.set_num_threads(1)  # tiny models gain nothing from more, and the ranks need the cores
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts with it ignored
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "fresh_processes: start ranks as users do, not as forks (see support/forking)")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection would walk through torch and transformers
+    atexit.register(gc.unfreeze)  # or nanobind reports what was frozen as leaked
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _fork_servers():
+    if sys.platform != "linux" or torch.accelerator.is_available():  # a device's driver may not survive a fork
+        yield
+        return
+    with running_servers() as variables:
+        os.environ.update(variables)
+        fork_ranks()
+        yield
+
+
+@pytest.fixture(autouse=True)
+def _fresh_processes_if_marked(request):
+    with fresh_processes() if request.node.get_closest_marker("fresh_processes") else contextlib.nullcontext():
+        yield
 
 
 @pytest.fixture(scope="session")
@@ -23,8 +56,10 @@ def llama_folder(llama, tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def llm(llama_folder):
-    """The tiny Llama on two ranks, with no tokenizer. Tests must leave it usable."""
-    with sw.LLM(llama_folder, tp=2) as running:
+    """The tiny Llama on two fresh ranks, with no tokenizer. Tests must leave it usable."""
+    with fresh_processes():
+        running = sw.LLM(llama_folder, tp=2)
+    with running:
         yield running
 
 

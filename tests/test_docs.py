@@ -1,12 +1,13 @@
 """The examples in the README and the docs run as written."""
 
-import os
 import re
+import shlex
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
+
+from support.forking.client import PYTHON, SHARDWISE
 
 ROOT = Path(__file__).parent.parent
 EXAMPLES = [
@@ -19,6 +20,6 @@ EXAMPLES = [
 
 @pytest.mark.parametrize(("language", "code"), EXAMPLES)
 def test_example(language, code, tmp_path):
-    command = [sys.executable, "-c", code] if language == "python" else ["bash", "-eo", "pipefail", "-c", code]
-    environment = os.environ | {"PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"}
-    assert subprocess.check_output(command, cwd=tmp_path, env=environment, timeout=600).strip()
+    shell = ["bash", "-eo", "pipefail", "-c", f'shardwise() {{ {shlex.join(SHARDWISE)} "$@"; }}\n{code}']
+    command = [*PYTHON, "-c", code] if language == "python" else shell
+    assert subprocess.check_output(command, cwd=tmp_path, timeout=600).strip()

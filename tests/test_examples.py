@@ -1,7 +1,6 @@
 """The scripts in examples/ run, and say what one process would."""
 
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -10,11 +9,12 @@ from tokenizers.pre_tokenizers import ByteLevel
 from transformers import AutoProcessor, CLIPImageProcessor, CLIPProcessor, CLIPTokenizer
 
 from support import zoo
+from support.forking.client import PYTHON
 from support.models import saved
 
 
 def lines_of(script, *arguments):
-    command = [sys.executable, Path(__file__).parent.parent / "examples" / script, *arguments]
+    command = [*PYTHON, Path(__file__).parent.parent / "examples" / script, *arguments]
     return subprocess.check_output(command, text=True, timeout=300).splitlines()
 
 

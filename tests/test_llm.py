@@ -160,6 +160,7 @@ def test_close_ends_streams_and_calls(endless_folder):
         llm.logits(PROMPT)
 
 
+@pytest.mark.fresh_processes
 def test_the_last_reference_closes_and_a_stream_is_one(llama_folder):
     llm = sw.LLM(llama_folder, tp=2)
     pids, stream = [rank.pid for rank in llm.ranks], llm.stream(PROMPT, max_tokens=500)

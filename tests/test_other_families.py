@@ -5,6 +5,7 @@ import torch
 
 import shardwise as sw
 from support import zoo
+from support.forking.client import fresh_processes
 from support.models import PROMPT, assert_close, assert_matches, greedy, saved
 
 
@@ -15,7 +16,9 @@ def olmo():
 
 @pytest.fixture(scope="module")
 def olmo_llm(olmo, tmp_path_factory):
-    with sw.LLM(saved(olmo, tmp_path_factory.mktemp("olmo")), tp=2) as running:
+    with fresh_processes():
+        running = sw.LLM(saved(olmo, tmp_path_factory.mktemp("olmo")), tp=2)
+    with running:
         yield running
 
 

@@ -175,6 +175,7 @@ def test_saving_while_generating_and_after_a_refusal(llm, llama, llama_folder, t
     assert_close(load_file(tmp_path / "model.safetensors"), llama.state_dict(), 0)
 
 
+@pytest.mark.fresh_processes
 def test_no_process_holds_the_model(tmp_path, monkeypatch):
     monkeypatch.undo()
     config = tiny().config

@@ -9,6 +9,8 @@ import shardwise as sw
 from support.models import PROMPT, saved, tiny
 from support.processes import peak_memory
 
+pytestmark = pytest.mark.fresh_processes
+
 
 @pytest.fixture(scope="module")
 def large_folder(tmp_path_factory):

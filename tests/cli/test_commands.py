@@ -1,7 +1,6 @@
 import os
 import shutil
 import subprocess
-import sys
 from dataclasses import replace
 from pathlib import Path
 
@@ -16,12 +15,13 @@ from shardwise.decoder import planning
 from shardwise.decoder.families.registry import FAMILIES
 from shardwise.startup.module_layout import Planner
 from support import zoo
+from support.forking.client import SHARDWISE
 from support.hosts import fake_host
 from support.models import SMOLLM, saved, tiny
 
 
 def shell(*arguments, stdin=b"", **options):
-    command = [Path(sys.executable).with_name("shardwise"), *map(str, arguments)]
+    command = [*SHARDWISE, *map(str, arguments)]
     return subprocess.run(command, input=stdin, capture_output=True, timeout=300, **options)
 
 
@@ -29,6 +29,7 @@ def invoke(*arguments):
     return CliRunner().invoke(app, list(map(str, arguments)))
 
 
+@pytest.mark.fresh_processes
 def test_the_readmes_command(tmp_path):
     done = shell("generate", SMOLLM, "The capital of France is", "--tp", 2, "--max-tokens", 2, cwd=tmp_path)
     assert (done.returncode, done.stdout) == (0, b" Paris.\n")
@@ -61,6 +62,7 @@ def test_chat_keeps_the_conversation(text_folder, text_llm):
         (["./absent"], b"\xff\xfe", "UTF-8"),
     ],
 )
+@pytest.mark.fresh_processes
 def test_an_error_is_one_message(arguments, stdin, named):
     done = shell("generate", *arguments, stdin=stdin)
     [message] = done.stderr.decode().splitlines()
@@ -125,7 +127,7 @@ def test_doctor(tmp_path, monkeypatch):
 
 
 def test_output_that_cannot_be_written_is_one_message(text_folder):
-    command = [Path(sys.executable).with_name("shardwise"), "generate", text_folder, "é", "--max-tokens", "9"]
+    command = [*SHARDWISE, "generate", text_folder, "é", "--max-tokens", "9"]
     with Path("/dev/full").open("wb") as full:
         done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
     assert done.returncode != 0

@@ -15,6 +15,8 @@ from shardwise.ranks.host import Host
 from support.models import PROMPT, assert_matches
 from support.processes import all_end, run_in_ranks
 
+pytestmark = pytest.mark.fresh_processes
+
 RAISE_IN_RANK_1 = """
 import sys
 if sys.orig_argv[3:6] == ["shardwise.worker", "generation", "1"]:

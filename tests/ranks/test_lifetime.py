@@ -16,6 +16,8 @@ import shardwise as sw
 from support.models import PROMPT, assert_folder_matches, greedy, saved, tiny
 from support.processes import all_end, children, eventually
 
+pytestmark = pytest.mark.fresh_processes
+
 UNGUARDED = """
 import torch
 torch.ones(500, 500) @ torch.ones(500, 500)

@@ -85,6 +85,7 @@ def test_running_ranks_are_pinned_apart_and_import_no_torch(llm):
     assert "libtorch" not in Path(f"/proc/{llm.ranks[0].pid}/maps").read_text()
 
 
+@pytest.mark.fresh_processes
 def test_more_ranks_than_cores(llama, llama_folder):
     allowed = os.sched_getaffinity(0)
     os.sched_setaffinity(0, {max(allowed)})
@@ -96,6 +97,7 @@ def test_more_ranks_than_cores(llama, llama_folder):
         os.sched_setaffinity(0, allowed)
 
 
+@pytest.mark.fresh_processes
 def test_the_posix_twins(llama, llama_folder, monkeypatch):
     monkeypatch.setenv("SHARDWISE_POSIX", "1")
     monkeypatch.delattr(os, "memfd_create")

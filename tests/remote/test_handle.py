@@ -182,6 +182,7 @@ def test_capture(handle, whole):
         sw.debug.capture(handle, IDS, names="layers.*")
 
 
+@pytest.mark.fresh_processes
 def test_a_module_in_memory_with_an_edited_plan():
     model, inputs = zoo.build("clip", causal=False).bfloat16(), zoo.inputs_for("text image")
     document = json.loads(sw.plan(model, tp=3).to_json())

@@ -4,6 +4,8 @@ import re
 import time
 from pathlib import Path
 
+from support.forking.client import SERVERS
+
 
 def _stat(pid):
     return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
@@ -40,6 +42,7 @@ def run_in_ranks(monkeypatch, folder, code):
     (folder / "hook").mkdir()
     (folder / "hook/sitecustomize.py").write_text(code)
     monkeypatch.syspath_prepend(folder / "hook")
+    monkeypatch.delenv(SERVERS, raising=False)  # a fork would not run it
 
 
 def peak_memory(pid):
