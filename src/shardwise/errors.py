@@ -48,6 +48,12 @@ class Closed(ShardwiseError):
     """The model was closed before or during the call."""
 
 
+class LinksFailed(ShardwiseError):
+    """The check of the sums between GPUs gave a wrong value, raised or hung. Another route is then tried."""
+
+    DEADLINE = 60  # seconds without progress, which NCCL's start must fit in
+
+
 class RankFailed(ShardwiseError):
     """A rank died, raised or stopped making progress. The message has its signal or traceback."""
 

@@ -2,42 +2,66 @@
 
 import queue
 import sys
-from collections.abc import Callable
-from typing import Any, TypeVar
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from shardwise.errors import InvalidArgument, ShardwiseError, check_integer, check_keywords, explained
+from shardwise.engine.messages import Setup
+from shardwise.errors import InvalidArgument, LinksFailed, ShardwiseError, check_integer, check_keywords, explained
 from shardwise.ranks.host import Host
 from shardwise.ranks.pool import RankPool, Role
 from shardwise.remote.messages import Done
+from shardwise.startup.devices import Site
 from shardwise.startup.options import MAX_RANKS, Options
-from shardwise.startup.ranks import setups_for
+from shardwise.startup.ranks import on_next_route, setups_for
+
+if TYPE_CHECKING:
+    import torch
 
 T = TypeVar("T")
 
 
-def launch(function: Callable[..., T], *args: Any, ranks: int, threads: int | None = None, **unknown: Any) -> list[T]:
+def launch(
+    function: Callable[..., T],
+    *args: Any,
+    ranks: int,
+    threads: int | None = None,
+    devices: "str | Sequence[str | torch.device]" = "auto",
+    all_reduce: Literal["auto", "nccl", "symmetric", "host"] = "auto",
+    **unknown: Any,
+) -> list[T]:
     """Runs `function(*args)` in `ranks` new processes, and returns each one's result.
 
     Inside, `shardwise.Mesh`, `shardwise.nn` and torch.distributed work. No main guard is needed.
 
     Args:
         threads: Compute threads for each rank. By default the ranks divide the cores.
+        devices, all_reduce: As for LLM. A rank's GPU is its current one, so "cuda" means that one.
     """
-    check_keywords(unknown, ["ranks", "threads"])
+    check_keywords(unknown, ["ranks", "threads", "devices", "all_reduce"])
     if not callable(function):
         raise InvalidArgument(f"launch needs a function, not {function!r}.")
-    options = Options(tp=check_integer("ranks", ranks, 1, MAX_RANKS), threads=threads)
+    ranks = check_integer("ranks", ranks, 1, MAX_RANKS)
+    options = Options(tp=ranks, threads=threads, devices=devices, all_reduce=all_reduce)
+    setups = setups_for(options, Host(), Site.find(options, Host()).choices[0], "torch")
+    while True:
+        try:
+            return _run(function, args, setups)
+        except LinksFailed as failure:  # before any rank has called the function
+            setups = on_next_route(setups, failure)
+
+
+def _run(function: Callable[..., T], args: tuple[Any, ...], setups: list[Setup]) -> list[T]:
     results = _Results()
-    pool = RankPool(Role("program", runs_users_program=True), ranks, results)
+    pool = RankPool(Role("program", runs_users_program=True), len(setups), results)
     try:
+        for rank, setup in enumerate(setups):
+            pool.send(rank, setup)
         from shardwise.remote.wire import Packer, unpack  # imports torch, while the ranks do
 
         with explained("The function or its arguments cannot be sent to the ranks", InvalidArgument):
             program = Packer().pack((function, args))
-        for rank, setup in enumerate(setups_for(options, Host(), ["cpu"] * ranks, "torch")):
-            pool.send(rank, setup)
         pool.send_to_all((sys.path, program))
-        return [unpack(done.result) for done in results.wait(pool, ranks)]
+        return [unpack(done.result) for done in results.wait(pool, len(setups))]
     finally:
         pool.close()
 

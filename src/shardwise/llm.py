@@ -30,8 +30,8 @@ class LLM:
     Args:
         model: A hub name, a folder, or a GGUF file.
         tp: The number of ranks. "auto" is one for each NUMA node, or the fewest GPUs that hold the model.
-        devices: "auto", "cpu", "cuda", or a list with one device for each rank.
-        shares: Each rank's relative part of the model, such as [3, 1].
+        devices: "cpu", "cuda", or a list with one device for each rank. "auto" is "cuda" where there is a GPU.
+        shares: Each rank's relative part of the model, such as [3, 1]. On GPUs it follows their free memory.
         dtype: "float32", "bfloat16" or "float16", for the weights and the cache. "auto" is the checkpoint's.
         quantize: "int8", "int4" or "fp8": round the weights while they are loaded.
         kv_dtype: "int8", "fp8" or a dtype, for the cache alone.
@@ -44,7 +44,8 @@ class LLM:
         kv_cache_tokens: The size of the cache that all requests share.
         memory_fraction: How much of the free memory the weights and the cache may take.
         tokenizer: A tokenizer, or the name or folder of one, in place of the model's.
-        backend: "cpu" for the native kernels, or "reference" for plain PyTorch.
+        backend: "cpu" for the native kernels, "cuda" for the Triton kernels, or "reference" for plain PyTorch.
+        all_reduce: How GPUs sum: "nccl", which is the default, "symmetric" for PyTorch's symmetric memory, or "host".
     """
 
     def __init__(
@@ -70,6 +71,7 @@ class LLM:
         memory_fraction: float = 0.9,
         tokenizer: Any = None,
         backend: str = "auto",
+        all_reduce: Literal["auto", "nccl", "symmetric", "host"] = "auto",
         **unknown: Any,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in Options.__annotations__}

@@ -6,12 +6,13 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardwise.checkpoint.source import ModelSource
+from shardwise.engine.messages import Setup
 from shardwise.errors import InvalidArgument, check_keywords
 from shardwise.ranks.host import Host
 from shardwise.remote.session import Session
 from shardwise.sharding.plan import Plan, read_plan
 from shardwise.startup.blueprint import Blueprint
-from shardwise.startup.devices import device_choices, free_memory_of
+from shardwise.startup.devices import Site
 from shardwise.startup.options import Options
 from shardwise.startup.ranks import no_garbage_collection, setups_for
 
@@ -35,6 +36,7 @@ def load(
     quantize: Literal["int8"] | None = None,
     threads: int | None = None,
     timeout: float = 120,
+    all_reduce: Literal["auto", "nccl", "symmetric", "host"] = "auto",
     config_overrides: Mapping[str, Any] | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
@@ -59,15 +61,15 @@ def load(
     """
     options, given = _options(dict(locals()))
 
-    def skeleton(blueprint: Blueprint) -> "Skeleton":
+    def skeleton(site: Site) -> "Skeleton":
         from shardwise.startup.module_layout import skeleton_from_checkpoint
 
+        blueprint = Blueprint(model, options, Host(), site)
         return skeleton_from_checkpoint(blueprint, model_class, may_add_head=model_class is not None)
 
     if hasattr(model, "named_modules"):
         raise InvalidArgument("load takes a hub name or a folder. For a module in memory, use shardwise.parallelize.")
-    blueprint = Blueprint(model, options, Host())
-    return _split(lambda: skeleton(blueprint), "transformers", options, example_inputs, given, mesh, blueprint.source)
+    return _split(skeleton, "transformers", options, example_inputs, given, mesh, options.source(model))
 
 
 def parallelize(
@@ -80,6 +82,7 @@ def parallelize(
     quantize: Literal["int8"] | None = None,
     threads: int | None = None,
     timeout: float = 120,
+    all_reduce: Literal["auto", "nccl", "symmetric", "host"] = "auto",
     example_inputs: Any = None,
     plan: GivenPlan | None = None,
     mesh: "Mesh | None" = None,
@@ -98,9 +101,11 @@ def parallelize(
             f"{name} is on the meta device, so it has no values. Use shardwise.load, or shardwise.plan."
         )
     library = "transformers" if hasattr(module, "can_generate") else "torch"
-    return _split(
-        lambda: Skeleton.of(module, options.dtype, options.wants_int8()), library, options, example_inputs, given, mesh
-    )
+
+    def skeleton(site: Site) -> Skeleton:
+        return Skeleton.of(module, site.runnable(options.dtype), options.wants_int8())
+
+    return _split(skeleton, library, options, example_inputs, given, mesh)
 
 
 def plan(
@@ -126,15 +131,14 @@ def plan(
         from shardwise.modules.skeleton import Skeleton
         from shardwise.startup.module_layout import Planner, skeleton_from_config, warn_if_little_is_split
 
+    site = Site.find(options, Host())
     if isinstance(model, str | os.PathLike) or not hasattr(model, "named_modules"):
-        skeleton = skeleton_from_config(Blueprint(model, options, Host()), model_class)
+        skeleton = skeleton_from_config(Blueprint(model, options, Host(), site), model_class)
     elif stated := [name for name in _CHECKPOINT_OPTIONS if arguments[name]]:
         raise InvalidArgument(f"{stated[0]} is for a hub name or a folder, not for a module in memory.")
     else:
         skeleton = Skeleton.of(model, options.dtype, options.wants_int8())
-    found = Planner(skeleton.module, skeleton.int8, options, example_inputs).plan(
-        len(device_choices(options, Host())[0])
-    )
+    _, found = Planner(skeleton.module, skeleton.int8, options, example_inputs).lay_out(site)
     warn_if_little_is_split(found)
     return found
 
@@ -156,7 +160,7 @@ def _options(arguments: dict[str, Any]) -> tuple[Options, Plan | None]:
 
 
 def _split(
-    build: "Callable[[], Skeleton]",
+    build: "Callable[[Site], Skeleton]",
     library: str,
     options: Options,
     inputs: Any,
@@ -166,22 +170,29 @@ def _split(
 ) -> Any:
     with ExitStack() as on_failure:
 
-        def start(devices: list[str]) -> Session:
-            session = Session(setups_for(options, Host(), devices, library), options.timeout)
+        def start_with(setups: Sequence[Setup]) -> Session:
+            session = Session(setups, options.timeout)
             on_failure.callback(session.pool.close)
             return session
 
-        choices = [] if mesh else device_choices(options, Host())
-        free = free_memory_of(choices[-1], Host()) if choices else {}
-        early = start(choices[0]) if len(choices) == 1 else None
+        def start(devices: list[str]) -> Session:
+            return start_with(setups_for(options, Host(), devices, library))
+
+        if mesh:
+            from shardwise.startup.mesh_devices import settle_on_mesh
+
+            device, site = settle_on_mesh(options, mesh)
+        else:
+            site = Site.find(options, Host())
+        early = start(site.choices[0]) if len(site.choices) == 1 and not mesh else None
         with no_garbage_collection():
             from shardwise.startup.module_launch import on_mesh, on_ranks
             from shardwise.startup.module_layout import Planner
 
-        skeleton = build()
+        skeleton = build(site)
         planner = Planner(skeleton.module, skeleton.int8, options, inputs, given, trains=mesh is not None)
         if mesh:
-            return on_mesh(skeleton, planner, mesh)
-        handle = on_ranks(skeleton, planner, choices, free, lambda devices: early or start(devices), source)
+            return on_mesh(skeleton, planner, mesh, device)
+        handle = on_ranks(skeleton, planner, site, lambda devices: early or start(devices), start_with, source)
         on_failure.pop_all()
         return handle

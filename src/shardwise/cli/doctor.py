@@ -2,15 +2,19 @@
 
 import os
 import platform
+import time
 from collections.abc import Iterator
 from importlib.metadata import version
+from itertools import combinations
 from typing import NamedTuple
 
 import typer
 
 from shardwise import native
+from shardwise.collectives.routes import DESCRIPTIONS
 from shardwise.errors import ShardwiseError
-from shardwise.ranks import system
+from shardwise.launcher import launch
+from shardwise.ranks import cards, system
 from shardwise.ranks.host import Host
 from shardwise.sharding.sizes import format_bytes
 
@@ -44,7 +48,7 @@ def examine(host: Host) -> Iterator[Finding]:
     yield Finding("Memory", f"{limit} leaves {format_bytes(free)} free", advice)
     yield _huge_pages(host)
     yield _shared_memory()
-    yield _gpus()
+    yield from _gpus()
 
 
 def _kernels() -> Finding:
@@ -87,10 +91,59 @@ def _shared_memory() -> Finding:
     return Finding("Shared memory", "works (/dev/shm is not used)")
 
 
-def _gpus() -> Finding:
+def _gpus() -> Iterator[Finding]:
+    found = cards.survey()
+    if not found.cards:
+        advice = "Install a driver and a build of PyTorch that suit each other and the card." if found.is_fault else ""
+        yield Finding("GPUs", f"none that can be used: {found.obstacle}", advice)
+        return
+    for card in found.cards:
+        memory = f"{format_bytes(card.free)} of {format_bytes(card.total)} free"
+        yield Finding("GPU", f"{card}, {memory}", _limits_of(card))
+    obstacle = cards.triton_obstacle()
+    yield Finding("Triton", "cannot run, so decoding is slow" if obstacle else version("triton"), obstacle or "")
+    if len(found.cards) > 1:
+        yield _peer_access(found.cards)
+        yield _links([card.device for card in found.cards if card.free])
+
+
+def _limits_of(card: cards.Card) -> str:
+    if card.is_older_than(7, 5):
+        return "It is too old for the kernels, so the slow reference back end runs, in float16 or float32."
+    return "Models run in float16 or float32 on it, and without tensor cores." if card.is_older_than(8, 0) else ""
+
+
+def _peer_access(present: list[cards.Card]) -> Finding:
+    pairs = list(combinations(present, 2))
+    apart = [f"{a.device} and {b.device}" for a, b in pairs if b.device not in a.peers or a.device not in b.peers]
+    if not apart:
+        return Finding("Peer access", "between all cards")
+    which = "any cards" if len(apart) == len(pairs) else ", ".join(apart)
+    return Finding("Peer access", f"none between {which}", "NCCL copies through host memory there, which is slower.")
+
+
+def _links(devices: list[str]) -> Finding:
+    """Starts a rank on each card, as a model would."""
+    if len(devices) < 2:
+        return Finding("Links", "not tried, since fewer than two cards have free memory")
+    try:
+        way, seconds = launch(_time_a_sum, ranks=len(devices), devices=devices)[0]
+    except ShardwiseError as error:
+        return Finding("Links", str(error).splitlines()[0], "Run one rank, or see what NCCL_DEBUG=INFO prints.", True)
+    advice = "" if way == "nccl" else "NCCL failed its check. See what NCCL_DEBUG=INFO prints."
+    return Finding("Links", f"{DESCRIPTIONS[way]}: 16 KiB in {seconds * 1e6:.0f} µs, outside a CUDA graph", advice)
+
+
+def _time_a_sum(repeats: int = 200) -> tuple[str, float]:
     import torch
 
-    names = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
-    if not names:
-        return Finding("GPUs", "none that PyTorch can use")
-    return Finding("GPUs", ", ".join(names), 'They are used only with devices="cuda", on the reference back end.')
+    from shardwise.collectives import cuda
+    from shardwise.collectives.mesh import Mesh
+
+    place = Mesh()._place
+    assert place.device and place.links
+    values, start = torch.zeros(4096, device=cuda.use_device(place.device)), time.perf_counter()
+    for _ in range(repeats):
+        values = place.links.all_reduce(values)
+    values.cpu()
+    return place.way, (time.perf_counter() - start) / repeats

@@ -31,9 +31,8 @@ def plan(
         return
     from shardwise.startup.module_layout import Planner, check_room, skeleton_from_config, warn_if_little_is_split
 
-    devices = blueprint.device_choices[-1]
     skeleton = skeleton_from_config(blueprint, model_class)
-    found = Planner(skeleton.module, skeleton.int8, blueprint.options).plan(len(devices))
+    devices, found = Planner(skeleton.module, skeleton.int8, blueprint.options).lay_out(blueprint.site)
     warn_if_little_is_split(found)
     if as_json:
         print(found.to_json(), end="")

@@ -9,16 +9,15 @@ import torch
 from numpy.typing import NDArray
 
 distributed: Any = torch.distributed
-_FOREVER = timedelta(days=3650)  # idle ranks wait in a collective; the caller holds the deadline
+FOREVER = timedelta(days=3650)  # idle ranks wait in a collective; the caller holds the deadline
 
 
-def open_store(rank: int, ranks: int, listener: int) -> Any:
-    """On the loopback socket that the ranks inherited."""
+def open_store(rank: int, ranks: int, listener: int, is_served: bool = False) -> Any:
+    """On the loopback socket that the ranks inherited. Rank 0 serves it, unless it does so already."""
     with socket.fromfd(listener, socket.AF_INET, socket.SOCK_STREAM) as copy:
         host, port = copy.getsockname()
-    return distributed.TCPStore(
-        host, port, ranks, rank == 0, _FOREVER, master_listen_fd=listener if rank == 0 else None
-    )
+    serves = rank == 0 and not is_served
+    return distributed.TCPStore(host, port, ranks, serves, FOREVER, master_listen_fd=listener if serves else None)
 
 
 class GlooGroup:
@@ -29,7 +28,7 @@ class GlooGroup:
     def on_loopback(cls, rank: int, ranks: int, store: Any, heartbeat: NDArray[np.uint64]) -> "GlooGroup":
         options = distributed.ProcessGroupGloo._Options()
         options._devices = [distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-        options._timeout = _FOREVER
+        options._timeout = FOREVER
         return cls(distributed.ProcessGroupGloo(store, rank, ranks, options), heartbeat)
 
     def all_reduce(self, values: NDArray[np.float32], /) -> None:

@@ -24,8 +24,9 @@ class Client:
         self._has_job = False
         self._error: ShardwiseError | None = None
         self.new_id = itertools.count().__next__
+        self.setups = setups
         self.ready: dict[int, Ready] = {}
-        self.pool = RankPool(Role(role), self._ranks, listener=self)
+        self.pool = RankPool(Role(role, links_gpus=setups[0].route.way != "host"), self._ranks, listener=self)
         for rank, setup in enumerate(setups):
             self.pool.send(rank, setup)
 

@@ -8,6 +8,7 @@ from shardwise.backends.interface import Capacity, Chunk
 from shardwise.checkpoint.dtypes import Array
 from shardwise.checkpoint.quantized.codes import Coding
 from shardwise.checkpoint.tensors import TensorSource
+from shardwise.collectives.routes import Route
 from shardwise.decoder.description import Description
 from shardwise.ranks.placement import Placement
 from shardwise.sharding.tensors import DecoderPlan
@@ -25,6 +26,7 @@ class Setup:
     placement: Placement
     shared_memory: bool  # whether collectives use it, rather than gloo
     expected_bytes: int  # of weights; 0 if unknown
+    route: Route  # of the sums between GPUs
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,7 @@ from shardwise.errors import InvalidArgument, explained
 from shardwise.modules.arrays import read_tensor, to_array
 from shardwise.modules.int8 import int8_axes, read_int8
 from shardwise.modules.pickling import CodePickler
-from shardwise.modules.tree import copy_structure, like, named_tensors, replace_tensors
+from shardwise.modules.tree import copy_structure, like, move_plain_tensors, named_tensors, replace_tensors
 from shardwise.nn.channels import select
 from shardwise.nn.wiring import Reduce, wire
 from shardwise.sharding.plan import Plan
@@ -71,6 +71,7 @@ class Skeleton:
 
         with explained(f"{type(module).__name__} cannot be copied", InvalidArgument):
             copied = replace_tensors(copy_structure(module, share_configs=False), empty)
+        move_plain_tensors(copied, "cpu")
         return Skeleton(copied, sources, int8_axes(copied, quantize))
 
     def fill(self, plan: Plan, rank: int, device: str, reduce: Reduce, count_read: Callable[[int], None]) -> Any:
@@ -92,6 +93,7 @@ class Skeleton:
             else:
                 parts[name] = like(tensor, select(tensor.detach(), selection).to(device, copy=True).contiguous())
         modules = dict(replace_tensors(self.module, lambda name, _: parts[name]).named_modules())
+        move_plain_tensors(self.module, device)
         for region in plan._regions.values():
             wire(modules, region, plan._weights, rank, reduce)
         if any(region.styled("row") for region in plan._regions.values()):

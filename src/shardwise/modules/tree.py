@@ -40,6 +40,13 @@ def replace_tensors(module: M, replacement: Callable[[str, Tensor], Tensor], pre
     return module
 
 
+def move_plain_tensors(module: nn.Module, device: str) -> None:
+    """Those that modules keep as ordinary attributes, which `Module.to` leaves behind."""
+    for each in module.modules():
+        plain = {name: value for name, value in vars(each).items() if type(value) is Tensor and not value.is_meta}
+        vars(each).update({name: value.to(device) for name, value in plain.items()})
+
+
 def like(original: Tensor, values: Tensor) -> Tensor:
     """`values` as a parameter, if the original is one."""
     return nn.Parameter(values, original.requires_grad) if isinstance(original, nn.Parameter) else values

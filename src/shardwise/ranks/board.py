@@ -17,6 +17,7 @@ class Board:
         counters = memory[: self.size(ranks, 0)].view(np.uint64).reshape(ranks, -1)
         self.heartbeats: NDArray[np.uint64] = counters[:, 0]  # collectives entered
         self.loaded: NDArray[np.uint64] = counters[:, 1]  # parameters read
+        self.linking: NDArray[np.uint64] = counters[:, 2]  # 1 while a rank opens and checks its links
         self.collectives: NDArray[np.uint8] = memory[self.size(ranks, 0) :]
 
     @staticmethod
@@ -25,11 +26,11 @@ class Board:
 
     def release(self) -> None:
         """Lets go of the mapping, while other threads may still look at the counters."""
-        self.heartbeats, self.loaded = self.heartbeats.copy(), self.loaded.copy()
+        self.heartbeats, self.loaded, self.linking = self.heartbeats.copy(), self.loaded.copy(), self.linking.copy()
         del self.collectives
 
     def progress(self) -> int:
-        return int(self.heartbeats.sum() + self.loaded.sum())
+        return int(self.heartbeats.sum() + self.loaded.sum() + self.linking.sum())
 
     def slowest_rank(self) -> int:
         """Every rank enters the same collectives, so the others are waiting for the one furthest behind."""

@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from shardwise.errors import ShardwiseError
 from shardwise.ranks.board import Board
 from shardwise.ranks.channel import Channel
+from shardwise.ranks.exhaustion import out_of_memory
 
 
 @dataclass(frozen=True)
@@ -31,12 +32,12 @@ class Raised:
 
 class Member:
     def __init__(
-        self, rank: int, ranks: int, caller: int, channel: int, board: int, rendezvous: int, exchange: int
+        self, role: str, rank: int, ranks: int, caller: int, channel: int, board: int, rendezvous: int, exchange: int
     ) -> None:
-        self.rank, self.ranks, self.exchange = rank, ranks, exchange
+        self._role, self.rank, self.ranks, self.exchange = role, rank, ranks, exchange
         self.board = Board(board, ranks)
         self.heartbeat = self.board.heartbeats[rank : rank + 1]
-        self.rendezvous = rendezvous  # a listening loopback socket for gloo, or -1
+        self.rendezvous = rendezvous  # a listening loopback socket for gloo and NCCL, or -1
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._channel = Channel(socket.socket(fileno=channel))
         self.send = self._channel.send
@@ -45,11 +46,14 @@ class Member:
     def count_read(self, parameters: int) -> None:
         self.board.loaded[self.rank] += parameters
 
+    def describe(self, error: BaseException) -> Raised:
+        return Raised.of(out_of_memory(error, self.rank, self._role) or error)
+
     def run(self, job: Callable[["Member"], object]) -> NoReturn:
         try:
             job(self)
         except BaseException as error:
-            self.send(Raised.of(error))
+            self.send(self.describe(error))
         finally:
             os._exit(1)
 

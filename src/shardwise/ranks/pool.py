@@ -14,7 +14,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from shardwise import native
-from shardwise.errors import Closed, RankFailed, ShardwiseError
+from shardwise.errors import Closed, LinksFailed, RankFailed, ShardwiseError
 from shardwise.ranks import system
 from shardwise.ranks.board import Board
 from shardwise.ranks.channel import Channel
@@ -38,6 +38,7 @@ class Role:
     module: str  # of shardwise.worker
     exchange: int = -1  # a shared file for the ranks to inherit
     runs_users_program: bool = False  # which prints, and may use torch.distributed
+    links_gpus: bool = False  # NCCL meets at a store
     keeps_freed_memory: bool = False  # new pages for each call's large tensors can cost more than computing them
 
 
@@ -105,7 +106,7 @@ class RankPool:
             inherited.callback(os.close, board)
             self.board = Board(board, ranks)
             rendezvous = -1
-            if self._role.runs_users_program or not native.is_built():
+            if self._role.runs_users_program or self._role.links_gpus or not native.is_built():
                 rendezvous = inherited.enter_context(socket.create_server(("127.0.0.1", 0))).fileno()
             for rank in range(ranks):
                 ours, theirs = socket.socketpair()
@@ -157,7 +158,7 @@ class RankPool:
         progress, stalled = -1, 0.0
         while not self._ended.wait(_POLL_SECONDS):
             previous, progress = progress, self.board.progress()
-            timeout = self._listener.timeout()
+            timeout = LinksFailed.DEADLINE if self.board.linking.any() else self._listener.timeout()
             if timeout is None or progress != previous:
                 stalled = 0
             elif (stalled := stalled + _POLL_SECONDS) > timeout:
@@ -189,6 +190,8 @@ class RankPool:
             if self._ended.is_set():
                 return
             self._ended.set()
+            if self._processes and self.board.linking.any() and not isinstance(error, Closed):
+                error = LinksFailed(str(error))
             for process in self._processes:
                 process.kill()
             self._listener.on_end(error)

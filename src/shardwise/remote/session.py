@@ -25,10 +25,12 @@ class Session:
         self._replies: dict[int, Done] | None = None  # None until the first call
         self._fetch: Callable[[Fetch], Any] | None = None
         self._has_job = False
+        self.setups = setups
         self.ready: dict[int, Ready] = {}
         self.exchange = system.create_shared_file(0)
         weakref.finalize(self, os.close, self.exchange)
-        self.pool = RankPool(Role("module", self.exchange, keeps_freed_memory=True), self._ranks, listener=self)
+        role = Role("module", self.exchange, links_gpus=setups[0].route.way != "host", keeps_freed_memory=True)
+        self.pool = RankPool(role, self._ranks, listener=self)
         for rank, setup in enumerate(setups):
             self.pool.send(rank, setup)
 

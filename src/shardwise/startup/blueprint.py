@@ -13,7 +13,7 @@ from shardwise.decoder.planning import plan_decoder
 from shardwise.decoder.quantizing import codings_of
 from shardwise.errors import ShardwiseError
 from shardwise.ranks.host import Host
-from shardwise.startup.devices import device_choices, free_memory_of
+from shardwise.startup.devices import Site
 from shardwise.startup.layout import Layout, NotEnoughMemory
 from shardwise.startup.options import Options
 
@@ -21,12 +21,11 @@ from shardwise.startup.options import Options
 class Blueprint:
     """Making one is quick. The first look at its config imports transformers, which takes seconds."""
 
-    def __init__(self, model: object, options: Options, host: Host) -> None:
+    def __init__(self, model: object, options: Options, host: Host, site: Site | None = None) -> None:
         self.options, self.host = options, host
         self.source = options.source(model)
-        self.device_choices = device_choices(options, host)
-        # Taken now, before our own ranks claim any of it.
-        self.free_memory = free_memory_of(self.device_choices[-1], host)
+        self.site = site or Site.find(options, host)
+        self.free_memory = self.site.free_memory
 
     @cached_property
     def config(self) -> Any:
@@ -61,12 +60,13 @@ class Blueprint:
     ) -> Layout:
         """On the fewest devices that hold the model and a whole context, or else on all of them."""
         codings = codings_of(description, tensors or {}, self.options.quantize)
-        for devices in self.device_choices[:-1]:
-            layout = Layout(description, dtype, codings, devices, self.options)
+        for devices in self.site.choices:
+            options = self.site.options_on(devices, self.options)
+            layout = Layout(description, self.site.runnable(dtype), codings, devices, options)
             with contextlib.suppress(NotEnoughMemory):
                 if layout.fit_cache(self.free_memory).context == layout.context:
-                    return layout
-        return Layout(description, dtype, codings, self.device_choices[-1], self.options)
+                    break
+        return layout
 
     def tensors_before_overrides(self) -> set[str]:
         """If config_overrides takes away layers or biases, the user means their tensors to go unused."""

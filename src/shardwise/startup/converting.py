@@ -1,5 +1,6 @@
 """Writing a checkpoint from another, or from a config. No ranks start, and no tensor is held whole."""
 
+from dataclasses import replace
 from pathlib import Path
 
 from shardwise.checkpoint.catalog import read_catalog, stored_dtype
@@ -26,7 +27,7 @@ def convert_model(model: str, folder: str, config: str | None, options: Options)
         raise InvalidArgument(
             f"convert writes a folder of safetensors, and no GGUF file. Give another name than {folder}."
         )
-    blueprint = Blueprint(config or model, options, Host())
+    blueprint = Blueprint(config or model, replace(options, devices="cpu"), Host())
     is_decoder = _is_decoder(blueprint)
     if options.quantize and not is_decoder:
         raise InvalidArgument(

@@ -1,63 +1,168 @@
 """Which devices and back end the options come to, and how much memory each device has free."""
 
 import os
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 from shardwise import native
-from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.collectives.routes import Route
+from shardwise.errors import InvalidArgument, ShardwiseError, notice
+from shardwise.ranks import cards
+from shardwise.ranks.cards import Card
 from shardwise.ranks.host import Host
 from shardwise.startup.options import Options
 
 FreeMemory = dict[str, tuple[int, str]]  # by device: bytes, and what has them
+_ALIKE = 0.85  # a card with this much of another's free memory gets an equal share
+_SHARE_STEPS = 24  # coarse, so that a little more or less free memory gives the same layout
 
 
-def device_choices(options: Options, host: Host) -> list[list[str]]:
-    """Lists of one device for each rank, fewest ranks first. The first that holds the model is used."""
-    devices, ranks = options.devices, None if options.tp == "auto" else int(options.tp)
-    if devices in ("auto", "cpu"):
-        return [["cpu"] * (ranks or len({core.node for core in host.cores()}))]
-    if devices in ("cuda", "xpu"):
-        present = [f"{devices}:{index}" for index in range(_count(devices))]
-        if len(present) < (ranks or 1):
-            raise InvalidArgument(f"devices={devices!r} needs {ranks or 1} of them, and PyTorch sees {len(present)}.")
-        return [present[:count] for count in ([ranks] if ranks else range(1, len(present) + 1))]
-    named = devices if isinstance(devices, list) else [devices] * (ranks or 1)
-    for device in set(named) - {"cpu"}:
-        kind, _, index = device.partition(":")
-        if int(index or 0) >= _count(kind):
-            raise InvalidArgument(f"There is no device {device!r}: PyTorch sees {_count(kind)} of that kind.")
-    return [[f"{device}:0" if device in ("cuda", "xpu") else device for device in named]]
+@dataclass(frozen=True)
+class Site:
+    """Where a model may run. Make it before any rank starts and claims memory."""
+
+    choices: list[list[str]]  # one device for each rank, fewest ranks first; the first that holds the model is used
+    free_memory: FreeMemory
+    cards: list[Card] = field(default_factory=list)  # of the choices
+
+    @staticmethod
+    def find(options: Options, host: Host) -> "Site":
+        choices, present = _choices(options, host)
+        used = [card for card in present if card.device in choices[-1]]
+        free = dict.fromkeys(["cpu", "mps"], host.free_memory()) | {
+            card.device: (card.free, card.device) for card in used
+        }
+        choose_route(options, choices[-1])  # refuses early
+        return Site(choices, free, used)
+
+    def options_on(self, devices: list[str], options: Options) -> Options:
+        """With shares that follow the free memory of unequal cards, and a back end that the cards can run."""
+        ranks_on = Counter(devices)
+        room = [self.free_memory[device][0] / ranks_on[device] for device in devices]
+        are_cards = set(devices) <= {card.device for card in self.cards}
+        if options.shares is None and are_cards and min(room) < _ALIKE * max(room):
+            shares = [max(1, round(_SHARE_STEPS * each / max(room))) for each in room]
+            options = replace(options, shares=shares)
+        return replace(options, backend="reference") if options.backend == "auto" and self._obstacle else options
+
+    def runnable(self, dtype: str) -> str:
+        return self._bfloat16_or_else if dtype == "bfloat16" else dtype
+
+    def check_kernels(self, options: Options) -> None:
+        """For the fast decoder: says what the cards cannot do."""
+        if options.backend == "cuda" and self._obstacle:
+            raise ShardwiseError(f'backend="cuda" cannot run: {self._obstacle}')
+        if options.backend == "auto" and self._obstacle:
+            notice(f"The slow reference back end runs on the GPUs: {self._obstacle}")
+        elif options.backend != "reference" and (old := self._older_than(8, 0)):
+            notice(f"The kernels use no tensor cores on {old}, so long prompts and large batches are slow.")
+
+    @cached_property
+    def _obstacle(self) -> str | None:
+        """To the cuda back end."""
+        for card in self.cards:
+            if card.capability is None or card.is_older_than(7, 5):
+                return f"{card} is no NVIDIA card of sm_75 or later, which the kernels need."
+        return cards.triton_obstacle() if self.cards else None
+
+    @cached_property
+    def _bfloat16_or_else(self) -> str:
+        if old := self._older_than(8, 0):
+            notice(f'{old} has no bfloat16, so the model runs in float16. Should it overflow, give dtype="float32".')
+        return "float16" if old else "bfloat16"
+
+    def _older_than(self, major: int, minor: int) -> Card | None:
+        return next((card for card in self.cards if card.is_older_than(major, minor)), None)
 
 
 def choose_backend(options: Options, devices: list[str]) -> str:
-    on_cpus = set(devices) == {"cpu"}
+    on_cpus, listed = set(devices) == {"cpu"}, ", ".join(dict.fromkeys(devices))
     if options.backend == "auto":
-        return "cpu" if on_cpus and native.is_built() else "reference"
+        return "cuda" if _are_cuda(devices) else "cpu" if on_cpus and native.is_built() else "reference"
     if options.backend == "cpu" and not on_cpus:
-        raise InvalidArgument(f'backend="cpu" cannot run on {", ".join(devices)}. Use backend="reference".')
+        raise InvalidArgument(f'backend="cpu" cannot run on {listed}. Leave the option out.')
     if options.backend == "cpu" and not native.is_built():
         raise ShardwiseError(f'backend="cpu" needs the native module, which was not built. {native.BUILD_ADVICE}')
     is_interpreted = on_cpus and os.environ.get("TRITON_INTERPRET") == "1"
-    if options.backend == "cuda" and not is_interpreted and not all(each.startswith("cuda") for each in devices):
+    if options.backend == "cuda" and not is_interpreted and not _are_cuda(devices):
         raise InvalidArgument(
-            f'backend="cuda" needs an NVIDIA GPU for every rank, and cannot run on {", ".join(dict.fromkeys(devices))}. '
-            "Leave the option out."
+            f'backend="cuda" needs an NVIDIA GPU for every rank, and cannot run on {listed}. Leave the option out, '
+            "or see `shardwise doctor`."
         )
     return options.backend
 
 
-def free_memory_of(devices: list[str], host: Host) -> FreeMemory:
-    return {device: free_memory(device, host) for device in {"cpu", *devices}}
+def choose_route(options: Options, devices: list[str]) -> Route:
+    """The first to try."""
+    if options.all_reduce in ("nccl", "symmetric") and not _are_cuda(devices):
+        raise InvalidArgument(
+            f"all_reduce={options.all_reduce!r} needs a GPU for every rank, and cannot run on "
+            f"{', '.join(dict.fromkeys(devices))}. Leave the option out."
+        )
+    if len(devices) == 1 or not _are_cuda(devices):
+        return Route()
+    return Route("nccl" if options.all_reduce == "auto" else options.all_reduce, len(set(devices)) < len(devices))
 
 
-def free_memory(device: str, host: Host) -> tuple[int, str]:
-    if device in ("cpu", "mps"):
-        return host.free_memory()
-    import torch
-
-    return torch.get_device_module(device).mem_get_info(device)[0], device
+def _are_cuda(devices: list[str]) -> bool:
+    return all(device.startswith("cuda") for device in devices)
 
 
-def _count(kind: str) -> int:
-    import torch
+def _choices(options: Options, host: Host) -> tuple[list[list[str]], list[Card]]:
+    devices, ranks = options.devices, None if options.tp == "auto" else int(options.tp)
+    if devices in ("cuda", "xpu"):
+        present, obstacle = _cards_of(devices)
+        if len(present) < (ranks or 1):
+            advice = obstacle or f'To put several ranks on one, list it for each: ["{devices}:0", "{devices}:0"].'
+            raise InvalidArgument(
+                f"devices={devices!r} needs {ranks or 1} of them, and there are {len(present)}. {advice}"
+            )
+        return _fewest_first(present, ranks), present
+    if devices == "auto" and options.backend != "cpu":
+        if present := (found := cards.survey()).cards:
+            if ranks and ranks > len(present):
+                notice(f"{ranks} ranks share {', '.join(map(str, present))}, which is slower than one rank on each.")
+            return _fewest_first(present, ranks), present
+        if found.is_fault:
+            notice(f"No GPU is used, since {found.obstacle}.")
+    if devices in ("auto", "cpu"):
+        return [["cpu"] * (ranks or len({core.node for core in host.cores()}))], []
+    named = [_with_index(device) for device in (devices if isinstance(devices, list) else [devices] * (ranks or 1))]
+    present = []
+    for kind in {device.partition(":")[0] for device in named} - {"cpu", "mps"}:
+        wanted = [device for device in named if device.startswith(kind)]
+        of_kind, obstacle = _cards_of(kind, wanted)
+        for device in (each for each in wanted if each not in {card.device for card in of_kind}):
+            others = obstacle or f"Those that PyTorch can use are {', '.join(card.device for card in of_kind)}."
+            raise InvalidArgument(f"There is no device {device!r}. {others}")
+        present += of_kind
+    return [named], present
 
-    return int(torch.get_device_module(kind).device_count())
+
+def _with_index(device: str) -> str:
+    kind, _, index = device.partition(":")
+    return f"{kind}:{int(index or 0)}" if kind in ("cuda", "xpu") else device
+
+
+def _cards_of(kind: str, measured: list[str] | None = None) -> tuple[list[Card], str]:
+    """If there are none, with a sentence that says why."""
+    found = cards.survey(measured) if kind == "cuda" else cards.Survey([], "PyTorch sees none")
+    is_nvidia = kind == "cuda" and cards.torch_cuda_version() is not None
+    present = found.cards if is_nvidia else cards.seen_by_torch(kind)
+    return present, "" if present else f"No GPU can be used, since {found.obstacle}."
+
+
+def _fewest_first(present: list[Card], ranks: int | None) -> list[list[str]]:
+    """The emptiest cards first. An older card would limit every rank, so it joins only if `ranks` needs it."""
+    most = max(1, *(card.free for card in present))
+
+    def age(card: Card) -> int:
+        return card.is_older_than(8, 0) + card.is_older_than(7, 5)
+
+    ordered = sorted(present, key=lambda card: (not card.free, age(card), -round(10 * card.free / most)))
+    if ranks:
+        return [[ordered[rank % len(ordered)].device for rank in range(ranks)]]
+    first, *others = ordered
+    alike = [first.device, *(card.device for card in others if card.free and age(card) == age(first))]
+    return [alike[:count] for count in range(1, len(alike) + 1)]

@@ -1,7 +1,7 @@
 """Starting the ranks, checking the weights and the memory, and reading the tokenizer while the ranks load."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
@@ -12,7 +12,7 @@ from shardwise.checkpoint.tensors import ListedTensor
 from shardwise.decoder.description import Description
 from shardwise.decoder.matching import match_checkpoint
 from shardwise.engine.client import Client
-from shardwise.engine.messages import Job
+from shardwise.engine.messages import Job, Setup
 from shardwise.engine.params import Defaults
 from shardwise.engine.prompts import PromptReader
 from shardwise.errors import InvalidArgument, notice
@@ -21,7 +21,7 @@ from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.devices import choose_backend
 from shardwise.startup.layout import PROCESS_BYTES, Layout, Running
 from shardwise.startup.options import Options
-from shardwise.startup.ranks import no_garbage_collection, setups_for, show_loading
+from shardwise.startup.ranks import finish_loading, no_garbage_collection, setups_for
 from shardwise.startup.saving import ModelFiles, read_files, save_from_ranks
 
 
@@ -55,13 +55,22 @@ def launch(model: object, options: Options) -> Launched:
             notice(
                 f"max_context is {running.context} tokens instead of {running.wanted_context}: {limit} allows no more."
             )
-        show_loading(client, running.parameters)
+
+        def restart(setups: Sequence[Setup]) -> Client:
+            again = Client("generation" if is_fast else "module_generation", setups, options.timeout)
+            on_failure.callback(again.pool.close)
+            again.load(job)
+            return again
+
+        client = finish_loading(client, running.parameters, restart)
         on_failure.pop_all()
     prompts = PromptReader(files.tokenizer, running.vocabulary, running.context)
-    return Launched(client, running, prompts, defaults, partial(save_from_ranks, client, job, files))
+    saved_job = replace(job, tensors=None) if is_fast else job
+    return Launched(client, running, prompts, defaults, partial(save_from_ranks, client, saved_job, files))
 
 
 def _load_decoder(blueprint: Blueprint, client: Client | None, on_failure: ExitStack) -> tuple[Client, Running, Any]:
+    blueprint.site.check_kernels(blueprint.options)
     with no_garbage_collection():
         description = blueprint.description
     layout, tensors = _lay_out_checkpoint(blueprint, description)
@@ -82,7 +91,7 @@ def _load_decoder(blueprint: Blueprint, client: Client | None, on_failure: ExitS
         layout.context,
         cache.context,
     )
-    return client, running, replace(job, tensors=None)
+    return client, running, job
 
 
 def _load_module(blueprint: Blueprint, on_failure: ExitStack) -> tuple[Client, Running, Any]:
@@ -97,7 +106,7 @@ def _load_module(blueprint: Blueprint, on_failure: ExitStack) -> tuple[Client, R
         on_failure.callback(client.pool.close)
         return client
 
-    early = start(blueprint.device_choices[0]) if len(blueprint.device_choices) == 1 else None
+    early = start(blueprint.site.choices[0]) if len(blueprint.site.choices) == 1 else None
     job, running = lay_out_module(blueprint)
     client = early or start(running.devices)
     client.load(job)
@@ -106,17 +115,20 @@ def _load_module(blueprint: Blueprint, on_failure: ExitStack) -> tuple[Client, R
 
 def _start_ranks_early(blueprint: Blueprint) -> Client | None:
     """Before the config is read, where the devices are settled and memory is plainly ample."""
-    options, (devices, *others) = blueprint.options, blueprint.device_choices
-    from_files = not options.config_overrides and not options.random_weights
+    options, (devices, *others) = blueprint.options, blueprint.site.choices
+    if others:
+        return None
+    on_cpus = "cpu" in devices
+    from_files = on_cpus and not options.config_overrides and not options.random_weights
     expected = guess_weight_bytes(blueprint.source, options.dtype, options.quantize) if from_files else 0
-    processes = len(devices) * PROCESS_BYTES[choose_backend(options, devices)]
-    if others or expected + processes > blueprint.free_memory["cpu"][0] / 2:
+    processes = len(devices) * PROCESS_BYTES["cpu" if choose_backend(options, devices) == "cpu" else "reference"]
+    if expected + processes > blueprint.free_memory["cpu"][0] / 2:
         return None
     return _start_ranks(blueprint, devices, expected)
 
 
 def _start_ranks(blueprint: Blueprint, devices: list[str], expected_bytes: int) -> Client:
-    options = blueprint.options
+    options = blueprint.site.options_on(devices, blueprint.options)
     setups = setups_for(options, blueprint.host, devices, choose_backend(options, devices), expected_bytes)
     return Client("generation", setups, options.timeout)
 

@@ -28,15 +28,16 @@ _DEFAULT_CONTEXT = 2048
 
 def lay_out_module(blueprint: Blueprint) -> tuple[ModuleJob, Running]:
     options, family = blueprint.options, blueprint.config.model_type
-    if options.backend == "cpu":
-        raise InvalidArgument(f'backend="cpu" has no kernels for {family}. Leave the option out.')
+    if options.backend in ("cpu", "cuda"):
+        raise InvalidArgument(f'backend="{options.backend}" has no kernels for {family}. Leave the option out.')
     if not _generates_text(blueprint):
         raise ShardwiseError(f"{blueprint.source.name} ({family}) is no causal language model. Use shardwise.load.")
     skeleton = skeleton_from_checkpoint(blueprint, "AutoModelForCausalLM", may_add_head=False)
     with quiet_transformers(), plain_autograd():
         stepping = find_stepping(with_stand_ins(skeleton.module))
     planner = Planner(skeleton.module, skeleton.int8, options)
-    devices, plan = planner.fit(blueprint.device_choices, blueprint.free_memory)
+    devices, plan = planner.fit(blueprint.site)
+    options = blueprint.site.options_on(devices, options)
     dtype, limit = str(skeleton.module.dtype).removeprefix("torch."), _context_limit(skeleton.module)
     budget, shares = Budget(dtype, devices, options, limit or _DEFAULT_CONTEXT, limit), options.shares_of(len(devices))
     per_token = stepping.cache_items_per_token * STORAGE[dtype].itemsize

@@ -3,7 +3,7 @@
 import contextlib
 import logging
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -27,10 +27,12 @@ from shardwise.sharding.plan import Plan
 from shardwise.sharding.regions import Weight, join
 from shardwise.sharding.sizes import format_bytes
 from shardwise.startup.blueprint import Blueprint
-from shardwise.startup.devices import FreeMemory
+from shardwise.startup.devices import FreeMemory, Site
 from shardwise.startup.layout import PROCESS_BYTES, NotEnoughMemory
 from shardwise.startup.options import Options
 from shardwise.startup.ranks import no_garbage_collection
+
+_WEIGHTS_FRACTION = 0.8  # of a GPU's free memory; activations and the cache need the rest
 
 
 def skeleton_from_config(blueprint: Blueprint, model_class: Any, dtype: str | None = None) -> Skeleton:
@@ -39,7 +41,7 @@ def skeleton_from_config(blueprint: Blueprint, model_class: Any, dtype: str | No
     with no_garbage_collection():
         from shardwise.modules.pretrained import build_skeleton
     with quiet_transformers():
-        dtype = dtype or blueprint.dtype or "float32"
+        dtype = blueprint.site.runnable(dtype or blueprint.dtype or "float32")
         module = build_skeleton(blueprint.source, blueprint.config, model_class, dtype)
         return Skeleton(module, {}, int8_axes(module, quantize))
 
@@ -47,9 +49,9 @@ def skeleton_from_config(blueprint: Blueprint, model_class: Any, dtype: str | No
 def skeleton_from_checkpoint(blueprint: Blueprint, model_class: Any, may_add_head: bool) -> Skeleton:
     skeleton, catalog = skeleton_from_config(blueprint, model_class), None
     if not blueprint.options.random_weights:
-        if blueprint.dtype:  # spares a download that cannot be used
+        if blueprint.dtype and blueprint.site.choices:  # spares a download that cannot be used
             planner = Planner(skeleton.module, skeleton.int8, blueprint.options)
-            planner.check_room_for_weights(blueprint.device_choices[-1], blueprint.free_memory)
+            planner.check_room_for_weights(blueprint.site.choices[-1], blueprint.site)
         catalog = read_catalog(blueprint.source, blueprint.config)
     return with_sources(skeleton, blueprint, model_class, catalog, may_add_head)
 
@@ -94,13 +96,13 @@ class Planner:
         with quiet_transformers(), plain_autograd():
             return Subject(self.module, self.example_inputs, self.trains)
 
-    def plan(self, ranks: int) -> Plan:
+    def plan(self, ranks: int, shares: Sequence[float] | None = None) -> Plan:
         if self.given and self.given.tp != ranks:
             raise InvalidArgument(f"The plan is for {self.given.tp} ranks, not for {ranks}.")
         if ranks == 1:
             return Plan(type(self.module).__name__, 1, self.weights, {}, {})
         with no_garbage_collection(), quiet_transformers(), plain_autograd():
-            shares = self.options.shares_of(ranks)
+            shares = shares or self.options.shares_of(ranks)
             plan = checked(self.given, self.subject) if self.given else find_plan(self.subject, shares)
         return replace(plan, _weights=self.weights)
 
@@ -118,21 +120,30 @@ class Planner:
                 f"`lambda model: model.{join(call.module, call.method)}(x)`."
             ) from error
 
-    def fit(self, choices: list[list[str]], free: FreeMemory) -> tuple[list[str], Plan]:
-        """On the fewest devices that hold the weights."""
-        for devices in choices[:-1]:
+    def lay_out(self, site: Site) -> tuple[list[str], Plan]:
+        """On the fewest devices that hold the weights with room to work, or else on all of them."""
+        roomy = {device: (int(free * _WEIGHTS_FRACTION), owner) for device, (free, owner) in site.free_memory.items()}
+        for devices in site.choices[:-1]:
             with contextlib.suppress(NotEnoughMemory):
-                self.check_room_for_weights(devices, free)
-                return self.fit([devices], free)
-        plan = self.plan(len(choices[-1]))
-        check_room(plan.bytes_per_rank, choices[-1], free)
-        return choices[-1], plan
+                self.check_room_for_weights(devices, replace(site, free_memory=roomy))
+                plan = self._plan_on(devices, site)
+                check_room(plan.bytes_per_rank, devices, roomy)
+                return devices, plan
+        return site.choices[-1], self._plan_on(site.choices[-1], site)
 
-    def check_room_for_weights(self, devices: list[str], free: FreeMemory) -> None:
+    def fit(self, site: Site) -> tuple[list[str], Plan]:
+        devices, plan = self.lay_out(site)
+        check_room(plan.bytes_per_rank, devices, site.free_memory)
+        return devices, plan
+
+    def check_room_for_weights(self, devices: list[str], site: Site) -> None:
         """Even under a perfect plan."""
         total = sum(each.bytes for each in self.weights.values() if not each.tied_to)
-        shares = self.options.shares_of(len(devices))
-        check_room([int(total * share / sum(shares)) for share in shares], devices, free)
+        shares = site.options_on(devices, self.options).shares_of(len(devices))
+        check_room([int(total * share / sum(shares)) for share in shares], devices, site.free_memory)
+
+    def _plan_on(self, devices: list[str], site: Site) -> Plan:
+        return self.plan(len(devices), site.options_on(devices, self.options).shares)
 
 
 def warn_if_little_is_split(plan: Plan) -> None:

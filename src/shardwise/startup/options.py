@@ -44,6 +44,7 @@ class Options:
     memory_fraction: float = 0.9
     tokenizer: Any = None
     backend: str = "auto"
+    all_reduce: str = "auto"
 
     def __post_init__(self) -> None:
         self.dtype, self.kv_dtype = _dtype_name(self.dtype), _dtype_name(self.kv_dtype)
@@ -52,6 +53,7 @@ class Options:
         if self.quantize is not None:
             check_choice("quantize", self.quantize, KINDS)
         check_choice("backend", self.backend, ("auto", "cpu", "cuda", "reference"))
+        check_choice("all_reduce", self.all_reduce, ("auto", "nccl", "symmetric", "host"))
         for switch in ("trust_remote_code", "random_weights"):
             check_choice(switch, getattr(self, switch), (True, False))
         self.timeout = check_positive("timeout", self.timeout)

@@ -1,39 +1,68 @@
 """What starting any kind of ranks needs: their places, and showing their progress."""
 
 import gc
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Protocol
+from dataclasses import replace
+from typing import Protocol, TypeVar
 
 from shardwise import native
 from shardwise.engine.messages import Setup
-from shardwise.errors import notice
+from shardwise.errors import LinksFailed, notice
 from shardwise.ranks.host import Host
 from shardwise.ranks.placement import place_ranks
 from shardwise.ranks.pool import RankPool
+from shardwise.startup.devices import choose_route
 from shardwise.startup.options import Options
 
 
 class Loading(Protocol):
     pool: RankPool
+    setups: Sequence[Setup]
 
     def wait_until_ready(self, seconds: float) -> bool: ...
+
+
+L = TypeVar("L", bound=Loading)
 
 
 def setups_for(options: Options, host: Host, devices: list[str], backend: str, expected_bytes: int = 0) -> list[Setup]:
     if native.is_built():
         native.instruction_set()  # refuses a wrong SHARDWISE_ISA before any rank starts
-    else:
+    elif "cpu" in devices:
         notice("The native module was not built, so the slow reference back end runs. See `shardwise doctor`.")
+    route = choose_route(options, devices)
+    if backend == "reference":  # it has no links of its own
+        if route.way != "host" and options.all_reduce != "auto":
+            notice(f"all_reduce={options.all_reduce!r} has no effect: the reference back end sums through host memory.")
+        route = route._replace(way="host")
     shares = options.shares_of(len(devices))
     placements = place_ranks(host.cores(), host.cpu_quota(), shares, options.threads)
     return [
-        Setup(backend, device, placement, native.is_built(), int(expected_bytes * (share / sum(shares))))
+        Setup(backend, device, placement, native.is_built(), int(expected_bytes * (share / sum(shares))), route)
         for device, placement, share in zip(devices, placements, shares, strict=True)
     ]
 
 
-def show_loading(ranks: Loading, parameters: int) -> None:
+def on_next_route(setups: Sequence[Setup], failure: LinksFailed) -> list[Setup]:
+    """For new ranks. Ending a process is the only sure way out of a kernel that hangs."""
+    instead = setups[0].route.fallback()
+    notice(setups[0].route.explain_fallback(instead, failure))
+    return [replace(setup, route=instead) for setup in setups]
+
+
+def finish_loading(ranks: L, parameters: int, restart: Callable[[Sequence[Setup]], L]) -> L:
+    """The ranks that are ready in the end. `restart` starts new ones, and gives them the same job."""
+    while True:
+        try:
+            _show_loading(ranks, parameters)
+        except LinksFailed as failure:
+            ranks = restart(on_next_route(ranks.setups, failure))
+        else:
+            return ranks
+
+
+def _show_loading(ranks: Loading, parameters: int) -> None:
     from huggingface_hub.utils.tqdm import tqdm
 
     with tqdm(total=parameters, desc="Loading weights", unit="", unit_scale=True, leave=False) as bar:

@@ -10,17 +10,19 @@ import torch
 
 from shardwise.checkpoint.dtypes import Array
 from shardwise.collectives.group import Group, share_other_generators
-from shardwise.collectives.tensors import all_reduce
 from shardwise.engine.messages import Ready, Setup
 from shardwise.modules.skeleton import InCaller, Skeleton, weight_bytes
 from shardwise.ranks.member import Member
 from shardwise.remote.messages import Fetch, ModuleJob
 from shardwise.sharding.ranges import Ranges
+from shardwise.worker.joining import open_links
 
 
 def load_part(member: Member, setup: Setup, group: Group) -> tuple[Any, ModuleJob]:
     torch.set_num_threads(setup.placement.threads)
     torch.set_grad_enabled(False)
+    torch.backends.cudnn.allow_tf32 = False  # float32 convolutions would be off by 1e-3
+    links = open_links(member, setup, group)
     gc.disable()  # imports make many lasting objects
     if setup.backend == "transformers":
         import_module("transformers.modeling_utils")  # seconds, which pass while the caller probes
@@ -31,7 +33,11 @@ def load_part(member: Member, setup: Setup, group: Group) -> tuple[Any, ModuleJo
     for name, source in skeleton.sources.items():
         if isinstance(source, InCaller):
             skeleton.sources[name] = _Fetched(member, name, source.shape)
-    model = skeleton.fill(job.plan, member.rank, setup.device, lambda x, *_: all_reduce(group, x), member.count_read)
+
+    def reduce(partial: torch.Tensor, *_: Any) -> torch.Tensor:
+        return links.all_reduce(partial.contiguous())
+
+    model = skeleton.fill(job.plan, member.rank, setup.device, reduce, member.count_read)
     share_other_generators(group)  # also shows the caller which rank is behind, should one be stuck while loading
     member.send(Ready(weight_bytes(model)))
     return model, job

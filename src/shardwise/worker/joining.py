@@ -30,15 +30,29 @@ def join(member: Member, store: Any = None) -> tuple[Setup, Group]:
     )
 
 
-def open_links(member: Member, setup: Setup, group: Group) -> "Links":
-    """It also makes the rank's device the current one. Every rank calls it once, before it takes its job."""
-    import torch
+def open_links(member: Member, setup: Setup, group: Group, store: Any = None) -> "Links":
+    """It also makes the rank's device the current one. Every rank calls it once, before it takes its job.
 
+    If the links fail their check or hang in it, the caller starts new ranks on the next route.
+    """
+    from shardwise.collectives import cuda
+    from shardwise.collectives.checking import open_checked
+    from shardwise.collectives.gloo import open_store
     from shardwise.collectives.links import Alone, ThroughHost
 
-    if setup.device.startswith("cuda"):
-        torch.cuda.set_device(setup.device)
-    return Alone(member.heartbeat) if member.ranks == 1 else ThroughHost(group)
+    device = cuda.use_device(setup.device) if setup.device.startswith("cuda") else None
+    if member.ranks == 1:
+        return Alone(member.heartbeat)
+    if device is None or setup.route.way == "host":
+        return ThroughHost(group)
+    setup.route.configure_nccl(member.rank, on_one_host=True)
+    store = store or open_store(member.rank, member.ranks, member.rendezvous, is_served=not setup.shared_memory)
+    group.all_gather(b"")  # the deadline starts once all have imported torch
+    member.board.linking[member.rank] = 1
+    links = open_checked(setup.route, store, member.rank, member.ranks, device, group, member.heartbeat)
+    member.board.linking[member.rank] = 0
+    group.all_gather(b"")  # so that no later fault is taken for one of the links
+    return links
 
 
 def wait_style(setup: Setup) -> Any:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from shardwise.collectives.group import Group
 from shardwise.modules.capturing import capturing
 from shardwise.modules.outputs import cache_fields, is_cache
-from shardwise.ranks.member import Member, Raised
+from shardwise.ranks.member import Member
 from shardwise.remote.fingerprints import Fingerprint, fingerprint
 from shardwise.remote.holdings import Holdings
 from shardwise.remote.messages import Abandon, Callback, Done, Invoke, ReadBack
@@ -48,7 +48,9 @@ class _Callee:
         try:
             result, fingerprints = self._pack(self._result_of(call), call.exchange_used)
         except (Exception, _Abandoned) as error:
-            return Done(self._heartbeat, Raised.of(error).error)
+            if isinstance(error, torch.AcceleratorError):  # such as an index out of range; every later kernel fails too
+                raise
+            return Done(self._heartbeat, self._member.describe(error).error)
         return Done(self._heartbeat, None, result, random_state(), fingerprints)
 
     def read_back(self, message: ReadBack) -> Done:

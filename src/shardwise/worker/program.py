@@ -8,12 +8,12 @@ from typing import NoReturn
 import torch
 
 from shardwise.collectives.gloo import distributed, open_store
-from shardwise.collectives.mesh import attach
+from shardwise.collectives.mesh import Place, attach
 from shardwise.errors import explained
-from shardwise.ranks.member import Member, Raised
+from shardwise.ranks.member import Member
 from shardwise.remote.messages import Done
 from shardwise.remote.wire import Packer, refer_to_script_class, unpack
-from shardwise.worker.joining import join
+from shardwise.worker.joining import join, open_links
 
 
 def serve(member: Member) -> NoReturn:
@@ -24,7 +24,7 @@ def serve(member: Member) -> NoReturn:
     os.environ |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(member.ranks))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     distributed.init_process_group("gloo", store=store, rank=member.rank, world_size=member.ranks)
-    attach(group)
+    attach(Place(group, setup.device, open_links(member, setup, group, store), setup.route.way))
     try:
         sys.path[:], program = member.inbox.get()  # with the current folder, if the caller has it
         function, args = unpack(program)
@@ -34,7 +34,7 @@ def serve(member: Member) -> NoReturn:
                 int(member.board.heartbeats[member.rank]), None, Packer(refer=refer_to_script_class).pack(result)
             )
     except BaseException as error:
-        reply = Raised.of(error)
+        reply = member.describe(error)
     sys.stdout.flush()
     member.send(reply)
     while True:

@@ -1,0 +1,67 @@
+"""Sums that stay on the GPUs, ordered on the current stream."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from shardwise.collectives import cuda, tensors
+from shardwise.collectives.gloo import distributed
+from shardwise.collectives.group import Group
+
+# Each rank reads all of the others' values, which pays only while a sum is bound by latency.
+SYMMETRIC_BYTES = 1 << 19
+_VECTOR_BYTES = 16
+
+
+class Nccl:
+    """Its group is not torch's default one, since some models gather their batches over that if it exists."""
+
+    capturable = True
+
+    def __init__(
+        self, store: Any, rank: int, ranks: int, device: torch.device, host: Group, heartbeat: NDArray[np.uint64]
+    ) -> None:
+        self._device, self._host, self._heartbeat = device, host, heartbeat
+        backend, kind = cuda.nccl_backend(distributed.PrefixStore("backend", store), rank, ranks)
+        backend._set_sequence_number_for_group()
+        self._group = distributed.ProcessGroup(store, rank, ranks)
+        self._group._set_default_backend(kind)
+        self._group._register_backend(torch.device(device.type), kind, backend)
+
+    def all_reduce(self, partial: Tensor, /) -> Tensor:
+        if partial.device.type != self._device.type:
+            return tensors.all_reduce(self._host, partial)
+        self._heartbeat += 1
+        return self._sum(partial.to(self._device)).to(partial.device) if partial.numel() else partial
+
+    def shut_down(self) -> None:
+        self._group.shutdown()
+
+    def _sum(self, partial: Tensor) -> Tensor:
+        distributed.all_reduce(partial, group=self._group)
+        return partial
+
+
+class Symmetric(Nccl):
+    """PyTorch's one-shot all-reduce, and NCCL for the sums that it cannot take."""
+
+    def __init__(
+        self, store: Any, rank: int, ranks: int, device: torch.device, host: Group, heartbeat: NDArray[np.uint64]
+    ) -> None:
+        super().__init__(store, rank, ranks, device, host, heartbeat)
+        self._name = "shardwise"  # by which PyTorch's operations find the group
+        self._group._set_group_name(self._name)
+        distributed.distributed_c10d._register_process_group(self._name, self._group)
+        self._staging = cuda.symmetric_buffer(SYMMETRIC_BYTES, device, self._name)
+
+    def _sum(self, partial: Tensor) -> Tensor:
+        # Only the dtype and the size may decide, since every rank must take the same way.
+        size = partial.nbytes
+        if partial.dtype not in (torch.float32, torch.bfloat16) or size > SYMMETRIC_BYTES or size % _VECTOR_BYTES:
+            return super()._sum(partial)
+        aligned = partial.clone() if partial.storage_offset() * partial.itemsize % _VECTOR_BYTES else partial
+        staging = self._staging[:size].view(partial.dtype)
+        return cuda.symmetric_sum(staging, aligned.view(-1), self._name).view(partial.shape)
