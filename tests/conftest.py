@@ -8,6 +8,9 @@ import sys
 import pytest
 import torch
 
+# Triton reads this when it is imported, which transformers may do.
+os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
+
 import shardwise as sw
 from support import tokenizers
 from support.forking.client import fork_ranks, fresh_processes

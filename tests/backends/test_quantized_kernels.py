@@ -7,15 +7,8 @@ from shardwise.backends.interface import Activation, Projection
 from shardwise.checkpoint.quantized.codes import KINDS, Coding, dequantize, in_blocks
 from shardwise.checkpoint.quantized.rounding import quantize, quantize_plainly
 from shardwise.checkpoint.quantized.tensors import CodesInBlocks, GroupedTensor
-from shardwise.checkpoint.tensors import whole
-from support.backends import WORDS, run_on_both, steps_of
+from support.backends import WORDS, held, run_on_both, steps_of
 from support.quantized import InMemory, random_matrix
-
-
-def held(backend, tensor, columns=None, bias=None):
-    rows, all_columns = whole(tensor.shape)
-    arrangement = tensor.arrange(columns or all_columns)
-    return backend.quantized_matrix(tensor.shape[0], tensor.coding, arrangement, tensor.pieces(rows, arrangement), bias)
 
 
 def build_linear(seed, kind):

@@ -1,6 +1,7 @@
 """The scheduler against a pretend model, whose cache holds each position's whole prefix."""
 
 import random
+from dataclasses import replace
 
 import pytest
 
@@ -10,16 +11,27 @@ from shardwise.engine.scheduler import Scheduler
 
 
 def next_token(tokens):
-    return hash(tuple(tokens)) % 3
+    return hash(tuple(tokens)) % 23
 
 
 class PretendRanks:
-    def __init__(self, capacity):
-        self.capacity, self.scheduler = capacity, Scheduler(capacity)
-        self.cache, self.tokens, self.finished, self.computed = {}, {}, {}, 0
+    def __init__(self, capacity, steps_ahead=0):
+        self.capacity, self.scheduler, self.steps_ahead = capacity, Scheduler(capacity), steps_ahead
+        self.cache, self.tokens, self.finished, self.computed, self.sampled, self.ran_ahead = {}, {}, {}, 0, [], 0
 
     def step(self):
         step = self.scheduler.schedule()
+        results = self.run(step)
+        for left in range(self.steps_ahead, -1, -1):
+            step = self.scheduler.schedule_ahead(step) if left and all(each.token_ids for each in results) else None
+            later = step and self.run(step)
+            for update in self.scheduler.advance(results):
+                self.finished.setdefault(update.id, Update(update.id)).extend(update)
+            if not step:
+                break
+            results, self.ran_ahead = later, self.ran_ahead + 1
+
+    def run(self, step):
         assert 0 < sum(len(chunk.tokens) for chunk in step.chunks) <= self.capacity.step_tokens
         assert sum(chunk.outputs for chunk in step.chunks) <= self.capacity.step_outputs
         for request_id in step.closed:
@@ -30,18 +42,18 @@ class PretendRanks:
             for chunk, i in zip(step.chunks, step.ids, strict=True)
         ]
         for chunk, _, tokens, end in work:
-            assert chunk.tokens == tokens[chunk.start : end]
+            assert [self.sampled[-1 - each] if each < 0 else each for each in chunk.tokens] == tokens[chunk.start : end]
             self.computed += len(chunk.tokens)
             self.cache |= {(chunk.blocks[p // 16], p % 16): tokens[: p + 1] for p in range(chunk.start, end)}
-        results = []
+        results, self.sampled = [], []
         for chunk, request_id, tokens, end in work:
             assert all(self.cache[chunk.blocks[p // 16], p % 16] == tokens[: p + 1] for p in range(end))
             scored = [{position: 0} for position in range(end - chunk.outputs, end) if position < len(tokens) - 1]
             new = [next_token(tokens)] if end == len(tokens) and chunk.outputs else []
             tokens += new
+            self.sampled += [None] * len(scored) + new
             results.append(Update(request_id, new, prompt_logprobs=scored))
-        for update in self.scheduler.advance(results):
-            self.finished.setdefault(update.id, Update(update.id)).extend(update)
+        return results
 
     def drain(self):
         while self.scheduler.has_work:
@@ -49,14 +61,15 @@ class PretendRanks:
 
 
 @pytest.mark.parametrize("seed", range(30))
-def test_every_request_reads_its_own_prefix_and_ends_whole(seed):
+@pytest.mark.parametrize("steps_ahead", [0, 7])
+def test_every_request_reads_its_own_prefix_and_ends_whole(seed, steps_ahead):
     generator = random.Random(seed)
     capacity = Capacity(generator.choice([3, 20, 64]), generator.choice([1, 4, 64]), generator.choice([6, 9, 40]))
-    ranks, stem, requests = PretendRanks(capacity), generator.choices(range(3), k=50), {}
+    ranks, stem, requests = PretendRanks(capacity, steps_ahead), generator.choices(range(3), k=50), {}
     for request_id in range(25):
         prompt = stem[: generator.randint(0, 50)] + generator.choices(range(3), k=generator.randint(1, 5))
         sampling = Sampling(max_tokens=generator.randint(1, 40), prompt_logprobs=generator.choice([None, None, 0]))
-        requests[request_id] = Request(request_id, prompt, sampling)
+        requests[request_id] = Request(request_id, prompt, replace(sampling, stop_ids=frozenset({seed % 2 * 99})))
         ranks.scheduler.add([requests[request_id]])
         ranks.step()
         if generator.random() < 0.2:
@@ -66,6 +79,8 @@ def test_every_request_reads_its_own_prefix_and_ends_whole(seed):
         tokens, update = list(request.prompt), ranks.finished[request.id]
         for _ in range(request.sampling.max_tokens):
             tokens.append(next_token(tokens))
+            if tokens[-1] in request.sampling.stop_ids:
+                break
         assert request.prompt + update.token_ids == tokens
         scored = range(len(request.prompt) - 1 if request.sampling.prompt_logprobs == 0 else 0)
         assert update.prompt_logprobs == [{position: 0} for position in scored]
@@ -79,3 +94,20 @@ def test_a_prefix_is_computed_once():
     ranks.scheduler.add([Request(3, [*prompt[:70], 0], Sampling(max_tokens=1))])
     ranks.drain()
     assert ranks.computed == 100 + 4 + 4 + 7
+
+
+def test_decoding_runs_ahead_and_its_blocks_are_reused():
+    ranks = PretendRanks(Capacity(512, 8, 40), steps_ahead=99)
+    ranks.scheduler.add([Request(0, [1], Sampling(max_tokens=40)), Request(1, [2], Sampling(max_tokens=5))])
+    ranks.drain()
+    assert (ranks.ran_ahead, ranks.computed) == (39, 45)
+    ranks.scheduler.add([Request(2, [1, *ranks.finished[0].token_ids], Sampling(max_tokens=1))])
+    ranks.drain()
+    assert ranks.computed == 45 + 41 - 32
+
+
+def test_running_ahead_never_delays_a_request_that_fits():
+    ranks = PretendRanks(Capacity(512, 2, 40), steps_ahead=99)
+    ranks.scheduler.add([Request(i, [i], Sampling(max_tokens=count)) for i, count in enumerate([50, 3, 3])])
+    ranks.step()
+    assert list(ranks.finished) == [1]

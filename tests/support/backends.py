@@ -8,6 +8,7 @@ from shardwise.backends.cpu.packing import Arena
 from shardwise.backends.interface import Capacity, Chunk
 from shardwise.backends.reference.backend import ReferenceBackend
 from shardwise.checkpoint.dtypes import convert
+from shardwise.checkpoint.tensors import whole
 
 CAPACITY = Capacity(step_tokens=200, step_outputs=200, cache_blocks=30)
 WORDS = 200
@@ -39,3 +40,9 @@ def run_on_both(build, steps, dtype, threads=1):
 
 def steps_of(*sizes):
     return [[Chunk(list(range(size)), 0, list(range(13)), size)] for size in sizes]
+
+
+def held(backend, tensor, columns=None, bias=None):
+    rows, all_columns = whole(tensor.shape)
+    arrangement = tensor.arrange(columns or all_columns)
+    return backend.quantized_matrix(tensor.shape[0], tensor.coding, arrangement, tensor.pieces(rows, arrangement), bias)

@@ -32,6 +32,7 @@ class Capacity:
     step_outputs: int
     cache_blocks: int
     paged: bool = True  # otherwise blocks only count memory: prompts are neither cut nor shared
+    context: int = 0  # the longest sequence, which the cuda back end sizes its tables by
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,8 @@ StepRunner = Callable[[Sequence[Chunk], bool], tuple[Array, list[Array]]]
 
 
 class Backend(Protocol):
+    """It also has `prepare`, which takes the decoder's forward and returns what its executor runs."""
+
     weight_bytes: int
 
     def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> Matrix:
@@ -139,5 +142,3 @@ class Backend(Protocol):
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> Cache:
         """`dtype` may also be int8 or fp8, with a scale for each token's key and value in each head."""
-
-    def prepare(self, forward: Callable[[Operations], Rows]) -> StepRunner: ...

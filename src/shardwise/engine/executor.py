@@ -2,16 +2,20 @@
 
 import pickle
 import queue
-from collections.abc import Callable
-from typing import Any, NoReturn
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from shardwise.backends.interface import StepRunner
+from shardwise.checkpoint.dtypes import Array
 from shardwise.collectives.group import Group, gather
 from shardwise.engine.messages import Cancel, Query, Request, Step, Update
 from shardwise.engine.sampler import Choice, Draw, Row, Sampler
 from shardwise.engine.scheduler import Scheduler
+
+Inbox = queue.SimpleQueue[list[Request] | Cancel | Query]
 
 _NOT_FINITE = (
     "The model gave no usable logits: they hold NaN or infinity, or every token is ruled out. "
@@ -19,25 +23,42 @@ _NOT_FINITE = (
 )
 
 
-class Executor:
+class Output(NamedTuple):
+    """A row of a step's logits."""
+
+    draw: Draw
+    position: int  # of the token that they predict
+
+    @property
+    def wants_tokens(self) -> bool:
+        return self.draw.request.wants == "tokens"
+
+    @property
+    def known(self) -> int | None:
+        prompt = self.draw.request.prompt
+        return prompt[self.position] if self.position < len(prompt) else None
+
+    @property
+    def is_sampled(self) -> bool:
+        return self.wants_tokens and self.known is None
+
+    @property
+    def logprobs(self) -> int | None:
+        return self.draw.sampling.logprobs if self.known is None else self.draw.sampling.prompt_logprobs
+
+
+class Executor(ABC):
     def __init__(
         self,
-        run: StepRunner,
         group: Group,
         words: range,
+        answer: Callable[[Any], object],
         forget: Callable[[int], object] = lambda request: None,
-        answer: Callable[[Any], object] = lambda question: None,
     ) -> None:
-        self._run, self._group, self._words, self._forget, self._answer = run, group, words, forget, answer
-        self._sampler = Sampler(group, words)
+        self._group, self._words, self._forget, self._answer = group, words, forget, answer
         self._draws: dict[int, Draw] = {}
 
-    def lead(
-        self,
-        scheduler: Scheduler,
-        inbox: "queue.SimpleQueue[list[Request] | Cancel | Query]",
-        send: Callable[[object], None],
-    ) -> NoReturn:
+    def lead(self, scheduler: Scheduler, inbox: Inbox, send: Callable[[object], None]) -> NoReturn:
         """Rank 0's loop. It never waits for the caller while there is work."""
         while True:
             while not scheduler.has_work or not inbox.empty():
@@ -50,10 +71,7 @@ class Executor:
                     send([self._reply(message)])
                 else:
                     scheduler.add(message)
-            step = scheduler.schedule()
-            self._group.all_gather(pickle.dumps(step, pickle.HIGHEST_PROTOCOL))
-            if updates := scheduler.advance(self.execute(step)):
-                send(updates)
+            self._lead_from(self._publish(scheduler.schedule()), scheduler, inbox, send)
 
     def follow(self) -> NoReturn:
         while True:
@@ -61,41 +79,87 @@ class Executor:
             if isinstance(order, Query):
                 self._reply(order)
             else:
-                self.execute(order)
+                self._follow(order)
+
+    @abstractmethod
+    def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Callable[[object], None]) -> None:
+        """Runs the step, and perhaps more, to their end."""
+
+    @abstractmethod
+    def _follow(self, step: Step) -> None: ...
+
+    def _publish(self, step: Step) -> Step:
+        self._group.all_gather(pickle.dumps(step, pickle.HIGHEST_PROTOCOL))
+        return step
 
     def _reply(self, query: Query) -> Update:
         return Update(query.id, answers=gather(self._group, self._answer(query.question)), finish_reason="stop")
 
-    def execute(self, step: Step) -> list[Update]:
+    def _open(self, step: Step) -> list[Output]:
         for request_id in step.closed:
             del self._draws[request_id]
             self._forget(request_id)
         self._draws.update((request.id, Draw(request, self._words)) for request in step.opened)
-        draws = [self._draws[request_id] for request_id in step.ids]
-        logits, states = self._run(step.chunks, any(draw.request.wants == "states" for draw in draws))
-        updates = {request_id: Update(request_id) for request_id in step.ids}
-        rows: list[Row] = []
-        stop = 0
-        for chunk, draw in zip(step.chunks, draws, strict=True):
-            request, start, stop = draw.request, stop, stop + chunk.outputs
-            if request.wants == "tokens":
-                following = chunk.start + len(chunk.tokens) + 1
-                known = [*request.prompt[following - chunk.outputs : following], None]
-                rows += [Row(row, draw, token) for row, token in zip(logits[start:stop], known, strict=False)]
-            else:
-                own_states = [state[start:stop] for state in states if request.wants == "states"]
-                updates[request.id].arrays = [*own_states, np.hstack(gather(self._group, logits[start:stop]))]
-        for row, choice in zip(rows, self._sampler.choose(rows), strict=True):
-            _record(updates[row.draw.request.id], row, choice)
+        return [
+            Output(self._draws[request_id], chunk.start + len(chunk.tokens) + 1 - left)
+            for chunk, request_id in zip(step.chunks, step.ids, strict=True)
+            for left in range(chunk.outputs, 0, -1)
+        ]
+
+    def _captures(self, step: Step) -> bool:
+        return any(self._draws[request_id].request.wants == "states" for request_id in step.ids)
+
+    def _updates(
+        self, step: Step, choices: Iterable[tuple[Output, Choice]], arrays_of: Callable[[slice], list[Array]]
+    ) -> list[Update]:
+        """`arrays_of` gives some rows of any captured states, and then of this rank's logits."""
+        updates, stop = {request_id: Update(request_id) for request_id in step.ids}, 0
+        for chunk, request_id in zip(step.chunks, step.ids, strict=True):
+            wants, start, stop = self._draws[request_id].request.wants, stop, stop + chunk.outputs
+            if wants != "tokens":
+                *states, logits = arrays_of(slice(start, stop))
+                updates[request_id].arrays = [*states * (wants == "states"), np.hstack(gather(self._group, logits))]
+        for output, choice in choices:
+            _record(updates[output.draw.request.id], output, choice)
         return list(updates.values())
 
 
-def _record(update: Update, row: Row, choice: Choice) -> None:
+class HostExecutor(Executor):
+    """Samples in NumPy, when a step has ended."""
+
+    def __init__(
+        self,
+        run: StepRunner,
+        group: Group,
+        words: range,
+        forget: Callable[[int], object] = lambda request: None,
+        answer: Callable[[Any], object] = lambda question: None,
+    ) -> None:
+        super().__init__(group, words, answer, forget)
+        self._run, self._sampler = run, Sampler(group, words)
+
+    def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Callable[[object], None]) -> None:
+        if updates := scheduler.advance(self._execute(step)):
+            send(updates)
+
+    def _follow(self, step: Step) -> None:
+        self._execute(step)
+
+    def _execute(self, step: Step) -> list[Update]:
+        outputs = self._open(step)
+        logits, states = self._run(step.chunks, self._captures(step))
+        scored = {row: each for row, each in enumerate(outputs) if each.wants_tokens}
+        choices = self._sampler.choose([Row(logits[row], o.draw, o.known, o.logprobs) for row, o in scored.items()])
+        chosen = zip(scored.values(), choices, strict=True)
+        return self._updates(step, chosen, lambda rows: [each[rows] for each in (*states, logits)])
+
+
+def _record(update: Update, output: Output, choice: Choice) -> None:
     if choice.token is None:
         update.error = _NOT_FINITE
         return
     if choice.logprobs is not None:
-        (update.logprobs if row.known is None else update.prompt_logprobs).append(choice.logprobs)
-    if row.known is None:
-        row.draw.accept(choice.token)
+        (update.logprobs if output.is_sampled else update.prompt_logprobs).append(choice.logprobs)
+    if output.is_sampled:
+        output.draw.accept(choice.token)
         update.token_ids.append(choice.token)

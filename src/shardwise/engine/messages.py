@@ -117,3 +117,4 @@ class Step(NamedTuple):
     ids: list[int]  # by chunk
     opened: list[Request]  # those that run for the first time
     closed: list[int]
+    is_ahead: bool = False  # its tokens are not known yet: -1 - i is the one that the last step samples in row i

@@ -8,11 +8,16 @@ import numpy as np
 from shardwise.checkpoint.dtypes import Array
 
 
+def key_of(seed: int, index: int, position: int) -> tuple[int, int]:
+    """Two words of 32 bits, since every kind of device has such arithmetic."""
+    digest = hashlib.blake2b(struct.pack("<3Q", seed % 2**64, index, position), digest_size=8).digest()
+    return struct.unpack("<2I", digest)
+
+
 def gumbel(seed: int, index: int, position: int, token_ids: Array) -> Array:
     """The largest of log-probability + noise is a sample, so ranks can search their own tokens apart."""
-    key = hashlib.blake2b(struct.pack("<3Q", seed % 2**64, index, position), digest_size=8).digest()
     bits = token_ids.astype(np.uint32)
-    for word in struct.unpack("<2I", key):  # 32-bit arithmetic, which every kind of device has
+    for word in key_of(seed, index, position):
         bits ^= word
         _scramble(bits)
     noise: Array = -np.log(-np.log((bits + 0.5) * 2.0**-32))

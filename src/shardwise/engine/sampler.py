@@ -24,10 +24,10 @@ class Draw:
         self.request, self.sampling, self._words = request, request.sampling, words
         self.position = len(request.prompt)  # of the next token
         # These hold only this rank's tokens, by their index in its logits.
-        self._bias = {self._local(t): bias for t, bias in self.sampling.logit_bias.items() if t in words}
-        self._stops = [self._local(token) for token in self.sampling.stop_ids if token in words]
-        self._seen = {self._local(token) for token in request.prompt if token in words}
-        self._generated: Counter[int] = Counter()
+        self.bias = {self._local(t): bias for t, bias in self.sampling.logit_bias.items() if t in words}
+        self.stops = [self._local(token) for token in self.sampling.stop_ids if token in words]
+        self.seen = {self._local(token) for token in request.prompt if token in words}
+        self.generated: Counter[int] = Counter()
 
     @property
     def is_filtered(self) -> bool:
@@ -37,23 +37,23 @@ class Draw:
     def accept(self, token: int) -> None:
         self.position += 1
         if token in self._words:
-            self._seen.add(self._local(token))
-            self._generated[self._local(token)] += 1
+            self.seen.add(self._local(token))
+            self.generated[self._local(token)] += 1
 
     def scores(self, logits: Array) -> Array:
         """The logits after bias, penalties, min_tokens and temperature."""
         sampling = self.sampling
         scores: Array = logits.astype(np.float64 if sampling.temperature else np.float32)
-        if self._bias:
-            scores[list(self._bias)] += list(self._bias.values())
+        if self.bias:
+            scores[list(self.bias)] += list(self.bias.values())
         if (penalty := sampling.repetition_penalty) != 1:
-            seen = np.fromiter(self._seen, np.intp)
+            seen = np.fromiter(self.seen, np.intp)
             scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
-            counts = np.fromiter(self._generated.values(), np.float64)
-            scores[list(self._generated)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+            counts = np.fromiter(self.generated.values(), np.float64)
+            scores[list(self.generated)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
         if self.position - len(self.request.prompt) < sampling.min_tokens:
-            scores[self._stops] = -math.inf
+            scores[self.stops] = -math.inf
         if sampling.temperature:
             scores /= sampling.temperature
         return scores
@@ -68,10 +68,7 @@ class Row(NamedTuple):
     logits: Array
     draw: Draw
     known: int | None  # the prompt's next token, to be scored; None to sample one
-
-    @property
-    def logprobs(self) -> int | None:
-        return self.draw.sampling.logprobs if self.known is None else self.draw.sampling.prompt_logprobs
+    logprobs: int | None
 
 
 class Choice(NamedTuple):

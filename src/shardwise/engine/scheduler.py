@@ -21,8 +21,12 @@ class _Sequence:
         self.cached = 0  # how many tokens the blocks hold
         self.prefix = EMPTY_PREFIX  # the serial number of the last full one
 
+    @property
+    def generated(self) -> int:
+        return len(self.tokens) - len(self.request.prompt)
+
     def finish_reason(self) -> FinishReason | None:
-        sampling, generated = self.request.sampling, len(self.tokens) - len(self.request.prompt)
+        sampling, generated = self.request.sampling, self.generated
         if self.request.wants != "tokens":
             return "length" if self.cached == len(self.tokens) else None
         if generated and self.tokens[-1] in sampling.stop_ids:
@@ -39,6 +43,7 @@ class Scheduler:
         self._waiting: OrderedDict[int, _Sequence] = OrderedDict()
         self._running: dict[int, _Sequence] = {}  # oldest first
         self._closed: list[int] = []
+        self._may_admit = False  # whether a waiting request could fit that did not at the last try
 
     @property
     def has_work(self) -> bool:
@@ -52,6 +57,7 @@ class Scheduler:
         if sequence and sequence.opened:
             self.pool.release(sequence.blocks)
             self._closed.append(request_id)
+            self._may_admit = True
 
     def schedule(self) -> Step:
         step = Step([], [], [], self._closed)
@@ -66,14 +72,40 @@ class Scheduler:
             step.chunks.append(chunk)
             step.ids.append(sequence.request.id)
             tokens, outputs = tokens - len(chunk.tokens), outputs - chunk.outputs
+        self._may_admit = tokens <= 0
+        return step
+
+    def schedule_ahead(self, last: Step) -> Step | None:
+        """One more token for the sequences of `last`, before its results. None if those would change the step."""
+        rows = {request_id: row for row, request_id in enumerate(last.ids)}
+        if any(chunk.outputs != 1 for chunk in last.chunks) or any(
+            request_id not in rows or each.cached != len(each.tokens) or each.cached == self._short_length
+            for request_id, each in self._running.items()
+        ):
+            return None
+        going_on = [each for each in self._running.values() if each.generated + 1 < each.request.sampling.max_tokens]
+        growing = [each for each in going_on if each.cached == len(each.blocks) * BLOCK_TOKENS]
+        makes_room = self._may_admit or len(going_on) < len(self._running)
+        if not going_on or (self._waiting and makes_room) or (blocks := self.pool.take(len(growing))) is None:
+            return None
+        for sequence, block in zip(growing, blocks, strict=True):
+            sequence.blocks.append(block)
+        step = Step([], [each.request.id for each in going_on], [], [], is_ahead=True)
+        for each, request_id in zip(going_on, step.ids, strict=True):
+            step.chunks.append(Chunk([-1 - rows[request_id]], each.cached, each.blocks, 1, each.cached + 1, request_id))
+            each.cached = each.next_output = each.cached + 1
         return step
 
     def advance(self, results: Iterable[Update]) -> list[Update]:
         """Takes a step's results, and returns what the caller should hear now."""
         updates = []
         for result in results:
-            sequence = self._running[result.id]
+            sequence = self._running.get(result.id)
+            if sequence is None:  # it stopped when this step was already queued
+                continue
             sequence.tokens += result.token_ids
+            if result.token_ids and sequence.cached == len(sequence.tokens):  # it runs ahead, on this token
+                self._remember(sequence, sequence.cached - 1)
             update = sequence.unsent
             update.extend(result)
             update.finish_reason = sequence.finish_reason()
@@ -135,7 +167,10 @@ class Scheduler:
             sequence.tokens[start:end], start, sequence.blocks, wanted, len(sequence.tokens), sequence.request.id
         )
         sequence.cached, sequence.next_output = end, max(end, sequence.next_output)
-        # Later chunks of this same step may already share these: a layer stores before it attends.
-        for index in range(start // BLOCK_TOKENS, end // BLOCK_TOKENS):
-            sequence.prefix = self.pool.remember(sequence.blocks[index], sequence.prefix, sequence.tokens, index)
+        self._remember(sequence, start)  # later chunks of this step may share them: a layer stores before it attends
         return chunk
+
+    def _remember(self, sequence: _Sequence, start: int) -> None:
+        """Offers the blocks for reuse that the tokens from `start` on have filled."""
+        for index in range(start // BLOCK_TOKENS, sequence.cached // BLOCK_TOKENS):
+            sequence.prefix = self.pool.remember(sequence.blocks[index], sequence.prefix, sequence.tokens, index)

@@ -18,9 +18,13 @@ from shardwise.startup.options import Options
 
 STEP_TOKENS = 512
 STEP_OUTPUTS = 128
+_GPU_STEP = (2048, 256)  # tokens and outputs
 _DEFAULT_CACHE_TOKENS = 65_536  # or one whole context, if that is longer
+_MOST_GPU_CACHE_TOKENS = 1 << 22  # rank 0 keeps a record of each block
+_LEAST_ALIGNED_WIDTH = 512
 _LEAST_CONTEXT = 256  # a model that leaves less room than this counts as not fitting
-PROCESS_BYTES = {"cpu": 40_000_000, "reference": 250_000_000}  # Python with NumPy, and with torch
+# Python with NumPy, and with torch. On a card: the CUDA context, NCCL, cuBLAS, graphs and widened weights.
+PROCESS_BYTES = {"cpu": 40_000_000, "reference": 250_000_000, "cuda": 1_000_000_000}
 
 
 class NotEnoughMemory(ShardwiseError):
@@ -52,10 +56,7 @@ class Footprint:
 class CacheSize:
     tokens: int
     context: int  # the longest sequence: less than the layout's own if the cache is smaller
-
-    @property
-    def capacity(self) -> Capacity:
-        return Capacity(STEP_TOKENS, STEP_OUTPUTS, blocks_for(self.tokens))
+    capacity: Capacity
 
 
 class Budget:
@@ -65,12 +66,14 @@ class Budget:
         self.dtype, self.devices, self._options = dtype, devices, options
         self.footprints: list[Footprint] = []
         self.context = options.max_context or context
+        self.step = (STEP_TOKENS, STEP_OUTPUTS)
+        self._wanted_tokens = max(self.context, _DEFAULT_CACHE_TOKENS)
         if self.context > (limit or math.inf):
             raise InvalidArgument(f"max_context is {self.context}, but the model's positions end at {limit}.")
 
     def fit_cache(self, free_memory: Mapping[str, tuple[int, str]]) -> CacheSize:
         asked = self._options.kv_cache_tokens
-        tokens = blocks_for(asked or max(self.context, _DEFAULT_CACHE_TOKENS)) * BLOCK_TOKENS
+        tokens = blocks_for(asked or self._wanted_tokens) * BLOCK_TOKENS
         least = tokens if asked else blocks_for(min(self.context, _LEAST_CONTEXT)) * BLOCK_TOKENS
         for device in dict.fromkeys(self.devices):
             ranks = [each for each, own in zip(self.footprints, self.devices, strict=True) if own == device]
@@ -88,7 +91,8 @@ class Budget:
                     "Free some memory, or use quantize, a 16-bit dtype, a lower kv_cache_tokens or more devices."
                 )
             tokens = min(tokens, room // max(1, per_token * BLOCK_TOKENS) * BLOCK_TOKENS)
-        return CacheSize(tokens, min(self.context, tokens))
+        context = min(self.context, tokens)
+        return CacheSize(tokens, context, Capacity(*self.step, blocks_for(tokens), context=context))
 
 
 class Layout(Budget):
@@ -97,8 +101,13 @@ class Layout(Budget):
     ) -> None:
         super().__init__(dtype, devices, options, description.context, description.context_limit)
         self.description, self.codings, self.backend = description, codings, choose_backend(options, devices)
+        if self.backend == "cuda" and "cpu" not in devices:  # a full batch of whole contexts, or what memory allows
+            self.step = _GPU_STEP
+            self._wanted_tokens = max(self.context, min(self.step[1] * self.context, _MOST_GPU_CACHE_TOKENS))
         self.kv_dtype = dtype if options.kv_dtype == "auto" else options.kv_dtype
-        self.plan = plan_decoder(description, options.shares_of(len(devices)), BLOCK if codings else 1)
+        # A GPU reads rows several times as fast when they are aligned.
+        is_in_blocks = codings or (self.backend == "cuda" and description.inner >= _LEAST_ALIGNED_WIDTH)
+        self.plan = plan_decoder(description, options.shares_of(len(devices)), BLOCK if is_in_blocks else 1)
         self.footprints = [self._footprint(rank) for rank in range(len(devices))]
 
     def _footprint(self, rank: int) -> Footprint:
@@ -106,10 +115,14 @@ class Layout(Budget):
         heads, inner = (self.plan.attributes[rank][name] for name in ("heads", "inner"))
         kv_heads = sum(len(model.kv_heads_read_by(run)) for run in heads)
         widths = 5 * model.hidden + 3 * max(map(len, heads)) * model.head_dim + 2 * max(map(len, inner))
+        if self.backend == "cuda":  # all of a token's experts run at once
+            widths += model.experts_per_token * (model.hidden + max(map(len, inner)))
+        tokens, outputs = self.step
+        copies = 6 if self.backend == "cuda" else 3  # of the logits; the device also holds the penalties' history
         words = len(rows_held(self.plan, model.embedding, rank))
         return Footprint(
             weights=sum(self._bytes_of(name, each.local_shape(rank)) for name, each in self.plan.tensors.items()),
-            working=PROCESS_BYTES[self.backend] + 4 * (STEP_TOKENS * widths + 3 * STEP_OUTPUTS * words),
+            working=PROCESS_BYTES[self.backend] + 4 * (tokens * widths + copies * outputs * words),
             cache_per_token=cache_bytes_per_token(kv_heads, model.head_dim, self.kv_dtype),
         )
 

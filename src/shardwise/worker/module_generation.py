@@ -9,7 +9,7 @@ import torch
 
 from shardwise.backends.interface import Chunk
 from shardwise.checkpoint.dtypes import Array
-from shardwise.engine.executor import Executor
+from shardwise.engine.executor import HostExecutor
 from shardwise.engine.scheduler import Scheduler
 from shardwise.modules.capturing import capturing
 from shardwise.modules.tree import repeated_layers
@@ -24,7 +24,9 @@ def serve(member: Member) -> NoReturn:
     np.seterr(all="ignore")  # the sampler reports logits that are not finite
     model, job = load_part(member, setup, group)
     runner = _Runner(model, setup.device, job.cache_field, job.words[member.rank])
-    executor = Executor(runner.run, group, job.words[member.rank], runner.forget, Holdings(model, member.rank).answer)
+    executor = HostExecutor(
+        runner.run, group, job.words[member.rank], runner.forget, Holdings(model, member.rank).answer
+    )
     if member.rank == 0:
         executor.lead(Scheduler(job.capacity), member.inbox, member.send)
     executor.follow()

@@ -23,11 +23,13 @@ from support.forking.client import NUMBER, fork_ranks, variables_for
 PRELOADED = [
     "shardwise.backends.reference.backend",
     "shardwise.cli.app",
+    "shardwise.engine.device_executor",
     "shardwise.splitting",
     "shardwise.worker.generation",
     "shardwise.worker.module",
     "shardwise.worker.module_generation",
     "shardwise.worker.program",
+    "support.interpreter",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.processing_auto",
     "transformers.models.llama.modeling_llama",

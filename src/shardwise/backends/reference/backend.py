@@ -36,12 +36,12 @@ class ReferenceBackend:
         return self._held(QuantizedWeight.of(outputs, coding, arrangement, pieces, self._device), bias)
 
     def read_rows(self, matrix: TorchMatrix, rows: range) -> Array:
-        return _as_array(matrix.weight[rows.start : rows.stop])
+        return as_array(matrix.weight[rows.start : rows.stop])
 
     def read_blocks(self, matrix: TorchMatrix, rows: range) -> Blocks:
         weight, chosen = cast(QuantizedWeight, matrix.weight), slice(rows.start, rows.stop)
-        zeros = None if weight.zeros is None else _as_array(weight.zeros[chosen])
-        return Blocks(_as_array(weight.codes[chosen]), _as_array(weight.scales[chosen]), zeros)
+        zeros = None if weight.zeros is None else as_array(weight.zeros[chosen])
+        return Blocks(as_array(weight.codes[chosen]), as_array(weight.scales[chosen]), zeros)
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> TorchCache:
         return TorchCache(self._capacity.cache_blocks * BLOCK_TOKENS, kv_heads, head_dim, dtype, self._device)
@@ -59,5 +59,5 @@ class ReferenceBackend:
         return run
 
 
-def _as_array(tensor: torch.Tensor) -> Array:
+def as_array(tensor: torch.Tensor) -> Array:
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()

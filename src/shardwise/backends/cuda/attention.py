@@ -1,0 +1,142 @@
+"""One layer's attention: its cache, its tables on the device, and its launches."""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.backends.cuda.batch import TILE_TOKENS, Batch
+from shardwise.backends.cuda.card import Card, pieces_of, power_of_two
+from shardwise.backends.cuda.kernels import attention as kernels
+from shardwise.backends.interface import Attention, Norm, Rotary
+
+_MOST_SPLITS = 32
+_GROUP_HEADS = 16  # the fewest rows that tl.dot takes
+
+
+class Cache(NamedTuple):
+    items: Tensor  # [KV heads, keys and values, slots, head_dim]
+    scales: Tensor | None  # of each vector, if the items are 8-bit codes
+    slots: int
+
+
+class NormWeights(NamedTuple):
+    weight: Tensor | None
+    bias: Tensor | None
+    epsilon: float
+
+    @staticmethod
+    def of(card: Card, norm: Norm) -> "NormWeights":
+        weight, bias = (None if each is None else card.tensor(each) for each in (norm.weight, norm.bias))
+        return NormWeights(weight, bias, float(norm.epsilon))
+
+
+class _Rotation(NamedTuple):
+    partners: Tensor  # of each dimension; itself, if it is not rotated
+    frequencies: Tensor  # [short and long sequences, head_dim]
+    scale: float
+    short_length: int
+
+
+class _Partial(NamedTuple):
+    """By token, head and part of the context."""
+
+    peaks: Tensor
+    masses: Tensor
+    mixed: Tensor
+
+
+class PagedAttention:
+    def __init__(self, card: Card, attention: Attention) -> None:
+        self._card, self._attention = card, attention
+        self._cache, self._kind = attention.cache
+        self._heads, self._dim = attention.group_starts[-1], attention.head_dim
+        self._padded_dim = max(16, power_of_two(self._dim))
+        self._rotation = _rotation(card, attention.rotary, self._dim)
+        norms = (attention.query_norm, attention.key_norm)
+        self._norms = [norm and NormWeights.of(card, norm) for norm in norms]
+        self._centered = any(norm and norm.centered for norm in norms)
+        self._slopes = card.tensor(np.array(attention.slopes, np.float32)) if any(attention.slopes) else None
+        self._groups = {size: card.tensor(_groups(attention.group_starts, size)) for size in (1, _GROUP_HEADS)}
+
+    def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
+        card, heads, kv_heads, dims = self._card, self._heads, len(self._cache.items), (self._dim, self._padded_dim)
+        if not heads:
+            return qkv
+        queries, out = (qkv.new_empty(len(qkv), heads * self._dim) for _ in range(2))
+        kernels.rotate_and_store[len(qkv), pieces_of(heads, 8) + pieces_of(kv_heads, 8)](
+            *(qkv, queries, self._cache, batch.tokens, self._rotation, *self._norms, heads, kv_heads),
+            *(self._centered, self._kind, *dims, 8),
+        )
+        tokens, keys = self._tile(qkv.dtype)
+        if len(batch.tiles):
+            self._attend(queries, out, None, batch, batch.tiles, TILE_TOKENS // tokens, (tokens, 1, keys))
+        if singles := len(batch.singles) // 2:
+            # A few sequences cannot fill the card, so their contexts are split.
+            splits = min(_MOST_SPLITS, pieces_of(2 * card.processors, singles * len(self._groups[_GROUP_HEADS])))
+            parts = singles * heads * splits
+            partial = (
+                _Partial(card.empty(parts), card.empty(parts), card.empty(parts, self._dim)) if splits > 1 else None
+            )
+            self._attend(queries, out, partial, batch, batch.singles, splits, (1, _GROUP_HEADS, keys))
+            if partial:
+                kernels.merge[heads, singles](partial, out, batch.singles, heads, splits, *dims, _MOST_SPLITS)
+        return out
+
+    def _tile(self, dtype: torch.dtype) -> tuple[int, int]:
+        """Tokens and keys at a time, within the shared memory of the smaller cards."""
+        if not self._card.has_tensor_cores_for(dtype) or self._padded_dim > 256:
+            return 16, 16
+        vector_bytes = self._padded_dim * max(2, self._cache.items.itemsize)
+        return (128, 64) if vector_bytes <= 256 else (64, 32) if vector_bytes <= 512 else (32, 16)
+
+    def _attend(
+        self,
+        queries: Tensor,
+        out: Tensor,
+        partial: _Partial | None,
+        batch: Batch,
+        tiles: Tensor,
+        parts: int,
+        tile: tuple[int, int, int],
+    ) -> None:
+        attention, groups = self._attention, self._groups[tile[1]]
+        soft_cap = float(attention.soft_cap) if attention.soft_cap else None
+        kernels.attend[len(groups), len(tiles) // 2, parts](
+            *(queries, out, partial, self._cache, batch.tokens, tiles, groups, self._slopes, self._heads, parts),
+            *(
+                float(attention.scale),
+                soft_cap,
+                attention.window or None,
+                self._kind,
+                self._dim,
+                self._padded_dim,
+                *tile,
+            ),
+            num_warps=8 if tile[0] == 128 else 4,
+            num_stages=3 if self._card.capability in (80, 90) else 2,
+        )
+
+
+def _groups(starts: tuple[int, ...], size: int) -> np.ndarray:
+    """(KV head, first head, count) for runs of up to `size` heads."""
+    runs = [
+        (kv_head, first, min(size, stop - first))
+        for kv_head, (start, stop) in enumerate(pairwise(starts))
+        for first in range(start, stop, size)
+    ]
+    return np.array(runs, np.int32)
+
+
+def _rotation(card: Card, rotary: Rotary, dim: int) -> _Rotation | None:
+    if not (pairs := len(rotary.frequencies)):
+        return None
+    first, second = (
+        np.arange(2 * pairs).reshape(pairs, 2).T if rotary.interleaved else np.arange(2 * pairs).reshape(2, -1)
+    )
+    partners, frequencies = np.arange(dim, dtype=np.int32), np.zeros((2, dim), np.float32)
+    partners[first], partners[second] = second, first
+    frequencies[:, first] = frequencies[:, second] = [rotary.frequencies, rotary.long_frequencies or rotary.frequencies]
+    return _Rotation(card.tensor(partners), card.tensor(frequencies), float(rotary.scale), rotary.short_length)

@@ -1,0 +1,78 @@
+"""Weights and caches on one GPU."""
+
+from collections.abc import Callable, Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from shardwise.backends.cuda.attention import Cache
+from shardwise.backends.cuda.card import Card
+from shardwise.backends.cuda.matrices import CudaMatrix, Weight
+from shardwise.backends.cuda.operations import Workshop
+from shardwise.backends.cuda.sampler import DeviceSampler
+from shardwise.backends.cuda.steps import Graphs, Steps
+from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Operations, Rows
+from shardwise.backends.reference.backend import as_array
+from shardwise.checkpoint.dtypes import MODEL_DTYPES, Array
+from shardwise.checkpoint.quantized.codes import BLOCK, Blocks, Coding
+from shardwise.checkpoint.quantized.tensors import Arrangement
+from shardwise.collectives.links import Links
+
+
+class CudaBackend:
+    def __init__(self, card: Card, links: Links, dtype: str, capacity: Capacity) -> None:
+        self._card, self._links, self._dtype, self._capacity = card, links, getattr(torch, dtype), capacity
+        self.weight_bytes = 0
+
+    def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> CudaMatrix:
+        values = self._card.empty(*shape, dtype=self._dtype)
+        self._fill([values], ([piece] for piece in pieces))
+        return CudaMatrix(Weight(values, shape[1], self._optional(bias)), "dense", *shape)
+
+    def quantized_matrix(
+        self, outputs: int, coding: Coding, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
+    ) -> CudaMatrix:
+        card, blocks = self._card, len(arrangement.groups)
+        codes = card.empty(outputs, blocks, coding.code_bytes, dtype=torch.uint8)
+        scales = card.empty(outputs, blocks, dtype=getattr(torch, coding.scale_dtype))
+        zeros = card.empty(outputs, blocks, dtype=torch.uint8) if coding.has_zeros else None
+        self._fill([codes, scales, zeros], pieces)
+        order = self._optional(None if arrangement.is_in_order else arrangement.order)
+        weight = Weight(codes, blocks * BLOCK, self._optional(bias), scales, zeros, order)
+        return CudaMatrix(weight, coding.kind, outputs, len(arrangement.columns))
+
+    def read_rows(self, matrix: CudaMatrix, rows: range) -> Array:
+        return as_array(matrix.weight.items[rows.start : rows.stop])
+
+    def read_blocks(self, matrix: CudaMatrix, rows: range) -> Blocks:
+        weight, chosen = matrix.weight, slice(rows.start, rows.stop)
+        assert weight.scales is not None
+        zeros = None if weight.zeros is None else as_array(weight.zeros[chosen])
+        return Blocks(as_array(weight.items[chosen]), as_array(weight.scales[chosen]), zeros)
+
+    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> tuple[Cache, str]:
+        shape = (kv_heads, 2, self._capacity.cache_blocks * BLOCK_TOKENS)
+        if dtype in MODEL_DTYPES:
+            return Cache(self._card.empty(*shape, head_dim, dtype=getattr(torch, dtype)), None, shape[2]), "dense"
+        return Cache(self._card.empty(*shape, head_dim, dtype=torch.uint8), self._card.empty(*shape), shape[2]), dtype
+
+    def prepare(self, forward: Callable[[Operations], Rows], vocabularies: Sequence[range], rank: int) -> Steps:
+        card, links = self._card, self._links
+        sampler = DeviceSampler(card, links, vocabularies, rank, self._capacity.step_outputs)
+        workshop = Workshop(card, self._dtype, links, sampler.sampled)
+        if not card.is_real:  # the interpreter has no graphs, but repeats a step's launches as one would
+            return Steps(forward, workshop, sampler, self._capacity, lambda work: work)
+        return Steps(forward, workshop, sampler, self._capacity, Graphs().capture if links.capturable else None)
+
+    def _fill(self, targets: Sequence[Tensor | None], pieces: Iterable[Sequence[Array | None]]) -> None:
+        self.weight_bytes += sum(target.nbytes for target in targets if target is not None)
+        row = 0
+        for piece in pieces:
+            for target, values in zip(targets, piece, strict=True):
+                if target is not None and values is not None:
+                    stop = row + len(values)
+                    self._card.write(target[row:stop], values)
+            row = stop
+
+    def _optional(self, values: Array | None) -> Tensor | None:
+        return None if values is None else self._card.tensor(values)

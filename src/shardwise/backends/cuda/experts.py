@@ -1,0 +1,51 @@
+"""A layer's experts. No launch depends on the router's choices, so a graph can hold them."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from shardwise.backends.cuda.card import Card, pieces_of, power_of_two
+from shardwise.backends.cuda.kernels import rows as kernels
+from shardwise.backends.cuda.matrices import Routes, multiply, stacked
+from shardwise.backends.interface import Mlp, Projection
+
+
+class Experts:
+    def __init__(self, card: Card, mlps: Sequence[Mlp]) -> None:
+        self._card, self._count, self._inner = card, len(mlps), mlps[0].up.matrix.outputs
+        self._ups = _by_format(card, [mlp.up for mlp in mlps])
+        self._downs = _by_format(card, [mlp.down for mlp in mlps])
+
+    def __call__(self, x: Tensor, logits: Tensor, chosen: int, renormalize: bool) -> Tensor:
+        card, count, (tokens, hidden) = self._card, self._count, x.shape
+        if not tokens or not self._inner:
+            return torch.zeros_like(x)
+        routes = Routes(*(card.empty(size, dtype=torch.int32) for size in (tokens * chosen, count * tokens, count)))
+        weights = card.empty(tokens, chosen)
+        kernels.route[(tokens,)](logits, routes.choices, weights, count, chosen, renormalize, power_of_two(count))
+        if tokens > 1:
+            kernels.list_choices[(count,)](routes, tokens, chosen, 1024)
+        inner, results = x.new_empty(tokens * chosen, self._inner), x.new_empty(tokens * chosen, hidden)
+        for up in self._ups:
+            multiply(card, x, inner, up, tokens, routes)
+        for down in self._downs:
+            multiply(card, inner, results, down, tokens, routes)
+        out = torch.empty_like(x)
+        kernels.mix[tokens, pieces_of(hidden, 512)](results, weights, out, hidden, chosen, 512)
+        return out
+
+
+def _by_format(card: Card, projections: Sequence[Projection]) -> list[Projection]:
+    """Usually one. A checkpoint may leave some experts unquantized."""
+    formats = [(each.matrix.format, each.gate and each.gate.format) for each in projections]
+    found = []
+    for wanted in dict.fromkeys(formats):
+        alike = [each if own == wanted else None for each, own in zip(projections, formats, strict=True)]
+        gate = stacked(card, [each.gate if each else None for each in alike]) if wanted[1] else None
+        found.append(
+            Projection(
+                stacked(card, [each.matrix if each else None for each in alike]), gate, projections[0].activation
+            )
+        )
+    return found

@@ -1,0 +1,212 @@
+"""Rotating and storing keys, and attending over the paged cache. `cache` is a `Cache`, and `tokens` a `Tokens`."""
+
+import triton
+import triton.language as tl
+
+from shardwise.backends.cuda.kernels.numbers import dot, from_fp8, narrow, plus_2_23, put, tanh, to_fp8, to_int8
+from shardwise.backends.cuda.kernels.rows import scale_and_shift, spread
+from shardwise.backends.interface import BLOCK_TOKENS
+
+_PAGE = tl.constexpr(BLOCK_TOKENS)
+_LOWEST = tl.constexpr(-1e30)  # a running maximum starts here, since minus infinity less itself is NaN
+
+
+@triton.jit
+def _rotated(
+    starts: tl.tensor,
+    norm: tl.tuple,
+    rotation: tl.tuple,
+    token: tl.tensor,
+    tokens: tl.tuple,
+    CENTERED: tl.constexpr,
+    DIM: tl.constexpr,
+    D: tl.constexpr,
+) -> tl.tensor:
+    """[heads, D], from the start of each head."""
+    columns = tl.arange(0, D)[None, :]
+    held = columns < DIM
+    x = tl.load(starts + columns, held, 0.0).to(tl.float32)
+    if norm is not None:
+        mean, inverse = spread(x, held, DIM, norm.epsilon, CENTERED)
+        x = scale_and_shift((x - mean) * inverse, norm, columns, held)
+    if rotation is not None:
+        partners = tl.load(rotation.partners + columns, held, 0)
+        partner = tl.load(starts + partners, held, 0.0).to(tl.float32)
+        if norm is not None:
+            partner = scale_and_shift((partner - mean) * inverse, norm, partners, held)
+        is_long = tl.load(tokens.lengths + token) > rotation.short_length
+        frequencies = tl.load(rotation.frequencies + is_long.to(tl.int32) * DIM + columns, held, 0.0)
+        angles = tl.load(tokens.positions + token).to(tl.float32) * frequencies
+        turned = x * tl.cos(angles) + partner * tl.where(partners > columns, -1.0, 1.0) * tl.sin(angles)
+        x = tl.where(partners == columns, x, turned * rotation.scale)
+    return tl.where(held, x, 0.0)
+
+
+@triton.jit
+def _store(
+    cache: tl.tuple, vectors: tl.tensor, x: tl.tensor, wanted: tl.tensor, KIND: tl.constexpr, DIM: tl.constexpr
+) -> None:
+    columns = tl.arange(0, x.shape[1])[None, :]
+    places, mask = cache.items + vectors * DIM + columns, wanted & (columns < DIM)
+    if KIND == "dense":
+        put(places, x, mask)
+    else:
+        # Adding 0 * x carries a NaN into the scale, which tl.max would drop.
+        largest = tl.max(tl.abs(x), 1, keep_dims=True) + tl.sum(x * 0.0, 1, keep_dims=True)
+        scales = largest / (127.0 if KIND == "int8" else 448.0)
+        tl.store(cache.scales + vectors, scales, wanted)
+        x *= tl.where(scales > 1e-30, 1 / scales, 0.0)
+        tl.store(places, to_int8(x) if KIND == "int8" else to_fp8(x), mask)
+
+
+@triton.jit
+def rotate_and_store(
+    qkv: tl.tensor,
+    queries: tl.tensor,
+    cache: tl.tuple,
+    tokens: tl.tuple,
+    rotation: tl.tuple,
+    query_norm: tl.tuple,
+    key_norm: tl.tuple,
+    heads: tl.tensor,
+    kv_heads: tl.tensor,
+    CENTERED: tl.constexpr,
+    KIND: tl.constexpr,
+    DIM: tl.constexpr,
+    D: tl.constexpr,
+    H: tl.constexpr,
+) -> None:
+    """H of a token's query heads, or in the later programs, H of its KV heads."""
+    token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * H
+    row, columns = qkv + token * (heads + 2 * kv_heads) * DIM, tl.arange(0, D)[None, :]
+    if first < heads:
+        own = first + tl.arange(0, H)[:, None]
+        x = _rotated(row + tl.minimum(own, heads - 1) * DIM, query_norm, rotation, token, tokens, CENTERED, DIM, D)
+        put(queries + (token * heads + own) * DIM + columns, x, (own < heads) & (columns < DIM))
+    else:
+        own = first - (heads + H - 1) // H * H + tl.arange(0, H)[:, None]
+        starts = row + (heads + tl.minimum(own, kv_heads - 1)) * DIM
+        slot = tl.where(own < kv_heads, tl.load(tokens.slots + token), -1)
+        wanted, vectors = slot >= 0, own.to(tl.int64) * 2 * cache.slots + slot
+        _store(cache, vectors, _rotated(starts, key_norm, rotation, token, tokens, CENTERED, DIM, D), wanted, KIND, DIM)
+        values = tl.load(starts + kv_heads * DIM + columns, columns < DIM, 0.0).to(tl.float32)
+        _store(cache, vectors + cache.slots, values, wanted, KIND, DIM)
+
+
+@triton.jit
+def _read(
+    cache: tl.tuple,
+    vectors: tl.tensor,
+    held: tl.tensor,
+    DTYPE: tl.constexpr,
+    KIND: tl.constexpr,
+    DIM: tl.constexpr,
+    D: tl.constexpr,
+) -> tl.tensor:
+    columns = tl.arange(0, D)[None, :]
+    items = tl.load(cache.items + vectors[:, None] * DIM + columns, held[:, None] & (columns < DIM), 0.0)
+    if KIND != "dense":
+        levels = plus_2_23(items) - 8388736.0 if KIND == "int8" else from_fp8(items)
+        return narrow(levels * tl.load(cache.scales + vectors, held, 0.0)[:, None], DTYPE)
+    elif items.dtype == DTYPE:
+        return items
+    else:
+        return narrow(items.to(tl.float32), DTYPE)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def attend(
+    queries: tl.tensor,
+    out: tl.tensor,
+    partial: tl.tuple,
+    cache: tl.tuple,
+    tokens: tl.tuple,
+    tiles: tl.tensor,
+    groups: tl.tensor,
+    slopes: tl.tensor,
+    heads: tl.tensor,
+    splits: tl.tensor,
+    scale: tl.tensor,
+    soft_cap: tl.tensor,
+    window: tl.tensor,
+    KIND: tl.constexpr,
+    DIM: tl.constexpr,
+    D: tl.constexpr,
+    T: tl.constexpr,
+    H: tl.constexpr,
+    N: tl.constexpr,
+) -> None:
+    """T tokens by H heads that share a KV head, over N keys at a time.
+
+    `tiles` has (first token, count) and `groups` has (KV head, first head, count). The grid's last axis counts
+    the runs of T tokens within a tile, or with `partial`, the parts of a single token's context.
+    """
+    group, tile, part = groups + tl.program_id(0) * 3, tiles + tl.program_id(1) * 2, tl.program_id(2)
+    skipped = part * T if partial is None else 0
+    first, count = tl.load(tile) + skipped, tl.minimum(tl.load(tile + 1) - skipped, T)
+    if count > 0:
+        rows, columns = tl.arange(0, T * H), tl.arange(0, D)[None, :]
+        step, head = tl.minimum(rows // H, count - 1), tl.load(group + 1) + rows % H
+        wanted = (rows // H < count) & (rows % H < tl.load(group + 2))
+        places = ((first + step).to(tl.int64) * heads + head)[:, None] * DIM + columns
+        mask = wanted[:, None] & (columns < DIM)
+        query = tl.load(queries + places, mask, 0.0)
+        position, blocks = tl.load(tokens.positions + first), tokens.blocks + tl.load(tokens.tables + first)
+        low, high = 0 if window is None else tl.maximum(position + 1 - window, 0), position + count
+        if partial is not None:
+            share = tl.cdiv(high - low, splits * N) * N
+            low += part * share
+            high = tl.minimum(high, low + share)
+        if slopes is not None:
+            slope = tl.load(slopes + head, wanted, 0.0)[:, None]
+        keys_start = tl.load(group).to(tl.int64) * 2 * cache.slots
+        peak, mass = tl.full((T * H,), _LOWEST, tl.float32), tl.zeros((T * H,), tl.float32)
+        mixed = tl.zeros((T * H, D), tl.float32)
+        for start in range(low, high, N):
+            context = start + tl.arange(0, N)
+            held = context < high
+            vectors = keys_start + tl.load(blocks + context // _PAGE, held, 0) * _PAGE + context % _PAGE
+            keys = _read(cache, vectors, held, query.dtype, KIND, DIM, D)
+            scores = dot(query, tl.trans(keys), tl.zeros((T * H, N), tl.float32)) * scale
+            distance = (position + step)[:, None] - context[None, :]
+            if soft_cap is not None:
+                scores = soft_cap * tanh(scores / soft_cap)
+            if slopes is not None:
+                scores -= slope * distance.to(tl.float32)
+            is_seen = distance >= 0
+            if window is not None:
+                is_seen &= distance < window
+            scores = tl.where(is_seen, scores, -float("inf"))
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            weights, fading = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
+            values = _read(cache, vectors + cache.slots, held, query.dtype, KIND, DIM, D)
+            mixed = dot(narrow(weights, query.dtype), values, mixed * fading[:, None])
+            peak, mass = new_peak, mass * fading + tl.sum(weights, 1)
+        if partial is None:
+            put(out + places, mixed / mass[:, None], mask)
+        else:
+            entries = (tl.program_id(1) * heads + head) * splits + part
+            tl.store(partial.peaks + entries, peak, wanted)
+            tl.store(partial.masses + entries, mass, wanted)
+            tl.store(partial.mixed + entries[:, None] * DIM + columns, mixed, mask)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def merge(
+    partial: tl.tuple,
+    out: tl.tensor,
+    tiles: tl.tensor,
+    heads: tl.tensor,
+    splits: tl.tensor,
+    DIM: tl.constexpr,
+    D: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    """Joins the parts of one token's context, for one head."""
+    head, tile, parts, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, SPLITS), tl.arange(0, D)
+    entries, held = (tile * heads + head) * splits + parts, parts < splits
+    peaks = tl.load(partial.peaks + entries, held, _LOWEST)
+    weights = tl.exp(peaks - tl.max(peaks))
+    mixed = tl.load(partial.mixed + entries[:, None] * DIM + columns[None, :], held[:, None] & (columns < DIM), 0.0)
+    result = tl.sum(mixed * weights[:, None], 0) / tl.sum(tl.load(partial.masses + entries, held, 0.0) * weights)
+    put(out + (tl.load(tiles + tile * 2).to(tl.int64) * heads + head) * DIM + columns, result, columns < DIM)

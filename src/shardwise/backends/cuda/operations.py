@@ -1,0 +1,112 @@
+"""One step's operations. They read the step only from the device, so that a graph of them serves any other.
+
+Rows have the model's dtype, except for sums, which keep the residual stream in float32.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from shardwise.backends.cuda import matrices
+from shardwise.backends.cuda.attention import NormWeights, PagedAttention
+from shardwise.backends.cuda.batch import Batch
+from shardwise.backends.cuda.card import Card, power_of_two
+from shardwise.backends.cuda.experts import Experts
+from shardwise.backends.cuda.kernels import rows as kernels
+from shardwise.backends.interface import Attention, Mlp, Norm, Projection
+from shardwise.collectives.links import Links
+
+Made = TypeVar("Made")
+
+
+@dataclass
+class Sum:
+    """It is left to a norm that follows, which adds in the same launch."""
+
+    parts: tuple[Tensor, ...]  # two, or once added, one
+
+
+def _value(x: Tensor | Sum) -> Tensor:
+    if isinstance(x, Tensor):
+        return x
+    if len(x.parts) == 2:
+        x.parts = (x.parts[0].float() + x.parts[1],)
+    return x.parts[0]
+
+
+@dataclass
+class Workshop:
+    """What lasts from step to step."""
+
+    card: Card
+    dtype: torch.dtype
+    links: Links
+    sampled: Tensor  # by the last step, for each of its outputs
+    _made: dict[int, tuple[object, Any]] = field(default_factory=dict)
+
+    def once(self, make: Callable[[Card, Any], Made], part: object) -> Made:
+        """A part of the decoder, with its tables on the device. A step always runs once before it is captured."""
+        if id(part) not in self._made:
+            self._made[id(part)] = part, make(self.card, part)
+        made: Made = self._made[id(part)][1]
+        return made
+
+
+class CudaOperations:
+    def __init__(self, workshop: Workshop, batch: Batch, capturing: bool) -> None:
+        self._workshop, self._batch, self._capturing = workshop, batch, capturing
+        self._card, self._dtype = workshop.card, workshop.dtype
+        self.captured: list[Tensor] = []
+
+    def embed(self, table: matrices.CudaMatrix, first: int, by_position: bool = False, scale: float = 1.0) -> Tensor:
+        ids = self._batch.tokens.positions if by_position else self._batch.ids
+        out = self._card.empty(len(ids), table.inputs, dtype=self._dtype)
+        return matrices.look_up(table, out, ids, self._workshop.sampled, first, float(scale))
+
+    def linear(self, x: Tensor | Sum, projection: Projection) -> Tensor:
+        return matrices.project(self._card, self._narrow(x), projection)
+
+    def experts(
+        self, x: Tensor | Sum, router_logits: Tensor, experts: Sequence[Mlp], chosen: int, renormalize: bool
+    ) -> Tensor:
+        return self._workshop.once(Experts, experts)(self._narrow(x), router_logits, chosen, renormalize)
+
+    def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
+        return self._workshop.once(PagedAttention, attention)(qkv, self._batch)
+
+    def norm(self, x: Tensor | Sum, norm: Norm) -> Tensor:
+        a, b, *_ = (*x.parts, None) if isinstance(x, Sum) else (x, None)
+        assert a is not None
+        weights, out = self._workshop.once(NormWeights.of, norm), torch.empty_like(a, dtype=self._dtype)
+        total, width = None if b is None else torch.empty_like(a, dtype=torch.float32), power_of_two(a.shape[1])
+        if len(a):
+            warps = min(16, max(1, width // 256))
+            kernels.add_norm[(len(a),)](a, b, total, out, weights, a.shape[1], norm.centered, width, num_warps=warps)
+        if isinstance(x, Sum) and total is not None:
+            x.parts = (total,)
+        return out
+
+    def add(self, a: Tensor | Sum, b: Tensor | Sum) -> Sum:
+        return Sum((_value(a), _value(b)))
+
+    def join(self, a: Tensor, b: Tensor) -> Tensor:
+        return torch.cat([a, b], -1)
+
+    def reduce(self, partial: Tensor | Sum) -> Tensor:
+        partial = self._narrow(partial)
+        return self._workshop.links.all_reduce(partial) if len(partial) else partial
+
+    def keep_outputs(self, x: Tensor | Sum) -> Tensor | Sum:
+        is_all = len(self._batch.wanted) == len(self._batch.ids)
+        return x if is_all else _value(x).index_select(0, self._batch.wanted)
+
+    def capture(self, x: Tensor | Sum) -> None:
+        if self._capturing:
+            x = _value(x)
+            self.captured.append(_value(self.keep_outputs(x) if len(x) == len(self._batch.ids) else x).clone())
+
+    def _narrow(self, x: Tensor | Sum) -> Tensor:
+        return _value(x).to(self._dtype)

@@ -1,0 +1,141 @@
+"""Sampling on the device, where each rank has only its own part of the logits."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.backends.cuda.card import Card, pieces_of, power_of_two
+from shardwise.backends.cuda.kernels import sampling as kernels
+from shardwise.checkpoint.dtypes import Array
+from shardwise.collectives.links import Links
+
+_TILE = 2048
+_NO_FLOOR = -(2**31)
+# The bits of a float32 that such scores leave at zero, in whole digits of four.
+_UNUSED_BITS = {torch.float32: 0, torch.float16: 12, torch.bfloat16: 16}
+
+
+class Pick(NamedTuple):
+    """How to choose from one row of logits. The default is the best token."""
+
+    low_key: int = 0  # of the noise
+    high_key: int = 0
+    slot: int = -1  # of its history, if it has a bias or penalties
+    temperature: float = 0.0
+    top_k: float = math.inf
+    top_p: float = math.inf
+    reach: float = math.inf  # how far below the best score min_p lets a token be
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+
+class Picks(NamedTuple):
+    """The fields of Pick, by row."""
+
+    low_key: Tensor
+    high_key: Tensor
+    slot: Tensor
+    temperature: Tensor
+    top_k: Tensor
+    top_p: Tensor
+    reach: Tensor
+    repetition_penalty: Tensor
+    presence_penalty: Tensor
+    frequency_penalty: Tensor
+
+    @staticmethod
+    def tables_of(picks: Sequence[Pick]) -> list[Array]:
+        columns = np.array(picks, np.float64).reshape(-1, len(Pick._fields)).T
+        return [*columns[:3].astype(np.int64).astype(np.int32), *columns[3:].astype(np.float32).view(np.int32)]
+
+    @staticmethod
+    def of(tables: Sequence[Tensor]) -> "Picks":
+        return Picks(*tables[:3], *(each.view(torch.float32) for each in tables[3:]))
+
+
+class Stages(NamedTuple):
+    """Those that some row of a step needs. Each combination has its own graph."""
+
+    history: bool
+    top_k: bool
+    top_p: bool
+    min_p: bool
+
+    @staticmethod
+    def of(picks: Sequence[Pick]) -> "Stages":
+        filters = (any(getattr(pick, name) < math.inf for pick in picks) for name in ("top_k", "top_p", "reach"))
+        return Stages(any(pick.slot >= 0 for pick in picks), *filters)
+
+
+class History(NamedTuple):
+    """[slots, this rank's vocabulary]."""
+
+    biases: Tensor
+    marks: Tensor  # 1 if the prompt has the token, plus 2 for each time that it was sampled
+
+
+class DeviceSampler:
+    def __init__(self, card: Card, links: Links, vocabularies: Sequence[range], rank: int, rows: int) -> None:
+        self._card, self._links, self._words = card, links, vocabularies[rank]
+        tiles = [pieces_of(len(words), _TILE) for words in vocabularies]
+        self._own_tiles, self._first_tile, self._tiles = tiles[rank], sum(tiles[:rank]), sum(tiles)
+        self.sampled = card.empty(rows, dtype=torch.int32)
+        self.history = History(
+            card.empty(rows, len(self._words)), card.empty(rows, len(self._words), dtype=torch.int32)
+        )
+
+    def __call__(self, scores: Tensor, picks: Picks, stages: Stages) -> None:
+        """Fills `sampled`. The ranks choose among the same offers, so they cannot disagree."""
+        rows, words = scores.shape
+        if not rows:
+            return
+        if stages.history:
+            logits, scores = scores, torch.empty_like(scores, dtype=torch.float32)
+            kernels.adjust[rows, self._own_tiles](logits, scores, picks, self.history, words, _TILE)
+        floors = self._floors(scores, picks) if stages.top_k else None
+        peaks = self._offers(scores)[:, :, 0].amax(1) if stages.top_p or stages.min_p else None
+        if stages.top_p:
+            lower = self._no_floors(rows) if floors is None else floors
+            floors = lower.maximum(self._floors(scores, picks, peaks, lower))
+        kernels.accept[(rows,)](
+            *(
+                self._offers(scores, picks, floors, peaks),
+                self.sampled,
+                picks,
+                self.history if stages.history else None,
+            ),
+            *(words, self._words.start, self._tiles, power_of_two(self._tiles)),
+        )
+
+    def _offers(
+        self, scores: Tensor, picks: Picks | None = None, floors: Tensor | None = None, peaks: Tensor | None = None
+    ) -> Tensor:
+        """[rows, every rank's tiles, score and token]. Each rank fills its own, so the sum gathers them."""
+        offers = self._card.empty(len(scores), self._tiles, 2)
+        if self._own_tiles < self._tiles:
+            offers.zero_()
+        kernels.offer[len(scores), self._own_tiles](
+            *(scores, offers, picks, floors, peaks, len(self._words), self._words.start, self._first_tile, self._tiles),
+            _TILE,
+        )
+        return self._links.all_reduce(offers)
+
+    def _floors(self, scores: Tensor, picks: Picks, peaks: Tensor | None = None, lower: Tensor | None = None) -> Tensor:
+        """The lowest score that top_k lets through, or with `peaks` top_p, found four bits at a time with no sort."""
+        (rows, words), needed = scores.shape, picks.top_k
+        floors, parts = self._no_floors(rows), self._card.empty(rows, self._own_tiles, 16)
+        for shift in range(28, _UNUSED_BITS[scores.dtype] - 1, -4):
+            kernels.weigh[rows, self._own_tiles](scores, parts, picks, floors, peaks, lower, words, shift, _TILE)
+            sums = self._links.all_reduce(parts.sum(1))
+            if peaks is not None and shift == 28:
+                needed = picks.top_p * sums[:, 0]
+            kernels.raise_floor[(rows,)](sums, floors, needed, shift, num_warps=1)
+        return floors
+
+    def _no_floors(self, rows: int) -> Tensor:
+        return self._card.empty(rows, dtype=torch.int32).fill_(_NO_FLOOR)

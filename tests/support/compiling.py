@@ -1,0 +1,118 @@
+"""Compiles the kernels for a card that need not be present: `python -m support.compiling 90`.
+
+It makes the back end's own launches, at the sizes of large models, and prints each kernel's shared memory.
+"""
+
+import json
+import sys
+
+import numpy as np
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from shardwise.backends.cuda.backend import CudaBackend
+from shardwise.backends.cuda.card import Card
+from shardwise.backends.cuda.sampler import Pick
+from shardwise.backends.interface import Activation, Attention, Capacity, Chunk, Mlp, Norm, Projection, Rotary
+from shardwise.checkpoint.quantized.codes import Coding
+from shardwise.checkpoint.quantized.tensors import Arrangement
+from shardwise.collectives.links import Alone
+
+WIDTH = 2048
+EVERY_STAGE = Pick(slot=0, temperature=1, top_k=5, top_p=0.9, reach=1)
+
+
+class AbsentDriver:
+    def __init__(self, capability):
+        self.get_current_target = lambda: GPUTarget("cuda", capability, 32)
+        self.get_current_device = self.get_current_stream = lambda *_: 0
+
+
+def launch(card, dtype, build, sizes):
+    backend = CudaBackend(card, Alone(), dtype, Capacity(256, 256, 16, context=256))
+    steps = backend.prepare(build(backend), [range(WIDTH)], 0)
+    for size in sizes:
+        steps.start([Chunk([0] * size, 0, list(range(16)), size)], [EVERY_STAGE] * size)
+
+
+def matrix(backend, kind="dense", outputs=WIDTH, shuffled=False):
+    if kind == "dense":
+        return backend.matrix((outputs, WIDTH), [], None)
+    order = np.arange(WIDTH, dtype=np.int32)[:: -1 if shuffled else 1]
+    arrangement = Arrangement(np.arange(WIDTH), order, np.arange(WIDTH // 32), None)
+    return backend.quantized_matrix(outputs, Coding(kind, "float16", shuffled), arrangement, [], None)
+
+
+def linear(kind, gated=False, shuffled=False):
+    def build(backend):
+        weight = matrix(backend, kind, shuffled=shuffled)
+        projection = Projection(weight, weight, Activation("silu")) if gated else Projection(weight)
+        return lambda ops: ops.linear(ops.embed(weight, 0), projection)
+
+    return build
+
+
+def experts(kind):
+    def build(backend):
+        table, router, weight = matrix(backend), Projection(matrix(backend, outputs=8)), matrix(backend, kind)
+        mlps = [Mlp(Projection(weight, weight, Activation("silu")), Projection(weight))] * 8
+        norm = Norm(np.ones(WIDTH, np.float32), None, 1e-5, False)
+
+        def forward(ops):
+            x = ops.norm(ops.add(ops.embed(table, 0), ops.embed(table, 0)), norm)
+            return ops.experts(x, ops.linear(x, router), mlps, 2, True)
+
+        return forward
+
+    return build
+
+
+def attention(dim, cache_dtype, extras=False):
+    def build(backend):
+        heads = WIDTH // dim
+        table = matrix(backend)
+        norm = Norm(np.ones(dim, np.float32), None, 1e-5, False) if extras else None
+        layer = Attention(
+            *(backend.cache(2, dim, cache_dtype), dim, (0, heads // 2, heads), (float(extras),) * heads),
+            *(Rotary((1.0,) * (dim // 2)), 0.1, 50.0 * extras or None, 4096 * extras or None, norm, norm),
+        )
+        return lambda ops: ops.attend(ops.embed(table, 0), layer)
+
+    return build
+
+
+def cases(capability, everything):
+    """Each kernel at its largest tiles; `everything` adds the variants that differ only in arithmetic."""
+    half = "float16" if capability < 80 else "bfloat16"
+    yield half, linear("int4", gated=True), [1, 16, 100]
+    yield half, experts("dense"), [16, 256]
+    yield half, attention(128, half), [1, 100]
+    yield half, attention(256, "fp8", extras=True), [100]
+    if everything:
+        for dtype in (half, "float32"):
+            for kind in ("dense", "int8", "fp8"):
+                yield dtype, linear(kind), [1, 16, 64, 100]
+            yield dtype, linear("int4", gated=True, shuffled=True), [1, 16, 64, 100]
+            yield dtype, experts("int8"), [1, 16, 256]
+            for dim, cache_dtype in [(64, dtype), (128, "int8"), (128, "float32"), (256, dtype), (256, "float32")]:
+                yield dtype, attention(dim, cache_dtype, extras=True), [1, 100]
+
+
+def main(capability, everything):
+    triton.runtime.driver.set_active(AbsentDriver(capability))
+    run, compiled = triton.JITFunction.run, {}
+
+    def compile_only(self, *arguments, grid, warmup, **options):
+        kernel = run(self, *arguments, grid=grid, warmup=True, **options)
+        compiled[kernel.hash] = kernel
+
+    triton.JITFunction.run = compile_only
+    torch.mm = lambda a, b, out: out
+    for dtype, build, sizes in cases(capability, everything):
+        launch(Card(torch.device("cpu"), capability, 132), dtype, build, sizes)
+    return list(compiled.values())
+
+
+if __name__ == "__main__":
+    print(json.dumps([(each.name, each.metadata.shared) for each in main(int(sys.argv[1]), "all" in sys.argv)]))

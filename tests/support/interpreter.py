@@ -1,0 +1,71 @@
+"""Makes Triton's interpreter quicker, and makes it notice a load or a store outside the kernel's tensors."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from triton.runtime import interpreter
+
+_Function, _Builder = interpreter.InterpretedFunction, interpreter.InterpreterBuilder
+_run, _call, _load, _store = (
+    _Function.run,
+    _Function.__call__,
+    _Builder.create_masked_load,
+    _Builder.create_masked_store,
+)
+_patched, _spans = set(), []
+
+
+def _spans_of(argument):
+    if isinstance(argument, torch.Tensor):
+        yield argument.data_ptr(), argument.data_ptr() + argument.nbytes
+    elif isinstance(argument, tuple):
+        for each in argument:
+            yield from _spans_of(each)
+        if getattr(argument, "experts", None) is not None:  # it also stands for the tensors of the other experts
+            for *shifts, blocks in argument.experts.tolist():
+                parts = (argument.items, argument.scales, argument.zeros, argument.order)
+                for part, shift in zip(parts, shifts, strict=True):
+                    if part is not None and blocks >= 0:
+                        start = part.data_ptr() + 16 * shift * part.itemsize
+                        yield (
+                            start,
+                            start + part.nbytes * (blocks / (argument.depth // 32) if parts[1] is not None else 1),
+                        )
+
+
+def _launch(self, *arguments, **options):
+    _patched.clear()
+    _spans[:] = np.array(list(_spans_of(arguments)), np.float64).T
+    return _run(self, *arguments, **options)
+
+
+def _call_within(self, *arguments, **options):
+    """Triton patches its whole language again for each nested call, which is most of its time."""
+    if self.fn.__module__ in _patched:
+        return self.rewrite()(*arguments, **options)
+    _patched.add(self.fn.__module__)
+    return _call(self, *arguments, **options)
+
+
+def _check(pointers, mask):
+    used = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+    if used.size:
+        starts, stops = _spans
+        assert ((starts <= used.min()) & (used.max() < stops)).any(), "the kernel reaches outside its tensors"
+
+
+def _checked_load(self, pointers, mask, *others):
+    _check(pointers, mask)
+    return _load(self, pointers, mask, *others)
+
+
+def _checked_store(self, pointers, value, mask, *others):
+    _check(pointers, mask)
+    return _store(self, pointers, value, mask, *others)
+
+
+_Function.run, _Function.__call__ = _launch, _call_within
+_Builder.create_masked_load, _Builder.create_masked_store = _checked_load, _checked_store
+# Its check of each integer sum triples their cost, and reports nothing outside debug mode.
+interpreter.interpreter_builder.options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
