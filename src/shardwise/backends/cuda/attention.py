@@ -57,7 +57,7 @@ class PagedAttention:
         self._rotation = _rotation(card, attention.rotary, self._dim)
         norms = (attention.query_norm, attention.key_norm)
         self._norms = [norm and NormWeights.of(card, norm) for norm in norms]
-        self._centered = any(norm and norm.centered for norm in norms)
+        self._centered = [norm and norm.centered for norm in norms]
         self._slopes = card.tensor(np.array(attention.slopes, np.float32)) if any(attention.slopes) else None
         self._groups = {size: card.tensor(_groups(attention.group_starts, size)) for size in (1, _GROUP_HEADS)}
 
@@ -68,7 +68,7 @@ class PagedAttention:
         queries, out = (qkv.new_empty(len(qkv), heads * self._dim) for _ in range(2))
         kernels.rotate_and_store[len(qkv), pieces_of(heads, 8) + pieces_of(kv_heads, 8)](
             *(qkv, queries, self._cache, batch.tokens, self._rotation, *self._norms, heads, kv_heads),
-            *(self._centered, self._kind, *dims, 8),
+            *(*self._centered, self._kind, *dims, 8),
         )
         tokens, keys = self._tile(qkv.dtype)
         if len(batch.tiles):

@@ -22,17 +22,17 @@ def _rotated(
     DIM: tl.constexpr,
     D: tl.constexpr,
 ) -> tl.tensor:
-    """[heads, D], from the start of each head."""
+    """[heads, D], from the start of each head. CENTERED is None if there is no norm."""
     columns = tl.arange(0, D)[None, :]
     held = columns < DIM
     x = tl.load(starts + columns, held, 0.0).to(tl.float32)
-    if norm is not None:
+    if CENTERED is not None:
         mean, inverse = spread(x, held, DIM, norm.epsilon, CENTERED)
         x = scale_and_shift((x - mean) * inverse, norm, columns, held)
     if rotation is not None:
         partners = tl.load(rotation.partners + columns, held, 0)
         partner = tl.load(starts + partners, held, 0.0).to(tl.float32)
-        if norm is not None:
+        if CENTERED is not None:
             partner = scale_and_shift((partner - mean) * inverse, norm, partners, held)
         is_long = tl.load(tokens.lengths + token) > rotation.short_length
         frequencies = tl.load(rotation.frequencies + is_long.to(tl.int32) * DIM + columns, held, 0.0)
@@ -70,7 +70,8 @@ def rotate_and_store(
     key_norm: tl.tuple,
     heads: tl.tensor,
     kv_heads: tl.tensor,
-    CENTERED: tl.constexpr,
+    QUERY_CENTERED: tl.constexpr,
+    KEY_CENTERED: tl.constexpr,
     KIND: tl.constexpr,
     DIM: tl.constexpr,
     D: tl.constexpr,
@@ -81,14 +82,18 @@ def rotate_and_store(
     row, columns = qkv + token * (heads + 2 * kv_heads) * DIM, tl.arange(0, D)[None, :]
     if first < heads:
         own = first + tl.arange(0, H)[:, None]
-        x = _rotated(row + tl.minimum(own, heads - 1) * DIM, query_norm, rotation, token, tokens, CENTERED, DIM, D)
+        x = _rotated(
+            row + tl.minimum(own, heads - 1) * DIM, query_norm, rotation, token, tokens, QUERY_CENTERED, DIM, D
+        )
         put(queries + (token * heads + own) * DIM + columns, x, (own < heads) & (columns < DIM))
     else:
         own = first - (heads + H - 1) // H * H + tl.arange(0, H)[:, None]
         starts = row + (heads + tl.minimum(own, kv_heads - 1)) * DIM
         slot = tl.where(own < kv_heads, tl.load(tokens.slots + token), -1)
         wanted, vectors = slot >= 0, own.to(tl.int64) * 2 * cache.slots + slot
-        _store(cache, vectors, _rotated(starts, key_norm, rotation, token, tokens, CENTERED, DIM, D), wanted, KIND, DIM)
+        _store(
+            cache, vectors, _rotated(starts, key_norm, rotation, token, tokens, KEY_CENTERED, DIM, D), wanted, KIND, DIM
+        )
         values = tl.load(starts + kv_heads * DIM + columns, columns < DIM, 0.0).to(tl.float32)
         _store(cache, vectors + cache.slots, values, wanted, KIND, DIM)
 

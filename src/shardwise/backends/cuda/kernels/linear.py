@@ -143,7 +143,7 @@ def linear(
         rows = tl.minimum(own, outputs - 1).to(tl.int64)
         starts = x + (chosen // OUTPUTS_PER_ROW).to(tl.int64) * inputs
         result = _product(starts, weight, expert, rows, inputs, KIND, K)
-        if gate is None:
+        if GATE_KIND is None:
             result = activate(result, FUNCTION, parameters)
         else:
             result *= activate(_product(starts, gate, expert, rows, inputs, GATE_KIND, K), FUNCTION, parameters)
