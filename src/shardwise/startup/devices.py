@@ -31,7 +31,7 @@ class Site:
         choices, present = _choices(options, host)
         used = [card for card in present if card.device in choices[-1]]
         free = dict.fromkeys(["cpu", "mps"], host.free_memory()) | {
-            card.device: (card.free, card.device) for card in used
+            card.device: (card.free, f"the GPU {card.device}") for card in used
         }
         choose_route(options, choices[-1])  # refuses early
         return Site(choices, free, used)

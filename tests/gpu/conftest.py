@@ -1,0 +1,16 @@
+import pytest
+import torch
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _needs_a_gpu():
+    if not torch.cuda.is_available():
+        pytest.skip("PyTorch sees no GPU")
+
+
+@pytest.fixture(params=["1", "2 on one card", "3 on one card", "2 cards"])
+def devices(request):
+    ranks = int(request.param[0])
+    if request.param.endswith("cards") and torch.cuda.device_count() < ranks:
+        pytest.skip("There is only one GPU")
+    return [f"cuda:{rank if request.param.endswith('cards') else 0}" for rank in range(ranks)]
