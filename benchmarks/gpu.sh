@@ -15,11 +15,11 @@ build() {
   rm -rf "$site" && mkdir -p "$site/shardwise-0.dist-info" && cp -r src/shardwise "$site" || return
   printf 'Metadata-Version: 2.1\nName: shardwise\nVersion: 0\n' > "$site/shardwise-0.dist-info/METADATA"
   export PYTHONPATH=$site${PYTHONPATH:+:$PYTHONPATH}
-  # The GPUs need none of the CPU kernels' speed, and optimizing those takes minutes.
-  cmake -S . -B build/gpu/cmake -DCMAKE_BUILD_TYPE=Release -DCMAKE_CXX_FLAGS_RELEASE="-O1 -DNDEBUG" \
+  # Optimized, since weights are quantized on the CPU while they load.
+  cmake -S . -B build/gpu/cmake -DCMAKE_BUILD_TYPE=Release \
     -DPython_EXECUTABLE="$("$python" -c 'import sys; print(sys.executable)')" \
     -Dnanobind_DIR="$("$python" -m nanobind --cmake_dir)" &&
-    timeout 180 cmake --build build/gpu/cmake --parallel "$(nproc)" &&
+    timeout 200 cmake --build build/gpu/cmake --parallel "$(nproc)" &&
     cmake --install build/gpu/cmake --prefix "$site"
 }
 
@@ -36,7 +36,7 @@ fi
 if [ "$part" != benchmark ]; then
   echo "== Tests, after $SECONDS s"
   timeout 90 "$python" -m shardwise doctor
-  end=$([ "$part" = tests ] && echo "$limit" || echo $((limit * 45 / 100)))
+  end=$([ "$part" = tests ] && echo "$limit" || echo $((SECONDS + (limit - SECONDS) * 2 / 5)))
   workers=$("$python" -c 'import xdist' 2> /dev/null && echo "-n 5")
   folders=(tests/gpu)
   [ -d tests/cuda ] && folders+=(tests/cuda)

@@ -77,15 +77,23 @@ def test_sums_of_any_size_on_one_card(gpus, monkeypatch, caplog):
 
 
 def test_a_handle_falls_back_until_the_sums_are_right(gpus, monkeypatch, caplog):
+    class Net(torch.nn.Sequential):
+        def forward(self, x, runs_out=False):
+            if runs_out:
+                raise torch.OutOfMemoryError(OUT_OF_MEMORY)
+            return super().forward(x)
+
     gpus(symmetric="wrong in a graph", nccl="hangs")
-    monkeypatch.setattr(LinksFailed, "DEADLINE", 5)
-    net, x = torch.nn.Sequential(torch.nn.Linear(8, 21), torch.nn.GELU(), torch.nn.Linear(21, 4)), torch.randn(3, 8)
+    monkeypatch.setattr(LinksFailed, "DEADLINE", 8)
+    net, x = Net(torch.nn.Linear(8, 21), torch.nn.GELU(), torch.nn.Linear(21, 4)), torch.randn(3, 8)
     earlier = set(children(os.getpid()))
     with sw.parallelize(net, tp=2, all_reduce="symmetric") as handle:
         assert handle._caller.session.setups[0].route.way == "nccl_without_peers"
         assert set(children(os.getpid())) - earlier == {rank.pid for rank in handle.ranks}
         assert [rank.device for rank in handle.ranks] == ["cuda:0", "cuda:1"]
-        assert_close(handle._caller.call("", "__call__", (x,), {}), net(x).detach())
+        with pytest.raises(sw.ShardwiseError, match=r"ran out of GPU memory.*2,147,483,648 bytes.*smaller inputs"):
+            handle(x, runs_out=True)
+        assert_close(handle(x), net(x).detach())
     first, second = caplog.messages
     assert re.search(r'symmetric memory failed.*all_reduce="nccl".*Rank 1 got a wrong sum in a CUDA graph', first)
     assert re.search(r"NCCL failed.*NCCL_P2P_DISABLE=1.*is stuck", second)
