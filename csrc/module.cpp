@@ -90,6 +90,7 @@ void bind_group(nb::module_& module) {
              new (self) SharedGroup(mapping.data(), rank, ranks, heartbeat.data(), style, kernels_named(isa));
            },
            nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
+      .def_prop_ro("seconds", &SharedGroup::seconds)
       .def("all_reduce", [](SharedGroup& self, const Floats& values) { self.all_reduce(values.data(), values.size()); },
            "values"_a.noconvert(), WithoutGil())
       .def("all_gather", [](SharedGroup& self, nb::bytes message) {

@@ -23,7 +23,9 @@ SharedGroup::SharedGroup(void* mapping, int rank, int ranks, uint64_t* heartbeat
 void SharedGroup::meet(Lookahead* lookahead) {
   *heartbeat_ = *heartbeat_ + 1;
   seats_[rank_].round.publish(++round_);
+  const auto arrived = std::chrono::steady_clock::now();
   for (int rank = 0; rank < ranks_; ++rank) seats_[rank].round.wait_for(round_, style_, lookahead);
+  waited_ += std::chrono::steady_clock::now() - arrived;
 }
 
 void SharedGroup::sum_slots(float* out, size_t first, size_t count) {

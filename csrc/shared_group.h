@@ -1,6 +1,7 @@
 // Collectives between the rank processes of one host, through a fixed-size shared mapping.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <string>
 #include <string_view>
@@ -23,6 +24,7 @@ class SharedGroup {
   // Sums in rank order, so every rank gets the same bits, whatever the size.
   void all_reduce(float* values, size_t count, Lookahead* lookahead = nullptr);
   std::vector<std::string> all_gather(std::string_view message);
+  double seconds() const { return std::chrono::duration<double>(waited_).count(); }
 
  private:
   static constexpr size_t kSlotBytes = 128 << 10;  // two slots and their sum stay in L2
@@ -46,6 +48,7 @@ class SharedGroup {
   const WaitStyle style_;
   const Kernels& kernels_;
   uint32_t round_ = 0;
+  std::chrono::steady_clock::duration waited_{};
 };
 
 }  // namespace shardwise

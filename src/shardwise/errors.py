@@ -33,6 +33,10 @@ _OUR_NAMES = {
     "num_return_sequences": "n",
     "stop_strings": "stop",
     "eos_token_id": "stop_token_ids",
+    "guided_json": "json_schema",
+    "guided_regex": "regex",
+    "guided_choice": "choice",
+    "lora": "adapter",
 }
 
 

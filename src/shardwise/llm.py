@@ -1,18 +1,21 @@
 """Text generation on several ranks, from one call."""
 
+import asyncio
 import os
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self
 
 from shardwise.checkpoint.dtypes import Array
-from shardwise.engine import calls
+from shardwise.engine import async_calls, calls
 from shardwise.engine.completion import Assembler, Completion
+from shardwise.engine.grammar import GrammarReader
 from shardwise.engine.messages import Request, Sampling
 from shardwise.engine.params import SamplingParams, params_for_each
-from shardwise.engine.prompts import is_chat, list_prompts
-from shardwise.errors import InvalidArgument, check_keywords
+from shardwise.engine.prompts import Encoded, is_chat, list_prompts
+from shardwise.errors import check_keywords
 from shardwise.ranks.pool import Rank
 from shardwise.startup.launch import launch
 from shardwise.startup.options import Options
@@ -44,6 +47,7 @@ class LLM:
         kv_cache_tokens: The size of the cache that all requests share.
         memory_fraction: How much of the free memory the weights and the cache may take.
         tokenizer: A tokenizer, or the name or folder of one, in place of the model's.
+        adapter: The hub name or folder of a PEFT LoRA adapter.
         backend: "cpu" for the native kernels, "cuda" for the Triton kernels, or "reference" for plain PyTorch.
         all_reduce: How GPUs sum: "nccl", which is the default, "symmetric" for PyTorch's symmetric memory, or "host".
     """
@@ -70,6 +74,7 @@ class LLM:
         kv_cache_tokens: int | None = None,
         memory_fraction: float = 0.9,
         tokenizer: Any = None,
+        adapter: str | os.PathLike[str] | None = None,
         backend: str = "auto",
         all_reduce: Literal["auto", "nccl", "symmetric", "host"] = "auto",
         **unknown: Any,
@@ -80,6 +85,8 @@ class LLM:
         self._client, self._running = launched.client, launched.running
         self._prompts, self._defaults = launched.prompts, launched.defaults
         self._save = launched.save
+        send = partial(self._client.pool.send, 0)
+        self._grammars = GrammarReader(self._prompts.require_tokenizer, self._prompts.vocabulary, send)
         self._close = weakref.finalize(self, self._client.pool.close)
 
     @property
@@ -106,7 +113,7 @@ class LLM:
         """Returns `n` completions for each prompt, in order. Keywords are those of SamplingParams."""
         listed = list_prompts(prompts)
         params = params_for_each(len(listed), sampling_params, options)
-        ids = [self._prompts.read(each, _name("prompt", i, listed)) for i, each in enumerate(listed)]
+        ids = [Encoded(self._prompts.read(each, _name("prompt", i, listed))) for i, each in enumerate(listed)]
         return calls.complete(self._client, self._prepare(ids, params, streaming=False))
 
     def chat(
@@ -139,14 +146,35 @@ class LLM:
         **options: Any,
     ) -> calls.Stream:
         """Yields a Completion for each new token of a prompt or a chat, holding only what is new."""
-        params = params_for_each(1, sampling_params, options)
-        if is_chat(prompt):
-            ids = self._prompts.read_chat(prompt, "The chat", chat_template, chat_template_kwargs)
-        elif chat_template is not None or chat_template_kwargs is not None:
-            raise InvalidArgument("chat_template and chat_template_kwargs need a list of messages, not a prompt.")
-        else:
-            ids = self._prompts.read(prompt, "The prompt")
-        return calls.Stream(self._client, self._prepare([ids], params, streaming=True), owner=self)
+        assemblers = self._read([prompt], sampling_params, chat_template, chat_template_kwargs, options, streaming=True)
+        return calls.Stream(self._client, assemblers, owner=self)
+
+    async def agenerate(
+        self,
+        prompts: Prompt | Chat | Sequence[Prompt | Chat],
+        sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> list[Completion]:
+        """`generate` for asyncio, which takes chats too. Cancelling its task cancels the requests."""
+        listed = [prompts] if is_chat(prompts) else list_prompts(prompts)
+        read = partial(self._read, listed, sampling_params, chat_template, chat_template_kwargs, options)
+        return await async_calls.complete(self._client, await asyncio.to_thread(read, streaming=False))
+
+    def astream(
+        self,
+        prompt: Prompt | Chat,
+        sampling_params: SamplingParams | None = None,
+        *,
+        chat_template: str | None = None,
+        chat_template_kwargs: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> async_calls.AsyncStream:
+        """`stream` for `async for`."""
+        assemblers = self._read([prompt], sampling_params, chat_template, chat_template_kwargs, options, streaming=True)
+        return async_calls.AsyncStream(self._client, assemblers, owner=self)
 
     def logits(self, prompt: Prompt) -> "torch.Tensor":
         """The logits after each token of one prompt: float32, [tokens, vocabulary]."""
@@ -172,16 +200,37 @@ class LLM:
         ids = self._prompts.read(prompt, "The prompt", new_tokens=0)
         return calls.fetch_arrays(self._client, Request(self._client.new_id(), ids, Sampling(), wants=wants))
 
-    def _prepare(self, prompts: list[list[int]], params: list[SamplingParams], streaming: bool) -> list[Assembler]:
+    def _read(
+        self,
+        listed: Sequence[object],
+        sampling_params: object,
+        template: str | None,
+        template_options: Mapping[str, Any] | None,
+        options: Mapping[str, Any],
+        streaming: bool,
+    ) -> list[Assembler]:
+        params = params_for_each(len(listed), sampling_params, options)
+        names = (_name("chat" if is_chat(each) else "prompt", i, listed) for i, each in enumerate(listed))
+        prompts = [
+            self._prompts.read_any(*each, template, template_options) for each in zip(listed, names, strict=True)
+        ]
+        return self._prepare(prompts, params, streaming)
+
+    def _prepare(self, prompts: list[Encoded], params: list[SamplingParams], streaming: bool) -> list[Assembler]:
         assemblers = []
+        grammars = {id(each): self._grammars.read(each) for each in {id(each): each for each in params}.values()}
         for prompt_index, (prompt, given) in enumerate(zip(prompts, params, strict=True)):
-            sampling = self._defaults.resolve(given, self._prompts.vocabulary, self.max_context - len(prompt))
+            room = self.max_context - len(prompt.ids)
+            sampling = self._defaults.resolve(given, self._prompts.vocabulary, room, grammars[id(given)])
             if given.stop:
                 self._prompts.require_tokenizer("stop")
             stops = self._defaults.stop_strings(given)
             sampling = replace(sampling, stop_ids=sampling.stop_ids | self._prompts.stop_ids(stops))
             for index in range(given.n):
-                request = Request(self._client.new_id(), prompt, sampling, index, streaming or bool(stops))
+                is_incremental = streaming or bool(stops)
+                request = Request(
+                    self._client.new_id(), prompt.ids, sampling, index, is_incremental, inputs=prompt.inputs
+                )
                 assemblers.append(Assembler(request, prompt_index, stops, self._prompts.decode))
         return assemblers
 

@@ -19,7 +19,7 @@ CAPACITY = Capacity(step_tokens=300, step_outputs=300, cache_blocks=30, context=
 
 def on_ranks(tp):
     """Options of LLM."""
-    return {"devices": [DEVICE] * tp, "backend": "cuda"}
+    return {"devices": [DEVICE] * tp, "backend": "cuda", "kv_cache_tokens": 4096}
 
 
 def card(capability=90, processors=8):

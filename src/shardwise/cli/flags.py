@@ -64,6 +64,7 @@ _GROUPS = {
         Flag("memory_fraction", float, "How much of the free memory may be used (0.9)."),
         Flag("config_overrides", str, "A JSON object of values that replace config.json's.", json.loads),
         Flag("tokenizer", str, "The name or folder of another tokenizer."),
+        Flag("adapter", str, "The name or folder of a PEFT LoRA adapter."),
         Flag("revision", str, "A branch, tag or commit on the hub."),
         Flag("token", str, "A hub token. HF_TOKEN keeps it out of the process list."),
         Flag("cache_dir", str, "Where downloads go."),

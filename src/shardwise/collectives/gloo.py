@@ -1,6 +1,7 @@
 """Collectives over gloo, for torchrun and for installs without the native module."""
 
 import socket
+import time
 from datetime import timedelta
 from typing import Any
 
@@ -23,6 +24,7 @@ def open_store(rank: int, ranks: int, listener: int, is_served: bool = False) ->
 class GlooGroup:
     def __init__(self, process_group: Any, heartbeat: NDArray[np.uint64]) -> None:
         self._group, self._ranks, self._heartbeat = process_group, process_group.size(), heartbeat
+        self.seconds = 0.0
 
     @classmethod
     def on_loopback(cls, rank: int, ranks: int, store: Any, heartbeat: NDArray[np.uint64]) -> "GlooGroup":
@@ -33,7 +35,7 @@ class GlooGroup:
 
     def all_reduce(self, values: NDArray[np.float32], /) -> None:
         self._heartbeat += 1
-        self._group.allreduce([torch.from_numpy(values)]).wait()
+        self._wait_for(self._group.allreduce([torch.from_numpy(values)]))
 
     def all_gather(self, message: bytes, /) -> list[bytes]:
         self._heartbeat += 1
@@ -43,5 +45,10 @@ class GlooGroup:
 
     def _gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         parts = [torch.empty_like(tensor) for _ in range(self._ranks)]
-        self._group.allgather([parts], [tensor]).wait()
+        self._wait_for(self._group.allgather([parts], [tensor]))
         return parts
+
+    def _wait_for(self, work: Any) -> None:
+        started = time.perf_counter()
+        work.wait()
+        self.seconds += time.perf_counter() - started

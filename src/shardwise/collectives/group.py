@@ -11,6 +11,10 @@ T = TypeVar("T")
 
 
 class Group(Protocol):
+    @property
+    def seconds(self) -> float:
+        """Spent in collectives so far, waiting for the others included."""
+
     def all_reduce(self, values: NDArray[np.float32], /) -> None:
         """Replaces contiguous float32 values by their sum over the ranks. Every rank gets the same bits."""
 

@@ -4,14 +4,17 @@ import copy
 import itertools
 import queue
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Protocol
 
-from shardwise.engine.messages import Cancel, Query, Ready, Request, Setup, Update
+from shardwise.engine.messages import Cancel, Load, Query, Ready, Request, Setup, Update
 from shardwise.errors import Closed, ShardwiseError
 from shardwise.ranks.pool import LEAST_LOAD_TIMEOUT, RankPool, Role
 
-# None only wakes the reader.
-Mailbox = queue.SimpleQueue[Update | ShardwiseError | None]
+Letter = Update | ShardwiseError | None  # None only wakes the reader
+
+
+class Mailbox(Protocol):
+    def put(self, letter: Letter, /) -> None: ...
 
 
 class Client:
@@ -20,11 +23,12 @@ class Client:
     def __init__(self, role: str, setups: Sequence[Setup], timeout: float) -> None:
         self._timeout, self._ranks = timeout, len(setups)
         self._mailboxes: dict[int, Mailbox] = {}
-        self._loading: Mailbox = queue.SimpleQueue()
+        self._loading = queue.SimpleQueue[Letter]()
         self._has_job = False
         self._error: ShardwiseError | None = None
         self.new_id = itertools.count().__next__
         self.setups = setups
+        self.latest_load = Load()
         self.ready: dict[int, Ready] = {}
         self.pool = RankPool(Role(role, links_gpus=setups[0].route.way != "host"), self._ranks, listener=self)
         for rank, setup in enumerate(setups):
@@ -70,6 +74,9 @@ class Client:
             self.ready[rank] = message
             self._loading.put(None)
             return
+        if isinstance(message, Load):
+            self.latest_load = message
+            return
         for update in message:
             find = self._mailboxes.pop if update.finish_reason or update.error else self._mailboxes.get
             if mailbox := find(update.id, None):
@@ -77,7 +84,8 @@ class Client:
 
     def on_end(self, error: ShardwiseError) -> None:
         self._error = error
-        for mailbox in {self._loading, *self._mailboxes.copy().values()}:
+        waiting: set[Mailbox] = {self._loading, *self._mailboxes.copy().values()}
+        for mailbox in waiting:
             mailbox.put(copy.copy(error))
 
     def timeout(self) -> float | None:

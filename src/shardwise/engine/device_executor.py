@@ -16,7 +16,7 @@ class _Started(NamedTuple):
     step: Step
     outputs: list[Output]
     queued: Queued
-    needs_logits: bool  # so it must be read before the next starts, and by all the ranks together
+    is_awaited: bool  # it must be read before the next starts, and by all the ranks together
 
 
 class DeviceExecutor(Executor):
@@ -28,10 +28,9 @@ class DeviceExecutor(Executor):
     def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Callable[[object], None]) -> None:
         started: _Started | None = self._start(step)
         while started:
-            ahead = scheduler.schedule_ahead(started.step) if inbox.empty() and not started.needs_logits else None
+            ahead = scheduler.schedule_ahead(started.step) if inbox.empty() and not started.is_awaited else None
             following = ahead and self._start(self._publish(ahead))
-            if updates := scheduler.advance(self._finish(started)):
-                send(updates)
+            self._advance(scheduler, self._finish(started), send)
             started = following
 
     def _follow(self, step: Step) -> None:
@@ -40,16 +39,17 @@ class DeviceExecutor(Executor):
         started = self._start(step)
         if self._unread and step.is_ahead:
             self._finish(self._unread)
-        self._unread = None if started.needs_logits else started
-        if started.needs_logits:
+        self._unread = None if started.is_awaited else started
+        if started.is_awaited:
             self._finish(started)
 
     def _start(self, step: Step) -> _Started:
         outputs = self._open(step)
         picks = self._picker.picks([(each.draw, each.position) if each.is_sampled else None for each in outputs])
-        needs_logits = any(not each.is_sampled or each.logprobs is not None for each in outputs)
-        needs_logits |= any(self._draws[each].request.wants != "tokens" for each in step.ids)
-        return _Started(step, outputs, self._steps.start(step.chunks, picks, self._captures(step)), needs_logits)
+        is_awaited = any(not each.is_sampled or each.logprobs is not None for each in outputs)
+        is_awaited |= any(self._draws[each].request.wants != "tokens" for each in step.ids)
+        is_awaited |= any(each.draw.constraint for each in outputs)  # its next mask depends on this token
+        return _Started(step, outputs, self._steps.start(step.chunks, picks, self._captures(step)), is_awaited)
 
     def _finish(self, started: _Started) -> list[Update]:
         step, outputs, queued, _ = started

@@ -38,7 +38,7 @@ class Picker:
         sampling, pick = draw.sampling, Pick()
         penalties = (_within(sampling.repetition_penalty), sampling.presence_penalty, sampling.frequency_penalty)
         bars_stops = position - len(draw.request.prompt) < sampling.min_tokens
-        if sampling.logit_bias or bars_stops or penalties != (1, 0, 0):
+        if sampling.logit_bias or bars_stops or draw.constraint or penalties != (1, 0, 0):
             pick = Pick(0, 0, self._slot(draw, bars_stops), *pick[3:7], *penalties)
         if not sampling.temperature:
             return pick
@@ -62,10 +62,12 @@ class Picker:
             marks[list(draw.seen)] = 1
             marks[list(draw.generated)] += 2 * np.fromiter(draw.generated.values(), np.int32)
             self._card.write(self._history.marks[slot], marks)
-        if barred != bars_stops:
+        if barred != bars_stops or draw.constraint:
             biases = np.zeros(words, np.float32)
             biases[list(draw.bias)] = list(draw.bias.values())
             biases[draw.stops if bars_stops else []] = -math.inf
+            if draw.constraint:
+                biases[draw.ruled_out()] = -math.inf
             self._card.write(self._history.biases[slot], biases)
         self._slots[draw.request.id] = slot, bars_stops
         return slot

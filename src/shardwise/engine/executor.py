@@ -2,6 +2,7 @@
 
 import pickle
 import queue
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple, NoReturn
@@ -11,11 +12,15 @@ import numpy as np
 from shardwise.backends.interface import StepRunner
 from shardwise.checkpoint.dtypes import Array
 from shardwise.collectives.group import Group, gather
-from shardwise.engine.messages import Cancel, Query, Request, Step, Update
+from shardwise.engine.grammar import Grammars
+from shardwise.engine.messages import Cancel, Query, Request, Step, Update, Vocabulary
 from shardwise.engine.sampler import Choice, Draw, Row, Sampler
 from shardwise.engine.scheduler import Scheduler
+from shardwise.errors import InvalidArgument, ShardwiseError
 
-Inbox = queue.SimpleQueue[list[Request] | Cancel | Query]
+Inbox = queue.SimpleQueue[list[Request] | Cancel | Query | Vocabulary]
+
+_REPORT_SECONDS = 0.2
 
 _NOT_FINITE = (
     "The model gave no usable logits: they hold NaN or infinity, or every token is ruled out. "
@@ -57,11 +62,15 @@ class Executor(ABC):
     ) -> None:
         self._group, self._words, self._forget, self._answer = group, words, forget, answer
         self._draws: dict[int, Draw] = {}
+        self._grammars: Grammars | None = None
+        self._reported = 0.0
 
     def lead(self, scheduler: Scheduler, inbox: Inbox, send: Callable[[object], None]) -> NoReturn:
         """Rank 0's loop. It never waits for the caller while there is work."""
         while True:
             while not scheduler.has_work or not inbox.empty():
+                if inbox.empty():
+                    send(scheduler.load(self._group.seconds))
                 message = inbox.get()
                 if isinstance(message, Cancel):
                     for request_id in message.ids:
@@ -69,6 +78,9 @@ class Executor(ABC):
                 elif isinstance(message, Query):
                     self._group.all_gather(pickle.dumps(message))
                     send([self._reply(message)])
+                elif isinstance(message, Vocabulary):
+                    self._group.all_gather(pickle.dumps(message))
+                    self._grammars = Grammars(message)
                 else:
                     scheduler.add(message)
             self._lead_from(self._publish(scheduler.schedule()), scheduler, inbox, send)
@@ -78,6 +90,8 @@ class Executor(ABC):
             order = pickle.loads(self._group.all_gather(b"")[0])
             if isinstance(order, Query):
                 self._reply(order)
+            elif isinstance(order, Vocabulary):
+                self._grammars = Grammars(order)
             else:
                 self._follow(order)
 
@@ -87,6 +101,13 @@ class Executor(ABC):
 
     @abstractmethod
     def _follow(self, step: Step) -> None: ...
+
+    def _advance(self, scheduler: Scheduler, results: list[Update], send: Callable[[object], None]) -> None:
+        if updates := scheduler.advance(results):
+            send(updates)
+        if time.monotonic() > self._reported + _REPORT_SECONDS:
+            self._reported = time.monotonic()
+            send(scheduler.load(self._group.seconds))
 
     def _publish(self, step: Step) -> Step:
         self._group.all_gather(pickle.dumps(step, pickle.HIGHEST_PROTOCOL))
@@ -99,7 +120,7 @@ class Executor(ABC):
         for request_id in step.closed:
             del self._draws[request_id]
             self._forget(request_id)
-        self._draws.update((request.id, Draw(request, self._words)) for request in step.opened)
+        self._draws.update((request.id, Draw(request, self._words, self._grammars)) for request in step.opened)
         return [
             Output(self._draws[request_id], chunk.start + len(chunk.tokens) + 1 - left)
             for chunk, request_id in zip(step.chunks, step.ids, strict=True)
@@ -139,8 +160,7 @@ class HostExecutor(Executor):
         self._run, self._sampler = run, Sampler(group, words)
 
     def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Callable[[object], None]) -> None:
-        if updates := scheduler.advance(self._execute(step)):
-            send(updates)
+        self._advance(scheduler, self._execute(step), send)
 
     def _follow(self, step: Step) -> None:
         self._execute(step)
@@ -156,7 +176,8 @@ class HostExecutor(Executor):
 
 def _record(update: Update, output: Output, choice: Choice) -> None:
     if choice.token is None:
-        update.error = _NOT_FINITE
+        fault = output.draw.constraint and output.draw.constraint.error
+        update.error = InvalidArgument(f"The grammar cannot go on: {fault}") if fault else ShardwiseError(_NOT_FINITE)
         return
     if choice.logprobs is not None:
         (update.logprobs if output.is_sampled else update.prompt_logprobs).append(choice.logprobs)

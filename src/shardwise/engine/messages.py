@@ -10,6 +10,7 @@ from shardwise.checkpoint.quantized.codes import Coding
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.collectives.routes import Route
 from shardwise.decoder.description import Description
+from shardwise.errors import ShardwiseError
 from shardwise.ranks.placement import Placement
 from shardwise.sharding.tensors import DecoderPlan
 
@@ -48,6 +49,22 @@ class Ready:
 
 
 @dataclass(frozen=True)
+class Vocabulary:
+    """What grammars need of the tokenizer. It is sent before the first request that has one."""
+
+    tokenizer: str  # as JSON
+    size: int
+    eos: int
+
+
+@dataclass(frozen=True)
+class Grammar:
+    text: str  # for llguidance
+    eos: int  # the token that follows a complete text
+    opening: bytes | None = None  # a pattern; if given, the text is free, and only what follows each match is bound
+
+
+@dataclass(frozen=True)
 class Sampling:
     """SamplingParams with the defaults filled in, as far as they concern the ranks."""
 
@@ -65,6 +82,7 @@ class Sampling:
     frequency_penalty: float = 0.0
     logprobs: int | None = None
     prompt_logprobs: int | None = None
+    grammar: Grammar | None = None
 
 
 @dataclass(frozen=True)
@@ -75,6 +93,7 @@ class Request:
     index: int = 0  # among the samples of its prompt
     incremental: bool = False  # whether the caller wants each token at once, or all at the end
     wants: Literal["tokens", "logits", "states"] = "tokens"  # states: the hidden states too
+    inputs: Mapping[str, Array] = field(default_factory=dict)  # more for the model's forward, such as an image's
 
 
 @dataclass(frozen=True)
@@ -101,13 +120,23 @@ class Update:
     arrays: list[Array] = field(default_factory=list)  # any hidden states, then logits, for some more tokens
     answers: list[Any] = field(default_factory=list)  # to a Query, by rank
     finish_reason: FinishReason | None = None
-    error: str | None = None
+    error: ShardwiseError | None = None
 
     def extend(self, later: "Update") -> None:
         self.token_ids += later.token_ids
         self.logprobs += later.logprobs
         self.prompt_logprobs += later.prompt_logprobs
         self.arrays, self.error = later.arrays, later.error
+
+
+class Load(NamedTuple):
+    """Rank 0 reports it several times a second, and when it falls idle."""
+
+    running: int = 0
+    waiting: int = 0
+    cache_used: float = 0.0  # a share; blocks that are only kept for reuse count as free
+    sampled: int = 0  # tokens so far
+    collective_seconds: float = 0.0
 
 
 class Step(NamedTuple):

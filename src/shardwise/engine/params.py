@@ -1,12 +1,13 @@
 """Sampling options: as the user gives them, and with a model's defaults filled in."""
 
+import json
 import math
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from typing import Any, Self
 
-from shardwise.engine.messages import Sampling
+from shardwise.engine.messages import Grammar, Sampling
 from shardwise.errors import (
     InvalidArgument,
     check_choice,
@@ -60,6 +61,9 @@ class SamplingParams:
     repetition_penalty: float | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
+    json_schema: Mapping[str, Any] | str | None = None
+    regex: str | None = None
+    choice: Sequence[str] | None = None
 
     def __new__(cls, **options: Any) -> Self:
         check_keywords(options, [field.name for field in fields(cls)])
@@ -96,7 +100,32 @@ class SamplingParams:
         if self.logit_bias is not None:
             with explained("logit_bias must map token ids to numbers", InvalidArgument):
                 checked["logit_bias"] = dict(map(_bias_entry, self.logit_bias.items()))
-        vars(self).update(checked)  # plain numbers, and copies of the lists
+        vars(self).update(checked | self._checked_structure())  # plain numbers, and copies of the lists
+
+    def _checked_structure(self) -> dict[str, Any]:
+        given = [name for name in ("json_schema", "regex", "choice") if getattr(self, name) is not None]
+        given += [name for name in ("min_tokens", "ignore_eos") if given and getattr(self, name)]
+        if len(given) > 1:
+            raise InvalidArgument(f"{given[0]} and {given[1]} cannot be used together.")
+        if self.json_schema is not None:
+            with explained("json_schema must be a dict or its JSON", InvalidArgument):
+                schema = json.loads(self.json_schema) if isinstance(self.json_schema, str) else self.json_schema
+                return {"json_schema": json.dumps({**schema}, allow_nan=False)}
+        if not isinstance(self.regex, str | None):
+            raise InvalidArgument(f"regex must be a string, not {self.regex!r}.")
+        if self.choice is None:
+            return {}
+        choice = tuple(self.choice) if isinstance(self.choice, Iterable) and not isinstance(self.choice, str) else ()
+        if not choice or not all(isinstance(each, str) and each for each in choice):
+            raise InvalidArgument(f"choice must be a list of strings, none of them empty, not {self.choice!r}.")
+        return {"choice": choice}
+
+
+@dataclass(frozen=True, kw_only=True)
+class ToolParams(SamplingParams):
+    """The text is free, and json_schema binds only what follows each match of this pattern."""
+
+    opening: bytes
 
 
 def _stop_strings(stop: object) -> tuple[str, ...]:
@@ -144,7 +173,7 @@ class Defaults:
     def stop_strings(self, given: SamplingParams) -> Sequence[str]:
         return (self.params.stop if given.stop is None else given.stop) or ()
 
-    def resolve(self, given: SamplingParams, vocabulary: int, room: int) -> Sampling:
+    def resolve(self, given: SamplingParams, vocabulary: int, room: int, grammar: Grammar | None = None) -> Sampling:
         """`room` is how many tokens the context has left after the prompt."""
 
         def chosen(name: str, neutral: Any) -> Any:
@@ -157,10 +186,11 @@ class Defaults:
         for name in ("logprobs", "prompt_logprobs"):
             check_integer(name, getattr(given, name) or 0, 0, vocabulary)
         temperature, top_k = chosen("temperature", 0.0), chosen("top_k", 0)
+        eos_ids = () if given.ignore_eos else self.eos_ids
         return Sampling(
             max_tokens=min(given.max_tokens or room, room),
-            min_tokens=chosen("min_tokens", 0),
-            stop_ids=frozenset(given.stop_token_ids or ()) | (frozenset() if given.ignore_eos else self.eos_ids),
+            min_tokens=0 if grammar else chosen("min_tokens", 0),
+            stop_ids=frozenset([*(given.stop_token_ids or ()), *eos_ids, *([grammar.eos] if grammar else [])]),
             temperature=temperature and max(temperature, _LOWEST_TEMPERATURE),
             top_k=top_k if 0 < top_k < vocabulary else 0,
             top_p=chosen("top_p", 1.0),
@@ -172,6 +202,7 @@ class Defaults:
             frequency_penalty=given.frequency_penalty,
             logprobs=given.logprobs,
             prompt_logprobs=given.prompt_logprobs,
+            grammar=grammar,
         )
 
 

@@ -2,11 +2,12 @@
 
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Number
 from typing import Any
 
+from shardwise.checkpoint.dtypes import Array
 from shardwise.errors import InvalidArgument, check_integer, explained
 
 
@@ -29,10 +30,19 @@ def is_chat(value: object) -> bool:
 
 
 @dataclass(frozen=True)
+class Encoded:
+    """A prompt or a chat that has been read and checked."""
+
+    ids: list[int]
+    inputs: Mapping[str, Array] = field(default_factory=dict)  # more for the model's forward, such as an image's
+
+
+@dataclass(frozen=True)
 class PromptReader:
     tokenizer: Any  # None if the model has none
     vocabulary: int
     context: int
+    images: Any = None  # what reads them, for a vision-language model
 
     def require_tokenizer(self, purpose: str) -> Any:
         if self.tokenizer is None:
@@ -65,7 +75,16 @@ class PromptReader:
             raise InvalidArgument(f"{name} must be one string or one list of ids, not {reprlib.repr(prompt)}.")
         return self._checked(prompt, name, new_tokens)
 
-    def read_chat(self, messages: Any, name: str, template: str | None, options: Mapping[str, Any] | None) -> list[int]:
+    def read_any(self, prompt: object, name: str, template: str | None, options: Mapping[str, Any] | None) -> Encoded:
+        if isinstance(prompt, Encoded):
+            return prompt
+        if is_chat(prompt):
+            return self.read_chat(prompt, name, template, options)
+        if template is not None or options is not None:
+            raise InvalidArgument("chat_template and chat_template_kwargs need a list of messages, not a prompt.")
+        return Encoded(self.read(prompt, name))
+
+    def read_chat(self, messages: Any, name: str, template: str | None, options: Mapping[str, Any] | None) -> Encoded:
         tokenizer = self.require_tokenizer("A chat")
         if not is_chat(messages) or not all(map(_is_message, messages)):
             raise InvalidArgument(
@@ -83,7 +102,7 @@ class PromptReader:
                 list(map(_with_text_content, messages)), chat_template=template, tokenize=False, **options
             )
         # The template writes its own special tokens.
-        return self._checked(self._encode(text, name, special_tokens=False), name, 1)
+        return Encoded(self._checked(self._encode(text, name, special_tokens=False), name, 1))
 
     def _encode(self, text: str, name: str, special_tokens: bool) -> list[int]:
         tokenizer = self.require_tokenizer("A prompt in text")

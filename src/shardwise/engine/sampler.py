@@ -11,6 +11,7 @@ from shardwise.checkpoint.dtypes import Array
 from shardwise.collectives.group import Group, gather
 from shardwise.engine import distribution
 from shardwise.engine.distribution import Summary, summarize
+from shardwise.engine.grammar import Constraint, Grammars
 from shardwise.engine.messages import Logprobs, Request
 from shardwise.engine.noise import gumbel
 
@@ -20,7 +21,7 @@ _CANDIDATES = 256  # for each rank; usually enough to cover top_p
 class Draw:
     """A request's sampling state on one rank."""
 
-    def __init__(self, request: Request, words: range) -> None:
+    def __init__(self, request: Request, words: range, grammars: Grammars | None = None) -> None:
         self.request, self.sampling, self._words = request, request.sampling, words
         self.position = len(request.prompt)  # of the next token
         # These hold only this rank's tokens, by their index in its logits.
@@ -28,6 +29,8 @@ class Draw:
         self.stops = [self._local(token) for token in self.sampling.stop_ids if token in words]
         self.seen = {self._local(token) for token in request.prompt if token in words}
         self.generated: Counter[int] = Counter()
+        grammar = self.sampling.grammar
+        self.constraint = Constraint(grammars, grammar, self.sampling.stop_ids) if grammars and grammar else None
 
     @property
     def is_filtered(self) -> bool:
@@ -36,12 +39,18 @@ class Draw:
 
     def accept(self, token: int) -> None:
         self.position += 1
+        if self.constraint:
+            self.constraint.accept(token)
         if token in self._words:
             self.seen.add(self._local(token))
             self.generated[self._local(token)] += 1
 
+    def ruled_out(self) -> Array:
+        assert self.constraint
+        return self.constraint.ruled_out(self._words)
+
     def scores(self, logits: Array) -> Array:
-        """The logits after bias, penalties, min_tokens and temperature."""
+        """The logits after bias, penalties, min_tokens, the grammar and temperature."""
         sampling = self.sampling
         scores: Array = logits.astype(np.float64 if sampling.temperature else np.float32)
         if self.bias:
@@ -54,6 +63,8 @@ class Draw:
             scores[list(self.generated)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
         if self.position - len(self.request.prompt) < sampling.min_tokens:
             scores[self.stops] = -math.inf
+        if self.constraint:
+            scores[self.ruled_out()] = -math.inf
         if sampling.temperature:
             scores /= sampling.temperature
         return scores

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk
 from shardwise.engine.blocks import EMPTY_LONG_PREFIX, EMPTY_PREFIX, BlockPool, blocks_for
-from shardwise.engine.messages import FinishReason, Request, Step, Update
+from shardwise.engine.messages import FinishReason, Load, Request, Step, Update
 
 
 class _Sequence:
@@ -43,11 +43,16 @@ class Scheduler:
         self._waiting: OrderedDict[int, _Sequence] = OrderedDict()
         self._running: dict[int, _Sequence] = {}  # oldest first
         self._closed: list[int] = []
+        self._sampled = 0
         self._may_admit = False  # whether a waiting request could fit that did not at the last try
 
     @property
     def has_work(self) -> bool:
         return bool(self._running or self._waiting)
+
+    def load(self, collective_seconds: float) -> Load:
+        used = 1 - self.pool.free / self._capacity.cache_blocks
+        return Load(len(self._running), len(self._waiting), used, self._sampled, collective_seconds)
 
     def add(self, requests: Iterable[Request]) -> None:
         self._waiting.update((request.id, _Sequence(request)) for request in requests)
@@ -104,6 +109,7 @@ class Scheduler:
             if sequence is None:  # it stopped when this step was already queued
                 continue
             sequence.tokens += result.token_ids
+            self._sampled += len(result.token_ids)
             if result.token_ids and sequence.cached == len(sequence.tokens):  # it runs ahead, on this token
                 self._remember(sequence, sequence.cached - 1)
             update = sequence.unsent

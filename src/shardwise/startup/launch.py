@@ -64,7 +64,7 @@ def launch(model: object, options: Options) -> Launched:
 
         client = finish_loading(client, running.parameters, restart)
         on_failure.pop_all()
-    prompts = PromptReader(files.tokenizer, running.vocabulary, running.context)
+    prompts = PromptReader(files.tokenizer, running.vocabulary, running.context, running.images)
     saved_job = replace(job, tensors=None) if is_fast else job
     return Launched(client, running, prompts, defaults, partial(save_from_ranks, client, saved_job, files))
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from shardwise.backends.cpu.packing import cache_bytes_per_token
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity
@@ -43,6 +44,7 @@ class Running:
     parameters: int  # that the ranks read in all
     wanted_context: int
     context: int
+    images: Any = None  # as PromptReader takes it
 
 
 @dataclass(frozen=True)

@@ -43,6 +43,7 @@ class Options:
     kv_cache_tokens: int | None = None
     memory_fraction: float = 0.9
     tokenizer: Any = None
+    adapter: str | os.PathLike[str] | None = None
     backend: str = "auto"
     all_reduce: str = "auto"
 

@@ -1,0 +1,124 @@
+"""Structured output. The caller checks a grammar, and each rank works out which of its tokens may come next."""
+
+import copy
+import json
+import re
+import threading
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from shardwise.checkpoint.dtypes import Array
+from shardwise.engine.messages import Grammar, Vocabulary
+from shardwise.engine.params import SamplingParams, ToolParams
+from shardwise.errors import InvalidArgument, ShardwiseError, explained
+
+# With free whitespace, a model may go on writing it for ever.
+_AS_JSON_DUMPS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_LONGEST_OPENING = 256  # bytes
+
+
+def _llguidance() -> Any:
+    try:
+        import llguidance
+    except ImportError:
+        raise ShardwiseError("json_schema, regex and choice need llguidance. Install the server extra.") from None
+    return llguidance
+
+
+class Grammars:
+    """Of one vocabulary."""
+
+    def __init__(self, vocabulary: Vocabulary) -> None:
+        self._library = _llguidance()
+        with explained("Structured output cannot use this tokenizer"):
+            self.tokenizer = self._library.LLTokenizer(vocabulary.tokenizer, vocabulary.size, vocabulary.eos)
+        self._last: tuple[str, Any] = ("", None)  # the samples of a prompt, or a batch, share theirs
+
+    def matcher(self, text: str) -> Any:
+        last = self._last
+        if last[0] != text:
+            limits = self._library.LLParserLimits(verbose_errors=False)
+            last = self._last = text, self._library.LLMatcher(self.tokenizer, text, log_level=0, limits=limits)
+        return last[1].deep_copy()
+
+
+class GrammarReader:
+    """In the caller. The ranks get the vocabulary when it is first needed, since that takes them a second."""
+
+    def __init__(self, tokenizer: Callable[[str], Any], size: int, send: Callable[[Vocabulary], None]) -> None:
+        self._tokenizer, self._size, self._send = tokenizer, size, send
+        self._lock = threading.Lock()
+
+    @cached_property
+    def _grammars(self) -> Grammars:
+        tokenizer = self._tokenizer("Structured output")
+        if not hasattr(tokenizer, "backend_tokenizer") or tokenizer.eos_token_id is None:
+            raise InvalidArgument("Structured output needs a fast tokenizer that has an end-of-sequence token.")
+        plain = copy.copy(tokenizer.backend_tokenizer)
+        plain.no_padding()
+        plain.no_truncation()
+        vocabulary = Vocabulary(plain.to_str(), max(self._size, len(tokenizer)), tokenizer.eos_token_id)
+        grammars = Grammars(vocabulary)
+        self._send(vocabulary)
+        return grammars
+
+    def read(self, params: SamplingParams) -> Grammar | None:
+        if params.json_schema is None and params.regex is None and params.choice is None:
+            return None
+        opening, matchers = params.opening if isinstance(params, ToolParams) else None, _llguidance().LLMatcher
+        with self._lock:
+            grammars = self._grammars
+        name = next(name for name in ("json_schema", "regex", "choice") if getattr(params, name) is not None)
+        with explained(f"{name} cannot be used", InvalidArgument):
+            if params.json_schema is not None:
+                # A call that the model began by itself has the model's own spacing.
+                text = matchers.grammar_from_json_schema(params.json_schema, _AS_JSON_DUMPS if opening is None else {})
+            elif params.regex is not None:
+                text = matchers.grammar_from_regex(params.regex)
+            else:
+                text = "start: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in params.choice or ())
+            matcher = grammars.matcher(text)
+            matcher.compute_bitmask()
+            if matcher.is_error():
+                raise ValueError(matcher.get_error()[:500])
+        return Grammar(text, grammars.tokenizer.eos_token, opening)
+
+
+class Constraint:
+    """One request's place in its grammar."""
+
+    def __init__(self, grammars: Grammars, grammar: Grammar, stop_ids: frozenset[int]) -> None:
+        self._grammars, self._grammar, self._ends = grammars, grammar, list(stop_ids)
+        self._matcher = grammars.matcher(grammar.text) if grammar.opening is None else None
+        self._recent = b""  # of the free text
+
+    @property
+    def error(self) -> str:
+        return str(self._matcher.get_error()[:500]) if self._matcher else ""
+
+    def ruled_out(self, words: range) -> Array:
+        """For each of these tokens."""
+        if self._matcher is None:
+            return np.zeros(len(words), bool)
+        allowed = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
+        if self._matcher.is_accepting():
+            allowed[[each for each in self._ends if each < len(allowed)]] = 1
+        ruled_out: Array = (allowed[words.start : words.stop] == 0) | self._matcher.is_error()
+        return ruled_out
+
+    def accept(self, token: int) -> None:
+        opening, tokenizer = self._grammar.opening, self._grammars.tokenizer
+        if self._matcher is not None:
+            self._matcher.consume_token(token)
+            if opening is not None and self._matcher.is_accepting():
+                self._matcher, self._recent = None, b""
+        elif opening is not None:
+            self._recent = (self._recent + tokenizer.decode_bytes([token]))[-_LONGEST_OPENING:]
+            if found := re.search(opening, self._recent):
+                matcher, begun = self._grammars.matcher(self._grammar.text), self._recent[found.end() :]
+                self._recent = b"\0"  # a call with no marker opens only the text
+                if matcher.consume_tokens(tokenizer.greedy_tokenize(begun.decode(errors="ignore"))):
+                    self._matcher = matcher

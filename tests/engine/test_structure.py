@@ -1,0 +1,86 @@
+"""Structured output, from a model with random weights that would never keep to a grammar by itself."""
+
+import json
+import re
+
+import jsonschema_rs
+import pytest
+
+import shardwise as sw
+from shardwise.engine.params import ToolParams
+from support import tokenizers
+from support.cuda import on_ranks
+from support.models import logits_of, saved, tiny
+
+SCHEMA = {
+    "type": "object",
+    "properties": {
+        "name": {"type": "string", "maxLength": 6},
+        "tags": {"type": "array", "items": {"$ref": "#/$defs/tag"}, "minItems": 1, "maxItems": 3},
+        "age": {"type": "integer", "minimum": 3, "maximum": 120},
+    },
+    "required": ["name", "tags", "age"],
+    "additionalProperties": False,
+    "$defs": {"tag": {"enum": ["é", "你好", None]}},
+}
+HOT = {"temperature": 1.5, "seed": 0, "n": 8}
+
+
+def test_json_follows_the_schema(text_llm):
+    outs = text_llm.generate("a", json_schema=SCHEMA, **HOT)
+    assert len({out.text for out in outs}) == 8
+    for out in outs:
+        assert out.finish_reason == "stop"
+        jsonschema_rs.validate(SCHEMA, json.loads(out.text))
+
+
+def test_regex_choice_and_free_text_share_a_batch(text_llm):
+    choices = ["yes", "yes, 🌶", 'a "b"\\', "/x|y/\n"]
+    params = [
+        sw.SamplingParams(regex=r"[0-9]{2,4}/[a-c]{1,5}!"),
+        sw.SamplingParams(choice=choices),
+        sw.SamplingParams(),
+    ]
+    texts = [out.text for out in text_llm.generate(["a"] * 3, params, max_tokens=60, **HOT | {"n": 24})]
+    assert all(re.fullmatch(r"[0-9]{2,4}/[a-c]{1,5}!", text) for text in texts[:24])
+    assert set(texts[24:48]) == set(choices)
+    assert texts[48:] == [out.text for out in text_llm.generate("a", max_tokens=60, **HOT | {"n": 24})]
+
+
+@pytest.mark.parametrize("options", [{"tp": 3}, on_ranks(2)], ids=["cpu", "cuda"])
+def test_greedy_takes_the_best_allowed_token_of_a_vocabulary_with_padding(options, tmp_path):
+    model, tokenizer = tiny(vocab_size=300, num_hidden_layers=1), tokenizers.byte_fallback()
+    tokenizer.save_pretrained(tmp_path)
+    digits, ids = tokenizer.convert_tokens_to_ids([f"<0x3{digit}>" for digit in range(10)]), [0, 259]
+    for _ in range(2):
+        ids.append(digits[logits_of(model, ids)[-1, digits].argmax()])
+    with sw.LLM(saved(model, tmp_path), **options) as llm:
+        assert llm.generate(ids[:2], regex="[0-9]{2}")[0].token_ids == [*ids[2:], 1]
+
+
+def test_a_tools_schema_binds_only_what_follows_its_opening(text_llm):
+    [at] = text_llm.tokenizer.encode("@", add_special_tokens=False)
+    params = ToolParams(json_schema={"const": [1]}, opening=b"@", logit_bias={at: 4.0, 1: -99.0}, max_tokens=60, **HOT)
+    parts = [part for out in text_llm.generate("a", params) for part in out.text.split("@")[1:-1]]
+    assert len(parts) > 8 and all(re.match(r"\s*\[\s*1\s*\]", part) for part in parts)
+    assert not all(part.endswith("]") for part in parts)
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"regex": "("}, "regex"),
+        ({"regex": r"(a)\1"}, "regex"),
+        ({"json_schema": "{"}, "json_schema"),
+        ({"json_schema": {"type": "thing"}}, "thing"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema"),
+        ({"json_schema": {"$ref": "other.json"}}, "json_schema"),
+        ({"choice": "yes"}, "choice"),
+        ({"choice": ["a"], "regex": "a"}, "together"),
+        ({"choice": ["a"], "ignore_eos": True}, "ignore_eos"),
+    ],
+)
+def test_what_cannot_be_kept_is_refused(options, named, text_llm):
+    with pytest.raises(ValueError, match=named):
+        text_llm.generate("a", **options)
