@@ -43,6 +43,7 @@ class PromptReader:
     vocabulary: int
     context: int
     images: Any = None  # what reads them, for a vision-language model
+    is_for_embeddings: bool = False
 
     def require_tokenizer(self, purpose: str) -> Any:
         if self.tokenizer is None:
@@ -129,6 +130,10 @@ class PromptReader:
         return [check_integer(what, _plain(token), 0, self.vocabulary - 1) for token in ids]
 
     def _too_long(self, name: str, size: str) -> InvalidArgument:
+        if self.is_for_embeddings:
+            return InvalidArgument(
+                f"{name} has {size} tokens, but the model takes {self.context}. Shorten or split it."
+            )
         return InvalidArgument(
             f"{name} has {size} tokens, but the context holds {self.context}, new tokens included. "
             "Shorten it, or raise max_context and kv_cache_tokens if the model allows."

@@ -23,7 +23,7 @@ from shardwise.startup.module_layout import (
 )
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len", "context_length")
-_DEFAULT_CONTEXT = 2048
+DEFAULT_CONTEXT = 2048
 
 
 def lay_out_module(blueprint: Blueprint) -> tuple[ModuleJob, Running]:
@@ -38,8 +38,8 @@ def lay_out_module(blueprint: Blueprint) -> tuple[ModuleJob, Running]:
     planner = Planner(skeleton.module, skeleton.int8, options)
     devices, plan = planner.fit(blueprint.site)
     options = blueprint.site.options_on(devices, options)
-    dtype, limit = str(skeleton.module.dtype).removeprefix("torch."), _context_limit(skeleton.module)
-    budget, shares = Budget(dtype, devices, options, limit or _DEFAULT_CONTEXT, limit), options.shares_of(len(devices))
+    dtype, limit = str(skeleton.module.dtype).removeprefix("torch."), context_limit(skeleton.module)
+    budget, shares = Budget(dtype, devices, options, limit or DEFAULT_CONTEXT, limit), options.shares_of(len(devices))
     per_token = stepping.cache_items_per_token * STORAGE[dtype].itemsize
     is_full_width = any(region.full_width for region in plan._regions.values())
     budget.footprints = [
@@ -78,7 +78,7 @@ def _generates_text(blueprint: Blueprint) -> bool:
     return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and (is_decoder_alone or not config.is_encoder_decoder)
 
 
-def _context_limit(model: Any) -> int | None:
+def context_limit(model: Any) -> int | None:
     config = model.config.get_text_config()
     limit = next((value for name in _CONTEXT_NAMES if (value := getattr(config, name, None)) and value > 0), None)
     for name, table in model.named_modules():  # RoBERTa's positions start after its padding index
