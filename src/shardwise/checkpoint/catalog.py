@@ -15,7 +15,7 @@ from shardwise.checkpoint.manifest import check_saved_files
 from shardwise.checkpoint.quantized.codes import BLOCK, Coding
 from shardwise.checkpoint.quantized.schemes import Catalog, reader_for
 from shardwise.checkpoint.quantized.tensors import QuantizedTensor
-from shardwise.checkpoint.source import ModelSource
+from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
 from shardwise.checkpoint.tensors import ListedTensor, StoredTensor
 from shardwise.errors import ShardwiseError, explained
 
@@ -29,10 +29,16 @@ _ENTRY_FILES = (
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def read_catalog(source: ModelSource, config: Any) -> Catalog:
+def read_catalog(source: ModelSource, config: Any, adapter: str | None = None) -> Catalog:
+    """`adapter` is the name of the one that will be applied."""
     if source.is_gguf:
         return source.gguf.read_catalog()
     check_saved_files(source)
+    if adapter != source.name and source.find(ADAPTER_CONFIG):
+        raise ShardwiseError(
+            f"{source.name} holds a PEFT adapter. To apply it, give adapter={source.name!r} (--adapter) as well, to "
+            f"LLM or convert. To run the model without it, remove {ADAPTER_CONFIG}."
+        )
     assemble = reader_for(config)
     catalog = assemble(dict(_list_weights(source, config)))
     source.check_unchanged()
@@ -42,17 +48,12 @@ def read_catalog(source: ModelSource, config: Any) -> Catalog:
 def _list_weights(source: ModelSource, config: Any) -> Mapping[str, ListedTensor]:
     named = getattr(config, "transformers_weights", None)
     entries = (str(named),) if named else _ENTRY_FILES
-    if source.find("adapter_config.json"):
-        raise ShardwiseError(
-            f"{source.name} holds a PEFT adapter, which is not supported. Merge it into the weights, "
-            "or remove adapter_config.json to run the base model."
-        )
     for entry in entries:
         if entry.endswith(".json"):
             if (index := source.read_json(entry)) is not None:
                 return _list_shards(source, entry, index.get("weight_map"))
         elif path := source.find(entry):
-            return _list_file(path)
+            return list_file(path)
     if (listing := source.read_json(neuronx.LISTING)) is not None:
         return neuronx.list_tensors(source, listing)
     if (listing := source.read_json(deepspeed.LISTING)) is not None:
@@ -87,7 +88,7 @@ def guess_weight_bytes(source: ModelSource, dtype: str, quantize: str | None) ->
         tensors = [
             tensor
             for path in files
-            for name, tensor in _list_file(path).items()
+            for name, tensor in list_file(path).items()
             if len(tensor.shape) > 1 and not (name == "lm_head.weight" and config.get("tie_word_embeddings", True))
         ]
         if "quantization_config" in config:
@@ -103,13 +104,13 @@ def _list_shards(source: ModelSource, index: str, files_by_tensor: object) -> di
         raise ShardwiseError(f"The {index} of {source.name} has no weight_map.")
     catalog: dict[str, StoredTensor] = {}
     for filename in sorted(set(map(str, files_by_tensor.values()))):
-        for name, tensor in _list_file(find_listed(source, index, filename)).items():
+        for name, tensor in list_file(find_listed(source, index, filename)).items():
             if name not in catalog or files_by_tensor.get(name) == filename:  # the index settles duplicates
                 catalog[name] = tensor
     return catalog
 
 
-def _list_file(path: Path) -> dict[str, StoredTensor]:
+def list_file(path: Path) -> dict[str, StoredTensor]:
     with explained(f"{path} cannot be read"):
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:

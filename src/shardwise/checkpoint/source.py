@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
     from shardwise.checkpoint.gguf.model import GgufModel
 
+ADAPTER_CONFIG = "adapter_config.json"
 EXACT_CLASS = "shardwise_exact_class"  # in tokenizer_config.json: the tokenizer ran as its tokenizer_class
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "tekken.json")
 
@@ -137,6 +138,12 @@ class ModelSource:
         from transformers.configuration_utils import get_configuration_file
 
         settings = self.read_json("config.json")
+        if settings is None and (adapter := self.read_json(ADAPTER_CONFIG)) is not None:
+            base = adapter.get("base_model_name_or_path") or "the one that it was trained on"
+            raise ShardwiseError(
+                f"{self.name} is a PEFT adapter, not a model. Give its base model, {base}, with "
+                f"adapter={self.name!r} (--adapter)."
+            )
         if settings is None:
             example = min((path.name for path in Path(self.name).glob("*.gguf")), default="FILE.gguf")
             advice = f" For a GGUF file, give {self.name}/{example}."

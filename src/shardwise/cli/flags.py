@@ -86,9 +86,14 @@ _GROUPS = {
         Flag("repetition_penalty", float, "Above 1, discourages tokens of the prompt and the output."),
         Flag("presence_penalty", float, "Subtracted from tokens that the output has."),
         Flag("frequency_penalty", float, "Subtracted for each time that the output has a token."),
+        Flag("json_schema", str, "A JSON schema that the output must follow."),
+        Flag("regex", str, "A regular expression that the output must match."),
+        Flag("choice", list[str], "One of the texts that the output may be. Repeat it for each."),
     ],
 }
-_OF_WEIGHTS = "dtype quantize config_overrides tokenizer revision token cache_dir trust_remote_code random_weights"
+_OF_WEIGHTS = (
+    "dtype quantize config_overrides tokenizer adapter revision token cache_dir trust_remote_code random_weights"
+)
 _GROUPS["weights"] = [flag for flag in _GROUPS["options"] if flag.name in _OF_WEIGHTS.split()]
 
 

@@ -8,8 +8,10 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from shardwise.checkpoint.adapters.files import read_settings
 from shardwise.cli.flags import Keywords, Model, ModelClass
 from shardwise.decoder.planning import rows_held
+from shardwise.errors import notice
 from shardwise.ranks.host import Host
 from shardwise.sharding.sizes import format_bytes
 from shardwise.startup.blueprint import Blueprint
@@ -26,6 +28,9 @@ def plan(
 ) -> None:
     """Show what each rank would hold, and its memory. No weights are downloaded."""
     blueprint = Blueprint(model, Options(**options), Host())
+    if adapter := blueprint.options.adapter_source():
+        read_settings(adapter)
+        notice("The adapter is merged, so it adds no memory, unless it unties the output head from the embedding.")
     if blueprint.is_for_fast_decoder and model_class is None and not as_json:
         _show_decoder(model, blueprint)
         return

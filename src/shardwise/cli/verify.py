@@ -27,6 +27,11 @@ def verify(
         raise InvalidArgument(
             "verify compares with transformers, which has no --quantize or --kv-dtype. Leave them out."
         )
+    if checked.adapter is not None:
+        raise InvalidArgument(
+            "verify compares with transformers alone, so it cannot take --adapter. Verify the base model, or the "
+            "folder that `shardwise convert --adapter` writes."
+        )
     from shardwise.cli import comparison
 
     blueprint = Blueprint(model, checked, Host())

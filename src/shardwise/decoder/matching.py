@@ -18,7 +18,7 @@ def match_checkpoint(
     """The tensors under the description's names. `dropped` are those that the user configured away."""
     found: dict[str, ListedTensor] = {}
     for stored_name, stored in catalog.items():
-        for name, tensor in _unstack_experts(description, _our_name(description, stored_name), stored):
+        for name, tensor in _unstack_experts(description, our_name(description, stored_name), stored):
             if name in found and not same_values(found[name], tensor):
                 raise ShardwiseError(f"{tensor.path} holds {name} twice, under two spellings. Remove one.")
             found[name] = tensor
@@ -55,7 +55,7 @@ def _is_idle_bias(name: str, found: dict[str, ListedTensor]) -> bool:
     return isinstance(weight, QuantizedTensor) and bias.dtype in STORAGE and not bias.read(whole(bias.shape)).any()
 
 
-def _our_name(description: Description, name: str) -> str:
+def our_name(description: Description, name: str) -> str:
     name = WRAPPER.sub("", name)
     for theirs, ours in description.renames:
         name = name.replace(theirs, ours)

@@ -5,13 +5,17 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
+from shardwise.checkpoint.adapters.files import Adapter, read_adapter
+from shardwise.checkpoint.catalog import read_catalog
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
 from shardwise.checkpoint.manifest import check_saved_files
+from shardwise.checkpoint.quantized.schemes import Catalog
+from shardwise.checkpoint.source import ModelSource
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.decoder.description import Description
 from shardwise.decoder.planning import plan_decoder
 from shardwise.decoder.quantizing import codings_of
-from shardwise.errors import ShardwiseError
+from shardwise.errors import InvalidArgument, ShardwiseError, notice
 from shardwise.ranks.host import Host
 from shardwise.startup.devices import Site
 from shardwise.startup.layout import Layout, NotEnoughMemory
@@ -24,6 +28,7 @@ class Blueprint:
     def __init__(self, model: object, options: Options, host: Host, site: Site | None = None) -> None:
         self.options, self.host = options, host
         self.source = options.source(model)
+        self._adapter_source = options.adapter_source()
         self.site = site or Site.find(options, host)
         self.free_memory = self.site.free_memory
 
@@ -32,6 +37,24 @@ class Blueprint:
         if self.source.is_folder and not self.source.is_gguf:
             check_saved_files(self.source)  # first, since a newer format may have another config
         return self.source.read_config(dict(self.options.config_overrides or {}))
+
+    @cached_property
+    def adapter(self) -> Adapter | None:
+        if (source := self._adapter_source) is None:
+            return None
+        if self.source.is_gguf or getattr(self.config, "quantization_config", None):
+            raise InvalidArgument(
+                f"adapter cannot be merged into {self.source.name}, which is quantized or a GGUF file: rounding "
+                "again would lose much of it. Use the original model, with quantize if memory is short."
+            )
+        adapter = read_adapter(source)
+        if self.options.tokenizer is None and source.name != self.source.name and source.find("tokenizer_config.json"):
+            notice(f"The model's tokenizer is used. For the adapter's own, give tokenizer={source.name!r}.")
+        return adapter
+
+    def read_catalog(self, source: ModelSource | None = None) -> Catalog:
+        """The adapter is read first, so that a fault in it spares the download of the weights."""
+        return read_catalog(source or self.source, self.config, self.adapter.name if self.adapter else None)
 
     @property
     def has_fast_description(self) -> bool:

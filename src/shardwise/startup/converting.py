@@ -3,10 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from shardwise.checkpoint.catalog import read_catalog, stored_dtype
+from shardwise.checkpoint.catalog import stored_dtype
 from shardwise.checkpoint.quantized.schemes import Catalog
 from shardwise.checkpoint.replacing import check_destination
 from shardwise.checkpoint.tensors import TensorSource
+from shardwise.decoder.adapting import adapted
 from shardwise.decoder.loading import random_tensors
 from shardwise.decoder.matching import match_checkpoint
 from shardwise.decoder.planning import plan_decoder
@@ -34,7 +35,7 @@ def convert_model(model: str, folder: str, config: str | None, options: Options)
             f"convert quantizes only the language models of fast families, and {blueprint.source.name} is none. "
             'Load it with quantize="int8" and call save.'
         )
-    catalog = None if options.random_weights else read_catalog(options.source(model), blueprint.config)
+    catalog = None if options.random_weights else blueprint.read_catalog(options.source(model))
     (_convert_decoder if is_decoder else _convert_module)(blueprint, catalog, folder)
 
 
@@ -54,7 +55,9 @@ def _convert_decoder(blueprint: Blueprint, catalog: Catalog | None, folder: str)
         tensors = random_tensors(plan_decoder(description, [1]), dtype)
     else:
         description, found = match_checkpoint(description, catalog, blueprint.tensors_before_overrides())
-        tensors, dtype = dict(found), blueprint.dtype or stored_dtype(found)
+        dtype = blueprint.dtype or stored_dtype(found)
+        description, found = adapted(description, found, blueprint.adapter)
+        tensors = dict(found)
     tensors = quantized(description, tensors, codings_of(description, tensors, blueprint.options.quantize))
     save_decoder(folder, description, tensors, dtype, read_files(blueprint))
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from shardwise.checkpoint.catalog import guess_weight_bytes, read_catalog, stored_dtype
+from shardwise.checkpoint.catalog import guess_weight_bytes, stored_dtype
 from shardwise.checkpoint.tensors import ListedTensor
+from shardwise.decoder.adapting import adapted
 from shardwise.decoder.description import Description
 from shardwise.decoder.matching import match_checkpoint
 from shardwise.engine.client import Client
@@ -141,9 +142,11 @@ def _lay_out_checkpoint(
         return blueprint.lay_out(description, dtype or "float32"), None
     if dtype and not getattr(blueprint.config, "quantization_config", None):
         blueprint.lay_out(description, dtype).fit_cache(blueprint.free_memory)  # spares a download that cannot be used
-    catalog = read_catalog(blueprint.source, blueprint.config)
+    catalog = blueprint.read_catalog()
     description, tensors = match_checkpoint(description, catalog, blueprint.tensors_before_overrides())
-    return blueprint.lay_out(description, dtype or stored_dtype(tensors), tensors), tensors
+    dtype = dtype or stored_dtype(tensors)
+    description, tensors = adapted(description, tensors, blueprint.adapter)
+    return blueprint.lay_out(description, dtype, tensors), tensors
 
 
 def _read_defaults(files: ModelFiles) -> Defaults:

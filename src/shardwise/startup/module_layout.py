@@ -11,7 +11,6 @@ from typing import Any
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
-from shardwise.checkpoint.catalog import read_catalog
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
 from shardwise.checkpoint.quantized.schemes import Catalog
 from shardwise.checkpoint.quantized.tensors import QuantizedTensor
@@ -52,7 +51,7 @@ def skeleton_from_checkpoint(blueprint: Blueprint, model_class: Any, may_add_hea
         if blueprint.dtype and blueprint.site.choices:  # spares a download that cannot be used
             planner = Planner(skeleton.module, skeleton.int8, blueprint.options)
             planner.check_room_for_weights(blueprint.site.choices[-1], blueprint.site)
-        catalog = read_catalog(blueprint.source, blueprint.config)
+        catalog = blueprint.read_catalog()
     return with_sources(skeleton, blueprint, model_class, catalog, may_add_head)
 
 
@@ -60,6 +59,7 @@ def with_sources(
     skeleton: Skeleton, blueprint: Blueprint, model_class: Any, catalog: Catalog | None, may_add_head: bool
 ) -> Skeleton:
     """With no catalog, they are random."""
+    from shardwise.modules.adapting import adapt
     from shardwise.modules.binding import bind, bind_random
     from shardwise.modules.pretrained import read_generation_config
 
@@ -71,6 +71,8 @@ def with_sources(
             skeleton = skeleton_from_config(blueprint, model_class, dtype)
         is_other_class = type(skeleton.module).__name__ not in (blueprint.config.architectures or ())
         skeleton.sources = bind(skeleton.module, catalog, may_add_head and is_other_class)
+        if blueprint.adapter:
+            skeleton.sources = adapt(skeleton.module, skeleton.sources, blueprint.adapter)
         saved_so = {name for name, each in skeleton.sources.items() if isinstance(each, QuantizedTensor)}
         skeleton.int8 = int8_axes(skeleton.module, blueprint.options.wants_int8(), saved_so)
     with quiet_transformers():

@@ -64,11 +64,24 @@ class Options:
                 setattr(self, count, check_integer(count, getattr(self, count), low, high))
         if not isinstance(self.config_overrides, Mapping | None):
             raise InvalidArgument(f"config_overrides must be a dict, not {self.config_overrides!r}.")
+        if self.adapter is not None and self.random_weights:
+            raise InvalidArgument("adapter needs the model's own weights, so it cannot go with random_weights.")
         self._check_ranks()
 
     def source(self, model: object) -> ModelSource:
         name = ModelSource.resolve(model)
         return ModelSource(name, self.revision, self.token, self.cache_dir, self.trust_remote_code)
+
+    def adapter_source(self) -> ModelSource | None:
+        """`revision` is the model's, and means nothing in the adapter's repository."""
+        if self.adapter is None:
+            return None
+        try:
+            return ModelSource(ModelSource.resolve(self.adapter), None, self.token, self.cache_dir)
+        except InvalidArgument:
+            raise InvalidArgument(
+                f"adapter must be a hub name or a folder with adapter_config.json, not {self.adapter!r}."
+            ) from None
 
     def shares_of(self, ranks: int) -> Sequence[float]:
         return self.shares or [1.0] * ranks

@@ -1,0 +1,200 @@
+"""LoRA adapters, against PEFT's unmerged model."""
+
+import copy
+import shutil
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoConfig, AutoModelForCausalLM
+from typer.testing import CliRunner
+
+import shardwise as sw
+from shardwise.cli.app import app
+from support.models import PROMPT, assert_close, assert_matches, edit_json, logits_of, saved, tiny
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about tied tables and Conv1D
+
+USUAL = {"r": 16, "lora_alpha": 16, "target_modules": ["q_proj", "v_proj", "o_proj", "down_proj"]}
+TIED = {"tie_word_embeddings": True}
+WEIGHTS = "adapter_model.safetensors"
+Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
+
+
+def trained(base, folder, **settings):
+    """Saves the adapter, and returns the model that PEFT makes of the saved files."""
+    torch.manual_seed(0)
+    model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**USUAL | settings))
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.requires_grad:
+                parameter.add_(0.05 * torch.randn_like(parameter))
+    model.save_pretrained(folder)
+    model = peft.PeftModel.from_pretrained(copy.deepcopy(base), folder).eval()
+    assert (logits_of(model, PROMPT) - logits_of(base, PROMPT)).abs().max() > 0.01
+    return model
+
+
+def other_family():
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
+    torch.manual_seed(0)
+    config = AutoConfig.for_model("granite", vocab_size=101, initializer_range=0.1, **sizes, **TIED)
+    return AutoModelForCausalLM.from_config(config).eval()
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, list(map(str, arguments)))
+
+
+@pytest.fixture(scope="module")
+def usual(llama, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("adapter")
+    return folder, trained(llama, folder, modules_to_save=["lm_head"])
+
+
+@pytest.fixture
+def adapter(usual, tmp_path):
+    return shutil.copytree(usual[0], tmp_path / "adapter")
+
+
+CASES = {
+    "rslora": ("llama", {}, {"use_rslora": True}),
+    "patterns": ("llama", {}, {"rank_pattern": {"v_proj": 4}, "alpha_pattern": {r"1\.mlp.down_proj": 40}}),
+    "some layers": ("llama", {}, {"layers_to_transform": 1, "exclude_modules": ["o_proj"]}),
+    "regex": ("llama", {}, {"target_modules": r".*0\.mlp\.(gate|up)_proj"}),
+    "own head": ("llama", TIED, {"modules_to_save": ["lm_head", "input_layernorm"]}),
+    "own table": ("llama", TIED, {"modules_to_save": ["embed_tokens"]}),
+    "own tied table": ("llama", TIED, {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True}),
+    "tied update": ("llama", TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
+    "head": ("llama", TIED, {"target_modules": ["lm_head"]}),
+    "scaled table": ("gemma3_text", {}, {"target_modules": ["embed_tokens", "k_proj"]}),
+    "biases": ("qwen2", {}, {"target_modules": ["q_proj", "v_proj"], "bias": "all", "lora_bias": True}),
+    "conv1d": ("gpt2", {}, {"target_modules": ["c_attn", "c_proj", "wpe"], "bias": "lora_only"}),
+    "fused": ("phi3", {}, {"target_modules": "all-linear"}),
+    "fused by head": ("gpt_neox", {}, {"target_modules": ["query_key_value"]}),
+    "beside experts": ("mixtral", {}, {"target_modules": ["q_proj", "o_proj"]}),
+}
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_answers_are_pefts(case, tmp_path):
+    family, changes, settings = CASES[case]
+    base = tiny(family, **changes)
+    expected = trained(base, tmp_path / "adapter", **settings)
+    with sw.LLM(saved(base, tmp_path / "base"), adapter=tmp_path / "adapter", tp=2) as llm:
+        assert_matches(llm, expected, new_tokens=2)
+
+
+def test_a_saved_or_converted_folder_holds_the_merged_model(tmp_path):
+    base = tiny(**TIED)
+    expected = trained(base, tmp_path / "adapter", target_modules=["embed_tokens", "q_proj"])
+    with sw.LLM(saved(base, tmp_path / "base"), adapter=tmp_path / "adapter", tp=3, backend="reference") as llm:
+        llm.save(tmp_path / "saved")
+    assert (
+        invoke("convert", tmp_path / "base", tmp_path / "converted", "--adapter", tmp_path / "adapter").exit_code == 0
+    )
+    for name in ("saved", "converted"):
+        merged = AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        assert_close(logits_of(merged, PROMPT), logits_of(expected, PROMPT))
+
+
+def test_quantize_rounds_the_merged_weights(llama_folder, usual, tmp_path):
+    assert invoke("convert", llama_folder, tmp_path / "merged", "--adapter", usual[0]).exit_code == 0
+    with (
+        sw.LLM(llama_folder, adapter=usual[0], quantize="int8", tp=2) as adapted,
+        sw.LLM(tmp_path / "merged", quantize="int8", tp=2) as merged,
+    ):
+        assert torch.equal(adapted.logits(PROMPT), merged.logits(PROMPT))
+
+
+def test_another_family(tmp_path):
+    base = other_family()
+    expected = trained(base, tmp_path / "adapter", target_modules=["embed_tokens", "q_proj", "down_proj"])
+    with sw.LLM(saved(base, tmp_path / "base"), adapter=tmp_path / "adapter", tp=2) as llm:
+        assert_matches(llm, expected, new_tokens=2)
+        llm.save(tmp_path / "saved")
+    assert (
+        invoke("convert", tmp_path / "base", tmp_path / "converted", "--adapter", tmp_path / "adapter").exit_code == 0
+    )
+    for name in ("saved", "converted"):
+        merged = AutoModelForCausalLM.from_pretrained(tmp_path / name)
+        assert_close(logits_of(merged, PROMPT), logits_of(expected, PROMPT))
+
+
+def test_a_bin_file_on_the_hub(llama_folder, usual, tmp_path, monkeypatch):
+    snapshot = shutil.copytree(usual[0], tmp_path / "models--tests--lora/snapshots" / ("a" * 40))
+    torch.save(load_file(snapshot / WEIGHTS), snapshot / "adapter_model.bin")
+    (snapshot / WEIGHTS).unlink()
+    (tmp_path / "models--tests--lora/refs").mkdir()
+    (tmp_path / "models--tests--lora/refs/main").write_text(snapshot.name)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    with sw.LLM(llama_folder, adapter="tests/lora", cache_dir=tmp_path, tp=2) as llm:
+        assert_matches(llm, usual[1], new_tokens=2)
+
+
+def test_an_adapter_in_the_models_place_or_folder(llama_folder, usual, adapter):
+    with pytest.raises(sw.ShardwiseError, match="is a PEFT adapter, not a model"):
+        sw.LLM(adapter)
+    shutil.copytree(llama_folder, adapter, dirs_exist_ok=True)
+    with pytest.raises(sw.ShardwiseError, match="give adapter="):
+        sw.LLM(adapter)
+    with sw.LLM(adapter, adapter=adapter) as llm:
+        assert_matches(llm, usual[1], new_tokens=2)
+
+
+def refusal(model, adapter, *flags):
+    error = invoke("convert", model, adapter.parent / "merged", "--adapter", adapter, *flags).exception
+    assert isinstance(error, sw.ShardwiseError)
+    return str(error)
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [
+        ({"peft_type": "IA3"}, "IA3"),
+        ({"use_dora": True}, "use_dora"),
+        ({"init_lora_weights": "pissa_niter_4"}, "init_lora_weights"),
+        ({"target_parameters": ["experts.down_proj"]}, "target_parameters"),
+        ({"trainable_token_indices": [0]}, "trainable_token_indices"),
+        ({"of_the_future": 0}, "of_the_future"),
+        ({"r": 8}, "rank_pattern"),
+        ({"lora_alpha": "16"}, "lora_alpha"),
+        ({"target_modules": ["nothing"]}, "target_modules"),
+        ({"target_modules": "("}, "not valid"),
+        ({"layers_to_transform": [0]}, "layers.1"),
+        ({"target_modules": [*USUAL["target_modules"], "k_proj"]}, "nothing for model.layers.0.self_attn.k_proj"),
+        ({"modules_to_save": ["lm_head", "embed_tokens"]}, "nothing for model.embed_tokens"),
+    ],
+)
+def test_settings_are_refused_by_name(llama_folder, adapter, changes, named):
+    edit_json(adapter / "adapter_config.json", **changes)
+    assert named in refusal(llama_folder, adapter)
+
+
+@pytest.mark.parametrize(
+    ("edit", "named"),
+    [
+        (lambda old: {}, "matches nothing"),
+        (lambda old: {name.replace("layers", "blocks"): each for name, each in old.items()}, "the model lacks"),
+        (lambda old: {name: each for name, each in old.items() if name != f"{Q_PROJ}.lora_B.weight"}, "one B"),
+        (lambda old: old | {f"{Q_PROJ}.lora_magnitude_vector": torch.ones(64)}, "lora_magnitude_vector"),
+        (lambda old: old | {f"{Q_PROJ}.lora_B.bias": torch.ones(64)}, "lora_bias"),
+        (lambda old: old | {"base_model.model.score.weight": torch.ones(2, 64)}, "score.weight"),
+        (lambda old: old | {"base_model.model.lm_head.weight": torch.ones(103, 64)}, "added tokens"),
+    ],
+)
+def test_tensors_are_refused_by_name(llama_folder, adapter, edit, named):
+    save_file(edit(load_file(adapter / WEIGHTS)), adapter / WEIGHTS)
+    assert named in refusal(llama_folder, adapter)
+
+
+def test_what_takes_no_adapter_says_so(llama_folder, adapter, tmp_path):
+    assert invoke("convert", llama_folder, tmp_path / "int8", "--quantize", "int8").exit_code == 0
+    assert "which is quantized" in refusal(tmp_path / "int8", adapter)
+    assert "random_weights" in refusal(llama_folder, adapter, "--random-weights")
+    assert "adapter must be" in refusal(llama_folder, tmp_path / "absent")
+    assert "--adapter" in str(invoke("verify", llama_folder, "--adapter", adapter).exception)
+    assert invoke("plan", llama_folder, "--adapter", adapter).exit_code == 0
+    edit_json(adapter / "adapter_config.json", use_dora=True)
+    assert "use_dora" in str(invoke("plan", llama_folder, "--adapter", adapter).exception)
