@@ -3,10 +3,12 @@
 import sys
 import time
 from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
+from shardwise.cli.batch.running import run_batch
 from shardwise.cli.flags import Keywords, Model
 from shardwise.engine.completion import Completion
 from shardwise.engine.params import SamplingParams
@@ -17,12 +19,23 @@ from shardwise.llm import LLM
 def generate(
     model: Model,
     prompt: Annotated[str, typer.Argument(help="The text to continue. By default, standard input.")] = "-",
+    source: Annotated[
+        Path | None, typer.Option("--input", help="A file of JSON lines, each with an id and a prompt or messages.")
+    ] = None,
+    target: Annotated[
+        Path | None, typer.Option("--output", help="Where the results of --input are appended. A run resumes from it.")
+    ] = None,
     *,
     options: Keywords,
     sampling: Keywords,
 ) -> None:
-    """Continue a prompt. Only the new text is printed."""
+    """Continue a prompt, and print only the new text. Or answer a file of requests."""
     params = SamplingParams(**sampling)
+    if source or target:
+        if not (source and target) or prompt != "-":
+            raise InvalidArgument("--input and --output go together, and take the place of the prompt.")
+        run_batch(model, source, target, options, sampling)
+        return
     if prompt == "-":
         if sys.stdin.isatty():
             typer.echo("Type the prompt, then Ctrl-D.", err=True)

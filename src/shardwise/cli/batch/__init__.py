@@ -1,0 +1,1 @@
+"""`shardwise generate --input --output`: files of requests, and of their results."""

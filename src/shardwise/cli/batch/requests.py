@@ -1,0 +1,72 @@
+"""The lines of an input file."""
+
+import json
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardwise.cli.flags import Keywords
+from shardwise.engine.params import SamplingParams
+from shardwise.engine.prompts import is_chat
+from shardwise.errors import InvalidArgument, explained
+
+_EXAMPLE = '{"id": 1, "prompt": "Hello"}'
+
+
+@dataclass(frozen=True)
+class Line:
+    """One with a fault has no id, so that an id in the output always belongs to the line that first has it."""
+
+    number: int
+    content: Any  # the object, or the text if it is none
+    fault: str | None = None
+
+    @property
+    def id(self) -> str | int | None:
+        return None if self.fault else self.content["id"]
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    # Bytes that are not UTF-8 spoil only their own line.
+    with path.open(encoding="utf-8", errors="surrogateescape") as file:
+        for number, text in enumerate(file, 1):
+            if text := text.removeprefix("\ufeff").strip():  # joined files have a mark in the middle
+                yield _parsed(number, text)
+
+
+def _parsed(number: int, text: str) -> Line:
+    try:
+        content = json.loads(text.encode().decode())
+    except UnicodeError:
+        return Line(number, text, "is not UTF-8 text. Save the file as UTF-8.")
+    except (ValueError, RecursionError) as error:
+        reason = getattr(error, "msg", error)
+        return Line(number, text, f"is not JSON ({reason}). Each line is one object, such as {_EXAMPLE}.")
+    if not isinstance(content, dict):
+        return Line(number, text, f"is not an object such as {_EXAMPLE}.")
+    if type(content.get("id")) not in (str, int):
+        return Line(number, content, f"needs an id that is a string or an integer, as in {_EXAMPLE}.")
+    return Line(number, content)
+
+
+def arguments_of(line: Line, sampling: Keywords) -> Keywords:
+    """For `LLM.agenerate`. The line's options overrule the flags, and a null counts as absent."""
+    if line.fault:
+        raise InvalidArgument(f"Line {line.number} {line.fault}")
+    given = {name: value for name, value in line.content.items() if value is not None and name != "id"}
+    prompt, messages = given.pop("prompt", None), given.pop("messages", None)
+    if (prompt is None) == (messages is None):
+        raise InvalidArgument('A line needs "prompt" or "messages", and not both.')
+    if messages is None and (not isinstance(prompt, str | list) or is_chat(prompt)):
+        raise InvalidArgument(f"prompt must be a string or a list of ids, not {reprlib.repr(prompt)}.")
+    if prompt is None and not is_chat(messages):
+        raise InvalidArgument(
+            f'messages must be a list such as [{{"role": "user", "content": "Hi"}}], not {reprlib.repr(messages)}.'
+        )
+    if "logit_bias" in given:
+        with explained("logit_bias must map token ids to numbers", InvalidArgument):
+            given["logit_bias"] = {int(token): bias for token, bias in given["logit_bias"].items()}
+    of_chat = {name: given.pop(name, None) for name in ("chat_template", "chat_template_kwargs")}
+    return {"prompts": [messages or prompt], "sampling_params": SamplingParams(**sampling | given), **of_chat}

@@ -1,0 +1,68 @@
+"""The output file. It is the only record of what is done, so there is no second file to disagree with it."""
+
+import fcntl
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, BinaryIO
+
+from shardwise.errors import InvalidArgument
+
+Record = dict[str, Any]
+_START = b'{"id": '
+
+
+@dataclass(frozen=True)
+class Results:
+    path: Path
+    _file: BinaryIO
+
+    def recover(self) -> Iterator[Record]:
+        """The records of former runs. A last line that a kill cut short is removed."""
+        self._file.seek(0)
+        line = b"\n"
+        for number, line in enumerate(self._file, 1):
+            try:
+                record = json.loads(line) if line.strip() else None
+            except ValueError:
+                if not _is_torn(line):
+                    raise self._foreign(number) from None
+                self._file.truncate(self._file.tell() - len(line))
+                return
+            if isinstance(record, dict) and "id" in record and isinstance(record.get("digest"), str):
+                yield record
+            elif line.strip():
+                raise self._foreign(number)
+        if not line.endswith(b"\n"):
+            self._file.write(b"\n")
+
+    def append(self, record: Record) -> None:
+        self._file.write(json.dumps(record).encode() + b"\n")
+        self._file.flush()
+
+    def _foreign(self, number: int) -> InvalidArgument:
+        return InvalidArgument(
+            f"Line {number} of {self.path} is not a result of this command, so nothing is added to the file. "
+            "Give another --output, or remove that line."
+        )
+
+
+@contextmanager
+def open_results(path: Path) -> Iterator[Results]:
+    if path.exists() and not path.is_file():
+        raise InvalidArgument(f"--output must be a file, from which a run can resume, and {path} is none.")
+    with path.open("a+b") as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise InvalidArgument(f"Another run is writing to {path}. Wait for it, or give another --output.") from None
+        yield Results(path, file)
+        os.fsync(file)
+
+
+def _is_torn(line: bytes) -> bool:
+    written = line.rstrip(b"\0")  # as a power cut may leave
+    return not line.endswith(b"\n") and _START.startswith(written[: len(_START)])

@@ -1,0 +1,166 @@
+import fcntl
+import json
+import os
+import signal
+import subprocess
+
+import pytest
+from typer.testing import CliRunner
+
+import shardwise as sw
+from shardwise.cli.app import app
+from support.forking.client import SHARDWISE
+from support.processes import eventually
+
+CHAT = [{"role": "user", "content": "Hi"}]
+
+
+class Files:
+    def __init__(self, model, folder):
+        self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
+        self.arguments = ["generate", str(model), "--input", str(self.input), "--output", str(self.output)]
+
+    def write(self, *lines):
+        self.input.write_text("".join((each if isinstance(each, str) else json.dumps(each)) + "\n" for each in lines))
+
+    def run(self, *flags):
+        """The error's message, if there is one."""
+        error = CliRunner().invoke(app, [*self.arguments, "--max-tokens", "4", *flags]).exception
+        assert isinstance(error, sw.ShardwiseError | None)
+        return error and str(error)
+
+    @property
+    def records(self):
+        return list(map(json.loads, self.output.read_text().splitlines()))
+
+    @property
+    def ids(self):
+        return sorted(each["id"] for each in self.records)
+
+
+@pytest.fixture
+def files(text_folder, tmp_path):
+    return Files(text_folder, tmp_path)
+
+
+def numbered(count, **options):
+    return [{"id": index, "prompt": f"Line {index}", **options} for index in range(count)]
+
+
+def test_results_of_a_file_as_windows_saves_it(files, text_llm):
+    sampled = {"temperature": 1, "seed": 3, "n": 2, "max_tokens": 6}
+    lines = [
+        {"id": 1, "prompt": "é\u2028b", "messages": None},
+        {"id": "1", "messages": CHAT, "logit_bias": {"70": 2}, **sampled},
+        {"id": "ids", "prompt": [5, 6], "logprobs": 1},
+    ]
+    text = "\r\n \r\n".join(json.dumps(each, ensure_ascii=False) for each in lines)
+    files.input.write_bytes(text.encode("utf-8-sig"))
+    assert files.run("--tp", "2") is None
+    expected = {
+        1: text_llm.generate("é\u2028b", max_tokens=4),
+        "1": text_llm.chat(CHAT, logit_bias={70: 2}, **sampled),
+        "ids": text_llm.generate([5, 6], max_tokens=4),
+    }
+    assert {each["id"]: [(out["text"], out["token_ids"]) for out in each["outputs"]] for each in files.records} == {
+        name: [(out.text, out.token_ids) for out in outputs] for name, outputs in expected.items()
+    }
+    before = files.output.read_bytes()
+    files.write(*reversed(lines))
+    assert files.run() is None
+    assert files.output.read_bytes() == before
+
+
+def test_each_bad_line_has_one_error_and_spoils_no_other(files):
+    good = {"id": "good", "prompt": "a"}
+    with_ids = {
+        "max_tokens": {"prompt": "a", "max_new_tokens": 3},
+        "not both": {"prompt": "a", "messages": CHAT},
+        "messages must": {"messages": "Hi"},
+        "prompt must": {"prompt": 5},
+        "one string": {"prompt": ["a", "b"]},
+        "context": {"prompt": "a" * 2000},
+    }
+    files.write(good, good, good, "{", "{", "[1]", {"prompt": "a"}, *({"id": k, **v} for k, v in with_ids.items()))
+    files.input.write_bytes(files.input.read_bytes() + b'{"id": 1, "prompt": "\xe9"}\n')
+    assert "13 of 14 lines failed" in files.run()
+    errors = [each for each in files.records if "error" in each]
+    assert all(each["id"] in each["error"] for each in errors if each["id"])
+    assert sorted(int(each["error"].split()[1]) for each in errors if not each["id"]) == [2, 3, 4, 5, 6, 7, 14]
+    files.output.write_text("".join(json.dumps(each) + "\n" for each in errors[:3]))
+    assert "13 of 14 lines failed" in files.run()
+    assert len(files.records) == 14
+    assert [each["id"] for each in files.records if "outputs" in each] == ["good"]
+
+
+@pytest.mark.parametrize("kept", [3, 40, -1])
+def test_a_torn_last_line(files, kept):
+    files.write(*numbered(3))
+    files.run()
+    first, second, _ = files.output.read_bytes().splitlines(keepends=True)
+    files.output.write_bytes(first + second[:kept])
+    assert files.run() is None
+    assert files.ids == [0, 1, 2]
+
+
+def test_a_kill_loses_and_doubles_nothing(files):
+    files.write(*numbered(1200, max_tokens=20, ignore_eos=True))
+    with subprocess.Popen([*SHARDWISE, *files.arguments, "--max-tokens", "4"]) as run:
+        assert eventually(lambda: files.output.exists() and files.output.stat().st_size, 120)
+        run.kill()
+    assert files.output.read_bytes().count(b"\n") < 1200
+    assert eventually(lambda: files.run("--tp", "2") is None)
+    assert files.ids == list(range(1200))
+
+
+def test_a_ranks_death_is_no_lines_error(files, monkeypatch):
+    files.write(*numbered(20))
+    agenerate = sw.LLM.agenerate
+
+    def dying(llm, **arguments):
+        if arguments["prompts"] == ["Line 10"]:
+            os.kill(llm.ranks[1].pid, signal.SIGKILL)
+        return agenerate(llm, **arguments)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(sw.LLM, "agenerate", dying)
+        assert "Rank 1" in files.run("--tp", "2")
+    assert files.run() is None
+    assert files.ids == list(range(20))
+
+
+def test_an_edited_input(files):
+    files.write(*numbered(1), {"id": 1, "prompt": ""})
+    assert "1 of 2" in files.run()
+    files.write(*numbered(3))
+    assert files.run() is None
+    assert files.ids == [0, 1, 1, 2]
+    assert "have changed" in files.run("--seed", "1")
+    files.write({"id": 7, "prompt": "new"}, {"id": 2, "prompt": "other"})
+    assert "the id 2 (line 2" in files.run()
+    assert files.ids == [0, 1, 1, 2]
+
+
+def test_files_that_are_refused_stay_as_they_are(files):
+    assert "--input must be" in files.run()
+    files.input.write_text("id,prompt\n1,Hi\n")
+    assert "Line 1 is not JSON" in files.run()
+    files.write(*numbered(1))
+    assert "is the input" in files.run("--output", str(files.input))
+    assert "place of the prompt" in files.run("Hi")
+    for text in ("notes", '{"id": 1, "prompt": "a"}', '{"id": \n\n'):
+        files.output.write_text(text)
+        assert "not a result" in files.run()
+        assert files.output.read_text() == text
+    with files.output.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        assert "Another run" in files.run()
+
+
+@pytest.mark.parametrize(
+    "flags", [["--choice", "77", "--choice", "88"], ["--regex", "77|88"], ["--json-schema", '{"enum": [77, 88]}']]
+)
+def test_structured_output_by_flags(files, flags):
+    files.write(*numbered(1))
+    assert files.run(*flags) is None
+    assert files.records[0]["outputs"][0]["text"] in ("77", "88")
