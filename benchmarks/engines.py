@@ -37,7 +37,7 @@ def shardwise(model, **options):
             yield from llm.stream(prompts[0], **options)
             return
         # One submission, as in generate. Streams that were opened in turn would be out of step.
-        assemblers = llm._prepare(prompts, [sw.SamplingParams(**options)] * len(prompts), streaming=True)
+        assemblers = llm._read(prompts, None, None, None, options, streaming=True)
         stream = calls.Stream(llm._client, assemblers, owner=llm)
         yield from (piece for piece in stream if piece.prompt_index == len(prompts) - 1)
 

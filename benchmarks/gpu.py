@@ -120,11 +120,14 @@ def targets(scale, figures):
 
 def show_targets(scale, figures):
     print(f"\n| On {figures.get('device', 'this device')} | Measured | Target | |\n|---|---|---|---|")
+    is_complete = True
     for title, measure, least in targets(scale, figures):
         try:
             print(f"| {title} | {(value := measure()):.2f} | {least} | {'met' if value >= least else 'MISSED'} |")
         except KeyError:
             print(f"| {title} | | {least} | not measured |")
+            is_complete = False
+    return is_complete
 
 
 def show_projection(scale, figures, all_reduce_us):
@@ -152,9 +155,9 @@ def main():
         seconds = (deadline - time.monotonic()) * weights[0] / sum(weights)
         print(f"Round {name}, for at most {seconds:.0f} s", flush=True)
         run_round(scale, ROUNDS[name][1], seconds, figures)
-    show_targets(SCALES[scale], figures)
+    is_complete = show_targets(SCALES[scale], figures)
     show_projection(SCALES[scale], figures, arguments.all_reduce_us)
-    sys.exit(0 if figures else 1)
+    sys.exit(0 if is_complete else 1)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,7 @@ python=${PYTHON:-$([ -x .venv/bin/python ] && echo .venv/bin/python || echo pyth
 part=${1:-all}
 limit=${SECONDS_IN_ALL:-570}
 status=0
-export HF_HUB_OFFLINE=1 HF_HUB_DISABLE_PROGRESS_BARS=1 PYTHONUNBUFFERED=1
+export TEST_ON_GPU=1 HF_HUB_OFFLINE=1 HF_HUB_DISABLE_PROGRESS_BARS=1 PYTHONUNBUFFERED=1
 case $part in all | tests | benchmark) ;; *) echo "Give tests, benchmark or nothing, not $part." >&2; exit 2 ;; esac
 
 build() {

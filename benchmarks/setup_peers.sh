@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Builds llama.cpp for this processor, and installs DeepSpeed and CTranslate2, in an environment of their own.
+# Builds llama.cpp for this processor, and installs DeepSpeed, CTranslate2 and lm-eval, in an environment of their own.
 set -euo pipefail
 peers=${1:-"$(dirname "$0")/../.peers"}
 python3 -m venv "$peers"
@@ -11,3 +11,7 @@ mkdir -p "$peers/llama-cpp-python"
 tar xf "$peers"/download/*.tar.gz --strip-components 1 --directory "$peers/llama-cpp-python"
 "$pip" install "$peers/llama-cpp-python"
 DS_ACCELERATOR=cpu "$pip" install --no-build-isolation deepspeed
+"$pip" install "lm_eval[api]" accelerate
+cmake -S "$peers/llama-cpp-python/vendor/llama.cpp" -B "$peers/llama-server" -DCMAKE_BUILD_TYPE=Release \
+  -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
+cmake --build "$peers/llama-server" --target llama-server --parallel 2

@@ -8,6 +8,9 @@ import sys
 import pytest
 import torch
 
+# Other tests would move to a GPU by default, and leave the cpu back end untested.
+if not os.environ.get("TEST_ON_GPU"):
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Triton reads this when it is imported, which transformers may do.
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 

@@ -110,4 +110,4 @@ def test_running_ahead_never_delays_a_request_that_fits():
     ranks = PretendRanks(Capacity(512, 2, 40), steps_ahead=99)
     ranks.scheduler.add([Request(i, [i], Sampling(max_tokens=count)) for i, count in enumerate([50, 3, 3])])
     ranks.step()
-    assert list(ranks.finished) == [1]
+    assert [len(each.token_ids) for each in ranks.finished.values()] == [1, 3]

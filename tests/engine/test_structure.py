@@ -38,7 +38,7 @@ def test_regex_choice_and_free_text_share_a_batch(text_llm):
     choices = ["yes", "yes, 🌶", 'a "b"\\', "/x|y/\n"]
     params = [
         sw.SamplingParams(regex=r"[0-9]{2,4}/[a-c]{1,5}!"),
-        sw.SamplingParams(choice=choices),
+        sw.SamplingParams(choice=choices, logit_bias={1: 2.0}),
         sw.SamplingParams(),
     ]
     texts = [out.text for out in text_llm.generate(["a"] * 3, params, max_tokens=60, **HOT | {"n": 24})]
@@ -84,3 +84,7 @@ def test_a_tools_schema_binds_only_what_follows_its_opening(text_llm):
 def test_what_cannot_be_kept_is_refused(options, named, text_llm):
     with pytest.raises(ValueError, match=named):
         text_llm.generate("a", **options)
+
+
+def test_a_vast_text_that_is_certain_is_not_worked_out_ahead(text_llm):
+    assert text_llm.generate("a", regex="b{1000000000}", max_tokens=3)[0].text == "bbb"

@@ -5,7 +5,7 @@ import torch
 @pytest.fixture(scope="session", autouse=True)
 def _needs_a_gpu():
     if not torch.cuda.is_available():
-        pytest.skip("PyTorch sees no GPU")
+        pytest.skip("needs a GPU, and benchmarks/gpu.sh or TEST_ON_GPU=1")
 
 
 @pytest.fixture(params=["1", "2 on one card", "3 on one card", "2 cards"])

@@ -1,9 +1,8 @@
 """The fast decoder on real GPUs, against transformers."""
 
-import copy
-
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 import shardwise as sw
 from support.models import PROMPT, as_table, assert_close, logits_of, saved, tiny
@@ -14,16 +13,20 @@ SMALL_CACHE = {"kv_cache_tokens": 4096}  # leaves the card to tests that run at 
 
 def test_float32_is_within_1e_3_of_transformers(llama, llama_folder, devices):
     with sw.LLM(llama_folder, devices=devices, **SMALL_CACHE) as llm:
-        print("Sums went through", llm._client.setups[0].route)
+        route = llm._client.setups[0].route
         assert llm._running.backend == "cuda"
         assert_close(llm.logits(PROMPT), logits_of(llama, PROMPT), 1e-3)
         prompts = [PROMPT, PROMPT[:3], PROMPT * 9]
         plain = llm.generate(prompts, max_tokens=24, temperature=0)
+        many = llm.generate(prompts * 15, max_tokens=24, temperature=0)
         detailed = llm.generate(prompts, max_tokens=24, temperature=0, logprobs=llama.config.vocab_size)
     for prompt, out, with_logprobs in zip(prompts, plain, detailed, strict=True):
         expected = logits_of(llama, prompt + out.token_ids)[len(prompt) - 1 : -1]
         assert out.token_ids == with_logprobs.token_ids == expected.argmax(-1).tolist()
         assert_close(as_table(with_logprobs.logprobs), expected.log_softmax(-1), 1e-3)
+    assert [out.token_ids for out in many] == [out.token_ids for out in plain] * 15
+    if len(devices) > 1 and route.way == "host":
+        (pytest.fail if len(set(devices)) > 1 else pytest.xfail)("The answers are right, but no sum ran in a graph.")
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
@@ -34,7 +37,9 @@ def test_bfloat16_is_as_near_to_float32_as_in_transformers(tmp_path, ranks):
         prefilled = llm.logits(prompt).log_softmax(-1)
         [out] = llm.generate(prompt, max_tokens=48, temperature=0, logprobs=1000)
     ids = prompt + out.token_ids
-    exact = logits_of(copy.deepcopy(model).float(), ids).log_softmax(-1)
+    # Loaded anew, since .bfloat16() also rounds the rotary frequencies.
+    wide, model = (AutoModelForCausalLM.from_pretrained(tmp_path, dtype=each) for each in ("float32", "bfloat16"))
+    exact = logits_of(wide, ids).log_softmax(-1)
     with torch.no_grad():
         theirs = model.to("cuda:0")(torch.tensor([ids], device="cuda:0")).logits[0].float().cpu().log_softmax(-1)
     for ours, rows in [(prefilled, slice(len(prompt))), (as_table(out.logprobs), slice(len(prompt) - 1, -1))]:

@@ -10,6 +10,7 @@ from shardwise.cli.convert import convert
 from shardwise.cli.doctor import doctor
 from shardwise.cli.flags import with_flags
 from shardwise.cli.plan import plan
+from shardwise.cli.serve import serve
 from shardwise.cli.text import chat, generate
 from shardwise.cli.verify import verify
 from shardwise.errors import ShardwiseError
@@ -20,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, plan, convert, verify, bench, doctor):
+for command in (generate, chat, serve, plan, convert, verify, bench, doctor):
     app.command()(with_flags(command))
 
 

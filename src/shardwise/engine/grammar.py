@@ -17,6 +17,8 @@ from shardwise.errors import InvalidArgument, ShardwiseError, explained
 
 # With free whitespace, a model may go on writing it for ever.
 _AS_JSON_DUMPS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+# Otherwise each step spells out all the text that is certain, and a{100000000} would stall every request.
+_NO_LOOKING_AHEAD = '%llguidance {"no_forcing": true}'
 _LONGEST_OPENING = 256  # bytes
 
 
@@ -65,21 +67,27 @@ class GrammarReader:
         self._send(vocabulary)
         return grammars
 
+    def prepared(self) -> Grammars:
+        with self._lock:
+            return self._grammars
+
     def read(self, params: SamplingParams) -> Grammar | None:
         if params.json_schema is None and params.regex is None and params.choice is None:
             return None
-        opening, matchers = params.opening if isinstance(params, ToolParams) else None, _llguidance().LLMatcher
-        with self._lock:
-            grammars = self._grammars
+        opening = params.opening if isinstance(params, ToolParams) else None
+        grammars = self.prepared()
         name = next(name for name in ("json_schema", "regex", "choice") if getattr(params, name) is not None)
         with explained(f"{name} cannot be used", InvalidArgument):
             if params.json_schema is not None:
+                schema = json.loads(str(params.json_schema))
                 # A call that the model began by itself has the model's own spacing.
-                text = matchers.grammar_from_json_schema(params.json_schema, _AS_JSON_DUMPS if opening is None else {})
+                schema["x-guidance"] = (_AS_JSON_DUMPS if opening is None else {}) | schema.get("x-guidance", {})
+                rule = f"%json {json.dumps(schema)}"
             elif params.regex is not None:
-                text = matchers.grammar_from_regex(params.regex)
+                rule = f"/{_llguidance().regex_to_lark(params.regex, '')}/"
             else:
-                text = "start: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in params.choice or ())
+                rule = " | ".join(json.dumps(each, ensure_ascii=False) for each in params.choice or ())
+            text = f"{_NO_LOOKING_AHEAD}\nstart: {rule}"
             matcher = grammars.matcher(text)
             matcher.compute_bitmask()
             if matcher.is_error():

@@ -91,7 +91,7 @@ class Request:
     prompt: list[int]
     sampling: Sampling
     index: int = 0  # among the samples of its prompt
-    incremental: bool = False  # whether the caller wants each token at once, or all at the end
+    incremental: bool = False  # whether the caller wants each token at once, or only the first
     wants: Literal["tokens", "logits", "states"] = "tokens"  # states: the hidden states too
     inputs: Mapping[str, Array] = field(default_factory=dict)  # more for the model's forward, such as an image's
 

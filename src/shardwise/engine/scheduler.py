@@ -121,7 +121,7 @@ class Scheduler:
             elif result.token_ids and len(sequence.tokens) == self._short_length + 1:
                 self._preempt(sequence)  # its cache was rotated as a short sequence's
             is_bulky = update.arrays or update.logprobs or update.prompt_logprobs  # these pile up in the caller
-            if ended or is_bulky or (sequence.request.incremental and update.token_ids):
+            if ended or is_bulky or (update.token_ids and (sequence.request.incremental or sequence.generated == 1)):
                 updates.append(update)
                 sequence.unsent = Update(result.id)
         return updates

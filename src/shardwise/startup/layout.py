@@ -21,7 +21,7 @@ STEP_TOKENS = 512
 STEP_OUTPUTS = 128
 _GPU_STEP = (2048, 256)  # tokens and outputs
 _DEFAULT_CACHE_TOKENS = 65_536  # or one whole context, if that is longer
-_MOST_GPU_CACHE_TOKENS = 1 << 22  # rank 0 keeps a record of each block
+_GPU_CACHE_TOKENS = 524_288  # a full batch of 2,048 each; a card's cache takes its memory at once
 _LEAST_ALIGNED_WIDTH = 512
 _LEAST_CONTEXT = 256  # a model that leaves less room than this counts as not fitting
 # Python with NumPy, and with torch. On a card: the CUDA context, NCCL, cuBLAS, graphs and widened weights.
@@ -103,9 +103,9 @@ class Layout(Budget):
     ) -> None:
         super().__init__(dtype, devices, options, description.context, description.context_limit)
         self.description, self.codings, self.backend = description, codings, choose_backend(options, devices)
-        if self.backend == "cuda" and "cpu" not in devices:  # a full batch of whole contexts, or what memory allows
+        if self.backend == "cuda" and "cpu" not in devices:
             self.step = _GPU_STEP
-            self._wanted_tokens = max(self.context, min(self.step[1] * self.context, _MOST_GPU_CACHE_TOKENS))
+            self._wanted_tokens = max(self.context, min(self.step[1] * self.context, _GPU_CACHE_TOKENS))
         self.kv_dtype = dtype if options.kv_dtype == "auto" else options.kv_dtype
         # A GPU reads rows several times as fast when they are aligned.
         is_in_blocks = codings or (self.backend == "cuda" and description.inner >= _LEAST_ALIGNED_WIDTH)

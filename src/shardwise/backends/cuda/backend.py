@@ -1,5 +1,6 @@
 """Weights and caches on one GPU."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 
 import torch
@@ -18,24 +19,27 @@ from shardwise.checkpoint.quantized.codes import BLOCK, Blocks, Coding
 from shardwise.checkpoint.quantized.tensors import Arrangement
 from shardwise.collectives.links import Links
 
+_SLAB_BYTES, _ALIGNMENT = 256 << 20, 512
+
 
 class CudaBackend:
     def __init__(self, card: Card, links: Links, dtype: str, capacity: Capacity) -> None:
         self._card, self._links, self._dtype, self._capacity = card, links, getattr(torch, dtype), capacity
         self.weight_bytes = 0
+        self._slab = card.empty(0, dtype=torch.uint8)  # what is left of it
 
     def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> CudaMatrix:
-        values = self._card.empty(*shape, dtype=self._dtype)
+        values = self._room(*shape, dtype=self._dtype)
         self._fill([values], ([piece] for piece in pieces))
         return CudaMatrix(Weight(values, shape[1], self._optional(bias)), "dense", *shape)
 
     def quantized_matrix(
         self, outputs: int, coding: Coding, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
     ) -> CudaMatrix:
-        card, blocks = self._card, len(arrangement.groups)
-        codes = card.empty(outputs, blocks, coding.code_bytes, dtype=torch.uint8)
-        scales = card.empty(outputs, blocks, dtype=getattr(torch, coding.scale_dtype))
-        zeros = card.empty(outputs, blocks, dtype=torch.uint8) if coding.has_zeros else None
+        blocks = len(arrangement.groups)
+        codes = self._room(outputs, blocks, coding.code_bytes, dtype=torch.uint8)
+        scales = self._room(outputs, blocks, dtype=getattr(torch, coding.scale_dtype))
+        zeros = self._room(outputs, blocks, dtype=torch.uint8) if coding.has_zeros else None
         self._fill([codes, scales, zeros], pieces)
         order = self._optional(None if arrangement.is_in_order else arrangement.order)
         weight = Weight(codes, blocks * BLOCK, self._optional(bias), scales, zeros, order)
@@ -63,6 +67,16 @@ class CudaBackend:
         if not card.is_real:  # the interpreter has no graphs, but repeats a step's launches as one would
             return Steps(forward, workshop, sampler, self._capacity, lambda work: work)
         return Steps(forward, workshop, sampler, self._capacity, Graphs().capture if links.capturable else None)
+
+    def _room(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        """PyTorch would lose a tenth of the memory between the thousands of small matrices of a model's experts."""
+        size = math.prod(shape) * dtype.itemsize
+        if not 0 < size <= _SLAB_BYTES // 16:
+            return self._card.empty(*shape, dtype=dtype)
+        if size > len(self._slab):
+            self._slab = self._card.empty(min(_SLAB_BYTES, max(16 * size, self.weight_bytes)), dtype=torch.uint8)
+        taken, self._slab = self._slab[:size], self._slab[size + -size % _ALIGNMENT :]
+        return taken.view(dtype).view(shape)
 
     def _fill(self, targets: Sequence[Tensor | None], pieces: Iterable[Sequence[Array | None]]) -> None:
         self.weight_bytes += sum(target.nbytes for target in targets if target is not None)

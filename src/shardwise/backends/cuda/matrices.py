@@ -58,7 +58,7 @@ def stacked(card: Card, matrices: Sequence[CudaMatrix | None]) -> CudaMatrix:
         for column, name in enumerate(("items", "scales", "zeros", "order") if matrix else ()):
             if matrix and (part := getattr(matrix.weight, name)) is not None:
                 row[column], rest = divmod(part.data_ptr() - getattr(first.weight, name).data_ptr(), 16 * part.itemsize)
-                assert not rest, "PyTorch aligns its allocations to 64 bytes or more"
+                assert not rest, "weights are aligned to 64 bytes or more"
                 row[4] = matrix.weight.depth // 32
     return CudaMatrix(first.weight._replace(experts=card.tensor(table)), first.kind, first.outputs, first.inputs)
 

@@ -69,6 +69,7 @@ class Steps:
         self.card: Card = workshop.card
         self.sampler, self.capacity = sampler, capacity
         self._replays: dict[tuple[int, Stages], Work] = {}
+        self._logits: Tensor | None = None
         # Sequences may share blocks, and one chunk of a step may have no outputs.
         blocks = (capacity.step_outputs + 1) * pieces_of(capacity.context, BLOCK_TOKENS)
         self._inputs = self.card.empty(
@@ -83,7 +84,7 @@ class Steps:
             size = min(self.capacity.step_outputs, power_of_two(size) if size < 32 else pieces_of(size, 32) * 32)
         padding = size - len(picks)
         places = self._upload([*Picks.tables_of([*picks, *[Pick()] * padding]), *tables_of(chunks, padding)])
-        work = partial(self._run, places, stages, capturing)
+        work = partial(self._run, places, stages, capturing, is_graph)
         logits, states = self._replays.get((size, stages), work)() if is_graph else work()
         sampled, done = self.sampler.sampled[: len(picks)].to("cpu", non_blocking=True, copy=True), None
         if self.card.is_real:
@@ -98,8 +99,9 @@ class Steps:
         """Before any request: compiles the usual kernels, and meets any lack of memory now."""
         tokens, outputs = min(self.capacity.step_tokens, self.capacity.context), self.capacity.step_outputs
         longest = Chunk([0] * tokens, 0, list(range(pieces_of(tokens, BLOCK_TOKENS))), min(tokens, outputs))
-        for chunk in (longest, longest._replace(outputs=1), Chunk([0], 0, [0], 1)):
-            self.start([chunk], [Pick()] * chunk.outputs).tokens()
+        single = Chunk([0], 0, [0], 1)
+        for chunks in ([longest], [longest._replace(outputs=1)], [single] * outputs, [single]):
+            self.start(chunks, [Pick()] * sum(chunk.outputs for chunk in chunks)).tokens()
 
     def _upload(self, tables: Sequence[Array]) -> list[slice]:
         """Each table starts on 16 bytes, as Triton compiles for. Only the last one's size differs within a graph."""
@@ -111,9 +113,13 @@ class Steps:
         self.card.write(self._inputs[: len(packed)], packed)
         return [*places[:-1], slice(places[-1].start, None)]
 
-    def _run(self, places: Sequence[slice], stages: Stages, capturing: bool) -> Results:
+    def _run(self, places: Sequence[slice], stages: Stages, capturing: bool, is_graph: bool) -> Results:
         tables, count = [self._inputs[place] for place in places], len(Picks._fields)
         operations = CudaOperations(self._workshop, Batch.of(tables[count:]), capturing)
         logits = self._forward(operations)
         self.sampler(logits, Picks.of(tables[:count]), stages)
+        if is_graph:  # which would keep logits of its own for good
+            if self._logits is None:
+                self._logits = logits.new_empty(self.capacity.step_outputs, logits.shape[1])
+            logits = self._logits[: len(logits)].copy_(logits)
         return logits, operations.captured

@@ -1,0 +1,37 @@
+"""`shardwise serve`."""
+
+from functools import partial
+from importlib.util import find_spec
+from typing import Annotated
+
+import typer
+
+from shardwise.cli.flags import Keywords, Model
+from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.server import limits
+
+_EXTRA = ("fastapi", "llguidance", "prometheus_client", "uvicorn")
+
+
+def serve(
+    model: Model,
+    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
+    api_key: Annotated[str | None, typer.Option(envvar="SHARDWISE_API_KEY", help="Clients must send it.")] = None,
+    served_model_name: Annotated[str | None, typer.Option(help="What clients call the model.")] = None,
+    chat_template: Annotated[str | None, typer.Option(help="A Jinja template in place of the model's.")] = None,
+    max_queue: Annotated[int, typer.Option(min=1, help="The most sequences running or waiting.")] = limits.QUEUE,
+    *,
+    options: Keywords,
+) -> None:
+    """Serve a model with OpenAI's API, and a chat page."""
+    if missing := [name for name in _EXTRA if not find_spec(name)]:
+        raise ShardwiseError(f'serve needs {", ".join(missing)}. Install the server extra: pip install ".[server]".')
+    if api_key is not None and not api_key.strip():
+        raise InvalidArgument("--api-key is empty.")
+    from shardwise.server import running
+    from shardwise.server.service import Service
+
+    with running.listen(host, port) as listener:  # first, since loading can take minutes
+        load = partial(running.load_model, model, chat_template, options)
+        running.serve(listener, Service(served_model_name or model, load, max_queue), api_key)

@@ -1,0 +1,112 @@
+"""The routes."""
+
+import asyncio
+import base64
+import time
+from collections.abc import Callable
+from importlib import metadata, resources
+from typing import Any
+
+import numpy as np
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+from starlette.exceptions import HTTPException
+
+from shardwise.errors import ShardwiseError
+from shardwise.server.chat import start_chat
+from shardwise.server.completions import start_completion
+from shardwise.server.embedder import Embedder
+from shardwise.server.errors import Refusal, as_json
+from shardwise.server.generator import Generator
+from shardwise.server.metrics import Metrics
+from shardwise.server.replies import Reply
+from shardwise.server.requests import ChatRequest, CompletionRequest, EmbeddingRequest, Generation, listed
+from shardwise.server.service import Service
+
+_PAGE_POLICY = (
+    "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; style-src 'unsafe-inline'"
+)
+
+
+def create_app(service: Service) -> FastAPI:
+    # FastAPI's own documentation pages load scripts from other hosts.
+    app = FastAPI(title="shardwise", version=metadata.version("shardwise"), docs_url=None, redoc_url=None)
+    metrics = Metrics(service)
+    for kind in (Refusal, ShardwiseError, RequestValidationError, HTTPException):
+        app.add_exception_handler(kind, _refuse)
+
+    async def generate(
+        start: Callable[[Generator, Any], Reply], body: Generation, prompts: int, http: Request
+    ) -> Response:
+        arrived, generator = time.perf_counter(), service.model_for(body.model, Generator, "text")
+        http.state.cleanup.enter_context(service.admitting(prompts * body.n))
+        try:
+            reply = await asyncio.to_thread(start, generator, body)  # a long text or a grammar takes a while
+        except RecursionError:
+            raise Refusal(400, "The request is nested too deeply.") from None
+        http.state.cleanup.callback(reply.stream.cancel)
+        return await reply.respond(service.name, metrics, arrived)
+
+    @app.post("/v1/completions")
+    async def completions(body: CompletionRequest, http: Request) -> Response:
+        return await generate(start_completion, body, len(listed(body.prompt)), http)
+
+    @app.post("/v1/chat/completions")
+    async def chat(body: ChatRequest, http: Request) -> Response:
+        return await generate(start_chat, body, 1, http)
+
+    @app.post("/v1/embeddings")
+    async def embeddings(body: EmbeddingRequest, http: Request) -> Response:
+        embedder = service.model_for(body.model, Embedder, "embeddings")
+        http.state.cleanup.enter_context(service.admitting(len(listed(body.input))))
+        return await asyncio.to_thread(embed, embedder, body)
+
+    def embed(embedder: Embedder, body: EmbeddingRequest) -> Response:
+        vectors, tokens = embedder.embed(listed(body.input), body.dimensions)
+        metrics.prompt_tokens.inc(tokens)
+        written = vectors if body.encoding_format == "float" else map(_as_base64, vectors)
+        data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(written)]
+        usage = {"prompt_tokens": tokens, "total_tokens": tokens}
+        return as_json({"object": "list", "data": data, "model": service.name, "usage": usage})
+
+    @app.get("/v1/models")
+    async def models() -> dict[str, Any]:
+        return {"object": "list", "data": [await model(service.name)]}
+
+    @app.get("/v1/models/{name:path}")
+    async def model(name: str) -> dict[str, Any]:
+        service.check_name(name)
+        entry = {"id": name, "object": "model", "created": service.created, "owned_by": "shardwise"}
+        return entry | {"max_model_len": service.model.max_context}
+
+    @app.get("/health")
+    async def health() -> dict[str, str]:
+        service.check_up()
+        return {"status": "ok"}
+
+    @app.get("/metrics")
+    async def prometheus() -> Response:
+        return Response(generate_latest(metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    @app.get("/status", include_in_schema=False)  # private, for the page
+    async def status() -> dict[str, Any]:
+        return {"model": service.name, "ranks": metrics.ranks()}
+
+    @app.get("/", include_in_schema=False)
+    async def page() -> Response:
+        text = resources.files("shardwise.server").joinpath("page.html").read_bytes()
+        return HTMLResponse(text, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+    return app
+
+
+async def _refuse(_: Request, error: Exception) -> Response:
+    response = Refusal.of(error).response
+    response.headers.update(getattr(error, "headers", None) or {})
+    return response
+
+
+def _as_base64(vector: list[float]) -> str:
+    return base64.b64encode(np.array(vector, "<f4").tobytes()).decode()

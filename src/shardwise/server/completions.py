@@ -1,0 +1,74 @@
+"""/v1/completions."""
+
+from dataclasses import replace
+from itertools import accumulate
+from typing import Any
+
+from shardwise.engine.completion import Completion
+from shardwise.engine.messages import Logprobs
+from shardwise.server import limits
+from shardwise.server.errors import Refusal
+from shardwise.server.generator import Generator
+from shardwise.server.replies import Reply, finite, text_of
+from shardwise.server.requests import CompletionRequest, listed
+
+
+def start_completion(generator: Generator, request: CompletionRequest) -> Reply:
+    if request.best_of not in (None, 1, request.n):
+        raise Refusal(400, "best_of is not supported.", "best_of", "unsupported_parameter")
+    params = request.sampling(
+        max_tokens=max(1, request.max_tokens),  # with 0, that token is dropped
+        logprobs=request.logprobs,
+        prompt_logprobs=request.logprobs if request.echo else None,
+    )
+    given = listed(request.prompt)
+    prompts = [generator.read_prompt(each, f"prompt {i}" if given[1:] else "prompt") for i, each in enumerate(given)]
+    if request.echo and (echoed := request.n * sum(len(each.ids) for each in prompts)) > limits.ECHOED_TOKENS:
+        raise Refusal(400, f"echo would return {echoed:,} tokens, and the limit is {limits.ECHOED_TOKENS:,}.", "echo")
+    return Reply(
+        request,
+        prompts,
+        generator.start(prompts, params, request.stream),
+        lambda first: _Writer(generator, request, given[first.prompt_index]),
+        "text_completion",
+        counts_tokens=request.max_tokens > 0,
+    )
+
+
+class _Writer:
+    def __init__(self, generator: Generator, request: CompletionRequest, prompt: str | list[int]) -> None:
+        self._generator, self._request, self._echoes = generator, request, request.echo
+        is_needed = request.echo or request.logprobs is not None
+        self._prompt = prompt if isinstance(prompt, str) else generator.decode(prompt) if is_needed else ""
+        self._offset = len(self._prompt)  # of the next token's text
+
+    def write(self, piece: Completion) -> dict[str, Any] | None:
+        if not self._request.max_tokens:
+            piece = replace(piece, text="", token_ids=[], logprobs=[], finish_reason="length")
+        echoes, self._echoes = self._echoes, False
+        text, logprobs = self._prompt * echoes + piece.text, None
+        if self._request.logprobs is not None:
+            # The token that stopped it is listed too: evaluation harnesses drop the last entry.
+            echoed = piece.prompt_token_ids * echoes
+            logprobs = self._logprobs(
+                echoed, piece.token_ids, [*(piece.prompt_logprobs or ()), *(piece.logprobs or ())]
+            )
+        if text or logprobs or piece.finish_reason:
+            return {"text": text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
+        return None
+
+    def _logprobs(self, echoed: list[int], new: list[int], entries: list[Logprobs | None]) -> dict[str, Any]:
+        generator, tokens = self._generator, echoed + new
+        sizes = list(map(generator.characters_of, tokens))
+        *offsets, self._offset = accumulate(sizes, initial=self._offset - sum(sizes[: len(echoed)]))
+        return {
+            "tokens": [text_of(generator, token) for token in tokens],
+            "token_logprobs": [entry and finite(entry[token]) for token, entry in zip(tokens, entries, strict=True)],
+            # Of tokens with the same text, the likeliest counts.
+            "top_logprobs": [
+                entry
+                and {text_of(generator, each): finite(entry[each]) for each in sorted(entry, key=entry.__getitem__)}
+                for entry in entries
+            ],
+            "text_offset": [max(0, each) for each in offsets],
+        }

@@ -1,0 +1,65 @@
+"""Errors in OpenAI's shape."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from fastapi import Response
+from fastapi.exceptions import RequestValidationError
+from starlette.exceptions import HTTPException
+
+from shardwise.errors import Closed, InvalidArgument, RankFailed
+
+_LONGEST_MESSAGE = 2000  # a message may quote the request
+
+
+class Refusal(Exception):
+    def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
+        super().__init__(message)
+        self.status, self.param, self.code = status, param, code
+
+    @staticmethod
+    def of(error: Exception) -> "Refusal":
+        if isinstance(error, Refusal):
+            return error
+        if isinstance(error, RequestValidationError):
+            # Of a union's members, the nearest miss.
+            return _invalid(max(error.errors(), key=lambda each: (each["type"] == "too_long", len(each["loc"]))))
+        if isinstance(error, HTTPException):
+            return Refusal(error.status_code, error.detail)
+        if isinstance(error, InvalidArgument):
+            return Refusal(400, str(error), code="context_length_exceeded" if "context holds" in str(error) else None)
+        return Refusal.restarting(error) if isinstance(error, RankFailed | Closed) else Refusal(500, str(error))
+
+    @staticmethod
+    def restarting(cause: Exception) -> "Refusal":
+        """A rank's traceback goes only to the log."""
+        return Refusal(503, f"{str(cause).splitlines()[0]} The ranks are restarting; try again.")
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else "invalid_request_error"
+        return {
+            "error": {"message": str(self)[:_LONGEST_MESSAGE], "type": kind, "param": self.param, "code": self.code}
+        }
+
+    @property
+    def response(self) -> Response:
+        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
+        return as_json(self.body, self.status, headers.get(self.status))
+
+
+def as_json(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    """In ASCII, since a request's text may hold half of a surrogate pair."""
+    return Response(json.dumps(body), status, headers, "application/json")
+
+
+def _invalid(fault: Mapping[str, Any]) -> Refusal:
+    if fault["type"] == "json_invalid" or len(fault["loc"]) < 2:
+        return Refusal(400, "The body must be a JSON object, sent with Content-Type: application/json.")
+    # Pydantic also names the member of a union that it tried.
+    steps = [each for each in fault["loc"][2:] if each not in ("str", "int") and "[" not in str(each)]
+    param = ".".join(map(str, [fault["loc"][1], *steps]))[:200]
+    if fault["type"] in ("extra_forbidden", "none_required"):
+        return Refusal(400, f"{param} is not supported.", param, "unsupported_parameter")
+    return Refusal(400, f"{param}: {fault['msg']}.", param)

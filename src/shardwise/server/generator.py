@@ -1,0 +1,60 @@
+"""A language model as the server uses it. No other part of the server looks inside LLM."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from shardwise.engine.async_calls import AsyncStream
+from shardwise.engine.messages import Load
+from shardwise.engine.params import SamplingParams
+from shardwise.engine.prompts import Encoded
+from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.llm import LLM
+from shardwise.server.tool_formats import ToolFormat
+
+_TEMPLATE_INPUTS = ("add_generation_prompt", "continue_final_message", "documents")
+
+
+class Generator:
+    def __init__(self, llm: LLM, chat_template: str | None) -> None:
+        self._llm, self._template, self.close, self.check_open = llm, chat_template, llm.close, llm._client.check_open
+        self.ranks, self.max_context, self.decode = llm.ranks, llm.max_context, llm._prompts.decode
+        self.eos_ids = llm._defaults.eos_ids
+        self.tool_format = ToolFormat.of(llm.tokenizer, chat_template)
+        self._special_ids = set(llm._prompts._special_ids.values())
+        self._decode_bytes: Callable[[list[int]], bytes] | None = None
+        with contextlib.suppress(ShardwiseError):  # now, so that no request makes the others wait for it
+            self._decode_bytes = llm._grammars.prepared().tokenizer.decode_bytes
+
+    @property
+    def load(self) -> Load:
+        return self._llm._client.latest_load
+
+    def read_prompt(self, prompt: object, name: str) -> Encoded:
+        return Encoded(self._llm._prompts.read(prompt, name))
+
+    def read_chat(self, messages: object, given: Mapping[str, Any], tools: object, begun: str) -> Encoded:
+        """`begun` is the start of the reply."""
+        tokenizer = self._llm._prompts.require_tokenizer("A chat")
+        for name in given.keys() & inspect.signature(tokenizer.apply_chat_template).parameters.keys():
+            if name not in _TEMPLATE_INPUTS:
+                raise InvalidArgument(f"chat_template_kwargs.{name} is not supported.")
+        chat = self._llm._prompts.read_chat(messages, "messages", self._template, {**given, "tools": tools})
+        if begun and not chat.inputs:  # an image's inputs may have an entry for each token
+            return self.read_prompt(chat.ids + tokenizer.encode(begun, add_special_tokens=False), "messages")
+        return chat
+
+    def start(self, prompts: Sequence[Encoded], params: SamplingParams, streaming: bool) -> AsyncStream:
+        """`LLM.astream` for several prompts. Unless streaming, pieces come only at the first token and the end."""
+        assemblers = self._llm._prepare(list(prompts), [params] * len(prompts), streaming)
+        return AsyncStream(self._llm._client, assemblers, owner=self._llm)
+
+    def bytes_of(self, token: int) -> bytes:
+        if self._decode_bytes:
+            return self._decode_bytes([token])
+        return str(self._llm.tokenizer.decode([token]) if self._llm.tokenizer else f"token_id:{token}").encode()
+
+    def characters_of(self, token: int) -> int:
+        """That it begins in the text."""
+        return 0 if token in self._special_ids else sum(byte & 0xC0 != 0x80 for byte in self.bytes_of(token))

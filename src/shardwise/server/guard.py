@@ -1,0 +1,62 @@
+"""What every request passes through: the key, the size of its body, and ending its work if the client leaves."""
+
+import asyncio
+import hmac
+from contextlib import ExitStack
+
+from starlette.datastructures import Headers
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from shardwise.server import limits
+from shardwise.server.errors import Refusal
+
+_OPEN_PATHS = ("/", "/health")
+
+
+class Guard:
+    """`request.state.cleanup` is closed when the response has ended, by any road."""
+
+    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
+        self._app, self._api_key = app, api_key
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            self._check_key(scope)
+            body = await _read_body(scope, receive)
+        except Refusal as refusal:
+            return await refusal.response(scope, receive, send)
+        if body is None:
+            return
+        messages = asyncio.Queue[Message]()
+        messages.put_nowait({"type": "http.request", "body": body})
+        with ExitStack() as cleanup:
+            work = asyncio.ensure_future(self._app({**scope, "state": {"cleanup": cleanup}}, messages.get, send))
+            left = asyncio.ensure_future(receive())
+            left.add_done_callback(lambda _: work.cancel())
+            try:
+                await work
+            except asyncio.CancelledError:
+                if not left.done():
+                    raise
+            finally:
+                left.cancel()
+
+    def _check_key(self, scope: Scope) -> None:
+        if self._api_key is None or scope["path"] in _OPEN_PATHS:
+            return
+        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
+        if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), self._api_key.encode()):
+            raise Refusal(401, "Send the server's key, as Authorization: Bearer KEY.", code="invalid_api_key")
+
+
+async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
+    """None if the client has left."""
+    body, stated = bytearray(), int(Headers(scope=scope).get("content-length", 0))
+    while max(len(body), stated) <= limits.BODY_BYTES:
+        message = await receive()
+        if message["type"] == "http.disconnect":
+            return None
+        body += message["body"]
+        if not message.get("more_body") and len(body) <= limits.BODY_BYTES:
+            return bytes(body)
+    raise Refusal(413, f"The body is over the limit of {limits.BODY_BYTES:,} bytes.")

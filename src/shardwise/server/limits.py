@@ -1,0 +1,10 @@
+"""What one request may ask for. docs/server.md states these."""
+
+BODY_BYTES = 32 << 20
+PROMPTS = 2048
+SAMPLES = 128
+QUEUE = 4096  # sequences, running or waiting
+SCHEMA_BYTES = 512 << 10
+STOP_STRINGS, STOP_CHARACTERS = 64, 1024
+TOP_LOGPROBS = 20
+ECHOED_TOKENS = 1 << 20

@@ -1,0 +1,114 @@
+"""Turning a stream of pieces into a response: server-sent events, or one object."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from fastapi import Response
+from fastapi.responses import StreamingResponse
+
+from shardwise.engine.async_calls import AsyncStream
+from shardwise.engine.completion import Completion, join
+from shardwise.engine.prompts import Encoded
+from shardwise.errors import Closed, ShardwiseError
+from shardwise.server.errors import Refusal, as_json
+from shardwise.server.generator import Generator
+from shardwise.server.metrics import Metrics
+from shardwise.server.requests import Generation
+
+_LEAST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+class Writer(Protocol):
+    """Of one choice."""
+
+    def write(self, piece: Completion) -> dict[str, Any] | None:
+        """None if there is nothing to send yet. Without streaming, the one piece is the whole completion."""
+
+
+@dataclass
+class Reply:
+    request: Generation
+    prompts: Sequence[Encoded]
+    stream: AsyncStream
+    new_writer: Callable[[Completion], Writer]
+    kind: str  # "text_completion" or "chat.completion"
+    counts_tokens: bool = True
+    _tokens: int = 0
+
+    async def respond(self, model: str, metrics: Metrics, arrived: float) -> Response:
+        is_chat = self.kind == "chat.completion"
+        head = {
+            "id": f"{'chat' * is_chat}cmpl-{secrets.token_hex(12)}",
+            "object": self.kind + ".chunk" * (is_chat and self.request.stream),
+            "created": int(time.time()),
+            "model": model,
+        }
+        first = await anext(self.stream, None)  # until then, an error can still have its status
+        metrics.first_token_seconds.observe(time.perf_counter() - arrived)
+        metrics.prompt_tokens.inc(self._usage["prompt_tokens"])
+        if self.request.stream:
+            headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
+            return StreamingResponse(self._events(head, first), headers=headers, media_type="text/event-stream")
+        pieces: dict[int, list[Completion]] = {}
+        async for index, piece in self._pieces(first):
+            pieces.setdefault(index, []).append(piece)
+        return await asyncio.to_thread(self._whole, head, pieces)
+
+    def _whole(self, head: dict[str, Any], pieces: dict[int, list[Completion]]) -> Response:
+        wholes = (join(pieces[index]) for index in sorted(pieces))
+        choices = [{"index": i} | (self.new_writer(each).write(each) or {}) for i, each in enumerate(wholes)]
+        return as_json(head | {"choices": choices, "usage": self._usage})
+
+    async def _events(self, head: dict[str, Any], first: Completion | None) -> AsyncIterator[str]:
+        writers: dict[int, Writer] = {}
+        has_usage = self.request.stream_options.include_usage
+        try:
+            async for index, piece in self._pieces(first):
+                if index not in writers:
+                    writers[index] = self.new_writer(piece)
+                if choice := writers[index].write(piece):
+                    yield _event(
+                        head | {"choices": [{"index": index} | choice]} | ({"usage": None} if has_usage else {})
+                    )
+                await asyncio.sleep(0)  # with pieces waiting, nothing else here lets other requests run
+        except ShardwiseError as error:
+            yield _event(Refusal.of(error).body)
+            return
+        yield _event(head | {"choices": [], "usage": self._usage}) * has_usage + "data: [DONE]\n\n"
+
+    async def _pieces(self, piece: Completion | None) -> AsyncIterator[tuple[int, Completion]]:
+        unfinished = len(self.prompts) * self.request.n
+        while piece:
+            self._tokens += len(piece.token_ids) * self.counts_tokens
+            unfinished -= piece.finish_reason is not None
+            yield piece.prompt_index * self.request.n + piece.index, piece
+            piece = await anext(self.stream, None)
+        if unfinished:
+            raise Closed("The model was closed.")
+
+    @property
+    def _usage(self) -> dict[str, int]:
+        read = sum(len(each.ids) for each in self.prompts)
+        return {"prompt_tokens": read, "completion_tokens": self._tokens, "total_tokens": read + self._tokens}
+
+
+def _event(body: object) -> str:
+    return f"data: {json.dumps(body)}\n\n"
+
+
+def text_of(generator: Generator, token: int) -> str:
+    """Part of a character is spelled as OpenAI spells it."""
+    raw = generator.bytes_of(token)
+    try:
+        return raw.decode()
+    except UnicodeDecodeError:
+        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
+
+
+def finite(logprob: float) -> float:
+    return max(logprob, _LEAST_LOGPROB)

@@ -1,0 +1,175 @@
+"""The bodies of requests, after OpenAI's specification. A field that is not listed here is refused by name."""
+
+import json
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field, model_validator
+
+from shardwise.engine.params import SamplingParams
+from shardwise.server import limits
+from shardwise.server.errors import Refusal
+
+# Without fail_fast, each item of a long list would get an error of its own.
+_Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
+_Several = Field(min_length=1, max_length=limits.PROMPTS, fail_fast=True)
+_Texts = str | _Ids | Annotated[list[str], _Several] | Annotated[list[_Ids], _Several]
+_Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
+_TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
+_SAME_IN_PYTHON = {
+    *("min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "n", "stop_token_ids", "ignore_eos"),
+    *("repetition_penalty", "presence_penalty", "frequency_penalty", "regex", "choice"),
+}
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _null_is_absent(cls, given: Any) -> Any:
+        return {name: each for name, each in given.items() if each is not None} if isinstance(given, dict) else given
+
+
+class StreamOptions(_Strict):
+    include_usage: bool = False
+    include_obfuscation: bool = False
+
+
+class NamedSchema(_Strict):
+    name: str = ""
+    description: str = ""
+    schema_: dict[str, Any] = Field(alias="schema")
+    strict: bool = False
+
+
+class ResponseFormat(_Strict):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+
+
+class Function(_Strict):
+    name: str = Field(min_length=1, max_length=256)
+    description: str = ""
+    parameters: dict[str, Any] = Field(default_factory=lambda: {"type": "object", "properties": {}})
+    strict: bool = False
+
+
+class Tool(_Strict):
+    type: Literal["function"]
+    function: Function
+
+
+class CalledFunction(BaseModel):
+    name: str
+    arguments: str = "{}"
+
+
+class ToolCall(BaseModel):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: CalledFunction
+
+
+class Message(BaseModel):
+    """Clients send a reply back with all that it had, so other fields are left to the chat template."""
+
+    model_config = ConfigDict(extra="allow", strict=True)
+
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
+    audio: None = None
+    function_call: None = None
+
+
+class _Request(_Strict):
+    model: str | None = None
+    user: str | None = None
+
+
+class EmbeddingRequest(_Request):
+    input: _Texts
+    dimensions: int | None = Field(None, ge=1)
+    encoding_format: Literal["float", "base64"] = "float"
+
+
+class Generation(_Request):
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+    n: int = Field(1, ge=1, le=limits.SAMPLES)
+    temperature: float | None = None
+    top_p: float | None = None
+    seed: int | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=limits.STOP_STRINGS, fail_fast=True)] | None = None
+    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] | None = None
+    presence_penalty: float = 0
+    frequency_penalty: float = 0
+    response_format: ResponseFormat = ResponseFormat(type="text")
+    # Beyond OpenAI's
+    top_k: int | None = None
+    min_p: float | None = None
+    min_tokens: int | None = None
+    repetition_penalty: float | None = None
+    stop_token_ids: Annotated[list[int], Field(max_length=1024, fail_fast=True)] | None = None
+    ignore_eos: bool = False
+    regex: str | None = None
+    choice: Annotated[list[str], Field(fail_fast=True)] | None = None
+
+    def sampling(self, kind: type[SamplingParams] = SamplingParams, **more: Any) -> SamplingParams:
+        options: dict[str, Any] = (
+            {name: getattr(self, name) for name in _SAME_IN_PYTHON} | {"json_schema": self.format_schema} | more
+        )
+        for name in ("json_schema", "regex", "choice"):
+            check_size("The schema" if name == "json_schema" else name, options[name])
+        stops = [self.stop] if isinstance(self.stop, str) else self.stop
+        biases = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
+        return kind(stop=None if stops is None else list(filter(None, stops)), logit_bias=biases, **options)
+
+    @property
+    def format_schema(self) -> dict[str, Any] | None:
+        wanted = self.response_format
+        if (wanted.type == "json_schema") != (wanted.json_schema is not None):
+            raise Refusal(400, 'response_format takes json_schema if, and only if, its type is "json_schema".')
+        if wanted.json_schema:
+            return wanted.json_schema.schema_
+        return {"type": "object"} if wanted.type == "json_object" else None
+
+
+class CompletionRequest(Generation):
+    prompt: _Texts
+    max_tokens: int = Field(16, ge=0)
+    echo: bool = False
+    logprobs: _TopCount | None = None
+    best_of: int | None = None
+    suffix: Literal[""] = ""
+
+
+class ChatRequest(Generation):
+    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    max_completion_tokens: int | None = Field(None, ge=1)
+    max_tokens: int | None = None
+    logprobs: bool = False
+    top_logprobs: _TopCount = 0
+    tools: Annotated[list[Tool], Field(fail_fast=True)] = Field(default_factory=list)
+    tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
+    modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] | None = None
+    # These change no answer.
+    metadata: dict[str, Any] | None = None
+    prediction: dict[str, Any] | None = None
+    prompt_cache_key: str | None = None
+    prompt_cache_options: dict[str, Any] | None = None
+    prompt_cache_retention: str | None = None
+    safety_identifier: str | None = None
+    service_tier: str | None = None
+    store: bool = False
+
+
+def listed(texts: Any) -> list[Any]:
+    return [texts] if isinstance(texts, str) or isinstance(texts[0], int) else list(texts)
+
+
+def check_size(name: str, value: object) -> None:
+    if (size := len(json.dumps(value))) > limits.SCHEMA_BYTES:
+        raise Refusal(400, f"{name} has {size:,} bytes, and the limit is {limits.SCHEMA_BYTES:,}.")

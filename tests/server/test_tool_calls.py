@@ -1,0 +1,58 @@
+import json
+import re
+
+import pytest
+
+from shardwise.server.tool_calls import CallFinder, opening_pattern
+from shardwise.server.tool_formats import ToolFormat
+from support import tokenizers
+
+
+def format_of(before, key, after):
+    """From a template that writes calls between these."""
+    tokenizer = tokenizers.byte_level()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["[CALLS]"]})
+    call = f'{{"name": "{{{{ c.function.name }}}}", "{key}": {{{{ c.function.arguments | tojson }}}} }}'.replace(
+        "}} }", "}}}"
+    )
+    template = (
+        "{{ tools | tojson }}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+        f"{{% for c in m.tool_calls or [] %}}{before}{call}{after}{{% endfor %}}</s>"
+        "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+    )
+    return ToolFormat.of(tokenizer, template)
+
+
+def read(form, text, step):
+    finder, pieces = CallFinder(form, {"f"}), [text[i : i + step] for i in range(0, len(text), step)]
+    results = [finder.add(piece, last=False) for piece in pieces] + [finder.add("", last=True)]
+    return "".join(content for content, _ in results), [json.loads(c["function"]["arguments"]) for c in results[-1][1]]
+
+
+@pytest.mark.parametrize("step", [1, 3, 999])
+@pytest.mark.parametrize(
+    ("before", "key", "after"),
+    [("<think></think>\n<call>\n", "arguments", "\n</call>"), ("", "parameters", ""), ("[CALLS][", "arguments", "]")],
+    ids=["tagged", "bare", "special token and list"],
+)
+def test_a_templates_own_format_is_found_and_read(before, key, after, step):
+    form, arguments = format_of(before, key, after), {"a": '}</call>{"name"'}
+    assert (form.is_native, form.arguments_key) == (True, key)
+    written = form.opening + json.dumps({"name": "f", key: arguments}) + after
+    assert written[re.search(opening_pattern(form), written.encode()).end() :].startswith('{"name"')
+    assert read(form, "Hm <c [." + written.replace("[CALLS]", ""), step) == ("Hm <c [.", [arguments])
+
+
+@pytest.mark.parametrize(
+    "text",
+    ["a <tool_", '<tool_call>{"name": "f", "arguments": {', '{"name": "other", "arguments": {}}', '{"name": "f"} b'],
+)
+def test_what_is_no_call_stays_content(text):
+    assert read(ToolFormat(), text, 2) == (text, [])
+
+
+def test_a_template_that_drops_tools_is_told_in_text():
+    form = ToolFormat.of(tokenizers.byte_level(), None)
+    messages, tools = form.for_template([{"role": "system", "content": "Be brief."}], [{"function": {"name": "f"}}])
+    [(first, second)] = [[part["text"] for part in each["content"]] for each in messages]
+    assert (tools, first) == (None, "Be brief.") and '{"name": "f"}' in second

@@ -1,0 +1,61 @@
+"""A real `shardwise serve` on loopback, and clients of it."""
+
+import contextlib
+import json
+import subprocess
+import urllib.error
+import urllib.request
+from dataclasses import dataclass
+
+import openai
+from prometheus_client.parser import text_string_to_metric_families
+
+from support.forking.client import SHARDWISE
+
+KEY = "the key"
+CHAT = [{"role": "user", "content": "Hi"}]
+
+
+@dataclass
+class Server:
+    process: subprocess.Popen
+    url: str
+
+    def __post_init__(self):
+        self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=60)
+
+    def complete(self, prompt, extra_body=None, **options):
+        return self.client.completions.create(model="m", prompt=prompt, extra_body=extra_body, **options)
+
+    def chat(self, messages=CHAT, **options):
+        return self.client.chat.completions.create(model="m", messages=messages, **options)
+
+    def fetch(self, path, body=None, key=KEY, **headers):
+        """The status and the text."""
+        data = body if isinstance(body, bytes | None) else json.dumps(body).encode()
+        headers = {"Authorization": f"Bearer {key}", "Content-Type": "application/json"} | headers
+        try:
+            response = urllib.request.urlopen(urllib.request.Request(self.url + path, data, headers), timeout=60)
+        except urllib.error.HTTPError as error:
+            response = error
+        with response:
+            return response.status, response.read().decode()
+
+    def metric(self, name):
+        families = text_string_to_metric_families(self.fetch("/metrics")[1])
+        return sum(each.value for family in families for each in family.samples if each.name == f"shardwise_{name}")
+
+    def rank_pids(self):
+        return [rank["pid"] for rank in json.loads(self.fetch("/status")[1])["ranks"]]
+
+
+@contextlib.contextmanager
+def serving(folder, *flags, command=SHARDWISE):
+    own = ["--tp", "2", "--port", "0", "--api-key", KEY, "--served-model-name", "m"]
+    with subprocess.Popen([*command, "serve", folder, *own, *flags], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            server = Server(process, process.stdout.readline().split()[-1])
+            with server.client:
+                yield server
+        finally:
+            process.kill()
