@@ -52,7 +52,7 @@ def test_results_of_a_file_as_windows_saves_it(files, text_llm):
     lines = [
         {"id": 1, "prompt": "é\u2028b", "messages": None},
         {"id": "1", "messages": CHAT, "logit_bias": {"70": 2}, **sampled},
-        {"id": "ids", "prompt": [5, 6], "logprobs": 1},
+        {"id": "ids", "prompt": [5, 6], "logprobs": 1.0},
     ]
     text = "\r\n \r\n".join(json.dumps(each, ensure_ascii=False) for each in lines)
     files.input.write_bytes(text.encode("utf-8-sig"))

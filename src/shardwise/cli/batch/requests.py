@@ -56,6 +56,8 @@ def arguments_of(line: Line, sampling: Keywords) -> Keywords:
     if line.fault:
         raise InvalidArgument(f"Line {line.number} {line.fault}")
     given = {name: value for name, value in line.content.items() if value is not None and name != "id"}
+    # pandas writes 2.0 in a column of integers that has gaps.
+    given |= {name: int(value) for name, value in given.items() if isinstance(value, float) and value.is_integer()}
     prompt, messages = given.pop("prompt", None), given.pop("messages", None)
     if (prompt is None) == (messages is None):
         raise InvalidArgument('A line needs "prompt" or "messages", and not both.')
