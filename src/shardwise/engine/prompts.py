@@ -1,5 +1,6 @@
 """From what users pass as prompts and chats to checked token ids."""
 
+import contextlib
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -8,6 +9,9 @@ from numbers import Number
 from typing import Any
 
 from shardwise.checkpoint.dtypes import Array
+from shardwise.engine.chat_parts import Parts, read_parts, shaped
+from shardwise.engine.image_processor import ImageProcessor
+from shardwise.engine.images import open_images
 from shardwise.errors import InvalidArgument, check_integer, explained
 
 
@@ -42,7 +46,7 @@ class PromptReader:
     tokenizer: Any  # None if the model has none
     vocabulary: int
     context: int
-    images: Any = None  # what reads them, for a vision-language model
+    images: ImageProcessor | str | None = None  # for a vision-language model; a string says why it takes none
     is_for_embeddings: bool = False
 
     def require_tokenizer(self, purpose: str) -> Any:
@@ -92,18 +96,55 @@ class PromptReader:
                 f'{name} must be a list of messages such as {{"role": "user", "content": "Hi"}}, '
                 f"not {reprlib.repr(messages)}."
             )
+        processor = self.images if isinstance(self.images, ImageProcessor) else None
+        if template is None and processor:
+            template = processor.chat_template
         if template is None and not tokenizer.chat_template:
             raise InvalidArgument(
                 "The model has no chat template. Use generate, or give one as chat_template (--chat-template)."
             )
+        parts = read_parts(messages, name)
+        if processor:
+            return self._read_for_vision(parts, name, template, options, processor)
+        if parts.images:
+            reason = self.images or "It is no vision-language model."
+            raise InvalidArgument(f"{name} has an image. Only text can be sent to this model. {reason}")
+        text = self._render(shaped(parts.messages), name, template, options)
+        # The template writes its own special tokens.
+        return Encoded(self._checked(self._encode(text, name, special_tokens=False), name, 1))
+
+    def _read_for_vision(
+        self,
+        parts: Parts,
+        name: str,
+        template: str | None,
+        options: Mapping[str, Any] | None,
+        processor: ImageProcessor,
+    ) -> Encoded:
+        as_lists = not self._takes_strings(template)
+        text = self._render(shaped(parts.messages, as_lists, hide_images=True), name, template, options)
+        # As in transformers: these templates may leave the first token to the tokenizer.
+        special_tokens = not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
+        ids, inputs = self._encode(text, name, special_tokens), dict[str, Array]()
+        if parts.images:
+            text = self._render(shaped(parts.messages, as_lists), name, template, options)
+            images = open_images(parts.images, name)
+            if (estimate := processor.estimate_tokens(images)) > 2 * self.context:  # spares their large arrays
+                raise self._too_long(name, f"about {estimate}")
+            ids, inputs = processor.encode(text, images, name, special_tokens)
+        return Encoded(self._checked(ids, name, 1), inputs)
+
+    def _takes_strings(self, template: str | None) -> bool:
+        """Some templates of vision-language models, as LLaVA's, drop any content that is not a list."""
+        with contextlib.suppress(InvalidArgument):
+            return "A sample" in self._render([{"role": "user", "content": "A sample"}], "", template, None)
+        return False
+
+    def _render(self, messages: list[Any], name: str, template: str | None, options: Mapping[str, Any] | None) -> str:
         with explained(f"{name} does not fit the chat template", InvalidArgument):
             options = dict(options or {})
             options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
-            text = tokenizer.apply_chat_template(
-                list(map(_with_text_content, messages)), chat_template=template, tokenize=False, **options
-            )
-        # The template writes its own special tokens.
-        return Encoded(self._checked(self._encode(text, name, special_tokens=False), name, 1))
+            return str(self.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options))
 
     def _encode(self, text: str, name: str, special_tokens: bool) -> list[int]:
         tokenizer = self.require_tokenizer("A prompt in text")
@@ -117,7 +158,10 @@ class PromptReader:
             if len(encode(text[:sample])) > 2 * self.context:
                 raise self._too_long(name, f"{len(text):,} characters and over {2 * self.context}")
             sample *= 4
-        return encode(text) if text else []
+        ids = encode(text) if text else []
+        if isinstance(self.images, ImageProcessor):
+            self.images.refuse_placeholders(ids, name)
+        return ids
 
     def _checked(self, ids: Sequence[Any], name: str, new_tokens: int) -> list[int]:
         if not ids:
@@ -144,13 +188,3 @@ def _is_message(message: object) -> bool:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         return False
     return isinstance(message.get("content"), str | list) or "tool_calls" in message
-
-
-def _with_text_content(message: Mapping[str, Any]) -> dict[str, Any]:
-    """Text models' templates expect a string, and some would print a list of parts as Python code."""
-    parts = message.get("content")
-    if not isinstance(parts, list):
-        return dict(message)
-    if not all(isinstance(part, Mapping) and part.get("type") == "text" for part in parts):
-        raise InvalidArgument(f"Only text can be sent to this model, not {reprlib.repr(parts)}.")
-    return {**message, "content": "\n".join(part["text"] for part in parts)}

@@ -11,7 +11,7 @@ from torch import nn
 from transformers.modeling_utils import load_state_dict
 
 from shardwise.checkpoint.source import ModelSource
-from shardwise.errors import ShardwiseError, explained
+from shardwise.errors import ShardwiseError, explained, notice
 from shardwise.server.pooling import POOLING_SETTINGS, Dense, LayerNorm, Normalize, Pooling
 
 _AFTER_POOLING: dict[str, type[nn.Module]] = {
@@ -45,9 +45,14 @@ class Pipeline:
 
 
 def read_pipeline(source: ModelSource) -> Pipeline:
-    path = _find(source, "modules.json")
-    if path is None:
-        return Pipeline(source)
+    path = source.find("modules.json")
+    pipeline = _read_modules(source, path) if path else Pipeline(source)
+    if doubt := source.doubt("modules.json", "config_sentence_transformers.json", _TRANSFORMER_FILES[0]):
+        notice(f"If {source.name} has a pooling or a prompt of its own, its vectors will be wrong.{doubt}")
+    return pipeline
+
+
+def _read_modules(source: ModelSource, path: Path) -> Pipeline:
     with explained(f"The sentence-transformers files of {source.name} are not valid"):
         general = _read(source, "config_sentence_transformers.json")
         if (kind := general.get("model_type", "SentenceTransformer")) != "SentenceTransformer":
@@ -57,7 +62,8 @@ def read_pipeline(source: ModelSource) -> Pipeline:
         home, pooling, *others = (folder for _, folder in modules)
         settings = next(filter(None, (_read(source, home / name) for name in _TRANSFORMER_FILES)), {})
         _check_settings(source, "Transformer", settings, _TRANSFORMER_SETTINGS, _PLAIN_TRANSFORMER)
-        pooling_settings = _read(source, pooling / "config.json", is_required=True)
+        if (pooling_settings := source.read_json(file := str(pooling / "config.json"))) is None:
+            raise ShardwiseError(f"{source.name} has no {file}, which its modules.json calls for.{source.doubt(file)}")
         _check_settings(source, "Pooling", pooling_settings, POOLING_SETTINGS, {})
         prompt_name = general.get("default_prompt_name")
         return Pipeline(
@@ -95,8 +101,7 @@ def _check_settings(
 
 
 def _build(source: ModelSource, kind: str, folder: PurePosixPath) -> nn.Module:
-    # An older Normalize has no folder, so a hub that is out of reach is no reason to refuse it.
-    settings = (source.read_json(str(folder / "config.json")) or {}) if folder.parts else {}
+    settings = _read(source, folder / "config.json") if folder.parts else {}
     ends = {name: settings.pop(name, None) for name in ("module_input_name", "module_output_name")}
     _check_settings(source, kind, ends, (), dict.fromkeys(ends, "sentence_embedding"))
     with explained(f"The {kind} module in {folder} of {source.name} cannot be loaded"):
@@ -111,16 +116,7 @@ def _build(source: ModelSource, kind: str, folder: PurePosixPath) -> nn.Module:
     return module.requires_grad_(False)
 
 
-def _find(source: ModelSource, filename: str) -> Path | None:
-    path = source.find(filename)
-    if path is None and (doubt := source.doubt(filename)):
-        raise ShardwiseError(f"How {source.name} makes its vectors is not known.{doubt} Load it once while online.")
-    return path
-
-
-def _read(source: ModelSource, filename: str | PurePosixPath, is_required: bool = False) -> dict[str, Any]:
-    if _find(source, str(filename)) is None and is_required:
-        raise ShardwiseError(f"{source.name} has no {filename}, which its modules.json calls for.")
+def _read(source: ModelSource, filename: str | PurePosixPath) -> dict[str, Any]:
     return source.read_json(str(filename)) or {}
 
 

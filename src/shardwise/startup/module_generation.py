@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from shardwise.checkpoint.dtypes import STORAGE
+from shardwise.engine.image_processor import ImageProcessor
 from shardwise.errors import InvalidArgument, ShardwiseError, notice
 from shardwise.modules.tree import repeated_layers
 from shardwise.probe.calls import plain_autograd
@@ -21,6 +22,7 @@ from shardwise.startup.module_layout import (
     skeleton_from_checkpoint,
     warn_if_little_is_split,
 )
+from shardwise.startup.vision import read_image_processor
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len", "context_length")
 DEFAULT_CONTEXT = 2048
@@ -30,11 +32,17 @@ def lay_out_module(blueprint: Blueprint) -> tuple[ModuleJob, Running]:
     options, family = blueprint.options, blueprint.config.model_type
     if options.backend in ("cpu", "cuda"):
         raise InvalidArgument(f'backend="{options.backend}" has no kernels for {family}. Leave the option out.')
-    if not _generates_text(blueprint):
+    images = read_image_processor(blueprint)
+    is_causal = _generates_text(blueprint)
+    if not is_causal and images is None:
         raise ShardwiseError(f"{blueprint.source.name} ({family}) is no causal language model. Use shardwise.load.")
-    skeleton = skeleton_from_checkpoint(blueprint, "AutoModelForCausalLM", may_add_head=False)
+    takes_images = isinstance(images, ImageProcessor)
+    model_class = "AutoModelForImageTextToText" if takes_images or not is_causal else "AutoModelForCausalLM"
+    skeleton = skeleton_from_checkpoint(blueprint, model_class, may_add_head=False)
     with quiet_transformers(), plain_autograd():
         stepping = find_stepping(with_stand_ins(skeleton.module))
+    if takes_images and stepping.cache_field is None:
+        images = f"The cache of {family} gives other logits than its whole text does. For images, use shardwise.load."
     planner = Planner(skeleton.module, skeleton.int8, options)
     devices, plan = planner.fit(blueprint.site)
     options = blueprint.site.options_on(devices, options)
@@ -64,6 +72,7 @@ def lay_out_module(blueprint: Blueprint) -> tuple[ModuleJob, Running]:
         plan._parameters_read,
         budget.context,
         cache.context,
+        images,
     )
 
 

@@ -30,7 +30,7 @@ class ModelFiles:
     config: Any
     tokenizer: Any
     generation: Mapping[str, Any]  # generation_config.json, or else config.json
-    code: Companions | None = None  # the model's own, if it runs
+    code: Companions | None = None  # the model's own, if it runs, and its processor, if it takes images
 
     def write(self, folder: Path) -> None:
         from transformers import GenerationConfig
@@ -51,6 +51,8 @@ class ModelFiles:
 
 def read_files(blueprint: Blueprint) -> ModelFiles:
     code = Companions(blueprint.source, only_code=True) if blueprint.source.runs_own_code(blueprint.config) else None
+    if hasattr(blueprint.config, "vision_config") and blueprint.options.tokenizer is None:
+        code = Companions(blueprint.source)
     return ModelFiles(blueprint.config, _read_tokenizer(blueprint), _read_generation(blueprint), code)
 
 

@@ -1,7 +1,7 @@
 """A rank of `LLM` for a family with no fast description: transformers' forward, one sequence at a time."""
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
@@ -9,13 +9,17 @@ import torch
 
 from shardwise.backends.interface import Chunk
 from shardwise.checkpoint.dtypes import Array
+from shardwise.collectives.group import Group, gather
 from shardwise.engine.executor import HostExecutor
+from shardwise.engine.messages import Request, Step, Update
 from shardwise.engine.scheduler import Scheduler
+from shardwise.errors import InvalidArgument
 from shardwise.modules.capturing import capturing
 from shardwise.modules.tree import repeated_layers
 from shardwise.ranks.member import Member
 from shardwise.remote.holdings import Holdings
 from shardwise.worker.holding import load_part
+from shardwise.worker.image_sequence import ImageSequence
 from shardwise.worker.joining import join
 
 
@@ -23,24 +27,40 @@ def serve(member: Member) -> NoReturn:
     setup, group = join(member)
     np.seterr(all="ignore")  # the sampler reports logits that are not finite
     model, job = load_part(member, setup, group)
-    runner = _Runner(model, setup.device, job.cache_field, job.words[member.rank])
-    executor = HostExecutor(
-        runner.run, group, job.words[member.rank], runner.forget, Holdings(model, member.rank).answer
-    )
+    words = job.words[member.rank]
+    runner = _Runner(model, setup.device, job.cache_field, words, group)
+    executor = _Executor(runner, group, words, Holdings(model, member.rank).answer)
     if member.rank == 0:
         executor.lead(Scheduler(job.capacity), member.inbox, member.send)
     executor.follow()
 
 
+class _Executor(HostExecutor):
+    def __init__(self, runner: "_Runner", group: Group, words: range, answer: Callable[[Any], object]) -> None:
+        super().__init__(runner.run, group, words, runner.forget, answer)
+        self._runner = runner
+
+    def _execute(self, step: Step) -> list[Update]:
+        self._runner.with_images.update((request.id, request) for request in step.opened if request.inputs)
+        updates = super()._execute(step)
+        for update in updates:
+            update.error = self._runner.errors.pop(update.id, update.error)
+        return updates
+
+
 class _Runner:
-    def __init__(self, model: Any, device: str, cache_field: str | None, words: range) -> None:
+    def __init__(self, model: Any, device: str, cache_field: str | None, words: range, group: Group) -> None:
+        self.with_images: dict[int, Request] = {}
+        self.errors: dict[int, InvalidArgument] = {}  # by request, from the last step
+        self._group = group
         self._model, self._device, self._cache_field, self._words = model, device, cache_field, words
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._layers = list(repeated_layers(model))
-        self._past: dict[int, Any] = {}  # by request: the model's cache, or else the tokens so far
+        self._past: dict[int, Any] = {}  # by request: the model's cache, an ImageSequence, or else the tokens so far
 
     def forget(self, request: int) -> None:
         self._past.pop(request, None)
+        self.with_images.pop(request, None)
 
     def run(self, chunks: Sequence[Chunk], captures: bool) -> tuple[Array, list[Array]]:
         logits, states = [], []
@@ -56,12 +76,39 @@ class _Runner:
     def _logits(self, chunk: Chunk) -> Any:
         past = self._past.get(chunk.request) if chunk.start else None  # a preempted request starts again
         options: dict[str, Any] = {"logits_to_keep": chunk.outputs} if self._keeps_logits else {}
+        if chunk.request in self.with_images:
+            return self._logits_with_images(chunk, past, options)
         if self._cache_field is None:
             tokens = self._past[chunk.request] = (past or []) + chunk.tokens
             return self._forward(tokens, use_cache=False, **options).logits
         output = self._forward(chunk.tokens, use_cache=True, **options | {self._cache_field: past})
         self._past[chunk.request] = output[self._cache_field]
         return output.logits
+
+    def _logits_with_images(self, chunk: Chunk, sequence: ImageSequence | None, options: dict[str, Any]) -> Any:
+        tokens = chunk.tokens
+        if sequence is None:
+            request = self.with_images[chunk.request]
+            sequence = self._past[chunk.request] = ImageSequence(self._model, self._device, request.inputs)
+            try:
+                logits = sequence.extend(request.prompt, options)
+            except (ValueError, IndexError, TypeError, RuntimeError) as error:
+                self._refuse(chunk.request, error)
+                return torch.full((1, chunk.outputs, self._words.stop), torch.nan, device=self._device)
+            tokens = tokens[len(request.prompt) :]
+        for token in tokens:  # after a preemption they run as they first did, since one may look like a placeholder
+            logits = sequence.extend([token], options)
+            if len(tokens) > 1:
+                self._group.all_gather(b"")  # shows the caller progress
+        return logits
+
+    def _refuse(self, request: int, error: Exception) -> None:
+        """Images that the processor takes and the model doesn't end only their request, if all ranks raise alike."""
+        cause = f"{type(error).__name__}: {error}"
+        is_device_fault = isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError)
+        if is_device_fault or set(gather(self._group, cause)) != {cause}:
+            raise error
+        self.errors[request] = InvalidArgument(f"The model cannot run on these images: {cause}")
 
     def _forward(self, tokens: list[int], **options: Any) -> Any:
         return self._model(input_ids=torch.tensor([tokens], device=self._device), return_dict=True, **options)

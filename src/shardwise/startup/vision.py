@@ -1,0 +1,73 @@
+"""Finding out whether a language model takes images, and loading its processor."""
+
+from typing import Any
+
+from shardwise.engine.image_processor import ImageProcessor
+from shardwise.startup.blueprint import Blueprint
+from shardwise.startup.module_layout import quiet_transformers
+
+_PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
+# The parts of transformers' generate that the ranks do without.
+_NOT_CALLED = ("generate", "_prepare_model_inputs", "_prepare_cache_for_generation", "_prefill", "_sample")
+
+
+def read_image_processor(blueprint: Blueprint) -> ImageProcessor | str | None:
+    """None for a model that is not for images. A string says why one that is can take only text."""
+    from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, GenerationMixin
+
+    config, source = blueprint.config, blueprint.source
+    is_text_half = any(name.endswith("ForCausalLM") for name in config.architectures or ())
+    if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
+        return None
+    if source.runs_own_code(config):
+        return None
+    model_class: Any = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+    if is_text_half and not model_class.__name__.endswith("ForCausalLM"):
+        return None
+    for method in _NOT_CALLED:
+        if getattr(model_class, method, None) is not getattr(GenerationMixin, method, None):
+            return f"{model_class.__name__} has a {method} of its own. For images, use shardwise.load."
+    if blueprint.options.tokenizer is not None:
+        return "Its processor needs the model's own tokenizer. Leave out the tokenizer option."
+    if not any(map(source.find, _PROCESSOR_FILES)):
+        return f"{source.name} has no {' or '.join(_PROCESSOR_FILES)}.{source.doubt(*_PROCESSOR_FILES)}"
+    try:
+        import PIL  # noqa: F401
+    except ImportError:
+        return "Images need Pillow: pip install pillow."
+    try:
+        with quiet_transformers():
+            return ImageProcessor(_load_processor(blueprint), config)
+    except Exception as error:  # text still works
+        return f"Its processor cannot be loaded: {' '.join(str(error).split())}"
+
+
+def _load_processor(blueprint: Blueprint) -> Any:
+    from transformers import PROCESSOR_MAPPING, AutoProcessor
+
+    source = blueprint.source
+    options = source.hub_options | {"trust_remote_code": source.trust_remote_code}
+    try:
+        return AutoProcessor.from_pretrained(source.name, **options)
+    except (ImportError, OSError, ValueError):
+        return without_video(PROCESSOR_MAPPING[type(blueprint.config)]).from_pretrained(source.name, **options)
+
+
+def without_video(processor_class: Any) -> Any:
+    """Every video processor needs torchvision, and images don't."""
+    parts = processor_class.get_attributes()
+
+    class WithoutVideo(processor_class):  # type: ignore[misc]
+        @classmethod
+        def get_attributes(cls) -> list[str]:
+            return [name for name in parts if name != "video_processor"]
+
+        @classmethod
+        def _get_arguments_from_pretrained(cls, *args: Any, **kwargs: Any) -> list[Any]:
+            loaded = dict(
+                zip(cls.get_attributes(), super()._get_arguments_from_pretrained(*args, **kwargs), strict=True)
+            )
+            return [loaded.get(name) for name in parts]
+
+    WithoutVideo.__name__ = processor_class.__name__
+    return WithoutVideo

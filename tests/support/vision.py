@@ -1,0 +1,116 @@
+"""Tiny vision-language models with their processors, and transformers' own answers to chats with images."""
+
+import base64
+import io
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+
+from shardwise.startup.vision import without_video
+from support import tokenizers, zoo
+
+_SQUARE = {"height": 32, "width": 32}
+_QWEN_TOKENS = {
+    "image_token": "<|image_pad|>",
+    "video_token": "<|video_pad|>",
+    "vision_start_token": "<|vision_start|>",
+}
+_TOKENS = {
+    "llava": {"image_token": "<image>"},
+    "gemma3": {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
+    "idefics3": {"image_token": "<image>"},
+}
+_VOCABULARY = 272
+
+
+def picture(seed=0, width=40, height=30):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (height, width, 3), dtype=np.uint8))
+
+
+def data_url(image, kind="PNG", **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return f"data:image/{kind.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def chat_with(*parts):
+    """One message in OpenAI's form, of texts and PIL images."""
+    content = [
+        {"type": "text", "text": part}
+        if isinstance(part, str)
+        else {"type": "image_url", "image_url": {"url": data_url(part)}}
+        for part in parts
+    ]
+    return [{"role": "user", "content": content}]
+
+
+def save_llava(folder):
+    """Returns the folder. An image takes 16 tokens of a context of 512."""
+    save_vision_model("llava", folder)
+    return folder
+
+
+def save_vision_model(family, folder):
+    """Returns the model and its processor."""
+    processor = _processor(family)
+    default = transformers.CONFIG_MAPPING[family]()
+    settings = zoo.shrunk_settings(default)
+    ids = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
+    settings["text_config"] |= ids | {"vocab_size": _VOCABULARY, "max_position_embeddings": 512}
+    for name in _TOKENS.get(family, _QWEN_TOKENS):
+        key = f"{name}_index" if f"{name}_index" in vars(default) else f"{name}_id"
+        settings[key] = getattr(processor.tokenizer, f"{name}_id")
+    if family == "qwen2_vl":
+        settings["text_config"]["rope_parameters"] = {"rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    if family == "gemma3":
+        settings["text_config"] |= {"sliding_window": 8, "layer_types": ["sliding_attention", "full_attention"]}
+    model = transformers.AutoModelForImageTextToText.from_config(type(default)(**settings), dtype=torch.float32)
+    zoo.rerandomised(model).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return model, processor
+
+
+def reference(model, processor, parts, new_tokens):
+    """The greedy tokens of transformers' generate after `chat_with(*parts)`, and each step's log-probabilities."""
+    content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts]
+    inputs = processor.apply_chat_template(
+        [{"role": "user", "content": content}],
+        add_generation_prompt=True,
+        tokenize=True,
+        return_dict=True,
+        return_tensors="pt",
+    )
+    options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+    output = model.generate(**inputs, max_new_tokens=new_tokens, **options)
+    return output.sequences[0, -new_tokens:].tolist(), torch.cat(output.logits).log_softmax(-1)
+
+
+def _template(image, start=""):
+    """Like LLaVA's, it drops a content that is no list."""
+    return start + (
+        "{% for m in messages %}[{{ m.role }}]{% for part in m.content %}"
+        "{% if part.type == 'image' %}" + image + "{% elif part.type == 'text' %}{{ part.text }}{% endif %}"
+        "{% endfor %}{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+    )
+
+
+def _processor(family):
+    tokenizer = transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.byte_level().backend_tokenizer,
+        **{"bos_token": "<s>", "eos_token": "</s>", "pad_token": "</s>"},
+        extra_special_tokens=_TOKENS.get(family, _QWEN_TOKENS),
+    )
+    kind = transformers.PROCESSOR_MAPPING[transformers.CONFIG_MAPPING[family]]
+    if family == "llava":
+        images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=_SQUARE)
+        options = {"patch_size": 8, "vision_feature_select_strategy": "default", "num_additional_image_tokens": 1}
+        return kind(images, tokenizer, chat_template=_template("<image>"), **options)
+    if family == "gemma3":
+        images = transformers.Gemma3ImageProcessorPil(size=_SQUARE)
+        return kind(images, tokenizer, _template("<start_of_image>", "{{ bos_token }}"), image_seq_length=16)
+    if family == "idefics3":
+        images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+        return kind(images, tokenizer, image_seq_len=4, chat_template=_template("<image>"))
+    images = transformers.Qwen2VLImageProcessorPil(patch_size=8, size={"shortest_edge": 256, "longest_edge": 2**20})
+    return without_video(kind)(images, tokenizer, chat_template=_template("<|vision_start|><|image_pad|>"))
