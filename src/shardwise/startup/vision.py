@@ -50,24 +50,18 @@ def _load_processor(blueprint: Blueprint) -> Any:
     try:
         return AutoProcessor.from_pretrained(source.name, **options)
     except (ImportError, OSError, ValueError):
-        return without_video(PROCESSOR_MAPPING[type(blueprint.config)]).from_pretrained(source.name, **options)
+        processor_class: Any = PROCESSOR_MAPPING[type(blueprint.config)]
+        if "video_processor" not in processor_class.get_attributes():
+            raise
+        return without_video(processor_class).from_pretrained(source.name, **options)
 
 
 def without_video(processor_class: Any) -> Any:
     """Every video processor needs torchvision, and images don't."""
-    parts = processor_class.get_attributes()
+    parts = [name for name in processor_class.get_attributes() if name != "video_processor"]
 
-    class WithoutVideo(processor_class):  # type: ignore[misc]
-        @classmethod
-        def get_attributes(cls) -> list[str]:
-            return [name for name in parts if name != "video_processor"]
+    class PassesNone(type):  # not an __init__, since transformers reads the names of the settings from its code
+        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+            return super().__call__(*args, **kwargs | {"video_processor": None})
 
-        @classmethod
-        def _get_arguments_from_pretrained(cls, *args: Any, **kwargs: Any) -> list[Any]:
-            loaded = dict(
-                zip(cls.get_attributes(), super()._get_arguments_from_pretrained(*args, **kwargs), strict=True)
-            )
-            return [loaded.get(name) for name in parts]
-
-    WithoutVideo.__name__ = processor_class.__name__
-    return WithoutVideo
+    return PassesNone(processor_class.__name__, (processor_class,), {"get_attributes": staticmethod(parts.copy)})
