@@ -10,7 +10,7 @@ from hypothesis import HealthCheck, given, settings
 from transformers import AutoModelForCausalLM
 
 from support.models import logits_of
-from support.serving import CHAT, KEY
+from support.serving import CHAT, KEY, statuses_of_fuzzed_requests
 
 HOT = {"temperature": 1.0, "seed": 5, "max_tokens": 12}
 HOT_BODY = {"prompt": "a", "max_tokens": 1}
@@ -193,16 +193,4 @@ def test_the_key_guards_all_but_health_and_the_page(server):
     ("path", "sound"), [("/v1/completions", {"prompt": "a"}), ("/v1/chat/completions", {"messages": CHAT})]
 )
 def test_schemathesis_finds_no_server_error(path, sound, server):
-    headers, statuses = {"Authorization": f"Bearer {KEY}"}, set()
-    operation = schemathesis.openapi.from_url(f"{server.url}/openapi.json", headers=headers)[path]["POST"]
-
-    @settings(max_examples=30, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
-    @given(operation.as_strategy() | operation.as_strategy(generation_mode=schemathesis.GenerationMode.NEGATIVE))
-    def send(case):
-        statuses.add(case.call(headers=headers).status_code)
-        # One wrong field would hide the others, so each is also sent alone in a sound request.
-        for name, value in case.body.items() if isinstance(case.body, dict) else ():
-            statuses.add(server.fetch(path, sound | {name: value} | {"max_tokens": 2})[0])
-
-    send()
-    assert {200, 400} <= statuses <= {200, 400, 404}
+    assert {200, 400} <= statuses_of_fuzzed_requests(server, path, sound, max_tokens=2) <= {200, 400, 404}

@@ -8,6 +8,8 @@ import urllib.request
 from dataclasses import dataclass
 
 import openai
+import schemathesis
+from hypothesis import HealthCheck, given, settings
 from prometheus_client.parser import text_string_to_metric_families
 
 from support.forking.client import SHARDWISE
@@ -59,3 +61,19 @@ def serving(folder, *flags, command=SHARDWISE):
                 yield server
         finally:
             process.kill()
+
+
+def statuses_of_fuzzed_requests(server, path, sound, **fixed):
+    headers, statuses = {"Authorization": f"Bearer {KEY}"}, set()
+    operation = schemathesis.openapi.from_url(f"{server.url}/openapi.json", headers=headers)[path]["POST"]
+
+    @settings(max_examples=30, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
+    @given(operation.as_strategy() | operation.as_strategy(generation_mode=schemathesis.GenerationMode.NEGATIVE))
+    def send(case):
+        statuses.add(case.call(headers=headers).status_code)
+        # One wrong field would hide the others, so each is also sent alone in a sound request.
+        for name, value in case.body.items() if isinstance(case.body, dict) else ():
+            statuses.add(server.fetch(path, sound | {name: value} | fixed)[0])
+
+    send()
+    return statuses
