@@ -5,8 +5,6 @@ import json
 import openai
 import pydantic
 import pytest
-import schemathesis
-from hypothesis import HealthCheck, given, settings
 from transformers import AutoModelForCausalLM
 
 from support.models import logits_of

@@ -23,13 +23,19 @@ def test_an_adapter(llama, llama_folder, tmp_path):
 
 
 def test_embeddings():
-    texts, tokenizer, model = ["A cat.", "Two dogs ran."], AutoTokenizer.from_pretrained(ENCODER), AutoModel.from_pretrained(ENCODER)
+    texts, tokenizer, model = (
+        ["A cat.", "Two dogs ran."],
+        AutoTokenizer.from_pretrained(ENCODER),
+        AutoModel.from_pretrained(ENCODER),
+    )
     ids = tokenizer(texts)["input_ids"]
     expected = torch.cat([torch.nn.functional.normalize(model(torch.tensor([each]))[0].mean(1)) for each in ids])
     with serving(ENCODER) as server:
         for options in [{"input": texts}, {"input": ids, "encoding_format": "float"}]:  # the client's default is base64
             reply = server.client.embeddings.create(model="m", **options)
-            torch.testing.assert_close(torch.tensor([each.embedding for each in reply.data]), expected, atol=1e-5, rtol=0)
+            torch.testing.assert_close(
+                torch.tensor([each.embedding for each in reply.data]), expected, atol=1e-5, rtol=0
+            )
             assert reply.usage.prompt_tokens == sum(map(len, ids))
         assert server.fetch("/v1/chat/completions", {"messages": CHAT})[0] == 400
         assert {200, 400} <= statuses_of_fuzzed_requests(server, "/v1/embeddings", {"input": "a"}) <= {200, 400, 404}
