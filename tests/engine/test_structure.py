@@ -26,6 +26,24 @@ SCHEMA = {
 HOT = {"temperature": 1.5, "seed": 0, "n": 8}
 
 
+def chain(links):
+    definitions = {f"a{i}": {"type": "array", "items": {"$ref": f"#/$defs/a{i + 1}"}} for i in range(links)}
+    return {"$ref": "#/$defs/a0", "$defs": definitions | {f"a{links}": {"type": "null"}}}
+
+
+def test_large_grammars_within_the_limits(text_llm):
+    labels = [f"label {i}" for i in range(5000)]
+    assert text_llm.generate("a", choice=labels)[0].text in labels
+    assert text_llm.generate("a", json_schema=chain(370), max_tokens=1)[0].text == "["
+
+
+def test_a_slow_grammar_is_refused_each_time(text_llm, monkeypatch):
+    monkeypatch.setattr("shardwise.engine.grammar._SLOWEST_START", 0.01)
+    for _ in range(2):
+        with pytest.raises(ValueError, match="too complex"):
+            text_llm.generate("a", regex="a?" * 2000)
+
+
 def test_json_follows_the_schema(text_llm):
     outs = text_llm.generate("a", json_schema=SCHEMA, **HOT)
     assert len({out.text for out in outs}) == 8
@@ -76,6 +94,9 @@ def test_a_tools_schema_binds_only_what_follows_its_opening(text_llm):
         ({"json_schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema"),
         ({"json_schema": {"$ref": "other.json"}}, "json_schema"),
+        ({"json_schema": chain(3000)}, "references"),
+        ({"regex": "a?" * 5000}, "8,192"),
+        ({"cls": 1}, "cls"),
         ({"choice": "yes"}, "choice"),
         ({"choice": ["a"], "regex": "a"}, "together"),
         ({"choice": ["a"], "ignore_eos": True}, "ignore_eos"),

@@ -136,6 +136,15 @@ def test_calls_that_the_model_makes_by_itself(server):
     assert server.chat(tool_choice="none", **options).choices[0].message.tool_calls is None
 
 
+def test_what_other_clients_send(server):
+    assert (
+        server.complete("a", top_p=0, temperature=2, max_tokens=4.0).choices
+        == server.complete("a", max_tokens=4).choices
+    )
+    loose = {"type": "function", "function": {"name": "f", "parameters": {"properties": {"a": {"uniqueItems": True}}}}}
+    assert server.chat(tools=[*TOOLS, loose], max_tokens=1).usage.completion_tokens == 1
+
+
 def nested(depth):
     return b'{"messages": [{"role": "user", "content": "a", "x": %s%s}]}' % (b"[" * depth, b"]" * depth)
 
@@ -154,7 +163,7 @@ def nested(depth):
         ("completions", {"prompt": [999]}, 400, "vocabulary"),
         ("completions", {"prompt": "\ud800"}, 400, "text"),
         ("completions", {"prompt": "a" * 2000}, 400, "context_length_exceeded"),
-        ("completions", {"regex": "a" * 600_000}, 400, "524,288"),
+        ("completions", {"choice": ["a" * 600_000]}, 400, "524,288"),
         ("completions", b'{"prompt": "a", "top_p": NaN}', 400, "top_p"),
         ("completions", b"{", 400, "JSON"),
         ("chat/completions", {"reasoning_effort": "low"}, 400, "reasoning_effort"),

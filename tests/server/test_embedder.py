@@ -2,6 +2,7 @@ import contextlib
 import json
 import os
 import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -87,6 +88,7 @@ def test_the_whole_pipeline_is_applied_in_any_batch_and_thread(piped):
         ([[]], None, "is empty"),
         (["a" * 37], None, "has 41 tokens, but the model takes 40"),
         ([[5, tokenizers.VOCABULARY]], None, "outside the vocabulary"),
+        ([[5, 6]], None, "check_embedding_ctx_length"),
         (["a"], 13, "dimensions must be an integer from 1 to 12"),
     ],
 )
@@ -103,7 +105,7 @@ def test_a_plain_encoder_is_mean_pooled_and_an_idle_death_shows(tmp_path, family
         assert embedder.max_context == context
         expected = torch.stack([states_of(model, text).mean(0) for text in TEXTS])
         assert_close(torch.tensor(embedder.embed(TEXTS)[0]), expected)
-        assert embedder.embed([[5] * context])[1] == context
+        assert embedder.embed([[0] + [5] * (context - 1)])[1] == context
         os.kill(embedder.ranks[0].pid, signal.SIGKILL)
         with pytest.raises(sw.RankFailed):
             for _ in range(1000):
@@ -141,3 +143,9 @@ def test_batches_stay_within_the_budget():
     batches = list(_batches(lengths, may_pad=True))
     assert sorted(index for batch in batches for index in batch) == list(range(2048))
     assert all(len(batch) * lengths[batch[0]] <= BATCH_TOKENS for batch in batches)
+
+
+def test_a_cancelled_request_stops(piped):
+    (cancelled := threading.Event()).set()
+    with pytest.raises(sw.ShardwiseError, match="cancelled"):
+        piped[0].embed(TEXTS, cancelled=cancelled)

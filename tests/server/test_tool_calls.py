@@ -40,12 +40,25 @@ def test_a_templates_own_format_is_found_and_read(before, key, after, step):
     assert (form.is_native, form.arguments_key) == (True, key)
     written = form.opening + json.dumps({"name": "f", key: arguments}) + after
     assert written[re.search(opening_pattern(form), written.encode()).end() :].startswith('{"name"')
-    assert read(form, "Hm <c [." + written.replace("[CALLS]", ""), step) == ("Hm <c [.", [arguments])
+    written, thoughts = written.replace("[CALLS]", ""), f'<think>Not {{"name": "f", "{key}": {{}}}}.</think>'
+    assert read(form, written, step) == ("", [arguments])
+    assert read(form, thoughts + written, step) == (thoughts, [arguments])
+    assert read(form, f"Hm <c [.{written}", step) == (
+        ("Hm <c [.", [arguments]) if "call" in before else (f"Hm <c [.{written}", [])
+    )
 
 
 @pytest.mark.parametrize(
     "text",
-    ["a <tool_", '<tool_call>{"name": "f", "arguments": {', '{"name": "other", "arguments": {}}', '{"name": "f"} b'],
+    [
+        "a <tool_",
+        '<tool_call>{"name": "f", "arguments": {',
+        '{"name": "other", "arguments": {}}',
+        '{"name": "f"} b',
+        'Write {"name": "f", "arguments": {}}',
+        '<think><tool_call>{"name": "f", "arguments": {}}',
+        '{"name": "f", "arguments": {"a": 1e999}}',
+    ],
 )
 def test_what_is_no_call_stays_content(text):
     assert read(ToolFormat(), text, 2) == (text, [])
@@ -56,3 +69,15 @@ def test_a_template_that_drops_tools_is_told_in_text():
     messages, tools = form.for_template([{"role": "system", "content": "Be brief."}], [{"function": {"name": "f"}}])
     [(first, second)] = [[part["text"] for part in each["content"]] for each in messages]
     assert (tools, first) == (None, "Be brief.") and '{"name": "f"}' in second
+
+
+def test_a_bare_call_may_be_spaced_and_ordered_in_any_way():
+    assert read(ToolFormat(), json.dumps({"type": "function", "name": "f", "arguments": {}}, indent=2), 1) == ("", [{}])
+
+
+def test_roles_alternate_for_a_template_that_has_no_system_role():
+    template = "{% if messages[0].role == 'system' %}{{ raise_exception('no') }}{% endif %}"
+    chat = [{"role": role, "content": "a"} for role in ("user", "assistant", "tool", "tool")]
+    messages, _ = ToolFormat.of(tokenizers.byte_level(), template).for_template(chat, [{"function": {"name": "f"}}])
+    assert [each["role"] for each in messages] == ["user", "assistant", "user"]
+    assert '{"name": "f"}' in messages[0]["content"][-1]["text"]

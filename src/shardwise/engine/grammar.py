@@ -4,6 +4,7 @@ import copy
 import json
 import re
 import threading
+import time
 from collections.abc import Callable
 from functools import cached_property
 from typing import Any
@@ -20,6 +21,9 @@ _AS_JSON_DUMPS = {"whitespace_flexible": False, "item_separator": ", ", "key_sep
 # Otherwise each step spells out all the text that is certain, and a{100000000} would stall every request.
 _NO_LOOKING_AHEAD = '%llguidance {"no_forcing": true}'
 _LONGEST_OPENING = 256  # bytes
+_LONGEST_REGEX = 8192  # its cost grows with the square
+_DEEPEST_REFERENCES = 1500  # llguidance follows them by recursion, and overflows its stack at about 3,000 levels
+_SLOWEST_START = 1.0  # CPU seconds, for which the ranks would keep every request waiting
 
 
 def _llguidance() -> Any:
@@ -45,6 +49,19 @@ class Grammars:
             limits = self._library.LLParserLimits(verbose_errors=False)
             last = self._last = text, self._library.LLMatcher(self.tokenizer, text, log_level=0, limits=limits)
         return last[1].deep_copy()
+
+    def try_out(self, text: str) -> None:
+        """Raises if its first tokens fail, or take too long."""
+        started, matcher = time.thread_time(), self.matcher(text)
+        for _ in range(4):
+            token = matcher.compute_logit_bias().find(200)
+            if matcher.is_error():
+                raise ValueError(matcher.get_error()[:500])
+            if time.thread_time() - started > _SLOWEST_START:
+                self._last = ("", None)
+                raise ValueError(f"it is too complex, since its start takes over {_SLOWEST_START:g} s")
+            if token in (-1, self.tokenizer.eos_token) or not matcher.consume_token(token):
+                return
 
 
 class GrammarReader:
@@ -80,18 +97,21 @@ class GrammarReader:
         with explained(f"{name} cannot be used", InvalidArgument):
             if params.json_schema is not None:
                 schema = json.loads(str(params.json_schema))
+                _check_references(schema)
                 # A call that the model began by itself has the model's own spacing.
                 schema["x-guidance"] = (_AS_JSON_DUMPS if opening is None else {}) | schema.get("x-guidance", {})
                 rule = f"%json {json.dumps(schema)}"
             elif params.regex is not None:
+                if len(params.regex) > _LONGEST_REGEX:
+                    raise ValueError(f"it is over the limit of {_LONGEST_REGEX:,} characters")
                 rule = f"/{_llguidance().regex_to_lark(params.regex, '')}/"
             else:
-                rule = " | ".join(json.dumps(each, ensure_ascii=False) for each in params.choice or ())
+                # As one lexeme, since a rule takes only 2,000 alternatives.
+                rule = "CHOICE\nCHOICE: " + " | ".join(
+                    json.dumps(each, ensure_ascii=False) for each in params.choice or ()
+                )
             text = f"{_NO_LOOKING_AHEAD}\nstart: {rule}"
-            matcher = grammars.matcher(text)
-            matcher.compute_bitmask()
-            if matcher.is_error():
-                raise ValueError(matcher.get_error()[:500])
+            grammars.try_out(text)
         return Grammar(text, grammars.tokenizer.eos_token, opening)
 
 
@@ -130,3 +150,18 @@ class Constraint:
                 self._recent = b"\0"  # a call with no marker opens only the text
                 if matcher.consume_tokens(tokenizer.greedy_tokenize(begun.decode(errors="ignore"))):
                     self._matcher = matcher
+
+
+def _check_references(schema: object) -> None:
+    """A chain visits each target once, so it is no deeper than their deepest mentions together."""
+    depths: dict[str, int] = {}
+    level, depth = [schema], 0
+    while level:
+        depth += 1
+        depths |= {
+            each["$ref"]: depth for each in level if isinstance(each, dict) and isinstance(each.get("$ref"), str)
+        }
+        nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
+        level = [value for values in nested for value in values]
+    if sum(depths.values()) > _DEEPEST_REFERENCES:
+        raise ValueError(f"the depths of its {len(depths)} references add up to more than {_DEEPEST_REFERENCES:,}")

@@ -25,7 +25,7 @@ def open_images(given: Sequence[object], name: str) -> "list[Image]":
         raise InvalidArgument(f"{name} has {len(given)} images, and the limit is {MAX_IMAGES}. Send fewer.")
     images, pixels = [], 0
     for number, each in enumerate(given, 1):
-        what = f"Image {number} of t{name[1:]}"
+        what = f"Image {number} of {name[0].lower()}{name[1:]}"
         with explained(f"{what} is damaged", InvalidArgument):
             image = _open(each, what)  # reads only the header
             if (pixels := pixels + image.width * image.height) > MAX_PIXELS:

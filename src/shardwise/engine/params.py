@@ -65,7 +65,7 @@ class SamplingParams:
     regex: str | None = None
     choice: Sequence[str] | None = None
 
-    def __new__(cls, **options: Any) -> Self:
+    def __new__(cls, /, **options: Any) -> Self:
         check_keywords(options, [field.name for field in fields(cls)])
         return super().__new__(cls)
 
@@ -80,7 +80,7 @@ class SamplingParams:
             ("seed", check_integer, -(2**63), 2**64 - 1),
             ("logprobs", check_integer, 0, MAX_LOGPROBS),
             ("prompt_logprobs", check_integer, 0, MAX_LOGPROBS),
-            ("repetition_penalty", check_positive),
+            ("repetition_penalty", check_number, 1e-6, 1e6),
         ]
         checked = {
             name: check(name, getattr(self, name), *bounds)

@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import threading
 import time
 from collections.abc import Callable
 from importlib import metadata, resources
@@ -61,10 +62,12 @@ def create_app(service: Service) -> FastAPI:
     async def embeddings(body: EmbeddingRequest, http: Request) -> Response:
         embedder = service.model_for(body.model, Embedder, "embeddings")
         http.state.cleanup.enter_context(service.admitting(len(listed(body.input))))
-        return await asyncio.to_thread(embed, embedder, body)
+        cancelled = threading.Event()  # a thread outlives its task
+        http.state.cleanup.callback(cancelled.set)
+        return await asyncio.to_thread(embed, embedder, body, cancelled)
 
-    def embed(embedder: Embedder, body: EmbeddingRequest) -> Response:
-        vectors, tokens = embedder.embed(listed(body.input), body.dimensions)
+    def embed(embedder: Embedder, body: EmbeddingRequest, cancelled: threading.Event) -> Response:
+        vectors, tokens = embedder.embed(listed(body.input), body.dimensions, cancelled)
         metrics.prompt_tokens.inc(tokens)
         written = vectors if body.encoding_format == "float" else map(_as_base64, vectors)
         data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(written)]

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
+from threading import Event
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwise.checkpoint.source import ModelSource
@@ -79,7 +80,7 @@ class Embedder:
         return self._texts.context
 
     def embed(
-        self, inputs: Sequence[str | Sequence[int]], dimensions: int | None = None
+        self, inputs: Sequence[str | Sequence[int]], dimensions: int | None = None, cancelled: Event | None = None
     ) -> tuple[list[list[float]], int]:
         """Each input's vector, and the tokens used. Ids run as they are, with no prompt or special tokens added."""
         if not isinstance(inputs, list | tuple) or not inputs:
@@ -90,6 +91,8 @@ class Embedder:
         read = list(map(self._read, inputs, names))
         vectors: dict[int, list[float]] = {}
         for batch in _batches([len(each.ids) for each in read], self._may_pad):
+            if cancelled and cancelled.is_set():
+                raise ShardwiseError("The request was cancelled.")
             vectors.update(zip(batch, self._vectors([read[i] for i in batch], dimensions).tolist(), strict=True))
         return [vectors[i] for i in range(len(read))], sum(len(each.ids) for each in read)
 
@@ -102,7 +105,14 @@ class Embedder:
 
     def _read(self, given: object, name: str) -> _Input:
         if not isinstance(given, str) or not given:
-            return _Input(self._texts.read(given, name, new_tokens=0))
+            ids, tokenizer = self._texts.read(given, name, new_tokens=0), self._texts.tokenizer
+            first = tokenizer.encode("a")[0] if tokenizer else None
+            if tokenizer and first in tokenizer.all_special_ids and ids[0] != first:  # they are another tokenizer's
+                raise InvalidArgument(
+                    f"{name} has ids that don't begin with {first}, as this model's do. Send text instead: "
+                    "in LangChain, set check_embedding_ctx_length=False."
+                )
+            return _Input(ids)
         ids = self._texts.read(self._pipeline.prompt + given, name, new_tokens=0)
         if len(ids) <= self._unpooled:
             raise InvalidArgument(f"{name} has no tokens after the model's prompt.")

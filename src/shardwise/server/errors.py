@@ -58,7 +58,9 @@ def _invalid(fault: Mapping[str, Any]) -> Refusal:
     if fault["type"] == "json_invalid" or len(fault["loc"]) < 2:
         return Refusal(400, "The body must be a JSON object, sent with Content-Type: application/json.")
     # Pydantic also names the member of a union that it tried.
-    steps = [each for each in fault["loc"][2:] if each not in ("str", "int") and "[" not in str(each)]
+    steps = [
+        each for each in fault["loc"][2:] if each not in ("str", "int", "constrained-str") and "[" not in str(each)
+    ]
     param = ".".join(map(str, [fault["loc"][1], *steps]))[:200]
     if fault["type"] in ("extra_forbidden", "none_required"):
         return Refusal(400, f"{param} is not supported.", param, "unsupported_parameter")

@@ -2,6 +2,7 @@
 
 BODY_BYTES = 32 << 20
 PROMPTS = 2048
+MESSAGES, TOOLS = 10_000, 1024
 SAMPLES = 128
 QUEUE = 4096  # sequences, running or waiting
 SCHEMA_BYTES = 512 << 10

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
 from shardwise.engine.params import SamplingParams
+from shardwise.errors import InvalidArgument, check_number, explained
 from shardwise.server import limits
 from shardwise.server.errors import Refusal
 
@@ -26,8 +27,14 @@ class _Strict(BaseModel):
 
     @model_validator(mode="before")
     @classmethod
-    def _null_is_absent(cls, given: Any) -> Any:
-        return {name: each for name, each in given.items() if each is not None} if isinstance(given, dict) else given
+    def _tidied(cls, given: Any) -> Any:
+        """A null is absent, and 4.0 is 4. Of unknown fields one is enough, since each error takes its time."""
+        if not isinstance(given, dict):
+            return given
+        known = {field.alias or name for name, field in cls.model_fields.items()}
+        unknown = next((name for name, value in given.items() if name not in known and value is not None), None)
+        kept = ((name, given[name]) for name in (*sorted(known), unknown) if given.get(name) is not None)
+        return {name: int(each) if isinstance(each, float) and each.is_integer() else each for name, each in kept}
 
 
 class StreamOptions(_Strict):
@@ -77,7 +84,7 @@ class Message(BaseModel):
 
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | Annotated[list[dict[str, Any]], Field(fail_fast=True)] | None = None
-    tool_calls: Annotated[list[ToolCall], Field(fail_fast=True)] | None = None
+    tool_calls: Annotated[list[ToolCall], Field(max_length=limits.TOOLS, fail_fast=True)] | None = None
     audio: None = None
     function_call: None = None
 
@@ -101,7 +108,7 @@ class Generation(_Request):
     top_p: float | None = None
     seed: int | None = None
     stop: _Stop | Annotated[list[_Stop], Field(max_length=limits.STOP_STRINGS, fail_fast=True)] | None = None
-    logit_bias: dict[Annotated[str, Field(pattern=r"^[0-9]{1,9}$")], float] | None = None
+    logit_bias: dict[str, Any] | None = None
     presence_penalty: float = 0
     frequency_penalty: float = 0
     response_format: ResponseFormat = ResponseFormat(type="text")
@@ -119,10 +126,14 @@ class Generation(_Request):
         options: dict[str, Any] = (
             {name: getattr(self, name) for name in _SAME_IN_PYTHON} | {"json_schema": self.format_schema} | more
         )
-        for name in ("json_schema", "regex", "choice"):
+        for name in ("json_schema", "choice"):
             check_size("The schema" if name == "json_schema" else name, options[name])
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
-        biases = {int(token): bias for token, bias in (self.logit_bias or {}).items()}
+        with explained("logit_bias must map token ids to numbers", InvalidArgument):
+            given = (self.logit_bias or {}).items()
+            biases = {int(token): check_number("A bias in logit_bias", bias) for token, bias in given}
+        if self.top_p == 0:  # in OpenAI's range
+            options |= {"top_p": None, "top_k": 1}
         return kind(stop=None if stops is None else list(filter(None, stops)), logit_bias=biases, **options)
 
     @property
@@ -145,12 +156,12 @@ class CompletionRequest(Generation):
 
 
 class ChatRequest(Generation):
-    messages: Annotated[list[Message], Field(min_length=1, fail_fast=True)]
+    messages: Annotated[list[Message], Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)]
     max_completion_tokens: int | None = Field(None, ge=1)
     max_tokens: int | None = None
     logprobs: bool = False
     top_logprobs: _TopCount = 0
-    tools: Annotated[list[Tool], Field(fail_fast=True)] = Field(default_factory=list)
+    tools: Annotated[list[Tool], Field(max_length=limits.TOOLS, fail_fast=True)] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)

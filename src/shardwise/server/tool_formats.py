@@ -3,8 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Any
 
 _TOOL = {"name": "probe_tool", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
@@ -23,6 +24,7 @@ class ToolFormat:
     opening: str = "<tool_call>\n"
     arguments_key: str = "arguments"
     markers: tuple[str, str] = ("<tool_call>", "</tool_call>")  # around a call, as far as they show in the text
+    has_system_role: bool = True
 
     @staticmethod
     def of(tokenizer: Any, template: str | None) -> "ToolFormat":
@@ -38,15 +40,20 @@ class ToolFormat:
 
         question = {"role": "user", "content": "Hi"}
         try:
+            written([{"role": "system", "content": "Hi"}, question])
+            described = ToolFormat()
+        except Exception:
+            described = ToolFormat(has_system_role=False)
+        try:
             prompt = written([question], add_generation_prompt=True)
             whole = written([question, {"role": "assistant", "content": "", "tool_calls": [_CALL]}])
         except Exception:  # no template, or one that refuses tools
-            return ToolFormat()
+            return described
         shared = os.path.commonprefix([prompt, whole])  # noqa: RUF071
         reply = whole[len(shared) :].rpartition("</think>")[2]
         found = re.search(r'\{"name": "probe_tool", "(\w+)": \{"probe_key": 1\}[^{}]*\}', reply)
         if not found or "probe_tool" not in prompt:
-            return ToolFormat()
+            return described
         opening = reply[: found.start()].lstrip()
         return ToolFormat(True, opening, found[1], (shown(opening), shown(reply[found.end() :])))
 
@@ -54,17 +61,22 @@ class ToolFormat:
         """The messages and the tools. For a template that would drop calls and tools, they become text."""
         if self.is_native:
             return messages, list(tools) or None
-        messages = list(map(_as_text, messages))
+        runs = groupby(messages, lambda message: message["role"] == "tool")  # roles may have to alternate
+        messages = [each for is_tool, run in runs for each in ([_results(run)] if is_tool else map(_as_text, run))]
         if tools:
             listed = "\n".join(json.dumps(each["function"], ensure_ascii=False) for each in tools)
-            system = messages.pop(0) if messages[0]["role"] == "system" else {"role": "system", "content": ""}
-            messages.insert(0, system | {"content": _joined(system["content"], _INSTRUCTION.format(tools=listed))})
+            if self.has_system_role and messages[0]["role"] != "system":
+                messages.insert(0, {"role": "system", "content": ""})
+            messages[0] = messages[0] | {"content": _joined(messages[0]["content"], _INSTRUCTION.format(tools=listed))}
         return messages, None
 
 
+def _results(messages: Iterable[dict[str, Any]]) -> dict[str, Any]:
+    parts = (part for each in messages for part in ("<tool_response>", each["content"], "</tool_response>"))
+    return {"role": "user", "content": _joined(*parts)}
+
+
 def _as_text(message: dict[str, Any]) -> dict[str, Any]:
-    if message["role"] == "tool":
-        return {"role": "user", "content": _joined("<tool_response>", message["content"], "</tool_response>")}
     calls = [json.dumps(each["function"], ensure_ascii=False) for each in message.get("tool_calls", ())]
     if not calls:
         return message
