@@ -1,5 +1,7 @@
 """int8 for the linear layers of a model that keeps its own forward."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -14,7 +16,16 @@ from support.matching import assert_same_calls
 from support.models import assert_close, saved
 from support.rounding import with_rounded_linears
 
-UNSTARTED_MESH = type("Mesh", (), {"tp": 2})()
+UNSTARTED_MESH = type(
+    "Mesh",
+    (),
+    {
+        "tp": 2,
+        "rank": 0,
+        "_place": SimpleNamespace(device="cpu"),
+        "_group": SimpleNamespace(all_gather=lambda own: [own]),
+    },
+)()
 IDS = torch.randint(101, (3, 20), generator=torch.Generator().manual_seed(0))
 
 

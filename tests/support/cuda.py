@@ -48,7 +48,9 @@ def run_on_both(build, steps, dtype, on=None):
 
         forwards.append(build(backend, matrix))
     queue, run = _without_sampling(ours, forwards[0]), reference.prepare(forwards[1])
-    results = [queue.start(c, [Pick()] * sum(each.outputs for each in c)).logits.float().cpu().numpy() for c in steps]
+    results = [
+        queue.start(c, [Pick()] * sum(each.outputs for each in c)).logits.float().cpu().numpy().copy() for c in steps
+    ]
     return np.concatenate(results), np.concatenate([run(chunks, False)[0] for chunks in steps])
 
 
