@@ -9,7 +9,7 @@ from shardwise.engine.messages import Setup
 from shardwise.errors import InvalidArgument, LinksFailed, ShardwiseError, check_integer, check_keywords, explained
 from shardwise.ranks.host import Host
 from shardwise.ranks.pool import RankPool, Role
-from shardwise.remote.messages import Done
+from shardwise.remote.messages import LEFT_EARLY, Done
 from shardwise.startup.devices import Site
 from shardwise.startup.options import MAX_RANKS, Options
 from shardwise.startup.ranks import on_next_route, setups_for
@@ -83,7 +83,7 @@ class _Results:
         done: dict[int, Done] = {}
         while len(done) < ranks:
             for rank in (rank for rank, each in done.items() if each.heartbeat < pool.board.heartbeats.max()):
-                pool.fail(rank, "returned while another rank waits for it. Every rank must make the same calls.")
+                pool.fail(rank, LEFT_EARLY)
             try:
                 event = self._events.get(timeout=0.2)
             except queue.Empty:

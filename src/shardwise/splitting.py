@@ -151,7 +151,13 @@ def _options(arguments: dict[str, Any]) -> tuple[Options, Plan | None]:
     if mesh and arguments["quantize"]:
         raise InvalidArgument("quantize cannot go with mesh, since int8 weights have no gradients. Leave one out.")
     if mesh and (arguments["tp"] not in ("auto", mesh.tp) or arguments["threads"] is not None):
-        raise InvalidArgument(f"The mesh has {mesh.tp} ranks, which are running already. Leave out tp and threads.")
+        raise InvalidArgument(f"The ranks of {mesh} are running already. Leave out tp and threads.")
+    if mesh and mesh.dp > 1 and isinstance(devices := arguments["devices"], list | tuple):
+        if len(devices) != mesh.tp * mesh.dp:
+            raise InvalidArgument(
+                f"devices has {len(devices)} entries for {mesh.tp * mesh.dp} ranks. Give one for each."
+            )
+        arguments["devices"] = devices[mesh.dp_rank * mesh.tp :][: mesh.tp]
     if arguments["tp"] == "auto" and (settled := mesh or given):
         arguments["tp"] = settled.tp
     options = Options(**{name: value for name, value in arguments.items() if name in Options.__annotations__})
@@ -186,13 +192,14 @@ def _split(
             site = Site.find(options, Host())
         early = start(site.choices[0]) if len(site.choices) == 1 and not mesh else None
         with no_garbage_collection():
-            from shardwise.startup.module_launch import on_mesh, on_ranks
+            from shardwise.startup.mesh_launch import on_mesh
+            from shardwise.startup.module_launch import on_ranks
             from shardwise.startup.module_layout import Planner
 
         skeleton = build(site)
         planner = Planner(skeleton.module, skeleton.int8, options, inputs, given, trains=mesh is not None)
         if mesh:
-            return on_mesh(skeleton, planner, mesh, device)
+            return on_mesh(skeleton, planner, mesh, device, source)
         handle = on_ranks(skeleton, planner, site, lambda devices: early or start(devices), start_with, source)
         on_failure.pop_all()
         return handle

@@ -20,4 +20,4 @@ def test_slices_cannot_pass_for_others(by_rank):
     (_, first), (_, second) = by_rank
     assert first[0] is None
     assert "slices of rank 0 of 2" in second[0]
-    assert "copy of a split module" in second[1]
+    assert "copy of a module on a mesh" in second[1]

@@ -38,6 +38,10 @@ def overridden(settings: dict[str, Any], overrides: dict[str, Any], config_class
             merged[attribute] = value
         else:
             raise InvalidArgument(f"config_overrides names {name!r}, which a {config.model_type} config lacks.")
+    if "num_labels" in overrides and "id2label" not in overrides and config.num_labels != overrides["num_labels"]:
+        merged = {name: value for name, value in merged.items() if name not in ("id2label", "label2id")}
+    elif "id2label" in overrides and "label2id" not in overrides:
+        merged["label2id"] = {label: int(index) for index, label in overrides["id2label"].items()}
     if rope:
         merged = {name: value for name, value in merged.items() if name not in (*_ROPE_SPELLINGS, "rope_scaling")}
         merged["rope_parameters"] = rope

@@ -29,6 +29,7 @@ def save_folder(
     tensors: Mapping[str, TensorSource],
     dtypes: Mapping[str, str],
     write_files: Callable[[Path], object],
+    single_file: str | None = None,
 ) -> None:
     """`dtypes` has one for each tensor that is not quantized. `write_files` adds config.json, and any others."""
     with replacing(folder) as new:
@@ -38,8 +39,8 @@ def save_folder(
             saved.contents_of(name, each) if isinstance(each, QuantizedTensor) else _dense(name, each, dtypes[name])
             for name, each in tensors.items()
         )
-        if len(shards) == 1:
-            write_file(new / "model.safetensors", shards[0])
+        if single_file or len(shards) == 1:
+            write_file(new / (single_file or "model.safetensors"), [each for shard in shards for each in shard])
         else:
             _write_with_index(new, shards)
         write_manifest(new)

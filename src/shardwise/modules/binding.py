@@ -22,7 +22,9 @@ from shardwise.modules.tree import like, named_tensors, repeated_layers
 from shardwise.sharding.regions import owner_of
 
 
-def bind(model: Any, catalog: dict[str, ListedTensor], may_add_head: bool) -> dict[str, TensorSource]:
+def bind(
+    model: Any, catalog: dict[str, ListedTensor], may_add_head: bool, may_resize_head: bool = False
+) -> dict[str, TensorSource]:
     """A source for every meta tensor that remains. Tensors that the checkpoint may lack get values."""
     for name, stored in catalog.items():
         if isinstance(stored, QuantizedTensor):
@@ -30,6 +32,10 @@ def bind(model: Any, catalog: dict[str, ListedTensor], may_add_head: bool) -> di
     found, unused = convert_catalog(model, {WRAPPER.sub("", name): each for name, each in catalog.items()})
     state = model.state_dict(keep_vars=True)
     axes = int8_axes(model, all_linears=True)
+    if may_resize_head:
+        found = {
+            name: each for name, each in found.items() if each.shape == state[name].shape or not _is_head(model, name)
+        }
     for name, source in found.items():
         is_transposed = isinstance(source, QuantizedTensor) and axes.get(name) == 0
         _check_fit(name, source, state[name].T if is_transposed else state[name])
@@ -39,7 +45,7 @@ def bind(model: Any, catalog: dict[str, ListedTensor], may_add_head: bool) -> di
     missing = [name for name, tensor in tensors.items() if tensor.is_meta and id(tensor) not in by_tensor]
     sources = {name: by_tensor[id(tensor)] for name, tensor in tensors.items() if id(tensor) in by_tensor}
     if missing:
-        _start_afresh(model, missing, may_add_head and bool(sources))
+        _start_afresh(model, missing, (may_add_head or may_resize_head) and bool(sources))
     if unused := _unless(unused, [STALE_BUFFER.pattern, *(model._keys_to_ignore_on_load_unexpected or ())]):
         notice(f"{type(model).__name__} does not use {some_of(unused)} of the checkpoint.")
     return sources
@@ -87,16 +93,16 @@ def _untie_what_differs(model: Any, found: dict[str, TensorSource]) -> None:
 
 def _start_afresh(model: Any, missing: list[str], may_add_head: bool) -> None:
     needed = _unless(missing, [r"\.num_batches_tracked$", *(model._keys_to_ignore_on_load_missing or ())])
-    layers = tuple(f"{name}." for name in repeated_layers(model))
-
-    def is_head(name: str) -> bool:
-        return not name.startswith(layers) and not isinstance(model.get_submodule(owner_of(name)), nn.Embedding)
-
-    if lacking := [name for name in needed if not (may_add_head and is_head(name))]:
+    if lacking := [name for name in needed if not (may_add_head and _is_head(model, name))]:
         raise ShardwiseError(f"The checkpoint lacks {some_of(lacking)}, which {type(model).__name__} calls for.")
     if needed:
-        notice(f"The checkpoint lacks {some_of(needed)}. They have random values, and need training.")
+        notice(f"The checkpoint lacks {some_of(needed)} in that size. They have random values, and need training.")
     initialize(model, missing)
+
+
+def _is_head(model: Any, name: str) -> bool:
+    layers = tuple(f"{layer}." for layer in repeated_layers(model))
+    return not name.startswith(layers) and not isinstance(model.get_submodule(owner_of(name)), nn.Embedding)
 
 
 def _unless(names: Iterable[str], patterns: list[str]) -> list[str]:

@@ -19,7 +19,7 @@ from shardwise.modules.int8 import int8_axes, read_int8
 from shardwise.modules.pickling import CodePickler
 from shardwise.modules.tree import copy_structure, like, move_plain_tensors, named_tensors, replace_tensors
 from shardwise.nn.channels import select
-from shardwise.nn.wiring import Reduce, wire
+from shardwise.nn.wiring import Defer, Reduce, wire
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.ranges import Ranges
 
@@ -44,6 +44,7 @@ class Skeleton:
     module: Any
     sources: dict[str, TensorSource]  # for its meta tensors
     int8: dict[str, int] = field(default_factory=dict)  # the matrices to quantize, with the axis of their inputs
+    untrained: list[str] = field(default_factory=list)  # the tensors of a new head
 
     def __post_init__(self) -> None:
         for each in self.module.eval().modules():
@@ -74,7 +75,15 @@ class Skeleton:
         move_plain_tensors(copied, "cpu")
         return Skeleton(copied, sources, int8_axes(copied, quantize))
 
-    def fill(self, plan: Plan, rank: int, device: str, reduce: Reduce, count_read: Callable[[int], None]) -> Any:
+    def fill(
+        self,
+        plan: Plan,
+        rank: int,
+        device: str,
+        reduce: Reduce,
+        count_read: Callable[[int], None],
+        defer: Defer | None = None,
+    ) -> Any:
         """Uses up the skeleton."""
         parts: dict[str, Tensor] = {}
         for name, tensor in named_tensors(self.module):
@@ -82,7 +91,7 @@ class Skeleton:
                 continue
             selection, split = plan._tensor(name).selection(rank), plan._splits.get(name)
             if rank and split and split.style == "once":
-                parts[name] = like(tensor, torch.zeros_like(tensor, device=device)).requires_grad_(False)
+                parts[name] = like(tensor, torch.zeros_like(tensor, device=device))
             elif name in self.int8:
                 source = self.sources.pop(name) if tensor.is_meta else InCaller(tuple(tensor.shape), tensor)
                 parts[name] = read_int8(source, selection, self.int8[name], tensor.dtype, device, count_read)
@@ -95,7 +104,7 @@ class Skeleton:
         modules = dict(replace_tensors(self.module, lambda name, _: parts[name]).named_modules())
         move_plain_tensors(self.module, device)
         for region in plan._regions.values():
-            wire(modules, region, plan._weights, rank, reduce)
+            wire(modules, region, plan._weights, rank, reduce, defer)
         if any(region.styled("row") for region in plan._regions.values()):
             for each in modules.values():
                 if hasattr(each, "can_generate"):
@@ -116,8 +125,7 @@ class Skeleton:
         sys.path += [path for path in pickle.load(file) if path not in sys.path]
         skeleton: Skeleton = pickle.load(file)
         for each in skeleton.module.modules():
-            if hasattr(each, "_can_record_outputs") and hasattr(each, "can_generate"):
-                _register_recorders(each)
+            register_recorders(each)
         return skeleton
 
 
@@ -142,8 +150,10 @@ def _remove_capturing_hooks(module: nn.Module) -> None:
             del module._forward_hooks[key]
 
 
-def _register_recorders(model: Any) -> None:
+def register_recorders(model: Any) -> None:
     """As its constructor does, which unpickling skips. Without this, output_hidden_states gives nothing."""
+    if not hasattr(model, "_can_record_outputs") or not hasattr(model, "can_generate"):
+        return
     registry = sys.modules["transformers.modeling_utils"]._CAN_RECORD_REGISTRY
     registry[str(type(model)) if type(registry) is dict else model] = model._can_record_outputs
 

@@ -1,19 +1,18 @@
 """Collectives with gradients."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from shardwise.collectives.mesh import Mesh
 from shardwise.nn.channels import count_holders, take, widen
-from shardwise.sharding.plan import Plan
-from shardwise.sharding.regions import Split
+from shardwise.sharding.regions import Split, extent
 
 Step = Callable[[Tensor], Tensor]
+_MARK = "shardwise_corrected"
 
 
 class _Pair(torch.autograd.Function):
@@ -38,37 +37,39 @@ def summed(mesh: Mesh, x: Tensor) -> Tensor:
     return paired(x, mesh._sum, mesh._sum)
 
 
-def correct_gradients(model: nn.Module, plan: Plan, mesh: Mesh) -> None:
-    """Gives a module that was wired with `summed` the gradients of one process.
+def correct_gradient(parameter: Tensor, split: Split | None, mesh: Mesh) -> None:
+    """Gives a parameter of a module that was wired with `summed` the gradient of one process.
 
     Every rank computes the whole loss, so together they differentiate `tp` times the loss. Each true
     gradient is therefore the sum over the ranks that hold the value, divided by `tp`. That holds
     wherever a region begins, and for any weight that several ranks share.
     """
-
-    def average(gradient: Tensor) -> Tensor:
-        return mesh._sum(gradient) / mesh.tp
-
-    def average_shared(split: Split, size: int, gradient: Tensor) -> Tensor:
-        own = split.ranges[mesh.rank]
-        return take(average(widen(gradient, split.axis, own, size)), split.axis, own).contiguous()
-
-    for name, parameter in model.named_parameters():
-        if not parameter.is_floating_point():
-            continue
-        split = plan._splits.get(name)
-        size = plan._weights[name].shape[split.axis] if split and split.ranges else 0
-        is_trained = parameter.requires_grad
+    if mesh.tp > 1 and parameter.is_floating_point() and not is_corrected(parameter):
+        correct, is_trained = _correction(split, mesh), parameter.requires_grad
         parameter.requires_grad_()  # a frozen one may be unfrozen later
-        if split is None:
-            parameter.register_hook(average)
-        elif split.style == "once" and mesh.rank:
-            parameter.register_hook(torch.zeros_like)
-        elif size and count_holders(split.ranges, size).max() > 1:
-            parameter.register_hook(partial(average_shared, split, size))
-        else:
-            parameter.register_hook(lambda gradient: gradient / mesh.tp)
+        parameter.register_hook(lambda gradient: None if gradient is None else correct(gradient))
         parameter.requires_grad_(is_trained)
+    vars(parameter)[_MARK] = True
+
+
+def is_corrected(parameter: Tensor) -> bool:
+    return _MARK in vars(parameter)
+
+
+def _correction(split: Split | None, mesh: Mesh) -> Step:
+    def average(gradient: Tensor) -> Tensor:
+        return mesh._sum(gradient).div_(mesh.tp)
+
+    if split is None:
+        return average
+    if split.style == "once" and mesh.tp_rank:
+        return torch.zeros_like
+    if (size := extent(split.ranges)) and count_holders(split.ranges, size).max() > 1:
+        own, axis = split.ranges[mesh.tp_rank], split.axis
+        return lambda gradient: take(average(widen(gradient, axis, own, size)), axis, own).contiguous()
+    if split.style in ("sliced", "once"):  # its gradient may be another tensor's too, as a sum's is
+        return lambda gradient: gradient / mesh.tp
+    return lambda gradient: gradient.div_(mesh.tp) if gradient.is_contiguous() else gradient / mesh.tp
 
 
 def averaged_inputs(mesh: Mesh, inputs: Any) -> Any:

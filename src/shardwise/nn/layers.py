@@ -12,6 +12,7 @@ from shardwise.nn.channels import take, widen
 from shardwise.nn.gradients import paired
 from shardwise.nn.intercept import look_up_own
 from shardwise.sharding.ranges import Dealer, scaled
+from shardwise.sharding.regions import Split, join
 
 
 class _Layer(nn.Module):
@@ -24,7 +25,8 @@ class _Layer(nn.Module):
         self._mesh, self._size = mesh or Mesh(), check_integer(size_name, size, 1)
         if size % check_integer("head_size", head_size, 1):
             raise InvalidArgument(f"{size_name} is {size}, which is no multiple of the head_size {head_size}.")
-        self.local_range = scaled(Dealer([1] * self._mesh.tp).deal(size // head_size)[self._mesh.rank], head_size)
+        self._ranges = [scaled(run, head_size) for run in Dealer([1] * self._mesh.tp).deal(size // head_size)]
+        self.local_range = self._ranges[self._mesh.tp_rank]
         self._split_axes: dict[str, int] = {}
         self._seed = self._mesh._from_first(int(torch.randint(2**62, (), device="cpu")))
 
@@ -37,12 +39,16 @@ class _Layer(nn.Module):
             self._split_axes[name], shape[axis] = axis, len(self.local_range)
         values = torch.empty(shape, **placement)
         if not values.is_meta:
-            stream = 0 if axis is None else 1 + self._mesh.rank + self._mesh.tp * len(self._parameters)
+            stream = 0 if axis is None else 1 + self._mesh.tp_rank + self._mesh.tp * len(self._parameters)
             generator = torch.Generator(values.device).manual_seed(self._seed + stream)
             values = (
                 values.uniform_(-bound, bound, generator=generator) if bound else values.normal_(generator=generator)
             )
         self.register_parameter(name, nn.Parameter(values))
+
+    def _splits(self) -> dict[str, Split]:
+        ranges = tuple((run,) for run in self._ranges)
+        return {name: Split("sliced", axis, ranges) for name, axis in self._split_axes.items()}
 
     def _own(self, x: Tensor) -> Tensor:
         return take(x, -1, (self.local_range,))
@@ -178,3 +184,12 @@ class ParallelEmbedding(_Layer):
 
     def forward(self, ids: Tensor) -> Tensor:
         return paired(look_up_own(ids, self.weight, self.local_range, self._size, self.padding_idx), self._mesh._sum)
+
+
+def find_layers(model: nn.Module) -> tuple[Mesh | None, dict[str, Split]]:
+    """The mesh of the parallel layers in a model, and how they split their parameters."""
+    layers = {path: each for path, each in model.named_modules() if isinstance(each, _Layer)}
+    if len({each._mesh.tp for each in layers.values()}) > 1:
+        raise InvalidArgument("The model's parallel layers are on different meshes. Give each the same mesh.")
+    splits = {join(path, name): split for path, each in layers.items() for name, split in each._splits().items()}
+    return next((each._mesh for each in layers.values()), None), splits

@@ -11,40 +11,49 @@ from torch import nn
 from shardwise.collectives.mesh import Mesh
 from shardwise.errors import InvalidArgument
 from shardwise.nn.gradients import averaged_inputs
-from shardwise.sharding.plan import Plan
+from shardwise.nn.placed import Placed
+from shardwise.nn.sharded import settled
 from shardwise.sharding.regions import owner_of
 
 _RANK_KEY = "shardwise_rank"
 
 
-def watch_entries(model: nn.Module, plan: Plan, mesh: Mesh) -> None:
-    """The user may enter by any method of any module. The outermost one corrects its inputs' gradients."""
-    is_inside = False
+def watch_entries(model: nn.Module, placed: Placed) -> None:
+    """The user may enter by any method of any module. The outermost one sees to randomness and inputs' gradients."""
 
-    def as_entry(method: Callable[..., Any]) -> Callable[..., Any]:
+    def as_entry(module: nn.Module, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
         def entry(*args: Any, **kwargs: Any) -> Any:
-            nonlocal is_inside
-            if is_inside or torch._C._current_graph_task_id() != -1:  # checkpointed layers run again during backward
+            if placed.is_running:
                 return method(*args, **kwargs)
-            args, kwargs = averaged_inputs(mesh, (args, kwargs))
-            is_inside = True
-            try:
-                return method(*args, **kwargs)
-            finally:
-                is_inside = False
+            args, kwargs = averaged_inputs(placed.mesh, settled((args, kwargs)))
+            with placed.entered(module.training):
+                return settled(method(*args, **kwargs))
 
         return entry
 
-    for path in {"", *(path for name in plan._splits for path in _ancestors(name))}:
+    for path in {"", *(path for name in placed.splits for path in _ancestors(name))}:
         module = model.get_submodule(path)
         for name in _entry_names(module):
-            setattr(module, name, as_entry(getattr(module, name)))
+            setattr(module, name, as_entry(module, getattr(module, name)))
+
+
+def watch_columns(model: nn.Module, placed: Placed) -> None:
+    """From a column's output to the next sum, activations are split, so each rank draws its own numbers."""
+
+    def split_stream(*_: Any) -> None:
+        placed.streams.turn(is_split=True)
+
+    rows = {owner_of(name) for name, split in placed.splits.items() if split.style == "row"}
+    for site in {owner_of(name) for name, split in placed.splits.items() if split.style == "column"}:
+        module = model.get_submodule(site)
+        register = module.register_forward_pre_hook if site in rows else module.register_forward_hook
+        register(split_stream)
 
 
 def guard_slices(model: Any, mesh: Mesh) -> None:
     """Refuses the ways in which one rank's slices could pass for another's, or for the whole."""
-    own = [mesh.rank, mesh.tp]
+    own = [mesh.tp_rank, mesh.tp]
 
     def mark(_module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
         state[prefix + _RANK_KEY] = torch.tensor(own)
@@ -52,14 +61,21 @@ def guard_slices(model: Any, mesh: Mesh) -> None:
     def check(_module: nn.Module, state: dict[str, Any], prefix: str, *_: Any) -> None:
         if (saved := state.pop(prefix + _RANK_KEY, None)) is not None and saved.tolist() != own:
             raise InvalidArgument(
-                f"This state_dict has the slices of rank {saved[0]} of {saved[1]}, but this is rank {mesh.rank} of "
+                f"This state_dict has the slices of rank {saved[0]} of {saved[1]}, but this is rank {own[0]} of "
                 f"{mesh.tp}. Each rank must save and load its own."
             )
 
     model.register_state_dict_post_hook(mark)
     model.register_load_state_dict_pre_hook(check)
+    refuse_saving(model)
+
+
+def refuse_copying(model: Any) -> None:
     for module in model.modules():
         module.__deepcopy__ = _refuse_copying
+
+
+def refuse_saving(model: Any) -> None:
     if hasattr(model, "save_pretrained"):
         model.save_pretrained = _refuse_saving
 
@@ -77,8 +93,10 @@ def _entry_names(module: nn.Module) -> set[str]:
 
 
 def _refuse_copying(_memo: object) -> NoReturn:
-    raise InvalidArgument("A copy of a split module would lose its sums over the ranks. Load or split it again.")
+    raise InvalidArgument("A copy of a module on a mesh would lose its sums over the ranks. Load or split it again.")
 
 
 def _refuse_saving(*_args: Any, **_kwargs: Any) -> NoReturn:
-    raise InvalidArgument("save_pretrained would write only this rank's slices, which no program could load.")
+    raise InvalidArgument(
+        "This rank has only its part of the model. Call shardwise.train.save_pretrained(model, folder) on every rank."
+    )

@@ -1,6 +1,7 @@
 """Making a module whose weights are sliced compute the whole result: its attributes and its collectives."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -15,6 +16,9 @@ from shardwise.sharding.regions import Region, Split, Weight, extent, owner_of
 class Reduce(Protocol):
     def __call__(self, partial: Tensor, site: str, is_statistic: bool = False, /) -> Tensor:
         """The sum over the ranks. It may consume `partial`. The other arguments serve the numerical check."""
+
+
+Defer = Callable[[Tensor, Split], Tensor | None]  # may give a stand-in for a head's gathered output
 
 
 class ConfigView:
@@ -32,7 +36,12 @@ class ConfigView:
 
 
 def wire(
-    modules: Mapping[str, nn.Module], region: Region, weights: Mapping[str, Weight], rank: int, reduce: Reduce
+    modules: Mapping[str, nn.Module],
+    region: Region,
+    weights: Mapping[str, Weight],
+    rank: int,
+    reduce: Reduce,
+    defer: Defer | None = None,
 ) -> None:
     for path, values in region.attributes.items():
         _set_attribute(modules, path, values[rank])
@@ -44,7 +53,7 @@ def wire(
         if split.style == "embedding":
             Intercept({functional.embedding: part.look_up}).around(modules[site])
         elif split.style == "gathered":
-            modules[site].register_forward_hook(part.gather, prepend=True)
+            modules[site].register_forward_hook(partial(part.gather, defer), prepend=True)
         elif split.style == "row":
             modules[site].register_forward_hook(part.add_up, prepend=True)
             if region.full_width:
@@ -58,6 +67,7 @@ class _Part:
 
     def __init__(self, site: str, split: Split, rank: int, size: int, reduce: Reduce) -> None:
         self._site, self._ranges, self._size, self._reduce = site, split.ranges[rank], size, reduce
+        self._split = split
         self._repeats = self._ranges in split.ranges[:rank]  # with more ranks than heads, some add nothing
 
     def widen(self, _module: nn.Module, _args: Any, output: Tensor) -> Tensor:
@@ -73,7 +83,9 @@ class _Part:
             return self.add_up(module, args, output[0]), *output[1:]
         return self._reduce(output * 0 if self._repeats else output, self._site)
 
-    def gather(self, module: nn.Module, args: Any, output: Tensor) -> Any:
+    def gather(self, defer: Defer | None, module: nn.Module, args: Any, output: Tensor) -> Any:
+        if defer and (deferred := defer(output, self._split)) is not None:
+            return deferred
         return self.add_up(module, args, self.widen(module, args, output))
 
     def look_up(self, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:

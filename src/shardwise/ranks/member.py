@@ -35,7 +35,7 @@ class Member:
         self, role: str, rank: int, ranks: int, caller: int, channel: int, board: int, rendezvous: int, exchange: int
     ) -> None:
         self._role, self.rank, self.ranks, self.exchange = role, rank, ranks, exchange
-        self.board = Board(board, ranks)
+        self.board, self.board_file = Board(board, ranks), board
         self.heartbeat = self.board.heartbeats[rank : rank + 1]
         self.rendezvous = rendezvous  # a listening loopback socket for gloo and NCCL, or -1
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()

@@ -7,6 +7,8 @@ from typing import Any
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.ranges import Ranges
 
+LEFT_EARLY = "returned while another rank waits for it. Every rank must make the same calls."
+
 
 @dataclass(frozen=True)
 class ModuleJob:

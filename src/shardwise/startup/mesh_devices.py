@@ -20,7 +20,7 @@ def settle_on_mesh(options: Options, mesh: Mesh) -> tuple[str, Site]:
     device = _own_device(options, mesh)
     kind, _, index = device.partition(":")
     exists = kind in ("cpu", "mps") or int(index) < torch.get_device_module(kind).device_count()
-    devices, found = zip(*gather(mesh._group, (device, exists)), strict=True)
+    devices, found = zip(*gather(mesh._world, (device, exists)), strict=True)
     if not all(found):  # raised on every rank
         raise InvalidArgument(f"Rank {found.index(False)} has no device {devices[found.index(False)]!r}.")
     if len({each.partition(":")[0] for each in devices}) > 1:
@@ -31,12 +31,12 @@ def settle_on_mesh(options: Options, mesh: Mesh) -> tuple[str, Site]:
     if kind == "cuda":
         cuda.use_device(device)
         mesh._links(device, options.all_reduce)
-    held = gather(mesh._group, cards.seen_by_torch(kind, [int(index)])[0])
+    held = gather(mesh._world, cards.seen_by_torch(kind, [int(index)])[0])
     return device, Site([], {}, held)
 
 
 def _own_device(options: Options, mesh: Mesh) -> str:
-    device = str(options.devices[mesh.rank] if isinstance(options.devices, list) else options.devices)
+    device = str(options.devices[mesh.tp_rank] if isinstance(options.devices, list) else options.devices)
     local_rank, given = int(os.environ.get("LOCAL_RANK", mesh.rank)), mesh._place.device
     if given and device in ("auto", given.partition(":")[0]):
         return given

@@ -70,7 +70,9 @@ def with_sources(
         if blueprint.dtype is None and stored and (dtype := stored.most_common(1)[0][0]) != "float32":
             skeleton = skeleton_from_config(blueprint, model_class, dtype)
         is_other_class = type(skeleton.module).__name__ not in (blueprint.config.architectures or ())
-        skeleton.sources = bind(skeleton.module, catalog, may_add_head and is_other_class)
+        has_new_labels = bool({"num_labels", "id2label"} & set(blueprint.options.config_overrides or ()))
+        skeleton.sources = bind(skeleton.module, catalog, may_add_head and is_other_class, has_new_labels)
+        skeleton.untrained = [name for name, each in skeleton.module.named_parameters() if not each.is_meta]
         if blueprint.adapter:
             skeleton.sources = adapt(skeleton.module, skeleton.sources, blueprint.adapter)
         saved_so = {name for name, each in skeleton.sources.items() if isinstance(each, QuantizedTensor)}

@@ -2,18 +2,19 @@
 
 import os
 import sys
-import threading
+import time
 from typing import NoReturn
 
 import torch
 
 from shardwise.collectives.gloo import distributed, open_store
 from shardwise.collectives.mesh import Place, attach
-from shardwise.errors import explained
+from shardwise.collectives.subgroups import InSharedMemory, OverGloo
+from shardwise.errors import RankFailed, explained
 from shardwise.ranks.member import Member
-from shardwise.remote.messages import Done
+from shardwise.remote.messages import LEFT_EARLY, Done
 from shardwise.remote.wire import Packer, refer_to_script_class, unpack
-from shardwise.worker.joining import join, open_links
+from shardwise.worker.joining import join, open_links, wait_style
 
 
 def serve(member: Member) -> NoReturn:
@@ -24,7 +25,9 @@ def serve(member: Member) -> NoReturn:
     os.environ |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(member.ranks))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     distributed.init_process_group("gloo", store=store, rank=member.rank, world_size=member.ranks)
-    attach(Place(group, setup.device, open_links(member, setup, group, store), setup.route.way))
+    shared = InSharedMemory(member.board_file, member.rank, group, wait_style(setup)) if setup.shared_memory else None
+    links = open_links(member, setup, group, store)
+    attach(Place(group, member.heartbeat, shared or OverGloo(), setup.device, links, setup.route.way))
     try:
         sys.path[:], program = member.inbox.get()  # with the current folder, if the caller has it
         function, args = unpack(program)
@@ -37,5 +40,6 @@ def serve(member: Member) -> NoReturn:
         reply = member.describe(error)
     sys.stdout.flush()
     member.send(reply)
-    while True:
-        threading.Event().wait()  # the others may still need our end of gloo
+    while not (shared and shared.is_awaited()):  # the others may still need our end of gloo
+        time.sleep(0.2)
+    raise RankFailed(member.rank, LEFT_EARLY)

@@ -25,6 +25,8 @@ PRELOADED = [
     "shardwise.cli.app",
     "shardwise.engine.device_executor",
     "shardwise.splitting",
+    "shardwise.startup.mesh_launch",
+    "shardwise.train",
     "shardwise.worker.generation",
     "shardwise.worker.module",
     "shardwise.worker.module_generation",

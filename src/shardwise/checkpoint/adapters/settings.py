@@ -66,8 +66,7 @@ class LoraSettings:
 
     def has_own_copy(self, module: str) -> bool:
         """PEFT puts a copy in the place of such a module, so it shares nothing with one that it was tied to."""
-        parts = module.split(".")
-        return any(".".join(parts[: end + 1]).endswith(tuple(self.modules_to_save)) for end in range(len(parts)))
+        return any(f".{name}." in f".{module}." for name in self.modules_to_save)
 
     def targets(self, module: str) -> bool:
         is_saved = any(re.match(rf"(^|.*\.){name}($|\..*)", module) for name in self.modules_to_save)

@@ -1,0 +1,71 @@
+"""Random numbers that agree between ranks where activations are whole, and differ where they are split."""
+
+import contextlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+
+from shardwise.collectives.group import gather, share_other_generators
+from shardwise.collectives.mesh import Mesh
+
+# While a model trains, a seed is this tag, one bit for "split", and a counter. CPUs use only its low 32 bits.
+_TAG, _SPLIT = 0x5357 << 48, 1 << 47
+_BETWEEN_REPLICAS = 0x9E3779B1
+
+
+@dataclass(frozen=True)
+class Streams:
+    """All their state is in torch's generators, so activation checkpointing replays them without knowing."""
+
+    mesh: Mesh
+    device: str
+
+    @contextlib.contextmanager
+    def entered(self, is_training: bool) -> Iterator[None]:
+        """Starts from the state of the replica's first rank. Training takes one number from it."""
+        self.set_states(gather(self.mesh._group, [] if self.mesh.tp_rank else self.states())[0])
+        if not is_training:
+            yield
+            return
+        share_other_generators(self.mesh._group)  # such as for the masks of speech models
+        counter = int(torch.randint(1 << 32, (), device="cpu")) + self.mesh.dp_rank * _BETWEEN_REPLICAS
+        states = self.states()
+        self._seed(_TAG | counter)
+        try:
+            yield
+        finally:
+            self.set_states(states)
+
+    def turn(self, is_split: bool) -> bool:
+        """Returns whether the stream was split before."""
+        seed = torch.initial_seed()
+        was_split, own = bool(seed & _SPLIT), _SPLIT + 1 + self.mesh.tp_rank
+        if seed >> 48 == _TAG >> 48 and was_split != is_split:
+            self._seed(seed + own if is_split else seed - own + 1 + self.mesh.tp)
+        return was_split
+
+    @contextlib.contextmanager
+    def drawing(self, is_split: bool) -> Iterator[None]:
+        was_split = self.turn(is_split)
+        yield
+        self.turn(was_split)
+
+    def states(self) -> list[bytes]:
+        return [each.get_state().numpy().tobytes() for each in self._generators()]
+
+    def set_states(self, states: list[bytes]) -> None:
+        for generator, state in zip(self._generators(), states, strict=False):
+            generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    def _seed(self, seed: int) -> None:
+        for generator in self._generators():
+            generator.manual_seed(seed)
+
+    def _generators(self) -> list[torch.Generator]:
+        device = torch.device(self.device)
+        if device.type == "cpu":
+            return [torch.default_generator]
+        if device.type == "mps":
+            return [torch.default_generator, torch.mps._get_default_mps_generator()]
+        return [torch.default_generator, torch.get_device_module(device).default_generators[device.index]]

@@ -1,0 +1,32 @@
+"""Fine-tuning a model that is on a mesh. Every rank makes each of these calls."""
+
+from typing import TYPE_CHECKING, Any
+
+from shardwise.train.accumulation import forward_backward
+from shardwise.train.checkpoints import load_checkpoint, save_checkpoint
+from shardwise.train.clipping import clip_grad_norm
+from shardwise.train.exporting import save_pretrained
+from shardwise.train.lora import add_lora
+from shardwise.train.preparing import prepare
+
+if TYPE_CHECKING:
+    from shardwise.train.trainer import Trainer
+
+__all__ = [
+    "Trainer",
+    "add_lora",
+    "clip_grad_norm",
+    "forward_backward",
+    "load_checkpoint",
+    "prepare",
+    "save_checkpoint",
+    "save_pretrained",
+]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "Trainer":
+        raise AttributeError(f"module 'shardwise.train' has no attribute {name!r}")
+    from shardwise.train.trainer import Trainer  # it needs the train extra
+
+    return Trainer

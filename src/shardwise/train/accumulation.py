@@ -1,0 +1,116 @@
+"""Accumulating the gradient of one mean over micro-batches and replicas."""
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+from shardwise.collectives.group import gather
+from shardwise.collectives.mesh import Mesh
+from shardwise.errors import InvalidArgument, check_number
+from shardwise.nn.placed import placement_of
+from shardwise.train.layout import local
+from shardwise.train.losses import Counting, loss_in
+from shardwise.train.replicas import replicas_of
+
+
+def forward_backward(
+    model: nn.Module,
+    micro_batches: Iterable[Any],
+    *,
+    compute_loss: Callable[[Any, Any], Tensor] | None = None,
+    weight: Callable[[Any], float] | None = None,
+) -> Tensor:
+    """Adds the gradient of the mean loss over every replica's micro-batches, and returns that loss.
+
+    Args:
+        micro_batches: This replica's. Each is a dict of keywords, a tuple of arguments, or a tensor.
+        compute_loss: Takes the model and a micro-batch, and returns its mean loss. By default, the model's own.
+        weight: Gives what a micro-batch's loss is the mean of. By default, the tokens that its cross-entropy
+            counts, or else its rows.
+    """
+    placed = placement_of(model)
+    mesh, replicas = placed.mesh, replicas_of(placed, to_train=True)
+    if isinstance(micro_batches, Mapping | Tensor):
+        raise InvalidArgument("micro_batches must be a list of batches. For a single one, give [batch].")
+    batches, real = _equally_many(list(micro_batches), mesh)
+    is_weighed = len(batches) * mesh.dp > 1
+    replicas.rest()
+    earlier = _set_aside(model)
+    # A count is known only after its forward pass, so the scale starts as a guess from the first.
+    losses, counts, guess = [], [], 0.0
+    for index, batch in enumerate(batches):
+        with replicas.accumulating(is_last=index == len(batches) - 1):
+            counting = Counting()
+            with counting if is_weighed and not weight else contextlib.nullcontext():
+                loss = _loss(model, _on_device(batch, placed.device), compute_loss)
+            count = check_number("A weight", float(weight(batch)), 0) if weight else counting.count(batch)
+            count = count * (index < real) if is_weighed else 1
+            guess = guess or sum(gather(mesh._replicas, count)) * len(batches) or 1
+            (loss * (count * mesh.dp / guess)).backward()
+        if count:
+            losses.append(loss.detach())
+            counts.append(count)
+    own = sum(loss.item() * count for loss, count in zip(losses, counts, strict=True)), sum(counts)
+    total_loss, total = map(sum, zip(*gather(mesh._replicas, own), strict=True))
+    _finish(model, guess / total if total else 1, earlier)
+    return torch.tensor(total_loss / total if total else math.nan, device=placed.device)
+
+
+def _equally_many(batches: list[Any], mesh: Mesh) -> tuple[list[Any], int]:
+    """With the number of real ones. The rest are repeats, since the replicas' collectives must pair up."""
+    lengths = gather(mesh._replicas, len(batches))
+    if not any(lengths):
+        raise InvalidArgument("micro_batches is empty on every replica.")
+    spare = batches[-1:]
+    if not all(lengths):
+        lender = lengths.index(max(lengths))
+        spare = gather(mesh._replicas, _on_device(spare, "cpu") if mesh.dp_rank == lender else [])[lender]
+    return batches + spare * (max(lengths) - len(batches)), len(batches)
+
+
+def _on_device(batch: Any, device: str) -> Any:
+    if isinstance(batch, Mapping):  # a tokenizer's result is no dict
+        batch = dict(batch)
+    return tree_map_only(Tensor, lambda each: each.to(device), batch)
+
+
+def _loss(model: nn.Module, batch: Any, compute_loss: Callable[[Any, Any], Tensor] | None) -> Tensor:
+    if compute_loss:
+        output = compute_loss(model, batch)
+    elif isinstance(batch, Mapping):
+        output = model(**batch)
+    else:
+        output = model(*batch) if isinstance(batch, list | tuple) else model(batch)
+    if (loss := loss_in(output)) is None:
+        raise InvalidArgument(
+            f"{'compute_loss' if compute_loss else 'The model'} returned no loss: a scalar, a tuple that starts with "
+            'one, or a dict with "loss". Put labels in the batch, or give a compute_loss that returns a scalar.'
+        )
+    return loss
+
+
+@torch.no_grad()
+def _set_aside(model: nn.Module) -> dict[nn.Parameter, Tensor]:
+    """Gradients from before this call, which its last scaling must not touch."""
+    earlier = {
+        each: local(each.grad).clone()
+        for each in model.parameters()
+        if each.grad is not None and local(each.grad).any()
+    }
+    for each in earlier:
+        local(each.grad).zero_()
+    return earlier
+
+
+@torch.no_grad()
+def _finish(model: nn.Module, scale: float, earlier: dict[nn.Parameter, Tensor]) -> None:
+    gradients = [local(each.grad) for each in model.parameters() if each.grad is not None]
+    if scale != 1 and gradients:
+        torch._foreach_mul_(gradients, scale)
+    for parameter, gradient in earlier.items():
+        local(parameter.grad).add_(gradient)

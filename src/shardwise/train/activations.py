@@ -1,0 +1,66 @@
+"""Holding fewer activations: checkpointing the layers, and dividing the residual stream by position."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from torch.utils.checkpoint import checkpoint
+
+from shardwise.errors import InvalidArgument
+from shardwise.modules.tree import repeated_layers
+from shardwise.nn.placed import Placed
+from shardwise.nn.sharded import Sharded
+from shardwise.sharding.regions import owner_of
+
+
+def checkpoint_layers(model: nn.Module) -> None:
+    for layer in _layers(model, "activation_checkpointing").values():
+        layer.forward = _checkpointed(layer.forward)
+
+
+def split_sequence(model: nn.Module, placed: Placed) -> None:
+    if placed.mesh.tp == 1:
+        return
+    if placed.plan is None or any(region.full_width for region in placed.plan._regions.values()):
+        cause = "has regions at full width" if placed.plan else "is made of parallel layers"
+        raise InvalidArgument(f"{type(model).__name__} {cause}, which sequence_parallel cannot follow. Leave it out.")
+
+    def enter(_layer: nn.Module, args: tuple[Any, ...]) -> Any:
+        is_whole = args and type(args[0]) is Tensor and args[0].is_floating_point() and placed.is_running
+        cut = placed.sequence_cut(args[0]) if is_whole else None
+        return (Sharded.of(cut.part(args[0]).clone(), cut), *args[1:]) if cut else None
+
+    layers = _layers(model, "sequence_parallel")
+    rows = {owner_of(name) for name, split in placed.splits.items() if split.style == "row"}
+    for name, layer in layers.items():
+        if own := {row for row in rows if row.startswith(f"{name}.")}:
+            placed.sequence_sums |= own
+            layer.register_forward_pre_hook(enter)
+
+
+def _layers(model: nn.Module, option: str) -> dict[str, nn.Module]:
+    if layers := {name: model.get_submodule(name) for name in repeated_layers(model)}:
+        return layers
+    raise InvalidArgument(f"{option} works on a list of layers, and {type(model).__name__} has none. Leave it out.")
+
+
+def _checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(forward)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        leaves = tree_leaves((args, kwargs))
+        has_cache = any(hasattr(each, "get_seq_length") for each in leaves)  # a second run would add to it again
+        if not torch.is_grad_enabled() or has_cache:
+            return forward(*args, **kwargs)
+        # From these it learns the device, and notices an input that was changed in place.
+        with torch._C.DisableTorchFunctionSubclass():
+            tensors = [each.detach() for each in leaves if isinstance(each, Tensor)]
+        result = checkpoint(lambda *_: forward(*args, **kwargs), *tensors, use_reentrant=False)
+        for each in leaves:
+            if isinstance(each, Sharded):
+                each.forget_whole()
+        return result
+
+    return run

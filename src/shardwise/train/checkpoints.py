@@ -1,0 +1,208 @@
+"""Saving a run so that it resumes on any mesh. docs/training.md describes the format."""
+
+import contextlib
+import json
+import math
+import os
+import pickle
+import random
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from shardwise.checkpoint.manifest import MANIFEST, digest_of, listed_files, write_manifest
+from shardwise.checkpoint.replacing import replacing
+from shardwise.checkpoint.source import ModelSource
+from shardwise.collectives.group import gather
+from shardwise.collectives.together import meet, on_every_rank, on_first_rank
+from shardwise.errors import InvalidArgument, ShardwiseError, explained
+from shardwise.nn.placed import Placed, placement_of
+from shardwise.train.chunks import Chunked, list_chunked, read_chunks, write_chunks
+from shardwise.train.clipping import norm_of
+from shardwise.train.layout import boxes, check_shapes, counted_boxes, stored_tensors, whole_shape
+from shardwise.train.optimizer_state import OptimizerState
+from shardwise.train.replicas import replicas_of
+
+FORMAT_VERSION = 1
+_HEADER, _STATE, _TENSORS = "training.json", "state.pickle", "tensors"
+_WEIGHT = "model/"
+
+
+def save_checkpoint(
+    model: nn.Module,
+    optimizer: Optimizer,
+    folder: str | os.PathLike[str],
+    *,
+    scheduler: Any = None,
+    data_position: Any = None,
+    timeout: float = 30,
+) -> None:
+    """Replaces the folder in one step, so that a kill or a full disk leaves the former checkpoint whole.
+
+    Args:
+        data_position: Any picklable value, such as the number of steps so far. Rank 0's is kept.
+        timeout: How many seconds rank 0 waits for the others to make the call.
+    """
+    placed = placement_of(model)
+    mesh = placed.mesh
+    meet(mesh, "save_checkpoint", timeout)
+    weights, frozen = _weights(model, placed)
+    held = OptimizerState(optimizer, model)
+    state = {
+        "optimizer": held.described(mesh),
+        "scheduler": scheduler and scheduler.state_dict(),
+        "random": gather(mesh._world, (placed.streams.states(), random.getstate(), np.random.get_state())),
+        "data_position": data_position,
+        "frozen": _norms(frozen, placed),
+        "lora": placed.lora and placed.lora.config,
+    }
+    header = {
+        "format_version": FORMAT_VERSION,
+        "tp": mesh.tp,
+        "dp": mesh.dp,
+        "device": torch.device(placed.device).type,
+    }
+    with contextlib.ExitStack() as stack:
+
+        def begin() -> Path:
+            with explained("The scheduler's state or data_position cannot be saved", InvalidArgument):
+                pickled = pickle.dumps(state)
+            new = stack.enter_context(replacing(folder))
+            (new / _HEADER).write_text(json.dumps(header, indent=2) + "\n")
+            (new / _STATE).write_bytes(pickled)
+            return new
+
+        def commit() -> None:
+            write_manifest(new)
+            stack.close()
+
+        new = on_first_rank(mesh, begin)
+        on_every_rank(mesh, lambda: _check_shared(new, mesh.rank))
+        write_chunks(new / _TENSORS, _chunked(weights | held.tensors(), placed))
+        on_first_rank(mesh, commit)
+
+
+def load_checkpoint(
+    model: nn.Module,
+    optimizer: Optimizer | None,
+    folder: str | os.PathLike[str],
+    *,
+    scheduler: Any = None,
+    timeout: float = 30,
+) -> Any:
+    """Restores what was saved, on any mesh and at any ZeRO stage, and returns the `data_position`.
+
+    With None for the optimizer, only the weights are loaded. Loading unpickles, so load only what you trust.
+    """
+    placed = placement_of(model)
+    mesh = placed.mesh
+    meet(mesh, "load_checkpoint", timeout)
+    if not isinstance(folder, str | os.PathLike):
+        raise InvalidArgument(f"load_checkpoint takes the model, the optimizer and a folder, not {folder!r}.")
+    path = Path(folder).expanduser()
+    header = on_every_rank(mesh, lambda: _verify(path, mesh.rank, mesh.tp * mesh.dp))[0]
+    state, stored = pickle.loads((path / _STATE).read_bytes()), list_chunked(path / _TENSORS)
+    weights, frozen = _weights(model, placed)
+    _check_fit(path, stored, weights, placed)
+    _check_base(path, state, _norms(frozen, placed), placed)
+    if scheduler is not None and state["scheduler"] is None:
+        raise InvalidArgument(f"{path} was saved without a scheduler. Leave out scheduler, or save it too.")
+    held = OptimizerState(optimizer, model) if optimizer is not None else None
+    read_chunks(
+        path / _TENSORS, _chunked(weights | (held.make_room(state["optimizer"], stored) if held else {}), placed)
+    )
+    if held:
+        held.commit(state["optimizer"])
+        _restore_random_state(state["random"], header, placed)
+    if scheduler is not None:
+        scheduler.load_state_dict(state["scheduler"])
+    return state["data_position"]
+
+
+def _weights(model: nn.Module, placed: Placed) -> tuple[dict[str, tuple[str, Tensor]], dict[str, Tensor]]:
+    """Those to store, by key, and those that LoRA leaves as they were. A tied one comes once."""
+    replicas_of(placed).rest()
+    check_shapes(model, placed)
+    unique = dict({id(each): (name, each) for name, each in reversed(stored_tensors(model).items())}.values())
+    frozen: dict[str, Tensor] = {
+        name: each
+        for name, each in unique.items()
+        if placed.lora and isinstance(each, nn.Parameter) and not each.requires_grad
+    }
+    kept = (name for name, each in unique.items() if name not in frozen and all(whole_shape(name, each, placed)))
+    return {_WEIGHT + name: (name, unique[name]) for name in kept}, frozen
+
+
+def _chunked(tensors: dict[str, tuple[str, Tensor]], placed: Placed) -> dict[str, Chunked]:
+    chunked = {key: Chunked(whole_shape(*each, placed), boxes(*each, placed)) for key, each in tensors.items()}
+    for key, (_, tensor) in tensors.items():
+        if key.startswith(_WEIGHT) and not isinstance(tensor, nn.Parameter) and placed.mesh.dp_rank:
+            # Statistics differ between replicas, and the first one's are kept.
+            chunked[key] = Chunked(chunked[key].shape, [replace(box, is_first=False) for box in chunked[key].boxes])
+    return chunked
+
+
+def _norms(tensors: dict[str, Tensor], placed: Placed) -> dict[str, float]:
+    own = {name: norm_of([box.values for box in counted_boxes(name, each, placed)]) for name, each in tensors.items()}
+    by_rank = gather(placed.mesh._world, own)
+    return {name: math.hypot(*(each[name] for each in by_rank)) for name in own}
+
+
+def _check_shared(new: Path, rank: int) -> None:
+    if not new.is_dir():
+        raise ShardwiseError(f"Rank {rank} cannot see {new}. A checkpoint needs a folder that all the hosts share.")
+
+
+def _verify(path: Path, rank: int, ranks: int) -> dict[str, Any]:
+    """Before anything is changed. The ranks divide the files among them."""
+    if not (path / _HEADER).is_file():
+        raise InvalidArgument(f"{path} has no {_HEADER}, so it is no folder that save_checkpoint wrote.")
+    with explained(f"{path / _HEADER} cannot be read"):
+        header: dict[str, Any] = json.loads((path / _HEADER).read_bytes())
+        if header["format_version"] > FORMAT_VERSION:
+            raise ShardwiseError(
+                f"{path} was saved in format version {header['format_version']}, and this shardwise knows only "
+                f"version {FORMAT_VERSION}. Upgrade shardwise."
+            )
+    if not (files := listed_files(ModelSource(str(path.resolve())))):
+        raise ShardwiseError(f"{path} lacks {MANIFEST}, which was saved with it. Copy the folder again.")
+    for name in sorted(files)[rank::ranks]:
+        if not (path / name).is_file() or digest_of(path / name) != files[name]:
+            raise ShardwiseError(f"{path / name} is missing or has changed since it was saved. Copy the folder again.")
+    return header
+
+
+def _check_fit(path: Path, stored: dict[str, Any], weights: dict[str, tuple[str, Tensor]], placed: Placed) -> None:
+    ours = {key: list(whole_shape(*each, placed)) for key, each in weights.items()}
+    theirs = {key: list(shape) for key, (shape, _) in stored.items() if key.startswith(_WEIGHT)}
+    for key in sorted(ours.keys() | theirs.keys()):
+        if ours.get(key) != theirs.get(key):
+            raise InvalidArgument(
+                f"{key.removeprefix(_WEIGHT)} is {theirs.get(key, 'absent')} in {path}, and {ours.get(key, 'absent')} "
+                "in this model. Build the model, and any LoRA, as for the run that saved it."
+            )
+
+
+def _check_base(path: Path, state: dict[str, Any], norms: dict[str, float], placed: Placed) -> None:
+    for name, norm in state["frozen"].items():
+        if not math.isclose(norm, norms.get(name, math.nan), rel_tol=1e-5):
+            raise InvalidArgument(f"{path} adapts a model with another {name}. Load that model, in the same dtype.")
+    for name in ("lora_alpha", "alpha_pattern", "use_rslora") if placed.lora else ():
+        if state["lora"][name] != placed.lora.config[name]:
+            raise InvalidArgument(f"{path} was saved with {name}={state['lora'][name]!r}. Give add_lora the same.")
+
+
+def _restore_random_state(by_rank: list[Any], header: dict[str, Any], placed: Placed) -> None:
+    mesh = placed.mesh
+    is_same = (header["tp"], header["dp"]) == (mesh.tp, mesh.dp)
+    of_torch, of_python, of_numpy = by_rank[
+        mesh.rank if is_same else header["tp"] * mesh.dp_rank * (header["dp"] == mesh.dp)
+    ]
+    placed.streams.set_states(of_torch if header["device"] == torch.device(placed.device).type else of_torch[:1])
+    random.setstate(of_python)
+    np.random.set_state(of_numpy)

@@ -1,0 +1,110 @@
+"""Where a rank's values lie in each whole tensor, after tensor parallelism and FSDP have both divided it."""
+
+import itertools
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from shardwise.errors import InvalidArgument
+from shardwise.modules.tree import named_tensors
+from shardwise.nn.placed import Placed
+from shardwise.sharding.ranges import Ranges, total_length
+from shardwise.sharding.regions import extent
+
+
+class _Run(NamedTuple):
+    local_start: int
+    start: int
+    length: int
+    is_first: bool
+
+
+@dataclass(frozen=True)
+class Box:
+    values: Tensor  # a view of the rank's tensor
+    start: tuple[int, ...]  # in the whole
+    is_first: bool  # no earlier rank of this replica holds it
+
+
+def local(tensor: Any) -> Tensor:
+    own: Tensor = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
+    return own.detach()
+
+
+def whole_shape(name: str, tensor: Tensor, placed: Placed) -> tuple[int, ...]:
+    shape, split = list(tensor.shape), placed.splits.get(name)
+    if split and split.ranges:
+        planned = placed.plan._weights.get(name) if placed.plan else None
+        shape[split.axis] = planned.shape[split.axis] if planned else extent(split.ranges)
+    return tuple(shape)
+
+
+def boxes(name: str, tensor: Tensor, placed: Placed) -> list[Box]:
+    """Of a parameter or buffer, or of its gradient or optimizer state."""
+    mesh, split, values = placed.mesh, placed.splits.get(name), local(tensor)
+    if split and split.style == "once" and mesh.tp_rank:
+        return []
+    axes = [[_Run(0, 0, size, True)] for size in tensor.shape]
+    is_split = bool(split and split.ranges)
+    if split and is_split:
+        axes[split.axis] = _runs(split.ranges, mesh.tp_rank)
+    if isinstance(tensor, DTensor):
+        first_row = mesh.dp_rank * -(-tensor.shape[0] // mesh.dp)  # as torch.chunk divides
+        axes[0] = [_within(run, first_row, len(values)) for run in axes[0]]
+    return [
+        Box(
+            values[tuple(slice(run.local_start, run.local_start + run.length) for run in runs)],
+            tuple(run.start for run in runs),
+            all(run.is_first for run in runs) and (is_split or mesh.tp_rank == 0),
+        )
+        for runs in itertools.product(*axes)
+        if all(run.length > 0 for run in runs)
+    ]
+
+
+def counted_boxes(name: str, tensor: Tensor, placed: Placed) -> list[Box]:
+    """Over all the ranks, these hold each element once."""
+    if placed.mesh.dp_rank and not isinstance(tensor, DTensor):
+        return []
+    return [box for box in boxes(name, tensor, placed) if box.is_first]
+
+
+def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """The parameters and buffers of the state_dict, under all their names."""
+    return {
+        name: tensor
+        for name, tensor in named_tensors(model)
+        for path, _, own_name in [name.rpartition(".")]
+        if own_name not in model.get_submodule(path)._non_persistent_buffers_set
+    }
+
+
+def check_shapes(model: nn.Module, placed: Placed) -> None:
+    tensors = dict(named_tensors(model))
+    for name, split in placed.splits.items():
+        tensor, own = tensors.get(name), split.ranges and total_length(split.ranges[placed.mesh.tp_rank])
+        if tensor is None or (split.ranges and tensor.shape[split.axis] != own):
+            raise InvalidArgument(
+                f"{name} was replaced or resized after the model was split. Change the model first and then call "
+                "shardwise.parallelize, or give config_overrides to shardwise.load."
+            )
+
+
+@lru_cache(maxsize=4096)
+def _runs(by_rank: tuple[Ranges, ...], rank: int) -> list[_Run]:
+    earlier = [run for ranges in by_rank[:rank] for run in ranges]
+    edges = {edge for run in earlier for edge in (run.start, run.stop)}
+    runs, position = [], 0
+    for own in by_rank[rank]:
+        for start, stop in itertools.pairwise(sorted({own.start, own.stop, *filter(own.__contains__, edges)})):
+            runs.append(_Run(position, start, stop - start, not any(start in run for run in earlier)))
+            position += stop - start
+    return runs
+
+
+def _within(run: _Run, first_row: int, rows: int) -> _Run:
+    start, stop = max(run.local_start, first_row), min(run.local_start + run.length, first_row + rows)
+    return _Run(start - first_row, run.start + start - run.local_start, stop - start, run.is_first)

@@ -1,0 +1,158 @@
+"""LoRA on a module that is split. Its matrices are sliced like the weights that they adapt."""
+
+import dataclasses
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from shardwise.checkpoint.adapters.settings import LoraSettings
+from shardwise.checkpoint.names import some_of
+from shardwise.errors import InvalidArgument, check_keywords, check_number
+from shardwise.modules.tree import is_transformers, named_tensors
+from shardwise.nn.channels import take
+from shardwise.nn.gradients import correct_gradient
+from shardwise.nn.on_mesh import refuse_saving
+from shardwise.nn.placed import Placed, placement_of
+from shardwise.sharding.regions import Split, join, owner_of
+from shardwise.train.layout import check_shapes, whole_shape
+
+M = TypeVar("M", bound=nn.Module)
+_APPLIED = [each.name for each in dataclasses.fields(LoraSettings) if each.name != "ensure_weight_tying"]
+_KEYWORDS = [*_APPLIED, "lora_dropout", "task_type"]
+_FIXED = {"bias": "none", "lora_bias": False, "init_lora_weights": True, "ensure_weight_tying": False}
+_HEADS_BY_TASK = {
+    "SEQ_CLS": ["classifier", "score"],
+    "TOKEN_CLS": ["classifier", "score"],
+    "QUESTION_ANS": ["qa_outputs"],
+}
+_TASKS = {
+    "ForSequenceClassification": "SEQ_CLS",
+    "ForTokenClassification": "TOKEN_CLS",
+    "ForQuestionAnswering": "QUESTION_ANS",
+    "ForCausalLM": "CAUSAL_LM",
+    "LMHeadModel": "CAUSAL_LM",
+}
+
+
+@dataclass(frozen=True)
+class Lora:
+    config: dict[str, Any]  # adapter_config.json
+    names: list[str]  # of the tensors that the adapter holds
+
+
+def add_lora(model: M, config: Any = None, **settings: Any) -> M:
+    """Freezes the model, and adds trainable low-rank updates to its linear layers. Call it before `prepare`.
+
+    Args:
+        config: A `peft.LoraConfig`. Its keywords may be given in its place: `r`, `lora_alpha`, `lora_dropout`,
+            `target_modules`, `modules_to_save`, `use_rslora` and those that choose layers or their ranks.
+    """
+    placed = placement_of(model)
+    if placed.plan is None or placed.replicas or placed.lora:
+        raise InvalidArgument("add_lora is called once, before prepare, on a model from load or parallelize.")
+    check_shapes(model, placed)
+    given = _read(model, config, settings)
+    dropout = check_number("lora_dropout", given.get("lora_dropout") or 0, 0, 1)
+    chosen = LoraSettings.read(given, "that was asked for")
+    chosen = dataclasses.replace(chosen, modules_to_save=_whole_modules(model, placed, chosen, given["task_type"]))
+    targets = _targets(model, chosen)
+    scales = {path: chosen.scale(path) for path in targets}
+    copies = [name for name, _ in named_tensors(model) if chosen.has_own_copy(owner_of(name))]
+    for name, weight in placed.plan._weights.items():
+        if weight.tied_to and (name in copies or weight.tied_to in copies):
+            raise InvalidArgument(f"modules_to_save cannot take {name} or {weight.tied_to}, since they are tied.")
+
+    seed = placed.mesh._from_first(int(torch.randint(1 << 32, (), device="cpu")))
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name in copies)
+    for path in targets:
+        _adapt(model.get_submodule(path), path, placed, chosen.rank(path), scales[path], dropout, seed)
+    saved = {name: value for name, value in dataclasses.asdict(chosen).items() if name in _APPLIED and value != []}
+    saved |= {"peft_type": "LORA", "task_type": given["task_type"], "lora_dropout": dropout, "bias": "none"}
+    saved |= {"base_model_name_or_path": getattr(getattr(model, "config", None), "name_or_path", None) or None}
+    saved["fan_in_fan_out"] = all(_input_axis(model.get_submodule(path)) == 0 for path in targets)
+    if not chosen.names_its_targets:
+        saved["target_modules"] = targets
+    placed.lora = Lora(saved, [*(f"{path}.lora_{part}.weight" for path in targets for part in "AB"), *copies])
+    refuse_saving(model)
+    return model
+
+
+def _read(model: nn.Module, config: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
+    check_keywords(settings, _KEYWORDS)
+    if config is not None and not hasattr(config, "peft_type"):
+        raise InvalidArgument(f"config must be a peft.LoraConfig, not {config!r}. Give settings as keywords.")
+    given = {"peft_type": "LORA", **(config.to_dict() if config else {}), **settings}
+    for name, value in _FIXED.items():
+        if given.get(name, value) != value:
+            raise InvalidArgument(f"add_lora does not support {name}={given[name]!r}. Leave it out.")
+    by_class = next((task for ending, task in _TASKS.items() if type(model).__name__.endswith(ending)), None)
+    given["task_type"] = given.get("task_type") or by_class
+    return {name: sorted(value) if isinstance(value, set | tuple) else value for name, value in given.items()}
+
+
+def _whole_modules(model: nn.Module, placed: Placed, chosen: LoraSettings, task: str | None) -> list[str]:
+    """PEFT expects a task's head in the adapter, and a new head would otherwise stay random."""
+    paths = [path for path, _ in model.named_modules()]
+    if isinstance(chosen.modules_to_save, str):
+        raise InvalidArgument(f"modules_to_save must be a list of names, not {chosen.modules_to_save!r}.")
+    for name in chosen.modules_to_save:
+        if not any(f".{path}".endswith(f".{name}") for path in paths):
+            raise InvalidArgument(f"modules_to_save names {name!r}, which {type(model).__name__} lacks.")
+    heads = [
+        name for name in _HEADS_BY_TASK.get(task or "", ()) if any(f".{path}".endswith(f".{name}") for path in paths)
+    ]
+    named = dataclasses.replace(chosen, modules_to_save=[*chosen.modules_to_save, *heads])
+    new = [owner_of(name) for name in placed.untrained if owner_of(name) and not named.has_own_copy(owner_of(name))]
+    return list(dict.fromkeys([*named.modules_to_save, *new]))
+
+
+def _targets(model: Any, chosen: LoraSettings) -> list[str]:
+    modules = {path: each for path, each in model.named_modules() if path and chosen.targets(path)}
+    linears = [path for path, each in modules.items() if _input_axis(each) is not None]
+    # Its forward uses that layer's weight without calling it.
+    linears = [path for path in linears if not isinstance(model.get_submodule(owner_of(path)), nn.MultiheadAttention)]
+    if not chosen.names_its_targets:
+        head = model.get_output_embeddings() if is_transformers(model) else None
+        linears = [path for path in linears if modules[path] is not head]
+    elif others := [path for path in modules if path not in linears]:
+        raise InvalidArgument(f"target_modules names {some_of(others)}, and add_lora adapts only linear layers.")
+    if not linears:
+        raise InvalidArgument(f"target_modules={chosen.target_modules!r} matches no linear layer of the model.")
+    return linears
+
+
+def _input_axis(module: nn.Module) -> int | None:
+    return 1 if isinstance(module, nn.Linear) else 0 if type(module).__name__ == "Conv1D" else None
+
+
+def _adapt(module: Any, path: str, placed: Placed, rank: int, scale: float, dropout: float, seed: int) -> None:
+    name, axis = join(path, "weight"), _input_axis(module) or 0
+    shape, split = whole_shape(name, module.weight, placed), placed.splits.get(name)
+    is_row = split is not None and split.axis == axis
+    generator, bound = torch.Generator().manual_seed(seed ^ zlib.crc32(path.encode())), shape[axis] ** -0.5
+    a = torch.empty(rank, shape[axis], device="cpu").uniform_(-bound, bound, generator=generator)  # as PEFT starts it
+    for part, values in [("lora_A", a), ("lora_B", torch.zeros(shape[1 - axis], rank))]:
+        own = None
+        if split and is_row == (part == "lora_A"):
+            own = placed.splits[f"{path}.{part}.weight"] = Split("sliced", int(is_row), split.ranges)
+            values = take(values, own.axis, own.ranges[placed.mesh.tp_rank])
+        dtype = torch.promote_types(module.weight.dtype, torch.float32)
+        weight = nn.Parameter(values.to(placed.device, dtype, copy=True).contiguous())
+        module.add_module(part, nn.ParameterDict({"weight": weight}))
+        correct_gradient(weight, own, placed.mesh)
+
+    def add_update(_module: nn.Module, args: Any, output: Tensor) -> Tensor:
+        x = args[0].to(module.lora_A.weight.dtype)
+        if dropout and module.training:
+            with placed.streams.drawing(is_split=is_row):
+                x = functional.dropout(x, dropout)
+        update = functional.linear(functional.linear(x, module.lora_A.weight) * scale, module.lora_B.weight)
+        return (output + update).to(output.dtype)
+
+    module.register_forward_hook(add_update, prepend=True)  # before a row's sum

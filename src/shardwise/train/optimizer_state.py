@@ -1,0 +1,91 @@
+"""An optimizer's state under its parameters' names, whichever rank and ZeRO stage holds it."""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_map_only
+
+from shardwise.collectives.group import gather
+from shardwise.collectives.mesh import Mesh
+from shardwise.errors import InvalidArgument
+from shardwise.train.layout import local
+
+Tensors = dict[str, tuple[str, Tensor]]  # key -> the parameter's name, and a tensor that is laid out like it
+_OF_PARAMETERS = ("params", "param_names")
+
+
+class OptimizerState:
+    def __init__(self, optimizer: object, model: nn.Module) -> None:
+        if not isinstance(optimizer, Optimizer):
+            raise InvalidArgument(f"Give the model, the optimizer and the folder. {optimizer!r} is no optimizer.")
+        self._outer = optimizer
+        self._inner: Optimizer = optimizer.optim if isinstance(optimizer, ZeroRedundancyOptimizer) else optimizer
+        self._names: dict[Tensor, str] = {each: name for name, each in model.named_parameters()}
+        if any(each not in self._names for group in optimizer.param_groups for each in group["params"]):
+            raise InvalidArgument("The optimizer has parameters that are not the model's. Give the one from prepare.")
+        self._own = [each for group in self._inner.param_groups for each in group["params"]]
+        self._loaded: dict[int, dict[str, Any]] = {}
+
+    def tensors(self) -> Tensors:
+        return {
+            _key(self._names[parameter], field): (self._names[parameter], value)
+            for parameter, state in self._inner.state.items()
+            for field, value in state.items()
+            if _is_per_weight(value, parameter)
+        }
+
+    def described(self, mesh: Mesh) -> dict[str, Any]:
+        """All but those tensors. Every rank makes the call."""
+        own = {
+            self._names[parameter]: {
+                field: value for field, value in state.items() if not _is_per_weight(value, parameter)
+            }
+            for parameter, state in self._inner.state.items()
+        }
+        groups = [
+            {key: value for key, value in group.items() if key not in _OF_PARAMETERS}
+            for group in self._outer.param_groups
+        ]
+        own, groups = tree_map_only(Tensor, lambda each: local(each).cpu(), (own, groups))
+        others = {name: state for each in gather(mesh._world, own) for name, state in each.items()}
+        return {"class": type(self._inner).__name__, "groups": groups, "names": self._grouped_names(), "others": others}
+
+    def make_room(self, described: dict[str, Any], stored: Mapping[str, tuple[Any, torch.dtype]]) -> Tensors:
+        """New tensors to read into. The optimizer is not changed yet."""
+        if (saved := described["class"]) != type(self._inner).__name__:
+            raise InvalidArgument(f"The checkpoint has the state of {saved}, not of {type(self._inner).__name__}.")
+        if described["names"] != self._grouped_names():
+            raise InvalidArgument("The checkpoint's optimizer has other parameters or groups. Make it as that run did.")
+        fields = {key.rpartition("/")[2] for key in stored if key.startswith("optimizer/")}
+        tensors: Tensors = {}
+        for index, parameter in enumerate(self._own):
+            if (name := self._names[parameter]) in described["others"]:
+                self._loaded[index] = copy.deepcopy(described["others"][name])
+            for field in (field for field in fields if _key(name, field) in stored):
+                self._loaded[index][field] = torch.zeros_like(parameter, dtype=stored[_key(name, field)][1])
+                tensors[_key(name, field)] = name, self._loaded[index][field]
+        return tensors
+
+    def commit(self, described: dict[str, Any]) -> None:
+        for optimizer in (self._outer, self._inner):
+            for group, settings in zip(optimizer.param_groups, described["groups"], strict=True):
+                group.update(
+                    {key: value for key, value in settings.items() if key not in ("fused", "foreach", "capturable")}
+                )
+        self._inner.load_state_dict(self._inner.state_dict() | {"state": self._loaded})
+
+    def _grouped_names(self) -> list[list[str]]:
+        return [sorted(self._names[each] for each in group["params"]) for group in self._outer.param_groups]
+
+
+def _key(name: str, field: str) -> str:
+    return f"optimizer/{name}/{field}"
+
+
+def _is_per_weight(value: object, parameter: Tensor) -> bool:
+    return isinstance(value, Tensor) and value.ndim > 0 and value.shape == parameter.shape

@@ -1,0 +1,93 @@
+"""Making a module on a mesh, and its optimizer, ready to train."""
+
+from collections.abc import Callable
+from typing import Any, Literal, TypeVar
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from shardwise.collectives.together import copy_from_first
+from shardwise.errors import InvalidArgument, check_choice, check_integer, check_keywords
+from shardwise.nn.gradients import correct_gradient, is_corrected
+from shardwise.nn.on_mesh import refuse_copying
+from shardwise.nn.placed import Placed, placement_of
+from shardwise.train.activations import checkpoint_layers, split_sequence
+from shardwise.train.layout import check_shapes
+from shardwise.train.optimizers import check_optimizer
+from shardwise.train.replicas import FullySharded, Replicas, Replicated
+from shardwise.train.stepping import wrap_forward
+
+M = TypeVar("M", bound=nn.Module)
+
+
+def prepare(
+    model: M,
+    make_optimizer: Callable[[list[nn.Parameter]], Optimizer],
+    *,
+    zero: int = 0,
+    mixed_precision: Literal["bf16"] | None = None,
+    activation_checkpointing: bool = False,
+    sequence_parallel: bool = False,
+    split_loss: bool = True,
+    **unknown: Any,
+) -> tuple[M, Optimizer]:
+    """Changes the model in place, and returns it with its optimizer. It stays in training or eval mode, as it was.
+
+    Args:
+        make_optimizer: Takes the trainable parameters, and returns an optimizer.
+        zero: What the replicas divide among them: 1 the optimizer's state, 2 also the gradients and the weights
+            between steps, 3 also the weights during a step.
+        mixed_precision: "bf16" computes in bfloat16, and keeps trainable weights in float32.
+        activation_checkpointing: Keeps only each layer's input, and runs the layer again in the backward pass.
+        sequence_parallel: Divides the norms and the residual stream among the ranks, by position.
+        split_loss: Computes cross-entropy on each rank's part of the vocabulary. `.logits` is then None.
+    """
+    check_keywords(unknown, ["zero", "mixed_precision", "activation_checkpointing", "sequence_parallel", "split_loss"])
+    check_integer("zero", zero, 0, 3)
+    check_choice("mixed_precision", mixed_precision, (None, "bf16"))
+    placed = placement_of(model)
+    _check(model, make_optimizer, placed)
+    if placed.mesh.dp > 1 and zero > 1:
+        FullySharded.check(model)
+    if sequence_parallel:
+        split_sequence(model, placed)
+    if activation_checkpointing:
+        checkpoint_layers(model)
+    _settle_parameters(model, placed, widen=mixed_precision is not None)
+    placed.splits_loss = split_loss
+    wrap_forward(model, placed, autocast=mixed_precision is not None)
+    refuse_copying(model)
+    if placed.mesh.dp == 1:
+        placed.replicas = Replicas()
+    else:
+        placed.replicas = (FullySharded if zero > 1 else Replicated)(model, placed, zero)
+    optimizer = make_optimizer([each for each in model.parameters() if each.requires_grad])
+    check_optimizer(optimizer, model, is_sliced=bool(placed.splits) or isinstance(placed.replicas, FullySharded))
+    optimizer = placed.replicas.adopt(optimizer)
+    optimizer.register_step_pre_hook(lambda *_: placed.replicas.settle_gradients())
+    return model, optimizer
+
+
+def _check(model: nn.Module, make_optimizer: object, placed: Placed) -> None:
+    if placed.replicas:
+        raise InvalidArgument("prepare was called for this model before. Load the model again.")
+    if not callable(make_optimizer):
+        raise InvalidArgument(
+            "make_optimizer must be a function, such as `lambda parameters: torch.optim.AdamW(parameters)`, "
+            f"not a {type(make_optimizer).__name__}."
+        )
+    if not any(each.requires_grad for each in model.parameters()):
+        raise InvalidArgument("No parameter of the model requires a gradient. Call requires_grad_() on some.")
+    check_shapes(model, placed)
+
+
+@torch.no_grad()
+def _settle_parameters(model: nn.Module, placed: Placed, widen: bool) -> None:
+    for name, parameter in model.named_parameters():
+        if name not in placed.splits and not is_corrected(parameter):  # the user's own, made on each rank
+            parameter.data = copy_from_first(parameter).to(placed.device)
+            if placed.plan:
+                correct_gradient(parameter, None, placed.mesh)
+        if widen and parameter.requires_grad and parameter.itemsize < 4:
+            parameter.data = parameter.data.float()

@@ -1,0 +1,216 @@
+"""Keeping the replicas of a mesh in step, through PyTorch's DDP, ZeroRedundancyOptimizer and FSDP2."""
+
+import contextlib
+import functools
+from collections import Counter
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch._C._distributed_c10d import GradBucket
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
+from torch.optim import Optimizer
+
+from shardwise.collectives import tensors
+from shardwise.collectives.group import gather
+from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.modules.skeleton import register_recorders
+from shardwise.modules.tree import is_transformers, named_tensors, repeated_layers
+from shardwise.nn.gradients import correct_gradient
+from shardwise.nn.on_mesh import refuse_saving
+from shardwise.nn.placed import Placed
+from shardwise.nn.sharded import replaced
+
+
+class Replicas:
+    """As it stands, a single one."""
+
+    weighs_loss = False  # whether a call's loss becomes that of all the replicas
+
+    def adopt(self, optimizer: Optimizer) -> Optimizer:
+        return optimizer
+
+    @contextlib.contextmanager
+    def accumulating(self, is_last: bool) -> Iterator[None]:
+        weighed, self.weighs_loss = self.weighs_loss, False
+        try:
+            yield
+        finally:
+            self.weighs_loss = weighed
+
+    def rest(self) -> None:
+        """Makes the model's parameters those that the optimizer has."""
+
+    def settle_gradients(self) -> None:
+        """Before they are measured or applied."""
+
+
+def replicas_of(placed: Placed, to_train: bool = False) -> Replicas:
+    if to_train and placed.mesh.dp > 1 and not placed.replicas:
+        raise InvalidArgument(f"With dp={placed.mesh.dp}, call shardwise.train.prepare first.")
+    return placed.replicas or Replicas()
+
+
+class Replicated(Replicas):
+    """Stages 0 and 1."""
+
+    weighs_loss = True
+
+    def __init__(self, model: nn.Module, placed: Placed, zero: int) -> None:
+        self._model, self._mesh, self._zero, self._is_synced = model, placed.mesh, zero, True
+        self._group = placed.mesh._torch_replicas(placed.device)
+        self._trained = {each for each in model.parameters() if each.requires_grad}
+        forward = model.forward
+        self._ddp = DistributedDataParallel(
+            _Calling(forward, [each for each in model.parameters() if each.requires_grad]),
+            process_group=self._group,
+            find_unused_parameters=True,
+            gradient_as_bucket_view=True,
+        )
+        self._ddp.register_comm_hook(None, self._average)
+        for each in self._trained:
+            each.register_post_accumulate_grad_hook(lambda _: setattr(self, "_is_synced", False))
+
+        @functools.wraps(forward)
+        def synced(*args: Any, **kwargs: Any) -> Any:
+            return (self._ddp if torch.is_grad_enabled() else forward)(*args, **kwargs)
+
+        model.forward = synced
+
+    def adopt(self, optimizer: Optimizer) -> Optimizer:
+        def own_part(groups: list[dict[str, Any]], **_: Any) -> Optimizer:
+            own = {each for group in groups for each in group["params"]}
+            for parameter in optimizer.state.keys() - own:
+                del optimizer.state[parameter]
+            optimizer.param_groups = groups
+            return optimizer
+
+        if self._zero == 0:
+            return optimizer
+        constructor: Any = own_part
+        return ZeroRedundancyOptimizer(optimizer.param_groups, constructor, self._group, **optimizer.defaults)
+
+    @contextlib.contextmanager
+    def accumulating(self, is_last: bool) -> Iterator[None]:
+        with super().accumulating(is_last), contextlib.nullcontext() if is_last else self._ddp.no_sync():
+            yield
+
+    def settle_gradients(self) -> None:
+        if not self._is_synced:
+            raise ShardwiseError(
+                "These gradients were not averaged over the replicas, since their loss did not come from calling the "
+                "model. With dp above 1, call model(...), and not a submodule or another method."
+            )
+        for name, parameter in self._model.named_parameters():
+            if parameter.grad is not None and parameter not in self._trained:
+                raise ShardwiseError(f"{name} was unfrozen after prepare, so the replicas don't share its gradient.")
+
+    def _average(self, _state: None, bucket: GradBucket) -> torch.futures.Future[Tensor]:
+        self._is_synced, values = True, bucket.buffer()
+        if values.device.type != "cpu":
+            return allreduce_hook(self._group, bucket)
+        done = torch.futures.Future[Tensor]()
+        done.set_result(torch.div(tensors.all_reduce(self._mesh._replicas, values), self._mesh.dp, out=values))
+        return done
+
+
+class _Calling(nn.Module):
+    """What DDP wraps in the model's place, so that the model keeps its attributes and its names."""
+
+    def __init__(self, forward: Callable[..., Any], parameters: list[nn.Parameter]) -> None:
+        super().__init__()
+        self.forward, self.trained = forward, nn.ParameterList(parameters)
+        self.spare = nn.Parameter(parameters[0].new_zeros(1))  # DDP prints a warning if it finds none unused
+
+
+class FullySharded(Replicas):
+    """Stages 2 and 3."""
+
+    weighs_loss = True
+
+    def __init__(self, model: Any, placed: Placed, zero: int) -> None:
+        self._model, self._placed, self._uses = model, placed, Counter[str]()
+        group, device_type = placed.mesh._torch_replicas(placed.device), torch.device(placed.device).type
+        mesh = DeviceMesh.from_group(group, device_type)
+        scalars = {each for each in model.parameters() if each.ndim == 0}  # FSDP cannot divide those
+        for each in scalars:
+            if each.requires_grad:
+                each.register_hook(self._average)
+        self._units: dict[str, Any] = {name: model.get_submodule(name) for name in [*_separate_layers(model), ""]}
+        for path, unit in self._units.items():
+            unit.register_forward_hook(lambda _unit, _args, output: replaced(output, _without_base))
+            fully_shard(unit, mesh=mesh, reshard_after_forward=zero == 3, ignored_params=scalars)
+            unit.register_forward_pre_hook(functools.partial(self._watch, path))
+        # Replicas may use different experts. An older torch cannot allow for that, and `settle_gradients` refuses it.
+        self._fills_gaps = hasattr(model, "set_reduce_scatter_unused_params")
+        if self._fills_gaps:
+            model.set_reduce_scatter_unused_params(True)
+        self._watched: set[str] = set()
+        register_recorders(model)  # FSDP has changed its class
+        refuse_saving(model)
+
+    @staticmethod
+    def check(model: Any) -> None:
+        for module in filter(is_transformers, model.modules()):
+            for name, value in vars(module.config).items():
+                if name.endswith("layerdrop") and value:
+                    raise InvalidArgument(
+                        f"With {name}={value}, replicas skip different layers, and zero=2 or 3 needs them all to run "
+                        f"each. Use zero=1, or config_overrides={{{name!r}: 0.0}}."
+                    )
+
+    def rest(self) -> None:
+        for unit in self._units.values():
+            unit.reshard()
+
+    def settle_gradients(self) -> None:
+        self.rest()
+        uses = gather(self._placed.mesh._replicas, self._uses)
+        if not self._fills_gaps and any(each != uses[0] for each in uses):
+            raise ShardwiseError("The replicas used different parameters. With zero=2 or 3, that needs a newer torch.")
+        for name, parameter in self._model.named_parameters():
+            if parameter.ndim and not any(name in each for each in uses):
+                parameter.grad = None  # as in one process, where weight decay passes it over
+
+    def adopt(self, optimizer: Optimizer) -> Optimizer:
+        optimizer.register_step_post_hook(lambda *_: self._uses.clear())
+        return optimizer
+
+    def _watch(self, path: str, unit: nn.Module, _args: Any) -> None:
+        """Gradients go to the gathered parameters, which FSDP makes when a unit first runs."""
+        for name, parameter in unit.named_parameters(path):
+            if type(parameter) is nn.Parameter and parameter.requires_grad and name not in self._watched:
+                self._watched.add(name)
+                parameter.register_hook(functools.partial(self._note_use, name))
+                if self._placed.plan:
+                    correct_gradient(parameter, self._placed.splits.get(name), self._placed.mesh)
+
+    def _note_use(self, name: str, gradient: Tensor | None) -> None:
+        if gradient is not None:
+            self._uses[name] += 1
+
+    def _average(self, gradient: Tensor) -> Tensor:
+        return tensors.all_reduce(self._placed.mesh._replicas, gradient.clone()) / self._placed.mesh.dp
+
+
+def _without_base(output: Tensor) -> Tensor:
+    """A change in place would drop FSDP's hook from a view."""
+    return output.clone() if output.requires_grad and output._is_view() else output
+
+
+def _separate_layers(model: nn.Module) -> list[str]:
+    """Those that share no parameter with the rest."""
+    holders = Counter(id(tensor) for _, tensor in named_tensors(model))
+    modules = Counter(id(module) for _, module in model.named_modules(remove_duplicate=False))
+
+    def is_separate(layer: nn.Module) -> bool:
+        inside = Counter(id(tensor) for _, tensor in named_tensors(layer))
+        is_shared = any(modules[id(each)] > 1 and [*each.parameters()] for each in layer.modules())
+        return not is_shared and all(holders[key] == count for key, count in inside.items())
+
+    return [name for name in repeated_layers(model) if is_separate(model.get_submodule(name))]

@@ -1,0 +1,214 @@
+"""Micro-batches, losses of other kinds, mixed precision, and what the options save."""
+
+import copy
+import math
+from dataclasses import dataclass
+
+import pytest
+import torch
+from torch.nn import functional
+
+import shardwise as sw
+from support import custom
+from support.finetuning import SGD, assert_same, batch_for, build, exported, on_mesh, rows_of, step
+from support.scenarios import Scenarios, refusal
+from support.zoo import rerandomised
+
+scenarios = Scenarios()
+
+
+def norm_of(whole, order=2):
+    return torch.nn.utils.get_total_norm([each.grad for each in whole.parameters() if each.grad is not None], order)
+
+
+def accumulates(folder, tp, zero):
+    whole, batch = build("llama"), batch_for("llama", rows=7)
+    batch["labels"][1] = -100
+    mesh, model, optimizer = on_mesh(whole, tp, 2, zero=zero)
+    expected = whole(**batch).loss
+    expected.backward()
+    # The replicas have three and two micro-batches, one of them with no labels. Then one has none at all.
+    for calls, edges in enumerate([[(0, 1, 2, 4), (4, 6, 7)], [(0,), (0, 3, 7)]], 1):
+        own = edges[mesh.dp_rank]
+        loss = sw.train.forward_backward(model, map(rows_of, [batch] * 3, own, own[1:]))
+        assert_same(loss, expected.detach())
+        for order in (1, 2, math.inf):
+            assert_same(sw.train.clip_grad_norm(model, math.inf, order), calls * norm_of(whole, order))
+    optimizer.step()
+    SGD(whole.parameters(), lr=1).step()
+    assert_same(exported(model, folder).state_dict(), whole.state_dict())
+
+
+for tp, zero in [(1, 0), (1, 2), (2, 1), (2, 3)]:
+    scenarios.add(2 * tp, f"accumulates-tp{tp}-zero{zero}", accumulates, tp, zero)
+
+
+@dataclass
+class Result:
+    loss: torch.Tensor
+
+
+class Regressor(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layers = torch.nn.ModuleList([custom.Block(), custom.Block()])
+        self.scale, self.unused = torch.nn.Parameter(torch.ones(())), torch.nn.Linear(2, 2)
+
+    def forward(self, x, wrap=None):
+        for layer in self.layers:
+            x = layer(x)
+        return wrap((self.scale * x).square().mean()) if wrap else self.scale * x
+
+
+@scenarios.on(4)
+def any_kind_of_output(folder):
+    whole, x = rerandomised(Regressor()), torch.randn(5, 9, 48, generator=torch.Generator().manual_seed(0))
+    mesh = sw.Mesh(tp=2, dp=2)
+    model = sw.parallelize(whole, mesh=mesh, example_inputs=(x,))
+    model, optimizer = sw.train.prepare(model, SGD, zero=3, sequence_parallel=True)
+    whole(x).square().mean().backward()
+    own = mesh.split_batch(x)
+    for wrap in [lambda loss: loss, lambda loss: (loss, None), lambda loss: {"loss": loss}, Result]:
+        sw.train.forward_backward(model, [{"x": part, "wrap": wrap} for part in own.split(2)])
+        assert_same(sw.train.clip_grad_norm(model, math.inf), norm_of(whole))
+        optimizer.zero_grad()
+    sw.train.forward_backward(model, own.split(2), compute_loss=lambda model, x: model(x).square().mean())
+    assert_same(sw.train.clip_grad_norm(model, math.inf), norm_of(whole))
+    assert model.unused.weight.grad is None
+    assert "returned no loss" in refusal(sw.train.forward_backward, model, [own])
+
+
+@scenarios.on(2)
+def the_loss_needs_no_whole_logits(folder):
+    for family in ("gemma2", "bert", "t5"):  # with a soft cap; with a bias; with its own loss function
+        whole, batch = build(family), batch_for(family)
+        _, model, _ = on_mesh(whole)
+        output = model(**batch)
+        assert output.logits is None
+        assert_same(output.loss, whole(**batch).loss)
+        with torch.no_grad():
+            assert_same(model(**batch).logits, whole(**batch).logits, 1e-4)
+    assert "label 211" in refusal(
+        model, **batch | {"labels": batch["labels"] * 0 + 211, "decoder_input_ids": batch["input_ids"]}
+    )
+    _, model, _ = on_mesh(whole, split_loss=False)
+    assert_same(model(**batch).logits, whole(**batch).logits, 1e-4)
+
+
+def saved_bytes(model, batch):
+    weights, saved = {each.data_ptr() for each in model.parameters()}, {}
+
+    def keep(tensor):
+        with torch._C.DisableTorchFunctionSubclass():
+            saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor
+
+    with torch.autograd.graph.saved_tensors_hooks(keep, lambda tensor: tensor):
+        _output = model(**batch)
+    return sum(size for address, size in saved.items() if address not in weights)
+
+
+@scenarios.on(2)
+def the_options_keep_fewer_activations(folder):
+    whole, batch = build("llama", num_hidden_layers=4), batch_for("llama")
+    plain, in_sequence, checkpointed = (
+        saved_bytes(on_mesh(whole, **dict.fromkeys(options, True))[1], batch)
+        for options in [(), ["sequence_parallel"], ["activation_checkpointing"]]
+    )
+    assert in_sequence < 0.85 * plain
+    assert checkpointed < 0.25 * plain
+
+
+class Meddling(custom.Block):
+    """It mixes positions, and writes to the residual stream in place and through a view."""
+
+    def forward(self, x):
+        x = x + self.attention(self.norm(x))
+        x.view(-1, 48)[3] *= 2
+        x = x * 0.5 + x.cumsum(1) / x.shape[1] + x.mean(1, keepdim=True)
+        x += self.mlp(self.norm(x * 1))
+        return x + torch.arange(x.size(1)).unsqueeze(1) / 10
+
+
+@scenarios.on(3)
+def a_divided_sequence_acts_like_a_whole_one(folder):
+    whole = rerandomised(torch.nn.Sequential(Meddling(), Meddling()))
+    _, model, _ = on_mesh(whole, sequence_parallel=True)
+    for length in (2, 11):
+        x = torch.randn(2, length, 48, generator=torch.Generator().manual_seed(0), requires_grad=True)
+        ours, theirs = model(x), whole(x)
+        assert type(ours) is torch.Tensor
+        assert_same(ours, theirs, 1e-4)
+        assert_same(*(torch.autograd.grad(each.sin().sum(), x) for each in (ours, theirs)), 1e-3)
+
+
+def mixed_precision(folder, tp, dp, zero):
+    whole, batch = build("llama").bfloat16(), batch_for("llama")
+    mesh, model, optimizer = on_mesh(whole, tp, dp, zero=zero, mixed_precision="bf16", activation_checkpointing=True)
+    start, kinds = copy.deepcopy(whole.float().state_dict()), set()
+    model.model.layers[0].mlp.register_forward_hook(lambda _module, _args, output: kinds.add(output.dtype))
+    assert_same(step(model, optimizer, batch, mesh), step(whole, SGD(whole.parameters()), batch), 0.02)
+    assert kinds == {torch.bfloat16}
+    updates = [
+        torch.cat([(each.state_dict()[name] - start[name]).flatten() for name in start])
+        for each in (exported(model, folder), whole)
+    ]
+    assert functional.cosine_similarity(*updates, dim=0) > 0.999  # bfloat16 weights would lose most of an update
+
+
+scenarios.add(2, "mixed_precision-tp2", mixed_precision, 2, 1, 0)
+scenarios.add(2, "mixed_precision-zero3", mixed_precision, 1, 2, 3)
+
+
+@scenarios.on(4)
+def parallel_layers(folder):
+    mesh, x = sw.Mesh(tp=2, dp=2), torch.randn(6, 8, generator=torch.Generator().manual_seed(0))
+    whole = rerandomised(torch.nn.Sequential(torch.nn.Linear(8, 21), torch.nn.Tanh(), torch.nn.Linear(21, 3)))
+    model = torch.nn.Sequential(
+        sw.nn.ColumnParallelLinear(8, 21, gather_output=False, mesh=mesh),
+        torch.nn.Tanh(),
+        sw.nn.RowParallelLinear(21, 3, input_is_parallel=True, mesh=mesh),
+    )
+    model.load_state_dict(whole.state_dict())
+    model, _ = sw.train.prepare(model, SGD, zero=2)
+    model(mesh.split_batch(x)).square().mean().backward()
+    whole(x).square().mean().backward()
+    assert_same(sw.train.clip_grad_norm(model, 1), norm_of(whole))
+
+
+@scenarios.on(2)
+def what_would_go_wrong_is_refused(folder):
+    whole, batch = build("llama"), batch_for("llama")
+    assert "not on a mesh" in refusal(sw.train.prepare, whole, SGD)
+    for kind in (torch.optim.Adafactor, torch.optim.LBFGS):
+        assert "Use an optimizer" in refusal(on_mesh, whole, 1, 2, kind, zero=3)
+    mesh = sw.Mesh(dp=2)
+    assert "prepare first" in refusal(sw.train.clip_grad_norm, sw.parallelize(whole, mesh=mesh), 1)
+    _, model, optimizer = on_mesh(whole, 1, 2, torch.optim.Adafactor)
+    assert "before" in refusal(sw.train.prepare, model, SGD)
+    model.model(batch["input_ids"]).last_hidden_state.sum().backward()
+    assert "not averaged" in refusal(optimizer.step)
+    assert "too few" in refusal(mesh.split_batch, rows_of(batch, 0, 1))
+    assert "has 3 rows" in refusal(mesh.split_batch, batch | {"pixel_values": torch.ones(3)})
+    assert "tp * dp" in refusal(sw.Mesh, tp=2, dp=2)
+
+
+@scenarios.on(2)
+def lists_and_shared_rows_of_a_batch(folder):
+    mesh = sw.Mesh(dp=2)
+    part = mesh.split_batch({"x": torch.arange(3), "texts": ["a", "b", "c"], "positions": torch.ones(1, 4), "flag": 7})
+    assert (part["x"].tolist(), part["texts"]) == [([0, 1], ["a", "b"]), ([2], ["c"])][mesh.dp_rank]
+    assert (part["positions"].shape, part["flag"]) == ((1, 4), 7)
+
+
+test_on_ranks = scenarios.as_test()
+
+
+def test_a_rank_that_leaves_its_replica_waiting():
+    def run():
+        mesh = sw.Mesh(tp=2, dp=2)
+        layer = sw.nn.RowParallelLinear(4, 4, mesh=mesh)
+        return mesh.rank == 3 or layer(torch.ones(4))
+
+    with pytest.raises(sw.RankFailed, match="Rank 3 returned while another"):
+        sw.launch(run, ranks=4)

@@ -1,0 +1,32 @@
+"""Three clipped SGD steps give one process's losses, norms and weights. TEST_ALL_MESHES=1 tries every combination."""
+
+import itertools
+import os
+
+from support.finetuning import FAMILIES, follows_one_process
+from support.scenarios import Scenarios
+
+MESHES = [(2, 1, 0), (3, 1, 0), *((tp, 2, zero) for tp in (1, 2) for zero in range(4))]
+SAVERS = {"sequence_parallel": True, "activation_checkpointing": True}
+SAMPLE = [
+    *(("llama", *mesh, False) for mesh in MESHES),
+    ("gpt2", 3, 1, 0, True),
+    ("gpt2", 1, 2, 2, False),
+    ("qwen3", 2, 1, 0, True),
+    ("qwen3", 4, 1, 0, False),  # two ranks share each KV head
+    ("mixtral", 2, 2, 3, True),
+    ("mixtral", 1, 2, 1, False),
+    ("bert", 2, 2, 2, True),
+    ("bert", 1, 2, 0, False),
+    ("vit", 3, 1, 0, True),
+    ("vit", 1, 2, 3, False),
+    ("t5", 2, 2, 1, True),
+    ("t5", 1, 2, 3, False),
+]
+ALL = [(family, *mesh, saves) for family, mesh, saves in itertools.product(FAMILIES, MESHES, [False, True])]
+
+scenarios = Scenarios()
+for family, tp, dp, zero, saves in ALL if os.environ.get("TEST_ALL_MESHES") else SAMPLE:
+    name = f"{family}-tp{tp}-dp{dp}-zero{zero}" + "-with-fewer-activations" * saves
+    scenarios.add(tp * dp, name, follows_one_process, family, tp, dp, {"zero": zero, **(SAVERS if saves else {})})
+test_on_ranks = scenarios.as_test()
