@@ -1,13 +1,11 @@
 """The lines of an input file."""
 
-import json
 import reprlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from shardwise.cli.flags import Keywords
+from shardwise.cli.json_lines import JsonLine, read_json_lines
 from shardwise.engine.params import SamplingParams
 from shardwise.engine.prompts import is_chat
 from shardwise.errors import InvalidArgument, explained
@@ -15,13 +13,8 @@ from shardwise.errors import InvalidArgument, explained
 _EXAMPLE = '{"id": 1, "prompt": "Hello"}'
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(JsonLine):
     """One with a fault has no id, so that an id in the output always belongs to the line that first has it."""
-
-    number: int
-    content: Any  # the object, or the text if it is none
-    fault: str | None = None
 
     @property
     def id(self) -> str | int | None:
@@ -29,26 +22,11 @@ class Line:
 
 
 def read_lines(path: Path) -> Iterator[Line]:
-    # Bytes that are not UTF-8 spoil only their own line.
-    with path.open(encoding="utf-8", errors="surrogateescape") as file:
-        for number, text in enumerate(file, 1):
-            if text := text.removeprefix("\ufeff").strip():  # joined files have a mark in the middle
-                yield _parsed(number, text)
-
-
-def _parsed(number: int, text: str) -> Line:
-    try:
-        content = json.loads(text.encode().decode())
-    except UnicodeError:
-        return Line(number, text, "is not UTF-8 text. Save the file as UTF-8.")
-    except (ValueError, RecursionError) as error:
-        reason = getattr(error, "msg", error)
-        return Line(number, text, f"is not JSON ({reason}). Each line is one object, such as {_EXAMPLE}.")
-    if not isinstance(content, dict):
-        return Line(number, text, f"is not an object such as {_EXAMPLE}.")
-    if type(content.get("id")) not in (str, int):
-        return Line(number, content, f"needs an id that is a string or an integer, as in {_EXAMPLE}.")
-    return Line(number, content)
+    for line in read_json_lines(path, _EXAMPLE):
+        fault = line.fault
+        if not fault and type(line.content.get("id")) not in (str, int):
+            fault = f"needs an id that is a string or an integer, as in {_EXAMPLE}."
+        yield Line(line.number, line.content, fault)
 
 
 def arguments_of(line: Line, sampling: Keywords) -> Keywords:
