@@ -68,6 +68,12 @@ def replacing(folder: object) -> Iterator[Path]:
         _flush(target.parent)
 
 
+def clear_up_after_kill(target: Path) -> None:
+    """Removes a save that did not end, and puts the former one back if that had been moved aside."""
+    with _reported(target), _workshop(target):
+        pass
+
+
 @contextlib.contextmanager
 def _reported(target: Path) -> Iterator[None]:
     try:

@@ -8,6 +8,7 @@ import typer
 from shardwise.cli.bench import bench
 from shardwise.cli.convert import convert
 from shardwise.cli.doctor import doctor
+from shardwise.cli.finetune.command import finetune
 from shardwise.cli.flags import with_flags
 from shardwise.cli.plan import plan
 from shardwise.cli.serve import serve
@@ -21,7 +22,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (generate, chat, serve, plan, convert, verify, bench, doctor):
+for command in (generate, chat, serve, finetune, plan, convert, verify, bench, doctor):
     app.command()(with_flags(command))
 
 

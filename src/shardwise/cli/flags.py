@@ -95,10 +95,12 @@ _OF_WEIGHTS = (
     "dtype quantize config_overrides tokenizer adapter revision token cache_dir trust_remote_code random_weights"
 )
 _GROUPS["weights"] = [flag for flag in _GROUPS["options"] if flag.name in _OF_WEIGHTS.split()]
+_OF_TRAINING = "devices threads all_reduce config_overrides revision token cache_dir trust_remote_code"
+_GROUPS["loading"] = [flag for flag in _GROUPS["options"] if flag.name in _OF_TRAINING.split()]
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces a command's `options`, `weights` and `sampling` parameters by flags, and passes it those given."""
+    """Replaces each parameter that is named after a group by that group's flags, and passes it those given."""
     own = dict(inspect.signature(command).parameters)
     groups = {name: flags for name, flags in _GROUPS.items() if own.pop(name, None)}
 
@@ -109,7 +111,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
             arguments[name] = {flag.name: flag.read(value) for flag, value in values if value is not None}
         command(**arguments)
 
-    panels = {"options": "Model and ranks", "weights": "Model", "sampling": "Sampling"}
+    panels = {"options": "Model and ranks", "loading": "Model and ranks", "weights": "Model", "sampling": "Sampling"}
     added = [flag.parameter(panels[name]) for name, flags in groups.items() for flag in flags]
     run.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]
     return run

@@ -1,0 +1,112 @@
+"""A line's chat, from the forms in which people save one to the form that templates expect."""
+
+import json
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise.engine.chat_parts import read_parts, shaped
+from shardwise.errors import InvalidArgument, check_choice, explained
+
+Message = dict[str, Any]
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
+_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+
+
+@dataclass(frozen=True)
+class Chat:
+    messages: list[Message]
+    tools: list[dict[str, Any]]
+    template_options: dict[str, Any]
+
+    @property
+    def uses_tools(self) -> bool:
+        return bool(self.tools) or any("tool_calls" in each for each in self.messages)
+
+
+def read_chat(line: Mapping[str, Any]) -> Chat:
+    listed = _objects(line["messages"], "messages", '{"role": "user", "content": "Hi"}')
+    messages = [_message(each, f"Message {number}") for number, each in enumerate(listed, 1)]
+    if not any(map(is_reply, messages[1:])):
+        raise InvalidArgument("The chat has no reply of the assistant to train on. Add one, or remove the line.")
+    tools = _objects(line.get("tools") or [], "tools", '{"type": "function", "function": {"name": "add"}}')
+    options = _decoded(line.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    if not isinstance(options, dict):
+        raise InvalidArgument(f"chat_template_kwargs must be an object, not {reprlib.repr(options)}.")
+    if line.get("chat_template"):
+        raise InvalidArgument("A line cannot have its own chat_template. Remove it, and give --chat-template.")
+    return Chat(messages, [_with_function(each, "A tool") for each in tools], _without_nulls(options))
+
+
+def is_reply(message: Message) -> bool:
+    """Whether it is trained on."""
+    return bool(message["role"] == "assistant" and message.get("weight", 1))
+
+
+def _message(given: Message, name: str) -> Message:
+    message = _without_nulls(given)
+    check_choice(f"The role of {name.lower()}", message.get("role"), _ROLES)
+    if message["role"] == "developer":
+        message["role"] = "system"
+    check_choice(f"The weight of {name.lower()}", message.get("weight", 1), (0, 1))
+    if "function_call" in message:
+        raise InvalidArgument(f"{name} has a function_call, which templates ignore. Write it as tool_calls.")
+    example = '{"function": {"name": "add", "arguments": {"a": 1}}}'
+    if calls := _objects(message.pop("tool_calls", None) or [], "tool_calls", example):
+        message = {"content": ""} | message | {"tool_calls": list(map(_call, calls))}
+    if message["role"] == "tool" and _is_data(message.get("content")):
+        message["content"] = json.dumps(message["content"], ensure_ascii=False)
+    if not isinstance(message.get("content"), str | list):
+        raise InvalidArgument(f"{name} needs a content that is text, not {reprlib.repr(message.get('content'))}.")
+    parts = read_parts([message], name)
+    if parts.images:
+        raise InvalidArgument(f"{name} has an image, and only text can be trained on. Remove it.")
+    return shaped(parts.messages)[0]
+
+
+def _is_data(result: object) -> bool:
+    """A tool's result that was saved as it came, and not as text or as parts."""
+    if isinstance(result, list):
+        return not result or not all(isinstance(part, dict) and part.get("type") == "text" for part in result)
+    return not isinstance(result, str | None)
+
+
+def _call(given: dict[str, Any]) -> dict[str, Any]:
+    call = _with_function(given, "A tool call")
+    function = call["function"]
+    saved = function.pop("arguments", None) or function.pop("parameters", None) or function.pop("args", None)
+    arguments = _decoded(saved or {}, "A tool call's arguments")
+    if not isinstance(arguments, dict):
+        raise InvalidArgument(f"A tool call's arguments must be an object, not {reprlib.repr(arguments)}.")
+    return call | {"function": {"name": function["name"], "arguments": arguments}}
+
+
+def _with_function(given: dict[str, Any], name: str) -> dict[str, Any]:
+    """In OpenAI's wrapping, which some data sets leave out."""
+    entry = _without_nulls(given)
+    if "function" not in entry:
+        entry = {key: entry.pop(key) for key in ("id", "type") if key in entry} | {"function": entry}
+    if not isinstance(entry["function"], dict) or not isinstance(entry["function"].get("name"), str):
+        raise InvalidArgument(f"{name} needs a function with a name, not {reprlib.repr(given)}.")
+    return {"type": "function"} | entry | {"function": _without_nulls(entry["function"])}
+
+
+def _objects(value: Any, name: str, example: str) -> list[dict[str, Any]]:
+    listed = _decoded(value, name)
+    if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
+        raise InvalidArgument(f"{name} must be a list such as [{example}], not {reprlib.repr(value)}.")
+    return listed
+
+
+def _decoded(value: Any, name: str) -> Any:
+    """Tables keep a nested value as a string of JSON."""
+    if not isinstance(value, str):
+        return value
+    with explained(f"{name} cannot be the string {reprlib.repr(value)}, which is not JSON", InvalidArgument):
+        return json.loads(value)
+
+
+def _without_nulls(entry: dict[str, Any]) -> dict[str, Any]:
+    """Tables give every row every field, and templates ask only whether a field is there."""
+    return {key: value for key, value in entry.items() if value is not None}

@@ -1,0 +1,90 @@
+"""From what the user asked for to a job that the ranks can run. Every refusal that needs no weights is made here."""
+
+from dataclasses import dataclass, field
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from shardwise.checkpoint.source import ModelSource
+from shardwise.cli.finetune.data import encode_file
+from shardwise.cli.finetune.encoding import Encoder
+from shardwise.cli.finetune.output import Output
+from shardwise.cli.finetune.record import check_same_data, check_same_run, describe
+from shardwise.cli.finetune.settings import Execution, Recipe
+from shardwise.cli.finetune.template import Template
+from shardwise.cli.finetune.token_file import TokenFile
+from shardwise.cli.flags import Keywords
+from shardwise.errors import InvalidArgument, notice
+from shardwise.startup.options import Options
+
+
+@dataclass(frozen=True)
+class Request:
+    model: str
+    loading: Keywords = field(repr=False)  # options of `load`, which may hold a token
+    data: Path
+    output: Output
+    resume: bool
+    recipe: Recipe
+    execution: Execution
+
+
+@dataclass(frozen=True)
+class Job:
+    request: Request
+    tokens: TokenFile
+    warmup_steps: int
+    steps: int
+    record: dict[str, Any]
+
+
+def prepare_job(request: Request, former: dict[str, Any] | None) -> Job | None:
+    """None if the former run has done every step, and saved its result."""
+    recipe, folder, options = request.recipe, request.output.path, Options(**request.loading)
+    source = options.source(request.model)
+    config = source.read_config(dict(options.config_overrides or {}))
+    _check_is_trainable(source, config)
+    record = describe(source, recipe, options.config_overrides)
+    if former:
+        check_same_run(former, record, folder)
+    elif request.resume:
+        notice(f"{folder} holds no run to resume, so a new one begins.")
+    began = datetime.fromisoformat(former["began"]) if former else datetime.now()
+    tokens = encode_file(request.data, _encoder(source, config, recipe, began), request.output.tokens)
+    record |= {"data": str(request.data), "lines": tokens.lines, "tokens_digest": tokens.digest}
+    if former:
+        check_same_data(former, record, folder)
+        if request.output.is_trained:
+            notice(f"The run in {folder} has no steps left.")
+            return None
+    return Job(request, tokens, *recipe.schedule_for(tokens.lines), record | {"began": began.isoformat()})
+
+
+def _check_is_trainable(source: ModelSource, config: Any) -> None:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    if source.is_gguf or getattr(config, "quantization_config", None):
+        raise InvalidArgument(f"{source.name} is quantized or a GGUF file, which cannot be trained. Give the original.")
+    name = next(iter(config.architectures or []), "no class")
+    is_causal = name.endswith("ForCausalLM") or name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    if not is_causal or config.is_encoder_decoder:
+        raise InvalidArgument(
+            f"finetune trains causal language models, and the config of {source.name} names {name}. "
+            "Train it with shardwise.train."
+        )
+
+
+def _encoder(source: ModelSource, config: Any, recipe: Recipe, began: datetime) -> Encoder:
+    tokenizer, text_config = source.read_tokenizer(config), config.get_text_config()
+    if tokenizer is None:
+        raise InvalidArgument(f"{source.name} has no tokenizer, so it cannot read the data. Save one beside it.")
+    generation = source.read_json("generation_config.json") or {}
+    stated = [tokenizer.eos_token_id, generation.get("eos_token_id"), getattr(text_config, "eos_token_id", None)]
+    listed = (token for each in stated for token in (each if isinstance(each, list) else [each]))
+    stop_ids = [token for token in dict.fromkeys(listed) if token is not None and 0 <= token < len(tokenizer)]
+    if not stop_ids:
+        raise InvalidArgument(
+            f"{source.name} has no end-of-sequence token. Set eos_token in its tokenizer_config.json."
+        )
+    max_length = recipe.length_for(getattr(text_config, "max_position_embeddings", None))
+    return Encoder(Template(tokenizer, recipe.chat_template, began), stop_ids, text_config.vocab_size, max_length)

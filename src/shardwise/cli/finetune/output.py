@@ -1,0 +1,137 @@
+"""The output folder, and what it says of the run that it holds."""
+
+import contextlib
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from shardwise.checkpoint.manifest import MANIFEST, write_manifest
+from shardwise.checkpoint.replacing import clear_up_after_kill
+from shardwise.checkpoint.source import ADAPTER_CONFIG
+from shardwise.errors import InvalidArgument, explained
+
+_RECORD = "finetune.json"
+_CONFIGS = ("config.json", ADAPTER_CONFIG)  # moved in last, so a folder with either is complete
+_FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Output:
+    path: Path
+
+    @property
+    def logs(self) -> Path:
+        return self.path / "logs"
+
+    @property
+    def checkpoint(self) -> Path:
+        return self.path / "checkpoint"
+
+    @property
+    def tokens(self) -> Path:
+        return self._scratch / "tokens"
+
+    @property
+    def saved(self) -> Path:
+        """Where the ranks save the result. A save replaces its whole folder, which would take the checkpoint away."""
+        return self._scratch / "saved"
+
+    @property
+    def is_trained(self) -> bool:
+        """Whether only `finish` is left to do."""
+        return any(each.exists() for each in [self.saved, self._moving, *(self.path / name for name in _CONFIGS)])
+
+    @property
+    def _scratch(self) -> Path:
+        return self.path / ".unfinished"
+
+    @property
+    def _moving(self) -> Path:
+        return self._scratch / "moving"
+
+    @contextlib.contextmanager
+    def claimed(self, resume: bool) -> Iterator[dict[str, Any] | None]:
+        """Yields the record of the run to resume, if any. A run that ends before its first step leaves none."""
+        if self.path.exists() and not self.path.is_dir():
+            raise InvalidArgument(f"--output must be a folder, and {self.path} is a file. Give another.")
+        is_new = not self.path.exists()
+        self.path.mkdir(parents=True, exist_ok=True)
+        with self._locked():
+            record = self._former_record(resume)
+            self._scratch.mkdir(exist_ok=True)
+            try:
+                yield record
+            finally:
+                self.tokens.unlink(missing_ok=True)
+                with contextlib.suppress(OSError):  # unless they are empty
+                    self._scratch.rmdir()
+                    if is_new:
+                        self.path.rmdir()
+
+    def write_record(self, record: dict[str, Any]) -> None:
+        draft = self._scratch / _RECORD
+        with draft.open("w") as file:
+            json.dump({"format_version": _FORMAT_VERSION} | record, file, indent=2)
+            file.flush()
+            os.fsync(file)
+        draft.replace(self.path / _RECORD)
+
+    def recover_checkpoint(self) -> bool:
+        """Whether there is one."""
+        clear_up_after_kill(self.checkpoint)
+        return self.checkpoint.exists()
+
+    def finish(self, chat_template: str | None) -> None:
+        """Moves the result to the top, and removes the checkpoint. After a kill at any point, it can run again."""
+        if self.saved.exists():
+            if chat_template is not None:
+                (self.saved / "chat_template.jinja").write_text(chat_template, encoding="utf-8")
+                (self.saved / MANIFEST).unlink(missing_ok=True)
+                write_manifest(self.saved)
+            self.saved.rename(self._moving)
+        for path in sorted(self._moving.glob("*"), key=lambda path: path.name in _CONFIGS):
+            path.rename(self.path / path.name)
+        for folder in [self.checkpoint, self._scratch]:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    @contextlib.contextmanager
+    def _locked(self) -> Iterator[None]:
+        folder = os.open(self.path, os.O_RDONLY)
+        try:
+            try:
+                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                raise InvalidArgument(f"Another run is writing to {self.path}. Give another --output.") from None
+            except OSError:  # a file system that cannot lock a folder
+                pass
+            yield
+        finally:
+            os.close(folder)
+
+    def _former_record(self, resume: bool) -> dict[str, Any] | None:
+        path = self.path / _RECORD
+        if not path.exists():
+            # lost+found is in every freshly formatted volume.
+            if others := {each.name for each in self.path.iterdir()} - {self._scratch.name, "lost+found"}:
+                raise InvalidArgument(
+                    f"{self.path} holds {min(others)}, and no run of this command. Give a new or empty --output."
+                )
+            shutil.rmtree(self._scratch, ignore_errors=True)
+            return None
+        if not resume:
+            raise InvalidArgument(
+                f"{self.path} holds an earlier run. Add --resume to go on with it, or give another --output."
+            )
+        with explained(f"{path} is damaged, so the run cannot resume"):
+            record = {**json.loads(path.read_bytes())}
+        if (version := record.pop("format_version", None)) != _FORMAT_VERSION:
+            raise InvalidArgument(
+                f"{path} has the format version {version}, and this shardwise knows only version {_FORMAT_VERSION}. "
+                "Resume with the one that began the run."
+            )
+        return record

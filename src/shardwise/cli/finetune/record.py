@@ -1,0 +1,64 @@
+"""What a run notes of its model, settings and data, so that it resumes only with the same."""
+
+import hashlib
+import reprlib
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from shardwise.checkpoint.source import ModelSource
+from shardwise.cli.finetune.settings import Recipe, flag_of
+from shardwise.errors import InvalidArgument
+
+_SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
+_ADVICE = "Resume as it began, or give another --output."
+
+
+def describe(source: ModelSource, recipe: Recipe, config_overrides: object) -> dict[str, Any]:
+    settings = {flag_of(name): value for name, value in asdict(recipe).items()}
+    settings["--config-overrides"] = config_overrides or None
+    return {"model": source.name, "model_version": _version_of(source), "settings": settings}
+
+
+def check_same_run(former: dict[str, Any], present: dict[str, Any], folder: Path) -> None:
+    if former["model_version"] != present["model_version"]:
+        raise InvalidArgument(
+            f"The run in {folder} began with the model {former['model']}, and {present['model']} now has other "
+            f"weights, another config or another revision. {_ADVICE}"
+        )
+    before = former["settings"]
+    changes = [
+        f"{flag} was {_shown(before.get(flag))} and is now {_shown(value)}"
+        for flag, value in present["settings"].items()
+        if before.get(flag) != value
+    ]
+    if changes:
+        raise InvalidArgument(f"The run in {folder} had other settings: {'; '.join(changes)}. {_ADVICE}")
+
+
+def check_same_data(former: dict[str, Any], present: dict[str, Any], folder: Path) -> None:
+    if former["tokens_digest"] != present["tokens_digest"]:
+        raise InvalidArgument(
+            f"The run in {folder} began with other data: {former['lines']:,} lines of {former['data']}. Those of "
+            f"{present['data']}, or the model's tokenizer, have changed since. {_ADVICE}"
+        )
+
+
+def _shown(value: object) -> str:
+    return "not given" if value is None or value is False else "given" if value is True else reprlib.repr(value)
+
+
+def _version_of(source: ModelSource) -> str:
+    """A hub model's commit. For a folder, which may have moved, a digest of its config and samples of its weights."""
+    if not source.is_folder:
+        config = source.find("config.json")
+        return config.parent.name if config else source.name
+    folder = Path(source.name)
+    digest = hashlib.sha256((folder / "config.json").read_bytes())
+    for path in sorted([*folder.glob("*.safetensors"), *folder.glob("pytorch_model*.bin")]):
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for sample in range(_SAMPLES):
+                file.seek(size * sample // _SAMPLES)
+                digest.update(file.read(_SAMPLE_BYTES))
+    return digest.hexdigest()

@@ -1,0 +1,290 @@
+"""`shardwise finetune` on real ranks, against a plain loop in one process."""
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+
+import pytest
+import torch
+from peft import PeftModel
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
+from typer.testing import CliRunner
+
+import shardwise as sw
+from shardwise.cli.app import app
+from shardwise.cli.finetune import running
+from shardwise.cli.finetune.batches import lines_by_step
+from shardwise.cli.finetune.output import Output
+from support import tokenizers
+from support.forking.client import PYTHON, SHARDWISE
+from support.models import PROMPT, assert_close, logits_of, saved, tiny
+
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+TEXTS = ["One", "Two, and a little more", "Three 3", "A fourth, which is the longest of them all"]
+CHATS = [["Hi", "Hello there"], ["1 + 1?", "2", "And 2 + 2?", "That is 4"], ["A long question this time", "No"]]
+# Seven lines in threes: each epoch's last step has one line, so a second replica gets none.
+RECIPE = ["--epochs", 2, "--batch-size", 3, "--learning-rate", 1e-3, "--warmup-steps", 1, "--chat-template", TEMPLATE]
+STEPS = 6
+
+
+def messages_of(chat):
+    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(chat)]
+
+
+@pytest.fixture(scope="module")
+def inputs(tmp_path_factory):
+    """A bfloat16 checkpoint that asks for dropout, and a data file."""
+    folder = tmp_path_factory.mktemp("finetune")
+    model = tiny(vocab_size=tokenizers.VOCABULARY, bos_token_id=0, eos_token_id=1, attention_dropout=0.5)
+    tokenizers.byte_level().save_pretrained(saved(model.bfloat16(), folder / "model"))
+    lines = [{"text": text} for text in TEXTS] + [{"messages": messages_of(chat)} for chat in CHATS]
+    (folder / "data.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    return folder / "model", folder / "data.jsonl"
+
+
+def examples():
+    """The ids and labels of each line."""
+    tokenizer = tokenizers.byte_level()
+    lines = [[(text, True)] for text in TEXTS]
+    for chat in CHATS:
+        turns = [[(f"[user]{q}</s>[assistant]", False), (a, True)] for q, a in zip(chat[::2], chat[1::2], strict=True)]
+        lines.append([piece for turn in turns for piece in turn])
+    for pieces in lines:
+        ids, labels = [0], [-100]
+        for text, is_trained in pieces:
+            new = tokenizer.encode(text, add_special_tokens=False) + [1] * is_trained
+            ids, labels = ids + new, labels + (new if is_trained else [-100] * len(new))
+        yield torch.tensor(ids), torch.tensor(labels)
+
+
+def train_plainly(model):
+    """Returns each step's loss."""
+    optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-3, weight_decay=0)
+    scheduler = get_linear_schedule_with_warmup(optimizer, 1, STEPS)
+    lines, order, losses = list(examples()), lines_by_step(7, 3, seed=0, first_step=0), []
+    for _ in range(STEPS):
+        batch = [lines[index] for index in next(order)]
+        logits = torch.cat([model(ids[None]).logits[0, :-1] for ids, _ in batch])
+        loss = torch.nn.functional.cross_entropy(logits, torch.cat([labels[1:] for _, labels in batch]))
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        scheduler.step()
+        losses.append(loss.item())
+    return losses
+
+
+def opened(folder):
+    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
+
+
+@pytest.fixture(scope="module")
+def reference(inputs):
+    model = opened(inputs[0])
+    return model, train_plainly(model)
+
+
+def arguments(inputs, output, *flags):
+    return list(map(str, ["finetune", *inputs, "--output", output, *flags]))
+
+
+def refusal(inputs, output, *flags):
+    error = CliRunner().invoke(app, arguments(inputs, output, *flags)).exception
+    assert isinstance(error, sw.ShardwiseError), error
+    return str(error)
+
+
+def finetune(inputs, output, *flags):
+    done = subprocess.run([*SHARDWISE, *arguments(inputs, output, *flags)], capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+def logged(output, name):
+    return [each.value for each in EventAccumulator(str(output / "logs")).Reload().Scalars(f"train/{name}")]
+
+
+def assert_trained_like(reference, output):
+    model, losses = reference
+    assert logged(output, "loss") == pytest.approx(losses, abs=1e-5)
+    assert_close(AutoModelForCausalLM.from_pretrained(output).state_dict(), model.state_dict())
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+@pytest.fixture
+def no_ranks(monkeypatch):
+    monkeypatch.setattr(running, "launch", lambda *_, **__: pytest.fail("Ranks were started."))
+
+
+def test_the_result_is_that_of_one_process(inputs, reference, tmp_path, no_ranks):
+    output = tmp_path / "out"
+    done = finetune(inputs, output, *RECIPE, "--tp", 2, "--dp", 2, "--zero", 2, "--save-steps", 4)
+    assert_trained_like(reference, output)
+    assert re.search(r"^Step 6 of 6, loss 5\.\d+, [\d,]+ tokens/s$", done.stderr, re.MULTILINE)
+    assert done.stdout == f"The model is in {output}\n"
+    assert AutoTokenizer.from_pretrained(output).chat_template == TEMPLATE
+    assert not (output / "checkpoint").exists()
+    with sw.LLM(output, tp=1) as llm:
+        assert_close(llm.logits(PROMPT), logits_of(reference[0], PROMPT), 1e-3)
+
+    before = contents(output)
+    assert "holds an earlier run. Add --resume" in refusal(inputs, output, *RECIPE)
+    assert CliRunner().invoke(app, arguments(inputs, output, *RECIPE, "--resume")).exit_code == 0
+    assert contents(output) == before
+
+
+# The hook goes to the ranks by value, as part of the function that they run.
+KILL_IN_SECOND_SAVE = """
+import os, signal
+from shardwise.cli.app import main
+from shardwise.cli.finetune import running
+
+def train(job, caller=os.getpid()):
+    from shardwise.checkpoint import replacing
+    from shardwise.cli.finetune.running import _train_on_launched_rank
+
+    def flush(path, real=replacing._flush):
+        if job.request.output.checkpoint.exists() and path.is_file():
+            os.truncate(path, 1)
+            os.kill(caller, signal.SIGKILL)
+            os.kill(os.getpid(), signal.SIGKILL)
+        real(path)
+
+    replacing._flush = flush
+    _train_on_launched_rank(job)
+
+running._train_on_launched_rank = train
+main()
+"""
+
+
+@pytest.fixture(scope="module")
+def killed(inputs, tmp_path_factory):
+    """The folder of a run that saved step 2, and was killed while it saved step 4."""
+    output = tmp_path_factory.mktemp("killed")
+    flags = ["--tp", 2, "--save-steps", 2, "--sequence-parallel", "--activation-checkpointing"]
+    command = [*PYTHON, "-c", KILL_IN_SECOND_SAVE, *arguments(inputs, output, *RECIPE, *flags)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == -signal.SIGKILL, done.stderr
+    assert contents(output / ".checkpoint.saving/new")
+    return output
+
+
+def test_a_killed_save_resumes_under_torchrun_on_another_mesh(inputs, reference, killed, tmp_path):
+    output = shutil.copytree(killed, tmp_path / "out")
+    moved = shutil.copytree(inputs[0], tmp_path / "moved"), inputs[1]
+    command = [*SHARDWISE, *arguments(moved, output, *RECIPE, "--resume", "--dp", 2, "--zero", 3)]
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    variables = os.environ | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "WORLD_SIZE": "2"}
+    options = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    ranks = [subprocess.Popen(command, env=variables | {"RANK": rank}, **options) for rank in "01"]
+    try:
+        first, second = (each.communicate(timeout=300)[0] for each in ranks)
+    finally:
+        for each in ranks:
+            each.kill()
+    assert [each.returncode for each in ranks] == [0, 0], first + second
+    assert "Resuming after step 2." in first
+    assert "Step" not in second
+    assert_trained_like(reference, output)
+    assert not list(output.glob(".*"))
+
+
+def test_a_resume_that_would_change_the_result_is_refused(inputs, killed, tmp_path, no_ranks):
+    model, data = inputs
+    output = shutil.copytree(killed, tmp_path / "out")
+    before = contents(output / "checkpoint")
+    told = refusal(inputs, output, *RECIPE, "--resume", "--seed", 1, "--lora")
+    assert "--seed was 0 and is now 1" in told
+    assert "--lora was not given and is now given" in told
+    (tmp_path / "edited.jsonl").write_text(data.read_text().replace("Three 3", "Three 4"))
+    assert "other data" in refusal((model, tmp_path / "edited.jsonl"), output, *RECIPE, "--resume")
+    other = shutil.copytree(model, tmp_path / "other")
+    tiny(seed=1, vocab_size=tokenizers.VOCABULARY).bfloat16().save_pretrained(tmp_path / "weights")
+    shutil.copy(tmp_path / "weights/model.safetensors", other)
+    assert "other weights" in refusal((other, data), output, *RECIPE, "--resume")
+    assert contents(output / "checkpoint") == before
+
+
+def test_lora_is_pefts(inputs, tmp_path):
+    lora = [*RECIPE, "--lora", "--lora-rank", 4]
+    finetune(inputs, tmp_path / "start", *lora, "--learning-rate", 1e-30)  # which leaves the adapter as it begins
+    expected = PeftModel.from_pretrained(opened(inputs[0]), tmp_path / "start", is_trainable=True).eval()
+    finetune(inputs, tmp_path / "out", *lora, "--tp", 2)
+    assert logged(tmp_path / "out", "loss") == pytest.approx(train_plainly(expected), abs=1e-5)
+    trained = PeftModel.from_pretrained(opened(inputs[0]), tmp_path / "out")
+    assert trained.peft_config["default"].r == 4
+    assert_close(trained.state_dict(), expected.state_dict())
+    with sw.LLM(inputs[0], adapter=tmp_path / "out", tp=1, dtype="float32") as llm:
+        assert_close(llm.logits(PROMPT), logits_of(trained, PROMPT))
+
+
+def test_a_loss_that_is_not_finite_stops_the_run(inputs, tmp_path):
+    told = refusal(inputs, tmp_path, "--steps", 9, "--learning-rate", 1e30, "--save-steps", 1)
+    assert "At step 2 the loss is" in told
+    assert "holds step 1." in told
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["checkpoint", "finetune.json", "logs"]
+
+
+def test_moving_the_result_in_can_be_repeated(tmp_path):
+    output = Output(tmp_path)
+    for name in ["checkpoint/weights", "model.safetensors", ".unfinished/moving/config.json"]:
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).touch()
+    assert output.is_trained
+    output.finish(None)
+    assert sorted(each.name for each in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
+
+
+@pytest.mark.parametrize(
+    ("flags", "named"),
+    [
+        (["--epochs", 1, "--steps", 2], "Give one"),
+        (["--batch-size", 0], "--batch-size"),
+        (["--learning-rate", "nan"], "--learning-rate"),
+        (["--zero", 4], "--zero"),
+        (["--lora-rank", 8], "Add --lora"),
+        (["--dtype", "bf16"], "needs --lora"),
+        (["--mixed-precision", "fp16"], "--mixed-precision"),
+        (["--max-length", 5000], "takes 1024"),
+        (["--warmup-steps", 50], "has 1 steps"),
+        (["--tp", 2, "--dp", 2, "--devices", "cpu,cpu"], "need 4 ranks"),
+        (["--chat-template", "chat.jinja"], "the template itself"),
+        (["--chat-template", "{{ messages[0].content }}"], "Line 5 of"),
+        (["--config-overrides", '{"architectures": ["LlamaForSequenceClassification"]}'], "causal language models"),
+    ],
+)
+def test_refusals_come_before_any_rank_and_leave_no_folder(inputs, tmp_path, no_ranks, flags, named):
+    assert named in refusal(inputs, tmp_path / "out", *flags)
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_folder_in_use_is_left_alone(inputs, tmp_path, no_ranks):
+    (tmp_path / "notes.txt").write_text("Mine")
+    assert "holds notes.txt" in refusal(inputs, tmp_path, "--resume")
+    assert "is a file" in refusal(inputs, tmp_path / "notes.txt")
+    folder = os.open(tmp_path, os.O_RDONLY)
+    fcntl.flock(folder, fcntl.LOCK_EX)
+    assert "Another run" in refusal(inputs, tmp_path)
+    os.close(folder)
+    assert contents(tmp_path) == {tmp_path / "notes.txt": b"Mine"}
+
+
+def test_a_missing_tensorboard_is_named(inputs, tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "tensorboard", None)
+    assert 'needs tensorboard. Install it with pip install "shardwise[train]"' in refusal(inputs, tmp_path)
