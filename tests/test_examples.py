@@ -41,3 +41,14 @@ def test_custom_module():
     first, *_, last = lines_of("custom_module.py")
     assert "100.0%" in first
     assert float(last.split()[-1]) < 1e-4
+
+
+def test_causal_lm(text_folder, tmp_path):
+    (tmp_path / "text").write_text("Ranks split the model, and replicas split the batch. " * 9)
+    arguments = [tmp_path / "text", tmp_path / "out", "--model", text_folder, "--steps", "12"]
+    straight = lines_of("causal_lm.py", *arguments)
+    resumed = lines_of("causal_lm.py", *arguments, "--tp", "1", "--dp", "2")
+    losses = [float(line.split()[3].rstrip(",")) for line in straight + resumed]
+    assert len(losses) == 14
+    assert losses[12:] == pytest.approx(losses[10:12], abs=2e-4)
+    assert losses[11] < losses[0] - 0.1

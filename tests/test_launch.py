@@ -18,7 +18,10 @@ layer.load_state_dict({"weight": torch.arange(6.0).view(3, 2)})
 torch.manual_seed(mesh.rank)
 ids = torch.tensor([%s])
 sampled = model.generate(ids, do_sample=True, max_new_tokens=20)
-torch.save([model(ids).logits[0], layer(torch.ones(2)), sampled], f"{mesh.rank}.pt")
+replica, _ = sw.train.prepare(sw.load(sys.argv[1], mesh=sw.Mesh(dp=2)), torch.optim.SGD, zero=2)
+replica(ids, labels=ids).loss.backward()
+norm = sw.train.clip_grad_norm(replica, 1)
+torch.save([model(ids).logits[0], layer(torch.ones(2)), norm, sampled], f"{mesh.rank}.pt")
 """
 OWN_CLASSES = """
 import dataclasses, torch, shardwise as sw
@@ -49,7 +52,9 @@ def test_under_torchrun(llama, llama_folder, tmp_path):
     rendezvous = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
     subprocess.run([*torchrun, *rendezvous, "script.py", llama_folder], cwd=tmp_path, check=True, timeout=300)
     first, second = (torch.load(tmp_path / f"{rank}.pt") for rank in range(2))
-    assert_close(first[:2], [logits_of(llama, PROMPT), torch.tensor([1.0, 5, 9])])
+    ids = torch.tensor([PROMPT])
+    norm = torch.nn.utils.get_total_norm(torch.autograd.grad(llama(ids, labels=ids).loss, list(llama.parameters())))
+    assert_close(first[:3], [logits_of(llama, PROMPT), torch.tensor([1.0, 5, 9]), norm])
     assert_close(first, second, 0)
 
 

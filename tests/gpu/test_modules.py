@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import shardwise as sw
+from support.finetuning import follows_one_process
 from support.models import PROMPT, assert_close, greedy, logits_of
 
 pytestmark = pytest.mark.gpu
@@ -72,3 +73,8 @@ def test_under_torchrun(llama, llama_folder, tmp_path):
     for device, logits in (torch.load(tmp_path / f"{rank}.pt") for rank in range(2)):
         assert device.startswith("cuda")
         assert_close(logits, logits_of(llama, PROMPT), 1e-3)
+
+
+@pytest.mark.parametrize(("dp", "options"), [(1, {"sequence_parallel": True}), (2, {"zero": 1}), (2, {"zero": 3})])
+def test_fine_tuning(dp, options, tmp_path):
+    sw.launch(follows_one_process, tmp_path / "out", "llama", 2 // dp, dp, options, ranks=2, devices=["cuda:0"] * 2)

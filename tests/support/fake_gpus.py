@@ -31,19 +31,22 @@ def hook(**faults):
     return f"import sys\nif 'shardwise.worker' in sys.orig_argv: {in_ranks}"
 
 
+def nccl_backend(store, rank, ranks):
+    from shardwise.collectives.gloo import FOREVER, distributed
+
+    options = distributed.ProcessGroupGloo._Options()
+    options._devices, options._timeout = [distributed.ProcessGroupGloo.create_device("127.0.0.1")], FOREVER
+    return distributed.ProcessGroupGloo(store, rank, ranks, options), distributed.ProcessGroup.BackendType.GLOO
+
+
 def install(faults):
     import torch
 
     from shardwise.collectives import cuda
-    from shardwise.collectives.gloo import FOREVER, distributed
+    from shardwise.collectives.gloo import distributed
     from shardwise.collectives.nccl import Nccl, Symmetric
     from shardwise.modules.skeleton import Skeleton
     from shardwise.worker import module
-
-    def nccl_backend(store, rank, ranks):
-        options = distributed.ProcessGroupGloo._Options()
-        options._devices, options._timeout = [distributed.ProcessGroupGloo.create_device("127.0.0.1")], FOREVER
-        return distributed.ProcessGroupGloo(store, rank, ranks, options), distributed.ProcessGroup.BackendType.GLOO
 
     def symmetric_sum(staging, partial, name):
         """It asks what PyTorch's kernel does."""

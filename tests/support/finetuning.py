@@ -53,7 +53,7 @@ def step(model, optimizer, batch, mesh=None):
     norm = sw.train.clip_grad_norm(model, 0.1) if mesh else torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     optimizer.step()
     optimizer.zero_grad()
-    return loss.detach(), norm
+    return loss.detach().cpu(), norm.cpu()
 
 
 def exported(model, folder):
@@ -68,8 +68,8 @@ def assert_same(actual, expected, tolerance=1e-5):
     torch.testing.assert_close(actual, expected, atol=tolerance / 10, rtol=tolerance)
 
 
-def follows_one_process(folder, family, tp, dp, options, changes=None):
-    whole = build(family, **changes or {})
+def follows_one_process(folder, family, tp, dp, options):
+    whole = build(family)
     start = copy.deepcopy(whole.state_dict())
     mesh, model, optimizer = on_mesh(whole, tp, dp, **options)
     assert tp == 1 or model.plan.sharded_fraction > 0.6

@@ -53,10 +53,11 @@ class Regressor(torch.nn.Module):
         super().__init__()
         self.layers = torch.nn.ModuleList([custom.Block(), custom.Block()])
         self.scale, self.unused = torch.nn.Parameter(torch.ones(())), torch.nn.Linear(2, 2)
+        self.offsets = torch.nn.Parameter(torch.zeros(1, 0))
 
     def forward(self, x, wrap=None):
         for layer in self.layers:
-            x = layer(x)
+            x = layer(x) + self.offsets.sum()
         return wrap((self.scale * x).square().mean()) if wrap else self.scale * x
 
 
@@ -127,7 +128,19 @@ class Meddling(custom.Block):
         x.view(-1, 48)[3] *= 2
         x = x * 0.5 + x.cumsum(1) / x.shape[1] + x.mean(1, keepdim=True)
         x += self.mlp(self.norm(x * 1))
-        return x + torch.arange(x.size(1)).unsqueeze(1) / 10
+        x = x + torch.arange(x.size(1)).unsqueeze(1) / 10 + self.mlp(x)
+        x[0, 0] = 1
+        return x
+
+
+@scenarios.on(4)
+def a_divided_sequence_that_is_written_to_under_zero(folder):
+    whole = rerandomised(torch.nn.Sequential(Meddling(), Meddling()))
+    x = torch.randn(2, 11, 48, generator=torch.Generator().manual_seed(0))
+    _, model, _ = on_mesh(whole, 2, 2, zero=3, sequence_parallel=True)
+    model(x).sin().mean().backward()
+    whole(x).sin().mean().backward()
+    assert_same(sw.train.clip_grad_norm(model, 1), norm_of(whole))
 
 
 @scenarios.on(3)

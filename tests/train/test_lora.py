@@ -72,6 +72,19 @@ def a_new_head_is_trained_and_saved(folder):
 
 
 @scenarios.on(2)
+def on_a_base_of_16_bits(folder):
+    batch, whole = batch_for("llama"), build("llama").bfloat16()
+    mesh, model, optimizer = adapted(whole, 1, 2, {"lora_alpha": 64}, zero=3)
+    losses = [step(model, optimizer, batch, mesh)[0] for _ in range(3)]
+    assert losses[2] < losses[0] - 0.05
+    assert {each.requires_grad: each.dtype for each in model.parameters()} == {
+        True: torch.float32,
+        False: torch.bfloat16,
+    }
+    assert "one dtype" in refusal(adapted, whole, 1, 2, {"modules_to_save": ["norm"]}, zero=1)
+
+
+@scenarios.on(2)
 def settings_that_cannot_be_followed(folder):
     model = sw.parallelize(build("llama"), mesh=sw.Mesh(dp=2))
     for words, settings in {

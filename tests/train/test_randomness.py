@@ -5,6 +5,7 @@ import torch
 import shardwise as sw
 from shardwise.collectives.group import gather
 from shardwise.collectives.together import on_first_rank
+from shardwise.train.layout import local
 from support import zoo
 from support.finetuning import SGD, assert_same, batch_for, build, exported, on_mesh, step
 from support.models import saved
@@ -16,8 +17,10 @@ scenarios = Scenarios()
 def dropout(folder, dp, options):
     whole, batch = build("gpt2", resid_pdrop=0.5, embd_pdrop=0.5, attn_pdrop=0.5), batch_for("gpt2", rows=1)
     runs = []
-    for checkpointing in (False, True):
-        mesh, model, optimizer = on_mesh(whole, 2, dp, activation_checkpointing=checkpointing, **options)
+    for checkpointing in (None, "ours", "transformers'"):
+        mesh, model, optimizer = on_mesh(whole, 2, dp, activation_checkpointing=checkpointing == "ours", **options)
+        if checkpointing == "transformers'":
+            model.gradient_checkpointing_enable()
         masks, streams = [], []
         for layer in model.transformer.h:
             layer.attn.register_forward_hook(lambda _module, _args, output, masks=masks: masks.append(output[1] == 0))
@@ -28,14 +31,14 @@ def dropout(folder, dp, options):
         if not checkpointing:
             patterns = [each for own in gather(mesh._world, [str(mask.tolist()) for mask in masks]) for each in own]
             assert len(set(patterns)) == 5 * 2 * 2 * dp  # for each step, layer and rank
-        first, second = gather(mesh._group, (streams, model.transformer.h[0].ln_2.weight.tolist()))
+        first, second = gather(mesh._group, (streams, local(model.transformer.h[0].ln_2.weight).tolist()))
         assert first == second
         assert len(set(gather(mesh._replicas, str(streams)))) == dp
-    assert_same(*runs)
+    assert_same(runs[1:], runs[:1] * 2)
 
 
 scenarios.add(2, "dropout", dropout, 1, {})
-scenarios.add(4, "dropout-in-replicas-and-sequence-parts", dropout, 2, {"sequence_parallel": True})
+scenarios.add(4, "dropout-in-replicas-and-sequence-parts", dropout, 2, {"sequence_parallel": True, "zero": 3})
 
 
 @scenarios.on(2)

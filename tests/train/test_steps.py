@@ -2,7 +2,15 @@
 
 import itertools
 import os
+from unittest import mock
 
+import torch
+
+import shardwise as sw
+from shardwise.collectives import cuda
+from shardwise.collectives.nccl import Nccl
+from shardwise.collectives.subgroups import OverGloo
+from support.fake_gpus import nccl_backend
 from support.finetuning import FAMILIES, follows_one_process
 from support.scenarios import Scenarios
 
@@ -29,4 +37,20 @@ scenarios = Scenarios()
 for family, tp, dp, zero, saves in ALL if os.environ.get("TEST_ALL_MESHES") else SAMPLE:
     name = f"{family}-tp{tp}-dp{dp}-zero{zero}" + "-with-fewer-activations" * saves
     scenarios.add(tp * dp, name, follows_one_process, family, tp, dp, {"zero": zero, **(SAVERS if saves else {})})
+
+
+@scenarios.on(4)
+def over_gloo_as_under_torchrun(folder):
+    with mock.patch.multiple(sw.Mesh()._place, subgroups=OverGloo(), grids={}):
+        follows_one_process(folder, "llama", 2, 2, {"zero": 1, **SAVERS})
+
+
+@scenarios.on(4)
+def over_nccl_with_gloo_in_its_place(folder):
+    stand_ins = mock.patch.multiple(cuda, nccl_backend=nccl_backend, use_device=lambda _: torch.device("cpu"))
+    with stand_ins, mock.patch.multiple(sw.Mesh()._place, links=mock.Mock(Nccl), grids={}):
+        assert type(sw.Mesh(dp=2)._links("cuda:0")) is Nccl
+        follows_one_process(folder, "llama", 2, 2, SAVERS)
+
+
 test_on_ranks = scenarios.as_test()

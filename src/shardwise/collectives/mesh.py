@@ -105,6 +105,10 @@ class Mesh:
             return tensors.all_reduce(self._group, own)
         return self._links(str(own.device)).all_reduce(own)
 
+    def _nccl_for(self, tensor: Tensor) -> Nccl | None:
+        links = self._grid.links
+        return links if isinstance(links, Nccl) and links._device == tensor.device else None
+
     def _links(self, device: str, way: str = "auto") -> Links:
         place = self._place
         if place.links is None:

@@ -1,5 +1,6 @@
 """Sums that stay on the GPUs, ordered on the current stream."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -37,6 +38,22 @@ class Nccl:
         self._heartbeat += 1
         return self._sum(partial.to(self._device)).to(partial.device) if partial.numel() else partial
 
+    def gather_parts(self, own: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
+        """Joins the ranks' parts of an axis, which have these sizes."""
+        self._heartbeat += 1
+        padded = _stacked([own], axis, max(sizes))
+        parts = padded.new_empty(len(sizes), *padded.shape[1:])
+        distributed.all_gather_into_tensor(parts, padded, group=self._group)
+        return torch.cat([part.narrow(axis, 0, size) for part, size in zip(parts, sizes, strict=True)], axis)
+
+    def sum_into_parts(self, partial: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
+        """This rank's part of the sum."""
+        self._heartbeat += 1
+        parts = _stacked(partial.split(list(sizes), axis), axis, max(sizes))
+        own = parts.new_empty(1, *parts.shape[1:])
+        distributed.reduce_scatter_tensor(own, parts, group=self._group)
+        return own[0].narrow(axis, 0, sizes[self._group.rank()]).clone(memory_format=torch.contiguous_format)
+
     def shut_down(self) -> None:
         self._group.shutdown()
 
@@ -65,3 +82,9 @@ class Symmetric(Nccl):
         aligned = partial.clone() if partial.storage_offset() * partial.itemsize % _VECTOR_BYTES else partial
         staging = self._staging[:size].view(partial.dtype)
         return cuda.symmetric_sum(staging, aligned.view(-1), self._name).view(partial.shape)
+
+
+def _stacked(parts: Sequence[Tensor], axis: int, size: int) -> Tensor:
+    """NCCL needs equal parts. `axis` counts from the end."""
+    padded = (torch.nn.functional.pad(each, (0, 0) * (-1 - axis) + (0, size - each.shape[axis])) for each in parts)
+    return torch.stack(list(padded))

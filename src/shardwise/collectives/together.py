@@ -7,12 +7,12 @@ from typing import TypeVar, cast
 import torch
 from torch import Tensor
 
-from shardwise.collectives.gloo import distributed
 from shardwise.collectives.group import gather
 from shardwise.collectives.mesh import Mesh
 from shardwise.errors import ShardwiseError, check_positive
 
 T = TypeVar("T")
+_PIECE_BYTES = 1 << 24
 _PATIENCE_WITH_FIRST = 20  # times the timeout: it often evaluates or logs alone
 
 
@@ -35,9 +35,10 @@ def on_first_rank(mesh: Mesh, function: Callable[[], T]) -> T:
     return cast(T, on_every_rank(mesh, lambda: None if mesh.rank else function())[0])
 
 
-def copy_from_first(tensor: Tensor) -> Tensor:
+def copy_from_first(mesh: Mesh, tensor: Tensor) -> Tensor:
     values = tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-    distributed.broadcast(values.view(-1).view(torch.uint8), 0)
+    for piece in values.view(-1).view(torch.uint8).split(_PIECE_BYTES):
+        piece.numpy()[:] = mesh._from_first(piece.numpy())
     return values
 
 

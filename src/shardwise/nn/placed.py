@@ -3,6 +3,7 @@
 import contextlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from shardwise.nn.layers import find_layers
 from shardwise.nn.randomness import Streams
 from shardwise.nn.sharded import Cut, Sharded
 from shardwise.sharding.plan import Plan
-from shardwise.sharding.regions import Split, extent
+from shardwise.sharding.regions import Split
 
 ATTRIBUTE = "_shardwise"
 
@@ -62,8 +63,8 @@ class Placed:
 
     def defer(self, own: Tensor, split: Split) -> Tensor | None:
         runs = [run for ranges in split.ranges for run in ranges]
-        is_even = len(runs) == self.mesh.tp and sum(map(len, runs)) == extent(split.ranges) and min(map(len, runs)) > 1
-        if self.splits_loss and is_even and torch.is_grad_enabled():
+        is_in_order = len(runs) == self.mesh.tp and all(a.stop == b.start for a, b in pairwise(runs))
+        if self.splits_loss and is_in_order and min(map(len, runs)) > 1 and torch.is_grad_enabled():
             return Sharded.of(own, Cut(self.streams, -1, runs))
         return None
 

@@ -50,9 +50,13 @@ class Cut:
         return paired(own, self._gather, self._scatter_sum)
 
     def _gather(self, own: Tensor) -> Tensor:
+        if nccl := self.streams.mesh._nccl_for(own):
+            return nccl.gather_parts(own, self.axis, list(map(len, self.runs)))
         return self.streams.mesh._sum_in_place(widen(own, self.axis, (self.own,), self.size))
 
     def _scatter_sum(self, partial: Tensor) -> Tensor:
+        if nccl := self.streams.mesh._nccl_for(partial):
+            return nccl.sum_into_parts(partial, self.axis, list(map(len, self.runs)))
         return self.part(self.streams.mesh._sum(partial)).clone(memory_format=torch.contiguous_format)
 
 

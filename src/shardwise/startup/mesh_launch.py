@@ -66,7 +66,7 @@ def _take_the_first_ranks_values(skeleton: Skeleton, mesh: Mesh) -> None:
         raise InvalidArgument(f"The module of rank {other} has other tensors than rank 0's. Build the same on each.")
     for name, tensor in held.items():
         if len({each[name] for each in sums}) > 1:
-            values = copy_from_first(tensor)
+            values = copy_from_first(mesh, tensor)
             if name in skeleton.sources:
                 skeleton.sources[name] = InCaller(tuple(values.shape), values)
             else:

@@ -50,6 +50,12 @@ def prepare(
     _check(model, make_optimizer, placed)
     if placed.mesh.dp > 1 and zero > 1:
         FullySharded.check(model)
+    dtypes = sorted({str(each.dtype) for each in model.parameters() if each.requires_grad})
+    if placed.mesh.dp > 1 and zero and len(dtypes) > 1 and not mixed_precision:
+        raise InvalidArgument(
+            f"zero={zero} needs trainable weights of one dtype, not {' and '.join(dtypes)}. Give "
+            'mixed_precision="bf16", or load the model with dtype="float32".'
+        )
     if sequence_parallel:
         split_sequence(model, placed)
     if activation_checkpointing:
@@ -86,7 +92,7 @@ def _check(model: nn.Module, make_optimizer: object, placed: Placed) -> None:
 def _settle_parameters(model: nn.Module, placed: Placed, widen: bool) -> None:
     for name, parameter in model.named_parameters():
         if name not in placed.splits and not is_corrected(parameter):  # the user's own, made on each rank
-            parameter.data = copy_from_first(parameter).to(placed.device)
+            parameter.data = copy_from_first(placed.mesh, parameter).to(placed.device)
             if placed.plan:
                 correct_gradient(parameter, None, placed.mesh)
         if widen and parameter.requires_grad and parameter.itemsize < 4:

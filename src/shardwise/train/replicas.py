@@ -13,6 +13,7 @@ from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
@@ -24,7 +25,7 @@ from shardwise.modules.tree import is_transformers, named_tensors, repeated_laye
 from shardwise.nn.gradients import correct_gradient
 from shardwise.nn.on_mesh import refuse_saving
 from shardwise.nn.placed import Placed
-from shardwise.nn.sharded import replaced
+from shardwise.nn.sharded import Sharded, replaced
 
 
 class Replicas:
@@ -137,14 +138,17 @@ class FullySharded(Replicas):
         self._model, self._placed, self._uses = model, placed, Counter[str]()
         group, device_type = placed.mesh._torch_replicas(placed.device), torch.device(placed.device).type
         mesh = DeviceMesh.from_group(group, device_type)
-        scalars = {each for each in model.parameters() if each.ndim == 0}  # FSDP cannot divide those
-        for each in scalars:
+        undivided = {each for each in model.parameters() if not each.ndim or not each.numel()}
+        for each in undivided:
             if each.requires_grad:
                 each.register_hook(self._average)
         self._units: dict[str, Any] = {name: model.get_submodule(name) for name in [*_separate_layers(model), ""]}
         for path, unit in self._units.items():
-            unit.register_forward_hook(lambda _unit, _args, output: replaced(output, _without_base))
-            fully_shard(unit, mesh=mesh, reshard_after_forward=zero == 3, ignored_params=scalars)
+            unit.register_forward_hook(lambda _unit, _args, output: replaced(output, _hookable))
+            fully_shard(unit, mesh=mesh, reshard_after_forward=zero == 3, ignored_params=undivided)
+            unit.register_forward_pre_hook(
+                lambda _unit, *given: replaced(given, _current), prepend=True, with_kwargs=True
+            )
             unit.register_forward_pre_hook(functools.partial(self._watch, path))
         # Replicas may use different experts. An older torch cannot allow for that, and `settle_gradients` refuses it.
         self._fills_gaps = hasattr(model, "set_reduce_scatter_unused_params")
@@ -174,7 +178,7 @@ class FullySharded(Replicas):
         if not self._fills_gaps and any(each != uses[0] for each in uses):
             raise ShardwiseError("The replicas used different parameters. With zero=2 or 3, that needs a newer torch.")
         for name, parameter in self._model.named_parameters():
-            if parameter.ndim and not any(name in each for each in uses):
+            if isinstance(parameter, DTensor) and not any(name in each for each in uses):
                 parameter.grad = None  # as in one process, where weight decay passes it over
 
     def adopt(self, optimizer: Optimizer) -> Optimizer:
@@ -198,9 +202,15 @@ class FullySharded(Replicas):
         return tensors.all_reduce(self._placed.mesh._replicas, gradient.clone()) / self._placed.mesh.dp
 
 
-def _without_base(output: Tensor) -> Tensor:
+def _hookable(output: Tensor) -> Tensor:
     """A change in place would drop FSDP's hook from a view."""
+    output = _current(output)
     return output.clone() if output.requires_grad and output._is_view() else output
+
+
+def _current(tensor: Tensor) -> Tensor:
+    """FSDP would hook a part that no longer leads to the loss."""
+    return tensor.whole() if isinstance(tensor, Sharded) and tensor.is_overtaken else tensor
 
 
 def _separate_layers(model: nn.Module) -> list[str]:

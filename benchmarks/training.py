@@ -1,0 +1,185 @@
+"""Measures a training step's speed and memory beside one process and transformers. See docs/performance.md."""
+
+import argparse
+import contextlib
+import multiprocessing.connection
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import torch
+import transformers
+from pairs import interleave, report
+from torch.profiler import ProfilerActivity, profile
+
+import shardwise as sw
+
+VIT, SMOLLM = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
+# transformers cannot split SmolLM2's 9 heads. It can split these.
+EVEN = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
+EVEN |= {"num_hidden_layers": 8, "vocab_size": 32000}
+
+
+def batch_for(model):
+    generator = torch.Generator().manual_seed(0)
+    if model.main_input_name == "pixel_values":
+        return {"pixel_values": torch.randn(8, 3, 224, 224, generator=generator), "labels": torch.arange(8)}
+    return dict.fromkeys(["input_ids", "labels"], torch.randint(32000, (4, 256), generator=generator))
+
+
+def stepper(way, name, make_optimizer):
+    """`way` is "one process", "transformers", or the options of `prepare` with `dp`."""
+    if isinstance(way, dict):
+        options = dict(way)
+        mesh = sw.Mesh(dp=options.pop("dp", 1))
+        model, optimizer = sw.train.prepare(sw.load(name, mesh=mesh, dtype="float32"), make_optimizer, **options)
+        batch, clip = mesh.split_batch(batch_for(model)), lambda: sw.train.clip_grad_norm(model, 1)
+    else:
+        kind = getattr(transformers, transformers.AutoConfig.from_pretrained(name).architectures[0])
+        model = kind.from_pretrained(name, dtype=torch.float32, **{"tp_plan": "auto"} if way == "transformers" else {})
+        optimizer, batch = make_optimizer(list(model.parameters())), batch_for(model)
+        model.config.use_cache = False
+
+        def clip():
+            if (
+                way != "transformers"
+            ):  # torch cannot clip its mix of plain and distributed tensors, so it is spared that
+                torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+
+    def step():
+        loss = model.train()(**batch).loss
+        loss.backward()
+        clip()
+        optimizer.step()
+        optimizer.zero_grad()
+        return loss.item()
+
+    return model, step
+
+
+def serve(way, name, address):
+    """On each rank: a step for each request."""
+    _, step = stepper(way, name, lambda parameters: torch.optim.AdamW(parameters, lr=1e-5))
+    with multiprocessing.connection.Client(address) as connection:
+        while connection.recv():
+            connection.send(step())
+
+
+@contextlib.contextmanager
+def running(way, name):
+    """Yields a function that gives the steps per second."""
+    with multiprocessing.connection.Listener(family="AF_UNIX", backlog=2) as listener:
+        ranks, own = 1 if way == "one process" else 2, [__file__, "--serve", str(way), name, listener.address]
+        if isinstance(way, dict):
+            start, arguments = (
+                lambda *given: sw.launch(serve, *given, ranks=2, threads=1),
+                (way, name, listener.address),
+            )
+        else:
+            torchrun = ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]
+            start, arguments = subprocess.check_call, ([sys.executable, *torchrun * (ranks > 1), *own],)
+        (thread := threading.Thread(target=start, args=arguments)).start()
+        connections = [listener.accept() for _ in range(ranks)]
+
+        def measure():
+            started = time.perf_counter()
+            for each in connections:
+                each.send(True)
+            for each in connections:
+                each.recv()
+            return 1 / (time.perf_counter() - started)
+
+        try:
+            yield measure
+        finally:
+            for each in connections:
+                each.send(False)
+            thread.join()
+
+
+def speed(pairs):
+    with tempfile.TemporaryDirectory() as even:
+        transformers.LlamaForCausalLM(transformers.LlamaConfig(**EVEN)).save_pretrained(even)
+        ours = [{}, {"sequence_parallel": True}]
+        for title, name, ways, peers in [
+            ("Llama with even heads", even, [{}], ["one process", "transformers"]),
+            ("SmolLM2-135M", SMOLLM, [*ours, {"dp": 2, "zero": 1}], ["one process"]),
+            ("ViT-base", VIT, ours, ["one process"]),
+        ]:
+            with contextlib.ExitStack() as stack:
+                measures = {str(way): stack.enter_context(running(way, name)) for way in [*ways, *peers]}
+                interleave(measures, 1)
+                samples = interleave(measures, pairs)
+            for way, peer in ((way, peer) for way in ways for peer in peers):
+                report(f"{title}, two ranks with {way} over {peer}", samples[str(way)], samples[peer], "steps/s")
+
+
+def peak_bytes(way):
+    """Of live tensors, from the allocator's own events."""
+    model, step = stepper(way, VIT, lambda parameters: torch.optim.SGD(parameters, lr=1e-3))
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        step()
+    events = [each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"]
+    changes = torch.tensor([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())])
+    return sum(each.nbytes for each in model.parameters()) + int(changes.cumsum(0).max())
+
+
+def memory(_pairs):
+    alone = peak_bytes("one process")
+    print(f"ViT-base in one process: {alone / 2**20:.0f} MiB")
+    for ranks in (2, 4):
+        for way in ({}, {"sequence_parallel": True}, {"sequence_parallel": True, "activation_checkpointing": True}):
+            peak = max(sw.launch(peak_bytes, way, ranks=ranks, threads=1))
+            print(f"{ranks} ranks with {way}: {peak / 2**20:.0f} MiB = {peak / alone:.2f}x", flush=True)
+
+
+def curve(_pairs):
+    """30 steps on real text, and what plain transformers generates from the export."""
+    from pydoc_data.topics import topics
+
+    tokenizer = transformers.AutoTokenizer.from_pretrained(SMOLLM)
+    batches = torch.tensor(tokenizer("".join(topics.values())[:60_000]).input_ids[: 30 * 2 * 96]).view(30, 2, 96)
+
+    def train(folder):
+        if folder:
+            model = sw.load(SMOLLM, mesh=(mesh := sw.Mesh(tp=2, dp=2)), dtype="float32")
+            model, optimizer = sw.train.prepare(model, lambda each: torch.optim.AdamW(each, lr=1e-4), zero=2)
+        else:
+            model = transformers.AutoModelForCausalLM.from_pretrained(SMOLLM, dtype=torch.float32)
+            optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+        losses = []
+        for ids in batches:
+            ids = mesh.split_batch(ids) if folder else ids
+            (loss := model(input_ids=ids, labels=ids).loss).backward()
+            sw.train.clip_grad_norm(model, 1) if folder else torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
+            optimizer.step()
+            optimizer.zero_grad()
+            losses.append(loss.item())
+        return torch.tensor(losses), sw.train.save_pretrained(model, folder) if folder else model
+
+    with tempfile.TemporaryDirectory() as folder:
+        (ours, _), (theirs, alone) = sw.launch(train, Path(folder), ranks=4)[0], train(None)
+        exported = transformers.AutoModelForCausalLM.from_pretrained(folder)
+        prompt = transformers.AutoTokenizer.from_pretrained(folder)("The assert statement", return_tensors="pt")
+        texts = [tokenizer.decode(each.generate(**prompt, max_new_tokens=24)[0]) for each in (exported, alone)]
+    print(
+        f"The loss goes from {theirs[0]:.3f} to {theirs[-1]:.3f}, and ours is within {(ours - theirs).abs().max():.1e}"
+    )
+    print(f"The export writes {texts[0]!r}, and one process {'the same' if texts[0] == texts[1] else repr(texts[1])}")
+
+
+if __name__ == "__main__":
+    parts = {each.__name__: each for each in (speed, memory, curve)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
+    parser.add_argument("--pairs", type=int, default=9)
+    parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
+    arguments = parser.parse_args()
+    if arguments.serve:
+        torch.set_num_threads(2 if arguments.serve[0] == "one process" else 1)
+        serve(*arguments.serve)
+    for part in [] if arguments.serve else arguments.only:
+        parts[part](arguments.pairs)
