@@ -3,6 +3,8 @@
 import copy
 import math
 from dataclasses import dataclass
+from functools import partial
+from unittest import mock
 
 import pytest
 import torch
@@ -199,8 +201,13 @@ def what_would_go_wrong_is_refused(folder):
     assert "prepare first" in refusal(sw.train.clip_grad_norm, sw.parallelize(whole, mesh=mesh), 1)
     _, model, optimizer = on_mesh(whole, 1, 2, torch.optim.Adafactor)
     assert "before" in refusal(sw.train.prepare, model, SGD)
-    model.model(batch["input_ids"]).last_hidden_state.sum().backward()
-    assert "not averaged" in refusal(optimizer.step)
+    optimizer.param_groups[0]["lr"] /= 1 + mesh.rank
+    assert "0.005] on rank 1" in refusal(optimizer.step)
+    optimizer.add_param_group({"params": torch.nn.Linear(2, 2).parameters()})
+    assert "not the model's" in refusal(optimizer.step)
+    model = sw.parallelize(whole, mesh=mesh)
+    assert "must return" in refusal(sw.train.prepare, model, list)
+    assert "failed part-way" in refusal(sw.train.prepare, model, SGD)
     assert "too few" in refusal(mesh.split_batch, rows_of(batch, 0, 1))
     assert "has 3 rows" in refusal(mesh.split_batch, batch | {"pixel_values": torch.ones(3)})
     assert "tp * dp" in refusal(sw.Mesh, tp=2, dp=2)
@@ -212,6 +219,139 @@ def lists_and_shared_rows_of_a_batch(folder):
     part = mesh.split_batch({"x": torch.arange(3), "texts": ["a", "b", "c"], "positions": torch.ones(1, 4), "flag": 7})
     assert (part["x"].tolist(), part["texts"]) == [([0, 1], ["a", "b"]), ([2], ["c"])][mesh.dp_rank]
     assert (part["positions"].shape, part["flag"]) == ((1, 4), 7)
+    texts, own = ("a", "b", "c"), [("a", "b"), ("c",)][mesh.dp_rank]
+    assert mesh.split_batch([torch.arange(3), texts])[1] == mesh.split_batch({"y": texts})["y"] == own
+    assert mesh.split_batch(list(texts)) == list(own)
+    examples = [{"ids": torch.arange(4)}] * 2
+    assert "Collate" in refusal(mesh.split_batch, examples)
+    assert len(mesh.split_batch(tuple(examples))[1]["ids"]) == 2
+
+
+class Trusting(torch.optim.Optimizer):
+    def __init__(self, groups):
+        super().__init__(groups, {"lr": 0.1})
+
+    def step(self):
+        for group in self.param_groups:
+            for each in group["params"]:
+                each.data -= each.grad / each.grad.norm() if group["trust"] else each.grad
+
+
+@scenarios.on(2)
+def every_group_of_an_optimizer_is_tried(folder):
+    def make(*settings):
+        return on_mesh(build("llama"), 1, 2, lambda given: Trusting(map(group, given, settings)), zero=2)
+
+    def group(parameter, settings):
+        return {"params": [parameter], **settings}
+
+    assert "Use an optimizer" in refusal(make, {"trust": False}, {"trust": True})
+    with mock.patch("shardwise.train.optimizers.notice") as notice:
+        mesh, model, optimizer = make({})
+    assert mesh.rank or "KeyError('trust')" in notice.call_args.args[0]
+    optimizer.add_param_group(group(model.model.norm.weight, {"trust": True}))
+    assert "Use an optimizer" in refusal(optimizer.step)
+
+
+class Classifier(torch.nn.Linear):
+    def forward(self, x, labels, kind, num_items_in_batch=None):
+        logits = super().forward(x)
+
+        def entropy(reduction):
+            return functional.cross_entropy(logits.transpose(1, 2), labels, reduction=reduction)
+
+        lengths = (labels != -100).sum(1)
+        return {
+            "sum": lambda: entropy("sum") + functional.mse_loss(logits, x, reduction="none").sum(),
+            "ctc": lambda: functional.ctc_loss(
+                logits.log_softmax(2).transpose(0, 1), labels[:, :1], lengths * 0 + 6, lengths.sign(), reduction="sum"
+            ),
+            "by tokens": lambda: entropy("sum").div_(lengths.sum()),
+            "by rows": lambda: entropy("none").sum(1).mean(),
+            "by items": lambda: entropy("sum") / num_items_in_batch,
+            "ignores items": lambda: entropy("mean"),
+            "preference": lambda: functional.softplus(entropy("none").sum(1)).sqrt().mean(),
+        }[kind]()
+
+
+@scenarios.on(2)
+def sums_and_means_of_other_things(folder):
+    whole, generator = rerandomised(Classifier(4, 4)), torch.Generator().manual_seed(0)
+    labels = torch.randint(1, 4, (5, 6), generator=generator).tril() - 100 * torch.ones(5, 6).triu(1).long()
+    batch = {"x": torch.randn(5, 6, 4, generator=generator), "labels": labels}
+    mesh = sw.Mesh(dp=2)
+    model = sw.parallelize(whole, mesh=mesh, example_inputs=(*batch.values(), "sum"))
+    model, optimizer = sw.train.prepare(model, SGD)
+    own = mesh.split_batch(batch)
+
+    def check(loss):
+        assert_same((loss.detach(), model.weight.grad), (expected.detach(), whole.weight.grad), 1e-4)
+        optimizer.zero_grad()
+
+    for kind in ("sum", "ctc", "by tokens", "by rows", "by items", "ignores items", "preference"):
+        more = {"kind": kind, "num_items_in_batch": 15 if "items" in kind else None}
+        whole.zero_grad()
+        (expected := whole(**batch, **more)).backward()
+        parts = [rows_of(own, start, start + 2) | more for start in range(0, len(own["x"]), 2)]
+        if kind == "preference":
+            assert "weight=" in refusal(sw.train.forward_backward, model, parts)
+            check(sw.train.forward_backward(model, parts, weight=lambda part: len(part["x"])))
+        else:
+            check(sw.train.forward_backward(model, parts))
+            (loss := model(**own, **more)).backward()
+            check(loss)
+
+
+def unusual_loops(folder, zero):
+    """The same calls, in one process and on the mesh."""
+    whole = build("llama")
+    whole.model.norm.requires_grad_(False)
+    mesh = sw.Mesh(dp=2)
+    ours = sw.parallelize(whole, mesh=mesh).train()
+    ours, of_ours = sw.train.prepare(ours, lambda _: SGD(ours.parameters(), lr=0.05), zero=zero)
+    for model, optimizer in [(whole, SGD(whole.parameters(), lr=0.05)), (ours, of_ours)]:
+        a, b = (mesh.split_batch(each) if model is ours else each for each in map(batch_for, ["llama"] * 2, [0, 1]))
+        with torch.inference_mode():
+            model(**a)
+
+        def backward_twice(model=model, a=a, b=b):
+            first, second = model(**a).loss, model(**b).loss
+            first.backward(retain_graph=True), second.backward(), first.backward()
+
+        optimizer.step(backward_twice)
+        model(**a)
+        model.zero_grad()
+        for evaluate in (torch.no_grad()(model), partial(model.generate, max_new_tokens=2), model):
+            model.train(evaluate is not model)
+            evaluate(a["input_ids"])
+            model.model.norm.requires_grad_().weight.detach().mul_(0.9)
+        model.train()(**b).loss.backward()
+        optimizer.step()
+    assert_same(exported(ours, folder).state_dict(), whole.state_dict(), 1e-4)
+
+
+for zero in (1, 2):
+    scenarios.add(2, f"unusual_loops-zero{zero}", unusual_loops, zero)
+
+
+@scenarios.on(2)
+def a_submodule_that_one_replica_calls(folder):
+    whole, batch = build("llama"), batch_for("llama")
+    mesh, model, _ = on_mesh(whole, 1, 2)
+    if mesh.rank:
+        model.model(batch["input_ids"]).last_hidden_state.mean().backward()
+    sw.train.forward_backward(model, [mesh.split_batch(batch)])
+    (whole.model(batch["input_ids"]).last_hidden_state.mean() / 2 + whole(**batch).loss).backward()
+    assert_same([each.grad for each in model.parameters()], [each.grad for each in whole.parameters()])
+
+
+@scenarios.on(2)
+def replicas_that_divide_weights_make_the_same_calls(folder):
+    whole, ids = build("t5").eval(), batch_for("t5")["input_ids"]
+    mesh, model, _ = on_mesh(whole, 1, 2, zero=3)
+    assert_same(model.generate(ids, max_new_tokens=2), whole.generate(ids, max_new_tokens=2))
+    with torch.set_grad_enabled(mesh.rank == 1):
+        assert "same calls" in refusal(model, ids, labels=ids)
 
 
 test_on_ranks = scenarios.as_test()

@@ -72,6 +72,10 @@ def faults_lose_nothing(folder):
     assert "cannot be saved" in refusal(save, folder / "run", data_position=lambda: 3)
     assert "did not save" in refusal(save, folder)
     assert "did not save" in refusal(sw.train.save_pretrained, model, folder)
+    sw.train.save_pretrained(model, folder / "out")
+    assert "holds a model" in refusal(save, folder / "out")
+    assert "holds a training checkpoint" in refusal(sw.train.save_pretrained, model, folder / "run")
+    assert "only its part" in refusal(model.model.save_pretrained, folder / "inner")
     if mesh.rank == 0:
         for alone in (save, partial(sw.train.save_pretrained, model)):
             assert "rank 1 did not" in refusal(alone, folder / "run", timeout=0.1)
@@ -96,7 +100,6 @@ def faults_lose_nothing(folder):
 
 @scenarios.on(2)
 def evaluating_between_backward_and_step(folder):
-    """At stage 2, that leaves gathered weights behind."""
     whole = build("llama")
     mesh, model, optimizer = on_mesh(whole, 1, 2, ADAM, zero=2)
     for (each, its), index in itertools.product([(model, optimizer), (whole, ADAM(whole.parameters()))], range(2)):

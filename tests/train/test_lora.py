@@ -100,6 +100,18 @@ def settings_that_cannot_be_followed(folder):
     assert all(each.requires_grad for each in model.parameters())
 
 
+@scenarios.on(2)
+def what_the_adapter_would_lack_is_not_trained(folder):
+    model = sw.train.add_lora(sw.parallelize(build("llama"), mesh=sw.Mesh(dp=2)))
+    model.model.norm.requires_grad_()
+    assert "modules_to_save" in refusal(sw.train.prepare, model, SGD)
+    model.model.norm.requires_grad_(False)
+    model, optimizer = sw.train.prepare(model, SGD)
+    model.model.norm.requires_grad_()
+    assert "model.norm.weight" in refusal(optimizer.step)
+    assert "modules_to_save" in refusal(sw.train.save_pretrained, model, folder)
+
+
 test_on_ranks = scenarios.as_test()
 
 

@@ -1,15 +1,20 @@
 """Dropout, and ranks whose own seeds differ."""
 
+import random
+from unittest import mock
+
+import numpy as np
 import torch
 
 import shardwise as sw
 from shardwise.collectives.group import gather
+from shardwise.collectives.seeds import share_unchosen_seed
 from shardwise.collectives.together import on_first_rank
 from shardwise.train.layout import local
 from support import zoo
 from support.finetuning import SGD, assert_same, batch_for, build, exported, on_mesh, step
 from support.models import saved
-from support.scenarios import Scenarios
+from support.scenarios import Scenarios, refusal
 
 scenarios = Scenarios()
 
@@ -75,4 +80,36 @@ def a_new_head_is_the_same_on_any_mesh(folder):
     assert_same(results[0].vit.state_dict(), zoo.build("vit", causal=False).vit.state_dict(), 0)
 
 
+def draw():
+    return torch.rand(()).item(), random.random(), np.random.rand()
+
+
+@scenarios.on(2)
+def seeds_as_under_torchrun(folder):
+    mesh = sw.Mesh(dp=2)
+    for is_chosen in (False, True):
+        torch.manual_seed(mesh.rank) if is_chosen else torch.seed()
+        random.seed(), np.random.seed()
+        share_unchosen_seed(mesh._world)
+        with mock.patch.object(mesh._place, "is_seeded", False):
+            sw.train.prepare(sw.nn.RowParallelLinear(2, 2, mesh=mesh), SGD)
+        assert [a != b for a, b in zip(*gather(mesh._world, draw()), strict=True)] == [is_chosen] * 3
+
+
+@scenarios.on(2)
+def a_replicas_ranks_need_the_same_inputs(folder):
+    batch = batch_for("vit")
+    mesh, model, _ = on_mesh(build("vit"))
+    pixels, labels = batch.values()
+    model(pixels * (1 + 1e-3 * mesh.rank), labels=labels)
+    assert "seed all ranks alike" in refusal(model, pixels.roll(mesh.rank, 0))
+    assert "argument 0" in refusal(model, pixels[mesh.rank :])
+    assert "labels" in refusal(model, pixel_values=pixels, labels=labels * 0 + mesh.rank)
+
+
 test_on_ranks = scenarios.as_test()
+
+
+def test_launch_starts_the_ranks_from_one_seed():
+    first, second = sw.launch(lambda: (torch.rand(()).item(), random.random(), np.random.rand()), ranks=2)
+    assert first == second

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from shardwise.checkpoint.manifest import MANIFEST, digest_of, files_in, listed_files
-from shardwise.checkpoint.source import ModelSource
+from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
 from shardwise.checkpoint.stamps import Stamp, stamp_of
 from shardwise.errors import InvalidArgument, ShardwiseError
 
@@ -42,6 +42,12 @@ def check_destination(folder: object) -> Path:
     )
 
 
+def _kind(folder: Path) -> str:
+    if (folder / "training.json").exists() and (folder / "state.pickle").exists():
+        return "a training checkpoint"
+    return "an adapter" if (folder / ADAPTER_CONFIG).exists() else "a model"
+
+
 def _stamps(folder: Path) -> dict[str, Stamp]:
     return {name: stamp_of(folder / name) for name in files_in(folder)}
 
@@ -56,6 +62,10 @@ def replacing(folder: object) -> Iterator[Path]:
         if target.exists():
             shutil.copymode(target, new)
         yield new
+        if before and _kind(target) != _kind(new):
+            raise InvalidArgument(
+                f"{target} holds {_kind(target)}, which saving {_kind(new)} there would delete. Give another folder."
+            )
         for path in [*new.rglob("*"), new]:
             _flush(path)
         if _stamps(target) != before:  # a save is long enough for someone to add a file

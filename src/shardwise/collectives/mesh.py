@@ -17,6 +17,7 @@ from shardwise.collectives.gloo import GlooGroup, distributed
 from shardwise.collectives.group import Group, gather
 from shardwise.collectives.links import Alone, Links, ThroughHost
 from shardwise.collectives.nccl import Nccl
+from shardwise.collectives.seeds import share_unchosen_seed
 from shardwise.collectives.subgroups import OverGloo, Single, Subgroups, Teams, torch_group
 from shardwise.collectives.torchrun import open_in_place
 from shardwise.errors import InvalidArgument, ShardwiseError, check_integer, check_keywords
@@ -44,6 +45,7 @@ class Place:
     way: str = "nccl"  # with which they were opened
     grids: dict[int, _Grid] = field(default_factory=dict)  # by tp
     meetings: int = 0
+    is_seeded: bool = False  # whether Python's and NumPy's generators have been seen to
 
 
 _PLACES = WeakKeyDictionary[Any, Place]()  # for as long as torch's default group lasts
@@ -162,4 +164,5 @@ def _place_among_all_ranks() -> Place:
     if distributed.group.WORLD not in _PLACES:
         heartbeat = np.zeros(1, np.uint64)
         attach(Place(GlooGroup(distributed.new_group(backend="gloo"), heartbeat), heartbeat))
+        share_unchosen_seed(_PLACES[distributed.group.WORLD].group)
     return _PLACES[distributed.group.WORLD]

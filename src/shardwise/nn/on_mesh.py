@@ -12,6 +12,7 @@ from shardwise.collectives.mesh import Mesh
 from shardwise.errors import InvalidArgument
 from shardwise.nn.gradients import averaged_inputs
 from shardwise.nn.placed import Placed
+from shardwise.nn.samples import samples_of
 from shardwise.nn.sharded import settled
 from shardwise.sharding.regions import owner_of
 
@@ -27,7 +28,8 @@ def watch_entries(model: nn.Module, placed: Placed) -> None:
             if placed.is_running:
                 return method(*args, **kwargs)
             args, kwargs = averaged_inputs(placed.mesh, settled((args, kwargs)))
-            with placed.entered(module.training):
+            is_whole = module is model and placed.mesh.tp > 1  # a submodule may take a rank's own channels
+            with placed.entered(module.training, samples_of(args, kwargs) if is_whole else {}):
                 return settled(method(*args, **kwargs))
 
         return entry
@@ -76,8 +78,9 @@ def refuse_copying(model: Any) -> None:
 
 
 def refuse_saving(model: Any) -> None:
-    if hasattr(model, "save_pretrained"):
-        model.save_pretrained = _refuse_saving
+    for module in model.modules():
+        if hasattr(module, "save_pretrained"):
+            module.save_pretrained = _refuse_saving
 
 
 def _ancestors(name: str) -> Iterator[str]:

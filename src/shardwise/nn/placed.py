@@ -15,6 +15,7 @@ from shardwise.errors import InvalidArgument
 from shardwise.nn.gradients import summed
 from shardwise.nn.layers import find_layers
 from shardwise.nn.randomness import Streams
+from shardwise.nn.samples import Samples
 from shardwise.nn.sharded import Cut, Sharded
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.regions import Split
@@ -35,6 +36,7 @@ class Placed:
     sequence_sums: set[str] = field(default_factory=set)  # rows whose sums stay divided along the sequence
     lora: Any = None
     replicas: Any = None  # once it is prepared
+    is_half_prepared: bool = False
     _is_entered: bool = False
 
     @property
@@ -46,10 +48,10 @@ class Placed:
         return self._is_entered or torch._C._current_graph_task_id() != -1  # checkpointed layers run again in backward
 
     @contextlib.contextmanager
-    def entered(self, is_training: bool) -> Iterator[None]:
+    def entered(self, is_training: bool, inputs: Samples) -> Iterator[None]:
         self._is_entered = True
         try:
-            with self.streams.entered(is_training):
+            with self.streams.entered(is_training, inputs):
                 yield
         finally:
             self._is_entered = False

@@ -8,6 +8,7 @@ import torch
 
 from shardwise.collectives.group import gather, share_other_generators
 from shardwise.collectives.mesh import Mesh
+from shardwise.nn.samples import Samples, check_alike
 
 # While a model trains, a seed is this tag, one bit for "split", and a counter. CPUs use only its low 32 bits.
 _TAG, _SPLIT = 0x5357 << 48, 1 << 47
@@ -22,9 +23,11 @@ class Streams:
     device: str
 
     @contextlib.contextmanager
-    def entered(self, is_training: bool) -> Iterator[None]:
+    def entered(self, is_training: bool, inputs: Samples) -> Iterator[None]:
         """Starts from the state of the replica's first rank. Training takes one number from it."""
-        self.set_states(gather(self.mesh._group, [] if self.mesh.tp_rank else self.states())[0])
+        by_rank = gather(self.mesh._group, ([] if self.mesh.tp_rank else self.states(), inputs))
+        check_alike([each for _, each in by_rank])
+        self.set_states(by_rank[0][0])
         if not is_training:
             yield
             return

@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -14,7 +14,7 @@ from shardwise.collectives.mesh import Mesh
 from shardwise.errors import InvalidArgument, check_number
 from shardwise.nn.placed import placement_of
 from shardwise.train.layout import local
-from shardwise.train.losses import Counting, loss_in
+from shardwise.train.losses import Counting, Weight, is_in_doubt, loss_in
 from shardwise.train.replicas import replicas_of
 
 
@@ -26,6 +26,8 @@ def forward_backward(
     weight: Callable[[Any], float] | None = None,
 ) -> Tensor:
     """Adds the gradient of the mean loss over every replica's micro-batches, and returns that loss.
+
+    Losses that are sums are added up instead, unless `weight` is given.
 
     Args:
         micro_batches: This replica's. Each is a dict of keywords, a tuple of arguments, or a tensor.
@@ -40,25 +42,41 @@ def forward_backward(
     batches, real = _equally_many(list(micro_batches), mesh)
     is_weighed = len(batches) * mesh.dp > 1
     replicas.rest()
+    replicas.average_the_rest()
     earlier = _set_aside(model)
     # A count is known only after its forward pass, so the scale starts as a guess from the first.
-    losses, counts, guess = [], [], 0.0
+    losses, weights, guess = [], [], 0.0
     for index, batch in enumerate(batches):
         with replicas.accumulating(is_last=index == len(batches) - 1):
-            counting = Counting()
-            with counting if is_weighed and not weight else contextlib.nullcontext():
+            with _counting(model) if is_weighed and not weight else contextlib.nullcontext() as counting:
                 loss = _loss(model, _on_device(batch, placed.device), compute_loss)
-            count = check_number("A weight", float(weight(batch)), 0) if weight else counting.count(batch)
-            count = count * (index < real) if is_weighed else 1
+            given = check_number("A weight", float(weight(batch)), 0) if weight else 1
+            found = counting.weight(loss, batch) if counting else Weight(given if is_weighed else 1)
+            count = found.count * (index < real)
             guess = guess or sum(gather(mesh._replicas, count)) * len(batches) or 1
             (loss * (count * mesh.dp / guess)).backward()
         if count:
             losses.append(loss.detach())
-            counts.append(count)
-    own = sum(loss.item() * count for loss, count in zip(losses, counts, strict=True)), sum(counts)
-    total_loss, total = map(sum, zip(*gather(mesh._replicas, own), strict=True))
+            weights.append(found)
+    own = sum(loss.item() * each.count for loss, each in zip(losses, weights, strict=True))
+    sums, by_replica = zip(*gather(mesh._replicas, (own, weights)), strict=True)
+    weights = [each for of_one in by_replica for each in of_one]
+    if is_in_doubt(weights):
+        _finish(model, 0, earlier)
+        raise InvalidArgument(
+            "The loss is reduced in a way of its own, so it cannot be told whether it is a mean over tokens or over "
+            'rows. Give weight=, such as `lambda batch: len(batch["input_ids"])` for rows.'
+        )
+    total = 1 if any(each.is_sum for each in weights) else sum(each.count for each in weights)
     _finish(model, guess / total if total else 1, earlier)
-    return torch.tensor(total_loss / total if total else math.nan, device=placed.device)
+    return torch.tensor(sum(sums) / total if total else math.nan, device=placed.device)
+
+
+@contextlib.contextmanager
+def _counting(model: nn.Module) -> Iterator[Counting]:
+    counting = Counting()
+    with counting, model.register_forward_pre_hook(lambda *call: counting.note_call(call[2]), with_kwargs=True):
+        yield counting
 
 
 def _equally_many(batches: list[Any], mesh: Mesh) -> tuple[list[Any], int]:

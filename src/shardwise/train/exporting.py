@@ -23,6 +23,7 @@ from shardwise.nn.placed import Placed, placement_of
 from shardwise.remote import saving
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.train.layout import check_shapes, counted_boxes, stored_tensors, whole_shape
+from shardwise.train.lora import check_adapter_is_all
 from shardwise.train.replicas import replicas_of
 
 _Request = tuple[str, Sequence[Ranges]]
@@ -40,6 +41,7 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, timeout
     meet(mesh, "save_pretrained", timeout)
     replicas_of(placed).rest()
     check_shapes(model, placed)
+    check_adapter_is_all(model, placed)
     tensors = stored_tensors(model)
 
     def exchange(request: _Request | None) -> list[_Piece] | None:

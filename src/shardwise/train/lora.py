@@ -83,6 +83,18 @@ def add_lora(model: M, config: Any = None, **settings: Any) -> M:
     return model
 
 
+def check_adapter_is_all(model: nn.Module, placed: Placed) -> None:
+    """Whatever else is trained would be missing from the saved adapter."""
+    saved = set(placed.lora.names) if placed.lora else None
+    if saved and (
+        lost := [name for name, each in model.named_parameters() if each.requires_grad and name not in saved]
+    ):
+        raise InvalidArgument(
+            f"{some_of(lost)} became trainable after add_lora, and the adapter would be saved without that. Name such "
+            "modules in add_lora's modules_to_save, or leave them frozen."
+        )
+
+
 def _read(model: nn.Module, config: Any, settings: Mapping[str, Any]) -> dict[str, Any]:
     check_keywords(settings, _KEYWORDS)
     if config is not None and not hasattr(config, "peft_type"):

@@ -1,5 +1,6 @@
-"""Whether an optimizer gives the same weights from slices as from whole tensors."""
+"""Holding an optimizer to the weights that it would give in one process."""
 
+import inspect
 from collections import defaultdict
 from typing import Any
 
@@ -7,43 +8,100 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.errors import InvalidArgument
+from shardwise.collectives.group import gather
+from shardwise.errors import InvalidArgument, notice
+from shardwise.nn.placed import Placed
+from shardwise.train.lora import check_adapter_is_all
+from shardwise.train.replicas import FullySharded
 
 
-def check_optimizer(optimizer: object, model: nn.Module, is_sliced: bool) -> None:
-    if not isinstance(optimizer, Optimizer):
-        raise InvalidArgument(f"make_optimizer must return a torch optimizer, not {optimizer!r}.")
+def adopt_optimizer(made: object, model: nn.Module, placed: Placed) -> Optimizer:
+    """Checks it now, and again before each step, since groups, rates and what is frozen may change."""
+    if not isinstance(made, Optimizer):
+        raise InvalidArgument(f"make_optimizer must return a torch optimizer, not {made!r}.")
+    tried = 0
+
+    def check_groups(groups: list[dict[str, Any]]) -> None:
+        nonlocal tried
+        _check_parameters(groups, model)
+        if groups[tried:] and (placed.splits or isinstance(placed.replicas, FullySharded)):
+            _check_elementwise(made, groups[tried:], placed)
+        tried = len(groups)
+
+    def settling(closure: Any) -> Any:
+        def run() -> Any:
+            loss = closure()
+            placed.replicas.settle_gradients()
+            return loss
+
+        return run if callable(closure) else closure
+
+    def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
+        placed.replicas.settle_gradients()
+        check_groups(optimizer.param_groups)
+        check_adapter_is_all(model, placed)
+        _check_rates(optimizer, placed)
+        closure = {"closure": settling(kwargs["closure"])} if "closure" in kwargs else {}
+        return (args[0], *map(settling, args[1:2]), *args[2:]), kwargs | closure
+
+    check_groups(made.param_groups)
+    adopted: Optimizer = placed.replicas.adopt(made)
+    adopted.register_step_pre_hook(before_step)
+    return adopted
+
+
+def _check_parameters(groups: list[dict[str, Any]], model: nn.Module) -> None:
     own = set(map(id, model.parameters()))
-    if any(id(each) not in own for group in optimizer.param_groups for each in group["params"]):
+    if any(id(each) not in own for group in groups for each in group["params"]):
         raise InvalidArgument(
-            "The optimizer has a parameter that is not the model's. Make it inside make_optimizer, from the "
-            "parameters that it is given or from model.named_parameters()."
-        )
-    if is_sliced and not _is_elementwise(optimizer, next(model.parameters()).device):
-        raise InvalidArgument(
-            f"{type(optimizer).__name__} updates a weight from the rest of its matrix, of which a rank has only a "
-            "slice. Use an optimizer that treats each weight alone, such as AdamW or SGD, or tp=1 and zero=0 or 1."
+            "The optimizer has a parameter that is not the model's, so the ranks would not keep it in step. Make it "
+            "part of the model before prepare, and make the optimizer inside make_optimizer, from the parameters "
+            "that it is given or from model.named_parameters()."
         )
 
 
-def _is_elementwise(optimizer: Optimizer, device: torch.device) -> bool:
-    """Tried on a small matrix, and on its top half."""
-    values = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0), device="cpu").to(device)
+def _check_rates(optimizer: Optimizer, placed: Placed) -> None:
+    by_rank = gather(placed.mesh._world, str([float(group.get("lr") or 0) for group in optimizer.param_groups]))
+    if other := next((rank for rank, each in enumerate(by_rank) if each != by_rank[0]), None):
+        raise InvalidArgument(
+            f"The learning rates are {by_rank[0]} on rank 0 and {by_rank[other]} on rank {other}, so their weights "
+            "would drift apart. Step the scheduler on every rank, and average a metric that it reads over the ranks "
+            "first, with torch.distributed.all_reduce."
+        )
+
+
+def _check_elementwise(optimizer: Optimizer, groups: list[dict[str, Any]], placed: Placed) -> None:
+    """Each group's settings are tried on a small matrix, and on its top half."""
+    values = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0), device="cpu").to(placed.device)
     values[:, 4:] *= 10
-    try:
-        return torch.allclose(_stepped(optimizer, values)[:4], _stepped(optimizer, values[:, :4]), atol=1e-5)
-    except Exception:  # it is tied to its own parameters, so there is no telling
-        return True
+    name, failure = type(optimizer).__name__, None
+    for group in groups:
+        try:
+            whole, half = _stepped(optimizer, group, values), _stepped(optimizer, group, values[:, :4])
+        except Exception as error:  # it may be tied to its own parameters
+            failure = error
+            continue
+        if not torch.allclose(whole[:4], half, atol=1e-5):
+            raise InvalidArgument(
+                f"{name} updates a weight from the rest of its matrix, of which a rank has only a slice. Use an "
+                "optimizer that treats each weight alone, such as AdamW or SGD, or tp=1 and zero=0 or 1."
+            )
+    if failure and not placed.mesh.rank:
+        notice(
+            f"{name} could not be tried on a slice of a matrix: {failure!r}. Its results are one process's only if it "
+            "treats each weight alone. If it does not, use tp=1 and zero=0 or 1."
+        )
 
 
-def _stepped(optimizer: Optimizer, values: Tensor) -> Tensor:
+def _stepped(optimizer: Optimizer, group: dict[str, Any], values: Tensor) -> Tensor:
     weight, trial = nn.Parameter(values[0].clone()), object.__new__(type(optimizer))
     own = {name: value for name, value in vars(optimizer).items() if name != "step"}  # a scheduler wraps that
     hooks: dict[str, Any] = {name: {} for name in own if name.endswith("_hooks")}
-    groups = [optimizer.param_groups[0] | {"params": [weight], "lr": 0.1}]
+    groups = [group | {"params": [weight], "lr": 0.1}]
     vars(trial).update(own | hooks | {"state": defaultdict(dict), "param_groups": groups, "_params": [weight]})
+    closure = {"closure": lambda: 0.0} if "closure" in inspect.signature(trial.step).parameters else {}
     with torch.random.fork_rng(devices=[]):
         for gradient in values[1:]:
             weight.grad = gradient.clone()
-            trial.step(lambda: 0.0)
+            trial.step(**closure)
     return weight.detach()

@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shardwise.collectives.seeds import share_other_seeds
 from shardwise.collectives.together import copy_from_first
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_keywords
 from shardwise.nn.gradients import correct_gradient, is_corrected
@@ -14,7 +15,8 @@ from shardwise.nn.on_mesh import refuse_copying
 from shardwise.nn.placed import Placed, placement_of
 from shardwise.train.activations import checkpoint_layers, split_sequence
 from shardwise.train.layout import check_shapes
-from shardwise.train.optimizers import check_optimizer
+from shardwise.train.lora import check_adapter_is_all
+from shardwise.train.optimizers import adopt_optimizer
 from shardwise.train.replicas import FullySharded, Replicas, Replicated
 from shardwise.train.stepping import wrap_forward
 
@@ -60,6 +62,10 @@ def prepare(
         split_sequence(model, placed)
     if activation_checkpointing:
         checkpoint_layers(model)
+    placed.is_half_prepared = True
+    if not placed.mesh._place.is_seeded:
+        share_other_seeds(placed.mesh._world)
+        placed.mesh._place.is_seeded = True
     _settle_parameters(model, placed, widen=mixed_precision is not None)
     placed.splits_loss = split_loss
     wrap_forward(model, placed, autocast=mixed_precision is not None)
@@ -68,14 +74,15 @@ def prepare(
         placed.replicas = Replicas()
     else:
         placed.replicas = (FullySharded if zero > 1 else Replicated)(model, placed, zero)
-    optimizer = make_optimizer([each for each in model.parameters() if each.requires_grad])
-    check_optimizer(optimizer, model, is_sliced=bool(placed.splits) or isinstance(placed.replicas, FullySharded))
-    optimizer = placed.replicas.adopt(optimizer)
-    optimizer.register_step_pre_hook(lambda *_: placed.replicas.settle_gradients())
+    made = make_optimizer([each for each in model.parameters() if each.requires_grad])
+    optimizer = adopt_optimizer(made, model, placed)
+    placed.is_half_prepared = False
     return model, optimizer
 
 
 def _check(model: nn.Module, make_optimizer: object, placed: Placed) -> None:
+    if placed.is_half_prepared:
+        raise InvalidArgument("An earlier prepare failed part-way, and left this model changed. Load the model again.")
     if placed.replicas:
         raise InvalidArgument("prepare was called for this model before. Load the model again.")
     if not callable(make_optimizer):
@@ -86,6 +93,7 @@ def _check(model: nn.Module, make_optimizer: object, placed: Placed) -> None:
     if not any(each.requires_grad for each in model.parameters()):
         raise InvalidArgument("No parameter of the model requires a gradient. Call requires_grad_() on some.")
     check_shapes(model, placed)
+    check_adapter_is_all(model, placed)
 
 
 @torch.no_grad()

@@ -47,8 +47,12 @@ class Replicas:
     def rest(self) -> None:
         """Makes the model's parameters those that the optimizer has."""
 
+    def average_the_rest(self) -> None:
+        """Averages the gradients that their backward pass did not."""
+
     def settle_gradients(self) -> None:
         """Before they are measured or applied."""
+        self.average_the_rest()
 
 
 def replicas_of(placed: Placed, to_train: bool = False) -> Replicas:
@@ -65,10 +69,10 @@ class Replicated(Replicas):
     def __init__(self, model: nn.Module, placed: Placed, zero: int) -> None:
         self._model, self._mesh, self._zero, self._is_synced = model, placed.mesh, zero, True
         self._group = placed.mesh._torch_replicas(placed.device)
-        self._trained = {each for each in model.parameters() if each.requires_grad}
-        forward = model.forward
+        trained, forward = [each for each in model.parameters() if each.requires_grad], model.forward
+        self._trained = set(trained)
         self._ddp = DistributedDataParallel(
-            _Calling(forward, [each for each in model.parameters() if each.requires_grad]),
+            _Calling(forward, trained),
             process_group=self._group,
             find_unused_parameters=True,
             gradient_as_bucket_view=True,
@@ -101,15 +105,20 @@ class Replicated(Replicas):
         with super().accumulating(is_last), contextlib.nullcontext() if is_last else self._ddp.no_sync():
             yield
 
-    def settle_gradients(self) -> None:
-        if not self._is_synced:
-            raise ShardwiseError(
-                "These gradients were not averaged over the replicas, since their loss did not come from calling the "
-                "model. With dp above 1, call model(...), and not a submodule or another method."
-            )
-        for name, parameter in self._model.named_parameters():
-            if parameter.grad is not None and parameter not in self._trained:
-                raise ShardwiseError(f"{name} was unfrozen after prepare, so the replicas don't share its gradient.")
+    @torch.no_grad()
+    def average_the_rest(self) -> None:
+        """DDP sees one backward pass for each call of the model. Averaging a part again does not change it."""
+        parameters = dict(self._model.named_parameters())
+        own = {
+            name
+            for name, each in parameters.items()
+            if each.grad is not None and not (self._is_synced and each in self._trained)
+        }
+        for name in sorted(set[str]().union(*gather(self._mesh._replicas, own))):
+            if (gradient := parameters[name].grad) is None:
+                gradient = parameters[name].grad = torch.zeros_like(parameters[name])
+            torch.div(tensors.all_reduce(self._mesh._replicas, gradient), self._mesh.dp, out=gradient)
+        self._is_synced = True
 
     def _average(self, _state: None, bucket: GradBucket) -> torch.futures.Future[Tensor]:
         self._is_synced, values = True, bucket.buffer()
@@ -140,8 +149,10 @@ class FullySharded(Replicas):
         mesh = DeviceMesh.from_group(group, device_type)
         undivided = {each for each in model.parameters() if not each.ndim or not each.numel()}
         for each in undivided:
-            if each.requires_grad:
-                each.register_hook(self._average)
+            if each.is_floating_point():  # a frozen one may be unfrozen later
+                is_trained = each.requires_grad
+                each.requires_grad_().register_hook(self._average)
+                each.requires_grad_(is_trained)
         self._units: dict[str, Any] = {name: model.get_submodule(name) for name in [*_separate_layers(model), ""]}
         for path, unit in self._units.items():
             unit.register_forward_hook(lambda _unit, _args, output: replaced(output, _hookable))
@@ -157,6 +168,16 @@ class FullySharded(Replicas):
         self._watched: set[str] = set()
         register_recorders(model)  # FSDP has changed its class
         refuse_saving(model)
+        model._get_fsdp_state()._lazy_init()
+        for unit in self._units.values():  # FSDP keeps its first tensors, so inference_mode must not make them
+            unit.unshard()
+            unit.reshard()
+        self._is_generating = False
+        model.register_forward_pre_hook(self._before_forward, prepend=True)
+        model.register_forward_hook(self._after_forward)
+        model.zero_grad = self._at_rest(model.zero_grad)
+        if hasattr(model, "generate"):
+            model.generate = self._gathering_once(model.generate)
 
     @staticmethod
     def check(model: Any) -> None:
@@ -184,6 +205,47 @@ class FullySharded(Replicas):
     def adopt(self, optimizer: Optimizer) -> Optimizer:
         optimizer.register_step_post_hook(lambda *_: self._uses.clear())
         return optimizer
+
+    def _agree_on(self, call: str) -> None:
+        """FSDP's own collectives would pair up with those of another call, or wait unnoticed."""
+        if any(each != call for each in gather(self._placed.mesh._replicas, call)):
+            raise ShardwiseError(
+                f"Replica {self._placed.mesh.dp_rank} is at {call}, and another is not. With zero=2 or 3 each holds a "
+                "part of the weights, so make the same calls on every rank, also to evaluate or generate."
+            )
+
+    def _before_forward(self, *_: Any) -> None:
+        self._agree_on(f"a forward pass {'with' if torch.is_grad_enabled() else 'without'} gradients")
+
+    def _after_forward(self, *_: Any) -> None:
+        """Gathered copies stand in for the parameters until a backward pass, and changes to them would be lost."""
+        expects_backward = torch.is_grad_enabled() and (self._model.training or not self.weighs_loss)
+        if not expects_backward and not self._is_generating:
+            self.rest()
+
+    def _at_rest(self, method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            self.rest()
+            return method(*args, **kwargs)
+
+        return run
+
+    def _gathering_once(self, generate: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(generate)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            self._agree_on("the start of generate")
+            self._is_generating = True
+            try:
+                self._model.unshard()  # an encoder runs outside the model's forward
+                result = generate(*args, **kwargs)
+            finally:
+                self._is_generating = False
+                self.rest()
+            self._agree_on("the end of generate")
+            return result
+
+        return run
 
     def _watch(self, path: str, unit: nn.Module, _args: Any) -> None:
         """Gradients go to the gathered parameters, which FSDP makes when a unit first runs."""

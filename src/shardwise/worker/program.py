@@ -9,6 +9,7 @@ import torch
 
 from shardwise.collectives.gloo import distributed, open_store
 from shardwise.collectives.mesh import Place, attach
+from shardwise.collectives.seeds import seed_alike
 from shardwise.collectives.subgroups import InSharedMemory, OverGloo
 from shardwise.errors import RankFailed, explained
 from shardwise.ranks.member import Member
@@ -27,7 +28,8 @@ def serve(member: Member) -> NoReturn:
     distributed.init_process_group("gloo", store=store, rank=member.rank, world_size=member.ranks)
     shared = InSharedMemory(member.board_file, member.rank, group, wait_style(setup)) if setup.shared_memory else None
     links = open_links(member, setup, group, store)
-    attach(Place(group, member.heartbeat, shared or OverGloo(), setup.device, links, setup.route.way))
+    attach(Place(group, member.heartbeat, shared or OverGloo(), setup.device, links, setup.route.way, is_seeded=True))
+    seed_alike(group)
     try:
         sys.path[:], program = member.inbox.get()  # with the current folder, if the caller has it
         function, args = unpack(program)

@@ -1,0 +1,59 @@
+"""Noticing that the ranks of a replica were given different inputs."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.errors import InvalidArgument
+
+Samples = dict[str, tuple[tuple[int, ...], Any]]  # each input's shape, and some of its values
+_SIZE = 64
+_DATA = ("_values", "_features", "_embeds", "labels")
+_ROUNDING = 0.02  # of the largest value
+
+
+def samples_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Samples:
+    """A cache differs by rank, so floats count only if they come first or have the name of data."""
+    named: dict[str, Any] = {}
+    for index, each in enumerate(args):
+        named |= each if isinstance(each, Mapping) and not index else {f"argument {index}": each}
+    tensors = [
+        (str(name), each)
+        for name, each in {**named, **kwargs}.items()
+        if type(each) is Tensor and each.layout == torch.strided and not each.is_nested and not each.is_complex()
+    ]
+    return {
+        name: (tuple(each.shape), _sample(each.detach()))
+        for index, (name, each) in enumerate(tensors)
+        if not index or not each.is_floating_point() or name.endswith(_DATA)
+    }
+
+
+def check_alike(by_rank: list[Samples]) -> None:
+    first = by_rank[0]
+    for rank, other in enumerate(by_rank[1:], 1):
+        for name in sorted(first.keys() & other.keys()):
+            if first[name][0] != other[name][0] or not _agree(first[name][1], other[name][1]):
+                raise InvalidArgument(
+                    f"Ranks 0 and {rank} of a replica got different values for {name}, but they compute one result "
+                    "together. Give them the same batch: seed all ranks alike before shuffling or augmenting, as with "
+                    "transformers.set_seed(0), and divide the data by mesh.dp_rank only."
+                )
+
+
+def _sample(tensor: Tensor) -> Any:
+    size = tensor.numel()
+    places = np.arange(min(size, _SIZE)) * 2654435761 % max(size, 1)  # a prime, so that no column is favoured
+    values = tensor[np.unravel_index(places, tensor.shape)] if tensor.ndim and size else tensor
+    if tensor.is_floating_point():
+        return values.cpu().double().nan_to_num(0, 0, 0).numpy()
+    return values.tolist(), int(tensor.sum()) if tensor.dtype == torch.int64 else None  # another dtype would be copied
+
+
+def _agree(first: Any, other: Any) -> bool:
+    if isinstance(first, np.ndarray) and isinstance(other, np.ndarray):
+        return bool(np.abs(first - other).max(initial=0) <= _ROUNDING * np.abs(first).max(initial=0))
+    return type(first) is type(other) and bool(first == other)
