@@ -106,9 +106,7 @@ def refusal(inputs, output, *flags):
 
 
 def finetune(inputs, output, *flags):
-    done = subprocess.run([*SHARDWISE, *arguments(inputs, output, *flags)], capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stderr
-    return done
+    return CliRunner().invoke(app, arguments(inputs, output, *flags), catch_exceptions=False)
 
 
 def logged(output, name):
@@ -132,7 +130,9 @@ def no_ranks(monkeypatch):
 
 def test_the_result_is_that_of_one_process(inputs, reference, tmp_path, no_ranks):
     output = tmp_path / "out"
-    done = finetune(inputs, output, *RECIPE, "--tp", 2, "--dp", 2, "--zero", 2, "--save-steps", 4)
+    command = [*SHARDWISE, *arguments(inputs, output, *RECIPE, "--tp", 2, "--dp", 2, "--zero", 2)]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
     assert_trained_like(reference, output)
     assert re.search(r"^Step 6 of 6, loss 5\.\d+, [\d,]+ tokens/s$", done.stderr, re.MULTILINE)
     assert done.stdout == f"The model is in {output}\n"
@@ -143,7 +143,7 @@ def test_the_result_is_that_of_one_process(inputs, reference, tmp_path, no_ranks
 
     before = contents(output)
     assert "holds an earlier run. Add --resume" in refusal(inputs, output, *RECIPE)
-    assert CliRunner().invoke(app, arguments(inputs, output, *RECIPE, "--resume")).exit_code == 0
+    assert finetune(inputs, output, *RECIPE, "--resume").exit_code == 0
     assert contents(output) == before
 
 

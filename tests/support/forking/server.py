@@ -23,6 +23,7 @@ from support.forking.client import NUMBER, fork_ranks, variables_for
 PRELOADED = [
     "shardwise.backends.reference.backend",
     "shardwise.cli.app",
+    "shardwise.cli.finetune.training",
     "shardwise.engine.device_executor",
     "shardwise.splitting",
     "shardwise.startup.mesh_launch",

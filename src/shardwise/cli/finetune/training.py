@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 
 import torch
-from transformers import get_linear_schedule_with_warmup
+from torch.optim.lr_scheduler import LambdaLR
 
 from shardwise import train as core
 from shardwise.cli.finetune.batches import lines_by_step, micro_batches
@@ -24,7 +24,7 @@ def train(job: Job, mesh: Mesh, **placement: Any) -> None:
         logging.getLogger("shardwise").setLevel(logging.ERROR)  # each notice would come from every rank
     recipe, execution, output = job.request.recipe, job.request.execution, job.request.output
     model, optimizer = _prepared(job, mesh, placement)
-    scheduler = get_linear_schedule_with_warmup(optimizer, job.warmup_steps, job.steps)
+    scheduler = LambdaLR(optimizer, lambda done: _share_of_peak_rate(done, job.warmup_steps, job.steps))
     on_first_rank(mesh, lambda: output.write_record(job.record))
     saved_step = 0
     if on_first_rank(mesh, output.recover_checkpoint):
@@ -69,6 +69,10 @@ def _prepared(job: Job, mesh: Mesh, placement: dict[str, Any]) -> tuple[Any, Any
         activation_checkpointing=execution.activation_checkpointing,
         sequence_parallel=execution.sequence_parallel,
     )
+
+
+def _share_of_peak_rate(done: int, warmup_steps: int, steps: int) -> float:
+    return done / warmup_steps if done < warmup_steps else (steps - done) / (steps - warmup_steps)
 
 
 @contextmanager
