@@ -31,15 +31,19 @@ def train(job: Job, mesh: Mesh, **placement: Any) -> None:
         saved_step = core.load_checkpoint(model, optimizer, output.checkpoint, scheduler=scheduler)
         notice(f"Resuming after step {saved_step:,}.")
     order = lines_by_step(job.tokens.lines, recipe.batch_size, recipe.seed, saved_step)
+    keywords = {"use_cache": False}
+    if getattr(model.config.get_text_config(), "output_router_logits", False):
+        keywords["output_router_logits"] = False  # the experts' balancing loss would depend on the micro-batches
     with _progress(job, mesh, saved_step) as progress:
         for step in range(saved_step + 1, job.steps + 1):
             sequences = list(job.tokens.read(next(order)))
             batches = micro_batches(sequences, execution.micro_batch_size, mesh.dp_rank, mesh.dp)
-            loss = float(core.forward_backward(model, [each | {"use_cache": False} for each in batches]))
+            loss = float(core.forward_backward(model, [each | keywords for each in batches]))
             norm = float(core.clip_grad_norm(model, recipe.max_grad_norm or math.inf))
             if not math.isfinite(loss + norm):
+                on_first_rank(mesh, progress.close if progress else lambda: None)  # before an error ends them all
                 raise _not_finite(job, step, loss, norm, saved_step)
-            rate = scheduler.get_last_lr()[0]
+            rate = float(scheduler.get_last_lr()[0])
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
