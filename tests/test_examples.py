@@ -6,7 +6,13 @@ from pathlib import Path
 import pytest
 from PIL import Image
 from tokenizers.pre_tokenizers import ByteLevel
-from transformers import AutoProcessor, CLIPImageProcessor, CLIPProcessor, CLIPTokenizer
+from transformers import (
+    AutoModelForImageClassification,
+    AutoProcessor,
+    CLIPImageProcessor,
+    CLIPProcessor,
+    CLIPTokenizer,
+)
 
 from support import zoo
 from support.forking.client import PYTHON
@@ -52,3 +58,10 @@ def test_causal_lm(text_folder, tmp_path):
     assert len(losses) == 14
     assert losses[12:] == pytest.approx(losses[10:12], abs=2e-4)
     assert losses[11] < losses[0] - 0.1
+
+
+def test_vit_classification(tmp_path):
+    model = saved(zoo.build("vit", causal=False, num_hidden_layers=1), tmp_path / "vit")
+    lines = lines_of("vit_classification.py", tmp_path / "out", "--model", model, "--learning-rate", "3e-3")
+    assert lines[-1] == "Accuracy: 1.00"
+    assert AutoModelForImageClassification.from_pretrained(tmp_path / "out").config.id2label[2] == "diagonal"

@@ -28,6 +28,7 @@ PRELOADED = [
     "shardwise.splitting",
     "shardwise.startup.mesh_launch",
     "shardwise.train",
+    "shardwise.train.trainer",
     "shardwise.worker.generation",
     "shardwise.worker.module",
     "shardwise.worker.module_generation",

@@ -1,0 +1,235 @@
+"""transformers' Trainer for a model on a mesh. Rank 0 loads each batch whole, and the replicas divide its rows."""
+
+import contextlib
+import functools
+import inspect
+import math
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+import transformers
+from accelerate.utils import convert_to_fp32, recursively_apply
+from accelerate.utils.memory import clear_device_cache
+from torch import Tensor, nn
+from transformers import TrainingArguments
+from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length
+
+from shardwise.collectives.batches import count_rows
+from shardwise.collectives.group import gather
+from shardwise.collectives.together import on_first_rank
+from shardwise.errors import InvalidArgument, check_integer, check_keywords
+from shardwise.nn.placed import placement_of
+from shardwise.train.accumulation import forward_backward
+from shardwise.train.layout import whole_shape
+from shardwise.train.preparing import prepare
+from shardwise.train.trainer_batches import Batch, Divider, Prediction
+from shardwise.train.trainer_options import CHECKPOINTING, check_arguments, refusal
+from shardwise.train.trainer_process import AgreeingCallbacks, Announced, LoneAccelerator, as_one_process
+from shardwise.train.trainer_saving import SavingTrainer
+
+_SIGNATURE = inspect.signature(transformers.Trainer)
+
+
+class Trainer(SavingTrainer):
+    """Gives the results of `transformers.Trainer` in one process, with batches `dp` times as large.
+
+    It takes that class's arguments, and a model from `shardwise.load(..., mesh=mesh)`. Every rank makes each call.
+
+    Args:
+        zero, sequence_parallel: As for `prepare`, which `train` calls.
+    """
+
+    def __init__(
+        self,
+        model: nn.Module | None = None,
+        args: TrainingArguments | None = None,
+        *others: Any,
+        zero: int = 0,
+        sequence_parallel: bool = False,
+        **keywords: Any,
+    ) -> None:
+        check_keywords(keywords, [*_SIGNATURE.parameters, "zero", "sequence_parallel"])
+        given = _SIGNATURE.bind(model, args, *others, **keywords).arguments
+        if given.get("model_init") is not None:
+            raise refusal("model_init", given["model_init"], "Give a model from shardwise.load(..., mesh=mesh).")
+        self._placed = placement_of(model)
+        mesh, device = self._placed.mesh, self._placed.device
+        self._zero, self._sequence_parallel = check_integer("zero", zero, 0, 3), sequence_parallel
+        if zero and mesh.dp > 1 and any(given.get("optimizers", ())):
+            raise InvalidArgument(
+                f"With zero={zero} the optimizer is made after the replicas have divided the model. Instead of "
+                "optimizers, give optimizer_cls_and_kwargs, or override create_optimizer and create_scheduler."
+            )
+        args = args or TrainingArguments("tmp_trainer")
+        check_arguments(args, device)
+        super().__init__(model, as_one_process(args, mesh, device), *others, **keywords)
+        self.callback_handler = AgreeingCallbacks(self.callback_handler, mesh)
+        self._mixed_mesh_grads = False  # so that clipping goes through the accelerator
+        self._divider = Divider(mesh, self._loss_shifts_labels)
+        self._pending: list[tuple[Batch, Any, int]] = []
+        self._is_prepared = False
+        # A causal model's own loss is a mean over tokens, and the check would need its whole logits.
+        has_own_loss = self._overrides_loss or self.compute_loss_func is not None
+        self._must_check_loss = mesh.dp > 1 and (has_own_loss or not self._loss_shifts_labels)
+
+    def create_accelerator_and_postprocess(self) -> None:
+        super().create_accelerator_and_postprocess()
+        self.accelerator = LoneAccelerator(self.model, self.accelerator)
+
+    def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
+        mesh = self._placed.mesh
+        check_arguments(self.args, self._placed.device)
+        rows = gather(mesh._world, len(self.train_dataset) if has_length(self.train_dataset) else None)
+        if len(set(rows)) > 1:
+            raise InvalidArgument(f"The ranks' train_dataset has {rows} rows. Give every rank the whole dataset.")
+        checkpoint = (
+            on_first_rank(mesh, lambda: self._find_checkpoint(resume_from_checkpoint))
+            if resume_from_checkpoint
+            else None
+        )
+        checkpointing = {name: value for name, value in vars(self.args).items() if name in CHECKPOINTING}
+        if not self._is_prepared:
+            self._prepare(any(checkpointing.values()))
+        self._pending.clear()
+        vars(self.args).update(dict.fromkeys(checkpointing, False))  # or transformers would add its own to ours
+        try:
+            return super().train(checkpoint, *args, **kwargs)
+        finally:
+            vars(self.args).update(checkpointing)
+
+    def _prepare(self, checkpoints_layers: bool) -> None:
+        # Label smoothing tells a causal model by this name, and FSDP changes the class.
+        self.model._get_name = functools.partial(str, self.model._get_name())
+        _, self.optimizer = prepare(
+            self.model,
+            lambda _: self.create_optimizer(),
+            zero=self._zero,
+            mixed_precision="bf16" if self.args.mixed_precision == "bf16" else None,
+            activation_checkpointing=checkpoints_layers,
+            sequence_parallel=self._sequence_parallel,
+            split_loss=not self._overrides_loss,  # which may read the logits
+        )
+        self._is_prepared = True
+
+    @property
+    def _overrides_loss(self) -> bool:
+        return getattr(self.compute_loss, "__func__", None) is not transformers.Trainer.compute_loss
+
+    def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
+        """One loader for all, so that shuffling and random collators cannot make the ranks disagree."""
+        load = functools.partial(super().get_batch_samples, epoch_iterator, num_batches, torch.device("cpu"))
+        return on_first_rank(self._placed.mesh, load)
+
+    def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
+        """A step's batches run together with its last, so that the replicas exchange gradients once."""
+        is_scaled = getattr(self, "loss_is_scaled_for_ga", None)
+        if is_scaled is None:
+            is_counted = self.model_accepts_loss_kwargs and num_items_in_batch is not None
+            is_scaled = is_counted or self.compute_loss_func is not None
+        self._pending.append((inputs, num_items_in_batch, 1 if is_scaled else self.current_gradient_accumulation_steps))
+        if not self.accelerator.sync_gradients:
+            return torch.zeros((), device=self.args.device)
+        pending, self._pending = self._pending, []
+        losses = []
+
+        def compute_loss(_model: nn.Module, index: int) -> Tensor:
+            batch, items, divisor = pending[index]
+            term, loss = self._divider.share_of_loss(self._loss_of, batch, items)
+            losses.append(loss / divisor)
+            return term * (len(pending) * self._placed.mesh.dp / divisor)  # forward_backward takes their mean
+
+        self._check_loss(inputs)
+        model.train()
+        if callable(to_training := getattr(self.optimizer, "train", None)):
+            to_training()
+        with self._seeded_by_step():
+            forward_backward(model, range(len(pending)), compute_loss=compute_loss, weight=lambda _: 1)
+        if (steps := self.args.torch_empty_cache_steps) and self.state.global_step % steps == 0:
+            clear_device_cache()
+        return torch.tensor(sum(losses), device=self.args.device)
+
+    def _loss_of(self, batch: dict[str, Any], items: Any) -> Any:
+        with self.compute_loss_context_manager():
+            return self.compute_loss(
+                self.model, self._prepare_inputs(batch), num_items_in_batch=self._prepare_input(items)
+            )
+
+    @contextlib.contextmanager
+    def _seeded_by_step(self) -> Iterator[None]:
+        """Dropout leaves the generators to the data, whose order is then the same on any mesh."""
+        states = self._placed.streams.states()
+        torch.manual_seed((self.args.seed * 1_000_003 + self.state.global_step + 1) % (1 << 32))
+        try:
+            yield
+        finally:
+            self._placed.streams.set_states(states)
+
+    def _check_loss(self, batch: Batch) -> None:
+        if self._must_check_loss and count_rows(batch) > 1:
+            rows = max(4, count_rows(batch) // self._placed.mesh.dp)
+            is_coarse = self.args.mixed_precision == "bf16" or any(
+                each.itemsize < 4 for each in self.model.parameters()
+            )
+            self.model.eval()
+            with torch.no_grad(), self._seeded_by_step():
+                self._divider.check_divisible(self._loss_of, batch, rows, tolerance=5e-2 if is_coarse else 2e-3)
+            self._must_check_loss = False
+
+    def evaluation_loop(
+        self,
+        dataloader: Any,
+        description: str,
+        prediction_loss_only: bool | None = None,
+        ignore_keys: list[str] | None = None,
+        metric_key_prefix: str = "eval",
+    ) -> EvalLoopOutput:
+        """Rank 0 runs the loop, and sends the others each batch, and at last its result."""
+        mesh, loop = self._placed.mesh, super().evaluation_loop
+        loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
+
+        def lead() -> Any:
+            batches: Any = Announced(dataloader, mesh)
+
+            def without_padding(values: Any) -> Any:  # transformers repeats a short batch's loss as for a whole one
+                is_short = 0 < batches.rows < self.args.eval_batch_size
+                return recursively_apply(lambda each: each[: batches.rows], values) if is_short else values
+
+            self.gather_function = without_padding
+            output: Any = loop(batches, description, loss_only, ignore_keys, metric_key_prefix)
+            return output._replace(predictions=None, label_ids=None) if description == "Evaluation" else output
+
+        self.model.eval()
+        if callable(to_evaluation := getattr(self.optimizer, "eval", None)):
+            to_evaluation()
+        result = None if mesh.rank else lead()
+        while not isinstance(message := mesh._from_first(result), EvalLoopOutput):
+            self.prediction_step(self.model, message, loss_only, ignore_keys=ignore_keys)
+        return message
+
+    def prediction_step(
+        self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
+    ) -> Prediction:
+        step, device = super().prediction_step, self.args.device
+        with torch.autocast(device.type, torch.bfloat16, enabled=self.args.mixed_precision == "bf16"):
+            prediction = self._divider.predict(
+                lambda part: step(model, part, prediction_loss_only, ignore_keys), inputs
+            )
+        if prediction[0] is not None:
+            self._check_loss(inputs)
+        return tuple(recursively_apply(lambda each: each.to(device), convert_to_fp32(prediction)))
+
+    def get_num_trainable_parameters(self) -> int:
+        return self._whole_size({name: each for name, each in self.model.named_parameters() if each.requires_grad})
+
+    def floating_point_ops(self, inputs: Any) -> int:
+        main_input = inputs.get(getattr(self.model, "main_input_name", "input_ids"))
+        return 0 if main_input is None else 6 * int(main_input.numel()) * self._size_without_embeddings
+
+    @functools.cached_property
+    def _size_without_embeddings(self) -> int:
+        tables = {f"{path}.weight" for path, each in self.model.named_modules() if isinstance(each, nn.Embedding)}
+        return self._whole_size({name: each for name, each in self.model.named_parameters() if name not in tables})
+
+    def _whole_size(self, parameters: dict[str, Tensor]) -> int:
+        return sum(math.prod(whole_shape(name, each, self._placed)) for name, each in parameters.items())

@@ -1,0 +1,113 @@
+"""Makes transformers' loop on each rank that of one process, whose batches are those of all the replicas."""
+
+import contextlib
+import copy
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import Any, NoReturn
+
+import torch
+from accelerate import Accelerator, DistributedType
+from accelerate.data_loader import prepare_data_loader
+from torch import Tensor, nn
+from torch.utils.data import DataLoader
+from transformers import TrainerControl, TrainingArguments
+from transformers.trainer_callback import CallbackHandler
+from transformers.trainer_pt_utils import find_batch_size
+
+from shardwise.collectives.group import gather
+from shardwise.collectives.mesh import Mesh
+from shardwise.errors import InvalidArgument
+from shardwise.train.clipping import clip_grad_norm
+
+
+def as_one_process(given: TrainingArguments, mesh: Mesh, device: str) -> TrainingArguments:
+    """A copy. It keeps the rank as its index, by which transformers lets only the first one log and write."""
+    args: Any = copy.copy(given)
+    former = getattr(args, "_replicas", 1)  # one Trainer's args may be given to the next
+    args.per_device_train_batch_size = args.per_device_train_batch_size // former * mesh.dp
+    args.per_device_eval_batch_size = args.per_device_eval_batch_size // former * mesh.dp
+    args._replicas = mesh.dp
+    args.distributed_state = SimpleNamespace(
+        distributed_type=DistributedType.NO, num_processes=1, process_index=mesh.rank, local_process_index=mesh.rank
+    )
+    args._setup_devices, args._n_gpu = torch.device(device), int(device != "cpu")
+    args.dataloader_pin_memory &= device != "cpu"
+    if device != "cpu":  # TrainingArguments has made a device current, by its own rule
+        torch.get_device_module(device).set_device(device)
+    return args  # type: ignore[no-any-return]
+
+
+class LoneAccelerator(Accelerator):  # type: ignore[misc]
+    """Wraps and gathers nothing, whatever accelerate's process-wide state says of the ranks."""
+
+    distributed_type = DistributedType.NO
+    num_processes = 1
+
+    def __init__(self, model: nn.Module, like: Accelerator) -> None:
+        super().__init__(dataloader_config=like.dataloader_config)
+        self._split_model = model
+
+    def prepare(self, *objects: Any) -> Any:
+        prepared = [self.prepare_data_loader(each) if isinstance(each, DataLoader) else each for each in objects]
+        return prepared[0] if len(prepared) == 1 else tuple(prepared)
+
+    def prepare_model(self, model: nn.Module, **_: Any) -> nn.Module:
+        return model
+
+    def prepare_data_loader(self, loader: DataLoader[Any]) -> Any:
+        if getattr(loader, "_is_accelerate_prepared", False):
+            return loader
+        seeding = {name: getattr(self.dataloader_config, name) for name in ("use_seedable_sampler", "data_seed")}
+        return prepare_data_loader(loader, num_processes=1, process_index=0, **seeding)
+
+    def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
+        return contextlib.nullcontext()
+
+    def gather(self, tensor: Any) -> Any:
+        return tensor
+
+    def pad_across_processes(self, tensor: Any, **_: Any) -> Any:
+        return tensor
+
+    def clip_grad_norm_(self, _parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
+        return clip_grad_norm(self._split_model, max_norm, norm_type)
+
+    def backward(self, *_args: Any, **_kwargs: Any) -> NoReturn:
+        raise InvalidArgument(
+            "accelerator.backward would not weigh the replicas' gradients. "
+            "Override compute_loss, or call super().training_step."
+        )
+
+
+class Announced:
+    """Rank 0's loader. The other ranks receive each of its batches from `Mesh._from_first`."""
+
+    def __init__(self, loader: Any, mesh: Mesh) -> None:
+        self._loader, self._mesh = loader, mesh
+        self.dataset = getattr(loader, "dataset", None)
+        self.rows = 0  # of the latest batch
+
+    def __len__(self) -> int:
+        return len(self._loader)
+
+    def __iter__(self) -> Iterator[Any]:
+        for batch in self._loader:
+            self.rows = find_batch_size(batch) or 0
+            yield self._mesh._from_first(dict(batch))
+
+
+class AgreeingCallbacks(CallbackHandler):
+    """A callback may ask on one rank only, by its clock for example, for what all must do together."""
+
+    def __init__(self, like: CallbackHandler, mesh: Mesh) -> None:
+        vars(self).update(vars(like))
+        self._mesh = mesh
+
+    def call_event(self, event: str, *args: Any, **kwargs: Any) -> TrainerControl:
+        control: TrainerControl = super().call_event(event, *args, **kwargs)  # type: ignore[no-untyped-call]
+        if event not in ("on_log", "on_prediction_step", "on_push_begin"):  # which rank 0 may reach alone
+            asked = [name for name, is_set in vars(control).items() if name.startswith("should_") and is_set]
+            for names in gather(self._mesh._world, asked):
+                vars(control).update(dict.fromkeys(names, True))
+        return control
