@@ -22,6 +22,7 @@ def serve(member: Member) -> NoReturn:
     store = open_store(member.rank, member.ranks, member.rendezvous)
     setup, group = join(member, distributed.PrefixStore("shardwise", store))
     torch.set_num_threads(setup.placement.threads)
+    os.environ["OMP_NUM_THREADS"] = str(setup.placement.threads)  # or accelerate sets its own number
     os.environ |= dict.fromkeys(["RANK", "LOCAL_RANK"], str(member.rank))
     os.environ |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(member.ranks))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
