@@ -391,7 +391,7 @@ def test_save_model_replaces_former_weights_and_nothing_else(root, on_two_ranks)
     assert [path.name for path in folder.glob("model*")] == ["model.safetensors"]
     assert (folder / "model.safetensors").read_bytes() == (folder / "checkpoint-1/model.safetensors").read_bytes()
     assert (folder / "notes.txt").exists()
-    assert len(transformers.AutoTokenizer.from_pretrained(folder)) == tokenizers.VOCABULARY
+    assert len(transformers.AutoTokenizer.from_pretrained(folder)) == len(tokenizers.byte_level())
 
 
 def test_every_rank_is_told_what_is_wrong(on_two_ranks):
