@@ -48,6 +48,9 @@ class LLM:
         memory_fraction: How much of the free memory the weights and the cache may take.
         tokenizer: A tokenizer, or the name or folder of one, in place of the model's.
         adapter: The hub name or folder of a PEFT LoRA adapter.
+        draft: What guesses tokens for the model to check several at a time: "ngram", a smaller model, or an EAGLE head.
+        draft_tokens: The most tokens to guess, or a tree of them as a mapping from node to children.
+        attention: A sparse pattern, such as {"window": 512, "global_tokens": 4}.
         backend: "cpu" for the native kernels, "cuda" for the Triton kernels, or "reference" for plain PyTorch.
         all_reduce: How GPUs sum: "nccl", which is the default, "symmetric" for PyTorch's symmetric memory, or "host".
     """
@@ -75,6 +78,9 @@ class LLM:
         memory_fraction: float = 0.9,
         tokenizer: Any = None,
         adapter: str | os.PathLike[str] | None = None,
+        draft: str | os.PathLike[str] | None = None,
+        draft_tokens: int | Mapping[Any, Sequence[int]] | None = None,
+        attention: Mapping[str, int] | None = None,
         backend: str = "auto",
         all_reduce: Literal["auto", "nccl", "symmetric", "host"] = "auto",
         **unknown: Any,

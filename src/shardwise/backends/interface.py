@@ -4,11 +4,15 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from shardwise.backends.sparsity import Sparsity
 from shardwise.checkpoint.dtypes import Array
 from shardwise.checkpoint.quantized.codes import Blocks, Coding
 from shardwise.checkpoint.quantized.tensors import Arrangement
 
 BLOCK_TOKENS = 16  # the cache's page; the C++ kernels assume it
+FREED = -1  # in a sequence's blocks, for one that no token attends to any more
+MOST_TREE_TOKENS = 63
+NO_TOKEN = 2**31 - 2**24  # an id that no table has, so that only its given vector counts
 
 Rows = Any  # a back end's activations, [tokens, width]
 Matrix = Any  # a back end's weight, [outputs, inputs], with its bias
@@ -24,6 +28,18 @@ class Chunk(NamedTuple):
     outputs: int  # how many of the last tokens get logits
     length: int = 0  # of the whole sequence, which LongRoPE depends on
     request: int = 0
+    # The last tokens may be a tree. Each has an earlier one of them as its parent, or -1 for the token before them all.
+    # They fill the next cache slots in order, but have the position after their parent's, and see only their ancestors.
+    parents: tuple[int, ...] = ()
+    vectors: Array | None = None  # float32 [tokens, width], for `given`
+    copied: int | None = None  # a block that is copied to that of `start` before the step, in the order of the chunks
+
+    def positions(self) -> list[int]:
+        first = self.start + len(self.tokens) - len(self.parents)
+        positions = list(range(self.start, first))
+        for parent in self.parents:
+            positions.append(first if parent < 0 else positions[first - self.start + parent] + 1)
+        return positions
 
 
 @dataclass(frozen=True)
@@ -33,6 +49,7 @@ class Capacity:
     cache_blocks: int
     paged: bool = True  # otherwise blocks only count memory: prompts are neither cut nor shared
     context: int = 0  # the longest sequence, which the cuda back end sizes its tables by
+    sparsity: Sparsity | None = None  # for every layer, within its own window
 
 
 @dataclass(frozen=True)
@@ -92,6 +109,9 @@ class Operations(Protocol):
     def embed(self, table: Matrix, first: int, by_position: bool = False, scale: float = 1.0) -> Rows:
         """Looks up token ids, or positions, in a table whose rows start at `first`. Others give zeros."""
 
+    def given(self, width: int) -> Rows:
+        """The chunks' vectors, and zeros where they have none. They must not be consumed."""
+
     def linear(self, x: Rows, projection: Projection) -> Rows: ...
 
     def experts(self, x: Rows, router_logits: Rows, experts: Sequence[Mlp], chosen: int, renormalize: bool) -> Rows:
@@ -116,9 +136,12 @@ class Operations(Protocol):
     def capture(self, x: Rows) -> None:
         """Keeps a copy of the rows that get logits, in steps that ask for hidden states."""
 
+    def share(self, x: Rows) -> None:
+        """Returns these rows, one for each token, from every step. A forward does so at most once, for a draft head."""
+
 
 # From a step's chunks, and whether to capture, to this rank's float32 logits [outputs, its vocabulary]
-# and the captures. The logits may be changed in place, and are valid until the next step.
+# and the captures, then any shared rows. The logits may be changed in place, and are valid until the next step.
 StepRunner = Callable[[Sequence[Chunk], bool], tuple[Array, list[Array]]]
 
 

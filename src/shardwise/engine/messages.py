@@ -1,6 +1,6 @@
 """What the caller and the ranks tell each other."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -10,6 +10,7 @@ from shardwise.checkpoint.quantized.codes import Coding
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.collectives.routes import Route
 from shardwise.decoder.description import Description
+from shardwise.engine.drafts import Draft, Speculation
 from shardwise.errors import ShardwiseError
 from shardwise.ranks.placement import Placement
 from shardwise.sharding.tensors import DecoderPlan
@@ -41,6 +42,8 @@ class Job:
     dtype: str
     kv_dtype: str
     capacity: Capacity
+    speculation: Speculation | None = None
+    draft: Any = None
 
 
 @dataclass(frozen=True)
@@ -86,14 +89,29 @@ class Sampling:
 
 
 @dataclass(frozen=True)
+class Embedded:
+    """The start of a prompt, given as vectors. Its ids are NO_TOKEN."""
+
+    digest: int  # of the vectors; positive
+    count: int
+    vectors: Array | None  # float32 [count, width]. If None, and they are no longer cached, the error is Evicted.
+
+
+class Evicted(ShardwiseError):
+    pass
+
+
+@dataclass(frozen=True)
 class Request:
     id: int
     prompt: list[int]
     sampling: Sampling
     index: int = 0  # among the samples of its prompt
     incremental: bool = False  # whether the caller wants each token at once, or only the first
-    wants: Literal["tokens", "logits", "states"] = "tokens"  # states: the hidden states too
+    wants: Literal["tokens", "logits", "states", "next_logits"] = "tokens"  # states: the hidden states too
     inputs: Mapping[str, Array] = field(default_factory=dict)  # more for the model's forward, such as an image's
+    embedded: Embedded | None = None
+    is_continued: bool = False  # a longer prompt follows at once, so even its last, partial block is kept for reuse
 
 
 @dataclass(frozen=True)
@@ -121,11 +139,15 @@ class Update:
     answers: list[Any] = field(default_factory=list)  # to a Query, by rank
     finish_reason: FinishReason | None = None
     error: ShardwiseError | None = None
+    drafted: int = 0
+    accepted: int = 0
 
     def extend(self, later: "Update") -> None:
         self.token_ids += later.token_ids
         self.logprobs += later.logprobs
         self.prompt_logprobs += later.prompt_logprobs
+        self.drafted += later.drafted
+        self.accepted += later.accepted
         self.arrays, self.error = later.arrays, later.error
 
 
@@ -147,3 +169,5 @@ class Step(NamedTuple):
     opened: list[Request]  # those that run for the first time
     closed: list[int]
     is_ahead: bool = False  # its tokens are not known yet: -1 - i is the one that the last step samples in row i
+    drafts: Mapping[int, Draft] = {}  # by request; they follow its chunk
+    admitted: Sequence[int] = ()  # the requests whose blocks are new

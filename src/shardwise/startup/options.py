@@ -44,6 +44,9 @@ class Options:
     memory_fraction: float = 0.9
     tokenizer: Any = None
     adapter: str | os.PathLike[str] | None = None
+    draft: str | os.PathLike[str] | None = None
+    draft_tokens: Any = None
+    attention: Mapping[str, int] | None = None
     backend: str = "auto"
     all_reduce: str = "auto"
 

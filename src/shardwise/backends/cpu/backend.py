@@ -8,7 +8,7 @@ import numpy as np
 
 from shardwise import native
 from shardwise.backends.cpu.packing import Arena, cache_bytes_per_token, pack, padded, unpack, unpack_blocks
-from shardwise.backends.cpu.recorder import Recorder
+from shardwise.backends.cpu.recorder import Recorder, Value
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk, Matrix, Operations, Rows, StepRunner
 from shardwise.checkpoint.dtypes import STORAGE, Array
 from shardwise.checkpoint.quantized.codes import Blocks, Coding
@@ -26,6 +26,7 @@ class CpuBackend:
         self._team = (native.instruction_set(), group, threads, wait_style)
         self._arena = arena
         self._borrowed: list[object] = []  # native objects hold bare pointers into these
+        self._caches: list[Array] = []  # by layer: [blocks, bytes]
         self._orders: dict[bytes, Array] = {}
         self._readers: dict[Matrix, Callable[[range], Any]] = {}
         self.weight_bytes = 0
@@ -69,7 +70,9 @@ class CpuBackend:
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> tuple[Array, Any]:
         size = self._capacity.cache_blocks * BLOCK_TOKENS * cache_bytes_per_token(kv_heads, head_dim, dtype)
         # Small pages, so that only the blocks in use take memory.
-        return np.frombuffer(system.private_memory(size, huge_pages=False), np.uint8), self._native.DType[dtype]
+        memory = np.frombuffer(system.private_memory(size, huge_pages=False), np.uint8)
+        self._caches.append(memory[:size].reshape(self._capacity.cache_blocks, -1))
+        return memory, self._native.DType[dtype]
 
     def _padded(self, bias: Array | None) -> Array | None:
         if bias is not None:
@@ -91,12 +94,30 @@ class CpuBackend:
         result = forward(recorder)
         buffers = recorder.emit(self._program, capacity)
         self._borrowed += [forward, buffers]
-        logits = buffers[result].reshape(capacity.step_outputs, padded(result.width))[:, : result.width]
+
+        def rows_of(value: Value) -> Array:
+            return buffers[value].reshape(-1, padded(value.width))[:, : value.width]
+
+        logits, shared = rows_of(result), [rows_of(recorder.shared)] if recorder.shared else []
+        inputs = rows_of(recorder.inputs) if recorder.inputs else np.empty(0)
+        written: list[slice] = []
 
         def run(chunks: Sequence[Chunk], capturing: bool) -> tuple[Array, list[Array]]:
-            fields = [chunk[:-1] for chunk in chunks]  # the kernels need no request
-            captured = zip(self._program.run(fields, capturing), recorder.captures, strict=False)
+            while written:
+                inputs[written.pop()] = 0
+            tokens = 0
+            for chunk in chunks:
+                if chunk.vectors is not None:
+                    written.append(slice(tokens, tokens + len(chunk.tokens)))
+                    inputs[written[-1]] = chunk.vectors
+                if chunk.copied is not None:
+                    for cache in self._caches:
+                        cache[chunk.blocks[chunk.start // BLOCK_TOKENS]] = cache[chunk.copied]
+                tokens += len(chunk.tokens)
+            captured = zip(
+                self._program.run([chunk[:5] for chunk in chunks], capturing), recorder.captures, strict=False
+            )
             states = [np.array(values, np.float32).reshape(-1, value.width) for values, value in captured]
-            return logits[: sum(chunk.outputs for chunk in chunks)], states
+            return logits[: sum(chunk.outputs for chunk in chunks)], states + [each[:tokens].copy() for each in shared]
 
         return run

@@ -27,9 +27,15 @@ class Recorder:
         self._calls: list[tuple[str, tuple[Any, ...]]] = []
         self._angles: dict[Rotary, Value] = {}
         self.captures: list[Value] = []
+        self.inputs: Value | None = None
+        self.shared: Value | None = None
 
     def embed(self, table: Matrix, first: int, by_position: bool = False, scale: float = 1.0) -> Value:
         return self._record("embed", table, first, by_position, scale, out=Value(table.inputs))
+
+    def given(self, width: int) -> Value:
+        self.inputs = Value(width)
+        return self.inputs
 
     def linear(self, x: Value, projection: Projection) -> Value:
         out = Value(projection.matrix.outputs, x.outputs_only)
@@ -74,6 +80,9 @@ class Recorder:
     def capture(self, x: Value) -> None:
         self.captures.append(self._record("capture", out=x))
 
+    def share(self, x: Value) -> None:
+        self.shared = x
+
     def emit(self, program: Any, capacity: Capacity) -> dict[Value, Array]:
         """Adds the calls to `program`, and returns the memory behind each value."""
         buffers = self._assign_buffers(capacity)
@@ -90,8 +99,9 @@ class Recorder:
 
         uses = [[each for each in arguments if isinstance(each, Value)] for _, arguments in self._calls]
         last_use = {value: index for index, values in enumerate(uses) for value in values}
-        slots: dict[Value, int] = {}
-        sizes: list[int] = []
+        last_use |= dict.fromkeys(filter(None, (self.inputs, self.shared)), len(uses))
+        slots: dict[Value, int] = {self.inputs: 0} if self.inputs else {}
+        sizes = [floats(value) for value in slots]
         free: set[int] = set()
         for index, values in enumerate(uses):
             for value in values:

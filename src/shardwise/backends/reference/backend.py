@@ -20,6 +20,7 @@ class ReferenceBackend:
         torch.set_num_threads(threads)
         self._device, self._dtype = torch.device(device), getattr(torch, dtype)
         self._capacity, self._group = capacity, group
+        self._caches: list[TorchCache] = []
         self.weight_bytes = 0
 
     def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> TorchMatrix:
@@ -44,7 +45,10 @@ class ReferenceBackend:
         return Blocks(as_array(weight.codes[chosen]), as_array(weight.scales[chosen]), zeros)
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> TorchCache:
-        return TorchCache(self._capacity.cache_blocks * BLOCK_TOKENS, kv_heads, head_dim, dtype, self._device)
+        self._caches.append(
+            TorchCache(self._capacity.cache_blocks * BLOCK_TOKENS, kv_heads, head_dim, dtype, self._device)
+        )
+        return self._caches[-1]
 
     def _held(self, weight: torch.Tensor | QuantizedWeight, bias: Array | None) -> TorchMatrix:
         self.weight_bytes += weight.nbytes
@@ -52,9 +56,12 @@ class ReferenceBackend:
 
     def prepare(self, forward: Callable[[Operations], Rows]) -> StepRunner:
         def run(chunks: Sequence[Chunk], capturing: bool) -> tuple[Array, list[Array]]:
-            operations = TorchOperations(chunks, capturing, self._group, self._device)
+            operations = TorchOperations(chunks, capturing, self._group, self._device, self._capacity.sparsity)
             with torch.inference_mode():
-                return forward(operations).cpu().numpy(), operations.captured
+                for chunk in chunks:
+                    for cache in self._caches if chunk.copied is not None else ():
+                        cache.copy_block(chunk.copied or 0, chunk.blocks[chunk.start // BLOCK_TOKENS])
+                return forward(operations).cpu().numpy(), operations.captured + operations.shared
 
         return run
 

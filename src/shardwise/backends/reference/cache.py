@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from shardwise.backends.interface import BLOCK_TOKENS
+
 _EIGHT_BITS = {"int8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}
 
 
@@ -21,6 +23,11 @@ class TorchCache:
             vectors = vectors * torch.where(scales > 1e-30, 1 / scales, 0)
         rounded = vectors if self._dtype.is_floating_point else vectors.round()
         self._items[slots] = rounded.to(self._dtype).view(self._items.dtype)
+
+    def copy_block(self, source: int, target: int) -> None:
+        for each in (self._items,) if self._scales is None else (self._items, self._scales):
+            blocks = each.unflatten(0, (-1, BLOCK_TOKENS))
+            blocks[target] = blocks[source]
 
     def read(self, slots: Tensor, kv_head: int) -> Tensor:
         """float32 [slots, keys and values, head_dim]."""

@@ -4,13 +4,16 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardwise.backends.interface import BLOCK_TOKENS, Attention, Chunk, Mlp, Norm, Projection, Rotary
+from shardwise.backends.interface import Attention, Chunk, Mlp, Norm, Projection, Rotary
 from shardwise.backends.reference.activations import FUNCTIONS
+from shardwise.backends.reference.context import Context
 from shardwise.backends.reference.quantized import QuantizedWeight
+from shardwise.backends.sparsity import Sparsity
 from shardwise.checkpoint.dtypes import Array
 from shardwise.collectives.group import Group
 
@@ -30,21 +33,26 @@ class TorchMatrix(NamedTuple):
 
 
 class TorchOperations:
-    def __init__(self, chunks: Sequence[Chunk], capturing: bool, group: Group, device: torch.device) -> None:
-        self._capturing, self._group = capturing, group
+    def __init__(
+        self,
+        chunks: Sequence[Chunk],
+        capturing: bool,
+        group: Group,
+        device: torch.device,
+        sparsity: Sparsity | None = None,
+    ) -> None:
+        self._chunks, self._capturing, self._group = chunks, capturing, group
         self.captured: list[Array] = []
+        self.shared: list[Array] = []
         self._ids = torch.tensor([token for chunk in chunks for token in chunk.tokens], device=device)
         self._lengths = [len(chunk.tokens) for chunk in chunks]
-        self._contexts = []  # by chunk: the cache slot of each position so far
-        positions, slots, wanted = [], [], []
-        for chunk in chunks:
-            context = torch.arange(chunk.start + len(chunk.tokens), device=device)
-            blocks = torch.tensor(chunk.blocks, device=device)
-            self._contexts.append(blocks[context // BLOCK_TOKENS] * BLOCK_TOKENS + context % BLOCK_TOKENS)
-            positions.append(context[chunk.start :])
-            slots.append(self._contexts[-1][chunk.start :])
-            wanted.append(positions[-1] >= len(context) - chunk.outputs)
-        self._positions, self._slots, self._wanted = torch.cat(positions), torch.cat(slots), torch.cat(wanted)
+        self._contexts = [Context(chunk, sparsity, device) for chunk in chunks]
+        self._positions = torch.cat(
+            [each.positions[-n:] for each, n in zip(self._contexts, self._lengths, strict=True)]
+        )
+        self._slots = torch.cat([each.slots[-n:] for each, n in zip(self._contexts, self._lengths, strict=True)])
+        wanted = [left <= chunk.outputs for chunk in chunks for left in range(len(chunk.tokens), 0, -1)]
+        self._wanted = torch.tensor(wanted, device=device)
         self._sequence_lengths = torch.tensor([chunk.length for chunk in chunks for _ in chunk.tokens], device=device)
 
     def embed(self, table: TorchMatrix, first: int, by_position: bool = False, scale: float = 1.0) -> Tensor:
@@ -53,6 +61,10 @@ class TorchOperations:
         out = torch.zeros(len(rows), table.weight.shape[1], device=rows.device)
         out[held] = table.weight[rows[held]].float() * scale
         return out
+
+    def given(self, width: int) -> Tensor:
+        rows = [np.zeros((len(c.tokens), width), np.float32) if c.vectors is None else c.vectors for c in self._chunks]
+        return torch.from_numpy(np.concatenate(rows)).to(self._ids.device)
 
     def linear(self, x: Tensor, projection: Projection) -> Tensor:
         out: Tensor = projection.matrix(x)
@@ -85,19 +97,17 @@ class TorchOperations:
         attention.cache.store(self._slots, torch.stack([keys, values], dim=1))
         slopes, out = qkv.new_tensor(attention.slopes), torch.empty_like(queries)
         by_chunk = zip(self._contexts, queries.split(self._lengths), out.split(self._lengths), strict=True)
-        for slots, query, mixed in by_chunk:
-            context = torch.arange(len(slots), device=qkv.device)
+        for context, query, mixed in by_chunk:
             for kv_head, (first, last) in enumerate(pairwise(attention.group_starts)):
-                key, value = attention.cache.read(slots, kv_head).unbind(1)  # [context, dim]
-                step = max(1, _MAX_SCORES // ((last - first) * len(slots)))
+                key, value = attention.cache.read(context.slots, kv_head).unbind(1)  # [context, dim]
+                step = max(1, _MAX_SCORES // ((last - first) * len(key)))
                 for rows in (slice(start, start + step) for start in range(0, len(query), step)):
-                    distance = (context[-len(query) :][rows, None] - context)[:, None]  # [rows, 1, context]
+                    distance, is_seen = (each[:, None] for each in context.seen_by(rows, attention.window))
                     scores = query[rows, first:last] @ key.T * attention.scale
                     if attention.soft_cap:
                         scores = FUNCTIONS["soft_cap"](scores, attention.soft_cap)
                     scores -= slopes[first:last, None] * distance
-                    scores.masked_fill_((distance < 0) | (distance >= (attention.window or len(slots))), -torch.inf)
-                    mixed[rows, first:last] = scores.softmax(-1) @ value
+                    mixed[rows, first:last] = scores.masked_fill_(~is_seen, -torch.inf).softmax(-1) @ value
         return out.flatten(1)
 
     def _rotate(self, heads: Tensor, norm: Norm | None, rotary: Rotary) -> Tensor:
@@ -141,3 +151,6 @@ class TorchOperations:
         if self._capturing:
             outputs = self.keep_outputs(x) if len(x) == len(self._ids) else x
             self.captured.append(outputs.cpu().numpy().copy())
+
+    def share(self, x: Tensor) -> None:
+        self.shared.append(x.cpu().numpy().copy())

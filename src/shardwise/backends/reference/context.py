@@ -1,0 +1,39 @@
+"""The cached tokens that a chunk may attend to, and which of them each of its own tokens sees."""
+
+import torch
+from torch import Tensor
+
+from shardwise.backends.interface import BLOCK_TOKENS, FREED, Chunk
+from shardwise.backends.sparsity import Sparsity
+
+
+class Context:
+    """`slots` and `positions` end with those of the chunk's tokens."""
+
+    def __init__(self, chunk: Chunk, sparsity: Sparsity | None, device: torch.device) -> None:
+        own, places = chunk.positions(), torch.arange(chunk.start + len(chunk.tokens), device=device)
+        blocks = torch.tensor(chunk.blocks, device=device)[places // BLOCK_TOKENS]
+        self._spans = torch.from_numpy(sparsity.spans(own)).to(device) if sparsity else None
+        is_read = blocks != FREED
+        if self._spans is not None:
+            edges = torch.zeros(len(places) + 1, dtype=torch.int64, device=device)
+            edges.index_add_(0, self._spans.flatten(), edges.new_tensor([1, -1]).repeat(self._spans.numel() // 2))
+            is_read &= (edges.cumsum(0)[:-1] > 0) | (places >= chunk.start)
+        self._own = places.new_tensor(own)
+        self.slots = (blocks * BLOCK_TOKENS + places % BLOCK_TOKENS)[is_read]
+        self.positions = torch.cat([places[: chunk.start], self._own])[is_read]
+        nodes = len(chunk.parents)
+        self._descends = torch.ones(len(own), nodes, dtype=torch.bool, device=device)  # from each token of the tree
+        for node, parent in enumerate(chunk.parents):
+            self._descends[node - nodes] = parent >= 0 and self._descends[parent - nodes]
+            self._descends[node - nodes, node] = True
+
+    def seen_by(self, rows: slice, window: int | None) -> tuple[Tensor, Tensor]:
+        """Distances and a mask, each [rows, context]."""
+        distance = self._own[rows, None] - self.positions
+        is_seen = (distance >= 0) & (distance < (window or torch.inf))
+        is_seen[:, len(self.positions) - self._descends.shape[1] :] &= self._descends[rows]
+        if self._spans is not None:
+            starts, stops = self._spans[rows, :, None].unbind(-1)
+            is_seen &= ((starts <= self.positions) & (self.positions < stops)).any(1)
+        return distance, is_seen
