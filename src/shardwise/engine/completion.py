@@ -19,6 +19,8 @@ class Completion:
     prompt_token_ids: list[int] = field(repr=False)
     logprobs: list[Logprobs] | None
     prompt_logprobs: list[Logprobs | None] | None  # None for the first token
+    drafted: int = 0  # tokens that a draft guessed
+    accepted: int = 0  # those of them that the model would have chosen too
 
 
 def join(pieces: Sequence[Completion]) -> Completion:
@@ -29,6 +31,8 @@ def join(pieces: Sequence[Completion]) -> Completion:
         token_ids=[token for piece in pieces for token in piece.token_ids],
         finish_reason=pieces[-1].finish_reason,
         logprobs=first.logprobs and [entry for piece in pieces for entry in piece.logprobs or ()],
+        drafted=sum(piece.drafted for piece in pieces),
+        accepted=sum(piece.accepted for piece in pieces),
     )
 
 
@@ -64,4 +68,6 @@ class Assembler:
             prompt_token_ids=self.request.prompt,
             logprobs=None if sampling.logprobs is None else update.logprobs,
             prompt_logprobs=self._prompt_logprobs if has_prompt_logprobs else None,
+            drafted=update.drafted,
+            accepted=update.accepted,
         )
