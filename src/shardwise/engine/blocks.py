@@ -5,13 +5,15 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from shardwise.backends.interface import BLOCK_TOKENS
+from shardwise.backends.interface import BLOCK_TOKENS, FREED
+from shardwise.backends.sparsity import Sparsity
 
 # A full block is known by its tokens and the serial number of the prefix before it. Serial numbers
 # are never reused, so unlike a hash, a key cannot match the wrong text.
 _Key = tuple[int, tuple[int, ...]]
 # Serial numbers of the empty prefix. Under LongRoPE, short and long sequences cannot share blocks.
 EMPTY_PREFIX, EMPTY_LONG_PREFIX = 0, -1
+_MOST_PARTIAL = 512  # the beams of a few steps
 
 
 class Prefix(NamedTuple):
@@ -23,6 +25,31 @@ def blocks_for(tokens: int) -> int:
     return -(-tokens // BLOCK_TOKENS)
 
 
+class Reach(NamedTuple):
+    """No token attends to any but the `first` tokens of its sequence, and the `last` up to itself."""
+
+    first: int
+    last: int
+
+    @staticmethod
+    def of(sparsity: Sparsity | None, window: int | None) -> "Reach | None":
+        """`window` is the model's largest, if each of its layers has one."""
+        reaches = [Reach(0, window)] if window else []
+        if sparsity and not sparsity.random_blocks:
+            reaches.append(
+                Reach(sparsity.global_blocks * sparsity.block_size, sparsity.local_blocks * sparsity.block_size)
+            )
+        return min(reaches, key=sum, default=None)
+
+    @property
+    def least_blocks(self) -> int:
+        return blocks_for(self.first) + blocks_for(self.last) + 1
+
+    def behind(self, position: int) -> range:
+        """The blocks that no token from this position on needs."""
+        return range(blocks_for(self.first), (position + 1 - self.last) // BLOCK_TOKENS)
+
+
 class BlockPool:
     def __init__(self, size: int) -> None:
         self._blank = list(reversed(range(size)))  # used before any known block is given up
@@ -30,6 +57,7 @@ class BlockPool:
         self._users = [0] * size
         self._prefixes: dict[_Key, Prefix] = {}
         self._keys: dict[int, _Key] = {}
+        self._partial: OrderedDict[int, None] = OrderedDict()  # known blocks that are not full, oldest first
         self._serials = itertools.count(EMPTY_PREFIX + 1)
 
     @property
@@ -46,15 +74,33 @@ class BlockPool:
             found.append(prefix)
         return found
 
+    def find_partial(self, previous: int, tokens: Sequence[int]) -> tuple[int | None, int]:
+        """A block to copy that has the longest start of these tokens after a prefix, and that length."""
+        for length in range(min(len(tokens), BLOCK_TOKENS - 1) if self._partial else 0, 0, -1):
+            if prefix := self._prefixes.get((previous, tuple(tokens[:length]))):
+                return prefix.block, length
+        return None, 0
+
+    def remember_partial(self, block: int, previous: int, tokens: Sequence[int], index: int) -> None:
+        """They serve only for a moment, so they must not crowd out whole prompts."""
+        self.remember(block, previous, tokens, index)
+        if block in self._keys:
+            self._partial[block] = None
+        if len(self._partial) > _MOST_PARTIAL and (oldest := next(iter(self._partial))) in self._idle:
+            self._blank.append(self._evict(oldest))
+
     def take(self, count: int, shared: Sequence[int] = ()) -> list[int] | None:
-        """The `shared` blocks and `count` new ones, or None if there is no room."""
+        """The `shared` blocks, which may be FREED, and `count` new ones. None if there is no room."""
         if count + sum(block in self._idle for block in shared) > self.free:
             return None
         for block in shared:
             self._idle.pop(block, None)
-        blocks = [*shared, *(self._blank.pop() if self._blank else self._evict() for _ in range(count))]
+        blocks = [
+            *shared,
+            *(self._blank.pop() if self._blank else self._evict(next(iter(self._idle))) for _ in range(count)),
+        ]
         for block in blocks:
-            self._users[block] += 1
+            self._users[block] += block != FREED
         return blocks
 
     def remember(self, block: int, previous: int, tokens: Sequence[int], index: int) -> int:
@@ -65,7 +111,9 @@ class BlockPool:
         return self._prefixes[key].serial
 
     def release(self, blocks: Iterable[int]) -> None:
-        for block in reversed(list(blocks)):  # the end of a text is forgotten before its start
+        for block in reversed(
+            [each for each in blocks if each != FREED]
+        ):  # the end of a text is forgotten before its start
             self._users[block] -= 1
             if self._users[block]:
                 continue
@@ -74,8 +122,9 @@ class BlockPool:
             else:
                 self._blank.append(block)
 
-    def _evict(self) -> int:
-        block, _ = self._idle.popitem(last=False)
+    def _evict(self, block: int) -> int:
+        del self._idle[block]
+        self._partial.pop(block, None)
         del self._prefixes[self._keys.pop(block)]
         return block
 

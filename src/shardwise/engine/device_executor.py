@@ -1,58 +1,36 @@
 """Running steps on a device that samples by itself, so that the next is queued before the last is read."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import torch
+
 from shardwise.backends.cuda.steps import Queued, Steps
+from shardwise.backends.interface import Chunk
 from shardwise.collectives.group import Group
 from shardwise.engine.device_sampling import Picker, logprobs_of
-from shardwise.engine.executor import Executor, Inbox, Output
+from shardwise.engine.executor import Executor, Inbox
 from shardwise.engine.messages import Logprobs, Step, Update
+from shardwise.engine.runners import Computed, Output
 from shardwise.engine.sampler import Choice
 from shardwise.engine.scheduler import Scheduler
 
 
-class _Started(NamedTuple):
-    step: Step
-    outputs: list[Output]
-    queued: Queued
-    is_awaited: bool  # it must be read before the next starts, and by all the ranks together
+class DeviceRunner:
+    def __init__(self, steps: Steps, group: Group, words: range) -> None:
+        self._steps, self._group, self.words = steps, group, words
+        self._picker = Picker(steps.card, steps.sampler.history)
 
+    def compute(
+        self, chunks: Sequence[Chunk], outputs: Sequence[Output], captures: bool = False, shares: bool = False
+    ) -> Computed:
+        return self.finish(self.start(chunks, outputs, captures), outputs, shares)
 
-class DeviceExecutor(Executor):
-    def __init__(self, steps: Steps, group: Group, words: range, answer: Callable[[Any], object]) -> None:
-        super().__init__(group, words, answer)
-        self._steps, self._picker = steps, Picker(steps.card, steps.sampler.history)
-        self._unread: _Started | None = None  # a follower's last step
-
-    def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Callable[[object], None]) -> None:
-        started: _Started | None = self._start(step)
-        while started:
-            ahead = scheduler.schedule_ahead(started.step) if inbox.empty() and not started.is_awaited else None
-            following = ahead and self._start(self._publish(ahead))
-            self._advance(scheduler, self._finish(started), send)
-            started = following
-
-    def _follow(self, step: Step) -> None:
-        if self._unread and not step.is_ahead:
-            self._finish(self._unread)
-        started = self._start(step)
-        if self._unread and step.is_ahead:
-            self._finish(self._unread)
-        self._unread = None if started.is_awaited else started
-        if started.is_awaited:
-            self._finish(started)
-
-    def _start(self, step: Step) -> _Started:
-        outputs = self._open(step)
+    def start(self, chunks: Sequence[Chunk], outputs: Sequence[Output], captures: bool = False) -> Queued:
         picks = self._picker.picks([(each.draw, each.position) if each.is_sampled else None for each in outputs])
-        is_awaited = any(not each.is_sampled or each.logprobs is not None for each in outputs)
-        is_awaited |= any(self._draws[each].request.wants != "tokens" for each in step.ids)
-        is_awaited |= any(each.draw.constraint for each in outputs)  # its next mask depends on this token
-        return _Started(step, outputs, self._steps.start(step.chunks, picks, self._captures(step)), is_awaited)
+        return self._steps.start(chunks, picks, captures)
 
-    def _finish(self, started: _Started) -> list[Update]:
-        step, outputs, queued, _ = started
+    def finish(self, queued: Queued, outputs: Sequence[Output], shares: bool = False) -> Computed:
         tokens = [
             None if token < 0 else token if each.known is None else each.known
             for each, token in zip(outputs, queued.tokens(), strict=True)
@@ -65,11 +43,64 @@ class DeviceExecutor(Executor):
         logprobs: dict[int, Logprobs] = {}
         if scored:
             rows, chosen, counts = zip(*scored, strict=True)
-            found = logprobs_of(queued.logits[list(rows)], chosen, counts, self._words, self._group)
+            found = logprobs_of(queued.logits[list(rows)], chosen, counts, self.words, self._group)
             logprobs = dict(zip(rows, found, strict=True))
-        choices = [Choice(token, logprobs.get(row)) for row, token in enumerate(tokens)]
-        return self._updates(
-            step,
-            [(each, choice) for each, choice in zip(outputs, choices, strict=True) if each.wants_tokens],
-            lambda rows: [each[rows].float().cpu().numpy() for each in (*queued.states, queued.logits)],
+        states = queued.states[:-1] if shares else queued.states
+        return Computed(
+            [Choice(token, logprobs.get(row)) for row, token in enumerate(tokens)],
+            lambda rows: [each[rows].float().cpu().numpy() for each in (*states, queued.logits)],
+            queued.states[-1].to("cpu", torch.float32, copy=True).numpy() if shares else None,
         )
+
+
+class _Started(NamedTuple):
+    step: Step
+    outputs: list[Output]
+    queued: Queued
+    is_awaited: bool  # it must be read before the next starts, and by all the ranks together
+
+
+class DeviceExecutor(Executor):
+    def __init__(self, steps: Steps, group: Group, words: range, answer: Callable[[Any], object]) -> None:
+        self._device = DeviceRunner(steps, group, words)
+        super().__init__(self._device, group, answer)
+        self._unread: _Started | None = None  # a follower's last step
+
+    def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Callable[[object], None]) -> None:
+        if self._speculates(step):
+            return self._advance(scheduler, self._execute(step), send)
+        started: _Started | None = self._start(step)
+        while started:
+            ahead = scheduler.schedule_ahead(started.step) if inbox.empty() and not started.is_awaited else None
+            following = ahead and self._start(self._publish(ahead))
+            self._advance(scheduler, self._finish(started), send)
+            started = following
+
+    def _follow(self, step: Step) -> None:
+        if self._unread and not step.is_ahead:
+            self._finish(self._unread)
+            self._unread = None
+        if self._speculates(step):
+            self._execute(step)
+            return
+        started = self._start(step)
+        if self._unread:
+            self._finish(self._unread)
+        self._unread = None if started.is_awaited else started
+        if started.is_awaited:
+            self._finish(started)
+
+    def _speculates(self, step: Step) -> bool:
+        return bool(step.drafts or (self.drafter and self.drafter.uses_features))
+
+    def _start(self, step: Step) -> _Started:
+        self._open(step)
+        outputs = [each for chunk in step.chunks for each in self._outputs(chunk)]
+        is_awaited = any(not each.is_sampled or each.logprobs is not None for each in outputs)
+        is_awaited |= any(self._draws[each].request.wants != "tokens" for each in step.ids)
+        is_awaited |= any(each.draw.constraint for each in outputs)  # its next mask depends on this token
+        return _Started(step, outputs, self._device.start(step.chunks, outputs, self._captures(step)), is_awaited)
+
+    def _finish(self, started: _Started) -> list[Update]:
+        step, outputs, queued, _ = started
+        return self._updates(step.chunks, outputs, self._device.finish(queued, outputs), {})

@@ -25,13 +25,13 @@ class Picker:
 
     def __init__(self, card: Card, history: History) -> None:
         self._card, self._history = card, history
-        self._slots: OrderedDict[int, tuple[int, bool]] = OrderedDict()  # by request: and whether stops are barred
+        self._slots: OrderedDict[object, tuple[int, bool]] = OrderedDict()  # by draw: and whether stops are barred
 
     def picks(self, wanted: Sequence[tuple[Draw, int] | None]) -> list[Pick]:
         """For each row of a step: its draw and the position of its token, or None if it samples none."""
         for draw, _ in filter(None, wanted):
-            if draw.request.id in self._slots:  # so that no other row of this step takes it
-                self._slots.move_to_end(draw.request.id)
+            if draw.identity in self._slots:  # so that no other row of this step takes it
+                self._slots.move_to_end(draw.identity)
         return [self._pick(*each) if each else Pick() for each in wanted]
 
     def _pick(self, draw: Draw, position: int) -> Pick:
@@ -55,7 +55,7 @@ class Picker:
 
     def _slot(self, draw: Draw, bars_stops: bool) -> int:
         slots, words = self._history.marks.shape
-        slot, barred = self._slots.get(draw.request.id, (None, None))
+        slot, barred = self._slots.get(draw.identity, (None, None))
         if slot is None:
             slot = len(self._slots) if len(self._slots) < slots else self._slots.popitem(last=False)[1][0]
             marks = np.zeros(words, np.int32)
@@ -69,7 +69,7 @@ class Picker:
             if draw.constraint:
                 biases[draw.ruled_out()] = -math.inf
             self._card.write(self._history.biases[slot], biases)
-        self._slots[draw.request.id] = slot, bars_stops
+        self._slots[draw.identity] = slot, bars_stops
         return slot
 
 

@@ -4,17 +4,20 @@ import pickle
 import queue
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from shardwise.backends.interface import StepRunner
-from shardwise.checkpoint.dtypes import Array
+from shardwise.backends.interface import Chunk, StepRunner
 from shardwise.collectives.group import Group, gather
+from shardwise.engine.drafters import Drafter, Growing
+from shardwise.engine.drafts import Draft, chain_length, subtree
 from shardwise.engine.grammar import Grammars
 from shardwise.engine.messages import Cancel, Query, Request, Step, Update, Vocabulary
-from shardwise.engine.sampler import Choice, Draw, Row, Sampler
+from shardwise.engine.runners import Computed, HostRunner, Output, Runner
+from shardwise.engine.sampler import Choice, Draw
 from shardwise.engine.scheduler import Scheduler
 from shardwise.errors import InvalidArgument, ShardwiseError
 
@@ -28,39 +31,23 @@ _NOT_FINITE = (
 )
 
 
-class Output(NamedTuple):
-    """A row of a step's logits."""
+class _Check(NamedTuple):
+    """A draft in a step."""
 
-    draw: Draw
-    position: int  # of the token that they predict
-
-    @property
-    def wants_tokens(self) -> bool:
-        return self.draw.request.wants == "tokens"
-
-    @property
-    def known(self) -> int | None:
-        prompt = self.draw.request.prompt
-        return prompt[self.position] if self.position < len(prompt) else None
-
-    @property
-    def is_sampled(self) -> bool:
-        return self.wants_tokens and self.known is None
-
-    @property
-    def logprobs(self) -> int | None:
-        return self.draw.sampling.logprobs if self.known is None else self.draw.sampling.prompt_logprobs
+    draft: Draft  # the nodes that have a token
+    planned: list[int]  # their numbers in the scheduler's draft
 
 
 class Executor(ABC):
     def __init__(
         self,
+        runner: Runner,
         group: Group,
-        words: range,
         answer: Callable[[Any], object],
         forget: Callable[[int], object] = lambda request: None,
     ) -> None:
-        self._group, self._words, self._forget, self._answer = group, words, forget, answer
+        self._runner, self._group, self._forget, self._answer = runner, group, forget, answer
+        self.drafter: Drafter | None = None
         self._draws: dict[int, Draw] = {}
         self._grammars: Grammars | None = None
         self._reported = 0.0
@@ -83,7 +70,10 @@ class Executor(ABC):
                     self._grammars = Grammars(message)
                 else:
                     scheduler.add(message)
-            self._lead_from(self._publish(scheduler.schedule()), scheduler, inbox, send)
+            if (step := scheduler.schedule()).chunks:
+                self._lead_from(self._publish(step), scheduler, inbox, send)
+            else:
+                self._advance(scheduler, [], send)
 
     def follow(self) -> NoReturn:
         while True:
@@ -110,44 +100,87 @@ class Executor(ABC):
             send(scheduler.load(self._group.seconds))
 
     def _publish(self, step: Step) -> Step:
-        self._group.all_gather(pickle.dumps(step, pickle.HIGHEST_PROTOCOL))
+        public = step
+        if any(each.embedded for each in step.opened) or any(each.vectors is not None for each in step.chunks):
+            # Embeddings are partial sums, so only this rank adds the given ones.
+            opened = [replace(each, embedded=None) for each in step.opened]
+            public = step._replace(opened=opened, chunks=[each._replace(vectors=None) for each in step.chunks])
+        self._group.all_gather(pickle.dumps(public, pickle.HIGHEST_PROTOCOL))
         return step
 
     def _reply(self, query: Query) -> Update:
         return Update(query.id, answers=gather(self._group, self._answer(query.question)), finish_reason="stop")
 
-    def _open(self, step: Step) -> list[Output]:
+    def _open(self, step: Step) -> None:
         for request_id in step.closed:
             del self._draws[request_id]
             self._forget(request_id)
-        self._draws.update((request.id, Draw(request, self._words, self._grammars)) for request in step.opened)
-        return [
-            Output(self._draws[request_id], chunk.start + len(chunk.tokens) + 1 - left)
-            for chunk, request_id in zip(step.chunks, step.ids, strict=True)
-            for left in range(chunk.outputs, 0, -1)
-        ]
+        self._draws.update((request.id, Draw(request, self._runner.words, self._grammars)) for request in step.opened)
+        if self.drafter:
+            for request_id in step.closed:
+                self.drafter.forget(request_id)
+            for request_id in step.admitted:
+                self.drafter.restart(request_id)
+
+    def _outputs(self, chunk: Chunk) -> list[Output]:
+        draw, stop = self._draws[chunk.request], chunk.start + len(chunk.tokens)
+        return [Output(draw, stop + 1 - left) for left in range(chunk.outputs, 0, -1)]
 
     def _captures(self, step: Step) -> bool:
         return any(self._draws[request_id].request.wants == "states" for request_id in step.ids)
 
+    def _execute(self, step: Step) -> list[Update]:
+        """Runs a step to its end."""
+        self._open(step)
+        checks, chunks, outputs = self._checks(step), [], []
+        for chunk in step.chunks:
+            outputs += self._outputs(chunk)
+            if check := checks.get(chunk.request):
+                chunk = _extended(chunk, check.draft)
+                outputs += _outputs_for(self._draws[chunk.request], check.draft)
+            chunks.append(chunk)
+        shares = self.drafter is not None and self.drafter.uses_features
+        computed = self._runner.compute(chunks, outputs, self._captures(step), shares)
+        updates = self._updates(chunks, outputs, computed, checks)
+        if self.drafter and computed.shared is not None:
+            by_chunk = np.split(computed.shared, np.cumsum([len(chunk.tokens) for chunk in chunks[:-1]], dtype=int))
+            self.drafter.observe(
+                (self._draws[chunk.request], chunk, rows[_accepted_rows(chunk, checks.get(chunk.request), update)])
+                for chunk, rows, update in zip(step.chunks, by_chunk, updates, strict=True)
+                if self._draws[chunk.request].sampling.max_tokens > 1
+            )
+        return updates
+
+    def _checks(self, step: Step) -> dict[int, _Check]:
+        drafts = dict(step.drafts)
+        if self.drafter and drafts:
+            jobs = [Growing(self._draws[c.request], c, drafts[c.request]) for c in step.chunks if c.request in drafts]
+            drafts = {job.chunk.request: draft for job, draft in zip(jobs, self.drafter.fill(jobs), strict=True)}
+        kept = {key: [i for i, node in enumerate(each) if node.token is not None] for key, each in drafts.items()}
+        return {key: _Check(subtree(drafts[key], nodes), nodes) for key, nodes in kept.items() if nodes}
+
     def _updates(
-        self, step: Step, choices: Iterable[tuple[Output, Choice]], arrays_of: Callable[[slice], list[Array]]
+        self, chunks: Sequence[Chunk], outputs: Sequence[Output], computed: Computed, checks: Mapping[int, _Check]
     ) -> list[Update]:
-        """`arrays_of` gives some rows of any captured states, and then of this rank's logits."""
-        updates, stop = {request_id: Update(request_id) for request_id in step.ids}, 0
-        for chunk, request_id in zip(step.chunks, step.ids, strict=True):
-            wants, start, stop = self._draws[request_id].request.wants, stop, stop + chunk.outputs
-            if wants != "tokens":
-                *states, logits = arrays_of(slice(start, stop))
-                updates[request_id].arrays = [*states * (wants == "states"), np.hstack(gather(self._group, logits))]
-        for output, choice in choices:
-            _record(updates[output.draw.request.id], output, choice)
-        return list(updates.values())
+        updates, stop = [Update(chunk.request) for chunk in chunks], 0
+        for chunk, update in zip(chunks, updates, strict=True):
+            draw, start, stop = self._draws[chunk.request], stop, stop + chunk.outputs
+            if draw.request.wants != "tokens":
+                if chunk.outputs:
+                    *states, logits = computed.arrays_of(slice(start, stop))
+                    wanted = states * (draw.request.wants == "states")
+                    update.arrays = [*wanted, np.hstack(gather(self._group, logits))]
+                continue
+            check = checks.get(chunk.request)
+            first_guess = stop - len(check.draft if check else ())
+            for row in range(start, first_guess):
+                _record(update, outputs[row], computed.choices[row])
+            if check:
+                _follow_draft(update, draw, check, computed.choices[first_guess:stop])
+        return updates
 
 
 class HostExecutor(Executor):
-    """Samples in NumPy, when a step has ended."""
-
     def __init__(
         self,
         run: StepRunner,
@@ -156,8 +189,7 @@ class HostExecutor(Executor):
         forget: Callable[[int], object] = lambda request: None,
         answer: Callable[[Any], object] = lambda question: None,
     ) -> None:
-        super().__init__(group, words, answer, forget)
-        self._run, self._sampler = run, Sampler(group, words)
+        super().__init__(HostRunner(run, group, words), group, answer, forget)
 
     def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Callable[[object], None]) -> None:
         self._advance(scheduler, self._execute(step), send)
@@ -165,17 +197,42 @@ class HostExecutor(Executor):
     def _follow(self, step: Step) -> None:
         self._execute(step)
 
-    def _execute(self, step: Step) -> list[Update]:
-        outputs = self._open(step)
-        logits, states = self._run(step.chunks, self._captures(step))
-        scored = {row: each for row, each in enumerate(outputs) if each.wants_tokens}
-        choices = self._sampler.choose([Row(logits[row], o.draw, o.known, o.logprobs) for row, o in scored.items()])
-        chosen = zip(scored.values(), choices, strict=True)
-        return self._updates(step, chosen, lambda rows: [each[rows] for each in (*states, logits)])
+
+def _extended(chunk: Chunk, draft: Draft) -> Chunk:
+    parents = () if chain_length(draft) == len(draft) else tuple(node.parent for node in draft)
+    tokens = [*chunk.tokens, *(node.token or 0 for node in draft)]
+    return chunk._replace(tokens=tokens, outputs=chunk.outputs + len(draft), parents=parents)
 
 
-def _record(update: Update, output: Output, choice: Choice) -> None:
-    if choice.token is None:
+def _outputs_for(draw: Draw, draft: Draft) -> list[Output]:
+    """Each has the penalties and the grammar's state of its own path."""
+    forks: list[Draw] = []
+    for node in draft:
+        forks.append((draw if node.parent < 0 else forks[node.parent]).after(node.token or 0))
+    return [Output(fork, fork.position) for fork in forks]
+
+
+def _follow_draft(update: Update, draw: Draw, check: _Check, choices: Sequence[Choice | None]) -> None:
+    """Where a guess is the token that was sampled anyway, the sample after it is good too."""
+    children, node = {(each.parent, each.token): index for index, each in enumerate(check.draft)}, -1
+    while not update.error and (child := children.get((node, update.token_ids[-1]))) is not None:
+        node = child
+        update.path.append(check.planned[node])
+        if update.token_ids[-1] in draw.sampling.stop_ids:
+            break
+        _record(update, Output(draw, draw.position), choices[node])
+    update.drafted, update.accepted = len(check.draft), len(update.path)
+    update.in_cache = sum(check.planned.index(each) < chain_length(check.draft) for each in update.path)
+    draw.identity = object()
+
+
+def _accepted_rows(chunk: Chunk, check: _Check | None, update: Update) -> list[int]:
+    own = len(chunk.tokens)
+    return [*range(own), *(own + check.planned.index(node) for node in update.path if check)]
+
+
+def _record(update: Update, output: Output, choice: Choice | None) -> None:
+    if choice is None or choice.token is None:
         fault = output.draw.constraint and output.draw.constraint.error
         update.error = InvalidArgument(f"The grammar cannot go on: {fault}") if fault else ShardwiseError(_NOT_FINITE)
         return

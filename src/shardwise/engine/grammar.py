@@ -127,11 +127,17 @@ class Constraint:
     def error(self) -> str:
         return str(self._matcher.get_error()[:500]) if self._matcher else ""
 
+    def copy(self) -> "Constraint":
+        other = copy.copy(self)
+        other._matcher = None if self._matcher is None else self._matcher.deep_copy()
+        return other
+
     def ruled_out(self, words: range) -> Array:
         """For each of these tokens."""
         if self._matcher is None:
             return np.zeros(len(words), bool)
         allowed = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
+        allowed = np.pad(allowed, (0, words.stop - len(allowed))) if words.stop > len(allowed) else allowed  # a draft's
         if self._matcher.is_accepting():
             allowed[[each for each in self._ends if each < len(allowed)]] = 1
         ruled_out: Array = (allowed[words.start : words.stop] == 0) | self._matcher.is_error()

@@ -141,6 +141,8 @@ class Update:
     error: ShardwiseError | None = None
     drafted: int = 0
     accepted: int = 0
+    path: list[int] = field(default_factory=list)  # for the scheduler: the nodes of its draft that were accepted
+    in_cache: int = 0  # and how many of those have their keys where they belong
 
     def extend(self, later: "Update") -> None:
         self.token_ids += later.token_ids

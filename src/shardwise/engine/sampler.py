@@ -1,5 +1,6 @@
 """Choosing tokens when each rank has only its own part of the logits."""
 
+import copy
 import math
 from collections import Counter
 from collections.abc import Sequence
@@ -24,6 +25,9 @@ class Draw:
     def __init__(self, request: Request, words: range, grammars: Grammars | None = None) -> None:
         self.request, self.sampling, self._words = request, request.sampling, words
         self.position = len(request.prompt)  # of the next token
+        self.tokens = list(request.prompt)  # a fork has none
+        self.identity = object()  # it changes when a device's record of the draw is out of date
+        self._grammars = grammars
         # These hold only this rank's tokens, by their index in its logits.
         self.bias = {self._local(t): bias for t, bias in self.sampling.logit_bias.items() if t in words}
         self.stops = [self._local(token) for token in self.sampling.stop_ids if token in words]
@@ -37,8 +41,31 @@ class Draw:
         sampling = self.sampling
         return bool(sampling.temperature and (sampling.top_k or sampling.top_p < 1 or sampling.min_p))
 
+    def over(self, words: range) -> "Draw":
+        """A new one, for a draft's part of the vocabulary."""
+        return Draw(self.request, words, self._grammars)
+
+    def after(self, token: int) -> "Draw":
+        """A fork that has accepted a guess."""
+        fork = copy.copy(self)
+        fork.tokens, fork.identity, fork.generated = (
+            [],
+            object(),
+            self.generated.copy() if self._has_penalties else Counter(),
+        )
+        fork.seen = self.seen.copy() if self._has_penalties else set()
+        fork.constraint = self.constraint and self.constraint.copy()
+        fork.accept(token)
+        return fork
+
+    @property
+    def _has_penalties(self) -> bool:
+        sampling = self.sampling
+        return (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) != (1, 0, 0)
+
     def accept(self, token: int) -> None:
         self.position += 1
+        self.tokens.append(token)
         if self.constraint:
             self.constraint.accept(token)
         if token in self._words:

@@ -1,0 +1,192 @@
+"""The scheduler, the executor and the drafters around a pretend model, whose cache holds each slot's whole prefix."""
+
+import random
+
+import numpy as np
+import pytest
+
+import shardwise as sw
+from shardwise.backends.interface import FREED, Capacity
+from shardwise.collectives.subgroups import Single
+from shardwise.engine.blocks import Reach
+from shardwise.engine.drafters import EagleDrafter, ModelDrafter
+from shardwise.engine.drafts import Speculation, read_shape
+from shardwise.engine.executor import HostExecutor
+from shardwise.engine.messages import Request, Sampling, Update
+from shardwise.engine.runners import HostRunner
+from shardwise.engine.scheduler import Scheduler
+
+WORDS, TREE = range(5), {0: [1, 2], 1: [3, 4], 2: [5], 3: [6], 5: [7]}
+
+
+def next_token(tokens):
+    """Mostly a function of the last two, so that n-grams are often right."""
+    return hash(tuple(tokens[-2:] if hash(tuple(tokens)) % 4 else tokens)) % 5
+
+
+class Pretend:
+    """A draft's `misses` are the prefixes after which the right token is only its second choice."""
+
+    def __init__(self, capacity, reach=None, misses=lambda tokens: False, features=None):
+        self.capacity, self.reach, self.misses, self.features = capacity, reach, misses, features
+        self.cache, self.computed, self.steps, self.is_head = {}, 0, 0, False
+
+    def __call__(self, chunks, _capturing):
+        assert 0 < sum(len(chunk.tokens) for chunk in chunks) <= self.capacity.step_tokens
+        assert sum(chunk.outputs for chunk in chunks) <= self.capacity.step_outputs
+        for chunk in (each for each in chunks if each.copied is not None):
+            self.cache |= {(chunk.blocks[chunk.start // 16], i): self.cache.get((chunk.copied, i)) for i in range(16)}
+        logits, shared = [], []
+        for chunk in chunks:
+            texts = self.texts_of(chunk)
+            shared += texts
+            for text in texts[len(texts) - chunk.outputs :]:
+                logits.append(
+                    np.eye(5)[next_token(text)] + 2 * self.misses(text) * np.eye(5)[(next_token(text) + 1) % 5]
+                )
+        self.computed, self.steps = self.computed + len(shared), self.steps + 1
+        states = [] if self.features is None else [np.array([[self.number(text)] for text in shared], np.float32)]
+        return np.array(logits, np.float32).reshape(-1, 5), states
+
+    def number(self, text):
+        self.features.append(text)
+        return len(self.features) - 1
+
+    def texts_of(self, chunk):
+        slots = [(chunk.blocks[p // 16], p % 16) for p in range(chunk.start + len(chunk.tokens))]
+        if self.is_head:
+            texts = [
+                (*self.features[int(row[0])], token) for row, token in zip(chunk.vectors, chunk.tokens, strict=True)
+            ]
+            assert [len(text) - 2 for text in texts] == chunk.positions()
+            return texts
+        before = self.cache[slots[chunk.start - 1]] if chunk.start else ()
+        for p in range(chunk.start):
+            if not self.reach or p < self.reach.first or p > chunk.start - self.reach.last:
+                assert self.cache[slots[p]] == before[: p + 1]
+        texts, first = [], len(chunk.tokens) - len(chunk.parents)
+        for index, token in enumerate(chunk.tokens):
+            parent = index - 1 if index < first else first + chunk.parents[index - first]
+            texts.append((*(texts[parent] if parent >= 0 else before), token))
+        assert FREED not in chunk.blocks[chunk.start // 16 :]
+        self.cache |= zip(slots[chunk.start :], texts, strict=True)
+        return texts
+
+
+class Engine:
+    def __init__(self, capacity, kind=None, shape=4, reach=None, misses=lambda tokens: False, token_cost=0.02):
+        speculation = kind and Speculation(kind, read_shape(shape, kind), 0.1 * (kind != "ngram"), token_cost)
+        self.model = Pretend(capacity, reach, features=[] if kind == "eagle" else None)
+        self.draft = Pretend(capacity, misses=misses, features=self.model.features)
+        self.draft.is_head = kind == "eagle"
+        self.scheduler, self.executor = (
+            Scheduler(capacity, None, speculation, reach),
+            HostExecutor(self.model, Single(), WORDS),
+        )
+        if drafter := {"model": ModelDrafter, "eagle": EagleDrafter}.get(kind):
+            self.executor.drafter = drafter(HostRunner(self.draft, Single(), WORDS), capacity)
+        self.results = {}
+
+    def step(self):
+        for update in self.scheduler.advance(self.executor._execute(self.scheduler.schedule())):
+            self.results.setdefault(update.id, Update(update.id)).extend(update)
+
+    def run(self, requests):
+        self.scheduler.add(requests)
+        while self.scheduler.has_work:
+            self.step()
+        return [self.results[each.id] for each in requests]
+
+
+def expected_for(request):
+    tokens = list(request.prompt)
+    while len(tokens) < len(request.prompt) + request.sampling.max_tokens:
+        tokens.append(next_token(tokens))
+        if tokens[-1] in request.sampling.stop_ids:
+            break
+    return tokens[len(request.prompt) :]
+
+
+@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.parametrize("kind", [None, "ngram", "model", "eagle"])
+def test_every_token_reads_its_own_prefix(kind, seed):
+    generator = random.Random(seed)
+    reach = (
+        Reach(generator.choice([0, 3]), generator.choice([2, 16, 21])) if seed % 2 and kind in (None, "ngram") else None
+    )
+    blocks = generator.choice([reach.least_blocks if reach else 6, 9, 40])
+    capacity = Capacity(generator.choice([20, 64]), generator.choice([3, 20]), blocks)
+    engine = Engine(capacity, kind, generator.choice([4, TREE]), reach, lambda tokens: hash(tokens) % 3 == 0)
+    stem, requests = generator.choices(WORDS, k=150 if reach else 50), {}
+    for index in range(16):
+        prompt = stem[: generator.randint(0, len(stem))] + generator.choices(WORDS, k=generator.randint(1, 2))
+        sampling = Sampling(generator.randint(1, 40), stop_ids=frozenset({generator.choice([4, 99, 99])}))
+        requests[index] = Request(index, prompt, sampling, incremental=index % 2, is_continued=index % 3 == 0)
+        engine.scheduler.add([requests[index]])
+        engine.step()
+        if generator.random() < 0.2:
+            engine.scheduler.remove(requests.pop(generator.choice(list(requests))).id)
+        if requests and (last := requests[max(requests)]).is_continued and last.id in engine.results:
+            stem = last.prompt + engine.results[last.id].token_ids if reach else stem
+    engine.run([])
+    assert {index: engine.results[index].token_ids for index in requests} == {
+        index: expected_for(request) for index, request in requests.items()
+    }
+    assert bool(kind) == (sum(each.accepted for each in engine.results.values()) > 0)
+    assert engine.scheduler.pool.free == blocks
+
+
+@pytest.mark.parametrize("kind", ["model", "eagle"])
+def test_a_perfect_draft_is_always_accepted_and_reads_each_token_once(kind):
+    engine = Engine(Capacity(64, 20, 40), kind)
+    [result] = engine.run([Request(0, [1] * 100, Sampling(101))])
+    assert (result.drafted, result.accepted, engine.model.steps) == (80, 80, 2 + 20)
+    assert engine.draft.computed <= (
+        200 if kind == "model" else 260
+    )  # a head reads its guesses again, with true features
+
+
+def test_a_tree_catches_second_choices():
+    accepted = [
+        Engine(Capacity(64, 20, 40), "model", shape, misses=lambda tokens: len(tokens) % 3 == 0)
+        .run([Request(0, [1], Sampling(200))])[0]
+        .accepted
+        for shape in (3, TREE)
+    ]
+    assert accepted[1] > accepted[0] > 100
+
+
+def test_drafts_shrink_to_none_with_the_acceptance_rate_and_the_batch():
+    engine = Engine(Capacity(64, 20, 40), "model", misses=lambda tokens: True)
+    [result] = engine.run([Request(0, [1], Sampling(500))])
+    assert result.accepted == 0 < result.drafted < 70
+    drafted = []
+    for count in (1, 8, 60):
+        engine = Engine(Capacity(512, 128, 400), "model", misses=lambda tokens: hash(tokens) % 4 == 0, token_cost=0.08)
+        drafted.append(
+            sum(
+                each.drafted
+                for each in engine.run([Request(i, [i % 5, i // 5 % 5, i // 25], Sampling(40)) for i in range(count)])
+            )
+            / count
+        )
+    assert drafted[0] > drafted[1] > 10 * drafted[2]
+
+
+def test_a_continued_request_computes_only_its_new_token():
+    engine, prompt = Engine(Capacity(64, 20, 40)), [1] * 14
+    engine.run([Request(0, prompt, Sampling(1), is_continued=True)])
+    for length in range(1, 30):
+        beams = [
+            Request(3 * length + i, [*prompt, *[2] * (length - 1), i], Sampling(1), is_continued=True) for i in range(3)
+        ]
+        assert [each.token_ids for each in engine.run(beams)] == list(map(expected_for, beams))
+    assert engine.model.computed == 14 + 3 * 29
+
+
+@pytest.mark.parametrize(
+    "tree", [{}, {0: [1], 1: [0]}, {0: [1, 1]}, {0: [1], 2: [3]}, {0: [1], 2: [3], 3: [2]}, {0: 1}, {0: range(1, 65)}]
+)
+def test_what_is_no_tree(tree):
+    with pytest.raises(sw.ShardwiseError, match="draft_tokens"):
+        read_shape(tree, "model")
