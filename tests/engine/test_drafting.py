@@ -148,7 +148,7 @@ def test_a_perfect_draft_is_always_accepted_and_reads_each_token_once(kind):
 
 def test_a_tree_catches_second_choices():
     accepted = [
-        Engine(Capacity(64, 20, 40), "model", shape, misses=lambda tokens: len(tokens) % 3 == 0)
+        Engine(Capacity(64, 20, 40), "model", shape, misses=lambda tokens: hash(tokens) % 3 == 0)
         .run([Request(0, [1], Sampling(200))])[0]
         .accepted
         for shape in (3, TREE)
