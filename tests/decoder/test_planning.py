@@ -7,7 +7,7 @@ from transformers import AutoConfig
 import shardwise as sw
 from shardwise.decoder.families.registry import FAMILIES, describe
 from shardwise.decoder.planning import plan_decoder
-from shardwise.startup.layout import Layout
+from shardwise.startup.layout import Contents, Layout
 from shardwise.startup.options import Options
 from support.models import SIZES, assert_matches, saved, tiny
 
@@ -38,7 +38,7 @@ def test_leftovers_rotate_between_ranks(inner, tp):
 
 def test_shares_divide_heads_width_and_cache(tmp_path):
     changes = {"num_attention_heads": 8, "num_key_value_heads": 4}
-    layout = Layout(description(**changes), "float32", {}, ["cpu", "cpu"], Options(shares=[3, 1]))
+    layout = Layout(Contents(description(**changes), "float32", None), ["cpu", "cpu"], Options(shares=[3, 1]))
     assert [[len(held[kind][0]) for held in layout.plan.attributes] for kind in ("heads", "inner")] == [
         [6, 2],
         [72, 24],

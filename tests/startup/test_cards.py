@@ -12,6 +12,7 @@ from shardwise.ranks.cards import triton_obstacle
 from shardwise.ranks.host import Host
 from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.devices import Site, choose_backend
+from shardwise.startup.layout import Contents
 from shardwise.startup.options import Options
 from support.fake_gpus import GB, build_driver, plug_in
 from support.models import saved, tiny
@@ -34,7 +35,7 @@ def indices(**options):
 
 def layout_of(folder, dtype="float32", **options):
     blueprint = Blueprint(folder, Options(backend="reference", **options), Host())
-    return blueprint.lay_out(blueprint.description, dtype), blueprint
+    return blueprint.lay_out(Contents(blueprint.description, blueprint.site.runnable(dtype), None)), blueprint
 
 
 def test_the_emptiest_of_the_newest_cards_come_first(gpus, caplog):

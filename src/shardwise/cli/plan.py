@@ -15,6 +15,7 @@ from shardwise.errors import notice
 from shardwise.ranks.host import Host
 from shardwise.sharding.sizes import format_bytes
 from shardwise.startup.blueprint import Blueprint
+from shardwise.startup.drafting import read_draft
 from shardwise.startup.layout import Layout, NotEnoughMemory
 from shardwise.startup.options import Options
 
@@ -34,6 +35,7 @@ def plan(
     if blueprint.is_for_fast_decoder and model_class is None and not as_json:
         _show_decoder(model, blueprint)
         return
+    blueprint.options.refuse_decoding("this is a plan for the model's own code, and not for the fast decoder")
     from shardwise.startup.module_layout import Planner, check_room, skeleton_from_config, warn_if_little_is_split
 
     skeleton = skeleton_from_config(blueprint, model_class)
@@ -51,7 +53,8 @@ def plan(
 
 
 def _show_decoder(model: str, blueprint: Blueprint) -> None:
-    layout = blueprint.lay_out(blueprint.description, blueprint.dtype or "float32")
+    contents, draft = blueprint.expected_contents(), read_draft(blueprint)
+    layout = blueprint.lay_out(contents, draft and draft.expected_contents(contents))
     shape = layout.description
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
     console.print(
@@ -67,6 +70,9 @@ def _show_decoder(model: str, blueprint: Blueprint) -> None:
         )
     console.print(_table(layout))
     console.print("Heads and inner units are per layer; where they don't divide, the ranks take turns at the rest.")
+    if layout.draft:
+        size = format_bytes(sum(each.weights for each in layout.draft.footprints))
+        console.print(f"The sizes include the draft, whose weights take {size} in {layout.draft.dtype}.")
     try:
         cache = layout.fit_cache(blueprint.free_memory)
     except NotEnoughMemory as error:

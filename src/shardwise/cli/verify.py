@@ -32,6 +32,7 @@ def verify(
             "verify compares with transformers alone, so it cannot take --adapter. Verify the base model, or the "
             "folder that `shardwise convert --adapter` writes."
         )
+    checked.refuse_decoding("verify compares the model's own layers with those of transformers")
     from shardwise.cli import comparison
 
     blueprint = Blueprint(model, checked, Host())

@@ -108,6 +108,16 @@ class Description:
         return self.embedding if self.tied else self.head.weight
 
     @property
+    def embedding_width(self) -> int:
+        return self.narrow_embedding[0] if self.narrow_embedding else self.hidden
+
+    @property
+    def window(self) -> int | None:
+        """How far back any layer looks, unless one has no limit."""
+        windows = [layer.attention.window or 0 for layer in self.layers]
+        return max(windows) if all(windows) else None
+
+    @property
     def layer_linears(self) -> list[LinearSpec]:
         """Of attention and the MLPs. Routers are not among them."""
         attentions = [each for layer in self.layers for each in (*layer.attention.qkv, layer.attention.output)]

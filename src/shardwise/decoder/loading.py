@@ -61,6 +61,7 @@ class Loader:
         return Decoder(
             words=Table(words, rows_held(self.plan, model.embedding, self.rank).start),
             embedding_scale=convert(convert(np.array([model.embedding_scale]), self.dtype), "float32").item(),
+            embedding_width=model.embedding_width,
             positions=positions,
             project_in=project_in,
             embedding_norm=self._norm(model.embedding_norm) if model.embedding_norm else None,

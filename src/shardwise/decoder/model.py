@@ -61,6 +61,7 @@ class Table:
 class Decoder:
     words: Table
     embedding_scale: float
+    embedding_width: int
     positions: Table | None
     project_in: Projection | None
     embedding_norm: Norm | None
@@ -72,6 +73,7 @@ class Decoder:
     def forward(self, ops: Operations) -> Rows:
         """Logits, [outputs, own vocabulary]. Captures the input of the first layer and the output of each."""
         x = ops.embed(self.words.matrix, self.words.first, scale=self.embedding_scale)
+        x = ops.add(x, ops.given(self.embedding_width))  # prompt embeddings, which only one rank is given
         if self.project_in:
             x = ops.linear(x, self.project_in)
         if self.positions:

@@ -1,24 +1,25 @@
 """Everything that is settled from the config alone, before any weights are fetched."""
 
 import contextlib
-from collections.abc import Mapping
+import os
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 from shardwise.checkpoint.adapters.files import Adapter, read_adapter
-from shardwise.checkpoint.catalog import read_catalog
+from shardwise.checkpoint.catalog import read_catalog, stored_dtype
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
 from shardwise.checkpoint.manifest import check_saved_files
 from shardwise.checkpoint.quantized.schemes import Catalog
 from shardwise.checkpoint.source import ModelSource
-from shardwise.checkpoint.tensors import TensorSource
+from shardwise.decoder.adapting import adapted
 from shardwise.decoder.description import Description
+from shardwise.decoder.matching import match_checkpoint
 from shardwise.decoder.planning import plan_decoder
-from shardwise.decoder.quantizing import codings_of
 from shardwise.errors import InvalidArgument, ShardwiseError, notice
 from shardwise.ranks.host import Host
 from shardwise.startup.devices import Site
-from shardwise.startup.layout import Layout, NotEnoughMemory
+from shardwise.startup.layout import Contents, Layout, NotEnoughMemory
 from shardwise.startup.options import Options
 
 
@@ -52,6 +53,20 @@ class Blueprint:
             notice(f"The model's tokenizer is used. For the adapter's own, give tokenizer={source.name!r}.")
         return adapter
 
+    @cached_property
+    def tokenizer(self) -> Any:
+        given = self.options.tokenizer
+        if given is None:
+            return self.source.read_tokenizer(self.config)
+        if isinstance(given, str | os.PathLike):
+            given = replace(self.source, name=ModelSource.resolve(given), revision=None).read_tokenizer()
+        if not hasattr(given, "apply_chat_template"):
+            raise InvalidArgument(
+                "tokenizer must be a transformers tokenizer, or the name or folder of one, "
+                f"not {self.options.tokenizer!r}."
+            )
+        return given
+
     def read_catalog(self, source: ModelSource | None = None) -> Catalog:
         """The adapter is read first, so that a fault in it spares the download of the weights."""
         return read_catalog(source or self.source, self.config, self.adapter.name if self.adapter else None)
@@ -78,14 +93,22 @@ class Blueprint:
         stated = str(self.config.dtype).removeprefix("torch.") if self.options.dtype == "auto" else self.options.dtype
         return stated if stated in MODEL_DTYPES else None
 
-    def lay_out(
-        self, description: Description, dtype: str, tensors: Mapping[str, TensorSource] | None = None
-    ) -> Layout:
+    def expected_contents(self) -> Contents:
+        """From the config alone."""
+        return Contents(self.description, self.site.runnable(self.dtype or "float32"), self.options.quantize)
+
+    def fetch_contents(self, catalog: Catalog | None = None) -> Contents:
+        catalog = self.read_catalog() if catalog is None else catalog
+        description, tensors = match_checkpoint(self.description, catalog, self.tensors_before_overrides())
+        dtype = self.dtype or stored_dtype(tensors)
+        description, tensors = adapted(description, tensors, self.adapter)
+        return Contents(description, self.site.runnable(dtype), self.options.quantize, tensors)
+
+    def lay_out(self, model: Contents, draft: Contents | None = None) -> Layout:
         """On the fewest devices that hold the model and a whole context, or else on all of them."""
-        codings = codings_of(description, tensors or {}, self.options.quantize)
         for devices in self.site.choices:
             options = self.site.options_on(devices, self.options)
-            layout = Layout(description, self.site.runnable(dtype), codings, devices, options)
+            layout = Layout(model, devices, options, draft)
             with contextlib.suppress(NotEnoughMemory):
                 if layout.fit_cache(self.free_memory).context == layout.context:
                     break

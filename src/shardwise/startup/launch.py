@@ -7,19 +7,16 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from shardwise.checkpoint.catalog import guess_weight_bytes, stored_dtype
-from shardwise.checkpoint.tensors import ListedTensor
-from shardwise.decoder.adapting import adapted
-from shardwise.decoder.description import Description
-from shardwise.decoder.matching import match_checkpoint
+from shardwise.checkpoint.catalog import guess_weight_bytes
 from shardwise.engine.client import Client
-from shardwise.engine.messages import Job, Setup
+from shardwise.engine.messages import Setup
 from shardwise.engine.params import Defaults
 from shardwise.engine.prompts import PromptReader
 from shardwise.errors import InvalidArgument, notice
 from shardwise.ranks.host import Host
 from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.devices import choose_backend
+from shardwise.startup.drafting import read_draft
 from shardwise.startup.layout import PROCESS_BYTES, Layout, Running
 from shardwise.startup.options import Options
 from shardwise.startup.ranks import finish_loading, no_garbage_collection, setups_for
@@ -66,31 +63,30 @@ def launch(model: object, options: Options) -> Launched:
         client = finish_loading(client, running.parameters, restart)
         on_failure.pop_all()
     prompts = PromptReader(files.tokenizer, running.vocabulary, running.context, running.images)
-    saved_job = replace(job, tensors=None) if is_fast else job
+    saved_job = replace(job, tensors=None, draft=None) if is_fast else job
     return Launched(client, running, prompts, defaults, partial(save_from_ranks, client, saved_job, files))
 
 
 def _load_decoder(blueprint: Blueprint, client: Client | None, on_failure: ExitStack) -> tuple[Client, Running, Any]:
     blueprint.site.check_kernels(blueprint.options)
-    with no_garbage_collection():
-        description = blueprint.description
-    layout, tensors = _lay_out_checkpoint(blueprint, description)
+    layout = _lay_out_checkpoint(blueprint)
     cache = layout.fit_cache(blueprint.free_memory)
     client = client or _start_ranks(blueprint, layout.devices, 0)
     on_failure.callback(client.pool.close)
-    job = Job(layout.description, layout.plan, tensors, layout.codings, layout.dtype, layout.kv_dtype, cache.capacity)
+    job = layout.job(cache.capacity)
     client.load(job)
+    description = layout.description
     states = ["embeddings", *(layer.name for layer in description.layers)]
-    parameters = sum(map(layout.plan.parameters_held, range(layout.plan.ranks)))
     running = Running(
         layout.devices,
         layout.dtype,
         layout.backend,
         description.vocabulary,
         states,
-        parameters,
+        layout.parameters,
         layout.context,
         cache.context,
+        embedding_width=description.embedding_width,
     )
     return client, running, job
 
@@ -100,6 +96,7 @@ def _load_module(blueprint: Blueprint, on_failure: ExitStack) -> tuple[Client, R
 
     if blueprint.options.kv_dtype != "auto":
         raise InvalidArgument(f"kv_dtype needs a fast family, and {blueprint.config.model_type} keeps its own cache.")
+    blueprint.options.refuse_decoding(f"{blueprint.config.model_type} is no fast family, and keeps its own cache")
 
     def start(devices: list[str]) -> Client:
         setups = setups_for(blueprint.options, blueprint.host, devices, "transformers")
@@ -134,19 +131,19 @@ def _start_ranks(blueprint: Blueprint, devices: list[str], expected_bytes: int) 
     return Client("generation", setups, options.timeout)
 
 
-def _lay_out_checkpoint(
-    blueprint: Blueprint, description: Description
-) -> tuple[Layout, dict[str, ListedTensor] | None]:
-    dtype = blueprint.dtype
+def _lay_out_checkpoint(blueprint: Blueprint) -> Layout:
+    with no_garbage_collection():
+        model = blueprint.expected_contents()
+        draft = read_draft(blueprint)
+    expected = partial(blueprint.lay_out, model, draft and draft.expected_contents(model))
     if blueprint.options.random_weights:
-        return blueprint.lay_out(description, dtype or "float32"), None
-    if dtype and not getattr(blueprint.config, "quantization_config", None):
-        blueprint.lay_out(description, dtype).fit_cache(blueprint.free_memory)  # spares a download that cannot be used
-    catalog = blueprint.read_catalog()
-    description, tensors = match_checkpoint(description, catalog, blueprint.tensors_before_overrides())
-    dtype = dtype or stored_dtype(tensors)
-    description, tensors = adapted(description, tensors, blueprint.adapter)
-    return blueprint.lay_out(description, dtype, tensors), tensors
+        return expected()
+    if blueprint.dtype and not getattr(blueprint.config, "quantization_config", None):
+        if draft and not draft.is_size_known:
+            expected = partial(blueprint.lay_out, model)
+        expected().fit_cache(blueprint.free_memory)  # spares a download that cannot be used
+    model = blueprint.fetch_contents()
+    return blueprint.lay_out(model, draft and draft.fetch_contents(model))
 
 
 def _read_defaults(files: ModelFiles) -> Defaults:

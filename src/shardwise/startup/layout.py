@@ -2,16 +2,20 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwise.backends.cpu.packing import cache_bytes_per_token
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity
 from shardwise.checkpoint.dtypes import STORAGE
-from shardwise.checkpoint.quantized.codes import BLOCK, Coding
+from shardwise.checkpoint.quantized.codes import BLOCK
+from shardwise.checkpoint.tensors import TensorSource
 from shardwise.decoder.description import Description
 from shardwise.decoder.planning import plan_decoder, rows_held
-from shardwise.engine.blocks import blocks_for
+from shardwise.decoder.quantizing import codings_of
+from shardwise.engine.blocks import Reach, blocks_for
+from shardwise.engine.drafts import Kind, Speculation, read_shape
+from shardwise.engine.messages import Job
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.sharding.sizes import format_bytes
 from shardwise.startup.devices import choose_backend
@@ -26,6 +30,10 @@ _LEAST_ALIGNED_WIDTH = 512
 _LEAST_CONTEXT = 256  # a model that leaves less room than this counts as not fitting
 # Python with NumPy, and with torch. On a card: the CUDA context, NCCL, cuBLAS, graphs and widened weights.
 PROCESS_BYTES = {"cpu": 40_000_000, "reference": 250_000_000, "cuda": 1_000_000_000}
+# As shares of the model's step for one token:
+_CPU_TOKEN_COST, _GPU_TOKEN_COST = 0.08, 0.01  # each further token
+_DRAFT_OVERHEAD = 0.03  # a draft's step, beyond reading its weights
+_MOST_ASKED_DRAFT_COST = 0.5  # so that a draft as large as the model still runs, if the user gave draft_tokens
 
 
 class NotEnoughMemory(ShardwiseError):
@@ -45,6 +53,17 @@ class Running:
     wanted_context: int
     context: int
     images: Any = None  # as PromptReader takes it
+    embedding_width: int | None = None  # None where prompts cannot be given as vectors
+
+
+@dataclass(frozen=True)
+class Contents:
+    """A decoder before it is laid out."""
+
+    description: Description
+    dtype: str
+    quantize: str | None
+    tensors: Mapping[str, TensorSource] | None = None  # None if they are random, or not fetched yet
 
 
 @dataclass(frozen=True)
@@ -52,6 +71,11 @@ class Footprint:
     weights: int
     working: int
     cache_per_token: int
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint(
+            self.weights + other.weights, self.working + other.working, self.cache_per_token + other.cache_per_token
+        )
 
 
 @dataclass(frozen=True)
@@ -69,6 +93,7 @@ class Budget:
         self.footprints: list[Footprint] = []
         self.context = options.max_context or context
         self.step = (STEP_TOKENS, STEP_OUTPUTS)
+        self.reach: Reach | None = None
         self._wanted_tokens = max(self.context, _DEFAULT_CACHE_TOKENS)
         if self.context > (limit or math.inf):
             raise InvalidArgument(f"max_context is {self.context}, but the model's positions end at {limit}.")
@@ -76,7 +101,8 @@ class Budget:
     def fit_cache(self, free_memory: Mapping[str, tuple[int, str]]) -> CacheSize:
         asked = self._options.kv_cache_tokens
         tokens = blocks_for(asked or self._wanted_tokens) * BLOCK_TOKENS
-        least = tokens if asked else blocks_for(min(self.context, _LEAST_CONTEXT)) * BLOCK_TOKENS
+        ample = self.reach.least_blocks * BLOCK_TOKENS if self.reach else self.context  # for a sequence of any length
+        least = tokens if asked else blocks_for(min(self.context, ample, _LEAST_CONTEXT)) * BLOCK_TOKENS
         for device in dict.fromkeys(self.devices):
             ranks = [each for each, own in zip(self.footprints, self.devices, strict=True) if own == device]
             weights, per_token = (sum(each.weights for each in ranks), sum(each.cache_per_token for each in ranks))
@@ -93,14 +119,15 @@ class Budget:
                     "Free some memory, or use quantize, a 16-bit dtype, a lower kv_cache_tokens or more devices."
                 )
             tokens = min(tokens, room // max(1, per_token * BLOCK_TOKENS) * BLOCK_TOKENS)
-        context = min(self.context, tokens)
-        return CacheSize(tokens, context, Capacity(*self.step, blocks_for(tokens), context=context))
+        context = self.context if tokens >= ample else min(self.context, tokens)
+        capacity = Capacity(*self.step, blocks_for(tokens), context=context, sparsity=self._options.sparsity)
+        return CacheSize(tokens, context, capacity)
 
 
 class Layout(Budget):
-    def __init__(
-        self, description: Description, dtype: str, codings: dict[str, Coding], devices: list[str], options: Options
-    ) -> None:
+    def __init__(self, model: Contents, devices: list[str], options: Options, draft: Contents | None = None) -> None:
+        description, dtype, self._tensors = model.description, model.dtype, model.tensors
+        codings = codings_of(description, model.tensors or {}, model.quantize)
         super().__init__(dtype, devices, options, description.context, description.context_limit)
         self.description, self.codings, self.backend = description, codings, choose_backend(options, devices)
         if self.backend == "cuda" and "cpu" not in devices:
@@ -110,7 +137,43 @@ class Layout(Budget):
         # A GPU reads rows several times as fast when they are aligned.
         is_in_blocks = codings or (self.backend == "cuda" and description.inner >= _LEAST_ALIGNED_WIDTH)
         self.plan = plan_decoder(description, options.shares_of(len(devices)), BLOCK if is_in_blocks else 1)
-        self.footprints = [self._footprint(rank) for rank in range(len(devices))]
+        self.draft = draft and Layout(draft, devices, replace(options, max_context=None))
+        self.reach = None if draft else Reach.of(options.sparsity, description.window)
+        parts, process = [self, self.draft] if self.draft else [self], Footprint(0, PROCESS_BYTES[self.backend], 0)
+        self.footprints = [sum((part._footprint(rank) for part in parts), process) for rank in range(len(devices))]
+
+    @property
+    def parameters(self) -> int:
+        """That the ranks read in all."""
+        own = sum(map(self.plan.parameters_held, range(self.plan.ranks)))
+        return own + (self.draft.parameters if self.draft else 0)
+
+    def job(self, capacity: Capacity) -> Job:
+        job = Job(self.description, self.plan, self._tensors, self.codings, self.dtype, self.kv_dtype, capacity)
+        if self.draft:
+            job = replace(job, draft=replace(self.draft.job(capacity), speculation=None))
+        return replace(job, speculation=self._speculation())
+
+    def _speculation(self) -> Speculation | None:
+        if self._options.draft is None:
+            return None
+        kind: Kind = "ngram"
+        asked, cost = self._options.draft_tokens, 0.0
+        if self.draft:
+            kind = "model"
+            cost = self.draft._bytes_for_a_token() / self._bytes_for_a_token() + _DRAFT_OVERHEAD
+            cost = cost if asked is None else min(cost, _MOST_ASKED_DRAFT_COST)
+        token_cost = _CPU_TOKEN_COST if "cpu" in self.devices else _GPU_TOKEN_COST
+        return Speculation(kind, read_shape(asked, kind), cost, token_cost)
+
+    def _bytes_for_a_token(self) -> float:
+        """Of weights, that a step reads."""
+        model = self.description
+        shares = dict.fromkeys([model.embedding, model.position_table], 0.0) | {model.head_weight: 1.0}
+        for layer in (layer for layer in model.layers if layer.router):
+            weights = [each.weight for mlp in layer.mlps for each in (mlp.gate, mlp.up, mlp.down) if each]
+            shares |= dict.fromkeys(weights, model.experts_per_token / len(layer.mlps))
+        return sum(shares.get(name, 1) * self._bytes_of(name, each.shape) for name, each in self.plan.tensors.items())
 
     def _footprint(self, rank: int) -> Footprint:
         model = self.description
@@ -124,7 +187,7 @@ class Layout(Budget):
         words = len(rows_held(self.plan, model.embedding, rank))
         return Footprint(
             weights=sum(self._bytes_of(name, each.local_shape(rank)) for name, each in self.plan.tensors.items()),
-            working=PROCESS_BYTES[self.backend] + 4 * (tokens * widths + copies * outputs * words),
+            working=4 * (tokens * widths + copies * outputs * words),
             cache_per_token=cache_bytes_per_token(kv_heads, model.head_dim, self.kv_dtype),
         )
 

@@ -6,9 +6,11 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from shardwise.backends.sparsity import Sparsity
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
 from shardwise.checkpoint.quantized.codes import KINDS
 from shardwise.checkpoint.source import ModelSource
+from shardwise.engine.drafts import read_shape
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_positive, explained
 
 MAX_RANKS = 256
@@ -70,6 +72,11 @@ class Options:
         if self.adapter is not None and self.random_weights:
             raise InvalidArgument("adapter needs the model's own weights, so it cannot go with random_weights.")
         self._check_ranks()
+        self._check_decoding()
+
+    @property
+    def sparsity(self) -> Sparsity | None:
+        return None if self.attention is None else Sparsity.read(self.attention)
 
     def source(self, model: object) -> ModelSource:
         name = ModelSource.resolve(model)
@@ -86,6 +93,20 @@ class Options:
                 f"adapter must be a hub name or a folder with adapter_config.json, not {self.adapter!r}."
             ) from None
 
+    def draft_source(self) -> ModelSource | None:
+        """None unless the draft has weights. As for an adapter, `revision` is not its own."""
+        if self.draft is None or self.draft == "ngram":
+            return None
+        try:
+            return ModelSource(ModelSource.resolve(self.draft), None, self.token, self.cache_dir)
+        except InvalidArgument as error:
+            raise InvalidArgument(f'draft must be "ngram", a model or an EAGLE head. {error}') from None
+
+    def refuse_decoding(self, reason: str) -> None:
+        """Where the options that only the fast decoder has would have no effect."""
+        if given := [name for name in ("draft", "draft_tokens", "attention") if getattr(self, name) is not None]:
+            raise InvalidArgument(f"{' and '.join(given)} cannot be used here: {reason}.")
+
     def shares_of(self, ranks: int) -> Sequence[float]:
         return self.shares or [1.0] * ranks
 
@@ -96,6 +117,15 @@ class Options:
                 f'quantize={self.quantize!r} needs LLM and a fast family. Any other model takes quantize="int8".'
             )
         return self.quantize == "int8"
+
+    def _check_decoding(self) -> None:
+        if self.attention is not None:
+            Sparsity.read(self.attention)
+        if self.draft_tokens is not None:
+            read_shape(self.draft_tokens, "model")  # the kind only sets the default
+            if self.draft is None:
+                raise InvalidArgument('draft_tokens needs a draft. Give one too, such as draft="ngram".')
+        self.draft_source()
 
     def _check_ranks(self) -> None:
         if self.shares is not None:

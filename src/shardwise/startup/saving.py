@@ -10,14 +10,14 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint.saving import save_folder
-from shardwise.checkpoint.source import EXACT_CLASS, ModelSource
+from shardwise.checkpoint.source import EXACT_CLASS
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.decoder.description import Description
 from shardwise.decoder.unloading import tensors_on_ranks
 from shardwise.engine import calls
 from shardwise.engine.client import Client
 from shardwise.engine.messages import Job
-from shardwise.errors import InvalidArgument, explained, notice
+from shardwise.errors import explained, notice
 from shardwise.modules.companions import Companions
 from shardwise.remote.messages import ModuleJob
 from shardwise.startup.blueprint import Blueprint
@@ -53,21 +53,7 @@ def read_files(blueprint: Blueprint) -> ModelFiles:
     code = Companions(blueprint.source, only_code=True) if blueprint.source.runs_own_code(blueprint.config) else None
     if hasattr(blueprint.config, "vision_config") and blueprint.options.tokenizer is None:
         code = Companions(blueprint.source)
-    return ModelFiles(blueprint.config, _read_tokenizer(blueprint), _read_generation(blueprint), code)
-
-
-def _read_tokenizer(blueprint: Blueprint) -> Any:
-    given = blueprint.options.tokenizer
-    if given is None:
-        return blueprint.source.read_tokenizer(blueprint.config)
-    if isinstance(given, str | os.PathLike):
-        given = replace(blueprint.source, name=ModelSource.resolve(given), revision=None).read_tokenizer()
-    if not hasattr(given, "apply_chat_template"):
-        raise InvalidArgument(
-            "tokenizer must be a transformers tokenizer, or the name or folder of one, "
-            f"not {blueprint.options.tokenizer!r}."
-        )
-    return given
+    return ModelFiles(blueprint.config, blueprint.tokenizer, _read_generation(blueprint), code)
 
 
 def _read_generation(blueprint: Blueprint) -> dict[str, Any]:
