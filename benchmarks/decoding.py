@@ -18,8 +18,8 @@ import shardwise as sw
 TARGET = "HuggingFaceTB/SmolLM2-360M-Instruct"
 PASSAGE = (
     "The harbour town wakes before dawn. Fishermen carry their nets down to the pier, and the baker lights her ovens "
-    "while the streets are still dark. By seven the first boats have returned, and the market fills with buyers from the "
-    "inland villages. Children walk to school along the sea wall, stopping to watch the cranes unload timber. In the "
+    "while the streets are still dark. By seven the first boats have returned, and the market fills with buyers from "
+    "inland. Children walk to school along the sea wall, stopping to watch the cranes unload timber. In the "
     "afternoon the wind turns, the stalls close, and the old men gather at the cafe to argue about the weather."
 )
 TASKS = {

@@ -14,6 +14,7 @@ import torch
 import transformers
 from pairs import interleave, report
 from torch.profiler import ProfilerActivity, profile
+from transformers.distributed import DistributedConfig
 
 import shardwise as sw
 
@@ -27,7 +28,7 @@ def batch_for(model):
     generator = torch.Generator().manual_seed(0)
     if model.main_input_name == "pixel_values":
         return {"pixel_values": torch.randn(8, 3, 224, 224, generator=generator), "labels": torch.arange(8)}
-    return dict.fromkeys(["input_ids", "labels"], torch.randint(32000, (4, 256), generator=generator))
+    return dict.fromkeys(["input_ids", "labels"], torch.randint(32000, (2, 256), generator=generator))
 
 
 def stepper(way, name, make_optimizer):
@@ -39,7 +40,8 @@ def stepper(way, name, make_optimizer):
         batch, clip = mesh.split_batch(batch_for(model)), lambda: sw.train.clip_grad_norm(model, 1)
     else:
         kind = getattr(transformers, transformers.AutoConfig.from_pretrained(name).architectures[0])
-        model = kind.from_pretrained(name, dtype=torch.float32, **{"tp_plan": "auto"} if way == "transformers" else {})
+        options = {"distributed_config": DistributedConfig(tp_size=2)} if way == "transformers" else {}
+        model = kind.from_pretrained(name, dtype=torch.float32, **options)
         optimizer, batch = make_optimizer(list(model.parameters())), batch_for(model)
         model.config.use_cache = False
 
@@ -103,11 +105,10 @@ def running(way, name):
 def speed(pairs):
     with tempfile.TemporaryDirectory() as even:
         transformers.LlamaForCausalLM(transformers.LlamaConfig(**EVEN)).save_pretrained(even)
-        ours = [{}, {"sequence_parallel": True}]
         for title, name, ways, peers in [
             ("Llama with even heads", even, [{}], ["one process", "transformers"]),
-            ("SmolLM2-135M", SMOLLM, [*ours, {"dp": 2, "zero": 1}], ["one process"]),
-            ("ViT-base", VIT, ours, ["one process"]),
+            ("SmolLM2-135M", SMOLLM, [{}, {"dp": 2, "zero": 1}], ["one process"]),
+            ("ViT-base", VIT, [{}], ["one process"]),
         ]:
             with contextlib.ExitStack() as stack:
                 measures = {str(way): stack.enter_context(running(way, name)) for way in [*ways, *peers]}
