@@ -15,11 +15,12 @@ from shardwise.backends.cuda.backend import CudaBackend
 from shardwise.backends.cuda.card import Card
 from shardwise.backends.cuda.sampler import Pick
 from shardwise.backends.interface import Activation, Attention, Capacity, Chunk, Mlp, Norm, Projection, Rotary
+from shardwise.backends.sparsity import Sparsity
 from shardwise.checkpoint.quantized.codes import Coding
 from shardwise.checkpoint.quantized.tensors import Arrangement
 from shardwise.collectives.links import Alone
 
-WIDTH = 2048
+WIDTH, TREE = 2048, (-1, -1)
 EVERY_STAGE = Pick(slot=0, temperature=1, top_k=5, top_p=0.9, reach=1)
 
 
@@ -29,11 +30,12 @@ class AbsentDriver:
         self.get_current_device = self.get_current_stream = lambda *_: 0
 
 
-def launch(card, dtype, build, sizes):
-    backend = CudaBackend(card, Alone(), dtype, Capacity(256, 256, 16, context=256))
+def launch(card, dtype, build, sizes, sparsity=None, tree=()):
+    backend = CudaBackend(card, Alone(), dtype, Capacity(256, 256, 16, context=256, sparsity=sparsity))
     steps = backend.prepare(build(backend), [range(WIDTH)], 0)
     for size in sizes:
-        steps.start([Chunk([0] * size, 0, list(range(16)), size)], [EVERY_STAGE] * size)
+        chunk = Chunk([0] * size, 0, list(range(16)), size, parents=tree, copied=15)
+        steps.start([chunk], [EVERY_STAGE] * size)
 
 
 def matrix(backend, kind="dense", outputs=WIDTH, shuffled=False):
@@ -89,7 +91,14 @@ def cases(capability, everything):
     yield half, experts("dense"), [16, 256]
     yield half, attention(128, half), [1, 100]
     yield half, attention(256, "fp8", extras=True), [100]
+    if everything or capability in (75, 90):
+        yield half, attention(128, half), [100], Sparsity(1, 64, 4), TREE
     if everything:
+        for dtype in (half, "float32"):
+            yield dtype, attention(128, dtype), [2, 100], None, TREE
+            yield dtype, attention(128, dtype), [1, 100], Sparsity(1, 1, 1)
+            for dim, cache_dtype, size in [(128, dtype, 128), (64, "int8", 16), (256, "fp8", 64), (256, "float32", 32)]:
+                yield dtype, attention(dim, cache_dtype, extras=True), [100], Sparsity(size, 2, 1, 14), TREE
         for dtype in (half, "float32"):
             for kind in ("dense", "int8", "fp8"):
                 yield dtype, linear(kind), [1, 16, 64, 100]
@@ -109,8 +118,8 @@ def main(capability, everything):
 
     triton.JITFunction.run = compile_only
     torch.mm = lambda a, b, out: out
-    for dtype, build, sizes in cases(capability, everything):
-        launch(Card(torch.device("cpu"), capability, 132), dtype, build, sizes)
+    for case in cases(capability, everything):
+        launch(Card(torch.device("cpu"), capability, 132), *case)
     return list(compiled.values())
 
 

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.backends.cuda.batch import TILE_TOKENS, Batch
+from shardwise.backends.cuda.batch import Batch, tile_tokens
 from shardwise.backends.cuda.card import Card, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import attention as kernels
 from shardwise.backends.interface import Attention, Norm, Rotary
@@ -72,7 +72,9 @@ class PagedAttention:
         )
         tokens, keys = self._tile(qkv.dtype)
         if len(batch.tiles):
-            self._attend(queries, out, None, batch, batch.tiles, TILE_TOKENS // tokens, (tokens, 1, keys))
+            longest = tile_tokens(batch.sparsity)
+            tokens = min(tokens, max(16, power_of_two(longest)))
+            self._attend(queries, out, None, batch, batch.tiles, pieces_of(longest, tokens), (tokens, 1, keys))
         if singles := len(batch.singles) // 2:
             # A few sequences cannot fill the card, so their contexts are split.
             splits = min(_MOST_SPLITS, pieces_of(2 * card.processors, singles * len(self._groups[_GROUP_HEADS])))
@@ -104,17 +106,12 @@ class PagedAttention:
     ) -> None:
         attention, groups = self._attention, self._groups[tile[1]]
         soft_cap = float(attention.soft_cap) if attention.soft_cap else None
+        sparsity, forks = batch.sparsity, batch.forks if tile[0] == 1 else None
+        pattern = (sparsity.global_blocks * sparsity.block_size, sparsity.span_count) if sparsity else (None, 0)
         kernels.attend[len(groups), len(tiles) // 2, parts](
             *(queries, out, partial, self._cache, batch.tokens, tiles, groups, self._slopes, self._heads, parts),
-            *(
-                float(attention.scale),
-                soft_cap,
-                attention.window or None,
-                self._kind,
-                self._dim,
-                self._padded_dim,
-                *tile,
-            ),
+            *(float(attention.scale), soft_cap, attention.window or None, forks, batch.spans, *pattern),
+            *(self._kind, self._dim, self._padded_dim, *tile),
             num_warps=8 if tile[0] == 128 else 4,
             num_stages=3 if self._card.capability in (80, 90) else 2,
         )

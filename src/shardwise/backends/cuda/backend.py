@@ -8,10 +8,12 @@ from torch import Tensor
 
 from shardwise.backends.cuda.attention import Cache
 from shardwise.backends.cuda.card import Card
+from shardwise.backends.cuda.copying import BlockCopier
+from shardwise.backends.cuda.graphs import Capture, Graphs
 from shardwise.backends.cuda.matrices import CudaMatrix, Weight
 from shardwise.backends.cuda.operations import Workshop
 from shardwise.backends.cuda.sampler import DeviceSampler
-from shardwise.backends.cuda.steps import Graphs, Steps
+from shardwise.backends.cuda.steps import Steps
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Operations, Rows
 from shardwise.backends.reference.backend import as_array
 from shardwise.checkpoint.dtypes import MODEL_DTYPES, Array
@@ -26,6 +28,7 @@ class CudaBackend:
     def __init__(self, card: Card, links: Links, dtype: str, capacity: Capacity) -> None:
         self._card, self._links, self._dtype, self._capacity = card, links, getattr(torch, dtype), capacity
         self.weight_bytes = 0
+        self._caches: list[Cache] = []
         self._slab = card.empty(0, dtype=torch.uint8)  # what is left of it
 
     def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> CudaMatrix:
@@ -56,17 +59,22 @@ class CudaBackend:
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> tuple[Cache, str]:
         shape = (kv_heads, 2, self._capacity.cache_blocks * BLOCK_TOKENS)
-        if dtype in MODEL_DTYPES:
-            return Cache(self._card.empty(*shape, head_dim, dtype=getattr(torch, dtype)), None, shape[2]), "dense"
-        return Cache(self._card.empty(*shape, head_dim, dtype=torch.uint8), self._card.empty(*shape), shape[2]), dtype
+        is_dense = dtype in MODEL_DTYPES
+        items = self._card.empty(*shape, head_dim, dtype=getattr(torch, dtype) if is_dense else torch.uint8)
+        self._caches.append(Cache(items, None if is_dense else self._card.empty(*shape), shape[2]))
+        return self._caches[-1], "dense" if is_dense else dtype
 
     def prepare(self, forward: Callable[[Operations], Rows], vocabularies: Sequence[range], rank: int) -> Steps:
         card, links = self._card, self._links
         sampler = DeviceSampler(card, links, vocabularies, rank, self._capacity.step_outputs)
         workshop = Workshop(card, self._dtype, links, sampler.sampled)
-        if not card.is_real:  # the interpreter has no graphs, but repeats a step's launches as one would
-            return Steps(forward, workshop, sampler, self._capacity, lambda work: work)
-        return Steps(forward, workshop, sampler, self._capacity, Graphs().capture if links.capturable else None)
+        capture = self._capture()
+        return Steps(forward, workshop, sampler, BlockCopier(card, self._caches, capture), self._capacity, capture)
+
+    def _capture(self) -> Capture | None:
+        if not self._card.is_real:  # the interpreter has no graphs, but repeats a step's launches as one would
+            return lambda work: work
+        return Graphs().capture if self._links.capturable else None
 
     def _room(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """PyTorch would lose a tenth of the memory between the thousands of small matrices of a model's experts."""

@@ -7,10 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from shardwise.backends.interface import BLOCK_TOKENS, Chunk
+from shardwise.backends.interface import BLOCK_TOKENS, MOST_TREE_TOKENS, Chunk
+from shardwise.backends.sparsity import Sparsity
 from shardwise.checkpoint.dtypes import Array
 
 TILE_TOKENS = 128
+_FEW_TOKENS = 12  # about the most that a draft has to catch up on
+_NONE = np.zeros(0, np.int32)
 
 
 class Tokens(NamedTuple):
@@ -20,38 +23,118 @@ class Tokens(NamedTuple):
     slots: Tensor  # in the cache; -1 for padding
     lengths: Tensor  # of its whole sequence
     tables: Tensor  # where its sequence's blocks start
-    blocks: Tensor
+    blocks: Tensor  # and after them, the paths that `Batch.forks` points to
 
 
 class Batch(NamedTuple):
     ids: Tensor  # -1 - i stands for the token that the last step sampled in its row i
-    wanted: Tensor  # the tokens that get logits
-    singles: Tensor  # (token, 1) for each chunk of one token
+    wanted: Tensor | None  # the tokens that get logits, unless all do
+    singles: Tensor  # (token, 1) for each token that attends by itself
     tiles: Tensor  # (first token, count) for the others
+    spans: Tensor | None  # by token, under a sparse pattern
+    # By token, if a tree branches: (fork, path). From the position `fork` on, it reads the slot blocks[path + position].
+    forks: Tensor | None
     tokens: Tokens
+    sparsity: Sparsity | None
 
     @staticmethod
-    def of(tables: Sequence[Tensor]) -> "Batch":
-        ids, wanted, singles, tiles, *others = tables
-        return Batch(ids, wanted, singles, tiles, Tokens(*others))
+    def of(tables: Sequence[Tensor], shape: "Shape", sparsity: Sparsity | None) -> "Batch":
+        ids, wanted, singles, tiles, spans, forks, *others = tables
+        optional = spans if sparsity else None, forks if shape.has_forks else None
+        return Batch(ids, None if shape.wants_all else wanted, singles, tiles, *optional, Tokens(*others), sparsity)
 
 
-def tables_of(chunks: Sequence[Chunk], padding: int) -> list[Array]:
-    """Those of a Batch, in order. The padding tokens read the first chunk's first position, and store nothing."""
-    counts = np.array([len(chunk.tokens) for chunk in chunks] + [1] * padding)
-    starts, outputs, lengths = np.array([(c.start, c.outputs, c.length) for c in chunks] + [(0, 1, 0)] * padding).T
+class Shape(NamedTuple):
+    """All that the launches of a step of short chunks depend on."""
+
+    tokens: int
+    outputs: int
+    wants_all: bool  # padding can make the two counts equal even if not
+    has_forks: bool
+    has_vectors: bool
+
+    @staticmethod
+    def of(chunks: Sequence[Chunk]) -> "Shape":
+        tokens, outputs = sum(len(chunk.tokens) for chunk in chunks), sum(chunk.outputs for chunk in chunks)
+        has_forks = any(_branched(chunk) for chunk in chunks if chunk.parents)
+        return Shape(tokens, outputs, tokens == outputs, has_forks, any(c.vectors is not None for c in chunks))
+
+
+def is_short(chunk: Chunk) -> bool:
+    """Whether it decodes, drafts or checks a draft. Its tokens then attend one by one, whatever their number."""
+    if len(chunk.tokens) == 1:
+        return True
+    guessed = min(MOST_TREE_TOKENS, max(chunk.outputs, len(chunk.parents)))
+    return chunk.start > 0 and len(chunk.tokens) <= guessed + _FEW_TOKENS
+
+
+def tile_tokens(sparsity: Sparsity | None) -> int:
+    return min(TILE_TOKENS, sparsity.block_size) if sparsity and sparsity.random_blocks else TILE_TOKENS
+
+
+def most_items(tokens: int, sparsity: Sparsity | None) -> int:
+    """In the tables of a step, apart from the sequences' blocks."""
+    return tokens * (10 + MOST_TREE_TOKENS + (2 * sparsity.span_count if sparsity else 0))
+
+
+def tables_of(chunks: Sequence[Chunk], shape: Shape, sparsity: Sparsity | None) -> list[Array]:
+    """Those of a Batch, in order. The padding tokens read one slot that is in use, and store nothing."""
+    ids = [token for chunk in chunks for token in chunk.tokens]
+    real, padding = len(ids), shape.tokens - len(ids)
+    described = [(len(c.tokens), c.start, c.outputs, c.length, _single_count(c)) for c in chunks]
+    columns = np.array(described + [(1, 0, 0, 0, 1)] * padding).T
+    counts = columns[0]
+    sizes, starts, outputs, lengths, single_counts = columns.repeat(counts, 1)
     used = [chunk.blocks[: (chunk.start + len(chunk.tokens) - 1) // BLOCK_TOKENS + 1] for chunk in chunks]
     blocks = np.fromiter(chain.from_iterable(used), np.int32)
-    tables = np.array([0, *accumulate(map(len, used[:-1]))] + [0] * padding).repeat(counts)
-    firsts = counts.cumsum() - counts
-    within = np.arange(counts.sum()) - firsts.repeat(counts)
-    positions, left = starts.repeat(counts) + within, counts.repeat(counts) - within
+    tables = np.array([0, *accumulate(map(len, used[:-1]))] + [len(blocks) - 1] * padding).repeat(counts)
+    within = np.arange(shape.tokens) - (counts.cumsum() - counts).repeat(counts)
+    positions, left = starts + within, sizes - within
     slots = blocks[tables + positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
-    slots[len(slots) - padding :] = -1
-    ids = np.array([token for chunk in chunks for token in chunk.tokens] + [0] * padding)
-    is_single = (counts == 1).repeat(counts)
-    # Later tiles have longer contexts, so they start first.
-    singles, tiles = np.flatnonzero(is_single), np.flatnonzero(~is_single & (within % TILE_TOKENS == 0))[::-1]
-    runs = [np.column_stack([each, np.minimum(left[each], TILE_TOKENS)]).ravel() for each in (singles, tiles)]
-    wanted = np.flatnonzero(left <= outputs.repeat(counts))
-    return [ids, wanted, *runs, positions, slots, lengths.repeat(counts), tables, blocks]
+    slots[real:] = -1
+    wanted, singles = np.zeros(shape.outputs, np.int32), np.flatnonzero(left <= single_counts)
+    with_logits = np.flatnonzero(left <= outputs)
+    wanted[: len(with_logits)] = with_logits
+    tiles = _tiles(within, positions, left - single_counts, sparsity) if len(singles) < shape.tokens else _NONE
+    forks = _NONE
+    if shape.has_forks:
+        positions[:real] = [position for chunk in chunks for position in chunk.positions()]
+        forks, paths = _forks(chunks, positions, slots, len(blocks))
+        blocks = np.concatenate([blocks, paths])
+    return [
+        *(np.array(ids + [0] * padding), wanted, np.column_stack([singles, np.ones_like(singles)]).ravel(), tiles),
+        *(sparsity.spans(positions).ravel() if sparsity else _NONE, forks, positions, slots, lengths, tables, blocks),
+    ]
+
+
+def _branched(chunk: Chunk) -> int:
+    """How many of the last tokens come after the tree's first chain, and so lie in slots beyond their positions."""
+    nodes = len(chunk.parents)
+    return next((nodes - node for node, parent in enumerate(chunk.parents) if parent != node - 1), 0)
+
+
+def _single_count(chunk: Chunk) -> int:
+    return len(chunk.tokens) if is_short(chunk) else _branched(chunk)
+
+
+def _tiles(within: Array, positions: Array, left: Array, sparsity: Sparsity | None) -> Array:
+    """`left` counts down the tokens of a chunk that attend in tiles. Those of a tile have the same random blocks."""
+    if sparsity and sparsity.random_blocks:
+        in_block = positions % sparsity.block_size
+        within, left = np.minimum(within, in_block), np.minimum(left, sparsity.block_size - in_block)
+    firsts = np.flatnonzero((left > 0) & (within % TILE_TOKENS == 0))[::-1]  # longer contexts start first
+    return np.column_stack([firsts, np.minimum(left[firsts], TILE_TOKENS)]).ravel()
+
+
+def _forks(chunks: Sequence[Chunk], positions: Array, slots: Array, first_path: int) -> tuple[Array, Array]:
+    """`Batch.forks`, and the paths: the slots of each branched token's ancestors off the first chain, and its own."""
+    forks, paths = np.column_stack([positions + 1, np.zeros_like(positions)]), list[int]()
+    for chunk, stop in zip(chunks, accumulate(len(chunk.tokens) for chunk in chunks), strict=True):
+        nodes, by_node = len(chunk.parents), dict[int, list[int]]()
+        for node in range(nodes - _branched(chunk), nodes):
+            token = stop - nodes + node
+            path = by_node[node] = [*by_node.get(chunk.parents[node], ()), slots[token]]
+            fork = positions[token] + 1 - len(path)
+            forks[token] = fork, first_path + len(paths) - fork
+            paths += path
+    return forks.ravel(), np.array(paths, np.int32)

@@ -29,9 +29,22 @@ class Sum:
     parts: tuple[Tensor, ...]  # two, or once added, one
 
 
-def _value(x: Tensor | Sum) -> Tensor:
+@dataclass
+class Zeros:
+    """They cost no launch if they are only added."""
+
+    shape: tuple[int, int]
+    device: torch.device
+
+
+Rows = Tensor | Sum | Zeros
+
+
+def _value(x: Rows) -> Tensor:
     if isinstance(x, Tensor):
         return x
+    if isinstance(x, Zeros):
+        return torch.zeros(x.shape, device=x.device)
     if len(x.parts) == 2:
         x.parts = (x.parts[0].float() + x.parts[1],)
     return x.parts[0]
@@ -56,29 +69,34 @@ class Workshop:
 
 
 class CudaOperations:
-    def __init__(self, workshop: Workshop, batch: Batch, capturing: bool) -> None:
-        self._workshop, self._batch, self._capturing = workshop, batch, capturing
+    def __init__(self, workshop: Workshop, batch: Batch, vectors: Tensor | None, capturing: bool) -> None:
+        self._workshop, self._batch, self._vectors, self._capturing = workshop, batch, vectors, capturing
         self._card, self._dtype = workshop.card, workshop.dtype
         self.captured: list[Tensor] = []
+        self.shared: list[Tensor] = []
 
     def embed(self, table: matrices.CudaMatrix, first: int, by_position: bool = False, scale: float = 1.0) -> Tensor:
         ids = self._batch.tokens.positions if by_position else self._batch.ids
         out = self._card.empty(len(ids), table.inputs, dtype=self._dtype)
         return matrices.look_up(table, out, ids, self._workshop.sampled, first, float(scale))
 
-    def linear(self, x: Tensor | Sum, projection: Projection) -> Tensor:
+    def given(self, width: int) -> Rows:
+        if self._vectors is None:
+            return Zeros((len(self._batch.ids), width), self._card.device)
+        assert self._vectors.shape[1] == width, "the engine checks the width of what it is given"
+        return self._vectors
+
+    def linear(self, x: Rows, projection: Projection) -> Tensor:
         return matrices.project(self._card, self._narrow(x), projection)
 
-    def experts(
-        self, x: Tensor | Sum, router_logits: Tensor, experts: Sequence[Mlp], chosen: int, renormalize: bool
-    ) -> Tensor:
+    def experts(self, x: Rows, router_logits: Tensor, experts: Sequence[Mlp], chosen: int, renormalize: bool) -> Tensor:
         return self._workshop.once(Experts, experts)(self._narrow(x), router_logits, chosen, renormalize)
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
         return self._workshop.once(PagedAttention, attention)(qkv, self._batch)
 
-    def norm(self, x: Tensor | Sum, norm: Norm) -> Tensor:
-        a, b, *_ = (*x.parts, None) if isinstance(x, Sum) else (x, None)
+    def norm(self, x: Rows, norm: Norm) -> Tensor:
+        a, b, *_ = (*x.parts, None) if isinstance(x, Sum) else (_value(x), None)
         assert a is not None
         weights, out = self._workshop.once(NormWeights.of, norm), torch.empty_like(a, dtype=self._dtype)
         total, width = None if b is None else torch.empty_like(a, dtype=torch.float32), power_of_two(a.shape[1])
@@ -89,24 +107,28 @@ class CudaOperations:
             x.parts = (total,)
         return out
 
-    def add(self, a: Tensor | Sum, b: Tensor | Sum) -> Sum:
+    def add(self, a: Rows, b: Rows) -> Rows:
+        if isinstance(a, Zeros) or isinstance(b, Zeros):
+            return b if isinstance(a, Zeros) else a
         return Sum((_value(a), _value(b)))
 
-    def join(self, a: Tensor, b: Tensor) -> Tensor:
-        return torch.cat([a, b], -1)
+    def join(self, a: Rows, b: Rows) -> Tensor:
+        return torch.cat([_value(a), _value(b)], -1)
 
-    def reduce(self, partial: Tensor | Sum) -> Tensor:
+    def reduce(self, partial: Rows) -> Tensor:
         partial = self._narrow(partial)
         return self._workshop.links.all_reduce(partial) if len(partial) else partial
 
-    def keep_outputs(self, x: Tensor | Sum) -> Tensor | Sum:
-        is_all = len(self._batch.wanted) == len(self._batch.ids)
-        return x if is_all else _value(x).index_select(0, self._batch.wanted)
+    def keep_outputs(self, x: Rows) -> Rows:
+        return x if self._batch.wanted is None else _value(x).index_select(0, self._batch.wanted)
 
-    def capture(self, x: Tensor | Sum) -> None:
+    def capture(self, x: Rows) -> None:
         if self._capturing:
             x = _value(x)
             self.captured.append(_value(self.keep_outputs(x) if len(x) == len(self._batch.ids) else x).clone())
 
-    def _narrow(self, x: Tensor | Sum) -> Tensor:
+    def share(self, x: Rows) -> None:
+        self.shared.append(_value(x).to(torch.float32, copy=True))
+
+    def _narrow(self, x: Rows) -> Tensor:
         return _value(x).to(self._dtype)

@@ -1,4 +1,4 @@
-"""Queueing steps on the device: as one graph where every sequence adds a token, and otherwise launch by launch."""
+"""Queueing steps on the device: as one graph where every chunk is short, and otherwise launch by launch."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -10,15 +10,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.backends.cuda.batch import Batch, tables_of
+from shardwise.backends.cuda.batch import Batch, Shape, is_short, most_items, tables_of
 from shardwise.backends.cuda.card import Card, pieces_of, power_of_two
+from shardwise.backends.cuda.copying import BlockCopier
+from shardwise.backends.cuda.graphs import Capture
 from shardwise.backends.cuda.operations import CudaOperations, Workshop
 from shardwise.backends.cuda.sampler import DeviceSampler, Pick, Picks, Stages
-from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk, Operations, Rows
+from shardwise.backends.interface import BLOCK_TOKENS, NO_TOKEN, Capacity, Chunk, Operations, Rows
 from shardwise.checkpoint.dtypes import Array
 
-Results = tuple[Tensor, list[Tensor]]  # logits, and captured states
-Work = Callable[[], Results]
+Results = tuple[Tensor, list[Tensor]]  # logits, and captured states followed by any shared rows
+_GRAPH_TOKENS = 512  # with more, launching takes little of a step's time
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class Queued:
     """A step that may still be running. The next one may overwrite its logits and states, but not its tokens."""
 
     logits: Tensor  # [outputs, this rank's vocabulary]
-    states: list[Tensor]
+    states: list[Tensor]  # the captures, then any shared rows: float32 [tokens, width]
     _sampled: Tensor
     _done: Any
 
@@ -37,71 +39,68 @@ class Queued:
         return self._sampled.tolist()
 
 
-class Graphs:
-    """They share their working memory, since only one runs at a time."""
-
-    def __init__(self) -> None:
-        self._pool = torch.cuda.graph_pool_handle()
-
-    def capture(self, work: Work) -> Work:
-        graph = torch.cuda.CUDAGraph()
-        # NCCL's watchdog thread calls CUDA meanwhile.
-        with torch.cuda.graph(graph, self._pool, capture_error_mode="thread_local"):
-            results = work()
-
-        def replay() -> Results:
-            graph.replay()
-            return results
-
-        return replay
-
-
 class Steps:
     def __init__(
         self,
         forward: Callable[[Operations], Rows],
         workshop: Workshop,
         sampler: DeviceSampler,
+        copier: BlockCopier,
         capacity: Capacity,
-        capture: Callable[[Work], Work] | None,
+        capture: Capture | None,
     ) -> None:
-        self._forward, self._workshop, self._capture = forward, workshop, capture
+        self._forward, self._workshop, self._copier, self._capture = forward, workshop, copier, capture
         self.card: Card = workshop.card
         self.sampler, self.capacity = sampler, capacity
-        self._replays: dict[tuple[int, Stages], Work] = {}
-        self._logits: Tensor | None = None
+        self._replays: dict[tuple[Shape, Stages], Callable[[], Results]] = {}
+        self._buffers: dict[str, Tensor] = {}
+        tokens = max(capacity.step_tokens, capacity.step_outputs)
+        self._graph_tokens = max(capacity.step_outputs, min(tokens, _GRAPH_TOKENS))
         # Sequences may share blocks, and one chunk of a step may have no outputs.
         blocks = (capacity.step_outputs + 1) * pieces_of(capacity.context, BLOCK_TOKENS)
+        picks, alignment = len(Pick._fields) * capacity.step_outputs, 4 * 32
         self._inputs = self.card.empty(
-            20 * (max(capacity.step_tokens, capacity.step_outputs) + 4) + blocks, dtype=torch.int32
+            picks + most_items(tokens, capacity.sparsity) + blocks + alignment, dtype=torch.int32
         )
 
     def start(self, chunks: Sequence[Chunk], picks: Sequence[Pick], capturing: bool = False) -> Queued:
         """`picks` has one for each output."""
-        is_graph = self._capture is not None and not capturing and all(len(c.tokens) == c.outputs == 1 for c in chunks)
-        size, stages = len(picks), Stages.of(picks)
-        if is_graph:
-            size = min(self.capacity.step_outputs, power_of_two(size) if size < 32 else pieces_of(size, 32) * 32)
-        padding = size - len(picks)
-        places = self._upload([*Picks.tables_of([*picks, *[Pick()] * padding]), *tables_of(chunks, padding)])
-        work = partial(self._run, places, stages, capturing, is_graph)
-        logits, states = self._replays.get((size, stages), work)() if is_graph else work()
+        real, stages = Shape.of(chunks), Stages.of(picks)
+        is_graph = not capturing and self._suits_graph(chunks, real)
+        shape = self._padded(real) if is_graph else real
+        self._copier(chunks)
+        padded_picks = Picks.tables_of([*picks, *[Pick()] * (shape.outputs - len(picks))])
+        places = self._upload([*padded_picks, *tables_of(chunks, shape, self.capacity.sparsity)])
+        vectors = self._upload_vectors(chunks, shape.tokens, is_graph) if shape.has_vectors else None
+        work = partial(self._run, places, vectors, shape, stages, capturing, is_graph)
+        logits, states = self._replays.get((shape, stages), work)() if is_graph else work()
         sampled, done = self.sampler.sampled[: len(picks)].to("cpu", non_blocking=True, copy=True), None
         if self.card.is_real:
             done = torch.cuda.Event()
             done.record()
-        if self._capture and is_graph and (size, stages) not in self._replays:
+        if self._capture and is_graph and (shape, stages) not in self._replays:
             # Running it has compiled the kernels. Capturing runs nothing.
-            self._replays[size, stages] = self._capture(work)
-        return Queued(logits[: len(picks)], states, sampled, done)
+            self._replays[shape, stages] = self._capture(work)
+        return Queued(logits[: len(picks)], [each[: real.tokens] for each in states], sampled, done)
 
     def warm_up(self) -> None:
         """Before any request: compiles the usual kernels, and meets any lack of memory now."""
-        tokens, outputs = min(self.capacity.step_tokens, self.capacity.context), self.capacity.step_outputs
+        capacity, outputs = self.capacity, self.capacity.step_outputs
+        tokens = min(capacity.step_tokens, capacity.context, capacity.cache_blocks * BLOCK_TOKENS)
         longest = Chunk([0] * tokens, 0, list(range(pieces_of(tokens, BLOCK_TOKENS))), min(tokens, outputs))
         single = Chunk([0], 0, [0], 1)
         for chunks in ([longest], [longest._replace(outputs=1)], [single] * outputs, [single]):
             self.start(chunks, [Pick()] * sum(chunk.outputs for chunk in chunks)).tokens()
+
+    def _suits_graph(self, chunks: Sequence[Chunk], shape: Shape) -> bool:
+        """NCCL needs all the ranks to replay, or none, and only rank 0 has the vectors of embedded prompts."""
+        is_small = self._capture is not None and shape.tokens <= self._graph_tokens
+        return is_small and all(is_short(chunk) and NO_TOKEN not in chunk.tokens for chunk in chunks)
+
+    def _padded(self, shape: Shape) -> Shape:
+        outputs = min(self.capacity.step_outputs, _rounded_up(shape.outputs))
+        tokens = outputs if shape.wants_all else min(self._graph_tokens, _rounded_up(shape.tokens))
+        return Shape(tokens, outputs, *shape[2:])
 
     def _upload(self, tables: Sequence[Array]) -> list[slice]:
         """Each table starts on 16 bytes, as Triton compiles for. Only the last one's size differs within a graph."""
@@ -113,13 +112,46 @@ class Steps:
         self.card.write(self._inputs[: len(packed)], packed)
         return [*places[:-1], slice(places[-1].start, None)]
 
-    def _run(self, places: Sequence[slice], stages: Stages, capturing: bool, is_graph: bool) -> Results:
+    def _upload_vectors(self, chunks: Sequence[Chunk], tokens: int, is_graph: bool) -> Tensor:
+        width = next(chunk.vectors.shape[1] for chunk in chunks if chunk.vectors is not None)
+        vectors = np.zeros((tokens, width), np.float32)
+        for chunk, stop in zip(chunks, accumulate(len(chunk.tokens) for chunk in chunks), strict=True):
+            if chunk.vectors is not None:
+                vectors[stop - len(chunk.tokens) : stop] = chunk.vectors
+        if not is_graph:
+            return self.card.tensor(vectors)
+        target = self._buffer("vectors", self._graph_tokens, width, torch.float32)[:tokens]
+        self.card.write(target, vectors)
+        return target
+
+    def _run(
+        self,
+        places: Sequence[slice],
+        vectors: Tensor | None,
+        shape: Shape,
+        stages: Stages,
+        capturing: bool,
+        is_graph: bool,
+    ) -> Results:
         tables, count = [self._inputs[place] for place in places], len(Picks._fields)
-        operations = CudaOperations(self._workshop, Batch.of(tables[count:]), capturing)
-        logits = self._forward(operations)
+        batch = Batch.of(tables[count:], shape, self.capacity.sparsity)
+        operations = CudaOperations(self._workshop, batch, vectors, capturing)
+        logits, shared = self._forward(operations), operations.shared
         self.sampler(logits, Picks.of(tables[:count]), stages)
-        if is_graph:  # which would keep logits of its own for good
-            if self._logits is None:
-                self._logits = logits.new_empty(self.capacity.step_outputs, logits.shape[1])
-            logits = self._logits[: len(logits)].copy_(logits)
-        return logits, operations.captured
+        if is_graph:  # which would keep results of its own for good
+            logits = self._kept("logits", self.capacity.step_outputs, logits)
+            shared = [self._kept("shared", self._graph_tokens, each) for each in shared]
+        return logits, operations.captured + shared
+
+    def _kept(self, name: str, most_rows: int, rows: Tensor) -> Tensor:
+        return self._buffer(name, most_rows, rows.shape[1], rows.dtype)[: len(rows)].copy_(rows)
+
+    def _buffer(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """One for all the graphs. A step runs before it is captured, so this is not made in their memory."""
+        if name not in self._buffers:
+            self._buffers[name] = self.card.empty(rows, width, dtype=dtype)
+        return self._buffers[name]
+
+
+def _rounded_up(rows: int) -> int:
+    return power_of_two(rows) if rows < 32 else pieces_of(rows, 32) * 32

@@ -119,6 +119,24 @@ def _read(
         return narrow(items.to(tl.float32), DTYPE)
 
 
+@triton.jit
+def _span(spans: tl.tensor, index: tl.constexpr, earliest: tl.tensor) -> tl.tuple:
+    """The start and the length of its part from `earliest` on."""
+    start = tl.maximum(tl.load(spans + 2 * index), earliest)
+    return start, tl.maximum(tl.load(spans + 2 * index + 1) - start, 0)
+
+
+@triton.jit
+def _positions_in(spans: tl.tensor, indices: tl.tensor, earliest: tl.tensor, SPANS: tl.constexpr) -> tl.tensor:
+    """Of indices into the spans laid end to end. The last span has no end."""
+    positions, passed = indices, 0
+    for index in tl.static_range(SPANS):
+        start, length = _span(spans, index, earliest)
+        positions = tl.where(indices >= passed, indices + (start - passed), positions)
+        passed += length
+    return positions
+
+
 @triton.jit(do_not_specialize=["splits"])
 def attend(
     queries: tl.tensor,
@@ -134,6 +152,10 @@ def attend(
     scale: tl.tensor,
     soft_cap: tl.tensor,
     window: tl.tensor,
+    forks: tl.tensor,
+    spans: tl.tensor,
+    global_tokens: tl.tensor,
+    SPANS: tl.constexpr,
     KIND: tl.constexpr,
     DIM: tl.constexpr,
     D: tl.constexpr,
@@ -145,6 +167,7 @@ def attend(
 
     `tiles` has (first token, count) and `groups` has (KV head, first head, count). The grid's last axis counts
     the runs of T tokens within a tile, or with `partial`, the parts of a single token's context.
+    `forks` and `spans` are a Batch's. Only single tokens have forks.
     """
     group, tile, part = groups + tl.program_id(0) * 3, tiles + tl.program_id(1) * 2, tl.program_id(2)
     skipped = part * T if partial is None else 0
@@ -158,6 +181,16 @@ def attend(
         query = tl.load(queries + places, mask, 0.0)
         position, blocks = tl.load(tokens.positions + first), tokens.blocks + tl.load(tokens.tables + first)
         low, high = 0 if window is None else tl.maximum(position + 1 - window, 0), position + count
+        if spans is not None:
+            # The first token's spans, with the last drawn out, hold all that the others see. The loop counts in those.
+            own_spans, earliest = spans + first * (2 * SPANS), low
+            low, high = 0, count - 1
+            for index in tl.static_range(SPANS):
+                high += _span(own_spans, index, earliest)[1]
+            common_stop = tl.maximum(tl.load(own_spans + 2 * SPANS - 2), global_tokens)
+            local_starts = tl.load(own_spans + step * (2 * SPANS) + 2 * SPANS - 2)[:, None]
+        if forks is not None:
+            fork, path = tl.load(forks + 2 * first), tokens.blocks + tl.load(forks + 2 * first + 1)
         if partial is not None:
             share = tl.cdiv(high - low, splits * N) * N
             low += part * share
@@ -170,7 +203,12 @@ def attend(
         for start in range(low, high, N):
             context = start + tl.arange(0, N)
             held = context < high
+            if spans is not None:
+                context = _positions_in(own_spans, context, earliest, SPANS)
             vectors = keys_start + tl.load(blocks + context // _PAGE, held, 0) * _PAGE + context % _PAGE
+            if forks is not None:
+                is_forked = held & (context >= fork)
+                vectors = tl.where(is_forked, keys_start + tl.load(path + context, is_forked, 0), vectors)
             keys = _read(cache, vectors, held, query.dtype, KIND, DIM, D)
             scores = dot(query, tl.trans(keys), tl.zeros((T * H, N), tl.float32)) * scale
             distance = (position + step)[:, None] - context[None, :]
@@ -181,6 +219,8 @@ def attend(
             is_seen = distance >= 0
             if window is not None:
                 is_seen &= distance < window
+            if spans is not None and T > 1:
+                is_seen &= (context[None, :] < common_stop) | (context[None, :] >= local_starts)
             scores = tl.where(is_seen, scores, -float("inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights, fading = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
@@ -215,3 +255,13 @@ def merge(
     mixed = tl.load(partial.mixed + entries[:, None] * DIM + columns[None, :], held[:, None] & (columns < DIM), 0.0)
     result = tl.sum(mixed * weights[:, None], 0) / tl.sum(tl.load(partial.masses + entries, held, 0.0) * weights)
     put(out + (tl.load(tiles + tile * 2).to(tl.int64) * heads + head) * DIM + columns, result, columns < DIM)
+
+
+@triton.jit
+def copy_blocks(items: tl.tensor, copies: tl.tensor, blocks: tl.tensor, SIZE: tl.constexpr, N: tl.constexpr) -> None:
+    """Within one head's keys, values or scales, in blocks of SIZE. `copies` has a count, the sources and the targets."""
+    each, count = tl.arange(0, N), tl.load(copies)
+    places = items + tl.program_id(0).to(tl.int64) * blocks * SIZE + each
+    for index in range(tl.program_id(1), count, tl.num_programs(1)):
+        source, target = tl.load(copies + 1 + index).to(tl.int64), tl.load(copies + 1 + count + index).to(tl.int64)
+        tl.store(places + target * SIZE, tl.load(places + source * SIZE, each < SIZE), each < SIZE)
