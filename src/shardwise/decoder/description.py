@@ -20,6 +20,7 @@ class LinearSpec:
     bias: str | None = None
     transposed: bool = False  # stored [inputs, outputs], as GPT-2's Conv1D is
     half: int | None = None  # which half of the outputs, where a gate and an up projection share the tensor
+    inputs: range | None = None  # which, where it is a part of a tensor that ranks hold whole
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,19 @@ class LayerSpec:
     output_norms: tuple[NormSpec, NormSpec] | None = None  # on the results of A and M, with "pre_norm"
 
 
+@dataclass(frozen=True)
+class EagleSpec:
+    """What makes a description that of an EAGLE head. Its vocabulary is the model's."""
+
+    fusion: LinearSpec  # of the embedding and the features, or with taps, of their states
+    fusion_inputs: int
+    taps: tuple[int, ...] = ()  # EAGLE-3: the model's layers whose inputs it reads
+    feature_norm: NormSpec | None = None  # EAGLE-3
+    is_residual_normed: bool = False
+    words: tuple[int, ...] | None = None  # the id of each row of the output head, if it has fewer than the model's
+    borrowed: frozenset[str] = frozenset()  # the tables for which it uses the model's
+
+
 @dataclass(frozen=True, kw_only=True)
 class Description:
     vocabulary: int
@@ -97,6 +111,7 @@ class Description:
     narrow_embedding: tuple[int, LinearSpec, LinearSpec] | None = None  # its width; projections in and out
     experts_per_token: int = 0
     renormalize_experts: bool = True
+    eagle: EagleSpec | None = None
 
     prefix: str = "model."  # which a checkpoint of the bare model leaves out
     renames: tuple[tuple[str, str], ...] = ()  # other spellings in checkpoints, and ours
@@ -106,6 +121,10 @@ class Description:
     @property
     def head_weight(self) -> str:
         return self.embedding if self.tied else self.head.weight
+
+    @property
+    def borrowed(self) -> frozenset[str]:
+        return self.eagle.borrowed if self.eagle else frozenset()
 
     @property
     def embedding_width(self) -> int:

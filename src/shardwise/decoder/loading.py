@@ -13,10 +13,11 @@ from shardwise.checkpoint.quantized.codes import Blocks
 from shardwise.checkpoint.quantized.tensors import Arrangement, QuantizedTensor
 from shardwise.checkpoint.tensors import RandomTensor, TensorSource, read_in_pieces
 from shardwise.decoder.description import AttentionSpec, Description, LayerSpec, LinearSpec, NormSpec
+from shardwise.decoder.eagle import EagleHead
 from shardwise.decoder.model import Decoder, Layer, Table
 from shardwise.decoder.planning import rows_held
 from shardwise.decoder.unloading import HeldMatrix, HeldVector, Patch, Placing, Question
-from shardwise.sharding.ranges import Ranges, total_length
+from shardwise.sharding.ranges import Ranges, scaled, total_length
 from shardwise.sharding.tensors import DecoderPlan
 
 
@@ -70,6 +71,30 @@ class Loader:
             project_out=project_out,
             head=Projection(head, None, Activation("soft_cap", (cap,)) if (cap := model.logit_soft_cap) else None),
         )
+
+    def load_head(self, model: Decoder) -> tuple[Decoder, EagleHead]:
+        """For the description of an EAGLE head: the model, which now shares its features, and the head."""
+        own, held = self.description, self.plan.attributes[self.rank]
+        assert own.eagle
+        words = model.words
+        if own.embedding not in own.borrowed:
+            words = Table(self._matrix(LinearSpec(own.embedding)), held["words"].start)
+        head = EagleHead(
+            words=words,
+            hidden=own.hidden,
+            fusion=None if own.eagle.taps else Projection(self._matrix(own.eagle.fusion)),
+            feature_norm=self._norm(own.eagle.feature_norm) if own.eagle.feature_norm else None,
+            is_residual_normed=own.eagle.is_residual_normed,
+            layers=tuple(map(self._layer, own.layers, held["heads"])),
+            final_norm=self._norm(own.final_norm) if own.final_norm else None,
+            head=model.head if own.head.weight in own.borrowed else Projection(self._matrix(own.head)),
+        )
+        taps = {}
+        for index, layer in enumerate(own.eagle.taps):
+            inputs = scaled(range(index, index + 1), own.eagle.fusion_inputs // len(own.eagle.taps))
+            part = replace(own.eagle.fusion, inputs=inputs, bias=None if index else own.eagle.fusion.bias)
+            taps[layer] = Projection(self._matrix(part))
+        return replace(model, taps=taps, shares_last_state=not taps), head
 
     def read_back(self, question: Question) -> list[Patch]:
         return [patch for held in self._held[question.name] for patch in held.patches(question.plane, question.rows)]
@@ -165,7 +190,7 @@ class Loader:
     def _selection(self, linear: LinearSpec) -> tuple[Ranges, Ranges]:
         """Its outputs and its inputs."""
         rows, columns = self.plan.tensors[linear.weight].selection(self.rank)[:: -1 if linear.transposed else 1]
-        return rows if linear.half is None else (rows[linear.half],), columns
+        return rows if linear.half is None else (rows[linear.half],), (linear.inputs,) if linear.inputs else columns
 
     def _pieces(self, linear: LinearSpec) -> Iterator[Array]:
         source, selection = self.tensors[linear.weight], self._selection(linear)

@@ -1,6 +1,7 @@
 """The decoder, written once against a back end's operations. This is one rank's part of it."""
 
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from functools import reduce
 
 from shardwise.backends.interface import Attention, Matrix, Mlp, Norm, Operations, Projection, Rows
@@ -23,8 +24,10 @@ class Layer:
 
     def forward(self, ops: Operations, x: Rows, last: bool) -> Rows:
         normed = x if self.residual == "post_norm" else ops.norm(x, self.attention_norm)
-        if self.residual == "from_norm":
-            x = normed
+        return self.forward_from(ops, normed if self.residual == "from_norm" else x, normed, last)
+
+    def forward_from(self, ops: Operations, x: Rows, normed: Rows, last: bool) -> Rows:
+        """`normed` is the input of attention."""
         qkv = reduce(ops.join, [ops.linear(normed, each) for each in self.qkv])
         mixed = ops.attend(qkv, self.attention)  # [tokens, own heads * head_dim]
         if last:  # the cache is complete, so other tokens have no further effect
@@ -69,6 +72,9 @@ class Decoder:
     final_norm: Norm | None
     project_out: Projection | None
     head: Projection
+    # The features for an EAGLE-3 head are the sum of these, each of the state after so many layers.
+    taps: Mapping[int, Projection] = field(default_factory=dict)
+    shares_last_state: bool = False  # after the final norm: the features for an EAGLE 1 or 2 head
 
     def forward(self, ops: Operations) -> Rows:
         """Logits, [outputs, own vocabulary]. Captures the input of the first layer and the output of each."""
@@ -82,11 +88,21 @@ class Decoder:
         if self.embedding_norm:
             x = ops.norm(x, self.embedding_norm)
         ops.capture(x)
-        for layer in self.layers:
-            x = layer.forward(ops, x, last=layer is self.layers[-1])
+        tapped = [ops.linear(x, self.taps[0])] if 0 in self.taps else []
+        needs_all_tokens = self.shares_last_state or len(self.layers) in self.taps
+        for done, layer in enumerate(self.layers, 1):
+            x = layer.forward(ops, x, last=done == len(self.layers) and not needs_all_tokens)
             ops.capture(x)
+            if done in self.taps:
+                tapped.append(ops.linear(x, self.taps[done]))
+        if tapped:
+            ops.share(reduce(ops.add, tapped))
         if self.final_norm:
             x = ops.norm(x, self.final_norm)
+        if self.shares_last_state:
+            ops.share(x)
+        if needs_all_tokens:
+            x = ops.keep_outputs(x)
         if self.project_out:
             x = ops.linear(x, self.project_out)
         return ops.linear(x, self.head)

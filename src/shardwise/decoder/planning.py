@@ -1,14 +1,15 @@
 """Splitting a described decoder among ranks: attention by heads, MLPs by inner width, tables by rows."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
-from shardwise.decoder.description import AttentionSpec, Description, LayerSpec, LinearSpec, NormSpec
-from shardwise.sharding.ranges import Dealer, Ranges, scaled
+from shardwise.decoder.description import AttentionSpec, Description, EagleSpec, LayerSpec, LinearSpec, NormSpec
+from shardwise.sharding.ranges import Dealer, Ranges, runs_of, scaled
 from shardwise.sharding.tensors import DecoderPlan, TensorPlan
 
 
 def plan_decoder(description: Description, shares: Sequence[float], inner_step: int = 1) -> DecoderPlan:
-    """Each rank's attributes are its `heads` and its `inner` units, as one range for each layer.
+    """Each rank's attributes are its `words`, and its `heads` and its `inner` units as one range for each layer.
 
     Inner units are dealt `inner_step` at a time, which keeps blocks of quantized weights whole.
     """
@@ -19,11 +20,13 @@ def plan_decoder(description: Description, shares: Sequence[float], inner_step: 
         [units[run.start * inner_step : run.stop * inner_step] for run in inner_dealer.deal(len(units[::inner_step]))]
         for units in (range(layer.inner or description.inner) for layer in description.layers)
     ]
-    planner.add_ends(Dealer(shares))
+    words = planner.add_ends(Dealer(shares))
     for layer, layer_heads, layer_inner in zip(description.layers, heads, inner, strict=True):
         planner.add_layer(layer, layer_heads, layer_inner)
+    if description.eagle:
+        planner.add_eagle(description.eagle, words)
     attributes = tuple(
-        {"heads": [runs[rank] for runs in heads], "inner": [runs[rank] for runs in inner]}
+        {"words": words[rank], "heads": [runs[rank] for runs in heads], "inner": [runs[rank] for runs in inner]}
         for rank in range(len(shares))
     )
     return DecoderPlan(planner.tensors, attributes)
@@ -42,20 +45,38 @@ class _Planner:
         self._model, self._ranks = description, ranks
         self.tensors: dict[str, TensorPlan] = {}
 
-    def add_ends(self, dealer: Dealer) -> None:
+    def add_ends(self, dealer: Dealer) -> Sequence[range]:
+        """Returns each rank's token ids."""
         model = self._model
         width = model.hidden
         if model.narrow_embedding:
             width, project_in, project_out = model.narrow_embedding
             self.tensors[project_in.weight] = TensorPlan((model.hidden, width))
             self.tensors[project_out.weight] = TensorPlan((width, model.hidden))
-        words = _alone(dealer.deal(model.vocabulary))
+        words = dealer.deal(model.vocabulary)
         for table in (LinearSpec(model.embedding), LinearSpec(model.head_weight, model.head.bias)):
-            self._split_outputs(table, (model.vocabulary, width), words)
+            self._split_outputs(table, (model.vocabulary, width), _alone(words))
         if model.position_table:
             rows = model.context + model.position_offset
             self._split_outputs(LinearSpec(model.position_table), (rows, model.hidden), _alone(dealer.deal(rows)))
         self._replicate_norms(model.hidden, model.embedding_norm, model.final_norm)
+        return words
+
+    def add_eagle(self, eagle: EagleSpec, words: Sequence[range]) -> None:
+        """Every rank holds the fusion, whose inputs and outputs they all need whole."""
+        model = self._model
+        self.tensors[eagle.fusion.weight] = TensorPlan((model.hidden, eagle.fusion_inputs))
+        if eagle.fusion.bias:
+            self.tensors[eagle.fusion.bias] = TensorPlan((model.hidden,))
+        self._replicate_norms(model.hidden, eagle.feature_norm)
+        for linear in model.layers[0].attention.qkv if eagle.feature_norm else ():
+            planned = self.tensors[linear.weight]
+            self.tensors[linear.weight] = replace(planned, shape=(planned.shape[0], 2 * model.hidden))
+        if eagle.words:
+            rows = tuple(runs_of([row for row, word in enumerate(eagle.words) if word in own]) for own in words)
+            self._split_outputs(model.head, (len(eagle.words), model.hidden), rows)
+        for name in eagle.borrowed:
+            del self.tensors[name]
 
     def add_layer(self, layer: LayerSpec, heads: Sequence[range], inner: Sequence[range]) -> None:
         model = self._model

@@ -22,7 +22,8 @@ def codings_of(description: Description, tensors: Mapping[str, TensorSource], ki
             "loses accuracy. Leave quantize out, or use the original model."
         )
     # Four bits cost more accuracy in the vocabulary than anywhere else.
-    tables = dict.fromkeys([description.embedding, description.head_weight], Coding("int8" if kind == "int4" else kind))
+    own = [name for name in (description.embedding, description.head_weight) if name not in description.borrowed]
+    tables = dict.fromkeys(own, Coding("int8" if kind == "int4" else kind))
     return dict.fromkeys(layers, Coding(kind)) | tables | stored
 
 

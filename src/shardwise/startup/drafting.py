@@ -2,10 +2,13 @@
 
 import re
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 
+from shardwise.checkpoint.catalog import read_catalog
 from shardwise.checkpoint.quantized.tensors import QuantizedTensor
+from shardwise.decoder.description import Description
+from shardwise.decoder.families import eagle
 from shardwise.errors import InvalidArgument, ShardwiseError, notice
 from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.layout import Contents
@@ -18,29 +21,60 @@ class DraftBlueprint:
     """Making one fetches no weights."""
 
     def __init__(self, model: Blueprint, name: str) -> None:
-        others = {"revision": None, "adapter": None, "config_overrides": None, "tokenizer": None}
-        self._own = Blueprint(name, replace(model.options, trust_remote_code=False, **others), model.host, model.site)
+        options = replace(
+            model.options, revision=None, adapter=None, config_overrides=None, tokenizer=None, trust_remote_code=False
+        )
+        self._own = Blueprint(name, options, model.host, model.site)
+        source = self._own.source
         with self._blamed():
-            if not self._own.is_for_fast_decoder:
-                raise InvalidArgument(f"It is no language model of a fast family, but a {self._own.config.model_type}.")
-            if self._own.tokenizer is not None and model.tokenizer is not None:
-                _check_vocabularies(model.tokenizer.get_vocab(), self._own.tokenizer.get_vocab())
-            limit = self._own.description.context_limit
-        if limit and limit < (model.options.max_context or model.description.context):
-            notice(f"The draft's positions end at {limit}, so it guesses badly in longer sequences.")
+            self._settings = {} if source.is_gguf else source.read_json("config.json") or {}
+            self._is_named_head = eagle.is_named_head(self._settings)
+            if not self._is_named_head:
+                self._check_as_model(model)
+        self._context = model.options.max_context or model.description.context
 
     @property
     def is_size_known(self) -> bool:
-        return bool(self._own.dtype) and not getattr(self._own.config, "quantization_config", None)
+        return self._is_named_head or (bool(self._own.dtype) and not self._is_quantized)
 
     def expected_contents(self, model: Contents) -> Contents:
-        return self._own.expected_contents()
+        """Without a download."""
+        with self._blamed():
+            if self._seems_head(model.description):
+                return Contents(eagle.expected_head(self._settings, model.description), model.dtype, model.quantize)
+            return self._own.expected_contents()
 
     def fetch_contents(self, model: Contents) -> Contents:
         with self._blamed():
-            contents = self._own.fetch_contents()
-        is_quantized = any(isinstance(each, QuantizedTensor) for each in (contents.tensors or {}).values())
-        return replace(contents, quantize=None) if is_quantized else contents
+            catalog = read_catalog(self._own.source, None) if self._is_named_head else self._own.read_catalog()
+            if self._is_named_head or eagle.holds_head(catalog):
+                head, tensors = eagle.match_head(self._settings, catalog, model.description, model.tensors or {})
+                return Contents(head, model.dtype, model.quantize, tensors)  # it shares the model's rows and tables
+            contents = self._own.fetch_contents(catalog)
+        if (limit := contents.description.context_limit) and limit < self._context:
+            notice(f"The draft's positions end at {limit}, so it guesses badly in longer sequences.")
+        is_quantized = any(isinstance(each, QuantizedTensor) for each in catalog.values())
+        return replace(contents, quantize=None) if is_quantized else contents  # rounding twice would cost guesses
+
+    @property
+    def _is_quantized(self) -> bool:
+        return bool(getattr(self._own.config, "quantization_config", None))
+
+    def _check_as_model(self, model: Blueprint) -> None:
+        """A head whose config does not say what it is passes too."""
+        if not self._own.is_for_fast_decoder:
+            names = self._own.config.architectures or [self._own.config.model_type]
+            raise InvalidArgument(f"It is no language model of a fast family, but {names[0]}.")
+        if self._own.tokenizer is not None and model.tokenizer is not None:
+            _check_vocabularies(model.tokenizer.get_vocab(), self._own.tokenizer.get_vocab())
+
+    def _seems_head(self, model: Description) -> bool:
+        if self._is_named_head or self._own.source.is_gguf:
+            return self._is_named_head
+        if self._own.source.is_folder:
+            with suppress(ShardwiseError):  # it may have only a config
+                return eagle.holds_head(self._own.read_catalog())
+        return [self._settings.get(name) for name in ("num_hidden_layers", "hidden_size")] == [1, model.hidden]
 
     @contextmanager
     def _blamed(self) -> Iterator[None]:
@@ -50,11 +84,6 @@ class DraftBlueprint:
         except ShardwiseError as error:
             kind = InvalidArgument if isinstance(error, InvalidArgument) else ShardwiseError
             raise kind(f"The draft {self._own.source.name} cannot be used. {error}") from error.__cause__
-
-
-def read_draft(model: Blueprint) -> DraftBlueprint | None:
-    source = model.options.draft_source()
-    return source and DraftBlueprint(model, source.name)
 
 
 def _check_vocabularies(ours: Mapping[str, int], theirs: Mapping[str, int]) -> None:

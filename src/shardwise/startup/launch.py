@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardwise.checkpoint.catalog import guess_weight_bytes
 from shardwise.engine.client import Client
@@ -16,11 +16,13 @@ from shardwise.errors import InvalidArgument, notice
 from shardwise.ranks.host import Host
 from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.devices import choose_backend
-from shardwise.startup.drafting import read_draft
 from shardwise.startup.layout import PROCESS_BYTES, Layout, Running
 from shardwise.startup.options import Options
 from shardwise.startup.ranks import finish_loading, no_garbage_collection, setups_for
 from shardwise.startup.saving import ModelFiles, read_files, save_from_ranks
+
+if TYPE_CHECKING:
+    from shardwise.startup.drafting import DraftBlueprint
 
 
 @dataclass(frozen=True)
@@ -131,11 +133,19 @@ def _start_ranks(blueprint: Blueprint, devices: list[str], expected_bytes: int) 
     return Client("generation", setups, options.timeout)
 
 
+def read_draft(blueprint: Blueprint) -> "DraftBlueprint | None":
+    if (source := blueprint.options.draft_source()) is None:
+        return None
+    from shardwise.startup.drafting import DraftBlueprint  # which imports transformers
+
+    return DraftBlueprint(blueprint, source.name)
+
+
 def _lay_out_checkpoint(blueprint: Blueprint) -> Layout:
     with no_garbage_collection():
         model = blueprint.expected_contents()
         draft = read_draft(blueprint)
-    expected = partial(blueprint.lay_out, model, draft and draft.expected_contents(model))
+    expected = partial(blueprint.lay_out, model, draft.expected_contents(model) if draft else None)
     if blueprint.options.random_weights:
         return expected()
     if blueprint.dtype and not getattr(blueprint.config, "quantization_config", None):
@@ -143,7 +153,7 @@ def _lay_out_checkpoint(blueprint: Blueprint) -> Layout:
             expected = partial(blueprint.lay_out, model)
         expected().fit_cache(blueprint.free_memory)  # spares a download that cannot be used
     model = blueprint.fetch_contents()
-    return blueprint.lay_out(model, draft and draft.fetch_contents(model))
+    return blueprint.lay_out(model, draft.fetch_contents(model) if draft else None)
 
 
 def _read_defaults(files: ModelFiles) -> Defaults:

@@ -11,7 +11,7 @@ from shardwise.checkpoint.dtypes import STORAGE
 from shardwise.checkpoint.quantized.codes import BLOCK
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.decoder.description import Description
-from shardwise.decoder.planning import plan_decoder, rows_held
+from shardwise.decoder.planning import plan_decoder
 from shardwise.decoder.quantizing import codings_of
 from shardwise.engine.blocks import Reach, blocks_for
 from shardwise.engine.drafts import Kind, Speculation, read_shape
@@ -160,8 +160,11 @@ class Layout(Budget):
         kind: Kind = "ngram"
         asked, cost = self._options.draft_tokens, 0.0
         if self.draft:
-            kind = "model"
-            cost = self.draft._bytes_for_a_token() / self._bytes_for_a_token() + _DRAFT_OVERHEAD
+            draft, head = self.draft.description, self.description.head_weight
+            kind, read = "eagle" if draft.eagle else "model", self.draft._bytes_for_a_token()
+            if draft.head_weight in draft.borrowed:
+                read += self._bytes_of(head, self.plan.tensors[head].shape)
+            cost = read / self._bytes_for_a_token() + _DRAFT_OVERHEAD
             cost = cost if asked is None else min(cost, _MOST_ASKED_DRAFT_COST)
         token_cost = _CPU_TOKEN_COST if "cpu" in self.devices else _GPU_TOKEN_COST
         return Speculation(kind, read_shape(asked, kind), cost, token_cost)
@@ -182,9 +185,11 @@ class Layout(Budget):
         widths = 5 * model.hidden + 3 * max(map(len, heads)) * model.head_dim + 2 * max(map(len, inner))
         if self.backend == "cuda":  # all of a token's experts run at once
             widths += model.experts_per_token * (model.hidden + max(map(len, inner)))
+        if model.eagle:  # the features, before they are fused
+            widths += model.eagle.fusion_inputs
         tokens, outputs = self.step
         copies = 6 if self.backend == "cuda" else 3  # of the logits; the device also holds the penalties' history
-        words = len(rows_held(self.plan, model.embedding, rank))
+        words = len(self.plan.attributes[rank]["words"])
         return Footprint(
             weights=sum(self._bytes_of(name, each.local_shape(rank)) for name, each in self.plan.tensors.items()),
             working=4 * (tokens * widths + copies * outputs * words),

@@ -9,18 +9,19 @@ import numpy as np
 from shardwise.backends.cpu.backend import CpuBackend
 from shardwise.backends.cpu.packing import Arena
 from shardwise.backends.interface import Backend, Capacity, Operations, Rows
+from shardwise.checkpoint.dtypes import Array
 from shardwise.collectives.group import Group
 from shardwise.decoder.loading import Loader, random_tensors
-from shardwise.decoder.planning import rows_held
 from shardwise.decoder.quantizing import quantized
 from shardwise.engine.blocks import Reach
-from shardwise.engine.drafters import ModelDrafter
+from shardwise.engine.drafters import Drafter, EagleDrafter, ModelDrafter
 from shardwise.engine.executor import Executor, HostExecutor
 from shardwise.engine.messages import Job, Ready, Setup
-from shardwise.engine.runners import HostRunner
+from shardwise.engine.runners import HostRunner, Runner
 from shardwise.engine.scheduler import Scheduler
 from shardwise.ranks.member import Member
 from shardwise.worker.joining import join, open_links, wait_style
+from shardwise.worker.spreading import spread_on_device, spread_on_host
 
 
 def serve(member: Member) -> NoReturn:
@@ -39,10 +40,28 @@ def serve(member: Member) -> NoReturn:
 class _Part(NamedTuple):
     """The model or its draft."""
 
-    backend: Any
     loader: Loader
     forward: Callable[[Operations], Rows]
-    vocabularies: list[range]  # by rank
+
+    @property
+    def backend(self) -> Any:
+        return self.loader.backend
+
+    @property
+    def vocabularies(self) -> list[range]:
+        return [held["words"] for held in self.loader.plan.attributes]
+
+    @property
+    def words(self) -> range:
+        return self.vocabularies[self.loader.rank]
+
+    @property
+    def places(self) -> Array | None:
+        """Of its logits among its words, where it scores only some."""
+        eagle, words = self.loader.description.eagle, self.words
+        if eagle is None or eagle.words is None:
+            return None
+        return np.array([word - words.start for word in eagle.words if word in words], np.int64)
 
 
 # Each does the slow part of its start before it takes the job, while the caller imports transformers.
@@ -60,10 +79,12 @@ def _load_on_host(member: Member, setup: Setup, group: Group) -> tuple[Job, list
     job: Job = member.inbox.get()
     model, *drafts = parts = _load(member, job, backend_for)
     run = model.backend.prepare(model.forward)
-    executor = HostExecutor(run, group, model.vocabularies[member.rank], answer=model.loader.read_back)
+    executor = HostExecutor(run, group, model.words, answer=model.loader.read_back)
     for draft in drafts:
-        runner = HostRunner(draft.backend.prepare(draft.forward), group, draft.vocabularies[member.rank])
-        executor.drafter = ModelDrafter(runner, job.capacity)
+        run = draft.backend.prepare(draft.forward)
+        if (places := draft.places) is not None:
+            run = spread_on_host(run, places, len(draft.words))
+        executor.drafter = _drafter(job, HostRunner(run, group, draft.words))
     return job, parts, executor
 
 
@@ -74,30 +95,37 @@ def _load_on_device(member: Member, setup: Setup, group: Group) -> tuple[Job, li
 
     links = open_links(member, setup, group)
     job: Job = member.inbox.get()
-    model, *drafts = parts = _load(member, job, partial(CudaBackend, Card.of(setup.device), links))
+    card = Card.of(setup.device)
+    model, *drafts = parts = _load(member, job, partial(CudaBackend, card, links))
     group.all_gather(b"")  # a rank that is still loading would leave the others' first sum spinning on their cards
 
     def prepare(part: _Part) -> Any:
-        steps = part.backend.prepare(part.forward, part.vocabularies, member.rank)
+        forward = part.forward
+        if (places := part.places) is not None:
+            forward = spread_on_device(forward, card.tensor(places), len(part.words))
+        steps = part.backend.prepare(forward, part.vocabularies, member.rank)
         if steps.card.is_real:
             steps.warm_up()
         return steps
 
-    executor = DeviceExecutor(prepare(model), group, model.vocabularies[member.rank], model.loader.read_back)
+    executor = DeviceExecutor(prepare(model), group, model.words, model.loader.read_back)
     for draft in drafts:
-        runner = DeviceRunner(prepare(draft), group, draft.vocabularies[member.rank])
-        executor.drafter = ModelDrafter(runner, job.capacity)
+        executor.drafter = _drafter(job, DeviceRunner(prepare(draft), group, draft.words))
     return job, parts, executor
 
 
 def _load(member: Member, job: Job, backend_for: Callable[[str, Capacity], Backend]) -> list[_Part]:
-    parts = []
-    for each in filter(None, (job, job.draft)):
-        backend = backend_for(each.dtype, each.capacity)
-        loader = _loader(member, each, backend)
-        vocabularies = [rows_held(each.plan, each.description.embedding, rank) for rank in range(member.ranks)]
-        parts.append(_Part(backend, loader, loader.load().forward, vocabularies))
-    return parts
+    loader = _loader(member, job, backend_for(job.dtype, job.capacity))
+    decoder = loader.load()
+    if job.draft is None:
+        return [_Part(loader, decoder.forward)]
+    of_draft = _loader(member, job.draft, backend_for(job.draft.dtype, job.draft.capacity))
+    decoder, draft = of_draft.load_head(decoder) if job.draft.description.eagle else (decoder, of_draft.load())
+    return [_Part(loader, decoder.forward), _Part(of_draft, draft.forward)]
+
+
+def _drafter(job: Job, runner: Runner) -> Drafter:
+    return (EagleDrafter if job.draft.description.eagle else ModelDrafter)(runner, job.capacity)
 
 
 def _loader(member: Member, job: Job, backend: Backend) -> Loader:

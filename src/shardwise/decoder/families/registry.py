@@ -31,7 +31,7 @@ def describe(config: Config) -> Description:
     _refuse_other_kinds_of_model(config)
     with explained(f"The {config.model_type} config is not valid"):
         description = FAMILIES[config.model_type](config)
-    _check_sizes(description)
+    check_sizes(description)
     return description
 
 
@@ -45,7 +45,7 @@ def _refuse_other_kinds_of_model(config: Config) -> None:
         raise ShardwiseError("The config sets is_causal to false, so the model cannot generate token by token.")
 
 
-def _check_sizes(description: Description) -> None:
+def check_sizes(description: Description) -> None:
     for size in ("vocabulary", "hidden", "inner", "heads", "kv_heads", "head_dim", "context"):
         check_integer(f"The config's {size} size", getattr(description, size), 1)
     check_integer("The config's number of layers", len(description.layers), 1)
