@@ -6,24 +6,26 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, cast
 
 from shardwise.checkpoint.dtypes import Array
 from shardwise.engine import async_calls, calls
+from shardwise.engine.beams import BeamSearch
 from shardwise.engine.completion import Assembler, Completion
 from shardwise.engine.grammar import GrammarReader
 from shardwise.engine.messages import Request, Sampling
 from shardwise.engine.params import SamplingParams, params_for_each
 from shardwise.engine.prompts import Encoded, is_chat, list_prompts
-from shardwise.errors import check_keywords
+from shardwise.errors import InvalidArgument, check_keywords
 from shardwise.ranks.pool import Rank
 from shardwise.startup.launch import launch
 from shardwise.startup.options import Options
 
 if TYPE_CHECKING:
     import torch
+    import transformers
 
-Prompt = str | Sequence[int]
+Prompt: TypeAlias = "str | Sequence[int] | torch.Tensor | Array | Mapping[str, Any]"  # the last three: embeddings
 Chat = Sequence[Mapping[str, Any]]
 
 
@@ -89,7 +91,8 @@ class LLM:
         check_keywords(unknown, given)
         launched = launch(model, Options(**given))
         self._client, self._running = launched.client, launched.running
-        self._prompts, self._defaults = launched.prompts, launched.defaults
+        self._prompts = replace(launched.prompts, embedding_width=launched.running.embedding_width)
+        self._defaults = launched.defaults
         self._save = launched.save
         send = partial(self._client.pool.send, 0)
         self._grammars = GrammarReader(self._prompts.require_tokenizer, self._prompts.vocabulary, send)
@@ -112,14 +115,14 @@ class LLM:
 
     def generate(
         self,
-        prompts: Prompt | Sequence[Prompt],
+        prompts: "Prompt | Sequence[Prompt]",
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         **options: Any,
     ) -> list[Completion]:
         """Returns `n` completions for each prompt, in order. Keywords are those of SamplingParams."""
         listed = list_prompts(prompts)
         params = params_for_each(len(listed), sampling_params, options)
-        ids = [Encoded(self._prompts.read(each, _name("prompt", i, listed))) for i, each in enumerate(listed)]
+        ids = [self._prompts.read_prompt(each, _name("prompt", i, listed)) for i, each in enumerate(listed)]
         return calls.complete(self._client, self._prepare(ids, params, streaming=False))
 
     def chat(
@@ -144,7 +147,7 @@ class LLM:
 
     def stream(
         self,
-        prompt: Prompt | Chat,
+        prompt: "Prompt | Chat",
         sampling_params: SamplingParams | None = None,
         *,
         chat_template: str | None = None,
@@ -157,7 +160,7 @@ class LLM:
 
     async def agenerate(
         self,
-        prompts: Prompt | Chat | Sequence[Prompt | Chat],
+        prompts: "Prompt | Chat | Sequence[Prompt | Chat]",
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
         chat_template: str | None = None,
@@ -171,7 +174,7 @@ class LLM:
 
     def astream(
         self,
-        prompt: Prompt | Chat,
+        prompt: "Prompt | Chat",
         sampling_params: SamplingParams | None = None,
         *,
         chat_template: str | None = None,
@@ -188,6 +191,17 @@ class LLM:
 
         return torch.from_numpy(self._forward(prompt, "logits")[-1])
 
+    def as_transformers(self) -> "transformers.PreTrainedModel":
+        """A model with transformers' own `generate`, which runs here while the ranks compute the logits."""
+        from shardwise.engine.as_transformers.embedding import RemoteEmbedding
+        from shardwise.engine.as_transformers.model import transformers_model
+        from shardwise.engine.as_transformers.rows import Decoder
+
+        self._require_fast_decoder("as_transformers()")
+        client, job, files = cast(partial[None], self._save).args
+        decoder, embedding = Decoder(client, self._prompts), RemoteEmbedding(client, job, owner=self)
+        return transformers_model(files.config, files.generation, decoder, embedding, job.dtype, self.save)
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the weights that the ranks hold, the config and the tokenizer. It replaces only a former save."""
         self._save(folder)
@@ -203,8 +217,16 @@ class LLM:
         self.close()
 
     def _forward(self, prompt: Prompt, wants: Literal["logits", "states"]) -> list[Array]:
-        ids = self._prompts.read(prompt, "The prompt", new_tokens=0)
-        return calls.fetch_arrays(self._client, Request(self._client.new_id(), ids, Sampling(), wants=wants))
+        read = self._prompts.read_prompt(prompt, "The prompt", new_tokens=0)
+        request = Request(self._client.new_id(), read.ids, Sampling(), wants=wants, embedded=read.embedded)
+        return calls.fetch_arrays(self._client, request)
+
+    def _require_fast_decoder(self, purpose: str) -> None:
+        if not self._prompts.embedding_width:
+            raise InvalidArgument(
+                f"{purpose} needs a fast family, and this model keeps its own cache. "
+                "Open it with sw.load, whose generate is that of transformers."
+            )
 
     def _read(
         self,
@@ -214,7 +236,7 @@ class LLM:
         template_options: Mapping[str, Any] | None,
         options: Mapping[str, Any],
         streaming: bool,
-    ) -> list[Assembler]:
+    ) -> calls.Work:
         params = params_for_each(len(listed), sampling_params, options)
         names = (_name("chat" if is_chat(each) else "prompt", i, listed) for i, each in enumerate(listed))
         prompts = [
@@ -222,23 +244,32 @@ class LLM:
         ]
         return self._prepare(prompts, params, streaming)
 
-    def _prepare(self, prompts: list[Encoded], params: list[SamplingParams], streaming: bool) -> list[Assembler]:
-        assemblers = []
+    def _prepare(self, prompts: list[Encoded], params: list[SamplingParams], streaming: bool) -> calls.Work:
+        work: list[Assembler | BeamSearch] = []
         grammars = {id(each): self._grammars.read(each) for each in {id(each): each for each in params}.values()}
         for prompt_index, (prompt, given) in enumerate(zip(prompts, params, strict=True)):
+            if given.num_beams > 1:
+                self._require_fast_decoder("num_beams")
+                if streaming:
+                    raise InvalidArgument("num_beams cannot be used in a stream: the best text is known only at the end.")
+            if prompt.embedded and given.prompt_logprobs is not None:
+                raise InvalidArgument("prompt_logprobs needs a prompt of text or ids, not of embeddings.")
             room = self.max_context - len(prompt.ids)
             sampling = self._defaults.resolve(given, self._prompts.vocabulary, room, grammars[id(given)])
             if given.stop:
                 self._prompts.require_tokenizer("stop")
             stops = self._defaults.stop_strings(given)
             sampling = replace(sampling, stop_ids=sampling.stop_ids | self._prompts.stop_ids(stops))
-            for index in range(given.n):
-                is_incremental = streaming or bool(stops)
-                request = Request(
-                    self._client.new_id(), prompt.ids, sampling, index, is_incremental, inputs=prompt.inputs
-                )
-                assemblers.append(Assembler(request, prompt_index, stops, self._prompts.decode))
-        return assemblers
+            is_incremental = streaming or bool(stops)
+            request = partial(Request, incremental=is_incremental, inputs=prompt.inputs, embedded=prompt.embedded)
+            for index in range(given.n if given.num_beams == 1 else 1):
+                first = request(self._client.new_id(), prompt.ids, sampling, index)
+                assembler = Assembler(first, prompt_index, stops, self._prompts.decode)
+                if given.num_beams == 1:
+                    work.append(assembler)
+                else:
+                    work.append(BeamSearch(assembler, self._defaults.beams(given), self._prompts.vocabulary))
+        return work
 
 
 def _name(kind: str, index: int, among: Sequence[object]) -> str:

@@ -47,6 +47,10 @@ def _logit_bias(text: str) -> dict[int, Any]:
     return {int(token): bias for token, bias in json.loads(text).items()}
 
 
+def _early_stopping(text: str) -> bool | str:
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
 _GROUPS = {
     "options": [
         Flag("tp", str, "The number of ranks, or auto.", lambda text: text if text == "auto" else int(text)),
@@ -92,6 +96,9 @@ _GROUPS = {
         Flag("json_schema", str, "A JSON schema that the output must follow."),
         Flag("regex", str, "A regular expression that the output must match."),
         Flag("choice", list[str], "One of the texts that the output may be. Repeat it for each."),
+        Flag("num_beams", int, "Search with this many beams. The text comes at the end."),
+        Flag("length_penalty", float, "A beam's score is divided by its length to this power (1)."),
+        Flag("early_stopping", str, "When beam search ends: true, false or never.", _early_stopping),
     ],
 }
 _OF_WEIGHTS = (

@@ -44,7 +44,7 @@ def generate(
     if not prompt:
         raise InvalidArgument("The prompt is empty.")
     with LLM(model, **options) as llm:
-        _show(llm.stream(prompt, params), [])
+        _show(llm.stream(prompt, params) if params.num_beams == 1 else llm.generate(prompt, params), [])
 
 
 def chat(
@@ -65,7 +65,10 @@ def chat(
             messages.append({"role": "user", "content": line.removesuffix("\n")})
             reply: list[str] = []
             try:
-                _show(llm.stream(messages, params, chat_template=chat_template), reply)
+                if params.num_beams == 1:
+                    _show(llm.stream(messages, params, chat_template=chat_template), reply)
+                else:
+                    _show([llm.chat(messages, params, chat_template=chat_template)], reply)
             except KeyboardInterrupt:
                 if not sys.stdin.isatty():
                     raise

@@ -3,12 +3,12 @@
 import asyncio
 import contextlib
 from collections import deque
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from typing import Self
 
-from shardwise.engine.calls import Call, joined
+from shardwise.engine.calls import Call, Work, joined
 from shardwise.engine.client import Client, Letter
-from shardwise.engine.completion import Assembler, Completion
+from shardwise.engine.completion import Completion
 from shardwise.errors import Closed
 
 
@@ -40,9 +40,9 @@ class _Mailbox:
 class AsyncStream(Call):
     """An asynchronous iterator of pieces. Leaving its loop cancels it, and so does cancelling its task."""
 
-    def __init__(self, client: Client, assemblers: Sequence[Assembler], owner: object) -> None:
+    def __init__(self, client: Client, work: Work, owner: object) -> None:
         self._letters = _Mailbox()
-        super().__init__(client, assemblers, owner, self._letters)
+        super().__init__(client, work, owner, self._letters)
 
     async def aclose(self) -> None:
         self.cancel()
@@ -61,8 +61,11 @@ class AsyncStream(Call):
     async def __anext__(self) -> Completion:
         try:
             while self._is_open:
-                if piece := self._assemble(await self._letters.get()):
-                    return piece
+                if self._ready:
+                    return self._ready.popleft()
+                self._assemble(await self._letters.get())
+                if self._searches and not self._ready:
+                    await asyncio.sleep(0)  # a round's letters come all at once, and each takes a while
         except Closed:
             pass
         except BaseException:
@@ -71,6 +74,6 @@ class AsyncStream(Call):
         raise StopAsyncIteration
 
 
-async def complete(client: Client, assemblers: Sequence[Assembler]) -> list[Completion]:
-    async with AsyncStream(client, assemblers, owner=None) as stream:
-        return joined(client, assemblers, [piece async for piece in stream])
+async def complete(client: Client, work: Work) -> list[Completion]:
+    async with AsyncStream(client, work, owner=None) as stream:
+        return joined(client, work, [piece async for piece in stream])

@@ -2,16 +2,21 @@
 
 import queue
 import weakref
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Self, cast
 
 import numpy as np
 
 from shardwise.checkpoint.dtypes import Array
+from shardwise.engine.beams import BeamSearch
 from shardwise.engine.client import Client, Letter, Mailbox
 from shardwise.engine.completion import Assembler, Completion, join
 from shardwise.engine.messages import Query, Request, Update
+from shardwise.engine.rounds import Round
 from shardwise.errors import Closed, ShardwiseError
+
+Work = Sequence[Assembler | BeamSearch]
 
 
 def _opened(letter: Letter) -> Update | None:
@@ -23,43 +28,76 @@ def _opened(letter: Letter) -> Update | None:
 
 
 class Call:
-    """Requests that were submitted together."""
+    """Requests that were submitted together. Its beam searches advance together, a round for each token."""
 
-    def __init__(self, client: Client, assemblers: Sequence[Assembler], owner: object, mailbox: Mailbox) -> None:
+    def __init__(self, client: Client, work: Work, owner: object, mailbox: Mailbox) -> None:
         self._client, self._mailbox, self._owner = client, mailbox, owner  # the model stays open while it streams
-        self._unfinished = {assembler.request.id: assembler for assembler in assemblers}
-        self._cancel_requests = weakref.finalize(self, client.cancel, list(self._unfinished))
+        self._unfinished = {each.request.id: each for each in work if isinstance(each, Assembler)}
+        self._searches = [each for each in work if isinstance(each, BeamSearch)]
+        self._ready: deque[Completion] = deque()
+        self._in_flight: set[int] = set()
+        self._cancel_requests = weakref.finalize(self, _cancel, client, self._in_flight)
         try:
-            client.submit([assembler.request for assembler in assemblers], mailbox)
+            self._submit([assembler.request for assembler in self._unfinished.values()] + self._next_round())
         except BaseException:
             self.cancel()
             raise
 
     def cancel(self) -> None:
-        self._unfinished = {}
         self._cancel_requests()
         self._mailbox.put(None)
 
     @property
     def _is_open(self) -> bool:
-        return bool(self._unfinished) and not self._client.is_closed
+        has_more = bool(self._ready or self._unfinished or self._searches)
+        return has_more and self._cancel_requests.alive and not self._client.is_closed
 
-    def _assemble(self, letter: Letter) -> Completion | None:
-        if (update := _opened(letter)) is None or (assembler := self._unfinished.get(update.id)) is None:
-            return None
-        piece = assembler.add(update)
-        if piece and piece.finish_reason:
-            self._unfinished.pop(update.id, None)
-            self._client.cancel([update.id])
-        return piece
+    def _submit(self, requests: list[Request]) -> None:
+        self._in_flight.update(request.id for request in requests)
+        self._client.submit(requests, self._mailbox)
+
+    def _assemble(self, letter: Letter) -> None:
+        """Adds to `_ready` whatever pieces the letter completes."""
+        if isinstance(letter, Update) and letter.id in self._round.unanswered:
+            self._search(letter)
+        elif (update := _opened(letter)) and (assembler := self._unfinished.get(update.id)):
+            if piece := assembler.add(update):
+                self._ready.append(piece)
+            if piece and piece.finish_reason:
+                del self._unfinished[update.id]
+                self._client.cancel([update.id])
+
+    def _next_round(self) -> list[Request]:
+        self._searches = [search for search in self._searches if search.running]
+        self._beams = [(search, beam) for search in self._searches for beam in range(len(search.running))]
+        new_id = self._client.new_id
+        self._round = Round(new_id, [search.request(new_id(), beam) for search, beam in self._beams])
+        return self._round.requests
+
+    def _search(self, update: Update) -> None:
+        self._in_flight.discard(update.id)
+        if again := self._round.retry(update):
+            self._submit([again])
+            return
+        _opened(update)
+        search, beam = self._beams[self._round.place_of(update)]
+        search.offer(beam, update)
+        if not self._round.unanswered:
+            self._ready += [result for search in self._searches for result in search.advance()]
+            if requests := self._next_round():
+                self._submit(requests)
+
+
+def _cancel(client: Client, ids: set[int]) -> None:
+    client.cancel(list(ids))  # a copy, since the reading thread may be adding to them
 
 
 class Stream(Call):
     """An iterator of pieces. Leaving its loop cancels it, and so does `cancel` from any thread."""
 
-    def __init__(self, client: Client, assemblers: Sequence[Assembler], owner: object) -> None:
+    def __init__(self, client: Client, work: Work, owner: object) -> None:
         self._letters = queue.SimpleQueue[Letter]()
-        super().__init__(client, assemblers, owner, self._letters)
+        super().__init__(client, work, owner, self._letters)
 
     def close(self) -> None:
         self.cancel()
@@ -78,8 +116,9 @@ class Stream(Call):
     def __next__(self) -> Completion:
         try:
             while self._is_open:
-                if piece := self._assemble(self._letters.get()):
-                    return piece
+                if self._ready:
+                    return self._ready.popleft()
+                self._assemble(self._letters.get())
         except Closed:
             pass
         except BaseException:
@@ -88,18 +127,35 @@ class Stream(Call):
         raise StopIteration
 
 
-def complete(client: Client, assemblers: Sequence[Assembler]) -> list[Completion]:
-    with Stream(client, assemblers, owner=None) as stream:
-        return joined(client, assemblers, stream)
+def complete(client: Client, work: Work) -> list[Completion]:
+    with Stream(client, work, owner=None) as stream:
+        return joined(client, work, stream)
 
 
-def joined(client: Client, assemblers: Sequence[Assembler], stream: Iterable[Completion]) -> list[Completion]:
-    pieces: dict[tuple[int, int], list[Completion]] = {(a.prompt_index, a.request.index): [] for a in assemblers}
+def joined(client: Client, work: Work, stream: Iterable[Completion]) -> list[Completion]:
+    pieces: dict[tuple[int, int], list[Completion]] = {key: [] for each in work for key in each.keys}
     for piece in stream:
         pieces[piece.prompt_index, piece.index].append(piece)
     if not all(each and each[-1].finish_reason for each in pieces.values()):
         client.check_open()  # only closing the model ends a stream early
     return list(map(join, pieces.values()))
+
+
+def fetch_next_logits(client: Client, requests: list[Request]) -> list[Array]:
+    """A row for each request. They run in one step, if it has room."""
+    mailbox, rows = queue.SimpleQueue[Letter](), dict[int, Array]()
+    current = Round(client.new_id, requests)
+    try:
+        client.submit(current.requests, mailbox)
+        while current.unanswered:
+            letter = mailbox.get()
+            if isinstance(letter, Update) and (again := current.retry(letter)):
+                client.submit([again], mailbox)
+            elif update := _opened(letter):
+                rows[current.place_of(update)] = update.arrays[-1][0]
+    finally:
+        client.cancel(current.unanswered)
+    return [rows[place] for place in range(len(requests))]
 
 
 def fetch_arrays(client: Client, request: Request) -> list[Array]:

@@ -1,5 +1,6 @@
 """What a request returns, and making it from the ranks' updates."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 
@@ -47,13 +48,30 @@ class Assembler:
     _generated: int = 0
     _prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
 
+    @property
+    def prompt_ids(self) -> list[int]:
+        """Embeddings have none."""
+        return [] if self.request.embedded else self.request.prompt
+
+    @property
+    def keys(self) -> list[tuple[int, int]]:
+        """The prompt index and the index of what it yields."""
+        return [(self.prompt_index, self.request.index)]
+
+    def fork(self, index: int) -> "Assembler":
+        """A copy that can go on with other tokens."""
+        shared = {id(each): each for each in (self.request, self.stops, self.decode)}
+        forked = copy.deepcopy(self, shared)
+        forked.request = replace(self.request, index=index)
+        return forked
+
     def add(self, update: Update) -> Completion | None:
         self._prompt_logprobs += update.prompt_logprobs
         if not update.token_ids:
             return None
         sampling, is_first = self.request.sampling, not self._generated
         if is_first:
-            self._text, self._finder = Detokenizer(self.decode, self.request.prompt), StopFinder(self.stops)
+            self._text, self._finder = Detokenizer(self.decode, self.prompt_ids), StopFinder(self.stops)
         self._generated += len(update.token_ids)
         last = update.finish_reason is not None
         shown = update.token_ids[:-1] if update.finish_reason == "stop" else update.token_ids
@@ -65,7 +83,7 @@ class Assembler:
             finish_reason="stop" if self._finder.found else update.finish_reason,
             prompt_index=self.prompt_index,
             index=self.request.index,
-            prompt_token_ids=self.request.prompt,
+            prompt_token_ids=self.prompt_ids,
             logprobs=None if sampling.logprobs is None else update.logprobs,
             prompt_logprobs=self._prompt_logprobs if has_prompt_logprobs else None,
             drafted=update.drafted,

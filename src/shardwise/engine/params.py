@@ -5,7 +5,7 @@ import math
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from shardwise.engine.messages import Grammar, Sampling
 from shardwise.errors import (
@@ -20,6 +20,7 @@ from shardwise.errors import (
 )
 
 MAX_SAMPLES = 10_000
+MAX_BEAMS = 256
 MAX_LOGPROBS = 2048  # every rank builds a step's entries; logits() gives whole rows
 _LOWEST_TEMPERATURE = 1e-30  # keeps logits / temperature finite
 
@@ -37,6 +38,20 @@ _NOT_APPLIED = {
     "sequence_bias": [],
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
+}
+
+# Options that beam search does not apply, with their neutral values.
+_NOT_WITH_BEAMS = {
+    "temperature": [0],
+    "top_k": [0, -1],
+    "top_p": [1],
+    "min_p": [0],
+    "presence_penalty": [0],
+    "frequency_penalty": [0],
+    "prompt_logprobs": [],
+    "json_schema": [],
+    "regex": [],
+    "choice": [],
 }
 
 
@@ -64,6 +79,9 @@ class SamplingParams:
     json_schema: Mapping[str, Any] | str | None = None
     regex: str | None = None
     choice: Sequence[str] | None = None
+    num_beams: int = 1
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
 
     def __new__(cls, /, **options: Any) -> Self:
         check_keywords(options, [field.name for field in fields(cls)])
@@ -81,6 +99,7 @@ class SamplingParams:
             ("logprobs", check_integer, 0, MAX_LOGPROBS),
             ("prompt_logprobs", check_integer, 0, MAX_LOGPROBS),
             ("repetition_penalty", check_number, 1e-6, 1e6),
+            ("length_penalty", check_number, -10, 10),
         ]
         checked = {
             name: check(name, getattr(self, name), *bounds)
@@ -88,6 +107,7 @@ class SamplingParams:
             if getattr(self, name) is not None
         }
         checked["n"] = check_integer("n", self.n, 1, MAX_SAMPLES)
+        checked["num_beams"] = check_integer("num_beams", self.num_beams, 1, MAX_BEAMS)
         for name in ("presence_penalty", "frequency_penalty"):
             checked[name] = check_number(name, getattr(self, name), -2, 2)
         check_choice("ignore_eos", self.ignore_eos, (True, False))
@@ -101,6 +121,21 @@ class SamplingParams:
             with explained("logit_bias must map token ids to numbers", InvalidArgument):
                 checked["logit_bias"] = dict(map(_bias_entry, self.logit_bias.items()))
         vars(self).update(checked | self._checked_structure())  # plain numbers, and copies of the lists
+        self._check_beams()
+
+    def _check_beams(self) -> None:
+        if not isinstance(self.early_stopping, bool | None):
+            check_choice("early_stopping", str(self.early_stopping), (True, False, "never"))
+        if self.num_beams == 1:
+            for name in ("length_penalty", "early_stopping"):
+                if getattr(self, name) is not None:
+                    raise InvalidArgument(f"{name} is an option of beam search. Give num_beams above 1 with it.")
+            return
+        if self.n > self.num_beams:
+            raise InvalidArgument(f"n is {self.n}, but {self.num_beams} beams give no more texts. Raise num_beams.")
+        for name, neutral in _NOT_WITH_BEAMS.items():
+            if getattr(self, name) not in (None, *neutral):
+                raise InvalidArgument(f"{name} and num_beams cannot be used together.")
 
     def _checked_structure(self) -> dict[str, Any]:
         given = [name for name in ("json_schema", "regex", "choice") if getattr(self, name) is not None]
@@ -142,11 +177,20 @@ def _bias_entry(entry: tuple[Any, Any]) -> tuple[int, float]:
 
 
 @dataclass(frozen=True)
+class Beams:
+    count: int
+    returned: int
+    length_penalty: float
+    early_stopping: bool | Literal["never"]
+
+
+@dataclass(frozen=True)
 class Defaults:
     """A model's own generation settings."""
 
     params: SamplingParams
     eos_ids: frozenset[int]
+    of_beams: Mapping[str, Any]  # checked only if a call uses them
 
     @classmethod
     def from_generation_config(cls, settings: Mapping[str, Any], other_eos: Iterable[Any]) -> Self:
@@ -168,7 +212,12 @@ class Defaults:
             eos_ids = [check_integer("eos_token_id", each) for each in (eos if isinstance(eos, list) else [eos])]
         except InvalidArgument as error:
             raise InvalidArgument(f"In the model's generation_config.json: {error}") from None
-        return cls(params, frozenset(eos_ids))
+        of_beams = {"length_penalty": 1.0, "early_stopping": False}
+        return cls(params, frozenset(eos_ids), {name: settings.get(name, each) for name, each in of_beams.items()})
+
+    def beams(self, given: SamplingParams) -> Beams:
+        filled: Any = replace(given, **{name: v for name, v in self.of_beams.items() if getattr(given, name) is None})
+        return Beams(given.num_beams, given.n, filled.length_penalty, filled.early_stopping)
 
     def stop_strings(self, given: SamplingParams) -> Sequence[str]:
         return (self.params.stop if given.stop is None else given.stop) or ()

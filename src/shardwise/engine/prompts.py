@@ -8,29 +8,35 @@ from functools import cached_property
 from numbers import Number
 from typing import Any
 
+from shardwise.backends.interface import NO_TOKEN
 from shardwise.checkpoint.dtypes import Array
 from shardwise.engine.chat_parts import Parts, read_parts, shaped
+from shardwise.engine.embeddings import holds_floats, is_embedded, read_embedded
 from shardwise.engine.image_processor import ImageProcessor
 from shardwise.engine.images import open_images
+from shardwise.engine.messages import Embedded
 from shardwise.errors import InvalidArgument, check_integer, explained
 
 
 def _plain(value: Any) -> Any:
-    """Tensors and arrays as lists."""
-    return value.tolist() if hasattr(value, "tolist") else value
+    """Tensors and arrays of ids as lists."""
+    if holds_floats(value, 3):
+        return list(value)
+    return value.tolist() if hasattr(value, "tolist") and not is_embedded(value) else value
 
 
 def list_prompts(prompts: object) -> list[object]:
-    """A lone string, or a flat list of ids, is one prompt."""
+    """A lone string, a flat list of ids, or a table of embeddings is one prompt."""
     prompts = _plain(prompts)
-    if not isinstance(prompts, Iterable) or isinstance(prompts, str | bytes | Mapping):
+    if not isinstance(prompts, Iterable) or isinstance(prompts, str | bytes | Mapping) or is_embedded(prompts):
         return [prompts]
     listed = list(map(_plain, prompts))
     return [listed] if not listed or isinstance(listed[0], Number) else listed
 
 
 def is_chat(value: object) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
+    first = value[0] if isinstance(value, list | tuple) and value else None
+    return isinstance(first, Mapping) and not is_embedded(first)
 
 
 @dataclass(frozen=True)
@@ -39,6 +45,7 @@ class Encoded:
 
     ids: list[int]
     inputs: Mapping[str, Array] = field(default_factory=dict)  # more for the model's forward, such as an image's
+    embedded: Embedded | None = None
 
 
 @dataclass(frozen=True)
@@ -48,6 +55,7 @@ class PromptReader:
     context: int
     images: ImageProcessor | str | None = None  # for a vision-language model; a string says why it takes none
     is_for_embeddings: bool = False
+    embedding_width: int | None = None  # None unless the fast decoder runs
 
     def require_tokenizer(self, purpose: str) -> Any:
         if self.tokenizer is None:
@@ -80,6 +88,20 @@ class PromptReader:
             raise InvalidArgument(f"{name} must be one string or one list of ids, not {reprlib.repr(prompt)}.")
         return self._checked(prompt, name, new_tokens)
 
+    def read_prompt(self, prompt: object, name: str, new_tokens: int = 1) -> Encoded:
+        """As `read`, and embeddings too."""
+        if not is_embedded(prompt):
+            return Encoded(self.read(prompt, name, new_tokens))
+        embedded = read_embedded(prompt, name, self.embedding_width)
+        self.check_length(embedded.count, name, new_tokens)
+        return Encoded([NO_TOKEN] * embedded.count, embedded=embedded)
+
+    def check_length(self, tokens: int, name: str, new_tokens: int) -> None:
+        if not tokens:
+            raise InvalidArgument(f"{name} is empty.")
+        if tokens + new_tokens > self.context:
+            raise self._too_long(name, str(tokens))
+
     def read_any(self, prompt: object, name: str, template: str | None, options: Mapping[str, Any] | None) -> Encoded:
         if isinstance(prompt, Encoded):
             return prompt
@@ -87,7 +109,7 @@ class PromptReader:
             return self.read_chat(prompt, name, template, options)
         if template is not None or options is not None:
             raise InvalidArgument("chat_template and chat_template_kwargs need a list of messages, not a prompt.")
-        return Encoded(self.read(prompt, name))
+        return self.read_prompt(prompt, name)
 
     def read_chat(self, messages: Any, name: str, template: str | None, options: Mapping[str, Any] | None) -> Encoded:
         tokenizer = self.require_tokenizer("A chat")
@@ -164,10 +186,7 @@ class PromptReader:
         return ids
 
     def _checked(self, ids: Sequence[Any], name: str, new_tokens: int) -> list[int]:
-        if not ids:
-            raise InvalidArgument(f"{name} is empty.")
-        if len(ids) + new_tokens > self.context:
-            raise self._too_long(name, str(len(ids)))
+        self.check_length(len(ids), name, new_tokens)
         if all(type(token) is int and 0 <= token < self.vocabulary for token in ids):
             return list(ids)
         what = f"{name} has an id outside the vocabulary of {self.vocabulary}: an id"

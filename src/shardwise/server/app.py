@@ -42,7 +42,7 @@ def create_app(service: Service) -> FastAPI:
         start: Callable[[Generator, Any], Reply], body: Generation, prompts: int, http: Request
     ) -> Response:
         arrived, generator = time.perf_counter(), service.model_for(body.model, Generator, "text")
-        http.state.cleanup.enter_context(service.admitting(prompts * body.n))
+        http.state.cleanup.enter_context(service.admitting(prompts * max(body.n, body.num_beams)))
         try:
             reply = await asyncio.to_thread(start, generator, body)  # a long text or a grammar takes a while
         except RecursionError:

@@ -47,8 +47,8 @@ class Generator:
 
     def start(self, prompts: Sequence[Encoded], params: SamplingParams, streaming: bool) -> AsyncStream:
         """`LLM.astream` for several prompts. Unless streaming, pieces come only at the first token and the end."""
-        assemblers = self._llm._prepare(list(prompts), [params] * len(prompts), streaming)
-        return AsyncStream(self._llm._client, assemblers, owner=self._llm)
+        work = self._llm._prepare(list(prompts), [params] * len(prompts), streaming)
+        return AsyncStream(self._llm._client, work, owner=self._llm)
 
     def bytes_of(self, token: int) -> bytes:
         if self._decode_bytes:

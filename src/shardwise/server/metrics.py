@@ -21,6 +21,8 @@ class Metrics:
         self._service, self.registry = service, CollectorRegistry()
         own: dict[str, Any] = {"namespace": "shardwise", "registry": self.registry}
         self.prompt_tokens = Counter("prompt_tokens", "Tokens of prompts and inputs.", **own)
+        self.drafted_tokens = Counter("drafted_tokens", "Tokens that the draft guessed.", **own)
+        self.accepted_tokens = Counter("accepted_tokens", "Guessed tokens that the model kept.", **own)
         self.first_token_seconds = Histogram(
             "time_to_first_token_seconds", "From a request's arrival.", buckets=_BUCKETS, **own
         )

@@ -39,6 +39,8 @@ class Reply:
     kind: str  # "text_completion" or "chat.completion"
     counts_tokens: bool = True
     _tokens: int = 0
+    _drafted: int = 0
+    _accepted: int = 0
 
     async def respond(self, model: str, metrics: Metrics, arrived: float) -> Response:
         is_chat = self.kind == "chat.completion"
@@ -53,9 +55,10 @@ class Reply:
         metrics.prompt_tokens.inc(self._usage["prompt_tokens"])
         if self.request.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            return StreamingResponse(self._events(head, first), headers=headers, media_type="text/event-stream")
+            events = self._events(head, self._pieces(first, metrics))
+            return StreamingResponse(events, headers=headers, media_type="text/event-stream")
         pieces: dict[int, list[Completion]] = {}
-        async for index, piece in self._pieces(first):
+        async for index, piece in self._pieces(first, metrics):
             pieces.setdefault(index, []).append(piece)
         return await asyncio.to_thread(self._whole, head, pieces)
 
@@ -64,11 +67,11 @@ class Reply:
         choices = [{"index": i} | (self.new_writer(each).write(each) or {}) for i, each in enumerate(wholes)]
         return as_json(head | {"choices": choices, "usage": self._usage})
 
-    async def _events(self, head: dict[str, Any], first: Completion | None) -> AsyncIterator[str]:
+    async def _events(self, head: dict[str, Any], pieces: AsyncIterator[tuple[int, Completion]]) -> AsyncIterator[str]:
         writers: dict[int, Writer] = {}
         has_usage = self.request.stream_options.include_usage
         try:
-            async for index, piece in self._pieces(first):
+            async for index, piece in pieces:
                 if index not in writers:
                     writers[index] = self.new_writer(piece)
                 if choice := writers[index].write(piece):
@@ -81,10 +84,14 @@ class Reply:
             return
         yield _event(head | {"choices": [], "usage": self._usage}) * has_usage + "data: [DONE]\n\n"
 
-    async def _pieces(self, piece: Completion | None) -> AsyncIterator[tuple[int, Completion]]:
+    async def _pieces(self, piece: Completion | None, metrics: Metrics) -> AsyncIterator[tuple[int, Completion]]:
         unfinished = len(self.prompts) * self.request.n
         while piece:
             self._tokens += len(piece.token_ids) * self.counts_tokens
+            if piece.drafted or piece.accepted:
+                self._drafted, self._accepted = self._drafted + piece.drafted, self._accepted + piece.accepted
+                metrics.drafted_tokens.inc(piece.drafted)
+                metrics.accepted_tokens.inc(piece.accepted)
             unfinished -= piece.finish_reason is not None
             yield piece.prompt_index * self.request.n + piece.index, piece
             piece = await anext(self.stream, None)
@@ -92,9 +99,12 @@ class Reply:
             raise Closed("The model was closed.")
 
     @property
-    def _usage(self) -> dict[str, int]:
+    def _usage(self) -> dict[str, Any]:
         read = sum(len(each.ids) for each in self.prompts)
-        return {"prompt_tokens": read, "completion_tokens": self._tokens, "total_tokens": read + self._tokens}
+        usage = {"prompt_tokens": read, "completion_tokens": self._tokens, "total_tokens": read + self._tokens}
+        # Not OpenAI's prediction tokens: those are the client's own guess, and the rejected count as completed.
+        guesses = {"drafted_tokens": self._drafted, "accepted_tokens": self._accepted}
+        return usage | guesses if self._drafted else usage
 
 
 def _event(body: object) -> str:

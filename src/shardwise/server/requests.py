@@ -19,6 +19,7 @@ _TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 _SAME_IN_PYTHON = {
     *("min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "n", "stop_token_ids", "ignore_eos"),
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "regex", "choice"),
+    *("num_beams", "length_penalty", "early_stopping"),
 }
 
 
@@ -121,6 +122,9 @@ class Generation(_Request):
     ignore_eos: bool = False
     regex: str | None = None
     choice: Annotated[list[str], Field(fail_fast=True)] | None = None
+    num_beams: int = Field(1, ge=1, le=limits.BEAMS)
+    length_penalty: float | None = None
+    early_stopping: bool | Literal["never"] | None = None
 
     def sampling(self, kind: type[SamplingParams] = SamplingParams, **more: Any) -> SamplingParams:
         options: dict[str, Any] = (

@@ -18,7 +18,7 @@ from shardwise.llm import LLM
 
 _IN_FLIGHT = 512  # twice the largest step, so that a request is waiting whenever one ends
 # The options that make it another model. The rest, such as tp, may change between runs.
-_OF_THE_MODEL = ("adapter", "config_overrides", "quantize", "random_weights", "revision", "tokenizer")
+_OF_THE_MODEL = ("adapter", "attention", "config_overrides", "quantize", "random_weights", "revision", "tokenizer")
 
 
 def run_batch(model: str, source: Path, target: Path, options: Keywords, sampling: Keywords) -> None:
@@ -94,5 +94,6 @@ async def _answer(llm: LLM, line: Line, sampling: Keywords) -> Record:
 
 
 def _output(completion: Completion) -> Record:
-    names = ("text", "finish_reason", "token_ids", "logprobs", "prompt_logprobs")
+    names = ["text", "finish_reason", "token_ids", "logprobs", "prompt_logprobs"]
+    names += ["drafted", "accepted"] if completion.drafted else []
     return {name: value for name in names if (value := getattr(completion, name)) is not None}

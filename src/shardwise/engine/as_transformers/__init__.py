@@ -1,0 +1,1 @@
+"""The fast decoder behind the interface of a transformers model."""
