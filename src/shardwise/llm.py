@@ -251,7 +251,9 @@ class LLM:
             if given.num_beams > 1:
                 self._require_fast_decoder("num_beams")
                 if streaming:
-                    raise InvalidArgument("num_beams cannot be used in a stream: the best text is known only at the end.")
+                    raise InvalidArgument(
+                        "num_beams cannot be used in a stream: the best text is known only at the end."
+                    )
             if prompt.embedded and given.prompt_logprobs is not None:
                 raise InvalidArgument("prompt_logprobs needs a prompt of text or ids, not of embeddings.")
             room = self.max_context - len(prompt.ids)

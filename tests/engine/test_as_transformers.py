@@ -26,7 +26,10 @@ def model(llm):
         STOPS | {"do_sample": True, "top_p": 0.9, "num_return_sequences": 2},
         STOPS | SCORES,
         STOPS | SCORES | {"num_beams": 3, "num_return_sequences": 2},
-        {"logits_processor": [lambda ids, s: s.roll(ids.shape[1], 1)], "stopping_criteria": [lambda i, _: i[:, -1] > 9]},
+        {
+            "logits_processor": [lambda ids, s: s.roll(ids.shape[1], 1)],
+            "stopping_criteria": [lambda i, _: i[:, -1] > 9],
+        },
     ],
     ids=["greedy", "sampled", "scores", "beams", "callbacks"],
 )
@@ -66,10 +69,10 @@ def test_pipeline(text_llm, text_folder):
             texts = generator(["Hi", "DEF"], max_new_tokens=6, do_sample=False)
         return texts, {call.args[0].getMessage() for call in handle.call_args_list}
 
-    found, said = run(text_llm.as_transformers())
     wanted, said_anyway = run(AutoModelForCausalLM.from_pretrained(text_folder))
+    found, said = run(text_llm.as_transformers())
     assert found == wanted
-    assert not [each for each in said - said_anyway if "generation_config" not in each and "clean_up" not in each]
+    assert said <= said_anyway
 
 
 def test_refusals(model, llama):
@@ -80,7 +83,7 @@ def test_refusals(model, llama):
                 call(IDS, **{name: value})
     for message, call in {
         "use_cache": lambda: model(IDS, use_cache=True),
-        "on the right": lambda: model.generate(IDS, attention_mask=MASK.flip(1)),
+        "on the right": lambda: model.generate(IDS, attention_mask=MASK.flip(1), max_new_tokens=1),
         "gap in row 1": lambda: model(IDS, MASK.roll(2, 1)),
         "gradients": lambda: model(inputs_embeds=llama.get_input_embeddings()(IDS)),
         "trained": model.train,

@@ -69,6 +69,7 @@ def test_stop_strings(text_llm, text_folder):
     model, tokenizer = AutoModelForCausalLM.from_pretrained(text_folder), text_llm.tokenizer
     letters = dict.fromkeys(tokenizer.convert_tokens_to_ids(list("abc")), 4.0)
     options = {"num_beams": 4, "n": 4, "max_tokens": 8, "logit_bias": letters, "stop_token_ids": [1]}
+    options["length_penalty"] = 0.0  # or the longest would win
     outs = text_llm.generate("Hi!", stop=["ab", "cc"], **options)
     wanted = expected(model, outs[0].prompt_token_ids, stop_strings=["ab", "cc"], tokenizer=tokenizer, **options)
     assert [out.token_ids for out in outs] == wanted
