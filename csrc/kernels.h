@@ -85,19 +85,41 @@ struct CacheHead {
 
 static constexpr size_t scales_offset(int dim, DType dtype) { return kPanel * padded(dim) * item_size(dtype); }
 
-// Query rows of one sequence that read the same KV head, in order of position.
+struct Span {
+  int first, last;  // [first, last)
+};
+
+struct SeenSpan {
+  int first, last;
+  int distance;  // the first token's position less the query's
+};
+
+// What a query row attends to.
+struct RowView {
+  const SeenSpan* spans;  // ascending
+  int span_count;
+  // A bit for each node of the tree that the row sees, or 0 if those are in place. The spans
+  // count them as if they followed one another from the tree's first place on.
+  uint64_t path;
+};
+
+// Query rows of one sequence that read the same KV head. Only the blocks that some row sees are
+// listed, and spans count the places in those. `TileView` fills in everything from `blocks` on.
 struct AttentionTile {
   CacheHead cache;
-  const int* blocks;
   int rows;
   const float* queries[kMaxAttentionRows];
   float* outputs[kMaxAttentionRows];
-  int positions[kMaxAttentionRows];
   float slopes[kMaxAttentionRows];
   float scale;
   float soft_cap;  // 0 for none
-  int window;     // 0 for none
-  float* scores;  // scratch for kMaxAttentionRows padded contexts
+  float* scores;   // scratch for each row's blocks
+  const int* blocks;
+  int block_count;
+  const Span* runs;  // whose values are read, ascending
+  int run_count;
+  int tree;  // the place of its first node
+  RowView views[kMaxAttentionRows];
 };
 
 struct Kernels {

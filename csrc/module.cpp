@@ -154,21 +154,23 @@ void bind_operands(nb::module_& module) {
               std::vector<float> slopes, float scale, float soft_cap, int window, bool interleaved,
               std::optional<Norm> query_norm, std::optional<Norm> key_norm) {
              new (self) Attention{reinterpret_cast<char*>(cache.data()), dtype, dim, group_starts, slopes, scale,
-                                  soft_cap, window, interleaved, query_norm, key_norm};
+                                  soft_cap, window > 0 ? window : kNoWindow, interleaved, query_norm, key_norm};
            },
            "cache"_a.noconvert(), "dtype"_a, "dim"_a, "group_starts"_a, "slopes"_a, "scale"_a, "soft_cap"_a, "window"_a,
            "interleaved"_a, "query_norm"_a.none(), "key_norm"_a.none());
 }
 
 void bind_program(nb::module_& module) {
-  using ChunkFields = std::tuple<std::vector<int>, int, std::vector<int>, int, int>;
+  using ChunkFields = std::tuple<std::vector<int>, int, std::vector<int>, int, int, std::vector<int>, std::optional<int>>;
+  using Spans = nb::ndarray<const int, nb::shape<-1, -1, 2>, nb::c_contig, nb::device::cpu>;
+  nb::class_<Team>(module, "Team", nb::is_weak_referenceable()).def(nb::init<int, WaitStyle>());
   nb::class_<Program>(module, "Program")
       .def("__init__",
-           [](Program* self, const std::string& isa, SharedGroup& group, int threads, WaitStyle style, int max_tokens,
-              int max_outputs, int cache_blocks) {
-             new (self) Program(kernels_named(isa), group, threads, style, max_tokens, max_outputs, cache_blocks);
+           [](Program* self, const std::string& isa, SharedGroup& group, Team& team, int max_tokens, int max_outputs,
+              int cache_blocks) {
+             new (self) Program(kernels_named(isa), group, team, max_tokens, max_outputs, cache_blocks);
            },
-           nb::keep_alive<1, 3>())
+           nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
       .def("embed", &Program::embed)
       .def("linear", &Program::linear)
       .def("experts", &Program::experts)
@@ -181,14 +183,16 @@ void bind_program(nb::module_& module) {
       .def("keep_outputs", &Program::keep_outputs)
       .def("capture", &Program::capture)
       .def("run",
-           [](Program& self, std::vector<ChunkFields> fields, bool capturing) {
+           [](Program& self, std::vector<ChunkFields> fields, const std::optional<Spans>& edges, bool capturing) {
              std::vector<Chunk> chunks;
-             for (auto& [tokens, start, blocks, outputs, length] : fields) {
-               chunks.push_back({std::move(tokens), start, std::move(blocks), outputs, length});
+             for (auto& [tokens, start, blocks, outputs, length, parents, copied] : fields) {
+               chunks.push_back({std::move(tokens), start, std::move(blocks), outputs, length, std::move(parents), copied});
              }
-             return self.run(std::move(chunks), capturing);
+             std::vector<Span> spans;
+             for (size_t i = 0; edges && i < edges->size(); i += 2) spans.push_back({edges->data()[i], edges->data()[i + 1]});
+             return self.run(std::move(chunks), std::move(spans), capturing);
            },
-           WithoutGil());
+           "chunks"_a, "spans"_a.none(), "capturing"_a, WithoutGil());
 }
 
 }  // namespace

@@ -1,22 +1,21 @@
 // Running a step, and the operations that work row by row.
 #include "program.h"
 
-#include <stdexcept>
 #include <utility>
 
 namespace shardwise {
 
-Program::Program(const Kernels& kernels, SharedGroup& group, int threads, WaitStyle style, int max_tokens,
-                 int max_outputs, int cache_blocks)
+Program::Program(const Kernels& kernels, SharedGroup& group, Team& team, int max_tokens, int max_outputs,
+                 int cache_blocks)
     : kernels_(kernels),
       group_(group),
-      team_(threads, style),
+      team_(team),
       max_tokens_(max_tokens),
       max_outputs_(max_outputs),
       cache_blocks_(cache_blocks),
-      scratch_(threads) {}
+      scratch_(team.size()) {}
 
-Program::Span Program::share(int items, int member) const {
+Span Program::share(int items, int member) const {
   // Rounding up gives a lone item to member 0, which also does the all-reduce.
   const auto start = [&](int index) { return (items * index + team_.size() - 1) / team_.size(); };
   return {start(member), start(member + 1)};
@@ -24,7 +23,7 @@ Program::Span Program::share(int items, int member) const {
 
 void Program::embed(Matrix table, int first, bool by_position, float scale, Rows out) {
   for_each_row(out, [=](int row) {
-    const int index = (by_position ? tokens_[row].position : tokens_[row].id) - first;
+    const int index = (by_position ? tokens_[row].sight.position : tokens_[row].id) - first;
     if (index >= 0 && index < table.outputs) {
       kernels_.lookup(table, index, out[row]);
       std::for_each(out[row], out[row + 1], [scale](float& value) { value *= scale; });
@@ -67,33 +66,8 @@ void Program::capture(Rows x) {
   });
 }
 
-// Checks everything that indexes memory, since the operations themselves cannot fail.
-void Program::begin_step(std::vector<Chunk> chunks) {
-  chunks_ = std::move(chunks);
-  tokens_.clear();
-  output_rows_.clear();
-  int context = 0;
-  for (const Chunk& chunk : chunks_) {
-    const int length = int(chunk.tokens.size()), end = chunk.start + length;
-    const auto outside = [&](int block) { return block < 0 || block >= cache_blocks_; };
-    if (chunk.start < 0 || chunk.outputs > length || int(chunk.blocks.size()) < panels_in(end) ||
-        std::any_of(chunk.blocks.begin(), chunk.blocks.end(), outside)) {
-      throw std::invalid_argument("a chunk does not fit its cache blocks");
-    }
-    for (int position = chunk.start; position < end; ++position) {
-      if (position >= end - chunk.outputs) output_rows_.push_back(int(tokens_.size()));
-      tokens_.push_back({chunk.tokens[position - chunk.start], position, chunk.blocks[position / kPanel], chunk.length});
-    }
-    context = std::max(context, end);
-  }
-  if (int(tokens_.size()) > max_tokens_ || int(output_rows_.size()) > max_outputs_) {
-    throw std::invalid_argument("the step is larger than the program's buffers");
-  }
-  for (MemberScratch& scratch : scratch_) scratch.scores.reserve(size_t(kMaxAttentionRows) * padded(context));
-}
-
-std::vector<std::vector<float>> Program::run(std::vector<Chunk> chunks, bool capturing) {
-  begin_step(std::move(chunks));
+std::vector<std::vector<float>> Program::run(std::vector<Chunk> chunks, std::vector<Span> spans, bool capturing) {
+  begin_step(std::move(chunks), std::move(spans));
   capturing_ = capturing;
   team_.run([this](int member) {
     for (const auto& operation : operations_) {

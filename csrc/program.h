@@ -10,6 +10,7 @@
 #include "kernels.h"
 #include "shared_group.h"
 #include "team.h"
+#include "tile_view.h"
 
 namespace shardwise {
 
@@ -22,13 +23,17 @@ struct Rows {
   float* operator[](int row) const { return data + size_t(row) * padded(width); }
 };
 
+constexpr int kFreed = -1;  // in a sequence's blocks, for one that no token attends to any more
+
 // Consecutive tokens of one sequence. The last `outputs` of them get logits.
 struct Chunk {
   std::vector<int> tokens;
   int start;
   std::vector<int> blocks;
   int outputs;
-  int length;  // of the whole sequence
+  int length;                 // of the whole sequence
+  std::vector<int> parents;   // of the last tokens, if they are a tree: an earlier one of them, or -1
+  std::optional<int> copied;  // a block that is first copied to that of `start`
 };
 
 struct Rotary {
@@ -45,7 +50,7 @@ struct Attention {
   std::vector<int> group_starts;  // query heads [starts[i], starts[i + 1]) read KV head i
   std::vector<float> slopes;
   float scale, soft_cap;
-  int window;
+  int window;  // or kNoWindow
   bool interleaved;
   std::optional<Norm> query_norm, key_norm;
 
@@ -80,8 +85,8 @@ class Scratch {
 
 class Program {
  public:
-  Program(const Kernels& kernels, SharedGroup& group, int threads, WaitStyle style, int max_tokens, int max_outputs,
-          int cache_blocks);
+  // Programs that share a team must run in turns.
+  Program(const Kernels& kernels, SharedGroup& group, Team& team, int max_tokens, int max_outputs, int cache_blocks);
 
   // Rows of `table` hold the token ids (or positions) from `first` on; others give zeros.
   void embed(Matrix table, int first, bool by_position, float scale, Rows out);
@@ -97,15 +102,14 @@ class Program {
   void keep_outputs(Rows x, Rows out);
   void capture(Rows x);
 
+  // `spans` has equally many for each token: the positions that it attends to. With none, it attends to all.
   // With `capturing`, returns what each capture saw, as [outputs, width].
-  std::vector<std::vector<float>> run(std::vector<Chunk> chunks, bool capturing);
+  std::vector<std::vector<float>> run(std::vector<Chunk> chunks, std::vector<Span> spans, bool capturing);
 
  private:
   struct Token {
-    int id, position, block, sequence_length;
-  };
-  struct Span {
-    int first, last;
+    int id, block, sequence_length;
+    Sight sight;
   };
   struct Route {
     std::vector<int> rows;
@@ -116,7 +120,12 @@ class Program {
   Span share(int items, int member) const;
   template <class Body>
   void for_each_row(Rows rows, Body body);
-  void begin_step(std::vector<Chunk> chunks);
+
+  void begin_step(std::vector<Chunk> chunks, std::vector<Span> spans);
+  void add_tokens(const Chunk& chunk);
+  void deal_spans();
+  void check_reads(const Chunk& chunk, const Token* tokens) const;
+  void copy_block(int from, int to);
 
   void reserve_for(const Projection& projection);
   const float* pack(int member, Rows x, const int* picked, int rows, const Matrix& matrix, int slot);
@@ -129,13 +138,16 @@ class Program {
 
   const Kernels& kernels_;
   SharedGroup& group_;
-  Team team_;
+  Team& team_;
   const int max_tokens_, max_outputs_, cache_blocks_;
   std::vector<std::function<void(int member)>> operations_;
   std::vector<Matrix> matrices_;  // of the linears, in order
+  std::vector<CacheHead> caches_;  // each layer's first head, where its blocks begin
+  int widest_window_ = 0;
 
   // The step being run.
   std::vector<Chunk> chunks_;
+  std::vector<Span> spans_;
   std::vector<Token> tokens_;
   std::vector<int> output_rows_;
   std::vector<Route> routes_;
@@ -144,6 +156,7 @@ class Program {
 
   struct alignas(128) MemberScratch {
     Scratch packed[2], gate, scores;
+    TileView view;
     Lookahead lookahead;
   };
   Scratch packed_[2];  // the second for a gate that wants its inputs otherwise

@@ -16,7 +16,7 @@ void Program::angles(Rotary rotary, Rows out) {
     const bool is_long = !rotary.long_frequencies.empty() && tokens_[row].sequence_length > rotary.short_length;
     const std::vector<float>& frequencies = is_long ? rotary.long_frequencies : rotary.frequencies;
     for (size_t i = 0; i < frequencies.size(); ++i) {
-      const float angle = float(tokens_[row].position) * frequencies[i];  // fp32, as in transformers
+      const float angle = float(tokens_[row].sight.position) * frequencies[i];  // fp32, as in transformers
       out[row][i] = std::cos(angle) * rotary.scale;
       out[row][frequencies.size() + i] = std::sin(angle) * rotary.scale;
     }
@@ -35,26 +35,27 @@ void Program::rotate_and_store(int row, Rows qkv, Rows angles, const Attention& 
   const Token& token = tokens_[row];
   for (int head = 0; head < kv_heads; ++head) {
     const float* key = qkv[row] + (heads + head) * dim;
-    kernels_.store(attention.head(head), token.block, token.position % kPanel, key, key + kv_heads * dim);
+    kernels_.store(attention.head(head), token.block, token.sight.slot % kPanel, key, key + kv_heads * dim);
   }
 }
 
 // Tiles go to the members in turn, so that each gets early (cheap) and late (dear) positions alike.
 void Program::attend_tiles(int member, Rows qkv, const Attention& attention, Rows out) {
   const int all_rows = count(qkv) * attention.heads();
-  const int tile_rows = std::clamp(all_rows / team_.size(), 1, kernels_.attention_rows);
+  const int most_rows = std::clamp(all_rows / team_.size(), 1, kernels_.attention_rows);
+  MemberScratch& scratch = scratch_[member];
+  const Sight* sights[kMaxAttentionRows];
   AttentionTile tile;
   tile.scale = attention.scale;
   tile.soft_cap = attention.soft_cap;
-  tile.window = attention.window;
-  tile.scores = scratch_[member].scores.data();
   int turn = 0, first_token = 0;
   for (const Chunk& chunk : chunks_) {
-    tile.blocks = chunk.blocks.data();
     for (int kv_head = 0; kv_head < attention.kv_heads(); ++kv_head) {
       tile.cache = attention.head(kv_head);
       const int first_head = attention.group_starts[kv_head];
       const int group = attention.group_starts[kv_head + 1] - first_head, rows = int(chunk.tokens.size()) * group;
+      // Equal tiles: a short last one would go to the same member for every head.
+      const int tiles = rows / most_rows + (rows % most_rows > 0), tile_rows = tiles ? (rows + tiles - 1) / tiles : 0;
       for (int first = 0; first < rows; first += tile_rows) {
         if (turn++ % team_.size() != member) continue;
         tile.rows = std::min(tile_rows, rows - first);
@@ -62,9 +63,12 @@ void Program::attend_tiles(int member, Rows qkv, const Attention& attention, Row
           const int token = (first + i) / group, head = first_head + (first + i) % group;
           tile.queries[i] = qkv[first_token + token] + head * attention.dim;
           tile.outputs[i] = out[first_token + token] + head * attention.dim;
-          tile.positions[i] = chunk.start + token;
+          sights[i] = &tokens_[first_token + token].sight;
           tile.slopes[i] = attention.slopes[head];
         }
+        scratch.view.fill(tile, sights, chunk.blocks.data(), attention.window);
+        scratch.scores.reserve(size_t(tile.rows) * tile.block_count * kPanel);
+        tile.scores = scratch.scores.data();
         kernels_.attend(tile);
       }
     }
@@ -73,6 +77,8 @@ void Program::attend_tiles(int member, Rows qkv, const Attention& attention, Row
 }
 
 void Program::attend(Rows qkv, Rows angles, Attention attention, Rows out) {
+  caches_.push_back(attention.head(0));
+  widest_window_ = std::max(widest_window_, attention.window);
   for_each_row(qkv, [=](int row) { rotate_and_store(row, qkv, angles, attention); });
   operations_.push_back([=](int member) { attend_tiles(member, qkv, attention, out); });
 }

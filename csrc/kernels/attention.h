@@ -32,9 +32,9 @@ void store(const CacheHead& cache, int block, int offset, const float* key, cons
   });
 }
 
-// Multiplies a row's scores or weights in the blocks [first, last) by their tokens' scales.
-inline void apply_scales(const AttentionTile& tile, char* head, float* scores, int first, int last) {
-  for (int b = first; b < last; ++b) {
+// Multiplies a row's scores or weights by their tokens' scales.
+inline void apply_scales(const AttentionTile& tile, char* head, float* scores) {
+  for (int b = 0; b < tile.block_count; ++b) {
     const float* scales = scales_in_block(head, tile.cache, tile.blocks[b]);
     UNROLL for (int t = 0; t < kPanel; t += kLanes) {
       save(scores + b * kPanel + t, load(scores + b * kPanel + t) * load(scales + t));
@@ -42,7 +42,7 @@ inline void apply_scales(const AttentionTile& tile, char* head, float* scores, i
   }
 }
 
-// Scores of the blocks [first, last) of the sequence, `Blocks` at a time.
+// Scores of the tile's blocks [first, last), `Blocks` at a time.
 template <class Format, int Rows, int Blocks>
 void score_blocks(const AttentionTile& tile, int first, int last, size_t stride) {
   using Item = typename Format::Item;
@@ -74,27 +74,44 @@ void score_blocks(const AttentionTile& tile, int first, int last, size_t stride)
   if constexpr (Blocks > 1) score_blocks<Format, Rows, Blocks / 2>(tile, first, last, stride);
 }
 
-inline int first_visible(const AttentionTile& tile, int row) {
-  return tile.window ? larger(0, tile.positions[row] + 1 - tile.window) : 0;
+// A path's scores are weighed in the lanes that a chain would have them in, so the sums have a chain's bits.
+inline void gather_path(float* tree, uint64_t path) {
+  for (int depth = 0; path; path &= path - 1) tree[depth++] = tree[__builtin_ctzll(path)];
 }
 
-// Turns a row's scores at [begin, end) into unnormalized weights, and returns their sum.
-inline float weigh(const AttentionTile& tile, int row, float* scores, int begin, int end) {
-  const int position = tile.positions[row];
-  const Floats farthest = broadcast(first_visible(tile, row) - position), slope = broadcast(tile.slopes[row]);
-  const Floats hidden = broadcast(-INFINITY), scale = broadcast(tile.scale);
-  Floats distance = lane_numbers() + float(begin - position), best = hidden;
-  for (int t = begin; t < end; t += kLanes, distance += float(kLanes)) {
-    Floats score = load(scores + t) * scale;
-    score = multiply_add(slope, distance, tile.soft_cap ? soft_cap(score, tile.soft_cap) : score);
-    score = distance > 0.f ? hidden : score;
-    score = distance < farthest ? hidden : score;
-    best = larger(best, score);
-    save(scores + t, score);
+inline void scatter_path(float* tree, uint64_t path) {
+  for (int depth = __builtin_popcountll(path) - 1; depth >= 0; --depth) {
+    const int node = 63 - __builtin_clzll(path);
+    const float weight = tree[depth];
+    tree[depth] = 0, tree[node] = weight;
+    path ^= uint64_t(1) << node;
   }
+}
+
+// Turns a row's `count` scores into unnormalized weights, and returns their sum.
+inline float weigh(const AttentionTile& tile, int row, float* scores, int count) {
+  const RowView view = tile.views[row];
+  const Floats hidden = broadcast(-INFINITY), scale = broadcast(tile.scale), slope = broadcast(tile.slopes[row]);
+  Floats best = hidden;
+  int done = 0;
+  for (int i = 0; i < view.span_count; ++i) {
+    const auto [first, last, offset] = view.spans[i];
+    const Floats farthest = broadcast(offset), nearest = broadcast(offset + last - first - 1);
+    Floats distance = lane_numbers() + float(offset - first % kLanes);
+    for (int t = first / kLanes * kLanes; t < last; t += kLanes, distance += float(kLanes)) {
+      const Floats before = load(scores + t), scaled = before * scale;
+      const Floats score = multiply_add(slope, distance, tile.soft_cap ? soft_cap(scaled, tile.soft_cap) : scaled);
+      const auto is_inside = smaller(larger(distance, farthest), nearest) == distance;
+      best = larger(best, is_inside ? score : hidden);
+      save(scores + t, is_inside ? score : before);  // the other lanes may be another span's
+    }
+    while (done < first) scores[done++] = -INFINITY;
+    done = last;
+  }
+  while (done < count) scores[done++] = -INFINITY;
   const float peak = max_lanes(best);
   Floats sums = {};
-  for (int t = begin; t < end; t += kLanes) {
+  for (int t = 0; t < count; t += kLanes) {
     const Floats weight = exponential(load(scores + t) - peak);
     sums += weight;
     save(scores + t, weight);
@@ -102,29 +119,32 @@ inline float weigh(const AttentionTile& tile, int row, float* scores, int begin,
   return sum_lanes(sums);
 }
 
-// Outputs from dimension `first` on, as the weighted sum of the values at [begin, end).
+// Outputs from dimension `first` on, as the weighted sum of the values in the tile's runs.
 template <class Format, int Rows, int Panels>
-FLAT void mix_values(const AttentionTile& tile, int first, int begin, int end, size_t stride, const float* totals) {
+FLAT void mix_values(const AttentionTile& tile, int first, size_t stride, const float* totals) {
   using Item = typename Format::Item;
   constexpr int kVectors = Panels * kPerPanel;
   const int dim = tile.cache.dim, width = padded(dim);
   for (; first + Panels * kPanel <= width; first += Panels * kPanel) {
     Floats sums[Rows][kVectors];
     unrolled<Rows, kVectors>([&](auto row, auto v) { sums[row][v] = Floats{}; });
-    const Item *values = nullptr, *upcoming = nullptr;
-    for (int t = begin; t < end; ++t, values += width, upcoming += width) {
-      if (t == begin || t % kPanel == 0) {
-        const auto values_at = [&](int token) {
-          return in_block<Item>(tile.cache.values, tile.cache, tile.blocks[token / kPanel]) + t % kPanel * width + first;
-        };
-        values = values_at(t), upcoming = values_at(smaller(t + 2 * kPanel, end - 1));
+    for (int run = 0; run < tile.run_count; ++run) {
+      const int begin = tile.runs[run].first, end = tile.runs[run].last;
+      const Item *values = nullptr, *upcoming = nullptr;
+      for (int t = begin; t < end; ++t, values += width, upcoming += width) {
+        if (t == begin || t % kPanel == 0) {
+          const auto values_in = [&](int block) {
+            return in_block<Item>(tile.cache.values, tile.cache, tile.blocks[block]) + t % kPanel * width + first;
+          };
+          values = values_in(t / kPanel), upcoming = values_in(smaller(t / kPanel + 2, tile.block_count - 1));
+        }
+        Floats value[kVectors];
+        UNROLL for (size_t item = 0; item < Panels * kPanel; item += 64 / sizeof(Item)) __builtin_prefetch(upcoming + item);
+        UNROLL for (int v = 0; v < kVectors; ++v) value[v] = Format::read(values + v * kLanes);
+        unrolled<Rows, kVectors>([&](auto row, auto v) {
+          add_product(sums[row][v], broadcast(tile.scores[row * stride + t]), value[v]);
+        });
       }
-      Floats value[kVectors];
-      UNROLL for (size_t item = 0; item < Panels * kPanel; item += 64 / sizeof(Item)) __builtin_prefetch(upcoming + item);
-      UNROLL for (int v = 0; v < kVectors; ++v) value[v] = Format::read(values + v * kLanes);
-      unrolled<Rows, kVectors>([&](auto row, auto v) {
-        add_product(sums[row][v], broadcast(tile.scores[row * stride + t]), value[v]);
-      });
     }
     float mixed[Rows][Panels * kPanel];
     unrolled<Rows, kVectors>([&](auto row, auto v) { save(mixed[row] + v * kLanes, sums[row][v] * (1.f / totals[row])); });
@@ -133,25 +153,31 @@ FLAT void mix_values(const AttentionTile& tile, int first, int begin, int end, s
       else memcpy(tile.outputs[row] + first, mixed[row], (dim - first) * sizeof(float));
     }
   }
-  if constexpr (Panels > 1) mix_values<Format, Rows, Panels / 2>(tile, first, begin, end, stride, totals);
+  if constexpr (Panels > 1) mix_values<Format, Rows, Panels / 2>(tile, first, stride, totals);
+}
+
+template <bool Scaled>
+__attribute__((noinline)) void weigh_rows(const AttentionTile& tile, int stride, float* totals) {
+  for (int row = 0; row < tile.rows; ++row) {
+    float* scores = tile.scores + size_t(row) * stride;
+    if (Scaled) apply_scales(tile, tile.cache.keys, scores);
+    gather_path(scores + tile.tree, tile.views[row].path);
+    totals[row] = weigh(tile, row, scores, stride);
+    if (tile.views[row].path) scatter_path(scores + tile.tree, tile.views[row].path);
+    if (Scaled) apply_scales(tile, tile.cache.values, scores);
+  }
 }
 
 void attend(const AttentionTile& tile) {
-  const int begin = first_visible(tile, 0), end = tile.positions[tile.rows - 1] + 1;
-  const size_t stride = padded(end);
+  const int stride = tile.block_count * kPanel;
   with_cache_format(tile.cache.dtype, [&](auto format) {
     with_constant<kAttentionRows>(tile.rows, [&](auto count) {
       using Format = decltype(format);
       constexpr int kRows = decltype(count)::value;
-      score_blocks<Format, kRows, panels_for(kRows)>(tile, begin / kPanel, panels_in(end), stride);
+      score_blocks<Format, kRows, panels_for(kRows)>(tile, 0, tile.block_count, stride);
       float totals[kRows];
-      for (int row = 0; row < kRows; ++row) {
-        float* scores = tile.scores + row * stride;
-        if (kScaled<Format>) apply_scales(tile, tile.cache.keys, scores, begin / kPanel, panels_in(end));
-        totals[row] = weigh(tile, row, scores, begin / kPanel * kPanel, padded(end));
-        if (kScaled<Format>) apply_scales(tile, tile.cache.values, scores, begin / kPanel, panels_in(end));
-      }
-      mix_values<Format, kRows, panels_for(kRows)>(tile, 0, begin, end, stride, totals);
+      weigh_rows<kScaled<Format>>(tile, stride, totals);
+      mix_values<Format, kRows, panels_for(kRows)>(tile, 0, stride, totals);
     });
   });
 }

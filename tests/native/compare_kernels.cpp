@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "../../csrc/dispatch.h"
+#include "../../csrc/tile_view.h"
 
 using namespace shardwise;
 using Values = std::vector<float>;
@@ -61,25 +62,42 @@ Values linear(const Kernels& kernels, DType dtype, bool rounds_inputs) {
   return y;
 }
 
+// The last six tokens, as a chain or a tree, see everything or else three spans. Slots that none sees hold NaN.
 Values attention(const Kernels& kernels, DType dtype) {
   const int dim = one_of({2, 24, 64, 80}), tokens = one_of({6, 37, 100}), blocks[] = {3, 0, 6, 1, 5, 2, 4};
+  const int window = one_of({kNoWindow, 19, 70}), root = tokens - 6;
+  const bool is_tree = generator() % 2, is_sparse = tokens > 6 && generator() % 2;
+  const uint64_t paths[] = {0b1, 0b11, 0b101, 0b1000, 0b10101, 0b101000};
+  Span spans[6][3];
+  Sight sights[6];
+  for (int i = 0; i < 6; ++i) {
+    const int position = root + (is_tree ? __builtin_popcountll(paths[i]) - 1 : i);
+    spans[i][0] = {0, is_sparse ? 3 : position + 1}, spans[i][1] = {5 + i, 9 + i}, spans[i][2] = {position - 9, position + 1};
+    sights[i] = {root + i, position, position == root + i ? 0 : paths[i], spans[i], is_sparse ? 3 : 1};
+  }
+
   const size_t half = scales_offset(dim, dtype) + is_quantized(dtype) * kPanel * sizeof(float);
   std::vector<char> memory(7 * 2 * half);
-  Values queries = normal(6 * dim), out(6 * dim), scores(kMaxAttentionRows * padded(tokens));
+  Values queries = normal(6 * dim), out(6 * dim);
   AttentionTile tile{};
   tile.cache = {memory.data(), memory.data() + half, 2 * half, dim, dtype};
-  tile.blocks = blocks, tile.scale = 0.2f, tile.soft_cap = one_of({0, 2}), tile.window = one_of({0, 19});
-  tile.scores = scores.data();
+  tile.scale = 0.2f, tile.soft_cap = one_of({0, 2});
   for (int t = 0; t < tokens; ++t) {
-    const Values key = normal(dim), value = normal(dim);
+    const bool is_unseen = t <= root - window || (is_sparse && t >= 14 && t < root - 9);
+    const Values key = is_unseen ? Values(dim, NAN) : normal(dim), value = is_unseen ? key : normal(dim);
     kernels.store(tile.cache, blocks[t / kPanel], t % kPanel, key.data(), value.data());
   }
   for (int first = 0; first < 6; first += tile.rows) {
     tile.rows = std::min(kernels.attention_rows, 6 - first);
+    const Sight* own[kMaxAttentionRows];
     for (int i = 0; i < tile.rows; ++i) {
       tile.queries[i] = &queries[(first + i) * dim], tile.outputs[i] = &out[(first + i) * dim];
-      tile.positions[i] = tokens - 6 + first + i, tile.slopes[i] = 0.01f * (first + i);
+      own[i] = &sights[first + i], tile.slopes[i] = 0.01f * (first + i);
     }
+    TileView view;
+    view.fill(tile, own, blocks, window);
+    Values scores(tile.rows * tile.block_count * kPanel);
+    tile.scores = scores.data();
     kernels.attend(tile);
   }
   return out;

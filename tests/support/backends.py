@@ -14,28 +14,41 @@ CAPACITY = Capacity(step_tokens=200, step_outputs=200, cache_blocks=30)
 WORDS = 200
 
 
-def run_on_both(build, steps, dtype, threads=1):
-    """`build(backend, matrix)` returns a forward function. The reference holds the same rounded weights."""
+def lone_group():
     module = native.module()
-    style = module.WaitStyle(spin=False, futex=True)
     memory = np.zeros(module.SharedGroup.bytes_needed(1) + 128, np.uint8)
-    group = module.SharedGroup(memory[-memory.ctypes.data % 128 :], 0, 1, np.zeros(1, np.uint64), style, "portable")
-    cpu, reference = (
-        CpuBackend(dtype, CAPACITY, group, threads, style, Arena()),
-        ReferenceBackend("cpu", "float32", CAPACITY, group, 1),
-    )
-    results = []
-    for backend, held in [(cpu, dtype), (reference, "float32")]:
-        generator = np.random.default_rng(0)
+    style = module.WaitStyle(spin=False, futex=True)
+    return module.SharedGroup(memory[-memory.ctypes.data % 128 :], 0, 1, np.zeros(1, np.uint64), style, "portable")
 
-        def matrix(rows, columns, bias=False, scale=None, backend=backend, held=held, generator=generator):
-            weight = convert(generator.normal(0, scale or columns**-0.5, (rows, columns)), dtype)
-            pieces = np.array_split(convert(weight, held), 3)
-            return backend.matrix((rows, columns), pieces, generator.random(rows, np.float32) if bias else None)
 
-        run = backend.prepare(build(backend, matrix))
-        results.append(np.concatenate([run(chunks, False)[0].copy() for chunks in steps]))
-    return results
+def on_cpu(build, dtype="float32", threads=1, capacity=CAPACITY, group=None):
+    """`build(backend, matrix)` returns a forward function, and this its step runner."""
+    style = native.module().WaitStyle(spin=False, futex=True)
+    return _prepared(build, CpuBackend(dtype, capacity, group or lone_group(), threads, style, Arena()), dtype, dtype)
+
+
+def on_reference(build, dtype="float32", capacity=CAPACITY):
+    """With the same rounded weights."""
+    return _prepared(build, ReferenceBackend("cpu", "float32", capacity, lone_group(), 1), dtype, "float32")
+
+
+def _prepared(build, backend, dtype, held):
+    generator = np.random.default_rng(0)
+
+    def matrix(rows, columns, bias=False, scale=None):
+        weight = convert(generator.normal(0, scale or columns**-0.5, (rows, columns)), dtype)
+        pieces = np.array_split(convert(weight, held), 3)
+        return backend.matrix((rows, columns), pieces, generator.random(rows, np.float32) if bias else None)
+
+    return backend.prepare(build(backend, matrix))
+
+
+def logits_of(run, steps):
+    return np.concatenate([run(chunks, False)[0].copy() for chunks in steps])
+
+
+def run_on_both(build, steps, dtype, threads=1):
+    return [logits_of(run, steps) for run in (on_cpu(build, dtype, threads), on_reference(build, dtype))]
 
 
 def steps_of(*sizes):

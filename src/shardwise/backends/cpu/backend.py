@@ -1,20 +1,25 @@
-"""Owns the memory that the native program points into, and runs a step in one call."""
+"""Owns the weights that the native program points into, and makes that program."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
+from weakref import WeakValueDictionary
 
 import numpy as np
 
 from shardwise import native
 from shardwise.backends.cpu.packing import Arena, cache_bytes_per_token, pack, padded, unpack, unpack_blocks
-from shardwise.backends.cpu.recorder import Recorder, Value
-from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk, Matrix, Operations, Rows, StepRunner
+from shardwise.backends.cpu.recorder import Recorder
+from shardwise.backends.cpu.runner import ProgramRunner
+from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Matrix, Operations, Rows, StepRunner
 from shardwise.checkpoint.dtypes import STORAGE, Array
 from shardwise.checkpoint.quantized.codes import Blocks, Coding
 from shardwise.checkpoint.quantized.tensors import Arrangement
 from shardwise.collectives.group import Group
 from shardwise.ranks import system
+
+# The programs of a group run in turns, as a model and its draft do. With a team each, one would spin against the other.
+_teams: WeakValueDictionary[tuple[Group, int], Any] = WeakValueDictionary()
 
 
 class CpuBackend:
@@ -23,10 +28,10 @@ class CpuBackend:
     ) -> None:
         self._native = native.module()
         self._dtype, self._capacity = dtype, capacity
-        self._team = (native.instruction_set(), group, threads, wait_style)
+        self._instruction_set = native.instruction_set()
+        self._group, self._threads, self._wait_style = group, threads, wait_style
         self._arena = arena
         self._borrowed: list[object] = []  # native objects hold bare pointers into these
-        self._caches: list[Array] = []  # by layer: [blocks, bytes]
         self._orders: dict[bytes, Array] = {}
         self._readers: dict[Matrix, Callable[[range], Any]] = {}
         self.weight_bytes = 0
@@ -71,7 +76,7 @@ class CpuBackend:
         size = self._capacity.cache_blocks * BLOCK_TOKENS * cache_bytes_per_token(kv_heads, head_dim, dtype)
         # Small pages, so that only the blocks in use take memory.
         memory = np.frombuffer(system.private_memory(size, huge_pages=False), np.uint8)
-        self._caches.append(memory[:size].reshape(self._capacity.cache_blocks, -1))
+        self._borrowed.append(memory)
         return memory, self._native.DType[dtype]
 
     def _padded(self, bias: Array | None) -> Array | None:
@@ -86,38 +91,18 @@ class CpuBackend:
 
     def prepare(self, forward: Callable[[Operations], Rows]) -> StepRunner:
         self._arena.release_rest()
-        capacity = self._capacity
-        self._program = self._native.Program(
-            *self._team, capacity.step_tokens, capacity.step_outputs, capacity.cache_blocks
+        capacity, recorder = self._capacity, Recorder()
+        program = self._native.Program(
+            self._instruction_set,
+            self._group,
+            self._team(),
+            capacity.step_tokens,
+            capacity.step_outputs,
+            capacity.cache_blocks,
         )
-        recorder = Recorder()
-        result = forward(recorder)
-        buffers = recorder.emit(self._program, capacity)
-        self._borrowed += [forward, buffers]
+        ports = recorder.emit(program, capacity, forward(recorder))
+        return ProgramRunner(program, ports, capacity.sparsity, owners=(self, forward, recorder))
 
-        def rows_of(value: Value) -> Array:
-            return buffers[value].reshape(-1, padded(value.width))[:, : value.width]
-
-        logits, shared = rows_of(result), [rows_of(recorder.shared)] if recorder.shared else []
-        inputs = rows_of(recorder.inputs) if recorder.inputs else np.empty(0)
-        written: list[slice] = []
-
-        def run(chunks: Sequence[Chunk], capturing: bool) -> tuple[Array, list[Array]]:
-            while written:
-                inputs[written.pop()] = 0
-            tokens = 0
-            for chunk in chunks:
-                if chunk.vectors is not None:
-                    written.append(slice(tokens, tokens + len(chunk.tokens)))
-                    inputs[written[-1]] = chunk.vectors
-                if chunk.copied is not None:
-                    for cache in self._caches:
-                        cache[chunk.blocks[chunk.start // BLOCK_TOKENS]] = cache[chunk.copied]
-                tokens += len(chunk.tokens)
-            captured = zip(
-                self._program.run([chunk[:5] for chunk in chunks], capturing), recorder.captures, strict=False
-            )
-            states = [np.array(values, np.float32).reshape(-1, value.width) for values, value in captured]
-            return logits[: sum(chunk.outputs for chunk in chunks)], states + [each[:tokens].copy() for each in shared]
-
-        return run
+    def _team(self) -> Any:
+        key = self._group, self._threads
+        return _teams.get(key) or _teams.setdefault(key, self._native.Team(self._threads, self._wait_style))

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -21,21 +21,31 @@ class Value:
     outputs_only: bool = False
 
 
+class Ports(NamedTuple):
+    """Where a step's arrays enter and leave the program, each [rows, width]."""
+
+    logits: Array
+    given: Array | None
+    shared: Array | None
+    capture_widths: list[int]
+
+
 class Recorder:
     def __init__(self) -> None:
         self._native = native.module()
         self._calls: list[tuple[str, tuple[Any, ...]]] = []
         self._angles: dict[Rotary, Value] = {}
-        self.captures: list[Value] = []
-        self.inputs: Value | None = None
-        self.shared: Value | None = None
+        self._capture_widths: list[int] = []
+        self._given: Value | None = None
+        self._shared: Value | None = None
+        self._buffers: dict[Value, Array] = {}  # the program holds bare pointers into these
 
     def embed(self, table: Matrix, first: int, by_position: bool = False, scale: float = 1.0) -> Value:
         return self._record("embed", table, first, by_position, scale, out=Value(table.inputs))
 
     def given(self, width: int) -> Value:
-        self.inputs = Value(width)
-        return self.inputs
+        self._given = self._given or Value(width)
+        return self._given
 
     def linear(self, x: Value, projection: Projection) -> Value:
         out = Value(projection.matrix.outputs, x.outputs_only)
@@ -78,29 +88,33 @@ class Recorder:
         return self._record("keep_outputs", x, out=Value(x.width, outputs_only=True))
 
     def capture(self, x: Value) -> None:
-        self.captures.append(self._record("capture", out=x))
+        self._capture_widths.append(self._record("capture", out=x).width)
 
     def share(self, x: Value) -> None:
-        self.shared = x
+        self._shared = x
 
-    def emit(self, program: Any, capacity: Capacity) -> dict[Value, Array]:
-        """Adds the calls to `program`, and returns the memory behind each value."""
-        buffers = self._assign_buffers(capacity)
+    def emit(self, program: Any, capacity: Capacity, logits: Value) -> Ports:
+        """Adds the calls to `program`, which works for as long as this recorder lives."""
+        buffers = self._buffers = self._assign_buffers(capacity, logits)
         rows = {value: self._native.Rows(data, value.width, value.outputs_only) for value, data in buffers.items()}
         for name, arguments in self._calls:
             getattr(program, name)(*(rows[each] if isinstance(each, Value) else each for each in arguments))
-        return buffers
+        given, shared = (self._rows_of(value) if value else None for value in (self._given, self._shared))
+        return Ports(self._rows_of(logits), given, shared, self._capture_widths)
 
-    def _assign_buffers(self, capacity: Capacity) -> dict[Value, Array]:
-        """A buffer is free again after the last call that uses its value."""
+    def _rows_of(self, value: Value) -> Array:
+        return self._buffers[value].reshape(-1, padded(value.width))[:, : value.width]
+
+    def _assign_buffers(self, capacity: Capacity, logits: Value) -> dict[Value, Array]:
+        """A buffer is free again after the last call that uses its value, unless it is a port."""
 
         def floats(value: Value) -> int:
             return padded(value.width) * (capacity.step_outputs if value.outputs_only else capacity.step_tokens)
 
         uses = [[each for each in arguments if isinstance(each, Value)] for _, arguments in self._calls]
         last_use = {value: index for index, values in enumerate(uses) for value in values}
-        last_use |= dict.fromkeys(filter(None, (self.inputs, self.shared)), len(uses))
-        slots: dict[Value, int] = {self.inputs: 0} if self.inputs else {}
+        last_use |= dict.fromkeys(filter(None, (logits, self._given, self._shared)), len(uses))
+        slots: dict[Value, int] = {self._given: 0} if self._given else {}
         sizes = [floats(value) for value in slots]
         free: set[int] = set()
         for index, values in enumerate(uses):

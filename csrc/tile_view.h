@@ -1,0 +1,99 @@
+// Which part of a sequence's cache a tile of queries reads, and what each of its rows sees there.
+#pragma once
+
+#include <algorithm>
+#include <climits>
+#include <vector>
+
+#include "kernels.h"
+
+namespace shardwise {
+
+constexpr int kNoWindow = INT_MAX;
+
+// Where a token is in its sequence, and what it may attend to in a layer without a window.
+struct Sight {
+  int slot, position;  // they differ only in a tree
+  uint64_t path;       // if they do, a bit for the token's node and for each of its ancestors
+  const Span* spans;   // of positions, ascending; the last ends with the token's own
+  int span_count;
+
+  int first_tree_slot() const { return slot - (63 - __builtin_clzll(path)); }
+
+  template <class Body>
+  void for_each_span(int window, Body body) const {
+    for (int i = 0; i < span_count; ++i) {
+      const Span span{std::max(spans[i].first, position + 1 - window), spans[i].last};
+      if (span.first < span.last) body(span);
+    }
+  }
+};
+
+// The tile points into it until the next `fill`.
+class TileView {
+ public:
+  // `sights` has one for each of the tile's rows, and `blocks` is their sequence's.
+  void fill(AttentionTile& tile, const Sight* const* sights, const int* blocks, int window) {
+    find_runs(sights, tile.rows, window);
+    list_blocks(blocks);
+    tile.blocks = blocks_.data(), tile.block_count = int(blocks_.size());
+    tile.runs = places_.data(), tile.run_count = int(places_.size());
+    tile.tree = 0;
+    for (int row = 0; row < tile.rows; ++row) {
+      const Sight& sight = *sights[row];
+      if (row && sights[row] == sights[row - 1]) {
+        tile.views[row] = tile.views[row - 1];
+        continue;
+      }
+      std::vector<SeenSpan>& seen = seen_[row];
+      seen.clear();
+      sight.for_each_span(window, [&](Span span) {
+        const int first = place_of(span.first);
+        seen.push_back({first, first + span.last - span.first, span.first - sight.position});
+      });
+      tile.views[row] = {seen.data(), int(seen.size()), sight.path};
+      if (sight.path) tile.tree = place_of(sight.first_tree_slot());
+    }
+  }
+
+ private:
+  void find_runs(const Sight* const* sights, int rows, int window) {
+    runs_.clear();
+    for (int row = 0; row < rows; ++row) {
+      if (row && sights[row] == sights[row - 1]) continue;
+      sights[row]->for_each_span(window, [&](Span span) { runs_.push_back(span); });
+      if (sights[row]->path) runs_.push_back({sights[row]->first_tree_slot(), sights[row]->slot + 1});
+    }
+    std::sort(runs_.begin(), runs_.end(), [](Span a, Span b) { return a.first < b.first; });
+    size_t last = 0;
+    for (const Span span : runs_) {
+      if (span.first > runs_[last].last) runs_[++last] = span;
+      else runs_[last].last = std::max(runs_[last].last, span.last);
+    }
+    runs_.resize(last + 1);
+  }
+
+  void list_blocks(const int* blocks) {
+    blocks_.clear();
+    places_.clear();
+    int listed = 0;  // two runs may meet in a block
+    for (const auto [first, last] : runs_) {
+      blocks_.insert(blocks_.end(), blocks + std::max(listed, first / kPanel), blocks + panels_in(last));
+      listed = panels_in(last);
+      const int skipped = (listed - int(blocks_.size())) * kPanel;
+      places_.push_back({first - skipped, last - skipped});
+    }
+  }
+
+  int place_of(int slot) const {
+    size_t run = 0;
+    while (runs_[run].last <= slot) ++run;
+    return places_[run].first + slot - runs_[run].first;
+  }
+
+  std::vector<Span> runs_, places_;  // the same tokens, counted in the sequence and in `blocks_`
+  std::vector<int> blocks_;
+  std::vector<SeenSpan> seen_[kMaxAttentionRows];
+};
+
+}  // namespace shardwise

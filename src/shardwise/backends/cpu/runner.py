@@ -1,0 +1,47 @@
+"""Runs a step of a native program in one call."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from shardwise.backends.cpu.recorder import Ports
+from shardwise.backends.interface import Chunk
+from shardwise.backends.sparsity import Sparsity
+from shardwise.checkpoint.dtypes import Array
+from shardwise.errors import ShardwiseError
+
+
+class ProgramRunner:
+    def __init__(self, program: Any, ports: Ports, sparsity: Sparsity | None, owners: object) -> None:
+        self._program, self._ports, self._sparsity = program, ports, sparsity
+        self._owners = owners  # of the memory that the program points into
+        self._filled: list[Array] = []  # the given rows that are not zeros
+
+    def __call__(self, chunks: Sequence[Chunk], capturing: bool) -> tuple[Array, list[Array]]:
+        self._give_vectors(chunks)
+        fields = [(*chunk[:5], chunk.parents, chunk.copied) for chunk in chunks]
+        captured = zip(
+            self._program.run(fields, self._spans(chunks), capturing), self._ports.capture_widths, strict=False
+        )
+        states = [np.array(values, np.float32).reshape(-1, width) for values, width in captured]
+        if self._ports.shared is not None:
+            states.append(self._ports.shared[: sum(len(chunk.tokens) for chunk in chunks)].copy())
+        return self._ports.logits[: sum(chunk.outputs for chunk in chunks)], states
+
+    def _give_vectors(self, chunks: Sequence[Chunk]) -> None:
+        while self._filled:
+            self._filled.pop().fill(0)
+        row = 0
+        for chunk in chunks:
+            if chunk.vectors is not None:
+                if self._ports.given is None:
+                    raise ShardwiseError("A chunk has vectors, but this model reads none. Give it token ids instead.")
+                self._filled.append(self._ports.given[row : row + len(chunk.tokens)])
+                self._filled[-1][:] = chunk.vectors
+            row += len(chunk.tokens)
+
+    def _spans(self, chunks: Sequence[Chunk]) -> Array | None:
+        if self._sparsity is None:
+            return None
+        return self._sparsity.spans([position for chunk in chunks for position in chunk.positions()])
