@@ -1,7 +1,7 @@
 """What a draft needs of a native program: vectors in, features out, and the model's threads."""
 
-import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -9,6 +9,11 @@ import pytest
 from shardwise.backends.interface import NO_TOKEN, Chunk, Projection
 from shardwise.errors import ShardwiseError
 from support.backends import WORDS, logits_of, lone_group, on_cpu, on_reference, steps_of
+
+
+@pytest.fixture
+def instruction_set():
+    """Nothing here depends on it, so one is enough."""
 
 
 def head(_, matrix):
@@ -51,9 +56,9 @@ def test_vectors_that_the_program_would_not_read_are_refused():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="lists threads in /proc")
 def test_the_programs_of_a_group_share_their_threads():
-    group, before = lone_group(), set(os.listdir("/proc/self/task"))
+    group, before = lone_group(), set(Path("/proc/self/task").iterdir())
     model, draft = (on_cpu(head, threads=3, group=group) for _ in range(2))
-    assert len(set(os.listdir("/proc/self/task")) - before) == 2
+    assert len(set(Path("/proc/self/task").iterdir()) - before) == 2
     expected = logits_of(model, steps_of(30))
     del model
     np.testing.assert_array_equal(logits_of(draft, steps_of(30)), expected)

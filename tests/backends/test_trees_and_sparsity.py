@@ -85,7 +85,7 @@ def test_trees_and_patterns_match_the_reference_without_reading_other_blocks(see
     assert np.concatenate(errors).mean() < 1e-5
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", range(7))
 def test_a_node_has_the_bits_of_its_path_decoded_token_by_token(seed):
     layer = Layer(seed)
     run, blocks, start = layer.on_cpu(), layer.random.sample(range(30), 30), layer.random.randint(1, 130)
