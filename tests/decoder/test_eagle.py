@@ -197,3 +197,18 @@ def test_a_heads_size_follows_from_its_config(model, folder, tmp_path, make):
 def test_a_head_that_does_not_fit_is_refused(model, folder, tmp_path, changes, message):
     with pytest.raises(sw.ShardwiseError, match=f"The draft .* cannot be used.*{message}"):
         layout_of(folder, Eagle3(model, [4, 9, 70]).save(tmp_path, **changes))
+
+
+@pytest.mark.parametrize("make", [partial(Eagle, has_embedding=False), partial(Eagle3, words=[1, 5, 9], taps=(0, 1, 2))])
+def test_heads_run_on_the_cuda_back_end(tmp_path, make):
+    """The model has one short text to learn, since the interpreter is slow."""
+    pytest.importorskip("triton")
+    from support.cuda import on_ranks
+
+    model = tiny().requires_grad_(False)
+    expected = greedy(model, PROMPT[:2], 5)
+    head = make(model) if make.func is Eagle else make(model, words=sorted({*expected}))
+    fitted(head, PROMPT[:2] + expected, 1, steps=30).save(tmp_path / "head", **{TAPS: [0, 1, 2]})
+    with sw.LLM(saved(model, tmp_path / "model"), draft=tmp_path / "head", draft_tokens=3, **on_ranks(2)) as llm:
+        [out] = llm.generate(PROMPT[:2], max_tokens=5, temperature=0)
+    assert (out.token_ids, out.accepted) == (expected, 3)
