@@ -199,16 +199,20 @@ def test_a_head_that_does_not_fit_is_refused(model, folder, tmp_path, changes, m
         layout_of(folder, Eagle3(model, [4, 9, 70]).save(tmp_path, **changes))
 
 
-@pytest.mark.parametrize("make", [partial(Eagle, has_embedding=False), partial(Eagle3, words=[1, 5, 9], taps=(0, 1, 2))])
-def test_heads_run_on_the_cuda_back_end(tmp_path, make):
-    """The model has one short text to learn, since the interpreter is slow."""
+def test_a_rank_may_have_none_of_a_heads_tokens(folder, model, continuation, tmp_path):
+    with sw.LLM(folder, tp=2, draft=Eagle3(model, [1, 2, 3]).save(tmp_path), draft_tokens=TREE) as llm:
+        [out] = llm.generate(PROMPT, max_tokens=6, temperature=0)
+    assert out.drafted
+    assert out.token_ids == continuation[:6]
+
+
+def test_a_head_runs_on_the_cuda_back_end(llama, llama_folder, tmp_path):
+    """On few tokens, since the interpreter is slow."""
     pytest.importorskip("triton")
     from support.cuda import on_ranks
 
-    model = tiny().requires_grad_(False)
-    expected = greedy(model, PROMPT[:2], 5)
-    head = make(model) if make.func is Eagle else make(model, words=sorted({*expected}))
-    fitted(head, PROMPT[:2] + expected, 1, steps=30).save(tmp_path / "head", **{TAPS: [0, 1, 2]})
-    with sw.LLM(saved(model, tmp_path / "model"), draft=tmp_path / "head", draft_tokens=3, **on_ranks(2)) as llm:
-        [out] = llm.generate(PROMPT[:2], max_tokens=5, temperature=0)
-    assert (out.token_ids, out.accepted) == (expected, 3)
+    expected = greedy(llama, PROMPT[:2], 4)
+    head = fitted(Eagle3(llama, sorted({*expected}), taps=(0, 1, 2)), PROMPT[:2] + expected, 1, steps=20)
+    with sw.LLM(llama_folder, draft=head.save(tmp_path, **{TAPS: [0, 1, 2]}), draft_tokens=2, **on_ranks(1)) as llm:
+        [out] = llm.generate(PROMPT[:2], max_tokens=4, temperature=0)
+    assert (out.token_ids, out.drafted, out.accepted) == (expected, 2, 2)

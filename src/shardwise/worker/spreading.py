@@ -12,7 +12,7 @@ def spread_on_host(run: StepRunner, places: Array, width: int) -> StepRunner:
     def spread(chunks: Sequence[Chunk], capturing: bool) -> tuple[Array, list[Array]]:
         logits, states = run(chunks, capturing)
         rows = np.full((len(logits), width), -np.inf, np.float32)
-        rows[:, places] = logits
+        rows[:, places] = logits[:, : len(places)]
         return rows, states
 
     return spread
@@ -23,6 +23,6 @@ def spread_on_device(forward: Callable[[Operations], Rows], places: Rows, width:
 
     def spread(ops: Operations) -> Rows:
         logits = forward(ops)
-        return logits.new_full((len(logits), width), -np.inf).index_copy_(1, places, logits)
+        return logits.new_full((len(logits), width), -np.inf).index_copy_(1, places, logits[:, : len(places)])
 
     return spread
