@@ -6,6 +6,7 @@ from transformers import AutoModelForCausalLM
 
 import shardwise as sw
 from support.cuda import on_ranks
+from support.cuda_decoding import OPTIONS, check_decoding
 from support.models import PROMPT, SIZES, as_table, assert_close, greedy, logits_of, saved, tiny
 
 pytestmark = pytest.mark.gpu
@@ -59,6 +60,11 @@ def test_steps_queued_ahead_give_the_hosts_tokens_and_leave_a_true_cache(tmp_pat
         assert_close(as_table(out.logprobs), logits_of(model, again)[-1:].log_softmax(-1))
         filters = {"max_tokens": 1, "n": 3, "temperature": 2.0, "top_k": 9, "top_p": 0.5, "seed": 0}
         assert llm.generate([3], **filters) == host.generate([3], **filters)
+
+
+@pytest.mark.parametrize("option", OPTIONS)
+def test_drafts_and_windows_give_the_hosts_tokens(option, tmp_path):
+    check_decoding(option, tmp_path, 5, **on_ranks(2 if option == "tree" else 1))
 
 
 def test_hidden_states_are_the_hosts(llama_folder):

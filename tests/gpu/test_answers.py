@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import shardwise as sw
+from support.cuda_decoding import OPTIONS, check_decoding
 from support.models import PROMPT, as_table, assert_close, logits_of, saved, tiny
 
 pytestmark = pytest.mark.gpu
@@ -44,6 +45,12 @@ def test_bfloat16_is_as_near_to_float32_as_in_transformers(tmp_path, ranks):
         theirs = model.to("cuda:0")(torch.tensor([ids], device="cuda:0")).logits[0].float().cpu().log_softmax(-1)
     for ours, rows in [(prefilled, slice(len(prompt))), (as_table(out.logprobs), slice(len(prompt) - 1, -1))]:
         assert (ours - exact[rows]).norm() <= 1.5 * (theirs[rows] - exact[rows]).norm()
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("option", OPTIONS)
+def test_drafts_and_windows_give_the_hosts_tokens(option, ranks, tmp_path):
+    check_decoding(option, tmp_path, 60, devices=["cuda:0"] * ranks, **SMALL_CACHE)
 
 
 def test_a_gpu_is_the_default_and_the_host_can_sum(llama, llama_folder):

@@ -34,10 +34,10 @@ class OnlyRank:
         return [message]
 
 
-def run_on_both(build, steps, dtype, on=None):
+def run_on_both(build, steps, dtype, on=None, capacity=CAPACITY):
     """As in `support.backends`: our results and the reference's, which holds the same weights in float32."""
-    ours = CudaBackend(on or card(), Alone(), dtype, CAPACITY)
-    reference, forwards = ReferenceBackend("cpu", "float32", CAPACITY, OnlyRank(), 1), []
+    ours = CudaBackend(on or card(), Alone(), dtype, capacity)
+    reference, forwards = ReferenceBackend("cpu", "float32", capacity, OnlyRank(), 1), []
     for backend, held in [(ours, dtype), (reference, "float32")]:
         generator = np.random.default_rng(0)
 

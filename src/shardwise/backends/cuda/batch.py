@@ -32,7 +32,7 @@ class Batch(NamedTuple):
     singles: Tensor  # (token, 1) for each token that attends by itself
     tiles: Tensor  # (first token, count) for the others
     spans: Tensor | None  # by token, under a sparse pattern
-    # By token, if a tree branches: (fork, path). From the position `fork` on, it reads the slot blocks[path + position].
+    # By token, if a tree branches: (fork, path). From position `fork` on, it reads the slot blocks[path + position].
     forks: Tensor | None
     tokens: Tokens
     sparsity: Sparsity | None

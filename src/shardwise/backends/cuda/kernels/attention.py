@@ -259,7 +259,7 @@ def merge(
 
 @triton.jit
 def copy_blocks(items: tl.tensor, copies: tl.tensor, blocks: tl.tensor, SIZE: tl.constexpr, N: tl.constexpr) -> None:
-    """Within one head's keys, values or scales, in blocks of SIZE. `copies` has a count, the sources and the targets."""
+    """Within one head's keys, values or scales, in blocks of SIZE. `copies` has a count, sources and targets."""
     each, count = tl.arange(0, N), tl.load(copies)
     places = items + tl.program_id(0).to(tl.int64) * blocks * SIZE + each
     for index in range(tl.program_id(1), count, tl.num_programs(1)):
