@@ -1,4 +1,6 @@
 import asyncio
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -106,3 +108,14 @@ def test_refusals(llm):
         llm.stream(PROMPT, num_beams=2)
     with pytest.raises(ValueError, match="found only 1"):
         llm.generate(PROMPT, num_beams=2, n=2, max_tokens=2, logit_bias=dict.fromkeys(range(100), -float("inf")))
+
+
+def test_other_families_are_refused(llm, monkeypatch):
+    monkeypatch.setattr(llm, "_prompts", replace(llm._prompts, embedding_width=None))
+    for call in (
+        partial(llm.generate, PROMPT, num_beams=2),
+        partial(llm.generate, torch.ones(2, 64)),
+        llm.as_transformers,
+    ):
+        with pytest.raises(ValueError, match="a fast family"):
+            call()
