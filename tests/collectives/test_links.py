@@ -35,7 +35,7 @@ faults["nccl"], LinksFailed.DEADLINE = "hangs", 1
 try:
     open_in_place("nccl", f"cuda:{mesh.rank}", mesh._group)
 except sw.ShardwiseError as error:
-    print(*seen, error, flush=True)
+    print(f"{seen} {error}", flush=True)  # one write, since both ranks print
 mesh._group.all_gather(b"")
 __import__("os")._exit(0)
 """
@@ -117,7 +117,7 @@ def test_under_torchrun_the_ranks_fall_back_in_place(tmp_path):
     command = [*torchrun, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", tmp_path / "script.py"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     ran = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert ran.stdout.count("Nccl 12.0 Sums through NCCL hung") == 2, ran.stderr
+    assert ran.stdout.count("['Nccl', 12.0] Sums through NCCL hung") == 2, ran.stderr
     assert ran.stderr.count("rounded a sum differently") == 1
 
 

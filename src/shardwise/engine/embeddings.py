@@ -39,4 +39,4 @@ def read_embedded(prompt: Any, name: str, width: int | None) -> Embedded:
         vectors = np.array(prompt, np.float32, order="C")  # a copy, so that the digest stays true
     if len(broken := np.flatnonzero(~np.isfinite(vectors).all(1))):
         raise InvalidArgument(f"{name} has NaN or infinity in its embedding at position {broken[0]}.")
-    return Embedded(1 + int.from_bytes(hashlib.sha256(vectors).digest()[:16]), len(vectors), vectors)
+    return Embedded(1 + int.from_bytes(hashlib.sha256(vectors.data).digest()[:16]), len(vectors), vectors)

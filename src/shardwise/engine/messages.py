@@ -43,7 +43,7 @@ class Job:
     kv_dtype: str
     capacity: Capacity
     speculation: Speculation | None = None
-    draft: Any = None
+    draft: "Job | None" = None
 
 
 @dataclass(frozen=True)

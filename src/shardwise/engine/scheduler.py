@@ -58,7 +58,7 @@ class Scheduler:
         reach: Reach | None = None,
     ) -> None:
         self._capacity, self._short_length, self._reach = capacity, short_length or math.inf, reach
-        self._speculator = speculation and Speculator(speculation)
+        self._speculator = Speculator(speculation) if speculation else None
         self._refused: list[Update] = []
         self.pool = BlockPool(capacity.cache_blocks)
         self._waiting: OrderedDict[int, _Sequence] = OrderedDict()

@@ -125,6 +125,7 @@ def _load(member: Member, job: Job, backend_for: Callable[[str, Capacity], Backe
 
 
 def _drafter(job: Job, runner: Runner) -> Drafter:
+    assert job.draft
     return (EagleDrafter if job.draft.description.eagle else ModelDrafter)(runner, job.capacity)
 
 

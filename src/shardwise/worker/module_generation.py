@@ -38,13 +38,13 @@ def serve(member: Member) -> NoReturn:
 class _Executor(HostExecutor):
     def __init__(self, runner: "_Runner", group: Group, words: range, answer: Callable[[Any], object]) -> None:
         super().__init__(runner.run, group, words, runner.forget, answer)
-        self._runner = runner
+        self._module = runner
 
     def _execute(self, step: Step) -> list[Update]:
-        self._runner.with_images.update((request.id, request) for request in step.opened if request.inputs)
+        self._module.with_images.update((request.id, request) for request in step.opened if request.inputs)
         updates = super()._execute(step)
         for update in updates:
-            update.error = self._runner.errors.pop(update.id, update.error)
+            update.error = self._module.errors.pop(update.id, update.error)
         return updates
 
 

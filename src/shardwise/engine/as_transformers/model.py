@@ -43,9 +43,9 @@ class _Model(PreTrainedModel, GenerationMixin):
         self._decoder, self._embedding, self._save = decoder, embedding, save
         # transformers takes a model's device and dtype from its parameters.
         self._placeholder = torch.nn.Parameter(torch.empty(0, dtype=getattr(torch, dtype)), requires_grad=False)
-        self.eval()
+        self.train(False)
 
-    def generate(self, inputs: Any = None, generation_config: Any = None, *others: Any, **options: Any) -> Any:  # type: ignore[override]
+    def generate(self, inputs: Any = None, generation_config: Any = None, *others: Any, **options: Any) -> Any:
         def setting(name: str) -> Any:
             stated = (getattr(each, name, None) for each in (generation_config, self.generation_config))
             return options[name] if name in options else next((each for each in stated if each is not None), None)
@@ -57,9 +57,9 @@ class _Model(PreTrainedModel, GenerationMixin):
         needs_all = needs_all or any(hasattr(each, "eos_token_id") for each in criteria or ())
         eos = None if needs_all else setting("eos_token_id")
         generation = Generation(self._decoder, () if eos is None else torch.as_tensor(eos).flatten().tolist())
-        return GenerationMixin.generate(self, inputs, generation_config, *others, _generation=generation, **options)  # type: ignore[arg-type]
+        return GenerationMixin.generate(self, inputs, generation_config, *others, _generation=generation, **options)
 
-    def prepare_inputs_for_generation(  # type: ignore[override]
+    def prepare_inputs_for_generation(
         self, input_ids: torch.Tensor, inputs_embeds: torch.Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
         for name in ("use_cache", "next_sequence_length", "is_first_iteration", "cache_position"):
