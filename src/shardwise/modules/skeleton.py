@@ -18,6 +18,7 @@ from shardwise.modules.arrays import read_tensor, to_array
 from shardwise.modules.int8 import int8_axes, read_int8
 from shardwise.modules.pickling import CodePickler
 from shardwise.modules.tree import copy_structure, like, move_plain_tensors, named_tensors, replace_tensors
+from shardwise.nn import onednn
 from shardwise.nn.channels import select
 from shardwise.nn.wiring import Defer, Reduce, wire
 from shardwise.sharding.plan import Plan
@@ -103,6 +104,8 @@ class Skeleton:
                 parts[name] = like(tensor, select(tensor.detach(), selection).to(device, copy=True).contiguous())
         modules = dict(replace_tensors(self.module, lambda name, _: parts[name]).named_modules())
         move_plain_tensors(self.module, device)
+        if device == "cpu" and onednn.is_faster_here():
+            onednn.reroute_linears(self.module)
         for region in plan._regions.values():
             wire(modules, region, plan._weights, rank, reduce, defer)
         if any(region.styled("row") for region in plan._regions.values()):

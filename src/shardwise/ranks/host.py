@@ -29,6 +29,9 @@ class Host:
             siblings.setdefault((node, core), []).append(cpu)
         return sorted((Core(node, tuple(cpus)) for (node, _), cpus in siblings.items()), key=lambda c: c.node)
 
+    def is_amd(self) -> bool:
+        return "AuthenticAMD" in _read(self.root / "proc/cpuinfo")
+
     def cpu_quota(self) -> float | None:
         """How many cores' worth of time the control groups allow."""
         quotas = []
