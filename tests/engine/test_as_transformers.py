@@ -3,7 +3,7 @@ from unittest import mock
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, pipeline
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from support.models import PROMPT, assert_close, logits_of
 
@@ -30,8 +30,9 @@ def model(llm):
             "logits_processor": [lambda ids, s: s.roll(ids.shape[1], 1)],
             "stopping_criteria": [lambda i, _: i[:, -1] > 9],
         },
+        STOPS | {"logits_processor": [lambda _, scores: 2 * scores - scores.roll(1, 0)]},
     ],
-    ids=["greedy", "sampled", "scores", "beams", "callbacks"],
+    ids=["greedy", "sampled", "scores", "beams", "callbacks", "rows that guide each other"],
 )
 def test_generate_equals_transformers(model, llama, inputs, options):
     def run(each):
@@ -75,6 +76,23 @@ def test_pipeline(text_llm, text_folder):
     assert said <= said_anyway
 
 
+@pytest.mark.parametrize(
+    "options", [{"stop_strings": "a"}, {"stop_strings": "a", "num_beams": 2}, {"token_healing": True}], ids=str
+)
+def test_options_that_take_the_tokenizer(text_llm, text_folder, options):
+    tokenizer = AutoTokenizer.from_pretrained(text_folder, pad_token="</s>")
+    options = options | {"tokenizer": tokenizer, "sequence_bias": {(tokenizer.vocab["a"],): 2.0}, "max_new_tokens": 8}
+    ids = tokenizer("Hi D", return_tensors="pt").input_ids
+    wanted = AutoModelForCausalLM.from_pretrained(text_folder).generate(ids, **options)
+    assert torch.equal(text_llm.as_transformers().generate(ids, **options), wanted)
+
+
+def test_an_empty_list_of_stop_ids(llm, llama):
+    with mock.patch.dict(llm._save.args[-1].generation, eos_token_id=[]):
+        model = llm.as_transformers()
+    assert torch.equal(model.generate(IDS[:1], max_new_tokens=2), llama.generate(IDS[:1], max_new_tokens=2))
+
+
 def test_refusals(model, llama):
     wrong = {"output_attentions": True, "assistant_model": llama, "penalty_alpha": 0.6, "guidance_scale": 2}
     for name, value in (wrong | {"position_ids": MASK, "past_key_values": object(), "labels": IDS}).items():
@@ -85,6 +103,8 @@ def test_refusals(model, llama):
         "use_cache": lambda: model(IDS, use_cache=True),
         "on the right": lambda: model.generate(IDS, attention_mask=MASK.flip(1), max_new_tokens=1),
         "gap in row 1": lambda: model(IDS, MASK.roll(2, 1)),
+        "only 1 for tokens": lambda: model(IDS, (MASK - 1) * 1e9),
+        "assistant_model": lambda: model.generate(IDS, *[None] * 5, llama),
         "gradients": lambda: model(inputs_embeds=llama.get_input_embeddings()(IDS)),
         "trained": model.train,
         "101 is no id": lambda: model.get_input_embeddings()(IDS + 1),

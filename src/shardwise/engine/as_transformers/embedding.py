@@ -37,5 +37,5 @@ class RemoteEmbedding(torch.nn.Module):
         rows = np.empty((len(wanted), self.embedding_dim), np.float32)
         for row, token in zip(rows, wanted, strict=True):
             row[:] = convert(self._table.read([(range(token, token + 1),), (range(self.embedding_dim),)]), "float32")[0]
-        scaled = torch.from_numpy(rows) * self._job.description.embedding_scale
-        return scaled[places].to(ids.device, dtype)
+        scale = torch.tensor(self._job.description.embedding_scale, dtype=dtype)  # rounded, as on the ranks
+        return (torch.from_numpy(rows) * scale)[places].to(ids.device, dtype)

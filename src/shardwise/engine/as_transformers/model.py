@@ -1,6 +1,7 @@
 """A transformers model without weights. Its `generate` is transformers' own, and its forward asks the ranks."""
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping
 from typing import Any, Self
 
@@ -24,6 +25,9 @@ _REFUSED = {
     "custom_generate": _ELSEWHERE,
 }
 _NEUTRAL = {"guidance_scale": 1, "num_beam_groups": 1, "penalty_alpha": 0}
+_POSITIONAL = list(inspect.signature(GenerationMixin.generate).parameters)[3:-1]  # after generation_config
+# generate passes these on to the forward, and none changes a row's logits.
+_NOT_FOR_THE_RANKS = ("use_cache", "next_sequence_length", "is_first_iteration", "cache_position", "tokenizer")
 _NO_GRADIENTS = "as_transformers() gives no gradients"
 
 
@@ -46,15 +50,17 @@ class _Model(PreTrainedModel, GenerationMixin):
         self.train(False)
 
     def generate(self, inputs: Any = None, generation_config: Any = None, *others: Any, **options: Any) -> Any:
+        given = dict(zip(_POSITIONAL, others, strict=False)) | options
+
         def setting(name: str) -> Any:
             stated = (getattr(each, name, None) for each in (generation_config, self.generation_config))
-            return options[name] if name in options else next((each for each in stated if each is not None), None)
+            return given[name] if name in given else next((each for each in stated if each is not None), None)
 
         _refuse({name: setting(name) for name in _REFUSED})
-        criteria = others[1] if len(others) > 1 else options.get("stopping_criteria")
-        # A finished row's logits matter if they are returned, and the caller's own criterion may replace the ids.
-        needs_all = setting("output_scores") or setting("output_logits") or (setting("num_beams") or 1) > 1
-        needs_all = needs_all or any(hasattr(each, "eos_token_id") for each in criteria or ())
+        # A finished row's logits matter if the caller sees them, and the caller's own criterion may replace the ids.
+        needs_all = any(map(setting, ("output_scores", "output_logits", "logits_processor")))
+        needs_all = needs_all or (setting("num_beams") or 1) > 1
+        needs_all = needs_all or any(hasattr(each, "eos_token_id") for each in given.get("stopping_criteria") or ())
         eos = None if needs_all else setting("eos_token_id")
         generation = Generation(self._decoder, () if eos is None else torch.as_tensor(eos).flatten().tolist())
         return GenerationMixin.generate(self, inputs, generation_config, *others, _generation=generation, **options)
@@ -62,7 +68,7 @@ class _Model(PreTrainedModel, GenerationMixin):
     def prepare_inputs_for_generation(
         self, input_ids: torch.Tensor, inputs_embeds: torch.Tensor | None = None, **kwargs: Any
     ) -> dict[str, Any]:
-        for name in ("use_cache", "next_sequence_length", "is_first_iteration", "cache_position"):
+        for name in _NOT_FOR_THE_RANKS:
             kwargs.pop(name, None)
         return {"input_ids": input_ids, "inputs_embeds": inputs_embeds, **kwargs}
 
@@ -120,5 +126,7 @@ def transformers_model(config: Any, generation: Mapping[str, Any], *parts: Any) 
     # Pipelines know the models that they support by the names of their classes.
     model: PreTrainedModel = type(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type], (_Model,), {})(config, *parts)
     known = vars(GenerationConfig()).keys() - {"cache_implementation", "_from_model_config"}
-    model.generation_config = GenerationConfig(**copy.deepcopy({k: v for k, v in generation.items() if k in known}))
+    # generate fails on an empty list of end-of-sequence ids, which a GGUF file may give.
+    stated = {name: value for name, value in generation.items() if name in known and value != []}
+    model.generation_config = GenerationConfig(**copy.deepcopy(stated))
     return model

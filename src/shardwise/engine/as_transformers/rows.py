@@ -30,9 +30,11 @@ class Decoder:
         if not is_tensor or inputs.ndim != (2 if are_ids else 3) or inputs.is_floating_point() == are_ids:
             found = f"{inputs.dtype} {list(inputs.shape)}" if is_tensor else type(inputs).__name__
             raise InvalidArgument(f"{name} must be a tensor of {'ids' if are_ids else 'floats'}, {shape}, not {found}.")
-        mask = torch.ones(inputs.shape[:2]) if mask is None else mask
+        mask = torch.ones(inputs.shape[:2]) if mask is None else torch.as_tensor(mask)
         if mask.shape != inputs.shape[:2]:
             raise InvalidArgument(f"attention_mask must have shape {list(inputs.shape[:2])}, not {list(mask.shape)}.")
+        if ((mask != 0) & (mask != 1)).any():  # an additive mask means the opposite by 0
+            raise InvalidArgument("attention_mask must hold only 1 for tokens and 0 for padding.")
         rows = []
         for index, (values, row_mask) in enumerate(zip(inputs, mask, strict=True)):
             kept = row_mask.nonzero()[:, 0].tolist()
