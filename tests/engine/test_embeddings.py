@@ -9,11 +9,11 @@ VECTORS = torch.randn(2, 21, 64, generator=torch.Generator().manual_seed(0)) * 0
 
 def test_equals_inputs_embeds(llm, llama):
     wanted = llama.generate(inputs_embeds=VECTORS, max_new_tokens=12).tolist()
-    for prompts in (VECTORS, list(VECTORS.numpy()), [{"prompt_embeds": each} for each in VECTORS]):
+    for prompts in (VECTORS, list(VECTORS.numpy()), VECTORS.split(1), [{"prompt_embeds": each} for each in VECTORS]):
         assert [out.token_ids for out in llm.generate(prompts, max_tokens=12)] == wanted
     embedded, plain = llm.generate([VECTORS[0], PROMPT], max_tokens=12)
     assert (embedded.token_ids, embedded.prompt_token_ids, plain.prompt_token_ids) == (wanted[0], [], PROMPT)
-    assert_close(llm.logits(VECTORS[1]), llama(inputs_embeds=VECTORS).logits[1].detach())
+    assert_close(llm.logits(VECTORS[1:]), llama(inputs_embeds=VECTORS).logits[1].detach())
 
 
 def test_text_is_that_of_the_new_tokens(text_llm):
@@ -34,10 +34,17 @@ def test_vectors_are_sent_again_when_the_cache_has_lost_them(tmp_path):
         assert_close(ours.get_input_embeddings()(ids), model.get_input_embeddings()(ids).detach())  # Gemma scales them
 
 
+def test_gemmas_scale_is_rounded_as_in_transformers(tmp_path):
+    model, ids = tiny("gemma2", hidden_size=72).bfloat16(), torch.tensor(PROMPT)
+    with sw.LLM(saved(model, tmp_path), tp=1) as llm:
+        assert torch.equal(llm.as_transformers().get_input_embeddings()(ids), model.get_input_embeddings()(ids))
+
+
 @pytest.mark.parametrize(
     ("prompt", "options", "message"),
     [
         (torch.zeros(3, 63), {}, r"\[tokens, 64\], not torch.float32 \[3, 63\]"),
+        ([VECTORS], {}, r"not torch.float32 \[2, 21, 64\]"),
         ({"prompt_embeds": torch.zeros(3, 64).long()}, {}, "float tensor"),
         ({"prompt_embeds": VECTORS[0], "prompt": "a"}, {}, "'prompt' beside"),
         (torch.zeros(0, 64), {}, "is empty"),

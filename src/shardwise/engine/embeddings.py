@@ -18,7 +18,7 @@ def holds_floats(value: Any, dimensions: int) -> bool:
 
 
 def is_embedded(prompt: object) -> bool:
-    return _KEY in prompt if isinstance(prompt, Mapping) else holds_floats(prompt, 2)
+    return _KEY in prompt if isinstance(prompt, Mapping) else holds_floats(prompt, 2) or holds_floats(prompt, 3)
 
 
 def read_embedded(prompt: Any, name: str, width: int | None) -> Embedded:

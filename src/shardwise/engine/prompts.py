@@ -20,14 +20,12 @@ from shardwise.errors import InvalidArgument, check_integer, explained
 
 def _plain(value: Any) -> Any:
     """Tensors and arrays of ids as lists."""
-    if holds_floats(value, 3):
-        return list(value)
     return value.tolist() if hasattr(value, "tolist") and not is_embedded(value) else value
 
 
-def list_prompts(prompts: object) -> list[object]:
+def list_prompts(prompts: Any) -> list[object]:
     """A lone string, a flat list of ids, or a table of embeddings is one prompt."""
-    prompts = _plain(prompts)
+    prompts = list(prompts) if holds_floats(prompts, 3) else _plain(prompts)
     if not isinstance(prompts, Iterable) or isinstance(prompts, str | bytes | Mapping) or is_embedded(prompts):
         return [prompts]
     listed = list(map(_plain, prompts))
