@@ -1,12 +1,14 @@
 import asyncio
 from dataclasses import replace
 from functools import partial
+from unittest import mock
 
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 import shardwise as sw
+from shardwise.engine import beams
 from shardwise.engine.params import Beams, Defaults
 from support.models import PROMPT, assert_close, logits_of
 
@@ -29,7 +31,7 @@ def expected(model, prompt, max_tokens, n=1, stop_token_ids=None, min_tokens=Non
         **options,
     )
     rows = zip(found.sequences[:, len(prompt) :], found.beam_indices, strict=True)
-    return [tokens[beams >= 0].tolist() for tokens, beams in rows]
+    return [tokens[indices >= 0].tolist() for tokens, indices in rows]
 
 
 @pytest.mark.parametrize(
@@ -91,9 +93,16 @@ def test_cancelling_ends_the_rounds(llm):
     assert asyncio.run(run()) == llm.generate(PROMPT, num_beams=2, max_tokens=4)
 
 
-def test_the_models_defaults():
+def test_many_stop_ids_make_few_candidates(llm):
+    with mock.patch.object(beams, "_Candidate", wraps=beams._Candidate) as made:
+        llm.generate(PROMPT, num_beams=4, max_tokens=3, stop_token_ids=range(30))
+    assert made.call_count < 101  # fewer than one beam has
+
+
+def test_the_models_defaults(caplog):
     settings = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "length_penalty": 2.0, "early_stopping": True}
-    defaults = Defaults.from_generation_config(settings, [])
+    defaults = Defaults.from_generation_config(settings | {"renormalize_logits": True}, [])
+    assert "renormalize_logits" in caplog.text
     assert defaults.beams(sw.SamplingParams(num_beams=2, early_stopping=False)) == Beams(2, 1, 2.0, False)
 
 

@@ -1,7 +1,10 @@
 """Beam search for one prompt. It makes the choices that transformers makes."""
 
+import heapq
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -39,7 +42,7 @@ class BeamSearch:
         self._blank, self._beams, self._sampling = blank, beams, blank.request.sampling
         self.running = [_Beam([], [], 0.0, blank if blank.stops else None)]
         self._finished: list[_Beam] = []  # best first
-        self._candidates: list[_Candidate] = []
+        self._candidates: list[Iterator[_Candidate]] = []  # each beam's, best first
         stop_ids = len(self._sampling.stop_ids)
         self._considered = max(2, 1 + stop_ids) * beams.count  # so many that enough go on, whichever of them stop
         listed = max(self._considered + stop_ids, self._sampling.logprobs or 0)
@@ -63,16 +66,18 @@ class BeamSearch:
         scores = self._adjusted(ids, logprobs, self.running[beam].tokens)
         wanted = self._sampling.logprobs
         top = {} if wanted is None else {int(ids[i]): float(logprobs[i]) for i in _best(logprobs, wanted)}
-        for place in _best(scores, self._considered):
-            if scores[place] > -math.inf:
-                token, score = int(ids[place]), self.running[beam].score + float(scores[place])
-                self._candidates.append(_Candidate(score, beam, token, {token: float(logprobs[place])} | top))
+        best, base = _best(scores, self._considered), self.running[beam].score
+        self._candidates.append(  # made on demand, since many stop ids make them millions
+            _Candidate(base + float(score), beam, int(token), {int(token): float(logprob)} | top)
+            for token, score, logprob in zip(ids[best], scores[best], logprobs[best], strict=True)
+            if score > -math.inf
+        )
 
     def advance(self) -> list[Completion]:
         """Once every running beam has been offered. Returns the results if that ends the search."""
         count, running = self._beams.count, list[_Beam]()
-        self._candidates.sort(key=lambda each: (-each.score, each.beam, each.token))
-        for rank, candidate in enumerate(self._candidates[: self._considered]):
+        candidates = heapq.merge(*self._candidates, key=lambda each: (-each.score, each.beam, each.token))
+        for rank, candidate in enumerate(islice(candidates, self._considered)):
             beam = self._extended(candidate)
             if not beam.is_finished:
                 running.append(beam)

@@ -38,6 +38,7 @@ _NOT_APPLIED = {
     "sequence_bias": [],
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
+    "renormalize_logits": False,
 }
 
 # Options that beam search does not apply, with their neutral values.
