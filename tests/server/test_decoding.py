@@ -12,11 +12,14 @@ def test_beams(server, text_llm):
     reply = server.complete(["Hi", "DEF"], BEAMS, max_tokens=6, n=2)
     assert [each.text for each in reply.choices] == [each.text for each in wanted]
     assert not reply.usage.model_extra
-    reply = server.chat(max_tokens=6, extra_body=BEAMS)
+    reply = server.chat(max_tokens=6, top_p=0, extra_body=BEAMS)
     assert reply.choices[0].message.content == text_llm.chat(CHAT, max_tokens=6, **BEAMS).text
     for wrong, message in [
         ({"stream": True}, "in a stream"),
         ({"num_beams": 65}, "num_beams"),
+        ({"early_stopping": "no"}, "'never'"),
+        ({"echo": True, "logprobs": 0}, "echo and logprobs"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"num_beams": 64, "prompt": ["a"] * 65}, "4160 sequences"),
     ]:
         status, text = server.fetch("/v1/completions", {"prompt": "Hi"} | BEAMS | wrong)

@@ -16,7 +16,16 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 BATCH_TOKENS = 4096  # padding included; a longer input runs alone
-_FOR_GENERATION = "kv_dtype kv_cache_tokens memory_fraction backend adapter draft draft_tokens attention".split()
+_FOR_GENERATION = [
+    "kv_dtype",
+    "kv_cache_tokens",
+    "memory_fraction",
+    "backend",
+    "adapter",
+    "draft",
+    "draft_tokens",
+    "attention",
+]
 _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 

@@ -21,6 +21,11 @@ _SAME_IN_PYTHON = {
     *("repetition_penalty", "presence_penalty", "frequency_penalty", "regex", "choice"),
     *("num_beams", "length_penalty", "early_stopping"),
 }
+# Options that beam search refuses, as a request asks for them.
+_NOT_WITH_BEAMS = {
+    "json_schema": "response_format, or a strict or required tool",
+    "prompt_logprobs": "echo and logprobs",
+}
 
 
 class _Strict(BaseModel):
@@ -124,7 +129,7 @@ class Generation(_Request):
     choice: Annotated[list[str], Field(fail_fast=True)] | None = None
     num_beams: int = Field(1, ge=1, le=limits.BEAMS)
     length_penalty: float | None = None
-    early_stopping: bool | Literal["never"] | None = None
+    early_stopping: Literal[True, False, "never"] | None = None
 
     def sampling(self, kind: type[SamplingParams] = SamplingParams, **more: Any) -> SamplingParams:
         options: dict[str, Any] = (
@@ -132,12 +137,15 @@ class Generation(_Request):
         )
         for name in ("json_schema", "choice"):
             check_size("The schema" if name == "json_schema" else name, options[name])
+        for name, fields in _NOT_WITH_BEAMS.items():
+            if self.num_beams > 1 and options.get(name) is not None:
+                raise Refusal(400, f"num_beams cannot be used with {fields}.", "num_beams")
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         with explained("logit_bias must map token ids to numbers", InvalidArgument):
             given = (self.logit_bias or {}).items()
             biases = {int(token): check_number("A bias in logit_bias", bias) for token, bias in given}
-        if self.top_p == 0:  # in OpenAI's range
-            options |= {"top_p": None, "top_k": 1}
+        if self.top_p == 0:  # in OpenAI's range, and like a temperature of 0
+            options |= {"top_p": None, "top_k": 1 if self.num_beams == 1 else self.top_k}
         return kind(stop=None if stops is None else list(filter(None, stops)), logit_bias=biases, **options)
 
     @property
