@@ -12,7 +12,7 @@ from shardwise.engine.blocks import Reach
 from shardwise.engine.drafters import EagleDrafter, ModelDrafter
 from shardwise.engine.drafts import Speculation, read_shape
 from shardwise.engine.executor import HostExecutor
-from shardwise.engine.messages import Request, Sampling, Update
+from shardwise.engine.messages import Embedded, Request, Sampling, Update
 from shardwise.engine.runners import HostRunner
 from shardwise.engine.scheduler import Scheduler
 
@@ -34,6 +34,7 @@ class Pretend:
     def __call__(self, chunks, _capturing):
         assert 0 < sum(len(chunk.tokens) for chunk in chunks) <= self.capacity.step_tokens
         assert sum(chunk.outputs for chunk in chunks) <= self.capacity.step_outputs
+        assert all(chunk.vectors is None or len(chunk.vectors) == len(chunk.tokens) for chunk in chunks)
         for chunk in (each for each in chunks if each.copied is not None):
             self.cache |= {(chunk.blocks[chunk.start // 16], i): self.cache.get((chunk.copied, i)) for i in range(16)}
         logits, shared = [], []
@@ -121,7 +122,8 @@ def test_every_token_reads_its_own_prefix(kind, seed):
     for index in range(16):
         prompt = stem[: generator.randint(0, len(stem))] + generator.choices(WORDS, k=generator.randint(1, 2))
         sampling = Sampling(generator.randint(1, 40), stop_ids=frozenset({generator.choice([4, 99, 99])}))
-        requests[index] = Request(index, prompt, sampling, incremental=index % 2, is_continued=index % 3 == 0)
+        embedded = Embedded(1 + index, len(prompt), np.zeros((len(prompt), 1))) if index % 4 == 3 else None
+        requests[index] = Request(index, prompt, sampling, 0, index % 2, embedded=embedded, is_continued=index % 3 == 0)
         engine.scheduler.add([requests[index]])
         engine.step()
         if generator.random() < 0.2:

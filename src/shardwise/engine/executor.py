@@ -201,7 +201,8 @@ class HostExecutor(Executor):
 def _extended(chunk: Chunk, draft: Draft) -> Chunk:
     parents = () if chain_length(draft) == len(draft) else tuple(node.parent for node in draft)
     tokens = [*chunk.tokens, *(node.token or 0 for node in draft)]
-    return chunk._replace(tokens=tokens, outputs=chunk.outputs + len(draft), parents=parents)
+    vectors = None if chunk.vectors is None else np.pad(chunk.vectors, ((0, len(draft)), (0, 0)))
+    return chunk._replace(tokens=tokens, outputs=chunk.outputs + len(draft), parents=parents, vectors=vectors)
 
 
 def _outputs_for(draw: Draw, draft: Draft) -> list[Output]:
