@@ -35,7 +35,7 @@ class Sparsity:
                 'attention must be a dict such as {"window": 512, "global_tokens": 4} or '
                 f'{{"block_size": 64, "local_blocks": 4, "global_blocks": 1, "random_blocks": 2}}, not {given!r}.'
             )
-        check_keywords(given, _OF_WINDOW if "window" in given else _OF_BLOCKS)
+        check_keywords(map(str, given), _OF_WINDOW if "window" in given else _OF_BLOCKS)
 
         def number(name: str, low: int, high: int = _MOST_TOKENS) -> int:
             return check_integer(f"attention's {name}", given.get(name, low), low, high)

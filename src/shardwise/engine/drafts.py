@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from shardwise.backends.interface import MOST_TREE_TOKENS
 from shardwise.errors import InvalidArgument, check_integer, explained
@@ -34,7 +34,7 @@ def read_shape(draft_tokens: object, kind: Kind) -> Draft:
         count = _DEFAULT_TOKENS[kind] if draft_tokens is None else draft_tokens
         return tuple(Node(index - 1, 0) for index in range(check_integer("draft_tokens", count, 1, MOST_TREE_TOKENS)))
     with explained("A tree in draft_tokens must map each node's number to a list of its children's", InvalidArgument):
-        children = {int(node): [int(each) for each in listed] for node, listed in draft_tokens.items()}
+        children = _children_of(draft_tokens)
     below = [each for listed in children.values() for each in listed]
     if not 1 <= len(below) <= MOST_TREE_TOKENS:
         raise InvalidArgument(
@@ -54,6 +54,18 @@ def read_shape(draft_tokens: object, kind: Kind) -> Draft:
             f"draft_tokens is no tree: it needs one root, and one parent for each other node. It is {draft_tokens!r}."
         )
     return tuple(nodes)
+
+
+def _children_of(tree: Mapping[Any, Any]) -> dict[int, list[int]]:
+    """Numbers may be strings, as the keys of JSON are."""
+    children: dict[int, list[int]] = {}
+    for node, listed in tree.items():
+        if isinstance(listed, str | Mapping):
+            raise ValueError(f"{node!r} has {listed!r}")
+        if (number := int(str(node))) in children:
+            raise ValueError(f"{number} is there twice")
+        children[number] = [int(str(each)) for each in listed]
+    return children
 
 
 def depths_of(draft: Draft) -> list[int]:
