@@ -13,6 +13,8 @@ from shardwise.backends.cpu.backend import CpuBackend
 from shardwise.backends.cpu.packing import Arena
 from shardwise.backends.interface import Capacity, Chunk
 from shardwise.backends.reference.backend import ReferenceBackend
+from shardwise.collectives.links import Alone
+from shardwise.collectives.subgroups import Single
 from shardwise.ranks.host import Host
 from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.launch import _lay_out_checkpoint
@@ -169,7 +171,7 @@ def test_copies_of_the_models_tables_take_no_memory(model, folder, tmp_path):
     head.embed_tokens.weight.copy_(model.get_input_embeddings().weight)
     copied = layout_of(folder, head.save(tmp_path / "copied"))
     assert own.footprints[0].weights - copied.footprints[0].weights == head.embed_tokens.weight.nbytes
-    assert own.job(None).speculation.draft_cost == copied.job(None).speculation.draft_cost
+    assert len({each.job(Capacity(1, 1, 1)).speculation.draft_cost for each in (own, copied)}) == 1
 
 
 @pytest.mark.parametrize("make", [partial(Eagle, bias=False, has_embedding=False), partial(Eagle3, words=[4, 9, 70])])
@@ -216,3 +218,23 @@ def test_a_head_runs_on_the_cuda_back_end(llama, llama_folder, tmp_path):
     with sw.LLM(llama_folder, draft=head.save(tmp_path, **{TAPS: [0, 1, 2]}), draft_tokens=2, **on_ranks(1)) as llm:
         [out] = llm.generate(PROMPT[:2], max_tokens=4, temperature=0)
     assert (out.token_ids, out.drafted, out.accepted) == (expected, 2, 2)
+
+
+@pytest.mark.parametrize("backend", ["reference", "cuda"])
+def test_slots_that_a_head_never_wrote_hold_zeros(folder, model, tmp_path, backend):
+    """It reads them where the model reuses a prefix, and one NaN there would end its guesses."""
+    capacity = layout_of(folder, Eagle(model).save(tmp_path)).job(Capacity(16, 1, 1)).draft.capacity
+    torch.use_deterministic_algorithms(True)  # which fills new memory with NaN
+    try:
+        if backend == "cuda":
+            pytest.importorskip("triton")
+            from shardwise.backends.cuda.backend import CudaBackend
+            from support.cuda import card
+
+            held = CudaBackend(card(), Alone(), "float32", capacity).cache(1, 8, "int8")[0][:2]
+        else:
+            cache = ReferenceBackend("cpu", "float32", capacity, Single(), 1).cache(1, 8, "int8")
+            held = [cache.read(torch.arange(16), 0)]
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert not any(each.any() for each in held)

@@ -148,6 +148,33 @@ def test_a_perfect_draft_is_always_accepted_and_reads_each_token_once(kind):
     )  # a head reads its guesses again, with true features
 
 
+def test_a_head_reads_a_prompt_that_is_only_cached_for_later():
+    engine = Engine(Capacity(64, 20, 40), "eagle")
+    engine.run([Request(0, [1] * 100, Sampling(1))])
+    assert engine.draft.computed >= 96
+
+
+def test_a_draft_whose_logits_are_not_finite_is_given_up():
+    engine, request = (
+        Engine(Capacity(64, 20, 40), "model", misses=lambda tokens: np.nan),
+        Request(0, [1], Sampling(300)),
+    )
+    [result] = engine.run([request])
+    assert (result.token_ids, result.drafted) == (expected_for(request), 0)
+    assert engine.draft.steps < 50
+
+
+def test_a_stream_has_all_the_tokens_before_an_error():
+    engine, request = Engine(Capacity(64, 20, 40), "model"), Request(0, [1], Sampling(20), incremental=True)
+    engine.model.misses = lambda tokens: np.nan if len(tokens) == 4 else 0
+    engine.scheduler.add([request])
+    engine.step()
+    *pieces, last = engine.scheduler.advance(engine.executor._execute(engine.scheduler.schedule()))
+    assert [each.token_ids for each in pieces] == [[token] for token in expected_for(request)[1:3]]
+    assert last.error
+    assert not last.token_ids
+
+
 def test_a_tree_catches_second_choices():
     accepted = [
         Engine(Capacity(64, 20, 40), "model", shape, misses=lambda tokens: hash(tokens) % 3 == 0)
@@ -187,7 +214,11 @@ def test_a_continued_request_computes_only_its_new_token():
 
 
 @pytest.mark.parametrize(
-    "tree", [{}, {0: [1], 1: [0]}, {0: [1, 1]}, {0: [1], 2: [3]}, {0: [1], 2: [3], 3: [2]}, {0: 1}, {0: range(1, 65)}]
+    "tree",
+    [
+        *({}, {0: [1], 1: [0]}, {0: [1, 1]}, {0: [1], 2: [3]}, {0: [1], 2: [3], 3: [2]}, {0: 1}, {0: range(1, 65)}),
+        *({0: {1: [2]}}, {0: "12"}, {0: [1.5]}, {0: [1], "0": [2]}),
+    ],
 )
 def test_what_is_no_tree(tree):
     with pytest.raises(sw.ShardwiseError, match="draft_tokens"):

@@ -6,6 +6,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig
 
 import shardwise as sw
+from shardwise.backends.interface import Capacity
 from shardwise.cli.plan import plan
 from shardwise.cli.verify import verify
 from shardwise.errors import InvalidArgument
@@ -38,6 +39,7 @@ def small_folder(tmp_path_factory):
         ({"draft": 5}, 'draft must be "ngram".*not 5'),
         ({"draft": "./nowhere"}, "nowhere does not exist"),
         ({"attention": {"window": 0}}, "attention's window"),
+        ({"attention": {"window": 8, 4: 2}}, "Unknown option '4'"),
     ],
 )
 def test_options_are_checked_before_the_model_is_read(options, message):
@@ -105,7 +107,7 @@ def test_which_options_a_draft_follows(llama, llama_folder, small_folder, tmp_pa
 
 def test_costs_follow_the_bytes_that_a_token_reads(llama_folder, tmp_path):
     def speculation(folder=llama_folder, **options):
-        return layout_of(folder, **options).job(None).speculation
+        return layout_of(folder, **options).job(Capacity(1, 1, 1)).speculation
 
     assert speculation() is None
     assert (speculation(draft="ngram").draft_cost, speculation(draft="ngram").token_cost) == (0, 0.08)

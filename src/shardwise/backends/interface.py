@@ -50,6 +50,7 @@ class Capacity:
     paged: bool = True  # otherwise blocks only count memory: prompts are neither cut nor shared
     context: int = 0  # the longest sequence, which the cuda back end sizes its tables by
     sparsity: Sparsity | None = None  # for every layer, within its own window
+    starts_as_zeros: bool = False  # for an EAGLE head, which may read slots of a reused prefix that it never wrote
 
 
 @dataclass(frozen=True)

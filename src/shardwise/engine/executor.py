@@ -144,10 +144,9 @@ class Executor(ABC):
         updates = self._updates(chunks, outputs, computed, checks)
         if self.drafter and computed.shared is not None:
             by_chunk = np.split(computed.shared, np.cumsum([len(chunk.tokens) for chunk in chunks[:-1]], dtype=int))
-            self.drafter.observe(
+            self.drafter.observe(  # even requests that need no guess, since later ones reuse their blocks
                 (self._draws[chunk.request], chunk, rows[_accepted_rows(chunk, checks.get(chunk.request), update)])
                 for chunk, rows, update in zip(step.chunks, by_chunk, updates, strict=True)
-                if self._draws[chunk.request].sampling.max_tokens > 1
             )
         return updates
 

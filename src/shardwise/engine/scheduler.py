@@ -27,6 +27,7 @@ class _Sequence:
         self.cached = 0  # how many tokens the blocks hold
         self.prefix = EMPTY_PREFIX  # the serial number of the last full one
         self.copied: int | None = None  # the block that has the start of its first chunk's
+        self.awaits_guesses = False  # in this step; the draft may still fail to give any
 
     @property
     def generated(self) -> int:
@@ -143,8 +144,10 @@ class Scheduler:
             self._sampled += len(result.token_ids)
             if result.token_ids and sequence.cached == len(sequence.tokens):  # it runs ahead, on this token
                 self._remember(sequence, sequence.cached - 1)
-            if self._speculator and result.drafted:
+            if self._speculator and sequence.awaits_guesses:
+                sequence.awaits_guesses = False
                 self._speculator.learn(result.id, result.path)
+            if result.drafted:
                 start = sequence.cached
                 sequence.cached, sequence.next_output = start + result.in_cache, len(sequence.tokens) - 1
                 sequence.cached = min(sequence.cached, sequence.next_output)  # a stop token is not computed
@@ -244,6 +247,7 @@ class Scheduler:
             end = min(sequence.cached + len(draft), self._capacity.context or sequence.cached + len(draft))
             drafts[request_id] = draft[: self._room_up_to(sequence, end) - sequence.cached]
             self._speculator.cut(request_id, len(drafts[request_id]))
+            sequence.awaits_guesses = bool(drafts[request_id])
         return {request_id: draft for request_id, draft in drafts.items() if draft}
 
     def _keep_for_continuing(self, sequence: _Sequence) -> None:
@@ -284,10 +288,11 @@ class Scheduler:
 
 def _token_by_token(update: Update) -> Iterator[Update]:
     """So that the caller can drop exactly the tokens that follow a stop string."""
-    for index, token in enumerate(update.token_ids[:-1]):
+    error_follows = bool(update.error and update.drafted)  # the tokens are good, and the caller reads none beside it
+    earlier = max(0, len(update.token_ids) - (not error_follows))
+    for index, token in enumerate(update.token_ids[:earlier]):
         is_accepted = int(index < update.accepted)
         yield Update(update.id, [token], update.logprobs[index : index + 1], drafted=is_accepted, accepted=is_accepted)
-    earlier = max(0, len(update.token_ids) - 1)
     counted = min(earlier, update.accepted)
     yield replace(
         update,

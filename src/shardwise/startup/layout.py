@@ -151,7 +151,8 @@ class Layout(Budget):
     def job(self, capacity: Capacity) -> Job:
         job = Job(self.description, self.plan, self._tensors, self.codings, self.dtype, self.kv_dtype, capacity)
         if self.draft:
-            job = replace(job, draft=replace(self.draft.job(capacity), speculation=None))
+            of_draft = replace(capacity, starts_as_zeros=bool(self.draft.description.eagle))
+            job = replace(job, draft=replace(self.draft.job(of_draft), speculation=None))
         return replace(job, speculation=self._speculation())
 
     def _speculation(self) -> Speculation | None:

@@ -61,7 +61,11 @@ class CudaBackend:
         shape = (kv_heads, 2, self._capacity.cache_blocks * BLOCK_TOKENS)
         is_dense = dtype in MODEL_DTYPES
         items = self._card.empty(*shape, head_dim, dtype=getattr(torch, dtype) if is_dense else torch.uint8)
-        self._caches.append(Cache(items, None if is_dense else self._card.empty(*shape), shape[2]))
+        scales = None if is_dense else self._card.empty(*shape)
+        for each in (items, scales):
+            if self._capacity.starts_as_zeros and each is not None:
+                each.zero_()
+        self._caches.append(Cache(items, scales, shape[2]))
         return self._caches[-1], "dense" if is_dense else dtype
 
     def prepare(self, forward: Callable[[Operations], Rows], vocabularies: Sequence[range], rank: int) -> Steps:

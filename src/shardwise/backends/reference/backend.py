@@ -48,6 +48,8 @@ class ReferenceBackend:
         self._caches.append(
             TorchCache(self._capacity.cache_blocks * BLOCK_TOKENS, kv_heads, head_dim, dtype, self._device)
         )
+        if self._capacity.starts_as_zeros:
+            self._caches[-1].clear()
         return self._caches[-1]
 
     def _held(self, weight: torch.Tensor | QuantizedWeight, bias: Array | None) -> TorchMatrix:

@@ -16,6 +16,11 @@ class TorchCache:
         self._items = torch.empty(slots, 2, kv_heads, head_dim, dtype=stored, device=device)
         self._scales = torch.empty(slots, 2, kv_heads, 1, device=device) if self._largest else None
 
+    def clear(self) -> None:
+        self._items.zero_()
+        if self._scales is not None:
+            self._scales.zero_()
+
     def store(self, slots: Tensor, vectors: Tensor) -> None:
         """`vectors` is [slots, keys and values, KV heads, head_dim]."""
         if self._scales is not None:
