@@ -15,6 +15,7 @@ from shardwise.engine.executor import HostExecutor
 from shardwise.engine.messages import Embedded, Request, Sampling, Update
 from shardwise.engine.runners import HostRunner
 from shardwise.engine.scheduler import Scheduler
+from shardwise.engine.speculation import Room, Speculator
 
 WORDS, TREE = range(5), {0: [1, 2], 1: [3, 4], 2: [5], 3: [6], 5: [7]}
 
@@ -34,6 +35,7 @@ class Pretend:
     def __call__(self, chunks, _capturing):
         assert 0 < sum(len(chunk.tokens) for chunk in chunks) <= self.capacity.step_tokens
         assert sum(chunk.outputs for chunk in chunks) <= self.capacity.step_outputs
+        assert len(chunks) <= self.capacity.step_outputs + 1  # the cuda back end's tables hold no more
         assert all(chunk.vectors is None or len(chunk.vectors) == len(chunk.tokens) for chunk in chunks)
         for chunk in (each for each in chunks if each.copied is not None):
             self.cache |= {(chunk.blocks[chunk.start // 16], i): self.cache.get((chunk.copied, i)) for i in range(16)}
@@ -200,6 +202,25 @@ def test_drafts_shrink_to_none_with_the_acceptance_rate_and_the_batch():
             / count
         )
     assert drafted[0] > drafted[1] > 10 * drafted[2]
+
+
+def test_a_draft_that_has_paid_is_soon_tried_again():
+    speculator = Speculator(Speculation("model", read_shape(1, "model"), 0.15, 0.01))
+    drafted = []
+    for is_right in [False] * 1100 + [True] * 4000 + [False] * 300:
+        drafted.append(bool(speculator.plan({0: Room([1, 2], 9)}, 1, 9)))
+        if drafted[-1]:
+            speculator.learn(0, [0] * is_right)
+    given_up = drafted.index(False, -300)
+    assert any(drafted[given_up : given_up + 50])
+
+
+def test_a_smaller_batch_is_judged_anew():
+    speculator = Speculator(Speculation("model", read_shape(1, "model"), 0.7, 0.01))
+    assert not speculator.plan({index: Room([1, 2], 9) for index in range(50)}, 50, 50)
+    assert speculator.can_sit_out(50)
+    assert not speculator.can_sit_out(1)
+    assert speculator.plan({0: Room([1, 2], 9)}, 1, 50)
 
 
 def test_a_continued_request_computes_only_its_new_token():

@@ -58,6 +58,7 @@ class Speculator:
         self._settings, self._rates = settings, _Rates(200)
         self._histories: dict[int, _History] = defaultdict(_History)
         self._idle, self._patience = 0, _FIRST_PATIENCE
+        self._batch = 0  # how many sequences the last plan was for
 
     def forget(self, request: int) -> None:
         self._histories.pop(request, None)
@@ -66,6 +67,7 @@ class Speculator:
         """The `most` guesses at most that give the most tokens for the cost of the step."""
         guesses = sorted((each for item in rooms.items() for each in self._guesses(*item)), key=_likeliest_first)
         chosen = self._best(guesses[:most], len(rooms), step_tokens)
+        self._batch = len(rooms) or self._batch
         if chosen:
             self._idle = 0
         elif guesses and most and not self._is_hopeless(step_tokens) and self._is_time_to_try():
@@ -86,7 +88,7 @@ class Speculator:
 
     def can_sit_out(self, sequences: int) -> bool:
         """Whether the next step may be queued with no draft, before the last one's tokens are known."""
-        if self._settings.kind == "model" and 0 < self._idle < self._patience - 1:
+        if self._settings.kind == "model" and 0 < self._idle < self._patience - 1 and sequences >= self._batch:
             self._idle += 1
             return True
         return self._is_hopeless(sequences)
@@ -98,6 +100,7 @@ class Speculator:
     def learn(self, request: int, path: Sequence[int]) -> None:
         """`path` has the nodes that were accepted. Their children were put to the test, and no others."""
         history = self._histories[request]
+        self._patience = max(_FIRST_PATIENCE, self._patience - len(path))  # or one bad spell would count for good
         for index, (node, situation) in enumerate(zip(history.draft, history.situations, strict=True)):
             if node.parent < 0 or node.parent in path:
                 history.rates.note(situation, index in path)
