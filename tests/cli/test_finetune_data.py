@@ -209,6 +209,22 @@ def test_a_template_whose_replies_cannot_be_found(read, source, named):
         read({"messages": CHAT}, source=source)
 
 
+@pytest.mark.parametrize("role", ["system", "tool", "ipython"])
+def test_context_that_the_template_leaves_out_is_refused(read, role):
+    line = {"messages": [user("a"), {"role": role, "content": '"x"'}, assistant("b")]}
+    source = template("{% if m.role in ['user', 'assistant'] %}[{{ m.role }}]{{ m.content }}</s>{% endif %}")
+    with pytest.raises(InvalidArgument, match=f"^Line 2 of .*leaves the {role} message"):
+        read({"messages": CHAT}, line, source=source)
+    escaping = template("[{{ m.role }}]{{ m.content if m.role == 'assistant' else m.content | tojson }}</s>")
+    assert read(line, source=escaping)[0].endswith("[assistant]«b</s>»")
+
+
+def test_an_end_in_another_field_changes_nothing(read):
+    source = template("[{{ m.role }}]{{ m.content }}</s> ", after="[assistant]")
+    chat = [user("a"), assistant("b", raw="b</s>")]
+    assert read({"messages": chat}, source=source) == ["<s>[user]a</s> [assistant]«b</s>»"]
+
+
 def test_each_epoch_has_every_line_in_a_new_order():
     order = lines_by_step(10, 4, seed=1, first_step=0)
     steps = [next(order) for _ in range(6)]

@@ -32,6 +32,7 @@ class TurnFinder:
         added = template.tokenizer.added_tokens_decoder
         self._special = {token.content: token_id for token_id, token in added.items() if token.special}
         self._noticed: set[str] = set()
+        self._written: set[tuple[str, bool]] = set()  # roles that the template keeps, as the first message or later
 
     def turns(self, given: Chat) -> Iterator[Turn]:
         chat = self._template.fit(given)
@@ -40,7 +41,22 @@ class TurnFinder:
                 prompt, reply = self._locate(chat, index)
                 reply = self._ended(chat, index, reply)
                 _check_is_whole(message, reply)
+                self._check_context(chat, chat.messages[:index])
                 yield Turn(prompt, reply)
+
+    def _check_context(self, chat: Chat, messages: list[Message]) -> None:
+        """Templates pass over roles that they do not know. A mark is sought, since they may escape the text."""
+        for index, message in enumerate(messages):
+            role, content = message["role"], message["content"]
+            if role == "assistant" or not content or (role, not index) in self._written:
+                continue
+            marked = [*messages[:index], message | {"content": content + _MARK}, *messages[index + 1 :]]
+            if _MARK not in self._template.write(chat, marked, asks_for_reply=True):
+                raise InvalidArgument(
+                    f"The chat template leaves the {role} message {reprlib.repr(content)} out, so the reply would be "
+                    "learnt without it. Give it another role, remove it, or give a --chat-template that writes it."
+                )
+            self._written.add((role, not index))
 
     def _locate(self, chat: Chat, index: int) -> Turn:
         *earlier, previous, message = chat.messages[: index + 1]
@@ -66,7 +82,8 @@ class TurnFinder:
 
     def _ended(self, chat: Chat, index: int, reply: str) -> str:
         """Up to the token that ends the turn. The model never writes what a template puts after that."""
-        quoted = len(self._stop.findall(json.dumps(chat.messages[index], ensure_ascii=False)))
+        written = [chat.messages[index].get(field) for field in ("content", "tool_calls", *REASONING_FIELDS)]
+        quoted = len(self._stop.findall(json.dumps(written, ensure_ascii=False)))
         if ends := list(self._stop.finditer(reply))[quoted:]:
             return reply[: ends[0].end()]
         if stop := self._stop_that_opens_next(chat, index, reply):
