@@ -10,6 +10,7 @@ import sys
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import cloudpickle
 import numpy as np
@@ -21,6 +22,7 @@ from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoModelForImageClassification, TrainerCallback, TrainingArguments
 
 import shardwise as sw
+from shardwise.train import trainer_files
 from support import tokenizers, zoo
 from support.models import assert_close, saved, tiny
 
@@ -92,6 +94,23 @@ class WithClassWeights:
         return (loss, outputs) if return_outputs else loss
 
 
+class WithMeanOverRows:
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs, labels = model(**inputs), inputs["labels"][:, 1:]
+        losses = functional.cross_entropy(outputs.logits[:, :-1].mT, labels, reduction="none")
+        loss = (losses.sum(1) / labels.ne(-100).sum(1).clamp(min=1)).mean()
+        return (loss, outputs) if return_outputs else loss
+
+
+class WithNewOptimizers:
+    def create_optimizer(self):
+        self.optimizer = torch.optim.SGD(self.model.parameters(), lr=0.1, momentum=0.9)
+
+
+def packed(rows):
+    return transformers.DataCollatorWithFlattening()([{"input_ids": row["input_ids"].tolist()} for row in rows])
+
+
 # 17 rows make four whole batches and one of a single row, which is also a step of its own.
 TEXT = {"train_dataset": texts(17, 0), "eval_dataset": texts(9, 1), "data_collator": padded}
 IMAGES = {"train_dataset": images(15, 0), "eval_dataset": images(7, 1)}
@@ -146,6 +165,19 @@ CASES = {
     "new head": Case("vit", 2, {"zero": 3}, {}, IMAGES),
     "own loss": Case("vit", 2, {}, {"max_steps": 2}, IMAGES | {"compute_loss_func": squared_error}),
     "class weights": Case("vit", 2, {}, {"max_steps": 2}, IMAGES, mixins=(WithClassWeights,)),
+    "mean over rows": Case(  # whose first batch's rows are equally long, so that it looks like a mean over tokens too
+        "llama",
+        2,
+        {"zero": 2},
+        {"max_steps": 2, "gradient_accumulation_steps": 1, "train_sampling_strategy": "sequential"},
+        TEXT | {"train_dataset": [texts(1, seed)[0] for seed in range(BATCH)] + texts(BATCH, 0)},
+        mixins=(WithMeanOverRows,),
+    ),
+    "mean over rows, evaluated first": Case(
+        "llama", 2, {}, {"max_steps": 1, "eval_on_start": True}, TEXT, mixins=(WithMeanOverRows,)
+    ),
+    "own optimizer": Case("llama", 2, {"zero": 1}, {"max_steps": 2}, TEXT, mixins=(WithNewOptimizers,)),
+    "packed": Case("llama", 1, {}, {"max_steps": 1}, TEXT | {"data_collator": packed, "eval_dataset": texts(6, 1)}),
     "best": Case(
         "llama",
         2,
@@ -181,6 +213,7 @@ def results_of(trainer_class, model, case, folder, dp=1, resume=None, **ours):
         "predictions": predicted.predictions,
         "labels": predicted.label_ids,
         "best": Path(trainer.state.best_model_checkpoint or "").name,
+        "optimizer": type(trainer.optimizer).__name__,
         "lines": len(printed.getvalue().splitlines()),
     }
 
@@ -193,7 +226,7 @@ def load(kind, root, mesh):
 
 
 def run_cases(root):
-    meshes = {dp: sw.Mesh(dp=dp) for dp in (2, 4)}
+    meshes = {dp: sw.Mesh(dp=dp) for dp in (1, 2, 4)}
     results = {}
     for name, case in CASES.items():
         model = load(case.model, root, meshes[case.dp])
@@ -252,6 +285,10 @@ def test_results_are_those_of_one_process(name, root, on_four_ranks, tmp_path):
         assert_close(ours, theirs, case.tolerance)
 
 
+def test_an_overridden_optimizer_is_divided(on_four_ranks):
+    assert on_four_ranks[0]["own optimizer"]["optimizer"] == "ZeroRedundancyOptimizer"
+
+
 def resume_on_another_mesh(root, folder):
     model, case = load("llama", root, sw.Mesh(dp=2)), CASES["adamw groups"]
     return results_of(sw.train.Trainer, model, case, folder, 2, root / "adamw groups/checkpoint-2", zero=3)
@@ -270,6 +307,20 @@ def with_dropout(root, folder, resume=None, dies=False):
 class AsksOnOneRank(TrainerCallback):
     def on_step_end(self, args, state, control, **kwargs):
         control.should_save = control.should_training_stop = args.process_index == 1
+
+
+class AsksInOneLog(TrainerCallback):
+    def on_log(self, args, state, control, **kwargs):
+        control.should_training_stop = state.is_world_process_zero
+
+
+def stop_in_a_log_and_save_an_adapter(root, folder):
+    model = load("lora", root, sw.Mesh(tp=2))
+    trainer = sw.train.Trainer(model, arguments(folder), callbacks=[AsksInOneLog()], **TEXT)
+    steps = trainer.train().global_step
+    with mock.patch.object(trainer_files, "notice") as notice:
+        trainer.save_model()
+    return steps, str(notice.call_args)
 
 
 def stop_and_save_twice(root, folder):
@@ -293,6 +344,10 @@ def contrastive(outputs, labels, num_items_in_batch):
     return functional.cross_entropy(outputs.logits @ outputs.logits.T, torch.arange(len(labels)))
 
 
+def nearly_a_mean(outputs, labels, num_items_in_batch):
+    return functional.cross_entropy(outputs.logits, labels) * (1 + 3e-4 * len(labels))
+
+
 class WithOwnBackward(sw.train.Trainer):
     def training_step(self, model, inputs, num_items_in_batch=None):
         self.accelerator.backward(model(**inputs).loss)
@@ -307,6 +362,11 @@ def refusals(root, folder):
 
     def make_for_images(**keywords):
         return make(model=load("vit", root, mesh), data_collator=None, **IMAGES | keywords)
+
+    def train_with_a_scheduler_from_before():
+        trainer = make(model=load("llama", root, mesh), zero=1)
+        trainer.lr_scheduler = transformers.get_constant_schedule(trainer.create_optimizer())
+        trainer.train()
 
     checkpoint = root / "adamw groups/checkpoint-2"
     attempts = {
@@ -329,6 +389,8 @@ def refusals(root, folder):
         "ignore_data_skip": lambda: make(SAVING | {"per_device_train_batch_size": 4}).train(checkpoint),
         "Override compute_loss": lambda: make_for_images(kind=WithOwnBackward).train(),
         "Use dp=1": lambda: make_for_images(compute_loss_func=contrastive).train(),
+        "can divide only": lambda: make_for_images(compute_loss_func=nearly_a_mean).train(),
+        "override of create_scheduler": train_with_a_scheduler_from_before,
         "numbers of rows": lambda: make(data_collator=lambda rows: padded(rows) | {"ends": torch.ones(9)}).evaluate(),
     }
     messages = dict.fromkeys(attempts, "")
@@ -346,6 +408,7 @@ def run_pair(root, folder):
         "unbroken": with_dropout(root, folder / "unbroken"),
         "killed": with_dropout(root, folder / "killed", resume=True),
         "stopped": stop_and_save_twice(root, folder / "stopped"),
+        "adapter": stop_in_a_log_and_save_an_adapter(root, folder / "adapter"),
         "refusals": refusals(root, folder),
     }
 
@@ -357,8 +420,9 @@ def on_two_ranks(root, on_four_ranks):
         sw.launch(partial(with_dropout, dies=True), root, folder / "killed", ranks=2)
     shutil.copytree(folder / "killed", folder / "after the kill")
     (folder / "stopped").mkdir()
-    for name in ("notes.txt", "model-00001-of-00002.safetensors"):
+    for name in ("notes.txt", "model-00001-of-00002.safetensors", "adapter_config.json", "adapter_model.safetensors"):
         (folder / "stopped" / name).touch()
+    shutil.copytree(root / "llama", folder / "adapter")
     return sw.launch(run_pair, root, folder, ranks=2)
 
 
@@ -383,15 +447,22 @@ def test_a_run_killed_in_a_save_resumes_with_the_same_dropout(root, on_two_ranks
 
 def test_all_ranks_do_what_a_callback_asks_on_one(root, on_two_ranks):
     assert [results["stopped"] for results in on_two_ranks] == [(0.25, 1)] * 2
+    assert [results["adapter"][0] for results in on_two_ranks] == [1, 1]
     assert json.loads((root / "pair/stopped/checkpoint-1/trainer_state.json").read_text())["global_step"] == 1
 
 
 def test_save_model_replaces_former_weights_and_nothing_else(root, on_two_ranks):
     folder = root / "pair/stopped"
-    assert [path.name for path in folder.glob("model*")] == ["model.safetensors"]
+    assert [path.name for path in folder.glob("*.safetensors")] == ["model.safetensors"]
+    assert not (folder / "adapter_config.json").exists()
     assert (folder / "model.safetensors").read_bytes() == (folder / "checkpoint-1/model.safetensors").read_bytes()
     assert (folder / "notes.txt").exists()
     assert len(transformers.AutoTokenizer.from_pretrained(folder)) == len(tokenizers.byte_level())
+
+
+def test_an_adapter_is_saved_beside_a_model_with_a_notice(root, on_two_ranks):
+    assert "also holds a whole model" in on_two_ranks[0]["adapter"][1]
+    assert (root / "pair/adapter/model.safetensors").exists()
 
 
 def test_every_rank_is_told_what_is_wrong(on_two_ranks):

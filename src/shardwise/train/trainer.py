@@ -12,21 +12,23 @@ import transformers
 from accelerate.utils import convert_to_fp32, recursively_apply
 from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from transformers import TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length
 
-from shardwise.collectives.batches import count_rows
 from shardwise.collectives.group import gather
 from shardwise.collectives.together import on_first_rank
 from shardwise.errors import InvalidArgument, check_integer, check_keywords
 from shardwise.nn.placed import placement_of
 from shardwise.train.accumulation import forward_backward
 from shardwise.train.layout import whole_shape
+from shardwise.train.optimizers import adopt_optimizer
 from shardwise.train.preparing import prepare
 from shardwise.train.trainer_batches import Batch, Divider, Prediction
 from shardwise.train.trainer_options import CHECKPOINTING, check_arguments, refusal
 from shardwise.train.trainer_process import AgreeingCallbacks, Announced, LoneAccelerator, as_one_process
 from shardwise.train.trainer_saving import SavingTrainer
+from shardwise.train.trainer_trial import LossTrial
 
 _SIGNATURE = inspect.signature(transformers.Trainer)
 
@@ -39,6 +41,8 @@ class Trainer(SavingTrainer):
     Args:
         zero, sequence_parallel: As for `prepare`, which `train` calls.
     """
+
+    callback_handler: Any
 
     def __init__(
         self,
@@ -68,14 +72,15 @@ class Trainer(SavingTrainer):
         self._mixed_mesh_grads = False  # so that clipping goes through the accelerator
         self._divider = Divider(mesh, self._loss_shifts_labels)
         self._pending: list[tuple[Batch, Any, int]] = []
-        self._is_prepared = False
+        self._adopted: Optimizer | None = None  # from the time that the model is prepared
         # A causal model's own loss is a mean over tokens, and the check would need its whole logits.
         has_own_loss = self._overrides_loss or self.compute_loss_func is not None
-        self._must_check_loss = mesh.dp > 1 and (has_own_loss or not self._loss_shifts_labels)
+        must_check_loss = mesh.dp > 1 and (has_own_loss or not self._loss_shifts_labels)
+        self._loss_trial = LossTrial(self._divider) if must_check_loss else None
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
-        self.accelerator = LoneAccelerator(self.model, self.accelerator)
+        self.accelerator = LoneAccelerator(self.model, self.accelerator, self._adopt)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
         mesh = self._placed.mesh
@@ -89,7 +94,7 @@ class Trainer(SavingTrainer):
             else None
         )
         checkpointing = {name: value for name, value in vars(self.args).items() if name in CHECKPOINTING}
-        if not self._is_prepared:
+        if self._adopted is None:
             self._prepare(any(checkpointing.values()))
         self._pending.clear()
         vars(self.args).update(dict.fromkeys(checkpointing, False))  # or transformers would add its own to ours
@@ -99,18 +104,38 @@ class Trainer(SavingTrainer):
             vars(self.args).update(checkpointing)
 
     def _prepare(self, checkpoints_layers: bool) -> None:
+        def make_optimizer(_parameters: object) -> Any:
+            self.create_optimizer()  # an override need not return it
+            return self.optimizer
+
         # Label smoothing tells a causal model by this name, and FSDP changes the class.
         self.model._get_name = functools.partial(str, self.model._get_name())
         _, self.optimizer = prepare(
             self.model,
-            lambda _: self.create_optimizer(),
+            make_optimizer,
             zero=self._zero,
             mixed_precision="bf16" if self.args.mixed_precision == "bf16" else None,
             activation_checkpointing=checkpoints_layers,
             sequence_parallel=self._sequence_parallel,
             split_loss=not self._overrides_loss,  # which may read the logits
         )
-        self._is_prepared = True
+        self._adopted = self.optimizer
+
+    def _adopt(self, optimizer: Optimizer) -> Optimizer:
+        """transformers calls create_optimizer in each `train`, and an override may make a new one every time."""
+        if optimizer is not self._adopted:
+            optimizer = self._adopted = adopt_optimizer(optimizer, self.model, self._placed)
+        if getattr(self.lr_scheduler, "optimizer", optimizer) is not optimizer:
+            raise InvalidArgument(
+                "lr_scheduler belongs to another optimizer than the one that trains, so it would have no effect. "
+                "Leave it out, and make it in an override of create_scheduler, from self.optimizer."
+            )
+        return optimizer
+
+    def _maybe_log_save_evaluate(self, *args: Any, **kwargs: Any) -> None:
+        is_due = self.control.should_log and self.state.global_step > self._globalstep_last_logged
+        self.callback_handler.all_log_next = is_due
+        super()._maybe_log_save_evaluate(*args, **kwargs)
 
     @property
     def _overrides_loss(self) -> bool:
@@ -139,7 +164,8 @@ class Trainer(SavingTrainer):
             losses.append(loss / divisor)
             return term * (len(pending) * self._placed.mesh.dp / divisor)  # forward_backward takes their mean
 
-        self._check_loss(inputs)
+        for batch, _, _ in pending:
+            self._try_loss(batch)
         model.train()
         if callable(to_training := getattr(self.optimizer, "train", None)):
             to_training()
@@ -165,16 +191,15 @@ class Trainer(SavingTrainer):
         finally:
             self._placed.streams.set_states(states)
 
-    def _check_loss(self, batch: Batch) -> None:
-        if self._must_check_loss and count_rows(batch) > 1:
-            rows = max(4, count_rows(batch) // self._placed.mesh.dp)
-            is_coarse = self.args.mixed_precision == "bf16" or any(
-                each.itemsize < 4 for each in self.model.parameters()
-            )
+    def _try_loss(self, batch: Batch) -> None:
+        if self._loss_trial and (sample := self._loss_trial.sample_of(batch)):
+            if self.args.mixed_precision == "bf16" or any(each.itemsize < 4 for each in self.model.parameters()):
+                tolerance = 5e-2
+            else:
+                tolerance = 1e-4 if self._placed.device == "cpu" else 2e-3  # a GPU may multiply in TF32
             self.model.eval()
             with torch.no_grad(), self._seeded_by_step():
-                self._divider.check_divisible(self._loss_of, batch, rows, tolerance=5e-2 if is_coarse else 2e-3)
-            self._must_check_loss = False
+                self._loss_trial.run(self._loss_of, sample, tolerance)
 
     def evaluation_loop(
         self,
@@ -192,8 +217,10 @@ class Trainer(SavingTrainer):
             batches: Any = Announced(dataloader, mesh)
 
             def without_padding(values: Any) -> Any:  # transformers repeats a short batch's loss as for a whole one
-                is_short = 0 < batches.rows < self.args.eval_batch_size
-                return recursively_apply(lambda each: each[: batches.rows], values) if is_short else values
+                state = self.accelerator.gradient_state
+                rows = state.remainder if has_length(batches.dataset) else batches.rows  # packing makes one row of all
+                is_short = state.end_of_dataloader and rows > 0
+                return recursively_apply(lambda each: each[:rows], values) if is_short else values
 
             self.gather_function = without_padding
             output: Any = loop(batches, description, loss_only, ignore_keys, metric_key_prefix)
@@ -211,12 +238,16 @@ class Trainer(SavingTrainer):
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> Prediction:
         step, device = super().prediction_step, self.args.device
-        with torch.autocast(device.type, torch.bfloat16, enabled=self.args.mixed_precision == "bf16"):
-            prediction = self._divider.predict(
-                lambda part: step(model, part, prediction_loss_only, ignore_keys), inputs
-            )
-        if prediction[0] is not None:
-            self._check_loss(inputs)
+
+        def predict() -> Prediction:
+            with torch.autocast(device.type, torch.bfloat16, enabled=self.args.mixed_precision == "bf16"):
+                return self._divider.predict(lambda part: step(model, part, prediction_loss_only, ignore_keys), inputs)
+
+        prediction, by_rows = predict(), self._divider.by_rows
+        if prediction[0] is not None:  # only now is it known that the batch has a loss
+            self._try_loss(inputs)
+        if self._divider.by_rows != by_rows:
+            prediction = predict()
         return tuple(recursively_apply(lambda each: each.to(device), convert_to_fp32(prediction)))
 
     def get_num_trainable_parameters(self) -> int:

@@ -20,7 +20,7 @@ Loss = Callable[[dict[str, Any], Any], Tensor]  # of a batch and its num_items_i
 Prediction = tuple[Any, Any, Any]  # loss, logits and labels
 
 
-class _CountingMeans(Counting):
+class CountingMeans(Counting):
     def divisor(self, otherwise: float) -> float:
         """What the loss was divided by, which with class weights is not the number of labels."""
         return otherwise if self._count is None else float(self._count)
@@ -33,12 +33,13 @@ class _CountingMeans(Counting):
         return super()._note(*args, **kwargs)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Divider:
     """Every rank calls its methods with the same whole batch."""
 
     mesh: Mesh
     shifts_labels: bool
+    by_rows: bool = False  # whether the loss is a mean over rows, however many labels each has
 
     def share_of_loss(self, loss_of: Loss, batch: Batch, items: Any) -> tuple[Tensor, float]:
         """This replica's term of the batch's loss, and the sum of the terms."""
@@ -46,68 +47,43 @@ class Divider:
             loss = loss_of(dict(batch), items)
             return loss, loss.item()
         part, is_real = self._own_part(batch)
-        own = self._labels_in(part)
+        own = self.labels_in(part)
         # A model may divide by `items` or ignore it. With this part of it, the same share is right in both cases.
         if items is not None and own:
-            items = items * (own / self._labels_in(batch))
-        with _CountingMeans() as counting:
-            loss = loss_of(part, items)
-        count = counting.divisor(own) * is_real
+            items = items * (own / self.labels_in(batch))
+        with CountingMeans() as counting:
+            loss = loss_of(dict(part), items)  # a copy, since it may take the labels out
+        count = self._weight(part, counting) * is_real
         losses, counts = zip(*gather(self.mesh._replicas, (loss.item(), count)), strict=True)
-        return loss * (count and count / sum(counts)), _mean(losses, counts) if any(counts) else losses[0]
+        return loss * (count and count / sum(counts)), mean(losses, counts) if any(counts) else losses[0]
 
     def predict(self, step: Callable[[dict[str, Any]], Prediction], batch: Batch) -> Prediction:
         if self.mesh.dp == 1:
             return step(dict(batch))
         part, is_real = self._own_part(batch)
-        labels = self._labels_in(part)
-        with _CountingMeans() as counting:
-            prediction = step(part)
-        own = counting.divisor(labels), tree_map_only(Tensor, Tensor.cpu, prediction)
+        with CountingMeans() as counting:
+            prediction = step(dict(part))
+        own = self._weight(part, counting), tree_map_only(Tensor, Tensor.cpu, prediction)
         counts, predictions = zip(*filter(None, gather(self.mesh._replicas, is_real and own)), strict=True)
 
         def join(*parts: Any) -> Any:
             if not isinstance(parts[0], Tensor):
                 return parts[0]
-            return torch.cat(parts) if parts[0].ndim else torch.tensor(_mean(list(map(float, parts)), counts))
+            return torch.cat(parts) if parts[0].ndim else torch.tensor(mean(list(map(float, parts)), counts))
 
         joined: Prediction = tree_map(join, *predictions)
         return joined
 
-    def check_divisible(self, loss_of: Loss, batch: Batch, rows: int, tolerance: float) -> None:
-        """Refuses a loss whose value on the batch's first rows is not the mean of those on their halves."""
-        self._check_rows(batch)
-        sample = part_of(batch, 0, max(1, count_rows(batch) // rows))
-
-        def measure(part: Batch) -> tuple[float, float]:
-            labels = self._labels_in(part)
-            with _CountingMeans() as counting:
-                loss = loss_of(dict(part), torch.tensor(max(labels, 1)) if "labels" in part else None)
-            return loss.item(), counting.divisor(labels)
-
-        losses, counts = zip(*(measure(part_of(sample, half, 2)) for half in range(2)), strict=True)
-        joined, whole, again = _mean(losses, counts), measure(sample)[0], measure(sample)[0]
-        joined, whole, again = self.mesh._from_first((joined, whole, again))
-        if whole == again and abs(joined - whole) > tolerance * abs(whole) + 1e-6:  # a random loss cannot be checked
-            raise InvalidArgument(
-                f"The loss of {count_rows(sample)} rows is {whole:.6g}, and that of their halves averages to "
-                f"{joined:.6g}. Replicas can divide only a mean over rows or tokens. Use dp=1, or such a loss."
-            )
+    def _weight(self, part: Batch, counting: CountingMeans) -> float:
+        return count_rows(part) if self.by_rows else counting.divisor(self.labels_in(part))
 
     def _own_part(self, batch: Batch) -> tuple[dict[str, Any], bool]:
         """A replica that is left without rows repeats another's, since the collectives of ZeRO must pair up."""
-        self._check_rows(batch)
+        check_rows(batch)
         parts = min(self.mesh.dp, count_rows(batch))
         return part_of(batch, self.mesh.dp_rank % parts, parts), self.mesh.dp_rank < parts
 
-    def _check_rows(self, batch: Batch) -> None:
-        if len(set((rows := dict(row_counts(batch))).values())) != 1:
-            raise InvalidArgument(
-                f"The batch's entries have different numbers of rows, {rows}, so replicas cannot divide it. "
-                "Use dp=1, or a collator that gives each entry one row per example."
-            )
-
-    def _labels_in(self, batch: Batch) -> int:
+    def labels_in(self, batch: Batch) -> int:
         """As transformers counts num_items_in_batch, or else the rows."""
         labels = batch.get("shift_labels", batch.get("labels"))
         if not isinstance(labels, Tensor):
@@ -115,7 +91,15 @@ class Divider:
         return int((labels[..., 1:] if self.shifts_labels and "shift_labels" not in batch else labels).ne(-100).sum())
 
 
-def _mean(values: Any, counts: Any) -> float:
+def check_rows(batch: Batch) -> None:
+    if len(set((rows := dict(row_counts(batch))).values())) != 1:
+        raise InvalidArgument(
+            f"The batch's entries have different numbers of rows, {rows}, so replicas cannot divide it. "
+            "Use dp=1, or a collator that gives each entry one row per example."
+        )
+
+
+def mean(values: Any, counts: Any) -> float:
     """A mean of nothing is NaN, and has no weight."""
     total = sum(value * count for value, count in zip(values, counts, strict=True) if count)
     return float(total / sum(counts)) if any(counts) else math.nan

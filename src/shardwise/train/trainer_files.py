@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from shardwise.checkpoint.manifest import files_in
+from shardwise.checkpoint.source import ADAPTER_CONFIG
 from shardwise.collectives.mesh import Mesh
 from shardwise.collectives.together import on_first_rank
-from shardwise.errors import explained
+from shardwise.errors import explained, notice
 
 _WORKSHOP = ".shardwise-saving"  # fixed, so that the next save clears up after a killed one
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_ADAPTER = (ADAPTER_CONFIG, "adapter_model.safetensors")
 
 
 def new_folder(mesh: Mesh, target: Path) -> contextlib.AbstractContextManager[Path]:
@@ -34,10 +36,17 @@ def new_model_files(mesh: Mesh, target: Path) -> contextlib.AbstractContextManag
         for name in names:
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             (new / name).replace(target / name)
-        if any(map(_WEIGHTS.fullmatch, names)):  # a former model.safetensors would be loaded instead of new shards
-            for path in target.iterdir():
-                if _WEIGHTS.fullmatch(path.name) and path.name not in names:
+        former = [path for path in target.iterdir() if path.name not in names]
+        if any(map(_WEIGHTS.fullmatch, names)):
+            # from_pretrained would prefer a former model.safetensors to new shards, and would add a former adapter.
+            for path in former:
+                if _WEIGHTS.fullmatch(path.name) or path.name in _ADAPTER:
                     path.unlink()
+        elif any(_WEIGHTS.fullmatch(path.name) for path in former):  # kept, since it may be the adapter's base
+            notice(
+                f"{target} also holds a whole model, to which from_pretrained would add the new adapter. "
+                "If that is not the adapter's base, remove it, or save to another folder."
+            )
 
     return _staged(mesh, target, publish)
 

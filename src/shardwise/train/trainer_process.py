@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from types import SimpleNamespace
 from typing import Any, NoReturn
 
@@ -10,6 +10,7 @@ import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.data_loader import prepare_data_loader
 from torch import Tensor, nn
+from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from transformers import TrainerControl, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
@@ -44,12 +45,13 @@ class LoneAccelerator(Accelerator):  # type: ignore[misc]
     distributed_type = DistributedType.NO
     num_processes = 1
 
-    def __init__(self, model: nn.Module, like: Accelerator) -> None:
+    def __init__(self, model: nn.Module, like: Accelerator, adopt: Callable[[Optimizer], Optimizer]) -> None:
         super().__init__(dataloader_config=like.dataloader_config)
-        self._split_model = model
+        self._split_model, self._adopt = model, adopt
 
     def prepare(self, *objects: Any) -> Any:
         prepared = [self.prepare_data_loader(each) if isinstance(each, DataLoader) else each for each in objects]
+        prepared = [self._adopt(each) if isinstance(each, Optimizer) else each for each in prepared]
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     def prepare_model(self, model: nn.Module, **_: Any) -> nn.Module:
@@ -103,10 +105,16 @@ class AgreeingCallbacks(CallbackHandler):
     def __init__(self, like: CallbackHandler, mesh: Mesh) -> None:
         vars(self).update(vars(like))
         self._mesh = mesh
+        self.all_log_next = False  # whether the next on_log is the training loop's, which every rank reaches
 
     def call_event(self, event: str, *args: Any, **kwargs: Any) -> TrainerControl:
+        is_shared_log, self.all_log_next = self.all_log_next, False
         control: TrainerControl = super().call_event(event, *args, **kwargs)  # type: ignore[no-untyped-call]
-        if event not in ("on_log", "on_prediction_step", "on_push_begin"):  # which rank 0 may reach alone
+        if is_shared_log or event not in (
+            "on_log",
+            "on_prediction_step",
+            "on_push_begin",
+        ):  # which rank 0 may reach alone
             asked = [name for name, is_set in vars(control).items() if name.startswith("should_") and is_set]
             for names in gather(self._mesh._world, asked):
                 vars(control).update(dict.fromkeys(names, True))
