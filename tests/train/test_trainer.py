@@ -97,6 +97,7 @@ class WithClassWeights:
 class WithMeanOverRows:
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         outputs, labels = model(**inputs), inputs["labels"][:, 1:]
+        assert outputs.logits.dtype == torch.float32  # also with bf16=True
         losses = functional.cross_entropy(outputs.logits[:, :-1].mT, labels, reduction="none")
         loss = (losses.sum(1) / labels.ne(-100).sum(1).clamp(min=1)).mean()
         return (loss, outputs) if return_outputs else loss
@@ -402,6 +403,16 @@ def refusals(root, folder):
     return messages
 
 
+def is_weighed_by_rows_in_bfloat16(root, folder):
+    """The two kinds of mean differ by less than bfloat16's rounding, so the results could not show this."""
+    rows = [row | {"labels": row["input_ids"]} for row in texts(BATCH, 0)]
+    kind = type("Trainer", (WithMeanOverRows, sw.train.Trainer), {})
+    args = arguments(folder, 2, bf16=True, max_steps=1, eval_strategy="steps")
+    trainer = kind(load("llama", root, sw.Mesh(dp=2)), args, padded, train_dataset=rows, eval_dataset=rows, zero=2)
+    trainer.train()
+    return trainer._divider.by_rows
+
+
 def run_pair(root, folder):
     return {
         "another mesh": resume_on_another_mesh(root, folder / "another mesh"),
@@ -409,6 +420,7 @@ def run_pair(root, folder):
         "killed": with_dropout(root, folder / "killed", resume=True),
         "stopped": stop_and_save_twice(root, folder / "stopped"),
         "adapter": stop_in_a_log_and_save_an_adapter(root, folder / "adapter"),
+        "by rows": is_weighed_by_rows_in_bfloat16(root, folder / "by rows"),
         "refusals": refusals(root, folder),
     }
 
@@ -463,6 +475,10 @@ def test_save_model_replaces_former_weights_and_nothing_else(root, on_two_ranks)
 def test_an_adapter_is_saved_beside_a_model_with_a_notice(root, on_two_ranks):
     assert "also holds a whole model" in on_two_ranks[0]["adapter"][1]
     assert (root / "pair/adapter/model.safetensors").exists()
+
+
+def test_a_mean_over_rows_is_told_in_bfloat16(on_two_ranks):
+    assert all(results["by rows"] for results in on_two_ranks)
 
 
 def test_every_rank_is_told_what_is_wrong(on_two_ranks):

@@ -20,6 +20,7 @@ from shardwise.collectives.group import gather
 from shardwise.collectives.together import on_first_rank
 from shardwise.errors import InvalidArgument, check_integer, check_keywords
 from shardwise.nn.placed import placement_of
+from shardwise.nn.sharded import replaced
 from shardwise.train.accumulation import forward_backward
 from shardwise.train.layout import whole_shape
 from shardwise.train.optimizers import adopt_optimizer
@@ -176,10 +177,21 @@ class Trainer(SavingTrainer):
         return torch.tensor(sum(losses), device=self.args.device)
 
     def _loss_of(self, batch: dict[str, Any], items: Any) -> Any:
-        with self.compute_loss_context_manager():
+        with self.compute_loss_context_manager(), self._widening_outputs():
             return self.compute_loss(
                 self.model, self._prepare_inputs(batch), num_items_in_batch=self._prepare_input(items)
             )
+
+    def _widening_outputs(self) -> contextlib.AbstractContextManager[Any]:
+        """As accelerate does under mixed precision, so that a loss made from them is not rounded to bfloat16."""
+        if self.args.mixed_precision != "bf16" or not (
+            self._overrides_loss or self.compute_loss_func or self.label_smoother
+        ):
+            return contextlib.nullcontext()
+        hook: contextlib.AbstractContextManager[Any] = self.model.register_forward_hook(
+            lambda _model, _args, output: replaced(output, convert_to_fp32)
+        )
+        return hook
 
     @contextlib.contextmanager
     def _seeded_by_step(self) -> Iterator[None]:
@@ -240,7 +252,8 @@ class Trainer(SavingTrainer):
         step, device = super().prediction_step, self.args.device
 
         def predict() -> Prediction:
-            with torch.autocast(device.type, torch.bfloat16, enabled=self.args.mixed_precision == "bf16"):
+            precision = torch.autocast(device.type, torch.bfloat16, enabled=self.args.mixed_precision == "bf16")
+            with precision, self._widening_outputs():
                 return self._divider.predict(lambda part: step(model, part, prediction_loss_only, ignore_keys), inputs)
 
         prediction, by_rows = predict(), self._divider.by_rows

@@ -1,6 +1,7 @@
 """Finding out by trial what a loss is the mean of, which decides each replica's share of it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,17 +33,11 @@ class LossTrial:
     def run(self, loss_of: Loss, sample: Batch, tolerance: float) -> None:
         """Sets the divider's `by_rows`, or refuses a loss that is neither kind of mean of its parts."""
 
-        def measure(part: Batch) -> tuple[float, float]:
-            labels = self.divider.labels_in(part)
-            with CountingMeans() as counting:
-                loss = loss_of(dict(part), torch.tensor(max(labels, 1)) if "labels" in part else None)
-            return loss.item(), counting.divisor(labels)
-
+        has_uneven_labels = self._unevenness(sample)[0] > 0
         # Single rows show best how labels are weighed. Otherwise they are avoided, as a loss may squeeze its logits.
-        parts = _divided(sample, count_rows(sample) if self._unevenness(sample)[0] else 2)
-        found = [*map(measure, parts)], measure(sample)[0], measure(sample)[0]
-        of_parts, whole, again = self.divider.mesh._from_first(found)
-        losses, counts = zip(*of_parts, strict=True)
+        parts = _divided(sample, count_rows(sample) if has_uneven_labels else 2)
+        losses, counts = self._measure(loss_of, parts)
+        (whole, again), _ = self._measure(loss_of, [sample, sample])
         self.left -= 1
         if whole != again or not any(counts):  # a random loss cannot be checked, nor that of rows without labels
             return
@@ -59,6 +54,29 @@ class LossTrial:
             )
         if far > max(noise / 5, 3 * near):
             self.divider.by_rows, self.left = by_rows < by_tokens, 0
+        elif has_uneven_labels and all(isinstance(each, Tensor) and each.ndim for each in sample.values()):
+            self._tell_from_copies(loss_of, parts, whole)
+
+    def _tell_from_copies(self, loss_of: Loss, rows: list[Batch], whole: float) -> None:
+        """A row's copies have the sample's shape, so even in bfloat16 the model rounds it as it did there."""
+        copies = [{name: torch.cat([each] * len(rows)) for name, each in row.items()} for row in rows]
+        losses, counts = self._measure(loss_of, copies)
+        by_tokens, by_rows = (abs(mean(losses, weights) - whole) for weights in (counts, [1] * len(rows)))
+        near, far = sorted([by_tokens, by_rows])
+        is_rounded = all(torch.tensor(each).bfloat16().item() == each for each in losses)  # a match would be chance
+        if not is_rounded and far > 30 * near + 1e-5 * abs(whole):
+            self.divider.by_rows, self.left = by_rows < by_tokens, 0
+
+    def _measure(self, loss_of: Loss, parts: Sequence[Batch]) -> tuple[list[float], list[float]]:
+        """Each part's loss and what that was divided by, as rank 0 finds them, so that all decide alike."""
+        losses, counts = [], []
+        for part in parts:
+            labels = self.divider.labels_in(part)
+            with CountingMeans() as counting:
+                losses.append(loss_of(dict(part), torch.tensor(max(labels, 1)) if "labels" in part else None).item())
+            counts.append(counting.divisor(labels))
+        found: tuple[list[float], list[float]] = self.divider.mesh._from_first((losses, counts))
+        return found
 
     def _unevenness(self, batch: Batch) -> tuple[int, int]:
         labels = [self.divider.labels_in(row) for row in _divided(batch, count_rows(batch))]
