@@ -21,6 +21,7 @@ UNSTARTED_MESH = type(
     (),
     {
         "tp": 2,
+        "dp": 1,
         "rank": 0,
         "_place": SimpleNamespace(device="cpu"),
         "_group": SimpleNamespace(all_gather=lambda own: [own]),

@@ -33,7 +33,7 @@ def _forward(usual: Callable[..., Any], is_transposed: bool, layer: Any, *args: 
     weight = weight.T if is_transposed else weight
     if x.shape[-1:] != weight.shape[1:] or x.numel() < _LEAST_ROWS * x.shape[-1]:
         return usual(layer, x)
-    return _Product.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])
+    return _Product.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])  # type: ignore[no-untyped-call]
 
 
 def _is_plain_call() -> bool:
@@ -61,7 +61,7 @@ class _Product(torch.autograd.Function):
     def backward(ctx: Any, gradient: Tensor) -> Any:
         x, weight = ctx.saved_tensors
         return (
-            None if weight is None else _Product.apply(gradient, weight.T, None),
-            None if x is None else _Product.apply(gradient.T, x.T, None),
+            None if weight is None else _Product.apply(gradient, weight.T, None),  # type: ignore[no-untyped-call]
+            None if x is None else _Product.apply(gradient.T, x.T, None),  # type: ignore[no-untyped-call]
             gradient.sum(0) if ctx.needs_input_grad[2] else None,
         )

@@ -20,6 +20,9 @@ class Value:
     width: int
     outputs_only: bool = False
 
+    def rows(self, capacity: Capacity) -> int:
+        return capacity.step_outputs if self.outputs_only else capacity.step_tokens
+
 
 class Ports(NamedTuple):
     """Where a step's arrays enter and leave the program, each [rows, width]."""
@@ -99,17 +102,18 @@ class Recorder:
         rows = {value: self._native.Rows(data, value.width, value.outputs_only) for value, data in buffers.items()}
         for name, arguments in self._calls:
             getattr(program, name)(*(rows[each] if isinstance(each, Value) else each for each in arguments))
-        given, shared = (self._rows_of(value) if value else None for value in (self._given, self._shared))
-        return Ports(self._rows_of(logits), given, shared, self._capture_widths)
 
-    def _rows_of(self, value: Value) -> Array:
-        return self._buffers[value].reshape(-1, padded(value.width))[:, : value.width]
+        def port(value: Value) -> Array:
+            return buffers[value].reshape(value.rows(capacity), padded(value.width))[:, : value.width]
+
+        given, shared = (port(value) if value else None for value in (self._given, self._shared))
+        return Ports(port(logits), given, shared, self._capture_widths)
 
     def _assign_buffers(self, capacity: Capacity, logits: Value) -> dict[Value, Array]:
         """A buffer is free again after the last call that uses its value, unless it is a port."""
 
         def floats(value: Value) -> int:
-            return padded(value.width) * (capacity.step_outputs if value.outputs_only else capacity.step_tokens)
+            return padded(value.width) * value.rows(capacity)
 
         uses = [[each for each in arguments if isinstance(each, Value)] for _, arguments in self._calls]
         last_use = {value: index for index, values in enumerate(uses) for value in values}
