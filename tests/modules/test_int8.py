@@ -1,7 +1,5 @@
 """int8 for the linear layers of a model that keeps its own forward."""
 
-from types import SimpleNamespace
-
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -16,17 +14,6 @@ from support.matching import assert_same_calls
 from support.models import assert_close, saved
 from support.rounding import with_rounded_linears
 
-UNSTARTED_MESH = type(
-    "Mesh",
-    (),
-    {
-        "tp": 2,
-        "dp": 1,
-        "rank": 0,
-        "_place": SimpleNamespace(device="cpu"),
-        "_group": SimpleNamespace(all_gather=lambda own: [own]),
-    },
-)()
 IDS = torch.randint(101, (3, 20), generator=torch.Generator().manual_seed(0))
 
 
@@ -82,8 +69,13 @@ def test_conv1d_and_a_tied_table_are_saved_and_reopened(tmp_path):
     with sw.load(tmp_path / "int8", tp=2) as model:
         assert torch.equal(model(**inputs).logits, logits)
         assert [rank.weight_bytes for rank in model.ranks] == held == sw.plan(tmp_path / "int8", tp=2).bytes_per_rank
-    with pytest.raises(ValueError, match="cannot go with mesh"):
-        sw.load(tmp_path / "int8", mesh=UNSTARTED_MESH)
+
+    def on_mesh():
+        for name, options in [("int8", {}), ("source", {"quantize": "int8"})]:
+            with pytest.raises(ValueError, match="cannot go with mesh"):
+                sw.load(tmp_path / name, mesh=sw.Mesh(), **options)
+
+    sw.launch(on_mesh, ranks=1)
 
 
 def test_memory_is_checked_for_the_rounded_weights(tmp_path, monkeypatch):
@@ -100,5 +92,3 @@ def test_what_is_refused(tmp_path):
     for kind, load in [("int4", sw.load), ("fp8", sw.LLM)]:
         with pytest.raises(ValueError, match=f"'{kind}' needs LLM and a fast family"):
             load(folder, quantize=kind)
-    with pytest.raises(ValueError, match="quantize cannot go with mesh"):
-        sw.load(folder, quantize="int8", mesh=UNSTARTED_MESH)
