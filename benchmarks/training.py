@@ -46,9 +46,8 @@ def stepper(way, name, make_optimizer):
         model.config.use_cache = False
 
         def clip():
-            if (
-                way != "transformers"
-            ):  # torch cannot clip its mix of plain and distributed tensors, so it is spared that
+            # torch cannot clip transformers' mix of plain and distributed tensors, so it is spared that.
+            if way != "transformers":
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
 
     def step():

@@ -73,7 +73,7 @@ class _Planner:
             planned = self.tensors[linear.weight]
             self.tensors[linear.weight] = replace(planned, shape=(planned.shape[0], 2 * model.hidden))
         if eagle.words:
-            # A rank with none of them holds one row that goes unread, since back ends take no empty logits.
+            # A rank with none of them holds one row that goes unread, so that no kernel gets an empty matrix.
             rows = tuple(runs_of([row for row, word in enumerate(eagle.words) if word in own] or [0]) for own in words)
             self._split_outputs(model.head, (len(eagle.words), model.hidden), rows)
         for name in eagle.borrowed:

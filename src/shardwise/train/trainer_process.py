@@ -110,11 +110,8 @@ class AgreeingCallbacks(CallbackHandler):
     def call_event(self, event: str, *args: Any, **kwargs: Any) -> TrainerControl:
         is_shared_log, self.all_log_next = self.all_log_next, False
         control: TrainerControl = super().call_event(event, *args, **kwargs)  # type: ignore[no-untyped-call]
-        if is_shared_log or event not in (
-            "on_log",
-            "on_prediction_step",
-            "on_push_begin",
-        ):  # which rank 0 may reach alone
+        rank_zero_may_be_alone = event in ("on_log", "on_prediction_step", "on_push_begin")
+        if is_shared_log or not rank_zero_may_be_alone:
             asked = [name for name, is_set in vars(control).items() if name.startswith("should_") and is_set]
             for names in gather(self._mesh._world, asked):
                 vars(control).update(dict.fromkeys(names, True))
