@@ -58,9 +58,17 @@ def drafts(pairs):
 
 
 def assisted(pairs):
+    """Which type is faster depends on the processor, and on how many tokens a step checks."""
+    for dtype in ("float32", "bfloat16"):
+        assisted_in(dtype, pairs)
+
+
+def assisted_in(dtype, pairs):
     torch.set_num_threads(2)
     tokenizer = transformers.AutoTokenizer.from_pretrained(TARGET)
-    model, smaller = (transformers.AutoModelForCausalLM.from_pretrained(each) for each in (TARGET, models.SMOLLM))
+    model, smaller = (
+        transformers.AutoModelForCausalLM.from_pretrained(each, dtype=dtype) for each in (TARGET, models.SMOLLM)
+    )
 
     def theirs(task, **options):
         inputs = tokenizer.apply_chat_template(chats_for(task)[0], add_generation_prompt=True, return_tensors="pt")
@@ -72,7 +80,7 @@ def assisted(pairs):
     for task in TASKS:
         samples = interleave({name: partial(theirs, task, **options) for name, options in kinds.items()}, pairs)
         for name in ("ngram", "135M"):
-            report(f"transformers, {task}, {name}", samples[name], samples["plain"], "tokens/s")
+            report(f"transformers in {dtype}, {task}, {name}", samples[name], samples["plain"], "tokens/s")
 
 
 def step_milliseconds(llm, prompt, **options):
