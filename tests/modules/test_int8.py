@@ -71,9 +71,10 @@ def test_conv1d_and_a_tied_table_are_saved_and_reopened(tmp_path):
         assert [rank.weight_bytes for rank in model.ranks] == held == sw.plan(tmp_path / "int8", tp=2).bytes_per_rank
 
     def on_mesh():
-        for name, options in [("int8", {}), ("source", {"quantize": "int8"})]:
-            with pytest.raises(ValueError, match="cannot go with mesh"):
-                sw.load(tmp_path / name, mesh=sw.Mesh(), **options)
+        with pytest.raises(ValueError, match="cannot go with mesh"):
+            sw.load(tmp_path / "int8", mesh=sw.Mesh())
+        with pytest.raises(ValueError, match="quantize cannot go with mesh"):
+            sw.load(tmp_path / "source", quantize="int8", mesh=sw.Mesh())
 
     sw.launch(on_mesh, ranks=1)
 
