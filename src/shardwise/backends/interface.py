@@ -51,6 +51,13 @@ class Capacity:
     context: int = 0  # the longest sequence, which the cuda back end sizes its tables by
     sparsity: Sparsity | None = None  # for every layer, within its own window
     starts_as_zeros: bool = False  # for an EAGLE head, which may read slots of a reused prefix that it never wrote
+    # A cache that is split by position lies on this many ranks. Each of a chunk's blocks then stands for `block_tokens`
+    # positions, of which rank i keeps the i-th BLOCK_TOKENS, in its own block of that number.
+    spread: int = 1
+
+    @property
+    def block_tokens(self) -> int:
+        return BLOCK_TOKENS * self.spread
 
 
 @dataclass(frozen=True)
@@ -93,6 +100,16 @@ class Mlp:
 
 
 @dataclass(frozen=True)
+class HeadShare:
+    """A rank's part of the projections, where the cache is split by position. Any of its ranges may be empty."""
+
+    rank: int  # among those of Capacity.spread
+    heads: range  # the queries that it computes, and whose results it wants
+    kv_heads: range  # the keys and values that it computes
+    given: range  # those of them that the others take from this rank; each head has exactly one giver
+
+
+@dataclass(frozen=True)
 class Attention:
     cache: Cache
     head_dim: int
@@ -104,6 +121,16 @@ class Attention:
     window: int | None
     query_norm: Norm | None
     key_norm: Norm | None
+    # With one, the fields above are for all of the model's heads. The ranks put their queries, keys and values
+    # together, each attends to its own positions, and they merge the results.
+    share: HeadShare | None = None
+
+
+class Cached(NamedTuple):
+    """Whole blocks of a cache, in a layout that every back end shares."""
+
+    items: Array  # [tokens, keys and values, KV heads, head_dim], as stored: int8 is signed, and fp8 is its bits
+    scales: Array | None  # for 8 bits: float32 [tokens, keys and values, KV heads]
 
 
 class Operations(Protocol):
@@ -116,7 +143,10 @@ class Operations(Protocol):
     def linear(self, x: Rows, projection: Projection) -> Rows: ...
 
     def experts(self, x: Rows, router_logits: Rows, experts: Sequence[Mlp], chosen: int, renormalize: bool) -> Rows:
-        """The sum of each row's `chosen` best experts, weighted by the softmax of their logits, or else of all."""
+        """The sum of each row's `chosen` best experts, weighted by the softmax of their logits, or else of all.
+
+        An expert may have an inner width of 0 while others don't, since another rank holds it whole.
+        """
 
     def attend(self, qkv: Rows, attention: Attention) -> Rows:
         """Rotates, stores the keys and values of all the chunks, and only then attends. Consumes `qkv`."""
