@@ -9,6 +9,7 @@
 #include "dispatch.h"
 #include "packing.h"
 #include "program.h"
+#include "shared_group.h"
 
 namespace nb = nanobind;
 using namespace nb::literals;
@@ -160,15 +161,28 @@ void bind_operands(nb::module_& module) {
            "interleaved"_a, "query_norm"_a.none(), "key_norm"_a.none());
 }
 
+// `group` is a SharedGroup, or any object with the `all_reduce` of Python's Group.
+AllReduce all_reduce_of(nb::handle group) {
+  if (SharedGroup* shared; nb::try_cast(group, shared) && shared) {
+    return [shared](float* values, size_t count, Lookahead* lookahead) { shared->all_reduce(values, count, lookahead); };
+  }
+  return [group](float* values, size_t count, Lookahead*) {
+    if (count == 0) return;
+    nb::gil_scoped_acquire acquired;
+    const nb::ndarray<nb::numpy, float, nb::ndim<1>> view(values, {count}, nb::handle());
+    group.attr("all_reduce")(nb::cast(view, nb::rv_policy::reference));
+  };
+}
+
 void bind_program(nb::module_& module) {
   using ChunkFields = std::tuple<std::vector<int>, int, std::vector<int>, int, int, std::vector<int>, std::optional<int>>;
   using Spans = nb::ndarray<const int, nb::shape<-1, -1, 2>, nb::c_contig, nb::device::cpu>;
   nb::class_<Team>(module, "Team", nb::is_weak_referenceable()).def(nb::init<int, WaitStyle>());
   nb::class_<Program>(module, "Program")
       .def("__init__",
-           [](Program* self, const std::string& isa, SharedGroup& group, Team& team, int max_tokens, int max_outputs,
+           [](Program* self, const std::string& isa, nb::handle group, Team& team, int max_tokens, int max_outputs,
               int cache_blocks) {
-             new (self) Program(kernels_named(isa), group, team, max_tokens, max_outputs, cache_blocks);
+             new (self) Program(kernels_named(isa), all_reduce_of(group), team, max_tokens, max_outputs, cache_blocks);
            },
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
       .def("embed", &Program::embed)

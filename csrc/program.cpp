@@ -5,10 +5,10 @@
 
 namespace shardwise {
 
-Program::Program(const Kernels& kernels, SharedGroup& group, Team& team, int max_tokens, int max_outputs,
+Program::Program(const Kernels& kernels, AllReduce all_reduce, Team& team, int max_tokens, int max_outputs,
                  int cache_blocks)
     : kernels_(kernels),
-      group_(group),
+      all_reduce_(std::move(all_reduce)),
       team_(team),
       max_tokens_(max_tokens),
       max_outputs_(max_outputs),
@@ -50,8 +50,14 @@ void Program::keep_outputs(Rows x, Rows out) {
 }
 
 void Program::reduce(Rows x) {
-  operations_.push_back([=](int member) {
-    if (member == 0) group_.all_reduce(x.data, x[count(x)] - x.data, &scratch_[0].lookahead);
+  operations_.push_back([=, next = operations_.size() + 1](int member) {
+    if (member != 0) return;
+    try {
+      all_reduce_(x.data, x[count(x)] - x.data, &scratch_[0].lookahead);
+    } catch (const std::exception&) {
+      failure_ = std::current_exception();
+      stop_ = next;
+    }
   });
 }
 
@@ -69,12 +75,15 @@ void Program::capture(Rows x) {
 std::vector<std::vector<float>> Program::run(std::vector<Chunk> chunks, std::vector<Span> spans, bool capturing) {
   begin_step(std::move(chunks), std::move(spans));
   capturing_ = capturing;
+  captured_.clear();
+  stop_ = operations_.size();
   team_.run([this](int member) {
-    for (const auto& operation : operations_) {
-      operation(member);
+    for (size_t index = 0; index < stop_.load(std::memory_order_relaxed); ++index) {
+      operations_[index](member);
       team_.barrier(&scratch_[member].lookahead);
     }
   });
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
   return std::exchange(captured_, {});
 }
 

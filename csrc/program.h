@@ -3,12 +3,13 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
+#include <exception>
 #include <functional>
 #include <optional>
 #include <vector>
 
 #include "kernels.h"
-#include "shared_group.h"
 #include "team.h"
 #include "tile_view.h"
 
@@ -83,10 +84,13 @@ class Scratch {
   std::vector<Line> lines_;
 };
 
+// Replaces values by their sum over the ranks. Only the thread that runs the program calls it, and it may throw.
+using AllReduce = std::function<void(float* values, size_t count, Lookahead* lookahead)>;
+
 class Program {
  public:
   // Programs that share a team must run in turns.
-  Program(const Kernels& kernels, SharedGroup& group, Team& team, int max_tokens, int max_outputs, int cache_blocks);
+  Program(const Kernels& kernels, AllReduce all_reduce, Team& team, int max_tokens, int max_outputs, int cache_blocks);
 
   // Rows of `table` hold the token ids (or positions) from `first` on; others give zeros.
   void embed(Matrix table, int first, bool by_position, float scale, Rows out);
@@ -137,7 +141,7 @@ class Program {
   void attend_tiles(int member, Rows qkv, const Attention& attention, Rows out);
 
   const Kernels& kernels_;
-  SharedGroup& group_;
+  const AllReduce all_reduce_;
   Team& team_;
   const int max_tokens_, max_outputs_, cache_blocks_;
   std::vector<std::function<void(int member)>> operations_;
@@ -153,6 +157,9 @@ class Program {
   std::vector<Route> routes_;
   bool capturing_ = false;
   std::vector<std::vector<float>> captured_;
+  std::exception_ptr failure_;  // of an all-reduce
+  // How many operations to run. Unlike a flag, it cannot stop a late member before the one that failed.
+  std::atomic<size_t> stop_{0};
 
   struct alignas(128) MemberScratch {
     Scratch packed[2], gate, scores;
