@@ -69,7 +69,7 @@ class Layer:
 def test_trees_and_patterns_match_the_reference_without_reading_other_blocks(seed):
     layer = Layer(seed)
     reference, run = on_reference(layer, capacity=layer.capacity), layer.on_cpu()
-    memory = layer.cache[0].reshape(CAPACITY.cache_blocks, -1)
+    memory = layer.cache.memory.reshape(CAPACITY.cache_blocks, -1)
     memory[:] = 0xFF  # NaN, as a value or as a scale
     blocks, lengths, errors = layer.random.sample(range(30), 30), [0, 0], []
     for sizes in [((0, 9), (37, 0)), ((90, 5), (1, 63)), ((1, 0), (100, 0)), ((75, 0), (0, 20)), ((1, 30), (1, 2))]:

@@ -21,10 +21,14 @@ def lone_group():
     return module.SharedGroup(memory[-memory.ctypes.data % 128 :], 0, 1, np.zeros(1, np.uint64), style, "portable")
 
 
+def cpu_backend(dtype, threads, capacity, group):
+    style = native.module().WaitStyle(spin=False, futex=True)
+    return CpuBackend(dtype, capacity, group or lone_group(), threads, style, Arena())
+
+
 def on_cpu(build, dtype="float32", threads=1, capacity=CAPACITY, group=None):
     """`build(backend, matrix)` returns a forward function, and this its step runner."""
-    style = native.module().WaitStyle(spin=False, futex=True)
-    return _prepared(build, CpuBackend(dtype, capacity, group or lone_group(), threads, style, Arena()), dtype, dtype)
+    return _prepared(build, cpu_backend(dtype, threads, capacity, group), dtype, dtype)
 
 
 def on_reference(build, dtype="float32", capacity=CAPACITY):
@@ -33,6 +37,11 @@ def on_reference(build, dtype="float32", capacity=CAPACITY):
 
 
 def _prepared(build, backend, dtype, held):
+    return backend.prepare(built(build, backend, dtype, held))
+
+
+def built(build, backend, dtype, held):
+    """The forward, with seeded weights that are rounded to `dtype` and given to the back end as `held`."""
     generator = np.random.default_rng(0)
 
     def matrix(rows, columns, bias=False, scale=None):
@@ -40,7 +49,7 @@ def _prepared(build, backend, dtype, held):
         pieces = np.array_split(convert(weight, held), 3)
         return backend.matrix((rows, columns), pieces, generator.random(rows, np.float32) if bias else None)
 
-    return backend.prepare(build(backend, matrix))
+    return build(backend, matrix)
 
 
 def logits_of(run, steps):

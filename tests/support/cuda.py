@@ -1,6 +1,7 @@
 """Running the cuda back end on a GPU if there is one, and otherwise in Triton's interpreter."""
 
 import numpy as np
+import pytest
 import torch
 
 import support.interpreter  # noqa: F401
@@ -10,10 +11,11 @@ from shardwise.backends.cuda.sampler import Pick
 from shardwise.backends.cuda.steps import Steps
 from shardwise.backends.interface import Capacity
 from shardwise.backends.reference.backend import ReferenceBackend
-from shardwise.checkpoint.dtypes import convert
-from shardwise.collectives.links import Alone
+from shardwise.collectives.links import Alone, ThroughHost
+from support.backends import built, cpu_backend
 
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
+BACKENDS = ["cpu", "reference", pytest.param("cuda", marks=pytest.mark.gpu)]
 CAPACITY = Capacity(step_tokens=300, step_outputs=300, cache_blocks=30, context=480)
 
 
@@ -34,19 +36,24 @@ class OnlyRank:
         return [message]
 
 
+def backend_named(name, capacity=CAPACITY, group=None, dtype="float32", threads=1):
+    if name == "cuda":
+        return CudaBackend(card(processors=3), ThroughHost(group) if group else Alone(), dtype, capacity)
+    if name == "cpu":
+        return cpu_backend(dtype, threads, capacity, group)
+    return ReferenceBackend("cpu", dtype, capacity, group or OnlyRank(), 1)
+
+
+def runner_of(backend, build, dtype="float32"):
+    """Any back end's StepRunner, which on cuda gives only captures and shared rows."""
+    return getattr(backend, "prepare_unsampled", backend.prepare)(built(build, backend, dtype, dtype))
+
+
 def run_on_both(build, steps, dtype, on=None, capacity=CAPACITY):
     """As in `support.backends`: our results and the reference's, which holds the same weights in float32."""
     ours = CudaBackend(on or card(), Alone(), dtype, capacity)
-    reference, forwards = ReferenceBackend("cpu", "float32", capacity, OnlyRank(), 1), []
-    for backend, held in [(ours, dtype), (reference, "float32")]:
-        generator = np.random.default_rng(0)
-
-        def matrix(rows, columns, bias=False, scale=None, backend=backend, held=held, generator=generator):
-            weight = convert(generator.normal(0, scale or columns**-0.5, (rows, columns)), dtype)
-            pieces = np.array_split(convert(weight, held), 3)
-            return backend.matrix((rows, columns), pieces, generator.random(rows, np.float32) if bias else None)
-
-        forwards.append(build(backend, matrix))
+    reference = ReferenceBackend("cpu", "float32", capacity, OnlyRank(), 1)
+    forwards = built(build, ours, dtype, dtype), built(build, reference, dtype, "float32")
     queue, run = _without_sampling(ours, forwards[0]), reference.prepare(forwards[1])
     results = [
         queue.start(c, [Pick()] * sum(each.outputs for each in c)).logits.float().cpu().numpy().copy() for c in steps

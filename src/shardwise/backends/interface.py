@@ -196,3 +196,9 @@ class Backend(Protocol):
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> Cache:
         """`dtype` may also be int8 or fp8, with a scale for each token's key and value in each head."""
+
+    def read_cache(self, cache: Cache, blocks: Sequence[int]) -> Cached:
+        """A copy of this rank's own blocks, of BLOCK_TOKENS each. Slots that were never written may hold anything."""
+
+    def write_cache(self, cache: Cache, blocks: Sequence[int], cached: Cached) -> None:
+        """Takes what any back end's `read_cache` gave, for the same heads and dtype."""

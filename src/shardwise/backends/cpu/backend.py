@@ -1,6 +1,6 @@
 """Owns the weights that the native program points into, and makes that program."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -8,18 +8,18 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from shardwise import native
-from shardwise.backends.cpu.packing import Arena, cache_bytes_per_token, pack, padded, unpack, unpack_blocks
+from shardwise.backends.cpu.cache import PagedCache
+from shardwise.backends.cpu.packing import Arena, pack, padded, unpack, unpack_blocks
 from shardwise.backends.cpu.recorder import Recorder
 from shardwise.backends.cpu.runner import ProgramRunner
-from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Matrix, Operations, Rows, StepRunner
+from shardwise.backends.interface import Cached, Capacity, Matrix, Operations, Rows, StepRunner
 from shardwise.checkpoint.dtypes import STORAGE, Array
 from shardwise.checkpoint.quantized.codes import Blocks, Coding
 from shardwise.checkpoint.quantized.tensors import Arrangement
 from shardwise.collectives.group import Group
-from shardwise.ranks import system
 
 # The programs of a group run in turns, as a model and its draft do. With a team each, one would spin against the other.
-_teams: WeakValueDictionary[tuple[Group, int], Any] = WeakValueDictionary()
+_teams: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()
 
 
 class CpuBackend:
@@ -72,12 +72,16 @@ class CpuBackend:
 
     read_blocks = read_rows
 
-    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> tuple[Array, Any]:
-        size = self._capacity.cache_blocks * BLOCK_TOKENS * cache_bytes_per_token(kv_heads, head_dim, dtype)
-        # Small pages, so that only the blocks in use take memory.
-        memory = np.frombuffer(system.private_memory(size, huge_pages=False), np.uint8)
-        self._borrowed.append(memory)
-        return memory, self._native.DType[dtype]
+    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> PagedCache:
+        cache = PagedCache(self._capacity.cache_blocks, kv_heads, head_dim, dtype)
+        self._borrowed.append(cache)
+        return cache
+
+    def read_cache(self, cache: PagedCache, blocks: Sequence[int]) -> Cached:
+        return cache.read(blocks)
+
+    def write_cache(self, cache: PagedCache, blocks: Sequence[int], cached: Cached) -> None:
+        cache.write(blocks, cached)
 
     def _padded(self, bias: Array | None) -> Array | None:
         if bias is not None:
@@ -104,5 +108,5 @@ class CpuBackend:
         return ProgramRunner(program, ports, capacity.sparsity, owners=(self, forward, recorder))
 
     def _team(self) -> Any:
-        key = self._group, self._threads
+        key = id(self._group), self._threads  # the programs that keep a team alive do so for their group too
         return _teams.get(key) or _teams.setdefault(key, self._native.Team(self._threads, self._wait_style))

@@ -61,7 +61,8 @@ class Recorder:
 
     def attend(self, qkv: Value, attention: Attention) -> Value:
         packed = self._native.Attention(
-            *attention.cache,
+            attention.cache.memory,
+            self._native.DType[attention.cache.dtype],
             attention.head_dim,
             attention.group_starts,
             attention.slopes,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -13,9 +14,9 @@ from shardwise.backends.cuda.graphs import Capture, Graphs
 from shardwise.backends.cuda.matrices import CudaMatrix, Weight
 from shardwise.backends.cuda.operations import Workshop
 from shardwise.backends.cuda.sampler import DeviceSampler
-from shardwise.backends.cuda.steps import Steps
-from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Operations, Rows
-from shardwise.backends.reference.backend import as_array
+from shardwise.backends.cuda.steps import Steps, UnsampledSteps
+from shardwise.backends.interface import BLOCK_TOKENS, Cached, Capacity, Operations, Rows
+from shardwise.backends.reference.arrays import as_array, read_cached, write_cached
 from shardwise.checkpoint.dtypes import MODEL_DTYPES, Array
 from shardwise.checkpoint.quantized.codes import BLOCK, Blocks, Coding
 from shardwise.checkpoint.quantized.tensors import Arrangement
@@ -68,12 +69,29 @@ class CudaBackend:
         self._caches.append(Cache(items, scales, shape[2]))
         return self._caches[-1], "dense" if is_dense else dtype
 
+    def read_cache(self, cache: tuple[Cache, str], blocks: Sequence[int]) -> Cached:
+        return _with_other_zero(read_cached(*_by_slot(*cache), blocks))
+
+    def write_cache(self, cache: tuple[Cache, str], blocks: Sequence[int], cached: Cached) -> None:
+        write_cached(*_by_slot(*cache), blocks, _with_other_zero(cached))
+
     def prepare(self, forward: Callable[[Operations], Rows], vocabularies: Sequence[range], rank: int) -> Steps:
         card, links = self._card, self._links
         sampler = DeviceSampler(card, links, vocabularies, rank, self._capacity.step_outputs)
         workshop = Workshop(card, self._dtype, links, sampler.sampled)
         capture = self._capture()
         return Steps(forward, workshop, sampler, BlockCopier(card, self._caches, capture), self._capacity, capture)
+
+    def prepare_unsampled(self, forward: Callable[[Operations], Rows]) -> UnsampledSteps:
+        """On a real card it also warms up, so the ranks of `links` must call it together."""
+        card, capture = self._card, self._capture()
+        workshop = Workshop(
+            card, self._dtype, self._links, card.empty(1, dtype=torch.int32)
+        )  # no id refers to a sample
+        steps = UnsampledSteps(forward, workshop, BlockCopier(card, self._caches, capture), self._capacity, capture)
+        if card.is_real:
+            steps.warm_up()
+        return steps
 
     def _capture(self) -> Capture | None:
         if not self._card.is_real:  # the interpreter has no graphs, but repeats a step's launches as one would
@@ -102,3 +120,14 @@ class CudaBackend:
 
     def _optional(self, values: Array | None) -> Tensor | None:
         return None if values is None else self._card.tensor(values)
+
+
+def _by_slot(cache: Cache, kind: str) -> tuple[Tensor, Tensor | None, str]:
+    """Views with the axes of `Cached`, and their dtype."""
+    dtype = str(cache.items.dtype).removeprefix("torch.") if kind == "dense" else kind
+    return cache.items.transpose(0, 2), None if cache.scales is None else cache.scales.transpose(0, 2), dtype
+
+
+def _with_other_zero(cached: Cached) -> Cached:
+    """The kernels keep int8 with 128 for zero. This converts either way."""
+    return cached._replace(items=cached.items ^ np.int8(-128)) if cached.items.dtype == np.int8 else cached

@@ -5,7 +5,8 @@ from typing import cast
 
 import torch
 
-from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk, Operations, Rows, StepRunner
+from shardwise.backends.interface import BLOCK_TOKENS, Cached, Capacity, Chunk, Operations, Rows, StepRunner
+from shardwise.backends.reference.arrays import as_array
 from shardwise.backends.reference.cache import TorchCache
 from shardwise.backends.reference.operations import TorchMatrix, TorchOperations
 from shardwise.backends.reference.quantized import QuantizedWeight
@@ -52,6 +53,12 @@ class ReferenceBackend:
             self._caches[-1].clear()
         return self._caches[-1]
 
+    def read_cache(self, cache: TorchCache, blocks: Sequence[int]) -> Cached:
+        return cache.read_blocks(blocks)
+
+    def write_cache(self, cache: TorchCache, blocks: Sequence[int], cached: Cached) -> None:
+        cache.write_blocks(blocks, cached)
+
     def _held(self, weight: torch.Tensor | QuantizedWeight, bias: Array | None) -> TorchMatrix:
         self.weight_bytes += weight.nbytes
         return TorchMatrix(weight, None if bias is None else torch.from_numpy(bias).to(self._device))
@@ -66,7 +73,3 @@ class ReferenceBackend:
                 return forward(operations).cpu().numpy(), operations.captured + operations.shared
 
         return run
-
-
-def as_array(tensor: torch.Tensor) -> Array:
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
