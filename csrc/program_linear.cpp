@@ -2,6 +2,7 @@
 #include <cmath>
 #include <numeric>
 #include <tuple>
+#include <utility>
 
 #include "program.h"
 
@@ -120,11 +121,13 @@ void Program::experts(Rows x, Rows router_logits, std::vector<Expert> experts, i
     // A member adds up the same columns that it computes.
     const auto [first, last] = share(panels_in(out.width), member);
     for (int row = 0; row < count(x); ++row) std::fill(out[row] + first * kPanel, out[row] + last * kPanel, 0.f);
+    team_.barrier();
+    bool is_first = true;
     for (size_t index = 0; index < experts.size(); ++index) {
-      team_.barrier();
       const Route& route = routes_[index];
       const int rows = int(route.rows.size());
-      if (rows == 0) continue;
+      if (rows == 0 || experts[index].up.matrix.outputs == 0) continue;  // with no width, another rank holds it
+      if (!std::exchange(is_first, false)) team_.barrier();  // the last one's inputs may still be read
       project(member, x, route.rows.data(), rows, experts[index].up, inner);
       team_.barrier();
       project(member, inner, nullptr, rows, experts[index].down, partial);

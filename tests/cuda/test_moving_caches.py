@@ -31,10 +31,11 @@ class Holder:
         self.run = runner_of(self.backend, build)
 
 
-def values_of(cached):
+def values_of(cached, tokens):
+    items = cached.items[:tokens]
     if cached.scales is None:
-        return convert(cached.items, "float32")
-    return (E4M3[cached.items] if cached.items.dtype == np.uint8 else cached.items) * cached.scales[..., None]
+        return convert(items, "float32")
+    return (E4M3[items] if items.dtype == np.uint8 else items) * cached.scales[:tokens, ..., None]
 
 
 def awkward(array):
@@ -56,10 +57,7 @@ def test_a_sequence_goes_on_in_another_back_end(dtype):
         np.testing.assert_allclose(mixed[0], expected[position], atol=1e-4)
         cached = holder.backend.read_cache(holder.cache, [29, 4])
     theirs = alone.backend.read_cache(alone.cache, [0, 1])
-    ours, theirs = (
-        Cached(each.items[:22], None if each.scales is None else each.scales[:22]) for each in (cached, theirs)
-    )
-    np.testing.assert_allclose(values_of(ours), values_of(theirs), atol=1e-5)
+    np.testing.assert_allclose(values_of(cached, 22), values_of(theirs, 22), atol=1e-5)
 
 
 @pytest.mark.parametrize("name", BACKENDS)

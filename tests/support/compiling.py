@@ -55,10 +55,12 @@ def linear(kind, gated=False, shuffled=False):
     return build
 
 
-def experts(kind):
+def experts(kind, has_absent=False):
     def build(backend):
         table, router, weight = matrix(backend), Projection(matrix(backend, outputs=8)), matrix(backend, kind)
         mlps = [Mlp(Projection(weight, weight, Activation("silu")), Projection(weight))] * 8
+        if has_absent:
+            mlps[0] = Mlp(Projection(matrix(backend, kind, 0)), Projection(backend.matrix((WIDTH, 0), [], None)))
         norm = Norm(np.ones(WIDTH, np.float32), None, 1e-5, False)
 
         def forward(ops):
@@ -88,7 +90,7 @@ def cases(capability, everything):
     """Each kernel at its largest tiles; `everything` adds the variants that differ only in arithmetic."""
     half = "float16" if capability < 80 else "bfloat16"
     yield half, linear("int4", gated=True), [1, 16, 100]
-    yield half, experts("dense"), [16, 256]
+    yield half, experts("dense", has_absent=capability in (75, 90)), [16, 256]
     yield half, attention(128, half), [1, 100]
     yield half, attention(256, "fp8", extras=True), [100]
     if everything or capability in (75, 90):

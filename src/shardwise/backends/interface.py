@@ -15,7 +15,7 @@ MOST_TREE_TOKENS = 63
 NO_TOKEN = 2**31 - 2**24  # an id that no table has, so that only its given vector counts
 
 Rows = Any  # a back end's activations, [tokens, width]
-Matrix = Any  # a back end's weight, [outputs, inputs], with its bias
+Matrix = Any  # a back end's weight, [outputs, inputs], with its bias; it has `outputs` as an attribute
 Cache = Any  # a back end's keys and values for one layer
 
 
@@ -97,6 +97,12 @@ class Projection:
 class Mlp:
     up: Projection
     down: Projection
+
+
+def inner_width(experts: Sequence[Mlp]) -> int:
+    """That of the experts which this rank holds, or 0 if it holds none."""
+    [width] = {int(expert.up.matrix.outputs) for expert in experts} - {0} or {0}
+    return width
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardwise import native
 from shardwise.backends.cpu.packing import padded
-from shardwise.backends.interface import Attention, Capacity, Matrix, Mlp, Norm, Projection, Rotary
+from shardwise.backends.interface import Attention, Capacity, Matrix, Mlp, Norm, Projection, Rotary, inner_width
 from shardwise.checkpoint.dtypes import Array
 from shardwise.ranks import system
 
@@ -56,7 +56,7 @@ class Recorder:
 
     def experts(self, x: Value, router_logits: Value, experts: Sequence[Mlp], chosen: int, renormalize: bool) -> Value:
         packed = [self._native.Expert(self._projection(e.up), self._projection(e.down)) for e in experts]
-        inner, partial, out = (Value(n, x.outputs_only) for n in (experts[0].up.matrix.outputs, x.width, x.width))
+        inner, partial, out = (Value(n, x.outputs_only) for n in (inner_width(experts), x.width, x.width))
         return self._record("experts", x, router_logits, packed, chosen, renormalize, inner, partial, out=out)
 
     def attend(self, qkv: Value, attention: Attention) -> Value:

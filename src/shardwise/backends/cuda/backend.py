@@ -85,9 +85,7 @@ class CudaBackend:
     def prepare_unsampled(self, forward: Callable[[Operations], Rows]) -> UnsampledSteps:
         """On a real card it also warms up, so the ranks of `links` must call it together."""
         card, capture = self._card, self._capture()
-        workshop = Workshop(
-            card, self._dtype, self._links, card.empty(1, dtype=torch.int32)
-        )  # no id refers to a sample
+        workshop = Workshop(card, self._dtype, self._links, sampled=card.empty(1, dtype=torch.int32))
         steps = UnsampledSteps(forward, workshop, BlockCopier(card, self._caches, capture), self._capacity, capture)
         if card.is_real:
             steps.warm_up()

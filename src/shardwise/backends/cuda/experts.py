@@ -1,19 +1,23 @@
 """A layer's experts. No launch depends on the router's choices, so a graph can hold them."""
 
 from collections.abc import Sequence
+from itertools import compress
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from shardwise.backends.cuda.card import Card, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import rows as kernels
 from shardwise.backends.cuda.matrices import Routes, multiply, stacked
-from shardwise.backends.interface import Mlp, Projection
+from shardwise.backends.interface import Mlp, Projection, inner_width
 
 
 class Experts:
     def __init__(self, card: Card, mlps: Sequence[Mlp]) -> None:
-        self._card, self._count, self._inner = card, len(mlps), mlps[0].up.matrix.outputs
+        self._card, self._count, self._inner = card, len(mlps), inner_width(mlps)
+        is_held = [mlp.up.matrix.outputs > 0 for mlp in mlps]
+        self._is_held = None if all(is_held) else card.tensor(np.array(is_held, np.int32))
         self._ups = _by_format(card, [mlp.up for mlp in mlps])
         self._downs = _by_format(card, [mlp.down for mlp in mlps])
 
@@ -32,15 +36,17 @@ class Experts:
         for down in self._downs:
             multiply(card, inner, results, down, tokens, routes)
         out = torch.empty_like(x)
-        kernels.mix[tokens, pieces_of(hidden, 512)](results, weights, out, hidden, chosen, 512)
+        grid = (tokens, pieces_of(hidden, 512))
+        kernels.mix[grid](results, weights, routes.choices, self._is_held, out, hidden, chosen, 512)
         return out
 
 
 def _by_format(card: Card, projections: Sequence[Projection]) -> list[Projection]:
-    """Usually one. A checkpoint may leave some experts unquantized."""
+    """Usually one. A checkpoint may leave some experts unquantized. Those that have no width are in none."""
     formats = [(each.matrix.format, each.gate and each.gate.format) for each in projections]
     found = []
-    for wanted in dict.fromkeys(formats):
+    is_held = [each.matrix.outputs * each.matrix.inputs > 0 for each in projections]
+    for wanted in dict.fromkeys(compress(formats, is_held)):
         alike = [each if own == wanted else None for each, own in zip(projections, formats, strict=True)]
         gate = stacked(card, [each.gate if each else None for each in alike]) if wanted[1] else None
         found.append(

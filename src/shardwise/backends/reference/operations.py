@@ -24,6 +24,10 @@ class TorchMatrix(NamedTuple):
     weight: Tensor | QuantizedWeight
     bias: Tensor | None
 
+    @property
+    def outputs(self) -> int:
+        return len(self.weight)
+
     def __call__(self, x: Tensor) -> Tensor:
         if isinstance(self.weight, Tensor):
             product = functional.linear(x.to(self.weight.dtype), self.weight).float()
@@ -82,6 +86,8 @@ class TorchOperations:
         weights = best.softmax(-1) if renormalize else router_logits.softmax(-1).gather(-1, choices)
         out = torch.zeros_like(x)
         for index, expert in enumerate(experts):
+            if not expert.up.matrix.outputs:
+                continue
             rows, places = torch.where(choices == index)
             out[rows] += self.linear(self.linear(x[rows], expert.up), expert.down) * weights[rows, places, None]
         return out

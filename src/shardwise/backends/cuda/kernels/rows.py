@@ -84,11 +84,20 @@ def list_choices(routes: tl.tuple, tokens: tl.tensor, CHOSEN: tl.constexpr, N: t
 
 @triton.jit
 def mix(
-    results: tl.tensor, weights: tl.tensor, out: tl.tensor, width: tl.tensor, CHOSEN: tl.constexpr, N: tl.constexpr
+    results: tl.tensor,
+    weights: tl.tensor,
+    choices: tl.tensor,
+    is_held: tl.tensor,
+    out: tl.tensor,
+    width: tl.tensor,
+    CHOSEN: tl.constexpr,
+    N: tl.constexpr,
 ) -> None:
+    """`is_held` is 1 or 0 by expert, or None if all are. The others' results were never written."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * N + tl.arange(0, N)
     total = tl.zeros((N,), tl.float32)
     for turn in range(CHOSEN):
-        result = tl.load(results + (token * CHOSEN + turn) * width + columns, columns < width, 0.0)
+        written = width if is_held is None else width * tl.load(is_held + tl.load(choices + token * CHOSEN + turn))
+        result = tl.load(results + (token * CHOSEN + turn) * width + columns, columns < written, 0.0)
         total += result.to(tl.float32) * tl.load(weights + token * CHOSEN + turn)
     put(out + token * width + columns, total, columns < width)
