@@ -114,6 +114,7 @@ struct AttentionTile {
   float scale;
   float soft_cap;  // 0 for none
   float* scores;   // scratch for each row's blocks
+  float* log_masses = nullptr;  // if set, takes the log of the sum of exp(score) for each row
   const int* blocks;
   int block_count;
   const Span* runs;  // whose values are read, ascending

@@ -148,6 +148,7 @@ void bind_operands(nb::module_& module) {
       .def(nb::init<Matrix, std::optional<Matrix>, std::optional<Activation>>(), "matrix"_a, "gate"_a.none(),
            "activation"_a.none());
   nb::class_<Expert>(module, "Expert").def(nb::init<Projection, Projection>());
+  nb::class_<Move>(module, "Move").def(nb::init<int, int, int>());
   nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float, std::vector<float>, int>());
   nb::class_<Attention>(module, "Attention")
       .def("__init__",
@@ -181,15 +182,20 @@ void bind_program(nb::module_& module) {
   nb::class_<Program>(module, "Program")
       .def("__init__",
            [](Program* self, const std::string& isa, nb::handle group, Team& team, int max_tokens, int max_outputs,
-              int cache_blocks) {
-             new (self) Program(kernels_named(isa), all_reduce_of(group), team, max_tokens, max_outputs, cache_blocks);
+              int cache_blocks, int spread) {
+             require(spread >= 1, "a cache lies on at least one rank");
+             new (self) Program(kernels_named(isa), all_reduce_of(group), team, max_tokens, max_outputs, cache_blocks, spread);
            },
+           "isa"_a, "group"_a, "team"_a, "max_tokens"_a, "max_outputs"_a, "cache_blocks"_a, "spread"_a = 1,
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
       .def("embed", &Program::embed)
       .def("linear", &Program::linear)
       .def("experts", &Program::experts)
       .def("angles", &Program::angles)
       .def("attend", &Program::attend)
+      .def("attend_kept", &Program::attend_kept)
+      .def("weigh_kept", &Program::weigh_kept)
+      .def("place", &Program::place)
       .def("norm", &Program::norm)
       .def("add", &Program::add)
       .def("join", &Program::join)

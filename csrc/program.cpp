@@ -6,13 +6,14 @@
 namespace shardwise {
 
 Program::Program(const Kernels& kernels, AllReduce all_reduce, Team& team, int max_tokens, int max_outputs,
-                 int cache_blocks)
+                 int cache_blocks, int spread)
     : kernels_(kernels),
       all_reduce_(std::move(all_reduce)),
       team_(team),
       max_tokens_(max_tokens),
       max_outputs_(max_outputs),
       cache_blocks_(cache_blocks),
+      spread_(spread),
       scratch_(team.size()) {}
 
 Span Program::share(int items, int member) const {
@@ -43,6 +44,13 @@ void Program::add(Rows a, Rows b, Rows out) {
 
 void Program::join(Rows a, Rows b, Rows out) {
   for_each_row(out, [=](int row) { std::copy_n(b[row], b.width, std::copy_n(a[row], a.width, out[row])); });
+}
+
+void Program::place(Rows x, std::vector<Move> moves, Rows out) {
+  for_each_row(out, [=](int row) {
+    std::fill(out[row], out[row + 1], 0.f);
+    for (const Move& move : moves) std::copy_n(x[row] + move.source, move.width, out[row] + move.target);
+  });
 }
 
 void Program::keep_outputs(Rows x, Rows out) {

@@ -60,6 +60,11 @@ struct Attention {
   CacheHead head(int index) const;
 };
 
+// Of consecutive columns.
+struct Move {
+  int source, target, width;
+};
+
 // f(gate(x)) * matrix(x), or f(matrix(x)) with no gate.
 struct Projection {
   Matrix matrix;
@@ -89,8 +94,9 @@ using AllReduce = std::function<void(float* values, size_t count, Lookahead* loo
 
 class Program {
  public:
-  // Programs that share a team must run in turns.
-  Program(const Kernels& kernels, AllReduce all_reduce, Team& team, int max_tokens, int max_outputs, int cache_blocks);
+  // Programs that share a team must run in turns. The cache is split by position over `spread` ranks.
+  Program(const Kernels& kernels, AllReduce all_reduce, Team& team, int max_tokens, int max_outputs, int cache_blocks,
+          int spread);
 
   // Rows of `table` hold the token ids (or positions) from `first` on; others give zeros.
   void embed(Matrix table, int first, bool by_position, float scale, Rows out);
@@ -99,6 +105,12 @@ class Program {
                Rows partial, Rows out);
   void angles(Rotary rotary, Rows out);  // each token's cosines, then its sines
   void attend(Rows qkv, Rows angles, Attention attention, Rows out);
+  // Attends to the slots that `rank` keeps. A row of `log_masses` is [ranks][heads]: this rank's part gets the log of
+  // the sum of exp(score), and the others zeros. Where a token sees nothing, that is -infinity and its result 0.
+  void attend_kept(Rows qkv, Rows angles, Attention attention, int rank, Rows log_masses, Rows out);
+  // Given every rank's `log_masses`, scales this one's results so that the ranks' add up to the whole.
+  void weigh_kept(Rows log_masses, int rank, Rows mixed);
+  void place(Rows x, std::vector<Move> moves, Rows out);  // among zeros
   void norm(Rows x, Norm norm, Rows out);
   void add(Rows a, Rows b, Rows out);
   void join(Rows a, Rows b, Rows out);
@@ -121,6 +133,7 @@ class Program {
   };
 
   int count(const Rows& rows) const { return int(rows.outputs_only ? output_rows_.size() : tokens_.size()); }
+  int block_tokens() const { return kPanel * spread_; }
   Span share(int items, int member) const;
   template <class Body>
   void for_each_row(Rows rows, Body body);
@@ -137,13 +150,16 @@ class Program {
   Lookahead first_reads(const Matrix& matrix, int member) const;
   void route(Rows router_logits, int chosen, bool renormalize);
 
-  void rotate_and_store(int row, Rows qkv, Rows angles, const Attention& attention);
-  void attend_tiles(int member, Rows qkv, const Attention& attention, Rows out);
+  void add_cache(const Attention& attention);
+  void rotate_and_store(int row, Rows qkv, Rows angles, const Attention& attention, bool is_kept);
+  template <class Body>
+  void for_each_tile(int member, Rows qkv, const Attention& attention, Rows out, Body body);
+  void attend_tile(int member, AttentionTile& tile);
 
   const Kernels& kernels_;
   const AllReduce all_reduce_;
   Team& team_;
-  const int max_tokens_, max_outputs_, cache_blocks_;
+  const int max_tokens_, max_outputs_, cache_blocks_, spread_;
   std::vector<std::function<void(int member)>> operations_;
   std::vector<Matrix> matrices_;  // of the linears, in order
   std::vector<CacheHead> caches_;  // each layer's first head, where its blocks begin

@@ -4,6 +4,14 @@
 #include "program.h"
 
 namespace shardwise {
+namespace {
+
+struct TileRows {
+  int tokens[kMaxAttentionRows], heads[kMaxAttentionRows];
+  const Sight* sights[kMaxAttentionRows];
+};
+
+}  // namespace
 
 CacheHead Attention::head(int index) const {
   const size_t half = scales_offset(dim, dtype) + (is_quantized(dtype) ? kPanel * sizeof(float) : 0);
@@ -23,8 +31,8 @@ void Program::angles(Rotary rotary, Rows out) {
   });
 }
 
-void Program::rotate_and_store(int row, Rows qkv, Rows angles, const Attention& attention) {
-  const int dim = attention.dim, heads = attention.heads(), kv_heads = attention.kv_heads();
+void Program::rotate_and_store(int row, Rows qkv, Rows angles, const Attention& attention, bool is_kept) {
+  const int dim = attention.dim, heads = attention.heads(), kv_heads = is_kept ? attention.kv_heads() : 0;
   const int pairs = angles.width / 2;
   for (int head = 0; head < heads + kv_heads; ++head) {
     float* values = qkv[row] + head * dim;
@@ -40,11 +48,12 @@ void Program::rotate_and_store(int row, Rows qkv, Rows angles, const Attention& 
 }
 
 // Tiles go to the members in turn, so that each gets early (cheap) and late (dear) positions alike.
-void Program::attend_tiles(int member, Rows qkv, const Attention& attention, Rows out) {
+// `body` takes a tile that lacks its view, the rows that it has, and their sequence's blocks.
+template <class Body>
+void Program::for_each_tile(int member, Rows qkv, const Attention& attention, Rows out, Body body) {
   const int all_rows = count(qkv) * attention.heads();
   const int most_rows = std::clamp(all_rows / team_.size(), 1, kernels_.attention_rows);
-  MemberScratch& scratch = scratch_[member];
-  const Sight* sights[kMaxAttentionRows];
+  TileRows own;
   AttentionTile tile;
   tile.scale = attention.scale;
   tile.soft_cap = attention.soft_cap;
@@ -63,24 +72,74 @@ void Program::attend_tiles(int member, Rows qkv, const Attention& attention, Row
           const int token = (first + i) / group, head = first_head + (first + i) % group;
           tile.queries[i] = qkv[first_token + token] + head * attention.dim;
           tile.outputs[i] = out[first_token + token] + head * attention.dim;
-          sights[i] = &tokens_[first_token + token].sight;
+          own.tokens[i] = first_token + token, own.heads[i] = head;
+          own.sights[i] = &tokens_[first_token + token].sight;
           tile.slopes[i] = attention.slopes[head];
         }
-        scratch.view.fill(tile, sights, chunk.blocks.data(), attention.window);
-        scratch.scores.reserve(size_t(tile.rows) * tile.block_count * kPanel);
-        tile.scores = scratch.scores.data();
-        kernels_.attend(tile);
+        body(tile, own, chunk.blocks.data());
       }
     }
     first_token += int(chunk.tokens.size());
   }
 }
 
-void Program::attend(Rows qkv, Rows angles, Attention attention, Rows out) {
+void Program::attend_tile(int member, AttentionTile& tile) {
+  Scratch& scores = scratch_[member].scores;
+  scores.reserve(size_t(tile.rows) * tile.block_count * kPanel);
+  tile.scores = scores.data();
+  kernels_.attend(tile);
+}
+
+void Program::add_cache(const Attention& attention) {
   caches_.push_back(attention.head(0));
   widest_window_ = std::max(widest_window_, attention.window);
-  for_each_row(qkv, [=](int row) { rotate_and_store(row, qkv, angles, attention); });
-  operations_.push_back([=](int member) { attend_tiles(member, qkv, attention, out); });
+}
+
+void Program::attend(Rows qkv, Rows angles, Attention attention, Rows out) {
+  add_cache(attention);
+  for_each_row(qkv, [=](int row) { rotate_and_store(row, qkv, angles, attention, true); });
+  operations_.push_back([=](int member) {
+    for_each_tile(member, qkv, attention, out, [&](AttentionTile& tile, const TileRows& rows, const int* blocks) {
+      scratch_[member].view.fill(tile, rows.sights, blocks, attention.window);
+      attend_tile(member, tile);
+    });
+  });
+}
+
+void Program::attend_kept(Rows qkv, Rows angles, Attention attention, int rank, Rows log_masses, Rows out) {
+  add_cache(attention);
+  const Spread spread{rank, spread_};
+  for_each_row(qkv, [=](int row) {
+    rotate_and_store(row, qkv, angles, attention, spread.keeps(tokens_[row].sight.slot));
+    std::fill(log_masses[row], log_masses[row + 1], 0.f);
+  });
+  operations_.push_back([=](int member) {
+    float found[kMaxAttentionRows];
+    for_each_tile(member, qkv, attention, out, [&](AttentionTile& tile, const TileRows& rows, const int* blocks) {
+      scratch_[member].view.fill_kept(tile, rows.sights, blocks, attention.window, spread);
+      tile.log_masses = found;
+      if (tile.block_count) attend_tile(member, tile);
+      for (int i = 0; i < tile.rows; ++i) {
+        const bool sees_any = tile.views[i].span_count > 0;
+        if (!sees_any) std::fill_n(tile.outputs[i], attention.dim, 0.f);
+        log_masses[rows.tokens[i]][rank * attention.heads() + rows.heads[i]] = sees_any ? found[i] : -INFINITY;
+      }
+    });
+  });
+}
+
+void Program::weigh_kept(Rows log_masses, int rank, Rows mixed) {
+  const int heads = log_masses.width / spread_, dim = mixed.width / std::max(heads, 1);
+  for_each_row(mixed, [=](int row) {
+    for (int head = 0; head < heads; ++head) {
+      const auto log_mass = [&](int of_rank) { return log_masses[row][of_rank * heads + head]; };
+      float peak = -INFINITY, total = 0;
+      for (int each = 0; each < spread_; ++each) peak = std::max(peak, log_mass(each));
+      for (int each = 0; each < spread_; ++each) total += std::exp(log_mass(each) - peak);
+      const float weight = std::exp(log_mass(rank) - peak) / total;
+      std::for_each_n(mixed[row] + head * dim, dim, [weight](float& value) { value *= weight; });
+    }
+  });
 }
 
 }  // namespace shardwise

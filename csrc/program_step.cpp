@@ -1,4 +1,5 @@
 // Beginning a step. It checks everything that indexes memory, since the operations themselves cannot fail.
+// No check depends on the rank, so none is left waiting for one that has refused a step.
 #include <cstring>
 #include <stdexcept>
 
@@ -28,14 +29,15 @@ void Program::add_tokens(const Chunk& chunk) {
   const int length = int(chunk.tokens.size()), nodes = int(chunk.parents.size());
   const auto is_held = [&](int block) { return block >= 0 && block < cache_blocks_; };
   const auto is_known = [&](int block) { return block == kFreed || is_held(block); };
-  require(chunk.start >= 0 && chunk.outputs <= length && chunk.blocks.size() * kPanel >= size_t(chunk.start) + length &&
+  require(chunk.start >= 0 && chunk.outputs <= length &&
+              chunk.blocks.size() * block_tokens() >= size_t(chunk.start) + length &&
               std::all_of(chunk.blocks.begin(), chunk.blocks.end(), is_known),
           "a chunk does not fit its cache blocks");
   require(!chunk.copied || (length > 0 && is_held(*chunk.copied)), "a chunk copies from outside the cache blocks");
   require(nodes <= std::min(length, kMaxTreeNodes), "a chunk's tree has too many nodes");
   uint64_t paths[kMaxTreeNodes];
   for (int index = 0; index < length; ++index) {
-    const int slot = chunk.start + index, block = chunk.blocks[slot / kPanel], node = index - (length - nodes);
+    const int slot = chunk.start + index, block = chunk.blocks[slot / block_tokens()], node = index - (length - nodes);
     require(block != kFreed, "a chunk writes to a freed cache block");
     Sight sight{slot, slot, 0, nullptr, 0};
     if (node >= 0) {
@@ -70,7 +72,8 @@ void Program::check_reads(const Chunk& chunk, const Token* tokens) const {
   if (!has_freed(0, int(chunk.blocks.size()))) return;
   for (size_t index = 0; index < chunk.tokens.size(); ++index) {
     tokens[index].sight.for_each_span(widest_window_, [&](Span span) {
-      require(!has_freed(span.first / kPanel, panels_in(span.last)), "a token attends to a freed cache block");
+      require(!has_freed(span.first / block_tokens(), (span.last - 1) / block_tokens() + 1),
+              "a token attends to a freed cache block");
     });
   }
 }
@@ -96,7 +99,7 @@ void Program::begin_step(std::vector<Chunk> chunks, std::vector<Span> spans) {
     tokens += chunk.tokens.size();
   }
   for (const Chunk& chunk : chunks_) {
-    if (chunk.copied) copy_block(*chunk.copied, chunk.blocks[chunk.start / kPanel]);
+    if (chunk.copied) copy_block(*chunk.copied, chunk.blocks[chunk.start / block_tokens()]);
   }
 }
 

@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "kernels.h"
+#include "spread.h"
 
 namespace shardwise {
 
@@ -35,10 +36,7 @@ class TileView {
   // `sights` has one for each of the tile's rows, and `blocks` is their sequence's.
   void fill(AttentionTile& tile, const Sight* const* sights, const int* blocks, int window) {
     find_runs(sights, tile.rows, window);
-    list_blocks(blocks);
-    tile.blocks = blocks_.data(), tile.block_count = int(blocks_.size());
-    tile.runs = places_.data(), tile.run_count = int(places_.size());
-    tile.tree = 0;
+    list_blocks(tile, blocks);
     for (int row = 0; row < tile.rows; ++row) {
       const Sight& sight = *sights[row];
       if (row && sights[row] == sights[row - 1]) {
@@ -56,7 +54,45 @@ class TileView {
     }
   }
 
+  // The same for only the slots that this rank keeps. A row may then have no spans, and the tile no blocks.
+  void fill_kept(AttentionTile& tile, const Sight* const* sights, const int* blocks, int window, Spread spread) {
+    const bool has_slopes = std::any_of(tile.slopes, tile.slopes + tile.rows, [](float slope) { return slope != 0; });
+    const auto repeats = [&](int row) { return row && sights[row] == sights[row - 1]; };
+    runs_.clear();
+    for (int row = 0; row < tile.rows; ++row) {
+      seen_[row].clear();
+      if (!repeats(row)) find_kept(*sights[row], window, spread, has_slopes, seen_[row]);
+      for (const SeenSpan& span : seen_[row]) runs_.push_back({span.first, span.last});
+    }
+    join_runs();
+    list_blocks(tile, blocks);
+    for (int row = 0; row < tile.rows; ++row) {
+      for (SeenSpan& span : seen_[row]) {
+        const int first = place_of(span.first);
+        span = {first, first + span.last - span.first, span.distance};
+      }
+      tile.views[row] = repeats(row) ? tile.views[row - 1] : RowView{seen_[row].data(), int(seen_[row].size()), 0};
+    }
+  }
+
  private:
+  // In kept slots. Distances jump between blocks, so where they matter, a span ends with its block.
+  static void find_kept(const Sight& sight, int window, Spread spread, bool by_block, std::vector<SeenSpan>& seen) {
+    const int tree = sight.path ? sight.first_tree_slot() : INT_MAX;
+    sight.for_each_span(window, [&](Span span) {
+      const int stop = spread.kept_before(std::min(span.last, tree));
+      for (int first = spread.kept_before(span.first); first < stop; first = seen.back().last) {
+        seen.push_back({first, by_block ? std::min(padded(first + 1), stop) : stop, spread.slot_of(first) - sight.position});
+      }
+      // A node's slot, and not its position, decides who keeps it.
+      uint64_t path = sight.path;
+      for (int position = tree; position < span.last; ++position, path &= path - 1) {
+        const int slot = tree + __builtin_ctzll(path), kept = spread.kept_before(slot);
+        if (position >= span.first && spread.keeps(slot)) seen.push_back({kept, kept + 1, position - sight.position});
+      }
+    });
+  }
+
   void find_runs(const Sight* const* sights, int rows, int window) {
     runs_.clear();
     for (int row = 0; row < rows; ++row) {
@@ -64,6 +100,11 @@ class TileView {
       sights[row]->for_each_span(window, [&](Span span) { runs_.push_back(span); });
       if (sights[row]->path) runs_.push_back({sights[row]->first_tree_slot(), sights[row]->slot + 1});
     }
+    join_runs();
+  }
+
+  void join_runs() {
+    if (runs_.empty()) return;
     std::sort(runs_.begin(), runs_.end(), [](Span a, Span b) { return a.first < b.first; });
     size_t last = 0;
     for (const Span span : runs_) {
@@ -73,7 +114,7 @@ class TileView {
     runs_.resize(last + 1);
   }
 
-  void list_blocks(const int* blocks) {
+  void list_blocks(AttentionTile& tile, const int* blocks) {
     blocks_.clear();
     places_.clear();
     int listed = 0;  // two runs may meet in a block
@@ -83,6 +124,9 @@ class TileView {
       const int skipped = (listed - int(blocks_.size())) * kPanel;
       places_.push_back({first - skipped, last - skipped});
     }
+    tile.blocks = blocks_.data(), tile.block_count = int(blocks_.size());
+    tile.runs = places_.data(), tile.run_count = int(places_.size());
+    tile.tree = 0;
   }
 
   int place_of(int slot) const {

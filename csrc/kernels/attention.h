@@ -116,7 +116,9 @@ inline float weigh(const AttentionTile& tile, int row, float* scores, int count)
     sums += weight;
     save(scores + t, weight);
   }
-  return sum_lanes(sums);
+  const float total = sum_lanes(sums);
+  if (tile.log_masses) tile.log_masses[row] = peak + logf(total);
+  return total;
 }
 
 // Outputs from dimension `first` on, as the weighted sum of the values in the tile's runs.

@@ -14,7 +14,17 @@ from triton.backends.compiler import GPUTarget
 from shardwise.backends.cuda.backend import CudaBackend
 from shardwise.backends.cuda.card import Card
 from shardwise.backends.cuda.sampler import Pick
-from shardwise.backends.interface import Activation, Attention, Capacity, Chunk, Mlp, Norm, Projection, Rotary
+from shardwise.backends.interface import (
+    Activation,
+    Attention,
+    Capacity,
+    Chunk,
+    HeadShare,
+    Mlp,
+    Norm,
+    Projection,
+    Rotary,
+)
 from shardwise.backends.sparsity import Sparsity
 from shardwise.checkpoint.quantized.codes import Coding
 from shardwise.checkpoint.quantized.tensors import Arrangement
@@ -30,8 +40,8 @@ class AbsentDriver:
         self.get_current_device = self.get_current_stream = lambda *_: 0
 
 
-def launch(card, dtype, build, sizes, sparsity=None, tree=()):
-    backend = CudaBackend(card, Alone(), dtype, Capacity(256, 256, 16, context=256, sparsity=sparsity))
+def launch(card, dtype, build, sizes, sparsity=None, tree=(), spread=1):
+    backend = CudaBackend(card, Alone(), dtype, Capacity(256, 256, 16, context=256, sparsity=sparsity, spread=spread))
     steps = backend.prepare(build(backend), [range(WIDTH)], 0)
     for size in sizes:
         chunk = Chunk([0] * size, 0, list(range(16)), size, parents=tree, copied=15)
@@ -72,7 +82,7 @@ def experts(kind, has_absent=False):
     return build
 
 
-def attention(dim, cache_dtype, extras=False):
+def attention(dim, cache_dtype, extras=False, is_shared=False):
     def build(backend):
         heads = WIDTH // dim
         table = matrix(backend)
@@ -80,6 +90,7 @@ def attention(dim, cache_dtype, extras=False):
         layer = Attention(
             *(backend.cache(2, dim, cache_dtype), dim, (0, heads // 2, heads), (float(extras),) * heads),
             *(Rotary((1.0,) * (dim // 2)), 0.1, 50.0 * extras or None, 4096 * extras or None, norm, norm),
+            HeadShare(1, range(2, heads - 2), range(2), range(1)) if is_shared else None,
         )
         return lambda ops: ops.attend(ops.embed(table, 0), layer)
 
@@ -95,7 +106,11 @@ def cases(capability, everything):
     yield half, attention(256, "fp8", extras=True), [100]
     if everything or capability in (75, 90):
         yield half, attention(128, half), [100], Sparsity(1, 64, 4), TREE
+    if everything or capability == 86:  # which has the least shared memory for these tiles
+        yield half, attention(128, half, is_shared=True), [100], Sparsity(1, 64, 4), TREE, 3
     if everything:
+        yield half, attention(128, half, is_shared=True), [1, 100], None, (), 2
+        yield half, attention(256, "fp8", extras=True, is_shared=True), [1, 100], None, TREE, 8
         for dtype in (half, "float32"):
             yield dtype, attention(128, dtype), [2, 100], None, TREE
             yield dtype, attention(128, dtype), [1, 100], Sparsity(1, 1, 1)

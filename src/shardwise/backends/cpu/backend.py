@@ -95,7 +95,7 @@ class CpuBackend:
 
     def prepare(self, forward: Callable[[Operations], Rows]) -> StepRunner:
         self._arena.release_rest()
-        capacity, recorder = self._capacity, Recorder()
+        capacity, recorder = self._capacity, Recorder(self._capacity.spread)
         program = self._native.Program(
             self._instruction_set,
             self._group,
@@ -103,6 +103,7 @@ class CpuBackend:
             capacity.step_tokens,
             capacity.step_outputs,
             capacity.cache_blocks,
+            capacity.spread,
         )
         ports = recorder.emit(program, capacity, forward(recorder))
         return ProgramRunner(program, ports, capacity.sparsity, owners=(self, forward, recorder))

@@ -9,6 +9,7 @@ import numpy as np
 from shardwise import native
 from shardwise.backends.cpu.packing import padded
 from shardwise.backends.interface import Attention, Capacity, Matrix, Mlp, Norm, Projection, Rotary, inner_width
+from shardwise.backends.sharing import Move, contributed, share_of, wanted, whole_width
 from shardwise.checkpoint.dtypes import Array
 from shardwise.ranks import system
 
@@ -34,8 +35,8 @@ class Ports(NamedTuple):
 
 
 class Recorder:
-    def __init__(self) -> None:
-        self._native = native.module()
+    def __init__(self, spread: int = 1) -> None:
+        self._native, self._spread = native.module(), spread
         self._calls: list[tuple[str, tuple[Any, ...]]] = []
         self._angles: dict[Rotary, Value] = {}
         self._capture_widths: list[int] = []
@@ -73,8 +74,15 @@ class Recorder:
             self._norm(attention.query_norm),
             self._norm(attention.key_norm),
         )
-        out = Value(attention.group_starts[-1] * attention.head_dim)
-        return self._record("attend", qkv, self._angles_of(attention.rotary), packed, out=out)
+        heads, angles = attention.group_starts[-1], self._angles_of(attention.rotary)
+        out, share = Value(heads * attention.head_dim), share_of(attention, self._spread)
+        if share is None:
+            return self._record("attend", qkv, angles, packed, out=out)
+        whole = self.reduce(self._place(qkv, contributed(attention, share), whole_width(attention)))
+        log_masses, own = Value(self._spread * heads), wanted(attention, share)
+        self._record("attend_kept", whole, angles, packed, share.rank, log_masses, out=out)
+        self._record("weigh_kept", self.reduce(log_masses), share.rank, out=out)
+        return self._place(self.reduce(out), [own], own.width)
 
     def norm(self, x: Value, norm: Norm) -> Value:
         return self._record("norm", x, self._norm(norm), out=Value(x.width, x.outputs_only))
@@ -138,6 +146,9 @@ class Recorder:
     def _record(self, name: str, *arguments: Any, out: Value) -> Value:
         self._calls.append((name, (*arguments, out)))
         return out
+
+    def _place(self, x: Value, moves: Sequence[Move], width: int) -> Value:
+        return self._record("place", x, [self._native.Move(*move) for move in moves], out=Value(width))
 
     def _angles_of(self, rotary: Rotary) -> Value:
         """Computed once in a step, for all the layers that share them."""

@@ -11,6 +11,9 @@ from shardwise.backends.cuda.batch import Batch, tile_tokens
 from shardwise.backends.cuda.card import Card, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import attention as kernels
 from shardwise.backends.interface import Attention, Norm, Rotary
+from shardwise.backends.reference.merging import all_heads, merged
+from shardwise.backends.sharing import share_of
+from shardwise.collectives.links import Links
 
 _MOST_SPLITS = 32
 _GROUP_HEADS = 16  # the fewest rows that tl.dot takes
@@ -48,11 +51,17 @@ class _Partial(NamedTuple):
     mixed: Tensor
 
 
+class _Results(NamedTuple):
+    mixed: Tensor  # [tokens, heads * head_dim]
+    log_masses: Tensor | None  # [tokens, heads], if the cache is split by position
+
+
 class PagedAttention:
     def __init__(self, card: Card, attention: Attention) -> None:
         self._card, self._attention = card, attention
         self._cache, self._kind = attention.cache
         self._heads, self._dim = attention.group_starts[-1], attention.head_dim
+        self._rank = attention.share.rank if attention.share else 0
         self._padded_dim = max(16, power_of_two(self._dim))
         self._rotation = _rotation(card, attention.rotary, self._dim)
         norms = (attention.query_norm, attention.key_norm)
@@ -61,14 +70,21 @@ class PagedAttention:
         self._slopes = card.tensor(np.array(attention.slopes, np.float32)) if any(attention.slopes) else None
         self._groups = {size: card.tensor(_groups(attention.group_starts, size)) for size in (1, _GROUP_HEADS)}
 
-    def __call__(self, qkv: Tensor, batch: Batch) -> Tensor:
+    def __call__(self, qkv: Tensor, batch: Batch, links: Links) -> Tensor:
+        attention, shape = self._attention, (len(qkv), self._heads * self._dim)
+        if not (share := share_of(attention, batch.spread)):
+            return self._attend_kept(qkv, batch, _Results(qkv.new_empty(shape), None)) if self._heads else qkv
+        log_masses = self._card.empty(batch.spread, len(qkv), self._heads).zero_()
+        whole = all_heads(qkv, attention, share, links.all_reduce)
+        mixed = self._attend_kept(whole, batch, _Results(self._card.empty(*shape), log_masses[share.rank]))
+        return merged(mixed, log_masses, attention, share, links.all_reduce).to(qkv.dtype).contiguous()
+
+    def _attend_kept(self, qkv: Tensor, batch: Batch, out: _Results) -> Tensor:
         card, heads, kv_heads, dims = self._card, self._heads, len(self._cache.items), (self._dim, self._padded_dim)
-        if not heads:
-            return qkv
-        queries, out = (qkv.new_empty(len(qkv), heads * self._dim) for _ in range(2))
+        queries = qkv.new_empty(len(qkv), heads * self._dim)
         kernels.rotate_and_store[len(qkv), pieces_of(heads, 8) + pieces_of(kv_heads, 8)](
             *(qkv, queries, self._cache, batch.tokens, self._rotation, *self._norms, heads, kv_heads),
-            *(*self._centered, self._kind, *dims, 8),
+            *(*self._centered, self._rank, batch.spread, self._kind, *dims, 8),
         )
         tokens, keys = self._tile(qkv.dtype)
         if len(batch.tiles):
@@ -84,8 +100,8 @@ class PagedAttention:
             )
             self._attend(queries, out, partial, batch, batch.singles, splits, (1, _GROUP_HEADS, keys))
             if partial:
-                kernels.merge[heads, singles](partial, out, batch.singles, heads, splits, *dims, _MOST_SPLITS)
-        return out
+                kernels.merge[heads, singles](partial, *out, batch.singles, heads, splits, *dims, _MOST_SPLITS)
+        return out.mixed
 
     def _tile(self, dtype: torch.dtype) -> tuple[int, int]:
         """Tokens and keys at a time, within the shared memory of the smaller cards."""
@@ -97,7 +113,7 @@ class PagedAttention:
     def _attend(
         self,
         queries: Tensor,
-        out: Tensor,
+        out: _Results,
         partial: _Partial | None,
         batch: Batch,
         tiles: Tensor,
@@ -109,9 +125,9 @@ class PagedAttention:
         sparsity, forks = batch.sparsity, batch.forks if tile[0] == 1 else None
         pattern = (sparsity.global_blocks * sparsity.block_size, sparsity.span_count) if sparsity else (None, 0)
         kernels.attend[len(groups), len(tiles) // 2, parts](
-            *(queries, out, partial, self._cache, batch.tokens, tiles, groups, self._slopes, self._heads, parts),
+            *(queries, *out, partial, self._cache, batch.tokens, tiles, groups, self._slopes, self._heads, parts),
             *(float(attention.scale), soft_cap, attention.window or None, forks, batch.spans, *pattern),
-            *(self._kind, self._dim, self._padded_dim, *tile),
+            *(self._rank, batch.spread, self._kind, self._dim, self._padded_dim, *tile),
             num_warps=8 if tile[0] == 128 else 4,
             num_stages=3 if self._card.capability in (80, 90) else 2,
         )

@@ -80,16 +80,19 @@ class CudaBackend:
         sampler = DeviceSampler(card, links, vocabularies, rank, self._capacity.step_outputs)
         workshop = Workshop(card, self._dtype, links, sampler.sampled)
         capture = self._capture()
-        return Steps(forward, workshop, sampler, BlockCopier(card, self._caches, capture), self._capacity, capture)
+        return Steps(forward, workshop, sampler, self._copier(capture), self._capacity, capture)
 
     def prepare_unsampled(self, forward: Callable[[Operations], Rows]) -> UnsampledSteps:
         """On a real card it also warms up, so the ranks of `links` must call it together."""
         card, capture = self._card, self._capture()
         workshop = Workshop(card, self._dtype, self._links, sampled=card.empty(1, dtype=torch.int32))
-        steps = UnsampledSteps(forward, workshop, BlockCopier(card, self._caches, capture), self._capacity, capture)
+        steps = UnsampledSteps(forward, workshop, self._copier(capture), self._capacity, capture)
         if card.is_real:
             steps.warm_up()
         return steps
+
+    def _copier(self, capture: Capture | None) -> BlockCopier:
+        return BlockCopier(self._card, self._caches, self._capacity.block_tokens, capture)
 
     def _capture(self) -> Capture | None:
         if not self._card.is_real:  # the interpreter has no graphs, but repeats a step's launches as one would

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from shardwise.backends.interface import BLOCK_TOKENS, MOST_TREE_TOKENS, Chunk
+from shardwise.backends.interface import MOST_TREE_TOKENS, Capacity, Chunk
 from shardwise.backends.sparsity import Sparsity
 from shardwise.checkpoint.dtypes import Array
 
@@ -20,7 +20,7 @@ class Tokens(NamedTuple):
     """By token, except for the blocks."""
 
     positions: Tensor
-    slots: Tensor  # in the cache; -1 for padding
+    slots: Tensor  # in blocks of Capacity.block_tokens, so the same on every rank; -1 for padding
     lengths: Tensor  # of its whole sequence
     tables: Tensor  # where its sequence's blocks start
     blocks: Tensor  # and after them, the paths that `Batch.forks` points to
@@ -36,12 +36,14 @@ class Batch(NamedTuple):
     forks: Tensor | None
     tokens: Tokens
     sparsity: Sparsity | None
+    spread: int
 
     @staticmethod
-    def of(tables: Sequence[Tensor], shape: "Shape", sparsity: Sparsity | None) -> "Batch":
+    def of(tables: Sequence[Tensor], shape: "Shape", capacity: Capacity) -> "Batch":
         ids, wanted, singles, tiles, spans, forks, *others = tables
-        optional = spans if sparsity else None, forks if shape.has_forks else None
-        return Batch(ids, None if shape.wants_all else wanted, singles, tiles, *optional, Tokens(*others), sparsity)
+        optional = spans if capacity.sparsity else None, forks if shape.has_forks else None
+        fixed = capacity.sparsity, capacity.spread
+        return Batch(ids, None if shape.wants_all else wanted, singles, tiles, *optional, Tokens(*others), *fixed)
 
 
 class Shape(NamedTuple):
@@ -77,20 +79,21 @@ def most_items(tokens: int, sparsity: Sparsity | None) -> int:
     return tokens * (10 + MOST_TREE_TOKENS + (2 * sparsity.span_count if sparsity else 0))
 
 
-def tables_of(chunks: Sequence[Chunk], shape: Shape, sparsity: Sparsity | None) -> list[Array]:
+def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list[Array]:
     """Those of a Batch, in order. The padding tokens read one slot that is in use, and store nothing."""
+    sparsity, block_tokens = capacity.sparsity, capacity.block_tokens
     ids = [token for chunk in chunks for token in chunk.tokens]
     real, padding = len(ids), shape.tokens - len(ids)
     described = [(len(c.tokens), c.start, c.outputs, c.length, _single_count(c)) for c in chunks]
     columns = np.array(described + [(1, 0, 0, 0, 1)] * padding).T
     counts = columns[0]
     sizes, starts, outputs, lengths, single_counts = columns.repeat(counts, 1)
-    used = [chunk.blocks[: (chunk.start + len(chunk.tokens) - 1) // BLOCK_TOKENS + 1] for chunk in chunks]
+    used = [chunk.blocks[: (chunk.start + len(chunk.tokens) - 1) // block_tokens + 1] for chunk in chunks]
     blocks = np.fromiter(chain.from_iterable(used), np.int32)
     tables = np.array([0, *accumulate(map(len, used[:-1]))] + [len(blocks) - 1] * padding).repeat(counts)
     within = np.arange(shape.tokens) - (counts.cumsum() - counts).repeat(counts)
     positions, left = starts + within, sizes - within
-    slots = blocks[tables + positions // BLOCK_TOKENS] * BLOCK_TOKENS + positions % BLOCK_TOKENS
+    slots = blocks[tables + positions // block_tokens] * block_tokens + positions % block_tokens
     slots[real:] = -1
     wanted, singles = np.zeros(shape.outputs, np.int32), np.flatnonzero(left <= single_counts)
     with_logits = np.flatnonzero(left <= outputs)

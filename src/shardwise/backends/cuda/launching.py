@@ -14,7 +14,7 @@ from shardwise.backends.cuda.copying import BlockCopier
 from shardwise.backends.cuda.graphs import Capture
 from shardwise.backends.cuda.operations import CudaOperations, Workshop
 from shardwise.backends.cuda.sampler import DeviceSampler, Pick, Picks, Stages
-from shardwise.backends.interface import BLOCK_TOKENS, NO_TOKEN, Capacity, Chunk, Operations, Rows
+from shardwise.backends.interface import NO_TOKEN, Capacity, Chunk, Operations, Rows
 from shardwise.checkpoint.dtypes import Array
 
 Results = tuple[Tensor, list[Tensor]]  # logits, and captured states followed by any shared rows
@@ -38,7 +38,7 @@ class Launcher:
         tokens = max(capacity.step_tokens, capacity.step_outputs)
         self._graph_tokens = max(capacity.step_outputs, min(tokens, _GRAPH_TOKENS))
         # Sequences may share blocks, and one chunk of a step may have no outputs.
-        blocks = (capacity.step_outputs + 1) * pieces_of(capacity.context, BLOCK_TOKENS)
+        blocks = (capacity.step_outputs + 1) * pieces_of(capacity.context, capacity.block_tokens)
         picks, alignment = len(Pick._fields) * capacity.step_outputs, 4 * 32
         self._inputs = self.card.empty(
             picks + most_items(tokens, capacity.sparsity) + blocks + alignment, dtype=torch.int32
@@ -53,7 +53,7 @@ class Launcher:
         shape = self._padded(real) if is_graph else real
         self._copier(chunks)
         padded_picks = Picks.tables_of([*picks, *[Pick()] * (shape.outputs - len(picks))]) if sampler else []
-        places = self._upload([*padded_picks, *tables_of(chunks, shape, self.capacity.sparsity)])
+        places = self._upload([*padded_picks, *tables_of(chunks, shape, self.capacity)])
         vectors = self._upload_vectors(chunks, shape.tokens, is_graph) if shape.has_vectors else None
         work = partial(self._run, places, vectors, shape, sampler, stages, capturing, is_graph)
         logits, states = self._replays.get((shape, stages), work)() if is_graph else work()
@@ -65,8 +65,8 @@ class Launcher:
     def _usual_steps(self) -> list[list[Chunk]]:
         """Running them before any request compiles the usual kernels, and meets any lack of memory then."""
         capacity, outputs = self.capacity, self.capacity.step_outputs
-        tokens = min(capacity.step_tokens, capacity.context, capacity.cache_blocks * BLOCK_TOKENS)
-        longest = Chunk([0] * tokens, 0, list(range(pieces_of(tokens, BLOCK_TOKENS))), min(tokens, outputs))
+        tokens = min(capacity.step_tokens, capacity.context, capacity.cache_blocks * capacity.block_tokens)
+        longest = Chunk([0] * tokens, 0, list(range(pieces_of(tokens, capacity.block_tokens))), min(tokens, outputs))
         single = Chunk([0], 0, [0], 1)
         return [[longest], [longest._replace(outputs=1)], [single] * outputs, [single]]
 
@@ -113,7 +113,7 @@ class Launcher:
         is_graph: bool,
     ) -> Results:
         tables, count = [self._inputs[place] for place in places], len(Picks._fields) if sampler else 0
-        batch = Batch.of(tables[count:], shape, self.capacity.sparsity)
+        batch = Batch.of(tables[count:], shape, self.capacity)
         operations = CudaOperations(self._workshop, batch, vectors, capturing)
         logits, shared = self._forward(operations), operations.shared
         if sampler:

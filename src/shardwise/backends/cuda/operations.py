@@ -93,7 +93,7 @@ class CudaOperations:
         return self._workshop.once(Experts, experts)(self._narrow(x), router_logits, chosen, renormalize)
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        return self._workshop.once(PagedAttention, attention)(qkv, self._batch)
+        return self._workshop.once(PagedAttention, attention)(qkv, self._batch, self._workshop.links)
 
     def norm(self, x: Rows, norm: Norm) -> Tensor:
         a, b, *_ = (*x.parts, None) if isinstance(x, Sum) else (_value(x), None)

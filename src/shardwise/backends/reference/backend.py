@@ -65,11 +65,11 @@ class ReferenceBackend:
 
     def prepare(self, forward: Callable[[Operations], Rows]) -> StepRunner:
         def run(chunks: Sequence[Chunk], capturing: bool) -> tuple[Array, list[Array]]:
-            operations = TorchOperations(chunks, capturing, self._group, self._device, self._capacity.sparsity)
+            operations = TorchOperations(chunks, capturing, self._group, self._device, self._capacity)
             with torch.inference_mode():
                 for chunk in chunks:
                     for cache in self._caches if chunk.copied is not None else ():
-                        cache.copy_block(chunk.copied or 0, chunk.blocks[chunk.start // BLOCK_TOKENS])
+                        cache.copy_block(chunk.copied or 0, chunk.blocks[chunk.start // self._capacity.block_tokens])
                 return forward(operations).cpu().numpy(), operations.captured + operations.shared
 
         return run

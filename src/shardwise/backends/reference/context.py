@@ -3,16 +3,16 @@
 import torch
 from torch import Tensor
 
-from shardwise.backends.interface import BLOCK_TOKENS, FREED, Chunk
-from shardwise.backends.sparsity import Sparsity
+from shardwise.backends.interface import BLOCK_TOKENS, FREED, Capacity, Chunk
 
 
 class Context:
-    """`slots` and `positions` end with those of the chunk's tokens."""
+    """`slots`, `positions` and `keepers` end with those of the chunk's tokens. A slot is in its keeper's cache."""
 
-    def __init__(self, chunk: Chunk, sparsity: Sparsity | None, device: torch.device) -> None:
+    def __init__(self, chunk: Chunk, capacity: Capacity, device: torch.device) -> None:
+        sparsity = capacity.sparsity
         own, places = chunk.positions(), torch.arange(chunk.start + len(chunk.tokens), device=device)
-        blocks = torch.tensor(chunk.blocks, device=device)[places // BLOCK_TOKENS]
+        blocks = torch.tensor(chunk.blocks, device=device)[places // capacity.block_tokens]
         self._spans = torch.from_numpy(sparsity.spans(own)).to(device) if sparsity else None
         is_read = blocks != FREED
         if self._spans is not None:
@@ -21,6 +21,7 @@ class Context:
             is_read &= (edges.cumsum(0)[:-1] > 0) | (places >= chunk.start)
         self._own = places.new_tensor(own)
         self.slots = (blocks * BLOCK_TOKENS + places % BLOCK_TOKENS)[is_read]
+        self.keepers = (places // BLOCK_TOKENS % capacity.spread)[is_read]
         self.positions = torch.cat([places[: chunk.start], self._own])[is_read]
         nodes = len(chunk.parents)
         self._descends = torch.ones(len(own), nodes, dtype=torch.bool, device=device)  # from each token of the tree

@@ -1,7 +1,7 @@
 """One step's operations, run as they are called. Activations are float32; products use the weights' dtype."""
 
 from collections.abc import Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from shardwise.backends.interface import Attention, Chunk, Mlp, Norm, Projection, Rotary
+from shardwise.backends.interface import Attention, Capacity, Chunk, Mlp, Norm, Projection, Rotary
 from shardwise.backends.reference.activations import FUNCTIONS
 from shardwise.backends.reference.context import Context
+from shardwise.backends.reference.merging import all_heads, merged
 from shardwise.backends.reference.quantized import QuantizedWeight
-from shardwise.backends.sparsity import Sparsity
+from shardwise.backends.sharing import share_of
 from shardwise.checkpoint.dtypes import Array
 from shardwise.collectives.group import Group
 
@@ -38,23 +39,19 @@ class TorchMatrix(NamedTuple):
 
 class TorchOperations:
     def __init__(
-        self,
-        chunks: Sequence[Chunk],
-        capturing: bool,
-        group: Group,
-        device: torch.device,
-        sparsity: Sparsity | None = None,
+        self, chunks: Sequence[Chunk], capturing: bool, group: Group, device: torch.device, capacity: Capacity
     ) -> None:
         self._chunks, self._capturing, self._group = chunks, capturing, group
+        self._spread = capacity.spread
         self.captured: list[Array] = []
         self.shared: list[Array] = []
         self._ids = torch.tensor([token for chunk in chunks for token in chunk.tokens], device=device)
         self._lengths = [len(chunk.tokens) for chunk in chunks]
-        self._contexts = [Context(chunk, sparsity, device) for chunk in chunks]
-        self._positions = torch.cat(
-            [each.positions[-n:] for each, n in zip(self._contexts, self._lengths, strict=True)]
-        )
-        self._slots = torch.cat([each.slots[-n:] for each, n in zip(self._contexts, self._lengths, strict=True)])
+        self._contexts = [Context(chunk, capacity, device) for chunk in chunks]
+        ends = list(zip(self._contexts, self._lengths, strict=True))
+        self._positions = torch.cat([each.positions[-n:] for each, n in ends])
+        self._slots = torch.cat([each.slots[-n:] for each, n in ends])
+        self._keepers = torch.cat([each.keepers[-n:] for each, n in ends])
         wanted = [left <= chunk.outputs for chunk in chunks for left in range(len(chunk.tokens), 0, -1)]
         self._wanted = torch.tensor(wanted, device=device)
         self._sequence_lengths = torch.tensor([chunk.length for chunk in chunks for _ in chunk.tokens], device=device)
@@ -93,6 +90,19 @@ class TorchOperations:
         return out
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
+        if not (share := share_of(attention, self._spread)):
+            return self._attend_kept(qkv, attention, None, None)
+        log_masses = qkv.new_zeros(self._spread, len(qkv), attention.group_starts[-1])
+        whole = all_heads(qkv, attention, share, self.reduce)
+        mixed = self._attend_kept(whole, attention, share.rank, log_masses[share.rank])
+        return merged(mixed, log_masses, attention, share, self.reduce)
+
+    def _attend_kept(self, qkv: Tensor, attention: Attention, rank: int | None, log_masses: Tensor | None) -> Tensor:
+        """With a rank, only to the slots that it keeps. It then fills `log_masses`, as `merged` takes them."""
+
+        def kept(keepers: Tensor) -> Tensor | slice:
+            return slice(None) if rank is None else keepers == rank
+
         groups = [stop - start for start, stop in pairwise(attention.group_starts)]
         if not groups:
             return qkv
@@ -100,20 +110,24 @@ class TorchOperations:
         queries, keys, values = heads.split([sum(groups), len(groups), len(groups)], dim=1)
         queries = self._rotate(queries, attention.query_norm, attention.rotary)
         keys = self._rotate(keys, attention.key_norm, attention.rotary)
-        attention.cache.store(self._slots, torch.stack([keys, values], dim=1))
+        stored = kept(self._keepers)
+        attention.cache.store(self._slots[stored], torch.stack([keys, values], dim=1)[stored])
         slopes, out = qkv.new_tensor(attention.slopes), torch.empty_like(queries)
-        by_chunk = zip(self._contexts, queries.split(self._lengths), out.split(self._lengths), strict=True)
-        for context, query, mixed in by_chunk:
+        for context, (begin, end) in zip(self._contexts, pairwise([0, *accumulate(self._lengths)]), strict=True):
+            query, mixed, read = queries[begin:end], out[begin:end], kept(context.keepers)
             for kv_head, (first, last) in enumerate(pairwise(attention.group_starts)):
-                key, value = attention.cache.read(context.slots, kv_head).unbind(1)  # [context, dim]
-                step = max(1, _MAX_SCORES // ((last - first) * len(key)))
+                key, value = attention.cache.read(context.slots[read], kv_head).unbind(1)  # [context, dim]
+                step = max(1, _MAX_SCORES // ((last - first) * len(context.slots)))
                 for rows in (slice(start, start + step) for start in range(0, len(query), step)):
-                    distance, is_seen = (each[:, None] for each in context.seen_by(rows, attention.window))
+                    distance, is_seen = (each[:, None, read] for each in context.seen_by(rows, attention.window))
                     scores = query[rows, first:last] @ key.T * attention.scale
                     if attention.soft_cap:
                         scores = FUNCTIONS["soft_cap"](scores, attention.soft_cap)
                     scores -= slopes[first:last, None] * distance
                     mixed[rows, first:last] = scores.masked_fill_(~is_seen, -torch.inf).softmax(-1) @ value
+                    if log_masses is not None:
+                        log_masses[begin:end][rows, first:last] = scores.logsumexp(-1)
+                        mixed[rows, first:last].masked_fill_(~is_seen.any(-1, keepdim=True), 0)
         return out.flatten(1)
 
     def _rotate(self, heads: Tensor, norm: Norm | None, rotary: Rotary) -> Tensor:
@@ -147,7 +161,7 @@ class TorchOperations:
 
     def reduce(self, partial: Tensor) -> Tensor:
         on_host = partial.cpu().contiguous()
-        self._group.all_reduce(on_host.numpy())
+        self._group.all_reduce(on_host.view(-1).numpy())
         return on_host.to(partial.device)
 
     def keep_outputs(self, x: Tensor) -> Tensor:

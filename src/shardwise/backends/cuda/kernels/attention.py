@@ -1,8 +1,12 @@
-"""Rotating and storing keys, and attending over the paged cache. `cache` is a `Cache`, and `tokens` a `Tokens`."""
+"""Rotating and storing keys, and attending over the paged cache. `cache` is a `Cache`, and `tokens` a `Tokens`.
+
+The cache is split by position over RANKS ranks, usually one, and RANK has only the slots that it keeps.
+"""
 
 import triton
 import triton.language as tl
 
+from shardwise.backends.cuda.kernels.kept import index_of, kept_slot, position_of
 from shardwise.backends.cuda.kernels.numbers import dot, from_fp8, narrow, plus_2_23, put, tanh, to_fp8, to_int8
 from shardwise.backends.cuda.kernels.rows import scale_and_shift, spread
 from shardwise.backends.interface import BLOCK_TOKENS
@@ -72,6 +76,8 @@ def rotate_and_store(
     kv_heads: tl.tensor,
     QUERY_CENTERED: tl.constexpr,
     KEY_CENTERED: tl.constexpr,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
     KIND: tl.constexpr,
     DIM: tl.constexpr,
     D: tl.constexpr,
@@ -89,7 +95,7 @@ def rotate_and_store(
     else:
         own = first - (heads + H - 1) // H * H + tl.arange(0, H)[:, None]
         starts = row + (heads + tl.minimum(own, kv_heads - 1)) * DIM
-        slot = tl.where(own < kv_heads, tl.load(tokens.slots + token), -1)
+        slot = tl.where(own < kv_heads, kept_slot(tl.load(tokens.slots + token), RANK, RANKS), -1)
         wanted, vectors = slot >= 0, own.to(tl.int64) * 2 * cache.slots + slot
         _store(
             cache, vectors, _rotated(starts, key_norm, rotation, token, tokens, KEY_CENTERED, DIM, D), wanted, KIND, DIM
@@ -120,27 +126,48 @@ def _read(
 
 
 @triton.jit
-def _span(spans: tl.tensor, index: tl.constexpr, earliest: tl.tensor) -> tl.tuple:
-    """The start and the length of its part from `earliest` on."""
-    start = tl.maximum(tl.load(spans + 2 * index), earliest)
-    return start, tl.maximum(tl.load(spans + 2 * index + 1) - start, 0)
+def _span(
+    spans: tl.tensor, index: tl.constexpr, earliest: tl.tensor, fork: tl.tensor, RANK: tl.constexpr, RANKS: tl.constexpr
+) -> tl.tuple:
+    """The start and the length of its part from position `earliest` on, as `index_of` counts."""
+    start = index_of(tl.maximum(tl.load(spans + 2 * index), earliest), fork, RANK, RANKS)
+    return start, tl.maximum(index_of(tl.load(spans + 2 * index + 1), fork, RANK, RANKS) - start, 0)
 
 
 @triton.jit
-def _positions_in(spans: tl.tensor, indices: tl.tensor, earliest: tl.tensor, SPANS: tl.constexpr) -> tl.tensor:
-    """Of indices into the spans laid end to end. The last span has no end."""
-    positions, passed = indices, 0
+def _indices_in(
+    spans: tl.tensor,
+    places: tl.tensor,
+    earliest: tl.tensor,
+    fork: tl.tensor,
+    SPANS: tl.constexpr,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
+) -> tl.tensor:
+    """Of places in the spans laid end to end. The last span has no end."""
+    indices, passed = places, 0
     for index in tl.static_range(SPANS):
-        start, length = _span(spans, index, earliest)
-        positions = tl.where(indices >= passed, indices + (start - passed), positions)
+        start, length = _span(spans, index, earliest, fork, RANK, RANKS)
+        indices = tl.where(places >= passed, places + (start - passed), indices)
         passed += length
-    return positions
+    return indices
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit
+def _divisor(
+    log_masses: tl.tensor, entries: tl.tensor, peak: tl.tensor, mass: tl.tensor, wanted: tl.tensor
+) -> tl.tensor:
+    """Stores the log of the sum of exp(score). A token that sees nothing here must get zeros, and not 0 / 0."""
+    divisor = tl.where(mass == 0, 1.0, mass)
+    tl.store(log_masses + entries, tl.where(mass == 0, -float("inf"), peak + tl.log(divisor)), wanted)
+    return divisor
+
+
+@triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["log_masses"])
 def attend(
     queries: tl.tensor,
     out: tl.tensor,
+    log_masses: tl.tensor,
     partial: tl.tuple,
     cache: tl.tuple,
     tokens: tl.tuple,
@@ -156,6 +183,8 @@ def attend(
     spans: tl.tensor,
     global_tokens: tl.tensor,
     SPANS: tl.constexpr,
+    RANK: tl.constexpr,
+    RANKS: tl.constexpr,
     KIND: tl.constexpr,
     DIM: tl.constexpr,
     D: tl.constexpr,
@@ -180,17 +209,19 @@ def attend(
         mask = wanted[:, None] & (columns < DIM)
         query = tl.load(queries + places, mask, 0.0)
         position, blocks = tl.load(tokens.positions + first), tokens.blocks + tl.load(tokens.tables + first)
-        low, high = 0 if window is None else tl.maximum(position + 1 - window, 0), position + count
-        if spans is not None:
-            # The first token's spans, with the last drawn out, hold all that the others see. The loop counts in those.
-            own_spans, earliest = spans + first * (2 * SPANS), low
-            low, high = 0, count - 1
-            for index in tl.static_range(SPANS):
-                high += _span(own_spans, index, earliest)[1]
-            common_stop = tl.maximum(tl.load(own_spans + 2 * SPANS - 2), global_tokens)
-            local_starts = tl.load(own_spans + step * (2 * SPANS) + 2 * SPANS - 2)[:, None]
+        earliest, fork = 0 if window is None else tl.maximum(position + 1 - window, 0), position + count
         if forks is not None:
             fork, path = tl.load(forks + 2 * first), tokens.blocks + tl.load(forks + 2 * first + 1)
+        low = 0 if window is None else index_of(earliest, fork, RANK, RANKS)
+        high = index_of(position + count, fork, RANK, RANKS)
+        if spans is not None:
+            # The first token's spans, with the last drawn out, hold all that the others see. The loop counts in those.
+            own_spans = spans + first * (2 * SPANS)
+            low, high = 0, high - index_of(position + 1, fork, RANK, RANKS)
+            for index in tl.static_range(SPANS):
+                high += _span(own_spans, index, earliest, fork, RANK, RANKS)[1]
+            common_stop = tl.maximum(tl.load(own_spans + 2 * SPANS - 2), global_tokens)
+            local_starts = tl.load(own_spans + step * (2 * SPANS) + 2 * SPANS - 2)[:, None]
         if partial is not None:
             share = tl.cdiv(high - low, splits * N) * N
             low += part * share
@@ -204,11 +235,15 @@ def attend(
             context = start + tl.arange(0, N)
             held = context < high
             if spans is not None:
-                context = _positions_in(own_spans, context, earliest, SPANS)
-            vectors = keys_start + tl.load(blocks + context // _PAGE, held, 0) * _PAGE + context % _PAGE
+                context = _indices_in(own_spans, context, earliest, fork, SPANS, RANK, RANKS)
+            context = position_of(context, fork, RANK, RANKS)
+            vectors = keys_start + tl.load(blocks + context // (_PAGE * RANKS), held, 0) * _PAGE + context % _PAGE
             if forks is not None:
                 is_forked = held & (context >= fork)
-                vectors = tl.where(is_forked, keys_start + tl.load(path + context, is_forked, 0), vectors)
+                slots = kept_slot(tl.load(path + context, is_forked, 0), RANK, RANKS)
+                vectors = tl.where(is_forked, keys_start + slots, vectors)
+                if RANKS > 1:
+                    held &= (context < fork) | (slots >= 0)
             keys = _read(cache, vectors, held, query.dtype, KIND, DIM, D)
             scores = dot(query, tl.trans(keys), tl.zeros((T * H, N), tl.float32)) * scale
             distance = (position + step)[:, None] - context[None, :]
@@ -217,6 +252,8 @@ def attend(
             if slopes is not None:
                 scores -= slope * distance.to(tl.float32)
             is_seen = distance >= 0
+            if forks is not None and RANKS > 1:
+                is_seen &= held[None, :]
             if window is not None:
                 is_seen &= distance < window
             if spans is not None and T > 1:
@@ -228,6 +265,8 @@ def attend(
             mixed = dot(narrow(weights, query.dtype), values, mixed * fading[:, None])
             peak, mass = new_peak, mass * fading + tl.sum(weights, 1)
         if partial is None:
+            if log_masses is not None:
+                mass = _divisor(log_masses, (first + step) * heads + head, peak, mass, wanted)
             put(out + places, mixed / mass[:, None], mask)
         else:
             entries = (tl.program_id(1) * heads + head) * splits + part
@@ -236,10 +275,11 @@ def attend(
             tl.store(partial.mixed + entries[:, None] * DIM + columns, mixed, mask)
 
 
-@triton.jit(do_not_specialize=["splits"])
+@triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["log_masses"])
 def merge(
     partial: tl.tuple,
     out: tl.tensor,
+    log_masses: tl.tensor,
     tiles: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
@@ -251,10 +291,13 @@ def merge(
     head, tile, parts, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, SPLITS), tl.arange(0, D)
     entries, held = (tile * heads + head) * splits + parts, parts < splits
     peaks = tl.load(partial.peaks + entries, held, _LOWEST)
-    weights = tl.exp(peaks - tl.max(peaks))
+    peak, entry = tl.max(peaks), tl.load(tiles + tile * 2).to(tl.int64) * heads + head
+    weights = tl.exp(peaks - peak)
     mixed = tl.load(partial.mixed + entries[:, None] * DIM + columns[None, :], held[:, None] & (columns < DIM), 0.0)
-    result = tl.sum(mixed * weights[:, None], 0) / tl.sum(tl.load(partial.masses + entries, held, 0.0) * weights)
-    put(out + (tl.load(tiles + tile * 2).to(tl.int64) * heads + head) * DIM + columns, result, columns < DIM)
+    mass = tl.sum(tl.load(partial.masses + entries, held, 0.0) * weights)
+    if log_masses is not None:
+        mass = _divisor(log_masses, entry, peak, mass, None)
+    put(out + entry * DIM + columns, tl.sum(mixed * weights[:, None], 0) / mass, columns < DIM)
 
 
 @triton.jit
