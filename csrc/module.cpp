@@ -184,7 +184,8 @@ void bind_program(nb::module_& module) {
            [](Program* self, const std::string& isa, nb::handle group, Team& team, int max_tokens, int max_outputs,
               int cache_blocks, int spread) {
              require(spread >= 1, "a cache lies on at least one rank");
-             new (self) Program(kernels_named(isa), all_reduce_of(group), team, max_tokens, max_outputs, cache_blocks, spread);
+             new (self) Program(kernels_named(isa), all_reduce_of(group), team, max_tokens, max_outputs, cache_blocks,
+                                spread);
            },
            "isa"_a, "group"_a, "team"_a, "max_tokens"_a, "max_outputs"_a, "cache_blocks"_a, "spread"_a = 1,
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())

@@ -110,7 +110,7 @@ def cases(capability, everything):
         yield half, attention(128, half, is_shared=True), [100], Sparsity(1, 64, 4), TREE, 3
     if everything:
         yield half, attention(128, half, is_shared=True), [1, 100], None, (), 2
-        yield half, attention(256, "fp8", extras=True, is_shared=True), [1, 100], None, TREE, 8
+        yield half, attention(256, "fp8", extras=True, is_shared=True), [2, 100], None, TREE, 8
         for dtype in (half, "float32"):
             yield dtype, attention(128, dtype), [2, 100], None, TREE
             yield dtype, attention(128, dtype), [1, 100], Sparsity(1, 1, 1)
