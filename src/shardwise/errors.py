@@ -13,6 +13,10 @@ notice = logging.getLogger("shardwise").warning
 # What other libraries call our options.
 _OUR_NAMES = {
     "tensor_parallel_size": "tp",
+    "pipeline_parallel_size": "pp",
+    "data_parallel_size": "dp",
+    "enable_expert_parallel": "expert_parallel",
+    "distributed_executor_backend": "cluster",
     "tp_size": "tp",
     "tp_degree": "tp",
     "mp_size": "tp",
@@ -56,6 +60,10 @@ class LinksFailed(ShardwiseError):
     """The check of the sums between GPUs gave a wrong value, raised or hung. Another route is then tried."""
 
     DEADLINE = 60  # seconds without progress, which NCCL's start must fit in
+
+
+class HostLost(ShardwiseError):
+    """A host of a cluster could not be reached, or was lost before its ranks ran."""
 
 
 class RankFailed(ShardwiseError):

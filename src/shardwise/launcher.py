@@ -52,7 +52,7 @@ def launch(
 
 def _run(function: Callable[..., T], args: tuple[Any, ...], setups: list[Setup]) -> list[T]:
     results = _Results()
-    pool = RankPool(Role("program", runs_users_program=True), len(setups), results)
+    pool = RankPool(Role("program", runs_users_program=True), setups[0].grid, results)
     try:
         for rank, setup in enumerate(setups):
             pool.send(rank, setup)
@@ -76,7 +76,7 @@ class _Results:
     def on_end(self, error: ShardwiseError) -> None:
         self._events.put(error)
 
-    def timeout(self) -> None:
+    def timeout(self, replica: range) -> None:
         """The user's code may rightly compute for hours."""
 
     def wait(self, pool: RankPool, ranks: int) -> list[Done]:

@@ -5,12 +5,14 @@ import os
 import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, cast
+from functools import cached_property, partial
+from itertools import repeat
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
 
 from shardwise.checkpoint.dtypes import Array
 from shardwise.engine import async_calls, calls
 from shardwise.engine.beams import BeamSearch
+from shardwise.engine.cache_files import CacheFiles
 from shardwise.engine.completion import Assembler, Completion
 from shardwise.engine.grammar import GrammarReader
 from shardwise.engine.messages import Request, Sampling
@@ -20,6 +22,7 @@ from shardwise.errors import InvalidArgument, check_keywords
 from shardwise.ranks.pool import Rank
 from shardwise.startup.launch import launch
 from shardwise.startup.options import Options
+from shardwise.startup.saving import save_from_ranks
 
 if TYPE_CHECKING:
     import torch
@@ -30,11 +33,16 @@ Chat = Sequence[Mapping[str, Any]]
 
 
 class LLM:
-    """A causal language model, split over `tp` processes. Any thread may call it; calls share one batch.
+    """A causal language model, split over several processes. Any thread may call it; calls share one batch.
 
     Args:
         model: A hub name, a folder, or a GGUF file.
-        tp: The number of ranks. "auto" is one for each NUMA node, or the fewest GPUs that hold the model.
+        tp: The ranks that share each layer. "auto" is one for each NUMA node, or the fewest GPUs that hold the model.
+        pp: Pipeline stages, each with `tp` ranks and its own run of the layers.
+        dp: Replicas of all that, among which the requests are divided.
+        cluster: "ray" or "torchrun", to run on the hosts that those provide.
+        expert_parallel: Give each rank whole experts, rather than a slice of each.
+        cache_split: "heads" or "positions". "auto" uses positions where there are more ranks than KV heads.
         devices: "cpu", "cuda", or a list with one device for each rank. "auto" is "cuda" where there is a GPU.
         shares: Each rank's relative part of the model, such as [3, 1]. On GPUs it follows their free memory.
         dtype: "float32", "bfloat16" or "float16", for the weights and the cache. "auto" is the checkpoint's.
@@ -62,6 +70,11 @@ class LLM:
         model: str | os.PathLike[str],
         *,
         tp: int | Literal["auto"] = "auto",
+        pp: int = 1,
+        dp: int = 1,
+        cluster: Literal["ray", "torchrun"] | None = None,
+        expert_parallel: bool = False,
+        cache_split: Literal["auto", "heads", "positions"] = "auto",
         devices: "str | Sequence[str | torch.device]" = "auto",
         shares: Sequence[float] | None = None,
         dtype: "str | torch.dtype" = "auto",
@@ -93,8 +106,8 @@ class LLM:
         self._client, self._running = launched.client, launched.running
         self._prompts = replace(launched.prompts, embedding_width=launched.running.embedding_width)
         self._defaults = launched.defaults
-        self._save = launched.save
-        send = partial(self._client.pool.send, 0)
+        self._job, self._files = launched.job, launched.files
+        send = self._client.tell_replicas
         self._grammars = GrammarReader(self._prompts.require_tokenizer, self._prompts.vocabulary, send)
         self._close = weakref.finalize(self, self._client.pool.close)
 
@@ -110,8 +123,13 @@ class LLM:
 
     @property
     def ranks(self) -> list[Rank]:
-        places = zip(self._client.pool.pids, self._running.devices, strict=True)
-        return [Rank(*place, self._client.ready[rank].weight_bytes) for rank, place in enumerate(places)]
+        client, running = self._client, self._running
+        return [
+            Rank(pid, device, client.ready[rank].weight_bytes, client.ready[rank].cache_bytes, host)
+            for rank, (pid, device, host) in enumerate(
+                zip(client.pool.pids, running.devices, running.hosts or repeat("localhost"), strict=False)
+            )
+        ]
 
     def generate(
         self,
@@ -198,13 +216,40 @@ class LLM:
         from shardwise.engine.as_transformers.rows import Decoder
 
         self._require_fast_decoder("as_transformers()")
-        client, job, files = cast(partial[None], self._save).args
+        client, job, files = self._client, self._job, self._files
         decoder, embedding = Decoder(client, self._prompts), RemoteEmbedding(client, job, owner=self)
         return transformers_model(files.config, files.generation, decoder, embedding, job.dtype, self.save)
 
+    @overload
+    def export_cache(self, prompt: str | Sequence[int] | Chat, path: None = None, **template: Any) -> bytes: ...
+
+    @overload
+    def export_cache(
+        self, prompt: str | Sequence[int] | Chat, path: str | os.PathLike[str], **template: Any
+    ) -> None: ...
+
+    def export_cache(
+        self, prompt: str | Sequence[int] | Chat, path: str | os.PathLike[str] | None = None, **template: Any
+    ) -> bytes | None:
+        """Writes a prompt's cache to a file, or else returns it. A chat takes the template's keywords, as in `chat`."""
+        self._require_fast_decoder("export_cache")
+        check_keywords(template, names := ("chat_template", "chat_template_kwargs"))
+        read = self._prompts.read_any(prompt, "The prompt", *map(template.get, names))
+        if read.embedded:
+            raise InvalidArgument("export_cache needs a prompt of text or ids, not of embeddings.")
+        if path is None:
+            return self._caches.export_to_bytes(read.ids)
+        self._caches.export_to_file(read.ids, path)
+        return None
+
+    def import_cache(self, source: bytes | str | os.PathLike[str]) -> list[int]:
+        """Takes in what `export_cache` gave, and returns its prompt's ids. Prompts that start with those reuse it."""
+        self._require_fast_decoder("import_cache")
+        return self._caches.import_from(source)
+
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the weights that the ranks hold, the config and the tokenizer. It replaces only a former save."""
-        self._save(folder)
+        save_from_ranks(self._client, self._job, self._files, folder)
 
     def close(self) -> None:
         """Ends the ranks and any open streams. Dropping the last reference does the same."""
@@ -215,6 +260,10 @@ class LLM:
 
     def __exit__(self, *_: object) -> None:
         self.close()
+
+    @cached_property
+    def _caches(self) -> CacheFiles:
+        return CacheFiles(self._client, self._job, self._prompts)
 
     def _forward(self, prompt: Prompt, wants: Literal["logits", "states"]) -> list[Array]:
         read = self._prompts.read_prompt(prompt, "The prompt", new_tokens=0)

@@ -88,7 +88,7 @@ def test_options_that_take_the_tokenizer(text_llm, text_folder, options):
 
 
 def test_an_empty_list_of_stop_ids(llm, llama):
-    with mock.patch.dict(llm._save.args[-1].generation, eos_token_id=[]):
+    with mock.patch.dict(llm._files.generation, eos_token_id=[]):
         model = llm.as_transformers()
     assert torch.equal(model.generate(IDS[:1], max_new_tokens=2), llama.generate(IDS[:1], max_new_tokens=2))
 

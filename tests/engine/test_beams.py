@@ -87,7 +87,7 @@ def test_cancelling_ends_the_rounds(llm):
     async def run():
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(llm.agenerate(PROMPTS, num_beams=8), 0.1)
-        assert not llm._client._mailboxes
+        assert not any(llm._client._mailboxes)
         return await llm.agenerate(PROMPT, num_beams=2, max_tokens=4)
 
     assert asyncio.run(run()) == llm.generate(PROMPT, num_beams=2, max_tokens=4)

@@ -91,7 +91,7 @@ class Engine:
         self.results = {}
 
     def step(self):
-        for update in self.scheduler.advance(self.executor._execute(self.scheduler.schedule())):
+        for update in self.scheduler.advance(self.executor.execute(self.scheduler.schedule())):
             self.results.setdefault(update.id, Update(update.id)).extend(update)
 
     def run(self, requests):
@@ -171,7 +171,7 @@ def test_a_stream_has_all_the_tokens_before_an_error():
     engine.model.misses = lambda tokens: np.nan if len(tokens) == 4 else 0
     engine.scheduler.add([request])
     engine.step()
-    *pieces, last = engine.scheduler.advance(engine.executor._execute(engine.scheduler.schedule()))
+    *pieces, last = engine.scheduler.advance(engine.executor.execute(engine.scheduler.schedule()))
     assert [each.token_ids for each in pieces] == [[token] for token in expected_for(request)[1:3]]
     assert last.error
     assert not last.token_ids

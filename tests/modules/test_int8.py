@@ -8,7 +8,7 @@ from typer.testing import CliRunner
 import shardwise as sw
 from shardwise.cli.app import app
 from shardwise.ranks.host import Host
-from shardwise.startup.layout import PROCESS_BYTES
+from shardwise.startup.budget import PROCESS_BYTES
 from support import custom, zoo
 from support.matching import assert_same_calls
 from support.models import assert_close, saved

@@ -12,8 +12,8 @@ from shardwise.cli.verify import verify
 from shardwise.errors import InvalidArgument
 from shardwise.ranks.host import Host
 from shardwise.startup.blueprint import Blueprint
+from shardwise.startup.budget import NotEnoughMemory
 from shardwise.startup.launch import _lay_out_checkpoint
-from shardwise.startup.layout import NotEnoughMemory
 from shardwise.startup.options import Options
 from support import gguf_files, tokenizers
 from support.models import PROMPT, SIZES, greedy, saved, tiny

@@ -2,10 +2,11 @@
 
 import json
 import math
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from shardwise.checkpoint.dtypes import READABLE, Array
 from shardwise.checkpoint.tensors import StoredTensor, dense_strides
@@ -31,15 +32,21 @@ class Contents:
 
 
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
-    size = path.stat().st_size
     with path.open("rb") as file:
-        header_bytes = int.from_bytes(file.read(8), "little")
-        if header_bytes > _MAX_HEADER_BYTES:
-            raise ValueError("it is not a safetensors file")
-        data_start = 8 + header_bytes
-        _check_size(path, size, data_start)
-        header = json.loads(file.read(header_bytes))
-    header.pop("__metadata__", None)
+        return read_header(file, path)[1]
+
+
+def read_header(file: BinaryIO, path: Path) -> tuple[dict[str, str], dict[str, StoredTensor]]:
+    """The metadata, and the tensors."""
+    size = file.seek(0, os.SEEK_END)
+    file.seek(0)
+    header_bytes = int.from_bytes(file.read(8), "little")
+    if header_bytes > _MAX_HEADER_BYTES:
+        raise ValueError("it is not a safetensors file")
+    data_start = 8 + header_bytes
+    _check_size(path, size, data_start)
+    header = json.loads(file.read(header_bytes))
+    metadata = header.pop("__metadata__", None) or {}
     _check_size(path, size, data_start + max((entry["data_offsets"][1] for entry in header.values()), default=0))
     tensors = {}
     for name, entry in header.items():
@@ -49,7 +56,7 @@ def list_tensors(path: Path) -> dict[str, StoredTensor]:
         if read_as is not None and (start < 0 or stop - start != math.prod(shape) * read_as.itemsize):
             raise ValueError(f"the bytes of {name} don't fit its shape {list(shape)}")
         tensors[name] = StoredTensor(path, data_start + start, dtype, shape, dense_strides(shape))
-    return tensors
+    return metadata, tensors
 
 
 def _check_size(path: Path, size: int, needed: int) -> None:
@@ -60,9 +67,14 @@ def _check_size(path: Path, size: int, needed: int) -> None:
 
 
 def write_file(path: Path, contents: Sequence[Contents]) -> None:
+    with path.open("wb") as file:
+        write_to(file, contents, {})
+
+
+def write_to(file: BinaryIO, contents: Sequence[Contents], metadata: Mapping[str, str]) -> None:
     types = {name: each for part in contents for name, each in part.types.items()}
     spelled = {ours: theirs for theirs, ours in _DTYPES.items()}
-    header: dict[str, Any] = {"__metadata__": {"format": "pt"}}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **metadata}}
     positions, stop = {}, 0
     for name in sorted(types, key=lambda name: -READABLE[types[name][0]].itemsize):  # so that each is aligned
         dtype, shape = types[name]
@@ -70,11 +82,10 @@ def write_file(path: Path, contents: Sequence[Contents]) -> None:
         header[name] = {"dtype": spelled[dtype], "shape": shape, "data_offsets": [positions[name], stop]}
     text = json.dumps(header, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
-    with path.open("wb") as file:
-        data_start = file.write(len(text).to_bytes(8, "little") + text)
-        for name, piece in (each for part in contents for each in part.pieces):
-            file.seek(data_start + positions[name])
-            positions[name] += file.write(piece.tobytes())
+    data_start = file.write(len(text).to_bytes(8, "little") + text)
+    for name, piece in (each for part in contents for each in part.pieces):
+        file.seek(data_start + positions[name])
+        positions[name] += file.write(piece.tobytes())
     if wrong := [name for name, position in positions.items() if position != header[name]["data_offsets"][1]]:
         raise ShardwiseError(f"{wrong[0]} gave more or fewer values than its shape holds, so nothing was saved.")
 

@@ -27,7 +27,7 @@ def bench(
     with LLM(model, **options) as llm:
         weights = format_bytes(sum(rank.weight_bytes for rank in llm.ranks))
         layout = llm._running
-        print(f"Model    {weights} in {layout.dtype}, tp={len(llm.ranks)}, {layout.backend} back end")
+        print(f"Model    {weights} in {layout.dtype}, {llm._client.grid}, {layout.backend} back end")
         print(f"Load     {time.perf_counter() - started:.1f} s")
         if max_tokens >= llm.max_context:
             raise InvalidArgument(f"--max-tokens is {max_tokens}, but the context holds {llm.max_context} tokens.")

@@ -53,7 +53,14 @@ def _early_stopping(text: str) -> bool | str:
 
 _GROUPS = {
     "options": [
-        Flag("tp", str, "The number of ranks, or auto.", lambda text: text if text == "auto" else int(text)),
+        Flag(
+            "tp", str, "The ranks that share each layer, or auto.", lambda text: text if text == "auto" else int(text)
+        ),
+        Flag("pp", int, "Pipeline stages, each with tp ranks."),
+        Flag("dp", int, "Replicas, among which the requests are divided."),
+        Flag("cluster", str, "ray or torchrun, to run on several hosts."),
+        Flag("expert_parallel", bool, "Give each rank whole experts."),
+        Flag("cache_split", str, "auto, heads or positions."),
         Flag("devices", str, "auto, cpu, cuda, or cuda:0,cuda:1.", lambda t: _list_of(str)(t) if "," in t else t),
         Flag("shares", str, "Each rank's relative part of the model, such as 3,1.", _list_of(float)),
         Flag("dtype", str, "float32, bfloat16 or float16. By default, the checkpoint's."),

@@ -15,8 +15,8 @@ from shardwise.errors import notice
 from shardwise.ranks.host import Host
 from shardwise.sharding.sizes import format_bytes
 from shardwise.startup.blueprint import Blueprint
-from shardwise.startup.launch import read_draft
-from shardwise.startup.layout import Layout, NotEnoughMemory
+from shardwise.startup.budget import NotEnoughMemory
+from shardwise.startup.layout import Layout
 from shardwise.startup.options import Options
 
 
@@ -53,7 +53,7 @@ def plan(
 
 
 def _show_decoder(model: str, blueprint: Blueprint) -> None:
-    contents, draft = blueprint.expected_contents(), read_draft(blueprint)
+    contents, draft = blueprint.expected_contents(), blueprint.read_draft()
     layout = blueprint.lay_out(contents, draft.expected_contents(contents) if draft else None)
     shape = layout.description
     console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)

@@ -1,5 +1,6 @@
 """`shardwise serve`."""
 
+import os
 from functools import partial
 from importlib.util import find_spec
 from typing import Annotated
@@ -9,6 +10,8 @@ import typer
 from shardwise.cli.flags import Keywords, Model
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.server import limits
+from shardwise.startup.cluster import on_torchrun
+from shardwise.startup.options import Options
 
 _EXTRA = ("fastapi", "llguidance", "prometheus_client", "uvicorn")
 
@@ -29,9 +32,15 @@ def serve(
         raise ShardwiseError(f'serve needs {", ".join(missing)}. Install the server extra: pip install ".[server]".')
     if api_key is not None and not api_key.strip():
         raise InvalidArgument("--api-key is empty.")
+    if on_torchrun.is_under_torchrun() and (os.environ["WORLD_SIZE"] != "1" or "cluster" in options):
+        options = {"cluster": "torchrun"} | options
+        on_torchrun.serve_unless_first((checked := Options(**options)).source(model).name, checked)
     from shardwise.server import running
     from shardwise.server.service import Service
 
     with running.listen(host, port) as listener:  # first, since loading can take minutes
         load = partial(running.load_model, model, chat_template, options)
-        running.serve(listener, Service(served_model_name or model, load, max_queue), api_key)
+        service = Service(
+            served_model_name or model, load, max_queue, has_fixed_hosts=options.get("cluster") == "torchrun"
+        )
+        running.serve(listener, service, api_key)

@@ -1,8 +1,9 @@
-"""Collectives over gloo, for torchrun and for installs without the native module."""
+"""Collectives over gloo, between hosts, for torchrun and for installs without the native module."""
 
-import socket
+import pickle
 import time
 from datetime import timedelta
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -13,12 +14,39 @@ distributed: Any = torch.distributed
 FOREVER = timedelta(days=3650)  # idle ranks wait in a collective; the caller holds the deadline
 
 
-def open_store(rank: int, ranks: int, listener: int, is_served: bool = False) -> Any:
-    """On the loopback socket that the ranks inherited. Rank 0 serves it, unless it does so already."""
-    with socket.fromfd(listener, socket.AF_INET, socket.SOCK_STREAM) as copy:
-        host, port = copy.getsockname()
-    serves = rank == 0 and not is_served
-    return distributed.TCPStore(host, port, ranks, serves, FOREVER, master_listen_fd=listener if serves else None)
+def open_store(address: tuple[str, int], listener: int | None) -> Any:
+    """The rank that gives the listening socket serves it."""
+    serves = listener is not None
+    return distributed.TCPStore(*address, None, serves, FOREVER, wait_for_workers=False, master_listen_fd=listener)
+
+
+def process_group(store: Any, rank: int, ranks: int, address: str, interface: str | None = None) -> Any:
+    """It listens on the interface, or else on the address alone."""
+    gloo = distributed.ProcessGroupGloo
+    options = gloo._Options()
+    options._devices = [gloo.create_device(interface=interface) if interface else gloo.create_device(hostname=address)]
+    options._timeout = FOREVER
+    return gloo(store, rank, ranks, options)
+
+
+class GlooChannel:
+    """Messages one way between the two ranks of a process group, from its rank 0."""
+
+    def __init__(self, pair: Any) -> None:
+        self._pair = pair
+
+    def send(self, message: object) -> None:
+        payload = torch.frombuffer(bytearray(pickle.dumps(message, pickle.HIGHEST_PROTOCOL)), dtype=torch.uint8)
+        for work in [self._pair.send([each], 1, 0) for each in (torch.tensor([len(payload)]), payload)]:
+            work.wait()
+
+    def receive(self) -> Any:
+        size = self._fill(torch.tensor([0]))
+        return pickle.loads(self._fill(torch.empty(int(size), dtype=torch.uint8)).numpy().data)
+
+    def _fill(self, tensor: torch.Tensor) -> torch.Tensor:
+        self._pair.recv([tensor], 0, 0).wait()
+        return tensor
 
 
 class GlooGroup:
@@ -26,16 +54,14 @@ class GlooGroup:
         self._group, self._ranks, self._heartbeat = process_group, process_group.size(), heartbeat
         self.seconds = 0.0
 
-    @classmethod
-    def on_loopback(cls, rank: int, ranks: int, store: Any, heartbeat: NDArray[np.uint64]) -> "GlooGroup":
-        options = distributed.ProcessGroupGloo._Options()
-        options._devices = [distributed.ProcessGroupGloo.create_device(hostname="127.0.0.1")]
-        options._timeout = FOREVER
-        return cls(distributed.ProcessGroupGloo(store, rank, ranks, options), heartbeat)
-
     def all_reduce(self, values: NDArray[np.float32], /) -> None:
         self._heartbeat += 1
         self._wait_for(self._group.allreduce([torch.from_numpy(values)]))
+
+    def sum_in_order(self, values: NDArray[np.float32]) -> None:
+        """Unlike those of gloo's own sum, a value's bits don't depend on its place."""
+        first, *others = self._gather(torch.from_numpy(values))
+        values[...] = reduce(np.add, (each.numpy() for each in others), first.numpy())
 
     def all_gather(self, message: bytes, /) -> list[bytes]:
         self._heartbeat += 1

@@ -7,14 +7,15 @@ from typing import cast
 
 import numpy as np
 
-from shardwise.backends.interface import Activation, Attention, Backend, Matrix, Mlp, Norm, Projection
+from shardwise.backends.interface import Activation, Attention, Backend, HeadShare, Matrix, Mlp, Norm, Projection
 from shardwise.checkpoint.dtypes import Array, convert
 from shardwise.checkpoint.quantized.codes import Blocks
 from shardwise.checkpoint.quantized.tensors import Arrangement, QuantizedTensor
 from shardwise.checkpoint.tensors import RandomTensor, TensorSource, read_in_pieces
-from shardwise.decoder.description import AttentionSpec, Description, LayerSpec, LinearSpec, NormSpec
+from shardwise.decoder.caches import HeldCache
+from shardwise.decoder.description import Description, LinearSpec, NormSpec
 from shardwise.decoder.eagle import EagleHead
-from shardwise.decoder.model import Decoder, Layer, Table
+from shardwise.decoder.model import Decoder, Entry, Exit, Layer, Table
 from shardwise.decoder.planning import rows_held
 from shardwise.decoder.unloading import HeldMatrix, HeldVector, Patch, Placing, Question
 from shardwise.sharding.ranges import Ranges, scaled, total_length
@@ -40,6 +41,8 @@ class Loader:
     kv_dtype: str
     backend: Backend
     on_read: Callable[[int], None]  # takes a count of parameters
+    spread: int = 1  # as in Capacity
+    caches: dict[int, HeldCache] = field(default_factory=dict)  # by layer
     _vectors: dict[str, Array] = field(default_factory=dict)
     _arrangements: dict[LinearSpec, Arrangement] = field(default_factory=dict)  # of the matrices being read
     _held: dict[str, list[HeldMatrix | HeldVector]] = field(default_factory=dict)
@@ -49,34 +52,16 @@ class Loader:
         return self.backend.weight_bytes + sum(vector.nbytes for vector in self._vectors.values())
 
     def load(self) -> Decoder:
-        model = self.description
-        head = self._matrix(replace(model.head, weight=model.head_weight))
-        words = head if model.tied else self._matrix(LinearSpec(model.embedding))
-        positions = project_in = project_out = None
-        if model.position_table:
-            first = rows_held(self.plan, model.position_table, self.rank).start - model.position_offset
-            positions = Table(self._matrix(LinearSpec(model.position_table)), first)
-        if model.narrow_embedding:
-            project_in, project_out = (Projection(self._matrix(each)) for each in model.narrow_embedding[1:])
-        heads = self.plan.attributes[self.rank]["heads"]
-        return Decoder(
-            words=Table(words, rows_held(self.plan, model.embedding, self.rank).start),
-            embedding_scale=convert(convert(np.array([model.embedding_scale]), self.dtype), "float32").item(),
-            embedding_width=model.embedding_width,
-            positions=positions,
-            project_in=project_in,
-            embedding_norm=self._norm(model.embedding_norm) if model.embedding_norm else None,
-            layers=tuple(map(self._layer, model.layers, heads)),
-            final_norm=self._norm(model.final_norm) if model.final_norm else None,
-            project_out=project_out,
-            head=Projection(head, None, Activation("soft_cap", (cap,)) if (cap := model.logit_soft_cap) else None),
-        )
+        model, layers = self.description, self.plan.layers
+        end = self._exit() if layers.stop == len(model.layers) else None
+        entry = self._entry(end.head.matrix if end and model.tied else None) if layers.start == 0 else None
+        return Decoder(model.hidden, entry, self._layers(), end)
 
     def load_head(self, model: Decoder) -> tuple[Decoder, EagleHead]:
         """For the description of an EAGLE head: the model, which now shares its features, and the head."""
         own, held = self.description, self.plan.attributes[self.rank]
-        assert own.eagle
-        words = model.words
+        assert own.eagle and model.entry and model.exit
+        words = model.entry.words
         if own.embedding not in own.borrowed:
             words = Table(self._matrix(LinearSpec(own.embedding)), held["words"].start)
         head = EagleHead(
@@ -85,9 +70,9 @@ class Loader:
             fusion=None if own.eagle.taps else Projection(self._matrix(own.eagle.fusion)),
             feature_norm=self._norm(own.eagle.feature_norm) if own.eagle.feature_norm else None,
             is_residual_normed=own.eagle.is_residual_normed,
-            layers=tuple(map(self._layer, own.layers, held["heads"])),
+            layers=self._layers(),
             final_norm=self._norm(own.final_norm) if own.final_norm else None,
-            head=model.head if own.head.weight in own.borrowed else Projection(self._matrix(own.head)),
+            head=model.exit.head if own.head.weight in own.borrowed else Projection(self._matrix(own.head)),
         )
         taps = {}
         for index, layer in enumerate(own.eagle.taps):
@@ -97,9 +82,40 @@ class Loader:
         return replace(model, taps=taps, shares_last_state=not taps), head
 
     def read_back(self, question: Question) -> list[Patch]:
-        return [patch for held in self._held[question.name] for patch in held.patches(question.plane, question.rows)]
+        held = self._held.get(question.name, ())  # or another stage has it
+        return [patch for each in held for patch in each.patches(question.plane, question.rows)]
 
-    def _layer(self, layer: LayerSpec, heads: range) -> Layer:
+    def _entry(self, tied: Matrix | None) -> Entry:
+        model, positions = self.description, None
+        words = self._matrix(LinearSpec(model.embedding)) if tied is None else tied
+        if model.position_table:
+            first = rows_held(self.plan, model.position_table, self.rank).start - model.position_offset
+            positions = Table(self._matrix(LinearSpec(model.position_table)), first)
+        return Entry(
+            words=Table(words, rows_held(self.plan, model.embedding, self.rank).start),
+            scale=convert(convert(np.array([model.embedding_scale]), self.dtype), "float32").item(),
+            width=model.embedding_width,
+            positions=positions,
+            project_in=Projection(self._matrix(model.narrow_embedding[1])) if model.narrow_embedding else None,
+            norm=self._norm(model.embedding_norm) if model.embedding_norm else None,
+        )
+
+    def _exit(self) -> Exit:
+        model = self.description
+        head = self._matrix(replace(model.head, weight=model.head_weight))
+        return Exit(
+            norm=self._norm(model.final_norm) if model.final_norm else None,
+            project_out=Projection(self._matrix(model.narrow_embedding[2])) if model.narrow_embedding else None,
+            head=Projection(head, None, Activation("soft_cap", (cap,)) if (cap := model.logit_soft_cap) else None),
+        )
+
+    def _layers(self) -> tuple[Layer, ...]:
+        heads = zip(*(each["heads"] for each in self.plan.attributes), strict=True)
+        return tuple(map(self._layer, self.plan.layers, heads))
+
+    def _layer(self, index: int, heads: Sequence[range]) -> Layer:
+        """`heads` has those of each rank."""
+        layer = self.description.layers[index]
         activation = layer.activation.fixed
         if learned := tuple(self._vector(name).item() for name, _ in layer.activation.learned):
             activation = replace(activation, parameters=learned)
@@ -107,7 +123,7 @@ class Loader:
             residual=self.description.residual,
             attention_norm=self._norm(layer.attention_norm),
             qkv=tuple(Projection(self._matrix(*alike)) for _, alike in groupby(layer.attention.qkv, self._layout)),
-            attention=self._attention(layer.attention, heads),
+            attention=self._attention(index, heads),
             output=Projection(self._matrix(layer.attention.output)),
             mlp_norm=self._norm(layer.mlp_norm),
             mlps=tuple(
@@ -123,11 +139,17 @@ class Loader:
             output_norms=tuple(map(self._norm, layer.output_norms or ())),
         )
 
-    def _attention(self, attention: AttentionSpec, heads: range) -> Attention:
-        model = self.description
-        kv_heads, group = model.kv_heads_read_by(heads), model.heads // model.kv_heads
+    def _attention(self, layer: int, heads_by_rank: Sequence[range]) -> Attention:
+        model, heads, share = self.description, heads_by_rank[self.rank], None
+        attention, group = model.layers[layer].attention, model.heads // model.kv_heads
+        if self.spread > 1:
+            given = range(-(-heads.start // group), -(-heads.stop // group))  # those whose first reader is here
+            heads, share = range(model.heads), HeadShare(self.rank, heads, model.kv_heads_read_by(heads), given)
+        kv_heads = model.kv_heads_read_by(heads)
+        cache = self.backend.cache(len(kv_heads), model.head_dim, self.kv_dtype)
+        self.caches[layer] = HeldCache(self.backend, cache, kv_heads, self.rank % self.spread, self.spread)
         return Attention(
-            cache=self.backend.cache(len(kv_heads), model.head_dim, self.kv_dtype),
+            cache=cache,
             head_dim=model.head_dim,
             group_starts=(*(max(0, kv_head * group - heads.start) for kv_head in kv_heads), len(heads)),
             slopes=model.slopes[heads.start : heads.stop] or (0.0,) * len(heads),
@@ -137,6 +159,7 @@ class Loader:
             window=attention.window,
             query_norm=self._norm(attention.query_norm) if attention.query_norm else None,
             key_norm=self._norm(attention.key_norm) if attention.key_norm else None,
+            share=share,
         )
 
     def _norm(self, norm: NormSpec) -> Norm:

@@ -61,48 +61,68 @@ class Table:
 
 
 @dataclass(frozen=True)
-class Decoder:
+class Entry:
     words: Table
-    embedding_scale: float
-    embedding_width: int
+    scale: float
+    width: int
     positions: Table | None
     project_in: Projection | None
-    embedding_norm: Norm | None
-    layers: tuple[Layer, ...]
-    final_norm: Norm | None
-    project_out: Projection | None
-    head: Projection
-    # The features for an EAGLE-3 head are the sum of these, each of the state after so many layers.
-    taps: Mapping[int, Projection] = field(default_factory=dict)
-    shares_last_state: bool = False  # after the final norm: the features for an EAGLE 1 or 2 head
+    norm: Norm | None
 
     def forward(self, ops: Operations) -> Rows:
-        """Logits, [outputs, own vocabulary]. Captures the input of the first layer and the output of each."""
-        x = ops.embed(self.words.matrix, self.words.first, scale=self.embedding_scale)
-        x = ops.add(x, ops.given(self.embedding_width))  # prompt embeddings, which only one rank is given
+        x = ops.embed(self.words.matrix, self.words.first, scale=self.scale)
+        x = ops.add(x, ops.given(self.width))  # prompt embeddings, which only one rank is given
         if self.project_in:
             x = ops.linear(x, self.project_in)
         if self.positions:
             x = ops.add(x, ops.embed(self.positions.matrix, self.positions.first, by_position=True))
         x = ops.reduce(x)  # [tokens, hidden], the same on every rank from here on
-        if self.embedding_norm:
-            x = ops.norm(x, self.embedding_norm)
+        if self.norm:
+            x = ops.norm(x, self.norm)
         ops.capture(x)
+        return x
+
+
+@dataclass(frozen=True)
+class Exit:
+    norm: Norm | None
+    project_out: Projection | None
+    head: Projection
+
+
+@dataclass(frozen=True)
+class Decoder:
+    """Or one stage of it. A stage with no entry is given its rows, and one with no exit shares them."""
+
+    hidden: int
+    entry: Entry | None
+    layers: tuple[Layer, ...]
+    exit: Exit | None
+    # The features for an EAGLE-3 head are the sum of these, each of the state after so many layers.
+    taps: Mapping[int, Projection] = field(default_factory=dict)
+    shares_last_state: bool = False  # after the final norm: the features for an EAGLE 1 or 2 head
+
+    def forward(self, ops: Operations) -> Rows:
+        """Logits, [outputs, own vocabulary]. Captures the input of the model's first layer and the output of each."""
+        x = self.entry.forward(ops) if self.entry else ops.given(self.hidden)
         tapped = [ops.linear(x, self.taps[0])] if 0 in self.taps else []
-        needs_all_tokens = self.shares_last_state or len(self.layers) in self.taps
+        needs_all_tokens = self.exit is None or self.shares_last_state or len(self.layers) in self.taps
         for done, layer in enumerate(self.layers, 1):
             x = layer.forward(ops, x, last=done == len(self.layers) and not needs_all_tokens)
             ops.capture(x)
             if done in self.taps:
                 tapped.append(ops.linear(x, self.taps[done]))
+        if self.exit is None:
+            ops.share(x)
+            return ops.keep_outputs(x)
         if tapped:
             ops.share(reduce(ops.add, tapped))
-        if self.final_norm:
-            x = ops.norm(x, self.final_norm)
+        if self.exit.norm:
+            x = ops.norm(x, self.exit.norm)
         if self.shares_last_state:
             ops.share(x)
         if needs_all_tokens:
             x = ops.keep_outputs(x)
-        if self.project_out:
-            x = ops.linear(x, self.project_out)
-        return ops.linear(x, self.head)
+        if self.exit.project_out:
+            x = ops.linear(x, self.exit.project_out)
+        return ops.linear(x, self.exit.head)

@@ -2,34 +2,66 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
+from itertools import accumulate
 
 from shardwise.decoder.description import AttentionSpec, Description, EagleSpec, LayerSpec, LinearSpec, NormSpec
 from shardwise.sharding.ranges import Dealer, Ranges, runs_of, scaled
 from shardwise.sharding.tensors import DecoderPlan, TensorPlan
 
 
-def plan_decoder(description: Description, shares: Sequence[float], inner_step: int = 1) -> DecoderPlan:
-    """Each rank's attributes are its `words`, and its `heads` and its `inner` units as one range for each layer.
+def plan_decoder(
+    description: Description,
+    shares: Sequence[float],
+    inner_step: int = 1,
+    layers: range | None = None,
+    whole_experts: bool = False,
+) -> DecoderPlan:
+    """A rank's attributes are its `words`, and its `heads`, `inner` units and `experts` as one range for each layer.
 
     Inner units are dealt `inner_step` at a time, which keeps blocks of quantized weights whole.
     """
     planner = _Planner(description, len(shares))
-    head_dealer, inner_dealer = Dealer(shares), Dealer(shares)
-    heads = [head_dealer.deal(description.heads) for _ in description.layers]
-    inner = [
-        [units[run.start * inner_step : run.stop * inner_step] for run in inner_dealer.deal(len(units[::inner_step]))]
-        for units in (range(layer.inner or description.inner) for layer in description.layers)
-    ]
-    words = planner.add_ends(Dealer(shares))
-    for layer, layer_heads, layer_inner in zip(description.layers, heads, inner, strict=True):
-        planner.add_layer(layer, layer_heads, layer_inner)
+    layers = range(len(description.layers)) if layers is None else layers
+    words = planner.add_ends(Dealer(shares), layers.start == 0, layers.stop == len(description.layers))
+    head_dealer, inner_dealer, expert_dealer = Dealer(shares), Dealer(shares), Dealer(shares)
+    dealt: dict[str, list[Sequence[range]]] = {"heads": [], "inner": [], "experts": []}
+    for layer in description.layers[layers.start : layers.stop]:
+        units, experts = range(layer.inner or description.inner), [range(len(layer.mlps))] * len(shares)
+        if whole_experts and layer.router:
+            inner, experts = [units] * len(shares), expert_dealer.deal(len(layer.mlps))
+        else:
+            runs = inner_dealer.deal(len(units[::inner_step]))
+            inner = [units[run.start * inner_step : run.stop * inner_step] for run in runs]
+        heads = head_dealer.deal(description.heads)
+        planner.add_layer(layer, heads, inner, experts)
+        for by_layer, by_rank in zip(dealt.values(), (heads, inner, experts), strict=True):
+            by_layer.append(by_rank)
     if description.eagle:
         planner.add_eagle(description.eagle, words)
     attributes = tuple(
-        {"words": words[rank], "heads": [runs[rank] for runs in heads], "inner": [runs[rank] for runs in inner]}
+        {"words": words[rank]} | {name: [runs[rank] for runs in by_layer] for name, by_layer in dealt.items()}
         for rank in range(len(shares))
     )
-    return DecoderPlan(planner.tensors, attributes)
+    return DecoderPlan(planner.tensors, attributes, layers)
+
+
+def deal_layers(costs: Sequence[float], shares: Sequence[float]) -> list[range]:
+    """A run of at least one layer for each stage, such that the slowest stage is as fast as it can be."""
+    ends = list(accumulate(costs, initial=0))
+
+    @cache
+    def best(stage: int, start: int) -> tuple[list[float], list[range]]:
+        """The times of the stages from this one on, longest first, and their layers."""
+        later = len(shares) - 1 - stage
+        choices = []
+        for stop in range(start + 1, len(costs) - later + 1) if later else [len(costs)]:
+            times, runs = best(stage + 1, stop) if later else ([], [])
+            own = (ends[stop] - ends[start]) / shares[stage]
+            choices.append((sorted([own, *times], reverse=True), [range(start, stop), *runs]))
+        return min(reversed(choices), key=lambda choice: choice[0])
+
+    return best(0, 0)[1]
 
 
 def rows_held(plan: DecoderPlan, table: str, rank: int) -> range:
@@ -45,21 +77,24 @@ class _Planner:
         self._model, self._ranks = description, ranks
         self.tensors: dict[str, TensorPlan] = {}
 
-    def add_ends(self, dealer: Dealer) -> Sequence[range]:
-        """Returns each rank's token ids."""
-        model = self._model
-        width = model.hidden
-        if model.narrow_embedding:
-            width, project_in, project_out = model.narrow_embedding
-            self.tensors[project_in.weight] = TensorPlan((model.hidden, width))
-            self.tensors[project_out.weight] = TensorPlan((width, model.hidden))
-        words = dealer.deal(model.vocabulary)
-        for table in (LinearSpec(model.embedding), LinearSpec(model.head_weight, model.head.bias)):
-            self._split_outputs(table, (model.vocabulary, width), _alone(words))
-        if model.position_table:
-            rows = model.context + model.position_offset
-            self._split_outputs(LinearSpec(model.position_table), (rows, model.hidden), _alone(dealer.deal(rows)))
-        self._replicate_norms(model.hidden, model.embedding_norm, model.final_norm)
+    def add_ends(self, dealer: Dealer, is_first: bool, is_last: bool) -> Sequence[range]:
+        """Returns each rank's token ids. The first and the last stage each hold a tied table."""
+        model, words = self._model, dealer.deal(self._model.vocabulary)
+        width, project_in, project_out = model.narrow_embedding or (model.hidden, None, None)
+        if is_first:
+            if project_in:
+                self.tensors[project_in.weight] = TensorPlan((model.hidden, width))
+            self._split_outputs(LinearSpec(model.embedding), (model.vocabulary, width), _alone(words))
+            if model.position_table:
+                rows = model.context + model.position_offset
+                self._split_outputs(LinearSpec(model.position_table), (rows, model.hidden), _alone(dealer.deal(rows)))
+            self._replicate_norms(model.hidden, model.embedding_norm)
+        if is_last:
+            if project_out:
+                self.tensors[project_out.weight] = TensorPlan((width, model.hidden))
+            head = LinearSpec(model.head_weight, model.head.bias)
+            self._split_outputs(head, (model.vocabulary, width), _alone(words))
+            self._replicate_norms(model.hidden, model.final_norm)
         return words
 
     def add_eagle(self, eagle: EagleSpec, words: Sequence[range]) -> None:
@@ -79,7 +114,9 @@ class _Planner:
         for name in eagle.borrowed:
             del self.tensors[name]
 
-    def add_layer(self, layer: LayerSpec, heads: Sequence[range], inner: Sequence[range]) -> None:
+    def add_layer(
+        self, layer: LayerSpec, heads: Sequence[range], inner: Sequence[range], experts: Sequence[range]
+    ) -> None:
         model = self._model
         self._replicate_norms(model.hidden, layer.attention_norm, layer.mlp_norm, *(layer.output_norms or ()))
         self._replicate_norms(model.head_dim, layer.attention.query_norm, layer.attention.key_norm)
@@ -88,14 +125,16 @@ class _Planner:
             self.tensors[layer.router.weight] = TensorPlan((len(layer.mlps), model.hidden))
         for name, shape in layer.activation.learned:
             self.tensors[name] = TensorPlan(shape)
-        width, units = layer.inner or model.inner, _alone(inner)
-        for mlp in layer.mlps:
+        width = layer.inner or model.inner
+        for index, mlp in enumerate(layer.mlps):
+            own = [run if index in held else range(0) for run, held in zip(inner, experts, strict=True)]
+            units = _alone(own)
             self._split_inputs(mlp.down, (model.hidden, width), units)
             if mlp.up.half is None:
                 for linear in filter(None, (mlp.gate, mlp.up)):
                     self._split_outputs(linear, (width, model.hidden), units)
             else:
-                halves = tuple((run, scaled(run, 1, width)) for run in inner)
+                halves = tuple((run, scaled(run, 1, width)) for run in own)
                 self._split_outputs(mlp.up, (2 * width, model.hidden), halves)
 
     def _split_attention(self, attention: AttentionSpec, heads: Sequence[range]) -> None:
@@ -127,8 +166,10 @@ class _Planner:
 
     def _split_inputs(self, linear: LinearSpec, shape: tuple[int, int], ranges: tuple[Ranges, ...]) -> None:
         self._split_weight(linear, shape, 1, ranges)
-        if linear.bias:  # the ranks' results are summed, so only the first adds it
-            self.tensors[linear.bias] = TensorPlan(shape[:1], {0: ((range(shape[0]),), *[()] * (self._ranks - 1))})
+        if linear.bias:  # the ranks' results are summed, so only one adds it
+            adder = next(rank for rank, runs in enumerate(ranges) if any(runs))
+            held = tuple((range(shape[0]),) * (rank == adder) for rank in range(self._ranks))
+            self.tensors[linear.bias] = TensorPlan(shape[:1], {0: held})
 
     def _split_weight(self, linear: LinearSpec, shape: tuple[int, int], axis: int, ranges: tuple[Ranges, ...]) -> None:
         if linear.transposed:

@@ -17,8 +17,11 @@ from shardwise.checkpoint.quantized.tensors import Arrangement, CodesInBlocks, G
 from shardwise.checkpoint.tensors import TensorSource, whole
 from shardwise.checkpoint.views import Transposed
 from shardwise.decoder.description import Description
+from shardwise.decoder.identity import checksum_of, sampled_rows
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.sharding.tensors import DecoderPlan
+
+_BATCH = 256
 
 
 class Question(NamedTuple):
@@ -135,15 +138,41 @@ def tensors_on_ranks(
     transposed = {linear.weight for linear in description.layer_linears if linear.transposed}
 
     def tensor(name: str, shape: tuple[int, ...]) -> TensorSource:
-        if len(shape) < 2:
-            return _Line(_Plane(ask, name, "values", (math.prod(shape), 1)), shape)
-        shape = shape[::-1] if name in transposed else shape
-        if name in codings:
-            return _grouped(ask, name, shape, codings[name])
-        values = _Plane(ask, name, "values", shape)
-        return Transposed(values, 0, 1) if name in transposed else values
+        held = _by_outputs(ask, name, shape[::-1] if name in transposed else shape, codings.get(name))
+        return Transposed(held, 0, 1) if name in transposed and name not in codings else held
 
     return {name: tensor(name, planned.shape) for name, planned in plan.tensors.items()}
+
+
+def checksums_on_ranks(
+    ask: Callable[[list[Question]], list[list[list[Patch]]]],
+    description: Description,
+    plan: DecoderPlan,
+    codings: Mapping[str, Coding],
+) -> dict[str, int]:
+    """The same at any layout. It asks about many tensors at once, since a busy model answers only between steps."""
+    transposed = {linear.weight for linear in description.layer_linears if linear.transposed}
+    shapes = [(name, each.shape[:: -1 if name in transposed else 1]) for name, each in plan.tensors.items()]
+    checksums: dict[str, int] = {}
+    for batch in (shapes[start : start + _BATCH] for start in range(0, len(shapes), _BATCH)):
+        questions = [each for name, shape in batch for each in _questions(name, shape, codings.get(name))]
+        answers = dict(zip(questions, map(list, zip(*ask(questions), strict=True)), strict=True))
+        for name, shape in batch:
+            checksums[name] = checksum_of(_by_outputs(answers.__getitem__, name, shape, codings.get(name)))
+    return checksums
+
+
+def _questions(name: str, shape: tuple[int, ...], coding: Coding | None) -> list[Question]:
+    planes = ["codes", "scales", *["zeros"] * coding.has_zeros] if coding else ["values"]
+    groups = [Question(name, "groups", range(shape[1]))] if coding else []
+    return groups + [Question(name, plane, rows) for plane in planes for rows in sampled_rows(shape)]
+
+
+def _by_outputs(ask: Ask, name: str, shape: tuple[int, ...], coding: Coding | None) -> TensorSource:
+    """A matrix as [outputs, inputs], which is how the ranks hold it."""
+    if len(shape) < 2:
+        return _Line(_Plane(ask, name, "values", (math.prod(shape), 1)), shape)
+    return _grouped(ask, name, shape, coding) if coding else _Plane(ask, name, "values", shape)
 
 
 def _grouped(ask: Ask, name: str, shape: tuple[int, ...], coding: Coding) -> GroupedTensor:

@@ -21,8 +21,8 @@ class Prefix(NamedTuple):
     serial: int
 
 
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK_TOKENS)
+def blocks_for(tokens: int, block_tokens: int) -> int:
+    return -(-tokens // block_tokens)
 
 
 class Reach(NamedTuple):
@@ -30,28 +30,29 @@ class Reach(NamedTuple):
 
     first: int
     last: int
+    block_tokens: int = BLOCK_TOKENS
 
     @staticmethod
-    def of(sparsity: Sparsity | None, window: int | None) -> "Reach | None":
+    def of(sparsity: Sparsity | None, window: int | None, block_tokens: int) -> "Reach | None":
         """`window` is the model's largest, if each of its layers has one."""
-        reaches = [Reach(0, window)] if window else []
+        reaches = [Reach(0, window, block_tokens)] if window else []
         if sparsity and not sparsity.random_blocks:
-            reaches.append(
-                Reach(sparsity.global_blocks * sparsity.block_size, sparsity.local_blocks * sparsity.block_size)
-            )
+            size = sparsity.block_size
+            reaches.append(Reach(sparsity.global_blocks * size, sparsity.local_blocks * size, block_tokens))
         return min(reaches, key=sum, default=None)
 
     @property
     def least_blocks(self) -> int:
-        return blocks_for(self.first) + blocks_for(self.last) + 1
+        return blocks_for(self.first, self.block_tokens) + blocks_for(self.last, self.block_tokens) + 1
 
     def behind(self, position: int) -> range:
         """The blocks that no token from this position on needs."""
-        return range(blocks_for(self.first), (position + 1 - self.last) // BLOCK_TOKENS)
+        return range(blocks_for(self.first, self.block_tokens), (position + 1 - self.last) // self.block_tokens)
 
 
 class BlockPool:
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, block_tokens: int) -> None:
+        self._block_tokens = block_tokens
         self._blank = list(reversed(range(size)))  # used before any known block is given up
         self._idle: OrderedDict[int, None] = OrderedDict()  # unused but still known, oldest first
         self._users = [0] * size
@@ -67,8 +68,8 @@ class BlockPool:
     def find_prefix(self, tokens: Sequence[int], limit: int, root: int) -> list[Prefix]:
         """The known blocks that the first `limit` tokens start with."""
         found: list[Prefix] = []
-        for index in range(limit // BLOCK_TOKENS):
-            prefix = self._prefixes.get(_key(found[-1].serial if found else root, tokens, index))
+        for index in range(limit // self._block_tokens):
+            prefix = self._prefixes.get(self._key(found[-1].serial if found else root, tokens, index))
             if prefix is None:
                 break
             found.append(prefix)
@@ -76,7 +77,7 @@ class BlockPool:
 
     def find_partial(self, previous: int, tokens: Sequence[int]) -> tuple[int | None, int]:
         """A block to copy that has the longest start of these tokens after a prefix, and that length."""
-        for length in range(min(len(tokens), BLOCK_TOKENS - 1) if self._partial else 0, 0, -1):
+        for length in range(min(len(tokens), self._block_tokens - 1) if self._partial else 0, 0, -1):
             if prefix := self._prefixes.get((previous, tuple(tokens[:length]))):
                 return prefix.block, length
         return None, 0
@@ -105,7 +106,7 @@ class BlockPool:
 
     def remember(self, block: int, previous: int, tokens: Sequence[int], index: int) -> int:
         """Offers a sequence's full block `index` for reuse, and returns its prefix's serial number."""
-        key = _key(previous, tokens, index)
+        key = self._key(previous, tokens, index)
         if key not in self._prefixes:
             self._prefixes[key], self._keys[block] = Prefix(block, next(self._serials)), key
         return self._prefixes[key].serial
@@ -128,6 +129,5 @@ class BlockPool:
         del self._prefixes[self._keys.pop(block)]
         return block
 
-
-def _key(previous: int, tokens: Sequence[int], index: int) -> _Key:
-    return previous, tuple(tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS])
+    def _key(self, previous: int, tokens: Sequence[int], index: int) -> _Key:
+        return previous, tuple(tokens[index * self._block_tokens : (index + 1) * self._block_tokens])

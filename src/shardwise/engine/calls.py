@@ -4,6 +4,7 @@ import queue
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Self, cast
 
 import numpy as np
@@ -175,12 +176,24 @@ def fetch_arrays(client: Client, request: Request) -> list[Array]:
     return arrays
 
 
-def ask(client: Client, question: object) -> list[Any]:
-    """Each rank's answer."""
+def ask(client: Client, question: object, replica: int = 0) -> list[Any]:
+    """The answer of each of a replica's ranks."""
     mailbox = queue.SimpleQueue[Letter]()
     query = Query(client.new_id(), question)
     try:
-        client.ask(query, mailbox)
+        client.ask(query, mailbox, replica)
         return cast(Update, _opened(mailbox.get())).answers
     finally:
         client.cancel([query.id])
+
+
+@contextmanager
+def holding(client: Client, request: Request, replica: int) -> Iterator[list[int]]:
+    """The blocks of a request that wants its cache, or room for it. Room counts as filled unless the body raises."""
+    mailbox = queue.SimpleQueue[Letter]()
+    try:
+        client.submit([request], mailbox, replica)
+        yield cast(Update, _opened(mailbox.get())).answers[0]
+        client.cancel([request.id], are_filled=request.wants == "room")
+    finally:
+        client.cancel([request.id])

@@ -3,12 +3,16 @@
 import copy
 import itertools
 import queue
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from shardwise.engine.messages import Cancel, Load, Query, Ready, Request, Setup, Update
+from shardwise.engine.routing import Router
 from shardwise.errors import Closed, ShardwiseError
-from shardwise.ranks.pool import LEAST_LOAD_TIMEOUT, RankPool, Role
+from shardwise.ranks.node import Node
+from shardwise.ranks.pool import RankPool, Role
+from shardwise.ranks.relay import ClusterPool
+from shardwise.ranks.supervising import LEAST_LOAD_TIMEOUT, Pool
 
 Letter = Update | ShardwiseError | None  # None only wakes the reader
 
@@ -20,23 +24,39 @@ class Mailbox(Protocol):
 class Client:
     """It takes no locks, so garbage collection may cancel or close from any thread at any time."""
 
-    def __init__(self, role: str, setups: Sequence[Setup], timeout: float) -> None:
-        self._timeout, self._ranks = timeout, len(setups)
-        self._mailboxes: dict[int, Mailbox] = {}
+    def __init__(
+        self, module: str, setups: Sequence[Setup], timeout: float, nodes: Mapping[Node, range] | None = None
+    ) -> None:
+        self._timeout, self.grid = timeout, setups[0].grid
+        self._firsts = [replica.start for replica in self.grid.replicas]
+        self._mailboxes: list[dict[int, Mailbox]] = [{} for _ in self._firsts]  # by replica
+        self._loads = [Load()] * self.grid.dp
+        self._router = Router(self.grid.dp)
         self._loading = queue.SimpleQueue[Letter]()
         self._has_job = False
         self._error: ShardwiseError | None = None
         self.new_id = itertools.count().__next__
         self.setups = setups
-        self.latest_load = Load()
         self.ready: dict[int, Ready] = {}
-        self.pool = RankPool(Role(role, links_gpus=setups[0].route.way != "host"), self._ranks, listener=self)
+        role = Role(module, links_gpus=setups[0].route.way != "host")
+        self.pool: Pool = ClusterPool(role, self.grid, self, nodes) if nodes else RankPool(role, self.grid, self)
         for rank, setup in enumerate(setups):
             self.pool.send(rank, setup)
 
-    def load(self, job: object) -> None:
+    @property
+    def latest_load(self) -> Load:
+        running, waiting, used, sampled, _ = map(sum, zip(*self._loads, strict=True))
+        return Load(running, waiting, used / self.grid.dp, sampled, self._loads[0].collective_seconds)
+
+    def load(self, jobs: Sequence[object]) -> None:
+        """One for each rank."""
         self._has_job = True
-        self.pool.send_to_all(job)
+        for _, ranks in itertools.groupby(range(len(jobs)), lambda rank: id(jobs[rank])):
+            alike = list(ranks)
+            self.pool.send_to(alike, jobs[alike[0]])
+
+    def tell_replicas(self, message: object) -> None:
+        self.pool.send_to(self._firsts, message)
 
     def wait_until_ready(self, seconds: float) -> bool:
         try:
@@ -44,26 +64,36 @@ class Client:
         except queue.Empty:
             return False
         self.check_open()
-        return len(self.ready) == self._ranks
+        return len(self.ready) == self.grid.ranks
 
     def check_open(self) -> None:
         self.pool.check_owner()
         if self._error:
             raise copy.copy(self._error)  # the original would keep the traceback, and so the model, alive
 
-    def submit(self, requests: list[Request], mailbox: Mailbox) -> None:
-        self._mailboxes.update((request.id, mailbox) for request in requests)
+    def submit(self, requests: list[Request], mailbox: Mailbox, replica: int | None = None) -> None:
+        routed: dict[int, list[Request]] = {}
+        for request in requests:
+            chosen = self.replica_for(request) if replica is None else replica
+            self._mailboxes[chosen][request.id] = mailbox
+            routed.setdefault(chosen, []).append(request)
         self.check_open()  # after registering, so that a failure in between is not missed
-        self.pool.send(0, requests)
+        for chosen, own in routed.items():
+            self.pool.send(self._firsts[chosen], own)
 
-    def ask(self, query: Query, mailbox: Mailbox) -> None:
-        self._mailboxes[query.id] = mailbox
+    def ask(self, query: Query, mailbox: Mailbox, replica: int) -> None:
+        self._mailboxes[replica][query.id] = mailbox
         self.check_open()
-        self.pool.send(0, query)
+        self.pool.send(self._firsts[replica], query)
 
-    def cancel(self, ids: Iterable[int]) -> None:
-        if unfinished := [each for each in ids if self._mailboxes.pop(each, None)]:
-            self.pool.send(0, Cancel(unfinished))
+    def replica_for(self, request: Request) -> int:
+        return self._router.choose(request, list(map(len, self._mailboxes)))
+
+    def cancel(self, ids: Iterable[int], are_filled: bool = False) -> None:
+        ids = list(ids)
+        for first, mailboxes in zip(self._firsts, self._mailboxes, strict=True):
+            if unfinished := [each for each in ids if mailboxes.pop(each, None)]:
+                self.pool.send(first, Cancel(unfinished, are_filled))
 
     @property
     def is_closed(self) -> bool:
@@ -74,21 +104,23 @@ class Client:
             self.ready[rank] = message
             self._loading.put(None)
             return
+        replica = self._firsts.index(rank)
         if isinstance(message, Load):
-            self.latest_load = message
+            self._loads[replica] = message
             return
+        mailboxes = self._mailboxes[replica]
         for update in message:
-            find = self._mailboxes.pop if update.finish_reason or update.error else self._mailboxes.get
+            find = mailboxes.pop if update.finish_reason or update.error else mailboxes.get
             if mailbox := find(update.id, None):
                 mailbox.put(update)
 
     def on_end(self, error: ShardwiseError) -> None:
         self._error = error
-        waiting: set[Mailbox] = {self._loading, *self._mailboxes.copy().values()}
+        waiting: set[Mailbox] = {self._loading, *(box for each in self._mailboxes for box in each.copy().values())}
         for mailbox in waiting:
             mailbox.put(copy.copy(error))
 
-    def timeout(self) -> float | None:
-        if self._has_job and len(self.ready) < self._ranks:
+    def timeout(self, replica: range) -> float | None:
+        if self._has_job and any(rank not in self.ready for rank in replica):
             return max(self._timeout, LEAST_LOAD_TIMEOUT)
-        return self._timeout if self._mailboxes else None
+        return self._timeout if self._mailboxes[self._firsts.index(replica.start)] else None

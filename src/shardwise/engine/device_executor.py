@@ -9,7 +9,8 @@ from shardwise.backends.cuda.steps import Queued, Steps
 from shardwise.backends.interface import Chunk
 from shardwise.collectives.group import Group
 from shardwise.engine.device_sampling import Picker, logprobs_of
-from shardwise.engine.executor import Executor, Inbox
+from shardwise.engine.executor import Executor
+from shardwise.engine.loop import Inbox, Send
 from shardwise.engine.messages import Logprobs, Step, Update
 from shardwise.engine.runners import Computed, Output
 from shardwise.engine.sampler import Choice
@@ -66,9 +67,10 @@ class DeviceExecutor(Executor):
         super().__init__(self._device, group, answer)
         self._unread: _Started | None = None  # a follower's last step
 
-    def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Callable[[object], None]) -> None:
+    def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Send) -> None:
+        self._publish(step)
         if self._speculates(step):
-            return self._advance(scheduler, self._execute(step), send)
+            return self._advance(scheduler, self.execute(step), send)
         started: _Started | None = self._start(step)
         while started:
             ahead = scheduler.schedule_ahead(started.step) if inbox.empty() and not started.is_awaited else None
@@ -76,12 +78,12 @@ class DeviceExecutor(Executor):
             self._advance(scheduler, self._finish(started), send)
             started = following
 
-    def _follow(self, step: Step) -> None:
+    def _follow(self, step: Step, /) -> None:
         if self._unread and not step.is_ahead:
             self._finish(self._unread)
             self._unread = None
         if self._speculates(step):
-            self._execute(step)
+            self.execute(step)
             return
         started = self._start(step)
         if self._unread:

@@ -160,14 +160,15 @@ class ModelDrafter(Drafter):
         start = known
         while start - known < len(guesses) and start < len(tokens) - 1 and tokens[start] == guesses[start - known]:
             start += 1
-        first = known // BLOCK_TOKENS
+        size = self._capacity.block_tokens
+        first = known // size
         prefix = self._prefixes.get(blocks[first - 1], 0) if first else 0
-        for index in range(first, (len(tokens) - 1) // BLOCK_TOKENS):
-            prefix = hash((prefix, *tokens[index * BLOCK_TOKENS : (index + 1) * BLOCK_TOKENS]))
-            if start // BLOCK_TOKENS == index and self._prefixes.get(blocks[index]) == prefix:
-                start = (index + 1) * BLOCK_TOKENS  # another request has left it there
+        for index in range(first, (len(tokens) - 1) // size):
+            prefix = hash((prefix, *tokens[index * size : (index + 1) * size]))
+            if start // size == index and self._prefixes.get(blocks[index]) == prefix:
+                start = (index + 1) * size  # another request has left it there
             self._prefixes[blocks[index]] = prefix
-        for block in blocks[(len(tokens) - 1) // BLOCK_TOKENS :]:
+        for block in blocks[(len(tokens) - 1) // size :]:
             self._prefixes.pop(block, None)
         start = min(start, len(tokens) - 1)
         return _part(job.chunk, tokens[start:], start, 1, None)

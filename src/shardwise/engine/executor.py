@@ -1,29 +1,23 @@
 """Running steps. Every rank does the same, and arrives at the same results."""
 
-import pickle
-import queue
-import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple, NoReturn
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardwise.backends.interface import Chunk, StepRunner
+from shardwise.checkpoint.dtypes import Array
 from shardwise.collectives.group import Group, gather
 from shardwise.engine.drafters import Drafter, Growing
 from shardwise.engine.drafts import Draft, chain_length, subtree
 from shardwise.engine.grammar import Grammars
-from shardwise.engine.messages import Cancel, Query, Request, Step, Update, Vocabulary
+from shardwise.engine.loop import Inbox, Loop, Send, without_vectors
+from shardwise.engine.messages import Step, Update, Vocabulary
 from shardwise.engine.runners import Computed, HostRunner, Output, Runner
 from shardwise.engine.sampler import Choice, Draw
 from shardwise.engine.scheduler import Scheduler
 from shardwise.errors import InvalidArgument, ShardwiseError
-
-Inbox = queue.SimpleQueue[list[Request] | Cancel | Query | Vocabulary]
-
-_REPORT_SECONDS = 0.2
 
 _NOT_FINITE = (
     "The model gave no usable logits: they hold NaN or infinity, or every token is ruled out. "
@@ -38,7 +32,7 @@ class _Check(NamedTuple):
     planned: list[int]  # their numbers in the scheduler's draft
 
 
-class Executor(ABC):
+class Executor(Loop):
     def __init__(
         self,
         runner: Runner,
@@ -46,70 +40,18 @@ class Executor(ABC):
         answer: Callable[[Any], object],
         forget: Callable[[int], object] = lambda request: None,
     ) -> None:
-        self._runner, self._group, self._forget, self._answer = runner, group, forget, answer
+        super().__init__(group, answer)
+        self._runner, self._forget = runner, forget
         self.drafter: Drafter | None = None
         self._draws: dict[int, Draw] = {}
         self._grammars: Grammars | None = None
-        self._reported = 0.0
 
-    def lead(self, scheduler: Scheduler, inbox: Inbox, send: Callable[[object], None]) -> NoReturn:
-        """Rank 0's loop. It never waits for the caller while there is work."""
-        while True:
-            while not scheduler.has_work or not inbox.empty():
-                if inbox.empty():
-                    send(scheduler.load(self._group.seconds))
-                message = inbox.get()
-                if isinstance(message, Cancel):
-                    for request_id in message.ids:
-                        scheduler.remove(request_id)
-                elif isinstance(message, Query):
-                    self._group.all_gather(pickle.dumps(message))
-                    send([self._reply(message)])
-                elif isinstance(message, Vocabulary):
-                    self._group.all_gather(pickle.dumps(message))
-                    self._grammars = Grammars(message)
-                else:
-                    scheduler.add(message)
-            if (step := scheduler.schedule()).chunks:
-                self._lead_from(self._publish(step), scheduler, inbox, send)
-            else:
-                self._advance(scheduler, [], send)
-
-    def follow(self) -> NoReturn:
-        while True:
-            order = pickle.loads(self._group.all_gather(b"")[0])
-            if isinstance(order, Query):
-                self._reply(order)
-            elif isinstance(order, Vocabulary):
-                self._grammars = Grammars(order)
-            else:
-                self._follow(order)
-
-    @abstractmethod
-    def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Callable[[object], None]) -> None:
-        """Runs the step, and perhaps more, to their end."""
-
-    @abstractmethod
-    def _follow(self, step: Step) -> None: ...
-
-    def _advance(self, scheduler: Scheduler, results: list[Update], send: Callable[[object], None]) -> None:
-        if updates := scheduler.advance(results):
-            send(updates)
-        if time.monotonic() > self._reported + _REPORT_SECONDS:
-            self._reported = time.monotonic()
-            send(scheduler.load(self._group.seconds))
+    def learn(self, vocabulary: Vocabulary) -> None:
+        self._grammars = Grammars(vocabulary)
 
     def _publish(self, step: Step) -> Step:
-        public = step
-        if any(each.embedded for each in step.opened) or any(each.vectors is not None for each in step.chunks):
-            # Embeddings are partial sums, so only this rank adds the given ones.
-            opened = [replace(each, embedded=None) for each in step.opened]
-            public = step._replace(opened=opened, chunks=[each._replace(vectors=None) for each in step.chunks])
-        self._group.all_gather(pickle.dumps(public, pickle.HIGHEST_PROTOCOL))
+        self._broadcast(without_vectors(step))
         return step
-
-    def _reply(self, query: Query) -> Update:
-        return Update(query.id, answers=gather(self._group, self._answer(query.question)), finish_reason="stop")
 
     def _open(self, step: Step) -> None:
         for request_id in step.closed:
@@ -129,24 +71,22 @@ class Executor(ABC):
     def _captures(self, step: Step) -> bool:
         return any(self._draws[request_id].request.wants == "states" for request_id in step.ids)
 
-    def _execute(self, step: Step) -> list[Update]:
-        """Runs a step to its end."""
+    def execute(self, step: Step, rows: Array | None = None, earlier_states: Sequence[Array] = ()) -> list[Update]:
+        """Runs a step to its end. The last of several stages is given what the others have computed."""
         self._open(step)
-        checks, chunks, outputs = self._checks(step), [], []
+        checks, outputs = self._checks(step), []
         for chunk in step.chunks:
             outputs += self._outputs(chunk)
             if check := checks.get(chunk.request):
-                chunk = _extended(chunk, check.draft)
                 outputs += _outputs_for(self._draws[chunk.request], check.draft)
-            chunks.append(chunk)
+        chunks = chunks_to_run(step, {key: check.draft for key, check in checks.items()}, rows)
         shares = self.drafter is not None and self.drafter.uses_features
         computed = self._runner.compute(chunks, outputs, self._captures(step), shares)
-        updates = self._updates(chunks, outputs, computed, checks)
+        updates = self._updates(chunks, outputs, computed, checks, earlier_states)
         if self.drafter and computed.shared is not None:
-            by_chunk = np.split(computed.shared, np.cumsum([len(chunk.tokens) for chunk in chunks[:-1]], dtype=int))
             self.drafter.observe(  # even requests that need no guess, since later ones reuse their blocks
-                (self._draws[chunk.request], chunk, rows[_accepted_rows(chunk, checks.get(chunk.request), update)])
-                for chunk, rows, update in zip(step.chunks, by_chunk, updates, strict=True)
+                (self._draws[chunk.request], chunk, own[_accepted_rows(chunk, checks.get(chunk.request), update)])
+                for chunk, own, update in zip(step.chunks, _by_chunk(computed.shared, chunks), updates, strict=True)
             )
         return updates
 
@@ -159,7 +99,12 @@ class Executor(ABC):
         return {key: _Check(subtree(drafts[key], nodes), nodes) for key, nodes in kept.items() if nodes}
 
     def _updates(
-        self, chunks: Sequence[Chunk], outputs: Sequence[Output], computed: Computed, checks: Mapping[int, _Check]
+        self,
+        chunks: Sequence[Chunk],
+        outputs: Sequence[Output],
+        computed: Computed,
+        checks: Mapping[int, _Check],
+        earlier_states: Sequence[Array] = (),
     ) -> list[Update]:
         updates, stop = [Update(chunk.request) for chunk in chunks], 0
         for chunk, update in zip(chunks, updates, strict=True):
@@ -167,7 +112,9 @@ class Executor(ABC):
             if draw.request.wants != "tokens":
                 if chunk.outputs:
                     *states, logits = computed.arrays_of(slice(start, stop))
-                    wanted = states * (draw.request.wants == "states")
+                    wanted = [*(each[start:stop] for each in earlier_states), *states] * (
+                        draw.request.wants == "states"
+                    )
                     update.arrays = [*wanted, np.hstack(gather(self._group, logits))]
                 continue
             check = checks.get(chunk.request)
@@ -190,11 +137,24 @@ class HostExecutor(Executor):
     ) -> None:
         super().__init__(HostRunner(run, group, words), group, answer, forget)
 
-    def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Callable[[object], None]) -> None:
-        self._advance(scheduler, self._execute(step), send)
+    def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Send) -> None:
+        self._advance(scheduler, self.execute(self._publish(step)), send)
 
-    def _follow(self, step: Step) -> None:
-        self._execute(step)
+    def _follow(self, step: Step, /) -> None:
+        self.execute(step)
+
+
+def chunks_to_run(step: Step, drafts: Mapping[int, Draft], rows: Array | None) -> list[Chunk]:
+    """With their guesses, and with the rows that the stage before has given for all of those tokens."""
+    chunks = [_extended(each, drafts[each.request]) if each.request in drafts else each for each in step.chunks]
+    if rows is None:
+        return chunks
+    return [chunk._replace(vectors=own) for chunk, own in zip(chunks, _by_chunk(rows, chunks), strict=True)]
+
+
+def _by_chunk(rows: Array, chunks: Sequence[Chunk]) -> list[Array]:
+    stops = accumulate(len(chunk.tokens) for chunk in chunks)
+    return [rows[stop - len(chunk.tokens) : stop] for chunk, stop in zip(chunks, stops, strict=True)]
 
 
 def _extended(chunk: Chunk, draft: Draft) -> Chunk:

@@ -13,10 +13,14 @@ from shardwise.decoder.description import Description
 from shardwise.engine.drafts import Draft, Speculation
 from shardwise.errors import ShardwiseError
 from shardwise.ranks.placement import Placement
+from shardwise.sharding.grid import Grid
 from shardwise.sharding.tensors import DecoderPlan
 
 Logprobs = dict[int, float]  # token id -> log-probability
 FinishReason = Literal["stop", "length"]
+# "states" are the hidden states and the logits. The answer to the last two is the request's blocks, which it then
+# holds until it is cancelled: computed, or left for the caller to fill.
+Wants = Literal["tokens", "logits", "states", "next_logits", "cache", "room"]
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,21 @@ class Setup:
     shared_memory: bool  # whether collectives use it, rather than gloo
     expected_bytes: int  # of weights; 0 if unknown
     route: Route  # of the sums between GPUs
+    rank: int
+    grid: Grid
+    hosts: tuple[range, ...]  # the ranks of each
+
+    @property
+    def index(self) -> int:
+        """Within its stage."""
+        return self.rank % self.grid.tp
+
+    @property
+    def stage_by_host(self) -> list[range]:
+        stage = self.grid.stage_of(self.rank)
+        return [
+            both for host in self.hosts if (both := range(max(host.start, stage.start), min(host.stop, stage.stop)))
+        ]
 
 
 @dataclass(frozen=True)
@@ -36,7 +55,7 @@ class Job:
     """A rank's second message."""
 
     description: Description
-    plan: DecoderPlan
+    plan: DecoderPlan  # of its stage
     tensors: Mapping[str, TensorSource] | None  # None for random weights
     codings: dict[str, Coding]
     dtype: str
@@ -49,6 +68,7 @@ class Job:
 @dataclass(frozen=True)
 class Ready:
     weight_bytes: int
+    cache_bytes: int = 0
 
 
 @dataclass(frozen=True)
@@ -108,7 +128,7 @@ class Request:
     sampling: Sampling
     index: int = 0  # among the samples of its prompt
     incremental: bool = False  # whether the caller wants each token at once, or only the first
-    wants: Literal["tokens", "logits", "states", "next_logits"] = "tokens"  # states: the hidden states too
+    wants: Wants = "tokens"
     inputs: Mapping[str, Array] = field(default_factory=dict)  # more for the model's forward, such as an image's
     embedded: Embedded | None = None
     is_continued: bool = False  # a longer prompt follows at once, so even its last, partial block is kept for reuse
@@ -117,14 +137,16 @@ class Request:
 @dataclass(frozen=True)
 class Cancel:
     ids: list[int]
+    are_filled: bool = False  # the room that they hold has their prompts' cache now
 
 
 @dataclass(frozen=True)
 class Query:
-    """A question about the weights, which every rank answers between two steps."""
+    """A question about the weights or the cache, which every rank of a replica answers between two steps."""
 
     id: int
     question: Any
+    answers: tuple[Any, ...] = ()  # of the stages that it has passed
 
 
 @dataclass

@@ -1,51 +1,16 @@
-"""Continuous batching: which tokens of which requests the next step runs. Only rank 0 does this."""
+"""Continuous batching: which tokens of which requests the next step runs. A replica's first rank does this."""
 
 import math
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
-import numpy as np
-
-from shardwise.backends.interface import BLOCK_TOKENS, FREED, Capacity, Chunk
-from shardwise.checkpoint.dtypes import Array
+from shardwise.backends.interface import FREED, Capacity, Chunk
 from shardwise.engine.blocks import EMPTY_LONG_PREFIX, EMPTY_PREFIX, BlockPool, Reach, blocks_for
 from shardwise.engine.drafts import Draft, Speculation
-from shardwise.engine.messages import Evicted, FinishReason, Load, Request, Step, Update
+from shardwise.engine.messages import Evicted, Load, Request, Step, Update
+from shardwise.engine.sequence import Sequence
 from shardwise.engine.speculation import Room, Speculator
-
-
-class _Sequence:
-    def __init__(self, request: Request) -> None:
-        self.request = request
-        self.tokens = request.prompt  # shared with the prompt's other samples until this one first runs
-        scores_prompt = request.wants in ("logits", "states") or request.sampling.prompt_logprobs is not None
-        self.next_output = 0 if scores_prompt else len(self.tokens) - 1  # the first position that needs logits
-        self.opened = False
-        self.unsent = Update(request.id)
-        self.blocks: list[int] = []
-        self.cached = 0  # how many tokens the blocks hold
-        self.prefix = EMPTY_PREFIX  # the serial number of the last full one
-        self.copied: int | None = None  # the block that has the start of its first chunk's
-        self.awaits_guesses = False  # in this step; the draft may still fail to give any
-
-    @property
-    def generated(self) -> int:
-        return len(self.tokens) - len(self.request.prompt)
-
-    def finish_reason(self) -> FinishReason | None:
-        sampling, generated = self.request.sampling, self.generated
-        if self.request.wants != "tokens":
-            return "length" if self.cached == len(self.tokens) else None
-        if generated and self.tokens[-1] in sampling.stop_ids:
-            return "stop"
-        return "length" if generated == sampling.max_tokens else None
-
-    def vectors(self, start: int, end: int) -> Array | None:
-        embedded = self.request.embedded
-        if embedded is None or embedded.vectors is None or start >= embedded.count:
-            return None
-        return np.pad(embedded.vectors[start:end], ((0, max(0, end - embedded.count)), (0, 0)))
 
 
 class Scheduler:
@@ -57,13 +22,17 @@ class Scheduler:
         short_length: int | None = None,
         speculation: Speculation | None = None,
         reach: Reach | None = None,
+        stages: int = 1,
     ) -> None:
+        """That many steps may be scheduled before the first one's results come."""
+        self._size, self._stages = capacity.block_tokens, stages
         self._capacity, self._short_length, self._reach = capacity, short_length or math.inf, reach
         self._speculator = Speculator(speculation) if speculation else None
-        self._refused: list[Update] = []
-        self.pool = BlockPool(capacity.cache_blocks)
-        self._waiting: OrderedDict[int, _Sequence] = OrderedDict()
-        self._running: dict[int, _Sequence] = {}  # oldest first
+        self._unscheduled: list[Update] = []  # for requests that needed no step
+        self.pool = BlockPool(capacity.cache_blocks, self._size)
+        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._running: dict[int, Sequence] = {}  # oldest first
+        self._holding: dict[int, Sequence] = {}  # whose blocks the caller reads or fills
         self._closed: list[int] = []
         self._sampled = 0
         self._may_admit = False  # whether a waiting request could fit that did not at the last try
@@ -77,31 +46,42 @@ class Scheduler:
         return Load(len(self._running), len(self._waiting), used, self._sampled, collective_seconds)
 
     def add(self, requests: Iterable[Request]) -> None:
-        self._waiting.update((request.id, _Sequence(request)) for request in requests)
+        self._waiting.update((request.id, Sequence(request)) for request in requests)
 
-    def remove(self, request_id: int) -> None:
-        sequence = self._running.pop(request_id, None) or self._waiting.pop(request_id, None)
+    def remove(self, request_id: int, is_filled: bool = False) -> None:
+        places = (self._running, self._waiting, self._holding)
+        if (sequence := next((each.pop(request_id) for each in places if request_id in each), None)) is None:
+            return
         if self._speculator:
             self._speculator.forget(request_id)
-        if sequence and sequence.opened:
-            self.pool.release(sequence.blocks)
+        if is_filled:
+            sequence.cached = len(sequence.tokens) - 1  # the last is computed again, for its logits
+            self._remember(sequence, 0)
+            self._keep_partial(sequence)
+        self.pool.release(sequence.blocks)
+        if sequence.opened:
             self._closed.append(request_id)
-            self._may_admit = True
+        self._may_admit |= sequence.opened or bool(sequence.blocks)
 
     def schedule(self) -> Step:
-        """It has no chunks if the only request was refused, which `advance` then reports."""
+        """It has no chunks if nothing can run before some results come, or before `advance` has reported."""
         step, admitted = Step([], [], [], []), []
         tokens, outputs = self._capacity.step_tokens, self._capacity.step_outputs
-        running = list(self._running.values())[::-1]
-        while tokens > 0 and outputs > 0:
+        # Each of the steps in flight gets an equal part of the sequences.
+        running = [each for each in self._running.values() if not each.awaits_token]
+        running = running[: -(-len(self._running) // self._stages)][::-1]
+        most = -(-(len(self._running) + len(self._waiting)) // self._stages)
+        while tokens > 0 and outputs > 0 and len(step.ids) < most:
             if not (sequence := running.pop() if running else None) and (sequence := self._admit(step)):
                 admitted.append(sequence.request.id)
-            if sequence is None or not self._make_room(sequence, running):
+            if sequence is None or not self._make_room(sequence):
                 break
             chunk = self._cut_chunk(sequence, tokens, outputs)
             step.chunks.append(chunk)
             step.ids.append(sequence.request.id)
             tokens, outputs = tokens - len(chunk.tokens), outputs - chunk.outputs
+            while running and running[0].request.id not in self._running:  # preempted
+                del running[0]
         self._may_admit = tokens <= 0
         if not step.chunks:
             return step
@@ -121,7 +101,7 @@ class Scheduler:
         going_on = [each for each in self._running.values() if each.generated + 1 < each.request.sampling.max_tokens]
         for each in going_on:
             self._free_behind(each)
-        growing = [each for each in going_on if each.cached == len(each.blocks) * BLOCK_TOKENS]
+        growing = [each for each in going_on if each.cached == len(each.blocks) * self._size]
         makes_room = self._may_admit or len(going_on) < len(self._running)
         if not going_on or (self._waiting and makes_room) or (blocks := self.pool.take(len(growing))) is None:
             return None
@@ -131,14 +111,19 @@ class Scheduler:
         for each, request_id in zip(going_on, step.ids, strict=True):
             step.chunks.append(Chunk([-1 - rows[request_id]], each.cached, each.blocks, 1, each.cached + 1, request_id))
             each.cached = each.next_output = each.cached + 1
+            each.unanswered += 1
         return step
 
     def advance(self, results: Iterable[Update]) -> list[Update]:
         """Takes a step's results, and returns what the caller should hear now."""
-        updates, self._refused = self._refused, []
+        updates, self._unscheduled = self._unscheduled, []
         for result in results:
             sequence = self._running.get(result.id)
             if sequence is None:  # it stopped when this step was already queued
+                continue
+            sequence.unanswered -= 1
+            if sequence.request.wants == "cache":
+                updates += [self._hold(sequence, self._running)] if sequence.finish_reason() else []
                 continue
             sequence.tokens += result.token_ids
             self._sampled += len(result.token_ids)
@@ -157,7 +142,8 @@ class Scheduler:
             update.finish_reason = sequence.finish_reason()
             ended = update.finish_reason or update.error
             if ended:
-                self._keep_for_continuing(sequence)
+                if sequence.request.is_continued:
+                    self._keep_partial(sequence)
                 self.remove(result.id)
             elif result.token_ids and len(sequence.tokens) == self._short_length + 1:
                 self._preempt(sequence)  # its cache was rotated as a short sequence's
@@ -167,29 +153,33 @@ class Scheduler:
                 sequence.unsent = Update(result.id)
         return updates
 
-    def _admit(self, step: Step) -> _Sequence | None:
+    def _admit(self, step: Step) -> Sequence | None:
         sequence = next(iter(self._waiting.values()), None)
         if sequence is None:
             return None
         tokens, embedded = sequence.tokens, sequence.request.embedded
         root = EMPTY_LONG_PREFIX if len(tokens) > self._short_length else EMPTY_PREFIX
         root -= 2 * embedded.digest if embedded else 0
+        if sequence.request.wants == "room":
+            if blocks := self.pool.take(blocks_for(len(tokens), self._size)):
+                sequence.blocks, sequence.prefix = blocks, root
+                self._unscheduled.append(self._hold(sequence, self._waiting))
+            return None
         reused = self.pool.find_prefix(tokens, sequence.next_output, root) if self._capacity.paged else []
-        prefix, cached = reused[-1].serial if reused else root, len(reused) * BLOCK_TOKENS
-        copied, length = self.pool.find_partial(
-            prefix, tokens[cached : min(sequence.next_output, cached + BLOCK_TOKENS)]
-        )
+        prefix, cached = reused[-1].serial if reused else root, len(reused) * self._size
+        copied, length = self.pool.find_partial(prefix, tokens[cached : min(sequence.next_output, cached + self._size)])
         if embedded and embedded.vectors is None and cached + length < embedded.count:
-            self._refused.append(
+            self._unscheduled.append(
                 Update(sequence.request.id, error=Evicted("The prompt's vectors have left the cache."))
             )
             self.remove(sequence.request.id)
             return None
-        behind = self._reach.behind(cached + length) if self._reach else range(0)
+        reach = self._reach_of(sequence)
+        behind = reach.behind(cached + length) if reach else range(0)
         shared = [FREED if index in behind else each.block for index, each in enumerate(reused)]
-        needed = blocks_for(len(tokens)) - len(reused)
-        if self._reach:  # it takes the others as it frees these
-            needed = min(needed, max(1, self._reach.least_blocks - len(shared) + shared.count(FREED)))
+        needed = blocks_for(len(tokens), self._size) - len(reused)
+        if reach:  # it takes the others as it frees these
+            needed = min(needed, max(1, reach.least_blocks - len(shared) + shared.count(FREED)))
         if (blocks := self.pool.take(needed, shared)) is None:
             return None
         sequence.blocks, sequence.cached, sequence.prefix, sequence.copied = blocks, cached + length, prefix, copied
@@ -199,30 +189,38 @@ class Scheduler:
         self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
         return sequence
 
-    def _make_room(self, sequence: _Sequence, younger: list[_Sequence]) -> bool:
+    def _hold(self, sequence: Sequence, among: dict[int, Sequence]) -> Update:
+        self._holding[sequence.request.id] = among.pop(sequence.request.id)
+        return Update(sequence.request.id, answers=[list(sequence.blocks)])
+
+    def _reach_of(self, sequence: Sequence) -> Reach | None:
+        return None if sequence.request.wants == "cache" else self._reach
+
+    def _make_room(self, sequence: Sequence) -> bool:
         """Finds a block for the next token, by preempting the youngest requests and at last this one."""
         self._free_behind(sequence)
-        while sequence.cached == len(sequence.blocks) * BLOCK_TOKENS:
+        while sequence.cached == len(sequence.blocks) * self._size:
             if block := self.pool.take(1):
                 sequence.blocks += block
-            elif younger:
-                self._preempt(younger.pop(0))
-            else:
-                self._preempt(sequence)
+                break
+            youngest = next(reversed(self._running.values()))
+            if youngest.unanswered:  # its results would be lost
+                return False
+            self._preempt(youngest)
+            if youngest is sequence:
                 return False
         return True
 
-    def _room_up_to(self, sequence: _Sequence, end: int) -> int:
+    def _room_up_to(self, sequence: Sequence, end: int) -> int:
         """Takes blocks that are free, and returns how far they go."""
-        if count := min(self.pool.free, max(0, blocks_for(end) - len(sequence.blocks))):
+        if count := min(self.pool.free, max(0, blocks_for(end, self._size) - len(sequence.blocks))):
             sequence.blocks += self.pool.take(count) or []
-        return min(end, len(sequence.blocks) * BLOCK_TOKENS)
+        return min(end, len(sequence.blocks) * self._size)
 
-    def _free_behind(self, sequence: _Sequence) -> None:
+    def _free_behind(self, sequence: Sequence) -> None:
         # A step that runs ahead has yet to offer the block of its token for reuse.
-        for index in reversed(
-            self._reach.behind(min(sequence.cached, len(sequence.tokens) - 1)) if self._reach else ()
-        ):
+        reach = self._reach_of(sequence)
+        for index in reversed(reach.behind(min(sequence.cached, len(sequence.tokens) - 1)) if reach else ()):
             if sequence.blocks[index] == FREED:
                 break
             self.pool.release([sequence.blocks[index]])
@@ -250,21 +248,21 @@ class Scheduler:
             sequence.awaits_guesses = bool(drafts[request_id])
         return {request_id: draft for request_id, draft in drafts.items() if draft}
 
-    def _keep_for_continuing(self, sequence: _Sequence) -> None:
-        index, filled = divmod(sequence.cached, BLOCK_TOKENS)
-        if sequence.request.is_continued and filled and self._capacity.paged:
+    def _keep_partial(self, sequence: Sequence) -> None:
+        index, filled = divmod(sequence.cached, self._size)
+        if filled and self._capacity.paged:
             self.pool.remember_partial(
                 sequence.blocks[index], sequence.prefix, sequence.tokens[: sequence.cached], index
             )
 
-    def _preempt(self, sequence: _Sequence) -> None:
+    def _preempt(self, sequence: Sequence) -> None:
         """It will compute again whatever part of its cache has been reused by then."""
         self.pool.release(sequence.blocks)
         sequence.blocks = []
         self._waiting[sequence.request.id] = self._running.pop(sequence.request.id)
         self._waiting.move_to_end(sequence.request.id, last=False)
 
-    def _cut_chunk(self, sequence: _Sequence, tokens: int, outputs: int) -> Chunk:
+    def _cut_chunk(self, sequence: Sequence, tokens: int, outputs: int) -> Chunk:
         start = sequence.cached
         end = min(len(sequence.tokens), start + tokens, sequence.next_output + outputs)
         if not self._capacity.paged:
@@ -277,12 +275,13 @@ class Scheduler:
         if vectors is not None or sequence.copied is not None:
             chunk, sequence.copied = chunk._replace(vectors=vectors, copied=sequence.copied), None
         sequence.cached, sequence.next_output = end, max(end, sequence.next_output)
+        sequence.unanswered += 1
         self._remember(sequence, start)  # later chunks of this step may share them: a layer stores before it attends
         return chunk
 
-    def _remember(self, sequence: _Sequence, start: int) -> None:
+    def _remember(self, sequence: Sequence, start: int) -> None:
         """Offers the blocks for reuse that the tokens from `start` on have filled."""
-        for index in range(start // BLOCK_TOKENS, sequence.cached // BLOCK_TOKENS):
+        for index in range(start // self._size, sequence.cached // self._size):
             sequence.prefix = self.pool.remember(sequence.blocks[index], sequence.prefix, sequence.tokens, index)
 
 

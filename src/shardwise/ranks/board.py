@@ -12,13 +12,20 @@ _BYTES_PER_RANK = 128  # so that no two ranks write to one cache line
 
 
 class Board:
+    """It has a place for every rank, also for those of other hosts."""
+
     def __init__(self, descriptor: int, ranks: int) -> None:
-        memory = np.frombuffer(mmap.mmap(descriptor, 0), np.uint8)
-        counters = memory[: self.size(ranks, 0)].view(np.uint64).reshape(ranks, -1)
+        """A descriptor of -1 gives a board of this process alone."""
+        memory = np.frombuffer(mmap.mmap(descriptor, 0 if descriptor >= 0 else self.size(ranks, 0)), np.uint8)
+        self._name(memory[: self.size(ranks, 0)].view(np.uint64).reshape(ranks, -1)[:, :4])
+        self.collectives: NDArray[np.uint8] = memory[self.size(ranks, 0) :]
+
+    def _name(self, counters: "NDArray[np.uint64]") -> None:
+        self.counters = counters
         self.heartbeats: NDArray[np.uint64] = counters[:, 0]  # collectives entered
         self.loaded: NDArray[np.uint64] = counters[:, 1]  # parameters read
         self.linking: NDArray[np.uint64] = counters[:, 2]  # 1 while a rank opens and checks its links
-        self.collectives: NDArray[np.uint8] = memory[self.size(ranks, 0) :]
+        self.passed: NDArray[np.uint64] = counters[:, 3]  # by a stage's first rank: 1 once loaded, and 1 for each order
 
     @staticmethod
     def size(ranks: int, collective_bytes: int) -> int:
@@ -26,12 +33,13 @@ class Board:
 
     def release(self) -> None:
         """Lets go of the mapping, while other threads may still look at the counters."""
-        self.heartbeats, self.loaded, self.linking = self.heartbeats.copy(), self.loaded.copy(), self.linking.copy()
+        self._name(self.counters.copy())
         del self.collectives
 
-    def progress(self) -> int:
-        return int(self.heartbeats.sum() + self.loaded.sum() + self.linking.sum())
+    def progress(self, replica: range) -> int:
+        return int(self.counters[replica].sum())
 
-    def slowest_rank(self) -> int:
-        """Every rank enters the same collectives, so the others are waiting for the one furthest behind."""
-        return int(self.heartbeats.argmin())
+    def slowest_rank(self, replica: range, tp: int) -> int:
+        """Later stages wait for the first that is behind. Its ranks enter the same collectives, and wait likewise."""
+        first = replica.start + tp * int(self.passed[replica[::tp]].argmin())
+        return first + int(self.heartbeats[first : first + tp].argmin())

@@ -1,9 +1,16 @@
-"""Messages between the caller and one rank: length-prefixed pickles on a socket that only they hold."""
+"""Messages between two processes: length-prefixed pickles on a socket that only they hold."""
 
 import contextlib
 import pickle
 import socket
 from typing import Any
+
+LOOPBACK = "127.0.0.1"
+
+
+def listen(address: str) -> socket.socket:
+    """On any free port of this one address."""
+    return socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
 
 
 class Channel:
@@ -24,6 +31,11 @@ class Channel:
         """Raises EOFError once the other end is gone."""
         return pickle.loads(self._read(int.from_bytes(self._read(8), "little")))
 
+    def stop_sending(self) -> None:
+        """The other end then reads EOF, and may still answer."""
+        with contextlib.suppress(OSError):
+            self._connection.shutdown(socket.SHUT_WR)
+
     def shut_down(self) -> None:
         """Ends both directions, also where a forked process holds a copy of the socket."""
         with contextlib.suppress(OSError):
@@ -38,7 +50,7 @@ class Channel:
         while unfilled:
             try:
                 got = self._connection.recv_into(unfilled)
-            except ConnectionError as error:
+            except OSError as error:  # a reset, or between hosts a timeout
                 raise EOFError from error
             if not got:
                 raise EOFError

@@ -32,12 +32,27 @@ class Raised:
 
 class Member:
     def __init__(
-        self, role: str, rank: int, ranks: int, caller: int, channel: int, board: int, rendezvous: int, exchange: int
+        self,
+        role: str,
+        store_address: str,
+        address: str,
+        rank: int,
+        ranks: int,
+        caller: int,
+        channel: int,
+        board: int,
+        rendezvous: int,
+        exchange: int,
+        inward: int,
+        outward: int,
+        store_port: int,
     ) -> None:
         self._role, self.rank, self.ranks, self.exchange = role, rank, ranks, exchange
         self.board, self.board_file = Board(board, ranks), board
         self.heartbeat = self.board.heartbeats[rank : rank + 1]
-        self.rendezvous = rendezvous  # a listening loopback socket for gloo and NCCL, or -1
+        self.address, self.store = address, (store_address, store_port)
+        self.rendezvous = rendezvous  # the store's listening socket, or -1
+        self.inward, self.outward = inward, outward  # sockets from the stage before and to the next, or -1
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._channel = Channel(socket.socket(fileno=channel))
         self.send = self._channel.send

@@ -12,7 +12,8 @@ from typing import Any
 from shardwise.engine.messages import Ready, Setup
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.ranks import system
-from shardwise.ranks.pool import KEPT_BYTES, LEAST_LOAD_TIMEOUT, RankPool, Role
+from shardwise.ranks.pool import KEPT_BYTES, RankPool, Role
+from shardwise.ranks.supervising import LEAST_LOAD_TIMEOUT, Pool
 from shardwise.remote.messages import Abandon, Callback, Done, Fetch, Invoke, ModuleJob, ReadBack
 
 
@@ -30,7 +31,7 @@ class Session:
         self.exchange = system.create_shared_file(0)
         weakref.finalize(self, os.close, self.exchange)
         role = Role("module", self.exchange, links_gpus=setups[0].route.way != "host", keeps_freed_memory=True)
-        self.pool = RankPool(role, self._ranks, listener=self)
+        self.pool: Pool = RankPool(role, setups[0].grid, listener=self)
         for rank, setup in enumerate(setups):
             self.pool.send(rank, setup)
 
@@ -94,7 +95,7 @@ class Session:
         self._error = error
         self._events.put(None)
 
-    def timeout(self) -> float | None:
+    def timeout(self, replica: range) -> float | None:
         if self._has_job and len(self.ready) < self._ranks:
             return max(self._timeout, LEAST_LOAD_TIMEOUT)
         is_waiting = self._replies is not None and len(self._replies) < self._ranks

@@ -25,6 +25,11 @@ _FOR_GENERATION = [
     "draft",
     "draft_tokens",
     "attention",
+    "pp",
+    "dp",
+    "cluster",
+    "expert_parallel",
+    "cache_split",
 ]
 _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 

@@ -10,6 +10,7 @@ from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
 from shardwise.engine.messages import Load
+from shardwise.ranks.pool import Rank
 from shardwise.server.generator import Generator
 from shardwise.server.service import Service
 
@@ -29,7 +30,7 @@ class Metrics:
         self.registry.register(self)
 
     def ranks(self) -> list[dict[str, Any]]:
-        return [vars(rank) | {"resident_bytes": _resident_bytes(rank.pid)} for rank in self._service.model.ranks]
+        return [vars(rank) | {"resident_bytes": _resident_bytes(rank)} for rank in self._service.model.ranks]
 
     def collect(self) -> Iterator[Metric]:
         service = self._service
@@ -53,7 +54,9 @@ class Metrics:
             yield family
 
 
-def _resident_bytes(pid: int) -> int | None:
+def _resident_bytes(rank: Rank) -> int | None:
+    if rank.host != "localhost":
+        return None
     with contextlib.suppress(OSError):  # a dead rank, or no Linux
-        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
+        return int(Path(f"/proc/{rank.pid}/statm").read_text().split()[1]) * mmap.PAGESIZE
     return None

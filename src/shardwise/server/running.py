@@ -45,7 +45,8 @@ def serve(listener: socket.socket, service: Service, api_key: str | None) -> Non
         log_level="warning",
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit(0))  # uvicorn passes it on once the requests have ended
+    # uvicorn passes it on once the requests have ended.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(f"Error: {service.failure}" if service.failure else 0))
     print(f"Serving {service.name} at http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
     with closing(service):
         uvicorn.Server(config).run([listener])

@@ -1,5 +1,7 @@
 """Keeping a model up, and counting the work that is admitted to it."""
 
+import os
+import signal
 import threading
 import time
 from collections import deque
@@ -7,7 +9,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
-from shardwise.errors import ShardwiseError, notice
+from shardwise.errors import HostLost, ShardwiseError, notice
 from shardwise.server.errors import Refusal
 from shardwise.server.generator import Generator
 
@@ -19,7 +21,11 @@ _POLL_SECONDS, _SPEED_SECONDS, _LONGEST_PAUSE = 0.2, 5, 60
 
 
 class Service:
-    def __init__(self, name: str, load: "Callable[[], Generator | Embedder]", queue_limit: int) -> None:
+    def __init__(
+        self, name: str, load: "Callable[[], Generator | Embedder]", queue_limit: int, has_fixed_hosts: bool = False
+    ) -> None:
+        self._has_fixed_hosts = has_fixed_hosts
+        self.failure: HostLost | None = None  # which no restart can mend
         self.name, self.created, self._load, self._queue_limit = name, int(time.time()), load, queue_limit
         self.model = load()
         self.admitted = self.restarts = 0
@@ -80,6 +86,10 @@ class Service:
             try:
                 self.model = self._load()
             except Exception as error:  # such as a lack of memory, which may pass
+                if isinstance(error, HostLost) and self._has_fixed_hosts:
+                    self.failure = error
+                    self._closed.set()
+                    os.kill(os.getpid(), signal.SIGTERM)
                 self._closed.wait(pause)
                 cause, pause = error, min(2 * pause, _LONGEST_PAUSE)
             else:

@@ -25,8 +25,11 @@ class TensorPlan:
 
 @dataclass(frozen=True)
 class DecoderPlan:
+    """Of one stage."""
+
     tensors: dict[str, TensorPlan]
     attributes: tuple[dict[str, Any], ...]  # by rank: what else differs between ranks, such as their heads
+    layers: range
 
     @property
     def ranks(self) -> int:

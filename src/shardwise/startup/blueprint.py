@@ -4,7 +4,7 @@ import contextlib
 import os
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardwise.checkpoint.adapters.files import Adapter, read_adapter
 from shardwise.checkpoint.catalog import read_catalog, stored_dtype
@@ -18,9 +18,13 @@ from shardwise.decoder.matching import match_checkpoint
 from shardwise.decoder.planning import plan_decoder
 from shardwise.errors import InvalidArgument, ShardwiseError, notice
 from shardwise.ranks.host import Host
+from shardwise.startup.budget import NotEnoughMemory
 from shardwise.startup.devices import Site
-from shardwise.startup.layout import Contents, Layout, NotEnoughMemory
+from shardwise.startup.layout import Contents, Layout
 from shardwise.startup.options import Options
+
+if TYPE_CHECKING:
+    from shardwise.startup.drafting import DraftBlueprint
 
 
 class Blueprint:
@@ -93,6 +97,13 @@ class Blueprint:
         stated = str(self.config.dtype).removeprefix("torch.") if self.options.dtype == "auto" else self.options.dtype
         return stated if stated in MODEL_DTYPES else None
 
+    def read_draft(self) -> "DraftBlueprint | None":
+        if (source := self.options.draft_source()) is None:
+            return None
+        from shardwise.startup.drafting import DraftBlueprint  # which imports transformers
+
+        return DraftBlueprint(self, source.name)
+
     def expected_contents(self) -> Contents:
         """From the config alone."""
         return Contents(self.description, self.site.runnable(self.dtype or "float32"), self.options.quantize)
@@ -107,12 +118,21 @@ class Blueprint:
     def lay_out(self, model: Contents, draft: Contents | None = None) -> Layout:
         """On the fewest devices that hold the model and a whole context, or else on all of them."""
         for devices in self.site.choices:
-            options = self.site.options_on(devices, self.options)
-            layout = Layout(model, devices, options, draft)
-            with contextlib.suppress(NotEnoughMemory):
-                if layout.fit_cache(self.free_memory).context == layout.context:
-                    break
+            for cache_split in self._cache_splits(model.description, devices):
+                options = replace(self.site.options_on(devices, self.options), cache_split=cache_split)
+                layout = Layout(model, devices, options, draft, self.site.machines)
+                with contextlib.suppress(NotEnoughMemory):
+                    if layout.fit_cache(self.free_memory).context == layout.context:
+                        return layout
         return layout
+
+    def _cache_splits(self, model: Description, devices: list[str]) -> list[str]:
+        """By position takes three more sums in each layer. Where those are slow, it must be needed for the context."""
+        grid = self.options.grid_of(len(devices))
+        if self.options.cache_split != "auto" or grid.tp <= model.kv_heads:
+            return [self.options.cache_split]
+        is_within_hosts = all(machine.ranks.start % grid.tp == 0 for machine in self.site.machines)
+        return ["positions"] if is_within_hosts and set(devices) == {"cpu"} else ["heads", "positions"]
 
     def tensors_before_overrides(self) -> set[str]:
         """If config_overrides takes away layers or biases, the user means their tensors to go unused."""

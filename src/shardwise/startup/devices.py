@@ -2,20 +2,38 @@
 
 import os
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from shardwise import native
 from shardwise.collectives.routes import Route
 from shardwise.errors import InvalidArgument, ShardwiseError, notice
 from shardwise.ranks import cards
 from shardwise.ranks.cards import Card
-from shardwise.ranks.host import Host
+from shardwise.ranks.host import Core, Host
 from shardwise.startup.options import Options
 
 FreeMemory = dict[str, tuple[int, str]]  # by device: bytes, and what has them
 _ALIKE = 0.85  # a card with this much of another's free memory gets an equal share
 _SHARE_STEPS = 24  # coarse, so that a little more or less free memory gives the same layout
+
+
+class Machine(NamedTuple):
+    """A host, and the ranks that it runs."""
+
+    name: str
+    ranks: range
+    cores: list[Core]
+    cpu_quota: float | None
+
+
+def memories_of(devices: Sequence[str], machines: Sequence[Machine]) -> list[str]:
+    """For each rank, its key in FreeMemory."""
+    if not machines:
+        return list(devices)
+    return [f"{devices[rank]}/{index}" for index, machine in enumerate(machines) for rank in machine.ranks]
 
 
 @dataclass(frozen=True)
@@ -25,6 +43,7 @@ class Site:
     choices: list[list[str]]  # one device for each rank, fewest ranks first; the first that holds the model is used
     free_memory: FreeMemory
     cards: list[Card] = field(default_factory=list)  # of the choices
+    machines: Sequence[Machine] = ()  # of a cluster
 
     @staticmethod
     def find(options: Options, host: Host) -> "Site":
@@ -38,28 +57,29 @@ class Site:
 
     def options_on(self, devices: list[str], options: Options) -> Options:
         """With shares that follow the free memory of unequal cards, and a back end that the cards can run."""
-        ranks_on = Counter(devices)
-        room = [self.free_memory[device][0] / ranks_on[device] for device in devices]
+        ranks_on, size = Counter(memories := memories_of(devices, self.machines)), len(devices) // options.dp
+        of_each = [self.free_memory[memory][0] / ranks_on[memory] for memory in memories]
+        room = [min(of_each[rank::size]) for rank in range(size)]  # the replicas are laid out alike
         are_cards = set(devices) <= {card.device for card in self.cards}
         if options.shares is None and are_cards and min(room) < _ALIKE * max(room):
             shares = [max(1, round(_SHARE_STEPS * each / max(room))) for each in room]
             options = replace(options, shares=shares)
-        return replace(options, backend="reference") if options.backend == "auto" and self._obstacle else options
+        return replace(options, backend="reference") if options.backend == "auto" and self.obstacle else options
 
     def runnable(self, dtype: str) -> str:
         return self._bfloat16_or_else if dtype == "bfloat16" else dtype
 
     def check_kernels(self, options: Options) -> None:
         """For the fast decoder: says what the cards cannot do."""
-        if options.backend == "cuda" and self._obstacle:
-            raise ShardwiseError(f'backend="cuda" cannot run: {self._obstacle}')
-        if options.backend == "auto" and self._obstacle:
-            notice(f"The slow reference back end runs on the GPUs: {self._obstacle}")
+        if options.backend == "cuda" and self.obstacle:
+            raise ShardwiseError(f'backend="cuda" cannot run: {self.obstacle}')
+        if options.backend == "auto" and self.obstacle:
+            notice(f"The slow reference back end runs on the GPUs: {self.obstacle}")
         elif options.backend != "reference" and (old := self._older_than(8, 0)):
             notice(f"The kernels use no tensor cores on {old}, so long prompts and large batches are slow.")
 
     @cached_property
-    def _obstacle(self) -> str | None:
+    def obstacle(self) -> str | None:
         """To the cuda back end."""
         for card in self.cards:
             if card.capability is None or card.is_older_than(7, 5):
@@ -93,16 +113,17 @@ def choose_backend(options: Options, devices: list[str]) -> str:
     return options.backend
 
 
-def choose_route(options: Options, devices: list[str]) -> Route:
+def choose_route(options: Options, devices: list[str], machines: Sequence[Machine] = ()) -> Route:
     """The first to try."""
     if options.all_reduce in ("nccl", "symmetric") and not _are_cuda(devices):
         raise InvalidArgument(
             f"all_reduce={options.all_reduce!r} needs a GPU for every rank, and cannot run on "
             f"{', '.join(dict.fromkeys(devices))}. Leave the option out."
         )
-    if len(devices) == 1 or not _are_cuda(devices):
+    if options.grid_of(len(devices)).tp == 1 or not _are_cuda(devices):
         return Route()
-    return Route("nccl" if options.all_reduce == "auto" else options.all_reduce, len(set(devices)) < len(devices))
+    shares_cards = len(set(memories_of(devices, machines))) < len(devices)
+    return Route("nccl" if options.all_reduce == "auto" else options.all_reduce, shares_cards)
 
 
 def _are_cuda(devices: list[str]) -> bool:
@@ -110,25 +131,25 @@ def _are_cuda(devices: list[str]) -> bool:
 
 
 def _choices(options: Options, host: Host) -> tuple[list[list[str]], list[Card]]:
-    devices, ranks = options.devices, None if options.tp == "auto" else int(options.tp)
+    devices, stages = options.devices, options.pp * options.dp
+    ranks = None if options.tp == "auto" else int(options.tp) * stages
+    least = ranks or stages
     if devices in ("cuda", "xpu"):
         present, obstacle = _cards_of(devices)
-        if len(present) < (ranks or 1):
+        if len(present) < least:
             advice = obstacle or f'To put several ranks on one, list it for each: ["{devices}:0", "{devices}:0"].'
-            raise InvalidArgument(
-                f"devices={devices!r} needs {ranks or 1} of them, and there are {len(present)}. {advice}"
-            )
-        return _fewest_first(present, ranks), present
+            raise InvalidArgument(f"devices={devices!r} needs {least} of them, and there are {len(present)}. {advice}")
+        return _fewest_first(present, ranks, stages), present
     if devices == "auto" and options.backend != "cpu":
         if present := (found := cards.survey()).cards:
-            if ranks and ranks > len(present):
-                notice(f"{ranks} ranks share {', '.join(map(str, present))}, which is slower than one rank on each.")
-            return _fewest_first(present, ranks), present
+            if least > len(present):
+                notice(f"{least} ranks share {', '.join(map(str, present))}, which is slower than one rank on each.")
+            return _fewest_first(present, ranks, stages), present
         if found.is_fault:
             notice(f"No GPU is used, since {found.obstacle}.")
     if devices in ("auto", "cpu"):
-        return [["cpu"] * (ranks or len({core.node for core in host.cores()}))], []
-    named = [_with_index(device) for device in (devices if isinstance(devices, list) else [devices] * (ranks or 1))]
+        return [["cpu"] * (ranks or stages * max(1, len({core.node for core in host.cores()}) // stages))], []
+    named = [_with_index(device) for device in (devices if isinstance(devices, list) else [devices] * least)]
     present = []
     for kind in {device.partition(":")[0] for device in named} - {"cpu", "mps"}:
         wanted = [device for device in named if device.startswith(kind)]
@@ -153,7 +174,7 @@ def _cards_of(kind: str, measured: list[str] | None = None) -> tuple[list[Card],
     return present, "" if present else f"No GPU can be used, since {found.obstacle}."
 
 
-def _fewest_first(present: list[Card], ranks: int | None) -> list[list[str]]:
+def _fewest_first(present: list[Card], ranks: int | None, stages: int) -> list[list[str]]:
     """The emptiest cards first. An older card would limit every rank, so it joins only if `ranks` needs it."""
     most = max(1, *(card.free for card in present))
 
@@ -165,4 +186,4 @@ def _fewest_first(present: list[Card], ranks: int | None) -> list[list[str]]:
         return [[ordered[rank % len(ordered)].device for rank in range(ranks)]]
     first, *others = ordered
     alike = [first.device, *(card.device for card in others if card.free and age(card) == age(first))]
-    return [alike[:count] for count in range(1, len(alike) + 1)]
+    return [alike[:count] for count in range(stages, len(alike) + 1, stages)] or _fewest_first(present, stages, stages)

@@ -1,11 +1,10 @@
 """Starting the ranks, checking the weights and the memory, and reading the tokenizer while the ranks load."""
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardwise.checkpoint.catalog import guess_weight_bytes
 from shardwise.engine.client import Client
@@ -15,14 +14,14 @@ from shardwise.engine.prompts import PromptReader
 from shardwise.errors import InvalidArgument, notice
 from shardwise.ranks.host import Host
 from shardwise.startup.blueprint import Blueprint
+from shardwise.startup.budget import PROCESS_BYTES
+from shardwise.startup.cluster import on_ray, on_torchrun
+from shardwise.startup.cluster.hosts import Cluster
 from shardwise.startup.devices import choose_backend
-from shardwise.startup.layout import PROCESS_BYTES, Layout, Running
+from shardwise.startup.layout import Layout, Running
 from shardwise.startup.options import Options
 from shardwise.startup.ranks import finish_loading, no_garbage_collection, setups_for
-from shardwise.startup.saving import ModelFiles, read_files, save_from_ranks
-
-if TYPE_CHECKING:
-    from shardwise.startup.drafting import DraftBlueprint
+from shardwise.startup.saving import ModelFiles, read_files
 
 
 @dataclass(frozen=True)
@@ -31,22 +30,25 @@ class Launched:
     running: Running
     prompts: PromptReader
     defaults: Defaults
-    save: Callable[[str | os.PathLike[str]], None]
+    files: ModelFiles
+    job: Any  # of the whole model, with no tensors if it is a Job
 
 
 def launch(model: object, options: Options) -> Launched:
-    blueprint = Blueprint(model, options, Host())
     with ExitStack() as on_failure:
-        client = _start_ranks_early(blueprint)
+        cluster = _open_cluster(model, options, on_failure)
+        blueprint = Blueprint(model, options, Host(), cluster.survey(options) if cluster else None)
+        client = None if cluster else _start_ranks_early(blueprint)
         if client:
             on_failure.callback(client.pool.close)
         with no_garbage_collection():
             is_fast = blueprint.has_fast_description
         if is_fast:
-            client, running, job = _load_decoder(blueprint, client, on_failure)
+            client, running, jobs, job = _load_decoder(blueprint, client, cluster, on_failure)
         else:
             on_failure.close()  # those were ranks of the fast decoder
             client, running, job = _load_module(blueprint, on_failure)
+            jobs = [job] * len(running.devices)
         with no_garbage_collection():
             files = read_files(blueprint)
         defaults = _read_defaults(files)
@@ -57,26 +59,45 @@ def launch(model: object, options: Options) -> Launched:
             )
 
         def restart(setups: Sequence[Setup]) -> Client:
-            again = Client("generation" if is_fast else "module_generation", setups, options.timeout)
+            module = "generation" if is_fast else "module_generation"
+            again = Client(module, setups, options.timeout, cluster.nodes if cluster else None)
             on_failure.callback(again.pool.close)
-            again.load(job)
+            again.load(jobs)
             return again
 
         client = finish_loading(client, running.parameters, restart)
+        if cluster:
+            client.pool.when_ended(cluster.close)
         on_failure.pop_all()
     prompts = PromptReader(files.tokenizer, running.vocabulary, running.context, running.images)
-    saved_job = replace(job, tensors=None, draft=None) if is_fast else job
-    return Launched(client, running, prompts, defaults, partial(save_from_ranks, client, saved_job, files))
+    return Launched(client, running, prompts, defaults, files, job)
 
 
-def _load_decoder(blueprint: Blueprint, client: Client | None, on_failure: ExitStack) -> tuple[Client, Running, Any]:
+def _open_cluster(model: object, options: Options, on_failure: ExitStack) -> Cluster | None:
+    if options.cluster is None:
+        return None
+    opener = on_ray.open_cluster if options.cluster == "ray" else on_torchrun.open_cluster
+    if cluster := opener(options.source(model).name, options):
+        on_failure.callback(cluster.close)
+        if not options.random_weights:
+            cluster.start_reading(options)
+    return cluster
+
+
+def _load_decoder(
+    blueprint: Blueprint, client: Client | None, cluster: Cluster | None, on_failure: ExitStack
+) -> tuple[Client, Running, list[Any], Any]:
+    """With each rank's job, and that of the whole model."""
     blueprint.site.check_kernels(blueprint.options)
     layout = _lay_out_checkpoint(blueprint)
     cache = layout.fit_cache(blueprint.free_memory)
-    client = client or _start_ranks(blueprint, layout.devices, 0)
+    client = client or _start_ranks(blueprint, layout.devices, 0, cluster)
     on_failure.callback(client.pool.close)
-    job = layout.job(cache.capacity)
-    client.load(job)
+    of_stages = [layout.job(cache.capacity, plan) for plan in layout.stages]
+    jobs = [job for job in of_stages for _ in range(layout.grid.tp)] * layout.grid.dp
+    if cluster and not blueprint.options.random_weights:
+        jobs = cluster.with_own_files(jobs, [each.contents for each in (layout, layout.draft) if each])
+    client.load(jobs)
     description = layout.description
     states = ["embeddings", *(layer.name for layer in description.layers)]
     running = Running(
@@ -89,8 +110,9 @@ def _load_decoder(blueprint: Blueprint, client: Client | None, on_failure: ExitS
         layout.context,
         cache.context,
         embedding_width=description.embedding_width,
+        hosts=[machine.name for machine in blueprint.site.machines for _ in machine.ranks],
     )
-    return client, running, job
+    return client, running, jobs, replace(layout.job(cache.capacity), tensors=None, draft=None)
 
 
 def _load_module(blueprint: Blueprint, on_failure: ExitStack) -> tuple[Client, Running, Any]:
@@ -99,6 +121,7 @@ def _load_module(blueprint: Blueprint, on_failure: ExitStack) -> tuple[Client, R
     if blueprint.options.kv_dtype != "auto":
         raise InvalidArgument(f"kv_dtype needs a fast family, and {blueprint.config.model_type} keeps its own cache.")
     blueprint.options.refuse_decoding(f"{blueprint.config.model_type} is no fast family, and keeps its own cache")
+    blueprint.options.refuse_spreading(f"{blueprint.config.model_type} is no fast family, and runs its own code")
 
     def start(devices: list[str]) -> Client:
         setups = setups_for(blueprint.options, blueprint.host, devices, "transformers")
@@ -109,7 +132,7 @@ def _load_module(blueprint: Blueprint, on_failure: ExitStack) -> tuple[Client, R
     early = start(blueprint.site.choices[0]) if len(blueprint.site.choices) == 1 else None
     job, running = lay_out_module(blueprint)
     client = early or start(running.devices)
-    client.load(job)
+    client.load([job] * len(running.devices))
     return client, running, job
 
 
@@ -122,29 +145,26 @@ def _start_ranks_early(blueprint: Blueprint) -> Client | None:
     from_files = on_cpus and not options.config_overrides and not options.random_weights
     expected = guess_weight_bytes(blueprint.source, options.dtype, options.quantize) if from_files else 0
     processes = len(devices) * PROCESS_BYTES["cpu" if choose_backend(options, devices) == "cpu" else "reference"]
-    if expected + processes > blueprint.free_memory["cpu"][0] / 2:
+    if expected * options.dp + processes > blueprint.free_memory["cpu"][0] / 2:
         return None
     return _start_ranks(blueprint, devices, expected)
 
 
-def _start_ranks(blueprint: Blueprint, devices: list[str], expected_bytes: int) -> Client:
-    options = blueprint.site.options_on(devices, blueprint.options)
-    setups = setups_for(options, blueprint.host, devices, choose_backend(options, devices), expected_bytes)
-    return Client("generation", setups, options.timeout)
-
-
-def read_draft(blueprint: Blueprint) -> "DraftBlueprint | None":
-    if (source := blueprint.options.draft_source()) is None:
-        return None
-    from shardwise.startup.drafting import DraftBlueprint  # which imports transformers
-
-    return DraftBlueprint(blueprint, source.name)
+def _start_ranks(
+    blueprint: Blueprint, devices: list[str], expected_bytes: int, cluster: Cluster | None = None
+) -> Client:
+    site = blueprint.site
+    options = site.options_on(devices, blueprint.options)
+    setups = setups_for(
+        options, blueprint.host, devices, choose_backend(options, devices), expected_bytes, site.machines
+    )
+    return Client("generation", setups, options.timeout, cluster.nodes if cluster else None)
 
 
 def _lay_out_checkpoint(blueprint: Blueprint) -> Layout:
     with no_garbage_collection():
         model = blueprint.expected_contents()
-        draft = read_draft(blueprint)
+        draft = blueprint.read_draft()
     expected = partial(blueprint.lay_out, model, draft.expected_contents(model) if draft else None)
     if blueprint.options.random_weights:
         return expected()

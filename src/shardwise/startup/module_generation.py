@@ -15,7 +15,8 @@ from shardwise.probe.stand_in import with_stand_ins
 from shardwise.remote.messages import ModuleJob
 from shardwise.sharding.ranges import Dealer
 from shardwise.startup.blueprint import Blueprint
-from shardwise.startup.layout import PROCESS_BYTES, Budget, Footprint, Running
+from shardwise.startup.budget import PROCESS_BYTES, Budget, Footprint
+from shardwise.startup.layout import Running
 from shardwise.startup.module_layout import (
     Planner,
     quiet_transformers,
@@ -43,11 +44,13 @@ def lay_out_module(blueprint: Blueprint) -> tuple[ModuleJob, Running]:
         stepping = find_stepping(with_stand_ins(skeleton.module))
     if takes_images and stepping.cache_field is None:
         images = f"The cache of {family} gives other logits than its whole text does. For images, use shardwise.load."
-    planner = Planner(skeleton.module, skeleton.int8, options)
-    devices, plan = planner.fit(blueprint.site)
-    options = blueprint.site.options_on(devices, options)
+    planner = Planner(skeleton.module, skeleton.int8, replace(options, dp=1, devices="auto"))
+    site = blueprint.site
+    first_replica, plan = planner.fit(replace(site, choices=[each[: len(each) // options.dp] for each in site.choices]))
+    devices = next(each for each in site.choices if len(each) == len(first_replica) * options.dp)
+    options = site.options_on(devices, options)
     dtype, limit = str(skeleton.module.dtype).removeprefix("torch."), context_limit(skeleton.module)
-    budget, shares = Budget(dtype, devices, options, limit or DEFAULT_CONTEXT, limit), options.shares_of(len(devices))
+    budget, shares = Budget(dtype, devices, options, limit or DEFAULT_CONTEXT, limit), options.shares_of(plan.tp)
     per_token = stepping.cache_items_per_token * STORAGE[dtype].itemsize
     is_full_width = any(region.full_width for region in plan._regions.values())
     budget.footprints = [
@@ -55,7 +58,7 @@ def lay_out_module(blueprint: Blueprint) -> tuple[ModuleJob, Running]:
             weights, PROCESS_BYTES["reference"], per_token if is_full_width else int(per_token * share / sum(shares))
         )
         for weights, share in zip(plan.bytes_per_rank, shares, strict=True)
-    ]
+    ] * options.dp
     cache = budget.fit_cache(blueprint.free_memory)
     uncached = "" if stepping.cache_field else " Its cache gives other logits, so each token runs the whole text again."
     notice(f"{family} has no fast description, so it runs on transformers' own code, one sequence at a time.{uncached}")
@@ -69,7 +72,7 @@ def lay_out_module(blueprint: Blueprint) -> tuple[ModuleJob, Running]:
         "transformers",
         stepping.vocabulary,
         layers,
-        plan._parameters_read,
+        plan._parameters_read * options.dp,
         budget.context,
         cache.context,
         images,

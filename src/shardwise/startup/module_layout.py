@@ -26,8 +26,8 @@ from shardwise.sharding.plan import Plan
 from shardwise.sharding.regions import Weight, join
 from shardwise.sharding.sizes import format_bytes
 from shardwise.startup.blueprint import Blueprint
+from shardwise.startup.budget import PROCESS_BYTES, NotEnoughMemory
 from shardwise.startup.devices import FreeMemory, Site
-from shardwise.startup.layout import PROCESS_BYTES, NotEnoughMemory
 from shardwise.startup.options import Options
 from shardwise.startup.ranks import no_garbage_collection
 

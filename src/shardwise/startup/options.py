@@ -12,6 +12,7 @@ from shardwise.checkpoint.quantized.codes import KINDS
 from shardwise.checkpoint.source import ModelSource
 from shardwise.engine.drafts import read_shape
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_positive, explained
+from shardwise.sharding.grid import Grid
 
 MAX_RANKS = 256
 MAX_THREADS = 1024
@@ -28,6 +29,11 @@ class Options:
     """After checking, `devices` is a kind or a list, `dtype` is a name or "auto", and lists agree with `tp`."""
 
     tp: int | str = "auto"
+    pp: int = 1
+    dp: int = 1
+    cluster: str | None = None
+    expert_parallel: bool = False
+    cache_split: str = "auto"
     devices: Any = "auto"
     shares: Sequence[float] | None = None
     dtype: Any = "auto"
@@ -60,7 +66,9 @@ class Options:
             check_choice("quantize", self.quantize, KINDS)
         check_choice("backend", self.backend, ("auto", "cpu", "cuda", "reference"))
         check_choice("all_reduce", self.all_reduce, ("auto", "nccl", "symmetric", "host"))
-        for switch in ("trust_remote_code", "random_weights"):
+        check_choice("cluster", self.cluster, (None, "ray", "torchrun"))
+        check_choice("cache_split", self.cache_split, ("auto", "heads", "positions"))
+        for switch in ("trust_remote_code", "random_weights", "expert_parallel"):
             check_choice(switch, getattr(self, switch), (True, False))
         self.timeout = check_positive("timeout", self.timeout)
         self.memory_fraction = check_positive("memory_fraction", self.memory_fraction, 1)
@@ -107,7 +115,17 @@ class Options:
         if given := [name for name in ("draft", "draft_tokens", "attention") if getattr(self, name) is not None]:
             raise InvalidArgument(f"{' and '.join(given)} cannot be used here: {reason}.")
 
+    def refuse_spreading(self, reason: str) -> None:
+        """Where the layouts that only the fast decoder has cannot run."""
+        names = ("pp", "cluster", "expert_parallel", "cache_split")
+        if given := [name for name in names if getattr(self, name) != getattr(Options, name)]:
+            raise InvalidArgument(f"{' and '.join(given)} cannot be used here: {reason}.")
+
+    def grid_of(self, ranks: int) -> Grid:
+        return Grid(ranks // (self.pp * self.dp), self.pp, self.dp)
+
     def shares_of(self, ranks: int) -> Sequence[float]:
+        """For the ranks of one replica."""
         return self.shares or [1.0] * ranks
 
     def wants_int8(self) -> bool:
@@ -125,7 +143,11 @@ class Options:
             read_shape(self.draft_tokens, "model")  # the kind only sets the default
             if self.draft is None:
                 raise InvalidArgument('draft_tokens needs a draft. Give one too, such as draft="ngram".')
-        self.draft_source()
+        if self.draft_source() and self.pp > 1:
+            raise InvalidArgument(
+                'With pp, the only draft is "ngram": a model\'s guesses would have to come before the first stage. '
+                "Use that, or leave pp out."
+            )
 
     def _check_ranks(self) -> None:
         if self.shares is not None:
@@ -138,10 +160,23 @@ class Options:
                 raise InvalidArgument(
                     f'devices must be "auto", "cpu", "cuda" or a list such as ["cuda:0", "cuda:1"], not {device!r}.'
                 )
-        for name, values in [("devices", self.devices if is_list else None), ("shares", self.shares)]:
-            if values is not None and self.tp == "auto":
-                self.tp = check_integer(f"The length of {name}", len(values), 1, MAX_RANKS)
-            elif values is not None and len(values) != self.tp:
-                raise InvalidArgument(f"{name} has {len(values)} entries for {self.tp!r} ranks. Give one for each.")
+        if is_list and self.cluster:
+            raise InvalidArgument(
+                'With cluster, devices must be "auto", "cpu" or "cuda". CUDA_VISIBLE_DEVICES chooses a host\'s cards.'
+            )
+        self.pp, self.dp = (check_integer(name, getattr(self, name), 1, MAX_RANKS) for name in ("pp", "dp"))
         if self.tp != "auto":
             self.tp = check_integer('tp, unless it is "auto",', self.tp, 1, MAX_RANKS)
+        self._check_length("devices", self.devices if is_list else None, self.pp * self.dp, "")
+        self._check_length("shares", self.shares, self.pp, " in a replica" * (self.dp > 1))
+        check_integer("tp * pp * dp", (1 if self.tp == "auto" else int(self.tp)) * self.pp * self.dp, 1, MAX_RANKS)
+
+    def _check_length(self, name: str, values: Sequence[object] | None, stages: int, where: str) -> None:
+        if values is None:
+            return
+        if self.tp == "auto":
+            if check_integer(f"The length of {name}", len(values), 1, MAX_RANKS) % stages:
+                raise InvalidArgument(f"{name} has {len(values)} entries, which {stages} stages cannot share equally.")
+            self.tp = len(values) // stages
+        elif len(values) != (ranks := int(self.tp) * stages):
+            raise InvalidArgument(f"{name} has {len(values)} entries for {ranks} ranks{where}. Give one for each.")

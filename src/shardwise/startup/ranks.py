@@ -11,13 +11,13 @@ from shardwise.engine.messages import Setup
 from shardwise.errors import LinksFailed, notice
 from shardwise.ranks.host import Host
 from shardwise.ranks.placement import place_ranks
-from shardwise.ranks.pool import RankPool
-from shardwise.startup.devices import choose_route
+from shardwise.ranks.supervising import Pool
+from shardwise.startup.devices import Machine, choose_route
 from shardwise.startup.options import Options
 
 
 class Loading(Protocol):
-    pool: RankPool
+    pool: Pool
     setups: Sequence[Setup]
 
     def wait_until_ready(self, seconds: float) -> bool: ...
@@ -26,21 +26,36 @@ class Loading(Protocol):
 L = TypeVar("L", bound=Loading)
 
 
-def setups_for(options: Options, host: Host, devices: list[str], backend: str, expected_bytes: int = 0) -> list[Setup]:
+def setups_for(
+    options: Options,
+    host: Host,
+    devices: list[str],
+    backend: str,
+    expected_bytes: int = 0,
+    machines: Sequence[Machine] = (),
+) -> list[Setup]:
+    """`expected_bytes` are one replica's."""
     if native.is_built():
         native.instruction_set()  # refuses a wrong SHARDWISE_ISA before any rank starts
     elif "cpu" in devices:
         notice("The native module was not built, so the slow reference back end runs. See `shardwise doctor`.")
-    route = choose_route(options, devices)
+    route = choose_route(options, devices, machines)
     if backend == "reference":  # it has no links of its own
         if route.way != "host" and options.all_reduce != "auto":
             notice(f"all_reduce={options.all_reduce!r} has no effect: the reference back end sums through host memory.")
         route = route._replace(way="host")
-    shares = options.shares_of(len(devices))
-    placements = place_ranks(host.cores(), host.cpu_quota(), shares, options.threads)
+    grid = options.grid_of(len(devices))
+    shares = [*options.shares_of(grid.tp * grid.pp)] * grid.dp
+    machines = machines or [Machine("", range(grid.ranks), host.cores(), host.cpu_quota())]
+    placements = [
+        placement
+        for each in machines
+        for placement in place_ranks(each.cores, each.cpu_quota, [shares[rank] for rank in each.ranks], options.threads)
+    ]
+    hosts, bytes_per_share = tuple(each.ranks for each in machines), expected_bytes * grid.dp / sum(shares)
     return [
-        Setup(backend, device, placement, native.is_built(), int(expected_bytes * (share / sum(shares))), route)
-        for device, placement, share in zip(devices, placements, shares, strict=True)
+        Setup(backend, device, placement, native.is_built(), int(bytes_per_share * share), route, rank, grid, hosts)
+        for rank, (device, placement, share) in enumerate(zip(devices, placements, shares, strict=True))
     ]
 
 

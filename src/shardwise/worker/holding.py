@@ -37,7 +37,7 @@ def load_part(member: Member, setup: Setup, group: Group) -> tuple[Any, ModuleJo
     def reduce(partial: torch.Tensor, *_: Any) -> torch.Tensor:
         return links.all_reduce(partial.contiguous())
 
-    model = skeleton.fill(job.plan, member.rank, setup.device, reduce, member.count_read)
+    model = skeleton.fill(job.plan, setup.index, setup.device, reduce, member.count_read)
     share_other_generators(group)  # also shows the caller which rank is behind, should one be stuck while loading
     member.send(Ready(weight_bytes(model)))
     return model, job

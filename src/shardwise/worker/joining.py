@@ -1,55 +1,87 @@
 """What every rank does first: take its cores, and meet the others."""
 
+import os
+import socket
+from functools import cache
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from shardwise import native
+from shardwise.checkpoint.dtypes import Array
 from shardwise.collectives.group import Group
+from shardwise.collectives.hosts import AcrossHosts
+from shardwise.collectives.ring import Link, Ring
 from shardwise.engine.messages import Setup
 from shardwise.ranks import system
+from shardwise.ranks.channel import LOOPBACK, Channel
 from shardwise.ranks.member import Member
 
 if TYPE_CHECKING:
     from shardwise.collectives.links import Links
 
 
-def join(member: Member, store: Any = None) -> tuple[Setup, Group]:
+def join(member: Member) -> tuple[Setup, Group]:
+    """The group is that of the rank's stage."""
     setup: Setup = member.inbox.get()
     system.pin_to(setup.placement.cpus)  # before any weight is touched, so that its page is on our NUMA node
-    if not setup.shared_memory:
-        from shardwise.collectives.gloo import GlooGroup, open_store
+    if member.rank == 0 and len(setup.hosts) > 1:
+        store_of(member)  # others may need it, even if this rank does not
+    parts = setup.stage_by_host
+    own = next(part for part in parts if member.rank in part)
+    if len(parts) == 1:
+        return setup, _within_host(member, setup, own, member.heartbeat)
+    uncounted, speakers = np.zeros(1, np.uint64), None
+    local = _within_host(member, setup, own, uncounted)
+    if member.rank == own.start:
+        from shardwise.collectives.gloo import GlooGroup
 
-        store = store or open_store(member.rank, member.ranks, member.rendezvous)
-        return setup, GlooGroup.on_loopback(member.rank, member.ranks, store, member.heartbeat)
-    return setup, native.module().SharedGroup(
-        member.board.collectives,
-        member.rank,
-        member.ranks,
-        member.heartbeat,
-        wait_style(setup),
-        native.instruction_set(),
-    )
+        speakers = GlooGroup(_over_gloo(member, "hosts", [part.start for part in parts]), uncounted)
+    return setup, AcrossHosts(local, speakers, member.heartbeat)
 
 
-def open_links(member: Member, setup: Setup, group: Group, store: Any = None) -> "Links":
+@cache
+def store_of(member: Member) -> Any:
+    from shardwise.collectives.gloo import open_store
+
+    return open_store(member.store, member.rendezvous if member.rank == 0 else None)
+
+
+def open_ring(member: Member, setup: Setup) -> Ring:
+    """For the first rank of each stage."""
+    rank, grid = member.rank, setup.grid
+    links: dict[int, Link] = {}
+    # By sender, so that all the stages open their links in the same order.
+    for sender, descriptor in sorted([(grid.neighbour(rank, -1), member.inward), (rank, member.outward)]):
+        if descriptor >= 0:
+            links[sender] = Channel(socket.socket(fileno=descriptor))
+        else:
+            from shardwise.collectives.gloo import GlooChannel
+
+            links[sender] = GlooChannel(_over_gloo(member, "ring", [sender, grid.neighbour(sender, 1)]))
+    return Ring(links[grid.neighbour(rank, -1)], links[rank], member.board.passed[rank : rank + 1])
+
+
+def open_links(member: Member, setup: Setup, group: Group) -> "Links":
     """It also makes the rank's device the current one. Every rank calls it once, before it takes its job.
 
     If the links fail their check or hang in it, the caller starts new ranks on the next route.
     """
     from shardwise.collectives import cuda
     from shardwise.collectives.checking import open_checked
-    from shardwise.collectives.gloo import open_store
+    from shardwise.collectives.gloo import distributed
     from shardwise.collectives.links import Alone, ThroughHost
 
     device = cuda.use_device(setup.device) if setup.device.startswith("cuda") else None
-    if member.ranks == 1:
+    if setup.grid.tp == 1:
         return Alone(member.heartbeat)
     if device is None or setup.route.way == "host":
         return ThroughHost(group)
-    setup.route.configure_nccl(member.rank, on_one_host=True)
-    store = store or open_store(member.rank, member.ranks, member.rendezvous, is_served=not setup.shared_memory)
+    setup.route.configure_nccl(member.rank, on_one_host=len(setup.stage_by_host) == 1)
+    store = distributed.PrefixStore(f"links/{member.rank - setup.index}", store_of(member))
     group.all_gather(b"")  # the deadline starts once all have imported torch
     member.board.linking[member.rank] = 1
-    links = open_checked(setup.route, store, member.rank, member.ranks, device, group, member.heartbeat)
+    links = open_checked(setup.route, store, setup.index, setup.grid.tp, device, group, member.heartbeat)
     member.board.linking[member.rank] = 0
     group.all_gather(b"")  # so that no later fault is taken for one of the links
     return links
@@ -57,3 +89,23 @@ def open_links(member: Member, setup: Setup, group: Group, store: Any = None) ->
 
 def wait_style(setup: Setup) -> Any:
     return native.module().WaitStyle(spin=not setup.placement.crowded, futex=system.use_linux_calls())
+
+
+def _within_host(member: Member, setup: Setup, ranks: range, heartbeat: Array) -> Group:
+    if not setup.shared_memory:
+        from shardwise.collectives.gloo import GlooGroup
+
+        return GlooGroup(_over_gloo(member, "host", list(ranks), LOOPBACK), heartbeat)
+    kind = native.module().SharedGroup
+    memory = member.board.collectives[kind.bytes_needed(ranks.start) : kind.bytes_needed(ranks.stop)]
+    place = ranks.index(member.rank), len(ranks)
+    group: Group = kind(memory, *place, heartbeat, wait_style(setup), native.instruction_set())
+    return group
+
+
+def _over_gloo(member: Member, purpose: str, ranks: list[int], address: str | None = None) -> Any:
+    from shardwise.collectives.gloo import distributed, process_group
+
+    store = distributed.PrefixStore(f"{purpose}/{ranks[0]}", store_of(member))
+    interface = None if address else os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    return process_group(store, ranks.index(member.rank), len(ranks), address or member.address, interface)

@@ -27,10 +27,10 @@ def serve(member: Member) -> NoReturn:
     setup, group = join(member)
     np.seterr(all="ignore")  # the sampler reports logits that are not finite
     model, job = load_part(member, setup, group)
-    words = job.words[member.rank]
+    words = job.words[setup.index]
     runner = _Runner(model, setup.device, job.cache_field, words, group)
-    executor = _Executor(runner, group, words, Holdings(model, member.rank).answer)
-    if member.rank == 0:
+    executor = _Executor(runner, group, words, Holdings(model, setup.index).answer)
+    if setup.index == 0:
         executor.lead(Scheduler(job.capacity), member.inbox, member.send)
     executor.follow()
 
@@ -40,9 +40,9 @@ class _Executor(HostExecutor):
         super().__init__(runner.run, group, words, runner.forget, answer)
         self._module = runner
 
-    def _execute(self, step: Step) -> list[Update]:
+    def execute(self, step: Step, rows: Array | None = None, earlier_states: Sequence[Array] = ()) -> list[Update]:
         self._module.with_images.update((request.id, request) for request in step.opened if request.inputs)
-        updates = super()._execute(step)
+        updates = super().execute(step)
         for update in updates:
             update.error = self._module.errors.pop(update.id, update.error)
         return updates

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import torch
 
-from shardwise.collectives.gloo import distributed, open_store
+from shardwise.collectives.gloo import distributed
 from shardwise.collectives.mesh import Place, attach
 from shardwise.collectives.seeds import seed_alike
 from shardwise.collectives.subgroups import InSharedMemory, OverGloo
@@ -15,12 +15,12 @@ from shardwise.errors import RankFailed, explained
 from shardwise.ranks.member import Member
 from shardwise.remote.messages import LEFT_EARLY, Done
 from shardwise.remote.wire import Packer, refer_to_script_class, unpack
-from shardwise.worker.joining import join, open_links, wait_style
+from shardwise.worker.joining import join, open_links, store_of, wait_style
 
 
 def serve(member: Member) -> NoReturn:
-    store = open_store(member.rank, member.ranks, member.rendezvous)
-    setup, group = join(member, distributed.PrefixStore("shardwise", store))
+    store = store_of(member)
+    setup, group = join(member)
     torch.set_num_threads(setup.placement.threads)
     os.environ["OMP_NUM_THREADS"] = str(setup.placement.threads)  # or accelerate sets its own number
     os.environ |= dict.fromkeys(["RANK", "LOCAL_RANK"], str(member.rank))
@@ -28,7 +28,7 @@ def serve(member: Member) -> NoReturn:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     distributed.init_process_group("gloo", store=store, rank=member.rank, world_size=member.ranks)
     shared = InSharedMemory(member.board_file, member.rank, group, wait_style(setup)) if setup.shared_memory else None
-    links = open_links(member, setup, group, store)
+    links = open_links(member, setup, group)
     attach(Place(group, member.heartbeat, shared or OverGloo(), setup.device, links, setup.route.way, is_seeded=True))
     seed_alike(group)
     try:

@@ -1,0 +1,57 @@
+"""Telling whether two decoders are the same model. Cache files hold these values, so they must not change."""
+
+import math
+import zlib
+from collections.abc import Mapping
+from typing import Any
+
+from shardwise.checkpoint.dtypes import convert
+from shardwise.checkpoint.tensors import TensorSource, whole
+from shardwise.decoder.description import Description
+from shardwise.sharding.ranges import Ranges
+
+
+def settings_of(model: Description) -> dict[str, Any]:
+    """What decides the keys and values, beyond the weights. As JSON would hold it."""
+    attentions = [layer.attention for layer in model.layers]
+    rotaries = list(dict.fromkeys(each.rotary for each in attentions))
+    return {
+        "layers": len(model.layers),
+        "heads": [model.heads, model.kv_heads, model.head_dim],
+        "residual stream": [model.residual, model.embedding_scale],
+        "positions": [model.position_offset, *model.slopes],
+        "rotary embedding": [
+            [rotaries.index(each.rotary) for each in attentions],
+            *([[*r.frequencies], r.scale, r.interleaved, [*r.long_frequencies], r.short_length] for r in rotaries),
+        ],
+        "windows": [each.window for each in attentions],
+        "attention scores": [[each.scale, each.soft_cap] for each in attentions],
+        "norms": [[n.epsilon, n.centered, n.weight_offset] for n in (layer.attention_norm for layer in model.layers)],
+        "activation": [[each.activation.fixed.function, *each.activation.fixed.parameters] for each in model.layers],
+        "experts": [model.experts_per_token, model.renormalize_experts],
+    }
+
+
+def first_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:
+    """Among the entries that `theirs` has."""
+    return next((name for name, value in theirs.items() if name not in ours or not _alike(ours[name], value)), None)
+
+
+def _alike(ours: Any, theirs: Any) -> bool:
+    if isinstance(ours, list) and isinstance(theirs, list):
+        return len(ours) == len(theirs) and all(map(_alike, ours, theirs))
+    if isinstance(ours, float) and isinstance(theirs, float):  # processors round powers differently
+        return math.isclose(ours, theirs, rel_tol=1e-6)
+    return bool(ours == theirs)
+
+
+def sampled_rows(shape: tuple[int, ...]) -> Ranges:
+    """Training changes nearly every row, and reading them all would take as long as loading."""
+    if len(shape) < 2:
+        return (range(math.prod(shape)),)
+    return tuple(range(row, row + 1) for row in sorted({0, shape[0] // 2, shape[0] - 1}))
+
+
+def checksum_of(tensor: TensorSource) -> int:
+    values = tensor.read([sampled_rows(tensor.shape), *whole(tensor.shape[1:])] if tensor.shape else [])
+    return zlib.crc32(convert(values, "float32").tobytes())

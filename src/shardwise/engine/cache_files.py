@@ -1,0 +1,182 @@
+"""A prompt's cache as a safetensors file that knows nothing of ranks. docs/caches.md gives the format."""
+
+import hashlib
+import io
+import json
+import math
+import os
+import uuid
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import astuple
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from shardwise.backends.interface import Cached
+from shardwise.checkpoint.dtypes import READABLE, Array
+from shardwise.checkpoint.safetensors_file import Contents, Types, read_header, write_to
+from shardwise.checkpoint.tensors import StoredTensor
+from shardwise.decoder.caches import Transfer, joined
+from shardwise.decoder.identity import first_difference, settings_of
+from shardwise.decoder.unloading import checksums_on_ranks
+from shardwise.engine import calls
+from shardwise.engine.client import Client
+from shardwise.engine.messages import Job, Request, Sampling
+from shardwise.engine.prompts import PromptReader
+from shardwise.errors import InvalidArgument, explained
+
+VERSION = 1
+_PIECE_ITEMS = 1 << 22
+_HALVES, _SCALES = ("keys", "values"), ("key_scales", "value_scales")
+
+
+class CacheFiles:
+    def __init__(self, client: Client, job: Job, prompts: PromptReader) -> None:
+        self._client, self._job, self._prompts = client, job, prompts
+        self._block = job.capacity.block_tokens
+
+    def export_to_bytes(self, tokens: list[int]) -> bytes:
+        self._write(tokens, buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    def export_to_file(self, tokens: list[int], path: object) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidArgument(f"path must be a file's path, not {path!r}.")
+        target = Path(path).expanduser().resolve()
+        with explained(f"The cache cannot be written to {path}"), ExitStack() as stack:
+            if target.exists() and not _is_cache(target):
+                raise InvalidArgument(f"{path} exists and is no cache, so it is left alone. Give another name.")
+            unfinished = target.with_name(f".{uuid.uuid4().hex}.part")
+            stack.callback(unfinished.unlink, missing_ok=True)
+            with unfinished.open("wb") as file:
+                self._write(tokens, file)
+            unfinished.replace(target)
+
+    def import_from(self, source: object) -> list[int]:
+        if isinstance(source, str | os.PathLike):
+            path = Path(source).expanduser()
+            with explained(f"The cache {source} cannot be read", InvalidArgument), path.open("rb") as file:
+                return self._read(file, path)
+        if not isinstance(source, bytes | bytearray | memoryview):
+            raise InvalidArgument(f"A cache is a file's path, or bytes from export_cache, not {type(source).__name__}.")
+        with explained("These bytes cannot be read as a cache", InvalidArgument):
+            return self._read(io.BytesIO(source), Path("The cache"))
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        job = self._job
+        checksums = checksums_on_ranks(partial(calls.ask, self._client), job.description, job.plan, job.codings)
+        return settings_of(job.description) | {
+            "dtype": job.dtype,
+            "kv_dtype": job.kv_dtype,
+            "attention option": job.capacity.sparsity and list(astuple(job.capacity.sparsity)),
+            "weights": hashlib.sha256(json.dumps(checksums, sort_keys=True).encode()).hexdigest(),
+        }
+
+    def _types(self, tokens: int) -> Types:
+        model, dtype = self._job.description, self._job.kv_dtype
+        types: Types = {"tokens": ("int64", (tokens,))}
+        for layer in range(len(model.layers)):
+            items = "uint8" if dtype == "fp8" else dtype, (tokens, model.kv_heads, model.head_dim)
+            types |= {f"{name}.{layer}": items for name in _HALVES}
+            if dtype in ("int8", "fp8"):
+                types |= {f"{name}.{layer}": ("float32", (tokens, model.kv_heads)) for name in _SCALES}
+        return types
+
+    def _runs(self, blocks: list[int], tokens: int) -> Iterator[tuple[Transfer, range]]:
+        """Each with its tokens. They are short, so that memory stays flat and other requests get their steps."""
+        model = self._job.description
+        step = max(1, _PIECE_ITEMS // (2 * model.kv_heads * model.head_dim * self._block))
+        for layer in range(len(model.layers)):
+            for first in range(0, len(blocks), step):
+                own = range(tokens)[first * self._block : (first + step) * self._block]
+                yield Transfer(layer, blocks[first : first + step]), own
+
+    def _check_room(self, tokens: list[int]) -> None:
+        if len(tokens) > (room := self._job.capacity.cache_blocks * self._block):
+            raise InvalidArgument(
+                f"The prompt has {len(tokens)} tokens, and the cache holds {room}. Raise kv_cache_tokens."
+            )
+
+    def _write(self, tokens: list[int], file: BinaryIO) -> None:
+        self._check_room(tokens)
+        metadata = {"shardwise_cache": str(VERSION), "model": json.dumps(self._identity)}
+        request = Request(self._client.new_id(), tokens, Sampling(), wants="cache")
+        replica = self._client.replica_for(request)
+        with calls.holding(self._client, request, replica) as blocks:
+            write_to(file, [Contents(self._types(len(tokens)), self._pieces(tokens, blocks, replica))], metadata)
+
+    def _pieces(self, tokens: list[int], blocks: list[int], replica: int) -> Iterator[tuple[str, Array]]:
+        yield "tokens", np.array(tokens, np.int64)
+        for asked, own in self._runs(blocks, len(tokens)):
+            pieces = [each for each in calls.ask(self._client, asked, replica) if each]
+            cached = joined(pieces, len(asked.blocks) * self._block, self._job.description.kv_heads)
+            for half in range(2):
+                yield f"{_HALVES[half]}.{asked.layer}", cached.items[: len(own), half]
+                if cached.scales is not None:
+                    yield f"{_SCALES[half]}.{asked.layer}", cached.scales[: len(own), half]
+
+    def _read(self, file: BinaryIO, name: Path) -> list[int]:
+        metadata, tensors = read_header(file, name)
+        self._check_origin(metadata, name)
+        count = math.prod(tensors["tokens"].shape) if "tokens" in tensors else 0
+        if {key: (each.dtype, each.shape) for key, each in tensors.items()} != self._types(count):
+            raise ValueError("its tensors are not those that its header calls for")
+        tokens = self._prompts.read(_rows(file, tensors["tokens"], range(count)).tolist(), "The cache's prompt")
+        self._check_room(tokens)
+        for replica in range(self._client.grid.dp):
+            request = Request(self._client.new_id(), tokens, Sampling(), wants="room")
+            with calls.holding(self._client, request, replica) as blocks:
+                for asked, own in self._runs(blocks, count):
+                    read = partial(_both, file, tensors, asked.layer, own, len(asked.blocks) * self._block)
+                    written = Cached(read(_HALVES), read(_SCALES) if f"{_SCALES[0]}.0" in tensors else None)
+                    calls.ask(self._client, asked._replace(written=written), replica)
+        return tokens
+
+    def _check_origin(self, metadata: dict[str, str], name: Path) -> None:
+        if "shardwise_cache" not in metadata:
+            raise ValueError("export_cache did not write it")
+        if int(metadata["shardwise_cache"]) > VERSION:
+            raise InvalidArgument(
+                f"{name} has format version {metadata['shardwise_cache']}, and this shardwise reads up to {VERSION}. "
+                "Upgrade it."
+            )
+        ours, theirs = self._identity, {"weights": None} | json.loads(metadata["model"])
+        weights = {"weights": theirs.pop("weights")}  # last, since a setting says more
+        match first_difference(ours, theirs | weights):
+            case "dtype" | "kv_dtype" as option:
+                raise InvalidArgument(
+                    f"{name} was made with {option}={theirs[option]!r}, and this model has {ours[option]!r}. "
+                    "Load both alike."
+                )
+            case str(entry):
+                advice = ", as they do with another adapter or quantize" * (entry == "weights")
+                raise InvalidArgument(
+                    f"{name} comes from another model: they differ in their {entry}{advice}. "
+                    "Run the prompt here instead."
+                )
+
+
+def _is_cache(path: Path) -> bool:
+    """Or empty, as a temporary file is at first."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        return not file.peek(1) or b'"shardwise_cache"' in file.read(256)
+
+
+def _both(
+    file: BinaryIO, tensors: dict[str, StoredTensor], layer: int, rows: range, padded: int, names: tuple[str, str]
+) -> Array:
+    pair = np.stack([_rows(file, tensors[f"{name}.{layer}"], rows) for name in names], 1)
+    return np.pad(pair, [(0, padded - len(rows))] + [(0, 0)] * (pair.ndim - 1))
+
+
+def _rows(file: BinaryIO, tensor: StoredTensor, rows: range) -> Array:
+    dtype = READABLE[tensor.dtype]
+    row_bytes = tensor.strides[0] * dtype.itemsize
+    file.seek(tensor.offset + rows.start * row_bytes)
+    return np.frombuffer(file.read(len(rows) * row_bytes), dtype).reshape(len(rows), *tensor.shape[1:])

@@ -1,0 +1,92 @@
+"""A rank's life once it has loaded. A replica's first rank schedules, and the others do as it publishes."""
+
+import pickle
+import queue
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, NoReturn
+
+from shardwise.collectives.group import Group, gather
+from shardwise.engine.messages import Cancel, Query, Request, Step, Update, Vocabulary
+from shardwise.engine.scheduler import Scheduler
+
+Inbox = queue.SimpleQueue[list[Request] | Cancel | Query | Vocabulary]
+Send = Callable[[object], None]
+
+_REPORT_SECONDS = 0.2
+
+
+class Loop(ABC):
+    def __init__(self, group: Group, answer: Callable[[Any], object]) -> None:
+        self._group, self._answer = group, answer
+        self._reported = 0.0
+
+    def lead(self, scheduler: Scheduler, inbox: Inbox, send: Send) -> NoReturn:
+        """It never waits for the caller while there is work."""
+        while True:
+            while not scheduler.has_work or not inbox.empty():
+                if inbox.empty():
+                    send(scheduler.load(self._group.seconds))
+                message = inbox.get()
+                if isinstance(message, Cancel):
+                    for request_id in message.ids:
+                        scheduler.remove(request_id, message.are_filled)
+                elif isinstance(message, Query | Vocabulary):
+                    if isinstance(done := self._circulate(message), Query):
+                        send([Update(done.id, answers=list(done.answers), finish_reason="stop")])
+                else:
+                    scheduler.add(message)
+            if (step := scheduler.schedule()).chunks:
+                self._lead_from(step, scheduler, inbox, send)
+            else:
+                self._advance(scheduler, self._earlier_results(), send)
+
+    def follow(self) -> NoReturn:
+        while True:
+            order = pickle.loads(self._group.all_gather(b"")[0])
+            (self._attend if isinstance(order, Query | Vocabulary) else self._follow)(order)
+
+    @abstractmethod
+    def learn(self, vocabulary: Vocabulary) -> None: ...
+
+    @abstractmethod
+    def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Send) -> None:
+        """Publishes the step and runs it, and perhaps more."""
+
+    @abstractmethod
+    def _follow(self, order: Any, /) -> object: ...
+
+    def _earlier_results(self) -> list[Update]:
+        """Waits for those of the oldest step that is still running, if there is one."""
+        return []
+
+    def _circulate(self, order: Query | Vocabulary) -> Query | Vocabulary:
+        """Through all the ranks."""
+        self._broadcast(order)
+        return self._attend(order)
+
+    def _attend(self, order: Query | Vocabulary) -> Query | Vocabulary:
+        if isinstance(order, Vocabulary):
+            self.learn(order)
+            return order
+        return replace(order, answers=(*order.answers, *gather(self._group, self._answer(order.question))))
+
+    def _advance(self, scheduler: Scheduler, results: list[Update], send: Send) -> None:
+        if updates := scheduler.advance(results):
+            send(updates)
+        if time.monotonic() > self._reported + _REPORT_SECONDS:
+            self._reported = time.monotonic()
+            send(scheduler.load(self._group.seconds))
+
+    def _broadcast(self, order: object) -> None:
+        self._group.all_gather(pickle.dumps(order, pickle.HIGHEST_PROTOCOL))
+
+
+def without_vectors(step: Step) -> Step:
+    """Embeddings are partial sums, so only the first rank adds the given ones."""
+    if not any(each.embedded for each in step.opened) and all(each.vectors is None for each in step.chunks):
+        return step
+    opened = [replace(each, embedded=None) for each in step.opened]
+    return step._replace(opened=opened, chunks=[each._replace(vectors=None) for each in step.chunks])

@@ -1,0 +1,1 @@
+"""Ranks on several hosts, which Ray or torchrun has chosen."""

@@ -1,0 +1,118 @@
+"""What the caller asks of a cluster's hosts before their ranks load: their devices, and their own checkpoint."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
+
+from shardwise.checkpoint.tensors import TensorSource
+from shardwise.decoder.identity import checksum_of, first_difference, settings_of
+from shardwise.engine.messages import Job
+from shardwise.errors import ShardwiseError
+from shardwise.ranks.host import Host
+from shardwise.ranks.node import Answer, Node
+from shardwise.startup.blueprint import Blueprint
+from shardwise.startup.devices import Machine, Site
+from shardwise.startup.layout import Contents
+from shardwise.startup.options import Options
+
+
+class Grant(NamedTuple):
+    """What one host was given to do."""
+
+    ranks: range
+    model: str  # as that host names it
+    cpus: float | None = None  # that Ray has set aside
+
+
+class Copy(NamedTuple):
+    """A host's own checkpoint."""
+
+    tensors: Mapping[str, TensorSource]
+    identity: dict[str, Any]
+
+    @staticmethod
+    def of(contents: Contents) -> "Copy":
+        tensors = contents.tensors or {}
+        checksums = {name: [tensor.shape, checksum_of(tensor)] for name, tensor in tensors.items()}
+        return Copy(tensors, settings_of(contents.description) | {"number of tensors": len(tensors)} | checksums)
+
+
+@dataclass(frozen=True)
+class ClusterSite(Site):
+    obstacles: Sequence[str] = ()
+
+    @property
+    def obstacle(self) -> str | None:
+        return next(iter(self.obstacles), None)
+
+
+@dataclass
+class Cluster:
+    grants: dict[Node, Grant]
+    close: Callable[[], None]
+    _reading: list[Answer[list[Copy]]] = field(default_factory=list)
+
+    @property
+    def nodes(self) -> dict[Node, range]:
+        return {node: grant.ranks for node, grant in self.grants.items()}
+
+    def survey(self, options: Options) -> Site:
+        answers = [node.start(_survey, for_a_host(options, len(each.ranks))) for node, each in self.grants.items()]
+        site = ClusterSite([[]], {}, [], machines := list[Machine](), obstacles := list[str]())
+        for index, ((node, grant), answer) in enumerate(zip(self.grants.items(), answers, strict=True)):
+            own, machine, obstacle = answer.wait()
+            if machines and ("cpu" in own.choices[0]) != ("cpu" in site.choices[0]):
+                raise ShardwiseError(
+                    f"Only one of the hosts {machines[0].name} and {node.name} has a GPU that can be used. "
+                    'See `shardwise doctor` on each, or give devices="cpu".'
+                )
+            site.choices[0] += own.choices[0]
+            site.cards.extend(own.cards)
+            for device, (free, owner) in own.free_memory.items():
+                site.free_memory[f"{device}/{index}"] = free, f"on the host {node.name}, {owner}"
+            quota = min(filter(None, (machine.cpu_quota, grant.cpus)), default=None)
+            machines.append(Machine(node.name, grant.ranks, machine.cores, quota))
+            obstacles += [f"on the host {node.name}, {obstacle}"] if obstacle else []
+        return site
+
+    def start_reading(self, options: Options) -> None:
+        """The hosts find or download their files while the caller does."""
+        own = for_a_host(options, 1)
+        self._reading = [node.start(_read_copies, grant.model, own) for node, grant in self.grants.items()]
+
+    def with_own_files(self, jobs: Sequence[Job], expected: Sequence[Contents]) -> list[Job]:
+        """Each rank's job with its host's tensors. `expected` has the caller's model, and then any draft."""
+        ours, placed = [Copy.of(each).identity for each in expected], list[Job]()
+        for (node, grant), answer in zip(self.grants.items(), self._reading, strict=True):
+            copies = answer.wait()
+            for what, identity, copy in zip(("checkpoint", "draft"), ours, copies, strict=False):
+                if entry := first_difference(identity, copy.identity):
+                    raise ShardwiseError(
+                        f"The {what} on the host {node.name} differs from the one here, in its {entry}. "
+                        "Give every host the same files, or the same revision."
+                    )
+            alike = {id(jobs[rank]): jobs[rank] for rank in grant.ranks}
+            own = {key: _reading_from(job, copies) for key, job in alike.items()}
+            placed += [own[id(jobs[rank])] for rank in grant.ranks]
+        return placed
+
+
+def for_a_host(options: Options, ranks: int | str) -> Options:
+    return replace(options, tp=ranks, pp=1, dp=1, cluster=None, shares=None, tokenizer=None)
+
+
+def _reading_from(job: Job, copies: Sequence[Copy]) -> Job:
+    tensors = {name: copies[0].tensors[name] for name in job.plan.tensors}
+    return replace(job, tensors=tensors, draft=job.draft and _reading_from(job.draft, copies[1:]))
+
+
+# These run on the hosts.
+def _survey(options: Options) -> tuple[Site, Machine, str | None]:
+    site = Site.find(options, host := Host())
+    return site, Machine("", range(0), host.cores(), host.cpu_quota()), site.obstacle
+
+
+def _read_copies(model: str, options: Options) -> list[Copy]:
+    blueprint = Blueprint(model, options, Host(), Site([["cpu"]], {}))
+    contents, draft = blueprint.fetch_contents(), blueprint.read_draft()
+    return [Copy.of(each) for each in (contents, draft and draft.fetch_contents(contents)) if each]

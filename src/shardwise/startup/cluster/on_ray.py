@@ -1,0 +1,133 @@
+"""Hosts from a running Ray cluster: one bundle of a placement group, and one agent, on each."""
+
+import contextlib
+import os
+import threading
+import time
+from collections.abc import Sequence
+from functools import partial
+from importlib.util import find_spec
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+from shardwise.errors import InvalidArgument, ShardwiseError, explained
+from shardwise.ranks.node import Agent, Node, versions
+from shardwise.ranks.supervising import LEAST_LOAD_TIMEOUT
+from shardwise.sharding.grid import Grid
+from shardwise.startup.cluster.hosts import Cluster, Grant
+from shardwise.startup.options import Options
+
+_RELEASE_SECONDS = 2
+
+
+class Resources(NamedTuple):
+    cpus: int
+    gpus: int
+
+
+def open_cluster(model: str, options: Options) -> Cluster:
+    ray, seconds = _joined(), max(options.timeout, LEAST_LOAD_TIMEOUT)
+    bundles = _bundles_when_free(ray, options, seconds)
+    wanted = [{"CPU": each.cpus, "GPU": each.gpus} for _, each in bundles]
+    nodes: list[Node] = []
+    with contextlib.ExitStack() as on_failure, explained("Ray could not start the hosts' agents"):
+        group = ray.util.placement_group(wanted, strategy="STRICT_SPREAD")
+        close = on_failure.callback(partial(_release, ray, group, nodes))
+        if not group.wait(seconds):
+            raise ShardwiseError(f"Ray did not set aside {wanted} in {seconds:g} seconds. See `ray status`.")
+        strategy, kind = (
+            partial(ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy, group),
+            ray.remote(_Actor),
+        )
+        actors = [
+            kind.options(num_cpus=each.cpus, num_gpus=each.gpus, scheduling_strategy=strategy(index)).remote()
+            for index, (_, each) in enumerate(bundles)
+        ]
+        introductions = ray.get([actor.introduce.remote(options.timeout) for actor in actors], timeout=seconds)
+        own = versions()
+        for actor, introduction in zip(actors, introductions, strict=True):
+            actor.serve.remote()  # which keeps the actor alive
+            nodes.append(Node(introduction, options.timeout))
+            nodes[-1].check_versions(own)
+        on_failure.pop_all()
+    stops = accumulate(ranks for ranks, _ in bundles)
+    grants = [
+        Grant(range(stop - ranks, stop), model, each.cpus) for (ranks, each), stop in zip(bundles, stops, strict=True)
+    ]
+    return Cluster(dict(zip(nodes, grants, strict=True)), close)
+
+
+def bundles_for(nodes: Sequence[Resources], grid: Grid, threads: int | None, gpus: bool) -> list[tuple[int, Resources]]:
+    """For each host, how many ranks and what they take. A stage spans hosts only if it must. Empty if nothing fits."""
+    most_cpus = max((node.cpus for node in nodes), default=0)
+    for unit in (grid.tp, 1):
+        for each in [threads or 1] if threads or gpus else range(most_cpus, 0, -1):
+            room = [min(node.cpus // each, node.gpus if gpus else node.cpus) // unit * unit for node in nodes]
+            if sum(room) >= grid.ranks:
+                stops = [min(stop, grid.ranks) for stop in accumulate(sorted(room, reverse=True), initial=0)]
+                counts = [stop - start for start, stop in pairwise(stops) if stop > start]
+                return [(count, Resources(count * each, count * gpus)) for count in counts]
+    return []
+
+
+def _bundles_when_free(ray: Any, options: Options, seconds: float) -> list[tuple[int, Resources]]:
+    totals = [_resources(node["Resources"]) for node in ray.nodes() if node["Alive"]]
+    most_gpus = max((each.gpus for each in totals), default=0)
+    gpus = options.devices != "cpu" and options.backend != "cpu" and (options.devices != "auto" or most_gpus > 0)
+    grid = Grid(max(1, most_gpus * gpus) if options.tp == "auto" else int(options.tp), options.pp, options.dp)
+    needs = f"{grid} needs {options.threads or 1} CPU{' and 1 GPU' * gpus} for each of {grid.ranks} ranks"
+    if not bundles_for(totals, grid, options.threads, gpus):
+        have = ", ".join(f"{each.cpus} CPUs and {each.gpus} GPUs" for each in totals)
+        raise InvalidArgument(f"{needs}, and the nodes of the Ray cluster have {have}. Add nodes, or use fewer ranks.")
+    deadline, last = time.monotonic() + seconds, None
+    while time.monotonic() < deadline:
+        free = [_resources(each) for each in ray._private.state.available_resources_per_node().values()]
+        # What a model has just given back takes a moment to show, so a busy cluster is looked at twice.
+        if sorted(free) in (sorted(totals), last) and (bundles := bundles_for(free, grid, options.threads, gpus)):
+            return bundles
+        last = sorted(free)
+        time.sleep(0.5)
+    raise ShardwiseError(f"{needs}, and Ray had fewer free for {seconds:g} seconds. See `ray status`.")
+
+
+def _resources(amounts: dict[str, float]) -> Resources:
+    return Resources(int(amounts.get("CPU", 0)), int(amounts.get("GPU", 0)))
+
+
+def _joined() -> Any:
+    if not find_spec("ray"):
+        raise ShardwiseError('cluster="ray" needs Ray. Install the ray extra: pip install ".[ray]".')
+    import ray
+
+    if not ray.is_initialized():
+        advice = "Start one with `ray start`, and set RAY_ADDRESS if this host is not part of it"
+        if os.environ.get("RAY_ADDRESS") == "local":  # with which Ray would start one
+            raise ShardwiseError(f'cluster="ray" joins a running cluster, and RAY_ADDRESS is "local". {advice}.')
+        with explained(f'cluster="ray" found no running cluster. {advice}. Ray says'):
+            ray.init(address="auto")
+    return ray
+
+
+def _release(ray: Any, group: Any, nodes: Sequence[Node]) -> None:
+    def remove() -> None:
+        with contextlib.suppress(Exception):  # Ray removes it itself when this process ends
+            ray.util.remove_placement_group(group)
+
+    for node in nodes:
+        node.leave()
+    if ray.is_initialized():  # otherwise the call would start a cluster
+        with contextlib.suppress(RuntimeError):  # no thread can start while Python exits
+            (thread := threading.Thread(target=remove, name="shardwise", daemon=True)).start()
+            thread.join(_RELEASE_SECONDS)  # Ray's head may be behind the cut link
+
+
+class _Actor:
+    def introduce(self, timeout: float) -> str:
+        import ray
+
+        self._agent = Agent(ray.util.get_node_ip_address(), timeout)
+        return self._agent.introduction()
+
+    def serve(self) -> None:
+        self._agent.serve()
+        os._exit(0)  # without asking Ray's head, which may be out of reach
