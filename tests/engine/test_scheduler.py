@@ -15,23 +15,34 @@ def next_token(tokens):
 
 
 class PretendRanks:
-    def __init__(self, capacity, steps_ahead=0):
-        self.capacity, self.scheduler, self.steps_ahead = capacity, Scheduler(capacity), steps_ahead
+    def __init__(self, capacity, steps_ahead=0, stages=1):
+        self.capacity, self.scheduler, self.steps_ahead = capacity, Scheduler(capacity, stages=stages), steps_ahead
+        self.stages, self.in_flight, self.sizes = stages, [], []
         self.cache, self.tokens, self.finished, self.computed, self.sampled, self.ran_ahead = {}, {}, {}, 0, [], 0
 
     def step(self):
         step = self.scheduler.schedule()
+        if self.stages > 1:
+            self.in_flight += [self.run(step)] if step.chunks else []
+            if len(self.in_flight) == self.stages or (self.in_flight and not step.chunks):
+                self.advance(self.in_flight.pop(0))
+            return
         results = self.run(step)
         for left in range(self.steps_ahead, -1, -1):
             step = self.scheduler.schedule_ahead(step) if left and all(each.token_ids for each in results) else None
             later = step and self.run(step)
-            for update in self.scheduler.advance(results):
-                self.finished.setdefault(update.id, Update(update.id)).extend(update)
+            self.advance(results)
             if not step:
                 break
             results, self.ran_ahead = later, self.ran_ahead + 1
 
+    def advance(self, results):
+        for update in self.scheduler.advance(results):
+            self.finished.setdefault(update.id, Update(update.id)).extend(update)
+
     def run(self, step):
+        size = self.capacity.block_tokens
+        self.sizes.append(len(step.chunks))
         assert 0 < sum(len(chunk.tokens) for chunk in step.chunks) <= self.capacity.step_tokens
         assert sum(chunk.outputs for chunk in step.chunks) <= self.capacity.step_outputs
         for request_id in step.closed:
@@ -44,10 +55,10 @@ class PretendRanks:
         for chunk, _, tokens, end in work:
             assert [self.sampled[-1 - each] if each < 0 else each for each in chunk.tokens] == tokens[chunk.start : end]
             self.computed += len(chunk.tokens)
-            self.cache |= {(chunk.blocks[p // 16], p % 16): tokens[: p + 1] for p in range(chunk.start, end)}
+            self.cache |= {(chunk.blocks[p // size], p % size): tokens[: p + 1] for p in range(chunk.start, end)}
         results, self.sampled = [], []
         for chunk, request_id, tokens, end in work:
-            assert all(self.cache[chunk.blocks[p // 16], p % 16] == tokens[: p + 1] for p in range(end))
+            assert all(self.cache[chunk.blocks[p // size], p % size] == tokens[: p + 1] for p in range(end))
             scored = [{position: 0} for position in range(end - chunk.outputs, end) if position < len(tokens) - 1]
             new = [next_token(tokens)] if end == len(tokens) and chunk.outputs else []
             tokens += new
@@ -61,11 +72,12 @@ class PretendRanks:
 
 
 @pytest.mark.parametrize("seed", range(30))
-@pytest.mark.parametrize("steps_ahead", [0, 7])
-def test_every_request_reads_its_own_prefix_and_ends_whole(seed, steps_ahead):
+@pytest.mark.parametrize(("steps_ahead", "stages"), [(0, 1), (7, 1), (0, 2), (0, 5)])
+def test_every_request_reads_its_own_prefix_and_ends_whole(seed, steps_ahead, stages):
     generator = random.Random(seed)
     capacity = Capacity(generator.choice([3, 20, 64]), generator.choice([1, 4, 64]), generator.choice([6, 9, 40]))
-    ranks, stem, requests = PretendRanks(capacity, steps_ahead), generator.choices(range(3), k=50), {}
+    capacity = replace(capacity, cache_blocks=capacity.cache_blocks // 3, spread=3) if seed % 3 == 0 else capacity
+    ranks, stem, requests = PretendRanks(capacity, steps_ahead, stages), generator.choices(range(3), k=50), {}
     for request_id in range(25):
         prompt = stem[: generator.randint(0, 50)] + generator.choices(range(3), k=generator.randint(1, 5))
         sampling = Sampling(max_tokens=generator.randint(1, 40), prompt_logprobs=generator.choice([None, None, 0]))
@@ -85,6 +97,25 @@ def test_every_request_reads_its_own_prefix_and_ends_whole(seed, steps_ahead):
         scored = range(len(request.prompt) - 1 if request.sampling.prompt_logprobs == 0 else 0)
         assert update.prompt_logprobs == [{position: 0} for position in scored]
     assert ranks.scheduler.pool.free == capacity.cache_blocks
+
+
+@pytest.mark.parametrize("stages", [2, 4])
+def test_stages_get_equal_parts_of_the_requests(stages):
+    ranks = PretendRanks(Capacity(512, 64, 99), stages=stages)
+    ranks.scheduler.add([Request(i, [i] * 5, Sampling(max_tokens=10)) for i in range(16)])
+    for _ in range(stages):
+        ranks.step()
+    assert len(ranks.in_flight) == stages - 1
+    ranks.drain()
+    assert ranks.sizes == [16 // stages] * (10 * stages)
+
+
+def test_the_chunks_of_one_prompt_follow_each_other_through_the_stages():
+    ranks = PretendRanks(Capacity(32, 8, 99), stages=3)
+    ranks.scheduler.add([Request(0, list(range(200)), Sampling(max_tokens=1))])
+    ranks.step()
+    ranks.step()
+    assert (len(ranks.in_flight), ranks.computed) == (2, 64)
 
 
 def test_a_prefix_is_computed_once():
