@@ -81,7 +81,10 @@ def test_hidden_states_and_prompt_embeddings(spread, alone, model):
 
 
 def test_a_save_and_a_cancel_between_running_steps(spread, model, tmp_path):
-    with spread.stream(PROMPT, ignore_eos=True) as cancelled, spread.stream([3], max_tokens=30, ignore_eos=True) as kept:
+    with (
+        spread.stream(PROMPT, ignore_eos=True) as cancelled,
+        spread.stream([3], max_tokens=30, ignore_eos=True) as kept,
+    ):
         next(cancelled)
         spread.save(tmp_path / "saved")
         cancelled.cancel()

@@ -129,5 +129,8 @@ class _Actor:
         return self._agent.introduction()
 
     def serve(self) -> None:
-        self._agent.serve()
-        os._exit(0)  # without asking Ray's head, which may be out of reach
+        import ray
+
+        if self._agent.serve():
+            ray.actor.exit_actor()
+        os._exit(1)  # without asking Ray's head, which may be out of reach

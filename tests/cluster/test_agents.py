@@ -1,0 +1,57 @@
+"""An agent on loopback, and how ranks are dealt to Ray's nodes."""
+
+import json
+import operator
+import socket
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import shardwise as sw
+from shardwise.ranks.node import Agent, Node, versions
+from shardwise.sharding.grid import Grid
+from shardwise.startup.cluster.on_ray import Resources, bundles_for
+
+
+def test_an_agent_runs_calls_until_goodbye():
+    agent = Agent("127.0.0.1", 5)
+    node = Node(agent.introduction(), 5)
+    assert node.start(operator.add, 1, 2).wait() == 3
+    with pytest.raises(sw.ShardwiseError, match=r"On the host .*127.0.0.1.*ZeroDivisionError"):
+        node.start(operator.truediv, 1, 0).wait()
+    with ThreadPoolExecutor() as threads:
+        served = threads.submit(agent.serve)
+        node.leave()
+        assert served.result(5) is True
+
+
+def test_an_agent_reads_nothing_from_a_client_without_its_key():
+    place = json.loads(Agent("127.0.0.1", 5).introduction())
+    with socket.create_connection((place["address"], place["port"]), 5) as stranger:
+        stranger.sendall(bytes(32))
+        assert stranger.recv(1) == b""
+
+
+@pytest.mark.parametrize("name", ["shardwise", "Python", "torch", "transformers"])
+def test_another_version_is_refused_by_name(name):
+    place = json.loads(Agent("127.0.0.1", 5).introduction())
+    Node(json.dumps(place), 5).check_versions(versions())
+    place["versions"][name] = "0.0"
+    with pytest.raises(sw.ShardwiseError, match=rf"\(127.0.0.1\) has {name} 0.0, and this one has \d"):
+        Node(json.dumps(place), 5).check_versions(versions())
+
+
+@pytest.mark.parametrize(
+    ("nodes", "grid", "threads", "gpus", "expected"),
+    [
+        ([(64, 0)] * 2, Grid(1, 2), None, False, [(1, (64, 0))] * 2),
+        ([(64, 0)] * 2, Grid(2), None, False, [(2, (64, 0))]),
+        ([(64, 0)] * 2, Grid(2), 64, False, [(1, (64, 0))] * 2),
+        ([(8, 0), (96, 8), (96, 8)], Grid(8, 2), None, True, [(8, (8, 8))] * 2),
+        ([(96, 6)] * 3, Grid(4, 3), None, True, [(4, (4, 4))] * 3),
+        ([(96, 6)] * 2, Grid(4, 3), None, True, [(6, (6, 6))] * 2),
+        ([(96, 8)], Grid(8, 2), None, True, []),
+    ],
+)
+def test_a_stage_spans_rays_nodes_only_if_it_must(nodes, grid, threads, gpus, expected):
+    assert bundles_for([Resources(*each) for each in nodes], grid, threads, gpus) == expected
