@@ -1,116 +1,134 @@
 """`shardwise plan`."""
 
-from collections.abc import Iterable
+from dataclasses import replace
 from typing import Annotated
 
 import typer
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 from shardwise.checkpoint.adapters.files import read_settings
+from shardwise.cli.cluster_flags import cluster_option, read_hardware
+from shardwise.cli.cluster_plan import show_cluster
 from shardwise.cli.flags import Keywords, Model, ModelClass
-from shardwise.decoder.planning import rows_held
-from shardwise.errors import notice
+from shardwise.cli.plan_tables import print_ranks
+from shardwise.errors import InvalidArgument, notice
 from shardwise.ranks.host import Host
+from shardwise.sharding.grid import Grid
 from shardwise.sharding.sizes import format_bytes
 from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.budget import NotEnoughMemory
-from shardwise.startup.layout import Layout
+from shardwise.startup.layout import Contents, Layout
 from shardwise.startup.options import Options
+
+_OWN_CODE = "this is a plan for the model's own code, and not for the fast decoder"
 
 
 def plan(
     model: Model,
     model_class: ModelClass = None,
     as_json: Annotated[bool, typer.Option("--json", help="Write the plan that shardwise.load takes as plan=.")] = False,
+    hosts: Annotated[int | None, cluster_option("Plan for this many hosts, and not for this machine.")] = None,
+    devices_per_host: Annotated[int | None, cluster_option("GPUs, or on CPUs the NUMA nodes.")] = None,
+    device_memory: Annotated[str | None, cluster_option("Of each device, such as 80GB or 80GiB.")] = None,
+    memory_bandwidth: Annotated[str | None, cluster_option("Of each device, such as 3.35TB/s.")] = None,
+    flops: Annotated[str | None, cluster_option("A device's peak, such as 989TFLOP/s.")] = None,
+    link_bandwidth: Annotated[str | None, cluster_option("Within a host, one way, such as 450GB/s.")] = None,
+    link_latency: Annotated[str | None, cluster_option("Within a host, one way, such as 3us.")] = None,
+    network_bandwidth: Annotated[str | None, cluster_option("Of each host, one way, such as 400Gb/s.")] = None,
+    network_latency: Annotated[str | None, cluster_option("Between hosts, one way, such as 10us.")] = None,
+    batch: Annotated[int | None, cluster_option("Requests at once, over all replicas.")] = None,
+    context: Annotated[int | None, cluster_option("The tokens that each request has.")] = None,
     *,
     options: Keywords,
 ) -> None:
-    """Show what each rank would hold, and its memory. No weights are downloaded."""
-    blueprint = Blueprint(model, Options(**options), Host())
-    if adapter := blueprint.options.adapter_source():
+    """Show what each rank would hold, or compare layouts for a described cluster. No weights are downloaded."""
+    flags = {
+        "hosts": hosts,
+        "devices_per_host": devices_per_host,
+        "device_memory": device_memory,
+        "memory_bandwidth": memory_bandwidth,
+        "flops": flops,
+        "link_bandwidth": link_bandwidth,
+        "link_latency": link_latency,
+        "network_bandwidth": network_bandwidth,
+        "network_latency": network_latency,
+        "batch": batch,
+        "context": context,
+    }
+    described, checked = {name: value for name, value in flags.items() if value is not None}, Options(**options)
+    hardware, assumed = read_hardware(described, checked.devices) if described else (None, {})
+    blueprint = Blueprint(model, checked, Host(), hardware.site_for(Grid(1)) if hardware else None)
+    if adapter := checked.adapter_source():
         read_settings(adapter)
         notice("The adapter is merged, so it adds no memory, unless it unties the output head from the embedding.")
-    if blueprint.is_for_fast_decoder and model_class is None and not as_json:
-        _show_decoder(model, blueprint)
-        return
-    blueprint.options.refuse_decoding("this is a plan for the model's own code, and not for the fast decoder")
+    if not blueprint.is_for_fast_decoder or model_class is not None or as_json:
+        if hardware:
+            raise InvalidArgument(f"A described cluster cannot be used here: {_OWN_CODE}.")
+        _show_module(blueprint, model_class, as_json)
+    elif hardware:
+        show_cluster(blueprint, _introduce(model, blueprint), hardware, described, assumed, options)
+    elif checked.cluster:
+        raise InvalidArgument("plan does not contact a cluster. Describe it, with --hosts and --devices-per-host.")
+    else:
+        _show_decoder(blueprint, blueprint.lay_out(*_introduce(model, blueprint)))
+
+
+def _show_module(blueprint: Blueprint, model_class: str | None, as_json: bool) -> None:
+    options, site = blueprint.options, blueprint.site
+    options.refuse_decoding(_OWN_CODE)
+    options.refuse_spreading(_OWN_CODE)
     from shardwise.startup.module_layout import Planner, check_room, skeleton_from_config, warn_if_little_is_split
 
     skeleton = skeleton_from_config(blueprint, model_class)
-    devices, found = Planner(skeleton.module, skeleton.int8, blueprint.options).lay_out(blueprint.site)
+    # Every replica has the plan of the first.
+    by_size = {len(devices) // options.dp: devices for devices in site.choices}
+    first = replace(site, choices=[devices[:size] for size, devices in by_size.items()])
+    _, found = Planner(skeleton.module, skeleton.int8, replace(options, dp=1, devices="auto")).lay_out(first)
     warn_if_little_is_split(found)
     if as_json:
         print(found.to_json(), end="")
         return
+    print(f"{found}\n")
+    if options.dp > 1:
+        print(f"Each of the {options.dp} replicas holds this.")
     try:
-        check_room(found.bytes_per_rank, devices, blueprint.free_memory)
+        check_room(found.bytes_per_rank * options.dp, by_size[found.tp], blueprint.free_memory)
     except NotEnoughMemory as error:
-        print(f"{found}\n\nIt does not fit here. {error}")
+        print(f"It does not fit here. {error}")
     else:
-        print(f"{found}\n\nThe weights fit here.")
+        print("The weights fit here.")
 
 
-def _show_decoder(model: str, blueprint: Blueprint) -> None:
+def _introduce(model: str, blueprint: Blueprint) -> tuple[Contents, Contents | None]:
+    """Prints what the model is. Returns it, and any draft."""
     contents, draft = blueprint.expected_contents(), blueprint.read_draft()
-    layout = blueprint.lay_out(contents, draft.expected_contents(contents) if draft else None)
-    shape = layout.description
-    console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-    console.print(
-        f"{model}: {blueprint.config.model_type} in {layout.dtype}, {len(shape.layers)} layers, {shape.heads} heads, "
+    shape = contents.description
+    print(
+        f"{model}: {blueprint.config.model_type} in {contents.dtype}, {len(shape.layers)} layers, {shape.heads} heads, "
         f"{shape.kv_heads} KV heads, inner width {shape.inner}, vocabulary {shape.vocabulary}"
     )
     if blueprint.dtype is None:
-        console.print("The config states no dtype, so float32 is assumed. Give --dtype for another.")
+        print("The config states no dtype, so float32 is assumed. Give --dtype for another.")
     if (stored := getattr(blueprint.config, "quantization_config", None)) and not blueprint.options.quantize:
-        console.print(
+        print(
             f"The checkpoint is quantized ({stored['quant_method']}), but these sizes are of unquantized weights. "
             "Give --quantize with its width for an estimate."
         )
-    console.print(_table(layout))
-    console.print("Heads and inner units are per layer; where they don't divide, the ranks take turns at the rest.")
+    return contents, draft.expected_contents(contents) if draft else None
+
+
+def _show_decoder(blueprint: Blueprint, layout: Layout) -> None:
+    print_ranks(layout, blueprint.options.expert_parallel)
+    print("Heads and inner units are per layer; where they don't divide, the ranks take turns at the rest.")
+    if layout.spread > 1:
+        print(f"The cache is split by position: a rank keeps every KV head, for one token in {layout.spread}.")
     if layout.draft:
         size = format_bytes(sum(each.weights for each in layout.draft.footprints))
-        console.print(f"The sizes include the draft, whose weights take {size} in {layout.draft.dtype}.")
+        print(f"The sizes include the draft, whose weights take {size} in {layout.draft.dtype}.")
     try:
         cache = layout.fit_cache(blueprint.free_memory)
     except NotEnoughMemory as error:
-        console.print(f"It does not fit here. {error}")
+        print(f"It does not fit here. {error}")
     else:
         size = format_bytes(cache.tokens * sum(each.cache_per_token for each in layout.footprints))
-        console.print(f"It fits here, with a context of {cache.context} and a cache of {cache.tokens} tokens ({size}).")
-
-
-def _table(layout: Layout) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
-    titles = (
-        "Rank",
-        "Device",
-        "Heads",
-        "KV\nheads",
-        "Inner",
-        "Token\nids",
-        "Weights",
-        "Working\nmemory",
-        "Cache a\ntoken",
-    )
-    for title in titles:
-        table.add_column(title, justify="right", overflow="fold")
-    for rank, (held, footprint) in enumerate(zip(layout.plan.attributes, layout.footprints, strict=True)):
-        words = rows_held(layout.plan, layout.description.embedding, rank)
-        table.add_row(
-            str(rank),
-            layout.devices[rank],
-            _lengths(held["heads"]),
-            _lengths(map(layout.description.kv_heads_read_by, held["heads"])),
-            _lengths(held["inner"]),
-            str(len(words)),
-            *map(format_bytes, (footprint.weights, footprint.working, footprint.cache_per_token)),
-        )
-    return table
-
-
-def _lengths(runs: Iterable[range]) -> str:
-    lengths = sorted(set(map(len, runs)))
-    return str(lengths[0]) if len(lengths) == 1 else f"{lengths[0]}-{lengths[-1]}"
+        held = f"tokens in each replica ({size} in all)" if layout.grid.dp > 1 else f"tokens ({size})"
+        print(f"It fits here, with a context of {cache.context} and a cache of {cache.tokens} {held}.")

@@ -1,0 +1,133 @@
+"""Sets the estimates of `shardwise plan` beside measurements, on two cores. See docs/performance.md.
+
+The planner is told only what limits.cpp and a bare all-reduce measure, in the same rounds. A device is one core.
+"""
+
+import argparse
+import contextlib
+import mmap
+import multiprocessing
+import os
+import random
+import subprocess
+import tempfile
+import time
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import models
+import numpy as np
+from pairs import interleave, measurer, report
+from transformers import LlamaConfig
+
+import shardwise as sw
+from shardwise import native
+from shardwise.engine import calls
+from shardwise.ranks.host import Host
+from shardwise.sharding.grid import Grid
+from shardwise.startup.blueprint import Blueprint
+from shardwise.startup.candidates import Candidates, Workload
+from shardwise.startup.hardware import Hardware, Link
+from shardwise.startup.options import Options
+
+CORES = sorted(os.sched_getaffinity(0))[:2]
+GRIDS = [Grid(1), Grid(2), Grid(1, pp=2), Grid(1, dp=2)]
+BATCHES = (1, 16)
+MODELS = {"135M": models.SMOLLM, "360M": "HuggingFaceTB/SmolLM2-360M-Instruct", "1B": None}
+SETTLING_TOKENS = 3  # until all the requests of a batch are decoding
+SMALL_SUM, LARGE_SUM = 64, 1 << 16  # bytes
+
+
+def time_sums(rank, memory, results):
+    os.sched_setaffinity(0, {CORES[rank]})
+    style = native.module().WaitStyle(spin=True, futex=True)
+    shared, heartbeat = np.frombuffer(memory, np.uint8), np.zeros(1, np.uint64)
+    group = native.module().SharedGroup(shared, rank, 2, heartbeat, style, native.instruction_set())
+    for size in (SMALL_SUM, LARGE_SUM):
+        values, seconds = np.zeros(size // 4, np.float32), []
+        for _ in range(2000):
+            started = time.perf_counter()
+            group.all_reduce(values)
+            seconds.append(time.perf_counter() - started)
+        if rank == 0:
+            results.put(median(seconds))
+
+
+def measure_link():
+    """To the planner, a sum between two ranks is two latencies and its bytes once."""
+    forking = multiprocessing.get_context("fork")
+    memory, results = mmap.mmap(-1, native.module().SharedGroup.bytes_needed(2)), forking.SimpleQueue()
+    ranks = [forking.Process(target=time_sums, args=(rank, memory, results)) for rank in range(2)]
+    for rank in ranks:
+        rank.start()
+    small, large = results.get(), results.get()
+    for rank in ranks:
+        rank.join()
+    return Link((LARGE_SUM - SMALL_SUM) / (large - small), small / 2)
+
+
+def decode_rate(llm, prompts, tokens):
+    """Tokens a second, summed over the requests while they all decode. Their prompts are cached already."""
+    options = {"max_tokens": tokens + 2 * SETTLING_TOKENS, "temperature": 0, "ignore_eos": True}
+    assemblers = llm._read(prompts, None, None, None, options, streaming=True)
+    arrivals = [[] for _ in prompts]
+    for piece in calls.Stream(llm._client, assemblers, owner=llm):
+        arrivals[piece.prompt_index] += [time.perf_counter()] * len(piece.token_ids)
+    return sum(tokens / (each[SETTLING_TOKENS + tokens] - each[SETTLING_TOKENS]) for each in arrivals)
+
+
+def estimated_rate(model, hardware, grid, workload):
+    blueprint = Blueprint(model, Options(), Host(), hardware.site_for(grid))
+    return (
+        Candidates(blueprint, blueprint.expected_contents(), None, hardware, workload).estimate(grid).tokens_per_second
+    )
+
+
+def compare(name, model, limits, link, arguments):
+    prompts = [random.choices(range(1000, 40_000), k=arguments.prompt_tokens) for _ in range(max(BATCHES))]
+    measures = {(cores, job): partial(limits[cores], job) for cores in limits for job in ("decode", "prefill")}
+    with contextlib.ExitStack() as stack:
+        for grid in GRIDS:
+            options = {"devices": "cpu", "threads": 1, "random_weights": name == "1B", "tokenizer": models.SMOLLM}
+            llm = stack.enter_context(sw.LLM(model, **grid._asdict(), **options))
+            llm.generate(prompts, max_tokens=1)
+            for batch in BATCHES:
+                measures[grid, batch] = partial(decode_rate, llm, prompts[:batch], arguments.tokens)
+        samples = interleave(measures, arguments.pairs)
+
+    context = arguments.prompt_tokens + SETTLING_TOKENS + arguments.tokens // 2
+    for grid in GRIDS:
+        bandwidth, flops = (1e9 * median(samples[grid.ranks, job]) / grid.ranks for job in ("decode", "prefill"))
+        hardware = Hardware("cpu", 1, grid.ranks, 1e10, bandwidth, flops, link, link)
+        print(f"{name} {grid}: a core has {bandwidth / 1e9:.1f} GB/s and {flops / 1e9:.0f} GFLOP/s")
+        for batch in BATCHES:
+            estimate, measured = estimated_rate(model, hardware, grid, Workload(batch, context)), samples[grid, batch]
+            times = [1000 * batch / each for each in measured]
+            report(
+                f"  batch {batch}, estimated over measured", [1000 * batch / estimate] * len(times), times, "ms a token"
+            )
+    report(f"{name} batch 16, pp=2 over tp=2", samples[Grid(1, pp=2), 16], samples[Grid(2), 16], "tokens/s")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--pairs", type=int, default=9)
+    parser.add_argument("--prompt-tokens", type=int, default=17)
+    parser.add_argument("--tokens", type=int, default=8, help="that are timed, for each request")
+    arguments = parser.parse_args()
+    os.sched_setaffinity(0, CORES)
+    link = measure_link()
+    print(f"Between the cores: {link.bandwidth / 1e9:.1f} GB/s and {link.latency * 1e6:.2f} us")
+    with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:
+        program, source = Path(folder, "limits"), Path(__file__).with_name("limits.cpp")
+        subprocess.run(["c++", "-O2", "-march=native", "-pthread", source, "-o", program], check=True)
+        limits = {cores: stack.enter_context(measurer([program, str(cores)])) for cores in (1, 2)}
+        LlamaConfig(tie_word_embeddings=True, dtype="bfloat16", **models.SHAPES["1B"]).save_pretrained(folder)
+        for name in arguments.models:
+            compare(name, MODELS[name] or folder, limits, link, arguments)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,60 @@
+"""The flags of `shardwise plan` that describe a cluster, and what is assumed in their absence."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import typer
+
+from shardwise.errors import InvalidArgument, check_integer
+from shardwise.sharding.sizes import ARITHMETIC, BANDWIDTH, LATENCY, SIZE, Quantity
+from shardwise.startup.hardware import Hardware, Link
+from shardwise.startup.options import MAX_RANKS
+
+
+class _Figure(NamedTuple):
+    quantity: Quantity | None  # None for a count
+    cuda: Any  # by default: hosts of eight H100 SXM
+    cpu: Any
+
+
+_FIGURES = {
+    "hosts": _Figure(None, 1, 1),
+    "devices_per_host": _Figure(None, 8, 1),
+    "device_memory": _Figure(SIZE, "80GB", "64GB"),
+    "memory_bandwidth": _Figure(BANDWIDTH, "3.35TB/s", "100GB/s"),
+    "flops": _Figure(ARITHMETIC, "989TFLOP/s", "1TFLOP/s"),
+    "link_bandwidth": _Figure(BANDWIDTH, "450GB/s", "10GB/s"),
+    "link_latency": _Figure(LATENCY, "3us", "1us"),
+    "network_bandwidth": _Figure(BANDWIDTH, "400Gb/s", "10Gb/s"),
+    "network_latency": _Figure(LATENCY, "10us", "1ms"),
+}
+
+
+def cluster_option(text: str) -> Any:
+    return typer.Option(help=text, rich_help_panel="A described cluster", show_default=False)
+
+
+def spelled(flags: Mapping[str, Any]) -> str:
+    words = [(f"--{name.replace('_', '-')}", value) for name, value in flags.items()]
+    return " ".join(flag if value is True else f"{flag} {value}" for flag, value in words)
+
+
+def read_hardware(given: Mapping[str, Any], devices: Any) -> tuple[Hardware, dict[str, Any]]:
+    """With the flags that were assumed and have an effect."""
+    if not given.keys() & _FIGURES.keys():
+        raise InvalidArgument(f"{spelled(given)} is for a described cluster. Give --hosts too.")
+    if devices not in ("auto", "cpu", "cuda"):
+        raise InvalidArgument(f"For a described cluster, --devices must be cpu or cuda, not {devices!r}.")
+    kind, assumed = ("cuda", {"devices": "cuda"}) if devices == "auto" else (devices, {})
+    assumed |= {name: getattr(figure, kind) for name, figure in _FIGURES.items() if name not in given}
+    values: dict[str, Any] = {}
+    for name, figure in _FIGURES.items():
+        flag, value = spelled({name: True}), (assumed | dict(given))[name]
+        values[name] = (
+            figure.quantity.read(flag, value) if figure.quantity else check_integer(flag, value, 1, MAX_RANKS)
+        )
+    for link, members in (("link", "devices_per_host"), ("network", "hosts")):
+        names = f"{link}_bandwidth", f"{link}_latency"
+        values[link] = Link(*map(values.pop, names))
+        assumed = {name: value for name, value in assumed.items() if values[members] > 1 or name not in names}
+    return Hardware(kind, **values), assumed

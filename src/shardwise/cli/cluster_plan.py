@@ -1,0 +1,111 @@
+"""What `shardwise plan` prints for a described cluster."""
+
+import json
+import shlex
+from collections.abc import Mapping
+from typing import Any
+
+from shardwise.cli.cluster_flags import spelled
+from shardwise.cli.flags import Keywords
+from shardwise.cli.plan_tables import print_estimates
+from shardwise.errors import InvalidArgument, check_integer
+from shardwise.sharding.grid import Grid
+from shardwise.sharding.sizes import format_bytes
+from shardwise.startup.blueprint import Blueprint
+from shardwise.startup.candidates import Candidates, Estimate, Workload, recommend
+from shardwise.startup.hardware import Hardware
+from shardwise.startup.layout import Contents
+
+_DEFAULT_BATCH, _DEFAULT_CONTEXT, _MOST_BATCH = 16, 2048, 1_000_000
+# The estimate depends on these, so the recommendation repeats those that were given.
+_REPEATED = (
+    "expert_parallel cache_split shares dtype quantize kv_dtype max_context kv_cache_tokens memory_fraction draft "
+    "attention"
+)
+
+
+def show_cluster(
+    blueprint: Blueprint,
+    contents: tuple[Contents, Contents | None],
+    hardware: Hardware,
+    described: Mapping[str, Any],
+    assumed: Mapping[str, Any],
+    given: Keywords,
+) -> None:
+    """`contents` has the model and any draft, `described` the cluster's flags, and `given` the options."""
+    options = blueprint.options
+    if options.backend == "reference" or options.all_reduce == "host":
+        raise InvalidArgument("There is no estimate for --backend reference or --all-reduce host. Leave it out.")
+    longest = options.max_context or contents[0].description.context
+    defaults = {"batch": _DEFAULT_BATCH, "context": min(_DEFAULT_CONTEXT, longest)}
+    workload = Workload(
+        check_integer("--batch", described.get("batch", defaults["batch"]), 1, _MOST_BATCH),
+        check_integer("--context, within --max-context,", described.get("context", defaults["context"]), 1, longest),
+    )
+    candidates = Candidates(blueprint, *contents, hardware, workload)
+    if options.tp == "auto":
+        estimates = candidates.search({name: given[name] for name in ("pp", "dp") if name in given})
+    else:
+        estimates = [candidates.estimate(Grid(int(options.tp), options.pp, options.dp))]
+
+    memory = format_bytes(hardware.device_memory)
+    print(
+        f"{hardware.hosts} x {hardware.devices_per_host} {hardware.kind} devices of {memory}, "
+        f"for a batch of {workload.batch:,} with {workload.context:,} tokens each."
+    )
+    if unstated := {**assumed, **{name: value for name, value in defaults.items() if name not in described}}:
+        print(f"Assumed: {spelled(unstated)}")
+    print_estimates(estimates)
+    print("Memory is the fullest device's, before the cache. Cache tokens are a replica's. Times are estimates.")
+    if options.draft:
+        print("The times leave out the draft.")
+    if best := recommend(estimates):
+        _show_choice(best, estimates, candidates, given)
+    else:
+        _show_remedies(estimates[-1], candidates)
+
+
+def _show_choice(best: Estimate, estimates: list[Estimate], candidates: Candidates, given: Keywords) -> None:
+    print(f"{'Recommended' if len(estimates) > 1 else 'It fits'}: {_flags(best, candidates, given)}")
+    if best.running < candidates.workload.batch:
+        reason = "the cache holds" if best.is_short_of_cache else "the steps take"
+        print(f"Only {best.running:,} requests run at once, since {reason} no more. The others wait.")
+    quickest = min(estimates, key=lambda each: each.seconds_per_token)
+    if quickest.seconds_per_token < best.seconds_per_token:
+        print(f"Fastest for one request: {_flags(quickest, candidates, given)}")
+
+
+def _show_remedies(last: Estimate, candidates: Candidates) -> None:
+    print(f"It does not fit. With {last.layout.grid}: {last.obstacle}")
+    remedies = list(candidates.remedies())
+    for changed, grid in remedies:
+        flags: dict[str, Any] = _grid_flags(grid)
+        if changed.model.quantize != candidates.model.quantize:
+            flags["quantize"] = changed.model.quantize
+        if changed.hardware != candidates.hardware:
+            flags["hosts"] = changed.hardware.hosts
+        print(f"It would fit with: {spelled(flags)}")
+    if not remedies:
+        print("No fit was found with --quantize or with more such hosts. Try both, larger devices or a smaller cache.")
+
+
+def _grid_flags(grid: Grid) -> dict[str, Any]:
+    return {name: size for name, size in grid._asdict().items() if size > 1 or name == "tp"}
+
+
+def _flags(estimate: Estimate, candidates: Candidates, given: Keywords) -> str:
+    flags = _grid_flags(estimate.layout.grid) | {"devices": candidates.hardware.kind}
+    if estimate.hosts > 1 or "cluster" in given:
+        flags["cluster"] = given.get("cluster", "ray")
+    if estimate.layout.spread > 1:
+        flags["cache_split"] = "positions"
+    if estimate.enlarges_cache:
+        flags["kv_cache_tokens"] = estimate.cache_tokens
+    repeated = {name: _as_typed(given[name]) for name in _REPEATED.split() if name in given and name not in flags}
+    return spelled(flags | repeated)
+
+
+def _as_typed(value: Any) -> Any:
+    if isinstance(value, list):
+        return ",".join(f"{each:g}" for each in value)
+    return value if value is True else shlex.quote(json.dumps(value) if isinstance(value, dict) else str(value))
