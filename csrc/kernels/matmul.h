@@ -89,7 +89,10 @@ __attribute__((noinline)) void multiply_tile(const TileSpan& span, const Matrix&
 
 template <class Format>
 struct Dense {
-  static constexpr int panels(int rows) { return panels_for(rows); }
+  // At 7 or 8 rows on AVX-512, two streams of weights leave the memory idle part of the time.
+  static constexpr int panels(int rows) {
+    return rows > 6 && 3 * rows * kPerPanel <= kAccumulators ? 3 : panels_for(rows);
+  }
 
   template <int Rows, int Panels>
   static constexpr auto tile = multiply_tile<Format, Rows, Panels>;
