@@ -48,7 +48,8 @@ def test_an_export_at_two_ranks_goes_on_at_three_and_back(llm, three, llama, len
 
 def test_the_file_holds_the_keys_and_values_of_transformers(three, llama, tmp_path, monkeypatch):
     monkeypatch.setattr("shardwise.engine.cache_files._PIECE_ITEMS", 1)
-    assert three.export_cache(LONG, path := tmp_path / "cache.safetensors") is None
+    path = tmp_path / "cache.safetensors"
+    assert three.export_cache(LONG, path) is None
     tensors, theirs = load_file(path), llama(torch.tensor([LONG])).past_key_values.layers
     for index, layer in enumerate(theirs):
         assert_close(tensors[f"keys.{index}"], layer.keys[0].transpose(0, 1))
