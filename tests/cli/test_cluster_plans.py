@@ -44,6 +44,11 @@ def plan(tmp_path):
     return on_tiny
 
 
+@pytest.fixture
+def no_overheads(monkeypatch):
+    monkeypatch.setattr(timing, "OVERHEADS", dict.fromkeys(timing.OVERHEADS, timing.Overheads(1, 1, 0, 0, 0)))
+
+
 def test_stages_and_replicas(plan):
     output = plan("--devices cpu --tp 1 --pp 3 --dp 2", num_hidden_layers=6)
     # Replica, stage, layers, token ids and kB of weights. A layer has 123,392 bytes, and a table 25,600.
@@ -117,13 +122,12 @@ def test_refusals(plan, flags, named):
         ("--tp 1 --pp 2 --network-latency 10ms --network-bandwidth 1Mb/s", "llama", 2 * 10 + 64 * 32 / 1e3),
     ],
 )
-def test_each_term_of_the_time(plan, monkeypatch, flags, family, milliseconds):
-    monkeypatch.setattr(timing, "OVERHEADS", dict.fromkeys(timing.OVERHEADS, timing.Overheads(1, 1, 0, 0, 0)))
+def test_each_term_of_the_time(plan, no_overheads, flags, family, milliseconds):
     [row] = rows(plan(f"{INSTANT} {flags}", family))
     assert float(row[-3]) == pytest.approx(milliseconds, abs=0.06)
 
 
-def test_stages_and_replicas_divide_the_batch(plan):
+def test_stages_and_replicas_divide_the_batch(plan, no_overheads):
     slow = f"{INSTANT} --flops 1MFLOP/s --batch 8 --tp 1"
     rates = [float(rows(plan(f"{slow} {flags}"))[0][-1]) for flags in ("--pp 2", "--dp 4")]
     layer = 2 * (ATTENTION + MLP) + 10 * 4 * 64

@@ -24,7 +24,7 @@ class Overheads(NamedTuple):
     request: float  # scheduling and sampling
 
 
-OVERHEADS = {"cpu": Overheads(1.0, 0.75, 10e-6, 300e-6, 100e-6), "cuda": Overheads(0.8, 0.6, 30e-6, 200e-6, 2e-6)}
+OVERHEADS = {"cpu": Overheads(1.0, 0.7, 10e-6, 300e-6, 100e-6), "cuda": Overheads(0.8, 0.6, 30e-6, 200e-6, 2e-6)}
 
 
 class _Work(NamedTuple):
@@ -74,8 +74,7 @@ class Timing:
             work += [self._attention(plan, index, layer, tokens), self._experts(plan, index, layer, tokens)]
         bandwidth = self._hardware.memory_bandwidth * fixed.bandwidth_share
         flops = self._hardware.flops * fixed.arithmetic_share
-        # Reading and arithmetic overlap, though not wholly: a roofline with a round corner.
-        kernels = sum(math.hypot(each.bytes / bandwidth, each.flops / flops) for each in work)
+        kernels = sum(_overlapped(each.bytes / bandwidth, each.flops / flops) for each in work)
         return kernels + len(plan.layers) * fixed.layer + fixed.step + tokens * fixed.request * self._is_last(plan)
 
     def _dense_work(self, plan: DecoderPlan) -> _Work:
@@ -155,6 +154,11 @@ class Timing:
 
     def _is_last(self, plan: DecoderPlan) -> bool:
         return plan.layers.stop == len(self._model.layers)
+
+
+def _overlapped(reading: float, arithmetic: float) -> float:
+    """A roofline with a round corner: the longer of the two, and a quarter more where they are equal."""
+    return math.pow(reading**3 + arithmetic**3, 1 / 3)
 
 
 def _message(size: float, link: Link) -> float:
