@@ -9,6 +9,7 @@ import mmap
 import multiprocessing
 import os
 import random
+import re
 import subprocess
 import tempfile
 import time
@@ -110,14 +111,40 @@ def compare(name, model, limits, link, arguments):
     report(f"{name} batch 16, pp=2 over tp=2", samples[Grid(1, pp=2), 16], samples[Grid(2), 16], "tokens/s")
 
 
+def private_bytes(pid):
+    return 1024 * int(re.search(r"RssAnon:\s*(\d+)", Path(f"/proc/{pid}/status").read_text())[1])
+
+
+def compare_cache_splits(arguments):
+    def growth(tp):
+        """The most that a rank grows by, once its buffers have been touched."""
+        with sw.LLM(models.SMOLLM, tp=tp, random_weights=True, config_overrides={"num_key_value_heads": 1}) as llm:
+            sizes = []
+            for _ in range(2):
+                llm.generate(random.choices(range(1000, 40_000), k=4096), max_tokens=1)
+                sizes.append([private_bytes(rank.pid) for rank in llm.ranks])
+        return [max(after - before for before, after in zip(*sizes, strict=True)) / 1e6]
+
+    report("One KV head, a rank's memory for 4,096 tokens, tp=4 over tp=1", growth(4), growth(1), "MB")
+    with sw.LLM(models.SMOLLM, tp=2, cache_split="positions") as split, sw.LLM(models.SMOLLM, tp=2) as usual:
+        for length in (17, 2048):
+            prompts = [random.choices(range(1000, 40_000), k=length)]
+            rates = {llm: partial(decode_rate, llm, prompts, 32) for llm in (split, usual)}
+            samples = interleave(rates, arguments.pairs)
+            report(f"Decode after {length} tokens, by position over by heads", *samples.values(), "tokens/s")
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
+    parser.add_argument("--models", nargs="*", choices=MODELS, default=list(MODELS))
     parser.add_argument("--pairs", type=int, default=9)
     parser.add_argument("--prompt-tokens", type=int, default=17)
     parser.add_argument("--tokens", type=int, default=8, help="that are timed, for each request")
+    parser.add_argument("--cache-splits", action="store_true", help="also compare the two ways to split the cache")
     arguments = parser.parse_args()
     os.sched_setaffinity(0, CORES)
+    if arguments.cache_splits:
+        compare_cache_splits(arguments)
     link = measure_link()
     print(f"Between the cores: {link.bandwidth / 1e9:.1f} GB/s and {link.latency * 1e6:.2f} us")
     with tempfile.TemporaryDirectory() as folder, contextlib.ExitStack() as stack:

@@ -1,6 +1,5 @@
 """`shardwise plan`."""
 
-from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -73,16 +72,13 @@ def plan(
 
 
 def _show_module(blueprint: Blueprint, model_class: str | None, as_json: bool) -> None:
-    options, site = blueprint.options, blueprint.site
+    options = blueprint.options
     options.refuse_decoding(_OWN_CODE)
     options.refuse_spreading(_OWN_CODE)
     from shardwise.startup.module_layout import Planner, check_room, skeleton_from_config, warn_if_little_is_split
 
     skeleton = skeleton_from_config(blueprint, model_class)
-    # Every replica has the plan of the first.
-    by_size = {len(devices) // options.dp: devices for devices in site.choices}
-    first = replace(site, choices=[devices[:size] for size, devices in by_size.items()])
-    _, found = Planner(skeleton.module, skeleton.int8, replace(options, dp=1, devices="auto")).lay_out(first)
+    devices, found = Planner(skeleton.module, skeleton.int8, options).lay_out(blueprint.site)
     warn_if_little_is_split(found)
     if as_json:
         print(found.to_json(), end="")
@@ -91,7 +87,7 @@ def _show_module(blueprint: Blueprint, model_class: str | None, as_json: bool) -
     if options.dp > 1:
         print(f"Each of the {options.dp} replicas holds this.")
     try:
-        check_room(found.bytes_per_rank * options.dp, by_size[found.tp], blueprint.free_memory)
+        check_room(found.bytes_per_rank * options.dp, devices, blueprint.free_memory)
     except NotEnoughMemory as error:
         print(f"It does not fit here. {error}")
     else:

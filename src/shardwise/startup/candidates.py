@@ -64,8 +64,7 @@ class Candidates:
         block = BLOCK_TOKENS * layout.spread
         per_request = block * min(blocks_for(context, block), layout.reach.least_blocks if layout.reach else context)
         wanted = min(-(-batch // grid.dp), layout.step[1] * grid.pp)  # by one replica
-        layout._wanted_tokens = max(layout._wanted_tokens, wanted * per_request)  # as kv_cache_tokens would
-        tokens = layout.fit_cache(site.free_memory).tokens
+        tokens = layout.fit_cache(site.free_memory, wanted * per_request).tokens
         requests = min(wanted, tokens // per_request)
         running = min(batch, requests * grid.dp)
         timing = Timing(layout, self.hardware, site.machines, context, options.sparsity)

@@ -44,11 +44,9 @@ def lay_out_module(blueprint: Blueprint) -> tuple[ModuleJob, Running]:
         stepping = find_stepping(with_stand_ins(skeleton.module))
     if takes_images and stepping.cache_field is None:
         images = f"The cache of {family} gives other logits than its whole text does. For images, use shardwise.load."
-    planner = Planner(skeleton.module, skeleton.int8, replace(options, dp=1, devices="auto"))
-    site = blueprint.site
-    first_replica, plan = planner.fit(replace(site, choices=[each[: len(each) // options.dp] for each in site.choices]))
-    devices = next(each for each in site.choices if len(each) == len(first_replica) * options.dp)
-    options = site.options_on(devices, options)
+    planner = Planner(skeleton.module, skeleton.int8, options)
+    devices, plan = planner.fit(blueprint.site)
+    options = blueprint.site.options_on(devices, options)
     dtype, limit = str(skeleton.module.dtype).removeprefix("torch."), context_limit(skeleton.module)
     budget, shares = Budget(dtype, devices, options, limit or DEFAULT_CONTEXT, limit), options.shares_of(plan.tp)
     per_token = stepping.cache_items_per_token * STORAGE[dtype].itemsize

@@ -131,23 +131,23 @@ class Planner:
             with contextlib.suppress(NotEnoughMemory):
                 self.check_room_for_weights(devices, replace(site, free_memory=roomy))
                 plan = self._plan_on(devices, site)
-                check_room(plan.bytes_per_rank, devices, roomy)
+                check_room(plan.bytes_per_rank * self.options.dp, devices, roomy)
                 return devices, plan
         return site.choices[-1], self._plan_on(site.choices[-1], site)
 
     def fit(self, site: Site) -> tuple[list[str], Plan]:
         devices, plan = self.lay_out(site)
-        check_room(plan.bytes_per_rank, devices, site.free_memory)
+        check_room(plan.bytes_per_rank * self.options.dp, devices, site.free_memory)
         return devices, plan
 
     def check_room_for_weights(self, devices: list[str], site: Site) -> None:
         """Even under a perfect plan."""
         total = sum(each.bytes for each in self.weights.values() if not each.tied_to)
-        shares = site.options_on(devices, self.options).shares_of(len(devices))
-        check_room([int(total * share / sum(shares)) for share in shares], devices, site.free_memory)
+        shares = site.options_on(devices, self.options).shares_of(len(devices) // self.options.dp)
+        check_room([int(total * share / sum(shares)) for share in shares] * self.options.dp, devices, site.free_memory)
 
     def _plan_on(self, devices: list[str], site: Site) -> Plan:
-        return self.plan(len(devices), site.options_on(devices, self.options).shares)
+        return self.plan(len(devices) // self.options.dp, site.options_on(devices, self.options).shares)
 
 
 def warn_if_little_is_split(plan: Plan) -> None:
