@@ -3,42 +3,64 @@
 import json
 import operator
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import shardwise as sw
-from shardwise.ranks.node import Agent, Node, versions
+from shardwise.ranks.node import Agent, Node
 from shardwise.sharding.grid import Grid
+from shardwise.startup.cluster.hosts import for_a_host
 from shardwise.startup.cluster.on_ray import Resources, bundles_for
+from shardwise.startup.options import Options
 
 
 def test_an_agent_runs_calls_until_goodbye():
-    agent = Agent("127.0.0.1", 5)
+    agent = Agent("127.0.0.1")
     node = Node(agent.introduction(), 5)
     assert node.start(operator.add, 1, 2).wait() == 3
     with pytest.raises(sw.ShardwiseError, match=r"On the host .*127.0.0.1.*ZeroDivisionError"):
         node.start(operator.truediv, 1, 0).wait()
     with ThreadPoolExecutor() as threads:
-        served = threads.submit(agent.serve)
+        served = threads.submit(agent.serve, lambda: True)
         node.leave()
         assert served.result(5) is True
 
 
+def test_a_slow_call_is_awaited_and_a_silent_agent_is_not(monkeypatch):
+    monkeypatch.setattr("shardwise.ranks.node.LEAST_LOAD_TIMEOUT", 0)
+    place = json.loads(Agent("127.0.0.1").introduction())
+    assert Node(json.dumps(place), 1.9).start(time.sleep, 2.1).wait() is None
+    with socket.create_server(("127.0.0.1", 0)) as frozen, pytest.raises(sw.ShardwiseError, match="is stuck"):
+        Node(json.dumps(place | {"port": frozen.getsockname()[1]}), 0.1).start(int).wait()
+
+
+def test_an_agent_stops_waiting_for_a_caller_that_cannot_come():
+    assert Agent("127.0.0.1").serve(iter([True, False]).__next__) is False
+
+
+def test_hosts_get_whole_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "near").mkdir()
+    sent = for_a_host(Options(adapter="near", draft="./near", cache_dir="near"), 1)
+    assert {str(sent.adapter), str(sent.draft), str(sent.cache_dir)} == {str(tmp_path / "near")}
+
+
 def test_an_agent_reads_nothing_from_a_client_without_its_key():
-    place = json.loads(Agent("127.0.0.1", 5).introduction())
+    place = json.loads(Agent("127.0.0.1").introduction())
     with socket.create_connection((place["address"], place["port"]), 5) as stranger:
         stranger.sendall(bytes(32))
         assert stranger.recv(1) == b""
 
 
-@pytest.mark.parametrize("name", ["shardwise", "Python", "torch", "transformers"])
+@pytest.mark.parametrize("name", ["shardwise", "Python", "NumPy", "torch", "transformers"])
 def test_another_version_is_refused_by_name(name):
-    place = json.loads(Agent("127.0.0.1", 5).introduction())
-    Node(json.dumps(place), 5).check_versions(versions())
+    place = json.loads(Agent("127.0.0.1").introduction())
+    Node(json.dumps(place), 5).check_versions()
     place["versions"][name] = "0.0"
-    with pytest.raises(sw.ShardwiseError, match=rf"\(127.0.0.1\) has {name} 0.0, and this one has \d"):
-        Node(json.dumps(place), 5).check_versions(versions())
+    with pytest.raises(sw.ShardwiseError, match=rf"\(127.0.0.1\) has {name} 0.0, and this program runs \d"):
+        Node(json.dumps(place), 5).check_versions()
 
 
 @pytest.mark.parametrize(

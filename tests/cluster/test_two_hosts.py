@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -11,8 +12,9 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
-from support.models import greedy, saved, tiny
+from support.models import greedy, logits_of, saved, tiny
 from support.network import two_hosts
 from support.on_cluster import PROMPTS, TIMEOUT
 from support.processes import eventually
@@ -27,6 +29,17 @@ print(web.build_opener(web.ProxyHandler({})).open(request).read().decode())
 """
 
 
+def with_tied_experts(only=None):
+    """One layer, whose router all but ties its two experts. `only` puts one of them in both places."""
+    model = tiny("mixtral", num_hidden_layers=1, num_local_experts=2, num_experts_per_tok=1)
+    mlp = model.model.layers[0].mlp
+    router = mlp.gate.weight.data
+    router[1] = router[0] * (1 + 2e-7 * torch.randn(64, generator=torch.Generator().manual_seed(0)))
+    for weight in mlp.experts.parameters() if only is not None else ():
+        weight.data[:] = weight.data[only].clone()
+    return model
+
+
 @pytest.fixture(scope="module")
 def model():
     return tiny("qwen3_moe", num_hidden_layers=3, num_key_value_heads=1, max_position_embeddings=60_000)
@@ -38,6 +51,7 @@ def folders(model, tmp_path_factory):
     root = tmp_path_factory.mktemp("hosts")
     tuned = type(model).from_pretrained(saved(model, root / "model"))
     tuned.model.layers[1].self_attn.o_proj.weight.data += 1e-4
+    saved(with_tied_experts(), root / "tied")
     shutil.copytree(root / "model", root / "unlike")
     return (
         root / "model",
@@ -66,9 +80,10 @@ def under_torchrun(folders, tmp_path_factory):
         for index, (own, mount) in enumerate([(model, None), (copy, (tuned, unlike))]):
             program = ["-m", "support.on_cluster", "torchrun", own, unlike, hosts[1].namespace, results]
             command = torchrun(hosts, index, "--nproc-per-node", 1 + index, *program)
-            agents.append(start(stack, hosts[index].command(*command, mount=mount)))
+            unlike_processor = ["env", "SHARDWISE_ISA=portable"] * index
+            agents.append(start(stack, hosts[index].command(*unlike_processor, *command, mount=mount)))
         assert eventually(lambda: results.exists() or agents[0].poll() is not None, 300)
-        # Each torchrun waits for the other for minutes, so only what they have started is counted.
+        # A torchrun whose program has succeeded waits for the other one, so only what they have started is counted.
         left = eventually(lambda: {*hosts[0].pids(), *hosts[1].pids()} <= {each.pid for each in agents}, 20)
         return json.loads(results.read_text()) | {"all left": left}
 
@@ -118,6 +133,17 @@ def test_tokens_are_those_of_one_process(seen, model, layout):
 
 def test_an_export_at_two_ranks_goes_on_at_three(seen, model):
     assert seen["imported"] == greedy(model, PROMPTS[-1], 12)
+
+
+def test_hosts_that_round_differently_choose_the_same_experts(under_torchrun):
+    logits = torch.tensor(under_torchrun["tied"])
+    errors = torch.stack([(logits - logits_of(with_tied_experts(only), PROMPTS[-1])).abs().amax(1) for only in (0, 1)])
+    assert errors.amin(0).max() < 1e-4
+    assert set(errors.argmin(0).tolist()) == {0, 1}
+
+
+def test_another_version_is_refused(seen):
+    assert re.match(r"The host .*10.77.0.\d\) has torch 2\S+, and this program runs 0.1", seen["version"])
 
 
 def test_a_cut_link_fails_in_time_and_leaves_no_process(seen):

@@ -4,8 +4,10 @@ import json
 import sys
 import time
 from pathlib import Path
+from unittest import mock
 
 import shardwise as sw
+from shardwise.ranks.node import running_versions
 from support.network import Host
 from support.processes import all_end
 
@@ -37,7 +39,7 @@ def failure(llm, fault):
 
 
 def main(cluster, model, unlike, other_host, results):
-    seen, other = {}, Host(other_host, "")
+    seen, other, model = {}, Host(other_host, ""), Path(model)
 
     def run(name, **options):
         llm = sw.LLM(model, cluster=cluster, timeout=TIMEOUT, **options)
@@ -52,7 +54,11 @@ def main(cluster, model, unlike, other_host, results):
             disguised = [1] * (len(PROMPTS[-1]) - 1) + PROMPTS[-1][-1:]
             old, new = (b"".join(token.to_bytes(8, "little") for token in each) for each in (PROMPTS[-1], disguised))
             seen["imported"] = llm.generate(llm.import_cache(cache.replace(old, new)), max_tokens=12)[0].token_ids
+        with mock.patch.dict(running_versions(), torch="0.1"):
+            seen["version"] = refusal(model, cluster=cluster, pp=2, threads=2)
         if cluster == "torchrun":
+            with sw.LLM(model.with_name("tied"), cluster=cluster, tp=2) as llm:
+                seen["tied"] = llm.logits(PROMPTS[-1]).tolist()
             seen["unlike"] = refusal(unlike, cluster=cluster, pp=2)
             seen["too few"] = refusal(model, cluster=cluster, tp=1)
         else:

@@ -1,6 +1,5 @@
 """`shardwise serve`."""
 
-import os
 from functools import partial
 from importlib.util import find_spec
 from typing import Annotated
@@ -11,7 +10,6 @@ from shardwise.cli.flags import Keywords, Model
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.server import limits
 from shardwise.startup.cluster import on_torchrun
-from shardwise.startup.options import Options
 
 _EXTRA = ("fastapi", "llguidance", "prometheus_client", "uvicorn")
 
@@ -32,9 +30,10 @@ def serve(
         raise ShardwiseError(f'serve needs {", ".join(missing)}. Install the server extra: pip install ".[server]".')
     if api_key is not None and not api_key.strip():
         raise InvalidArgument("--api-key is empty.")
-    if on_torchrun.is_under_torchrun() and (os.environ["WORLD_SIZE"] != "1" or "cluster" in options):
+    if on_torchrun.count_hosts():
+        on_torchrun.serve_unless_first(model)
+    if on_torchrun.count_hosts() > 1:
         options = {"cluster": "torchrun"} | options
-        on_torchrun.serve_unless_first((checked := Options(**options)).source(model).name, checked)
     from shardwise.server import running
     from shardwise.server.service import Service
 

@@ -8,7 +8,7 @@ from typing import cast
 import numpy as np
 
 from shardwise.backends.interface import Activation, Attention, Backend, HeadShare, Matrix, Mlp, Norm, Projection
-from shardwise.checkpoint.dtypes import Array, convert
+from shardwise.checkpoint.dtypes import STORAGE, Array, convert
 from shardwise.checkpoint.quantized.codes import Blocks
 from shardwise.checkpoint.quantized.tensors import Arrangement, QuantizedTensor
 from shardwise.checkpoint.tensors import RandomTensor, TensorSource, read_in_pieces
@@ -42,6 +42,7 @@ class Loader:
     backend: Backend
     on_read: Callable[[int], None]  # takes a count of parameters
     spread: int = 1  # as in Capacity
+    shares_routes: bool = False  # as in Job
     caches: dict[int, HeldCache] = field(default_factory=dict)  # by layer
     _vectors: dict[str, Array] = field(default_factory=dict)
     _arrangements: dict[LinearSpec, Arrangement] = field(default_factory=dict)  # of the matrices being read
@@ -133,11 +134,19 @@ class Loader:
                 )
                 for mlp in layer.mlps
             ),
-            router=Projection(self._matrix(layer.router)) if layer.router else None,
+            router=Projection(self._router(layer.router)) if layer.router else None,
             experts_per_token=self.description.experts_per_token,
             renormalize_experts=self.description.renormalize_experts,
             output_norms=tuple(map(self._norm, layer.output_norms or ())),
+            shares_routes=self.shares_routes,
         )
+
+    def _router(self, router: LinearSpec) -> Matrix:
+        if self.rank == 0 or not self.shares_routes:
+            return self._matrix(router)
+        experts, hidden = self.plan.tensors[router.weight].shape
+        self.on_read(experts * hidden)
+        return self.backend.matrix((experts, hidden), [np.zeros((experts, hidden), STORAGE[self.dtype])], None)
 
     def _attention(self, layer: int, heads_by_rank: Sequence[range]) -> Attention:
         model, heads, share = self.description, heads_by_rank[self.rank], None

@@ -21,6 +21,7 @@ class Layer:
     experts_per_token: int
     renormalize_experts: bool
     output_norms: tuple[Norm, ...]  # none, or those of attention and the MLP
+    shares_routes: bool = False  # the router is zeros on all ranks but one
 
     def forward(self, ops: Operations, x: Rows, last: bool) -> Rows:
         normed = x if self.residual == "post_norm" else ops.norm(x, self.attention_norm)
@@ -48,9 +49,9 @@ class Layer:
 
     def _mlp(self, ops: Operations, x: Rows) -> Rows:
         if self.router:
-            return ops.experts(
-                x, ops.linear(x, self.router), self.mlps, self.experts_per_token, self.renormalize_experts
-            )
+            scores = ops.linear(x, self.router)
+            scores = ops.reduce(scores) if self.shares_routes else scores
+            return ops.experts(x, scores, self.mlps, self.experts_per_token, self.renormalize_experts)
         return ops.linear(ops.linear(x, self.mlps[0].up), self.mlps[0].down)
 
 

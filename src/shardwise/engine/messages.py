@@ -63,6 +63,8 @@ class Job:
     capacity: Capacity
     speculation: Speculation | None = None
     draft: "Job | None" = None
+    # Ranks that round differently could choose different experts at a near tie, so then the first chooses for all.
+    shares_routes: bool = False
 
 
 @dataclass(frozen=True)

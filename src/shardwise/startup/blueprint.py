@@ -131,8 +131,8 @@ class Blueprint:
         grid = self.options.grid_of(len(devices))
         if self.options.cache_split != "auto" or grid.tp <= model.kv_heads:
             return [self.options.cache_split]
-        is_within_hosts = all(machine.ranks.start % grid.tp == 0 for machine in self.site.machines)
-        return ["positions"] if is_within_hosts and set(devices) == {"cpu"} else ["heads", "positions"]
+        are_slow = self.site.splits_a_stage(grid.tp) or set(devices) != {"cpu"}
+        return ["heads", "positions"] if are_slow else ["positions"]
 
     def tensors_before_overrides(self) -> set[str]:
         """If config_overrides takes away layers or biases, the user means their tensors to go unused."""

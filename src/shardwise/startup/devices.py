@@ -27,6 +27,7 @@ class Machine(NamedTuple):
     ranks: range
     cores: list[Core]
     cpu_quota: float | None
+    instruction_set: str = ""
 
 
 def memories_of(devices: Sequence[str], machines: Sequence[Machine]) -> list[str]:
@@ -65,6 +66,16 @@ class Site:
             shares = [max(1, round(_SHARE_STEPS * each / max(room))) for each in room]
             options = replace(options, shares=shares)
         return replace(options, backend="reference") if options.backend == "auto" and self.obstacle else options
+
+    def splits_a_stage(self, tp: int) -> bool:
+        """Between hosts."""
+        return any(machine.ranks.start % tp for machine in self.machines)
+
+    def rounds_alike(self, backend: str, tp: int) -> bool:
+        """Whether a stage's ranks get the same bits from one product. PyTorch's may even depend on the threads."""
+        if backend == "cpu":
+            return not self.splits_a_stage(tp) or len({each.instruction_set for each in self.machines}) == 1
+        return tp == 1 or (backend == "cuda" and len({card.name for card in self.cards}) <= 1)
 
     def runnable(self, dtype: str) -> str:
         return self._bfloat16_or_else if dtype == "bfloat16" else dtype

@@ -77,7 +77,7 @@ def _open_cluster(model: object, options: Options, on_failure: ExitStack) -> Clu
     if options.cluster is None:
         return None
     opener = on_ray.open_cluster if options.cluster == "ray" else on_torchrun.open_cluster
-    if cluster := opener(options.source(model).name, options):
+    if cluster := opener(model, options):
         on_failure.callback(cluster.close)
         if not options.random_weights:
             cluster.start_reading(options)
@@ -93,7 +93,8 @@ def _load_decoder(
     cache = layout.fit_cache(blueprint.free_memory)
     client = client or _start_ranks(blueprint, layout.devices, 0, cluster)
     on_failure.callback(client.pool.close)
-    of_stages = [layout.job(cache.capacity, plan) for plan in layout.stages]
+    shares_routes = not blueprint.site.rounds_alike(layout.backend, layout.grid.tp)
+    of_stages = [replace(layout.job(cache.capacity, plan), shares_routes=shares_routes) for plan in layout.stages]
     jobs = [job for job in of_stages for _ in range(layout.grid.tp)] * layout.grid.dp
     if cluster and not blueprint.options.random_weights:
         jobs = cluster.with_own_files(jobs, [each.contents for each in (layout, layout.draft) if each])

@@ -160,7 +160,7 @@ class Options:
                 raise InvalidArgument(
                     f'devices must be "auto", "cpu", "cuda" or a list such as ["cuda:0", "cuda:1"], not {device!r}.'
                 )
-        if is_list and self.cluster:
+        if self.cluster and self.devices not in ("auto", "cpu", "cuda"):
             raise InvalidArgument(
                 'With cluster, devices must be "auto", "cpu" or "cuda". CUDA_VISIBLE_DEVICES chooses a host\'s cards.'
             )

@@ -164,5 +164,15 @@ def _drafter(job: Job, runner: Runner) -> Drafter:
 def _loader(member: Member, job: Job, backend: Backend) -> Loader:
     tensors = random_tensors(job.plan, job.dtype) if job.tensors is None else job.tensors
     tensors = quantized(job.description, tensors, job.codings)
-    index, dtypes = member.rank % job.plan.ranks, (job.dtype, job.kv_dtype)
-    return Loader(job.description, job.plan, index, tensors, *dtypes, backend, member.count_read, job.capacity.spread)
+    return Loader(
+        job.description,
+        job.plan,
+        member.rank % job.plan.ranks,
+        tensors,
+        job.dtype,
+        job.kv_dtype,
+        backend,
+        member.count_read,
+        job.capacity.spread,
+        job.shares_routes,
+    )

@@ -2,8 +2,10 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from shardwise import native
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.decoder.identity import checksum_of, first_difference, settings_of
 from shardwise.engine.messages import Job
@@ -49,6 +51,7 @@ class ClusterSite(Site):
 @dataclass
 class Cluster:
     grants: dict[Node, Grant]
+    devices: str  # that the hosts may use
     close: Callable[[], None]
     _reading: list[Answer[list[Copy]]] = field(default_factory=list)
 
@@ -57,6 +60,7 @@ class Cluster:
         return {node: grant.ranks for node, grant in self.grants.items()}
 
     def survey(self, options: Options) -> Site:
+        options = replace(options, devices=self.devices)
         answers = [node.start(_survey, for_a_host(options, len(each.ranks))) for node, each in self.grants.items()]
         site = ClusterSite([[]], {}, [], machines := list[Machine](), obstacles := list[str]())
         for index, ((node, grant), answer) in enumerate(zip(self.grants.items(), answers, strict=True)):
@@ -71,7 +75,7 @@ class Cluster:
             for device, (free, owner) in own.free_memory.items():
                 site.free_memory[f"{device}/{index}"] = free, f"on the host {node.name}, {owner}"
             quota = min(filter(None, (machine.cpu_quota, grant.cpus)), default=None)
-            machines.append(Machine(node.name, grant.ranks, machine.cores, quota))
+            machines.append(machine._replace(name=node.name, ranks=grant.ranks, cpu_quota=quota))
             obstacles += [f"on the host {node.name}, {obstacle}"] if obstacle else []
         return site
 
@@ -98,7 +102,12 @@ class Cluster:
 
 
 def for_a_host(options: Options, ranks: int | str) -> Options:
-    return replace(options, tp=ranks, pp=1, dp=1, cluster=None, shares=None, tokenizer=None)
+    """With whole paths, since its agent may run in another folder."""
+    sources = {"adapter": options.adapter_source(), "draft": options.draft_source()}
+    paths: dict[str, Any] = {name: source.name for name, source in sources.items() if source}
+    if options.cache_dir:
+        paths["cache_dir"] = Path(options.cache_dir).expanduser().absolute()
+    return replace(options, tp=ranks, pp=1, dp=1, cluster=None, shares=None, tokenizer=None, **paths)
 
 
 def _reading_from(job: Job, copies: Sequence[Copy]) -> Job:
@@ -109,7 +118,8 @@ def _reading_from(job: Job, copies: Sequence[Copy]) -> Job:
 # These run on the hosts.
 def _survey(options: Options) -> tuple[Site, Machine, str | None]:
     site = Site.find(options, host := Host())
-    return site, Machine("", range(0), host.cores(), host.cpu_quota()), site.obstacle
+    instruction_set = native.instruction_set() if native.is_built() else ""
+    return site, Machine("", range(0), host.cores(), host.cpu_quota(), instruction_set), site.obstacle
 
 
 def _read_copies(model: str, options: Options) -> list[Copy]:

@@ -11,7 +11,7 @@ from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
-from shardwise.ranks.node import Agent, Node, versions
+from shardwise.ranks.node import Agent, Node
 from shardwise.ranks.supervising import LEAST_LOAD_TIMEOUT
 from shardwise.sharding.grid import Grid
 from shardwise.startup.cluster.hosts import Cluster, Grant
@@ -25,8 +25,8 @@ class Resources(NamedTuple):
     gpus: int
 
 
-def open_cluster(model: str, options: Options) -> Cluster:
-    ray, seconds = _joined(), max(options.timeout, LEAST_LOAD_TIMEOUT)
+def open_cluster(model: object, options: Options) -> Cluster:
+    name, ray, seconds = options.source(model).name, _joined(), max(options.timeout, LEAST_LOAD_TIMEOUT)
     bundles = _bundles_when_free(ray, options, seconds)
     wanted = [{"CPU": each.cpus, "GPU": each.gpus} for _, each in bundles]
     nodes: list[Node] = []
@@ -43,18 +43,18 @@ def open_cluster(model: str, options: Options) -> Cluster:
             kind.options(num_cpus=each.cpus, num_gpus=each.gpus, scheduling_strategy=strategy(index)).remote()
             for index, (_, each) in enumerate(bundles)
         ]
-        introductions = ray.get([actor.introduce.remote(options.timeout) for actor in actors], timeout=seconds)
-        own = versions()
+        introductions = ray.get([actor.introduce.remote() for actor in actors], timeout=seconds)
         for actor, introduction in zip(actors, introductions, strict=True):
-            actor.serve.remote()  # which keeps the actor alive
+            actor.serve.remote(seconds)  # which keeps the actor alive
             nodes.append(Node(introduction, options.timeout))
-            nodes[-1].check_versions(own)
+            nodes[-1].check_versions()
         on_failure.pop_all()
     stops = accumulate(ranks for ranks, _ in bundles)
     grants = [
-        Grant(range(stop - ranks, stop), model, each.cpus) for (ranks, each), stop in zip(bundles, stops, strict=True)
+        Grant(range(stop - ranks, stop), name, each.cpus) for (ranks, each), stop in zip(bundles, stops, strict=True)
     ]
-    return Cluster(dict(zip(nodes, grants, strict=True)), close)
+    devices = options.devices if bundles[0][1].gpus else "cpu"  # Ray does not hide the GPUs that it has not granted
+    return Cluster(dict(zip(nodes, grants, strict=True)), devices, close)
 
 
 def bundles_for(nodes: Sequence[Resources], grid: Grid, threads: int | None, gpus: bool) -> list[tuple[int, Resources]]:
@@ -122,15 +122,16 @@ def _release(ray: Any, group: Any, nodes: Sequence[Node]) -> None:
 
 
 class _Actor:
-    def introduce(self, timeout: float) -> str:
+    def introduce(self) -> str:
         import ray
 
-        self._agent = Agent(ray.util.get_node_ip_address(), timeout)
+        self._agent = Agent(ray.util.get_node_ip_address())
         return self._agent.introduction()
 
-    def serve(self) -> None:
+    def serve(self, seconds: float) -> None:
         import ray
 
-        if self._agent.serve():
+        deadline = time.monotonic() + seconds
+        if self._agent.serve(lambda: time.monotonic() < deadline):
             ray.actor.exit_actor()
         os._exit(1)  # without asking Ray's head, which may be out of reach

@@ -4,57 +4,65 @@ import atexit
 import json
 import os
 import sys
+import time
 from collections.abc import Sequence
 from datetime import timedelta
 from functools import cache
 from typing import Any
 
-from shardwise.errors import InvalidArgument, explained
+from shardwise.errors import HostLost, InvalidArgument, explained, notice
 from shardwise.ranks.host import Host
-from shardwise.ranks.node import FIRST_CALL_SECONDS, Agent, Node, own_address, versions
+from shardwise.ranks.node import Agent, Node, own_address
+from shardwise.ranks.supervising import POLL_SECONDS
 from shardwise.sharding.grid import Grid
 from shardwise.sharding.ranges import Dealer
 from shardwise.startup.cluster.hosts import Cluster, Grant, for_a_host
 from shardwise.startup.devices import Site
 from shardwise.startup.options import Options
 
-
-def is_under_torchrun() -> bool:
-    return "GROUP_WORLD_SIZE" in os.environ
+_MEETING_SECONDS, _QUIET_SECONDS = 600, 10
 
 
-def serve_unless_first(model: str, options: Options) -> None:
+def count_hosts() -> int:
+    """0 unless torchrun started this process."""
+    return int(os.environ.get("GROUP_WORLD_SIZE", 0))
+
+
+def serve_unless_first(model: object) -> None:
     """It returns only in the first process of the first host."""
-    if not is_under_torchrun():
+    if not count_hosts():
         raise InvalidArgument('cluster="torchrun" needs a program that torchrun has started on every host.')
     if os.environ["LOCAL_RANK"] != "0":  # a host's agent starts all of its ranks
         sys.exit(0)
     if (host := os.environ["GROUP_RANK"]) == "0":
         return
     with explained("This host could not meet the first"):
-        agent = Agent(own_address(os.environ["MASTER_ADDR"]), options.timeout)
-        _store().set(host, json.dumps([agent.introduction(), model]))
-    if not agent.serve():
+        agent = Agent(own_address(os.environ["MASTER_ADDR"]))
+        # The first host reports a wrong name. If this one left now, that one could only wait.
+        _store().set(host, json.dumps([agent.introduction(), str(model)]))
+    if not agent.serve(_is_first_host_up):
         print("Error: The first host was lost, or the link to it is cut.", file=sys.stderr)
         sys.stderr.flush()
         os._exit(1)  # exit handlers might wait for it
     sys.exit(0)
 
 
-def open_cluster(model: str, options: Options) -> Cluster | None:
+def open_cluster(model: object, options: Options) -> Cluster | None:
     """None on one host."""
-    serve_unless_first(model, options)
-    if (hosts := int(os.environ["GROUP_WORLD_SIZE"])) == 1:
+    serve_unless_first(model)
+    if (hosts := count_hosts()) == 1:
         return None
+    resolved = options.source(model).name
     if not (met := _met()):
-        met += _meet(hosts, model, options.timeout)
-    nodes, own = [node for node, _ in met], versions()
+        met += _meet(hosts, resolved, options.timeout)
+    nodes = [node for node, _ in met]
     for node in nodes:
-        node.check_versions(own)
+        node.timeout = options.timeout
+        node.check_versions()
     # Each host has named the first model in its own words. Later ones it hears of only from here.
-    names = [name if model == met[0][1] else model for _, name in met]
+    names = [name if resolved == met[0][1] else resolved for _, name in met]
     grants = map(Grant, _deal_ranks(nodes, options), names)
-    return Cluster(dict(zip(nodes, grants, strict=True)), close=lambda: None)
+    return Cluster(dict(zip(nodes, grants, strict=True)), options.devices, close=lambda: None)
 
 
 def _deal_ranks(nodes: Sequence[Node], options: Options) -> list[range]:
@@ -66,6 +74,8 @@ def _deal_ranks(nodes: Sequence[Node], options: Options) -> list[range]:
             f"{grid} has too few ranks for the {len(nodes)} hosts that torchrun started. Raise tp, pp or dp, "
             "or start fewer hosts."
         )
+    if options.tp == "auto" and any(run.start % tp for run in runs):
+        notice(f"With {grid}, every layer's sums cross the network. For a stage on each host, give pp={len(nodes)}.")
     return runs
 
 
@@ -81,13 +91,34 @@ def _met() -> list[tuple[Node, str]]:
 
 def _meet(hosts: int, model: str, timeout: float) -> list[tuple[Node, str]]:
     met = []
-    with explained(f"Not all of the {hosts} hosts came to load the model"):
+    with explained("The hosts could not meet"):
         for host in range(1, hosts):
-            introduction, name = json.loads(_store().get(str(host)))
+            introduction, name = json.loads(_wait_for(host))
             met.append((node := Node(introduction, timeout), name))
             atexit.register(node.leave)
-    own = Agent(own_address(met[0][0].address), timeout)  # on threads of this process
+    own = Agent(own_address(met[0][0].address))  # on threads of this process
     return [(Node(own.introduction(), timeout), model), *met]
+
+
+def _wait_for(host: int) -> Any:
+    """In short steps, since Ctrl-C cannot interrupt the store."""
+    for polls in range(round(_MEETING_SECONDS / POLL_SECONDS)):
+        if _store().check([str(host)]):
+            return _store().get(str(host))
+        if polls == round(_QUIET_SECONDS / POLL_SECONDS):
+            notice(
+                f"Waiting for the host with node rank {host} to load the model too. Its output may show why it has not."
+            )
+        time.sleep(POLL_SECONDS)
+    raise HostLost(f"The host with node rank {host} did not come to load the model in {_MEETING_SECONDS} seconds.")
+
+
+def _is_first_host_up() -> bool:
+    try:
+        _store().check(["0"])
+    except RuntimeError:  # the store has gone with it
+        return False
+    return True
 
 
 @cache
@@ -95,6 +126,6 @@ def _store() -> Any:
     from shardwise.collectives.gloo import distributed
 
     serves = os.environ["RANK"] == "0" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    place, wait = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), timedelta(seconds=FIRST_CALL_SECONDS)
+    place, wait = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), timedelta(seconds=_MEETING_SECONDS)
     store = distributed.TCPStore(*place, None, serves, wait, wait_for_workers=False, multi_tenant=True)
     return distributed.PrefixStore(f"shardwise/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
