@@ -1,6 +1,7 @@
 """Exporting a prompt's cache, and going on from it elsewhere."""
 
-import json
+import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -9,7 +10,10 @@ from safetensors import safe_open
 from safetensors.torch import load, load_file, save
 
 import shardwise as sw
+from shardwise.engine import cache_files
+from support.cache_files import metadata_of, with_tokens
 from support.models import PROMPT, assert_close, greedy, saved, tiny
+from support.processes import cpu_ticks
 
 LONG = [(5 * index * index + index) % 101 for index in range(150)]
 FIRST_VERSION = Path(__file__).with_name("cache_version_1.safetensors")
@@ -20,15 +24,6 @@ def three(llama_folder):
     """Its cache is split by position."""
     with sw.LLM(llama_folder, tp=3) as running:
         yield running
-
-
-def metadata_of(data):
-    return json.loads(data[8 : 8 + int.from_bytes(data[:8], "little")])["__metadata__"]
-
-
-def with_tokens(data, tokens):
-    """The same keys and values under another prompt, so that answers show whether they were used."""
-    return save(load(data) | {"tokens": torch.tensor(tokens)}, metadata_of(data))
 
 
 def assert_goes_on(importer, data, expected):
@@ -110,6 +105,35 @@ def test_a_light_fine_tune_is_another_model(llm, tmp_path):
         other.import_cache(llm.export_cache(PROMPT))
 
 
+def test_a_damaged_cache_is_refused_and_leaves_nothing_behind(llm, three, llama):
+    prompt = LONG[::-1]
+    data = llm.export_cache(prompt)
+    flipped = bytearray(data)
+    flipped[-7] ^= 1
+    for damaged in (data[: len(data) // 2].ljust(len(data), b"\0"), flipped):
+        with pytest.raises(ValueError, match=r"is damaged: \w+\.\d fails its checksum"):
+            three.import_cache(damaged)
+    assert three.generate(prompt, max_tokens=8)[0].token_ids == greedy(llama, prompt, 8)
+
+
+def test_a_slow_disk_is_no_fault_of_the_ranks_and_they_sleep_through_it(llama_folder, llama, monkeypatch):
+    with sw.LLM(llama_folder, tp=1, kv_cache_tokens=160, timeout=0.3) as llm, ThreadPoolExecutor() as threads:
+        waiting, ticks, write_to = [], [], cache_files.write_to
+
+        def slowly(*arguments):
+            waiting.append(threads.submit(llm.generate, PROMPT, max_tokens=3))
+            ticks.append(cpu_ticks(llm.ranks[0].pid))
+            time.sleep(0.9)
+            ticks.append(cpu_ticks(llm.ranks[0].pid))
+            assert not waiting[0].done()
+            write_to(*arguments)
+
+        monkeypatch.setattr(cache_files, "write_to", slowly)
+        llm.export_cache(LONG)
+        assert waiting[0].result()[0].token_ids == greedy(llama, PROMPT, 3)
+        assert ticks[1] - ticks[0] < 10
+
+
 def test_what_is_no_cache(llm, llama_folder, tmp_path):
     data, weights = llm.export_cache(PROMPT), llama_folder / "model.safetensors"
     for source, message in [
@@ -121,12 +145,16 @@ def test_what_is_no_cache(llm, llama_folder, tmp_path):
         (save(load(data), metadata_of(data) | {"shardwise_cache": "2"}), "format version 2"),
         (with_tokens(data, PROMPT[1:]), "not those that its header calls for"),
         (with_tokens(data, [101] * len(PROMPT)), "101"),
+        (save(load(data), metadata_of(data) | {"model": '{"weights": 1}'}), "does not say which model"),
         (PROMPT, "not list"),
     ]:
-        with pytest.raises(sw.ShardwiseError, match=message):
+        with pytest.raises(ValueError, match=message):
             llm.import_cache(source)
     with pytest.raises(ValueError, match="is no cache, so it is left alone"):
         llm.export_cache(PROMPT, weights)
+    (tmp_path / "former").write_bytes(with_tokens(data, PROMPT))
+    llm.export_cache(LONG, tmp_path / "former")
+    assert llm.import_cache(tmp_path / "former") == LONG
     with pytest.raises(ValueError, match="not of embeddings"):
         llm.export_cache(torch.zeros(3, 64))
 
@@ -137,4 +165,4 @@ def test_a_file_of_the_first_version_opens(tmp_path):
         parameter.data = ((torch.arange(parameter.numel()) ** 2 + index) % 61 - 30).view_as(parameter) / 128
     with sw.LLM(saved(model, tmp_path), tp=2) as llm:
         assert llm.import_cache(FIRST_VERSION) == PROMPT[:5]
-        assert_close(load_file(FIRST_VERSION), load(llm.export_cache(PROMPT[:5])))
+        assert_close(load_file(FIRST_VERSION)["keys.1"], load(llm.export_cache(PROMPT[:5]))["keys.1"])

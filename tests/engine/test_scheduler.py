@@ -118,6 +118,17 @@ def test_the_chunks_of_one_prompt_follow_each_other_through_the_stages():
     assert (len(ranks.in_flight), ranks.computed) == (2, 64)
 
 
+def test_room_is_reported_even_if_all_else_is_cancelled():
+    scheduler = Scheduler(Capacity(32, 8, 9), stages=3)
+    scheduler.add([Request(0, [1], Sampling(max_tokens=9)), Request(1, [2, 3], Sampling(), wants="room")])
+    scheduler.schedule()
+    scheduler.schedule()
+    scheduler.remove(0)
+    assert scheduler.has_work
+    assert [update.id for update in scheduler.advance([])] == [1]
+    assert not scheduler.has_work
+
+
 def test_a_prefix_is_computed_once():
     ranks, prompt = PretendRanks(Capacity(512, 8, 40)), list(range(100))
     ranks.scheduler.add([Request(i, prompt, Sampling(max_tokens=1)) for i in range(3)])

@@ -14,7 +14,17 @@ from shardwise.decoder.planning import deal_layers
 from shardwise.engine.messages import Request, Sampling
 from shardwise.engine.routing import Router
 from support import tokenizers
-from support.models import PROMPT, assert_close, assert_folder_matches, assert_matches, greedy, logits_of, saved, tiny
+from support.models import (
+    PROMPT,
+    SIZES,
+    assert_close,
+    assert_folder_matches,
+    assert_matches,
+    greedy,
+    logits_of,
+    saved,
+    tiny,
+)
 from support.processes import all_end, eventually
 
 LONG = [(7 * index * index + index) % 101 for index in range(300)]
@@ -161,12 +171,14 @@ def test_a_window_frees_blocks_that_are_split_by_position(tmp_path):
         assert_matches(llm, model, LONG, new_tokens=60)
 
 
-def test_replicas_share_the_requests_of_a_model_with_its_own_code(tmp_path):
-    from support.models import SIZES
+def test_a_cache_too_small_for_the_longer_blocks_stays_split_by_heads(tmp_path):
+    with sw.LLM(saved(tiny("mistral", sliding_window=20), tmp_path), tp=4, kv_cache_tokens=64) as llm:
+        assert llm.max_context == 1024
 
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(SIZES, "olmo", SIZES["llama"])
-        model = tiny("olmo")
+
+def test_replicas_share_the_requests_of_a_model_with_its_own_code(tmp_path, monkeypatch):
+    monkeypatch.setitem(SIZES, "olmo", SIZES["llama"])
+    model = tiny("olmo")
     with sw.LLM(saved(model, tmp_path), tp=2, dp=2) as llm, ThreadPoolExecutor(4) as threads:
         outs = threads.map(lambda count: llm.generate([PROMPT, [count]], max_tokens=count), range(1, 5))
         assert [[out.token_ids for out in each] for each in outs] == [
@@ -182,9 +194,13 @@ def test_a_request_goes_to_the_least_busy_replica_or_to_its_prefix():
     router, first = Router(3), Request(0, LONG, Sampling())
     assert router.choose(first, [2, 1, 0]) == 2
     assert router.choose(Request(1, [*LONG, 4, 5], Sampling()), [0, 0, 0]) == 2
+    assert router.choose(Request(1, LONG[:40], Sampling()), [0, 0, 0]) == 2
     assert router.choose(first, [1, 0, 1]) == 1
     assert router.choose(Request(2, PROMPT, Sampling(), is_continued=True), [1, 1, 0]) == 2
     assert router.choose(Request(3, [*PROMPT, 9], Sampling(), is_continued=True), [0, 0, 7]) == 2
+    beams = [Request(4, [index, 0], Sampling(), is_continued=True) for index in range(40_000)]
+    assert {router.choose(each, [0, 1, 1]) for each in beams[100:]} == {0}
+    assert {router.choose(each, [1, 0, 1]) for each in beams[:100]} == {1}
 
 
 @pytest.mark.parametrize("rank", [1, 2, 7])
@@ -198,9 +214,11 @@ def test_a_stuck_rank_is_named_while_another_replica_runs(endless_folder, rank):
 
 
 def test_a_killed_stage_is_named(endless_folder):
-    with sw.LLM(endless_folder, pp=2) as llm, pytest.raises(sw.RankFailed, match="Rank 1 was killed"):
-        for _ in llm.stream(PROMPT):
-            os.kill(llm.ranks[1].pid, signal.SIGKILL) if psutil.pid_exists(llm.ranks[1].pid) else None
+    with sw.LLM(endless_folder, pp=2) as llm, llm.stream(PROMPT) as stream:
+        next(stream)
+        os.kill(llm.ranks[1].pid, signal.SIGKILL)
+        with pytest.raises(sw.RankFailed, match="Rank 1 was killed"):
+            list(stream)
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ from unittest import mock
 
 import shardwise as sw
 from shardwise.ranks.node import running_versions
+from support.cache_files import with_tokens
 from support.network import Host
 from support.processes import all_end
 
@@ -50,10 +51,8 @@ def main(cluster, model, unlike, other_host, results):
         with run("experts", tp=2, threads=2, expert_parallel=True, cache_split="heads") as llm:
             cache = llm.export_cache(PROMPTS[-1])
         with run("by position", tp=3, cache_split="positions") as llm:
-            # Under other ids, so that the tokens show that it was used.
-            disguised = [1] * (len(PROMPTS[-1]) - 1) + PROMPTS[-1][-1:]
-            old, new = (b"".join(token.to_bytes(8, "little") for token in each) for each in (PROMPTS[-1], disguised))
-            seen["imported"] = llm.generate(llm.import_cache(cache.replace(old, new)), max_tokens=12)[0].token_ids
+            disguised = with_tokens(cache, [1] * (len(PROMPTS[-1]) - 1) + PROMPTS[-1][-1:])
+            seen["imported"] = llm.generate(llm.import_cache(disguised), max_tokens=12)[0].token_ids
         with mock.patch.dict(running_versions(), torch="0.1"):
             seen["version"] = refusal(model, cluster=cluster, pp=2, threads=2)
         if cluster == "torchrun":

@@ -6,8 +6,10 @@ import json
 import math
 import os
 import uuid
+import zlib
+from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import astuple
 from functools import cached_property, partial
 from pathlib import Path
@@ -26,10 +28,11 @@ from shardwise.engine import calls
 from shardwise.engine.client import Client
 from shardwise.engine.messages import Job, Request, Sampling
 from shardwise.engine.prompts import PromptReader
-from shardwise.errors import InvalidArgument, explained
+from shardwise.errors import InvalidArgument, ShardwiseError, explained
 
 VERSION = 1
 _PIECE_ITEMS = 1 << 22
+_FIRST_ENTRIES = 14  # of the model's identity; later ones may be missing from a file
 _HALVES, _SCALES = ("keys", "values"), ("key_scales", "value_scales")
 
 
@@ -49,10 +52,14 @@ class CacheFiles:
         with explained(f"The cache cannot be written to {path}"), ExitStack() as stack:
             if target.exists() and not _is_cache(target):
                 raise InvalidArgument(f"{path} exists and is no cache, so it is left alone. Give another name.")
+            if not target.parent.is_dir():
+                raise InvalidArgument(f"The cache cannot be written to {path}: there is no folder {target.parent}.")
             unfinished = target.with_name(f".{uuid.uuid4().hex}.part")
             stack.callback(unfinished.unlink, missing_ok=True)
             with unfinished.open("wb") as file:
                 self._write(tokens, file)
+                file.flush()
+                os.fsync(file.fileno())
             unfinished.replace(target)
 
     def import_from(self, source: object) -> list[int]:
@@ -84,7 +91,7 @@ class CacheFiles:
             types |= {f"{name}.{layer}": items for name in _HALVES}
             if dtype in ("int8", "fp8"):
                 types |= {f"{name}.{layer}": ("float32", (tokens, model.kv_heads)) for name in _SCALES}
-        return types
+        return types | {"checksums": ("int64", (len(types),))}
 
     def _runs(self, blocks: list[int], tokens: int) -> Iterator[tuple[Transfer, range]]:
         """Each with its tokens. They are short, so that memory stays flat and other requests get their steps."""
@@ -107,7 +114,8 @@ class CacheFiles:
         request = Request(self._client.new_id(), tokens, Sampling(), wants="cache")
         replica = self._client.replica_for(request)
         with calls.holding(self._client, request, replica) as blocks:
-            write_to(file, [Contents(self._types(len(tokens)), self._pieces(tokens, blocks, replica))], metadata)
+            pieces = _with_checksums(self._pieces(tokens, blocks, replica))
+            write_to(file, [Contents(self._types(len(tokens)), pieces)], metadata)
 
     def _pieces(self, tokens: list[int], blocks: list[int], replica: int) -> Iterator[tuple[str, Array]]:
         yield "tokens", np.array(tokens, np.int64)
@@ -120,20 +128,26 @@ class CacheFiles:
                     yield f"{_SCALES[half]}.{asked.layer}", cached.scales[: len(own), half]
 
     def _read(self, file: BinaryIO, name: Path) -> list[int]:
-        metadata, tensors = read_header(file, name)
+        try:
+            metadata, tensors = read_header(file, name)
+        except ShardwiseError as error:
+            raise InvalidArgument(str(error)) from None
         self._check_origin(metadata, name)
         count = math.prod(tensors["tokens"].shape) if "tokens" in tensors else 0
         if {key: (each.dtype, each.shape) for key, each in tensors.items()} != self._types(count):
             raise ValueError("its tensors are not those that its header calls for")
-        tokens = self._prompts.read(_rows(file, tensors["tokens"], range(count)).tolist(), "The cache's prompt")
-        self._check_room(tokens)
         for replica in range(self._client.grid.dp):
+            reader = _Reader(file, tensors)
+            tokens = self._prompts.read(reader.next_rows("tokens", count).tolist(), "The cache's prompt")
+            self._check_room(tokens)
             request = Request(self._client.new_id(), tokens, Sampling(), wants="room")
             with calls.holding(self._client, request, replica) as blocks:
                 for asked, own in self._runs(blocks, count):
-                    read = partial(_both, file, tensors, asked.layer, own, len(asked.blocks) * self._block)
+                    read = partial(reader.next_pair, asked.layer, len(own), len(asked.blocks) * self._block)
                     written = Cached(read(_HALVES), read(_SCALES) if f"{_SCALES[0]}.0" in tensors else None)
                     calls.ask(self._client, asked._replace(written=written), replica)
+                if damaged := reader.first_damaged():
+                    raise InvalidArgument(f"{name} is damaged: {damaged} fails its checksum. Copy or export it again.")
         return tokens
 
     def _check_origin(self, metadata: dict[str, str], name: Path) -> None:
@@ -144,7 +158,9 @@ class CacheFiles:
                 f"{name} has format version {metadata['shardwise_cache']}, and this shardwise reads up to {VERSION}. "
                 "Upgrade it."
             )
-        ours, theirs = self._identity, {"weights": None} | json.loads(metadata["model"])
+        ours, theirs = self._identity, json.loads(metadata.get("model", "{}"))
+        if not isinstance(theirs, dict) or "weights" not in theirs or len(theirs) < _FIRST_ENTRIES:
+            raise ValueError("its header does not say which model it is from")
         weights = {"weights": theirs.pop("weights")}  # last, since a setting says more
         match first_difference(ours, theirs | weights):
             case "dtype" | "kv_dtype" as option:
@@ -164,19 +180,40 @@ def _is_cache(path: Path) -> bool:
     """Or empty, as a temporary file is at first."""
     if not path.is_file():
         return False
-    with path.open("rb") as file:
-        return not file.peek(1) or b'"shardwise_cache"' in file.read(256)
+    with suppress(ShardwiseError, ValueError, LookupError), path.open("rb") as file:
+        return not file.peek(1) or "shardwise_cache" in read_header(file, path)[0]
+    return False
 
 
-def _both(
-    file: BinaryIO, tensors: dict[str, StoredTensor], layer: int, rows: range, padded: int, names: tuple[str, str]
-) -> Array:
-    pair = np.stack([_rows(file, tensors[f"{name}.{layer}"], rows) for name in names], 1)
-    return np.pad(pair, [(0, padded - len(rows))] + [(0, 0)] * (pair.ndim - 1))
+def _with_checksums(pieces: Iterator[tuple[str, Array]]) -> Iterator[tuple[str, Array]]:
+    checksums = Counter[str]()
+    for name, piece in pieces:
+        checksums[name] = zlib.crc32(piece.tobytes(), checksums[name])
+        yield name, piece
+    yield "checksums", np.array([checksums[name] for name in sorted(checksums)], np.int64)
 
 
-def _rows(file: BinaryIO, tensor: StoredTensor, rows: range) -> Array:
-    dtype = READABLE[tensor.dtype]
-    row_bytes = tensor.strides[0] * dtype.itemsize
-    file.seek(tensor.offset + rows.start * row_bytes)
-    return np.frombuffer(file.read(len(rows) * row_bytes), dtype).reshape(len(rows), *tensor.shape[1:])
+class _Reader:
+    """Each tensor is read once, from its first row to its last."""
+
+    def __init__(self, file: BinaryIO, tensors: dict[str, StoredTensor]) -> None:
+        self._file, self._tensors = file, tensors
+        self._done, self._checksums = Counter[str](), Counter[str]()
+
+    def next_rows(self, name: str, count: int) -> Array:
+        tensor = self._tensors[name]
+        dtype = READABLE[tensor.dtype]
+        self._file.seek(tensor.offset + self._done[name])
+        data = self._file.read(count * tensor.strides[0] * dtype.itemsize)
+        self._done[name] += len(data)
+        self._checksums[name] = zlib.crc32(data, self._checksums[name])
+        return np.frombuffer(data, dtype).reshape(count, *tensor.shape[1:])
+
+    def next_pair(self, layer: int, count: int, padded: int, names: tuple[str, str]) -> Array:
+        pair = np.stack([self.next_rows(f"{name}.{layer}", count) for name in names], 1)
+        return np.pad(pair, [(0, padded - count)] + [(0, 0)] * (pair.ndim - 1))
+
+    def first_damaged(self) -> str | None:
+        found = sorted(self._checksums.items())
+        stored = self.next_rows("checksums", len(found))
+        return next((name for (name, own), theirs in zip(found, stored, strict=True) if own != theirs), None)

@@ -181,9 +181,11 @@ def ask(client: Client, question: object, replica: int = 0) -> list[Any]:
     mailbox = queue.SimpleQueue[Letter]()
     query = Query(client.new_id(), question)
     try:
+        client.askers[replica].add(query.id)
         client.ask(query, mailbox, replica)
         return cast(Update, _opened(mailbox.get())).answers
     finally:
+        client.askers[replica].discard(query.id)
         client.cancel([query.id])
 
 
@@ -193,7 +195,10 @@ def holding(client: Client, request: Request, replica: int) -> Iterator[list[int
     mailbox = queue.SimpleQueue[Letter]()
     try:
         client.submit([request], mailbox, replica)
-        yield cast(Update, _opened(mailbox.get())).answers[0]
+        [blocks] = cast(Update, _opened(mailbox.get())).answers
+        client.holders[replica].add(request.id)
+        yield blocks
         client.cancel([request.id], are_filled=request.wants == "room")
     finally:
+        client.holders[replica].discard(request.id)
         client.cancel([request.id])

@@ -30,6 +30,8 @@ class Client:
         self._timeout, self.grid = timeout, setups[0].grid
         self._firsts = [replica.start for replica in self.grid.replicas]
         self._mailboxes: list[dict[int, Mailbox]] = [{} for _ in self._firsts]  # by replica
+        # By replica: the requests whose blocks the caller is reading or filling, and the open queries.
+        self.holders, self.askers = ([set[int]() for _ in self._firsts] for _ in range(2))
         self._loads = [Load()] * self.grid.dp
         self._router = Router(self.grid.dp)
         self._loading = queue.SimpleQueue[Letter]()
@@ -123,4 +125,6 @@ class Client:
     def timeout(self, replica: range) -> float | None:
         if self._has_job and any(rank not in self.ready for rank in replica):
             return max(self._timeout, LEAST_LOAD_TIMEOUT)
-        return self._timeout if self._mailboxes[self._firsts.index(replica.start)] else None
+        index = self._firsts.index(replica.start)
+        waits_for_caller = self.holders[index] and not self.askers[index]  # as for its disk
+        return self._timeout if self._mailboxes[index] and not waits_for_caller else None

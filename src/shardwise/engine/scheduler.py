@@ -35,11 +35,12 @@ class Scheduler:
         self._holding: dict[int, Sequence] = {}  # whose blocks the caller reads or fills
         self._closed: list[int] = []
         self._sampled = 0
+        self._awaits_caller = False  # nothing can run until it gives back the blocks that it holds
         self._may_admit = False  # whether a waiting request could fit that did not at the last try
 
     @property
     def has_work(self) -> bool:
-        return bool(self._running or self._waiting)
+        return bool(self._unscheduled or self._running or (self._waiting and not self._awaits_caller))
 
     def load(self, collective_seconds: float) -> Load:
         used = 1 - self.pool.free / self._capacity.cache_blocks
@@ -52,6 +53,7 @@ class Scheduler:
         places = (self._running, self._waiting, self._holding)
         if (sequence := next((each.pop(request_id) for each in places if request_id in each), None)) is None:
             return
+        self._awaits_caller = False
         if self._speculator:
             self._speculator.forget(request_id)
         if is_filled:
@@ -83,6 +85,7 @@ class Scheduler:
             while running and running[0].request.id not in self._running:  # preempted
                 del running[0]
         self._may_admit = tokens <= 0
+        self._awaits_caller = bool(self._holding) and not (self._running or self._unscheduled)
         if not step.chunks:
             return step
         closed, self._closed = self._closed, []

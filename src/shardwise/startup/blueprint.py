@@ -118,21 +118,25 @@ class Blueprint:
     def lay_out(self, model: Contents, draft: Contents | None = None) -> Layout:
         """On the fewest devices that hold the model and a whole context, or else on all of them."""
         for devices in self.site.choices:
+            options, tried = self.site.options_on(devices, self.options), []
             for cache_split in self._cache_splits(model.description, devices):
-                options = replace(self.site.options_on(devices, self.options), cache_split=cache_split)
-                layout = Layout(model, devices, options, draft, self.site.machines)
-                with contextlib.suppress(NotEnoughMemory):
-                    if layout.fit_cache(self.free_memory).context == layout.context:
-                        return layout
-        return layout
+                layout = Layout(model, devices, replace(options, cache_split=cache_split), draft, self.site.machines)
+                try:
+                    context = layout.fit_cache(self.free_memory).context
+                except NotEnoughMemory:
+                    context = 0
+                if context == layout.context:
+                    return layout
+                tried.append((min(context, options.kv_cache_tokens or context), layout))  # rounding up is no gain
+        return max(tried, key=lambda each: each[0])[1]
 
     def _cache_splits(self, model: Description, devices: list[str]) -> list[str]:
-        """By position takes three more sums in each layer. Where those are slow, it must be needed for the context."""
+        """The better first, unless the other allows a longer context. By position takes three more sums a layer."""
         grid = self.options.grid_of(len(devices))
         if self.options.cache_split != "auto" or grid.tp <= model.kv_heads:
             return [self.options.cache_split]
         are_slow = self.site.splits_a_stage(grid.tp) or set(devices) != {"cpu"}
-        return ["heads", "positions"] if are_slow else ["positions"]
+        return ["heads", "positions"] if are_slow else ["positions", "heads"]
 
     def tensors_before_overrides(self) -> set[str]:
         """If config_overrides takes away layers or biases, the user means their tensors to go unused."""
