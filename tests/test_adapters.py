@@ -77,12 +77,12 @@ CASES = {
 }
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_the_answers_are_pefts(case, tmp_path):
+@pytest.mark.parametrize(("case", "pp"), [*((case, 1) for case in CASES), ("own head", 2), ("conv1d", 2)])
+def test_the_answers_are_pefts(case, pp, tmp_path):
     family, changes, settings = CASES[case]
     base = tiny(family, **changes)
     expected = trained(base, tmp_path / "adapter", **settings)
-    with sw.LLM(saved(base, tmp_path / "base"), adapter=tmp_path / "adapter", tp=2) as llm:
+    with sw.LLM(saved(base, tmp_path / "base"), adapter=tmp_path / "adapter", tp=2, pp=pp) as llm:
         assert_matches(llm, expected, new_tokens=2)
 
 

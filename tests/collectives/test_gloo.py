@@ -7,7 +7,7 @@ import pytest
 
 import shardwise as sw
 from shardwise import native
-from support.models import PROMPT, assert_matches
+from support.models import PROMPT, assert_matches, greedy
 
 
 @pytest.fixture(autouse=True)
@@ -23,6 +23,11 @@ def test_the_reference_runs_over_gloo_with_one_notice(tp, llama, llama_folder, c
         with pytest.raises(sw.RankFailed, match=f"Rank {tp - 1} .*SIGKILL"):
             llm.generate(PROMPT)
     assert caplog.text.count("native module was not built") == 1
+
+
+def test_each_stage_of_each_replica_has_its_own_group(llama, llama_folder):
+    with sw.LLM(llama_folder, tp=2, pp=2, dp=2) as llm:
+        assert [each.token_ids for each in llm.generate([PROMPT] * 2, max_tokens=3)] == [greedy(llama, PROMPT, 3)] * 2
 
 
 def test_asking_for_the_native_back_end_names_the_compiler(llama_folder):

@@ -125,7 +125,11 @@ def _is_first_host_up() -> bool:
 def _store() -> Any:
     from shardwise.collectives.gloo import distributed
 
-    serves = os.environ["RANK"] == "0" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True"
-    place, wait = (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])), timedelta(seconds=_MEETING_SECONDS)
+    is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # then it is up already, or gone for good
+    serves, place = (
+        os.environ["RANK"] == "0" and not is_torchruns,
+        (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])),
+    )
+    wait = timedelta(seconds=_QUIET_SECONDS if is_torchruns else _MEETING_SECONDS)
     store = distributed.TCPStore(*place, None, serves, wait, wait_for_workers=False, multi_tenant=True)
     return distributed.PrefixStore(f"shardwise/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
