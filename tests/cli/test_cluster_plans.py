@@ -150,3 +150,21 @@ def test_a_batch_beyond_the_default_cache_or_the_step(plan):
 def test_the_guide_shows_real_output(command, shown, monkeypatch):
     monkeypatch.chdir(ROOT)
     assert run(*command.replace("\\\n", "").split(" ", 1)).split() == shown.split()
+
+
+@pytest.mark.parametrize(
+    ("model", "flags", "expected"),
+    [
+        ("405b", "--hosts 2 --tp 16 --batch 8 --context 4096 --device-memory 66GB", "--cache-split heads"),
+        ("70b", "--hosts 7 --devices-per-host 1 --device-memory 24GB", "--hosts 8"),
+        ("70b", "--hosts 1 --devices-per-host 2 --dp 2", "fit with: --tp 2 --dp 1 --quantize int8"),
+    ],
+)
+def test_advice(model, flags, expected):
+    assert expected in run(ROOT / f"examples/llama-3.1-{model}", flags)
+
+
+def test_torchrun_spreads_a_stage_that_ray_keeps_on_one_host(plan):
+    flags = f"{INSTANT} --hosts 2 --devices-per-host 2 --tp 2 --network-latency 1s --cluster"
+    on_ray, under_torchrun = (float(rows(plan(f"{flags} {cluster}"))[0][-3]) for cluster in ("ray", "torchrun"))
+    assert on_ray < 1000 < under_torchrun

@@ -3,6 +3,7 @@
 import json
 import operator
 import socket
+import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -19,9 +20,9 @@ from shardwise.startup.options import Options
 def test_an_agent_runs_calls_until_goodbye():
     agent = Agent("127.0.0.1")
     node = Node(agent.introduction(), 5)
-    assert node.start(operator.add, 1, 2).wait() == 3
+    assert node.start(operator.add, 1, 2).result() == 3
     with pytest.raises(sw.ShardwiseError, match=r"On the host .*127.0.0.1.*ZeroDivisionError"):
-        node.start(operator.truediv, 1, 0).wait()
+        node.start(operator.truediv, 1, 0).result()
     with ThreadPoolExecutor() as threads:
         served = threads.submit(agent.serve, lambda: True)
         node.leave()
@@ -31,9 +32,14 @@ def test_an_agent_runs_calls_until_goodbye():
 def test_a_slow_call_is_awaited_and_a_silent_agent_is_not(monkeypatch):
     monkeypatch.setattr("shardwise.ranks.node.LEAST_LOAD_TIMEOUT", 0)
     place = json.loads(Agent("127.0.0.1").introduction())
-    assert Node(json.dumps(place), 1.9).start(time.sleep, 2.1).wait() is None
+    node = Node(json.dumps(place), 1.9)
+    unread = node.start(bytes, 10**7)
+    assert node.start(time.sleep, 2.1).result() is None
+    assert len(unread.result()) == 10**7
+    with pytest.raises(sw.ShardwiseError, match="SystemExit"):
+        node.start(sys.exit).result()
     with socket.create_server(("127.0.0.1", 0)) as frozen, pytest.raises(sw.ShardwiseError, match="is stuck"):
-        Node(json.dumps(place | {"port": frozen.getsockname()[1]}), 0.1).start(int).wait()
+        Node(json.dumps(place | {"port": frozen.getsockname()[1]}), 0.1).start(int).result()
 
 
 def test_an_agent_stops_waiting_for_a_caller_that_cannot_come():

@@ -152,7 +152,7 @@ def test_what_is_no_cache(llm, llama_folder, tmp_path):
             llm.import_cache(source)
     with pytest.raises(ValueError, match="is no cache, so it is left alone"):
         llm.export_cache(PROMPT, weights)
-    (tmp_path / "former").write_bytes(with_tokens(data, PROMPT))
+    (tmp_path / "former").write_bytes(with_tokens(data, PROMPT)[:-10])
     llm.export_cache(LONG, tmp_path / "former")
     assert llm.import_cache(tmp_path / "former") == LONG
     with pytest.raises(ValueError, match="not of embeddings"):

@@ -20,7 +20,7 @@ _DEFAULT_BATCH, _DEFAULT_CONTEXT, _MOST_BATCH = 16, 2048, 1_000_000
 # The estimate depends on these, so the recommendation repeats those that were given.
 _REPEATED = (
     "expert_parallel cache_split shares dtype quantize kv_dtype max_context kv_cache_tokens memory_fraction draft "
-    "attention"
+    "draft_tokens attention config_overrides revision"
 )
 
 
@@ -37,11 +37,16 @@ def show_cluster(
     if options.backend == "reference" or options.all_reduce == "host":
         raise InvalidArgument("There is no estimate for --backend reference or --all-reduce host. Leave it out.")
     longest = options.max_context or contents[0].description.context
+    limit = "--max-context" if options.max_context else "the model's positions"
     defaults = {"batch": _DEFAULT_BATCH, "context": min(_DEFAULT_CONTEXT, longest)}
     workload = Workload(
         check_integer("--batch", described.get("batch", defaults["batch"]), 1, _MOST_BATCH),
-        check_integer("--context, within --max-context,", described.get("context", defaults["context"]), 1, longest),
+        check_integer(f"--context, within {limit},", described.get("context", defaults["context"]), 1, longest),
     )
+    if (options.kv_cache_tokens or workload.context) < workload.context:
+        raise InvalidArgument(
+            f"--kv-cache-tokens is {options.kv_cache_tokens}, less than a --context of {workload.context}."
+        )
     candidates = Candidates(blueprint, *contents, hardware, workload)
     if options.tp == "auto":
         estimates = candidates.search({name: given[name] for name in ("pp", "dp") if name in given})
@@ -78,13 +83,15 @@ def _show_choice(best: Estimate, estimates: list[Estimate], candidates: Candidat
 def _show_remedies(last: Estimate, candidates: Candidates) -> None:
     print(f"It does not fit. With {last.layout.grid}: {last.obstacle}")
     remedies = list(candidates.remedies())
+    options = candidates.blueprint.options
     for changed, grid in remedies:
         flags: dict[str, Any] = _grid_flags(grid)
+        flags |= {name: 1 for name in ("pp", "dp") if name not in flags and getattr(options, name) > 1}
         if changed.model.quantize != candidates.model.quantize:
             flags["quantize"] = changed.model.quantize
         if changed.hardware != candidates.hardware:
             flags["hosts"] = changed.hardware.hosts
-        print(f"It would fit with: {spelled(flags)}")
+        print(f"It would fit with: {spelled(flags)}{', and no --shares' * bool(options.shares)}")
     if not remedies:
         print("No fit was found with --quantize or with more such hosts. Try both, larger devices or a smaller cache.")
 
@@ -97,8 +104,8 @@ def _flags(estimate: Estimate, candidates: Candidates, given: Keywords) -> str:
     flags = _grid_flags(estimate.layout.grid) | {"devices": candidates.hardware.kind}
     if estimate.hosts > 1 or "cluster" in given:
         flags["cluster"] = given.get("cluster", "ray")
-    if estimate.layout.spread > 1:
-        flags["cache_split"] = "positions"
+    if estimate.cache_split:
+        flags["cache_split"] = estimate.cache_split
     if estimate.enlarges_cache:
         flags["kv_cache_tokens"] = estimate.cache_tokens
     repeated = {name: _as_typed(given[name]) for name in _REPEATED.split() if name in given and name not in flags}

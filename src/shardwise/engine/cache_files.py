@@ -9,7 +9,7 @@ import uuid
 import zlib
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from dataclasses import astuple
 from functools import cached_property, partial
 from pathlib import Path
@@ -32,6 +32,7 @@ from shardwise.errors import InvalidArgument, ShardwiseError, explained
 
 VERSION = 1
 _PIECE_ITEMS = 1 << 22
+_MOST_METADATA_BYTES = 1 << 20
 _FIRST_ENTRIES = 14  # of the model's identity; later ones may be missing from a file
 _HALVES, _SCALES = ("keys", "values"), ("key_scales", "value_scales")
 
@@ -180,9 +181,9 @@ def _is_cache(path: Path) -> bool:
     """Or empty, as a temporary file is at first."""
     if not path.is_file():
         return False
-    with suppress(ShardwiseError, ValueError, LookupError), path.open("rb") as file:
-        return not file.peek(1) or "shardwise_cache" in read_header(file, path)[0]
-    return False
+    with path.open("rb") as file:
+        start = file.read(_MOST_METADATA_BYTES)  # not parsed, so that a damaged one counts too
+    return not start or (start[8:9] == b"{" and b'"shardwise_cache"' in start)
 
 
 def _with_checksums(pieces: Iterator[tuple[str, Array]]) -> Iterator[tuple[str, Array]]:

@@ -13,11 +13,12 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Generic, TypeVar
+from typing import Any, TypeVar
 
 from shardwise import native
 from shardwise.errors import HostLost, InvalidArgument, ShardwiseError
@@ -125,7 +126,7 @@ class Node:
     def check_versions(self) -> None:
         """The agent's own first, since another version might not understand a call."""
         self._compare(self._versions)
-        self._compare(self.start(installed_versions).wait())
+        self._compare(self.start(installed_versions).result())
 
     def _compare(self, theirs: dict[str, str]) -> None:
         for name, ours in running_versions().items():
@@ -147,8 +148,19 @@ class Node:
             raise HostLost(f"The host {self.name} cannot be reached at port {self._port}: {error}.") from error
         return channel
 
-    def start(self, function: Callable[..., T], *arguments: Any) -> "Answer[T]":
-        return Answer(self, self.connect(_Call(function, arguments)))
+    def start(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        """A thread takes the answer at once: the kernel would count one that lay unread as a cut link."""
+        channel, answer = self.connect(_Call(function, arguments)), Future[T]()
+
+        def receive() -> None:
+            with contextlib.closing(channel):
+                try:
+                    answer.set_result(self.answer_on(channel))
+                except Exception as error:
+                    answer.set_exception(error)
+
+        threading.Thread(target=receive, name="shardwise", daemon=True).start()
+        return answer
 
     def answer_on(self, channel: Channel) -> Any:
         answer, seconds, poller = _AT_WORK, max(self.timeout, LEAST_LOAD_TIMEOUT), select.poll()
@@ -190,16 +202,5 @@ class _Call:
     def _outcome(self) -> object:
         try:
             return self.function(*self.arguments)
-        except Exception as error:
+        except BaseException as error:
             return Raised.of(error)
-
-
-@dataclass(frozen=True)
-class Answer(Generic[T]):
-    node: Node
-    channel: Channel
-
-    def wait(self) -> T:
-        with contextlib.closing(self.channel):
-            answer: T = self.node.answer_on(self.channel)
-        return answer

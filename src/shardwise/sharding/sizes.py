@@ -43,7 +43,7 @@ BANDWIDTH = Quantity(
     "50GB/s in bytes or 400Gb/s in bits",
 )
 ARITHMETIC = Quantity(
-    _prefixed(dict.fromkeys(["FLOP/s", "FLOPS", "FLOPs", "flop/s", "flops"], 1), _DECIMAL),
+    _prefixed(dict.fromkeys(["FLOP/s", "FLOPS", "FLOPs", "Flops", "flop/s", "flops"], 1), _DECIMAL),
     "1MFLOP/s",
     "1000PFLOP/s",
     "989TFLOP/s",

@@ -32,6 +32,7 @@ class Estimate:
     hosts: int  # that it uses
     obstacle: str = ""  # why it does not fit
     cache_tokens: int = 0  # in each replica
+    cache_split: str | None = None  # where it must be stated
     enlarges_cache: bool = False  # beyond the default
     running: int = 0  # of the batch; the others wait
     is_short_of_cache: bool = False
@@ -48,9 +49,16 @@ class Candidates:
     workload: Workload
 
     def estimate(self, grid: Grid) -> Estimate:
+        """`LLM` splits the cache by position for the longest context, which this workload may not need."""
+        usual = self._estimate(grid, self.blueprint.options)
+        if usual.layout.spread == 1 or self.blueprint.options.cache_split != "auto":
+            return usual
+        by_heads = self._estimate(grid, replace(self.blueprint.options, cache_split="heads"))
+        return replace(by_heads, cache_split="heads") if by_heads.tokens_per_second > usual.tokens_per_second else usual
+
+    def _estimate(self, grid: Grid, asked: Options) -> Estimate:
         """Memory is settled by the code that settles it for `LLM`."""
-        site, (batch, context) = self.hardware.site_for(grid), self.workload
-        asked = self.blueprint.options
+        site, (batch, context) = self.hardware.site_for(grid, asked.cluster == "torchrun"), self.workload
         shares = asked.shares if (asked.tp, asked.pp) == (grid.tp, grid.pp) else None
         options = replace(asked, tp=grid.tp, pp=grid.pp, dp=grid.dp, shares=shares)
         placed = Blueprint(self.blueprint.source.name, options, self.blueprint.host, site)
@@ -72,6 +80,7 @@ class Candidates:
             layout,
             hosts,
             cache_tokens=tokens,
+            cache_split="positions" if layout.spread > 1 else None,
             enlarges_cache=tokens > default.tokens,
             running=running,
             is_short_of_cache=requests < wanted,
@@ -113,9 +122,10 @@ class Candidates:
         return replace(self, hardware=replace(self.hardware, hosts=count))
 
     def _fitting_grid(self) -> Grid | None:
-        """One replica with a stage on each host, if that fits."""
-        grid = Grid(self.hardware.devices_per_host, min(self.hardware.hosts, self._most_stages))
-        return grid if self._may_fit(grid) and not self.estimate(grid).obstacle else None
+        """One replica on all the devices, if any such fits. The widest stages within a host are tried first."""
+        sizes = sorted(self._tp_sizes(), key=lambda tp: (tp > self.hardware.devices_per_host, -tp))
+        grids = (Grid(tp, min(self.hardware.devices // tp, self._most_stages)) for tp in sizes)
+        return next((grid for grid in grids if self._may_fit(grid) and not self.estimate(grid).obstacle), None)
 
     def _tp_sizes(self) -> list[int]:
         """Equal parts of a host, or whole hosts."""

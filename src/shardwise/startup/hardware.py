@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from shardwise.errors import InvalidArgument
 from shardwise.sharding.grid import Grid
+from shardwise.sharding.ranges import Dealer
 from shardwise.startup.cluster.on_ray import Resources, bundles_for
 from shardwise.startup.devices import Machine, Site, memories_of
 from shardwise.startup.options import MAX_RANKS
@@ -39,11 +40,13 @@ class Hardware:
     def devices(self) -> int:
         return self.hosts * self.devices_per_host
 
-    def site_for(self, grid: Grid) -> Site:
-        """With the ranks on the hosts as Ray would place them."""
+    def site_for(self, grid: Grid, uses_every_host: bool = False) -> Site:
+        """With the ranks on the hosts as Ray would place them, or else as under torchrun."""
         nodes = [Resources(self.devices_per_host, self.devices_per_host)] * self.hosts
         if not (counts := [count for count, _ in bundles_for(nodes, grid, threads=1, gpus=True)]):
             raise InvalidArgument(f"{grid} needs {grid.ranks} devices, and the cluster has {self.devices}.")
+        if uses_every_host:
+            counts = [len(run) for run in Dealer([1] * self.hosts).deal(grid.ranks) if run]
         machines = [
             Machine(str(index), range(stop - count, stop), [], None)
             for index, (count, stop) in enumerate(zip(counts, accumulate(counts), strict=True))

@@ -1,6 +1,7 @@
 """What the caller asks of a cluster's hosts before their ranks load: their devices, and their own checkpoint."""
 
 from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from shardwise.decoder.identity import checksum_of, first_difference, settings_o
 from shardwise.engine.messages import Job
 from shardwise.errors import ShardwiseError
 from shardwise.ranks.host import Host
-from shardwise.ranks.node import Answer, Node
+from shardwise.ranks.node import Node
 from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.devices import Machine, Site
 from shardwise.startup.layout import Contents
@@ -53,7 +54,7 @@ class Cluster:
     grants: dict[Node, Grant]
     devices: str  # that the hosts may use
     close: Callable[[], None]
-    _reading: list[Answer[list[Copy]]] = field(default_factory=list)
+    _reading: list[Future[list[Copy]]] = field(default_factory=list)
 
     @property
     def nodes(self) -> dict[Node, range]:
@@ -64,7 +65,7 @@ class Cluster:
         answers = [node.start(_survey, for_a_host(options, len(each.ranks))) for node, each in self.grants.items()]
         site = ClusterSite([[]], {}, [], machines := list[Machine](), obstacles := list[str]())
         for index, ((node, grant), answer) in enumerate(zip(self.grants.items(), answers, strict=True)):
-            own, machine, obstacle = answer.wait()
+            own, machine, obstacle = answer.result()
             if machines and ("cpu" in own.choices[0]) != ("cpu" in site.choices[0]):
                 raise ShardwiseError(
                     f"Only one of the hosts {machines[0].name} and {node.name} has a GPU that can be used. "
@@ -88,7 +89,7 @@ class Cluster:
         """Each rank's job with its host's tensors. `expected` has the caller's model, and then any draft."""
         ours, placed = [Copy.of(each).identity for each in expected], list[Job]()
         for (node, grant), answer in zip(self.grants.items(), self._reading, strict=True):
-            copies = answer.wait()
+            copies = answer.result()
             for what, identity, copy in zip(("checkpoint", "draft"), ours, copies, strict=False):
                 if entry := first_difference(identity, copy.identity):
                     raise ShardwiseError(

@@ -66,7 +66,7 @@ def open_cluster(model: object, options: Options) -> Cluster | None:
 
 
 def _deal_ranks(nodes: Sequence[Node], options: Options) -> list[range]:
-    counts = [answer.wait() for answer in [node.start(_count_devices, for_a_host(options, "auto")) for node in nodes]]
+    counts = [answer.result() for answer in [node.start(_count_devices, for_a_host(options, "auto")) for node in nodes]]
     tp = max(1, sum(counts) // (options.pp * options.dp)) if options.tp == "auto" else int(options.tp)
     grid = Grid(tp, options.pp, options.dp)
     if not all(runs := Dealer(counts).deal(grid.ranks)):
