@@ -53,9 +53,9 @@ class Loader:
         return self.backend.weight_bytes + sum(vector.nbytes for vector in self._vectors.values())
 
     def load(self) -> Decoder:
-        model, layers = self.description, self.plan.layers
-        end = self._exit() if layers.stop == len(model.layers) else None
-        entry = self._entry(end.head.matrix if end and model.tied else None) if layers.start == 0 else None
+        model = self.description
+        end = self._exit() if self.plan.is_last else None
+        entry = self._entry(end.head.matrix if end and model.tied else None) if self.plan.layers.start == 0 else None
         return Decoder(model.hidden, entry, self._layers(), end)
 
     def load_head(self, model: Decoder) -> tuple[Decoder, EagleHead]:

@@ -23,7 +23,8 @@ def plan_decoder(
     """
     planner = _Planner(description, len(shares))
     layers = range(len(description.layers)) if layers is None else layers
-    words = planner.add_ends(Dealer(shares), layers.start == 0, layers.stop == len(description.layers))
+    is_last = layers.stop == len(description.layers)
+    words = planner.add_ends(Dealer(shares), layers.start == 0, is_last)
     head_dealer, inner_dealer, expert_dealer = Dealer(shares), Dealer(shares), Dealer(shares)
     dealt: dict[str, list[Sequence[range]]] = {"heads": [], "inner": [], "experts": []}
     for layer in description.layers[layers.start : layers.stop]:
@@ -43,7 +44,7 @@ def plan_decoder(
         {"words": words[rank]} | {name: [runs[rank] for runs in by_layer] for name, by_layer in dealt.items()}
         for rank in range(len(shares))
     )
-    return DecoderPlan(planner.tensors, attributes, layers)
+    return DecoderPlan(planner.tensors, attributes, layers, is_last)
 
 
 def deal_layers(costs: Sequence[float], shares: Sequence[float]) -> list[range]:

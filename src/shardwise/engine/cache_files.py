@@ -81,6 +81,7 @@ class CacheFiles:
             "dtype": job.dtype,
             "kv_dtype": job.kv_dtype,
             "attention option": job.capacity.sparsity and list(astuple(job.capacity.sparsity)),
+            # Last, since a setting that differs says more.
             "weights": hashlib.sha256(json.dumps(checksums, sort_keys=True).encode()).hexdigest(),
         }
 
@@ -162,8 +163,7 @@ class CacheFiles:
         ours, theirs = self._identity, json.loads(metadata.get("model", "{}"))
         if not isinstance(theirs, dict) or "weights" not in theirs or len(theirs) < _FIRST_ENTRIES:
             raise ValueError("its header does not say which model it is from")
-        weights = {"weights": theirs.pop("weights")}  # last, since a setting says more
-        match first_difference(ours, theirs | weights):
+        match first_difference(ours, theirs):
             case "dtype" | "kv_dtype" as option:
                 raise InvalidArgument(
                     f"{name} was made with {option}={theirs[option]!r}, and this model has {ours[option]!r}. "

@@ -1,7 +1,6 @@
 """Running steps. Every rank does the same, and arrives at the same results."""
 
 from collections.abc import Callable, Mapping, Sequence
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,6 +17,7 @@ from shardwise.engine.runners import Computed, HostRunner, Output, Runner
 from shardwise.engine.sampler import Choice, Draw
 from shardwise.engine.scheduler import Scheduler
 from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.sharding.ranges import consecutive
 
 _NOT_FINITE = (
     "The model gave no usable logits: they hold NaN or infinity, or every token is ruled out. "
@@ -112,9 +112,8 @@ class Executor(Loop):
             if draw.request.wants != "tokens":
                 if chunk.outputs:
                     *states, logits = computed.arrays_of(slice(start, stop))
-                    wanted = [*(each[start:stop] for each in earlier_states), *states] * (
-                        draw.request.wants == "states"
-                    )
+                    states = [*(each[start:stop] for each in earlier_states), *states]
+                    wanted = states if draw.request.wants == "states" else []
                     update.arrays = [*wanted, np.hstack(gather(self._group, logits))]
                 continue
             check = checks.get(chunk.request)
@@ -153,8 +152,7 @@ def chunks_to_run(step: Step, drafts: Mapping[int, Draft], rows: Array | None) -
 
 
 def _by_chunk(rows: Array, chunks: Sequence[Chunk]) -> list[Array]:
-    stops = accumulate(len(chunk.tokens) for chunk in chunks)
-    return [rows[stop - len(chunk.tokens) : stop] for chunk, stop in zip(chunks, stops, strict=True)]
+    return [rows[run.start : run.stop] for run in consecutive(len(chunk.tokens) for chunk in chunks)]
 
 
 def _extended(chunk: Chunk, draft: Draft) -> Chunk:

@@ -25,7 +25,12 @@ class Dealer:
         for rank in sorted(inexact, key=lambda rank: -self._owed[rank])[: count - sum(sizes)]:
             sizes[rank] += 1
             self._owed[rank] -= 1
-        return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
+        return consecutive(sizes)
+
+
+def consecutive(sizes: Iterable[int]) -> list[range]:
+    """Runs of these sizes, one after the other from 0."""
+    return [range(start, stop) for start, stop in pairwise(accumulate(sizes, initial=0))]
 
 
 def scaled(units: range, size: int, offset: int = 0) -> range:

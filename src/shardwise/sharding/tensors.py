@@ -30,6 +30,7 @@ class DecoderPlan:
     tensors: dict[str, TensorPlan]
     attributes: tuple[dict[str, Any], ...]  # by rank: what else differs between ranks, such as their heads
     layers: range
+    is_last: bool  # so it has the output head
 
     @property
     def ranks(self) -> int:

@@ -30,11 +30,16 @@ class Machine(NamedTuple):
     instruction_set: str = ""
 
 
+def memory_on(host: int, device: str) -> str:
+    """A key in a cluster's FreeMemory."""
+    return f"{device}/{host}"
+
+
 def memories_of(devices: Sequence[str], machines: Sequence[Machine]) -> list[str]:
     """For each rank, its key in FreeMemory."""
     if not machines:
         return list(devices)
-    return [f"{devices[rank]}/{index}" for index, machine in enumerate(machines) for rank in machine.ranks]
+    return [memory_on(index, devices[rank]) for index, machine in enumerate(machines) for rank in machine.ranks]
 
 
 @dataclass(frozen=True)

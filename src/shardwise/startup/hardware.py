@@ -1,12 +1,11 @@
 """A cluster that is only described: its hosts, devices and links."""
 
 from dataclasses import dataclass
-from itertools import accumulate
 from typing import NamedTuple
 
 from shardwise.errors import InvalidArgument
 from shardwise.sharding.grid import Grid
-from shardwise.sharding.ranges import Dealer
+from shardwise.sharding.ranges import Dealer, consecutive
 from shardwise.startup.cluster.on_ray import Resources, bundles_for
 from shardwise.startup.devices import Machine, Site, memories_of
 from shardwise.startup.options import MAX_RANKS
@@ -47,10 +46,7 @@ class Hardware:
             raise InvalidArgument(f"{grid} needs {grid.ranks} devices, and the cluster has {self.devices}.")
         if uses_every_host:
             counts = [len(run) for run in Dealer([1] * self.hosts).deal(grid.ranks) if run]
-        machines = [
-            Machine(str(index), range(stop - count, stop), [], None)
-            for index, (count, stop) in enumerate(zip(counts, accumulate(counts), strict=True))
-        ]
+        machines = [Machine(str(index), ranks, [], None) for index, ranks in enumerate(consecutive(counts))]
         if self.kind == "cpu":
             devices, free = ["cpu"] * grid.ranks, (int(self.device_memory * self.devices_per_host), "a host")
         else:

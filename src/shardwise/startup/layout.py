@@ -23,7 +23,6 @@ from shardwise.startup.devices import Machine, choose_backend
 from shardwise.startup.options import Options
 
 _GPU_STEP = (2048, 256)  # tokens and outputs
-_LEAST_STAGED_TOKENS = 128  # in a step; fewer would not use the arithmetic units well
 _GPU_CACHE_TOKENS = 524_288  # a full batch of 2,048 each; a card's cache takes its memory at once
 _LEAST_ALIGNED_WIDTH = 512
 # As shares of the model's step for one token:
@@ -80,16 +79,12 @@ class Layout(Budget):
             self.step = _GPU_STEP
             self._wanted_tokens = max(self.context, min(self.step[1] * self.context, _GPU_CACHE_TOKENS))
         # Shorter steps, so that even one prompt keeps several stages busy.
-        self.step = min(self.step[0], max(self.step[0] // grid.pp, self.step[1], _LEAST_STAGED_TOKENS)), self.step[1]
+        tokens, outputs = self.step
+        self.step = min(tokens, max(tokens // grid.pp, outputs)), outputs
         self.plan, self.stages = self._plans(options)
         self.draft = draft and Layout(draft, devices, replace(options, max_context=None, expert_parallel=False))
         self.reach = None if draft else Reach.of(options.sparsity, description.window, BLOCK_TOKENS * self.spread)
-        self.footprints = [self._footprint(plan, rank) for plan in self.stages for rank in range(grid.tp)] * grid.dp
-        if self.draft:
-            of_draft = (
-                replace(each, working=each.working - PROCESS_BYTES[self.backend]) for each in self.draft.footprints
-            )
-            self.footprints = [own + other for own, other in zip(self.footprints, of_draft, strict=True)]
+        self.footprints = [each + Footprint(0, PROCESS_BYTES[self.backend], 0) for each in self._held()] * grid.dp
 
     @property
     def parameters(self) -> int:
@@ -152,12 +147,17 @@ class Layout(Budget):
         """Of weights, that a step reads."""
         model = self.description
         shares = dict.fromkeys([model.embedding, model.position_table], 0.0)
-        if plan.layers.stop == len(model.layers):
+        if plan.is_last:
             shares[model.head_weight] = 1.0
         for layer in (layer for layer in model.layers[plan.layers.start : plan.layers.stop] if layer.router):
             weights = [each.weight for mlp in layer.mlps for each in (mlp.gate, mlp.up, mlp.down) if each]
             shares |= dict.fromkeys(weights, model.experts_per_token / len(layer.mlps))
         return sum(shares.get(name, 1) * self.bytes_of(name, each.shape) for name, each in plan.tensors.items())
+
+    def _held(self) -> list[Footprint]:
+        """By each rank of a replica, with the draft."""
+        own = [self._footprint(plan, rank) for plan in self.stages for rank in range(plan.ranks)]
+        return [ours + theirs for ours, theirs in zip(own, self.draft._held(), strict=True)] if self.draft else own
 
     def _footprint(self, plan: DecoderPlan, rank: int) -> Footprint:
         model = self.description
@@ -172,9 +172,9 @@ class Layout(Budget):
             widths += model.eagle.fusion_inputs
         tokens, outputs = self.step
         copies = 6 if self.backend == "cuda" else 3  # of the logits; the device also holds the penalties' history
-        words = len(plan.attributes[rank]["words"]) * (plan.layers.stop == len(model.layers))
+        words = len(plan.attributes[rank]["words"]) if plan.is_last else 0
         return Footprint(
             weights=sum(self.bytes_of(name, each.local_shape(rank)) for name, each in plan.tensors.items()),
-            working=PROCESS_BYTES[self.backend] + 4 * (tokens * widths + copies * outputs * words),
+            working=4 * (tokens * widths + copies * outputs * words),
             cache_per_token=-(-cache_bytes_per_token(kv_heads, model.head_dim, self.kv_dtype) // self.spread),
         )

@@ -75,12 +75,12 @@ class Timing:
         bandwidth = self._hardware.memory_bandwidth * fixed.bandwidth_share
         flops = self._hardware.flops * fixed.arithmetic_share
         kernels = sum(_overlapped(each.bytes / bandwidth, each.flops / flops) for each in work)
-        return kernels + len(plan.layers) * fixed.layer + fixed.step + tokens * fixed.request * self._is_last(plan)
+        return kernels + len(plan.layers) * fixed.layer + fixed.step + tokens * fixed.request * plan.is_last
 
     def _dense_work(self, plan: DecoderPlan) -> _Work:
         """For one token. Ranks wait for each other in every layer, so each tensor counts with its largest part."""
         model = self._model
-        unread = {model.embedding, model.position_table} - {model.head_weight if self._is_last(plan) else None}
+        unread = {model.embedding, model.position_table} - {model.head_weight if plan.is_last else None}
         experts = [mlp for layer in self._layers_of(plan) if layer.router for mlp in layer.mlps]
         unread |= {each.weight for mlp in experts for each in (mlp.gate, mlp.up, mlp.down) if each}
         return self._matrices(
@@ -127,7 +127,7 @@ class Timing:
             width = model.heads * model.head_dim
             widths += [width + 2 * model.kv_heads * model.head_dim, layout.spread * model.heads, width]
         widths *= len(plan.layers)
-        widths += [0] + [model.hidden] * (plan.layers.start == 0) + [0] * self._is_last(plan)  # order, table, samples
+        widths += [0] + [model.hidden] * (plan.layers.start == 0) + [0] * plan.is_last  # order, table, samples
         itemsize = 4 if self._hardware.kind == "cpu" else STORAGE[layout.dtype].itemsize
         return len(widths) * self._one_sum(tokens * itemsize * sum(widths) / len(widths), hosts)
 
@@ -151,9 +151,6 @@ class Timing:
 
     def _layers_of(self, plan: DecoderPlan) -> Sequence[LayerSpec]:
         return self._model.layers[plan.layers.start : plan.layers.stop]
-
-    def _is_last(self, plan: DecoderPlan) -> bool:
-        return plan.layers.stop == len(self._model.layers)
 
 
 def _overlapped(reading: float, arithmetic: float) -> float:

@@ -68,10 +68,6 @@ class _Part(NamedTuple):
         return self.capacity.cache_blocks * BLOCK_TOKENS * per_token
 
     @property
-    def is_last_stage(self) -> bool:
-        return self.loader.plan.layers.stop == len(self.loader.description.layers)
-
-    @property
     def backend(self) -> Any:
         return self.loader.backend
 
@@ -107,7 +103,7 @@ def _load_on_host(member: Member, setup: Setup, group: Group) -> tuple[Job, list
     job: Job = member.inbox.get()
     model, *drafts = parts = _load(member, job, backend_for)
     run = model.backend.prepare(model.forward)
-    if not model.is_last_stage:
+    if not job.plan.is_last:
         return job, parts, run
     executor = HostExecutor(run, group, model.words, answer=model.answer)
     for draft in drafts:
@@ -128,7 +124,7 @@ def _load_on_device(member: Member, setup: Setup, group: Group) -> tuple[Job, li
     card = Card.of(setup.device)
     model, *drafts = parts = _load(member, job, partial(CudaBackend, card, links))
     group.all_gather(b"")  # a rank that is still loading would leave the others' first sum spinning on their cards
-    if not model.is_last_stage:
+    if not job.plan.is_last:
         return job, parts, model.backend.prepare_unsampled(model.forward)
 
     def prepare(part: _Part) -> Any:

@@ -14,7 +14,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.ranks.host import Host
 from shardwise.ranks.node import Node
 from shardwise.startup.blueprint import Blueprint
-from shardwise.startup.devices import Machine, Site
+from shardwise.startup.devices import Machine, Site, memory_on
 from shardwise.startup.layout import Contents
 from shardwise.startup.options import Options
 
@@ -74,7 +74,7 @@ class Cluster:
             site.choices[0] += own.choices[0]
             site.cards.extend(own.cards)
             for device, (free, owner) in own.free_memory.items():
-                site.free_memory[f"{device}/{index}"] = free, f"on the host {node.name}, {owner}"
+                site.free_memory[memory_on(index, device)] = free, f"on the host {node.name}, {owner}"
             quota = min(filter(None, (machine.cpu_quota, grant.cpus)), default=None)
             machines.append(machine._replace(name=node.name, ranks=grant.ranks, cpu_quota=quota))
             obstacles += [f"on the host {node.name}, {obstacle}"] if obstacle else []

@@ -7,13 +7,13 @@ import time
 from collections.abc import Sequence
 from functools import partial
 from importlib.util import find_spec
-from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
 from shardwise.ranks.node import Agent, Node
 from shardwise.ranks.supervising import LEAST_LOAD_TIMEOUT
 from shardwise.sharding.grid import Grid
+from shardwise.sharding.ranges import consecutive
 from shardwise.startup.cluster.hosts import Cluster, Grant
 from shardwise.startup.options import Options
 
@@ -35,10 +35,8 @@ def open_cluster(model: object, options: Options) -> Cluster:
         close = on_failure.callback(partial(_release, ray, group, nodes))
         if not group.wait(seconds):
             raise ShardwiseError(f"Ray did not set aside {wanted} in {seconds:g} seconds. See `ray status`.")
-        strategy, kind = (
-            partial(ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy, group),
-            ray.remote(_Actor),
-        )
+        strategy = partial(ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy, group)
+        kind = ray.remote(_Actor)
         actors = [
             kind.options(num_cpus=each.cpus, num_gpus=each.gpus, scheduling_strategy=strategy(index)).remote()
             for index, (_, each) in enumerate(bundles)
@@ -49,10 +47,8 @@ def open_cluster(model: object, options: Options) -> Cluster:
             nodes.append(Node(introduction, options.timeout))
             nodes[-1].check_versions()
         on_failure.pop_all()
-    stops = accumulate(ranks for ranks, _ in bundles)
-    grants = [
-        Grant(range(stop - ranks, stop), name, each.cpus) for (ranks, each), stop in zip(bundles, stops, strict=True)
-    ]
+    runs = consecutive(ranks for ranks, _ in bundles)
+    grants = [Grant(run, name, each.cpus) for run, (_, each) in zip(runs, bundles, strict=True)]
     devices = options.devices if bundles[0][1].gpus else "cpu"  # Ray does not hide the GPUs that it has not granted
     return Cluster(dict(zip(nodes, grants, strict=True)), devices, close)
 
@@ -64,8 +60,8 @@ def bundles_for(nodes: Sequence[Resources], grid: Grid, threads: int | None, gpu
         for each in [threads or 1] if threads or gpus else range(most_cpus, 0, -1):
             room = [min(node.cpus // each, node.gpus if gpus else node.cpus) // unit * unit for node in nodes]
             if sum(room) >= grid.ranks:
-                stops = [min(stop, grid.ranks) for stop in accumulate(sorted(room, reverse=True), initial=0)]
-                counts = [stop - start for start, stop in pairwise(stops) if stop > start]
+                runs = consecutive(sorted(room, reverse=True))
+                counts = filter(None, (len(range(grid.ranks)[run.start : run.stop]) for run in runs))
                 return [(count, Resources(count * each, count * gpus)) for count in counts]
     return []
 

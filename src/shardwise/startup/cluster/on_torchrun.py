@@ -126,10 +126,8 @@ def _store() -> Any:
     from shardwise.collectives.gloo import distributed
 
     is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # then it is up already, or gone for good
-    serves, place = (
-        os.environ["RANK"] == "0" and not is_torchruns,
-        (os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])),
-    )
+    serves = os.environ["RANK"] == "0" and not is_torchruns
+    place = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
     wait = timedelta(seconds=_QUIET_SECONDS if is_torchruns else _MEETING_SECONDS)
     store = distributed.TCPStore(*place, None, serves, wait, wait_for_workers=False, multi_tenant=True)
     return distributed.PrefixStore(f"shardwise/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)
