@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from shardwise.errors import RankFailed, ShardwiseError
 
 if TYPE_CHECKING:
-    from shardwise import debug, nn, train
+    from shardwise import compat, debug, nn, train
     from shardwise.collectives.mesh import Mesh
     from shardwise.engine.completion import Completion
     from shardwise.engine.params import SamplingParams
@@ -23,6 +23,7 @@ __all__ = [
     "RankFailed",
     "SamplingParams",
     "ShardwiseError",
+    "compat",
     "debug",
     "launch",
     "load",
@@ -45,7 +46,7 @@ _HOMES = {
 
 
 def __getattr__(name: str) -> Any:
-    if name in ("debug", "nn", "train"):
+    if name in ("compat", "debug", "nn", "train"):
         return import_module(f"shardwise.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
