@@ -13,6 +13,7 @@ from shardwise.remote.messages import LEFT_EARLY, Done
 from shardwise.startup.devices import Site
 from shardwise.startup.options import MAX_RANKS, Options
 from shardwise.startup.ranks import on_next_route, setups_for
+from shardwise.startup.xla_devices import NO_XLA_TRAINING
 
 if TYPE_CHECKING:
     import torch
@@ -42,6 +43,8 @@ def launch(
         raise InvalidArgument(f"launch needs a function, not {function!r}.")
     ranks = check_integer("ranks", ranks, 1, MAX_RANKS)
     options = Options(tp=ranks, threads=threads, devices=devices, all_reduce=all_reduce)
+    if options.on_xla:
+        raise InvalidArgument(NO_XLA_TRAINING)
     setups = setups_for(options, Host(), Site.find(options, Host()).choices[0], "torch")
     while True:
         try:

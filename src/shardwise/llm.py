@@ -6,13 +6,13 @@ import weakref
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import repeat
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
 
 from shardwise.checkpoint.dtypes import Array
 from shardwise.engine import async_calls, calls
 from shardwise.engine.beams import BeamSearch
 from shardwise.engine.cache_files import CacheFiles
+from shardwise.engine.client import ranks_of
 from shardwise.engine.completion import Assembler, Completion
 from shardwise.engine.grammar import GrammarReader
 from shardwise.engine.messages import Request, Sampling
@@ -123,13 +123,7 @@ class LLM:
 
     @property
     def ranks(self) -> list[Rank]:
-        client, running = self._client, self._running
-        return [
-            Rank(pid, device, client.ready[rank].weight_bytes, client.ready[rank].cache_bytes, host)
-            for rank, (pid, device, host) in enumerate(
-                zip(client.pool.pids, running.devices, running.hosts or repeat("localhost"), strict=False)
-            )
-        ]
+        return ranks_of(self._client.pool.pids, self._client.ready, self._running.devices, self._running.hosts)
 
     def generate(
         self,

@@ -15,6 +15,7 @@ from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.devices import Site
 from shardwise.startup.options import Options
 from shardwise.startup.ranks import no_garbage_collection, setups_for
+from shardwise.startup.xla_devices import NO_XLA_TRAINING
 
 if TYPE_CHECKING:
     import torch
@@ -161,6 +162,8 @@ def _options(arguments: dict[str, Any]) -> tuple[Options, Plan | None]:
     if arguments["tp"] == "auto" and (settled := mesh or given):
         arguments["tp"] = settled.tp
     options = Options(**{name: value for name, value in arguments.items() if name in Options.__annotations__})
+    if mesh and options.on_xla:
+        raise InvalidArgument(NO_XLA_TRAINING)
     options.wants_int8()  # refuses another kind before any rank starts
     return options, given
 

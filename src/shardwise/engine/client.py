@@ -10,7 +10,7 @@ from shardwise.engine.messages import Cancel, Load, Query, Ready, Request, Setup
 from shardwise.engine.routing import Router
 from shardwise.errors import Closed, ShardwiseError
 from shardwise.ranks.node import Node
-from shardwise.ranks.pool import RankPool, Role
+from shardwise.ranks.pool import Rank, RankPool, Role
 from shardwise.ranks.relay import ClusterPool
 from shardwise.ranks.supervising import LEAST_LOAD_TIMEOUT, Pool
 
@@ -19,6 +19,17 @@ Letter = Update | ShardwiseError | None  # None only wakes the reader
 
 class Mailbox(Protocol):
     def put(self, letter: Letter, /) -> None: ...
+
+
+def ranks_of(
+    pids: Sequence[int], ready: Mapping[int, Ready], devices: Sequence[str], hosts: Sequence[str] = ()
+) -> list[Rank]:
+    """XLA devices share one process, and hold equal parts."""
+    processes = [rank % len(pids) for rank in range(len(devices))]
+    return [
+        Rank(pids[process], device, ready[process].weight_bytes, ready[process].cache_bytes, host)
+        for process, device, host in zip(processes, devices, hosts or itertools.repeat("localhost"), strict=False)
+    ]
 
 
 class Client:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
 from shardwise.backends.interface import Capacity, Chunk
+from shardwise.backends.xla.settings import XlaSettings
 from shardwise.checkpoint.dtypes import Array
 from shardwise.checkpoint.quantized.codes import Coding
 from shardwise.checkpoint.tensors import TensorSource
@@ -36,6 +37,7 @@ class Setup:
     rank: int
     grid: Grid
     hosts: tuple[range, ...]  # the ranks of each
+    xla: XlaSettings | None = None  # with one, this process drives all of the model's devices
 
     @property
     def index(self) -> int:

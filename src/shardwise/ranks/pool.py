@@ -103,7 +103,7 @@ class RankPool(Pool):
             pass_fds=[descriptor for descriptor in descriptors if descriptor >= 0],
             stdin=subprocess.DEVNULL,
             stdout=None if self._role.runs_users_program else subprocess.DEVNULL,
-            env=_rank_environment(self._role),
+            env=rank_environment(self._role.keeps_freed_memory),
             start_new_session=True,  # the terminal's Ctrl-C is for the caller alone
         )
         self.pids.append(self._processes[rank].pid)
@@ -157,8 +157,8 @@ class RankPool(Pool):
                 process.wait(10)
 
 
-def _rank_environment(role: Role) -> Mapping[str, str]:
-    allocator = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(KEPT_BYTES)} if role.keeps_freed_memory else {}
+def rank_environment(keeps_freed_memory: bool = False) -> Mapping[str, str]:
+    allocator = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(KEPT_BYTES)} if keeps_freed_memory else {}
     return {
         **allocator,
         **os.environ,

@@ -8,6 +8,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from shardwise.engine.client import ranks_of
 from shardwise.errors import InvalidArgument, ShardwiseError, notice
 from shardwise.modules.tree import is_transformers
 from shardwise.ranks.pool import Rank
@@ -40,8 +41,7 @@ class Handle:
     @property
     def ranks(self) -> list[Rank]:
         session = self._caller.session
-        places = zip(session.pool.pids, self._caller.devices, strict=True)
-        return [Rank(*place, session.ready[rank].weight_bytes) for rank, place in enumerate(places)]
+        return ranks_of(session.pool.pids, session.ready, self._caller.devices)
 
     @property
     def hf_device_map(self) -> dict[str, str]:

@@ -16,7 +16,8 @@ STEP_OUTPUTS = 128
 _DEFAULT_CACHE_TOKENS = 65_536  # or one whole context, if that is longer
 _LEAST_CONTEXT = 256  # a model that leaves less room than this counts as not fitting
 # Python with NumPy, and with torch. On a card: the CUDA context, NCCL, cuBLAS, graphs and widened weights.
-PROCESS_BYTES = {"cpu": 40_000_000, "reference": 250_000_000, "cuda": 1_000_000_000}
+# On an XLA device: the compiled programs.
+PROCESS_BYTES = {"cpu": 40_000_000, "reference": 250_000_000, "cuda": 1_000_000_000, "xla": 250_000_000}
 
 
 class NotEnoughMemory(ShardwiseError):

@@ -13,7 +13,8 @@ from shardwise.errors import InvalidArgument, ShardwiseError, notice
 from shardwise.ranks import cards
 from shardwise.ranks.cards import Card
 from shardwise.ranks.host import Core, Host
-from shardwise.startup.options import Options
+from shardwise.startup import xla_devices
+from shardwise.startup.options import Options, is_xla
 
 FreeMemory = dict[str, tuple[int, str]]  # by device: bytes, and what has them
 _ALIKE = 0.85  # a card with this much of another's free memory gets an equal share
@@ -53,6 +54,9 @@ class Site:
 
     @staticmethod
     def find(options: Options, host: Host) -> "Site":
+        if options.on_xla:
+            free = xla_devices.free_memory(options, host)
+            return Site([list(free)], free)
         choices, present = _choices(options, host)
         used = [card for card in present if card.device in choices[-1]]
         free = dict.fromkeys(["cpu", "mps"], host.free_memory()) | {
@@ -80,7 +84,7 @@ class Site:
         """Whether a stage's ranks get the same bits from one product. PyTorch's may even depend on the threads."""
         if backend == "cpu":
             return not self.splits_a_stage(tp) or len({each.instruction_set for each in self.machines}) == 1
-        return tp == 1 or (backend == "cuda" and len({card.name for card in self.cards}) <= 1)
+        return tp == 1 or backend == "xla" or (backend == "cuda" and len({card.name for card in self.cards}) <= 1)
 
     def runnable(self, dtype: str) -> str:
         return self._bfloat16_or_else if dtype == "bfloat16" else dtype
@@ -114,6 +118,10 @@ class Site:
 
 def choose_backend(options: Options, devices: list[str]) -> str:
     on_cpus, listed = set(devices) == {"cpu"}, ", ".join(dict.fromkeys(devices))
+    if options.backend != "auto" and (options.backend == "xla") != is_xla(devices):
+        raise InvalidArgument(f'backend="{options.backend}" cannot run on {listed}. Leave the option out.')
+    if is_xla(devices):
+        return "xla"
     if options.backend == "auto":
         return "cuda" if _are_cuda(devices) else "cpu" if on_cpus and native.is_built() else "reference"
     if options.backend == "cpu" and not on_cpus:

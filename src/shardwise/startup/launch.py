@@ -96,6 +96,7 @@ def _load_decoder(
     shares_routes = not blueprint.site.rounds_alike(layout.backend, layout.grid.tp)
     of_stages = [replace(layout.job(cache.capacity, plan), shares_routes=shares_routes) for plan in layout.stages]
     jobs = [job for job in of_stages for _ in range(layout.grid.tp)] * layout.grid.dp
+    del jobs[client.grid.ranks :]  # one process drives all the XLA devices
     if cluster and not blueprint.options.random_weights:
         jobs = cluster.with_own_files(jobs, [each.contents for each in (layout, layout.draft) if each])
     client.load(jobs)
@@ -119,6 +120,11 @@ def _load_decoder(
 def _load_module(blueprint: Blueprint, on_failure: ExitStack) -> tuple[Client, Running, Any]:
     from shardwise.startup.module_generation import lay_out_module
 
+    if blueprint.options.on_xla:
+        raise InvalidArgument(
+            f'Generating on devices="xla" needs a fast family, and {blueprint.config.model_type} is none: its own '
+            "cache changes shape with every token. Use other devices, or shardwise.load for forward passes."
+        )
     if blueprint.options.kv_dtype != "auto":
         raise InvalidArgument(f"kv_dtype needs a fast family, and {blueprint.config.model_type} keeps its own cache.")
     blueprint.options.refuse_decoding(f"{blueprint.config.model_type} is no fast family, and keeps its own cache")
@@ -146,7 +152,7 @@ def _start_ranks_early(blueprint: Blueprint) -> Client | None:
     from_files = on_cpus and not options.config_overrides and not options.random_weights
     expected = guess_weight_bytes(blueprint.source, options.dtype, options.quantize) if from_files else 0
     processes = len(devices) * PROCESS_BYTES["cpu" if choose_backend(options, devices) == "cpu" else "reference"]
-    if expected * options.dp + processes > blueprint.free_memory["cpu"][0] / 2:
+    if not options.on_xla and expected * options.dp + processes > blueprint.free_memory["cpu"][0] / 2:
         return None
     return _start_ranks(blueprint, devices, expected)
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwise.backends.sparsity import Sparsity
+from shardwise.backends.xla.settings import read_buckets
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
 from shardwise.checkpoint.quantized.codes import KINDS
 from shardwise.checkpoint.source import ModelSource
@@ -22,6 +23,10 @@ _DTYPE_NAMES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16
 def _dtype_name(dtype: object) -> str:
     name = str(dtype or "auto").removeprefix("torch.")
     return _DTYPE_NAMES.get(name, name)
+
+
+def is_xla(devices: Sequence[str]) -> bool:
+    return any(device.startswith("xla") for device in devices)
 
 
 @dataclass(kw_only=True)
@@ -57,6 +62,9 @@ class Options:
     attention: Mapping[str, int] | None = None
     backend: str = "auto"
     all_reduce: str = "auto"
+    buckets: Mapping[str, Sequence[int]] | None = None
+    warmup: bool = False
+    dump_programs: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
         self.dtype, self.kv_dtype = _dtype_name(self.dtype), _dtype_name(self.kv_dtype)
@@ -64,11 +72,11 @@ class Options:
         check_choice("kv_dtype", self.kv_dtype, ("auto", "int8", "fp8", *MODEL_DTYPES))
         if self.quantize is not None:
             check_choice("quantize", self.quantize, KINDS)
-        check_choice("backend", self.backend, ("auto", "cpu", "cuda", "reference"))
+        check_choice("backend", self.backend, ("auto", "cpu", "cuda", "xla", "reference"))
         check_choice("all_reduce", self.all_reduce, ("auto", "nccl", "symmetric", "host"))
         check_choice("cluster", self.cluster, (None, "ray", "torchrun"))
         check_choice("cache_split", self.cache_split, ("auto", "heads", "positions"))
-        for switch in ("trust_remote_code", "random_weights", "expert_parallel"):
+        for switch in ("trust_remote_code", "random_weights", "expert_parallel", "warmup"):
             check_choice(switch, getattr(self, switch), (True, False))
         self.timeout = check_positive("timeout", self.timeout)
         self.memory_fraction = check_positive("memory_fraction", self.memory_fraction, 1)
@@ -81,6 +89,11 @@ class Options:
             raise InvalidArgument("adapter needs the model's own weights, so it cannot go with random_weights.")
         self._check_ranks()
         self._check_decoding()
+        self._check_xla()
+
+    @property
+    def on_xla(self) -> bool:
+        return is_xla(self.devices if isinstance(self.devices, list) else [self.devices])
 
     @property
     def sparsity(self) -> Sparsity | None:
@@ -112,14 +125,11 @@ class Options:
 
     def refuse_decoding(self, reason: str) -> None:
         """Where the options that only the fast decoder has would have no effect."""
-        if given := [name for name in ("draft", "draft_tokens", "attention") if getattr(self, name) is not None]:
-            raise InvalidArgument(f"{' and '.join(given)} cannot be used here: {reason}.")
+        self._refuse(("draft", "draft_tokens", "attention"), reason)
 
     def refuse_spreading(self, reason: str) -> None:
         """Where the layouts that only the fast decoder has cannot run."""
-        names = ("pp", "cluster", "expert_parallel", "cache_split")
-        if given := [name for name in names if getattr(self, name) != getattr(Options, name)]:
-            raise InvalidArgument(f"{' and '.join(given)} cannot be used here: {reason}.")
+        self._refuse(("pp", "cluster", "expert_parallel", "cache_split"), reason)
 
     def grid_of(self, ranks: int) -> Grid:
         return Grid(ranks // (self.pp * self.dp), self.pp, self.dp)
@@ -135,6 +145,30 @@ class Options:
                 f'quantize={self.quantize!r} needs LLM and a fast family. Any other model takes quantize="int8".'
             )
         return self.quantize == "int8"
+
+    def _refuse(self, names: Sequence[str], reason: str) -> None:
+        if given := [name for name in names if getattr(self, name) != getattr(Options, name)]:
+            raise InvalidArgument(f"{' and '.join(given)} cannot be used here: {reason}.")
+
+    def _check_xla(self) -> None:
+        if self.backend == "xla" and self.devices == "auto":
+            self.devices = "xla"
+        if not self.on_xla:
+            self._refuse(("buckets", "dump_programs"), 'only devices="xla" compiles programs')
+            return
+        listed = self.devices if isinstance(self.devices, list) else []
+        if len({int(each[4:]) for each in listed if each.startswith("xla:")}) != len(listed):
+            raise InvalidArgument(
+                f'devices must name each XLA device once, as in ["xla:0", "xla:1"], not {self.devices}.'
+            )
+        self._refuse(("pp", "dp", "cluster", "threads", "all_reduce"), "one process drives all the XLA devices")
+        self._refuse(("expert_parallel",), "XLA devices run one program, so each needs a slice of every expert")
+        if self.cache_split == "positions":
+            raise InvalidArgument('cache_split="positions" cannot be used on XLA devices. Leave it out.')
+        self.cache_split = "heads"
+        self.buckets = None if self.buckets is None else read_buckets(self.buckets)
+        if not isinstance(self.dump_programs, str | os.PathLike | None):
+            raise InvalidArgument(f"dump_programs must be a folder, not {self.dump_programs!r}.")
 
     def _check_decoding(self) -> None:
         if self.attention is not None:
@@ -156,9 +190,9 @@ class Options:
         is_list = isinstance(self.devices, list | tuple)
         self.devices = list(map(str, self.devices)) if is_list else str(self.devices)
         for device in self.devices if is_list else [self.devices]:
-            if not re.fullmatch(r"cpu|mps|(cuda|xpu)(:\d+)?", device) and (is_list or device != "auto"):
+            if not re.fullmatch(r"cpu|mps|(cuda|xpu|xla)(:\d+)?", device) and (is_list or device != "auto"):
                 raise InvalidArgument(
-                    f'devices must be "auto", "cpu", "cuda" or a list such as ["cuda:0", "cuda:1"], not {device!r}.'
+                    f'devices must be "auto", "cpu", "cuda", "xla" or a list such as ["cuda:0", "cuda:1"], not {device!r}.'
                 )
         if self.cluster and self.devices not in ("auto", "cpu", "cuda"):
             raise InvalidArgument(

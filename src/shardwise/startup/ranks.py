@@ -12,6 +12,8 @@ from shardwise.errors import LinksFailed, notice
 from shardwise.ranks.host import Host
 from shardwise.ranks.placement import place_ranks
 from shardwise.ranks.supervising import Pool
+from shardwise.sharding.grid import Grid
+from shardwise.startup import xla_devices
 from shardwise.startup.devices import Machine, choose_route
 from shardwise.startup.options import Options
 
@@ -45,7 +47,9 @@ def setups_for(
             notice(f"all_reduce={options.all_reduce!r} has no effect: the reference back end sums through host memory.")
         route = route._replace(way="host")
     grid = options.grid_of(len(devices))
-    shares = [*options.shares_of(grid.tp * grid.pp)] * grid.dp
+    shares, xla = [*options.shares_of(grid.tp * grid.pp)] * grid.dp, None
+    if options.on_xla:
+        grid, shares, devices, xla = Grid(1, 1, 1), [1], ["xla"], xla_devices.settings_for(options, devices)
     machines = machines or [Machine("", range(grid.ranks), host.cores(), host.cpu_quota())]
     placements = [
         placement
@@ -54,7 +58,9 @@ def setups_for(
     ]
     hosts, bytes_per_share = tuple(each.ranks for each in machines), expected_bytes * grid.dp / sum(shares)
     return [
-        Setup(backend, device, placement, native.is_built(), int(bytes_per_share * share), route, rank, grid, hosts)
+        Setup(
+            backend, device, placement, native.is_built(), int(bytes_per_share * share), route, rank, grid, hosts, xla
+        )
         for rank, (device, placement, share) in enumerate(zip(devices, placements, shares, strict=True))
     ]
 
