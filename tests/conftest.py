@@ -13,6 +13,7 @@ if not os.environ.get("TEST_ON_GPU"):
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 # Triton reads this when it is imported, which transformers may do.
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
+os.environ["JAX_PLATFORMS"] = "cpu"
 
 import shardwise as sw
 from support import tokenizers
@@ -42,6 +43,11 @@ def _fork_servers():
         os.environ.update(variables)
         fork_ranks()
         yield
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache_of_xla_programs(tmp_path_factory):
+    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("xla"))
 
 
 @pytest.fixture(autouse=True)
