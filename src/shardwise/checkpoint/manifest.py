@@ -22,11 +22,16 @@ def digest_of(path: Path) -> str:
 
 
 def write_manifest(folder: Path) -> None:
-    manifest = {
-        "format_version": FORMAT_VERSION,
-        "files": {name: digest_of(folder / name) for name in files_in(folder)},
-    }
-    (folder / MANIFEST).write_text(json.dumps(manifest, indent=2) + "\n")
+    _write(folder, {name: digest_of(folder / name) for name in files_in(folder)})
+
+
+def add_to_manifest(folder: Path, name: str) -> None:
+    """So that the next save may still replace the folder."""
+    _write(folder, listed_files(ModelSource(str(folder))) | {name: digest_of(folder / name)})
+
+
+def _write(folder: Path, digests: dict[str, str]) -> None:
+    (folder / MANIFEST).write_text(json.dumps({"format_version": FORMAT_VERSION, "files": digests}, indent=2) + "\n")
 
 
 def listed_files(source: ModelSource) -> dict[str, str]:

@@ -34,12 +34,12 @@ def save_pretrained(
 
     def write_files(new: Path) -> None:
         add_files(new)
-        _write_configs(skeleton, new)
+        write_configs(skeleton, new)
 
     save_folder(folder, *as_checkpoint(skeleton, state, dtypes), write_files)
 
 
-def _write_configs(model: Any, folder: Path) -> None:
+def write_configs(model: Any, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
     for each in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
