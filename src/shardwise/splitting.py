@@ -38,6 +38,7 @@ def load(
     threads: int | None = None,
     timeout: float = 120,
     all_reduce: Literal["auto", "nccl", "symmetric", "host"] = "auto",
+    dump_programs: str | os.PathLike[str] | None = None,
     config_overrides: Mapping[str, Any] | None = None,
     revision: str | None = None,
     token: str | bool | None = None,
@@ -54,6 +55,7 @@ def load(
 
     Args:
         quantize: "int8" rounds the matrices of the linear layers while they are loaded.
+        dump_programs: With devices="xla", a folder for the text of each program that is compiled.
         model_class: A model class or an Auto class, or its name. By default, the one that the config names.
         example_inputs: What to probe with: keywords, a tuple of arguments, a function that calls the model,
             or a list of these. By default they are made from the config.
@@ -84,6 +86,7 @@ def parallelize(
     threads: int | None = None,
     timeout: float = 120,
     all_reduce: Literal["auto", "nccl", "symmetric", "host"] = "auto",
+    dump_programs: str | os.PathLike[str] | None = None,
     example_inputs: Any = None,
     plan: GivenPlan | None = None,
     mesh: "Mesh | None" = None,

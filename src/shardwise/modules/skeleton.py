@@ -108,10 +108,7 @@ class Skeleton:
             onednn.reroute_linears(self.module)
         for region in plan._regions.values():
             wire(modules, region, plan._weights, rank, reduce, defer)
-        if any(region.styled("row") for region in plan._regions.values()):
-            for each in modules.values():
-                if hasattr(each, "can_generate"):
-                    each.register_forward_pre_hook(_refuse_attentions, with_kwargs=True)
+        refuse_attentions(self.module, plan)
         return self.module
 
     def pickled(self) -> bytes:
@@ -134,6 +131,13 @@ class Skeleton:
 
 def weight_bytes(module: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+
+
+def refuse_attentions(model: nn.Module, plan: Plan) -> None:
+    if any(region.styled("row") for region in plan._regions.values()):
+        for each in model.modules():
+            if hasattr(each, "can_generate"):
+                each.register_forward_pre_hook(_refuse_attentions, with_kwargs=True)
 
 
 def _refuse_attentions(module: Any, _args: Any, kwargs: Mapping[str, Any]) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from shardwise.modules.outputs import tensors_in
 from shardwise.modules.tree import copy_structure, replace_tensors
-from shardwise.nn.wiring import wire
+from shardwise.nn.wiring import Reduce, wire
 from shardwise.probe.calls import Call, Stop, headline
 from shardwise.probe.stand_in import Use, noise, take_part
 from shardwise.sharding.regions import Region, Weight, owner_of
@@ -141,8 +141,11 @@ class Check:
         model = replace_tensors(copy_structure(self._model), part)
         modules = dict(model.named_modules())
         for region in regions.values():
-            wire(modules, region, self._weights, rank, reduce)
+            self._wire(modules, region, rank, reduce)
         return model
+
+    def _wire(self, modules: Mapping[str, nn.Module], region: Region, rank: int, reduce: Reduce) -> None:
+        wire(modules, region, self._weights, rank, reduce)
 
     def _run(self, model: nn.Module, index: int, observe: Callable[[Use], None]) -> list[_Sketch]:
         self._call, self._visits = index, Counter()

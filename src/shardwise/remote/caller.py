@@ -3,6 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -28,6 +29,10 @@ _DIFFERENT_RESULTS = (
 _DIFFERENT_CAPTURES = (
     "One of these modules works inside a split region, in a layout that cannot be gathered. "
     "Capture the linear layer before it, or the module around it."
+)
+_NO_XLA_GENERATION = (
+    "generate cannot run through a handle on XLA devices, which compile only forward passes. "
+    'Use shardwise.LLM for a fast family, or else devices="cpu" or "cuda".'
 )
 
 
@@ -55,6 +60,8 @@ class Caller:
     def call(self, module: str, method: str, args: Any, kwargs: Any, captured: Sequence[str] | None = None) -> Any:
         if method == "__call__" and module in self._region_parts:
             raise InvalidArgument(f"{module} is a part of a split region. Call the module that has the whole region.")
+        if method == "generate" and self.session.on_xla:
+            raise ShardwiseError(_NO_XLA_GENERATION)
         if method not in ("__call__", "__getattr__") and (module, method) not in self._vetted:
             self._vet(Call(kwargs, args, method, module))
             self._vetted.add((module, method))
@@ -76,6 +83,7 @@ class Caller:
             changed = {name: each for name, each in settings.items() if each != self._sent_settings[name]}
             kept = list(self._caches)
             message = Invoke(module, method, arguments, packer.offset, state, changed, kept, captured)
+            self._sent_settings |= dict.fromkeys(changed, b"")  # if the call fails, the ranks may have either
             first, *others = self.session.invoke(message, answer)
             self._sent_settings = settings
             if not all(agree(first.fingerprints, each.fingerprints) for each in others):
@@ -90,8 +98,9 @@ class Caller:
         def ask(questions: Questions) -> list[Any]:
             return [reply.answer for reply in self.session.invoke(ReadBack(questions))]
 
+        plan = replace(self.plan, tp=1, _regions={}) if self.session.on_xla else self.plan  # one process has it all
         with self.session.turn():  # so that no call changes a buffer meanwhile
-            save_module(folder, self.skeleton, self.plan, ask, self._add_files)
+            save_module(folder, self.skeleton, plan, ask, self._add_files)
 
     def _refer(self, value: Any, callbacks: list[Any]) -> Reference | None:
         if isinstance(value, StaysInCaller):

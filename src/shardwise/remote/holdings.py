@@ -60,6 +60,9 @@ class Holdings:
                     return self._list()
             except ShardwiseError as error:  # raised here, it would end the ranks
                 return error
+        return self._read(piece)
+
+    def _read(self, piece: Piece) -> Array:
         tensor: Any = self._tensors[piece.name]
         return to_array(select(getattr(tensor.held, piece.part) if piece.part else tensor, piece.selection))
 
@@ -77,9 +80,11 @@ class Holdings:
                 raise ShardwiseError(f"{name} of the state_dict is no parameter or buffer, so it cannot be saved.")
             if (dtype := str(tensor.dtype).removeprefix("torch.")) not in READABLE:
                 raise ShardwiseError(f"{name} has the dtype {dtype}, which cannot be saved.")
-            fingerprints = [] if isinstance(tensor, nn.Parameter) else [fingerprint(tensor)]
-            listed[name] = Held(first_names[id(tensor)], tuple(tensor.shape), dtype, fingerprints)
+            listed[name] = Held(first_names[id(tensor)], tuple(tensor.shape), dtype, self._fingerprints(tensor))
         return listed
+
+    def _fingerprints(self, tensor: Tensor) -> list[Fingerprint]:
+        return [] if isinstance(tensor, nn.Parameter) else [fingerprint(tensor)]
 
     def _versions(self) -> set[tuple[str, int]]:
         parameters = self._model.named_parameters()

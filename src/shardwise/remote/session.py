@@ -30,7 +30,9 @@ class Session:
         self.ready: dict[int, Ready] = {}
         self.exchange = system.create_shared_file(0)
         weakref.finalize(self, os.close, self.exchange)
-        role = Role("module", self.exchange, links_gpus=setups[0].route.way != "host", keeps_freed_memory=True)
+        self.on_xla = setups[0].xla is not None
+        worker = "xla_module" if self.on_xla else "module"
+        role = Role(worker, self.exchange, links_gpus=setups[0].route.way != "host", keeps_freed_memory=True)
         self.pool: Pool = RankPool(role, setups[0].grid, listener=self)
         for rank, setup in enumerate(setups):
             self.pool.send(rank, setup)

@@ -7,6 +7,7 @@ from typing import Any
 
 from shardwise.checkpoint.source import ModelSource
 from shardwise.engine.messages import Setup
+from shardwise.errors import InvalidArgument
 from shardwise.modules.companions import Companions
 from shardwise.modules.skeleton import Skeleton
 from shardwise.remote.caller import Caller
@@ -17,6 +18,11 @@ from shardwise.startup.devices import Site
 from shardwise.startup.module_layout import Planner, warn_if_little_is_split
 from shardwise.startup.ranks import finish_loading
 
+NO_XLA_INT8 = (
+    'On XLA devices, only LLM takes int8 weights, whether from quantize="int8" or from a checkpoint. '
+    'Use dtype="bfloat16", or devices="cpu" or "cuda".'
+)
+
 
 def on_ranks(
     skeleton: Skeleton,
@@ -26,6 +32,8 @@ def on_ranks(
     restart: Callable[[Sequence[Setup]], Session],
     source: ModelSource | None,
 ) -> Any:
+    if skeleton.int8 and planner.options.on_xla:
+        raise InvalidArgument(NO_XLA_INT8)
     devices, plan = planner.fit(site)
     warn_if_little_is_split(plan)
 
@@ -34,6 +42,7 @@ def on_ranks(
         session.load(job, lambda fetch: skeleton.sources[fetch.name].read(fetch.selection))
         return session
 
-    session = finish_loading(load(start(devices)), plan._parameters_read, lambda setups: load(restart(setups)))
+    parameters = planner.as_held(plan)._parameters_read
+    session = finish_loading(load(start(devices)), parameters, lambda setups: load(restart(setups)))
     add_files = Companions(source).write if source else lambda folder: None
     return handle_for(Caller(session, skeleton.module, plan, devices, partial(replace(planner).vet, plan), add_files))

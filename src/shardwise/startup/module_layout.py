@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves
 
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
+from shardwise.checkpoint.names import some_of
 from shardwise.checkpoint.quantized.schemes import Catalog
 from shardwise.checkpoint.quantized.tensors import QuantizedTensor
 from shardwise.errors import InvalidArgument, notice
@@ -20,6 +21,7 @@ from shardwise.modules.skeleton import Skeleton
 from shardwise.modules.tree import is_transformers, list_weights
 from shardwise.probe.calls import Call, plain_autograd
 from shardwise.probe.edited import checked
+from shardwise.probe.padding import paddable, padded_plan
 from shardwise.probe.search import find_plan
 from shardwise.probe.subject import Subject
 from shardwise.sharding.plan import Plan
@@ -108,6 +110,8 @@ class Planner:
         with no_garbage_collection(), quiet_transformers(), plain_autograd():
             shares = shares or self.options.shares_of(ranks)
             plan = checked(self.given, self.subject) if self.given else find_plan(self.subject, shares)
+            if self.options.on_xla:
+                plan = _for_xla(plan, self.subject)
         return replace(plan, _weights=self.weights)
 
     def vet(self, plan: Plan, call: Call) -> None:
@@ -117,7 +121,9 @@ class Planner:
             return
         try:
             with quiet_transformers(), plain_autograd():
-                checked(plan, Subject(self.module, self.example_inputs, more=[call]))
+                checked(plan, subject := Subject(self.module, self.example_inputs, more=[call]))
+                if self.options.on_xla and paddable(plan, subject)._regions != plan._regions:
+                    raise InvalidArgument("Its regions fail the check once they are padded to equal shapes.")
         except InvalidArgument as error:
             raise InvalidArgument(
                 f"The plan does not hold for {call.method}. Put a call of it among example_inputs, as in "
@@ -137,8 +143,11 @@ class Planner:
 
     def fit(self, site: Site) -> tuple[list[str], Plan]:
         devices, plan = self.lay_out(site)
-        check_room(plan.bytes_per_rank * self.options.dp, devices, site.free_memory)
+        check_room(self.as_held(plan).bytes_per_rank * self.options.dp, devices, site.free_memory)
         return devices, plan
+
+    def as_held(self, plan: Plan) -> Plan:
+        return padded_plan(plan) if self.options.on_xla else plan
 
     def check_room_for_weights(self, devices: list[str], site: Site) -> None:
         """Even under a perfect plan."""
@@ -148,6 +157,13 @@ class Planner:
 
     def _plan_on(self, devices: list[str], site: Site) -> Plan:
         return self.plan(len(devices) // self.options.dp, site.options_on(devices, self.options).shares)
+
+
+def _for_xla(plan: Plan, subject: Subject) -> Plan:
+    kept = paddable(plan, subject)
+    if lost := [name for name in plan._regions if name not in kept._regions]:
+        notice(f"{some_of(lost)} cannot be padded to equal shapes, so every XLA device holds all of it. See the plan.")
+    return kept
 
 
 def warn_if_little_is_split(plan: Plan) -> None:

@@ -23,6 +23,18 @@ def load_part(member: Member, setup: Setup, group: Group) -> tuple[Any, ModuleJo
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False  # float32 convolutions would be off by 1e-3
     links = open_links(member, setup, group)
+    skeleton, job = take_job(member, setup)
+
+    def reduce(partial: torch.Tensor, *_: Any) -> torch.Tensor:
+        return links.all_reduce(partial.contiguous())
+
+    model = skeleton.fill(job.plan, setup.index, setup.device, reduce, member.count_read)
+    share_other_generators(group)  # also shows the caller which rank is behind, should one be stuck while loading
+    member.send(Ready(weight_bytes(model)))
+    return model, job
+
+
+def take_job(member: Member, setup: Setup) -> tuple[Skeleton, ModuleJob]:
     gc.disable()  # imports make many lasting objects
     if setup.backend == "transformers":
         import_module("transformers.modeling_utils")  # seconds, which pass while the caller probes
@@ -33,14 +45,7 @@ def load_part(member: Member, setup: Setup, group: Group) -> tuple[Any, ModuleJo
     for name, source in skeleton.sources.items():
         if isinstance(source, InCaller):
             skeleton.sources[name] = _Fetched(member, name, source.shape)
-
-    def reduce(partial: torch.Tensor, *_: Any) -> torch.Tensor:
-        return links.all_reduce(partial.contiguous())
-
-    model = skeleton.fill(job.plan, setup.index, setup.device, reduce, member.count_read)
-    share_other_generators(group)  # also shows the caller which rank is behind, should one be stuck while loading
-    member.send(Ready(weight_bytes(model)))
-    return model, job
+    return skeleton, job
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,151 @@
+"""The ATen operations that a program may have, as JAX functions.
+
+Most are torchax's. It has many more, but some of those ignore an argument, so only the listed ones are taken.
+"""
+
+import re
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import jax
+import jax.numpy as jnp
+import torch
+from jax import lax
+from torch._ops import OpOverload, OpOverloadPacket
+from torch.fx import Node
+from torch.utils._pytree import tree_map, tree_map_only
+
+from shardwise.traced.arrays import for_jax, jax_dtype
+
+# By how their operands are converted first, since torch and JAX promote types differently.
+_AS_THEY_ARE = """
+    addmm alias amax amin any argmax argmin bmm clone constant_pad_nd convolution copy embedding expand flip gather
+    index index_put index_select isinf isnan logical_and logical_not logical_or logical_xor max
+    max_pool2d_with_indices min mm permute repeat scatter scatter_add select select_scatter slice slice_scatter sort
+    split_with_sizes squeeze topk unsqueeze view where
+"""
+_IN_RESULTS_DTYPE = """
+    _log_softmax _softmax abs add atan avg_pool2d bitwise_and bitwise_not bitwise_or bitwise_xor cat ceil clamp cos
+    cumsum div erf exp expm1 floor fmod gelu hardtanh leaky_relu linalg_vector_norm log log10 log1p log2 maximum mean
+    minimum mul native_layer_norm neg pow prod reciprocal relu remainder round rsqrt sigmoid sign sin sqrt sub sum
+    tanh trunc var
+"""
+_IN_COMMON_DTYPE = "eq ge gt le lt ne"
+_ABOUT_STORAGE = ("dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking")
+
+
+def _import_torchax() -> dict[Any, Any]:
+    """It names overloads for named tensors, which torch has dropped."""
+    usual = OpOverloadPacket.__getattr__
+
+    def tolerant(packet: OpOverloadPacket, name: str) -> Any:
+        is_dropped = re.search("[dD]imname|names", name) and name[0] != "_" and name not in packet.overloads()
+        return None if is_dropped else usual(packet, name)
+
+    with mock.patch.object(OpOverloadPacket, "__getattr__", tolerant):
+        from torchax.ops import jaten, ops_registry  # noqa: F401
+    return dict(ops_registry.all_aten_ops)
+
+
+def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
+    if rounding_mode == "trunc" and jnp.issubdtype(dtype := jnp.result_type(x, y), jnp.integer):
+        return lax.div(*jnp.broadcast_arrays(jnp.asarray(x, dtype), jnp.asarray(y, dtype)))
+    return x // y if rounding_mode == "floor" else jnp.trunc(x / y) if rounding_mode else x / y
+
+
+def _put(x: Any, indices: list[Any], values: Any, accumulate: bool) -> Any:
+    if is_mask(indices[0]):
+        mask = jnp.expand_dims(indices[0], range(indices[0].ndim, x.ndim))
+        return jnp.where(mask, values.reshape(()) + (x if accumulate else 0), x)
+    place = x.at[tuple(slice(None) if each is None else each for each in indices)]
+    return place.add(values) if accumulate else place.set(values)
+
+
+def _variance(x: Any, dim: Any, correction: Any = None, keepdim: bool = False) -> Any:
+    return jnp.var(x, dim or None, ddof=1 if correction is None else correction, keepdims=keepdim)
+
+
+# Where torchax's has no such case, or gives another result than torch's.
+_OURS: dict[str, Callable[..., Any]] = {
+    "_to_copy": lambda x: x,
+    "as_strided_": lambda x, *_: x,
+    "lift_fresh_copy": lambda x: x,
+    "div": _divide,
+    "embedding": lambda table, ids, *_: table.at[ids].get(mode="clip"),
+    "fmod": jnp.fmod,
+    "index_put": _put,
+    "pow": jnp.power,
+    "slice_scatter": lambda x, part, dim, *span: x.at[(slice(None),) * (dim % x.ndim) + (slice(*span),)].set(part),
+    "var": _variance,
+}
+_FILL_VALUE = {"full": 1, "full_like": 1, "scalar_tensor": 0, "empty": None, "empty_permuted": None}  # which argument
+_TORCHAX = _import_torchax()
+_PROMOTED, _COMPARED = set(_IN_RESULTS_DTYPE.split()), set(_IN_COMMON_DTYPE.split())
+NAMES = {*_AS_THEY_ARE.split(), *_PROMOTED, *_COMPARED, *_OURS, *_FILL_VALUE, "arange"}
+
+
+def name_of(node: Node) -> str:
+    return node.target._opname if isinstance(node.target, OpOverload) and node.target.namespace == "aten" else ""
+
+
+def is_mask(index: Any) -> bool:
+    return index is not None and str(index.dtype).removeprefix("torch.") in ("bool", "uint8")
+
+
+def is_supported(node: Node) -> bool:
+    name, result = name_of(node), node.meta.get("val")
+    args: Any = tree_map_only(Node, lambda each: each.meta["val"], node.args)
+    if name == "as_strided_":  # pooling restates the strides of axes of size 1
+        return bool(args[1] == list(args[0].shape) and result is not None and _has_same_order(args[0], args[2]))
+    if name == "index_put" and any(map(is_mask, args[1])):
+        return len(args[1]) == 1 and args[2].numel() == 1
+    if name == "view" and isinstance(args[1], torch.dtype):
+        return False
+    if isinstance(node.target, OpOverload) and node.target._schema.is_mutable:
+        return False
+    return name in NAMES and not (name == "scatter" and "reduce" in node.kwargs)
+
+
+def _has_same_order(tensor: torch.Tensor, strides: list[int]) -> bool:
+    dense = torch.empty(tensor.shape, device="meta").stride()
+    return tensor.is_contiguous() and all(
+        n == 1 or a == b for n, a, b in zip(tensor.shape, dense, strides, strict=True)
+    )
+
+
+def apply(node: Node, args: Any, kwargs: Any) -> Any:
+    """The results have the shapes and dtypes that torch gave them."""
+    target: Any = node.target
+    name, expected = name_of(node), node.meta["val"]
+    if name == "arange":
+        return jnp.asarray(for_jax(target(*args, **kwargs)))
+    if name in _FILL_VALUE:
+        value = 0 if (place := _FILL_VALUE[name]) is None else args[place]
+        return jnp.broadcast_to(for_jax(torch.tensor(value, dtype=expected.dtype)), expected.shape)
+    defaults = [each.default_value for each in target._schema.arguments if not each.kwarg_only]
+    args = [*args, *defaults[len(args) :]]
+    kwargs = {key: value for key, value in kwargs.items() if key not in _ABOUT_STORAGE}
+    if name in _COMPARED:
+        common = torch.result_type(*tree_map_only(Node, lambda each: each.meta["val"], node.args))
+        args = [jnp.asarray(each).astype(jax_dtype(common)) if _needs_cast(each, common) else each for each in args]
+    elif name in _PROMOTED:
+        dtype = (expected[0] if isinstance(expected, tuple | list) else expected).dtype
+        exact = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
+        args = tree_map_only(jax.Array, lambda each: each.astype(jax_dtype(exact)), args)
+    function = _OURS.get(name) or (_TORCHAX.get(target) or _TORCHAX[target.overloadpacket]).func
+    result = function(*args, **kwargs)
+    return tree_map(
+        _like, *([list(result), list(expected)] if isinstance(expected, tuple | list) else [result, expected])
+    )
+
+
+def _needs_cast(operand: Any, common: torch.dtype) -> bool:
+    """JAX would compare integers with a Python float in float64."""
+    return isinstance(operand, jax.Array) and operand.dtype != jax_dtype(common)
+
+
+def _like(result: Any, expected: torch.Tensor) -> Any:
+    if jnp.shape(result) != expected.shape:
+        raise ValueError(f"its result has the shape {list(jnp.shape(result))}, not {list(expected.shape)}")
+    return lax.convert_element_type(result, jax_dtype(expected.dtype))
