@@ -4,6 +4,7 @@ import asyncio
 import os
 import weakref
 from collections.abc import Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
@@ -22,6 +23,7 @@ from shardwise.errors import InvalidArgument, check_keywords
 from shardwise.ranks.pool import Rank
 from shardwise.startup.launch import launch
 from shardwise.startup.options import Options
+from shardwise.startup.ranks import compile_ahead
 from shardwise.startup.saving import save_from_ranks
 
 if TYPE_CHECKING:
@@ -43,7 +45,7 @@ class LLM:
         cluster: "ray" or "torchrun", to run on the hosts that those provide.
         expert_parallel: Give each rank whole experts, rather than a slice of each.
         cache_split: "heads" or "positions". "auto" uses positions where there are more ranks than KV heads.
-        devices: "cpu", "cuda", or a list with one device for each rank. "auto" is "cuda" where there is a GPU.
+        devices: "cpu", "cuda", "xla", or a list with one device for each rank. "auto" is "cuda" where there is a GPU.
         shares: Each rank's relative part of the model, such as [3, 1]. On GPUs it follows their free memory.
         dtype: "float32", "bfloat16" or "float16", for the weights and the cache. "auto" is the checkpoint's.
         quantize: "int8", "int4" or "fp8": round the weights while they are loaded.
@@ -61,8 +63,11 @@ class LLM:
         draft: What guesses tokens for the model to check several at a time: "ngram", a smaller model, or an EAGLE head.
         draft_tokens: The most tokens to guess, or a tree of them as a mapping from node to children.
         attention: A sparse pattern, such as {"window": 512, "global_tokens": 4}.
-        backend: "cpu" for the native kernels, "cuda" for the Triton kernels, or "reference" for plain PyTorch.
+        backend: "cpu" for the native kernels, "cuda" for Triton's, "xla" for JAX, or "reference" for plain PyTorch.
         all_reduce: How GPUs sum: "nccl", which is the default, "symmetric" for PyTorch's symmetric memory, or "host".
+        buckets: On XLA devices, the sizes to compile for, such as {"context": [256, 2048], "batch": [1, 8]}.
+        warmup: Call `warmup` at the start.
+        dump_programs: A folder for the text of each XLA program.
     """
 
     def __init__(
@@ -98,6 +103,9 @@ class LLM:
         attention: Mapping[str, int] | None = None,
         backend: str = "auto",
         all_reduce: Literal["auto", "nccl", "symmetric", "host"] = "auto",
+        buckets: Mapping[str, Sequence[int]] | None = None,
+        warmup: bool = False,
+        dump_programs: str | os.PathLike[str] | None = None,
         **unknown: Any,
     ) -> None:
         given = {name: value for name, value in locals().items() if name in Options.__annotations__}
@@ -110,6 +118,11 @@ class LLM:
         send = self._client.tell_replicas
         self._grammars = GrammarReader(self._prompts.require_tokenizer, self._prompts.vocabulary, send)
         self._close = weakref.finalize(self, self._client.pool.close)
+        if warmup:
+            with ExitStack() as on_failure:
+                on_failure.callback(self.close)
+                self.warmup()
+                on_failure.pop_all()
 
     @property
     def tokenizer(self) -> Any:
@@ -244,6 +257,12 @@ class LLM:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the weights that the ranks hold, the config and the tokenizer. It replaces only a former save."""
         save_from_ranks(self._client, self._job, self._files, folder)
+
+    def warmup(self) -> None:
+        """On XLA devices, compiles the programs for all the buckets now, so that no request waits for one."""
+        self._client.check_open()
+        if self._running.backend == "xla":
+            compile_ahead(self._client)
 
     def close(self) -> None:
         """Ends the ranks and any open streams. Dropping the last reference does the same."""

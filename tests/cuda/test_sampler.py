@@ -6,7 +6,8 @@ import random
 import pytest
 import torch
 
-from shardwise.backends.cuda.sampler import DeviceSampler, Picks, Stages
+from shardwise.backends.cuda.sampler import DeviceSampler, Picks
+from shardwise.backends.sampling import Stages, tables_of_picks
 from shardwise.collectives.links import Alone
 from shardwise.engine.device_sampling import Picker
 from shardwise.engine.messages import Request, Sampling
@@ -23,14 +24,14 @@ class BothSamplers:
             DeviceSampler(self.card, Alone(), [self.words], 0, rows),
             Sampler(OnlyRank(), self.words),
         )
-        self.picker = Picker(self.card, self.ours.history)
+        self.picker = Picker(self.ours)
 
     def draws(self, settings, prompt=(1, 2)):
         return [Draw(Request(i, list(prompt), Sampling(seed=i, **each)), self.words) for i, each in enumerate(settings)]
 
     def step(self, draws, logits):
         picks = self.picker.picks([(draw, draw.position) for draw in draws])
-        tables = Picks.of([self.card.tensor(each) for each in Picks.tables_of(picks)])
+        tables = Picks.of([self.card.tensor(each) for each in tables_of_picks(picks)])
         self.ours(logits.to(self.card.device), tables, Stages.of(picks))
         rows = [Row(row, draw, None, None) for row, draw in zip(logits.float().numpy(), draws, strict=True)]
         expected = [-1 if choice.token is None else choice.token for choice in self.theirs.choose(rows)]

@@ -5,8 +5,8 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from shardwise.backends.cuda.sampler import Pick
 from shardwise.backends.interface import Activation, Attention, Chunk, Mlp, Norm, Projection, Rotary
+from shardwise.backends.sampling import Pick
 from shardwise.decoder.description import Residual
 from shardwise.decoder.model import Layer
 from support.backends import built

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from shardwise.backends.cuda.backend import CudaBackend
-from shardwise.backends.cuda.sampler import Pick
 from shardwise.backends.interface import BLOCK_TOKENS, FREED, NO_TOKEN, Attention, Chunk, Rotary
+from shardwise.backends.sampling import Pick
 from shardwise.backends.sparsity import Sparsity
 from shardwise.checkpoint.dtypes import convert
 from shardwise.collectives.links import Alone

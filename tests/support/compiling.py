@@ -13,7 +13,6 @@ from triton.backends.compiler import GPUTarget
 
 from shardwise.backends.cuda.backend import CudaBackend
 from shardwise.backends.cuda.card import Card
-from shardwise.backends.cuda.sampler import Pick
 from shardwise.backends.interface import (
     Activation,
     Attention,
@@ -25,6 +24,7 @@ from shardwise.backends.interface import (
     Projection,
     Rotary,
 )
+from shardwise.backends.sampling import Pick
 from shardwise.backends.sparsity import Sparsity
 from shardwise.checkpoint.quantized.codes import Coding
 from shardwise.checkpoint.quantized.tensors import Arrangement

@@ -7,10 +7,10 @@ import torch
 import support.interpreter  # noqa: F401
 from shardwise.backends.cuda.backend import CudaBackend
 from shardwise.backends.cuda.card import Card
-from shardwise.backends.cuda.sampler import Pick
 from shardwise.backends.cuda.steps import Steps
 from shardwise.backends.interface import Capacity
 from shardwise.backends.reference.backend import ReferenceBackend
+from shardwise.backends.sampling import Pick
 from shardwise.collectives.links import Alone, ThroughHost
 from support.backends import built, cpu_backend
 

@@ -3,10 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import torch
-
-from shardwise.backends.cuda.steps import Queued, Steps
 from shardwise.backends.interface import Chunk
+from shardwise.backends.sampling import Queued, SampledSteps
 from shardwise.collectives.group import Group
 from shardwise.engine.device_sampling import Picker, logprobs_of
 from shardwise.engine.executor import Executor
@@ -18,9 +16,9 @@ from shardwise.engine.scheduler import Scheduler
 
 
 class DeviceRunner:
-    def __init__(self, steps: Steps, group: Group, words: range) -> None:
+    def __init__(self, steps: SampledSteps, group: Group, words: range) -> None:
         self._steps, self._group, self.words = steps, group, words
-        self._picker = Picker(steps.card, steps.sampler.history)
+        self._picker = Picker(steps.sampler)
 
     def compute(
         self, chunks: Sequence[Chunk], outputs: Sequence[Output], captures: bool = False, shares: bool = False
@@ -44,13 +42,12 @@ class DeviceRunner:
         logprobs: dict[int, Logprobs] = {}
         if scored:
             rows, chosen, counts = zip(*scored, strict=True)
-            found = logprobs_of(queued.logits[list(rows)], chosen, counts, self.words, self._group)
+            found = logprobs_of(queued, rows, chosen, counts, self.words, self._group)
             logprobs = dict(zip(rows, found, strict=True))
-        states = queued.states[:-1] if shares else queued.states
         return Computed(
             [Choice(token, logprobs.get(row)) for row, token in enumerate(tokens)],
-            lambda rows: [each[rows].float().cpu().numpy() for each in (*states, queued.logits)],
-            queued.states[-1].to("cpu", torch.float32, copy=True).numpy() if shares else None,
+            lambda rows: queued.arrays(rows, shares),
+            queued.shared() if shares else None,
         )
 
 
@@ -62,7 +59,7 @@ class _Started(NamedTuple):
 
 
 class DeviceExecutor(Executor):
-    def __init__(self, steps: Steps, group: Group, words: range, answer: Callable[[Any], object]) -> None:
+    def __init__(self, steps: SampledSteps, group: Group, words: range, answer: Callable[[Any], object]) -> None:
         self._device = DeviceRunner(steps, group, words)
         super().__init__(self._device, group, answer)
         self._unread: _Started | None = None  # a follower's last step

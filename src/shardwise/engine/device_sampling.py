@@ -5,11 +5,8 @@ from collections import OrderedDict
 from collections.abc import Sequence
 
 import numpy as np
-import torch
-from torch import Tensor
 
-from shardwise.backends.cuda.card import Card
-from shardwise.backends.cuda.sampler import History, Pick
+from shardwise.backends.sampling import Historian, Pick, Queued
 from shardwise.collectives.group import Group, gather
 from shardwise.engine import distribution
 from shardwise.engine.distribution import Summary
@@ -23,8 +20,8 @@ _LEAST, _MOST = 1e-30, 1e30  # factors that leave float32 scores finite
 class Picker:
     """Gives the requests that have a bias or penalties a row of the history each. The longest unused is taken."""
 
-    def __init__(self, card: Card, history: History) -> None:
-        self._card, self._history = card, history
+    def __init__(self, historian: Historian) -> None:
+        self._historian = historian
         self._slots: OrderedDict[object, tuple[int, bool]] = OrderedDict()  # by draw: and whether stops are barred
 
     def picks(self, wanted: Sequence[tuple[Draw, int] | None]) -> list[Pick]:
@@ -54,37 +51,36 @@ class Picker:
         )
 
     def _slot(self, draw: Draw, bars_stops: bool) -> int:
-        slots, words = self._history.marks.shape
+        slots, words = self._historian.history_shape
         slot, barred = self._slots.get(draw.identity, (None, None))
         if slot is None:
             slot = len(self._slots) if len(self._slots) < slots else self._slots.popitem(last=False)[1][0]
             marks = np.zeros(words, np.int32)
             marks[list(draw.seen)] = 1
             marks[list(draw.generated)] += 2 * np.fromiter(draw.generated.values(), np.int32)
-            self._card.write(self._history.marks[slot], marks)
+            self._historian.write_history("marks", slot, marks)
         if barred != bars_stops or draw.constraint:
             biases = np.zeros(words, np.float32)
             biases[list(draw.bias)] = list(draw.bias.values())
             biases[draw.stops if bars_stops else []] = -math.inf
             if draw.constraint:
                 biases[draw.ruled_out()] = -math.inf
-            self._card.write(self._history.biases[slot], biases)
+            self._historian.write_history("biases", slot, biases)
         self._slots[draw.identity] = slot, bars_stops
         return slot
 
 
 def logprobs_of(
-    logits: Tensor, tokens: Sequence[int], counts: Sequence[int], words: range, group: Group
+    queued: Queued, rows: Sequence[int], tokens: Sequence[int], counts: Sequence[int], words: range, group: Group
 ) -> list[Logprobs]:
-    """For each row: that of its token, and of the likeliest. Only short summaries leave the device."""
-    logits = logits.float()
-    scores, ids = (each.cpu().numpy() for each in logits.topk(min(max(counts), len(words))))
-    owned = [(row, token - words.start) for row, token in enumerate(tokens) if token in words]
-    rows, columns = torch.tensor(owned, dtype=torch.int64, device=logits.device).view(-1, 2).T
-    own_logits = dict(zip(rows.tolist(), logits[rows, columns].tolist(), strict=True))
+    """For each row: that of its token, and of the likeliest. The ranks exchange only short summaries."""
+    masses, ids, scores = queued.likeliest(rows, min(max(counts), len(words)))
+    owned = [row for row, token in enumerate(tokens) if token in words]
+    found_here = queued.logits_at([rows[row] for row in owned], [tokens[row] - words.start for row in owned])
+    own_logits = dict(zip(owned, found_here, strict=True))
     summaries = [
         Summary(mass, ids[row, :count] + words.start, scores[row, :count], count >= len(words))
-        for row, (mass, count) in enumerate(zip(logits.logsumexp(1).tolist(), counts, strict=True))
+        for row, (mass, count) in enumerate(zip(masses, counts, strict=True))
     ]
     by_rank, found = zip(*gather(group, (summaries, own_logits)), strict=True)
     of_tokens = {row: logit for each in found for row, logit in each.items()}

@@ -153,6 +153,11 @@ class Query:
     answers: tuple[Any, ...] = ()  # of the stages that it has passed
 
 
+@dataclass(frozen=True)
+class CompileSome:
+    """A question to the process of XLA devices. The answer is the programs that are left to compile, and all."""
+
+
 @dataclass
 class Update:
     """What a request has produced since its last update."""

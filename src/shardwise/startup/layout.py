@@ -7,6 +7,7 @@ from typing import Any
 
 from shardwise.backends.cpu.packing import cache_bytes_per_token
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity
+from shardwise.backends.xla.settings import MOST_GATHERED, MOST_SCORES
 from shardwise.checkpoint.dtypes import STORAGE
 from shardwise.checkpoint.quantized.codes import BLOCK
 from shardwise.checkpoint.tensors import TensorSource
@@ -140,7 +141,7 @@ class Layout(Budget):
                 read += self.bytes_of(head, self.plan.tensors[head].shape)
             cost = read / self._bytes_for_a_token(self.plan) + _DRAFT_OVERHEAD
             cost = cost if asked is None else min(cost, _MOST_ASKED_DRAFT_COST)
-        token_cost = _CPU_TOKEN_COST if "cpu" in self.devices else _GPU_TOKEN_COST
+        token_cost = _CPU_TOKEN_COST if "cpu" in self.devices or self.backend == "xla" else _GPU_TOKEN_COST
         return Speculation(kind, read_shape(asked, kind), cost, token_cost)
 
     def _bytes_for_a_token(self, plan: DecoderPlan) -> float:
@@ -156,8 +157,31 @@ class Layout(Budget):
 
     def _held(self) -> list[Footprint]:
         """By each rank of a replica, with the draft."""
-        own = [self._footprint(plan, rank) for plan in self.stages for rank in range(plan.ranks)]
+        if self.backend == "xla":
+            own = [self._padded_footprint()] * self.grid.tp
+        else:
+            own = [self._footprint(plan, rank) for plan in self.stages for rank in range(plan.ranks)]
         return [ours + theirs for ours, theirs in zip(own, self.draft._held(), strict=True)] if self.draft else own
+
+    def _padded_footprint(self) -> Footprint:
+        """Of an XLA device, which holds as much of each tensor and each cache as any other."""
+        model, plan, ranks = self.description, self.plan, range(self.grid.tp)
+        by_layer = list(zip(*(own["heads"] for own in plan.attributes), strict=True))
+        kv_heads = [max(len(model.kv_heads_read_by(run)) for run in runs) for runs in by_layer]
+        queries = max(kv_heads) * model.heads // model.kv_heads
+        # The keys and values that a program gathers, and two copies of its scores.
+        gathered = min(max(MOST_GATHERED, self.context), self.step[1] * self.context)
+        attention = 2 * gathered * max(kv_heads) * model.head_dim + 2 * queries * min(
+            MOST_SCORES, self.step[0] * self.context
+        )
+        return Footprint(
+            weights=sum(
+                max(self.bytes_of(name, each.local_shape(rank)) for rank in ranks)
+                for name, each in plan.tensors.items()
+            ),
+            working=max(self._footprint(plan, rank).working for rank in ranks) + 4 * attention,
+            cache_per_token=cache_bytes_per_token(sum(kv_heads), model.head_dim, self.kv_dtype),
+        )
 
     def _footprint(self, plan: DecoderPlan, rank: int) -> Footprint:
         model = self.description
@@ -171,7 +195,9 @@ class Layout(Budget):
         if model.eagle:  # the features, before they are fused
             widths += model.eagle.fusion_inputs
         tokens, outputs = self.step
-        copies = 6 if self.backend == "cuda" else 3  # of the logits; the device also holds the penalties' history
+        copies = (
+            6 if self.backend in ("cuda", "xla") else 3
+        )  # of the logits; the device also holds the penalties' history
         words = len(plan.attributes[rank]["words"]) if plan.is_last else 0
         return Footprint(
             weights=sum(self.bytes_of(name, each.local_shape(rank)) for name, each in plan.tensors.items()),

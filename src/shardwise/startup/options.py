@@ -192,7 +192,8 @@ class Options:
         for device in self.devices if is_list else [self.devices]:
             if not re.fullmatch(r"cpu|mps|(cuda|xpu|xla)(:\d+)?", device) and (is_list or device != "auto"):
                 raise InvalidArgument(
-                    f'devices must be "auto", "cpu", "cuda", "xla" or a list such as ["cuda:0", "cuda:1"], not {device!r}.'
+                    'devices must be "auto", "cpu", "cuda", "xla" or a list such as ["cuda:0", "cuda:1"], '
+                    f"not {device!r}."
                 )
         if self.cluster and self.devices not in ("auto", "cpu", "cuda"):
             raise InvalidArgument(

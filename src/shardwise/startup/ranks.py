@@ -7,7 +7,9 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from shardwise import native
-from shardwise.engine.messages import Setup
+from shardwise.engine import calls
+from shardwise.engine.client import Client
+from shardwise.engine.messages import CompileSome, Setup
 from shardwise.errors import LinksFailed, notice
 from shardwise.ranks.host import Host
 from shardwise.ranks.placement import place_ranks
@@ -90,6 +92,17 @@ def _show_loading(ranks: Loading, parameters: int) -> None:
         while not ranks.wait_until_ready(0.1):
             if progress := int(ranks.pool.board.loaded.sum()) - bar.n:
                 bar.update(progress)
+
+
+def compile_ahead(client: Client) -> None:
+    from huggingface_hub.utils.tqdm import tqdm
+
+    with tqdm(desc="Compiling", unit=" programs", leave=False) as bar:
+        while True:
+            [(left, bar.total)] = calls.ask(client, CompileSome())
+            bar.update(bar.total - left - bar.n)
+            if not left:
+                return
 
 
 @contextmanager

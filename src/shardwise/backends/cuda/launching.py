@@ -13,8 +13,9 @@ from shardwise.backends.cuda.card import Card, pieces_of, power_of_two
 from shardwise.backends.cuda.copying import BlockCopier
 from shardwise.backends.cuda.graphs import Capture
 from shardwise.backends.cuda.operations import CudaOperations, Workshop
-from shardwise.backends.cuda.sampler import DeviceSampler, Pick, Picks, Stages
+from shardwise.backends.cuda.sampler import DeviceSampler, Picks
 from shardwise.backends.interface import NO_TOKEN, Capacity, Chunk, Operations, Rows
+from shardwise.backends.sampling import Pick, Stages, tables_of_picks
 from shardwise.checkpoint.dtypes import Array
 
 Results = tuple[Tensor, list[Tensor]]  # logits, and captured states followed by any shared rows
@@ -52,7 +53,7 @@ class Launcher:
         is_graph = not capturing and self._suits_graph(chunks, real)
         shape = self._padded(real) if is_graph else real
         self._copier(chunks)
-        padded_picks = Picks.tables_of([*picks, *[Pick()] * (shape.outputs - len(picks))]) if sampler else []
+        padded_picks = tables_of_picks([*picks, *[Pick()] * (shape.outputs - len(picks))]) if sampler else []
         places = self._upload([*padded_picks, *tables_of(chunks, shape, self.capacity)])
         vectors = self._upload_vectors(chunks, shape.tokens, is_graph) if shape.has_vectors else None
         work = partial(self._run, places, vectors, shape, sampler, stages, capturing, is_graph)

@@ -1,15 +1,14 @@
 """Sampling on the device, where each rank has only its own part of the logits."""
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from shardwise.backends.cuda.card import Card, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import sampling as kernels
+from shardwise.backends.sampling import HistoryTable, Stages
 from shardwise.checkpoint.dtypes import Array
 from shardwise.collectives.links import Links
 
@@ -17,21 +16,6 @@ _TILE = 2048
 _NO_FLOOR = -(2**31)
 # The bits of a float32 that such scores leave at zero, in whole digits of four.
 _UNUSED_BITS = {torch.float32: 0, torch.float16: 12, torch.bfloat16: 16}
-
-
-class Pick(NamedTuple):
-    """How to choose from one row of logits. The default is the best token."""
-
-    low_key: int = 0  # of the noise
-    high_key: int = 0
-    slot: int = -1  # of its history, if it has a bias or penalties
-    temperature: float = 0.0
-    top_k: float = math.inf
-    top_p: float = math.inf
-    reach: float = math.inf  # how far below the best score min_p lets a token be
-    repetition_penalty: float = 1.0
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
 
 
 class Picks(NamedTuple):
@@ -49,34 +33,15 @@ class Picks(NamedTuple):
     frequency_penalty: Tensor
 
     @staticmethod
-    def tables_of(picks: Sequence[Pick]) -> list[Array]:
-        columns = np.array(picks, np.float64).reshape(-1, len(Pick._fields)).T
-        return [*columns[:3].astype(np.int64).astype(np.int32), *columns[3:].astype(np.float32).view(np.int32)]
-
-    @staticmethod
     def of(tables: Sequence[Tensor]) -> "Picks":
         return Picks(*tables[:3], *(each.view(torch.float32) for each in tables[3:]))
-
-
-class Stages(NamedTuple):
-    """Those that some row of a step needs. Each combination has its own graph."""
-
-    history: bool
-    top_k: bool
-    top_p: bool
-    min_p: bool
-
-    @staticmethod
-    def of(picks: Sequence[Pick]) -> "Stages":
-        filters = (any(getattr(pick, name) < math.inf for pick in picks) for name in ("top_k", "top_p", "reach"))
-        return Stages(any(pick.slot >= 0 for pick in picks), *filters)
 
 
 class History(NamedTuple):
     """[slots, this rank's vocabulary]."""
 
     biases: Tensor
-    marks: Tensor  # 1 if the prompt has the token, plus 2 for each time that it was sampled
+    marks: Tensor
 
 
 class DeviceSampler:
@@ -88,6 +53,13 @@ class DeviceSampler:
         self.history = History(
             card.empty(rows, len(self._words)), card.empty(rows, len(self._words), dtype=torch.int32)
         )
+
+    @property
+    def history_shape(self) -> tuple[int, int]:
+        return len(self.sampled), len(self._words)
+
+    def write_history(self, table: HistoryTable, slot: int, values: Array) -> None:
+        self._card.write(getattr(self.history, table)[slot], values)
 
     def __call__(self, scores: Tensor, picks: Picks, stages: Stages) -> None:
         """Fills `sampled`. The ranks choose among the same offers, so they cannot disagree."""

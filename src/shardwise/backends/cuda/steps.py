@@ -11,8 +11,9 @@ from shardwise.backends.cuda.copying import BlockCopier
 from shardwise.backends.cuda.graphs import Capture
 from shardwise.backends.cuda.launching import Launcher
 from shardwise.backends.cuda.operations import Workshop
-from shardwise.backends.cuda.sampler import DeviceSampler, Pick
+from shardwise.backends.cuda.sampler import DeviceSampler
 from shardwise.backends.interface import Capacity, Chunk, Operations, Rows
+from shardwise.backends.sampling import Likeliest, Pick
 from shardwise.checkpoint.dtypes import Array
 
 
@@ -26,10 +27,25 @@ class Queued:
     _done: Any
 
     def tokens(self) -> list[int]:
-        """Waits for them. -1 stands for logits that were not finite."""
         if self._done:
             self._done.synchronize()
         return self._sampled.tolist()
+
+    def arrays(self, rows: slice, shares: bool) -> list[Array]:
+        captures = self.states[:-1] if shares else self.states
+        return [each[rows].float().cpu().numpy() for each in (*captures, self.logits)]
+
+    def shared(self) -> Array:
+        return self.states[-1].to("cpu", torch.float32, copy=True).numpy()
+
+    def likeliest(self, rows: Sequence[int], count: int) -> Likeliest:
+        logits = self.logits[list(rows)].float()
+        scores, columns = (each.cpu().numpy() for each in logits.topk(count))
+        return Likeliest(logits.logsumexp(1).tolist(), columns, scores)
+
+    def logits_at(self, rows: Sequence[int], columns: Sequence[int]) -> list[float]:
+        places = torch.tensor([rows, columns], dtype=torch.int64, device=self.logits.device)
+        return self.logits[places[0], places[1]].tolist()
 
 
 class Steps(Launcher):
@@ -46,7 +62,6 @@ class Steps(Launcher):
         self.sampler = sampler
 
     def start(self, chunks: Sequence[Chunk], picks: Sequence[Pick], capturing: bool = False) -> Queued:
-        """`picks` has one for each output."""
         logits, states = self._launch(chunks, capturing, self.sampler, picks)
         sampled, done = self.sampler.sampled[: len(picks)].to("cpu", non_blocking=True, copy=True), None
         if self.card.is_real:

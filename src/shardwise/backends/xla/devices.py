@@ -16,6 +16,7 @@ from shardwise.checkpoint.dtypes import Array
 from shardwise.ranks.xla import local_devices
 
 RANKS = "ranks"  # the mesh's only axis
+STATIC = {"static": True}  # marks a dataclass field that is no array, and so belongs to the compiled program
 _BEAT_SECONDS = 0.1
 
 
@@ -31,15 +32,20 @@ class Devices:
     def __len__(self) -> int:
         return len(self.each)
 
-    def joined(self, parts: Iterable[Array]) -> jax.Array:
+    def put(self, part: Array | jax.Array, rank: int) -> jax.Array:
+        held: jax.Array = jax.device_put(part, self.each[rank]).block_until_ready()
+        return held
+
+    def joined(self, parts: Iterable[Array | jax.Array]) -> jax.Array:
         """One part for each device, all of one shape. They follow each other along the first axis."""
-        held = [jax.device_put(part, device).block_until_ready() for part, device in zip(parts, self.each, strict=True)]
+        held = [self.put(part, rank) for rank, part in enumerate(parts)]
         rows, *others = held[0].shape
         joined: jax.Array = jax.make_array_from_single_device_arrays((len(held) * rows, *others), self.split, held)
         return joined
 
     def part_of(self, array: jax.Array, rank: int) -> jax.Array:
-        return next(shard.data for shard in array.addressable_shards if shard.device == self.each[rank])
+        part: jax.Array = next(shard.data for shard in array.addressable_shards if shard.device == self.each[rank])
+        return part
 
     def compile(self, name: str, lowered: Any) -> Any:
         """Takes what `jax.jit(...).lower` gave. The name must tell it from this model's other programs."""

@@ -45,6 +45,10 @@ class Buckets:
         self._batches = sorted(sizes("batch", capacity.step_outputs))
         self._prompts = sorted(sizes("prompt", min(capacity.step_tokens, longest)))
 
+    def context(self, count: int) -> int:
+        """A tree of guesses may take a few slots more than the longest sequence."""
+        return max(fitting(self.contexts, count), count)
+
     def batches(self, context: int) -> list[int]:
         return _up_to(self._batches, MOST_GATHERED // context)
 

@@ -1,0 +1,90 @@
+"""What the engine and a back end that samples on its device tell each other."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, Protocol
+
+import numpy as np
+
+from shardwise.backends.interface import Chunk
+from shardwise.checkpoint.dtypes import Array
+
+# A token's mark is 1 if the prompt has it, plus 2 for each time that it was sampled.
+HistoryTable = Literal["biases", "marks"]
+
+
+class Pick(NamedTuple):
+    """How to choose from one row of logits. The default is the best token."""
+
+    low_key: int = 0  # of the noise
+    high_key: int = 0
+    slot: int = -1  # of its history, if it has a bias or penalties
+    temperature: float = 0.0
+    top_k: float = math.inf
+    top_p: float = math.inf
+    reach: float = math.inf  # how far below the best score min_p lets a token be
+    repetition_penalty: float = 1.0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+
+
+def tables_of_picks(picks: Sequence[Pick]) -> list[Array]:
+    """int32, one for each field. All but the first three are the bits of float32."""
+    columns = np.array(picks, np.float64).reshape(-1, len(Pick._fields)).T
+    return [*columns[:3].astype(np.int64).astype(np.int32), *columns[3:].astype(np.float32).view(np.int32)]
+
+
+class Stages(NamedTuple):
+    """Those that some row of a step needs."""
+
+    history: bool
+    top_k: bool
+    top_p: bool
+    min_p: bool
+
+    @staticmethod
+    def of(picks: Sequence[Pick]) -> "Stages":
+        filters = (any(getattr(pick, name) < math.inf for pick in picks) for name in ("top_k", "top_p", "reach"))
+        return Stages(any(pick.slot >= 0 for pick in picks), *filters)
+
+
+class Historian(Protocol):
+    """It adds the marks of the tokens that it samples by itself."""
+
+    @property
+    def history_shape(self) -> tuple[int, int]:
+        """Slots, and this rank's vocabulary."""
+
+    def write_history(self, table: HistoryTable, slot: int, values: Array) -> None: ...
+
+
+class Likeliest(NamedTuple):
+    """By row, among this rank's logits."""
+
+    log_masses: list[float]
+    columns: Array
+    scores: Array
+
+
+class Queued(Protocol):
+    """A step that may still be running. Its rows are its outputs."""
+
+    def tokens(self) -> list[int]:
+        """Waits for them. -1 stands for logits that were not finite."""
+
+    def arrays(self, rows: slice, shares: bool) -> list[Array]:
+        """The captures, and then this rank's logits."""
+
+    def shared(self) -> Array: ...
+
+    def likeliest(self, rows: Sequence[int], count: int) -> Likeliest: ...
+
+    def logits_at(self, rows: Sequence[int], columns: Sequence[int]) -> list[float]: ...
+
+
+class SampledSteps(Protocol):
+    @property
+    def sampler(self) -> Historian: ...
+
+    def start(self, chunks: Sequence[Chunk], picks: Sequence[Pick], capturing: bool = False) -> Queued:
+        """`picks` has one for each output. An id of -1 - i stands for the last step's sample in row i."""

@@ -1,0 +1,55 @@
+"""One rank's weights and caches. They reach the device only in `program`, when all the ranks' shapes are known."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from shardwise.backends.cached import block_indices, check_layout
+from shardwise.backends.interface import Cached, Capacity
+from shardwise.backends.xla.cache import CachePart
+from shardwise.backends.xla.devices import Devices
+from shardwise.backends.xla.matrices import MatrixPart
+from shardwise.checkpoint.dtypes import STORAGE, Array
+from shardwise.checkpoint.quantized.codes import Blocks, Coding
+from shardwise.checkpoint.quantized.tensors import Arrangement
+
+
+class XlaBackend:
+    weight_bytes = 0  # a program counts them, with their padding
+
+    def __init__(self, devices: Devices, rank: int, dtype: str, capacity: Capacity) -> None:
+        self._devices, self._rank, self._dtype, self._capacity = devices, rank, dtype, capacity
+
+    def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> MatrixPart:
+        return MatrixPart(*shape, self._dtype, ([piece] for piece in pieces), bias)
+
+    def quantized_matrix(
+        self, outputs: int, coding: Coding, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
+    ) -> MatrixPart:
+        order = None if arrangement.is_in_order else arrangement.order
+        inputs, blocks = len(arrangement.columns), len(arrangement.groups)
+        return MatrixPart(outputs, inputs, self._dtype, pieces, bias, coding, blocks, order)
+
+    def read_rows(self, matrix: MatrixPart, rows: range) -> Array:
+        [values] = self._planes(matrix, rows)
+        return values[:, : matrix.inputs].view(STORAGE[matrix.dtype])
+
+    def read_blocks(self, matrix: MatrixPart, rows: range) -> Blocks:
+        assert matrix.coding
+        codes, scales, *zeros = (plane[:, : matrix.blocks] for plane in self._planes(matrix, rows))
+        return Blocks(codes, scales.view(STORAGE[matrix.coding.scale_dtype]), zeros[0] if zeros else None)
+
+    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> CachePart:
+        return CachePart(kv_heads, head_dim, dtype)
+
+    def read_cache(self, cache: CachePart, blocks: Sequence[int]) -> Cached:
+        return cache.held.read(self._rank, cache.kv_heads, block_indices(blocks, self._capacity.cache_blocks))
+
+    def write_cache(self, cache: CachePart, blocks: Sequence[int], cached: Cached) -> None:
+        check_layout(cached, len(blocks), cache.kv_heads, cache.head_dim, cache.dtype)
+        cache.held.write(self._rank, block_indices(blocks, self._capacity.cache_blocks), cached)
+
+    def _planes(self, matrix: MatrixPart, rows: range) -> list[Array]:
+        assert matrix.held
+        place = (*matrix.expert, slice(rows.start, rows.stop))
+        return [np.array(self._devices.part_of(plane, self._rank)[place]) for plane in matrix.held.planes]

@@ -1,0 +1,137 @@
+"""Matrices, padded with zeros to one shape on every device, and their products."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import numpy as np
+from jax import numpy as jnp
+
+from shardwise.backends.xla.devices import STATIC, Devices
+from shardwise.checkpoint.dtypes import STORAGE, Array
+from shardwise.checkpoint.quantized.codes import BLOCK, Coding
+from shardwise.errors import ShardwiseError
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Matrix:
+    """Shapes are those on one device. A layer's experts are one Matrix, with a first axis for them."""
+
+    planes: list[jax.Array]  # [outputs, inputs], or else the fields of Blocks
+    bias: jax.Array | None
+    order: jax.Array | None  # as in Arrangement
+    inputs: int = field(metadata=STATIC)
+    dtype: str = field(metadata=STATIC)
+    coding: Coding | None = field(metadata=STATIC)
+
+    def times(self, x: jax.Array) -> jax.Array:
+        """float32 [tokens, outputs]."""
+        weight = self.widened(self.planes).astype(self.dtype)
+        if self.order is None:
+            x = jnp.pad(x, ((0, 0), (0, weight.shape[1] - x.shape[1])))
+        else:
+            x = jnp.where(self.order >= 0, jnp.take(x, self.order, 1, mode="clip"), 0)
+        product = jnp.einsum("ti,oi->to", x.astype(self.dtype), weight, preferred_element_type=jnp.float32)
+        return product if self.bias is None else product + self.bias
+
+    def rows(self, indices: jax.Array) -> jax.Array:
+        """float32 [indices, inputs]. An index outside the matrix gives some row."""
+        found = self.widened([jnp.take(plane, indices, 0, mode="clip") for plane in self.planes]).astype(jnp.float32)
+        if self.order is None:
+            return found[:, : self.inputs]
+        places = jnp.argsort(jnp.where(self.order < 0, self.inputs, self.order))[: self.inputs]
+        return jnp.take(found, places, 1, mode="clip")
+
+    def widened(self, planes: Sequence[jax.Array]) -> jax.Array:
+        if self.coding is None:
+            return planes[0]
+        codes, scales, *zeros = planes
+        if self.coding.kind == "fp8":
+            levels = jax.lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)
+        else:
+            codes = jnp.concatenate([codes & 15, codes >> 4], -1) if self.coding.kind == "int4" else codes
+            levels = codes.astype(jnp.float32) - (zeros[0][..., None] if zeros else self.coding.middle)
+        return (levels * scales[..., None].astype(jnp.float32)).reshape(len(codes), BLOCK * codes.shape[1])
+
+
+@dataclass(eq=False)
+class MatrixPart:
+    """A rank's own."""
+
+    outputs: int
+    inputs: int
+    dtype: str
+    pieces: Iterable[Sequence[Array | None]]  # runs of rows, by plane; they are read when they are asked for
+    bias: Array | None
+    coding: Coding | None = None
+    blocks: int = 0
+    order: Array | None = None
+    held: Matrix | None = field(default=None, init=False)
+    expert: tuple[int, ...] = field(default=(), init=False)  # its place in `held`
+
+
+def hold(devices: Devices, by_rank: Sequence[MatrixPart]) -> Matrix:
+    """A tied table is held once."""
+    return by_rank[0].held or _hold(devices, [[part] for part in by_rank], ())
+
+
+def hold_experts(devices: Devices, by_rank: Sequence[Sequence[MatrixPart]]) -> Matrix:
+    if len({part.coding for part in by_rank[0]}) > 1:
+        raise ShardwiseError("A layer's experts are quantized in different ways, which XLA devices cannot run.")
+    return _hold(devices, by_rank, (len(by_rank[0]),))
+
+
+def _hold(devices: Devices, by_rank: Sequence[Sequence[MatrixPart]], experts: tuple[int, ...]) -> Matrix:
+    parts = [part for own in by_rank for part in own]
+    outputs, inputs, blocks = (max(getattr(part, size) for part in parts) for size in ("outputs", "inputs", "blocks"))
+    dtype, coding = parts[0].dtype, parts[0].coding
+    layouts = [((outputs, inputs), dtype)]
+    if coding:
+        blocks = max(blocks, -(-inputs // BLOCK))
+        layouts = [((outputs, blocks, coding.code_bytes), "uint8"), ((outputs, blocks), coding.scale_dtype)]
+        layouts += [((outputs, blocks), "uint8")] * coding.has_zeros
+
+    def placed(rank: int) -> list[jax.Array]:
+        """The host has only one rank's part at a time."""
+        planes = [np.zeros((*experts, *shape), STORAGE.get(kind, kind)) for shape, kind in layouts]
+        for place, part in zip(np.ndindex(experts), by_rank[rank], strict=True):
+            _fill([plane[place] for plane in planes], part.pieces)
+            part.pieces, part.expert = (), place
+        return [
+            devices.put(plane.view(jnp.dtype(kind)), rank) for plane, (_, kind) in zip(planes, layouts, strict=True)
+        ]
+
+    def vectors(of_part: Any, size: int, filler: Any) -> jax.Array:
+        rows = [
+            [np.pad(own := of_part(part), (0, size - len(own)), constant_values=filler) for part in each]
+            for each in by_rank
+        ]
+        return devices.joined(np.reshape(each, (*experts, size)) for each in rows)
+
+    planes = [devices.joined(each) for each in zip(*map(placed, range(len(by_rank))), strict=True)]
+    bias = vectors(_bias, outputs, 0) if any(part.bias is not None for part in parts) else None
+    order = vectors(_order, blocks * BLOCK, -1) if any(part.order is not None for part in parts) else None
+    held = Matrix(planes, bias, order, inputs, dtype, coding)
+    for part in parts:
+        part.held = held
+    return held
+
+
+def _bias(part: MatrixPart) -> Array:
+    return np.zeros(0, np.float32) if part.bias is None else part.bias
+
+
+def _order(part: MatrixPart) -> Array:
+    return np.arange(part.inputs, dtype=np.int32) if part.order is None else part.order
+
+
+def _fill(planes: Sequence[Array], pieces: Iterable[Sequence[Array | None]]) -> None:
+    row = 0
+    for piece in pieces:
+        for plane, values in zip(planes, piece, strict=False):
+            assert values is not None
+            stop = row + len(values)
+            plane[row:stop, : values.shape[1]] = values
+        row = stop

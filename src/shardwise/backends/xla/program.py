@@ -1,0 +1,206 @@
+"""One forward for all the devices: each rank's is recorded, and the records are merged operation by operation."""
+
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import numpy as jnp
+
+from shardwise.backends.interface import Attention, Capacity, Mlp, Norm, Operations, Projection, Rows
+from shardwise.backends.xla.batch import Batch
+from shardwise.backends.xla.cache import Cache, Pages
+from shardwise.backends.xla.devices import RANKS, Devices
+from shardwise.backends.xla.matrices import MatrixPart, hold, hold_experts
+from shardwise.backends.xla.operations import Attend, Embed, Experts, Linear, Normalize
+from shardwise.checkpoint.dtypes import Array
+
+
+class _Call(NamedTuple):
+    name: str
+    inputs: tuple[int, ...]  # the calls that gave them
+    given: Any = None
+
+
+class _Recorder:
+    """Its rows are the numbers of its calls."""
+
+    def __init__(self) -> None:
+        self.calls: list[_Call] = []
+
+    def embed(self, table: MatrixPart, first: int, by_position: bool = False, scale: float = 1.0) -> int:
+        return self._note("embed", (), (table, first, by_position, scale))
+
+    def given(self, width: int) -> int:
+        return self._note("given", (), width)
+
+    def linear(self, x: int, projection: Projection) -> int:
+        return self._note("linear", (x,), projection)
+
+    def experts(self, x: int, router_logits: int, experts: Sequence[Mlp], chosen: int, renormalize: bool) -> int:
+        return self._note("experts", (x, router_logits), (experts, chosen, renormalize))
+
+    def attend(self, qkv: int, attention: Attention) -> int:
+        return self._note("attend", (qkv,), attention)
+
+    def norm(self, x: int, norm: Norm) -> int:
+        return self._note("norm", (x,), norm)
+
+    def add(self, a: int, b: int) -> int:
+        return self._note("add", (a, b))
+
+    def join(self, a: int, b: int) -> int:
+        return self._note("join", (a, b))
+
+    def reduce(self, partial: int) -> int:
+        return self._note("reduce", (partial,))
+
+    def keep_outputs(self, x: int) -> int:
+        return self._note("keep_outputs", (x,))
+
+    def capture(self, x: int) -> None:
+        self._note("capture", (x,))
+
+    def share(self, x: int) -> None:
+        self._note("share", (x,))
+
+    def _note(self, name: str, inputs: tuple[int, ...], given: Any = None) -> int:
+        self.calls.append(_Call(name, inputs, given))
+        return len(self.calls) - 1
+
+
+class Results(NamedTuple):
+    logits: jax.Array  # [sequences, the device's padded vocabulary]
+    captures: list[jax.Array]  # by sequence
+    shared: list[jax.Array]  # by token; one or none
+    pages: list[Pages]
+
+
+class Program:
+    """Making it reads the weights."""
+
+    def __init__(
+        self, devices: Devices, forwards: Sequence[Callable[[Operations], Rows]], capacity: Capacity, sums_given: bool
+    ) -> None:
+        """`sums_given` says that given vectors join a partial sum, so that only the first device may have them."""
+        self._devices, self._capacity, self._sums_given = devices, capacity, sums_given
+        recorders = [_Recorder() for _ in forwards]
+        [self._logits] = {forward(recorder) for forward, recorder in zip(forwards, recorders, strict=True)}
+        self._calls = list(zip(*(recorder.calls for recorder in recorders), strict=True))  # each by rank
+        self.caches: list[Cache] = []
+        self.given_width: int = next(own.given for own, *_ in self._calls if own.name == "given")
+        self.logits_width: int = max(call.given.matrix.outputs for call in self._calls[self._logits])
+        self.arrays, self._structure = jax.tree.flatten(list(map(self._merged, self._calls)))
+
+    def trace(
+        self, arrays: list[jax.Array], pages: list[Pages], batch: Batch, given: jax.Array, captures: bool
+    ) -> Results:
+        """Within shard_map."""
+
+        def outputs_of(x: jax.Array) -> jax.Array:
+            return x if len(x) == len(batch.lasts) else jax.lax.dynamic_slice_in_dim(x, batch.lasts[0], 1)
+
+        values, results = list[Any](), Results(given, [], [], [])
+        for (call, *_), operation in zip(self._calls, jax.tree.unflatten(self._structure, arrays), strict=True):
+            inputs, value = [values[index] for index in call.inputs], None
+            match call.name:
+                case "embed":
+                    value = operation.run(batch)
+                case "given":
+                    value = jnp.where(jax.lax.axis_index(RANKS) == 0, given, 0) if self._sums_given else given
+                case "attend":
+                    value, written = operation.run(*inputs, pages[len(results.pages)], batch)
+                    results.pages.append(written)
+                case "add":
+                    value = inputs[0] + inputs[1]
+                case "join":
+                    value = jnp.concatenate(inputs, -1)
+                case "reduce":
+                    value = jax.lax.psum(inputs[0], RANKS)
+                case "keep_outputs":
+                    value = outputs_of(*inputs)
+                case "capture":
+                    results.captures.extend([outputs_of(*inputs)] if captures else [])
+                case "share":
+                    results.shared.extend(inputs)
+                case _:
+                    value = operation.run(*inputs)
+            values.append(value)
+        return results._replace(logits=values[self._logits])
+
+    def _merged(self, calls: Sequence[_Call]) -> object:
+        """The operation, with every rank's data. None for one that has none."""
+        [(name, inputs)], by_rank = {call[:2] for call in calls}, [call.given for call in calls]
+        match name:
+            case "embed":
+                tables, firsts, [by_position, *_], [scale, *_] = zip(*by_rank, strict=True)
+                bounds = [[first, first + table.outputs] for table, first in zip(tables, firsts, strict=True)]
+                return Embed(hold(self._devices, tables), self._integers(bounds), by_position, scale)
+            case "linear":
+                return self._linear(by_rank)
+            case "experts":
+                up, down = ([[getattr(mlp, part) for mlp in own[0]] for own in by_rank] for part in ("up", "down"))
+                return Experts(self._stacked(up), self._stacked(down), *by_rank[0][1:])
+            case "norm":
+                return self._norm(by_rank[0])
+            case "attend":
+                return self._attend(by_rank, inputs[0])
+        return None
+
+    def _linear(self, by_rank: Sequence[Projection]) -> Linear:
+        matrices, gates = ([getattr(each, part) for each in by_rank] for part in ("matrix", "gate"))
+        return Linear(hold(self._devices, matrices), gates[0] and hold(self._devices, gates), by_rank[0].activation)
+
+    def _stacked(self, by_rank: Sequence[Sequence[Projection]]) -> Linear:
+        matrices, gates = ([[getattr(each, part) for each in own] for own in by_rank] for part in ("matrix", "gate"))
+        gate = gates[0][0] and hold_experts(self._devices, gates)
+        return Linear(hold_experts(self._devices, matrices), gate, by_rank[0][0].activation)
+
+    def _norm(self, norm: Norm | None) -> Normalize | None:
+        if norm is None:
+            return None
+        weight, bias = (
+            None if each is None else self._devices.joined([each] * len(self._devices))
+            for each in (norm.weight, norm.bias)
+        )
+        return Normalize(weight, bias, norm.epsilon, norm.centered)
+
+    def _attend(self, by_rank: Sequence[Attention], qkv: int) -> Attend:
+        first, groups = by_rank[0], [[range(*ends) for ends in pairwise(own.group_starts)] for own in by_rank]
+        shape = len(by_rank), max(map(len, groups)), max(len(heads) for own in groups for heads in own)
+        queries, slopes = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
+        keys_and_values = np.zeros((shape[0], 2, shape[1]), np.int32)
+        results = np.zeros((shape[0], max(own.group_starts[-1] for own in by_rank)), np.int32)
+        for rank, own in enumerate(groups):
+            places = self._columns(qkv, rank)[0][:: first.head_dim] // first.head_dim
+            keys_and_values[rank, :, : len(own)] = places[by_rank[rank].group_starts[-1] :].reshape(2, len(own))
+            for kv_head, heads in enumerate(own):
+                queries[rank, kv_head, : len(heads)] = places[heads]
+                slopes[rank, kv_head, : len(heads)] = by_rank[rank].slopes[heads.start : heads.stop]
+                results[rank, heads] = kv_head * shape[2] + np.arange(len(heads))
+        cache = Cache(self._devices, shape[1], first.head_dim, first.cache.dtype, self._capacity.cache_blocks)
+        self.caches.append(cache)
+        for own_attention in by_rank:
+            own_attention.cache.held = cache
+        return Attend(
+            queries=self._devices.joined(queries),
+            keys_and_values=self._devices.joined(keys_and_values.reshape(shape[0], -1)),
+            slopes=self._devices.joined(slopes) if slopes.any() else None,
+            results=self._devices.joined(results),
+            query_norm=self._norm(first.query_norm),
+            key_norm=self._norm(first.key_norm),
+            dtype=first.cache.dtype,
+            **{name: getattr(first, name) for name in ("head_dim", "rotary", "scale", "soft_cap", "window")},
+        )
+
+    def _columns(self, call: int, rank: int) -> tuple[Array, int]:
+        """Where a rank's own columns lie in a product, or in several that are joined; and the padded width."""
+        by_rank = self._calls[call]
+        if by_rank[0].name == "linear":
+            return np.arange(by_rank[rank].given.matrix.outputs), max(each.given.matrix.outputs for each in by_rank)
+        (left, left_width), (right, right_width) = (self._columns(each, rank) for each in by_rank[0].inputs)
+        return np.concatenate([left, left_width + right]), left_width + right_width
+
+    def _integers(self, by_rank: Sequence[Sequence[int]]) -> jax.Array:
+        return self._devices.joined(np.array(by_rank, np.int32))
