@@ -2,6 +2,7 @@
 
 import copy
 import gc
+from unittest import mock
 
 import psutil
 import pytest
@@ -382,3 +383,22 @@ def test_other_settings_and_models_are_refused(llama_folder, tmp_path):
     AutoConfig.for_model("qwen2").save_pretrained(tmp_path)
     with pytest.raises(sw.ShardwiseError, match=r"sw\.LLM"):
         NeuronAutoModelForCausalLM.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "buckets"),
+    [
+        ({"n_positions": 64, "context_length_estimate": 0}, {"batch": [1]}),
+        (
+            {"n_positions": [64, 32], "context_length_estimate": 16, "batch_size": [1, 4]},
+            {"context": [32, 64], "prompt": [16], "batch": [1, 4]},
+        ),
+    ],
+)
+def test_sizes_become_buckets_on_xla_devices(llama_folder, sizes, buckets, caplog):
+    model = LlamaForSampling.from_pretrained(llama_folder, devices="xla", **sizes)
+    with mock.patch("shardwise.compat.neuronx.model.LLM") as llm:  # compiling takes many seconds
+        model.to_neuron()
+    given = llm.call_args.kwargs
+    assert (given["devices"], given["max_context"], given["buckets"], given["warmup"]) == ("xla", 64, buckets, True)
+    assert not caplog.text
