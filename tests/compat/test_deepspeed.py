@@ -29,6 +29,7 @@ import argparse, json, os, torch, transformers
 import shardwise.compat.deepspeed as deepspeed
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
+torch.set_num_threads(1)  # the ranks need the cores
 parser = argparse.ArgumentParser()
 parser.add_argument("--local_rank", type=int, default=0)
 parser.add_argument("--name")
@@ -69,11 +70,13 @@ torch.distributed.barrier()
 if torch.distributed.get_rank() == 0:
     print(json.dumps(output[0].tolist()))
 """
+# Tearing down torch's and transformers' modules would take longer than the script.
+QUICK_EXIT = "import atexit, sys; atexit._run_exitfuncs(); sys.stdout.flush(); os._exit(0)"
 
 
 def run_script(script, folder, *arguments, processes=None):
     """With `processes`, as the `deepspeed` command would start it. Returns what the first prints."""
-    command, places = [*PYTHON, "-c", HEADER + script], [([], {})]
+    command, places = [*PYTHON, "-c", HEADER + script + QUICK_EXIT], [([], {})]
     if processes:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             common = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": probe.getsockname()[1], "GLOO_SOCKET_IFNAME": "lo"}
@@ -104,7 +107,7 @@ def on_meta(model):
 
 def assert_answers_as(engine, model):
     assert_close(engine(IDS).logits[0], logits_of(model, PROMPT))
-    generated = engine.generate(input_ids=IDS, max_new_tokens=4, do_sample=False)
+    generated = engine.generate(input_ids=IDS, attention_mask=torch.ones_like(IDS), max_new_tokens=4, do_sample=False)
     assert generated.tolist() == [PROMPT + greedy(model, PROMPT, 4)]
 
 
@@ -292,3 +295,10 @@ def what_a_launcher_rules_out(_folder):
     assert "int8" in refusal(deepspeed.init_inference, model, mp_size=2, dtype=torch.int8)
     assert "XLA" in refusal(deepspeed.init_inference, model, mp_size=2, devices="xla")
     assert "split by its outputs" in refusal(deepspeed.init_inference, model, mp_size=2, injection_policy=wrong)
+
+
+@SCENARIOS.on(2)
+def the_saved_json_is_a_whole_config(folder):
+    model = tiny("gpt_neox")
+    deepspeed.init_inference(model, mp_size=2, dtype=torch.float, save_mp_checkpoint_path=folder)
+    assert_answers_as(deepspeed.init_inference(on_meta(model), config=folder / LISTING), model)
