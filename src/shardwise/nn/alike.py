@@ -7,7 +7,7 @@ place could turn into NaNs, as in a norm without an epsilon.
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import zip_longest
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import torch
@@ -42,6 +42,8 @@ def padded(region: Region) -> Region:
     def pad(by_rank: ByRank) -> ByRank:
         if len(set(map(total_length, by_rank))) <= 1:
             return by_rank
+        starts = sorted({run.start for own in by_rank for run in own})
+        by_rank = tuple(_cut(own, starts) for own in by_rank)
         return tuple(_filled(own if total_length(own) else by_rank[widest], by_rank[widest]) for own in by_rank)
 
     return Region(
@@ -52,10 +54,16 @@ def padded(region: Region) -> Region:
     )
 
 
+def _cut(own: Ranges, starts: list[int]) -> Ranges:
+    """The last rank's query heads and the KV head after them are one run, where other ranks have two."""
+    edges = ([run.start, *(start for start in starts if start in run[1:]), run.stop] for run in own)
+    return tuple(range(*pair) for each in edges for pair in pairwise(each))
+
+
 def _filled(own: Ranges, widest: Ranges) -> Ranges:
     """Run by run, so that the parts of a fused matrix start at the same places on every rank."""
     runs: list[range] = []
-    for run, wanted in zip_longest(own, widest[: len(own)], fillvalue=range(0)):
+    for run, wanted in zip(own, widest, strict=False):
         times, rest = divmod(len(wanted), max(1, len(run)))
         runs += [run] * times + [run[:rest]]
     return tuple(filter(None, runs))

@@ -1,5 +1,6 @@
 """Checking a plan as XLA devices run it: padded to equal shapes, and wired the same on every rank."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from shardwise.nn.alike import layouts_of, padded, places_of, wire_alike
 from shardwise.nn.wiring import Reduce
 from shardwise.probe.check import Check
 from shardwise.probe.subject import Subject
-from shardwise.sharding.plan import Plan
+from shardwise.sharding.plan import Plan, pattern_of
 from shardwise.sharding.ranges import total_length
 from shardwise.sharding.regions import Region
 
@@ -27,20 +28,24 @@ def padded_plan(plan: Plan) -> Plan:
 def paddable(plan: Plan, subject: Subject) -> Plan:
     """Without the regions that cannot be padded, and with the reason for each."""
     regions, reasons = padded_plan(plan)._regions, dict(plan._reasons)
-    while failures := _failures(regions, subject, plan.tp):
-        for name, what in failures.items():
-            matrices = (each for each in regions.pop(name).weights if each in subject.matrices)
+    while fault := _fault(regions, subject, plan.tp):
+        kinds: dict[str, dict[str, Region]] = defaultdict(dict)
+        for name, region in regions.items():
+            kinds[pattern_of(name)][name] = region
+        faults = {kind: what for kind, alike in kinds.items() if (what := _fault(alike, subject, plan.tp))}
+        for kind, what in (faults or {list(kinds)[-1]: fault}).items():  # or they fail only together
+            matrices = (each for name in kinds[kind] for each in regions.pop(name).weights if each in subject.matrices)
             reasons |= dict.fromkeys(matrices, f"XLA devices need equal shapes, and with its region padded, {what}")
     return replace(plan, _regions={name: plan._regions[name] for name in regions}, _reasons=reasons)
 
 
-def _failures(regions: Mapping[str, Region], subject: Subject, ranks: int) -> dict[str, str]:
-    if unequal := [name for name, region in regions.items() if not _has_equal_shapes(region)]:
-        return dict.fromkeys(unequal, "the ranks' parts still differ")
+def _fault(regions: Mapping[str, Region], subject: Subject, ranks: int) -> str | None:
+    if not all(map(_has_equal_shapes, regions.values())):
+        return "the ranks' parts still differ"
     if not regions:
-        return {}
-    found = _AlikeCheck(subject.model, subject.weights, regions, subject.calls_to_check).first_failures(regions, ranks)
-    return {failure.region or list(regions)[-1]: failure.what for failure in reversed(found)}
+        return None
+    check = _AlikeCheck(subject.model, subject.weights, regions, subject.calls_to_check)
+    return next((failure.what for failure in check.first_failures(regions, ranks)), None)
 
 
 def _has_equal_shapes(region: Region) -> bool:

@@ -162,7 +162,7 @@ class Planner:
 def _for_xla(plan: Plan, subject: Subject) -> Plan:
     kept = paddable(plan, subject)
     if lost := [name for name in plan._regions if name not in kept._regions]:
-        notice(f"{some_of(lost)} cannot be padded to equal shapes, so every XLA device holds all of it. See the plan.")
+        notice(f"Every XLA device holds all of {some_of(lost)}: equal parts cannot be made. Print the plan to see why.")
     return kept
 
 

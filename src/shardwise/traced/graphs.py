@@ -28,28 +28,36 @@ _LIBRARY.impl("all_reduce", torch.empty_like, "Meta")
 ALL_REDUCE = torch.ops.shardwise.all_reduce.default
 
 _ALSO_DECOMPOSED = """
-    _adaptive_avg_pool2d _native_batch_norm_legit_no_training _unsafe_index elu native_batch_norm native_group_norm
+    _adaptive_avg_pool2d _native_batch_norm_legit_no_training _unsafe_index elu native_batch_norm
     reflection_pad1d reflection_pad2d replication_pad1d replication_pad2d upsample_bicubic2d upsample_bilinear2d
     upsample_linear1d upsample_nearest1d upsample_nearest2d
 """
-_NEEDS_VALUES = (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+_READ_STORAGE = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
+_DATA: Any = Tensor.data
 
 
 class _ReadsValues(Exception):
     pass
 
 
-class _NoShortCuts(TorchFunctionMode):
-    """These reach a tensor's storage without an operation, which the trace would miss."""
+_NEEDS_VALUES = (_ReadsValues, fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException)
+
+
+class _Watch(TorchFunctionMode):
+    """Remembers an attempt to read values, since the model might catch the error and take another way."""
+
+    place: str | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tensor: Any = Tensor
-        if func == tensor.data.__get__:
-            return args[0].detach()
-        is_traced = bool(args) and isinstance(args[0], Tensor) and torch._is_functional_tensor(args[0])
-        if func == tensor.data.__set__ or (is_traced and func in (Tensor.tolist, Tensor.numpy, Tensor.__array__)):
-            raise _ReadsValues
-        return func(*args, **kwargs or {})
+        try:
+            if func == _DATA.__get__:  # `data` bypasses the trace
+                return args[0].detach()
+            if func == _DATA.__set__ or (func in _READ_STORAGE and torch._is_functional_tensor(args[0])):
+                raise _ReadsValues
+            return func(*args, **kwargs or {})
+        except _NEEDS_VALUES:
+            self.place = self.place or _models_line()
+            raise
 
 
 def trace(call: str, function: Callable[[list[Tensor]], list[Tensor]], operands: Sequence[Tensor]) -> GraphModule:
@@ -58,29 +66,55 @@ def trace(call: str, function: Callable[[list[Tensor]], list[Tensor]], operands:
         fakes = [torch.empty(each.shape, dtype=each.dtype) for each in operands]
 
     def guarded(*tensors: Tensor) -> list[Tensor]:
-        with _NoShortCuts():
+        with watch:
             return function(list(tensors))
 
-    drawn = _python_randomness()
+    watch, drawn = _Watch(), _python_randomness()
     try:
         # With this flag, transformers neither keeps tensors in its caches nor looks at a mask's values.
-        with mock.patch.object(torch.compiler, "_is_compiling_flag", True):
+        as_compiler = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+        with as_compiler, mock.patch.object(torch.autograd.Function, "apply", classmethod(_forward_only)):
             functional = torch.func.functionalize(guarded)
             graph: GraphModule = make_fx(functional, _decompositions(), "fake", _allow_non_fake_inputs=True)(*fakes)
-    except (*_NEEDS_VALUES, _ReadsValues) as error:
-        raise refusal(
-            call, f"its control flow or its shapes depend on a tensor's values, {_place_of(error)}"
-        ) from error
+    except _NEEDS_VALUES as error:
+        watch.place = watch.place or f"in {error}"
+    except Exception:
+        if watch.place is None:
+            raise
+    if watch.place:
+        raise refusal(call, f"its control flow or its shapes depend on a tensor's values, {watch.place}")
     if _python_randomness() != drawn:
         raise refusal(call, "it draws random numbers in Python, and a program would repeat them")
     graph.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
     return graph
 
 
+def _forward_only(function: Any, *args: Any, **kwargs: Any) -> Any:
+    """In place of a custom autograd function's `apply`, which `functionalize` refuses."""
+    if function.setup_context is not torch.autograd.Function.setup_context:
+        return function.forward(*args, **kwargs)
+    context: Any = torch.autograd.function.FunctionCtx()
+    context.needs_input_grad = (False,) * len(args)
+    return function.forward(context, *args, **kwargs)
+
+
 @cache
 def _decompositions() -> dict[Any, Any]:
     further = get_decompositions([getattr(torch.ops.aten, name) for name in _ALSO_DECOMPOSED.split()])
-    return {**core_aten_decompositions(), **further, torch.ops.aten.var_mean.correction: _var_mean}
+    ours = {torch.ops.aten.var_mean.correction: _var_mean, torch.ops.aten.native_group_norm.default: _group_norm}
+    return {**core_aten_decompositions(), **further, **ours}
+
+
+def _group_norm(
+    x: Tensor, weight: Any, bias: Any, batch: int, channels: int, area: int, groups: int, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """torch's own decomposition depends on strides, and torchax's is a loop."""
+    grouped = x.reshape(batch, groups, channels // groups * area).to(torch.promote_types(x.dtype, torch.float32))
+    normed, mean, scale = torch.native_layer_norm(grouped, grouped.shape[-1:], None, None, eps)
+    normed = normed.view(batch, channels, area)
+    normed = normed if weight is None else normed * weight.unsqueeze(-1)
+    normed = normed if bias is None else normed + bias.unsqueeze(-1)
+    return normed.view(x.shape).to(x.dtype), mean.squeeze(-1), scale.squeeze(-1)
 
 
 def _var_mean(x: Tensor, dim: Any = None, *, correction: Any = None, keepdim: bool = False) -> tuple[Tensor, Tensor]:
@@ -92,9 +126,8 @@ def _python_randomness() -> tuple[object, ...]:
     return random.getstate(), state[1].tobytes(), state[2:]
 
 
-def _place_of(error: BaseException) -> str:
-    """The model's own last line."""
-    frames = traceback.extract_tb(error.__traceback__)
+def _models_line() -> str:
+    frames = traceback.extract_stack()
     own = [each for each in frames if not any(f"/{name}/" in each.filename for name in ("torch", "shardwise/traced"))]
-    frame = (own or frames)[-1]
+    frame = own[-1]
     return f"in {frame.name} at {frame.filename}:{frame.lineno}" + (f" (`{frame.line}`)" if frame.line else "")

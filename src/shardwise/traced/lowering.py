@@ -10,7 +10,6 @@ from jax import lax
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
-from torch.utils._pytree import tree_map
 
 from shardwise.backends.xla.devices import RANKS
 from shardwise.errors import InvalidArgument
@@ -58,7 +57,7 @@ class Lowering:
         values: dict[Node, Any] = dict(zip(self._operands, operands, strict=True))
         self.bounds, extremes = [], []
         for node in self._steps:
-            args, kwargs = tree_map(lambda each: each, map_arg((node.args, node.kwargs), values.__getitem__))
+            args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
             for indices, bound in _indexing(operations.name_of(node), args):
                 if indices.size:
                     self.bounds.append(bound)

@@ -14,15 +14,15 @@ import torch
 from jax import lax
 from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
-from torch.utils._pytree import tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.traced.arrays import for_jax, jax_dtype
 
 # By how their operands are converted first, since torch and JAX promote types differently.
 _AS_THEY_ARE = """
-    addmm alias amax amin any argmax argmin bmm clone constant_pad_nd convolution copy embedding expand flip gather
-    index index_put index_select isinf isnan logical_and logical_not logical_or logical_xor max
-    max_pool2d_with_indices min mm permute repeat scatter scatter_add select select_scatter slice slice_scatter sort
+    addmm alias amax amin any argmax argmin bmm clone constant_pad_nd convolution expand flip gather
+    index index_select isinf isnan logical_and logical_not logical_or logical_xor max
+    max_pool2d_with_indices min mm permute repeat scatter scatter_add select select_scatter slice
     split_with_sizes squeeze topk unsqueeze view where
 """
 _IN_RESULTS_DTYPE = """
@@ -62,6 +62,12 @@ def _put(x: Any, indices: list[Any], values: Any, accumulate: bool) -> Any:
     return place.add(values) if accumulate else place.set(values)
 
 
+def _sort(x: Any, dim: int = -1, descending: bool = False, stable: bool | None = None) -> tuple[Any, Any]:
+    """Always stable, so that every device orders ties alike."""
+    order = jnp.argsort(x, dim, stable=True, descending=descending)
+    return jnp.take_along_axis(x, order, dim), order
+
+
 def _variance(x: Any, dim: Any, correction: Any = None, keepdim: bool = False) -> Any:
     return jnp.var(x, dim or None, ddof=1 if correction is None else correction, keepdims=keepdim)
 
@@ -71,12 +77,14 @@ _OURS: dict[str, Callable[..., Any]] = {
     "_to_copy": lambda x: x,
     "as_strided_": lambda x, *_: x,
     "lift_fresh_copy": lambda x: x,
+    "copy": lambda x, source, _: jnp.broadcast_to(source, x.shape),
     "div": _divide,
     "embedding": lambda table, ids, *_: table.at[ids].get(mode="clip"),
     "fmod": jnp.fmod,
     "index_put": _put,
     "pow": jnp.power,
     "slice_scatter": lambda x, part, dim, *span: x.at[(slice(None),) * (dim % x.ndim) + (slice(*span),)].set(part),
+    "sort": _sort,
     "var": _variance,
 }
 _FILL_VALUE = {"full": 1, "full_like": 1, "scalar_tensor": 0, "empty": None, "empty_permuted": None}  # which argument
@@ -94,10 +102,10 @@ def is_mask(index: Any) -> bool:
 
 
 def is_supported(node: Node) -> bool:
-    name, result = name_of(node), node.meta.get("val")
+    name = name_of(node)
     args: Any = tree_map_only(Node, lambda each: each.meta["val"], node.args)
     if name == "as_strided_":  # pooling restates the strides of axes of size 1
-        return bool(args[1] == list(args[0].shape) and result is not None and _has_same_order(args[0], args[2]))
+        return bool(args[1] == list(args[0].shape) and _has_same_order(args[0], args[2]))
     if name == "index_put" and any(map(is_mask, args[1])):
         return len(args[1]) == 1 and args[2].numel() == 1
     if name == "view" and isinstance(args[1], torch.dtype):
@@ -116,6 +124,16 @@ def _has_same_order(tensor: torch.Tensor, strides: list[int]) -> bool:
 
 def apply(node: Node, args: Any, kwargs: Any) -> Any:
     """The results have the shapes and dtypes that torch gave them."""
+    seen = tree_leaves((tree_map_only(Node, lambda each: each.meta["val"], (node.args, node.kwargs)), node.meta["val"]))
+    with jax.enable_x64(any(map(_needs_64_bits, seen))):  # or Python's numbers would enter the program as float64
+        return _apply(node, args, kwargs)
+
+
+def _needs_64_bits(value: Any) -> bool:
+    return value.itemsize > 4 if isinstance(value, torch.Tensor) else isinstance(value, int) and abs(value) >= 2**31
+
+
+def _apply(node: Node, args: Any, kwargs: Any) -> Any:
     target: Any = node.target
     name, expected = name_of(node), node.meta["val"]
     if name == "arange":
@@ -124,25 +142,22 @@ def apply(node: Node, args: Any, kwargs: Any) -> Any:
         value = 0 if (place := _FILL_VALUE[name]) is None else args[place]
         return jnp.broadcast_to(for_jax(torch.tensor(value, dtype=expected.dtype)), expected.shape)
     defaults = [each.default_value for each in target._schema.arguments if not each.kwarg_only]
-    args = [*args, *defaults[len(args) :]]
+    args = [list(each) if isinstance(each, list) else each for each in (*args, *defaults[len(args) :])]  # fx froze them
     kwargs = {key: value for key, value in kwargs.items() if key not in _ABOUT_STORAGE}
+    if name in ("amax", "amin", "mean") and args[1:2] == [[]]:  # to torch, that is every axis
+        args[1] = None
     if name in _COMPARED:
         common = torch.result_type(*tree_map_only(Node, lambda each: each.meta["val"], node.args))
-        args = [jnp.asarray(each).astype(jax_dtype(common)) if _needs_cast(each, common) else each for each in args]
+        args = tree_map_only(jax.Array, lambda each: each.astype(jax_dtype(common)), args)
     elif name in _PROMOTED:
         dtype = (expected[0] if isinstance(expected, tuple | list) else expected).dtype
         exact = torch.promote_types(dtype, torch.float32) if dtype.is_floating_point else dtype
         args = tree_map_only(jax.Array, lambda each: each.astype(jax_dtype(exact)), args)
     function = _OURS.get(name) or (_TORCHAX.get(target) or _TORCHAX[target.overloadpacket]).func
     result = function(*args, **kwargs)
-    return tree_map(
-        _like, *([list(result), list(expected)] if isinstance(expected, tuple | list) else [result, expected])
-    )
-
-
-def _needs_cast(operand: Any, common: torch.dtype) -> bool:
-    """JAX would compare integers with a Python float in float64."""
-    return isinstance(operand, jax.Array) and operand.dtype != jax_dtype(common)
+    if isinstance(expected, torch.Tensor):
+        return _like(result, expected)
+    return [_like(*pair) for pair in zip(result, expected, strict=True)]
 
 
 def _like(result: Any, expected: torch.Tensor) -> Any:

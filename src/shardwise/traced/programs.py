@@ -18,7 +18,7 @@ from shardwise.errors import InvalidArgument
 from shardwise.modules.capturing import capturing
 from shardwise.modules.outputs import cache_fields, is_cache
 from shardwise.modules.skeleton import refuse_attentions
-from shardwise.modules.tree import copy_structure, is_transformers, replace_tensors
+from shardwise.modules.tree import copy_structure, replace_tensors
 from shardwise.nn.alike import Places, wire_alike
 from shardwise.remote.settings import Place
 from shardwise.remote.wire import Packer, Reference, unpack
@@ -27,7 +27,7 @@ from shardwise.sharding.regions import join
 from shardwise.traced.arrays import for_jax, from_jax, jax_dtype
 from shardwise.traced.graphs import ALL_REDUCE, trace
 from shardwise.traced.lowering import Bound, Lowering
-from shardwise.traced.refusals import ELSEWHERE, refusal
+from shardwise.traced.refusals import refusal
 from shardwise.traced.state import State
 from shardwise.traced.weights import DeviceWeights
 
@@ -81,7 +81,10 @@ class Program:
         self.outcome = Outcome()
         inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in signature.tensors]
         with devices.busy():
-            lowering = Lowering(self._call, trace(self._call, partial(self._run, model), [*weights.parts, *inputs]))
+            run = partial(
+                self._run, copy_structure(model, share_configs=False)
+            )  # so that no call leaves anything behind
+            lowering = Lowering(self._call, trace(self._call, run, [*weights.parts, *inputs]))
             self._vet(lowering)
             lowered = self._lower(lowering, inputs)
         self._bounds: list[Bound] = lowering.bounds
@@ -96,13 +99,12 @@ class Program:
             bound.check(int(lowest), int(highest))
         return [from_jax(each) for each in results]
 
-    def _run(self, skeleton: Any, operands: list[Tensor]) -> list[Tensor]:
-        """On a copy, so that a failed or stateful call leaves nothing behind."""
+    def _run(self, model: Any, operands: list[Tensor]) -> list[Tensor]:
         signature, remaining = self._signature, iter(operands)
         tensors = {name: next(remaining) for name in self._weights.names}
         places = {site: Places(*(next(remaining) for _ in Places._fields)) for site in self._weights.sites}
         args, kwargs = unpack(signature.arguments, operand=list(remaining).__getitem__)
-        model = replace_tensors(copy_structure(skeleton), lambda name, _: tensors[name])
+        replace_tensors(model, lambda name, _: tensors[name])
         modules = dict(model.named_modules())
         for region in self._plan._regions.values():
             wire_alike(modules, region, places, lambda part, *_: ALL_REDUCE(part))
@@ -111,10 +113,9 @@ class Program:
         method = partial(getattr, module) if signature.method == "__getattr__" else getattr(module, signature.method)
         with capturing(model, signature.captured or ()) as captured:
             result = method(*args, **kwargs)
-        # transformers keeps only what it can work out again, such as tables of positions.
-        if not is_transformers(model) and (changed := state.changed()):
-            raise refusal(self._call, f"it changes {changed[0]}, and a program keeps no state")
         self._keep(result if signature.captured is None else captured, modules)
+        if changed := state.changed(is_computing=bool(self.outcome.tensors)):
+            raise refusal(self._call, f"it changes {changed[0]}, and a program keeps no state")
         return self.outcome.tensors
 
     def _keep(self, value: Any, modules: Mapping[str, nn.Module]) -> None:
@@ -122,7 +123,7 @@ class Program:
 
         def refer(part: Any) -> Reference | None:
             if is_cache(part) or cache_fields(part):
-                advice = f"Pass use_cache=False, or set it in the model's config. For a cache: {ELSEWHERE.lower()}"
+                advice = "Pass use_cache=False, or set that in the model's config."
                 raise refusal(self._call, "it returns a cache", advice)
             if isinstance(part, Tensor):
                 self.outcome.tensors.append(part)

@@ -2,8 +2,6 @@
 
 from shardwise.errors import ShardwiseError
 
-ELSEWHERE = 'Use devices="cpu" or "cuda".'
 
-
-def refusal(call: str, reason: str, advice: str = ELSEWHERE) -> ShardwiseError:
+def refusal(call: str, reason: str, advice: str = 'Use devices="cpu" or "cuda".') -> ShardwiseError:
     return ShardwiseError(f"{call} cannot run on XLA devices: {reason}. {advice}")

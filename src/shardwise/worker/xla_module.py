@@ -1,5 +1,6 @@
 """The process that drives all the XLA devices of `load` and `parallelize`."""
 
+import logging
 from functools import lru_cache, partial
 from typing import Any, NoReturn
 
@@ -28,6 +29,7 @@ def serve(member: Member) -> NoReturn:
     setup: Setup = member.inbox.get()
     assert setup.xla is not None
     torch.set_grad_enabled(False)
+    logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # it prints errors that the caller gets anyway
     devices = Devices(setup.xla, member.heartbeat)
     skeleton, job = take_job(member, setup)
     with jax.enable_x64(True):  # or int64 ids and float64 tables would be cut to 32 bits without a word
