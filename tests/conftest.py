@@ -1,5 +1,6 @@
 import atexit
 import contextlib
+import functools
 import gc
 import os
 import signal
@@ -16,6 +17,7 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import shardwise as sw
+from shardwise.ranks import xla
 from support import tokenizers
 from support.forking.client import fork_ranks, fresh_processes
 from support.forking.server import running_servers
@@ -46,8 +48,11 @@ def _fork_servers():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _own_cache_of_xla_programs(tmp_path_factory):
+def _quick_xla(tmp_path_factory):
+    """Programs stay out of the user's cache, and JAX is asked only once about each number of devices."""
+    os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
     os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("xla"))
+    xla.survey = functools.cache(xla.survey)
 
 
 @pytest.fixture(autouse=True)

@@ -19,10 +19,11 @@ from shardwise.ranks.host import Host
 from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.launch import _lay_out_checkpoint
 from shardwise.startup.options import Options
-from shardwise.worker.generation import _load
+from shardwise.worker.parts import load_parts
 from shardwise.worker.spreading import spread_on_host
 from support.eagle import Eagle, Eagle3, fitted
 from support.models import PROMPT, assert_close, greedy, saved, tiny
+from support.xla import on_xla
 
 TAPS = "eagle_aux_hidden_state_layer_ids"
 TREE = {0: [1, 2], 1: [3, 4], 2: [5], 3: [6]}
@@ -64,7 +65,7 @@ def run_rank(job, rank, threads, backend):
         style, aligned = module.WaitStyle(spin=False, futex=True), memory[-memory.ctypes.data % 128 :]
         alone = module.SharedGroup(aligned, 0, 1, np.zeros(1, np.uint64), style, "portable")
         backend_for = partial(CpuBackend, group=alone, threads=1, wait_style=style, arena=Arena())
-    model, head = _load(SimpleNamespace(rank=rank, count_read=lambda count: None), job, backend_for)
+    model, head = load_parts(SimpleNamespace(count_read=lambda count: None), rank, job, backend_for)
     run_model, run_head = (part.backend.prepare(part.forward) for part in (model, head))
     if head.places is not None:
         run_head = spread_on_host(run_head, head.places, len(head.words))
@@ -157,6 +158,14 @@ def test_guesses_are_accepted_in_depth_and_change_no_output(
     assert known.accepted > 14  # guesses of depth one could give at most every second token
     assert [each.token_ids for each in others] == [greedy(model, each, 6) for each in (PROMPT[3:], [5])]
     assert weights == [each.weights for each in layout_of(folder, heads[kind], **options).footprints]
+
+
+@pytest.mark.parametrize(("kind", "draft_tokens", "tp"), [("first", 3, 2), ("third", TREE, 3)])
+def test_guesses_are_accepted_on_xla_devices(model, folder, heads, continuation, kind, draft_tokens, tp):
+    with sw.LLM(folder, draft=heads[kind], draft_tokens=draft_tokens, **on_xla(tp)) as llm:
+        [known] = llm.generate(PROMPT, max_tokens=24, temperature=0)
+    assert known.token_ids == continuation
+    assert known.accepted > 14
 
 
 def test_a_head_is_quantized_with_the_model(folder, heads):

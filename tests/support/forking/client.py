@@ -19,7 +19,18 @@ PYTHON = [sys.executable, "-P", __file__]  # takes a script or -c, and their arg
 SHARDWISE = [*PYTHON, str(Path(sys.executable).with_name("shardwise"))]
 
 # A fork would miss a change to these variables.
-_READ_AT_IMPORT = ("CUDA_", "HF_", "LD_", "MKL_", "OMP_", "PYTHONHASHSEED", "TORCH_", "TRANSFORMERS_", "TRITON_")
+_READ_AT_IMPORT = (
+    "CUDA_",
+    "HF_",
+    "JAX_LOG",
+    "LD_",
+    "MKL_",
+    "OMP_",
+    "PYTHONHASHSEED",
+    "TORCH_",
+    "TRANSFORMERS_",
+    "TRITON_",
+)
 _SETTINGS = "TEST_FORK_SETTINGS"
 _turns = itertools.count()
 

@@ -32,6 +32,7 @@ PRELOADED = [
     "shardwise.worker.generation",
     "shardwise.worker.module",
     "shardwise.worker.module_generation",
+    "shardwise.worker.on_xla",
     "shardwise.worker.program",
     "support.interpreter",
     "transformers.models.auto.modeling_auto",

@@ -33,7 +33,13 @@ class Matrix:
             x = jnp.pad(x, ((0, 0), (0, weight.shape[1] - x.shape[1])))
         else:
             x = jnp.where(self.order >= 0, jnp.take(x, self.order, 1, mode="clip"), 0)
-        product = jnp.einsum("ti,oi->to", x.astype(self.dtype), weight, preferred_element_type=jnp.float32)
+        x = x.astype(self.dtype)
+        # For one token, XLA on a CPU would fuse widening into a product that is ten times slower than these.
+        if len(x) == 1 and self.coding:
+            product = (x.astype(jnp.float32) * weight.astype(jnp.float32)).sum(-1)[None]
+        else:
+            rows = jnp.pad(x, ((0, 1), (0, 0))) if len(x) == 1 and self.dtype == "bfloat16" else x
+            product = jnp.einsum("ti,oi->to", rows, weight, preferred_element_type=jnp.float32)[: len(x)]
         return product if self.bias is None else product + self.bias
 
     def rows(self, indices: jax.Array) -> jax.Array:

@@ -1,0 +1,39 @@
+"""Configs of the fast families that turn on each of their switches."""
+
+
+def rope(kind, **settings):
+    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
+
+
+LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
+YARN = rope("yarn", factor=4.0, original_max_position_embeddings=256)
+GEMMA3 = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 900.0, "rope_local_base_freq": 50.0}
+SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
+SWITCHES = {
+    "llama-biases-llama3": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1} | LLAMA3),
+    "llama-tied-linear": ("llama", {"tie_word_embeddings": True, "head_dim": 10} | rope("linear", factor=3.0)),
+    "llama-yarn": ("llama", YARN),
+    "mistral-window": ("mistral", {"sliding_window": 8, "head_dim": 32}),
+    "mixtral-window": ("mixtral", {"sliding_window": 5, "num_experts_per_tok": 3, "hidden_act": "prelu"}),
+    "qwen2-window": ("qwen2", SLIDING | {"tie_word_embeddings": True}),
+    "qwen2-window-off": ("qwen2", SLIDING | {"use_sliding_window": False}),
+    "qwen3-window-bias": ("qwen3", SLIDING | {"attention_bias": True} | YARN),
+    "qwen3-moe-mixed": ("qwen3_moe", {"norm_topk_prob": True, "decoder_sparse_step": 2, "attention_bias": True}),
+    "qwen3-moe-window": ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 6, "mlp_only_layers": [1]}),
+    "gemma2-uncapped": (
+        "gemma2",
+        {"attn_logit_softcapping": None, "final_logit_softcapping": None, "attention_bias": True},
+    ),
+    "gemma3-scaled": ("gemma3_text", GEMMA3 | {"final_logit_softcapping": 1.5, "attn_logit_softcapping": 1.0}),
+    "phi3-partial": ("phi3", {"sliding_window": 7, "partial_rotary_factor": 0.75, "tie_word_embeddings": True}),
+    "gpt2-odd-heads": ("gpt2", {"n_embd": 40, "n_head": 5, "n_inner": None, "scale_attn_by_inverse_layer_idx": True}),
+    "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False, "layer_norm_epsilon": 0.1}),
+    "gptj-tied": ("gptj", {"tie_word_embeddings": True, "rotary_dim": 16, "n_inner": None}),
+    "neox-serial": ("gpt_neox", {"use_parallel_residual": False, "attention_bias": False, "rotary_pct": 1.0}),
+    "neox-scaled": ("gpt_neox", {"tie_word_embeddings": True} | rope("linear", factor=2.0, partial_rotary_factor=0.5)),
+    "opt-350m": ("opt", {"do_layer_norm_before": False, "word_embed_proj_dim": 24}),
+    "opt-bare": ("opt", {"enable_bias": False, "layer_norm_elementwise_affine": False}),
+    "opt-no-final-norm": ("opt", {"_remove_final_layer_norm": True, "tie_word_embeddings": False}),
+    "bloom-six-heads": ("bloom", {"hidden_size": 48, "n_head": 6, "apply_residual_connection_post_layernorm": True}),
+    "bloom-slow-but-exact": ("bloom", {"slow_but_exact": True, "pretraining_tp": 2, "tie_word_embeddings": False}),
+}
