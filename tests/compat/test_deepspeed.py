@@ -1,6 +1,7 @@
 """Scripts in the manner of DeepSpeed's tutorials, with only the import changed, and the options of init_inference."""
 
 import copy
+import functools
 import json
 import logging
 import os
@@ -10,10 +11,14 @@ import subprocess
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, pipeline
-from transformers.models.llama.modeling_llama import LlamaDecoderLayer
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+from transformers.models.llama import modeling_llama
+from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaMLP
 
 import shardwise as sw
 import shardwise.compat.deepspeed as deepspeed
+from shardwise.compat.deepspeed.checkpoints import read_checkpoint
+from shardwise.compat.deepspeed.patches import patched_code
 from shardwise.compat.deepspeed.rebuilding import is_of_fast_family, obstacle_to_decoder
 from support import zoo
 from support.foreign import save_as_deepspeed
@@ -139,6 +144,8 @@ def test_the_fast_decoder_takes_the_weights_in_memory(llama_folder, tmp_path, ca
     assert is_fast(engine)
     assert_answers_as(engine.eval().to("cpu").float(), model)
     assert engine.generate(IDS).shape[1] == len(PROMPT) + 3
+    engine.generation_config = type(model.generation_config)(max_new_tokens=2)
+    assert engine.generate(IDS).shape[1] == len(PROMPT) + 2
     assert "has 42 tokens, but max_tokens is 30" in refusal(engine.generate, IDS.repeat(1, 2))
     assert "30" in refusal(engine.generate, IDS, max_new_tokens=20)
     assert "cannot become torch.float16" in refusal(engine.half)
@@ -149,7 +156,7 @@ def test_the_fast_decoder_takes_the_weights_in_memory(llama_folder, tmp_path, ca
 @pytest.mark.parametrize("family", SIZES)
 def test_every_fast_family_suits_the_decoder(family):
     model = tiny(family)
-    assert is_of_fast_family(model)
+    assert is_of_fast_family(model) and not list(patched_code(model))
     assert [obstacle_to_decoder(each) for each in (model, on_meta(model), copy.deepcopy(model).half())] == [None] * 3
 
 
@@ -177,6 +184,31 @@ def test_a_changed_model_is_not_built_again(change, named, llama_folder):
     assert named in obstacle_to_decoder(model)
     checkpoint = {"checkpoints": [llama_folder / "model.safetensors"]}
     assert named in refusal(deepspeed.init_inference, model, checkpoint=checkpoint)
+
+
+def wrapped(function):
+    return functools.wraps(function)(lambda *arguments, **keywords: function(*arguments, **keywords))
+
+
+@pytest.mark.parametrize(("owner", "name"), [(LlamaMLP, "forward"), (modeling_llama, "rotate_half")])
+def test_patches_that_new_ranks_would_lack_are_refused(owner, name, llama, monkeypatch):
+    monkeypatch.setattr(owner, name, wrapped(getattr(owner, name)))
+    for kernels in (True, False):
+        assert f"{name} has been replaced" in refusal(deepspeed.init_inference, llama, kernel_inject=kernels)
+
+
+def test_patched_attention_and_constructors(monkeypatch):
+    monkeypatch.setattr(modeling_llama, "LlamaMLP", type("Mine", (LlamaMLP,), {}))
+    assert "LlamaMLP has been replaced" in obstacle_to_decoder(tiny())
+    monkeypatch.setattr(LlamaMLP, "__init__", wrapped(LlamaMLP.__init__))
+    model = tiny()
+    assert "LlamaMLP.__init__ has been replaced" in obstacle_to_decoder(model)
+    assert not list(patched_code(model))
+    monkeypatch.setitem(
+        ALL_ATTENTION_FUNCTIONS._global_mapping, "mine", wrapped(modeling_llama.eager_attention_forward)
+    )
+    model.set_attn_implementation("mine")
+    assert "'mine' has been replaced" in refusal(deepspeed.init_inference, model)
 
 
 def test_a_changed_model_keeps_its_code(caplog):
@@ -215,6 +247,18 @@ def test_listed_files_replace_the_weights_in_memory(llama, tmp_path):
     assert "The checkpoint lacks" in refusal(deepspeed.init_inference, tiny(seed=1), **options)
 
 
+def test_a_list_with_the_name_of_a_save(llama_folder, tmp_path):
+    def found(**listing):
+        (tmp_path / LISTING).write_text(json.dumps(listing))
+        return list(read_checkpoint(tmp_path / LISTING, None).files.values())
+
+    weights = llama_folder / "model.safetensors"
+    assert found(checkpoints=[str(weights)]) == [weights]
+    assert found(checkpoints=[weights.name], base_dir=str(llama_folder)) == [weights]
+    (tmp_path / weights.name).touch()  # as in a copy of a save
+    assert found(checkpoints=[weights.name], base_dir=str(llama_folder)) == [tmp_path / weights.name]
+
+
 def test_int8_saves_and_what_a_save_replaces(llama, tmp_path):
     folder, options = tmp_path / "save", {"dtype": torch.int8, "save_mp_checkpoint_path": tmp_path / "save"}
     deepspeed.init_inference(tiny(seed=1), **options)
@@ -243,6 +287,7 @@ def test_int8_saves_and_what_a_save_replaces(llama, tmp_path):
         ({"tensor_parallel": {"tp_size": 2}, "mp_size": 3}, "both 2 and 3"),
         ({"config": {"dtype": "half"}, "dtype": torch.float}, "both 'float16' and 'float32'"),
         ({"config": "absent.json"}, "absent.json cannot be read"),
+        ({"config": {"checkpoints": ["a.pt"], "quant": {"bits": 4}}}, "quant=.* is not supported"),
         ({"mp_size": 0}, "at least 1, not 0"),
         ({"dtype": torch.float64}, "not torch.float64"),
         ({"devices": "gpu"}, "not 'gpu'"),
@@ -278,6 +323,8 @@ def the_launchers_ranks_hold_the_slices(_folder):
     model = tiny()
     engine = deepspeed.init_inference(model, mp_size=2, dtype=torch.float)
     assert engine.module.model.layers[0].mlp.up_proj.weight.shape == (48, 64)
+    engine.train()
+    assert not engine.eval().module.training
     assert_answers_as(engine, model)
 
 

@@ -58,10 +58,12 @@ def read_checkpoint(given: Any, base_dir: Any) -> Checkpoint:
     if not all(isinstance(group, list | tuple) for group in groups) or not any(groups):
         raise InvalidArgument(f'The "checkpoints" of checkpoint must list the weights\' files, not {listed!r}.')
     names = [str(name) for group in groups for name in group]
-    is_saved = path is not None and path.name == LISTING
+    is_saved = False  # scripts also write lists under a save's name, for files that lie elsewhere
+    if path and path.name == LISTING and not base_dir:
+        is_saved = any(not Path(name).is_absolute() and (path.parent / name).exists() for name in names)
     with explained(f"base_dir must be a folder, not {base_dir or listing.get('base_dir')!r}", InvalidArgument):
         base = Path(base_dir or listing.get("base_dir") or "").absolute()
-    if path and is_saved and not base_dir:  # its own base_dir is as it was typed, and the folder may have moved
+    if path and is_saved:  # its own base_dir is as it was typed, and the folder may have moved
         base = path.parent
     if is_saved or in_pieces:
         return Checkpoint(listing, {name: find_listed(ModelSource(str(base)), LISTING, name) for name in names})

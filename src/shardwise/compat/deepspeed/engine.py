@@ -25,6 +25,7 @@ class InferenceEngine:
         return self.module.generate(*args, **kwargs)
 
     def eval(self) -> Self:
+        self.module.eval()
         return self
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
@@ -55,3 +56,10 @@ class InferenceEngine:
         if name.startswith("__") or name == "module":
             raise AttributeError(name)
         return getattr(self.module, name)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        """The module's attributes are set on it, or a new `generation_config` would have no effect."""
+        if name.startswith("_") or name == "module" or hasattr(type(self), name) or not hasattr(self.module, name):
+            super().__setattr__(name, value)
+        else:
+            setattr(self.module, name, value)

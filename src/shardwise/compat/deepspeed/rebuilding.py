@@ -8,6 +8,7 @@ import transformers
 from torch import nn
 
 from shardwise.checkpoint.source import ModelSource
+from shardwise.compat.deepspeed.patches import patched_builders
 from shardwise.decoder.families.registry import FAMILIES, describe
 from shardwise.errors import ShardwiseError
 from shardwise.modules.pretrained import build_skeleton
@@ -36,6 +37,8 @@ def obstacle_to_rebuilding(model: Any) -> str | None:
     name, config = type(model).__name__, getattr(model, "config", None)
     if not isinstance(model, transformers.PreTrainedModel) or type(config).__module__.split(".")[0] != "transformers":
         return f"{name} is not one of transformers' own kinds of model."
+    if patched := next(patched_builders(model), None):
+        return f"transformers' {patched} has been replaced."
     try:
         rebuilt = build_skeleton(ModelSource(name), config, type(model), "float32")
     except ShardwiseError as error:

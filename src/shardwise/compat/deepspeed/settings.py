@@ -22,6 +22,7 @@ _ALIASES = {
     "tp": "tensor_parallel",
 }
 _IN_TENSOR_PARALLEL = ("tp_size", "enabled", "tp_grain_size", "mpu", "tp_group")
+_IN_LISTING = ("base_dir", "checkpoints", "dtype", "mp_size", "parallelization", "tp_size", "type", "version")
 _HONOURED = (
     *("base_dir", "checkpoint", "devices", "dtype", "injection_policy", "max_tokens", "mp_size"),
     *("replace_with_kernel_inject", "save_mp_checkpoint_path", "tensor_parallel", "triangular_masking"),
@@ -77,15 +78,17 @@ def read_settings(config: object, keywords: Mapping[str, Any]) -> Settings:
     stated = {} if config is None else read_document("config", config)
     saved: Mapping[str, Any] = {}
     if "checkpoints" in stated:  # what a save wrote; the keywords may change its rank count and dtype
-        saved, stated = stated, {"checkpoint": config}
-    given = _merged(_under_one_name([*stated.items(), *keywords.items()]))
+        saved, stated = stated, {name: value for name, value in stated.items() if name not in _IN_LISTING}
+    listing = [("checkpoint", config)] if saved else []
+    given = _merged(_under_one_name([*listing, *stated.items(), *keywords.items()]))
+    ranks = given.get("mp_size", saved.get("tp_size", saved.get("mp_size", 1)))
     for name, (neutral, advice) in (_REFUSED | {"tp_group": ((), _GROUPS)}).items():
         if name in given and given[name] not in neutral:
             raise InvalidArgument(f"{name}={given[name]!r} is not supported. {advice}")
     for switch in given.keys() & {"replace_with_kernel_inject", "triangular_masking"}:
         check_choice(switch, given[switch], (True, False))
     return Settings(
-        ranks=check_integer("mp_size, or tp_size,", given.get("mp_size", saved.get("tp_size", 1)), 1),
+        ranks=check_integer("mp_size, or tp_size,", ranks, 1),
         dtype=given.get("dtype") or _dtype_name(saved.get("dtype", "float16")),  # DeepSpeed's default
         devices=given.get("devices", "auto"),
         kernels=bool(given["replace_with_kernel_inject"]) if "replace_with_kernel_inject" in given else None,

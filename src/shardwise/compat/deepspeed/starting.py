@@ -16,6 +16,7 @@ from shardwise.collectives.together import on_first_rank
 from shardwise.compat.deepspeed.checkpoints import Checkpoint, add_listing, as_folder, read_checkpoint
 from shardwise.compat.deepspeed.engine import InferenceEngine
 from shardwise.compat.deepspeed.launchers import Place, find_place
+from shardwise.compat.deepspeed.patches import patched_code
 from shardwise.compat.deepspeed.policy import check_policy
 from shardwise.compat.deepspeed.rebuilding import is_of_fast_family, obstacle_to_decoder, obstacle_to_rebuilding
 from shardwise.compat.deepspeed.settings import Settings, read_settings
@@ -40,6 +41,11 @@ def init_inference(
     if settings.policy not in (None, {}):
         check_policy(model, settings.policy)
     is_on_mesh = settings.ranks > 1 and place.processes > 1
+    if not is_on_mesh and (patched := next(patched_code(model), None)):
+        raise InvalidArgument(
+            f"transformers' {patched} has been replaced in this process, and new ranks would run without that. "
+            "Put the change in layers of your own class, or start mp_size processes, 2 or more, with a launcher."
+        )
     is_fast = not is_on_mesh and _suits_fast_decoder(model, settings)
     if place.rank == 0:
         has_no_kernels = bool(settings.kernels) and not is_fast
