@@ -139,6 +139,14 @@ def test_rows_that_end_are_filled_and_streamed(model, reference, where):
     assert torch.cat(streamer.pieces, dim=1).tolist() == expected
 
 
+@pytest.mark.parametrize("wrong", [{"temperature": 0}, {"do_sample": True}, {"start_ids": STARTS}])
+def test_a_refused_sample_ends_its_streamer(model, wrong):
+    streamer = Collector()
+    with pytest.raises(sw.ShardwiseError):
+        model.sample(IDS, 30, streamer=streamer, **wrong)
+    assert streamer.ends == 1
+
+
 def test_transformers_streamer_gets_the_new_text(model, folder, reference):
     tokenizer = AutoTokenizer.from_pretrained(folder)
     ids, streamer = tokenizer("Hello, I'm a model,", return_tensors="pt").input_ids, TextIteratorStreamer(tokenizer)
@@ -212,6 +220,14 @@ def test_the_generation_adapter(model, folder, reference, options):
     assert_close(adapter(IDS, None, return_dict=True).logits, next_logits(reference, PROMPT)[:, None])
 
 
+def test_the_adapter_follows_its_config_until_its_generation_config_is_changed(model, folder, reference):
+    adapter = HuggingFaceGenerationModelAdapter(AutoConfig.from_pretrained(folder), model)
+    adapter.config.eos_token_id = greedy(reference, PROMPT, 1)[0]
+    assert adapter.generate(IDS, max_new_tokens=3).shape[1] == WIDTH + 1
+    adapter.generation_config.eos_token_id = None
+    assert adapter.generate(IDS, max_new_tokens=3).shape[1] == WIDTH + 3
+
+
 def test_generation_on_the_device(folder, reference, caplog):
     config = GenerationConfig(max_length=64, dynamic=True, per_batch_line=True, do_sample=True, top_k=[1, 1])
     model = started(folder, batch_size=2, n_positions=64, neuron_config=NeuronConfig(on_device_generation=config))
@@ -227,6 +243,7 @@ def test_generation_on_the_device(folder, reference, caplog):
         return [places_in_order(reference, row).unique().tolist() for row in model.sample(ids, WIDTH + 24)]
 
     assert places(top_k=[1, 20], global_top_k=3) == [[0], [0, 1, 2]]
+    assert places(temperature=None) == [[0], [0, 1, 2]]
     assert places(top_k=20, top_p=[1e-4, 1e-4], top_p_min_tokens=[2, 1]) == [[0, 1], [0]]
     model.update_generation_config(GenerationConfig(eos_token_id=expected[0]))
     assert model.sample(ids, 64)[:, WIDTH:].tolist() == [expected[:1]] * 2
@@ -250,6 +267,8 @@ def test_continuous_batching(folder, reference):
     assert_close(logits, next_logits(reference, [*PROMPT, 9, 1], [4, 5, 6, 8]))
     with pytest.raises(sw.ShardwiseError, match="a slot of its own"):
         model(PADDED, None, torch.tensor([1, 1]))
+    out = model.sample(torch.tensor([SHORT + padding]), WIDTH + 2, cache_ids=positions[1:], top_k=1)
+    assert out.tolist() == [SHORT + padding + greedy(reference, SHORT, 2)]
 
 
 def test_int8_and_a_reload_at_another_degree(folder, reference, tmp_path, caplog):
@@ -259,7 +278,7 @@ def test_int8_and_a_reload_at_another_degree(folder, reference, tmp_path, caplog
     table.data = rounded(table.data)
     first = started(folder, tp_degree=1, neuron_config=config)
     assert_close(first(IDS), next_logits(expected, PROMPT))
-    first.save(tmp_path / "artifacts")
+    first.save(tmp_path / "artifacts", sharded_weights=True)
     with pytest.raises(sw.ShardwiseError, match="own folder"):
         first.save(folder)
     assert_close(started(tmp_path / "artifacts", tp_degree=2)(IDS), next_logits(expected, PROMPT))

@@ -1,5 +1,6 @@
 """transformers' `generate` for a ...ForSampling model."""
 
+import copy
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ class HuggingFaceGenerationModelAdapter(torch.nn.Module):
                 "The adapter needs the last token's logits. Leave out on_device_generation and output_all_logits."
             )
         self.config, self.model = config, model
-        self.generation_config = transformers.GenerationConfig.from_model_config(config)
+        self._follow_config()
 
     @property
     def device(self) -> torch.device:
@@ -34,6 +35,8 @@ class HuggingFaceGenerationModelAdapter(torch.nn.Module):
 
     def generate(self, *arguments: Any, **options: Any) -> Any:
         self.reset_generation()
+        if self.generation_config == self._from_config:  # scripts of that time set their defaults in config
+            self._follow_config()
         generator: Any = self.model._ranks.llm.as_transformers()
         generator.generation_config = self.generation_config
         return generator.generate(*arguments, **options)
@@ -51,3 +54,7 @@ class HuggingFaceGenerationModelAdapter(torch.nn.Module):
         check_keywords(unknown, ("cache_ids", "start_ids", "return_dict"))
         logits = self.model(input_ids, cache_ids, start_ids)[:, None]
         return CausalLMOutput(logits=logits) if return_dict else (logits,)
+
+    def _follow_config(self) -> None:
+        self.generation_config = transformers.GenerationConfig.from_model_config(self.config)
+        self._from_config = copy.deepcopy(self.generation_config)

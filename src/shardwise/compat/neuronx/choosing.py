@@ -43,7 +43,8 @@ class Choice:
         if not config.do_sample:
             return Choice(top_k=1)
         limits = [check_integer("top_k", each, 1) for each in (own("top_k"), config.global_top_k) if each is not None]
-        return Choice(min(limits, default=None), own("top_p"), own("temperature"), own("top_p_min_tokens"))
+        temperature = 1.0 if config.temperature is None else own("temperature")
+        return Choice(min(limits, default=None), own("top_p"), temperature, own("top_p_min_tokens"))
 
     @property
     def needs_caller(self) -> bool:

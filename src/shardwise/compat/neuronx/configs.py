@@ -68,7 +68,7 @@ class GenerationConfig(Config):
     top_p_min_tokens: int | list[int] = 1
     global_top_k: int | None = None
     eos_token_id: int | list[int] | None = None
-    temperature: float | list[float] = 1.0
+    temperature: float | list[float] | None = 1.0
     dynamic: bool = False
     deterministic: bool = False
     per_batch_line: bool = False

@@ -1,7 +1,8 @@
 """A class for each model type. As in transformers-neuronx, their `sample` methods differ."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any, ClassVar
 
 import torch
@@ -24,6 +25,15 @@ _LLAMA_KEYWORDS = (
 )
 
 
+@contextmanager
+def _ending(streamer: Any) -> Iterator[None]:
+    try:
+        yield
+    finally:
+        if streamer is not None:  # even after an error, or a thread that reads it would wait for ever
+            streamer.end()
+
+
 class LlamaForSampling(ModelForSampling):
     # Scripts often ran one of these with the other's class.
     _model_types: ClassVar[tuple[str, ...]] = ("llama", "mistral", "ministral")
@@ -44,11 +54,12 @@ class LlamaForSampling(ModelForSampling):
         **unknown: Any,
     ) -> torch.Tensor:
         """The prompts and their new tokens. A row that has ended is filled with the end-of-sequence id."""
-        check_keywords(unknown, _LLAMA_KEYWORDS)
-        choice = Choice(top_k, top_p, temperature, no_repeat_ngram_size=no_repeat_ngram_size)
-        eos = self.config.eos_token_id if eos_token_override is None else eos_token_override
-        inputs = input_ids, cache_ids, start_ids
-        return self._sample(inputs, sequence_length, choice, eos, streamer, stopping_criteria_list)
+        with _ending(streamer):
+            check_keywords(unknown, _LLAMA_KEYWORDS)
+            choice = Choice(top_k, top_p, temperature, no_repeat_ngram_size=no_repeat_ngram_size)
+            eos = self.config.eos_token_id if eos_token_override is None else eos_token_override
+            inputs = input_ids, cache_ids, start_ids
+            return self._sample(inputs, sequence_length, choice, eos, streamer, stopping_criteria_list)
 
 
 class _NeverEnding(ModelForSampling):
@@ -64,13 +75,14 @@ class _NeverEnding(ModelForSampling):
         **unknown: Any,
     ) -> Any:
         """[rows, sequence_length], since the end-of-sequence id is banned. `output_scores` adds each step's logits."""
-        check_keywords(unknown, ("cache_ids", "start_ids", "top_k", "streamer", "output_scores"))
-        inputs = input_ids, cache_ids, start_ids
-        if self._repeats_prompts and not self.neuron_config.on_device_generation:
-            inputs = self._repeated(*inputs)
-        choice = Choice(top_k, banned=self._token_ids(self.config.eos_token_id))
-        scores: list[torch.Tensor] | None = [] if output_scores else None
-        ids = self._sample(inputs, sequence_length, choice, streamer=streamer, scores=scores)
+        with _ending(streamer):
+            check_keywords(unknown, ("cache_ids", "start_ids", "top_k", "streamer", "output_scores"))
+            inputs = input_ids, cache_ids, start_ids
+            if self._repeats_prompts and not self.neuron_config.on_device_generation:
+                inputs = self._repeated(*inputs)
+            choice = Choice(top_k, banned=self._token_ids(self.config.eos_token_id))
+            scores: list[torch.Tensor] | None = [] if output_scores else None
+            ids = self._sample(inputs, sequence_length, choice, streamer=streamer, scores=scores)
         return (ids, scores) if output_scores else ids
 
     def _repeated(self, input_ids: Any, cache_ids: Any, start_ids: Any) -> tuple[Any, Any, Any]:

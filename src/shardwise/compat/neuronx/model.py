@@ -95,8 +95,8 @@ class ModelForSampling(torch.nn.Module):
             mention_unused("transformers-neuronx", self._unused)
             self._started = Ranks(LLM(self._path, **self._options))
 
-    def save(self, directory: str | os.PathLike[str]) -> None:
-        """Writes the model as `LLM.save` does. `from_pretrained` opens the folder at any `tp_degree`."""
+    def save(self, directory: str | os.PathLike[str], sharded_weights: bool = False) -> None:
+        """Writes the weights, whatever `sharded_weights` is. `from_pretrained` opens them at any `tp_degree`."""
         if (
             isinstance(directory, str | os.PathLike)
             and Path(directory).expanduser().resolve() == Path(self._path).resolve()
@@ -110,7 +110,7 @@ class ModelForSampling(torch.nn.Module):
             raise InvalidArgument(
                 f"The folder {directory} does not exist. Give one that save wrote, or leave load out."
             )
-        self._unused.append("load (the weights are those given to from_pretrained)")
+        notice("load has no effect here: the weights are those given to from_pretrained.")
 
     def reset(self) -> None:
         self._slots.clear()
@@ -159,19 +159,15 @@ class ModelForSampling(torch.nn.Module):
         scores: list[torch.Tensor] | None = None,
     ) -> torch.Tensor:
         """`inputs` are those of `forward`."""
-        try:
-            rows = self._slots.read(*inputs)
-            choices = [choice] * len(rows)
-            if generation := self.neuron_config.on_device_generation:
-                self._mention_overruled(choice, eos)
-                choices, eos = [Choice.on_device(generation, row.slot) for row in rows], generation.eos_token_id
-            count = check_integer("sequence_length", sequence_length, 1) - max(len(row.ids) for row in rows)
-            sampling = Sampling(self._ranks, [row.prompt for row in rows], choices, count, self._token_ids(eos))
-            ids = sampling.run(inputs[0], streamer, list(criteria or ()), scores)
-        finally:
-            if streamer is not None:  # even after an error, or a thread that reads it would wait for ever
-                streamer.end()
-        new = ids[:, inputs[0].shape[1] :].tolist()
+        rows = self._slots.read(*inputs)
+        choices, width = [choice] * len(rows), inputs[0].shape[1]
+        if generation := self.neuron_config.on_device_generation:
+            self._mention_overruled(choice, eos)
+            choices, eos = [Choice.on_device(generation, row.slot) for row in rows], generation.eos_token_id
+        count = check_integer("sequence_length", sequence_length, 1) - max(width, *(len(row.ids) for row in rows))
+        sampling = Sampling(self._ranks, [row.prompt for row in rows], choices, count, self._token_ids(eos))
+        ids = sampling.run(inputs[0], streamer, list(criteria or ()), scores)
+        new = ids[:, width:].tolist()
         self._slots.keep([row._replace(ids=row.ids + own) for row, own in zip(rows, new, strict=True)])
         return ids
 
