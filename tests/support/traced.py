@@ -43,6 +43,30 @@ def writes_through_views(_, x):
     return y, row, x, x.type_as(torch.ones(1, dtype=torch.half))
 
 
+def writes_within_torch(_, x):
+    """Each of these changes a tensor of its own in place."""
+    x.mul_(2)
+    return (
+        functional.rms_norm(x, [48], x[0, 0]),
+        functional.cosine_similarity(x, x.flip(0)),
+        functional.pad(x, (1, 2), "circular"),
+        functional.binary_cross_entropy_with_logits(x, x.sigmoid()),
+    )
+
+
+def meets_corner_cases(_, x):
+    ids, broken = (x * 2).long(), x.log()
+    return (
+        ids ** (ids % 3 - 1),
+        ids.abs().byte().topk(3, largest=False).values,
+        broken.sign(),
+        torch.addmm(broken[0, :, :5], x[0], x[1].T, beta=0, alpha=2),
+        torch.addmm(x[0, 0, :5], x[0], x[1].T, beta=3),
+        x.sub(ids, alpha=2).add(1, alpha=3),
+        x.index_select(1, torch.tensor(3)),
+    )
+
+
 def counts_in_integers(_, x):
     ids = (x * 9).long()
     large = ids * (2**40 + 1)
@@ -54,8 +78,14 @@ def pools_and_resizes(_, x):
     image = x.view(2, 4, 6, 10)
     return (
         functional.max_pool2d(image, 3, 2, 1),
+        functional.max_pool2d(image.round(), (2, 3), 3, 1, 2, ceil_mode=True, return_indices=True),
+        functional.max_pool2d((image * 9).long() * 2**40, 2),
         functional.avg_pool2d(image, 2),
+        functional.avg_pool2d(image, 4, 3, 1, ceil_mode=True),
+        functional.avg_pool2d(image, 3, 2, 1, ceil_mode=True, count_include_pad=False),
+        functional.conv_transpose2d(image, image.transpose(0, 1)[..., :3, :2], x[0, 0, :4], 2, 1, (0, 1), 2, 2),
         functional.adaptive_avg_pool1d(x, 1),
+        functional.adaptive_avg_pool1d(x.mT, 1),
         functional.group_norm(image, 2, x[0, 0, :4], x[0, 1, :4]),
         functional.conv2d(image, image[:, :, :3, :3], padding="valid"),
         functional.interpolate(image, (7, 5), mode="bilinear"),

@@ -20,10 +20,13 @@ from support.traced import (
     Trier,
     catches_the_error,
     counts_in_integers,
+    meets_corner_cases,
     pools_and_resizes,
     sorts_ties,
     writes_through_views,
+    writes_within_torch,
 )
+from support.xla import assert_listed_in
 
 TEXT, IMAGE = zoo.inputs_for("text"), zoo.inputs_for("image")
 X = torch.randn(2, 5, 48, generator=torch.Generator().manual_seed(0))
@@ -59,6 +62,7 @@ def test_clip_matches_on_two_devices(tmp_path):
         assert handle.logit_scale == model.logit_scale
     [program] = programs.glob("CLIPModel.get_image_features-3x3x32x32-*.mlir")
     assert_only_all_reduces(program, 2 * 2 + 1)  # two for each layer, and the table of positions
+    assert_listed_in(programs)
 
 
 def test_vit_matches_on_two_devices_and_follows_its_config(tmp_path):
@@ -114,6 +118,7 @@ def test_one_program_serves_any_ids_and_any_padding(bert_on_three, bert, program
     assert "f64" not in program.read_text()
     tables = sum(len(region.styled("embedding", "gathered")) for region in bert_on_three.plan._regions.values())
     assert_only_all_reduces(program, 2 + tables)
+    assert_listed_in(programs)
 
 
 @pytest.mark.parametrize("wrong", [-1, tokenizers.VOCABULARY + 1, 2**32 + 5])
@@ -182,7 +187,10 @@ def test_fused_normed_and_full_width_regions_are_padded(trier_on_three, trier):
     assert [rank.weight_bytes for rank in trier_on_three.ranks] == [widest] * 3
 
 
-@pytest.mark.parametrize("function", [writes_through_views, counts_in_integers, pools_and_resizes, sorts_ties])
+@pytest.mark.parametrize(
+    "function",
+    [writes_through_views, writes_within_torch, counts_in_integers, pools_and_resizes, sorts_ties, meets_corner_cases],
+)
 def test_operations_mean_what_they_do_in_torch(trier_on_three, function):
     ours, theirs = list(tensors_in(trier_on_three(X, function))), list(tensors_in(function(None, X.clone())))
     assert_same(ours, theirs)
@@ -214,6 +222,7 @@ def test_plain_arguments_and_shapes_choose_the_program(trier_on_three):
         (lambda self, x: self.seen.append(1) or x, "it changes seen"),
         (lambda self, x: x + self.total.add_(1), "it changes total"),
         (lambda self, x: x + self.plain.add_(1), "aten.add_"),
+        (lambda self, x: x + self.plain[0].add_(1), "aten.add_"),
         (lambda self, x: self.normed.up(x).sum(-1), "from inside a split region"),
     ],
 )

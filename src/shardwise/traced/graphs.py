@@ -15,6 +15,7 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch._decomp import core_aten_decompositions, get_decompositions
+from torch._ops import OpOverload
 from torch._subclasses import fake_tensor
 from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -74,8 +75,9 @@ def trace(call: str, function: Callable[[list[Tensor]], list[Tensor]], operands:
         # With this flag, transformers neither keeps tensors in its caches nor looks at a mask's values.
         as_compiler = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
         with as_compiler, mock.patch.object(torch.autograd.Function, "apply", classmethod(_forward_only)):
-            functional = torch.func.functionalize(guarded)
-            graph: GraphModule = make_fx(functional, _decompositions(), "fake", _allow_non_fake_inputs=True)(*fakes)
+            graph = _graph_of(guarded, fakes)
+        if any(map(_writes_a_result, graph.graph.nodes)):  # within a function of torch's, such as rms_norm
+            graph = _graph_of(graph, fakes)
     except _NEEDS_VALUES as error:
         watch.place = watch.place or f"in {error}"
     except Exception:
@@ -87,6 +89,16 @@ def trace(call: str, function: Callable[[list[Tensor]], list[Tensor]], operands:
         raise refusal(call, "it draws random numbers in Python, and a program would repeat them")
     graph.graph.eliminate_dead_code(lambda node: node.is_impure(impure_random=False))
     return graph
+
+
+def _graph_of(function: Callable[..., Any], fakes: Sequence[Tensor]) -> GraphModule:
+    functional = torch.func.functionalize(function)
+    graph: GraphModule = make_fx(functional, _decompositions(), "fake", _allow_non_fake_inputs=True)(*fakes)
+    return graph
+
+
+def _writes_a_result(node: Any) -> bool:
+    return isinstance(node.target, OpOverload) and node.target._schema.is_mutable and node.args[0].op == "call_function"
 
 
 def _forward_only(function: Any, *args: Any, **kwargs: Any) -> Any:

@@ -16,14 +16,14 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from shardwise.traced import windows
 from shardwise.traced.arrays import for_jax, jax_dtype
 
 # By how their operands are converted first, since torch and JAX promote types differently.
 _AS_THEY_ARE = """
-    addmm alias amax amin any argmax argmin bmm clone constant_pad_nd convolution expand flip gather
-    index index_select isinf isnan logical_and logical_not logical_or logical_xor max
-    max_pool2d_with_indices min mm permute repeat scatter scatter_add select select_scatter slice
-    split_with_sizes squeeze topk unsqueeze view where
+    alias amax amin any argmax argmin bmm clone constant_pad_nd expand flip gather index isinf isnan logical_and
+    logical_not logical_or logical_xor max min mm permute repeat scatter scatter_add select select_scatter slice
+    split_with_sizes squeeze unsqueeze view where
 """
 _IN_RESULTS_DTYPE = """
     _log_softmax _softmax abs add atan avg_pool2d bitwise_and bitwise_not bitwise_or bitwise_xor cat ceil clamp cos
@@ -54,6 +54,18 @@ def _divide(x: Any, y: Any, rounding_mode: str | None = None) -> Any:
     return x // y if rounding_mode == "floor" else jnp.trunc(x / y) if rounding_mode else x / y
 
 
+def _power(x: Any, y: Any) -> Any:
+    if isinstance(y, jax.Array) and jnp.issubdtype(y.dtype, jnp.signedinteger):  # a fraction is cut to 0
+        return jnp.where((y < 0) & (jnp.abs(x) != 1), 0, jnp.power(x, jnp.abs(y)))
+    return jnp.power(x, y)
+
+
+def _product_added(x: Any, left: Any, right: Any, beta: float = 1, alpha: float = 1) -> Any:
+    """With a `beta` of 0, not even a NaN in `x` counts."""
+    product = left @ right if alpha == 1 else alpha * (left @ right)
+    return product + (x if beta == 1 else beta * x) if beta else product
+
+
 def _put(x: Any, indices: list[Any], values: Any, accumulate: bool) -> Any:
     if is_mask(indices[0]):
         mask = jnp.expand_dims(indices[0], range(indices[0].ndim, x.ndim))
@@ -68,6 +80,10 @@ def _sort(x: Any, dim: int = -1, descending: bool = False, stable: bool | None =
     return jnp.take_along_axis(x, order, dim), order
 
 
+def _top(x: Any, count: int, dim: int, largest: bool, _: bool) -> tuple[Any, ...]:
+    return tuple(lax.slice_in_dim(each, 0, count, axis=dim) for each in _sort(x, dim, largest))
+
+
 def _variance(x: Any, dim: Any, correction: Any = None, keepdim: bool = False) -> Any:
     return jnp.var(x, dim or None, ddof=1 if correction is None else correction, keepdims=keepdim)
 
@@ -75,16 +91,25 @@ def _variance(x: Any, dim: Any, correction: Any = None, keepdim: bool = False) -
 # Where torchax's has no such case, or gives another result than torch's.
 _OURS: dict[str, Callable[..., Any]] = {
     "_to_copy": lambda x: x,
-    "as_strided_": lambda x, *_: x,
+    "add": lambda x, y, alpha=1: x + (y if alpha == 1 else alpha * y),
+    "addmm": _product_added,
+    "as_strided": lambda x, *_: x,
+    "avg_pool2d": windows.average,
+    "convolution": windows.convolve,
     "lift_fresh_copy": lambda x: x,
     "copy": lambda x, source, _: jnp.broadcast_to(source, x.shape),
     "div": _divide,
     "embedding": lambda table, ids, *_: table.at[ids].get(mode="clip"),
     "fmod": jnp.fmod,
     "index_put": _put,
-    "pow": jnp.power,
+    "index_select": lambda x, dim, indices: jnp.take(x, indices.ravel(), dim, mode="clip"),
+    "max_pool2d_with_indices": windows.greatest,
+    "pow": _power,
+    "sign": lambda x: jnp.where(jnp.isnan(x), 0, jnp.sign(x)),
     "slice_scatter": lambda x, part, dim, *span: x.at[(slice(None),) * (dim % x.ndim) + (slice(*span),)].set(part),
     "sort": _sort,
+    "sub": lambda x, y, alpha=1: x - (y if alpha == 1 else alpha * y),
+    "topk": _top,
     "var": _variance,
 }
 _FILL_VALUE = {"full": 1, "full_like": 1, "scalar_tensor": 0, "empty": None, "empty_permuted": None}  # which argument
@@ -104,8 +129,9 @@ def is_mask(index: Any) -> bool:
 def is_supported(node: Node) -> bool:
     name = name_of(node)
     args: Any = tree_map_only(Node, lambda each: each.meta["val"], node.args)
-    if name == "as_strided_":  # pooling restates the strides of axes of size 1
-        return bool(args[1] == list(args[0].shape) and _has_same_order(args[0], args[2]))
+    if name == "as_strided":  # pooling restates the strides of axes of size 1
+        has_same_start = node.meta["val"].storage_offset() == args[0].storage_offset()
+        return bool(has_same_start and args[1] == list(args[0].shape) and _has_same_order(args[0], args[2]))
     if name == "index_put" and any(map(is_mask, args[1])):
         return len(args[1]) == 1 and args[2].numel() == 1
     if name == "view" and isinstance(args[1], torch.dtype):
