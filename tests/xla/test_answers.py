@@ -7,10 +7,11 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import shardwise as sw
 from shardwise.decoder.families.registry import FAMILIES
 from support.cuda_decoding import OPTIONS, check_decoding
-from support.models import PROMPT, SMOLLM, as_table, assert_close, logits_of, saved, tiny
+from support.eagle import Eagle, fitted
+from support.models import PROMPT, SMOLLM, as_table, assert_close, greedy, logits_of, saved, tiny
 from support.published import in_layers, publish
 from support.switches import SWITCHES, rope
-from support.xla import on_xla
+from support.xla import assert_listed_in, on_xla
 
 PROMPTS = [PROMPT, PROMPT[:1], PROMPT[4:11], [*PROMPT[:17], 3, 9], (PROMPT * 2)[1:]]
 
@@ -30,8 +31,9 @@ def assert_batch_matches(llm, model):
 def test_family(family, tp, tmp_path):
     configs = [changes for own, changes in SWITCHES.values() if own == family] + [{}]
     model = tiny(family, **configs[-tp % len(configs)])
-    with sw.LLM(saved(model, tmp_path), **on_xla(tp)) as llm:
+    with sw.LLM(saved(model, tmp_path), dump_programs=tmp_path, **on_xla(tp)) as llm:
         assert_batch_matches(llm, model)
+    assert_listed_in(tmp_path)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +97,7 @@ def test_16_bits_are_as_close_to_float32_as_transformers(dtype, batch, tmp_path)
 def test_quantized_models_are_the_reference_back_ends_and_are_saved(family, quantize, kv_dtype, batch, tmp_path):
     folder, options = saved(tiny(family), tmp_path / "model"), {"quantize": quantize, "kv_dtype": kv_dtype}
     with (
-        sw.LLM(folder, **options, **on_xla(2, batch=[batch])) as llm,
+        sw.LLM(folder, dump_programs=tmp_path, **options, **on_xla(2, batch=[batch])) as llm,
         sw.LLM(folder, backend="reference", **options) as host,
     ):
         assert_close(llm.logits(PROMPT[:6]), host.logits(PROMPT[:6]), 1e-4 if kv_dtype == "auto" else 1e-2)
@@ -107,6 +109,7 @@ def test_quantized_models_are_the_reference_back_ends_and_are_saved(family, quan
         [each.read_bytes() for each in (tmp_path / name).glob("*.safetensors")] for name in ("ours", "theirs")
     )
     assert ours == theirs != []
+    assert_listed_in(tmp_path)
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
@@ -115,6 +118,24 @@ def test_act_order_with_a_projection_left_dense(family, tmp_path):
     model = publish(tiny(family), tmp_path, settings, lambda name: in_layers(name) and "0.self_attn.k_proj" not in name)
     with sw.LLM(tmp_path, **on_xla(3)) as llm:
         assert_batch_matches(llm, model)
+
+
+def test_padding_does_not_meet_the_spare_codes_of_a_narrow_ranks_last_block(tmp_path):
+    sizes = {"hidden_size": 48, "num_attention_heads": 3, "num_key_value_heads": 3, "num_hidden_layers": 1}
+    model = publish(tiny(**sizes), tmp_path, {"quant_method": "gptq", "bits": 4, "group_size": -1, "sym": False})
+    with sw.LLM(tmp_path, **on_xla(2)) as llm:
+        assert_close(llm.logits(PROMPT), logits_of(model, PROMPT))
+
+
+def test_an_eagle_head_guesses_as_on_the_host(tmp_path):
+    model = tiny(num_hidden_layers=1)
+    expected, folder = greedy(model, PROMPT, 20), saved(model, tmp_path / "model")
+    head = fitted(Eagle(model, has_embedding=False), PROMPT + expected, len(PROMPT) - 2, steps=20)
+    draft = {"draft": head.save(tmp_path / "head"), "draft_tokens": 3}
+    with sw.LLM(folder, **draft, **on_xla(2)) as llm, sw.LLM(folder, tp=1, **draft) as host:
+        ours, theirs = (each.generate(PROMPT, max_tokens=20, temperature=0)[0] for each in (llm, host))
+    assert ours == theirs
+    assert ours.token_ids == expected and ours.accepted > 3
 
 
 @pytest.mark.parametrize("option", OPTIONS)

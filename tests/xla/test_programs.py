@@ -2,8 +2,8 @@
 
 import random
 import re
-from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 import torch
@@ -16,9 +16,7 @@ from shardwise.backends.xla.batch import runs_of
 from shardwise.backends.xla.settings import MOST_GATHERED, MOST_SCORES, Buckets
 from shardwise.ranks import xla
 from support.models import PROMPT, edit_json, greedy, saved, tiny
-from support.xla import on_xla
-
-GUIDE = (Path(__file__).parents[2] / "docs/xla.md").read_text()
+from support.xla import assert_listed_operations, on_xla
 
 
 @pytest.fixture(scope="module")
@@ -63,10 +61,8 @@ def test_a_second_start_finds_every_program_on_disk(warmed, monkeypatch):
 
 def test_programs_have_static_shapes_the_listed_operations_and_donated_caches(warmed):
     texts = {path.stem: path.read_text() for path in (warmed[2] / "text").iterdir()}
-    used = {name for text in texts.values() for name in re.findall(r"\b(?:stablehlo|chlo)\.([a-z_0-9]+)\b(?!<)", text)}
-    assert "all_reduce" in used
-    assert used - set(re.findall(r"`([a-z_0-9]+)`", GUIDE.partition("## Operations")[2])) == set()
-    assert not any("?x" in text for text in texts.values())
+    assert "stablehlo.all_reduce" in texts["decode-1-context-32"]
+    assert_listed_operations(*texts.values())
     assert re.search(
         r"%arg0: tensor<[0-9x]+x16x16xf32> \{[^%]*(aliasing_output|buffer_donor)", texts["decode-1-context-32"]
     )
@@ -79,8 +75,10 @@ def test_every_activation():
         {"xielu": (0.3, 0.1, 0.5, -1e-6), "soft_cap": (3.0,), "leaky_relu": (0.2,)},
     )
     for name, function in FUNCTIONS.items():
-        ours = activations.FUNCTIONS[name](x.numpy(), *parameters.get(name, ()))
-        np.testing.assert_allclose(ours, function(x, *parameters.get(name, ())), 1e-5, 1e-5, err_msg=name)
+        given = parameters.get(name, ())
+        ours = jax.jit(activations.FUNCTIONS[name], static_argnums=range(1, 1 + len(given))).lower(x.numpy(), *given)
+        np.testing.assert_allclose(ours.compile()(x.numpy()), function(x, *given), 1e-5, 1e-5, err_msg=name)
+        assert_listed_operations(ours.as_text())
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -50,6 +50,7 @@ class Devices:
     def compile(self, name: str, lowered: Any) -> Any:
         """Takes what `jax.jit(...).lower` gave. The name must tell it from this model's other programs."""
         if self._dump_folder:
+            self._dump_folder.mkdir(parents=True, exist_ok=True)  # it may have been deleted since the start
             (self._dump_folder / f"{name}.mlir").write_text(lowered.as_text())
         with self.busy():
             return lowered.compile()

@@ -118,7 +118,10 @@ def _hold(devices: Devices, by_rank: Sequence[Sequence[MatrixPart]], experts: tu
 
     planes = [devices.joined(each) for each in zip(*map(placed, range(len(by_rank))), strict=True)]
     bias = vectors(_bias, outputs, 0) if any(part.bias is not None for part in parts) else None
-    order = vectors(_order, blocks * BLOCK, -1) if any(part.order is not None for part in parts) else None
+    # The padding of a narrow part's inputs need not be zeros, and nor need the unused end of its last block.
+    has_spare_codes = coding and any(part.inputs < inputs and part.inputs % BLOCK for part in parts)
+    needs_order = has_spare_codes or any(part.order is not None for part in parts)
+    order = vectors(_order, blocks * BLOCK, -1) if needs_order else None
     held = Matrix(planes, bias, order, inputs, dtype, coding)
     for part in parts:
         part.held = held

@@ -46,8 +46,7 @@ class Buckets:
         self._prompts = sorted(sizes("prompt", min(capacity.step_tokens, longest)))
 
     def context(self, count: int) -> int:
-        """A tree of guesses may take a few slots more than the longest sequence."""
-        return max(fitting(self.contexts, count), count)
+        return fitting(self.contexts, count)
 
     def batches(self, context: int) -> list[int]:
         return _up_to(self._batches, MOST_GATHERED // context)
