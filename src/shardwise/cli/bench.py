@@ -26,8 +26,10 @@ def bench(
     started = time.perf_counter()
     with LLM(model, **options) as llm:
         weights = format_bytes(sum(rank.weight_bytes for rank in llm.ranks))
-        layout = llm._running
-        print(f"Model    {weights} in {layout.dtype}, {llm._client.grid}, {layout.backend} back end")
+        layout, grid = llm._running, llm._client.grid
+        if layout.backend == "xla":  # one process drives all the ranks
+            grid = grid._replace(tp=len(llm.ranks))
+        print(f"Model    {weights} in {layout.dtype}, {grid}, {layout.backend} back end")
         print(f"Load     {time.perf_counter() - started:.1f} s")
         if max_tokens >= llm.max_context:
             raise InvalidArgument(f"--max-tokens is {max_tokens}, but the context holds {llm.max_context} tokens.")
@@ -43,5 +45,7 @@ def bench(
         seconds(1, length, 1)  # touches the buffers
         prefill = statistics.median(seconds(1, length, 1) for _ in range(repeats))
         print(f"Prefill  {length / prefill:.1f} tokens/s ({length} tokens)")
+        if layout.backend == "xla":
+            seconds(batch, 1, max_tokens)  # compiles
         decode = statistics.median(seconds(batch, 1, max_tokens) for _ in range(repeats))
         print(f"Decode   {batch * max_tokens / decode:.1f} tokens/s (batch of {batch}, {max_tokens} tokens each)")

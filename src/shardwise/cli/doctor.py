@@ -5,6 +5,7 @@ import platform
 import time
 from collections.abc import Iterator
 from importlib.metadata import version
+from importlib.util import find_spec
 from itertools import combinations
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ from shardwise import native
 from shardwise.collectives.routes import DESCRIPTIONS
 from shardwise.errors import ShardwiseError
 from shardwise.launcher import launch
-from shardwise.ranks import cards, system
+from shardwise.ranks import cards, system, xla
 from shardwise.ranks.host import Host
 from shardwise.sharding.sizes import format_bytes
 
@@ -49,6 +50,7 @@ def examine(host: Host) -> Iterator[Finding]:
     yield _huge_pages(host)
     yield _shared_memory()
     yield from _gpus()
+    yield _xla_devices()
 
 
 def _kernels() -> Finding:
@@ -105,6 +107,18 @@ def _gpus() -> Iterator[Finding]:
     if len(found.cards) > 1:
         yield _peer_access(found.cards)
         yield _links([card.device for card in found.cards if card.free])
+
+
+def _xla_devices() -> Finding:
+    if find_spec("jax") is None:
+        return Finding("XLA devices", "none, since the xla extra is not installed")
+    try:
+        found = xla.survey(1)
+    except ShardwiseError as error:
+        fact, _, advice = str(error).partition("\n")
+        return Finding("XLA devices", fact, advice)
+    devices = "only host devices" if found.platform == "cpu" else f"{len(found.free)} ({found.kind})"
+    return Finding("XLA devices", f"{devices}, with JAX {version('jax')}")
 
 
 def _limits_of(card: cards.Card) -> str:

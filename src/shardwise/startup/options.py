@@ -129,7 +129,8 @@ class Options:
 
     def refuse_spreading(self, reason: str) -> None:
         """Where the layouts that only the fast decoder has cannot run."""
-        self._refuse(("pp", "cluster", "expert_parallel", "cache_split"), reason)
+        if not self.on_xla:  # which has refused them already, and has set `cache_split` itself
+            self._refuse(("pp", "cluster", "expert_parallel", "cache_split"), reason)
 
     def grid_of(self, ranks: int) -> Grid:
         return Grid(ranks // (self.pp * self.dp), self.pp, self.dp)
