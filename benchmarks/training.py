@@ -3,12 +3,14 @@
 import argparse
 import contextlib
 import multiprocessing.connection
+import pickle
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from pathlib import Path
+from unittest import mock
 
 import torch
 import transformers
@@ -17,6 +19,8 @@ from torch.profiler import ProfilerActivity, profile
 from transformers.distributed import DistributedConfig
 
 import shardwise as sw
+from shardwise.collectives.lines import Line
+from shardwise.collectives.neighbours import Neighbours
 
 VIT, SMOLLM = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
 # transformers cannot split SmolLM2's 9 heads. It can split these.
@@ -35,7 +39,7 @@ def stepper(way, name, make_optimizer):
     """`way` is "one process", "transformers", or the options of `prepare` with `dp`."""
     if isinstance(way, dict):
         options = dict(way)
-        mesh = sw.Mesh(dp=options.pop("dp", 1))
+        mesh = sw.Mesh(**{name: options.pop(name) for name in ("dp", "pp", "mode") if name in options})
         model, optimizer = sw.train.prepare(sw.load(name, mesh=mesh, dtype="float32"), make_optimizer, **options)
         batch, clip = mesh.split_batch(batch_for(model)), lambda: sw.train.clip_grad_norm(model, 1)
     else:
@@ -51,8 +55,11 @@ def stepper(way, name, make_optimizer):
                 torch.nn.utils.clip_grad_norm_(model.parameters(), 1)
 
     def step():
-        loss = model.train()(**batch).loss
-        loss.backward()
+        if isinstance(way, dict) and "pp" in way:
+            rows = [{name: each[row : row + 1] for name, each in batch.items()} for row in range(len(batch["labels"]))]
+            loss = sw.train.forward_backward(model.train(), rows)
+        else:
+            (loss := model.train()(**batch).loss).backward()
         clip()
         optimizer.step()
         optimizer.zero_grad()
@@ -107,7 +114,7 @@ def speed(pairs):
         for title, name, ways, peers in [
             ("Llama with even heads", even, [{}], ["one process", "transformers"]),
             ("SmolLM2-135M", SMOLLM, [{}, {"dp": 2, "zero": 1}], ["one process"]),
-            ("ViT-base", VIT, [{}], ["one process"]),
+            ("ViT-base", VIT, [{}, {"pp": 2}], ["one process"]),
         ]:
             with contextlib.ExitStack() as stack:
                 measures = {str(way): stack.enter_context(running(way, name)) for way in [*ways, *peers]}
@@ -117,23 +124,54 @@ def speed(pairs):
                 report(f"{title}, two ranks with {way} over {peer}", samples[str(way)], samples[peer], "steps/s")
 
 
-def peak_bytes(way):
-    """Of live tensors, from the allocator's own events."""
+@contextlib.contextmanager
+def counting_bytes():
+    """What a rank sends if its collectives run as rings, as NCCL's do. One collective may be made of another."""
+    sent, depth = [0], 0
+
+    def counted(method, size_of):
+        def run(self, *arguments):
+            nonlocal depth
+            sent[0] += 0 if depth else size_of(self, *arguments)
+            depth += 1
+            result = method(self, *arguments)
+            depth -= 1
+            return result
+
+        return run
+
+    sizes = {
+        "sum_in_place": lambda line, own: 2 * own.nbytes * (1 - 1 / line.size),
+        "gather_parts": lambda line, own, *_: own.nbytes * (line.size - 1),
+        "sum_into_parts": lambda line, whole, *_: whole.nbytes * (1 - 1 / line.size),
+    }
+    messages = counted(Neighbours.send, lambda _self, _step, message: len(pickle.dumps(message)))
+    collectives = {name: counted(getattr(Line, name), size_of) for name, size_of in sizes.items()}
+    with mock.patch.multiple(Line, **collectives), mock.patch.object(Neighbours, "send", messages):
+        yield sent
+
+
+def peak_and_sent_bytes(way):
+    """The peak is of live tensors, from the allocator's own events."""
     model, step = stepper(way, VIT, lambda parameters: torch.optim.SGD(parameters, lr=1e-3))
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    with counting_bytes() as sent, profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         step()
     events = [each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"]
     changes = torch.tensor([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())])
-    return sum(each.nbytes for each in model.parameters()) + int(changes.cumsum(0).max())
+    return sum(each.nbytes for each in model.parameters()) + int(changes.cumsum(0).max()), sent[0]
 
 
 def memory(_pairs):
-    alone = peak_bytes("one process")
+    alone, _ = peak_and_sent_bytes("one process")
     print(f"ViT-base in one process: {alone / 2**20:.0f} MiB")
-    for ranks in (2, 4):
-        for way in ({}, {"sequence_parallel": True}, {"sequence_parallel": True, "activation_checkpointing": True}):
-            peak = max(sw.launch(peak_bytes, way, ranks=ranks, threads=1))
-            print(f"{ranks} ranks with {way}: {peak / 2**20:.0f} MiB = {peak / alone:.2f}x", flush=True)
+    by_position, again = {"sequence_parallel": True}, {"activation_checkpointing": True}
+    grids = {2: [], 4: [{"mode": "2d"}, {"mode": "2d", **again}], 8: [{"mode": "2.5d"}, {"mode": "3d"}]}
+    for ranks, others in grids.items():
+        ways = [{}, by_position, by_position | again, *others, {"pp": ranks}]
+        by_rank = sw.launch(lambda ways: list(map(peak_and_sent_bytes, ways)), ways, ranks=ranks, threads=1)
+        for way, (peak, sent) in zip(ways, torch.tensor(by_rank).amax(0) / 2**20, strict=True):
+            share = peak * 2**20 / alone
+            print(f"{ranks} ranks with {way}: {peak:.0f} MiB = {share:.2f}x, and {sent:.0f} MiB sent", flush=True)
 
 
 def curve(_pairs):

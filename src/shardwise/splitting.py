@@ -156,12 +156,12 @@ def _options(arguments: dict[str, Any]) -> tuple[Options, Plan | None]:
         raise InvalidArgument("quantize cannot go with mesh, since int8 weights have no gradients. Leave one out.")
     if mesh and (arguments["tp"] not in ("auto", mesh.tp) or arguments["threads"] is not None):
         raise InvalidArgument(f"The ranks of {mesh} are running already. Leave out tp and threads.")
-    if mesh and mesh.dp > 1 and isinstance(devices := arguments["devices"], list | tuple):
-        if len(devices) != mesh.tp * mesh.dp:
-            raise InvalidArgument(
-                f"devices has {len(devices)} entries for {mesh.tp * mesh.dp} ranks. Give one for each."
-            )
-        arguments["devices"] = devices[mesh.dp_rank * mesh.tp :][: mesh.tp]
+    if mesh and mesh._is_grid and arguments["shares"] is not None:
+        raise InvalidArgument(f'The ranks of mode="{mesh.mode}" take equal parts. Leave out shares.')
+    if mesh and mesh._ranks > mesh.tp and isinstance(devices := arguments["devices"], list | tuple):
+        if len(devices) != mesh._ranks:
+            raise InvalidArgument(f"devices has {len(devices)} entries for {mesh._ranks} ranks. Give one for each.")
+        arguments["devices"] = [devices[rank] for rank in mesh._splitting.ranks]
     if arguments["tp"] == "auto" and (settled := mesh or given):
         arguments["tp"] = settled.tp
     options = Options(**{name: value for name, value in arguments.items() if name in Options.__annotations__})

@@ -147,6 +147,11 @@ def test_the_result_is_that_of_one_process(inputs, reference, tmp_path, no_ranks
     assert contents(output) == before
 
 
+def test_stages_of_grids_give_it_too(inputs, reference, tmp_path):
+    finetune(inputs, tmp_path / "out", *RECIPE, "--tp", 4, "--mode", "2d", "--pp", 2)
+    assert_trained_like(reference, tmp_path / "out")
+
+
 # The hook goes to the ranks by value, as part of the function that they run.
 KILL_IN_SECOND_SAVE = """
 import os, signal
@@ -258,6 +263,8 @@ def test_moving_the_result_in_can_be_repeated(tmp_path):
         (["--batch-size", 0], "--batch-size"),
         (["--learning-rate", "nan"], "--learning-rate"),
         (["--zero", 4], "--zero"),
+        (["--tp", 2, "--mode", "2d"], "takes 4, 9"),
+        (["--tp", 8, "--mode", "3d", "--micro-batch-size", 2], "takes 4, 8, 12"),
         (["--lora-rank", 8], "Add --lora"),
         (["--dtype", "bf16"], "needs --lora"),
         (["--mixed-precision", "fp16"], "--mixed-precision"),

@@ -41,15 +41,21 @@ def rows_of(batch, start, stop):
     return {name: each[start:stop] for name, each in batch.items()}
 
 
-def on_mesh(whole, tp=None, dp=1, make_optimizer=SGD, **options):
-    mesh = sw.Mesh(tp=tp, dp=dp)
+def on_mesh(whole, tp=None, dp=1, make_optimizer=SGD, mode="1d", pp=1, **options):
+    mesh = sw.Mesh(tp=tp, dp=dp, pp=pp, mode=mode)
     return mesh, *sw.train.prepare(sw.parallelize(whole, mesh=mesh).train(), make_optimizer, **options)
 
 
 def step(model, optimizer, batch, mesh=None):
     """Without a mesh, as one process takes it. Returns the loss and the norm."""
-    loss = model(**mesh.split_batch(batch) if mesh else batch).loss
-    loss.backward()
+    if mesh and mesh.pp > 1:
+        own, size = mesh.split_batch(batch), mesh._sides.rows
+        loss = sw.train.forward_backward(
+            model, [rows_of(own, at, at + size) for at in range(0, len(own["labels"]), size)]
+        )
+    else:
+        loss = model(**mesh.split_batch(batch) if mesh else batch).loss
+        loss.backward()
     norm = sw.train.clip_grad_norm(model, 0.1) if mesh else torch.nn.utils.clip_grad_norm_(model.parameters(), 0.1)
     optimizer.step()
     optimizer.zero_grad()
@@ -75,7 +81,7 @@ def follows_one_process(folder, family, tp, dp, options):
     assert tp == 1 or model.plan.sharded_fraction > 0.6
     reference = SGD(whole.parameters())
     for index in range(3):
-        batch = batch_for(family, index)
+        batch = batch_for(family, index, 5 if mesh.mode == "1d" else mesh._sides.rows * (2 * dp - 1 + index))
         expected = step(whole, reference, batch)
         assert expected[1] > 0.1
         assert_same(step(model, optimizer, batch, mesh), expected)

@@ -17,8 +17,8 @@ scenarios = Scenarios()
 ADAM = partial(torch.optim.AdamW, lr=0.01, eps=1e-4)  # a smaller eps would magnify the rounding of a zero gradient
 
 
-def with_scheduler(whole, tp, dp, zero, make_optimizer=ADAM):
-    mesh, model, optimizer = on_mesh(whole, tp, dp, make_optimizer, zero=zero)
+def with_scheduler(whole, tp, dp, zero, mode="1d", pp=1):
+    mesh, model, optimizer = on_mesh(whole, tp, dp, ADAM, mode, pp, zero=zero)
     return mesh, model, optimizer, torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.8)
 
 
@@ -31,9 +31,8 @@ def resumes(folder, family, meshes):
         mesh, model, optimizer, scheduler = with_scheduler(build(family, seed=index), *layout)
         if index:
             assert sw.train.load_checkpoint(model, optimizer, folder / "run", scheduler=scheduler) == {"step": index}
-        assert_same(
-            step(model, optimizer, batch_for(family, index), mesh), step(whole, reference, batch_for(family, index))
-        )
+        batch = batch_for(family, index, 5 if mesh.mode == "1d" else 8)
+        assert_same(step(model, optimizer, batch, mesh), step(whole, reference, batch))
         scheduler.step(), schedule.step()
         sw.train.save_checkpoint(
             model, optimizer, folder / "run", scheduler=scheduler, data_position={"step": index + 1}
@@ -43,6 +42,8 @@ def resumes(folder, family, meshes):
 
 scenarios.add(4, "llama-on-five-meshes", resumes, "llama", [(2, 2, 1), (4, 1, 0), (2, 2, 3), (1, 4, 1), (1, 4, 2)])
 scenarios.add(4, "gpt2-with-fused-heads", resumes, "gpt2", [(2, 2, 2), (1, 4, 0), (2, 2, 1)])
+MODES = [(8, 1, 0, "3d"), (2, 2, 1, "1d", 2), (4, 2, 3, "2d"), (4, 1, 0, "2d", 2), (8, 1, 0, "2.5d")]
+scenarios.add(8, "gpt2-in-every-mode", resumes, "gpt2", MODES)
 scenarios.add(2, "mixtral", resumes, "mixtral", [(2, 1, 0), (1, 2, 3)])
 
 

@@ -14,8 +14,8 @@ from support.scenarios import Scenarios, refusal
 scenarios = Scenarios()
 
 
-def adapted(whole, tp, dp, settings, **options):
-    mesh = sw.Mesh(tp=tp, dp=dp)
+def adapted(whole, tp, dp, settings, mode="1d", pp=1, **options):
+    mesh = sw.Mesh(tp=tp, dp=dp, mode=mode, pp=pp)
     model = sw.train.add_lora(sw.parallelize(whole, mesh=mesh).train(), **settings)
     return mesh, *sw.train.prepare(model, SGD, **options)
 
@@ -26,9 +26,8 @@ def follows_peft(folder, family, tp, dp, settings, options):
     whole = peft.PeftModel.from_pretrained(build(family), folder / "start", is_trainable=True)
     reference = SGD(whole.parameters())
     for index in range(3):
-        assert_same(
-            step(model, optimizer, batch_for(family, index), mesh), step(whole, reference, batch_for(family, index))
-        )
+        batch = batch_for(family, index, 5 if mesh.mode == "1d" else 4)
+        assert_same(step(model, optimizer, batch, mesh), step(whole, reference, batch))
     sw.train.save_pretrained(model, folder / "end")
     assert_same(peft.PeftModel.from_pretrained(build(family), folder / "end").state_dict(), whole.state_dict())
 
@@ -37,6 +36,8 @@ PATTERNED = {"r": 4, "use_rslora": True, "rank_pattern": {"v_proj": 2}, "modules
 SAVERS = {"sequence_parallel": True, "activation_checkpointing": True}
 scenarios.add(4, "shared-kv-heads", follows_peft, "llama", 4, 1, PATTERNED, {})
 scenarios.add(4, "fused-and-transposed", follows_peft, "gpt2", 2, 2, {"lora_alpha": 32}, {"zero": 3, **SAVERS})
+scenarios.add(4, "grid", follows_peft, "llama", 4, 1, PATTERNED, {"mode": "2d"})
+scenarios.add(4, "stages", follows_peft, "llama", 2, 1, PATTERNED, {"pp": 2})
 CONFIG = peft.LoraConfig(target_modules=["q_proj", "o_proj", "lm_head"])
 scenarios.add(2, "peft-config", follows_peft, "qwen3", 2, 1, {"config": CONFIG}, {})
 

@@ -41,16 +41,19 @@ for family, tp, dp, zero, saves in ALL if os.environ.get("TEST_ALL_MESHES") else
 
 @scenarios.on(4)
 def over_gloo_as_under_torchrun(folder):
-    with mock.patch.multiple(sw.Mesh()._place, subgroups=OverGloo(), grids={}):
+    with mock.patch.multiple(sw.Mesh()._place, subgroups=OverGloo(), lines={}):
         follows_one_process(folder, "llama", 2, 2, {"zero": 1, **SAVERS})
 
 
 @scenarios.on(4)
 def over_nccl_with_gloo_in_its_place(folder):
-    stand_ins = mock.patch.multiple(cuda, nccl_backend=nccl_backend, use_device=lambda _: torch.device("cpu"))
-    with stand_ins, mock.patch.multiple(sw.Mesh()._place, links=mock.Mock(Nccl), grids={}):
-        assert type(sw.Mesh(dp=2)._links("cuda:0")) is Nccl
+    links = mock.Mock(Nccl, _device=torch.device("cpu"))
+    with (
+        mock.patch.object(cuda, "nccl_backend", nccl_backend),
+        mock.patch.multiple(sw.Mesh()._place, links=links, lines={}),
+    ):
         follows_one_process(folder, "llama", 2, 2, SAVERS)
+        assert type(sw.Mesh(dp=2)._splitting._nccl) is Nccl
 
 
 test_on_ranks = scenarios.as_test()

@@ -27,7 +27,8 @@ def count_rows(batch: Any) -> int:
     return max((rows for _, rows in row_counts(batch)), default=0)
 
 
-def part_of(batch: Any, replica: int, replicas: int) -> Any:
+def part_of(batch: Any, replica: int, replicas: int, unit: int = 1) -> Any:
+    """Each part has a multiple of `unit` rows."""
     rows = count_rows(batch)
     if replicas == 1:
         return _take(batch, slice(None))
@@ -47,9 +48,9 @@ def part_of(batch: Any, replica: int, replicas: int) -> Any:
             f"The batch has {rows} rows, too few for dp={replicas}. Drop such a batch, or give its rows to "
             "train.forward_backward, where a replica may have none."
         )
-    size, longer = divmod(rows, replicas)
+    size, longer = divmod(rows // unit, replicas)
     start = replica * size + min(replica, longer)
-    return _take(batch, slice(start, start + size + (replica < longer)))
+    return _take(batch, slice(start * unit, (start + size + (replica < longer)) * unit))
 
 
 def _is_texts(value: Any) -> bool:

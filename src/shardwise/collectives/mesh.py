@@ -2,147 +2,104 @@
 
 import atexit
 import os
-from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from shardwise.collectives import cuda, tensors
-from shardwise.collectives.batches import part_of
+from shardwise.collectives.batches import count_rows, part_of
 from shardwise.collectives.gloo import GlooGroup, distributed
-from shardwise.collectives.group import Group, gather
-from shardwise.collectives.links import Alone, Links, ThroughHost
-from shardwise.collectives.nccl import Nccl
+from shardwise.collectives.group import gather
+from shardwise.collectives.lines import Place
+from shardwise.collectives.links import Links
 from shardwise.collectives.seeds import share_unchosen_seed
-from shardwise.collectives.subgroups import OverGloo, Single, Subgroups, Teams, torch_group
-from shardwise.collectives.torchrun import open_in_place
 from shardwise.errors import InvalidArgument, ShardwiseError, check_integer, check_keywords
-
-
-@dataclass
-class _Grid:
-    """One shape of mesh. It is kept, so that making a Mesh again costs nothing."""
-
-    splitting: Group
-    replicas: Group
-    links: Links | None = None  # among the splitting ranks
-    torch_groups: dict[str, Any] = field(default_factory=dict)  # of the replicas, by backend
-
-
-@dataclass
-class Place:
-    """What a rank has of its peers. Under torchrun, the links are opened when they are first needed."""
-
-    group: Group
-    heartbeat: NDArray[np.uint64]  # the group's
-    subgroups: Subgroups = field(default_factory=OverGloo)
-    device: str | None = None  # if `launch` gave it one
-    links: Links | None = None
-    way: str = "nccl"  # with which they were opened
-    grids: dict[int, _Grid] = field(default_factory=dict)  # by tp
-    meetings: int = 0
-    is_seeded: bool = False  # whether Python's and NumPy's generators have been seen to
-
+from shardwise.sharding.modes import check_rows, sides_of
 
 _PLACES = WeakKeyDictionary[Any, Place]()  # for as long as torch's default group lasts
 
 
 class Mesh:
-    """All the ranks that `shardwise.launch` or torchrun started, as `dp` replicas of `tp` consecutive ranks.
+    """All the ranks that `shardwise.launch` or torchrun started: `dp` replicas of `pp` stages of `tp` ranks.
 
     Args:
-        tp: The ranks that split one copy of a model. By default, as many as `dp` leaves.
-        dp: The copies, each of which trains on its own part of a batch.
+        tp: The consecutive ranks that split each layer. By default, as many as `dp` and `pp` leave.
+        dp: The copies of a model, each of which trains on its own part of a batch.
+        pp: The pipeline stages of a copy, each of which holds some of the layers.
+        mode: "2d", "2.5d" and "3d" arrange the `tp` ranks as a grid, which also divides every activation.
+        depth: For "2.5d", how many square grids there are. By default 2.
     """
 
-    def __init__(self, *, tp: int | None = None, dp: int = 1, **unknown: Any) -> None:
-        check_keywords(unknown, ["tp", "dp"])
-        self._place = _place_among_all_ranks()
-        ranks = distributed.get_world_size()
+    def __init__(
+        self,
+        *,
+        tp: int | None = None,
+        dp: int = 1,
+        pp: int = 1,
+        mode: Literal["1d", "2d", "2.5d", "3d"] = "1d",
+        depth: int | None = None,
+        **unknown: Any,
+    ) -> None:
+        check_keywords(unknown, ["tp", "dp", "pp", "mode", "depth"])
+        self._place = place = _place_among_all_ranks()
+        self._ranks = ranks = distributed.get_world_size()
         self.dp: int = check_integer("dp", dp, 1)
-        self.tp: int = max(1, ranks // self.dp) if tp is None else check_integer("tp", tp, 1)
-        if self.tp * self.dp != ranks:
+        self.pp: int = check_integer("pp", pp, 1)
+        self.tp: int = max(1, ranks // (self.dp * self.pp)) if tp is None else check_integer("tp", tp, 1)
+        self._sides = sides = sides_of(self.tp, mode, depth)
+        self.mode, self.depth = mode, sides.depth
+        if self.tp * self.pp * self.dp != ranks:
+            stages, factor = (f", pp is {pp}", " * pp") if self.pp > 1 else ("", "")
             raise InvalidArgument(
-                f"tp is {self.tp} and dp is {dp}, but {ranks} ranks were started. That must be tp * dp."
+                f"tp is {self.tp}{stages} and dp is {dp}, but {ranks} ranks were started. That must be tp{factor} * dp."
             )
+        self._splitting = place.line(self.tp, 1)
+        self._stages = place.line(self.pp, self.tp)
+        self._copies = place.line(self.dp, self.tp * self.pp)
+        self._heads = place.line(sides.heads, 1)
+        self._inputs = place.line(sides.inputs, sides.heads)
+        self._weights = place.line(sides.weights, sides.heads * sides.inputs)
+        self._rows = place.line(sides.weights * sides.depth, sides.heads * sides.inputs)
+        self._depth = place.line(sides.depth, self.tp // sides.depth)
         self.rank: int = distributed.get_rank()
-        self.dp_rank: int = self.rank // self.tp
-        self.tp_rank: int = self.rank % self.tp
-        self._world = self._place.group
-        if self.tp not in self._place.grids:
-            splitting = [range(first, first + self.tp) for first in range(0, ranks, self.tp)]
-            self._place.grids[self.tp] = _Grid(self._open(splitting), self._open(self._replica_teams))
-        self._grid = self._place.grids[self.tp]
-        self._group, self._replicas = self._grid.splitting, self._grid.replicas
+        self.tp_rank: int = self._splitting.index
+        self.pp_rank: int = self._stages.index
+        self.dp_rank: int = self._copies.index
+        self._world, self._group, self._replicas = place.group, self._splitting.group, self._copies.group
 
     def split_batch(self, batch: Any) -> Any:
         """This replica's rows of a tensor, or of each tensor in a dict or a tuple. They need not divide by `dp`."""
-        return part_of(batch, self.dp_rank, self.dp)
+        if self._is_grid:
+            check_rows("The batch", count_rows(batch), self._sides.rows, self.mode, self.dp)
+        return part_of(batch, self.dp_rank, self.dp, self._sides.rows)
 
     def __repr__(self) -> str:
-        return f"Mesh(tp={self.tp}, dp={self.dp}) on rank {self.rank}"
+        stages, mode = f", pp={self.pp}" * (self.pp > 1), f", mode={self.mode!r}" * self._is_grid
+        depth = f", depth={self.depth}" * (self.mode == "2.5d")
+        return f"Mesh(tp={self.tp}, dp={self.dp}{stages}{mode}{depth}) on rank {self.rank}"
 
     def __deepcopy__(self, memo: object) -> "Mesh":
         return self
 
     @property
-    def _replica_teams(self) -> Teams:
-        return [range(first, self.tp * self.dp, self.tp) for first in range(self.tp)]
-
-    def _open(self, teams: Teams) -> Group:
-        if len(teams) == 1:
-            return self._world
-        return Single() if len(teams[0]) == 1 else self._place.subgroups.open(teams)
+    def _is_grid(self) -> bool:
+        return self.mode != "1d"
 
     def _sum(self, partial: Tensor) -> Tensor:
-        """Over the ranks of one replica."""
-        return self._sum_in_place(partial.detach().clone(memory_format=torch.contiguous_format))
-
-    def _sum_in_place(self, own: Tensor) -> Tensor:
-        if self._grid.links is None and not own.is_cuda:
-            return tensors.all_reduce(self._group, own)
-        return self._links(str(own.device)).all_reduce(own)
-
-    def _nccl_for(self, tensor: Tensor) -> Nccl | None:
-        links = self._grid.links
-        return links if isinstance(links, Nccl) and links._device == tensor.device else None
+        return self._splitting.sum(partial)
 
     def _links(self, device: str, way: str = "auto") -> Links:
+        """Those among all the ranks."""
         place = self._place
         if place.links is None:
             place.way = place.way if way == "auto" else way
-            place.links = open_in_place(place.way, device, self._world)
-        elif way not in ("auto", place.way) and self.tp * self.dp > 1:
+        elif way not in ("auto", place.way) and self._ranks > 1:
             raise InvalidArgument(
                 f"all_reduce is {way!r}, but these ranks have opened their links with {place.way!r}. "
                 "Give the option to launch, or under torchrun to the first load."
             )
-        if self._grid.links is None:
-            self._grid.links = place.links if self.dp == 1 else self._links_in_replica(device)
-        return self._grid.links
-
-    def _links_in_replica(self, device: str) -> Links:
-        """They take the route that passed its check among all the ranks."""
-        if self.tp == 1:
-            return Alone()
-        if not isinstance(self._place.links, Nccl):
-            return ThroughHost(self._group)
-        store = self._store(f"replica {self.dp_rank} of {self.dp}")
-        return Nccl(store, self.tp_rank, self.tp, cuda.use_device(device), self._group, np.zeros(1, np.uint64))
-
-    def _torch_replicas(self, device: str) -> Any:
-        """torch's group of the ranks that hold the same slices as this one. Every rank makes the call."""
-        backend = "nccl" if device.startswith("cuda") and isinstance(self._place.links, Nccl) else "gloo"
-        if backend not in self._grid.torch_groups:
-            self._grid.torch_groups[backend] = torch_group(self._replica_teams, backend)
-        return self._grid.torch_groups[backend]
-
-    def _store(self, purpose: str) -> Any:
-        return distributed.PrefixStore(f"shardwise/{purpose}", distributed.distributed_c10d._get_default_store())
+        return place.open_links(device)
 
     def _from_first(self, value: Any) -> Any:
         return gather(self._world, None if self.rank else value)[0]

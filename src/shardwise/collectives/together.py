@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise.collectives.group import gather
+from shardwise.collectives.lines import store_for
 from shardwise.collectives.mesh import Mesh
 from shardwise.errors import ShardwiseError, check_positive
 
@@ -44,9 +45,9 @@ def copy_from_first(mesh: Mesh, tensor: Tensor) -> Tensor:
 
 def meet(mesh: Mesh, call: str, timeout: float) -> None:
     """Raises unless every rank comes. It goes through the store, since the others may be in any collective."""
-    place, store = mesh._place, mesh._store(f"meeting {mesh._place.meetings}")
+    place, store = mesh._place, store_for(f"meeting {mesh._place.meetings}")
     wait = check_positive("timeout", timeout) * (_PATIENCE_WITH_FIRST if mesh.rank else 1)
-    awaited, deadline = [0] if mesh.rank else list(range(1, mesh.tp * mesh.dp)), time.monotonic() + wait
+    awaited, deadline = [0] if mesh.rank else list(range(1, mesh._ranks)), time.monotonic() + wait
     if mesh.rank:
         store.set(str(mesh.rank), call)
     place.heartbeat += 1  # so that `launch` notices a rank that has returned

@@ -17,12 +17,14 @@ from shardwise.errors import InvalidArgument, explained
 from shardwise.modules.arrays import read_tensor, to_array
 from shardwise.modules.int8 import int8_axes, read_int8
 from shardwise.modules.pickling import CodePickler
-from shardwise.modules.tree import copy_structure, like, move_plain_tensors, named_tensors, replace_tensors
+from shardwise.modules.tree import copy_structure, like, missing, move_plain_tensors, named_tensors, replace_tensors
 from shardwise.nn import onednn
 from shardwise.nn.channels import select
 from shardwise.nn.wiring import Defer, Reduce, wire
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.ranges import Ranges
+
+Narrow = Callable[[str, tuple[Ranges, ...]], tuple[Ranges, ...] | None]
 
 
 @dataclass(frozen=True)
@@ -84,14 +86,17 @@ class Skeleton:
         reduce: Reduce,
         count_read: Callable[[int], None],
         defer: Defer | None = None,
+        narrow: Narrow = lambda _name, selection: selection,
     ) -> Any:
-        """Uses up the skeleton."""
+        """Uses up the skeleton. `narrow` says what to read of the plan's slice, or None for nothing."""
         parts: dict[str, Tensor] = {}
         for name, tensor in named_tensors(self.module):
             if plan._weights[name].tied_to:
                 continue
-            selection, split = plan._tensor(name).selection(rank), plan._splits.get(name)
-            if rank and split and split.style == "once":
+            selection, split = narrow(name, plan._tensor(name).selection(rank)), plan._splits.get(name)
+            if selection is None:
+                parts[name] = like(tensor, missing(plan._tensor(name).local_shape(rank), tensor.dtype, device))
+            elif rank and split and split.style == "once":
                 parts[name] = like(tensor, torch.zeros_like(tensor, device=device))
             elif name in self.int8:
                 source = self.sources.pop(name) if tensor.is_meta else InCaller(tuple(tensor.shape), tensor)

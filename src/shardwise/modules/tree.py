@@ -1,12 +1,16 @@
 """Walking, copying and listing a module's tensors."""
 
 import copy
+import inspect
+import math
 from collections import Counter
-from collections.abc import Callable, Iterator
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, TypeVar
 
+import torch
 from torch import Tensor, nn
 
+from shardwise.errors import InvalidArgument
 from shardwise.sharding.regions import Weight, join
 
 M = TypeVar("M", bound=nn.Module)
@@ -15,6 +19,19 @@ M = TypeVar("M", bound=nn.Module)
 def is_transformers(module: nn.Module) -> bool:
     """Without importing that library."""
     return hasattr(module, "can_generate") and hasattr(module, "config")
+
+
+def takes_cache(model: Any) -> bool:
+    takes = inspect.signature(model.forward).parameters
+    has_option = is_transformers(model) and hasattr(model.config.get_text_config(), "use_cache")
+    return has_option and bool({"use_cache", "kwargs"} & takes.keys())
+
+
+def refuse_layer_drop(model: Any, why: str) -> None:
+    for module in filter(is_transformers, model.modules()):
+        for name, value in vars(module.config).items():
+            if name.endswith("layerdrop") and value:
+                raise InvalidArgument(f"With {name}={value}, {why}, or config_overrides={{{name!r}: 0.0}}.")
 
 
 def named_tensors(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
@@ -50,6 +67,11 @@ def move_plain_tensors(module: nn.Module, device: str) -> None:
 def like(original: Tensor, values: Tensor) -> Tensor:
     """`values` as a parameter, if the original is one."""
     return nn.Parameter(values, original.requires_grad) if isinstance(original, nn.Parameter) else values
+
+
+def missing(shape: Sequence[int], dtype: torch.dtype, device: str) -> Tensor:
+    """It takes no memory, and spoils any result that depends on it."""
+    return torch.full((), math.nan if dtype.is_floating_point else 0, dtype=dtype, device=device).expand(tuple(shape))
 
 
 def copy_structure(module: M, share_configs: bool = True) -> M:

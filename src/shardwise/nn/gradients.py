@@ -1,12 +1,13 @@
 """Collectives with gradients."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from shardwise.collectives.lines import Line
 from shardwise.collectives.mesh import Mesh
 from shardwise.nn.channels import count_holders, take, widen
 from shardwise.sharding.regions import Split, extent
@@ -33,19 +34,20 @@ def paired(x: Tensor, forward: Step = torch.clone, backward: Step = lambda gradi
     return result
 
 
-def summed(mesh: Mesh, x: Tensor) -> Tensor:
-    return paired(x, mesh._sum, mesh._sum)
+def summed(line: Line, x: Tensor) -> Tensor:
+    return paired(x, line.sum, line.sum)
 
 
-def correct_gradient(parameter: Tensor, split: Split | None, mesh: Mesh) -> None:
+def correct_gradient(parameter: Tensor, split: Split | None, mesh: Mesh, cut_by: Collection[Line] = ()) -> None:
     """Gives a parameter of a module that was wired with `summed` the gradient of one process.
 
     Every rank computes the whole loss, so together they differentiate `tp` times the loss. Each true
     gradient is therefore the sum over the ranks that hold the value, divided by `tp`. That holds
-    wherever a region begins, and for any weight that several ranks share.
+    wherever a region begins, and for any weight that several ranks share. `cut_by` has the sides of a
+    grid that divide it further.
     """
     if mesh.tp > 1 and parameter.is_floating_point() and not is_corrected(parameter):
-        correct, is_trained = _correction(split, mesh), parameter.requires_grad
+        correct, is_trained = _correction(split, mesh, cut_by), parameter.requires_grad
         parameter.requires_grad_()  # a frozen one may be unfrozen later
         parameter.register_hook(lambda gradient: None if gradient is None else correct(gradient))
         parameter.requires_grad_(is_trained)
@@ -56,20 +58,27 @@ def is_corrected(parameter: Tensor) -> bool:
     return _MARK in vars(parameter)
 
 
-def _correction(split: Split | None, mesh: Mesh) -> Step:
-    def average(gradient: Tensor) -> Tensor:
-        return mesh._sum(gradient).div_(mesh.tp)
-
-    if split is None:
-        return average
-    if split.style == "once" and mesh.tp_rank:
+def _correction(split: Split | None, mesh: Mesh, cut_by: Collection[Line]) -> Step:
+    heads = mesh._heads
+    if split is None and not cut_by:
+        return lambda gradient: mesh._sum(gradient).div_(mesh.tp)
+    if split and split.style == "once" and heads.index:
         return torch.zeros_like
-    if (size := extent(split.ranges)) and count_holders(split.ranges, size).max() > 1:
-        own, axis = split.ranges[mesh.tp_rank], split.axis
-        return lambda gradient: take(average(widen(gradient, axis, own, size)), axis, own).contiguous()
-    if split.style in ("sliced", "once"):  # its gradient may be another tensor's too, as a sum's is
-        return lambda gradient: gradient / mesh.tp
-    return lambda gradient: gradient.div_(mesh.tp) if gradient.is_contiguous() else gradient / mesh.tp
+    sides = [mesh._inputs, mesh._weights, mesh._depth, *([] if split else [heads])]
+    holders = [line for line in sides if line.size > 1 and line not in cut_by]
+    size = extent(split.ranges) if split else 0
+    shared = split if split and size and count_holders(split.ranges, size).max() > 1 else None
+
+    def correct(gradient: Tensor) -> Tensor:
+        for line in holders:
+            gradient = line.sum(gradient)
+        if shared:
+            own, axis = shared.ranges[heads.index], shared.axis
+            gradient = take(heads.sum_in_place(widen(gradient, axis, own, size)), axis, own).contiguous()
+        may_be_anothers = split and split.style in ("sliced", "once")  # as a sum's gradient is each term's
+        return gradient / mesh.tp if may_be_anothers or not gradient.is_contiguous() else gradient.div_(mesh.tp)
+
+    return correct
 
 
 def averaged_inputs(mesh: Mesh, inputs: Any) -> Any:

@@ -41,6 +41,10 @@ def statistics_by(mean: Callable[[Tensor], Tensor]) -> Intercept:
             return NotImplemented
         return mean(input) if keepdim else mean(input).squeeze(-1)
 
+    return Intercept(dict.fromkeys([torch.mean, Tensor.mean], plain_mean) | norms_by(mean))
+
+
+def norms_by(mean: Callable[[Tensor], Tensor]) -> dict[Any, Callable[..., Any]]:
     def rms_norm(input: Tensor, normalized_shape: Any, weight: Tensor | None = None, eps: float | None = None) -> Any:
         if len(normalized_shape) != 1:
             return NotImplemented
@@ -57,8 +61,7 @@ def statistics_by(mean: Callable[[Tensor], Tensor]) -> Intercept:
         x = rms_norm(x - mean(x), normalized_shape, weight, eps)
         return (x if bias is None else x + bias).to(input.dtype)
 
-    means = dict.fromkeys([torch.mean, Tensor.mean], plain_mean)
-    return Intercept({**means, functional.rms_norm: rms_norm, functional.layer_norm: layer_norm})
+    return {functional.rms_norm: rms_norm, functional.layer_norm: layer_norm}
 
 
 def look_up_own(ids: Tensor, table: Tensor, rows: range, size: int, padding_idx: int | None, **options: Any) -> Tensor:

@@ -23,6 +23,11 @@ class _Layer(nn.Module):
     def __init__(self, size_name: str, size: int, head_size: int, mesh: Mesh | None) -> None:
         super().__init__()
         self._mesh, self._size = mesh or Mesh(), check_integer(size_name, size, 1)
+        if self._mesh._is_grid or self._mesh.pp > 1:
+            raise InvalidArgument(
+                f'Parallel layers need mode="1d" and pp=1, not {self._mesh}. Build the model from torch\'s layers, '
+                "and give it to shardwise.parallelize."
+            )
         if size % check_integer("head_size", head_size, 1):
             raise InvalidArgument(f"{size_name} is {size}, which is no multiple of the head_size {head_size}.")
         self._ranges = [scaled(run, head_size) for run in Dealer([1] * self._mesh.tp).deal(size // head_size)]

@@ -2,7 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from itertools import islice
 from typing import Any, NoReturn
 
 import torch
@@ -12,9 +13,10 @@ from shardwise.collectives.mesh import Mesh
 from shardwise.errors import InvalidArgument
 from shardwise.nn.gradients import averaged_inputs
 from shardwise.nn.placed import Placed
-from shardwise.nn.samples import samples_of
+from shardwise.nn.samples import Samples, samples_of
 from shardwise.nn.sharded import settled
-from shardwise.sharding.regions import owner_of
+from shardwise.sharding.modes import check_rows
+from shardwise.sharding.regions import owner_of, paths_above
 
 _RANK_KEY = "shardwise_rank"
 
@@ -29,12 +31,14 @@ def watch_entries(model: nn.Module, placed: Placed) -> None:
                 return method(*args, **kwargs)
             args, kwargs = averaged_inputs(placed.mesh, settled((args, kwargs)))
             is_whole = module is model and placed.mesh.tp > 1  # a submodule may take a rank's own channels
-            with placed.entered(module.training, samples_of(args, kwargs) if is_whole else {}):
+            samples = samples_of(args, kwargs) if is_whole else {}
+            with placed.entered(module.training, samples):
+                _check_rows(samples, placed)
                 return settled(method(*args, **kwargs))
 
         return entry
 
-    for path in {"", *(path for name in placed.splits for path in _ancestors(name))}:
+    for path in {"", *(path for name in placed.splits | placed.blocks for path in paths_above(name))}:
         module = model.get_submodule(path)
         for name in _entry_names(module):
             setattr(module, name, as_entry(module, getattr(module, name)))
@@ -55,7 +59,7 @@ def watch_columns(model: nn.Module, placed: Placed) -> None:
 
 def guard_slices(model: Any, mesh: Mesh) -> None:
     """Refuses the ways in which one rank's slices could pass for another's, or for the whole."""
-    own = [mesh.tp_rank, mesh.tp]
+    own = [mesh.tp_rank, mesh.tp, *(mesh._sides[1:] if mesh._is_grid else ())]
 
     def mark(_module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
         state[prefix + _RANK_KEY] = torch.tensor(own)
@@ -64,7 +68,7 @@ def guard_slices(model: Any, mesh: Mesh) -> None:
         if (saved := state.pop(prefix + _RANK_KEY, None)) is not None and saved.tolist() != own:
             raise InvalidArgument(
                 f"This state_dict has the slices of rank {saved[0]} of {saved[1]}, but this is rank {own[0]} of "
-                f"{mesh.tp}. Each rank must save and load its own."
+                f"{mesh.tp} in mode {mesh.mode}. Each rank must save and load its own, in one mode."
             )
 
     model.register_state_dict_post_hook(mark)
@@ -83,9 +87,10 @@ def refuse_saving(model: Any) -> None:
             module.save_pretrained = _refuse_saving
 
 
-def _ancestors(name: str) -> Iterator[str]:
-    while name := owner_of(name):
-        yield name
+def _check_rows(samples: Samples, placed: Placed) -> None:
+    for name, (shape, _) in islice(samples.items(), 1):
+        if len(shape) > 1 and placed.mesh._is_grid and not placed.takes_any_batch:
+            check_rows(name.capitalize() if " " in name else name, shape[0], placed.mesh._sides.rows, placed.mesh.mode)
 
 
 def _entry_names(module: nn.Module) -> set[str]:

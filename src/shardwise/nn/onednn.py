@@ -1,18 +1,19 @@
 """Float32 linear layers through oneDNN on AMD processors, where PyTorch's default, MKL, runs at half the speed."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
-from shardwise.nn.sharded import Sharded
 from shardwise.ranks.host import Host
 
 _LEAST_ROWS, _LEAST_WEIGHTS = 16, 2**16  # below these, setting oneDNN up costs more than it gains
 
 
+@cache
 def is_faster_here() -> bool:
     return torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available() and Host().is_amd()
 
@@ -24,21 +25,33 @@ def reroute_linears(model: nn.Module) -> None:
             layer.forward = partial(_forward, type(layer).forward, is_conv1d, layer)
 
 
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """With gradients that go the same way."""
+    if not is_faster_here() or not _suits(x, weight, bias):
+        return functional.linear(x, weight, bias)
+    return _through_onednn(x, weight, bias)
+
+
 def _forward(usual: Callable[..., Any], is_transposed: bool, layer: Any, *args: Any, **kwargs: Any) -> Any:
-    if kwargs or len(args) != 1 or not _is_plain_call():
-        return usual(layer, *args, **kwargs)
-    x, weight, bias = args[0].whole() if isinstance(args[0], Sharded) else args[0], layer.weight, layer.bias
-    if not all(map(_is_plain, (x, weight) if bias is None else (x, weight, bias))) or weight.numel() < _LEAST_WEIGHTS:
-        return usual(layer, x)
-    weight = weight.T if is_transposed else weight
-    if x.shape[-1:] != weight.shape[1:] or x.numel() < _LEAST_ROWS * x.shape[-1]:
-        return usual(layer, x)
-    return _Product.apply(x.flatten(0, -2), weight, bias).unflatten(0, x.shape[:-1])  # type: ignore[no-untyped-call]
+    if not kwargs and len(args) == 1 and _is_plain(weight := layer.weight):
+        operands = args[0], weight.T if is_transposed else weight, layer.bias
+        if _suits(*operands):
+            return _through_onednn(*operands)
+    return usual(layer, *args, **kwargs)
 
 
-def _is_plain_call() -> bool:
+def _suits(x: Any, weight: Tensor, bias: Tensor | None) -> bool:
     is_transformed = torch.compiler.is_compiling() or torch._C._are_functorch_transforms_active()
-    return bool(torch.backends.mkldnn.enabled) and not is_transformed and not torch.is_autocast_enabled("cpu")
+    if is_transformed or not torch.backends.mkldnn.enabled or torch.is_autocast_enabled("cpu"):
+        return False
+    if not all(map(_is_plain, (x, weight) if bias is None else (x, weight, bias))) or weight.numel() < _LEAST_WEIGHTS:
+        return False
+    return bool(x.shape[-1:] == weight.shape[1:] and x.numel() >= _LEAST_ROWS * x.shape[-1])
+
+
+def _through_onednn(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    rows = _Product.apply(x.flatten(0, -2), weight, bias)  # type: ignore[no-untyped-call]
+    return torch.unflatten(rows, 0, x.shape[:-1])
 
 
 def _is_plain(tensor: Any) -> bool:

@@ -12,7 +12,7 @@ from shardwise.nn.samples import Samples, check_alike
 
 # While a model trains, a seed is this tag, one bit for "split", and a counter. CPUs use only its low 32 bits.
 _TAG, _SPLIT = 0x5357 << 48, 1 << 47
-_BETWEEN_REPLICAS = 0x9E3779B1
+_BETWEEN_STAGES = 0x9E3779B1
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,8 @@ class Streams:
             yield
             return
         share_other_generators(self.mesh._group)  # such as for the masks of speech models
-        counter = int(torch.randint(1 << 32, (), device="cpu")) + self.mesh.dp_rank * _BETWEEN_REPLICAS
+        stage = self.mesh.rank // self.mesh.tp  # of all the replicas'
+        counter = int(torch.randint(1 << 32, (), device="cpu")) + stage * _BETWEEN_STAGES
         states = self.states()
         self._seed(_TAG | counter)
         try:
@@ -43,7 +44,7 @@ class Streams:
     def turn(self, is_split: bool) -> bool:
         """Returns whether the stream was split before."""
         seed = torch.initial_seed()
-        was_split, own = bool(seed & _SPLIT), _SPLIT + 1 + self.mesh.tp_rank
+        was_split, own = bool(seed & _SPLIT), _SPLIT + 1 + self.mesh._heads.index
         if seed >> 48 == _TAG >> 48 and was_split != is_split:
             self._seed(seed + own if is_split else seed - own + 1 + self.mesh.tp)
         return was_split
@@ -53,6 +54,16 @@ class Streams:
         was_split = self.turn(is_split)
         yield
         self.turn(was_split)
+
+    @contextlib.contextmanager
+    def apart(self, part: int) -> Iterator[None]:
+        """For a divided tensor: ranks that hold the same part of it draw the same numbers."""
+        seed, states = int(torch.randint(1 << 31, (), device="cpu")), self.states()
+        self._seed(seed + part)
+        try:
+            yield
+        finally:
+            self.set_states(states)
 
     def states(self) -> list[bytes]:
         return [each.get_state().numpy().tobytes() for each in self._generators()]

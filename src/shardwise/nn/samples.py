@@ -32,13 +32,13 @@ def samples_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Samples:
     }
 
 
-def check_alike(by_rank: list[Samples]) -> None:
+def check_alike(by_rank: list[Samples], kind: str = "Ranks") -> None:
     first = by_rank[0]
     for rank, other in enumerate(by_rank[1:], 1):
         for name in sorted(first.keys() & other.keys()):
             if first[name][0] != other[name][0] or not _agree(first[name][1], other[name][1]):
                 raise InvalidArgument(
-                    f"Ranks 0 and {rank} of a replica got different values for {name}, but they compute one result "
+                    f"{kind} 0 and {rank} of a replica got different values for {name}, but they compute one result "
                     "together. Give them the same batch: seed all ranks alike before shuffling or augmenting, as with "
                     "transformers.set_seed(0), and divide the data by mesh.dp_rank only."
                 )

@@ -1,7 +1,7 @@
 """The parts of a module's plan. docs/plans.md describes them for users."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
@@ -68,6 +68,12 @@ def extent(by_rank: tuple[Ranges, ...]) -> int:
 def owner_of(name: str) -> str:
     """The module that a dotted name belongs to."""
     return name.rpartition(".")[0]
+
+
+def paths_above(name: str) -> Iterator[str]:
+    """The modules that hold a dotted name, from its owner outward, but for the root."""
+    while name := owner_of(name):
+        yield name
 
 
 def join(*names: str) -> str:

@@ -14,13 +14,20 @@ from shardwise.collectives.mesh import Mesh
 from shardwise.collectives.together import copy_from_first, on_first_rank
 from shardwise.errors import InvalidArgument
 from shardwise.modules.companions import Companions
+from shardwise.modules.pipelined import Pipelined
 from shardwise.modules.skeleton import InCaller, Skeleton
+from shardwise.modules.stage import Stages, withhold
 from shardwise.modules.tree import copy_structure, is_transformers
-from shardwise.nn.gradients import correct_gradient
+from shardwise.nn.cuts import span_of
+from shardwise.nn.grid import find_blocks, present_blocks
 from shardwise.nn.on_mesh import guard_slices, refuse_copying, watch_columns, watch_entries
 from shardwise.nn.placed import ATTRIBUTE, Placed
 from shardwise.ranks.exhaustion import out_of_memory
+from shardwise.sharding.ranges import Ranges
+from shardwise.sharding.regions import owner_of
 from shardwise.startup.module_layout import Planner, warn_if_little_is_split
+
+_SUMMED = ("row", "embedding")
 
 
 def on_mesh(skeleton: Skeleton, planner: Planner, mesh: Mesh, device: str, source: ModelSource | None) -> Any:
@@ -28,32 +35,60 @@ def on_mesh(skeleton: Skeleton, planner: Planner, mesh: Mesh, device: str, sourc
         raise InvalidArgument(
             "The checkpoint is int8, which has no gradients, so it cannot go with mesh. Use the original."
         )
-    plan = on_first_rank(mesh, lambda: planner.plan(mesh.tp))
-    placed = Placed(mesh, device, dict(plan._splits), plan, untrained=skeleton.untrained)
+    heads = mesh._heads
+    if planner.given and mesh._is_grid and planner.given.tp != heads.size:
+        raise InvalidArgument(
+            f"The plan is for {planner.given.tp} ranks, but a grid runs that of one side. Give one for {heads.size}."
+        )
+    plan = on_first_rank(mesh, lambda: planner.plan(heads.size))
+    stages = on_first_rank(mesh, lambda: planner.stages(mesh.pp)) if mesh.pp > 1 else Stages([], {})
+    elsewhere = {name for name, holders in stages.holders.items() if mesh.pp_rank not in holders}
+    splits = {name: each for name, each in plan._splits.items() if name not in elsewhere}
+    blocks = {name: each for name, each in find_blocks(skeleton.module, plan, mesh).items() if name not in elsewhere}
+    placed = Placed(mesh, device, splits, plan, blocks, dict(stages.holders), untrained=skeleton.untrained)
     if mesh.rank == 0:
         warn_if_little_is_split(plan)
         placed.outline = copy_structure(skeleton.module) if is_transformers(skeleton.module) else None
         placed.add_files = Companions(source).write if source else None
-    if source is None and mesh.tp * mesh.dp > 1:
+    if source is None and mesh._ranks > 1:
         _take_the_first_ranks_values(skeleton, mesh)
+    own_part = partial(_own_part, placed, {name for name, _ in skeleton.module.named_parameters()})
     try:
-        model = skeleton.fill(plan, mesh.tp_rank, device, placed.reduce, lambda items: None, placed.defer)
+        model = skeleton.fill(plan, heads.index, device, placed.reduce, lambda items: None, placed.defer, own_part)
     except RuntimeError as error:
         raise out_of_memory(error, mesh.rank, "program") or error from None
+    if mesh.pp > 1:
+        withhold(model, elsewhere)
+        placed.stage = Pipelined(model, placed, stages.layers)
     if device != "cpu":
         model.register_forward_pre_hook(partial(_inputs_to, device), with_kwargs=True)
     for name, parameter in model.named_parameters():
-        correct_gradient(parameter, placed.splits.get(name), mesh)
+        placed.correct_gradient(name, parameter)
+    present_blocks(model, blocks, placed.streams, lambda: placed.is_running)
+    if mesh._is_grid and not any(region.full_width for region in plan._regions.values()):
+        placed.divided_sums = {owner_of(name) for name, each in plan._splits.items() if each.style in _SUMMED}
     vars(model)[ATTRIBUTE] = placed
     if not hasattr(model, "plan"):
         model.plan = plan
-    if mesh.tp * mesh.dp > 1:
+    if mesh._ranks > 1:
         watch_entries(model, placed)
         watch_columns(model, placed)
         refuse_copying(model)
-    if plan._regions:
+    if plan._regions or blocks or placed.stage:
         guard_slices(model, mesh)
     return model
+
+
+def _own_part(
+    placed: Placed, parameters: set[str], name: str, selection: tuple[Ranges, ...]
+) -> tuple[Ranges, ...] | None:
+    if placed.mesh.pp_rank not in placed.stages_of(name) and name in parameters:
+        return None
+    cuts = placed.blocks.get(name, ())
+    return tuple(
+        (span_of(axis, len(ranges[0]), cuts),) if any(cut.axis == axis for cut in cuts) else ranges
+        for axis, ranges in enumerate(selection)
+    )
 
 
 def _take_the_first_ranks_values(skeleton: Skeleton, mesh: Mesh) -> None:

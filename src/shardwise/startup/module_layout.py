@@ -18,11 +18,13 @@ from shardwise.checkpoint.quantized.tensors import QuantizedTensor
 from shardwise.errors import InvalidArgument, notice
 from shardwise.modules.int8 import int8_axes
 from shardwise.modules.skeleton import Skeleton
-from shardwise.modules.tree import is_transformers, list_weights
+from shardwise.modules.stage import Stages
+from shardwise.modules.tree import is_transformers, list_weights, refuse_layer_drop
 from shardwise.probe.calls import Call, plain_autograd
 from shardwise.probe.edited import checked
 from shardwise.probe.padding import paddable, padded_plan
 from shardwise.probe.search import find_plan
+from shardwise.probe.stages import find_stages
 from shardwise.probe.subject import Subject
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.regions import Weight, join
@@ -113,6 +115,11 @@ class Planner:
             if self.options.on_xla:
                 plan = _for_xla(plan, self.subject)
         return replace(plan, _weights=self.weights)
+
+    def stages(self, count: int) -> Stages:
+        refuse_layer_drop(self.module, "the stages would skip different layers. Use pp=1")
+        with no_garbage_collection(), quiet_transformers(), plain_autograd():
+            return find_stages(self.module, self.subject, count)
 
     def vet(self, plan: Plan, call: Call) -> None:
         """A method may use the matrices otherwise than forward does. Those of transformers call their modules."""

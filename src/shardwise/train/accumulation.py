@@ -12,9 +12,11 @@ from torch.utils._pytree import tree_map_only
 from shardwise.collectives.group import gather
 from shardwise.collectives.mesh import Mesh
 from shardwise.errors import InvalidArgument, check_number
-from shardwise.nn.placed import placement_of
+from shardwise.nn.placed import Placed, placement_of
+from shardwise.nn.samples import samples_of
 from shardwise.train.layout import local
 from shardwise.train.losses import Counting, Weight, is_in_doubt, loss_in
+from shardwise.train.pipeline import run_stages, sum_shared_gradients
 from shardwise.train.replicas import replicas_of
 
 
@@ -40,26 +42,39 @@ def forward_backward(
     if isinstance(micro_batches, Mapping | Tensor):
         raise InvalidArgument("micro_batches must be a list of batches. For a single one, give [batch].")
     batches, real = _equally_many(list(micro_batches), mesh)
+    if placed.stage:
+        placed.stage.check_alike(
+            [samples_of(tuple(each) if type(each) in (list, tuple) else (each,), {}) for each in batches]
+        )
     is_weighed = len(batches) * mesh.dp > 1
     replicas.rest()
     replicas.average_the_rest()
     earlier = _set_aside(model)
     # A count is known only after its forward pass, so the scale starts as a guess from the first.
     losses, weights, guess = [], [], 0.0
-    for index, batch in enumerate(batches):
-        with replicas.accumulating(is_last=index == len(batches) - 1):
-            with _counting(model) if is_weighed and not weight else contextlib.nullcontext() as counting:
-                loss = _loss(model, _on_device(batch, placed.device), compute_loss)
-            given = check_number("A weight", float(weight(batch)), 0) if weight else 1
-            found = counting.weight(loss, batch) if counting else Weight(given if is_weighed else 1)
-            count = found.count * (index < real)
-            guess = guess or sum(gather(mesh._replicas, count)) * len(batches) or 1
-            (loss * (count * mesh.dp / guess)).backward()
+
+    def scaled_loss(index: int) -> Tensor:
+        nonlocal guess
+        batch = batches[index]
+        with _counting(model) if is_weighed and not weight else contextlib.nullcontext() as counting:
+            loss = _loss(model, _on_device(batch, placed.device), compute_loss)
+        given = check_number("A weight", float(weight(batch)), 0) if weight else 1
+        found = counting.weight(loss, batch) if counting else Weight(given if is_weighed else 1)
+        count = found.count * (index < real)
+        guess = guess or sum(gather(mesh._replicas, count)) * len(batches) or 1
         if count:
             losses.append(loss.detach())
             weights.append(found)
+        return loss * (count * mesh.dp / guess)
+
+    try:
+        _run_all(model, placed, len(batches), scaled_loss)
+    except Exception:
+        _finish(model, 0, earlier)
+        raise
     own = sum(loss.item() * each.count for loss, each in zip(losses, weights, strict=True))
-    sums, by_replica = zip(*gather(mesh._replicas, (own, weights)), strict=True)
+    results, guess = gather(mesh._stages.group, (gather(mesh._replicas, (own, weights)), guess))[-1]
+    sums, by_replica = zip(*results, strict=True)
     weights = [each for of_one in by_replica for each in of_one]
     if is_in_doubt(weights):
         _finish(model, 0, earlier)
@@ -70,6 +85,19 @@ def forward_backward(
     total = 1 if any(each.is_sum for each in weights) else sum(each.count for each in weights)
     _finish(model, guess / total if total else 1, earlier)
     return torch.tensor(sum(sums) / total if total else math.nan, device=placed.device)
+
+
+def _run_all(model: nn.Module, placed: Placed, count: int, loss_of: Callable[[int], Tensor]) -> None:
+    replicas = replicas_of(placed)
+    if not placed.stage:
+        for index in range(count):
+            with replicas.accumulating(is_last=index == count - 1):
+                loss_of(index).backward()
+        return
+    with replicas.accumulating(is_last=False):  # DDP would take the last forward pass for that of the next backward
+        run_stages(placed, count, loss_of)
+    replicas.settle_gradients()
+    sum_shared_gradients(model, placed, replicas)
 
 
 @contextlib.contextmanager

@@ -11,8 +11,9 @@ from torch.utils.checkpoint import checkpoint
 
 from shardwise.errors import InvalidArgument
 from shardwise.modules.tree import repeated_layers
+from shardwise.nn.cuts import move
 from shardwise.nn.placed import Placed
-from shardwise.nn.sharded import Sharded
+from shardwise.nn.sharded import Sharded, as_parts
 from shardwise.sharding.regions import owner_of
 
 
@@ -22,7 +23,7 @@ def checkpoint_layers(model: nn.Module) -> None:
 
 
 def split_sequence(model: nn.Module, placed: Placed) -> None:
-    if placed.mesh.tp == 1:
+    if placed.mesh.tp == 1 or placed.mesh._is_grid:  # a grid divides the stream anyway
         return
     if placed.plan is None or any(region.full_width for region in placed.plan._regions.values()):
         cause = "has regions at full width" if placed.plan else "is made of parallel layers"
@@ -30,14 +31,14 @@ def split_sequence(model: nn.Module, placed: Placed) -> None:
 
     def enter(_layer: nn.Module, args: tuple[Any, ...]) -> Any:
         is_whole = args and type(args[0]) is Tensor and args[0].is_floating_point() and placed.is_running
-        cut = placed.sequence_cut(args[0]) if is_whole else None
-        return (Sharded.of(cut.part(args[0]).clone(), cut), *args[1:]) if cut else None
+        cuts = placed.stream_cuts(args[0].shape) if is_whole else ()
+        return (Sharded.of(move(args[0], (), cuts).clone(), cuts, placed.streams), *args[1:]) if cuts else None
 
     layers = _layers(model, "sequence_parallel")
     rows = {owner_of(name) for name, split in placed.splits.items() if split.style == "row"}
     for name, layer in layers.items():
         if own := {row for row in rows if row.startswith(f"{name}.")}:
-            placed.sequence_sums |= own
+            placed.divided_sums |= own
             layer.register_forward_pre_hook(enter)
 
 
@@ -55,7 +56,7 @@ def _checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:
         if not torch.is_grad_enabled() or has_cache:
             return forward(*args, **kwargs)
         # From these it learns the device, and notices an input that was changed in place.
-        with torch._C.DisableTorchFunctionSubclass():
+        with as_parts():
             tensors = [each.detach() for each in leaves if isinstance(each, Tensor)]
         result = checkpoint(lambda *_: forward(*args, **kwargs), *tensors, use_reentrant=False)
         for each in leaves:

@@ -52,9 +52,9 @@ def save_checkpoint(
     mesh = placed.mesh
     meet(mesh, "save_checkpoint", timeout)
     weights, frozen = _weights(model, placed)
-    held = OptimizerState(optimizer, model)
+    held = OptimizerState(optimizer, model, mesh)
     state = {
-        "optimizer": held.described(mesh),
+        "optimizer": held.described(),
         "scheduler": scheduler and scheduler.state_dict(),
         "random": gather(mesh._world, (placed.streams.states(), random.getstate(), np.random.get_state())),
         "data_position": data_position,
@@ -65,6 +65,7 @@ def save_checkpoint(
         "format_version": FORMAT_VERSION,
         "tp": mesh.tp,
         "dp": mesh.dp,
+        "pp": mesh.pp,
         "device": torch.device(placed.device).type,
     }
     with contextlib.ExitStack() as stack:
@@ -105,14 +106,14 @@ def load_checkpoint(
     if not isinstance(folder, str | os.PathLike):
         raise InvalidArgument(f"load_checkpoint takes the model, the optimizer and a folder, not {folder!r}.")
     path = Path(folder).expanduser()
-    header = on_every_rank(mesh, lambda: _verify(path, mesh.rank, mesh.tp * mesh.dp))[0]
+    header = on_every_rank(mesh, lambda: _verify(path, mesh.rank, mesh._ranks))[0]
     state, stored = pickle.loads((path / _STATE).read_bytes()), list_chunked(path / _TENSORS)
     weights, frozen = _weights(model, placed)
     _check_fit(path, stored, weights, placed)
     _check_base(path, state, _norms(frozen, placed), placed)
     if scheduler is not None and state["scheduler"] is None:
         raise InvalidArgument(f"{path} was saved without a scheduler. Leave out scheduler, or save it too.")
-    held = OptimizerState(optimizer, model) if optimizer is not None else None
+    held = OptimizerState(optimizer, model, mesh) if optimizer is not None else None
     read_chunks(
         path / _TENSORS, _chunked(weights | (held.make_room(state["optimizer"], stored) if held else {}), placed)
     )
@@ -150,7 +151,7 @@ def _chunked(tensors: dict[str, tuple[str, Tensor]], placed: Placed) -> dict[str
 def _norms(tensors: dict[str, Tensor], placed: Placed) -> dict[str, float]:
     own = {name: norm_of([box.values for box in counted_boxes(name, each, placed)]) for name, each in tensors.items()}
     by_rank = gather(placed.mesh._world, own)
-    return {name: math.hypot(*(each[name] for each in by_rank)) for name in own}
+    return {name: math.hypot(*(each.get(name, 0) for each in by_rank)) for name in set().union(*by_rank)}
 
 
 def _check_shared(new: Path, rank: int) -> None:
@@ -178,7 +179,8 @@ def _verify(path: Path, rank: int, ranks: int) -> dict[str, Any]:
 
 
 def _check_fit(path: Path, stored: dict[str, Any], weights: dict[str, tuple[str, Tensor]], placed: Placed) -> None:
-    ours = {key: list(whole_shape(*each, placed)) for key, each in weights.items()}
+    own = {key: list(whole_shape(*each, placed)) for key, each in weights.items()}
+    ours = {key: shape for each in gather(placed.mesh._stages.group, own) for key, shape in each.items()}
     theirs = {key: list(shape) for key, (shape, _) in stored.items() if key.startswith(_WEIGHT)}
     for key in sorted(ours.keys() | theirs.keys()):
         if ours.get(key) != theirs.get(key):
@@ -199,10 +201,9 @@ def _check_base(path: Path, state: dict[str, Any], norms: dict[str, float], plac
 
 def _restore_random_state(by_rank: list[Any], header: dict[str, Any], placed: Placed) -> None:
     mesh = placed.mesh
-    is_same = (header["tp"], header["dp"]) == (mesh.tp, mesh.dp)
-    of_torch, of_python, of_numpy = by_rank[
-        mesh.rank if is_same else header["tp"] * mesh.dp_rank * (header["dp"] == mesh.dp)
-    ]
+    tp, pp, dp = header["tp"], header.get("pp", 1), header["dp"]
+    is_same = (tp, pp, dp) == (mesh.tp, mesh.pp, mesh.dp)
+    of_torch, of_python, of_numpy = by_rank[mesh.rank if is_same else tp * pp * mesh.dp_rank * (dp == mesh.dp)]
     placed.streams.set_states(of_torch if header["device"] == torch.device(placed.device).type else of_torch[:1])
     random.setstate(of_python)
     np.random.set_state(of_numpy)

@@ -22,7 +22,7 @@ from shardwise.modules.tree import copy_structure, like, replace_tensors
 from shardwise.nn.placed import Placed, placement_of
 from shardwise.remote import saving
 from shardwise.sharding.ranges import Ranges, total_length
-from shardwise.train.layout import check_shapes, counted_boxes, stored_tensors, whole_shape
+from shardwise.train.layout import check_shapes, counted_boxes, stored_tensors, whole_tensors
 from shardwise.train.lora import check_adapter_is_all
 from shardwise.train.replicas import replicas_of
 
@@ -42,20 +42,17 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, timeout
     replicas_of(placed).rest()
     check_shapes(model, placed)
     check_adapter_is_all(model, placed)
-    tensors = stored_tensors(model)
+    tensors, whole = stored_tensors(model), whole_tensors(model, placed)
 
     def exchange(request: _Request | None) -> list[_Piece] | None:
         if (request := mesh._from_first(request)) is None:
             return None
-        return [
-            piece
-            for own in gather(mesh._world, _pieces(request[0], request[1], tensors[request[0]], placed))
-            for piece in own
-        ]
+        own = _pieces(request[0], request[1], tensors[request[0]], placed) if request[0] in tensors else []
+        return [piece for pieces in gather(mesh._world, own) for piece in pieces]
 
     def write() -> None:
         try:
-            _write(model, placed, tensors, folder, exchange)
+            _write(model, placed, whole, folder, exchange)
         finally:
             exchange(None)
 
@@ -69,8 +66,7 @@ def _write(
 ) -> None:
     first_names = {id(tensor): name for name, tensor in reversed([*tensors.items()])}
     unique = {
-        name: _OnRanks(ask, name, whole_shape(name, tensors[name], placed), _dtype(tensors[name]))
-        for name in first_names.values()
+        name: _OnRanks(ask, name, tuple(tensors[name].shape), _dtype(tensors[name])) for name in first_names.values()
     }
     sources = {name: unique[first_names[id(tensor)]] for name, tensor in tensors.items()}
     dtypes = {name: source.dtype for name, source in sources.items()}
@@ -99,7 +95,7 @@ def _outline(model: Any, placed: Placed, tensors: Mapping[str, Tensor]) -> Any:
     outline = copy_structure(placed.outline)
     shapes = {name: tuple(each.shape) for name, each in stored_tensors(outline).items()}
     for name in shapes.keys() | tensors.keys():
-        if name not in tensors or shapes.get(name) != whole_shape(name, tensors[name], placed):
+        if name not in tensors or shapes.get(name) != tensors[name].shape:
             raise InvalidArgument(
                 f"{name} was added, removed or resized after loading, so the config would not fit the saved weights. "
                 "For another head, give model_class or config_overrides to shardwise.load."

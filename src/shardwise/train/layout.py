@@ -5,11 +5,14 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from shardwise.collectives.group import gather
 from shardwise.errors import InvalidArgument
 from shardwise.modules.tree import named_tensors
+from shardwise.nn.cuts import shape_before, span_of
 from shardwise.nn.placed import Placed
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.sharding.regions import extent
@@ -35,7 +38,7 @@ def local(tensor: Any) -> Tensor:
 
 
 def whole_shape(name: str, tensor: Tensor, placed: Placed) -> tuple[int, ...]:
-    shape, split = list(tensor.shape), placed.splits.get(name)
+    shape, split = shape_before(tensor.shape, placed.blocks.get(name, ())), placed.splits.get(name)
     if split and split.ranges:
         planned = placed.plan._weights.get(name) if placed.plan else None
         shape[split.axis] = planned.shape[split.axis] if planned else extent(split.ranges)
@@ -45,12 +48,19 @@ def whole_shape(name: str, tensor: Tensor, placed: Placed) -> tuple[int, ...]:
 def boxes(name: str, tensor: Tensor, placed: Placed) -> list[Box]:
     """Of a parameter or buffer, or of its gradient or optimizer state."""
     mesh, split, values = placed.mesh, placed.splits.get(name), local(tensor)
-    if split and split.style == "once" and mesh.tp_rank:
+    if split and split.style == "once" and mesh._heads.index:
         return []
-    axes = [[_Run(0, 0, size, True)] for size in tensor.shape]
-    is_split = bool(split and split.ranges)
-    if split and is_split:
-        axes[split.axis] = _runs(split.ranges, mesh.tp_rank)
+    cuts, axes = placed.blocks.get(name, ()), []
+    for axis, size in enumerate(shape_before(tensor.shape, cuts)):
+        span = span_of(axis, size, cuts)
+        axes.append([_Run(0, span.start, len(span), True)])
+    dividing = [cut.line for cut in cuts]
+    if split and split.ranges:
+        axes[split.axis] = _runs(split.ranges, mesh._heads.index)
+        dividing.append(mesh._heads)
+    sides = mesh._heads, mesh._inputs, mesh._weights, mesh._depth
+    is_first = not any(line.index for line in sides if line not in dividing)
+    is_first &= mesh.pp_rank == placed.stages_of(name)[0]
     if isinstance(tensor, DTensor):
         first_row = mesh.dp_rank * -(-tensor.shape[0] // mesh.dp)  # as torch.chunk divides
         axes[0] = [_within(run, first_row, len(values)) for run in axes[0]]
@@ -58,7 +68,7 @@ def boxes(name: str, tensor: Tensor, placed: Placed) -> list[Box]:
         Box(
             values[tuple(slice(run.local_start, run.local_start + run.length) for run in runs)],
             tuple(run.start for run in runs),
-            all(run.is_first for run in runs) and (is_split or mesh.tp_rank == 0),
+            is_first and all(run.is_first for run in runs),
         )
         for runs in itertools.product(*axes)
         if all(run.length > 0 for run in runs)
@@ -82,15 +92,35 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
+def whole_tensors(model: nn.Module, placed: Placed) -> dict[str, Tensor]:
+    """`stored_tensors` of the whole model, on the meta device. Every rank makes the call."""
+    first_names: dict[int, str] = {}
+    own = {
+        name: (first_names.setdefault(id(each), name), whole_shape(name, each, placed), each.dtype)
+        for name, each in stored_tensors(model).items()
+    }
+    listed = {name: kind for each in gather(placed.mesh._stages.group, own) for name, kind in each.items()}
+    made = {first: torch.empty(shape, dtype=dtype, device="meta") for first, shape, dtype in listed.values()}
+    return {name: made[first] for name, (first, _, _) in listed.items()}
+
+
 def check_shapes(model: nn.Module, placed: Placed) -> None:
     tensors = dict(named_tensors(model))
+    for name, cuts in placed.blocks.items():
+        axis, tensor = cuts[0].axis, tensors.get(name)
+        if tensor is None or tensor.shape[axis : axis + 1] != (len(span_of(axis, cuts[0].size, cuts)),):
+            raise _replaced(name)
     for name, split in placed.splits.items():
-        tensor, own = tensors.get(name), split.ranges and total_length(split.ranges[placed.mesh.tp_rank])
+        tensor, own = tensors.get(name), split.ranges and total_length(split.ranges[placed.mesh._heads.index])
         if tensor is None or (split.ranges and tensor.shape[split.axis] != own):
-            raise InvalidArgument(
-                f"{name} was replaced or resized after the model was split. Change the model first and then call "
-                "shardwise.parallelize, or give config_overrides to shardwise.load."
-            )
+            raise _replaced(name)
+
+
+def _replaced(name: str) -> InvalidArgument:
+    return InvalidArgument(
+        f"{name} was replaced or resized after the model was split. Change the model first and then call "
+        "shardwise.parallelize, or give config_overrides to shardwise.load."
+    )
 
 
 @lru_cache(maxsize=4096)

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from shardwise.checkpoint.adapters.settings import LoraSettings
 from shardwise.checkpoint.names import some_of
+from shardwise.collectives.group import gather
 from shardwise.errors import InvalidArgument, check_keywords, check_number
 from shardwise.modules.tree import is_transformers, named_tensors
 from shardwise.nn.channels import take
@@ -62,7 +63,8 @@ def add_lora(model: M, config: Any = None, **settings: Any) -> M:
     chosen = dataclasses.replace(chosen, modules_to_save=_whole_modules(model, placed, chosen, given["task_type"]))
     targets = _targets(model, chosen)
     scales = {path: chosen.scale(path) for path in targets}
-    copies = [name for name, _ in named_tensors(model) if chosen.has_own_copy(owner_of(name))]
+    own_copies = [name for name, _ in named_tensors(model) if chosen.has_own_copy(owner_of(name))]
+    copies = list(dict.fromkeys(name for each in gather(placed.mesh._stages.group, own_copies) for name in each))
     for name, weight in placed.plan._weights.items():
         if weight.tied_to and (name in copies or weight.tied_to in copies):
             raise InvalidArgument(f"modules_to_save cannot take {name} or {weight.tied_to}, since they are tied.")
@@ -70,7 +72,7 @@ def add_lora(model: M, config: Any = None, **settings: Any) -> M:
     seed = placed.mesh._from_first(int(torch.randint(1 << 32, (), device="cpu")))
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name in copies)
-    for path in targets:
+    for path in (each for each in targets if placed.mesh.pp_rank in placed.stages_of(join(each, "weight"))):
         _adapt(model.get_submodule(path), path, placed, chosen.rank(path), scales[path], dropout, seed)
     saved = {name: value for name, value in dataclasses.asdict(chosen).items() if name in _APPLIED and value != []}
     saved |= {"peft_type": "LORA", "task_type": given["task_type"], "lora_dropout": dropout, "bias": "none"}
@@ -153,10 +155,11 @@ def _adapt(module: Any, path: str, placed: Placed, rank: int, scale: float, drop
         own = None
         if split and is_row == (part == "lora_A"):
             own = placed.splits[f"{path}.{part}.weight"] = Split("sliced", int(is_row), split.ranges)
-            values = take(values, own.axis, own.ranges[placed.mesh.tp_rank])
+            values = take(values, own.axis, own.ranges[placed.mesh._heads.index])
         dtype = torch.promote_types(module.weight.dtype, torch.float32)
         weight = nn.Parameter(values.to(placed.device, dtype, copy=True).contiguous())
         module.add_module(part, nn.ParameterDict({"weight": weight}))
+        placed.holders[f"{path}.{part}.weight"] = tuple(placed.stages_of(name))
         correct_gradient(weight, own, placed.mesh)
 
     def add_update(_module: nn.Module, args: Any, output: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping
+from itertools import zip_longest
 from typing import Any
 
 import torch
@@ -20,10 +21,10 @@ _OF_PARAMETERS = ("params", "param_names")
 
 
 class OptimizerState:
-    def __init__(self, optimizer: object, model: nn.Module) -> None:
+    def __init__(self, optimizer: object, model: nn.Module, mesh: Mesh) -> None:
         if not isinstance(optimizer, Optimizer):
             raise InvalidArgument(f"Give the model, the optimizer and the folder. {optimizer!r} is no optimizer.")
-        self._outer = optimizer
+        self._outer, self._mesh = optimizer, mesh
         self._inner: Optimizer = optimizer.optim if isinstance(optimizer, ZeroRedundancyOptimizer) else optimizer
         self._names: dict[Tensor, str] = {each: name for name, each in model.named_parameters()}
         if any(each not in self._names for group in optimizer.param_groups for each in group["params"]):
@@ -39,7 +40,7 @@ class OptimizerState:
             if _is_per_weight(value, parameter)
         }
 
-    def described(self, mesh: Mesh) -> dict[str, Any]:
+    def described(self) -> dict[str, Any]:
         """All but those tensors. Every rank makes the call."""
         own = {
             self._names[parameter]: {
@@ -52,7 +53,7 @@ class OptimizerState:
             for group in self._outer.param_groups
         ]
         own, groups = tree_map_only(Tensor, lambda each: local(each).cpu(), (own, groups))
-        others = {name: state for each in gather(mesh._world, own) for name, state in each.items()}
+        others = {name: state for each in gather(self._mesh._world, own) for name, state in each.items()}
         return {"class": type(self._inner).__name__, "groups": groups, "names": self._grouped_names(), "others": others}
 
     def make_room(self, described: dict[str, Any], stored: Mapping[str, tuple[Any, torch.dtype]]) -> Tensors:
@@ -80,7 +81,11 @@ class OptimizerState:
         self._inner.load_state_dict(self._inner.state_dict() | {"state": self._loaded})
 
     def _grouped_names(self) -> list[list[str]]:
-        return [sorted(self._names[each] for each in group["params"]) for group in self._outer.param_groups]
+        """Of all the stages."""
+        own = [[self._names[each] for each in group["params"]] for group in self._outer.param_groups]
+        return [
+            sorted(set().union(*each)) for each in zip_longest(*gather(self._mesh._stages.group, own), fillvalue=())
+        ]
 
 
 def _key(name: str, field: str) -> str:

@@ -24,7 +24,7 @@ def adopt_optimizer(made: object, model: nn.Module, placed: Placed) -> Optimizer
     def check_groups(groups: list[dict[str, Any]]) -> None:
         nonlocal tried
         _check_parameters(groups, model)
-        if groups[tried:] and (placed.splits or isinstance(placed.replicas, FullySharded)):
+        if groups[tried:] and (placed.splits or placed.blocks or isinstance(placed.replicas, FullySharded)):
             _check_elementwise(made, groups[tried:], placed)
         tried = len(groups)
 

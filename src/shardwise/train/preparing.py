@@ -7,9 +7,11 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shardwise.collectives.group import gather
 from shardwise.collectives.seeds import share_other_seeds
 from shardwise.collectives.together import copy_from_first
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_keywords
+from shardwise.modules.tree import refuse_layer_drop
 from shardwise.nn.gradients import correct_gradient, is_corrected
 from shardwise.nn.on_mesh import refuse_copying
 from shardwise.nn.placed import Placed, placement_of
@@ -51,7 +53,9 @@ def prepare(
     placed = placement_of(model)
     _check(model, make_optimizer, placed)
     if placed.mesh.dp > 1 and zero > 1:
-        FullySharded.check(model)
+        refuse_layer_drop(
+            model, "replicas skip different layers, and zero=2 or 3 needs them all to run each. Use zero=1"
+        )
     dtypes = sorted({str(each.dtype) for each in model.parameters() if each.requires_grad})
     if placed.mesh.dp > 1 and zero and len(dtypes) > 1 and not mixed_precision:
         raise InvalidArgument(
@@ -90,8 +94,10 @@ def _check(model: nn.Module, make_optimizer: object, placed: Placed) -> None:
             "make_optimizer must be a function, such as `lambda parameters: torch.optim.AdamW(parameters)`, "
             f"not a {type(make_optimizer).__name__}."
         )
-    if not any(each.requires_grad for each in model.parameters()):
-        raise InvalidArgument("No parameter of the model requires a gradient. Call requires_grad_() on some.")
+    trains = gather(placed.mesh._stages.group, any(each.requires_grad for each in model.parameters()))
+    if not all(trains):
+        where, advice = (f"stage {trains.index(False)}", ", or lower pp") if any(trains) else ("the model", "")
+        raise InvalidArgument(f"No parameter of {where} requires a gradient. Call requires_grad_() on some{advice}.")
     check_shapes(model, placed)
     check_adapter_is_all(model, placed)
 

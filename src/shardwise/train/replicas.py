@@ -21,11 +21,10 @@ from shardwise.collectives import tensors
 from shardwise.collectives.group import gather
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.modules.skeleton import register_recorders
-from shardwise.modules.tree import is_transformers, named_tensors, repeated_layers
-from shardwise.nn.gradients import correct_gradient
+from shardwise.modules.tree import named_tensors, repeated_layers
 from shardwise.nn.on_mesh import refuse_saving
 from shardwise.nn.placed import Placed
-from shardwise.nn.sharded import Sharded, replaced
+from shardwise.nn.sharded import current, replaced
 
 
 class Replicas:
@@ -50,6 +49,9 @@ class Replicas:
     def average_the_rest(self) -> None:
         """Averages the gradients that their backward pass did not."""
 
+    def note_use(self, name: str) -> None:
+        """That a parameter has got a gradient, which the next step must not pass over."""
+
     def settle_gradients(self) -> None:
         """Before they are measured or applied."""
         self.average_the_rest()
@@ -68,7 +70,7 @@ class Replicated(Replicas):
 
     def __init__(self, model: nn.Module, placed: Placed, zero: int) -> None:
         self._model, self._mesh, self._zero, self._is_synced = model, placed.mesh, zero, True
-        self._group = placed.mesh._torch_replicas(placed.device)
+        self._group = placed.mesh._copies.torch_group(placed.device)
         trained, forward = [each for each in model.parameters() if each.requires_grad], model.forward
         self._trained = set(trained)
         self._ddp = DistributedDataParallel(
@@ -117,7 +119,7 @@ class Replicated(Replicas):
         for name in sorted(set[str]().union(*gather(self._mesh._replicas, own))):
             if (gradient := parameters[name].grad) is None:
                 gradient = parameters[name].grad = torch.zeros_like(parameters[name])
-            torch.div(tensors.all_reduce(self._mesh._replicas, gradient), self._mesh.dp, out=gradient)
+            torch.div(self._mesh._copies.sum_in_place(gradient.contiguous()), self._mesh.dp, out=gradient)
         self._is_synced = True
 
     def _average(self, _state: None, bucket: GradBucket) -> torch.futures.Future[Tensor]:
@@ -145,7 +147,7 @@ class FullySharded(Replicas):
 
     def __init__(self, model: Any, placed: Placed, zero: int) -> None:
         self._model, self._placed, self._uses = model, placed, Counter[str]()
-        group, device_type = placed.mesh._torch_replicas(placed.device), torch.device(placed.device).type
+        group, device_type = placed.mesh._copies.torch_group(placed.device), torch.device(placed.device).type
         mesh = DeviceMesh.from_group(group, device_type)
         undivided = {each for each in model.parameters() if not each.ndim or not each.numel()}
         for each in undivided:
@@ -158,7 +160,7 @@ class FullySharded(Replicas):
             unit.register_forward_hook(lambda _unit, _args, output: replaced(output, _hookable))
             fully_shard(unit, mesh=mesh, reshard_after_forward=zero == 3, ignored_params=undivided)
             unit.register_forward_pre_hook(
-                lambda _unit, *given: replaced(given, _current), prepend=True, with_kwargs=True
+                lambda _unit, *given: replaced(given, current), prepend=True, with_kwargs=True
             )
             unit.register_forward_pre_hook(functools.partial(self._watch, path))
         # Replicas may use different experts. An older torch cannot allow for that, and `settle_gradients` refuses it.
@@ -178,16 +180,6 @@ class FullySharded(Replicas):
         model.zero_grad = self._at_rest(model.zero_grad)
         if hasattr(model, "generate"):
             model.generate = self._gathering_once(model.generate)
-
-    @staticmethod
-    def check(model: Any) -> None:
-        for module in filter(is_transformers, model.modules()):
-            for name, value in vars(module.config).items():
-                if name.endswith("layerdrop") and value:
-                    raise InvalidArgument(
-                        f"With {name}={value}, replicas skip different layers, and zero=2 or 3 needs them all to run "
-                        f"each. Use zero=1, or config_overrides={{{name!r}: 0.0}}."
-                    )
 
     def rest(self) -> None:
         for unit in self._units.values():
@@ -252,13 +244,16 @@ class FullySharded(Replicas):
         for name, parameter in unit.named_parameters(path):
             if type(parameter) is nn.Parameter and parameter.requires_grad and name not in self._watched:
                 self._watched.add(name)
-                parameter.register_hook(functools.partial(self._note_use, name))
+                parameter.register_hook(functools.partial(self._note_gradient, name))
                 if self._placed.plan:
-                    correct_gradient(parameter, self._placed.splits.get(name), self._placed.mesh)
+                    self._placed.correct_gradient(name, parameter)
 
-    def _note_use(self, name: str, gradient: Tensor | None) -> None:
+    def note_use(self, name: str) -> None:
+        self._uses[name] += 1
+
+    def _note_gradient(self, name: str, gradient: Tensor | None) -> None:
         if gradient is not None:
-            self._uses[name] += 1
+            self.note_use(name)
 
     def _average(self, gradient: Tensor) -> Tensor:
         return tensors.all_reduce(self._placed.mesh._replicas, gradient.clone()) / self._placed.mesh.dp
@@ -266,13 +261,8 @@ class FullySharded(Replicas):
 
 def _hookable(output: Tensor) -> Tensor:
     """A change in place would drop FSDP's hook from a view."""
-    output = _current(output)
+    output = current(output)
     return output.clone() if output.requires_grad and output._is_view() else output
-
-
-def _current(tensor: Tensor) -> Tensor:
-    """FSDP would hook a part that no longer leads to the loss."""
-    return tensor.whole() if isinstance(tensor, Sharded) and tensor.is_overtaken else tensor
 
 
 def _separate_layers(model: nn.Module) -> list[str]:

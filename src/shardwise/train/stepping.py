@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import inspect
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor, nn
 
 from shardwise.collectives.group import gather
 from shardwise.errors import notice
-from shardwise.modules.tree import is_transformers
+from shardwise.modules.tree import takes_cache
 from shardwise.nn.gradients import paired
 from shardwise.nn.placed import Placed
 from shardwise.nn.sharded import replaced
@@ -19,11 +18,7 @@ from shardwise.train.losses import Counting, Weight, is_in_doubt, loss_in
 
 def wrap_forward(model: nn.Module, placed: Placed, autocast: bool) -> None:
     forward, device_type = model.forward, torch.device(placed.device).type
-    takes = inspect.signature(forward).parameters
-    config: Any = model.config if is_transformers(model) else None
-    has_cache = (
-        config and hasattr(config.get_text_config(), "use_cache") and bool({"use_cache", "kwargs"} & takes.keys())
-    )
+    has_cache = takes_cache(model)
 
     @functools.wraps(forward)
     def step(*args: Any, **kwargs: Any) -> Any:

@@ -60,6 +60,9 @@ class Trainer(SavingTrainer):
             raise refusal("model_init", given["model_init"], "Give a model from shardwise.load(..., mesh=mesh).")
         self._placed = placement_of(model)
         mesh, device = self._placed.mesh, self._placed.device
+        if mesh.pp > 1:
+            raise refusal("pp", mesh.pp, "Train with shardwise.train.forward_backward, or with shardwise finetune.")
+        self._placed.takes_any_batch = True  # the last batch, and the rows that the loss is tried on
         self._zero, self._sequence_parallel = check_integer("zero", zero, 0, 3), sequence_parallel
         if zero and mesh.dp > 1 and any(given.get("optimizers", ())):
             raise InvalidArgument(

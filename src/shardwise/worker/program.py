@@ -8,7 +8,8 @@ from typing import NoReturn
 import torch
 
 from shardwise.collectives.gloo import distributed
-from shardwise.collectives.mesh import Place, attach
+from shardwise.collectives.lines import Place
+from shardwise.collectives.mesh import attach
 from shardwise.collectives.seeds import seed_alike
 from shardwise.collectives.subgroups import InSharedMemory, OverGloo
 from shardwise.errors import RankFailed, explained

@@ -23,9 +23,12 @@ def lines_by_step(lines: int, batch_size: int, seed: int, first_step: int) -> It
             yield order[start : start + batch_size].tolist()
 
 
-def micro_batches(sequences: list[Packed], size: int, replica: int, replicas: int) -> list[dict[str, Tensor]]:
+def micro_batches(
+    sequences: list[Packed], size: int, replica: int, replicas: int, unit: int = 1
+) -> list[dict[str, Tensor]]:
     """Dealt out by length, which evens out the replicas' work and keeps padding short. A replica may get none."""
     own = sorted(sequences, key=len, reverse=True)[replica::replicas]
+    own += [np.array([~0])] * (-len(own) % unit)  # a grid's rows must divide; one untrained token changes nothing
     return [_padded(own[start : start + size]) for start in range(0, len(own), size)]
 
 

@@ -38,10 +38,15 @@ def finetune(
     lora_rank: Annotated[int | None, _training("The adapter's rank (16).")] = None,
     chat_template: Annotated[str | None, _training("A Jinja template in place of the model's.")] = None,
     mixed_precision: Annotated[str | None, _training("bf16: compute in bfloat16, and update in float32.")] = None,
-    tp: Annotated[int | None, _ranks("The ranks that split one replica of the model (1).")] = None,
+    tp: Annotated[int | None, _ranks("The ranks that split each layer (1).")] = None,
+    mode: Annotated[str, _ranks("1d, or a grid of those ranks that divides activations too: 2d, 2.5d, 3d.")] = "1d",
+    depth: Annotated[int | None, _ranks("The square grids of --mode 2.5d (2).")] = None,
+    pp: Annotated[int, _ranks("The pipeline stages of a replica, each with --tp ranks.")] = 1,
     dp: Annotated[int, _ranks("The replicas, which split each batch.")] = 1,
     zero: Annotated[int, _ranks("Replicas also split: 1 the optimizer, 2 the gradients too, 3 the weights too.")] = 0,
-    micro_batch_size: Annotated[int, _ranks("Sequences that a replica runs at once. Fewer need less memory.")] = 2,
+    micro_batch_size: Annotated[
+        int | None, _ranks("Sequences that a replica runs at once (2, or what a grid needs).")
+    ] = None,
     activation_checkpointing: Annotated[
         bool, _ranks("Compute activations again, to save memory.", "--activation-checkpointing")
     ] = False,
@@ -70,6 +75,9 @@ def finetune(
     )
     execution = Execution(
         tp=tp,
+        mode=mode,
+        depth=depth,
+        pp=pp,
         dp=dp,
         zero=zero,
         micro_batch_size=micro_batch_size,

@@ -34,7 +34,7 @@ def _train_on_launched_rank(job: Job) -> None:
     from shardwise.cli.finetune.training import train
     from shardwise.collectives.mesh import Mesh
 
-    train(job, Mesh(tp=job.request.execution.tp, dp=job.request.execution.dp))
+    train(job, Mesh(**job.request.execution.mesh_options))
 
 
 def _run_in_place(request: Request) -> None:
@@ -45,7 +45,7 @@ def _run_in_place(request: Request) -> None:
     from shardwise.collectives.together import on_first_rank
 
     execution = request.execution
-    mesh = Mesh(tp=execution.tp, dp=execution.dp)
+    mesh = Mesh(**execution.mesh_options)
     if execution.threads:
         torch.set_num_threads(execution.threads)
     device = execution.devices if isinstance(execution.devices, str) else execution.devices[mesh.rank]

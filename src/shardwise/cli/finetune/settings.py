@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_number, check_positive
+from shardwise.sharding.modes import sides_of
 from shardwise.startup.options import MAX_RANKS, Options
 
 
@@ -78,9 +79,12 @@ class Execution:
     """How the work is spread and saved. It changes the result only by rounding."""
 
     tp: int | None
+    mode: Any
+    depth: int | None
+    pp: int
     dp: int
     zero: int
-    micro_batch_size: int
+    micro_batch_size: int | None
     activation_checkpointing: bool
     sequence_parallel: bool
     save_steps: int
@@ -89,24 +93,34 @@ class Execution:
     all_reduce: str = "auto"
 
     def __post_init__(self) -> None:
-        _check_counts(self, tp=1, dp=1, micro_batch_size=1, save_steps=1)
+        _check_counts(self, tp=1, pp=1, dp=1, micro_batch_size=1, save_steps=1)
         check_integer("--zero", self.zero, 0, 3)
 
     def on(self, running_ranks: int | None) -> "Execution":
         """With a `tp` that fits the ranks that torchrun started, or else the list of devices."""
         listed = len(self.devices) if isinstance(self.devices, list) else None
         ranks = running_ranks or listed
-        tp = self.tp or max(1, (ranks or 1) // self.dp)
-        if ranks and ranks != tp * self.dp:
+        settled = replace(self, tp=(tp := self.tp or max(1, (ranks or 1) // (self.pp * self.dp))))
+        if ranks and ranks != settled.ranks:
             found = f"torchrun started {ranks}" if running_ranks else f"--devices lists {ranks}"
-            raise InvalidArgument(f"--tp {tp} and --dp {self.dp} need {tp * self.dp} ranks, but {found}. Change one.")
-        check_integer("--tp times --dp", tp * self.dp, 1, MAX_RANKS)
-        Options(tp=tp * self.dp, devices=self.devices, threads=self.threads, all_reduce=self.all_reduce)  # checks them
-        return replace(self, tp=tp)
+            given = f"--tp {tp}{f', --pp {self.pp}' * (self.pp > 1)} and --dp {self.dp}"
+            raise InvalidArgument(f"{given} need {settled.ranks} ranks, but {found}. Change one.")
+        check_integer(f"--tp{' times --pp' * (self.pp > 1)} times --dp", settled.ranks, 1, MAX_RANKS)
+        Options(tp=settled.ranks, devices=self.devices, threads=self.threads, all_reduce=self.all_reduce)  # checks them
+        unit = sides_of(tp, self.mode, self.depth).rows
+        if (size := self.micro_batch_size or max(2, unit)) % unit:
+            raise InvalidArgument(
+                f"--micro-batch-size is {size}, but --mode {self.mode} takes {unit}, {2 * unit}, {3 * unit}, ... rows."
+            )
+        return replace(settled, micro_batch_size=size)
 
     @property
     def ranks(self) -> int:
-        return (self.tp or 1) * self.dp
+        return (self.tp or 1) * self.pp * self.dp
+
+    @property
+    def mesh_options(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("tp", "mode", "depth", "pp", "dp")}
 
 
 def flag_of(field: str) -> str:

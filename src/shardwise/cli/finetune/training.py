@@ -37,7 +37,7 @@ def train(job: Job, mesh: Mesh, **placement: Any) -> None:
     with _progress(job, mesh, saved_step) as progress:
         for step in range(saved_step + 1, job.steps + 1):
             sequences = list(job.tokens.read(next(order)))
-            batches = micro_batches(sequences, execution.micro_batch_size, mesh.dp_rank, mesh.dp)
+            batches = micro_batches(sequences, execution.micro_batch_size or 1, mesh.dp_rank, mesh.dp, mesh._sides.rows)
             loss = float(core.forward_backward(model, [each | keywords for each in batches]))
             norm = float(core.clip_grad_norm(model, recipe.max_grad_norm or math.inf))
             if not math.isfinite(loss + norm):

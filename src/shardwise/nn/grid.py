@@ -1,0 +1,78 @@
+"""The 2D, 2.5D and 3D modes: which block of each matrix a rank keeps, and how the residual stream is divided.
+
+A grid runs the plan of its `heads` side. Its other sides divide the rows of activations, and matrices' other axis.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from shardwise.collectives.mesh import Mesh
+from shardwise.nn.cuts import Cuts, divide, rows_of
+from shardwise.nn.randomness import Streams
+from shardwise.nn.sharded import Sharded
+from shardwise.sharding.plan import Plan
+from shardwise.sharding.regions import join, owner_of
+
+_MATRIX_STYLES = ("column", "row", "embedding", "gathered")
+
+
+def find_blocks(model: nn.Module, plan: Plan, mesh: Mesh) -> dict[str, Cuts]:
+    """The cuts of each matrix beyond the plan's. One that the plan leaves whole is divided on both axes."""
+    blocks: dict[str, Cuts] = {}
+    for name, weight in plan._weights.items() if mesh._is_grid else ():
+        shape, split = weight.shape, plan._splits.get(name)
+        if weight.tied_to or len(shape) < 2:
+            cuts = blocks.get(weight.tied_to or "", ())
+        elif split.style in _MATRIX_STYLES if split else _is_layers_weight(model, name):
+            first = split.axis if split else 0
+            other = max((axis for axis in range(len(shape) > 2, len(shape)) if axis != first), key=shape.__getitem__)
+            cuts = divide(other, shape[other], [mesh._inputs, mesh._weights])
+            cuts += () if split else divide(first, shape[first], [mesh._heads])
+            # What a product never gathers is its share of the work. Only a stored cut marks a tensor as a weight.
+            cuts = tuple(replace(cut, is_stored=cut.line is not mesh._inputs) for cut in cuts)
+        else:
+            continue
+        if any(cut.is_stored for cut in cuts):
+            blocks[name] = cuts
+    return blocks
+
+
+def present_blocks(
+    model: nn.Module, blocks: Mapping[str, Cuts], streams: Streams, is_running: Callable[[], bool]
+) -> None:
+    """While the model runs, a block that its code reads looks like the matrix of the plan."""
+
+    def presenting(path: str) -> type[dict[str, Any]]:
+        class Presenting(dict[str, Any]):
+            def __getitem__(self, name: str) -> Any:
+                block, cuts = super().__getitem__(name), blocks.get(join(path, name))
+                is_gathered = type(block) is nn.Parameter  # by FSDP, if that divides it too
+                return (
+                    Sharded.of(block.view_as(block), cuts, streams) if cuts and is_gathered and is_running() else block
+                )
+
+        return Presenting
+
+    for path in set(map(owner_of, blocks)):
+        module = model.get_submodule(path)
+        module._parameters = presenting(path)(module._parameters)
+
+
+def stream_cuts(shape: Sequence[int], mesh: Mesh) -> Cuts:
+    """In 3D a column gathers rows, and its row sums into them. On a flat grid, both do that with channels."""
+    if len(shape) < 2:
+        return ()
+    if mesh._inputs.size > 1:
+        return rows_of(shape, mesh._rows, mesh._heads) + divide(len(shape) - 1, shape[-1], [mesh._inputs])
+    return rows_of(shape, mesh._rows) + divide(len(shape) - 1, shape[-1], [mesh._heads])
+
+
+def _is_layers_weight(model: nn.Module, name: str) -> bool:
+    """Other parameters may be read by methods that are no part of a call."""
+    layer: Any = model.get_submodule(owner_of(name))
+    is_known = isinstance(layer, nn.Linear | nn.modules.conv._ConvNd) or type(layer).__name__ == "Conv1D"
+    is_table = isinstance(layer, nn.Embedding) and layer.max_norm is None and not layer.sparse
+    return (is_known or is_table) and name.rpartition(".")[2] == "weight" and "weight" in layer._parameters

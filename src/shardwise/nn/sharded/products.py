@@ -1,0 +1,158 @@
+"""Rules for products. One of them multiplies by a weight that a grid holds in blocks, in every mode.
+
+    x [rows / (depth * weights), in / inputs]  @  W [in / inputs, out / heads]  ->  summed over `inputs`
+
+`x` is gathered from the residual stream's layout and `W` from its blocks, and again for the backward pass.
+"""
+
+import contextlib
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardwise.nn import onednn
+from shardwise.nn.cuts import Cuts, keeping, move, rows_of
+from shardwise.nn.gradients import summed
+from shardwise.nn.sharded.aligning import aligned, argument, part_number
+from shardwise.nn.sharded.tensor import Rule, Sharded, cuts_of, part_for, shape_of
+
+_Again = tuple[Tensor, Callable[[Tensor], Tensor]]  # a part, and how to gather an operand from it
+
+
+class _Product(torch.autograd.Function):
+    """Keeps the parts that its operands came from, and not those."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, x_again: _Again, weight_again: _Again) -> Tensor:
+        for_x, for_weight = context.needs_input_grad[:2]
+        context.save_for_backward(x_again[0] if for_weight else None, weight_again[0] if for_x else None)
+        context.gathers = x_again[1], weight_again[1]
+        return onednn.linear(x.detach(), weight.detach())
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> Any:
+        x, weight = (
+            None if part is None else gather(part).to(gradient.dtype)
+            for part, gather in zip(context.saved_tensors, context.gathers, strict=True)
+        )
+        rows = gradient.reshape(-1, gradient.shape[-1])
+        of_x = None if weight is None else onednn.linear(gradient, weight.T)
+        return of_x, None if x is None else onednn.linear(rows.T, x.reshape(len(rows), -1).T), None, None
+
+
+def _on_grid(x: Tensor, weight: Sharded, bias: Tensor | None) -> Any:
+    """`weight` is [outputs, inputs]."""
+    shape, mesh = shape_of(x), weight.mesh
+    if weight.ndim != 2 or shape[-1:] != shape_of(weight)[1:] or 0 in shape or _is_weight(x):
+        return None
+    kept = keeping(weight.cuts, lambda cut: not cut.is_stored)
+    inputs, outputs = (tuple(cut.on(x.ndim - 1) for cut in kept if cut.axis == axis) for axis in (1, 0))
+    rows = rows_of(shape, mesh._rows)
+
+    def again(operand: Tensor, cuts: Cuts) -> _Again:
+        return operand.detach(), partial(move, source=cuts_of(operand), target=cuts)
+
+    operands = part_for(x, rows + inputs), part_for(weight, kept), again(x, rows + inputs), again(weight, kept)
+    result = _Product.apply(*operands)  # type: ignore[no-untyped-call]
+    if inputs and (finer := rows_of(shape, mesh._rows, mesh._inputs)) != rows:
+        result, rows = finer[-1].summed(result), finer
+    elif inputs:
+        result = summed(mesh._inputs, result)
+    result = Sharded.of(result, rows + outputs, weight.streams)
+    if bias is None:
+        return result
+    with torch._C._EnableTorchFunction():
+        return result + bias.to(result.dtype)
+
+
+def _by_rows(x: Tensor, multiply: Callable[[Tensor], Tensor], *others: Any) -> Any:
+    """With a matrix that is not cut, and so may be a rank's own heads."""
+    if not isinstance(x, Sharded) or x.is_weight or any(isinstance(each, Sharded) for each in others):
+        return None
+    cuts = keeping(x.cuts, lambda cut: cut.axis < x.ndim - 1 and cut.line is not x.mesh._heads)
+    own = part_for(x, cuts)
+    return Sharded.of(multiply(own.view_as(own)), cuts, x.streams)
+
+
+def _is_weight(x: Any) -> bool:
+    return isinstance(x, Sharded) and x.is_weight
+
+
+def _transposed(weight: Sharded) -> Any:
+    return Sharded.of(weight.T, tuple(cut.on(1 - cut.axis) for cut in weight.cuts), weight.streams)
+
+
+def _linear(_x: Sharded, _func: Any, args: Any, kwargs: Any) -> Any:
+    x, weight, bias = args[0], argument(args, kwargs, 1, "weight"), argument(args, kwargs, 2, "bias")
+    if _is_weight(weight):
+        return _on_grid(x, weight, bias)
+    return _by_rows(x, lambda own: onednn.linear(own, weight, bias), weight, bias)
+
+
+def _addmm(_x: Sharded, _func: Any, args: Any, kwargs: Any) -> Any:
+    if kwargs or len(args) != 3 or args[0].ndim != 1:
+        return None
+    bias, x, weight = args
+    if _is_weight(weight):
+        return _on_grid(x, _transposed(weight), bias)
+    return _by_rows(x, lambda own: onednn.linear(own, weight.T, bias), weight, bias)
+
+
+def _matmul(x: Sharded, func: Any, args: Any, kwargs: Any) -> Any:
+    if kwargs or len(args) != 2:
+        return None
+    first, second = args
+    if second.ndim > 2:
+        return _batched(x, func, args, kwargs) if first.ndim > 2 else None
+    if _is_weight(second):
+        return _on_grid(first, _transposed(second), None) if second.ndim == 2 else None
+    return _by_rows(first, lambda own: func(own, second), second)
+
+
+def _batched(x: Sharded, func: Any, args: Any, kwargs: Any) -> Any:
+    """Each row of the first axis is a problem of its own."""
+    operands = [*args, *kwargs.values()]
+    if max(each.ndim for each in operands if isinstance(each, Tensor)) < 3:
+        return None
+    if (found := aligned(operands, lambda cut: cut.axis == 0 and cut.line is not x.mesh._heads)) is None:
+        return None
+    parts, cuts = found
+    drops = cuts and argument(args, kwargs, 4, "dropout_p")
+    with x.streams.apart(part_number(cuts)) if drops else contextlib.nullcontext():
+        result = func(*parts[: len(args)], **dict(zip(kwargs, parts[len(args) :], strict=True)))
+    return Sharded.of(result, cuts, x.streams)
+
+
+def _embedding(table: Sharded, func: Any, args: Any, kwargs: Any) -> Any:
+    ids = args[0]
+    if func is not functional.embedding or table is not args[1] or not table.is_weight:
+        return None
+    if kwargs["max_norm"] is not None or kwargs["scale_grad_by_freq"] or kwargs["sparse"]:
+        return None
+    if ids.numel() and not 0 <= ids.min() <= ids.max() < shape_of(table)[0]:
+        return None  # so that every rank raises
+    kept = keeping(table.cuts, lambda cut: cut.axis == 1 and not cut.is_stored)
+    rows = rows_of([*ids.shape, 0], table.mesh._rows)
+    vectors = func(part_for(ids, rows), part_for(table, kept), **kwargs)
+    return Sharded.of(vectors, rows + tuple(cut.on(ids.ndim) for cut in kept), table.streams)
+
+
+def _convolution(x: Sharded, func: Any, args: Any, kwargs: Any) -> Any:
+    if len(args) < 2 or args[0].ndim != args[1].ndim or not _is_weight(args[1]) or _is_weight(args[0]):
+        return None
+    rows = rows_of(shape_of(args[0]), x.mesh._rows, x.mesh._inputs)
+    others = [part_for(each, ()) if isinstance(each, Tensor) else each for each in args[1:]]
+    return Sharded.of(func(part_for(args[0], rows), *others, **kwargs), rows, x.streams)
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(["matmul", "__matmul__", "mm", "bmm"], _matmul),
+    **dict.fromkeys(["scaled_dot_product_attention", "baddbmm"], _batched),
+    **dict.fromkeys(["conv1d", "conv2d", "conv3d"], _convolution),
+    **{"linear": _linear, "addmm": _addmm, "embedding": _embedding},
+}

@@ -1,0 +1,75 @@
+"""Running micro-batches through the stages, in the order of PyTorch's 1F1B schedule."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.pipelining import PipelineStage, Schedule1F1B
+
+from shardwise.collectives.group import gather
+from shardwise.modules.pipelined import Pass, Pipelined
+from shardwise.nn.gradients import paired
+from shardwise.nn.placed import Placed
+from shardwise.train.layout import local
+from shardwise.train.replicas import Replicas
+
+
+def run_stages(placed: Placed, count: int, loss_of: Callable[[int], Tensor]) -> None:
+    """Each micro-batch's forward and backward pass. `loss_of` takes its number."""
+    mesh, pipelined = placed.mesh, placed.stage
+    numbers = torch.arange(max(count, mesh.pp), dtype=torch.float32, device="cpu")  # the schedule needs that many
+    number = numbers[:1].clone().requires_grad_()
+    stage = PipelineStage(
+        _Turns(pipelined, count, loss_of),
+        mesh.pp_rank,
+        mesh.pp,
+        numbers.device,
+        input_args=number if mesh.pp_rank else numbers[:1],
+        output_args=number,
+        group=pipelined.neighbours.group,
+    )
+    schedule = Schedule1F1B(stage, len(numbers), loss_fn=lambda output, _target: output.sum(), scale_grads=False)
+    schedule.step(*[numbers] * (mesh.pp_rank == 0), target=numbers)
+    pipelined.finish()
+
+
+class _Turns(nn.Module):
+    """What the schedule takes for a stage. Its buffers have fixed shapes, and micro-batches don't, so it passes on
+    only their numbers. The activations travel beside those."""
+
+    def __init__(self, pipelined: Pipelined, count: int, loss_of: Callable[[int], Tensor]) -> None:
+        super().__init__()
+        self._pipelined, self._count, self._loss_of = pipelined, count, loss_of
+        self._passes: dict[int, Pass] = {}
+        self.zero = nn.Parameter(torch.zeros(1, dtype=torch.float32, device="cpu"))  # or the first has no backward
+
+    def forward(self, number: Tensor) -> Tensor:
+        index = int(number.detach())
+        if index < self._count:
+            self._passes[index] = self._pipelined.forward(partial(self._loss_of, index))
+        return paired(number + self.zero, backward=partial(self._backward, index))
+
+    def _backward(self, index: int, gradient: Tensor) -> Tensor:
+        if index < self._count:
+            self._pipelined.backward(self._passes.pop(index))
+        return gradient
+
+
+@torch.no_grad()
+def sum_shared_gradients(model: nn.Module, placed: Placed, replicas: Replicas) -> None:
+    """Of the weights that several stages hold, such as a tied embedding."""
+    stages = placed.mesh._stages
+    shared = {name: each for name, each in model.named_parameters() if len(placed.stages_of(name)) > 1}
+    own = {name: (local(each).shape, each.dtype) for name, each in shared.items() if each.grad is not None}
+    used: dict[str, Any] = {name: kind for each in gather(stages.group, own) for name, kind in each.items()}
+    for name, (shape, dtype) in used.items():
+        if name not in shared:
+            stages.sum_in_place(torch.zeros(shape, dtype=dtype, device=placed.device))
+            continue
+        if shared[name].grad is None:
+            shared[name].grad = torch.zeros_like(shared[name])
+        replicas.note_use(name)
+        gradient = local(shared[name].grad)
+        gradient.copy_(stages.sum_in_place(gradient.contiguous()))

@@ -1,0 +1,98 @@
+"""Random programs give the same values and gradients on a divided tensor as on a whole one."""
+
+import random
+
+import torch
+from torch.nn import functional
+
+import shardwise as sw
+from shardwise.nn.cuts import divide, move
+from shardwise.nn.randomness import Streams
+from shardwise.nn.sharded import Sharded, settled
+from support.scenarios import Scenarios
+
+
+def noise(*shape):
+    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(sum(shape)))
+
+
+def at(axis, index):
+    return (slice(None),) * axis + (index,)
+
+
+def changed_through_a_view(x, a, _b):
+    x = x * 1
+    x[at(a, slice(1))].mul_(3)
+    return x
+
+
+def changed_under_a_view(x, a, b):
+    view = (x := x * 1).transpose(a, b)
+    x += 1
+    return view
+
+
+def copy_changed(x, a, b):
+    x = x * 1
+    x.transpose(a, b).contiguous().add_(1)
+    return x
+
+
+# Each takes a tensor and two of its axes.
+STEPS = [
+    lambda x, a, b: x.transpose(a, b),
+    lambda x, a, b: x.permute(*reversed(range(x.ndim))).contiguous(),
+    lambda x, a, b: x.flatten(min(a, b), max(a, b)),
+    lambda x, a, b: x.unflatten(a, (2, -1)) if x.shape[a] % 2 == 0 else x.unsqueeze(a),
+    lambda x, a, b: x.reshape(-1, x.size(b)),
+    lambda x, a, b: x.squeeze(a).unsqueeze(-1).squeeze(-1),
+    lambda x, a, b: x[at(a, None)].expand(*x.shape[:a], 2, *x.shape[a:]),
+    lambda x, a, b: x[at(a, -1)],
+    lambda x, a, b: x[at(a, slice(x.shape[a] // 2, 99))][..., None],
+    lambda x, a, b: x.chunk(2, a)[-1],
+    lambda x, a, b: torch.cat([noise(*x.shape), x, x.tanh()], a),
+    lambda x, a, b: torch.stack([x, -x], dim=b),
+    lambda x, a, b: x.softmax(a) - x.mean(b, keepdim=True),
+    lambda x, a, b: x.sum(a) / len(x),
+    lambda x, a, b: x * noise(*x.shape[a:]) + x.transpose(a, b).sum(b).mean(),
+    lambda x, a, b: noise(2, *x.shape).where(noise(*x.shape[b:]) > 0, x),
+    lambda x, a, b: functional.layer_norm(x, x.shape[-1:], noise(x.shape[-1])),
+    lambda x, a, b: functional.linear(x, noise(4, x.shape[-1])),
+    lambda x, a, b: x[..., None] @ x[..., None, :] if x.numel() < 300 else x,
+    lambda x, a, b: functional.cross_entropy(y := x.reshape(-1, x.shape[-1]), torch.arange(len(y)) % y.shape[1]) * x,
+    changed_through_a_view,
+    changed_under_a_view,
+    copy_changed,
+]
+
+
+def run(seed, x):
+    generator, divided = random.Random(seed), 0
+    for _ in range(5):
+        x = x if x.ndim else x[None]
+        x = generator.choice(STEPS)(x, generator.randrange(x.ndim), generator.randrange(x.ndim))
+        divided += isinstance(x, Sharded)
+    return settled(x), divided
+
+
+scenarios = Scenarios()
+
+
+@scenarios.on(4)
+def any_program(_folder):
+    mesh, divided = sw.Mesh(mode="2d"), 0
+    for seed in range(300):
+        generator = random.Random(seed)
+        whole = noise(*generator.choice([(2, 4, 6), (4, 3, 5), (8, 4), (4, 1, 4)])).requires_grad_()
+        first, second = (generator.randrange(whole.ndim) for _ in range(2))
+        cuts = divide(first, whole.shape[first], [mesh._rows, mesh._heads][: 1 + (first == second)], first == second)
+        cuts += divide(second, whole.shape[second], [mesh._heads] * (first != second))
+        ours, count = run(seed, Sharded.of(move(whole, (), cuts).clone(), cuts, Streams(mesh, "cpu")))
+        theirs, divided = run(seed, whole)[0], divided + count
+        torch.testing.assert_close(ours, theirs, msg=f"Seed {seed} gives other values")
+        ours, theirs = (torch.autograd.grad(each.sin().sum(), whole)[0] for each in (ours, theirs))
+        torch.testing.assert_close(mesh._sum(ours) / 4, theirs, msg=f"Seed {seed} gives another gradient")
+    assert divided > 500
+
+
+test_on_ranks = scenarios.as_test()

@@ -1,0 +1,116 @@
+"""Pipeline stages in training."""
+
+import pytest
+import torch
+from torch import nn
+
+import shardwise as sw
+from shardwise.collectives.group import gather
+from shardwise.startup.module_layout import Planner
+from shardwise.startup.options import Options
+from support.finetuning import assert_same, batch_for, build, follows_one_process, on_mesh
+from support.scenarios import Scenarios, refusal
+
+scenarios = Scenarios()
+for family in ("vit", "gpt2", "bert", "llama"):
+    scenarios.add(2, family, follows_one_process, family, 1, 1, {"pp": 2})
+SAVERS = {"sequence_parallel": True, "activation_checkpointing": True}
+scenarios.add(4, "encoder-and-decoder", follows_one_process, "t5", 1, 1, {"pp": 4})
+scenarios.add(4, "split-layers", follows_one_process, "llama", 2, 1, {"pp": 2, **SAVERS})
+scenarios.add(4, "zero-1", follows_one_process, "gpt2", 1, 2, {"pp": 2, "zero": 1})
+scenarios.add(4, "zero-3", follows_one_process, "llama", 1, 2, {"pp": 2, "zero": 3})
+scenarios.add(8, "grids", follows_one_process, "llama", 4, 1, {"pp": 2, "mode": "2d"})
+
+
+def ragged(count):
+    """Each has its own length."""
+    return [{name: each[:, : 13 - at] for name, each in batch_for("llama", at, 2).items()} for at in range(count)]
+
+
+@scenarios.on(2)
+def one_forward_then_one_backward(_folder):
+    whole = build("llama", tie_word_embeddings=False)
+    mesh, model, _ = on_mesh(whole, pp=2)
+    held = gather(mesh._world, {name for name, _ in model.named_parameters()})
+    assert not held[0] & held[1] and held[0] | held[1] == set(whole.state_dict())
+    layer, order = model.model.layers[mesh.pp_rank], []
+    layer.register_forward_pre_hook(lambda *_: order.append("F"))
+    layer.input_layernorm.weight.register_hook(lambda _: order.append("B"))
+    for count in (1, 4):
+        order.clear(), model.zero_grad(), whole.zero_grad()
+        loss = sw.train.forward_backward(model, ragged(count), weight=lambda _: 1)
+        (expected := sum(whole(**each).loss for each in ragged(count)) / count).backward()
+        assert_same(loss, expected.detach())
+        for name, each in model.named_parameters():
+            assert_same(each.grad, whole.get_parameter(name).grad, 1e-4)
+    assert "".join(order) == ["FFBFBFBB", "FBFBFBFB"][mesh.pp_rank]
+
+
+@scenarios.on(2)
+def evaluating_and_a_loss_of_ones_own(_folder):
+    whole, batch = build("llama").eval(), batch_for("llama")
+    model = sw.parallelize(whole, mesh=sw.Mesh(pp=2))
+    with torch.no_grad():
+        assert_same(dict(model(**batch)), dict(whole(**batch, use_cache=False)), 1e-4)
+
+    def own_loss(model, batch):
+        return model(batch["input_ids"]).logits.sin().mean()
+
+    assert_same(sw.train.forward_backward(model, [batch], compute_loss=own_loss), own_loss(whole, batch).detach())
+
+
+@scenarios.on(2)
+def a_fault_on_one_stage_is_raised_on_all_and_loses_nothing(_folder):
+    mesh, model, _ = on_mesh(build("llama"), pp=2)
+    train, batch = sw.train.forward_backward, batch_for("llama")
+    train(model, ragged(2))
+    before = [each.grad.clone() for each in model.parameters()]
+    assert "no loss" in refusal(train, model, [batch, {"input_ids": batch["input_ids"]}, batch])
+    assert "only once" in refusal(train, model, [batch], compute_loss=lambda m, b: m(**b).loss + m(**b).loss)
+    assert "the model itself" in refusal(train, model, [batch], compute_loss=lambda m, b: m.model(b["input_ids"]))
+    assert "output_hidden_states" in refusal(train, model, [batch | {"output_hidden_states": True}])
+    assert "Stages 0 and 1" in refusal(train, model, [batch_for("llama", mesh.rank)])
+    assert "[1, 2] micro-batches" in refusal(train, model, ragged(1 + mesh.rank))
+    assert_same([each.grad for each in model.parameters()], before, 0)
+    assert "forward_backward" in refusal(model, **batch)
+    assert "shardwise.LLM" in refusal(model.generate, batch["input_ids"])
+    assert "save_pretrained(model" in refusal(model.save_pretrained, "unused")
+    assert "forward_backward" in refusal(sw.train.Trainer, model)
+    assert "tp * pp * dp" in refusal(sw.Mesh, pp=3)
+
+
+test_on_ranks = scenarios.as_test()
+
+
+class Stack(nn.Module):
+    def __init__(self, way):
+        super().__init__()
+        self.way, self.first, self.scale, self.last = way, nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 2)
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.Dropout()) for _ in range(4))
+        self.unused = nn.Linear(2, 2)
+
+    def forward(self, given):
+        x, scale, total = self.first(given), self.scale(given), 0
+        for layer in self.layers:
+            x = x + layer(x) if self.way == "adds outside" else layer(x)
+            total = total + x.mean() * (self.way == "sums in training" and self.training)
+        return self.last(x * scale) + total
+
+
+def stages_of(module, count):
+    return Planner(module, {}, Options(), torch.randn(3, 8), trains=True).stages(count)
+
+
+def test_a_stage_holds_what_it_needs():
+    holders = stages_of(Stack("plain"), 3).holders
+    found = [holders[f"{name}.weight"] for name in ("first", "layers.1.0", "layers.2.0", "scale", "last", "unused")]
+    assert found == [(0,), (0,), (1,), (2,), (2,), (0, 1, 2)]
+
+
+@pytest.mark.parametrize(
+    ("way", "count", "message"),
+    [("adds outside", 2, "another result"), ("sums in training", 2, "another result"), ("plain", 5, "has 4 listed")],
+)
+def test_what_cannot_be_cut_is_refused(way, count, message):
+    with pytest.raises(sw.ShardwiseError, match=message):
+        stages_of(Stack(way), count)
