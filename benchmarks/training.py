@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import gc
 import multiprocessing.connection
 import pickle
 import subprocess
@@ -154,6 +155,7 @@ def counting_bytes():
 def peak_and_sent_bytes(way):
     """The peak is of live tensors, from the allocator's own events."""
     model, step = stepper(way, VIT, lambda parameters: torch.optim.SGD(parameters, lr=1e-3))
+    gc.collect()  # or freeing an earlier model would count against the peak
     with counting_bytes() as sent, profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
         step()
     events = [each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"]
