@@ -16,6 +16,7 @@ from shardwise.checkpoint.tensors import TensorSource
 from shardwise.errors import InvalidArgument, explained
 from shardwise.modules.arrays import read_tensor, to_array
 from shardwise.modules.int8 import int8_axes, read_int8
+from shardwise.modules.patches import warn_of_patches
 from shardwise.modules.pickling import CodePickler
 from shardwise.modules.tree import copy_structure, like, missing, move_plain_tensors, named_tensors, replace_tensors
 from shardwise.nn import onednn
@@ -118,6 +119,7 @@ class Skeleton:
 
     def pickled(self) -> bytes:
         """Classes from a script or a notebook travel by value."""
+        warn_of_patches(self.module)
         file = io.BytesIO()
         with explained(f"{type(self.module).__name__} cannot be sent to the ranks", InvalidArgument):
             pickle.dump(sys.path, file)  # transformers extends it for a model's own code

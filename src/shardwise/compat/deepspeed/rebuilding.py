@@ -8,9 +8,9 @@ import transformers
 from torch import nn
 
 from shardwise.checkpoint.source import ModelSource
-from shardwise.compat.deepspeed.patches import patched_builders
 from shardwise.decoder.families.registry import FAMILIES, describe
 from shardwise.errors import ShardwiseError
+from shardwise.modules.patches import patched_builders
 from shardwise.modules.pretrained import build_skeleton
 from shardwise.sharding.regions import join
 

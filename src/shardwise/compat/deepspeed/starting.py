@@ -16,12 +16,12 @@ from shardwise.collectives.together import on_first_rank
 from shardwise.compat.deepspeed.checkpoints import Checkpoint, add_listing, as_folder, read_checkpoint
 from shardwise.compat.deepspeed.engine import InferenceEngine
 from shardwise.compat.deepspeed.launchers import Place, find_place
-from shardwise.compat.deepspeed.patches import patched_code
 from shardwise.compat.deepspeed.policy import check_policy
 from shardwise.compat.deepspeed.rebuilding import is_of_fast_family, obstacle_to_decoder, obstacle_to_rebuilding
 from shardwise.compat.deepspeed.settings import Settings, read_settings
 from shardwise.compat.notices import mention_unused
 from shardwise.errors import InvalidArgument, notice
+from shardwise.modules.patches import patched_code
 
 _LOADING_SECONDS = 1800  # by which one rank may be slower than another to read its slices
 

@@ -9,19 +9,29 @@ from types import FunctionType
 from typing import Any
 
 from torch import nn
-from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
+
+from shardwise.errors import notice
 
 # Those whose decorators transformers uses count too.
 _OWN_PACKAGES = {"transformers", "torch", "huggingface_hub", "kernels", *sys.stdlib_module_names}
 _BUILDERS = ("__init__", "_init_weights")
 
 
+def warn_of_patches(model: nn.Module) -> None:
+    if patched := next(patched_code(model), None):
+        notice(
+            f"transformers' {patched} has been replaced in this process, but the ranks run the original. If that "
+            "changes results, put the change in layers of your own class, or make it on every rank, with mesh=."
+        )
+
+
 def patched_code(model: nn.Module) -> Iterator[str]:
     """The functions and methods that a call of the model may run."""
     yield from (name for name, each in _members(model) if _is_foreign(each) and not name.endswith(_BUILDERS))
     yield from (name for name, each in _definitions(model) if _is_foreign(each) and not isinstance(each, type))
+    attentions = getattr(sys.modules.get("transformers.modeling_utils"), "ALL_ATTENTION_FUNCTIONS", {})
     for attention in {getattr(getattr(each, "config", None), "_attn_implementation", "") for each in model.modules()}:
-        if _is_foreign(ALL_ATTENTION_FUNCTIONS.get(attention)):
+        if _is_foreign(attentions.get(attention)):
             yield f"attention function {attention!r}"
 
 
