@@ -62,6 +62,22 @@ def test_classes_of_a_script():
     assert subprocess.check_output([sys.executable, "-c", OWN_CLASSES], text=True, timeout=300) == "True True 1.0\n"
 
 
+def test_local_classes_of_a_script_that_share_a_name():
+    code = """
+import collections, shardwise as sw
+class Result: pass
+def main():
+    class Result: pass
+    def run():
+        Made = collections.namedtuple("Result", "value")
+        return Result(), Made(1), Made(2)
+    [(local, *made)] = sw.launch(run, ranks=1)
+    print(type(local) is Result, [each.value for each in made])
+main()
+"""
+    assert subprocess.check_output([sys.executable, "-c", code], text=True, timeout=300) == "True [1, 2]\n"
+
+
 def test_a_function_from_the_current_folder(tmp_path):
     (tmp_path / "own.py").write_text("def answer(): return 42")
     code = "import own, shardwise as sw; print(sw.launch(own.answer, ranks=1))"

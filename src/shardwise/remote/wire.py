@@ -2,10 +2,8 @@
 
 import io
 import mmap
-import operator
 import os
 import pickle
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.modules.pickling import CodePickler
+from shardwise.modules.pickling import CodePickler, key_of_received, sent_class
 from shardwise.remote.buffers import Buffers
 
 _LEAST_SHARED_BYTES = 1 << 16
@@ -58,8 +56,8 @@ class Packer(CodePickler):
 
 def refer_to_script_class(value: Any) -> Reference | None:
     """For what goes back to the caller. Sent by value, a class would have its methods replaced by copies."""
-    is_named = isinstance(value, type) and value.__module__ == "__main__" and "<locals>" not in value.__qualname__
-    return ("script", value.__name__) if is_named else None
+    key = key_of_received(value) if isinstance(value, type) else None
+    return ("script", key, value.__name__) if key else None
 
 
 def unpack(
@@ -80,8 +78,7 @@ def unpack(
             values.view(-1).view(torch.uint8).copy_(torch.from_numpy(stored))
         return values.to(device)
 
-    resolvers |= {"tensor": tensor, "script": lambda name: operator.attrgetter(name)(sys.modules["__main__"])}
-
+    resolvers |= {"tensor": tensor, "script": sent_class}
     resolved: dict[int, tuple[Reference, Any]] = {}  # pickle makes a repeated reference the same object
 
     class Unpacker(pickle.Unpickler):
