@@ -3,8 +3,7 @@
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import typer
-
+from shardwise.cli.flags import spelling
 from shardwise.errors import InvalidArgument, check_integer
 from shardwise.sharding.sizes import ARITHMETIC, BANDWIDTH, LATENCY, SIZE, Quantity
 from shardwise.startup.hardware import Hardware, Link
@@ -30,13 +29,8 @@ _FIGURES = {
 }
 
 
-def cluster_option(text: str) -> Any:
-    return typer.Option(help=text, rich_help_panel="A described cluster", show_default=False)
-
-
 def spelled(flags: Mapping[str, Any]) -> str:
-    words = [(f"--{name.replace('_', '-')}", value) for name, value in flags.items()]
-    return " ".join(flag if value is True else f"{flag} {value}" for flag, value in words)
+    return " ".join(spelling(name) if value is True else f"{spelling(name)} {value}" for name, value in flags.items())
 
 
 def read_hardware(given: Mapping[str, Any], devices: Any) -> tuple[Hardware, dict[str, Any]]:
@@ -49,7 +43,7 @@ def read_hardware(given: Mapping[str, Any], devices: Any) -> tuple[Hardware, dic
     assumed |= {name: getattr(figure, kind) for name, figure in _FIGURES.items() if name not in given}
     values: dict[str, Any] = {}
     for name, figure in _FIGURES.items():
-        flag, value = spelled({name: True}), (assumed | dict(given))[name]
+        flag, value = spelling(name), (assumed | dict(given))[name]
         values[name] = (
             figure.quantity.read(flag, value) if figure.quantity else check_integer(flag, value, 1, MAX_RANKS)
         )

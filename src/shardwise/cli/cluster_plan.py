@@ -85,7 +85,7 @@ def _show_remedies(last: Estimate, candidates: Candidates) -> None:
     remedies = list(candidates.remedies())
     options = candidates.blueprint.options
     for changed, grid in remedies:
-        flags: dict[str, Any] = _grid_flags(grid)
+        flags: dict[str, Any] = grid.stated()
         flags |= {name: 1 for name in ("pp", "dp") if name not in flags and getattr(options, name) > 1}
         if changed.model.quantize != candidates.model.quantize:
             flags["quantize"] = changed.model.quantize
@@ -96,12 +96,8 @@ def _show_remedies(last: Estimate, candidates: Candidates) -> None:
         print("No fit was found with --quantize or with more such hosts. Try both, larger devices or a smaller cache.")
 
 
-def _grid_flags(grid: Grid) -> dict[str, Any]:
-    return {name: size for name, size in grid._asdict().items() if size > 1 or name == "tp"}
-
-
 def _flags(estimate: Estimate, candidates: Candidates, given: Keywords) -> str:
-    flags = _grid_flags(estimate.layout.grid) | {"devices": candidates.hardware.kind}
+    flags: dict[str, Any] = estimate.layout.grid.stated() | {"devices": candidates.hardware.kind}
     if estimate.hosts > 1 or "cluster" in given:
         flags["cluster"] = given.get("cluster", "ray")
     if estimate.cache_split:

@@ -11,6 +11,7 @@ from shardwise import debug
 from shardwise.cli.flags import Keywords
 from shardwise.errors import InvalidArgument, explained
 from shardwise.llm import LLM
+from shardwise.modules.arrays import dtype_name
 from shardwise.modules.capturing import capturing
 from shardwise.modules.outputs import CACHE_FIELDS, tensors_in
 from shardwise.modules.tree import repeated_layers
@@ -30,7 +31,7 @@ States = dict[str, torch.Tensor]
 
 
 @dataclass(frozen=True)
-class Stage:
+class Comparison:
     """Differences are the largest for any token, as a share of that token's largest value (or of 1)."""
 
     name: str
@@ -42,7 +43,7 @@ class Stage:
         return self.difference <= self.allowed
 
 
-def of_decoder(blueprint: Blueprint, options: Keywords, prompt: str | None) -> tuple[str, list[Stage]]:
+def of_decoder(blueprint: Blueprint, options: Keywords, prompt: str | None) -> tuple[str, list[Comparison]]:
     with LLM(blueprint.source.name, **options) as llm:
         running = llm._running
         if prompt is not None:
@@ -69,9 +70,9 @@ def of_decoder(blueprint: Blueprint, options: Keywords, prompt: str | None) -> t
 
 def of_module(
     blueprint: Blueprint, options: Keywords, prompt: str | None, model_class: str | None
-) -> tuple[str, list[Stage]]:
+) -> tuple[str, list[Comparison]]:
     with load(blueprint.source.name, model_class=model_class, **options) as handle:
-        skeleton, dtype = handle._module, str(handle.dtype).removeprefix("torch.")
+        skeleton, dtype = handle._module, dtype_name(handle.dtype)
         with quiet_transformers():
             calls = [call for call in Subject(skeleton, None).calls_to_trace if not call.module]
         if prompt is not None:
@@ -117,21 +118,19 @@ def _outputs(call: Call, output: Any) -> States:
     return {name: each for name, each in firsts.items() if each is not None and name not in CACHE_FIELDS}
 
 
-def _compare(blueprint: Blueprint, dtype: str, ours: States, run: Callable[[str], States]) -> list[Stage]:
+def _compare(blueprint: Blueprint, dtype: str, ours: States, run: Callable[[str], States]) -> list[Comparison]:
     def theirs_in(dtype: str) -> States:
         with explained(f"transformers cannot run {blueprint.source.name} in {dtype}"), torch.no_grad():
             return run(dtype)
 
     theirs = theirs_in(dtype)
-    stages = [Stage(name, _difference(ours[name], theirs[name]), _TOLERANCE) for name in ours]
-    if all(stage.agrees for stage in stages):
-        return stages
+    comparisons = [Comparison(name, _difference(ours[name], theirs[name]), _TOLERANCE) for name in ours]
+    if all(each.agrees for each in comparisons):
+        return comparisons
     # Rounding alone can cause more than that. Then we may be three times as far from a more exact run as they are.
     exact = theirs_in("float64" if dtype == "float32" else "float32")
-    return [
-        Stage(name, _difference(ours[name], exact[name]), max(_TOLERANCE, 3 * _difference(theirs[name], exact[name])))
-        for name in ours
-    ]
+    allowed = {name: max(_TOLERANCE, 3 * _difference(theirs[name], exact[name])) for name in ours}
+    return [Comparison(name, _difference(ours[name], exact[name]), allowed[name]) for name in ours]
 
 
 def _difference(values: torch.Tensor, truth: torch.Tensor) -> float:

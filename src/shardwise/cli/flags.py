@@ -1,4 +1,4 @@
-"""The flags that several commands share. Each has the name of its Python option."""
+"""The flags that commands take in groups. One that stands for a Python option has its name."""
 
 import functools
 import inspect
@@ -15,7 +15,12 @@ Model = Annotated[str, typer.Argument(help="A hub name or a folder.", show_defau
 ModelClass = Annotated[
     str | None, typer.Option(help="A transformers class, in place of the one that the config names.")
 ]
+ChatTemplate = Annotated[str | None, typer.Option(help="A Jinja template in place of the model's.")]
 Keywords = dict[str, Any]
+
+
+def spelling(name: str) -> str:
+    return "--" + name.replace("_", "-")
 
 
 @dataclass(frozen=True)
@@ -25,17 +30,13 @@ class Flag:
     help: str
     parse: Callable[[Any], Any] = lambda value: value
 
-    @property
-    def spelling(self) -> str:
-        return "--" + self.name.replace("_", "-")
-
     def parameter(self, panel: str) -> inspect.Parameter:
-        option = typer.Option(self.spelling, help=self.help, rich_help_panel=panel, show_default=False)
+        option = typer.Option(spelling(self.name), help=self.help, rich_help_panel=panel, show_default=False)
         annotation = Annotated[self.kind | None, option]  # type: ignore[name-defined]
         return inspect.Parameter(self.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
     def read(self, value: Any) -> Any:
-        with explained(f"{self.spelling} cannot be {value!r}", InvalidArgument):
+        with explained(f"{spelling(self.name)} cannot be {value!r}", InvalidArgument):
             return self.parse(value)
 
 
@@ -52,6 +53,19 @@ def _early_stopping(text: str) -> bool | str:
 
 
 _GROUPS = {
+    "described": [
+        Flag("hosts", int, "Plan for this many hosts, and not for this machine."),
+        Flag("devices_per_host", int, "GPUs, or on CPUs the NUMA nodes."),
+        Flag("device_memory", str, "Of each device, such as 80GB or 80GiB."),
+        Flag("memory_bandwidth", str, "Of each device, such as 3.35TB/s."),
+        Flag("flops", str, "A device's peak, such as 989TFLOP/s."),
+        Flag("link_bandwidth", str, "Within a host, one way, such as 450GB/s."),
+        Flag("link_latency", str, "Within a host, one way, such as 3us."),
+        Flag("network_bandwidth", str, "Of each host, one way, such as 400Gb/s."),
+        Flag("network_latency", str, "Between hosts, one way, such as 10us."),
+        Flag("batch", int, "Requests at once, over all replicas."),
+        Flag("context", int, "The tokens that each request has."),
+    ],
     "options": [
         Flag(
             "tp", str, "The ranks that share each layer, or auto.", lambda text: text if text == "auto" else int(text)
@@ -117,6 +131,13 @@ _OF_WEIGHTS = (
 _GROUPS["weights"] = [flag for flag in _GROUPS["options"] if flag.name in _OF_WEIGHTS.split()]
 _OF_TRAINING = "devices threads all_reduce config_overrides revision token cache_dir trust_remote_code"
 _GROUPS["loading"] = [flag for flag in _GROUPS["options"] if flag.name in _OF_TRAINING.split()]
+_PANELS = {
+    "described": "A described cluster",
+    "options": "Model and ranks",
+    "loading": "Model and ranks",
+    "weights": "Model",
+    "sampling": "Sampling",
+}
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
@@ -131,7 +152,6 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
             arguments[name] = {flag.name: flag.read(value) for flag, value in values if value is not None}
         command(**arguments)
 
-    panels = {"options": "Model and ranks", "loading": "Model and ranks", "weights": "Model", "sampling": "Sampling"}
-    added = [flag.parameter(panels[name]) for name, flags in groups.items() for flag in flags]
+    added = [flag.parameter(_PANELS[name]) for name, flags in groups.items() for flag in flags]
     run.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]
     return run

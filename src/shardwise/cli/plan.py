@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from shardwise.checkpoint.adapters.files import read_settings
-from shardwise.cli.cluster_flags import cluster_option, read_hardware
+from shardwise.cli.cluster_flags import read_hardware
 from shardwise.cli.cluster_plan import show_cluster
 from shardwise.cli.flags import Keywords, Model, ModelClass
 from shardwise.cli.plan_tables import print_ranks
@@ -25,35 +25,12 @@ def plan(
     model: Model,
     model_class: ModelClass = None,
     as_json: Annotated[bool, typer.Option("--json", help="Write the plan that shardwise.load takes as plan=.")] = False,
-    hosts: Annotated[int | None, cluster_option("Plan for this many hosts, and not for this machine.")] = None,
-    devices_per_host: Annotated[int | None, cluster_option("GPUs, or on CPUs the NUMA nodes.")] = None,
-    device_memory: Annotated[str | None, cluster_option("Of each device, such as 80GB or 80GiB.")] = None,
-    memory_bandwidth: Annotated[str | None, cluster_option("Of each device, such as 3.35TB/s.")] = None,
-    flops: Annotated[str | None, cluster_option("A device's peak, such as 989TFLOP/s.")] = None,
-    link_bandwidth: Annotated[str | None, cluster_option("Within a host, one way, such as 450GB/s.")] = None,
-    link_latency: Annotated[str | None, cluster_option("Within a host, one way, such as 3us.")] = None,
-    network_bandwidth: Annotated[str | None, cluster_option("Of each host, one way, such as 400Gb/s.")] = None,
-    network_latency: Annotated[str | None, cluster_option("Between hosts, one way, such as 10us.")] = None,
-    batch: Annotated[int | None, cluster_option("Requests at once, over all replicas.")] = None,
-    context: Annotated[int | None, cluster_option("The tokens that each request has.")] = None,
     *,
+    described: Keywords,
     options: Keywords,
 ) -> None:
     """Show what each rank would hold, or compare layouts for a described cluster. No weights are downloaded."""
-    flags = {
-        "hosts": hosts,
-        "devices_per_host": devices_per_host,
-        "device_memory": device_memory,
-        "memory_bandwidth": memory_bandwidth,
-        "flops": flops,
-        "link_bandwidth": link_bandwidth,
-        "link_latency": link_latency,
-        "network_bandwidth": network_bandwidth,
-        "network_latency": network_latency,
-        "batch": batch,
-        "context": context,
-    }
-    described, checked = {name: value for name, value in flags.items() if value is not None}, Options(**options)
+    checked = Options(**options)
     hardware, assumed = read_hardware(described, checked.devices) if described else (None, {})
     blueprint = Blueprint(model, checked, Host(), hardware.site_for(Grid(1)) if hardware else None)
     if adapter := checked.adapter_source():

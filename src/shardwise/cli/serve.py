@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from shardwise.cli.flags import Keywords, Model
+from shardwise.cli.flags import ChatTemplate, Keywords, Model
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.server import limits
 from shardwise.startup.cluster import on_torchrun
@@ -20,7 +20,7 @@ def serve(
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     api_key: Annotated[str | None, typer.Option(envvar="SHARDWISE_API_KEY", help="Clients must send it.")] = None,
     served_model_name: Annotated[str | None, typer.Option(help="What clients call the model.")] = None,
-    chat_template: Annotated[str | None, typer.Option(help="A Jinja template in place of the model's.")] = None,
+    chat_template: ChatTemplate = None,
     max_queue: Annotated[int, typer.Option(min=1, help="The most sequences running or waiting.")] = limits.QUEUE,
     *,
     options: Keywords,

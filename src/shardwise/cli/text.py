@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from shardwise.cli.batch.running import run_batch
-from shardwise.cli.flags import Keywords, Model
+from shardwise.cli.flags import ChatTemplate, Keywords, Model
 from shardwise.engine.completion import Completion
 from shardwise.engine.params import SamplingParams
 from shardwise.errors import InvalidArgument, explained
@@ -50,7 +50,7 @@ def generate(
 def chat(
     model: Model,
     system: Annotated[str | None, typer.Option(help="The system message.")] = None,
-    chat_template: Annotated[str | None, typer.Option(help="A Jinja template in place of the model's.")] = None,
+    chat_template: ChatTemplate = None,
     *,
     options: Keywords,
     sampling: Keywords,

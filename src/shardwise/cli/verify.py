@@ -41,13 +41,13 @@ def verify(
             f"verify compares with transformers, so it takes no quantized or GGUF model such as {model}."
         )
     if blueprint.is_for_fast_decoder and model_class is None:
-        dtype, stages = comparison.of_decoder(blueprint, options, prompt)
+        dtype, comparisons = comparison.of_decoder(blueprint, options, prompt)
     else:
-        dtype, stages = comparison.of_module(blueprint, options, prompt, model_class)
-    width = max(len(stage.name) for stage in stages)
-    for stage in stages:
-        verdict = "ok" if stage.agrees else "DIFFERS"
-        print(f"{stage.name:<{width}}  difference {stage.difference:.1e}  allowed {stage.allowed:.1e}  {verdict}")
-    if first := next((stage for stage in stages if not stage.agrees), None):
+        dtype, comparisons = comparison.of_module(blueprint, options, prompt, model_class)
+    width = max(len(each.name) for each in comparisons)
+    for each in comparisons:
+        verdict = "ok" if each.agrees else "DIFFERS"
+        print(f"{each.name:<{width}}  difference {each.difference:.1e}  allowed {each.allowed:.1e}  {verdict}")
+    if first := next((each for each in comparisons if not each.agrees), None):
         raise ShardwiseError(f"The first layer that differs from transformers is {first.name}.")
     print(f"All layers and outputs match transformers in {dtype}.")

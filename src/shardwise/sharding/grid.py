@@ -9,7 +9,11 @@ class Grid(NamedTuple):
     dp: int = 1
 
     def __str__(self) -> str:
-        return ", ".join(f"{name}={size}" for name, size in self._asdict().items() if size > 1 or name == "tp")
+        return ", ".join(f"{name}={size}" for name, size in self.stated().items())
+
+    def stated(self) -> dict[str, int]:
+        """The sizes that a user would give."""
+        return {name: size for name, size in self._asdict().items() if size > 1 or name == "tp"}
 
     @property
     def ranks(self) -> int:
