@@ -1,4 +1,4 @@
-"""The interfaces of DeepSpeed inference and transformers-neuronx, over our public one."""
+"""The interfaces of DeepSpeed inference and transformers-neuronx."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

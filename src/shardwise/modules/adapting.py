@@ -11,8 +11,8 @@ from transformers.pytorch_utils import Conv1D
 from shardwise.checkpoint.adapters.applying import Adaptable, Kind, changed_tensors
 from shardwise.checkpoint.adapters.files import Adapter
 from shardwise.checkpoint.tensors import TensorSource
-from shardwise.modules.tree import like, named_tensors
-from shardwise.sharding.regions import join, owner_of
+from shardwise.modules.tree import named_tensors, untie
+from shardwise.sharding.regions import join
 
 _KINDS: dict[type[nn.Module], Kind] = {nn.Linear: "linear", Conv1D: "transposed", nn.Embedding: "table"}
 
@@ -40,6 +40,5 @@ def adapt(model: Any, sources: dict[str, TensorSource], adapter: Adapter) -> dic
     for first, *others in ties:
         for name in others:
             if sources[name] is not sources[first]:
-                own = like(state[name], state[name].detach())
-                setattr(model.get_submodule(owner_of(name)), name.rpartition(".")[2], own)
+                untie(model, name)
     return sources

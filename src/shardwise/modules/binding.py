@@ -18,7 +18,7 @@ from shardwise.errors import ShardwiseError, notice
 from shardwise.modules.conversions import convert_catalog
 from shardwise.modules.int8 import int8_axes
 from shardwise.modules.pretrained import initialize
-from shardwise.modules.tree import like, named_tensors, repeated_layers
+from shardwise.modules.tree import named_tensors, repeated_layers, untie
 from shardwise.sharding.regions import owner_of
 
 
@@ -83,12 +83,12 @@ def _untie_what_differs(model: Any, found: dict[str, TensorSource]) -> None:
     tied = defaultdict(list)
     for name, tensor in named_tensors(model):
         if isinstance(source := found.get(name), StoredTensor | GroupedTensor | ListedView):
-            tied[id(tensor)].append((name, source, tensor))
-    for (first, kept, _), *others in tied.values():
-        for name, source, tensor in others:
+            tied[id(tensor)].append((name, source))
+    for (first, kept), *others in tied.values():
+        for name, source in others:
             if not same_values(kept, source):
                 notice(f"The config ties {name} to {first}, but they differ. Both are used.")
-                setattr(model.get_submodule(owner_of(name)), name.rpartition(".")[2], like(tensor, tensor.detach()))
+                untie(model, name)
 
 
 def _start_afresh(model: Any, missing: list[str], may_add_head: bool) -> None:

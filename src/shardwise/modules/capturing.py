@@ -56,8 +56,10 @@ def _has_matrices(module: nn.Module) -> bool:
 def _inherited(recent: Iterable[tuple[Tensor, _Layout]], args: Any, output: Tensor) -> tuple[Tensor, _Layout] | None:
     """An activation or a per-head norm keeps the channels of the split tensor that it is given."""
     x = next(tensors_in(args), None)
-    for split, layout in recent if x is not None and x.shape == output.shape and x.is_contiguous() else ():
-        if x is not None and x.data_ptr() == split.data_ptr() and x.numel() == split.numel():
+    if x is None or x.shape != output.shape or not x.is_contiguous():
+        return None
+    for split, layout in recent:
+        if x.data_ptr() == split.data_ptr() and x.numel() == split.numel():
             if x.shape == split.shape:
                 return output, layout
             if x.shape[:-2] == split.shape[:-1]:

@@ -19,9 +19,9 @@ class Companions:
 
     def __init__(self, source: ModelSource, only_code: bool = False, with_tokenizer: bool = True) -> None:
         self._source = source
-        self._patterns = ["*.py"] * source.trust_remote_code + (
-            [] if only_code else [_PROCESSOR, *_TOKENIZER * with_tokenizer]
-        )
+        self._patterns = ["*.py"] if source.trust_remote_code else []
+        if not only_code:
+            self._patterns += [_PROCESSOR, *_TOKENIZER] if with_tokenizer else [_PROCESSOR]
         self._files = self._read(Path(source.name)) if source.is_folder else None
 
     def write(self, folder: Path) -> None:

@@ -4,7 +4,6 @@ import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
@@ -18,7 +17,7 @@ from shardwise.checkpoint.views import Joined, Transposed, Window, WithNewAxis
 from shardwise.errors import ShardwiseError, explained
 from shardwise.modules.arrays import to_array, to_tensor
 from shardwise.nn.channels import select
-from shardwise.sharding.ranges import Ranges
+from shardwise.sharding.ranges import Ranges, consecutive
 
 LACKING_STEP = (AttributeError, TypeError, NotImplementedError)  # what a step raises that Lazy lacks
 
@@ -142,8 +141,7 @@ def _stack(parts: Sequence[Lazy], dim: int = 0) -> Lazy:
 def _split(lazy: Lazy, sizes: Sequence[int], dim: int = 0) -> list[Lazy]:
     if sum(sizes) != lazy.shape[dim]:
         raise ValueError(f"a tensor of the shape {list(lazy.shape)} cannot be cut into {list(sizes)}")
-    parts = pairwise(accumulate(sizes, initial=0))
-    return [Lazy(Window(lazy.source, dim % len(lazy.shape), range(*part))) for part in parts]
+    return [Lazy(Window(lazy.source, dim % len(lazy.shape), part)) for part in consecutive(sizes)]
 
 
 def _chunk(lazy: Lazy, chunks: int, dim: int = 0) -> list[Lazy]:

@@ -14,6 +14,7 @@ from shardwise.checkpoint.quantized.tensors import QuantizedTensor, RoundedTenso
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.checkpoint.views import Transposed
 from shardwise.errors import InvalidArgument
+from shardwise.modules.arrays import dtype_name
 from shardwise.modules.tree import named_tensors
 from shardwise.sharding.ranges import Ranges, total_length
 
@@ -31,7 +32,7 @@ def int8_axes(module: nn.Module, all_linears: bool, stored: Collection[str] = ()
     for each in module.modules():
         is_conv1d = any(kind.__name__ == "Conv1D" and hasattr(each, "nf") for kind in type(each).__mro__)
         weight = each._parameters.get("weight") if is_conv1d or isinstance(each, nn.Linear) else None
-        if weight is not None and weight.ndim == 2 and str(weight.dtype).removeprefix("torch.") in STORAGE:
+        if weight is not None and weight.ndim == 2 and dtype_name(weight.dtype) in STORAGE:
             axes.setdefault(id(weight), 0 if is_conv1d else 1)
     return {
         name: axes.get(id(tensor), 1)

@@ -15,7 +15,7 @@ from transformers.models.auto.auto_factory import add_generation_mixin_to_remote
 from shardwise.checkpoint.quantized import saved
 from shardwise.checkpoint.source import ModelSource
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
-from shardwise.modules.tree import like, replace_tensors
+from shardwise.modules.tree import like, replace_tensors, set_config_dtype
 
 
 def build_skeleton(source: ModelSource, config: Any, model_class: Any, dtype: str) -> Any:
@@ -31,8 +31,7 @@ def build_skeleton(source: ModelSource, config: Any, model_class: Any, dtype: st
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)  # the model's code sees ordinary weights
     config.name_or_path = source.name
-    for each in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
-        each.dtype = getattr(torch, dtype)
+    set_config_dtype(config, getattr(torch, dtype))
     is_custom = not builder.__module__.startswith("transformers.")
     with explained(f"{builder.__name__} cannot be built from the config of {source.name}"), _weightless(is_custom):
         if issubclass(builder, PreTrainedModel):

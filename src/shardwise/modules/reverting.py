@@ -14,7 +14,7 @@ from shardwise.checkpoint.dtypes import Array
 from shardwise.checkpoint.quantized.tensors import QuantizedTensor
 from shardwise.checkpoint.tensors import StoredTensor, TensorSource, whole
 from shardwise.errors import ShardwiseError, explained
-from shardwise.modules.arrays import read_tensor, to_array
+from shardwise.modules.arrays import dtype_name, read_tensor, to_array
 from shardwise.modules.conversions import LACKING_STEP, Lazy, sort_catalog
 from shardwise.nn.channels import select
 from shardwise.sharding.ranges import Ranges
@@ -65,7 +65,7 @@ def as_checkpoint(
 
 def _stand_in(key: str, tensor: Tensor) -> StoredTensor:
     """Its path is its key."""
-    return StoredTensor(Path(key), 0, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape), tensor.stride())
+    return StoredTensor(Path(key), 0, dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride())
 
 
 @dataclass(frozen=True)

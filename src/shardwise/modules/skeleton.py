@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 from shardwise.checkpoint.dtypes import STORAGE, Array
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.errors import InvalidArgument, explained
-from shardwise.modules.arrays import read_tensor, to_array
+from shardwise.modules.arrays import dtype_name, read_tensor, to_array
 from shardwise.modules.int8 import int8_axes, read_int8
 from shardwise.modules.patches import warn_of_patches
 from shardwise.modules.pickling import CodePickler
@@ -69,7 +69,7 @@ class Skeleton:
             if nn.parameter.is_lazy(tensor):
                 raise InvalidArgument(f"{name} has no shape yet. Run the module once first.")
             wanted = getattr(torch, dtype) if dtype != "auto" and tensor.is_floating_point() else tensor.dtype
-            if not isinstance(tensor, nn.Parameter) or str(tensor.dtype).removeprefix("torch.") not in STORAGE:
+            if not isinstance(tensor, nn.Parameter) or dtype_name(tensor.dtype) not in STORAGE:
                 return like(tensor, tensor.detach().to("meta" if tensor.is_meta else "cpu", wanted, copy=True))
             sources[name] = InCaller(tuple(tensor.shape), tensor)
             return like(tensor, torch.empty(tensor.shape, dtype=wanted, device="meta"))
@@ -156,11 +156,16 @@ def _refuse_attentions(module: Any, _args: Any, kwargs: Mapping[str, Any]) -> No
         )
 
 
+def is_capturing_hook(hook: object) -> bool:
+    """transformers adds those at the first output_hidden_states."""
+    return getattr(hook, "__name__", "") == "output_capturing_hook"
+
+
 def _remove_capturing_hooks(module: nn.Module) -> None:
-    """transformers adds them at the first output_hidden_states. They cannot be pickled, and it adds them again."""
+    """They cannot be pickled, and transformers adds them again."""
     vars(module).pop("_output_capturing_hooks_installed", None)
     for key, hook in list(module._forward_hooks.items()):
-        if getattr(hook, "__name__", "") == "output_capturing_hook":
+        if is_capturing_hook(hook):
             del module._forward_hooks[key]
 
 

@@ -21,6 +21,11 @@ def is_transformers(module: nn.Module) -> bool:
     return hasattr(module, "can_generate") and hasattr(module, "config")
 
 
+def set_config_dtype(config: Any, dtype: torch.dtype) -> None:
+    for each in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
+        each.dtype = dtype
+
+
 def takes_cache(model: Any) -> bool:
     takes = inspect.signature(model.forward).parameters
     has_option = is_transformers(model) and hasattr(model.config.get_text_config(), "use_cache")
@@ -34,18 +39,18 @@ def refuse_layer_drop(model: Any, why: str) -> None:
                 raise InvalidArgument(f"With {name}={value}, {why}, or config_overrides={{{name!r}: 0.0}}.")
 
 
-def named_tensors(module: nn.Module, prefix: str = "") -> Iterator[tuple[str, Tensor]]:
+def named_tensors(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """Parameters and buffers. A tied one comes once for each module that has it."""
-    for path, each in module.named_modules(prefix=prefix):
+    for path, each in module.named_modules():
         for name, tensor in (each._parameters | each._buffers).items():
             if tensor is not None:
                 yield join(path, name), tensor
 
 
-def replace_tensors(module: M, replacement: Callable[[str, Tensor], Tensor], prefix: str = "") -> M:
+def replace_tensors(module: M, replacement: Callable[[str, Tensor], Tensor]) -> M:
     """In place. A tied tensor is replaced once, under its first name, and stays tied."""
     replaced: dict[int, tuple[Tensor, Tensor]] = {}  # holds the old tensor, so that its id is not reused
-    for path, each in module.named_modules(prefix=prefix):
+    for path, each in module.named_modules():
         for table in (each._parameters, each._buffers):
             for name, tensor in table.items():
                 if tensor is not None:
@@ -67,6 +72,13 @@ def move_plain_tensors(module: nn.Module, device: str) -> None:
 def like(original: Tensor, values: Tensor) -> Tensor:
     """`values` as a parameter, if the original is one."""
     return nn.Parameter(values, original.requires_grad) if isinstance(original, nn.Parameter) else values
+
+
+def untie(model: nn.Module, name: str) -> None:
+    """Makes it a tensor of its own, with the same values."""
+    path, _, attribute = name.rpartition(".")
+    tensor = getattr(owner := model.get_submodule(path), attribute)
+    setattr(owner, attribute, like(tensor, tensor.detach()))
 
 
 def missing(shape: Sequence[int], dtype: torch.dtype, device: str) -> Tensor:

@@ -4,13 +4,13 @@ import copy
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
-from torch.utils._pytree import tree_map
+from torch.utils._pytree import tree_map, tree_map_only
 
 from shardwise.modules.outputs import is_cache
 from shardwise.nn.intercept import Intercept
@@ -30,6 +30,10 @@ class Call:
     args: tuple[Any, ...] = ()
     method: str = "__call__"
     module: str = ""
+
+    def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Call":
+        args, kwargs = tree_map_only(Tensor, change, (self.args, self.kwargs))
+        return replace(self, args=args, kwargs=kwargs)
 
     def run(self, root: nn.Module, observer: Callable[[Use], None] = lambda use: None, grad: bool = False) -> Any:
         """None if it was stopped."""

@@ -33,8 +33,10 @@ def find_candidates(trace: Trace, weights: dict[str, Weight]) -> list[Candidate]
     columns: dict[str, list[str]] = {name: [] for name in plain}
     for name in plain:
         usage = trace.usage[name]
-        if len(usage.consumers) == 1 and not usage.is_returned and not usage.decides and name not in usage.consumers:
-            columns.get(*usage.consumers, []).append(name)  # type: ignore[call-overload]
+        if len(usage.consumers) == 1 and not usage.is_returned and not usage.decides:
+            [row] = usage.consumers
+            if row != name and row in columns:
+                columns[row].append(name)
     found = [Candidate(row, tuple(own), _scope(trace, [row, *own])) for row, own in columns.items() if own]
 
     def priority(candidate: Candidate) -> tuple[bool, int]:

@@ -72,10 +72,11 @@ class Check:
         sites |= {site: name for name, region in regions.items() for site in region.norms}
         sums: dict[_Key, _Sketch] = {}
         counts = Counter[_Key]()
-        latest: list[str | None] = [None]
+        latest: str | None = None  # the region that ran last
 
         def observe(use: Use) -> None:
-            latest[0] = region_of.get(use.name, latest[0])
+            nonlocal latest
+            latest = region_of.get(use.name, latest)
 
         def add(key: _Key, partial: Tensor, _is_statistic: bool) -> None:
             sketch = _Sketch.of(partial)
@@ -91,7 +92,7 @@ class Check:
                 for index in self._calls:
                     leaks |= not _same(self._run(model, index, observe), self._outputs[index])
             except Exception as error:
-                return [Failure(latest[0], f"rank {rank} raises {headline(error)}")]
+                return [Failure(latest, f"rank {rank} raises {headline(error)}")]
         failures = [Failure(sites[site], what) for site, what in self._compare(regions, sums, counts, ranks)]
         return failures or [Failure(None, "the model's output differs")] * leaks
 

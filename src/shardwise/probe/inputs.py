@@ -7,7 +7,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from shardwise.errors import InvalidArgument, explained
 from shardwise.modules.outputs import CACHE_FIELDS, tensors_in
@@ -45,20 +44,18 @@ def given_calls(model: nn.Module, example_inputs: Any) -> list[Call]:
             with explained("A function among example_inputs must return one call of the model", InvalidArgument):
                 example = Call(**vars(example(_Recorder(model))))
         if isinstance(example, Call):
-            args, kwargs = tree_map_only(Tensor, on_cpu, (example.args, example.kwargs))
-            return replace(example, args=args, kwargs=kwargs)
+            return example
         if isinstance(example, Mapping):
-            return Call(_without_cache(model) | tree_map_only(Tensor, on_cpu, dict(example)))
+            return Call(_without_cache(model) | dict(example))
         if not isinstance(example, tuple | Tensor):
             raise InvalidArgument(
                 "example_inputs must be a dict of keywords, a tuple of arguments, a tensor, a function that calls "
                 f"the model, or a list of these for several calls, not {type(example_inputs).__name__}."
             )
-        args = example if isinstance(example, tuple) else (example,)
-        return Call(_without_cache(model), tree_map_only(Tensor, on_cpu, args))
+        return Call(_without_cache(model), example if isinstance(example, tuple) else (example,))
 
     several = isinstance(example_inputs, list) and example_inputs and not isinstance(example_inputs[0], Tensor)
-    return [call(each) for each in (example_inputs if several else [example_inputs])]
+    return [call(each).with_tensors(on_cpu) for each in (example_inputs if several else [example_inputs])]
 
 
 def made_up_calls(model: Any) -> list[list[Call]]:
@@ -112,16 +109,12 @@ def variations(model: Any, call: Call) -> Iterator[Call]:
     def longer(tensor: Tensor) -> Tensor:
         return tensor[:, torch.arange(long) % length[0]] if tensor.shape[1:2] == length != (0,) else tensor
 
-    def changed(change: Any, original: Call) -> Call:
-        args, kwargs = tree_map_only(Tensor, change, (original.args, original.kwargs))
-        return replace(original, args=args, kwargs=kwargs)
-
-    other = changed(other_batch, call)
+    other = call.with_tensors(other_batch)
     if not is_transformers(model):
         yield other
-    yield changed(shorter, other) if length else other
+    yield other.with_tensors(shorter) if length else other
     if length and (long := _long_length(model)) > 2 * length[0]:
-        yield changed(longer, other)
+        yield other.with_tensors(longer)
     if is_transformers(model) and model.can_generate() and call.method == "__call__":
         prompt = {name: value for name, value in call.kwargs.items() if name not in ("labels", "use_cache")}
         steps = {"max_new_tokens": 2, "min_new_tokens": 2, "do_sample": False, "num_beams": 1}

@@ -22,7 +22,7 @@ from shardwise.sharding.regions import Region, owner_of
 Regions = dict[str, Region]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Kind:
     """Regions that stand or fall together."""
 
@@ -51,11 +51,10 @@ class _Search:
                 break
             standing = [kind for kind in self._kinds if kind.regions]
             blamed = {
-                id(kind): (kind, failure)
+                next((kind for kind in standing if failure.region in kind.regions), standing[-1]): failure
                 for failure in reversed(failures)
-                for kind in [next((each for each in standing if failure.region in each.regions), standing[-1])]
             }
-            for kind, failure in blamed.values():
+            for kind, failure in blamed.items():
                 self._fall_back(kind, f"its region failed the check: {failure.what}")
         split = {name for region in regions.values() for name in region.weights}
         reasons = {name: self._reason(name) for name in self._subject.matrices if name not in split}
@@ -69,7 +68,7 @@ class _Search:
         try:
             kind.regions = next((each for each in kind.alternatives if each != failed), {})
         except Exception as error:  # the module's own code, under conditions that it was not written for
-            kind.regions, reason = {}, f"probing its region raised {headline(error)}"
+            kind.regions, reason = {}, _as_reason(error)
         if not kind.regions:
             self._reasons |= dict.fromkeys(kind.matrices, reason)
 
@@ -89,10 +88,7 @@ class _Search:
                 call = calls[first.scope] if first.scope else self._trace.usage[first.row].first_call
                 recipe = Recipe(scope, call, first, self._trace, self._shares)
             except Exception as error:
-                reason = (
-                    str(error) if isinstance(error, Unsplittable) else f"probing its region raised {headline(error)}"
-                )
-                self._reasons = dict.fromkeys(matrices, reason) | self._reasons
+                self._reasons = dict.fromkeys(matrices, _as_reason(error)) | self._reasons
                 continue
             kind = _Kind(self._alternatives(recipe, free), matrices)
             self._fall_back(kind, "no way of splitting its region gave the unsplit result")
@@ -136,3 +132,7 @@ class _Search:
             if len(calls) < len(scopes):
                 call.run(model)
         return calls
+
+
+def _as_reason(error: Exception) -> str:
+    return str(error) if isinstance(error, Unsplittable) else f"probing its region raised {headline(error)}"

@@ -16,11 +16,12 @@ class Board:
 
     def __init__(self, descriptor: int, ranks: int) -> None:
         """A descriptor of -1 gives a board of this process alone."""
-        memory = np.frombuffer(mmap.mmap(descriptor, 0 if descriptor >= 0 else self.size(ranks, 0)), np.uint8)
-        self._name(memory[: self.size(ranks, 0)].view(np.uint64).reshape(ranks, -1)[:, :4])
-        self.collectives: NDArray[np.uint8] = memory[self.size(ranks, 0) :]
+        size = self.counter_bytes(ranks)
+        memory = np.frombuffer(mmap.mmap(descriptor, 0 if descriptor >= 0 else size), np.uint8)
+        self._set_counters(memory[:size].view(np.uint64).reshape(ranks, -1)[:, :4])
+        self.collectives: NDArray[np.uint8] = memory[size:]
 
-    def _name(self, counters: "NDArray[np.uint64]") -> None:
+    def _set_counters(self, counters: "NDArray[np.uint64]") -> None:
         self.counters = counters
         self.heartbeats: NDArray[np.uint64] = counters[:, 0]  # collectives entered
         self.loaded: NDArray[np.uint64] = counters[:, 1]  # parameters read
@@ -28,12 +29,12 @@ class Board:
         self.passed: NDArray[np.uint64] = counters[:, 3]  # by a stage's first rank: 1 once loaded, and 1 for each order
 
     @staticmethod
-    def size(ranks: int, collective_bytes: int) -> int:
-        return ranks * _BYTES_PER_RANK + collective_bytes
+    def counter_bytes(ranks: int) -> int:
+        return ranks * _BYTES_PER_RANK
 
     def release(self) -> None:
         """Lets go of the mapping, while other threads may still look at the counters."""
-        self._name(self.counters.copy())
+        self._set_counters(self.counters.copy())
         del self.collectives
 
     def progress(self, replica: range) -> int:

@@ -62,7 +62,9 @@ class RankPool(Pool):
 
     def _start(self) -> list[Callable[[], None]]:
         ranks, role = self._grid.ranks, self._role
-        board_bytes = Board.size(ranks, native.module().SharedGroup.bytes_needed(ranks) if native.is_built() else 0)
+        board_bytes = Board.counter_bytes(ranks)
+        if native.is_built():
+            board_bytes += native.module().SharedGroup.bytes_needed(ranks)
         with contextlib.ExitStack() as inherited:
             try:
                 board = system.create_shared_file(board_bytes)

@@ -14,7 +14,7 @@ from shardwise.checkpoint.quantized.tensors import GroupedTensor
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.checkpoint.views import Transposed
 from shardwise.errors import ShardwiseError, explained
-from shardwise.modules.arrays import to_array
+from shardwise.modules.arrays import dtype_name, to_array
 from shardwise.modules.int8 import Int8Weight
 from shardwise.modules.tree import is_transformers, named_tensors
 from shardwise.nn.channels import indices_of, select
@@ -78,7 +78,7 @@ class Holdings:
         for name, tensor in self._model.state_dict(keep_vars=True).items():
             if id(tensor) not in first_names:
                 raise ShardwiseError(f"{name} of the state_dict is no parameter or buffer, so it cannot be saved.")
-            if (dtype := str(tensor.dtype).removeprefix("torch.")) not in READABLE:
+            if (dtype := dtype_name(tensor.dtype)) not in READABLE:
                 raise ShardwiseError(f"{name} has the dtype {dtype}, which cannot be saved.")
             listed[name] = Held(first_names[id(tensor)], tuple(tensor.shape), dtype, self._fingerprints(tensor))
         return listed

@@ -63,7 +63,5 @@ def with_callbacks_kept(keywords: dict[str, Any], default_settings: Any) -> dict
 
 def _is_built_in(value: object) -> bool:
     """These travel as they are, since `generate` lets one replace its own of the same class."""
-    kind = type(value)
-    return kind.__module__.startswith("transformers.") and not kind.__name__.startswith(
-        ("MaxTime", "PrefixConstrained")
-    )
+    needs_caller = type(value).__name__.startswith(("MaxTime", "PrefixConstrained"))
+    return type(value).__module__.startswith("transformers.") and not needs_caller

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardwise.checkpoint.saving import save_folder
 from shardwise.checkpoint.tensors import TensorSource
-from shardwise.modules.tree import is_transformers
+from shardwise.modules.tree import is_transformers, set_config_dtype
 from shardwise.remote.holdings import Ask, whole_tensors
 from shardwise.sharding.plan import Plan
 
@@ -42,8 +42,7 @@ def save_pretrained(
 def write_configs(model: Any, folder: Path) -> None:
     config = copy.deepcopy(model.config)
     config.architectures = [type(model).__name__]
-    for each in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
-        each.dtype = model.dtype
+    set_config_dtype(config, model.dtype)
     settings = json.loads(config.to_json_string())
     if model._supports_sdpa and config._attn_implementation == "eager":  # the default would round otherwise
         settings["attn_implementation"] = "eager"

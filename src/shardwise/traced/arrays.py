@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from shardwise.checkpoint.dtypes import Array
-from shardwise.modules.arrays import to_array
+from shardwise.modules.arrays import dtype_name, to_array
 
 
 def jax_dtype(dtype: torch.dtype) -> Any:
-    return jnp.dtype(str(dtype).removeprefix("torch."))
+    return jnp.dtype(dtype_name(dtype))
 
 
 def for_jax(tensor: Tensor) -> Array:

@@ -16,6 +16,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from shardwise.modules.arrays import dtype_name
 from shardwise.traced import windows
 from shardwise.traced.arrays import for_jax, jax_dtype
 
@@ -123,12 +124,12 @@ def name_of(node: Node) -> str:
 
 
 def is_mask(index: Any) -> bool:
-    return index is not None and str(index.dtype).removeprefix("torch.") in ("bool", "uint8")
+    return index is not None and dtype_name(index.dtype) in ("bool", "uint8")
 
 
 def is_supported(node: Node) -> bool:
     name = name_of(node)
-    args: Any = tree_map_only(Node, lambda each: each.meta["val"], node.args)
+    args = _as_traced(node.args)
     if name == "as_strided":  # pooling restates the strides of axes of size 1
         has_same_start = node.meta["val"].storage_offset() == args[0].storage_offset()
         return bool(has_same_start and args[1] == list(args[0].shape) and _has_same_order(args[0], args[2]))
@@ -141,6 +142,11 @@ def is_supported(node: Node) -> bool:
     return name in NAMES and not (name == "scatter" and "reduce" in node.kwargs)
 
 
+def _as_traced(arguments: Any) -> Any:
+    """With each node's fake tensor in its place."""
+    return tree_map_only(Node, lambda each: each.meta["val"], arguments)
+
+
 def _has_same_order(tensor: torch.Tensor, strides: list[int]) -> bool:
     dense = torch.empty(tensor.shape, device="meta").stride()
     return tensor.is_contiguous() and all(
@@ -150,7 +156,7 @@ def _has_same_order(tensor: torch.Tensor, strides: list[int]) -> bool:
 
 def apply(node: Node, args: Any, kwargs: Any) -> Any:
     """The results have the shapes and dtypes that torch gave them."""
-    seen = tree_leaves((tree_map_only(Node, lambda each: each.meta["val"], (node.args, node.kwargs)), node.meta["val"]))
+    seen = tree_leaves((_as_traced((node.args, node.kwargs)), node.meta["val"]))
     with jax.enable_x64(any(map(_needs_64_bits, seen))):  # or Python's numbers would enter the program as float64
         return _apply(node, args, kwargs)
 
@@ -173,7 +179,7 @@ def _apply(node: Node, args: Any, kwargs: Any) -> Any:
     if name in ("amax", "amin", "mean") and args[1:2] == [[]]:  # to torch, that is every axis
         args[1] = None
     if name in _COMPARED:
-        common = torch.result_type(*tree_map_only(Node, lambda each: each.meta["val"], node.args))
+        common = torch.result_type(*_as_traced(node.args))
         args = tree_map_only(jax.Array, lambda each: each.astype(jax_dtype(common)), args)
     elif name in _PROMOTED:
         dtype = (expected[0] if isinstance(expected, tuple | list) else expected).dtype

@@ -81,10 +81,8 @@ class Program:
         self.outcome = Outcome()
         inputs = [torch.empty(shape, dtype=dtype, device="meta") for shape, dtype in signature.tensors]
         with devices.busy():
-            run = partial(
-                self._run, copy_structure(model, share_configs=False)
-            )  # so that no call leaves anything behind
-            lowering = Lowering(self._call, trace(self._call, run, [*weights.parts, *inputs]))
+            copied = copy_structure(model, share_configs=False)  # so that no call leaves anything behind
+            lowering = Lowering(self._call, trace(self._call, partial(self._run, copied), [*weights.parts, *inputs]))
             self._vet(lowering)
             lowered = self._lower(lowering, inputs)
         self._bounds: list[Bound] = lowering.bounds

@@ -12,6 +12,7 @@ from shardwise.decoder.families.registry import FAMILIES, describe
 from shardwise.errors import ShardwiseError
 from shardwise.modules.patches import patched_builders
 from shardwise.modules.pretrained import build_skeleton
+from shardwise.modules.skeleton import is_capturing_hook
 from shardwise.sharding.regions import join
 
 # Scripts often change these, and no result depends on them.
@@ -81,4 +82,4 @@ def _is_same(held: object, built: object) -> bool:
 
 def _count_hooks(module: nn.Module) -> int:
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return sum(getattr(hook, "__name__", "") != "output_capturing_hook" for hook in hooks)  # transformers' own
+    return sum(not is_capturing_hook(hook) for hook in hooks)

@@ -59,10 +59,8 @@ class ModelForSampling(torch.nn.Module):
         if n_positions is None:
             stated = (self._default_positions, getattr(self.config, "max_position_embeddings", None))
             n_positions = min(filter(None, stated))
-        contexts, self._batches = (
-            options.read_sizes("n_positions", n_positions),
-            options.read_sizes("batch_size", batch_size),
-        )
+        contexts = options.read_sizes("n_positions", n_positions)
+        self._batches = options.read_sizes("batch_size", batch_size)
         prompts = (
             options.read_sizes("context_length_estimate", context_length_estimate) if context_length_estimate else []
         )
@@ -72,7 +70,7 @@ class ModelForSampling(torch.nn.Module):
             "max_context": contexts[-1],
             "attention": settings.sparse_attn and options.attention_pattern(settings.sparse_attn),
         }
-        if options.is_on_xla(devices):
+        if "xla" in str(devices):
             self._options |= {"buckets": options.buckets(contexts, prompts, self._batches), "warmup": True}
         else:
             self._unused += ["context_length_estimate"] * bool(prompts)

@@ -92,10 +92,6 @@ def attention_pattern(sparse: configs.SparseAttnConfig) -> dict[str, int]:
     }
 
 
-def is_on_xla(devices: object) -> bool:
-    return any(str(each).startswith("xla") for each in (devices if isinstance(devices, list | tuple) else [devices]))
-
-
 def buckets(contexts: list[int], prompts: list[int], batches: list[int]) -> dict[str, list[int]]:
     """A lone context stands for the powers of two up to it, which are also our default."""
     given = {"context": contexts if len(contexts) > 1 else [], "prompt": prompts, "batch": batches}

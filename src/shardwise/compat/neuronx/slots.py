@@ -1,6 +1,5 @@
 """What `cache_ids` and `start_ids` mean: the old cache's rows, kept as ids. The ranks reuse any start they know."""
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -31,14 +30,12 @@ def read_integers(name: str, value: Any, shapes: dict[str, tuple[int, ...]] | No
     raise InvalidArgument(f"{name} must be a tensor of integers from 0 up, of shape {wanted}, not {found}.")
 
 
-@dataclass
 class Slots:
     """Under padding on the left, a row's place is its slot, and `start_ids` has its first column. Otherwise that names
     its slot, and zeros in `cache_ids` mark the padding."""
 
-    pads_right: bool
-
-    def __post_init__(self) -> None:
+    def __init__(self, pads_right: bool) -> None:
+        self.pads_right = pads_right
         self._held: dict[int, list[int]] = {}
 
     def read(self, input_ids: Any, cache_ids: Any, start_ids: Any) -> list[Row]:
@@ -50,9 +47,10 @@ class Slots:
         slots, starts = list(range(count)), [0] * count
         if start_ids is not None:
             read_integers("start_ids", start_ids, {"[rows]": (count,), "[rows, 1]": (count, 1)})
-            slots, starts = (
-                (start_ids.flatten().tolist(), starts) if self.pads_right else (slots, start_ids.flatten().tolist())
-            )
+            if self.pads_right:
+                slots = start_ids.flatten().tolist()
+            else:
+                starts = start_ids.flatten().tolist()
         if len(set(slots)) < count:
             raise InvalidArgument(
                 f"With padding on the right, start_ids gives each row a slot of its own, not {slots}."
