@@ -32,8 +32,9 @@ def loss_of(model, inputs):
 def compare(mesh, name, causal):
     whole, inputs = zoo.build(name, causal), zoo.inputs_for("text" if causal else zoo.OTHERS[name][1])
     inputs |= {"labels": inputs["input_ids"].clone()} if causal else {}
-    if mesh._sides.rows > 2:
-        inputs = {key: torch.cat([each, each.flip(0)]) for key, each in inputs.items()}
+    if mesh.mode != "1d":  # the rows must divide
+        turns = [lambda each: each, lambda each: each.flip(0)] * (mesh._sides.rows // 2)
+        inputs = {key: torch.cat([turn(each) for turn in turns]) for key, each in inputs.items()}
     for module in whole.modules():
         settings = vars(getattr(module, "config", module))
         settings.update({key: 0.0 for key in settings if key.endswith("layerdrop")})
