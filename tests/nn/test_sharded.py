@@ -95,4 +95,13 @@ def any_program(_folder):
     assert divided > 500
 
 
+@scenarios.on(4)
+def a_ranks_own_channels_meet_a_gate_from_the_stream(_folder):
+    """As in 3D, where the ranks that differ in their heads divide the stream's rows."""
+    mesh, gate = sw.Mesh(mode="2d"), noise(4, 1, 3)
+    cuts, own = divide(0, 4, [mesh._rows, mesh._heads]), noise(4, 2, 3) + mesh._heads.index
+    divided = Sharded.of(move(gate, (), cuts).clone(), cuts, Streams(mesh, "cpu"))
+    torch.testing.assert_close(settled(divided * own), gate * own)
+
+
 test_on_ranks = scenarios.as_test()

@@ -4,6 +4,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch import nn
 
 import shardwise as sw
 from shardwise.collectives import cuda
@@ -80,6 +81,34 @@ def dropout_differs_between_rows_and_agrees_between_copies(_folder):
     first = model(**batch, output_hidden_states=True).hidden_states[0] == 0
     assert len({str(each.tolist()) for row in first for each in row.chunk(2, -1)}) == 8
     assert len(set(gather(mesh._world, str(model.transformer.ln_f.weight.tolist())))) == 1
+
+
+class Unusual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.first, self.up, self.down = nn.Linear(4, 8), nn.Linear(8, 16), nn.Linear(16, 8)
+
+    def forward(self, x):
+        x = x[..., :1] + self.down(self.up(self.first(x)).relu())
+        x[:, 1:].data.clamp_(-0.1, 0.1)
+        return x.square().mean() + sum(each.square().sum() for each in self.first.parameters())
+
+    def matrices(self):
+        return [each for each in self.parameters() if each.ndim > 1]
+
+    def unfreeze(self):
+        self.first.weight.requires_grad_()
+
+
+@scenarios.on(4)
+def reaching_past_the_divided_tensors(_folder):
+    torch.manual_seed(0)
+    whole, x = Unusual(), torch.randn(2, 3, 4)
+    model = sw.parallelize(whole, mesh=sw.Mesh(mode="2d"), example_inputs=x)
+    (ours := model(x)).backward(), (theirs := whole(x)).backward()
+    assert_same(ours, theirs)
+    assert_same(sw.train.clip_grad_norm(model, 1), nn.utils.clip_grad_norm_(whole.parameters(), 1))
+    assert all(each.is_leaf for each in model.matrices()) and "changes a weight" in refusal(model.unfreeze)
 
 
 class Doubling(torch.autograd.Function):

@@ -8,7 +8,7 @@ import shardwise as sw
 from shardwise.collectives.group import gather
 from shardwise.startup.module_layout import Planner
 from shardwise.startup.options import Options
-from support.finetuning import assert_same, batch_for, build, follows_one_process, on_mesh
+from support.finetuning import SGD, assert_same, batch_for, build, follows_one_process, on_mesh
 from support.scenarios import Scenarios, refusal
 
 scenarios = Scenarios()
@@ -79,6 +79,51 @@ def a_fault_on_one_stage_is_raised_on_all_and_loses_nothing(_folder):
     assert "tp * pp * dp" in refusal(sw.Mesh, pp=3)
 
 
+class Denoising(nn.Module):
+    """Its layers change nothing, so the loss is 0 if the stages agree on the noise."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList(nn.Sequential(nn.Linear(4, 4, bias=False)) for _ in range(2))
+        for each in self.parameters():
+            nn.init.eye_(each)
+
+    def forward(self, x):
+        x = x + (noise := torch.randn_like(x))
+        return (self.layers[1](self.layers[0](x)) - noise).square().mean(), noise
+
+
+@scenarios.on(2)
+def the_stages_draw_the_same_noise(_folder):
+    mesh, x, train = sw.Mesh(pp=2), torch.zeros(3, 4), sw.train.forward_backward
+    model = sw.parallelize(whole := Denoising(), mesh=mesh, example_inputs=torch.ones(3, 4))
+    torch.manual_seed(mesh.rank)
+    assert train(model.train(), [x, x]) == train(model.eval(), [x, x]) == 0
+    assert "Stages 0 and 1" in refusal(train, model, [x], compute_loss=lambda m, b: m(torch.randn_like(b)))
+    with torch.no_grad():
+        runs = [(torch.manual_seed(0), each(x), torch.rand(2))[1:] for each in (model, whole)]
+    assert_same(*runs)
+    groups = [{"params": model.parameters(), "weight_decay": mesh.rank}]
+    assert "parameter groups" in refusal(sw.train.prepare, model, lambda _: SGD(groups))
+
+
+@scenarios.on(4)
+def a_fault_leaves_no_gradient_behind_zero_2(_folder):
+    _, model, _ = on_mesh(build("llama"), dp=2, pp=2, zero=2)
+    assert "no loss" in refusal(sw.train.forward_backward, model, [*ragged(2), ragged(1)[0] | {"labels": None}])
+    assert sw.train.clip_grad_norm(model, 1) == 0
+
+
+@scenarios.on(2)
+def no_stage_computes_once_it_knows_of_a_fault(_folder):
+    """It would wait for ever for the other ranks of its stage, if only one rank of the next had failed."""
+    mesh, calls = sw.Mesh(pp=2), []
+    model = sw.parallelize(Denoising(), mesh=mesh, example_inputs=torch.ones(3, 4))
+    model.register_forward_pre_hook(lambda *_: calls.append(1))
+    assert refusal(sw.train.forward_backward, model, [torch.ones(3, 4)] * 4, compute_loss=lambda m, b: m(b)[1])
+    assert len(calls) == [2, 1][mesh.pp_rank]
+
+
 test_on_ranks = scenarios.as_test()
 
 
@@ -87,10 +132,10 @@ class Stack(nn.Module):
         super().__init__()
         self.way, self.first, self.scale, self.last = way, nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 2)
         self.layers = nn.ModuleList(nn.Sequential(nn.Linear(8, 8), nn.Dropout()) for _ in range(4))
-        self.unused = nn.Linear(2, 2)
+        self.unused, self.norm = nn.Linear(2, 2), nn.BatchNorm1d(8, affine=False)
 
     def forward(self, given):
-        x, scale, total = self.first(given), self.scale(given), 0
+        x, scale, total = self.first(given), self.norm(self.scale(given)), 0
         for layer in self.layers:
             x = x + layer(x) if self.way == "adds outside" else layer(x)
             total = total + x.mean() * (self.way == "sums in training" and self.training)
@@ -105,6 +150,7 @@ def test_a_stage_holds_what_it_needs():
     holders = stages_of(Stack("plain"), 3).holders
     found = [holders[f"{name}.weight"] for name in ("first", "layers.1.0", "layers.2.0", "scale", "last", "unused")]
     assert found == [(0,), (0,), (1,), (2,), (2,), (0, 1, 2)]
+    assert holders["norm.running_mean"][0] == 2  # on the others, it has seen only NaNs
 
 
 @pytest.mark.parametrize(

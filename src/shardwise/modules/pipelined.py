@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
@@ -17,6 +18,7 @@ from shardwise.nn.cuts import Cut
 from shardwise.nn.placed import Placed
 from shardwise.nn.samples import Samples, check_alike, samples_of
 from shardwise.nn.sharded import Sharded, as_parts, current, cuts_of, replaced, settled
+from shardwise.sharding.regions import paths_above
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,8 @@ class _Slot:
 class _Message(NamedTuple):
     outline: Carried
     tensors: list[Tensor]
+    samples: Samples  # of what the first stage gave the model
+    trail: list[list[bytes]]  # see `Streams.continuing`
 
 
 @dataclass
@@ -39,17 +43,27 @@ class Pass:
     inputs: list[Tensor] = field(default_factory=list)
     outputs: list[Tensor] = field(default_factory=list)
     carried: Carried = field(default_factory=dict)  # first what came, and then the outline of what goes on
+    samples: Samples = field(default_factory=dict)
+    trail: list[list[bytes]] = field(default_factory=list)
     has_called: bool = False
 
 
 class Pipelined:
-    """After a fault, the stages go on with empty messages, so that none is left waiting. `finish` raises it on all."""
+    """After a fault, the stages go on with empty messages, so that none is left waiting. `finish` raises it on all.
+
+    A rank that gets one computes nothing more, since the other ranks of its stage may not come to its collectives.
+    """
 
     def __init__(self, model: Any, placed: Placed, layers: list[list[str]]) -> None:
         self._model, self._placed, self._line = model, placed, placed.mesh._stages
         self._stage, self.neighbours = Stage(model, layers, self._line.index), Neighbours(self._line)
         self._pass: Pass | None = None
         self._fault: Exception | None = None
+        self._is_halted = False
+        listed = {name for names in layers for name in names}
+        self._outside_layers = [  # and the layers themselves: what every stage calls
+            each for path, each in model.named_modules() if path and listed.isdisjoint(paths_above(path))
+        ]
         self._forward = model.forward
         model.forward = functools.wraps(model.forward)(lambda *args, **kwargs: self._call(args, kwargs))
         if hasattr(model, "generate"):
@@ -84,21 +98,21 @@ class Pipelined:
 
     def backward(self, step: Pass) -> None:
         gradients = [torch.ones(())] if self._stage.is_last else self.neighbours.receive(1)
-        is_sound = gradients is not None and step.has_called and not self._fault
+        self._is_halted |= gradients is None
         pairs = [
             (output, gradient.to(output.device))
-            for output, gradient in (zip(step.outputs, gradients, strict=True) if is_sound else ())
+            for output, gradient in (() if self._is_halted else zip(step.outputs, gradients, strict=True))
             if output.requires_grad and gradient is not None
         ]
         if pairs:
             self._attempt(lambda: torch.autograd.backward([each for each, _ in pairs], [each for _, each in pairs]))
         if self._line.index:
             own = [None if each.grad is None else each.grad.to("cpu", copy=True) for each in step.inputs]
-            self.neighbours.send(-1, own if is_sound and not self._fault else None)
+            self.neighbours.send(-1, None if self._is_halted else own)
 
     def finish(self) -> None:
         self.neighbours.flush()
-        fault, self._fault = self._fault, None
+        fault, self._fault, self._is_halted = self._fault, None, False
         told = fault if isinstance(fault, ShardwiseError | None) else ShardwiseError(f"A stage raised {fault!r}.")
         for each in filter(None, [fault, *gather(self._line.group, told)]):
             raise each
@@ -109,7 +123,11 @@ class Pipelined:
         if step.has_called:
             raise InvalidArgument("With pp, compute_loss may call the model only once. Join its inputs into one batch.")
         step.has_called = True
-        result = self._stage.run(self._forward, args, kwargs, step.carried)
+        own = _usable_samples(args, kwargs)
+        step.samples = step.samples if self._line.index else own
+        check_alike([step.samples, *[{}] * (self._line.index - 1), own], "Stages")  # compute_loss may have drawn them
+        with self._placed.streams.continuing(step.trail, self._outside_layers):
+            result = self._stage.run(self._forward, args, kwargs, step.carried)
         if self._stage.is_last:
             return result
         step.carried, parts = _taken_apart(result)
@@ -122,7 +140,6 @@ class Pipelined:
                 "With pp, gradients come from shardwise.train.forward_backward(model, micro_batches). "
                 "To evaluate, call the model under torch.no_grad()."
             )
-        self.check_alike([samples_of(args, kwargs)])
 
         def work() -> None:
             result = self._call(args, kwargs)
@@ -130,21 +147,26 @@ class Pipelined:
 
         self._between_neighbours(step := Pass(), work)
         self.finish()
-        output = gather(self._line.group, step.outputs[0] if self._stage.is_last else None)[-1]
+        streams = self._placed.streams
+        output, states = gather(self._line.group, (step.outputs[0] if self._stage.is_last else None, streams.states()))[
+            -1
+        ]
+        streams.set_states(states)
         return _on(self._placed.device, output)
 
     def _between_neighbours(self, step: Pass, work: Callable[[], None]) -> None:
-        came = self.neighbours.receive(-1) if self._line.index else _Message({}, [])
-        if came is not None and not self._fault:
+        came = self.neighbours.receive(-1) if self._line.index else _Message({}, [], {}, [])
+        self._is_halted |= came is None
+        if not self._is_halted:
             device = self._placed.device
             step.inputs = [each.detach().to(device).requires_grad_(each.requires_grad) for each in came.tensors]
             step.carried = tree_map_only(_Slot, functools.partial(self._restored, step.inputs), came.outline)
-            self._pass = step
+            step.samples, step.trail, self._pass = came.samples, came.trail, step
             self._attempt(work)
             self._pass = None
         if not self._stage.is_last:
-            is_sound = step.has_called and not self._fault
-            self.neighbours.send(1, _Message(step.carried, list(map(_copied, step.outputs))) if is_sound else None)
+            message = _Message(step.carried, list(map(_copied, step.outputs)), step.samples, step.trail)
+            self.neighbours.send(1, None if self._is_halted else message)
 
     def _restored(self, inputs: Sequence[Tensor], slot: _Slot) -> Any:
         cuts = tuple(Cut(axis, self._placed.mesh._place.line(*line), runs) for axis, line, runs in slot.cuts)
@@ -154,7 +176,13 @@ class Pipelined:
         try:
             work()
         except Exception as error:
-            self._fault = error
+            self._fault, self._is_halted = error, True
+
+
+def _usable_samples(args: Any, kwargs: Any) -> Samples:
+    """An input that was made with another stage's weights is NaN here, which a sample has as zeros."""
+    samples = samples_of(args, kwargs).items()
+    return {name: each for name, each in samples if not isinstance(each[1], np.ndarray) or each[1].any()}
 
 
 def _taken_apart(carried: Carried) -> tuple[Carried, list[Tensor]]:

@@ -3,18 +3,19 @@
 A grid runs the plan of its `heads` side. Its other sides divide the rows of activations, and matrices' other axis.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from shardwise.collectives.mesh import Mesh
 from shardwise.nn.cuts import Cuts, divide, rows_of
 from shardwise.nn.randomness import Streams
 from shardwise.nn.sharded import Sharded
 from shardwise.sharding.plan import Plan
-from shardwise.sharding.regions import join, owner_of
+from shardwise.sharding.regions import join, owner_of, paths_above
 
 _MATRIX_STYLES = ("column", "row", "embedding", "gathered")
 
@@ -59,6 +60,21 @@ def present_blocks(
     for path in set(map(owner_of, blocks)):
         module = model.get_submodule(path)
         module._parameters = presenting(path)(module._parameters)
+
+
+def list_presented(model: nn.Module, blocks: Mapping[str, Cuts], is_in_forward: Callable[[], bool]) -> None:
+    """So that a forward may reach them through `parameters()` too. Other methods may be making an optimizer."""
+
+    def listed(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
+        tables = [each._parameters for each in module.modules()] if is_in_forward() else []
+        places = {id(block): (table, name) for table in tables for name, block in table.items()}
+        for name, each in type(module).named_parameters(module, *args, **kwargs):
+            table, own_name = places.get(id(each), ({name: each}, name))
+            yield name, table[own_name]  # type: ignore[misc]
+
+    for path in {path for name in blocks for path in ("", *paths_above(name))}:
+        module = model.get_submodule(path)
+        vars(module)["named_parameters"] = partial(listed, module)
 
 
 def stream_cuts(shape: Sequence[int], mesh: Mesh) -> Cuts:

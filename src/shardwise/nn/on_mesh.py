@@ -32,14 +32,28 @@ def watch_entries(model: nn.Module, placed: Placed) -> None:
             args, kwargs = averaged_inputs(placed.mesh, settled((args, kwargs)))
             is_whole = module is model and placed.mesh.tp > 1  # a submodule may take a rank's own channels
             samples = samples_of(args, kwargs) if is_whole else {}
-            with placed.entered(module.training, samples):
+            # Stages overlap their micro-batches, so each of those needs a stream of its own also in eval mode.
+            with placed.entered(module.training or bool(placed.stage and torch.is_grad_enabled()), samples):
                 _check_rows(samples, placed)
                 return settled(method(*args, **kwargs))
 
         return entry
 
+    def counted(forward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(forward)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            placed.open_forwards += 1
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                placed.open_forwards -= 1
+
+        return run
+
     for path in {"", *(path for name in placed.splits | placed.blocks for path in paths_above(name))}:
         module = model.get_submodule(path)
+        if placed.blocks:
+            module.forward = counted(module.forward)
         for name in _entry_names(module):
             setattr(module, name, as_entry(module, getattr(module, name)))
 

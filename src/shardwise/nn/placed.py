@@ -43,6 +43,7 @@ class Placed:
     lora: Any = None
     replicas: Any = None  # once it is prepared
     is_half_prepared: bool = False
+    open_forwards: int = 0
     _is_entered: bool = False
 
     @property

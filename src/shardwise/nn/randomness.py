@@ -1,10 +1,12 @@
 """Random numbers that agree between ranks where activations are whole, and differ where they are split."""
 
 import contextlib
-from collections.abc import Iterator
+import itertools
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
+from torch import nn
 
 from shardwise.collectives.group import gather, share_other_generators
 from shardwise.collectives.mesh import Mesh
@@ -12,7 +14,7 @@ from shardwise.nn.samples import Samples, check_alike
 
 # While a model trains, a seed is this tag, one bit for "split", and a counter. CPUs use only its low 32 bits.
 _TAG, _SPLIT = 0x5357 << 48, 1 << 47
-_BETWEEN_STAGES = 0x9E3779B1
+_BETWEEN_REPLICAS = 0x9E3779B1
 
 
 @dataclass(frozen=True)
@@ -32,8 +34,7 @@ class Streams:
             yield
             return
         share_other_generators(self.mesh._group)  # such as for the masks of speech models
-        stage = self.mesh.rank // self.mesh.tp  # of all the replicas'
-        counter = int(torch.randint(1 << 32, (), device="cpu")) + stage * _BETWEEN_STAGES
+        counter = int(torch.randint(1 << 32, (), device="cpu")) + self.mesh.dp_rank * _BETWEEN_REPLICAS
         states = self.states()
         self._seed(_TAG | counter)
         try:
@@ -64,6 +65,27 @@ class Streams:
             yield
         finally:
             self.set_states(states)
+
+    @contextlib.contextmanager
+    def continuing(self, trail: list[list[bytes]], modules: Iterable[nn.Module]) -> Iterator[None]:
+        """Makes a stage draw what those before it drew, such as noise that is both an input and the target.
+
+        `trail` has the states at the start and after each call of a module. It is followed, and then extended.
+        """
+        calls = itertools.count()
+
+        def follow(*_: object) -> None:
+            if (call := next(calls)) < len(trail):
+                self.set_states(trail[call])
+            else:
+                states = self.states()
+                trail.append(trail[-1] if trail[-1:] == [states] else states)  # a repeat is pickled only once
+
+        with contextlib.ExitStack() as hooks:
+            for module in modules:
+                hooks.enter_context(module.register_forward_hook(follow))
+            follow()
+            yield
 
     def states(self) -> list[bytes]:
         return [each.get_state().numpy().tobytes() for each in self._generators()]

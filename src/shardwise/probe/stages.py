@@ -12,13 +12,14 @@ from torch import Tensor, nn
 from shardwise.errors import InvalidArgument
 from shardwise.modules.outputs import tensors_in
 from shardwise.modules.stage import Carried, Stage, Stages, withhold
-from shardwise.modules.tree import copy_structure, named_tensors, repeated_layers
+from shardwise.modules.tree import copy_structure, named_tensors, repeated_layers, replace_tensors
 from shardwise.probe.calls import Call, headline
 from shardwise.probe.subject import Subject
 from shardwise.sharding.ranges import Dealer
 from shardwise.sharding.regions import paths_above
 
 _Case = tuple[Call, bool]  # with whether the model is in training mode
+_MOST_STATE = 1 << 16  # a larger buffer is taken for a constant
 
 
 def find_stages(skeleton: nn.Module, subject: Subject, count: int) -> Stages:
@@ -29,7 +30,7 @@ def find_stages(skeleton: nn.Module, subject: Subject, count: int) -> Stages:
         raise InvalidArgument(f"pp is {count}, but {kind} has {len(order)} listed layers that run once each. Lower it.")
     layers = [order[run.start : run.stop] for run in Dealer([1] * count).deal(len(order))]
     trial = _Trial(model, [order], calls)
-    expected = trial.run(0)
+    expected, expected_buffers = trial.run(0), trial.buffers
     trial.layers = layers
 
     names_of: dict[int, list[str]] = {}
@@ -41,7 +42,7 @@ def find_stages(skeleton: nn.Module, subject: Subject, count: int) -> Stages:
     def homes(names: list[str]) -> set[int]:
         return {stage_of[path] for name in names for path in paths_above(name) if path in stage_of}
 
-    needs, called = [], [set[str]() for _ in layers]
+    needs, stale, called = [], [], [set[str]() for _ in layers]
     for stage in range(count):
         try:
             outputs = trial.run(stage, on_call=called[stage].add)
@@ -56,6 +57,8 @@ def find_stages(skeleton: nn.Module, subject: Subject, count: int) -> Stages:
         ]
         spared = functools.reduce(lambda found, group: _spare(found, group, works), groups, list[str]())
         needs.append({name for names in weights for name in names} - set(spared))
+        trial.run(stage, spared)
+        stale.append({name for name, _ in _differing(trial.buffers, expected_buffers)})
         trial.carried = outputs
     if not _are_equal(outputs, expected):
         raise InvalidArgument(
@@ -68,7 +71,7 @@ def find_stages(skeleton: nn.Module, subject: Subject, count: int) -> Stages:
         stages = sorted(homes(names) | {stage for stage in range(count) if names[0] in needs[stage]})
         if not stages:  # a buffer, or a weight that the probe never ran
             first = next((at for path in paths_above(names[0]) for at in range(count) if path in called[at]), 0)
-            stages = sorted(range(count), key=lambda stage: stage != first)
+            stages = sorted(range(count), key=lambda stage: (names[0] in stale[stage], stage != first))
         holders |= dict.fromkeys(names, tuple(stages))
     return Stages(layers, holders)
 
@@ -78,13 +81,16 @@ class _Trial:
 
     def __init__(self, model: nn.Module, layers: list[list[str]], calls: list[Call]) -> None:
         self._model, self.layers = model, layers
+        self.buffers: dict[tuple[str, int], Tensor] = {}  # as the last run left them, by name and case
         self._cases = [(call, is_training) for call in calls for is_training in (False, True)]
         self._cases = [case for case in self._cases if not case[1] or self._repeats(case)]
         self.carried: list[Carried] = [{} for _ in self._cases]
 
     def run(self, stage: int, without: list[str] | None = None, on_call: Callable[[str], Any] = str) -> list[Any]:
         cases = zip(self._cases, self.carried, strict=True)
-        return [self._run(case, carried, stage, without or [], on_call) for case, carried in cases]
+        results = [self._run(case, carried, stage, without or [], on_call) for case, carried in cases]
+        self.buffers = {(name, at): each for at, (_, buffers) in enumerate(results) for name, each in buffers.items()}
+        return [output for output, _ in results]
 
     def gives(self, outputs: list[Any], stage: int, without: list[str]) -> bool:
         with contextlib.suppress(Exception):
@@ -93,14 +99,22 @@ class _Trial:
 
     def _repeats(self, case: _Case) -> bool:
         with contextlib.suppress(Exception):
-            return _are_equal(*(self._run(case, {}, 0, [], str) for _ in range(2)))
+            return _are_equal(*(self._run(case, {}, 0, [], str)[0] for _ in range(2)))
         return False
 
     def _run(self, case: _Case, carried: Carried, index: int, without: list[str], on_call: Callable[[str], Any]) -> Any:
-        model = copy_structure(self._model).train(case[1])
+        """The output, and the buffers that may have changed."""
+        model = replace_tensors(copy_structure(self._model), lambda _, each: each.clone() if _is_state(each) else each)
+        model.train(case[1])
         withhold(model, without)
-        stage, forward = Stage(model, self.layers, index), model.forward
-        model.forward = lambda *args, **kwargs: stage.run(forward, args, kwargs, carried)
+        stage, forward, buffers = Stage(model, self.layers, index), model.forward, dict[str, Tensor]()
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            output = stage.run(forward, args, kwargs, carried)
+            buffers.update({name: each.clone() for name, each in model.named_buffers() if _is_state(each)})
+            return output
+
+        model.forward = run
         for path, module in model.named_modules():
             module.register_forward_pre_hook(functools.partial(_calling, on_call, path))
         for seed, name in enumerate(name for names in self.layers for name in names):
@@ -108,7 +122,15 @@ class _Trial:
             model.get_submodule(name).register_forward_hook(
                 functools.partial(_calling, torch.default_generator.manual_seed, seed)
             )
-        return case[0].run(model)
+        return case[0].run(model), buffers
+
+
+def _is_state(tensor: Tensor) -> bool:
+    return not isinstance(tensor, nn.Parameter) and tensor.numel() <= _MOST_STATE
+
+
+def _differing(ours: dict[tuple[str, int], Tensor], theirs: dict[tuple[str, int], Tensor]) -> list[tuple[str, int]]:
+    return [key for key in ours.keys() & theirs.keys() if not _is_equal(ours[key], theirs[key])]
 
 
 def _calling(function: Callable[[Any], Any], argument: Any, *_hook_arguments: Any) -> None:

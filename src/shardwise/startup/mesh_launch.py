@@ -19,7 +19,7 @@ from shardwise.modules.skeleton import InCaller, Skeleton
 from shardwise.modules.stage import Stages, withhold
 from shardwise.modules.tree import copy_structure, is_transformers
 from shardwise.nn.cuts import span_of
-from shardwise.nn.grid import find_blocks, present_blocks
+from shardwise.nn.grid import find_blocks, list_presented, present_blocks
 from shardwise.nn.on_mesh import guard_slices, refuse_copying, watch_columns, watch_entries
 from shardwise.nn.placed import ATTRIBUTE, Placed
 from shardwise.ranks.exhaustion import out_of_memory
@@ -65,6 +65,7 @@ def on_mesh(skeleton: Skeleton, planner: Planner, mesh: Mesh, device: str, sourc
     for name, parameter in model.named_parameters():
         placed.correct_gradient(name, parameter)
     present_blocks(model, blocks, placed.streams, lambda: placed.is_running)
+    list_presented(model, blocks, lambda: placed.open_forwards > 0)
     if mesh._is_grid and not any(region.full_width for region in plan._regions.values()):
         placed.divided_sums = {owner_of(name) for name, each in plan._splits.items() if each.style in _SUMMED}
     vars(model)[ATTRIBUTE] = placed

@@ -49,7 +49,8 @@ def forward_backward(
     is_weighed = len(batches) * mesh.dp > 1
     replicas.rest()
     replicas.average_the_rest()
-    earlier = _set_aside(model)
+    parameters = list(model.parameters())  # after a fault, FSDP's copies may stand in for them
+    earlier = _set_aside(parameters)
     # A count is known only after its forward pass, so the scale starts as a guess from the first.
     losses, weights, guess = [], [], 0.0
 
@@ -70,20 +71,20 @@ def forward_backward(
     try:
         _run_all(model, placed, len(batches), scaled_loss)
     except Exception:
-        _finish(model, 0, earlier)
+        _finish(parameters, 0, earlier)
         raise
     own = sum(loss.item() * each.count for loss, each in zip(losses, weights, strict=True))
     results, guess = gather(mesh._stages.group, (gather(mesh._replicas, (own, weights)), guess))[-1]
     sums, by_replica = zip(*results, strict=True)
     weights = [each for of_one in by_replica for each in of_one]
     if is_in_doubt(weights):
-        _finish(model, 0, earlier)
+        _finish(parameters, 0, earlier)
         raise InvalidArgument(
             "The loss is reduced in a way of its own, so it cannot be told whether it is a mean over tokens or over "
             'rows. Give weight=, such as `lambda batch: len(batch["input_ids"])` for rows.'
         )
     total = 1 if any(each.is_sum for each in weights) else sum(each.count for each in weights)
-    _finish(model, guess / total if total else 1, earlier)
+    _finish(parameters, guess / total if total else 1, earlier)
     return torch.tensor(sum(sums) / total if total else math.nan, device=placed.device)
 
 
@@ -141,12 +142,10 @@ def _loss(model: nn.Module, batch: Any, compute_loss: Callable[[Any, Any], Tenso
 
 
 @torch.no_grad()
-def _set_aside(model: nn.Module) -> dict[nn.Parameter, Tensor]:
+def _set_aside(parameters: list[nn.Parameter]) -> dict[nn.Parameter, Tensor]:
     """Gradients from before this call, which its last scaling must not touch."""
     earlier = {
-        each: local(each.grad).clone()
-        for each in model.parameters()
-        if each.grad is not None and local(each.grad).any()
+        each: local(each.grad).clone() for each in parameters if each.grad is not None and local(each.grad).any()
     }
     for each in earlier:
         local(each.grad).zero_()
@@ -154,9 +153,11 @@ def _set_aside(model: nn.Module) -> dict[nn.Parameter, Tensor]:
 
 
 @torch.no_grad()
-def _finish(model: nn.Module, scale: float, earlier: dict[nn.Parameter, Tensor]) -> None:
-    gradients = [local(each.grad) for each in model.parameters() if each.grad is not None]
-    if scale != 1 and gradients:
+def _finish(parameters: list[nn.Parameter], scale: float, earlier: dict[nn.Parameter, Tensor]) -> None:
+    gradients = [local(each.grad) for each in parameters if each.grad is not None]
+    if not scale and gradients:  # a product would keep NaNs
+        torch._foreach_zero_(gradients)
+    elif scale != 1 and gradients:
         torch._foreach_mul_(gradients, scale)
     for parameter, gradient in earlier.items():
         local(parameter.grad).add_(gradient)

@@ -24,6 +24,8 @@ def adopt_optimizer(made: object, model: nn.Module, placed: Placed) -> Optimizer
     def check_groups(groups: list[dict[str, Any]]) -> None:
         nonlocal tried
         _check_parameters(groups, model)
+        if placed.stage:
+            _check_stages_agree(groups, placed)
         if groups[tried:] and (placed.splits or placed.blocks or isinstance(placed.replicas, FullySharded)):
             _check_elementwise(made, groups[tried:], placed)
         tried = len(groups)
@@ -57,6 +59,17 @@ def _check_parameters(groups: list[dict[str, Any]], model: nn.Module) -> None:
             "The optimizer has a parameter that is not the model's, so the ranks would not keep it in step. Make it "
             "part of the model before prepare, and make the optimizer inside make_optimizer, from the parameters "
             "that it is given or from model.named_parameters()."
+        )
+
+
+def _check_stages_agree(groups: list[dict[str, Any]], placed: Placed) -> None:
+    """A checkpoint keeps the first stage's settings for all. The rates have a check of their own."""
+    plain = (int, float, tuple)
+    own = [{key: each for key, each in group.items() if isinstance(each, plain) and key != "lr"} for group in groups]
+    if len(set(gather(placed.mesh._stages.group, str(own)))) > 1:
+        raise InvalidArgument(
+            "The stages' optimizers have different parameter groups. Make the same groups in the same order on every "
+            "rank, and keep those that are empty on some stage."
         )
 
 

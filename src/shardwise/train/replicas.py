@@ -241,7 +241,7 @@ class FullySharded(Replicas):
 
     def _watch(self, path: str, unit: nn.Module, _args: Any) -> None:
         """Gradients go to the gathered parameters, which FSDP makes when a unit first runs."""
-        for name, parameter in unit.named_parameters(path):
+        for name, parameter in nn.Module.named_parameters(unit, path):  # not as a grid presents them
             if type(parameter) is nn.Parameter and parameter.requires_grad and name not in self._watched:
                 self._watched.add(name)
                 parameter.register_hook(functools.partial(self._note_gradient, name))

@@ -20,8 +20,8 @@ def aligned(
     lead, ndim = max(activations, key=lambda each: len(each.cuts)), max(each.ndim for each in tensors)
     heads = lead.mesh._heads
     # Between a column and its row, a tensor that is not cut by heads still differs between those ranks. The residual
-    # stream can meet one only by broadcasting, over channels or over an axis of heads.
-    may_meet_heads = ndim > 3 or shape_of(lead)[-1] == 1
+    # stream can meet one only by broadcasting, over channels or over an axis of heads, wherever those lie.
+    may_meet_heads = ndim > min(3, lead.ndim) or 1 in shape_of(lead)[1:]
     all_agree = all(any(cut.line is heads and not cut.is_stored for cut in cuts_of(each)) for each in tensors)
     cuts = tuple(cut.on(cut.axis + ndim - lead.ndim) for cut in lead.cuts)
     cuts = keeping(cuts, lambda cut: is_kept(cut) and (cut.line is not heads or all_agree or not may_meet_heads))

@@ -20,6 +20,7 @@ Rule = Callable[["Sharded", Any, Any, Any], Any]
 as_parts = torch._C.DisableTorchFunctionSubclass  # in it, a Sharded is just this rank's part
 
 _CASTS = {"to", "type_as"}
+_UNCOUNTED = {"data", "__set__", "requires_grad_"}  # they can change a tensor and leave its version as it was
 _SAME_FOR_A_PART = {
     *("dtype", "device", "layout", "ndim", "dim", "itemsize", "is_floating_point", "is_complex", "is_cuda", "is_cpu"),
     *("is_meta", "is_nested", "is_sparse", "requires_grad", "grad_fn", "is_leaf", "register_hook", "_is_view", "_base"),
@@ -68,6 +69,14 @@ class Sharded(Tensor):
             self._whole_version = self._whole._version
         return self._whole
 
+    def overtake(self) -> None:
+        if self.is_weight:
+            raise _changes_weights()
+        self.whole()
+        self._whole_version = -1
+        if self._view_of:
+            self._view_of[0].overtake()
+
     def forget_whole(self) -> None:
         if not self.is_overtaken:
             self._whole, self._gathered = None, {}
@@ -90,7 +99,9 @@ class Sharded(Tensor):
             if name == "view_as" and len(args) == 2 and args[0] is args[1] and not args[0].is_overtaken:
                 return Sharded.of(func(*args), args[0].cuts, args[0].streams)  # as autograd passes on an input
             parts = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Sharded)]
-            _check_use(name, parts)
+            _check_use(parts)
+            if name in _UNCOUNTED and isinstance(args[0], Sharded):
+                args[0].overtake()
             is_plain = args and parts and not kwargs.get("inplace") and kwargs.get("out") is None
             if is_plain and name in cls.rules and not any(each.is_overtaken for each in parts):
                 result = cls.rules[name](parts[0], func, args, kwargs)
@@ -173,9 +184,7 @@ def _noting_views(result: Any, func: Any, args: Any, kwargs: Any) -> Any:
     return result
 
 
-def _check_use(name: str, parts: list[Sharded]) -> None:
-    if name == "data" and parts[0].is_weight:
-        raise _changes_weights()
+def _check_use(parts: list[Sharded]) -> None:
     is_in_function = not torch._C._is_fwd_grad_enabled() and not torch.is_inference_mode_enabled()
     if is_in_function and any(each.requires_grad for each in parts):  # its backward would get only a part's gradient
         raise InvalidArgument(
