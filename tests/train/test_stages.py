@@ -76,6 +76,7 @@ def a_fault_on_one_stage_is_raised_on_all_and_loses_nothing(_folder):
     assert "shardwise.LLM" in refusal(model.generate, batch["input_ids"])
     assert "save_pretrained(model" in refusal(model.save_pretrained, "unused")
     assert "forward_backward" in refusal(sw.train.Trainer, model)
+    assert "LBFGS" in refusal(on_mesh, build("llama"), pp=2, make_optimizer=torch.optim.LBFGS)
     assert "tp * pp * dp" in refusal(sw.Mesh, pp=3)
 
 

@@ -147,11 +147,9 @@ class Pipelined:
 
         self._between_neighbours(step := Pass(), work)
         self.finish()
-        streams = self._placed.streams
-        output, states = gather(self._line.group, (step.outputs[0] if self._stage.is_last else None, streams.states()))[
-            -1
-        ]
-        streams.set_states(states)
+        own = step.outputs[0] if self._stage.is_last else None, self._placed.streams.states()
+        output, states = gather(self._line.group, own)[-1]
+        self._placed.streams.set_states(states)
         return _on(self._placed.device, output)
 
     def _between_neighbours(self, step: Pass, work: Callable[[], None]) -> None:

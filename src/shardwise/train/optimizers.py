@@ -19,6 +19,8 @@ def adopt_optimizer(made: object, model: nn.Module, placed: Placed) -> Optimizer
     """Checks it now, and again before each step, since groups, rates and what is frozen may change."""
     if not isinstance(made, Optimizer):
         raise InvalidArgument(f"make_optimizer must return a torch optimizer, not {made!r}.")
+    if placed.stage and isinstance(made, torch.optim.LBFGS):
+        raise InvalidArgument("LBFGS updates each weight from all the others, and a stage has only some. Use pp=1.")
     tried = 0
 
     def check_groups(groups: list[dict[str, Any]]) -> None:
