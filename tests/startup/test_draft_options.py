@@ -52,8 +52,8 @@ def test_only_the_fast_decoder_takes_the_options(options, llama_folder, tmp_path
     AutoConfig.for_model("olmo", **SIZES["llama"]).save_pretrained(tmp_path)
     for refusing in (
         lambda: sw.LLM(tmp_path, **options),
-        lambda: plan(str(tmp_path), options=options),
-        lambda: plan(str(llama_folder), as_json=True, options=options),
+        lambda: plan(str(tmp_path), described={}, options=options),
+        lambda: plan(str(llama_folder), as_json=True, described={}, options=options),
         lambda: verify(str(llama_folder), options=options),
     ):
         with pytest.raises(InvalidArgument, match=f"{' and '.join(options)} cannot be used here"):
@@ -84,7 +84,7 @@ def test_the_draft_counts_in_the_memory_check_and_the_plan(llama_folder, capsys)
     assert alone.fit_cache(free).context == 256
     with pytest.raises(NotEnoughMemory):
         layout_of(llama_folder, tp=1, memory_fraction=1, draft=llama_folder).fit_cache(free)
-    plan(str(llama_folder), options={"draft": str(llama_folder)})
+    plan(str(llama_folder), described={}, options={"draft": str(llama_folder)})
     assert "The sizes include the draft" in capsys.readouterr().out
 
 
