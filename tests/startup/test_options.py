@@ -57,6 +57,20 @@ def test_too_little_memory_is_reported_before_weights_are_sought(tmp_path, monke
         sw.LLM(tmp_path, tp=2)
 
 
+@pytest.mark.parametrize(
+    ("stated", "options", "named"),
+    [
+        ({"quantization_config": {"quant_method": "fp8"}, "dtype": "bfloat16"}, {"pp": 3}, "only 2 layers"),
+        ({"quantization_config": {"quant_method": "fp8"}}, {"expert_parallel": True}, "mixture of experts"),
+        ({}, {"max_context": 5000}, "end at 1024"),
+    ],
+)
+def test_options_are_checked_before_weights_of_unknown_size_are_sought(stated, options, named, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps(SIZES["llama"] | {"model_type": "llama"} | stated))
+    with pytest.raises(ValueError, match=named):
+        sw.LLM(tmp_path, tp=1, **options)
+
+
 def test_the_context_shrinks_to_fit_memory(endless_folder, tmp_path, monkeypatch, caplog):
     limit_memory(monkeypatch, tmp_path, 200_000_000)
     with sw.LLM(endless_folder, tp=2) as llm:

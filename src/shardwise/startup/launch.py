@@ -179,6 +179,8 @@ def _lay_out_checkpoint(blueprint: Blueprint) -> Layout:
         if draft and not draft.is_size_known:
             expected = partial(blueprint.lay_out, model)
         expected().fit_cache(blueprint.free_memory)  # spares a download that cannot be used
+    else:  # its size is not known yet, but the options may already not suit it
+        blueprint.lay_out(model)
     model = blueprint.fetch_contents()
     return blueprint.lay_out(model, draft.fetch_contents(model) if draft else None)
 
