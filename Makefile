@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 
-.PHONY: demo test test-neon test-asan lint install
+.PHONY: demo test test-all test-neon test-asan lint install
 
 demo: install
 	$(BIN)/shardwise generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is" --tp 2 --max-tokens 48
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+test-all: install
+	TEST_ALL_MESHES=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m ""
 
 # Needs Debian's cmake, g++-aarch64-linux-gnu and qemu-user.
 test-neon:

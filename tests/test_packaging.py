@@ -10,13 +10,14 @@ from pathlib import Path
 import pytest
 
 from support.models import SMOLLM
+from support.tiers import case
 
 
-@pytest.mark.parametrize("compiler", [True, False])
+@pytest.mark.parametrize("compiler", [case(True, quick=False), False])
 def test_the_command_from_a_wheel(compiler, tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     environment = os.environ | ({} if compiler else {"CXX": "false"})
-    environment["SKBUILD_CMAKE_BUILD_TYPE"] = "None"  # unoptimized, which takes a fraction of the time
+    environment["SKBUILD_CMAKE_BUILD_TYPE"] = "None"  # unoptimized, which is quicker to build
     environment.pop("SHARDWISE_REQUIRE_NATIVE", None)
     subprocess.run(
         [*pip, "wheel", "--no-deps", Path(__file__).parent.parent], cwd=tmp_path, env=environment, check=True

@@ -8,6 +8,7 @@ import transformers
 
 import shardwise as sw
 from support.matching import tensors_of
+from support.tiers import case
 
 _generator = torch.Generator().manual_seed(0)
 _MASK = (torch.arange(24) < torch.tensor([[24], [15]])).long()
@@ -40,7 +41,7 @@ def references(name):
     return answers(model, INPUTS[name]), answers(model.double(), INPUTS[name])
 
 
-@pytest.mark.parametrize("tp", [2, 3])
+@pytest.mark.parametrize("tp", [case(2, quick=False), 3])
 @pytest.mark.parametrize("name", INPUTS)
 def test_no_further_from_float64_than_transformers(name, tp):
     theirs, exact = references(name)

@@ -11,6 +11,7 @@ from support.eagle import Eagle, fitted
 from support.models import PROMPT, SMOLLM, as_table, assert_close, greedy, logits_of, saved, tiny
 from support.published import in_layers, publish
 from support.switches import SWITCHES, rope
+from support.tiers import case
 from support.xla import assert_listed_in, on_xla
 
 PROMPTS = [PROMPT, PROMPT[:1], PROMPT[4:11], [*PROMPT[:17], 3, 9], (PROMPT * 2)[1:]]
@@ -26,8 +27,10 @@ def assert_batch_matches(llm, model):
     assert_close(llm.logits(PROMPT), logits_of(model, PROMPT))
 
 
-@pytest.mark.parametrize("tp", [1, 2, 3])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "tp"),
+    [case(each, tp, quick=tp == (3, 2, 3, 1)[at % 4]) for at, each in enumerate(FAMILIES) for tp in (1, 2, 3)],
+)
 def test_family(family, tp, tmp_path):
     configs = [changes for own, changes in SWITCHES.values() if own == family] + [{}]
     model = tiny(family, **configs[-tp % len(configs)])
