@@ -18,7 +18,7 @@ from shardwise.engine.completion import Assembler, Completion
 from shardwise.engine.grammar import GrammarReader
 from shardwise.engine.messages import Request, Sampling
 from shardwise.engine.params import SamplingParams, params_for_each
-from shardwise.engine.prompts import Encoded, is_chat, list_prompts
+from shardwise.engine.prompts import Encoded, is_chat, list_prompts, name_of
 from shardwise.errors import InvalidArgument, check_keywords
 from shardwise.ranks.pool import Rank
 from shardwise.startup.launch import launch
@@ -112,8 +112,7 @@ class LLM:
         check_keywords(unknown, given)
         launched = launch(model, Options(**given))
         self._client, self._running = launched.client, launched.running
-        self._prompts = replace(launched.prompts, embedding_width=launched.running.embedding_width)
-        self._defaults = launched.defaults
+        self._prompts, self._defaults = launched.prompts, launched.defaults
         self._job, self._files = launched.job, launched.files
         send = self._client.tell_replicas
         self._grammars = GrammarReader(self._prompts.require_tokenizer, self._prompts.vocabulary, send)
@@ -147,7 +146,7 @@ class LLM:
         """Returns `n` completions for each prompt, in order. Keywords are those of SamplingParams."""
         listed = list_prompts(prompts)
         params = params_for_each(len(listed), sampling_params, options)
-        ids = [self._prompts.read_prompt(each, _name("prompt", i, listed)) for i, each in enumerate(listed)]
+        ids = [self._prompts.read_prompt(each, name_of("prompt", i, listed)) for i, each in enumerate(listed)]
         return calls.complete(self._client, self._prepare(ids, params, streaming=False))
 
     def chat(
@@ -164,7 +163,7 @@ class LLM:
         chats = list(messages) if several else [messages]
         params = params_for_each(len(chats), sampling_params, options)
         ids = [
-            self._prompts.read_chat(each, _name("chat", i, chats), chat_template, chat_template_kwargs)
+            self._prompts.read_chat(each, name_of("chat", i, chats), chat_template, chat_template_kwargs)
             for i, each in enumerate(chats)
         ]
         replies = calls.complete(self._client, self._prepare(ids, params, streaming=False))
@@ -220,11 +219,11 @@ class LLM:
         """A model with transformers' own `generate`, which runs here while the ranks compute the logits."""
         from shardwise.engine.as_transformers.embedding import RemoteEmbedding
         from shardwise.engine.as_transformers.model import transformers_model
-        from shardwise.engine.as_transformers.rows import Decoder
+        from shardwise.engine.as_transformers.rows import RemoteDecoder
 
         self._require_fast_decoder("as_transformers()")
         client, job, files = self._client, self._job, self._files
-        decoder, embedding = Decoder(client, self._prompts), RemoteEmbedding(client, job, owner=self)
+        decoder, embedding = RemoteDecoder(client, self._prompts), RemoteEmbedding(client, job, owner=self)
         return transformers_model(files.config, files.generation, decoder, embedding, job.dtype, self.save)
 
     @overload
@@ -300,7 +299,7 @@ class LLM:
         streaming: bool,
     ) -> calls.Work:
         params = params_for_each(len(listed), sampling_params, options)
-        names = (_name("chat" if is_chat(each) else "prompt", i, listed) for i, each in enumerate(listed))
+        names = (name_of("chat" if is_chat(each) else "prompt", i, listed) for i, each in enumerate(listed))
         prompts = [
             self._prompts.read_any(*each, template, template_options) for each in zip(listed, names, strict=True)
         ]
@@ -334,7 +333,3 @@ class LLM:
                 else:
                     work.append(BeamSearch(assembler, self._defaults.beams(given), self._prompts.vocabulary))
         return work
-
-
-def _name(kind: str, index: int, among: Sequence[object]) -> str:
-    return f"The {kind}" if len(among) == 1 else f"The {kind} at index {index}"

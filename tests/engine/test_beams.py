@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import shardwise as sw
 from shardwise.engine import beams
-from shardwise.engine.params import Beams, Defaults
+from shardwise.engine.defaults import Beams, Defaults
 from support.models import PROMPT, assert_close, logits_of
 
 PROMPTS = [PROMPT, PROMPT[3:8], PROMPT[:15]]

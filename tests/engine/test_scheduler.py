@@ -49,8 +49,7 @@ class PretendRanks:
             del self.tokens[request_id]
         self.tokens |= {request.id: list(request.prompt) for request in step.opened}
         work = [
-            (chunk, i, self.tokens[i], chunk.start + len(chunk.tokens))
-            for chunk, i in zip(step.chunks, step.ids, strict=True)
+            (chunk, chunk.request, self.tokens[chunk.request], chunk.start + len(chunk.tokens)) for chunk in step.chunks
         ]
         for chunk, _, tokens, end in work:
             assert [self.sampled[-1 - each] if each < 0 else each for each in chunk.tokens] == tokens[chunk.start : end]

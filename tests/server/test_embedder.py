@@ -138,6 +138,13 @@ def test_what_is_not_applied_is_refused(tmp_path, modules, transformer, options,
         Embedder(str(tmp_path), **options)
 
 
+def test_a_given_tokenizer_that_is_missing_is_not_replaced_by_the_models(tmp_path):
+    encoder(tmp_path)
+    (empty := tmp_path / "empty").mkdir()
+    with pytest.raises(sw.ShardwiseError, match="tokenizer must be"):
+        Embedder(str(tmp_path), tp=1, tokenizer=str(empty))
+
+
 def test_batches_stay_within_the_budget():
     lengths = [1 + index * 37 % 512 for index in range(2048)]
     batches = list(_batches(lengths, may_pad=True))

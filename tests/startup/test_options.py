@@ -63,6 +63,13 @@ def test_too_little_memory_is_reported_before_weights_are_sought(tmp_path, monke
         ({"quantization_config": {"quant_method": "fp8"}, "dtype": "bfloat16"}, {"pp": 3}, "only 2 layers"),
         ({"quantization_config": {"quant_method": "fp8"}}, {"expert_parallel": True}, "mixture of experts"),
         ({}, {"max_context": 5000}, "end at 1024"),
+        ({"quantization_config": {"quant_method": "fp8"}}, {"quantize": "int8"}, "is fp8 already"),
+        ({"quantization_config": {"quant_method": "awq", "bits": 4}}, {"quantize": "int8"}, "is int4 already"),
+        (
+            {"quantization_config": {"quant_method": "gptq", "bits": 4, "dynamic": {".*mlp": {"bits": 8}}}},
+            {"quantize": "fp8"},
+            "is int4 and int8 already",
+        ),
     ],
 )
 def test_options_are_checked_before_weights_of_unknown_size_are_sought(stated, options, named, tmp_path):

@@ -19,7 +19,7 @@ def adapted(
     embedding, head = description.embedding, description.head.weight
     tensors = tensors | {head: tensors[description.head_weight]}
     kinds: dict[str, Kind] = {name: "linear" for name, each in tensors.items() if len(each.shape) == 2}
-    kinds |= {linear.weight: "transposed" for linear in description.layer_linears if linear.transposed}
+    kinds |= dict.fromkeys(description.transposed_weights, "transposed")
     kinds |= {name: "table" for name in (embedding, description.position_table) if name}
     ties = [(embedding, head)] if description.tied else []
     tensors |= changed_tensors(adapter, Adaptable(tensors, kinds, ties, partial(our_name, description)))

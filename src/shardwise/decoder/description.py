@@ -57,6 +57,10 @@ class MlpSpec:
     down: LinearSpec
     gate: LinearSpec | None = None
 
+    @property
+    def linears(self) -> list[LinearSpec]:
+        return [each for each in (self.gate, self.up, self.down) if each]
+
 
 @dataclass(frozen=True)
 class LayerSpec:
@@ -140,8 +144,11 @@ class Description:
     def layer_linears(self) -> list[LinearSpec]:
         """Of attention and the MLPs. Routers are not among them."""
         attentions = [each for layer in self.layers for each in (*layer.attention.qkv, layer.attention.output)]
-        mlps = [each for layer in self.layers for mlp in layer.mlps for each in (mlp.gate, mlp.up, mlp.down) if each]
-        return attentions + mlps
+        return attentions + [each for layer in self.layers for mlp in layer.mlps for each in mlp.linears]
+
+    @property
+    def transposed_weights(self) -> set[str]:
+        return {linear.weight for linear in self.layer_linears if linear.transposed}
 
     @property
     def short_length(self) -> int | None:

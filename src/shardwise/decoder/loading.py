@@ -192,10 +192,8 @@ class Loader:
 
     def _matrix(self, *linears: LinearSpec) -> Matrix:
         """The linears' rows, one after the other."""
-        outputs, columns = (
-            sum(total_length(self._selection(each)[0]) for each in linears),
-            self._selection(linears[0])[1],
-        )
+        outputs = sum(total_length(self._selection(each)[0]) for each in linears)
+        columns = self._selection(linears[0])[1]
         biases = [self._vector(each.bias) for each in linears if each.bias]
         bias = np.concatenate(biases) if any(map(len, biases)) else None
         if isinstance(first := self.tensors[linears[0].weight], QuantizedTensor):

@@ -28,7 +28,7 @@ def match_checkpoint(
     if missing := [name for name in wanted if name not in found]:
         instead = f" It holds {some_of(list(catalog))}." if len(missing) == len(wanted) and catalog else ""
         raise ShardwiseError(f"The checkpoint lacks {some_of(missing)}, which its config calls for.{instead}")
-    transposed = {linear.weight for linear in description.layer_linears if linear.transposed}
+    transposed = description.transposed_weights
     for name, planned in wanted.items():
         tensor = found[name]
         is_quantized = isinstance(tensor, QuantizedTensor)

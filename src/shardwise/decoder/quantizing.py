@@ -1,6 +1,6 @@
 """Which of a decoder's matrices are quantized, and how."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from shardwise.checkpoint.quantized.codes import Coding
 from shardwise.checkpoint.quantized.tensors import QuantizedTensor, RoundedTensor
@@ -10,17 +10,21 @@ from shardwise.decoder.description import Description
 from shardwise.errors import InvalidArgument
 
 
+def check_kind(kind: str | None, stored: Collection[str]) -> None:
+    if kind and stored and kind not in stored:
+        raise InvalidArgument(
+            f"quantize is {kind!r}, but the checkpoint is {' and '.join(sorted(stored))} already, and rounding twice "
+            "loses accuracy. Leave quantize out, or use the original model."
+        )
+
+
 def codings_of(description: Description, tensors: Mapping[str, TensorSource], kind: str | None) -> dict[str, Coding]:
     """Those that the checkpoint has, and with a `kind`, those that loading gives to the other matrices."""
     stored = {name: each.coding for name, each in tensors.items() if isinstance(each, QuantizedTensor)}
     if kind is None:
         return stored
     layers = [linear.weight for linear in description.layer_linears]
-    if (kinds := {stored[name].kind for name in layers if name in stored}) and kind not in kinds:
-        raise InvalidArgument(
-            f"quantize is {kind!r}, but the checkpoint is {' and '.join(sorted(kinds))} already, and rounding twice "
-            "loses accuracy. Leave quantize out, or use the original model."
-        )
+    check_kind(kind, {stored[name].kind for name in layers if name in stored})
     # Four bits cost more accuracy in the vocabulary than anywhere else.
     own = [name for name in (description.embedding, description.head_weight) if name not in description.borrowed]
     tables = dict.fromkeys(own, Coding("int8" if kind == "int4" else kind))
@@ -30,7 +34,7 @@ def codings_of(description: Description, tensors: Mapping[str, TensorSource], ki
 def quantized(
     description: Description, tensors: Mapping[str, TensorSource], codings: Mapping[str, Coding]
 ) -> dict[str, TensorSource]:
-    transposed = {linear.weight for linear in description.layer_linears if linear.transposed}
+    transposed = description.transposed_weights
     return dict(tensors) | {
         name: RoundedTensor(Transposed(tensors[name], 0, 1) if name in transposed else tensors[name], coding.kind)
         for name, coding in codings.items()

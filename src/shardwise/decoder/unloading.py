@@ -135,7 +135,7 @@ class _Line:
 def tensors_on_ranks(
     ask: Ask, description: Description, plan: DecoderPlan, codings: Mapping[str, Coding]
 ) -> dict[str, TensorSource]:
-    transposed = {linear.weight for linear in description.layer_linears if linear.transposed}
+    transposed = description.transposed_weights
 
     def tensor(name: str, shape: tuple[int, ...]) -> TensorSource:
         held = _by_outputs(ask, name, shape[::-1] if name in transposed else shape, codings.get(name))
@@ -151,7 +151,7 @@ def checksums_on_ranks(
     codings: Mapping[str, Coding],
 ) -> dict[str, int]:
     """The same at any layout. It asks about many tensors at once, since a busy model answers only between steps."""
-    transposed = {linear.weight for linear in description.layer_linears if linear.transposed}
+    transposed = description.transposed_weights
     shapes = [(name, each.shape[:: -1 if name in transposed else 1]) for name, each in plan.tensors.items()]
     checksums: dict[str, int] = {}
     for batch in (shapes[start : start + _BATCH] for start in range(0, len(shapes), _BATCH)):

@@ -12,8 +12,8 @@ import numpy as np
 from shardwise.checkpoint.dtypes import Array
 from shardwise.engine import distribution
 from shardwise.engine.completion import Assembler, Completion, join
+from shardwise.engine.defaults import Beams
 from shardwise.engine.messages import FinishReason, Logprobs, Request, Sampling, Update
-from shardwise.engine.params import Beams
 from shardwise.errors import InvalidArgument, ShardwiseError
 
 _MOST_LISTED = 256  # past this, a whole row of logits is cheaper than a list of its best
@@ -94,9 +94,8 @@ class BeamSearch:
         sampling, scores = self._sampling, logprobs.copy()
         if sampling.logit_bias:
             scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
-        if (penalty := sampling.repetition_penalty) != 1:
-            seen = list({*self._blank.prompt_ids, *tokens})
-            scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+        if sampling.repetition_penalty != 1:
+            distribution.penalize_repeats(scores, {*self._blank.prompt_ids, *tokens}, sampling.repetition_penalty)
         if len(tokens) < sampling.min_tokens:
             scores[np.isin(ids, list(sampling.stop_ids))] = -math.inf
         return scores

@@ -112,9 +112,8 @@ class BlockPool:
         return self._prefixes[key].serial
 
     def release(self, blocks: Iterable[int]) -> None:
-        for block in reversed(
-            [each for each in blocks if each != FREED]
-        ):  # the end of a text is forgotten before its start
+        """The end of a text is forgotten before its start."""
+        for block in reversed([each for each in blocks if each != FREED]):
             self._users[block] -= 1
             if self._users[block]:
                 continue

@@ -17,6 +17,11 @@ class Summary(NamedTuple):
     complete: bool  # whether those are all that it has
 
 
+def penalize_repeats(scores: Array, places: set[int], penalty: float) -> None:
+    seen = np.fromiter(places, np.intp)
+    scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+
+
 def summarize(scores: Array, first_id: int, count: int) -> Summary:
     count = min(count, len(scores))
     best = np.argpartition(scores, -count)[-count:] if count else np.empty(0, np.intp)

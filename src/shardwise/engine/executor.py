@@ -33,15 +33,9 @@ class _Check(NamedTuple):
 
 
 class Executor(Loop):
-    def __init__(
-        self,
-        runner: Runner,
-        group: Group,
-        answer: Callable[[Any], object],
-        forget: Callable[[int], object] = lambda request: None,
-    ) -> None:
+    def __init__(self, runner: Runner, group: Group, answer: Callable[[Any], object]) -> None:
         super().__init__(group, answer)
-        self._runner, self._forget = runner, forget
+        self._runner = runner
         self.drafter: Drafter | None = None
         self._draws: dict[int, Draw] = {}
         self._grammars: Grammars | None = None
@@ -56,7 +50,6 @@ class Executor(Loop):
     def _open(self, step: Step) -> None:
         for request_id in step.closed:
             del self._draws[request_id]
-            self._forget(request_id)
         self._draws.update((request.id, Draw(request, self._runner.words, self._grammars)) for request in step.opened)
         if self.drafter:
             for request_id in step.closed:
@@ -69,7 +62,7 @@ class Executor(Loop):
         return [Output(draw, stop + 1 - left) for left in range(chunk.outputs, 0, -1)]
 
     def _captures(self, step: Step) -> bool:
-        return any(self._draws[request_id].request.wants == "states" for request_id in step.ids)
+        return any(self._draws[chunk.request].request.wants == "states" for chunk in step.chunks)
 
     def execute(self, step: Step, rows: Array | None = None, earlier_states: Sequence[Array] = ()) -> list[Update]:
         """Runs a step to its end. The last of several stages is given what the others have computed."""
@@ -127,14 +120,9 @@ class Executor(Loop):
 
 class HostExecutor(Executor):
     def __init__(
-        self,
-        run: StepRunner,
-        group: Group,
-        words: range,
-        forget: Callable[[int], object] = lambda request: None,
-        answer: Callable[[Any], object] = lambda question: None,
+        self, run: StepRunner, group: Group, words: range, answer: Callable[[Any], object] = lambda question: None
     ) -> None:
-        super().__init__(HostRunner(run, group, words), group, answer, forget)
+        super().__init__(HostRunner(run, group, words), group, answer)
 
     def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Send) -> None:
         self._advance(scheduler, self.execute(self._publish(step)), send)

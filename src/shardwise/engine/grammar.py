@@ -13,7 +13,7 @@ import numpy as np
 
 from shardwise.checkpoint.dtypes import Array
 from shardwise.engine.messages import Grammar, Vocabulary
-from shardwise.engine.params import SamplingParams, ToolParams
+from shardwise.engine.params import STRUCTURES, SamplingParams, ToolParams
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
 
 # With free whitespace, a model may go on writing it for ever.
@@ -89,11 +89,11 @@ class GrammarReader:
             return self._grammars
 
     def read(self, params: SamplingParams) -> Grammar | None:
-        if params.json_schema is None and params.regex is None and params.choice is None:
+        name = next((name for name in STRUCTURES if getattr(params, name) is not None), None)
+        if name is None:
             return None
         opening = params.opening if isinstance(params, ToolParams) else None
         grammars = self.prepared()
-        name = next(name for name in ("json_schema", "regex", "choice") if getattr(params, name) is not None)
         with explained(f"{name} cannot be used", InvalidArgument):
             if params.json_schema is not None:
                 schema = json.loads(str(params.json_schema))

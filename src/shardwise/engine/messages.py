@@ -11,6 +11,7 @@ from shardwise.checkpoint.quantized.codes import Coding
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.collectives.routes import Route
 from shardwise.decoder.description import Description
+from shardwise.engine.blocks import Reach
 from shardwise.engine.drafts import Draft, Speculation
 from shardwise.errors import ShardwiseError
 from shardwise.ranks.placement import Placement
@@ -63,6 +64,7 @@ class Job:
     dtype: str
     kv_dtype: str
     capacity: Capacity
+    reach: Reach | None
     speculation: Speculation | None = None
     draft: "Job | None" = None
     # Ranks that round differently could choose different experts at a near tie, so then the first chooses for all.
@@ -198,7 +200,6 @@ class Step(NamedTuple):
     """What rank 0 has scheduled. Every rank executes it."""
 
     chunks: list[Chunk]
-    ids: list[int]  # by chunk
     opened: list[Request]  # those that run for the first time
     closed: list[int]
     is_ahead: bool = False  # its tokens are not known yet: -1 - i is the one that the last step samples in row i

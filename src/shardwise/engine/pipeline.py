@@ -51,7 +51,7 @@ class Stage(Loop):
         assert self._ring
         self._capturing.update(each.id for each in step.opened if each.wants == "states")
         self._capturing.difference_update(step.closed)
-        public = Handover(without_vectors(step), captures=not self._capturing.isdisjoint(step.ids))
+        public = Handover(without_vectors(step), any(chunk.request in self._capturing for chunk in step.chunks))
         self._broadcast(public)
         self._ring.send(self._computed(public._replace(step=step))._replace(step=public.step))
         self._in_flight += 1

@@ -32,6 +32,11 @@ def list_prompts(prompts: Any) -> list[object]:
     return [listed] if not listed or isinstance(listed[0], Number) else listed
 
 
+def name_of(kind: str, index: int, among: Sequence[object]) -> str:
+    """For error messages."""
+    return f"The {kind}" if len(among) == 1 else f"The {kind} at index {index}"
+
+
 def is_chat(value: object) -> bool:
     first = value[0] if isinstance(value, list | tuple) and value else None
     return isinstance(first, Mapping) and not is_embedded(first)
@@ -52,8 +57,8 @@ class PromptReader:
     vocabulary: int
     context: int
     images: ImageProcessor | str | None = None  # for a vision-language model; a string says why it takes none
-    is_for_embeddings: bool = False
     embedding_width: int | None = None  # None unless the fast decoder runs
+    is_for_embeddings: bool = False
 
     def require_tokenizer(self, purpose: str) -> Any:
         if self.tokenizer is None:
@@ -67,10 +72,10 @@ class PromptReader:
 
     def stop_ids(self, stops: Sequence[str]) -> frozenset[int]:
         """Special tokens never show in the text, so a stop string that is one must stop by its id."""
-        return frozenset(self._special_ids[stop] for stop in stops if stop in self._special_ids)
+        return frozenset(self.special_ids[stop] for stop in stops if stop in self.special_ids)
 
     @cached_property
-    def _special_ids(self) -> dict[str, int]:
+    def special_ids(self) -> dict[str, int]:
         added = self.tokenizer.added_tokens_decoder if self.tokenizer else {}
         return {token.content: token_id for token_id, token in added.items() if token.special}
 

@@ -48,11 +48,8 @@ class Draw:
     def after(self, token: int) -> "Draw":
         """A fork that has accepted a guess."""
         fork = copy.copy(self)
-        fork.tokens, fork.identity, fork.generated = (
-            [],
-            object(),
-            self.generated.copy() if self._has_penalties else Counter(),
-        )
+        fork.tokens, fork.identity = [], object()
+        fork.generated = self.generated.copy() if self._has_penalties else Counter()
         fork.seen = self.seen.copy() if self._has_penalties else set()
         fork.constraint = self.constraint and self.constraint.copy()
         fork.accept(token)
@@ -82,9 +79,8 @@ class Draw:
         scores: Array = logits.astype(np.float64 if sampling.temperature else np.float32)
         if self.bias:
             scores[list(self.bias)] += list(self.bias.values())
-        if (penalty := sampling.repetition_penalty) != 1:
-            seen = np.fromiter(self.seen, np.intp)
-            scores[seen] = np.where(scores[seen] > 0, scores[seen] / penalty, scores[seen] * penalty)
+        if sampling.repetition_penalty != 1:
+            distribution.penalize_repeats(scores, self.seen, sampling.repetition_penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
             counts = np.fromiter(self.generated.values(), np.float64)
             scores[list(self.generated)] -= sampling.presence_penalty + sampling.frequency_penalty * counts

@@ -67,20 +67,19 @@ class Scheduler:
 
     def schedule(self) -> Step:
         """It has no chunks if nothing can run before some results come, or before `advance` has reported."""
-        step, admitted = Step([], [], [], []), []
+        step, admitted = Step([], [], []), []
         tokens, outputs = self._capacity.step_tokens, self._capacity.step_outputs
         # Each of the steps in flight gets an equal part of the sequences.
         running = [each for each in self._running.values() if not each.awaits_token]
         running = running[: -(-len(self._running) // self._stages)][::-1]
         most = -(-(len(self._running) + len(self._waiting)) // self._stages)
-        while tokens > 0 and outputs > 0 and len(step.ids) < most:
+        while tokens > 0 and outputs > 0 and len(step.chunks) < most:
             if not (sequence := running.pop() if running else None) and (sequence := self._admit(step)):
                 admitted.append(sequence.request.id)
             if sequence is None or not self._make_room(sequence):
                 break
             chunk = self._cut_chunk(sequence, tokens, outputs)
             step.chunks.append(chunk)
-            step.ids.append(sequence.request.id)
             tokens, outputs = tokens - len(chunk.tokens), outputs - chunk.outputs
             while running and running[0].request.id not in self._running:  # preempted
                 del running[0]
@@ -93,7 +92,7 @@ class Scheduler:
 
     def schedule_ahead(self, last: Step) -> Step | None:
         """One more token for the sequences of `last`, before its results. None if those would change the step."""
-        rows = {request_id: row for row, request_id in enumerate(last.ids)}
+        rows = {chunk.request: row for row, chunk in enumerate(last.chunks)}
         if self._speculator and not self._speculator.can_sit_out(len(rows)):
             return None
         if any(chunk.outputs != 1 for chunk in last.chunks) or any(
@@ -110,8 +109,9 @@ class Scheduler:
             return None
         for sequence, block in zip(growing, blocks, strict=True):
             sequence.blocks.append(block)
-        step = Step([], [each.request.id for each in going_on], [], [], is_ahead=True)
-        for each, request_id in zip(going_on, step.ids, strict=True):
+        step = Step([], [], [], is_ahead=True)
+        for each in going_on:
+            request_id = each.request.id
             step.chunks.append(Chunk([-1 - rows[request_id]], each.cached, each.blocks, 1, each.cached + 1, request_id))
             each.cached = each.next_output = each.cached + 1
             each.unanswered += 1
@@ -233,7 +233,7 @@ class Scheduler:
         if self._speculator is None:
             return {}
         rooms = {}
-        for sequence in (self._running[each] for each in step.ids):
+        for sequence in (self._running[chunk.request] for chunk in step.chunks):
             length = len(sequence.tokens)
             if sequence.generated and sequence.cached == length:
                 depth = sequence.request.sampling.max_tokens - sequence.generated - 1

@@ -9,7 +9,7 @@ from shardwise.engine.params import SamplingParams, ToolParams
 from shardwise.errors import InvalidArgument, explained
 from shardwise.server.errors import Refusal
 from shardwise.server.generator import Generator
-from shardwise.server.replies import Reply, finite, text_of
+from shardwise.server.replies import Reply, finite
 from shardwise.server.requests import ChatRequest, Function, Message, Tool, check_size
 from shardwise.server.tool_calls import CallFinder, opening_pattern, schema_of_calls
 from shardwise.server.tool_formats import ToolFormat
@@ -87,7 +87,7 @@ class _Writer:
 
         def described(token: int, logprob: float) -> dict[str, Any]:
             return {
-                "token": text_of(generator, token),
+                "token": generator.text_of(token),
                 "logprob": finite(logprob),
                 "bytes": [*generator.bytes_of(token)],
             }

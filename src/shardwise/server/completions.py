@@ -9,7 +9,7 @@ from shardwise.engine.messages import Logprobs
 from shardwise.server import limits
 from shardwise.server.errors import Refusal
 from shardwise.server.generator import Generator
-from shardwise.server.replies import Reply, finite, text_of
+from shardwise.server.replies import Reply, finite
 from shardwise.server.requests import CompletionRequest, listed
 
 
@@ -62,12 +62,12 @@ class _Writer:
         sizes = list(map(generator.characters_of, tokens))
         *offsets, self._offset = accumulate(sizes, initial=self._offset - sum(sizes[: len(echoed)]))
         return {
-            "tokens": [text_of(generator, token) for token in tokens],
+            "tokens": [generator.text_of(token) for token in tokens],
             "token_logprobs": [entry and finite(entry[token]) for token, entry in zip(tokens, entries, strict=True)],
             # Of tokens with the same text, the likeliest counts.
             "top_logprobs": [
                 entry
-                and {text_of(generator, each): finite(entry[each]) for each in sorted(entry, key=entry.__getitem__)}
+                and {generator.text_of(each): finite(entry[each]) for each in sorted(entry, key=entry.__getitem__)}
                 for entry in entries
             ],
             "text_offset": [max(0, each) for each in offsets],

@@ -6,7 +6,7 @@ from threading import Event
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwise.checkpoint.source import ModelSource
-from shardwise.engine.prompts import PromptReader
+from shardwise.engine.prompts import PromptReader, name_of
 from shardwise.errors import InvalidArgument, ShardwiseError, check_integer, check_keywords
 from shardwise.ranks.pool import Rank
 from shardwise.splitting import load
@@ -101,8 +101,7 @@ class Embedder:
             raise InvalidArgument("The inputs must be a list of at least one text or list of ids.")
         if dimensions is not None:
             check_integer("dimensions", dimensions, 1, self._width)
-        names = ["The input"] if len(inputs) == 1 else [f"The input at index {i}" for i in range(len(inputs))]
-        read = list(map(self._read, inputs, names))
+        read = [self._read(each, name_of("input", index, inputs)) for index, each in enumerate(inputs)]
         vectors: dict[int, list[float]] = {}
         for batch in _batches([len(each.ids) for each in read], self._may_pad):
             if cancelled and cancelled.is_set():
@@ -202,8 +201,7 @@ def _encoder_class(source: ModelSource, config: Any) -> str:
 def _read_tokenizer(source: ModelSource, config: Any, options: Options, lower_case: bool) -> Any:
     from tokenizers import normalizers
 
-    tokenizer: Any = options.source(options.tokenizer).read_tokenizer() if options.tokenizer else None
-    if (tokenizer := tokenizer or source.read_tokenizer(config)) is None:
+    if (tokenizer := options.read_tokenizer(source, config)) is None:
         return None
     if any(tokenizer("a").get("token_type_ids", ())):
         raise ShardwiseError(f"{source.name} needs token_type_ids, which embeddings don't send. Use shardwise.load.")

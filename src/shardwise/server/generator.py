@@ -22,7 +22,7 @@ class Generator:
         self.ranks, self.max_context, self.decode = llm.ranks, llm.max_context, llm._prompts.decode
         self.eos_ids = llm._defaults.eos_ids
         self.tool_format = ToolFormat.of(llm.tokenizer, chat_template)
-        self._special_ids = set(llm._prompts._special_ids.values())
+        self._special_ids = set(llm._prompts.special_ids.values())
         self._decode_bytes: Callable[[list[int]], bytes] | None = None
         with contextlib.suppress(ShardwiseError):  # now, so that no request makes the others wait for it
             self._decode_bytes = llm._grammars.prepared().tokenizer.decode_bytes
@@ -54,6 +54,14 @@ class Generator:
         if self._decode_bytes:
             return self._decode_bytes([token])
         return str(self._llm.tokenizer.decode([token]) if self._llm.tokenizer else f"token_id:{token}").encode()
+
+    def text_of(self, token: int) -> str:
+        """Part of a character is spelled as OpenAI spells it."""
+        raw = self.bytes_of(token)
+        try:
+            return raw.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
     def characters_of(self, token: int) -> int:
         """That it begins in the text."""

@@ -16,7 +16,6 @@ from shardwise.engine.completion import Completion, join
 from shardwise.engine.prompts import Encoded
 from shardwise.errors import Closed, ShardwiseError
 from shardwise.server.errors import Refusal, as_json
-from shardwise.server.generator import Generator
 from shardwise.server.metrics import Metrics
 from shardwise.server.requests import Generation
 
@@ -109,15 +108,6 @@ class Reply:
 
 def _event(body: object) -> str:
     return f"data: {json.dumps(body)}\n\n"
-
-
-def text_of(generator: Generator, token: int) -> str:
-    """Part of a character is spelled as OpenAI spells it."""
-    raw = generator.bytes_of(token)
-    try:
-        return raw.decode()
-    except UnicodeDecodeError:
-        return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
 def finite(logprob: float) -> float:

@@ -135,8 +135,8 @@ class Generation(_Request):
         options: dict[str, Any] = (
             {name: getattr(self, name) for name in _SAME_IN_PYTHON} | {"json_schema": self.format_schema} | more
         )
-        for name in ("json_schema", "choice"):
-            check_size("The schema" if name == "json_schema" else name, options[name])
+        check_size("The schema", options["json_schema"])
+        check_size("choice", options["choice"])
         for name, fields in _NOT_WITH_BEAMS.items():
             if self.num_beams > 1 and options.get(name) is not None:
                 raise Refusal(400, f"num_beams cannot be used with {fields}.", "num_beams")

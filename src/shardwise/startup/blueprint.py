@@ -1,21 +1,21 @@
 """Everything that is settled from the config alone, before any weights are fetched."""
 
 import contextlib
-import os
 from dataclasses import replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from shardwise.checkpoint.adapters.files import Adapter, read_adapter
 from shardwise.checkpoint.catalog import read_catalog, stored_dtype
-from shardwise.checkpoint.dtypes import MODEL_DTYPES
+from shardwise.checkpoint.dtypes import MODEL_DTYPES, dtype_name
 from shardwise.checkpoint.manifest import check_saved_files
-from shardwise.checkpoint.quantized.schemes import Catalog
+from shardwise.checkpoint.quantized.schemes import Catalog, reader_for
 from shardwise.checkpoint.source import ModelSource
 from shardwise.decoder.adapting import adapted
 from shardwise.decoder.description import Description
 from shardwise.decoder.matching import match_checkpoint
 from shardwise.decoder.planning import plan_decoder
+from shardwise.decoder.quantizing import check_kind
 from shardwise.errors import InvalidArgument, ShardwiseError, notice
 from shardwise.ranks.host import Host
 from shardwise.startup.budget import NotEnoughMemory
@@ -59,17 +59,7 @@ class Blueprint:
 
     @cached_property
     def tokenizer(self) -> Any:
-        given = self.options.tokenizer
-        if given is None:
-            return self.source.read_tokenizer(self.config)
-        if isinstance(given, str | os.PathLike):
-            given = replace(self.source, name=ModelSource.resolve(given), revision=None).read_tokenizer()
-        if not hasattr(given, "apply_chat_template"):
-            raise InvalidArgument(
-                "tokenizer must be a transformers tokenizer, or the name or folder of one, "
-                f"not {self.options.tokenizer!r}."
-            )
-        return given
+        return self.options.read_tokenizer(self.source, self.config)
 
     def read_catalog(self, source: ModelSource | None = None) -> Catalog:
         """The adapter is read first, so that a fault in it spares the download of the weights."""
@@ -94,7 +84,7 @@ class Blueprint:
     @property
     def dtype(self) -> str | None:
         """None if it is that in which the weights are stored."""
-        stated = str(self.config.dtype).removeprefix("torch.") if self.options.dtype == "auto" else self.options.dtype
+        stated = dtype_name(self.config.dtype) if self.options.dtype == "auto" else self.options.dtype
         return stated if stated in MODEL_DTYPES else None
 
     def read_draft(self) -> "DraftBlueprint | None":
@@ -108,9 +98,13 @@ class Blueprint:
         """From the config alone."""
         return Contents(self.description, self.site.runnable(self.dtype or "float32"), self.options.quantize)
 
-    def fetch_contents(self, catalog: Catalog | None = None) -> Contents:
-        catalog = self.read_catalog() if catalog is None else catalog
-        description, tensors = match_checkpoint(self.description, catalog, self.tensors_before_overrides())
+    def fetch_contents(self, weights: ModelSource | None = None) -> Contents:
+        """`weights` has them, if the config's own source does not."""
+        check_kind(self.options.quantize, _stated_kinds(self.config))
+        return self.contents_of(self.read_catalog(weights))
+
+    def contents_of(self, catalog: Catalog) -> Contents:
+        description, tensors = match_checkpoint(self.description, catalog, self._tensors_before_overrides())
         dtype = self.dtype or stored_dtype(tensors)
         description, tensors = adapted(description, tensors, self.adapter)
         return Contents(description, self.site.runnable(dtype), self.options.quantize, tensors)
@@ -138,12 +132,27 @@ class Blueprint:
         are_slow = self.site.splits_a_stage(grid.tp) or set(devices) != {"cpu"}
         return ["heads", "positions"] if are_slow else ["positions", "heads"]
 
-    def tensors_before_overrides(self) -> set[str]:
+    def _tensors_before_overrides(self) -> set[str]:
         """If config_overrides takes away layers or biases, the user means their tensors to go unused."""
         if self.options.config_overrides:
             with contextlib.suppress(ShardwiseError):  # the overrides may be what makes the config valid
                 return set(plan_decoder(_describe(self.source.read_config({})), [1]).tensors)
         return set()
+
+
+def _stated_kinds(config: Any) -> set[str]:
+    """Those that a checkpoint's config promises. Empty where only its tensors can tell."""
+    reader_for(config)  # checks the settings
+    settings = getattr(config, "quantization_config", None) or {}
+    match settings.get("quant_method"):
+        case "awq":
+            return {"int4"}
+        case "gptq":
+            dynamic = [own for pattern, own in (settings.get("dynamic") or {}).items() if not pattern.startswith("-:")]
+            return {f"int{each.get('bits', settings['bits'])}" for each in (settings, *dynamic)}
+        case "fp8" | "fbgemm_fp8":
+            return {"fp8"}
+    return set()
 
 
 def _describe(config: Any) -> Description:

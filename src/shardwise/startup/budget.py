@@ -65,9 +65,13 @@ class Budget:
         if self.context > (limit or math.inf):
             raise InvalidArgument(f"max_context is {self.context}, but the model's positions end at {limit}.")
 
+    @property
+    def block_tokens(self) -> int:
+        return BLOCK_TOKENS * self.spread
+
     def fit_cache(self, free_memory: FreeMemory, wanted_tokens: int = 0) -> CacheSize:
         """`wanted_tokens` raises the default size."""
-        asked, block = self._options.kv_cache_tokens, BLOCK_TOKENS * self.spread
+        asked, block = self._options.kv_cache_tokens, self.block_tokens
         tokens = blocks_for(asked or max(wanted_tokens, self._wanted_tokens), block) * block
         ample = self.reach.least_blocks * block if self.reach else self.context  # for a sequence of any length
         least = tokens if asked else blocks_for(min(self.context, ample, _LEAST_CONTEXT), block) * block

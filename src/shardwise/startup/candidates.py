@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from shardwise.backends.interface import BLOCK_TOKENS
 from shardwise.engine.blocks import blocks_for
 from shardwise.errors import InvalidArgument
 from shardwise.sharding.grid import Grid
@@ -69,7 +68,7 @@ class Candidates:
             return Estimate(layout, hosts, str(error))
         if default.context < context:
             return Estimate(layout, hosts, f"The cache has room for only {default.context:,} of the context's tokens.")
-        block = BLOCK_TOKENS * layout.spread
+        block = layout.block_tokens
         per_request = block * min(blocks_for(context, block), layout.reach.least_blocks if layout.reach else context)
         wanted = min(-(-batch // grid.dp), layout.step[1] * grid.pp)  # by one replica
         tokens = layout.fit_cache(site.free_memory, wanted * per_request).tokens

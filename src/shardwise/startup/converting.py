@@ -3,13 +3,11 @@
 from dataclasses import replace
 from pathlib import Path
 
-from shardwise.checkpoint.catalog import stored_dtype
-from shardwise.checkpoint.quantized.schemes import Catalog
+from shardwise.checkpoint.dtypes import dtype_name
 from shardwise.checkpoint.replacing import check_destination
+from shardwise.checkpoint.source import ModelSource
 from shardwise.checkpoint.tensors import TensorSource
-from shardwise.decoder.adapting import adapted
 from shardwise.decoder.loading import random_tensors
-from shardwise.decoder.matching import match_checkpoint
 from shardwise.decoder.planning import plan_decoder
 from shardwise.decoder.quantizing import codings_of, quantized
 from shardwise.errors import InvalidArgument
@@ -35,8 +33,8 @@ def convert_model(model: str, folder: str, config: str | None, options: Options)
             f"convert quantizes only the language models of fast families, and {blueprint.source.name} is none. "
             'Load it with quantize="int8" and call save.'
         )
-    catalog = None if options.random_weights else blueprint.read_catalog(options.source(model))
-    (_convert_decoder if is_decoder else _convert_module)(blueprint, catalog, folder)
+    weights = None if options.random_weights else options.source(model)
+    (_convert_decoder if is_decoder else _convert_module)(blueprint, weights, folder)
 
 
 def _is_decoder(blueprint: Blueprint) -> bool:
@@ -47,28 +45,22 @@ def _is_decoder(blueprint: Blueprint) -> bool:
     return blueprint.has_fast_description and config.architectures[0].endswith(("ForCausalLM", "LMHeadModel"))
 
 
-def _convert_decoder(blueprint: Blueprint, catalog: Catalog | None, folder: str) -> None:
-    description = blueprint.description
-    tensors: dict[str, TensorSource]
-    if catalog is None:
-        dtype = blueprint.dtype or "float32"
-        tensors = random_tensors(plan_decoder(description, [1]), dtype)
-    else:
-        description, found = match_checkpoint(description, catalog, blueprint.tensors_before_overrides())
-        dtype = blueprint.dtype or stored_dtype(found)
-        description, found = adapted(description, found, blueprint.adapter)
-        tensors = dict(found)
-    tensors = quantized(description, tensors, codings_of(description, tensors, blueprint.options.quantize))
+def _convert_decoder(blueprint: Blueprint, weights: ModelSource | None, folder: str) -> None:
+    contents = blueprint.fetch_contents(weights) if weights else blueprint.expected_contents()
+    description, dtype = contents.description, contents.dtype
+    tensors = contents.tensors or random_tensors(plan_decoder(description, [1]), dtype)
+    tensors = quantized(description, tensors, codings_of(description, tensors, contents.quantize))
     save_decoder(folder, description, tensors, dtype, read_files(blueprint))
 
 
-def _convert_module(blueprint: Blueprint, catalog: Catalog | None, folder: str) -> None:
+def _convert_module(blueprint: Blueprint, weights: ModelSource | None, folder: str) -> None:
     from shardwise.modules.companions import Companions
     from shardwise.modules.skeleton import InCaller
     from shardwise.modules.tree import named_tensors
     from shardwise.remote.saving import save_pretrained
     from shardwise.startup.module_layout import skeleton_from_config, with_sources
 
+    catalog = blueprint.read_catalog(weights) if weights else None
     skeleton = with_sources(skeleton_from_config(blueprint, None), blueprint, None, catalog, may_add_head=False)
     state = skeleton.module.state_dict(keep_vars=True)
     # By identity, so that tied names share a source. Tensors that were started afresh have their values at hand.
@@ -76,7 +68,7 @@ def _convert_module(blueprint: Blueprint, catalog: Catalog | None, folder: str) 
     held = dict(named_tensors(skeleton.module))
     sources |= {id(held[name]): source for name, source in skeleton.sources.items()}
     tensors = {name: sources[id(each)] for name, each in state.items()}
-    dtypes = {name: str(each.dtype).removeprefix("torch.") for name, each in state.items()}
+    dtypes = {name: dtype_name(each.dtype) for name, each in state.items()}
 
     def add_files(new: Path) -> None:
         Companions(blueprint.source, with_tokenizer=not blueprint.options.tokenizer).write(new)

@@ -50,7 +50,7 @@ class DraftBlueprint:
             if self._is_named_head or eagle.holds_head(catalog):
                 head, tensors = eagle.match_head(self._settings, catalog, model.description, model.tensors or {})
                 return Contents(head, model.dtype, model.quantize, tensors)  # it shares the model's rows and tables
-            contents = self._own.fetch_contents(catalog)
+            contents = self._own.contents_of(catalog)
         if (limit := contents.description.context_limit) and limit < self._context:
             notice(f"The draft's positions end at {limit}, so it guesses badly in longer sequences.")
         is_quantized = any(isinstance(each, QuantizedTensor) for each in catalog.values())

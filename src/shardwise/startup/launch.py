@@ -8,8 +8,8 @@ from typing import Any
 
 from shardwise.checkpoint.catalog import guess_weight_bytes
 from shardwise.engine.client import Client
+from shardwise.engine.defaults import Defaults
 from shardwise.engine.messages import Setup
-from shardwise.engine.params import Defaults
 from shardwise.engine.prompts import PromptReader
 from shardwise.errors import InvalidArgument, notice
 from shardwise.ranks.host import Host
@@ -69,7 +69,9 @@ def launch(model: object, options: Options) -> Launched:
         if cluster:
             client.pool.when_ended(cluster.close)
         on_failure.pop_all()
-    prompts = PromptReader(files.tokenizer, running.vocabulary, running.context, running.images)
+    prompts = PromptReader(
+        files.tokenizer, running.vocabulary, running.context, running.images, running.embedding_width
+    )
     return Launched(client, running, prompts, defaults, files, job)
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwise.backends.cpu.packing import cache_bytes_per_token
-from shardwise.backends.interface import BLOCK_TOKENS, Capacity
+from shardwise.backends.interface import Capacity
 from shardwise.backends.xla.settings import MOST_GATHERED, MOST_SCORES
 from shardwise.checkpoint.dtypes import STORAGE
 from shardwise.checkpoint.quantized.codes import BLOCK
@@ -84,7 +84,7 @@ class Layout(Budget):
         self.step = min(tokens, max(tokens // grid.pp, outputs)), outputs
         self.plan, self.stages = self._plans(options)
         self.draft = draft and Layout(draft, devices, replace(options, max_context=None, expert_parallel=False))
-        self.reach = None if draft else Reach.of(options.sparsity, description.window, BLOCK_TOKENS * self.spread)
+        self.reach = None if draft else Reach.of(options.sparsity, description.window, self.block_tokens)
         self.footprints = [each + Footprint(0, PROCESS_BYTES[self.backend], 0) for each in self._held()] * grid.dp
 
     @property
@@ -98,7 +98,7 @@ class Layout(Budget):
         plan, found = plan or self.plan, self.contents.tensors
         tensors = None if found is None else {name: found[name] for name in plan.tensors}
         codings = {name: coding for name, coding in self.codings.items() if name in plan.tensors}
-        job = Job(self.description, plan, tensors, codings, self.dtype, self.kv_dtype, capacity)
+        job = Job(self.description, plan, tensors, codings, self.dtype, self.kv_dtype, capacity, self.reach)
         if self.draft:
             of_draft = replace(capacity, starts_as_zeros=bool(self.draft.description.eagle))
             job = replace(job, draft=replace(self.draft.job(of_draft), speculation=None))
@@ -151,7 +151,7 @@ class Layout(Budget):
         if plan.is_last:
             shares[model.head_weight] = 1.0
         for layer in (layer for layer in model.layers[plan.layers.start : plan.layers.stop] if layer.router):
-            weights = [each.weight for mlp in layer.mlps for each in (mlp.gate, mlp.up, mlp.down) if each]
+            weights = [each.weight for mlp in layer.mlps for each in mlp.linears]
             shares |= dict.fromkeys(weights, model.experts_per_token / len(layer.mlps))
         return sum(shares.get(name, 1) * self.bytes_of(name, each.shape) for name, each in plan.tensors.items())
 
@@ -171,9 +171,8 @@ class Layout(Budget):
         queries = max(kv_heads) * model.heads // model.kv_heads
         # The keys and values that a program gathers, and two copies of its scores.
         gathered = min(max(MOST_GATHERED, self.context), self.step[1] * self.context)
-        attention = 2 * gathered * max(kv_heads) * model.head_dim + 2 * queries * min(
-            MOST_SCORES, self.step[0] * self.context
-        )
+        scores = queries * min(MOST_SCORES, self.step[0] * self.context)
+        attention = 2 * gathered * max(kv_heads) * model.head_dim + 2 * scores
         return Footprint(
             weights=sum(
                 max(self.bytes_of(name, each.local_shape(rank)) for rank in ranks)
@@ -195,9 +194,8 @@ class Layout(Budget):
         if model.eagle:  # the features, before they are fused
             widths += model.eagle.fusion_inputs
         tokens, outputs = self.step
-        copies = (
-            6 if self.backend in ("cuda", "xla") else 3
-        )  # of the logits; the device also holds the penalties' history
+        # Of the logits. A device that samples also holds the penalties' history.
+        copies = 6 if self.backend in ("cuda", "xla") else 3
         words = len(plan.attributes[rank]["words"]) if plan.is_last else 0
         return Footprint(
             weights=sum(self.bytes_of(name, each.local_shape(rank)) for name, each in plan.tensors.items()),

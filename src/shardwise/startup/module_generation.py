@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-from shardwise.checkpoint.dtypes import STORAGE
+from shardwise.checkpoint.dtypes import STORAGE, dtype_name
 from shardwise.engine.image_processor import ImageProcessor
 from shardwise.errors import InvalidArgument, ShardwiseError, notice
 from shardwise.modules.tree import repeated_layers
@@ -47,7 +47,7 @@ def lay_out_module(blueprint: Blueprint) -> tuple[ModuleJob, Running]:
     planner = Planner(skeleton.module, skeleton.int8, options)
     devices, plan = planner.fit(blueprint.site)
     options = blueprint.site.options_on(devices, options)
-    dtype, limit = str(skeleton.module.dtype).removeprefix("torch."), context_limit(skeleton.module)
+    dtype, limit = dtype_name(skeleton.module.dtype), context_limit(skeleton.module)
     budget, shares = Budget(dtype, devices, options, limit or DEFAULT_CONTEXT, limit), options.shares_of(plan.tp)
     per_token = stepping.cache_items_per_token * STORAGE[dtype].itemsize
     is_full_width = any(region.full_width for region in plan._regions.values())

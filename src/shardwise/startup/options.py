@@ -3,12 +3,12 @@
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwise.backends.sparsity import Sparsity
 from shardwise.backends.xla.settings import read_buckets
-from shardwise.checkpoint.dtypes import MODEL_DTYPES
+from shardwise.checkpoint.dtypes import MODEL_DTYPES, dtype_name
 from shardwise.checkpoint.quantized.codes import KINDS
 from shardwise.checkpoint.source import ModelSource
 from shardwise.engine.drafts import read_shape
@@ -20,8 +20,8 @@ MAX_THREADS = 1024
 _DTYPE_NAMES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 
 
-def _dtype_name(dtype: object) -> str:
-    name = str(dtype or "auto").removeprefix("torch.")
+def _read_dtype(dtype: object) -> str:
+    name = dtype_name(dtype or "auto")
     return _DTYPE_NAMES.get(name, name)
 
 
@@ -67,7 +67,7 @@ class Options:
     dump_programs: str | os.PathLike[str] | None = None
 
     def __post_init__(self) -> None:
-        self.dtype, self.kv_dtype = _dtype_name(self.dtype), _dtype_name(self.kv_dtype)
+        self.dtype, self.kv_dtype = _read_dtype(self.dtype), _read_dtype(self.kv_dtype)
         check_choice("dtype", self.dtype, ("auto", *MODEL_DTYPES))
         check_choice("kv_dtype", self.kv_dtype, ("auto", "int8", "fp8", *MODEL_DTYPES))
         if self.quantize is not None:
@@ -122,6 +122,19 @@ class Options:
             return ModelSource(ModelSource.resolve(self.draft), None, self.token, self.cache_dir)
         except InvalidArgument as error:
             raise InvalidArgument(f'draft must be "ngram", a model or an EAGLE head. {error}') from None
+
+    def read_tokenizer(self, model: ModelSource, config: Any) -> Any:
+        """The one that was given, or else the model's own, or None."""
+        given = self.tokenizer
+        if given is None:
+            return model.read_tokenizer(config)
+        if isinstance(given, str | os.PathLike):
+            given = replace(self.source(given), revision=None).read_tokenizer()
+        if not hasattr(given, "apply_chat_template"):
+            raise InvalidArgument(
+                f"tokenizer must be a transformers tokenizer, or the name or folder of one, not {self.tokenizer!r}."
+            )
+        return given
 
     def refuse_decoding(self, reason: str) -> None:
         """Where the options that only the fast decoder has would have no effect."""

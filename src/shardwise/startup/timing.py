@@ -82,7 +82,7 @@ class Timing:
         model = self._model
         unread = {model.embedding, model.position_table} - {model.head_weight if plan.is_last else None}
         experts = [mlp for layer in self._layers_of(plan) if layer.router for mlp in layer.mlps]
-        unread |= {each.weight for mlp in experts for each in (mlp.gate, mlp.up, mlp.down) if each}
+        unread |= {each.weight for mlp in experts for each in mlp.linears}
         return self._matrices(
             {
                 name: max(map(tensor.local_shape, range(plan.ranks)), key=math.prod)
@@ -109,9 +109,8 @@ class Timing:
         """If tokens choose them at random."""
         if not layer.router:
             return _Work()
-        mlp, chosen = layer.mlps[0], self._model.experts_per_token / len(layer.mlps)
-        names = [each.weight for each in (mlp.gate, mlp.up, mlp.down) if each]
-        whole = self._matrices({name: plan.tensors[name].shape for name in names})
+        chosen = self._model.experts_per_token / len(layer.mlps)
+        whole = self._matrices({each.weight: plan.tensors[each.weight].shape for each in layer.mlps[0].linears})
         held, inner = (max(len(own[name][index]) for own in plan.attributes) for name in ("experts", "inner"))
         part = inner / (layer.inner or self._model.inner)
         touched = 1 - (1 - chosen) ** tokens  # the chance for each expert

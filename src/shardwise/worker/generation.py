@@ -10,7 +10,6 @@ from shardwise.backends.cpu.backend import CpuBackend
 from shardwise.backends.cpu.packing import Arena
 from shardwise.backends.interface import Backend, Capacity, StepRunner
 from shardwise.collectives.group import Group
-from shardwise.engine.blocks import Reach
 from shardwise.engine.executor import Executor, HostExecutor
 from shardwise.engine.loop import Loop
 from shardwise.engine.messages import Job, Ready, Setup
@@ -46,9 +45,8 @@ def _run(member: Member, setup: Setup, job: Job, loop: Loop, ready: Ready) -> No
         loop.follow()
     if isinstance(loop, Stage) and job.plan.layers.start > 0:
         loop.pass_on()
-    model, capacity = job.description, job.capacity
-    reach = None if job.draft else Reach.of(capacity.sparsity, model.window, capacity.block_tokens)
-    loop.lead(Scheduler(capacity, model.short_length, job.speculation, reach, setup.grid.pp), member.inbox, member.send)
+    scheduler = Scheduler(job.capacity, job.description.short_length, job.speculation, job.reach, setup.grid.pp)
+    loop.lead(scheduler, member.inbox, member.send)
 
 
 # Each does the slow part of its start before it takes the job, while the caller imports transformers.
@@ -68,7 +66,7 @@ def _load_on_host(member: Member, setup: Setup, group: Group) -> tuple[Job, list
     run = model.backend.prepare(model.forward)
     if not job.plan.is_last:
         return job, parts, run
-    executor = HostExecutor(run, group, model.words, answer=model.answer)
+    executor = HostExecutor(run, group, model.words, model.answer)
     for draft in drafts:
         run = draft.backend.prepare(draft.forward)
         if (places := draft.places) is not None:

@@ -58,7 +58,7 @@ class _Callee:
 
     @property
     def _heartbeat(self) -> int:
-        return int(self._member.board.heartbeats[self._member.rank])
+        return int(self._member.heartbeat[0])
 
     def _result_of(self, call: Invoke) -> Any:
         self._caches = {number: self._caches[number] for number in call.caches}

@@ -37,10 +37,12 @@ def serve(member: Member) -> NoReturn:
 
 class _Executor(HostExecutor):
     def __init__(self, runner: "_Runner", group: Group, words: range, answer: Callable[[Any], object]) -> None:
-        super().__init__(runner.run, group, words, runner.forget, answer)
+        super().__init__(runner.run, group, words, answer)
         self._module = runner
 
     def execute(self, step: Step, rows: Array | None = None, earlier_states: Sequence[Array] = ()) -> list[Update]:
+        for request in step.closed:
+            self._module.forget(request)
         self._module.with_images.update((request.id, request) for request in step.opened if request.inputs)
         updates = super().execute(step)
         for update in updates:

@@ -37,9 +37,7 @@ def serve(member: Member) -> NoReturn:
         function, args = unpack(program)
         result = function(*args)
         with explained("The function's result cannot be sent to the caller"):
-            reply: object = Done(
-                int(member.board.heartbeats[member.rank]), None, Packer(refer=refer_to_script_class).pack(result)
-            )
+            reply: object = Done(int(member.heartbeat[0]), None, Packer(refer=refer_to_script_class).pack(result))
     except BaseException as error:
         reply = member.describe(error)
     sys.stdout.flush()

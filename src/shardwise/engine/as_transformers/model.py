@@ -11,7 +11,7 @@ from transformers.modeling_outputs import CausalLMOutput
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from shardwise.engine.as_transformers.embedding import RemoteEmbedding
-from shardwise.engine.as_transformers.rows import Decoder, Generation
+from shardwise.engine.as_transformers.rows import Generation, RemoteDecoder
 from shardwise.errors import InvalidArgument
 
 _GUESSING = "Give draft= to LLM, and use its own generate."
@@ -41,7 +41,7 @@ def _refuse(options: Mapping[str, Any]) -> None:
 
 class _Model(PreTrainedModel, GenerationMixin):
     def __init__(
-        self, config: Any, decoder: Decoder, embedding: RemoteEmbedding, dtype: str, save: Callable[[Any], None]
+        self, config: Any, decoder: RemoteDecoder, embedding: RemoteEmbedding, dtype: str, save: Callable[[Any], None]
     ) -> None:
         super().__init__(config)
         self._decoder, self._embedding, self._save = decoder, embedding, save

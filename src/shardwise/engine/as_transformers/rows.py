@@ -20,7 +20,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Decoder:
+class RemoteDecoder:
     client: Client
     prompts: PromptReader
 
@@ -68,7 +68,7 @@ class Decoder:
 class Generation:
     """One call of `generate`. Each step names whole rows, so the ranks' cache needs no reordering for beams."""
 
-    def __init__(self, decoder: Decoder, final_ids: Collection[int]) -> None:
+    def __init__(self, decoder: RemoteDecoder, final_ids: Collection[int]) -> None:
         """A row that has generated one of `final_ids` is no longer computed."""
         self._decoder, self._final_ids = decoder, frozenset(final_ids)
         self._rows: list[Row] = []

@@ -21,6 +21,7 @@ from shardwise.startup.devices import Site
 from shardwise.startup.options import Options
 
 _MEETING_SECONDS, _QUIET_SECONDS = 600, 10
+_met: list[tuple[Node, str]] = []  # torchrun gives a process its hosts once, so they serve every model that it loads
 
 
 def count_hosts() -> int:
@@ -53,14 +54,14 @@ def open_cluster(model: object, options: Options) -> Cluster | None:
     if (hosts := count_hosts()) == 1:
         return None
     resolved = options.source(model).name
-    if not (met := _met()):
-        met += _meet(hosts, resolved, options.timeout)
-    nodes = [node for node, _ in met]
+    if not _met:
+        _met.extend(_meet(hosts, resolved, options.timeout))
+    nodes = [node for node, _ in _met]
     for node in nodes:
         node.timeout = options.timeout
         node.check_versions()
     # Each host has named the first model in its own words. Later ones it hears of only from here.
-    names = [name if resolved == met[0][1] else resolved for _, name in met]
+    names = [name if resolved == _met[0][1] else resolved for _, name in _met]
     grants = map(Grant, _deal_ranks(nodes, options), names)
     return Cluster(dict(zip(nodes, grants, strict=True)), options.devices, close=lambda: None)
 
@@ -81,12 +82,6 @@ def _deal_ranks(nodes: Sequence[Node], options: Options) -> list[range]:
 
 def _count_devices(options: Options) -> int:
     return len(Site.find(options, Host()).choices[-1])
-
-
-@cache
-def _met() -> list[tuple[Node, str]]:
-    """torchrun gives a process its hosts once, so they serve every model that it loads."""
-    return []
 
 
 def _meet(hosts: int, model: str, timeout: float) -> list[tuple[Node, str]]:
