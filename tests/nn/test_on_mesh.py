@@ -10,7 +10,7 @@ def by_rank():
     return sw.launch(training.use_all, ranks=2)
 
 
-@pytest.mark.parametrize("name", [*training.USES, "aux"])
+@pytest.mark.parametrize("name", [*training.USES, "aux", "complex"])
 def test_results_are_those_of_one_process(name, by_rank):
     for results, _ in by_rank:
         assert_close(*results[name])

@@ -96,6 +96,14 @@ def any_program(_folder):
 
 
 @scenarios.on(4)
+def values_that_float32_cannot_hold_are_gathered_exactly(_folder):
+    mesh = sw.Mesh(mode="2d")
+    for whole in (noise(4, 3).float() * (1 + 2j), torch.arange(4) + 2**24):
+        cuts = divide(0, 4, [mesh._heads])
+        assert settled(Sharded.of(move(whole, (), cuts).clone(), cuts, Streams(mesh, "cpu"))).equal(whole)
+
+
+@scenarios.on(4)
 def a_ranks_own_channels_meet_a_gate_from_the_stream(_folder):
     """As in 3D, where the ranks that differ in their heads divide the stream's rows."""
     mesh, gate = sw.Mesh(mode="2d"), noise(4, 1, 3)

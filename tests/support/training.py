@@ -23,6 +23,15 @@ class WithAuxiliaryLoss(custom.Leaky):
         return super().forward(x, mean=self.training)
 
 
+class WithComplexWeight(custom.Block):
+    def __init__(self):
+        super().__init__()
+        self.filters = torch.nn.ParameterList([torch.full((48,), 1 + 1j)])
+
+    def forward(self, x):
+        return super().forward((x * self.filters[0]).real)
+
+
 def _input_gradient(call):
     def use(model, x):
         call(model, x.requires_grad_()).sin().sum().backward()
@@ -66,6 +75,7 @@ def use_all():
     for name, kind, use in [
         *((name, Net, use) for name, use in USES.items()),
         ("aux", WithAuxiliaryLoss, _in_training),
+        ("complex", WithComplexWeight, _unfreeze_and_step),
     ]:
         whole = rerandomised(kind()).requires_grad_(False)
         results[name] = use(sw.parallelize(whole, mesh=mesh), x.clone()), use(whole, x.clone())

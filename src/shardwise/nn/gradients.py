@@ -46,12 +46,17 @@ def correct_gradient(parameter: Tensor, split: Split | None, mesh: Mesh, cut_by:
     wherever a region begins, and for any weight that several ranks share. `cut_by` has the sides of a
     grid that divide it further.
     """
-    if mesh.tp > 1 and parameter.is_floating_point() and not is_corrected(parameter):
-        correct, is_trained = _correction(split, mesh, cut_by), parameter.requires_grad
-        parameter.requires_grad_()  # a frozen one may be unfrozen later
-        parameter.register_hook(lambda gradient: None if gradient is None else correct(gradient))
-        parameter.requires_grad_(is_trained)
+    if mesh.tp > 1 and not is_corrected(parameter):
+        hook_gradient(parameter, _correction(split, mesh, cut_by))
     vars(parameter)[_MARK] = True
+
+
+def hook_gradient(parameter: Tensor, change: Step) -> None:
+    """Also of a frozen one, which may be unfrozen later."""
+    if parameter.is_floating_point() or parameter.is_complex():
+        is_trained = parameter.requires_grad
+        parameter.requires_grad_().register_hook(lambda gradient: None if gradient is None else change(gradient))
+        parameter.requires_grad_(is_trained)
 
 
 def is_corrected(parameter: Tensor) -> bool:
