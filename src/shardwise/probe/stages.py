@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -22,6 +22,22 @@ _Case = tuple[Call, bool]  # with whether the model is in training mode
 _MOST_STATE = 1 << 16  # a larger buffer is taken for a constant
 
 
+class _Listed(NamedTuple):
+    """A tensor of the model."""
+
+    names: list[str]  # several, if it is tied
+    homes: set[int]  # the stages whose layers have it
+    is_weight: bool
+
+
+class _Use(NamedTuple):
+    """What the trials of one stage showed."""
+
+    needed: set[str]  # weights
+    stale: set[str]  # buffers that it leaves otherwise than the whole model does
+    called: set[str]  # modules
+
+
 def find_stages(skeleton: nn.Module, subject: Subject, count: int) -> Stages:
     model, kind = subject.model, type(skeleton).__name__
     calls = [each for each in subject.calls_to_trace if not each.module and each.method in ("__call__", "forward")]
@@ -29,51 +45,57 @@ def find_stages(skeleton: nn.Module, subject: Subject, count: int) -> Stages:
     if len(order) < count:
         raise InvalidArgument(f"pp is {count}, but {kind} has {len(order)} listed layers that run once each. Lower it.")
     layers = [order[run.start : run.stop] for run in Dealer([1] * count).deal(len(order))]
-    trial = _Trial(model, [order], calls)
-    expected, expected_buffers = trial.run(0), trial.buffers
-    trial.layers = layers
+    tensors = _list_tensors(skeleton, layers)
+    uses = _try_stages(_Trial(model, [order], calls), layers, [each for each in tensors if each.is_weight], kind)
+    return Stages(layers, {name: _holders(each, uses) for each in tensors for name in each.names})
 
-    names_of: dict[int, list[str]] = {}
-    for name, tensor in named_tensors(skeleton):
-        names_of.setdefault(id(tensor), []).append(name)
-    weights = [names_of[id(each)] for each in skeleton.parameters()]
+
+def _list_tensors(skeleton: nn.Module, layers: list[list[str]]) -> list[_Listed]:
     stage_of = {name: stage for stage, names in enumerate(layers) for name in names}
+    found: dict[int, _Listed] = {}
+    for name, tensor in named_tensors(skeleton):
+        listed = found.setdefault(id(tensor), _Listed([], set(), isinstance(tensor, nn.Parameter)))
+        listed.names.append(name)
+        listed.homes.update(stage_of[path] for path in paths_above(name) if path in stage_of)
+    return list(found.values())
 
-    def homes(names: list[str]) -> set[int]:
-        return {stage_of[path] for name in names for path in paths_above(name) if path in stage_of}
 
-    needs, stale, called = [], [], [set[str]() for _ in layers]
-    for stage in range(count):
+def _try_stages(trial: "_Trial", layers: list[list[str]], weights: list[_Listed], kind: str) -> list[_Use]:
+    """`trial` starts with the whole model as one stage, whose result the last of `layers` must give."""
+    expected, expected_buffers = trial.run(0), trial.buffers
+    trial.layers, uses = layers, []
+    for stage in range(len(layers)):
+        called: set[str] = set()
         try:
-            outputs = trial.run(stage, on_call=called[stage].add)
+            outputs = trial.run(stage, on_call=called.add)
         except Exception as error:
             raise InvalidArgument(
                 f"{kind} cannot be cut after {layers[stage - 1][-1] if stage else 'its start'}: without the other "
                 f"stages' layers, it raises {headline(error)} Use pp=1."
             ) from error
         works = functools.partial(trial.gives, outputs, stage)
-        groups = [
-            [each for each in weights if stage not in homes(each) and bool(homes(each)) == kept] for kept in (1, 0)
-        ]
-        spared = functools.reduce(lambda found, group: _spare(found, group, works), groups, list[str]())
-        needs.append({name for names in weights for name in names} - set(spared))
+        of_other_stages = [each.names for each in weights if each.homes and stage not in each.homes]
+        outside_layers = [each.names for each in weights if not each.homes]
+        spared = _spare(_spare([], of_other_stages, works), outside_layers, works)
         trial.run(stage, spared)
-        stale.append({name for name, _ in _differing(trial.buffers, expected_buffers)})
+        needed = {name for each in weights for name in each.names} - set(spared)
+        uses.append(_Use(needed, _differing(trial.buffers, expected_buffers), called))
         trial.carried = outputs
     if not _are_equal(outputs, expected):
         raise InvalidArgument(
-            f"{kind} gives another result when it is cut into {count} stages: it uses more of an earlier layer than "
-            "the output that the next one gets. Use pp=1."
+            f"{kind} gives another result when it is cut into {len(layers)} stages: it uses more of an earlier layer "
+            "than the output that the next one gets. Use pp=1."
         )
+    return uses
 
-    holders: dict[str, tuple[int, ...]] = {}
-    for names in names_of.values():
-        stages = sorted(homes(names) | {stage for stage in range(count) if names[0] in needs[stage]})
-        if not stages:  # a buffer, or a weight that the probe never ran
-            first = next((at for path in paths_above(names[0]) for at in range(count) if path in called[at]), 0)
-            stages = sorted(range(count), key=lambda stage: (names[0] in stale[stage], stage != first))
-        holders |= dict.fromkeys(names, tuple(stages))
-    return Stages(layers, holders)
+
+def _holders(tensor: _Listed, uses: list[_Use]) -> tuple[int, ...]:
+    name, stages = tensor.names[0], range(len(uses))
+    if holders := tuple(stage for stage in stages if stage in tensor.homes or name in uses[stage].needed):
+        return holders
+    # A buffer, or a weight that the probe never ran.
+    first = next((stage for path in paths_above(name) for stage in stages if path in uses[stage].called), 0)
+    return tuple(sorted(stages, key=lambda stage: (name in uses[stage].stale, stage != first)))
 
 
 class _Trial:
@@ -129,8 +151,8 @@ def _is_state(tensor: Tensor) -> bool:
     return not isinstance(tensor, nn.Parameter) and tensor.numel() <= _MOST_STATE
 
 
-def _differing(ours: dict[tuple[str, int], Tensor], theirs: dict[tuple[str, int], Tensor]) -> list[tuple[str, int]]:
-    return [key for key in ours.keys() & theirs.keys() if not _is_equal(ours[key], theirs[key])]
+def _differing(ours: dict[tuple[str, int], Tensor], theirs: dict[tuple[str, int], Tensor]) -> set[str]:
+    return {key[0] for key in ours.keys() & theirs.keys() if not _is_equal(ours[key], theirs[key])}
 
 
 def _calling(function: Callable[[Any], Any], argument: Any, *_hook_arguments: Any) -> None:

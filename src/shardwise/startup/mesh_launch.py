@@ -23,6 +23,7 @@ from shardwise.nn.grid import find_blocks, list_presented, present_blocks
 from shardwise.nn.on_mesh import guard_slices, refuse_copying, watch_columns, watch_entries
 from shardwise.nn.placed import ATTRIBUTE, Placed
 from shardwise.ranks.exhaustion import out_of_memory
+from shardwise.sharding.plan import Plan
 from shardwise.sharding.ranges import Ranges
 from shardwise.sharding.regions import owner_of
 from shardwise.startup.module_layout import Planner, warn_if_little_is_split
@@ -35,13 +36,7 @@ def on_mesh(skeleton: Skeleton, planner: Planner, mesh: Mesh, device: str, sourc
         raise InvalidArgument(
             "The checkpoint is int8, which has no gradients, so it cannot go with mesh. Use the original."
         )
-    heads = mesh._heads
-    if planner.given and mesh._is_grid and planner.given.tp != heads.size:
-        raise InvalidArgument(
-            f"The plan is for {planner.given.tp} ranks, but a grid runs that of one side. Give one for {heads.size}."
-        )
-    plan = on_first_rank(mesh, lambda: planner.plan(heads.size))
-    stages = on_first_rank(mesh, lambda: planner.stages(mesh.pp)) if mesh.pp > 1 else Stages([], {})
+    plan, stages = _plan_on_first_rank(planner, mesh)
     elsewhere = {name for name, holders in stages.holders.items() if mesh.pp_rank not in holders}
     splits = {name: each for name, each in plan._splits.items() if name not in elsewhere}
     blocks = {name: each for name, each in find_blocks(skeleton.module, plan, mesh).items() if name not in elsewhere}
@@ -54,18 +49,35 @@ def on_mesh(skeleton: Skeleton, planner: Planner, mesh: Mesh, device: str, sourc
         _take_the_first_ranks_values(skeleton, mesh)
     own_part = partial(_own_part, placed, {name for name, _ in skeleton.module.named_parameters()})
     try:
-        model = skeleton.fill(plan, heads.index, device, placed.reduce, lambda items: None, placed.defer, own_part)
+        model = skeleton.fill(plan, mesh._heads.index, device, placed.reduce, lambda _: None, placed.defer, own_part)
     except RuntimeError as error:
         raise out_of_memory(error, mesh.rank, "program") or error from None
     if mesh.pp > 1:
         withhold(model, elsewhere)
         placed.stage = Pipelined(model, placed, stages.layers)
-    if device != "cpu":
-        model.register_forward_pre_hook(partial(_inputs_to, device), with_kwargs=True)
+    _attach(model, placed, plan)
+    return model
+
+
+def _plan_on_first_rank(planner: Planner, mesh: Mesh) -> tuple[Plan, Stages]:
+    ranks = mesh._heads.size
+    if planner.given and mesh._is_grid and planner.given.tp != ranks:
+        raise InvalidArgument(
+            f"The plan is for {planner.given.tp} ranks, but a grid runs that of one side. Give one for {ranks}."
+        )
+    plan = on_first_rank(mesh, lambda: planner.plan(ranks))
+    return plan, on_first_rank(mesh, lambda: planner.stages(mesh.pp)) if mesh.pp > 1 else Stages([], {})
+
+
+def _attach(model: Any, placed: Placed, plan: Plan) -> None:
+    """The hooks and guards that let the user's program call, train and save its part."""
+    mesh = placed.mesh
+    if placed.device != "cpu":
+        model.register_forward_pre_hook(partial(_inputs_to, placed.device), with_kwargs=True)
     for name, parameter in model.named_parameters():
         placed.correct_gradient(name, parameter)
-    present_blocks(model, blocks, placed.streams, lambda: placed.is_running)
-    list_presented(model, blocks, lambda: placed.open_forwards > 0)
+    present_blocks(model, placed.blocks, placed.streams, lambda: placed.is_running)
+    list_presented(model, placed.blocks, lambda: placed.open_forwards > 0)
     if mesh._is_grid and not any(region.full_width for region in plan._regions.values()):
         placed.divided_sums = {owner_of(name) for name, each in plan._splits.items() if each.style in _SUMMED}
     vars(model)[ATTRIBUTE] = placed
@@ -75,9 +87,8 @@ def on_mesh(skeleton: Skeleton, planner: Planner, mesh: Mesh, device: str, sourc
         watch_entries(model, placed)
         watch_columns(model, placed)
         refuse_copying(model)
-    if plan._regions or blocks or placed.stage:
+    if plan._regions or placed.blocks or placed.stage:
         guard_slices(model, mesh)
-    return model
 
 
 def _own_part(
