@@ -33,10 +33,10 @@ links = mesh._links(f"cuda:{mesh.rank}", "symmetric")
 seen = [type(links).__name__, mesh._sum(torch.ones(2, 3).T).sum().item()]
 faults["nccl"], LinksFailed.DEADLINE = "hangs", 1
 try:
-    open_in_place("nccl", f"cuda:{mesh.rank}", mesh._group)
+    open_in_place("nccl", f"cuda:{mesh.rank}", mesh._splitting.group)
 except sw.ShardwiseError as error:
     print(f"{seen} {error}", flush=True)  # one write, since both ranks print
-mesh._group.all_gather(b"")
+mesh._splitting.group.all_gather(b"")
 __import__("os")._exit(0)
 """
 

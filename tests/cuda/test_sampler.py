@@ -7,12 +7,13 @@ import pytest
 import torch
 
 from shardwise.backends.cuda.sampler import DeviceSampler, Picks
-from shardwise.backends.sampling import Stages, tables_of_picks
+from shardwise.backends.sampling import Passes, tables_of_picks
 from shardwise.collectives.links import Alone
+from shardwise.collectives.subgroups import Single
 from shardwise.engine.device_sampling import Picker
 from shardwise.engine.messages import Request, Sampling
 from shardwise.engine.sampler import Draw, Row, Sampler
-from support.cuda import OnlyRank, card
+from support.cuda import card
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
@@ -22,7 +23,7 @@ class BothSamplers:
         self.card, self.words = card(), range(words)
         self.ours, self.theirs = (
             DeviceSampler(self.card, Alone(), [self.words], 0, rows),
-            Sampler(OnlyRank(), self.words),
+            Sampler(Single(), self.words),
         )
         self.picker = Picker(self.ours)
 
@@ -32,7 +33,7 @@ class BothSamplers:
     def step(self, draws, logits):
         picks = self.picker.picks([(draw, draw.position) for draw in draws])
         tables = Picks.of([self.card.tensor(each) for each in tables_of_picks(picks)])
-        self.ours(logits.to(self.card.device), tables, Stages.of(picks))
+        self.ours(logits.to(self.card.device), tables, Passes.of(picks))
         rows = [Row(row, draw, None, None) for row, draw in zip(logits.float().numpy(), draws, strict=True)]
         expected = [-1 if choice.token is None else choice.token for choice in self.theirs.choose(rows)]
         assert self.ours.sampled[: len(draws)].tolist() == expected

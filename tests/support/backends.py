@@ -9,6 +9,7 @@ from shardwise.backends.interface import Capacity, Chunk
 from shardwise.backends.reference.backend import ReferenceBackend
 from shardwise.checkpoint.dtypes import convert
 from shardwise.checkpoint.tensors import whole
+from shardwise.collectives.subgroups import Single
 
 CAPACITY = Capacity(step_tokens=200, step_outputs=200, cache_blocks=30)
 WORDS = 200
@@ -33,7 +34,7 @@ def on_cpu(build, dtype="float32", threads=1, capacity=CAPACITY, group=None):
 
 def on_reference(build, dtype="float32", capacity=CAPACITY):
     """With the same rounded weights."""
-    return _prepared(build, ReferenceBackend("cpu", "float32", capacity, lone_group(), 1), dtype, "float32")
+    return _prepared(build, ReferenceBackend("cpu", "float32", capacity, Single(), 1), dtype, "float32")
 
 
 def _prepared(build, backend, dtype, held):

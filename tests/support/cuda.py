@@ -12,7 +12,8 @@ from shardwise.backends.interface import Capacity
 from shardwise.backends.reference.backend import ReferenceBackend
 from shardwise.backends.sampling import Pick
 from shardwise.collectives.links import Alone, ThroughHost
-from support.backends import built, cpu_backend
+from shardwise.collectives.subgroups import Single
+from support.backends import built, cpu_backend, logits_of, on_reference
 
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
 BACKENDS = ["cpu", "reference", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -28,20 +29,12 @@ def card(capability=90, processors=8):
     return Card.of(DEVICE) if DEVICE != "cpu" else Card(torch.device("cpu"), capability, processors)
 
 
-class OnlyRank:
-    def all_reduce(self, values):
-        pass
-
-    def all_gather(self, message):
-        return [message]
-
-
 def backend_named(name, capacity=CAPACITY, group=None, dtype="float32", threads=1):
     if name == "cuda":
         return CudaBackend(card(processors=3), ThroughHost(group) if group else Alone(), dtype, capacity)
     if name == "cpu":
         return cpu_backend(dtype, threads, capacity, group)
-    return ReferenceBackend("cpu", dtype, capacity, group or OnlyRank(), 1)
+    return ReferenceBackend("cpu", dtype, capacity, group or Single(), 1)
 
 
 def runner_of(backend, build, dtype="float32"):
@@ -51,14 +44,12 @@ def runner_of(backend, build, dtype="float32"):
 
 def run_on_both(build, steps, dtype, on=None, capacity=CAPACITY):
     """As in `support.backends`: our results and the reference's, which holds the same weights in float32."""
-    ours = CudaBackend(on or card(), Alone(), dtype, capacity)
-    reference = ReferenceBackend("cpu", "float32", capacity, OnlyRank(), 1)
-    forwards = built(build, ours, dtype, dtype), built(build, reference, dtype, "float32")
-    queue, run = _without_sampling(ours, forwards[0]), reference.prepare(forwards[1])
+    backend = CudaBackend(on or card(), Alone(), dtype, capacity)
+    queue = _without_sampling(backend, built(build, backend, dtype, dtype))
     results = [
         queue.start(c, [Pick()] * sum(each.outputs for each in c)).logits.float().cpu().numpy().copy() for c in steps
     ]
-    return np.concatenate(results), np.concatenate([run(chunks, False)[0] for chunks in steps])
+    return np.concatenate(results), logits_of(on_reference(build, dtype, capacity), steps)
 
 
 def _without_sampling(backend, forward):

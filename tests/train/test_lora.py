@@ -86,6 +86,17 @@ def on_a_base_of_16_bits(folder):
 
 
 @scenarios.on(2)
+def a_convolution_named_conv1d_is_no_linear_layer(_folder):
+    convolution = type("Conv1D", (torch.nn.Sequential,), {})(torch.nn.Conv1d(8, 8, 1))
+    whole = torch.nn.Sequential(convolution, torch.nn.Linear(8, 8))
+    model = sw.train.add_lora(sw.parallelize(whole, mesh=sw.Mesh(dp=2)))
+    assert {name for name, each in model.named_parameters() if each.requires_grad} == {
+        "1.lora_A.weight",
+        "1.lora_B.weight",
+    }
+
+
+@scenarios.on(2)
 def settings_that_cannot_be_followed(folder):
     model = sw.parallelize(build("llama"), mesh=sw.Mesh(dp=2))
     for words, settings in {

@@ -36,9 +36,9 @@ def dropout(folder, dp, options):
         if not checkpointing:
             patterns = [each for own in gather(mesh._world, [str(mask.tolist()) for mask in masks]) for each in own]
             assert len(set(patterns)) == 5 * 2 * 2 * dp  # for each step, layer and rank
-        first, second = gather(mesh._group, (streams, local(model.transformer.h[0].ln_2.weight).tolist()))
+        first, second = gather(mesh._splitting.group, (streams, local(model.transformer.h[0].ln_2.weight).tolist()))
         assert first == second
-        assert len(set(gather(mesh._replicas, str(streams)))) == dp
+        assert len(set(gather(mesh._replicas.group, str(streams)))) == dp
     assert_same(runs[1:], runs[:1] * 2)
 
 

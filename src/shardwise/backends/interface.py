@@ -183,7 +183,7 @@ StepRunner = Callable[[Sequence[Chunk], bool], tuple[Array, list[Array]]]
 
 
 class Backend(Protocol):
-    """It also has `prepare`, which takes the decoder's forward and returns what its executor runs."""
+    """All but xla's also have `prepare`, which takes the decoder's forward and returns what its executor runs."""
 
     weight_bytes: int
 

@@ -34,8 +34,8 @@ def tables_of_picks(picks: Sequence[Pick]) -> list[Array]:
     return [*columns[:3].astype(np.int64).astype(np.int32), *columns[3:].astype(np.float32).view(np.int32)]
 
 
-class Stages(NamedTuple):
-    """Those that some row of a step needs."""
+class Passes(NamedTuple):
+    """Over the logits: those that some row of a step needs."""
 
     history: bool
     top_k: bool
@@ -43,9 +43,9 @@ class Stages(NamedTuple):
     min_p: bool
 
     @staticmethod
-    def of(picks: Sequence[Pick]) -> "Stages":
+    def of(picks: Sequence[Pick]) -> "Passes":
         filters = (any(getattr(pick, name) < math.inf for pick in picks) for name in ("top_k", "top_p", "reach"))
-        return Stages(any(pick.slot >= 0 for pick in picks), *filters)
+        return Passes(any(pick.slot >= 0 for pick in picks), *filters)
 
 
 class Historian(Protocol):

@@ -12,10 +12,8 @@ from shardwise.errors import InvalidArgument, check_integer, check_keywords
 
 MOST_RANDOM_BLOCKS = 14
 _MOST_TOKENS = 1 << 24
-_OF_WINDOW, _OF_BLOCKS = (
-    ("window", "global_tokens"),
-    ("block_size", "local_blocks", "global_blocks", "random_blocks", "seed"),
-)
+_OF_WINDOW = ("window", "global_tokens")
+_OF_BLOCKS = ("block_size", "local_blocks", "global_blocks", "random_blocks", "seed")
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,11 @@ READABLE = STORAGE | {name: np.dtype(name) for name in ("int64", "int32", "int16
 MODEL_DTYPES = ("float32", "bfloat16", "float16")
 
 
+def dtype_name(dtype: object) -> str:
+    """Of a torch dtype, or of its name in either spelling."""
+    return str(dtype).removeprefix("torch.")
+
+
 def convert(values: Array, dtype: str) -> Array:
     """Rounds to nearest even, as torch does."""
     if values.dtype == STORAGE[dtype]:

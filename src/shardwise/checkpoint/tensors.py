@@ -45,6 +45,10 @@ def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
     return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
 
 
+def indices_of(ranges: Ranges) -> Array:
+    return np.concatenate([np.arange(run.start, run.stop, run.step) for run in ranges or [range(0)]])
+
+
 def row_runs(rows: Ranges, width: int) -> Iterator[range]:
     """Runs that are small enough to add nothing to peak memory."""
     step = max(16, _PIECE_ITEMS // max(1, width) // 16 * 16)
@@ -120,8 +124,7 @@ class StoredTensor:
             span *= self.shape[outer]
         starts = np.zeros(1, np.int64)
         for ranges, stride in zip(selection[:outer], self.strides, strict=False):
-            indices = np.concatenate([np.arange(run.start, run.stop, run.step) for run in ranges])
-            starts = np.add.outer(starts, indices * stride).ravel()
+            starts = np.add.outer(starts, indices_of(ranges) * stride).ravel()
         return starts, runs
 
 
@@ -143,7 +146,7 @@ class RandomTensor:
         stretches = np.lib.stride_tricks.sliding_window_view(self.pool, width)
         rows = np.zeros(1, np.int64)
         for ranges, size in zip(outer, self.shape, strict=False):
-            rows = np.add.outer(rows * size, [i for run in ranges for i in run]).astype(np.int64).ravel()
+            rows = np.add.outer(rows * size, indices_of(ranges)).ravel()
         starts = (zlib.crc32(self.name.encode()) + rows * 2654435761) % len(stretches)
         values = np.concatenate([stretches[starts, run.start : run.stop] for run in columns or [range(0)]], 1)
         return values.reshape([total_length(ranges) for ranges in selection])

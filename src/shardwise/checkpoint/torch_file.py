@@ -15,6 +15,7 @@ from typing import IO, Any
 import torch
 from torch._weights_only_unpickler import Unpickler
 
+from shardwise.checkpoint.dtypes import dtype_name
 from shardwise.checkpoint.tensors import StoredTensor
 from shardwise.errors import ShardwiseError
 
@@ -99,6 +100,5 @@ def _list(path: Path, by_name: Callable[[Any], Any]) -> dict[str, StoredTensor]:
         if not isinstance(tensor, torch.Tensor):
             raise ValueError(f"its entry {name!r} is not a tensor; save the model's state_dict() alone")
         offset = starts[id(tensor.untyped_storage())] + int(tensor.storage_offset()) * tensor.itemsize
-        dtype = str(tensor.dtype).removeprefix("torch.")
-        tensors[name] = StoredTensor(path, offset, dtype, tuple(tensor.shape), tensor.stride())
+        tensors[name] = StoredTensor(path, offset, dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride())
     return tensors

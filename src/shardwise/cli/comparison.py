@@ -8,10 +8,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from shardwise import debug
+from shardwise.checkpoint.dtypes import dtype_name
 from shardwise.cli.flags import Keywords
 from shardwise.errors import InvalidArgument, explained
 from shardwise.llm import LLM
-from shardwise.modules.arrays import dtype_name
 from shardwise.modules.capturing import capturing
 from shardwise.modules.outputs import CACHE_FIELDS, tensors_in
 from shardwise.modules.tree import repeated_layers

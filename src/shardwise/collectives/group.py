@@ -1,5 +1,6 @@
 """What a rank needs from its peers."""
 
+import os
 import pickle
 import random
 from typing import Protocol, TypeVar
@@ -22,8 +23,18 @@ class Group(Protocol):
         """Every rank's message, in rank order."""
 
 
+def has_launcher() -> bool:
+    """Whether torchrun, `launch` or the like started this process as one of its ranks."""
+    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+
+
 def gather(group: Group, value: T) -> list[T]:
     return list(map(pickle.loads, group.all_gather(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))))
+
+
+def gather_merged(group: Group, own: dict[str, T]) -> dict[str, T]:
+    """Every rank's entries. Of equal keys, the last rank's counts."""
+    return {key: value for each in gather(group, own) for key, value in each.items()}
 
 
 def share_other_generators(group: Group) -> None:

@@ -1,7 +1,6 @@
 """The ranks of a program that runs on every one of them."""
 
 import atexit
-import os
 from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from shardwise.collectives.batches import count_rows, part_of
 from shardwise.collectives.gloo import GlooGroup, distributed
-from shardwise.collectives.group import gather
+from shardwise.collectives.group import gather, has_launcher
 from shardwise.collectives.lines import Place
 from shardwise.collectives.links import Links
 from shardwise.collectives.seeds import share_unchosen_seed
@@ -54,9 +53,10 @@ class Mesh:
             raise InvalidArgument(
                 f"tp is {self.tp}{stages} and dp is {dp}, but {ranks} ranks were started. That must be tp{factor} * dp."
             )
+        self._world = place.group
         self._splitting = place.line(self.tp, 1)
         self._stages = place.line(self.pp, self.tp)
-        self._copies = place.line(self.dp, self.tp * self.pp)
+        self._replicas = place.line(self.dp, self.tp * self.pp)
         self._heads = place.line(sides.heads, 1)
         self._inputs = place.line(sides.inputs, sides.heads)
         self._weights = place.line(sides.weights, sides.heads * sides.inputs)
@@ -65,8 +65,7 @@ class Mesh:
         self.rank: int = distributed.get_rank()
         self.tp_rank: int = self._splitting.index
         self.pp_rank: int = self._stages.index
-        self.dp_rank: int = self._copies.index
-        self._world, self._group, self._replicas = place.group, self._splitting.group, self._copies.group
+        self.dp_rank: int = self._replicas.index
 
     def split_batch(self, batch: Any) -> Any:
         """This replica's rows of a tensor, or of each tensor in a dict or a tuple. They need not divide by `dp`."""
@@ -111,7 +110,7 @@ def attach(place: Place) -> None:
 
 def _place_among_all_ranks() -> Place:
     if not distributed.is_initialized():
-        if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+        if not has_launcher():
             raise ShardwiseError(
                 "A mesh or a parallel layer needs a program that runs on every rank. Put the code in a function and "
                 "call shardwise.launch(function, ranks=2), or start the script with torchrun --nproc-per-node 2."

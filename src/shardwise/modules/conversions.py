@@ -13,9 +13,9 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 from shardwise.checkpoint.dtypes import Array
 from shardwise.checkpoint.quantized.tensors import QuantizedTensor
 from shardwise.checkpoint.tensors import ListedTensor, TensorSource, same_values, whole
+from shardwise.checkpoint.torch_arrays import to_array, to_tensor
 from shardwise.checkpoint.views import Joined, Transposed, Window, WithNewAxis
 from shardwise.errors import ShardwiseError, explained
-from shardwise.modules.arrays import to_array, to_tensor
 from shardwise.nn.channels import select
 from shardwise.sharding.ranges import Ranges, consecutive
 

@@ -9,13 +9,12 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.backends.reference.quantized import QuantizedWeight
-from shardwise.checkpoint.dtypes import STORAGE
+from shardwise.checkpoint.dtypes import STORAGE, dtype_name
 from shardwise.checkpoint.quantized.tensors import QuantizedTensor, RoundedTensor
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.checkpoint.views import Transposed
 from shardwise.errors import InvalidArgument
-from shardwise.modules.arrays import dtype_name
-from shardwise.modules.tree import named_tensors
+from shardwise.modules.tree import is_conv1d, named_tensors
 from shardwise.sharding.ranges import Ranges, total_length
 
 _FACTS = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_meta", "is_cpu", "is_cuda", "is_nested")
@@ -30,10 +29,9 @@ def int8_axes(module: nn.Module, all_linears: bool, stored: Collection[str] = ()
     """The axis of the inputs, under every name of each matrix to quantize. What is tied to one shares its values."""
     axes: dict[int, int] = {}
     for each in module.modules():
-        is_conv1d = any(kind.__name__ == "Conv1D" and hasattr(each, "nf") for kind in type(each).__mro__)
-        weight = each._parameters.get("weight") if is_conv1d or isinstance(each, nn.Linear) else None
+        weight = each._parameters.get("weight") if is_conv1d(each) or isinstance(each, nn.Linear) else None
         if weight is not None and weight.ndim == 2 and dtype_name(weight.dtype) in STORAGE:
-            axes.setdefault(id(weight), 0 if is_conv1d else 1)
+            axes.setdefault(id(weight), 0 if is_conv1d(each) else 1)
     return {
         name: axes.get(id(tensor), 1)
         for name, tensor in named_tensors(module)

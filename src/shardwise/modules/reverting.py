@@ -10,11 +10,11 @@ from typing import Any
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
-from shardwise.checkpoint.dtypes import Array
+from shardwise.checkpoint.dtypes import Array, dtype_name
 from shardwise.checkpoint.quantized.tensors import QuantizedTensor
 from shardwise.checkpoint.tensors import StoredTensor, TensorSource, whole
+from shardwise.checkpoint.torch_arrays import read_tensor, to_array
 from shardwise.errors import ShardwiseError, explained
-from shardwise.modules.arrays import dtype_name, read_tensor, to_array
 from shardwise.modules.conversions import LACKING_STEP, Lazy, sort_catalog
 from shardwise.nn.channels import select
 from shardwise.sharding.ranges import Ranges

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from shardwise.checkpoint.dtypes import STORAGE, Array
+from shardwise.checkpoint.dtypes import STORAGE, Array, dtype_name
 from shardwise.checkpoint.tensors import TensorSource
+from shardwise.checkpoint.torch_arrays import read_tensor, to_array
 from shardwise.errors import InvalidArgument, explained
-from shardwise.modules.arrays import dtype_name, read_tensor, to_array
 from shardwise.modules.int8 import int8_axes, read_int8
 from shardwise.modules.patches import warn_of_patches
 from shardwise.modules.pickling import CodePickler

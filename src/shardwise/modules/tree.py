@@ -21,6 +21,11 @@ def is_transformers(module: nn.Module) -> bool:
     return hasattr(module, "can_generate") and hasattr(module, "config")
 
 
+def is_conv1d(module: nn.Module) -> bool:
+    """transformers' linear layer with a transposed weight, or a model's own copy of that class."""
+    return hasattr(module, "nf") and any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
+
+
 def set_config_dtype(config: Any, dtype: torch.dtype) -> None:
     for each in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
         each.dtype = dtype

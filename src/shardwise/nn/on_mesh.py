@@ -16,7 +16,7 @@ from shardwise.nn.placed import Placed
 from shardwise.nn.samples import Samples, samples_of
 from shardwise.nn.sharded import settled
 from shardwise.sharding.modes import check_rows
-from shardwise.sharding.regions import owner_of, paths_above
+from shardwise.sharding.regions import paths_above
 
 _RANK_KEY = "shardwise_rank"
 
@@ -64,8 +64,8 @@ def watch_columns(model: nn.Module, placed: Placed) -> None:
     def split_stream(*_: Any) -> None:
         placed.streams.turn(is_split=True)
 
-    rows = {owner_of(name) for name, split in placed.splits.items() if split.style == "row"}
-    for site in {owner_of(name) for name, split in placed.splits.items() if split.style == "column"}:
+    rows = placed.modules_of_style("row")
+    for site in placed.modules_of_style("column"):
         module = model.get_submodule(site)
         register = module.register_forward_pre_hook if site in rows else module.register_forward_hook
         register(split_stream)

@@ -20,7 +20,7 @@ from shardwise.nn.randomness import Streams
 from shardwise.nn.samples import Samples
 from shardwise.nn.sharded import Sharded, as_parts, current, cuts_of, part_for, shape_of
 from shardwise.sharding.plan import Plan
-from shardwise.sharding.regions import Split
+from shardwise.sharding.regions import Split, owner_of
 
 ATTRIBUTE = "_shardwise"
 
@@ -66,6 +66,9 @@ class Placed:
     def stages_of(self, name: str) -> Sequence[int]:
         """Those that hold a tensor. The first has the values to save."""
         return self.holders.get(name, range(self.mesh.pp))
+
+    def modules_of_style(self, style: str) -> set[str]:
+        return {owner_of(name) for name, split in self.splits.items() if split.style == style}
 
     def correct_gradient(self, name: str, parameter: Tensor) -> None:
         correct_gradient(parameter, self.splits.get(name), self.mesh, [cut.line for cut in self.blocks.get(name, ())])

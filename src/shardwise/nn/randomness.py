@@ -2,9 +2,12 @@
 
 import contextlib
 import itertools
+import random
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -27,13 +30,13 @@ class Streams:
     @contextlib.contextmanager
     def entered(self, is_training: bool, inputs: Samples) -> Iterator[None]:
         """Starts from the state of the replica's first rank. Training takes one number from it."""
-        by_rank = gather(self.mesh._group, ([] if self.mesh.tp_rank else self.states(), inputs))
+        by_rank = gather(self.mesh._splitting.group, ([] if self.mesh.tp_rank else self.states(), inputs))
         check_alike([each for _, each in by_rank])
         self.set_states(by_rank[0][0])
         if not is_training:
             yield
             return
-        share_other_generators(self.mesh._group)  # such as for the masks of speech models
+        share_other_generators(self.mesh._splitting.group)  # such as for the masks of speech models
         counter = int(torch.randint(1 << 32, (), device="cpu")) + self.mesh.dp_rank * _BETWEEN_REPLICAS
         states = self.states()
         self._seed(_TAG | counter)
@@ -93,6 +96,15 @@ class Streams:
     def set_states(self, states: list[bytes]) -> None:
         for generator, state in zip(self._generators(), states, strict=False):
             generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
+
+    def all_states(self) -> tuple[list[bytes], Any, Any]:
+        """torch's, Python's and NumPy's."""
+        return self.states(), random.getstate(), np.random.get_state()
+
+    def set_all_states(self, of_torch: list[bytes], of_python: Any, of_numpy: Any) -> None:
+        self.set_states(of_torch)
+        random.setstate(of_python)
+        np.random.set_state(of_numpy)
 
     def _seed(self, seed: int) -> None:
         for generator in self._generators():

@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from shardwise.checkpoint.dtypes import READABLE, Array
+from shardwise.checkpoint.dtypes import READABLE, Array, dtype_name
 from shardwise.checkpoint.quantized.codes import BLOCK, Coding, blocks_in
 from shardwise.checkpoint.quantized.tensors import GroupedTensor
 from shardwise.checkpoint.tensors import TensorSource
+from shardwise.checkpoint.torch_arrays import to_array
 from shardwise.checkpoint.views import Transposed
 from shardwise.errors import ShardwiseError, explained
-from shardwise.modules.arrays import dtype_name, to_array
 from shardwise.modules.int8 import Int8Weight
 from shardwise.modules.tree import is_transformers, named_tensors
 from shardwise.nn.channels import indices_of, select

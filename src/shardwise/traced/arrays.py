@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.checkpoint.dtypes import Array
-from shardwise.modules.arrays import dtype_name, to_array
+from shardwise.checkpoint.dtypes import Array, dtype_name
+from shardwise.checkpoint.torch_arrays import to_array
 
 
 def jax_dtype(dtype: torch.dtype) -> Any:

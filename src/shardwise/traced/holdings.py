@@ -3,7 +3,7 @@
 from torch import Tensor, nn
 
 from shardwise.checkpoint.dtypes import Array
-from shardwise.modules.arrays import to_array
+from shardwise.checkpoint.torch_arrays import to_array
 from shardwise.nn.channels import select
 from shardwise.remote.fingerprints import Fingerprint
 from shardwise.remote.holdings import Holdings, Piece

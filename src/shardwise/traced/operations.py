@@ -16,7 +16,7 @@ from torch._ops import OpOverload, OpOverloadPacket
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from shardwise.modules.arrays import dtype_name
+from shardwise.checkpoint.dtypes import dtype_name
 from shardwise.traced import windows
 from shardwise.traced.arrays import for_jax, jax_dtype
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise.backends.xla.devices import Devices
-from shardwise.modules.arrays import read_tensor
+from shardwise.checkpoint.torch_arrays import read_tensor
 from shardwise.modules.skeleton import Skeleton
 from shardwise.modules.tree import named_tensors
 from shardwise.nn.alike import layouts_of, places_of

@@ -62,7 +62,7 @@ def forward_backward(
         given = check_number("A weight", float(weight(batch)), 0) if weight else 1
         found = counting.weight(loss, batch) if counting else Weight(given if is_weighed else 1)
         count = found.count * (index < real)
-        guess = guess or sum(gather(mesh._replicas, count)) * len(batches) or 1
+        guess = guess or sum(gather(mesh._replicas.group, count)) * len(batches) or 1
         if count:
             losses.append(loss.detach())
             weights.append(found)
@@ -74,7 +74,7 @@ def forward_backward(
         _finish(parameters, 0, earlier)
         raise
     own = sum(loss.item() * each.count for loss, each in zip(losses, weights, strict=True))
-    results, guess = gather(mesh._stages.group, (gather(mesh._replicas, (own, weights)), guess))[-1]
+    results, guess = gather(mesh._stages.group, (gather(mesh._replicas.group, (own, weights)), guess))[-1]
     sums, by_replica = zip(*results, strict=True)
     weights = [each for of_one in by_replica for each in of_one]
     if is_in_doubt(weights):
@@ -110,13 +110,13 @@ def _counting(model: nn.Module) -> Iterator[Counting]:
 
 def _equally_many(batches: list[Any], mesh: Mesh) -> tuple[list[Any], int]:
     """With the number of real ones. The rest are repeats, since the replicas' collectives must pair up."""
-    lengths = gather(mesh._replicas, len(batches))
+    lengths = gather(mesh._replicas.group, len(batches))
     if not any(lengths):
         raise InvalidArgument("micro_batches is empty on every replica.")
     spare = batches[-1:]
     if not all(lengths):
         lender = lengths.index(max(lengths))
-        spare = gather(mesh._replicas, _on_device(spare, "cpu") if mesh.dp_rank == lender else [])[lender]
+        spare = gather(mesh._replicas.group, _on_device(spare, "cpu") if mesh.dp_rank == lender else [])[lender]
     return batches + spare * (max(lengths) - len(batches)), len(batches)
 
 

@@ -14,7 +14,6 @@ from shardwise.modules.tree import repeated_layers
 from shardwise.nn.cuts import move
 from shardwise.nn.placed import Placed
 from shardwise.nn.sharded import Sharded, as_parts
-from shardwise.sharding.regions import owner_of
 
 
 def checkpoint_layers(model: nn.Module) -> None:
@@ -35,7 +34,7 @@ def split_sequence(model: nn.Module, placed: Placed) -> None:
         return (Sharded.of(move(args[0], (), cuts).clone(), cuts, placed.streams), *args[1:]) if cuts else None
 
     layers = _layers(model, "sequence_parallel")
-    rows = {owner_of(name) for name, split in placed.splits.items() if split.style == "row"}
+    rows = placed.modules_of_style("row")
     for name, layer in layers.items():
         if own := {row for row in rows if row.startswith(f"{name}.")}:
             placed.divided_sums |= own

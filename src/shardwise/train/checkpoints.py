@@ -5,12 +5,10 @@ import json
 import math
 import os
 import pickle
-import random
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -18,7 +16,7 @@ from torch.optim import Optimizer
 from shardwise.checkpoint.manifest import MANIFEST, digest_of, listed_files, write_manifest
 from shardwise.checkpoint.replacing import replacing
 from shardwise.checkpoint.source import ModelSource
-from shardwise.collectives.group import gather
+from shardwise.collectives.group import gather, gather_merged
 from shardwise.collectives.together import meet, on_every_rank, on_first_rank
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
 from shardwise.nn.placed import Placed, placement_of
@@ -56,7 +54,7 @@ def save_checkpoint(
     state = {
         "optimizer": held.described(),
         "scheduler": scheduler and scheduler.state_dict(),
-        "random": gather(mesh._world, (placed.streams.states(), random.getstate(), np.random.get_state())),
+        "random": gather(mesh._world, placed.streams.all_states()),
         "data_position": data_position,
         "frozen": _norms(frozen, placed),
         "lora": placed.lora and placed.lora.config,
@@ -180,7 +178,7 @@ def _verify(path: Path, rank: int, ranks: int) -> dict[str, Any]:
 
 def _check_fit(path: Path, stored: dict[str, Any], weights: dict[str, tuple[str, Tensor]], placed: Placed) -> None:
     own = {key: list(whole_shape(*each, placed)) for key, each in weights.items()}
-    ours = {key: shape for each in gather(placed.mesh._stages.group, own) for key, shape in each.items()}
+    ours = gather_merged(placed.mesh._stages.group, own)
     theirs = {key: list(shape) for key, (shape, _) in stored.items() if key.startswith(_WEIGHT)}
     for key in sorted(ours.keys() | theirs.keys()):
         if ours.get(key) != theirs.get(key):
@@ -203,7 +201,6 @@ def _restore_random_state(by_rank: list[Any], header: dict[str, Any], placed: Pl
     mesh = placed.mesh
     tp, pp, dp = header["tp"], header.get("pp", 1), header["dp"]
     is_same = (tp, pp, dp) == (mesh.tp, mesh.pp, mesh.dp)
-    of_torch, of_python, of_numpy = by_rank[mesh.rank if is_same else tp * pp * mesh.dp_rank * (dp == mesh.dp)]
-    placed.streams.set_states(of_torch if header["device"] == torch.device(placed.device).type else of_torch[:1])
-    random.setstate(of_python)
-    np.random.set_state(of_numpy)
+    of_torch, *others = by_rank[mesh.rank if is_same else tp * pp * mesh.dp_rank * (dp == mesh.dp)]
+    is_same_device = header["device"] == torch.device(placed.device).type
+    placed.streams.set_all_states(of_torch if is_same_device else of_torch[:1], *others)

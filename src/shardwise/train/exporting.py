@@ -11,13 +11,13 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from shardwise.checkpoint.dtypes import READABLE, Array
+from shardwise.checkpoint.dtypes import READABLE, Array, dtype_name
 from shardwise.checkpoint.saving import save_folder
 from shardwise.checkpoint.source import ADAPTER_CONFIG
+from shardwise.checkpoint.torch_arrays import to_array
 from shardwise.collectives.group import gather
 from shardwise.collectives.together import meet, on_first_rank
 from shardwise.errors import InvalidArgument, ShardwiseError
-from shardwise.modules.arrays import to_array
 from shardwise.modules.tree import copy_structure, like, replace_tensors
 from shardwise.nn.placed import Placed, placement_of
 from shardwise.remote import saving
@@ -66,7 +66,8 @@ def _write(
 ) -> None:
     first_names = {id(tensor): name for name, tensor in reversed([*tensors.items()])}
     unique = {
-        name: _OnRanks(ask, name, tuple(tensors[name].shape), _dtype(tensors[name])) for name in first_names.values()
+        name: _OnRanks(ask, name, tuple(tensors[name].shape), dtype_name(tensors[name].dtype))
+        for name in first_names.values()
     }
     sources = {name: unique[first_names[id(tensor)]] for name, tensor in tensors.items()}
     dtypes = {name: source.dtype for name, source in sources.items()}
@@ -104,18 +105,9 @@ def _outline(model: Any, placed: Placed, tensors: Mapping[str, Tensor]) -> Any:
     if model.can_generate():
         outline.generation_config = model.generation_config
     was = dict(outline.named_parameters())
-    changed = next((tensors[name].dtype for name, each in was.items() if tensors[name].dtype != each.dtype), None)
-    return (
-        replace_tensors(
-            outline, lambda _, each: like(each, each.detach().to(changed) if each.is_floating_point() else each)
-        )
-        if changed
-        else outline
-    )
-
-
-def _dtype(tensor: Tensor) -> str:
-    return str(tensor.dtype).removeprefix("torch.")
+    if dtype := next((tensors[name].dtype for name, each in was.items() if tensors[name].dtype != each.dtype), None):
+        replace_tensors(outline, lambda _, old: like(old, old.detach().to(dtype)) if old.is_floating_point() else old)
+    return outline
 
 
 def _pieces(name: str, selection: Sequence[Ranges], tensor: Tensor, placed: Placed) -> list[_Piece]:
@@ -150,10 +142,8 @@ class _OnRanks:
     def read(self, selection: Sequence[Ranges]) -> Array:
         if self.dtype not in READABLE:
             raise ShardwiseError(f"{self.name} has the dtype {self.dtype}, which cannot be saved.")
-        values, pieces = (
-            np.empty(list(map(total_length, selection)), READABLE[self.dtype]),
-            self.ask((self.name, selection)),
-        )
+        values = np.empty(list(map(total_length, selection)), READABLE[self.dtype])
+        pieces = self.ask((self.name, selection))
         if sum(piece.size for _, piece in pieces) != values.size:
             raise ShardwiseError(f"What the ranks hold of {self.name} does not make one whole tensor. Use tp=1.")
         for place, piece in pieces:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardwise.collectives.group import gather
+from shardwise.collectives.group import gather_merged
 from shardwise.errors import InvalidArgument
 from shardwise.modules.tree import named_tensors
 from shardwise.nn.cuts import shape_before, span_of
@@ -99,7 +99,7 @@ def whole_tensors(model: nn.Module, placed: Placed) -> dict[str, Tensor]:
         name: (first_names.setdefault(id(each), name), whole_shape(name, each, placed), each.dtype)
         for name, each in stored_tensors(model).items()
     }
-    listed = {name: kind for each in gather(placed.mesh._stages.group, own) for name, kind in each.items()}
+    listed = gather_merged(placed.mesh._stages.group, own)
     made = {first: torch.empty(shape, dtype=dtype, device="meta") for first, shape, dtype in listed.values()}
     return {name: made[first] for name, (first, _, _) in listed.items()}
 

@@ -14,7 +14,7 @@ from shardwise.checkpoint.adapters.settings import LoraSettings
 from shardwise.checkpoint.names import some_of
 from shardwise.collectives.group import gather
 from shardwise.errors import InvalidArgument, check_keywords, check_number
-from shardwise.modules.tree import is_transformers, named_tensors
+from shardwise.modules.tree import is_conv1d, is_transformers, named_tensors
 from shardwise.nn.channels import take
 from shardwise.nn.gradients import correct_gradient
 from shardwise.nn.on_mesh import refuse_saving
@@ -87,10 +87,10 @@ def add_lora(model: M, config: Any = None, **settings: Any) -> M:
 
 def check_adapter_is_all(model: nn.Module, placed: Placed) -> None:
     """Whatever else is trained would be missing from the saved adapter."""
-    saved = set(placed.lora.names) if placed.lora else None
-    if saved and (
-        lost := [name for name, each in model.named_parameters() if each.requires_grad and name not in saved]
-    ):
+    if not placed.lora:
+        return
+    saved = set(placed.lora.names)
+    if lost := [name for name, each in model.named_parameters() if each.requires_grad and name not in saved]:
         raise InvalidArgument(
             f"{some_of(lost)} became trainable after add_lora, and the adapter would be saved without that. Name such "
             "modules in add_lora's modules_to_save, or leave them frozen."
@@ -112,15 +112,16 @@ def _read(model: nn.Module, config: Any, settings: Mapping[str, Any]) -> dict[st
 
 def _whole_modules(model: nn.Module, placed: Placed, chosen: LoraSettings, task: str | None) -> list[str]:
     """PEFT expects a task's head in the adapter, and a new head would otherwise stay random."""
-    paths = [path for path, _ in model.named_modules()]
+
+    def exists(name: str) -> bool:
+        return any(f".{path}".endswith(f".{name}") for path, _ in model.named_modules())
+
     if isinstance(chosen.modules_to_save, str):
         raise InvalidArgument(f"modules_to_save must be a list of names, not {chosen.modules_to_save!r}.")
     for name in chosen.modules_to_save:
-        if not any(f".{path}".endswith(f".{name}") for path in paths):
+        if not exists(name):
             raise InvalidArgument(f"modules_to_save names {name!r}, which {type(model).__name__} lacks.")
-    heads = [
-        name for name in _HEADS_BY_TASK.get(task or "", ()) if any(f".{path}".endswith(f".{name}") for path in paths)
-    ]
+    heads = filter(exists, _HEADS_BY_TASK.get(task or "", ()))
     named = dataclasses.replace(chosen, modules_to_save=[*chosen.modules_to_save, *heads])
     new = [owner_of(name) for name in placed.untrained if owner_of(name) and not named.has_own_copy(owner_of(name))]
     return list(dict.fromkeys([*named.modules_to_save, *new]))
@@ -142,7 +143,7 @@ def _targets(model: Any, chosen: LoraSettings) -> list[str]:
 
 
 def _input_axis(module: nn.Module) -> int | None:
-    return 1 if isinstance(module, nn.Linear) else 0 if type(module).__name__ == "Conv1D" else None
+    return 1 if isinstance(module, nn.Linear) else 0 if is_conv1d(module) else None
 
 
 def _adapt(module: Any, path: str, placed: Placed, rank: int, scale: float, dropout: float, seed: int) -> None:

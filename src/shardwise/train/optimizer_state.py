@@ -11,7 +11,7 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from shardwise.collectives.group import gather
+from shardwise.collectives.group import gather, gather_merged
 from shardwise.collectives.mesh import Mesh
 from shardwise.errors import InvalidArgument
 from shardwise.train.layout import local
@@ -53,7 +53,7 @@ class OptimizerState:
             for group in self._outer.param_groups
         ]
         own, groups = tree_map_only(Tensor, lambda each: local(each).cpu(), (own, groups))
-        others = {name: state for each in gather(self._mesh._world, own) for name, state in each.items()}
+        others = gather_merged(self._mesh._world, own)
         return {"class": type(self._inner).__name__, "groups": groups, "names": self._grouped_names(), "others": others}
 
     def make_room(self, described: dict[str, Any], stored: Mapping[str, tuple[Any, torch.dtype]]) -> Tensors:

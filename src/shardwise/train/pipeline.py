@@ -2,13 +2,12 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-from shardwise.collectives.group import gather
+from shardwise.collectives.group import gather_merged
 from shardwise.modules.pipelined import Pass, Pipelined
 from shardwise.nn.gradients import paired
 from shardwise.nn.placed import Placed
@@ -63,8 +62,7 @@ def sum_shared_gradients(model: nn.Module, placed: Placed, replicas: Replicas) -
     stages = placed.mesh._stages
     shared = {name: each for name, each in model.named_parameters() if len(placed.stages_of(name)) > 1}
     own = {name: (local(each).shape, each.dtype) for name, each in shared.items() if each.grad is not None}
-    used: dict[str, Any] = {name: kind for each in gather(stages.group, own) for name, kind in each.items()}
-    for name, (shape, dtype) in used.items():
+    for name, (shape, dtype) in gather_merged(stages.group, own).items():
         if name not in shared:
             stages.sum_in_place(torch.zeros(shape, dtype=dtype, device=placed.device))
             continue

@@ -22,6 +22,7 @@ from shardwise.collectives.group import gather
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.modules.skeleton import register_recorders
 from shardwise.modules.tree import named_tensors, repeated_layers
+from shardwise.nn.gradients import hook_gradient
 from shardwise.nn.on_mesh import refuse_saving
 from shardwise.nn.placed import Placed
 from shardwise.nn.sharded import current, replaced
@@ -70,7 +71,7 @@ class Replicated(Replicas):
 
     def __init__(self, model: nn.Module, placed: Placed, zero: int) -> None:
         self._model, self._mesh, self._zero, self._is_synced = model, placed.mesh, zero, True
-        self._group = placed.mesh._copies.torch_group(placed.device)
+        self._group = placed.mesh._replicas.torch_group(placed.device)
         trained, forward = [each for each in model.parameters() if each.requires_grad], model.forward
         self._trained = set(trained)
         self._ddp = DistributedDataParallel(
@@ -116,10 +117,10 @@ class Replicated(Replicas):
             for name, each in parameters.items()
             if each.grad is not None and not (self._is_synced and each in self._trained)
         }
-        for name in sorted(set[str]().union(*gather(self._mesh._replicas, own))):
+        for name in sorted(set[str]().union(*gather(self._mesh._replicas.group, own))):
             if (gradient := parameters[name].grad) is None:
                 gradient = parameters[name].grad = torch.zeros_like(parameters[name])
-            torch.div(self._mesh._copies.sum_in_place(gradient.contiguous()), self._mesh.dp, out=gradient)
+            torch.div(self._mesh._replicas.sum_in_place(gradient.contiguous()), self._mesh.dp, out=gradient)
         self._is_synced = True
 
     def _average(self, _state: None, bucket: GradBucket) -> torch.futures.Future[Tensor]:
@@ -127,7 +128,7 @@ class Replicated(Replicas):
         if values.device.type != "cpu":
             return allreduce_hook(self._group, bucket)
         done = torch.futures.Future[Tensor]()
-        done.set_result(torch.div(tensors.all_reduce(self._mesh._replicas, values), self._mesh.dp, out=values))
+        done.set_result(torch.div(tensors.all_reduce(self._mesh._replicas.group, values), self._mesh.dp, out=values))
         return done
 
 
@@ -147,14 +148,11 @@ class FullySharded(Replicas):
 
     def __init__(self, model: Any, placed: Placed, zero: int) -> None:
         self._model, self._placed, self._uses = model, placed, Counter[str]()
-        group, device_type = placed.mesh._copies.torch_group(placed.device), torch.device(placed.device).type
+        group, device_type = placed.mesh._replicas.torch_group(placed.device), torch.device(placed.device).type
         mesh = DeviceMesh.from_group(group, device_type)
         undivided = {each for each in model.parameters() if not each.ndim or not each.numel()}
         for each in undivided:
-            if each.is_floating_point():  # a frozen one may be unfrozen later
-                is_trained = each.requires_grad
-                each.requires_grad_().register_hook(self._average)
-                each.requires_grad_(is_trained)
+            hook_gradient(each, self._average)
         self._units: dict[str, Any] = {name: model.get_submodule(name) for name in [*_separate_layers(model), ""]}
         for path, unit in self._units.items():
             unit.register_forward_hook(lambda _unit, _args, output: replaced(output, _hookable))
@@ -187,7 +185,7 @@ class FullySharded(Replicas):
 
     def settle_gradients(self) -> None:
         self.rest()
-        uses = gather(self._placed.mesh._replicas, self._uses)
+        uses = gather(self._placed.mesh._replicas.group, self._uses)
         if not self._fills_gaps and any(each != uses[0] for each in uses):
             raise ShardwiseError("The replicas used different parameters. With zero=2 or 3, that needs a newer torch.")
         for name, parameter in self._model.named_parameters():
@@ -200,7 +198,7 @@ class FullySharded(Replicas):
 
     def _agree_on(self, call: str) -> None:
         """FSDP's own collectives would pair up with those of another call, or wait unnoticed."""
-        if any(each != call for each in gather(self._placed.mesh._replicas, call)):
+        if any(each != call for each in gather(self._placed.mesh._replicas.group, call)):
             raise ShardwiseError(
                 f"Replica {self._placed.mesh.dp_rank} is at {call}, and another is not. With zero=2 or 3 each holds a "
                 "part of the weights, so make the same calls on every rank, also to evaluate or generate."
@@ -256,7 +254,7 @@ class FullySharded(Replicas):
             self.note_use(name)
 
     def _average(self, gradient: Tensor) -> Tensor:
-        return tensors.all_reduce(self._placed.mesh._replicas, gradient.clone()) / self._placed.mesh.dp
+        return tensors.all_reduce(self._placed.mesh._replicas.group, gradient.clone()) / self._placed.mesh.dp
 
 
 def _hookable(output: Tensor) -> Tensor:

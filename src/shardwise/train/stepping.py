@@ -42,7 +42,7 @@ def wrap_forward(model: nn.Module, placed: Placed, autocast: bool) -> None:
 def _over_replicas(loss: Tensor, weight: Weight, placed: Placed) -> Tensor:
     """The whole batch's mean or sum. The replicas' gradients are averaged, so each is first scaled by its share."""
     own = loss.item() * weight.count if weight.count else 0
-    sums, weights = zip(*gather(placed.mesh._replicas, (own, weight)), strict=True)
+    sums, weights = zip(*gather(placed.mesh._replicas.group, (own, weight)), strict=True)
     if is_in_doubt(list(weights)) and not placed.mesh.rank:
         _say_that_it_is_a_guess()
     total = 1 if all(each.is_sum for each in weights) else sum(each.count for each in weights)

@@ -54,7 +54,7 @@ class Divider:
         with CountingMeans() as counting:
             loss = loss_of(dict(part), items)  # a copy, since it may take the labels out
         count = self._weight(part, counting) * is_real
-        losses, counts = zip(*gather(self.mesh._replicas, (loss.item(), count)), strict=True)
+        losses, counts = zip(*gather(self.mesh._replicas.group, (loss.item(), count)), strict=True)
         return loss * (count and count / sum(counts)), mean(losses, counts) if any(counts) else losses[0]
 
     def predict(self, step: Callable[[dict[str, Any]], Prediction], batch: Batch) -> Prediction:
@@ -64,7 +64,7 @@ class Divider:
         with CountingMeans() as counting:
             prediction = step(dict(part))
         own = self._weight(part, counting), tree_map_only(Tensor, Tensor.cpu, prediction)
-        counts, predictions = zip(*filter(None, gather(self.mesh._replicas, is_real and own)), strict=True)
+        counts, predictions = zip(*filter(None, gather(self.mesh._replicas.group, is_real and own)), strict=True)
 
         def join(*parts: Any) -> Any:
             if not isinstance(parts[0], Tensor):
@@ -79,7 +79,7 @@ class Divider:
 
     def _own_part(self, batch: Batch) -> tuple[dict[str, Any], bool]:
         """A replica that is left without rows repeats another's, since the collectives of ZeRO must pair up."""
-        check_rows(batch)
+        check_equal_rows(batch)
         parts = min(self.mesh.dp, count_rows(batch))
         return part_of(batch, self.mesh.dp_rank % parts, parts), self.mesh.dp_rank < parts
 
@@ -91,7 +91,7 @@ class Divider:
         return int((labels[..., 1:] if self.shifts_labels and "shift_labels" not in batch else labels).ne(-100).sum())
 
 
-def check_rows(batch: Batch) -> None:
+def check_equal_rows(batch: Batch) -> None:
     if len(set((rows := dict(row_counts(batch))).values())) != 1:
         raise InvalidArgument(
             f"The batch's entries have different numbers of rows, {rows}, so replicas cannot divide it. "

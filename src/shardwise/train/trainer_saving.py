@@ -1,11 +1,9 @@
 """The part of our Trainer that writes and reads checkpoints."""
 
 import os
-import random
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 import transformers
 from transformers.trainer import TRAINER_STATE_NAME, TRAINING_ARGS_NAME
@@ -86,11 +84,9 @@ class SavingTrainer(transformers.Trainer):
 
     def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
         # transformers restores the generators itself, once it has replayed the order of the data.
-        of_torch, of_python, of_numpy = self._placed.streams.states(), random.getstate(), np.random.get_state()
+        states = self._placed.streams.all_states()
         saved = load_checkpoint(self.model, self.optimizer, Path(checkpoint, _RESUMABLE), scheduler=self.lr_scheduler)
-        self._placed.streams.set_states(of_torch)
-        random.setstate(of_python)
-        np.random.set_state(of_numpy)
+        self._placed.streams.set_all_states(*states)
         if saved != (rows := self.get_total_train_batch_size(self.args)) and not self.args.ignore_data_skip:
             raise InvalidArgument(
                 f"A step had {saved} rows in {checkpoint} and now has {rows}, so its place in the data would be lost. "

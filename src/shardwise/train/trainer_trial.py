@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise.collectives.batches import count_rows, part_of
 from shardwise.errors import InvalidArgument
-from shardwise.train.trainer_batches import Batch, CountingMeans, Divider, Loss, check_rows, mean
+from shardwise.train.trainer_batches import Batch, CountingMeans, Divider, Loss, check_equal_rows, mean
 
 _ROWS = 4  # in a sample, or up to twice as many
 
@@ -26,7 +26,7 @@ class LossTrial:
         """The rows that differ most in length, if there is something to learn from them."""
         if not self.left or count_rows(batch) < 2:
             return None
-        check_rows(batch)
+        check_equal_rows(batch)
         sample = max(_divided(batch, max(1, count_rows(batch) // _ROWS)), key=self._unevenness)
         return sample if not self._has_run or any(self._unevenness(sample)) else None
 

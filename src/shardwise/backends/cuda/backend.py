@@ -16,10 +16,11 @@ from shardwise.backends.cuda.operations import Workshop
 from shardwise.backends.cuda.sampler import DeviceSampler
 from shardwise.backends.cuda.steps import Steps, UnsampledSteps
 from shardwise.backends.interface import BLOCK_TOKENS, Cached, Capacity, Operations, Rows
-from shardwise.backends.reference.arrays import as_array, read_cached, write_cached
-from shardwise.checkpoint.dtypes import MODEL_DTYPES, Array
+from shardwise.backends.reference.arrays import read_cached, write_cached
+from shardwise.checkpoint.dtypes import MODEL_DTYPES, Array, dtype_name
 from shardwise.checkpoint.quantized.codes import BLOCK, Blocks, Coding
 from shardwise.checkpoint.quantized.tensors import Arrangement
+from shardwise.checkpoint.torch_arrays import to_array
 from shardwise.collectives.links import Links
 
 _SLAB_BYTES, _ALIGNMENT = 256 << 20, 512
@@ -50,13 +51,13 @@ class CudaBackend:
         return CudaMatrix(weight, coding.kind, outputs, len(arrangement.columns))
 
     def read_rows(self, matrix: CudaMatrix, rows: range) -> Array:
-        return as_array(matrix.weight.items[rows.start : rows.stop])
+        return to_array(matrix.weight.items[rows.start : rows.stop])
 
     def read_blocks(self, matrix: CudaMatrix, rows: range) -> Blocks:
         weight, chosen = matrix.weight, slice(rows.start, rows.stop)
         assert weight.scales is not None
-        zeros = None if weight.zeros is None else as_array(weight.zeros[chosen])
-        return Blocks(as_array(weight.items[chosen]), as_array(weight.scales[chosen]), zeros)
+        zeros = None if weight.zeros is None else to_array(weight.zeros[chosen])
+        return Blocks(to_array(weight.items[chosen]), to_array(weight.scales[chosen]), zeros)
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> tuple[Cache, str]:
         shape = (kv_heads, 2, self._capacity.cache_blocks * BLOCK_TOKENS)
@@ -125,7 +126,7 @@ class CudaBackend:
 
 def _by_slot(cache: Cache, kind: str) -> tuple[Tensor, Tensor | None, str]:
     """Views with the axes of `Cached`, and their dtype."""
-    dtype = str(cache.items.dtype).removeprefix("torch.") if kind == "dense" else kind
+    dtype = dtype_name(cache.items.dtype) if kind == "dense" else kind
     return cache.items.transpose(0, 2), None if cache.scales is None else cache.scales.transpose(0, 2), dtype
 
 

@@ -49,9 +49,6 @@ def _by_format(card: Card, projections: Sequence[Projection]) -> list[Projection
     for wanted in dict.fromkeys(compress(formats, is_held)):
         alike = [each if own == wanted else None for each, own in zip(projections, formats, strict=True)]
         gate = stacked(card, [each.gate if each else None for each in alike]) if wanted[1] else None
-        found.append(
-            Projection(
-                stacked(card, [each.matrix if each else None for each in alike]), gate, projections[0].activation
-            )
-        )
+        matrix = stacked(card, [each.matrix if each else None for each in alike])
+        found.append(Projection(matrix, gate, projections[0].activation))
     return found

@@ -15,7 +15,7 @@ from shardwise.backends.cuda.graphs import Capture
 from shardwise.backends.cuda.operations import CudaOperations, Workshop
 from shardwise.backends.cuda.sampler import DeviceSampler, Picks
 from shardwise.backends.interface import NO_TOKEN, Capacity, Chunk, Operations, Rows
-from shardwise.backends.sampling import Pick, Stages, tables_of_picks
+from shardwise.backends.sampling import Passes, Pick, tables_of_picks
 from shardwise.checkpoint.dtypes import Array
 
 Results = tuple[Tensor, list[Tensor]]  # logits, and captured states followed by any shared rows
@@ -34,7 +34,7 @@ class Launcher:
         self._forward, self._workshop, self._copier, self._capture = forward, workshop, copier, capture
         self.card: Card = workshop.card
         self.capacity = capacity
-        self._replays: dict[tuple[Shape, Stages], Callable[[], Results]] = {}
+        self._replays: dict[tuple[Shape, Passes], Callable[[], Results]] = {}
         self._buffers: dict[str, Tensor] = {}
         tokens = max(capacity.step_tokens, capacity.step_outputs)
         self._graph_tokens = max(capacity.step_outputs, min(tokens, _GRAPH_TOKENS))
@@ -49,18 +49,18 @@ class Launcher:
         self, chunks: Sequence[Chunk], capturing: bool, sampler: DeviceSampler | None = None, picks: Sequence[Pick] = ()
     ) -> Results:
         """Without a sampler, the forward's result is dropped."""
-        real, stages = Shape.of(chunks), Stages.of(picks)
+        real, passes = Shape.of(chunks), Passes.of(picks)
         is_graph = not capturing and self._suits_graph(chunks, real)
         shape = self._padded(real) if is_graph else real
         self._copier(chunks)
         padded_picks = tables_of_picks([*picks, *[Pick()] * (shape.outputs - len(picks))]) if sampler else []
         places = self._upload([*padded_picks, *tables_of(chunks, shape, self.capacity)])
         vectors = self._upload_vectors(chunks, shape.tokens, is_graph) if shape.has_vectors else None
-        work = partial(self._run, places, vectors, shape, sampler, stages, capturing, is_graph)
-        logits, states = self._replays.get((shape, stages), work)() if is_graph else work()
-        if self._capture and is_graph and (shape, stages) not in self._replays:
+        work = partial(self._run, places, vectors, shape, sampler, passes, capturing, is_graph)
+        logits, states = self._replays.get((shape, passes), work)() if is_graph else work()
+        if self._capture and is_graph and (shape, passes) not in self._replays:
             # Running it has compiled the kernels. Capturing runs nothing.
-            self._replays[shape, stages] = self._capture(work)
+            self._replays[shape, passes] = self._capture(work)
         return logits[: real.outputs], [each[: real.tokens] for each in states]
 
     def _usual_steps(self) -> list[list[Chunk]]:
@@ -109,7 +109,7 @@ class Launcher:
         vectors: Tensor | None,
         shape: Shape,
         sampler: DeviceSampler | None,
-        stages: Stages,
+        passes: Passes,
         capturing: bool,
         is_graph: bool,
     ) -> Results:
@@ -118,7 +118,7 @@ class Launcher:
         operations = CudaOperations(self._workshop, batch, vectors, capturing)
         logits, shared = self._forward(operations), operations.shared
         if sampler:
-            sampler(logits, Picks.of(tables[:count]), stages)
+            sampler(logits, Picks.of(tables[:count]), passes)
         else:
             logits = self.card.empty(shape.outputs, 0)
         if is_graph:  # which would keep results of its own for good

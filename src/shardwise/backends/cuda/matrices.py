@@ -55,11 +55,13 @@ def stacked(card: Card, matrices: Sequence[CudaMatrix | None]) -> CudaMatrix:
     assert first.weight.bias is None, "no family has experts with a bias"
     table = np.full((len(matrices), 5), -1, np.int64)
     for row, matrix in zip(table, matrices, strict=True):
-        for column, name in enumerate(("items", "scales", "zeros", "order") if matrix else ()):
-            if matrix and (part := getattr(matrix.weight, name)) is not None:
+        if matrix is None:
+            continue
+        row[4] = matrix.weight.depth // 32
+        for column, name in enumerate(("items", "scales", "zeros", "order")):
+            if (part := getattr(matrix.weight, name)) is not None:
                 row[column], rest = divmod(part.data_ptr() - getattr(first.weight, name).data_ptr(), 16 * part.itemsize)
                 assert not rest, "weights are aligned to 64 bytes or more"
-                row[4] = matrix.weight.depth // 32
     return CudaMatrix(first.weight._replace(experts=card.tensor(table)), first.kind, first.outputs, first.inputs)
 
 
@@ -105,9 +107,9 @@ def multiply(
     matrix, gate, activation = projection.matrix, projection.gate, projection.activation or _IDENTITY
     experts = len(routes.counts) if routes else 1
     if tokens == 1:
-        rows = (4 if matrix.kind == "dense" else 8) * (
-            32 if card.processors == 1 else 1
-        )  # the interpreter pays by the program
+        rows = 4 if matrix.kind == "dense" else 8
+        if card.processors == 1:  # the interpreter pays by the program
+            rows *= 32
         tile = _Tile(1, rows, min(2048, max(32, power_of_two(matrix.inputs))))
         grid, warps = (len(out), 1), 8 if matrix.kind == "dense" and tile.inputs == 2048 else 4
     else:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from shardwise.backends.cuda.card import Card, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import sampling as kernels
-from shardwise.backends.sampling import HistoryTable, Stages
+from shardwise.backends.sampling import HistoryTable, Passes
 from shardwise.checkpoint.dtypes import Array
 from shardwise.collectives.links import Links
 
@@ -61,27 +61,22 @@ class DeviceSampler:
     def write_history(self, table: HistoryTable, slot: int, values: Array) -> None:
         self._card.write(getattr(self.history, table)[slot], values)
 
-    def __call__(self, scores: Tensor, picks: Picks, stages: Stages) -> None:
+    def __call__(self, scores: Tensor, picks: Picks, passes: Passes) -> None:
         """Fills `sampled`. The ranks choose among the same offers, so they cannot disagree."""
         rows, words = scores.shape
         if not rows:
             return
-        if stages.history:
+        if passes.history:
             logits, scores = scores, torch.empty_like(scores, dtype=torch.float32)
             kernels.adjust[rows, self._own_tiles](logits, scores, picks, self.history, words, _TILE)
-        floors = self._floors(scores, picks) if stages.top_k else None
-        peaks = self._offers(scores)[:, :, 0].amax(1) if stages.top_p or stages.min_p else None
-        if stages.top_p:
+        floors = self._floors(scores, picks) if passes.top_k else None
+        peaks = self._offers(scores)[:, :, 0].amax(1) if passes.top_p or passes.min_p else None
+        if passes.top_p:
             lower = self._no_floors(rows) if floors is None else floors
             floors = lower.maximum(self._floors(scores, picks, peaks, lower))
+        offers, history = self._offers(scores, picks, floors, peaks), self.history if passes.history else None
         kernels.accept[(rows,)](
-            *(
-                self._offers(scores, picks, floors, peaks),
-                self.sampled,
-                picks,
-                self.history if stages.history else None,
-            ),
-            *(words, self._words.start, self._tiles, power_of_two(self._tiles)),
+            offers, self.sampled, picks, history, words, self._words.start, self._tiles, power_of_two(self._tiles)
         )
 
     def _offers(

@@ -1,4 +1,4 @@
-"""Tensors as NumPy arrays, and the blocks of a cache that is made of tensors."""
+"""The blocks of a cache that is made of tensors, as NumPy arrays."""
 
 from collections.abc import Sequence
 
@@ -8,17 +8,13 @@ from torch import Tensor
 
 from shardwise.backends.cached import ITEMS, block_indices, check_layout
 from shardwise.backends.interface import BLOCK_TOKENS, Cached
-from shardwise.checkpoint.dtypes import Array
-
-
-def as_array(tensor: Tensor) -> Array:
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).cpu().numpy()
+from shardwise.checkpoint.torch_arrays import to_array
 
 
 def read_cached(items: Tensor, scales: Tensor | None, dtype: str, blocks: Sequence[int]) -> Cached:
     """`items` and `scales` have the axes of `Cached`, with every slot of the cache."""
     slots = _slots(items, blocks)
-    return Cached(as_array(items[slots]).view(ITEMS[dtype]), None if scales is None else as_array(scales[slots]))
+    return Cached(to_array(items[slots]).view(ITEMS[dtype]), None if scales is None else to_array(scales[slots]))
 
 
 @torch.inference_mode()

@@ -6,13 +6,13 @@ from typing import cast
 import torch
 
 from shardwise.backends.interface import BLOCK_TOKENS, Cached, Capacity, Chunk, Operations, Rows, StepRunner
-from shardwise.backends.reference.arrays import as_array
 from shardwise.backends.reference.cache import TorchCache
 from shardwise.backends.reference.operations import TorchMatrix, TorchOperations
 from shardwise.backends.reference.quantized import QuantizedWeight
 from shardwise.checkpoint.dtypes import Array
 from shardwise.checkpoint.quantized.codes import Blocks, Coding
 from shardwise.checkpoint.quantized.tensors import Arrangement
+from shardwise.checkpoint.torch_arrays import to_array
 from shardwise.collectives.group import Group
 
 
@@ -38,12 +38,12 @@ class ReferenceBackend:
         return self._held(QuantizedWeight.of(outputs, coding, arrangement, pieces, self._device), bias)
 
     def read_rows(self, matrix: TorchMatrix, rows: range) -> Array:
-        return as_array(matrix.weight[rows.start : rows.stop])
+        return to_array(matrix.weight[rows.start : rows.stop])
 
     def read_blocks(self, matrix: TorchMatrix, rows: range) -> Blocks:
         weight, chosen = cast(QuantizedWeight, matrix.weight), slice(rows.start, rows.stop)
-        zeros = None if weight.zeros is None else as_array(weight.zeros[chosen])
-        return Blocks(as_array(weight.codes[chosen]), as_array(weight.scales[chosen]), zeros)
+        zeros = None if weight.zeros is None else to_array(weight.zeros[chosen])
+        return Blocks(to_array(weight.codes[chosen]), to_array(weight.scales[chosen]), zeros)
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> TorchCache:
         self._caches.append(
@@ -68,8 +68,9 @@ class ReferenceBackend:
             operations = TorchOperations(chunks, capturing, self._group, self._device, self._capacity)
             with torch.inference_mode():
                 for chunk in chunks:
-                    for cache in self._caches if chunk.copied is not None else ():
-                        cache.copy_block(chunk.copied or 0, chunk.blocks[chunk.start // self._capacity.block_tokens])
+                    if chunk.copied is not None:
+                        for cache in self._caches:
+                            cache.copy_block(chunk.copied, chunk.blocks[chunk.start // self._capacity.block_tokens])
                 return forward(operations).cpu().numpy(), operations.captured + operations.shared
 
         return run

@@ -10,7 +10,7 @@ from jax import numpy as jnp
 
 from shardwise.backends.xla.devices import STATIC, Devices
 from shardwise.checkpoint.dtypes import STORAGE, Array
-from shardwise.checkpoint.quantized.codes import BLOCK, Coding
+from shardwise.checkpoint.quantized.codes import BLOCK, Coding, blocks_in
 from shardwise.errors import ShardwiseError
 
 
@@ -95,7 +95,7 @@ def _hold(devices: Devices, by_rank: Sequence[Sequence[MatrixPart]], experts: tu
     dtype, coding = parts[0].dtype, parts[0].coding
     layouts = [((outputs, inputs), dtype)]
     if coding:
-        blocks = max(blocks, -(-inputs // BLOCK))
+        blocks = max(blocks, blocks_in(inputs))
         layouts = [((outputs, blocks, coding.code_bytes), "uint8"), ((outputs, blocks), coding.scale_dtype)]
         layouts += [((outputs, blocks), "uint8")] * coding.has_zeros
 

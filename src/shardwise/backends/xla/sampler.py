@@ -8,7 +8,7 @@ import numpy as np
 from jax import lax
 from jax import numpy as jnp
 
-from shardwise.backends.sampling import HistoryTable, Pick, Stages, tables_of_picks
+from shardwise.backends.sampling import HistoryTable, Passes, Pick, tables_of_picks
 from shardwise.backends.xla.compiling import BY_COLUMN, SPLIT, WHOLE, Compiler, Recipe
 from shardwise.backends.xla.devices import RANKS, Devices
 from shardwise.checkpoint.dtypes import Array
@@ -35,7 +35,7 @@ class Sampler:
         table = np.stack(
             [*tables_of_picks([*picks, *[Pick()] * padding]), np.array([*outputs, *[-1] * padding], np.int32)]
         )
-        is_plain = not any(Stages.of(picks))
+        is_plain = not any(Passes.of(picks))
         choose = self._compiler.compiled(self._choosing(len(logits), is_plain))
         self.sampled, history = choose({} if is_plain else self._history, logits, self._held_ids, table, self.sampled)
         self._history |= history

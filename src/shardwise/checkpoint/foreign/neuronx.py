@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from shardwise.checkpoint.dtypes import Array
+from shardwise.checkpoint.dtypes import Array, dtype_name
 from shardwise.checkpoint.listed import find_listed
 from shardwise.checkpoint.names import some_of
 from shardwise.checkpoint.source import ModelSource
@@ -36,5 +36,5 @@ def _random(name: str, path: Path, make_pool: Callable[[float, str, float], Arra
     stated = json.loads(path.read_bytes())
     shape = tuple(check_integer(f"Each size in {path}", size, 0) for size in stated["shape"])
     deviation = check_number(f"The init_std in {path}", stated.get("init_std", 1.0), 0)
-    dtype = stated["torch_dtype"].removeprefix("torch.")
+    dtype = dtype_name(stated["torch_dtype"])
     return ListedView(RandomTensor(name, shape, make_pool(0, dtype, deviation)), path, dtype)

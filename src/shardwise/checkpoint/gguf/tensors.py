@@ -10,8 +10,8 @@ import numpy as np
 from shardwise.checkpoint.dtypes import Array, convert
 from shardwise.checkpoint.quantized.codes import BLOCK, Blocks, Coding
 from shardwise.checkpoint.quantized.tensors import Arrangement, GroupedTensor, RoundedTensor
-from shardwise.checkpoint.quantized.views import Unsigned, indices_of, read_rows
-from shardwise.checkpoint.tensors import ListedTensor, StoredTensor, TensorSource, dense_strides, whole
+from shardwise.checkpoint.quantized.views import Unsigned, read_rows
+from shardwise.checkpoint.tensors import ListedTensor, StoredTensor, TensorSource, dense_strides, indices_of, whole
 from shardwise.checkpoint.views import ListedView
 from shardwise.errors import ShardwiseError
 from shardwise.sharding.ranges import Ranges, runs_of

@@ -12,21 +12,18 @@ from shardwise.checkpoint.quantized.codes import Blocks, Coding
 from shardwise.checkpoint.quantized.parts import Catalog, Parts, Settings, assemble, check_setting, groups_in
 from shardwise.checkpoint.quantized.tensors import Arrangement, CodesInBlocks, GroupedTensor
 from shardwise.checkpoint.quantized.views import Unpacked
-from shardwise.checkpoint.tensors import whole
+from shardwise.checkpoint.tensors import row_runs, whole
 from shardwise.checkpoint.views import Transposed
 from shardwise.errors import check_integer
 from shardwise.sharding.ranges import Ranges
 
 _AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
-_PIECE_WEIGHTS = 1 << 23
 
 
 class _StoredByInput(GroupedTensor):
     def pieces(self, rows: Ranges, arrangement: Arrangement) -> Iterator[Blocks]:
-        """Larger than usual: a piece takes a read for each row of the file, however few outputs it has."""
-        step = max(16, _PIECE_WEIGHTS // self.shape[1] // 16 * 16)
-        runs = (run[start : start + step] for run in rows for start in range(0, len(run), step))
-        return (self.read_blocks((run,), arrangement) for run in runs)
+        """32 times the usual size: a piece takes a read for each row of the file, however few outputs it has."""
+        return (self.read_blocks((run,), arrangement) for run in row_runs(rows, self.shape[1] // 32))
 
 
 def gptq_reader(settings: Settings) -> Callable[[Catalog], Catalog]:

@@ -1,15 +1,15 @@
 """Quantized matrices in the folders that we save. docs/saving.md describes the format."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Iterator
 
 import numpy as np
 
 from shardwise.checkpoint.dtypes import MODEL_DTYPES, Array
 from shardwise.checkpoint.quantized.codes import BLOCK, KINDS, Coding, blocks_in, in_blocks, pack_codes, unpack_codes
+from shardwise.checkpoint.quantized.parts import Catalog
 from shardwise.checkpoint.quantized.tensors import GroupedTensor, QuantizedTensor
 from shardwise.checkpoint.safetensors_file import Contents, Types
-from shardwise.checkpoint.tensors import ListedTensor, whole
+from shardwise.checkpoint.tensors import whole
 from shardwise.errors import ShardwiseError
 
 METHOD = "shardwise"
@@ -46,7 +46,7 @@ def contents_of(name: str, tensor: QuantizedTensor) -> Contents:
     return Contents(types, pieces())
 
 
-def read_saved(catalog: dict[str, ListedTensor], settings: Mapping[str, Any]) -> dict[str, ListedTensor]:
+def read_saved(catalog: Catalog) -> Catalog:
     catalog = dict(catalog)
     for scales_name in list(catalog):
         name, _, part = scales_name.rpartition(".")
@@ -55,7 +55,7 @@ def read_saved(catalog: dict[str, ListedTensor], settings: Mapping[str, Any]) ->
     return catalog
 
 
-def _take_matrix(catalog: dict[str, ListedTensor], name: str, kind: str) -> GroupedTensor:
+def _take_matrix(catalog: Catalog, name: str, kind: str) -> GroupedTensor:
     names = [name, f"{name}.groups", f"{name}.{kind}_scales", f"{name}.zeros"]
     parts = {each: catalog.pop(each) for each in names if each in catalog}
     codes, groups, _, zeros = map(parts.get, names)

@@ -1,7 +1,6 @@
 """Which function reads which `quantization_config`."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from shardwise.checkpoint.quantized import saved
@@ -20,7 +19,7 @@ _READERS: dict[str, Callable[[Settings], Callable[[Catalog], Catalog]]] = {
     "fbgemm_fp8": fp8_reader,
     "compressed-tensors": compressed_tensors_reader,
     "gguf": lambda settings: dict,  # such a file lists its matrices whole
-    saved.METHOD: lambda settings: partial(saved.read_saved, settings=settings),
+    saved.METHOD: lambda settings: saved.read_saved,
 }
 
 

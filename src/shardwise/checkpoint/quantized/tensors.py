@@ -22,9 +22,8 @@ from shardwise.checkpoint.quantized.codes import (
     unpack_codes,
 )
 from shardwise.checkpoint.quantized.rounding import quantize
-from shardwise.checkpoint.quantized.views import indices_of
-from shardwise.checkpoint.tensors import TensorSource, row_runs, whole
-from shardwise.sharding.ranges import Ranges, runs_of, scaled, total_length
+from shardwise.checkpoint.tensors import TensorSource, indices_of, row_runs, whole
+from shardwise.sharding.ranges import Ranges, runs_of, total_length
 
 
 @dataclass(frozen=True, eq=False)
@@ -124,7 +123,7 @@ class RoundedTensor(QuantizedTensor):
         return _in_own_blocks(columns, np.arange(blocks_in(self.shape[1])))
 
     def read_blocks(self, rows: Ranges, arrangement: Arrangement) -> Blocks:
-        columns = tuple(range(self.shape[1])[run.start * BLOCK : run.stop * BLOCK] for run in arrangement.spans or ())
+        columns = _columns_in(arrangement.spans or (), self.shape[1])
         return quantize(self.source.read([rows, columns]), self.coding.kind)
 
 
@@ -141,10 +140,14 @@ class CodesInBlocks:
 
     def read(self, selection: Sequence[Ranges]) -> Array:
         rows, spans, _ = selection
-        columns = tuple(range(scaled(run, BLOCK).start, min(run.stop * BLOCK, self.source.shape[1])) for run in spans)
+        columns = _columns_in(spans, self.source.shape[1])
         if not total_length(rows) * total_length(columns):
             return np.zeros(list(map(total_length, selection)), np.uint8)
         return pack_codes(in_blocks(self.source.read([rows, columns])), self.kind)
+
+
+def _columns_in(blocks: Ranges, inputs: int) -> Ranges:
+    return tuple(range(inputs)[run.start * BLOCK : run.stop * BLOCK] for run in blocks)
 
 
 def _in_own_blocks(columns: Ranges, group_of_block: Array) -> Arrangement:

@@ -6,13 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwise.checkpoint.dtypes import Array
-from shardwise.checkpoint.tensors import StoredTensor, TensorSource
+from shardwise.checkpoint.tensors import StoredTensor, TensorSource, indices_of
 from shardwise.errors import ShardwiseError
 from shardwise.sharding.ranges import Ranges, runs_of
-
-
-def indices_of(ranges: Ranges) -> Array:
-    return np.concatenate([np.arange(run.start, run.stop) for run in ranges or [range(0)]])
 
 
 def read_rows(source: TensorSource, rows: Array, others: Sequence[Ranges]) -> Array:

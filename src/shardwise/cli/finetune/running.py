@@ -6,6 +6,7 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from shardwise.cli.finetune.job import Job, Request, prepare_job
+from shardwise.collectives.group import has_launcher
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.launcher import launch
 
@@ -15,7 +16,7 @@ def run(request: Request) -> None:
         raise ShardwiseError('finetune needs tensorboard. Install it with pip install "shardwise[train]".')
     if not request.data.exists() or request.data.is_dir():
         raise InvalidArgument(f"DATA must be a file of JSON lines, and {request.data} is none.")
-    if {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys():
+    if has_launcher():
         _run_in_place(replace(request, execution=request.execution.on(int(os.environ["WORLD_SIZE"]))))
     else:
         _run_on_new_ranks(replace(request, execution=request.execution.on(None)))

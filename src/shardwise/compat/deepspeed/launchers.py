@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import NamedTuple
 
 from shardwise.collectives.gloo import distributed
+from shardwise.collectives.group import has_launcher
 from shardwise.errors import ShardwiseError, explained
 
 
@@ -31,7 +32,7 @@ def init_distributed(
     """
     if distributed.is_initialized() or dist_init_required is False:
         return
-    if init_method or _has_launcher():
+    if init_method or has_launcher():
         place = {"init_method": init_method, "rank": rank, "world_size": world_size}
     elif max(world_size, int(os.environ.get("OMPI_COMM_WORLD_SIZE", 1))) > 1:
         raise ShardwiseError(
@@ -47,12 +48,8 @@ def init_distributed(
 
 def find_place() -> Place:
     """It waits for no other process, since one may want a model for itself alone."""
-    if _has_launcher() and os.environ["WORLD_SIZE"] == "1":
+    if has_launcher() and os.environ["WORLD_SIZE"] == "1":
         init_distributed()  # scripts go on to ask torch for their rank
     if distributed.is_initialized():
         return Place(distributed.get_rank(), distributed.get_world_size())
-    return Place(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if _has_launcher() else Place(0, 1)
-
-
-def _has_launcher() -> bool:
-    return {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= os.environ.keys()
+    return Place(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if has_launcher() else Place(0, 1)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardwise.checkpoint.dtypes import dtype_name
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_keywords, explained
 
 _ALIASES = {
@@ -135,6 +136,6 @@ def _merged(options: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _dtype_name(dtype: object) -> str:
-    if (name := _DTYPES.get(str(dtype).removeprefix("torch."))) is None:
+    if (name := _DTYPES.get(dtype_name(dtype))) is None:
         raise InvalidArgument(f"dtype must be torch.float32, float16, bfloat16 or int8, not {dtype!r}.")
     return name

@@ -10,10 +10,6 @@ from shardwise.checkpoint.tensors import TensorSource, read_in_pieces
 from shardwise.sharding.ranges import Ranges, total_length
 
 
-def dtype_name(dtype: object) -> str:
-    return str(dtype).removeprefix("torch.")
-
-
 def to_array(tensor: Tensor) -> Array:
     tensor = tensor.detach().cpu()
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
