@@ -127,8 +127,9 @@ def held(name):
 
 
 def reopen(name):
-    def opening(folder):
-        return float(subprocess.check_output([sys.executable, "-c", OPEN, folder]))
+    def opening(folder, cache):
+        environment = os.environ | {"XDG_CACHE_HOME": str(cache)}
+        return float(subprocess.check_output([sys.executable, "-c", OPEN, folder], env=environment))
 
     def reading(folder):
         started = time.perf_counter()
@@ -147,13 +148,16 @@ def reopen(name):
                 with sw.LLM(source, tp=2, quantize=kind, tokenizer=tokenizer) as llm:
                     llm.save(folder)
             measures = {
-                "saved": partial(opening, saved),
-                "tiny": partial(opening, tiny),
+                "first": lambda folder=saved: opening(folder, tempfile.mkdtemp(dir=folder.parent)),
+                "later": partial(opening, saved, scratch),
+                "tiny": partial(opening, tiny, scratch),
                 "read": partial(reading, saved),
             }
+            interleave(measures, 1)
             samples = interleave(measures, ARGUMENTS.pairs)
-        added = [a - b for a, b in zip(samples["saved"], samples["tiny"], strict=True)]
-        report(f"{name} {kind} reopening, less a tiny model's start, over one read", added, samples["read"], "s")
+        for which in ("first", "later"):
+            added = [a - b for a, b in zip(samples[which], samples["tiny"], strict=True)]
+            report(f"{name} {kind} {which} opening, less a tiny model's, over one read", added, samples["read"], "s")
 
 
 def memory(name):

@@ -8,6 +8,7 @@ import sys
 
 import pytest
 import torch
+from huggingface_hub.constants import HF_HOME
 
 # Other tests would move to a GPU by default, and leave the cpu back end untested.
 if not os.environ.get("TEST_ON_GPU"):
@@ -48,10 +49,16 @@ def _fork_servers():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _quick_xla(tmp_path_factory):
-    """Programs stay out of the user's cache, and JAX is asked only once about each number of devices."""
+def _own_cache(tmp_path_factory):
+    """Only downloaded models go to the user's."""
+    os.environ.update(HF_HOME=HF_HOME, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")))
+    os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _quick_xla():
+    """JAX is asked only once about each number of devices."""
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-    os.environ["JAX_COMPILATION_CACHE_DIR"] = str(tmp_path_factory.mktemp("xla"))
     xla.survey = functools.cache(xla.survey)
 
 

@@ -6,10 +6,15 @@ import os
 import sys
 import tempfile
 from collections.abc import Collection
+from pathlib import Path
 
 
 def use_linux_calls() -> bool:
     return sys.platform == "linux" and os.environ.get("SHARDWISE_POSIX") != "1"
+
+
+def cache_folder(name: str) -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardwise", name)
 
 
 def create_shared_file(size: int) -> int:

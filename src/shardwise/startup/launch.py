@@ -18,6 +18,7 @@ from shardwise.startup.budget import PROCESS_BYTES
 from shardwise.startup.cluster import on_ray, on_torchrun
 from shardwise.startup.cluster.hosts import Cluster
 from shardwise.startup.devices import choose_backend
+from shardwise.startup.last_start import LastStart, have_same_contents
 from shardwise.startup.layout import Layout, Running
 from shardwise.startup.options import Options
 from shardwise.startup.ranks import finish_loading, no_garbage_collection, setups_for
@@ -39,12 +40,15 @@ def launch(model: object, options: Options) -> Launched:
         cluster = _open_cluster(model, options, on_failure)
         blueprint = Blueprint(model, options, Host(), cluster.survey(options) if cluster else None)
         client = None if cluster else _start_ranks_early(blueprint)
+        guess = None
         if client:
             on_failure.callback(client.pool.close)
+            if guess := LastStart(blueprint).recall():
+                client.load(_jobs_of(blueprint, guess, client))
         with no_garbage_collection():
             is_fast = blueprint.has_fast_description
         if is_fast:
-            client, running, jobs, job = _load_decoder(blueprint, client, cluster, on_failure)
+            client, running, jobs, job = _load_decoder(blueprint, client, guess, cluster, on_failure)
         else:
             on_failure.close()  # those were ranks of the fast decoder
             client, running, job = _load_module(blueprint, on_failure)
@@ -87,21 +91,25 @@ def _open_cluster(model: object, options: Options, on_failure: ExitStack) -> Clu
 
 
 def _load_decoder(
-    blueprint: Blueprint, client: Client | None, cluster: Cluster | None, on_failure: ExitStack
+    blueprint: Blueprint, client: Client | None, guess: Layout | None, cluster: Cluster | None, on_failure: ExitStack
 ) -> tuple[Client, Running, list[Any], Any]:
-    """With each rank's job, and that of the whole model."""
+    """With each rank's job, and that of the whole model. `guess` is what the client's ranks are loading already."""
     blueprint.site.check_kernels(blueprint.options)
     layout = _lay_out_checkpoint(blueprint)
     cache = layout.fit_cache(blueprint.free_memory)
+    is_loading = guess is not None and have_same_contents(guess, layout)
+    if client and not is_loading:
+        LastStart(blueprint).remember(layout)
+        if guess:
+            client.pool.close()
+            client = None
     client = client or _start_ranks(blueprint, layout.devices, 0, cluster)
     on_failure.callback(client.pool.close)
-    shares_routes = not blueprint.site.rounds_alike(layout.backend, layout.grid.tp)
-    of_stages = [replace(layout.job(cache.capacity, plan), shares_routes=shares_routes) for plan in layout.stages]
-    jobs = [job for job in of_stages for _ in range(layout.grid.tp)] * layout.grid.dp
-    del jobs[client.grid.ranks :]  # one process drives all the XLA devices
+    jobs = _jobs_of(blueprint, layout, client)
     if cluster and not blueprint.options.random_weights:
         jobs = cluster.with_own_files(jobs, [each.contents for each in (layout, layout.draft) if each])
-    client.load(jobs)
+    if not is_loading:
+        client.load(jobs)
     description = layout.description
     states = ["embeddings", *(layer.name for layer in description.layers)]
     running = Running(
@@ -117,6 +125,14 @@ def _load_decoder(
         hosts=[machine.name for machine in blueprint.site.machines for _ in machine.ranks],
     )
     return client, running, jobs, replace(layout.job(cache.capacity), tensors=None, draft=None)
+
+
+def _jobs_of(blueprint: Blueprint, layout: Layout, client: Client) -> list[Any]:
+    capacity = layout.fit_cache(blueprint.free_memory).capacity
+    shares_routes = not blueprint.site.rounds_alike(layout.backend, layout.grid.tp)
+    of_stages = [replace(layout.job(capacity, plan), shares_routes=shares_routes) for plan in layout.stages]
+    jobs = [job for job in of_stages for _ in range(layout.grid.tp)] * layout.grid.dp
+    return jobs[: client.grid.ranks]  # one process drives all the XLA devices
 
 
 def _load_module(blueprint: Blueprint, on_failure: ExitStack) -> tuple[Client, Running, Any]:

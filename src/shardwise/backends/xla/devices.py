@@ -4,7 +4,6 @@ import os
 import threading
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from shardwise.backends.xla.settings import XlaSettings
 from shardwise.checkpoint.dtypes import Array
+from shardwise.ranks.system import cache_folder
 from shardwise.ranks.xla import local_devices
 
 RANKS = "ranks"  # the mesh's only axis
@@ -74,11 +74,10 @@ class Devices:
 
 
 def _configure() -> None:
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
     options = {
         "jax_default_matmul_precision": "highest",  # a TPU would multiply float32 in bfloat16
         "jax_enable_x64": False,
-        "jax_compilation_cache_dir": os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(home / "shardwise" / "xla"),
+        "jax_compilation_cache_dir": os.environ.get("JAX_COMPILATION_CACHE_DIR") or str(cache_folder("xla")),
         "jax_persistent_cache_min_compile_time_secs": 0,
     }
     for name, value in options.items():
