@@ -38,7 +38,7 @@ def pytest_collection_finish():
 
 
 @pytest.fixture(scope="session", autouse=True)
-def _fork_servers():
+def _fork_servers(_own_cache):  # a later change to HF_HOME would make every process start fresh
     if sys.platform != "linux" or torch.accelerator.is_available():  # a device's driver may not survive a fork
         yield
         return
