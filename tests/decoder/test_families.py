@@ -101,8 +101,11 @@ def test_window_at_its_edges_in_small_chunks(backend, tmp_path, monkeypatch):
 )
 def test_16_bits_are_as_close_to_float32_as_transformers(family, backend, dtype, tmp_path):
     folder = saved(tiny(family).to(dtype), tmp_path)
+    options = {"experts_implementation": "eager"}
+    if family == "gemma2":  # the default attention of transformers 5.17 drops its soft cap
+        options["attn_implementation"] = "eager"
     exact, theirs = (
-        logits_of(AutoModelForCausalLM.from_pretrained(folder, dtype=each, experts_implementation="eager"), PROMPT)
+        logits_of(AutoModelForCausalLM.from_pretrained(folder, dtype=each, **options), PROMPT)
         for each in (torch.float32, dtype)
     )
     with sw.LLM(folder, tp=2, backend=backend) as llm:

@@ -65,10 +65,13 @@ def test_forward(model, llama):
 
 def test_pipeline(text_llm, text_folder):
     def run(model):
+        logging.Logger.warning_once.cache_clear()
         with mock.patch.object(logging.Logger, "handle") as handle:
             generator = pipeline("text-generation", model=model, tokenizer=text_llm.tokenizer)
             texts = generator(["Hi", "DEF"], max_new_tokens=6, do_sample=False)
-        return texts, {call.args[0].getMessage() for call in handle.call_args_list}
+        return texts, {
+            call.args[0].getMessage().split("{")[0] for call in handle.call_args_list
+        }  # a set's order varies
 
     wanted, said_anyway = run(AutoModelForCausalLM.from_pretrained(text_folder))
     found, said = run(text_llm.as_transformers())

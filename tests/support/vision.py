@@ -4,6 +4,7 @@ import base64
 import io
 
 import numpy as np
+import pytest
 import torch
 import transformers
 from PIL import Image
@@ -110,6 +111,8 @@ def _processor(family):
         images = transformers.Gemma3ImageProcessorPil(size=_SQUARE)
         return kind(images, tokenizer, _template("<start_of_image>", "{{ bos_token }}"), image_seq_length=16)
     if family == "idefics3":
+        if getattr(transformers.Idefics3ImageProcessorPil, "is_dummy", False):
+            pytest.skip("this transformers needs torchvision for Idefics3")
         images = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
         return kind(images, tokenizer, image_seq_len=4, chat_template=_template("<image>"))
     images = transformers.Qwen2VLImageProcessorPil(patch_size=8, size={"shortest_edge": 256, "longest_edge": 2**20})

@@ -451,7 +451,7 @@ def test_resuming_on_another_mesh(root, on_four_ranks, on_two_ranks):
 
 def test_a_run_killed_in_a_save_resumes_with_the_same_dropout(root, on_two_ranks):
     assert checkpoints_in(root / "pair/after the kill") == [f"checkpoint-{step}" for step in (1, 2, 3, 4)]
-    assert steps_of(on_two_ranks[0]["killed"]) == steps_of(on_two_ranks[0]["unbroken"])
+    np.testing.assert_equal(*(steps_of(on_two_ranks[0][each]) for each in ("killed", "unbroken")))  # NaN too
     resumed, unbroken = (root / "pair" / each for each in ("killed", "unbroken"))
     assert (resumed / "model.safetensors").read_bytes() == (unbroken / "model.safetensors").read_bytes()
     assert sorted(os.listdir(resumed)) == sorted(os.listdir(unbroken))  # noqa: PTH208

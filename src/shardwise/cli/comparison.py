@@ -56,7 +56,8 @@ def of_decoder(blueprint: Blueprint, options: Keywords, prompt: str | None) -> t
     layers = running.states[1:]
 
     def run(dtype: str) -> States:
-        model = _from_pretrained(blueprint, AutoModelForCausalLM, dtype)
+        # The default attention of transformers 5.17 drops Gemma 2's soft cap.
+        model = _from_pretrained(blueprint, AutoModelForCausalLM, dtype, attn_implementation="eager")
         states: States = {}
         model.get_submodule(layers[0]).register_forward_pre_hook(
             lambda _, args, kwargs: states.update(embeddings=next(tensors_in([args, kwargs]))), with_kwargs=True
@@ -140,10 +141,11 @@ def _difference(values: torch.Tensor, truth: torch.Tensor) -> float:
     return float((apart.abs().amax(-1) / truth.nan_to_num(0, 0, 0).abs().amax(-1).clamp(min=1)).max())
 
 
-def _from_pretrained(blueprint: Blueprint, model_class: Any, dtype: str) -> Any:
+def _from_pretrained(blueprint: Blueprint, model_class: Any, dtype: str, **options: str) -> Any:
     source = blueprint.source
     # Unless there are overrides, transformers reads the config itself, so that our reading is checked too.
     config = blueprint.config if blueprint.options.config_overrides else None
+    options |= {"experts_implementation": "eager"}
     return model_class.from_pretrained(
-        source.name, config=config, dtype=getattr(torch, dtype), experts_implementation="eager", **source.hub_options
+        source.name, config=config, dtype=getattr(torch, dtype), **options, **source.hub_options
     )
