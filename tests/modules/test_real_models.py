@@ -42,7 +42,7 @@ def references(name):
 
 
 @pytest.mark.parametrize("tp", [case(2, quick=False), 3])
-@pytest.mark.parametrize("name", INPUTS)
+@pytest.mark.parametrize("name", [case(name, quick="whisper" not in name and "bert" not in name) for name in INPUTS])
 def test_no_further_from_float64_than_transformers(name, tp):
     theirs, exact = references(name)
     with sw.load(name, tp=tp) as model:

@@ -15,6 +15,7 @@ from jupyter_client.manager import start_new_kernel
 import shardwise as sw
 from support.models import PROMPT, assert_folder_matches, greedy, saved, tiny
 from support.processes import all_end, children, eventually
+from support.tiers import case
 
 pytestmark = pytest.mark.fresh_processes
 
@@ -37,7 +38,7 @@ for index, _ in enumerate(llm.stream([1, 2, 3])):
 """
 
 
-@pytest.mark.parametrize("way", ["script", "-c", "stdin"])
+@pytest.mark.parametrize("way", ["script", case("-c", quick=False), "stdin"])
 def test_a_program_needs_no_main_guard(way, llama, llama_folder, tmp_path):
     code = UNGUARDED.format(folder=str(llama_folder), prompt=PROMPT)
     (tmp_path / "script.py").write_text(code)
@@ -68,7 +69,7 @@ def test_a_notebook(llama, llama_folder):
     ("moment", "number"),
     [
         *(
-            (moment, number)
+            case(moment, number, quick=number != signal.SIGTERM)
             for moment in ("load", "decode")
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
         ),

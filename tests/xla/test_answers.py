@@ -66,6 +66,7 @@ def test_longrope_in_one_batch_with_short_sequences(tmp_path):
         assert_batch_matches(llm, model)
 
 
+@pytest.mark.exhaustive
 def test_the_real_smollm(monkeypatch):
     monkeypatch.delenv("XLA_FLAGS")  # as users compile it
     model, tokenizer = (
