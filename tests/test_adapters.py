@@ -7,7 +7,7 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
 import shardwise as sw
@@ -198,3 +198,13 @@ def test_what_takes_no_adapter_says_so(llama_folder, adapter, tmp_path):
     assert invoke("plan", llama_folder, "--adapter", adapter).exit_code == 0
     edit_json(adapter / "adapter_config.json", use_dora=True)
     assert "use_dora" in str(invoke("plan", llama_folder, "--adapter", adapter).exception)
+
+
+@pytest.mark.parametrize("template", [None, "{{ messages }}"])
+def test_only_a_tokenizer_that_differs_gets_a_notice(template, text_folder, tmp_path, caplog):
+    trained(AutoModelForCausalLM.from_pretrained(text_folder), tmp_path)
+    tokenizer = AutoTokenizer.from_pretrained(text_folder)
+    tokenizer.chat_template = template or tokenizer.chat_template
+    tokenizer.save_pretrained(tmp_path)
+    sw.LLM(text_folder, tp=1, adapter=tmp_path).close()
+    assert ("For the adapter's own" in caplog.text) == bool(template)

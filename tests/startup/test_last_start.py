@@ -6,8 +6,11 @@ import sys
 
 import pytest
 from peft import LoraConfig, get_peft_model
+from transformers import OlmoConfig, OlmoForCausalLM
 
 import shardwise as sw
+from shardwise import native
+from shardwise.checkpoint.source import ModelSource
 from shardwise.engine.client import Client
 from shardwise.startup import last_start
 from shardwise.startup.blueprint import Blueprint
@@ -99,6 +102,39 @@ def test_a_checkpoint_that_has_gone_bad_is_refused_and_leaves_no_ranks(tmp_path,
     assert all_end(loads[-1][1])
 
 
+def test_ranks_that_came_before_the_download_are_replaced(tmp_path, loads, monkeypatch):
+    folder = saved(model := tiny(), tmp_path / "model")
+    logits_from(folder)
+    away = (folder / "model.safetensors").rename(tmp_path / "away")
+    read_config = ModelSource.read_config
+
+    def fetching(*arguments):
+        assert all_end(loads[-1][1])
+        away.rename(folder / "model.safetensors")
+        return read_config(*arguments)
+
+    monkeypatch.setattr(ModelSource, "read_config", fetching)
+    assert_folder_matches(folder, model)
+    assert were_early(loads) == [False, True, False]
+
+
+def test_new_ranks_repeat_no_notice(tmp_path, monkeypatch, caplog):
+    folder = saved(tiny(), tmp_path / "model")
+    logits_from(folder)
+    saved(tiny(seed=1), folder)
+    monkeypatch.setattr(native, "is_built", lambda: False)
+    logits_from(folder)
+    assert caplog.text.count("was not built") == 1
+
+
+def test_the_note_goes_when_the_folder_holds_another_family(tmp_path, notes):
+    logits_from(folder := saved(tiny(), tmp_path / "model"))
+    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 1, "num_attention_heads": 2}
+    OlmoForCausalLM(OlmoConfig(vocab_size=101, eos_token_id=2, **sizes)).save_pretrained(folder)
+    sw.LLM(folder, tp=1).close()
+    assert not list(notes.iterdir())
+
+
 @pytest.mark.parametrize("fault", ["cut short", "another user's", "no folder"])
 def test_notes_that_cannot_be_used_only_cost_the_head_start(fault, llama, llama_folder, notes, loads, monkeypatch):
     logits_from(llama_folder)
@@ -113,11 +149,11 @@ def test_notes_that_cannot_be_used_only_cost_the_head_start(fault, llama, llama_
     assert were_early(loads) == [False, False]
 
 
-def test_only_the_newest_notes_are_kept(llama_folder, notes, loads, monkeypatch):
+def test_only_the_last_used_notes_are_kept(llama_folder, notes, loads, monkeypatch):
     monkeypatch.setattr(last_start, "_MOST_KEPT", 2)
-    for dtype in ["float32", "bfloat16", "float16", "bfloat16", "float32"]:
+    for dtype in ["float32", "bfloat16", "float32", "float16", "float32", "bfloat16"]:
         sw.LLM(llama_folder, tp=1, dtype=dtype).close()
-    assert were_early(loads) == [False, False, False, True, False]
+    assert were_early(loads) == [False, False, True, False, True, False]
     assert len(list(notes.iterdir())) == 2
 
 

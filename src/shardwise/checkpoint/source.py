@@ -114,7 +114,7 @@ class ModelSource:
     def doubt(self, *filenames: str) -> str:
         """A sentence to add, if any of these files that were not found may exist after all."""
         unknown = ", ".join(name for name in filenames if name in self._out_of_reach)
-        return unknown and f" The hub cannot be reached, and the cache lacks {unknown}."
+        return unknown and f" No folder has that name, the hub cannot be reached, and the cache lacks {unknown}."
 
     def _cached(self, filename: str) -> object:
         """A path, a mark that the hub has no such file, or None."""

@@ -27,7 +27,7 @@ def serve(
 ) -> None:
     """Serve a model with OpenAI's API, and a chat page."""
     if missing := [name for name in _EXTRA if not find_spec(name)]:
-        raise ShardwiseError(f'serve needs {", ".join(missing)}. Install the server extra: pip install ".[server]".')
+        raise ShardwiseError(f'serve needs {", ".join(missing)}. Install the extra: pip install "shardwise[server]".')
     if api_key is not None and not api_key.strip():
         raise InvalidArgument("--api-key is empty.")
     if on_torchrun.count_hosts():

@@ -30,7 +30,9 @@ def _llguidance() -> Any:
     try:
         import llguidance
     except ImportError:
-        raise ShardwiseError("json_schema, regex and choice need llguidance. Install the server extra.") from None
+        raise ShardwiseError(
+            'json_schema, regex and choice need llguidance. Install the server extra: pip install "shardwise[server]".'
+        ) from None
     return llguidance
 
 

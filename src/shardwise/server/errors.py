@@ -62,6 +62,6 @@ def _invalid(fault: Mapping[str, Any]) -> Refusal:
         each for each in fault["loc"][2:] if each not in ("str", "int", "constrained-str") and "[" not in str(each)
     ]
     param = ".".join(map(str, [fault["loc"][1], *steps]))[:200]
-    if fault["type"] in ("extra_forbidden", "none_required"):
+    if fault["type"] in ("extra_forbidden", "none_required") or fault.get("ctx") == {"expected": "''"}:
         return Refusal(400, f"{param} is not supported.", param, "unsupported_parameter")
     return Refusal(400, f"{param}: {fault['msg']}.", param)

@@ -53,9 +53,20 @@ class Blueprint:
                 "again would lose much of it. Use the original model, with quantize if memory is short."
             )
         adapter = read_adapter(source)
-        if self.options.tokenizer is None and source.name != self.source.name and source.find("tokenizer_config.json"):
+        if self.options.tokenizer is None and self._has_another_tokenizer(source):
             notice(f"The model's tokenizer is used. For the adapter's own, give tokenizer={source.name!r}.")
         return adapter
+
+    def _has_another_tokenizer(self, adapter: ModelSource) -> bool:
+        if adapter.name == self.source.name or not adapter.find("tokenizer_config.json"):
+            return False
+        with contextlib.suppress(ShardwiseError, AttributeError):  # unreadable, absent or not a fast one
+            ours, theirs = (
+                (each.backend_tokenizer.to_str(), each.chat_template, each.special_tokens_map)
+                for each in (self.tokenizer, adapter.read_tokenizer(self.config))
+            )
+            return ours != theirs
+        return True
 
     @cached_property
     def tokenizer(self) -> Any:

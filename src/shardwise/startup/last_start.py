@@ -32,6 +32,7 @@ class LastStart:
             if os.fstat(file.fileno()).st_uid == os.getuid():  # a pickle can run code
                 layout = self._blueprint.lay_out(*pickle.load(file))
                 layout.job(layout.fit_cache(self._blueprint.free_memory).capacity)  # raises if it cannot run
+                os.utime(file.fileno())  # the least recently used are dropped
                 return layout
         return None
 
@@ -44,6 +45,10 @@ class LastStart:
             with NamedTemporaryFile(dir=folder, delete=False) as file:
                 pickle.dump(_contents(layout), file)
             Path(file.name).replace(folder / self._name)
+
+    def forget(self) -> None:
+        with contextlib.suppress(OSError, RuntimeError):
+            (cache_folder("starts") / self._name).unlink()
 
 
 def have_same_contents(first: Layout, second: Layout) -> bool:

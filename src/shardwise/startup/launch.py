@@ -11,7 +11,7 @@ from shardwise.engine.client import Client
 from shardwise.engine.defaults import Defaults
 from shardwise.engine.messages import Setup
 from shardwise.engine.prompts import PromptReader
-from shardwise.errors import InvalidArgument, notice
+from shardwise.errors import InvalidArgument, ShardwiseError, notice
 from shardwise.ranks.host import Host
 from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.budget import PROCESS_BYTES
@@ -47,9 +47,11 @@ def launch(model: object, options: Options) -> Launched:
                 client.load(_jobs_of(blueprint, guess, client))
         with no_garbage_collection():
             is_fast = blueprint.has_fast_description
+        early = client if guess else None
         if is_fast:
             client, running, jobs, job = _load_decoder(blueprint, client, guess, cluster, on_failure)
         else:
+            LastStart(blueprint).forget()
             on_failure.close()  # those were ranks of the fast decoder
             client, running, job = _load_module(blueprint, on_failure)
             jobs = [job] * len(running.devices)
@@ -69,7 +71,13 @@ def launch(model: object, options: Options) -> Launched:
             again.load(jobs)
             return again
 
-        client = finish_loading(client, running.parameters, restart)
+        try:
+            client = finish_loading(client, running.parameters, restart)
+        except ShardwiseError:
+            if client is not early:
+                raise
+            # They may have looked for a file before it was fetched.
+            client = finish_loading(restart(client.setups), running.parameters, restart)
         if cluster:
             client.pool.when_ended(cluster.close)
         on_failure.pop_all()
@@ -102,7 +110,7 @@ def _load_decoder(
         LastStart(blueprint).remember(layout)
         if guess:
             client.pool.close()
-            client = None
+            client = Client("generation", client.setups, blueprint.options.timeout)
     client = client or _start_ranks(blueprint, layout.devices, 0, cluster)
     on_failure.callback(client.pool.close)
     jobs = _jobs_of(blueprint, layout, client)

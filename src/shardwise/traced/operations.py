@@ -3,8 +3,9 @@
 Most are torchax's. It has many more, but some of those ignore an argument, so only the listed ones are taken.
 """
 
-import re
+import sys
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 from unittest import mock
 
@@ -12,7 +13,7 @@ import jax
 import jax.numpy as jnp
 import torch
 from jax import lax
-from torch._ops import OpOverload, OpOverloadPacket
+from torch._ops import OpOverload, OpOverloadPacket, _OpNamespace
 from torch.fx import Node
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -37,14 +38,22 @@ _ABOUT_STORAGE = ("dtype", "layout", "device", "pin_memory", "memory_format", "n
 
 
 def _import_torchax() -> dict[Any, Any]:
-    """It names overloads for named tensors, which torch has dropped."""
-    usual = OpOverloadPacket.__getattr__
+    """It names operations and overloads that torch has dropped. Each gets a stand-in that no program can have."""
 
-    def tolerant(packet: OpOverloadPacket, name: str) -> Any:
-        is_dropped = re.search("[dD]imname|names", name) and name[0] != "_" and name not in packet.overloads()
-        return None if is_dropped else usual(packet, name)
+    def tolerant(usual: Callable[[Any, str], Any]) -> Callable[[Any, str], Any]:
+        def find(owner: Any, name: str) -> Any:
+            try:
+                return usual(owner, name)
+            except AttributeError:
+                if name[:2] == "__" or not sys._getframe(1).f_globals["__name__"].startswith("torchax"):
+                    raise
+                return torch.ops.aten.record_stream if isinstance(owner, _OpNamespace) else None
 
-    with mock.patch.object(OpOverloadPacket, "__getattr__", tolerant):
+        return find
+
+    with ExitStack() as patches:
+        for kind in (_OpNamespace, OpOverloadPacket):
+            patches.enter_context(mock.patch.object(kind, "__getattr__", tolerant(kind.__getattr__)))
         from torchax.ops import jaten, ops_registry  # noqa: F401
     return dict(ops_registry.all_aten_ops)
 

@@ -92,7 +92,7 @@ def _resources(amounts: dict[str, float]) -> Resources:
 
 def _joined() -> Any:
     if not find_spec("ray"):
-        raise ShardwiseError('cluster="ray" needs Ray. Install the ray extra: pip install ".[ray]".')
+        raise ShardwiseError('cluster="ray" needs Ray. Install the ray extra: pip install "shardwise[ray]".')
     import ray
 
     if not ray.is_initialized():
