@@ -3,6 +3,7 @@
 import contextlib
 from dataclasses import replace
 from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from shardwise.checkpoint.adapters.files import Adapter, read_adapter
@@ -61,11 +62,10 @@ class Blueprint:
         if adapter.name == self.source.name or not adapter.find("tokenizer_config.json"):
             return False
         with contextlib.suppress(ShardwiseError, AttributeError):  # unreadable, absent or not a fast one
-            ours, theirs = (
-                (each.backend_tokenizer.to_str(), each.chat_template, each.special_tokens_map)
-                for each in (self.tokenizer, adapter.read_tokenizer(self.config))
-            )
-            return ours != theirs
+            traits = attrgetter("chat_template", "special_tokens_map")
+            own: Any = adapter.read_tokenizer(self.config)
+            splits_alike = own.backend_tokenizer.to_str() == self.tokenizer.backend_tokenizer.to_str()
+            return not splits_alike or traits(own) != traits(self.tokenizer)
         return True
 
     @cached_property

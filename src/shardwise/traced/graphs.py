@@ -72,8 +72,8 @@ def trace(call: str, function: Callable[[list[Tensor]], list[Tensor]], operands:
 
     watch, drawn = _Watch(), _python_randomness()
     try:
-        # With this flag, transformers neither keeps tensors in its caches nor looks at a mask's values.
-        as_compiler = mock.patch.object(torch.compiler, "_is_compiling_flag", True)
+        # transformers then neither keeps tensors in its caches nor looks at a mask's values.
+        as_compiler = mock.patch.object(torch.compiler, "is_compiling", lambda: True)
         with as_compiler, mock.patch.object(torch.autograd.Function, "apply", classmethod(_forward_only)):
             graph = _graph_of(guarded, fakes)
         if any(map(_writes_a_result, graph.graph.nodes)):  # within a function of torch's, such as rms_norm
