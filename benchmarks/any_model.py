@@ -30,10 +30,10 @@ WITHOUT_PROBING = """
 import sys, pathlib, shardwise as sw, shardwise.splitting as splitting
 split = splitting._split
 def unprobed(build, *others):
-    def build_and_skip():
+    def build_and_skip(site):
         from shardwise.startup.module_layout import Planner
         Planner.plan = lambda *_: sw.Plan.from_json(pathlib.Path(sys.argv[2]).read_text())
-        return build()
+        return build(site)
     return split(build_and_skip, *others)
 splitting._split = unprobed
 """

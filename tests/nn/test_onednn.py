@@ -5,7 +5,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from shardwise.nn.onednn import reroute_linears
+from shardwise.nn.onednn import is_faster_here, reroute_linears
+from shardwise.ranks.host import Host
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
 
@@ -52,3 +53,13 @@ def test_other_calls_keep_their_usual_way():
     with pytest.raises(RuntimeError, match="cannot be multiplied"):
         layer(x[..., 1:])
     assert copy.deepcopy(layer).double()(x.double()).dtype == torch.float64
+
+
+@pytest.mark.parametrize(
+    ("is_amd", "capability", "is_chosen"), [(True, "AVX512", True), (True, "AVX2", False), (False, "AVX512", False)]
+)
+def test_only_amd_with_avx512_takes_it(monkeypatch, is_amd, capability, is_chosen):
+    monkeypatch.setattr(Host, "is_amd", lambda _: is_amd)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: capability)
+    monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
+    assert is_faster_here.__wrapped__() == is_chosen

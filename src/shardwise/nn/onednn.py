@@ -1,4 +1,4 @@
-"""Float32 linear layers through oneDNN on AMD processors, where PyTorch's default, MKL, runs at half the speed."""
+"""Float32 linear layers through oneDNN on AMD processors with AVX-512, where PyTorch's MKL has half the speed."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -15,7 +15,9 @@ _LEAST_ROWS, _LEAST_WEIGHTS = 16, 2**16  # below these, setting oneDNN up costs 
 
 @cache
 def is_faster_here() -> bool:
-    return torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available() and Host().is_amd()
+    """With AVX2 alone, the two tie in the forward pass, and oneDNN is up to a third slower in the backward one."""
+    has_both = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+    return has_both and torch.backends.cpu.get_cpu_capability() == "AVX512" and Host().is_amd()
 
 
 def reroute_linears(model: nn.Module) -> None:
