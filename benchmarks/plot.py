@@ -27,7 +27,7 @@ def read_ratios():
     (_, _, _, *models), *rows = cells_of(tables[1])
     for peer, job, width, *cells in rows:
         for model, cell in zip(models, cells, strict=True):
-            ratios[model][f"{job}\nover {peer}"] = {width: float(cell[:-1])} if cell else {}
+            ratios[model][f"{job}\nover {peer}"] = {width: float(cell[:-1])}
     return ratios
 
 
@@ -37,7 +37,7 @@ def draw(ratios):
         for row, by_width in enumerate(jobs.values()):
             places = [row + BAR * (index - (len(by_width) - 1) / 2) for index in range(len(by_width))]
             bars = panel.barh(places, list(by_width.values()), BAR, color=[COLOURS[width] for width in by_width])
-            panel.bar_label(bars, fmt="%.1f", padding=2, fontsize=8)
+            panel.bar_label(bars, fmt="%g", padding=2, fontsize=8)
         panel.axvline(1, color="black", linewidth=0.8, linestyle="--")
         panel.set(title=model, yticks=range(len(jobs)), yticklabels=list(jobs), ylim=(len(jobs) - 0.5, -0.5))
         panel.spines[["top", "right"]].set_visible(False)
