@@ -1,5 +1,6 @@
 """Saving a run, and resuming it on other meshes."""
 
+import copy
 import errno
 import itertools
 import json
@@ -97,6 +98,30 @@ def faults_lose_nothing(folder):
         (folder / "run" / "training.json").write_text(json.dumps({"format_version": 2}))
     assert "format version 2" in refusal(load, folder / "run")
     assert_same(exported(model, folder / "out").state_dict(), before, 0)
+
+
+@scenarios.on(2)
+def another_scheduler_is_refused_before_the_weights_change(folder):
+    _, model, optimizer, scheduler = with_scheduler(build("llama"), 2, 1, 0)
+    sw.train.save_checkpoint(model, optimizer, folder / "run", scheduler=scheduler)
+    _, other, of_other = on_mesh(whole := build("llama", seed=1), 2, 1, ADAM)
+    constant = torch.optim.lr_scheduler.LambdaLR(of_other, lambda _: 1)
+    assert "another scheduler" in refusal(sw.train.load_checkpoint, other, of_other, folder / "run", scheduler=constant)
+    assert_same(exported(other, folder / "out").state_dict(), whole.state_dict(), 0)
+
+
+@scenarios.on(2)
+def an_adapter_resumes_only_on_its_own_base(folder):
+    def adapted(whole, **sides):
+        model = sw.parallelize(copy.deepcopy(whole), mesh=sw.Mesh(**sides))
+        sw.train.add_lora(model, r=2)
+        return sw.train.prepare(model, ADAM)
+
+    whole = build("llama")
+    sw.train.save_checkpoint(*adapted(whole, tp=2), folder / "run", data_position=1)
+    assert sw.train.load_checkpoint(*adapted(whole, dp=2), folder / "run") == 1
+    whole.model.embed_tokens.weight.data[7] *= -1  # which leaves the norm as it is
+    assert "another model.embed_tokens" in refusal(sw.train.load_checkpoint, *adapted(whole, tp=2), folder / "run")
 
 
 @scenarios.on(2)

@@ -1,6 +1,7 @@
 """Saving a run so that it resumes on any mesh. docs/training.md describes the format."""
 
 import contextlib
+import copy
 import json
 import math
 import os
@@ -57,6 +58,7 @@ def save_checkpoint(
         "random": gather(mesh._world, placed.streams.all_states()),
         "data_position": data_position,
         "frozen": _norms(frozen, placed),
+        "frozen_checksums": _checksums(frozen, placed),
         "lora": placed.lora and placed.lora.config,
     }
     header = {
@@ -96,7 +98,8 @@ def load_checkpoint(
 ) -> Any:
     """Restores what was saved, on any mesh and at any ZeRO stage, and returns the `data_position`.
 
-    With None for the optimizer, only the weights are loaded. Loading unpickles, so load only what you trust.
+    With None for the optimizer, only the weights are loaded. A checkpoint that is refused changes nothing.
+    Loading unpickles, so load only what you trust.
     """
     placed = placement_of(model)
     mesh = placed.mesh
@@ -108,9 +111,9 @@ def load_checkpoint(
     state, stored = pickle.loads((path / _STATE).read_bytes()), list_chunked(path / _TENSORS)
     weights, frozen = _weights(model, placed)
     _check_fit(path, stored, weights, placed)
-    _check_base(path, state, _norms(frozen, placed), placed)
-    if scheduler is not None and state["scheduler"] is None:
-        raise InvalidArgument(f"{path} was saved without a scheduler. Leave out scheduler, or save it too.")
+    _check_base(path, state, frozen, placed)
+    if scheduler is not None:
+        _check_scheduler(path, state["scheduler"], scheduler)
     held = OptimizerState(optimizer, model, mesh) if optimizer is not None else None
     read_chunks(
         path / _TENSORS, _chunked(weights | (held.make_room(state["optimizer"], stored) if held else {}), placed)
@@ -121,6 +124,12 @@ def load_checkpoint(
     if scheduler is not None:
         scheduler.load_state_dict(state["scheduler"])
     return state["data_position"]
+
+
+def read_data_position(folder: Path) -> Any:
+    """For a caller that may refuse it, and so must see it before anything is loaded."""
+    with explained(f"{folder / _STATE} cannot be read"):
+        return pickle.loads((folder / _STATE).read_bytes())["data_position"]
 
 
 def _weights(model: nn.Module, placed: Placed) -> tuple[dict[str, tuple[str, Tensor]], dict[str, Tensor]]:
@@ -150,6 +159,19 @@ def _norms(tensors: dict[str, Tensor], placed: Placed) -> dict[str, float]:
     own = {name: norm_of([box.values for box in counted_boxes(name, each, placed)]) for name, each in tensors.items()}
     by_rank = gather(placed.mesh._world, own)
     return {name: math.hypot(*(each.get(name, 0) for each in by_rank)) for name in set().union(*by_rank)}
+
+
+def _checksums(tensors: dict[str, Tensor], placed: Placed) -> dict[str, int]:
+    """Sums of every value's bits, weighted by row. They are exact, and so the same on any mesh."""
+    own = dict.fromkeys(tensors, 0)
+    for name, tensor in tensors.items():
+        for box in counted_boxes(name, tensor, placed):
+            values = torch.atleast_1d(box.values)
+            rows = values.reshape(len(values), -1).split(256)
+            sums = torch.cat([each.float().contiguous().view(torch.int32).sum(1) for each in rows]).tolist()
+            own[name] += sum(row * each for row, each in enumerate(sums, 1 + sum(box.start[:1])))
+    by_rank = gather(placed.mesh._world, own)
+    return {name: sum(each.get(name, 0) for each in by_rank) for name in set().union(*by_rank)}
 
 
 def _check_shared(new: Path, rank: int) -> None:
@@ -188,13 +210,24 @@ def _check_fit(path: Path, stored: dict[str, Any], weights: dict[str, tuple[str,
             )
 
 
-def _check_base(path: Path, state: dict[str, Any], norms: dict[str, float], placed: Placed) -> None:
+def _check_base(path: Path, state: dict[str, Any], frozen: dict[str, Tensor], placed: Placed) -> None:
+    norms, checksums = _norms(frozen, placed), _checksums(frozen, placed)
+    saved = state.get("frozen_checksums", checksums)  # the first release kept only norms
     for name, norm in state["frozen"].items():
-        if not math.isclose(norm, norms.get(name, math.nan), rel_tol=1e-5):
+        if not math.isclose(norm, norms.get(name, math.nan), rel_tol=1e-5) or saved[name] != checksums[name]:
             raise InvalidArgument(f"{path} adapts a model with another {name}. Load that model, in the same dtype.")
     for name in ("lora_alpha", "alpha_pattern", "use_rslora") if placed.lora else ():
         if state["lora"][name] != placed.lora.config[name]:
             raise InvalidArgument(f"{path} was saved with {name}={state['lora'][name]!r}. Give add_lora the same.")
+
+
+def _check_scheduler(path: Path, saved: Any, scheduler: Any) -> None:
+    if saved is None:
+        raise InvalidArgument(f"{path} was saved without a scheduler. Leave out scheduler, or save it too.")
+    with explained(f"{path} was saved with another scheduler than this {type(scheduler).__name__}", InvalidArgument):
+        # A trial on a copy, which shares the optimizer so that no weight is copied.
+        optimizer = getattr(scheduler, "optimizer", None)
+        copy.deepcopy(scheduler, {id(optimizer): optimizer}).load_state_dict(copy.deepcopy(saved))
 
 
 def _restore_random_state(by_rank: list[Any], header: dict[str, Any], placed: Placed) -> None:
