@@ -37,6 +37,28 @@ def test_large_grammars_within_the_limits(text_llm):
     assert text_llm.generate("a", json_schema=chain(370), max_tokens=1)[0].text == "["
 
 
+def optional_keys(names):
+    return {"type": "object", "properties": {f"key{name}": {"type": "null"} for name in names}}
+
+
+@pytest.mark.parametrize("count", [600, 1024])
+def test_an_object_of_many_optional_keys_is_written_to_its_end(count, text_llm):
+    inner = optional_keys(range(count)) | {"additionalProperties": False}
+    schema = {"properties": {"a": inner}, "required": ["a"], "type": "object", "additionalProperties": False}
+    [close] = text_llm.tokenizer.encode("}", add_special_tokens=False)
+    [out] = text_llm.generate("a", json_schema=schema, temperature=1.5, seed=0, logit_bias={close: -30})
+    assert len(json.loads(out.text)["a"]) > 1
+    jsonschema_rs.validate(schema, json.loads(out.text))
+
+
+def test_a_schema_that_compiles_slowly_is_refused_without_compiling_it_here(text_llm, monkeypatch):
+    monkeypatch.setattr("shardwise.engine.grammar._SLOWEST_START", 0.1)
+    monkeypatch.setattr("shardwise.engine.grammar.Grammars.try_out", lambda *_: pytest.fail("it was compiled"))
+    merged = [optional_keys(range(start, start + 100)) for start in range(0, 10_000, 100)]
+    with pytest.raises(ValueError, match="too complex"):
+        text_llm.generate("a", json_schema={"type": "object", "allOf": merged})
+
+
 def test_a_slow_grammar_is_refused_each_time(text_llm, monkeypatch):
     monkeypatch.setattr("shardwise.engine.grammar._SLOWEST_START", 0.01)
     for _ in range(2):
@@ -95,6 +117,7 @@ def test_a_tools_schema_binds_only_what_follows_its_opening(text_llm):
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema"),
         ({"json_schema": {"$ref": "other.json"}}, "json_schema"),
         ({"json_schema": chain(3000)}, "references"),
+        ({"json_schema": {"items": optional_keys(range(10_000))}}, "10,000 optional keys"),
         ({"regex": "a?" * 5000}, "8,192"),
         ({"cls": 1}, "cls"),
         ({"choice": "yes"}, "choice"),

@@ -6,15 +6,17 @@ import re
 import threading
 import time
 from collections.abc import Callable
-from functools import cached_property
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, lru_cache, partial
 from typing import Any
 
 import numpy as np
 
 from shardwise.checkpoint.dtypes import Array
-from shardwise.engine.messages import Grammar, Vocabulary
+from shardwise.engine.grammar_limits import PARSER_LIMITS, check_schema, compiles_within, may_be_slow
+from shardwise.engine.messages import Grammar, GrammarOrder, Vocabulary
 from shardwise.engine.params import STRUCTURES, SamplingParams, ToolParams
-from shardwise.errors import InvalidArgument, ShardwiseError, explained
+from shardwise.errors import InvalidArgument, ShardwiseError, explained, install_advice
 
 # With free whitespace, a model may go on writing it for ever.
 _AS_JSON_DUMPS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -22,17 +24,15 @@ _AS_JSON_DUMPS = {"whitespace_flexible": False, "item_separator": ", ", "key_sep
 _NO_LOOKING_AHEAD = '%llguidance {"no_forcing": true}'
 _LONGEST_OPENING = 256  # bytes
 _LONGEST_REGEX = 8192  # its cost grows with the square
-_DEEPEST_REFERENCES = 1500  # llguidance follows them by recursion, and overflows its stack at about 3,000 levels
-_SLOWEST_START = 1.0  # CPU seconds, for which the ranks would keep every request waiting
+_KEPT_GRAMMARS = 16  # compiled; the samples of a prompt, a batch, or an agent's turns share one
+_SLOWEST_START = 1.0  # CPU seconds, which every rank spends too
 
 
 def _llguidance() -> Any:
     try:
         import llguidance
     except ImportError:
-        raise ShardwiseError(
-            'json_schema, regex and choice need llguidance. Install the server extra: pip install "shardwise[server]".'
-        ) from None
+        raise ShardwiseError(f"json_schema, regex and choice need llguidance. {install_advice('server')}") from None
     return llguidance
 
 
@@ -43,35 +43,53 @@ class Grammars:
         self._library = _llguidance()
         with explained("Structured output cannot use this tokenizer"):
             self.tokenizer = self._library.LLTokenizer(vocabulary.tokenizer, vocabulary.size, vocabulary.eos)
-        self._last: tuple[str, Any] = ("", None)  # the samples of a prompt, or a batch, share theirs
+        self._compiling = lru_cache(_KEPT_GRAMMARS)(partial(_start_compiling, self.tokenizer))
+
+    def compile_ahead(self, text: str) -> None:
+        """In the background, so that a rank's steps go on meanwhile."""
+        self._compiling(text)
 
     def matcher(self, text: str) -> Any:
-        last = self._last
-        if last[0] != text:
-            limits = self._library.LLParserLimits(verbose_errors=False)
-            last = self._last = text, self._library.LLMatcher(self.tokenizer, text, log_level=0, limits=limits)
-        return last[1].deep_copy()
+        return self._compiling(text).result()[0].deep_copy()
 
     def try_out(self, text: str) -> None:
         """Raises if its first tokens fail, or take too long."""
-        started, matcher = time.thread_time(), self.matcher(text)
+        matcher, seconds = self._compiling(text).result()
+        started, matcher = time.thread_time() - seconds, matcher.deep_copy()
         for _ in range(4):
             token = matcher.compute_logit_bias().find(200)
             if matcher.is_error():
-                raise ValueError(matcher.get_error()[:500])
+                raise ValueError(matcher.get_error().partition("<backtrace>")[0][:500])
             if time.thread_time() - started > _SLOWEST_START:
-                self._last = ("", None)
-                raise ValueError(f"it is too complex, since its start takes over {_SLOWEST_START:g} s")
+                raise _too_complex()
             if token in (-1, self.tokenizer.eos_token) or not matcher.consume_token(token):
                 return
+
+
+def _start_compiling(tokenizer: Any, text: str) -> Future[tuple[Any, float]]:
+    """A matcher, and the CPU seconds that it took. llguidance releases the GIL for them."""
+
+    def compiled() -> tuple[Any, float]:
+        started, limits = time.thread_time(), _llguidance().LLParserLimits(**PARSER_LIMITS)
+        return _llguidance().LLMatcher(tokenizer, text, log_level=0, limits=limits), time.thread_time() - started
+
+    thread = ThreadPoolExecutor(1, "shardwise")
+    future = thread.submit(compiled)
+    thread.shutdown(wait=False)
+    return future
+
+
+def _too_complex() -> ValueError:
+    return ValueError(f"it is too complex, since its start takes over {_SLOWEST_START:g} s")
 
 
 class GrammarReader:
     """In the caller. The ranks get the vocabulary when it is first needed, since that takes them a second."""
 
-    def __init__(self, tokenizer: Callable[[str], Any], size: int, send: Callable[[Vocabulary], None]) -> None:
+    def __init__(self, tokenizer: Callable[[str], Any], size: int, send: Callable[[GrammarOrder], None]) -> None:
         self._tokenizer, self._size, self._send = tokenizer, size, send
         self._lock = threading.Lock()
+        self._compiles_within = lru_cache(_KEPT_GRAMMARS)(compiles_within)
 
     @cached_property
     def _grammars(self) -> Grammars:
@@ -99,7 +117,7 @@ class GrammarReader:
         with explained(f"{name} cannot be used", InvalidArgument):
             if params.json_schema is not None:
                 schema = json.loads(str(params.json_schema))
-                _check_references(schema)
+                check_schema(schema)
                 # A call that the model began by itself has the model's own spacing.
                 schema["x-guidance"] = (_AS_JSON_DUMPS if opening is None else {}) | schema.get("x-guidance", {})
                 rule = f"%json {json.dumps(schema)}"
@@ -113,8 +131,16 @@ class GrammarReader:
                     json.dumps(each, ensure_ascii=False) for each in params.choice or ()
                 )
             text = f"{_NO_LOOKING_AHEAD}\nstart: {rule}"
-            grammars.try_out(text)
-        return Grammar(text, grammars.tokenizer.eos_token, opening)
+            grammar = Grammar(text, grammars.tokenizer.eos_token, opening)
+            self._check(grammar)
+        return grammar
+
+    def _check(self, grammar: Grammar) -> None:
+        if may_be_slow(grammar.text):
+            if not self._compiles_within(grammar.text, _SLOWEST_START / 2):  # that is under half of the work
+                raise _too_complex()
+            self._send(grammar)  # the ranks compile it while this process does
+        self.prepared().try_out(grammar.text)
 
 
 class Constraint:
@@ -158,18 +184,3 @@ class Constraint:
                 self._recent = b"\0"  # a call with no marker opens only the text
                 if matcher.consume_tokens(tokenizer.greedy_tokenize(begun.decode(errors="ignore"))):
                     self._matcher = matcher
-
-
-def _check_references(schema: object) -> None:
-    """A chain visits each target once, so it is no deeper than their deepest mentions together."""
-    depths: dict[str, int] = {}
-    level, depth = [schema], 0
-    while level:
-        depth += 1
-        depths |= {
-            each["$ref"]: depth for each in level if isinstance(each, dict) and isinstance(each.get("$ref"), str)
-        }
-        nested = (each.values() if isinstance(each, dict) else each for each in level if isinstance(each, dict | list))
-        level = [value for values in nested for value in values]
-    if sum(depths.values()) > _DEEPEST_REFERENCES:
-        raise ValueError(f"the depths of its {len(depths)} references add up to more than {_DEEPEST_REFERENCES:,}")

@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from shardwise.collectives.group import Group, gather
-from shardwise.engine.messages import Cancel, Query, Request, Step, Update, Vocabulary
+from shardwise.engine.messages import Cancel, GrammarOrder, Query, Request, Step, Update
 from shardwise.engine.scheduler import Scheduler
 
-Inbox = queue.SimpleQueue[list[Request] | Cancel | Query | Vocabulary]
+Inbox = queue.SimpleQueue[list[Request] | Cancel | Query | GrammarOrder]
 Send = Callable[[object], None]
 
 _REPORT_SECONDS = 0.2
@@ -33,7 +33,7 @@ class Loop(ABC):
                 if isinstance(message, Cancel):
                     for request_id in message.ids:
                         scheduler.remove(request_id, message.are_filled)
-                elif isinstance(message, Query | Vocabulary):
+                elif isinstance(message, Query | GrammarOrder):
                     if isinstance(done := self._circulate(message), Query):
                         send([Update(done.id, answers=list(done.answers), finish_reason="stop")])
                 else:
@@ -46,10 +46,10 @@ class Loop(ABC):
     def follow(self) -> NoReturn:
         while True:
             order = pickle.loads(self._group.all_gather(b"")[0])
-            (self._attend if isinstance(order, Query | Vocabulary) else self._follow)(order)
+            (self._attend if isinstance(order, Query | GrammarOrder) else self._follow)(order)
 
     @abstractmethod
-    def learn(self, vocabulary: Vocabulary) -> None: ...
+    def learn(self, order: GrammarOrder) -> None: ...
 
     @abstractmethod
     def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Send) -> None:
@@ -62,13 +62,13 @@ class Loop(ABC):
         """Waits for those of the oldest step that is still running, if there is one."""
         return []
 
-    def _circulate(self, order: Query | Vocabulary) -> Query | Vocabulary:
+    def _circulate(self, order: Query | GrammarOrder) -> Query | GrammarOrder:
         """Through all the ranks."""
         self._broadcast(order)
         return self._attend(order)
 
-    def _attend(self, order: Query | Vocabulary) -> Query | Vocabulary:
-        if isinstance(order, Vocabulary):
+    def _attend(self, order: Query | GrammarOrder) -> Query | GrammarOrder:
+        if isinstance(order, GrammarOrder):
             self.learn(order)
             return order
         return replace(order, answers=(*order.answers, *gather(self._group, self._answer(order.question))))

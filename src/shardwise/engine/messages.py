@@ -93,6 +93,9 @@ class Grammar:
     opening: bytes | None = None  # a pattern; if given, the text is free, and only what follows each match is bound
 
 
+GrammarOrder = Vocabulary | Grammar  # a grammar that comes by itself is compiled ahead of its requests
+
+
 @dataclass(frozen=True)
 class Sampling:
     """SamplingParams with the defaults filled in, as far as they concern the ranks."""
