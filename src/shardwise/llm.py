@@ -16,9 +16,10 @@ from shardwise.engine.cache_files import CacheFiles
 from shardwise.engine.client import ranks_of
 from shardwise.engine.completion import Assembler, Completion
 from shardwise.engine.grammar import GrammarReader
-from shardwise.engine.messages import Request, Sampling
+from shardwise.engine.messages import Request, Sampling, Tokenless
 from shardwise.engine.params import SamplingParams, params_for_each
 from shardwise.engine.prompts import Encoded, is_chat, list_prompts, name_of
+from shardwise.engine.tokenless import tokenless_ids
 from shardwise.errors import InvalidArgument, check_keywords
 from shardwise.ranks.pool import Rank
 from shardwise.startup.launch import launch
@@ -277,6 +278,14 @@ class LLM:
     def _caches(self) -> CacheFiles:
         return CacheFiles(self._client, self._job, self._prompts)
 
+    @cached_property
+    def _tokenless(self) -> Array:
+        """Listing a tokenizer takes a moment, so the ranks hear of these only when they first sample."""
+        ids = tokenless_ids(self.tokenizer, self._prompts.vocabulary, self._defaults.eos_ids)
+        if len(ids):
+            self._client.tell_replicas(Tokenless(ids))
+        return ids
+
     def _forward(self, prompt: Prompt, wants: Literal["logits", "states"]) -> list[Array]:
         read = self._prompts.read_prompt(prompt, "The prompt", new_tokens=0)
         request = Request(self._client.new_id(), read.ids, Sampling(), wants=wants, embedded=read.embedded)
@@ -307,6 +316,7 @@ class LLM:
 
     def _prepare(self, prompts: list[Encoded], params: list[SamplingParams], streaming: bool) -> calls.Work:
         work: list[Assembler | BeamSearch] = []
+        tokenless, stop_sets = self._tokenless, dict[frozenset[int], frozenset[int]]()  # one copy of each
         grammars = {id(each): self._grammars.read(each) for each in {id(each): each for each in params}.values()}
         for prompt_index, (prompt, given) in enumerate(zip(prompts, params, strict=True)):
             if given.num_beams > 1:
@@ -323,6 +333,7 @@ class LLM:
                 self._prompts.require_tokenizer("stop")
             stops = self._defaults.stop_strings(given)
             sampling = replace(sampling, stop_ids=sampling.stop_ids | self._prompts.stop_ids(stops))
+            sampling = replace(sampling, stop_ids=stop_sets.setdefault(sampling.stop_ids, sampling.stop_ids))
             is_incremental = streaming or bool(stops)
             request = partial(Request, incremental=is_incremental, inputs=prompt.inputs, embedded=prompt.embedded)
             for index in range(given.n if given.num_beams == 1 else 1):
@@ -331,5 +342,5 @@ class LLM:
                 if given.num_beams == 1:
                     work.append(assembler)
                 else:
-                    work.append(BeamSearch(assembler, self._defaults.beams(given), self._prompts.vocabulary))
+                    work.append(BeamSearch(assembler, self._defaults.beams(given), self._prompts.vocabulary, tokenless))
         return work

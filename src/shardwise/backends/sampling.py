@@ -57,6 +57,9 @@ class Historian(Protocol):
 
     def write_history(self, table: HistoryTable, slot: int, values: Array) -> None: ...
 
+    def rule_out(self, places: Array) -> None:
+        """From now on, no row samples these of its logits."""
+
 
 class Likeliest(NamedTuple):
     """By row, among this rank's logits."""

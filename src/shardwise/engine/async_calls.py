@@ -9,7 +9,10 @@ from typing import Self
 from shardwise.engine.calls import Call, Work, joined
 from shardwise.engine.client import Client, Letter
 from shardwise.engine.completion import Completion
+from shardwise.engine.messages import Update
 from shardwise.errors import Closed
+
+_MOST_QUICK_TOKENS = 256
 
 
 class _Mailbox:
@@ -24,6 +27,16 @@ class _Mailbox:
         with contextlib.suppress(IndexError, RuntimeError):  # nobody waits, or the loop is closed
             future = self._waiting.pop()
             future.get_loop().call_soon_threadsafe(lambda: None if future.done() else future.set_result(None))
+
+    def qsize(self) -> int:
+        return len(self._letters)
+
+    @property
+    def first(self) -> Letter:
+        return self._letters[0] if self._letters else None
+
+    def get_nowait(self) -> Letter:
+        return self._letters.popleft()
 
     async def get(self) -> Letter:
         while not self._letters:
@@ -63,15 +76,33 @@ class AsyncStream(Call):
             while self._is_open:
                 if self._ready:
                     return self._ready.popleft()
-                self._assemble(await self._letters.get())
-                if self._searches and not self._ready:
-                    await asyncio.sleep(0)  # a round's letters come all at once, and each takes a while
+                if self._takes_long(letter := await self._letters.get()):
+                    await asyncio.to_thread(self._assemble_from, letter)
+                else:
+                    self._assemble(letter)
         except Closed:
             pass
         except BaseException:
             self.cancel()
             raise
         raise StopAsyncIteration
+
+    def _poll(self) -> Completion | None:
+        """The next piece, if it has come and is quickly made. Errors are left for `__anext__`."""
+        while not self._ready and isinstance(first := self._letters.first, Update):
+            if first.error or self._takes_long(first):
+                break
+            self._assemble(self._letters.get_nowait())
+        return self._ready.popleft() if self._ready else None
+
+    def _takes_long(self, letter: Letter) -> bool:
+        """Such work would hold up the event loop."""
+        return bool(self._searches) or (isinstance(letter, Update) and len(letter.token_ids) > _MOST_QUICK_TOKENS)
+
+    def _assemble_from(self, letter: Letter) -> None:
+        self._assemble(letter)
+        while not self._ready and self._letters.qsize() and self._is_open:
+            self._assemble(self._letters.get_nowait())
 
 
 async def complete(client: Client, work: Work) -> list[Completion]:

@@ -16,7 +16,7 @@ from shardwise.engine.defaults import Beams
 from shardwise.engine.messages import FinishReason, Logprobs, Request, Sampling, Update
 from shardwise.errors import InvalidArgument, ShardwiseError
 
-_MOST_LISTED = 256  # past this, a whole row of logits is cheaper than a list of its best
+_MOST_LISTED = 512  # past this, a whole row of logits is cheaper than a list of its best
 
 
 @dataclass(frozen=True)
@@ -38,14 +38,15 @@ class _Candidate(NamedTuple):
 class BeamSearch:
     """`blank` is the assembler that a plain request for the prompt would have. It is only ever forked."""
 
-    def __init__(self, blank: Assembler, beams: Beams, vocabulary: int) -> None:
+    def __init__(self, blank: Assembler, beams: Beams, vocabulary: int, tokenless: Array) -> None:
+        self._tokenless = tokenless
         self._blank, self._beams, self._sampling = blank, beams, blank.request.sampling
         self.running = [_Beam([], [], 0.0, blank if blank.stops else None)]
         self._finished: list[_Beam] = []  # best first
         self._candidates: list[Iterator[_Candidate]] = []  # each beam's, best first
         stop_ids = len(self._sampling.stop_ids)
         self._considered = max(2, 1 + stop_ids) * beams.count  # so many that enough go on, whichever of them stop
-        listed = max(self._considered + stop_ids, self._sampling.logprobs or 0)
+        listed = max(self._considered + stop_ids, self._sampling.logprobs or 0) + len(tokenless)
         may_reorder = self._sampling.logit_bias or self._sampling.repetition_penalty != 1
         step = replace(blank.request, incremental=False, is_continued=True)
         if may_reorder or listed > _MOST_LISTED:
@@ -93,11 +94,13 @@ class BeamSearch:
         """Unlike in sampling, bias and penalty act after the softmax. With either, `ids` are all, in order."""
         sampling, scores = self._sampling, logprobs.copy()
         if sampling.logit_bias:
-            scores[list(sampling.logit_bias)] += list(sampling.logit_bias.values())
+            sampling.logit_bias.add_to(scores, range(len(scores)))
         if sampling.repetition_penalty != 1:
             distribution.penalize_repeats(scores, {*self._blank.prompt_ids, *tokens}, sampling.repetition_penalty)
         if len(tokens) < sampling.min_tokens:
             scores[np.isin(ids, list(sampling.stop_ids))] = -math.inf
+        if len(self._tokenless):
+            scores[np.isin(ids, self._tokenless)] = -math.inf
         return scores
 
     def _extended(self, candidate: _Candidate) -> _Beam:

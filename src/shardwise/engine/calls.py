@@ -10,6 +10,7 @@ from typing import Any, Self, cast
 import numpy as np
 
 from shardwise.checkpoint.dtypes import Array
+from shardwise.engine.backpressure import Letters, Throttle
 from shardwise.engine.beams import BeamSearch
 from shardwise.engine.client import Client, Letter, Mailbox
 from shardwise.engine.completion import Assembler, Completion, join
@@ -31,8 +32,11 @@ def _opened(letter: Letter) -> Update | None:
 class Call:
     """Requests that were submitted together. Its beam searches advance together, a round for each token."""
 
-    def __init__(self, client: Client, work: Work, owner: object, mailbox: Mailbox) -> None:
-        self._client, self._mailbox, self._owner = client, mailbox, owner  # the model stays open while it streams
+    def __init__(self, client: Client, work: Work, owner: object, letters: Letters) -> None:
+        """With no `owner` it is read to its end at once. It is then never paused, so timing changes no batch."""
+        self._client, self._id, self._owner = client, client.new_id(), owner  # the model stays open while it streams
+        self._throttle = Throttle(client, self._id, letters)
+        self._mailbox: Mailbox = letters if owner is None else self._throttle
         self._unfinished = {each.request.id: each for each in work if isinstance(each, Assembler)}
         self._searches = [each for each in work if isinstance(each, BeamSearch)]
         self._ready: deque[Completion] = deque()
@@ -55,10 +59,11 @@ class Call:
 
     def _submit(self, requests: list[Request]) -> None:
         self._in_flight.update(request.id for request in requests)
-        self._client.submit(requests, self._mailbox)
+        self._client.submit(requests, self._mailbox, call=self._id)
 
     def _assemble(self, letter: Letter) -> None:
         """Adds to `_ready` whatever pieces the letter completes."""
+        self._throttle.on_read()
         if isinstance(letter, Update) and letter.id in self._round.unanswered:
             self._search(letter)
         elif (update := _opened(letter)) and (assembler := self._unfinished.get(update.id)):

@@ -6,7 +6,7 @@ import queue
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
-from shardwise.engine.messages import Cancel, Load, Query, Ready, Request, Setup, Update
+from shardwise.engine.messages import Cancel, Load, Query, Ready, Request, Setup, Submit, Update
 from shardwise.engine.routing import Router
 from shardwise.errors import Closed, ShardwiseError
 from shardwise.ranks.node import Node
@@ -84,7 +84,9 @@ class Client:
         if self._error:
             raise copy.copy(self._error)  # the original would keep the traceback, and so the model, alive
 
-    def submit(self, requests: list[Request], mailbox: Mailbox, replica: int | None = None) -> None:
+    def submit(
+        self, requests: list[Request], mailbox: Mailbox, replica: int | None = None, call: int | None = None
+    ) -> None:
         routed: dict[int, list[Request]] = {}
         for request in requests:
             chosen = self.replica_for(request) if replica is None else replica
@@ -92,7 +94,7 @@ class Client:
             routed.setdefault(chosen, []).append(request)
         self.check_open()  # after registering, so that a failure in between is not missed
         for chosen, own in routed.items():
-            self.pool.send(self._firsts[chosen], own)
+            self.pool.send(self._firsts[chosen], Submit(own, call))
 
     def ask(self, query: Query, mailbox: Mailbox, replica: int) -> None:
         self._mailboxes[replica][query.id] = mailbox
@@ -138,4 +140,5 @@ class Client:
             return max(self._timeout, LEAST_LOAD_TIMEOUT)
         index = self._firsts.index(replica.start)
         waits_for_caller = self.holders[index] and not self.askers[index]  # as for its disk
-        return self._timeout if self._mailboxes[index] and not waits_for_caller else None
+        is_read = any(not getattr(each, "is_paused", False) for each in self._mailboxes[index].copy().values())
+        return self._timeout if is_read and not waits_for_caller else None

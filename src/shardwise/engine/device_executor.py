@@ -5,12 +5,13 @@ from typing import Any, NamedTuple
 
 from shardwise.backends.interface import Chunk
 from shardwise.backends.sampling import Queued, SampledSteps
+from shardwise.checkpoint.dtypes import Array
 from shardwise.collectives.group import Group
 from shardwise.engine.device_sampling import Picker, logprobs_of
 from shardwise.engine.executor import Executor
 from shardwise.engine.loop import Inbox, Send
 from shardwise.engine.messages import Logprobs, Step, Update
-from shardwise.engine.runners import Computed, Output
+from shardwise.engine.runners import Computed, Output, places_in
 from shardwise.engine.sampler import Choice
 from shardwise.engine.scheduler import Scheduler
 
@@ -24,6 +25,9 @@ class DeviceRunner:
         self, chunks: Sequence[Chunk], outputs: Sequence[Output], captures: bool = False, shares: bool = False
     ) -> Computed:
         return self.finish(self.start(chunks, outputs, captures), outputs, shares)
+
+    def rule_out(self, ids: Array) -> None:
+        self._steps.sampler.rule_out(places_in(self.words, ids))
 
     def start(self, chunks: Sequence[Chunk], outputs: Sequence[Output], captures: bool = False) -> Queued:
         picks = self._picker.picks([(each.draw, each.position) if each.is_sampled else None for each in outputs])

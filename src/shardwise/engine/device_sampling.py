@@ -61,7 +61,7 @@ class Picker:
             self._historian.write_history("marks", slot, marks)
         if barred != bars_stops or draw.constraint:
             biases = np.zeros(words, np.float32)
-            biases[list(draw.bias)] = list(draw.bias.values())
+            draw.add_bias(biases)
             biases[draw.stops if bars_stops else []] = -math.inf
             if draw.constraint:
                 biases[draw.ruled_out()] = -math.inf

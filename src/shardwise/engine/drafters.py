@@ -37,6 +37,9 @@ class Drafter(ABC):
         self._runner, self._capacity = runner, capacity
         self._draws: dict[int, Draw] = {}
 
+    def rule_out(self, ids: Array) -> None:
+        self._runner.rule_out(ids)
+
     def forget(self, request: int) -> None:
         self._draws.pop(request, None)
         self.restart(request)

@@ -12,7 +12,7 @@ from shardwise.engine.drafters import Drafter, Growing
 from shardwise.engine.drafts import Draft, chain_length, subtree
 from shardwise.engine.grammar import Grammars
 from shardwise.engine.loop import Inbox, Loop, Send, without_vectors
-from shardwise.engine.messages import GrammarOrder, Step, Update, Vocabulary
+from shardwise.engine.messages import SamplerOrder, Step, Tokenless, Update, Vocabulary
 from shardwise.engine.runners import Computed, HostRunner, Output, Runner
 from shardwise.engine.sampler import Choice, Draw
 from shardwise.engine.scheduler import Scheduler
@@ -40,9 +40,13 @@ class Executor(Loop):
         self._draws: dict[int, Draw] = {}
         self._grammars: Grammars | None = None
 
-    def learn(self, order: GrammarOrder) -> None:
+    def learn(self, order: SamplerOrder) -> None:
         if isinstance(order, Vocabulary):
             self._grammars = Grammars(order)
+        elif isinstance(order, Tokenless):
+            self._runner.rule_out(order.ids)
+            if self.drafter:
+                self.drafter.rule_out(order.ids)
         elif self._grammars:
             self._grammars.compile_ahead(order.text)
 

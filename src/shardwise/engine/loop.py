@@ -9,10 +9,10 @@ from dataclasses import replace
 from typing import Any, NoReturn
 
 from shardwise.collectives.group import Group, gather
-from shardwise.engine.messages import Cancel, GrammarOrder, Query, Request, Step, Update
+from shardwise.engine.messages import Cancel, Pause, Query, SamplerOrder, Step, Submit, Update
 from shardwise.engine.scheduler import Scheduler
 
-Inbox = queue.SimpleQueue[list[Request] | Cancel | Query | GrammarOrder]
+Inbox = queue.SimpleQueue[Submit | Pause | Cancel | Query | SamplerOrder]
 Send = Callable[[object], None]
 
 _REPORT_SECONDS = 0.2
@@ -33,11 +33,13 @@ class Loop(ABC):
                 if isinstance(message, Cancel):
                     for request_id in message.ids:
                         scheduler.remove(request_id, message.are_filled)
-                elif isinstance(message, Query | GrammarOrder):
+                elif isinstance(message, Query | SamplerOrder):
                     if isinstance(done := self._circulate(message), Query):
                         send([Update(done.id, answers=list(done.answers), finish_reason="stop")])
+                elif isinstance(message, Pause):
+                    scheduler.pause(message.call, message.is_paused)
                 else:
-                    scheduler.add(message)
+                    scheduler.add(message.requests, message.call)
             if (step := scheduler.schedule()).chunks:
                 self._lead_from(step, scheduler, inbox, send)
             else:
@@ -46,10 +48,10 @@ class Loop(ABC):
     def follow(self) -> NoReturn:
         while True:
             order = pickle.loads(self._group.all_gather(b"")[0])
-            (self._attend if isinstance(order, Query | GrammarOrder) else self._follow)(order)
+            (self._attend if isinstance(order, Query | SamplerOrder) else self._follow)(order)
 
     @abstractmethod
-    def learn(self, order: GrammarOrder) -> None: ...
+    def learn(self, order: SamplerOrder) -> None: ...
 
     @abstractmethod
     def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Send) -> None:
@@ -62,13 +64,13 @@ class Loop(ABC):
         """Waits for those of the oldest step that is still running, if there is one."""
         return []
 
-    def _circulate(self, order: Query | GrammarOrder) -> Query | GrammarOrder:
+    def _circulate(self, order: Query | SamplerOrder) -> Query | SamplerOrder:
         """Through all the ranks."""
         self._broadcast(order)
         return self._attend(order)
 
-    def _attend(self, order: Query | GrammarOrder) -> Query | GrammarOrder:
-        if isinstance(order, GrammarOrder):
+    def _attend(self, order: Query | SamplerOrder) -> Query | SamplerOrder:
+        if isinstance(order, SamplerOrder):
             self.learn(order)
             return order
         return replace(order, answers=(*order.answers, *gather(self._group, self._answer(order.question))))

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 from shardwise.backends.interface import Capacity, Chunk
 from shardwise.backends.xla.settings import XlaSettings
@@ -13,6 +13,7 @@ from shardwise.collectives.routes import Route
 from shardwise.decoder.description import Description
 from shardwise.engine.blocks import Reach
 from shardwise.engine.drafts import Draft, Speculation
+from shardwise.engine.logit_bias import LogitBias
 from shardwise.errors import ShardwiseError
 from shardwise.ranks.placement import Placement
 from shardwise.sharding.grid import Grid
@@ -97,6 +98,16 @@ GrammarOrder = Vocabulary | Grammar  # a grammar that comes by itself is compile
 
 
 @dataclass(frozen=True)
+class Tokenless:
+    """The ids that have logits and no token, which are never sampled. It is sent before the first request."""
+
+    ids: Array
+
+
+SamplerOrder = GrammarOrder | Tokenless
+
+
+@dataclass(frozen=True)
 class Sampling:
     """SamplingParams with the defaults filled in, as far as they concern the ranks."""
 
@@ -108,13 +119,17 @@ class Sampling:
     top_p: float = 1.0
     min_p: float = 0.0
     seed: int = 0
-    logit_bias: dict[int, float] = field(default_factory=dict)
+    logit_bias: LogitBias | None = None
     repetition_penalty: float = 1.0
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
+
+    def __post_init__(self) -> None:
+        if isinstance(biases := cast(object, self.logit_bias), Mapping):
+            vars(self)["logit_bias"] = LogitBias.of(biases) if biases else None
 
 
 @dataclass(frozen=True)
@@ -141,6 +156,18 @@ class Request:
     inputs: Mapping[str, Array] = field(default_factory=dict)  # more for the model's forward, such as an image's
     embedded: Embedded | None = None
     is_continued: bool = False  # a longer prompt follows at once, so even its last, partial block is kept for reuse
+
+
+@dataclass(frozen=True)
+class Submit:
+    requests: list[Request]
+    call: int | None = None  # the batch is shared fairly between calls; by default, these are one
+
+
+@dataclass(frozen=True)
+class Pause:
+    call: int
+    is_paused: bool
 
 
 @dataclass(frozen=True)

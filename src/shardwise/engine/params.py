@@ -4,8 +4,10 @@ import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from typing import Any, Literal, Self
 
+from shardwise.engine.logit_bias import LogitBias
 from shardwise.errors import (
     InvalidArgument,
     check_choice,
@@ -97,12 +99,17 @@ class SamplingParams:
         if self.stop_token_ids is not None:
             if not isinstance(self.stop_token_ids, Iterable):
                 raise InvalidArgument(f"stop_token_ids must be a list of ids, not {self.stop_token_ids!r}.")
-            checked["stop_token_ids"] = tuple(check_integer("A stop token id", each) for each in self.stop_token_ids)
+            checked["stop_token_ids"] = tuple(check_integer("A stop token id", each, 0) for each in self.stop_token_ids)
         if self.logit_bias is not None:
             with explained("logit_bias must map token ids to numbers", InvalidArgument):
                 checked["logit_bias"] = dict(map(_bias_entry, self.logit_bias.items()))
         vars(self).update(checked | self._checked_structure())  # plain numbers, and copies of the lists
         self._check_beams()
+
+    @cached_property
+    def _packed_bias(self) -> LogitBias | None:
+        """One for all the prompts that have these parameters."""
+        return LogitBias.of(self.logit_bias) if self.logit_bias else None
 
     def _check_beams(self) -> None:
         if not isinstance(self.early_stopping, bool | None):
@@ -153,7 +160,7 @@ def _stop_strings(stop: object) -> tuple[str, ...]:
 
 def _bias_entry(entry: tuple[Any, Any]) -> tuple[int, float]:
     token, bias = entry
-    token = check_integer("A token id in logit_bias", token)
+    token = check_integer("A token id in logit_bias", token, 0, 2**31)
     return token, -math.inf if bias == -math.inf else check_number("A bias in logit_bias", bias, -1e30, 1e30)
 
 
@@ -165,4 +172,5 @@ def params_for_each(prompts: int, params: object, options: Mapping[str, Any]) ->
         raise InvalidArgument(f"sampling_params must be a SamplingParams or a list of them, not {params!r}.")
     if len(params) != prompts:
         raise InvalidArgument(f"There are {len(params)} SamplingParams for {prompts} prompts.")
-    return [replace(each, **options) for each in params]
+    changed = {key: replace(each, **options) for key, each in {id(each): each for each in params}.items()}
+    return [changed[id(each)] for each in params]

@@ -13,7 +13,7 @@ from shardwise.collectives.group import Group
 from shardwise.collectives.ring import Ring
 from shardwise.engine.executor import Executor, chunks_to_run
 from shardwise.engine.loop import Inbox, Loop, Send, without_vectors
-from shardwise.engine.messages import GrammarOrder, Query, Step, Update
+from shardwise.engine.messages import Query, SamplerOrder, Step, Update
 from shardwise.engine.scheduler import Scheduler
 
 
@@ -43,7 +43,7 @@ class Stage(Loop):
             self._broadcast(order := self._ring.receive())
             self._ring.send(self._follow(order) if isinstance(order, Handover) else self._attend(order))
 
-    def learn(self, order: GrammarOrder) -> None:
+    def learn(self, order: SamplerOrder) -> None:
         if isinstance(self._work, Executor):
             self._work.learn(order)
 
@@ -77,9 +77,9 @@ class Stage(Loop):
         results: list[Update] = self._returned.popleft() if self._returned else self._ring.receive()
         return results
 
-    def _circulate(self, order: Query | GrammarOrder) -> Query | GrammarOrder:
+    def _circulate(self, order: Query | SamplerOrder) -> Query | SamplerOrder:
         assert self._ring
         self._ring.send(super()._circulate(order))
-        while not isinstance(back := self._ring.receive(), Query | GrammarOrder):
+        while not isinstance(back := self._ring.receive(), Query | SamplerOrder):
             self._returned.append(back)
         return back

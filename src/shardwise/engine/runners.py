@@ -50,6 +50,9 @@ class Runner(Protocol):
     ) -> Computed:
         """`shares` says whether the decoder's forward shares rows."""
 
+    def rule_out(self, ids: Array) -> None:
+        """From now on these are never sampled. Their logits stay as they are."""
+
 
 class HostRunner:
     """Samples in NumPy, when a step has ended."""
@@ -66,3 +69,12 @@ class HostRunner:
         chosen = iter(self._sampler.choose(rows))
         choices = [next(chosen) if each.wants_tokens else None for each in outputs]
         return Computed(choices, lambda rows: [each[rows] for each in (*states, logits)], shared)
+
+    def rule_out(self, ids: Array) -> None:
+        self._sampler.ruled_out = places_in(self.words, ids)
+
+
+def places_in(words: range, ids: Array) -> Array:
+    """Of those of the ids that a rank has, among its logits."""
+    places: Array = ids[(ids >= words.start) & (ids < words.stop)] - words.start
+    return places

@@ -28,10 +28,10 @@ class Draw:
         self.tokens = list(request.prompt)  # a fork has none
         self.identity = object()  # it changes when a device's record of the draw is out of date
         self._grammars = grammars
+        penalized = request.prompt if self.sampling.repetition_penalty != 1 else ()
         # These hold only this rank's tokens, by their index in its logits.
-        self.bias = {self._local(t): bias for t, bias in self.sampling.logit_bias.items() if t in words}
         self.stops = [self._local(token) for token in self.sampling.stop_ids if token in words]
-        self.seen = {self._local(token) for token in request.prompt if token in words}
+        self.seen = {self._local(token) for token in penalized if token in words}
         self.generated: Counter[int] = Counter()
         grammar = self.sampling.grammar
         self.constraint = Constraint(grammars, grammar, self.sampling.stop_ids) if grammars and grammar else None
@@ -73,12 +73,15 @@ class Draw:
         assert self.constraint
         return self.constraint.ruled_out(self._words)
 
+    def add_bias(self, scores: Array) -> None:
+        if self.sampling.logit_bias:
+            self.sampling.logit_bias.add_to(scores, self._words)
+
     def scores(self, logits: Array) -> Array:
         """The logits after bias, penalties, min_tokens, the grammar and temperature."""
         sampling = self.sampling
         scores: Array = logits.astype(np.float64 if sampling.temperature else np.float32)
-        if self.bias:
-            scores[list(self.bias)] += list(self.bias.values())
+        self.add_bias(scores)
         if sampling.repetition_penalty != 1:
             distribution.penalize_repeats(scores, self.seen, sampling.repetition_penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
@@ -115,9 +118,12 @@ class Sampler:
 
     def __init__(self, group: Group, words: range) -> None:
         self._group, self._words = group, words
+        self.ruled_out: Array = np.empty(0, np.intp)  # the logits that are never sampled
 
     def choose(self, rows: Sequence[Row]) -> list[Choice]:
         scores = {index: row.draw.scores(row.logits) for index, row in enumerate(rows) if row.known is None}
+        for each in scores.values() if len(self.ruled_out) else ():
+            each[self.ruled_out] = -math.inf
         cutoffs = self._cutoffs(rows, scores)
         offers = [
             (self._best(row, scores.get(index), cutoffs.get(index)), self._summary(row))

@@ -1,20 +1,23 @@
 """Continuous batching: which tokens of which requests the next step runs. A replica's first rank does this."""
 
 import math
-from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from shardwise.backends.interface import FREED, Capacity, Chunk
 from shardwise.engine.blocks import EMPTY_LONG_PREFIX, EMPTY_PREFIX, BlockPool, Reach, blocks_for
 from shardwise.engine.drafts import Draft, Speculation
+from shardwise.engine.fairness import CPU_QUOTA, Quota, Share, next_to_admit, set_quotas, victim_for
 from shardwise.engine.messages import Evicted, Load, Request, Step, Update
 from shardwise.engine.sequence import Sequence
 from shardwise.engine.speculation import Room, Speculator
 
 
 class Scheduler:
-    """First come, first served. The caller admits no request that the whole cache could not hold."""
+    """Fair between calls, and first come, first served within one.
+
+    The caller admits no request that the whole cache could not hold.
+    """
 
     def __init__(
         self,
@@ -23,6 +26,7 @@ class Scheduler:
         speculation: Speculation | None = None,
         reach: Reach | None = None,
         stages: int = 1,
+        least_quota: Quota = CPU_QUOTA,
     ) -> None:
         """That many steps may be scheduled before the first one's results come."""
         self._size, self._stages = capacity.block_tokens, stages
@@ -30,7 +34,10 @@ class Scheduler:
         self._speculator = Speculator(speculation) if speculation else None
         self._unscheduled: list[Update] = []  # for requests that needed no step
         self.pool = BlockPool(capacity.cache_blocks, self._size)
-        self._waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self._least_quota, self._steps = least_quota, 0
+        self._shares: dict[int, Share] = {}  # by call, oldest first
+        self._shortage: tuple[Share, int] | None = None  # blocks that another call must free before the next step
+        self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}  # oldest first
         self._holding: dict[int, Sequence] = {}  # whose blocks the caller reads or fills
         self._closed: list[int] = []
@@ -40,18 +47,32 @@ class Scheduler:
 
     @property
     def has_work(self) -> bool:
-        return bool(self._unscheduled or self._running or (self._waiting and not self._awaits_caller))
+        return bool(self._unscheduled) or any(
+            any(each.unanswered for each in share.running.values())
+            if share.is_paused
+            else share.running or not self._awaits_caller
+            for share in self._shares.values()
+        )
 
     def load(self, collective_seconds: float) -> Load:
         used = 1 - self.pool.free / self._capacity.cache_blocks
         return Load(len(self._running), len(self._waiting), used, self._sampled, collective_seconds)
 
-    def add(self, requests: Iterable[Request]) -> None:
-        self._waiting.update((request.id, Sequence(request)) for request in requests)
+    def add(self, requests: Iterable[Request], call: int | None = None) -> None:
+        """By default they are a call of their own."""
+        for request in requests:
+            call = request.id if call is None else call
+            if call not in self._shares:
+                self._shares[call] = Share(self._capacity.step_tokens)
+            self._waiting[request.id] = self._shares[call].waiting[request.id] = Sequence(request, call)
+
+    def pause(self, call: int, is_paused: bool) -> None:
+        """Its sequences keep their blocks until others need them."""
+        if call in self._shares:
+            self._shares[call].is_paused, self._awaits_caller = is_paused, False
 
     def remove(self, request_id: int, is_filled: bool = False) -> None:
-        places = (self._running, self._waiting, self._holding)
-        if (sequence := next((each.pop(request_id) for each in places if request_id in each), None)) is None:
+        if (sequence := self._holding.pop(request_id, None) or self._take_out(request_id)) is None:
             return
         self._awaits_caller = False
         if self._speculator:
@@ -69,21 +90,33 @@ class Scheduler:
         """It has no chunks if nothing can run before some results come, or before `advance` has reported."""
         step, admitted = Step([], [], []), []
         tokens, outputs = self._capacity.step_tokens, self._capacity.step_outputs
+        self._steps += 1
+        self._end_shortage()
+        shares = self._active_shares()
+        set_quotas(shares, Quota(outputs, tokens), self._least_quota)
+        due = {each for share in shares for each in share.due()}
         # Each of the steps in flight gets an equal part of the sequences.
-        running = [each for each in self._running.values() if not each.awaits_token]
-        running = running[: -(-len(self._running) // self._stages)][::-1]
-        most = -(-(len(self._running) + len(self._waiting)) // self._stages)
+        running = [each for each in self._running.values() if each in due]
+        running = running[: -(-sum(len(share.running) for share in shares) // self._stages)][::-1]
+        most, has_blocks = -(-sum(map(len, shares)) // self._stages), True
         while tokens > 0 and outputs > 0 and len(step.chunks) < most:
-            if not (sequence := running.pop() if running else None) and (sequence := self._admit(step)):
-                admitted.append(sequence.request.id)
-            if sequence is None or not self._make_room(sequence):
+            if running:
+                sequence = running.pop()
+            elif has_blocks and (new := self._admit(step, next_to_admit(shares))):
+                admitted.append((sequence := new).request.id)
+            else:
                 break
-            chunk = self._cut_chunk(sequence, tokens, outputs)
+            share, is_prompt = self._shares[sequence.call], len(sequence.tokens) - sequence.cached > 1
+            if sequence.request.id not in self._running or (is_prompt and share.prompt_tokens <= 0):
+                continue
+            if not self._make_room(sequence):
+                has_blocks = False
+                continue
+            chunk = self._cut_chunk(sequence, min(tokens, share.prompt_tokens) if is_prompt else 1, outputs)
             step.chunks.append(chunk)
             tokens, outputs = tokens - len(chunk.tokens), outputs - chunk.outputs
-            while running and running[0].request.id not in self._running:  # preempted
-                del running[0]
-        self._may_admit = tokens <= 0
+            share.charge(len(chunk.tokens) * is_prompt)
+        self._may_admit = tokens <= 0 or any(share.prompt_tokens <= 0 for share in shares)
         self._awaits_caller = bool(self._holding) and not (self._running or self._unscheduled)
         if not step.chunks:
             return step
@@ -95,17 +128,21 @@ class Scheduler:
         rows = {chunk.request: row for row, chunk in enumerate(last.chunks)}
         if self._speculator and not self._speculator.can_sit_out(len(rows)):
             return None
-        if any(chunk.outputs != 1 for chunk in last.chunks) or any(
-            request_id not in rows or each.cached != len(each.tokens) or each.cached == self._short_length
-            for request_id, each in self._running.items()
+        active = [each for each in self._running.values() if not self._shares[each.call].is_paused]
+        if self._shortage or any(chunk.outputs != 1 for chunk in last.chunks):
+            return None
+        if any(
+            each.request.id not in rows or each.cached != len(each.tokens) or each.cached == self._short_length
+            for each in active
         ):
             return None
-        going_on = [each for each in self._running.values() if each.generated + 1 < each.request.sampling.max_tokens]
+        going_on = [each for each in active if each.generated + 1 < each.request.sampling.max_tokens]
         for each in going_on:
             self._free_behind(each)
         growing = [each for each in going_on if each.cached == len(each.blocks) * self._size]
-        makes_room = self._may_admit or len(going_on) < len(self._running)
-        if not going_on or (self._waiting and makes_room) or (blocks := self.pool.take(len(growing))) is None:
+        makes_room = self._may_admit or len(going_on) < len(active)
+        admits = makes_room and any(share.waiting for share in self._active_shares())
+        if not going_on or admits or (blocks := self.pool.take(len(growing))) is None:
             return None
         for sequence, block in zip(growing, blocks, strict=True):
             sequence.blocks.append(block)
@@ -126,7 +163,7 @@ class Scheduler:
                 continue
             sequence.unanswered -= 1
             if sequence.request.wants == "cache":
-                updates += [self._hold(sequence, self._running)] if sequence.finish_reason() else []
+                updates += [self._hold(sequence)] if sequence.finish_reason() else []
                 continue
             sequence.tokens += result.token_ids
             self._sampled += len(result.token_ids)
@@ -156,17 +193,20 @@ class Scheduler:
                 sequence.unsent = Update(result.id)
         return updates
 
-    def _admit(self, step: Step) -> Sequence | None:
-        sequence = next(iter(self._waiting.values()), None)
-        if sequence is None:
+    def _active_shares(self) -> list[Share]:
+        return [share for share in self._shares.values() if not share.is_paused]
+
+    def _admit(self, step: Step, share: Share | None) -> Sequence | None:
+        if share is None:
             return None
+        sequence = next(iter(share.waiting.values()))
         tokens, embedded = sequence.tokens, sequence.request.embedded
         root = EMPTY_LONG_PREFIX if len(tokens) > self._short_length else EMPTY_PREFIX
         root -= 2 * embedded.digest if embedded else 0
         if sequence.request.wants == "room":
-            if blocks := self.pool.take(blocks_for(len(tokens), self._size)):
+            if blocks := self._take(share, blocks_for(len(tokens), self._size)):
                 sequence.blocks, sequence.prefix = blocks, root
-                self._unscheduled.append(self._hold(sequence, self._waiting))
+                self._unscheduled.append(self._hold(sequence))
             return None
         reused = self.pool.find_prefix(tokens, sequence.next_output, root) if self._capacity.paged else []
         prefix, cached = reused[-1].serial if reused else root, len(reused) * self._size
@@ -183,34 +223,64 @@ class Scheduler:
         needed = blocks_for(len(tokens), self._size) - len(reused)
         if reach:  # it takes the others as it frees these
             needed = min(needed, max(1, reach.least_blocks - len(shared) + shared.count(FREED)))
-        if (blocks := self.pool.take(needed, shared)) is None:
+        if (blocks := self._take(share, needed, shared)) is None:
             return None
         sequence.blocks, sequence.cached, sequence.prefix, sequence.copied = blocks, cached + length, prefix, copied
         if not sequence.opened:
             sequence.opened, sequence.tokens = True, list(tokens)
             step.opened.append(sequence.request)
-        self._running[sequence.request.id] = self._waiting.pop(sequence.request.id)
+        request_id = sequence.request.id
+        self._running[request_id] = share.running[request_id] = share.waiting.pop(request_id)
+        del self._waiting[request_id]
         return sequence
 
-    def _hold(self, sequence: Sequence, among: dict[int, Sequence]) -> Update:
-        self._holding[sequence.request.id] = among.pop(sequence.request.id)
+    def _take(self, share: Share, count: int, shared: list[int] | None = None) -> list[int] | None:
+        """If another call should make way, it does so before the next step, when it has no chunk under way."""
+        blocks = self.pool.take(count, shared or ())
+        if blocks is None and victim_for(share, count, self._shares.values()):
+            self._shortage = share, max(count, self.pool.free + 1)
+        return blocks
+
+    def _end_shortage(self) -> None:
+        if self._shortage is None:
+            return
+        (share, blocks), self._shortage = self._shortage, None
+        while share and self.pool.free < blocks:
+            if not (victim := victim_for(share, blocks, self._shares.values())) or victim.unanswered:
+                return
+            self._preempt(victim)
+
+    def _take_out(self, request_id: int) -> Sequence | None:
+        if sequence := self._running.pop(request_id, None) or self._waiting.pop(request_id, None):
+            share = self._shares[sequence.call]
+            del (share.running if request_id in share.running else share.waiting)[request_id]
+            if not share:
+                del self._shares[sequence.call]
+        return sequence
+
+    def _hold(self, sequence: Sequence) -> Update:
+        self._take_out(sequence.request.id)
+        self._holding[sequence.request.id] = sequence
         return Update(sequence.request.id, answers=[list(sequence.blocks)])
 
     def _reach_of(self, sequence: Sequence) -> Reach | None:
         return None if sequence.request.wants == "cache" else self._reach
 
     def _make_room(self, sequence: Sequence) -> bool:
-        """Finds a block for the next token, by preempting the youngest requests and at last this one."""
+        """Finds a block for the next token, by preempting those that have more, then younger ones, then this one."""
         self._free_behind(sequence)
+        share = self._shares[sequence.call]
         while sequence.cached == len(sequence.blocks) * self._size:
             if block := self.pool.take(1):
                 sequence.blocks += block
                 break
-            youngest = next(reversed(self._running.values()))
-            if youngest.unanswered:  # its results would be lost
+            youngest = share.youngest if len(share.running) > 1 else next(reversed(self._running.values()))
+            victim = victim_for(share, 1, self._shares.values()) or youngest
+            if victim.unanswered:  # its results would be lost
+                self._shortage = share, 1
                 return False
-            self._preempt(youngest)
-            if youngest is sequence:
+            self._preempt(victim)
+            if victim is sequence:
                 return False
         return True
 
@@ -262,8 +332,10 @@ class Scheduler:
         """It will compute again whatever part of its cache has been reused by then."""
         self.pool.release(sequence.blocks)
         sequence.blocks = []
-        self._waiting[sequence.request.id] = self._running.pop(sequence.request.id)
-        self._waiting.move_to_end(sequence.request.id, last=False)
+        request_id, share = sequence.request.id, self._shares[sequence.call]
+        self._waiting[request_id] = share.waiting[request_id] = share.running.pop(request_id)
+        share.waiting.move_to_end(request_id, last=False)
+        del self._running[request_id]
 
     def _cut_chunk(self, sequence: Sequence, tokens: int, outputs: int) -> Chunk:
         start = sequence.cached
@@ -278,7 +350,7 @@ class Scheduler:
         if vectors is not None or sequence.copied is not None:
             chunk, sequence.copied = chunk._replace(vectors=vectors, copied=sequence.copied), None
         sequence.cached, sequence.next_output = end, max(end, sequence.next_output)
-        sequence.unanswered += 1
+        sequence.unanswered, sequence.last_step = sequence.unanswered + 1, self._steps
         self._remember(sequence, start)  # later chunks of this step may share them: a layer stores before it attends
         return chunk
 

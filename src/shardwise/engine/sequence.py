@@ -8,8 +8,8 @@ from shardwise.engine.messages import FinishReason, Request, Update
 
 
 class Sequence:
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, request: Request, call: int) -> None:
+        self.request, self.call = request, call
         self.tokens = request.prompt  # shared with the prompt's other samples until this one first runs
         scores_prompt = request.wants in ("logits", "states") or request.sampling.prompt_logprobs is not None
         self.next_output = 0 if scores_prompt else len(self.tokens) - 1  # the first position that needs logits
@@ -21,6 +21,7 @@ class Sequence:
         self.copied: int | None = None  # the block that has the start of its first chunk's
         self.awaits_guesses = False  # in this step; the draft may still fail to give any
         self.unanswered = 0  # its chunks that are on their way through the stages
+        self.last_step = 0  # the number of the last one that it ran in
 
     @property
     def awaits_token(self) -> bool:

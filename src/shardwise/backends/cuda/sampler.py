@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -50,6 +51,7 @@ class DeviceSampler:
         tiles = [pieces_of(len(words), _TILE) for words in vocabularies]
         self._own_tiles, self._first_tile, self._tiles = tiles[rank], sum(tiles[:rank]), sum(tiles)
         self.sampled = card.empty(rows, dtype=torch.int32)
+        self._bars = card.empty(len(self._words), dtype=torch.int8).zero_()  # 1 for a token that is never sampled
         self.history = History(
             card.empty(rows, len(self._words)), card.empty(rows, len(self._words), dtype=torch.int32)
         )
@@ -60,6 +62,11 @@ class DeviceSampler:
 
     def write_history(self, table: HistoryTable, slot: int, values: Array) -> None:
         self._card.write(getattr(self.history, table)[slot], values)
+
+    def rule_out(self, places: Array) -> None:
+        bars = np.zeros(len(self._words), np.int8)
+        bars[places] = 1
+        self._card.write(self._bars, bars)  # in place, where the graphs read it
 
     def __call__(self, scores: Tensor, picks: Picks, passes: Passes) -> None:
         """Fills `sampled`. The ranks choose among the same offers, so they cannot disagree."""
@@ -87,8 +94,8 @@ class DeviceSampler:
         if self._own_tiles < self._tiles:
             offers.zero_()
         kernels.offer[len(scores), self._own_tiles](
-            *(scores, offers, picks, floors, peaks, len(self._words), self._words.start, self._first_tile, self._tiles),
-            _TILE,
+            *(scores, self._bars, offers, picks, floors, peaks),
+            *(len(self._words), self._words.start, self._first_tile, self._tiles, _TILE),
         )
         return self._links.all_reduce(offers)
 
@@ -97,7 +104,9 @@ class DeviceSampler:
         (rows, words), needed = scores.shape, picks.top_k
         floors, parts = self._no_floors(rows), self._card.empty(rows, self._own_tiles, 16)
         for shift in range(28, _UNUSED_BITS[scores.dtype] - 1, -4):
-            kernels.weigh[rows, self._own_tiles](scores, parts, picks, floors, peaks, lower, words, shift, _TILE)
+            kernels.weigh[rows, self._own_tiles](
+                scores, self._bars, parts, picks, floors, peaks, lower, words, shift, _TILE
+            )
             sums = self._links.all_reduce(parts.sum(1))
             if peaks is not None and shift == 28:
                 needed = picks.top_p * sums[:, 0]

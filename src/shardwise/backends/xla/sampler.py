@@ -29,6 +29,9 @@ class Sampler:
         write = self._compiler.compiled(self._writing(table))
         self._history[table] = write(self._history[table], np.int32(slot), self._devices.joined(values[self.ids]))
 
+    def rule_out(self, places: Array) -> None:
+        self._held_ids = self._devices.joined(np.where(np.isin(self.ids, places), -1, self.ids))
+
     def sample(self, logits: jax.Array, picks: Sequence[Pick], outputs: Sequence[int]) -> None:
         """Sets those `outputs` of `sampled` that are not -1. There may be more rows of logits, as padding."""
         padding = len(logits) - len(picks)

@@ -11,6 +11,12 @@ def _load_scores(scores: tl.tensor, words: tl.tensor, N: tl.constexpr) -> tl.tup
 
 
 @triton.jit
+def _load_allowed(scores: tl.tensor, bars: tl.tensor, words: tl.tensor, N: tl.constexpr) -> tl.tuple:
+    own, values = _load_scores(scores, words, N)
+    return own, tl.where(tl.load(bars + own, own < words, 0) == 0, values, -float("inf"))
+
+
+@triton.jit
 def _in_order(scores: tl.tensor) -> tl.tensor:
     """Integers that compare as the scores do."""
     bits = tl.where(scores == 0, 0, scores.to(tl.int32, bitcast=True))
@@ -54,6 +60,7 @@ def adjust(
 @triton.jit(do_not_specialize=["shift"])
 def weigh(
     scores: tl.tensor,
+    bars: tl.tensor,
     out: tl.tensor,
     picks: tl.tuple,
     floors: tl.tensor,
@@ -65,7 +72,7 @@ def weigh(
 ) -> None:
     """For each value of the floor's next four bits: the count of scores that reach it, or with `peaks` their mass."""
     row, digits = tl.program_id(0), tl.arange(0, 16)
-    own, values = _load_scores(scores, words, N)
+    own, values = _load_allowed(scores, bars, words, N)
     keys, weights = _in_order(values), (own < words).to(tl.float32)
     if peaks is not None:
         weights = tl.exp((values - tl.load(peaks + row)) / tl.maximum(tl.load(picks.temperature + row), 1e-30))
@@ -87,6 +94,7 @@ def raise_floor(sums: tl.tensor, floors: tl.tensor, needed: tl.tensor, shift: tl
 @triton.jit
 def offer(
     scores: tl.tensor,
+    bars: tl.tensor,
     offers: tl.tensor,
     picks: tl.tuple,
     floors: tl.tensor,
@@ -99,7 +107,7 @@ def offer(
 ) -> None:
     """The best score with its noise, and its token. An infinite score reports broken logits."""
     row = tl.program_id(0)
-    own, values = _load_scores(scores, words, N)
+    own, values = _load_allowed(scores, bars, words, N)
     is_broken = tl.min((values < float("inf")).to(tl.int32)) == 0
     if picks is not None:
         if floors is not None:

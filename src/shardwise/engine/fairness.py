@@ -1,0 +1,98 @@
+"""Sharing steps and the cache between calls, however many sequences and tokens each has brought."""
+
+import heapq
+from collections import OrderedDict
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+from shardwise.engine.sequence import Sequence
+
+
+class Quota(NamedTuple):
+    """Of one step."""
+
+    sequences: int
+    prompt_tokens: int
+
+
+# What a large call may always add to a small one's step. Either makes that step up to about half as long again.
+CPU_QUOTA, ACCELERATOR_QUOTA = Quota(4, 8), Quota(64, 512)
+
+
+class Share:
+    """The sequences of one call, or of one request to the server."""
+
+    def __init__(self, step_tokens: int) -> None:
+        self.running: dict[int, Sequence] = {}  # oldest first
+        self.waiting: OrderedDict[int, Sequence] = OrderedDict()
+        self.is_paused = False
+        self.burst = step_tokens  # prompt tokens that no quota holds back, so that a usual prompt starts at once
+        self.sequences = self.prompt_tokens = 0  # what is left of its quota in this step
+
+    def __len__(self) -> int:
+        return len(self.running) + len(self.waiting)
+
+    @property
+    def blocks(self) -> int:
+        return sum(len(each.blocks) for each in self.running.values())
+
+    @property
+    def youngest(self) -> Sequence:
+        return next(reversed(self.running.values()))
+
+    def charge(self, prompt_tokens: int) -> None:
+        """For one sequence's chunk."""
+        self.sequences -= 1
+        self.prompt_tokens -= prompt_tokens
+        self.burst -= prompt_tokens
+
+    def due(self) -> list[Sequence]:
+        """Those that run in this step. Past the quota, they take turns."""
+        ready = [each for each in self.running.values() if not each.awaits_token]
+        if len(ready) <= self.sequences:
+            return ready
+        return heapq.nsmallest(self.sequences, ready, key=lambda each: each.last_step)
+
+
+def set_quotas(shares: Collection[Share], step: Quota, least: Quota) -> None:
+    if len(shares) == 1:
+        [alone] = shares
+        alone.sequences, alone.prompt_tokens = len(alone), step.prompt_tokens
+        return
+    most = _most_sequences(sorted(map(len, shares)), step.sequences, least.sequences)
+    decoding = {id(share): min(most, sum(each.generated > 0 for each in share.running.values())) for share in shares}
+    all_decoding, long = sum(decoding.values()), sum(share.burst <= 0 for share in shares)
+    for share in shares:
+        if others := all_decoding - decoding[id(share)]:
+            tokens = others
+        else:  # long prompts go in their order, and leave half of the step to new calls
+            tokens = step.prompt_tokens // (2 * long if 0 < long < len(shares) else 1)
+        share.sequences, share.prompt_tokens = most, max(tokens, least.prompt_tokens, share.burst)
+
+
+def _most_sequences(sizes: list[int], room: int, least: int) -> int:
+    """For any one call: an equal part of the step, and no more than the smaller calls have together, or `least`."""
+    taken = 0
+    for index, size in enumerate(sizes):
+        most = max(1, (room - taken) // (len(sizes) - index))
+        if taken:
+            most = min(most, max(least, taken))
+        if size > most:
+            return max(most, sizes[index - 1] if index else 0)
+        taken += size
+    return room
+
+
+def next_to_admit(shares: Iterable[Share]) -> Share | None:
+    """That with the fewest running, and of those the oldest."""
+    able = (share for share in shares if share.waiting and share.sequences > 0 and share.prompt_tokens > 0)
+    return min(able, key=lambda share: len(share.running), default=None)
+
+
+def victim_for(own: Share, blocks: int, shares: Iterable[Share]) -> Sequence | None:
+    """Another call's sequence that must give up its blocks: one that is paused, or one of many."""
+    others = [each for each in shares if each is not own and len(each.running) > (not each.is_paused)]
+    if (largest := max(others, key=lambda each: (each.is_paused, each.blocks), default=None)) is None:
+        return None
+    stays_larger = largest.blocks - len(largest.youngest.blocks) >= own.blocks + blocks
+    return largest.youngest if largest.is_paused or not own.running or stays_larger else None
