@@ -1,6 +1,5 @@
 """The errors that users see, and the checks of arguments that raise them."""
 
-import difflib
 import hashlib
 import logging
 import math
@@ -12,6 +11,8 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
+
+from shardwise.option_names import synonym_among, typo_among
 
 _WAIT_FOR_FIRST_RANK = 1  # seconds
 _is_quiet = ContextVar("is_quiet", default=False)
@@ -47,39 +48,6 @@ def _is_first_to_say(record: logging.LogRecord) -> bool:
 _logger = logging.getLogger("shardwise")
 _logger.addFilter(lambda record: not _is_quiet.get() and _is_first_to_say(record))
 notice = _logger.warning
-
-# What other libraries call our options.
-_OUR_NAMES = {
-    "tensor_parallel_size": "tp",
-    "pipeline_parallel_size": "pp",
-    "data_parallel_size": "dp",
-    "enable_expert_parallel": "expert_parallel",
-    "distributed_executor_backend": "cluster",
-    "tp_size": "tp",
-    "tp_degree": "tp",
-    "mp_size": "tp",
-    "device_map": "devices",
-    "device": "devices",
-    "torch_dtype": "dtype",
-    "num_threads": "threads",
-    "n_threads": "threads",
-    "max_model_len": "max_context",
-    "n_ctx": "max_context",
-    "gpu_memory_utilization": "memory_fraction",
-    "hf_overrides": "config_overrides",
-    "download_dir": "cache_dir",
-    "max_new_tokens": "max_tokens",
-    "max_length": "max_tokens",
-    "min_new_tokens": "min_tokens",
-    "do_sample": "temperature",
-    "num_return_sequences": "n",
-    "stop_strings": "stop",
-    "eos_token_id": "stop_token_ids",
-    "guided_json": "json_schema",
-    "guided_regex": "regex",
-    "guided_choice": "choice",
-    "lora": "adapter",
-}
 
 
 class ShardwiseError(Exception):
@@ -126,17 +94,26 @@ def explained(what: str, kind: type[ShardwiseError] = ShardwiseError) -> Iterato
         raise kind(f"{what}: {error}") from error
 
 
+@contextmanager
+def file_errors(what: str) -> Iterator[None]:
+    """Like `explained`, but only for the system's errors, which may not name their file."""
+    try:
+        yield
+    except OSError as error:
+        raise ShardwiseError(f"{what}: {error.strerror or error}.") from error
+
+
 def install_advice(extra: str) -> str:
     """The project is not on PyPI, where its name could be anyone's."""
     return f'Install the {extra} extra: run pip install ".[{extra}]" in your clone of shardwise.'
 
 
-def check_keywords(given: Iterable[str], known: Collection[str]) -> None:
+def check_keywords(given: Iterable[str], known: Collection[str], are_ours: bool = True) -> None:
+    """`are_ours` is False for another tool's options, which may share a name with one of ours and not its meaning."""
     for name in given:
         if name in known:
             continue
-        guesses = [_OUR_NAMES.get(name), *difflib.get_close_matches(name, known, n=1)]
-        guess = next((each for each in guesses if each in known), None)
+        guess = (are_ours and synonym_among(name, known)) or typo_among(name, known)
         advice = f"Use {guess!r}." if guess else f"The options are {', '.join(sorted(known))}."
         raise InvalidArgument(f"Unknown option {name!r}. {advice}")
 

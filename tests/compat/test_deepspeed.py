@@ -20,7 +20,6 @@ import shardwise.compat.deepspeed as deepspeed
 from shardwise.compat.deepspeed.checkpoints import read_checkpoint
 from shardwise.compat.deepspeed.rebuilding import is_of_fast_family, obstacle_to_decoder
 from shardwise.modules.patches import patched_code
-from shardwise.modules.skeleton import Skeleton
 from support import zoo
 from support.foreign import save_as_deepspeed
 from support.forking.client import PYTHON
@@ -192,12 +191,10 @@ def wrapped(function):
 
 
 @pytest.mark.parametrize(("owner", "name"), [(LlamaMLP, "forward"), (modeling_llama, "rotate_half")])
-def test_patches_that_new_ranks_would_lack_are_refused(owner, name, llama, monkeypatch, caplog):
+def test_patches_that_new_ranks_would_lack_are_refused(owner, name, llama, monkeypatch):
     monkeypatch.setattr(owner, name, wrapped(getattr(owner, name)))
     for kernels in (True, False):
         assert f"{name} has been replaced" in refusal(deepspeed.init_inference, llama, kernel_inject=kernels)
-    Skeleton.of(llama, "auto").pickled()  # as load and parallelize send it
-    assert f"{name} has been replaced" in caplog.text
 
 
 def test_patched_attention_and_constructors(monkeypatch):

@@ -10,6 +10,7 @@ from shardwise.cli.convert import convert
 from shardwise.cli.doctor import doctor
 from shardwise.cli.finetune.command import finetune
 from shardwise.cli.flags import with_flags
+from shardwise.cli.parsing import StrictCommand
 from shardwise.cli.plan import plan
 from shardwise.cli.serve import serve
 from shardwise.cli.text import chat, generate
@@ -23,7 +24,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (generate, chat, serve, finetune, plan, convert, verify, bench, doctor):
-    app.command()(with_flags(command))
+    app.command(cls=StrictCommand)(with_flags(command))
 
 
 def main() -> None:

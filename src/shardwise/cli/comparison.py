@@ -142,10 +142,7 @@ def _difference(values: torch.Tensor, truth: torch.Tensor) -> float:
 
 
 def _from_pretrained(blueprint: Blueprint, model_class: Any, dtype: str, **options: str) -> Any:
-    source = blueprint.source
     # Unless there are overrides, transformers reads the config itself, so that our reading is checked too.
     config = blueprint.config if blueprint.options.config_overrides else None
     options |= {"experts_implementation": "eager"}
-    return model_class.from_pretrained(
-        source.name, config=config, dtype=getattr(torch, dtype), **options, **source.hub_options
-    )
+    return blueprint.source.from_pretrained(model_class, config=config, dtype=getattr(torch, dtype), **options)

@@ -15,7 +15,7 @@ Model = Annotated[str, typer.Argument(help="A hub name or a folder.", show_defau
 ModelClass = Annotated[
     str | None, typer.Option(help="A transformers class, in place of the one that the config names.")
 ]
-ChatTemplate = Annotated[str | None, typer.Option(help="A Jinja template in place of the model's.")]
+ChatTemplate = Annotated[str | None, typer.Option(help="A Jinja file, or a template, in place of the model's.")]
 Keywords = dict[str, Any]
 
 
@@ -92,11 +92,12 @@ _GROUPS = {
         Flag("memory_fraction", float, "How much of the free memory may be used (0.9)."),
         Flag("config_overrides", str, "A JSON object of values that replace config.json's.", json.loads),
         Flag("tokenizer", str, "The name or folder of another tokenizer."),
-        Flag("adapter", str, "The name or folder of a PEFT LoRA adapter."),
+        Flag("adapter", str, "The name or folder of a PEFT adapter."),
         Flag("draft", str, "ngram, or the name or folder of a smaller model or an EAGLE head."),
         Flag("draft_tokens", str, "The most tokens to guess, or a tree as JSON from node to children.", json.loads),
         Flag("attention", str, 'A sparse pattern as JSON, such as {"window": 512}.', json.loads),
         Flag("revision", str, "A branch, tag or commit on the hub."),
+        Flag("subfolder", str, "A folder inside the model's repository."),
         Flag("token", str, "A hub token. HF_TOKEN keeps it out of the process list."),
         Flag("cache_dir", str, "Where downloads go."),
         Flag("trust_remote_code", bool, "Allow the model's own code to run."),
@@ -125,11 +126,10 @@ _GROUPS = {
         Flag("early_stopping", str, "When beam search ends: true, false or never.", _early_stopping),
     ],
 }
-_OF_WEIGHTS = (
-    "dtype quantize config_overrides tokenizer adapter revision token cache_dir trust_remote_code random_weights"
-)
+_OF_FILES = "config_overrides revision subfolder token cache_dir trust_remote_code"
+_OF_WEIGHTS = f"{_OF_FILES} dtype quantize tokenizer adapter random_weights"
 _GROUPS["weights"] = [flag for flag in _GROUPS["options"] if flag.name in _OF_WEIGHTS.split()]
-_OF_TRAINING = "devices threads all_reduce config_overrides revision token cache_dir trust_remote_code"
+_OF_TRAINING = f"{_OF_FILES} devices threads all_reduce"
 _GROUPS["loading"] = [flag for flag in _GROUPS["options"] if flag.name in _OF_TRAINING.split()]
 _PANELS = {
     "described": "A described cluster",

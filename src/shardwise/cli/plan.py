@@ -4,7 +4,6 @@ from typing import Annotated
 
 import typer
 
-from shardwise.checkpoint.adapters.files import read_settings
 from shardwise.cli.cluster_flags import read_hardware
 from shardwise.cli.cluster_plan import show_cluster
 from shardwise.cli.flags import Keywords, Model, ModelClass
@@ -33,8 +32,7 @@ def plan(
     checked = Options(**options)
     hardware, assumed = read_hardware(described, checked.devices) if described else (None, {})
     blueprint = Blueprint(model, checked, Host(), hardware.site_for(Grid(1)) if hardware else None)
-    if adapter := checked.adapter_source():
-        read_settings(adapter)
+    if blueprint.check_adapters():
         notice("The adapter is merged, so it adds no memory, unless it unties the output head from the embedding.")
     if not blueprint.is_for_fast_decoder or model_class is not None or as_json:
         if hardware:

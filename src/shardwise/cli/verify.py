@@ -27,15 +27,15 @@ def verify(
         raise InvalidArgument(
             "verify compares with transformers, which has no --quantize or --kv-dtype. Leave them out."
         )
-    if checked.adapter is not None:
-        raise InvalidArgument(
-            "verify compares with transformers alone, so it cannot take --adapter. Verify the base model, or the "
-            "folder that `shardwise convert --adapter` writes."
-        )
     checked.refuse_decoding("verify compares the model's own layers with those of transformers")
     from shardwise.cli import comparison
 
     blueprint = Blueprint(model, checked, Host())
+    if checked.adapter is not None or blueprint.adapter_sources:
+        raise InvalidArgument(
+            "verify compares with transformers alone, so it cannot take --adapter or an adapter's folder. Verify the "
+            "base model, or the folder that `shardwise convert --adapter` writes."
+        )
     if getattr(blueprint.config, "quantization_config", None):
         raise InvalidArgument(
             f"verify compares with transformers, so it takes no quantized or GGUF model such as {model}."

@@ -7,7 +7,7 @@ import sys
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from shardwise.errors import ShardwiseError
+from shardwise.errors import ShardwiseError, install_advice
 from shardwise.ranks.pool import rank_environment
 
 HOST_DEVICES_FLAG = "--xla_force_host_platform_device_count"
@@ -22,7 +22,7 @@ class Survey(NamedTuple):
 
 def survey(host_devices: int) -> Survey:
     if find_spec("jax") is None:
-        raise ShardwiseError('devices="xla" needs JAX. Install it with `pip install "shardwise[xla]"`.')
+        raise ShardwiseError(f'devices="xla" needs JAX. {install_advice("xla")}')
     command = [sys.executable, "-P", "-m", __name__, str(host_devices)]
     try:
         done = subprocess.run(command, capture_output=True, text=True, env=rank_environment(), timeout=_SURVEY_SECONDS)

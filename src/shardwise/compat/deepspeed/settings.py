@@ -114,7 +114,7 @@ def read_document(name: str, given: object) -> Mapping[str, Any]:
 
 def _under_one_name(options: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     for spelling, value in options:
-        check_keywords([str(spelling)], {*_HONOURED, *_TUNING, *_REFUSED, *_ALIASES})
+        check_keywords([str(spelling)], {*_HONOURED, *_TUNING, *_REFUSED, *_ALIASES}, are_ours=False)
         name = _ALIASES.get(spelling, spelling)
         if value is None:
             continue
