@@ -22,6 +22,16 @@ if(SHARDWISE_MODULE)
   target_link_libraries(_native PRIVATE Threads::Threads)
   install(TARGETS _native LIBRARY DESTINATION shardwise)
   list(APPEND users _native)
+
+  # The hosts of a cluster compare this digest, which shows a module that was not rebuilt after an update.
+  file(GLOB_RECURSE sources csrc/*.cpp csrc/*.h)
+  set(digest "")
+  foreach(source ${sources} ${CMAKE_CURRENT_LIST_FILE})
+    file(SHA256 ${source} of_source)
+    string(SHA256 digest "${digest}${of_source}")
+  endforeach()
+  file(WRITE ${CMAKE_BINARY_DIR}/_native.sha256 ${digest})
+  install(FILES ${CMAKE_BINARY_DIR}/_native.sha256 DESTINATION shardwise)
 endif()
 
 # The one kernel source, compiled once for each instruction set. Only explicit multiply-adds are

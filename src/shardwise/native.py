@@ -3,18 +3,28 @@
 import os
 from importlib import import_module
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
 from shardwise.errors import check_choice
 
 BUILD_ADVICE = (
     "Install a C++17 compiler (g++ or clang++) and Python's headers, "
-    "then reinstall shardwise with pip's --force-reinstall --no-deps --no-cache-dir."
+    "then run pip install --force-reinstall --no-deps --no-cache-dir . in your clone of shardwise."
 )
 
 
 def is_built() -> bool:
     return find_spec("shardwise._native") is not None
+
+
+def sources_digest() -> str:
+    """Of the C++ that the module was built from. The module's own bytes differ between compilers and processors."""
+    spec = find_spec("shardwise._native")
+    if spec is None or spec.origin is None:
+        return "none"
+    record = Path(spec.origin).with_name("_native.sha256")
+    return record.read_text()[:8] if record.exists() else "unknown"
 
 
 def module() -> Any:

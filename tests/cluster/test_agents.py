@@ -6,10 +6,12 @@ import socket
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 import shardwise as sw
+from shardwise import native
 from shardwise.ranks.node import Agent, Node
 from shardwise.sharding.grid import Grid
 from shardwise.startup.cluster.hosts import for_a_host
@@ -53,6 +55,14 @@ def test_hosts_get_whole_paths(tmp_path, monkeypatch):
     assert {str(sent.adapter), str(sent.draft), str(sent.cache_dir)} == {str(tmp_path / "near")}
 
 
+def test_a_native_module_is_known_by_its_sources(tmp_path, monkeypatch):
+    place = json.loads(Agent("127.0.0.1").introduction())
+    monkeypatch.setattr(native, "find_spec", lambda _: SimpleNamespace(origin=str(tmp_path / "_native.so")))
+    (tmp_path / "_native.sha256").write_text("0123456789")  # as if only the host had been rebuilt since
+    with pytest.raises(sw.ShardwiseError, match="has shardwise's native build 01234567"):
+        Node(json.dumps(place), 5).check_versions()
+
+
 def test_an_agent_reads_nothing_from_a_client_without_its_key():
     place = json.loads(Agent("127.0.0.1").introduction())
     with socket.create_connection((place["address"], place["port"]), 5) as stranger:
@@ -60,12 +70,12 @@ def test_an_agent_reads_nothing_from_a_client_without_its_key():
         assert stranger.recv(1) == b""
 
 
-@pytest.mark.parametrize("name", ["shardwise", "Python", "NumPy", "torch", "transformers"])
+@pytest.mark.parametrize("name", ["shardwise", "shardwise's native build", "Python", "NumPy", "torch", "transformers"])
 def test_another_version_is_refused_by_name(name):
     place = json.loads(Agent("127.0.0.1").introduction())
     Node(json.dumps(place), 5).check_versions()
     place["versions"][name] = "0.0"
-    with pytest.raises(sw.ShardwiseError, match=rf"\(127.0.0.1\) has {name} 0.0, and this program runs \d"):
+    with pytest.raises(sw.ShardwiseError, match=rf"\(127.0.0.1\) has {name} 0.0, and this program runs \w"):
         Node(json.dumps(place), 5).check_versions()
 
 

@@ -47,10 +47,10 @@ def model():
 
 @pytest.fixture(scope="module")
 def folders(model, tmp_path_factory):
-    """The model, a copy in other files, and a light fine-tune."""
+    """The model, a copy in other files, and a fine-tune of one weight."""
     root = tmp_path_factory.mktemp("hosts")
     tuned = type(model).from_pretrained(saved(model, root / "model"))
-    tuned.model.layers[1].self_attn.o_proj.weight.data += 1e-4
+    tuned.model.layers[1].self_attn.o_proj.weight.data[7, 3] += 1e-4
     saved(with_tied_experts(), root / "tied")
     shutil.copytree(root / "model", root / "unlike")
     return (

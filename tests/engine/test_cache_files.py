@@ -1,5 +1,6 @@
 """Exporting a prompt's cache, and going on from it elsewhere."""
 
+import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -12,6 +13,7 @@ from safetensors.torch import load, load_file, save
 import shardwise as sw
 from shardwise.engine import cache_files
 from support.cache_files import metadata_of, with_tokens
+from support.editing import change_one_row
 from support.models import PROMPT, assert_close, greedy, saved, tiny
 from support.processes import cpu_ticks
 
@@ -98,11 +100,23 @@ def test_a_cache_is_refused_by_a_model_that_would_compute_another(llm, llama_fol
         other.import_cache(llm.export_cache(LONG))
 
 
-def test_a_light_fine_tune_is_another_model(llm, tmp_path):
+@pytest.mark.parametrize("name", ["model.embed_tokens.weight", "model.layers.1.self_attn.v_proj.weight"])
+def test_a_change_to_one_weight_makes_another_model(llm, tmp_path, name):
     model = tiny()
-    model.model.layers[0].self_attn.v_proj.weight.data += 1e-4
+    model.get_parameter(name).data[7, 3] += 1e-4
     with sw.LLM(saved(model, tmp_path), tp=1) as other, pytest.raises(ValueError, match="differ in their weights"):
         other.import_cache(llm.export_cache(PROMPT))
+
+
+def test_quantized_weights_are_compared_whole_and_as_loaded(llama_folder, tmp_path):
+    with sw.LLM(llama_folder, tp=1, quantize="int4") as first:
+        data = first.export_cache(PROMPT)
+        first.save(tmp_path / "saved")
+    with sw.LLM(tmp_path / "saved", tp=2) as same:
+        assert same.import_cache(data) == PROMPT
+    change_one_row(other := shutil.copytree(llama_folder, tmp_path / "other"), "model.layers.0.mlp.up_proj.weight")
+    with sw.LLM(other, tp=1, quantize="int4") as tuned, pytest.raises(ValueError, match="differ in their weights"):
+        tuned.import_cache(data)
 
 
 def test_a_damaged_cache_is_refused_and_leaves_nothing_behind(llm, three, llama):

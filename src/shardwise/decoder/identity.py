@@ -6,9 +6,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from shardwise.checkpoint.dtypes import convert
+from shardwise.checkpoint.quantized.tensors import GroupedTensor
 from shardwise.checkpoint.tensors import TensorSource, whole
+from shardwise.checkpoint.views import Transposed
 from shardwise.decoder.description import Description
 from shardwise.sharding.ranges import Ranges
+
+_RUN_ITEMS = 1 << 22  # long, since a busy model answers one question between steps
 
 
 def settings_of(model: Description) -> dict[str, Any]:
@@ -46,7 +50,7 @@ def _alike(ours: Any, theirs: Any) -> bool:
 
 
 def sampled_rows(shape: tuple[int, ...]) -> Ranges:
-    """Training changes nearly every row, and reading them all would take as long as loading."""
+    """Enough to tell most models apart at once. Only `whole_checksum_of` can show that two are the same."""
     if len(shape) < 2:
         return (range(math.prod(shape)),)
     return tuple(range(row, row + 1) for row in sorted({0, shape[0] // 2, shape[0] - 1}))
@@ -55,3 +59,20 @@ def sampled_rows(shape: tuple[int, ...]) -> Ranges:
 def checksum_of(tensor: TensorSource) -> int:
     values = tensor.read([sampled_rows(tensor.shape), *whole(tensor.shape[1:])] if tensor.shape else [])
     return zlib.crc32(convert(values, "float32").tobytes())
+
+
+def whole_checksum_of(tensor: TensorSource) -> int:
+    if len(tensor.shape) < 2:
+        return checksum_of(tensor)
+    if isinstance(tensor, Transposed):  # so that it is read in the order in which it is stored
+        return whole_checksum_of(tensor.source)
+    rows, others = range(tensor.shape[0]), whole(tensor.shape[1:])
+    step, checksum = max(1, _RUN_ITEMS // max(1, math.prod(tensor.shape[1:]))), 0
+    for run in (rows[start : start + step] for start in rows[::step]):
+        if isinstance(tensor, GroupedTensor):  # dequantizing would take several times as long
+            parts = [each for each in tensor.read_blocks((run,), tensor.arrange(*others)) if each is not None]
+        else:
+            parts = [convert(tensor.read([(run,), *others]), "float32")]
+        for part in parts:
+            checksum = zlib.crc32(part.tobytes(), checksum)
+    return checksum

@@ -4,11 +4,12 @@ import hashlib
 import io
 import json
 import math
+import operator
 import os
 import uuid
 import zlib
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack
 from dataclasses import astuple
 from functools import cached_property, partial
@@ -22,24 +23,30 @@ from shardwise.checkpoint.dtypes import READABLE, Array
 from shardwise.checkpoint.safetensors_file import Contents, Types, read_header, write_to
 from shardwise.checkpoint.tensors import StoredTensor
 from shardwise.decoder.caches import Transfer, joined
-from shardwise.decoder.identity import first_difference, settings_of
-from shardwise.decoder.unloading import checksums_on_ranks
+from shardwise.decoder.identity import first_difference, settings_of, whole_checksum_of
+from shardwise.decoder.unloading import checksums_on_ranks, tensors_on_ranks
 from shardwise.engine import calls
 from shardwise.engine.client import Client
 from shardwise.engine.messages import Job, Request, Sampling
 from shardwise.engine.prompts import PromptReader
-from shardwise.errors import InvalidArgument, ShardwiseError, explained
+from shardwise.errors import InvalidArgument, ShardwiseError, explained, notice
 
 VERSION = 1
 _PIECE_ITEMS = 1 << 22
 _MOST_METADATA_BYTES = 1 << 20
 _FIRST_ENTRIES = 14  # of the model's identity; later ones may be missing from a file
+_ALL_WEIGHTS = "all weights"
 _HALVES, _SCALES = ("keys", "values"), ("key_scales", "value_scales")
 
 
+Keep = Callable[[Callable[[], str]], str]
+
+
 class CacheFiles:
-    def __init__(self, client: Client, job: Job, prompts: PromptReader) -> None:
-        self._client, self._job, self._prompts = client, job, prompts
+    """`keep` calls its argument, unless it has the result from an earlier start of the very same model."""
+
+    def __init__(self, client: Client, job: Job, prompts: PromptReader, keep: Keep = operator.call) -> None:
+        self._client, self._job, self._prompts, self._keep = client, job, prompts, keep
         self._block = job.capacity.block_tokens
 
     def export_to_bytes(self, tokens: list[int]) -> bytes:
@@ -82,8 +89,19 @@ class CacheFiles:
             "kv_dtype": job.kv_dtype,
             "attention option": job.capacity.sparsity and list(astuple(job.capacity.sparsity)),
             # Last, since a setting that differs says more.
-            "weights": hashlib.sha256(json.dumps(checksums, sort_keys=True).encode()).hexdigest(),
+            "weights": _digest(checksums),
         }
+
+    @cached_property
+    def _all_weights(self) -> str:
+        """As the ranks hold them, so that a model which was saved again, or merged with its adapter, is the same."""
+
+        def read_back() -> str:
+            job = self._job
+            tensors = tensors_on_ranks(partial(calls.ask, self._client), job.description, job.plan, job.codings)
+            return _digest({name: whole_checksum_of(tensor) for name, tensor in tensors.items()})
+
+        return self._keep(read_back)
 
     def _types(self, tokens: int) -> Types:
         model, dtype = self._job.description, self._job.kv_dtype
@@ -112,7 +130,8 @@ class CacheFiles:
 
     def _write(self, tokens: list[int], file: BinaryIO) -> None:
         self._check_room(tokens)
-        metadata = {"shardwise_cache": str(VERSION), "model": json.dumps(self._identity)}
+        identity = self._identity | {_ALL_WEIGHTS: self._all_weights}
+        metadata = {"shardwise_cache": str(VERSION), "model": json.dumps(identity)}
         request = Request(self._client.new_id(), tokens, Sampling(), wants="cache")
         replica = self._client.replica_for(request)
         with calls.holding(self._client, request, replica) as blocks:
@@ -163,7 +182,13 @@ class CacheFiles:
         ours, theirs = self._identity, json.loads(metadata.get("model", "{}"))
         if not isinstance(theirs, dict) or "weights" not in theirs or len(theirs) < _FIRST_ENTRIES:
             raise ValueError("its header does not say which model it is from")
-        match first_difference(ours, theirs):
+        all_weights = theirs.pop(_ALL_WEIGHTS, None)
+        difference = first_difference(ours, theirs)
+        if not difference and all_weights is None:
+            notice(f"{name} records only a sample of its model's weights. Export it again to have them all compared.")
+        elif not difference and all_weights != self._all_weights:
+            difference = "weights"
+        match difference:
             case "dtype" | "kv_dtype" as option:
                 raise InvalidArgument(
                     f"{name} was made with {option}={theirs[option]!r}, and this model has {ours[option]!r}. "
@@ -175,6 +200,10 @@ class CacheFiles:
                     f"{name} comes from another model: they differ in their {entry}{advice}. "
                     "Run the prompt here instead."
                 )
+
+
+def _digest(checksums: dict[str, int]) -> str:
+    return hashlib.sha256(json.dumps(checksums, sort_keys=True).encode()).hexdigest()
 
 
 def _is_cache(path: Path) -> bool:

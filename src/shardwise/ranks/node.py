@@ -37,9 +37,9 @@ def installed_versions() -> dict[str, str]:
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())
-    build = digest.hexdigest()[:8] + ("" if native.is_built() else ", without the native module")
     return {
-        "shardwise": f"{version('shardwise')} (build {build})",
+        "shardwise": f"{version('shardwise')} (build {digest.hexdigest()[:8]})",
+        "shardwise's native build": native.sources_digest(),
         "Python": ".".join(platform.python_version_tuple()[:2]),
         "NumPy": version("numpy").partition(".")[0],
         **{name: version(name).partition("+")[0] for name in ("torch", "transformers")},

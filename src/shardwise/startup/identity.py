@@ -4,16 +4,13 @@ import json
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import ExitStack, suppress
-from dataclasses import replace
 from pathlib import Path, PurePosixPath
 from threading import Thread
 from typing import Any, Generic, Protocol, TypeVar
 
+from shardwise.checkpoint.catalog import read_catalog
 from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
 from shardwise.errors import ShardwiseError, explained, without_notices
-from shardwise.ranks.host import Host
-from shardwise.startup.blueprint import Blueprint
-from shardwise.startup.devices import Site
 from shardwise.startup.digests import FileState, digests_of, files_behind
 from shardwise.startup.options import Options
 
@@ -34,8 +31,8 @@ class Snapshot:
 
     def __init__(self, model: object, options: Mapping[str, Any]) -> None:
         with without_notices():
-            blueprint = Blueprint(model, Options(**options), Host(), Site([["cpu"]], {}))
-            self.files = {part: list(map(FileState.of, paths)) for part, paths in _files_of(blueprint).items()}
+            found = _files_of(model, Options(**options))
+        self.files = {part: list(map(FileState.of, paths)) for part, paths in found.items()}
         self._identity: Identity | None = None
 
     def identity(self) -> Identity:
@@ -112,8 +109,9 @@ class SameModelLoader(Generic[Model]):
     def _stay_at_commit(self) -> None:
         """A branch on the hub may move on, while the files of the loaded commit stay in the cache."""
         source = Options(**self._options).source(self._model)
-        if not source.is_folder and (folder := source.local_folder()) and folder.parent.name == "snapshots":
-            self._options["revision"] = folder.name
+        if not source.is_folder and (folder := source.local_folder()):
+            commits = (each.name for each in (folder, *folder.parents) if each.parent.name == "snapshots")
+            self._options["revision"] = next(commits, source.revision)
 
     def _check(self, former: Snapshot | None) -> None:
         present, parts = Snapshot(self._model, self._options), "files"
@@ -129,16 +127,17 @@ class SameModelLoader(Generic[Model]):
             )
 
 
-def _files_of(blueprint: Blueprint) -> dict[str, list[Path]]:
-    source, options = blueprint.source, blueprint.options
-    modules = _module_files(source)
-    has_tensors = not options.random_weights and (not modules or source.find("config.json"))
-    is_named = isinstance(options.tokenizer, str | Path)
-    tokenizer = replace(options.source(options.tokenizer), revision=None) if is_named else source
+def _files_of(model: object, options: Options) -> dict[str, list[Path]]:
+    source = options.adapted_source(model)
+    whole, modules = source.whole, _module_files(source.whole)
+    tensors = {}
+    if not options.random_weights and (not modules or whole.find("config.json")):
+        tensors = dict(read_catalog(whole, whole.read_config(dict(options.config_overrides or {}))))
+    tokenizer = options.tokenizer_source() if isinstance(options.tokenizer, str | Path) else source.tokenizer_source
     return {
-        "weights": files_behind(dict(blueprint.read_catalog()) if has_tensors else {}) + modules,
-        "adapter": _found(options.adapter_source(), _ADAPTER),
-        "config": _found(source, _CONFIG),
+        "weights": files_behind(tensors) + modules,
+        "adapter": [path for adapter in source.adapters for path in _found(adapter, _ADAPTER)],
+        "config": _found(whole, _CONFIG),
         "tokenizer": _found(tokenizer, _TOKENIZER + _TEMPLATES),
     }
 
@@ -151,5 +150,5 @@ def _module_files(source: ModelSource) -> list[Path]:
     return [listing, *_found(source, [str(folder / name) for folder in folders for name in _OF_A_MODULE])]
 
 
-def _found(source: ModelSource | None, names: Sequence[str]) -> list[Path]:
-    return list(filter(None, map(source.find, names))) if source else []
+def _found(source: ModelSource, names: Sequence[str]) -> list[Path]:
+    return list(filter(None, map(source.find, names)))

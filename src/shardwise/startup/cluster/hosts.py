@@ -1,5 +1,6 @@
 """What the caller asks of a cluster's hosts before their ranks load: their devices, and their own checkpoint."""
 
+from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
@@ -8,13 +9,14 @@ from typing import Any, NamedTuple
 
 from shardwise import native
 from shardwise.checkpoint.tensors import TensorSource
-from shardwise.decoder.identity import checksum_of, first_difference, settings_of
+from shardwise.decoder.identity import checksum_of, first_difference, settings_of, whole_checksum_of
 from shardwise.engine.messages import Job
 from shardwise.errors import ShardwiseError
 from shardwise.ranks.host import Host
 from shardwise.ranks.node import Node
 from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.devices import Machine, Site, memory_on
+from shardwise.startup.digests import FileState, digests_of, files_behind, kept, key_of
 from shardwise.startup.layout import Contents
 from shardwise.startup.options import Options
 
@@ -31,13 +33,22 @@ class Copy(NamedTuple):
     """A host's own checkpoint."""
 
     tensors: Mapping[str, TensorSource]
-    identity: dict[str, Any]
+    identity: dict[str, Any]  # its settings, and a sample of each tensor
+    digests: list[str]  # of its weight files
 
     @staticmethod
     def of(contents: Contents) -> "Copy":
         tensors = contents.tensors or {}
         checksums = {name: [tensor.shape, checksum_of(tensor)] for name, tensor in tensors.items()}
-        return Copy(tensors, settings_of(contents.description) | {"number of tensors": len(tensors)} | checksums)
+        identity = settings_of(contents.description) | {"number of tensors": len(tensors)} | checksums
+        return Copy(tensors, identity, sorted(digests_of(map(FileState.of, files_behind(tensors)))))
+
+    def first_difference(self, theirs: "Copy", node: Node) -> str | None:
+        if (entry := first_difference(self.identity, theirs.identity)) or self.digests == theirs.digests:
+            return entry
+        # Other files may hold the same values, as after a save with another shard size.
+        answer = node.start(_whole_checksums, theirs.tensors)
+        return first_difference(_whole_checksums(self.tensors), answer.result())
 
 
 @dataclass(frozen=True)
@@ -87,11 +98,11 @@ class Cluster:
 
     def with_own_files(self, jobs: Sequence[Job], expected: Sequence[Contents]) -> list[Job]:
         """Each rank's job with its host's tensors. `expected` has the caller's model, and then any draft."""
-        ours, placed = [Copy.of(each).identity for each in expected], list[Job]()
+        ours, placed = list(map(Copy.of, expected)), list[Job]()
         for (node, grant), answer in zip(self.grants.items(), self._reading, strict=True):
             copies = answer.result()
-            for what, identity, copy in zip(("checkpoint", "draft"), ours, copies, strict=False):
-                if entry := first_difference(identity, copy.identity):
+            for what, own_copy, copy in zip(("checkpoint", "draft"), ours, copies, strict=False):
+                if entry := own_copy.first_difference(copy, node):
                     raise ShardwiseError(
                         f"The {what} on the host {node.name} differs from the one here, in its {entry}. "
                         "Give every host the same files, or the same revision."
@@ -117,13 +128,21 @@ def _reading_from(job: Job, copies: Sequence[Copy]) -> Job:
 
 
 # These run on the hosts.
+_last_read: deque[Contents] = deque(maxlen=4)  # a merged adapter's temporary files must last until the ranks read them
+
+
 def _survey(options: Options) -> tuple[Site, Machine, str | None]:
     site = Site.find(options, host := Host())
     instruction_set = native.instruction_set() if native.is_built() else ""
     return site, Machine("", range(0), host.cores(), host.cpu_quota(), instruction_set), site.obstacle
 
 
+def _whole_checksums(tensors: Mapping[str, TensorSource]) -> Any:
+    return kept(key_of(tensors), lambda: {name: whole_checksum_of(tensor) for name, tensor in tensors.items()})
+
+
 def _read_copies(model: str, options: Options) -> list[Copy]:
     blueprint = Blueprint(model, options, Host(), Site([["cpu"]], {}))
     contents, draft = blueprint.fetch_contents(), blueprint.read_draft()
+    _last_read.append(contents)
     return [Copy.of(each) for each in (contents, draft and draft.fetch_contents(contents)) if each]

@@ -9,7 +9,8 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from shardwise.errors import InvalidArgument, ShardwiseError, explained
+from shardwise.checkpoint.source import ModelSource
+from shardwise.errors import InvalidArgument, ShardwiseError, explained, install_advice
 from shardwise.ranks.node import Agent, Node
 from shardwise.ranks.supervising import LEAST_LOAD_TIMEOUT
 from shardwise.sharding.grid import Grid
@@ -26,7 +27,7 @@ class Resources(NamedTuple):
 
 
 def open_cluster(model: object, options: Options) -> Cluster:
-    name, ray, seconds = options.source(model).name, _joined(), max(options.timeout, LEAST_LOAD_TIMEOUT)
+    name, ray, seconds = ModelSource.resolve(model), _joined(), max(options.timeout, LEAST_LOAD_TIMEOUT)
     bundles = _bundles_when_free(ray, options, seconds)
     wanted = [{"CPU": each.cpus, "GPU": each.gpus} for _, each in bundles]
     nodes: list[Node] = []
@@ -92,7 +93,7 @@ def _resources(amounts: dict[str, float]) -> Resources:
 
 def _joined() -> Any:
     if not find_spec("ray"):
-        raise ShardwiseError('cluster="ray" needs Ray. Install the ray extra: pip install "shardwise[ray]".')
+        raise ShardwiseError(f'cluster="ray" needs Ray. {install_advice("ray")}')
     import ray
 
     if not ray.is_initialized():

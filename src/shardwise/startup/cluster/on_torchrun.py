@@ -10,6 +10,7 @@ from datetime import timedelta
 from functools import cache
 from typing import Any
 
+from shardwise.checkpoint.source import ModelSource
 from shardwise.errors import HostLost, InvalidArgument, explained, notice
 from shardwise.ranks.host import Host
 from shardwise.ranks.node import Agent, Node, own_address
@@ -53,7 +54,7 @@ def open_cluster(model: object, options: Options) -> Cluster | None:
     serve_unless_first(model)
     if (hosts := count_hosts()) == 1:
         return None
-    resolved = options.source(model).name
+    resolved = ModelSource.resolve(model)
     if not _met:
         _met.extend(_meet(hosts, resolved, options.timeout))
     nodes = [node for node, _ in _met]
