@@ -1,14 +1,20 @@
+import copy
+import errno
 import fcntl
 import json
 import os
+import shutil
 import signal
 import subprocess
+from pathlib import Path
 
 import pytest
 from typer.testing import CliRunner
 
 import shardwise as sw
 from shardwise.cli.app import app
+from shardwise.cli.batch import running
+from support.editing import change_one_row
 from support.forking.client import SHARDWISE
 from support.processes import eventually
 
@@ -17,8 +23,16 @@ CHAT = [{"role": "user", "content": "Hi"}]
 
 class Files:
     def __init__(self, model, folder):
-        self.input, self.output = folder / "in.jsonl", folder / "out.jsonl"
-        self.arguments = ["generate", str(model), "--input", str(self.input), "--output", str(self.output)]
+        self.model, self.input, self.output = model, folder / "in.jsonl", folder / "out.jsonl"
+
+    @property
+    def arguments(self):
+        return ["generate", str(self.model), "--input", str(self.input), "--output", str(self.output)]
+
+    def writing_to(self, output):
+        other = copy.copy(self)
+        other.output = output
+        return other
 
     def write(self, *lines):
         self.input.write_text("".join((each if isinstance(each, str) else json.dumps(each)) + "\n" for each in lines))
@@ -141,12 +155,59 @@ def test_an_edited_input(files):
     assert files.ids == [0, 1, 1, 2]
 
 
+def test_one_output_never_has_two_models_answers(files, tmp_path):
+    original, files.model = files.model, shutil.copytree(files.model, tmp_path / "model")
+    files.write(*numbered(1))
+    assert files.run() is None
+    before = files.output.read_bytes()
+    change_one_row(files.model)
+    for lines in (numbered(1), numbered(2), numbered(2)[1:]):
+        files.write(*lines)
+        assert "another model's answers, such as for the id 0" in files.run()
+    shutil.copy(original / "model.safetensors", files.model)
+    assert "another model's answers" in files.run("--quantize", "int8")
+    (files.model / "chat_template.jinja").write_text("{{ messages[0].content }}")
+    assert "another model's answers" in files.run()
+    assert files.output.read_bytes() == before
+    shutil.copytree(original, files.model, dirs_exist_ok=True)
+    assert files.run() is None
+    assert files.ids == [0, 1]
+
+
+def test_an_output_of_the_first_version_is_resumed(files, monkeypatch):
+    monkeypatch.setattr(running, "_full_name", lambda _: "/models/tiny")  # where the sample's model lay
+    shutil.copy(Path(__file__).with_name("batch_version_1.jsonl"), files.output)
+    files.write(*numbered(3))
+    assert files.run() is None
+    assert files.ids == [0, 1, 2]
+    assert "have changed" in files.run("--seed", "1")
+
+
+@pytest.mark.parametrize("text", ["", "\ufeff\r\n \n"])
+def test_an_empty_input_is_refused_and_leaves_no_output(files, text):
+    files.input.write_text(text)
+    assert files.run() == f"{files.input} holds no request: it is empty."
+    assert not files.output.exists()
+
+
+def test_an_output_that_cannot_be_written_is_named_with_the_cause(files, tmp_path, monkeypatch):
+    def full(_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    files.write(*numbered(1))
+    absent, long = tmp_path / "absent/out.jsonl", tmp_path / ("o" * 300)
+    assert f"{absent} cannot be written, since there is no folder" in files.writing_to(absent).run()
+    assert f"{long} cannot be written: File name too long" in files.writing_to(long).run()
+    monkeypatch.setattr(os, "fsync", full)
+    assert files.run() == f"The output {files.output} cannot be written: No space left on device."
+
+
 def test_files_that_are_refused_stay_as_they_are(files):
     assert "--input must be" in files.run()
     files.input.write_text("id,prompt\n1,Hi\n")
     assert "Line 1 is not JSON" in files.run()
     files.write(*numbered(1))
-    assert "is the input" in files.run("--output", str(files.input))
+    assert "is the input" in files.writing_to(files.input).run()
     assert "place of the prompt" in files.run("Hi")
     for text in ("notes", '{"id": 1, "prompt": "a"}', '{"id": \n\n'):
         files.output.write_text(text)

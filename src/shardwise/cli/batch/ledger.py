@@ -5,6 +5,7 @@ import json
 import sqlite3
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Literal
 
 from shardwise.cli.batch.requests import Line
@@ -14,7 +15,7 @@ from shardwise.errors import InvalidArgument, explained
 _SCHEMA = """
     PRAGMA cache_size = -256;  -- KiB
     PRAGMA journal_mode = OFF;
-    CREATE TABLE records (id, digest, failed, PRIMARY KEY (id, digest)) WITHOUT ROWID;
+    CREATE TABLE records (id, digest, failed, model, PRIMARY KEY (id, digest)) WITHOUT ROWID;
     CREATE TABLE seen (key PRIMARY KEY, times) WITHOUT ROWID;
 """
 _FAILURE = "The temporary index of ids cannot be written (TMPDIR sets its place)"
@@ -29,12 +30,27 @@ class Entry:
 
 class Ledger:
     def __init__(self, records: Iterable[Record], settings: object) -> None:
-        self._settings = _digest(settings)
+        self._settings = digest_of(settings)
         self._index = sqlite3.connect("")  # a temporary file with no name, which a kill cannot leave behind
         self._index.executescript(_SCHEMA)
-        rows = ((json.dumps(each["id"]), each["digest"], "error" in each) for each in records)
+        rows = ((json.dumps(each["id"]), each["digest"], "error" in each, _model_of(each)) for each in records)
         with explained(_FAILURE):
-            self._index.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?)", rows)
+            self._index.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?)", rows)
+
+    @property
+    def has_models(self) -> bool:
+        return bool(self._first("SELECT 1 FROM records WHERE model IS NOT NULL"))
+
+    def use_model(self, digest: str, output: Path) -> None:
+        """Refuses it if the output has another's answers. A line that failed on another is open again."""
+        other = self._index.execute("SELECT id FROM records WHERE model != ? AND NOT failed", [digest]).fetchone()
+        if other:
+            raise InvalidArgument(
+                f"{output} has another model's answers, such as for the id {json.loads(other[0])!r}: the weights, the "
+                "adapter, the config, the tokenizer or their flags have changed since. Give another --output."
+            )
+        with explained(_FAILURE):
+            self._index.execute("DELETE FROM records WHERE model != ?", [digest])
 
     def entries(self, lines: Iterable[Line]) -> Iterator[Entry]:
         self._index.execute("DELETE FROM seen")
@@ -49,9 +65,9 @@ class Ledger:
     def _entry(self, line: Line) -> Entry:
         if not line.fault and self._count(json.dumps(line.id)) > 1:
             line = replace(line, fault=f"repeats the id {line.id!r}. Give each line its own.")
-        digest, key = _digest([self._settings, line.content]), json.dumps(line.id)
+        digest, key = digest_of([self._settings, line.content]), json.dumps(line.id)
         if line.fault:  # only their number tells equal lines apart
-            digest = _digest([digest, self._count(f"#{digest}")])
+            digest = digest_of([digest, self._count(f"#{digest}")])
         elif self._first("SELECT 1 FROM records WHERE id = ? AND digest != ? AND NOT failed", key, digest):
             raise InvalidArgument(
                 f"The output has a result for the id {line.id!r} (line {line.number} of the input), but the line, "
@@ -71,5 +87,10 @@ class Ledger:
         return None if row is None else int(row[0])
 
 
-def _digest(value: object) -> str:
+def _model_of(record: Record) -> str | None:
+    """The first release recorded none."""
+    return str(record["model_digest"]) if "model_digest" in record else None
+
+
+def digest_of(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]

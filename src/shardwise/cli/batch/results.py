@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from shardwise.errors import InvalidArgument
+from shardwise.errors import InvalidArgument, file_errors
 
 Record = dict[str, Any]
 _START = b'{"id": '
@@ -40,8 +40,9 @@ class Results:
             self._file.write(b"\n")
 
     def append(self, record: Record) -> None:
-        self._file.write(json.dumps(record).encode() + b"\n")
-        self._file.flush()
+        with file_errors(f"The output {self.path} cannot be written"):
+            self._file.write(json.dumps(record).encode() + b"\n")
+            self._file.flush()
 
     def _foreign(self, number: int) -> InvalidArgument:
         return InvalidArgument(
@@ -52,15 +53,23 @@ class Results:
 
 @contextmanager
 def open_results(path: Path) -> Iterator[Results]:
-    if path.exists() and not path.is_file():
-        raise InvalidArgument(f"--output must be a file, from which a run can resume, and {path} is none.")
-    with path.open("a+b") as file:
+    with file_errors(failure := f"The output {path} cannot be written"):
+        if path.exists() and not path.is_file():
+            raise InvalidArgument(f"--output must be a file, from which a run can resume, and {path} is none.")
+        if not path.parent.is_dir():
+            raise InvalidArgument(f"{failure}, since there is no folder {path.parent}.")
+        file = path.open("a+b")
+    try:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
             raise InvalidArgument(f"Another run is writing to {path}. Wait for it, or give another --output.") from None
         yield Results(path, file)
-        os.fsync(file)
+        with file_errors(failure):
+            os.fsync(file)
+    finally:
+        with file_errors(failure):  # it tries again to write what did not fit
+            file.close()
 
 
 def _is_torn(line: bytes) -> bool:

@@ -1,13 +1,16 @@
 """Answering the lines of a file that the output does not have yet."""
 
 import asyncio
+import itertools
+import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 
 from shardwise.checkpoint.source import ModelSource
-from shardwise.cli.batch.ledger import Entry, Ledger
+from shardwise.checkpoint.stamps import changed
+from shardwise.cli.batch.ledger import Entry, Ledger, digest_of
 from shardwise.cli.batch.progress import Progress
 from shardwise.cli.batch.requests import Line, arguments_of, read_lines
 from shardwise.cli.batch.results import Record, Results, open_results
@@ -15,27 +18,34 @@ from shardwise.cli.flags import Keywords
 from shardwise.engine.completion import Completion
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.llm import LLM
+from shardwise.startup.digests import FileState
+from shardwise.startup.identity import Snapshot, local_files
 
 _IN_FLIGHT = 512  # twice the largest step, so that a request is waiting whenever one ends
 # The options that make it another model. The rest, such as tp, may change between runs.
-_OF_THE_MODEL = ("adapter", "attention", "config_overrides", "quantize", "random_weights", "revision", "tokenizer")
+_BEYOND_FILES = ("attention", "config_overrides", "quantize", "random_weights")
+_OF_THE_MODEL = (*_BEYOND_FILES, "adapter", "revision", "subfolder", "tokenizer")
 
 
 def run_batch(model: str, source: Path, target: Path, options: Keywords, sampling: Keywords) -> None:
     if not source.exists() or source.is_dir():
         raise InvalidArgument(f"--input must be a file of JSON lines, and {source} is none.")
-    if target.exists() and target.samefile(source):
+    if os.path.exists(target) and target.samefile(source):  # noqa: PTH110 (Path.exists raises in a closed folder)
         raise InvalidArgument(f"--output is the input file, {source}. Give another.")
-    settings = [_identity(model), {name: options[name] for name in _OF_THE_MODEL if name in options}, sampling]
+    settings = [_full_name(model), {name: options[name] for name in _OF_THE_MODEL if name in options}, sampling]
+    lines, before = _with_a_request(source), local_files(model, options)
     with open_results(target) as results, closing(Ledger(results.recover(), settings)) as ledger:
+        if ledger.has_models:
+            ledger.use_model(_model_digest(model, options, before), target)
         # A pipe can be read only once, so it is checked as it runs.
-        states = _survey(source, ledger.entries(read_lines(source))) if source.is_file() else None
-        total, entries = None if states is None else states.total(), ledger.entries(read_lines(source))
+        states = Counter(each.state for each in ledger.entries(read_lines(source))) if source.is_file() else None
+        total, entries = None if states is None else states.total(), ledger.entries(lines)
         if states is None or states["open"]:
             with LLM(model, **options) as llm:
+                ledger.use_model(digest := _model_digest(model, options, before), target)
                 progress = Progress(total)
                 try:
-                    asyncio.run(_answer_all(llm, _still_open(entries, progress), sampling, results, progress))
+                    asyncio.run(_answer_all(llm, _still_open(entries, progress), sampling, digest, results, progress))
                 finally:
                     progress.show(last=True)
         else:
@@ -47,21 +57,25 @@ def run_batch(model: str, source: Path, target: Path, options: Keywords, samplin
         raise ShardwiseError(f'{progress.failed:,} of {progress.done:,} lines failed. See "error" in {target}.')
 
 
-def _identity(model: str) -> str:
+def _full_name(model: str) -> str:
     name = Path(ModelSource.resolve(model))
     return str(name.resolve() if name.is_absolute() else name)
 
 
-def _survey(source: Path, entries: Iterable[Entry]) -> Counter[str]:
-    """Finds an edited input, or a file of another kind, before the model is loaded."""
-    states: Counter[str] = Counter()
-    first, has_request = None, False
-    for entry in entries:
-        states[entry.state] += 1
-        first, has_request = first or entry.line, has_request or not entry.line.fault
-    if first and not has_request:
+def _model_digest(model: str, options: Keywords, before: Mapping[Path, FileState]) -> str:
+    if not (snapshot := Snapshot(model, options)).is_as(before):
+        raise changed(model)
+    return digest_of([snapshot.identity(), {name: options[name] for name in _BEYOND_FILES if name in options}])
+
+
+def _with_a_request(source: Path) -> Iterator[Line]:
+    """Its lines. An empty file, or one of another kind, is refused before anything is written or loaded."""
+    lines = read_lines(source)
+    if (first := next(lines, None)) is None:
+        raise InvalidArgument(f"{source} holds no request: it is empty.")
+    if source.is_file() and all(line.fault for line in read_lines(source)):
         raise InvalidArgument(f"{source} holds no request. Line {first.number} {first.fault}")
-    return states
+    return itertools.chain([first], lines)
 
 
 def _still_open(entries: Iterable[Entry], progress: Progress) -> Iterator[Entry]:
@@ -73,12 +87,12 @@ def _still_open(entries: Iterable[Entry], progress: Progress) -> Iterator[Entry]
 
 
 async def _answer_all(
-    llm: LLM, entries: Iterator[Entry], sampling: Keywords, results: Results, progress: Progress
+    llm: LLM, entries: Iterator[Entry], sampling: Keywords, model: str, results: Results, progress: Progress
 ) -> None:
     async def take_turns() -> None:
         for entry in entries:
             answer = await _answer(llm, entry.line, sampling)
-            results.append({"id": entry.line.id, **answer, "digest": entry.digest})
+            results.append({"id": entry.line.id, **answer, "digest": entry.digest, "model_digest": model})
             progress.add("error" in answer, sum(len(each["token_ids"]) for each in answer.get("outputs", ())))
 
     await asyncio.gather(*(take_turns() for _ in range(_IN_FLIGHT)))
