@@ -9,10 +9,12 @@ import signal
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
 from peft import PeftModel
+from safetensors.torch import save_file
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
 from typer.testing import CliRunner
@@ -23,6 +25,7 @@ from shardwise.cli.finetune import running
 from shardwise.cli.finetune.batches import lines_by_step
 from shardwise.cli.finetune.output import Output
 from support import tokenizers
+from support.editing import change_one_row
 from support.forking.client import PYTHON, SHARDWISE
 from support.models import PROMPT, assert_close, logits_of, saved, tiny
 
@@ -219,16 +222,42 @@ def test_a_resume_that_would_change_the_result_is_refused(inputs, killed, tmp_pa
     assert "--lora was not given and is now given" in told
     (tmp_path / "edited.jsonl").write_text(data.read_text().replace("Three 3", "Three 4"))
     assert "other data" in refusal((model, tmp_path / "edited.jsonl"), output, *RECIPE, "--resume")
-    other = shutil.copytree(model, tmp_path / "other")
-    tiny(seed=1, vocab_size=tokenizers.VOCABULARY).bfloat16().save_pretrained(tmp_path / "weights")
-    shutil.copy(tmp_path / "weights/model.safetensors", other)
+    change_one_row(other := shutil.copytree(model, tmp_path / "other"))
     assert "other weights" in refusal((other, data), output, *RECIPE, "--resume")
     assert contents(output / "checkpoint") == before
 
 
+def inputs_of_the_sample(folder):
+    """Written by hand, so that their bytes do not depend on the version of transformers."""
+    tokenizers.byte_level().save_pretrained(model := folder / "model")
+    (model / "config.json").write_text('{"model_type": "llama", "architectures": ["LlamaForCausalLM"]}')
+    save_file({"lm_head.weight": torch.arange(64.0).view(8, 8)}, model / "model.safetensors")
+    (folder / "data.jsonl").write_text('{"text": "One"}\n{"text": "Two"}\n')
+    return model, folder / "data.jsonl"
+
+
+def test_a_chat_template_is_read_from_its_file(inputs, tmp_path, monkeypatch):
+    jobs = []
+    monkeypatch.setattr(running, "launch", lambda _, job, **__: jobs.append(job))
+    (tmp_path / "mine.jinja").write_text(TEMPLATE, encoding="utf-8-sig")
+    finetune(inputs, tmp_path / "out", "--chat-template", tmp_path / "mine.jinja")
+    assert jobs[0].record["settings"]["--chat-template"] == TEMPLATE
+
+
+def test_a_record_of_the_first_version_resumes_and_gains_digests(tmp_path, monkeypatch):
+    jobs, inputs = [], inputs_of_the_sample(tmp_path)
+    monkeypatch.setattr(running, "launch", lambda _, job, **__: jobs.append(job))
+    (output := tmp_path / "out").mkdir()
+    shutil.copy(Path(__file__).with_name("finetune_version_1.json"), output / "finetune.json")
+    assert finetune(inputs, output, "--resume").exit_code == 0
+    assert len(jobs[0].record["model_digests"]["weights"]) == 1
+    change_one_row(inputs[0], "lm_head.weight")
+    assert "other weights" in refusal(inputs, output, "--resume")
+
+
 def test_lora_is_pefts(inputs, tmp_path):
     lora = [*RECIPE, "--lora", "--lora-rank", 4]
-    finetune(inputs, tmp_path / "start", *lora, "--learning-rate", 1e-30)  # which leaves the adapter as it begins
+    finetune(inputs, tmp_path / "start", *[1e-30 if each == 1e-3 else each for each in lora])  # it stays as it begins
     expected = PeftModel.from_pretrained(opened(inputs[0]), tmp_path / "start", is_trainable=True).eval()
     finetune(inputs, tmp_path / "out", *lora, "--tp", 2)
     assert logged(tmp_path / "out", "loss") == pytest.approx(train_plainly(expected), abs=1e-5)
@@ -294,4 +323,4 @@ def test_a_folder_in_use_is_left_alone(inputs, tmp_path, no_ranks):
 
 def test_a_missing_tensorboard_is_named(inputs, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboard", None)
-    assert 'needs tensorboard. Install it with pip install "shardwise[train]"' in refusal(inputs, tmp_path)
+    assert 'needs tensorboard. Install the train extra: run pip install ".[train]"' in refusal(inputs, tmp_path)

@@ -129,6 +129,28 @@ def test_greetings_weights_parts_quoted_ends_and_last_questions(read):
     ]
 
 
+@pytest.mark.parametrize("field", ["system", "system_prompt"])
+def test_a_system_prompt_beside_the_messages(read, field):
+    whole = [{"role": "system", "content": "x"}, *CHAT[:2]]
+    lines = [{"messages": CHAT[:2], field: "x"}, {"messages": whole, field: "x"}, {"messages": whole, field: ""}]
+    assert read(*lines) == ["<s>[system]x</s> [user]a</s> [assistant]«b</s>»"] * 3
+
+
+@pytest.mark.parametrize("mark", [{"train": False}, {"label": False}, {"loss": False}, {"weight": 0}, {"training": 0}])
+def test_unwanted_replies_and_lines_are_not_trained(read, mark, caplog):
+    chat = [user("a"), assistant("no", **mark), user("b"), assistant("c", train=True)]
+    kept = read({"messages": chat, "label": True}, {"messages": CHAT, **mark}, {"text": "no", **mark})
+    assert kept == ["<s>[user]a</s> [assistant]no</s> [user]b</s> [assistant]«c</s>»"]
+    assert "2 of 3 lines are left out, since their train, label or weight" in caplog.text
+
+
+def test_fields_that_repeat_the_text_pass_and_notes_are_named(read, caplog):
+    alpaca = {"instruction": "Add", "input": "", "output": "4", "text": "Add\n4</s>", "images": [], "label": 0}
+    chat = {"messages": CHAT, "prompt": "a", "chosen": CHAT, "answer": "z", "id": 7}
+    assert read(alpaca, chat) == ["<s>«Add\n4</s>»", *BOTH_REPLIES]
+    assert "These fields are not used: answer, id, label." in caplog.text
+
+
 def test_template_options_and_the_date_of_the_run(read):
     source = template("{{ m.content }}</s>", prompt="", before="{{ strftime_now('%Y') }}{{ mood }}")
     assert read({"messages": CHAT[:2], "chat_template_kwargs": {"mood": "?"}}, source=source) == ["2001?a</s>«b</s>»"]
@@ -176,6 +198,23 @@ def test_long_and_empty_lines_are_counted(read, caplog):
         (b'{"text": "\xe9"}', "UTF-8"),
         (b'{"text": "\\ud83d"}', "surrogate"),
         (CHAT, "not an object"),
+        (b"[", "array or object goes on past the line"),
+        (b'{"text": "a", "text": "b"}', 'the field "text" twice'),
+        ({"text": "2 + 2 =", "output": "4"}, '"output" .* would be lost'),
+        ({"text": "A or B? Answer:", "Response": "A"}, '"Response" .* would be lost'),
+        ({"text": "a", "system": "Be brief"}, '"system" .* would be lost'),
+        ({"text": "a", "instruction": "Repeat"}, '"instruction" .* would be lost'),
+        ({"messages": CHAT[:3], "completion": "b"}, '"completion" .* would be lost'),
+        ({"messages": CHAT, "completion": [assistant("c")]}, '"completion" .* would be lost'),
+        ({"messages": CHAT, "functions": [{"name": "add"}]}, '"functions" .* would be lost'),
+        ({"messages": CHAT, "images": ["a.png"]}, '"images", and only text'),
+        ({"messages": CHAT, "label": 0}, "label 0"),
+        ({"text": "ab", "loss_mask": [0, 1]}, '"loss_mask" is not applied'),
+        ({"messages": [{"role": "system", "content": "x"}, *CHAT], "system": "y"}, '"system" differs'),
+        ({"messages": [user("a") | {"images": ["a.png"]}, assistant("b")]}, 'Message 1 has "images"'),
+        ({"messages": [user("a") | {"train": True}, assistant("b")]}, "only replies are trained"),
+        ({"messages": [user("a"), assistant("b", train="no")]}, "train of message 2"),
+        ({"messages": [user("a"), assistant([{"type": "text", "text": "b", "train": False}])]}, 'part .* "train"'),
         ({"prompt": "a"}, "'prompt'"),
         ({"text": ["a"]}, "must be a string"),
         ({"text": "a", "messages": CHAT}, "not both"),

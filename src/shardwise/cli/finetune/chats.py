@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from shardwise.cli.finetune.columns import MASK_FIELDS, MEDIA_FIELDS, SWITCHES, SYSTEM_FIELDS, is_switched_off
 from shardwise.engine.chat_parts import read_parts, shaped
 from shardwise.errors import InvalidArgument, check_choice, explained
 
@@ -28,6 +29,12 @@ class Chat:
 def read_chat(line: Mapping[str, Any]) -> Chat:
     listed = _objects(line["messages"], "messages", '{"role": "user", "content": "Hi"}')
     messages = [_message(each, f"Message {number}") for number, each in enumerate(listed, 1)]
+    for field in (field for field in SYSTEM_FIELDS if line.get(field)):
+        system = _message({"role": "system", "content": line[field]}, f'"{field}"')
+        if not messages or messages[0]["role"] != "system":
+            messages.insert(0, system)
+        elif messages[0]["content"].strip() != system["content"].strip():
+            raise InvalidArgument(f'"{field}" differs from the chat\'s own system message. Remove one of them.')
     if not any(map(is_reply, messages[1:])):
         raise InvalidArgument("The chat has no reply of the assistant to train on. Add one, or remove the line.")
     tools = _objects(line.get("tools") or [], "tools", '{"type": "function", "function": {"name": "add"}}')
@@ -49,7 +56,9 @@ def _message(given: Message, name: str) -> Message:
     check_choice(f"The role of {name.lower()}", message.get("role"), _ROLES)
     if message["role"] == "developer":
         message["role"] = "system"
-    check_choice(f"The weight of {name.lower()}", message.get("weight", 1), (0, 1))
+    _settle_weight(message, name)
+    if media := next((field for field in MEDIA_FIELDS if message.get(field)), None):
+        raise InvalidArgument(f'{name} has "{media}", and only text can be trained on. Remove it.')
     if "function_call" in message:
         raise InvalidArgument(f"{name} has a function_call, which templates ignore. Write it as tool_calls.")
     example = '{"function": {"name": "add", "arguments": {"a": 1}}}'
@@ -63,6 +72,21 @@ def _message(given: Message, name: str) -> Message:
     if parts.images:
         raise InvalidArgument(f"{name} has an image, and only text can be trained on. Remove it.")
     return shaped(parts.messages)[0]
+
+
+def _settle_weight(message: Message, name: str) -> None:
+    """Whichever way the message says that it is not to be trained, it then has a weight of 0."""
+    if mask := next((field for field in MASK_FIELDS if field in message), None):
+        raise InvalidArgument(f'{name} has "{mask}", which is not applied. Mark a whole reply with "train": false.')
+    content = message.get("content")
+    parts = content if isinstance(content, list) and not _is_data(content) else []
+    if switch := next((field for part in parts for field in SWITCHES if part.get(field) not in (None, 1)), None):
+        raise InvalidArgument(f'A part of {name.lower()} has "{switch}", which only a whole reply can have.')
+    asked = next((field for field in ("train", "training", "loss") if message.get(field) == 1), None)
+    if is_switched_off(message, name.lower()) or message.get("masked") or message.get("mask"):
+        message["weight"] = 0
+    elif asked and message["role"] != "assistant":
+        raise InvalidArgument(f'{name} has "{asked}": true, but only replies are trained. Use a "text" line for that.')
 
 
 def _is_data(result: object) -> bool:

@@ -36,7 +36,7 @@ def finetune(
     seed: Annotated[int, _training("For the order of the lines, and LoRA's first weights.")] = 0,
     lora: Annotated[bool, _training("Train a LoRA adapter, and leave the model as it is.", "--lora")] = False,
     lora_rank: Annotated[int | None, _training("The adapter's rank (16).")] = None,
-    chat_template: Annotated[str | None, _training("A Jinja template in place of the model's.")] = None,
+    chat_template: Annotated[str | None, _training("A Jinja file, or a template, in place of the model's.")] = None,
     mixed_precision: Annotated[str | None, _training("bf16: compute in bfloat16, and update in float32.")] = None,
     tp: Annotated[int | None, _ranks("The ranks that split each layer (1).")] = None,
     mode: Annotated[str, _ranks("1d, or a grid of those ranks that divides activations too: 2d, 2.5d, 3d.")] = "1d",

@@ -4,7 +4,8 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardwise.cli.finetune.chats import read_chat
+from shardwise.cli.finetune.chats import Chat, read_chat
+from shardwise.cli.finetune.columns import unused_fields
 from shardwise.cli.finetune.template import Template
 from shardwise.cli.finetune.turns import TurnFinder, shared_length
 from shardwise.errors import InvalidArgument, explained
@@ -20,6 +21,7 @@ class Tokens(NamedTuple):
 class Example(NamedTuple):
     sequences: list[Tokens]  # several, where a reply is not written the same in the prompts of later ones
     was_cut: bool
+    unused_fields: list[str]
 
 
 class Encoder:
@@ -36,10 +38,12 @@ class Encoder:
             raise InvalidArgument('A line has "text" or "messages", not both. Remove the one not to train on.')
         if text is None and messages is None:
             raise InvalidArgument(f'A line needs "text" or "messages", and this one is {reprlib.repr(line)}.')
-        whole = self._of_text(text) if messages is None else self._of_chat(line)
+        chat = None if messages is None else read_chat(line)
+        whole = self._of_chat(chat) if chat else self._of_text(text)
+        unused = unused_fields(line, chat.messages if chat else None)
         cut = (Tokens(each.ids[: self.max_length], each.trained[: self.max_length]) for each in whole)
         was_cut = any(len(each.ids) > self.max_length for each in whole)
-        return Example([each for each in cut if any(each.trained)], was_cut)
+        return Example([each for each in cut if any(each.trained)], was_cut, unused)
 
     def _of_text(self, text: object) -> list[Tokens]:
         if not isinstance(text, str):
@@ -54,9 +58,9 @@ class Encoder:
             ids.pop()
         return [Tokens([*ids, self._eos], [False] + [True] * len(ids))]
 
-    def _of_chat(self, line: Mapping[str, Any]) -> list[Tokens]:
+    def _of_chat(self, chat: Chat) -> list[Tokens]:
         sequences: list[Tokens] = []
-        for prompt, reply in self._finder.turns(read_chat(line)):
+        for prompt, reply in self._finder.turns(chat):
             # The template writes its own special tokens. One token may span the end of the prompt and the reply.
             ids = self._ids(prompt + reply, special_tokens=False)
             start = max(1, shared_length(self._ids(prompt, special_tokens=False), ids))

@@ -9,7 +9,13 @@ from shardwise.checkpoint.source import ModelSource
 from shardwise.cli.finetune.data import encode_file
 from shardwise.cli.finetune.encoding import Encoder
 from shardwise.cli.finetune.output import Output
-from shardwise.cli.finetune.record import check_same_data, check_same_run, describe
+from shardwise.cli.finetune.record import (
+    check_same_data,
+    check_same_model,
+    check_same_settings,
+    describe,
+    digests_of_model,
+)
 from shardwise.cli.finetune.settings import Execution, Recipe
 from shardwise.cli.finetune.template import Template
 from shardwise.cli.finetune.token_file import TokenFile
@@ -46,13 +52,15 @@ def prepare_job(request: Request, former: dict[str, Any] | None) -> Job | None:
     _check_is_trainable(source, config)
     record = describe(source, recipe, options.config_overrides)
     if former:
-        check_same_run(former, record, folder)
+        check_same_settings(former, record, folder)
     elif request.resume:
         notice(f"{folder} holds no run to resume, so a new one begins.")
     began = datetime.fromisoformat(former["began"]) if former else datetime.now()
     tokens = encode_file(request.data, _encoder(source, config, recipe, began), request.output.tokens)
     record |= {"data": str(request.data), "lines": tokens.lines, "tokens_digest": tokens.digest}
+    record["model_digests"] = digests_of_model(request.model, request.loading)  # last, since it may download
     if former:
+        check_same_model(former, record, source, folder)
         check_same_data(former, record, folder)
         if request.output.is_trained:
             notice(f"The run in {folder} has no steps left.")
@@ -63,7 +71,7 @@ def prepare_job(request: Request, former: dict[str, Any] | None) -> Job | None:
 def _check_is_trainable(source: ModelSource, config: Any) -> None:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-    if source.is_gguf or getattr(config, "quantization_config", None):
+    if source.whole.is_gguf or getattr(config, "quantization_config", None):
         raise InvalidArgument(f"{source.name} is quantized or a GGUF file, which cannot be trained. Give the original.")
     name = next(iter(config.architectures or []), "no class")
     is_causal = name.endswith("ForCausalLM") or name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
@@ -78,7 +86,7 @@ def _encoder(source: ModelSource, config: Any, recipe: Recipe, began: datetime) 
     tokenizer, text_config = source.read_tokenizer(config), config.get_text_config()
     if tokenizer is None:
         raise InvalidArgument(f"{source.name} has no tokenizer, so it cannot read the data. Save one beside it.")
-    generation = source.read_json("generation_config.json") or {}
+    generation = source.whole.read_json("generation_config.json") or {}
     stated = [tokenizer.eos_token_id, generation.get("eos_token_id"), getattr(text_config, "eos_token_id", None)]
     listed = (token for each in stated for token in (each if isinstance(each, list) else [each]))
     stop_ids = [token for token in dict.fromkeys(listed) if token is not None and 0 <= token < len(tokenizer)]

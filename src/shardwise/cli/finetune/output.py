@@ -13,7 +13,7 @@ from typing import Any
 from shardwise.checkpoint.manifest import MANIFEST, write_manifest
 from shardwise.checkpoint.replacing import clear_up_after_kill
 from shardwise.checkpoint.source import ADAPTER_CONFIG
-from shardwise.errors import InvalidArgument, explained
+from shardwise.errors import InvalidArgument, explained, file_errors
 
 _RECORD = "finetune.json"
 _CONFIGS = ("config.json", ADAPTER_CONFIG)  # moved in last, so a folder with either is complete
@@ -60,10 +60,12 @@ class Output:
         if self.path.exists() and not self.path.is_dir():
             raise InvalidArgument(f"--output must be a folder, and {self.path} is a file. Give another.")
         is_new = not self.path.exists()
-        self.path.mkdir(parents=True, exist_ok=True)
+        with file_errors(failure := f"The output folder {self.path} cannot be written"):
+            self.path.mkdir(parents=True, exist_ok=True)
         with self._locked():
             record = self._former_record(resume)
-            self._scratch.mkdir(exist_ok=True)
+            with file_errors(failure):
+                self._scratch.mkdir(exist_ok=True)
             try:
                 yield record
             finally:

@@ -2,6 +2,7 @@
 
 import hashlib
 import reprlib
+from collections.abc import Mapping
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -9,6 +10,7 @@ from typing import Any
 from shardwise.checkpoint.source import ModelSource
 from shardwise.cli.finetune.settings import Recipe, flag_of
 from shardwise.errors import InvalidArgument
+from shardwise.startup.identity import Identity, Snapshot, changed_parts
 
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
 _ADVICE = "Resume as it began, or give another --output."
@@ -17,15 +19,27 @@ _ADVICE = "Resume as it began, or give another --output."
 def describe(source: ModelSource, recipe: Recipe, config_overrides: object) -> dict[str, Any]:
     settings = {flag_of(name): value for name, value in asdict(recipe).items()}
     settings["--config-overrides"] = config_overrides or None
-    return {"model": source.name, "model_version": _version_of(source), "settings": settings}
+    return {"model": source.name, "settings": settings}
 
 
-def check_same_run(former: dict[str, Any], present: dict[str, Any], folder: Path) -> None:
-    if former["model_version"] != present["model_version"]:
+def digests_of_model(model: str, loading: Mapping[str, Any]) -> Identity:
+    """Less the tokenizer, which shows in the digest of the tokens."""
+    return {part: digests for part, digests in Snapshot(model, loading).identity().items() if part != "tokenizer"}
+
+
+def check_same_model(former: dict[str, Any], present: dict[str, Any], source: ModelSource, folder: Path) -> None:
+    if "model_digests" in former:
+        parts = changed_parts(former["model_digests"], present["model_digests"])
+    else:
+        parts = "weights or config" * (former["model_version"] != _sampled_version_of(source))
+    if parts:
         raise InvalidArgument(
             f"The run in {folder} began with the model {former['model']}, and {present['model']} now has other "
-            f"weights, another config or another revision. {_ADVICE}"
+            f"weights or settings: its {parts} changed. {_ADVICE}"
         )
+
+
+def check_same_settings(former: dict[str, Any], present: dict[str, Any], folder: Path) -> None:
     before = former["settings"]
     changes = [
         f"{flag} was {_shown(before.get(flag))} and is now {_shown(value)}"
@@ -48,8 +62,8 @@ def _shown(value: object) -> str:
     return "not given" if value is None or value is False else "given" if value is True else reprlib.repr(value)
 
 
-def _version_of(source: ModelSource) -> str:
-    """A hub model's commit. For a folder, which may have moved, a digest of its config and samples of its weights."""
+def _sampled_version_of(source: ModelSource) -> str:
+    """All that the first release recorded: a hub model's commit, or a digest of samples of a folder's files."""
     if not source.is_folder:
         config = source.find("config.json")
         return config.parent.name if config else source.name

@@ -7,13 +7,13 @@ from importlib.util import find_spec
 
 from shardwise.cli.finetune.job import Job, Request, prepare_job
 from shardwise.collectives.group import has_launcher
-from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.errors import InvalidArgument, ShardwiseError, install_advice
 from shardwise.launcher import launch
 
 
 def run(request: Request) -> None:
     if find_spec("tensorboard") is None:
-        raise ShardwiseError('finetune needs tensorboard. Install it with pip install "shardwise[train]".')
+        raise ShardwiseError(f"finetune needs tensorboard. {install_advice('train')}")
     if not request.data.exists() or request.data.is_dir():
         raise InvalidArgument(f"DATA must be a file of JSON lines, and {request.data} is none.")
     if has_launcher():

@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shardwise.engine.chat.template import read_template
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_number, check_positive
 from shardwise.sharding.modes import sides_of
 from shardwise.startup.options import MAX_RANKS, Options
@@ -32,11 +33,8 @@ class Recipe:
             raise InvalidArgument(f"--epochs {self.epochs:g} and --steps {self.steps} both set the length. Give one.")
         if self.lora_rank is not None and not self.lora:
             raise InvalidArgument(f"--lora-rank {self.lora_rank} is for an adapter. Add --lora, or leave it out.")
-        if self.chat_template is not None and "{" not in self.chat_template:
-            raise InvalidArgument(
-                f"--chat-template takes the template itself, not {self.chat_template!r}. "
-                'For a file, give "$(cat FILE)".'
-            )
+        if self.chat_template is not None:
+            self.chat_template = read_template(self.chat_template)
         if self.steps is None:
             self.epochs = check_positive("--epochs", 1 if self.epochs is None else self.epochs)
         if self.lora and self.lora_rank is None:
