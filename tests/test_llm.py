@@ -70,7 +70,6 @@ def test_another_tokenizer(text_folder, tmp_path):
 @pytest.mark.parametrize(
     ("prompt", "options", "named"),
     [
-        ("", {}, "empty"),
         ([], {}, "empty"),
         (["a", []], {}, "index 1 is empty"),
         ([1, 264], {}, "264"),

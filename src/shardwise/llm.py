@@ -3,7 +3,7 @@
 import asyncio
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import cached_property, partial
@@ -13,15 +13,20 @@ from shardwise.checkpoint.dtypes import Array
 from shardwise.engine import async_calls, calls
 from shardwise.engine.beams import BeamSearch
 from shardwise.engine.cache_files import CacheFiles
+from shardwise.engine.chat.constraints import ReplyGrammar
+from shardwise.engine.chat.protocol import ReplyPlan
+from shardwise.engine.chat.reader import ChatOptions
+from shardwise.engine.chat.tools import read_tools
 from shardwise.engine.client import ranks_of
 from shardwise.engine.completion import Assembler, Completion
 from shardwise.engine.grammar import GrammarReader
-from shardwise.engine.messages import Request, Sampling, Tokenless
+from shardwise.engine.messages import Grammar, Request, Sampling, Tokenless
 from shardwise.engine.params import SamplingParams, params_for_each
 from shardwise.engine.prompts import Encoded, is_chat, list_prompts, name_of
 from shardwise.engine.tokenless import tokenless_ids
 from shardwise.errors import InvalidArgument, check_keywords
 from shardwise.ranks.pool import Rank
+from shardwise.startup.digests import kept
 from shardwise.startup.launch import launch
 from shardwise.startup.options import Options
 from shardwise.startup.ranks import compile_ahead
@@ -33,13 +38,15 @@ if TYPE_CHECKING:
 
 Prompt: TypeAlias = "str | Sequence[int] | torch.Tensor | Array | Mapping[str, Any]"  # the last three: embeddings
 Chat = Sequence[Mapping[str, Any]]
+Tool = Mapping[str, Any] | Callable[..., Any]  # a schema, or a function with type hints and a docstring
+ToolChoice = Literal["auto", "none", "required"] | Mapping[str, Any]
 
 
 class LLM:
     """A causal language model, split over several processes. Any thread may call it; calls share one batch.
 
     Args:
-        model: A hub name, a folder, or a GGUF file.
+        model: A hub name, a folder or a GGUF file; an adapter; "owner/repo/subfolder" or "owner/repo:Q4_K_M".
         tp: The ranks that share each layer. "auto" is one for each NUMA node, or the fewest GPUs that hold the model.
         pp: Pipeline stages, each with `tp` ranks and its own run of the layers.
         dp: Replicas of all that, among which the requests are divided.
@@ -54,13 +61,13 @@ class LLM:
         threads: Compute threads for each rank. By default the ranks divide the cores.
         timeout: Seconds without progress after which a rank counts as stuck.
         config_overrides: Values that replace those of config.json.
-        revision, token, cache_dir, trust_remote_code: As in transformers.
+        revision, subfolder, token, cache_dir, trust_remote_code: As in transformers.
         random_weights: Use seeded random weights, and fetch none.
         max_context: The longest prompt plus output. It shrinks, with a notice, to what the cache holds.
         kv_cache_tokens: The size of the cache that all requests share.
         memory_fraction: How much of the free memory the weights and the cache may take.
         tokenizer: A tokenizer, or the name or folder of one, in place of the model's.
-        adapter: The hub name or folder of a PEFT LoRA adapter.
+        adapter: The hub name or folder of a PEFT adapter, which is merged into the weights.
         draft: What guesses tokens for the model to check several at a time: "ngram", a smaller model, or an EAGLE head.
         draft_tokens: The most tokens to guess, or a tree of them as a mapping from node to children.
         attention: A sparse pattern, such as {"window": 512, "global_tokens": 4}.
@@ -90,6 +97,7 @@ class LLM:
         timeout: float = 120,
         config_overrides: Mapping[str, Any] | None = None,
         revision: str | None = None,
+        subfolder: str | None = None,
         token: str | bool | None = None,
         cache_dir: str | os.PathLike[str] | None = None,
         trust_remote_code: bool = False,
@@ -114,7 +122,7 @@ class LLM:
         launched = launch(model, Options(**given))
         self._client, self._running = launched.client, launched.running
         self._prompts, self._defaults = launched.prompts, launched.defaults
-        self._job, self._files = launched.job, launched.files
+        self._job, self._files, self._origin = launched.job, launched.files, launched.origin
         send = self._client.tell_replicas
         self._grammars = GrammarReader(self._prompts.require_tokenizer, self._prompts.vocabulary, send)
         self._close = weakref.finalize(self, self._client.pool.close)
@@ -155,18 +163,18 @@ class LLM:
         messages: Chat | Sequence[Chat],
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
         **options: Any,
     ) -> Any:
         """Returns the reply to one chat as a Completion. Several chats, or `n` above 1, give a list."""
         several = isinstance(messages, list | tuple) and bool(messages) and not is_chat(messages)
         chats = list(messages) if several else [messages]
         params = params_for_each(len(chats), sampling_params, options)
-        ids = [
-            self._prompts.read_chat(each, name_of("chat", i, chats), chat_template, chat_template_kwargs)
-            for i, each in enumerate(chats)
-        ]
+        of_chat = ChatOptions(chat_template, chat_template_kwargs, read_tools(tools, tool_choice))
+        ids = [self._prompts.read_chat(each, name_of("chat", i, chats), of_chat) for i, each in enumerate(chats)]
         replies = calls.complete(self._client, self._prepare(ids, params, streaming=False))
         return replies if several or len(replies) > 1 else replies[0]
 
@@ -175,12 +183,15 @@ class LLM:
         prompt: "Prompt | Chat",
         sampling_params: SamplingParams | None = None,
         *,
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
         **options: Any,
     ) -> calls.Stream:
         """Yields a Completion for each new token of a prompt or a chat, holding only what is new."""
-        assemblers = self._read([prompt], sampling_params, chat_template, chat_template_kwargs, options, streaming=True)
+        of_chat = ChatOptions(chat_template, chat_template_kwargs, read_tools(tools, tool_choice))
+        assemblers = self._read([prompt], sampling_params, of_chat, options, streaming=True)
         return calls.Stream(self._client, assemblers, owner=self)
 
     async def agenerate(
@@ -188,13 +199,16 @@ class LLM:
         prompts: "Prompt | Chat | Sequence[Prompt | Chat]",
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
         *,
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
         **options: Any,
     ) -> list[Completion]:
         """`generate` for asyncio, which takes chats too. Cancelling its task cancels the requests."""
         listed = [prompts] if is_chat(prompts) else list_prompts(prompts)
-        read = partial(self._read, listed, sampling_params, chat_template, chat_template_kwargs, options)
+        of_chat = ChatOptions(chat_template, chat_template_kwargs, read_tools(tools, tool_choice))
+        read = partial(self._read, listed, sampling_params, of_chat, options)
         return await async_calls.complete(self._client, await asyncio.to_thread(read, streaming=False))
 
     def astream(
@@ -202,12 +216,15 @@ class LLM:
         prompt: "Prompt | Chat",
         sampling_params: SamplingParams | None = None,
         *,
-        chat_template: str | None = None,
+        chat_template: str | os.PathLike[str] | None = None,
         chat_template_kwargs: Mapping[str, Any] | None = None,
+        tools: Sequence[Tool] | None = None,
+        tool_choice: ToolChoice = "auto",
         **options: Any,
     ) -> async_calls.AsyncStream:
         """`stream` for `async for`."""
-        assemblers = self._read([prompt], sampling_params, chat_template, chat_template_kwargs, options, streaming=True)
+        of_chat = ChatOptions(chat_template, chat_template_kwargs, read_tools(tools, tool_choice))
+        assemblers = self._read([prompt], sampling_params, of_chat, options, streaming=True)
         return async_calls.AsyncStream(self._client, assemblers, owner=self)
 
     def logits(self, prompt: Prompt) -> "torch.Tensor":
@@ -240,8 +257,10 @@ class LLM:
     ) -> bytes | None:
         """Writes a prompt's cache to a file, or else returns it. A chat takes the template's keywords, as in `chat`."""
         self._require_fast_decoder("export_cache")
-        check_keywords(template, names := ("chat_template", "chat_template_kwargs"))
-        read = self._prompts.read_any(prompt, "The prompt", *map(template.get, names))
+        check_keywords(template, ("chat_template", "chat_template_kwargs", "tools", "tool_choice"))
+        tools = read_tools(template.get("tools"), template.get("tool_choice", "auto"))
+        of_chat = ChatOptions(template.get("chat_template"), template.get("chat_template_kwargs"), tools)
+        read = self._prompts.read_any(prompt, "The prompt", of_chat)
         if read.embedded:
             raise InvalidArgument("export_cache needs a prompt of text or ids, not of embeddings.")
         if path is None:
@@ -276,7 +295,7 @@ class LLM:
 
     @cached_property
     def _caches(self) -> CacheFiles:
-        return CacheFiles(self._client, self._job, self._prompts)
+        return CacheFiles(self._client, self._job, self._prompts, partial(kept, self._origin))
 
     @cached_property
     def _tokenless(self) -> Array:
@@ -302,22 +321,33 @@ class LLM:
         self,
         listed: Sequence[object],
         sampling_params: object,
-        template: str | None,
-        template_options: Mapping[str, Any] | None,
+        of_chat: ChatOptions,
         options: Mapping[str, Any],
         streaming: bool,
     ) -> calls.Work:
         params = params_for_each(len(listed), sampling_params, options)
         names = (name_of("chat" if is_chat(each) else "prompt", i, listed) for i, each in enumerate(listed))
-        prompts = [
-            self._prompts.read_any(*each, template, template_options) for each in zip(listed, names, strict=True)
-        ]
+        prompts = [self._prompts.read_any(*each, of_chat) for each in zip(listed, names, strict=True)]
         return self._prepare(prompts, params, streaming)
+
+    def _with_stops(
+        self, given: SamplingParams, reply: ReplyPlan | None, room: int, grammar: Grammar | None
+    ) -> tuple[Sampling, Sequence[str]]:
+        """And the stop strings."""
+        if given.stop:
+            self._prompts.require_tokenizer("stop")
+        defaults, stops = self._defaults, self._defaults.stop_strings(given)
+        stop_ids = self._prompts.stop_ids(stops)
+        if reply and not given.ignore_eos:
+            defaults = replace(defaults, eos_ids=reply.protocol.end_ids(defaults.eos_ids))
+            stops = (*stops, *reply.protocol.stop_strings) if grammar is None or grammar.opening else stops
+        sampling = defaults.resolve(given, self._prompts.vocabulary, room, grammar)
+        return replace(sampling, stop_ids=sampling.stop_ids | stop_ids), stops
 
     def _prepare(self, prompts: list[Encoded], params: list[SamplingParams], streaming: bool) -> calls.Work:
         work: list[Assembler | BeamSearch] = []
         tokenless, stop_sets = self._tokenless, dict[frozenset[int], frozenset[int]]()  # one copy of each
-        grammars = {id(each): self._grammars.read(each) for each in {id(each): each for each in params}.values()}
+        grammars: dict[tuple[int, ReplyPlan | None], Grammar | None] = {}
         for prompt_index, (prompt, given) in enumerate(zip(prompts, params, strict=True)):
             if given.num_beams > 1:
                 self._require_fast_decoder("num_beams")
@@ -327,18 +357,17 @@ class LLM:
                     )
             if prompt.embedded and given.prompt_logprobs is not None:
                 raise InvalidArgument("prompt_logprobs needs a prompt of text or ids, not of embeddings.")
-            room = self.max_context - len(prompt.ids)
-            sampling = self._defaults.resolve(given, self._prompts.vocabulary, room, grammars[id(given)])
-            if given.stop:
-                self._prompts.require_tokenizer("stop")
-            stops = self._defaults.stop_strings(given)
-            sampling = replace(sampling, stop_ids=sampling.stop_ids | self._prompts.stop_ids(stops))
+            reply, room = prompt.reply, self.max_context - len(prompt.ids)
+            if (key := (id(given), reply)) not in grammars:
+                grammars[key] = self._grammars.read(given, reply and ReplyGrammar(reply, given))
+            sampling, stops = self._with_stops(given, reply, room, grammars[key])
             sampling = replace(sampling, stop_ids=stop_sets.setdefault(sampling.stop_ids, sampling.stop_ids))
+            special = reply.protocol.special.by_id if reply else self._prompts.skipped
             is_incremental = streaming or bool(stops)
             request = partial(Request, incremental=is_incremental, inputs=prompt.inputs, embedded=prompt.embedded)
             for index in range(given.n if given.num_beams == 1 else 1):
                 first = request(self._client.new_id(), prompt.ids, sampling, index)
-                assembler = Assembler(first, prompt_index, stops, self._prompts.decode)
+                assembler = Assembler(first, prompt_index, stops, self._prompts.decode, special, reply)
                 if given.num_beams == 1:
                     work.append(assembler)
                 else:

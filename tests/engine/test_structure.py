@@ -7,7 +7,6 @@ import jsonschema_rs
 import pytest
 
 import shardwise as sw
-from shardwise.engine.params import ToolParams
 from support import tokenizers
 from support.cuda import on_ranks
 from support.models import logits_of, saved, tiny
@@ -96,14 +95,6 @@ def test_greedy_takes_the_best_allowed_token_of_a_vocabulary_with_padding(option
         ids.append(digits[logits_of(model, ids)[-1, digits].argmax()])
     with sw.LLM(saved(model, tmp_path), **options) as llm:
         assert llm.generate(ids[:2], regex="[0-9]{2}")[0].token_ids == [*ids[2:], 1]
-
-
-def test_a_tools_schema_binds_only_what_follows_its_opening(text_llm):
-    [at] = text_llm.tokenizer.encode("@", add_special_tokens=False)
-    params = ToolParams(json_schema={"const": [1]}, opening=b"@", logit_bias={at: 4.0, 1: -99.0}, max_tokens=60, **HOT)
-    parts = [part for out in text_llm.generate("a", params) for part in out.text.split("@")[1:-1]]
-    assert len(parts) > 8 and all(re.match(r"\s*\[\s*1\s*\]", part) for part in parts)
-    assert not all(part.endswith("]") for part in parts)
 
 
 @pytest.mark.parametrize(

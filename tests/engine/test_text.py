@@ -14,8 +14,11 @@ KINDS = pytest.mark.parametrize("make", [tokenizers.byte_level, tokenizers.byte_
 
 def force(tokenizer, prompt, tokens, stops=(), at_once=False, min_tokens=0):
     """The pieces that the caller makes of these tokens."""
-    decode = PromptReader(tokenizer, tokenizers.VOCABULARY, 100).decode
-    assembler, pieces = Assembler(Request(0, prompt, Sampling(min_tokens=min_tokens)), 0, stops, decode), []
+    reader, request = (
+        PromptReader(tokenizer, tokenizers.VOCABULARY, 100),
+        Request(0, prompt, Sampling(min_tokens=min_tokens)),
+    )
+    assembler, pieces = Assembler(request, 0, stops, reader.decode, reader.skipped), []
     groups = [tokens] if at_once else [[token] for token in tokens]
     for index, group in enumerate(groups):
         pieces.append(assembler.add(Update(0, group, finish_reason="length" if index == len(groups) - 1 else None)))

@@ -4,13 +4,14 @@ import sys
 import time
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from shardwise.cli.batch.running import run_batch
 from shardwise.cli.flags import ChatTemplate, Keywords, Model
-from shardwise.engine.completion import Completion
+from shardwise.engine.chat.template import read_template
+from shardwise.engine.completion import Completion, join
 from shardwise.engine.params import SamplingParams
 from shardwise.errors import InvalidArgument, explained
 from shardwise.llm import LLM
@@ -41,8 +42,6 @@ def generate(
             typer.echo("Type the prompt, then Ctrl-D.", err=True)
         # The line end that echo or an editor adds is not part of the prompt.
         prompt = "".join(_input_lines()).removesuffix("\n")
-    if not prompt:
-        raise InvalidArgument("The prompt is empty.")
     with LLM(model, **options) as llm:
         _show(llm.stream(prompt, params) if params.num_beams == 1 else llm.generate(prompt, params), [])
 
@@ -57,13 +56,14 @@ def chat(
 ) -> None:
     """Talk to a model, a line at a time. Ctrl-C cuts a reply short, and Ctrl-D ends the chat."""
     params = SamplingParams(**sampling)
-    messages = [] if system is None else [{"role": "system", "content": system}]
+    chat_template = None if chat_template is None else read_template(chat_template)  # before the model loads
+    messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
     with LLM(model, **options) as llm:
         for line in _typed_lines() if sys.stdin.isatty() else _input_lines():
             if not line.strip():
                 continue
             messages.append({"role": "user", "content": line.removesuffix("\n")})
-            reply: list[str] = []
+            reply: list[Completion] = []
             try:
                 if params.num_beams == 1:
                     _show(llm.stream(messages, params, chat_template=chat_template), reply)
@@ -73,7 +73,7 @@ def chat(
                 if not sys.stdin.isatty():
                     raise
                 print()
-            messages.append({"role": "assistant", "content": "".join(reply)})
+            messages.append(join(reply).message if reply else {"role": "assistant", "content": ""})
 
 
 def _input_lines() -> Iterator[str]:
@@ -92,11 +92,19 @@ def _typed_lines() -> Iterator[str]:
         yield line
 
 
-def _show(stream: Iterable[Completion], shown: list[str]) -> None:
+def _show(stream: Iterable[Completion], shown: list[Completion]) -> None:
+    """A thought goes to standard error, so that a pipe gets only the answer."""
+    is_thinking = False
     times = [time.perf_counter()]
     for piece in stream:
+        if piece.reasoning:
+            typer.secho(piece.reasoning, nl=False, err=True, dim=True)
+        is_thinking |= bool(piece.reasoning)
+        if is_thinking and piece.text:
+            typer.echo(err=True)
+            is_thinking = False
         print(piece.text, end="", flush=True)
-        shown.append(piece.text)
+        shown.append(piece)
         times.append(time.perf_counter())
     print(flush=True)
     if len(times) > 2:

@@ -1,9 +1,13 @@
 """What a request returns, and making it from the ranks' updates."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
+from shardwise.engine.chat.parser import Delta
+from shardwise.engine.chat.protocol import ReplyPlan
+from shardwise.engine.chat.tools import ToolCall
 from shardwise.engine.messages import FinishReason, Logprobs, Request, Update
 from shardwise.engine.text import Detokenizer, StopFinder
 
@@ -22,6 +26,14 @@ class Completion:
     prompt_logprobs: list[Logprobs | None] | None  # None for the first token
     drafted: int = 0  # tokens that a draft guessed
     accepted: int = 0  # those of them that the model would have chosen too
+    reasoning: str | None = None  # a chat's thought, which `text` leaves out
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """To append to the chat."""
+        extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.text} | {name: each for name, each in extras.items() if each}
 
 
 def join(pieces: Sequence[Completion]) -> Completion:
@@ -34,6 +46,8 @@ def join(pieces: Sequence[Completion]) -> Completion:
         logprobs=first.logprobs and [entry for piece in pieces for entry in piece.logprobs or ()],
         drafted=sum(piece.drafted for piece in pieces),
         accepted=sum(piece.accepted for piece in pieces),
+        reasoning="".join(piece.reasoning or "" for piece in pieces) or None,
+        tool_calls=[call for piece in pieces for call in piece.tool_calls],
     )
 
 
@@ -45,6 +59,8 @@ class Assembler:
     prompt_index: int
     stops: Sequence[str]
     decode: Callable[[list[int]], str]
+    special: Mapping[int, str] = field(default_factory=dict)  # as Detokenizer takes them
+    reply: ReplyPlan | None = None  # for a chat
     _generated: int = 0
     _prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
 
@@ -60,7 +76,7 @@ class Assembler:
 
     def fork(self, index: int) -> "Assembler":
         """A copy that can go on with other tokens."""
-        shared = {id(each): each for each in (self.request, self.stops, self.decode)}
+        shared = {id(each): each for each in (self.request, self.stops, self.decode, self.special, self.reply)}
         forked = copy.deepcopy(self, shared)
         forked.request = replace(self.request, index=index)
         return forked
@@ -71,16 +87,18 @@ class Assembler:
             return None
         sampling, is_first = self.request.sampling, not self._generated
         if is_first:
-            self._text, self._finder = Detokenizer(self.decode, self.prompt_ids), StopFinder(self.stops)
+            self._begin()
         self._generated += len(update.token_ids)
         last = update.finish_reason is not None
         shown = update.token_ids[:-1] if update.finish_reason == "stop" else update.token_ids
         text = self._finder.add(self._text.add(shown, last), last, active=self._generated > sampling.min_tokens)
+        reason = "stop" if self._finder.found else update.finish_reason
+        delta = self._parser.add(text, reason) if self._parser else Delta(content=text)
         has_prompt_logprobs = is_first and sampling.prompt_logprobs is not None
         return Completion(
-            text=text,
+            text=delta.content,
             token_ids=update.token_ids,
-            finish_reason="stop" if self._finder.found else update.finish_reason,
+            finish_reason=reason,
             prompt_index=self.prompt_index,
             index=self.request.index,
             prompt_token_ids=self.prompt_ids,
@@ -88,4 +106,14 @@ class Assembler:
             prompt_logprobs=self._prompt_logprobs if has_prompt_logprobs else None,
             drafted=update.drafted,
             accepted=update.accepted,
+            reasoning=delta.reasoning or None,
+            tool_calls=delta.calls,
         )
+
+    def _begin(self) -> None:
+        grammar, reply = self.request.sampling.grammar, self.reply
+        is_bound = grammar is not None and grammar.opening is None
+        # A reply is a text of its own, so SentencePiece's space before a first word is no part of it.
+        is_new_text = reply is not None and not reply.is_continued and not is_bound
+        self._text = Detokenizer(self.decode, [] if is_new_text else self.prompt_ids, self.special)
+        self._finder, self._parser = StopFinder(self.stops), reply and reply.new_parser(is_bound)

@@ -8,15 +8,18 @@ import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import cached_property, lru_cache, partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shardwise.checkpoint.dtypes import Array
 from shardwise.engine.grammar_limits import PARSER_LIMITS, check_schema, compiles_within, may_be_slow
 from shardwise.engine.messages import Grammar, GrammarOrder, Vocabulary
-from shardwise.engine.params import STRUCTURES, SamplingParams, ToolParams
+from shardwise.engine.params import STRUCTURES, SamplingParams
 from shardwise.errors import InvalidArgument, ShardwiseError, explained, install_advice
+
+if TYPE_CHECKING:
+    from shardwise.engine.chat.constraints import ReplyGrammar
 
 # With free whitespace, a model may go on writing it for ever.
 _AS_JSON_DUMPS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -108,30 +111,17 @@ class GrammarReader:
         with self._lock:
             return self._grammars
 
-    def read(self, params: SamplingParams) -> Grammar | None:
+    def read(self, params: SamplingParams, reply: "ReplyGrammar | None" = None) -> Grammar | None:
+        """`reply` is given for a chat."""
         name = next((name for name in STRUCTURES if getattr(params, name) is not None), None)
-        if name is None:
+        binds_calls = reply is not None and reply.binds_calls
+        if name is None and not binds_calls:
             return None
-        opening = params.opening if isinstance(params, ToolParams) else None
         grammars = self.prepared()
-        with explained(f"{name} cannot be used", InvalidArgument):
-            if params.json_schema is not None:
-                schema = json.loads(str(params.json_schema))
-                check_schema(schema)
-                # A call that the model began by itself has the model's own spacing.
-                schema["x-guidance"] = (_AS_JSON_DUMPS if opening is None else {}) | schema.get("x-guidance", {})
-                rule = f"%json {json.dumps(schema)}"
-            elif params.regex is not None:
-                if len(params.regex) > _LONGEST_REGEX:
-                    raise ValueError(f"it is over the limit of {_LONGEST_REGEX:,} characters")
-                rule = f"/{_llguidance().regex_to_lark(params.regex, '')}/"
-            else:
-                # As one lexeme, since a rule takes only 2,000 alternatives.
-                rule = "CHOICE\nCHOICE: " + " | ".join(
-                    json.dumps(each, ensure_ascii=False) for each in params.choice or ()
-                )
-            text = f"{_NO_LOOKING_AHEAD}\nstart: {rule}"
-            grammar = Grammar(text, grammars.tokenizer.eos_token, opening)
+        with explained(" with ".join(filter(None, [name, "tools" * binds_calls])) + " cannot be used", InvalidArgument):
+            rules, opening = reply.rules(name and "answer") if reply else ("start: answer", None)
+            text = f"{_NO_LOOKING_AHEAD}\n{rules}" + (f"\nanswer: {_answer_rule(params)}" if name else "")
+            grammar = Grammar(text, grammars.tokenizer.eos_token, opening, reply.thought if reply else None)
             self._check(grammar)
         return grammar
 
@@ -143,12 +133,30 @@ class GrammarReader:
         self.prepared().try_out(grammar.text)
 
 
+def _answer_rule(params: SamplingParams) -> str:
+    if params.json_schema is not None:
+        schema = json.loads(str(params.json_schema))
+        check_schema(schema)
+        schema["x-guidance"] = _AS_JSON_DUMPS | schema.get("x-guidance", {})
+        return f"%json {json.dumps(schema)}"
+    if params.regex is not None:
+        if len(params.regex) > _LONGEST_REGEX:
+            raise ValueError(f"it is over the limit of {_LONGEST_REGEX:,} characters")
+        return f"/{_llguidance().regex_to_lark(params.regex, '')}/"
+    # As one lexeme, since a rule takes only 2,000 alternatives.
+    return "CHOICE\nCHOICE: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in params.choice or ())
+
+
 class Constraint:
     """One request's place in its grammar."""
 
     def __init__(self, grammars: Grammars, grammar: Grammar, stop_ids: frozenset[int]) -> None:
         self._grammars, self._grammar, self._ends = grammars, grammar, list(stop_ids)
-        self._matcher = grammars.matcher(grammar.text) if grammar.opening is None else None
+        thought = grammar.thought
+        self._is_thinking = thought is not None and thought.opening is None
+        # It runs beside the grammar until the reply's first tokens have told which of them it follows.
+        self._thought_opening = grammars.matcher(thought.opening) if thought and thought.opening else None
+        self._matcher = grammars.matcher(grammar.text) if grammar.opening is None and not self._is_thinking else None
         self._recent = b""  # of the free text
 
     @property
@@ -158,29 +166,55 @@ class Constraint:
     def copy(self) -> "Constraint":
         other = copy.copy(self)
         other._matcher = None if self._matcher is None else self._matcher.deep_copy()
+        other._thought_opening = None if self._thought_opening is None else self._thought_opening.deep_copy()
         return other
 
     def ruled_out(self, words: range) -> Array:
         """For each of these tokens."""
-        if self._matcher is None:
-            return np.zeros(len(words), bool)
-        allowed = np.unpackbits(np.frombuffer(self._matcher.compute_bitmask(), np.uint8), bitorder="little")
+        is_bound, matchers = self._grammar.opening is None, (self._matcher, self._thought_opening)
+        if self._is_thinking or (self._matcher is None and not is_bound):
+            ruled_out: Array = np.zeros(len(words), bool)
+            ruled_out[[each - words.start for each in self._ends if each in words]] = is_bound  # the answer is to come
+            return ruled_out
+        masks = [np.frombuffer(each.compute_bitmask(), np.uint8) for each in matchers if each is not None]
+        allowed = np.unpackbits(np.bitwise_or.reduce(masks), bitorder="little")
         allowed = np.pad(allowed, (0, words.stop - len(allowed))) if words.stop > len(allowed) else allowed  # a draft's
-        if self._matcher.is_accepting():
+        if self._matcher is not None and self._matcher.is_accepting():
             allowed[[each for each in self._ends if each < len(allowed)]] = 1
-        ruled_out: Array = (allowed[words.start : words.stop] == 0) | self._matcher.is_error()
+        ruled_out = (allowed[words.start : words.stop] == 0) | (self._matcher is not None and self._matcher.is_error())
         return ruled_out
 
     def accept(self, token: int) -> None:
-        opening, tokenizer = self._grammar.opening, self._grammars.tokenizer
+        if self._thought_opening is not None and self._opens_thought(token):
+            return
+        thought, opening = self._grammar.thought, self._grammar.opening
         if self._matcher is not None:
             self._matcher.consume_token(token)
             if opening is not None and self._matcher.is_accepting():
                 self._matcher, self._recent = None, b""
-        elif opening is not None:
-            self._recent = (self._recent + tokenizer.decode_bytes([token]))[-_LONGEST_OPENING:]
-            if found := re.search(opening, self._recent):
-                matcher, begun = self._grammars.matcher(self._grammar.text), self._recent[found.end() :]
-                self._recent = b"\0"  # a call with no marker opens only the text
-                if matcher.consume_tokens(tokenizer.greedy_tokenize(begun.decode(errors="ignore"))):
-                    self._matcher = matcher
+            return
+        self._recent = (self._recent + self._grammars.tokenizer.decode_bytes([token]))[-_LONGEST_OPENING:]
+        if self._is_thinking and thought and thought.closing in self._recent:
+            self._is_thinking, self._recent = False, self._recent.partition(thought.closing)[2]
+            if opening is None:
+                self._matcher = self._begun(self._recent) or self._begun(b"")
+        elif not self._is_thinking and opening is not None and (found := re.search(opening, self._recent)):
+            self._matcher = self._begun(self._recent[found.end() :])
+            self._recent = b"\0"  # a call with no marker opens only the text
+
+    def _opens_thought(self, token: int) -> bool:
+        """Whether the token can only belong to a thought's opening."""
+        opening = self._thought_opening
+        if opening is None or not opening.try_consume_tokens([token]):
+            self._thought_opening = None
+            return False
+        if opening.is_accepting():
+            self._is_thinking, self._thought_opening, self._matcher, self._recent = True, None, None, b""
+        elif self._matcher is not None and not self._matcher.validate_tokens([token]):
+            self._matcher = None
+        return self._matcher is None and (self._is_thinking or self._grammar.opening is None)
+
+    def _begun(self, text: bytes) -> Any:
+        """A matcher that has read what the last token held beyond a marker, or None if that does not fit."""
+        matcher, tokenizer = self._grammars.matcher(self._grammar.text), self._grammars.tokenizer
+        return matcher if matcher.consume_tokens(tokenizer.greedy_tokenize(text.decode(errors="ignore"))) else None

@@ -5,7 +5,7 @@ import io
 import re
 import reprlib
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from shardwise.errors import InvalidArgument, explained
 
@@ -16,7 +16,14 @@ FORMATS = ("PNG", "JPEG", "WEBP", "GIF")
 MAX_IMAGES = 32  # in one chat, like the next
 MAX_PIXELS = 64_000_000
 MAX_ASPECT_RATIO = 200  # processors that scale up the shorter side would make a thin image huge
+LOW_DETAIL_SIDE = 512  # as in OpenAI's API
 _DATA_URL = re.compile(r"data:[^,]{0,200};base64,", re.IGNORECASE)
+
+
+class LowDetail(NamedTuple):
+    """An image that is to be scaled down, so that it takes fewer tokens."""
+
+    image: object
 
 
 def open_images(given: Sequence[object], name: str) -> "list[Image]":
@@ -27,11 +34,13 @@ def open_images(given: Sequence[object], name: str) -> "list[Image]":
     for number, each in enumerate(given, 1):
         what = f"Image {number} of {name[0].lower()}{name[1:]}"
         with explained(f"{what} is damaged", InvalidArgument):
-            image = _open(each, what)  # reads only the header
+            image = _open(each.image if isinstance(each, LowDetail) else each, what)  # reads only the header
             if (pixels := pixels + image.width * image.height) > MAX_PIXELS:
                 raise InvalidArgument(f"{name} has images of over {MAX_PIXELS:,} pixels in all. Scale them down.")
             _check(image, what)
             images.append(_upright_rgb(image))
+            if isinstance(each, LowDetail):
+                images[-1].thumbnail((LOW_DETAIL_SIDE, LOW_DETAIL_SIDE))
     return images
 
 

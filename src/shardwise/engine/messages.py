@@ -88,10 +88,19 @@ class Vocabulary:
 
 
 @dataclass(frozen=True)
+class FreeThought:
+    """A reply's thought, which its grammar does not bind."""
+
+    opening: str | None  # a grammar of the start that makes it one; None if the prompt has opened it
+    closing: bytes
+
+
+@dataclass(frozen=True)
 class Grammar:
     text: str  # for llguidance
     eos: int  # the token that follows a complete text
     opening: bytes | None = None  # a pattern; if given, the text is free, and only what follows each match is bound
+    thought: FreeThought | None = None
 
 
 GrammarOrder = Vocabulary | Grammar  # a grammar that comes by itself is compiled ahead of its requests

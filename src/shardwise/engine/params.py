@@ -144,13 +144,6 @@ class SamplingParams:
         return {"choice": choice}
 
 
-@dataclass(frozen=True, kw_only=True)
-class ToolParams(SamplingParams):
-    """The text is free, and json_schema binds only what follows each match of this pattern."""
-
-    opening: bytes
-
-
 def _stop_strings(stop: object) -> tuple[str, ...]:
     strings = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
     if not all(isinstance(each, str) and each for each in strings):

@@ -1,6 +1,5 @@
 """From what users pass as prompts and chats to checked token ids."""
 
-import contextlib
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -10,7 +9,9 @@ from typing import Any
 
 from shardwise.backends.interface import NO_TOKEN
 from shardwise.checkpoint.dtypes import Array
-from shardwise.engine.chat_parts import Parts, read_parts, shaped
+from shardwise.engine.chat.parts import read_parts
+from shardwise.engine.chat.protocol import ReplyPlan
+from shardwise.engine.chat.reader import Chat, ChatOptions, ChatReader
 from shardwise.engine.embeddings import holds_floats, is_embedded, read_embedded
 from shardwise.engine.image_processor import ImageProcessor
 from shardwise.engine.images import open_images
@@ -49,6 +50,7 @@ class Encoded:
     ids: list[int]
     inputs: Mapping[str, Array] = field(default_factory=dict)  # more for the model's forward, such as an image's
     embedded: Embedded | None = None
+    reply: ReplyPlan | None = None  # for a chat
 
 
 @dataclass(frozen=True)
@@ -79,11 +81,24 @@ class PromptReader:
         added = self.tokenizer.added_tokens_decoder if self.tokenizer else {}
         return {token.content: token_id for token_id, token in added.items() if token.special}
 
+    @cached_property
+    def skipped(self) -> dict[int, str]:
+        """The special tokens, each with no text."""
+        return dict.fromkeys(self.special_ids.values(), "")
+
+    @cached_property
+    def chats(self) -> ChatReader:
+        own = self.images.chat_template if isinstance(self.images, ImageProcessor) else None
+        return ChatReader(self.require_tokenizer("A chat"), own)
+
     def read(self, prompt: object, name: str, new_tokens: int = 1) -> list[int]:
         """`new_tokens` of the context must be left after it."""
         prompt = _plain(prompt)
         if isinstance(prompt, str):
-            return self._checked(self._encode(prompt, name, special_tokens=True), name, new_tokens)
+            ids = self._encode(prompt, name, special_tokens=True)
+            if not ids and not self.is_for_embeddings and self.tokenizer.bos_token_id is not None:
+                ids = [self.tokenizer.bos_token_id]  # as transformers' generate begins without a prompt
+            return self._checked(ids, name, new_tokens)
         if is_chat(prompt) or not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
             advice = " Use chat() for messages." if is_chat([prompt]) or is_chat(prompt) else ""
             raise InvalidArgument(f"{name} must be a string or a list of ids, not {reprlib.repr(prompt)}.{advice}")
@@ -105,71 +120,46 @@ class PromptReader:
         if tokens + new_tokens > self.context:
             raise self._too_long(name, str(tokens))
 
-    def read_any(self, prompt: object, name: str, template: str | None, options: Mapping[str, Any] | None) -> Encoded:
+    def read_any(self, prompt: object, name: str, options: ChatOptions) -> Encoded:
         if isinstance(prompt, Encoded):
             return prompt
         if is_chat(prompt):
-            return self.read_chat(prompt, name, template, options)
-        if template is not None or options is not None:
-            raise InvalidArgument("chat_template and chat_template_kwargs need a list of messages, not a prompt.")
+            return self.read_chat(prompt, name, options)
+        if options != ChatOptions():
+            raise InvalidArgument(
+                "chat_template, chat_template_kwargs and tools need a list of messages, not a prompt."
+            )
         return self.read_prompt(prompt, name)
 
-    def read_chat(self, messages: Any, name: str, template: str | None, options: Mapping[str, Any] | None) -> Encoded:
-        tokenizer = self.require_tokenizer("A chat")
+    def read_chat(self, messages: Any, name: str, options: ChatOptions) -> Encoded:
+        self.require_tokenizer("A chat")
         if not is_chat(messages) or not all(map(_is_message, messages)):
             raise InvalidArgument(
                 f'{name} must be a list of messages such as {{"role": "user", "content": "Hi"}}, '
                 f"not {reprlib.repr(messages)}."
             )
-        processor = self.images if isinstance(self.images, ImageProcessor) else None
-        if template is None and processor:
-            template = processor.chat_template
-        if template is None and not tokenizer.chat_template:
-            raise InvalidArgument(
-                "The model has no chat template. Use generate, or give one as chat_template (--chat-template)."
-            )
         parts = read_parts(messages, name)
-        if processor:
-            return self._read_for_vision(parts, name, template, options, processor)
+        chat = Chat(self.chats.protocol(options), parts.messages, options, name)
+        if isinstance(self.images, ImageProcessor):
+            return self._read_for_vision(chat, parts.images, name, self.images)
         if parts.images:
             reason = self.images or "It is no vision-language model."
             raise InvalidArgument(f"{name} has an image. Only text can be sent to this model. {reason}")
-        text = self._render(shaped(parts.messages), name, template, options)
-        # The template writes its own special tokens.
-        return Encoded(self._checked(self._encode(text, name, special_tokens=False), name, 1))
+        text = chat.render()
+        ids = self._encode(text, name, special_tokens=False)  # the template writes its own
+        return Encoded(self._checked(ids, name, 1), reply=chat.plan(text))
 
-    def _read_for_vision(
-        self,
-        parts: Parts,
-        name: str,
-        template: str | None,
-        options: Mapping[str, Any] | None,
-        processor: ImageProcessor,
-    ) -> Encoded:
-        as_lists = not self._takes_strings(template)
-        text = self._render(shaped(parts.messages, as_lists, hide_images=True), name, template, options)
+    def _read_for_vision(self, chat: Chat, given: list[object], name: str, processor: ImageProcessor) -> Encoded:
+        text = chat.render(hide_images=True)
         # As in transformers: these templates may leave the first token to the tokenizer.
         special_tokens = not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
         ids, inputs = self._encode(text, name, special_tokens), dict[str, Array]()
-        if parts.images:
-            text = self._render(shaped(parts.messages, as_lists), name, template, options)
-            images = open_images(parts.images, name)
+        if given:
+            text, images = chat.render(), open_images(given, name)
             if (estimate := processor.estimate_tokens(images)) > 2 * self.context:  # spares their large arrays
                 raise self._too_long(name, f"about {estimate}")
             ids, inputs = processor.encode(text, images, name, special_tokens)
-        return Encoded(self._checked(ids, name, 1), inputs)
-
-    def _takes_strings(self, template: str | None) -> bool:
-        """Some templates of vision-language models, as LLaVA's, drop any content that is not a list."""
-        with contextlib.suppress(InvalidArgument):
-            return "A sample" in self._render([{"role": "user", "content": "A sample"}], "", template, None)
-        return False
-
-    def _render(self, messages: list[Any], name: str, template: str | None, options: Mapping[str, Any] | None) -> str:
-        with explained(f"{name} does not fit the chat template", InvalidArgument):
-            options = dict(options or {})
-            options.setdefault("add_generation_prompt", not options.get("continue_final_message"))
-            return str(self.tokenizer.apply_chat_template(messages, chat_template=template, tokenize=False, **options))
+        return Encoded(self._checked(ids, name, 1), inputs, reply=chat.plan(text))
 
     def _encode(self, text: str, name: str, special_tokens: bool) -> list[int]:
         tokenizer = self.require_tokenizer("A prompt in text")
@@ -209,4 +199,5 @@ class PromptReader:
 def _is_message(message: object) -> bool:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         return False
-    return isinstance(message.get("content"), str | list) or "tool_calls" in message
+    content = message.get("content")
+    return isinstance(content, str | list) or (content is None and message["role"] == "assistant")

@@ -6,12 +6,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from shardwise.engine.async_calls import AsyncStream
+from shardwise.engine.chat.reader import ChatOptions
+from shardwise.engine.chat.tools import Tools
 from shardwise.engine.messages import Load
 from shardwise.engine.params import SamplingParams
 from shardwise.engine.prompts import Encoded
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.llm import LLM
-from shardwise.server.tool_formats import ToolFormat
 
 _TEMPLATE_INPUTS = ("add_generation_prompt", "continue_final_message", "documents")
 
@@ -21,7 +22,8 @@ class Generator:
         self._llm, self._template, self.close, self.check_open = llm, chat_template, llm.close, llm._client.check_open
         self.ranks, self.max_context, self.decode = llm.ranks, llm.max_context, llm._prompts.decode
         self.eos_ids = llm._defaults.eos_ids
-        self.tool_format = ToolFormat.of(llm.tokenizer, chat_template)
+        if chat_template is not None:  # now, so that one that cannot be used stops the start
+            llm._prompts.chats.protocol(ChatOptions(chat_template))
         self._special_ids = set(llm._prompts.special_ids.values())
         self._decode_bytes: Callable[[list[int]], bytes] | None = None
         with contextlib.suppress(ShardwiseError):  # now, so that no request makes the others wait for it
@@ -34,16 +36,12 @@ class Generator:
     def read_prompt(self, prompt: object, name: str) -> Encoded:
         return Encoded(self._llm._prompts.read(prompt, name))
 
-    def read_chat(self, messages: object, given: Mapping[str, Any], tools: object, begun: str) -> Encoded:
-        """`begun` is the start of the reply."""
+    def read_chat(self, messages: object, given: Mapping[str, Any], tools: Tools | None) -> Encoded:
         tokenizer = self._llm._prompts.require_tokenizer("A chat")
         for name in given.keys() & inspect.signature(tokenizer.apply_chat_template).parameters.keys():
             if name not in _TEMPLATE_INPUTS:
                 raise InvalidArgument(f"chat_template_kwargs.{name} is not supported.")
-        chat = self._llm._prompts.read_chat(messages, "messages", self._template, {**given, "tools": tools})
-        if begun and not chat.inputs:  # an image's inputs may have an entry for each token
-            return self.read_prompt(chat.ids + tokenizer.encode(begun, add_special_tokens=False), "messages")
-        return chat
+        return self._llm._prompts.read_chat(messages, "messages", ChatOptions(self._template, given, tools))
 
     def start(self, prompts: Sequence[Encoded], params: SamplingParams, streaming: bool) -> AsyncStream:
         """`LLM.astream` for several prompts. Unless streaming, pieces come only at the first token and the end."""

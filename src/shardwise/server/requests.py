@@ -23,7 +23,7 @@ _SAME_IN_PYTHON = {
 }
 # Options that beam search refuses, as a request asks for them.
 _NOT_WITH_BEAMS = {
-    "json_schema": "response_format, or a strict or required tool",
+    "json_schema": "response_format",
     "prompt_logprobs": "echo and logprobs",
 }
 
@@ -74,7 +74,7 @@ class Tool(_Strict):
 
 class CalledFunction(BaseModel):
     name: str
-    arguments: str = "{}"
+    arguments: str | dict[str, Any] | None = None
 
 
 class ToolCall(BaseModel):
@@ -131,7 +131,7 @@ class Generation(_Request):
     length_penalty: float | None = None
     early_stopping: Literal[True, False, "never"] | None = None
 
-    def sampling(self, kind: type[SamplingParams] = SamplingParams, **more: Any) -> SamplingParams:
+    def sampling(self, **more: Any) -> SamplingParams:
         options: dict[str, Any] = (
             {name: getattr(self, name) for name in _SAME_IN_PYTHON} | {"json_schema": self.format_schema} | more
         )
@@ -146,7 +146,7 @@ class Generation(_Request):
             biases = {int(token): check_number("A bias in logit_bias", bias) for token, bias in given}
         if self.top_p == 0:  # in OpenAI's range, and like a temperature of 0
             options |= {"top_p": None, "top_k": 1 if self.num_beams == 1 else self.top_k}
-        return kind(stop=None if stops is None else list(filter(None, stops)), logit_bias=biases, **options)
+        return SamplingParams(stop=None if stops is None else list(filter(None, stops)), logit_bias=biases, **options)
 
     @property
     def format_schema(self) -> dict[str, Any] | None:
@@ -176,6 +176,7 @@ class ChatRequest(Generation):
     tools: Annotated[list[Tool], Field(max_length=limits.TOOLS, fail_fast=True)] = Field(default_factory=list)
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
+    reasoning_effort: str | None = Field(None, max_length=32)
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] | None = None
     # These change no answer.

@@ -46,14 +46,13 @@ def _load_processor(blueprint: Blueprint) -> Any:
     from transformers import PROCESSOR_MAPPING, AutoProcessor
 
     source = blueprint.source
-    options = source.hub_options | {"trust_remote_code": source.trust_remote_code}
     try:
-        return AutoProcessor.from_pretrained(source.name, **options)
+        return source.from_pretrained(AutoProcessor)
     except (ImportError, OSError, ValueError):
         processor_class: Any = PROCESSOR_MAPPING[type(blueprint.config)]
         if "video_processor" not in processor_class.get_attributes():
             raise
-        return without_video(processor_class).from_pretrained(source.name, **options)
+        return source.from_pretrained(without_video(processor_class))
 
 
 def without_video(processor_class: Any) -> Any:

@@ -11,6 +11,7 @@ from shardwise.engine.prompts import is_chat
 from shardwise.errors import InvalidArgument, explained
 
 _EXAMPLE = '{"id": 1, "prompt": "Hello"}'
+_OF_A_CHAT = ("chat_template", "chat_template_kwargs", "tools", "tool_choice")
 
 
 class Line(JsonLine):
@@ -48,5 +49,5 @@ def arguments_of(line: Line, sampling: Keywords) -> Keywords:
     if "logit_bias" in given:
         with explained("logit_bias must map token ids to numbers", InvalidArgument):
             given["logit_bias"] = {int(token): bias for token, bias in given["logit_bias"].items()}
-    of_chat = {name: given.pop(name, None) for name in ("chat_template", "chat_template_kwargs")}
+    of_chat = {name: given.pop(name) for name in _OF_A_CHAT if name in given}
     return {"prompts": [messages or prompt], "sampling_params": SamplingParams(**sampling | given), **of_chat}

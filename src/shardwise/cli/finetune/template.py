@@ -10,9 +10,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from shardwise.cli.finetune.chats import Chat, Message
-from shardwise.engine.chat_parts import shaped
+from shardwise.engine.chat.history import with_calls_as_text
+from shardwise.engine.chat.parts import shaped
+from shardwise.engine.chat.reader import ChatOptions, ChatReader
 from shardwise.errors import InvalidArgument, explained, notice
-from shardwise.server.tool_formats import ToolFormat
 
 _QUESTION = {"role": "user", "content": "A question"}
 _TOOL = {"name": "probe_tool", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
@@ -48,7 +49,7 @@ class Template:
             raise InvalidArgument('The model has no chat template. Give one as --chat-template, or use "text" lines.')
         if not chat.uses_tools or self._call_form:
             return chat
-        messages, _ = self._calls_as_text.for_template(chat.messages, chat.tools)
+        messages = with_calls_as_text(chat.messages, chat.tools, self._shows_system_beside_calls)
         # That kept only the role and the content of a message with calls.
         originals = (each for each in chat.messages if each["role"] == "assistant")
         messages = [next(originals) | each if each["role"] == "assistant" else each for each in messages]
@@ -98,6 +99,6 @@ class Template:
         return None
 
     @cached_property
-    def _calls_as_text(self) -> ToolFormat:
+    def _shows_system_beside_calls(self) -> bool:
         notice("The chat template has no tool calls, so they are written as the text that `shardwise serve` reads.")
-        return ToolFormat(has_system_role=ToolFormat.of(self.tokenizer, self.source).has_system_role)
+        return ChatReader(self.tokenizer, None).protocol(ChatOptions(self.source)).history.shows_system

@@ -4,6 +4,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
+from shardwise.engine.images import LowDetail
 from shardwise.errors import InvalidArgument
 
 _IMAGE = {"type": "image"}  # all that a template sees of one
@@ -61,9 +62,6 @@ def _image_of(part: Mapping[str, Any], name: str) -> object:
     image = next((part[key] for key in ("image_url", "image", "url", "path") if key in part), None)
     if not isinstance(image, Mapping):
         return image
-    if (detail := image.get("detail")) not in (None, "auto", "high"):
-        raise InvalidArgument(
-            f"{name} has an image with detail={reprlib.repr(detail)}, which is not supported. "
-            "Leave it out, and send a smaller image to save tokens."
-        )
-    return image.get("url")
+    if (detail := image.get("detail")) not in (None, "auto", "low", "high"):
+        raise InvalidArgument(f'{name} has an image with detail={reprlib.repr(detail)}. Give "auto", "low" or "high".')
+    return LowDetail(image.get("url")) if detail == "low" else image.get("url")

@@ -1,0 +1,59 @@
+"""The grammar of a reply: what is bound, and that the thought before it is free."""
+
+import re
+
+from shardwise.engine.chat.lark import CallRules, Lark, answer_rule, trigger_of
+from shardwise.engine.chat.protocol import ReplyPlan
+from shardwise.engine.grammar_limits import check_schema
+from shardwise.engine.messages import FreeThought
+from shardwise.engine.params import SamplingParams
+from shardwise.errors import InvalidArgument
+
+
+class ReplyGrammar:
+    def __init__(self, plan: ReplyPlan, params: SamplingParams) -> None:
+        self._plan, self._protocol, tools = plan, plan.protocol, plan.tools
+        is_strict = bool(tools and any(each.is_strict for each in tools.by_name.values()))
+        self.binds_calls = bool(tools and (tools.is_required or is_strict or params.json_schema is not None))
+        if self.binds_calls:
+            given = [name for name in ("regex", "choice", "min_tokens", "ignore_eos") if getattr(params, name)]
+            for name in given + ["num_beams"] * (params.num_beams > 1):
+                raise InvalidArgument(f"{name} cannot be used with a strict or required tool.")
+
+    def rules(self, answer: str | None) -> tuple[str, bytes | None]:
+        """Lark, and the pattern after which it applies if the rest is free. `answer` is the rule for the content."""
+        plan, protocol, lark = self._plan, self._protocol, self._new_lark()
+        options = [] if answer is None else [answer if plan.is_continued else answer_rule(lark, protocol.form, answer)]
+        has_space, opening = plan.may_think or plan.state == "thought" or bool(protocol.form.content_openings), None
+        if self.binds_calls and plan.tools:
+            calls, is_free = protocol.call_format(), not plan.tools.is_required and answer is None
+            rules = CallRules(lark, calls, list(plan.tools.by_name.values()), not is_free)
+            if is_free:
+                opening = self._opening(trigger := trigger_of(calls), is_object=calls.keys is not None)
+                options, has_space = [rules.after(trigger)], False
+            else:
+                options = [rules.required(), *([] if plan.tools.is_required else options)]
+        for schema in lark.schemas:
+            check_schema(schema)
+        return lark.text(f"{lark.space() * has_space} {lark.one_of(options)}"), opening
+
+    def _opening(self, trigger: str, is_object: bool) -> bytes:
+        marker = re.escape(self._protocol.special.spelled(trigger).encode())
+        if not is_object and not trigger:
+            raise InvalidArgument("strict cannot be kept for this model, whose calls have no marker. Leave it out.")
+        bare = rb'\A\s*(?=\{"name")'
+        return marker if not is_object else marker + rb"\s*(?=\{)|" + bare if trigger else bare
+
+    @property
+    def thought(self) -> FreeThought | None:
+        plan, thought = self._plan, self._protocol.form.thought
+        if thought is None or not (plan.may_think or plan.state == "thought"):
+            return None
+        lark = self._new_lark()
+        opening = (
+            None if plan.state == "thought" else lark.text(f"{lark.space()} {lark.spelled(thought.opening.strip())}")
+        )
+        return FreeThought(opening, self._protocol.special.spelled(thought.closing).encode())
+
+    def _new_lark(self) -> Lark:
+        return Lark(self._protocol.special, self._protocol.added)
