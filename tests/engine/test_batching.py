@@ -1,12 +1,14 @@
 """Batches, chunks, reuse and preemption change no answer."""
 
 import random
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 import shardwise as sw
 from support.models import PROMPT, as_table, assert_close, assert_matches, greedy, logits_of
+from support.processes import eventually
 
 
 def random_prompts(count, longest):
@@ -65,6 +67,23 @@ def test_threads_get_their_own_answers_while_others_send_bad_requests(llama, llm
 
     with ThreadPoolExecutor(8) as threads:
         assert list(threads.map(call, prompts)) == [greedy(llama, prompt, 12) for prompt in prompts]
+
+
+@pytest.mark.parametrize("layout", [{"tp": 1}, pytest.param({"tp": 1, "pp": 2, "dp": 2}, marks=pytest.mark.exhaustive)])
+def test_an_unread_stream_waits_and_loses_nothing_even_if_its_cache_is_taken(layout, endless_folder, monkeypatch):
+    monkeypatch.setattr("shardwise.engine.backpressure.MOST_UNREAD", 16)
+    options = {"n": 2, "max_tokens": 500, "temperature": 1, "seed": 0, "ignore_eos": True}
+    with (
+        sw.LLM(endless_folder, kv_cache_tokens=1024, timeout=1, **layout) as llm,
+        llm.stream(PROMPT, **options) as stream,
+    ):
+        assert eventually(lambda: stream._throttle.is_paused)
+        time.sleep(1.6)  # ranks that wait for a reader are not stuck
+        assert llm._client.latest_load.running == 2
+        llm.generate([[1] * 1020, [2] * 1020], max_tokens=1)
+        pieces, expected = list(stream), llm.generate(PROMPT, **options)
+    for out in expected:
+        assert [token for each in pieces if each.index == out.index for token in each.token_ids] == out.token_ids
 
 
 def test_a_call_joins_the_batch_of_one_that_is_running(llama, endless_folder):

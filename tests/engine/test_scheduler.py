@@ -1,6 +1,7 @@
 """The scheduler against a pretend model, whose cache holds each position's whole prefix."""
 
 import random
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -17,7 +18,7 @@ def next_token(tokens):
 class PretendRanks:
     def __init__(self, capacity, steps_ahead=0, stages=1):
         self.capacity, self.scheduler, self.steps_ahead = capacity, Scheduler(capacity, stages=stages), steps_ahead
-        self.stages, self.in_flight, self.sizes = stages, [], []
+        self.stages, self.in_flight, self.sizes, self.chunks = stages, [], [], []
         self.cache, self.tokens, self.finished, self.computed, self.sampled, self.ran_ahead = {}, {}, {}, 0, [], 0
 
     def step(self):
@@ -26,6 +27,8 @@ class PretendRanks:
             self.in_flight += [self.run(step)] if step.chunks else []
             if len(self.in_flight) == self.stages or (self.in_flight and not step.chunks):
                 self.advance(self.in_flight.pop(0))
+            return
+        if not step.chunks:
             return
         results = self.run(step)
         for left in range(self.steps_ahead, -1, -1):
@@ -43,6 +46,7 @@ class PretendRanks:
     def run(self, step):
         size = self.capacity.block_tokens
         self.sizes.append(len(step.chunks))
+        self.chunks = step.chunks
         assert 0 < sum(len(chunk.tokens) for chunk in step.chunks) <= self.capacity.step_tokens
         assert sum(chunk.outputs for chunk in step.chunks) <= self.capacity.step_outputs
         for request_id in step.closed:
@@ -77,14 +81,19 @@ def test_every_request_reads_its_own_prefix_and_ends_whole(seed, steps_ahead, st
     capacity = Capacity(generator.choice([3, 20, 64]), generator.choice([1, 4, 64]), generator.choice([6, 9, 40]))
     capacity = replace(capacity, cache_blocks=capacity.cache_blocks // 3, spread=3) if seed % 3 == 0 else capacity
     ranks, stem, requests = PretendRanks(capacity, steps_ahead, stages), generator.choices(range(3), k=50), {}
+    calls = generator.choice([1, 3, 100])
     for request_id in range(25):
         prompt = stem[: generator.randint(0, 50)] + generator.choices(range(3), k=generator.randint(1, 5))
         sampling = Sampling(max_tokens=generator.randint(1, 40), prompt_logprobs=generator.choice([None, None, 0]))
         requests[request_id] = Request(request_id, prompt, replace(sampling, stop_ids=frozenset({seed % 2 * 99})))
-        ranks.scheduler.add([requests[request_id]])
+        ranks.scheduler.add([requests[request_id]], call=generator.randrange(calls))
+        ranks.scheduler.pause(generator.randrange(calls), generator.random() < 0.4)
         ranks.step()
         if generator.random() < 0.2:
             ranks.scheduler.remove(requests.pop(generator.choice(list(requests))).id)
+    ranks.drain()
+    for call in range(calls):
+        ranks.scheduler.pause(call, False)
     ranks.drain()
     for request in requests.values():
         tokens, update = list(request.prompt), ranks.finished[request.id]
@@ -152,3 +161,79 @@ def test_running_ahead_never_delays_a_request_that_fits():
     ranks.scheduler.add([Request(i, [i], Sampling(max_tokens=count)) for i, count in enumerate([50, 3, 3])])
     ranks.step()
     assert [len(each.token_ids) for each in ranks.finished.values()] == [1, 3]
+
+
+def add_call(ranks, call, count, prompt_tokens=1, max_tokens=1000):
+    """A request's id tells its call."""
+    ids = range(1000 * call, 1000 * call + count)
+    ranks.scheduler.add([Request(i, [i] * prompt_tokens, Sampling(max_tokens=max_tokens)) for i in ids], call)
+
+
+def tokens_by_call(ranks):
+    """Of the next step."""
+    ranks.step()
+    return Counter(chunk.request // 1000 for chunk in ranks.chunks for _ in chunk.tokens)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "expected"),
+    [
+        ([128], [128]),
+        ([128, 1], [4, 1]),
+        ([128, 128], [64, 64]),
+        ([500, 20], [20, 20]),
+        ([128, 128, 1], [4, 4, 1]),
+        ([128, *[1] * 30], [30, *[1] * 30]),
+    ],
+)
+def test_a_call_that_fills_the_batch_makes_way_for_later_ones(sizes, expected):
+    ranks = PretendRanks(Capacity(512, 128, 2000))
+    for call, size in enumerate(sizes):
+        add_call(ranks, call, size)
+        ranks.step()
+    assert tokens_by_call(ranks) == dict(enumerate(expected))
+
+
+def test_a_calls_sequences_take_turns():
+    ranks = PretendRanks(Capacity(512, 128, 200))
+    add_call(ranks, 0, 12)
+    ranks.step()
+    add_call(ranks, 1, 1)
+    for _ in range(6):
+        ranks.step()
+    assert [len(ranks.tokens[i]) for i in range(12)] == [4] * 12 and len(ranks.tokens[1000]) == 7
+
+
+def test_a_long_prompt_runs_in_short_chunks_only_while_another_call_decodes():
+    ranks = PretendRanks(Capacity(64, 16, 200))
+    add_call(ranks, 0, 1, prompt_tokens=400)
+    assert tokens_by_call(ranks) == {0: 64}
+    add_call(ranks, 1, 1, prompt_tokens=20, max_tokens=3)
+    assert [tokens_by_call(ranks) for _ in range(4)] == [{0: 32, 1: 20}, {0: 8, 1: 1}, {0: 8, 1: 1}, {0: 64}]
+
+
+@pytest.mark.parametrize(("steps_ahead", "stages"), [(0, 1), (2, 1), (0, 3)])
+def test_a_call_that_fills_the_cache_gives_up_some(steps_ahead, stages):
+    ranks = PretendRanks(Capacity(512, 128, 30), steps_ahead, stages)
+    add_call(ranks, 0, 100, max_tokens=400)
+    for _ in range(5):
+        ranks.step()
+    assert ranks.scheduler.pool.free == 0
+    add_call(ranks, 1, 1, prompt_tokens=60, max_tokens=20)
+    for _ in range(26 * stages):
+        ranks.step()
+    assert len(ranks.finished[1000].token_ids) == 20
+
+
+def test_a_paused_call_is_no_work_and_gives_up_its_blocks_first():
+    ranks = PretendRanks(Capacity(512, 8, 4))
+    add_call(ranks, 0, 1, prompt_tokens=40, max_tokens=5)
+    ranks.step()
+    ranks.scheduler.pause(0, True)
+    assert not ranks.scheduler.has_work
+    add_call(ranks, 1, 1, prompt_tokens=40, max_tokens=20)
+    ranks.drain()
+    assert [len(each.token_ids) for each in ranks.finished.values()] == [1, 20]
+    ranks.scheduler.pause(0, False)
+    ranks.drain()
+    assert len(ranks.finished[0].token_ids) == 5

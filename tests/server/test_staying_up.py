@@ -3,13 +3,16 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
 from pathlib import Path
 
 import openai
 import pytest
 
 from support.forking.client import SHARDWISE
+from support.models import saved, tiny
 from support.processes import all_end, eventually
 from support.serving import serving
 
@@ -37,6 +40,22 @@ def test_a_client_that_leaves_frees_its_cache_and_its_place(server):
         server.complete("a", timeout=0.5, **ENDLESS)
     assert is_idle(server)
     assert server.metric("time_to_first_token_seconds_count") >= 1 and server.metric("collective_seconds_total") > 0
+
+
+def test_an_unread_stream_is_paused_while_others_are_served(server):
+    def is_paused():
+        before = server.metric("generated_tokens_total")
+        time.sleep(0.5)
+        return server.metric("generated_tokens_total") == before
+
+    expected = server.complete("b").choices
+    with server.complete("a", stream=True, n=64, logit_bias={"70": 100}, **ENDLESS) as stream:
+        assert server.complete("b").choices == expected
+        assert eventually(is_paused, 60)
+        assert server.complete("b").choices == expected
+        paused_at = server.metric("generated_tokens_total")
+        assert eventually(lambda: list(islice(stream, 200)) and server.metric("generated_tokens_total") > paused_at, 60)
+    assert is_idle(server)
 
 
 def test_many_clients_get_the_answers_of_one(server):
@@ -68,6 +87,17 @@ def test_a_failed_rank_fails_its_requests_and_is_started_again(fault, cause, ser
             hidden.rename(config)
     assert eventually(lambda: server.fetch("/health")[0] == 200, 60)
     assert server.complete("a").choices == expected and all_end(pids) and is_idle(server)
+
+
+def test_a_restart_refuses_other_weights(tmp_path):
+    model = tiny()
+    with serving(saved(model, tmp_path), stderr=subprocess.PIPE) as server:
+        pids = server.rank_pids()
+        model.lm_head.weight.data[57] += 1
+        saved(model, tmp_path)
+        os.kill(pids[0], signal.SIGKILL)
+        assert server.process.wait(60) == 1 and all_end(pids)
+        assert f"of {tmp_path} changed after it was loaded" in server.process.stderr.read()
 
 
 def test_a_prompt_that_can_never_fit_is_refused_and_the_next_runs(text_folder, text_llm):

@@ -52,9 +52,10 @@ class Server:
 
 
 @contextlib.contextmanager
-def serving(folder, *flags, command=SHARDWISE):
-    own = ["--tp", "2", "--port", "0", "--api-key", KEY, "--served-model-name", "m"]
-    with subprocess.Popen([*command, "serve", folder, *own, *flags], stdout=subprocess.PIPE, text=True) as process:
+def serving(folder, *flags, command=SHARDWISE, key=KEY, **streams):
+    own = ["--tp", "2", "--port", "0", "--served-model-name", "m", *(["--api-key", key] if key else [])]
+    line = [*command, "serve", folder, *own, *flags]
+    with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, **streams) as process:
         try:
             server = Server(process, process.stdout.readline().split()[-1])
             with server.client:

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from shardwise.cli.flags import ChatTemplate, Keywords, Model
-from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.errors import InvalidArgument, ShardwiseError, install_advice
 from shardwise.server import limits
 from shardwise.startup.cluster import on_torchrun
 
@@ -19,6 +19,9 @@ def serve(
     host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
     port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
     api_key: Annotated[str | None, typer.Option(envvar="SHARDWISE_API_KEY", help="Clients must send it.")] = None,
+    allowed_host: Annotated[
+        list[str] | None, typer.Option(help="A name by which clients or web pages may reach the server. It may repeat.")
+    ] = None,
     served_model_name: Annotated[str | None, typer.Option(help="What clients call the model.")] = None,
     chat_template: ChatTemplate = None,
     max_queue: Annotated[int, typer.Option(min=1, help="The most sequences running or waiting.")] = limits.QUEUE,
@@ -27,19 +30,22 @@ def serve(
 ) -> None:
     """Serve a model with OpenAI's API, and a chat page."""
     if missing := [name for name in _EXTRA if not find_spec(name)]:
-        raise ShardwiseError(f'serve needs {", ".join(missing)}. Install the extra: pip install "shardwise[server]".')
+        raise ShardwiseError(f"serve needs {', '.join(missing)}. {install_advice('server')}")
     if api_key is not None and not api_key.strip():
         raise InvalidArgument("--api-key is empty.")
     if on_torchrun.count_hosts():
         on_torchrun.serve_unless_first(model)
     if on_torchrun.count_hosts() > 1:
         options = {"cluster": "torchrun"} | options
-    from shardwise.server import running
+    from shardwise.engine.chat.template import read_template
+    from shardwise.server import hosts, running
     from shardwise.server.service import Service
+    from shardwise.startup.identity import SameModelLoader
 
+    allowed_hosts, chat_template = hosts.read_names(allowed_host or ()), chat_template and read_template(chat_template)
     with running.listen(host, port) as listener:  # first, since loading can take minutes
-        load = partial(running.load_model, model, chat_template, options)
+        load = SameModelLoader(partial(running.load_model, model, chat_template), model, options)
         service = Service(
             served_model_name or model, load, max_queue, has_fixed_hosts=options.get("cluster") == "torchrun"
         )
-        running.serve(listener, service, api_key)
+        running.serve(listener, service, api_key, allowed_hosts, host)

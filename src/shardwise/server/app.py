@@ -10,16 +10,16 @@ from typing import Any
 
 import numpy as np
 from fastapi import FastAPI, Request, Response
-from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from shardwise.errors import ShardwiseError
+from shardwise.server.bodies import JsonRoute, large_json
 from shardwise.server.chat import start_chat
 from shardwise.server.completions import start_completion
 from shardwise.server.embedder import Embedder
-from shardwise.server.errors import Refusal, as_json
+from shardwise.server.errors import Refusal
 from shardwise.server.generator import Generator
 from shardwise.server.metrics import Metrics
 from shardwise.server.replies import Reply
@@ -35,7 +35,7 @@ def create_app(service: Service) -> FastAPI:
     # FastAPI's own documentation pages load scripts from other hosts.
     app = FastAPI(title="shardwise", version=metadata.version("shardwise"), docs_url=None, redoc_url=None)
     metrics = Metrics(service)
-    for kind in (Refusal, ShardwiseError, RequestValidationError, HTTPException):
+    for kind in (Refusal, ShardwiseError, HTTPException):
         app.add_exception_handler(kind, _refuse)
 
     async def generate(
@@ -50,15 +50,12 @@ def create_app(service: Service) -> FastAPI:
         http.state.cleanup.callback(reply.stream.cancel)
         return await reply.respond(service.name, metrics, arrived)
 
-    @app.post("/v1/completions")
     async def completions(body: CompletionRequest, http: Request) -> Response:
         return await generate(start_completion, body, len(listed(body.prompt)), http)
 
-    @app.post("/v1/chat/completions")
     async def chat(body: ChatRequest, http: Request) -> Response:
         return await generate(start_chat, body, 1, http)
 
-    @app.post("/v1/embeddings")
     async def embeddings(body: EmbeddingRequest, http: Request) -> Response:
         embedder = service.model_for(body.model, Embedder, "embeddings")
         http.state.cleanup.enter_context(service.admitting(len(listed(body.input))))
@@ -72,7 +69,10 @@ def create_app(service: Service) -> FastAPI:
         written = vectors if body.encoding_format == "float" else map(_as_base64, vectors)
         data = [{"object": "embedding", "index": index, "embedding": each} for index, each in enumerate(written)]
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
-        return as_json({"object": "list", "data": data, "model": service.name, "usage": usage})
+        return large_json({"object": "list", "data": data, "model": service.name, "usage": usage})
+
+    for path, endpoint in [("completions", completions), ("chat/completions", chat), ("embeddings", embeddings)]:
+        app.router.add_api_route(f"/v1/{path}", endpoint, methods=["POST"], route_class_override=JsonRoute)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:

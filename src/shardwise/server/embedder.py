@@ -21,7 +21,6 @@ _FOR_GENERATION = [
     "kv_cache_tokens",
     "memory_fraction",
     "backend",
-    "adapter",
     "draft",
     "draft_tokens",
     "attention",
@@ -37,11 +36,11 @@ _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 def is_embedding_model(model: str, options: Mapping[str, Any]) -> bool:
     """Whether it is an encoder, or has a sentence-transformers pipeline."""
     source = Options(**options).source(model)
-    if source.is_gguf:
+    if source.whole.is_gguf:
         return False
     if source.find("modules.json"):
         return True
-    config = (source.read_json("config.json") or {}) | dict(options.get("config_overrides") or {})
+    config = (source.whole.read_json("config.json") or {}) | dict(options.get("config_overrides") or {})
     names = config.get("architectures") or []
     if config.get("is_decoder") or any(name.endswith(_GENERATING_CLASSES) for name in names):
         return False
@@ -71,7 +70,8 @@ class Embedder:
         source = self._pipeline.transformer
         config = source.read_config(dict(checked.config_overrides or {}))
         tokenizer = _read_tokenizer(source, config, checked, self._pipeline.lower_case)
-        for_load = {name: value for name, value in options.items() if name not in ("max_context", "tokenizer")}
+        used = ("max_context", "tokenizer", "subfolder")  # the source's name has the last
+        for_load = {name: value for name, value in options.items() if name not in used}
         self._model = load(source.name, model_class=_encoder_class(source, config), **for_load)
         with ExitStack() as on_failure:
             on_failure.callback(self.close)

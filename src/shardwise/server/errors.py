@@ -1,15 +1,15 @@
 """Errors in OpenAI's shape."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from fastapi import Response
-from fastapi.exceptions import RequestValidationError
 from starlette.exceptions import HTTPException
 
 from shardwise.errors import Closed, InvalidArgument, RankFailed
 
+NOT_JSON = "The body must be a JSON object in UTF-8, sent with Content-Type: application/json."
 _LONGEST_MESSAGE = 2000  # a message may quote the request
 
 
@@ -22,14 +22,16 @@ class Refusal(Exception):
     def of(error: Exception) -> "Refusal":
         if isinstance(error, Refusal):
             return error
-        if isinstance(error, RequestValidationError):
-            # Of a union's members, the nearest miss.
-            return _invalid(max(error.errors(), key=lambda each: (each["type"] == "too_long", len(each["loc"]))))
         if isinstance(error, HTTPException):
             return Refusal(error.status_code, error.detail)
         if isinstance(error, InvalidArgument):
             return Refusal(400, str(error), code="context_length_exceeded" if "context holds" in str(error) else None)
         return Refusal.restarting(error) if isinstance(error, RankFailed | Closed) else Refusal(500, str(error))
+
+    @staticmethod
+    def invalid(faults: Sequence[Mapping[str, Any]]) -> "Refusal":
+        """From pydantic's errors. Of a union's members, it names the nearest miss."""
+        return _invalid(max(faults, key=lambda each: (each["type"] == "too_long", len(each["loc"]))))
 
     @staticmethod
     def restarting(cause: Exception) -> "Refusal":
@@ -55,13 +57,13 @@ def as_json(body: object, status: int = 200, headers: Mapping[str, str] | None =
 
 
 def _invalid(fault: Mapping[str, Any]) -> Refusal:
-    if fault["type"] == "json_invalid" or len(fault["loc"]) < 2:
-        return Refusal(400, "The body must be a JSON object, sent with Content-Type: application/json.")
+    if not fault["loc"]:
+        return Refusal(400, NOT_JSON)
     # Pydantic also names the member of a union that it tried.
     steps = [
-        each for each in fault["loc"][2:] if each not in ("str", "int", "constrained-str") and "[" not in str(each)
+        each for each in fault["loc"][1:] if each not in ("str", "int", "constrained-str") and "[" not in str(each)
     ]
-    param = ".".join(map(str, [fault["loc"][1], *steps]))[:200]
+    param = ".".join(map(str, [fault["loc"][0], *steps]))[:200]
     if fault["type"] in ("extra_forbidden", "none_required") or fault.get("ctx") == {"expected": "''"}:
         return Refusal(400, f"{param} is not supported.", param, "unsupported_parameter")
     return Refusal(400, f"{param}: {fault['msg']}.", param)

@@ -1,4 +1,4 @@
-"""What every request passes through: the key, the size of its body, and ending its work if the client leaves."""
+"""What every request passes through: checks of its host, key and size, and ending its work if the client leaves."""
 
 import asyncio
 import hmac
@@ -9,28 +9,30 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardwise.server import limits
 from shardwise.server.errors import Refusal
+from shardwise.server.hosts import HostCheck
 
 _OPEN_PATHS = ("/", "/health")
 
 
 class Guard:
-    """`request.state.cleanup` is closed when the response has ended, by any road."""
+    """`request.state` has the `body`, and a `cleanup` that is closed when the response has ended, by any road."""
 
-    def __init__(self, app: ASGIApp, api_key: str | None) -> None:
-        self._app, self._api_key = app, api_key
+    def __init__(self, app: ASGIApp, api_key: str | None, check_host: HostCheck | None) -> None:
+        self._app, self._api_key, self._check_host = app, api_key, check_host
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         try:
+            if self._check_host:
+                self._check_host(Headers(scope=scope))
             self._check_key(scope)
             body = await _read_body(scope, receive)
         except Refusal as refusal:
             return await refusal.response(scope, receive, send)
         if body is None:
             return
-        messages = asyncio.Queue[Message]()
-        messages.put_nowait({"type": "http.request", "body": body})
         with ExitStack() as cleanup:
-            work = asyncio.ensure_future(self._app({**scope, "state": {"cleanup": cleanup}}, messages.get, send))
+            state, no_more = {"body": body, "cleanup": cleanup}, asyncio.Queue[Message]()
+            work = asyncio.ensure_future(self._app({**scope, "state": state}, no_more.get, send))
             left = asyncio.ensure_future(receive())
             left.add_done_callback(lambda _: work.cancel())
             try:
@@ -49,7 +51,7 @@ class Guard:
             raise Refusal(401, "Send the server's key, as Authorization: Bearer KEY.", code="invalid_api_key")
 
 
-async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
+async def _read_body(scope: Scope, receive: Receive) -> bytearray | None:
     """None if the client has left."""
     body, stated = bytearray(), int(Headers(scope=scope).get("content-length", 0))
     while max(len(body), stated) <= limits.BODY_BYTES:
@@ -58,5 +60,5 @@ async def _read_body(scope: Scope, receive: Receive) -> bytes | None:
             return None
         body += message["body"]
         if not message.get("more_body") and len(body) <= limits.BODY_BYTES:
-            return bytes(body)
+            return body
     raise Refusal(413, f"The body is over the limit of {limits.BODY_BYTES:,} bytes.")

@@ -1,6 +1,7 @@
 """What one request may ask for. docs/server.md states these."""
 
 BODY_BYTES = 32 << 20
+BODY_VALUES, BODY_OBJECTS = 1 << 21, 1 << 19  # any values; strings, lists and objects
 PROMPTS = 2048
 MESSAGES, TOOLS = 10_000, 1024
 SAMPLES, BEAMS = 128, 64

@@ -6,6 +6,7 @@ import secrets
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any, Protocol
 
 from fastapi import Response
@@ -15,11 +16,16 @@ from shardwise.engine.async_calls import AsyncStream
 from shardwise.engine.completion import Completion, join
 from shardwise.engine.prompts import Encoded
 from shardwise.errors import Closed, ShardwiseError
-from shardwise.server.errors import Refusal, as_json
+from shardwise.server.bodies import encoded, large_json
+from shardwise.server.errors import Refusal
 from shardwise.server.metrics import Metrics
 from shardwise.server.requests import Generation
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
+_MOST_AT_ONCE = 32  # pieces, before other requests get the event loop
+_LONGEST_QUICK_PROMPT = 1024  # tokens
+
+_Batch = list[tuple[int, Completion]]  # with the index of each one's choice
 
 
 class Writer(Protocol):
@@ -54,48 +60,66 @@ class Reply:
         metrics.prompt_tokens.inc(self._usage["prompt_tokens"])
         if self.request.stream:
             headers = {"Cache-Control": "no-cache", "X-Accel-Buffering": "no"}
-            events = self._events(head, self._pieces(first, metrics))
+            events = self._events(head, self._batches(first, metrics))
             return StreamingResponse(events, headers=headers, media_type="text/event-stream")
         pieces: dict[int, list[Completion]] = {}
-        async for index, piece in self._pieces(first, metrics):
-            pieces.setdefault(index, []).append(piece)
+        async for batch in self._batches(first, metrics):
+            for index, piece in batch:
+                pieces.setdefault(index, []).append(piece)
         return await asyncio.to_thread(self._whole, head, pieces)
 
     def _whole(self, head: dict[str, Any], pieces: dict[int, list[Completion]]) -> Response:
         wholes = (join(pieces[index]) for index in sorted(pieces))
         choices = [{"index": i} | (self.new_writer(each).write(each) or {}) for i, each in enumerate(wholes)]
-        return as_json(head | {"choices": choices, "usage": self._usage})
+        return large_json(head | {"choices": choices, "usage": self._usage})
 
-    async def _events(self, head: dict[str, Any], pieces: AsyncIterator[tuple[int, Completion]]) -> AsyncIterator[str]:
+    async def _events(self, head: dict[str, Any], batches: AsyncIterator[_Batch]) -> AsyncIterator[str]:
         writers: dict[int, Writer] = {}
         has_usage = self.request.stream_options.include_usage
-        try:
-            async for index, piece in pieces:
+        tail = {"usage": None} if has_usage else {}
+
+        def events(batch: _Batch, dumps: Callable[[object], str]) -> str:
+            bodies = []
+            for index, piece in batch:
                 if index not in writers:
                     writers[index] = self.new_writer(piece)
                 if choice := writers[index].write(piece):
-                    yield _event(
-                        head | {"choices": [{"index": index} | choice]} | ({"usage": None} if has_usage else {})
-                    )
-                await asyncio.sleep(0)  # with pieces waiting, nothing else here lets other requests run
+                    bodies.append(head | {"choices": [{"index": index} | choice]} | tail)
+            return "".join(_event(body, dumps) for body in bodies)
+
+        try:
+            async for batch in batches:
+                if any(index not in writers and _may_echo_much(piece) for index, piece in batch):
+                    text = await asyncio.to_thread(events, batch, lambda body: "".join(encoded(body)))
+                else:
+                    text = events(batch, json.dumps)
+                if text:
+                    yield text
         except ShardwiseError as error:
             yield _event(Refusal.of(error).body)
             return
         yield _event(head | {"choices": [], "usage": self._usage}) * has_usage + "data: [DONE]\n\n"
 
-    async def _pieces(self, piece: Completion | None, metrics: Metrics) -> AsyncIterator[tuple[int, Completion]]:
+    async def _batches(self, piece: Completion | None, metrics: Metrics) -> AsyncIterator[_Batch]:
+        """The pieces that have come go out together, so a stream keeps its rate while the event loop is busy."""
         unfinished = len(self.prompts) * self.request.n
         while piece:
-            self._tokens += len(piece.token_ids) * self.counts_tokens
-            if piece.drafted or piece.accepted:
-                self._drafted, self._accepted = self._drafted + piece.drafted, self._accepted + piece.accepted
-                metrics.drafted_tokens.inc(piece.drafted)
-                metrics.accepted_tokens.inc(piece.accepted)
-            unfinished -= piece.finish_reason is not None
-            yield piece.prompt_index * self.request.n + piece.index, piece
+            pieces = [piece, *islice(iter(self.stream._poll, None), _MOST_AT_ONCE - 1)]
+            for each in pieces:
+                self._count(each, metrics)
+                unfinished -= each.finish_reason is not None
+            yield [(each.prompt_index * self.request.n + each.index, each) for each in pieces]
+            await asyncio.sleep(0)  # with pieces waiting, nothing else here lets other requests run
             piece = await anext(self.stream, None)
         if unfinished:
             raise Closed("The model was closed.")
+
+    def _count(self, piece: Completion, metrics: Metrics) -> None:
+        self._tokens += len(piece.token_ids) * self.counts_tokens
+        if piece.drafted or piece.accepted:
+            self._drafted, self._accepted = self._drafted + piece.drafted, self._accepted + piece.accepted
+            metrics.drafted_tokens.inc(piece.drafted)
+            metrics.accepted_tokens.inc(piece.accepted)
 
     @property
     def _usage(self) -> dict[str, Any]:
@@ -106,8 +130,12 @@ class Reply:
         return usage | guesses if self._drafted else usage
 
 
-def _event(body: object) -> str:
-    return f"data: {json.dumps(body)}\n\n"
+def _may_echo_much(first: Completion) -> bool:
+    return first.prompt_logprobs is not None or len(first.prompt_token_ids) > _LONGEST_QUICK_PROMPT
+
+
+def _event(body: object, dumps: Callable[[object], str] = json.dumps) -> str:
+    return f"data: {dumps(body)}\n\n"
 
 
 def finite(logprob: float) -> float:

@@ -11,7 +11,7 @@ from torch import nn
 from transformers.modeling_utils import load_state_dict
 
 from shardwise.checkpoint.source import ModelSource
-from shardwise.errors import ShardwiseError, explained, notice
+from shardwise.errors import ShardwiseError, explained
 from shardwise.server.pooling import POOLING_SETTINGS, Dense, LayerNorm, Normalize, Pooling
 
 _AFTER_POOLING: dict[str, type[nn.Module]] = {
@@ -48,7 +48,10 @@ def read_pipeline(source: ModelSource) -> Pipeline:
     path = source.find("modules.json")
     pipeline = _read_modules(source, path) if path else Pipeline(source)
     if doubt := source.doubt("modules.json", "config_sentence_transformers.json", _TRANSFORMER_FILES[0]):
-        notice(f"If {source.name} has a pooling or a prompt of its own, its vectors will be wrong.{doubt}")
+        raise ShardwiseError(
+            f"{source.name} may have a pooling or a prompt of its own, which its vectors depend on.{doubt} "
+            f"Start it once with the hub in reach, or if it has neither, give its folder: {source.local_folder()}"
+        )
     return pipeline
 
 
@@ -122,11 +125,4 @@ def _read(source: ModelSource, filename: str | PurePosixPath) -> dict[str, Any]:
 
 def _inside(source: ModelSource, folder: PurePosixPath) -> ModelSource:
     """The oldest checkpoints keep the transformer in a subfolder."""
-    if not folder.parts:
-        return source
-    from huggingface_hub import snapshot_download
-
-    root = source.name
-    if not source.is_folder:
-        root = str(snapshot_download(source.name, allow_patterns=f"{folder}/*", **source.hub_options))
-    return replace(source, name=str(Path(root, folder).absolute()))
+    return replace(source, name=f"{source.name}/{folder}") if folder.parts else source

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, TypeVar
 from shardwise.errors import HostLost, ShardwiseError, notice
 from shardwise.server.errors import Refusal
 from shardwise.server.generator import Generator
+from shardwise.startup.identity import ModelChanged
 
 if TYPE_CHECKING:
     from shardwise.server.embedder import Embedder
@@ -25,7 +26,7 @@ class Service:
         self, name: str, load: "Callable[[], Generator | Embedder]", queue_limit: int, has_fixed_hosts: bool = False
     ) -> None:
         self._has_fixed_hosts = has_fixed_hosts
-        self.failure: HostLost | None = None  # which no restart can mend
+        self.failure: ShardwiseError | None = None  # which no restart can mend
         self.name, self.created, self._load, self._queue_limit = name, int(time.time()), load, queue_limit
         self.model = load()
         self.admitted = self.restarts = 0
@@ -86,7 +87,7 @@ class Service:
             try:
                 self.model = self._load()
             except Exception as error:  # such as a lack of memory, which may pass
-                if isinstance(error, HostLost) and self._has_fixed_hosts:
+                if isinstance(error, ModelChanged) or (isinstance(error, HostLost) and self._has_fixed_hosts):
                     self.failure = error
                     self._closed.set()
                     os.kill(os.getpid(), signal.SIGTERM)
