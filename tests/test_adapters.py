@@ -1,46 +1,23 @@
-"""LoRA adapters, against PEFT's unmerged model."""
+"""Plain LoRA adapters, against PEFT's unmerged model."""
 
 import copy
 import shutil
 
-import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
 import shardwise as sw
 from shardwise.cli.app import app
+from support.adapters import TIED, USUAL, other_family, trained
 from support.models import PROMPT, assert_close, assert_matches, edit_json, logits_of, saved, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about tied tables and Conv1D
 
-USUAL = {"r": 16, "lora_alpha": 16, "target_modules": ["q_proj", "v_proj", "o_proj", "down_proj"]}
-TIED = {"tie_word_embeddings": True}
 WEIGHTS = "adapter_model.safetensors"
 Q_PROJ = "base_model.model.model.layers.0.self_attn.q_proj"
-
-
-def trained(base, folder, **settings):
-    """Saves the adapter, and returns the model that PEFT makes of the saved files."""
-    torch.manual_seed(0)
-    model = peft.get_peft_model(copy.deepcopy(base), peft.LoraConfig(**USUAL | settings))
-    with torch.no_grad():
-        for parameter in model.parameters():
-            if parameter.requires_grad:
-                parameter.add_(0.05 * torch.randn_like(parameter))
-    model.save_pretrained(folder)
-    model = peft.PeftModel.from_pretrained(copy.deepcopy(base), folder).eval()
-    assert (logits_of(model, PROMPT) - logits_of(base, PROMPT)).abs().max() > 0.01
-    return model
-
-
-def other_family():
-    sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
-    torch.manual_seed(0)
-    config = AutoConfig.for_model("granite", vocab_size=101, initializer_range=0.1, **sizes, **TIED)
-    return AutoModelForCausalLM.from_config(config).eval()
 
 
 def invoke(*arguments):
@@ -70,6 +47,7 @@ CASES = {
     "head": ("llama", TIED, {"target_modules": ["lm_head"]}),
     "scaled table": ("gemma3_text", {}, {"target_modules": ["embed_tokens", "k_proj"]}),
     "biases": ("qwen2", {}, {"target_modules": ["q_proj", "v_proj"], "bias": "all", "lora_bias": True}),
+    "new biases": ("llama", TIED, {"target_modules": ["k_proj", "o_proj", "up_proj", "lm_head"], "lora_bias": True}),
     "conv1d": ("gpt2", {}, {"target_modules": ["c_attn", "c_proj", "wpe"], "bias": "lora_only"}),
     "fused": ("phi3", {}, {"target_modules": "all-linear"}),
     "fused by head": ("gpt_neox", {}, {"target_modules": ["query_key_value"]}),
@@ -134,13 +112,39 @@ def test_a_bin_file_on_the_hub(llama_folder, usual, tmp_path, monkeypatch):
 
 
 def test_an_adapter_in_the_models_place_or_folder(llama_folder, usual, adapter):
-    with pytest.raises(sw.ShardwiseError, match="is a PEFT adapter, not a model"):
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="/moved/away")
+    with pytest.raises(sw.ShardwiseError, match=r"/moved/away does not exist\. Give the base model"):
         sw.LLM(adapter)
-    shutil.copytree(llama_folder, adapter, dirs_exist_ok=True)
-    with pytest.raises(sw.ShardwiseError, match="give adapter="):
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(adapter))
+    with pytest.raises(sw.ShardwiseError, match="its own base"):
         sw.LLM(adapter)
-    with sw.LLM(adapter, adapter=adapter) as llm:
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(llama_folder))
+    shutil.copy(llama_folder / "config.json", adapter)  # as some trainers do
+    with sw.LLM(adapter) as llm:
         assert_matches(llm, usual[1], new_tokens=2)
+    assert invoke("plan", adapter).exit_code == 0
+    assert invoke("convert", adapter, adapter.parent / "merged").exit_code == 0
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(adapter.parent / "merged"))
+    assert "own folder" in str(invoke("convert", adapter, adapter.parent / "merged").exception)
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path="/moved/away")
+    shutil.copytree(llama_folder, adapter, dirs_exist_ok=True)
+    for given in (None, adapter):
+        with sw.LLM(adapter, adapter=given) as llm:
+            assert_matches(llm, usual[1], new_tokens=2)
+
+
+def test_an_adapter_on_top_of_another(llama_folder, usual, adapter, tmp_path):
+    edit_json(adapter / "adapter_config.json", base_model_name_or_path=str(llama_folder))
+    expected = trained(copy.deepcopy(usual[1]).merge_and_unload(), tmp_path / "second", target_modules=["q_proj"])
+    edit_json(tmp_path / "second/adapter_config.json", base_model_name_or_path=str(adapter))
+    with sw.LLM(tmp_path / "second") as llm:
+        assert_matches(llm, expected, new_tokens=2)
+
+
+def test_biases_that_the_config_has_no_place_for_are_not_lost_in_a_save(tmp_path):
+    for name, base in [("fast", tiny()), ("other", other_family())]:
+        trained(base, tmp_path / name / "adapter", lora_bias=True)
+        assert "lora_bias" in refusal(saved(base, tmp_path / name / "base"), tmp_path / name / "adapter")
 
 
 def refusal(model, adapter, *flags):
@@ -152,11 +156,12 @@ def refusal(model, adapter, *flags):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"peft_type": "IA3"}, "IA3"),
-        ({"use_dora": True}, "use_dora"),
-        ({"init_lora_weights": "pissa_niter_4"}, "init_lora_weights"),
-        ({"target_parameters": ["experts.down_proj"]}, "target_parameters"),
-        ({"trainable_token_indices": [0]}, "trainable_token_indices"),
+        ({"peft_type": "OF_THE_FUTURE"}, "OF_THE_FUTURE"),
+        ({"use_dora": True}, "nothing for model.layers.0.self_attn.q_proj.lora_magnitude_vector"),
+        ({"use_dora": True, "target_modules": ["q_proj"]}, "which the model lacks"),
+        ({"init_lora_weights": "corda"}, "init_lora_weights"),
+        ({"alora_invocation_tokens": [3]}, "alora_invocation_tokens"),
+        ({"trainable_token_indices": [0]}, "trainable_tokens_delta"),
         ({"of_the_future": 0}, "of_the_future"),
         ({"r": 8}, "rank_pattern"),
         ({"lora_alpha": "16"}, "lora_alpha"),
@@ -196,15 +201,15 @@ def test_what_takes_no_adapter_says_so(llama_folder, adapter, tmp_path):
     assert "adapter must be" in refusal(llama_folder, tmp_path / "absent")
     assert "--adapter" in str(invoke("verify", llama_folder, "--adapter", adapter).exception)
     assert invoke("plan", llama_folder, "--adapter", adapter).exit_code == 0
-    edit_json(adapter / "adapter_config.json", use_dora=True)
-    assert "use_dora" in str(invoke("plan", llama_folder, "--adapter", adapter).exception)
+    edit_json(adapter / "adapter_config.json", alora_invocation_tokens=[3])
+    assert "alora_invocation_tokens" in str(invoke("plan", llama_folder, "--adapter", adapter).exception)
 
 
-@pytest.mark.parametrize("template", [None, "{{ messages }}"])
-def test_only_a_tokenizer_that_differs_gets_a_notice(template, text_folder, tmp_path, caplog):
+def test_the_adapters_tokenizer_is_used(text_folder, tmp_path):
     trained(AutoModelForCausalLM.from_pretrained(text_folder), tmp_path)
     tokenizer = AutoTokenizer.from_pretrained(text_folder)
-    tokenizer.chat_template = template or tokenizer.chat_template
+    tokenizer.chat_template = "{% for m in messages %}as trained: {{ m.content }}{% endfor %}"
     tokenizer.save_pretrained(tmp_path)
-    sw.LLM(text_folder, tp=1, adapter=tmp_path).close()
-    assert ("For the adapter's own" in caplog.text) == bool(template)
+    for given, is_adapters in [(None, True), (text_folder, False)]:
+        with sw.LLM(text_folder, tp=1, adapter=tmp_path, tokenizer=given) as llm:
+            assert ("as trained" in llm.tokenizer.chat_template) == is_adapters

@@ -278,6 +278,13 @@ def test_an_adapter_is_not_silently_left_out(folder):
     assert_refused(folder, "adapter_config.json")
 
 
+def test_another_tasks_head_is_passed_over_with_a_notice(folder, llama, caplog):
+    head = {"v_head.summary.weight": torch.ones(1, 64), "v_head.summary.bias": torch.ones(1)}
+    edit_tensors(folder, lambda tensors: tensors.update(head))
+    assert_folder_matches(folder, llama)
+    assert "does not use v_head.summary" in caplog.text
+
+
 def test_names_behind_a_wrapper(folder, llama):
     path = to_bin(folder, {f"module._orig_mod.{name}": tensor for name, tensor in llama.state_dict().items()})
     assert_folder_matches(folder, llama)

@@ -15,7 +15,7 @@ from shardwise.checkpoint.source import ModelSource
 from shardwise.checkpoint.tensors import whole
 from support import tokenizers
 from support.gguf_files import converted, tokenizer_keys, write
-from support.models import PROMPT, assert_folder_matches, logits_of, tiny
+from support.models import PROMPT, assert_close, assert_folder_matches, logits_of, tiny
 
 
 def rope(kind, **settings):
@@ -64,6 +64,22 @@ def test_only_the_largest_gemma_scales_by_another_width(layers, width, tmp_path)
     assert ModelSource(str(path)).read_config({}).query_pre_attn_scalar == width
 
 
+def test_keys_that_change_nothing_and_sampling_defaults(tmp_path):
+    metadata, tensors, model = converted(tiny("qwen3_moe", **FAMILIES["qwen3_moe"]), tmp_path)
+    idle = {"expert_shared_feed_forward_length": 0, "expert_group_count": 1, "attention.head_count_kv": [2, 2]}
+    metadata |= {f"qwen3moe.{key}": value for key, value in idle.items()}
+    sampling = {"temp": 1.7, "top_k": 20, "top_p": 0.8, "min_p": 0.05, "penalty_repeat": 1.3}
+    metadata |= {f"general.sampling.{key}": value for key, value in sampling.items()}
+    with sw.LLM(write(tmp_path / "model.gguf", metadata, tensors), tp=2) as llm:
+        assert_close(llm.logits(PROMPT), logits_of(model, PROMPT))
+        stated = {"temperature": 1.7, "top_k": 20, "top_p": 0.8, "min_p": 0.05, "repetition_penalty": 1.3}
+        by_default, *others = (
+            llm.generate(PROMPT, max_tokens=60, seed=0, **each)[0].token_ids
+            for each in ({}, stated, {"temperature": 0})
+        )
+    assert [by_default == each for each in others] == [True, False]
+
+
 def test_saved_as_a_folder(contents, tmp_path):
     metadata, tensors, model = contents
     keys = tokenizer_keys(tokenizers.byte_fallback(), model="llama")
@@ -103,17 +119,11 @@ def test_ranks_read_kept_types_with_numpy_alone(contents, tmp_path):
     assert subprocess.check_output([sys.executable, "-c", code], input=catalog).strip() == b"[]"
 
 
-def test_split_files_in_a_hub_repo(contents, tmp_path, monkeypatch):
+def test_split_files(contents, tmp_path):
     metadata, tensors, model = contents
     (tmp_path / "q8").mkdir()
     write(tmp_path / "q8/model.gguf", metadata, tensors, split_max_tensors=8)
-
-    def download(repo, filename, **options):
-        assert (repo, options["revision"]) == ("owner/repo", "v1")
-        return tmp_path / filename
-
-    monkeypatch.setattr("huggingface_hub.hf_hub_download", download)
-    assert_folder_matches("owner/repo/q8/model-00002-of-00003.gguf", model, revision="v1", dtype="float32")
+    assert_folder_matches(tmp_path / "q8/model-00002-of-00003.gguf", model, dtype="float32")
     (tmp_path / "q8/model-00003-of-00003.gguf").unlink()
     with pytest.raises(sw.ShardwiseError, match=r"has no model-00003-of-00003\.gguf"):
         sw.LLM(tmp_path / "q8/model-00001-of-00003.gguf")
@@ -152,11 +162,12 @@ def test_words_are_split_as_the_file_says(pre, words, contents, tmp_path):
     assert [word for word, _ in backend.pre_tokenizer.pre_tokenize_str("aB 1234")] == words
 
 
-def test_an_end_of_turn_stops_generation(contents, tmp_path):
+@pytest.mark.parametrize("kind", [gguf.TokenType.CONTROL, gguf.TokenType.NORMAL])
+def test_an_end_of_turn_stops_generation(kind, contents, tmp_path):
     metadata, tensors, model = contents
     first = int(logits_of(model, PROMPT)[-1].argmax())
     keys = tokenizer_keys(tokenizers.byte_fallback(), model="llama")
-    keys["tokenizer.ggml.tokens"][first], keys["tokenizer.ggml.token_type"][first] = "<end_of_turn>", 3
+    keys["tokenizer.ggml.tokens"][first], keys["tokenizer.ggml.token_type"][first] = "<end_of_turn>", int(kind)
     with sw.LLM(write(tmp_path / "model.gguf", metadata | keys, tensors), dtype="float32") as llm:
         assert llm.generate(PROMPT, max_tokens=2)[0].finish_reason == "stop"
 

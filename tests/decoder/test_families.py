@@ -1,5 +1,7 @@
 """Every family and every config switch gives transformers' answers, through real ranks."""
 
+import copy
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
@@ -118,13 +120,12 @@ def test_16_bits_are_as_close_to_float32_as_transformers(family, backend, dtype,
     ("family", "changes", "named"),
     [
         ("llama", {"model_type": "no_such_family"}, "no_such_family"),
-        ("llama", rope("dynamic", factor=2.0), "dynamic"),
+        ("llama", rope("no_such_kind", factor=2.0), "no_such_kind"),
         ("llama", {"quantization_config": {"quant_method": "gptq"}}, "gptq"),
         ("llama", {"is_causal": False}, "is_causal"),
         ("llama", {"hidden_act": "no_such_function"}, "no_such_function"),
         ("llama", {"num_key_value_heads": 3}, "3 KV heads"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
-        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
         ("gpt2", {"n_head": 5}, "c_proj|n_head|heads"),
     ],
 )
@@ -132,6 +133,44 @@ def test_what_cannot_be_honoured_is_refused_by_name(family, changes, named, tmp_
     edit_json(saved(tiny(family), tmp_path) / "config.json", **changes)
     with pytest.raises(sw.ShardwiseError, match=named):
         sw.LLM(tmp_path)
+
+
+LONGROPE = rope("longrope", short_factor=[1.5] * 8, long_factor=[3.0] * 8, original_max_position_embeddings=256)
+OWN_CODE = {
+    "add_cross_attention": ("gpt2", {"add_cross_attention": True}),
+    "longrope": ("llama", LONGROPE),
+    "proportional": ("qwen3", rope("proportional", partial_rotary_factor=0.5)),
+}
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        "longrope",
+        *(pytest.param(each, marks=pytest.mark.exhaustive) for each in sorted(OWN_CODE.keys() - {"longrope"})),
+    ],
+)
+def test_a_setting_that_the_fast_decoder_lacks_runs_on_the_models_own_code(setting, tmp_path, caplog):
+    model = tiny(OWN_CODE[setting][0], **OWN_CODE[setting][1])
+    assert_folder_matches(saved(model, tmp_path), model)
+    assert setting in caplog.text
+    with pytest.raises(ValueError, match=f"kv_dtype.*{setting}"):
+        sw.LLM(tmp_path, kv_dtype="int8")
+
+
+def test_dynamic_rope_is_fast_up_to_its_length_and_keeps_requests_apart_beyond(tmp_path, caplog):
+    model = tiny(max_position_embeddings=24, **rope("dynamic", factor=4.0))
+    with sw.LLM(saved(model, tmp_path), tp=2) as llm:
+        assert_matches(llm, model, new_tokens=3)
+    assert "own code" not in caplog.text
+    prompts = [(PROMPT * 3)[:length] for length in (60, 30, 21)]
+    with sw.LLM(tmp_path, tp=2, max_context=96) as llm:
+        for prompt, out in zip(prompts, llm.generate(prompts, max_tokens=8, logprobs=101), strict=True):
+            fresh = copy.deepcopy(model)
+            alone = fresh.generate(
+                torch.tensor([prompt]), max_new_tokens=8, output_logits=True, return_dict_in_generate=True
+            )
+            assert_close(as_table(out.logprobs), torch.cat(alone.logits).log_softmax(-1))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -10,35 +10,23 @@ from typing import Any
 from shardwise.checkpoint import safetensors_file
 from shardwise.checkpoint.dtypes import MODEL_DTYPES, READABLE, STORAGE
 from shardwise.checkpoint.foreign import deepspeed, neuronx
-from shardwise.checkpoint.listed import find_listed
+from shardwise.checkpoint.listed import find_all_listed
 from shardwise.checkpoint.manifest import check_saved_files
 from shardwise.checkpoint.quantized.codes import BLOCK, Coding
 from shardwise.checkpoint.quantized.schemes import Catalog, reader_for
 from shardwise.checkpoint.quantized.tensors import QuantizedTensor
-from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
+from shardwise.checkpoint.source import WEIGHT_FILES, ModelSource
 from shardwise.checkpoint.tensors import ListedTensor, StoredTensor
 from shardwise.errors import ShardwiseError, explained
 
-# In transformers' order of preference. Other files in the folder are left alone.
-_ENTRY_FILES = (
-    "model.safetensors",
-    "model.safetensors.index.json",
-    "pytorch_model.bin",
-    "pytorch_model.bin.index.json",
-)
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def read_catalog(source: ModelSource, config: Any, adapter: str | None = None) -> Catalog:
-    """`adapter` is the name of the one that will be applied."""
+def read_catalog(source: ModelSource, config: Any) -> Catalog:
+    """Without any adapter that lies beside the weights."""
     if source.is_gguf:
         return source.gguf.read_catalog()
     check_saved_files(source)
-    if adapter != source.name and source.find(ADAPTER_CONFIG):
-        raise ShardwiseError(
-            f"{source.name} holds a PEFT adapter. To apply it, give adapter={source.name!r} (--adapter) as well, to "
-            f"LLM or convert. To run the model without it, remove {ADAPTER_CONFIG}."
-        )
     assemble = reader_for(config)
     catalog = assemble(dict(_list_weights(source, config)))
     source.check_unchanged()
@@ -47,7 +35,7 @@ def read_catalog(source: ModelSource, config: Any, adapter: str | None = None) -
 
 def _list_weights(source: ModelSource, config: Any) -> Mapping[str, ListedTensor]:
     named = getattr(config, "transformers_weights", None)
-    entries = (str(named),) if named else _ENTRY_FILES
+    entries = (str(named),) if named else WEIGHT_FILES
     for entry in entries:
         if entry.endswith(".json"):
             if (index := source.read_json(entry)) is not None:
@@ -103,8 +91,9 @@ def _list_shards(source: ModelSource, index: str, files_by_tensor: object) -> di
     if not isinstance(files_by_tensor, dict):
         raise ShardwiseError(f"The {index} of {source.name} has no weight_map.")
     catalog: dict[str, StoredTensor] = {}
-    for filename in sorted(set(map(str, files_by_tensor.values()))):
-        for name, tensor in list_file(find_listed(source, index, filename)).items():
+    filenames = sorted(set(map(str, files_by_tensor.values())))
+    for filename, path in zip(filenames, find_all_listed(source, index, filenames), strict=True):
+        for name, tensor in list_file(path).items():
             if name not in catalog or files_by_tensor.get(name) == filename:  # the index settles duplicates
                 catalog[name] = tensor
     return catalog

@@ -51,7 +51,8 @@ def listed_files(source: ModelSource) -> dict[str, str]:
 
 
 def check_saved_files(source: ModelSource) -> None:
-    for filename in listed_files(source):
+    source.prefetch(filenames := listed_files(source))
+    for filename in filenames:
         if source.find(filename) is None:
             raise ShardwiseError(
                 f"{source.name} lacks {filename}, which was saved with it. Copy the folder again, or if the "

@@ -2,11 +2,15 @@
 
 import json
 import os
+import re
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from shardwise.checkpoint.gguf.choosing import DEFAULT_TAG, choose_file, models_among
+from shardwise.checkpoint.hub import Repository
 from shardwise.checkpoint.overrides import overridden
 from shardwise.checkpoint.stamps import Stamp, changed, stamp_of
 from shardwise.errors import InvalidArgument, ShardwiseError, explained, notice
@@ -18,17 +22,29 @@ if TYPE_CHECKING:
 
 ADAPTER_CONFIG = "adapter_config.json"
 EXACT_CLASS = "shardwise_exact_class"  # in tokenizer_config.json: the tokenizer ran as its tokenizer_class
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "tekken.json")
+# In transformers' order of preference. Other files in the folder are left alone.
+WEIGHT_FILES = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
+_TOKENIZER_FILES = ("tokenizer_config.json", *_VOCABULARY_FILES)
+_TAGGED = re.compile(r"(?P<place>.+):(?P<tag>[\w-]+)")
+_HUB_ADDRESS = re.compile(r"^(https://)?(hf|huggingface)\.co/")
 
 
 @dataclass(frozen=True)
 class ModelSource:
+    """`name` is an absolute path, or else "owner/repo" and then perhaps a subfolder, a GGUF file or ":Q4_K_M"."""
+
     name: str
     revision: str | None = None
     token: str | bool | None = field(default=None, repr=False)
     cache_dir: str | os.PathLike[str] | None = None
     trust_remote_code: bool = False
-    _out_of_reach: set[str] = field(default_factory=set, init=False)
+    applied_to: "ModelSource | None" = None  # for an adapter, in place of the model that it names
     _config_stamp: Stamp = field(default=(), init=False)
 
     def __post_init__(self) -> None:
@@ -41,44 +57,99 @@ class ModelSource:
 
     @staticmethod
     def resolve(model: object) -> str:
-        """The absolute path of a folder or a GGUF file, a hub name, or a hub name followed by a GGUF file's."""
+        """A source's name, from what the user gave."""
         if not isinstance(model, str | os.PathLike) or not os.fspath(model):
             raise InvalidArgument(f"A model is a hub name or a folder, not {model!r}.")
         path = Path(model).expanduser()
-        is_gguf = path.suffix.lower() == ".gguf"
-        if path.is_dir() or (is_gguf and path.exists()):
+        is_gguf, tagged = path.suffix.lower() == ".gguf", _TAGGED.fullmatch(str(path))
+        if path.is_dir() or (is_gguf and path.exists()) or (tagged and Path(tagged["place"]).is_dir()):
             return str(path.absolute())
         if path.exists():
             raise InvalidArgument(f"{model} is a file. Give the folder that holds config.json and the weights.")
-        may_be_on_hub = isinstance(model, str) and not model.startswith((".", "/", "~"))
-        if is_gguf and not (may_be_on_hub and len(path.parts) > 2):
+        name = _HUB_ADDRESS.sub("", os.fspath(model)).rstrip("/")
+        parts = name.split("/")
+        is_local = name.startswith((".", "/", "~")) or (len(parts) > 2 and Path(*parts[:2]).is_dir() and not is_gguf)
+        may_be_on_hub = isinstance(model, str) and not is_local and not {"", ".."} & set(parts)
+        if is_gguf and not (may_be_on_hub and len(parts) > 2):
             raise InvalidArgument(f'The file {model} does not exist. One on the hub is named "owner/repo/file.gguf".')
-        if not is_gguf and not (may_be_on_hub and str(model).count("/") < 2):
+        if not may_be_on_hub:
             raise InvalidArgument(f"The folder {model} does not exist.")
-        return str(model)
+        return name
+
+    @property
+    def is_folder(self) -> bool:
+        return Path(self.name).is_absolute()
 
     @property
     def is_gguf(self) -> bool:
-        return self.name.lower().endswith(".gguf") and not Path(self.name).is_dir()
+        return bool(self.name.lower().endswith(".gguf") or _TAGGED.fullmatch(self.name)) and not (
+            self.is_folder and Path(self.name).is_dir()
+        )
 
     @cached_property
     def gguf(self) -> "GgufModel":
         from shardwise.checkpoint.gguf.model import GgufModel
 
-        parts = Path(self.name).parts
-        cut = len(parts) - 1 if self.is_folder else 2
-        home = replace(self, name=str(Path(*parts[:cut])))
+        if tagged := _TAGGED.fullmatch(self.name):
+            home = replace(self, name=tagged["place"])
+            filename = choose_file(home._list_files(), tagged["tag"], home.name, home._doubt_about_listing())
+        else:
+            place, _, filename = self.name.rpartition("/")
+            home = replace(self, name=place or "/")
 
-        def fetch(filename: str) -> Path:
-            if path := home.find(filename):
-                return path
-            raise ShardwiseError(f"{home.name} has no {filename}.{home.doubt(filename)}")
+        def fetch(filenames: Sequence[str]) -> list[Path]:
+            home.prefetch(filenames)
+            paths = {name: home.find(name) for name in filenames}
+            if missing := next((name for name, path in paths.items() if path is None), None):
+                raise ShardwiseError(f"{home.name} has no {missing}.{home.doubt(missing)}")
+            return list(filter(None, paths.values()))
 
-        return GgufModel("/".join(parts[cut:]), fetch)
+        return GgufModel(filename, fetch)
 
     @property
-    def is_folder(self) -> bool:
-        return Path(self.name).is_absolute()
+    def whole(self) -> "ModelSource":
+        """Where the config and the weights are: here, unless this is an adapter or a repository of GGUF files."""
+        return self._chain[0]
+
+    @property
+    def adapters(self) -> list["ModelSource"]:
+        """Those that go onto `whole`, in that order. A model's own folder may hold one."""
+        found = [each for each in self._chain if each.applied_to or each.find(ADAPTER_CONFIG)]
+        return [each for place, each in enumerate(found) if each.name not in (other.name for other in found[:place])]
+
+    @cached_property
+    def _chain(self) -> list["ModelSource"]:
+        chain = [self]
+        while base := chain[0]._base():
+            if not chain[0].applied_to and base.name in (each.name for each in chain if not each.applied_to):
+                raise ShardwiseError(f"The adapter {base.name} is its own base. Give the model, with adapter= for it.")
+            chain.insert(0, base)
+        return chain
+
+    def _base(self) -> "ModelSource | None":
+        if self.applied_to or self.is_gguf:
+            return self.applied_to
+        has_config = self.find("config.json") is not None
+        if (adapter := self.read_json(ADAPTER_CONFIG)) is None:
+            has_gguf = not has_config and not self.is_folder and models_among(self._list_files())
+            return replace(self, name=f"{self.name}:{DEFAULT_TAG}") if has_gguf else None
+        if has_config and any(map(self.find, WEIGHT_FILES)):  # trainers also leave a config beside an adapter alone
+            return None
+        try:
+            name = self.resolve(adapter.get("base_model_name_or_path"))
+        except InvalidArgument as error:
+            raise ShardwiseError(
+                f"{self.name} is a PEFT adapter, and the base_model_name_or_path of its config leads nowhere. "
+                f"{error} Give the base model, with adapter={self.name!r} (--adapter)."
+            ) from None
+        return replace(self, name=name, revision=adapter.get("revision"))
+
+    @cached_property
+    def _repository(self) -> Repository:
+        return Repository("/".join(self.name.split("/")[:2]), self.revision, self.token, self.cache_dir)
+
+    def _in_repository(self, filename: str = "") -> str:
+        return "/".join([*self.name.split("/")[2:], filename])
 
     @property
     def hub_options(self) -> dict[str, Any]:
@@ -90,8 +161,8 @@ class ModelSource:
             return None
         if self.is_folder:
             return Path(self.name)
-        config = self._cached("config.json")
-        return Path(config).parent if isinstance(config, str) else None
+        snapshot = self._repository.snapshot()
+        return snapshot and snapshot / self._in_repository()
 
     def find(self, filename: str) -> Path | None:
         """The file's place on disk, after downloading it if need be."""
@@ -100,29 +171,60 @@ class ModelSource:
         if self.is_folder:
             path = Path(self.name, filename)
             return path if path.is_file() else None
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+        return self._repository.find(self._in_repository(filename))
 
-        with explained(f"{self.name} is not a folder, and its {filename} cannot be fetched from the hub"):
-            try:
-                return Path(hf_hub_download(self.name, filename, **self.hub_options))
-            except EntryNotFoundError as error:
-                if isinstance(error, LocalEntryNotFoundError) and self._cached(filename) is None:
-                    self._out_of_reach.add(filename)
-                return None
+    def prefetch(self, filenames: Iterable[str]) -> None:
+        """Downloads these together, so that `find` has them at hand."""
+        if not self.is_folder:
+            self._repository.prefetch([self._in_repository(name) for name in filenames])
+
+    def find_all(self, patterns: Sequence[str]) -> dict[str, Path]:
+        """By name. A pattern's * stays within one folder."""
+        if self.is_folder:
+            paths = (path for pattern in patterns for path in Path(self.name).glob(pattern) if path.is_file())
+            return {path.relative_to(self.name).as_posix(): path for path in paths}
+        names = [name for name in self._list_files() if any(Path("/", name).match(f"/{each}") for each in patterns)]
+        self.prefetch(names)
+        return {name: path for name in names if (path := self.find(name))}
+
+    def _list_files(self) -> list[str]:
+        if self.is_folder:
+            return [path.relative_to(self.name).as_posix() for path in Path(self.name).rglob("*")]
+        prefix = self._in_repository()
+        return [name.removeprefix(prefix) for name in self._repository.list_files() if name.startswith(prefix)]
+
+    @property
+    def hub_obstacle(self) -> str | None:
+        """Why only the cache is used, if it is."""
+        return None if self.is_folder else self._repository.obstacle
+
+    @property
+    def obstacle_to_listing(self) -> str | None:
+        return None if self.is_folder else self.hub_obstacle or self._repository.obstacle_to_listing
 
     def doubt(self, *filenames: str) -> str:
         """A sentence to add, if any of these files that were not found may exist after all."""
-        unknown = ", ".join(name for name in filenames if name in self._out_of_reach)
-        return unknown and f" No folder has that name, the hub cannot be reached, and the cache lacks {unknown}."
+        if not self.hub_obstacle:
+            return ""
+        unknown = ", ".join(name for name in filenames if self._in_repository(name) in self._repository.unknown)
+        return unknown and f" No folder has that name, {self.hub_obstacle}, and the cache lacks {unknown}."
 
-    def _cached(self, filename: str) -> object:
-        """A path, a mark that the hub has no such file, or None."""
-        from huggingface_hub import try_to_load_from_cache
+    def _doubt_about_listing(self) -> str:
+        return f" Only the cache was searched, since {self.obstacle_to_listing}." if self.obstacle_to_listing else ""
 
-        with explained(f"{self.name} is neither a folder nor a hub name", InvalidArgument):
-            cache_dir = Path(self.cache_dir) if self.cache_dir else None
-            return try_to_load_from_cache(self.name, filename, cache_dir, self.revision)
+    def _for_transformers(self) -> tuple[str, dict[str, Any]]:
+        """A name and options. Given the hub's name, transformers would ask and wait for it again."""
+        if self.is_folder:
+            return self.name, {}
+        if self.hub_obstacle:
+            return str(self.local_folder()), {}
+        subfolder = self._in_repository().rstrip("/")
+        return self._repository.name, self._repository.options | ({"subfolder": subfolder} if subfolder else {})
+
+    def from_pretrained(self, kind: Any, **options: Any) -> Any:
+        """Calls that method of a class of transformers on these files."""
+        name, located = self._for_transformers()
+        return kind.from_pretrained(name, **{"trust_remote_code": self.trust_remote_code} | located | options)
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         if self.is_gguf:
@@ -137,16 +239,17 @@ class ModelSource:
         from transformers import CONFIG_MAPPING, PreTrainedConfig
         from transformers.configuration_utils import get_configuration_file
 
+        if self.whole is not self:
+            return self.whole.read_config(overrides)
         settings = self.read_json("config.json")
-        if settings is None and (adapter := self.read_json(ADAPTER_CONFIG)) is not None:
-            base = adapter.get("base_model_name_or_path") or "the one that it was trained on"
-            raise ShardwiseError(
-                f"{self.name} is a PEFT adapter, not a model. Give its base model, {base}, with "
-                f"adapter={self.name!r} (--adapter)."
-            )
         if settings is None:
             example = min((path.name for path in Path(self.name).glob("*.gguf")), default="FILE.gguf")
             advice = f" For a GGUF file, give {self.name}/{example}."
+            inner = [] if self.is_folder else [name for name in self._list_files() if name.endswith("/config.json")]
+            if inner:
+                advice = f" For a model in a subfolder, give {self.name}/{inner[0].removesuffix('/config.json')}."
+            elif self.obstacle_to_listing:
+                advice = f" No folder has that name, and {self.obstacle_to_listing}."
             if Path(self.name, "ds_inference_config.json").exists():
                 advice = " DeepSpeed saves none: copy the model's there, or use `shardwise convert` with --config."
             raise ShardwiseError(f"{self.name} has no config.json.{self.doubt('config.json') or advice}")
@@ -188,11 +291,23 @@ class ModelSource:
     def own_class(self, reference: str) -> Any:
         from transformers.dynamic_module_utils import get_class_from_dynamic_module
 
-        return get_class_from_dynamic_module(reference, self.name, **self.hub_options)
+        if not self.is_folder and self._in_repository() and self.find_all(["*.py"]):  # transformers looks at the root
+            return get_class_from_dynamic_module(reference, str(self.local_folder()))
+        name, options = self._for_transformers()
+        return get_class_from_dynamic_module(reference, name, **options)
+
+    @property
+    def tokenizer_source(self) -> "ModelSource":
+        """An adapter that brings a tokenizer was trained with it: with its added tokens and its chat template."""
+        if any(map(self.find, _VOCABULARY_FILES)):
+            return self
+        return next((each for each in self._chain[::-1] if any(map(each.find, _VOCABULARY_FILES))), self.whole)
 
     def read_tokenizer(self, config: "PreTrainedConfig | None" = None) -> "PreTrainedTokenizerBase | None":
         from transformers import AutoTokenizer, PreTrainedConfig
 
+        if (holder := self.tokenizer_source) is not self:
+            return holder.read_tokenizer(config)
         if self.is_gguf:
             return self.gguf.read_tokenizer()
         if not any(map(self.find, _TOKENIZER_FILES)):
@@ -203,9 +318,7 @@ class ModelSource:
             config = PreTrainedConfig()  # some model types impose their own class, which splits text otherwise
         with explained(f"The tokenizer of {self.name} cannot be loaded"):
             try:
-                tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-                    self.name, config=config, trust_remote_code=self.trust_remote_code, **self.hub_options
-                )
+                tokenizer: PreTrainedTokenizerBase = self.from_pretrained(AutoTokenizer, config=config)
             except Exception:
                 for filename in (name for name in _TOKENIZER_FILES if name.endswith(".json")):
                     self.read_json(filename)  # names the damaged file, which transformers does not

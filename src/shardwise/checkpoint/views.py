@@ -64,6 +64,19 @@ class WithNewAxis:
 
 
 @dataclass(frozen=True)
+class Squeezed:
+    source: TensorSource
+    axis: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape[: self.axis] + self.source.shape[self.axis + 1 :]
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        return self.source.read([*selection[: self.axis], (range(1),), *selection[self.axis :]]).squeeze(self.axis)
+
+
+@dataclass(frozen=True)
 class Joined:
     parts: tuple[TensorSource, ...]
     axis: int

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
+from shardwise.checkpoint.adapters.model import ExpertPart
 from shardwise.checkpoint.dtypes import STORAGE
 from shardwise.checkpoint.names import STALE_BUFFER, WRAPPER, some_of
 from shardwise.checkpoint.quantized.tensors import QuantizedTensor
@@ -41,11 +42,16 @@ def match_checkpoint(
             )
     known = {*wanted, *description.unused, *dropped}
     known |= {name for name in found.keys() - known if _is_idle_bias(name, found)}
-    if extra := [name for name in found if name not in known and not STALE_BUFFER.search(name)]:
+    extra = [name for name in found if name not in known and not STALE_BUFFER.search(name)]
+    layers = description.layers[0].name.rpartition(".")[0] + "."
+    if suspect := [name for name in extra if name.startswith(layers) or found[name].path.suffix.lower() == ".gguf"]:
         raise ShardwiseError(
-            f"The checkpoint holds {some_of(extra)}, for which its config has no place. Running without "
+            f"The checkpoint holds {some_of(suspect)}, for which its config has no place. Running without "
             "that could give wrong answers. Correct config.json or config_overrides, or remove the tensors."
         )
+    if extra:  # another task's head, such as TRL's value head
+        stored_names = [name for name in catalog if our_name(description, name) in extra]
+        notice(f"The model does not use {some_of(stored_names)} of the checkpoint.")
     return description, {name: found[name] for name in wanted}
 
 
@@ -65,17 +71,20 @@ def our_name(description: Description, name: str) -> str:
 
 def _unstack_experts(description: Description, name: str, tensor: ListedTensor) -> Iterator[tuple[str, ListedTensor]]:
     """transformers keeps all the experts of a layer in two tensors, and may save them that way."""
-    experts, _, kind = name.rpartition(".")
-    is_stack = len(tensor.shape) == 3 and kind in ("gate_up_proj", "down_proj") and tensor.dtype in STORAGE
+    is_stack = len(tensor.shape) == 3 and name.endswith((".gate_up_proj", ".down_proj")) and tensor.dtype in STORAGE
     if not is_stack or not isinstance(tensor, StoredTensor):
         yield name, tensor
         return
-    count, rows, _ = tensor.shape
-    gate, up, down = description.expert_names
+    for part, expert, rows in expert_parts(description, name, *tensor.shape[:2]):
+        yield part, tensor.part(expert, rows)
+
+
+def expert_parts(description: Description, stack: str, count: int, rows: int) -> Iterator[ExpertPart]:
+    (experts, _, kind), (gate, up, down) = stack.rpartition("."), description.expert_names
     parts = {down: range(rows)} if kind == "down_proj" else {gate: range(rows // 2), up: range(rows // 2, rows)}
     for index in range(count):
         for part, part_rows in parts.items():
-            yield f"{experts}.{index}.{part}.weight", tensor.part(index, part_rows)
+            yield ExpertPart(f"{experts}.{index}.{part}.weight", index, part_rows)
 
 
 def _settle_tie(description: Description, found: dict[str, ListedTensor]) -> Description:

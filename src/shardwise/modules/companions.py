@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from shardwise.checkpoint.source import ModelSource
-from shardwise.errors import explained, notice
+from shardwise.errors import ShardwiseError, explained, notice
 
 _PROCESSOR = "*processor_config.json"
 _TOKENIZER = (
@@ -18,29 +18,32 @@ class Companions:
     """A folder's are read at once, since it may be gone by the time of a save. The hub's are fetched only then."""
 
     def __init__(self, source: ModelSource, only_code: bool = False, with_tokenizer: bool = True) -> None:
-        self._source = source
-        self._patterns = ["*.py"] if source.trust_remote_code else []
-        if not only_code:
-            self._patterns += [_PROCESSOR, *_TOKENIZER] if with_tokenizer else [_PROCESSOR]
-        self._files = self._read(Path(source.name)) if source.is_folder else None
+        of_model = ["*.py"] * source.trust_remote_code + [_PROCESSOR] * (not only_code)
+        wanted = [(source.whole, of_model)]
+        if with_tokenizer and not only_code:
+            wanted.append((source.tokenizer_source, list(_TOKENIZER)))
+        self._on_hub = [(each, patterns) for each, patterns in wanted if not each.is_folder]
+        self._files = [_read(each, patterns) for each, patterns in wanted if each.is_folder]
 
     def write(self, folder: Path) -> None:
-        for name, data in (self._read(self._fetch()) if self._files is None else self._files).items():
-            (folder / name).parent.mkdir(exist_ok=True)
-            (folder / name).write_bytes(data)
+        for files in [*self._files, *(_fetch(*each) for each in self._on_hub)]:
+            for name, data in files.items():
+                (folder / name).parent.mkdir(exist_ok=True)
+                (folder / name).write_bytes(data)
 
-    def _fetch(self) -> Path | None:
-        from huggingface_hub import snapshot_download
 
-        try:
-            return Path(snapshot_download(self._source.name, allow_patterns=self._patterns, **self._source.hub_options))
-        except Exception as error:  # no reason to lose the weights
-            notice(f"Only the cached tokenizer and processor files of {self._source.name} are saved: {error}")
-            return self._source.local_folder()
+def _fetch(source: ModelSource, patterns: list[str]) -> Mapping[str, bytes]:
+    obstacle: object
+    try:
+        files, obstacle = _read(source, patterns), source.obstacle_to_listing
+    except ShardwiseError as error:  # no reason to lose the weights
+        cached = source.local_folder()
+        files, obstacle = _read(ModelSource(str(cached)), patterns) if cached else {}, error
+    if obstacle:
+        notice(f"Only the cached tokenizer and processor files of {source.name} are saved: {obstacle}")
+    return files
 
-    def _read(self, folder: Path | None) -> Mapping[Path, bytes]:
-        if folder is None:
-            return {}
-        with explained(f"The files of {self._source.name} cannot be read"):
-            paths = (path for pattern in self._patterns for path in folder.glob(pattern) if path.is_file())
-            return {path.relative_to(folder): path.read_bytes() for path in paths}
+
+def _read(source: ModelSource, patterns: list[str]) -> Mapping[str, bytes]:
+    with explained(f"The files of {source.name} cannot be read"):
+        return {name: path.read_bytes() for name, path in source.find_all(patterns).items()}

@@ -14,7 +14,7 @@ from shardwise.checkpoint.dtypes import Array
 from shardwise.checkpoint.quantized.tensors import QuantizedTensor
 from shardwise.checkpoint.tensors import ListedTensor, TensorSource, same_values, whole
 from shardwise.checkpoint.torch_arrays import to_array, to_tensor
-from shardwise.checkpoint.views import Joined, Transposed, Window, WithNewAxis
+from shardwise.checkpoint.views import Joined, Squeezed, Transposed, Window, WithNewAxis
 from shardwise.errors import ShardwiseError, explained
 from shardwise.nn.channels import select
 from shardwise.sharding.ranges import Ranges, consecutive
@@ -95,19 +95,6 @@ class _ConvertedWhole:
         return to_array(select(self._tensor, selection))
 
 
-@dataclass(frozen=True)
-class _Squeezed:
-    source: TensorSource
-    axis: int
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.source.shape[: self.axis] + self.source.shape[self.axis + 1 :]
-
-    def read(self, selection: Sequence[Ranges]) -> Array:
-        return self.source.read([*selection[: self.axis], (range(1),), *selection[self.axis :]]).squeeze(self.axis)
-
-
 class Lazy:
     """Stands for a tensor in the commonest conversions."""
 
@@ -121,7 +108,7 @@ class Lazy:
         return self.shape[dim]
 
     def squeeze(self, dim: int) -> "Lazy":
-        return Lazy(_Squeezed(self.source, dim % len(self.shape))) if self.shape[dim] == 1 else self
+        return Lazy(Squeezed(self.source, dim % len(self.shape))) if self.shape[dim] == 1 else self
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:

@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 
 from shardwise.checkpoint.dtypes import Array, dtype_name
+from shardwise.checkpoint.names import refuse_added_biases
 from shardwise.checkpoint.quantized.tensors import QuantizedTensor
 from shardwise.checkpoint.tensors import StoredTensor, TensorSource, whole
 from shardwise.checkpoint.torch_arrays import read_tensor, to_array
@@ -19,11 +20,14 @@ from shardwise.modules.conversions import LACKING_STEP, Lazy, sort_catalog
 from shardwise.nn.channels import select
 from shardwise.sharding.ranges import Ranges
 
+ADDED_BIASES = "_biases_of_adapter"  # an attribute of a model, with their names
+
 
 def as_checkpoint(
     model: Any, state: Mapping[str, TensorSource], dtypes: Mapping[str, str]
 ) -> tuple[dict[str, TensorSource], dict[str, str]]:
     """Tensors and their dtypes. Each is found by converting its name as loading will, so that none goes astray."""
+    refuse_added_biases(vars(model).get(ADDED_BIASES, []))
     model = copy.copy(model)
     model._weight_conversions = None  # the usual ones, not those of the files that it came from
     ties = model.get_expanded_tied_weights_keys(all_submodels=True)

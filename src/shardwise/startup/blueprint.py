@@ -3,10 +3,9 @@
 import contextlib
 from dataclasses import replace
 from functools import cached_property
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
-from shardwise.checkpoint.adapters.files import Adapter, read_adapter
+from shardwise.checkpoint.adapters.files import Adapter, read_adapter, read_settings
 from shardwise.checkpoint.catalog import read_catalog, stored_dtype
 from shardwise.checkpoint.dtypes import MODEL_DTYPES, dtype_name
 from shardwise.checkpoint.manifest import check_saved_files
@@ -17,7 +16,7 @@ from shardwise.decoder.description import Description
 from shardwise.decoder.matching import match_checkpoint
 from shardwise.decoder.planning import plan_decoder
 from shardwise.decoder.quantizing import check_kind
-from shardwise.errors import InvalidArgument, ShardwiseError, notice
+from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.ranks.host import Host
 from shardwise.startup.budget import NotEnoughMemory
 from shardwise.startup.devices import Site
@@ -33,10 +32,19 @@ class Blueprint:
 
     def __init__(self, model: object, options: Options, host: Host, site: Site | None = None) -> None:
         self.options, self.host = options, host
-        self.source = options.source(model)
-        self._adapter_source = options.adapter_source()
+        self.named_source = options.source(model)
+        self.adapted_source = options.adapted_source(model)
         self.site = site or Site.find(options, host)
         self.free_memory = self.site.free_memory
+
+    @property
+    def source(self) -> ModelSource:
+        """That of the config and the weights, also where an adapter was named as the model."""
+        return self.adapted_source.whole
+
+    @property
+    def adapter_sources(self) -> list[ModelSource]:
+        return self.adapted_source.adapters
 
     @cached_property
     def config(self) -> Any:
@@ -44,43 +52,50 @@ class Blueprint:
             check_saved_files(self.source)  # first, since a newer format may have another config
         return self.source.read_config(dict(self.options.config_overrides or {}))
 
-    @cached_property
-    def adapter(self) -> Adapter | None:
-        if (source := self._adapter_source) is None:
-            return None
+    def check_adapters(self) -> bool:
+        """Whether there are any. Only their settings are fetched."""
+        if not (sources := self.adapter_sources):
+            return False
+        if self.options.random_weights:
+            raise InvalidArgument("An adapter needs the model's own weights, so it cannot go with random_weights.")
         if self.source.is_gguf or getattr(self.config, "quantization_config", None):
             raise InvalidArgument(
-                f"adapter cannot be merged into {self.source.name}, which is quantized or a GGUF file: rounding "
-                "again would lose much of it. Use the original model, with quantize if memory is short."
+                f"An adapter cannot be merged into {self.source.name}, which is quantized or a GGUF file: rounding "
+                f"again would lose much of it. Give the original model with adapter={sources[0].name!r} (--adapter), "
+                "and quantize if memory is short."
             )
-        adapter = read_adapter(source)
-        if self.options.tokenizer is None and self._has_another_tokenizer(source):
-            notice(f"The model's tokenizer is used. For the adapter's own, give tokenizer={source.name!r}.")
-        return adapter
-
-    def _has_another_tokenizer(self, adapter: ModelSource) -> bool:
-        if adapter.name == self.source.name or not adapter.find("tokenizer_config.json"):
-            return False
-        with contextlib.suppress(ShardwiseError, AttributeError):  # unreadable, absent or not a fast one
-            traits = attrgetter("chat_template", "special_tokens_map")
-            own: Any = adapter.read_tokenizer(self.config)
-            splits_alike = own.backend_tokenizer.to_str() == self.tokenizer.backend_tokenizer.to_str()
-            return not splits_alike or traits(own) != traits(self.tokenizer)
+        for source in sources:
+            read_settings(source)
         return True
 
     @cached_property
+    def adapters(self) -> list[Adapter]:
+        return list(map(read_adapter, self.adapter_sources)) if self.check_adapters() else []
+
+    @cached_property
     def tokenizer(self) -> Any:
-        return self.options.read_tokenizer(self.source, self.config)
+        return self.options.read_tokenizer(self.adapted_source, self.config)
 
     def read_catalog(self, source: ModelSource | None = None) -> Catalog:
-        """The adapter is read first, so that a fault in it spares the download of the weights."""
-        return read_catalog(source or self.source, self.config, self.adapter.name if self.adapter else None)
+        _ = self.adapters  # a fault in them spares the download of the weights
+        return read_catalog(source.whole if source else self.source, self.config)
+
+    @cached_property
+    def obstacle_to_decoder(self) -> str | None:
+        """Why the model runs on its own code, if it does."""
+        from shardwise.decoder.families.registry import FAMILIES, lacking_setting
+
+        family = self.config.model_type
+        if self.source.runs_own_code(self.config):
+            return f"this {family} model brings its own code"
+        if family not in FAMILIES:
+            return f"{family} is no fast family"
+        setting = lacking_setting(self.config, self.options.max_context)
+        return setting and f"the fast decoder for {family} lacks {setting}"
 
     @property
     def has_fast_description(self) -> bool:
-        from shardwise.decoder.families.registry import FAMILIES
-
-        return self.config.model_type in FAMILIES and not self.source.runs_own_code(self.config)
+        return self.obstacle_to_decoder is None
 
     @property
     def is_for_fast_decoder(self) -> bool:
@@ -107,6 +122,7 @@ class Blueprint:
 
     def expected_contents(self) -> Contents:
         """From the config alone."""
+        self.check_adapters()
         return Contents(self.description, self.site.runnable(self.dtype or "float32"), self.options.quantize)
 
     def fetch_contents(self, weights: ModelSource | None = None) -> Contents:
@@ -117,8 +133,15 @@ class Blueprint:
     def contents_of(self, catalog: Catalog) -> Contents:
         description, tensors = match_checkpoint(self.description, catalog, self._tensors_before_overrides())
         dtype = self.dtype or stored_dtype(tensors)
-        description, tensors = adapted(description, tensors, self.adapter)
-        return Contents(description, self.site.runnable(dtype), self.options.quantize, tensors)
+        dtype = self.site.runnable(dtype)
+        for adapter in self.adapters:
+            description, tensors = adapted(description, tensors, adapter, dtype, self._build_module)
+        return Contents(description, dtype, self.options.quantize, tensors)
+
+    def _build_module(self) -> Any:
+        from shardwise.modules.pretrained import build_skeleton
+
+        return build_skeleton(self.source, self.config, "AutoModelForCausalLM", "float32")
 
     def lay_out(self, model: Contents, draft: Contents | None = None) -> Layout:
         """On the fewest devices that hold the model and a whole context, or else on all of them."""

@@ -20,7 +20,8 @@ from shardwise.startup.saving import read_files, save_decoder
 def convert_model(model: str, folder: str, config: str | None, options: Options) -> None:
     """`config` names the model that has the config and the tokenizer, if `model` has only weights."""
     target = check_destination(folder)  # before any download
-    if any(Path(options.source(each).name).resolve() == target for each in (model, config) if each):
+    sources = [options.adapted_source(each) for each in (model, config) if each]
+    if any(Path(each.name).resolve() == target for source in sources for each in (source.whole, *source.adapters)):
         raise InvalidArgument(f"{folder} is the model's own folder, which may be its only copy. Give another.")
     if target.suffix == ".gguf":
         raise InvalidArgument(
@@ -42,6 +43,8 @@ def _is_decoder(blueprint: Blueprint) -> bool:
     config = blueprint.config
     if blueprint.options.quantize or getattr(config, "quantization_config", None) or not config.architectures:
         return blueprint.is_for_fast_decoder
+    if any(each.config.get("task_type") not in (None, "CAUSAL_LM") for each in blueprint.adapters):
+        return False
     return blueprint.has_fast_description and config.architectures[0].endswith(("ForCausalLM", "LMHeadModel"))
 
 
@@ -71,7 +74,7 @@ def _convert_module(blueprint: Blueprint, weights: ModelSource | None, folder: s
     dtypes = {name: dtype_name(each.dtype) for name, each in state.items()}
 
     def add_files(new: Path) -> None:
-        Companions(blueprint.source, with_tokenizer=not blueprint.options.tokenizer).write(new)
+        Companions(blueprint.adapted_source, with_tokenizer=not blueprint.options.tokenizer).write(new)
         if blueprint.options.tokenizer:
             read_files(blueprint).write(new)
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 from shardwise.checkpoint.catalog import read_catalog
 from shardwise.checkpoint.quantized.tensors import QuantizedTensor
@@ -21,12 +22,13 @@ class DraftBlueprint:
     """Making one fetches no weights."""
 
     def __init__(self, model: Blueprint, name: str) -> None:
-        options = replace(
-            model.options, revision=None, adapter=None, config_overrides=None, tokenizer=None, trust_remote_code=False
+        of_the_model: dict[str, Any] = dict.fromkeys(
+            ["revision", "subfolder", "adapter", "config_overrides", "tokenizer"]
         )
+        options = replace(model.options, trust_remote_code=False, **of_the_model)
         self._own = Blueprint(name, options, model.host, model.site)
-        source = self._own.source
         with self._blamed():
+            source = self._own.source
             self._settings = {} if source.is_gguf else source.read_json("config.json") or {}
             self._is_named_head = eagle.is_named_head(self._settings)
             if not self._is_named_head:
@@ -64,7 +66,8 @@ class DraftBlueprint:
         """A head whose config does not say what it is passes too."""
         if not self._own.is_for_fast_decoder:
             names = self._own.config.architectures or [self._own.config.model_type]
-            raise InvalidArgument(f"It is no language model of a fast family, but {names[0]}.")
+            reason = f": {obstacle}" if (obstacle := self._own.obstacle_to_decoder) else ""
+            raise InvalidArgument(f"It is no language model of a fast family, but {names[0]}{reason}.")
         if self._own.tokenizer is not None and model.tokenizer is not None:
             _check_vocabularies(model.tokenizer.get_vocab(), self._own.tokenizer.get_vocab())
 
@@ -83,7 +86,7 @@ class DraftBlueprint:
             yield
         except ShardwiseError as error:
             kind = InvalidArgument if isinstance(error, InvalidArgument) else ShardwiseError
-            raise kind(f"The draft {self._own.source.name} cannot be used. {error}") from error.__cause__
+            raise kind(f"The draft {self._own.named_source.name} cannot be used. {error}") from error.__cause__
 
 
 def _check_vocabularies(ours: Mapping[str, int], theirs: Mapping[str, int]) -> None:

@@ -22,7 +22,9 @@ _SHAPING_OPTIONS = "revision cache_dir dtype quantize config_overrides random_we
 class LastStart:
     def __init__(self, blueprint: Blueprint) -> None:
         self._blueprint = blueprint
-        key = repr([blueprint.source.name, *(getattr(blueprint.options, name) for name in _SHAPING_OPTIONS.split())])
+        key = repr(
+            [blueprint.named_source.name, *(getattr(blueprint.options, name) for name in _SHAPING_OPTIONS.split())]
+        )
         self._name = hashlib.sha256(os.fsencode(key)).hexdigest()
 
     def recall(self) -> Layout | None:
@@ -37,6 +39,9 @@ class LastStart:
         return None
 
     def remember(self, layout: Layout) -> None:
+        if any(each.scratch.is_used for each in self._blueprint.adapters):  # those files will be gone
+            self.forget()
+            return
         with contextlib.suppress(OSError, RuntimeError):  # a home that is read-only, full or unknown
             folder = cache_folder("starts")
             folder.mkdir(parents=True, exist_ok=True)

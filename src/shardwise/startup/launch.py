@@ -18,6 +18,7 @@ from shardwise.startup.budget import PROCESS_BYTES
 from shardwise.startup.cluster import on_ray, on_torchrun
 from shardwise.startup.cluster.hosts import Cluster
 from shardwise.startup.devices import choose_backend
+from shardwise.startup.digests import key_of
 from shardwise.startup.last_start import LastStart, have_same_contents
 from shardwise.startup.layout import Layout, Running
 from shardwise.startup.options import Options
@@ -33,6 +34,7 @@ class Launched:
     defaults: Defaults
     files: ModelFiles
     job: Any  # of the whole model, with no tensors if it is a Job
+    origin: str | None  # the same only for the fast decoder with the same weights, from untouched files
 
 
 def launch(model: object, options: Options) -> Launched:
@@ -49,12 +51,12 @@ def launch(model: object, options: Options) -> Launched:
             is_fast = blueprint.has_fast_description
         early = client if guess else None
         if is_fast:
-            client, running, jobs, job = _load_decoder(blueprint, client, guess, cluster, on_failure)
+            client, running, jobs, job, origin = _load_decoder(blueprint, client, guess, cluster, on_failure)
         else:
             LastStart(blueprint).forget()
             on_failure.close()  # those were ranks of the fast decoder
             client, running, job = _load_module(blueprint, on_failure)
-            jobs = [job] * len(running.devices)
+            jobs, origin = [job] * len(running.devices), None
         with no_garbage_collection():
             files = read_files(blueprint)
         defaults = _read_defaults(files)
@@ -84,7 +86,7 @@ def launch(model: object, options: Options) -> Launched:
     prompts = PromptReader(
         files.tokenizer, running.vocabulary, running.context, running.images, running.embedding_width
     )
-    return Launched(client, running, prompts, defaults, files, job)
+    return Launched(client, running, prompts, defaults, files, job, origin)
 
 
 def _open_cluster(model: object, options: Options, on_failure: ExitStack) -> Cluster | None:
@@ -100,8 +102,8 @@ def _open_cluster(model: object, options: Options, on_failure: ExitStack) -> Clu
 
 def _load_decoder(
     blueprint: Blueprint, client: Client | None, guess: Layout | None, cluster: Cluster | None, on_failure: ExitStack
-) -> tuple[Client, Running, list[Any], Any]:
-    """With each rank's job, and that of the whole model. `guess` is what the client's ranks are loading already."""
+) -> tuple[Client, Running, list[Any], Any, str | None]:
+    """With each rank's job, the whole model's, and its origin. `guess` is what the ranks are loading already."""
     blueprint.site.check_kernels(blueprint.options)
     layout = _lay_out_checkpoint(blueprint)
     cache = layout.fit_cache(blueprint.free_memory)
@@ -132,7 +134,8 @@ def _load_decoder(
         embedding_width=description.embedding_width,
         hosts=[machine.name for machine in blueprint.site.machines for _ in machine.ranks],
     )
-    return client, running, jobs, replace(layout.job(cache.capacity), tensors=None, draft=None)
+    whole = replace(layout.job(cache.capacity), tensors=None, draft=None)
+    return client, running, jobs, whole, key_of(layout.contents)
 
 
 def _jobs_of(blueprint: Blueprint, layout: Layout, client: Client) -> list[Any]:
@@ -146,15 +149,16 @@ def _jobs_of(blueprint: Blueprint, layout: Layout, client: Client) -> list[Any]:
 def _load_module(blueprint: Blueprint, on_failure: ExitStack) -> tuple[Client, Running, Any]:
     from shardwise.startup.module_generation import lay_out_module
 
+    reason = f"{blueprint.obstacle_to_decoder}, so the model runs on its own code and keeps its own cache"
     if blueprint.options.on_xla:
         raise InvalidArgument(
-            f'Generating on devices="xla" needs a fast family, and {blueprint.config.model_type} is none: its own '
-            "cache changes shape with every token. Use other devices, or shardwise.load for forward passes."
+            f'Generating on devices="xla" needs a fast family: {reason}, which changes shape with every token. '
+            "Use other devices, or shardwise.load for forward passes."
         )
     if blueprint.options.kv_dtype != "auto":
-        raise InvalidArgument(f"kv_dtype needs a fast family, and {blueprint.config.model_type} keeps its own cache.")
-    blueprint.options.refuse_decoding(f"{blueprint.config.model_type} is no fast family, and keeps its own cache")
-    blueprint.options.refuse_spreading(f"{blueprint.config.model_type} is no fast family, and runs its own code")
+        raise InvalidArgument(f"kv_dtype needs a fast family: {reason}.")
+    blueprint.options.refuse_decoding(reason)
+    blueprint.options.refuse_spreading(reason)
 
     def start(devices: list[str]) -> Client:
         setups = setups_for(blueprint.options, blueprint.host, devices, "transformers")
@@ -176,7 +180,7 @@ def _start_ranks_early(blueprint: Blueprint) -> Client | None:
         return None
     on_cpus = "cpu" in devices
     from_files = on_cpus and not options.config_overrides and not options.random_weights
-    expected = guess_weight_bytes(blueprint.source, options.dtype, options.quantize) if from_files else 0
+    expected = guess_weight_bytes(blueprint.named_source, options.dtype, options.quantize) if from_files else 0
     processes = len(devices) * PROCESS_BYTES["cpu" if choose_backend(options, devices) == "cpu" else "reference"]
     if not options.on_xla and expected * options.dp + processes > blueprint.free_memory["cpu"][0] / 2:
         return None

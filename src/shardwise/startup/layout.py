@@ -1,7 +1,7 @@
 """A decoder laid out on devices: each stage's plan, and what each rank needs."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -47,6 +47,7 @@ class Running:
     images: Any = None  # as PromptReader takes it
     embedding_width: int | None = None  # None where prompts cannot be given as vectors
     hosts: Sequence[str] = ()  # by rank, on a cluster
+    check_caller: Callable[[], None] | None = None  # raises if the caller has patches that the ranks would miss
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,14 @@
 """Laying out a language model that has no fast description."""
 
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from torch import nn
 
 from shardwise.checkpoint.dtypes import STORAGE, dtype_name
+from shardwise.checkpoint.quantized.saved import METHOD
+from shardwise.decoder.families.parts import scaled_length
 from shardwise.engine.image_processor import ImageProcessor
 from shardwise.errors import InvalidArgument, ShardwiseError, notice
 from shardwise.modules.tree import repeated_layers
@@ -13,6 +16,7 @@ from shardwise.probe.calls import plain_autograd
 from shardwise.probe.generation import find_stepping
 from shardwise.probe.stand_in import with_stand_ins
 from shardwise.remote.messages import ModuleJob
+from shardwise.remote.switches import check_for_engine
 from shardwise.sharding.ranges import Dealer
 from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.budget import PROCESS_BYTES, Budget, Footprint
@@ -33,6 +37,11 @@ def lay_out_module(blueprint: Blueprint) -> tuple[ModuleJob, Running]:
     options, family = blueprint.options, blueprint.config.model_type
     if options.backend in ("cpu", "cuda"):
         raise InvalidArgument(f'backend="{options.backend}" has no kernels for {family}. Leave the option out.')
+    if (stored := getattr(blueprint.config, "quantization_config", None)) and stored.get("quant_method") != METHOD:
+        raise ShardwiseError(
+            f"The checkpoint is quantized ({stored.get('quant_method')}), which only the fast decoder opens, and "
+            f"{blueprint.obstacle_to_decoder}. Use the original."
+        )
     images = read_image_processor(blueprint)
     is_causal = _generates_text(blueprint)
     if not is_causal and images is None:
@@ -48,7 +57,8 @@ def lay_out_module(blueprint: Blueprint) -> tuple[ModuleJob, Running]:
     devices, plan = planner.fit(blueprint.site)
     options = blueprint.site.options_on(devices, options)
     dtype, limit = dtype_name(skeleton.module.dtype), context_limit(skeleton.module)
-    budget, shares = Budget(dtype, devices, options, limit or DEFAULT_CONTEXT, limit), options.shares_of(plan.tp)
+    budget = Budget(dtype, devices, options, limit or DEFAULT_CONTEXT, _scaled_limit(skeleton.module, limit))
+    shares = options.shares_of(plan.tp)
     per_token = stepping.cache_items_per_token * STORAGE[dtype].itemsize
     is_full_width = any(region.full_width for region in plan._regions.values())
     budget.footprints = [
@@ -59,7 +69,7 @@ def lay_out_module(blueprint: Blueprint) -> tuple[ModuleJob, Running]:
     ] * options.dp
     cache = budget.fit_cache(blueprint.free_memory)
     uncached = "" if stepping.cache_field else " Its cache gives other logits, so each token runs the whole text again."
-    notice(f"{family} has no fast description, so it runs on transformers' own code, one sequence at a time.{uncached}")
+    notice(f"Since {blueprint.obstacle_to_decoder}, the model runs on its own code, one sequence at a time.{uncached}")
     warn_if_little_is_split(plan)
     words = Dealer(shares).deal(stepping.vocabulary)
     job = ModuleJob(skeleton.pickled(), plan, stepping.cache_field, words, replace(cache.capacity, paged=False))
@@ -74,6 +84,7 @@ def lay_out_module(blueprint: Blueprint) -> tuple[ModuleJob, Running]:
         budget.context,
         cache.context,
         images,
+        check_caller=partial(check_for_engine, skeleton.code),
     )
 
 
@@ -86,6 +97,12 @@ def _generates_text(blueprint: Blueprint) -> bool:
     # transformers would take the decoder alone out of an encoder-decoder, which gives nonsense.
     is_decoder_alone = any(name.endswith("ForCausalLM") for name in config.architectures or ())
     return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and (is_decoder_alone or not config.is_encoder_decoder)
+
+
+def _scaled_limit(model: Any, limit: int | None) -> int | None:
+    config = model.config.get_text_config()
+    is_scaled = (getattr(config, "rope_parameters", None) or {}).get("factor")
+    return scaled_length(config) if is_scaled and limit == getattr(config, "max_position_embeddings", 0) else limit
 
 
 def context_limit(model: Any) -> int | None:

@@ -1,6 +1,7 @@
 """Any module laid out on devices: its skeleton, its plan, and whether it fits."""
 
 import contextlib
+import copy
 import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
@@ -9,7 +10,6 @@ from functools import cached_property
 from typing import Any
 
 from torch import nn
-from torch.utils._pytree import tree_leaves
 
 from shardwise.checkpoint.dtypes import MODEL_DTYPES
 from shardwise.checkpoint.names import some_of
@@ -19,15 +19,15 @@ from shardwise.errors import InvalidArgument, notice
 from shardwise.modules.int8 import int8_axes
 from shardwise.modules.skeleton import Skeleton
 from shardwise.modules.stage import Stages
-from shardwise.modules.tree import is_transformers, list_weights, refuse_layer_drop
-from shardwise.probe.calls import Call, plain_autograd
+from shardwise.modules.tree import list_weights, refuse_layer_drop
+from shardwise.probe.calls import plain_autograd
 from shardwise.probe.edited import checked
 from shardwise.probe.padding import paddable, padded_plan
 from shardwise.probe.search import find_plan
 from shardwise.probe.stages import find_stages
 from shardwise.probe.subject import Subject
 from shardwise.sharding.plan import Plan
-from shardwise.sharding.regions import Weight, join
+from shardwise.sharding.regions import Weight
 from shardwise.sharding.sizes import format_bytes
 from shardwise.startup.blueprint import Blueprint
 from shardwise.startup.budget import PROCESS_BYTES, NotEnoughMemory
@@ -39,13 +39,21 @@ _WEIGHTS_FRACTION = 0.8  # of a GPU's free memory; activations and the cache nee
 
 
 def skeleton_from_config(blueprint: Blueprint, model_class: Any, dtype: str | None = None) -> Skeleton:
-    """With no sources yet. Only config.json is fetched."""
+    """With no sources yet. Only config.json and any adapter are fetched."""
     quantize = blueprint.options.wants_int8() or bool(getattr(blueprint.config, "quantization_config", None))
     with no_garbage_collection():
+        from shardwise.modules.adapting import count_labels, trained_class
         from shardwise.modules.pretrained import build_skeleton
+    config = copy.deepcopy(blueprint.config)
+    for adapter in reversed(blueprint.adapters):
+        model_class = model_class or trained_class(adapter)
+    for labels in filter(None, map(count_labels, blueprint.adapters)):
+        config.num_labels = labels
     with quiet_transformers():
         dtype = blueprint.site.runnable(dtype or blueprint.dtype or "float32")
-        module = build_skeleton(blueprint.source, blueprint.config, model_class, dtype)
+        module = build_skeleton(blueprint.source, config, model_class, dtype)
+        if blueprint.adapters:  # an adapter that is trained on top of these names this as its base
+            module.name_or_path = module.config.name_or_path = blueprint.adapted_source.name
         return Skeleton(module, {}, int8_axes(module, quantize))
 
 
@@ -63,7 +71,7 @@ def with_sources(
     skeleton: Skeleton, blueprint: Blueprint, model_class: Any, catalog: Catalog | None, may_add_head: bool
 ) -> Skeleton:
     """With no catalog, they are random."""
-    from shardwise.modules.adapting import adapt
+    from shardwise.modules.adapting import adapt, task_head
     from shardwise.modules.binding import bind, bind_random
     from shardwise.modules.pretrained import read_generation_config
 
@@ -75,10 +83,11 @@ def with_sources(
             skeleton = skeleton_from_config(blueprint, model_class, dtype)
         is_other_class = type(skeleton.module).__name__ not in (blueprint.config.architectures or ())
         has_new_labels = bool({"num_labels", "id2label"} & set(blueprint.options.config_overrides or ()))
+        catalog = catalog | task_head(skeleton.module, blueprint.adapters)
         skeleton.sources = bind(skeleton.module, catalog, may_add_head and is_other_class, has_new_labels)
         skeleton.untrained = [name for name, each in skeleton.module.named_parameters() if not each.is_meta]
-        if blueprint.adapter:
-            skeleton.sources = adapt(skeleton.module, skeleton.sources, blueprint.adapter)
+        for adapter in blueprint.adapters:
+            skeleton.sources = adapt(skeleton.module, skeleton.sources, adapter)
         saved_so = {name for name, each in skeleton.sources.items() if isinstance(each, QuantizedTensor)}
         skeleton.int8 = int8_axes(skeleton.module, blueprint.options.wants_int8(), saved_so)
     with quiet_transformers():
@@ -120,22 +129,6 @@ class Planner:
         refuse_layer_drop(self.module, "the stages would skip different layers. Use pp=1")
         with no_garbage_collection(), quiet_transformers(), plain_autograd():
             return find_stages(self.module, self.subject, count)
-
-    def vet(self, plan: Plan, call: Call) -> None:
-        """A method may use the matrices otherwise than forward does. Those of transformers call their modules."""
-        has_callbacks = any(callable(each) or hasattr(each, "end") for each in tree_leaves((call.args, call.kwargs)))
-        if not plan._regions or is_transformers(self.module) or has_callbacks:  # those must run only once
-            return
-        try:
-            with quiet_transformers(), plain_autograd():
-                checked(plan, subject := Subject(self.module, self.example_inputs, more=[call]))
-                if self.options.on_xla and paddable(plan, subject)._regions != plan._regions:
-                    raise InvalidArgument("Its regions fail the check once they are padded to equal shapes.")
-        except InvalidArgument as error:
-            raise InvalidArgument(
-                f"The plan does not hold for {call.method}. Put a call of it among example_inputs, as in "
-                f"`lambda model: model.{join(call.module, call.method)}(x)`."
-            ) from error
 
     def lay_out(self, site: Site) -> tuple[list[str], Plan]:
         """On the fewest devices that hold the weights with room to work, or else on all of them."""

@@ -48,6 +48,7 @@ class Options:
     timeout: float = 120
     config_overrides: Mapping[str, Any] | None = None
     revision: str | None = None
+    subfolder: str | None = None
     token: str | bool | None = None
     cache_dir: str | os.PathLike[str] | None = None
     trust_remote_code: bool = False
@@ -85,6 +86,8 @@ class Options:
                 setattr(self, count, check_integer(count, getattr(self, count), low, high))
         if not isinstance(self.config_overrides, Mapping | None):
             raise InvalidArgument(f"config_overrides must be a dict, not {self.config_overrides!r}.")
+        if not isinstance(self.subfolder, str | None):
+            raise InvalidArgument(f"subfolder must be a string, not {self.subfolder!r}.")
         if self.adapter is not None and self.random_weights:
             raise InvalidArgument("adapter needs the model's own weights, so it cannot go with random_weights.")
         self._check_ranks()
@@ -100,15 +103,29 @@ class Options:
         return None if self.attention is None else Sparsity.read(self.attention)
 
     def source(self, model: object) -> ModelSource:
+        """The model as it was named, without `adapter`."""
         name = ModelSource.resolve(model)
+        if self.subfolder:
+            place, colon, tag = name.rpartition(":") if ModelSource(name).is_gguf else (name, "", "")
+            name = ModelSource.resolve(f"{place}/{self.subfolder.strip('/')}{colon}{tag}")
         return ModelSource(name, self.revision, self.token, self.cache_dir, self.trust_remote_code)
+
+    def adapted_source(self, model: object) -> ModelSource:
+        source, adapter = self.source(model), self.adapter_source()
+        return replace(adapter, applied_to=source) if adapter else source
+
+    def tokenizer_source(self) -> ModelSource:
+        """Where `tokenizer` is a name. `revision` and `subfolder` are the model's alone."""
+        name = ModelSource.resolve(self.tokenizer)
+        return ModelSource(name, None, self.token, self.cache_dir, self.trust_remote_code)
 
     def adapter_source(self) -> ModelSource | None:
         """`revision` is the model's, and means nothing in the adapter's repository."""
         if self.adapter is None:
             return None
         try:
-            return ModelSource(ModelSource.resolve(self.adapter), None, self.token, self.cache_dir)
+            name = ModelSource.resolve(self.adapter)
+            return ModelSource(name, None, self.token, self.cache_dir, self.trust_remote_code)
         except InvalidArgument:
             raise InvalidArgument(
                 f"adapter must be a hub name or a folder with adapter_config.json, not {self.adapter!r}."
@@ -129,7 +146,7 @@ class Options:
         if given is None:
             return model.read_tokenizer(config)
         if isinstance(given, str | os.PathLike):
-            given = replace(self.source(given), revision=None).read_tokenizer()
+            given = self.tokenizer_source().read_tokenizer()
         if not hasattr(given, "apply_chat_template"):
             raise InvalidArgument(
                 f"tokenizer must be a transformers tokenizer, or the name or folder of one, not {self.tokenizer!r}."

@@ -9,10 +9,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from shardwise.checkpoint.names import refuse_added_biases
 from shardwise.checkpoint.saving import save_folder
 from shardwise.checkpoint.source import EXACT_CLASS
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.decoder.description import Description
+from shardwise.decoder.planning import plan_decoder
 from shardwise.decoder.unloading import tensors_on_ranks
 from shardwise.engine import calls
 from shardwise.engine.client import Client
@@ -52,7 +54,7 @@ class ModelFiles:
 def read_files(blueprint: Blueprint) -> ModelFiles:
     code = Companions(blueprint.source, only_code=True) if blueprint.source.runs_own_code(blueprint.config) else None
     if hasattr(blueprint.config, "vision_config") and blueprint.options.tokenizer is None:
-        code = Companions(blueprint.source)
+        code = Companions(blueprint.adapted_source)
     return ModelFiles(blueprint.config, blueprint.tokenizer, _read_generation(blueprint), code)
 
 
@@ -89,8 +91,11 @@ def save_decoder(
 ) -> None:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+    from shardwise.decoder.families.registry import describe
+
     config = copy.deepcopy(files.config)
-    config.dtype, config.tie_word_embeddings = dtype, description.tied
+    config.dtype, config.tie_word_embeddings, config.vocab_size = dtype, description.tied, description.vocabulary
+    refuse_added_biases(sorted(tensors.keys() - plan_decoder(describe(config), [1]).tensors.keys()))
     config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
     vars(config).pop("auto_map", None)  # names code that did not run, and is not copied
     save_folder(folder, tensors, dict.fromkeys(tensors, dtype), replace(files, config=config).write)

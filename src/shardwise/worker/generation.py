@@ -11,6 +11,7 @@ from shardwise.backends.cpu.packing import Arena
 from shardwise.backends.interface import Backend, Capacity, StepRunner
 from shardwise.collectives.group import Group
 from shardwise.engine.executor import Executor, HostExecutor
+from shardwise.engine.fairness import ACCELERATOR_QUOTA, CPU_QUOTA
 from shardwise.engine.loop import Loop
 from shardwise.engine.messages import Job, Ready, Setup
 from shardwise.engine.pipeline import Stage
@@ -45,7 +46,8 @@ def _run(member: Member, setup: Setup, job: Job, loop: Loop, ready: Ready) -> No
         loop.follow()
     if isinstance(loop, Stage) and job.plan.layers.start > 0:
         loop.pass_on()
-    scheduler = Scheduler(job.capacity, job.description.short_length, job.speculation, job.reach, setup.grid.pp)
+    quota = CPU_QUOTA if setup.device == "cpu" and not setup.xla else ACCELERATOR_QUOTA
+    scheduler = Scheduler(job.capacity, job.description.short_length, job.speculation, job.reach, setup.grid.pp, quota)
     loop.lead(scheduler, member.inbox, member.send)
 
 

@@ -11,7 +11,9 @@ import torch
 from shardwise.checkpoint.dtypes import Array
 from shardwise.collectives.group import Group, share_other_generators
 from shardwise.engine.messages import Ready, Setup
+from shardwise.modules.rotary import forget_earlier_lengths
 from shardwise.modules.skeleton import InCaller, Skeleton, weight_bytes
+from shardwise.probe.verifier import guarding
 from shardwise.ranks.member import Member
 from shardwise.remote.messages import Fetch, ModuleJob
 from shardwise.sharding.ranges import Ranges
@@ -28,7 +30,10 @@ def load_part(member: Member, setup: Setup, group: Group) -> tuple[Any, ModuleJo
     def reduce(partial: torch.Tensor, *_: Any) -> torch.Tensor:
         return links.all_reduce(partial.contiguous())
 
-    model = skeleton.fill(job.plan, setup.index, setup.device, reduce, member.count_read)
+    with guarding(skeleton.module, job.plan):
+        model = skeleton.fill(job.plan, setup.index, setup.device, reduce, member.count_read)
+    if job.words:  # under LLM, while a handle behaves as its module does
+        forget_earlier_lengths(model)
     share_other_generators(group)  # also shows the caller which rank is behind, should one be stuck while loading
     member.send(Ready(weight_bytes(model)))
     return model, job

@@ -1,1 +1,1 @@
-"""PEFT LoRA adapters, which are merged into the weights as those are read."""
+"""PEFT adapters, which are merged into the weights as those are read."""

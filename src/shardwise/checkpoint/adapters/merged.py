@@ -1,13 +1,34 @@
 """A tensor with an adapter's update, read a slice at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from shardwise.checkpoint.adapters.files import Update
 from shardwise.checkpoint.dtypes import Array, convert
-from shardwise.checkpoint.tensors import TensorSource, row_runs
+from shardwise.checkpoint.tensors import StoredTensor, TensorSource, indices_of, read_in_pieces, row_runs
+from shardwise.checkpoint.views import Squeezed, Transposed, Window
 from shardwise.sharding.ranges import Ranges, total_length
+
+
+def with_lora(
+    tensors: Mapping[str, TensorSource], weight: str, bias: str, update: Update, scale: float, is_linear: bool
+) -> dict[str, TensorSource]:
+    """A linear's weight is [outputs, inputs], and any other's the reverse."""
+    left, right = (update.b, update.a) if is_linear else (Transposed(update.a, 0, 1), Transposed(update.b, 0, 1))
+    merged: dict[str, TensorSource] = {weight: MergedMatrix(tensors[weight], left, right, scale)}
+    if update.bias:
+        merged[bias] = MergedBias(tensors.get(bias) or Zeros(update.bias.shape), update.bias, scale)
+    return merged
+
+
+@dataclass(frozen=True)
+class Zeros:
+    shape: tuple[int, ...]
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        return np.zeros(list(map(total_length, selection)), np.float32)
 
 
 @dataclass(frozen=True)
@@ -52,3 +73,84 @@ class MergedBias:
     def read(self, selection: Sequence[Ranges]) -> Array:
         base, update = (convert(each.read(selection), "float32") for each in (self.base, self.update))
         return base + self.scale * update
+
+
+@dataclass(frozen=True)
+class MergedStack:
+    """`base[e] + scale * left[e] @ right[e]` for each expert."""
+
+    base: TensorSource
+    left: StoredTensor  # [experts, rows, rank]
+    right: StoredTensor  # [experts, rank, columns]
+    scale: float
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        experts, rows, columns = selection
+        merged = np.empty(list(map(total_length, selection)), np.float32)
+        for place, expert in enumerate(indices_of(experts).tolist()):
+            left, right = (each.part(expert, range(each.shape[1])) for each in (self.left, self.right))
+            base = Squeezed(Window(self.base, 0, range(expert, expert + 1)), 0)
+            merged[place] = MergedMatrix(base, left, right, self.scale).read([rows, columns])
+        return merged
+
+
+@dataclass(frozen=True)
+class Renormalized:
+    """Each row of a matrix, scaled to the length that DoRA learned for it."""
+
+    matrix: TensorSource
+    lengths: TensorSource
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.matrix.shape
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        (rows, columns), pieces = selection, [np.empty((0, total_length(selection[1])), np.float32)]
+        for run in row_runs(rows, self.shape[1]):
+            values = self.matrix.read([(run,), (range(self.shape[1]),)])  # whole rows, whatever the slice
+            factors = convert(self.lengths.read([(run,)]), "float32") / np.linalg.norm(values, axis=1)
+            pieces.append(values[:, indices_of(columns)] * factors[:, None])
+        return np.concatenate(pieces)
+
+
+@dataclass(frozen=True)
+class WithRows:
+    """A table in which some rows are replaced."""
+
+    base: TensorSource
+    indices: tuple[int, ...]
+    rows: TensorSource
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.base.shape
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        values = np.array(convert(self.base.read(selection), "float32"))
+        _, places, replaced = np.intersect1d(indices_of(selection[0]), self.indices, return_indices=True)
+        if len(places):
+            rows = self.rows.read([(range(len(self.indices)),), selection[1]])
+            values[places] = convert(rows[replaced], "float32")
+        return values
+
+
+@dataclass(frozen=True)
+class MeanRows:
+    """Copies of a table's mean row, with which transformers starts added tokens."""
+
+    table: TensorSource
+    count: int
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (self.count, *self.table.shape[1:])
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        pieces = read_in_pieces(self.table, [(range(self.table.shape[0]),), *selection[1:]])
+        mean = sum(convert(piece, "float64").sum(0) for piece in pieces) / self.table.shape[0]
+        return np.full(list(map(total_length, selection)), mean, np.float32)

@@ -1,4 +1,4 @@
-"""adapter_config.json, read as PEFT reads it. A setting that is not accounted for here is refused."""
+"""The adapter_config.json of a plain LoRA, read as PEFT reads it."""
 
 import math
 import re
@@ -8,21 +8,22 @@ from typing import Any, Self
 from shardwise.errors import ShardwiseError, check_integer, check_number
 
 MERGE_IT = "Merge it with PEFT's merge_and_unload, and run the result."
+OTHER_MODEL = "Is it for another model?"
 
 _WITHOUT_EFFECT = {
     # Where the adapter came from.
     *("peft_type", "peft_version", "task_type", "auto_mapping", "base_model_name_or_path", "revision"),
     # How it was trained.
     *("inference_mode", "lora_dropout", "runtime_config", "eva_config", "velora_config"),
-    # Read only with a setting that is refused.
+    # Read only with a setting that is not plain.
     *("megatron_core", "qalora_group_size", "loftq_config", "corda_config", "astra_config", "lora_ga_config"),
     # These decide which tensors are saved, and every tensor is applied.
     *("bias", "lora_bias"),
     "fan_in_fan_out",  # PEFT overrules it by the kind of layer
     "init_lora_weights",
 }
-# The others, such as PiSSA, subtract from the base weights, so the adapter belongs to weights that we don't have.
-_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal")
+# The others, such as PiSSA, subtract from the base weights, which takes PEFT.
+_PLAIN_STARTS = (True, False, "gaussian", "eva", "orthogonal", "nora")
 
 
 @dataclass(frozen=True)
@@ -41,16 +42,17 @@ class LoraSettings:
 
     @classmethod
     def read(cls, given: dict[str, Any], adapter: str) -> Self:
+        """Refuses whatever goes beyond a plain LoRA."""
         if (kind := given.get("peft_type")) != "LORA":
             raise ShardwiseError(f"The adapter {adapter} has the peft_type {kind!r}, and only LORA is supported.")
-        applied = {each.name for each in fields(cls)}
-        refused = [name for name, value in given.items() if name not in applied | _WITHOUT_EFFECT and _is_set(value)]
-        if given.get("init_lora_weights", True) not in _PLAIN_STARTS:
-            refused.append("init_lora_weights")
-        if refused:
+        if refused := _beyond_plain(given):
             named = ", ".join(f"{name}={given[name]!r}" for name in refused)
-            raise ShardwiseError(f"The adapter {adapter} sets {named}, which shardwise does not apply. {MERGE_IT}")
-        return cls(**{name: value for name, value in given.items() if name in applied and value is not None})
+            raise ShardwiseError(f"The adapter {adapter} sets {named}, which is not supported.")
+        return cls.of(given)
+
+    @classmethod
+    def of(cls, given: dict[str, Any]) -> Self:
+        return cls(**{each.name: given[each.name] for each in fields(cls) if given.get(each.name) is not None})
 
     @property
     def names_its_targets(self) -> bool:
@@ -86,7 +88,17 @@ class LoraSettings:
         return found is not None and int(found["layer"]) in ([layers] if isinstance(layers, int) else layers)
 
 
-def _is_set(value: object) -> bool:
+def is_plain_lora(given: dict[str, Any]) -> bool:
+    return given.get("peft_type") == "LORA" and not _beyond_plain(given)
+
+
+def _beyond_plain(given: dict[str, Any]) -> list[str]:
+    known = {each.name for each in fields(LoraSettings)} | _WITHOUT_EFFECT
+    others = [name for name, value in given.items() if name not in known and is_set(value)]
+    return others + ["init_lora_weights"] * (given.get("init_lora_weights", True) not in _PLAIN_STARTS)
+
+
+def is_set(value: object) -> bool:
     return value is not None and value is not False and value not in ([], {})
 
 

@@ -11,13 +11,28 @@ from shardwise.checkpoint.gguf.file import GgufFile
 from shardwise.checkpoint.gguf.tensors import PLAIN_TYPES, listed
 from shardwise.checkpoint.gguf.weights import ROTARY_TABLES
 from shardwise.checkpoint.tensors import whole
-from shardwise.errors import ShardwiseError, explained
+from shardwise.errors import ShardwiseError, explained, notice
 
 Json = dict[str, Any]
 
 _REQUIRED = object()
-_NO_EFFECT: Json = {"attention.causal": True, "expert_count": 0, "expert_used_count": 0, "pooling_type": 0}
-_NO_EFFECT |= {"tensor_data_layout": "Meta AI original pth"}
+# Converters write a key for each setting of the original, also where it is off: at 0, or at one of these values.
+_NO_EFFECT: Json = {
+    "attention.causal": True,
+    "tensor_data_layout": "Meta AI original pth",
+    "expert_gating_func": 1,  # softmax
+    "expert_weights_norm": True,
+    "swin_norm": False,
+    **dict.fromkeys(["expert_group_count", "expert_group_used_count", "moe_every_n_layers"], 1),
+    **dict.fromkeys(["expert_weights_scale", "logit_scale", "residual_scale", "embedding_scale"], 1),
+    **dict.fromkeys(["rope.scaling.attn_factor", "rope.scaling.yarn_attn_factor"], 1),
+    **{"rope.scaling.yarn_beta_fast": 32, "rope.scaling.yarn_beta_slow": 1},
+}
+# These only size tensors, and a tensor that has no place is refused.
+_SIZES = ("expert_feed_forward_length", "expert_shared_feed_forward_length")
+_SAMPLING = {"temp": "temperature", "penalty_repeat": "repetition_penalty"} | {
+    name: name for name in ("top_k", "top_p", "min_p")
+}
 
 
 class _Keys:
@@ -32,15 +47,15 @@ class _Keys:
         if default is _REQUIRED and key not in self.left:
             raise ShardwiseError(f"{self.file.path} lacks {self.prefix}{key}. Convert the model again.")
         value = self.left.pop(key, default)
-        if isinstance(value, list):
+        if isinstance(value, list) and len(set(value)) != 1:
             raise self.refusal(f"a {self.prefix}{key} for each layer")
-        return value
+        return value[0] if isinstance(value, list) else value
 
     def take_table(self, name: str) -> Array:
         tensor = listed(name, self.take(name))
         return convert(tensor.read(whole(tensor.shape)), "float32")
 
-    def agree(self, key: str, value: int) -> None:
+    def agree(self, key: str, value: float) -> None:
         if (stated := self.take(key, value)) != value:
             raise self.refusal(f"{self.prefix}{key} = {stated} instead of {value}")
 
@@ -69,9 +84,31 @@ def read_settings(file: GgufFile) -> Json:
     class_name, family = _FAMILIES[architecture]
     with explained(f"The metadata of {file.path} is not valid"):
         settings = {"architectures": [class_name]} | family(keys, _common(keys))
-    if unknown := [key for key, value in keys.left.items() if (key, value) not in _NO_EFFECT.items()]:
+    if unknown := [key for key, value in keys.left.items() if _has_effect(key, value)]:
         raise keys.refusal(", ".join(key if key in ROTARY_TABLES else keys.prefix + key for key in unknown))
     return settings
+
+
+def _has_effect(key: str, value: Any) -> bool:
+    is_zero = type(value) in (int, float) and value == 0
+    return not is_zero and key not in _SIZES and (key, value) not in _NO_EFFECT.items()
+
+
+def read_sampling(file: GgufFile) -> Json:
+    """The file's sampling defaults, as generation_config.json would have them."""
+    prefix = "general.sampling."
+    stated = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
+    if ignored := [prefix + key for key in ("xtc_probability", "mirostat") if stated.get(key)]:
+        notice(f"{file.path.name} sets {', '.join(ignored)}, which shardwise does not apply.")
+    settings = {ours: stated[key] for key, ours in _SAMPLING.items() if key in stated}
+    settings = {name: round(value, 6) if isinstance(value, float) else value for name, value in settings.items()}
+    if stated.get("penalty_last_n") == 0:
+        settings.pop("repetition_penalty", None)
+    if settings.get("top_k", 0) < 0:
+        settings["top_k"] = 0
+    if settings.get("temperature", 1) <= 0:
+        return {name: value for name, value in settings.items() if name == "repetition_penalty"}
+    return settings | {"do_sample": True} if settings.keys() - {"repetition_penalty"} else settings
 
 
 def _common(keys: _Keys) -> Json:
@@ -164,7 +201,8 @@ def _qwen3(keys: _Keys, common: Json) -> Json:
 
 def _qwen3_moe(keys: _Keys, common: Json) -> Json:
     own = {"model_type": "qwen3_moe", "moe_intermediate_size": keys.take("expert_feed_forward_length")}
-    return _qwen3(keys, common) | _experts(keys) | own | {"norm_topk_prob": True}
+    keys.left.setdefault("feed_forward_length", own["moe_intermediate_size"])  # no layer is dense
+    return _qwen3(keys, common) | _experts(keys) | own | {"norm_topk_prob": keys.take("expert_weights_norm", True)}
 
 
 def _gemma(keys: _Keys, common: Json, model_type: str, period: int, layers_of_27b: int) -> Json:
@@ -173,7 +211,9 @@ def _gemma(keys: _Keys, common: Json, model_type: str, period: int, layers_of_27
     window = keys.take("attention.sliding_window", 4096 if model_type == "gemma2" else 0)
     is_27b = layers == layers_of_27b
     width = common["hidden_size"] // common["num_attention_heads"] if is_27b else settings["head_dim"]
-    kinds = ["sliding_attention" if window and (index + 1) % period else "full_attention" for index in range(layers)]
+    pattern = keys.left.pop("attention.sliding_window_pattern", period)
+    slides = pattern if isinstance(pattern, list) else [(index + 1) % pattern for index in range(layers)]
+    kinds = ["sliding_attention" if window and each else "full_attention" for each in slides]
     return settings | {
         "query_pre_attn_scalar": width,
         "sliding_window": window or common["max_position_embeddings"],
@@ -183,6 +223,7 @@ def _gemma(keys: _Keys, common: Json, model_type: str, period: int, layers_of_27
 
 def _gemma2(keys: _Keys, common: Json) -> Json:
     caps = {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+    keys.agree("rope.freq_base_swa", keys.left.get("rope.freq_base", 10000.0))
     return _gemma(keys, common, "gemma2", 2, 46) | {name: keys.take(name, cap) or None for name, cap in caps.items()}
 
 

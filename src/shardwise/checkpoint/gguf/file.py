@@ -44,12 +44,12 @@ class _Reader(GGUFReader):
         return position - orig_offs, [values], [0], [GGUFValueType.ARRAY, GGUFValueType.UINT8]
 
 
-def read_gguf(name: str, fetch: Callable[[str], Path]) -> GgufFile:
+def read_gguf(name: str, fetch: Callable[[list[str]], list[Path]]) -> GgufFile:
     """`name` may be that of any of a split model's files. The first has the metadata."""
     split = _SPLIT.search(name)
     count = int(split[1]) if split else 1
     names = [_SPLIT.sub(rf"-{number:05}-of-\1\2", name) for number in range(1, max(count, 1) + 1)]
-    first, *_ = files = [_read_one(fetch(each)) for each in names]
+    first, *_ = files = [_read_one(path) for path in fetch(names)]
     entries = {name: entry for file in files for name, entry in file.entries.items()}
     places = [(file.metadata.get("split.no", 0), file.metadata.get("split.count") or 1) for file in files]
     if places != [(number, count) for number in range(count)] or len(entries) < sum(len(f.entries) for f in files):

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardwise.checkpoint.gguf import tokenizer
-from shardwise.checkpoint.gguf.config import read_settings
+from shardwise.checkpoint.gguf.config import read_sampling, read_settings
 from shardwise.checkpoint.gguf.file import read_gguf
 from shardwise.checkpoint.gguf.weights import read_weights
 from shardwise.checkpoint.quantized.parts import Catalog
@@ -16,13 +16,13 @@ if TYPE_CHECKING:
 
 
 class GgufModel:
-    def __init__(self, name: str, fetch: Callable[[str], Path]) -> None:
+    def __init__(self, name: str, fetch: Callable[[list[str]], list[Path]]) -> None:
         self._file = read_gguf(name, fetch)
         self._settings = read_settings(self._file)
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
         if filename == "generation_config.json":
-            return {"eos_token_id": tokenizer.stop_ids(self._file)}
+            return {"eos_token_id": tokenizer.stop_ids(self._file)} | read_sampling(self._file)
         return copy.deepcopy(self._settings) if filename == "config.json" else None
 
     def read_catalog(self) -> Catalog:

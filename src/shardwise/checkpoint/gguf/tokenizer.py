@@ -24,6 +24,7 @@ _ENDS_OF_TURN = (
     "<|endoftext|>",
     "<|end_of_text|>",
 )
+_MARKS_OF_TURNS = frozenset([*_ENDS_OF_TURN, "<|im_start|>", "<start_of_turn>"])
 
 
 def _by_words(digits: int) -> str:
@@ -60,8 +61,7 @@ def stop_ids(file: GgufFile) -> list[int]:
     """A file names one of the original's end tokens, so the usual others count too, as in llama.cpp."""
     keys = _keys_of(file)
     named = [keys[key] for key in ("eos_token_id", "eot_token_id", "eom_token_id") if key in keys]
-    tokens = enumerate(zip(keys.get("tokens", ()), keys.get("token_type", ()), strict=False))
-    return sorted({*named, *(i for i, (text, kind) in tokens if kind == TokenType.CONTROL and text in _ENDS_OF_TURN)})
+    return sorted({*named, *(index for index, text in enumerate(keys.get("tokens", ())) if text in _ENDS_OF_TURN)})
 
 
 def read_tokenizer(file: GgufFile) -> PreTrainedTokenizerBase | None:
@@ -75,8 +75,14 @@ def read_tokenizer(file: GgufFile) -> PreTrainedTokenizerBase | None:
             "not supported. Give the original model's name or folder as tokenizer."
         )
     with explained(f"The tokenizer in {file.path} is not valid"):
-        tokens = keys["tokens"]
-        keys.setdefault("token_type", [TokenType.NORMAL] * len(tokens))
+        typed = list(
+            zip(keys["tokens"], keys.get("token_type") or [TokenType.NORMAL] * len(keys["tokens"]), strict=True)
+        )
+        while typed and typed[-1][1] == TokenType.UNUSED and typed[-1][0].startswith("[PAD"):  # rows with no token
+            typed.pop()
+        tokens = keys["tokens"] = [text for text, _ in typed]
+        # Converters often mistype these, and llama.cpp overrules that too.
+        keys["token_type"] = [TokenType.CONTROL if text in _MARKS_OF_TURNS else role for text, role in typed]
         backend = _byte_level(keys, splitting) if kind == "gpt2" and splitting else _sentencepiece(keys)
         # Phi-3's added tokens swallow the spaces after them, and its file does not say so.
         strips = kind == "llama" and file.metadata["general.architecture"] == "phi3"

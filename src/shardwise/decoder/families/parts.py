@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
+from transformers.activations import ACT2CLS
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from shardwise.backends.interface import Activation, Rotary
@@ -12,7 +13,7 @@ from shardwise.errors import ShardwiseError
 
 Config = Any  # a transformers config; each family has its own attributes
 
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")  # the last only up to where it starts to stretch
 _ACTIVATIONS = {
     "gelu_python": "gelu",
     "swish": "silu",
@@ -20,6 +21,14 @@ _ACTIVATIONS = {
     **{name: name for name in ["gelu", "gelu_10", "quick_gelu", "silu", "relu", "relu2", "relu6", "hardswish"]},
     **{name: name for name in ["laplace", "linear", "mish", "sigmoid", "sqrtsoftplus", "tanh"]},
 }
+
+
+class Unsupported(ShardwiseError):
+    """A setting that the fast decoder lacks, so that the model runs on its own code."""
+
+    def __init__(self, setting: str) -> None:
+        super().__init__(f"The fast decoder lacks {setting}.")
+        self.setting = setting
 
 
 def linear(module: str, bias: bool = False, transposed: bool = False) -> LinearSpec:
@@ -43,8 +52,10 @@ def activation(module: str, name: str) -> ActivationSpec:
     if name == "xielu":
         shapes = {"alpha_p": (1,), "alpha_n": (1,), "beta": (), "eps": ()}
         return ActivationSpec(Activation("xielu"), tuple((f"{module}.{k}", shape) for k, shape in shapes.items()))
-    if name not in _ACTIVATIONS:
+    if name not in ACT2CLS:
         raise ShardwiseError(f"The config names the unknown activation function {name!r}.")
+    if name not in _ACTIVATIONS:
+        raise Unsupported(f"the activation function {name!r}")
     return ActivationSpec(Activation(_ACTIVATIONS[name]))
 
 
@@ -56,13 +67,15 @@ def rotary(config: Config, dim: int, layer_type: str | None = None, kinds: tuple
     """Rotary positions over the first `dim` dimensions of a head."""
     rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = rope["rope_type"]
+    if kind != "default" and kind not in ROPE_INIT_FUNCTIONS:
+        raise ShardwiseError(f"The config names the unknown rope_type {kind!r}.")
     if kind not in kinds:
-        raise ShardwiseError(f"The rope_type {kind!r} is not supported. These are: {', '.join(kinds)}.")
+        raise Unsupported(f"the rope_type {kind!r}")
     if kind == "default":
         return Rotary(plain_frequencies(rope["rope_theta"], dim))
     frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
     if len(frequencies) != (dim + 1) // 2:
-        raise ShardwiseError(f"A {config.model_type} model cannot have a partial_rotary_factor.")
+        raise Unsupported("a partial_rotary_factor")
     scaled = Rotary(tuple(frequencies.tolist()), float(scale))
     if kind != "longrope":
         return scaled
@@ -73,6 +86,15 @@ def rotary(config: Config, dim: int, layer_type: str | None = None, kinds: tuple
 
 def rotary_context_limit(config: Config) -> int:
     """Scaled positions reach further than max_position_embeddings, where a config leaves that unscaled."""
+    return int(config.max_position_embeddings if has_dynamic_rope(config) else scaled_length(config))
+
+
+def has_dynamic_rope(config: Config) -> bool:
+    rope = getattr(config, "rope_parameters", None) or {}
+    return any(isinstance(each, dict) and each.get("rope_type") == "dynamic" for each in (rope, *rope.values()))
+
+
+def scaled_length(config: Config) -> int:
     rope, stated = config.rope_parameters, config.max_position_embeddings
     trained = rope.get("original_max_position_embeddings") or stated
     return int(max(stated, trained * (rope.get("factor") or 1)))
@@ -83,8 +105,10 @@ def windows_by_layer_type(config: Config) -> list[int | None]:
     if config.sliding_window is not None:
         windows["sliding_attention"] = config.sliding_window
     for kind in config.layer_types:
+        if kind == "sliding_attention" and kind not in windows:
+            raise ShardwiseError(f"layer_types has {kind!r}, but the config has no sliding_window.")
         if kind not in windows:
-            raise ShardwiseError(f"layer_types has {kind!r}, but this config allows only {', '.join(windows)}.")
+            raise Unsupported(f"the layer type {kind!r}")
     return [windows[kind] for kind in config.layer_types]
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from shardwise.checkpoint.quantized.schemes import reader_for
 from shardwise.decoder.description import Description
 from shardwise.decoder.families import bloom, experts, gemma, gpt2, gpt_neox, gptj, llama, opt, phi3
-from shardwise.decoder.families.parts import Config
+from shardwise.decoder.families.parts import Config, Unsupported, has_dynamic_rope
 from shardwise.errors import ShardwiseError, check_integer, explained
 
 FAMILIES: dict[str, Callable[[Config], Description]] = {
@@ -35,14 +35,31 @@ def describe(config: Config) -> Description:
     return description
 
 
+def lacking_setting(config: Config, max_context: int | None) -> str | None:
+    """What keeps a model of a fast family off the fast decoder."""
+    try:
+        limit = describe(config).context_limit
+    except Unsupported as error:
+        return error.setting
+    except ShardwiseError:  # its own code would do no better, and whoever needs the description reports it
+        return None
+    if max_context and limit and max_context > limit and has_dynamic_rope(config):
+        return f"the rope_type 'dynamic' beyond {limit} tokens"
+    return None
+
+
 def _refuse_other_kinds_of_model(config: Config) -> None:
     settings = config.to_dict()
     reader_for(config)
-    for switch in ("add_cross_attention", "per_layer_config", "use_bidirectional_attention"):
-        if settings.get(switch):
-            raise ShardwiseError(f"The config sets {switch}, which is not supported.")
     if not settings.get("is_causal", True):
         raise ShardwiseError("The config sets is_causal to false, so the model cannot generate token by token.")
+    if settings.get("use_bidirectional_attention"):
+        raise ShardwiseError(
+            "The config sets use_bidirectional_attention, so the model cannot generate token by token."
+        )
+    for switch in ("add_cross_attention", "per_layer_config"):
+        if settings.get(switch):
+            raise Unsupported(switch)
 
 
 def check_sizes(description: Description) -> None:

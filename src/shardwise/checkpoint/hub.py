@@ -1,0 +1,163 @@
+"""A repository on the Hugging Face hub. Whenever the hub does not answer with files, its cache stands in at once."""
+
+import os
+from collections.abc import Collection
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from shardwise.errors import InvalidArgument, ShardwiseError, explained
+
+_PARALLEL_DOWNLOADS = 8
+_NOT_FOUND, _TOO_MANY_REQUESTS = 404, 429
+
+
+class Repository:
+    def __init__(
+        self, name: str, revision: str | None, token: str | bool | None, cache_dir: str | os.PathLike[str] | None
+    ) -> None:
+        self.name = name
+        self.options: dict[str, Any] = {"revision": revision, "token": token, "cache_dir": cache_dir}
+        self.obstacle: str | None = None  # why the hub is asked no more
+        self.obstacle_to_listing: str | None = None
+        self._absent: set[str] = set()
+        self.unknown: set[str] = set()  # files that neither the hub nor the cache could tell about
+        self._commit: str | None = None  # what the revision stands for on the hub
+        self._was_cached: bool | None = None
+
+    def find(self, filename: str) -> Path | None:
+        """The file's place on disk, after downloading it if need be."""
+        if self._needs_hub(filename):
+            self._ask_about(filename)
+        if self._needs_hub(filename):
+            return self._download(filename)
+        return self._from_cache(filename)
+
+    def prefetch(self, filenames: Collection[str]) -> None:
+        """Downloads several at a time."""
+        missing, threads = list(filter(self._needs_hub, filenames)), ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
+        try:
+            list(threads.map(self.find if self._commit is None else self._download, missing))
+        finally:
+            threads.shutdown(wait=False, cancel_futures=True)  # so that an error or Ctrl-C shows at once
+
+    def list_files(self) -> list[str]:
+        """Without the hub, those in the cache."""
+        from huggingface_hub import list_repo_files
+
+        if not self.obstacle:
+            self._ask_about("config.json")  # the listing would retry for minutes
+        if not self.obstacle:
+            try:
+                return list_repo_files(self.name, revision=self.options["revision"], token=self.options["token"])
+            except Exception as error:  # it has a rate limit of its own, so files may still come
+                self.obstacle_to_listing = _cause_of(error)
+        folder = self.snapshot()
+        return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()] if folder else []
+
+    def snapshot(self) -> Path | None:
+        """The cache's folder for the revision."""
+        from huggingface_hub import constants
+
+        root = Path(self.options["cache_dir"] or constants.HF_HUB_CACHE).expanduser()
+        root /= f"models--{self.name.replace('/', '--')}"
+        revision = self.options["revision"] or "main"
+        if (reference := root / "refs" / revision).is_file():
+            revision = reference.read_text()
+        return folder.absolute() if (folder := root / "snapshots" / revision).is_dir() else None
+
+    def _ask_about(self, filename: str) -> None:
+        """One request with no retries. A download retries for each file that the cache lacks, optional ones too."""
+        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
+        from huggingface_hub.errors import EntryNotFoundError
+
+        if self._was_cached is None:
+            self._was_cached = self.snapshot() is not None
+        try:
+            url = hf_hub_url(self.name, filename, revision=self.options["revision"])
+            found = get_hf_file_metadata(url, token=self.options["token"], timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            self._commit = found.commit_hash
+        except Exception as error:
+            if isinstance(error, EntryNotFoundError):
+                self._commit = _response(error).headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
+            elif _status(error) == _TOO_MANY_REQUESTS or (self._was_cached and not _is_absence(error)):
+                self._give_up(error)  # with nothing cached, only the download's retries can help
+
+    def _download(self, filename: str) -> Path | None:
+        from huggingface_hub import hf_hub_download
+        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
+
+        try:
+            return Path(hf_hub_download(self.name, filename, **self.options))
+        except EntryNotFoundError as error:
+            cause = error.__cause__ or error
+            if isinstance(error, LocalEntryNotFoundError) and not _is_absence(cause):
+                self._give_up(cause, filename)
+                return self._from_cache(filename)
+            self._absent.add(filename)
+            return None
+        except Exception as error:
+            raise self._failure(error, filename) from error
+
+    def _give_up(self, error: BaseException, filename: str = "its files") -> None:
+        if not self._was_cached:
+            raise self._failure(error, filename) from error
+        self.obstacle = _cause_of(error)
+
+    def _failure(self, error: BaseException, filename: str) -> ShardwiseError:
+        return ShardwiseError(
+            f"{self.name} is not a folder, {_cause_of(error)}, and the cache lacks {filename}. {error}"
+        )
+
+    def _from_cache(self, filename: str) -> Path | None:
+        if (found := self._cached(filename, self.options["revision"])) is None and filename not in self._absent:
+            self.unknown.add(filename)
+        return Path(found) if isinstance(found, str) else None
+
+    def _needs_hub(self, filename: str) -> bool:
+        """Not if the cache knows the file, or its absence, at the hub's present commit."""
+        if self.obstacle or filename in self._absent:
+            return False
+        found = self._cached(filename, self.options["revision"])
+        return found is None or self._commit is None or found != self._cached(filename, self._commit)
+
+    def _cached(self, filename: str, revision: str | None) -> object:
+        """A path, a mark that the hub has no such file, or None."""
+        from huggingface_hub import try_to_load_from_cache
+
+        with explained(f"{self.name} is neither a folder nor a hub name", InvalidArgument):
+            cache_dir = Path(given).expanduser() if (given := self.options["cache_dir"]) else None
+            return try_to_load_from_cache(self.name, filename, cache_dir, revision)
+
+
+def _response(error: BaseException) -> Any:
+    return getattr(error, "response", None)
+
+
+def _status(error: BaseException) -> int | None:
+    return getattr(_response(error), "status_code", None)
+
+
+def _is_absence(error: BaseException) -> bool:
+    """Mirrors give a bare 404 for a file, without the hub's code that tells it from a repository or a revision."""
+    from huggingface_hub.errors import HfHubHTTPError
+
+    return type(error) is HfHubHTTPError and _status(error) == _NOT_FOUND
+
+
+def _cause_of(error: BaseException) -> str:
+    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
+
+    if _status(error) == _TOO_MANY_REQUESTS:
+        return "the hub's rate limit is reached (429: wait a few minutes, or log in with `hf auth login`)"
+    if isinstance(error, GatedRepoError):
+        return "the model is gated (accept its terms on the hub, and log in with `hf auth login` or give token)"
+    if isinstance(error, RepositoryNotFoundError):
+        return "the hub has no such repository (for a private one, log in with `hf auth login` or give token)"
+    if isinstance(error, RevisionNotFoundError):
+        return "the hub has no such revision of it"
+    if status := _status(error):
+        return f"the hub answers with the error {status}"
+    if isinstance(error, OSError) and error.errno and error.filename:  # such as a full disk
+        return "the download cannot be written"
+    return "the hub cannot be reached"

@@ -1,0 +1,83 @@
+"""A stand-in for the Hugging Face hub on loopback, which serves folders as repositories."""
+
+import hashlib
+import json
+import re
+import threading
+from contextlib import contextmanager
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from urllib.parse import unquote, urlparse
+
+_FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/[^/]+/(?P<path>.+)")
+_API = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)(?P<tree>/tree/[^/]+/?(?P<path>.*))?.*")
+
+
+class Hub(ThreadingHTTPServer):
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), _Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.repos, self.commit = {}, "a" * 40
+        self.failure = None  # a status, and the hub's code for it
+        self.is_mirror = False  # which has no codes for errors
+        self.requests = []
+        self.before_download = lambda path: None
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def do_GET(self):
+        hub, address = self.server, unquote(urlparse(self.path).path)
+        hub.requests.append((self.command, address))
+        found = _API.fullmatch(address) or _FILE.fullmatch(address)
+        if hub.failure or not found or found["repo"] not in hub.repos:
+            return self._answer(*hub.failure or (401, "RepoNotFound"))
+        folder = hub.repos[found["repo"]]
+        names = [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()]
+        if found.re is _API and not found["tree"]:
+            info = {"id": found["repo"], "sha": hub.commit, "siblings": [{"rfilename": name} for name in names]}
+            return self._answer(200, body=json.dumps(info).encode())
+        if not (path := folder / found["path"]).exists():
+            return self._answer(404, None if hub.is_mirror else "EntryNotFound")
+        if found.re is _API:
+            listed = [name for name in names if name.startswith(found["path"])]
+            entries = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in listed]
+            return self._answer(200, body=json.dumps(entries).encode())
+        if self.command == "GET":
+            hub.before_download(found["path"])
+        return self._answer(200, body=path.read_bytes())
+
+    do_HEAD = do_GET
+
+    def _answer(self, status, code=None, body=b""):
+        self.send_response(status)
+        headers = {"X-Repo-Commit": self.server.commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
+        for name, value in (headers | {"Content-Length": len(body), "X-Error-Code": code or ""}).items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+
+@contextmanager
+def running_hub(monkeypatch, cache):
+    from huggingface_hub import constants
+    from transformers.utils import hub as of_transformers
+
+    with Hub() as hub:
+        threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        monkeypatch.setattr(constants, "ENDPOINT", hub.url)
+        monkeypatch.setattr(
+            constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
+        )
+        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+        monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.url)
+        if hasattr(of_transformers, "hf_api"):
+            monkeypatch.setattr(of_transformers.hf_api(), "endpoint", hub.url)
+        try:
+            yield hub
+        finally:
+            hub.shutdown()
