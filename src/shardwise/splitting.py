@@ -24,7 +24,15 @@ if TYPE_CHECKING:
     from shardwise.modules.skeleton import Skeleton
 
 GivenPlan = Plan | Mapping[str, Any] | str | os.PathLike[str]
-_CHECKPOINT_OPTIONS = ("config_overrides", "revision", "token", "cache_dir", "trust_remote_code", "model_class")
+_CHECKPOINT_OPTIONS = (
+    "config_overrides",
+    "revision",
+    "subfolder",
+    "token",
+    "cache_dir",
+    "trust_remote_code",
+    "model_class",
+)
 
 
 def load(
@@ -41,10 +49,12 @@ def load(
     dump_programs: str | os.PathLike[str] | None = None,
     config_overrides: Mapping[str, Any] | None = None,
     revision: str | None = None,
+    subfolder: str | None = None,
     token: str | bool | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,
     random_weights: bool = False,
+    adapter: str | os.PathLike[str] | None = None,
     model_class: type | str | None = None,
     example_inputs: Any = None,
     plan: GivenPlan | None = None,
@@ -72,7 +82,7 @@ def load(
 
     if hasattr(model, "named_modules"):
         raise InvalidArgument("load takes a hub name or a folder. For a module in memory, use shardwise.parallelize.")
-    return _split(skeleton, "transformers", options, example_inputs, given, mesh, options.source(model))
+    return _split(skeleton, "transformers", options, example_inputs, given, mesh, options.adapted_source(model))
 
 
 def parallelize(
@@ -121,6 +131,7 @@ def plan(
     quantize: Literal["int8"] | None = None,
     config_overrides: Mapping[str, Any] | None = None,
     revision: str | None = None,
+    subfolder: str | None = None,
     token: str | bool | None = None,
     cache_dir: str | os.PathLike[str] | None = None,
     trust_remote_code: bool = False,

@@ -10,19 +10,9 @@ from typing import Any
 
 from torch import nn
 
-from shardwise.errors import notice
-
 # Those whose decorators transformers uses count too.
 _OWN_PACKAGES = {"transformers", "torch", "huggingface_hub", "kernels", *sys.stdlib_module_names}
 _BUILDERS = ("__init__", "_init_weights")
-
-
-def warn_of_patches(model: nn.Module) -> None:
-    if patched := next(patched_code(model), None):
-        notice(
-            f"transformers' {patched} has been replaced in this process, but the ranks run the original. If that "
-            "changes results, put the change in layers of your own class, or make it on every rank, with mesh=."
-        )
 
 
 def patched_code(model: nn.Module) -> Iterator[str]:

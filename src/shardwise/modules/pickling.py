@@ -18,7 +18,7 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, type) and value not in _KEYS:
             _OWN_CLASSES.add(value)
-        if isinstance(value, type | FunctionType) and not _can_be_imported(value.__module__ or "__main__"):
+        if isinstance(value, type | FunctionType) and not can_be_imported(value.__module__ or "__main__"):
             is_class = isinstance(value, type)
             return cloudpickle.cloudpickle._class_reduce(value) if is_class else self._dynamic_function_reduce(value)
         return super().reducer_override(value)
@@ -34,8 +34,10 @@ def sent_class(key: str, name: str) -> Any:
     return cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.get(key) or getattr(sys.modules["__main__"], name)
 
 
-def _can_be_imported(module: str) -> bool:
+def can_be_imported(module: str) -> bool:
     package = module.partition(".")[0]
+    if package == "__main__":  # a rank's is another
+        return False
     if package in (*sys.stdlib_module_names, "torch", "transformers", "shardwise", "numpy"):  # spares a search
         return True
     return any(finder.find_spec(package, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))

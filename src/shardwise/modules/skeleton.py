@@ -4,7 +4,8 @@ import io
 import pickle
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ from shardwise.checkpoint.dtypes import STORAGE, Array, dtype_name
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.checkpoint.torch_arrays import read_tensor, to_array
 from shardwise.errors import InvalidArgument, explained
+from shardwise.modules.code import CodeSnapshot, Expected
 from shardwise.modules.int8 import int8_axes, read_int8
-from shardwise.modules.patches import warn_of_patches
 from shardwise.modules.pickling import CodePickler
 from shardwise.modules.tree import copy_structure, like, missing, move_plain_tensors, named_tensors, replace_tensors
 from shardwise.nn import onednn
@@ -49,6 +50,8 @@ class Skeleton:
     sources: dict[str, TensorSource]  # for its meta tensors
     int8: dict[str, int] = field(default_factory=dict)  # the matrices to quantize, with the axis of their inputs
     untrained: list[str] = field(default_factory=list)  # the tensors of a new head
+    in_training: list[str] = field(default_factory=list)  # the modules that were, when the user gave them
+    expected: Expected | None = None  # on a rank
 
     def __post_init__(self) -> None:
         for each in self.module.eval().modules():
@@ -77,7 +80,8 @@ class Skeleton:
         with explained(f"{type(module).__name__} cannot be copied", InvalidArgument):
             copied = replace_tensors(copy_structure(module, share_configs=False), empty)
         move_plain_tensors(copied, "cpu")
-        return Skeleton(copied, sources, int8_axes(copied, quantize))
+        in_training = [path for path, each in module.named_modules() if each.training]
+        return Skeleton(copied, sources, int8_axes(copied, quantize), in_training=in_training)
 
     def fill(
         self,
@@ -117,13 +121,16 @@ class Skeleton:
         refuse_attentions(self.module, plan)
         return self.module
 
+    @cached_property
+    def code(self) -> CodeSnapshot:
+        return CodeSnapshot(self.module)
+
     def pickled(self) -> bytes:
         """Classes from a script or a notebook travel by value."""
-        warn_of_patches(self.module)
         file = io.BytesIO()
         with explained(f"{type(self.module).__name__} cannot be sent to the ranks", InvalidArgument):
             pickle.dump(sys.path, file)  # transformers extends it for a model's own code
-            _Pickler(file).dump(self)
+            _Pickler(file).dump(replace(self, expected=self.code.expected()))
         return file.getvalue()
 
     @staticmethod
@@ -131,6 +138,8 @@ class Skeleton:
         file = io.BytesIO(data)
         sys.path += [path for path in pickle.load(file) if path not in sys.path]
         skeleton: Skeleton = pickle.load(file)
+        assert skeleton.expected is not None
+        skeleton.expected.adopt()
         for each in skeleton.module.modules():
             register_recorders(each)
         return skeleton

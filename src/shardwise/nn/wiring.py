@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from shardwise.nn.channels import count_holders, indices_of, take, widen
 from shardwise.nn.intercept import Intercept, look_up_own, statistics_by
+from shardwise.nn.watch import as_whole
 from shardwise.sharding.ranges import Ranges
 from shardwise.sharding.regions import Region, Split, Weight, extent, owner_of
 
@@ -81,17 +82,17 @@ class _Part:
     def add_up(self, module: nn.Module, args: Any, output: Any) -> Any:
         if isinstance(output, tuple):
             return self.add_up(module, args, output[0]), *output[1:]
-        return self._reduce(output * 0 if self._repeats else output, self._site)
+        return as_whole(self._reduce(output * 0 if self._repeats else output, self._site))
 
     def gather(self, defer: Defer | None, module: nn.Module, args: Any, output: Tensor) -> Any:
         if defer and (deferred := defer(output, self._split)) is not None:
-            return deferred
+            return as_whole(deferred)
         return self.add_up(module, args, self.widen(module, args, output))
 
     def look_up(self, input: Tensor, weight: Tensor, padding_idx: int | None = None, **options: Any) -> Tensor:
         [rows] = self._ranges
         vectors = look_up_own(input, weight, rows, self._size, padding_idx, **options)
-        return self._reduce(vectors * 0 if self._repeats else vectors, self._site)
+        return as_whole(self._reduce(vectors * 0 if self._repeats else vectors, self._site))
 
 
 def _set_attribute(modules: Mapping[str, nn.Module], path: str, value: int) -> None:
@@ -114,6 +115,6 @@ def _share_statistics(
     def mean(x: Tensor) -> Tensor:
         exact = take(x, -1, own) if full_width else x
         exact = exact.float() if x.itemsize < 4 else exact
-        return reduce((exact @ shares.to(exact)).unsqueeze(-1), site, True).to(x.dtype)
+        return as_whole(reduce((exact @ shares.to(exact)).unsqueeze(-1), site, True)).to(x.dtype)
 
     statistics_by(mean).around(norm)

@@ -7,14 +7,17 @@ one region's fault cannot spoil the next, and only a small sketch of each value 
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
 
 from shardwise.modules.outputs import tensors_in
 from shardwise.modules.tree import copy_structure, replace_tensors
+from shardwise.nn.watch import Operation
 from shardwise.nn.wiring import Reduce, wire
 from shardwise.probe.calls import Call, Stop, headline
+from shardwise.probe.guard import Guard, users_modules
 from shardwise.probe.stand_in import Use, noise, take_part
 from shardwise.sharding.regions import Region, Weight, owner_of
 
@@ -26,6 +29,7 @@ _Key = tuple[int, str, int]  # call, site, and which time the call got there
 class Failure:
     region: str | None  # None if there is no telling
     what: str
+    is_mismatch: bool = False  # otherwise there were no values to compare
 
 
 @dataclass(frozen=True)
@@ -52,7 +56,11 @@ class Check:
         regions: Mapping[str, Region],
         calls: Sequence[Call],
         first_sum_only: bool = False,
+        records: bool = False,
     ) -> None:
+        self.operations: set[Operation] = set()  # with `records`, what the ranks did with split values
+        self.differences: set[Literal["shape", "values"]] = set()  # between a rank's outputs and the unsplit ones
+        self._records = records
         self._model, self._weights, self._first_sum_only = model, weights, first_sum_only
         self._expected: dict[_Key, _Sketch] = {}
         self._statistics: dict[_Key, Tensor] = {}
@@ -85,34 +93,37 @@ class Check:
             sums[key] = _Sketch(sketch.shape, sketch.values + sums[key].values) if key in sums else sketch
             counts[key] += 1
 
-        leaks = False
+        self.differences = set()
         for rank in range(ranks):
             try:
                 model = self._rank(regions, rank, add)
+                if self._records:
+                    Guard(model, regions, self.operations)
                 for index in self._calls:
-                    leaks |= not _same(self._run(model, index, observe), self._outputs[index])
+                    self.differences.update(_differences(self._run(model, index, observe), self._outputs[index]))
             except Exception as error:
                 return [Failure(latest, f"rank {rank} raises {headline(error)}")]
-        failures = [Failure(sites[site], what) for site, what in self._compare(regions, sums, counts, ranks)]
-        return failures or [Failure(None, "the model's output differs")] * leaks
+        found = self._compare(regions, sums, counts, ranks)
+        failures = [Failure(sites[site], what, is_mismatch) for site, what, is_mismatch in found]
+        return failures or [Failure(None, "the model's output differs", True)] * bool(self.differences)
 
     def _compare(
         self, regions: Mapping[str, Region], sums: dict[_Key, _Sketch], counts: Counter[_Key], ranks: int
-    ) -> Iterator[tuple[str, str]]:
+    ) -> Iterator[tuple[str, str, bool]]:
         checked = set()
         for key, expected in self._expected.items():
             if key[0] not in self._calls:
                 continue
             if counts[key] != ranks:
-                yield key[1], "not every rank reaches its sum"
+                yield key[1], "not every rank reaches its sum", True
             elif not (distance := sums[key].distance(expected)) <= _TOLERANCE:
-                yield key[1], f"the ranks' sum differs from the unsplit result by {distance:.2%}"
+                yield key[1], f"the ranks' sum differs from the unsplit result by {distance:.2%}", True
             elif expected.values.any():
                 checked.add(key[1])
         for region in regions.values():
             sites = [owner_of(name) for name in region.styled("row", "embedding", "gathered")]
             if not checked.intersection(sites):
-                yield sites[0], "no input gave it values to compare"
+                yield sites[0], "no input gave it values to compare", False
 
     def _expect(self, key: _Key, value: Tensor, is_statistic: bool) -> None:
         self._expected[key] = _Sketch.of(value)
@@ -150,10 +161,17 @@ class Check:
 
     def _run(self, model: nn.Module, index: int, observe: Callable[[Use], None]) -> list[_Sketch]:
         self._call, self._visits = index, Counter()
-        return [_Sketch.of(tensor.nan_to_num(0, 0, 0)) for tensor in tensors_in(self._calls[index].run(model, observe))]
+        outputs = list(tensors_in(self._calls[index].run(model, observe)))
+        # A module may leave a penalty or a statistic in an attribute, for the user to read.
+        kept = (value for each in users_modules(model) for value in vars(each).values() if isinstance(value, Tensor))
+        return [_Sketch.of(each.nan_to_num(0, 0, 0)) for each in outputs + [each for each in kept if not each.ndim]]
 
 
-def _same(outputs: list[_Sketch], expected: list[_Sketch]) -> bool:
-    if [each.shape for each in outputs] != [each.shape for each in expected]:
-        return False
-    return not any(ours.distance(theirs) > _TOLERANCE for ours, theirs in zip(outputs, expected, strict=True))
+def _differences(outputs: list[_Sketch], expected: list[_Sketch]) -> Iterator[Literal["shape", "values"]]:
+    if len(outputs) != len(expected):
+        yield "values"
+    for ours, theirs in zip(outputs, expected, strict=False):
+        if ours.shape != theirs.shape:
+            yield "shape"
+        elif ours.distance(theirs) > _TOLERANCE:
+            yield "values"

@@ -29,14 +29,14 @@ def checked(plan: Plan, subject: Subject) -> Plan:
         if not region.styled("row", "embedding", "gathered"):
             raise InvalidArgument(f"The plan's region {name} has no row, so nothing adds up the ranks' parts.")
     _check_ties(plan, subject.weights)
-    check = Check(subject.model, subject.weights, plan._regions, subject.calls_to_check)
+    check = Check(subject.model, subject.weights, plan._regions, subject.calls_to_check, records=True)
     for failure in check.first_failures(plan._regions, plan.tp):
         place = f" in its region {failure.region}" if failure.region else ""
         raise InvalidArgument(
             f"The plan is wrong{place}: {failure.what}. Each rank needs the same heads or channels of every "
             "weight of a region, and attributes that count them."
         )
-    return replace(plan, _weights=subject.weights)
+    return replace(plan, _weights=subject.weights, _checked=frozenset(check.operations))
 
 
 def _check_names(region: Region, plan: Plan, subject: Subject) -> None:

@@ -45,9 +45,11 @@ class _Search:
     def run(self) -> Plan:
         self._add_layers()
         self._add_vocabularies()
+        operations: frozenset[Any] = frozenset()
         while regions := {name: region for kind in self._kinds for name, region in kind.regions.items()}:
-            check = Check(self._subject.model, self._weights, regions, self._subject.calls_to_check)
+            check = Check(self._subject.model, self._weights, regions, self._subject.calls_to_check, records=True)
             if not (failures := check.first_failures(regions, len(self._shares))):
+                operations = frozenset(check.operations)
                 break
             standing = [kind for kind in self._kinds if kind.regions]
             blamed = {
@@ -58,7 +60,7 @@ class _Search:
                 self._fall_back(kind, f"its region failed the check: {failure.what}")
         split = {name for region in regions.values() for name in region.weights}
         reasons = {name: self._reason(name) for name in self._subject.matrices if name not in split}
-        return Plan(type(self._subject.model).__name__, len(self._shares), self._weights, regions, reasons)
+        return Plan(type(self._subject.model).__name__, len(self._shares), self._weights, regions, reasons, operations)
 
     def _reason(self, name: str) -> str:
         return self._reasons.get(name) or why_not_plain(self._trace, name) or why_no_column(self._trace, name)

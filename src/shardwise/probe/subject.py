@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -9,6 +10,7 @@ from torch import nn
 from shardwise.errors import InvalidArgument
 from shardwise.modules.tree import copy_structure, list_weights
 from shardwise.probe.calls import Call, headline
+from shardwise.probe.guard import users_modules
 from shardwise.probe.inputs import given_calls, made_up_calls, variations, with_encoder_states
 from shardwise.probe.stand_in import StandIn, noise, with_stand_ins
 from shardwise.probe.trace import Trace
@@ -48,6 +50,8 @@ class Subject:
             self.trace.follow_in_training(calls)
         self.calls_to_trace = [*calls, *experts]
         self.calls_to_check = [*calls, *(each for call in calls for each in variations(self.model, call)), *experts]
+        if trains and users_modules(self.model):  # a library's code adds only dropout, which the guard knows
+            self.calls_to_check += [replace(call, training=True) for call in calls]
 
     def _first_that_run(self, groups: Sequence[Sequence[Call]]) -> list[Call]:
         """One call from each group of guesses."""

@@ -4,23 +4,34 @@ import os
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
+from shardwise.modules.code import CodeSnapshot
 from shardwise.modules.outputs import is_cache
+from shardwise.modules.state import assign
+from shardwise.modules.tree import is_transformers
 from shardwise.probe.calls import Call
+from shardwise.probe.guard import users_modules
 from shardwise.remote.buffers import Buffers
+from shardwise.remote.copies import Copies, Copy
 from shardwise.remote.fingerprints import agree
+from shardwise.remote.gradients import depending_on
 from shardwise.remote.holdings import Questions
-from shardwise.remote.messages import Callback, Invoke, ReadBack
+from shardwise.remote.messages import Callback, Invoke, ReadBack, WithArguments
 from shardwise.remote.proxies import RemoteCache, StaysInCaller, with_callbacks_kept
 from shardwise.remote.saving import save_module
 from shardwise.remote.session import Session
 from shardwise.remote.settings import pack_settings, places_of_settings
+from shardwise.remote.switches import Switches
 from shardwise.remote.wire import Packer, Reference, random_state, set_random_state, unpack
 from shardwise.sharding.plan import Plan
-from shardwise.sharding.regions import owner_of
+from shardwise.sharding.regions import join, owner_of
 
 _DIFFERENT_RESULTS = (
     "The ranks have different results for this call, so it returns or uses a part of a split region. "
@@ -43,6 +54,7 @@ class Caller:
         self,
         session: Session,
         skeleton: Any,
+        code: CodeSnapshot,
         plan: Plan,
         devices: list[str],
         vet: Callable[[Call], None],
@@ -53,7 +65,9 @@ class Caller:
         self._places = places_of_settings(skeleton)
         self._sent_settings = pack_settings(skeleton, self._places)
         self._region_parts = _parts_of_regions(plan)
-        self._vet, self._vetted = vet, set[tuple[str, str]]()
+        self._vet, self._vetted = vet, set[bytes]()
+        self._is_as_probed = not users_modules(skeleton)  # a library's branches are tried on all its model types
+        self._code, self._copies = code, Copies()
         self._buffers, self._add_files = Buffers(), add_files
         self._caches: weakref.WeakValueDictionary[int, RemoteCache] = weakref.WeakValueDictionary()
 
@@ -62,37 +76,26 @@ class Caller:
             raise InvalidArgument(f"{module} is a part of a split region. Call the module that has the whole region.")
         if method == "generate" and self.session.on_xla:
             raise ShardwiseError(_NO_XLA_GENERATION)
-        if method not in ("__call__", "__getattr__") and (module, method) not in self._vetted:
-            self._vet(Call(kwargs, args, method, module))
-            self._vetted.add((module, method))
+        switches = Switches.of_caller(self._code)
+        if self.session.on_xla:
+            switches.refuse("XLA devices")
         if method == "generate":
             kwargs = with_callbacks_kept(kwargs, getattr(self.skeleton, "generation_config", None))
-        callbacks: list[Any] = []
-
-        def answer(callback: Callback) -> bytes:
-            its_args, its_kwargs = unpack(callback.arguments)
-            set_random_state(callback.random_state)
-            result = getattr(callbacks[callback.index], callback.method)(*its_args, **its_kwargs)
-            return Packer().pack((result if callback.method == "__call__" else None, random_state()))
-
         with self.session.turn():
-            packer = Packer(self.session.exchange, refer=lambda value: self._refer(value, callbacks))
-            with explained("The arguments cannot be sent to the ranks", InvalidArgument):
-                arguments = packer.pack((args, kwargs))
-            settings, state = pack_settings(self.skeleton, self._places), random_state()
-            changed = {name: each for name, each in settings.items() if each != self._sent_settings[name]}
-            kept = list(self._caches)
-            message = Invoke(module, method, arguments, packer.offset, state, changed, kept, captured)
-            self._sent_settings |= dict.fromkeys(changed, b"")  # if the call fails, the ranks may have either
-            first, *others = self.session.invoke(message, answer)
-            self._sent_settings = settings
-            if not all(agree(first.fingerprints, each.fingerprints) for each in others):
-                raise ShardwiseError(_DIFFERENT_RESULTS if captured is None else _DIFFERENT_CAPTURES)
-            if first.random_state != state:
-                set_random_state(first.random_state)
-            return unpack(
-                first.result, self.session.exchange, "cpu", self._buffers, cache=self._cache, module=self._part
-            )
+            self._send_edits()
+            result = self._invoke(Call(kwargs, args, method, module), switches, captured)
+        if not isinstance(result, WithArguments):
+            return result
+        for key, value in result.changed.items():
+            if assign(given := args[key] if isinstance(key, int) else kwargs[key], value) is not given:
+                raise ShardwiseError(f"The model changes its argument {key!r} in a way that cannot be repeated here.")
+        return result.result
+
+    def read(self, module: str, name: str) -> Any:
+        """A copy of a weight or an attribute. If it is edited in place, the next call takes that to the ranks."""
+        with self.session.turn(), torch.inference_mode(False):
+            self._send_edits()
+            return self._copies.hand_out(Copy(module, name, self._get))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         def ask(questions: Questions) -> list[Any]:
@@ -100,13 +103,83 @@ class Caller:
 
         plan = replace(self.plan, tp=1, _regions={}) if self.session.on_xla else self.plan  # one process has it all
         with self.session.turn():  # so that no call changes a buffer meanwhile
+            self._send_edits()
             save_module(folder, self.skeleton, plan, ask, self._add_files)
 
-    def _refer(self, value: Any, callbacks: list[Any]) -> Reference | None:
+    def _get(self, module: str, name: str) -> Any:
+        return self._invoke(Call({}, (name,), "__getattr__", module), Switches())
+
+    def _send_edits(self) -> None:
+        while copy := self._copies.next_edited():
+            name = join(copy.path, copy.name)
+            try:
+                if self.session.on_xla:
+                    raise InvalidArgument(f"{name} was edited in place, which does not reach XLA devices. Load again.")
+                if not copy.had(self._get(copy.path, copy.name)):
+                    raise InvalidArgument(
+                        f"The edit of {name} was not made, since the model has changed it after it was read. Read it "
+                        "again, and edit that."
+                    )
+                self._invoke(Call({}, (copy.name, copy.value), "__setattr__", copy.path), Switches())
+            finally:
+                copy.note_contents()
+
+    def _invoke(self, call: Call, switches: Switches, captured: Sequence[str] | None = None) -> Any:
+        """Within a turn."""
+        callbacks: list[Any] = []
+        sources: list[Tensor] = []
+
+        def answer(callback: Callback) -> bytes:
+            its_args, its_kwargs = unpack(callback.arguments)
+            set_random_state(callback.random_state)
+            result = getattr(callbacks[callback.index], callback.method)(*its_args, **its_kwargs)
+            return Packer().pack((result if callback.method == "__call__" else None, random_state()))
+
+        packer = Packer(self.session.exchange, refer=lambda value: self._refer(value, callbacks, sources))
+        with explained("The arguments cannot be sent to the ranks", InvalidArgument):
+            arguments = packer.pack((call.args, call.kwargs))
+        if not torch.is_grad_enabled() or (call.method == "generate" and is_transformers(self.skeleton)):
+            sources.clear()
+        settings, state = pack_settings(self.skeleton, self._places), random_state()
+        changed = {name: each for name, each in settings.items() if each != self._sent_settings[name]}
+        with self._code.changed_variables() as values:
+            with explained("A global value that the model reads has changed, and cannot be sent", InvalidArgument):
+                variables = Packer().pack(values) if values else b""
+            if self.session.on_xla:
+                self._vet_for_xla(call, bool(changed or values))
+            kept, used = list(self._caches), packer.offset
+            message = Invoke(
+                call.module, call.method, arguments, used, state, changed, kept, captured, switches, variables
+            )
+            self._sent_settings |= dict.fromkeys(changed, b"")  # if the call fails, the ranks may have either
+            first, *others = self.session.invoke(message, answer)
+            self._sent_settings = settings
+        if not all(agree(first.fingerprints, each.fingerprints) for each in others):
+            raise ShardwiseError(_DIFFERENT_RESULTS if captured is None else _DIFFERENT_CAPTURES)
+        if first.random_state != state:
+            set_random_state(first.random_state)
+        finish, cache = partial(depending_on, sources), partial(self._cache, sources)
+        return unpack(first.result, self.session.exchange, "cpu", self._buffers, finish, cache=cache, module=self._part)
+
+    def _vet_for_xla(self, call: Call, has_new_settings: bool) -> None:
+        if has_new_settings:
+            self._vetted, self._is_as_probed = set(), False
+        if self._is_as_probed or not self.plan._regions or call.method == "__getattr__":
+            return
+        shapes = Packer(refer=lambda value: (value.shape, value.dtype) if isinstance(value, Tensor) else None)
+        if (kind := shapes.pack(vars(call))) not in self._vetted:
+            self._vet(call)
+            self._vetted.add(kind)
+
+    def _refer(self, value: Any, callbacks: list[Any], sources: list[Tensor]) -> Reference | None:
+        if isinstance(value, Tensor):
+            sources += [value] * value.requires_grad
+            return None
         if isinstance(value, StaysInCaller):
             callbacks.append(value.target)
             return "callback", len(callbacks) - 1
         if isinstance(value, RemoteCache) and value._owner is self.session:
+            sources += value._sources
             return "cache", value._number
         if isinstance(value, RemoteCache) or is_cache(value):
             raise InvalidArgument(
@@ -115,8 +188,10 @@ class Caller:
             )
         return None
 
-    def _cache(self, number: int) -> RemoteCache:
-        return self._caches.setdefault(number, RemoteCache(number, self.session))
+    def _cache(self, sources: list[Tensor], number: int) -> RemoteCache:
+        cache = self._caches.setdefault(number, RemoteCache(number, self.session))
+        cache._sources = sources[:1] or cache._sources
+        return cache
 
     def _part(self, path: str) -> Any:
         from shardwise.remote.handle import handle_for

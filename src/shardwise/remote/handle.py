@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from shardwise.engine.client import ranks_of
 from shardwise.errors import InvalidArgument, ShardwiseError, notice
 from shardwise.modules.tree import is_transformers
+from shardwise.nn.watch import origin_of
 from shardwise.ranks.pool import Rank
 from shardwise.remote.caller import Caller
 from shardwise.remote.settings import SETTINGS
@@ -24,7 +25,7 @@ _BASE_CLASSES = {"Module", "PreTrainedModel", "ModuleUtilsMixin", "PushToHubMixi
 
 
 class Handle:
-    """A model, or one of its modules, on the ranks. Results are CPU tensors without gradients."""
+    """A model, or one of its modules, on the ranks. Results are CPU tensors, and there is no backward pass."""
 
     _caller: Caller
     _path: str
@@ -89,9 +90,9 @@ class Handle:
         if isinstance(value, Tensor):
             if join(self._path, name) in self.plan._splits:
                 raise ShardwiseError(f"{join(self._path, name)} is split over the ranks, so no process has it.")
-            return self._caller.call(self._path, "__getattr__", (name,), {})
+            return self._caller.read(self._path, name)
         if self._may_have_changed(name, value):
-            return self._caller.call(self._path, "__getattr__", (name,), {})
+            return self._caller.read(self._path, name)
         return self._method(name, value) if inspect.ismethod(value) and name not in _LOCAL_METHODS else value
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -109,7 +110,8 @@ class Handle:
         """The user's own module may keep state in plain attributes. Head counts are those of the whole."""
         is_plain = name in vars(self._module) and name not in SETTINGS and name[0] != "_" and not callable(value)
         is_count = any(join(self._path, name) in region.attributes for region in self.plan._regions.values())
-        return is_plain and not is_count and not is_transformers(self._caller.skeleton)
+        is_own = origin_of(type(self._module).__module__) == "user" or not is_transformers(self._caller.skeleton)
+        return is_plain and not is_count and (is_own or isinstance(value, list | dict))
 
     def _method(self, name: str, method: Any) -> Any:
         is_base = any(each.__name__ in _BASE_CLASSES and name in vars(each) for each in type(self._module).__mro__)

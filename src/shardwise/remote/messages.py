@@ -37,6 +37,16 @@ class Invoke:
     settings: dict[tuple[str, str], bytes]  # the configs that changed
     caches: list[int]  # those that the caller still refers to
     captured: Sequence[str] | None  # modules whose outputs are returned instead
+    switches: Any
+    variables: bytes  # the global values and class attributes that changed
+
+
+@dataclass(frozen=True)
+class WithArguments:
+    """A result, with the arguments that the call changed in place, by their position or keyword."""
+
+    result: Any
+    changed: dict[int | str, Any]
 
 
 @dataclass(frozen=True)

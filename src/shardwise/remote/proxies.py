@@ -33,6 +33,7 @@ class RemoteCache:
 
     def __init__(self, number: int, owner: object) -> None:
         self._number, self._owner = number, owner
+        self._sources: list[Any] = []  # the tensors that require gradients, among those that it was computed from
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"A cache stays on the ranks, so it has no {name} here. It can only be passed to a call.")

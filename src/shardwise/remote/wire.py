@@ -65,6 +65,7 @@ def unpack(
     exchange: int = -1,
     device: str = "cpu",
     buffers: Buffers | None = None,
+    finish: Callable[[Tensor], Tensor] = lambda tensor: tensor,
     **resolvers: Callable[..., Any],
 ) -> Any:
     """Each further keyword names a kind of reference."""
@@ -76,7 +77,7 @@ def unpack(
         else:  # torch copies on all its threads, where a read would use one
             stored = np.frombuffer(mmap.mmap(exchange, place + values.nbytes), np.uint8, offset=place)
             values.view(-1).view(torch.uint8).copy_(torch.from_numpy(stored))
-        return values.to(device)
+        return finish(values.to(device))
 
     resolvers |= {"tensor": tensor, "script": sent_class}
     resolved: dict[int, tuple[Reference, Any]] = {}  # pickle makes a repeated reference the same object

@@ -6,7 +6,7 @@ import os
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -28,6 +28,7 @@ class Plan:
     _weights: dict[str, Weight]
     _regions: dict[str, Region]
     _reasons: dict[str, str]  # why a matrix is in no region
+    _checked: frozenset[Any] = field(default=frozenset(), compare=False)  # the operations that ran on split values
 
     @classmethod
     def from_json(cls, text: str | bytes) -> "Plan":

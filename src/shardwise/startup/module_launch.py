@@ -1,7 +1,6 @@
 """Putting a planned module on ranks of its own."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -10,12 +9,13 @@ from shardwise.engine.messages import Setup
 from shardwise.errors import InvalidArgument
 from shardwise.modules.companions import Companions
 from shardwise.modules.skeleton import Skeleton
+from shardwise.probe.vetting import check_for_xla, refuse_training_branches
 from shardwise.remote.caller import Caller
 from shardwise.remote.handle import handle_for
 from shardwise.remote.messages import ModuleJob
 from shardwise.remote.session import Session
 from shardwise.startup.devices import Site
-from shardwise.startup.module_layout import Planner, warn_if_little_is_split
+from shardwise.startup.module_layout import Planner, quiet_transformers, warn_if_little_is_split
 from shardwise.startup.ranks import finish_loading
 
 NO_XLA_INT8 = (
@@ -36,6 +36,9 @@ def on_ranks(
         raise InvalidArgument(NO_XLA_INT8)
     devices, plan = planner.fit(site)
     warn_if_little_is_split(plan)
+    refuse_training_branches(skeleton.module, skeleton.in_training, lambda: planner.subject)
+    example_inputs = planner.example_inputs if planner.options.on_xla else None
+    vet = quiet_transformers()(partial(check_for_xla, skeleton.module, example_inputs, plan))  # holds no weights
 
     def load(session: Session) -> Session:
         job = ModuleJob(skeleton.pickled(), plan)
@@ -45,4 +48,4 @@ def on_ranks(
     parameters = planner.as_held(plan)._parameters_read
     session = finish_loading(load(start(devices)), parameters, lambda setups: load(restart(setups)))
     add_files = Companions(source).write if source else lambda folder: None
-    return handle_for(Caller(session, skeleton.module, plan, devices, partial(replace(planner).vet, plan), add_files))
+    return handle_for(Caller(session, skeleton.module, skeleton.code, plan, devices, vet, add_files))

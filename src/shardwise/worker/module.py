@@ -7,12 +7,16 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.collectives.group import Group
+from shardwise.errors import InvalidArgument
 from shardwise.modules.capturing import capturing
+from shardwise.modules.code import set_variables
 from shardwise.modules.outputs import cache_fields, is_cache
+from shardwise.modules.state import assign, state_of
+from shardwise.probe.guard import users_modules
 from shardwise.ranks.member import Member
 from shardwise.remote.fingerprints import Fingerprint, fingerprint
 from shardwise.remote.holdings import Holdings
-from shardwise.remote.messages import Abandon, Callback, Done, Invoke, ReadBack
+from shardwise.remote.messages import Abandon, Callback, Done, Invoke, ReadBack, WithArguments
 from shardwise.remote.proxies import CallsBack
 from shardwise.remote.settings import apply_settings
 from shardwise.remote.wire import Packer, Reference, random_state, refer_to_script_class, set_random_state, unpack
@@ -41,7 +45,8 @@ class _Callee:
         self._member, self._group, self._device, self._model, self._plan = member, group, device, model, plan
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._caches: dict[int, Any] = {}
-        self._holdings = Holdings(model, member.rank)
+        self._holdings = Holdings(model.requires_grad_(False), member.rank)
+        self._has_own_code = bool(users_modules(model))
         model.register_forward_pre_hook(self._end_if_abandoned)
 
     def run(self, call: Invoke) -> Done:
@@ -63,6 +68,8 @@ class _Callee:
     def _result_of(self, call: Invoke) -> Any:
         self._caches = {number: self._caches[number] for number in call.caches}
         apply_settings(self._model, call.settings)
+        if call.variables:
+            set_variables(unpack(call.variables, device=self._device))
         set_random_state(call.random_state)
         if self._device != "cpu":  # its own generator must agree between the ranks
             torch.get_device_module(self._device).manual_seed_all(int(torch.randint(2**62, ())))
@@ -74,12 +81,26 @@ class _Callee:
             callback=lambda index: CallsBack(partial(self._call_back, index)),
         )
         module = self._model.get_submodule(call.module)
-        method = partial(getattr, module) if call.method == "__getattr__" else getattr(module, call.method)
-        if call.captured is None:
-            return method(*args, **kwargs)
-        with capturing(self._model, call.captured, self._plan, self._member.rank, self._group) as captured:
-            method(*args, **kwargs)
-        return captured
+        if call.method == "__getattr__":
+            return getattr(module, *args)
+        if call.method == "__setattr__":
+            return _edit(module, *args)
+        given = {key: each for key, each in [*enumerate(args), *kwargs.items()] if self._is_written_back(each)}
+        before = {key: state_of(each) for key, each in given.items()}
+        with call.switches.applied(self._device):
+            if call.captured is None:
+                result = getattr(module, call.method)(*args, **kwargs)
+            else:
+                with capturing(self._model, call.captured, self._plan, self._member.rank, self._group) as result:
+                    getattr(module, call.method)(*args, **kwargs)
+        changed = {key: each for key, each in given.items() if state_of(each) != before[key]}
+        return WithArguments(result, changed) if changed else result
+
+    def _is_written_back(self, argument: Any) -> bool:
+        """transformers' generate rearranges the containers that it is given, which no caller relies on."""
+        if isinstance(argument, Tensor | torch.Generator):
+            return True
+        return self._has_own_code and not any(argument is each for each in self._caches.values())
 
     def _pack(self, result: Any, offset: int) -> tuple[bytes, list[Fingerprint]]:
         fingerprints = []
@@ -120,3 +141,11 @@ class _Callee:
         """Only Abandon can come during a call, and only to rank 0."""
         if self._group.all_gather(b"" if self._member.inbox.empty() else b"!")[0]:
             raise _Abandoned
+
+
+def _edit(module: nn.Module, name: str, value: Any) -> None:
+    """Through `data`, so that `save` does not take it for a change that the model has made."""
+    old = getattr(module, name)
+    target = old.data if isinstance(old, Tensor) else old
+    if assign(target, value) is not target:
+        raise InvalidArgument(f"The edit of {name} was not made, since it changes its type, shape or dtype.")

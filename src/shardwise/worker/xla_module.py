@@ -10,6 +10,7 @@ from torch import Tensor
 
 from shardwise.backends.xla.devices import Devices
 from shardwise.engine.messages import Ready, Setup
+from shardwise.modules.code import set_variables
 from shardwise.modules.skeleton import Skeleton
 from shardwise.probe.padding import padded_plan
 from shardwise.ranks.member import Member
@@ -64,6 +65,9 @@ class _Callee:
     def _result_of(self, call: Invoke) -> bytes:
         apply_settings(self._model, call.settings)
         self._settings |= call.settings
+        if call.variables:
+            set_variables(unpack(call.variables))
+            self._program.cache_clear()
         arguments = unpack(call.arguments, self._member.exchange)
         signature, tensors = Signature.of(call.module, call.method, arguments, self._settings, call.captured)
         program = self._program(signature)
