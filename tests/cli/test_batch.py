@@ -144,7 +144,7 @@ def test_a_ranks_death_is_no_lines_error(files, monkeypatch):
 
 
 def test_an_edited_input(files):
-    files.write(*numbered(1), {"id": 1, "prompt": ""})
+    files.write(*numbered(1), {"id": 1, "prompt": 5})
     assert "1 of 2" in files.run()
     files.write(*numbered(3))
     assert files.run() is None

@@ -119,6 +119,18 @@ def test_quantized_weights_are_compared_whole_and_as_loaded(llama_folder, tmp_pa
         tuned.import_cache(data)
 
 
+def test_all_weights_are_read_back_once_for_as_long_as_their_files_stay(llama_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardwise.startup.digests._SETTLED_NS", -1)
+    with sw.LLM(folder := shutil.copytree(llama_folder, tmp_path / "model"), tp=1) as first:
+        data = first.export_cache(PROMPT)
+    with sw.LLM(folder, tp=2) as again, monkeypatch.context() as patch:
+        patch.delattr(cache_files, "whole_checksum_of")
+        assert again.import_cache(data) == PROMPT
+    change_one_row(folder)
+    with sw.LLM(folder, tp=1) as tuned, pytest.raises(ValueError, match="differ in their weights"):
+        tuned.import_cache(data)
+
+
 def test_a_damaged_cache_is_refused_and_leaves_nothing_behind(llm, three, llama):
     prompt = LONG[::-1]
     data = llm.export_cache(prompt)

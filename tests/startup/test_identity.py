@@ -11,6 +11,7 @@ from shardwise.startup import digests
 from shardwise.startup.digests import FileState
 from shardwise.startup.identity import ModelChanged, SameModelLoader, Snapshot, changed_parts
 from support.editing import change_one_row
+from support.gguf_files import converted, write
 from support.models import saved, tiny
 from support.processes import eventually
 
@@ -63,6 +64,11 @@ def test_an_identity_covers_every_shard_and_the_adapter_and_nothing_else(tmp_pat
     assert Snapshot(folder.rename(tmp_path / "moved"), options).identity() == first
     get_peft_model(tiny(), LoraConfig(r=2, init_lora_weights=False)).save_pretrained(tmp_path / "adapter")
     assert changed_parts(first, Snapshot(tmp_path / "moved", options).identity()) == "adapter"
+
+
+def test_a_gguf_file_is_its_own_identity(tmp_path):
+    path = write(tmp_path / "model.gguf", *converted(tiny(), tmp_path / "source")[:2])
+    assert Snapshot(path, {}).identity()["weights"] == [hashlib.sha256(path.read_bytes()).hexdigest()]
 
 
 def test_a_restart_loads_only_the_same_model(folder, llama_folder):

@@ -110,4 +110,5 @@ async def _answer(llm: LLM, line: Line, sampling: Keywords) -> Record:
 def _output(completion: Completion) -> Record:
     names = ["text", "finish_reason", "token_ids", "logprobs", "prompt_logprobs"]
     names += ["drafted", "accepted"] if completion.drafted else []
+    names += [name for name in ("reasoning", "tool_calls") if getattr(completion, name)]
     return {name: value for name in names if (value := getattr(completion, name)) is not None}
