@@ -32,7 +32,7 @@ def with_url(url, **more):
     return with_part({"type": "image_url", "image_url": {"url": url, **more}})
 
 
-@pytest.mark.parametrize("family", ["llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3"])
+@pytest.mark.parametrize("family", ["llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3", "mistral3"])
 def test_interleaved_and_preempted_chats_match_transformers(family, tmp_path):
     model, processor = save_vision_model(family, tmp_path)
     chats = [chat_with(*parts) for parts in CHATS]
@@ -73,6 +73,13 @@ def test_a_string_reaches_a_template_that_wants_lists(llava):
     assert string.prompt_logprobs == listed.prompt_logprobs
 
 
+def test_low_detail_scales_an_image_down(llava):
+    large, options = picture(0, 1024, 768), {"max_tokens": 1, "logprobs": 3}
+    low, high = (llava.chat(with_url(data_url(large), detail=each), **options) for each in ("low", "high"))
+    large.thumbnail((512, 512))
+    assert low.logprobs == llava.chat(chat_with(large), **options).logprobs != high.logprobs
+
+
 def test_exif_rotation_and_transparency():
     exif = Image.Exif()
     exif[0x0112] = 6
@@ -88,7 +95,7 @@ REFUSED = {
     "'input_audio'": with_part({"type": "input_audio", "input_audio": {}}),
     "'video'": with_part({"type": "video", "video": []}),
     "has the part": with_part({"type": "text", "text": 3}),
-    "detail='low'": with_url(data_url(picture()), detail="low"),
+    "detail='tiny'": with_url(data_url(picture()), detail="tiny"),
     "not valid base64": with_url("data:image/png;base64,$"),
     "is damaged:": with_url(f"data:image/png;base64,{_TRUNCATED}"),
     "format is none of": with_url(data_url(picture(), "BMP")),
@@ -111,7 +118,7 @@ def test_a_bad_chat_is_refused(llava, message):
 
 def test_a_template_that_drops_the_image(llava):
     with pytest.raises(ValueError, match=r"processor refuses|leaves them out"):
-        llava.chat(chat_with(picture()), chat_template="Hi", max_tokens=1)
+        llava.chat(chat_with(picture()), chat_template="{{ messages[0].content | string | length }}", max_tokens=1)
 
 
 def test_a_text_model_takes_no_images(text_llm):

@@ -106,6 +106,28 @@ def test_streamed_and_whole_text_agree_on_any_bytes(make):
         assert join(force(tokenizer, ids[:2], tokens)) == join(force(tokenizer, ids[:2], tokens, at_once=True))
 
 
+@KINDS
+@pytest.mark.parametrize("kind", ["stray", "special", "no token"])
+def test_detokenizing_decodes_a_bounded_number_of_tokens_for_each(make, kind, monkeypatch):
+    tokenizer, decoded = make(), []
+    token = {"stray": tokenizer.encode("é")[-1], "special": 0, "no token": tokenizers.VOCABULARY - 1}[kind]
+    decode = tokenizer.decode
+    monkeypatch.setattr(tokenizer, "decode", lambda ids, **options: decoded.append(len(ids)) or decode(ids, **options))
+    pieces = force(tokenizer, tokenizer.encode("a " * 2000), [token] * 500 + tokenizer.encode("b")[1:])
+    assert join(pieces).text.replace(" ", "") == "\ufffd" * 500 * (kind == "stray") + "b"
+    assert max(decoded) < 30 and len(decoded) < 3000
+
+
+@KINDS
+def test_a_long_run_of_bytes_after_a_long_prompt(make):
+    tokenizer, text = make(), "你好🌶é" * 30
+    ids = tokenizer.encode(text)
+    for cut in range(100, 113):
+        before = ids[1:cut]
+        whole = max((tokenizer.decode(before[:end]).rstrip("\ufffd") for end in range(cut - 4, cut)), key=len)
+        assert whole + join(force(tokenizer, ids[:cut], ids[cut:])).text == text
+
+
 def test_a_stop_string_that_is_a_special_token(text_llm):
     [out] = text_llm.generate("a", stop="<s>", logit_bias={0: 100}, max_tokens=5)
     assert (out.token_ids, out.finish_reason) == ([0], "stop")

@@ -9,7 +9,7 @@ import torch
 import transformers
 from PIL import Image
 
-from shardwise.startup.vision import without_video
+from shardwise.startup.vision import pixtral_processor, without_video
 from support import tokenizers, zoo
 
 _SQUARE = {"height": 32, "width": 32}
@@ -21,6 +21,7 @@ _QWEN_TOKENS = {
 _TOKENS = {
     "llava": {"image_token": "<image>"},
     "gemma3": {"image_token": "<image_soft_token>", "boi_token": "<start_of_image>", "eoi_token": "<end_of_image>"},
+    "mistral3": {"image_token": "[IMG]", "break_token": "[IMG_BREAK]", "end_token": "[IMG_END]"},
     "idefics3": {"image_token": "<image>"},
 }
 _VOCABULARY = 272
@@ -59,7 +60,7 @@ def save_vision_model(family, folder):
     settings = zoo.shrunk_settings(default)
     ids = {"bos_token_id": 0, "eos_token_id": 1, "pad_token_id": 1}
     settings["text_config"] |= ids | {"vocab_size": _VOCABULARY, "max_position_embeddings": 512}
-    for name in _TOKENS.get(family, _QWEN_TOKENS):
+    for name in ["image_token"] if family == "mistral3" else _TOKENS.get(family, _QWEN_TOKENS):
         key = f"{name}_index" if f"{name}_index" in vars(default) else f"{name}_id"
         settings[key] = getattr(processor.tokenizer, f"{name}_id")
     if family == "qwen2_vl":
@@ -110,6 +111,9 @@ def _processor(family):
     if family == "gemma3":
         images = transformers.Gemma3ImageProcessorPil(size=_SQUARE)
         return kind(images, tokenizer, _template("<start_of_image>", "{{ bos_token }}"), image_seq_length=16)
+    if family == "mistral3":
+        images = transformers.PixtralImageProcessorPil(size={"longest_edge": 64}, patch_size=8)
+        return pixtral_processor()(images, tokenizer, 8, 2, _template("[IMG]"))
     if family == "idefics3":
         if getattr(transformers.Idefics3ImageProcessorPil, "is_dummy", False):
             pytest.skip("this transformers needs torchvision for Idefics3")

@@ -1,5 +1,7 @@
 """Finding out whether a language model takes images, and loading its processor."""
 
+import sys
+from importlib import import_module
 from typing import Any
 
 from shardwise.engine.image_processor import ImageProcessor
@@ -50,9 +52,25 @@ def _load_processor(blueprint: Blueprint) -> Any:
         return source.from_pretrained(AutoProcessor)
     except (ImportError, OSError, ValueError):
         processor_class: Any = PROCESSOR_MAPPING[type(blueprint.config)]
+        if processor_class.__name__ == "PixtralProcessor":
+            return source.from_pretrained(pixtral_processor())
         if "video_processor" not in processor_class.get_attributes():
             raise
         return source.from_pretrained(without_video(processor_class))
+
+
+def pixtral_processor() -> Any:
+    """Its module imports one function from the code for torchvision, and the code for Pillow has the same."""
+    package = "transformers.models.pixtral"
+    needed = f"{package}.image_processing_pixtral"
+    try:
+        return import_module(f"{package}.processing_pixtral").PixtralProcessor
+    except ImportError:
+        sys.modules[needed] = import_module(f"{package}.image_processing_pil_pixtral")
+        try:
+            return import_module(f"{package}.processing_pixtral").PixtralProcessor
+        finally:
+            del sys.modules[needed]
 
 
 def without_video(processor_class: Any) -> Any:

@@ -50,7 +50,7 @@ class CallReader:
         parts = pieces(head.strip())
         places = [i for i, each in enumerate(parts) if (NAME in each if self._form.keys is None else True)]
         core = "".join(parts[places[-1] :]) if places else ""
-        if is_amid_text and not re.search(rf"\w|{SPECIAL}", core.partition(NAME)[0]):
+        if is_amid_text and not re.search(rf"\w|\S{{3}}|{SPECIAL}", core.partition(NAME)[0]):
             return _NOTHING
         optional = ""
         for each in parts[: places[-1]] if places else ():
@@ -195,7 +195,8 @@ class _MemberReader:
         core = after.strip()
         ends = re.compile(re.escape(core) if core else "\n|(?=\\S)").finditer(text, start)
         value, end = self._up_to(text, start, (each.span() for each in ends), None, checks=not depth)
-        return value.removesuffix(after[: len(after) - len(after.lstrip())] if core else ""), end
+        value = value.removesuffix(after[: len(after) - len(after.lstrip())] if core else "")
+        return value[9:-3] if value.startswith("<![CDATA[") and value.endswith("]]>") else value, end
 
     def _up_to(
         self,

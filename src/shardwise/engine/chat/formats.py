@@ -64,6 +64,7 @@ class History:
     """What a template needs of earlier messages."""
 
     shows_system: bool = True
+    shows_later_system: bool = True
     shows_tools: bool = False
     shows_calls: bool = False
     shows_all_calls: bool = True  # of one message

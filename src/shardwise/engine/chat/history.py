@@ -1,4 +1,4 @@
-"""Fitting a chat's earlier messages to what a template accepts. Clients send them in OpenAI's shape, or transformers'."""
+"""Fitting a chat's earlier messages to what a template accepts. They come in OpenAI's shape or transformers'."""
 
 import contextlib
 import hashlib
@@ -32,7 +32,9 @@ def fitted(messages: Sequence[Message], history: History, name: str, instruction
     if instruction:
         system = fit.pop(0) if fit[0]["role"] == "system" else {"role": "system", "content": ""}
         fit.insert(0, system | {"content": _joined(system["content"], instruction)})
-    return fit if history.shows_system or all(each["role"] != "system" for each in fit) else alternating(fit)
+    places = [index for index, each in enumerate(fit) if each["role"] == "system"]
+    is_shown = not places or (history.shows_system and (history.shows_later_system or places == [0]))
+    return fit if is_shown else alternating(fit, keeps_first_system=history.shows_system)
 
 
 def with_calls_as_text(

@@ -6,13 +6,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from shardwise.engine.chat.formats import CallFormat, Members, ReplyFormat
-from shardwise.engine.chat.markers import ID, INDEX, KEY, NAME, SPECIAL, WORD, SpecialTokens, pieces
+from shardwise.engine.chat.markers import ID, INDEX, KEY, NAME, SPECIAL, WORD, SpecialTokens, common_start, pieces
 from shardwise.engine.chat.tools import Schema, Tool
 
 _SLOTS = {ID: "/[a-zA-Z0-9_]{1,40}/", INDEX: "/[0-9]{1,4}/", WORD: "/[a-z]{1,10}/"}
 # One space at most: with free whitespace, a model may go on writing it for ever.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _OF_RAW_STRINGS = {"type", "enum", "const", "minLength", "maxLength", "description", "title", "default", "examples"}
+_IN_PYTHON = {"boolean": ("True", "False"), "null": ("None",)}  # as many templates print them
 _UNIONS = {"anyOf", "oneOf", "$ref"}
 
 
@@ -23,7 +24,7 @@ class Lark:
         self._special, self._rules = special, dict[str, str]()
         # llguidance does not match these by their text.
         self._added = {text: token for text, token in added.items() if text[:1] + text[-1:] == "<>"}
-        self._token = re.compile(f"({SPECIAL}|<[^<>]*>)")
+        self._token = re.compile(f"({SPECIAL}|<[^<>\ud800-\udfff]*>)")
         self.schemas: list[Mapping[str, Any]] = []
 
     def text(self, start: str) -> str:
@@ -46,8 +47,8 @@ class Lark:
     def _character(self, each: str) -> str:
         return f"<[{self._special.ids[each]}]>" if each in self._special.ids else _SLOTS.get(each) or _quoted(each)
 
-    def space(self) -> str:
-        return " ".join([r"/[ \n]/?"] * 3)
+    def space(self, most: int = 3) -> str:
+        return " ".join([r"/[ \n]/?"] * most)
 
     def json(self, schema: Mapping[str, Any]) -> str:
         self.schemas.append(schema)
@@ -88,29 +89,35 @@ class CallRules:
 
     def required(self) -> str:
         """One whole call."""
-        heads = [
-            each.strip(" \n") + each[len(each.rstrip()) :] for each in self._calls.heads[:2] + self._calls.heads[3:]
-        ]
-        return f"{self._call(heads)} {self._lark.spelled(self._calls.closing)}"
+        calls = self._calls
+        return self._call([each.lstrip() for each in calls.heads[:2] + calls.heads[3:]], calls.closing)
 
     def after(self, trigger: str) -> str:
         """The rest of a call that the model has begun, and any that follow without a trigger of their own."""
         calls, lark = self._calls, self._lark
-        if calls.keys is not None:
-            first = self._call([""])
-        else:
-            first = self._call([each.rpartition(trigger)[2] for each in calls.heads if trigger in each])
-        if trigger and calls.between is not None and trigger not in calls.between and calls.closing.strip():
-            more = self._call([calls.between.lstrip()])
-            return f"{first} ({lark.space()} {more})* {lark.space()} {lark.spelled(calls.closing.lstrip())}"
-        return f"{first} {lark.spelled(''.join(pieces(calls.closing)[:2]))}" if calls.members else first
+        if calls.keys is None:
+            heads = [each.rpartition(trigger)[2] for each in calls.heads if trigger in each]
+            return self._call(heads, self._closing if calls.members else "")
+        if not trigger or calls.between is None or trigger in calls.between or not calls.closing.strip():
+            return self._call([""], "")
+        more = f"({lark.space(8)} {lark.spelled(calls.between.strip())} {lark.space(8)} {self._call([''], '')})*"
+        return f"{self._call([''], '')} {more} {lark.space(8)} {lark.spelled(calls.closing.lstrip())}"
 
-    def _call(self, heads: Sequence[str]) -> str:
-        lark = self._lark
-        options = []
+    @property
+    def _closing(self) -> str:
+        """Of the arguments, whether or not another call follows."""
+        return common_start(self._calls.closing, self._calls.between or self._calls.closing).rstrip()
+
+    def _call(self, heads: Sequence[str], closing: str) -> str:
+        lark, members, options = self._lark, self._calls.members, []
         for tool in self._tools:
             head = lark.one_of(lark.spelled(each.replace(NAME, tool.name)) for each in heads)
-            options.append(f"{head} {self._body(tool)}")
+            if tool.is_strict or self._is_required or self._calls.keys is not None:
+                options.append(f"{head} {self._body(tool)} {lark.spelled(closing)}")
+            else:  # it is free once its name has ended
+                options.append(
+                    f"{head} {lark.one_of(map(lark.spelled, [members.opening, closing])) if members else ''}"
+                )
         return lark.one_of(options)
 
     def _body(self, tool: Tool) -> str:
@@ -141,11 +148,6 @@ class CallRules:
     def _members(self, members: Members, tool: Tool, parameters: Mapping[str, Any]) -> str | None:
         """None if these markers cannot hold the schema. The arguments are then JSON, which is read after any head."""
         lark, properties = self._lark, parameters.get("properties")
-        if not tool.is_strict and not self._is_required:
-            key = '/[^\\s<>"=,(){}]{1,64}/'
-            values = self._values(members, tool, {}, parameters, key)
-            member = lark.one_of(f"{lark.spelled(members.opening)} {key} {each}" for each in values or ())
-            return f"({member} ({lark.spelled(members.separator)} {member})*)?"
         if not isinstance(properties, dict) or (tool.is_strict and parameters.keys() & {*_UNIONS, "allOf"}):
             return None
         required = parameters.get("required") or ()
@@ -171,8 +173,15 @@ class CallRules:
 
         def as_json(part: Any) -> str:
             value = self._json(tool, _moved(part) if isinstance(part, dict) else {}, parameters)
+            fits = Schema(parameters, [part])
+            is_free = not any(each.keys() & {"enum", "const", "not"} for each in fits.alternatives())
+            words = [word for kind, each in _IN_PYTHON.items() if is_free and kind in fits.types for word in each]
+            value = lark.one_of([value, *map(lark.spelled, words)])
             return f"{spelled(members.other.before)} {value} {spelled(members.other.after)}"
 
+        # Barred from its own way of nesting, a model might leave a list empty.
+        if whole.types & {"array", "object"} and (members.repeats_key or members.quote not in (None, '"', "'")):
+            return None
         if members.quote in ('"', "'") or (whole.types and "string" not in whole.types):
             return [as_json(schema)]
         quote, values = members.quote or "", []

@@ -18,12 +18,9 @@ _THOUGHT_CLOSING = re.compile(r"[<\[◁]/(?:\w+[:|])?(?:think|thinking|thought|r
 _HARMONY = "<|channel|>commentary"
 _HARMONY_CONTENT = [f"{_HARMONY}<|message|>", "<|channel|>final <|constrain|>json<|message|>"]
 _HARMONY_HEADS = [
-    f"{start}{kind}<|message|>"
-    for start in (
-        f"{_HARMONY} to=functions.{NAME}",
-        f"<|channel|>analysis to=functions.{NAME}",
-        f" to=functions.{NAME}{_HARMONY}",
-    )
+    f"{before} to=functions.{NAME}{after}{kind}<|message|>"
+    for before in (_HARMONY, "<|channel|>analysis", "")
+    for after in ("", _HARMONY)
     for kind in (" <|constrain|>json", " json", " code", "")
 ]
 
@@ -52,8 +49,12 @@ def _fitting_probe(probe: Probe) -> Probe:
         raise InvalidArgument("The chat template leaves out the messages. Give another as chat_template.")
     if not probe.after_question(assistant()) and changed(needs_thought=True).after_question(assistant()):
         probe = changed(needs_thought=True)
-    with_system = {probe.whole([{"role": "system", "content": word}, user(QUESTION)]) for word in (SYSTEM, NEXT)}
-    return changed(shows_system=len(with_system) > 1 or not any(asked(probe)))
+    if not any(asked(probe)):  # it needs more than we know
+        return probe
+    systems = [{"role": "system", "content": word} for word in (SYSTEM, NEXT)]
+    first = {probe.whole([each, user(QUESTION)]) for each in systems}
+    later = {probe.whole([user(QUESTION), assistant(), each, user(QUESTION)]) for each in systems}
+    return changed(shows_system=len(first) > 1, shows_later_system=len(later) > 1)
 
 
 class _Learner:
@@ -95,6 +96,11 @@ class _Learner:
             calls = replace(calls, closing=_before_any(calls.closing, outer).rstrip())
         closing = _before_any(after, ends) if ends else ""
         openings, closings = [opening, bridge], [closing] if MARKER.match(closing.lstrip()) else []
+        for each in (None, THOUGHT) if self._calls.history.shows_calls else ():  # it may open otherwise before a call
+            before, shown, _ = self._calls.written(ARGUMENTS, content=CONTENT, thought=each).partition(CONTENT)
+            own = self._opening(before)
+            is_thought = thought and before.rstrip().endswith(thought.opening.strip())
+            openings += [own] if shown and opening.strip() and "zq" not in own and not is_thought else []
         if thought and joint.strip():  # the content is a message like the thought, and others may follow it
             closings.append(thought.closing)
         for word in ("response", "answer") if thought else ():  # a prompt asks for these, and the history has none
@@ -171,7 +177,9 @@ class _Learner:
         tokens = [each for each in MARKER.findall(after) if self._probe.special.spelled(each) in self._added]
         ends = [next((each for each in tokens if each not in inner), _end_in(after, inner))]
         ends.append("" if ends[0] and ends[0] in onward else _end_in(onward, inner))
-        return [each for each in (ends[:1] if ends[0] and not MARKER.fullmatch(ends[1]) else ends) if each]
+        # What ends the question ends any turn.
+        of_all = [each for each in MARKER.findall(self._header)[:1] if each in after and each not in inner]
+        return of_all + [each for each in (ends[:1] if ends[0] and not MARKER.fullmatch(ends[1]) else ends) if each]
 
     def _ends_of_call(self, calls: CallFormat, ends: Sequence[str], inner: Collection[str]) -> list[str]:
         """Some models end such a turn with a token of its own, or with the header of the tool's result."""

@@ -128,12 +128,12 @@ class ReplyParser:
     def _between(self, place: int) -> int:
         patterns, text = self._patterns, self._text
         start = after_space(text, place)
-        if not self._is_prose and (found := match(patterns.thought_opening, text, start)):
-            return self._enter("thought", found.end())
         if end := self._calls(start, is_amid_text=self._is_prose):
             return end
         if found := match(patterns.content_opening, text, start):
             return self._enter("content", found.end())
+        if not self._is_prose and (found := match(patterns.thought_opening, text, start)):
+            return self._enter("thought", found.end())
         if found := match(patterns.skipped, text, start) or match(patterns.content_closing, text, start):
             return self._enter("between", found.end())
         self._state = "content"

@@ -10,7 +10,7 @@ from shardwise.engine.chat.formats import CallFormat, described_calls
 from shardwise.engine.chat.learn import learn
 from shardwise.engine.chat.markers import ID, INDEX, KEY, NAME, SpecialTokens
 from shardwise.engine.chat.parser import Patterns, ReplyParser, State
-from shardwise.engine.chat.probe import KEYS, NAMES, TOOLS
+from shardwise.engine.chat.probe import CONTENT, KEYS, NAMES, NEXT, QUESTION, TOOLS, user
 from shardwise.engine.chat.response_template import DeclaredParser
 from shardwise.engine.chat.template import Template
 from shardwise.engine.chat.tools import Tools, read_tools
@@ -48,6 +48,12 @@ class ChatProtocol:
         tokenizer, text = self.template.tokenizer, self.special.spelled(marker)
         token = tokenizer.convert_tokens_to_ids(text)
         return int(token) if token is not None and tokenizer.convert_ids_to_tokens(token) == text else None
+
+    def shows_role(self, role: str) -> bool:
+        """Also if the template raises, since its own message is then the better one."""
+        chats = ([user(QUESTION), {"role": role, "content": word}] for word in (CONTENT, NEXT))
+        first, second = map(self._calls.probe.whole, chats)
+        return first != second or not first
 
     def patterns(self, has_tools: bool) -> Patterns:
         return self._with_tools if has_tools else self._plain
@@ -124,6 +130,6 @@ class ReplyPlan:
         protocol, tools = self.protocol, self.tools.by_name if self.tools else {}
         thinks = self.state == "thought" or self.may_think
         trims = not self.is_continued and (protocol.form.has_leading_space or (is_bound and thinks))
-        if protocol.declared and (not tools or (protocol.declares_calls and not is_bound)):
+        if protocol.declared and not is_bound and (not tools or protocol.declares_calls):
             return DeclaredParser(protocol.declared, self.prompt, protocol.special, tools, not self.is_continued)
         return ReplyParser(protocol.patterns(bool(tools)), tools, self.state, trims)

@@ -14,6 +14,8 @@ from shardwise.engine.chat.tools import Tools
 from shardwise.errors import InvalidArgument, explained
 
 _OF_ONE_CHAT = ("add_generation_prompt", "continue_final_message", "documents", "tools")  # they change no marker
+_USUAL_ROLES = {"system", "user", "assistant", "tool"}
+_LONGEST_SWITCH = 2048  # characters; a longer variable is text for the prompt
 _KEPT_PROTOCOLS = 16
 
 
@@ -38,6 +40,7 @@ class ChatReader:
         given = self._own_template if options.template is None else options.template
         source = find_template(self._tokenizer, given, bool(options.tools or variables.get("tools")))
         switches = {k: v for k, v in variables.items() if k not in _OF_ONE_CHAT and str(k) in source}
+        switches = {name: value for name, value in switches.items() if len(str(value)) <= _LONGEST_SWITCH}
         with explained("chat_template_kwargs cannot be used", InvalidArgument):
             return self._learned(source, json.dumps(switches, default=str), options.template is None)
 
@@ -51,6 +54,11 @@ class Chat:
 
     def __init__(self, protocol: ChatProtocol, messages: Sequence[Message], options: ChatOptions, name: str) -> None:
         self._protocol, self._tools, self._name = protocol, options.tools, name
+        for role in {each["role"] for each in messages} - _USUAL_ROLES:
+            if not protocol.shows_role(role):
+                raise InvalidArgument(
+                    f"{name} has the role {role!r}, which the chat template leaves out. Use one of {sorted(_USUAL_ROLES)}."
+                )
         history, variables, last = protocol.history, dict(options.variables or {}), messages[-1]
         shown, instruction = [each.shown for each in self._tools.by_name.values()] if self._tools else [], ""
         if shown and "tools" in variables:
