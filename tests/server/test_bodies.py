@@ -2,10 +2,12 @@
 
 import json
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from shardwise.server import bodies, limits
+from shardwise.server.completions import start_completion
 from shardwise.server.errors import Refusal
 from shardwise.server.requests import ChatRequest, CompletionRequest
 
@@ -54,6 +56,15 @@ def test_too_many_values_are_refused_unparsed(item, named, monkeypatch):
 def test_a_long_text_full_of_marks_is_read_even_after_a_byte_order_mark():
     prompt = '[{",' * 2_200_000
     assert bodies.read_body(CompletionRequest, bytearray(json.dumps({"prompt": prompt}), "utf-8-sig")).prompt == prompt
+
+
+def test_prompts_are_read_only_up_to_the_limit_of_their_tokens(monkeypatch):
+    monkeypatch.setattr(limits, "PROMPT_TOKENS", 10)
+    read = []
+    generator = SimpleNamespace(read_prompt=lambda text, name: read.append(text) or SimpleNamespace(ids=list(text)))
+    with pytest.raises(Refusal, match="10 tokens together"):
+        start_completion(generator, CompletionRequest(prompt=["abcde"] * 100))
+    assert len(read) == 3
 
 
 def test_the_pieces_of_a_reply_are_its_json(monkeypatch):

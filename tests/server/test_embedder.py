@@ -156,3 +156,10 @@ def test_a_cancelled_request_stops(piped):
     (cancelled := threading.Event()).set()
     with pytest.raises(sw.ShardwiseError, match="cancelled"):
         piped[0].embed(TEXTS, cancelled=cancelled)
+
+
+def test_a_model_whose_pooling_is_unknown_offline_is_refused(tmp_path, monkeypatch):
+    encoder(tmp_path)
+    monkeypatch.setattr("shardwise.checkpoint.source.ModelSource.doubt", lambda *_: " The cache lacks modules.json.")
+    with pytest.raises(sw.ShardwiseError, match=r"may have a pooling.*lacks modules"):
+        Embedder(str(tmp_path))

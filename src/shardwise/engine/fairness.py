@@ -1,8 +1,7 @@
 """Sharing steps and the cache between calls, however many sequences and tokens each has brought."""
 
-import heapq
 from collections import OrderedDict
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from shardwise.engine.sequence import Sequence
@@ -37,6 +36,10 @@ class Share:
         return sum(len(each.blocks) for each in self.running.values())
 
     @property
+    def is_decoding(self) -> bool:
+        return bool(self.running) and next(iter(self.running.values())).generated > 0
+
+    @property
     def youngest(self) -> Sequence:
         return next(reversed(self.running.values()))
 
@@ -46,32 +49,30 @@ class Share:
         self.prompt_tokens -= prompt_tokens
         self.burst -= prompt_tokens
 
-    def due(self) -> list[Sequence]:
-        """Those that run in this step. Past the quota, they take turns."""
+    def resting(self) -> list[Sequence]:
+        """Past the quota its sequences take turns. These have run last."""
         ready = [each for each in self.running.values() if not each.awaits_token]
-        if len(ready) <= self.sequences:
-            return ready
-        return heapq.nsmallest(self.sequences, ready, key=lambda each: each.last_step)
+        return sorted(ready, key=lambda each: each.last_step)[self.sequences :]
 
 
-def set_quotas(shares: Collection[Share], step: Quota, least: Quota) -> None:
+def set_quotas(shares: list[Share], step: Quota, least: Quota) -> None:
     if len(shares) == 1:
-        [alone] = shares
-        alone.sequences, alone.prompt_tokens = len(alone), step.prompt_tokens
+        shares[0].sequences, shares[0].prompt_tokens = len(shares[0]), step.prompt_tokens
         return
     most = _most_sequences(sorted(map(len, shares)), step.sequences, least.sequences)
-    decoding = {id(share): min(most, sum(each.generated > 0 for each in share.running.values())) for share in shares}
-    all_decoding, long = sum(decoding.values()), sum(share.burst <= 0 for share in shares)
-    for share in shares:
-        if others := all_decoding - decoding[id(share)]:
-            tokens = others
-        else:  # long prompts go in their order, and leave half of the step to new calls
-            tokens = step.prompt_tokens // (2 * long if 0 < long < len(shares) else 1)
-        share.sequences, share.prompt_tokens = most, max(tokens, least.prompt_tokens, share.burst)
+    decoding = [min(most, len(share.running)) if share.is_decoding else 0 for share in shares]
+    all_decoding, long = sum(decoding), sum(share.burst <= 0 for share in shares)
+    # Where nobody decodes, long prompts go in their order, and leave half of the step to new calls.
+    undisturbed = step.prompt_tokens // (2 * long if 0 < long < len(shares) else 1)
+    for share, own in zip(shares, decoding, strict=True):
+        share.sequences = most
+        share.prompt_tokens = max(all_decoding - own or undisturbed, least.prompt_tokens, share.burst)
 
 
 def _most_sequences(sizes: list[int], room: int, least: int) -> int:
     """For any one call: an equal part of the step, and no more than the smaller calls have together, or `least`."""
+    if not sizes or sizes[-1] == 1:
+        return 1
     taken = 0
     for index, size in enumerate(sizes):
         most = max(1, (room - taken) // (len(sizes) - index))

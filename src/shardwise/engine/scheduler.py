@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
+from itertools import islice
 
 from shardwise.backends.interface import FREED, Capacity, Chunk
 from shardwise.engine.blocks import EMPTY_LONG_PREFIX, EMPTY_PREFIX, BlockPool, Reach, blocks_for
@@ -92,13 +93,14 @@ class Scheduler:
         tokens, outputs = self._capacity.step_tokens, self._capacity.step_outputs
         self._steps += 1
         self._end_shortage()
-        shares = self._active_shares()
+        active = [each for each in self._running.values() if not self._shares[each.call].is_paused]
+        shares = self._competing_shares(active)
         set_quotas(shares, Quota(outputs, tokens), self._least_quota)
-        due = {each for share in shares for each in share.due()}
+        resting = {each for share in shares if len(share.running) > share.sequences for each in share.resting()}
         # Each of the steps in flight gets an equal part of the sequences.
-        running = [each for each in self._running.values() if each in due]
-        running = running[: -(-sum(len(share.running) for share in shares) // self._stages)][::-1]
-        most, has_blocks = -(-sum(map(len, shares)) // self._stages), True
+        running = [each for each in active if not each.awaits_token and each not in resting]
+        running = running[: -(-len(active) // self._stages)][::-1]
+        most, has_blocks = -(-(len(active) + len(self._waiting)) // self._stages), True
         while tokens > 0 and outputs > 0 and len(step.chunks) < most:
             if running:
                 sequence = running.pop()
@@ -141,7 +143,7 @@ class Scheduler:
             self._free_behind(each)
         growing = [each for each in going_on if each.cached == len(each.blocks) * self._size]
         makes_room = self._may_admit or len(going_on) < len(active)
-        admits = makes_room and any(share.waiting for share in self._active_shares())
+        admits = makes_room and any(share.waiting and not share.is_paused for share in self._shares.values())
         if not going_on or admits or (blocks := self.pool.take(len(growing))) is None:
             return None
         for sequence, block in zip(growing, blocks, strict=True):
@@ -193,8 +195,13 @@ class Scheduler:
                 sequence.unsent = Update(result.id)
         return updates
 
-    def _active_shares(self) -> list[Share]:
-        return [share for share in self._shares.values() if not share.is_paused]
+    def _competing_shares(self, active: list[Sequence]) -> list[Share]:
+        """Those that run, and as many of the others as the step has room for: thousands may be waiting."""
+        shares = [self._shares[call] for call in dict.fromkeys([each.call for each in active])]
+        if not self._waiting:
+            return shares
+        idle = (share for share in self._shares.values() if not share.running and not share.is_paused)
+        return [*shares, *islice(idle, max(1, self._capacity.step_outputs - len(shares)))]
 
     def _admit(self, step: Step, share: Share | None) -> Sequence | None:
         if share is None:

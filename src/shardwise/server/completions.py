@@ -22,8 +22,12 @@ def start_completion(generator: Generator, request: CompletionRequest) -> Reply:
         prompt_logprobs=request.logprobs if request.echo else None,
     )
     given = listed(request.prompt)
-    prompts = [generator.read_prompt(each, f"prompt {i}" if given[1:] else "prompt") for i, each in enumerate(given)]
-    if request.echo and (echoed := request.n * sum(len(each.ids) for each in prompts)) > limits.ECHOED_TOKENS:
+    prompts, tokens = [], 0
+    for index, each in enumerate(given):
+        prompts.append(generator.read_prompt(each, f"prompt {index}" if given[1:] else "prompt"))
+        if (tokens := tokens + len(prompts[-1].ids)) > limits.PROMPT_TOKENS:
+            raise Refusal(400, f"The prompts are over the limit of {limits.PROMPT_TOKENS:,} tokens together.", "prompt")
+    if request.echo and (echoed := request.n * tokens) > limits.ECHOED_TOKENS:
         raise Refusal(400, f"echo would return {echoed:,} tokens, and the limit is {limits.ECHOED_TOKENS:,}.", "echo")
     return Reply(
         request,

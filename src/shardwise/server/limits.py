@@ -2,7 +2,7 @@
 
 BODY_BYTES = 32 << 20
 BODY_VALUES, BODY_OBJECTS = 1 << 21, 1 << 19  # any values; strings, lists and objects
-PROMPTS = 2048
+PROMPTS, PROMPT_TOKENS = 2048, 1 << 21
 MESSAGES, TOOLS = 10_000, 1024
 SAMPLES, BEAMS = 128, 64
 QUEUE = 4096  # sequences, running or waiting
