@@ -305,7 +305,12 @@ class LLM:
             self._client.tell_replicas(Tokenless(ids))
         return ids
 
+    def _check_caller(self) -> None:
+        if self._running.check_caller:
+            self._running.check_caller()
+
     def _forward(self, prompt: Prompt, wants: Literal["logits", "states"]) -> list[Array]:
+        self._check_caller()
         read = self._prompts.read_prompt(prompt, "The prompt", new_tokens=0)
         request = Request(self._client.new_id(), read.ids, Sampling(), wants=wants, embedded=read.embedded)
         return calls.fetch_arrays(self._client, request)
@@ -345,6 +350,7 @@ class LLM:
         return replace(sampling, stop_ids=sampling.stop_ids | stop_ids), stops
 
     def _prepare(self, prompts: list[Encoded], params: list[SamplingParams], streaming: bool) -> calls.Work:
+        self._check_caller()
         work: list[Assembler | BeamSearch] = []
         tokenless, stop_sets = self._tokenless, dict[frozenset[int], frozenset[int]]()  # one copy of each
         grammars: dict[tuple[int, ReplyPlan | None], Grammar | None] = {}

@@ -38,6 +38,13 @@ def test_a_system_message_reaches_a_template_that_would_drop_it():
     assert talk(template).prompt([SYSTEM, *ASK], tools=None) == "[user]Be brief.\n\nHi"
 
 
+def test_a_system_message_reaches_a_template_that_puts_it_only_into_a_last_question():
+    turn = "{{ messages[0].content ~ ' ' if loop.last and m.role == 'user' and loop.index0 }}{{ m.content }}"
+    chat = talk(f"{{% for m in messages %}}{{% if m.role != 'system' %}}[{turn}{{% endif %}}{{% endfor %}}")
+    assert chat.prompt([SYSTEM, *ASK], tools=None) == "[Be brief. Hi"
+    assert chat.prompt([SYSTEM, *ASK, {"role": "assistant", "content": "So"}], tools=None) == "[Be brief.\n\nHi[So"
+
+
 def test_a_role_that_the_template_leaves_out_is_refused():
     chat = talk("{% for m in messages if m.role in ['user', 'assistant'] %}{{ m.content }}{% endfor %}")
     with pytest.raises(ValueError, match="'USER'"):

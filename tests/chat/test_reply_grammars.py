@@ -74,6 +74,7 @@ def test_a_schema_beside_tools_gives_an_answer_or_a_call(style):
         ("JSON list", "So.[CALLS][{"),
         ("bare JSON", '{"name"'),
         ("parameter tags", "So.<tool_call>\n<function=w"),
+        ("Python amid text", "So.[weather("),
         ("key and value tags", "So.<use>w"),
         ("marker for quotes", "So.<|do|>call:w"),
         ("channels", "<|start|>assistant<|channel|>commentary to=functions.w"),

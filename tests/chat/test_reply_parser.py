@@ -71,6 +71,7 @@ def test_a_message_survives_its_template_in_pieces(style, has_markers, every_siz
             "Wait.",
             [SHORT],
         ),
+        ("Python amid text", "Say [clock.now()] to ask.", "Say [clock.now()] to ask.", []),
         ("none", f"<tool_call>\n{CALL}\n</tool_call>", "", [SHORT]),
         ("none", f"<|do|>[{CALL}]<|done|>", "", [SHORT]),
     ],

@@ -114,6 +114,13 @@ STYLES = {
         "{{ m.content }}"
         + _calls("<|do|>call:{{ f.name }}{{ '{' }}" + _each("{{ k }}:{{ quoted(v) }}", ",") + "}<|done|>")
     ),
+    "optional wrapper": _turns(
+        "{{ m.content }}"
+        + _calls("<use>{{ f.name }}{% if f.arguments %}<with>{{ f.arguments | tojson }}</with>{% endif %}</use>")
+    ),
+    "Python amid text": _turns(
+        "{{ m.content }}" + _calls("{{ f.name }}(" + _each("{{ k }}={{ v | tojson }}", ", ") + ")", "[", ", ", "]")
+    ),
     "channels": (
         "{{ tools | map(attribute='function.name') | join(' ') if tools }}{% for m in messages %}"
         "{% if m.role != 'assistant' %}<|start|>{{ m.role }}<|message|>{{ m.content }}<|end|>{% else %}"

@@ -11,10 +11,10 @@ from shardwise.engine.chat.markers import (
     END,
     KEY,
     NAME,
-    SPECIAL,
     Incomplete,
     after_space,
     any_start_of,
+    is_distinct,
     match,
     pattern,
     pieces,
@@ -23,6 +23,7 @@ from shardwise.engine.chat.tools import CalledFunction, Schema, Tool
 
 Calls = tuple[list[CalledFunction], int]  # and where they end
 _FENCE = re.compile(rf"(?:{pattern('```')}\w{{0,16}}\s{{0,64}})?")
+_BARE_KEY = r"([\w$@][\w$@ .-]{0,255}?|\Z)"
 _NOTHING = "(?!)"
 _DEEPEST = 50
 
@@ -35,6 +36,9 @@ class CallReader:
         heads = list(dict.fromkeys(form.heads))
         self._heads = [re.compile(self._head(each, is_amid_text=False)) for each in heads]
         self.opening = "|".join(self._head(each, is_amid_text=True) for each in heads)  # a pattern
+        self.is_bare = form.follows_prose and set(self.opening.split("|")) == {_NOTHING}
+        if self.is_bare:
+            self.opening = pattern(heads[0].strip() + "{" * (form.keys is not None))
         self._opening = re.compile(self.opening)
         self._between = re.compile(_NOTHING if form.between is None else self._pattern(form.between))
         self._closing = re.compile(any_start_of(form.closing))
@@ -50,7 +54,7 @@ class CallReader:
         parts = pieces(head.strip())
         places = [i for i, each in enumerate(parts) if (NAME in each if self._form.keys is None else True)]
         core = "".join(parts[places[-1] :]) if places else ""
-        if is_amid_text and not re.search(rf"\w|\S{{3}}|{SPECIAL}", core.partition(NAME)[0]):
+        if is_amid_text and not is_distinct(core.partition(NAME)[0]):
             return _NOTHING
         optional = ""
         for each in parts[: places[-1]] if places else ():
@@ -142,7 +146,8 @@ def _as_object(arguments: Any) -> dict[str, Any]:
 class _MemberReader:
     def __init__(self, members: Members, closer: str) -> None:
         self._members = members
-        start = rf"\s*+(?:{pattern(members.separator.strip())})?\s*+{pattern(members.opening.lstrip() + KEY, KEY)}"
+        key = pattern(members.opening.lstrip() + KEY, KEY) if members.opening.strip() else _BARE_KEY
+        start = rf"\s*+(?:{pattern(members.separator.strip())})?\s*+{key}"
         self._keys = [
             (re.compile(start + pattern(each.before.rstrip()) + r"(?:\r?\n)?" * ("\n" in each.before[-1:])), each)
             for each in (members.string, members.other)

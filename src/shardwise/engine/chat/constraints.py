@@ -1,8 +1,11 @@
 """The grammar of a reply: what is bound, and that the thought before it is free."""
 
 import re
+from collections.abc import Iterable
 
+from shardwise.engine.chat.formats import CallFormat
 from shardwise.engine.chat.lark import CallRules, Lark, answer_rule, trigger_of
+from shardwise.engine.chat.markers import NAME, is_distinct
 from shardwise.engine.chat.protocol import ReplyPlan
 from shardwise.engine.grammar_limits import check_schema
 from shardwise.engine.messages import FreeThought
@@ -29,7 +32,7 @@ class ReplyGrammar:
             calls, is_free = protocol.call_format(), not plan.tools.is_required and answer is None
             rules = CallRules(lark, calls, list(plan.tools.by_name.values()), not is_free)
             if is_free:
-                opening = self._opening(trigger := trigger_of(calls), is_object=calls.keys is not None)
+                opening = self._opening(trigger := trigger_of(calls), calls, plan.tools.by_name)
                 options, has_space = [rules.after(trigger)], False
             else:
                 options = [rules.required(), *([] if plan.tools.is_required else options)]
@@ -37,12 +40,20 @@ class ReplyGrammar:
             check_schema(schema)
         return lark.text(f"{lark.space() * has_space} {lark.one_of(options)}"), opening
 
-    def _opening(self, trigger: str, is_object: bool) -> bytes:
-        marker = re.escape(self._protocol.special.spelled(trigger).encode())
-        if not is_object and not trigger:
+    def _opening(self, trigger: str, calls: CallFormat, names: Iterable[str]) -> bytes:
+        def escaped(text: str) -> bytes:
+            return re.escape(self._protocol.special.spelled(text).encode())
+
+        if calls.keys is not None:
+            named = rb"\s*(?=\{\s*" + escaped(f'"{calls.name_key}"') + b")"
+            marked = escaped(trigger) + (rb"\s*(?=\{)" if is_distinct(trigger) else named)
+            return marked + rb"|\A" + named if trigger else rb"\A" + named
+        if not trigger:
             raise InvalidArgument("strict cannot be kept for this model, whose calls have no marker. Leave it out.")
-        bare = rb'\A\s*(?=\{"name")'
-        return marker if not is_object else marker + rb"\s*(?=\{)|" + bare if trigger else bare
+        if is_distinct(trigger):
+            return escaped(trigger)
+        after_name = calls.heads[0].rpartition(NAME)[2][:1]
+        return escaped(trigger) + b"(?=" + b"|".join(escaped(name + after_name) for name in names) + b")"
 
     @property
     def thought(self) -> FreeThought | None:

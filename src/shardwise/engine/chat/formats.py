@@ -51,6 +51,8 @@ class CallFormat:
     name_key: str = "name"
     arguments_key: str = "arguments"
     members: Members | None = None
+    follows_prose: bool = False  # the template writes content, and then a call with no marker
+    without_arguments: "CallFormat | None" = None  # if it then also leaves out the markers around them
 
 
 def described_calls(special: SpecialTokens) -> CallFormat:
@@ -65,6 +67,7 @@ class History:
 
     shows_system: bool = True
     shows_later_system: bool = True
+    shows_system_in_any_turn: bool = True  # not only when the last message is the user's
     shows_tools: bool = False
     shows_calls: bool = False
     shows_all_calls: bool = True  # of one message

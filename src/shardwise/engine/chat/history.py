@@ -33,8 +33,9 @@ def fitted(messages: Sequence[Message], history: History, name: str, instruction
         system = fit.pop(0) if fit[0]["role"] == "system" else {"role": "system", "content": ""}
         fit.insert(0, system | {"content": _joined(system["content"], instruction)})
     places = [index for index, each in enumerate(fit) if each["role"] == "system"]
-    is_shown = not places or (history.shows_system and (history.shows_later_system or places == [0]))
-    return fit if is_shown else alternating(fit, keeps_first_system=history.shows_system)
+    shows_first = history.shows_system and (history.shows_system_in_any_turn or fit[-1]["role"] == "user")
+    is_shown = not places or (shows_first and (history.shows_later_system or places == [0]))
+    return fit if is_shown else alternating(fit, keeps_first_system=shows_first)
 
 
 def with_calls_as_text(

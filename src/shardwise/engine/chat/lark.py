@@ -6,7 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from shardwise.engine.chat.formats import CallFormat, Members, ReplyFormat
-from shardwise.engine.chat.markers import ID, INDEX, KEY, NAME, SPECIAL, WORD, SpecialTokens, common_start, pieces
+from shardwise.engine.chat.markers import (
+    ID,
+    INDEX,
+    KEY,
+    NAME,
+    SLOTS,
+    SPECIAL,
+    WORD,
+    SpecialTokens,
+    common_start,
+    pieces,
+)
 from shardwise.engine.chat.tools import Schema, Tool
 
 _SLOTS = {ID: "/[a-zA-Z0-9_]{1,40}/", INDEX: "/[0-9]{1,4}/", WORD: "/[a-z]{1,10}/"}
@@ -80,7 +91,7 @@ def answer_rule(lark: Lark, form: ReplyFormat, body: str) -> str:
 def trigger_of(calls: CallFormat) -> str:
     """The end of a head, after which only a call can follow. Empty if a call has no marker."""
     head = calls.heads[0] if calls.keys is not None else calls.heads[0].rpartition(NAME)[0]
-    return "".join(pieces(head.rpartition(NAME)[2])[-1:]).strip()
+    return "".join(pieces(re.split(f"[{SLOTS}]", head)[-1])[-1:]).strip()
 
 
 class CallRules:
@@ -108,10 +119,11 @@ class CallRules:
         """Of the arguments, whether or not another call follows."""
         return common_start(self._calls.closing, self._calls.between or self._calls.closing).rstrip()
 
-    def _call(self, heads: Sequence[str], closing: str) -> str:
+    def _call(self, heads: Sequence[str], any_closing: str) -> str:
         lark, members, options = self._lark, self._calls.members, []
         for tool in self._tools:
             head = lark.one_of(lark.spelled(each.replace(NAME, tool.name)) for each in heads)
+            closing = any_closing.replace(NAME, tool.name)
             if tool.is_strict or self._is_required or self._calls.keys is not None:
                 options.append(f"{head} {self._body(tool)} {lark.spelled(closing)}")
             else:  # it is free once its name has ended

@@ -54,7 +54,10 @@ def _fitting_probe(probe: Probe) -> Probe:
     systems = [{"role": "system", "content": word} for word in (SYSTEM, NEXT)]
     first = {probe.whole([each, user(QUESTION)]) for each in systems}
     later = {probe.whole([user(QUESTION), assistant(), each, user(QUESTION)]) for each in systems}
-    return changed(shows_system=len(first) > 1, shows_later_system=len(later) > 1)
+    begun = {probe.whole([each, user(QUESTION), assistant()]) for each in systems}
+    return changed(
+        shows_system=len(first) > 1, shows_later_system=len(later) > 1, shows_system_in_any_turn=len(begun) > 1
+    )
 
 
 class _Learner:
@@ -93,7 +96,8 @@ class _Learner:
         if calls and self._calls.history.shows_calls:
             ends += self._ends_of_call(calls, ends, inner_markers)
             outer = [*ends, *set(MARKER.findall(self._header)) - inner_markers]
-            calls = replace(calls, closing=_before_any(calls.closing, outer).rstrip())
+            closing = _before_any(calls.closing, outer).rstrip()
+            calls = replace(calls, closing=closing, without_arguments=self._without_arguments(calls, outer))
         closing = _before_any(after, ends) if ends else ""
         openings, closings = [opening, bridge], [closing] if MARKER.match(closing.lstrip()) else []
         for each in (None, THOUGHT) if self._calls.history.shows_calls else ():  # it may open otherwise before a call
@@ -168,7 +172,15 @@ class _Learner:
             text = self._calls.written(ARGUMENTS, content=CONTENT)
             if CONTENT in (before := text[: body_span(form, text, 0)[0]]):
                 heads.append(with_slots(before.partition(CONTENT)[2]))
-        return replace(form, heads=tuple(heads))
+        return replace(form, heads=tuple(heads), follows_prose=len(heads) > 2)
+
+    def _without_arguments(self, calls: CallFormat, outer: Collection[str]) -> CallFormat | None:
+        if calls.keys is not None:
+            return None
+        after_name = _before_any(with_slots(self._calls.written({})).partition(NAME)[2], outer).rstrip()
+        if "".join(calls.heads[0].partition(NAME)[2].split()) in "".join(after_name.split()):
+            return None
+        return CallFormat(tuple(each.partition(NAME)[0] + NAME for each in calls.heads), after_name)
 
     def _ends(self, after: str, inner: Collection[str]) -> list[str]:
         """Of the last turn and of an earlier one, which may differ."""

@@ -87,6 +87,8 @@ def learn_calls(calls: CallProbe) -> CallFormat:
     form = _object_format(text) or CallFormat((), members=None if _json_span(text, 0) else _learn_members(calls))
     start, end = body_span(form, text, 0)
     form = replace(form, heads=(with_slots(text[:start]),), closing=with_slots(text[end:]))
+    if form.keys is None and NAME not in form.heads[0]:
+        raise ValueError("the name does not come first")
     if calls.history.shows_all_calls:
         text = calls.written(ARGUMENTS, ARGUMENTS)
         first_end = body_span(form, text, 0)[1]

@@ -11,7 +11,7 @@ from typing import Any
 from shardwise.engine.chat.markers import END, Incomplete, after_space, match
 
 _CONSTANTS = {"true": True, "false": False, "null": None, "none": None}
-_BARE = re.compile(r"[\w.+$@/-]+")
+_BARE = re.compile(r"[\w.+$@-]+")
 _QUOTED = {each: re.compile(rf"{each}(?:[^{each}\\]++|\\.?)*+{each}?", re.DOTALL) for each in "\"'"}
 _DEEPEST = 100
 

@@ -15,11 +15,11 @@ _CODES = range(0xD806, 0xE000)
 SPECIAL = "[\ud806-\udfff]"
 MARKER = re.compile(rf"{SPECIAL}|<[^<>\s\"={SLOTS}]{{1,60}}>|\[/?[A-Z][A-Z_ ]{{2,40}}\]")
 _ATOM = re.compile(rf"{MARKER.pattern}|</|\w+|.", re.DOTALL)
-_PLAIN = r"[^\s<>\"'(){}\[\]=,\ud800-\udfff]"
+NAME_PATTERN = r"[\w.:/@+$#-]{1,256}"
 _SLOT_PATTERNS = {
-    NAME: rf"{_PLAIN}{{1,256}}",
-    KEY: r"[^\s<>\"'(){}=,\ud800-\udfff][^\n<>\"'(){}=,\ud800-\udfff]{0,255}?",
-    ID: rf"{_PLAIN}{{0,256}}",
+    NAME: NAME_PATTERN,
+    KEY: r"[^\s<>\"\ud800-\udfff][^\n<>\"\ud800-\udfff]{0,255}?",
+    ID: r"[\w.:-]{0,256}",
     INDEX: r"\d{1,6}",
     WORD: r"\w{1,20}",
 }
@@ -45,6 +45,11 @@ class SpecialTokens:
 
 def visible(coded: str) -> str:
     return re.sub("[\ud800-\udfff]", "", coded)
+
+
+def is_distinct(marker: str) -> bool:
+    """Whether it tells a call from prose, as a bracket alone does not."""
+    return bool(re.search(rf"\w|\S{{3}}|{SPECIAL}", marker))
 
 
 def atoms(text: str) -> list[str]:

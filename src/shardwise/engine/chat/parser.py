@@ -82,7 +82,8 @@ class Patterns:
         self.content_closing = re.compile(
             "|".join(pattern(first.strip()) + any_start_of(whole[len(first) :]) for first, whole in closings) or "(?!)"
         )
-        marked = [each for each in dict.fromkeys([form.calls, described_calls(special)]) if each and has_tools]
+        known = [form.calls, form.calls and form.calls.without_arguments, described_calls(special)]
+        marked = [each for each in dict.fromkeys(known) if each and has_tools]
         self.marked = list(map(CallReader, marked))
         self.bare = list(map(CallReader, _BARE)) if has_tools else []
         self.fence = re.compile(_FENCE)
@@ -195,6 +196,8 @@ class ReplyParser:
         for reader, place in tried:
             with contextlib.suppress(ValueError):
                 calls, end = reader.read(text, place, self._tools, self._is_cut)
+                if is_amid_text and reader.is_bare and text[after_space(text, end)] != END:
+                    continue  # with prose on both sides, it is a mention
                 if is_special and place > start and re.match(SPECIAL, text[after_space(text, end)]):
                     end = after_space(text, end) + 1  # the token that closes the first
                 return calls, end

@@ -1,7 +1,7 @@
 """All that is known of how one model converses, and what follows from it for one reply."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -71,13 +71,15 @@ class ChatProtocol:
         """The learned format, if it reads back other calls than it was learned from."""
         if self.form.calls is None or not self.history.shows_calls:
             return self.form.calls
-        arguments = [{KEYS[0]: "a b", KEYS[1]: "1", KEYS[2]: 2}, {KEYS[1]: "c"}][: 1 + self.history.shows_all_calls]
+        several = [{KEYS[0]: "a b", KEYS[1]: "1", KEYS[2]: 2}, {KEYS[1]: "c"}][: 1 + self.history.shows_all_calls]
+        return self.form.calls if self._reads_back(several) and self._reads_back([{}]) else None
+
+    def _reads_back(self, arguments: Sequence[Mapping[str, Any]]) -> bool:
         tools = read_tools(TOOLS, "auto")
         parser = ReplyParser(self._with_tools, tools.by_name if tools else {}, "between", True)
-        text = self._calls.written(*arguments).removeprefix(self.form.header)
-        found = [each["function"] for each in parser.add(text, "stop").calls]
+        found = parser.add(self._calls.written(*arguments).removeprefix(self.form.header), "stop").calls
         wanted = [{"name": name, "arguments": each} for name, each in zip(NAMES, arguments, strict=False)]
-        return self.form.calls if found == wanted else None
+        return [each["function"] for each in found] == wanted
 
     def call_format(self) -> CallFormat:
         if self.calls is None and not self.declares_calls:

@@ -1,12 +1,15 @@
 """From a chat and its options to the prompt's text."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from shardwise.engine.chat.formats import CallFormat
 from shardwise.engine.chat.history import Message, alternating, describe_tools, fitted
+from shardwise.engine.chat.markers import NAME_PATTERN
 from shardwise.engine.chat.parts import shaped
 from shardwise.engine.chat.protocol import ChatProtocol, ReplyPlan
 from shardwise.engine.chat.template import Template, find_template
@@ -56,15 +59,14 @@ class Chat:
         self._protocol, self._tools, self._name = protocol, options.tools, name
         for role in {each["role"] for each in messages} - _USUAL_ROLES:
             if not protocol.shows_role(role):
-                raise InvalidArgument(
-                    f"{name} has the role {role!r}, which the chat template leaves out. Use one of {sorted(_USUAL_ROLES)}."
-                )
+                usual = ", ".join(sorted(_USUAL_ROLES))
+                raise InvalidArgument(f"{name} has the role {role!r}, which the chat template leaves out. Use {usual}.")
         history, variables, last = protocol.history, dict(options.variables or {}), messages[-1]
         shown, instruction = [each.shown for each in self._tools.by_name.values()] if self._tools else [], ""
         if shown and "tools" in variables:
             raise InvalidArgument("tools is given twice. Remove it from chat_template_kwargs.")
         if shown:
-            protocol.call_format()  # it refuses what could not be read back
+            _check_names(protocol.call_format(), [each["function"]["name"] for each in shown])
             if not (history.shows_tools and (history.shows_calls or protocol.declares_calls)):
                 shown, instruction = [], describe_tools(shown, protocol.example_call())
         variables.setdefault("tools", shown or ([] if history.needs_tools else None))
@@ -91,3 +93,11 @@ class Chat:
 
     def plan(self, prompt: str) -> ReplyPlan:
         return self._protocol.plan(prompt, self._continued, self._tools)
+
+
+def _check_names(calls: CallFormat, names: Sequence[str]) -> None:
+    for name in names if calls.keys is None else ():
+        if not re.fullmatch(NAME_PATTERN, name):
+            raise InvalidArgument(
+                f"This model writes a tool's name unquoted, so {name!r} could not be read. Use letters, digits, _ and -."
+            )
