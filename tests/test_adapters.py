@@ -6,13 +6,14 @@ import shutil
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 from typer.testing import CliRunner
 
 import shardwise as sw
 from shardwise.cli.app import app
 from support.adapters import TIED, USUAL, other_family, trained
 from support.models import PROMPT, assert_close, assert_matches, edit_json, logits_of, saved, tiny
+from support.tokenizers import VOCABULARY
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about tied tables and Conv1D
 
@@ -159,7 +160,7 @@ def refusal(model, adapter, *flags):
         ({"peft_type": "OF_THE_FUTURE"}, "OF_THE_FUTURE"),
         ({"use_dora": True}, "nothing for model.layers.0.self_attn.q_proj.lora_magnitude_vector"),
         ({"use_dora": True, "target_modules": ["q_proj"]}, "which the model lacks"),
-        ({"init_lora_weights": "corda"}, "init_lora_weights"),
+        ({"init_lora_weights": "pissa_niter_4"}, "init_lora_weights"),
         ({"alora_invocation_tokens": [3]}, "alora_invocation_tokens"),
         ({"trainable_token_indices": [0]}, "trainable_tokens_delta"),
         ({"of_the_future": 0}, "of_the_future"),
@@ -205,11 +206,13 @@ def test_what_takes_no_adapter_says_so(llama_folder, adapter, tmp_path):
     assert "alora_invocation_tokens" in str(invoke("plan", llama_folder, "--adapter", adapter).exception)
 
 
-def test_the_adapters_tokenizer_is_used(text_folder, tmp_path):
+def test_the_adapters_tokenizer_and_generation_settings_are_used(text_folder, tmp_path):
     trained(AutoModelForCausalLM.from_pretrained(text_folder), tmp_path)
     tokenizer = AutoTokenizer.from_pretrained(text_folder)
     tokenizer.chat_template = "{% for m in messages %}as trained: {{ m.content }}{% endfor %}"
     tokenizer.save_pretrained(tmp_path)
+    GenerationConfig(eos_token_id=list(range(VOCABULARY))).save_pretrained(tmp_path)
     for given, is_adapters in [(None, True), (text_folder, False)]:
         with sw.LLM(text_folder, tp=1, adapter=tmp_path, tokenizer=given) as llm:
             assert ("as trained" in llm.tokenizer.chat_template) == is_adapters
+            assert llm.generate(PROMPT, max_tokens=3)[0].finish_reason == "stop"

@@ -8,7 +8,13 @@ import peft
 import pytest
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
+from transformers import (
+    AutoModelForCausalLM,
+    AutoModelForSequenceClassification,
+    AutoTokenizer,
+    BartConfig,
+    BartForConditionalGeneration,
+)
 from typer.testing import CliRunner
 
 import shardwise as sw
@@ -48,6 +54,7 @@ METHODS = {
 }
 MORE_METHODS = {
     "all linears of a mixture": ("mixtral", {}, lora(target_modules="all-linear")),
+    "experts by their old names": ("qwen3_moe", {"mlp_only_layers": [0]}, lora(target_modules=["down_proj"])),
     "one stack": ("olmoe", OLMOE, lora(target_modules=[], target_parameters=STACKS[1:], use_rslora=True)),
     "saved experts": ("mixtral", {}, lora(target_modules=["q_proj"], modules_to_save=["experts"])),
     "dora of another family": ("granite", {}, lora(use_dora=True, target_modules="all-linear")),
@@ -71,6 +78,13 @@ MORE_METHODS = {
     "hra": ("llama", {}, peft.HRAConfig(**LINEARS)),
     "miss": ("llama", {}, peft.MissConfig(r=8, **LINEARS)),
     "randlora": ("llama", {}, peft.RandLoraConfig(r=8, **LINEARS)),
+    "delora": ("llama", {}, peft.DeloraConfig(**LINEARS)),
+    "gralora": ("llama", {}, peft.GraloraConfig(r=8, **LINEARS)),
+    "waveft": ("llama", {}, peft.WaveFTConfig(n_frequency=100, **LINEARS)),
+    "hira": ("llama", {}, peft.HiraConfig(**LINEARS)),
+    "shira": ("llama", {}, peft.ShiraConfig(r=4, **LINEARS)),
+    "road": ("qwen2", {}, peft.RoadConfig(group_size=16, **LINEARS)),
+    "c3a": ("llama", {}, peft.C3AConfig(block_size=16, **LINEARS)),
     "norms": ("llama", {}, peft.LNTuningConfig()),
 }
 
@@ -157,6 +171,20 @@ def test_load_opens_a_classifiers_adapter_with_its_head(tmp_path, caplog):
     assert "random" not in caplog.text
     merged = AutoModelForSequenceClassification.from_pretrained(tmp_path / "saved")
     assert_close(logits_of(merged, PROMPT), logits_of(expected, PROMPT))
+
+
+def test_a_resized_encoder_decoder_is_converted(tmp_path):
+    sizes = {
+        f"{side}_{size}": 2 for side in ("encoder", "decoder") for size in ("layers", "attention_heads", "ffn_dim")
+    }
+    saved(perturbed(BartForConditionalGeneration(BartConfig(vocab_size=101, d_model=16, **sizes))), tmp_path / "base")
+    base = BartForConditionalGeneration.from_pretrained(tmp_path / "base")
+    base.resize_token_embeddings(105)
+    expected = perturbed(peft.get_peft_model(base, lora(task_type="SEQ_2_SEQ_LM")))
+    expected.save_pretrained(tmp_path / "adapter")
+    assert CliRunner().invoke(app, ["convert", str(tmp_path / "adapter"), str(tmp_path / "merged")]).exit_code == 0
+    merged, ids = BartForConditionalGeneration.from_pretrained(tmp_path / "merged"), torch.tensor([[3, 104, 5]])
+    assert_close(merged(input_ids=ids).logits, expected(input_ids=ids).logits)
 
 
 def test_merging_leaves_no_files_and_no_trace_in_the_random_state(llama, llama_folder, tmp_path, monkeypatch):

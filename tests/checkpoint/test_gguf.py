@@ -27,6 +27,7 @@ LONGROPE = rope("longrope", short_factor=[1.0, 1.1, 1.2], long_factor=[2.0, 3.0,
 GEMMA3 = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 50.0, "layer_types": None}
 FAMILIES = {
     "llama": LLAMA3 | {"attention_bias": True, "mlp_bias": True, "head_dim": 32},
+    "mistral": {"sliding_window": 5},
     "mixtral": {},
     "qwen2": rope("yarn", factor=4.0, original_max_position_embeddings=256) | {"tie_word_embeddings": True},
     "qwen3": {},

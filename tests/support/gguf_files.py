@@ -10,7 +10,8 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from support.models import saved
 
-_ARCHITECTURES = {"mixtral": "llama", "qwen3_moe": "qwen3moe", "gemma3_text": "gemma3", "gpt_neox": "gptneox"}
+_ARCHITECTURES = {"qwen3_moe": "qwen3moe", "gemma3_text": "gemma3", "gpt_neox": "gptneox"}
+_ARCHITECTURES |= {"mistral": "llama", "mixtral": "llama"}
 _KEYS = {
     "embedding_length": "hidden_size",
     "block_count": "num_hidden_layers",

@@ -151,10 +151,6 @@ class ModelSource:
     def _in_repository(self, filename: str = "") -> str:
         return "/".join([*self.name.split("/")[2:], filename])
 
-    @property
-    def hub_options(self) -> dict[str, Any]:
-        return {"revision": self.revision, "token": self.token, "cache_dir": self.cache_dir}
-
     def local_folder(self) -> Path | None:
         """Where the files are that need no download."""
         if self.is_gguf:
@@ -302,6 +298,10 @@ class ModelSource:
         if any(map(self.find, _VOCABULARY_FILES)):
             return self
         return next((each for each in self._chain[::-1] if any(map(each.find, _VOCABULARY_FILES))), self.whole)
+
+    @property
+    def generation_source(self) -> "ModelSource":
+        return next((each for each in self._chain[:0:-1] if each.find("generation_config.json")), self.whole)
 
     def read_tokenizer(self, config: "PreTrainedConfig | None" = None) -> "PreTrainedTokenizerBase | None":
         from transformers import AutoTokenizer, PreTrainedConfig

@@ -76,13 +76,20 @@ def adapt(model: Any, sources: dict[str, TensorSource], adapter: Adapter) -> dic
         vars(model).setdefault(ADDED_BIASES, []).append(name)
     sources = {**sources, **changed}
     if by_token and (size := sources[by_token[0]].shape[0]) != adaptable.vocabulary:
-        model.resize_token_embeddings(size, mean_resizing=False)
+        _resize(model, size)
         sources |= {name: _fitted(sources[name], each.shape) for name, each in named_tensors(model) if name in sources}
     for first, *others in _ties(model, sources):
         for name in others:
             if sources[name] is not sources[first]:
                 untie(model, name)
     return sources
+
+
+def _resize(model: Any, vocabulary: int) -> None:
+    paths = dict(model.named_modules())
+    model.resize_token_embeddings(vocabulary, mean_resizing=False)
+    for path in paths.keys() - dict(model.named_modules()).keys():  # tied tables may have become one module
+        model.set_submodule(path, copy_structure(model.get_submodule(path)))
 
 
 def _by_token(model: Any) -> list[str]:

@@ -1,4 +1,4 @@
-"""Laying out a language model that has no fast description."""
+"""Laying out a language model that runs on its own code."""
 
 from dataclasses import replace
 from functools import partial

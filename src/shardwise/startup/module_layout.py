@@ -91,7 +91,7 @@ def with_sources(
         saved_so = {name for name, each in skeleton.sources.items() if isinstance(each, QuantizedTensor)}
         skeleton.int8 = int8_axes(skeleton.module, blueprint.options.wants_int8(), saved_so)
     with quiet_transformers():
-        read_generation_config(skeleton.module, blueprint.source)
+        read_generation_config(skeleton.module, blueprint.adapted_source.generation_source)
     return skeleton
 
 

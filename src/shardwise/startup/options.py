@@ -106,8 +106,9 @@ class Options:
         """The model as it was named, without `adapter`."""
         name = ModelSource.resolve(model)
         if self.subfolder:
-            place, colon, tag = name.rpartition(":") if ModelSource(name).is_gguf else (name, "", "")
-            name = ModelSource.resolve(f"{place}/{self.subfolder.strip('/')}{colon}{tag}")
+            if "/" not in name or ModelSource(name).is_gguf:
+                raise InvalidArgument(f'With subfolder, the model must be a folder or "owner/repo", not {model!r}.')
+            name = ModelSource.resolve(f"{name}/{self.subfolder.strip('/')}")
         return ModelSource(name, self.revision, self.token, self.cache_dir, self.trust_remote_code)
 
     def adapted_source(self, model: object) -> ModelSource:

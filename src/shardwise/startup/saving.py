@@ -59,7 +59,7 @@ def read_files(blueprint: Blueprint) -> ModelFiles:
 
 
 def _read_generation(blueprint: Blueprint) -> dict[str, Any]:
-    source, overrides = blueprint.source, blueprint.options.config_overrides or {}
+    source, overrides = blueprint.adapted_source.generation_source, blueprint.options.config_overrides or {}
     settings = source.read_json("generation_config.json")
     if settings is None:  # older models keep these in their config
         if doubt := source.doubt("generation_config.json"):

@@ -30,7 +30,7 @@ def load_part(member: Member, setup: Setup, group: Group) -> tuple[Any, ModuleJo
     def reduce(partial: torch.Tensor, *_: Any) -> torch.Tensor:
         return links.all_reduce(partial.contiguous())
 
-    with guarding(skeleton.module, job.plan):
+    with guarding(skeleton.module, job.plan, is_sealed=True):
         model = skeleton.fill(job.plan, setup.index, setup.device, reduce, member.count_read)
     if job.words:  # under LLM, while a handle behaves as its module does
         forget_earlier_lengths(model)

@@ -27,17 +27,25 @@ from shardwise.checkpoint.torch_arrays import read_tensor, to_array
 from shardwise.errors import ShardwiseError, explained
 
 _NAME = "default"  # PEFT's for the adapter
-_WITHOUT_ITS_BASE = ("loftq", "corda", "astra", "lora_ga")  # these starts change the weights in ways that are not saved
+# Others learn a prompt, or derive tensors from the base weights as they are put on, which are absent then.
+_METHODS = (
+    *("LORA", "ADALORA", "IA3", "LOHA", "LOKR", "OFT", "BOFT", "VERA", "VBLORA", "RANDLORA", "DELORA", "GRALORA"),
+    *("FOURIERFT", "WAVEFT", "HRA", "HIRA", "MISS", "SHIRA", "ROAD", "C3A", "LN_TUNING", "TRAINABLE_TOKENS"),
+)
+# These starts change the base weights, by data or by chance, so that the change cannot be made again.
+_WITHOUT_ITS_BASE = ("loftq", "corda", "astra", "lora_ga", "pissa_niter")
 _NOT_IN_WEIGHTS = ("alora_invocation_tokens", "arrow_config", "layer_replication", "megatron_config")
 _TOLERANCE = 1e-3
 
 
 def read_config(given: dict[str, Any], adapter: str) -> Any:
     """Refuses what no merged weights can stand for."""
-    kind = given.get("peft_type")
-    if kind not in peft.PEFT_TYPE_TO_CONFIG_MAPPING:
-        raise ShardwiseError(f"The adapter {adapter} has the peft_type {kind!r}, which PEFT lacks. Upgrade peft.")
-    config_class = peft.PEFT_TYPE_TO_CONFIG_MAPPING[kind]
+    if (kind := given.get("peft_type")) not in _METHODS:
+        raise ShardwiseError(
+            f"The adapter {adapter} has the peft_type {kind!r}, which shardwise cannot merge. "
+            f"These it can: {', '.join(_METHODS)}."
+        )
+    config_class: Any = peft.PEFT_TYPE_TO_CONFIG_MAPPING[kind]
     known = {each.name for each in dataclasses.fields(config_class)}
     if unknown := [name for name, value in given.items() if name not in known and is_set(value)]:
         raise ShardwiseError(f"The adapter {adapter} sets {', '.join(unknown)}, which PEFT lacks. Upgrade peft.")
@@ -45,20 +53,17 @@ def read_config(given: dict[str, Any], adapter: str) -> Any:
         raise ShardwiseError(
             f"The adapter {adapter} has init_lora_weights={start!r}, so it belongs to changed base weights. {MERGE_IT}"
         )
+    if named := [name for name in _NOT_IN_WEIGHTS if given.get(name)]:
+        raise ShardwiseError(f"The adapter {adapter} sets {', '.join(named)}, which no merged weights can stand for.")
     with explained(f"The settings of the adapter {adapter} are not valid"), warnings.catch_warnings(action="ignore"):
-        config = config_class(**{name: given[name] for name in known & given.keys()} | {"inference_mode": True})
-    named = [name for name in _NOT_IN_WEIGHTS if given.get(name)]
-    if named or config.is_prompt_learning or config.is_adaption_prompt:
-        what = ", ".join(named) or f"the peft_type {kind}"
-        raise ShardwiseError(f"The adapter {adapter} has {what}, which cannot be merged into weights. Run it in PEFT.")
-    return config
+        return config_class(**{name: given[name] for name in known & given.keys()} | {"inference_mode": True})
 
 
 def merged_by_peft(adapter: Adapter, model: Adaptable) -> dict[str, TensorSource]:
     """The tensors that change. `model` has the adapter's whole tensors already."""
     config = read_config(adapter.config, adapter.name)
     start = str(getattr(config, "init_lora_weights", ""))
-    if takes_from_base := start.lower().startswith(("pissa", "olora")):  # done later, when a layer has its weights
+    if takes_from_base := start.lower() in ("pissa", "olora"):  # done later, when a layer has its weights
         config.init_lora_weights = True
     with (
         explained(f"PEFT cannot merge the adapter {adapter.name}"),
@@ -106,7 +111,7 @@ class _Merger:
             name: _Absent.of(stored.shape).data if self._model.has(plain_name(name)) else self._read(stored)
             for name, stored in self._adapter.tensors.items()
         }
-        loaded = peft.set_peft_model_state_dict(adapted, state, low_cpu_mem_usage=True)
+        loaded: Any = peft.set_peft_model_state_dict(adapted, state, low_cpu_mem_usage=True)
         prefix = f"The adapter {self._adapter.name}"
         unknown = [name for name in map(plain_name, loaded.unexpected_keys) if not self._model.has(name)]
         if getattr(config, "trainable_token_indices", None):  # saved tables bring copies of those rows along
@@ -168,7 +173,7 @@ class _Merger:
             self._take_start_from_base(layer)
         is_linear = isinstance(base, nn.Linear | Conv1D)
         inputs = torch.randn(1, 4, base.weight.shape[isinstance(base, nn.Linear)]) if is_linear else None
-        expected = layer(inputs) if is_linear else None
+        expected: Any = layer(inputs) if is_linear else None
         layer.merge()
         merged = layer.get_base_layer()
         values = {name: attrgetter(own)(merged).detach() for own, name in names.items()}
@@ -185,10 +190,10 @@ class _Merger:
 
     def _take_start_from_base(self, layer: Any) -> None:
         """PiSSA and OLoRA begin with a part of the weight, which the base then lacks."""
-        if type(layer) is not lora.Linear:
+        if not isinstance(layer.get_base_layer(), nn.Linear | Conv1D) or hasattr(layer, "parameter_name"):
             raise ShardwiseError(f"With init_lora_weights={self._start!r}, only linears can be merged. {MERGE_IT}")
         trained = [(each[_NAME].weight, each[_NAME].weight.data) for each in (layer.lora_A, layer.lora_B)]
-        if str(self._start).startswith("pissa"):
+        if self._start == "pissa":
             layer.pissa_init(_NAME, self._start)
         else:
             layer.olora_init(_NAME)

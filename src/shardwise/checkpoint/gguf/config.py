@@ -169,8 +169,11 @@ def _llama(keys: _Keys, common: Json) -> Json:
     rope = settings["rope_parameters"]
     if keys.has_tensor("rope_freqs.weight") and rope["rope_type"] == "default":
         rope |= _llama3_scaling(keys, rope["rope_theta"], settings["head_dim"])
+    window = {"sliding_window": keys.take("attention.sliding_window", None) or None}
     if keys.left.get("expert_count"):
-        return settings | _experts(keys) | {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
+        return settings | window | _experts(keys) | {"model_type": "mixtral", "architectures": ["MixtralForCausalLM"]}
+    if window["sliding_window"]:
+        return settings | window | {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
     biases = {"attention_bias": "blk.0.attn_q.bias", "mlp_bias": "blk.0.ffn_up.bias"}
     return settings | {switch: keys.has_tensor(name) for switch, name in biases.items()}
 

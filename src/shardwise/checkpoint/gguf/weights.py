@@ -105,7 +105,7 @@ def _renamed(family: str, name: str, entry: Entry) -> Iterator[tuple[str, str, E
 
 def _restored(settings: Settings, name: str, role: str, entry: Entry) -> ListedTensor:
     family, heads = settings["model_type"], settings["num_attention_heads"]
-    if family in ("llama", "mixtral") and role in ("attn_q", "attn_k"):  # rotary pairs were made neighbours
+    if family in ("llama", "mistral", "mixtral") and role in ("attn_q", "attn_k"):  # rotary pairs were made neighbours
         return listed(name, entry, reorder=(2, settings["head_dim"] // 2, 1))
     if family in ("gpt_neox", "bloom") and role == "attn_qkv":  # all the queries were put first
         return listed(name, entry, reorder=(heads, 3, settings["hidden_size"] // heads))
