@@ -5,6 +5,7 @@ import base64
 import threading
 import time
 from collections.abc import Callable
+from functools import partial
 from importlib import metadata, resources
 from typing import Any
 
@@ -71,8 +72,10 @@ def create_app(service: Service) -> FastAPI:
         usage = {"prompt_tokens": tokens, "total_tokens": tokens}
         return large_json({"object": "list", "data": data, "model": service.name, "usage": usage})
 
-    for path, endpoint in [("completions", completions), ("chat/completions", chat), ("embeddings", embeddings)]:
-        app.router.add_api_route(f"/v1/{path}", endpoint, methods=["POST"], route_class_override=JsonRoute)
+    post = partial(app.router.add_api_route, methods=["POST"], route_class_override=JsonRoute)
+    post("/v1/completions", completions)
+    post("/v1/chat/completions", chat)
+    post("/v1/embeddings", embeddings)
 
     @app.get("/v1/models")
     async def models() -> dict[str, Any]:
