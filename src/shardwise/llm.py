@@ -365,7 +365,7 @@ class LLM:
                 raise InvalidArgument("prompt_logprobs needs a prompt of text or ids, not of embeddings.")
             reply, room = prompt.reply, self.max_context - len(prompt.ids)
             if (key := (id(given), reply)) not in grammars:
-                grammars[key] = self._grammars.read(given, reply and ReplyGrammar(reply, given))
+                grammars[key] = self._grammars.read(given, ReplyGrammar(reply, given) if reply else None)
             sampling, stops = self._with_stops(given, reply, room, grammars[key])
             sampling = replace(sampling, stop_ids=stop_sets.setdefault(sampling.stop_ids, sampling.stop_ids))
             special = reply.protocol.special.by_id if reply else self._prompts.skipped

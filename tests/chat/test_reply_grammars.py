@@ -74,7 +74,6 @@ def test_a_schema_beside_tools_gives_an_answer_or_a_call(style):
         ("JSON list", "So.[CALLS][{"),
         ("bare JSON", '{"name"'),
         ("parameter tags", "So.<tool_call>\n<function=w"),
-        ("Python amid text", "So.[weather("),
         ("key and value tags", "So.<use>w"),
         ("marker for quotes", "So.<|do|>call:w"),
         ("channels", "<|start|>assistant<|channel|>commentary to=functions.w"),
@@ -86,6 +85,12 @@ def test_a_strict_tool_binds_a_call_that_the_model_begins(style, begun):
         thought, reply, calls = walk(walk.thought + begun, tools=STRICT)
         assert (thought, reply, bool(calls)) == (MENTION, "So." * begun.startswith("So."), True)
         assert_valid(calls)
+
+
+def test_a_bracket_binds_only_before_the_name_of_a_strict_tool():
+    walk = Walk("Python amid text")
+    assert walk("It is [wet].", tools=STRICT) == (None, "It is [wet].", [])
+    assert "days=" in walk("So.[weather(", tools=STRICT)[1]
 
 
 def test_a_tool_that_is_not_strict_stays_free_beside_one_that_is():

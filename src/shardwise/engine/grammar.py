@@ -173,15 +173,16 @@ class Constraint:
         """For each of these tokens."""
         is_bound, matchers = self._grammar.opening is None, (self._matcher, self._thought_opening)
         if self._is_thinking or (self._matcher is None and not is_bound):
-            ruled_out: Array = np.zeros(len(words), bool)
-            ruled_out[[each - words.start for each in self._ends if each in words]] = is_bound  # the answer is to come
-            return ruled_out
+            ends = np.zeros(len(words), bool)
+            ends[[each - words.start for each in self._ends if each in words]] = is_bound  # the answer is to come
+            return ends
         masks = [np.frombuffer(each.compute_bitmask(), np.uint8) for each in matchers if each is not None]
         allowed = np.unpackbits(np.bitwise_or.reduce(masks), bitorder="little")
         allowed = np.pad(allowed, (0, words.stop - len(allowed))) if words.stop > len(allowed) else allowed  # a draft's
         if self._matcher is not None and self._matcher.is_accepting():
             allowed[[each for each in self._ends if each < len(allowed)]] = 1
-        ruled_out = (allowed[words.start : words.stop] == 0) | (self._matcher is not None and self._matcher.is_error())
+        has_failed = self._matcher is not None and self._matcher.is_error()
+        ruled_out: Array = (allowed[words.start : words.stop] == 0) | has_failed
         return ruled_out
 
     def accept(self, token: int) -> None:

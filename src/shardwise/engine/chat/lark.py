@@ -144,7 +144,7 @@ class CallRules:
             return self._json(tool, parameters, parameters)
         arguments = {"$ref": "#/$defs/all"}
         known = {calls.name_key: {"const": tool.name}, calls.arguments_key: arguments}
-        fields = {key: known.get(key, {"type": "string", "maxLength": 40}) for key in calls.keys}
+        fields: dict[str, Any] = {key: known.get(key, {"type": "string", "maxLength": 40}) for key in calls.keys}
         fields, required = (fields, list(known)) if calls.keys else ({tool.name: arguments}, [tool.name])
         call = {"type": "object", "properties": fields, "required": required, "additionalProperties": False}
         return self._json(tool, call, parameters)

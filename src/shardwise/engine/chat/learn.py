@@ -4,11 +4,23 @@ import contextlib
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
+from typing import Any
 
 from shardwise.engine.chat.formats import CallFormat, History, ReplyFormat, Thought, described_calls
 from shardwise.engine.chat.learn_calls import ARGUMENTS, CallProbe, body_span, learn_calls, learn_history, with_slots
 from shardwise.engine.chat.markers import MARKER, NAME, SpecialTokens, common_start, pieces
-from shardwise.engine.chat.probe import CONTENT, NEXT, QUESTION, RESULT, SYSTEM, THOUGHT, Probe, assistant, user
+from shardwise.engine.chat.probe import (
+    CONTENT,
+    NEXT,
+    QUESTION,
+    RESULT,
+    SYSTEM,
+    THOUGHT,
+    Message,
+    Probe,
+    assistant,
+    user,
+)
 from shardwise.engine.chat.template import Template
 from shardwise.errors import InvalidArgument
 
@@ -35,7 +47,7 @@ def learn(template: Template, special: SpecialTokens, added: Collection[str]) ->
 def _fitting_probe(probe: Probe) -> Probe:
     """With what the template needs of any chat."""
 
-    def changed(**needs: bool) -> Probe:
+    def changed(**needs: Any) -> Probe:
         return replace(probe, history=replace(probe.history, **needs))
 
     def asked(each: Probe) -> list[str]:
@@ -68,7 +80,7 @@ class _Learner:
         self._prompts = [each for each in prompts if each[:1] == prompts[0][:1]]  # some add a word to the question
         self._plain, self._earlier = probe.after_question(assistant()), probe.after_question(assistant(), user(NEXT))
         as_parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": CONTENT}]
-        thinking = (
+        thinking: tuple[tuple[Message, dict[str, bool]], ...] = (
             (assistant(thought=THOUGHT), {}),
             (assistant(thought=THOUGHT), _THINKING[0]),
             (assistant(as_parts), {}),

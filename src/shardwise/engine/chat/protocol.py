@@ -71,7 +71,8 @@ class ChatProtocol:
         """The learned format, if it reads back other calls than it was learned from."""
         if self.form.calls is None or not self.history.shows_calls:
             return self.form.calls
-        several = [{KEYS[0]: "a b", KEYS[1]: "1", KEYS[2]: 2}, {KEYS[1]: "c"}][: 1 + self.history.shows_all_calls]
+        mixed: dict[str, Any] = {KEYS[0]: "a b", KEYS[1]: "1", KEYS[2]: 2}
+        several = [mixed, {KEYS[1]: "c"}] if self.history.shows_all_calls else [mixed]
         return self.form.calls if self._reads_back(several) and self._reads_back([{}]) else None
 
     def _reads_back(self, arguments: Sequence[Mapping[str, Any]]) -> bool:

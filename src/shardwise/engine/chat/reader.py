@@ -99,5 +99,5 @@ def _check_names(calls: CallFormat, names: Sequence[str]) -> None:
     for name in names if calls.keys is None else ():
         if not re.fullmatch(NAME_PATTERN, name):
             raise InvalidArgument(
-                f"This model writes a tool's name unquoted, so {name!r} could not be read. Use letters, digits, _ and -."
+                f"The model writes a tool's name unquoted, so {name!r} cannot be read. Use letters, digits, _ and -."
             )
