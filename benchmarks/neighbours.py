@@ -179,7 +179,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="one with SmolLM2's tokenizer")
     parser.add_argument("--tp", type=int, default=2)
-    parser.add_argument("--seconds", type=float, default=10, help="beside each")
+    parser.add_argument("--seconds", type=float, default=12, help="beside each")
     parser.add_argument("--only", nargs="+", default=[""], help="words of the neighbours' names")
     ARGUMENTS = parser.parse_args()
     main()

@@ -212,6 +212,13 @@ def test_a_long_prompt_runs_in_short_chunks_only_while_another_call_decodes():
     assert [tokens_by_call(ranks) for _ in range(4)] == [{0: 32, 1: 20}, {0: 8, 1: 1}, {0: 8, 1: 1}, {0: 64}]
 
 
+def test_a_prompts_late_tokens_count_for_more():
+    ranks = PretendRanks(Capacity(1016, 16, 200))
+    add_call(ranks, 0, 1)
+    add_call(ranks, 1, 1, prompt_tokens=1100)
+    assert [tokens_by_call(ranks)[1] for _ in range(4)] == [1015, 8, 8, 4]
+
+
 @pytest.mark.parametrize(("steps_ahead", "stages"), [(0, 1), (2, 1), (0, 3)])
 def test_a_call_that_fills_the_cache_gives_up_some(steps_ahead, stages):
     ranks = PretendRanks(Capacity(512, 128, 30), steps_ahead, stages)

@@ -4,18 +4,20 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from shardwise.backends.interface import Capacity
 from shardwise.engine.sequence import Sequence
 
 
 class Quota(NamedTuple):
-    """Of one step."""
+    """What a large call may always add to a small one's step. Each makes that step about half as long again."""
 
     sequences: int
     prompt_tokens: int
+    late_prompt_tokens: int  # they attend to more, and so cost more
 
 
-# What a large call may always add to a small one's step. Either makes that step up to about half as long again.
-CPU_QUOTA, ACCELERATOR_QUOTA = Quota(4, 8), Quota(64, 512)
+CPU_QUOTA, ACCELERATOR_QUOTA = Quota(4, 8, 4), Quota(64, 512, 512)
+_LATE_POSITION = 1024
 
 
 class Share:
@@ -55,18 +57,20 @@ class Share:
         return sorted(ready, key=lambda each: each.last_step)[self.sequences :]
 
 
-def set_quotas(shares: list[Share], step: Quota, least: Quota) -> None:
+def set_quotas(shares: list[Share], capacity: Capacity, least: Quota) -> None:
     if len(shares) == 1:
-        shares[0].sequences, shares[0].prompt_tokens = len(shares[0]), step.prompt_tokens
+        shares[0].sequences, shares[0].prompt_tokens = len(shares[0]), capacity.step_tokens
         return
-    most = _most_sequences(sorted(map(len, shares)), step.sequences, least.sequences)
+    most = _most_sequences(sorted(map(len, shares)), capacity.step_outputs, least.sequences)
     decoding = [min(most, len(share.running)) if share.is_decoding else 0 for share in shares]
     all_decoding, long = sum(decoding), sum(share.burst <= 0 for share in shares)
     # Where nobody decodes, long prompts go in their order, and leave half of the step to new calls.
-    undisturbed = step.prompt_tokens // (2 * long if 0 < long < len(shares) else 1)
+    undisturbed = capacity.step_tokens // (2 * long if 0 < long < len(shares) else 1)
     for share, own in zip(shares, decoding, strict=True):
+        is_late = share.running and share.youngest.cached >= _LATE_POSITION
+        least_tokens = least.late_prompt_tokens if is_late else least.prompt_tokens
         share.sequences = most
-        share.prompt_tokens = max(all_decoding - own or undisturbed, least.prompt_tokens, share.burst)
+        share.prompt_tokens = max(all_decoding - own or undisturbed, least_tokens, share.burst)
 
 
 def _most_sequences(sizes: list[int], room: int, least: int) -> int:

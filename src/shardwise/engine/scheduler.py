@@ -95,7 +95,7 @@ class Scheduler:
         self._end_shortage()
         active = [each for each in self._running.values() if not self._shares[each.call].is_paused]
         shares = self._competing_shares(active)
-        set_quotas(shares, Quota(outputs, tokens), self._least_quota)
+        set_quotas(shares, self._capacity, self._least_quota)
         resting = {each for share in shares if len(share.running) > share.sequences for each in share.resting()}
         # Each of the steps in flight gets an equal part of the sequences.
         running = [each for each in active if not each.awaits_token and each not in resting]
