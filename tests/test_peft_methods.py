@@ -140,6 +140,20 @@ def test_added_tokens_whose_rows_were_not_saved(text_folder, tmp_path, caplog):
     assert "1 added tokens" in caplog.text
 
 
+@pytest.mark.exhaustive
+def test_finetune_goes_on_from_an_adapter_with_added_tokens(text_folder, tmp_path):
+    tokenizer, base = AutoTokenizer.from_pretrained(text_folder), AutoModelForCausalLM.from_pretrained(text_folder)
+    tokenizer.add_tokens([f"<{each}>" for each in range(len(tokenizer), base.config.vocab_size + 1)])
+    base.resize_token_embeddings(len(tokenizer))
+    first = trained(base, tmp_path / "first", modules_to_save=TABLES).merge_and_unload()
+    tokenizer.save_pretrained(tmp_path / "first")
+    (tmp_path / "data.jsonl").write_text(f'{{"text": "a <{len(tokenizer) - 1}> b"}}\n' * 32)
+    paths = [tmp_path / "first", tmp_path / "data.jsonl", "--output", tmp_path / "second"]
+    assert CliRunner().invoke(app, ["finetune", *map(str, paths), "--lora"]).exception is None
+    with sw.LLM(tmp_path / "second", tp=2) as llm:
+        assert_matches(llm, peft.PeftModel.from_pretrained(first, tmp_path / "second").eval(), new_tokens=2)
+
+
 @pytest.mark.parametrize("family", cases(["olmoe"], ["qwen3_moe"]))
 def test_a_lora_on_single_experts_as_transformers_4_had_them(family, tmp_path):
     base = build(family, OLMOE if family == "olmoe" else {})

@@ -86,7 +86,7 @@ def _encoder(source: ModelSource, config: Any, recipe: Recipe, began: datetime) 
     tokenizer, text_config = source.read_tokenizer(config), config.get_text_config()
     if tokenizer is None:
         raise InvalidArgument(f"{source.name} has no tokenizer, so it cannot read the data. Save one beside it.")
-    generation = source.whole.read_json("generation_config.json") or {}
+    generation = source.generation_source.read_json("generation_config.json") or {}
     stated = [tokenizer.eos_token_id, generation.get("eos_token_id"), getattr(text_config, "eos_token_id", None)]
     listed = (token for each in stated for token in (each if isinstance(each, list) else [each]))
     stop_ids = [token for token in dict.fromkeys(listed) if token is not None and 0 <= token < len(tokenizer)]
@@ -95,4 +95,6 @@ def _encoder(source: ModelSource, config: Any, recipe: Recipe, began: datetime) 
             f"{source.name} has no end-of-sequence token. Set eos_token in its tokenizer_config.json."
         )
     max_length = recipe.length_for(getattr(text_config, "max_position_embeddings", None))
-    return Encoder(Template(tokenizer, recipe.chat_template, began), stop_ids, text_config.vocab_size, max_length)
+    is_adapters = source.tokenizer_source is not source.whole  # which may have added tokens
+    vocabulary = max(text_config.vocab_size, len(tokenizer)) if is_adapters else text_config.vocab_size
+    return Encoder(Template(tokenizer, recipe.chat_template, began), stop_ids, vocabulary, max_length)
