@@ -99,9 +99,9 @@ def _on_mesh():
     with torch.no_grad():
         llama.set_attn_implementation("eager")
         found["eager"] = llama.generate(IDS, max_new_tokens=4, return_dict_in_generate=True, output_logits=True).logits
-        for layer in llama.model.layers:
-            layer.mlp.act_fn = nn.Softmax(-1)
-        found["errors"].append(_error_of(lambda: llama(IDS)))
+    llama(IDS)
+    llama.model.layers[1].mlp.act_fn = nn.Softmax(-1)
+    found["errors"] += [_error_of(lambda: llama(IDS)) for _ in range(2)]
     return found
 
 
@@ -120,7 +120,7 @@ def test_on_a_mesh_noise_leaves_the_region_split(on_mesh):
 
 
 def test_on_a_mesh_an_argument_a_returned_part_a_head_count_and_a_swapped_layer_are_refused(on_mesh):
-    assert [REFUSED in each for each in on_mesh["errors"]] == [True] * 4
+    assert [REFUSED in each for each in on_mesh["errors"]] == [True] * 5
 
 
 def test_another_attention_of_transformers_is_answered(on_mesh):

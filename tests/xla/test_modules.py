@@ -192,7 +192,7 @@ def test_fused_normed_and_full_width_regions_are_padded(trier_on_three, trier):
     [writes_through_views, writes_within_torch, counts_in_integers, pools_and_resizes, sorts_ties, meets_corner_cases],
 )
 def test_operations_mean_what_they_do_in_torch(trier_on_three, function):
-    ours, theirs = list(tensors_in(trier_on_three(X, function))), list(tensors_in(function(None, X.clone())))
+    ours, theirs = list(tensors_in(trier_on_three(X.clone(), function))), list(tensors_in(function(None, X.clone())))
     assert_same(ours, theirs)
     assert all(a.equal(b) for a, b in zip(ours, theirs, strict=True) if not a.is_floating_point())
 
@@ -230,6 +230,21 @@ def test_what_no_program_can_do_is_refused(trier_on_three, trier, function, reas
     with pytest.raises(sw.ShardwiseError, match=f"Trier.forward cannot run on XLA devices: .*{reason}"):
         trier_on_three(X, function)
     assert_same(trier_on_three(X), trier(X))
+
+
+def test_an_unprobed_branch_autocast_and_an_edited_weight_are_refused(trier_on_three):
+    with pytest.raises(sw.ShardwiseError, match="among example_inputs"):
+        trier_on_three(X, lambda self, x: self.normed.down(self.normed.up(x).softmax(-1)))
+    with torch.autocast("cpu"), pytest.raises(sw.ShardwiseError, match="autocast does not reach"):
+        trier_on_three(X)
+    trier_on_three.total.add_(1)
+    with pytest.raises(sw.ShardwiseError, match="total was edited"):
+        trier_on_three(X)
+
+
+def test_an_argument_that_a_program_changes(trier_on_three):
+    x = X.clone()
+    assert_same((trier_on_three(x, lambda _, x: x.mul_(2) + 1), x), (2 * X + 1, 2 * X))
 
 
 def test_a_region_that_cannot_be_padded_stays_whole(caplog):

@@ -16,6 +16,8 @@ def state_of(value: Any, depth: int = 4) -> Any:
     """Equal before and after, in one process, if nothing has changed."""
     if isinstance(value, PLAIN):
         return repr(value)
+    if isinstance(value, Tensor) and torch._is_functional_tensor(value):  # while it is traced, it counts no versions
+        return id(value), torch._functionalize_has_data_mutation(value)  # type: ignore[attr-defined]
     if isinstance(value, Tensor):
         return id(value), None if value.is_inference() else value._version
     if isinstance(value, np.ndarray):

@@ -7,13 +7,16 @@ from contextvars import ContextVar
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
+
+from shardwise.parts.parameters import split_of
 
 T = TypeVar("T")
 Origin = Literal["torch", "shardwise", "library", "user"]
 
 ON_WHOLE = "whole"  # the name of any operation on whole values
+ON_LAST_AXIS = "last axis"  # among the arguments of an index
 _LIBRARIES = ("transformers", "peft", "kernels", "fla", "causal_conv1d", "mamba_ssm")
 _FACTS = {
     *("dtype", "device", "ndim", "dim", "layout", "itemsize", "element_size", "requires_grad", "is_leaf", "grad_fn"),
@@ -84,7 +87,7 @@ class Watch(TorchFunctionMode):
             self.reads_values |= _caller()[2] == "user"
         operands = args[:1] if name in _CASTS else (*args, *kwargs.values()) if kwargs else args
         for each in operands:
-            if region := self.region_of(each):
+            if (region := self.region_of(each)) and not _passes_for_whole(each):
                 self._follow(region, name, operands, result)
                 return result
         if self.resized and (caller := _caller())[2] == "user":
@@ -160,6 +163,12 @@ def _caller() -> tuple[str, int, Origin]:
     return "", 0, "user"
 
 
+def _passes_for_whole(value: Any) -> bool:
+    """On a mesh, some code sees a split weight as a tensor whose operations give the whole's result."""
+    split = split_of(value) if isinstance(value, nn.Parameter) else None
+    return split is not None and not split.shows_slice()
+
+
 def _setting(value: Any) -> Any:
     if isinstance(value, int | str):
         return str(value)
@@ -171,6 +180,7 @@ def _describe_index(index: Any, ndim: int) -> tuple[Any, ...]:
     parts = index if type(index) is tuple else (index,)
     kinds = tuple([":" if type(each) is slice and each == slice(None) else type(each).__name__ for each in parts])
     is_on_last = "ellipsis" in kinds or len(parts) - kinds.count("NoneType") == ndim
-    last = parts[-1] if parts and is_on_last else None
-    bounds = (last.start, last.stop, last.step) if type(last) is slice else (last,)
-    return *kinds, *map(_setting, bounds)
+    if not parts or not is_on_last or kinds[-1] in (":", "NoneType", "ellipsis"):
+        return kinds
+    bounds = (last.start, last.stop, last.step) if type(last := parts[-1]) is slice else (last,)
+    return *kinds, ON_LAST_AXIS, *map(_setting, bounds)

@@ -42,8 +42,8 @@ class Call:
         """For an error about a call that the plan does not suit."""
         method = join("model", self.module, "" if self.method in ("forward", "__call__") else self.method)
         return (
-            f"Put such a call among example_inputs, as in `lambda model: {method}(x)`, or remove the region that it "
-            "needs whole from the plan."
+            f"Put such a call among example_inputs, as in `lambda model: {method}(x)`, remove the region that it "
+            "needs whole from the plan, or use tp=1."
         )
 
     def with_tensors(self, change: Callable[[Tensor], Tensor]) -> "Call":

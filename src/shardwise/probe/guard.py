@@ -30,8 +30,8 @@ Verify = Callable[[dict[Operation, str], Call, Call], None]
 class _Turns:
     """Watching takes about as long as a small layer's work for one token, so like layers take turns.
 
-    Out of its turn, a layer is still watched if its kinds of arguments are new, in training, and in the user's code,
-    unless that decodes from a cache and reads no values.
+    Out of its turn, a layer is still watched if its kinds of arguments or its attributes are new. The user's code
+    always is, unless it decodes from a cache and reads no values.
     """
 
     turn: int
@@ -44,11 +44,10 @@ class _Turns:
     def needs_watching(self, module: nn.Module, call: Call) -> bool:
         arguments = (*call.args, *call.kwargs.values())
         self.turn = (self.turn + 1) % self.alike
-        if torch.is_grad_enabled() or self.reads_values:
+        if self.reads_values or ((self.users_modules or self.ran_users_code) and not any(map(is_cache, arguments))):
             return True
-        if (self.users_modules or self.ran_users_code) and not any(map(is_cache, arguments)):
-            return True
-        states = [tuple(map(id, vars(each).values())) for each in self.users_modules]
+        # A training step is long enough to look at every submodule.
+        states = map(_state_of, module.modules() if torch.is_grad_enabled() else self.users_modules)
         key = (module.training, *call.kwargs, *map(_kind_of, arguments), *states)
         if key in self.seen:
             return not self.turn
@@ -84,6 +83,7 @@ class Guard:
         counts = {path: name for name, region in regions.items() for path in region.attributes}
         owners = {owner_of(path.replace("config.", "")): name for path, name in counts.items()}
         self._resized = {path: name for path, name in owners.items() if modules.get(path) in own}
+        self._has_users_code = bool(own)
         self._layers = _layers(model, self._weights) if verify else {}
         self._calls: dict[str, _Turns] = {}
         if is_sealed and not own and not any(each.by_user for each in known):
@@ -101,6 +101,8 @@ class Guard:
         @functools.wraps(getattr(module, name))
         def guarded(*args: Any, **kwargs: Any) -> Any:
             method = of_instance or getattr(type(module), name).__get__(module)  # the class may be patched later
+            if self._has_users_code and torch.compiler.is_compiling():  # compiled, it could not be watched
+                return torch.compiler.disable(guarded)(*args, **kwargs)
             if self._is_paused or torch.compiler.is_compiling():
                 return method(*args, **kwargs)
             step = self._enter if self._watch is None else self._descend
@@ -207,6 +209,11 @@ def _methods(module: nn.Module, is_root: bool) -> set[str]:
     methods = {name for name in names if name[:2] != "__" and inspect.isfunction(inspect.getattr_static(module, name))}
     is_plain_layer = not (is_root or module._modules) and origin_of(type(module).__module__) == "torch"
     return methods if is_plain_layer else {"forward", *methods}
+
+
+def _state_of(module: nn.Module) -> int:
+    parts = (*vars(module).values(), *module._modules.values())
+    return hash((*map(id, parts), *module._forward_hooks, *module._forward_pre_hooks))
 
 
 def _kind_of(argument: Any) -> Any:

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_map
 from shardwise.errors import InvalidArgument
 from shardwise.modules.outputs import is_cache, tensors_in
 from shardwise.modules.tree import copy_structure, named_tensors
-from shardwise.nn.watch import ON_WHOLE, READS_VALUES, Operation
+from shardwise.nn.watch import ON_LAST_AXIS, ON_WHOLE, READS_VALUES, Operation
 from shardwise.nn.wiring import ConfigView
 from shardwise.probe.calls import Call
 from shardwise.probe.check import Check
@@ -28,6 +28,7 @@ _MOST_ITEMS = 1 << 22  # of a call's tensors; the check takes the first row of a
 _MOST_CHECKS = 8  # of one line that keeps passing with other integers, such as the input's length
 _MOST_KNOWN = 1 << 14
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
+_SLICING = ("__getitem__", "__setitem__", "narrow", "split", "tensor_split")
 _KEEP_CHANNELS_APART = """
     shape size numel stride __len__ data detach clone contiguous to type type_as float half bfloat16 double cpu
     view reshape view_as reshape_as flatten unflatten squeeze unsqueeze expand expand_as transpose permute mT
@@ -70,9 +71,7 @@ class _Verifier:
             if passed is None:
                 raise _refusal(doubtful, new, entry)
             # The check cannot repeat everything: it has no cache, and its weights may lead to another branch.
-            met = {each[:3] for each in self.known | passed}
-            unmet = [each for each in doubtful if each.by_user and each not in passed and each[:3] not in met]
-            if unsafe := [each for each in unmet if not _keeps_channels_apart(each.name)]:
+            if unsafe := _unsafe([each for each in doubtful if each.by_user], self.known | passed):
                 raise _refusal(unsafe, new, entry)
             self.known |= passed
             self._checks.update(set(map(_place, doubtful)))
@@ -145,10 +144,22 @@ def _place(operation: Operation) -> tuple[str, str, str, int]:
     return operation.region, operation.name, operation.file, operation.line
 
 
+def _unsafe(operations: list[Operation], checked: set[Operation]) -> list[Operation]:
+    """By their looks: harmless are those that the region has on another line, and slices of positions."""
+    kinds, places = {each[:3] for each in checked}, set(map(_place, checked))
+
+    def is_harmless(each: Operation) -> bool:
+        is_on_positions = each.name in ("__getitem__", "__setitem__") and ON_LAST_AXIS not in each.arguments
+        has_other_length = each.name in _SLICING and _place(each) in places
+        return each[:3] in kinds or is_on_positions or has_other_length or _keeps_channels_apart(each.name)
+
+    return [each for each in operations if not is_harmless(each)]
+
+
 @cache
 def _keeps_channels_apart(name: str) -> bool:
     name = name.strip("_") if name != "__len__" else name
-    packet = getattr(torch.ops.aten, name, None)
+    packet: Any = getattr(torch.ops.aten, name, None)
     overloads = [getattr(packet, each) for each in packet.overloads()] if hasattr(packet, "overloads") else []
     return name in (ON_WHOLE, *_KEEP_CHANNELS_APART.split()) or any(
         torch.Tag.pointwise in each.tags for each in overloads

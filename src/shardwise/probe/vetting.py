@@ -25,7 +25,7 @@ _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", 
 
 
 def check_for_xla(model: nn.Module, example_inputs: Any, plan: Plan, call: Call) -> None:
-    """A program has one path, and no guard runs inside it. So each kind of call is checked before it is compiled."""
+    """A program has one path, and no guard runs inside it. So each kind of call is checked once, in the caller."""
     try:
         with plain_autograd():
             checked(plan, subject := Subject(model, example_inputs, more=[call]))

@@ -14,16 +14,16 @@ from torch import Tensor
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
 from shardwise.modules.code import CodeSnapshot
 from shardwise.modules.outputs import is_cache
-from shardwise.modules.state import assign
 from shardwise.modules.tree import is_transformers
 from shardwise.probe.calls import Call
 from shardwise.probe.guard import users_modules
+from shardwise.remote.arguments import written_back
 from shardwise.remote.buffers import Buffers
 from shardwise.remote.copies import Copies, Copy
 from shardwise.remote.fingerprints import agree
 from shardwise.remote.gradients import depending_on
 from shardwise.remote.holdings import Questions
-from shardwise.remote.messages import Callback, Invoke, ReadBack, WithArguments
+from shardwise.remote.messages import Callback, Invoke, ReadBack
 from shardwise.remote.proxies import RemoteCache, StaysInCaller, with_callbacks_kept
 from shardwise.remote.saving import save_module
 from shardwise.remote.session import Session
@@ -84,12 +84,7 @@ class Caller:
         with self.session.turn():
             self._send_edits()
             result = self._invoke(Call(kwargs, args, method, module), switches, captured)
-        if not isinstance(result, WithArguments):
-            return result
-        for key, value in result.changed.items():
-            if assign(given := args[key] if isinstance(key, int) else kwargs[key], value) is not given:
-                raise ShardwiseError(f"The model changes its argument {key!r} in a way that cannot be repeated here.")
-        return result.result
+        return written_back(result, args, kwargs)
 
     def read(self, module: str, name: str) -> Any:
         """A copy of a weight or an attribute. If it is edited in place, the next call takes that to the ranks."""
@@ -145,8 +140,8 @@ class Caller:
         with self._code.changed_variables() as values:
             with explained("A global value that the model reads has changed, and cannot be sent", InvalidArgument):
                 variables = Packer().pack(values) if values else b""
-            if self.session.on_xla:
-                self._vet_for_xla(call, bool(changed or values))
+            if changed or values:
+                self._vetted, self._is_as_probed = set(), False
             kept, used = list(self._caches), packer.offset
             message = Invoke(
                 call.module, call.method, arguments, used, state, changed, kept, captured, switches, variables
@@ -154,6 +149,8 @@ class Caller:
             self._sent_settings |= dict.fromkeys(changed, b"")  # if the call fails, the ranks may have either
             first, *others = self.session.invoke(message, answer)
             self._sent_settings = settings
+        if self.session.on_xla:  # afterwards, since tracing names its own obstacles better
+            self._vet_for_xla(call)
         if not all(agree(first.fingerprints, each.fingerprints) for each in others):
             raise ShardwiseError(_DIFFERENT_RESULTS if captured is None else _DIFFERENT_CAPTURES)
         if first.random_state != state:
@@ -161,9 +158,7 @@ class Caller:
         finish, cache = partial(depending_on, sources), partial(self._cache, sources)
         return unpack(first.result, self.session.exchange, "cpu", self._buffers, finish, cache=cache, module=self._part)
 
-    def _vet_for_xla(self, call: Call, has_new_settings: bool) -> None:
-        if has_new_settings:
-            self._vetted, self._is_as_probed = set(), False
+    def _vet_for_xla(self, call: Call) -> None:
         if self._is_as_probed or not self.plan._regions or call.method == "__getattr__":
             return
         shapes = Packer(refer=lambda value: (value.shape, value.dtype) if isinstance(value, Tensor) else None)

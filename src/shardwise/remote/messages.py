@@ -42,14 +42,6 @@ class Invoke:
 
 
 @dataclass(frozen=True)
-class WithArguments:
-    """A result, with the arguments that the call changed in place, by their position or keyword."""
-
-    result: Any
-    changed: dict[int | str, Any]
-
-
-@dataclass(frozen=True)
 class ReadBack:
     """The caller asks for some of the ranks' weights. `holdings` has the questions and answers."""
 

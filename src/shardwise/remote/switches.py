@@ -74,7 +74,7 @@ def _refuse_hooks_and_modes() -> None:
         )
     modes = [*_get_current_function_mode_stack(), *_get_current_dispatch_mode_stack()]
     active = [type(each).__name__ for each in modes if not isinstance(each, DeviceContext)]
-    active += ["torch.jit.trace"] * torch.jit.is_tracing()
+    active += ["torch.jit.trace"] * bool(torch._C._get_tracing_state())
     active += ["A torch.func transform"] * torch._C._are_functorch_transforms_active()
     active += ["Forward-mode differentiation"] * (forward_ad._current_level >= 0)
     if active:

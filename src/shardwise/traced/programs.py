@@ -20,6 +20,8 @@ from shardwise.modules.outputs import cache_fields, is_cache
 from shardwise.modules.skeleton import refuse_attentions
 from shardwise.modules.tree import copy_structure, replace_tensors
 from shardwise.nn.alike import Places, wire_alike
+from shardwise.probe.guard import users_modules
+from shardwise.remote.arguments import Arguments
 from shardwise.remote.settings import Place
 from shardwise.remote.wire import Packer, Reference, unpack
 from shardwise.sharding.plan import Plan
@@ -109,9 +111,10 @@ class Program:
         refuse_attentions(model, self._plan)
         state, module = State(model), modules[signature.module]
         method = partial(getattr, module) if signature.method == "__getattr__" else getattr(module, signature.method)
+        arguments = Arguments(args, kwargs, with_containers=bool(users_modules(model)))
         with capturing(model, signature.captured or ()) as captured:
             result = method(*args, **kwargs)
-        self._keep(result if signature.captured is None else captured, modules)
+        self._keep(arguments.added_to(result if signature.captured is None else captured), modules)
         if changed := state.changed(is_computing=bool(self.outcome.tensors)):
             raise refusal(self._call, f"it changes {changed[0]}, and a program keeps no state")
         return self.outcome.tensors

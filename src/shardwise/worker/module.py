@@ -11,12 +11,13 @@ from shardwise.errors import InvalidArgument
 from shardwise.modules.capturing import capturing
 from shardwise.modules.code import set_variables
 from shardwise.modules.outputs import cache_fields, is_cache
-from shardwise.modules.state import assign, state_of
+from shardwise.modules.state import assign
 from shardwise.probe.guard import users_modules
 from shardwise.ranks.member import Member
+from shardwise.remote.arguments import Arguments, WithArguments
 from shardwise.remote.fingerprints import Fingerprint, fingerprint
 from shardwise.remote.holdings import Holdings
-from shardwise.remote.messages import Abandon, Callback, Done, Invoke, ReadBack, WithArguments
+from shardwise.remote.messages import Abandon, Callback, Done, Invoke, ReadBack
 from shardwise.remote.proxies import CallsBack
 from shardwise.remote.settings import apply_settings
 from shardwise.remote.wire import Packer, Reference, random_state, refer_to_script_class, set_random_state, unpack
@@ -85,26 +86,20 @@ class _Callee:
             return getattr(module, *args)
         if call.method == "__setattr__":
             return _edit(module, *args)
-        given = {key: each for key, each in [*enumerate(args), *kwargs.items()] if self._is_written_back(each)}
-        before = {key: state_of(each) for key, each in given.items()}
+        is_kept = any(each is cache for each in (*args, *kwargs.values()) for cache in self._caches.values())
+        arguments = Arguments(args, kwargs, with_containers=self._has_own_code and not is_kept)
         with call.switches.applied(self._device):
             if call.captured is None:
                 result = getattr(module, call.method)(*args, **kwargs)
             else:
                 with capturing(self._model, call.captured, self._plan, self._member.rank, self._group) as result:
                     getattr(module, call.method)(*args, **kwargs)
-        changed = {key: each for key, each in given.items() if state_of(each) != before[key]}
-        return WithArguments(result, changed) if changed else result
-
-    def _is_written_back(self, argument: Any) -> bool:
-        """transformers' generate rearranges the containers that it is given, which no caller relies on."""
-        if isinstance(argument, Tensor | torch.Generator):
-            return True
-        return self._has_own_code and not any(argument is each for each in self._caches.values())
+        return arguments.added_to(result)
 
     def _pack(self, result: Any, offset: int) -> tuple[bytes, list[Fingerprint]]:
         fingerprints = []
-        opaque = {id(result[field]) for field in cache_fields(result)}
+        output = result.result if isinstance(result, WithArguments) else result
+        opaque = {id(output[field]) for field in cache_fields(output)}
 
         def refer(value: Any) -> Reference | None:
             if id(value) in opaque or is_cache(value):
