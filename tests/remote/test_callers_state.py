@@ -89,15 +89,14 @@ def test_hooks_and_modes_are_refused(switch, message, llama):
 )
 def test_a_patch_after_loading_is_refused(owner, name, llama, monkeypatch):
     with monkeypatch.context() as patches:
-        is_inherited = name not in vars(owner)
         patches.setattr(owner, name, doubled(getattr(owner, name)))
         with pytest.raises(sw.ShardwiseError, match=f"{name} has been replaced"):
             llama[0](IDS)
-    assert is_inherited == (name not in vars(owner))
     assert_close(*(each(IDS).logits for each in llama))
 
 
 def test_a_replaced_attention_function_is_refused_and_an_unused_patch_is_not(llama, monkeypatch):
+    monkeypatch.setattr(torch.Tensor, "mean", torch.Tensor.mean)  # as after a patch that was undone by hand
     monkeypatch.setattr(functional, "conv3d", doubled(functional.conv3d))
     assert_close(*(each(IDS).logits for each in llama))
     monkeypatch.setitem(ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", modeling_llama.eager_attention_forward)

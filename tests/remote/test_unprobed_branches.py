@@ -52,7 +52,7 @@ def test_a_branch_that_needs_all_channels_is_refused_every_time(call, handle, wh
 
 def test_a_branch_on_one_layers_config_and_the_line_in_the_error(handle):
     handle.layers[1].config.normalize = True
-    with pytest.raises(sw.ShardwiseError, match=r"normalize at .*branching\.py:\d+ \(`h = .*layers\.1\.down"):
+    with pytest.raises(sw.ShardwiseError, match=r"normalize in Mlp\.forward, line \d+ \(`h = .*layers\.1\.down"):
         handle(X)
     handle.layers[1].config.normalize = False
 

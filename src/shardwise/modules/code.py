@@ -103,7 +103,10 @@ class CodeSnapshot:
         self._code, self._variables, self._names = list(search.code), list(search.variables), search.names
         self._getters = [each.getter() for each in self._code]
         self._bound = [each() for each in self._getters]
-        self._classes = {kind: set(vars(kind)) for kind in search.classes}
+        self._classes = {
+            kind: {name for name in vars(kind) if name not in search.names or not _repeats_a_base(kind, name)}
+            for kind in search.classes
+        }
         self._readers = [each.getter() for each in self._variables]
         self._states = [state_of(each()) for each in self._readers]
 
@@ -120,7 +123,8 @@ class CodeSnapshot:
         for kind, had in self._classes.items():
             if len(vars(kind)) != len(had):
                 for name in (vars(kind).keys() - had) & self._names:
-                    if _is_code(vars(kind)[name]) or origin_of(kind.__module__) == "user":
+                    counts = _is_code(vars(kind)[name]) or origin_of(kind.__module__) == "user"
+                    if counts and not _repeats_a_base(kind, name):
                         raise _replaced(Place(kind, name), "since the model was loaded")
 
     @contextlib.contextmanager
@@ -176,7 +180,8 @@ class _Search:
                 names = (vars(kind).keys() & self.names) - _NOT_CALLED - done.setdefault(kind, set())
                 done[kind] |= names
                 for name in sorted(names):
-                    self._bind(Place(_owner(kind), name), vars(kind)[name], kind.__module__)
+                    if not _repeats_a_base(kind, name):
+                        self._bind(Place(_owner(kind), name), vars(kind)[name], kind.__module__)
             if not self._functions and len(done) == len(self.classes):
                 return
             while self._functions:
@@ -241,6 +246,12 @@ class _Search:
             return module.startswith(_FOLLOWED)
         is_installed = "site-packages" in (getattr(sys.modules.get(module), "__file__", None) or "")
         return module.partition(".")[0] in self._packages or not is_installed
+
+
+def _repeats_a_base(kind: type, name: str) -> bool:
+    """As after a patch of an inherited method is undone by assigning the original."""
+    inherited = next((vars(each)[name] for each in kind.__mro__[1:] if name in vars(each)), _MISSING)
+    return vars(kind)[name] is inherited and _is_code(inherited)
 
 
 def _owner(kind: type) -> Any:

@@ -4,6 +4,7 @@ import sys
 import weakref
 from collections.abc import Iterable
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, Literal, NamedTuple, TypeVar
 
 import torch
@@ -16,6 +17,8 @@ T = TypeVar("T")
 Origin = Literal["torch", "shardwise", "library", "user"]
 
 ON_WHOLE = "whole"  # the name of any operation on whole values
+Site = tuple[str, str, int]  # module, function and line; code that travels by value loses its file
+NO_SITE: Site = ("", "", 0)
 ON_LAST_AXIS = "last axis"  # among the arguments of an index
 _LIBRARIES = ("transformers", "peft", "kernels", "fla", "causal_conv1d", "mamba_ssm")
 _FACTS = {
@@ -33,8 +36,7 @@ class Operation(NamedTuple):
     region: str  # with * for a layer's number
     name: str
     arguments: tuple[Any, ...]  # which are split, and the settings among the others
-    file: str
-    line: int
+    site: Site
     by_user: bool
 
 
@@ -72,8 +74,8 @@ class Watch(TorchFunctionMode):
                     return region
         return None
 
-    def record(self, region: str, name: str, arguments: tuple[Any, ...], file: str, line: int, by_user: bool) -> None:
-        if (operation := Operation(self._patterns[region], name, arguments, file, line, by_user)) not in self._known:
+    def record(self, region: str, name: str, arguments: tuple[Any, ...], site: Site, by_user: bool) -> None:
+        if (operation := Operation(self._patterns[region], name, arguments, site, by_user)) not in self._known:
             self.new.setdefault(operation, region)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -84,21 +86,21 @@ class Watch(TorchFunctionMode):
         if name in _FACTS or torch.compiler.is_compiling():
             return result
         if name in READS_VALUES:
-            self.reads_values |= _caller()[2] == "user"
+            self.reads_values |= _caller()[1] == "user"
         operands = args[:1] if name in _CASTS else (*args, *kwargs.values()) if kwargs else args
         for each in operands:
             if (region := self.region_of(each)) and not _passes_for_whole(each):
                 self._follow(region, name, operands, result)
                 return result
-        if self.resized and (caller := _caller())[2] == "user":
-            self.record(self.resized, ON_WHOLE, (), *caller[:2], True)
+        if self.resized and (caller := _caller())[1] == "user":
+            self.record(self.resized, ON_WHOLE, (), caller[0], True)
         return result
 
     def _follow(self, region: str, name: str, operands: tuple[Any, ...], result: Any) -> None:
-        file, line, origin = _caller()
+        site, origin = _caller()
         self.ran_users_code |= origin == "user"
         if origin != "shardwise":
-            self.record(region, name, self._describe(name, operands), file, line, origin == "user")
+            self.record(region, name, self._describe(name, operands), site, origin == "user")
         if name == "__setitem__" or (
             name.endswith("_") and result is operands[0]
         ):  # a write also reaches a view's base
@@ -132,6 +134,7 @@ def as_whole(value: T) -> T:
     return value
 
 
+@cache
 def origin_of(module: str) -> Origin:
     """Whose code a Python module is. A library's has been tried on split models far beyond one probe."""
     package = module.partition(".")[0]
@@ -142,25 +145,19 @@ def origin_of(module: str) -> Origin:
     return "library" if package in _LIBRARIES or "flash_attn" in package else "user"
 
 
-_origins: dict[str, Origin] = {}  # by file
-
-
-def _caller() -> tuple[str, int, Origin]:
+def _caller() -> tuple[Site, Origin]:
     """The line of the model that makes the present call, through torch's layers and other modes."""
     frame = sys._getframe(1)
     while frame.f_code.co_name != "__torch_function__" and frame.f_back:
         frame = frame.f_back
     while frame.f_back:
         frame = frame.f_back
-        code = frame.f_code
-        origin = _origins.get(code.co_filename)
-        if origin is None:
-            origin = _origins[code.co_filename] = origin_of(frame.f_globals.get("__name__", ""))
+        code, origin = frame.f_code, origin_of(module := frame.f_globals.get("__name__", ""))
         if code.co_name == "_watched" and origin == "shardwise":  # the user has put torch's layers in a Sequential
             break
         if origin != "torch" and code.co_name != "__torch_function__":
-            return code.co_filename, frame.f_lineno, origin
-    return "", 0, "user"
+            return (module, code.co_qualname, frame.f_lineno), origin
+    return NO_SITE, "user"
 
 
 def _passes_for_whole(value: Any) -> bool:

@@ -13,7 +13,7 @@ from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from shardwise.modules.outputs import is_cache, tensors_in
 from shardwise.modules.tree import repeated_layers
-from shardwise.nn.watch import WATCH, Operation, Watch, origin_of
+from shardwise.nn.watch import NO_SITE, WATCH, Operation, Watch, origin_of
 from shardwise.probe.calls import Call
 from shardwise.sharding.plan import pattern_of
 from shardwise.sharding.regions import Region, owner_of, paths_above
@@ -127,7 +127,7 @@ class Guard:
                 result = self._watched(watch, method, call)
             for tensor in () if call.module else tensors_in(result):  # a submodule may give a rank's own channels
                 if (region := watch.region_of(tensor)) and not isinstance(tensor, nn.Parameter):
-                    watch.record(region, RETURNED, (call.method,), "", 0, True)
+                    watch.record(region, RETURNED, (call.method,), NO_SITE, True)
             if watch.new:
                 self._settle(watch, call)
             return result

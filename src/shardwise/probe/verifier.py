@@ -2,6 +2,7 @@
 
 import contextlib
 import linecache
+import sys
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -14,8 +15,9 @@ from torch.utils._pytree import tree_map
 
 from shardwise.errors import InvalidArgument
 from shardwise.modules.outputs import is_cache, tensors_in
+from shardwise.modules.pickling import can_be_imported
 from shardwise.modules.tree import copy_structure, named_tensors
-from shardwise.nn.watch import ON_LAST_AXIS, ON_WHOLE, READS_VALUES, Operation
+from shardwise.nn.watch import ON_LAST_AXIS, ON_WHOLE, READS_VALUES, Operation, Site
 from shardwise.nn.wiring import ConfigView
 from shardwise.probe.calls import Call
 from shardwise.probe.check import Check
@@ -81,7 +83,7 @@ class _Verifier:
     def _is_doubtful(self, operation: Operation) -> bool:
         if operation.by_user:
             return self._checks[_place(operation)] < _MOST_CHECKS
-        is_by_head = _keeps_channels_apart(operation.name) or operation.file.endswith("cache_utils.py")
+        is_by_head = _keeps_channels_apart(operation.name) or operation.site[0] == "transformers.cache_utils"
         return not is_by_head and _place(operation) not in self._checks
 
     def _check(self, names: set[str], call: Call) -> set[Operation] | None:
@@ -140,8 +142,8 @@ def _items(call: Call) -> int:
     return sum(each.numel() for each in tensors_in([call.args, call.kwargs]))
 
 
-def _place(operation: Operation) -> tuple[str, str, str, int]:
-    return operation.region, operation.name, operation.file, operation.line
+def _place(operation: Operation) -> tuple[str, str, Site]:
+    return operation.region, operation.name, operation.site
 
 
 def _unsafe(operations: list[Operation], checked: set[Operation]) -> list[Operation]:
@@ -173,12 +175,17 @@ def _refusal(operations: list[Operation], regions: dict[Operation, str], entry: 
     if culprit.name == RETURNED:
         what = "returns values"
     elif culprit.name == ON_WHOLE:
-        what = f"uses, near {culprit.file}:{culprit.line}, the head count or the width"
+        what = f"uses,{_described(culprit.site)} or near it, the head count or the width"
     else:
-        line = linecache.getline(culprit.file, culprit.line).strip()
-        place = f" at {culprit.file}:{culprit.line}" + f" (`{line}`)" * bool(line) if culprit.file else ""
-        what = f"applies {culprit.name.strip('_')}{place} to values"
+        what = f"applies {culprit.name.strip('_')}{_described(culprit.site)} to values"
     return InvalidArgument(
         f"This call takes a branch that probing never ran. It {what} of the split region {regions[culprit]}, of which "
         f"each rank has only a part. {entry.advice}"
     )
+
+
+def _described(site: Site) -> str:
+    module, function, line = site
+    file = getattr(sys.modules.get(module), "__file__", None) if module and can_be_imported(module) else None
+    source = linecache.getline(file, line).strip() if file else ""
+    return f" in {function}, line {line}" * bool(module) + f" (`{source}`)" * bool(source)
