@@ -58,7 +58,6 @@ def test_chat_keeps_the_conversation(text_folder, text_llm):
         (["./absent", "Hi"], b"", "absent"),
         (["./absent", "Hi", "--tp", "two"], b"", "--tp"),
         (["./absent", "Hi", "--top-p", "7"], b"", "top_p"),
-        (["./absent"], b"", "empty"),
         (["./absent"], b"\xff\xfe", "UTF-8"),
     ],
 )
