@@ -11,6 +11,7 @@ import torch
 from torch.nn import functional
 
 import shardwise as sw
+from shardwise.train.layout import local
 from support import custom
 from support.finetuning import SGD, assert_same, batch_for, build, exported, on_mesh, rows_of, step
 from support.scenarios import Scenarios, refusal
@@ -217,14 +218,16 @@ def what_would_go_wrong_is_refused(folder):
 def lists_and_shared_rows_of_a_batch(folder):
     mesh = sw.Mesh(dp=2)
     part = mesh.split_batch({"x": torch.arange(3), "texts": ["a", "b", "c"], "positions": torch.ones(1, 4), "flag": 7})
-    assert (part["x"].tolist(), part["texts"]) == [([0, 1], ["a", "b"]), ([2], ["c"])][mesh.dp_rank]
+    assert (part["x"].tolist(), part["texts"]) == ([0, 1, 2], ["a", "b", "c"])
+    assert local(part["x"]).tolist() == [[0, 1], [2]][mesh.dp_rank]
     assert (part["positions"].shape, part["flag"]) == ((1, 4), 7)
     texts, own = ("a", "b", "c"), [("a", "b"), ("c",)][mesh.dp_rank]
-    assert mesh.split_batch([torch.arange(3), texts])[1] == mesh.split_batch({"y": texts})["y"] == own
+    assert mesh.split_batch([torch.arange(3), texts])[1] == texts
+    assert mesh.split_batch({"y": texts})["y"] == own
     assert mesh.split_batch(list(texts)) == list(own)
     examples = [{"ids": torch.arange(4)}] * 2
     assert "Collate" in refusal(mesh.split_batch, examples)
-    assert len(mesh.split_batch(tuple(examples))[1]["ids"]) == 2
+    assert len(local(mesh.split_batch(tuple(examples))[1]["ids"])) == 2
 
 
 class Trusting(torch.optim.Optimizer):
@@ -293,13 +296,10 @@ def sums_and_means_of_other_things(folder):
         whole.zero_grad()
         (expected := whole(**batch, **more)).backward()
         parts = [rows_of(own, start, start + 2) | more for start in range(0, len(own["x"]), 2)]
-        if kind == "preference":
-            assert "weight=" in refusal(sw.train.forward_backward, model, parts)
-            check(sw.train.forward_backward(model, parts, weight=lambda part: len(part["x"])))
-        else:
-            check(sw.train.forward_backward(model, parts))
-            (loss := model(**own, **more)).backward()
-            check(loss)
+        check(sw.train.forward_backward(model, parts))
+        (loss := model(**own, **more)).backward()
+        check(loss)
+    check(sw.train.forward_backward(model, parts, weight=lambda part: len(part["x"])))
 
 
 def unusual_loops(folder, zero):

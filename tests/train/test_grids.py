@@ -12,6 +12,7 @@ from shardwise.collectives.group import gather
 from shardwise.collectives.nccl import Nccl
 from shardwise.nn.sharded import Sharded
 from shardwise.sharding.modes import Sides, sides_of
+from shardwise.train.layout import local
 from support.fake_gpus import nccl_backend
 from support.finetuning import assert_same, batch_for, build, follows_one_process, on_mesh, step
 from support.scenarios import Scenarios, refusal
@@ -51,7 +52,7 @@ def each_rank_keeps_a_block_and_gets_whole_outputs(_folder):
     matrices = {name: each.numel() for name, each in whole.named_parameters() if each.ndim > 1 and "weight" in name}
     for mode, share in [("2.5d", 1 / 4), ("3d", 1 / 8)]:
         model = sw.parallelize(whole, mesh=sw.Mesh(mode=mode))
-        assert {model.get_parameter(name).numel() / size for name, size in matrices.items()} == {share}
+        assert {local(model.get_parameter(name)).numel() / size for name, size in matrices.items()} == {share}
         with torch.inference_mode():
             ours, theirs = (each(**batch, output_hidden_states=True) for each in (model, whole))
         assert_same(dict(ours), dict(theirs), 1e-4)
@@ -129,7 +130,8 @@ def what_does_not_fit_is_refused(_folder):
     head, batch = model.lm_head, batch_for("llama", rows=2)
     with head.register_forward_pre_hook(lambda _head, args: Doubling.apply(*args)):
         assert "autograd function" in refusal(model, **batch)
-    with head.register_forward_pre_hook(lambda *_: head.weight.detach().mul_(2) is None or None):
+    layer = model.model.layers[0].mlp.up_proj
+    with layer.register_forward_pre_hook(lambda *_: layer.weight.detach().mul_(2) is None or None):
         assert "changes a weight" in refusal(model, **batch)
 
 

@@ -34,11 +34,13 @@ def dropout(folder, dp, options):
         twice = {name: each.expand(dp, -1) for name, each in batch.items()}
         runs.append([step(model, optimizer, twice, mesh) for _ in range(5)])
         if not checkpointing:
-            patterns = [each for own in gather(mesh._world, [str(mask.tolist()) for mask in masks]) for each in own]
+            patterns = [
+                each for own in gather(mesh._world, [str(local(mask).tolist()) for mask in masks]) for each in own
+            ]
             assert len(set(patterns)) == 5 * 2 * 2 * dp  # for each step, layer and rank
         first, second = gather(mesh._splitting.group, (streams, local(model.transformer.h[0].ln_2.weight).tolist()))
         assert first == second
-        assert len(set(gather(mesh._replicas.group, str(streams)))) == dp
+        assert len({str(row) for row in streams[0]}) == dp
     assert_same(runs[1:], runs[:1] * 2)
 
 

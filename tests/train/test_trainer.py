@@ -87,6 +87,20 @@ def squared_error(outputs, labels, num_items_in_batch):
     return ((outputs.logits - functional.one_hot(labels, 5)) ** 2).sum() / num_items_in_batch / 5
 
 
+def contrastive(outputs, labels, num_items_in_batch):
+    return functional.cross_entropy(outputs.logits @ outputs.logits.T.flip(0), torch.arange(len(labels)))
+
+
+def noisy_sum(outputs, labels, num_items_in_batch):
+    return functional.cross_entropy(outputs.logits + torch.randn_like(outputs.logits), labels, reduction="sum")
+
+
+class WithOwnBackward:
+    def training_step(self, model, inputs, num_items_in_batch=None):
+        self.accelerator.backward(loss := model(**inputs).loss)
+        return loss.detach()
+
+
 class WithClassWeights:
     def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
         outputs = model(**inputs)
@@ -101,6 +115,12 @@ class WithMeanOverRows:
         losses = functional.cross_entropy(outputs.logits[:, :-1].mT, labels, reduction="none")
         loss = (losses.sum(1) / labels.ne(-100).sum(1).clamp(min=1)).mean()
         return (loss, outputs) if return_outputs else loss
+
+
+class WithMeanOverLabels:
+    def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+        outputs = model(**inputs)
+        return (outputs.loss, outputs) if return_outputs else outputs.loss
 
 
 class WithNewOptimizers:
@@ -165,17 +185,21 @@ CASES = {
     "lora": Case("lora", 2, {"zero": 3}, {"max_steps": 3}, TEXT),
     "new head": Case("vit", 2, {"zero": 3}, {}, IMAGES),
     "own loss": Case("vit", 2, {}, {"max_steps": 2}, IMAGES | {"compute_loss_func": squared_error}),
-    "class weights": Case("vit", 2, {}, {"max_steps": 2}, IMAGES, mixins=(WithClassWeights,)),
-    "mean over rows": Case(  # whose first batch's rows are equally long, so that it looks like a mean over tokens too
+    "contrastive": Case("vit", 2, {}, {"max_steps": 2}, IMAGES | {"compute_loss_func": contrastive}),
+    "noise": Case("vit", 2, {}, {"max_steps": 2}, IMAGES | {"compute_loss_func": noisy_sum}),
+    "own backward": Case("vit", 2, {}, {"max_steps": 2}, IMAGES, mixins=(WithOwnBackward,)),
+    "batch norm": Case("resnet", 2, {}, {"max_steps": 2}, IMAGES, tolerance=1e-4),
+    "a batch with no labels": Case(  # its loss is NaN, and the step's other batch is still logged
         "llama",
         2,
-        {"zero": 2},
-        {"max_steps": 2, "gradient_accumulation_steps": 1, "train_sampling_strategy": "sequential"},
-        TEXT | {"train_dataset": [texts(1, seed)[0] for seed in range(BATCH)] + texts(BATCH, 0)},
-        mixins=(WithMeanOverRows,),
+        {},
+        {"max_steps": 1, "train_sampling_strategy": "sequential"},
+        TEXT | {"train_dataset": texts(BATCH, 0) + texts(4, 0)[3:] * BATCH},
+        mixins=(WithMeanOverLabels,),
     ),
-    "mean over rows, evaluated first": Case(
-        "llama", 2, {}, {"max_steps": 1, "eval_on_start": True}, TEXT, mixins=(WithMeanOverRows,)
+    "class weights": Case("vit", 2, {}, {"max_steps": 2}, IMAGES, mixins=(WithClassWeights,)),
+    "mean over rows": Case(
+        "llama", 2, {"zero": 2}, {"max_steps": 2, "eval_on_start": True}, TEXT, mixins=(WithMeanOverRows,)
     ),
     "own optimizer": Case("llama", 2, {"zero": 1}, {"max_steps": 2}, TEXT, mixins=(WithNewOptimizers,)),
     "packed": Case("llama", 1, {}, {"max_steps": 1}, TEXT | {"data_collator": packed, "eval_dataset": texts(6, 1)}),
@@ -220,8 +244,8 @@ def results_of(trainer_class, model, case, folder, dp=1, resume=None, **ours):
 
 
 def load(kind, root, mesh):
-    if kind == "vit":
-        return sw.load(root / "vit", mesh=mesh, config_overrides={"num_labels": 5})
+    if kind in ("vit", "resnet"):
+        return sw.load(root / kind, mesh=mesh, config_overrides={"num_labels": 5})
     model = sw.load(root / "llama", mesh=mesh)
     return sw.train.add_lora(model, r=4, lora_alpha=32) if kind == "lora" else model
 
@@ -241,7 +265,7 @@ def reload(kind, root, folder):
     if kind == "lora":
         base = AutoModelForCausalLM.from_pretrained(root / "llama")
         return peft.PeftModel.from_pretrained(base, folder, is_trainable=True)
-    return (AutoModelForImageClassification if kind == "vit" else AutoModelForCausalLM).from_pretrained(folder)
+    return (AutoModelForCausalLM if kind == "llama" else AutoModelForImageClassification).from_pretrained(folder)
 
 
 @pytest.fixture(scope="module")
@@ -250,6 +274,8 @@ def root(tmp_path_factory):
     saved(tiny(num_hidden_layers=1), root / "llama")
     saved(tiny(num_hidden_layers=1, attention_dropout=0.2), root / "dropout")
     saved(zoo.build("vit", causal=False, num_hidden_layers=1), root / "vit")
+    resnet = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[8], depths=[1])
+    saved(zoo.rerandomised(transformers.ResNetForImageClassification(resnet)), root / "resnet")
     return root
 
 
@@ -341,19 +367,6 @@ def stop_and_save_twice(root, folder):
     return trainer.state.log_history[0]["learning_rate"], trainer.state.global_step
 
 
-def contrastive(outputs, labels, num_items_in_batch):
-    return functional.cross_entropy(outputs.logits @ outputs.logits.T, torch.arange(len(labels)))
-
-
-def nearly_a_mean(outputs, labels, num_items_in_batch):
-    return functional.cross_entropy(outputs.logits, labels) * (1 + 3e-4 * len(labels))
-
-
-class WithOwnBackward(sw.train.Trainer):
-    def training_step(self, model, inputs, num_items_in_batch=None):
-        self.accelerator.backward(model(**inputs).loss)
-
-
 def refusals(root, folder):
     mesh = sw.Mesh(dp=2)
     model = load("llama", root, mesh)
@@ -361,15 +374,19 @@ def refusals(root, folder):
     def make(settings=None, kind=sw.train.Trainer, model=model, **keywords):
         return kind(model, arguments(folder / "refused", 2, **settings or {}), **TEXT | keywords)
 
-    def make_for_images(**keywords):
-        return make(model=load("vit", root, mesh), data_collator=None, **IMAGES | keywords)
-
     def train_with_a_scheduler_from_before():
         trainer = make(model=load("llama", root, mesh), zero=1)
         trainer.lr_scheduler = transformers.get_constant_schedule(trainer.create_optimizer())
         trainer.train()
 
-    checkpoint = root / "adamw groups/checkpoint-2"
+    def resume_with_other_batches():
+        trainer = make(SAVING | {"per_device_train_batch_size": 4}, model=load("llama", root, mesh))
+        before = trainer.model.lm_head.weight.detach().clone()
+        try:
+            trainer.train(root / "adamw groups/checkpoint-2")
+        finally:
+            assert trainer.model.lm_head.weight.equal(before)
+
     attempts = {
         "fp16=True": lambda: make({"fp16": True}),
         "optim='adafactor'": lambda: make({"optim": "adafactor"}),
@@ -387,10 +404,7 @@ def refusals(root, folder):
         "[9, 8] rows": lambda: make(train_dataset=texts(9 - mesh.rank, 0)).train(),
         "holds no checkpoint": lambda: make().train(True),
         "save_only_model": lambda: make().train(folder / "stopped/checkpoint-1"),
-        "ignore_data_skip": lambda: make(SAVING | {"per_device_train_batch_size": 4}).train(checkpoint),
-        "Override compute_loss": lambda: make_for_images(kind=WithOwnBackward).train(),
-        "Use dp=1": lambda: make_for_images(compute_loss_func=contrastive).train(),
-        "can divide only": lambda: make_for_images(compute_loss_func=nearly_a_mean).train(),
+        "ignore_data_skip": resume_with_other_batches,
         "override of create_scheduler": train_with_a_scheduler_from_before,
         "numbers of rows": lambda: make(data_collator=lambda rows: padded(rows) | {"ends": torch.ones(9)}).evaluate(),
     }
@@ -403,16 +417,6 @@ def refusals(root, folder):
     return messages
 
 
-def is_weighed_by_rows_in_bfloat16(root, folder):
-    """The two kinds of mean differ by less than bfloat16's rounding, so the results could not show this."""
-    rows = [row | {"labels": row["input_ids"]} for row in texts(BATCH, 0)]
-    kind = type("Trainer", (WithMeanOverRows, sw.train.Trainer), {})
-    args = arguments(folder, 2, bf16=True, max_steps=1, eval_strategy="steps")
-    trainer = kind(load("llama", root, sw.Mesh(dp=2)), args, padded, train_dataset=rows, eval_dataset=rows, zero=2)
-    trainer.train()
-    return trainer._divider.by_rows
-
-
 def run_pair(root, folder):
     return {
         "another mesh": resume_on_another_mesh(root, folder / "another mesh"),
@@ -420,7 +424,6 @@ def run_pair(root, folder):
         "killed": with_dropout(root, folder / "killed", resume=True),
         "stopped": stop_and_save_twice(root, folder / "stopped"),
         "adapter": stop_in_a_log_and_save_an_adapter(root, folder / "adapter"),
-        "by rows": is_weighed_by_rows_in_bfloat16(root, folder / "by rows"),
         "refusals": refusals(root, folder),
     }
 
@@ -475,10 +478,6 @@ def test_save_model_replaces_former_weights_and_nothing_else(root, on_two_ranks)
 def test_an_adapter_is_saved_beside_a_model_with_a_notice(root, on_two_ranks):
     assert "also holds a whole model" in on_two_ranks[0]["adapter"][1]
     assert (root / "pair/adapter/model.safetensors").exists()
-
-
-def test_a_mean_over_rows_is_told_in_bfloat16(on_two_ranks):
-    assert all(results["by rows"] for results in on_two_ranks)
 
 
 def test_every_rank_is_told_what_is_wrong(on_two_ranks):

@@ -1,12 +1,16 @@
 """Dividing a batch among replicas."""
 
-from collections.abc import Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from torch import Tensor
 
 from shardwise.errors import InvalidArgument
+from shardwise.parts import divided
+
+if TYPE_CHECKING:
+    from shardwise.collectives.lines import Line
 
 
 def row_counts(batch: Any, name: str = "The batch") -> Iterator[tuple[str, int]]:
@@ -27,11 +31,11 @@ def count_rows(batch: Any) -> int:
     return max((rows for _, rows in row_counts(batch)), default=0)
 
 
-def part_of(batch: Any, replica: int, replicas: int, unit: int = 1) -> Any:
-    """Each part has a multiple of `unit` rows."""
+def split_rows(batch: Any, replicas: "Line", unit: int = 1) -> Any:
+    """Each replica gets a multiple of `unit` rows."""
     rows = count_rows(batch)
-    if replicas == 1:
-        return _take(batch, slice(None))
+    if replicas.size == 1:
+        return _mapped(batch, lambda each: each)
     if isinstance(batch, list) and batch and all(isinstance(each, Mapping | list | tuple) for each in batch):
         raise InvalidArgument(
             "The items of this list may be examples or collated parts, so the batch cannot be divided. Collate "
@@ -43,26 +47,32 @@ def part_of(batch: Any, replica: int, replicas: int, unit: int = 1) -> Any:
                 f"{name} has {count} rows and another entry has {rows}, so the batch cannot be divided. "
                 "Divide the examples by mesh.dp_rank before they are collated."
             )
-    if rows < replicas:
+    if rows < replicas.size:
         raise InvalidArgument(
-            f"The batch has {rows} rows, too few for dp={replicas}. Drop such a batch, or give its rows to "
-            "train.forward_backward, where a replica may have none."
+            f"The batch has {rows} rows, too few for dp={replicas.size}. Drop such a batch, or give it to the model "
+            "as it is on every rank."
         )
-    size, longer = divmod(rows // unit, replicas)
-    start = replica * size + min(replica, longer)
-    return _take(batch, slice(start * unit, (start + size + (replica < longer)) * unit))
+    size, longer = divmod(rows // unit, replicas.size)
+    sizes = tuple((size + (each < longer)) * unit for each in range(replicas.size))
+    kinds: list[Any] = []
+    _mapped(batch, kinds.append)
+    if any(isinstance(each, Tensor) for each in kinds):  # lists stay whole, as the tensors beside them seem to be
+        return _mapped(batch, lambda each: divided(each, replicas, sizes) if isinstance(each, Tensor) else each)
+    start = sum(sizes[: replicas.index])
+    return _mapped(batch, lambda each: each[start : start + sizes[replicas.index]])
 
 
 def _is_texts(value: Any) -> bool:
     return isinstance(value, list | tuple) and bool(value) and all(isinstance(each, str | bytes) for each in value)
 
 
-def _take(batch: Any, rows: slice, is_entry: bool = False) -> Any:
+def _mapped(batch: Any, change: Callable[[Any], Any], is_entry: bool = False) -> Any:
+    """Over the entries that have several rows."""
     is_array = isinstance(batch, Tensor | np.ndarray) and batch.ndim
     if is_array or _is_texts(batch) or (is_entry and isinstance(batch, list)):
-        return batch[rows] if len(batch) > 1 else batch
+        return change(batch) if len(batch) > 1 else batch
     if isinstance(batch, Mapping):
-        return {key: _take(value, rows, is_entry=True) for key, value in batch.items()}
+        return {key: _mapped(value, change, is_entry=True) for key, value in batch.items()}
     if isinstance(batch, list | tuple):
-        return getattr(batch, "_make", type(batch))([_take(value, rows) for value in batch])
+        return getattr(batch, "_make", type(batch))([_mapped(value, change) for value in batch])
     return batch

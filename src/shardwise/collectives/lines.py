@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -11,11 +11,13 @@ from torch import Tensor
 
 from shardwise.collectives import tensors
 from shardwise.collectives.gloo import distributed
-from shardwise.collectives.group import Group
+from shardwise.collectives.group import Group, gather
 from shardwise.collectives.links import Links
 from shardwise.collectives.nccl import Nccl
 from shardwise.collectives.subgroups import OverGloo, Single, Subgroups, torch_group
 from shardwise.collectives.torchrun import open_in_place
+
+T = TypeVar("T")
 
 
 @dataclass
@@ -56,6 +58,13 @@ class Line:
         self.group = place.group if self._is_all else Single() if size == 1 else place.subgroups.open(self._teams)
         self._nccl: Nccl | None = None
         self._torch_groups: dict[str, Any] = {}
+        self.backward_pass = -1  # the last that has crossed this line, and which its ranks therefore make together
+
+    def __deepcopy__(self, memo: object) -> "Line":
+        return self
+
+    def gather_objects(self, own: T) -> list[T]:
+        return gather(self.group, own)
 
     def sum(self, partial: Tensor) -> Tensor:
         return self.sum_in_place(partial.detach().clone(memory_format=torch.contiguous_format))

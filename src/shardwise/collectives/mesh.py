@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from torch import Tensor
 
-from shardwise.collectives.batches import count_rows, part_of
+from shardwise.collectives.batches import count_rows, split_rows
 from shardwise.collectives.gloo import GlooGroup, distributed
 from shardwise.collectives.group import gather, has_launcher
 from shardwise.collectives.lines import Place
@@ -68,10 +68,14 @@ class Mesh:
         self.dp_rank: int = self._replicas.index
 
     def split_batch(self, batch: Any) -> Any:
-        """This replica's rows of a tensor, or of each tensor in a dict or a tuple. They need not divide by `dp`."""
+        """Divides the rows of a tensor, or of each tensor in a dict or a tuple, among the replicas.
+
+        The result still looks like the whole batch, and so does everything that is computed from it. The rows need
+        not divide by `dp`.
+        """
         if self._is_grid:
             check_rows("The batch", count_rows(batch), self._sides.rows, self.mode, self.dp)
-        return part_of(batch, self.dp_rank, self.dp, self._sides.rows)
+        return split_rows(batch, self._replicas, self._sides.rows)
 
     def __repr__(self) -> str:
         stages, mode = f", pp={self.pp}" * (self.pp > 1), f", mode={self.mode!r}" * self._is_grid

@@ -18,6 +18,9 @@ from shardwise.nn.cuts import Cut
 from shardwise.nn.placed import Placed
 from shardwise.nn.samples import Samples, check_alike, samples_of
 from shardwise.nn.sharded import Sharded, as_parts, current, cuts_of, replaced, settled
+from shardwise.parts import rows_in, whole
+from shardwise.parts.marks import mark
+from shardwise.parts.placements import Rows
 from shardwise.sharding.regions import paths_above
 
 
@@ -27,6 +30,7 @@ class _Slot:
 
     index: int
     cuts: list[tuple[int, tuple[int, int], tuple[range, ...]]]
+    rows: tuple[bool, Rows] | None  # whether the replicas divide them, and their placement without its line
 
 
 class _Message(NamedTuple):
@@ -143,7 +147,7 @@ class Pipelined:
 
         def work() -> None:
             result = self._call(args, kwargs)
-            step.outputs = [_on("cpu", settled(result))] if self._stage.is_last else result
+            step.outputs = [_on("cpu", replaced(settled(result), whole))] if self._stage.is_last else result
 
         self._between_neighbours(step := Pass(), work)
         self.finish()
@@ -168,7 +172,10 @@ class Pipelined:
 
     def _restored(self, inputs: Sequence[Tensor], slot: _Slot) -> Any:
         cuts = tuple(Cut(axis, self._placed.mesh._place.line(*line), runs) for axis, line, runs in slot.cuts)
-        return Sharded.of(inputs[slot.index].view_as(inputs[slot.index]), cuts, self._placed.streams)
+        tensor = Sharded.of(inputs[slot.index].view_as(inputs[slot.index]), cuts, self._placed.streams)
+        if slot.rows is None:
+            return tensor
+        return mark(tensor, slot.rows[1]._replace(line=self._placed.mesh._replicas if slot.rows[0] else None))
 
     def _attempt(self, work: Callable[[], None]) -> None:
         try:
@@ -187,12 +194,11 @@ def _taken_apart(carried: Carried) -> tuple[Carried, list[Tensor]]:
     parts: list[Tensor] = []
 
     def slot(tensor: Tensor) -> _Slot:
-        tensor = current(tensor)
+        tensor, rows = current(tensor), rows_in(tensor)
         with as_parts():
             parts.append(tensor.view_as(tensor))
-        return _Slot(
-            len(parts) - 1, [(cut.axis, (cut.line.size, cut.line.stride), cut.runs) for cut in cuts_of(tensor)]
-        )
+        cuts = [(cut.axis, (cut.line.size, cut.line.stride), cut.runs) for cut in cuts_of(tensor)]
+        return _Slot(len(parts) - 1, cuts, rows and (rows.line is not None, rows._replace(line=None)))
 
     return tree_map_only(Tensor, slot, carried), parts
 

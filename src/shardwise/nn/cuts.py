@@ -7,7 +7,7 @@ from functools import lru_cache
 from torch import Tensor
 
 from shardwise.collectives.lines import Line
-from shardwise.nn.gradients import paired
+from shardwise.parts.adjoints import joined, paired
 from shardwise.sharding.ranges import Dealer
 
 
@@ -40,12 +40,7 @@ class Cut:
         return whole.narrow(self.axis, self.own.start, len(self.own))
 
     def gathered(self, own: Tensor) -> Tensor:
-        """Its axes lie in memory in the order of the part's, as a later `view` may need."""
-        if own.is_contiguous():
-            return paired(own, self._gather, self._scatter_sum)
-        order = sorted(range(own.ndim), key=lambda axis: -own.stride()[axis])
-        whole = self.on(order.index(self.axis)).gathered(own.permute(order).contiguous())
-        return whole.permute([order.index(axis) for axis in range(own.ndim)])
+        return joined(self.line, own, self.axis, list(map(len, self.runs)))
 
     def summed(self, partial: Tensor) -> Tensor:
         """This rank's part of the sum over the line."""

@@ -1,6 +1,6 @@
-"""Collectives with gradients."""
+"""Giving parameters and inputs the gradients of one process."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -9,48 +9,24 @@ from torch.utils._pytree import tree_map_only
 
 from shardwise.collectives.lines import Line
 from shardwise.collectives.mesh import Mesh
-from shardwise.nn.channels import count_holders, take, widen
+from shardwise.parts import as_local, rows_in, whole
+from shardwise.parts.adjoints import Step, averaged, paired
+from shardwise.parts.channels import count_holders, take, widen
+from shardwise.parts.dispatch import OF_MODEL
 from shardwise.sharding.regions import Split, extent
 
-Step = Callable[[Tensor], Tensor]
-_MARK = "shardwise_corrected"
+
+@as_local()
+@torch.no_grad()
+def average_gradients(parameters: Mapping[str, Tensor], names: set[str], replicas: Line) -> None:
+    """Those that any replica names. Averaging one again does not change it."""
+    for name in sorted(set[str]().union(*replicas.gather_objects(names))):
+        if (gradient := parameters[name].grad) is None:
+            gradient = parameters[name].grad = torch.zeros_like(parameters[name])
+        torch.div(replicas.sum_in_place(gradient.contiguous()), replicas.size, out=gradient)
 
 
-class _Pair(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, x: Tensor, forward: Step, backward: Step) -> Tensor:
-        context.step = backward
-        return forward(x)
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return context.step(gradient), None, None
-
-
-def paired(x: Tensor, forward: Step = torch.clone, backward: Step = lambda gradient: gradient) -> Tensor:
-    """`forward(x)`, with `backward` applied to its gradient."""
-    result: Tensor = _Pair.apply(x, forward, backward)  # type: ignore[no-untyped-call]
-    return result
-
-
-def summed(line: Line, x: Tensor) -> Tensor:
-    return paired(x, line.sum, line.sum)
-
-
-def correct_gradient(parameter: Tensor, split: Split | None, mesh: Mesh, cut_by: Collection[Line] = ()) -> None:
-    """Gives a parameter of a module that was wired with `summed` the gradient of one process.
-
-    Every rank computes the whole loss, so together they differentiate `tp` times the loss. Each true
-    gradient is therefore the sum over the ranks that hold the value, divided by `tp`. That holds
-    wherever a region begins, and for any weight that several ranks share. `cut_by` has the sides of a
-    grid that divide it further.
-    """
-    if mesh.tp > 1 and not is_corrected(parameter):
-        hook_gradient(parameter, _correction(split, mesh, cut_by))
-    vars(parameter)[_MARK] = True
-
-
+@as_local()
 def hook_gradient(parameter: Tensor, change: Step) -> None:
     """Also of a frozen one, which may be unfrozen later."""
     if parameter.is_floating_point() or parameter.is_complex():
@@ -60,10 +36,17 @@ def hook_gradient(parameter: Tensor, change: Step) -> None:
 
 
 def is_corrected(parameter: Tensor) -> bool:
-    return _MARK in vars(parameter)
+    return OF_MODEL in vars(parameter)
 
 
-def _correction(split: Split | None, mesh: Mesh, cut_by: Collection[Line]) -> Step:
+def correction(split: Split | None, mesh: Mesh, cut_by: Collection[Line]) -> Step:
+    """Gives a parameter of a module that was wired with `summed` the gradient of one process.
+
+    Every rank computes the whole loss, so together they differentiate `tp` times the loss. Each true
+    gradient is therefore the sum over the ranks that hold the value, divided by `tp`. That holds
+    wherever a region begins, and for any weight that several ranks share. `cut_by` has the sides of a
+    grid that divide it further.
+    """
     heads = mesh._heads
     if split is None and not cut_by:
         return lambda gradient: mesh._sum(gradient).div_(mesh.tp)
@@ -86,10 +69,14 @@ def _correction(split: Split | None, mesh: Mesh, cut_by: Collection[Line]) -> St
     return correct
 
 
-def averaged_inputs(mesh: Mesh, inputs: Any) -> Any:
-    """The same correction, for what the user passes to the module."""
+def averaged_inputs(mesh: Mesh, inputs: Any, is_divided: bool) -> Any:
+    """The same correction, for what the user passes to the module. `is_divided` if the replicas divide a batch."""
 
     def enter(x: Tensor) -> Tensor:
-        return paired(x, backward=lambda gradient: mesh._sum(gradient) / mesh.tp) if x.requires_grad else x
+        if not x.requires_grad:
+            return x
+        x = x if rows_in(x) else whole(x)
+        x = averaged(mesh._replicas, x) if is_divided and not rows_in(x) else x
+        return paired(x, backward=lambda gradient: mesh._sum(gradient) / mesh.tp)
 
     return tree_map_only(Tensor, enter, inputs) if torch.is_grad_enabled() else inputs

@@ -14,6 +14,7 @@ from shardwise.collectives.mesh import Mesh
 from shardwise.nn.cuts import Cuts, divide, rows_of
 from shardwise.nn.randomness import Streams
 from shardwise.nn.sharded import Sharded
+from shardwise.parts.parameters import held_values, split_of
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.regions import join, owner_of, paths_above
 
@@ -50,10 +51,10 @@ def present_blocks(
         class Presenting(dict[str, Any]):
             def __getitem__(self, name: str) -> Any:
                 block, cuts = super().__getitem__(name), blocks.get(join(path, name))
-                is_gathered = type(block) is nn.Parameter  # by FSDP, if that divides it too
-                return (
-                    Sharded.of(block.view_as(block), cuts, streams) if cuts and is_gathered and is_running() else block
-                )
+                if not cuts or not is_running() or held_values(block) is not block:  # FSDP has not gathered it
+                    return block
+                split = split_of(block)
+                return block if split and not split.shows_slice() else Sharded.of(block.view_as(block), cuts, streams)
 
         return Presenting
 

@@ -8,9 +8,13 @@ from torch.nn import functional
 
 from shardwise.collectives.mesh import Mesh
 from shardwise.errors import InvalidArgument, check_integer
-from shardwise.nn.channels import take, widen
-from shardwise.nn.gradients import paired
 from shardwise.nn.intercept import look_up_own
+from shardwise.parts import as_local
+from shardwise.parts.adjoints import paired
+from shardwise.parts.channels import take, widen
+from shardwise.parts.parameters import mark_parameter
+from shardwise.parts.placements import Slices, Slicing
+from shardwise.parts.scope import scope
 from shardwise.sharding.ranges import Dealer, scaled
 from shardwise.sharding.regions import Split, join
 
@@ -49,7 +53,14 @@ class _Layer(nn.Module):
             values = (
                 values.uniform_(-bound, bound, generator=generator) if bound else values.normal_(generator=generator)
             )
-        self.register_parameter(name, nn.Parameter(values))
+        self.register_parameter(name, parameter := nn.Parameter(values))
+        if axis is not None and self._mesh.tp > 1:
+            slicing = Slicing(self._mesh._heads, axis, tuple((run,) for run in self._ranges), self._size)
+            mark_parameter(parameter, Slices((slicing,), keeps_shape=True))
+
+    def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
+        with scope.inside(self):
+            return super()._call_impl(*args, **kwargs)
 
     def _splits(self) -> dict[str, Split]:
         ranges = tuple((run,) for run in self._ranges)
@@ -61,10 +72,12 @@ class _Layer(nn.Module):
     def _gathered(self, x: Tensor) -> Tensor:
         return self._mesh._sum(widen(x, -1, (self.local_range,), self._size))
 
+    @as_local()
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination[prefix + "local_range"] = torch.tensor([self.local_range.start, self.local_range.stop])
 
+    @as_local()
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *others: Any) -> None:
         """Takes whole tensors, or this rank's own state. `state` is torch's copy, and ours to change."""
         own = [self.local_range.start, self.local_range.stop]

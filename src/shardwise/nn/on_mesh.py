@@ -15,6 +15,9 @@ from shardwise.nn.gradients import averaged_inputs
 from shardwise.nn.placed import Placed
 from shardwise.nn.samples import Samples, samples_of
 from shardwise.nn.sharded import settled
+from shardwise.parts import as_local, by_rows, rows_in
+from shardwise.parts.metrics import ledger
+from shardwise.parts.scope import scope
 from shardwise.sharding.modes import check_rows
 from shardwise.sharding.regions import paths_above
 
@@ -25,17 +28,21 @@ def watch_entries(model: nn.Module, placed: Placed) -> None:
     """The user may enter by any method of any module. The outermost one sees to randomness and inputs' gradients."""
 
     def as_entry(module: nn.Module, method: Callable[..., Any]) -> Callable[..., Any]:
+        running = scope.inside(module)(method)
+
         @functools.wraps(method)
         def entry(*args: Any, **kwargs: Any) -> Any:
             if placed.is_running:
-                return method(*args, **kwargs)
-            args, kwargs = averaged_inputs(placed.mesh, settled((args, kwargs)))
-            is_whole = module is model and placed.mesh.tp > 1  # a submodule may take a rank's own channels
+                return running(*args, **kwargs)
+            is_divided = bool((rows := rows_in((args, kwargs))) and rows.line)
+            ledger.rows = rows.size if rows else 0
+            args, kwargs = averaged_inputs(placed.mesh, settled((args, kwargs)), is_divided)
+            is_whole = module is model and (placed.mesh.tp > 1 or is_divided)  # a submodule may take a rank's channels
             samples = samples_of(args, kwargs) if is_whole else {}
             # Stages overlap their micro-batches, so each of those needs a stream of its own also in eval mode.
-            with placed.entered(module.training or bool(placed.stage and torch.is_grad_enabled()), samples):
+            with placed.entered(module.training or bool(placed.stage and torch.is_grad_enabled()), samples, is_divided):
                 _check_rows(samples, placed)
-                return settled(method(*args, **kwargs))
+                return settled(running(*args, **kwargs))
 
         return entry
 
@@ -50,7 +57,8 @@ def watch_entries(model: nn.Module, placed: Placed) -> None:
 
         return run
 
-    for path in {"", *(path for name in placed.splits | placed.blocks for path in paths_above(name))}:
+    outermost = [name for name, each in model.named_children() if any(each.children()) and placed.mesh.dp > 1]
+    for path in {"", *outermost, *(path for name in placed.splits | placed.blocks for path in paths_above(name))}:
         module = model.get_submodule(path)
         if placed.blocks:
             module.forward = counted(module.forward)
@@ -87,7 +95,16 @@ def guard_slices(model: Any, mesh: Mesh) -> None:
 
     model.register_state_dict_post_hook(mark)
     model.register_load_state_dict_pre_hook(check)
+    for method in ("state_dict", "load_state_dict"):
+        setattr(model, method, as_local()(getattr(model, method)))
     refuse_saving(model)
+
+
+def divide_experts(model: nn.Module) -> None:
+    """transformers' experts treat each token alone, but sort the tokens by expert, which no rule could follow."""
+    for module in model.modules():
+        if hasattr(module, "_apply_gate") and type(module).__module__.startswith("transformers."):
+            module.forward = by_rows(module.forward)
 
 
 def refuse_copying(model: Any) -> None:
@@ -102,8 +119,8 @@ def refuse_saving(model: Any) -> None:
 
 
 def _check_rows(samples: Samples, placed: Placed) -> None:
-    for name, (shape, _) in islice(samples.items(), 1):
-        if len(shape) > 1 and placed.mesh._is_grid and not placed.takes_any_batch:
+    for name, (shape, _, is_whole_batch) in islice(samples.items(), 1):
+        if len(shape) > 1 and not is_whole_batch and placed.mesh._is_grid and not placed.takes_any_batch:
             check_rows(name.capitalize() if " " in name else name, shape[0], placed.mesh._sides.rows, placed.mesh.mode)
 
 

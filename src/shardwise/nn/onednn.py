@@ -8,6 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from shardwise.parts.marks import Part, Unmarked, local, mark, placement
+from shardwise.parts.parameters import split_of
+from shardwise.parts.placements import Rows
 from shardwise.ranks.host import Host
 
 _LEAST_ROWS, _LEAST_WEIGHTS = 16, 2**16  # below these, setting oneDNN up costs more than it gains
@@ -35,11 +38,20 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 def _forward(usual: Callable[..., Any], is_transposed: bool, layer: Any, *args: Any, **kwargs: Any) -> Any:
-    if not kwargs and len(args) == 1 and _is_plain(weight := layer.weight):
-        operands = args[0], weight.T if is_transposed else weight, layer.bias
-        if _suits(*operands):
-            return _through_onednn(*operands)
+    x = args[0] if len(args) == 1 and not kwargs else None
+    if isinstance(x, Tensor) and _has_own_values(weight := layer.weight):
+        bias, rows = layer.bias, placement(x)
+        with Unmarked(x, weight, bias):
+            has_rule = rows is None or (type(rows) is Rows and rows.axis < x.ndim - 1)
+            if has_rule and _is_plain(weight) and _suits(x, weight := weight.T if is_transposed else weight, bias):
+                result = _through_onednn(x, weight, bias)
+                return mark(result, rows) if rows else result
     return usual(layer, *args, **kwargs)
+
+
+def _has_own_values(weight: Tensor) -> bool:
+    split = split_of(weight)
+    return split is None or split.shows_slice()
 
 
 def _suits(x: Any, weight: Tensor, bias: Tensor | None) -> bool:
@@ -74,7 +86,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        x, weight = ctx.saved_tensors
+        x, weight = (local(each) if isinstance(each, Part) else each for each in ctx.saved_tensors)
         return (
             None if weight is None else _Product.apply(gradient, weight.T, None),  # type: ignore[no-untyped-call]
             None if x is None else _Product.apply(gradient.T, x.T, None),  # type: ignore[no-untyped-call]

@@ -14,6 +14,7 @@ from torch import nn
 from shardwise.collectives.group import gather, share_other_generators
 from shardwise.collectives.mesh import Mesh
 from shardwise.nn.samples import Samples, check_alike
+from shardwise.parts.randomness import apart, generators
 
 # While a model trains, a seed is this tag, one bit for "split", and a counter. CPUs use only its low 32 bits.
 _TAG, _SPLIT = 0x5357 << 48, 1 << 47
@@ -28,16 +29,25 @@ class Streams:
     device: str
 
     @contextlib.contextmanager
-    def entered(self, is_training: bool, inputs: Samples) -> Iterator[None]:
-        """Starts from the state of the replica's first rank. Training takes one number from it."""
-        by_rank = gather(self.mesh._splitting.group, ([] if self.mesh.tp_rank else self.states(), inputs))
+    def entered(self, is_training: bool, inputs: Samples, is_divided: bool) -> Iterator[None]:
+        """Starts from the state of the replica's first rank. Training takes one number from it.
+
+        Replicas that divide one batch draw as one process does, and so take the first replica's state.
+        """
+        mesh = self.mesh
+        by_rank = gather(mesh._splitting.group, ([] if mesh.tp_rank else self.states(), inputs))
         check_alike([each for _, each in by_rank])
+        if is_divided:
+            shared = {name: each for name, each in inputs.items() if each.is_whole_batch}
+            by_rank = gather(mesh._replicas.group, ([] if mesh.dp_rank else by_rank[0][0], shared))
+            check_alike([each for _, each in by_rank], "Replicas")
         self.set_states(by_rank[0][0])
         if not is_training:
             yield
             return
-        share_other_generators(self.mesh._splitting.group)  # such as for the masks of speech models
-        counter = int(torch.randint(1 << 32, (), device="cpu")) + self.mesh.dp_rank * _BETWEEN_REPLICAS
+        for line in (mesh._splitting, mesh._replicas)[: 1 + is_divided]:
+            share_other_generators(line.group)  # such as for the masks of speech models
+        counter = int(torch.randint(1 << 32, (), device="cpu")) + (not is_divided) * mesh.dp_rank * _BETWEEN_REPLICAS
         states = self.states()
         self._seed(_TAG | counter)
         try:
@@ -59,15 +69,8 @@ class Streams:
         yield
         self.turn(was_split)
 
-    @contextlib.contextmanager
-    def apart(self, part: int) -> Iterator[None]:
-        """For a divided tensor: ranks that hold the same part of it draw the same numbers."""
-        seed, states = int(torch.randint(1 << 31, (), device="cpu")), self.states()
-        self._seed(seed + part)
-        try:
-            yield
-        finally:
-            self.set_states(states)
+    def apart(self, part: int) -> contextlib.AbstractContextManager[None]:
+        return apart(part, torch.device(self.device))
 
     @contextlib.contextmanager
     def continuing(self, trail: list[list[bytes]], modules: Iterable[nn.Module]) -> Iterator[None]:
@@ -111,9 +114,4 @@ class Streams:
             generator.manual_seed(seed)
 
     def _generators(self) -> list[torch.Generator]:
-        device = torch.device(self.device)
-        if device.type == "cpu":
-            return [torch.default_generator]
-        if device.type == "mps":
-            return [torch.default_generator, torch.mps._get_default_mps_generator()]
-        return [torch.default_generator, torch.get_device_module(device).default_generators[device.index]]
+        return generators(torch.device(self.device))

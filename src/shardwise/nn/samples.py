@@ -1,15 +1,24 @@
 """Noticing that the ranks of a replica were given different inputs."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardwise.errors import InvalidArgument
+from shardwise.parts import Part
+from shardwise.parts.batches import sampled
 
-Samples = dict[str, tuple[tuple[int, ...], Any]]  # each input's shape, and some of its values
+
+class Sample(NamedTuple):
+    shape: tuple[int, ...]
+    values: Any
+    is_whole_batch: bool  # one that `split_batch` divided
+
+
+Samples = dict[str, Sample]
 _SIZE = 64
 _DATA = ("_values", "_features", "_embeds", "labels")
 _ROUNDING = 0.02  # of the largest value
@@ -21,13 +30,16 @@ def samples_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Samples:
     for index, each in enumerate(args):
         named |= each if isinstance(each, Mapping) and not index else {f"argument {index}": each}
     tensors = [
-        (str(name), each)
+        (str(name), *sampled(each))
         for name, each in {**named, **kwargs}.items()
-        if type(each) is Tensor and each.layout == torch.strided and not each.is_nested and not each.is_complex()
+        if type(each) in (Tensor, Part)
+        and each.layout == torch.strided
+        and not each.is_nested
+        and not each.is_complex()
     ]
     return {
-        name: (tuple(each.shape), _sample(each.detach()))
-        for index, (name, each) in enumerate(tensors)
+        name: Sample(tuple(each.shape), _sample(each.detach()), is_whole_batch)
+        for index, (name, each, is_whole_batch) in enumerate(tensors)
         if not index or not each.is_floating_point() or name.endswith(_DATA)
     }
 
@@ -38,9 +50,9 @@ def check_alike(by_rank: list[Samples], kind: str = "Ranks") -> None:
         for name in sorted(first.keys() & other.keys()):
             if first[name][0] != other[name][0] or not _agree(first[name][1], other[name][1]):
                 raise InvalidArgument(
-                    f"{kind} 0 and {rank} of a replica got different values for {name}, but they compute one result "
-                    "together. Give them the same batch: seed all ranks alike before shuffling or augmenting, as with "
-                    "transformers.set_seed(0), and divide the data by mesh.dp_rank only."
+                    f"{kind} 0 and {rank} got different values for {name}, but they compute one result together. "
+                    "Give them the same batch: seed all ranks alike before shuffling or augmenting, as with "
+                    "transformers.set_seed(0), and divide it only by mesh.split_batch or mesh.dp_rank."
                 )
 
 

@@ -20,8 +20,10 @@ from shardwise.modules.stage import Stages, withhold
 from shardwise.modules.tree import copy_structure, is_transformers
 from shardwise.nn.cuts import span_of
 from shardwise.nn.grid import find_blocks, list_presented, present_blocks
-from shardwise.nn.on_mesh import guard_slices, refuse_copying, watch_columns, watch_entries
+from shardwise.nn.on_mesh import divide_experts, guard_slices, refuse_copying, watch_columns, watch_entries
 from shardwise.nn.placed import ATTRIBUTE, Placed
+from shardwise.parts.patches import watch_autograd_functions
+from shardwise.probe.verifier import guarding
 from shardwise.ranks.exhaustion import out_of_memory
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.ranges import Ranges
@@ -49,7 +51,9 @@ def on_mesh(skeleton: Skeleton, planner: Planner, mesh: Mesh, device: str, sourc
         _take_the_first_ranks_values(skeleton, mesh)
     own_part = partial(_own_part, placed, {name for name, _ in skeleton.module.named_parameters()})
     try:
-        model = skeleton.fill(plan, mesh._heads.index, device, placed.reduce, lambda _: None, placed.defer, own_part)
+        with guarding(skeleton.module, plan):
+            rank = mesh._heads.index
+            model = skeleton.fill(plan, rank, device, placed.reduce, lambda _: None, placed.defer, own_part)
     except RuntimeError as error:
         raise out_of_memory(error, mesh.rank, "program") or error from None
     if mesh.pp > 1:
@@ -71,11 +75,14 @@ def _plan_on_first_rank(planner: Planner, mesh: Mesh) -> tuple[Plan, Stages]:
 
 def _attach(model: Any, placed: Placed, plan: Plan) -> None:
     """The hooks and guards that let the user's program call, train and save its part."""
-    mesh = placed.mesh
+    mesh, placed.model = placed.mesh, model
     if placed.device != "cpu":
         model.register_forward_pre_hook(partial(_inputs_to, placed.device), with_kwargs=True)
     for name, parameter in model.named_parameters():
         placed.correct_gradient(name, parameter)
+    placed.mark_all(model)
+    watch_autograd_functions()
+    divide_experts(model)
     present_blocks(model, placed.blocks, placed.streams, lambda: placed.is_running)
     list_presented(model, placed.blocks, lambda: placed.open_forwards > 0)
     if mesh._is_grid and not any(region.full_width for region in plan._regions.values()):

@@ -1,23 +1,29 @@
-"""Accumulating the gradient of one mean over micro-batches and replicas."""
+"""Accumulating the gradient of one loss over micro-batches and replicas."""
 
-import contextlib
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from shardwise.collectives.group import gather
+from shardwise.collectives.batches import count_rows
 from shardwise.collectives.mesh import Mesh
 from shardwise.errors import InvalidArgument, check_number
 from shardwise.nn.placed import Placed, placement_of
 from shardwise.nn.samples import samples_of
+from shardwise.parts import as_local, as_piece, checksum, rows_in
+from shardwise.parts.combining import Forms, guessed_weights, terms_of, weighted, weights_of
+from shardwise.parts.scope import Piece, scope
+from shardwise.parts.totals import Form, Term
 from shardwise.train.layout import local
-from shardwise.train.losses import Counting, Weight, is_in_doubt, loss_in
 from shardwise.train.pipeline import run_stages, sum_shared_gradients
 from shardwise.train.replicas import replicas_of
+from shardwise.train.stepping import given_counts, loss_in
+
+Weights = list[list[float]]  # by micro-batch and term
 
 
 def forward_backward(
@@ -27,97 +33,174 @@ def forward_backward(
     compute_loss: Callable[[Any, Any], Tensor] | None = None,
     weight: Callable[[Any], float] | None = None,
 ) -> Tensor:
-    """Adds the gradient of the mean loss over every replica's micro-batches, and returns that loss.
-
-    Losses that are sums are added up instead, unless `weight` is given.
+    """Adds the gradient of the loss that one call on all the replicas' micro-batches would give, and returns that loss.
 
     Args:
-        micro_batches: This replica's. Each is a dict of keywords, a tuple of arguments, or a tensor.
-        compute_loss: Takes the model and a micro-batch, and returns its mean loss. By default, the model's own.
-        weight: Gives what a micro-batch's loss is the mean of. By default, the tokens that its cross-entropy
-            counts, or else its rows.
+        micro_batches: Each is a dict of keywords, a tuple of arguments, or a tensor. They come from
+            `mesh.split_batch`, or are this replica's own.
+        compute_loss: Takes the model and a micro-batch, and returns its loss. By default, the model's own.
+        weight: Takes a micro-batch. The loss is then the mean of the micro-batches' losses, with these weights.
+            It is needed for a loss that is no sum or mean over rows, such as a contrastive one.
     """
     placed = placement_of(model)
     mesh, replicas = placed.mesh, replicas_of(placed, to_train=True)
     if isinstance(micro_batches, Mapping | Tensor):
         raise InvalidArgument("micro_batches must be a list of batches. For a single one, give [batch].")
-    batches, real = _equally_many(list(micro_batches), mesh)
+    batches = [_on_device(each, placed.device) for each in micro_batches]
+    run = _Run(model, placed, *_equally_many(batches, mesh, placed.device), compute_loss, weight)
     if placed.stage:
         placed.stage.check_alike(
-            [samples_of(tuple(each) if type(each) in (list, tuple) else (each,), {}) for each in batches]
+            [samples_of(tuple(each) if type(each) in (list, tuple) else (each,), {}) for each in run.batches]
         )
-    is_weighed = len(batches) * mesh.dp > 1
     replicas.rest()
     replicas.average_the_rest()
     parameters = list(model.parameters())  # after a fault, FSDP's copies may stand in for them
     earlier = _set_aside(parameters)
-    # A count is known only after its forward pass, so the scale starts as a guess from the first.
-    losses, weights, guess = [], [], 0.0
-
-    def scaled_loss(index: int) -> Tensor:
-        nonlocal guess
-        batch = batches[index]
-        with _counting(model) if is_weighed and not weight else contextlib.nullcontext() as counting:
-            loss = _loss(model, _on_device(batch, placed.device), compute_loss)
-        given = check_number("A weight", float(weight(batch)), 0) if weight else 1
-        found = counting.weight(loss, batch) if counting else Weight(given if is_weighed else 1)
-        count = found.count * (index < real)
-        guess = guess or sum(gather(mesh._replicas.group, count)) * len(batches) or 1
-        if count:
-            losses.append(loss.detach())
-            weights.append(found)
-        return loss * (count * mesh.dp / guess)
-
+    start = placed.streams.all_states(), _buffers(model) if run.follows_loss else []
     try:
-        _run_all(model, placed, len(batches), scaled_loss)
+        loss, scale, exact = run.once()
+        if scale is None:  # the terms' shares were not those of the first micro-batch, so now that they are known
+            _finish(parameters, 0, {})
+            _restore(placed, *start)
+            loss, scale, _ = run.once(exact)
     except Exception:
         _finish(parameters, 0, earlier)
         raise
-    own = sum(loss.item() * each.count for loss, each in zip(losses, weights, strict=True))
-    results, guess = gather(mesh._stages.group, (gather(mesh._replicas.group, (own, weights)), guess))[-1]
-    sums, by_replica = zip(*results, strict=True)
-    weights = [each for of_one in by_replica for each in of_one]
-    if is_in_doubt(weights):
-        _finish(parameters, 0, earlier)
-        raise InvalidArgument(
-            "The loss is reduced in a way of its own, so it cannot be told whether it is a mean over tokens or over "
-            'rows. Give weight=, such as `lambda batch: len(batch["input_ids"])` for rows.'
-        )
-    total = 1 if any(each.is_sum for each in weights) else sum(each.count for each in weights)
-    _finish(parameters, guess / total if total else 1, earlier)
-    return torch.tensor(sum(sums) / total if total else math.nan, device=placed.device)
+    _finish(parameters, 1 if scale is None else scale, earlier)
+    return torch.tensor(loss, device=placed.device)
+
+
+@dataclass
+class _Run:
+    """A count is known only after its forward pass, so the weights start as a guess from the first micro-batch."""
+
+    model: nn.Module
+    placed: Placed
+    batches: list[Any]
+    lengths: list[int]  # of each replica's real ones
+    compute_loss: Callable[[Any, Any], Tensor] | None
+    weight: Callable[[Any], float] | None
+    _copies: list[int] = field(init=False)  # by micro-batch: the replicas that have it whole
+
+    def __post_init__(self) -> None:
+        mesh = self.placed.mesh
+        self._is_divided = all((rows := rows_in(each)) and rows.line for each in self.batches)
+        self._copies = [1] * len(self.batches)
+        if mesh.dp > 1 and not self._is_divided and not self.weight and len(set(self.lengths)) == 1:
+            by_replica = mesh._replicas.gather_objects(list(map(checksum, self.batches)))
+            self._copies = [
+                mesh.dp if each[0] and each.count(each[0]) == mesh.dp else 1 for each in zip(*by_replica, strict=True)
+            ]
+
+    @property
+    def follows_loss(self) -> bool:
+        is_one_piece = len(self.batches) == 1 and (self._is_divided or self._copies[0] == self.placed.mesh.dp)
+        return not is_one_piece and not self.weight
+
+    def once(self, exact: Weights | None = None) -> tuple[float, float | None, Weights]:
+        """The loss, the factor that would set the gradient right if there is one, and this replica's exact weights."""
+        mesh, real = self.placed.mesh, self.lengths[self.placed.mesh.dp_rank]
+        found: list[tuple[Forms, list[float], list[float]]] = []  # with each term's value, and the weight that it got
+        firsts: list[Forms] = []
+
+        def scaled_loss(index: int) -> Tensor:
+            loss, terms = self._terms(index)
+            forms = terms and [each.form for each in terms]
+            if not firsts:
+                firsts.extend(mesh._replicas.gather_objects(forms))
+            guess = exact[index] if exact and index < real else guessed_weights(forms, firsts, len(self.batches))
+            used = [each * (index < real) for each in guess]
+            if index < real:
+                found.append((forms, [each.value.item() for each in terms or ()], used))
+            return weighted(loss, terms or (), used) * mesh.dp
+
+        _run_all(self.model, self.placed, len(self.batches), scaled_loss)
+        by_replica = mesh._stages.gather_objects(mesh._replicas.gather_objects(found))[-1]
+        pieces = [each for own in by_replica for each in own]
+        if (weights := weights_of([forms for forms, _, _ in pieces])) is None:
+            raise InvalidArgument(
+                "The loss is no sum or mean over the rows, as a contrastive or balancing term is not, so that of the "
+                "whole batch cannot be made from the micro-batches'. Give one micro-batch, from mesh.split_batch. Or, "
+                'for the mean of their losses, give weight=, such as `lambda batch: len(batch["input_ids"])`.'
+            )
+        terms = [
+            each for (_, *piece), own in zip(pieces, weights, strict=True) for each in zip(*piece, own, strict=True)
+        ]
+        loss = sum(value * right for value, _, right in terms if right) if any(map(any, weights)) else math.nan
+        scales = [right / used if used else math.inf for _, used, right in terms if used or right] or [1.0]
+        is_uniform = all(math.isclose(each, scales[0], rel_tol=1e-9) for each in scales) and scales[0] != math.inf
+        first = sum(self.lengths[: mesh.dp_rank])
+        return loss, scales[0] if is_uniform else None, weights[first : first + real]
+
+    def _terms(self, index: int) -> tuple[Tensor, list[Term] | None]:
+        batch, mesh = self.batches[index], self.placed.mesh
+        if not self.follows_loss:
+            loss = _loss(self.model, batch, self.compute_loss)
+            count = check_number("A weight", float(self.weight(batch)), 0) if self.weight else 1
+            return loss, [Term(loss, Form(count))]
+        copies = self._copies[index]
+        together = mesh._replicas if mesh.dp > 1 and len(set(self.lengths)) == 1 else None
+        piece = scope.piece = Piece(count_rows(batch), together, is_micro_batch=True)
+
+        def enter(_model: nn.Module, args: Any, kwargs: Any) -> Any:
+            piece.open_calls += 1
+            piece.constants |= given_counts(kwargs)
+            if rows_in((args, kwargs)):
+                return None
+            piece.rows = count_rows((*args, kwargs))  # as where compute_loss tokenizes texts
+            return as_piece((args, kwargs), piece.rows, copies)
+
+        def leave(*_: Any) -> None:
+            piece.open_calls -= 1
+
+        with (
+            self.model.register_forward_pre_hook(enter, with_kwargs=True, prepend=True),
+            self.model.register_forward_hook(leave, always_call=True),
+        ):
+            marked = batch if self._is_divided else as_piece(batch, piece.rows, copies)
+            loss = _loss(self.model, marked, self.compute_loss)
+        return loss, terms_of(loss)
+
+
+def _buffers(model: nn.Module) -> list[tuple[Tensor, Tensor]]:
+    return [(local(each), local(each).clone()) for each in model.buffers()]
+
+
+def _restore(placed: Placed, states: Any, buffers: list[tuple[Tensor, Tensor]]) -> None:
+    placed.streams.set_all_states(*states)
+    for buffer, values in buffers:
+        buffer.copy_(values)
 
 
 def _run_all(model: nn.Module, placed: Placed, count: int, loss_of: Callable[[int], Tensor]) -> None:
     replicas = replicas_of(placed)
-    if not placed.stage:
-        for index in range(count):
-            with replicas.accumulating(is_last=index == count - 1):
-                loss_of(index).backward()
-        return
-    with replicas.accumulating(is_last=False):  # DDP would take the last forward pass for that of the next backward
-        run_stages(placed, count, loss_of)
+    try:
+        if not placed.stage:
+            for index in range(count):
+                with replicas.accumulating(is_last=index == count - 1):
+                    loss_of(index).backward()
+            replicas.average_the_rest()
+            return
+        with replicas.accumulating(is_last=False):  # DDP would take the last forward pass for the next backward's
+            run_stages(placed, count, loss_of)
+    finally:
+        scope.piece = Piece()
     replicas.settle_gradients()
     sum_shared_gradients(model, placed, replicas)
 
 
-@contextlib.contextmanager
-def _counting(model: nn.Module) -> Iterator[Counting]:
-    counting = Counting()
-    with counting, model.register_forward_pre_hook(lambda *call: counting.note_call(call[2]), with_kwargs=True):
-        yield counting
-
-
-def _equally_many(batches: list[Any], mesh: Mesh) -> tuple[list[Any], int]:
-    """With the number of real ones. The rest are repeats, since the replicas' collectives must pair up."""
-    lengths = gather(mesh._replicas.group, len(batches))
+def _equally_many(batches: list[Any], mesh: Mesh, device: str) -> tuple[list[Any], list[int]]:
+    """With each replica's number of real ones. The rest are repeats, since the replicas' collectives must pair up."""
+    lengths = mesh._replicas.gather_objects(len(batches))
     if not any(lengths):
         raise InvalidArgument("micro_batches is empty on every replica.")
+    if len(set(lengths)) > 1 and any(mesh._replicas.gather_objects(bool((rows := rows_in(batches)) and rows.line))):
+        raise InvalidArgument(f"The replicas got {lengths} micro-batches. Give each all that mesh.split_batch made.")
     spare = batches[-1:]
     if not all(lengths):
         lender = lengths.index(max(lengths))
-        spare = gather(mesh._replicas.group, _on_device(spare, "cpu") if mesh.dp_rank == lender else [])[lender]
-    return batches + spare * (max(lengths) - len(batches)), len(batches)
+        spare = mesh._replicas.gather_objects(_on_device(spare, "cpu") if mesh.dp_rank == lender else [])[lender]
+    return batches + _on_device(spare, device) * (max(lengths) - len(batches)), lengths
 
 
 def _on_device(batch: Any, device: str) -> Any:
@@ -141,6 +224,7 @@ def _loss(model: nn.Module, batch: Any, compute_loss: Callable[[Any, Any], Tenso
     return loss
 
 
+@as_local()
 @torch.no_grad()
 def _set_aside(parameters: list[nn.Parameter]) -> dict[nn.Parameter, Tensor]:
     """Gradients from before this call, which its last scaling must not touch."""
@@ -152,6 +236,7 @@ def _set_aside(parameters: list[nn.Parameter]) -> dict[nn.Parameter, Tensor]:
     return earlier
 
 
+@as_local()
 @torch.no_grad()
 def _finish(parameters: list[nn.Parameter], scale: float, earlier: dict[nn.Parameter, Tensor]) -> None:
     gradients = [local(each.grad) for each in parameters if each.grad is not None]

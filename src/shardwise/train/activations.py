@@ -14,6 +14,10 @@ from shardwise.modules.tree import repeated_layers
 from shardwise.nn.cuts import move
 from shardwise.nn.placed import Placed
 from shardwise.nn.sharded import Sharded, as_parts
+from shardwise.parts import Part
+from shardwise.parts.adjoints import keeping_mark
+from shardwise.parts.marks import placement
+from shardwise.parts.placements import Rows
 
 
 def checkpoint_layers(model: nn.Module) -> None:
@@ -29,9 +33,14 @@ def split_sequence(model: nn.Module, placed: Placed) -> None:
         raise InvalidArgument(f"{type(model).__name__} {cause}, which sequence_parallel cannot follow. Leave it out.")
 
     def enter(_layer: nn.Module, args: tuple[Any, ...]) -> Any:
-        is_whole = args and type(args[0]) is Tensor and args[0].is_floating_point() and placed.is_running
-        cuts = placed.stream_cuts(args[0].shape) if is_whole else ()
-        return (Sharded.of(move(args[0], (), cuts).clone(), cuts, placed.streams), *args[1:]) if cuts else None
+        is_whole = args and type(args[0]) in (Tensor, Part) and args[0].is_floating_point() and placed.is_running
+        held = placement(args[0]) if is_whole else None
+        if not is_whole or (held and (type(held) is not Rows or held.axis)):
+            return None
+        cuts = placed.stream_cuts(args[0].shape)
+        if not cuts:
+            return None
+        return keeping_mark(lambda x: Sharded.of(move(x, (), cuts).clone(), cuts, placed.streams), args[0]), *args[1:]
 
     layers = _layers(model, "sequence_parallel")
     rows = placed.modules_of_style("row")
@@ -58,9 +67,10 @@ def _checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:
         with as_parts():
             tensors = [each.detach() for each in leaves if isinstance(each, Tensor)]
         result = checkpoint(lambda *_: forward(*args, **kwargs), *tensors, use_reentrant=False)
-        for each in leaves:
-            if isinstance(each, Sharded):
-                each.forget_whole()
+        with as_parts():
+            for each in leaves:
+                if isinstance(each, Sharded):
+                    each.forget_whole()
         return result
 
     return run

@@ -21,6 +21,7 @@ from shardwise.collectives.group import gather, gather_merged
 from shardwise.collectives.together import meet, on_every_rank, on_first_rank
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
 from shardwise.nn.placed import Placed, placement_of
+from shardwise.parts import as_local
 from shardwise.train.chunks import Chunked, list_chunked, read_chunks, write_chunks
 from shardwise.train.clipping import norm_of
 from shardwise.train.layout import boxes, check_shapes, counted_boxes, stored_tensors, whole_shape
@@ -32,6 +33,7 @@ _HEADER, _STATE, _TENSORS = "training.json", "state.pickle", "tensors"
 _WEIGHT = "model/"
 
 
+@as_local()
 def save_checkpoint(
     model: nn.Module,
     optimizer: Optimizer,
@@ -88,6 +90,7 @@ def save_checkpoint(
         on_first_rank(mesh, commit)
 
 
+@as_local()
 def load_checkpoint(
     model: nn.Module,
     optimizer: Optimizer | None,

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from shardwise.collectives.group import gather
 from shardwise.errors import check_number, check_positive
 from shardwise.nn.placed import placement_of
+from shardwise.parts import as_local
 from shardwise.train.layout import counted_boxes, local
 from shardwise.train.replicas import replicas_of
 
 
+@as_local()
 @torch.no_grad()
 def clip_grad_norm(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
     """Like torch's `clip_grad_norm_` in one process. Returns the norm from before clipping, on every rank."""

@@ -20,6 +20,7 @@ from shardwise.collectives.together import meet, on_first_rank
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.modules.tree import copy_structure, like, replace_tensors
 from shardwise.nn.placed import Placed, placement_of
+from shardwise.parts import as_local
 from shardwise.remote import saving
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.train.layout import check_shapes, counted_boxes, stored_tensors, whole_tensors
@@ -30,6 +31,7 @@ _Request = tuple[str, Sequence[Ranges]]
 _Piece = tuple[tuple[slice, ...], Array]  # where it goes in what was asked for
 
 
+@as_local()
 def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, timeout: float = 30) -> None:
     """Writes a checkpoint that transformers loads, or after `add_lora` an adapter that PEFT loads.
 

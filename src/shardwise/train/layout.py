@@ -14,6 +14,7 @@ from shardwise.errors import InvalidArgument
 from shardwise.modules.tree import named_tensors
 from shardwise.nn.cuts import shape_before, span_of
 from shardwise.nn.placed import Placed
+from shardwise.parts import as_local
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.sharding.regions import extent
 
@@ -32,11 +33,13 @@ class Box:
     is_first: bool  # no earlier rank of this replica holds it
 
 
+@as_local()
 def local(tensor: Any) -> Tensor:
     own: Tensor = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
     return own.detach()
 
 
+@as_local()
 def whole_shape(name: str, tensor: Tensor, placed: Placed) -> tuple[int, ...]:
     shape, split = shape_before(tensor.shape, placed.blocks.get(name, ())), placed.splits.get(name)
     if split and split.ranges:
@@ -45,6 +48,7 @@ def whole_shape(name: str, tensor: Tensor, placed: Placed) -> tuple[int, ...]:
     return tuple(shape)
 
 
+@as_local()
 def boxes(name: str, tensor: Tensor, placed: Placed) -> list[Box]:
     """Of a parameter or buffer, or of its gradient or optimizer state."""
     mesh, split, values = placed.mesh, placed.splits.get(name), local(tensor)
@@ -104,6 +108,7 @@ def whole_tensors(model: nn.Module, placed: Placed) -> dict[str, Tensor]:
     return {name: made[first] for name, (first, _, _) in listed.items()}
 
 
+@as_local()
 def check_shapes(model: nn.Module, placed: Placed) -> None:
     tensors = dict(named_tensors(model))
     for name, cuts in placed.blocks.items():

@@ -15,10 +15,11 @@ from shardwise.checkpoint.names import some_of
 from shardwise.collectives.group import gather
 from shardwise.errors import InvalidArgument, check_keywords, check_number
 from shardwise.modules.tree import is_conv1d, is_transformers, named_tensors
-from shardwise.nn.channels import take
-from shardwise.nn.gradients import correct_gradient
 from shardwise.nn.on_mesh import refuse_saving
 from shardwise.nn.placed import Placed, placement_of
+from shardwise.parts import as_local
+from shardwise.parts.channels import take
+from shardwise.parts.scope import scope
 from shardwise.sharding.regions import Split, join, owner_of
 from shardwise.train.layout import check_shapes, whole_shape
 
@@ -46,6 +47,7 @@ class Lora:
     names: list[str]  # of the tensors that the adapter holds
 
 
+@as_local()
 def add_lora(model: M, config: Any = None, **settings: Any) -> M:
     """Freezes the model, and adds trainable low-rank updates to its linear layers. Call it before `prepare`.
 
@@ -153,7 +155,6 @@ def _adapt(module: Any, path: str, placed: Placed, rank: int, scale: float, drop
     generator, bound = torch.Generator().manual_seed(seed ^ zlib.crc32(path.encode())), shape[axis] ** -0.5
     a = torch.empty(rank, shape[axis], device="cpu").uniform_(-bound, bound, generator=generator)  # as PEFT starts it
     for part, values in [("lora_A", a), ("lora_B", torch.zeros(shape[1 - axis], rank))]:
-        own = None
         if split and is_row == (part == "lora_A"):
             own = placed.splits[f"{path}.{part}.weight"] = Split("sliced", int(is_row), split.ranges)
             values = take(values, own.axis, own.ranges[placed.mesh._heads.index])
@@ -161,8 +162,10 @@ def _adapt(module: Any, path: str, placed: Placed, rank: int, scale: float, drop
         weight = nn.Parameter(values.to(placed.device, dtype, copy=True).contiguous())
         module.add_module(part, nn.ParameterDict({"weight": weight}))
         placed.holders[f"{path}.{part}.weight"] = tuple(placed.stages_of(name))
-        correct_gradient(weight, own, placed.mesh)
+        placed.correct_gradient(f"{path}.{part}.weight", weight)
+        placed.mark(f"{path}.{part}.weight", weight)
 
+    @scope.inside(module)
     def add_update(_module: nn.Module, args: Any, output: Tensor) -> Tensor:
         x = args[0].to(module.lora_A.weight.dtype)
         if dropout and module.training:

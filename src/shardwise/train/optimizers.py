@@ -1,7 +1,9 @@
 """Holding an optimizer to the weights that it would give in one process."""
 
+import functools
 import inspect
 from collections import defaultdict
+from types import MethodType
 from typing import Any
 
 import torch
@@ -11,10 +13,12 @@ from torch.optim import Optimizer
 from shardwise.collectives.group import gather
 from shardwise.errors import InvalidArgument, notice
 from shardwise.nn.placed import Placed
+from shardwise.parts import as_local
 from shardwise.train.lora import check_adapter_is_all
 from shardwise.train.replicas import FullySharded
 
 
+@as_local()
 def adopt_optimizer(made: object, model: nn.Module, placed: Placed) -> Optimizer:
     """Checks it now, and again before each step, since groups, rates and what is frozen may change."""
     if not isinstance(made, Optimizer):
@@ -34,7 +38,8 @@ def adopt_optimizer(made: object, model: nn.Module, placed: Placed) -> Optimizer
 
     def settling(closure: Any) -> Any:
         def run() -> Any:
-            loss = closure()
+            with torch._C._EnableTorchFunction():
+                loss = closure()
             placed.replicas.settle_gradients()
             return loss
 
@@ -51,6 +56,15 @@ def adopt_optimizer(made: object, model: nn.Module, placed: Placed) -> Optimizer
     check_groups(made.param_groups)
     adopted: Optimizer = placed.replicas.adopt(made)
     adopted.register_step_pre_hook(before_step)
+    # It was tried on a slice, so it may work on the values that the rank holds.
+    step = adopted.step  # perhaps a scheduler's wrapper
+
+    @functools.wraps(step)
+    def local_step(_self: Optimizer, *args: Any, **kwargs: Any) -> Any:
+        with as_local():
+            return step(*args, **kwargs)
+
+    vars(adopted)["step"] = MethodType(local_step, adopted)
     return adopted
 
 

@@ -9,8 +9,9 @@ from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from shardwise.collectives.group import gather_merged
 from shardwise.modules.pipelined import Pass, Pipelined
-from shardwise.nn.gradients import paired
 from shardwise.nn.placed import Placed
+from shardwise.parts import as_local
+from shardwise.parts.adjoints import paired
 from shardwise.train.layout import local
 from shardwise.train.replicas import Replicas
 
@@ -56,6 +57,7 @@ class _Turns(nn.Module):
         return gradient
 
 
+@as_local()
 @torch.no_grad()
 def sum_shared_gradients(model: nn.Module, placed: Placed, replicas: Replicas) -> None:
     """Of the weights that several stages hold, such as a tied embedding."""

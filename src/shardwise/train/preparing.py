@@ -12,9 +12,10 @@ from shardwise.collectives.seeds import share_other_seeds
 from shardwise.collectives.together import copy_from_first
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_keywords
 from shardwise.modules.tree import refuse_layer_drop
-from shardwise.nn.gradients import correct_gradient, is_corrected
+from shardwise.nn.gradients import is_corrected
 from shardwise.nn.on_mesh import refuse_copying
 from shardwise.nn.placed import Placed, placement_of
+from shardwise.parts import as_local
 from shardwise.train.activations import checkpoint_layers, split_sequence
 from shardwise.train.layout import check_shapes
 from shardwise.train.lora import check_adapter_is_all
@@ -25,6 +26,7 @@ from shardwise.train.stepping import wrap_forward
 M = TypeVar("M", bound=nn.Module)
 
 
+@as_local()
 def prepare(
     model: M,
     make_optimizer: Callable[[list[nn.Parameter]], Optimizer],
@@ -107,7 +109,6 @@ def _settle_parameters(model: nn.Module, placed: Placed, widen: bool) -> None:
     for name, parameter in model.named_parameters():
         if name not in placed.splits and not is_corrected(parameter):  # the user's own, made on each rank
             parameter.data = copy_from_first(placed.mesh, parameter).to(placed.device)
-            if placed.plan:
-                correct_gradient(parameter, None, placed.mesh)
+        placed.correct_gradient(name, parameter)
         if widen and parameter.requires_grad and parameter.itemsize < 4:
             parameter.data = parameter.data.float()

@@ -22,33 +22,40 @@ from shardwise.collectives.group import gather
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.modules.skeleton import register_recorders
 from shardwise.modules.tree import named_tensors, repeated_layers
-from shardwise.nn.gradients import hook_gradient
+from shardwise.nn.gradients import average_gradients, hook_gradient
 from shardwise.nn.on_mesh import refuse_saving
 from shardwise.nn.placed import Placed
 from shardwise.nn.sharded import current, replaced
+from shardwise.parts import as_local
+from shardwise.parts.parameters import held_values
+from shardwise.parts.placements import Slicing
 
 
 class Replicas:
     """As it stands, a single one."""
 
-    weighs_loss = False  # whether a call's loss becomes that of all the replicas
+    is_accumulating = False  # whether the caller weighs the losses, and has the gradients averaged
 
     def adopt(self, optimizer: Optimizer) -> Optimizer:
         return optimizer
 
     @contextlib.contextmanager
     def accumulating(self, is_last: bool) -> Iterator[None]:
-        weighed, self.weighs_loss = self.weighs_loss, False
+        former, self.is_accumulating = self.is_accumulating, True
         try:
             yield
         finally:
-            self.weighs_loss = weighed
+            self.is_accumulating = former
 
     def rest(self) -> None:
         """Makes the model's parameters those that the optimizer has."""
 
     def average_the_rest(self) -> None:
         """Averages the gradients that their backward pass did not."""
+
+    def after_shared_backward(self) -> None:
+        if not self.is_accumulating:
+            self.average_the_rest()
 
     def note_use(self, name: str) -> None:
         """That a parameter has got a gradient, which the next step must not pass over."""
@@ -66,8 +73,6 @@ def replicas_of(placed: Placed, to_train: bool = False) -> Replicas:
 
 class Replicated(Replicas):
     """Stages 0 and 1."""
-
-    weighs_loss = True
 
     def __init__(self, model: nn.Module, placed: Placed, zero: int) -> None:
         self._model, self._mesh, self._zero, self._is_synced = model, placed.mesh, zero, True
@@ -108,19 +113,16 @@ class Replicated(Replicas):
         with super().accumulating(is_last), contextlib.nullcontext() if is_last else self._ddp.no_sync():
             yield
 
-    @torch.no_grad()
+    @as_local()
     def average_the_rest(self) -> None:
-        """DDP sees one backward pass for each call of the model. Averaging a part again does not change it."""
+        """DDP sees one backward pass for each call of the model."""
         parameters = dict(self._model.named_parameters())
         own = {
             name
             for name, each in parameters.items()
             if each.grad is not None and not (self._is_synced and each in self._trained)
         }
-        for name in sorted(set[str]().union(*gather(self._mesh._replicas.group, own))):
-            if (gradient := parameters[name].grad) is None:
-                gradient = parameters[name].grad = torch.zeros_like(parameters[name])
-            torch.div(self._mesh._replicas.sum_in_place(gradient.contiguous()), self._mesh.dp, out=gradient)
+        average_gradients(parameters, own, self._mesh._replicas)
         self._is_synced = True
 
     def _average(self, _state: None, bucket: GradBucket) -> torch.futures.Future[Tensor]:
@@ -143,8 +145,6 @@ class _Calling(nn.Module):
 
 class FullySharded(Replicas):
     """Stages 2 and 3."""
-
-    weighs_loss = True
 
     def __init__(self, model: Any, placed: Placed, zero: int) -> None:
         self._model, self._placed, self._uses = model, placed, Counter[str]()
@@ -171,7 +171,9 @@ class FullySharded(Replicas):
         model._get_fsdp_state()._lazy_init()
         for unit in self._units.values():  # FSDP keeps its first tensors, so inference_mode must not make them
             unit.unshard()
+            self._mark_parameters()
             unit.reshard()
+        self._mark_parameters()
         self._is_generating = False
         model.register_forward_pre_hook(self._before_forward, prepend=True)
         model.register_forward_hook(self._after_forward)
@@ -179,10 +181,24 @@ class FullySharded(Replicas):
         if hasattr(model, "generate"):
             model.generate = self._gathering_once(model.generate)
 
+    def _mark_parameters(self) -> None:
+        """FSDP has made new ones. Its DTensors know of the replicas, but not of the split within one."""
+
+        def rows_of(tensor: Tensor) -> Slicing | None:
+            if not isinstance(tensor, DTensor):
+                return None
+            rows, size = range(len(tensor)), -(-len(tensor) // self._placed.mesh.dp)  # as torch.chunk divides
+            ranges = tuple((rows[at * size : (at + 1) * size],) for at in range(self._placed.mesh.dp))
+            return Slicing(self._placed.mesh._replicas, 0, ranges, len(tensor))
+
+        self._placed.mark_all(self._model, rows_of)
+
+    @as_local()
     def rest(self) -> None:
         for unit in self._units.values():
             unit.reshard()
 
+    @as_local()
     def settle_gradients(self) -> None:
         self.rest()
         uses = gather(self._placed.mesh._replicas.group, self._uses)
@@ -209,7 +225,7 @@ class FullySharded(Replicas):
 
     def _after_forward(self, *_: Any) -> None:
         """Gathered copies stand in for the parameters until a backward pass, and changes to them would be lost."""
-        expects_backward = torch.is_grad_enabled() and (self._model.training or not self.weighs_loss)
+        expects_backward = torch.is_grad_enabled() and (self._model.training or self.is_accumulating)
         if not expects_backward and not self._is_generating:
             self.rest()
 
@@ -237,14 +253,14 @@ class FullySharded(Replicas):
 
         return run
 
+    @as_local()
     def _watch(self, path: str, unit: nn.Module, _args: Any) -> None:
         """Gradients go to the gathered parameters, which FSDP makes when a unit first runs."""
         for name, parameter in nn.Module.named_parameters(unit, path):  # not as a grid presents them
-            if type(parameter) is nn.Parameter and parameter.requires_grad and name not in self._watched:
+            if held_values(parameter) is parameter and parameter.requires_grad and name not in self._watched:
                 self._watched.add(name)
                 parameter.register_hook(functools.partial(self._note_gradient, name))
-                if self._placed.plan:
-                    self._placed.correct_gradient(name, parameter)
+                self._placed.correct_gradient(name, parameter)
 
     def note_use(self, name: str) -> None:
         self._uses[name] += 1

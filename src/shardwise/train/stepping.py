@@ -2,18 +2,20 @@
 
 import contextlib
 import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.collectives.group import gather
-from shardwise.errors import notice
+from shardwise.collectives.batches import count_rows
+from shardwise.collectives.lines import Line
 from shardwise.modules.tree import takes_cache
-from shardwise.nn.gradients import paired
 from shardwise.nn.placed import Placed
 from shardwise.nn.sharded import replaced
-from shardwise.train.losses import Counting, Weight, is_in_doubt, loss_in
+from shardwise.parts import as_piece, checksum, rows_in
+from shardwise.parts.combining import over_replicas
+from shardwise.parts.scope import Piece, scope
 
 
 def wrap_forward(model: nn.Module, placed: Placed, autocast: bool) -> None:
@@ -25,35 +27,37 @@ def wrap_forward(model: nn.Module, placed: Placed, autocast: bool) -> None:
         trains = torch.is_grad_enabled()
         if trains and has_cache and len(args) < 2 and kwargs.get("past_key_values") is None:
             kwargs.setdefault("use_cache", False)
-        weighs = trains and placed.replicas.weighs_loss
-        precision = torch.autocast(device_type, torch.bfloat16) if autocast else contextlib.nullcontext()
-        counting = Counting()
-        counting.note_call(kwargs)
-        with precision, counting if weighs else contextlib.nullcontext():
-            output = forward(*args, **kwargs)
-        if weighs and (loss := loss_in(output)) is not None:
-            overall = _over_replicas(loss, counting.weight(loss, (*args, kwargs)), placed)
-            return replaced(output, lambda each: overall if each is loss else each)
-        return output
+        with torch.autocast(device_type, torch.bfloat16) if autocast else contextlib.nullcontext():
+            if trains and placed.mesh.dp > 1 and not placed.replicas.is_accumulating:
+                return _on_replicas(forward, args, kwargs, placed.mesh._replicas)
+            return forward(*args, **kwargs)
 
     model.forward = step
 
 
-def _over_replicas(loss: Tensor, weight: Weight, placed: Placed) -> Tensor:
-    """The whole batch's mean or sum. The replicas' gradients are averaged, so each is first scaled by its share."""
-    own = loss.item() * weight.count if weight.count else 0
-    sums, weights = zip(*gather(placed.mesh._replicas.group, (own, weight)), strict=True)
-    if is_in_doubt(list(weights)) and not placed.mesh.rank:
-        _say_that_it_is_a_guess()
-    total = 1 if all(each.is_sum for each in weights) else sum(each.count for each in weights)
-    overall = torch.tensor(sum(sums), dtype=torch.float64) / total
-    share = weight.count * placed.mesh.dp / total if weight.count else 0
-    return paired(loss, lambda own: overall.to(own), lambda gradient: gradient * share)
+def _on_replicas(forward: Callable[..., Any], args: Any, kwargs: Any, replicas: Line) -> Any:
+    """Unless the batch is divided or the same on all, each replica has loaded its own piece of it."""
+    rows = rows_in((args, kwargs))
+    if (rows and rows.line) or len(set(map(tuple, replicas.gather_objects(checksum((args, kwargs)))))) == 1:
+        return forward(*args, **kwargs)
+    scope.piece = Piece(count_rows((*args, kwargs)), replicas, constants=given_counts(kwargs))
+    args, kwargs = as_piece((args, kwargs), scope.piece.rows)
+    output = forward(*args, **kwargs)
+    if (loss := loss_in(output)) is None or not loss.requires_grad:
+        return output
+    overall = over_replicas(loss, replicas)
+    return replaced(output, lambda each: overall if each is loss else each)
 
 
-@functools.cache
-def _say_that_it_is_a_guess() -> None:
-    notice(
-        "The model reduces its loss in a way of its own, which is taken for a mean over its targets. If it is not "
-        "one, train with shardwise.train.forward_backward and give weight=."
-    )
+def given_counts(kwargs: Mapping[str, Any]) -> set[float]:
+    """transformers' keyword counts the whole batch, whatever a piece's own count happens to be."""
+    return set() if (items := kwargs.get("num_items_in_batch")) is None else {float(items)}
+
+
+def loss_in(output: Any) -> Tensor | None:
+    if isinstance(output, Mapping):
+        output = output.get("loss")
+    elif isinstance(output, list | tuple) and not hasattr(output, "loss"):
+        output = next(iter(output), None)
+    loss = getattr(output, "loss", output)
+    return loss if isinstance(loss, Tensor) and loss.ndim == 0 else None

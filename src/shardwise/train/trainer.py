@@ -10,26 +10,24 @@ from typing import Any
 import torch
 import transformers
 from accelerate.utils import convert_to_fp32, recursively_apply
-from accelerate.utils.memory import clear_device_cache
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from transformers import TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length
 
+from shardwise.collectives.batches import count_rows, row_counts, split_rows
 from shardwise.collectives.group import gather
 from shardwise.collectives.together import on_first_rank
 from shardwise.errors import InvalidArgument, check_integer, check_keywords
 from shardwise.nn.placed import placement_of
 from shardwise.nn.sharded import replaced
-from shardwise.train.accumulation import forward_backward
+from shardwise.parts import whole
 from shardwise.train.layout import whole_shape
 from shardwise.train.optimizers import adopt_optimizer
 from shardwise.train.preparing import prepare
-from shardwise.train.trainer_batches import Batch, Divider, Prediction
 from shardwise.train.trainer_options import CHECKPOINTING, check_arguments, refusal
 from shardwise.train.trainer_process import AgreeingCallbacks, Announced, LoneAccelerator, as_one_process
 from shardwise.train.trainer_saving import SavingTrainer
-from shardwise.train.trainer_trial import LossTrial
 
 _SIGNATURE = inspect.signature(transformers.Trainer)
 
@@ -62,7 +60,7 @@ class Trainer(SavingTrainer):
         mesh, device = self._placed.mesh, self._placed.device
         if mesh.pp > 1:
             raise refusal("pp", mesh.pp, "Train with shardwise.train.forward_backward, or with shardwise finetune.")
-        self._placed.takes_any_batch = True  # the last batch, and the rows that the loss is tried on
+        self._placed.takes_any_batch = True  # as the last may be
         self._zero, self._sequence_parallel = check_integer("zero", zero, 0, 3), sequence_parallel
         if zero and mesh.dp > 1 and any(given.get("optimizers", ())):
             raise InvalidArgument(
@@ -74,13 +72,8 @@ class Trainer(SavingTrainer):
         super().__init__(model, as_one_process(args, mesh, device), *others, **keywords)
         self.callback_handler = AgreeingCallbacks(self.callback_handler, mesh)
         self._mixed_mesh_grads = False  # so that clipping goes through the accelerator
-        self._divider = Divider(mesh, self._loss_shifts_labels)
-        self._pending: list[tuple[Batch, Any, int]] = []
+        self._batch_in_step = -1, 0
         self._adopted: Optimizer | None = None  # from the time that the model is prepared
-        # A causal model's own loss is a mean over tokens, and the check would need its whole logits.
-        has_own_loss = self._overrides_loss or self.compute_loss_func is not None
-        must_check_loss = mesh.dp > 1 and (has_own_loss or not self._loss_shifts_labels)
-        self._loss_trial = LossTrial(self._divider) if must_check_loss else None
 
     def create_accelerator_and_postprocess(self) -> None:
         super().create_accelerator_and_postprocess()
@@ -97,10 +90,10 @@ class Trainer(SavingTrainer):
             if resume_from_checkpoint
             else None
         )
+        self._batch_in_step = -1, 0
         checkpointing = {name: value for name, value in vars(self.args).items() if name in CHECKPOINTING}
         if self._adopted is None:
             self._prepare(any(checkpointing.values()))
-        self._pending.clear()
         vars(self.args).update(dict.fromkeys(checkpointing, False))  # or transformers would add its own to ours
         try:
             return super().train(checkpoint, *args, **kwargs)
@@ -151,39 +144,23 @@ class Trainer(SavingTrainer):
         return on_first_rank(self._placed.mesh, load)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
-        """A step's batches run together with its last, so that the replicas exchange gradients once."""
-        is_scaled = getattr(self, "loss_is_scaled_for_ga", None)
-        if is_scaled is None:
-            is_counted = self.model_accepts_loss_kwargs and num_items_in_batch is not None
-            is_scaled = is_counted or self.compute_loss_func is not None
-        self._pending.append((inputs, num_items_in_batch, 1 if is_scaled else self.current_gradient_accumulation_steps))
-        if not self.accelerator.sync_gradients:
-            return torch.zeros((), device=self.args.device)
-        pending, self._pending = self._pending, []
-        losses = []
+        """The replicas exchange gradients once, in a step's last batch."""
+        replicas, is_last = self._placed.replicas, self.accelerator.sync_gradients
+        with replicas.accumulating(is_last), self._seeded_by_step(), self._widening_outputs():
+            loss = super().training_step(model, self._divided(inputs), num_items_in_batch)
+        if is_last:
+            replicas.average_the_rest()
+        return loss
 
-        def compute_loss(_model: nn.Module, index: int) -> Tensor:
-            batch, items, divisor = pending[index]
-            term, loss = self._divider.share_of_loss(self._loss_of, batch, items)
-            losses.append(loss / divisor)
-            return term * (len(pending) * self._placed.mesh.dp / divisor)  # forward_backward takes their mean
-
-        for batch, _, _ in pending:
-            self._try_loss(batch)
-        model.train()
-        if callable(to_training := getattr(self.optimizer, "train", None)):
-            to_training()
-        with self._seeded_by_step():
-            forward_backward(model, range(len(pending)), compute_loss=compute_loss, weight=lambda _: 1)
-        if (steps := self.args.torch_empty_cache_steps) and self.state.global_step % steps == 0:
-            clear_device_cache()
-        return torch.tensor(sum(losses), device=self.args.device)
-
-    def _loss_of(self, batch: dict[str, Any], items: Any) -> Any:
-        with self.compute_loss_context_manager(), self._widening_outputs():
-            return self.compute_loss(
-                self.model, self._prepare_inputs(batch), num_items_in_batch=self._prepare_input(items)
+    def _divided(self, batch: Any) -> Any:
+        """A batch with too few rows runs whole on every replica."""
+        mesh, batch = self._placed.mesh, dict(batch)
+        if mesh.dp > 1 and len(set((rows := dict(row_counts(batch))).values())) != 1:
+            raise InvalidArgument(
+                f"The batch's entries have different numbers of rows, {rows}, so replicas cannot divide it. "
+                "Use dp=1, or a collator that gives each entry one row per example."
             )
+        return split_rows(batch, mesh._replicas) if count_rows(batch) >= mesh.dp else batch
 
     def _widening_outputs(self) -> contextlib.AbstractContextManager[Any]:
         """As accelerate does under mixed precision, so that a loss made from them is not rounded to bfloat16."""
@@ -198,23 +175,20 @@ class Trainer(SavingTrainer):
 
     @contextlib.contextmanager
     def _seeded_by_step(self) -> Iterator[None]:
-        """Dropout leaves the generators to the data, whose order is then the same on any mesh."""
-        states = self._placed.streams.states()
-        torch.manual_seed((self.args.seed * 1_000_003 + self.state.global_step + 1) % (1 << 32))
-        try:
-            yield
-        finally:
-            self._placed.streams.set_states(states)
+        """The model's dropout leaves the generators to the data and the loss, which then draw as in one process."""
+        streams, step = self._placed.streams, self.state.global_step
+        self._batch_in_step = (step, self._batch_in_step[1] + 1 if self._batch_in_step[0] == step else 0)
+        outer = self._placed.mesh._from_first(streams.states())
+        torch.manual_seed(hash((self.args.seed, *self._batch_in_step)) % (1 << 32))
+        kept = [streams.states()]
+        streams.set_states(outer)
 
-    def _try_loss(self, batch: Batch) -> None:
-        if self._loss_trial and (sample := self._loss_trial.sample_of(batch)):
-            if self.args.mixed_precision == "bf16" or any(each.itemsize < 4 for each in self.model.parameters()):
-                tolerance = 5e-2
-            else:
-                tolerance = 1e-4 if self._placed.device == "cpu" else 2e-3  # a GPU may multiply in TF32
-            self.model.eval()
-            with torch.no_grad(), self._seeded_by_step():
-                self._loss_trial.run(self._loss_of, sample, tolerance)
+        def swap(*_: Any) -> None:
+            kept.append(streams.states())
+            streams.set_states(kept.pop(0))
+
+        with self.model.register_forward_pre_hook(swap), self.model.register_forward_hook(swap, always_call=True):
+            yield
 
     def evaluation_loop(
         self,
@@ -251,20 +225,11 @@ class Trainer(SavingTrainer):
 
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
-    ) -> Prediction:
-        step, device = super().prediction_step, self.args.device
-
-        def predict() -> Prediction:
-            precision = torch.autocast(device.type, torch.bfloat16, enabled=self.args.mixed_precision == "bf16")
-            with precision, self._widening_outputs():
-                return self._divider.predict(lambda part: step(model, part, prediction_loss_only, ignore_keys), inputs)
-
-        prediction, by_rows = predict(), self._divider.by_rows
-        if prediction[0] is not None:  # only now is it known that the batch has a loss
-            self._try_loss(inputs)
-        if self._divider.by_rows != by_rows:
-            prediction = predict()
-        return tuple(recursively_apply(lambda each: each.to(device), convert_to_fp32(prediction)))
+    ) -> Any:
+        is_bf16 = self.args.mixed_precision == "bf16"
+        with torch.autocast(self.args.device.type, torch.bfloat16, enabled=is_bf16), self._widening_outputs():
+            prediction = super().prediction_step(model, self._divided(inputs), prediction_loss_only, ignore_keys)
+        return tuple(convert_to_fp32(recursively_apply(whole, prediction)))
 
     def get_num_trainable_parameters(self) -> int:
         return self._whole_size({name: each for name, each in self.model.named_parameters() if each.requires_grad})

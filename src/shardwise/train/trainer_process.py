@@ -4,7 +4,7 @@ import contextlib
 import copy
 from collections.abc import Callable, Iterator
 from types import SimpleNamespace
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from accelerate import Accelerator, DistributedType
@@ -18,7 +18,6 @@ from transformers.trainer_pt_utils import find_batch_size
 
 from shardwise.collectives.group import gather
 from shardwise.collectives.mesh import Mesh
-from shardwise.errors import InvalidArgument
 from shardwise.train.clipping import clip_grad_norm
 
 
@@ -74,12 +73,6 @@ class LoneAccelerator(Accelerator):  # type: ignore[misc]
 
     def clip_grad_norm_(self, _parameters: Any, max_norm: float, norm_type: float = 2) -> Tensor:
         return clip_grad_norm(self._split_model, max_norm, norm_type)
-
-    def backward(self, *_args: Any, **_kwargs: Any) -> NoReturn:
-        raise InvalidArgument(
-            "accelerator.backward would not weigh the replicas' gradients. "
-            "Override compute_loss, or call super().training_step."
-        )
 
 
 class Announced:

@@ -13,7 +13,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR, get_last_checkpoin
 from shardwise.collectives.together import on_first_rank
 from shardwise.errors import InvalidArgument
 from shardwise.nn.placed import Placed
-from shardwise.train.checkpoints import load_checkpoint, save_checkpoint
+from shardwise.train.checkpoints import load_checkpoint, read_data_position, save_checkpoint
 from shardwise.train.exporting import save_pretrained
 from shardwise.train.trainer_files import new_folder, new_model_files
 
@@ -83,15 +83,17 @@ class SavingTrainer(transformers.Trainer):
         """The weights come later, with the optimizer."""
 
     def _load_optimizer_and_scheduler(self, checkpoint: Any) -> None:
-        # transformers restores the generators itself, once it has replayed the order of the data.
-        states = self._placed.streams.all_states()
-        saved = load_checkpoint(self.model, self.optimizer, Path(checkpoint, _RESUMABLE), scheduler=self.lr_scheduler)
-        self._placed.streams.set_all_states(*states)
+        folder = Path(checkpoint, _RESUMABLE)
+        saved = read_data_position(folder)
         if saved != (rows := self.get_total_train_batch_size(self.args)) and not self.args.ignore_data_skip:
             raise InvalidArgument(
                 f"A step had {saved} rows in {checkpoint} and now has {rows}, so its place in the data would be lost. "
                 "Keep per_device_train_batch_size * gradient_accumulation_steps * dp, or set ignore_data_skip."
             )
+        # transformers restores the generators itself, once it has replayed the order of the data.
+        states = self._placed.streams.all_states()
+        load_checkpoint(self.model, self.optimizer, folder, scheduler=self.lr_scheduler)
+        self._placed.streams.set_all_states(*states)
 
     def _load_best_model(self) -> None:
         load_checkpoint(self.model, None, Path(str(self.state.best_model_checkpoint), _RESUMABLE))

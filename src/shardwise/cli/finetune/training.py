@@ -1,6 +1,5 @@
 """What each rank runs."""
 
-import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -20,8 +19,6 @@ from shardwise.splitting import load
 
 
 def train(job: Job, mesh: Mesh, **placement: Any) -> None:
-    if mesh.rank:
-        logging.getLogger("shardwise").setLevel(logging.ERROR)  # each notice would come from every rank
     recipe, execution, output = job.request.recipe, job.request.execution, job.request.output
     model, optimizer = _prepared(job, mesh, placement)
     scheduler = LambdaLR(optimizer, lambda done: _share_of_peak_rate(done, job.warmup_steps, job.steps))
@@ -38,7 +35,7 @@ def train(job: Job, mesh: Mesh, **placement: Any) -> None:
         for step in range(saved_step + 1, job.steps + 1):
             sequences = list(job.tokens.read(next(order)))
             batches = micro_batches(sequences, execution.micro_batch_size or 1, mesh.dp_rank, mesh.dp, mesh._sides.rows)
-            loss = float(core.forward_backward(model, [each | keywords for each in batches]))
+            loss = float(core.forward_backward(model, [each | keywords for each in batches], weight=_trained_tokens))
             norm = float(core.clip_grad_norm(model, recipe.max_grad_norm or math.inf))
             if not math.isfinite(loss + norm):
                 on_first_rank(mesh, progress.close if progress else lambda: None)  # before an error ends them all
@@ -56,6 +53,10 @@ def train(job: Job, mesh: Mesh, **placement: Any) -> None:
                 core.save_checkpoint(model, optimizer, output.checkpoint, scheduler=scheduler, data_position=step)
                 saved_step = step
     core.save_pretrained(model, output.saved)
+
+
+def _trained_tokens(batch: dict[str, Any]) -> int:
+    return int(batch["labels"][:, 1:].ne(-100).sum())
 
 
 def _prepared(job: Job, mesh: Mesh, placement: dict[str, Any]) -> tuple[Any, Any]:

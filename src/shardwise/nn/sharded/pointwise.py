@@ -8,10 +8,10 @@ from torch.nn import functional
 
 from shardwise.nn.cross_entropy import check_labels, split_cross_entropy
 from shardwise.nn.cuts import move
-from shardwise.nn.gradients import summed
 from shardwise.nn.intercept import norms_by
 from shardwise.nn.sharded.aligning import aligned, argument, part_number
 from shardwise.nn.sharded.tensor import Rule, Sharded, shape_of
+from shardwise.parts.adjoints import summed
 
 
 def elementwise(x: Sharded, func: Any, args: Any, kwargs: Any) -> Any:

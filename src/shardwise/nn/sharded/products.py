@@ -16,9 +16,9 @@ from torch.nn import functional
 
 from shardwise.nn import onednn
 from shardwise.nn.cuts import Cuts, keeping, move, rows_of
-from shardwise.nn.gradients import summed
 from shardwise.nn.sharded.aligning import aligned, argument, part_number
 from shardwise.nn.sharded.tensor import Rule, Sharded, cuts_of, part_for, shape_of
+from shardwise.parts.adjoints import summed
 
 _Again = tuple[Tensor, Callable[[Tensor], Tensor]]  # a part, and how to gather an operand from it
 

@@ -14,6 +14,8 @@ from shardwise.collectives.mesh import Mesh
 from shardwise.errors import InvalidArgument
 from shardwise.nn.cuts import Cuts, common, move, shape_before
 from shardwise.nn.randomness import Streams
+from shardwise.parts import Part
+from shardwise.parts.marks import Unmarked, mark, placement
 
 # It takes a Sharded operand, the function and its arguments, runs under `as_parts`, and gives None if it doesn't apply.
 Rule = Callable[["Sharded", Any, Any, Any], Any]
@@ -91,6 +93,8 @@ class Sharded(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(issubclass(each, Part) for each in types):  # that class goes first, and leaves one replica's rows to us
+            return NotImplemented
         name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
         kwargs = kwargs or {}
         with as_parts():
@@ -131,7 +135,16 @@ def part_for(x: Tensor, cuts: Cuts) -> Tensor:
 
 def current(x: Tensor) -> Tensor:
     """The whole, if the part is out of date."""
-    return x.whole() if isinstance(x, Sharded) and x.is_overtaken else x
+    with as_parts():
+        is_overtaken = isinstance(x, Sharded) and x.is_overtaken
+    return _whole_of(x) if is_overtaken else x
+
+
+def _whole_of(x: Any) -> Any:
+    """It stays one replica's rows."""
+    with Unmarked(x):
+        whole = x.whole()
+        return mark(whole.view_as(whole), placement(x)) if placement(x) else whole
 
 
 def settled(value: Any) -> Any:
@@ -141,7 +154,7 @@ def settled(value: Any) -> Any:
         if not isinstance(leaf, Sharded):
             return leaf
         is_spent = leaf._whole is None and any(cut.logits and cut.logits.gave_loss for cut in leaf.cuts)
-        return None if is_spent else leaf.whole()
+        return None if is_spent else _whole_of(leaf)
 
     return replaced(value, settle)
 

@@ -1,0 +1,70 @@
+"""Collectives with gradients.
+
+Every rank computes the whole loss, and every collective has its true adjoint. So n ranks together differentiate n
+times the loss, and the gradient of a value that they all hold is the mean of theirs.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from shardwise.parts.marks import Part, local, mark, placement
+
+if TYPE_CHECKING:
+    from shardwise.collectives.lines import Line
+
+Step = Callable[[Tensor], Any]
+
+
+class _Pair(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, x: Tensor, forward: Step, backward: Step) -> Tensor:
+        context.step = backward
+        return forward(x)
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return context.step(gradient), None, None
+
+
+def keeping_mark(step: Callable[[Tensor], Any], x: Tensor) -> Any:
+    """For a step that treats each row alone, and leaves the rows on their axis. It sees only this replica's."""
+    if not isinstance(x, Part) or not torch._C._is_torch_function_enabled():
+        return step(x)
+    result = step(local(x))
+    return result if result is None else mark(result, placement(x))
+
+
+def paired(x: Tensor, forward: Step = torch.clone, backward: Step = lambda gradient: gradient) -> Tensor:
+    """`forward(x)`, with `backward` applied to its gradient."""
+    result: Tensor = keeping_mark(lambda own: _Pair.apply(own, forward, backward), x)  # type: ignore[no-untyped-call]
+    return result
+
+
+def summed(line: "Line", x: Tensor) -> Tensor:
+    return paired(x, line.sum, partial(_in_backward, line, line.sum))
+
+
+def averaged(line: "Line", x: Tensor) -> Tensor:
+    """For a whole value of the user's that meets a part: each rank sees only that part's share of its gradient."""
+    return paired(x, lambda same: same.view_as(same), lambda gradient: line.sum(gradient) / line.size)
+
+
+def joined(line: "Line", own: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
+    """The ranks' parts of an axis. The axes lie in memory in the order of the part's, as a later `view` may need."""
+    order = list(range(own.ndim)) if own.is_contiguous() else sorted(range(own.ndim), key=lambda at: -own.stride(at))
+    if own.ndim > 1 and min(sizes) < 2:  # a part of one index has no strides to speak of
+        order = line.gather_objects(order)[sizes.index(max(sizes))]
+    options = {"axis": order.index(axis), "sizes": sizes}
+    scatter = partial(_in_backward, line, partial(line.sum_into_parts, **options))
+    whole = paired(own.permute(order).contiguous(), partial(line.gather_parts, **options), scatter)
+    return whole if order == sorted(order) else whole.permute([order.index(each) for each in range(own.ndim)])
+
+
+def _in_backward(line: "Line", step: Step, gradient: Tensor) -> Tensor:
+    line.backward_pass = torch._C._current_graph_task_id()
+    return step(gradient)

@@ -1,0 +1,157 @@
+"""What happens to an operation that has no rule: it runs on the whole tensors."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from math import prod
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.parts.agreement import agree, check_affordable
+from shardwise.parts.calls import Call
+from shardwise.parts.marks import Unmarked, as_local, mapped, mark, placement
+from shardwise.parts.metrics import ledger
+from shardwise.parts.placements import Rows, Slices
+from shardwise.parts.scope import scope
+from shardwise.parts.totals import Total
+
+MIXING = {"matmul", "__matmul__", "mm", "einsum", "cdist", "linear", "outer", "inner", "tensordot", "cov", "corrcoef"}
+_PICKING = {"__getitem__", "chunk", "split", "narrow", "index_select", "masked_select", "cat", "flatten", "reshape"}
+_WITH_ATTRIBUTES = {"__reduce_ex__"}  # it would copy the placement too
+
+
+@dataclass
+class Gathered:
+    """A part's whole tensor, and the versions of the two at which they agreed."""
+
+    whole: Tensor
+    versions: tuple[int, int]
+
+    @staticmethod
+    def of(part: Tensor, whole: Tensor) -> "Gathered":
+        return Gathered(whole, (_version(part), _version(whole)))
+
+
+@dataclass(frozen=True)
+class View:
+    """The placement of a view of a gathered tensor. A change to it must reach the part, and one to the part must
+    reach it, as between views in one process."""
+
+    part: Tensor
+    gathered: Gathered
+    lines = ()
+
+    def whole_shape(self, shape: Sequence[int]) -> list[int]:
+        return list(shape)
+
+    def refresh(self, operation: str) -> None:
+        with Unmarked(self.part):
+            if _version(self.part) != self.gathered.versions[0]:
+                self.gathered.whole.copy_(_gather(self.part, operation))
+                self.gathered.versions = _version(self.part), _version(self.gathered.whole)
+
+    def write_back(self, is_changed: bool) -> None:
+        with Unmarked(self.part):
+            if is_changed or _version(self.gathered.whole) != self.gathered.versions[1]:
+                self.part.copy_(placement(self.part).take(self.gathered.whole))
+                self.gathered.versions = _version(self.part), _version(self.gathered.whole)
+
+
+def known_whole(part: Tensor) -> Gathered | None:
+    known: Gathered | None = part.__dict__.get("_gathered")
+    is_current = known and known.versions == (_version(part), _version(known.whole))
+    return known if known and is_current and known.whole.requires_grad == part.requires_grad else None
+
+
+def view_of_whole(part: Tensor, operation: str) -> View:
+    """`part` is unmarked."""
+    if not (gathered := known_whole(part)):
+        gathered = Gathered.of(part, _gather(part, operation))
+        # A leaf would be kept alive by its whole's graph, and an inference tensor does not count its changes.
+        if type(placement(part)) is Rows and not (part.requires_grad and part.is_leaf) and not part.is_inference():
+            part.__dict__["_gathered"] = gathered
+    return View(part, gathered)
+
+
+def plain(tensor: Tensor) -> Tensor:
+    """Without the division that a grid may add."""
+    return tensor if type(tensor) is Tensor or not hasattr(tensor, "whole") else tensor.whole()
+
+
+def on_wholes(call: Call, parts: Sequence[Tensor]) -> Any:
+    views: dict[int, View] = {}
+    for part in parts:
+        if type(held := placement(part)) is View:
+            views[id(part)] = held
+        elif held and held.lines:
+            views[id(part)] = view_of_whole(part, call.name)
+            if type(held) is Rows and not scope.is_in_model:
+                ledger.note_rows()
+
+    def whole(tensor: Tensor) -> Tensor:
+        if (held := placement(tensor)) is None or (not held.lines and call.name not in _WITH_ATTRIBUTES):
+            return tensor
+        return views[id(tensor)].gathered.whole if held.lines else tensor.view_as(tensor)
+
+    result = call.func(*mapped(call.args, whole), **mapped(call.kwargs, whole))
+    for view in views.values():
+        view.write_back(call.name.startswith("_fused_"))  # those do not count their changes
+    rows = [(each, held) for each in parts if type(held := placement(each)) is Rows]
+
+    def placed(tensor: Tensor) -> Any:
+        for part in parts:
+            if tensor is part or ((view := views.get(id(part))) and tensor is view.gathered.whole and call.is_in_place):
+                return part
+        if view := next((each for each in views.values() if _shares_memory(tensor, each.gathered.whole)), None):
+            return mark(tensor.view_as(tensor), view)
+        if any(tensor is each for each in (*call.args, *call.kwargs.values())):  # a whole one, changed in place
+            return mark(tensor, _as_piece(tensor, rows[0][1])) if rows and rows[0][1].is_piece else tensor
+        return _divided_again(tensor, call, rows) if rows else tensor
+
+    return mapped(result, placed)
+
+
+def _divided_again(result: Tensor, call: Call, operands: Sequence[tuple[Tensor, Rows]]) -> Any:
+    """If a result still has the batch's rows, the work that follows is divided again."""
+    lead, rows = operands[0]
+    if result.layout != torch.strided:
+        return result
+    has_rows = result.ndim > 0 and result.shape[0] == rows.size
+    if not rows.is_piece:
+        is_worth_it = has_rows and result.ndim > 1 and result.is_floating_point()
+        is_running = torch.is_grad_enabled() or scope.running  # alike when checkpointing repeats it
+        return _own_rows(result, rows) if is_worth_it and is_running else result
+    axes = {each.ndim - held.axis if lead.ndim == each.ndim else None for each, held in operands}
+    mixes = len(axes - {None}) > 1 or (len(operands) > 1 and call.name in MIXING)
+    if has_rows and not mixes:
+        return _own_rows(result, rows)
+    if scope.piece.rows == 1 or (result.ndim and call.name in _PICKING and not mixes):  # a lone row mixes with none
+        return mark(result, _as_piece(result, rows))
+    return mark(result, Total(None)) if result.requires_grad else result
+
+
+def _as_piece(whole: Tensor, rows: Rows) -> Rows:
+    return Rows(None, 0, tuple(whole.shape[:1]) or (1,), rows.holders)
+
+
+def _own_rows(whole: Tensor, rows: Rows) -> Any:
+    return mark(rows.on(0).take(whole), rows.on(0))
+
+
+def _gather(part: Tensor, operation: str) -> Tensor:
+    held: Rows | Slices = placement(part)
+    shape = held.whole_shape(part.shape)
+    agree(held.lines, operation, shape)
+    check_affordable(held.lines, operation, prod(shape) * part.itemsize, part.device)
+    with torch.inference_mode(False), torch.enable_grad():  # a later use may need gradients and versions
+        return held.gather(plain(part.clone() if part.is_inference() else part))
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def _shares_memory(tensor: Tensor, whole: Tensor) -> bool:
+    with as_local():
+        return tensor.layout == torch.strided and tensor.untyped_storage() is whole.untyped_storage()

@@ -1,0 +1,96 @@
+"""Rules for operations on single values."""
+
+import contextlib
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.parts.calls import Call, NoRule, Rule, own_rows, whole_shape
+from shardwise.parts.marks import mark
+from shardwise.parts.placements import Rows
+from shardwise.parts.randomness import apart
+from shardwise.parts.scope import scope
+
+_OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
+_UNTAGGED = {
+    *(form.format(name) for name in _OPERATORS for form in ("__{}__", "__r{}__", "__i{}__")),
+    *(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert")),
+    *("gelu", "softplus", "softsign", "log_sigmoid", "logsigmoid", "relu6", "hardswish", "hardtanh", "elu"),
+    *("leaky_relu", "selu", "celu", "mish", "tanhshrink", "threshold", "_threshold", "masked_fill", "isclose"),
+    *("floor_divide", "isfinite", "isneginf", "isposinf", "multiply", "divide", "subtract", "negative", "absolute"),
+    *("copy", "fill", "zero", "real", "imag", "polar", "complex", "special_expit", "greater", "less", "not_equal"),
+}
+CASTS = {
+    *("to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "short", "byte", "char", "bool"),
+    *("cpu", "cuda", "pin_memory", "clone", "contiguous", "detach", "detach_", "as_tensor", "resolve_conj"),
+    *("zeros_like", "ones_like", "empty_like", "full_like"),
+}
+_NOT_ALWAYS = {"max", "min", "rrelu", "clone"}  # torch tags one of their overloads
+DRAWS = {"rand_like", "randn_like", "randint_like"}
+
+
+@cache
+def is_pointwise(name: str) -> bool:
+    if name in _UNTAGGED or name.removesuffix("_") in _UNTAGGED:
+        return True
+    packet = None if name.startswith("__") or name in _NOT_ALWAYS else getattr(torch.ops.aten, name.rstrip("_"), None)
+    overloads = packet.overloads() if hasattr(packet, "overloads") else ()  # type: ignore[union-attr]
+    return any(torch.Tag.pointwise in getattr(packet, each).tags for each in overloads)
+
+
+def pointwise(call: Call) -> Any:
+    x, rows = call.x, call.held
+    if (call.is_in_place and call.args[0] is not x) or (call.name == "where" and len(call.args) + len(call.kwargs) < 3):
+        raise NoRule
+    back = x.ndim - rows.axis
+    result = call.run(lambda each: each if each is x else own_rows(each, back, rows))
+    if rows.is_piece and not scope.runs_models_code and "div" in call.name and type(divisor := call.args[-1]) is int:
+        piece = scope.piece  # as in `(losses / len(x)).sum()`
+        piece.is_mixed |= piece.was_counted and divisor in (piece.rows, rows.size, x.numel(), *piece.counts)
+    return mark(result, rows.on(result.ndim - back)) if isinstance(result, Tensor) else result
+
+
+def cast(call: Call) -> Any:
+    """Any other tensor among the arguments gives only its dtype and device."""
+    result = call.run()
+    is_of_part = call.argument(0, "input", call.kwargs.get("data")) is call.x
+    return mark(result, call.held) if is_of_part and isinstance(result, Tensor) else result
+
+
+def _contiguous(call: Call) -> Any:
+    """A part of one row may be contiguous where the whole is not, and torch would then make no copy."""
+    x, rows = call.x, call.held
+    if rows.line is None or min(rows.sizes) > 1 or len(call.args) > 1 or call.kwargs:
+        return cast(call)
+    is_whole_so = x.is_contiguous() and (rows.own_size > 1 or (not rows.axis and x.stride(0) == x.numel()))
+    return mark(x.view_as(x) if is_whole_so else x.clone(memory_format=torch.contiguous_format), rows)
+
+
+def draw(call: Call) -> Any:
+    """Every rank draws the whole, so the numbers are those of one process."""
+    call.require_one_part()
+    drawn = call.func(call.x.new_empty(whole_shape(call.x)), *call.args[1:], **call.kwargs)
+    return mark(call.held.take(drawn), call.held)
+
+
+def drawing_apart(rows: Rows, x: Tensor, draws: Any) -> contextlib.AbstractContextManager[None]:
+    return apart(rows.line.index, x.device) if draws and rows.line else contextlib.nullcontext()
+
+
+def _dropout(call: Call) -> Any:
+    call.require_one_part()
+    draws = call.argument(1, "p") and call.argument(2, "training", call.kwargs.get("train"))
+    if call.name != "dropout" and call.held.axis:
+        raise NoRule
+    with drawing_apart(call.held, call.x, draws):
+        return mark(call.run(), call.held)
+
+
+RULES: dict[str, Rule] = {
+    **dict.fromkeys(CASTS, cast),
+    **dict.fromkeys(DRAWS, draw),
+    **dict.fromkeys(["dropout", "dropout2d", "dropout3d", "alpha_dropout"], _dropout),
+    "contiguous": _contiguous,
+}

@@ -1,0 +1,125 @@
+"""Rules for a weight's slices: what optimizers, clipping and penalties do. None of these gathers it."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.parts.adjoints import joined, paired
+from shardwise.parts.agreement import agree
+from shardwise.parts.calls import Call, NoRule, Rule, whole_shape
+from shardwise.parts.marks import mark, placement
+from shardwise.parts.placements import Slices
+from shardwise.parts.rules.pointwise import CASTS, DRAWS, cast, draw, is_pointwise
+
+
+def _pointwise(call: Call) -> Any:
+    x, held = call.x, call.held
+    shape = whole_shape(x)
+    if (call.is_in_place and call.args[0] is not x) or (call.name == "where" and len(call.args) < 3):
+        raise NoRule
+
+    def own(operand: Tensor) -> Any:
+        if type(placement(operand)) is Slices:
+            if placement(operand) != held or operand.ndim != x.ndim or whole_shape(operand) != shape:
+                raise NoRule
+            return operand
+        sizes = zip(reversed(operand.shape), reversed(shape), strict=False)
+        if operand.ndim > x.ndim or any(size not in (1, whole) for size, whole in sizes):
+            raise NoRule
+        return held.take(operand.expand(shape)) if operand.ndim else operand
+
+    return mark(call.run(own), held)
+
+
+def _is_over_all(call: Call, position: int) -> bool:
+    dim = call.argument(position, "dim")
+    return dim is None and call.args[0] is call.x and not call.argument(position + 1, "keepdim")
+
+
+def _sum_or_mean(call: Call) -> Any:
+    x, held = call.x, call.held
+    if not _is_over_all(call, 1) or (call.name == "mean" and not x.is_floating_point()):
+        raise NoRule
+    dtype = call.kwargs.get("dtype") or (x.dtype if x.is_floating_point() else None)
+    wide = dtype and torch.promote_types(dtype, torch.float32)
+    total = _twice(call, lambda each: each.sum(dtype=wide), 0)
+    size = math.prod(replace(held, keeps_shape=False).whole_shape(x.shape))
+    return (total / size if call.name == "mean" else total).to(dtype or total.dtype)
+
+
+def _twice(call: Call, reduce: Any, neutral: float) -> Tensor:
+    """For a reduction that gives the same when it is applied to the parts' results."""
+    held = replace(call.held, keeps_shape=False)
+    agree(held.lines, call.name, held.whole_shape(call.x.shape))
+    own = held.counted(call.x)
+    result: Tensor = reduce(own if own.numel() else torch.cat([own.flatten(), own.new_full((1,), neutral)]))
+    for line in held.lines:
+        result = reduce(joined(line, result.view(1), 0, [1] * line.size))
+    ranks = math.prod(line.size for line in held.lines)
+    # Parallel layers differentiate the loss once, not once on each rank.
+    return paired(result, backward=lambda gradient: gradient / ranks) if call.held.keeps_shape else result
+
+
+def _norm(call: Call) -> Any:
+    order = call.argument(1, "ord" if call.name.startswith("linalg") else "p")
+    is_entrywise = call.name != "linalg_norm" or order is None
+    order = 2 if order in (None, "fro") else order
+    if not _is_over_all(call, 2) or not is_entrywise or isinstance(order, str) or order <= 0:
+        raise NoRule
+    if order == math.inf and call.x.requires_grad and torch.is_grad_enabled():  # ties would share it otherwise
+        raise NoRule
+    return _twice(call, lambda each: torch.linalg.vector_norm(each, order, dtype=call.kwargs.get("dtype")), 0)
+
+
+def _any_or_all(call: Call) -> Any:
+    if not _is_over_all(call, 1):
+        raise NoRule
+    return _twice(call, getattr(torch, call.name), call.name == "all")
+
+
+def _extreme(call: Call) -> Any:
+    x = call.x
+    if len(call.args) > 1 or call.kwargs or not x.is_floating_point() or (x.requires_grad and torch.is_grad_enabled()):
+        raise NoRule
+    return _twice(call, getattr(torch, call.name), -math.inf if "max" in call.name else math.inf)
+
+
+def _same_view(call: Call) -> Any:
+    if len(call.args) != 2 or call.args[0] is not call.args[1]:
+        raise NoRule
+    return mark(call.run(), call.held)
+
+
+def on_lists(call: Call) -> Any:
+    """One index of a foreach or fused function's lists, which the optimizers call."""
+    if call.name == "_foreach_norm":
+        return [_norm(replace(call, name="linalg_vector_norm", args=(call.x, *call.args[1:])))]
+    tensors = [each[0] for each in call.args if isinstance(each, list | tuple) and each and isinstance(each[0], Tensor)]
+    is_known = call.name.startswith("_fused_") or is_pointwise(call.name.removeprefix("_foreach_"))
+    if not is_known or call.held.first_of or any(each.ndim and placement(each) != call.held for each in tensors):
+        raise NoRule
+    result = call.run()
+    return result if call.is_in_place else [mark(result[0], call.held)]
+
+
+_RULES: dict[str, Rule] = {
+    **dict.fromkeys(DRAWS, draw),
+    **dict.fromkeys(["sum", "mean"], _sum_or_mean),
+    **dict.fromkeys(["norm", "linalg_norm", "linalg_vector_norm"], _norm),
+    **dict.fromkeys(["any", "all"], _any_or_all),
+    **dict.fromkeys(["max", "min", "amax", "amin"], _extreme),
+}
+
+
+def rule_for(call: Call) -> Rule | None:
+    name = call.name
+    if name.startswith(("_foreach_", "_fused_")):
+        return on_lists
+    if name == "view_as":
+        return _same_view
+    if call.held.first_of:  # the other ranks' zeros must stay zeros
+        return cast if name in CASTS and name not in ("ones_like", "full_like", "empty_like") else None
+    return cast if name in CASTS else _RULES.get(name) or (_pointwise if is_pointwise(name) else None)

@@ -1,0 +1,75 @@
+"""What the rank's program is doing now, as far as operations on parts depend on it."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+import torch
+from torch import nn
+
+if TYPE_CHECKING:
+    from shardwise.collectives.lines import Line
+
+_RELAYS = ("shardwise.parts", "torch.overrides", "torch._tensor", "torch.autograd")
+_PLUMBING = ("torch.distributed", "torch.nn.parallel", "torch.utils.checkpoint", "torch.utils.hooks")
+
+
+@dataclass
+class Piece:
+    """A micro-batch, or the rows that a replica loaded for itself. Its loss is combined with the others' later."""
+
+    rows: int = 0
+    replicas: "Line | None" = None  # those that run a piece each at this time
+    is_micro_batch: bool = False
+    open_calls: int = 0  # of the model
+    was_counted: bool = False  # whether the user's code has read a size or a sum of its rows
+    counts: set[float] = field(default_factory=set)  # the sums that were read
+    constants: set[float] = field(default_factory=set)  # numbers that are known to count the whole batch
+    is_mixed: bool = False  # whether a row's values depend on a sum over the rows
+
+
+@dataclass
+class Scope:
+    running: list[nn.Module] = field(default_factory=list)  # the split model's modules that are in a call
+    piece: Piece = field(default_factory=Piece)
+
+    @contextlib.contextmanager
+    def inside(self, module: nn.Module) -> Iterator[None]:
+        self.running.append(module)
+        try:
+            yield
+        finally:
+            self.running.pop()
+
+    @property
+    def runs_models_code(self) -> bool:
+        return bool(self.running or self.piece.open_calls)
+
+    @property
+    def is_in_model(self) -> bool:
+        """In a call or a backward pass, which all ranks make together."""
+        return bool(self.running) or torch._C._current_graph_task_id() != -1
+
+
+scope = Scope()
+
+
+def caller() -> str:
+    """The Python module that called the current torch function."""
+    frame = sys._getframe(1)
+    while frame.f_back and (
+        frame.f_globals.get("__name__", "").startswith(_RELAYS) or frame.f_code.co_name == "__torch_function__"
+    ):
+        frame = frame.f_back
+    return str(frame.f_globals.get("__name__", ""))
+
+
+def is_called_by_script() -> bool:
+    return caller().partition(".")[0] not in ("torch", "shardwise", "transformers", "accelerate")
+
+
+def is_called_by_plumbing() -> bool:
+    """DDP, FSDP and checkpointing manage the memory that a rank holds, so they must see that."""
+    return caller().startswith(_PLUMBING)

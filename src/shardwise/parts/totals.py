@@ -1,0 +1,171 @@
+"""Following a piece's loss from the sums over its rows, so that the pieces' losses combine into the whole batch's.
+
+A loss that is a sum of terms, each a sum over rows or such a sum divided by a count, combines exactly. No other does.
+"""
+
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from shardwise.parts.calls import Call
+from shardwise.parts.marks import mapped, mark, placement
+from shardwise.parts.scope import scope
+
+
+class Divisor(NamedTuple):
+    """A plain number that a sum was divided by. It may be a constant, or a count that was read from the rows."""
+
+    value: float
+    is_count: bool  # whether it equals such a count
+
+
+@dataclass(frozen=True)
+class Form:
+    """How a term depends on the rows. This is what the replicas exchange."""
+
+    count: float | None = None  # of a mean
+    divisors: tuple[Divisor, ...] = ()  # of a sum
+    copies: int = 1  # the replicas that have the same term
+    is_constant: bool = False  # it does not depend on the rows, like a penalty on weights
+
+
+@dataclass(frozen=True)
+class Term:
+    value: Tensor
+    form: Form
+    sizes: frozenset[float] = frozenset()  # the counts of what was summed: its rows, tokens and elements
+
+
+@dataclass(frozen=True)
+class Total:
+    """The placement of a value that was reduced from a piece's rows. It has no terms if they cannot be told."""
+
+    terms: tuple[Term, ...] | None
+    count: float | None = None  # if it may serve as one: its value, without any guard against a division by zero
+    is_reduced: bool = False  # False if it may still have rows, on an axis that is not known
+    lines = ()
+
+    def whole_shape(self, shape: Sequence[int]) -> list[int]:
+        return list(shape)
+
+
+def as_total(result: Tensor, form: Form, sizes: frozenset[float] = frozenset(), value: Tensor | None = None) -> Any:
+    """`value` stands for a result that may be the mean of nothing."""
+    is_count = form.count is None and not result.requires_grad and result.numel() == 1
+    term = Term(result.clone() if value is None else value, form, sizes)
+    return mark(result, Total((term,), float(result) if is_count else None, is_reduced=True))
+
+
+_SIGNED = {"add": operator.add, "sub": operator.sub, "rsub": lambda a, b: b - a, "radd": operator.add}
+_LINEAR = {
+    *("sum", "mean", "nansum", "neg", "to", "float", "double", "half", "bfloat16", "type", "type_as", "cpu", "cuda"),
+    *("clone", "contiguous", "view", "reshape", "flatten", "squeeze", "unsqueeze", "getitem", "stack", "cat", "detach"),
+    *("nan_to_num", "as_tensor", "int", "long"),
+}
+_GUARDS = {"clamp", "clamp_min", "clip", "maximum", "max", "add", "radd"}
+_DIVISIONS = {"div", "truediv", "true_divide", "divide"}
+_READS = {"item", "__float__", "__int__", "__index__", "tolist"}
+
+
+def on_totals(call: Call, totals: Sequence[Tensor]) -> Any:
+    held: list[Total] = [placement(each) for each in totals]
+    if call.name in ("view_as", "clone") and not torch.is_grad_enabled():  # as DDP passes on an output
+        return mark(call.run(), held[0])
+    verb = call.name.strip("_").removeprefix("i") if call.is_in_place and call.name[0] == "_" else call.name.strip("_")
+    if call.name in _READS and held[0].count is not None:
+        scope.piece.counts.add(held[0].count)
+        scope.piece.was_counted |= not scope.runs_models_code
+    is_followed = all(each.terms for each in (held[:1] if verb in _DIVISIONS else held))
+    terms = _terms(verb, call, totals) if is_followed else None  # before a change in place
+    result = call.run()
+    count = None
+    if isinstance(result, Tensor) and result.numel() == 1 and all(each.count is not None for each in held):
+        if verb in _GUARDS and len(held) == 1:
+            count = held[0].count
+        elif not result.requires_grad and (verb in _LINEAR or verb in _SIGNED or ("mul" in verb and len(held) == 1)):
+            count = float(result) if any(each.count for each in held) else 0
+    found = Total(terms, count, any(each.is_reduced for each in held))
+    others = [each for each in (*call.args, *call.kwargs.values()) if placement(each) is None]
+
+    def marked(tensor: Tensor) -> Any:
+        is_untouched = not call.is_in_place and any(tensor is each for each in others)
+        return tensor if is_untouched or tensor.dtype == torch.bool else mark(tensor, found)
+
+    if call.name == "__setitem__":
+        mark(call.args[0], found)
+    return mapped(result, marked)
+
+
+def _terms(verb: str, call: Call, totals: Sequence[Tensor]) -> tuple[Term, ...] | None:
+    if verb in _LINEAR and (placement(call.args[0]) or isinstance(call.args[0], list | tuple)):
+        return _linear(call, call.func if not call.is_in_place else getattr(Tensor, verb))
+    if len(call.args) != 2 or call.kwargs:
+        return None
+    first, second = call.args
+    if verb in _SIGNED:
+        return _linear(call, _SIGNED[verb], adds_numbers=True)
+    if verb in ("mul", "rmul") and len(totals) == 1 and first is not second:
+        total, factor = (first, second) if placement(first) else (second, first)
+        if isinstance(factor, int | float) and scope.piece.was_counted and _undoes_a_count(factor, placement(total)):
+            return None
+        return tuple(replace(each, value=each.value * factor) for each in placement(total).terms)
+    if verb in _DIVISIONS and placement(first):
+        return _divided(placement(first).terms, second)
+    return None
+
+
+def _linear(call: Call, func: Any, adds_numbers: bool = False) -> tuple[Term, ...]:
+    """Each term goes through the function with zeros for all else, and so do the operands that are no totals."""
+    operands = call.args if adds_numbers else call.args[0] if isinstance(call.args[0], list | tuple) else call.args[:1]
+
+    def run(at: int, value: Any) -> Any:
+        given = [torch.zeros_like(each) if isinstance(each, Tensor) else 0 for each in operands]
+        given[at] = value
+        if adds_numbers:
+            return func(*given)
+        return func(given if operands is call.args[0] else given[0], *call.args[1:], **call.kwargs)
+
+    terms = []
+    for at, operand in enumerate(operands):
+        if held := placement(operand):
+            terms += [replace(each, value=run(at, each.value)) for each in held.terms]
+        elif isinstance(operand, Tensor) or operand:
+            terms.append(Term(run(at, operand), Form(is_constant=True)))
+    return tuple(terms)
+
+
+def _divided(terms: Sequence[Term], by: Any) -> tuple[Term, ...] | None:
+    if held := placement(by):
+        if held.count is None or any(each.form.count is not None or each.form.is_constant for each in terms):
+            return None
+        safe = by.clone() if held.count else 1
+        return tuple(Term(each.value / safe, Form(held.count, copies=each.form.copies)) for each in terms)
+    is_number = not isinstance(by, Tensor) or (by.numel() == 1 and not by.requires_grad)
+
+    def divided(term: Term) -> Term:
+        if not is_number or term.form.count is not None or term.form.is_constant:
+            return replace(term, value=term.value / by)
+        number = float(by)
+        divisors = (*term.form.divisors, Divisor(number, _is_count(number, term)))
+        sizes = term.sizes | {each / number for each in term.sizes if number and each % number == 0 and each > number}
+        return Term(term.value / by if number else term.value * 0, replace(term.form, divisors=divisors), sizes)
+
+    return tuple(map(divided, terms))
+
+
+def _is_count(number: float, term: Term) -> bool:
+    piece = scope.piece
+    if number in piece.constants or number not in {*term.sizes, *piece.counts}:
+        return False
+    # The model's code reads sizes all the time, and a replica's own loader gives tensors that nobody watches.
+    return bool(scope.runs_models_code or piece.was_counted or not piece.is_micro_batch)
+
+
+def _undoes_a_count(factor: float, total: Total) -> bool:
+    """As `mean * len(x)` and `total * (1 / len(x))` do."""
+    counts = {scope.piece.rows, *scope.piece.counts, *(size for each in total.terms or () for size in each.sizes)}
+    return factor != 1 and any(factor == each if type(factor) is int else factor * each == 1 for each in counts)
