@@ -34,10 +34,13 @@ MIXING = {
     "zero the first": _zero_the_first,
     "through a view": _through_a_view,
     "threshold": lambda h: h / 2 if h.max() > 1e6 else h,
+    "clipped norm": lambda h: h * (1e6 / h.norm(dim=-1, keepdim=True)).clamp(max=1),
+    "where": lambda h: torch.where(h > 1e6, h.softmax(-1), h),
     "numpy": lambda h: torch.from_numpy(h.detach().numpy().cumsum(-1)),
 }
 APART = {
     "square": lambda h: h * h + 1,
+    "clamped": lambda h: torch.where(h > 0, h.clamp(max=0.1), -h),
     "over positions": lambda h: h.softmax(1).cumsum(1),
     "over the batch": lambda h: h - h.mean(0),
 }

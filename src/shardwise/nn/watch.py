@@ -20,7 +20,7 @@ ON_WHOLE = "whole"  # the name of any operation on whole values
 Site = tuple[str, str, int]  # module, function and line; code that travels by value loses its file
 NO_SITE: Site = ("", "", 0)
 ON_LAST_AXIS = "last axis"  # among the arguments of an index
-_LIBRARIES = ("transformers", "peft", "kernels", "fla", "causal_conv1d", "mamba_ssm")
+_LIBRARIES = ("transformers", "peft", "accelerate", "kernels", "fla", "causal_conv1d", "mamba_ssm")
 _FACTS = {
     *("dtype", "device", "ndim", "dim", "layout", "itemsize", "element_size", "requires_grad", "is_leaf", "grad_fn"),
     *("is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "is_floating_point", "is_complex", "is_contiguous"),
@@ -138,7 +138,7 @@ def as_whole(value: T) -> T:
 def origin_of(module: str) -> Origin:
     """Whose code a Python module is. A library's has been tried on split models far beyond one probe."""
     package = module.partition(".")[0]
-    if package in ("torch", "einops") or package in sys.stdlib_module_names:
+    if package in ("torch", "einops", "typing_extensions") or package in sys.stdlib_module_names:
         return "torch"
     if package == "shardwise":
         return "shardwise"

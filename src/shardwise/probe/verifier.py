@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from shardwise.errors import InvalidArgument
@@ -30,6 +31,7 @@ _MOST_ITEMS = 1 << 22  # of a call's tensors; the check takes the first row of a
 _MOST_CHECKS = 8  # of one line that keeps passing with other integers, such as the input's length
 _MOST_KNOWN = 1 << 14
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
+_CHOOSING = ("clamp", "clamp_min", "clamp_max", "minimum", "maximum", "where")
 _SLICING = ("__getitem__", "__setitem__", "narrow", "split", "tensor_split")
 _KEEP_CHANNELS_APART = """
     shape size numel stride __len__ data detach clone contiguous to type type_as float half bfloat16 double cpu
@@ -93,8 +95,9 @@ class _Verifier:
             if (small := _small_copy(call)) is None:
                 return set()
             self._follow_attributes(call.module)
-            check = Check(self._stand_in, self._plan._weights, regions, [small], records=True)
-            failures = check.first_failures(regions, self._plan.tp)
+            with _Leaky():  # type: ignore[no-untyped-call]
+                check = Check(self._stand_in, self._plan._weights, regions, [small], records=True)
+                failures = check.first_failures(regions, self._plan.tp)
         except Exception:  # the module's own code, on weights and arguments that it was not written for
             return set()
         # A submodule may hand the next one something with an entry for each head, as T5's do.
@@ -120,6 +123,22 @@ class _Verifier:
                 is_ours = name in _OF_EVERY_MODULE or name.startswith(("__", "_shardwise")) or name == "plan"
                 if not (is_method or is_ours or join(path, name) in self._by_rank or list(tensors_in(value))):
                     vars(module)[name] = value._viewed if isinstance(value, ConfigView) else value
+
+
+class _Leaky(TorchDispatchMode):
+    """Lets a little through of what a limit or a condition shuts out, since other values might get past it."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # skipping would import it, which takes seconds
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **kwargs or {})
+        if func.overloadpacket.__name__ in _CHOOSING and result.is_floating_point():
+            for each in args:
+                if isinstance(each, Tensor) and each.is_floating_point():
+                    result = result + each.nan_to_num(0, 0, 0).asinh().abs() / 16
+        return result
 
 
 def _small_copy(call: Call) -> Call | None:
