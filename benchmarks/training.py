@@ -22,6 +22,7 @@ from transformers.distributed import DistributedConfig
 import shardwise as sw
 from shardwise.collectives.lines import Line
 from shardwise.collectives.neighbours import Neighbours
+from shardwise.train.layout import local
 
 VIT, SMOLLM = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
 # transformers cannot split SmolLM2's 9 heads. It can split these.
@@ -125,6 +126,45 @@ def speed(pairs):
                 report(f"{title}, two ranks with {way} over {peer}", samples[str(way)], samples[peer], "steps/s")
 
 
+def marks(pairs):
+    """What it costs that parts look whole: a step beside the same step on the bare values that the rank holds."""
+
+    def on_rank(name, shape):
+        model, optimizer = sw.train.prepare(
+            sw.load(name, mesh=(mesh := sw.Mesh(**shape)), dtype="float32").train(),
+            lambda parameters: torch.optim.AdamW(parameters, lr=1e-5),
+        )
+        batch = mesh.split_batch(batch_for(model))
+        bare = {key: local(each) for key, each in batch.items()}
+
+        def step(batch):
+            torch.distributed.barrier()
+            started = time.perf_counter()
+            sw.train.forward_backward(model, [batch], weight=lambda _: 1)
+            sw.train.clip_grad_norm(model, 1)
+            optimizer.step()
+            optimizer.zero_grad()
+            return time.perf_counter() - started
+
+        def bare_step():
+            kinds = {each: type(each) for each in model.parameters()}
+            for each in kinds:
+                each.__class__ = torch.nn.Parameter
+            seconds = step(bare)
+            for each, kind in kinds.items():
+                each.__class__ = kind
+            return seconds
+
+        measures = {"marked": lambda: step(batch), "bare": bare_step}
+        interleave(measures, 1)
+        return interleave(measures, pairs)
+
+    for name in (SMOLLM, VIT):
+        for shape in ({"tp": 2}, {"dp": 2}):
+            samples = sw.launch(on_rank, name, shape, ranks=2, threads=1)[0]
+            report(f"{name} with {shape}, over bare values", samples["marked"], samples["bare"], "s")
+
+
 @contextlib.contextmanager
 def counting_bytes():
     """What a rank sends if its collectives run as rings, as NCCL's do. One collective may be made of another."""
@@ -160,7 +200,7 @@ def peak_and_sent_bytes(way):
         step()
     events = [each for each in profiler.profiler.kineto_results.events() if each.name() == "[memory]"]
     changes = torch.tensor([each.nbytes() for each in sorted(events, key=lambda each: each.start_ns())])
-    return sum(each.nbytes for each in model.parameters()) + int(changes.cumsum(0).max()), sent[0]
+    return sum(local(each).nbytes for each in model.parameters()) + int(changes.cumsum(0).max()), sent[0]
 
 
 def memory(_pairs):
@@ -212,7 +252,7 @@ def curve(_pairs):
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (speed, memory, curve)}
+    parts = {each.__name__: each for each in (speed, marks, memory, curve)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--pairs", type=int, default=9)

@@ -322,7 +322,7 @@ test_under_launch = SCENARIOS.as_test()
 def the_launchers_ranks_hold_the_slices(_folder):
     model = tiny()
     engine = deepspeed.init_inference(model, mp_size=2, dtype=torch.float)
-    assert engine.module.model.layers[0].mlp.up_proj.weight.shape == (48, 64)
+    assert engine.module.state_dict()["model.layers.0.mlp.up_proj.weight"].shape == (48, 64)
     engine.train()
     assert not engine.eval().module.training
     assert_answers_as(engine, model)

@@ -334,6 +334,8 @@ def what_cannot_be_whole_is_refused(folder):
     weight = model.lm_head.weight
     assert f"Part of a {[model.config.vocab_size, model.config.hidden_size]} tensor" in repr(weight)
     assert "Only some ranks" in refusal(weight.norm if mesh.rank else weight.sum)
+    assert "shardwise.train.Trainer" in refusal(nn.parallel.DistributedDataParallel, model)
+    assert "different values" in refusal(model.model, batch_for("llama", mesh.rank)["input_ids"])
     assert "save_pretrained" in refusal(safetensors.torch.save, {"head": weight.detach()})
     with mock.patch.multiple(agreement, _ALWAYS_AFFORDABLE=0, _free_bytes=lambda _: 10**9 * mesh.rank):
         assert "svd cannot work on the part" in refusal(torch.svd, weight)
@@ -342,6 +344,18 @@ def what_cannot_be_whole_is_refused(folder):
 
 
 test_on_ranks = scenarios.as_test()
+
+
+def test_parts_are_returned_whole():
+    theirs, batch = build("llama", num_hidden_layers=1), batch_for("llama")
+
+    def run(model, split=lambda each: each):
+        output = model.requires_grad_()(**split(batch))
+        output.loss.backward()
+        return output.logits, model.lm_head.weight, model.lm_head.weight.grad
+
+    by_rank = sw.launch(lambda: run(sw.parallelize(theirs, mesh=(mesh := sw.Mesh(dp=2))), mesh.split_batch), ranks=4)
+    assert_same(by_rank, [run(theirs)] * 4, 1e-4)
 
 
 def test_a_rank_that_reads_a_part_alone():

@@ -144,7 +144,7 @@ def any_program(_folder, seeds, **shape):
         expected, (actual, count) = run(seed, theirs, batch)[0], run(seed, ours, mesh.split_batch(batch))
         parts += count
         # transformers' norms round to float32.
-        close = {"rtol": 1e-4, "atol": 1e-5 * float(expected.detach().abs().max())}
+        close = {"rtol": 1e-4, "atol": 1e-9 + 1e-5 * float(expected.detach().abs().max())}
         torch.testing.assert_close(whole(actual), expected, **close, msg=f"Seed {seed} gives other values")
         if not expected.requires_grad:
             continue
@@ -155,7 +155,9 @@ def any_program(_folder, seeds, **shape):
         for (name, own), other in zip(ours.named_parameters(), theirs.parameters(), strict=True):
             if other.grad is not None:
                 message = f"Seed {seed} gives another gradient of {name}"
-                torch.testing.assert_close(whole(own.grad), other.grad, rtol=1e-4, atol=1e-5 * largest, msg=message)
+                torch.testing.assert_close(
+                    whole(own.grad), other.grad, rtol=1e-4, atol=1e-9 + 1e-5 * largest, msg=message
+                )
     assert parts > len(seeds) / 3
 
 

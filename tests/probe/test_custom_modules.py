@@ -5,7 +5,6 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise.nn.channels import select
 from support import custom
 from support.models import assert_close
 
@@ -19,15 +18,12 @@ def by_rank():
 def test_outputs_and_gradients_are_those_of_one_process(name, by_rank):
     expected, expected_gradients = custom.output_and_gradients(*custom.build(name))
     _, least, most = custom.MODULES[name]
-    for rank, results in enumerate(by_rank):
+    for results in by_rank:
         plan, output, gradients = results[name]
         assert least <= plan.sharded_fraction <= most
         assert_close(output, expected)
         for key, whole in expected_gradients.items():
-            if key == "input":
-                assert_close(gradients[key], whole)
-            elif not (rank and key in plan._splits and plan._splits[key].style == "once"):
-                assert_close(gradients[key], select(whole, plan._tensor(key).selection(rank)))
+            assert_close(gradients[key], whole)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,6 @@ import torch
 from torch import nn
 from torch.nn import functional
 
-from shardwise.parts import as_local
 from support.zoo import rerandomised
 
 
@@ -223,7 +222,5 @@ def split_all():
 def output_and_gradients(model, x):
     output = model(x.requires_grad_(x.is_floating_point()))
     output.sin().sum().backward()
-    held = {name: each.grad for name, each in [*model.named_parameters(), ("input", x)] if each.grad is not None}
-    with as_local():  # each rank's own slice
-        gradients = {name: each.clone() for name, each in held.items()}
+    gradients = {name: each.grad for name, each in [*model.named_parameters(), ("input", x)] if each.grad is not None}
     return output.detach(), gradients

@@ -4,7 +4,6 @@ import copy
 import math
 from dataclasses import dataclass
 from functools import partial
-from unittest import mock
 
 import pytest
 import torch
@@ -249,11 +248,45 @@ def every_group_of_an_optimizer_is_tried(folder):
         return {"params": [parameter], **settings}
 
     assert "Use an optimizer" in refusal(make, {"trust": False}, {"trust": True})
-    with mock.patch("shardwise.train.optimizers.notice") as notice:
-        mesh, model, optimizer = make({})
-    assert mesh.rank or "KeyError('trust')" in notice.call_args.args[0]
+    assert "KeyError('trust')" in refusal(make, {})
+    _, model, optimizer = make({"trust": False})
     optimizer.add_param_group(group(model.model.norm.weight, {"trust": True}))
     assert "Use an optimizer" in refusal(optimizer.step)
+
+
+class Tied(torch.optim.Optimizer):
+    """It knows its parameters, so it cannot be tried on another, and it does not treat each weight alone."""
+
+    def __init__(self, parameters):
+        super().__init__(parameters, {"lr": 0.1})
+        self.known = set(parameters)
+
+    @torch.no_grad()
+    def step(self):
+        for each in self.param_groups[0]["params"]:
+            assert each in self.known
+            momentum = self.state[each].setdefault("momentum", torch.zeros_like(each)).add_(each.grad)
+            each -= 0.1 * momentum / (momentum.norm() + 1e-3)
+
+
+@scenarios.on(2)
+def an_optimizer_that_cannot_be_tried_sees_whole_tensors(folder):
+    whole, batch = build("llama"), batch_for("llama")
+    mesh, model, optimizer = on_mesh(whole, make_optimizer=Tied)
+    reference = Tied(list(whole.parameters()))
+    for _ in range(2):
+        assert_same(step(model, optimizer, batch, mesh), step(whole, reference, batch), 1e-4)
+        sw.train.save_checkpoint(model, optimizer, folder / "checkpoint")
+        sw.train.load_checkpoint(model, optimizer, folder / "checkpoint")
+    assert_same(exported(model, folder / "model").state_dict(), whole.state_dict(), 1e-3)
+
+
+@scenarios.on(2)
+def a_change_to_zero_2s_copies_is_not_lost_silently(_folder):
+    mesh, model, optimizer = on_mesh(build("llama"), 1, 2, zero=2)
+    model(**mesh.split_batch(batch_for("llama")))
+    model.model.norm.weight.detach().mul_(2)
+    assert "was lost" in refusal(optimizer.step)
 
 
 class Classifier(torch.nn.Linear):

@@ -71,6 +71,10 @@ def a_fault_on_one_stage_is_raised_on_all_and_loses_nothing(_folder):
     assert "output_hidden_states" in refusal(train, model, [batch | {"output_hidden_states": True}])
     assert "Stages 0 and 1" in refusal(train, model, [batch_for("llama", mesh.rank)])
     assert "[1, 2] micro-batches" in refusal(train, model, ragged(1 + mesh.rank))
+    assert "weight_decay" in refusal(
+        train, model, [batch], compute_loss=lambda m, b: m(**b).loss + len([*m.parameters()])
+    )
+    assert "train.clip_grad_norm" in refusal(nn.utils.clip_grad_norm_, model.parameters(), 1)
     assert_same([each.grad for each in model.parameters()], before, 0)
     assert "forward_backward" in refusal(model, **batch)
     assert "shardwise.LLM" in refusal(model.generate, batch["input_ids"])

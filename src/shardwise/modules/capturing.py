@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardwise.collectives.group import Group
 from shardwise.collectives.tensors import all_reduce
 from shardwise.modules.outputs import tensors_in
-from shardwise.nn.channels import count_holders, take, widen
+from shardwise.parts.channels import count_holders, take, widen
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.ranges import Ranges
 from shardwise.sharding.regions import extent, owner_of

@@ -16,7 +16,7 @@ from shardwise.checkpoint.tensors import ListedTensor, TensorSource, same_values
 from shardwise.checkpoint.torch_arrays import to_array, to_tensor
 from shardwise.checkpoint.views import Joined, Squeezed, Transposed, Window, WithNewAxis
 from shardwise.errors import ShardwiseError, explained
-from shardwise.nn.channels import select
+from shardwise.parts.channels import select
 from shardwise.sharding.ranges import Ranges, consecutive
 
 LACKING_STEP = (AttributeError, TypeError, NotImplementedError)  # what a step raises that Lazy lacks

@@ -21,6 +21,7 @@ from shardwise.nn.sharded import Sharded, as_parts, current, cuts_of, replaced, 
 from shardwise.parts import rows_in, whole
 from shardwise.parts.marks import mark
 from shardwise.parts.placements import Rows
+from shardwise.parts.scope import is_called_by_script
 from shardwise.sharding.regions import paths_above
 
 
@@ -70,6 +71,8 @@ class Pipelined:
         ]
         self._forward = model.forward
         model.forward = functools.wraps(model.forward)(lambda *args, **kwargs: self._call(args, kwargs))
+        model.parameters = self._unless_in_loss(model.parameters)
+        model.named_parameters = self._unless_in_loss(model.named_parameters)
         if hasattr(model, "generate"):
             model.generate = refuse_generating
 
@@ -120,6 +123,17 @@ class Pipelined:
         told = fault if isinstance(fault, ShardwiseError | None) else ShardwiseError(f"A stage raised {fault!r}.")
         for each in filter(None, [fault, *gather(self._line.group, told)]):
             raise each
+
+    def _unless_in_loss(self, listing: Callable[..., Any]) -> Callable[..., Any]:
+        def listed(*args: Any, **kwargs: Any) -> Any:
+            if self._pass and is_called_by_script(depth=1):
+                raise InvalidArgument(
+                    "With pp, a rank has only its stage's parameters, so a penalty would leave out the others. Use the "
+                    "optimizer's weight_decay."
+                )
+            return listing(*args, **kwargs)
+
+        return listed
 
     def _call(self, args: Any, kwargs: Any) -> Any:
         if (step := self._pass) is None:

@@ -17,7 +17,7 @@ from shardwise.checkpoint.tensors import StoredTensor, TensorSource, whole
 from shardwise.checkpoint.torch_arrays import read_tensor, to_array
 from shardwise.errors import ShardwiseError, explained
 from shardwise.modules.conversions import LACKING_STEP, Lazy, sort_catalog
-from shardwise.nn.channels import select
+from shardwise.parts.channels import select
 from shardwise.sharding.ranges import Ranges
 
 ADDED_BIASES = "_biases_of_adapter"  # an attribute of a model, with their names

@@ -21,8 +21,9 @@ from shardwise.modules.int8 import int8_axes, read_int8
 from shardwise.modules.pickling import CodePickler
 from shardwise.modules.tree import copy_structure, like, missing, move_plain_tensors, named_tensors, replace_tensors
 from shardwise.nn import onednn
-from shardwise.nn.channels import select
+from shardwise.nn.widening import widen_products
 from shardwise.nn.wiring import Defer, Reduce, wire
+from shardwise.parts.channels import select
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.ranges import Ranges
 
@@ -116,6 +117,8 @@ class Skeleton:
         move_plain_tensors(self.module, device)
         if device == "cpu" and onednn.is_faster_here():
             onednn.reroute_linears(self.module)
+        if device == "cpu":
+            widen_products(*{each.dtype for each in parts.values()})
         for region in plan._regions.values():
             wire(modules, region, plan._weights, rank, reduce, defer)
         refuse_attentions(self.module, plan)

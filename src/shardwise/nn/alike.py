@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shardwise.nn.channels import indices_of
 from shardwise.nn.intercept import Intercept, statistics_by
 from shardwise.nn.wiring import Reduce, wire
+from shardwise.parts.channels import indices_of
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.sharding.regions import Region, Weight, extent, owner_of
 

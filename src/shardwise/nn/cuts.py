@@ -40,7 +40,7 @@ class Cut:
         return whole.narrow(self.axis, self.own.start, len(self.own))
 
     def gathered(self, own: Tensor) -> Tensor:
-        return joined(self.line, own, self.axis, list(map(len, self.runs)))
+        return joined(self.line, own, self.axis, list(map(len, self.runs)), is_alike=True)
 
     def summed(self, partial: Tensor) -> Tensor:
         """This rank's part of the sum over the line."""

@@ -60,7 +60,7 @@ class _Layer(nn.Module):
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         with scope.inside(self):
-            return super()._call_impl(*args, **kwargs)
+            return super()._call_impl(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     def _splits(self) -> dict[str, Split]:
         ranges = tuple((run,) for run in self._ranges)

@@ -28,16 +28,24 @@ def watch_entries(model: nn.Module, placed: Placed) -> None:
     """The user may enter by any method of any module. The outermost one sees to randomness and inputs' gradients."""
 
     def as_entry(module: nn.Module, method: Callable[..., Any]) -> Callable[..., Any]:
-        running = scope.inside(module)(method)
+        def running(*args: Any, **kwargs: Any) -> Any:
+            scope.running.append(module)
+            try:
+                return method(*args, **kwargs)
+            finally:
+                scope.running.pop()
 
         @functools.wraps(method)
         def entry(*args: Any, **kwargs: Any) -> Any:
+            if torch.compiler.is_compiling():  # it cannot follow the sums between the ranks
+                return torch.compiler.disable(entry)(*args, **kwargs)
             if placed.is_running:
                 return running(*args, **kwargs)
             is_divided = bool((rows := rows_in((args, kwargs))) and rows.line)
             ledger.rows = rows.size if rows else 0
             args, kwargs = averaged_inputs(placed.mesh, settled((args, kwargs)), is_divided)
-            is_whole = module is model and (placed.mesh.tp > 1 or is_divided)  # a submodule may take a rank's channels
+            is_model = module is model or hasattr(module, "can_generate")  # other submodules may take a rank's channels
+            is_whole = is_model and (placed.mesh.tp > 1 or is_divided)
             samples = samples_of(args, kwargs) if is_whole else {}
             # Stages overlap their micro-batches, so each of those needs a stream of its own also in eval mode.
             with placed.entered(module.training or bool(placed.stage and torch.is_grad_enabled()), samples, is_divided):
@@ -97,7 +105,19 @@ def guard_slices(model: Any, mesh: Mesh) -> None:
     model.register_load_state_dict_pre_hook(check)
     for method in ("state_dict", "load_state_dict"):
         setattr(model, method, as_local()(getattr(model, method)))
+    model._ddp_params_and_buffers_to_ignore = _RefusingDdp()
     refuse_saving(model)
+
+
+class _RefusingDdp:
+    """DistributedDataParallel reads this first. It would then overwrite every rank's slices with the first one's."""
+
+    def __iter__(self) -> NoReturn:
+        raise InvalidArgument(
+            "DistributedDataParallel takes each rank for a copy of the model, but these ranks hold its parts. Use "
+            "shardwise.train.prepare, or shardwise.train.Trainer in place of transformers'. For another trainer, such "
+            "as TRL's, write `class Trainer(SFTTrainer, shardwise.train.Trainer): pass`."
+        )
 
 
 def divide_experts(model: nn.Module) -> None:

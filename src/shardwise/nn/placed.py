@@ -57,6 +57,7 @@ class Placed:
     lora: Any = None
     replicas: Any = None  # once it is prepared
     is_half_prepared: bool = False
+    steps_on_wholes: bool = False  # whether the optimizer must see its parameters as all other code does
     open_forwards: int = 0
     _is_entered: bool = False
     _averaged_pass: int = -1
@@ -129,9 +130,11 @@ class Placed:
         for cut in self.blocks.get(name, ()):
             steps.append(Slicing(cut.line, cut.axis, tuple((run,) for run in cut.runs), cut.size))
         first_of = heads if split and split.style == "once" and heads.size > 1 else None
-        if steps or first_of or rows:
-            keeps_shape = not self.plan and not rows
-            mark_parameter(tensor, Slices((*steps, *filter(None, [rows])), first_of, keeps_shape), readers)
+        if steps or first_of or rows or self.stage:
+            steps += filter(None, [rows])
+            mark_parameter(
+                tensor, Slices(tuple(steps), first_of, not self.plan and not rows, bool(self.stage)), readers
+            )
 
     def mark_all(self, model: nn.Module, rows_of: Callable[[Tensor], Slicing | None] = lambda _: None) -> None:
         """A head or a table is sliced only for its own layer, since other code often reads it."""

@@ -7,9 +7,9 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shardwise.nn.channels import count_holders, indices_of, take, widen
 from shardwise.nn.intercept import Intercept, look_up_own, statistics_by
 from shardwise.nn.watch import as_whole
+from shardwise.parts.channels import count_holders, indices_of, take, widen
 from shardwise.sharding.ranges import Ranges
 from shardwise.sharding.regions import Region, Split, Weight, extent, owner_of
 

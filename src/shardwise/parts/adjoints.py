@@ -21,7 +21,7 @@ Step = Callable[[Tensor], Any]
 
 class _Pair(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, x: Tensor, forward: Step, backward: Step) -> Tensor:
+    def forward(context: Any, x: Tensor, forward: Step, backward: Step) -> Any:
         context.step = backward
         return forward(x)
 
@@ -54,17 +54,20 @@ def averaged(line: "Line", x: Tensor) -> Tensor:
     return paired(x, lambda same: same.view_as(same), lambda gradient: line.sum(gradient) / line.size)
 
 
-def joined(line: "Line", own: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
-    """The ranks' parts of an axis. The axes lie in memory in the order of the part's, as a later `view` may need."""
-    order = list(range(own.ndim)) if own.is_contiguous() else sorted(range(own.ndim), key=lambda at: -own.stride(at))
-    if own.ndim > 1 and min(sizes) < 2:  # a part of one index has no strides to speak of
+def joined(line: "Line", own: Tensor, axis: int, sizes: Sequence[int], is_alike: bool = False) -> Tensor:
+    """The ranks' parts of an axis. The axes lie in memory in the order of the part's, as a later `view` may need.
+
+    Unless the parts are known to be alike, the largest gives the order: a part of one row has no strides to speak of.
+    """
+    order = list(range(own.ndim)) if own.is_contiguous() else sorted(range(own.ndim), key=lambda at: -own.stride()[at])
+    if own.ndim > 1 and not is_alike:
         order = line.gather_objects(order)[sizes.index(max(sizes))]
-    options = {"axis": order.index(axis), "sizes": sizes}
+    options: dict[str, Any] = {"axis": order.index(axis), "sizes": sizes}
     scatter = partial(_in_backward, line, partial(line.sum_into_parts, **options))
     whole = paired(own.permute(order).contiguous(), partial(line.gather_parts, **options), scatter)
     return whole if order == sorted(order) else whole.permute([order.index(each) for each in range(own.ndim)])
 
 
-def _in_backward(line: "Line", step: Step, gradient: Tensor) -> Tensor:
+def _in_backward(line: "Line", step: Step, gradient: Tensor) -> Any:
     line.backward_pass = torch._C._current_graph_task_id()
     return step(gradient)

@@ -1,4 +1,4 @@
-"""Checks before a collective that the user's own code causes, which it may have reached on only some ranks."""
+"""Checks before a collective that an operation causes, since only some ranks may have come to it."""
 
 import os
 import pickle
@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 
 from shardwise.errors import ShardwiseError
-from shardwise.parts.scope import scope
 from shardwise.ranks.host import Host
 
 if TYPE_CHECKING:
@@ -28,13 +27,8 @@ class _Notice:
 
 
 def agree(lines: Sequence["Line"], operation: str, shape: Sequence[int] = ()) -> None:
-    """Raises unless the lines' other ranks have come to the same operation. Inside the model, they always have."""
-    if not scope.is_in_model:
-        insist(lines, f"{operation} of a {list(shape)} tensor")
-
-
-def insist(lines: Sequence["Line"], operation: str) -> None:
-    message = pickle.dumps(_Notice(operation))
+    """Raises unless the lines' other ranks have come to the same operation."""
+    message = pickle.dumps(_Notice(operation := f"{operation} of a {list(shape)} tensor"))
     for line in lines:
         if any(each != message for each in line.group.all_gather(message)):
             _refuse(operation)

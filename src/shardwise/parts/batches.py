@@ -28,8 +28,9 @@ def divided(batch: Tensor, replicas: "Line", sizes: tuple[int, ...]) -> Any:
     rows, batch = Rows(replicas, 0, sizes), whole(batch)
     if batch.requires_grad:
         return mark(rows.take(averaged(replicas, batch)), rows)
-    own = rows.take(batch).clone()
-    vars(own)["_gathered"] = Gathered.of(own, batch.clone())
+    with torch.inference_mode(False):  # so that changes to them are counted
+        own = rows.take(batch).clone()
+        vars(own)["_known_whole"] = Gathered.of(own, batch.clone())
     return mark(own, rows)
 
 
@@ -54,7 +55,7 @@ def sampled(tensor: Tensor) -> tuple[Tensor, bool]:
 
 def rows_in(values: Any) -> Rows | None:
     """The placement of the first tensor that has a batch's rows."""
-    return next((held for each in tree_leaves(values) if type(held := placement(each)) is Rows), None)
+    return next((each for each in map(placement, tree_leaves(values)) if type(each) is Rows), None)
 
 
 def as_piece(values: Any, rows: int, copies: int = 1) -> Any:

@@ -30,6 +30,10 @@ def terms_of(loss: Tensor) -> list[Term] | None:
     return list(held.terms) if type(held) is Total and held.terms and not scope.piece.is_mixed else None
 
 
+def forms_of(terms: Sequence[Term] | None) -> Forms:
+    return None if terms is None else [each.form for each in terms]
+
+
 def weights_of(pieces: Sequence[Forms]) -> list[list[float]] | None:
     """By piece and term. None if the pieces' losses cannot be combined."""
     known = [each for each in pieces if each is not None]
@@ -84,7 +88,7 @@ def weighted(loss: Tensor, terms: Sequence[Term], weights: Sequence[float]) -> T
 def over_replicas(loss: Tensor, replicas: "Line") -> Tensor:
     """The whole batch's loss, from that of the rows which each replica loaded for itself."""
     terms = terms_of(loss)
-    weights = weights_of(replicas.gather_objects(terms and [each.form for each in terms]))
+    weights = weights_of(replicas.gather_objects(forms_of(terms)))
     if weights is None or terms is None:
         raise InvalidArgument(
             "The loss is no sum or mean over the rows, as a contrastive or balancing term is not, so it cannot be made "

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise.parts.adjoints import averaged
 from shardwise.parts.calls import Call, NoRule
 from shardwise.parts.combining import over_replicas
-from shardwise.parts.gathering import MIXING, View, on_wholes, view_of_whole
+from shardwise.parts.gathering import MIXING, View, keep_whole, on_wholes, view_of_whole
 from shardwise.parts.marks import Part, Unmarked, mapped, mark, placement
 from shardwise.parts.metrics import refusal
 from shardwise.parts.parameters import as_part, held_values, split_of
@@ -51,9 +51,13 @@ def _on_rows(call: Call, rows: list[Tensor], others: Sequence[Tensor] = ()) -> A
     is_scalar = not call.x.ndim and "loss" not in call.name and call.name not in ("sum", "mean")  # of a lone row
     if rule and not is_scalar and call.kwargs.get("out") is None:
         try:
-            return rule(call if scope.running else _sharing_gradients(call))
+            result = rule(call if scope.running else _sharing_gradients(call))
         except NoRule:
             pass
+        else:
+            if "_known_whole" in call.x.__dict__:
+                keep_whole(result, call, rows)
+            return result
     if getattr(call.func, "__module__", None) == "torch.distributed.distributed_c10d" and call.held.line:
         raise refusal(call.name)
     return on_wholes(call, [*rows, *others])
@@ -98,7 +102,7 @@ def _on_slices(call: Call, slices: list[Tensor], views: list[Tensor]) -> Any:
 
 
 def _for_each(call: Call) -> Any:
-    count, results = len(call.args[0]), []
+    count, results = len(call.args[0]), list[Tensor]()
     for at in range(count):
         args = [[each[at]] if isinstance(each, list | tuple) and len(each) == count else each for each in call.args]
         results += _again(Call(call.name, call.func, tuple(args), call.kwargs, None, None), {}) or []

@@ -59,9 +59,25 @@ class View:
 
 
 def known_whole(part: Tensor) -> Gathered | None:
-    known: Gathered | None = part.__dict__.get("_gathered")
+    known: Gathered | None = part.__dict__.get("_known_whole")
     is_current = known and known.versions == (_version(part), _version(known.whole))
     return known if known and is_current and known.whole.requires_grad == part.requires_grad else None
+
+
+def keep_whole(result: Any, call: Call, operands: Sequence[Tensor]) -> None:
+    """Masks and labels that are made from a batch's own stay known in full, so reading them needs no other rank.
+
+    Models make their masks in an order that differs between processes, such as that of a set.
+    """
+    wholes = {id(each): known.whole for each in operands if (known := known_whole(each))}
+    if len(wholes) < len(operands) or type(placement(result)) is not Rows or call.is_in_place or "rand" in call.name:
+        return
+    with as_local():
+        size = prod(placement(result).whole_shape(result.shape))
+        is_derived = not result.requires_grad and not result.is_inference() and id(result) not in wholes
+        if is_derived and not call.x.is_floating_point() and size <= max(map(Tensor.numel, wholes.values())) * 2:
+            args, kwargs = mapped((call.args, call.kwargs), lambda each: wholes.get(id(each), each))
+            vars(result)["_known_whole"] = Gathered.of(result, call.func(*args, **kwargs))
 
 
 def view_of_whole(part: Tensor, operation: str) -> View:
@@ -70,7 +86,7 @@ def view_of_whole(part: Tensor, operation: str) -> View:
         gathered = Gathered.of(part, _gather(part, operation))
         # A leaf would be kept alive by its whole's graph, and an inference tensor does not count its changes.
         if type(placement(part)) is Rows and not (part.requires_grad and part.is_leaf) and not part.is_inference():
-            part.__dict__["_gathered"] = gathered
+            part.__dict__["_known_whole"] = gathered
     return View(part, gathered)
 
 

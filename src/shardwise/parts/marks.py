@@ -24,7 +24,12 @@ class Part(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return Part.dispatch(func, args, kwargs or {})
+        return (_uncompiled if torch.compiler.is_compiling() else Part.dispatch)(func, args, kwargs or {})
+
+
+@torch._disable_dynamo  # type: ignore[attr-defined, untyped-decorator]
+def _uncompiled(*call: Any) -> Any:
+    return Part.dispatch(*call)
 
 
 class Unmarked:
@@ -65,7 +70,7 @@ def mark(tensor: Any, placement: Any) -> Any:
     if type(tensor) is Tensor:
         tensor.__class__ = Part
     elif not isinstance(tensor, Part):
-        tensor.__class__ = marked_kind(type(tensor))
+        tensor.__class__ = marked_kind(tensor.__class__)
     tensor.__dict__["_placement"] = placement
     return tensor
 

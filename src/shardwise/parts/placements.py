@@ -113,6 +113,7 @@ class Slices:
     first_of: "Line | None" = None  # for a bias that only that line's first rank adds: the others hold zeros
     # A parallel layer's weight, which the user splits by hand. Only sums and norms of it are the whole's.
     keeps_shape: bool = False
+    is_of_stage: bool = False  # other ranks hold other weights of the model
 
     @property
     def lines(self) -> list["Line"]:

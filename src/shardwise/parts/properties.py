@@ -131,7 +131,7 @@ def _describe(call: Call) -> Any:
     x, held = call.x, held_by(call.x)
     if not is_divided(held):
         return repr(x.view_as(x)) if placement(x) else call.run()
-    if known := vars(x).get("_gathered"):
+    if known := vars(x).get("_known_whole"):
         return repr(known.whole)
     return (
         f"Part of a {held.whole_shape(held_values(x).shape)} tensor, of which this rank holds {held_values(x).data!r}"

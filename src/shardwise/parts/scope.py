@@ -12,8 +12,24 @@ from torch import nn
 if TYPE_CHECKING:
     from shardwise.collectives.lines import Line
 
-_RELAYS = ("shardwise.parts", "torch.overrides", "torch._tensor", "torch.autograd")
-_PLUMBING = ("torch.distributed", "torch.nn.parallel", "torch.utils.checkpoint", "torch.utils.hooks")
+_RELAYS = (
+    "shardwise.parts",
+    "torch.overrides",
+    "torch._tensor",
+    "torch._compile",
+    "torch._dynamo.eval_frame",
+    "torch.autograd",
+)
+_PLUMBING = (
+    "torch.distributed",
+    "torch.nn.parallel",
+    "torch.utils.checkpoint",
+    "torch.utils.hooks",
+    "torch._dynamo",
+    "torch._subclasses",
+    "torch.fx",
+    "torch._functorch",
+)
 
 
 @dataclass
@@ -56,9 +72,9 @@ class Scope:
 scope = Scope()
 
 
-def caller() -> str:
+def caller(depth: int = 0) -> str:
     """The Python module that called the current torch function."""
-    frame = sys._getframe(1)
+    frame = sys._getframe(1 + depth)
     while frame.f_back and (
         frame.f_globals.get("__name__", "").startswith(_RELAYS) or frame.f_code.co_name == "__torch_function__"
     ):
@@ -66,10 +82,11 @@ def caller() -> str:
     return str(frame.f_globals.get("__name__", ""))
 
 
-def is_called_by_script() -> bool:
-    return caller().partition(".")[0] not in ("torch", "shardwise", "transformers", "accelerate")
+def is_called_by_script(depth: int = 0) -> bool:
+    """`depth` frames of other modules lie between."""
+    return caller(1 + depth).partition(".")[0] not in ("torch", "shardwise", "transformers", "accelerate")
 
 
 def is_called_by_plumbing() -> bool:
-    """DDP, FSDP and checkpointing manage the memory that a rank holds, so they must see that."""
+    """DDP, FSDP, checkpointing and the compiler manage the memory that a rank holds, so they must see that."""
     return caller().startswith(_PLUMBING)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import torch
 
 from shardwise.errors import InvalidArgument, explained
-from shardwise.nn.channels import count_holders
+from shardwise.parts.channels import count_holders
 from shardwise.probe.candidates import why_no_column
 from shardwise.probe.check import Check
 from shardwise.probe.subject import Subject

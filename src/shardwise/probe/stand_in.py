@@ -14,7 +14,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
 from shardwise.modules.tree import copy_structure, replace_tensors
-from shardwise.nn.channels import take
+from shardwise.parts.channels import take
 from shardwise.sharding.ranges import Ranges
 
 _RANK = 16

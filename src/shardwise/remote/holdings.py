@@ -17,7 +17,7 @@ from shardwise.checkpoint.views import Transposed
 from shardwise.errors import ShardwiseError, explained
 from shardwise.modules.int8 import Int8Weight
 from shardwise.modules.tree import is_transformers, named_tensors
-from shardwise.nn.channels import indices_of, select
+from shardwise.parts.channels import indices_of, select
 from shardwise.remote.fingerprints import Fingerprint, agree, fingerprint
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.ranges import Ranges, runs_of, total_length

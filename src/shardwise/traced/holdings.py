@@ -4,7 +4,7 @@ from torch import Tensor, nn
 
 from shardwise.checkpoint.dtypes import Array
 from shardwise.checkpoint.torch_arrays import to_array
-from shardwise.nn.channels import select
+from shardwise.parts.channels import select
 from shardwise.remote.fingerprints import Fingerprint
 from shardwise.remote.holdings import Holdings, Piece
 from shardwise.traced.weights import DeviceWeights

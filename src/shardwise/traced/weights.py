@@ -13,7 +13,7 @@ from shardwise.checkpoint.torch_arrays import read_tensor
 from shardwise.modules.skeleton import Skeleton
 from shardwise.modules.tree import named_tensors
 from shardwise.nn.alike import layouts_of, places_of
-from shardwise.nn.channels import indices_of, select
+from shardwise.parts.channels import indices_of, select
 from shardwise.sharding.plan import Plan
 from shardwise.traced.arrays import for_jax, from_jax
 

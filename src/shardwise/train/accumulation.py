@@ -15,7 +15,7 @@ from shardwise.errors import InvalidArgument, check_number
 from shardwise.nn.placed import Placed, placement_of
 from shardwise.nn.samples import samples_of
 from shardwise.parts import as_local, as_piece, checksum, rows_in
-from shardwise.parts.combining import Forms, guessed_weights, terms_of, weighted, weights_of
+from shardwise.parts.combining import Forms, forms_of, guessed_weights, terms_of, weighted, weights_of
 from shardwise.parts.scope import Piece, scope
 from shardwise.parts.totals import Form, Term
 from shardwise.train.layout import local
@@ -105,7 +105,7 @@ class _Run:
 
         def scaled_loss(index: int) -> Tensor:
             loss, terms = self._terms(index)
-            forms = terms and [each.form for each in terms]
+            forms = forms_of(terms)
             if not firsts:
                 firsts.extend(mesh._replicas.gather_objects(forms))
             guess = exact[index] if exact and index < real else guessed_weights(forms, firsts, len(self.batches))

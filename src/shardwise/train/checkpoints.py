@@ -22,6 +22,8 @@ from shardwise.collectives.together import meet, on_every_rank, on_first_rank
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
 from shardwise.nn.placed import Placed, placement_of
 from shardwise.parts import as_local
+from shardwise.parts.marks import mark
+from shardwise.parts.parameters import split_of
 from shardwise.train.chunks import Chunked, list_chunked, read_chunks, write_chunks
 from shardwise.train.clipping import norm_of
 from shardwise.train.layout import boxes, check_shapes, counted_boxes, stored_tensors, whole_shape
@@ -123,6 +125,9 @@ def load_checkpoint(
     )
     if held:
         held.commit(state["optimizer"])
+        for name, tensor in held.tensors().values() if placed.steps_on_wholes else ():
+            if split := split_of(model.get_parameter(name)):
+                mark(tensor, split.slices)
         _restore_random_state(state["random"], header, placed)
     if scheduler is not None:
         scheduler.load_state_dict(state["scheduler"])

@@ -1,5 +1,6 @@
 """Holding an optimizer to the weights that it would give in one process."""
 
+import contextlib
 import functools
 import inspect
 from collections import defaultdict
@@ -11,7 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.collectives.group import gather
-from shardwise.errors import InvalidArgument, notice
+from shardwise.errors import InvalidArgument
 from shardwise.nn.placed import Placed
 from shardwise.parts import as_local
 from shardwise.train.lora import check_adapter_is_all
@@ -56,12 +57,12 @@ def adopt_optimizer(made: object, model: nn.Module, placed: Placed) -> Optimizer
     check_groups(made.param_groups)
     adopted: Optimizer = placed.replicas.adopt(made)
     adopted.register_step_pre_hook(before_step)
-    # It was tried on a slice, so it may work on the values that the rank holds.
+    # If it was tried on a slice, it may work on the values that the rank holds.
     step = adopted.step  # perhaps a scheduler's wrapper
 
     @functools.wraps(step)
     def local_step(_self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        with as_local():
+        with contextlib.nullcontext() if placed.steps_on_wholes else as_local():
             return step(*args, **kwargs)
 
     vars(adopted)["step"] = MethodType(local_step, adopted)
@@ -115,11 +116,9 @@ def _check_elementwise(optimizer: Optimizer, groups: list[dict[str, Any]], place
                 f"{name} updates a weight from the rest of its matrix, of which a rank has only a slice. Use an "
                 "optimizer that treats each weight alone, such as AdamW or SGD, or tp=1 and zero=0 or 1."
             )
-    if failure and not placed.mesh.rank:
-        notice(
-            f"{name} could not be tried on a slice of a matrix: {failure!r}. Its results are one process's only if it "
-            "treats each weight alone. If it does not, use tp=1 and zero=0 or 1."
-        )
+    if failure and isinstance(placed.replicas, FullySharded):
+        raise InvalidArgument(f"{name} could not be tried on a slice of a matrix, as zero=2 and 3 need: {failure!r}.")
+    placed.steps_on_wholes |= failure is not None
 
 
 def _stepped(optimizer: Optimizer, group: dict[str, Any], values: Tensor) -> Tensor:

@@ -15,6 +15,7 @@ from shardwise.modules.tree import refuse_layer_drop
 from shardwise.nn.gradients import is_corrected
 from shardwise.nn.on_mesh import refuse_copying
 from shardwise.nn.placed import Placed, placement_of
+from shardwise.nn.widening import widen_products
 from shardwise.parts import as_local
 from shardwise.train.activations import checkpoint_layers, split_sequence
 from shardwise.train.layout import check_shapes
@@ -73,6 +74,8 @@ def prepare(
         share_other_seeds(placed.mesh._world)
         placed.mesh._place.is_seeded = True
     _settle_parameters(model, placed, widen=mixed_precision is not None)
+    if mixed_precision and placed.device == "cpu":
+        widen_products(torch.bfloat16)
     placed.splits_loss = split_loss
     wrap_forward(model, placed, autocast=mixed_precision is not None)
     refuse_copying(model)

@@ -165,6 +165,8 @@ class FullySharded(Replicas):
         self._fills_gaps = hasattr(model, "set_reduce_scatter_unused_params")
         if self._fills_gaps:
             model.set_reduce_scatter_unused_params(True)
+        self._gathered: set[Tensor] = set()
+        self._copies: dict[Tensor, tuple[int, bool]] = {}  # those that stand in for parameters now, and their state
         self._watched: set[str] = set()
         register_recorders(model)  # FSDP has changed its class
         refuse_saving(model)
@@ -172,6 +174,7 @@ class FullySharded(Replicas):
         for unit in self._units.values():  # FSDP keeps its first tensors, so inference_mode must not make them
             unit.unshard()
             self._mark_parameters()
+            self._gathered |= {each for each in unit.parameters() if held_values(each) is each} - undivided
             unit.reshard()
         self._mark_parameters()
         self._is_generating = False
@@ -197,6 +200,7 @@ class FullySharded(Replicas):
     def rest(self) -> None:
         for unit in self._units.values():
             unit.reshard()
+        self._check_copies()
 
     @as_local()
     def settle_gradients(self) -> None:
@@ -220,7 +224,9 @@ class FullySharded(Replicas):
                 "part of the weights, so make the same calls on every rank, also to evaluate or generate."
             )
 
+    @as_local()
     def _before_forward(self, *_: Any) -> None:
+        self._check_copies()
         self._agree_on(f"a forward pass {'with' if torch.is_grad_enabled() else 'without'} gradients")
 
     def _after_forward(self, *_: Any) -> None:
@@ -228,6 +234,21 @@ class FullySharded(Replicas):
         expects_backward = torch.is_grad_enabled() and (self._model.training or self.is_accumulating)
         if not expects_backward and not self._is_generating:
             self.rest()
+        elif expects_backward:
+            self._copies = self._states_of_copies()
+
+    @as_local()
+    def _states_of_copies(self) -> dict[Tensor, tuple[int, bool]]:
+        listed = nn.Module.named_parameters(self._model)
+        return {each: (each._version, each.requires_grad) for _, each in listed if each in self._gathered}
+
+    def _check_copies(self) -> None:
+        copies, self._copies = self._copies, {}
+        if any((each._version, each.requires_grad) != state for each, state in copies.items()):
+            raise InvalidArgument(
+                "With zero=2, the parameters are copies from a forward pass until its backward pass, so a change to "
+                "one was lost. Make it after the backward pass, or call model.zero_grad() first."
+            )
 
     def _at_rest(self, method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)

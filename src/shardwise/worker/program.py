@@ -37,7 +37,8 @@ def serve(member: Member) -> NoReturn:
         function, args = unpack(program)
         result = function(*args)
         with explained("The function's result cannot be sent to the caller"):
-            reply: object = Done(int(member.heartbeat[0]), None, Packer(refer=refer_to_script_class).pack(result))
+            packed = Packer(refer=refer_to_script_class).pack(result)  # this gathers any part in it
+        reply: object = Done(int(member.heartbeat[0]), None, packed)
     except BaseException as error:
         reply = member.describe(error)
     sys.stdout.flush()

@@ -64,7 +64,7 @@ def _get(call: Call) -> Any:
     rows = call.held
     if found := _by_mask(call):
         picked = found[0][found[1]]
-        agree(rows.lines, "indexing by a mask")
+        agree(rows.lines, "indexing by a mask", rows.whole_shape(call.x.shape))
         sizes = rows.line.gather_objects(len(picked)) if rows.line else [len(picked)]
         if rows.line and sum(sizes) < 2:  # one row could be taken for an axis to broadcast
             raise NoRule

@@ -60,12 +60,11 @@ def cast(call: Call) -> Any:
 
 
 def _contiguous(call: Call) -> Any:
-    """A part of one row may be contiguous where the whole is not, and torch would then make no copy."""
+    """A part of one row may be contiguous where the whole is not, so the result is never `x` itself."""
     x, rows = call.x, call.held
-    if rows.line is None or min(rows.sizes) > 1 or len(call.args) > 1 or call.kwargs:
-        return cast(call)
-    is_whole_so = x.is_contiguous() and (rows.own_size > 1 or (not rows.axis and x.stride(0) == x.numel()))
-    return mark(x.view_as(x) if is_whole_so else x.clone(memory_format=torch.contiguous_format), rows)
+    if rows.line and rows.own_size == 1 and (rows.axis or x.stride(0) != x.numel()):
+        x = x.clone()
+    return mark(call.func(x.view_as(x), *call.args[1:], **call.kwargs), rows)
 
 
 def draw(call: Call) -> Any:

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardwise.parts.adjoints import summed
-from shardwise.parts.agreement import agree, insist
+from shardwise.parts.agreement import agree
 from shardwise.parts.calls import Call, NoRule, Rule, own_rows
 from shardwise.parts.gathering import plain
 from shardwise.parts.marks import mark, placement
@@ -87,10 +87,7 @@ def _batch_norm(call: Call) -> Any:
     if not options["training"] or line is None:
         return mark(call.run(), rows)
     x = plain(call.x)
-    if rows.line:
-        agree([line], "batch_norm")
-    else:  # replicas that loaded their own rows may have taken different branches
-        insist([line], f"batch_norm of {x.shape[1]} channels")
+    agree([line], "batch_norm", x.shape[1:2])
     axes, by_channel = [0, *range(2, x.ndim)], [-1, *[1] * (x.ndim - 2)]
     exact = x.to(torch.promote_types(x.dtype, torch.float32))
     count = sum(line.gather_objects(x.numel() // x.shape[1]))

@@ -7,12 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from shardwise.errors import InvalidArgument
 from shardwise.parts.adjoints import joined, paired
 from shardwise.parts.agreement import agree
 from shardwise.parts.calls import Call, NoRule, Rule, whole_shape
 from shardwise.parts.marks import mark, placement
 from shardwise.parts.placements import Slices
 from shardwise.parts.rules.pointwise import CASTS, DRAWS, cast, draw, is_pointwise
+from shardwise.parts.scope import caller
 
 
 def _pointwise(call: Call) -> Any:
@@ -64,6 +66,8 @@ def _twice(call: Call, reduce: Any, neutral: float) -> Tensor:
 
 
 def _norm(call: Call) -> Any:
+    if call.held.is_of_stage and caller() == "torch.nn.utils.clip_grad":
+        raise InvalidArgument("With pp, a rank has only its stage's gradients. Use shardwise.train.clip_grad_norm.")
     order = call.argument(1, "ord" if call.name.startswith("linalg") else "p")
     is_entrywise = call.name != "linalg_norm" or order is None
     order = 2 if order in (None, "fro") else order

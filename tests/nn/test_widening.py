@@ -1,0 +1,34 @@
+"""16-bit products on a CPU that has no instructions for them."""
+
+from unittest import mock
+
+import torch
+
+import shardwise as sw
+from shardwise.nn import widening
+from support.finetuning import batch_for, build
+
+
+def test_products_run_in_float32_with_the_same_results():
+    whole, batch = build("llama").bfloat16(), batch_for("llama")
+
+    def gradients(model):
+        (loss := model(**batch).loss).backward()
+        return loss.detach(), torch.cat([each.grad.flatten() for each in model.parameters()]).float()
+
+    def run():
+        widened = set()
+
+        def noting(tensor):
+            widened.add(tuple(tensor.shape))
+            return tensor.to(torch.float32)
+
+        with mock.patch.multiple(widening, slow_dtypes=lambda: {torch.bfloat16}, _MOST_WIDENED=6200):
+            model = sw.parallelize(whole, mesh=sw.Mesh()).train().requires_grad_()
+            with mock.patch.object(torch.Tensor, "float", noting):
+                return *gradients(model), widened
+
+    [(loss, ours, widened)], (expected, theirs) = sw.launch(run, ranks=1), gradients(whole)
+    assert {(64, 96), (96, 64), (5, 4, 13, 16)} <= widened  # matrices in both passes, and attention's queries
+    torch.testing.assert_close(loss, expected, rtol=1e-2, atol=0)
+    assert (ours - theirs).norm() < 0.03 * theirs.norm()
