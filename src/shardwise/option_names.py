@@ -15,7 +15,6 @@ _SYNONYMS = {
     "quantize": "quantization",
     "threads": "num_threads n_threads",
     "max_context": "max_model_len n_ctx ctx_size context_length max_seq_len max_length",
-    "kv_cache_tokens": "max_total_tokens",
     "memory_fraction": "gpu_memory_utilization",
     "config_overrides": "hf_overrides",
     "cache_dir": "download_dir",

@@ -136,6 +136,11 @@ def test_a_system_prompt_beside_the_messages(read, field):
     assert read(*lines) == ["<s>[system]x</s> [user]a</s> [assistant]«b</s>»"] * 3
 
 
+def test_an_empty_cell_of_a_table_counts_as_absent(read):
+    gaps = dict.fromkeys(["text", "system", "train", "images"], float("nan"))
+    assert read({"messages": CHAT, **gaps}) == BOTH_REPLIES
+
+
 @pytest.mark.parametrize("mark", [{"train": False}, {"label": False}, {"loss": False}, {"weight": 0}, {"training": 0}])
 def test_unwanted_replies_and_lines_are_not_trained(read, mark, caplog):
     chat = [user("a"), assistant("no", **mark), user("b"), assistant("c", train=True)]
@@ -209,6 +214,10 @@ def test_long_and_empty_lines_are_counted(read, caplog):
         ({"messages": CHAT, "functions": [{"name": "add"}]}, '"functions" .* would be lost'),
         ({"messages": CHAT, "images": ["a.png"]}, '"images", and only text'),
         ({"messages": CHAT, "label": 0}, "label 0"),
+        ({"messages": CHAT, "label": "FALSE"}, "label 'FALSE'"),
+        ({"messages": CHAT, "Train": False}, '"Train" is not read'),
+        ({"text": "ab", "labels": [-100, 5]}, '"labels" is not applied'),
+        ({"text": "ab", "audio_paths": ["a.wav"]}, '"audio_paths"'),
         ({"text": "ab", "loss_mask": [0, 1]}, '"loss_mask" is not applied'),
         ({"messages": [{"role": "system", "content": "x"}, *CHAT], "system": "y"}, '"system" differs'),
         ({"messages": [user("a") | {"images": ["a.png"]}, assistant("b")]}, 'Message 1 has "images"'),

@@ -40,6 +40,7 @@ def test_repeats_that_lose_nothing_pass():
         ("serve", "--max-model-len", "--max-context"),
         ("serve", "--kv-cache-dtype", "--kv-dtype"),
         ("serve", "--max-num-seqs", None),
+        ("serve", "--max-total-tokens", None),  # one request's limit in TGI, and the whole cache in SGLang
         ("generate", "--max_tokens", "--max-tokens"),
         ("generate", "--temprature", "--temperature"),
         ("generate", "--tokens", None),

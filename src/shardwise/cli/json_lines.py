@@ -1,6 +1,7 @@
 """Reading a file with one JSON object on each line."""
 
 import json
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -53,4 +54,6 @@ def _parsed(number: int, text: str, example: str) -> JsonLine:
         return JsonLine(number, text, f"is not JSON ({reason}). Each line is one object, such as {example}.")
     if not isinstance(content, dict):
         return JsonLine(number, text, f"is not an object such as {example}.")
-    return JsonLine(number, content)
+    # pandas marks an empty cell with NaN, which Python's json writes as it is.
+    gaps = (key for key, value in content.items() if isinstance(value, float) and math.isnan(value))
+    return JsonLine(number, content | dict.fromkeys(gaps))

@@ -8,7 +8,12 @@ from typing import Any
 from shardwise.errors import InvalidArgument
 
 SYSTEM_FIELDS = ("system", "system_prompt", "system_message")
-MEDIA_FIELDS = ("image", "images", "image_url", "image_path", "video", "videos", "audio", "audios")
+MEDIA_FIELDS = tuple(
+    kind + form + plural
+    for kind in ("image", "img", "video", "audio")
+    for form in ("", "_url", "_path", "_file", "_bytes", "_base64", "_data")
+    for plural in ("", "s")
+)
 MASK_FIELDS = ("train_detail", "loss_mask", "loss_scale", "completion_mask", "assistant_masks", "segments")
 # Whether to train on a line or a reply, as OpenAI, axolotl, ms-swift, TRL and others write it.
 SWITCHES = ("weight", "train", "training", "label", "loss", "step_loss_mask")
@@ -21,6 +26,7 @@ _CONTEXT = (
     *("conversation", "conversations", "tools", "functions", "tool_calls", "reasoning", "reasoning_content"),
     *("thinking", *SYSTEM_FIELDS),
 )
+_IGNORED_LABEL = -100
 _LABELS = ("role", "from", "type")  # of a message, and no part of its text
 
 
@@ -34,7 +40,7 @@ def is_switched_off(entry: Mapping[str, Any], name: str) -> bool:
 
 
 def is_unwanted(line: Mapping[str, Any]) -> bool:
-    if line.get("messages") is not None and type(label := line.get("label")) is not bool and label in (0, "false"):
+    if line.get("messages") is not None and type(label := line.get("label")) is not bool and _says_no(label):
         raise InvalidArgument(f"The label {label!r} may mark a bad reply or name a class. Write false, or remove it.")
     return is_switched_off({field: line[field] for field in _switches_of(line)}, "the line")
 
@@ -51,7 +57,9 @@ def unused_fields(line: Mapping[str, Any], messages: list[dict[str, Any]] | None
         name = field.strip().lower()
         if name in MEDIA_FIELDS:
             raise InvalidArgument(f'The line has "{field}", and only text can be trained on. Remove that field.')
-        if name in MASK_FIELDS:
+        if name in SWITCHES and name != field and _says_no(value):
+            raise InvalidArgument(f'"{field}" is not read. To leave the line out, write "{name}": false.')
+        if name in MASK_FIELDS or (name == "labels" and isinstance(value, list) and _IGNORED_LABEL in value):
             raise InvalidArgument(f'"{field}" is not applied. Remove it, and mark a whole reply with "train": false.')
         if name in _REPLIES or (name in _REFERENCES and not is_finished):
             ending = (messages[-1]["content"] if is_finished else "") if messages else line["text"]
@@ -68,6 +76,11 @@ def unused_fields(line: Mapping[str, Any], messages: list[dict[str, Any]] | None
                 f'Put it into "{place}", or remove that field.'
             )
     return unused
+
+
+def _says_no(value: object) -> bool:
+    """Spreadsheets write it as text."""
+    return value == 0 or (isinstance(value, str) and value.strip().lower() in ("false", "no", "0"))
 
 
 def _switches_of(line: Mapping[str, Any]) -> list[str]:
