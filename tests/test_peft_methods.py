@@ -19,6 +19,7 @@ from typer.testing import CliRunner
 
 import shardwise as sw
 from shardwise.cli.app import app
+from support import tokenizers
 from support.adapters import TIED, USUAL, other_family, perturbed, trained
 from support.models import PROMPT, assert_close, assert_matches, edit_json, logits_of, saved, tiny
 
@@ -140,6 +141,35 @@ def test_added_tokens_whose_rows_were_not_saved(text_folder, tmp_path, caplog):
     assert "1 added tokens" in caplog.text
 
 
+def test_a_tokenizer_that_outgrew_the_base_already_adds_no_tokens(tmp_path):
+    tokenizer = tokenizers.byte_level()
+    tokenizer.save_pretrained(saved(tiny(vocab_size=len(tokenizer) - 1), tmp_path / "base"))
+    expected = trained(AutoModelForCausalLM.from_pretrained(tmp_path / "base"), tmp_path / "adapter")
+    tokenizer.save_pretrained(tmp_path / "adapter")
+    with sw.LLM(tmp_path / "adapter", tp=1) as llm:
+        assert_close(llm.logits(PROMPT), logits_of(expected, PROMPT))
+
+
+def test_an_adapter_may_bring_a_chat_template_alone(text_folder, tmp_path):
+    trained(AutoModelForCausalLM.from_pretrained(text_folder), tmp_path)
+    (tmp_path / "chat_template.jinja").write_text("Q: {{ messages[0].content }}")
+    with sw.LLM(tmp_path, tp=1) as llm:
+        assert llm.tokenizer.apply_chat_template([{"role": "user", "content": "Hi"}], tokenize=False) == "Q: Hi"
+
+
+def test_an_adapter_beside_its_weights_is_applied_with_a_notice(tmp_path, caplog):
+    expected = trained(AutoModelForCausalLM.from_pretrained(saved(tiny(), tmp_path)), tmp_path)
+    with sw.LLM(tmp_path, tp=1) as llm:
+        assert_close(llm.logits(PROMPT), logits_of(expected, PROMPT))
+    assert caplog.text.count("If it is merged into them already") == 1
+
+
+def test_a_folder_of_checkpoints_points_to_one(llama, tmp_path):
+    trained(llama, tmp_path / "checkpoint-50")
+    with pytest.raises(sw.ShardwiseError, match=f"subfolder, give one such as {tmp_path}/checkpoint-50"):
+        sw.LLM(tmp_path)
+
+
 @pytest.mark.exhaustive
 def test_finetune_goes_on_from_an_adapter_with_added_tokens(text_folder, tmp_path):
     tokenizer, base = AutoTokenizer.from_pretrained(text_folder), AutoModelForCausalLM.from_pretrained(text_folder)
@@ -174,7 +204,7 @@ def test_a_lora_on_single_experts_as_transformers_4_had_them(family, tmp_path):
 
 
 def test_load_opens_a_classifiers_adapter_with_its_head(tmp_path, caplog):
-    saved(other_family("llama", pad_token_id=1), tmp_path / "base")
+    saved(other_family("llama", pad_token_id=None), tmp_path / "base")  # so it refuses a batch of two
     base = AutoModelForSequenceClassification.from_pretrained(tmp_path / "base", num_labels=5)
     expected = perturbed(peft.get_peft_model(base, lora(task_type="SEQ_CLS", use_dora=True)))
     expected.save_pretrained(tmp_path / "adapter")

@@ -44,6 +44,16 @@ def test_what_transformers_cached_opens_without_retries_when_the_hub_fails(hub, 
     assert len(hub.requests) <= 3
 
 
+@pytest.mark.parametrize("failure", [LIMITED, DOWN])
+def test_listings_that_fail_while_files_come_are_not_retried(hub, text_folder, failure):
+    hub.repos["owner/model"] = text_folder
+    ModelSource("owner/model").read_config({})  # as `shardwise plan` leaves the cache
+    hub.api_failure, source = failure, ModelSource("owner/model")
+    assert source.read_tokenizer().chat_template == AutoTokenizer.from_pretrained(text_folder).chat_template
+    assert "tokenizer.json" in source.find_all(["*.json"])
+    assert sum(path.startswith("/api/") for _, path in hub.requests) == 1
+
+
 @pytest.mark.parametrize(("failure", "cause"), [(LIMITED, "rate limit"), (GATED, "gated"), (None, "no such repo")])
 def test_without_a_cache_the_cause_is_named(hub, failure, cause):
     hub.failure = failure
@@ -84,7 +94,7 @@ def test_a_subfolder_whose_shards_come_together(hub, text_folder, tmp_path):
     hub.repos["owner/model"], meeting = tmp_path / "repo", threading.Barrier(len(list(folder.glob("model-*"))))
     assert meeting.parties > 2
     hub.before_download = lambda path: "model-" in path and meeting.wait(timeout=60)
-    with pytest.raises(sw.ShardwiseError, match="give owner/model/runs/last"):
+    with pytest.raises(sw.ShardwiseError, match="such as owner/model/runs/last"):
         sw.LLM("owner/model")
     with sw.LLM("owner/model", subfolder="runs/last", tp=2) as llm:
         assert_matches(llm, model, new_tokens=2)

@@ -19,6 +19,8 @@ from support.forking.client import SHARDWISE
 from support.hosts import fake_host
 from support.models import SMOLLM, saved, tiny
 
+A_HOST = ["--devices-per-host", 1, "--device-memory", "8GB", "--memory-bandwidth", "50GB/s", "--flops", "1TFLOP/s"]
+
 
 def shell(*arguments, stdin=b"", **options):
     command = [*SHARDWISE, *map(str, arguments)]
@@ -91,6 +93,12 @@ def test_verify_accepts_right_answers(family, flags, tmp_path):
     result = invoke("verify", saved(tiny(family), tmp_path), "--tp", 2, *flags)
     assert result.exit_code == 0, result.output
     assert result.stdout.count(" ok\n") == 4
+
+
+@pytest.mark.parametrize("command", [["verify", "--tp", 1], ["plan", "--devices", "cpu", "--hosts", 2, *A_HOST]])
+def test_a_subfolder_is_entered_once(command, llama_folder):
+    result = invoke(*command, llama_folder.parent, "--subfolder", llama_folder.name)
+    assert result.exit_code == 0, result.exception
 
 
 def test_verify_names_the_first_layer_that_differs(tmp_path, monkeypatch):

@@ -1,6 +1,7 @@
 """Digests of a model's files, and loading only the same model again."""
 
 import hashlib
+import os
 import shutil
 from types import SimpleNamespace
 
@@ -50,8 +51,9 @@ def test_the_hubs_hash_is_used_unless_its_blob_was_overwritten(tmp_path, hashed)
     (blob := tmp_path / "blobs" / hashlib.sha256(b"weights").hexdigest()).write_bytes(b"weights")
     (link := tmp_path / "model.safetensors").symlink_to(blob)
     assert (FileState.of(link).digest(), hashed) == (blob.name, [])
-    assert eventually(lambda: link.write_bytes(b"others") and link.stat().st_mtime_ns > link.lstat().st_mtime_ns)
-    assert FileState.of(link).digest() == hashlib.sha256(b"others").hexdigest()
+    assert eventually(lambda: link.write_bytes(b"changed") and link.stat().st_mtime_ns > link.lstat().st_mtime_ns)
+    os.utime(blob, (0, 0))  # as after cp -p
+    assert FileState.of(link).digest() == hashlib.sha256(b"changed").hexdigest()
 
 
 def test_an_identity_covers_every_shard_and_the_adapter_and_nothing_else(tmp_path):
@@ -64,6 +66,8 @@ def test_an_identity_covers_every_shard_and_the_adapter_and_nothing_else(tmp_pat
     assert Snapshot(folder.rename(tmp_path / "moved"), options).identity() == first
     get_peft_model(tiny(), LoraConfig(r=2, init_lora_weights=False)).save_pretrained(tmp_path / "adapter")
     assert changed_parts(first, Snapshot(tmp_path / "moved", options).identity()) == "adapter"
+    (tmp_path / "adapter/generation_config.json").write_text('{"repetition_penalty": 2}')
+    assert changed_parts(first, Snapshot(tmp_path / "moved", options).identity()) == "adapter and config"
 
 
 def test_a_gguf_file_is_its_own_identity(tmp_path):

@@ -18,6 +18,7 @@ class Hub(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.repos, self.commit = {}, "a" * 40
         self.failure = None  # a status, and the hub's code for it
+        self.api_failure = None  # the same, while files are still served
         self.is_mirror = False  # which has no codes for errors
         self.requests = []
         self.before_download = lambda path: None
@@ -31,6 +32,8 @@ class _Handler(BaseHTTPRequestHandler):
         hub, address = self.server, unquote(urlparse(self.path).path)
         hub.requests.append((self.command, address))
         found = _API.fullmatch(address) or _FILE.fullmatch(address)
+        if hub.api_failure and address.startswith("/api/"):
+            return self._answer(*hub.api_failure)
         if hub.failure or not found or found["repo"] not in hub.repos:
             return self._answer(*hub.failure or (401, "RepoNotFound"))
         folder = hub.repos[found["repo"]]

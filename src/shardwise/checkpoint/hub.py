@@ -9,7 +9,7 @@ from typing import Any
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
 
 _PARALLEL_DOWNLOADS = 8
-_NOT_FOUND, _TOO_MANY_REQUESTS = 404, 429
+_NOT_FOUND, _TOO_MANY_REQUESTS, _SERVER_ERROR = 404, 429, 500
 
 
 class Repository:
@@ -20,6 +20,7 @@ class Repository:
         self.options: dict[str, Any] = {"revision": revision, "token": token, "cache_dir": cache_dir}
         self.obstacle: str | None = None  # why the hub is asked no more
         self.obstacle_to_listing: str | None = None
+        self._has_tried_listing = False
         self._absent: set[str] = set()
         self.unknown: set[str] = set()  # files that neither the hub nor the cache could tell about
         self._commit: str | None = None  # what the revision stands for on the hub
@@ -47,13 +48,27 @@ class Repository:
 
         if not self.obstacle:
             self._ask_about("config.json")  # the listing would retry for minutes
-        if not self.obstacle:
+        if self.can_list():
             try:
                 return list_repo_files(self.name, revision=self.options["revision"], token=self.options["token"])
-            except Exception as error:  # it has a rate limit of its own, so files may still come
+            except Exception as error:
                 self.obstacle_to_listing = _cause_of(error)
         folder = self.snapshot()
         return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()] if folder else []
+
+    def can_list(self) -> bool:
+        """Listings have a lower rate limit than files. For a cached model, one request with no retries finds out."""
+        from huggingface_hub import constants, model_info
+
+        if self._was_cached and not self.obstacle and not self._has_tried_listing:
+            self._has_tried_listing = True
+            try:
+                named = {name: self.options[name] for name in ("revision", "token")}
+                model_info(self.name, timeout=constants.HF_HUB_ETAG_TIMEOUT, **named)
+            except Exception as error:
+                if (_status(error) or _SERVER_ERROR) >= _TOO_MANY_REQUESTS:  # a mirror may lack only this route
+                    self.obstacle_to_listing = _cause_of(error)
+        return not self.obstacle and not self.obstacle_to_listing
 
     def snapshot(self) -> Path | None:
         """The cache's folder for the revision."""

@@ -31,6 +31,13 @@ WEIGHT_FILES = (
 )
 _VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "tekken.json")
 _TOKENIZER_FILES = ("tokenizer_config.json", *_VOCABULARY_FILES)
+# All that shapes a usual tokenizer.
+TOKENIZER_PARTS = (
+    *_TOKENIZER_FILES,
+    *("merges.txt", "vocab.txt", "spiece.model", "sentencepiece.bpe.model"),
+    *("special_tokens_map.json", "added_tokens.json", "chat_template.jinja", "chat_template.json"),
+)
+_SMALL_FILES = (*TOKENIZER_PARTS, "preprocessor_config.json", "processor_config.json")
 _TAGGED = re.compile(r"(?P<place>.+):(?P<tag>[\w-]+)")
 _HUB_ADDRESS = re.compile(r"^(https://)?(hf|huggingface)\.co/")
 
@@ -220,6 +227,9 @@ class ModelSource:
     def from_pretrained(self, kind: Any, **options: Any) -> Any:
         """Calls that method of a class of transformers on these files."""
         name, located = self._for_transformers()
+        if not self.is_folder and not self._repository.can_list():  # it would wait for a listing
+            self.prefetch(_SMALL_FILES)
+            name, located = str(self.local_folder()), {}
         return kind.from_pretrained(name, **{"trust_remote_code": self.trust_remote_code} | located | options)
 
     def read_json(self, filename: str) -> dict[str, Any] | None:
@@ -239,16 +249,8 @@ class ModelSource:
             return self.whole.read_config(overrides)
         settings = self.read_json("config.json")
         if settings is None:
-            example = min((path.name for path in Path(self.name).glob("*.gguf")), default="FILE.gguf")
-            advice = f" For a GGUF file, give {self.name}/{example}."
-            inner = [] if self.is_folder else [name for name in self._list_files() if name.endswith("/config.json")]
-            if inner:
-                advice = f" For a model in a subfolder, give {self.name}/{inner[0].removesuffix('/config.json')}."
-            elif self.obstacle_to_listing:
-                advice = f" No folder has that name, and {self.obstacle_to_listing}."
-            if Path(self.name, "ds_inference_config.json").exists():
-                advice = " DeepSpeed saves none: copy the model's there, or use `shardwise convert` with --config."
-            raise ShardwiseError(f"{self.name} has no config.json.{self.doubt('config.json') or advice}")
+            advice = self.doubt("config.json") or self._advice_without_config()
+            raise ShardwiseError(f"{self.name} has no config.json.{advice}")
         if "configuration_files" in settings:  # one for each range of transformers versions
             settings = self.read_json(get_configuration_file(settings["configuration_files"])) or settings
         settings = dict(PreTrainedConfig._decode_special_floats(settings))  # JSON has no infinity
@@ -266,6 +268,18 @@ class ModelSource:
             # Overrides go in before the config derives values, such as head_dim, from them.
             config: PreTrainedConfig = config_class.from_dict(overridden(settings, overrides, config_class))
         return config
+
+    def _advice_without_config(self) -> str:
+        if Path(self.name, "ds_inference_config.json").exists():
+            return " DeepSpeed saves none: copy the model's there, or use `shardwise convert` with --config."
+        names = self.find_all(["*/*config.json"]) if self.is_folder else self._list_files()
+        inner = [path.parent for path in map(Path, names) if path.name in ("config.json", ADAPTER_CONFIG)]
+        if inner:  # such as a trainer's checkpoints, or PEFT's named adapters
+            return f" For a model or an adapter in a subfolder, give one such as {self.name}/{max(inner)}."
+        if self.obstacle_to_listing:
+            return f" No folder has that name, and {self.obstacle_to_listing}."
+        example = min((path.name for path in Path(self.name).glob("*.gguf")), default="FILE.gguf")
+        return f" For a GGUF file, give {self.name}/{example}."
 
     def _older_quantization(self, settings: dict[str, Any]) -> dict[str, Any]:
         """What early versions of compressed-tensors and AutoGPTQ kept in places of their own."""
@@ -307,7 +321,11 @@ class ModelSource:
         from transformers import AutoTokenizer, PreTrainedConfig
 
         if (holder := self.tokenizer_source) is not self:
-            return holder.read_tokenizer(config)
+            borrowed = holder.read_tokenizer(config)
+            if borrowed and not holder.is_gguf and (template := self.find("chat_template.jinja")):  # an adapter's
+                with explained(f"{template} cannot be read"):
+                    borrowed.chat_template = template.read_text("utf-8-sig")
+            return borrowed
         if self.is_gguf:
             return self.gguf.read_tokenizer()
         if not any(map(self.find, _TOKENIZER_FILES)):

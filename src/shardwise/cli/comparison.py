@@ -44,7 +44,7 @@ class Comparison:
 
 
 def of_decoder(blueprint: Blueprint, options: Keywords, prompt: str | None) -> tuple[str, list[Comparison]]:
-    with LLM(blueprint.source.name, **options) as llm:
+    with LLM(blueprint.name, **options) as llm:
         running = llm._running
         if prompt is not None:
             ids = llm._prompts.read(prompt, "The prompt", new_tokens=0)
@@ -72,7 +72,7 @@ def of_decoder(blueprint: Blueprint, options: Keywords, prompt: str | None) -> t
 def of_module(
     blueprint: Blueprint, options: Keywords, prompt: str | None, model_class: str | None
 ) -> tuple[str, list[Comparison]]:
-    with load(blueprint.source.name, model_class=model_class, **options) as handle:
+    with load(blueprint.name, model_class=model_class, **options) as handle:
         skeleton, dtype = handle._module, dtype_name(handle.dtype)
         with quiet_transformers():
             calls = [call for call in Subject(skeleton, None).calls_to_trace if not call.module]

@@ -76,6 +76,7 @@ def made_up_calls(model: Any) -> list[list[Call]]:
     else:
         targets = {name: value for name, value in text.items() if name.startswith("decoder_")}
         guesses = [each | extra for each in media for extra in (text, targets)] + [text]
+        guesses.append({name: each[:1] for name, each in text.items()})  # a classifier with no pad token takes one row
     return [[Call(_without_cache(model) | each) for each in guesses if each], *groups]
 
 

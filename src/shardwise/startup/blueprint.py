@@ -10,13 +10,13 @@ from shardwise.checkpoint.catalog import read_catalog, stored_dtype
 from shardwise.checkpoint.dtypes import MODEL_DTYPES, dtype_name
 from shardwise.checkpoint.manifest import check_saved_files
 from shardwise.checkpoint.quantized.schemes import Catalog, reader_for
-from shardwise.checkpoint.source import ModelSource
+from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
 from shardwise.decoder.adapting import adapted
 from shardwise.decoder.description import Description
 from shardwise.decoder.matching import match_checkpoint
 from shardwise.decoder.planning import plan_decoder
 from shardwise.decoder.quantizing import check_kind
-from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.errors import InvalidArgument, ShardwiseError, notice
 from shardwise.ranks.host import Host
 from shardwise.startup.budget import NotEnoughMemory
 from shardwise.startup.devices import Site
@@ -32,6 +32,7 @@ class Blueprint:
 
     def __init__(self, model: object, options: Options, host: Host, site: Site | None = None) -> None:
         self.options, self.host = options, host
+        self.name = ModelSource.resolve(model)  # to open it again with these options, which may add a subfolder
         self.named_source = options.source(model)
         self.adapted_source = options.adapted_source(model)
         self.site = site or Site.find(options, host)
@@ -70,7 +71,14 @@ class Blueprint:
 
     @cached_property
     def adapters(self) -> list[Adapter]:
-        return list(map(read_adapter, self.adapter_sources)) if self.check_adapters() else []
+        if not self.check_adapters():
+            return []
+        if self.options.adapter is None and self.source in self.adapter_sources:
+            notice(
+                f"{self.source.name} holds an adapter beside its weights, which is applied as in transformers. "
+                f"If it is merged into them already, remove {ADAPTER_CONFIG}."
+            )
+        return list(map(read_adapter, self.adapter_sources))
 
     @cached_property
     def tokenizer(self) -> Any:

@@ -60,7 +60,7 @@ class Candidates:
         site, (batch, context) = self.hardware.site_for(grid, asked.cluster == "torchrun"), self.workload
         shares = asked.shares if (asked.tp, asked.pp) == (grid.tp, grid.pp) else None
         options = replace(asked, tp=grid.tp, pp=grid.pp, dp=grid.dp, shares=shares)
-        placed = Blueprint(self.blueprint.source.name, options, self.blueprint.host, site)
+        placed = Blueprint(self.blueprint.name, options, self.blueprint.host, site)
         layout, hosts = placed.lay_out(self.model, self.draft), len(site.machines)
         try:
             default = layout.fit_cache(site.free_memory)

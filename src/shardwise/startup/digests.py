@@ -48,7 +48,7 @@ class FileState(NamedTuple):
         """The hub's cache links each large file to a blob that is named by its SHA-256."""
         with contextlib.suppress(OSError):  # no link
             blob = self.path.readlink()
-            is_as_fetched = self.path.stat().st_mtime_ns <= self.path.lstat().st_mtime_ns
+            is_as_fetched = self.path.stat().st_ctime_ns <= self.path.lstat().st_mtime_ns
             if is_as_fetched and blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
                 return blob.name
         return None

@@ -9,16 +9,13 @@ from threading import Thread
 from typing import Any, Generic, Protocol, TypeVar
 
 from shardwise.checkpoint.catalog import read_catalog
-from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
+from shardwise.checkpoint.source import ADAPTER_CONFIG, TOKENIZER_PARTS, ModelSource
 from shardwise.errors import ShardwiseError, explained, without_notices
 from shardwise.startup.digests import FileState, digests_of, files_behind
 from shardwise.startup.options import Options
 
 Identity = dict[str, list[str]]  # the digests of the files of each part: weights, adapter, config and tokenizer
-_CONFIG = ("config.json", "generation_config.json")
-_ADAPTER = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin")
-_TOKENIZER = ("tokenizer.json", "tokenizer_config.json", "tokenizer.model", "vocab.json", "merges.txt", "tekken.json")
-_TEMPLATES = ("chat_template.jinja", "chat_template.json")
+_ADAPTER = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin", "chat_template.jinja")
 _OF_A_MODULE = ("config.json", "model.safetensors", "pytorch_model.bin")  # of sentence-transformers
 
 
@@ -137,8 +134,8 @@ def _files_of(model: object, options: Options) -> dict[str, list[Path]]:
     return {
         "weights": files_behind(tensors) + modules,
         "adapter": [path for adapter in source.adapters for path in _found(adapter, _ADAPTER)],
-        "config": _found(whole, _CONFIG),
-        "tokenizer": _found(tokenizer, _TOKENIZER + _TEMPLATES),
+        "config": _found(whole, ["config.json"]) + _found(source.generation_source, ["generation_config.json"]),
+        "tokenizer": _found(tokenizer, TOKENIZER_PARTS),
     }
 
 

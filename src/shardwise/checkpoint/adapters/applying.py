@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from shardwise.checkpoint.adapters.files import Adapter, Update, import_peft
+from shardwise.checkpoint.adapters.files import Adapter, Update
 from shardwise.checkpoint.adapters.merged import with_lora
 from shardwise.checkpoint.adapters.model import Adaptable
 from shardwise.checkpoint.adapters.settings import OTHER_MODEL
@@ -21,7 +21,9 @@ def changed_tensors(adapter: Adapter, model: Adaptable) -> dict[str, ListedTenso
         adapted = replace(adapted, tensors={**adapted.tensors, **dict(_replacements(adapter, adapted))})
         tensors = dict(adapted.tensors)
         if _needs_peft(adapter, adapted):
-            tensors |= import_peft(adapter.name).merged_by_peft(adapter, adapted)
+            from shardwise.checkpoint.adapters.through_peft import merged_by_peft  # peft takes seconds to import
+
+            tensors |= merged_by_peft(adapter, adapted)
         else:
             _check_names(adapter, adapted)
             for module, update in adapter.updates.items():

@@ -56,22 +56,9 @@ class Adapter:
         """Whole tensors: modules_to_save, biases and embeddings. Other methods' own tensors are among them."""
         return {name: each for name, each in self.named_tensors.items() if not _LORA_PART.fullmatch(name)}
 
-    def count_tokens(self) -> int:
-        """Of its own tokenizer, or 0."""
-        return len(self.source.read_tokenizer() or ()) if self.source.tokenizer_source is self.source else 0
-
 
 def plain_name(name: str) -> str:
     return _WRAPPERS.sub("", name)
-
-
-def import_peft(adapter: str) -> Any:
-    """It takes seconds, so a plain LoRA does without."""
-    try:
-        from shardwise.checkpoint.adapters import through_peft
-    except ImportError as error:
-        raise ShardwiseError(f"The adapter {adapter} is no plain LoRA: pip install --upgrade peft. {error}") from error
-    return through_peft
 
 
 def read_settings(source: ModelSource) -> dict[str, Any]:
@@ -83,7 +70,9 @@ def read_settings(source: ModelSource) -> dict[str, Any]:
     if not given.get("peft_type"):
         raise ShardwiseError(f"The {ADAPTER_CONFIG} of {source.name} has no peft_type, so PEFT did not save it.")
     if not is_plain_lora(given):
-        import_peft(source.name).read_config(given, source.name)
+        from shardwise.checkpoint.adapters.through_peft import read_config  # peft takes seconds to import
+
+        read_config(given, source.name)
     return given
 
 

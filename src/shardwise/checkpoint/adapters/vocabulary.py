@@ -1,11 +1,13 @@
 """Adapters that were trained after `resize_token_embeddings`."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from shardwise.checkpoint.adapters.files import Adapter
 from shardwise.checkpoint.adapters.merged import MeanRows
 from shardwise.checkpoint.adapters.model import Adaptable
 from shardwise.checkpoint.names import some_of
+from shardwise.checkpoint.source import ModelSource
 from shardwise.checkpoint.tensors import TensorSource
 from shardwise.checkpoint.views import Joined, Window
 from shardwise.errors import ShardwiseError, notice
@@ -15,12 +17,12 @@ def with_vocabulary_of(adapter: Adapter, model: Adaptable) -> Adaptable:
     """The model with as many tokens as it had in training."""
     if (stated := model.vocabulary) is None:
         return model
-    if (size := _saved_size(adapter, model) or max(stated, _tokens_in_use(adapter))) == stated:
+    if (size := _saved_size(adapter, model) or _tokens_in_use(adapter, stated)) == stated:
         return model
     saved = {tied for name in adapter.replacements for tied in model.tied_to(model.our_name(name))}
     if size > stated and (unsaved := [name for name in model.by_token if name not in saved]):
         fault = f"The adapter {adapter.name} has {size - stated} added tokens, but lacks {some_of(unsaved)}."
-        if _tokens_in_use(adapter) <= stated:
+        if _tokens_in_use(adapter, stated) == stated:
             raise ShardwiseError(f"{fault} Save it with save_embedding_layers=True, or with its tokenizer.")
         notice(f"{fault} As in PEFT, their rows start from the mean of the others.")
     tensors = dict(model.tensors)
@@ -46,8 +48,17 @@ def _saved_size(adapter: Adapter, model: Adaptable) -> int | None:
     return None
 
 
-def _tokens_in_use(adapter: Adapter) -> int:
+def _tokens_in_use(adapter: Adapter, stated: int) -> int:
     indices = adapter.config.get("trainable_token_indices") or adapter.config.get("token_indices") or []
     if isinstance(indices, dict):
         indices = [index for each in indices.values() for index in each]
-    return max([adapter.count_tokens(), *(index + 1 for index in indices)])
+    source = adapter.source
+    own = _count_tokens(source) if source.tokenizer_source is source else 0
+    has_added = own > stated and own > _count_tokens(source.whole)  # Gemma 3's tokenizer always outgrows its table
+    return max([own if has_added else stated, *(index + 1 for index in indices)])
+
+
+def _count_tokens(source: ModelSource) -> int:
+    with suppress(ShardwiseError):  # the user may have chosen another tokenizer
+        return len(source.read_tokenizer() or ())
+    return 0
