@@ -157,12 +157,13 @@ def test_only_the_last_used_notes_are_kept(llama_folder, notes, loads, monkeypat
     assert len(list(notes.iterdir())) == 2
 
 
-def test_a_new_process_sends_the_job_before_it_imports_torch(llama_folder):
+def test_a_new_process_sends_the_job_before_it_imports_torch_and_never_imports_peft(llama_folder):
     logits_from(llama_folder)
     script = """if True:
         import sys, shardwise as sw
         from shardwise.engine.client import Client
         load = Client.load
         Client.load = lambda *arguments: (print("torch" in sys.modules), load(*arguments))
-        sw.LLM(sys.argv[1], tp=2).close()"""
-    assert subprocess.check_output([sys.executable, "-c", script, llama_folder], text=True).split() == ["False"]
+        sw.LLM(sys.argv[1], tp=2).close()
+        print("peft" in sys.modules)"""
+    assert subprocess.check_output([sys.executable, "-c", script, llama_folder], text=True).split() == ["False"] * 2
