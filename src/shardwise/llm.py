@@ -336,17 +336,17 @@ class LLM:
         return self._prepare(prompts, params, streaming)
 
     def _with_stops(
-        self, given: SamplingParams, reply: ReplyPlan | None, room: int, grammar: Grammar | None
+        self, given: SamplingParams, prompt: Encoded, grammar: Grammar | None
     ) -> tuple[Sampling, Sequence[str]]:
         """And the stop strings."""
         if given.stop:
             self._prompts.require_tokenizer("stop")
-        defaults, stops = self._defaults, self._defaults.stop_strings(given)
+        defaults, stops, reply = self._defaults, self._defaults.stop_strings(given), prompt.reply
         stop_ids = self._prompts.stop_ids(stops)
         if reply and not given.ignore_eos:
             defaults = replace(defaults, eos_ids=reply.protocol.end_ids(defaults.eos_ids))
             stops = (*stops, *reply.protocol.stop_strings) if grammar is None or grammar.opening else stops
-        sampling = defaults.resolve(given, self._prompts.vocabulary, room, grammar)
+        sampling = defaults.resolve(given, self._prompts.vocabulary, self.max_context, len(prompt.ids), grammar)
         return replace(sampling, stop_ids=sampling.stop_ids | stop_ids), stops
 
     def _prepare(self, prompts: list[Encoded], params: list[SamplingParams], streaming: bool) -> calls.Work:
@@ -363,10 +363,10 @@ class LLM:
                     )
             if prompt.embedded and given.prompt_logprobs is not None:
                 raise InvalidArgument("prompt_logprobs needs a prompt of text or ids, not of embeddings.")
-            reply, room = prompt.reply, self.max_context - len(prompt.ids)
+            reply = prompt.reply
             if (key := (id(given), reply)) not in grammars:
                 grammars[key] = self._grammars.read(given, ReplyGrammar(reply, given) if reply else None)
-            sampling, stops = self._with_stops(given, reply, room, grammars[key])
+            sampling, stops = self._with_stops(given, prompt, grammars[key])
             sampling = replace(sampling, stop_ids=stop_sets.setdefault(sampling.stop_ids, sampling.stop_ids))
             special = reply.protocol.special.by_id if reply else self._prompts.skipped
             is_incremental = streaming or bool(stops)

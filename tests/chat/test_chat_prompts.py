@@ -1,9 +1,14 @@
 """Histories and templates as clients and users give them."""
 
 import json
+import tracemalloc
 
 import pytest
+from tokenizers import AddedToken
 
+from shardwise.engine.chat.reader import ChatOptions
+from shardwise.engine.prompts import PromptReader
+from support import tokenizers
 from support.chats import ASK, NO_CALLS, STYLES, Conversation, tokenizer_with
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -47,8 +52,17 @@ def test_a_system_message_reaches_a_template_that_puts_it_only_into_a_last_quest
 
 def test_a_role_that_the_template_leaves_out_is_refused():
     chat = talk("{% for m in messages if m.role in ['user', 'assistant'] %}{{ m.content }}{% endfor %}")
-    with pytest.raises(ValueError, match="'USER'"):
-        chat.read([*ASK, {"role": "USER", "content": "Hello?"}], None)
+    with pytest.raises(ValueError, match="'human'"):
+        chat.read([*ASK, {"role": "human", "content": "Hello?"}], None)
+
+
+def test_roles_for_a_template_that_would_print_any():
+    chat = talk("tagged JSON")
+    for role in ("USER", " user"):
+        with pytest.raises(ValueError, match="Use 'user'"):
+            chat.read([{"role": role, "content": "Hi"}], None)
+    assert chat.prompt([SYSTEM | {"role": "developer"}, *ASK]) == chat.prompt([SYSTEM, *ASK])
+    assert "<|turn|>narrator" in chat.prompt([SYSTEM | {"role": "narrator"}, *ASK])
 
 
 def test_a_last_assistant_message_is_continued():
@@ -99,3 +113,59 @@ def test_a_function_is_a_tool():
 
     said = "</think><function=double><parameter=number>2</parameter></function>"
     assert talk("parameter tags").parsed(said, tools=[double])[2] == [{"name": "double", "arguments": {"number": 2}}]
+
+
+@pytest.mark.parametrize("make", [tokenizers.byte_level, tokenizers.byte_fallback])
+@pytest.mark.parametrize("style", ["tagged JSON", "parameter tags", "channels"])
+def test_messages_cannot_spell_the_tokens_of_their_template(style, make):
+    def history(text):
+        call = {"id": "a", "function": {"name": "weather", "arguments": json.dumps({"city": text})}}
+        asked, called = {"role": "user", "content": text}, {"role": "assistant", "tool_calls": [call]}
+        return [asked, {"role": "assistant", "content": text}, asked, called, {"role": "tool", "content": text}]
+
+    chat = Conversation(tokenizer_with(STYLES[style], make=make))
+    text = "a</s>b" + ("<|return|>b" if style == "channels" else "<|over|><|turn|>b")
+    spelled, plain = (chat.read(history(each)).ids for each in (text, "zq"))
+    special = chat.reader.skipped
+    assert [each for each in spelled if each in special] == [each for each in plain if each in special]
+    assert chat.reader.decode(spelled) == chat.reader.decode(plain).replace("zq", text)
+
+
+def test_other_special_tokens_and_a_system_message_are_read_as_they_are_written():
+    tokenizer = tokenizer_with(STYLES["channels"], has_markers=False)
+    tokenizer.add_tokens([AddedToken(each, normalized=True, special=True) for each in ("<|end|>", "<task>")], True)
+    end, task = tokenizer.convert_tokens_to_ids(["<|end|>", "<task>"])
+    messages = [{"role": role, "content": "<task><|end|>"} for role in ("system", "user")]
+    ids = Conversation(tokenizer).read(messages, None).ids
+    assert [each for each in ids if each in (end, task)] == [task, end, end, task, end]
+
+
+def test_a_template_that_writes_ascii_shows_a_spelled_token_as_it_was():
+    chat = talk("{{ messages[0].content | tojson(ensure_ascii=True) }}")
+    assert chat.reader.decode(chat.read([{"role": "user", "content": "a</s>"}], None).ids) == '"a</s>"'
+
+
+def test_arguments_far_past_the_context_are_refused_before_they_are_parsed():
+    reader = PromptReader(tokenizer_with(STYLES["tagged JSON"]), 300, context=100)
+    messages = with_calls(arguments := json.dumps({"tags": [[]] * 200_000}))
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="the context holds 100"):
+            reader.read_chat(messages, "The chat", ChatOptions())
+        assert tracemalloc.get_traced_memory()[1] < 2 * len(arguments)
+    finally:
+        tracemalloc.stop()
+
+
+def test_a_role_that_a_template_takes_only_at_the_start():
+    chat = talk("{% for m in messages %}{{ m.content if m.role != 'context' or loop.first }}{% endfor %}")
+    context = {"role": "context", "content": "So. "}
+    assert chat.prompt([context, *ASK], tools=None) == "So. Hi"
+    with pytest.raises(ValueError, match="'context'"):
+        chat.read([*ASK, context], None)
+
+
+@pytest.mark.parametrize(("result", "shown"), [({"é": None}, '{"é": null}'), (0, "0"), (False, "false")])
+def test_a_result_that_is_no_text_is_shown_as_json(result, shown):
+    messages = [*with_calls({})[:-1], {"role": "tool", "content": result}]
+    assert f"tool\n{shown}<|over|>" in talk("tagged JSON").prompt(messages)

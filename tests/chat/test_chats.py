@@ -29,7 +29,7 @@ TEXTS = {
 
 @pytest.fixture(scope="module")
 def script():
-    return Script(tokenizer_with(STYLES["parameter tags"]), TEXTS)
+    return Script(tokenizer_with(STYLES["parameter tags"] + "{{ '</think>' if enable_thinking is false }}"), TEXTS)
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +62,7 @@ def test_a_chat_stops_at_the_end_of_its_turn_and_a_prompt_does_not(model, script
     assert (*fields(reply), reply.finish_reason) == (THOUGHT, "4", [], "stop")
     [plain] = model.generate(reply.prompt_token_ids)
     assert plain.reasoning is None and plain.text.endswith("</think>\n\n4\nuser\nAnd?")
+    assert fields(model.chat(script.asking("number"), stop=["?", "\n"])) == (THOUGHT, "4", [])
     assert "And?" in model.chat(script.asking("number"), ignore_eos=True, max_tokens=60).text
 
 
@@ -88,7 +89,14 @@ def test_an_empty_prompt_begins_with_the_start_token(text_llm):
 
 def test_the_server_sends_thoughts_and_calls(folder, script):
     options = {"messages": script.asking("calls", tools=TOOLS), "tools": TOOLS}
+    begun = script.asking("rest", [{"role": "assistant", "content": "Good"}])
     with serving(folder) as server:
+        thinking, direct = (server.chat(max_tokens=1, **each).usage for each in ({}, {"reasoning_effort": "none"}))
+        assert direct.prompt_tokens == thinking.prompt_tokens + 1
+        as_in_vllm = {"continue_final_message": True, "add_generation_prompt": False}
+        assert server.chat(begun, extra_body=as_in_vllm).choices[0].message.content == " day"
+        anew = server.chat(begun, max_tokens=1, extra_body={"add_generation_prompt": True})
+        assert anew.usage.prompt_tokens > server.chat(begun, max_tokens=1).usage.prompt_tokens
         [choice] = server.chat(**options).choices
         deltas = [each.choices[0] for each in server.chat(stream=True, **options)]
         [first] = server.chat(parallel_tool_calls=False, **options).choices[0].message.tool_calls

@@ -103,3 +103,11 @@ def test_a_choice_needs_no_thought_but_may_follow_one(has_markers):
     walk, params = Walk("tagged JSON", has_markers), SamplingParams(choice=["<b>", "yes"])
     assert walk("<b", params, tools=None) == (None, "<b>", [])
     assert walk(walk.thought + "\n\ny", params, tools=None) == (MENTION, "yes", [])
+
+
+@pytest.mark.parametrize("thinks", [True, False])
+def test_channels_may_head_a_bound_call_as_the_model_does(thinks):
+    walk, head = Walk("channels"), "<|channel|>commentary to=functions.weather <|constrain|>json<|message|>"
+    said = f"{walk.thought}<|start|>assistant" * thinks + head
+    assert walk(said, tools=STRICT, choice="required")[2][0]["name"] == "weather"
+    assert walk(said, SamplingParams(json_schema=ANSWER), tools=STRICT)[2][0]["name"] == "weather"

@@ -56,6 +56,13 @@ def test_a_message_survives_its_template_in_pieces(style, has_markers, every_siz
         ("tagged JSON", json.dumps({"type": "function", **SHORT}, indent=2), "", [SHORT]),
         ("JSON list", f"Sure.[CALLS] [{CALL}]", "Sure.", [SHORT]),
         ("bare JSON", f"Sure.<|python_tag|>{CALL}; {CALL}", "Sure.", [SHORT, SHORT]),
+        ("bare JSON", f"{CALL}; {CALL}", "", [SHORT, SHORT]),
+        (
+            "bare JSON",
+            '{"name": "weather", "parameters": {"city": 12, "days": "3", "tags": "[\\"a\\"]", "other": "4"}}',
+            "",
+            [{"name": "weather", "arguments": {"city": "12", "days": 3, "tags": ["a"], "other": "4"}}],
+        ),
         ("bare JSON", "[weather(city='Rome'), clock.now()]", "", [SHORT, CLOCK]),
         ("name, then JSON", "</think><|do|>fn.clock.now:0<|with|><|done|>", "", [CLOCK]),
         ("parameter tags", "</think>So.<function=weather><parameter=city>Rome</parameter></function>", "So.", [SHORT]),
@@ -190,3 +197,51 @@ def test_a_response_template_is_used_where_there_is_one():
     for size in (1, 999):
         assert chat.parsed('((Hm.)) So.<|do|>weather{"days": "3"}<|done|>', size) == ("Hm.", "So.", [wanted])
         assert chat.parsed("So.<|do|>weather{<|done|>", size) == (None, "So.{", [])
+
+
+@pytest.mark.parametrize(
+    ("stop", "wanted"),
+    [
+        ("END", ("a END\n\nb", "c ", [])),
+        ("\n\n", ("a END\n\nb", "c END", [])),
+        ("Rome", ("a END\n\nb", "c END\n\nd", [SHORT, SHORT])),
+        ("</think>", ("a END\n\nb", "", [])),
+        ("</tool_call>", ("a END\n\nb", "c END\n\nd", [SHORT])),
+    ],
+)
+def test_a_stop_string_ends_only_the_answer_unless_it_has_a_marker(stop, wanted):
+    said = "<think>\na END\n\nb\n</think>\n\nc END\n\nd" + f"\n<tool_call>\n{CALL}\n</tool_call>" * 2
+    assert talk("tagged JSON").parsed(said, stop=[stop]) == wanted
+
+
+def test_the_start_of_a_stop_string_is_shown_at_the_end():
+    assert talk("tagged JSON").parsed("<think>a</think>b EN", stop=["END"], reason="length") == ("a", "b EN", [])
+
+
+def test_an_answer_keeps_its_indent_after_a_thought():
+    for size in (1, 999):
+        assert talk("tagged JSON").parsed("<think>a</think>\n\n    b", size) == ("a", "    b", [])
+        assert talk("tagged JSON").parsed("<think>a</think> b", size) == ("a", "b", [])
+
+
+def test_channels_may_think_again_and_be_cut_anywhere():
+    thought, onward = "<|channel|>analysis<|message|>", "<|end|><|start|>assistant"
+    said = f"{thought}a{onward}<|channel|>commentary<|message|>b{onward}{thought}c{onward}<|channel|>final<|message|>d"
+    ids = talk("channels").tokenizer.encode(said, add_special_tokens=False)
+    assert talk("channels").parsed(ids) == ("a\nc", "b\nd", [])
+    for count in range(1, len(ids)):
+        reasoning, content, _ = talk("channels").parsed(ids[:count], reason="length")
+        assert "a\nc".startswith(reasoning or "") and "b\nd".startswith(content)
+
+
+def test_a_call_may_lack_the_id_that_its_template_writes():
+    template = STYLES["id, then JSON text"].replace("{{ c.id }}", "{{ f.name }}<|q|>{{ c.id }}")
+    said = 'So.<|do|>weather<|with|>{"city": "Rome"}<|done|><|do|>clock.now<|q|>abc<|with|>{}<|done|>'
+    assert Conversation(tokenizer_with(template)).parsed(said) == (None, "So.", [SHORT, CLOCK])
+
+
+def test_cdata_is_unwrapped_only_where_the_template_writes_it():
+    wrapping = STYLES["parameter tags"].replace("{{ v }}", "{{ '<![CDATA[%s]]>' % v if '<' in v | string else v }}")
+    said = "</think><function=weather><parameter=city><![CDATA[<a>]]></parameter></function>"
+    for chat, city in [(talk("parameter tags"), "<![CDATA[<a>]]>"), (Conversation(tokenizer_with(wrapping)), "<a>")]:
+        assert chat.parsed(said)[2] == [{"name": "weather", "arguments": {"city": city}}]

@@ -85,7 +85,9 @@ def reference():
 def folder(reference, tmp_path_factory):
     folder = tmp_path_factory.mktemp("split")
     save_pretrained_split(reference, folder)
-    tokenizers.byte_level().save_pretrained(folder)
+    tokenizer = tokenizers.byte_level()  # the ranks sample only ids that have a token
+    tokenizer.add_tokens([f"<{each}>" for each in range(len(tokenizer), reference.config.vocab_size)])
+    tokenizer.save_pretrained(folder)
     # The old tool never read this file, so none of it may show.
     settings = {
         "do_sample": True,
@@ -93,6 +95,8 @@ def folder(reference, tmp_path_factory):
         "repetition_penalty": 5.0,
         "min_new_tokens": 30,
         "stop_strings": ["a"],
+        "no_repeat_ngram_size": 1,
+        "suppress_tokens": list(range(0, 100, 2)),
     }
     edit_json(folder / "generation_config.json", eos_token_id=greedy(reference, PROMPT, 1), **settings)
     return folder

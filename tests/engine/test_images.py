@@ -140,3 +140,9 @@ def test_a_save_still_takes_images(llava, tmp_path):
     llava.save(tmp_path / "saved")
     with sw.LLM(tmp_path / "saved", tp=1) as again:
         assert again.chat(chat, max_tokens=4).token_ids == llava.chat(chat, max_tokens=4).token_ids
+
+
+def test_text_beside_an_image_cannot_spell_the_end_token(llava):
+    end = llava.tokenizer.eos_token
+    plain, spelled = (llava.chat(chat_with(picture(), each), max_tokens=1).prompt_token_ids for each in ("zq", end))
+    assert llava._prompts.decode(spelled) == llava._prompts.decode(plain).replace("zq", end)

@@ -102,14 +102,14 @@ def test_several_eos_ids_from_either_file(llama, llama_folder, tmp_path, file):
 
 def test_defaults_come_from_the_generation_config(llama_folder, llm, tmp_path, caplog):
     folder = shutil.copytree(llama_folder, tmp_path / "model")
-    edit_json(folder / "generation_config.json", temperature=0.7, top_p=0.8, no_repeat_ngram_size=2)
+    edit_json(folder / "generation_config.json", temperature=0.7, top_p=0.8, typical_p=0.5)
     common = {"max_tokens": 20, "seed": 1}
     with sw.LLM(folder) as plain:
         assert plain.generate(PROMPT, **common) == llm.generate(PROMPT, temperature=0, **common)
         assert plain.generate(PROMPT, temperature=2, **common) == llm.generate(
             PROMPT, temperature=2, top_p=0.8, **common
         )
-    assert "no_repeat_ngram_size" in caplog.text
+    assert "typical_p" in caplog.text
     edit_json(folder / "generation_config.json", do_sample=True)
     with sw.LLM(folder) as sampling:
         assert sampling.generate(PROMPT, **common) == llm.generate(PROMPT, temperature=0.7, top_p=0.8, **common)

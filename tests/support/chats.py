@@ -160,7 +160,7 @@ class Conversation:
     def prompt(self, messages=ASK, **options):
         return self.tokenizer.decode(self.read(messages, **options).ids)
 
-    def pieces(self, said, size=1, reason="stop", grammar=None, **options):
+    def pieces(self, said, size=1, reason="stop", grammar=None, stop=(), **options):
         """Of a reply that the ranks send `size` tokens at a time. `said` is text or ids."""
         chat = self.read(**options)
         protocol = chat.reply.protocol
@@ -169,7 +169,8 @@ class Conversation:
             ids, ends = [*ids, 1], protocol.end_ids(frozenset([1]))
             ids = ids[: 1 + next(place for place, token in enumerate(ids) if token in ends)]
         request = Request(0, chat.ids, Sampling(grammar=grammar))
-        assembler = Assembler(request, 0, protocol.stop_strings, self.reader.decode, protocol.special.by_id, chat.reply)
+        stops = (*stop, *protocol.stop_strings)
+        assembler = Assembler(request, 0, stops, self.reader.decode, protocol.special.by_id, chat.reply)
         pieces = []
         for start in range(0, len(ids), size):
             is_last = start + size >= len(ids)

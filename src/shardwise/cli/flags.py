@@ -116,6 +116,7 @@ _GROUPS = {
         Flag("ignore_eos", bool, "Don't stop at the end-of-sequence token."),
         Flag("logit_bias", str, "A JSON object from token id to bias.", _logit_bias),
         Flag("repetition_penalty", float, "Above 1, discourages tokens of the prompt and the output."),
+        Flag("no_repeat_ngram_size", int, "No run of this many tokens comes twice. 0 is off."),
         Flag("presence_penalty", float, "Subtracted from tokens that the output has."),
         Flag("frequency_penalty", float, "Subtracted for each time that the output has a token."),
         Flag("json_schema", str, "A JSON schema that the output must follow."),

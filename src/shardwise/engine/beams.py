@@ -47,7 +47,7 @@ class BeamSearch:
         stop_ids = len(self._sampling.stop_ids)
         self._considered = max(2, 1 + stop_ids) * beams.count  # so many that enough go on, whichever of them stop
         listed = max(self._considered + stop_ids, self._sampling.logprobs or 0) + len(tokenless)
-        may_reorder = self._sampling.logit_bias or self._sampling.repetition_penalty != 1
+        may_reorder = self._sampling.logit_bias or self._sampling.rules or self._sampling.repetition_penalty != 1
         step = replace(blank.request, incremental=False, is_continued=True)
         if may_reorder or listed > _MOST_LISTED:
             self._step = replace(step, sampling=Sampling(), wants="next_logits")
@@ -91,10 +91,12 @@ class BeamSearch:
         return [] if self.running else self._results()
 
     def _adjusted(self, ids: Array, logprobs: Array, tokens: list[int]) -> Array:
-        """Unlike in sampling, bias and penalty act after the softmax. With either, `ids` are all, in order."""
+        """Unlike in sampling, bias and penalty act after the softmax. With any, `ids` are all, in order."""
         sampling, scores = self._sampling, logprobs.copy()
         if sampling.logit_bias:
             sampling.logit_bias.add_to(scores, range(len(scores)))
+        if sampling.rules:
+            sampling.rules.add_to(scores, range(len(scores)), self._blank.prompt_ids + tokens, not tokens)
         if sampling.repetition_penalty != 1:
             distribution.penalize_repeats(scores, {*self._blank.prompt_ids, *tokens}, sampling.repetition_penalty)
         if len(tokens) < sampling.min_tokens:

@@ -91,9 +91,13 @@ class Assembler:
         self._generated += len(update.token_ids)
         last = update.finish_reason is not None
         shown = update.token_ids[:-1] if update.finish_reason == "stop" else update.token_ids
-        text = self._finder.add(self._text.add(shown, last), last, active=self._generated > sampling.min_tokens)
+        may_stop = self._generated > sampling.min_tokens
+        text = self._finder.add(self._text.add(shown, last), last, may_stop)
         reason = "stop" if self._finder.found else update.finish_reason
         delta = self._parser.add(text, reason) if self._parser else Delta(content=text)
+        if self._answer_finder:
+            delta.content = self._answer_finder.add(delta.content, reason is not None, may_stop)
+            reason = "stop" if self._answer_finder.found else reason
         has_prompt_logprobs = is_first and sampling.prompt_logprobs is not None
         return Completion(
             text=delta.content,
@@ -116,4 +120,6 @@ class Assembler:
         # A reply is a text of its own, so SentencePiece's space before a first word is no part of it.
         is_new_text = reply is not None and not reply.is_continued and not is_bound
         self._text = Detokenizer(self.decode, [] if is_new_text else self.prompt_ids, self.special)
-        self._finder, self._parser = StopFinder(self.stops), reply and reply.new_parser(is_bound)
+        self._parser, of_answer = reply and reply.new_parser(is_bound), reply.answer_stops(self.stops) if reply else []
+        self._finder = StopFinder([each for each in self.stops if each not in of_answer])
+        self._answer_finder = StopFinder(of_answer) if of_answer else None

@@ -7,22 +7,25 @@ from typing import Any, Literal, Self
 
 from shardwise.engine.messages import Grammar, Sampling
 from shardwise.engine.params import SamplingParams
-from shardwise.errors import InvalidArgument, check_integer, notice
+from shardwise.engine.token_rules import TokenRules
+from shardwise.errors import InvalidArgument, check_integer, explained, notice
 
 _LOWEST_TEMPERATURE = 1e-30  # keeps logits / temperature finite
+_OF_BEAMS = {"length_penalty": 1.0, "early_stopping": False}
 
 # Settings of generation_config.json that change transformers' output and not ours, with their neutral values.
 _NOT_APPLIED = {
     "num_beams": 1,
-    "no_repeat_ngram_size": 0,
     "typical_p": 1,
     "epsilon_cutoff": 0,
     "eta_cutoff": 0,
-    "min_length": 0,
-    "bad_words_ids": [],
-    "suppress_tokens": [],
-    "begin_suppress_tokens": [],
-    "sequence_bias": [],
+    "top_h": None,
+    "guidance_scale": 1,
+    "penalty_alpha": 0,
+    "encoder_repetition_penalty": 1,
+    "encoder_no_repeat_ngram_size": 0,
+    "exponential_decay_length_penalty": None,
+    "watermarking_config": None,
     "forced_bos_token_id": None,
     "forced_eos_token_id": None,
     "renormalize_logits": False,
@@ -44,6 +47,8 @@ class Defaults:
     params: SamplingParams
     eos_ids: frozenset[int]
     of_beams: Mapping[str, Any]  # checked only if a call uses them
+    rules: TokenRules
+    min_length: int  # of the prompt and the output
 
     @classmethod
     def from_generation_config(cls, settings: Mapping[str, Any], other_eos: Iterable[Any]) -> Self:
@@ -57,16 +62,23 @@ class Defaults:
                 top_p=settings.get("top_p"),
                 min_p=settings.get("min_p"),
                 repetition_penalty=settings.get("repetition_penalty"),
+                no_repeat_ngram_size=settings.get("no_repeat_ngram_size"),
                 temperature=settings.get("temperature", 1.0) if settings.get("do_sample") else 0.0,
                 min_tokens=settings.get("min_new_tokens"),
                 stop=settings.get("stop_strings"),
             )
             eos: Any = next((ids for ids in (settings.get("eos_token_id"), *other_eos) if ids is not None), [])
             eos_ids = [check_integer("eos_token_id", each) for each in (eos if isinstance(eos, list) else [eos])]
+            min_length = check_integer("min_length", settings.get("min_length", 0))
+            with explained("a list of banned or biased tokens cannot be read", InvalidArgument):
+                rules = TokenRules.from_generation_config(settings, eos_ids)
         except InvalidArgument as error:
             raise InvalidArgument(f"In the model's generation_config.json: {error}") from None
-        of_beams = {"length_penalty": 1.0, "early_stopping": False}
-        return cls(params, frozenset(eos_ids), {name: settings.get(name, each) for name, each in of_beams.items()})
+        of_beams = {name: settings.get(name, each) for name, each in _OF_BEAMS.items()}
+        return cls(params, frozenset(eos_ids), of_beams, rules, min_length)
+
+    def without_rules(self) -> Self:
+        return replace(self, rules=TokenRules())
 
     def beams(self, given: SamplingParams) -> Beams:
         filled: Any = replace(given, **{name: v for name, v in self.of_beams.items() if getattr(given, name) is None})
@@ -75,9 +87,9 @@ class Defaults:
     def stop_strings(self, given: SamplingParams) -> Sequence[str]:
         return (self.params.stop if given.stop is None else given.stop) or ()
 
-    def resolve(self, given: SamplingParams, vocabulary: int, room: int, grammar: Grammar | None = None) -> Sampling:
-        """`room` is how many tokens the context has left after the prompt."""
-
+    def resolve(
+        self, given: SamplingParams, vocabulary: int, context: int, prompt_length: int, grammar: Grammar | None
+    ) -> Sampling:
         def chosen(name: str, neutral: Any) -> Any:
             values = (getattr(given, name), getattr(self.params, name), neutral)
             return next(value for value in values if value is not None)
@@ -88,10 +100,11 @@ class Defaults:
         for name in ("logprobs", "prompt_logprobs"):
             check_integer(name, getattr(given, name) or 0, 0, vocabulary)
         temperature, top_k = chosen("temperature", 0.0), chosen("top_k", 0)
-        eos_ids = () if given.ignore_eos else self.eos_ids
+        eos_ids, room = () if given.ignore_eos else self.eos_ids, context - prompt_length
+        rules = replace(self.rules, no_repeat_ngram_size=chosen("no_repeat_ngram_size", 0))
         return Sampling(
             max_tokens=min(given.max_tokens or room, room),
-            min_tokens=0 if grammar else chosen("min_tokens", 0),
+            min_tokens=0 if grammar else chosen("min_tokens", max(0, self.min_length - prompt_length)),
             stop_ids=frozenset([*(given.stop_token_ids or ()), *eos_ids, *([grammar.eos] if grammar else [])]),
             temperature=temperature and max(temperature, _LOWEST_TEMPERATURE),
             top_k=top_k if 0 < top_k < vocabulary else 0,
@@ -105,4 +118,5 @@ class Defaults:
             logprobs=given.logprobs,
             prompt_logprobs=given.prompt_logprobs,
             grammar=grammar,
+            rules=rules if rules and not grammar else None,
         )

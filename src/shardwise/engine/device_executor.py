@@ -101,7 +101,7 @@ class DeviceExecutor(Executor):
         outputs = [each for chunk in step.chunks for each in self._outputs(chunk)]
         is_awaited = any(not each.is_sampled or each.logprobs is not None for each in outputs)
         is_awaited |= any(self._draws[chunk.request].request.wants != "tokens" for chunk in step.chunks)
-        is_awaited |= any(each.draw.constraint for each in outputs)  # its next mask depends on this token
+        is_awaited |= any(each.draw.has_changing_bias for each in outputs)  # its next mask depends on this token
         return _Started(step, outputs, self._device.start(step.chunks, outputs, self._captures(step)), is_awaited)
 
     def _finish(self, started: _Started) -> list[Update]:

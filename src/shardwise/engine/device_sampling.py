@@ -35,7 +35,7 @@ class Picker:
         sampling, pick = draw.sampling, Pick()
         penalties = (_within(sampling.repetition_penalty), sampling.presence_penalty, sampling.frequency_penalty)
         bars_stops = position - len(draw.request.prompt) < sampling.min_tokens
-        if sampling.logit_bias or bars_stops or draw.constraint or penalties != (1, 0, 0):
+        if sampling.logit_bias or sampling.rules or bars_stops or draw.constraint or penalties != (1, 0, 0):
             pick = Pick(0, 0, self._slot(draw, bars_stops), *pick[3:7], *penalties)
         if not sampling.temperature:
             return pick
@@ -59,7 +59,7 @@ class Picker:
             marks[list(draw.seen)] = 1
             marks[list(draw.generated)] += 2 * np.fromiter(draw.generated.values(), np.int32)
             self._historian.write_history("marks", slot, marks)
-        if barred != bars_stops or draw.constraint:
+        if barred != bars_stops or draw.has_changing_bias:
             biases = np.zeros(words, np.float32)
             draw.add_bias(biases)
             biases[draw.stops if bars_stops else []] = -math.inf

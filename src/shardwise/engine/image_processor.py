@@ -1,11 +1,14 @@
 """From a rendered chat and its images to token ids and the arrays that the model's forward takes."""
 
 import contextlib
+import copy
 import threading
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from shardwise.checkpoint.dtypes import Array
+from shardwise.engine.chat.escapes import MARK, unescaping
 from shardwise.errors import InvalidArgument, explained
 
 if TYPE_CHECKING:
@@ -30,6 +33,12 @@ class ImageProcessor:
         template = self._processor.chat_template
         return template.get("default") if isinstance(template, dict) else template
 
+    @cached_property
+    def _unescaping(self) -> Any:
+        processor = copy.copy(self._processor)
+        processor.tokenizer = unescaping(processor.tokenizer)
+        return processor
+
     def refuse_placeholders(self, text_ids: Sequence[int], name: str) -> None:
         for token_id in self._placeholders.keys() & text_ids:
             raise InvalidArgument(
@@ -48,9 +57,8 @@ class ImageProcessor:
         self, text: str, images: "list[Image]", name: str, special_tokens: bool
     ) -> tuple[list[int], dict[str, Array]]:
         with explained(f"{name} has images that the model's processor refuses", InvalidArgument), self._lock:
-            tensors = self._processor(
-                text=[text], images=[images], add_special_tokens=special_tokens, return_tensors="pt"
-            )
+            processor = self._unescaping if MARK in text else self._processor
+            tensors = processor(text=[text], images=[images], add_special_tokens=special_tokens, return_tensors="pt")
             inputs = {key: value.numpy() for key, value in tensors.items() if value is not None}
         ids = inputs.pop("input_ids")[0].tolist()
         if self._placeholders.keys().isdisjoint(ids):

@@ -14,6 +14,7 @@ from shardwise.decoder.description import Description
 from shardwise.engine.blocks import Reach
 from shardwise.engine.drafts import Draft, Speculation
 from shardwise.engine.logit_bias import LogitBias
+from shardwise.engine.token_rules import TokenRules
 from shardwise.errors import ShardwiseError
 from shardwise.ranks.placement import Placement
 from shardwise.sharding.grid import Grid
@@ -135,6 +136,7 @@ class Sampling:
     logprobs: int | None = None
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
+    rules: TokenRules | None = None
 
     def __post_init__(self) -> None:
         if isinstance(biases := cast(object, self.logit_bias), Mapping):

@@ -22,6 +22,8 @@ MAX_SAMPLES = 10_000
 MAX_BEAMS = 256
 MAX_LOGPROBS = 2048  # every rank builds a step's entries; logits() gives whole rows
 STRUCTURES = ("json_schema", "regex", "choice")
+NOT_WITH_STRUCTURES = ("min_tokens", "ignore_eos", "no_repeat_ngram_size")  # they could leave no token to choose
+_LONGEST_NGRAM = 256
 
 # Options that beam search does not apply, with their neutral values.
 _NOT_WITH_BEAMS = {
@@ -57,6 +59,7 @@ class SamplingParams:
     prompt_logprobs: int | None = None
     logit_bias: Mapping[int, float] | None = None
     repetition_penalty: float | None = None
+    no_repeat_ngram_size: int | None = None
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     json_schema: Mapping[str, Any] | str | None = None
@@ -82,6 +85,7 @@ class SamplingParams:
             ("logprobs", check_integer, 0, MAX_LOGPROBS),
             ("prompt_logprobs", check_integer, 0, MAX_LOGPROBS),
             ("repetition_penalty", check_number, 1e-6, 1e6),
+            ("no_repeat_ngram_size", check_integer, 0, _LONGEST_NGRAM),
             ("length_penalty", check_number, -10, 10),
         ]
         checked = {
@@ -127,7 +131,7 @@ class SamplingParams:
 
     def _checked_structure(self) -> dict[str, Any]:
         given = [name for name in STRUCTURES if getattr(self, name) is not None]
-        given += [name for name in ("min_tokens", "ignore_eos") if given and getattr(self, name)]
+        given += [name for name in NOT_WITH_STRUCTURES if given and getattr(self, name)]
         if len(given) > 1:
             raise InvalidArgument(f"{given[0]} and {given[1]} cannot be used together.")
         if self.json_schema is not None:

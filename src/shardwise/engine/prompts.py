@@ -9,6 +9,8 @@ from typing import Any
 
 from shardwise.backends.interface import NO_TOKEN
 from shardwise.checkpoint.dtypes import Array
+from shardwise.engine.chat.escapes import MARK, can_unescape, unescaping
+from shardwise.engine.chat.history import unparsed_arguments
 from shardwise.engine.chat.parts import read_parts
 from shardwise.engine.chat.protocol import ReplyPlan
 from shardwise.engine.chat.reader import Chat, ChatOptions, ChatReader
@@ -91,6 +93,10 @@ class PromptReader:
         own = self.images.chat_template if isinstance(self.images, ImageProcessor) else None
         return ChatReader(self.require_tokenizer("A chat"), own)
 
+    @cached_property
+    def _unescaping(self) -> Any:
+        return unescaping(self.tokenizer)
+
     def read(self, prompt: object, name: str, new_tokens: int = 1) -> list[int]:
         """`new_tokens` of the context must be left after it."""
         prompt = _plain(prompt)
@@ -138,6 +144,7 @@ class PromptReader:
                 f'{name} must be a list of messages such as {{"role": "user", "content": "Hi"}}, '
                 f"not {reprlib.repr(messages)}."
             )
+        self._refuse_far_too_long(unparsed_arguments(messages), name)  # parsed, they would take twenty times as much
         parts = read_parts(messages, name)
         chat = Chat(self.chats.protocol(options), parts.messages, options, name)
         if isinstance(self.images, ImageProcessor):
@@ -146,14 +153,16 @@ class PromptReader:
             reason = self.images or "It is no vision-language model."
             raise InvalidArgument(f"{name} has an image. Only text can be sent to this model. {reason}")
         text = chat.render()
-        ids = self._encode(text, name, special_tokens=False)  # the template writes its own
+        ids = self._encode_chat(text, name, special_tokens=False)  # the template writes its own
         return Encoded(self._checked(ids, name, 1), reply=chat.plan(text))
 
     def _read_for_vision(self, chat: Chat, given: list[object], name: str, processor: ImageProcessor) -> Encoded:
         text = chat.render(hide_images=True)
         # As in transformers: these templates may leave the first token to the tokenizer.
         special_tokens = not (self.tokenizer.bos_token and text.startswith(self.tokenizer.bos_token))
-        ids, inputs = self._encode(text, name, special_tokens), dict[str, Array]()
+        ids, inputs = self._encode_chat(text, name, special_tokens), dict[str, Array]()
+        if MARK in text:  # a placeholder is refused even so, since it may be meant for an image
+            self._encode(text.replace(MARK, ""), name, special_tokens)
         if given:
             text, images = chat.render(), open_images(given, name)
             if (estimate := processor.estimate_tokens(images)) > 2 * self.context:  # spares their large arrays
@@ -161,22 +170,25 @@ class PromptReader:
             ids, inputs = processor.encode(text, images, name, special_tokens)
         return Encoded(self._checked(ids, name, 1), inputs, reply=chat.plan(text))
 
-    def _encode(self, text: str, name: str, special_tokens: bool) -> list[int]:
-        tokenizer = self.require_tokenizer("A prompt in text")
+    def _encode_chat(self, text: str, name: str, special_tokens: bool) -> list[int]:
+        is_escaped = MARK in text and can_unescape(self.tokenizer)
+        return self._encode(text, name, special_tokens, self._unescaping if is_escaped else None)
 
-        def encode(part: str) -> list[int]:
-            with explained(f"{name} is not text that the tokenizer can read", InvalidArgument):
-                return list(tokenizer.encode(part, add_special_tokens=special_tokens, verbose=False))
-
-        sample = 16 * self.context
-        while sample < len(text):  # a text far too long is refused without reading all of it
-            if len(encode(text[:sample])) > 2 * self.context:
-                raise self._too_long(name, f"{len(text):,} characters and over {2 * self.context}")
-            sample *= 4
-        ids = encode(text) if text else []
+    def _encode(self, text: str, name: str, special_tokens: bool, tokenizer: Any = None) -> list[int]:
+        tokenizer = self.require_tokenizer("A prompt in text") if tokenizer is None else tokenizer
+        self._refuse_far_too_long(text, name)
+        ids = _ids(tokenizer, text, name, special_tokens) if text else []
         if isinstance(self.images, ImageProcessor):
             self.images.refuse_placeholders(ids, name)
         return ids
+
+    def _refuse_far_too_long(self, text: str, name: str) -> None:
+        """Without reading all of it."""
+        sample = 16 * self.context
+        while sample < len(text):
+            if len(_ids(self.tokenizer, text[:sample], name, special_tokens=False)) > 2 * self.context:
+                raise self._too_long(name, f"{len(text):,} characters and over {2 * self.context}")
+            sample *= 4
 
     def _checked(self, ids: Sequence[Any], name: str, new_tokens: int) -> list[int]:
         self.check_length(len(ids), name, new_tokens)
@@ -196,8 +208,15 @@ class PromptReader:
         )
 
 
+def _ids(tokenizer: Any, text: str, name: str, special_tokens: bool) -> list[int]:
+    with explained(f"{name} is not text that the tokenizer can read", InvalidArgument):
+        return list(tokenizer.encode(text, add_special_tokens=special_tokens, verbose=False))
+
+
 def _is_message(message: object) -> bool:
     if not isinstance(message, Mapping) or not isinstance(message.get("role"), str):
         return False
     content = message.get("content")
+    if message["role"] == "tool" and isinstance(content, Mapping | int | float):
+        return True
     return isinstance(content, str | list) or (content is None and message["role"] == "assistant")

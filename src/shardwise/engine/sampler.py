@@ -25,7 +25,7 @@ class Draw:
     def __init__(self, request: Request, words: range, grammars: Grammars | None = None) -> None:
         self.request, self.sampling, self._words = request, request.sampling, words
         self.position = len(request.prompt)  # of the next token
-        self.tokens = list(request.prompt)  # a fork has none
+        self.tokens = list(request.prompt)  # a fork has them only if its rules need them
         self.identity = object()  # it changes when a device's record of the draw is out of date
         self._grammars = grammars
         penalized = request.prompt if self.sampling.repetition_penalty != 1 else ()
@@ -35,6 +35,8 @@ class Draw:
         self.generated: Counter[int] = Counter()
         grammar = self.sampling.grammar
         self.constraint = Constraint(grammars, grammar, self.sampling.stop_ids) if grammars and grammar else None
+        self._needs_tokens = bool(self.sampling.rules and self.sampling.rules.needs_tokens)
+        self.has_changing_bias = self._needs_tokens or self.constraint is not None
 
     @property
     def is_filtered(self) -> bool:
@@ -48,7 +50,7 @@ class Draw:
     def after(self, token: int) -> "Draw":
         """A fork that has accepted a guess."""
         fork = copy.copy(self)
-        fork.tokens, fork.identity = [], object()
+        fork.tokens, fork.identity = self.tokens.copy() if self._needs_tokens else [], object()
         fork.generated = self.generated.copy() if self._has_penalties else Counter()
         fork.seen = self.seen.copy() if self._has_penalties else set()
         fork.constraint = self.constraint and self.constraint.copy()
@@ -76,6 +78,8 @@ class Draw:
     def add_bias(self, scores: Array) -> None:
         if self.sampling.logit_bias:
             self.sampling.logit_bias.add_to(scores, self._words)
+        if self.sampling.rules is not None:
+            self.sampling.rules.add_to(scores, self._words, self.tokens, self.position == len(self.request.prompt))
 
     def scores(self, logits: Array) -> Array:
         """The logits after bias, penalties, min_tokens, the grammar and temperature."""

@@ -22,11 +22,14 @@ def start_chat(generator: Generator, request: ChatRequest) -> Reply:
     listed, choice = [each.model_dump() for each in request.tools], request.tool_choice
     check_size("tools", listed)
     tools = read_tools(listed, choice.model_dump() if isinstance(choice, Tool) else choice)
-    effort = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
-    prompt = generator.read_chat(list(map(_plain, request.messages)), effort | request.chat_template_kwargs, tools)
+    variables = request.model_dump(include={"add_generation_prompt", "continue_final_message"}, exclude_none=True)
+    effort: dict[str, Any] = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
+    effort |= {"enable_thinking": False} if request.reasoning_effort == "none" else {}
+    messages = list(map(_plain, request.messages))
+    prompt = generator.read_chat(messages, variables | effort | request.chat_template_kwargs, tools)
     plan = prompt.reply
     assert plan
-    if effort and "reasoning_effort" not in plan.protocol.template.source:
+    if effort and not any(name in plan.protocol.template.source for name in effort):
         raise Refusal(400, "reasoning_effort is not supported by this model's chat template.", "reasoning_effort")
     stream = generator.start([prompt], params, request.stream)
     return Reply(request, [prompt], stream, lambda _: _Writer(generator, request, plan), "chat.completion")

@@ -18,14 +18,11 @@ _Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 _TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
 _SAME_IN_PYTHON = {
     *("min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "n", "stop_token_ids", "ignore_eos"),
-    *("repetition_penalty", "presence_penalty", "frequency_penalty", "regex", "choice"),
+    *("repetition_penalty", "no_repeat_ngram_size", "presence_penalty", "frequency_penalty", "regex", "choice"),
     *("num_beams", "length_penalty", "early_stopping"),
 }
 # Options that beam search refuses, as a request asks for them.
-_NOT_WITH_BEAMS = {
-    "json_schema": "response_format",
-    "prompt_logprobs": "echo and logprobs",
-}
+_NOT_WITH_BEAMS = {"json_schema": "response_format", "prompt_logprobs": "echo and logprobs"}
 
 
 class _Strict(BaseModel):
@@ -123,6 +120,7 @@ class Generation(_Request):
     min_p: float | None = None
     min_tokens: int | None = None
     repetition_penalty: float | None = None
+    no_repeat_ngram_size: int | None = None
     stop_token_ids: Annotated[list[int], Field(max_length=1024, fail_fast=True)] | None = None
     ignore_eos: bool = False
     regex: str | None = None
@@ -177,6 +175,8 @@ class ChatRequest(Generation):
     tool_choice: Literal["none", "auto", "required"] | Tool = "auto"
     parallel_tool_calls: bool = True
     reasoning_effort: str | None = Field(None, max_length=32)
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
     chat_template_kwargs: dict[str, Any] = Field(default_factory=dict)
     modalities: Annotated[list[Literal["text"]], Field(fail_fast=True)] | None = None
     # These change no answer.

@@ -60,6 +60,7 @@ class Choice:
             top_p=self.top_p or 1,
             min_p=0,
             repetition_penalty=1,
+            no_repeat_ngram_size=0,
             logit_bias=dict.fromkeys(self.banned, -math.inf),
             seed=int(torch.randint(2**62, ())),  # so that torch.manual_seed repeats a sample
             stop=(),

@@ -13,6 +13,7 @@ from shardwise.llm import LLM
 class Ranks:
     def __init__(self, llm: LLM) -> None:
         self.llm = llm
+        llm._defaults = llm._defaults.without_rules()  # the old tool never read generation_config.json
         self._model: Any = llm.as_transformers()
         # One step of generate is the public way to the last logits alone. The checkpoint's settings must not shape it.
         self._model.generation_config = transformers.GenerationConfig(

@@ -40,7 +40,8 @@ class CallReader:
         if self.is_bare:
             self.opening = pattern(heads[0].strip() + "{" * (form.keys is not None))
         self._opening = re.compile(self.opening)
-        self._between = re.compile(_NOTHING if form.between is None else self._pattern(form.between))
+        between = ";" if form.between is None and form.keys else form.between  # as Llama 3 joins its calls
+        self._between = re.compile(_NOTHING if between is None else self._pattern(between))
         self._closing = re.compile(any_start_of(form.closing))
         closers = [each.strip() for text in (form.closing, form.between or "") for each in pieces(text.strip())[:1]]
         closer = "|".join(map(pattern, closers)) or _NOTHING
@@ -201,7 +202,8 @@ class _MemberReader:
         ends = re.compile(re.escape(core) if core else "\n|(?=\\S)").finditer(text, start)
         value, end = self._up_to(text, start, (each.span() for each in ends), None, checks=not depth)
         value = value.removesuffix(after[: len(after) - len(after.lstrip())] if core else "")
-        return value[9:-3] if value.startswith("<![CDATA[") and value.endswith("]]>") else value, end
+        is_wrapped = self._members.has_cdata and value.startswith("<![CDATA[") and value.endswith("]]>")
+        return value[9:-3] if is_wrapped else value, end
 
     def _up_to(
         self,

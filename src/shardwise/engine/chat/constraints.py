@@ -9,7 +9,7 @@ from shardwise.engine.chat.markers import NAME, is_distinct
 from shardwise.engine.chat.protocol import ReplyPlan
 from shardwise.engine.grammar_limits import check_schema
 from shardwise.engine.messages import FreeThought
-from shardwise.engine.params import SamplingParams
+from shardwise.engine.params import NOT_WITH_STRUCTURES, SamplingParams
 from shardwise.errors import InvalidArgument
 
 
@@ -19,7 +19,7 @@ class ReplyGrammar:
         is_strict = bool(tools and any(each.is_strict for each in tools.by_name.values()))
         self.binds_calls = bool(tools and (tools.is_required or is_strict or params.json_schema is not None))
         if self.binds_calls:
-            given = [name for name in ("regex", "choice", "min_tokens", "ignore_eos") if getattr(params, name)]
+            given = [name for name in ("regex", "choice", *NOT_WITH_STRUCTURES) if getattr(params, name)]
             for name in given + ["num_beams"] * (params.num_beams > 1):
                 raise InvalidArgument(f"{name} cannot be used with a strict or required tool.")
 
@@ -35,7 +35,7 @@ class ReplyGrammar:
                 opening = self._opening(trigger := trigger_of(calls), calls, plan.tools.by_name)
                 options, has_space = [rules.after(trigger)], False
             else:
-                options = [rules.required(), *([] if plan.tools.is_required else options)]
+                options = [rules.required(protocol.form.joint), *([] if plan.tools.is_required else options)]
         for schema in lark.schemas:
             check_schema(schema)
         return lark.text(f"{lark.space() * has_space} {lark.one_of(options)}"), opening

@@ -1,9 +1,10 @@
 """How a model lays out a reply. All markers are coded text (see `markers`)."""
 
-from dataclasses import dataclass
+import re
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from shardwise.engine.chat.markers import KEY, SpecialTokens
+from shardwise.engine.chat.markers import ID, KEY, MARKER, NAME, SpecialTokens
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Members:
     separator: str = ""
     quote: str | None = None  # None if strings are not quoted, so that only the schema tells "1" from 1
     is_sorted: bool = False
+    has_cdata: bool = False  # around a string with markup in it
 
     @property
     def repeats_key(self) -> bool:
@@ -53,6 +55,13 @@ class CallFormat:
     members: Members | None = None
     follows_prose: bool = False  # the template writes content, and then a call with no marker
     without_arguments: "CallFormat | None" = None  # if it then also leaves out the markers around them
+
+    @property
+    def without_ids(self) -> "CallFormat":
+        """Mistral's templates write an id after the name, which its models leave out."""
+        with_id = re.compile(f"(?<={NAME})(?:{MARKER.pattern}){ID}")
+        heads = tuple(with_id.sub("", each) for each in self.heads)
+        return replace(self, heads=heads, between=self.between and with_id.sub("", self.between))
 
 
 def described_calls(special: SpecialTokens) -> CallFormat:

@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 import reprlib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from itertools import groupby
 from typing import Any
 
@@ -18,9 +18,15 @@ _EXAMPLE = '<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</t
 _INSTRUCTION = "You can call these tools:\n{tools}\n\nTo call one, write:\n{example}"
 
 
-def fitted(messages: Sequence[Message], history: History, name: str, instruction: str = "") -> list[Message]:
+def fitted(
+    messages: Sequence[Message],
+    history: History,
+    name: str,
+    instruction: str = "",
+    escape: Callable[[Message], Message] = dict,
+) -> list[Message]:
     """`instruction` is for the system message."""
-    fit = _with_ids([_tidied(each, name) for each in messages], history)
+    fit = _with_ids([escape(_tidied(each, name)) for each in messages], history)
     if not history.shows_calls:
         runs = groupby(fit, lambda message: message["role"] == "tool")  # roles may have to alternate
         fit = [each for is_tool, run in runs for each in ([_results(list(run))] if is_tool else map(_as_text, run))]
@@ -69,16 +75,29 @@ def _tidied(given: Message, name: str) -> Message:
     }
     if thought := next((message[key] for key in THOUGHT_FIELDS if isinstance(message.get(key), str)), None):
         message |= dict.fromkeys(THOUGHT_FIELDS, thought)  # each template reads its own
-    if calls := message.pop("tool_calls", None):
-        message["tool_calls"] = [
-            _tidied_call(each, name) for each in (calls if isinstance(calls, list | tuple) else [calls])
-        ]
+    if message.pop("tool_calls", None):
+        message["tool_calls"] = [_tidied_call(each, name) for each in _calls_of(given)]
     return message
 
 
-def _tidied_call(call: Any, name: str) -> Message:
+def unparsed_arguments(messages: Sequence[Message]) -> str:
+    functions = (_function_of(call) for each in messages for call in _calls_of(each))
+    return "".join(text for each in functions if isinstance(text := each.get("arguments"), str))
+
+
+def _calls_of(message: Message) -> Sequence[Any]:
+    calls = message.get("tool_calls") or []
+    return calls if isinstance(calls, list | tuple) else [calls]
+
+
+def _function_of(call: Any) -> Mapping[str, Any]:
     function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+    return function if isinstance(function, Mapping) else {}
+
+
+def _tidied_call(call: Any, name: str) -> Message:
+    function = _function_of(call)
+    if not isinstance(function.get("name"), str):
         raise InvalidArgument(f"{name} has a tool call without a function's name: {reprlib.repr(call)}.")
     arguments = given = function.get("arguments") or {}
     if isinstance(given, str):

@@ -98,10 +98,12 @@ class CallRules:
     def __init__(self, lark: Lark, calls: CallFormat, tools: Sequence[Tool], is_required: bool) -> None:
         self._lark, self._calls, self._tools, self._is_required = lark, calls, tools, is_required
 
-    def required(self) -> str:
-        """One whole call."""
+    def required(self, joint: str) -> str:
+        """One whole call. `joint` comes between a thought and its head."""
         calls = self._calls
-        return self._call([each.lstrip() for each in calls.heads[:2] + calls.heads[3:]], calls.closing)
+        others = calls.heads[2 + calls.follows_prose :]
+        heads = [*calls.heads[:2], *others, *(joint + each for each in others)]
+        return self._call([each.lstrip() for each in heads], calls.closing)
 
     def after(self, trigger: str) -> str:
         """The rest of a call that the model has begun, and any that follow without a trigger of their own."""

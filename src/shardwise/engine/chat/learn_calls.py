@@ -170,9 +170,9 @@ def _learn_members(calls: CallProbe) -> Members:
     if quote and after == quote + other_after:
         value = Value(other_before, other_after)
         return Members(opening, value, value, separator, quote, is_sorted)
-    return Members(
-        opening, Value(before, after), Value(_any_type(before, other_before), other_after), separator, None, is_sorted
-    )
+    other = Value(_any_type(before, other_before), other_after)
+    has_cdata = f"<![CDATA[<{VALUES[0]}" in calls.written({KEYS[0]: f"<{VALUES[0]}"})
+    return Members(opening, Value(before, after), other, separator, None, is_sorted, has_cdata)
 
 
 def _any_type(of_string: str, of_number: str) -> str:

@@ -49,11 +49,15 @@ class Delta:
 class Trimmer:
     """Passes on a field's text, and keeps back whitespace that may turn out to belong to a marker."""
 
-    def __init__(self, trims_start: bool) -> None:
+    def __init__(self, trims_start: bool, keeps_indent: bool = False) -> None:
         self._trims, self._held, self.has_text = trims_start, "", False
+        self._keeps_indent, self._trimmed = keeps_indent, ""
 
     def add(self, text: str, holds: bool = True) -> str:
-        text = text.lstrip() if self._trims else text
+        if self._trims:
+            self._trimmed += text.removesuffix(text := text.lstrip())
+            if text and self._keeps_indent and "\n" in self._trimmed:
+                text = self._trimmed.rpartition("\n")[2] + text
         if not (kept := text.rstrip() if holds else text):
             self._held += text
             return ""
@@ -62,7 +66,7 @@ class Trimmer:
 
     def pause(self) -> None:
         """At a marker. Whitespace before it is kept only if the field goes on."""
-        self._trims, self._held = True, (self._held or "\n") * self.has_text
+        self._trims, self._trimmed, self._held = True, "", (self._held or "\n") * self.has_text
 
     def rest(self) -> str:
         return "" if self._trims else self._held
@@ -78,11 +82,13 @@ class Patterns:
         self.thought_opening, self.thought_closing = any_of([thought.opening]), any_of([thought.closing])
         self.content_opening = any_of(form.content_openings)
         self.skipped = any_of([form.joint, thought.closing])
+        self.headers = any_of([thought.opening, form.joint, *form.content_openings])
         closings = [(pieces(each.strip())[0], each.strip()) for each in form.content_closings]
         self.content_closing = re.compile(
             "|".join(pattern(first.strip()) + any_start_of(whole[len(first) :]) for first, whole in closings) or "(?!)"
         )
-        known = [form.calls, form.calls and form.calls.without_arguments, described_calls(special)]
+        own = [form.calls, form.calls.without_arguments, form.calls.without_ids] if form.calls else []
+        known = [*own, described_calls(special)]
         marked = [each for each in dict.fromkeys(known) if each and has_tools]
         self.marked = list(map(CallReader, marked))
         self.bare = list(map(CallReader, _BARE)) if has_tools else []
@@ -98,9 +104,11 @@ class Patterns:
 class ReplyParser:
     """Takes coded text. Calls count only outside the thought, and text that is no valid call stays content."""
 
-    def __init__(self, patterns: Patterns, tools: Mapping[str, Tool], state: State, trims_start: bool) -> None:
+    def __init__(
+        self, patterns: Patterns, tools: Mapping[str, Tool], state: State, trims_start: bool, keeps_indent: bool = True
+    ) -> None:
         self._patterns, self._tools, self._state = patterns, tools, state
-        self._reasoning, self._content = Trimmer(True), Trimmer(trims_start)
+        self._reasoning, self._content = Trimmer(True), Trimmer(trims_start, keeps_indent)
         self._is_prose = state == "content"  # whether the content has begun
         self._text, self._next_try, self._is_cut, self._delta = "", 0, False, Delta()
 
@@ -133,12 +141,18 @@ class ReplyParser:
             return end
         if found := match(patterns.content_opening, text, start):
             return self._enter("content", found.end())
-        if not self._is_prose and (found := match(patterns.thought_opening, text, start)):
+        may_think = not self._is_prose or patterns.form.joint.strip()  # where each field is a message of its own
+        if may_think and (found := match(patterns.thought_opening, text, start)):
             return self._enter("thought", found.end())
         if found := match(patterns.skipped, text, start) or match(patterns.content_closing, text, start):
             return self._enter("between", found.end())
+        if self._is_cut and self._is_start_of_header(text[start:-1]):
+            return len(text)
         self._state = "content"
         return place
+
+    def _is_start_of_header(self, text: str) -> bool:
+        return bool(re.match(SPECIAL, text) and self._patterns.headers.fullmatch(text))
 
     def _enter(self, state: State, place: int) -> int:
         self._content.pause()
@@ -181,7 +195,7 @@ class ReplyParser:
         if not self._tools or not (found := self._read(start, is_amid_text) or self._read_fenced(start, is_amid_text)):
             return None
         for call in found[0]:
-            self._delta.add_call({"name": call["name"], "arguments": self._spelled(call["arguments"])})
+            self._delta.add_call(self._tools[call["name"]].called_with(self._spelled(call["arguments"])))
         return self._enter("between", found[1])
 
     def _read(self, start: int, is_amid_text: bool) -> Calls | None:

@@ -1,11 +1,12 @@
 """The content parts of a chat's messages: checking them, and shaping them for a template."""
 
+import json
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardwise.engine.images import LowDetail
-from shardwise.errors import InvalidArgument
+from shardwise.errors import InvalidArgument, explained
 
 _IMAGE = {"type": "image"}  # all that a template sees of one
 
@@ -32,11 +33,15 @@ def read_parts(messages: Sequence[Mapping[str, Any]], name: str) -> Parts:
             f'{name} has {what}. Only text, as {{"type": "text", "text": "Hi"}}, and inline images can be sent.'
         )
 
-    checked = [
-        {**each, "content": list(map(read, each["content"]))} if isinstance(each.get("content"), list) else dict(each)
-        for each in messages
-    ]
-    return Parts(checked, images)
+    def checked(message: Mapping[str, Any]) -> dict[str, Any]:
+        if isinstance(content := message.get("content"), str | None):
+            return dict(message)
+        if isinstance(content, list):
+            return {**message, "content": list(map(read, content))}
+        with explained(f"{name} has a tool's result that is no JSON", InvalidArgument):
+            return {**message, "content": json.dumps(content, ensure_ascii=False)}
+
+    return Parts(list(map(checked, messages)), images)
 
 
 def shaped(messages: list[dict[str, Any]], as_lists: bool = False, hide_images: bool = False) -> list[dict[str, Any]]:

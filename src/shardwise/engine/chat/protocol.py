@@ -1,16 +1,18 @@
 """All that is known of how one model converses, and what follows from it for one reply."""
 
 import json
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from shardwise.engine.chat.escapes import Escaper, can_unescape
 from shardwise.engine.chat.formats import CallFormat, described_calls
 from shardwise.engine.chat.learn import learn
-from shardwise.engine.chat.markers import ID, INDEX, KEY, NAME, SpecialTokens
+from shardwise.engine.chat.markers import ID, INDEX, KEY, MARKER, NAME, SPECIAL, SpecialTokens
 from shardwise.engine.chat.parser import Patterns, ReplyParser, State
-from shardwise.engine.chat.probe import CONTENT, KEYS, NAMES, NEXT, QUESTION, TOOLS, user
+from shardwise.engine.chat.probe import CONTENT, KEYS, NAMES, NEXT, QUESTION, TOOLS, assistant, user
 from shardwise.engine.chat.response_template import DeclaredParser
 from shardwise.engine.chat.template import Template
 from shardwise.engine.chat.tools import Tools, read_tools
@@ -49,9 +51,30 @@ class ChatProtocol:
         token = tokenizer.convert_tokens_to_ids(text)
         return int(token) if token is not None and tokenizer.convert_ids_to_tokens(token) == text else None
 
-    def shows_role(self, role: str) -> bool:
+    @cached_property
+    def markers(self) -> set[str]:
+        """Those within a reply, spelled out."""
+        form, calls = self.form, self.form.calls or described_calls(self.special)
+        tags = [form.thought.opening.strip(), form.thought.closing] if form.thought else []
+        around = [*tags, *form.content_openings, *form.content_closings, *calls.heads, calls.closing]
+        declared = self.special.coded(json.dumps(self.declared, ensure_ascii=False))
+        return set(map(self.special.spelled, [*tags, *MARKER.findall(" ".join([*around, declared]))]))
+
+    @cached_property
+    def escape(self) -> Escaper:
+        """Only the tokens that give a chat its structure. Users add others to a model in order to type them."""
+        tokenizer = self.template.tokenizer
+        chat = [{"role": "system", "content": NEXT}, user(QUESTION), assistant()]
+        written = [self._calls.probe.whole(each) for each in (chat, chat[1:])]  # some tokens are put together
+        named = map(str, (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token))
+        known = self.special.coded(" ".join([self.template.source, *written, *named]))
+        tokens = set(map(self.special.spelled, re.findall(SPECIAL, known))) if can_unescape(tokenizer) else set()
+        return Escaper([each for each in tokens if each.strip()], self.markers)
+
+    def shows_role(self, role: str, is_first: bool) -> bool:
         """Also if the template raises, since its own message is then the better one."""
-        chats = ([user(QUESTION), {"role": role, "content": word}] for word in (CONTENT, NEXT))
+        messages = ({"role": role, "content": word} for word in (CONTENT, NEXT))
+        chats = ([each, user(QUESTION)] if is_first else [user(QUESTION), each] for each in messages)
         first, second = map(self._calls.probe.whole, chats)
         return first != second or not first
 
@@ -128,6 +151,14 @@ class ReplyPlan:
     is_continued: bool
     prompt: str = field(compare=False)  # only for a response_template
 
+    def answer_stops(self, stops: Sequence[str]) -> list[str]:
+        """Those that end only the answer, and no thought or call. One with a marker in it is meant for any part."""
+        protocol = self.protocol
+        if not (self.tools or self.state == "thought" or self.may_think or protocol.declared):
+            return []
+        markers = (*protocol.markers, *protocol.stop_strings)
+        return [stop for stop in stops if not any(each in stop for each in markers)]
+
     def new_parser(self, is_bound: bool) -> ReplyParser | DeclaredParser:
         """`is_bound` if a grammar, which spells the learned format, leaves the reply no free text."""
         protocol, tools = self.protocol, self.tools.by_name if self.tools else {}
@@ -135,4 +166,4 @@ class ReplyPlan:
         trims = not self.is_continued and (protocol.form.has_leading_space or (is_bound and thinks))
         if protocol.declared and not is_bound and (not tools or protocol.declares_calls):
             return DeclaredParser(protocol.declared, self.prompt, protocol.special, tools, not self.is_continued)
-        return ReplyParser(protocol.patterns(bool(tools)), tools, self.state, trims)
+        return ReplyParser(protocol.patterns(bool(tools)), tools, self.state, trims, keeps_indent=not is_bound)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
+from shardwise.engine.chat.escapes import with_marks_restored
 from shardwise.engine.chat.formats import CallFormat
 from shardwise.engine.chat.history import Message, alternating, describe_tools, fitted
 from shardwise.engine.chat.markers import NAME_PATTERN
@@ -57,10 +58,10 @@ class Chat:
 
     def __init__(self, protocol: ChatProtocol, messages: Sequence[Message], options: ChatOptions, name: str) -> None:
         self._protocol, self._tools, self._name = protocol, options.tools, name
-        for role in {each["role"] for each in messages} - _USUAL_ROLES:
-            if not protocol.shows_role(role):
-                usual = ", ".join(sorted(_USUAL_ROLES))
-                raise InvalidArgument(f"{name} has the role {role!r}, which the chat template leaves out. Use {usual}.")
+        if "developer" not in protocol.template.source:  # OpenAI's newer name
+            messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
+        for role, is_first in {(each["role"], not index) for index, each in enumerate(messages)}:
+            _check_role(protocol, role, is_first, name)
         history, variables, last = protocol.history, dict(options.variables or {}), messages[-1]
         shown, instruction = [each.shown for each in self._tools.by_name.values()] if self._tools else [], ""
         if shown and "tools" in variables:
@@ -73,14 +74,15 @@ class Chat:
         is_begun = last["role"] == "assistant" and not last.get("tool_calls")
         field = variables.setdefault("continue_final_message", is_begun and "add_generation_prompt" not in variables)
         variables.setdefault("add_generation_prompt", not field)
-        self._variables, self._messages = variables, fitted(messages, history, name, instruction)
+        self._variables, self._messages = variables, fitted(messages, history, name, instruction, protocol.escape)
         begun = shaped(self._messages[-1:])[0].get(field if isinstance(field, str) else "content")
         self._continued = begun if field and isinstance(begun, str) else None
 
     def render(self, hide_images: bool = False) -> str:
         def rendered(messages: list[Message]) -> str:
             as_parts = self._protocol.history.needs_parts
-            return self._protocol.template.render(shaped(messages, as_parts, hide_images), **self._variables)
+            text = self._protocol.template.render(shaped(messages, as_parts, hide_images), **self._variables)
+            return with_marks_restored(text, messages)
 
         with explained(f"{self._name} does not fit the chat template", InvalidArgument):
             try:
@@ -93,6 +95,16 @@ class Chat:
 
     def plan(self, prompt: str) -> ReplyPlan:
         return self._protocol.plan(prompt, self._continued, self._tools)
+
+
+def _check_role(protocol: ChatProtocol, role: str, is_first: bool, name: str) -> None:
+    if role in _USUAL_ROLES:
+        return
+    if (meant := role.strip().lower()) in _USUAL_ROLES and not re.search(f"['\"]{role}['\"]", protocol.template.source):
+        raise InvalidArgument(f"{name} has the role {role!r}, which the model does not know. Use {meant!r}.")
+    if not protocol.shows_role(role, is_first):
+        usual = ", ".join(sorted(_USUAL_ROLES))
+        raise InvalidArgument(f"{name} has the role {role!r}, which the chat template leaves out. Use {usual}.")
 
 
 def _check_names(calls: CallFormat, names: Sequence[str]) -> None:

@@ -10,7 +10,7 @@ from shardwise.engine.chat.formats import described_calls
 from shardwise.engine.chat.markers import SpecialTokens, visible
 from shardwise.engine.chat.parser import Delta, Trimmer
 from shardwise.engine.chat.probe import THOUGHT_FIELDS
-from shardwise.engine.chat.tools import Schema, Tool
+from shardwise.engine.chat.tools import Tool
 
 
 class DeclaredParser:
@@ -21,7 +21,7 @@ class DeclaredParser:
     ) -> None:
         self._declared, self._special, self._tools = declared, special, tools
         self._parser = self._new_parser(prompt)
-        self._reasoning, self._content = Trimmer(True), Trimmer(trims)
+        self._reasoning, self._content = Trimmer(True), Trimmer(trims, keeps_indent=True)
         self._call = ""  # the text of the one that is open
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "DeclaredParser":
@@ -71,12 +71,7 @@ class DeclaredParser:
             self._give_up_call(delta)
             return
         for call in calls:
-            parameters, arguments = self._tools[call["name"]].parameters, call["arguments"]
-            for key, each in arguments.items():
-                schema = Schema(parameters, [parameters]).of_key(key)
-                if isinstance(each, str) and schema.types and "string" not in schema.types:
-                    arguments[key] = schema.typed(each)
-            delta.add_call(call)
+            delta.add_call(self._tools[call["name"]].called_with(call["arguments"]))
         self._call = ""
 
     def _give_up_call(self, delta: Delta) -> None:

@@ -41,6 +41,10 @@ class Tool:
     is_strict: bool
     shown: dict[str, Any]  # to the template
 
+    def called_with(self, arguments: Mapping[str, Any]) -> CalledFunction:
+        schema = Schema(self.parameters, [self.parameters])
+        return {"name": self.name, "arguments": {k: schema.of_key(k).fitted(v) for k, v in arguments.items()}}
+
 
 @dataclass(frozen=True, eq=False)
 class Tools:
@@ -131,6 +135,13 @@ class Schema:
     @property
     def of_items(self) -> "Schema":
         return Schema(self.root, [each.get("items") for each in self.alternatives()])
+
+    def fitted(self, value: Any) -> Any:
+        """Even in JSON, models put quotes around a number, or leave them out around a string of digits."""
+        types = self.types
+        if isinstance(value, str) and types and "string" not in types:
+            return self.typed(value)
+        return str(value) if type(value) is int and types - {"null"} == {"string"} else value
 
     def typed(self, text: str) -> Any:
         """The value that unquoted text stands for. It stays text if it fits no other of the types."""
