@@ -10,6 +10,7 @@ from torch import nn
 from torch.nn import functional
 from torch.utils.flop_counter import FlopCounterMode
 from transformers import DynamicCache
+from transformers.loss import loss_utils
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
@@ -80,6 +81,9 @@ def test_hooks_and_modes_are_refused(switch, message, llama):
         (functional, "linear"),
         (torch, "rsqrt"),
         (torch.Tensor, "mean"),
+        (torch.Tensor, "__mul__"),
+        (functional, "cross_entropy"),
+        (loss_utils, "fixed_cross_entropy"),
         (nn.Linear, "forward"),
         (modeling_llama.LlamaMLP, "forward"),
         (modeling_llama.LlamaRMSNorm, "__call__"),
@@ -104,6 +108,15 @@ def test_a_replaced_attention_function_is_refused_and_an_unused_patch_is_not(lla
         llama[0](IDS)
 
 
+def test_a_replaced_loss_and_a_reloaded_function_are_refused(llama, monkeypatch):
+    with monkeypatch.context() as patches, pytest.raises(sw.ShardwiseError, match=r"'ForCausalLM'\] has been replaced"):
+        patches.setitem(loss_utils.LOSS_MAPPING, "ForCausalLM", doubled(loss_utils.ForCausalLMLoss))
+        llama[0](IDS, labels=IDS)
+    monkeypatch.setattr(modeling_llama.rotate_half, "__code__", (lambda x: x).__code__)
+    with pytest.raises(sw.ShardwiseError, match="rotate_half has been replaced"):
+        llama[0](IDS)
+
+
 @pytest.mark.parametrize(("owner", "name"), [(functional, "gelu"), (branching.Mlp, "forward")])
 def test_a_patch_before_loading_is_refused(owner, name, monkeypatch):
     monkeypatch.setattr(owner, name, doubled(getattr(owner, name)))
@@ -118,6 +131,23 @@ def test_global_values_reach_the_ranks(owner, name, stack, monkeypatch):
         patches.setattr(owner, name, 3.0)
         assert_close(*(each(X) for each in stack))
     assert_close(stack[0](X), before)
+
+
+def test_the_environment_and_edits_that_count_no_version(stack, monkeypatch):
+    def run(model):
+        return model.shifted(x := X.clone()), x
+
+    monkeypatch.setattr(branching, "SHIFT", torch.zeros(16))
+    for gain in ("2", "3", None):
+        monkeypatch.setenv("TEST_GAIN", gain) if gain else monkeypatch.delenv("TEST_GAIN")
+        branching.SHIFT.data.add_(1)
+        assert_close(*map(run, stack))
+
+
+def test_a_backward_pass_to_a_global_tensor_is_refused(stack, monkeypatch):
+    monkeypatch.setattr(branching, "SHIFT", torch.ones(16, requires_grad=True))
+    with pytest.raises(sw.ShardwiseError, match="cannot flow through a handle"):
+        (stack[0].shifted(X.clone()).sum() + branching.SHIFT.sum()).backward()
 
 
 @torch.no_grad()

@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from support import branching
+from support import branching, zoo
 from support.branching import Stack, Training, build, inputs
 from support.matching import assert_same_output
 from support.models import PROMPT, assert_close, tiny
@@ -82,6 +82,23 @@ def _error_of(call):
     return ""
 
 
+def _uses_of_channels(llama):
+    kept, mlp = [], llama.model.layers[0].mlp
+    with torch.no_grad():
+        llama(IDS)
+        with mlp.down_proj.register_forward_pre_hook(lambda _, args: kept.extend(args)):
+            for _ in range(3):
+                llama(IDS)
+    with mlp.act_fn.register_forward_hook(lambda *call: kept.append(call[2].detach().cpu())):
+        llama(IDS).logits.sum().backward()
+    return [_error_of(each.square().mean) for each in (*kept, mlp.up_proj(torch.ones(64)))]
+
+
+def _mlp_by_hand(llama):
+    mlp, x = llama.model.layers[0].mlp, torch.linspace(-1, 1, 64)[None]
+    return mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x))
+
+
 def _on_mesh():
     mesh, found = sw.Mesh(), {}
     for way in ("normalize", "penalty"):
@@ -95,13 +112,26 @@ def _on_mesh():
     attention = sw.parallelize(build(branching.Attention), mesh=mesh, example_inputs=(x := torch.ones(2, 5, 48)))
     found["errors"].append(_error_of(lambda: attention(x, averaged=True)))
 
+    gated = sw.parallelize(build(branching.Gated), mesh=mesh, example_inputs=X)
+    gated(X)
+    found["kept"] = [_error_of(gated.hidden.mean)]
+    gated.gate.data.fill_(2000)
+    found["errors"].append(_error_of(lambda: gated(X)))
+
     llama = sw.parallelize(tiny(), mesh=mesh)
+    found["kept"] += _uses_of_channels(llama)
+    found["by hand"] = torch.no_grad()(_mlp_by_hand)(llama), _error_of(lambda: _mlp_by_hand(llama))
     with torch.no_grad():
         llama.set_attn_implementation("eager")
         found["eager"] = llama.generate(IDS, max_new_tokens=4, return_dict_in_generate=True, output_logits=True).logits
     llama(IDS)
-    llama.model.layers[1].mlp.act_fn = nn.Softmax(-1)
-    found["errors"] += [_error_of(lambda: llama(IDS)) for _ in range(2)]
+    with torch.no_grad():
+        llama(IDS)
+        for mlp in (layer.mlp for layer in llama.model.layers for _ in range(2)):  # in its turn, and out of it
+            former, mlp.act_fn = mlp.act_fn, nn.Softmax(-1)
+            found["errors"] += [_error_of(lambda: llama(IDS)) for _ in range(2)]
+            mlp.act_fn = former
+            llama(IDS), llama(IDS)
     return found
 
 
@@ -120,9 +150,49 @@ def test_on_a_mesh_noise_leaves_the_region_split(on_mesh):
 
 
 def test_on_a_mesh_an_argument_a_returned_part_a_head_count_and_a_swapped_layer_are_refused(on_mesh):
-    assert [REFUSED in each for each in on_mesh["errors"]] == [True] * 5
+    assert [REFUSED in each for each in on_mesh["errors"]] == [True] * 12
+
+
+def test_on_a_mesh_channels_that_were_kept_do_not_pass_for_all(on_mesh):
+    assert ["only this rank's channels" in each for each in on_mesh["kept"]] == [True] * 6
+
+
+def test_on_a_mesh_a_regions_layers_can_be_called_in_turn_without_gradients(on_mesh):
+    output, error = on_mesh["by hand"]
+    assert_close(output, _mlp_by_hand(tiny()).detach())
+    assert "Call the module that has the whole region" in error
 
 
 def test_another_attention_of_transformers_is_answered(on_mesh):
     expected = tiny().generate(IDS, max_new_tokens=4, return_dict_in_generate=True, output_logits=True).logits
     assert_same_output(on_mesh["eager"], expected)
+
+
+REMOTE_CODE = """
+from transformers import Olmo2ForCausalLM
+from transformers.models.olmo2.modeling_olmo2 import Olmo2MLP
+
+
+class Mlp(Olmo2MLP):
+    def forward(self, x):
+        h = self.act_fn(self.gate_proj(x)) * self.up_proj(x)
+        return self.down_proj(h.softmax(-1) if x.shape[1] == 37 else h)
+
+
+class Model(Olmo2ForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.model.layers[-1].mlp = Mlp(config)
+"""
+
+
+def test_on_an_llm_a_refused_branch_ends_only_its_request(tmp_path):
+    whole = zoo.build("olmo2")
+    whole.config.auto_map = {"AutoModelForCausalLM": "branched.Model"}
+    whole.save_pretrained(tmp_path)
+    (tmp_path / "branched.py").write_text(REMOTE_CODE)
+    with sw.LLM(tmp_path, tp=2, trust_remote_code=True) as llm:
+        for _ in range(2):
+            with pytest.raises(sw.ShardwiseError, match=REFUSED):
+                llm.generate([5] * 37, max_tokens=2)
+            assert_close(llm.logits(PROMPT), whole(IDS).logits[0].detach())

@@ -1,6 +1,7 @@
 """Modules with branches that probing does not run."""
 
 import dataclasses
+import os
 
 import torch
 from torch import nn
@@ -10,6 +11,7 @@ from support import custom
 from support.zoo import rerandomised
 
 SCALE = 1.0
+SHIFT = torch.zeros(16)
 
 
 def _zero_the_first(h):
@@ -96,8 +98,24 @@ class Stack(nn.Module):
     def fill(self, x, memory, generator):
         memory["sum"] = memory.get("sum", 0) + self(x.mul_(2)) + torch.rand(1, generator=generator)
 
+    def shifted(self, x):
+        x.data.mul_(float(os.environ.get("TEST_GAIN", "1")))
+        return self(x) + SHIFT
+
     def modes(self):
         return torch.is_grad_enabled(), torch.zeros(1).dtype
+
+
+class Gated(nn.Module):
+    """Its weights decide on the branch, so stand-ins for them take the other one."""
+
+    def __init__(self):
+        super().__init__()
+        self.up, self.down, self.gate = nn.Linear(16, 40), nn.Linear(40, 16), nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        self.hidden = h = functional.gelu(self.up(x))
+        return self.down(h / h.shape[-1] if self.gate > 1000 else h)
 
 
 class Training(nn.Module):

@@ -3,9 +3,10 @@ caller would go unnoticed."""
 
 import contextlib
 import dis
+import importlib
 import inspect
 import operator
-import pkgutil
+import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 from shardwise.errors import InvalidArgument
+from shardwise.modules.outputs import tensors_in
 from shardwise.modules.pickling import can_be_imported
 from shardwise.modules.state import is_plain, state_of
 from shardwise.nn.watch import origin_of
@@ -28,6 +30,7 @@ _FOLLOWED = (
 )
 _OF_TORCH = ("torch", "torch.nn", "torch.linalg", "torch.special", "torch.fft")
 _NOT_CALLED = {"__init__", "__new__", "from_pretrained", "save_pretrained", "__class__", "__dict__"}
+_OPERATORS = ("add", "sub", "mul", "truediv", "matmul", "pow")
 _MISSING = object()
 
 
@@ -37,16 +40,18 @@ class Place:
 
     owner: Any  # an importable name, or a class or function that travels with the model
     name: str
-    kind: Literal["attribute", "item", "global", "cell"] = "attribute"
+    kind: Literal["attribute", "item", "global", "cell", "environment"] = "attribute"
 
     def __str__(self) -> str:
-        if self.kind in ("global", "cell"):
+        if self.kind in ("global", "cell", "environment"):
             return self.name
         owner = self.owner.rpartition(":")[2] if isinstance(self.owner, str) else self.owner.__name__
         return f"{owner}[{self.name!r}]" if self.kind == "item" else f"{owner}.{self.name}"
 
     def getter(self) -> Callable[[], Any]:
         owner = self._resolved()
+        if self.kind == "environment":
+            return partial(os.getenv, self.name)
         if self.kind == "cell":
             return partial(_contents, self._cell())
         table = owner if self.kind == "item" else owner.__globals__ if self.kind == "global" else vars(owner)
@@ -57,11 +62,18 @@ class Place:
             self._cell().cell_contents = value
         elif self.kind == "global":
             self.owner.__globals__[self.name] = value
+        elif self.kind == "environment" and value is None:
+            os.environ.pop(self.name, None)
+        elif self.kind == "environment":
+            os.environ[self.name] = value
         else:
             setattr(self._resolved(), self.name, value)
 
     def _resolved(self) -> Any:
-        return pkgutil.resolve_name(self.owner) if isinstance(self.owner, str) else self.owner
+        if not isinstance(self.owner, str):
+            return self.owner
+        module, _, name = self.owner.partition(":")  # pkgutil would refuse the hash in the name of a hub model's code
+        return getattr(importlib.import_module(module), name) if name else importlib.import_module(module)
 
     def _cell(self) -> Any:
         return self.owner.__closure__[self.owner.__code__.co_freevars.index(self.name)]
@@ -107,6 +119,7 @@ class CodeSnapshot:
             kind: {name for name in vars(kind) if name not in search.names or not _repeats_a_base(kind, name)}
             for kind in search.classes
         }
+        self._functions = [(each, each.__code__) for each in search.functions]
         self._readers = [each.getter() for each in self._variables]
         self._states = [state_of(each()) for each in self._readers]
 
@@ -120,6 +133,9 @@ class CodeSnapshot:
             for place, getter, before in zip(self._code, self._getters, self._bound, strict=True):
                 if _unwrapped(getter()) is not _unwrapped(before):
                     raise _replaced(place, "since the model was loaded")
+        for function, code in self._functions:
+            if function.__code__ is not code and function.__code__ != code:  # as a notebook's autoreload does
+                raise _replaced(function.__qualname__, "since the model was loaded")
         for kind, had in self._classes.items():
             if len(vars(kind)) != len(had):
                 for name in (vars(kind).keys() - had) & self._names:
@@ -138,6 +154,10 @@ class CodeSnapshot:
         yield {index: values[index] for index in changed if values[index] is not _MISSING}
         self._states = states
 
+    def requiring_gradients(self) -> list[Tensor]:
+        """The global tensors that do."""
+        return [each for reader in self._readers for each in tensors_in(reader()) if each.requires_grad]
+
     def check_variables(self) -> None:
         for place, reader, state in zip(self._variables, self._readers, self._states, strict=True):
             if state_of(reader()) != state:
@@ -152,16 +172,16 @@ class _Search:
         self.variables: dict[Place, None] = {}
         self.classes: dict[type, None] = {}
         self.names, self.users_names = {"forward", "__call__", "generate"}, set[str]()
+        self.names.update(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r", "i"))
+        self.functions: list[FunctionType] = []
         self._seen: set[int] = set()
-        self._functions: list[FunctionType] = []
+        self._unread: list[FunctionType] = []
         kinds = {type(each) for each in model.modules()}
         self._packages = {each.__module__.partition(".")[0] for kind in kinds for each in kind.__mro__}
         configs = [vars(each).get("config") for each in model.modules()]
-        self._attentions = {
-            "eager",
-            "sdpa",
-            *filter(None, (getattr(each, "_attn_implementation", "") for each in configs)),
-        }
+        keys = [getattr(each, "_attn_implementation", None) for each in configs]
+        keys += [vars(each).get(name) for each in model.modules() for name in ("loss_type", "rope_type")]
+        self._keys = {"eager", "sdpa", "ForCausalLM", *(each for each in keys if isinstance(each, str))}
         for kind in kinds:
             self._add_class(kind)
             if origin_of(kind.__module__) == "user":  # a handle offers all its methods
@@ -182,10 +202,11 @@ class _Search:
                 for name in sorted(names):
                     if not _repeats_a_base(kind, name):
                         self._bind(Place(_owner(kind), name), vars(kind)[name], kind.__module__)
-            if not self._functions and len(done) == len(self.classes):
+            if not self._unread and len(done) == len(self.classes):
                 return
-            while self._functions:
-                self._read(self._functions.pop())
+            while self._unread:
+                self.functions.append(self._unread.pop())
+                self._read(self.functions[-1])
 
     def _read(self, function: FunctionType) -> None:
         home, codes = _home(function), list(_codes(function.__code__))
@@ -201,9 +222,13 @@ class _Search:
                 self._bind(Place(home, name), value, home, names)
             if is_users and travels:  # by value, with copies of its globals
                 self._bind(Place(function, name, "global"), value, home, names)
-            if hasattr(type(value), "_global_mapping") and can_be_imported(home):  # transformers' registries
-                for key in self._attentions.intersection(value):
+            is_registry = hasattr(type(value), "_global_mapping") or (type(value) is dict and not is_users)
+            if is_registry and can_be_imported(home):  # transformers' functions for attention, losses and rotation
+                for key in self._keys.intersection(value):
                     self._bind(Place(f"{home}:{name}", key, "item"), value[key], home)
+        if is_users and names & {"environ", "getenv"}:
+            texts = [each for code in codes for each in code.co_consts if isinstance(each, str) and each.isidentifier()]
+            self.variables |= {Place(None, each, "environment"): None for each in texts}
         for name in function.__code__.co_freevars if is_users else ():
             place = Place(function, name, "cell")
             if name != "__class__" and (value := place.getter()()) is not _MISSING:
@@ -231,7 +256,7 @@ class _Search:
                 if isinstance(inner := _contents(cell), FunctionType):
                     self._follow(inner)
         if isinstance(value, FunctionType) and self._is_followed(_home(value)):
-            self._functions.append(value)
+            self._unread.append(value)
         if isinstance(value, FunctionType | staticmethod | classmethod | property | partial):
             for name in ("__wrapped__", "__func__", "fget", "func"):
                 if inner := getattr(value, name, None):
@@ -298,7 +323,7 @@ def _identity(value: Any) -> str:
     return value.__name__ if inspect.isroutine(value) or isinstance(value, type) else type(value).__name__
 
 
-def _replaced(place: Place, when: str) -> InvalidArgument:
+def _replaced(place: Place | str, when: str) -> InvalidArgument:
     return InvalidArgument(
         f"{place} has been replaced {when}, but the ranks run the original. Undo the patch, put the change in layers "
         "of your own class and load again, or make it on every rank, with shardwise.launch and mesh=."

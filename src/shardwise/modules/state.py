@@ -19,7 +19,7 @@ def state_of(value: Any, depth: int = 4) -> Any:
     if isinstance(value, Tensor) and torch._is_functional_tensor(value):  # while it is traced, it counts no versions
         return id(value), torch._functionalize_has_data_mutation(value)  # type: ignore[attr-defined]
     if isinstance(value, Tensor):
-        return id(value), None if value.is_inference() else value._version
+        return id(value), None if value.is_inference() else value._version, _checksum(value)
     if isinstance(value, np.ndarray):
         return value.shape, zlib.crc32(value.tobytes())
     if isinstance(value, torch.Generator):
@@ -65,6 +65,14 @@ def assign(old: Any, new: Any) -> Any:
     else:
         return new
     return old
+
+
+def _checksum(tensor: Tensor) -> int | None:
+    """Edits through `.data` or NumPy count no version."""
+    is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
+    if not is_dense or not tensor.is_cpu or tensor.is_quantized:
+        return None
+    return zlib.crc32(tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def _is_record(value: Any) -> bool:

@@ -21,7 +21,7 @@ Site = tuple[str, str, int]  # module, function and line; code that travels by v
 NO_SITE: Site = ("", "", 0)
 ON_LAST_AXIS = "last axis"  # among the arguments of an index
 _LIBRARIES = ("transformers", "peft", "accelerate", "kernels", "fla", "causal_conv1d", "mamba_ssm")
-_FACTS = {
+FACTS = {
     *("dtype", "device", "ndim", "dim", "layout", "itemsize", "element_size", "requires_grad", "is_leaf", "grad_fn"),
     *("is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "is_floating_point", "is_complex", "is_contiguous"),
     *("_version", "__hash__", "retains_grad", "new_zeros", "new_ones", "new_empty", "new_full", "new_tensor"),
@@ -62,6 +62,10 @@ class Watch(TorchFunctionMode):
     def mark_all(self, tensors: Iterable[tuple[Any, str]]) -> None:
         self._marks.update({id(each): (weakref.ref(each), region) for each, region in tensors if each is not None})
 
+    def marked(self) -> list[Tensor]:
+        """Those that something still holds."""
+        return [tensor for held, _ in self._marks.values() if (tensor := held()) is not None]
+
     def unmark(self, value: object) -> None:
         self._marks.pop(id(value), None)
 
@@ -80,10 +84,7 @@ class Watch(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs) if kwargs else func(*args)
-        name = getattr(func, "__name__", "")
-        if name == "__get__":
-            name = getattr(func.__self__, "__name__", name)
-        if name in _FACTS or torch.compiler.is_compiling():
+        if (name := name_of(func)) in FACTS or torch.compiler.is_compiling():
             return result
         if name in READS_VALUES:
             self.reads_values |= _caller()[1] == "user"
@@ -125,6 +126,12 @@ class Watch(TorchFunctionMode):
 
 READS_VALUES = {"__bool__", "__int__", "__float__", "__index__", "__array__", "item", "tolist", "numpy", "equal"}
 WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)
+
+
+def name_of(func: Any) -> str:
+    """Of a torch function or a tensor's property."""
+    name: str = getattr(func, "__name__", "")
+    return getattr(func.__self__, "__name__", name) if name == "__get__" else name
 
 
 def as_whole(value: T) -> T:

@@ -3,18 +3,20 @@
 import functools
 import inspect
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
-from shardwise.modules.outputs import is_cache, tensors_in
+from shardwise.errors import InvalidArgument
+from shardwise.modules.outputs import cache_fields, is_cache, tensors_in
 from shardwise.modules.tree import repeated_layers
 from shardwise.nn.watch import NO_SITE, WATCH, Operation, Watch, origin_of
 from shardwise.probe.calls import Call
+from shardwise.probe.own_channels import confine_all
 from shardwise.sharding.plan import pattern_of
 from shardwise.sharding.regions import Region, owner_of, paths_above
 
@@ -26,33 +28,46 @@ _Weight = tuple[nn.Module, str, str, str]  # its module, table, name and region
 Verify = Callable[[dict[Operation, str], Call, Call], None]
 
 
-@dataclass
 class _Turns:
     """Watching takes about as long as a small layer's work for one token, so like layers take turns.
 
-    Out of its turn, a layer is still watched if its kinds of arguments or its attributes are new. The user's code
-    always is, unless it decodes from a cache and reads no values.
+    Out of its turn, a layer is still watched if its kinds of arguments or its attributes are new. So is one with the
+    user's hooks. The user's code always is, unless it decodes from a cache and reads no values.
     """
 
-    turn: int
-    alike: int
-    users_modules: list[nn.Module]
-    seen: set[Any] = field(default_factory=set)
-    reads_values: bool = False
-    ran_users_code: bool = False  # such as a hook, or a function in place of an activation
+    def __init__(self, turn: int, alike: int, may_change: bool = True) -> None:
+        self.turn, self.alike = turn, alike
+        self.seen: set[Any] = set()
+        self.reads_values = False
+        self.ran_users_code = False  # such as a function in place of an activation
+        self.has_users_code = self.has_users_hooks = False
+        self._tables: list[dict[Any, Any]] = []  # its modules' attributes, children and hooks
+        self._state = None if may_change else self._present_state()
 
     def needs_watching(self, module: nn.Module, call: Call) -> bool:
         arguments = (*call.args, *call.kwargs.values())
         self.turn = (self.turn + 1) % self.alike
-        if self.reads_values or ((self.users_modules or self.ran_users_code) and not any(map(is_cache, arguments))):
+        if self._present_state() != self._state:
+            self._look_at(module)
+        is_users = self.has_users_code or self.ran_users_code
+        if self.reads_values or self.has_users_hooks or (is_users and not any(map(is_cache, arguments))):
             return True
-        # A training step is long enough to look at every submodule.
-        states = map(_state_of, module.modules() if torch.is_grad_enabled() else self.users_modules)
-        key = (module.training, *call.kwargs, *map(_kind_of, arguments), *states)
+        key = (self._state, *call.kwargs, *map(_kind_of, arguments))
         if key in self.seen:
             return not self.turn
         self.seen = {key} | (self.seen if len(self.seen) < _MOST_KEYS else set())
         return True
+
+    def _present_state(self) -> int:
+        return hash(tuple(map(id, chain.from_iterable(map(dict.values, self._tables)))))
+
+    def _look_at(self, module: nn.Module) -> None:
+        modules = list(module.modules())
+        hooks = [table for each in modules[1:] for table in (each._forward_hooks, each._forward_pre_hooks)]
+        self._tables = [*hooks, *(table for each in modules for table in (vars(each), each._modules))]
+        self._state = self._present_state()
+        self.has_users_hooks = any(_is_users(hook) for table in hooks for hook in table.values())
+        self.has_users_code = bool(users_modules(module))
 
 
 class Guard:
@@ -87,13 +102,37 @@ class Guard:
         self._layers = _layers(model, self._weights) if verify else {}
         self._calls: dict[str, _Turns] = {}
         if is_sealed and not own and not any(each.by_user for each in known):
-            self._calls = {path: _Turns(0, _CALLS_IN_TURN, []) for path in self._weights}
+            self._calls = {path: _Turns(0, _CALLS_IN_TURN, may_change=False) for path in self._weights}
         configs = (vars(each).get("config") for each in modules.values())
         self._configs = list({id(each): vars(each) for each in configs if hasattr(each, "__dict__")}.values())
         self._settings: list[tuple[int, ...]] = []
         for path in self._weights:
             for name in _methods(modules[path], is_root=not path):
                 setattr(modules[path], name, self._wrapped(modules[path], path, name))
+        self._confines = bool(verify) and not is_sealed
+        for region in regions.values() if self._confines else ():
+            columns, rows = (set(map(owner_of, region.styled(style))) for style in ("column", "row"))
+            for site in columns - rows:
+                modules[site].register_forward_hook(self._after_column, prepend=True)
+            for site in rows - columns:
+                modules[site].register_forward_pre_hook(functools.partial(self._before_row, site))
+
+    @property
+    def _is_outside(self) -> bool:
+        """As when the user calls one layer of a region."""
+        return not torch.compiler.is_compiling() and self._watch is None and not self._is_paused
+
+    def _after_column(self, _module: nn.Module, _args: Any, output: Any) -> None:
+        if self._is_outside:
+            confine_all(tensors_in(output))
+
+    def _before_row(self, site: str, _module: nn.Module, args: Any) -> None:
+        """The gradient of what the user passes to a module is taken to be of whole values."""
+        if self._is_outside and torch.is_grad_enabled() and any(each.requires_grad for each in tensors_in(args)):
+            raise InvalidArgument(
+                f"{site} is a part of a split region, and gives its input no gradient when it is called alone. Call "
+                "the module that has the whole region."
+            )
 
     def _wrapped(self, module: nn.Module, path: str, name: str) -> Callable[..., Any]:
         of_instance = vars(module).get(name)
@@ -130,6 +169,9 @@ class Guard:
                     watch.record(region, RETURNED, (call.method,), NO_SITE, True)
             if watch.new:
                 self._settle(watch, call)
+            if self._confines:  # what a hook or an attribute has kept, or a submodule returns
+                verified = [] if call.module else list(tensors_in(result))
+                confine_all(watch.marked(), [*verified, *_in_caches([*call.args, *call.kwargs.values(), result])])
             return result
         except BaseException:
             for turns in (*self._layers.values(), *self._calls.values()):  # or the same call would pass next time
@@ -196,7 +238,7 @@ def _layers(model: nn.Module, above_weights: Iterable[str]) -> dict[str, _Turns]
     kinds = {path: (pattern_of(path), *map(type, each.modules())) for path, each in modules.items()}
     counts, turns, layers = Counter(kinds.values()), Counter[Any](), {}
     for path, kind in kinds.items():
-        layers[path] = _Turns(turns[kind], counts[kind], users_modules(modules[path]))
+        layers[path] = _Turns(turns[kind], counts[kind])
         turns[kind] += 1
     return layers
 
@@ -211,9 +253,23 @@ def _methods(module: nn.Module, is_root: bool) -> set[str]:
     return methods if is_plain_layer else {"forward", *methods}
 
 
-def _state_of(module: nn.Module) -> int:
-    parts = (*vars(module).values(), *module._modules.values())
-    return hash((*map(id, parts), *module._forward_hooks, *module._forward_pre_hooks))
+def _is_users(hook: Any) -> bool:
+    function = hook.func if isinstance(hook, functools.partial) else hook
+    return origin_of(getattr(function, "__module__", None) or "") == "user"
+
+
+def _in_caches(values: Iterable[Any]) -> Iterator[Tensor]:
+    """Those of the caches among some arguments and results."""
+    for value in values:
+        if is_cache(value):
+            inner = list(vars(value).values())
+            yield from tensors_in(inner)
+            yield from _in_caches(inner)
+        for field in cache_fields(value):
+            yield from tensors_in(value[field])
+            yield from _in_caches([value[field]])
+        if isinstance(value, tuple):
+            yield from _in_caches(value)
 
 
 def _kind_of(argument: Any) -> Any:

@@ -6,7 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from shardwise.nn.wiring import ConfigView
 from shardwise.probe.calls import Call
 from shardwise.probe.check import Check
 from shardwise.probe.guard import RETURNED, Guard
+from shardwise.probe.own_channels import is_elementwise
 from shardwise.probe.stand_in import with_stand_ins
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.regions import join
@@ -33,13 +34,12 @@ _MOST_KNOWN = 1 << 14
 _OF_EVERY_MODULE = vars(nn.Module()).keys() - {"training"}
 _CHOOSING = ("clamp", "clamp_min", "clamp_max", "minimum", "maximum", "where")
 _SLICING = ("__getitem__", "__setitem__", "narrow", "split", "tensor_split")
-_KEEP_CHANNELS_APART = """
-    shape size numel stride __len__ data detach clone contiguous to type type_as float half bfloat16 double cpu
-    view reshape view_as reshape_as flatten unflatten squeeze unsqueeze expand expand_as transpose permute mT
-    repeat_interleave cat scaled_dot_product_attention dropout masked_fill gelu silu relu leaky_relu softplus
-    zeros_like ones_like empty_like full_like rand_like randn_like zero fill normal uniform copy requires_grad
-    radd rsub rmul rdiv rtruediv truediv rpow iadd isub imul idiv itruediv invert and or register_hook
-"""
+_BY_HEAD = (ON_WHOLE, "cat", "scaled_dot_product_attention", "register_hook")
+# Attention does these to its heads, but they could as well shuffle channels or scale by their number.
+_OF_LAYOUT = (
+    *("shape", "size", "numel", "stride", "__len__", "view", "reshape", "view_as", "reshape_as", "flatten"),
+    *("unflatten", "squeeze", "unsqueeze", "expand", "expand_as", "transpose", "permute", "mT", "repeat_interleave"),
+)
 
 
 @contextlib.contextmanager
@@ -75,7 +75,8 @@ class _Verifier:
             if passed is None:
                 raise _refusal(doubtful, new, entry)
             # The check cannot repeat everything: it has no cache, and its weights may lead to another branch.
-            if unsafe := _unsafe([each for each in doubtful if each.by_user], self.known | passed):
+            may_have_cache = not passed or any(map(is_cache, (*call.args, *call.kwargs.values())))
+            if unsafe := _unsafe([each for each in doubtful if each.by_user], self.known | passed, may_have_cache):
                 raise _refusal(unsafe, new, entry)
             self.known |= passed
             self._checks.update(set(map(_place, doubtful)))
@@ -165,32 +166,29 @@ def _place(operation: Operation) -> tuple[str, str, Site]:
     return operation.region, operation.name, operation.site
 
 
-def _unsafe(operations: list[Operation], checked: set[Operation]) -> list[Operation]:
+def _unsafe(operations: list[Operation], checked: set[Operation], may_have_cache: bool) -> list[Operation]:
     """By their looks: harmless are those that the region has on another line, and slices of positions."""
     kinds, places = {each[:3] for each in checked}, set(map(_place, checked))
 
     def is_harmless(each: Operation) -> bool:
         is_on_positions = each.name in ("__getitem__", "__setitem__") and ON_LAST_AXIS not in each.arguments
         has_other_length = each.name in _SLICING and _place(each) in places
-        return each[:3] in kinds or is_on_positions or has_other_length or _keeps_channels_apart(each.name)
+        is_apart = _keeps_channels_apart(each.name) and (may_have_cache or each.name not in _OF_LAYOUT)
+        return each[:3] in kinds or is_on_positions or has_other_length or is_apart
 
     return [each for each in operations if not is_harmless(each)]
 
 
-@cache
 def _keeps_channels_apart(name: str) -> bool:
-    name = name.strip("_") if name != "__len__" else name
-    packet: Any = getattr(torch.ops.aten, name, None)
-    overloads = [getattr(packet, each) for each in packet.overloads()] if hasattr(packet, "overloads") else []
-    return name in (ON_WHOLE, *_KEEP_CHANNELS_APART.split()) or any(
-        torch.Tag.pointwise in each.tags for each in overloads
-    )
+    return name in _BY_HEAD or name in _OF_LAYOUT or is_elementwise(name)
 
 
 def _refusal(operations: list[Operation], regions: dict[Operation, str], entry: Call) -> InvalidArgument:
-    culprit = min(
-        operations, key=lambda each: (each.name == ON_WHOLE, _keeps_channels_apart(each.name), each.name == "linear")
-    )
+    def innocence(each: Operation) -> tuple[bool, ...]:
+        name = each.name
+        return name == ON_WHOLE, is_elementwise(name), name == "linear", _keeps_channels_apart(name)
+
+    culprit = min(operations, key=innocence)
     if culprit.name == RETURNED:
         what = "returns values"
     elif culprit.name == ON_WHOLE:

@@ -33,6 +33,7 @@ from shardwise.remote.wire import Packer, Reference, random_state, set_random_st
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.regions import join, owner_of
 
+_ON_ATTRIBUTES = ("__getattr__", "__setattr__")
 _DIFFERENT_RESULTS = (
     "The ranks have different results for this call, so it returns or uses a part of a split region. "
     "Put such a call among example_inputs, or remove that region from the plan."
@@ -122,7 +123,7 @@ class Caller:
     def _invoke(self, call: Call, switches: Switches, captured: Sequence[str] | None = None) -> Any:
         """Within a turn."""
         callbacks: list[Any] = []
-        sources: list[Tensor] = []
+        sources = self._code.requiring_gradients() if call.method not in _ON_ATTRIBUTES else []
 
         def answer(callback: Callback) -> bytes:
             its_args, its_kwargs = unpack(callback.arguments)

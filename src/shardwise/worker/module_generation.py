@@ -68,12 +68,24 @@ class _Runner:
         logits, states = [], []
         for chunk in chunks:
             with capturing(self._model, self._layers if captures else []) as captured:
-                logits.append(self._logits(chunk)[0, -chunk.outputs :, self._words.start : self._words.stop].clone())
+                logits.append(
+                    self._logits_or_nans(chunk)[0, -chunk.outputs :, self._words.start : self._words.stop].clone()
+                )
             rows = (captured.get(name, torch.zeros(chunk.outputs, 0)) for name in self._layers if captures)
             states.append(
                 [each.reshape(len(each) if each.ndim == 2 else -1, each.shape[-1])[-chunk.outputs :] for each in rows]
             )
         return _joined(logits), [_joined(layer) for layer in zip(*states, strict=True)]
+
+    def _logits_or_nans(self, chunk: Chunk) -> Any:
+        """Images that the model doesn't take, or a branch that it cannot run split, end only their request."""
+        try:
+            return self._logits(chunk)
+        except InvalidArgument as error:
+            if set(gather(self._group, str(error))) != {str(error)}:
+                raise
+            self.errors[chunk.request] = error
+            return torch.full((1, chunk.outputs, self._words.stop), torch.nan, device=self._device)
 
     def _logits(self, chunk: Chunk) -> Any:
         past = self._past.get(chunk.request) if chunk.start else None  # a preempted request starts again
@@ -95,22 +107,16 @@ class _Runner:
             try:
                 logits = sequence.extend(request.prompt, options)
             except (ValueError, IndexError, TypeError, RuntimeError) as error:
-                self._refuse(chunk.request, error)
-                return torch.full((1, chunk.outputs, self._words.stop), torch.nan, device=self._device)
+                if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
+                    raise
+                cause = f"{type(error).__name__}: {error}"
+                raise InvalidArgument(f"The model cannot run on these images: {cause}") from error
             tokens = tokens[len(request.prompt) :]
         for token in tokens:  # after a preemption they run as they first did, since one may look like a placeholder
             logits = sequence.extend([token], options)
             if len(tokens) > 1:
                 self._group.all_gather(b"")  # shows the caller progress
         return logits
-
-    def _refuse(self, request: int, error: Exception) -> None:
-        """Images that the processor takes and the model doesn't end only their request, if all ranks raise alike."""
-        cause = f"{type(error).__name__}: {error}"
-        is_device_fault = isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError)
-        if is_device_fault or set(gather(self._group, cause)) != {cause}:
-            raise error
-        self.errors[request] = InvalidArgument(f"The model cannot run on these images: {cause}")
 
     def _forward(self, tokens: list[int], **options: Any) -> Any:
         return self._model(input_ids=torch.tensor([tokens], device=self._device), return_dict=True, **options)
