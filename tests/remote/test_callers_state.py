@@ -133,6 +133,36 @@ def test_global_values_reach_the_ranks(owner, name, stack, monkeypatch):
     assert_close(stack[0](X), before)
 
 
+CELL = """
+def helper(x, by={}):
+    return x * by
+"""
+NOTEBOOK = """
+import functools
+from support.branching import Stack
+
+@functools.cache
+def ramp(n):
+    return n / 10
+
+class Net(Stack):
+    def forward(self, x):
+        return helper(super().forward(x)) + ramp(len(x))
+"""
+
+
+@torch.no_grad()
+def test_a_notebooks_cached_function_and_a_cell_that_is_run_again():
+    exec(NOTEBOOK, names := {"__name__": "__main__"})
+    exec(CELL.format(2), names)
+    with sw.parallelize(whole := build(names["Net"]), tp=1) as handle:
+        exec(CELL.format(2), names)
+        assert_close(handle(X), whole(X))
+        exec(CELL.format(3), names)
+        with pytest.raises(sw.ShardwiseError, match="helper has been replaced"):
+            handle(X)
+
+
 def test_the_environment_and_edits_that_count_no_version(stack, monkeypatch):
     def run(model):
         return model.shifted(x := X.clone()), x

@@ -10,7 +10,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from functools import _lru_cache_wrapper, partial
 from types import CellType, CodeType, FunctionType, ModuleType
 from typing import Any, Literal
 
@@ -31,6 +31,7 @@ _FOLLOWED = (
 _OF_TORCH = ("torch", "torch.nn", "torch.linalg", "torch.special", "torch.fft")
 _NOT_CALLED = {"__init__", "__new__", "from_pretrained", "save_pretrained", "__class__", "__dict__"}
 _OPERATORS = ("add", "sub", "mul", "truediv", "matmul", "pow")
+_WRAPPERS = (FunctionType, staticmethod, classmethod, property, partial, _lru_cache_wrapper)
 _MISSING = object()
 
 
@@ -131,7 +132,7 @@ class CodeSnapshot:
     def check(self) -> None:
         if not all(map(operator.is_, map(operator.call, self._getters), self._bound)):
             for place, getter, before in zip(self._code, self._getters, self._bound, strict=True):
-                if _unwrapped(getter()) is not _unwrapped(before):
+                if not _is_same(_unwrapped(getter()), _unwrapped(before)):
                     raise _replaced(place, "since the model was loaded")
         for function, code in self._functions:
             if function.__code__ is not code and function.__code__ != code:  # as a notebook's autoreload does
@@ -257,7 +258,7 @@ class _Search:
                     self._follow(inner)
         if isinstance(value, FunctionType) and self._is_followed(_home(value)):
             self._unread.append(value)
-        if isinstance(value, FunctionType | staticmethod | classmethod | property | partial):
+        if isinstance(value, _WRAPPERS):
             for name in ("__wrapped__", "__func__", "fget", "func"):
                 if inner := getattr(value, name, None):
                     self._follow(inner)
@@ -312,6 +313,14 @@ def _unwrapped(value: Any) -> Any:
     while isinstance(value, FunctionType) and _home(value).startswith("torch._") and hasattr(value, "__wrapped__"):
         value = value.__wrapped__
     return value
+
+
+def _is_same(now: Any, before: Any) -> bool:
+    """Running a notebook's cell again defines its functions anew."""
+    if not isinstance(now, FunctionType) or not isinstance(before, FunctionType) or now.__closure__:
+        return now is before
+    defaults = [state_of((each.__defaults__, each.__kwdefaults__)) for each in (now, before)]
+    return now.__code__ == before.__code__ and now.__globals__ is before.__globals__ and defaults[0] == defaults[1]
 
 
 def _identity(value: Any) -> str:

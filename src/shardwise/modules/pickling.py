@@ -1,5 +1,6 @@
 """Pickling the user's code for processes that never ran the user's imports."""
 
+import functools
 import sys
 from types import FunctionType
 from typing import Any
@@ -21,7 +22,13 @@ class CodePickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, type | FunctionType) and not can_be_imported(value.__module__ or "__main__"):
             is_class = isinstance(value, type)
             return cloudpickle.cloudpickle._class_reduce(value) if is_class else self._dynamic_function_reduce(value)
+        if isinstance(value, functools._lru_cache_wrapper) and not can_be_imported(value.__module__):
+            return _cached, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
+
+
+def _cached(function: Any, options: dict[str, Any]) -> Any:
+    return functools.lru_cache(**options)(function)
 
 
 def key_of_received(kind: type) -> str | None:
