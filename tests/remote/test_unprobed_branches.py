@@ -99,8 +99,10 @@ def _mlp_by_hand(llama):
     return mlp.down_proj(mlp.act_fn(mlp.gate_proj(x)) * mlp.up_proj(x))
 
 
-def _on_mesh():
+def _on_mesh(given):
     mesh, found = sw.Mesh(), {}
+    given = sw.parallelize(given, mesh=mesh)
+    found["given"] = given.plan.sharded_fraction, [each.requires_grad for each in given.parameters()]
     for way in ("normalize", "penalty"):
         whole = build(Training, way).train()
         model = sw.parallelize(whole, mesh=mesh).train()
@@ -137,7 +139,12 @@ def _on_mesh():
 
 @pytest.fixture(scope="module")
 def on_mesh():
-    return sw.launch(_on_mesh, ranks=2)[1]
+    (given := build(Training, "none")).up.bias.requires_grad_(False)
+    return sw.launch(_on_mesh, given, ranks=2)[1]
+
+
+def test_a_module_that_launch_was_given_is_split_and_trainable(on_mesh):
+    assert on_mesh["given"] == (1, [True, False, True, True])
 
 
 @pytest.mark.parametrize("way", ["normalize", "penalty"])

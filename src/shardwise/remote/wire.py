@@ -26,6 +26,7 @@ class Packer(CodePickler):
         super().__init__(self._file)
         self._exchange, self.offset, self._refer = exchange, offset, refer
         self._tensors: dict[int, tuple[Tensor, Reference | None]] = {}  # holds each, so that its id is not reused
+        self._parameters: set[int] = set()  # of the modules met so far; any other travels as its values
 
     def pack(self, value: object) -> bytes:
         self.dump(value)
@@ -33,6 +34,8 @@ class Packer(CodePickler):
 
     def persistent_id(self, value: Any) -> Reference | None:
         """A tensor travels once, however often it occurs. transformers' outputs hold each of theirs twice."""
+        if isinstance(value, torch.nn.Module):
+            self._parameters.update(map(id, vars(value).get("_parameters", {}).values()))
         if not isinstance(value, Tensor):
             return self._refer(value)
         if id(value) not in self._tensors:
@@ -44,14 +47,19 @@ class Packer(CodePickler):
             return reference
         if type(value) not in (Tensor, torch.nn.Parameter) or value.layout != torch.strided or value.is_nested:
             return None
+        if id(value) in self._parameters and type(value) is torch.nn.Parameter:
+            return "parameter", value.requires_grad, *self._written(value)
+        return "tensor", *self._written(value)
+
+    def _written(self, value: Tensor) -> tuple[torch.dtype, tuple[int, ...], bytes | int]:
         data = _bytes_of(value.detach().resolve_conj().cpu().contiguous())
         if self._exchange < 0 or len(data) < _LEAST_SHARED_BYTES:
-            return "tensor", value.dtype, tuple(value.shape), bytes(data)
+            return value.dtype, tuple(value.shape), bytes(data)
         start = self.offset
         while data:
             written = os.pwrite(self._exchange, data, self.offset)
             data, self.offset = data[written:], self.offset + written
-        return "tensor", value.dtype, tuple(value.shape), start
+        return value.dtype, tuple(value.shape), start
 
 
 def refer_to_script_class(value: Any) -> Reference | None:
@@ -79,7 +87,10 @@ def unpack(
             values.view(-1).view(torch.uint8).copy_(torch.from_numpy(stored))
         return finish(values.to(device))
 
-    resolvers |= {"tensor": tensor, "script": sent_class}
+    def parameter(requires_grad: bool, *stored: Any) -> Tensor:
+        return torch.nn.Parameter(tensor(*stored), requires_grad)
+
+    resolvers |= {"tensor": tensor, "parameter": parameter, "script": sent_class}
     resolved: dict[int, tuple[Reference, Any]] = {}  # pickle makes a repeated reference the same object
 
     class Unpacker(pickle.Unpickler):
