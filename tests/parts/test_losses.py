@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 import transformers
 from torch import distributed, nn
+from torch.distributed import all_reduce
 from torch.nn import functional
 
 import shardwise as sw
@@ -81,6 +82,9 @@ ADDITIVE = {
     "masked mean": masked_mean,
     "by length": by_length,
     "by a number": lambda model, batch: token_losses(model, batch).sum() / batch["attention_mask"].sum().item(),
+    "by a reciprocal": lambda model, batch: token_losses(model, batch).sum() * (1 / len(batch["labels"])),
+    "by shape": lambda model, batch: (each := token_losses(model, batch)).sum() / each.shape[0] / each.shape[1],
+    "half a sum": lambda model, batch: (each := token_losses(model, batch)).reshape(-1, each.shape[1]).sum() * 0.5 / 20,
     "two means": two_means,
     "stacked": lambda model, batch: torch.stack([masked_mean(model, batch), by_length(model, batch)]).mean() + 1,
 }
@@ -93,6 +97,10 @@ WITH_WEIGHTS = {
 }
 MIXING = {
     "root": lambda model, batch: token_losses(model, batch).mean().sqrt(),
+    "row by row": lambda model, batch: sum(row.sum() for row in token_losses(model, batch)) / 7,
+    "scaled by spread": lambda model, batch: ((each := token_losses(model, batch)) / each.detach().std()).mean(),
+    "along the rows": lambda model, batch: token_losses(model, batch).cumsum(0).mean(),
+    "one less": lambda model, batch: token_losses(model, batch).sum() / (len(batch["labels"]) + 1),
     "weighted first": lambda model, batch: (token_losses(model, batch) / batch["attention_mask"].sum()).sum(),
     "contrastive": lambda model, batch: functional.cross_entropy(
         (pooled := model(batch["input_ids"]).logits.mean(1)) @ pooled.T.flip(0), torch.arange(len(pooled))
@@ -169,7 +177,12 @@ def rows_that_each_replica_loaded(_folder):
     mesh, ours, _ = on_mesh(theirs, 1, 2)
     own = rows_of(batch, *[(0, 3), (3, 5)][mesh.dp_rank])
     own = {name: each[:, : int(own["attention_mask"].sum(1).max())] for name, each in own.items()}  # its own padding
-    for loss_of in (lambda model, batch: model(**batch).loss, masked_mean, by_length, ADDITIVE["masked sum"]):
+    for loss_of in (
+        lambda model, batch: model(**batch).loss + by_length(model, batch),
+        masked_mean,
+        by_length,
+        ADDITIVE["masked sum"],
+    ):
         theirs.zero_grad(), ours.zero_grad()
         loss_of(theirs, batch).backward(), loss_of(ours, own).backward()
         assert_same(*([each.grad for each in model.parameters()] for model in (ours, theirs)), 1e-4)
@@ -243,11 +256,15 @@ def any_optimizer(folder, make):
     ours = sw.parallelize(theirs, mesh=sw.Mesh()).train()
     for model in (theirs, ours):
         optimizer = make([each for each in model.parameters() if each.ndim == 2 or "Adafactor" not in str(make)])
+        scaler = torch.amp.GradScaler("cpu")
         for _ in range(2):
-            model(**batch).loss.backward()
+            scaler.scale(model(**batch).loss).backward()
+            scaler.unscale_(optimizer)
             nn.utils.clip_grad_value_(model.parameters(), 0.01)
-            optimizer.step()
+            scaler.step(optimizer), scaler.update()
             optimizer.zero_grad(set_to_none=False)
+        torch.manual_seed(0)
+        nn.init.normal_(model.model.layers[0].mlp.gate_proj.weight)
         with torch.no_grad():
             model.lm_head.weight[-2:] = model.lm_head.weight.mean(0)
             model.model.layers[0].mlp.up_proj.weight.data[:, 3].zero_()
@@ -266,12 +283,17 @@ def gradients_that_the_user_asks_for(_folder):
     for model, split in [(theirs, lambda each: each), (sw.parallelize(theirs, mesh=mesh), mesh.split_batch)]:
         temperature, seen = torch.tensor(2.0, requires_grad=True), []
         embeds = model.model.embed_tokens(split(batch["input_ids"])).detach().requires_grad_()
-        logits = model(inputs_embeds=embeds).logits
+        output = model(inputs_embeds=embeds, output_hidden_states=True)
+        logits, hidden = output.logits, output.hidden_states[-1]
+        model.model.norm.weight.register_hook(lambda gradient: gradient / gradient.norm())
         logits.register_hook(lambda gradient, seen=seen: seen.append(gradient) or gradient / gradient.norm())
         loss = (logits / temperature).sin().sum()
-        asked = torch.autograd.grad(loss, [embeds, *model.model.layers.parameters()], retain_graph=True)
+        asked = torch.autograd.grad(loss, [embeds, hidden, *model.model.layers.parameters()], retain_graph=True)
         loss.backward()
-        results.append([whole(each) for each in (*asked, embeds.grad, temperature.grad, seen[0])])
+        norm, down = model.model.norm.weight, model.model.layers[0].mlp.down_proj.weight
+        [slope] = torch.autograd.grad(model(inputs_embeds=embeds).logits.sin().mean(), embeds, create_graph=True)
+        second = torch.autograd.grad(slope.norm(), down)
+        results.append([whole(each) for each in (*asked, *second, embeds.grad, temperature.grad, norm.grad, seen[0])])
     assert_same(*results, 1e-3)
 
 
@@ -294,11 +316,12 @@ def metrics_that_a_script_sums_over_the_ranks(_folder):
 
     expected, actual = measured(theirs, lambda each: each), measured(ours, mesh.split_batch)
     for each in actual:
-        distributed.all_reduce(each)
+        all_reduce(each)
     assert_same([actual[0] // 2, actual[1] / 2, actual[2] / 4], list(expected))
     predictions = ours(**mesh.split_batch(batches[0])).logits.argmax(-1)
     assert "counted twice" in refusal(distributed.all_gather, [predictions] * 4, predictions)
     assert "counted twice" in refusal(distributed.all_gather_object, [None] * 4, predictions.tolist())
+    assert "counted twice" in refusal(distributed.gather_object, {"rank": mesh.rank, "ids": predictions.tolist()})
     assert "counted twice" in refusal(distributed.all_reduce, torch.tensor(sum(map(sum, predictions.tolist()))))
 
 
@@ -339,7 +362,10 @@ def what_cannot_be_whole_is_refused(folder):
     assert "save_pretrained" in refusal(safetensors.torch.save, {"head": weight.detach()})
     with mock.patch.multiple(agreement, _ALWAYS_AFFORDABLE=0, _free_bytes=lambda _: 10**9 * mesh.rank):
         assert "svd cannot work on the part" in refusal(torch.svd, weight)
+    loss = model(**batch_for("llama")).loss
+    assert "split_loss=False" in refusal(torch.autograd.grad, loss, [weight], create_graph=True)
     _, model, _ = on_mesh(build("llama"), 1, 2, zero=3)
+    assert "never run" in refusal(model.lm_head.weight.register_hook, print)
     assert "zero=1" in refusal(model.lm_head.weight.square)
 
 

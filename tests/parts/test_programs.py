@@ -62,7 +62,7 @@ class Cubing(torch.autograd.Function):
 
     @staticmethod
     def backward(context, gradient):
-        return 3 * context.saved_tensors[0].square() * gradient
+        return 3 * context.saved_tensors[0].square() * gradient.clamp(-0.1, 0.1)
 
 
 # Each takes a tensor and two of its axes.
@@ -103,6 +103,9 @@ STEPS = [
     lambda x, a, b: (y := x.reshape(len(x), -1)[:50]) @ y.T,
     lambda x, a, b: torch.einsum("i...,...->i...", x, x[0]),
     lambda x, a, b: functional.mse_loss(x, x.sin(), reduction=["sum", "mean", "none"][a % 3]) + x,
+    lambda x, a, b: x + torch.tensor(x.detach()) + torch.as_tensor(x, dtype=torch.float32) + noise(1).new_tensor(x),
+    lambda x, a, b: torch.vmap(lambda row: row - row.mean(), a)(x) if x.ndim > 1 else x,
+    lambda x, a, b: (x + noise(*x.shape)).sort(axis=a).values + torch.equal(x, x.clamp(max=x.max() - 1e-3)),
     lambda x, a, b: Cubing.apply(x.tanh()),
     lambda x, a, b: torch.utils.checkpoint.checkpoint(lambda y: y.sin() - y.mean(a, True), x, use_reentrant=False),
     changed_through_a_view,

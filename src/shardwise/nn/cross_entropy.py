@@ -41,8 +41,9 @@ class _Losses(torch.autograd.Function):
         return losses
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
+        if torch.is_grad_enabled():
+            raise InvalidArgument("A loss on split logits has no second derivative. Give split_loss=False to prepare.")
         masses, scales, places, is_own = context.saved_tensors
         gradient = context.line.sum(gradient)  # every rank's loss depends on this rank's logits
         result: Tensor = masses * (scales * gradient).unsqueeze(1)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.collectives.lines import Line
 from shardwise.collectives.mesh import Mesh
@@ -13,6 +13,7 @@ from shardwise.parts import as_local, rows_in, whole
 from shardwise.parts.adjoints import Step, averaged, paired
 from shardwise.parts.channels import count_holders, take, widen
 from shardwise.parts.dispatch import OF_MODEL
+from shardwise.parts.patches import TRUE_GRADIENT
 from shardwise.sharding.regions import Split, extent
 
 
@@ -33,6 +34,11 @@ def hook_gradient(parameter: Tensor, change: Step) -> None:
         is_trained = parameter.requires_grad
         parameter.requires_grad_().register_hook(lambda gradient: None if gradient is None else change(gradient))
         parameter.requires_grad_(is_trained)
+
+
+@as_local()
+def has_users_hooks(parameter: Tensor) -> bool:
+    return len(parameter._backward_hooks or ()) > int(vars(parameter).get(OF_MODEL, 0))
 
 
 def is_corrected(parameter: Tensor) -> bool:
@@ -80,3 +86,22 @@ def averaged_inputs(mesh: Mesh, inputs: Any, is_divided: bool) -> Any:
         return paired(x, backward=lambda gradient: mesh._sum(gradient) / mesh.tp)
 
     return tree_map_only(Tensor, enter, inputs) if torch.is_grad_enabled() else inputs
+
+
+@as_local()
+def correct_hidden_states(output: Any, mesh: Mesh) -> None:
+    """Each rank gets only its share of their gradient, which the user may ask for. Averaging it changes no other."""
+
+    def average(gradient: Tensor | None) -> Tensor | None:
+        return None if gradient is None else paired(gradient, mean, mean)
+
+    def mean(gradient: Tensor) -> Tensor:
+        return mesh._sum(gradient) / mesh.tp
+
+    fields = output.items() if isinstance(output, Mapping) and mesh.tp > 1 and not mesh._is_grid else ()
+    for name, value in fields:
+        is_inner = "hidden_state" in str(name) and name != "last_hidden_state"
+        for each in tree_leaves(value) if is_inner else ():
+            if isinstance(each, Tensor) and each.grad_fn:
+                each.register_hook(average)
+                vars(each)[TRUE_GRADIENT] = mean

@@ -11,12 +11,11 @@ from torch import nn
 
 from shardwise.collectives.mesh import Mesh
 from shardwise.errors import InvalidArgument
-from shardwise.nn.gradients import averaged_inputs
+from shardwise.nn.gradients import averaged_inputs, correct_hidden_states
 from shardwise.nn.placed import Placed
 from shardwise.nn.samples import Samples, samples_of
 from shardwise.nn.sharded import settled
 from shardwise.parts import as_local, by_rows, rows_in
-from shardwise.parts.metrics import ledger
 from shardwise.parts.scope import scope
 from shardwise.sharding.modes import check_rows
 from shardwise.sharding.regions import paths_above
@@ -42,7 +41,6 @@ def watch_entries(model: nn.Module, placed: Placed) -> None:
             if placed.is_running:
                 return running(*args, **kwargs)
             is_divided = bool((rows := rows_in((args, kwargs))) and rows.line)
-            ledger.rows = rows.size if rows else 0
             args, kwargs = averaged_inputs(placed.mesh, settled((args, kwargs)), is_divided)
             is_model = module is model or hasattr(module, "can_generate")  # other submodules may take a rank's channels
             is_whole = is_model and (placed.mesh.tp > 1 or is_divided)
@@ -50,7 +48,9 @@ def watch_entries(model: nn.Module, placed: Placed) -> None:
             # Stages overlap their micro-batches, so each of those needs a stream of its own also in eval mode.
             with placed.entered(module.training or bool(placed.stage and torch.is_grad_enabled()), samples, is_divided):
                 _check_rows(samples, placed)
-                return settled(running(*args, **kwargs))
+                output = settled(running(*args, **kwargs))
+            correct_hidden_states(output, placed.mesh)
+            return output
 
         return entry
 

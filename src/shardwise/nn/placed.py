@@ -4,6 +4,7 @@ import contextlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -14,7 +15,7 @@ from torch import Tensor, nn
 from shardwise.collectives.mesh import Mesh
 from shardwise.errors import InvalidArgument
 from shardwise.nn.cuts import Cut, Cuts, Logits, divide
-from shardwise.nn.gradients import average_gradients, correction, hook_gradient, is_corrected
+from shardwise.nn.gradients import average_gradients, correction, has_users_hooks, hook_gradient, is_corrected
 from shardwise.nn.grid import stream_cuts
 from shardwise.nn.layers import find_layers
 from shardwise.nn.randomness import Streams
@@ -93,10 +94,10 @@ class Placed:
             cut_by = [cut.line for cut in self.blocks.get(name, ())]
             hook_gradient(parameter, correction(self.splits.get(name), self.mesh, cut_by))
         if self.mesh.dp > 1:
-            hook_gradient(parameter, self._between_replicas)
-        vars(parameter)[OF_MODEL] = True
+            hook_gradient(parameter, partial(self._between_replicas, parameter))
+        vars(parameter)[OF_MODEL] = bool(self.plan and self.mesh.tp > 1) + (self.mesh.dp > 1)
 
-    def _between_replicas(self, gradient: Tensor) -> Tensor:
+    def _between_replicas(self, parameter: Tensor, gradient: Tensor) -> Tensor:
         """Where the replicas have computed a loss together, DDP may not have seen it, or not be there yet."""
         replicas, task = self.mesh._replicas, torch._C._current_graph_task_id()
         if replicas.backward_pass != task:
@@ -108,7 +109,7 @@ class Placed:
         if self._averaged_pass != task:
             self._averaged_pass, queue = task, torch.autograd.Variable._execution_engine.queue_callback
             queue(lambda: queue(self._average))  # behind DDP's and FSDP's, which may be queued later
-        return gradient
+        return replicas.sum(gradient) / replicas.size if has_users_hooks(parameter) else gradient
 
     @as_local()
     def _average(self) -> None:
@@ -148,21 +149,21 @@ class Placed:
             readers = tuple(map(model.get_submodule, owners)) if owners & tables else ()
             self.mark(next((each for each in own if each in self.splits), own[0]), tensor, readers, rows_of(tensor))
 
-    def reduce(self, partial: Tensor, site: str, is_statistic: bool = False, /) -> Any:
+    def reduce(self, own: Tensor, site: str, is_statistic: bool = False, /) -> Any:
         if not is_statistic:
             self.streams.turn(is_split=False)
-        return keeping_mark(lambda own: self._reduce(own, site), partial)
+        return keeping_mark(lambda each: self._reduce(each, site), own)
 
     def defer(self, own: Tensor, split: Split) -> Any:
         return keeping_mark(lambda each: self._defer(each, split), own)
 
     @_unwatched()
-    def _reduce(self, partial: Tensor, site: str) -> Any:
-        heads, partial = self.mesh._heads, current(partial)
+    def _reduce(self, term: Tensor, site: str) -> Any:
+        heads, term = self.mesh._heads, current(term)
         with as_parts():
-            cuts = self.stream_cuts(shape_of(partial)) if site in self.divided_sums else cuts_of(partial)
+            cuts = self.stream_cuts(shape_of(term)) if site in self.divided_sums else cuts_of(term)
             others = tuple(cut for cut in cuts if cut.line is not heads)
-            own, last = part_for(partial, others), next((cut for cut in cuts if cut.line is heads), None)
+            own, last = part_for(term, others), next((cut for cut in cuts if cut.line is heads), None)
             return Sharded.of(last.summed(own) if last else summed(heads, own), cuts, self.streams)
 
     @_unwatched()

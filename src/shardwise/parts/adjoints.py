@@ -22,13 +22,12 @@ Step = Callable[[Tensor], Any]
 class _Pair(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, x: Tensor, forward: Step, backward: Step) -> Any:
-        context.step = backward
+        context.steps = backward, forward
         return forward(x)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return context.step(gradient), None, None
+        return paired(gradient, *context.steps) if torch.is_grad_enabled() else context.steps[0](gradient), None, None
 
 
 def keeping_mark(step: Callable[[Tensor], Any], x: Tensor) -> Any:

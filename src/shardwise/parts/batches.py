@@ -11,10 +11,9 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.parts.adjoints import averaged
 from shardwise.parts.calls import NoRule, own_rows
-from shardwise.parts.gathering import Gathered, known_whole, view_of_whole
+from shardwise.parts.gathering import Gathered, known_whole, whole
 from shardwise.parts.marks import Part, Unmarked, local, mapped, mark, placement
-from shardwise.parts.parameters import split_of
-from shardwise.parts.patches import watch_autograd_functions, watch_collectives
+from shardwise.parts.patches import watch_collectives, watch_functions
 from shardwise.parts.placements import Rows
 
 if TYPE_CHECKING:
@@ -23,7 +22,7 @@ if TYPE_CHECKING:
 
 def divided(batch: Tensor, replicas: "Line", sizes: tuple[int, ...]) -> Any:
     """This replica's rows. It keeps the whole too, so that reading it needs no other rank."""
-    watch_autograd_functions()
+    watch_functions()
     watch_collectives(replicas)
     rows, batch = Rows(replicas, 0, sizes), whole(batch)
     if batch.requires_grad:
@@ -32,16 +31,6 @@ def divided(batch: Tensor, replicas: "Line", sizes: tuple[int, ...]) -> Any:
         own = rows.take(batch).clone()
         vars(own)["_known_whole"] = Gathered.of(own, batch.clone())
     return mark(own, rows)
-
-
-def whole(tensor: Tensor) -> Tensor:
-    """An ordinary tensor. Every rank makes the call."""
-    if not isinstance(tensor, Part):
-        return tensor
-    tensor = tensor.view_as(tensor) if split_of(tensor) else tensor
-    with Unmarked(tensor):
-        is_divided = placement(tensor) and placement(tensor).lines
-        return view_of_whole(tensor, "gathering").gathered.whole if is_divided else tensor.view_as(tensor)
 
 
 def sampled(tensor: Tensor) -> tuple[Tensor, bool]:
@@ -60,7 +49,7 @@ def rows_in(values: Any) -> Rows | None:
 
 def as_piece(values: Any, rows: int, copies: int = 1) -> Any:
     """With the tensors that have this many rows marked as a piece of a batch."""
-    watch_autograd_functions()
+    watch_functions()
 
     def marked(tensor: Tensor) -> Any:
         has_rows = tensor.ndim and len(tensor) == rows and tensor.layout == torch.strided and not tensor.is_nested

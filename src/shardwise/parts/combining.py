@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import InvalidArgument
-from shardwise.parts.adjoints import paired
+from shardwise.parts.adjoints import paired, summed
 from shardwise.parts.marks import local, placement
 from shardwise.parts.placements import Rows
 from shardwise.parts.scope import scope
@@ -38,7 +38,7 @@ def weights_of(pieces: Sequence[Forms]) -> list[list[float]] | None:
     """By piece and term. None if the pieces' losses cannot be combined."""
     known = [each for each in pieces if each is not None]
     outlines = {tuple((form.count is None, form.is_constant, len(form.divisors)) for form in each) for each in known}
-    if len(known) < len(pieces) or len(outlines) > 1:
+    if len(known) < len(pieces) or len(outlines) > 1 or any(map(_is_in_doubt, zip(*known, strict=True))):
         return None
     by_term = []
     for forms, shares in zip(zip(*known, strict=True), _shares(known), strict=True):
@@ -66,13 +66,21 @@ def _shares(pieces: Sequence[Sequence[Form]]) -> list[list[float] | None]:
     return [of_constants if form.is_constant else each for form, each in zip(pieces[0], counts, strict=True)]
 
 
+def _is_in_doubt(forms: Sequence[Form]) -> bool:
+    by_place = zip(*(each.divisors for each in forms), strict=True)
+    return any(
+        ("doubtful" if len({each.value for each in divisors}) == 1 else "derived") in {each.origin for each in divisors}
+        for divisors in by_place
+    )
+
+
 def _counts(forms: Sequence[Form]) -> list[float] | None:
     if forms[0].count is not None:
         return [each.count or 0 for each in forms]
     counted = [
         at
         for at, divisors in enumerate(zip(*(each.divisors for each in forms), strict=True))
-        if len({each.value for each in divisors}) > 1 or all(each.is_count for each in divisors)
+        if len({each.value for each in divisors}) > 1 or all(each.origin == "count" for each in divisors)
     ]
     return [prod(each.divisors[at].value for at in counted) for each in forms] if counted else None
 
@@ -94,6 +102,4 @@ def over_replicas(loss: Tensor, replicas: "Line") -> Tensor:
             "The loss is no sum or mean over the rows, as a contrastive or balancing term is not, so it cannot be made "
             "from those of the replicas' own batches. Give every rank the whole batch, through mesh.split_batch."
         )
-    own = weighted(loss, terms, weights[replicas.index])
-    overall = sum(replicas.gather_objects(own.item()))
-    return paired(own, lambda like: torch.full_like(like, overall), lambda gradient: gradient * replicas.size)
+    return summed(replicas, weighted(loss, terms, weights[replicas.index]))

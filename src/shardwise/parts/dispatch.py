@@ -1,25 +1,25 @@
 """Where every torch call on a part arrives."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from shardwise.parts.adjoints import averaged
+from shardwise.parts.autograd import differentiate
 from shardwise.parts.calls import Call, NoRule
-from shardwise.parts.combining import over_replicas
 from shardwise.parts.gathering import MIXING, View, keep_whole, on_wholes, view_of_whole
 from shardwise.parts.marks import Part, Unmarked, mapped, mark, placement
 from shardwise.parts.metrics import refusal
-from shardwise.parts.parameters import as_part, held_values, split_of
+from shardwise.parts.parameters import as_part, split_of
 from shardwise.parts.placements import Rows, Slices
-from shardwise.parts.properties import PROPERTIES, SAME_FOR_A_PART, corrected, held_by, is_divided
+from shardwise.parts.properties import PROPERTIES, SAME_FOR_A_PART, held_by
 from shardwise.parts.rules import rule_for_rows, rule_for_slices
 from shardwise.parts.scope import is_called_by_plumbing, scope
 from shardwise.parts.totals import Total, on_totals
 
-OF_MODEL = "shardwise_corrected"  # marks a parameter whose gradient the model's own hooks and DDP see to
+OF_MODEL = "shardwise_corrected"  # marks a parameter of the model, with the number of our hooks on its gradient
 _ACCESSORS = ("__get__", "__set__", "__delete__")
 
 
@@ -28,7 +28,7 @@ def dispatch(func: Any, args: Any, kwargs: Any, name: str | None = None) -> Any:
     if name in _ACCESSORS:
         name = getattr(func.__self__, "__name__", name)
     elif name in ("backward", "grad") and not is_called_by_plumbing():
-        return _differentiate(func, args, kwargs)
+        return differentiate(func, args, kwargs)
     with Unmarked(args, kwargs) as parts:
         if name in SAME_FOR_A_PART:
             return func(*args, **kwargs)
@@ -66,11 +66,17 @@ def _on_rows(call: Call, rows: list[Tensor], others: Sequence[Tensor] = ()) -> A
 def _on_any(call: Call, rows: list[Tensor], others: list[Tensor]) -> Any:
     if parameters := {id(each): as_part(each, call.name) for each in others if split_of(each)}:
         result = _again(call, parameters)
-        return next((each for each in others if parameters.get(id(each)) is result is not None), result)
+        changed = [each for each in others if id(each) in parameters and parameters[id(each)] is result]
+        return changed[0] if changed else result
     by_kind = {kind: [each for each in others if type(placement(each)) is kind] for kind in (Slices, View, Total)}
     views: list[View] = [placement(each) for each in by_kind[View]]
     for view in views:
         view.refresh(call.name)
+    pieces = {id(each): view.as_piece for each, view in zip(by_kind[View], views, strict=True) if view.as_piece}
+    if pieces and scope.piece.is_micro_batch and not call.is_in_place and call.name != "__setitem__":
+        return _again(
+            call, {id(each): mark(each.view_as(each), pieces[id(each)]) for each in others if id(each) in pieces}
+        )
     if rows and by_kind[Slices]:
         wholes = {id(each): view_of_whole(each, call.name) for each in by_kind[Slices]}
         return _again(
@@ -137,43 +143,6 @@ def _sharing_gradients(call: Call) -> Call:
 
     args, kwargs = mapped((call.args[call.is_in_place :], call.kwargs), shared)
     return Call(call.name, call.func, (*call.args[: call.is_in_place], *args), kwargs, call.x, call.held)
-
-
-def _differentiate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """`backward` and `torch.autograd.grad`. Hooks and checkpointed layers run in them, so parts stay marked."""
-
-    def whole(tensor: Tensor) -> Tensor:
-        held, piece = placement(tensor), scope.piece
-        if type(held) is Total and piece.replicas and not piece.is_micro_batch and tensor.numel() == 1:
-            return over_replicas(tensor, piece.replicas)
-        with Unmarked(tensor):
-            return view_of_whole(tensor, "backward").gathered.whole if is_divided(held) else tensor.view_as(tensor)
-
-    def edge(tensor: Tensor) -> Any:
-        with Unmarked(tensor):
-            return torch.autograd.graph.get_gradient_edge(tensor) if tensor.requires_grad else tensor.detach()
-
-    outputs, *rest = args
-    inputs = rest[0] if func is torch.autograd.grad else kwargs.get("inputs")
-    inputs = list(
-        inputs.values() if isinstance(inputs, dict) else [inputs] if isinstance(inputs, Tensor) else inputs or ()
-    )
-    options = mapped({key: each for key, each in kwargs.items() if key != "inputs"}, _only_parts(whole))
-    outputs, edges = mapped(outputs, _only_parts(whole)), mapped(inputs, _only_parts(edge))
-    if func is not torch.autograd.grad:
-        return func(outputs, **options, inputs=edges or None)
-    gradients = []
-    for tensor, gradient in zip(inputs, func(outputs, edges, **options), strict=True):
-        with Unmarked(tensor):
-            held = held_by(tensor) if isinstance(tensor, Tensor) and gradient is not None else None
-            gradients.append(
-                mark(corrected(tensor, held_values(gradient), held), held) if is_divided(held) else gradient
-            )
-    return tuple(gradients)
-
-
-def _only_parts(change: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
-    return lambda tensor: change(tensor) if isinstance(tensor, Part) else tensor
 
 
 Part.dispatch = staticmethod(dispatch)

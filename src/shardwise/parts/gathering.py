@@ -1,22 +1,26 @@
 """What happens to an operation that has no rule: it runs on the whole tensors."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from math import prod
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from shardwise.parts.adjoints import averaged
 from shardwise.parts.agreement import agree, check_affordable
 from shardwise.parts.calls import Call
-from shardwise.parts.marks import Unmarked, as_local, mapped, mark, placement
+from shardwise.parts.marks import Part, Unmarked, as_local, mapped, mark, placement
 from shardwise.parts.metrics import ledger
+from shardwise.parts.parameters import split_of
 from shardwise.parts.placements import Rows, Slices
 from shardwise.parts.scope import scope
 from shardwise.parts.totals import Total
 
 MIXING = {"matmul", "__matmul__", "mm", "einsum", "cdist", "linear", "outer", "inner", "tensordot", "cov", "corrcoef"}
+# Their rules cover every other axis, so here they run along the rows.
+_ALONG = {"softmax", "log_softmax", "cumsum", "cumprod", "sort", "topk", "roll", "flip", "normalize"}
 _PICKING = {"__getitem__", "chunk", "split", "narrow", "index_select", "masked_select", "cat", "flatten", "reshape"}
 _WITH_ATTRIBUTES = {"__reduce_ex__"}  # it would copy the placement too
 
@@ -27,10 +31,11 @@ class Gathered:
 
     whole: Tensor
     versions: tuple[int, int]
+    node: Any  # the whole's in autograd's graph, at that time
 
     @staticmethod
     def of(part: Tensor, whole: Tensor) -> "Gathered":
-        return Gathered(whole, (_version(part), _version(whole)))
+        return Gathered(whole, (_version(part), _version(whole)), whole.grad_fn)
 
 
 @dataclass(frozen=True)
@@ -40,6 +45,7 @@ class View:
 
     part: Tensor
     gathered: Gathered
+    as_piece: Rows | Total | None = None  # what it is to a micro-batch's loss
     lines = ()
 
     def whole_shape(self, shape: Sequence[int]) -> list[int]:
@@ -49,13 +55,18 @@ class View:
         with Unmarked(self.part):
             if _version(self.part) != self.gathered.versions[0]:
                 self.gathered.whole.copy_(_gather(self.part, operation))
-                self.gathered.versions = _version(self.part), _version(self.gathered.whole)
+                self._note_agreement()
 
     def write_back(self, is_changed: bool) -> None:
         with Unmarked(self.part):
             if is_changed or _version(self.gathered.whole) != self.gathered.versions[1]:
-                self.part.copy_(placement(self.part).take(self.gathered.whole))
-                self.gathered.versions = _version(self.part), _version(self.gathered.whole)
+                # A function such as `nn.init.normal_` turns gradients off itself.
+                with torch.set_grad_enabled(self.gathered.whole.grad_fn is not self.gathered.node):
+                    self.part.copy_(placement(self.part).take(self.gathered.whole))
+                self._note_agreement()
+
+    def _note_agreement(self) -> None:
+        vars(self.gathered).update(vars(Gathered.of(self.part, self.gathered.whole)))
 
 
 def known_whole(part: Tensor) -> Gathered | None:
@@ -90,6 +101,16 @@ def view_of_whole(part: Tensor, operation: str) -> View:
     return View(part, gathered)
 
 
+def whole(tensor: Tensor) -> Tensor:
+    """An ordinary tensor. Every rank makes the call."""
+    if not isinstance(tensor, Part):
+        return tensor
+    tensor = tensor.view_as(tensor) if split_of(tensor) else tensor
+    with Unmarked(tensor):
+        is_divided = placement(tensor) and placement(tensor).lines
+        return view_of_whole(tensor, "gathering").gathered.whole if is_divided else tensor.view_as(tensor)
+
+
 def plain(tensor: Tensor) -> Tensor:
     """Without the division that a grid may add."""
     return tensor if type(tensor) is Tensor or not hasattr(tensor, "whole") else tensor.whole()
@@ -105,14 +126,14 @@ def on_wholes(call: Call, parts: Sequence[Tensor]) -> Any:
             if type(held) is Rows and not scope.is_in_model:
                 ledger.note_rows()
 
-    def whole(tensor: Tensor) -> Tensor:
+    def operand(tensor: Tensor) -> Tensor:
         if (held := placement(tensor)) is None or (not held.lines and call.name not in _WITH_ATTRIBUTES):
             return tensor
         return views[id(tensor)].gathered.whole if held.lines else tensor.view_as(tensor)
 
-    result = call.func(*mapped(call.args, whole), **mapped(call.kwargs, whole))
+    result = call.func(*mapped(call.args, operand), **mapped(call.kwargs, operand))
     for view in views.values():
-        view.write_back(call.name.startswith("_fused_"))  # those do not count their changes
+        view.write_back(call.is_in_place and call.name.startswith(("_fused_", "_amp_")))  # those count no changes
     rows = [(each, held) for each in parts if type(held := placement(each)) is Rows]
 
     def placed(tensor: Tensor) -> Any:
@@ -120,9 +141,12 @@ def on_wholes(call: Call, parts: Sequence[Tensor]) -> Any:
             if tensor is part or ((view := views.get(id(part))) and tensor is view.gathered.whole and call.is_in_place):
                 return part
         if view := next((each for each in views.values() if _shares_memory(tensor, each.gathered.whole)), None):
-            return mark(tensor.view_as(tensor), view)
+            as_piece = _as_piece(tensor, call, rows) if rows and scope.piece.is_micro_batch else view.as_piece
+            return mark(tensor.view_as(tensor), replace(view, as_piece=as_piece))
         if any(tensor is each for each in (*call.args, *call.kwargs.values())):  # a whole one, changed in place
-            return mark(tensor, _as_piece(tensor, rows[0][1])) if rows and rows[0][1].is_piece else tensor
+            return mark(tensor, _all_rows(tensor, rows[0][1])) if rows and rows[0][1].is_piece else tensor
+        if call.name.endswith(".apply") and rows and rows[0][1].line and tensor.requires_grad:
+            tensor = averaged(rows[0][1].line, tensor)  # its backward may not be linear, so it needs the whole's
         return _divided_again(tensor, call, rows) if rows else tensor
 
     return mapped(result, placed)
@@ -130,24 +154,37 @@ def on_wholes(call: Call, parts: Sequence[Tensor]) -> Any:
 
 def _divided_again(result: Tensor, call: Call, operands: Sequence[tuple[Tensor, Rows]]) -> Any:
     """If a result still has the batch's rows, the work that follows is divided again."""
-    lead, rows = operands[0]
+    rows = operands[0][1]
     if result.layout != torch.strided:
         return result
     has_rows = result.ndim > 0 and result.shape[0] == rows.size
-    if not rows.is_piece:
-        is_worth_it = has_rows and result.ndim > 1 and result.is_floating_point()
-        is_running = torch.is_grad_enabled() or scope.running  # alike when checkpointing repeats it
-        return _own_rows(result, rows) if is_worth_it and is_running else result
-    axes = {each.ndim - held.axis if lead.ndim == each.ndim else None for each, held in operands}
-    mixes = len(axes - {None}) > 1 or (len(operands) > 1 and call.name in MIXING)
-    if has_rows and not mixes:
-        return _own_rows(result, rows)
-    if scope.piece.rows == 1 or (result.ndim and call.name in _PICKING and not mixes):  # a lone row mixes with none
-        return mark(result, _as_piece(result, rows))
-    return mark(result, Total(None)) if result.requires_grad else result
+    if rows.is_piece:
+        held = _as_piece(result, call, operands)
+        return _own_rows(result, rows) if has_rows and type(held) is Rows else mark(result, held) if held else result
+    is_worth_it = has_rows and result.ndim > 1 and result.is_floating_point()
+    is_running = torch.is_grad_enabled() or scope.running  # alike when checkpointing repeats it
+    return _own_rows(result, rows) if is_worth_it and is_running else result
 
 
-def _as_piece(whole: Tensor, rows: Rows) -> Rows:
+def _as_piece(result: Tensor, call: Call, operands: Sequence[tuple[Tensor, Rows]]) -> Rows | Total | None:
+    """Whether a whole result's first axis still runs over rows that have not met."""
+    lead, rows = operands[0]
+    axes = {each.ndim - held.axis for each, held in operands if each.ndim == lead.ndim}
+    is_one_row = call.name == "unbind" or (call.name == "__getitem__" and _takes_one_row(call.args[1], rows))
+    mixes = len(axes) > 1 or (len(operands) > 1 and call.name in MIXING) or call.name in _ALONG or is_one_row
+    has_rows = result.ndim > 0 and (result.shape[0] == rows.size or call.name in _PICKING)
+    if scope.piece.rows == 1 or (has_rows and not mixes):  # a lone row mixes with none
+        return _all_rows(result, rows)
+    is_reduced = not scope.runs_models_code and (mixes or rows.size not in result.shape)
+    is_followed = result.requires_grad or (is_reduced and result.is_floating_point())
+    return Total(None, is_reduced=is_reduced) if is_followed else None
+
+
+def _takes_one_row(index: Any, rows: Rows) -> bool:
+    return rows.axis == 0 and type(index[0] if isinstance(index, tuple) and index else index) is int
+
+
+def _all_rows(whole: Tensor, rows: Rows) -> Rows:
     return Rows(None, 0, tuple(whole.shape[:1]) or (1,), rows.holders)
 
 

@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch._compile import _disable_dynamo
 
 
 @contextlib.contextmanager
@@ -27,7 +28,7 @@ class Part(Tensor):
         return (_uncompiled if torch.compiler.is_compiling() else Part.dispatch)(func, args, kwargs or {})
 
 
-@torch._disable_dynamo  # type: ignore[attr-defined, untyped-decorator]
+@_disable_dynamo
 def _uncompiled(*call: Any) -> Any:
     return Part.dispatch(*call)
 

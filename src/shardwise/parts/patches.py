@@ -1,13 +1,18 @@
-"""The two doors of torch through which a part would pass without its class being asked."""
+"""The doors of torch through which a part would pass without its class being asked."""
 
 import functools
-from collections.abc import Callable
+import inspect
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+from torch._functorch import eager_transforms, pyfunctorch, vmap
+from torch.utils._device import _device_constructors
 
+from shardwise.parts.adjoints import paired
 from shardwise.parts.dispatch import dispatch
+from shardwise.parts.gathering import whole
 from shardwise.parts.marks import Part
 from shardwise.parts.metrics import ledger
 from shardwise.parts.scope import is_called_by_script
@@ -16,58 +21,118 @@ if TYPE_CHECKING:
     from shardwise.collectives.lines import Line
 
 distributed: Any = torch.distributed
+TRUE_GRADIENT = "_shardwise_true_gradient"  # on a tensor: an average over ranks, which its gradient still needs
+_SUMS = ("all_reduce", "reduce")
+_GATHERS = {  # with the parameter that takes a rank's own value
+    "all_gather": "tensor",
+    "all_gather_into_tensor": "input_tensor",
+    "all_gather_object": "obj",
+    "gather": "tensor",
+    "gather_object": "obj",
+}
 _replicas: list["Line"] = []  # those that the last batch was divided among
 
 
 @functools.cache
-def watch_autograd_functions() -> None:
-    """Their backward pass is written for whole tensors, so they are operations that have no rule."""
+def watch_functions() -> None:
+    """Each of these becomes an operation like any other."""
     apply = vars(torch.autograd.Function)["apply"].__func__
 
     @functools.wraps(apply)
     def on_wholes(kind: Any, *args: Any, **kwargs: Any) -> Any:
-        has_parts = any(isinstance(each, Part) for each in args) and torch._C._is_torch_function_enabled()
-        if has_parts and not kind.__module__.startswith(("torch.", "shardwise.")):
+        if _has_parts(args) and not kind.__module__.startswith(("torch.", "shardwise.")):
             return dispatch(functools.partial(apply, kind), args, kwargs, f"{kind.__name__}.apply")
         return apply(kind, *args, **kwargs)
 
     torch.autograd.Function.apply = classmethod(on_wholes)  # type: ignore[assignment]
+    _device_constructors()  # it keeps torch's own, which `with torch.device` looks for
+    for name in ("tensor", "as_tensor", "asarray"):
+        setattr(torch, name, _dispatching(getattr(torch, name), name))
+        torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
+    for kind, name in [
+        (Tensor, "new_tensor"),
+        (torch._C.ScriptFunction, "__call__"),
+        (torch._C.ScriptMethod, "__call__"),
+    ]:
+        setattr(kind, name, _dispatching(getattr(kind, name), f"{kind.__name__}.{name}"))
+    torch.autograd.grad = _correcting(torch.autograd.grad)
+    for module, name in [(vmap, "_add_batch_dim"), (eager_transforms, "_wrap_for_grad")]:
+        setattr(module, name, _gathering_first(getattr(module, name)))
+
+
+def _has_parts(args: Any) -> bool:
+    return any(isinstance(each, Part) for each in args) and torch._C._is_torch_function_enabled()
+
+
+def _dispatching(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return dispatch(function, args, kwargs, name) if _has_parts(args) else function(*args, **kwargs)
+
+    return run
+
+
+def _correcting(grad: Callable[..., Any]) -> Callable[..., Any]:
+    """torch runs a tensor's hooks before it returns that gradient only if no other input lies behind it."""
+
+    @functools.wraps(grad)
+    def run(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
+        gradients = grad(outputs, inputs, *args, **kwargs)
+        if not isinstance(gradients, tuple):
+            return gradients
+        given = (inputs,) if isinstance(inputs, Tensor) else inputs
+        steps = [getattr(each, TRUE_GRADIENT, None) for each in given]
+        return tuple(
+            paired(each, step, step) if step and each is not None else each
+            for step, each in zip(steps, gradients, strict=False)
+        )
+
+    return run
+
+
+def _gathering_first(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(tensor: Tensor, *args: Any) -> Any:
+        if isinstance(tensor, Part):
+            with pyfunctorch.temporarily_clear_interpreter_stack():
+                tensor = whole(tensor)
+        return function(tensor, *args)
+
+    return run
 
 
 def watch_collectives(replicas: "Line") -> None:
-    """See `Ledger`."""
-    if not _replicas:
-        distributed.all_reduce = _summing(distributed.all_reduce, op_at=1)
-        distributed.reduce = _summing(distributed.reduce, op_at=2)
-        for name, at in [("all_gather", 1), ("all_gather_into_tensor", 1), ("all_gather_object", 1)]:
-            setattr(distributed, name, _gathering(getattr(distributed, name), at))
+    """See `Ledger`. The change is inside torch's logging wrappers, so it reaches names that a script has imported."""
+    for name in () if _replicas else (*_SUMS, *_GATHERS):
+        wrapper = getattr(distributed, name)
+        for cell in wrapper.__closure__:
+            if cell.cell_contents is wrapper.__wrapped__:
+                cell.cell_contents = _watched(cell.cell_contents, name)
     _replicas[:] = [replicas]
 
 
-def _spans_replicas(group: Any) -> bool:
-    is_users = is_called_by_script()
-    ranks = distributed.get_process_group_ranks(group or distributed.group.WORLD) if is_users else ()
-    return set(_replicas[0].ranks) <= set(ranks)
+def _watched(collective: Callable[..., Any], name: str) -> Callable[..., Any]:
+    signature = inspect.signature(collective)
 
-
-def _summing(collective: Callable[..., Any], op_at: int) -> Callable[..., Any]:
-    @functools.wraps(collective)
-    def run(tensor: Tensor, *args: Any, **kwargs: Any) -> Any:
-        given = dict(zip(("op", "group"), args[op_at - 1 :], strict=False)) | kwargs
-        is_sum = given.get("op", distributed.ReduceOp.SUM) == distributed.ReduceOp.SUM
-        is_watched = is_sum and not isinstance(tensor, Part) and _spans_replicas(given.get("group"))
-        if is_watched and (own := ledger.shares(tensor.detach(), _replicas[0])) is not None:
-            tensor.detach().copy_(own)
-        return collective(tensor, *args, **kwargs)
-
-    return run
-
-
-def _gathering(collective: Callable[..., Any], at: int) -> Callable[..., Any]:
     @functools.wraps(collective)
     def run(*args: Any, **kwargs: Any) -> Any:
-        if len(args) > at and _spans_replicas(args[at + 1] if len(args) > at + 1 else kwargs.get("group")):
-            ledger.check_gathered(collective.__name__, args[at], _replicas[0])
+        if is_called_by_script(depth=2):
+            given, [replicas] = signature.bind(*args, **kwargs).arguments, _replicas
+            if set(replicas.ranks) <= set(
+                distributed.get_process_group_ranks(given.get("group") or distributed.group.WORLD)
+            ):
+                _check(name, given, replicas)
         return collective(*args, **kwargs)
 
     return run
+
+
+def _check(name: str, given: dict[str, Any], replicas: "Line") -> None:
+    if name in _GATHERS:
+        ledger.check_gathered(name, given[_GATHERS[name]], replicas)
+    elif given.get("op", distributed.ReduceOp.SUM) == distributed.ReduceOp.SUM and not isinstance(
+        given["tensor"], Part
+    ):
+        values = given["tensor"].detach()
+        if (is_total := ledger.counted_already(values, replicas)) is not None and replicas.index:
+            values.masked_fill_(is_total, 0)

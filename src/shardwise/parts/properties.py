@@ -13,7 +13,7 @@ from shardwise.parts.marks import local, mark, placement
 from shardwise.parts.metrics import ledger
 from shardwise.parts.parameters import held_values, split_of
 from shardwise.parts.placements import Rows, Slices
-from shardwise.parts.scope import caller, is_called_by_plumbing, is_called_by_script, scope
+from shardwise.parts.scope import RowCount, caller, is_called_by_plumbing, is_called_by_script, scope
 from shardwise.parts.totals import Total
 
 SAME_FOR_A_PART = {
@@ -48,11 +48,18 @@ def _size(call: Call) -> Any:
         result = shape[0] if shape else call.run()
     else:
         result = prod(shape) * (x.itemsize if call.name == "nbytes" else 1)
-    if type(held) is Rows and not scope.runs_models_code and shape and (dim is None or dim % len(shape) == held.axis):
-        scope.piece.was_counted = True
-        if held.line and is_called_by_script():
-            ledger.note_rows()
-            ledger.note(held.size if isinstance(result, torch.Size) else result, is_total=True)
+    if type(held) is not Rows or scope.runs_models_code or not shape:
+        return result
+    # The user's code may divide a loss by what it has read, or sum it over the ranks.
+    is_shape = isinstance(result, torch.Size)
+    axis = 0 if call.name == "__len__" else held.axis if dim is None else dim % len(shape)
+    if axis == held.axis and held.line and is_called_by_script():
+        ledger.note_rows()
+        ledger.note(held.size if is_shape else result, is_total=True)
+    if is_shape and held.is_piece:
+        scope.piece.shape_was_read = True
+        return torch.Size([RowCount(size) if at == axis else size for at, size in enumerate(shape)])
+    scope.piece.was_counted |= axis == held.axis
     return result
 
 
@@ -115,6 +122,8 @@ def _register_hook(call: Call) -> Any:
     x, held, hook = call.x, held_by(call.x), call.argument(1, "hook")
     if not is_divided(held) or is_called_by_plumbing():
         return call.run()
+    if held_values(x) is not x:
+        raise InvalidArgument("With zero=2 or 3, a hook on a parameter's gradient would never run. Use zero=1.")
     is_raw = not split_of(x) and "_corrects" not in vars(x)
     ranks = prod(line.size for line in held.lines) if is_raw else 1
 

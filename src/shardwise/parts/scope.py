@@ -2,9 +2,9 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -42,8 +42,25 @@ class Piece:
     open_calls: int = 0  # of the model
     was_counted: bool = False  # whether the user's code has read a size or a sum of its rows
     counts: set[float] = field(default_factory=set)  # the sums that were read
+    shape_was_read: bool = False  # which may have been for another axis
     constants: set[float] = field(default_factory=set)  # numbers that are known to count the whole batch
     is_mixed: bool = False  # whether a row's values depend on a sum over the rows
+
+
+class RowCount(int):
+    """The rows' entry in a piece's shape. Arithmetic on it shows that the user's code counts with it."""
+
+
+def _counting(name: str) -> Callable[..., Any]:
+    def method(count: RowCount, *others: Any) -> Any:
+        scope.piece.was_counted = True
+        return getattr(int, name)(count, *others)
+
+    return method
+
+
+for _name in ("add", "radd", "sub", "mul", "rmul", "truediv", "rtruediv", "floordiv", "pow", "int", "float"):
+    setattr(RowCount, f"__{_name}__", _counting(f"__{_name}__"))
 
 
 @dataclass

@@ -3,24 +3,25 @@
 A loss that is a sum of terms, each a sum over rows or such a sum divided by a count, combines exactly. No other does.
 """
 
+import math
 import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise.parts.calls import Call
 from shardwise.parts.marks import mapped, mark, placement
-from shardwise.parts.scope import scope
+from shardwise.parts.scope import RowCount, scope
 
 
 class Divisor(NamedTuple):
     """A plain number that a sum was divided by. It may be a constant, or a count that was read from the rows."""
 
     value: float
-    is_count: bool  # whether it equals such a count
+    origin: Literal["count", "unknown", "derived", "doubtful"]  # see `_origin`
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,8 @@ def on_totals(call: Call, totals: Sequence[Tensor]) -> Any:
     count = None
     if isinstance(result, Tensor) and result.numel() == 1 and all(each.count is not None for each in held):
         if verb in _GUARDS and len(held) == 1:
-            count = held[0].count
+            is_slight = not held[0].count or math.isclose(float(result), held[0].count, rel_tol=1e-3)
+            count = held[0].count if is_slight else None
         elif not result.requires_grad and (verb in _LINEAR or verb in _SIGNED or ("mul" in verb and len(held) == 1)):
             count = float(result) if any(each.count for each in held) else 0
     found = Total(terms, count, any(each.is_reduced for each in held))
@@ -110,9 +112,7 @@ def _terms(verb: str, call: Call, totals: Sequence[Tensor]) -> tuple[Term, ...] 
         return _linear(call, _SIGNED[verb], adds_numbers=True)
     if verb in ("mul", "rmul") and len(totals) == 1 and first is not second:
         total, factor = (first, second) if placement(first) else (second, first)
-        if isinstance(factor, int | float) and scope.piece.was_counted and _undoes_a_count(factor, placement(total)):
-            return None
-        return tuple(replace(each, value=each.value * factor) for each in placement(total).terms)
+        return _multiplied(placement(total), factor)
     if verb in _DIVISIONS and placement(first):
         return _divided(placement(first).terms, second)
     return None
@@ -138,7 +138,7 @@ def _linear(call: Call, func: Any, adds_numbers: bool = False) -> tuple[Term, ..
     return tuple(terms)
 
 
-def _divided(terms: Sequence[Term], by: Any) -> tuple[Term, ...] | None:
+def _divided(terms: Sequence[Term], by: Any, is_doubtful: bool = False) -> tuple[Term, ...] | None:
     if held := placement(by):
         if held.count is None or any(each.form.count is not None or each.form.is_constant for each in terms):
             return None
@@ -149,23 +149,37 @@ def _divided(terms: Sequence[Term], by: Any) -> tuple[Term, ...] | None:
     def divided(term: Term) -> Term:
         if not is_number or term.form.count is not None or term.form.is_constant:
             return replace(term, value=term.value / by)
-        number = float(by)
-        divisors = (*term.form.divisors, Divisor(number, _is_count(number, term)))
+        origin = "doubtful" if is_doubtful else _origin(by, term)
+        number = by.item() if isinstance(by, Tensor) else int.__float__(by) if isinstance(by, int) else by
+        divisors = (*term.form.divisors, Divisor(number, origin))
         sizes = term.sizes | {each / number for each in term.sizes if number and each % number == 0 and each > number}
         return Term(term.value / by if number else term.value * 0, replace(term.form, divisors=divisors), sizes)
 
     return tuple(map(divided, terms))
 
 
-def _is_count(number: float, term: Term) -> bool:
+def _origin(number: Any, term: Term) -> Literal["count", "unknown", "derived"]:
+    """An unknown number is a count if it differs between the pieces. A derived one may be made from a count."""
     piece = scope.piece
-    if number in piece.constants or number not in {*term.sizes, *piece.counts}:
-        return False
     # The model's code reads sizes all the time, and a replica's own loader gives tensors that nobody watches.
-    return bool(scope.runs_models_code or piece.was_counted or not piece.is_micro_batch)
+    may_count = piece.was_counted or (piece.shape_was_read and isinstance(number, Tensor | RowCount))
+    is_watched = piece.is_micro_batch and not scope.runs_models_code
+    value = number.item() if isinstance(number, Tensor) else int.__int__(number) if type(number) is RowCount else number
+    if value in piece.constants or (is_watched and not may_count):
+        return "unknown"
+    is_count = any(math.isclose(value, each, rel_tol=1e-4) for each in (*term.sizes, *piece.counts))
+    return "count" if is_count else "derived" if is_watched else "unknown"
 
 
-def _undoes_a_count(factor: float, total: Total) -> bool:
-    """As `mean * len(x)` and `total * (1 / len(x))` do."""
-    counts = {scope.piece.rows, *scope.piece.counts, *(size for each in total.terms or () for size in each.sizes)}
-    return factor != 1 and any(factor == each if type(factor) is int else factor * each == 1 for each in counts)
+def _multiplied(total: Total, factor: Any) -> tuple[Term, ...] | None:
+    """`mean * len(x)` is a sum, and `total * (1 / len(x))` a mean, but either factor may be a constant too."""
+    terms, piece = total.terms or (), scope.piece
+    if type(factor) is RowCount:
+        return None
+    if piece.was_counted and isinstance(factor, int | float):
+        counts = {piece.rows, *piece.counts, *(size for each in terms for size in each.sizes)}
+        if type(factor) is int and factor != 1 and factor in counts and all(each.form.count for each in terms):
+            return None
+        if isinstance(factor, float) and any(math.isclose(factor * each, 1) for each in counts):
+            return _divided(terms, 1 / factor, is_doubtful=True)
+    return tuple(replace(each, value=each.value * factor) for each in terms)

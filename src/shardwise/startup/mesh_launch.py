@@ -22,7 +22,7 @@ from shardwise.nn.cuts import span_of
 from shardwise.nn.grid import find_blocks, list_presented, present_blocks
 from shardwise.nn.on_mesh import divide_experts, guard_slices, refuse_copying, watch_columns, watch_entries
 from shardwise.nn.placed import ATTRIBUTE, Placed
-from shardwise.parts.patches import watch_autograd_functions
+from shardwise.parts.patches import watch_functions
 from shardwise.probe.verifier import guarding
 from shardwise.ranks.exhaustion import out_of_memory
 from shardwise.sharding.plan import Plan
@@ -81,7 +81,7 @@ def _attach(model: Any, placed: Placed, plan: Plan) -> None:
     for name, parameter in model.named_parameters():
         placed.correct_gradient(name, parameter)
     placed.mark_all(model)
-    watch_autograd_functions()
+    watch_functions()
     divide_experts(model)
     present_blocks(model, placed.blocks, placed.streams, lambda: placed.is_running)
     list_presented(model, placed.blocks, lambda: placed.open_forwards > 0)

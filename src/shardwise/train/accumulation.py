@@ -119,9 +119,10 @@ class _Run:
         pieces = [each for own in by_replica for each in own]
         if (weights := weights_of([forms for forms, _, _ in pieces])) is None:
             raise InvalidArgument(
-                "The loss is no sum or mean over the rows, as a contrastive or balancing term is not, so that of the "
-                "whole batch cannot be made from the micro-batches'. Give one micro-batch, from mesh.split_batch. Or, "
-                'for the mean of their losses, give weight=, such as `lambda batch: len(batch["input_ids"])`.'
+                "The whole batch's loss cannot be made from those of the micro-batches. That needs terms that are "
+                "plainly sums or means over the rows, which a contrastive or balancing term is not. Give one "
+                "micro-batch, from mesh.split_batch. Or, for the mean of their losses, give weight=, such as "
+                '`lambda batch: len(batch["input_ids"])`.'
             )
         terms = [
             each for (_, *piece), own in zip(pieces, weights, strict=True) for each in zip(*piece, own, strict=True)

@@ -12,7 +12,7 @@ from shardwise.collectives.seeds import share_other_seeds
 from shardwise.collectives.together import copy_from_first
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_keywords
 from shardwise.modules.tree import refuse_layer_drop
-from shardwise.nn.gradients import is_corrected
+from shardwise.nn.gradients import has_users_hooks, is_corrected
 from shardwise.nn.on_mesh import refuse_copying
 from shardwise.nn.placed import Placed, placement_of
 from shardwise.nn.widening import widen_products
@@ -59,6 +59,10 @@ def prepare(
         refuse_layer_drop(
             model, "replicas skip different layers, and zero=2 or 3 needs them all to run each. Use zero=1"
         )
+        if hooked := next((name for name, each in model.named_parameters() if has_users_hooks(each)), None):
+            raise InvalidArgument(
+                f"With zero={zero}, the hook on the gradient of {hooked} would never run. Use zero=1."
+            )
     dtypes = sorted({str(each.dtype) for each in model.parameters() if each.requires_grad})
     if placed.mesh.dp > 1 and zero and len(dtypes) > 1 and not mixed_precision:
         raise InvalidArgument(

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardwise.errors import InvalidArgument
 from shardwise.nn import onednn
 from shardwise.nn.cuts import Cuts, keeping, move, rows_of
 from shardwise.nn.sharded.aligning import aligned, argument, part_number
@@ -34,8 +35,9 @@ class _Product(torch.autograd.Function):
         return onednn.linear(x.detach(), weight.detach())
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
     def backward(context: Any, gradient: Tensor) -> Any:
+        if torch.is_grad_enabled():
+            raise InvalidArgument('A model on a grid has no second derivatives. Use mode="1d".')
         x, weight = (
             None if part is None else gather(part).to(gradient.dtype)
             for part, gather in zip(context.saved_tensors, context.gathers, strict=True)

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 
 from shardwise.parts.calls import Call, NoRule, Rule, own_rows, whole_shape
-from shardwise.parts.marks import mark
+from shardwise.parts.marks import mark, placement
 from shardwise.parts.placements import Rows
 from shardwise.parts.randomness import apart
-from shardwise.parts.scope import scope
+from shardwise.parts.scope import RowCount, scope
 
 _OPERATORS = ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift")
 _UNTAGGED = {
@@ -24,10 +24,29 @@ _UNTAGGED = {
 }
 CASTS = {
     *("to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "short", "byte", "char", "bool"),
-    *("cpu", "cuda", "pin_memory", "clone", "contiguous", "detach", "detach_", "as_tensor", "resolve_conj"),
+    *(
+        "cpu",
+        "cuda",
+        "pin_memory",
+        "clone",
+        "contiguous",
+        "detach",
+        "detach_",
+        "as_tensor",
+        "asarray",
+        "tensor",
+        "resolve_conj",
+    ),
     *("zeros_like", "ones_like", "empty_like", "full_like"),
 }
-_NOT_ALWAYS = {"max", "min", "rrelu", "clone"}  # torch tags one of their overloads
+_NOT_ALWAYS = {
+    "max",
+    "min",
+    "rrelu",
+    "clone",
+    "equal",
+    "frexp",
+}  # torch tags them, but they do not always give one tensor of that shape
 DRAWS = {"rand_like", "randn_like", "randint_like"}
 
 
@@ -46,16 +65,30 @@ def pointwise(call: Call) -> Any:
         raise NoRule
     back = x.ndim - rows.axis
     result = call.run(lambda each: each if each is x else own_rows(each, back, rows))
-    if rows.is_piece and not scope.runs_models_code and "div" in call.name and type(divisor := call.args[-1]) is int:
+    if (
+        rows.is_piece
+        and not scope.runs_models_code
+        and "div" in call.name
+        and isinstance(divisor := call.args[-1], int)
+    ):
         piece = scope.piece  # as in `(losses / len(x)).sum()`
-        piece.is_mixed |= piece.was_counted and divisor in (piece.rows, rows.size, x.numel(), *piece.counts)
+        counts = (piece.rows, rows.size, x.numel(), *piece.counts)
+        piece.is_mixed |= type(divisor) is RowCount or (piece.was_counted and divisor in counts)
+    if rows.line is None and not scope.piece.is_micro_batch and not scope.running and "mul" in call.name:
+        scope.piece.is_mixed |= any(map(_is_normalised, call.args))
     return mark(result, rows.on(result.ndim - back)) if isinstance(result, Tensor) else result
+
+
+def _is_normalised(weights: Any) -> bool:
+    """As `mask / mask.sum()` is, where the mask came from a replica's own loader and so was never marked."""
+    is_plain = isinstance(weights, Tensor) and not placement(weights) and not weights.requires_grad
+    return is_plain and weights.ndim > 0 and weights.is_floating_point() and abs(float(weights.sum()) - 1) < 1e-3
 
 
 def cast(call: Call) -> Any:
     """Any other tensor among the arguments gives only its dtype and device."""
     result = call.run()
-    is_of_part = call.argument(0, "input", call.kwargs.get("data")) is call.x
+    is_of_part = call.argument(0, "input") is call.x
     return mark(result, call.held) if is_of_part and isinstance(result, Tensor) else result
 
 

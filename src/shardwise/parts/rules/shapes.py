@@ -114,12 +114,18 @@ def along(position: int, default: int | None = None, keyword: str = "dim") -> Ru
 
     def rule(call: Call) -> Any:
         call.require_one_part()
-        axes = axes_of(call.argument(position, keyword, default), call.x.ndim)
+        axes = axes_of(call.argument(position, keyword, call.kwargs.get("axis", default)), call.x.ndim)
         if call.held.axis in axes:
             raise NoRule
         return without_axes(call.run(), call, axes)
 
     return rule
+
+
+def _flip(call: Call) -> Any:
+    if len(call.args) > 2:
+        raise NoRule
+    return along(1, keyword="dims")(call)
 
 
 def _repeat_interleave(call: Call) -> Any:
@@ -215,6 +221,7 @@ RULES: dict[str, Rule] = {
     "topk": along(2, -1),
     "normalize": along(2, 1),
     "roll": along(2, keyword="dims"),
+    "flip": _flip,
     "unsqueeze": _unsqueeze,
     "repeat": _repeat,
     "repeat_interleave": _repeat_interleave,
