@@ -84,6 +84,7 @@ def reference(model, processor, parts, new_tokens):
         return_tensors="pt",
     )
     options = {"do_sample": False, "eos_token_id": None, "output_logits": True, "return_dict_in_generate": True}
+    options["suppress_tokens"] = [*range(len(processor.tokenizer), model.config.get_text_config().vocab_size)] or None
     output = model.generate(**inputs, max_new_tokens=new_tokens, **options)
     return output.sequences[0, -new_tokens:].tolist(), torch.cat(output.logits).log_softmax(-1)
 

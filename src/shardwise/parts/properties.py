@@ -51,12 +51,11 @@ def _size(call: Call) -> Any:
     if type(held) is not Rows or scope.runs_models_code or not shape:
         return result
     # The user's code may divide a loss by what it has read, or sum it over the ranks.
-    is_shape = isinstance(result, torch.Size)
     axis = 0 if call.name == "__len__" else held.axis if dim is None else dim % len(shape)
     if axis == held.axis and held.line and is_called_by_script():
         ledger.note_rows()
-        ledger.note(held.size if is_shape else result, is_total=True)
-    if is_shape and held.is_piece:
+        ledger.note(held.size if isinstance(result, torch.Size) else result, is_total=True)
+    if isinstance(result, torch.Size) and held.is_piece:
         scope.piece.shape_was_read = True
         return torch.Size([RowCount(size) if at == axis else size for at, size in enumerate(shape)])
     scope.piece.was_counted |= axis == held.axis

@@ -27,8 +27,6 @@ _PLUMBING = (
     "torch.utils.hooks",
     "torch._dynamo",
     "torch._subclasses",
-    "torch.fx",
-    "torch._functorch",
 )
 
 
