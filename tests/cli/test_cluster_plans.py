@@ -27,6 +27,13 @@ INSTANT = (
 )
 
 
+def instant(flags):
+    """With INSTANT's value for each flag that is not given, since a flag may come only once."""
+    return " ".join(
+        [*(each for each in re.findall(r"--\S+ \S+", INSTANT) if each.split()[0] not in flags.split()), flags]
+    )
+
+
 def run(model, flags):
     return CliRunner().invoke(app, ["plan", str(model), *shlex.split(flags)], catch_exceptions=False).stdout
 
@@ -123,12 +130,12 @@ def test_refusals(plan, flags, named):
     ],
 )
 def test_each_term_of_the_time(plan, no_overheads, flags, family, milliseconds):
-    [row] = rows(plan(f"{INSTANT} {flags}", family))
+    [row] = rows(plan(instant(flags), family))
     assert float(row[-3]) == pytest.approx(milliseconds, abs=0.06)
 
 
 def test_stages_and_replicas_divide_the_batch(plan, no_overheads):
-    slow = f"{INSTANT} --flops 1MFLOP/s --batch 8 --tp 1"
+    slow = instant("--flops 1MFLOP/s --batch 8 --tp 1")
     rates = [float(rows(plan(f"{slow} {flags}"))[0][-1]) for flags in ("--pp 2", "--dp 4")]
     layer = 2 * (ATTENTION + MLP) + 10 * 4 * 64
     assert rates == pytest.approx([1e6 / (layer + 2 * HEAD), 4e6 / (2 * layer + 2 * HEAD)], abs=0.1)
@@ -165,6 +172,6 @@ def test_advice(model, flags, expected):
 
 
 def test_torchrun_spreads_a_stage_that_ray_keeps_on_one_host(plan):
-    flags = f"{INSTANT} --hosts 2 --devices-per-host 2 --tp 2 --network-latency 1s --cluster"
+    flags = instant("--hosts 2 --devices-per-host 2 --tp 2 --network-latency 1s --cluster")
     on_ray, under_torchrun = (float(rows(plan(f"{flags} {cluster}"))[0][-3]) for cluster in ("ray", "torchrun"))
     assert on_ray < 1000 < under_torchrun
