@@ -14,7 +14,7 @@ from shardwise.errors import ShardwiseError, notice
 
 
 def match_checkpoint(
-    description: Description, catalog: dict[str, ListedTensor], dropped: Collection[str] = ()
+    description: Description, catalog: dict[str, ListedTensor], dropped: Collection[str] = (), is_strict: bool = False
 ) -> tuple[Description, dict[str, ListedTensor]]:
     """The tensors under the description's names. `dropped` are those that the user configured away."""
     found: dict[str, ListedTensor] = {}
@@ -44,7 +44,8 @@ def match_checkpoint(
     known |= {name for name in found.keys() - known if _is_idle_bias(name, found)}
     extra = [name for name in found if name not in known and not STALE_BUFFER.search(name)]
     layers = description.layers[0].name.rpartition(".")[0] + "."
-    if suspect := [name for name in extra if name.startswith(layers) or found[name].path.suffix.lower() == ".gguf"]:
+    is_strict = is_strict or any(found[name].path.suffix.lower() == ".gguf" for name in extra)
+    if suspect := [name for name in extra if is_strict or name.startswith(layers)]:
         raise ShardwiseError(
             f"The checkpoint holds {some_of(suspect)}, for which its config has no place. Running without "
             "that could give wrong answers. Correct config.json or config_overrides, or remove the tensors."

@@ -58,7 +58,7 @@ def match_head(
         for own, theirs in tables.items()
         if head.hidden == model.hidden and (own not in found or same_values(found[own], model_tensors[theirs]))
     ]
-    return match_checkpoint(_with(head, words=words, borrowed=frozenset(borrowed)), found, borrowed)
+    return match_checkpoint(_with(head, words=words, borrowed=frozenset(borrowed)), found, borrowed, is_strict=True)
 
 
 def _describe(settings: Settings, model: Description, is_third: bool, names: Collection[str]) -> Description:
