@@ -34,7 +34,7 @@ test-asan: install
 	PYTHONPATH=$(abspath build/asan) ASAN_OPTIONS=detect_leaks=0 \
 		LD_PRELOAD="$$(g++ -print-file-name=libasan.so) $$(g++ -print-file-name=libstdc++.so)" sh -ec \
 		'$(BIN)/python -c "import shardwise._native as module; assert \"asan\" in module.__file__"; \
-		$(BIN)/pytest tests/backends tests/collectives/test_shared_memory.py'
+		$(BIN)/pytest tests/backends/cpu tests/distributed/collectives/test_shared_memory.py'
 
 lint: install
 	$(BIN)/ruff check .

@@ -27,11 +27,11 @@ print(time.perf_counter() - started)
 """
 # The same load, handed the plan that probing would find. A plan= would be checked, which is most of the probe's work.
 WITHOUT_PROBING = """
-import sys, pathlib, shardwise as sw, shardwise.splitting as splitting
+import sys, pathlib, shardwise as sw, shardwise.autoshard.api as splitting
 split = splitting._split
 def unprobed(build, *others):
     def build_and_skip(site):
-        from shardwise.startup.module_layout import Planner
+        from shardwise.autoshard.planner import Planner
         Planner.plan = lambda *_: sw.Plan.from_json(pathlib.Path(sys.argv[2]).read_text())
         return build(site)
     return split(build_and_skip, *others)

@@ -27,7 +27,7 @@ JOBS = {"decode": Job(1, 16, 32), "long": Job(1, 2048, 24), "prefill": Job(1, 51
 
 def shardwise(model, **options):
     import shardwise as sw
-    from shardwise.engine import calls
+    from shardwise.frontend import calls
 
     llm = sw.LLM(model, **options)
 

@@ -39,7 +39,7 @@ if [ "$part" != benchmark ]; then
   end=$([ "$part" = tests ] && echo "$limit" || echo $((SECONDS + (limit - SECONDS) * 2 / 5)))
   workers=$("$python" -c 'import xdist' 2> /dev/null && echo "-n 5")
   folders=(tests/gpu)
-  [ -d tests/cuda ] && folders+=(tests/cuda)
+  [ -d tests/backends/cuda ] && folders+=(tests/backends/cuda)
   # shellcheck disable=SC2086
   run_tests $((end - SECONDS - 55)) $workers "${folders[@]}" --ignore tests/gpu/test_memory.py
   run_tests $((end - SECONDS)) tests/gpu/test_memory.py

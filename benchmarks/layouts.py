@@ -24,13 +24,13 @@ from transformers import LlamaConfig
 
 import shardwise as sw
 from shardwise import native
-from shardwise.engine import calls
-from shardwise.ranks.host import Host
+from shardwise.config import Options
+from shardwise.frontend import calls
+from shardwise.host import Host
+from shardwise.planning.candidates import Candidates, Workload
+from shardwise.planning.hardware import Hardware, Link
+from shardwise.planning.model_config import ModelConfig
 from shardwise.sharding.grid import Grid
-from shardwise.startup.blueprint import Blueprint
-from shardwise.startup.candidates import Candidates, Workload
-from shardwise.startup.hardware import Hardware, Link
-from shardwise.startup.options import Options
 
 CORES = sorted(os.sched_getaffinity(0))[:2]
 GRIDS = [Grid(1), Grid(2), Grid(1, pp=2), Grid(1, dp=2)]
@@ -79,7 +79,7 @@ def decode_rate(llm, prompts, tokens):
 
 
 def estimated_rate(model, hardware, grid, workload):
-    blueprint = Blueprint(model, Options(), Host(), hardware.site_for(grid))
+    blueprint = ModelConfig(model, Options(), Host(), hardware.site_for(grid))
     return (
         Candidates(blueprint, blueprint.expected_contents(), None, hardware, workload).estimate(grid).tokens_per_second
     )

@@ -22,8 +22,7 @@ from safetensors import safe_open
 from transformers.utils.logging import disable_progress_bar
 
 import shardwise as sw
-from shardwise import native
-from shardwise.ranks import system
+from shardwise import native, system
 
 HERE = Path(__file__).resolve().parent
 QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error", "PYTHONWARNINGS": "ignore"}

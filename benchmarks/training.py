@@ -20,8 +20,8 @@ from torch.profiler import ProfilerActivity, profile
 from transformers.distributed import DistributedConfig
 
 import shardwise as sw
-from shardwise.collectives.lines import Line
-from shardwise.collectives.neighbours import Neighbours
+from shardwise.distributed.axis_group import AxisGroup
+from shardwise.distributed.collectives.point_to_point import Neighbours
 from shardwise.train.layout import local
 
 VIT, SMOLLM = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -187,8 +187,8 @@ def counting_bytes():
         "sum_into_parts": lambda line, whole, *_: whole.nbytes * (1 - 1 / line.size),
     }
     messages = counted(Neighbours.send, lambda _self, _step, message: len(pickle.dumps(message)))
-    collectives = {name: counted(getattr(Line, name), size_of) for name, size_of in sizes.items()}
-    with mock.patch.multiple(Line, **collectives), mock.patch.object(Neighbours, "send", messages):
+    collectives = {name: counted(getattr(AxisGroup, name), size_of) for name, size_of in sizes.items()}
+    with mock.patch.multiple(AxisGroup, **collectives), mock.patch.object(Neighbours, "send", messages):
         yield sent
 
 

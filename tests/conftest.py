@@ -18,7 +18,7 @@ os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else 
 os.environ["JAX_PLATFORMS"] = "cpu"
 
 import shardwise as sw
-from shardwise.ranks import xla
+from shardwise.backends.xla import discovery
 from support import tokenizers
 from support.forking.client import fork_ranks, fresh_processes
 from support.forking.server import running_servers
@@ -59,7 +59,7 @@ def _own_cache(tmp_path_factory):
 def _quick_xla():
     """JAX is asked only once about each number of devices."""
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
-    xla.survey = functools.cache(xla.survey)
+    discovery.survey = functools.cache(discovery.survey)
 
 
 @pytest.fixture(autouse=True)

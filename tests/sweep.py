@@ -9,7 +9,7 @@ from pathlib import Path
 
 import transformers
 
-from shardwise.decoder.families.registry import FAMILIES
+from shardwise.models.families.registry import FAMILIES
 from support import zoo
 from support.sweeping import run_cases, save_type
 

@@ -12,8 +12,8 @@ import traceback
 import torch
 
 import shardwise as sw
-from shardwise.modules.outputs import tensors_in
-from shardwise.nn.placed import placement_of
+from shardwise.autoshard.modules.outputs import tensors_in
+from shardwise.nn.mesh_state import placement_of
 from shardwise.parts import as_local
 from shardwise.train.layout import boxes
 from support import zoo

@@ -1,5 +1,5 @@
 // Quantizing weights. Each lane works on its own group, with no fused operations, so that every
-// instruction set gives the bits of the twin in checkpoint/quantized/rounding.py.
+// instruction set gives the bits of the twin in quantization/rounding.py.
 #pragma once
 
 inline Floats nearest_within(Floats x, float low, float high) {

@@ -7,13 +7,13 @@ from shardwise.errors import RankFailed, ShardwiseError
 
 if TYPE_CHECKING:
     from shardwise import compat, debug, nn, train
-    from shardwise.collectives.mesh import Mesh
-    from shardwise.engine.completion import Completion
-    from shardwise.engine.params import SamplingParams
-    from shardwise.launcher import launch
-    from shardwise.llm import LLM
+    from shardwise.autoshard.api import load, parallelize, plan
+    from shardwise.distributed.mesh import Mesh
+    from shardwise.frontend.llm import LLM
+    from shardwise.frontend.outputs import Completion
+    from shardwise.frontend.sampling_params import SamplingParams
     from shardwise.sharding.plan import Plan
-    from shardwise.splitting import load, parallelize, plan
+    from shardwise.spmd.launcher import launch
 
 __all__ = [
     "LLM",
@@ -35,13 +35,13 @@ __all__ = [
 
 # Imported on first use: ranks import this package too, and need none of these.
 _HOMES = {
-    "LLM": "llm",
-    "Completion": "engine.completion",
-    "SamplingParams": "engine.params",
-    "Mesh": "collectives.mesh",
+    "LLM": "frontend.llm",
+    "Completion": "frontend.outputs",
+    "SamplingParams": "frontend.sampling_params",
+    "Mesh": "distributed.mesh",
     "Plan": "sharding.plan",
-    "launch": "launcher",
-    **dict.fromkeys(["load", "parallelize", "plan"], "splitting"),
+    "launch": "spmd.launcher",
+    **dict.fromkeys(["load", "parallelize", "plan"], "autoshard.api"),
 }
 
 

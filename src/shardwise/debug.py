@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
+from shardwise.autoshard.handle.handle import Handle
 from shardwise.errors import InvalidArgument
-from shardwise.llm import LLM
-from shardwise.modules.tree import repeated_layers
-from shardwise.remote.handle import Handle
+from shardwise.frontend.llm import LLM
+from shardwise.tensors.module_tree import repeated_layers
 
 __all__ = ["capture"]
 

@@ -12,7 +12,7 @@ from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
 
-from shardwise.option_names import synonym_among, typo_among
+from shardwise.option_hints import synonym_among, typo_among
 
 _WAIT_FOR_FIRST_RANK = 1  # seconds
 _is_quiet = ContextVar("is_quiet", default=False)
@@ -20,7 +20,7 @@ _times_noticed = Counter[str]()
 
 
 @contextmanager
-def without_notices() -> Iterator[None]:
+def without_warnings() -> Iterator[None]:
     """For work that repeats what has given its notices already. Other threads keep theirs."""
     former = _is_quiet.set(True)
     try:
@@ -47,7 +47,7 @@ def _is_first_to_say(record: logging.LogRecord) -> bool:
 
 _logger = logging.getLogger("shardwise")
 _logger.addFilter(lambda record: not _is_quiet.get() and _is_first_to_say(record))
-notice = _logger.warning
+warn = _logger.warning
 
 
 class ShardwiseError(Exception):
@@ -62,7 +62,7 @@ class Closed(ShardwiseError):
     """The model was closed before or during the call."""
 
 
-class LinksFailed(ShardwiseError):
+class CommunicatorFailed(ShardwiseError):
     """The check of the sums between GPUs gave a wrong value, raised or hung. Another route is then tried."""
 
     DEADLINE = 60  # seconds without progress, which NCCL's start must fit in

@@ -8,7 +8,7 @@ import torch
 import shardwise as sw
 from shardwise.checkpoint.catalog import read_catalog
 from shardwise.checkpoint.source import ModelSource
-from shardwise.checkpoint.tensors import whole
+from shardwise.tensors.sources import whole
 from support.foreign import save_as_deepspeed, save_as_neuronx
 from support.models import PROMPT, assert_close, assert_folder_matches, edit_json, logits_of, tiny
 

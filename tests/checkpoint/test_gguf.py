@@ -12,7 +12,7 @@ import shardwise as sw
 from shardwise.checkpoint.catalog import read_catalog
 from shardwise.checkpoint.gguf.tensors import Entry, listed
 from shardwise.checkpoint.source import ModelSource
-from shardwise.checkpoint.tensors import whole
+from shardwise.tensors.sources import whole
 from support import tokenizers
 from support.gguf_files import converted, tokenizer_keys, write
 from support.models import PROMPT, assert_close, assert_folder_matches, logits_of, tiny

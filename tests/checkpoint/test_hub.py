@@ -8,7 +8,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardwise as sw
 from shardwise.checkpoint.catalog import read_catalog
-from shardwise.checkpoint.gguf.choosing import choose_file
+from shardwise.checkpoint.gguf.variants import choose_file
 from shardwise.checkpoint.source import ModelSource
 from support.adapters import trained
 from support.gguf_files import converted, write

@@ -14,12 +14,12 @@ import torch
 from safetensors.torch import load_file
 
 import shardwise as sw
-from shardwise.checkpoint import replacing, saving
+from shardwise.checkpoint import atomic_folder, writer
 from shardwise.checkpoint.catalog import read_catalog
-from shardwise.checkpoint.quantized.codes import KINDS
-from shardwise.checkpoint.saving import save_folder
 from shardwise.checkpoint.source import ModelSource
-from shardwise.checkpoint.tensors import whole
+from shardwise.checkpoint.writer import save_folder
+from shardwise.quantization.codes import KINDS
+from shardwise.tensors.sources import whole
 from support.models import edit_json
 from support.quantized import InMemory, random_matrix
 
@@ -44,8 +44,8 @@ def value_in(folder):
 
 
 def test_pieces_and_shards_make_standard_files(tmp_path, monkeypatch):
-    monkeypatch.setattr(saving, "_PIECE_ITEMS", 50)
-    monkeypatch.setattr(saving, "_SHARD_BYTES", 1500)
+    monkeypatch.setattr(writer, "_PIECE_ITEMS", 50)
+    monkeypatch.setattr(writer, "_SHARD_BYTES", 1500)
     expected = {
         "odd": torch.arange(3) > 0,
         "steps": torch.arange(130),
@@ -81,7 +81,7 @@ def test_quantized_matrices_keep_their_values_and_their_blocks(kind, tmp_path):
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_a_former_save_is_replaced_through_a_link(can_exchange, tmp_path, monkeypatch):
     if not can_exchange:
-        monkeypatch.setattr(replacing, "_exchange", lambda *_: False)
+        monkeypatch.setattr(atomic_folder, "_exchange", lambda *_: False)
     folder, link = tmp_path / "deep" / "model", tmp_path / "link"
     save(folder, 1, lambda new: (write_config(new), (new / "extra").mkdir(), (new / "extra" / "a").touch()))
     folder.chmod(0o700)
@@ -160,8 +160,8 @@ def test_a_write_that_fails_leaves_the_former_folder(tmp_path):
 KILLED_SAVE = """
 import os, sys
 import numpy as np
-from shardwise.checkpoint.saving import save_folder
-from shardwise.checkpoint.tensors import RandomTensor
+from shardwise.checkpoint.writer import save_folder
+from shardwise.tensors.sources import RandomTensor
 
 left = int(sys.argv[2])
 def die_in_time(event, arguments):

@@ -13,7 +13,7 @@ from typer.testing import CliRunner
 
 import shardwise as sw
 from shardwise.cli.app import app
-from shardwise.cli.batch import running
+from shardwise.cli.batch import runner
 from support.editing import change_one_row
 from support.forking.client import SHARDWISE
 from support.processes import eventually
@@ -175,7 +175,7 @@ def test_one_output_never_has_two_models_answers(files, tmp_path):
 
 
 def test_an_output_of_the_first_version_is_resumed(files, monkeypatch):
-    monkeypatch.setattr(running, "_full_name", lambda _: "/models/tiny")  # where the sample's model lay
+    monkeypatch.setattr(runner, "_full_name", lambda _: "/models/tiny")  # where the sample's model lay
     shutil.copy(Path(__file__).with_name("batch_version_1.jsonl"), files.output)
     files.write(*numbered(3))
     assert files.run() is None

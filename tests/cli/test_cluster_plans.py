@@ -10,8 +10,8 @@ from typer.testing import CliRunner
 
 import shardwise as sw
 from shardwise.cli.app import app
+from shardwise.planning import timing
 from shardwise.sharding.sizes import ARITHMETIC, BANDWIDTH, LATENCY, SIZE
-from shardwise.startup import timing
 from support.models import SIZES
 
 ROOT = Path(__file__).parents[2]
@@ -142,7 +142,7 @@ def test_stages_and_replicas_divide_the_batch(plan, no_overheads):
 
 
 def test_the_cache_is_the_one_that_llm_would_get(plan, monkeypatch):
-    monkeypatch.setattr("shardwise.ranks.host.Host.free_memory", lambda _: (120_000_000, "this test"))
+    monkeypatch.setattr("shardwise.host.Host.free_memory", lambda _: (120_000_000, "this test"))
     [row] = rows(plan("--devices cpu --tp 2 --devices-per-host 2 --device-memory 60MB"))
     assert int(row[6]) < 65_536
     assert f"a cache of {row[6]} tokens" in plan("--devices cpu --tp 2")

@@ -9,11 +9,11 @@ from typer.testing import CliRunner
 
 import shardwise as sw
 from shardwise import native
+from shardwise.autoshard.planner import Planner
 from shardwise.cli.app import app
 from shardwise.cli.doctor import examine
-from shardwise.decoder import planning
-from shardwise.decoder.families.registry import FAMILIES
-from shardwise.startup.module_layout import Planner
+from shardwise.models import shard_plan
+from shardwise.models.families.registry import FAMILIES
 from support import zoo
 from support.forking.client import SHARDWISE
 from support.hosts import fake_host
@@ -103,12 +103,12 @@ def test_a_subfolder_is_entered_once(command, llama_folder):
 
 def test_verify_names_the_first_layer_that_differs(tmp_path, monkeypatch):
     def faulty(*arguments):
-        plan = planning.plan_decoder(*arguments)
+        plan = shard_plan.plan_decoder(*arguments)
         splits = plan.tensors["model.layers.1.mlp.up_proj.weight"].splits
         splits[0] = splits[0][::-1]
         return plan
 
-    monkeypatch.setattr("shardwise.startup.layout.plan_decoder", faulty)
+    monkeypatch.setattr("shardwise.planning.layout.plan_decoder", faulty)
     result = invoke("verify", saved(tiny(num_hidden_layers=3), tmp_path), "--tp", 2)
     assert isinstance(result.exception, sw.ShardwiseError)
     assert str(result.exception).endswith("is model.layers.1.")

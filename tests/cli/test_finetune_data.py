@@ -8,7 +8,7 @@ import pytest
 
 from shardwise.cli.finetune.batches import lines_by_step
 from shardwise.cli.finetune.data import encode_file
-from shardwise.cli.finetune.encoding import Encoder, Tokens
+from shardwise.cli.finetune.encoder import Encoder, Tokens
 from shardwise.cli.finetune.template import Template
 from shardwise.cli.finetune.token_file import TokenFile
 from shardwise.errors import InvalidArgument

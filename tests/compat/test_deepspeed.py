@@ -17,9 +17,9 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaMLP
 
 import shardwise as sw
 import shardwise.compat.deepspeed as deepspeed
+from shardwise.autoshard.modules.patches import patched_code
 from shardwise.compat.deepspeed.checkpoints import read_checkpoint
-from shardwise.compat.deepspeed.rebuilding import is_of_fast_family, obstacle_to_decoder
-from shardwise.modules.patches import patched_code
+from shardwise.compat.deepspeed.rebuild_check import is_of_fast_family, obstacle_to_decoder
 from support import zoo
 from support.foreign import save_as_deepspeed
 from support.forking.client import PYTHON

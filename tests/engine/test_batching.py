@@ -71,7 +71,7 @@ def test_threads_get_their_own_answers_while_others_send_bad_requests(llama, llm
 
 @pytest.mark.parametrize("layout", [{"tp": 1}, pytest.param({"tp": 1, "pp": 2, "dp": 2}, marks=pytest.mark.exhaustive)])
 def test_an_unread_stream_waits_and_loses_nothing_even_if_its_cache_is_taken(layout, endless_folder, monkeypatch):
-    monkeypatch.setattr("shardwise.engine.backpressure.MOST_UNREAD", 16)
+    monkeypatch.setattr("shardwise.frontend.backpressure.MOST_UNREAD", 16)
     options = {"n": 2, "max_tokens": 500, "temperature": 1, "seed": 0, "ignore_eos": True}
     with (
         sw.LLM(endless_folder, kv_cache_tokens=1024, timeout=1, **layout) as llm,

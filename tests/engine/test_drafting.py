@@ -7,15 +7,15 @@ import pytest
 
 import shardwise as sw
 from shardwise.backends.interface import FREED, Capacity
-from shardwise.collectives.subgroups import Single
-from shardwise.engine.blocks import Reach
-from shardwise.engine.drafters import EagleDrafter, ModelDrafter
-from shardwise.engine.drafts import Speculation, read_shape
+from shardwise.distributed.collectives.subgroups import Single
 from shardwise.engine.executor import HostExecutor
-from shardwise.engine.messages import Embedded, Request, Sampling, Update
-from shardwise.engine.runners import HostRunner
+from shardwise.engine.kv_cache.block_pool import Reach
+from shardwise.engine.model_runner import HostRunner
 from shardwise.engine.scheduler import Scheduler
-from shardwise.engine.speculation import Room, Speculator
+from shardwise.engine.speculative.drafters import EagleDrafter, ModelDrafter
+from shardwise.engine.speculative.speculator import Room, Speculator
+from shardwise.protocol.draft_tree import SpeculativeConfig, read_shape
+from shardwise.protocol.messages import Embedded, Request, SamplingMetadata, Update
 
 WORDS, TREE = range(5), {0: [1, 2], 1: [3, 4], 2: [5], 3: [6], 5: [7]}
 
@@ -78,7 +78,7 @@ class Pretend:
 
 class Engine:
     def __init__(self, capacity, kind=None, shape=4, reach=None, misses=lambda tokens: False, token_cost=0.02):
-        speculation = kind and Speculation(kind, read_shape(shape, kind), 0.1 * (kind != "ngram"), token_cost)
+        speculation = kind and SpeculativeConfig(kind, read_shape(shape, kind), 0.1 * (kind != "ngram"), token_cost)
         self.model = Pretend(capacity, reach, features=[] if kind == "eagle" else None)
         self.draft = Pretend(capacity, misses=misses, features=self.model.features)
         self.draft.is_head = kind == "eagle"
@@ -123,7 +123,7 @@ def test_every_token_reads_its_own_prefix(kind, seed):
     stem, requests = generator.choices(WORDS, k=150 if reach else 50), {}
     for index in range(16):
         prompt = stem[: generator.randint(0, len(stem))] + generator.choices(WORDS, k=generator.randint(1, 2))
-        sampling = Sampling(generator.randint(1, 40), stop_ids=frozenset({generator.choice([4, 99, 99])}))
+        sampling = SamplingMetadata(generator.randint(1, 40), stop_ids=frozenset({generator.choice([4, 99, 99])}))
         embedded = Embedded(1 + index, len(prompt), np.zeros((len(prompt), 1))) if index % 4 == 3 else None
         requests[index] = Request(index, prompt, sampling, 0, index % 2, embedded=embedded, is_continued=index % 3 == 0)
         engine.scheduler.add([requests[index]])
@@ -143,7 +143,7 @@ def test_every_token_reads_its_own_prefix(kind, seed):
 @pytest.mark.parametrize("kind", ["model", "eagle"])
 def test_a_perfect_draft_is_always_accepted_and_reads_each_token_once(kind):
     engine = Engine(Capacity(64, 20, 40), kind)
-    [result] = engine.run([Request(0, [1] * 100, Sampling(101))])
+    [result] = engine.run([Request(0, [1] * 100, SamplingMetadata(101))])
     assert (result.drafted, result.accepted, engine.model.steps) == (80, 80, 2 + 20)
     assert engine.draft.computed <= (
         200 if kind == "model" else 260
@@ -152,14 +152,14 @@ def test_a_perfect_draft_is_always_accepted_and_reads_each_token_once(kind):
 
 def test_a_head_reads_a_prompt_that_is_only_cached_for_later():
     engine = Engine(Capacity(64, 20, 40), "eagle")
-    engine.run([Request(0, [1] * 100, Sampling(1))])
+    engine.run([Request(0, [1] * 100, SamplingMetadata(1))])
     assert engine.draft.computed >= 96
 
 
 def test_a_draft_whose_logits_are_not_finite_is_given_up():
     engine, request = (
         Engine(Capacity(64, 20, 40), "model", misses=lambda tokens: np.nan),
-        Request(0, [1], Sampling(300)),
+        Request(0, [1], SamplingMetadata(300)),
     )
     [result] = engine.run([request])
     assert (result.token_ids, result.drafted) == (expected_for(request), 0)
@@ -167,7 +167,7 @@ def test_a_draft_whose_logits_are_not_finite_is_given_up():
 
 
 def test_a_stream_has_all_the_tokens_before_an_error():
-    engine, request = Engine(Capacity(64, 20, 40), "model"), Request(0, [1], Sampling(20), incremental=True)
+    engine, request = Engine(Capacity(64, 20, 40), "model"), Request(0, [1], SamplingMetadata(20), incremental=True)
     engine.model.misses = lambda tokens: np.nan if len(tokens) == 4 else 0
     engine.scheduler.add([request])
     engine.step()
@@ -180,7 +180,7 @@ def test_a_stream_has_all_the_tokens_before_an_error():
 def test_a_tree_catches_second_choices():
     accepted = [
         Engine(Capacity(64, 20, 40), "model", shape, misses=lambda tokens: hash(tokens) % 3 == 0)
-        .run([Request(0, [1], Sampling(200))])[0]
+        .run([Request(0, [1], SamplingMetadata(200))])[0]
         .accepted
         for shape in (3, TREE)
     ]
@@ -189,7 +189,7 @@ def test_a_tree_catches_second_choices():
 
 def test_drafts_shrink_to_none_with_the_acceptance_rate_and_the_batch():
     engine = Engine(Capacity(64, 20, 40), "model", misses=lambda tokens: True)
-    [result] = engine.run([Request(0, [1], Sampling(500))])
+    [result] = engine.run([Request(0, [1], SamplingMetadata(500))])
     assert result.accepted == 0 < result.drafted < 70
     drafted = []
     for count in (1, 8, 60):
@@ -197,7 +197,9 @@ def test_drafts_shrink_to_none_with_the_acceptance_rate_and_the_batch():
         drafted.append(
             sum(
                 each.drafted
-                for each in engine.run([Request(i, [i % 5, i // 5 % 5, i // 25], Sampling(40)) for i in range(count)])
+                for each in engine.run(
+                    [Request(i, [i % 5, i // 5 % 5, i // 25], SamplingMetadata(40)) for i in range(count)]
+                )
             )
             / count
         )
@@ -205,7 +207,7 @@ def test_drafts_shrink_to_none_with_the_acceptance_rate_and_the_batch():
 
 
 def test_a_draft_that_has_paid_is_soon_tried_again():
-    speculator = Speculator(Speculation("model", read_shape(1, "model"), 0.15, 0.01))
+    speculator = Speculator(SpeculativeConfig("model", read_shape(1, "model"), 0.15, 0.01))
     drafted = []
     for is_right in [False] * 1100 + [True] * 4000 + [False] * 300:
         drafted.append(bool(speculator.plan({0: Room([1, 2], 9)}, 1, 9)))
@@ -216,7 +218,7 @@ def test_a_draft_that_has_paid_is_soon_tried_again():
 
 
 def test_a_smaller_batch_is_judged_anew():
-    speculator = Speculator(Speculation("model", read_shape(1, "model"), 0.7, 0.01))
+    speculator = Speculator(SpeculativeConfig("model", read_shape(1, "model"), 0.7, 0.01))
     assert not speculator.plan({index: Room([1, 2], 9) for index in range(50)}, 50, 50)
     assert speculator.can_sit_out(50)
     assert not speculator.can_sit_out(1)
@@ -225,10 +227,11 @@ def test_a_smaller_batch_is_judged_anew():
 
 def test_a_continued_request_computes_only_its_new_token():
     engine, prompt = Engine(Capacity(64, 20, 40)), [1] * 14
-    engine.run([Request(0, prompt, Sampling(1), is_continued=True)])
+    engine.run([Request(0, prompt, SamplingMetadata(1), is_continued=True)])
     for length in range(1, 30):
         beams = [
-            Request(3 * length + i, [*prompt, *[2] * (length - 1), i], Sampling(1), is_continued=True) for i in range(3)
+            Request(3 * length + i, [*prompt, *[2] * (length - 1), i], SamplingMetadata(1), is_continued=True)
+            for i in range(3)
         ]
         assert [each.token_ids for each in engine.run(beams)] == list(map(expected_for, beams))
     assert engine.model.computed == 14 + 3 * 29

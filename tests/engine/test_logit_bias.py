@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
-from shardwise.engine.logit_bias import LogitBias
+from shardwise.protocol.logit_bias import LogitBias
 
 
 @pytest.mark.parametrize("count", [3, 90])

@@ -8,7 +8,7 @@ import torch
 from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 import shardwise as sw
-from shardwise.engine.noise import gumbel
+from shardwise.engine.sampling.noise import gumbel
 from support.models import PROMPT, assert_matches, edit_json, greedy, logits_of, saved, tiny
 
 FILTERS = [

@@ -7,8 +7,8 @@ from dataclasses import replace
 import pytest
 
 from shardwise.backends.interface import Capacity
-from shardwise.engine.messages import Request, Sampling, Update
 from shardwise.engine.scheduler import Scheduler
+from shardwise.protocol.messages import Request, SamplingMetadata, Update
 
 
 def next_token(tokens):
@@ -84,7 +84,9 @@ def test_every_request_reads_its_own_prefix_and_ends_whole(seed, steps_ahead, st
     calls = generator.choice([1, 3, 100])
     for request_id in range(25):
         prompt = stem[: generator.randint(0, 50)] + generator.choices(range(3), k=generator.randint(1, 5))
-        sampling = Sampling(max_tokens=generator.randint(1, 40), prompt_logprobs=generator.choice([None, None, 0]))
+        sampling = SamplingMetadata(
+            max_tokens=generator.randint(1, 40), prompt_logprobs=generator.choice([None, None, 0])
+        )
         requests[request_id] = Request(request_id, prompt, replace(sampling, stop_ids=frozenset({seed % 2 * 99})))
         ranks.scheduler.add([requests[request_id]], call=generator.randrange(calls))
         ranks.scheduler.pause(generator.randrange(calls), generator.random() < 0.4)
@@ -110,7 +112,7 @@ def test_every_request_reads_its_own_prefix_and_ends_whole(seed, steps_ahead, st
 @pytest.mark.parametrize("stages", [2, 4])
 def test_stages_get_equal_parts_of_the_requests(stages):
     ranks = PretendRanks(Capacity(512, 64, 99), stages=stages)
-    ranks.scheduler.add([Request(i, [i] * 5, Sampling(max_tokens=10)) for i in range(16)])
+    ranks.scheduler.add([Request(i, [i] * 5, SamplingMetadata(max_tokens=10)) for i in range(16)])
     for _ in range(stages):
         ranks.step()
     assert len(ranks.in_flight) == stages - 1
@@ -120,7 +122,7 @@ def test_stages_get_equal_parts_of_the_requests(stages):
 
 def test_the_chunks_of_one_prompt_follow_each_other_through_the_stages():
     ranks = PretendRanks(Capacity(32, 8, 99), stages=3)
-    ranks.scheduler.add([Request(0, list(range(200)), Sampling(max_tokens=1))])
+    ranks.scheduler.add([Request(0, list(range(200)), SamplingMetadata(max_tokens=1))])
     ranks.step()
     ranks.step()
     assert (len(ranks.in_flight), ranks.computed) == (2, 64)
@@ -128,7 +130,9 @@ def test_the_chunks_of_one_prompt_follow_each_other_through_the_stages():
 
 def test_room_is_reported_even_if_all_else_is_cancelled():
     scheduler = Scheduler(Capacity(32, 8, 9), stages=3)
-    scheduler.add([Request(0, [1], Sampling(max_tokens=9)), Request(1, [2, 3], Sampling(), wants="room")])
+    scheduler.add(
+        [Request(0, [1], SamplingMetadata(max_tokens=9)), Request(1, [2, 3], SamplingMetadata(), wants="room")]
+    )
     scheduler.schedule()
     scheduler.schedule()
     scheduler.remove(0)
@@ -139,26 +143,28 @@ def test_room_is_reported_even_if_all_else_is_cancelled():
 
 def test_a_prefix_is_computed_once():
     ranks, prompt = PretendRanks(Capacity(512, 8, 40)), list(range(100))
-    ranks.scheduler.add([Request(i, prompt, Sampling(max_tokens=1)) for i in range(3)])
+    ranks.scheduler.add([Request(i, prompt, SamplingMetadata(max_tokens=1)) for i in range(3)])
     ranks.drain()
-    ranks.scheduler.add([Request(3, [*prompt[:70], 0], Sampling(max_tokens=1))])
+    ranks.scheduler.add([Request(3, [*prompt[:70], 0], SamplingMetadata(max_tokens=1))])
     ranks.drain()
     assert ranks.computed == 100 + 4 + 4 + 7
 
 
 def test_decoding_runs_ahead_and_its_blocks_are_reused():
     ranks = PretendRanks(Capacity(512, 8, 40), steps_ahead=99)
-    ranks.scheduler.add([Request(0, [1], Sampling(max_tokens=40)), Request(1, [2], Sampling(max_tokens=5))])
+    ranks.scheduler.add(
+        [Request(0, [1], SamplingMetadata(max_tokens=40)), Request(1, [2], SamplingMetadata(max_tokens=5))]
+    )
     ranks.drain()
     assert (ranks.ran_ahead, ranks.computed) == (39, 45)
-    ranks.scheduler.add([Request(2, [1, *ranks.finished[0].token_ids], Sampling(max_tokens=1))])
+    ranks.scheduler.add([Request(2, [1, *ranks.finished[0].token_ids], SamplingMetadata(max_tokens=1))])
     ranks.drain()
     assert ranks.computed == 45 + 41 - 32
 
 
 def test_running_ahead_never_delays_a_request_that_fits():
     ranks = PretendRanks(Capacity(512, 2, 40), steps_ahead=99)
-    ranks.scheduler.add([Request(i, [i], Sampling(max_tokens=count)) for i, count in enumerate([50, 3, 3])])
+    ranks.scheduler.add([Request(i, [i], SamplingMetadata(max_tokens=count)) for i, count in enumerate([50, 3, 3])])
     ranks.step()
     assert [len(each.token_ids) for each in ranks.finished.values()] == [1, 3]
 
@@ -166,7 +172,7 @@ def test_running_ahead_never_delays_a_request_that_fits():
 def add_call(ranks, call, count, prompt_tokens=1, max_tokens=1000):
     """A request's id tells its call."""
     ids = range(1000 * call, 1000 * call + count)
-    ranks.scheduler.add([Request(i, [i] * prompt_tokens, Sampling(max_tokens=max_tokens)) for i in ids], call)
+    ranks.scheduler.add([Request(i, [i] * prompt_tokens, SamplingMetadata(max_tokens=max_tokens)) for i in ids], call)
 
 
 def tokens_by_call(ranks):

@@ -10,9 +10,9 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise.decoder.planning import deal_layers
-from shardwise.engine.messages import Request, Sampling
-from shardwise.engine.routing import Router
+from shardwise.frontend.replica_router import Router
+from shardwise.models.shard_plan import deal_layers
+from shardwise.protocol.messages import Request, SamplingMetadata
 from support import tokenizers
 from support.models import (
     PROMPT,
@@ -191,14 +191,14 @@ def test_replicas_share_the_requests_of_a_model_with_its_own_code(tmp_path, monk
 
 
 def test_a_request_goes_to_the_least_busy_replica_or_to_its_prefix():
-    router, first = Router(3), Request(0, LONG, Sampling())
+    router, first = Router(3), Request(0, LONG, SamplingMetadata())
     assert router.choose(first, [2, 1, 0]) == 2
-    assert router.choose(Request(1, [*LONG, 4, 5], Sampling()), [0, 0, 0]) == 2
-    assert router.choose(Request(1, LONG[:40], Sampling()), [0, 0, 0]) == 2
+    assert router.choose(Request(1, [*LONG, 4, 5], SamplingMetadata()), [0, 0, 0]) == 2
+    assert router.choose(Request(1, LONG[:40], SamplingMetadata()), [0, 0, 0]) == 2
     assert router.choose(first, [1, 0, 1]) == 1
-    assert router.choose(Request(2, PROMPT, Sampling(), is_continued=True), [1, 1, 0]) == 2
-    assert router.choose(Request(3, [*PROMPT, 9], Sampling(), is_continued=True), [0, 0, 7]) == 2
-    beams = [Request(4, [index, 0], Sampling(), is_continued=True) for index in range(40_000)]
+    assert router.choose(Request(2, PROMPT, SamplingMetadata(), is_continued=True), [1, 1, 0]) == 2
+    assert router.choose(Request(3, [*PROMPT, 9], SamplingMetadata(), is_continued=True), [0, 0, 7]) == 2
+    beams = [Request(4, [index, 0], SamplingMetadata(), is_continued=True) for index in range(40_000)]
     assert {router.choose(each, [0, 1, 1]) for each in beams[100:]} == {0}
     assert {router.choose(each, [1, 0, 1]) for each in beams[:100]} == {1}
 

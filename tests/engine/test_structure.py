@@ -51,15 +51,17 @@ def test_an_object_of_many_optional_keys_is_written_to_its_end(count, text_llm):
 
 
 def test_a_schema_that_compiles_slowly_is_refused_without_compiling_it_here(text_llm, monkeypatch):
-    monkeypatch.setattr("shardwise.engine.grammar._SLOWEST_START", 0.002)
-    monkeypatch.setattr("shardwise.engine.grammar.Grammars.try_out", lambda *_: pytest.fail("it was compiled"))
+    monkeypatch.setattr("shardwise.protocol.grammar_compiler.SLOWEST_START", 0.002)
+    monkeypatch.setattr(
+        "shardwise.protocol.grammar_compiler.Grammars.try_out", lambda *_: pytest.fail("it was compiled")
+    )
     merged = [optional_keys(range(start, start + 100)) for start in range(0, 10_000, 100)]
     with pytest.raises(ValueError, match="too complex"):
         text_llm.generate("a", json_schema={"type": "object", "allOf": merged})
 
 
 def test_a_slow_grammar_is_refused_each_time(text_llm, monkeypatch):
-    monkeypatch.setattr("shardwise.engine.grammar._SLOWEST_START", 0.01)
+    monkeypatch.setattr("shardwise.protocol.grammar_compiler.SLOWEST_START", 0.01)
     for _ in range(2):
         with pytest.raises(ValueError, match="too complex"):
             text_llm.generate("a", regex="a?" * 2000)

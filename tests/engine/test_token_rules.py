@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise.engine.defaults import Defaults
+from shardwise.frontend.generation_config import GenerationDefaults
 from support.cuda import on_ranks
 from support.models import PROMPT, edit_json
 from support.xla import on_xla
@@ -56,7 +56,7 @@ def test_they_give_the_text_of_transformers(options, llama, ruled):
 
 def test_min_length_counts_the_prompt():
     def least(settings, prompt_length, **given):
-        defaults = Defaults.from_generation_config(settings, [])
+        defaults = GenerationDefaults.from_generation_config(settings, [])
         return defaults.resolve(sw.SamplingParams(**given), 101, 64, prompt_length, None).min_tokens
 
     assert [least({"min_length": 10}, length) for length in (4, 12)] == [6, 0]
@@ -65,4 +65,4 @@ def test_min_length_counts_the_prompt():
 
 def test_a_list_that_cannot_be_read_names_its_file():
     with pytest.raises(ValueError, match=r"generation_config\.json"):
-        Defaults.from_generation_config({"bad_words_ids": [3]}, [])
+        GenerationDefaults.from_generation_config({"bad_words_ids": [3]}, [])

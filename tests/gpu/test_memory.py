@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise.ranks import cards
+from shardwise.backends.cuda import discovery
 from support.models import assert_close
 
 pytestmark = pytest.mark.gpu
 LOAD_AND_CLOSE = """
 import ctypes, sys, shardwise as sw
-from shardwise.ranks.cards import survey
+from shardwise.backends.cuda.discovery import survey
 
 def free():
     return survey(["cuda:0"]).cards[0].free
@@ -30,7 +30,7 @@ print(before - during, before - free(), active.value)
 
 
 def test_the_driver_and_torch_see_the_same_cards():
-    ours, theirs = cards.survey().cards, cards.seen_by_torch("cuda")
+    ours, theirs = discovery.survey().cards, discovery.seen_by_torch("cuda")
     assert [(each.name, each.capability) for each in ours] == [(each.name, each.capability) for each in theirs]
     assert all(abs(b.free - a.free) < 2e9 for a, b in zip(ours, theirs, strict=True))
 
@@ -64,8 +64,8 @@ def test_a_model_that_is_too_large(llama_folder, monkeypatch):
     with pytest.raises(sw.ShardwiseError, match=r"Not enough memory.*bytes.*The GPU cuda:0.*quantize"):
         sw.LLM(llama_folder, **too_large)
     # As when another process takes the memory after it was measured.
-    roomy = cards.Survey([cards.Card("cuda:0", "Roomy", (9, 0), 1 << 50, 1 << 50)])
-    monkeypatch.setattr(cards, "survey", lambda measured=None: roomy)
+    roomy = discovery.Survey([discovery.Gpu("cuda:0", "Roomy", (9, 0), 1 << 50, 1 << 50)])
+    monkeypatch.setattr(discovery, "survey", lambda measured=None: roomy)
     huge_cache = {"random_weights": True, "config_overrides": {"head_dim": 128}, "kv_cache_tokens": 1 << 28}
     with pytest.raises(sw.ShardwiseError, match=r"Rank 0 ran out of GPU memory.*bytes.*kv_cache_tokens"):
         sw.LLM(llama_folder, devices=["cuda:0"], **huge_cache)

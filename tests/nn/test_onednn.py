@@ -5,8 +5,8 @@ import torch
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from shardwise.host import Host
 from shardwise.nn.onednn import is_faster_here, reroute_linears
-from shardwise.ranks.host import Host
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="torch was built without oneDNN")
 

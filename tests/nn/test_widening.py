@@ -5,7 +5,7 @@ from unittest import mock
 import torch
 
 import shardwise as sw
-from shardwise.nn import widening
+from shardwise.nn import float32_matmul
 from support.finetuning import batch_for, build
 
 
@@ -24,7 +24,7 @@ def test_products_run_in_float32_with_the_same_results():
             widened.add(tuple(tensor.shape))
             return tensor.to(torch.float32)
 
-        with mock.patch.multiple(widening, slow_dtypes=lambda: {torch.bfloat16}, _MOST_WIDENED=4000):
+        with mock.patch.multiple(float32_matmul, slow_dtypes=lambda: {torch.bfloat16}, _MOST_WIDENED=4000):
             model = sw.parallelize(whole, mesh=sw.Mesh()).train().requires_grad_()
             with mock.patch.object(torch.Tensor, "float", noting):
                 return *gradients(model), widened

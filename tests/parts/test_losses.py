@@ -13,7 +13,7 @@ from torch.distributed import all_reduce
 from torch.nn import functional
 
 import shardwise as sw
-from shardwise.parts import agreement, gathering, whole
+from shardwise.parts import agreement, fallback, whole
 from support import zoo
 from support.finetuning import SGD, assert_same, batch_for, build, exported, on_mesh, rows_of
 from support.scenarios import Scenarios, refusal
@@ -245,7 +245,7 @@ for name in stock_cases():
 def ordinary_training_gathers_no_activation(_folder):
     for family in ("llama", "mixtral", "vit", "bert", "t5"):
         mesh, model, _ = on_mesh(build(family), 1, 2)
-        with mock.patch.object(gathering, "_gather", side_effect=gathering._gather) as gather:
+        with mock.patch.object(fallback, "_gather", side_effect=fallback._gather) as gather:
             model(**mesh.split_batch(batch_for(family))).loss.backward()
         assert not [call.args[1] for call in gather.call_args_list if call.args[0].is_floating_point()]
 

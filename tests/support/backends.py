@@ -4,12 +4,12 @@ import numpy as np
 
 from shardwise import native
 from shardwise.backends.cpu.backend import CpuBackend
-from shardwise.backends.cpu.packing import Arena
+from shardwise.backends.cpu.weight_layout import Arena
 from shardwise.backends.interface import Capacity, Chunk
 from shardwise.backends.reference.backend import ReferenceBackend
-from shardwise.checkpoint.dtypes import convert
-from shardwise.checkpoint.tensors import whole
-from shardwise.collectives.subgroups import Single
+from shardwise.distributed.collectives.subgroups import Single
+from shardwise.tensors.dtypes import convert
+from shardwise.tensors.sources import whole
 
 CAPACITY = Capacity(step_tokens=200, step_outputs=200, cache_blocks=30)
 WORDS = 200

@@ -6,11 +6,11 @@ import re
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
 
-from shardwise.engine.chat.reader import ChatOptions
-from shardwise.engine.chat.tools import read_tools
-from shardwise.engine.completion import Assembler, join
-from shardwise.engine.messages import Request, Sampling, Update
-from shardwise.engine.prompts import PromptReader
+from shardwise.frontend.chat.reader import ChatOptions
+from shardwise.frontend.chat.tools import read_tools
+from shardwise.frontend.inputs.prompts import PromptReader
+from shardwise.frontend.outputs import OutputProcessor, join
+from shardwise.protocol.messages import Request, SamplingMetadata, Update
 from support import tokenizers
 
 ASK = [{"role": "user", "content": "Hi"}]
@@ -168,9 +168,9 @@ class Conversation:
         if reason == "stop":
             ids, ends = [*ids, 1], protocol.end_ids(frozenset([1]))
             ids = ids[: 1 + next(place for place, token in enumerate(ids) if token in ends)]
-        request = Request(0, chat.ids, Sampling(grammar=grammar))
+        request = Request(0, chat.ids, SamplingMetadata(grammar=grammar))
         stops = (*stop, *protocol.stop_strings)
-        assembler = Assembler(request, 0, stops, self.reader.decode, protocol.special.by_id, chat.reply)
+        assembler = OutputProcessor(request, 0, stops, self.reader.decode, protocol.special.by_id, chat.reply)
         pieces = []
         for start in range(0, len(ids), size):
             is_last = start + size >= len(ids)

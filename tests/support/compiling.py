@@ -12,7 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from shardwise.backends.cuda.backend import CudaBackend
-from shardwise.backends.cuda.card import Card
+from shardwise.backends.cuda.device import CudaDevice
 from shardwise.backends.interface import (
     Activation,
     Attention,
@@ -26,9 +26,9 @@ from shardwise.backends.interface import (
 )
 from shardwise.backends.sampling import Pick
 from shardwise.backends.sparsity import Sparsity
-from shardwise.checkpoint.quantized.codes import Coding
-from shardwise.checkpoint.quantized.tensors import Arrangement
-from shardwise.collectives.links import Alone
+from shardwise.distributed.collectives.communicator import Alone
+from shardwise.quantization.codes import QuantFormat
+from shardwise.quantization.tensors import Arrangement
 
 WIDTH, TREE = 2048, (-1, -1)
 EVERY_STAGE = Pick(slot=0, temperature=1, top_k=5, top_p=0.9, reach=1)
@@ -53,7 +53,7 @@ def matrix(backend, kind="dense", outputs=WIDTH, shuffled=False):
         return backend.matrix((outputs, WIDTH), [], None)
     order = np.arange(WIDTH, dtype=np.int32)[:: -1 if shuffled else 1]
     arrangement = Arrangement(np.arange(WIDTH), order, np.arange(WIDTH // 32), None)
-    return backend.quantized_matrix(outputs, Coding(kind, "float16", shuffled), arrangement, [], None)
+    return backend.quantized_matrix(outputs, QuantFormat(kind, "float16", shuffled), arrangement, [], None)
 
 
 def linear(kind, gated=False, shuffled=False):
@@ -136,7 +136,7 @@ def main(capability, everything):
     triton.JITFunction.run = compile_only
     torch.mm = lambda a, b, out: out
     for case in cases(capability, everything):
-        launch(Card(torch.device("cpu"), capability, 132), *case)
+        launch(CudaDevice(torch.device("cpu"), capability, 132), *case)
     return list(compiled.values())
 
 

@@ -6,13 +6,13 @@ import torch
 
 import support.interpreter  # noqa: F401
 from shardwise.backends.cuda.backend import CudaBackend
-from shardwise.backends.cuda.card import Card
+from shardwise.backends.cuda.device import CudaDevice
 from shardwise.backends.cuda.steps import Steps
 from shardwise.backends.interface import Capacity
 from shardwise.backends.reference.backend import ReferenceBackend
 from shardwise.backends.sampling import Pick
-from shardwise.collectives.links import Alone, ThroughHost
-from shardwise.collectives.subgroups import Single
+from shardwise.distributed.collectives.communicator import Alone, ThroughHost
+from shardwise.distributed.collectives.subgroups import Single
 from support.backends import built, cpu_backend, logits_of, on_reference
 
 DEVICE = "cuda:0" if torch.cuda.is_available() else "cpu"
@@ -26,7 +26,7 @@ def on_ranks(tp):
 
 
 def card(capability=90, processors=8):
-    return Card.of(DEVICE) if DEVICE != "cpu" else Card(torch.device("cpu"), capability, processors)
+    return CudaDevice.of(DEVICE) if DEVICE != "cpu" else CudaDevice(torch.device("cpu"), capability, processors)
 
 
 def backend_named(name, capacity=CAPACITY, group=None, dtype="float32", threads=1):

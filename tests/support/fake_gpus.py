@@ -6,7 +6,7 @@ import subprocess
 import threading
 from pathlib import Path
 
-from shardwise.ranks import cards
+from shardwise.backends.cuda import discovery
 
 GB = 10**9
 
@@ -21,8 +21,8 @@ def plug_in(monkeypatch, driver, *capability_and_free, version=13000, torch_cuda
     monkeypatch.setenv("LD_LIBRARY_PATH", str(driver))
     monkeypatch.setenv("FAKE_CARDS", " ".join(f"{sm}:{int(free)}" for sm, free in capability_and_free))
     monkeypatch.setenv("FAKE_DRIVER", str(version))
-    monkeypatch.setattr(cards, "torch_cuda_version", lambda: torch_cuda)
-    monkeypatch.setattr(cards, "triton_obstacle", lambda: None)
+    monkeypatch.setattr(discovery, "torch_cuda_version", lambda: torch_cuda)
+    monkeypatch.setattr(discovery, "triton_obstacle", lambda: None)
 
 
 def hook(**faults):
@@ -32,7 +32,7 @@ def hook(**faults):
 
 
 def nccl_backend(store, rank, ranks):
-    from shardwise.collectives.gloo import FOREVER, distributed
+    from shardwise.distributed.collectives.gloo import FOREVER, distributed
 
     options = distributed.ProcessGroupGloo._Options()
     options._devices, options._timeout = [distributed.ProcessGroupGloo.create_device("127.0.0.1")], FOREVER
@@ -42,11 +42,11 @@ def nccl_backend(store, rank, ranks):
 def install(faults):
     import torch
 
-    from shardwise.collectives import cuda
-    from shardwise.collectives.gloo import distributed
-    from shardwise.collectives.nccl import Nccl, Symmetric
-    from shardwise.modules.skeleton import Skeleton
-    from shardwise.worker import module
+    from shardwise.autoshard.modules.skeleton import Skeleton
+    from shardwise.autoshard.worker import calls
+    from shardwise.distributed.collectives import cuda
+    from shardwise.distributed.collectives.gloo import distributed
+    from shardwise.distributed.collectives.nccl import Nccl, Symmetric
 
     def symmetric_sum(staging, partial, name):
         """It asks what PyTorch's kernel does."""
@@ -76,10 +76,10 @@ def install(faults):
             total[-1] = 0
         return total
 
-    in_graph, plain_all_reduce, fill, unpack = threading.Event(), Nccl.all_reduce, Skeleton.fill, module.unpack
+    in_graph, plain_all_reduce, fill, unpack = threading.Event(), Nccl.all_reduce, Skeleton.fill, calls.unpack
     cuda.use_device, cuda.identity_of = lambda device: torch.device("cpu"), lambda device: device
     cuda.nccl_backend, cuda.captured, cuda.symmetric_sum = nccl_backend, captured, symmetric_sum
     cuda.symmetric_buffer = lambda size, device, name: torch.empty(size, dtype=torch.uint8)
     Nccl.all_reduce = all_reduce
     Skeleton.fill = lambda self, plan, rank, device, *others: fill(self, plan, rank, "cpu", *others)
-    module.unpack = lambda data, exchange, device, **others: unpack(data, exchange, **others)
+    calls.unpack = lambda data, exchange, device, **others: unpack(data, exchange, **others)

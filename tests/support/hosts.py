@@ -1,6 +1,6 @@
 """Made-up /proc and /sys trees."""
 
-from shardwise.ranks.host import Host
+from shardwise.host import Host
 
 
 def fake_host(root, files):

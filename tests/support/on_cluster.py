@@ -7,7 +7,7 @@ from pathlib import Path
 from unittest import mock
 
 import shardwise as sw
-from shardwise.ranks.node import running_versions
+from shardwise.distributed.host_agent import running_versions
 from support.cache_files import with_tokens
 from support.network import Host
 from support.processes import all_end

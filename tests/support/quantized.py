@@ -5,9 +5,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from shardwise.checkpoint.dtypes import convert
-from shardwise.checkpoint.quantized.codes import Coding
-from shardwise.checkpoint.quantized.tensors import CodesInBlocks, GroupedTensor
+from shardwise.quantization.codes import QuantFormat
+from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
+from shardwise.tensors.dtypes import convert
 
 
 @dataclass
@@ -25,7 +25,7 @@ class InMemory:
 def random_matrix(generator, kind, outputs, inputs):
     """A GroupedTensor of any layout, and its float32 values."""
     has_zeros = kind != "fp8" and bool(generator.integers(2))
-    coding = Coding(kind, str(generator.choice(["bfloat16", "float16", "float32"])), has_zeros)
+    coding = QuantFormat(kind, str(generator.choice(["bfloat16", "float16", "float32"])), has_zeros)
     size, levels = int(generator.choice([20, 32, 32, 64, 1000])), 16 if kind == "int4" else 256
     group_of = np.arange(inputs) // size
     if is_shuffled := generator.integers(3) == 0:

@@ -9,7 +9,7 @@ import torch
 import transformers
 from PIL import Image
 
-from shardwise.startup.vision import pixtral_processor, without_video
+from shardwise.autoshard.generation.vision import pixtral_processor, without_video
 from support import tokenizers, zoo
 
 _SQUARE = {"height": 32, "width": 32}

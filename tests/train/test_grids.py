@@ -7,9 +7,9 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise.collectives import cuda
-from shardwise.collectives.group import gather
-from shardwise.collectives.nccl import Nccl
+from shardwise.distributed.collectives import cuda
+from shardwise.distributed.collectives.nccl import Nccl
+from shardwise.distributed.collectives.process_group import gather
 from shardwise.nn.sharded import Sharded
 from shardwise.sharding.modes import Sides, sides_of
 from shardwise.train.layout import local

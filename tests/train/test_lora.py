@@ -6,7 +6,7 @@ import torch
 import transformers
 
 import shardwise as sw
-from shardwise.collectives.together import on_first_rank
+from shardwise.distributed.lockstep import on_first_rank
 from support.finetuning import SGD, assert_same, batch_for, build, step
 from support.models import PROMPT, assert_close, logits_of, saved
 from support.scenarios import Scenarios, refusal

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 import shardwise as sw
-from shardwise.collectives.group import gather
-from shardwise.collectives.seeds import share_unchosen_seed
-from shardwise.collectives.together import on_first_rank
+from shardwise.distributed.collectives.process_group import gather
+from shardwise.distributed.lockstep import on_first_rank
+from shardwise.distributed.seeds import share_unchosen_seed
 from shardwise.train.layout import local
 from support import zoo
 from support.finetuning import SGD, assert_same, batch_for, build, exported, on_mesh, step

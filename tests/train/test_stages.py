@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import shardwise as sw
-from shardwise.collectives.group import gather
-from shardwise.startup.module_layout import Planner
-from shardwise.startup.options import Options
+from shardwise.autoshard.planner import Planner
+from shardwise.config import Options
+from shardwise.distributed.collectives.process_group import gather
 from support.finetuning import SGD, assert_same, batch_for, build, follows_one_process, on_mesh
 from support.scenarios import Scenarios, refusal
 

@@ -7,9 +7,9 @@ from unittest import mock
 import torch
 
 import shardwise as sw
-from shardwise.collectives import cuda
-from shardwise.collectives.nccl import Nccl
-from shardwise.collectives.subgroups import OverGloo
+from shardwise.distributed.collectives import cuda
+from shardwise.distributed.collectives.nccl import Nccl
+from shardwise.distributed.collectives.subgroups import OverGloo
 from support.fake_gpus import nccl_backend
 from support.finetuning import FAMILIES, follows_one_process
 from support.scenarios import Scenarios

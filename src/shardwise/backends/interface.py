@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 from shardwise.backends.sparsity import Sparsity
-from shardwise.checkpoint.dtypes import Array
-from shardwise.checkpoint.quantized.codes import Blocks, Coding
-from shardwise.checkpoint.quantized.tensors import Arrangement
+from shardwise.quantization.codes import Blocks, QuantFormat
+from shardwise.quantization.tensors import Arrangement
+from shardwise.tensors.dtypes import Array
 
 BLOCK_TOKENS = 16  # the cache's page; the C++ kernels assume it
 FREED = -1  # in a sequence's blocks, for one that no token attends to any more
@@ -191,7 +191,7 @@ class Backend(Protocol):
         """Takes runs of rows, in order and in the model's dtype. The bias is float32."""
 
     def quantized_matrix(
-        self, outputs: int, coding: Coding, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
+        self, outputs: int, coding: QuantFormat, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
     ) -> Matrix: ...
 
     def read_rows(self, matrix: Matrix, rows: range) -> Array:

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, Protocol
 import numpy as np
 
 from shardwise.backends.interface import Chunk
-from shardwise.checkpoint.dtypes import Array
+from shardwise.tensors.dtypes import Array
 
 # A token's mark is 1 if the prompt has it, plus 2 for each time that it was sampled.
 HistoryTable = Literal["biases", "marks"]

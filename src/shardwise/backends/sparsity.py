@@ -7,8 +7,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from shardwise.checkpoint.dtypes import Array
 from shardwise.errors import InvalidArgument, check_integer, check_keywords
+from shardwise.tensors.dtypes import Array
 
 MOST_RANDOM_BLOCKS = 14
 _MOST_TOKENS = 1 << 24

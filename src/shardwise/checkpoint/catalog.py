@@ -8,16 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint import safetensors_file
-from shardwise.checkpoint.dtypes import MODEL_DTYPES, READABLE, STORAGE
 from shardwise.checkpoint.foreign import deepspeed, neuronx
-from shardwise.checkpoint.listed import find_all_listed
+from shardwise.checkpoint.index_paths import find_all_listed
 from shardwise.checkpoint.manifest import check_saved_files
-from shardwise.checkpoint.quantized.codes import BLOCK, Coding
-from shardwise.checkpoint.quantized.schemes import Catalog, reader_for
-from shardwise.checkpoint.quantized.tensors import QuantizedTensor
 from shardwise.checkpoint.source import WEIGHT_FILES, ModelSource
-from shardwise.checkpoint.tensors import ListedTensor, StoredTensor
 from shardwise.errors import ShardwiseError, explained
+from shardwise.quantization.codes import BLOCK, QuantFormat
+from shardwise.quantization.registry import reader_for
+from shardwise.quantization.stored_module import Catalog
+from shardwise.quantization.tensors import QuantizedTensor
+from shardwise.tensors.dtypes import MODEL_DTYPES, READABLE, STORAGE
+from shardwise.tensors.sources import ListedTensor, StoredTensor
 
 _LFS_POINTER = b"version https://git-lfs"
 
@@ -82,7 +83,7 @@ def guess_weight_bytes(source: ModelSource, dtype: str, quantize: str | None) ->
         if "quantization_config" in config:
             return sum(math.prod(each.shape) * READABLE[each.dtype].itemsize for each in tensors)
         if quantize:
-            return sum(math.prod(each.shape) for each in tensors) * Coding(quantize).block_bytes // BLOCK
+            return sum(math.prod(each.shape) for each in tensors) * QuantFormat(quantize).block_bytes // BLOCK
         return sum(math.prod(each.shape) * STORAGE[str(stated or each.dtype)].itemsize for each in tensors)
     return 0
 

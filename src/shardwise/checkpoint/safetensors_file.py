@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from shardwise.checkpoint.dtypes import READABLE, Array
-from shardwise.checkpoint.tensors import StoredTensor, dense_strides
 from shardwise.errors import ShardwiseError
+from shardwise.tensors.dtypes import READABLE, Array
+from shardwise.tensors.sources import StoredTensor, dense_strides
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _DTYPES |= {"I64": "int64", "I32": "int32", "I16": "int16", "I8": "int8", "U8": "uint8", "BOOL": "bool"}

@@ -5,9 +5,9 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, gettempdir
 from typing import Any
 
-from shardwise.checkpoint.dtypes import Array, convert
-from shardwise.checkpoint.tensors import StoredTensor, dense_strides
 from shardwise.errors import explained
+from shardwise.tensors.dtypes import Array, convert
+from shardwise.tensors.sources import StoredTensor, dense_strides
 
 
 class Scratch:

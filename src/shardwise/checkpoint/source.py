@@ -9,11 +9,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardwise.checkpoint.gguf.choosing import DEFAULT_TAG, choose_file, models_among
+from shardwise.checkpoint.gguf.variants import DEFAULT_TAG, choose_file, models_among
 from shardwise.checkpoint.hub import Repository
 from shardwise.checkpoint.overrides import overridden
-from shardwise.checkpoint.stamps import Stamp, changed, stamp_of
-from shardwise.errors import InvalidArgument, ShardwiseError, explained, notice
+from shardwise.errors import InvalidArgument, ShardwiseError, explained, warn
+from shardwise.tensors.file_stamps import Stamp, changed, stamp_of
 
 if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
@@ -330,7 +330,7 @@ class ModelSource:
             return self.gguf.read_tokenizer()
         if not any(map(self.find, _TOKENIZER_FILES)):
             if doubt := self.doubt("tokenizer_config.json"):
-                notice(f"{self.name} runs without a tokenizer.{doubt}")
+                warn(f"{self.name} runs without a tokenizer.{doubt}")
             return None
         if (self.read_json("tokenizer_config.json") or {}).get(EXACT_CLASS):
             config = PreTrainedConfig()  # some model types impose their own class, which splits text otherwise

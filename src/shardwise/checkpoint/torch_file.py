@@ -15,9 +15,9 @@ from typing import IO, Any
 import torch
 from torch._weights_only_unpickler import Unpickler
 
-from shardwise.checkpoint.dtypes import dtype_name
-from shardwise.checkpoint.tensors import StoredTensor
 from shardwise.errors import ShardwiseError
+from shardwise.tensors.dtypes import dtype_name
+from shardwise.tensors.sources import StoredTensor
 
 _ZIP_SIGNATURE = b"PK\x03\x04"
 

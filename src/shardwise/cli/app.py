@@ -10,10 +10,10 @@ from shardwise.cli.convert import convert
 from shardwise.cli.doctor import doctor
 from shardwise.cli.finetune.command import finetune
 from shardwise.cli.flags import with_flags
-from shardwise.cli.parsing import StrictCommand
+from shardwise.cli.generate import chat, generate
 from shardwise.cli.plan import plan
 from shardwise.cli.serve import serve
-from shardwise.cli.text import chat, generate
+from shardwise.cli.strict_parser import StrictCommand
 from shardwise.cli.verify import verify
 from shardwise.errors import ShardwiseError
 

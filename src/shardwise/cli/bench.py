@@ -9,7 +9,7 @@ import typer
 
 from shardwise.cli.flags import Keywords, Model
 from shardwise.errors import InvalidArgument
-from shardwise.llm import LLM
+from shardwise.frontend.llm import LLM
 from shardwise.sharding.sizes import format_bytes
 
 

@@ -4,10 +4,10 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from shardwise.cli.flags import spelling
+from shardwise.config import MAX_RANKS
 from shardwise.errors import InvalidArgument, check_integer
+from shardwise.planning.hardware import Hardware, Link
 from shardwise.sharding.sizes import ARITHMETIC, BANDWIDTH, LATENCY, SIZE, Quantity
-from shardwise.startup.hardware import Hardware, Link
-from shardwise.startup.options import MAX_RANKS
 
 
 class _Figure(NamedTuple):

@@ -9,12 +9,12 @@ from shardwise.cli.cluster_flags import spelled
 from shardwise.cli.flags import Keywords
 from shardwise.cli.plan_tables import print_estimates
 from shardwise.errors import InvalidArgument, check_integer
+from shardwise.planning.candidates import Candidates, Estimate, Workload, recommend
+from shardwise.planning.hardware import Hardware
+from shardwise.planning.layout import ModelWeights
+from shardwise.planning.model_config import ModelConfig
 from shardwise.sharding.grid import Grid
 from shardwise.sharding.sizes import format_bytes
-from shardwise.startup.blueprint import Blueprint
-from shardwise.startup.candidates import Candidates, Estimate, Workload, recommend
-from shardwise.startup.hardware import Hardware
-from shardwise.startup.layout import Contents
 
 _DEFAULT_BATCH, _DEFAULT_CONTEXT, _MOST_BATCH = 16, 2048, 1_000_000
 # The estimate depends on these, so the recommendation repeats those that were given.
@@ -25,8 +25,8 @@ _REPEATED = (
 
 
 def show_cluster(
-    blueprint: Blueprint,
-    contents: tuple[Contents, Contents | None],
+    blueprint: ModelConfig,
+    contents: tuple[ModelWeights, ModelWeights | None],
     hardware: Hardware,
     described: Mapping[str, Any],
     assumed: Mapping[str, Any],

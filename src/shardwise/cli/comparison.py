@@ -8,18 +8,18 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from shardwise import debug
-from shardwise.checkpoint.dtypes import dtype_name
+from shardwise.autoshard.api import load
+from shardwise.autoshard.modules.capture import capturing
+from shardwise.autoshard.modules.outputs import CACHE_FIELDS, tensors_in
+from shardwise.autoshard.planner import quiet_transformers
+from shardwise.autoshard.probe.calls import Call
+from shardwise.autoshard.probe.subject import Subject
 from shardwise.cli.flags import Keywords
 from shardwise.errors import InvalidArgument, explained
-from shardwise.llm import LLM
-from shardwise.modules.capturing import capturing
-from shardwise.modules.outputs import CACHE_FIELDS, tensors_in
-from shardwise.modules.tree import repeated_layers
-from shardwise.probe.calls import Call
-from shardwise.probe.subject import Subject
-from shardwise.splitting import load
-from shardwise.startup.blueprint import Blueprint
-from shardwise.startup.module_layout import quiet_transformers
+from shardwise.frontend.llm import LLM
+from shardwise.planning.model_config import ModelConfig
+from shardwise.tensors.dtypes import dtype_name
+from shardwise.tensors.module_tree import repeated_layers
 
 _TOLERANCE = 1e-4
 _TOKENS = 48
@@ -43,7 +43,7 @@ class Comparison:
         return self.difference <= self.allowed
 
 
-def of_decoder(blueprint: Blueprint, options: Keywords, prompt: str | None) -> tuple[str, list[Comparison]]:
+def of_decoder(blueprint: ModelConfig, options: Keywords, prompt: str | None) -> tuple[str, list[Comparison]]:
     with LLM(blueprint.name, **options) as llm:
         running = llm._running
         if prompt is not None:
@@ -70,7 +70,7 @@ def of_decoder(blueprint: Blueprint, options: Keywords, prompt: str | None) -> t
 
 
 def of_module(
-    blueprint: Blueprint, options: Keywords, prompt: str | None, model_class: str | None
+    blueprint: ModelConfig, options: Keywords, prompt: str | None, model_class: str | None
 ) -> tuple[str, list[Comparison]]:
     with load(blueprint.name, model_class=model_class, **options) as handle:
         skeleton, dtype = handle._module, dtype_name(handle.dtype)
@@ -99,7 +99,7 @@ def of_module(
     return dtype, _compare(blueprint, dtype, ours, run)
 
 
-def _with_prompt(blueprint: Blueprint, call: Call, prompt: str) -> Call:
+def _with_prompt(blueprint: ModelConfig, call: Call, prompt: str) -> Call:
     tokenizer = blueprint.source.read_tokenizer(blueprint.config)
     if tokenizer is None or "input_ids" not in call.kwargs:
         raise InvalidArgument("--prompt needs a model that takes text and has a tokenizer.")
@@ -119,7 +119,7 @@ def _outputs(call: Call, output: Any) -> States:
     return {name: each for name, each in firsts.items() if each is not None and name not in CACHE_FIELDS}
 
 
-def _compare(blueprint: Blueprint, dtype: str, ours: States, run: Callable[[str], States]) -> list[Comparison]:
+def _compare(blueprint: ModelConfig, dtype: str, ours: States, run: Callable[[str], States]) -> list[Comparison]:
     def theirs_in(dtype: str) -> States:
         with explained(f"transformers cannot run {blueprint.source.name} in {dtype}"), torch.no_grad():
             return run(dtype)
@@ -141,7 +141,7 @@ def _difference(values: torch.Tensor, truth: torch.Tensor) -> float:
     return float((apart.abs().amax(-1) / truth.nan_to_num(0, 0, 0).abs().amax(-1).clamp(min=1)).max())
 
 
-def _from_pretrained(blueprint: Blueprint, model_class: Any, dtype: str, **options: str) -> Any:
+def _from_pretrained(blueprint: ModelConfig, model_class: Any, dtype: str, **options: str) -> Any:
     # Unless there are overrides, transformers reads the config itself, so that our reading is checked too.
     config = blueprint.config if blueprint.options.config_overrides else None
     options |= {"experts_implementation": "eager"}

@@ -6,9 +6,9 @@ from typing import Annotated
 import typer
 
 from shardwise.cli.flags import Keywords, Model
+from shardwise.config import Options
+from shardwise.frontend.convert import convert_model
 from shardwise.sharding.sizes import format_bytes
-from shardwise.startup.converting import convert_model
-from shardwise.startup.options import Options
 
 
 def convert(

@@ -11,13 +11,14 @@ from typing import NamedTuple
 
 import typer
 
-from shardwise import native
-from shardwise.collectives.routes import DESCRIPTIONS
+from shardwise import native, system
+from shardwise.backends.cuda import discovery
+from shardwise.backends.xla import discovery as xla_discovery
+from shardwise.distributed.collectives.routes import DESCRIPTIONS
 from shardwise.errors import ShardwiseError
-from shardwise.launcher import launch
-from shardwise.ranks import cards, system, xla
-from shardwise.ranks.host import Host
+from shardwise.host import Host
 from shardwise.sharding.sizes import format_bytes
+from shardwise.spmd.launcher import launch
 
 
 class Finding(NamedTuple):
@@ -94,7 +95,7 @@ def _shared_memory() -> Finding:
 
 
 def _gpus() -> Iterator[Finding]:
-    found = cards.survey()
+    found = discovery.survey()
     if not found.cards:
         advice = "Install a driver and a build of PyTorch that suit each other and the card." if found.is_fault else ""
         yield Finding("GPUs", f"none that can be used: {found.obstacle}", advice)
@@ -102,7 +103,7 @@ def _gpus() -> Iterator[Finding]:
     for card in found.cards:
         memory = f"{format_bytes(card.free)} of {format_bytes(card.total)} free"
         yield Finding("GPU", f"{card}, {memory}", _limits_of(card))
-    obstacle = cards.triton_obstacle()
+    obstacle = discovery.triton_obstacle()
     yield Finding("Triton", "cannot run, so decoding is slow" if obstacle else version("triton"), obstacle or "")
     if len(found.cards) > 1:
         yield _peer_access(found.cards)
@@ -113,7 +114,7 @@ def _xla_devices() -> Finding:
     if find_spec("jax") is None:
         return Finding("XLA devices", "none, since the xla extra is not installed")
     try:
-        found = xla.survey(1)
+        found = xla_discovery.survey(1)
     except ShardwiseError as error:
         fact, _, advice = str(error).partition("\n")
         return Finding("XLA devices", fact, advice)
@@ -121,13 +122,13 @@ def _xla_devices() -> Finding:
     return Finding("XLA devices", f"{devices}, with JAX {version('jax')}")
 
 
-def _limits_of(card: cards.Card) -> str:
+def _limits_of(card: discovery.Gpu) -> str:
     if card.is_older_than(7, 5):
         return "It is too old for the kernels, so the slow reference back end runs, in float16 or float32."
     return "Models run in float16 or float32 on it, and without tensor cores." if card.is_older_than(8, 0) else ""
 
 
-def _peer_access(present: list[cards.Card]) -> Finding:
+def _peer_access(present: list[discovery.Gpu]) -> Finding:
     pairs = list(combinations(present, 2))
     apart = [f"{a.device} and {b.device}" for a, b in pairs if b.device not in a.peers or a.device not in b.peers]
     if not apart:
@@ -151,8 +152,8 @@ def _links(devices: list[str]) -> Finding:
 def _time_a_sum(repeats: int = 200) -> tuple[str, float]:
     import torch
 
-    from shardwise.collectives import cuda
-    from shardwise.collectives.mesh import Mesh
+    from shardwise.distributed.collectives import cuda
+    from shardwise.distributed.mesh import Mesh
 
     place = Mesh()._place
     assert place.device and place.links

@@ -8,14 +8,14 @@ from shardwise.cli.cluster_flags import read_hardware
 from shardwise.cli.cluster_plan import show_cluster
 from shardwise.cli.flags import Keywords, Model, ModelClass
 from shardwise.cli.plan_tables import print_ranks
-from shardwise.errors import InvalidArgument, notice
-from shardwise.ranks.host import Host
+from shardwise.config import Options
+from shardwise.errors import InvalidArgument, warn
+from shardwise.host import Host
+from shardwise.planning.layout import Layout, ModelWeights
+from shardwise.planning.memory import NotEnoughMemory
+from shardwise.planning.model_config import ModelConfig
 from shardwise.sharding.grid import Grid
 from shardwise.sharding.sizes import format_bytes
-from shardwise.startup.blueprint import Blueprint
-from shardwise.startup.budget import NotEnoughMemory
-from shardwise.startup.layout import Contents, Layout
-from shardwise.startup.options import Options
 
 _OWN_CODE = "this is a plan for the model's own code, and not for the fast decoder"
 
@@ -31,9 +31,9 @@ def plan(
     """Show what each rank would hold, or compare layouts for a described cluster. No weights are downloaded."""
     checked = Options(**options)
     hardware, assumed = read_hardware(described, checked.devices) if described else (None, {})
-    blueprint = Blueprint(model, checked, Host(), hardware.site_for(Grid(1)) if hardware else None)
+    blueprint = ModelConfig(model, checked, Host(), hardware.site_for(Grid(1)) if hardware else None)
     if blueprint.check_adapters():
-        notice("The adapter is merged, so it adds no memory, unless it unties the output head from the embedding.")
+        warn("The adapter is merged, so it adds no memory, unless it unties the output head from the embedding.")
     if not blueprint.is_for_fast_decoder or model_class is not None or as_json:
         if hardware:
             raise InvalidArgument(f"A described cluster cannot be used here: {_OWN_CODE}.")
@@ -46,11 +46,11 @@ def plan(
         _show_decoder(blueprint, blueprint.lay_out(*_introduce(model, blueprint)))
 
 
-def _show_module(blueprint: Blueprint, model_class: str | None, as_json: bool) -> None:
+def _show_module(blueprint: ModelConfig, model_class: str | None, as_json: bool) -> None:
     options = blueprint.options
     options.refuse_decoding(_OWN_CODE)
     options.refuse_spreading(_OWN_CODE)
-    from shardwise.startup.module_layout import Planner, check_room, skeleton_from_config, warn_if_little_is_split
+    from shardwise.autoshard.planner import Planner, check_room, skeleton_from_config, warn_if_little_is_split
 
     skeleton = skeleton_from_config(blueprint, model_class)
     devices, found = Planner(skeleton.module, skeleton.int8, options).lay_out(blueprint.site)
@@ -69,7 +69,7 @@ def _show_module(blueprint: Blueprint, model_class: str | None, as_json: bool) -
         print("The weights fit here.")
 
 
-def _introduce(model: str, blueprint: Blueprint) -> tuple[Contents, Contents | None]:
+def _introduce(model: str, blueprint: ModelConfig) -> tuple[ModelWeights, ModelWeights | None]:
     """Prints what the model is. Returns it, and any draft."""
     contents, draft = blueprint.expected_contents(), blueprint.read_draft()
     shape = contents.description
@@ -87,7 +87,7 @@ def _introduce(model: str, blueprint: Blueprint) -> tuple[Contents, Contents | N
     return contents, draft.expected_contents(contents) if draft else None
 
 
-def _show_decoder(blueprint: Blueprint, layout: Layout) -> None:
+def _show_decoder(blueprint: ModelConfig, layout: Layout) -> None:
     print_ranks(layout, blueprint.options.expert_parallel)
     print("Heads and inner units are per layer; where they don't divide, the ranks take turns at the rest.")
     if layout.spread > 1:

@@ -6,9 +6,9 @@ from rich import box
 from rich.console import Console
 from rich.table import Table
 
+from shardwise.planning.candidates import Estimate
+from shardwise.planning.layout import Layout
 from shardwise.sharding.sizes import format_bytes
-from shardwise.startup.candidates import Estimate
-from shardwise.startup.layout import Layout
 
 _WIDE = 160  # columns, for the tables that would be folded past reading in 80
 

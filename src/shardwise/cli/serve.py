@@ -8,8 +8,8 @@ import typer
 
 from shardwise.cli.flags import ChatTemplate, Keywords, Model
 from shardwise.errors import InvalidArgument, ShardwiseError, install_advice
+from shardwise.frontend.cluster import torchrun_hosts
 from shardwise.server import limits
-from shardwise.startup.cluster import on_torchrun
 
 _EXTRA = ("fastapi", "llguidance", "prometheus_client", "uvicorn")
 
@@ -33,19 +33,19 @@ def serve(
         raise ShardwiseError(f"serve needs {', '.join(missing)}. {install_advice('server')}")
     if api_key is not None and not api_key.strip():
         raise InvalidArgument("--api-key is empty.")
-    if on_torchrun.count_hosts():
-        on_torchrun.serve_unless_first(model)
-    if on_torchrun.count_hosts() > 1:
+    if torchrun_hosts.count_hosts():
+        torchrun_hosts.serve_unless_first(model)
+    if torchrun_hosts.count_hosts() > 1:
         options = {"cluster": "torchrun"} | options
-    from shardwise.engine.chat.template import read_template
-    from shardwise.server import hosts, running
+    from shardwise.frontend.chat.template import read_template
+    from shardwise.frontend.model_identity import SameModelLoader
+    from shardwise.server import hosts, runner
     from shardwise.server.service import Service
-    from shardwise.startup.identity import SameModelLoader
 
     allowed_hosts, chat_template = hosts.read_names(allowed_host or ()), chat_template and read_template(chat_template)
-    with running.listen(host, port) as listener:  # first, since loading can take minutes
-        load = SameModelLoader(partial(running.load_model, model, chat_template), model, options)
+    with runner.listen(host, port) as listener:  # first, since loading can take minutes
+        load = SameModelLoader(partial(runner.load_model, model, chat_template), model, options)
         service = Service(
             served_model_name or model, load, max_queue, has_fixed_hosts=options.get("cluster") == "torchrun"
         )
-        running.serve(listener, service, api_key, allowed_hosts, host)
+        runner.serve(listener, service, api_key, allowed_hosts, host)

@@ -5,10 +5,10 @@ from typing import Annotated
 import typer
 
 from shardwise.cli.flags import Keywords, Model, ModelClass
+from shardwise.config import Options
 from shardwise.errors import InvalidArgument, ShardwiseError
-from shardwise.ranks.host import Host
-from shardwise.startup.blueprint import Blueprint
-from shardwise.startup.options import Options
+from shardwise.host import Host
+from shardwise.planning.model_config import ModelConfig
 
 
 def verify(
@@ -30,7 +30,7 @@ def verify(
     checked.refuse_decoding("verify compares the model's own layers with those of transformers")
     from shardwise.cli import comparison
 
-    blueprint = Blueprint(model, checked, Host())
+    blueprint = ModelConfig(model, checked, Host())
     if checked.adapter is not None or blueprint.adapter_sources:
         raise InvalidArgument(
             "verify compares with transformers alone, so it cannot take --adapter or an adapter's folder. Verify the "

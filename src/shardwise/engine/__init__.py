@@ -1,1 +1,1 @@
-"""Requests, scheduling, the paged cache and sampling."""
+"""Rank: the step loop, the scheduler, the KV cache's blocks, sampling and speculative decoding."""

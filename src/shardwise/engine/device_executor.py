@@ -5,19 +5,19 @@ from typing import Any, NamedTuple
 
 from shardwise.backends.interface import Chunk
 from shardwise.backends.sampling import Queued, SampledSteps
-from shardwise.checkpoint.dtypes import Array
-from shardwise.collectives.group import Group
-from shardwise.engine.device_sampling import Picker, logprobs_of
+from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.engine.executor import Executor
 from shardwise.engine.loop import Inbox, Send
-from shardwise.engine.messages import Logprobs, Step, Update
-from shardwise.engine.runners import Computed, Output, places_in
-from shardwise.engine.sampler import Choice
+from shardwise.engine.model_runner import Computed, Output, places_in
+from shardwise.engine.sampling.device_inputs import Picker, logprobs_of
+from shardwise.engine.sampling.sampler import Choice
 from shardwise.engine.scheduler import Scheduler
+from shardwise.protocol.messages import Logprobs, Step, Update
+from shardwise.tensors.dtypes import Array
 
 
 class DeviceRunner:
-    def __init__(self, steps: SampledSteps, group: Group, words: range) -> None:
+    def __init__(self, steps: SampledSteps, group: ProcessGroup, words: range) -> None:
         self._steps, self._group, self.words = steps, group, words
         self._picker = Picker(steps.sampler)
 
@@ -63,7 +63,7 @@ class _Started(NamedTuple):
 
 
 class DeviceExecutor(Executor):
-    def __init__(self, steps: SampledSteps, group: Group, words: range, answer: Callable[[Any], object]) -> None:
+    def __init__(self, steps: SampledSteps, group: ProcessGroup, words: range, answer: Callable[[Any], object]) -> None:
         self._device = DeviceRunner(steps, group, words)
         super().__init__(self._device, group, answer)
         self._unread: _Started | None = None  # a follower's last step

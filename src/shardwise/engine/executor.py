@@ -6,18 +6,18 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from shardwise.backends.interface import Chunk, StepRunner
-from shardwise.checkpoint.dtypes import Array
-from shardwise.collectives.group import Group, gather
-from shardwise.engine.drafters import Drafter, Growing
-from shardwise.engine.drafts import Draft, chain_length, subtree
-from shardwise.engine.grammar import Grammars
+from shardwise.distributed.collectives.process_group import ProcessGroup, gather
 from shardwise.engine.loop import Inbox, Loop, Send, without_vectors
-from shardwise.engine.messages import SamplerOrder, Step, Tokenless, Update, Vocabulary
-from shardwise.engine.runners import Computed, HostRunner, Output, Runner
-from shardwise.engine.sampler import Choice, Draw
+from shardwise.engine.model_runner import Computed, HostRunner, Output, Runner
+from shardwise.engine.sampling.sampler import Choice, SamplingState
 from shardwise.engine.scheduler import Scheduler
+from shardwise.engine.speculative.drafters import Drafter, Growing
 from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.protocol.draft_tree import Draft, chain_length, subtree
+from shardwise.protocol.grammar_compiler import Grammars
+from shardwise.protocol.messages import SamplerOrder, Step, Tokenless, Update, Vocabulary
 from shardwise.sharding.ranges import consecutive
+from shardwise.tensors.dtypes import Array
 
 _NOT_FINITE = (
     "The model gave no usable logits: they hold NaN or infinity, or every token is ruled out. "
@@ -33,11 +33,11 @@ class _Check(NamedTuple):
 
 
 class Executor(Loop):
-    def __init__(self, runner: Runner, group: Group, answer: Callable[[Any], object]) -> None:
+    def __init__(self, runner: Runner, group: ProcessGroup, answer: Callable[[Any], object]) -> None:
         super().__init__(group, answer)
         self._runner = runner
         self.drafter: Drafter | None = None
-        self._draws: dict[int, Draw] = {}
+        self._draws: dict[int, SamplingState] = {}
         self._grammars: Grammars | None = None
 
     def learn(self, order: SamplerOrder) -> None:
@@ -57,7 +57,9 @@ class Executor(Loop):
     def _open(self, step: Step) -> None:
         for request_id in step.closed:
             del self._draws[request_id]
-        self._draws.update((request.id, Draw(request, self._runner.words, self._grammars)) for request in step.opened)
+        self._draws.update(
+            (request.id, SamplingState(request, self._runner.words, self._grammars)) for request in step.opened
+        )
         if self.drafter:
             for request_id in step.closed:
                 self.drafter.forget(request_id)
@@ -127,7 +129,11 @@ class Executor(Loop):
 
 class HostExecutor(Executor):
     def __init__(
-        self, run: StepRunner, group: Group, words: range, answer: Callable[[Any], object] = lambda question: None
+        self,
+        run: StepRunner,
+        group: ProcessGroup,
+        words: range,
+        answer: Callable[[Any], object] = lambda question: None,
     ) -> None:
         super().__init__(HostRunner(run, group, words), group, answer)
 
@@ -157,15 +163,15 @@ def _extended(chunk: Chunk, draft: Draft) -> Chunk:
     return chunk._replace(tokens=tokens, outputs=chunk.outputs + len(draft), parents=parents, vectors=vectors)
 
 
-def _outputs_for(draw: Draw, draft: Draft) -> list[Output]:
+def _outputs_for(draw: SamplingState, draft: Draft) -> list[Output]:
     """Each has the penalties and the grammar's state of its own path."""
-    forks: list[Draw] = []
+    forks: list[SamplingState] = []
     for node in draft:
         forks.append((draw if node.parent < 0 else forks[node.parent]).after(node.token or 0))
     return [Output(fork, fork.position) for fork in forks]
 
 
-def _follow_draft(update: Update, draw: Draw, check: _Check, choices: Sequence[Choice | None]) -> None:
+def _follow_draft(update: Update, draw: SamplingState, check: _Check, choices: Sequence[Choice | None]) -> None:
     """Where a guess is the token that was sampled anyway, the sample after it is good too."""
     children, node = {(each.parent, each.token): index for index, each in enumerate(check.draft)}, -1
     while not update.error and (child := children.get((node, update.token_ids[-1]))) is not None:

@@ -20,7 +20,7 @@ CPU_QUOTA, ACCELERATOR_QUOTA = Quota(4, 8, 4), Quota(64, 512, 512)
 _LATE_POSITION = 1024
 
 
-class Share:
+class RequestGroup:
     """The sequences of one call, or of one request to the server."""
 
     def __init__(self, step_tokens: int) -> None:
@@ -57,7 +57,7 @@ class Share:
         return sorted(ready, key=lambda each: each.last_step)[self.sequences :]
 
 
-def set_quotas(shares: list[Share], capacity: Capacity, least: Quota) -> None:
+def set_quotas(shares: list[RequestGroup], capacity: Capacity, least: Quota) -> None:
     if len(shares) == 1:
         shares[0].sequences, shares[0].prompt_tokens = len(shares[0]), capacity.step_tokens
         return
@@ -88,13 +88,13 @@ def _most_sequences(sizes: list[int], room: int, least: int) -> int:
     return room
 
 
-def next_to_admit(shares: Iterable[Share]) -> Share | None:
+def next_to_admit(shares: Iterable[RequestGroup]) -> RequestGroup | None:
     """That with the fewest running, and of those the oldest."""
     able = (share for share in shares if share.waiting and share.sequences > 0 and share.prompt_tokens > 0)
     return min(able, key=lambda share: len(share.running), default=None)
 
 
-def victim_for(own: Share, blocks: int, shares: Iterable[Share]) -> Sequence | None:
+def victim_for(own: RequestGroup, blocks: int, shares: Iterable[RequestGroup]) -> Sequence | None:
     """Another call's sequence that must give up its blocks: one that is paused, or one of many."""
     others = [each for each in shares if each is not own and len(each.running) > (not each.is_paused)]
     if (largest := max(others, key=lambda each: (each.is_paused, each.blocks), default=None)) is None:

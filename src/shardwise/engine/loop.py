@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
 
-from shardwise.collectives.group import Group, gather
-from shardwise.engine.messages import Cancel, Pause, Query, SamplerOrder, Step, Submit, Update
+from shardwise.distributed.collectives.process_group import ProcessGroup, gather
 from shardwise.engine.scheduler import Scheduler
+from shardwise.protocol.messages import Cancel, Pause, Query, SamplerOrder, Step, Submit, Update
 
 Inbox = queue.SimpleQueue[Submit | Pause | Cancel | Query | SamplerOrder]
 Send = Callable[[object], None]
@@ -19,7 +19,7 @@ _REPORT_SECONDS = 0.2
 
 
 class Loop(ABC):
-    def __init__(self, group: Group, answer: Callable[[Any], object]) -> None:
+    def __init__(self, group: ProcessGroup, answer: Callable[[Any], object]) -> None:
         self._group, self._answer = group, answer
         self._reported = 0.0
 

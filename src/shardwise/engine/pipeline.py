@@ -8,13 +8,13 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
 from shardwise.backends.interface import StepRunner
-from shardwise.checkpoint.dtypes import Array
-from shardwise.collectives.group import Group
-from shardwise.collectives.ring import Ring
+from shardwise.distributed.collectives.process_group import ProcessGroup
+from shardwise.distributed.collectives.ring import Ring
 from shardwise.engine.executor import Executor, chunks_to_run
 from shardwise.engine.loop import Inbox, Loop, Send, without_vectors
-from shardwise.engine.messages import Query, SamplerOrder, Step, Update
 from shardwise.engine.scheduler import Scheduler
+from shardwise.protocol.messages import Query, SamplerOrder, Step, Update
+from shardwise.tensors.dtypes import Array
 
 
 class Handover(NamedTuple):
@@ -26,7 +26,12 @@ class Handover(NamedTuple):
 
 class Stage(Loop):
     def __init__(
-        self, work: StepRunner | Executor, group: Group, answer: Callable[[Any], object], ring: Ring | None, stages: int
+        self,
+        work: StepRunner | Executor,
+        group: ProcessGroup,
+        answer: Callable[[Any], object],
+        ring: Ring | None,
+        stages: int,
     ) -> None:
         """The last stage has an executor, which samples. Only a stage's first rank has the ring."""
         super().__init__(group, answer)

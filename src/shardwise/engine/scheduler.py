@@ -6,12 +6,12 @@ from dataclasses import replace
 from itertools import islice
 
 from shardwise.backends.interface import FREED, Capacity, Chunk
-from shardwise.engine.blocks import EMPTY_LONG_PREFIX, EMPTY_PREFIX, BlockPool, Reach, blocks_for
-from shardwise.engine.drafts import Draft, Speculation
-from shardwise.engine.fairness import CPU_QUOTA, Quota, Share, next_to_admit, set_quotas, victim_for
-from shardwise.engine.messages import Evicted, Load, Request, Step, Update
+from shardwise.engine.fairness import CPU_QUOTA, Quota, RequestGroup, next_to_admit, set_quotas, victim_for
+from shardwise.engine.kv_cache.block_pool import EMPTY_LONG_PREFIX, EMPTY_PREFIX, BlockPool, Reach, blocks_for
 from shardwise.engine.sequence import Sequence
-from shardwise.engine.speculation import Room, Speculator
+from shardwise.engine.speculative.speculator import Room, Speculator
+from shardwise.protocol.draft_tree import Draft, SpeculativeConfig
+from shardwise.protocol.messages import Evicted, Load, Request, Step, Update
 
 
 class Scheduler:
@@ -24,7 +24,7 @@ class Scheduler:
         self,
         capacity: Capacity,
         short_length: int | None = None,
-        speculation: Speculation | None = None,
+        speculation: SpeculativeConfig | None = None,
         reach: Reach | None = None,
         stages: int = 1,
         least_quota: Quota = CPU_QUOTA,
@@ -36,8 +36,10 @@ class Scheduler:
         self._unscheduled: list[Update] = []  # for requests that needed no step
         self.pool = BlockPool(capacity.cache_blocks, self._size)
         self._least_quota, self._steps = least_quota, 0
-        self._shares: dict[int, Share] = {}  # by call, oldest first
-        self._shortage: tuple[Share, int] | None = None  # blocks that another call must free before the next step
+        self._shares: dict[int, RequestGroup] = {}  # by call, oldest first
+        self._shortage: tuple[RequestGroup, int] | None = (
+            None  # blocks that another call must free before the next step
+        )
         self._waiting: dict[int, Sequence] = {}
         self._running: dict[int, Sequence] = {}  # oldest first
         self._holding: dict[int, Sequence] = {}  # whose blocks the caller reads or fills
@@ -64,7 +66,7 @@ class Scheduler:
         for request in requests:
             call = request.id if call is None else call
             if call not in self._shares:
-                self._shares[call] = Share(self._capacity.step_tokens)
+                self._shares[call] = RequestGroup(self._capacity.step_tokens)
             self._waiting[request.id] = self._shares[call].waiting[request.id] = Sequence(request, call)
 
     def pause(self, call: int, is_paused: bool) -> None:
@@ -195,7 +197,7 @@ class Scheduler:
                 sequence.unsent = Update(result.id)
         return updates
 
-    def _competing_shares(self, active: list[Sequence]) -> list[Share]:
+    def _competing_shares(self, active: list[Sequence]) -> list[RequestGroup]:
         """Those that run, and as many of the others as the step has room for: thousands may be waiting."""
         shares = [self._shares[call] for call in dict.fromkeys([each.call for each in active])]
         if not self._waiting:
@@ -203,7 +205,7 @@ class Scheduler:
         idle = (share for share in self._shares.values() if not share.running and not share.is_paused)
         return [*shares, *islice(idle, max(1, self._capacity.step_outputs - len(shares)))]
 
-    def _admit(self, step: Step, share: Share | None) -> Sequence | None:
+    def _admit(self, step: Step, share: RequestGroup | None) -> Sequence | None:
         if share is None:
             return None
         sequence = next(iter(share.waiting.values()))
@@ -241,7 +243,7 @@ class Scheduler:
         del self._waiting[request_id]
         return sequence
 
-    def _take(self, share: Share, count: int, shared: list[int] | None = None) -> list[int] | None:
+    def _take(self, share: RequestGroup, count: int, shared: list[int] | None = None) -> list[int] | None:
         """If another call should make way, it does so before the next step, when it has no chunk under way."""
         blocks = self.pool.take(count, shared or ())
         if blocks is None and victim_for(share, count, self._shares.values()):

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from shardwise.checkpoint.dtypes import Array
-from shardwise.engine.blocks import EMPTY_PREFIX
-from shardwise.engine.messages import FinishReason, Request, Update
+from shardwise.engine.kv_cache.block_pool import EMPTY_PREFIX
+from shardwise.protocol.messages import FinishReason, Request, Update
+from shardwise.tensors.dtypes import Array
 
 
 class Sequence:

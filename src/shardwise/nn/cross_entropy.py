@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.collectives.lines import Line
+from shardwise.distributed.axis_group import AxisGroup
 from shardwise.errors import InvalidArgument
 
 
@@ -14,7 +14,7 @@ def check_labels(target: Tensor, size: int, ignore_index: int) -> None:
         raise InvalidArgument(f"The label {int(outside[0])} is outside a vocabulary of {size}.")
 
 
-def split_cross_entropy(logits: Tensor, target: Tensor, line: Line, own: range, ignore_index: int) -> Tensor:
+def split_cross_entropy(logits: Tensor, target: Tensor, line: AxisGroup, own: range, ignore_index: int) -> Tensor:
     """Each token's loss, in at least float32. `logits` is [tokens, len(own)]."""
     is_counted = target != ignore_index
     is_own = is_counted & (target >= own.start) & (target < own.stop)
@@ -25,7 +25,7 @@ def split_cross_entropy(logits: Tensor, target: Tensor, line: Line, own: range, 
 
 class _Losses(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, logits: Tensor, places: Tensor, is_own: Tensor, line: Line) -> Tensor:
+    def forward(context: Any, logits: Tensor, places: Tensor, is_own: Tensor, line: AxisGroup) -> Tensor:
         logits = logits.to(torch.promote_types(logits.dtype, torch.float32))
         peak = logits.amax(1).clamp_(min=torch.finfo(logits.dtype).min)  # all of a rank's may be masked
         masses = (logits - peak.unsqueeze(1)).exp_()

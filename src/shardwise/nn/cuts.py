@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from torch import Tensor
 
-from shardwise.collectives.lines import Line
+from shardwise.distributed.axis_group import AxisGroup
 from shardwise.parts.adjoints import joined, paired
 from shardwise.sharding.ranges import Dealer
 
@@ -20,7 +20,7 @@ class Logits:
 @dataclass(frozen=True)
 class Cut:
     axis: int  # from 0
-    line: Line
+    line: AxisGroup
     runs: tuple[range, ...]  # by the line's ranks, within what earlier cuts of the axis have left
     is_stored: bool = False  # of a weight: it saves memory, and is undone for every use
     logits: Logits | None = field(default=None, compare=False)
@@ -56,7 +56,7 @@ class Cut:
 Cuts = tuple[Cut, ...]  # those of one axis are in order, each within the one before
 
 
-def divide(axis: int, size: int, lines: Iterable[Line], evenly: bool = False) -> Cuts:
+def divide(axis: int, size: int, lines: Iterable[AxisGroup], evenly: bool = False) -> Cuts:
     """By each line in turn, as far as that goes. A part of one index has no strides to speak of, so torch would
     treat it otherwise than a longer one. Unequal parts therefore need two each."""
     cuts, whole, parts = [], size, 1
@@ -69,7 +69,7 @@ def divide(axis: int, size: int, lines: Iterable[Line], evenly: bool = False) ->
     return tuple(cuts)
 
 
-def rows_of(shape: Sequence[int], *lines: Line) -> Cuts:
+def rows_of(shape: Sequence[int], *lines: AxisGroup) -> Cuts:
     """Evenly, so that the cuts still hold when the rows are flattened together with the next axis."""
     return divide(0, shape[0], lines, evenly=True) if len(shape) > 1 else ()
 

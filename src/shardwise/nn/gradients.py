@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from shardwise.collectives.lines import Line
-from shardwise.collectives.mesh import Mesh
+from shardwise.distributed.axis_group import AxisGroup
+from shardwise.distributed.mesh import Mesh
 from shardwise.parts import as_local, rows_in, whole
 from shardwise.parts.adjoints import Step, averaged, paired
 from shardwise.parts.channels import count_holders, take, widen
@@ -19,7 +19,7 @@ from shardwise.sharding.regions import Split, extent
 
 @as_local()
 @torch.no_grad()
-def average_gradients(parameters: Mapping[str, Tensor], names: set[str], replicas: Line) -> None:
+def average_gradients(parameters: Mapping[str, Tensor], names: set[str], replicas: AxisGroup) -> None:
     """Those that any replica names. Averaging one again does not change it."""
     for name in sorted(set[str]().union(*replicas.gather_objects(names))):
         if (gradient := parameters[name].grad) is None:
@@ -45,7 +45,7 @@ def is_corrected(parameter: Tensor) -> bool:
     return OF_MODEL in vars(parameter)
 
 
-def correction(split: Split | None, mesh: Mesh, cut_by: Collection[Line]) -> Step:
+def correction(split: Split | None, mesh: Mesh, cut_by: Collection[AxisGroup]) -> Step:
     """Gives a parameter of a module that was wired with `summed` the gradient of one process.
 
     Every rank computes the whole loss, so together they differentiate `tp` times the loss. Each true

@@ -10,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardwise.collectives.mesh import Mesh
+from shardwise.distributed.mesh import Mesh
 from shardwise.nn.cuts import Cuts, divide, rows_of
 from shardwise.nn.randomness import Streams
 from shardwise.nn.sharded import Sharded

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shardwise.collectives.mesh import Mesh
+from shardwise.distributed.mesh import Mesh
 from shardwise.errors import InvalidArgument, check_integer
 from shardwise.nn.intercept import look_up_own
 from shardwise.parts import as_local

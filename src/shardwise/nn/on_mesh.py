@@ -9,11 +9,11 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from shardwise.collectives.mesh import Mesh
+from shardwise.distributed.mesh import Mesh
 from shardwise.errors import InvalidArgument
 from shardwise.nn.gradients import averaged_inputs, correct_hidden_states
-from shardwise.nn.placed import Placed
-from shardwise.nn.samples import Samples, samples_of
+from shardwise.nn.input_check import Samples, samples_of
+from shardwise.nn.mesh_state import MeshState
 from shardwise.nn.sharded import settled
 from shardwise.parts import as_local, by_rows, rows_in
 from shardwise.parts.scope import scope
@@ -23,7 +23,7 @@ from shardwise.sharding.regions import paths_above
 _RANK_KEY = "shardwise_rank"
 
 
-def watch_entries(model: nn.Module, placed: Placed) -> None:
+def watch_entries(model: nn.Module, placed: MeshState) -> None:
     """The user may enter by any method of any module. The outermost one sees to randomness and inputs' gradients."""
 
     def as_entry(module: nn.Module, method: Callable[..., Any]) -> Callable[..., Any]:
@@ -74,7 +74,7 @@ def watch_entries(model: nn.Module, placed: Placed) -> None:
             setattr(module, name, as_entry(module, getattr(module, name)))
 
 
-def watch_columns(model: nn.Module, placed: Placed) -> None:
+def watch_columns(model: nn.Module, placed: MeshState) -> None:
     """From a column's output to the next sum, activations are split, so each rank draws its own numbers."""
 
     def split_stream(*_: Any) -> None:
@@ -138,7 +138,7 @@ def refuse_saving(model: Any) -> None:
             module.save_pretrained = _refuse_saving
 
 
-def _check_rows(samples: Samples, placed: Placed) -> None:
+def _check_rows(samples: Samples, placed: MeshState) -> None:
     for name, (shape, _, is_whole_batch) in islice(samples.items(), 1):
         if len(shape) > 1 and not is_whole_batch and placed.mesh._is_grid and not placed.takes_any_batch:
             check_rows(name.capitalize() if " " in name else name, shape[0], placed.mesh._sides.rows, placed.mesh.mode)

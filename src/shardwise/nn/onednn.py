@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from shardwise.host import Host
 from shardwise.parts.marks import Part, Unmarked, local, mark, placement
 from shardwise.parts.parameters import split_of
 from shardwise.parts.placements import Rows
-from shardwise.ranks.host import Host
 
 _LEAST_ROWS, _LEAST_WEIGHTS = 16, 2**16  # below these, setting oneDNN up costs more than it gains
 

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import nn
 
-from shardwise.collectives.group import gather, share_other_generators
-from shardwise.collectives.mesh import Mesh
-from shardwise.nn.samples import Samples, check_alike
+from shardwise.distributed.collectives.process_group import gather, share_other_generators
+from shardwise.distributed.mesh import Mesh
+from shardwise.nn.input_check import Samples, check_alike
 from shardwise.parts.randomness import apart, generators
 
 # While a model trains, a seed is this tag, one bit for "split", and a counter. CPUs use only its low 32 bits.

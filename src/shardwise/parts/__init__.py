@@ -5,7 +5,7 @@ in `rules` work on the part. Any other gathers the tensor first, or raises if th
 """
 
 from shardwise.parts.batches import as_piece, by_rows, checksum, divided, rows_in
-from shardwise.parts.gathering import whole
+from shardwise.parts.fallback import whole
 from shardwise.parts.marks import Part, as_local
 
 __all__ = ["Part", "as_local", "as_piece", "by_rows", "checksum", "divided", "rows_in", "whole"]

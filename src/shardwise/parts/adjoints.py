@@ -14,7 +14,7 @@ from torch import Tensor
 from shardwise.parts.marks import Part, local, mark, placement
 
 if TYPE_CHECKING:
-    from shardwise.collectives.lines import Line
+    from shardwise.distributed.axis_group import AxisGroup
 
 Step = Callable[[Tensor], Any]
 
@@ -44,16 +44,16 @@ def paired(x: Tensor, forward: Step = torch.clone, backward: Step = lambda gradi
     return result
 
 
-def summed(line: "Line", x: Tensor) -> Tensor:
+def summed(line: "AxisGroup", x: Tensor) -> Tensor:
     return paired(x, line.sum, partial(_in_backward, line, line.sum))
 
 
-def averaged(line: "Line", x: Tensor) -> Tensor:
+def averaged(line: "AxisGroup", x: Tensor) -> Tensor:
     """For a whole value of the user's that meets a part: each rank sees only that part's share of its gradient."""
     return paired(x, lambda same: same.view_as(same), lambda gradient: line.sum(gradient) / line.size)
 
 
-def joined(line: "Line", own: Tensor, axis: int, sizes: Sequence[int], is_alike: bool = False) -> Tensor:
+def joined(line: "AxisGroup", own: Tensor, axis: int, sizes: Sequence[int], is_alike: bool = False) -> Tensor:
     """The ranks' parts of an axis. The axes lie in memory in the order of the part's, as a later `view` may need.
 
     Unless the parts are known to be alike, the largest gives the order: a part of one row has no strides to speak of.
@@ -67,6 +67,6 @@ def joined(line: "Line", own: Tensor, axis: int, sizes: Sequence[int], is_alike:
     return whole if order == sorted(order) else whole.permute([order.index(each) for each in range(own.ndim)])
 
 
-def _in_backward(line: "Line", step: Step, gradient: Tensor) -> Any:
+def _in_backward(line: "AxisGroup", step: Step, gradient: Tensor) -> Any:
     line.backward_pass = torch._C._current_graph_task_id()
     return step(gradient)

@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import torch
 
 from shardwise.errors import ShardwiseError
-from shardwise.ranks.host import Host
+from shardwise.host import Host
 
 if TYPE_CHECKING:
-    from shardwise.collectives.lines import Line
+    from shardwise.distributed.axis_group import AxisGroup
 
 _ALWAYS_AFFORDABLE = 1 << 26  # bytes
 
@@ -26,7 +26,7 @@ class _Notice:
         return _refuse, (self._operation,)
 
 
-def agree(lines: Sequence["Line"], operation: str, shape: Sequence[int] = ()) -> None:
+def agree(lines: Sequence["AxisGroup"], operation: str, shape: Sequence[int] = ()) -> None:
     """Raises unless the lines' other ranks have come to the same operation."""
     message = pickle.dumps(_Notice(operation := f"{operation} of a {list(shape)} tensor"))
     for line in lines:
@@ -34,7 +34,7 @@ def agree(lines: Sequence["Line"], operation: str, shape: Sequence[int] = ()) ->
             _refuse(operation)
 
 
-def check_affordable(lines: Sequence["Line"], operation: str, size: int, device: Any) -> None:
+def check_affordable(lines: Sequence["AxisGroup"], operation: str, size: int, device: Any) -> None:
     """The ranks of a host gather at once, and each needs room for the whole, its sum and a result."""
     if size <= _ALWAYS_AFFORDABLE:
         return

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.parts.combining import over_replicas
-from shardwise.parts.gathering import view_of_whole
+from shardwise.parts.fallback import view_of_whole
+from shardwise.parts.loss_weights import over_replicas
 from shardwise.parts.marks import Part, Unmarked, mapped, mark, placement
 from shardwise.parts.parameters import held_values
 from shardwise.parts.properties import corrected, held_by, is_divided

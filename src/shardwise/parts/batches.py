@@ -11,16 +11,16 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.parts.adjoints import averaged
 from shardwise.parts.calls import NoRule, own_rows
-from shardwise.parts.gathering import Gathered, known_whole, whole
+from shardwise.parts.fallback import Gathered, known_whole, whole
 from shardwise.parts.marks import Part, Unmarked, local, mapped, mark, placement
 from shardwise.parts.patches import watch_collectives, watch_functions
 from shardwise.parts.placements import Rows
 
 if TYPE_CHECKING:
-    from shardwise.collectives.lines import Line
+    from shardwise.distributed.axis_group import AxisGroup
 
 
-def divided(batch: Tensor, replicas: "Line", sizes: tuple[int, ...]) -> Any:
+def divided(batch: Tensor, replicas: "AxisGroup", sizes: tuple[int, ...]) -> Any:
     """This replica's rows. It keeps the whole too, so that reading it needs no other rank."""
     watch_functions()
     watch_collectives(replicas)

@@ -9,7 +9,7 @@ from torch import Tensor
 from shardwise.parts.adjoints import averaged
 from shardwise.parts.autograd import differentiate
 from shardwise.parts.calls import Call, NoRule
-from shardwise.parts.gathering import MIXING, View, keep_whole, on_wholes, view_of_whole
+from shardwise.parts.fallback import MIXING, View, keep_whole, on_wholes, view_of_whole
 from shardwise.parts.marks import Part, Unmarked, mapped, mark, placement
 from shardwise.parts.metrics import refusal
 from shardwise.parts.parameters import as_part, split_of

@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from shardwise.errors import InvalidArgument
 
 if TYPE_CHECKING:
-    from shardwise.collectives.lines import Line
+    from shardwise.distributed.axis_group import AxisGroup
 
 _MOST_BATCHES = 100_000
 _MOST_METRICS = 1 << 16  # a larger tensor is no metric
@@ -41,7 +41,7 @@ class Ledger:
             number = value if isinstance(value, int) else value.item()
             self._lists.setdefault((place, is_total), deque(maxlen=_MOST_BATCHES)).append(number)
 
-    def counted_already(self, values: Tensor, replicas: "Line") -> Tensor | None:
+    def counted_already(self, values: Tensor, replicas: "AxisGroup") -> Tensor | None:
         """Which of the values that a script is about to sum over the replicas are totals of them all."""
         self._is_spent = True
         if not self.has_totals or values.numel() > _MOST_METRICS:
@@ -58,7 +58,7 @@ class Ledger:
             raise refusal("all_reduce")
         return torch.tensor(found, device=values.device).view(values.shape)
 
-    def check_gathered(self, operation: str, value: Any, replicas: "Line") -> None:
+    def check_gathered(self, operation: str, value: Any, replicas: "AxisGroup") -> None:
         self._is_spent = True
         if not self.has_totals:
             return

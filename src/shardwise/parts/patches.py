@@ -12,13 +12,13 @@ from torch.utils._device import _device_constructors
 
 from shardwise.parts.adjoints import paired
 from shardwise.parts.dispatch import dispatch
-from shardwise.parts.gathering import whole
+from shardwise.parts.fallback import whole
 from shardwise.parts.marks import Part
 from shardwise.parts.metrics import ledger
 from shardwise.parts.scope import is_called_by_script
 
 if TYPE_CHECKING:
-    from shardwise.collectives.lines import Line
+    from shardwise.distributed.axis_group import AxisGroup
 
 distributed: Any = torch.distributed
 TRUE_GRADIENT = "_shardwise_true_gradient"  # on a tensor: an average over ranks, which its gradient still needs
@@ -30,7 +30,7 @@ _GATHERS = {  # with the parameter that takes a rank's own value
     "gather": "tensor",
     "gather_object": "obj",
 }
-_replicas: list["Line"] = []  # those that the last batch was divided among
+_replicas: list["AxisGroup"] = []  # those that the last batch was divided among
 
 
 @functools.cache
@@ -101,7 +101,7 @@ def _gathering_first(function: Callable[..., Any]) -> Callable[..., Any]:
     return run
 
 
-def watch_collectives(replicas: "Line") -> None:
+def watch_collectives(replicas: "AxisGroup") -> None:
     """See `Ledger`. The change is inside torch's logging wrappers, so it reaches names that a script has imported."""
     for name in () if _replicas else (*_SUMS, *_GATHERS):
         wrapper = getattr(distributed, name)
@@ -127,7 +127,7 @@ def _watched(collective: Callable[..., Any], name: str) -> Callable[..., Any]:
     return run
 
 
-def _check(name: str, given: dict[str, Any], replicas: "Line") -> None:
+def _check(name: str, given: dict[str, Any], replicas: "AxisGroup") -> None:
     if name in _GATHERS:
         ledger.check_gathered(name, given[_GATHERS[name]], replicas)
     elif given.get("op", distributed.ReduceOp.SUM) == distributed.ReduceOp.SUM and not isinstance(

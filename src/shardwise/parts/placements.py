@@ -14,7 +14,7 @@ from shardwise.parts.scope import scope
 from shardwise.sharding.ranges import Ranges
 
 if TYPE_CHECKING:
-    from shardwise.collectives.lines import Line
+    from shardwise.distributed.axis_group import AxisGroup
 
 
 class Rows(NamedTuple):
@@ -24,7 +24,7 @@ class Rows(NamedTuple):
     only to find the sums over them.
     """
 
-    line: "Line | None"
+    line: "AxisGroup | None"
     axis: int
     sizes: tuple[int, ...]  # by replica
     copies: int = 1  # of a piece: the replicas that have the very same rows
@@ -38,7 +38,7 @@ class Rows(NamedTuple):
         return self.sizes[self.line.index if self.line else 0]
 
     @property
-    def lines(self) -> list["Line"]:
+    def lines(self) -> list["AxisGroup"]:
         return [self.line] if self.line else []
 
     @property
@@ -79,7 +79,7 @@ class Rows(NamedTuple):
 class Slicing:
     """One line's division of an axis. Its ranks' ranges may overlap, as where they share a KV head."""
 
-    line: "Line"
+    line: "AxisGroup"
     axis: int
     ranges: tuple[Ranges, ...]  # by rank
     size: int
@@ -110,13 +110,13 @@ class Slices:
     """A weight's, or those of anything that is laid out like it."""
 
     steps: tuple[Slicing, ...]  # each divides what the former left
-    first_of: "Line | None" = None  # for a bias that only that line's first rank adds: the others hold zeros
+    first_of: "AxisGroup | None" = None  # for a bias that only that line's first rank adds: the others hold zeros
     # A parallel layer's weight, which the user splits by hand. Only sums and norms of it are the whole's.
     keeps_shape: bool = False
     is_of_stage: bool = False  # other ranks hold other weights of the model
 
     @property
-    def lines(self) -> list["Line"]:
+    def lines(self) -> list["AxisGroup"]:
         return [*filter(None, [self.first_of]), *(step.line for step in self._hidden)]
 
     @property

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 if TYPE_CHECKING:
-    from shardwise.collectives.lines import Line
+    from shardwise.distributed.axis_group import AxisGroup
 
 _RELAYS = (
     "shardwise.parts",
@@ -35,7 +35,7 @@ class Piece:
     """A micro-batch, or the rows that a replica loaded for itself. Its loss is combined with the others' later."""
 
     rows: int = 0
-    replicas: "Line | None" = None  # those that run a piece each at this time
+    replicas: "AxisGroup | None" = None  # those that run a piece each at this time
     is_micro_batch: bool = False
     open_calls: int = 0  # of the model
     was_counted: bool = False  # whether the user's code has read a size or a sum of its rows

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from shardwise.engine.chat.protocol import ReplyPlan
-from shardwise.engine.chat.tools import read_tools
-from shardwise.engine.completion import Completion
+from shardwise.frontend.chat.protocol import ReplyPlan
+from shardwise.frontend.chat.tools import read_tools
+from shardwise.frontend.outputs import Completion
 from shardwise.server.errors import Refusal
 from shardwise.server.generator import Generator
 from shardwise.server.replies import Reply, finite

@@ -4,8 +4,8 @@ from dataclasses import replace
 from itertools import accumulate
 from typing import Any
 
-from shardwise.engine.completion import Completion
-from shardwise.engine.messages import Logprobs
+from shardwise.frontend.outputs import Completion
+from shardwise.protocol.messages import Logprobs
 from shardwise.server import limits
 from shardwise.server.errors import Refusal
 from shardwise.server.generator import Generator

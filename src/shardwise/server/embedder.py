@@ -5,12 +5,12 @@ from contextlib import ExitStack
 from threading import Event
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from shardwise.autoshard.api import load
 from shardwise.checkpoint.source import ModelSource
-from shardwise.engine.prompts import PromptReader, name_of
+from shardwise.config import Options
+from shardwise.distributed.caller.local_pool import Rank
 from shardwise.errors import InvalidArgument, ShardwiseError, check_integer, check_keywords
-from shardwise.ranks.pool import Rank
-from shardwise.splitting import load
-from shardwise.startup.options import Options
+from shardwise.frontend.inputs.prompts import PromptReader, name_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -156,7 +156,7 @@ class Embedder:
         return vectors
 
     def _find_context(self, tokenizer: Any, wanted: int | None) -> int:
-        from shardwise.startup.module_generation import DEFAULT_CONTEXT, context_limit
+        from shardwise.autoshard.generation.layout import DEFAULT_CONTEXT, context_limit
 
         stated = self._pipeline.max_tokens or getattr(tokenizer, "model_max_length", None)
         limits = [each for each in (stated, context_limit(self._model._caller.skeleton)) if each and each < 2**24]

@@ -5,14 +5,14 @@ import inspect
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from shardwise.engine.async_calls import AsyncStream
-from shardwise.engine.chat.reader import ChatOptions
-from shardwise.engine.chat.tools import Tools
-from shardwise.engine.messages import Load
-from shardwise.engine.params import SamplingParams
-from shardwise.engine.prompts import Encoded
 from shardwise.errors import InvalidArgument, ShardwiseError
-from shardwise.llm import LLM
+from shardwise.frontend.async_calls import AsyncStream
+from shardwise.frontend.chat.reader import ChatOptions
+from shardwise.frontend.chat.tools import Tools
+from shardwise.frontend.inputs.prompts import Encoded
+from shardwise.frontend.llm import LLM
+from shardwise.frontend.sampling_params import SamplingParams
+from shardwise.protocol.messages import Load
 
 _TEMPLATE_INPUTS = ("add_generation_prompt", "continue_final_message", "documents")
 

@@ -9,8 +9,8 @@ from typing import Any
 from prometheus_client import CollectorRegistry, Counter, Histogram
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from shardwise.engine.messages import Load
-from shardwise.ranks.pool import Rank
+from shardwise.distributed.caller.local_pool import Rank
+from shardwise.protocol.messages import Load
 from shardwise.server.generator import Generator
 from shardwise.server.service import Service
 

@@ -12,10 +12,10 @@ from typing import Any, Protocol
 from fastapi import Response
 from fastapi.responses import StreamingResponse
 
-from shardwise.engine.async_calls import AsyncStream
-from shardwise.engine.completion import Completion, join
-from shardwise.engine.prompts import Encoded
 from shardwise.errors import Closed, ShardwiseError
+from shardwise.frontend.async_calls import AsyncStream
+from shardwise.frontend.inputs.prompts import Encoded
+from shardwise.frontend.outputs import Completion, join
 from shardwise.server.bodies import encoded, large_json
 from shardwise.server.errors import Refusal
 from shardwise.server.metrics import Metrics

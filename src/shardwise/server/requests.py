@@ -5,8 +5,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
-from shardwise.engine.params import SamplingParams
 from shardwise.errors import InvalidArgument, check_number, explained
+from shardwise.frontend.sampling_params import SamplingParams
 from shardwise.server import limits
 from shardwise.server.errors import Refusal
 

@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, TypeVar
 
-from shardwise.errors import HostLost, ShardwiseError, notice
+from shardwise.errors import HostLost, ShardwiseError, warn
+from shardwise.frontend.model_identity import ModelChanged
 from shardwise.server.errors import Refusal
 from shardwise.server.generator import Generator
-from shardwise.startup.identity import ModelChanged
 
 if TYPE_CHECKING:
     from shardwise.server.embedder import Embedder
@@ -83,7 +83,7 @@ class Service:
     def _restart(self, cause: Exception) -> None:
         pause = 1
         while not self._closed.is_set():
-            notice(f"{cause}\nStarting the ranks again.")
+            warn(f"{cause}\nStarting the ranks again.")
             try:
                 self.model = self._load()
             except Exception as error:  # such as a lack of memory, which may pass

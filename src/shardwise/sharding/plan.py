@@ -16,7 +16,7 @@ from shardwise.sharding import plan_json
 from shardwise.sharding.ranges import total_length
 from shardwise.sharding.regions import Region, Split, Weight
 from shardwise.sharding.sizes import format_bytes
-from shardwise.sharding.tensors import TensorPlan
+from shardwise.sharding.tensor_plan import TensorPlan
 
 
 @dataclass(frozen=True, repr=False)

@@ -5,9 +5,9 @@ from typing import TYPE_CHECKING, Any
 from shardwise.train.accumulation import forward_backward
 from shardwise.train.checkpoints import load_checkpoint, save_checkpoint
 from shardwise.train.clipping import clip_grad_norm
-from shardwise.train.exporting import save_pretrained
+from shardwise.train.export import save_pretrained
 from shardwise.train.lora import add_lora
-from shardwise.train.preparing import prepare
+from shardwise.train.prepare_model import prepare
 
 if TYPE_CHECKING:
     from shardwise.train.trainer import Trainer

@@ -9,19 +9,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from shardwise.collectives.batches import count_rows
-from shardwise.collectives.mesh import Mesh
+from shardwise.distributed.batch_split import count_rows
+from shardwise.distributed.mesh import Mesh
 from shardwise.errors import InvalidArgument, check_number
-from shardwise.nn.placed import Placed, placement_of
-from shardwise.nn.samples import samples_of
+from shardwise.nn.input_check import samples_of
+from shardwise.nn.mesh_state import MeshState, placement_of
 from shardwise.parts import as_local, as_piece, checksum, rows_in
-from shardwise.parts.combining import Forms, forms_of, guessed_weights, terms_of, weighted, weights_of
+from shardwise.parts.loss_weights import Forms, forms_of, guessed_weights, terms_of, weighted, weights_of
 from shardwise.parts.scope import Piece, scope
 from shardwise.parts.totals import Form, Term
 from shardwise.train.layout import local
 from shardwise.train.pipeline import run_stages, sum_shared_gradients
 from shardwise.train.replicas import replicas_of
-from shardwise.train.stepping import given_counts, loss_in
+from shardwise.train.step_hooks import given_counts, loss_in
 
 Weights = list[list[float]]  # by micro-batch and term
 
@@ -75,7 +75,7 @@ class _Run:
     """A count is known only after its forward pass, so the weights start as a guess from the first micro-batch."""
 
     model: nn.Module
-    placed: Placed
+    placed: MeshState
     batches: list[Any]
     lengths: list[int]  # of each replica's real ones
     compute_loss: Callable[[Any, Any], Tensor] | None
@@ -167,13 +167,13 @@ def _buffers(model: nn.Module) -> list[tuple[Tensor, Tensor]]:
     return [(local(each), local(each).clone()) for each in model.buffers()]
 
 
-def _restore(placed: Placed, states: Any, buffers: list[tuple[Tensor, Tensor]]) -> None:
+def _restore(placed: MeshState, states: Any, buffers: list[tuple[Tensor, Tensor]]) -> None:
     placed.streams.set_all_states(*states)
     for buffer, values in buffers:
         buffer.copy_(values)
 
 
-def _run_all(model: nn.Module, placed: Placed, count: int, loss_of: Callable[[int], Tensor]) -> None:
+def _run_all(model: nn.Module, placed: MeshState, count: int, loss_of: Callable[[int], Tensor]) -> None:
     replicas = replicas_of(placed)
     try:
         if not placed.stage:

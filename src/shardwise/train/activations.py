@@ -10,14 +10,14 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.errors import InvalidArgument
-from shardwise.modules.tree import repeated_layers
 from shardwise.nn.cuts import move
-from shardwise.nn.placed import Placed
+from shardwise.nn.mesh_state import MeshState
 from shardwise.nn.sharded import Sharded, as_parts
 from shardwise.parts import Part
 from shardwise.parts.adjoints import keeping_mark
 from shardwise.parts.marks import placement
 from shardwise.parts.placements import Rows
+from shardwise.tensors.module_tree import repeated_layers
 
 
 def checkpoint_layers(model: nn.Module) -> None:
@@ -25,7 +25,7 @@ def checkpoint_layers(model: nn.Module) -> None:
         layer.forward = _checkpointed(layer.forward)
 
 
-def split_sequence(model: nn.Module, placed: Placed) -> None:
+def split_sequence(model: nn.Module, placed: MeshState) -> None:
     if placed.mesh.tp == 1 or placed.mesh._is_grid:  # a grid divides the stream anyway
         return
     if placed.plan is None or any(region.full_width for region in placed.plan._regions.values()):

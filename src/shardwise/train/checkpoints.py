@@ -14,13 +14,13 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardwise.checkpoint.atomic_folder import replacing
 from shardwise.checkpoint.manifest import MANIFEST, digest_of, listed_files, write_manifest
-from shardwise.checkpoint.replacing import replacing
 from shardwise.checkpoint.source import ModelSource
-from shardwise.collectives.group import gather, gather_merged
-from shardwise.collectives.together import meet, on_every_rank, on_first_rank
+from shardwise.distributed.collectives.process_group import gather, gather_merged
+from shardwise.distributed.lockstep import meet, on_every_rank, on_first_rank
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
-from shardwise.nn.placed import Placed, placement_of
+from shardwise.nn.mesh_state import MeshState, placement_of
 from shardwise.parts import as_local
 from shardwise.parts.marks import mark
 from shardwise.parts.parameters import split_of
@@ -140,7 +140,7 @@ def read_data_position(folder: Path) -> Any:
         return pickle.loads((folder / _STATE).read_bytes())["data_position"]
 
 
-def _weights(model: nn.Module, placed: Placed) -> tuple[dict[str, tuple[str, Tensor]], dict[str, Tensor]]:
+def _weights(model: nn.Module, placed: MeshState) -> tuple[dict[str, tuple[str, Tensor]], dict[str, Tensor]]:
     """Those to store, by key, and those that LoRA leaves as they were. A tied one comes once."""
     replicas_of(placed).rest()
     check_shapes(model, placed)
@@ -154,7 +154,7 @@ def _weights(model: nn.Module, placed: Placed) -> tuple[dict[str, tuple[str, Ten
     return {_WEIGHT + name: (name, unique[name]) for name in kept}, frozen
 
 
-def _chunked(tensors: dict[str, tuple[str, Tensor]], placed: Placed) -> dict[str, Chunked]:
+def _chunked(tensors: dict[str, tuple[str, Tensor]], placed: MeshState) -> dict[str, Chunked]:
     chunked = {key: Chunked(whole_shape(*each, placed), boxes(*each, placed)) for key, each in tensors.items()}
     for key, (_, tensor) in tensors.items():
         if key.startswith(_WEIGHT) and not isinstance(tensor, nn.Parameter) and placed.mesh.dp_rank:
@@ -163,13 +163,13 @@ def _chunked(tensors: dict[str, tuple[str, Tensor]], placed: Placed) -> dict[str
     return chunked
 
 
-def _norms(tensors: dict[str, Tensor], placed: Placed) -> dict[str, float]:
+def _norms(tensors: dict[str, Tensor], placed: MeshState) -> dict[str, float]:
     own = {name: norm_of([box.values for box in counted_boxes(name, each, placed)]) for name, each in tensors.items()}
     by_rank = gather(placed.mesh._world, own)
     return {name: math.hypot(*(each.get(name, 0) for each in by_rank)) for name in set().union(*by_rank)}
 
 
-def _checksums(tensors: dict[str, Tensor], placed: Placed) -> dict[str, int]:
+def _checksums(tensors: dict[str, Tensor], placed: MeshState) -> dict[str, int]:
     """Sums of every value's bits, weighted by row. They are exact, and so the same on any mesh."""
     own = dict.fromkeys(tensors, 0)
     for name, tensor in tensors.items():
@@ -206,7 +206,7 @@ def _verify(path: Path, rank: int, ranks: int) -> dict[str, Any]:
     return header
 
 
-def _check_fit(path: Path, stored: dict[str, Any], weights: dict[str, tuple[str, Tensor]], placed: Placed) -> None:
+def _check_fit(path: Path, stored: dict[str, Any], weights: dict[str, tuple[str, Tensor]], placed: MeshState) -> None:
     own = {key: list(whole_shape(*each, placed)) for key, each in weights.items()}
     ours = gather_merged(placed.mesh._stages.group, own)
     theirs = {key: list(shape) for key, (shape, _) in stored.items() if key.startswith(_WEIGHT)}
@@ -218,7 +218,7 @@ def _check_fit(path: Path, stored: dict[str, Any], weights: dict[str, tuple[str,
             )
 
 
-def _check_base(path: Path, state: dict[str, Any], frozen: dict[str, Tensor], placed: Placed) -> None:
+def _check_base(path: Path, state: dict[str, Any], frozen: dict[str, Tensor], placed: MeshState) -> None:
     norms, checksums = _norms(frozen, placed), _checksums(frozen, placed)
     saved = state.get("frozen_checksums", checksums)  # the first release kept only norms
     for name, norm in state["frozen"].items():
@@ -238,7 +238,7 @@ def _check_scheduler(path: Path, saved: Any, scheduler: Any) -> None:
         copy.deepcopy(scheduler, {id(optimizer): optimizer}).load_state_dict(copy.deepcopy(saved))
 
 
-def _restore_random_state(by_rank: list[Any], header: dict[str, Any], placed: Placed) -> None:
+def _restore_random_state(by_rank: list[Any], header: dict[str, Any], placed: MeshState) -> None:
     mesh = placed.mesh
     tp, pp, dp = header["tp"], header.get("pp", 1), header["dp"]
     is_same = (tp, pp, dp) == (mesh.tp, mesh.pp, mesh.dp)

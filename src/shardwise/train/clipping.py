@@ -5,9 +5,9 @@ import math
 import torch
 from torch import Tensor, nn
 
-from shardwise.collectives.group import gather
+from shardwise.distributed.collectives.process_group import gather
 from shardwise.errors import check_number, check_positive
-from shardwise.nn.placed import placement_of
+from shardwise.nn.mesh_state import placement_of
 from shardwise.parts import as_local
 from shardwise.train.layout import counted_boxes, local
 from shardwise.train.replicas import replicas_of

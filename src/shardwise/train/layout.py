@@ -9,14 +9,14 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardwise.collectives.group import gather_merged
+from shardwise.distributed.collectives.process_group import gather_merged
 from shardwise.errors import InvalidArgument
-from shardwise.modules.tree import named_tensors
 from shardwise.nn.cuts import shape_before, span_of
-from shardwise.nn.placed import Placed
+from shardwise.nn.mesh_state import MeshState
 from shardwise.parts import as_local
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.sharding.regions import extent
+from shardwise.tensors.module_tree import named_tensors
 
 
 class _Run(NamedTuple):
@@ -40,7 +40,7 @@ def local(tensor: Any) -> Tensor:
 
 
 @as_local()
-def whole_shape(name: str, tensor: Tensor, placed: Placed) -> tuple[int, ...]:
+def whole_shape(name: str, tensor: Tensor, placed: MeshState) -> tuple[int, ...]:
     shape, split = shape_before(tensor.shape, placed.blocks.get(name, ())), placed.splits.get(name)
     if split and split.ranges:
         planned = placed.plan._weights.get(name) if placed.plan else None
@@ -49,7 +49,7 @@ def whole_shape(name: str, tensor: Tensor, placed: Placed) -> tuple[int, ...]:
 
 
 @as_local()
-def boxes(name: str, tensor: Tensor, placed: Placed) -> list[Box]:
+def boxes(name: str, tensor: Tensor, placed: MeshState) -> list[Box]:
     """Of a parameter or buffer, or of its gradient or optimizer state."""
     mesh, split, values = placed.mesh, placed.splits.get(name), local(tensor)
     if split and split.style == "once" and mesh._heads.index:
@@ -79,7 +79,7 @@ def boxes(name: str, tensor: Tensor, placed: Placed) -> list[Box]:
     ]
 
 
-def counted_boxes(name: str, tensor: Tensor, placed: Placed) -> list[Box]:
+def counted_boxes(name: str, tensor: Tensor, placed: MeshState) -> list[Box]:
     """Over all the ranks, these hold each element once."""
     if placed.mesh.dp_rank and not isinstance(tensor, DTensor):
         return []
@@ -96,7 +96,7 @@ def stored_tensors(model: nn.Module) -> dict[str, Tensor]:
     }
 
 
-def whole_tensors(model: nn.Module, placed: Placed) -> dict[str, Tensor]:
+def whole_tensors(model: nn.Module, placed: MeshState) -> dict[str, Tensor]:
     """`stored_tensors` of the whole model, on the meta device. Every rank makes the call."""
     first_names: dict[int, str] = {}
     own = {
@@ -109,7 +109,7 @@ def whole_tensors(model: nn.Module, placed: Placed) -> dict[str, Tensor]:
 
 
 @as_local()
-def check_shapes(model: nn.Module, placed: Placed) -> None:
+def check_shapes(model: nn.Module, placed: MeshState) -> None:
     tensors = dict(named_tensors(model))
     for name, cuts in placed.blocks.items():
         axis, tensor = cuts[0].axis, tensors.get(name)

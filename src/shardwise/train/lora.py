@@ -12,15 +12,15 @@ from torch.nn import functional
 
 from shardwise.checkpoint.adapters.settings import LoraSettings
 from shardwise.checkpoint.names import some_of
-from shardwise.collectives.group import gather
+from shardwise.distributed.collectives.process_group import gather
 from shardwise.errors import InvalidArgument, check_keywords, check_number
-from shardwise.modules.tree import is_conv1d, is_transformers, named_tensors
+from shardwise.nn.mesh_state import MeshState, placement_of
 from shardwise.nn.on_mesh import refuse_saving
-from shardwise.nn.placed import Placed, placement_of
 from shardwise.parts import as_local
 from shardwise.parts.channels import take
 from shardwise.parts.scope import scope
 from shardwise.sharding.regions import Split, join, owner_of
+from shardwise.tensors.module_tree import is_conv1d, is_transformers, named_tensors
 from shardwise.train.layout import check_shapes, whole_shape
 
 M = TypeVar("M", bound=nn.Module)
@@ -87,7 +87,7 @@ def add_lora(model: M, config: Any = None, **settings: Any) -> M:
     return model
 
 
-def check_adapter_is_all(model: nn.Module, placed: Placed) -> None:
+def check_adapter_is_all(model: nn.Module, placed: MeshState) -> None:
     """Whatever else is trained would be missing from the saved adapter."""
     if not placed.lora:
         return
@@ -112,7 +112,7 @@ def _read(model: nn.Module, config: Any, settings: Mapping[str, Any]) -> dict[st
     return {name: sorted(value) if isinstance(value, set | tuple) else value for name, value in given.items()}
 
 
-def _whole_modules(model: nn.Module, placed: Placed, chosen: LoraSettings, task: str | None) -> list[str]:
+def _whole_modules(model: nn.Module, placed: MeshState, chosen: LoraSettings, task: str | None) -> list[str]:
     """PEFT expects a task's head in the adapter, and a new head would otherwise stay random."""
 
     def exists(name: str) -> bool:
@@ -148,7 +148,7 @@ def _input_axis(module: nn.Module) -> int | None:
     return 1 if isinstance(module, nn.Linear) else 0 if is_conv1d(module) else None
 
 
-def _adapt(module: Any, path: str, placed: Placed, rank: int, scale: float, dropout: float, seed: int) -> None:
+def _adapt(module: Any, path: str, placed: MeshState, rank: int, scale: float, dropout: float, seed: int) -> None:
     name, axis = join(path, "weight"), _input_axis(module) or 0
     shape, split = whole_shape(name, module.weight, placed), placed.splits.get(name)
     is_row = split is not None and split.axis == axis

@@ -11,8 +11,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from shardwise.collectives.group import gather, gather_merged
-from shardwise.collectives.mesh import Mesh
+from shardwise.distributed.collectives.process_group import gather, gather_merged
+from shardwise.distributed.mesh import Mesh
 from shardwise.errors import InvalidArgument
 from shardwise.train.layout import local
 

@@ -11,16 +11,16 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.collectives.group import gather
+from shardwise.distributed.collectives.process_group import gather
 from shardwise.errors import InvalidArgument
-from shardwise.nn.placed import Placed
+from shardwise.nn.mesh_state import MeshState
 from shardwise.parts import as_local
 from shardwise.train.lora import check_adapter_is_all
 from shardwise.train.replicas import FullySharded
 
 
 @as_local()
-def adopt_optimizer(made: object, model: nn.Module, placed: Placed) -> Optimizer:
+def adopt_optimizer(made: object, model: nn.Module, placed: MeshState) -> Optimizer:
     """Checks it now, and again before each step, since groups, rates and what is frozen may change."""
     if not isinstance(made, Optimizer):
         raise InvalidArgument(f"make_optimizer must return a torch optimizer, not {made!r}.")
@@ -79,7 +79,7 @@ def _check_parameters(groups: list[dict[str, Any]], model: nn.Module) -> None:
         )
 
 
-def _check_stages_agree(groups: list[dict[str, Any]], placed: Placed) -> None:
+def _check_stages_agree(groups: list[dict[str, Any]], placed: MeshState) -> None:
     """A checkpoint keeps the first stage's settings for all. The rates have a check of their own."""
     plain = (int, float, tuple)
     own = [{key: each for key, each in group.items() if isinstance(each, plain) and key != "lr"} for group in groups]
@@ -90,7 +90,7 @@ def _check_stages_agree(groups: list[dict[str, Any]], placed: Placed) -> None:
         )
 
 
-def _check_rates(optimizer: Optimizer, placed: Placed) -> None:
+def _check_rates(optimizer: Optimizer, placed: MeshState) -> None:
     by_rank = gather(placed.mesh._world, str([float(group.get("lr") or 0) for group in optimizer.param_groups]))
     if other := next((rank for rank, each in enumerate(by_rank) if each != by_rank[0]), None):
         raise InvalidArgument(
@@ -100,7 +100,7 @@ def _check_rates(optimizer: Optimizer, placed: Placed) -> None:
         )
 
 
-def _check_elementwise(optimizer: Optimizer, groups: list[dict[str, Any]], placed: Placed) -> None:
+def _check_elementwise(optimizer: Optimizer, groups: list[dict[str, Any]], placed: MeshState) -> None:
     """Each group's settings are tried on a small matrix, and on its top half."""
     values = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0), device="cpu").to(placed.device)
     values[:, 4:] *= 10

@@ -7,16 +7,16 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-from shardwise.collectives.group import gather_merged
-from shardwise.modules.pipelined import Pass, Pipelined
-from shardwise.nn.placed import Placed
+from shardwise.autoshard.mesh.pipeline_stage import Pass, Pipelined
+from shardwise.distributed.collectives.process_group import gather_merged
+from shardwise.nn.mesh_state import MeshState
 from shardwise.parts import as_local
 from shardwise.parts.adjoints import paired
 from shardwise.train.layout import local
 from shardwise.train.replicas import Replicas
 
 
-def run_stages(placed: Placed, count: int, loss_of: Callable[[int], Tensor]) -> None:
+def run_stages(placed: MeshState, count: int, loss_of: Callable[[int], Tensor]) -> None:
     """Each micro-batch's forward and backward pass. `loss_of` takes its number."""
     mesh, pipelined = placed.mesh, placed.stage
     numbers = torch.arange(max(count, mesh.pp), dtype=torch.float32, device="cpu")  # the schedule needs that many
@@ -59,7 +59,7 @@ class _Turns(nn.Module):
 
 @as_local()
 @torch.no_grad()
-def sum_shared_gradients(model: nn.Module, placed: Placed, replicas: Replicas) -> None:
+def sum_shared_gradients(model: nn.Module, placed: MeshState, replicas: Replicas) -> None:
     """Of the weights that several stages hold, such as a tied embedding."""
     stages = placed.mesh._stages
     shared = {name: each for name, each in model.named_parameters() if len(placed.stages_of(name)) > 1}

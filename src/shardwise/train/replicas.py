@@ -17,18 +17,18 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
-from shardwise.collectives import tensors
-from shardwise.collectives.group import gather
+from shardwise.autoshard.modules.skeleton import register_recorders
+from shardwise.distributed.collectives import tensors
+from shardwise.distributed.collectives.process_group import gather
 from shardwise.errors import InvalidArgument, ShardwiseError
-from shardwise.modules.skeleton import register_recorders
-from shardwise.modules.tree import named_tensors, repeated_layers
 from shardwise.nn.gradients import average_gradients, hook_gradient
+from shardwise.nn.mesh_state import MeshState
 from shardwise.nn.on_mesh import refuse_saving
-from shardwise.nn.placed import Placed
 from shardwise.nn.sharded import current, replaced
 from shardwise.parts import as_local
 from shardwise.parts.parameters import held_values
 from shardwise.parts.placements import Slicing
+from shardwise.tensors.module_tree import named_tensors, repeated_layers
 
 
 class Replicas:
@@ -65,7 +65,7 @@ class Replicas:
         self.average_the_rest()
 
 
-def replicas_of(placed: Placed, to_train: bool = False) -> Replicas:
+def replicas_of(placed: MeshState, to_train: bool = False) -> Replicas:
     if to_train and placed.mesh.dp > 1 and not placed.replicas:
         raise InvalidArgument(f"With dp={placed.mesh.dp}, call shardwise.train.prepare first.")
     return placed.replicas or Replicas()
@@ -74,7 +74,7 @@ def replicas_of(placed: Placed, to_train: bool = False) -> Replicas:
 class Replicated(Replicas):
     """Stages 0 and 1."""
 
-    def __init__(self, model: nn.Module, placed: Placed, zero: int) -> None:
+    def __init__(self, model: nn.Module, placed: MeshState, zero: int) -> None:
         self._model, self._mesh, self._zero, self._is_synced = model, placed.mesh, zero, True
         self._group = placed.mesh._replicas.torch_group(placed.device)
         trained, forward = [each for each in model.parameters() if each.requires_grad], model.forward
@@ -146,7 +146,7 @@ class _Calling(nn.Module):
 class FullySharded(Replicas):
     """Stages 2 and 3."""
 
-    def __init__(self, model: Any, placed: Placed, zero: int) -> None:
+    def __init__(self, model: Any, placed: MeshState, zero: int) -> None:
         self._model, self._placed, self._uses = model, placed, Counter[str]()
         group, device_type = placed.mesh._replicas.torch_group(placed.device), torch.device(placed.device).type
         mesh = DeviceMesh.from_group(group, device_type)

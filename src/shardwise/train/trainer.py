@@ -15,19 +15,19 @@ from torch.optim import Optimizer
 from transformers import TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length
 
-from shardwise.collectives.batches import count_rows, row_counts, split_rows
-from shardwise.collectives.group import gather
-from shardwise.collectives.together import on_first_rank
+from shardwise.distributed.batch_split import count_rows, row_counts, split_rows
+from shardwise.distributed.collectives.process_group import gather
+from shardwise.distributed.lockstep import on_first_rank
 from shardwise.errors import InvalidArgument, check_integer, check_keywords
-from shardwise.nn.placed import placement_of
+from shardwise.nn.mesh_state import placement_of
 from shardwise.nn.sharded import replaced
 from shardwise.parts import whole
 from shardwise.train.layout import whole_shape
 from shardwise.train.optimizers import adopt_optimizer
-from shardwise.train.preparing import prepare
+from shardwise.train.prepare_model import prepare
+from shardwise.train.trainer_checkpoints import SavingTrainer
 from shardwise.train.trainer_options import CHECKPOINTING, check_arguments, refusal
 from shardwise.train.trainer_process import AgreeingCallbacks, Announced, LoneAccelerator, as_one_process
-from shardwise.train.trainer_saving import SavingTrainer
 
 _SIGNATURE = inspect.signature(transformers.Trainer)
 

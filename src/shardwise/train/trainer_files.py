@@ -8,9 +8,9 @@ from pathlib import Path
 
 from shardwise.checkpoint.manifest import files_in
 from shardwise.checkpoint.source import ADAPTER_CONFIG
-from shardwise.collectives.mesh import Mesh
-from shardwise.collectives.together import on_first_rank
-from shardwise.errors import explained, notice
+from shardwise.distributed.lockstep import on_first_rank
+from shardwise.distributed.mesh import Mesh
+from shardwise.errors import explained, warn
 
 _WORKSHOP = ".shardwise-saving"  # fixed, so that the next save clears up after a killed one
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
@@ -43,7 +43,7 @@ def new_model_files(mesh: Mesh, target: Path) -> contextlib.AbstractContextManag
                 if _WEIGHTS.fullmatch(path.name) or path.name in _ADAPTER:
                     path.unlink()
         elif any(_WEIGHTS.fullmatch(path.name) for path in former):  # kept, since it may be the adapter's base
-            notice(
+            warn(
                 f"{target} also holds a whole model, to which from_pretrained would add the new adapter. "
                 "If that is not the adapter's base, remove it, or save to another folder."
             )

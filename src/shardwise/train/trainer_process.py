@@ -16,8 +16,8 @@ from transformers import TrainerControl, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_pt_utils import find_batch_size
 
-from shardwise.collectives.group import gather
-from shardwise.collectives.mesh import Mesh
+from shardwise.distributed.collectives.process_group import gather
+from shardwise.distributed.mesh import Mesh
 from shardwise.train.clipping import clip_grad_norm
 
 

@@ -101,9 +101,9 @@ class Fork:
 
 def fork_ranks():
     """From now on, this process's pools fork their ranks whenever the environment allows."""
-    from shardwise.ranks import pool
+    from shardwise.distributed.caller import local_pool
 
-    pool.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _start_rank})
+    local_pool.subprocess = SimpleNamespace(**vars(subprocess) | {"Popen": _start_rank})
 
 
 def _start_rank(command, *, pass_fds, stdout, env, **options):

@@ -9,14 +9,14 @@ import numpy as np
 
 from shardwise import native
 from shardwise.backends.cpu.cache import PagedCache
-from shardwise.backends.cpu.packing import Arena, pack, padded, unpack, unpack_blocks
 from shardwise.backends.cpu.recorder import Recorder
 from shardwise.backends.cpu.runner import ProgramRunner
+from shardwise.backends.cpu.weight_layout import Arena, pack, padded, unpack, unpack_blocks
 from shardwise.backends.interface import Cached, Capacity, Matrix, Operations, Rows, StepRunner
-from shardwise.checkpoint.dtypes import STORAGE, Array
-from shardwise.checkpoint.quantized.codes import Blocks, Coding
-from shardwise.checkpoint.quantized.tensors import Arrangement
-from shardwise.collectives.group import Group
+from shardwise.distributed.collectives.process_group import ProcessGroup
+from shardwise.quantization.codes import Blocks, QuantFormat
+from shardwise.quantization.tensors import Arrangement
+from shardwise.tensors.dtypes import STORAGE, Array
 
 # The programs of a group run in turns, as a model and its draft do. With a team each, one would spin against the other.
 _teams: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()
@@ -24,7 +24,7 @@ _teams: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()
 
 class CpuBackend:
     def __init__(
-        self, dtype: str, capacity: Capacity, group: Group, threads: int, wait_style: Any, arena: Arena
+        self, dtype: str, capacity: Capacity, group: ProcessGroup, threads: int, wait_style: Any, arena: Arena
     ) -> None:
         self._native = native.module()
         self._dtype, self._capacity = dtype, capacity
@@ -44,7 +44,7 @@ class CpuBackend:
         return matrix
 
     def quantized_matrix(
-        self, outputs: int, coding: Coding, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
+        self, outputs: int, coding: QuantFormat, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
     ) -> Matrix:
         row_bytes = len(arrangement.groups) * coding.block_bytes
         self.weight_bytes += outputs * row_bytes

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from shardwise.backends.cached import ITEMS, block_indices, check_layout
-from shardwise.backends.cpu.packing import cache_bytes_per_token, padded
+from shardwise import system
+from shardwise.backends.cache_checks import ITEMS, block_indices, check_layout
+from shardwise.backends.cpu.weight_layout import cache_bytes_per_token, padded
 from shardwise.backends.interface import BLOCK_TOKENS, Cached
-from shardwise.checkpoint.dtypes import STORAGE
-from shardwise.ranks import system
+from shardwise.tensors.dtypes import STORAGE
 
 
 class PagedCache:

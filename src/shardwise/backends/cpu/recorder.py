@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise import native
-from shardwise.backends.cpu.packing import padded
+from shardwise import native, system
+from shardwise.backends.cpu.weight_layout import padded
+from shardwise.backends.head_shares import Move, contributed, share_of, wanted, whole_width
 from shardwise.backends.interface import Attention, Capacity, Matrix, Mlp, Norm, Projection, Rotary, inner_width
-from shardwise.backends.sharing import Move, contributed, share_of, wanted, whole_width
-from shardwise.checkpoint.dtypes import Array
-from shardwise.ranks import system
+from shardwise.tensors.dtypes import Array
 
 
 @dataclass(frozen=True, eq=False)

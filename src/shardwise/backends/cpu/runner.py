@@ -8,8 +8,8 @@ import numpy as np
 from shardwise.backends.cpu.recorder import Ports
 from shardwise.backends.interface import Chunk
 from shardwise.backends.sparsity import Sparsity
-from shardwise.checkpoint.dtypes import Array
 from shardwise.errors import ShardwiseError
+from shardwise.tensors.dtypes import Array
 
 
 class ProgramRunner:

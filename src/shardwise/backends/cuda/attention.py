@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from shardwise.backends.cuda.batch import Batch, tile_tokens
-from shardwise.backends.cuda.card import Card, pieces_of, power_of_two
+from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import attention as kernels
+from shardwise.backends.head_shares import share_of
 from shardwise.backends.interface import Attention, Norm, Rotary
-from shardwise.backends.reference.merging import all_heads, merged
-from shardwise.backends.sharing import share_of
-from shardwise.collectives.links import Links
+from shardwise.backends.reference.attention_merge import all_heads, merged
+from shardwise.distributed.collectives.communicator import Communicator
 
 _MOST_SPLITS = 32
 _GROUP_HEADS = 16  # the fewest rows that tl.dot takes
@@ -31,7 +31,7 @@ class NormWeights(NamedTuple):
     epsilon: float
 
     @staticmethod
-    def of(card: Card, norm: Norm) -> "NormWeights":
+    def of(card: CudaDevice, norm: Norm) -> "NormWeights":
         weight, bias = (None if each is None else card.tensor(each) for each in (norm.weight, norm.bias))
         return NormWeights(weight, bias, float(norm.epsilon))
 
@@ -57,7 +57,7 @@ class _Results(NamedTuple):
 
 
 class PagedAttention:
-    def __init__(self, card: Card, attention: Attention) -> None:
+    def __init__(self, card: CudaDevice, attention: Attention) -> None:
         self._card, self._attention = card, attention
         self._cache, self._kind = attention.cache
         self._heads, self._dim = attention.group_starts[-1], attention.head_dim
@@ -70,7 +70,7 @@ class PagedAttention:
         self._slopes = card.tensor(np.array(attention.slopes, np.float32)) if any(attention.slopes) else None
         self._groups = {size: card.tensor(_groups(attention.group_starts, size)) for size in (1, _GROUP_HEADS)}
 
-    def __call__(self, qkv: Tensor, batch: Batch, links: Links) -> Tensor:
+    def __call__(self, qkv: Tensor, batch: Batch, links: Communicator) -> Tensor:
         attention, shape = self._attention, (len(qkv), self._heads * self._dim)
         if not (share := share_of(attention, batch.spread)):
             return self._attend_kept(qkv, batch, _Results(qkv.new_empty(shape), None)) if self._heads else qkv
@@ -143,7 +143,7 @@ def _groups(starts: tuple[int, ...], size: int) -> np.ndarray:
     return np.array(runs, np.int32)
 
 
-def _rotation(card: Card, rotary: Rotary, dim: int) -> _Rotation | None:
+def _rotation(card: CudaDevice, rotary: Rotary, dim: int) -> _Rotation | None:
     if not (pairs := len(rotary.frequencies)):
         return None
     first, second = (

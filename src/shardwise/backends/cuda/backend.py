@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from shardwise.backends.cuda.attention import Cache
-from shardwise.backends.cuda.card import Card
-from shardwise.backends.cuda.copying import BlockCopier
+from shardwise.backends.cuda.block_copier import BlockCopier
+from shardwise.backends.cuda.device import CudaDevice
 from shardwise.backends.cuda.graphs import Capture, Graphs
 from shardwise.backends.cuda.matrices import CudaMatrix, Weight
 from shardwise.backends.cuda.operations import Workshop
@@ -17,17 +17,17 @@ from shardwise.backends.cuda.sampler import DeviceSampler
 from shardwise.backends.cuda.steps import Steps, UnsampledSteps
 from shardwise.backends.interface import BLOCK_TOKENS, Cached, Capacity, Operations, Rows
 from shardwise.backends.reference.arrays import read_cached, write_cached
-from shardwise.checkpoint.dtypes import MODEL_DTYPES, Array, dtype_name
-from shardwise.checkpoint.quantized.codes import BLOCK, Blocks, Coding
-from shardwise.checkpoint.quantized.tensors import Arrangement
-from shardwise.checkpoint.torch_arrays import to_array
-from shardwise.collectives.links import Links
+from shardwise.distributed.collectives.communicator import Communicator
+from shardwise.quantization.codes import BLOCK, Blocks, QuantFormat
+from shardwise.quantization.tensors import Arrangement
+from shardwise.tensors.dtypes import MODEL_DTYPES, Array, dtype_name
+from shardwise.tensors.torch_arrays import to_array
 
 _SLAB_BYTES, _ALIGNMENT = 256 << 20, 512
 
 
 class CudaBackend:
-    def __init__(self, card: Card, links: Links, dtype: str, capacity: Capacity) -> None:
+    def __init__(self, card: CudaDevice, links: Communicator, dtype: str, capacity: Capacity) -> None:
         self._card, self._links, self._dtype, self._capacity = card, links, getattr(torch, dtype), capacity
         self.weight_bytes = 0
         self._caches: list[Cache] = []
@@ -39,7 +39,7 @@ class CudaBackend:
         return CudaMatrix(Weight(values, shape[1], self._optional(bias)), "dense", *shape)
 
     def quantized_matrix(
-        self, outputs: int, coding: Coding, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
+        self, outputs: int, coding: QuantFormat, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
     ) -> CudaMatrix:
         blocks = len(arrangement.groups)
         codes = self._room(outputs, blocks, coding.code_bytes, dtype=torch.uint8)

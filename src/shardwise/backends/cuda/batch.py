@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise.backends.interface import MOST_TREE_TOKENS, Capacity, Chunk
 from shardwise.backends.sparsity import Sparsity
-from shardwise.checkpoint.dtypes import Array
+from shardwise.tensors.dtypes import Array
 
 TILE_TOKENS = 128
 _FEW_TOKENS = 12  # about the most that a draft has to catch up on

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.backends.cuda.card import Card, pieces_of, power_of_two
+from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import rows as kernels
 from shardwise.backends.cuda.matrices import Routes, multiply, stacked
 from shardwise.backends.interface import Mlp, Projection, inner_width
 
 
 class Experts:
-    def __init__(self, card: Card, mlps: Sequence[Mlp]) -> None:
+    def __init__(self, card: CudaDevice, mlps: Sequence[Mlp]) -> None:
         self._card, self._count, self._inner = card, len(mlps), inner_width(mlps)
         is_held = [mlp.up.matrix.outputs > 0 for mlp in mlps]
         self._is_held = None if all(is_held) else card.tensor(np.array(is_held, np.int32))
@@ -41,7 +41,7 @@ class Experts:
         return out
 
 
-def _by_format(card: Card, projections: Sequence[Projection]) -> list[Projection]:
+def _by_format(card: CudaDevice, projections: Sequence[Projection]) -> list[Projection]:
     """Usually one. A checkpoint may leave some experts unquantized. Those that have no width are in none."""
     formats = [(each.matrix.format, each.gate and each.gate.format) for each in projections]
     found = []

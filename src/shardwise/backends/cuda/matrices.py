@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.backends.cuda.card import Card, pieces_of, power_of_two
+from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import linear as kernels
 from shardwise.backends.interface import Activation, Projection
 
@@ -49,7 +49,7 @@ class CudaMatrix:
         return self.kind, self.outputs, self.inputs, tuple(getattr(part, "dtype", None) for part in self.weight)
 
 
-def stacked(card: Card, matrices: Sequence[CudaMatrix | None]) -> CudaMatrix:
+def stacked(card: CudaDevice, matrices: Sequence[CudaMatrix | None]) -> CudaMatrix:
     """One matrix that stands for each expert's, where they lie. Those that are None are skipped."""
     first = next(each for each in matrices if each)
     assert first.weight.bias is None, "no family has experts with a bias"
@@ -76,7 +76,7 @@ def look_up(
     return out
 
 
-def project(card: Card, x: Tensor, projection: Projection) -> Tensor:
+def project(card: CudaDevice, x: Tensor, projection: Projection) -> Tensor:
     """One token is bound by reading the weights, which our kernel does with no launch for its epilogue."""
     matrix, gate, activation = projection.matrix, projection.gate, projection.activation or _IDENTITY
     out = card.empty(len(x), matrix.outputs, dtype=x.dtype)
@@ -102,7 +102,7 @@ def project(card: Card, x: Tensor, projection: Projection) -> Tensor:
 
 
 def multiply(
-    card: Card, x: Tensor, out: Tensor, projection: Projection, tokens: int, routes: Routes | None = None
+    card: CudaDevice, x: Tensor, out: Tensor, projection: Projection, tokens: int, routes: Routes | None = None
 ) -> None:
     matrix, gate, activation = projection.matrix, projection.gate, projection.activation or _IDENTITY
     experts = len(routes.counts) if routes else 1
@@ -129,7 +129,7 @@ class _Tile(NamedTuple):
     inputs: int
 
 
-def _tile_for(card: Card, dtype: torch.dtype, tokens: int) -> _Tile:
+def _tile_for(card: CudaDevice, dtype: torch.dtype, tokens: int) -> _Tile:
     """Three stages of each fit in the 99 KB of shared memory that sm_86, 89 and 120 have."""
     if not card.has_tensor_cores_for(dtype):
         return _Tile(16, 32, 32)

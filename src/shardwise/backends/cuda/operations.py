@@ -13,11 +13,11 @@ from torch import Tensor
 from shardwise.backends.cuda import matrices
 from shardwise.backends.cuda.attention import NormWeights, PagedAttention
 from shardwise.backends.cuda.batch import Batch
-from shardwise.backends.cuda.card import Card, power_of_two
+from shardwise.backends.cuda.device import CudaDevice, power_of_two
 from shardwise.backends.cuda.experts import Experts
 from shardwise.backends.cuda.kernels import rows as kernels
 from shardwise.backends.interface import Attention, Mlp, Norm, Projection
-from shardwise.collectives.links import Links
+from shardwise.distributed.collectives.communicator import Communicator
 
 Made = TypeVar("Made")
 
@@ -54,13 +54,13 @@ def _value(x: Rows) -> Tensor:
 class Workshop:
     """What lasts from step to step."""
 
-    card: Card
+    card: CudaDevice
     dtype: torch.dtype
-    links: Links
+    links: Communicator
     sampled: Tensor  # by the last step, for each of its outputs
     _made: dict[int, tuple[object, Any]] = field(default_factory=dict)
 
-    def once(self, make: Callable[[Card, Any], Made], part: object) -> Made:
+    def once(self, make: Callable[[CudaDevice, Any], Made], part: object) -> Made:
         """A part of the decoder, with its tables on the device. A step always runs once before it is captured."""
         if id(part) not in self._made:
             self._made[id(part)] = part, make(self.card, part)

@@ -7,11 +7,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.backends.cuda.card import Card, pieces_of, power_of_two
+from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import sampling as kernels
 from shardwise.backends.sampling import HistoryTable, Passes
-from shardwise.checkpoint.dtypes import Array
-from shardwise.collectives.links import Links
+from shardwise.distributed.collectives.communicator import Communicator
+from shardwise.tensors.dtypes import Array
 
 _TILE = 2048
 _NO_FLOOR = -(2**31)
@@ -46,7 +46,9 @@ class History(NamedTuple):
 
 
 class DeviceSampler:
-    def __init__(self, card: Card, links: Links, vocabularies: Sequence[range], rank: int, rows: int) -> None:
+    def __init__(
+        self, card: CudaDevice, links: Communicator, vocabularies: Sequence[range], rank: int, rows: int
+    ) -> None:
         self._card, self._links, self._words = card, links, vocabularies[rank]
         tiles = [pieces_of(len(words), _TILE) for words in vocabularies]
         self._own_tiles, self._first_tile, self._tiles = tiles[rank], sum(tiles[:rank]), sum(tiles)

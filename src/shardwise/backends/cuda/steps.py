@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.backends.cuda.copying import BlockCopier
+from shardwise.backends.cuda.block_copier import BlockCopier
 from shardwise.backends.cuda.graphs import Capture
-from shardwise.backends.cuda.launching import Launcher
 from shardwise.backends.cuda.operations import Workshop
 from shardwise.backends.cuda.sampler import DeviceSampler
+from shardwise.backends.cuda.step_launcher import Launcher
 from shardwise.backends.interface import Capacity, Chunk, Operations, Rows
 from shardwise.backends.sampling import Likeliest, Pick
-from shardwise.checkpoint.dtypes import Array
+from shardwise.tensors.dtypes import Array
 
 
 @dataclass(frozen=True)

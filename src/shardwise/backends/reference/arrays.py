@@ -6,9 +6,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.backends.cached import ITEMS, block_indices, check_layout
+from shardwise.backends.cache_checks import ITEMS, block_indices, check_layout
 from shardwise.backends.interface import BLOCK_TOKENS, Cached
-from shardwise.checkpoint.torch_arrays import to_array
+from shardwise.tensors.torch_arrays import to_array
 
 
 def read_cached(items: Tensor, scales: Tensor | None, dtype: str, blocks: Sequence[int]) -> Cached:

@@ -9,15 +9,15 @@ from shardwise.backends.interface import BLOCK_TOKENS, Cached, Capacity, Chunk, 
 from shardwise.backends.reference.cache import TorchCache
 from shardwise.backends.reference.operations import TorchMatrix, TorchOperations
 from shardwise.backends.reference.quantized import QuantizedWeight
-from shardwise.checkpoint.dtypes import Array
-from shardwise.checkpoint.quantized.codes import Blocks, Coding
-from shardwise.checkpoint.quantized.tensors import Arrangement
-from shardwise.checkpoint.torch_arrays import to_array
-from shardwise.collectives.group import Group
+from shardwise.distributed.collectives.process_group import ProcessGroup
+from shardwise.quantization.codes import Blocks, QuantFormat
+from shardwise.quantization.tensors import Arrangement
+from shardwise.tensors.dtypes import Array
+from shardwise.tensors.torch_arrays import to_array
 
 
 class ReferenceBackend:
-    def __init__(self, device: str, dtype: str, capacity: Capacity, group: Group, threads: int) -> None:
+    def __init__(self, device: str, dtype: str, capacity: Capacity, group: ProcessGroup, threads: int) -> None:
         torch.set_num_threads(threads)
         self._device, self._dtype = torch.device(device), getattr(torch, dtype)
         self._capacity, self._group = capacity, group
@@ -33,7 +33,7 @@ class ReferenceBackend:
         return self._held(weight, bias)
 
     def quantized_matrix(
-        self, outputs: int, coding: Coding, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
+        self, outputs: int, coding: QuantFormat, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
     ) -> TorchMatrix:
         return self._held(QuantizedWeight.of(outputs, coding, arrangement, pieces, self._device), bias)
 

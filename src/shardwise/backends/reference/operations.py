@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from shardwise.backends.head_shares import share_of
 from shardwise.backends.interface import Attention, Capacity, Chunk, Mlp, Norm, Projection, Rotary
 from shardwise.backends.reference.activations import FUNCTIONS
+from shardwise.backends.reference.attention_merge import all_heads, merged
 from shardwise.backends.reference.context import Context
-from shardwise.backends.reference.merging import all_heads, merged
 from shardwise.backends.reference.quantized import QuantizedWeight
-from shardwise.backends.sharing import share_of
-from shardwise.checkpoint.dtypes import Array
-from shardwise.collectives.group import Group
+from shardwise.distributed.collectives.process_group import ProcessGroup
+from shardwise.tensors.dtypes import Array
 
 _MAX_SCORES = 1 << 20  # computed at once, so that a long context needs little working memory
 
@@ -39,7 +39,7 @@ class TorchMatrix(NamedTuple):
 
 class TorchOperations:
     def __init__(
-        self, chunks: Sequence[Chunk], capturing: bool, group: Group, device: torch.device, capacity: Capacity
+        self, chunks: Sequence[Chunk], capturing: bool, group: ProcessGroup, device: torch.device, capacity: Capacity
     ) -> None:
         self._chunks, self._capturing, self._group = chunks, capturing, group
         self._spread = capacity.spread

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardwise.checkpoint.quantized.codes import E4M3, Blocks, Coding
-from shardwise.checkpoint.quantized.tensors import Arrangement
+from shardwise.quantization.codes import E4M3, Blocks, QuantFormat
+from shardwise.quantization.tensors import Arrangement
 
 _WIDENED_ITEMS = 1 << 20
 
@@ -16,7 +16,7 @@ _WIDENED_ITEMS = 1 << 20
 class QuantizedWeight:
     """Indexed by rows, like the tensor that it stands for."""
 
-    coding: Coding
+    coding: QuantFormat
     codes: Tensor
     scales: Tensor
     zeros: Tensor | None
@@ -25,7 +25,11 @@ class QuantizedWeight:
 
     @staticmethod
     def of(
-        outputs: int, coding: Coding, arrangement: Arrangement, pieces: Iterable[Blocks], device: torch.device | str
+        outputs: int,
+        coding: QuantFormat,
+        arrangement: Arrangement,
+        pieces: Iterable[Blocks],
+        device: torch.device | str,
     ) -> "QuantizedWeight":
         shape, inputs = (outputs, len(arrangement.groups)), len(arrangement.columns)
         codes = torch.empty(*shape, coding.code_bytes, dtype=torch.uint8, device=device)

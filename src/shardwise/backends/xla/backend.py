@@ -4,14 +4,14 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from shardwise.backends.cached import block_indices, check_layout
+from shardwise.backends.cache_checks import block_indices, check_layout
 from shardwise.backends.interface import Cached, Capacity
 from shardwise.backends.xla.cache import CachePart
 from shardwise.backends.xla.devices import Devices
 from shardwise.backends.xla.matrices import MatrixPart
-from shardwise.checkpoint.dtypes import STORAGE, Array
-from shardwise.checkpoint.quantized.codes import Blocks, Coding
-from shardwise.checkpoint.quantized.tensors import Arrangement
+from shardwise.quantization.codes import Blocks, QuantFormat
+from shardwise.quantization.tensors import Arrangement
+from shardwise.tensors.dtypes import STORAGE, Array
 
 
 class XlaBackend:
@@ -24,7 +24,7 @@ class XlaBackend:
         return MatrixPart(*shape, self._dtype, ([piece] for piece in pieces), bias)
 
     def quantized_matrix(
-        self, outputs: int, coding: Coding, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
+        self, outputs: int, coding: QuantFormat, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
     ) -> MatrixPart:
         order = None if arrangement.is_in_order else arrangement.order
         inputs, blocks = len(arrangement.columns), len(arrangement.groups)

@@ -7,7 +7,7 @@ import numpy as np
 
 from shardwise.backends.interface import BLOCK_TOKENS, FREED, Capacity, Chunk
 from shardwise.backends.xla.settings import Buckets, fitting
-from shardwise.checkpoint.dtypes import Array
+from shardwise.tensors.dtypes import Array
 
 _UNSEEN = 2**30  # a position after every token's
 

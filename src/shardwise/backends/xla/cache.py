@@ -8,10 +8,10 @@ import jax
 import numpy as np
 from jax import numpy as jnp
 
-from shardwise.backends.cached import ITEMS
+from shardwise.backends.cache_checks import ITEMS
 from shardwise.backends.interface import BLOCK_TOKENS, Cached
 from shardwise.backends.xla.devices import RANKS, Devices
-from shardwise.checkpoint.dtypes import Array
+from shardwise.tensors.dtypes import Array
 
 _EIGHT_BITS = {"int8": (jnp.int8, 127), "fp8": (jnp.float8_e4m3fn, 448)}
 

@@ -10,10 +10,10 @@ import jax
 import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from shardwise.backends.xla.discovery import local_devices
 from shardwise.backends.xla.settings import XlaSettings
-from shardwise.checkpoint.dtypes import Array
-from shardwise.ranks.system import cache_folder
-from shardwise.ranks.xla import local_devices
+from shardwise.system import cache_folder
+from shardwise.tensors.dtypes import Array
 
 RANKS = "ranks"  # the mesh's only axis
 STATIC = {"static": True}  # marks a dataclass field that is no array, and so belongs to the compiled program

@@ -9,9 +9,9 @@ import numpy as np
 from jax import numpy as jnp
 
 from shardwise.backends.xla.devices import STATIC, Devices
-from shardwise.checkpoint.dtypes import STORAGE, Array
-from shardwise.checkpoint.quantized.codes import BLOCK, Coding, blocks_in
 from shardwise.errors import ShardwiseError
+from shardwise.quantization.codes import BLOCK, QuantFormat, blocks_in
+from shardwise.tensors.dtypes import STORAGE, Array
 
 
 @jax.tree_util.register_dataclass
@@ -24,7 +24,7 @@ class Matrix:
     order: jax.Array | None  # as in Arrangement
     inputs: int = field(metadata=STATIC)
     dtype: str = field(metadata=STATIC)
-    coding: Coding | None = field(metadata=STATIC)
+    coding: QuantFormat | None = field(metadata=STATIC)
 
     def times(self, x: jax.Array) -> jax.Array:
         """float32 [tokens, outputs]."""
@@ -71,7 +71,7 @@ class MatrixPart:
     dtype: str
     pieces: Iterable[Sequence[Array | None]]  # runs of rows, by plane; they are read when they are asked for
     bias: Array | None
-    coding: Coding | None = None
+    coding: QuantFormat | None = None
     blocks: int = 0
     order: Array | None = None
     held: Matrix | None = field(default=None, init=False)

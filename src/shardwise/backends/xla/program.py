@@ -14,7 +14,7 @@ from shardwise.backends.xla.cache import Cache, Pages
 from shardwise.backends.xla.devices import RANKS, Devices
 from shardwise.backends.xla.matrices import MatrixPart, hold, hold_experts
 from shardwise.backends.xla.operations import Attend, Embed, Experts, Linear, Normalize
-from shardwise.checkpoint.dtypes import Array
+from shardwise.tensors.dtypes import Array
 
 
 class _Call(NamedTuple):

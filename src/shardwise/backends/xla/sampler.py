@@ -1,4 +1,4 @@
-"""Choosing tokens, as `engine/sampler.py` does. Each device has its own part of the logits, and nothing is sorted."""
+"""Choosing tokens, as the engine's sampler does. Each device has its own part of the logits, and nothing is sorted."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -9,9 +9,9 @@ from jax import lax
 from jax import numpy as jnp
 
 from shardwise.backends.sampling import HistoryTable, Passes, Pick, tables_of_picks
-from shardwise.backends.xla.compiling import BY_COLUMN, SPLIT, WHOLE, Compiler, Recipe
+from shardwise.backends.xla.compiler import BY_COLUMN, SPLIT, WHOLE, Compiler, Recipe
 from shardwise.backends.xla.devices import RANKS, Devices
-from shardwise.checkpoint.dtypes import Array
+from shardwise.tensors.dtypes import Array
 
 
 class Sampler:
@@ -121,7 +121,7 @@ def _floor(keys: jax.Array, weights: jax.Array, needed: jax.Array) -> jax.Array:
 
 
 def _gumbel(ids: jax.Array, *key: jax.Array) -> jax.Array:
-    """That of `engine/noise.py`."""
+    """That of `engine/sampling/noise.py`."""
     bits = ids.astype(jnp.uint32)
     for word in key:
         bits ^= lax.bitcast_convert_type(word, jnp.uint32)

@@ -13,12 +13,12 @@ from shardwise.backends.interface import Capacity, Chunk
 from shardwise.backends.sampling import Likeliest, Pick
 from shardwise.backends.xla.batch import Batch, Run, Shape, runs_of, table_size
 from shardwise.backends.xla.cache import Pages
-from shardwise.backends.xla.compiling import BY_COLUMN, SPLIT, WHOLE, Compiler, Recipe
+from shardwise.backends.xla.compiler import BY_COLUMN, SPLIT, WHOLE, Compiler, Recipe
 from shardwise.backends.xla.devices import Devices
 from shardwise.backends.xla.program import Program, Results
 from shardwise.backends.xla.sampler import Sampler
 from shardwise.backends.xla.settings import Buckets
-from shardwise.checkpoint.dtypes import Array
+from shardwise.tensors.dtypes import Array
 
 
 @dataclass

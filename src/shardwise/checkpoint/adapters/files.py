@@ -8,12 +8,12 @@ from typing import Any
 
 from shardwise.checkpoint.adapters.settings import LoraSettings, is_plain_lora
 from shardwise.checkpoint.catalog import list_file
-from shardwise.checkpoint.dtypes import READABLE, STORAGE
 from shardwise.checkpoint.names import some_of
 from shardwise.checkpoint.scratch import Scratch
 from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
-from shardwise.checkpoint.tensors import StoredTensor, same_values
-from shardwise.errors import ShardwiseError, notice
+from shardwise.errors import ShardwiseError, warn
+from shardwise.tensors.dtypes import READABLE, STORAGE
+from shardwise.tensors.sources import StoredTensor, same_values
 
 _FILES = ("adapter_model.safetensors", "adapter_model.bin")
 _WRAPPERS = re.compile(
@@ -70,7 +70,7 @@ def read_settings(source: ModelSource) -> dict[str, Any]:
     if not given.get("peft_type"):
         raise ShardwiseError(f"The {ADAPTER_CONFIG} of {source.name} has no peft_type, so PEFT did not save it.")
     if not is_plain_lora(given):
-        from shardwise.checkpoint.adapters.through_peft import read_config  # peft takes seconds to import
+        from shardwise.checkpoint.adapters.peft_merge import read_config  # peft takes seconds to import
 
         read_config(given, source.name)
     return given
@@ -83,7 +83,7 @@ def read_adapter(source: ModelSource) -> Adapter:
         raise ShardwiseError(f"The adapter {source.name} has no {' or '.join(_FILES)}.{source.doubt(*_FILES)}")
     tensors, is_plain = list_file(path), is_plain_lora(config)
     if of_trl := [name for name in tensors if plain_name(name).startswith("v_head.")]:
-        notice(f"The model does not use {some_of(of_trl)} of the adapter.")
+        warn(f"The model does not use {some_of(of_trl)} of the adapter.")
     tensors = {name.replace("_orig_mod.", ""): each for name, each in tensors.items() if name not in of_trl}
     named: dict[str, StoredTensor] = {}
     for stored_name, tensor in tensors.items():

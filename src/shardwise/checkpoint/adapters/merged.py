@@ -6,10 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwise.checkpoint.adapters.files import Update
-from shardwise.checkpoint.dtypes import Array, convert
-from shardwise.checkpoint.tensors import StoredTensor, TensorSource, indices_of, read_in_pieces, row_runs
-from shardwise.checkpoint.views import Squeezed, Transposed, Window
 from shardwise.sharding.ranges import Ranges, total_length
+from shardwise.tensors.dtypes import Array, convert
+from shardwise.tensors.sources import StoredTensor, TensorSource, indices_of, read_in_pieces, row_runs
+from shardwise.tensors.views import Squeezed, Transposed, Window
 
 
 def with_lora(

@@ -3,14 +3,14 @@
 from contextlib import suppress
 from dataclasses import replace
 
+from shardwise.checkpoint.adapters.base_model import Adaptable
 from shardwise.checkpoint.adapters.files import Adapter
 from shardwise.checkpoint.adapters.merged import MeanRows
-from shardwise.checkpoint.adapters.model import Adaptable
 from shardwise.checkpoint.names import some_of
 from shardwise.checkpoint.source import ModelSource
-from shardwise.checkpoint.tensors import TensorSource
-from shardwise.checkpoint.views import Joined, Window
-from shardwise.errors import ShardwiseError, notice
+from shardwise.errors import ShardwiseError, warn
+from shardwise.tensors.sources import TensorSource
+from shardwise.tensors.views import Joined, Window
 
 
 def with_vocabulary_of(adapter: Adapter, model: Adaptable) -> Adaptable:
@@ -24,7 +24,7 @@ def with_vocabulary_of(adapter: Adapter, model: Adaptable) -> Adaptable:
         fault = f"The adapter {adapter.name} has {size - stated} added tokens, but lacks {some_of(unsaved)}."
         if _tokens_in_use(adapter, stated) == stated:
             raise ShardwiseError(f"{fault} Save it with save_embedding_layers=True, or with its tokenizer.")
-        notice(f"{fault} As in PEFT, their rows start from the mean of the others.")
+        warn(f"{fault} As in PEFT, their rows start from the mean of the others.")
     tensors = dict(model.tensors)
     for name in model.by_token:
         tensors |= dict.fromkeys(model.tied_to(name), _resized(model.tensors[name], size))

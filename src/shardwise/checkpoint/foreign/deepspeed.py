@@ -6,11 +6,11 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from shardwise.checkpoint.listed import find_listed
+from shardwise.checkpoint.index_paths import find_listed
 from shardwise.checkpoint.source import ModelSource
-from shardwise.checkpoint.tensors import ListedTensor, StoredTensor, same_values
-from shardwise.checkpoint.views import Joined, ListedView
 from shardwise.errors import ShardwiseError, check_integer, explained
+from shardwise.tensors.sources import ListedTensor, StoredTensor, same_values
+from shardwise.tensors.views import Joined, ListedView
 
 LISTING = "ds_inference_config.json"
 

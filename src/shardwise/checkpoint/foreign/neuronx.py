@@ -6,13 +6,13 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from shardwise.checkpoint.dtypes import Array, dtype_name
-from shardwise.checkpoint.listed import find_listed
+from shardwise.checkpoint.index_paths import find_listed
 from shardwise.checkpoint.names import some_of
 from shardwise.checkpoint.source import ModelSource
-from shardwise.checkpoint.tensors import ListedTensor, RandomTensor
-from shardwise.checkpoint.views import ListedView
-from shardwise.errors import check_integer, check_number, explained, notice
+from shardwise.errors import check_integer, check_number, explained, warn
+from shardwise.tensors.dtypes import Array, dtype_name
+from shardwise.tensors.sources import ListedTensor, RandomTensor
+from shardwise.tensors.views import ListedView
 
 LISTING = "pytorch_model.bin/key_to_filename.json"
 
@@ -28,7 +28,7 @@ def list_tensors(source: ModelSource, listing: Mapping[str, Any]) -> dict[str, L
             is_random = filename.endswith(".empty_json")
             tensors[name] = _random(name, path, make_pool) if is_random else list_lone_tensor(path)
     if random := [name for name, each in tensors.items() if isinstance(each, ListedView)]:
-        notice(f"{source.name} has only .empty_json files for {some_of(random)}, which stand for random values.")
+        warn(f"{source.name} has only .empty_json files for {some_of(random)}, which stand for random values.")
     return tensors
 
 

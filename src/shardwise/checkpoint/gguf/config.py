@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.checkpoint.dtypes import MODEL_DTYPES, Array, convert
 from shardwise.checkpoint.gguf.file import GgufFile
 from shardwise.checkpoint.gguf.tensors import PLAIN_TYPES, listed
 from shardwise.checkpoint.gguf.weights import ROTARY_TABLES
-from shardwise.checkpoint.tensors import whole
-from shardwise.errors import ShardwiseError, explained, notice
+from shardwise.errors import ShardwiseError, explained, warn
+from shardwise.tensors.dtypes import MODEL_DTYPES, Array, convert
+from shardwise.tensors.sources import whole
 
 Json = dict[str, Any]
 
@@ -99,7 +99,7 @@ def read_sampling(file: GgufFile) -> Json:
     prefix = "general.sampling."
     stated = {key.removeprefix(prefix): value for key, value in file.metadata.items() if key.startswith(prefix)}
     if ignored := [prefix + key for key in ("xtc_probability", "mirostat") if stated.get(key)]:
-        notice(f"{file.path.name} sets {', '.join(ignored)}, which shardwise does not apply.")
+        warn(f"{file.path.name} sets {', '.join(ignored)}, which shardwise does not apply.")
     settings = {ours: stated[key] for key, ours in _SAMPLING.items() if key in stated}
     settings = {name: round(value, 6) if isinstance(value, float) else value for name, value in settings.items()}
     if stated.get("penalty_last_n") == 0:

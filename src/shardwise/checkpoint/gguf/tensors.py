@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from shardwise.checkpoint.dtypes import Array, convert
-from shardwise.checkpoint.quantized.codes import BLOCK, Blocks, Coding
-from shardwise.checkpoint.quantized.tensors import Arrangement, GroupedTensor, RoundedTensor
-from shardwise.checkpoint.quantized.views import Unsigned, read_rows
-from shardwise.checkpoint.tensors import ListedTensor, StoredTensor, TensorSource, dense_strides, indices_of, whole
-from shardwise.checkpoint.views import ListedView
 from shardwise.errors import ShardwiseError
+from shardwise.quantization.codes import BLOCK, Blocks, QuantFormat
+from shardwise.quantization.tensors import Arrangement, GroupedTensor, RoundedTensor
+from shardwise.quantization.views import Unsigned, read_rows
 from shardwise.sharding.ranges import Ranges, runs_of
+from shardwise.tensors.dtypes import Array, convert
+from shardwise.tensors.sources import ListedTensor, StoredTensor, TensorSource, dense_strides, indices_of, whole
+from shardwise.tensors.views import ListedView
 
 PLAIN_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 KEPT_TYPES = {"Q8_0": "int8", "Q4_0": "int4"}
@@ -138,7 +138,7 @@ def listed(name: str, entry: Entry, reorder: tuple[int, int, int] | None = None)
     blocks = in_order(entry.stored_as("uint8", (entry.shape[0], entry.shape[1] // width, size)))
     if kind := KEPT_TYPES.get(entry.type):
         codes = Unsigned(_Codes(blocks)) if kind == "int8" else _Codes(blocks)
-        return _Kept(entry.shape, Coding(kind, "float16"), codes, _Scales(blocks), None, BLOCK, entry.path)
+        return _Kept(entry.shape, QuantFormat(kind, "float16"), codes, _Scales(blocks), None, BLOCK, entry.path)
     return _Rounded(_Dequantized(blocks, entry.type, entry.shape), entry.path)
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 
 from shardwise.checkpoint.gguf.file import GgufFile
 from shardwise.checkpoint.gguf.tensors import KEPT_TYPES, PLAIN_TYPES, Entry, LessOne, listed
-from shardwise.checkpoint.quantized.parts import Catalog, Settings
-from shardwise.checkpoint.tensors import ListedTensor
-from shardwise.checkpoint.views import ListedView, Transposed
-from shardwise.errors import notice
+from shardwise.errors import warn
+from shardwise.quantization.stored_module import Catalog, Settings
+from shardwise.tensors.sources import ListedTensor
+from shardwise.tensors.views import ListedView, Transposed
 
 # The config accounts for these.
 ROTARY_TABLES = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
@@ -82,7 +82,7 @@ def read_weights(file: GgufFile, settings: Settings) -> Catalog:
         for ours, role, entry in _renamed(settings["model_type"], name, stored)
     }
     if rounded := {entry.type for entry in file.entries.values()} - {*PLAIN_TYPES, *KEPT_TYPES}:
-        notice(
+        warn(
             f"The {', '.join(sorted(rounded))} tensors of {file.path.name} become int8, which changes their values "
             "slightly and takes more memory. Q8_0 and Q4_0 are held as they are."
         )

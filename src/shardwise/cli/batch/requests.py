@@ -6,9 +6,9 @@ from pathlib import Path
 
 from shardwise.cli.flags import Keywords
 from shardwise.cli.json_lines import JsonLine, read_json_lines
-from shardwise.engine.params import SamplingParams
-from shardwise.engine.prompts import is_chat
 from shardwise.errors import InvalidArgument, explained
+from shardwise.frontend.inputs.prompts import is_chat
+from shardwise.frontend.sampling_params import SamplingParams
 
 _EXAMPLE = '{"id": 1, "prompt": "Hello"}'
 _OF_A_CHAT = ("chat_template", "chat_template_kwargs", "tools", "tool_choice")

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwise.cli.finetune.columns import MASK_FIELDS, MEDIA_FIELDS, SWITCHES, SYSTEM_FIELDS, is_switched_off
-from shardwise.engine.chat.parts import read_parts, shaped
 from shardwise.errors import InvalidArgument, check_choice, explained
+from shardwise.frontend.chat.parts import read_parts, shaped
 
 Message = dict[str, Any]
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")

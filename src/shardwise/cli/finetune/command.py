@@ -7,7 +7,7 @@ import typer
 
 from shardwise.cli.finetune.job import Request
 from shardwise.cli.finetune.output import Output
-from shardwise.cli.finetune.running import run
+from shardwise.cli.finetune.runner import run
 from shardwise.cli.finetune.settings import Execution, Recipe
 from shardwise.cli.flags import Keywords, Model
 

@@ -6,11 +6,11 @@ from contextlib import closing
 from pathlib import Path
 
 from shardwise.cli.finetune.columns import is_unwanted
-from shardwise.cli.finetune.encoding import Encoder, Tokens
+from shardwise.cli.finetune.encoder import Encoder, Tokens
 from shardwise.cli.finetune.token_file import TokenFile
 from shardwise.cli.json_lines import read_json_lines
 from shardwise.cli.status import StatusLine
-from shardwise.errors import InvalidArgument, file_errors, notice
+from shardwise.errors import InvalidArgument, file_errors, warn
 
 _EXAMPLE = '{"text": "Hello"}'
 _MOST_FAULTS = 5
@@ -35,9 +35,9 @@ def encode_file(data: Path, encoder: Encoder, target: Path) -> TokenFile:
         ("split", "become several sequences, since the chat template writes a reply otherwise once another follows"),
     ]:
         if counts[kind]:
-            notice(f"{counts[kind]:,} of {lines:,} lines {what}.")
+            warn(f"{counts[kind]:,} of {lines:,} lines {what}.")
     if unused:
-        notice(f'Only "text" and "messages" are trained on. These fields are not used: {", ".join(sorted(unused))}.')
+        warn(f'Only "text" and "messages" are trained on. These fields are not used: {", ".join(sorted(unused))}.')
     status.show(f"{tokens.lines:,} lines, with {counts['tokens']:,} tokens, of which {counts['trained']:,} are trained")
     status.close()
     return tokens

@@ -7,7 +7,7 @@ from typing import Any
 
 from shardwise.checkpoint.source import ModelSource
 from shardwise.cli.finetune.data import encode_file
-from shardwise.cli.finetune.encoding import Encoder
+from shardwise.cli.finetune.encoder import Encoder
 from shardwise.cli.finetune.output import Output
 from shardwise.cli.finetune.record import (
     check_same_data,
@@ -20,8 +20,8 @@ from shardwise.cli.finetune.settings import Execution, Recipe
 from shardwise.cli.finetune.template import Template
 from shardwise.cli.finetune.token_file import TokenFile
 from shardwise.cli.flags import Keywords
-from shardwise.errors import InvalidArgument, notice
-from shardwise.startup.options import Options
+from shardwise.config import Options
+from shardwise.errors import InvalidArgument, warn
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ def prepare_job(request: Request, former: dict[str, Any] | None) -> Job | None:
     if former:
         check_same_settings(former, record, folder)
     elif request.resume:
-        notice(f"{folder} holds no run to resume, so a new one begins.")
+        warn(f"{folder} holds no run to resume, so a new one begins.")
     began = datetime.fromisoformat(former["began"]) if former else datetime.now()
     tokens = encode_file(request.data, _encoder(source, config, recipe, began), request.output.tokens)
     record |= {"data": str(request.data), "lines": tokens.lines, "tokens_digest": tokens.digest}
@@ -63,7 +63,7 @@ def prepare_job(request: Request, former: dict[str, Any] | None) -> Job | None:
         check_same_model(former, record, source, folder)
         check_same_data(former, record, folder)
         if request.output.is_trained:
-            notice(f"The run in {folder} has no steps left.")
+            warn(f"The run in {folder} has no steps left.")
             return None
     return Job(request, tokens, *recipe.schedule_for(tokens.lines), record | {"began": began.isoformat()})
 

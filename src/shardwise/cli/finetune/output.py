@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardwise.checkpoint.atomic_folder import clear_up_after_kill
 from shardwise.checkpoint.manifest import MANIFEST, write_manifest
-from shardwise.checkpoint.replacing import clear_up_after_kill
 from shardwise.checkpoint.source import ADAPTER_CONFIG
 from shardwise.errors import InvalidArgument, explained, file_errors
 

@@ -10,7 +10,7 @@ from typing import Any
 from shardwise.checkpoint.source import ModelSource
 from shardwise.cli.finetune.settings import Recipe, flag_of
 from shardwise.errors import InvalidArgument
-from shardwise.startup.identity import Identity, Snapshot, changed_parts
+from shardwise.frontend.model_identity import Identity, Snapshot, changed_parts
 
 _SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
 _ADVICE = "Resume as it began, or give another --output."

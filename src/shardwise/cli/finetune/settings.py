@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardwise.engine.chat.template import read_template
+from shardwise.config import MAX_RANKS, Options
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_number, check_positive
+from shardwise.frontend.chat.template import read_template
 from shardwise.sharding.modes import sides_of
-from shardwise.startup.options import MAX_RANKS, Options
 
 
 @dataclass(kw_only=True)

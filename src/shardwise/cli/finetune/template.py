@@ -10,10 +10,10 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from shardwise.cli.finetune.chats import Chat, Message
-from shardwise.engine.chat.history import with_calls_as_text
-from shardwise.engine.chat.parts import shaped
-from shardwise.engine.chat.reader import ChatOptions, ChatReader
-from shardwise.errors import InvalidArgument, explained, notice
+from shardwise.errors import InvalidArgument, explained, warn
+from shardwise.frontend.chat.history import with_calls_as_text
+from shardwise.frontend.chat.parts import shaped
+from shardwise.frontend.chat.reader import ChatOptions, ChatReader
 
 _QUESTION = {"role": "user", "content": "A question"}
 _TOOL = {"name": "probe_tool", "description": "A tool.", "parameters": {"type": "object", "properties": {}}}
@@ -100,5 +100,5 @@ class Template:
 
     @cached_property
     def _shows_system_beside_calls(self) -> bool:
-        notice("The chat template has no tool calls, so they are written as the text that `shardwise serve` reads.")
+        warn("The chat template has no tool calls, so they are written as the text that `shardwise serve` reads.")
         return ChatReader(self.tokenizer, None).protocol(ChatOptions(self.source)).history.shows_system

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.cli.finetune.encoding import Tokens
+from shardwise.cli.finetune.encoder import Tokens
 
 Packed = NDArray[np.int32]  # a sequence's ids, with the bits of those flipped that are not trained
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardwise.cli.finetune.chats import REASONING_FIELDS, Chat, Message, is_reply
 from shardwise.cli.finetune.template import Template
-from shardwise.errors import InvalidArgument, notice
+from shardwise.errors import InvalidArgument, warn
 
 _MARK = "shardwise0mark0"
 
@@ -114,7 +114,7 @@ class TurnFinder:
     def _notice(self, text: str) -> None:
         if text not in self._noticed:
             self._noticed.add(text)
-            notice(text)
+            warn(text)
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:

@@ -11,15 +11,15 @@ from typing import Any
 
 import torch
 
+from shardwise.autoshard.handle.save import write_configs
 from shardwise.checkpoint.catalog import list_file
 from shardwise.checkpoint.foreign.deepspeed import LISTING
-from shardwise.checkpoint.listed import find_listed
+from shardwise.checkpoint.index_paths import find_listed
 from shardwise.checkpoint.manifest import add_to_manifest
-from shardwise.checkpoint.quantized.saved import METHOD
 from shardwise.checkpoint.source import ModelSource
 from shardwise.compat.deepspeed.settings import read_document
 from shardwise.errors import InvalidArgument, explained
-from shardwise.remote.saving import write_configs
+from shardwise.quantization.saved import METHOD
 
 _USE_TRANSFORMERS = "Load the weights into the model yourself, and leave checkpoint out."
 

@@ -5,8 +5,8 @@ import os
 from datetime import timedelta
 from typing import NamedTuple
 
-from shardwise.collectives.gloo import distributed
-from shardwise.collectives.group import has_launcher
+from shardwise.distributed.collectives.gloo import distributed
+from shardwise.distributed.collectives.process_group import has_launcher
 from shardwise.errors import ShardwiseError, explained
 
 

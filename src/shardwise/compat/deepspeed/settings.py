@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwise.checkpoint.dtypes import dtype_name
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_keywords, explained
+from shardwise.tensors.dtypes import dtype_name
 
 _ALIASES = {
     "args": "config",

@@ -7,9 +7,9 @@ from typing import Any, ClassVar
 
 import torch
 
-from shardwise.compat.neuronx.choosing import Choice
 from shardwise.compat.neuronx.model import DEFAULT_TOP_K, ModelForSampling, read_config
 from shardwise.compat.neuronx.slots import read_integers
+from shardwise.compat.neuronx.token_choice import Choice
 from shardwise.errors import InvalidArgument, check_keywords
 
 _LLAMA_KEYWORDS = (

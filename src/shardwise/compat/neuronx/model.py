@@ -9,15 +9,15 @@ from typing import Any, ClassVar, Self
 import torch
 
 from shardwise.checkpoint.source import ModelSource
+from shardwise.compat.ignored_options import mention_unused
 from shardwise.compat.neuronx import options
-from shardwise.compat.neuronx.choosing import Choice
 from shardwise.compat.neuronx.configs import GenerationConfig, NeuronConfig
 from shardwise.compat.neuronx.ranks import Ranks
 from shardwise.compat.neuronx.sampling import Sampling
 from shardwise.compat.neuronx.slots import Slots
-from shardwise.compat.notices import mention_unused
-from shardwise.errors import InvalidArgument, ShardwiseError, check_integer, notice
-from shardwise.llm import LLM
+from shardwise.compat.neuronx.token_choice import Choice
+from shardwise.errors import InvalidArgument, ShardwiseError, check_integer, warn
+from shardwise.frontend.llm import LLM
 
 Sizes = int | list[int]
 DEFAULT_TOP_K = 50
@@ -108,7 +108,7 @@ class ModelForSampling(torch.nn.Module):
             raise InvalidArgument(
                 f"The folder {directory} does not exist. Give one that save wrote, or leave load out."
             )
-        notice("load has no effect here: the weights are those given to from_pretrained.")
+        warn("load has no effect here: the weights are those given to from_pretrained.")
 
     def reset(self) -> None:
         self._slots.clear()
@@ -173,4 +173,4 @@ class ModelForSampling(torch.nn.Module):
         is_default = choice == Choice(DEFAULT_TOP_K, banned=choice.banned) and eos in (None, self.config.eos_token_id)
         if not is_default and not self._has_overruled:
             self._has_overruled = True
-            notice("on_device_generation says how tokens are chosen, so the options of sample for that have no effect.")
+            warn("on_device_generation says how tokens are chosen, so the options of sample for that have no effect.")

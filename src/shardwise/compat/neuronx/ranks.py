@@ -7,7 +7,7 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from shardwise.compat.neuronx.slots import Row
-from shardwise.llm import LLM
+from shardwise.frontend.llm import LLM
 
 
 class Ranks:

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from shardwise.compat.neuronx.choosing import Choice
 from shardwise.compat.neuronx.ranks import Ranks
+from shardwise.compat.neuronx.token_choice import Choice
 from shardwise.errors import InvalidArgument
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import PreTrainedModel
 
+from shardwise.checkpoint.atomic_folder import replacing
 from shardwise.checkpoint.manifest import write_manifest
-from shardwise.checkpoint.replacing import replacing
 from shardwise.errors import InvalidArgument
 
 

@@ -9,7 +9,7 @@ from torch.nn import functional
 from shardwise.nn.cross_entropy import check_labels, split_cross_entropy
 from shardwise.nn.cuts import move
 from shardwise.nn.intercept import norms_by
-from shardwise.nn.sharded.aligning import aligned, argument, part_number
+from shardwise.nn.sharded.operands import aligned, argument, part_number
 from shardwise.nn.sharded.tensor import Rule, Sharded, shape_of
 from shardwise.parts.adjoints import summed
 

@@ -17,7 +17,7 @@ from torch.nn import functional
 from shardwise.errors import InvalidArgument
 from shardwise.nn import onednn
 from shardwise.nn.cuts import Cuts, keeping, move, rows_of
-from shardwise.nn.sharded.aligning import aligned, argument, part_number
+from shardwise.nn.sharded.operands import aligned, argument, part_number
 from shardwise.nn.sharded.tensor import Rule, Sharded, cuts_of, part_for, shape_of
 from shardwise.parts.adjoints import summed
 

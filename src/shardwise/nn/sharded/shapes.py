@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from shardwise.nn.cuts import Cut, divide, span_of
-from shardwise.nn.sharded.aligning import aligned, argument
+from shardwise.nn.sharded.operands import aligned, argument
 from shardwise.nn.sharded.tensor import Rule, Sharded, shape_of
 
 

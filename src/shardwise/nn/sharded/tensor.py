@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from shardwise.collectives.mesh import Mesh
+from shardwise.distributed.mesh import Mesh
 from shardwise.errors import InvalidArgument
 from shardwise.nn.cuts import Cuts, common, move, shape_before
 from shardwise.nn.randomness import Streams

@@ -10,7 +10,7 @@ from torch.nn import functional
 from shardwise.parts.adjoints import summed
 from shardwise.parts.agreement import agree
 from shardwise.parts.calls import Call, NoRule, Rule, own_rows
-from shardwise.parts.gathering import plain
+from shardwise.parts.fallback import plain
 from shardwise.parts.marks import mark, placement
 from shardwise.parts.placements import Rows
 from shardwise.parts.rules.pointwise import drawing_apart

@@ -12,7 +12,7 @@ from torch.nn import functional
 from shardwise.parts.adjoints import summed
 from shardwise.parts.agreement import agree
 from shardwise.parts.calls import Call, NoRule, Rule, own_rows
-from shardwise.parts.gathering import known_whole, on_wholes, plain
+from shardwise.parts.fallback import known_whole, on_wholes, plain
 from shardwise.parts.marks import local, mark, placement
 from shardwise.parts.metrics import ledger
 from shardwise.parts.placements import Rows

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from shardwise.backends.cuda.kernels.numbers import tanh
+from shardwise.backends.cuda.kernels.numerics import tanh
 
 
 @triton.jit

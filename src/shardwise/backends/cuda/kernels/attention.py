@@ -6,8 +6,8 @@ The cache is split by position over RANKS ranks, usually one, and RANK has only 
 import triton
 import triton.language as tl
 
-from shardwise.backends.cuda.kernels.kept import index_of, kept_slot, position_of
-from shardwise.backends.cuda.kernels.numbers import dot, from_fp8, narrow, plus_2_23, put, tanh, to_fp8, to_int8
+from shardwise.backends.cuda.kernels.numerics import dot, from_fp8, narrow, plus_2_23, put, tanh, to_fp8, to_int8
+from shardwise.backends.cuda.kernels.positions import index_of, kept_slot, position_of
 from shardwise.backends.cuda.kernels.rows import scale_and_shift, spread
 from shardwise.backends.interface import BLOCK_TOKENS
 

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from shardwise.backends.cuda.kernels.activations import activate
-from shardwise.backends.cuda.kernels.numbers import dot, from_fp8, narrow, plus_2_23, put
+from shardwise.backends.cuda.kernels.numerics import dot, from_fp8, narrow, plus_2_23, put
 
 
 @triton.jit

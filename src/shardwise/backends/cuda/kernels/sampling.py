@@ -1,4 +1,4 @@
-"""Choosing tokens, as `engine/sampler.py` does. A program takes N of one row's scores, and `picks` is a `Picks`."""
+"""Choosing tokens, as the engine's sampler does. A program takes N of one row's scores, and `picks` is a `Picks`."""
 
 import triton
 import triton.language as tl

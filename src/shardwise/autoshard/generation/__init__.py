@@ -1,0 +1,1 @@
+"""Caller: laying out a language model that generates on its own code."""

@@ -1,0 +1,66 @@
+"""From a rendered chat and its images to token ids and the arrays that the model's forward takes."""
+
+import contextlib
+import copy
+import threading
+from collections.abc import Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from shardwise.errors import InvalidArgument, explained
+from shardwise.frontend.chat.escapes import MARK, unescaping
+from shardwise.tensors.dtypes import Array
+
+if TYPE_CHECKING:
+    from PIL.Image import Image
+
+_MEDIA = ("image", "video", "audio")
+
+
+class ImageProcessor:
+    """A transformers processor, which runs in the caller."""
+
+    def __init__(self, processor: Any, config: Any) -> None:
+        self._processor = processor
+        self._lock = threading.Lock()  # a call changes its tokenizer's settings
+        added = processor.tokenizer.get_added_vocab()
+        ids = [added.get(str(getattr(processor, f"{kind}_token", None))) for kind in _MEDIA]
+        ids += [getattr(config, f"{kind}_token_{end}", None) for kind in _MEDIA for end in ("id", "index")]
+        self._placeholders = {token_id: token for token, token_id in added.items() if token_id in ids}
+
+    @property
+    def chat_template(self) -> str | None:
+        template = self._processor.chat_template
+        return template.get("default") if isinstance(template, dict) else template
+
+    @cached_property
+    def _unescaping(self) -> Any:
+        processor = copy.copy(self._processor)
+        processor.tokenizer = unescaping(processor.tokenizer)
+        return processor
+
+    def refuse_placeholders(self, text_ids: Sequence[int], name: str) -> None:
+        for token_id in self._placeholders.keys() & text_ids:
+            raise InvalidArgument(
+                f"{name} has {self._placeholders[token_id]} in its text, which the model reserves for media. "
+                "Remove it, and send an image as a part of a chat's message."
+            )
+
+    def estimate_tokens(self, images: "list[Image]") -> int:
+        """0 if the processor cannot tell from their sizes."""
+        with contextlib.suppress(Exception), self._lock:
+            sizes = [(image.height, image.width) for image in images]
+            return int(sum(self._processor._get_num_multimodal_tokens(image_sizes=sizes).num_image_tokens))
+        return 0
+
+    def encode(
+        self, text: str, images: "list[Image]", name: str, special_tokens: bool
+    ) -> tuple[list[int], dict[str, Array]]:
+        with explained(f"{name} has images that the model's processor refuses", InvalidArgument), self._lock:
+            processor = self._unescaping if MARK in text else self._processor
+            tensors = processor(text=[text], images=[images], add_special_tokens=special_tokens, return_tensors="pt")
+            inputs = {key: value.numpy() for key, value in tensors.items() if value is not None}
+        ids = inputs.pop("input_ids")[0].tolist()
+        if self._placeholders.keys().isdisjoint(ids):
+            raise InvalidArgument(f"{name} has images, but the chat template leaves them out. Give another template.")
+        return ids, inputs

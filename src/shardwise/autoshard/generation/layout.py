@@ -1,0 +1,109 @@
+"""Laying out a language model that runs on its own code."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from shardwise.autoshard.generation.image_processor import ImageProcessor
+from shardwise.autoshard.generation.vision import read_image_processor
+from shardwise.autoshard.handle.messages import ModuleJob
+from shardwise.autoshard.handle.torch_modes import check_for_engine
+from shardwise.autoshard.planner import Planner, quiet_transformers, skeleton_from_checkpoint, warn_if_little_is_split
+from shardwise.autoshard.probe.calls import plain_autograd
+from shardwise.autoshard.probe.generation import find_stepping
+from shardwise.autoshard.probe.stand_in import with_stand_ins
+from shardwise.errors import InvalidArgument, ShardwiseError, warn
+from shardwise.models.families.common import scaled_length
+from shardwise.planning.layout import Running
+from shardwise.planning.memory import PROCESS_BYTES, Footprint, MemoryBudget
+from shardwise.planning.model_config import ModelConfig
+from shardwise.quantization.saved import METHOD
+from shardwise.sharding.ranges import Dealer
+from shardwise.tensors.dtypes import STORAGE, dtype_name
+from shardwise.tensors.module_tree import repeated_layers
+
+_CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len", "context_length")
+DEFAULT_CONTEXT = 2048
+
+
+def lay_out_module(blueprint: ModelConfig) -> tuple[ModuleJob, Running]:
+    options, family = blueprint.options, blueprint.config.model_type
+    if options.backend in ("cpu", "cuda"):
+        raise InvalidArgument(f'backend="{options.backend}" has no kernels for {family}. Leave the option out.')
+    if (stored := getattr(blueprint.config, "quantization_config", None)) and stored.get("quant_method") != METHOD:
+        raise ShardwiseError(
+            f"The checkpoint is quantized ({stored.get('quant_method')}), which only the fast decoder opens, and "
+            f"{blueprint.obstacle_to_decoder}. Use the original."
+        )
+    images = read_image_processor(blueprint)
+    is_causal = _generates_text(blueprint)
+    if not is_causal and images is None:
+        raise ShardwiseError(f"{blueprint.source.name} ({family}) is no causal language model. Use shardwise.load.")
+    takes_images = isinstance(images, ImageProcessor)
+    model_class = "AutoModelForImageTextToText" if takes_images or not is_causal else "AutoModelForCausalLM"
+    skeleton = skeleton_from_checkpoint(blueprint, model_class, may_add_head=False)
+    with quiet_transformers(), plain_autograd():
+        stepping = find_stepping(with_stand_ins(skeleton.module))
+    if takes_images and stepping.cache_field is None:
+        images = f"The cache of {family} gives other logits than its whole text does. For images, use shardwise.load."
+    planner = Planner(skeleton.module, skeleton.int8, options)
+    devices, plan = planner.fit(blueprint.site)
+    options = blueprint.site.options_on(devices, options)
+    dtype, limit = dtype_name(skeleton.module.dtype), context_limit(skeleton.module)
+    budget = MemoryBudget(dtype, devices, options, limit or DEFAULT_CONTEXT, _scaled_limit(skeleton.module, limit))
+    shares = options.shares_of(plan.tp)
+    per_token = stepping.cache_items_per_token * STORAGE[dtype].itemsize
+    is_full_width = any(region.full_width for region in plan._regions.values())
+    budget.footprints = [
+        Footprint(
+            weights, PROCESS_BYTES["reference"], per_token if is_full_width else int(per_token * share / sum(shares))
+        )
+        for weights, share in zip(plan.bytes_per_rank, shares, strict=True)
+    ] * options.dp
+    cache = budget.fit_cache(blueprint.free_memory)
+    uncached = "" if stepping.cache_field else " Its cache gives other logits, so each token runs the whole text again."
+    warn(f"Since {blueprint.obstacle_to_decoder}, the model runs on its own code, one sequence at a time.{uncached}")
+    warn_if_little_is_split(plan)
+    words = Dealer(shares).deal(stepping.vocabulary)
+    job = ModuleJob(skeleton.pickled(), plan, stepping.cache_field, words, replace(cache.capacity, paged=False))
+    layers = list(repeated_layers(skeleton.module))
+    return job, Running(
+        devices,
+        dtype,
+        "transformers",
+        stepping.vocabulary,
+        layers,
+        plan._parameters_read * options.dp,
+        budget.context,
+        cache.context,
+        images,
+        check_caller=partial(check_for_engine, skeleton.code),
+    )
+
+
+def _generates_text(blueprint: ModelConfig) -> bool:
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
+
+    config = blueprint.config
+    if blueprint.source.runs_own_code(config):
+        return "AutoModelForCausalLM" in config.auto_map
+    # transformers would take the decoder alone out of an encoder-decoder, which gives nonsense.
+    is_decoder_alone = any(name.endswith("ForCausalLM") for name in config.architectures or ())
+    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and (is_decoder_alone or not config.is_encoder_decoder)
+
+
+def _scaled_limit(model: Any, limit: int | None) -> int | None:
+    config = model.config.get_text_config()
+    is_scaled = (getattr(config, "rope_parameters", None) or {}).get("factor")
+    return scaled_length(config) if is_scaled and limit == getattr(config, "max_position_embeddings", 0) else limit
+
+
+def context_limit(model: Any) -> int | None:
+    config = model.config.get_text_config()
+    limit = next((value for name in _CONTEXT_NAMES if (value := getattr(config, name, None)) and value > 0), None)
+    for name, table in model.named_modules():  # RoBERTa's positions start after its padding index
+        if "position" in name and isinstance(table, nn.Embedding) and table.num_embeddings == limit:
+            return table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)
+    return limit

@@ -1,0 +1,203 @@
+"""Turning a Python call into a message to the ranks, and their replies into its result."""
+
+import os
+import weakref
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.autoshard.handle.arguments import written_back
+from shardwise.autoshard.handle.buffers import Buffers
+from shardwise.autoshard.handle.copies import Copies, Copy
+from shardwise.autoshard.handle.fingerprints import agree
+from shardwise.autoshard.handle.gradients import depending_on
+from shardwise.autoshard.handle.messages import Callback, Invoke, ReadBack
+from shardwise.autoshard.handle.proxies import RemoteCache, StaysInCaller, with_callbacks_kept
+from shardwise.autoshard.handle.save import save_module
+from shardwise.autoshard.handle.serialization import Packer, Reference, random_state, set_random_state, unpack
+from shardwise.autoshard.handle.session import Session
+from shardwise.autoshard.handle.settings import pack_settings, places_of_settings
+from shardwise.autoshard.handle.torch_modes import Switches
+from shardwise.autoshard.handle.weight_reader import Questions
+from shardwise.autoshard.modules.code import CodeSnapshot
+from shardwise.autoshard.modules.outputs import is_cache
+from shardwise.autoshard.probe.calls import Call
+from shardwise.autoshard.probe.guard import users_modules
+from shardwise.errors import InvalidArgument, ShardwiseError, explained
+from shardwise.sharding.plan import Plan
+from shardwise.sharding.regions import join, owner_of
+from shardwise.tensors.module_tree import is_transformers
+
+_ON_ATTRIBUTES = ("__getattr__", "__setattr__")
+_DIFFERENT_RESULTS = (
+    "The ranks have different results for this call, so it returns or uses a part of a split region. "
+    "Put such a call among example_inputs, or remove that region from the plan."
+)
+_DIFFERENT_CAPTURES = (
+    "One of these modules works inside a split region, in a layout that cannot be gathered. "
+    "Capture the linear layer before it, or the module around it."
+)
+_NO_XLA_GENERATION = (
+    "generate cannot run through a handle on XLA devices, which compile only forward passes. "
+    'Use shardwise.LLM for a fast family, or else devices="cpu" or "cuda".'
+)
+
+
+class Caller:
+    """Shared by a model's handle and those of its parts. The ranks end when the last of them is gone."""
+
+    def __init__(
+        self,
+        session: Session,
+        skeleton: Any,
+        code: CodeSnapshot,
+        plan: Plan,
+        devices: list[str],
+        vet: Callable[[Call], None],
+        add_files: Callable[[Path], object],
+    ) -> None:
+        self.session, self.skeleton, self.plan, self.devices = session, skeleton, plan, devices
+        self.close = weakref.finalize(self, session.pool.close)
+        self._places = places_of_settings(skeleton)
+        self._sent_settings = pack_settings(skeleton, self._places)
+        self._region_parts = _parts_of_regions(plan)
+        self._vet, self._vetted = vet, set[bytes]()
+        self._is_as_probed = not users_modules(skeleton)  # a library's branches are tried on all its model types
+        self._code, self._copies = code, Copies()
+        self._buffers, self._add_files = Buffers(), add_files
+        self._caches: weakref.WeakValueDictionary[int, RemoteCache] = weakref.WeakValueDictionary()
+
+    def call(self, module: str, method: str, args: Any, kwargs: Any, captured: Sequence[str] | None = None) -> Any:
+        if method == "__call__" and module in self._region_parts:
+            raise InvalidArgument(f"{module} is a part of a split region. Call the module that has the whole region.")
+        if method == "generate" and self.session.on_xla:
+            raise ShardwiseError(_NO_XLA_GENERATION)
+        switches = Switches.of_caller(self._code)
+        if self.session.on_xla:
+            switches.refuse("XLA devices")
+        if method == "generate":
+            kwargs = with_callbacks_kept(kwargs, getattr(self.skeleton, "generation_config", None))
+        with self.session.turn():
+            self._send_edits()
+            result = self._invoke(Call(kwargs, args, method, module), switches, captured)
+        return written_back(result, args, kwargs)
+
+    def read(self, module: str, name: str) -> Any:
+        """A copy of a weight or an attribute. If it is edited in place, the next call takes that to the ranks."""
+        with self.session.turn(), torch.inference_mode(False):
+            self._send_edits()
+            return self._copies.hand_out(Copy(module, name, self._get))
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        def ask(questions: Questions) -> list[Any]:
+            return [reply.answer for reply in self.session.invoke(ReadBack(questions))]
+
+        plan = replace(self.plan, tp=1, _regions={}) if self.session.on_xla else self.plan  # one process has it all
+        with self.session.turn():  # so that no call changes a buffer meanwhile
+            self._send_edits()
+            save_module(folder, self.skeleton, plan, ask, self._add_files)
+
+    def _get(self, module: str, name: str) -> Any:
+        return self._invoke(Call({}, (name,), "__getattr__", module), Switches())
+
+    def _send_edits(self) -> None:
+        while copy := self._copies.next_edited():
+            name = join(copy.path, copy.name)
+            try:
+                if self.session.on_xla:
+                    raise InvalidArgument(f"{name} was edited in place, which does not reach XLA devices. Load again.")
+                if not copy.had(self._get(copy.path, copy.name)):
+                    raise InvalidArgument(
+                        f"The edit of {name} was not made, since the model has changed it after it was read. Read it "
+                        "again, and edit that."
+                    )
+                self._invoke(Call({}, (copy.name, copy.value), "__setattr__", copy.path), Switches())
+            finally:
+                copy.note_contents()
+
+    def _invoke(self, call: Call, switches: Switches, captured: Sequence[str] | None = None) -> Any:
+        """Within a turn."""
+        callbacks: list[Any] = []
+        sources = self._code.requiring_gradients() if call.method not in _ON_ATTRIBUTES else []
+
+        def answer(callback: Callback) -> bytes:
+            its_args, its_kwargs = unpack(callback.arguments)
+            set_random_state(callback.random_state)
+            result = getattr(callbacks[callback.index], callback.method)(*its_args, **its_kwargs)
+            return Packer().pack((result if callback.method == "__call__" else None, random_state()))
+
+        packer = Packer(self.session.exchange, refer=lambda value: self._refer(value, callbacks, sources))
+        with explained("The arguments cannot be sent to the ranks", InvalidArgument):
+            arguments = packer.pack((call.args, call.kwargs))
+        if not torch.is_grad_enabled() or (call.method == "generate" and is_transformers(self.skeleton)):
+            sources.clear()
+        settings, state = pack_settings(self.skeleton, self._places), random_state()
+        changed = {name: each for name, each in settings.items() if each != self._sent_settings[name]}
+        with self._code.changed_variables() as values:
+            with explained("A global value that the model reads has changed, and cannot be sent", InvalidArgument):
+                variables = Packer().pack(values) if values else b""
+            if changed or values:
+                self._vetted, self._is_as_probed = set(), False
+            kept, used = list(self._caches), packer.offset
+            message = Invoke(
+                call.module, call.method, arguments, used, state, changed, kept, captured, switches, variables
+            )
+            self._sent_settings |= dict.fromkeys(changed, b"")  # if the call fails, the ranks may have either
+            first, *others = self.session.invoke(message, answer)
+            self._sent_settings = settings
+        if self.session.on_xla:  # afterwards, since tracing names its own obstacles better
+            self._vet_for_xla(call)
+        if not all(agree(first.fingerprints, each.fingerprints) for each in others):
+            raise ShardwiseError(_DIFFERENT_RESULTS if captured is None else _DIFFERENT_CAPTURES)
+        if first.random_state != state:
+            set_random_state(first.random_state)
+        finish, cache = partial(depending_on, sources), partial(self._cache, sources)
+        return unpack(first.result, self.session.exchange, "cpu", self._buffers, finish, cache=cache, module=self._part)
+
+    def _vet_for_xla(self, call: Call) -> None:
+        if self._is_as_probed or not self.plan._regions or call.method == "__getattr__":
+            return
+        shapes = Packer(refer=lambda value: (value.shape, value.dtype) if isinstance(value, Tensor) else None)
+        if (kind := shapes.pack(vars(call))) not in self._vetted:
+            self._vet(call)
+            self._vetted.add(kind)
+
+    def _refer(self, value: Any, callbacks: list[Any], sources: list[Tensor]) -> Reference | None:
+        if isinstance(value, Tensor):
+            sources += [value] * value.requires_grad
+            return None
+        if isinstance(value, StaysInCaller):
+            callbacks.append(value.target)
+            return "callback", len(callbacks) - 1
+        if isinstance(value, RemoteCache) and value._owner is self.session:
+            sources += value._sources
+            return "cache", value._number
+        if isinstance(value, RemoteCache) or is_cache(value):
+            raise InvalidArgument(
+                "A cache must come from an earlier call of this model, since it stays on the ranks. "
+                "Leave it out to start one; generate also takes cache_implementation."
+            )
+        return None
+
+    def _cache(self, sources: list[Tensor], number: int) -> RemoteCache:
+        cache = self._caches.setdefault(number, RemoteCache(number, self.session))
+        cache._sources = sources[:1] or cache._sources
+        return cache
+
+    def _part(self, path: str) -> Any:
+        from shardwise.autoshard.handle.handle import handle_for
+
+        return handle_for(self, path)
+
+
+def _parts_of_regions(plan: Plan) -> set[str]:
+    """The modules that hold a region's columns or its row, but not both."""
+    parts: set[str] = set()
+    for region in plan._regions.values():
+        parts |= set(map(owner_of, region.styled("column"))) ^ set(map(owner_of, region.styled("row")))
+    return parts

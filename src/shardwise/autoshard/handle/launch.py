@@ -1,0 +1,51 @@
+"""Putting a planned module on ranks of its own."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from shardwise.autoshard.handle.caller import Caller
+from shardwise.autoshard.handle.handle import handle_for
+from shardwise.autoshard.handle.messages import ModuleJob
+from shardwise.autoshard.handle.session import Session
+from shardwise.autoshard.modules.skeleton import Skeleton
+from shardwise.autoshard.planner import Planner, quiet_transformers, warn_if_little_is_split
+from shardwise.autoshard.probe.user_modules import check_for_xla, refuse_training_branches
+from shardwise.checkpoint.companions import Companions
+from shardwise.checkpoint.source import ModelSource
+from shardwise.distributed.rank_setup import RankSetup
+from shardwise.errors import InvalidArgument
+from shardwise.planning.devices import AvailableDevices
+from shardwise.planning.rank_start import finish_loading
+
+NO_XLA_INT8 = (
+    'On XLA devices, only LLM takes int8 weights, whether from quantize="int8" or from a checkpoint. '
+    'Use dtype="bfloat16", or devices="cpu" or "cuda".'
+)
+
+
+def on_ranks(
+    skeleton: Skeleton,
+    planner: Planner,
+    site: AvailableDevices,
+    start: Callable[[list[str]], Session],
+    restart: Callable[[Sequence[RankSetup]], Session],
+    source: ModelSource | None,
+) -> Any:
+    if skeleton.int8 and planner.options.on_xla:
+        raise InvalidArgument(NO_XLA_INT8)
+    devices, plan = planner.fit(site)
+    warn_if_little_is_split(plan)
+    refuse_training_branches(skeleton.module, skeleton.in_training, lambda: planner.subject)
+    example_inputs = planner.example_inputs if planner.options.on_xla else None
+    vet = quiet_transformers()(partial(check_for_xla, skeleton.module, example_inputs, plan))  # holds no weights
+
+    def load(session: Session) -> Session:
+        job = ModuleJob(skeleton.pickled(), plan)
+        session.load(job, lambda fetch: skeleton.sources[fetch.name].read(fetch.selection))
+        return session
+
+    parameters = planner.as_held(plan)._parameters_read
+    session = finish_loading(load(start(devices)), parameters, lambda setups: load(restart(setups)))
+    add_files = Companions(source).write if source else lambda folder: None
+    return handle_for(Caller(session, skeleton.module, skeleton.code, plan, devices, vet, add_files))

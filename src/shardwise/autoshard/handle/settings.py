@@ -1,0 +1,43 @@
+"""The configs of a module and its parts: the caller's changes to them reach the ranks with the next call."""
+
+from typing import Any
+
+from torch import nn
+
+from shardwise.autoshard.handle.serialization import Packer, unpack
+from shardwise.nn.wiring import ConfigView
+
+SETTINGS = ("config", "generation_config")
+Place = tuple[str, str]  # a module's path, and its attribute
+
+
+def places_of_settings(model: nn.Module) -> list[Place]:
+    """One for each object, since modules share them."""
+    places: dict[int, Place] = {}
+    for path, module in model.named_modules():
+        for name in SETTINGS:
+            if isinstance(value := vars(module).get(name), dict) or hasattr(value, "__dict__"):
+                places.setdefault(id(value), (path, name))
+    return list(places.values())
+
+
+def pack_settings(model: nn.Module, places: list[Place]) -> dict[Place, bytes]:
+    return {(path, name): Packer().pack(getattr(model.get_submodule(path), name)) for path, name in places}
+
+
+def apply_settings(model: nn.Module, packed: dict[Place, bytes]) -> None:
+    for (path, name), data in packed.items():
+        own = getattr(model.get_submodule(path), name)
+        _update(own._viewed if isinstance(own, ConfigView) else own, unpack(data))
+
+
+def _update(settings: Any, changed: Any) -> None:
+    """In place, so that it stays shared."""
+    old, new = (each if isinstance(each, dict) else vars(each) for each in (settings, changed))
+    for name in old.keys() - new.keys():
+        del old[name]
+    for name, value in new.items():
+        if hasattr(value, "sub_configs") and hasattr(old.get(name), "sub_configs"):
+            _update(old[name], value)
+        else:
+            old[name] = value

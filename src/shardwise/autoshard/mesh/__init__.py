@@ -1,0 +1,1 @@
+"""Rank: sharding a module inside a program that runs on every rank."""

@@ -1,0 +1,226 @@
+"""A stage on a mesh: what it takes from the stage before, and gives to the next."""
+
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from shardwise.autoshard.modules.stage import Carried, Ended, Stage, refuse_generating
+from shardwise.distributed.collectives.point_to_point import Neighbours
+from shardwise.distributed.collectives.process_group import gather
+from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.nn.cuts import Cut
+from shardwise.nn.input_check import Samples, check_alike, samples_of
+from shardwise.nn.mesh_state import MeshState
+from shardwise.nn.sharded import Sharded, as_parts, current, cuts_of, replaced, settled
+from shardwise.parts import rows_in, whole
+from shardwise.parts.marks import mark
+from shardwise.parts.placements import Rows
+from shardwise.parts.scope import is_called_by_script
+from shardwise.sharding.regions import paths_above
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """Stands for a tensor of a message. A part goes to the like rank of the next stage, with its cuts."""
+
+    index: int
+    cuts: list[tuple[int, tuple[int, int], tuple[range, ...]]]
+    rows: tuple[bool, Rows] | None  # whether the replicas divide them, and their placement without its line
+
+
+class _Message(NamedTuple):
+    outline: Carried
+    tensors: list[Tensor]
+    samples: Samples  # of what the first stage gave the model
+    trail: list[list[bytes]]  # see `Streams.continuing`
+
+
+@dataclass
+class Pass:
+    """One micro-batch on this stage. The last stage's output is its loss."""
+
+    inputs: list[Tensor] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    carried: Carried = field(default_factory=dict)  # first what came, and then the outline of what goes on
+    samples: Samples = field(default_factory=dict)
+    trail: list[list[bytes]] = field(default_factory=list)
+    has_called: bool = False
+
+
+class Pipelined:
+    """After a fault, the stages go on with empty messages, so that none is left waiting. `finish` raises it on all.
+
+    A rank that gets one computes nothing more, since the other ranks of its stage may not come to its collectives.
+    """
+
+    def __init__(self, model: Any, placed: MeshState, layers: list[list[str]]) -> None:
+        self._model, self._placed, self._line = model, placed, placed.mesh._stages
+        self._stage, self.neighbours = Stage(model, layers, self._line.index), Neighbours(self._line)
+        self._pass: Pass | None = None
+        self._fault: Exception | None = None
+        self._is_halted = False
+        listed = {name for names in layers for name in names}
+        self._outside_layers = [  # and the layers themselves: what every stage calls
+            each for path, each in model.named_modules() if path and listed.isdisjoint(paths_above(path))
+        ]
+        self._forward = model.forward
+        model.forward = functools.wraps(model.forward)(lambda *args, **kwargs: self._call(args, kwargs))
+        model.parameters = self._unless_in_loss(model.parameters)
+        model.named_parameters = self._unless_in_loss(model.named_parameters)
+        if hasattr(model, "generate"):
+            model.generate = refuse_generating
+
+    def check_alike(self, batches: list[Samples]) -> None:
+        by_stage = gather(self._line.group, batches)
+        if len(set(counts := list(map(len, by_stage)))) > 1:
+            raise InvalidArgument(f"The stages got {counts} micro-batches. Give all the ranks of a replica the same.")
+        for each in zip(*by_stage, strict=True):
+            check_alike(list(each), "Stages")
+
+    def forward(self, loss_of: Callable[[], Tensor]) -> Pass:
+        """`loss_of` calls the model, and on all but the last stage goes no further."""
+
+        def leave(_model: Any, _args: Any, outputs: list[Tensor]) -> None:
+            if not self._stage.is_last:
+                step.outputs = outputs
+                raise Ended
+
+        def work() -> None:
+            try:
+                with self._model.register_forward_hook(leave):
+                    step.outputs = [loss_of()]
+            except Ended:
+                return
+            if not self._stage.is_last or not step.has_called:
+                raise InvalidArgument("With pp, compute_loss must call the model itself, as in model(**batch).")
+
+        self._between_neighbours(step := Pass(), work)
+        return step
+
+    def backward(self, step: Pass) -> None:
+        gradients = [torch.ones(())] if self._stage.is_last else self.neighbours.receive(1)
+        self._is_halted |= gradients is None
+        pairs = [
+            (output, gradient.to(output.device))
+            for output, gradient in (() if self._is_halted else zip(step.outputs, gradients, strict=True))
+            if output.requires_grad and gradient is not None
+        ]
+        if pairs:
+            self._attempt(lambda: torch.autograd.backward([each for each, _ in pairs], [each for _, each in pairs]))
+        if self._line.index:
+            own = [None if each.grad is None else each.grad.to("cpu", copy=True) for each in step.inputs]
+            self.neighbours.send(-1, None if self._is_halted else own)
+
+    def finish(self) -> None:
+        self.neighbours.flush()
+        fault, self._fault, self._is_halted = self._fault, None, False
+        told = fault if isinstance(fault, ShardwiseError | None) else ShardwiseError(f"A stage raised {fault!r}.")
+        for each in filter(None, [fault, *gather(self._line.group, told)]):
+            raise each
+
+    def _unless_in_loss(self, listing: Callable[..., Any]) -> Callable[..., Any]:
+        def listed(*args: Any, **kwargs: Any) -> Any:
+            if self._pass and is_called_by_script(depth=1):
+                raise InvalidArgument(
+                    "With pp, a rank has only its stage's parameters, so a penalty would leave out the others. Use the "
+                    "optimizer's weight_decay."
+                )
+            return listing(*args, **kwargs)
+
+        return listed
+
+    def _call(self, args: Any, kwargs: Any) -> Any:
+        if (step := self._pass) is None:
+            return self._evaluate(args, kwargs)
+        if step.has_called:
+            raise InvalidArgument("With pp, compute_loss may call the model only once. Join its inputs into one batch.")
+        step.has_called = True
+        own = _usable_samples(args, kwargs)
+        step.samples = step.samples if self._line.index else own
+        check_alike([step.samples, *[{}] * (self._line.index - 1), own], "Stages")  # compute_loss may have drawn them
+        with self._placed.streams.continuing(step.trail, self._outside_layers):
+            result = self._stage.run(self._forward, args, kwargs, step.carried)
+        if self._stage.is_last:
+            return result
+        step.carried, parts = _taken_apart(result)
+        return parts
+
+    def _evaluate(self, args: Any, kwargs: Any) -> Any:
+        """Every stage gets the output."""
+        if torch.is_grad_enabled():
+            raise InvalidArgument(
+                "With pp, gradients come from shardwise.train.forward_backward(model, micro_batches). "
+                "To evaluate, call the model under torch.no_grad()."
+            )
+
+        def work() -> None:
+            result = self._call(args, kwargs)
+            step.outputs = [_on("cpu", replaced(settled(result), whole))] if self._stage.is_last else result
+
+        self._between_neighbours(step := Pass(), work)
+        self.finish()
+        own = step.outputs[0] if self._stage.is_last else None, self._placed.streams.states()
+        output, states = gather(self._line.group, own)[-1]
+        self._placed.streams.set_states(states)
+        return _on(self._placed.device, output)
+
+    def _between_neighbours(self, step: Pass, work: Callable[[], None]) -> None:
+        came = self.neighbours.receive(-1) if self._line.index else _Message({}, [], {}, [])
+        self._is_halted |= came is None
+        if not self._is_halted:
+            device = self._placed.device
+            step.inputs = [each.detach().to(device).requires_grad_(each.requires_grad) for each in came.tensors]
+            step.carried = tree_map_only(_Slot, functools.partial(self._restored, step.inputs), came.outline)
+            step.samples, step.trail, self._pass = came.samples, came.trail, step
+            self._attempt(work)
+            self._pass = None
+        if not self._stage.is_last:
+            message = _Message(step.carried, list(map(_copied, step.outputs)), step.samples, step.trail)
+            self.neighbours.send(1, None if self._is_halted else message)
+
+    def _restored(self, inputs: Sequence[Tensor], slot: _Slot) -> Any:
+        cuts = tuple(Cut(axis, self._placed.mesh._place.line(*line), runs) for axis, line, runs in slot.cuts)
+        tensor = Sharded.of(inputs[slot.index].view_as(inputs[slot.index]), cuts, self._placed.streams)
+        if slot.rows is None:
+            return tensor
+        return mark(tensor, slot.rows[1]._replace(line=self._placed.mesh._replicas if slot.rows[0] else None))
+
+    def _attempt(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self._fault, self._is_halted = error, True
+
+
+def _usable_samples(args: Any, kwargs: Any) -> Samples:
+    """An input that was made with another stage's weights is NaN here, which a sample has as zeros."""
+    samples = samples_of(args, kwargs).items()
+    return {name: each for name, each in samples if not isinstance(each[1], np.ndarray) or each[1].any()}
+
+
+def _taken_apart(carried: Carried) -> tuple[Carried, list[Tensor]]:
+    parts: list[Tensor] = []
+
+    def slot(tensor: Tensor) -> _Slot:
+        tensor, rows = current(tensor), rows_in(tensor)
+        with as_parts():
+            parts.append(tensor.view_as(tensor))
+        cuts = [(cut.axis, (cut.line.size, cut.line.stride), cut.runs) for cut in cuts_of(tensor)]
+        return _Slot(len(parts) - 1, cuts, rows and (rows.line is not None, rows._replace(line=None)))
+
+    return tree_map_only(Tensor, slot, carried), parts
+
+
+def _copied(tensor: Tensor) -> Tensor:
+    """Or a view would be pickled with all of its base."""
+    return tensor.detach().to("cpu", copy=True).requires_grad_(tensor.requires_grad)
+
+
+def _on(device: str, output: Any) -> Any:
+    return replaced(output, lambda each: each.to(device))

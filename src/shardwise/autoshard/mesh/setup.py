@@ -1,0 +1,136 @@
+"""Putting a planned module on the ranks of a mesh."""
+
+import zlib
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from shardwise.autoshard.mesh.pipeline_stage import Pipelined
+from shardwise.autoshard.modules.skeleton import InCaller, Skeleton
+from shardwise.autoshard.modules.stage import Stages, withhold
+from shardwise.autoshard.planner import Planner, warn_if_little_is_split
+from shardwise.autoshard.probe.verifier import guarding
+from shardwise.checkpoint.companions import Companions
+from shardwise.checkpoint.source import ModelSource
+from shardwise.distributed.collectives.process_group import gather
+from shardwise.distributed.lockstep import copy_from_first, on_first_rank
+from shardwise.distributed.mesh import Mesh
+from shardwise.distributed.worker.out_of_memory import out_of_memory
+from shardwise.errors import InvalidArgument
+from shardwise.nn.cuts import span_of
+from shardwise.nn.grid import find_blocks, list_presented, present_blocks
+from shardwise.nn.mesh_state import ATTRIBUTE, MeshState
+from shardwise.nn.on_mesh import divide_experts, guard_slices, refuse_copying, watch_columns, watch_entries
+from shardwise.parts.patches import watch_functions
+from shardwise.sharding.plan import Plan
+from shardwise.sharding.ranges import Ranges
+from shardwise.sharding.regions import owner_of
+from shardwise.tensors.module_tree import copy_structure, is_transformers
+
+_SUMMED = ("row", "embedding")
+
+
+def on_mesh(skeleton: Skeleton, planner: Planner, mesh: Mesh, device: str, source: ModelSource | None) -> Any:
+    if skeleton.int8:
+        raise InvalidArgument(
+            "The checkpoint is int8, which has no gradients, so it cannot go with mesh. Use the original."
+        )
+    plan, stages = _plan_on_first_rank(planner, mesh)
+    elsewhere = {name for name, holders in stages.holders.items() if mesh.pp_rank not in holders}
+    splits = {name: each for name, each in plan._splits.items() if name not in elsewhere}
+    blocks = {name: each for name, each in find_blocks(skeleton.module, plan, mesh).items() if name not in elsewhere}
+    placed = MeshState(mesh, device, splits, plan, blocks, dict(stages.holders), untrained=skeleton.untrained)
+    if mesh.rank == 0:
+        warn_if_little_is_split(plan)
+        placed.outline = copy_structure(skeleton.module) if is_transformers(skeleton.module) else None
+        placed.add_files = Companions(source).write if source else None
+    if source is None and mesh._ranks > 1:
+        _take_the_first_ranks_values(skeleton, mesh)
+    own_part = partial(_own_part, placed, {name for name, _ in skeleton.module.named_parameters()})
+    try:
+        with guarding(skeleton.module, plan):
+            rank = mesh._heads.index
+            model = skeleton.fill(plan, rank, device, placed.reduce, lambda _: None, placed.defer, own_part)
+    except RuntimeError as error:
+        raise out_of_memory(error, mesh.rank, "program") or error from None
+    if mesh.pp > 1:
+        withhold(model, elsewhere)
+        placed.stage = Pipelined(model, placed, stages.layers)
+    _attach(model, placed, plan)
+    return model
+
+
+def _plan_on_first_rank(planner: Planner, mesh: Mesh) -> tuple[Plan, Stages]:
+    ranks = mesh._heads.size
+    if planner.given and mesh._is_grid and planner.given.tp != ranks:
+        raise InvalidArgument(
+            f"The plan is for {planner.given.tp} ranks, but a grid runs that of one side. Give one for {ranks}."
+        )
+    plan = on_first_rank(mesh, lambda: planner.plan(ranks))
+    return plan, on_first_rank(mesh, lambda: planner.stages(mesh.pp)) if mesh.pp > 1 else Stages([], {})
+
+
+def _attach(model: Any, placed: MeshState, plan: Plan) -> None:
+    """The hooks and guards that let the user's program call, train and save its part."""
+    mesh, placed.model = placed.mesh, model
+    if placed.device != "cpu":
+        model.register_forward_pre_hook(partial(_inputs_to, placed.device), with_kwargs=True)
+    for name, parameter in model.named_parameters():
+        placed.correct_gradient(name, parameter)
+    placed.mark_all(model)
+    watch_functions()
+    divide_experts(model)
+    present_blocks(model, placed.blocks, placed.streams, lambda: placed.is_running)
+    list_presented(model, placed.blocks, lambda: placed.open_forwards > 0)
+    if mesh._is_grid and not any(region.full_width for region in plan._regions.values()):
+        placed.divided_sums = {owner_of(name) for name, each in plan._splits.items() if each.style in _SUMMED}
+    vars(model)[ATTRIBUTE] = placed
+    if not hasattr(model, "plan"):
+        model.plan = plan
+    if mesh._ranks > 1:
+        watch_entries(model, placed)
+        watch_columns(model, placed)
+        refuse_copying(model)
+    if plan._regions or placed.blocks or placed.stage:
+        guard_slices(model, mesh)
+
+
+def _own_part(
+    placed: MeshState, parameters: set[str], name: str, selection: tuple[Ranges, ...]
+) -> tuple[Ranges, ...] | None:
+    if placed.mesh.pp_rank not in placed.stages_of(name) and name in parameters:
+        return None
+    cuts = placed.blocks.get(name, ())
+    return tuple(
+        (span_of(axis, len(ranges[0]), cuts),) if any(cut.axis == axis for cut in cuts) else ranges
+        for axis, ranges in enumerate(selection)
+    )
+
+
+def _take_the_first_ranks_values(skeleton: Skeleton, mesh: Mesh) -> None:
+    """Each rank built its own module, perhaps from another seed."""
+    held: dict[str, Any] = {name: each.tensor for name, each in skeleton.sources.items() if isinstance(each, InCaller)}
+    held |= dict(skeleton.module.named_buffers())
+    sums = gather(mesh._world, {name: (each.shape, _checksum(each)) for name, each in held.items()})
+    shapes = [{name: shape for name, (shape, _) in each.items()} for each in sums]
+    if other := next((rank for rank, each in enumerate(shapes) if each != shapes[0]), None):
+        raise InvalidArgument(f"The module of rank {other} has other tensors than rank 0's. Build the same on each.")
+    for name, tensor in held.items():
+        if len({each[name] for each in sums}) > 1:
+            values = copy_from_first(mesh, tensor)
+            if name in skeleton.sources:
+                skeleton.sources[name] = InCaller(tuple(values.shape), values)
+            else:
+                tensor.copy_(values)
+
+
+def _checksum(tensor: Tensor) -> int:
+    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+
+
+def _inputs_to(device: str, _model: Any, args: Any, kwargs: Any) -> Any:
+    """So that a program which was written on CPUs runs where devices="auto" finds a GPU."""
+    return tree_map_only(Tensor, lambda tensor: tensor.to(device), (args, kwargs))

@@ -1,0 +1,212 @@
+"""A module without its weights, and turning it into one rank's part."""
+
+import io
+import pickle
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.utils import parametrize
+
+from shardwise.autoshard.modules.code import CodeSnapshot, Expected
+from shardwise.autoshard.modules.code_pickler import CodePickler
+from shardwise.autoshard.modules.int8 import int8_axes, read_int8
+from shardwise.errors import InvalidArgument, explained
+from shardwise.nn import onednn
+from shardwise.nn.float32_matmul import widen_products
+from shardwise.nn.wiring import Defer, Reduce, wire
+from shardwise.parts.channels import select
+from shardwise.sharding.plan import Plan
+from shardwise.sharding.ranges import Ranges
+from shardwise.tensors.dtypes import STORAGE, Array, dtype_name
+from shardwise.tensors.module_tree import (
+    copy_structure,
+    like,
+    missing,
+    move_plain_tensors,
+    named_tensors,
+    replace_tensors,
+)
+from shardwise.tensors.sources import TensorSource
+from shardwise.tensors.torch_arrays import read_tensor, to_array
+
+Narrow = Callable[[str, tuple[Ranges, ...]], tuple[Ranges, ...] | None]
+
+
+@dataclass(frozen=True)
+class InCaller:
+    """A tensor of a module in memory. Pickled, it leaves the values behind, and a rank asks for its slices."""
+
+    shape: tuple[int, ...]
+    tensor: Tensor | None = None
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        assert self.tensor is not None
+        return to_array(select(self.tensor.detach(), selection))
+
+    def __reduce__(self) -> Any:
+        return InCaller, (self.shape,)
+
+
+@dataclass
+class Skeleton:
+    module: Any
+    sources: dict[str, TensorSource]  # for its meta tensors
+    int8: dict[str, int] = field(default_factory=dict)  # the matrices to quantize, with the axis of their inputs
+    untrained: list[str] = field(default_factory=list)  # the tensors of a new head
+    in_training: list[str] = field(default_factory=list)  # the modules that were, when the user gave them
+    expected: Expected | None = None  # on a rank
+
+    def __post_init__(self) -> None:
+        for each in self.module.eval().modules():
+            if hasattr(vars(each).get("config"), "_experts_implementation"):
+                each.config._experts_implementation = "eager"  # the fused kinds need aligned widths
+            if isinstance(each, nn.TransformerEncoder):
+                each.use_nested_tensor = False  # only its fused path, which ignores hooks, takes those
+            _remove_capturing_hooks(each)
+
+    @staticmethod
+    def of(module: nn.Module, dtype: str, quantize: bool = False) -> "Skeleton":
+        """Leaves `module` as it is."""
+        if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
+            raise InvalidArgument("A TorchScript module cannot be split. Give the Python module that it was made from.")
+        sources: dict[str, TensorSource] = {}
+
+        def empty(name: str, tensor: Tensor) -> Tensor:
+            if nn.parameter.is_lazy(tensor):
+                raise InvalidArgument(f"{name} has no shape yet. Run the module once first.")
+            wanted = getattr(torch, dtype) if dtype != "auto" and tensor.is_floating_point() else tensor.dtype
+            if not isinstance(tensor, nn.Parameter) or dtype_name(tensor.dtype) not in STORAGE:
+                return like(tensor, tensor.detach().to("meta" if tensor.is_meta else "cpu", wanted, copy=True))
+            sources[name] = InCaller(tuple(tensor.shape), tensor)
+            return like(tensor, torch.empty(tensor.shape, dtype=wanted, device="meta"))
+
+        with explained(f"{type(module).__name__} cannot be copied", InvalidArgument):
+            copied = replace_tensors(copy_structure(module, share_configs=False), empty)
+        move_plain_tensors(copied, "cpu")
+        in_training = [path for path, each in module.named_modules() if each.training]
+        return Skeleton(copied, sources, int8_axes(copied, quantize), in_training=in_training)
+
+    def fill(
+        self,
+        plan: Plan,
+        rank: int,
+        device: str,
+        reduce: Reduce,
+        count_read: Callable[[int], None],
+        defer: Defer | None = None,
+        narrow: Narrow = lambda _name, selection: selection,
+    ) -> Any:
+        """Uses up the skeleton. `narrow` says what to read of the plan's slice, or None for nothing."""
+        parts: dict[str, Tensor] = {}
+        for name, tensor in named_tensors(self.module):
+            if plan._weights[name].tied_to:
+                continue
+            selection, split = narrow(name, plan._tensor(name).selection(rank)), plan._splits.get(name)
+            if selection is None:
+                parts[name] = like(tensor, missing(plan._tensor(name).local_shape(rank), tensor.dtype, device))
+            elif rank and split and split.style == "once":
+                parts[name] = like(tensor, torch.zeros_like(tensor, device=device))
+            elif name in self.int8:
+                source = self.sources.pop(name) if tensor.is_meta else InCaller(tuple(tensor.shape), tensor)
+                parts[name] = read_int8(source, selection, self.int8[name], tensor.dtype, device, count_read)
+            elif tensor.is_meta:
+                parts[name] = like(
+                    tensor, read_tensor(self.sources.pop(name), selection, tensor.dtype, device, count_read)
+                )
+            else:
+                parts[name] = like(tensor, select(tensor.detach(), selection).to(device, copy=True).contiguous())
+        modules = dict(replace_tensors(self.module, lambda name, _: parts[name]).named_modules())
+        move_plain_tensors(self.module, device)
+        if device == "cpu" and onednn.is_faster_here():
+            onednn.reroute_linears(self.module)
+        if device == "cpu":
+            widen_products(*{each.dtype for each in parts.values()})
+        for region in plan._regions.values():
+            wire(modules, region, plan._weights, rank, reduce, defer)
+        refuse_attentions(self.module, plan)
+        return self.module
+
+    @cached_property
+    def code(self) -> CodeSnapshot:
+        return CodeSnapshot(self.module)
+
+    def pickled(self) -> bytes:
+        """Classes from a script or a notebook travel by value."""
+        file = io.BytesIO()
+        with explained(f"{type(self.module).__name__} cannot be sent to the ranks", InvalidArgument):
+            pickle.dump(sys.path, file)  # transformers extends it for a model's own code
+            _Pickler(file).dump(replace(self, expected=self.code.expected()))
+        return file.getvalue()
+
+    @staticmethod
+    def unpickled(data: bytes) -> "Skeleton":
+        file = io.BytesIO(data)
+        sys.path += [path for path in pickle.load(file) if path not in sys.path]
+        skeleton: Skeleton = pickle.load(file)
+        assert skeleton.expected is not None
+        skeleton.expected.adopt()
+        for each in skeleton.module.modules():
+            register_recorders(each)
+        return skeleton
+
+
+def weight_bytes(module: nn.Module) -> int:
+    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+
+
+def refuse_attentions(model: nn.Module, plan: Plan) -> None:
+    if any(region.styled("row") for region in plan._regions.values()):
+        for each in model.modules():
+            if hasattr(each, "can_generate"):
+                each.register_forward_pre_hook(_refuse_attentions, with_kwargs=True)
+
+
+def _refuse_attentions(module: Any, _args: Any, kwargs: Mapping[str, Any]) -> None:
+    asked = kwargs.get("output_attentions")
+    if asked or (asked is None and getattr(module.config, "output_attentions", False)):
+        raise InvalidArgument(
+            "output_attentions is not supported on a split model, since each rank has only its own heads. "
+            "Use tp=1, or a plan without the attention regions."
+        )
+
+
+def is_capturing_hook(hook: object) -> bool:
+    """transformers adds those at the first output_hidden_states."""
+    return getattr(hook, "__name__", "") == "output_capturing_hook"
+
+
+def _remove_capturing_hooks(module: nn.Module) -> None:
+    """They cannot be pickled, and transformers adds them again."""
+    vars(module).pop("_output_capturing_hooks_installed", None)
+    for key, hook in list(module._forward_hooks.items()):
+        if is_capturing_hook(hook):
+            del module._forward_hooks[key]
+
+
+def register_recorders(model: Any) -> None:
+    """As its constructor does, which unpickling skips. Without this, output_hidden_states gives nothing."""
+    if not hasattr(model, "_can_record_outputs") or not hasattr(model, "can_generate"):
+        return
+    registry = sys.modules["transformers.modeling_utils"]._CAN_RECORD_REGISTRY
+    registry[str(type(model)) if type(registry) is dict else model] = model._can_record_outputs
+
+
+class _Pickler(CodePickler):
+    def reducer_override(self, value: Any) -> Any:
+        if isinstance(value, nn.Module) and parametrize.is_parametrized(value):  # such as weight_norm; torch refuses
+            return _parametrized, (type(value).__bases__[0], vars(value))
+        return super().reducer_override(value)
+
+
+def _parametrized(kind: Any, state: dict[str, Any]) -> Any:
+    module = kind.__new__(kind)
+    vars(module).update(state)
+    parametrize._inject_new_class(module)
+    for name in module.parametrizations:
+        parametrize._inject_property(module, name)
+    return module

@@ -1,0 +1,198 @@
+"""Any module laid out on devices: its skeleton, its plan, and whether it fits."""
+
+import contextlib
+import copy
+import logging
+from collections import Counter
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+from torch import nn
+
+from shardwise.autoshard.modules.int8 import int8_axes
+from shardwise.autoshard.modules.skeleton import Skeleton
+from shardwise.autoshard.modules.stage import Stages
+from shardwise.autoshard.probe.calls import plain_autograd
+from shardwise.autoshard.probe.given_plan import checked
+from shardwise.autoshard.probe.padding import paddable, padded_plan
+from shardwise.autoshard.probe.search import find_plan
+from shardwise.autoshard.probe.stages import find_stages
+from shardwise.autoshard.probe.subject import Subject
+from shardwise.checkpoint.names import some_of
+from shardwise.config import Options
+from shardwise.errors import InvalidArgument, warn
+from shardwise.planning.devices import AvailableDevices, FreeMemory
+from shardwise.planning.memory import PROCESS_BYTES, NotEnoughMemory
+from shardwise.planning.model_config import ModelConfig
+from shardwise.planning.rank_start import no_garbage_collection
+from shardwise.quantization.stored_module import Catalog
+from shardwise.quantization.tensors import QuantizedTensor
+from shardwise.sharding.plan import Plan
+from shardwise.sharding.regions import Weight
+from shardwise.sharding.sizes import format_bytes
+from shardwise.tensors.dtypes import MODEL_DTYPES
+from shardwise.tensors.module_tree import list_weights, refuse_layer_drop
+
+_WEIGHTS_FRACTION = 0.8  # of a GPU's free memory; activations and the cache need the rest
+
+
+def skeleton_from_config(blueprint: ModelConfig, model_class: Any, dtype: str | None = None) -> Skeleton:
+    """With no sources yet. Only config.json and any adapter are fetched."""
+    quantize = blueprint.options.wants_int8() or bool(getattr(blueprint.config, "quantization_config", None))
+    with no_garbage_collection():
+        from shardwise.autoshard.modules.adapters import count_labels, trained_class
+        from shardwise.checkpoint.meta_model import build_skeleton
+    config = copy.deepcopy(blueprint.config)
+    for adapter in reversed(blueprint.adapters):
+        model_class = model_class or trained_class(adapter)
+    for labels in filter(None, map(count_labels, blueprint.adapters)):
+        config.num_labels = labels
+    with quiet_transformers():
+        dtype = blueprint.site.runnable(dtype or blueprint.dtype or "float32")
+        module = build_skeleton(blueprint.source, config, model_class, dtype)
+        if blueprint.adapters:  # an adapter that is trained on top of these names this as its base
+            module.name_or_path = module.config.name_or_path = blueprint.adapted_source.name
+        return Skeleton(module, {}, int8_axes(module, quantize))
+
+
+def skeleton_from_checkpoint(blueprint: ModelConfig, model_class: Any, may_add_head: bool) -> Skeleton:
+    skeleton, catalog = skeleton_from_config(blueprint, model_class), None
+    if not blueprint.options.random_weights:
+        if blueprint.dtype and blueprint.site.choices:  # spares a download that cannot be used
+            planner = Planner(skeleton.module, skeleton.int8, blueprint.options)
+            planner.check_room_for_weights(blueprint.site.choices[-1], blueprint.site)
+        catalog = blueprint.read_catalog()
+    return with_sources(skeleton, blueprint, model_class, catalog, may_add_head)
+
+
+def with_sources(
+    skeleton: Skeleton, blueprint: ModelConfig, model_class: Any, catalog: Catalog | None, may_add_head: bool
+) -> Skeleton:
+    """With no catalog, they are random."""
+    from shardwise.autoshard.modules.adapters import adapt, task_head
+    from shardwise.autoshard.modules.weight_map import bind, bind_random
+    from shardwise.checkpoint.meta_model import read_generation_config
+
+    if catalog is None:
+        skeleton.sources = bind_random(skeleton.module)
+    else:
+        stored = Counter(each.dtype for each in catalog.values() if len(each.shape) > 1 and each.dtype in MODEL_DTYPES)
+        if blueprint.dtype is None and stored and (dtype := stored.most_common(1)[0][0]) != "float32":
+            skeleton = skeleton_from_config(blueprint, model_class, dtype)
+        is_other_class = type(skeleton.module).__name__ not in (blueprint.config.architectures or ())
+        has_new_labels = bool({"num_labels", "id2label"} & set(blueprint.options.config_overrides or ()))
+        catalog = catalog | task_head(skeleton.module, blueprint.adapters)
+        skeleton.sources = bind(skeleton.module, catalog, may_add_head and is_other_class, has_new_labels)
+        skeleton.untrained = [name for name, each in skeleton.module.named_parameters() if not each.is_meta]
+        for adapter in blueprint.adapters:
+            skeleton.sources = adapt(skeleton.module, skeleton.sources, adapter)
+        saved_so = {name for name, each in skeleton.sources.items() if isinstance(each, QuantizedTensor)}
+        skeleton.int8 = int8_axes(skeleton.module, blueprint.options.wants_int8(), saved_so)
+    with quiet_transformers():
+        read_generation_config(skeleton.module, blueprint.adapted_source.generation_source)
+    return skeleton
+
+
+@dataclass
+class Planner:
+    module: nn.Module
+    int8: Mapping[str, int]
+    options: Options
+    example_inputs: Any = None
+    given: Plan | None = None
+    trains: bool = False
+
+    @cached_property
+    def weights(self) -> dict[str, Weight]:
+        return {name: replace(each, int8_axis=self.int8.get(name)) for name, each in list_weights(self.module).items()}
+
+    @cached_property
+    def subject(self) -> Subject:
+        with quiet_transformers(), plain_autograd():
+            return Subject(self.module, self.example_inputs, self.trains)
+
+    def plan(self, ranks: int, shares: Sequence[float] | None = None) -> Plan:
+        if self.given and self.given.tp != ranks:
+            raise InvalidArgument(f"The plan is for {self.given.tp} ranks, not for {ranks}.")
+        if ranks == 1:
+            return Plan(type(self.module).__name__, 1, self.weights, {}, {})
+        with no_garbage_collection(), quiet_transformers(), plain_autograd():
+            shares = shares or self.options.shares_of(ranks)
+            plan = checked(self.given, self.subject) if self.given else find_plan(self.subject, shares)
+            if self.options.on_xla:
+                plan = _for_xla(plan, self.subject)
+        return replace(plan, _weights=self.weights)
+
+    def stages(self, count: int) -> Stages:
+        refuse_layer_drop(self.module, "the stages would skip different layers. Use pp=1")
+        with no_garbage_collection(), quiet_transformers(), plain_autograd():
+            return find_stages(self.module, self.subject, count)
+
+    def lay_out(self, site: AvailableDevices) -> tuple[list[str], Plan]:
+        """On the fewest devices that hold the weights with room to work, or else on all of them."""
+        roomy = {device: (int(free * _WEIGHTS_FRACTION), owner) for device, (free, owner) in site.free_memory.items()}
+        for devices in site.choices[:-1]:
+            with contextlib.suppress(NotEnoughMemory):
+                self.check_room_for_weights(devices, replace(site, free_memory=roomy))
+                plan = self._plan_on(devices, site)
+                check_room(plan.bytes_per_rank * self.options.dp, devices, roomy)
+                return devices, plan
+        return site.choices[-1], self._plan_on(site.choices[-1], site)
+
+    def fit(self, site: AvailableDevices) -> tuple[list[str], Plan]:
+        devices, plan = self.lay_out(site)
+        check_room(self.as_held(plan).bytes_per_rank * self.options.dp, devices, site.free_memory)
+        return devices, plan
+
+    def as_held(self, plan: Plan) -> Plan:
+        return padded_plan(plan) if self.options.on_xla else plan
+
+    def check_room_for_weights(self, devices: list[str], site: AvailableDevices) -> None:
+        """Even under a perfect plan."""
+        total = sum(each.bytes for each in self.weights.values() if not each.tied_to)
+        shares = site.options_on(devices, self.options).shares_of(len(devices) // self.options.dp)
+        check_room([int(total * share / sum(shares)) for share in shares] * self.options.dp, devices, site.free_memory)
+
+    def _plan_on(self, devices: list[str], site: AvailableDevices) -> Plan:
+        return self.plan(len(devices) // self.options.dp, site.options_on(devices, self.options).shares)
+
+
+def _for_xla(plan: Plan, subject: Subject) -> Plan:
+    kept = paddable(plan, subject)
+    if lost := [name for name in plan._regions if name not in kept._regions]:
+        warn(f"Every XLA device holds all of {some_of(lost)}: equal parts cannot be made. Print the plan to see why.")
+    return kept
+
+
+def warn_if_little_is_split(plan: Plan) -> None:
+    if plan.tp > 1 and plan.sharded_fraction < 0.5:
+        warn(
+            f"Only {plan.sharded_fraction:.0%} of the matrices of {plan._model} is split, so ranks save little memory "
+            "or time. Print the plan to see why."
+        )
+
+
+def check_room(by_rank: list[int], devices: list[str], free_memory: FreeMemory) -> None:
+    for device in dict.fromkeys(devices):
+        held = [size for size, own in zip(by_rank, devices, strict=True) if own == device]
+        needed, (free, owner) = sum(held) + len(held) * PROCESS_BYTES["reference"], free_memory[device]
+        if needed > free:
+            raise NotEnoughMemory(
+                f"Not enough memory: the model needs {format_bytes(needed)} ({needed:,} bytes), of which "
+                f"{format_bytes(sum(held))} are weights. {owner[0].upper()}{owner[1:]} leaves {format_bytes(free)} "
+                f"({free:,} bytes) free. Free some memory, or use a 16-bit dtype, quantize='int8' or more devices."
+            )
+
+
+@contextlib.contextmanager
+def quiet_transformers() -> Iterator[None]:
+    """Its warnings would be about the probe's inputs, not the user's."""
+    logger = logging.getLogger("transformers")
+    level = logger.level
+    logger.setLevel(logging.CRITICAL)
+    try:
+        yield
+    finally:
+        logger.setLevel(level)

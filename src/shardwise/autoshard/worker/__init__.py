@@ -1,0 +1,1 @@
+"""Rank: loading a module's shard, and running the caller's calls on it."""

@@ -1,0 +1,153 @@
+"""A rank of `load` and `parallelize`. Every rank makes each call, and rank 0 speaks for all."""
+
+from functools import partial
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.autoshard.handle.arguments import Arguments, WithArguments
+from shardwise.autoshard.handle.fingerprints import Fingerprint, fingerprint
+from shardwise.autoshard.handle.messages import Abandon, Callback, Done, Invoke, ReadBack
+from shardwise.autoshard.handle.proxies import CallsBack
+from shardwise.autoshard.handle.serialization import (
+    Packer,
+    Reference,
+    random_state,
+    refer_to_script_class,
+    set_random_state,
+    unpack,
+)
+from shardwise.autoshard.handle.settings import apply_settings
+from shardwise.autoshard.handle.weight_reader import Holdings
+from shardwise.autoshard.modules.capture import capturing
+from shardwise.autoshard.modules.code import set_variables
+from shardwise.autoshard.modules.outputs import cache_fields, is_cache
+from shardwise.autoshard.modules.state import assign
+from shardwise.autoshard.probe.guard import users_modules
+from shardwise.autoshard.worker.loader import load_part
+from shardwise.distributed.collectives.process_group import ProcessGroup
+from shardwise.distributed.worker.groups import join
+from shardwise.distributed.worker.process import RankProcess
+from shardwise.errors import InvalidArgument
+from shardwise.sharding.plan import Plan
+
+
+class _Abandoned(BaseException):
+    """Not an Exception, so that the model's own handlers let it pass."""
+
+
+def serve(member: RankProcess) -> NoReturn:
+    setup, group = join(member)
+    model, job = load_part(member, setup, group)
+    callee = _Callee(member, group, setup.device, model, job.plan)
+    while True:
+        if isinstance(message := member.inbox.get(), Invoke):  # an Abandon may come after its call has ended
+            member.send(callee.run(message))
+        elif isinstance(message, ReadBack):
+            member.send(callee.read_back(message))
+
+
+class _Callee:
+    def __init__(self, member: RankProcess, group: ProcessGroup, device: str, model: Any, plan: Plan) -> None:
+        self._member, self._group, self._device, self._model, self._plan = member, group, device, model, plan
+        self._paths = {id(module): path for path, module in model.named_modules()}
+        self._caches: dict[int, Any] = {}
+        self._holdings = Holdings(model.requires_grad_(False), member.rank)
+        self._has_own_code = bool(users_modules(model))
+        model.register_forward_pre_hook(self._end_if_abandoned)
+
+    def run(self, call: Invoke) -> Done:
+        try:
+            result, fingerprints = self._pack(self._result_of(call), call.exchange_used)
+        except (Exception, _Abandoned) as error:
+            if isinstance(error, torch.AcceleratorError):  # such as an index out of range; every later kernel fails too
+                raise
+            return Done(self._heartbeat, self._member.describe(error).error)
+        return Done(self._heartbeat, None, result, random_state(), fingerprints)
+
+    def read_back(self, message: ReadBack) -> Done:
+        return Done(self._heartbeat, answer=self._holdings.answer(message.questions))
+
+    @property
+    def _heartbeat(self) -> int:
+        return int(self._member.heartbeat[0])
+
+    def _result_of(self, call: Invoke) -> Any:
+        self._caches = {number: self._caches[number] for number in call.caches}
+        apply_settings(self._model, call.settings)
+        if call.variables:
+            set_variables(unpack(call.variables, device=self._device))
+        set_random_state(call.random_state)
+        if self._device != "cpu":  # its own generator must agree between the ranks
+            torch.get_device_module(self._device).manual_seed_all(int(torch.randint(2**62, ())))
+        args, kwargs = unpack(
+            call.arguments,
+            self._member.exchange,
+            self._device,
+            cache=self._caches.__getitem__,
+            callback=lambda index: CallsBack(partial(self._call_back, index)),
+        )
+        module = self._model.get_submodule(call.module)
+        if call.method == "__getattr__":
+            return getattr(module, *args)
+        if call.method == "__setattr__":
+            return _edit(module, *args)
+        is_kept = any(each is cache for each in (*args, *kwargs.values()) for cache in self._caches.values())
+        arguments = Arguments(args, kwargs, with_containers=self._has_own_code and not is_kept)
+        with call.switches.applied(self._device):
+            if call.captured is None:
+                result = getattr(module, call.method)(*args, **kwargs)
+            else:
+                with capturing(self._model, call.captured, self._plan, self._member.rank, self._group) as result:
+                    getattr(module, call.method)(*args, **kwargs)
+        return arguments.added_to(result)
+
+    def _pack(self, result: Any, offset: int) -> tuple[bytes, list[Fingerprint]]:
+        fingerprints = []
+        output = result.result if isinstance(result, WithArguments) else result
+        opaque = {id(output[field]) for field in cache_fields(output)}
+
+        def refer(value: Any) -> Reference | None:
+            if id(value) in opaque or is_cache(value):
+                return "cache", self._number_of(value)
+            if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
+                fingerprints.append(fingerprint(value))
+                return ("left out",) if self._member.rank else None
+            if isinstance(value, nn.Module) and id(value) in self._paths:
+                return "module", self._paths[id(value)]
+            return refer_to_script_class(value)
+
+        packed = Packer(self._member.exchange, offset, refer).pack(result)
+        return b"" if self._member.rank else packed, fingerprints
+
+    def _number_of(self, cache: Any) -> int:
+        for number, known in self._caches.items():
+            if known is cache:
+                return number
+        self._caches[number := max(self._caches, default=0) + 1] = cache
+        return number
+
+    def _call_back(self, index: int, method: str, args: Any, kwargs: Any) -> Any:
+        answer = b""
+        if self._member.rank == 0:
+            self._member.send(Callback(index, method, Packer().pack((args, kwargs)), random_state()))
+            answer = b"" if isinstance(message := self._member.inbox.get(), Abandon) else message
+        if not (answer := self._group.all_gather(answer)[0]):
+            raise _Abandoned
+        result, state = unpack(answer, device=self._device)
+        set_random_state(state)
+        return result
+
+    def _end_if_abandoned(self, *_: Any) -> None:
+        """Only Abandon can come during a call, and only to rank 0."""
+        if self._group.all_gather(b"" if self._member.inbox.empty() else b"!")[0]:
+            raise _Abandoned
+
+
+def _edit(module: nn.Module, name: str, value: Any) -> None:
+    """Through `data`, so that `save` does not take it for a change that the model has made."""
+    old = getattr(module, name)
+    target = old.data if isinstance(old, Tensor) else old
+    if assign(target, value) is not target:
+        raise InvalidArgument(f"The edit of {name} was not made, since it changes its type, shape or dtype.")

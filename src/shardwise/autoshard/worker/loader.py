@@ -1,0 +1,65 @@
+"""Loading a rank's part of a module that keeps its own forward."""
+
+import gc
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import import_module
+from typing import Any
+
+import torch
+
+from shardwise.autoshard.handle.messages import Fetch, ModuleJob
+from shardwise.autoshard.modules.rotary import forget_earlier_lengths
+from shardwise.autoshard.modules.skeleton import InCaller, Skeleton, weight_bytes
+from shardwise.autoshard.probe.verifier import guarding
+from shardwise.distributed.collectives.process_group import ProcessGroup, share_other_generators
+from shardwise.distributed.rank_setup import RankSetup, Ready
+from shardwise.distributed.worker.groups import open_links
+from shardwise.distributed.worker.process import RankProcess
+from shardwise.sharding.ranges import Ranges
+from shardwise.tensors.dtypes import Array
+
+
+def load_part(member: RankProcess, setup: RankSetup, group: ProcessGroup) -> tuple[Any, ModuleJob]:
+    torch.set_num_threads(setup.placement.threads)
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.allow_tf32 = False  # float32 convolutions would be off by 1e-3
+    links = open_links(member, setup, group)
+    skeleton, job = take_job(member, setup)
+
+    def reduce(partial: torch.Tensor, *_: Any) -> torch.Tensor:
+        return links.all_reduce(partial.contiguous())
+
+    with guarding(skeleton.module, job.plan, is_sealed=True):
+        model = skeleton.fill(job.plan, setup.index, setup.device, reduce, member.count_read)
+    if job.words:  # under LLM, while a handle behaves as its module does
+        forget_earlier_lengths(model)
+    share_other_generators(group)  # also shows the caller which rank is behind, should one be stuck while loading
+    member.send(Ready(weight_bytes(model)))
+    return model, job
+
+
+def take_job(member: RankProcess, setup: RankSetup) -> tuple[Skeleton, ModuleJob]:
+    gc.disable()  # imports make many lasting objects
+    if setup.backend == "transformers":
+        import_module("transformers.modeling_utils")  # seconds, which pass while the caller probes
+    job: ModuleJob = member.inbox.get()
+    skeleton = Skeleton.unpickled(job.skeleton)
+    gc.freeze()
+    gc.enable()
+    for name, source in skeleton.sources.items():
+        if isinstance(source, InCaller):
+            skeleton.sources[name] = _Fetched(member, name, source.shape)
+    return skeleton, job
+
+
+@dataclass(frozen=True)
+class _Fetched:
+    member: RankProcess
+    name: str
+    shape: tuple[int, ...]
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        self.member.send(Fetch(self.name, selection))
+        values: Array = self.member.inbox.get()
+        return values

@@ -1,0 +1,76 @@
+"""A module's tensors on the devices. They pass through the host one at a time."""
+
+from collections.abc import Callable, Sequence
+from functools import lru_cache
+from typing import Any
+
+import jax
+import torch
+from torch import Tensor
+
+from shardwise.autoshard.modules.skeleton import Skeleton
+from shardwise.autoshard.worker.xla.arrays import for_jax, from_jax
+from shardwise.backends.xla.devices import Devices
+from shardwise.nn.uniform_wiring import layouts_of, places_of
+from shardwise.parts.channels import indices_of, select
+from shardwise.sharding.plan import Plan
+from shardwise.tensors.module_tree import named_tensors
+from shardwise.tensors.torch_arrays import read_tensor
+
+
+class DeviceWeights:
+    """`arrays` has the tensors by their first names, and after them the four tables of each of `sites`."""
+
+    def __init__(self, skeleton: Skeleton, plan: Plan, devices: Devices, count_read: Callable[[int], None]) -> None:
+        """The plan is a padded one."""
+        self._skeleton, self._plan, self._devices, self._count_read = skeleton, plan, devices, count_read
+        self.arrays: list[jax.Array] = []
+        self.parts: list[Tensor] = []  # on meta: what one device has of each array
+        self.split: set[int] = set()  # the arrays that differ between devices
+        self.names: list[str] = []
+        for name, tensor in named_tensors(skeleton.module):
+            if not plan._weights[name].tied_to:
+                self.names.append(name)
+                self._add([self._read(name, tensor, rank) for rank in range(plan.tp if name in plan._splits else 1)])
+        layouts = {
+            site: layout for each in plan._regions.values() for site, layout in layouts_of(each, plan._weights).items()
+        }
+        self.sites = list(layouts)
+        for layout in layouts.values():
+            for table in zip(*(places_of(layout, rank) for rank in range(plan.tp)), strict=True):
+                self._add(table)
+        self.whole = lru_cache(maxsize=1)(self._whole)  # a save asks for each tensor in pieces
+
+    @property
+    def bytes_per_device(self) -> int:
+        return sum(each.nbytes for each in self.parts[: len(self.names)])
+
+    def _read(self, name: str, tensor: Tensor, rank: int) -> Tensor:
+        selection, split = self._plan._tensor(name).selection(rank), self._plan._splits.get(name)
+        if rank and split and split.style == "once":
+            return torch.zeros_like(tensor, device="cpu")
+        if not tensor.is_meta:
+            return select(tensor.detach(), selection)
+        readers = 1 if split else self._plan.tp  # the progress bar expects every rank to read a whole tensor
+        source = self._skeleton.sources[name]
+        return read_tensor(source, selection, tensor.dtype, "cpu", lambda items: self._count_read(items * readers))
+
+    def _add(self, parts: Sequence[Tensor]) -> None:
+        """One part for each device, or one for them all."""
+        self.parts.append(torch.empty(parts[0].shape, dtype=parts[0].dtype, device="meta"))
+        if len(parts) > 1:
+            self.split.add(len(self.arrays))
+            self.arrays.append(self._devices.joined(for_jax(each.contiguous()) for each in parts))
+        else:
+            whole: Any = jax.device_put(for_jax(parts[0].contiguous()), self._devices.whole)
+            self.arrays.append(whole.block_until_ready())
+
+    def _whole(self, name: str) -> Tensor:
+        array, split = self.arrays[self.names.index(name)], self._plan._splits.get(name)
+        first = from_jax(self._devices.part_of(array, 0))
+        if not split or not split.ranges:
+            return first
+        whole = first.new_zeros(self._plan._weights[name].shape)
+        for rank, ranges in enumerate(split.ranges):
+            whole.index_copy_(split.axis, indices_of(ranges), from_jax(self._devices.part_of(array, rank)))
+        return whole

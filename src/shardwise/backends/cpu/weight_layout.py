@@ -1,0 +1,102 @@
+"""Laying weights out as the kernels read them (see `Matrix` in csrc/kernels.h)."""
+
+import mmap
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from shardwise import native, system
+from shardwise.quantization.codes import Blocks, QuantFormat
+from shardwise.tensors.dtypes import STORAGE, Array
+
+PANEL = 16
+_SLAB_BYTES = 256 << 20
+_LINE_BYTES = 64
+_TOUCH_BYTES = 16 << 20
+_HUGE_PAGE_BYTES = 2 << 20
+
+
+def padded(count: int) -> int:
+    return -(-count // PANEL) * PANEL
+
+
+def cache_bytes_per_token(kv_heads: int, head_dim: int, dtype: str) -> int:
+    vector = padded(head_dim) * STORAGE[dtype].itemsize if dtype in STORAGE else padded(head_dim) + 4
+    return 2 * kv_heads * vector
+
+
+class Arena:
+    """Hands out zeroed memory back to back, so that huge pages are filled."""
+
+    _rest: Array  # of the newest slab
+
+    def __init__(self, expected_bytes: int = 0) -> None:
+        self._expected = expected_bytes
+        self._taken: list[Array] = []
+        self._open_slab(expected_bytes + _SLAB_BYTES)
+
+    def touch_while(self, condition: Callable[[], bool]) -> None:
+        """Has the system clear the expected pages now, which takes longer than reading the weights will."""
+        for start in range(0, self._expected, _TOUCH_BYTES):
+            if not condition():
+                break
+            self._rest[start : min(start + _TOUCH_BYTES, self._expected) : mmap.PAGESIZE] = 0
+
+    def take(self, size: int) -> Array:
+        self._rest = self._rest[-(len(self._slab) - len(self._rest)) % _LINE_BYTES :]
+        if size > len(self._rest):
+            self.release_rest()
+            self._open_slab(max(size, _SLAB_BYTES))
+        self._taken.append(self._rest[:size])
+        self._rest = self._rest[size:]
+        return self._taken[-1]
+
+    def release_rest(self) -> None:
+        start = len(self._slab) - len(self._rest)
+        start += -start % _HUGE_PAGE_BYTES
+        if start < len(self._slab):
+            self._slab.madvise(mmap.MADV_DONTNEED, start)
+
+    def _open_slab(self, size: int) -> None:
+        self._slab = system.private_memory(size, huge_pages=True)
+        self._rest = np.frombuffer(self._slab, np.uint8)
+
+
+def pack(arena: Arena, shape: tuple[int, int], pieces: Iterable[Array], dtype: str) -> Array:
+    """The bytes of the panels, from runs of rows."""
+    outputs, inputs = map(padded, shape)
+    panels = arena.take(outputs * inputs * STORAGE[dtype].itemsize)
+    module, row = native.module(), 0
+    for piece in pieces if panels.size else ():
+        if shape[1] < inputs:
+            piece = np.pad(piece, [(0, 0), (0, inputs - shape[1])])
+        module.pack_rows(np.ascontiguousarray(piece).view(np.uint8), module.DType[dtype], row, panels)
+        row += len(piece)
+    return panels
+
+
+def unpack(panels: Array, shape: tuple[int, int], dtype: str, rows: range) -> Array:
+    by_panel = panels.reshape(padded(shape[0]) // PANEL, -1)
+    lane_bytes = 2 if dtype == "float16" else 4
+    return _rows_of(by_panel, lane_bytes, rows).view(STORAGE[dtype])[:, : shape[1]]
+
+
+def unpack_blocks(panels: Array, outputs: int, coding: QuantFormat, rows: range) -> Blocks:
+    blocks = panels.reshape(padded(outputs) // PANEL, -1, PANEL * coding.block_bytes)
+    scale = STORAGE[coding.scale_dtype]
+    codes, scales, zeros = np.split(
+        blocks, [PANEL * coding.code_bytes, PANEL * (coding.code_bytes + scale.itemsize)], 2
+    )
+    return Blocks(
+        _rows_of(codes, 4, rows).reshape(len(rows), -1, coding.code_bytes),
+        _rows_of(scales, scale.itemsize, rows).view(scale),
+        _rows_of(zeros, 1, rows) if coding.has_zeros else None,
+    )
+
+
+def _rows_of(by_panel: Array, lane_bytes: int, rows: range) -> Array:
+    """The bytes of each row, from panels in which the rows take turns at `lane_bytes` each."""
+    chosen = np.ascontiguousarray(by_panel[rows.start // PANEL : padded(rows.stop) // PANEL])
+    lanes = chosen.view(f"u{lane_bytes}").reshape(len(chosen), -1, PANEL).swapaxes(1, 2)
+    by_row = np.ascontiguousarray(lanes).reshape(len(chosen) * PANEL, -1).view(np.uint8)
+    return by_row[rows.start % PANEL :][: len(rows)]

@@ -1,0 +1,52 @@
+"""Copying cache blocks before a step. Beams do so in every step, so the layers' launches make one graph."""
+
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+import torch
+
+from shardwise.backends.cuda.attention import Cache
+from shardwise.backends.cuda.device import CudaDevice, power_of_two
+from shardwise.backends.cuda.graphs import Capture
+from shardwise.backends.cuda.kernels import attention as kernels
+from shardwise.backends.interface import BLOCK_TOKENS, Chunk
+
+_MOST_COPIES = 256  # in one launch
+
+
+class BlockCopier:
+    def __init__(self, card: CudaDevice, caches: Sequence[Cache], block_tokens: int, capture: Capture | None) -> None:
+        self._card, self._block_tokens, self._capture = card, block_tokens, capture
+        parts = (part for cache in caches for part in (cache.items, cache.scales))
+        self._parts = [part for part in parts if part is not None and part.numel()]
+        self._copies = card.empty(1 + 2 * _MOST_COPIES, dtype=torch.int32)
+        self._replay: Callable[[], None] | None = None
+
+    def __call__(self, chunks: Sequence[Chunk]) -> None:
+        for copies in _rounds(chunks, self._block_tokens) if self._parts else ():
+            table = np.array([len(copies), *copies.values(), *copies], np.int32)
+            self._card.write(self._copies[: len(table)], table)
+            (self._replay or self._launch)()
+            if self._capture and not self._replay:
+                self._replay = self._capture(self._launch)
+
+    def _launch(self) -> None:
+        for part in self._parts:  # [KV heads, keys and values, slots, ...]
+            size = BLOCK_TOKENS * part.stride(2)
+            grid = (2 * len(part), min(16, self._card.processors))
+            kernels.copy_blocks[grid](part, self._copies, part.shape[2] // BLOCK_TOKENS, size, power_of_two(size))
+
+
+def _rounds(chunks: Sequence[Chunk], block_tokens: int) -> Iterator[dict[int, int]]:
+    """Sources by target. The copies of a round may run in any order. There is usually one."""
+    copies, sources = dict[int, int](), set[int]()
+    for chunk in chunks:
+        if chunk.copied is not None:
+            target = chunk.blocks[chunk.start // block_tokens]
+            if chunk.copied in copies or target in copies or target in sources or len(copies) == _MOST_COPIES:
+                yield copies
+                copies, sources = {}, set()
+            copies[target] = chunk.copied
+            sources.add(chunk.copied)
+    if copies:
+        yield copies

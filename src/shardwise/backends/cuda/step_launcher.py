@@ -1,0 +1,140 @@
+"""Queueing steps on the device: as one graph where every chunk is short, and otherwise launch by launch."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import accumulate
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.backends.cuda.batch import Batch, Shape, is_short, most_items, tables_of
+from shardwise.backends.cuda.block_copier import BlockCopier
+from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
+from shardwise.backends.cuda.graphs import Capture
+from shardwise.backends.cuda.operations import CudaOperations, Workshop
+from shardwise.backends.cuda.sampler import DeviceSampler, Picks
+from shardwise.backends.interface import NO_TOKEN, Capacity, Chunk, Operations, Rows
+from shardwise.backends.sampling import Passes, Pick, tables_of_picks
+from shardwise.tensors.dtypes import Array
+
+Results = tuple[Tensor, list[Tensor]]  # logits, and captured states followed by any shared rows
+_GRAPH_TOKENS = 512  # with more, launching takes little of a step's time
+
+
+class Launcher:
+    def __init__(
+        self,
+        forward: Callable[[Operations], Rows],
+        workshop: Workshop,
+        copier: BlockCopier,
+        capacity: Capacity,
+        capture: Capture | None,
+    ) -> None:
+        self._forward, self._workshop, self._copier, self._capture = forward, workshop, copier, capture
+        self.card: CudaDevice = workshop.card
+        self.capacity = capacity
+        self._replays: dict[tuple[Shape, Passes], Callable[[], Results]] = {}
+        self._buffers: dict[str, Tensor] = {}
+        tokens = max(capacity.step_tokens, capacity.step_outputs)
+        self._graph_tokens = max(capacity.step_outputs, min(tokens, _GRAPH_TOKENS))
+        # Sequences may share blocks, and one chunk of a step may have no outputs.
+        blocks = (capacity.step_outputs + 1) * pieces_of(capacity.context, capacity.block_tokens)
+        picks, alignment = len(Pick._fields) * capacity.step_outputs, 4 * 32
+        self._inputs = self.card.empty(
+            picks + most_items(tokens, capacity.sparsity) + blocks + alignment, dtype=torch.int32
+        )
+
+    def _launch(
+        self, chunks: Sequence[Chunk], capturing: bool, sampler: DeviceSampler | None = None, picks: Sequence[Pick] = ()
+    ) -> Results:
+        """Without a sampler, the forward's result is dropped."""
+        real, passes = Shape.of(chunks), Passes.of(picks)
+        is_graph = not capturing and self._suits_graph(chunks, real)
+        shape = self._padded(real) if is_graph else real
+        self._copier(chunks)
+        padded_picks = tables_of_picks([*picks, *[Pick()] * (shape.outputs - len(picks))]) if sampler else []
+        places = self._upload([*padded_picks, *tables_of(chunks, shape, self.capacity)])
+        vectors = self._upload_vectors(chunks, shape.tokens, is_graph) if shape.has_vectors else None
+        work = partial(self._run, places, vectors, shape, sampler, passes, capturing, is_graph)
+        logits, states = self._replays.get((shape, passes), work)() if is_graph else work()
+        if self._capture and is_graph and (shape, passes) not in self._replays:
+            # Running it has compiled the kernels. Capturing runs nothing.
+            self._replays[shape, passes] = self._capture(work)
+        return logits[: real.outputs], [each[: real.tokens] for each in states]
+
+    def _usual_steps(self) -> list[list[Chunk]]:
+        """Running them before any request compiles the usual kernels, and meets any lack of memory then."""
+        capacity, outputs = self.capacity, self.capacity.step_outputs
+        tokens = min(capacity.step_tokens, capacity.context, capacity.cache_blocks * capacity.block_tokens)
+        longest = Chunk([0] * tokens, 0, list(range(pieces_of(tokens, capacity.block_tokens))), min(tokens, outputs))
+        single = Chunk([0], 0, [0], 1)
+        return [[longest], [longest._replace(outputs=1)], [single] * outputs, [single]]
+
+    def _suits_graph(self, chunks: Sequence[Chunk], shape: Shape) -> bool:
+        """NCCL needs all the ranks to replay, or none, and only rank 0 has the vectors of embedded prompts."""
+        is_small = self._capture is not None and shape.tokens <= self._graph_tokens
+        return is_small and all(is_short(chunk) and NO_TOKEN not in chunk.tokens for chunk in chunks)
+
+    def _padded(self, shape: Shape) -> Shape:
+        outputs = min(self.capacity.step_outputs, _rounded_up(shape.outputs))
+        tokens = outputs if shape.wants_all else min(self._graph_tokens, _rounded_up(shape.tokens))
+        return Shape(tokens, outputs, *shape[2:])
+
+    def _upload(self, tables: Sequence[Array]) -> list[slice]:
+        """Each table starts on 16 bytes, as Triton compiles for. Only the last one's size differs within a graph."""
+        starts = [0, *accumulate(pieces_of(len(table), 4) * 4 for table in tables)]
+        places = [slice(start, start + len(table)) for start, table in zip(starts, tables, strict=False)]
+        packed = np.zeros(places[-1].stop, np.int32)
+        for place, table in zip(places, tables, strict=True):
+            packed[place] = table
+        self.card.write(self._inputs[: len(packed)], packed)
+        return [*places[:-1], slice(places[-1].start, None)]
+
+    def _upload_vectors(self, chunks: Sequence[Chunk], tokens: int, is_graph: bool) -> Tensor:
+        width = next(chunk.vectors.shape[1] for chunk in chunks if chunk.vectors is not None)
+        vectors = np.zeros((tokens, width), np.float32)
+        for chunk, stop in zip(chunks, accumulate(len(chunk.tokens) for chunk in chunks), strict=True):
+            if chunk.vectors is not None:
+                vectors[stop - len(chunk.tokens) : stop] = chunk.vectors
+        if not is_graph:
+            return self.card.tensor(vectors)
+        target = self._buffer("vectors", self._graph_tokens, width, torch.float32)[:tokens]
+        self.card.write(target, vectors)
+        return target
+
+    def _run(
+        self,
+        places: Sequence[slice],
+        vectors: Tensor | None,
+        shape: Shape,
+        sampler: DeviceSampler | None,
+        passes: Passes,
+        capturing: bool,
+        is_graph: bool,
+    ) -> Results:
+        tables, count = [self._inputs[place] for place in places], len(Picks._fields) if sampler else 0
+        batch = Batch.of(tables[count:], shape, self.capacity)
+        operations = CudaOperations(self._workshop, batch, vectors, capturing)
+        logits, shared = self._forward(operations), operations.shared
+        if sampler:
+            sampler(logits, Picks.of(tables[:count]), passes)
+        else:
+            logits = self.card.empty(shape.outputs, 0)
+        if is_graph:  # which would keep results of its own for good
+            logits = self._kept("logits", self.capacity.step_outputs, logits)
+            shared = [self._kept("shared", self._graph_tokens, each) for each in shared]
+        return logits, operations.captured + shared
+
+    def _kept(self, name: str, most_rows: int, rows: Tensor) -> Tensor:
+        return self._buffer(name, most_rows, rows.shape[1], rows.dtype)[: len(rows)].copy_(rows)
+
+    def _buffer(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
+        """One for all the graphs. A step runs before it is captured, so this is not made in their memory."""
+        if name not in self._buffers:
+            self._buffers[name] = self.card.empty(rows, width, dtype=dtype)
+        return self._buffers[name]
+
+
+def _rounded_up(rows: int) -> int:
+    return power_of_two(rows) if rows < 32 else pieces_of(rows, 32) * 32

@@ -1,0 +1,113 @@
+"""SHA-256 digests of files, each computed once and kept for as long as the file is untouched."""
+
+import contextlib
+import hashlib
+import io
+import json
+import os
+import pickle
+import re
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from tempfile import NamedTemporaryFile
+from typing import Any, NamedTuple
+
+from shardwise.errors import explained
+from shardwise.system import cache_folder
+from shardwise.tensors.file_stamps import changed, stamp_of
+
+_SETTLED_NS = 2 * 10**9  # file times are coarse, so a write this soon after another may not change them
+_MOST_KEPT = 4096
+_THREADS = 8
+
+
+class FileState(NamedTuple):
+    """A file as it was at one moment."""
+
+    path: Path
+    stamp: tuple[int, ...]  # ends in the ctime, which no copying tool can set back
+    is_settled: bool
+
+    @staticmethod
+    def of(path: Path) -> "FileState":
+        now = time.time_ns()
+        try:
+            changed_at = path.stat().st_ctime_ns
+        except OSError:
+            return FileState(path, (), False)
+        return FileState(path, (*stamp_of(path), changed_at), now - changed_at > _SETTLED_NS)
+
+    def digest(self) -> str:
+        """Raises if the file is no longer in this state, unless the digest was kept."""
+        key = repr([str(self.path.resolve()), self.stamp]) if self.is_settled else None
+        return str(self._digest_on_hub() or kept(key, self._hash))
+
+    def _digest_on_hub(self) -> str | None:
+        """The hub's cache links each large file to a blob that is named by its SHA-256."""
+        with contextlib.suppress(OSError):  # no link
+            blob = self.path.readlink()
+            is_as_fetched = self.path.stat().st_ctime_ns <= self.path.lstat().st_mtime_ns
+            if is_as_fetched and blob.parent.name == "blobs" and re.fullmatch("[0-9a-f]{64}", blob.name):
+                return blob.name
+        return None
+
+    def _hash(self) -> str:
+        with explained(f"{self.path} cannot be read"), self.path.open("rb") as file:
+            digest = hashlib.file_digest(file, "sha256").hexdigest()
+        if FileState.of(self.path).stamp != self.stamp:
+            raise changed(self.path)
+        return digest
+
+
+def digests_of(files: Iterable[FileState]) -> list[str]:
+    with ThreadPoolExecutor(_THREADS) as threads:
+        return list(threads.map(FileState.digest, files))
+
+
+def files_behind(tensors: object) -> list[Path]:
+    """Those that tensor sources read, through whatever views."""
+    return _pickled(tensors)[1]
+
+
+def key_of(tensors: object) -> str | None:
+    """For `kept`: the same only for the same views of untouched files. None if it is too soon to tell."""
+    pickled, paths = _pickled(tensors)
+    states = list(map(FileState.of, paths))
+    if not all(each.is_settled for each in states):
+        return None
+    return hashlib.sha256(pickled + repr([each.stamp for each in states]).encode()).hexdigest()
+
+
+def kept(key: str | None, compute: Callable[[], Any]) -> Any:
+    """What `compute` gave for this key, in any process. It must give JSON."""
+    if key is None:
+        return compute()
+    name = hashlib.sha256(os.fsencode(key)).hexdigest()
+    with contextlib.suppress(OSError, RuntimeError, ValueError):
+        return json.loads((cache_folder("digests") / name).read_bytes())
+    value = compute()
+    with contextlib.suppress(OSError, RuntimeError):  # a home that is read-only, full or unknown
+        (folder := cache_folder("digests")).mkdir(parents=True, exist_ok=True)
+        with NamedTemporaryFile("w", dir=folder, delete=False) as file:
+            json.dump(value, file)
+        Path(file.name).replace(folder / name)
+        for stale in sorted(folder.iterdir(), key=os.path.getmtime, reverse=True)[_MOST_KEPT:]:
+            stale.unlink()
+    return value
+
+
+def _pickled(value: object) -> tuple[bytes, list[Path]]:
+    paths: set[Path] = set()
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, each: object) -> Any:
+            if isinstance(each, Path):
+                paths.add(each)
+            return NotImplemented
+
+    pickler = Pickler(buffer := io.BytesIO())
+    pickler.fast = True  # or the bytes would also depend on which equal objects are one
+    pickler.dump(value)
+    return buffer.getvalue(), sorted(paths)

@@ -1,0 +1,65 @@
+"""Running a request: on ranks of its own, or on those that torchrun started."""
+
+import os
+from contextlib import ExitStack
+from dataclasses import replace
+from importlib.util import find_spec
+
+from shardwise.cli.finetune.job import Job, Request, prepare_job
+from shardwise.distributed.collectives.process_group import has_launcher
+from shardwise.errors import InvalidArgument, ShardwiseError, install_advice
+from shardwise.spmd.launcher import launch
+
+
+def run(request: Request) -> None:
+    if find_spec("tensorboard") is None:
+        raise ShardwiseError(f"finetune needs tensorboard. {install_advice('train')}")
+    if not request.data.exists() or request.data.is_dir():
+        raise InvalidArgument(f"DATA must be a file of JSON lines, and {request.data} is none.")
+    if has_launcher():
+        _run_in_place(replace(request, execution=request.execution.on(int(os.environ["WORLD_SIZE"]))))
+    else:
+        _run_on_new_ranks(replace(request, execution=request.execution.on(None)))
+
+
+def _run_on_new_ranks(request: Request) -> None:
+    execution = request.execution
+    with request.output.claimed(request.resume) as former:
+        if job := prepare_job(request, former):
+            options = {name: getattr(execution, name) for name in ("ranks", "threads", "devices", "all_reduce")}
+            launch(_train_on_launched_rank, job, **options)
+        _finish(request)
+
+
+def _train_on_launched_rank(job: Job) -> None:
+    from shardwise.cli.finetune.worker import train
+    from shardwise.distributed.mesh import Mesh
+
+    train(job, Mesh(**job.request.execution.mesh_options))
+
+
+def _run_in_place(request: Request) -> None:
+    import torch
+
+    from shardwise.cli.finetune.worker import train
+    from shardwise.distributed.lockstep import on_first_rank
+    from shardwise.distributed.mesh import Mesh
+
+    execution = request.execution
+    mesh = Mesh(**execution.mesh_options)
+    if execution.threads:
+        torch.set_num_threads(execution.threads)
+    device = execution.devices if isinstance(execution.devices, str) else execution.devices[mesh.rank]
+    with ExitStack() as held:
+
+        def prepare() -> Job | None:
+            return prepare_job(request, held.enter_context(request.output.claimed(request.resume)))
+
+        if job := on_first_rank(mesh, prepare):
+            train(job, mesh, devices=device, all_reduce=execution.all_reduce)
+        on_first_rank(mesh, lambda: _finish(request))
+
+
+def _finish(request: Request) -> None:
+    request.output.finish(request.recipe.chat_template)
+    print(f"The {'adapter' if request.recipe.lora else 'model'} is in {request.output.path}")

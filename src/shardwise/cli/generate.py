@@ -1,0 +1,112 @@
+"""`shardwise generate` and `shardwise chat`."""
+
+import sys
+import time
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from shardwise.cli.batch.runner import run_batch
+from shardwise.cli.flags import ChatTemplate, Keywords, Model
+from shardwise.errors import InvalidArgument, explained
+from shardwise.frontend.chat.template import read_template
+from shardwise.frontend.llm import LLM
+from shardwise.frontend.outputs import Completion, join
+from shardwise.frontend.sampling_params import SamplingParams
+
+
+def generate(
+    model: Model,
+    prompt: Annotated[str, typer.Argument(help="The text to continue. By default, standard input.")] = "-",
+    source: Annotated[
+        Path | None, typer.Option("--input", help="A file of JSON lines, each with an id and a prompt or messages.")
+    ] = None,
+    target: Annotated[
+        Path | None, typer.Option("--output", help="Where the results of --input are appended. A run resumes from it.")
+    ] = None,
+    *,
+    options: Keywords,
+    sampling: Keywords,
+) -> None:
+    """Continue a prompt, and print only the new text. Or answer a file of requests."""
+    params = SamplingParams(**sampling)
+    if source or target:
+        if not (source and target) or prompt != "-":
+            raise InvalidArgument("--input and --output go together, and take the place of the prompt.")
+        run_batch(model, source, target, options, sampling)
+        return
+    if prompt == "-":
+        if sys.stdin.isatty():
+            typer.echo("Type the prompt, then Ctrl-D.", err=True)
+        # The line end that echo or an editor adds is not part of the prompt.
+        prompt = "".join(_input_lines()).removesuffix("\n")
+    with LLM(model, **options) as llm:
+        _show(llm.stream(prompt, params) if params.num_beams == 1 else llm.generate(prompt, params), [])
+
+
+def chat(
+    model: Model,
+    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    chat_template: ChatTemplate = None,
+    *,
+    options: Keywords,
+    sampling: Keywords,
+) -> None:
+    """Talk to a model, a line at a time. Ctrl-C cuts a reply short, and Ctrl-D ends the chat."""
+    params = SamplingParams(**sampling)
+    chat_template = None if chat_template is None else read_template(chat_template)  # before the model loads
+    messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
+    with LLM(model, **options) as llm:
+        for line in _typed_lines() if sys.stdin.isatty() else _input_lines():
+            if not line.strip():
+                continue
+            messages.append({"role": "user", "content": line.removesuffix("\n")})
+            reply: list[Completion] = []
+            try:
+                if params.num_beams == 1:
+                    _show(llm.stream(messages, params, chat_template=chat_template), reply)
+                else:
+                    _show([llm.chat(messages, params, chat_template=chat_template)], reply)
+            except KeyboardInterrupt:
+                if not sys.stdin.isatty():
+                    raise
+                print()
+            messages.append(join(reply).message if reply else {"role": "assistant", "content": ""})
+
+
+def _input_lines() -> Iterator[str]:
+    with (
+        explained("Standard input is not UTF-8 text", InvalidArgument),
+        open(sys.stdin.fileno(), encoding="utf-8-sig", closefd=False) as lines,
+    ):
+        yield from lines
+
+
+def _typed_lines() -> Iterator[str]:
+    while True:
+        typer.echo("> ", nl=False, err=True)
+        if not (line := sys.stdin.readline()):
+            return
+        yield line
+
+
+def _show(stream: Iterable[Completion], shown: list[Completion]) -> None:
+    """A thought goes to standard error, so that a pipe gets only the answer."""
+    is_thinking = False
+    times = [time.perf_counter()]
+    for piece in stream:
+        if piece.reasoning:
+            typer.secho(piece.reasoning, nl=False, err=True, dim=True)
+        is_thinking |= bool(piece.reasoning)
+        if is_thinking and piece.text:
+            typer.echo(err=True)
+            is_thinking = False
+        print(piece.text, end="", flush=True)
+        shown.append(piece)
+        times.append(time.perf_counter())
+    print(flush=True)
+    if len(times) > 2:
+        speed = (len(times) - 2) / (times[-1] - times[1])
+        typer.echo(f"[{len(shown)} tokens; first after {times[1] - times[0]:.2f} s, then {speed:.1f}/s]", err=True)

@@ -1,1 +1,0 @@
-"""One parametric decoder, and a short description for each family."""

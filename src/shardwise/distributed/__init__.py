@@ -1,0 +1,1 @@
+"""Rank processes, their placement and their collectives."""

@@ -1,0 +1,1 @@
+"""Caller: starting and supervising the rank processes."""

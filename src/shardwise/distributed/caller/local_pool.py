@@ -1,0 +1,181 @@
+"""The ranks of this host: starting them, carrying their messages, and noticing when one dies."""
+
+import contextlib
+import itertools
+import os
+import signal
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+from shardwise import native, system
+from shardwise.distributed.caller.pool import Listener, Pool
+from shardwise.distributed.channel import LOOPBACK, Channel, listen
+from shardwise.distributed.rank_setup import Ready
+from shardwise.distributed.shared_state import SharedState
+from shardwise.distributed.worker.process import Raised
+from shardwise.errors import RankFailed, ShardwiseError
+from shardwise.host import Host
+from shardwise.sharding.grid import Grid
+
+KEPT_BYTES = 1 << 29  # of memory that the last call used and the next one may
+
+
+@dataclass(frozen=True)
+class Rank:
+    pid: int
+    device: str
+    weight_bytes: int
+    cache_bytes: int = 0
+    host: str = "localhost"
+
+
+@dataclass(frozen=True)
+class Role:
+    module: str  # of shardwise.worker
+    exchange: int = -1  # a shared file for the ranks to inherit
+    runs_users_program: bool = False  # which prints, and may use torch.distributed
+    links_gpus: bool = False  # NCCL meets at a store
+    keeps_freed_memory: bool = False  # new pages for each call's large tensors can cost more than computing them
+
+
+class HostRanks(NamedTuple):
+    """A host's part of the ranks."""
+
+    ranks: range
+    address: str = LOOPBACK  # at which the other hosts reach it
+    store: tuple[str, int] | None = None  # where gloo and NCCL meet. Rank 0's host opens it.
+
+
+class RankPool(Pool):
+    def __init__(self, role: Role, grid: Grid, listener: Listener, part: HostRanks | None = None) -> None:
+        self._role, self.part = role, part or HostRanks(range(grid.ranks))
+        self._is_whole = len(self.part.ranks) == grid.ranks
+        self._host = Host()
+        self._earlier_kills = self._host.out_of_memory_kills()
+        self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._channels: dict[int, Channel] = {}
+        super().__init__(grid, listener)
+
+    def _start(self) -> list[Callable[[], None]]:
+        ranks, role = self._grid.ranks, self._role
+        board_bytes = SharedState.counter_bytes(ranks)
+        if native.is_built():
+            board_bytes += native.module().SharedGroup.bytes_needed(ranks)
+        with contextlib.ExitStack() as inherited:
+            try:
+                board = system.create_shared_file(board_bytes)
+            except OSError as error:
+                raise ShardwiseError(
+                    f"The ranks need {board_bytes:,} bytes of shared memory, and only "
+                    f"{self._host.free_memory()[0]:,} bytes of memory are free or its device is full: {error}"
+                ) from error
+            inherited.callback(os.close, board)
+            self.board = SharedState(board, ranks)
+            rendezvous = -1
+            needs_store = role.runs_users_program or role.links_gpus or not native.is_built() or not self._is_whole
+            if needs_store and 0 in self.part.ranks:
+                listener = inherited.enter_context(listen(self.part.address))
+                rendezvous, self.part = listener.fileno(), self.part._replace(store=listener.getsockname()[:2])
+            inward, outward = self._link_stages(inherited)
+            for rank in self.part.ranks:
+                ours, theirs = socket.socketpair()
+                self._channels[rank] = Channel(ours)
+                with theirs:
+                    links = inward.get(rank, -1), outward.get(rank, -1)
+                    self._spawn(rank, [theirs.fileno(), board, rendezvous, role.exchange, *links])
+        return [partial(self._receive, rank) for rank in self.part.ranks]
+
+    def _link_stages(self, inherited: contextlib.ExitStack) -> tuple[dict[int, int], dict[int, int]]:
+        """By rank: its sockets from the stage before and to the next, where those are on this host."""
+        inward, outward = {}, {}
+        for sender in (stage.start for stage in self._grid.stages if stage.start in self.part.ranks):
+            if sender != (receiver := self._grid.neighbour(sender, 1)) and receiver in self.part.ranks:
+                outward[sender], inward[receiver] = (inherited.enter_context(s).fileno() for s in socket.socketpair())
+        return inward, outward
+
+    def _spawn(self, rank: int, descriptors: list[int]) -> None:
+        store_address, store_port = self.part.store or (LOOPBACK, 0)
+        arguments = [rank, self._grid.ranks, self._owner, *descriptors, store_port, store_address, self.part.address]
+        self._processes[rank] = subprocess.Popen(
+            [sys.executable, "-P", "-m", "shardwise.worker", self._role.module, *map(str, arguments)],
+            pass_fds=[descriptor for descriptor in descriptors if descriptor >= 0],
+            stdin=subprocess.DEVNULL,
+            stdout=None if self._role.runs_users_program else subprocess.DEVNULL,
+            env=rank_environment(self._role.keeps_freed_memory),
+            start_new_session=True,  # the terminal's Ctrl-C is for the caller alone
+        )
+        self.pids.append(self._processes[rank].pid)
+
+    def _deliver(self, ranks: Sequence[int], message: object) -> None:
+        for rank in ranks:
+            with contextlib.suppress(OSError):  # the rank's receiver reports its death
+                self._channels[rank].send(message)
+
+    def _receive(self, rank: int) -> None:
+        with contextlib.closing(self._channels[rank]) as channel:
+            try:
+                while not isinstance(message := channel.receive(), Raised):
+                    self._listener.on_message(rank, message)
+            except EOFError:
+                self._end(self._death(rank))
+            else:
+                self._end(self._blame(rank, message.error))
+
+    def _blame(self, rank: int, error: ShardwiseError | str) -> ShardwiseError:
+        if isinstance(error, ShardwiseError):
+            return error
+        # Links raise in the survivors when a rank dies: let the death come first.
+        self._ended.wait(0.1 if self._is_whole else 1)
+        return RankFailed(rank, f"raised {error}")
+
+    def _death(self, rank: int) -> RankFailed:
+        try:
+            status = self._processes[rank].wait(1)
+        except subprocess.TimeoutExpired:
+            return RankFailed(rank, "closed its connection.")
+        if status >= 0:
+            return RankFailed(rank, f"exited with status {status}.")
+        name = next((each.name for each in signal.Signals if each == -status), "a signal")
+        cause = f"was killed by {name} (signal {-status})"
+        if -status == signal.SIGKILL and self._host.out_of_memory_kills() > self._earlier_kills:
+            cause += " because the system ran out of memory. Lower kv_cache_tokens or use a 16-bit dtype"
+        return RankFailed(rank, cause + ".")
+
+    def _kill(self) -> None:
+        for process in self._processes.values():
+            process.kill()
+
+    def _clear_up(self) -> None:
+        for channel in self._channels.values():
+            channel.shut_down()
+        if self._processes:
+            self.board.release()
+        for process in self._processes.values():
+            with contextlib.suppress(subprocess.TimeoutExpired):  # blocked in the kernel, as on a dead mount
+                process.wait(10)
+
+
+def rank_environment(keeps_freed_memory: bool = False) -> Mapping[str, str]:
+    allocator = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(KEPT_BYTES)} if keeps_freed_memory else {}
+    return {
+        **allocator,
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path))),  # the caller's packages, however found
+        "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread for every core
+    }
+
+
+def ranks_of(
+    pids: Sequence[int], ready: Mapping[int, Ready], devices: Sequence[str], hosts: Sequence[str] = ()
+) -> list[Rank]:
+    """XLA devices share one process, and hold equal parts."""
+    processes = [rank % len(pids) for rank in range(len(devices))]
+    return [
+        Rank(pids[process], device, ready[process].weight_bytes, ready[process].cache_bytes, host)
+        for process, device, host in zip(processes, devices, hosts or itertools.repeat("localhost"), strict=False)
+    ]

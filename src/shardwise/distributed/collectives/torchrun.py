@@ -1,0 +1,61 @@
+"""Links between ranks that torchrun started. Nobody can start those again, so they fall back in place."""
+
+import atexit
+import os
+import queue
+import threading
+
+import numpy as np
+
+from shardwise.distributed.collectives import cuda
+from shardwise.distributed.collectives.communicator import Communicator, ThroughHost
+from shardwise.distributed.collectives.gloo import GlooGroup, distributed
+from shardwise.distributed.collectives.nccl import Nccl
+from shardwise.distributed.collectives.process_group import ProcessGroup, gather
+from shardwise.distributed.collectives.routes import Route
+from shardwise.distributed.collectives.self_test import open_checked
+from shardwise.errors import CommunicatorFailed, ShardwiseError, warn
+
+
+def open_in_place(way: str, device: str, group: ProcessGroup) -> Communicator:
+    rank, ranks = distributed.get_rank(), distributed.get_world_size()
+    route = Route(way if ranks > 1 else "host", len(set(gather(group, cuda.identity_of(device)))) < ranks)
+    while route.way != "host":
+        route.configure_nccl(rank, on_one_host=os.environ.get("LOCAL_WORLD_SIZE") == str(ranks))
+        outcome = _try(route, device)
+        causes = gather(group, "" if isinstance(outcome, Nccl) else outcome)
+        cause = next(filter(None, causes), "")
+        if None in causes:  # a kernel may still be spinning, so the card cannot be trusted
+            raise ShardwiseError(
+                f"Sums through {route} hung for {CommunicatorFailed.DEADLINE} seconds in their check. Run again with "
+                f'NCCL_P2P_DISABLE=1 in the environment, or give all_reduce="host" to load. {cause}'.strip()
+            )
+        if isinstance(outcome, Nccl) and not cause:
+            atexit.register(outcome.shut_down)
+            return outcome
+        # NCCL has read its settings, so it is too late to turn peer access off.
+        instead = route._replace(way="nccl" if route.way == "symmetric" else "host")
+        if rank == 0:
+            warn(route.explain_fallback(instead, cause))
+        route = instead
+    return ThroughHost(group)
+
+
+def _try(route: Route, device: str) -> Nccl | str | None:
+    """The links, or what was raised, or None if they hang."""
+    heartbeat, store = np.zeros(1, np.uint64), distributed.distributed_c10d._get_default_store()
+    host = GlooGroup(distributed.new_group(backend="gloo"), heartbeat)  # its own, since a rank may get stuck in it
+    outcomes: queue.SimpleQueue[Nccl | str] = queue.SimpleQueue()
+
+    def run() -> None:
+        try:
+            place = distributed.get_rank(), distributed.get_world_size(), cuda.use_device(device)
+            outcomes.put(open_checked(route, store, *place, host, heartbeat))
+        except Exception as error:
+            outcomes.put(f"{type(error).__name__}: {error}")
+
+    threading.Thread(target=run, name="shardwise", daemon=True).start()
+    try:
+        return outcomes.get(timeout=CommunicatorFailed.DEADLINE)
+    except queue.Empty:
+        return None

@@ -1,0 +1,206 @@
+"""Reaching another host. An agent there runs functions for the caller, each on a connection of its own."""
+
+import contextlib
+import hashlib
+import hmac
+import json
+import os
+import platform
+import queue
+import secrets
+import select
+import socket
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass
+from functools import cache
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, TypeVar
+
+from shardwise import native
+from shardwise.distributed.caller.pool import LEAST_LOAD_TIMEOUT, POLL_SECONDS
+from shardwise.distributed.channel import Channel, listen
+from shardwise.distributed.worker.process import Raised
+from shardwise.errors import HostLost, InvalidArgument, ShardwiseError
+
+T = TypeVar("T")
+_KEY_BYTES = 32
+_GREETING_SECONDS = 10
+_AT_WORK: Any = ...  # an agent sends it every second, since a download may rightly take hours
+
+
+def installed_versions() -> dict[str, str]:
+    """What a new rank would run. Builds from different commits may have one version number."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return {
+        "shardwise": f"{version('shardwise')} (build {digest.hexdigest()[:8]})",
+        "shardwise's native build": native.sources_digest(),
+        "Python": ".".join(platform.python_version_tuple()[:2]),
+        "NumPy": version("numpy").partition(".")[0],
+        **{name: version(name).partition("+")[0] for name in ("torch", "transformers")},
+    }
+
+
+running_versions = cache(installed_versions)  # files may be replaced under a process that lasts
+
+
+def own_address(towards: str) -> str:
+    """That of the interface which leads there. Nothing is sent."""
+    family, *_, target = socket.getaddrinfo(towards, 1, type=socket.SOCK_DGRAM)[0]
+    with socket.socket(family, socket.SOCK_DGRAM) as probe:
+        probe.connect(target)
+        return str(probe.getsockname()[0])
+
+
+def _watch(connection: socket.socket, timeout: float) -> None:
+    """The kernels ask after each other, so a cut link fails well within `timeout`, and a busy process does not."""
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for option in (socket.TCP_NODELAY, socket.TCP_KEEPIDLE, socket.TCP_KEEPINTVL):
+        connection.setsockopt(socket.IPPROTO_TCP, option, 1)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(min(500 * timeout + 1, 2**31 - 1)))
+
+
+class Agent:
+    """It serves only those who show its key, which travels through Ray or torchrun."""
+
+    def __init__(self, address: str) -> None:
+        self._listener, self._key = listen(address), secrets.token_bytes(_KEY_BYTES)
+        self._lifelines: queue.SimpleQueue[Channel] = queue.SimpleQueue()
+        threading.Thread(target=self._accept, name="shardwise", daemon=True).start()
+
+    def introduction(self) -> str:
+        """JSON, which any version can read."""
+        address, port = self._listener.getsockname()[:2]
+        place = {"name": socket.gethostname(), "address": address, "port": port, "key": self._key.hex()}
+        return json.dumps(place | {"versions": running_versions()})
+
+    def serve(self, may_come: Callable[[], bool]) -> bool:
+        """Until the caller is gone, or can no longer come. Returns whether it said goodbye."""
+        while self._lifelines.empty():
+            if not may_come():
+                return False
+            time.sleep(POLL_SECONDS)
+        try:
+            return bool(self._lifelines.get().receive())
+        except EOFError:
+            return False
+
+    def _accept(self) -> None:
+        while True:
+            connection, _ = self._listener.accept()
+            threading.Thread(target=self._attend, args=(connection,), name="shardwise", daemon=True).start()
+
+    def _attend(self, connection: socket.socket) -> None:
+        with contextlib.suppress(OSError, EOFError), connection:
+            connection.settimeout(_GREETING_SECONDS)
+            if not hmac.compare_digest(connection.recv(_KEY_BYTES, socket.MSG_WAITALL), self._key):
+                return
+            channel = Channel(connection.dup())
+            _watch(connection, channel.receive())
+            if (job := channel.receive()) is None:
+                self._lifelines.put(channel)
+                return
+            with contextlib.closing(channel):
+                try:
+                    job(channel)
+                except Exception as error:
+                    channel.send(Raised.of(error))
+
+
+class AgentClient:
+    """An agent, as the caller sees it. The agent lasts until `leave`, or until this process ends."""
+
+    def __init__(self, introduction: str, timeout: float) -> None:
+        place = json.loads(introduction)
+        self.address: str = place["address"]
+        self.name = f"{place['name']} ({self.address})"
+        self._port, self._key, self._versions = place["port"], bytes.fromhex(place["key"]), place["versions"]
+        self.timeout, self._owner = timeout, os.getpid()
+        self._lifeline = self.connect(None)
+
+    def check_versions(self) -> None:
+        """The agent's own first, since another version might not understand a call."""
+        self._compare(self._versions)
+        self._compare(self.start(installed_versions).result())
+
+    def _compare(self, theirs: dict[str, str]) -> None:
+        for name, ours in running_versions().items():
+            if theirs.get(name) != ours:
+                raise ShardwiseError(
+                    f"The host {self.name} has {name} {theirs.get(name)}, and this program runs {ours}. "
+                    "Install the same on each host, and then start again."
+                )
+
+    def connect(self, job: Callable[[Channel], object] | None) -> Channel:
+        """The agent calls `job` with the other end."""
+        try:
+            connection = socket.create_connection((self.address, self._port), self.timeout / 2)
+            connection.sendall(self._key)
+            _watch(connection, self.timeout)
+            (channel := Channel(connection)).send(self.timeout)
+            channel.send(job)
+        except OSError as error:
+            raise HostLost(f"The host {self.name} cannot be reached at port {self._port}: {error}.") from error
+        return channel
+
+    def start(self, function: Callable[..., T], *arguments: Any) -> Future[T]:
+        """A thread takes the answer at once: the kernel would count one that lay unread as a cut link."""
+        channel, answer = self.connect(_Call(function, arguments)), Future[T]()
+
+        def receive() -> None:
+            with contextlib.closing(channel):
+                try:
+                    answer.set_result(self.answer_on(channel))
+                except Exception as error:
+                    answer.set_exception(error)
+
+        threading.Thread(target=receive, name="shardwise", daemon=True).start()
+        return answer
+
+    def answer_on(self, channel: Channel) -> Any:
+        answer, seconds, poller = _AT_WORK, max(self.timeout, LEAST_LOAD_TIMEOUT), select.poll()
+        poller.register(channel, select.POLLIN)
+        while answer is _AT_WORK:
+            if not poller.poll(min(1000 * seconds, 2**31 - 1)):
+                raise HostLost(f"The host {self.name} is stuck: it gave no answer in {seconds:g} seconds.")
+            try:
+                answer = channel.receive()
+            except EOFError:
+                raise HostLost(f"The host {self.name} was lost while the model was starting.") from None
+        if isinstance(answer, Raised):
+            kind = InvalidArgument if isinstance(answer.error, InvalidArgument) else ShardwiseError
+            raise kind(f"On the host {self.name}: {answer.error}")
+        return answer
+
+    def leave(self) -> None:
+        if os.getpid() != self._owner:  # a fork, at its exit
+            return
+        with contextlib.suppress(OSError):
+            self._lifeline.send("goodbye")
+        self._lifeline.close()
+
+
+@dataclass(frozen=True)
+class _Call:
+    function: Callable[..., object]
+    arguments: tuple[Any, ...]
+
+    def __call__(self, channel: Channel) -> None:
+        outcomes: queue.SimpleQueue[object] = queue.SimpleQueue()
+        threading.Thread(target=lambda: outcomes.put(self._outcome()), name="shardwise", daemon=True).start()
+        while True:
+            try:
+                return channel.send(outcomes.get(timeout=1))
+            except queue.Empty:
+                channel.send(_AT_WORK)
+
+    def _outcome(self) -> object:
+        try:
+            return self.function(*self.arguments)
+        except BaseException as error:
+            return Raised.of(error)

@@ -1,0 +1,46 @@
+"""The memory that the caller and its ranks share: progress counters, then room for the collectives."""
+
+import mmap
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
+
+_BYTES_PER_RANK = 128  # so that no two ranks write to one cache line
+
+
+class SharedState:
+    """It has a place for every rank, also for those of other hosts."""
+
+    def __init__(self, descriptor: int, ranks: int) -> None:
+        """A descriptor of -1 gives a board of this process alone."""
+        size = self.counter_bytes(ranks)
+        memory = np.frombuffer(mmap.mmap(descriptor, 0 if descriptor >= 0 else size), np.uint8)
+        self._set_counters(memory[:size].view(np.uint64).reshape(ranks, -1)[:, :4])
+        self.collectives: NDArray[np.uint8] = memory[size:]
+
+    def _set_counters(self, counters: "NDArray[np.uint64]") -> None:
+        self.counters = counters
+        self.heartbeats: NDArray[np.uint64] = counters[:, 0]  # collectives entered
+        self.loaded: NDArray[np.uint64] = counters[:, 1]  # parameters read
+        self.linking: NDArray[np.uint64] = counters[:, 2]  # 1 while a rank opens and checks its links
+        self.passed: NDArray[np.uint64] = counters[:, 3]  # by a stage's first rank: 1 once loaded, and 1 for each order
+
+    @staticmethod
+    def counter_bytes(ranks: int) -> int:
+        return ranks * _BYTES_PER_RANK
+
+    def release(self) -> None:
+        """Lets go of the mapping, while other threads may still look at the counters."""
+        self._set_counters(self.counters.copy())
+        del self.collectives
+
+    def progress(self, replica: range) -> int:
+        return int(self.counters[replica].sum())
+
+    def slowest_rank(self, replica: range, tp: int) -> int:
+        """Later stages wait for the first that is behind. Its ranks enter the same collectives, and wait likewise."""
+        first = replica.start + tp * int(self.passed[replica[::tp]].argmin())
+        return first + int(self.heartbeats[first : first + tp].argmin())

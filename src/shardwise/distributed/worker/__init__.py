@@ -1,0 +1,1 @@
+"""Rank: a process's connection to the caller, and its process groups."""

@@ -1,0 +1,110 @@
+"""What every rank does first: take its cores, and meet the others."""
+
+import os
+import socket
+from functools import cache
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardwise import native, system
+from shardwise.distributed.channel import LOOPBACK, Channel
+from shardwise.distributed.collectives.multi_host import AcrossHosts
+from shardwise.distributed.collectives.process_group import ProcessGroup
+from shardwise.distributed.collectives.ring import Link, Ring
+from shardwise.distributed.rank_setup import RankSetup
+from shardwise.distributed.worker.process import RankProcess
+from shardwise.tensors.dtypes import Array
+
+if TYPE_CHECKING:
+    from shardwise.distributed.collectives.communicator import Communicator
+
+
+def join(member: RankProcess) -> tuple[RankSetup, ProcessGroup]:
+    """The group is that of the rank's stage."""
+    setup: RankSetup = member.inbox.get()
+    system.pin_to(setup.placement.cpus)  # before any weight is touched, so that its page is on our NUMA node
+    if member.rank == 0 and len(setup.hosts) > 1:
+        store_of(member)  # others may need it, even if this rank does not
+    parts = setup.stage_by_host
+    own = next(part for part in parts if member.rank in part)
+    if len(parts) == 1:
+        return setup, _within_host(member, setup, own, member.heartbeat)
+    uncounted, speakers = np.zeros(1, np.uint64), None
+    local = _within_host(member, setup, own, uncounted)
+    if member.rank == own.start:
+        from shardwise.distributed.collectives.gloo import GlooGroup
+
+        speakers = GlooGroup(_over_gloo(member, "hosts", [part.start for part in parts]), uncounted)
+    return setup, AcrossHosts(local, speakers, member.heartbeat)
+
+
+@cache
+def store_of(member: RankProcess) -> Any:
+    from shardwise.distributed.collectives.gloo import open_store
+
+    return open_store(member.store, member.rendezvous if member.rank == 0 else None)
+
+
+def open_ring(member: RankProcess, setup: RankSetup) -> Ring:
+    """For the first rank of each stage."""
+    rank, grid = member.rank, setup.grid
+    links: dict[int, Link] = {}
+    # By sender, so that all the stages open their links in the same order.
+    for sender, descriptor in sorted([(grid.neighbour(rank, -1), member.inward), (rank, member.outward)]):
+        if descriptor >= 0:
+            links[sender] = Channel(socket.socket(fileno=descriptor))
+        else:
+            from shardwise.distributed.collectives.gloo import GlooChannel
+
+            links[sender] = GlooChannel(_over_gloo(member, "ring", [sender, grid.neighbour(sender, 1)]))
+    return Ring(links[grid.neighbour(rank, -1)], links[rank], member.board.passed[rank : rank + 1])
+
+
+def open_links(member: RankProcess, setup: RankSetup, group: ProcessGroup) -> "Communicator":
+    """It also makes the rank's device the current one. Every rank calls it once, before it takes its job.
+
+    If the links fail their check or hang in it, the caller starts new ranks on the next route.
+    """
+    from shardwise.distributed.collectives import cuda
+    from shardwise.distributed.collectives.communicator import Alone, ThroughHost
+    from shardwise.distributed.collectives.gloo import distributed
+    from shardwise.distributed.collectives.self_test import open_checked
+
+    device = cuda.use_device(setup.device) if setup.device.startswith("cuda") else None
+    if setup.grid.tp == 1:
+        return Alone(member.heartbeat)
+    if device is None or setup.route.way == "host":
+        return ThroughHost(group)
+    setup.route.configure_nccl(member.rank, on_one_host=len(setup.stage_by_host) == 1)
+    store = distributed.PrefixStore(f"links/{member.rank - setup.index}", store_of(member))
+    group.all_gather(b"")  # the deadline starts once all have imported torch
+    member.board.linking[member.rank] = 1
+    links = open_checked(setup.route, store, setup.index, setup.grid.tp, device, group, member.heartbeat)
+    member.board.linking[member.rank] = 0
+    group.all_gather(b"")  # so that no later fault is taken for one of the links
+    return links
+
+
+def wait_style(setup: RankSetup) -> Any:
+    return native.module().WaitStyle(spin=not setup.placement.crowded, futex=system.use_linux_calls())
+
+
+def _within_host(member: RankProcess, setup: RankSetup, ranks: range, heartbeat: Array) -> ProcessGroup:
+    if not setup.shared_memory:
+        from shardwise.distributed.collectives.gloo import GlooGroup
+
+        return GlooGroup(_over_gloo(member, "host", list(ranks), LOOPBACK), heartbeat)
+    kind = native.module().SharedGroup
+    memory = member.board.collectives[kind.bytes_needed(ranks.start) : kind.bytes_needed(ranks.stop)]
+    place = ranks.index(member.rank), len(ranks)
+    group: ProcessGroup = kind(memory, *place, heartbeat, wait_style(setup), native.instruction_set())
+    return group
+
+
+def _over_gloo(member: RankProcess, purpose: str, ranks: list[int], address: str | None = None) -> Any:
+    from shardwise.distributed.collectives.gloo import distributed, process_group
+
+    store = distributed.PrefixStore(f"{purpose}/{ranks[0]}", store_of(member))
+    interface = None if address else os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
+    return process_group(store, ranks.index(member.rank), len(ranks), address or member.address, interface)

@@ -1,0 +1,88 @@
+"""A rank's side of the pool: its inherited socket and mapping, and leaving when the caller does."""
+
+import os
+import queue
+import select
+import socket
+import threading
+import traceback
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, NoReturn
+
+from shardwise.distributed.channel import Channel
+from shardwise.distributed.shared_state import SharedState
+from shardwise.distributed.worker.out_of_memory import out_of_memory
+from shardwise.errors import ShardwiseError
+
+
+@dataclass(frozen=True)
+class Raised:
+    """A rank's last message: our own error as it is, or any other as a headline and a traceback."""
+
+    error: ShardwiseError | str
+
+    @classmethod
+    def of(cls, error: BaseException) -> "Raised":
+        if isinstance(error, ShardwiseError):
+            return cls(error)
+        headline = f"{type(error).__name__}: {error}".splitlines()[0]
+        return cls(f"{headline}\n\n{''.join(traceback.format_exception(error))}")
+
+
+class RankProcess:
+    def __init__(
+        self,
+        role: str,
+        store_address: str,
+        address: str,
+        rank: int,
+        ranks: int,
+        caller: int,
+        channel: int,
+        board: int,
+        rendezvous: int,
+        exchange: int,
+        inward: int,
+        outward: int,
+        store_port: int,
+    ) -> None:
+        self._role, self.rank, self.ranks, self.exchange = role, rank, ranks, exchange
+        self.board, self.board_file = SharedState(board, ranks), board
+        self.heartbeat = self.board.heartbeats[rank : rank + 1]
+        self.address, self.store = address, (store_address, store_port)
+        self.rendezvous = rendezvous  # the store's listening socket, or -1
+        self.inward, self.outward = inward, outward  # sockets from the stage before and to the next, or -1
+        self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
+        self._channel = Channel(socket.socket(fileno=channel))
+        self.send = self._channel.send
+        threading.Thread(target=self._listen, args=(caller,), daemon=True).start()
+
+    def count_read(self, parameters: int) -> None:
+        self.board.loaded[self.rank] += parameters
+
+    def describe(self, error: BaseException) -> Raised:
+        return Raised.of(out_of_memory(error, self.rank, self._role) or error)
+
+    def run(self, job: Callable[["RankProcess"], object]) -> NoReturn:
+        try:
+            job(self)
+        except BaseException as error:
+            self.send(self.describe(error))
+        finally:
+            os._exit(1)
+
+    def _listen(self, caller: int) -> NoReturn:
+        """Ends the process when the caller is gone, whatever the main thread is waiting for."""
+        poller = select.poll()
+        poller.register(self._channel, select.POLLIN)
+        try:
+            while os.getppid() == caller:  # a fork of the caller could keep its socket open
+                if poller.poll(2000):
+                    self.inbox.put(self._channel.receive())
+        except EOFError:
+            pass
+        except BaseException as error:
+            self.send(Raised.of(error))
+        finally:
+            os._exit(0)

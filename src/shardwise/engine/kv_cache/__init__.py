@@ -1,0 +1,1 @@
+"""Allocating the KV cache's blocks, and reusing them for shared prefixes."""

@@ -1,0 +1,1 @@
+"""Sampling from logits that are sharded by vocabulary."""

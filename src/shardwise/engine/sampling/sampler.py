@@ -1,0 +1,180 @@
+"""Choosing tokens when each rank has only its own part of the logits."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.distributed.collectives.process_group import ProcessGroup, gather
+from shardwise.engine.sampling.grammar import Constraint
+from shardwise.engine.sampling.noise import gumbel
+from shardwise.protocol import logprobs as distribution
+from shardwise.protocol.grammar_compiler import Grammars
+from shardwise.protocol.logprobs import Summary, summarize
+from shardwise.protocol.messages import Logprobs, Request
+from shardwise.tensors.dtypes import Array
+
+_CANDIDATES = 256  # for each rank; usually enough to cover top_p
+
+
+class SamplingState:
+    """A request's sampling state on one rank."""
+
+    def __init__(self, request: Request, words: range, grammars: Grammars | None = None) -> None:
+        self.request, self.sampling, self._words = request, request.sampling, words
+        self.position = len(request.prompt)  # of the next token
+        self.tokens = list(request.prompt)  # a fork has them only if its rules need them
+        self.identity = object()  # it changes when a device's record of the draw is out of date
+        self._grammars = grammars
+        penalized = request.prompt if self.sampling.repetition_penalty != 1 else ()
+        # These hold only this rank's tokens, by their index in its logits.
+        self.stops = [self._local(token) for token in self.sampling.stop_ids if token in words]
+        self.seen = {self._local(token) for token in penalized if token in words}
+        self.generated: Counter[int] = Counter()
+        grammar = self.sampling.grammar
+        self.constraint = Constraint(grammars, grammar, self.sampling.stop_ids) if grammars and grammar else None
+        self._needs_tokens = bool(self.sampling.rules and self.sampling.rules.needs_tokens)
+        self.has_changing_bias = self._needs_tokens or self.constraint is not None
+
+    @property
+    def is_filtered(self) -> bool:
+        sampling = self.sampling
+        return bool(sampling.temperature and (sampling.top_k or sampling.top_p < 1 or sampling.min_p))
+
+    def over(self, words: range) -> "SamplingState":
+        """A new one, for a draft's part of the vocabulary."""
+        return SamplingState(self.request, words, self._grammars)
+
+    def after(self, token: int) -> "SamplingState":
+        """A fork that has accepted a guess."""
+        fork = copy.copy(self)
+        fork.tokens, fork.identity = self.tokens.copy() if self._needs_tokens else [], object()
+        fork.generated = self.generated.copy() if self._has_penalties else Counter()
+        fork.seen = self.seen.copy() if self._has_penalties else set()
+        fork.constraint = self.constraint and self.constraint.copy()
+        fork.accept(token)
+        return fork
+
+    @property
+    def _has_penalties(self) -> bool:
+        sampling = self.sampling
+        return (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) != (1, 0, 0)
+
+    def accept(self, token: int) -> None:
+        self.position += 1
+        self.tokens.append(token)
+        if self.constraint:
+            self.constraint.accept(token)
+        if token in self._words:
+            self.seen.add(self._local(token))
+            self.generated[self._local(token)] += 1
+
+    def ruled_out(self) -> Array:
+        assert self.constraint
+        return self.constraint.ruled_out(self._words)
+
+    def add_bias(self, scores: Array) -> None:
+        if self.sampling.logit_bias:
+            self.sampling.logit_bias.add_to(scores, self._words)
+        if self.sampling.rules is not None:
+            self.sampling.rules.add_to(scores, self._words, self.tokens, self.position == len(self.request.prompt))
+
+    def scores(self, logits: Array) -> Array:
+        """The logits after bias, penalties, min_tokens, the grammar and temperature."""
+        sampling = self.sampling
+        scores: Array = logits.astype(np.float64 if sampling.temperature else np.float32)
+        self.add_bias(scores)
+        if sampling.repetition_penalty != 1:
+            distribution.penalize_repeats(scores, self.seen, sampling.repetition_penalty)
+        if sampling.presence_penalty or sampling.frequency_penalty:
+            counts = np.fromiter(self.generated.values(), np.float64)
+            scores[list(self.generated)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
+        if self.position - len(self.request.prompt) < sampling.min_tokens:
+            scores[self.stops] = -math.inf
+        if self.constraint:
+            scores[self.ruled_out()] = -math.inf
+        if sampling.temperature:
+            scores /= sampling.temperature
+        return scores
+
+    def _local(self, token: int) -> int:
+        return token - self._words.start
+
+
+class Row(NamedTuple):
+    """One position's logits, and what to do with them."""
+
+    logits: Array
+    draw: SamplingState
+    known: int | None  # the prompt's next token, to be scored; None to sample one
+    logprobs: int | None
+
+
+class Choice(NamedTuple):
+    token: int | None  # None if the logits were not finite
+    logprobs: Logprobs | None
+
+
+class Sampler:
+    """One exchange between the ranks for a step, and one or two more if it has filters."""
+
+    def __init__(self, group: ProcessGroup, words: range) -> None:
+        self._group, self._words = group, words
+        self.ruled_out: Array = np.empty(0, np.intp)  # the logits that are never sampled
+
+    def choose(self, rows: Sequence[Row]) -> list[Choice]:
+        scores = {index: row.draw.scores(row.logits) for index, row in enumerate(rows) if row.known is None}
+        for each in scores.values() if len(self.ruled_out) else ():
+            each[self.ruled_out] = -math.inf
+        cutoffs = self._cutoffs(rows, scores)
+        offers = [
+            (self._best(row, scores.get(index), cutoffs.get(index)), self._summary(row))
+            for index, row in enumerate(rows)
+        ]
+        choices = []
+        for row, by_rank in zip(rows, zip(*gather(self._group, offers), strict=True), strict=True):
+            bests, summaries = zip(*by_rank, strict=True)
+            score, token, logit = max(bests, key=lambda best: best[0])  # of equals, the lowest id
+            if not math.isfinite(score):
+                choices.append(Choice(None, None))
+            elif row.logprobs is None:
+                choices.append(Choice(token, None))
+            else:
+                choices.append(Choice(token, distribution.logprobs(summaries, row.logprobs, token, logit)))
+        return choices
+
+    def _cutoffs(self, rows: Sequence[Row], scores: dict[int, Array]) -> dict[int, float]:
+        cutoffs: dict[int, float] = {}
+        for candidates in (_CANDIDATES, len(self._words)):  # whole rows, where a few did not cover top_p
+            samplings = {i: rows[i].draw.sampling for i in scores if rows[i].draw.is_filtered and i not in cutoffs}
+            if not samplings:
+                break
+            own = [summarize(scores[i], 0, sampling.top_k or candidates) for i, sampling in samplings.items()]
+            for index, *parts in zip(samplings, *gather(self._group, own), strict=True):
+                if (cutoff := distribution.cutoff(parts, samplings[index])) is not None:
+                    cutoffs[index] = cutoff
+        return cutoffs
+
+    def _best(self, row: Row, scores: Array | None, cutoff: float | None) -> tuple[float, int, float]:
+        """This rank's best score, its token and that token's logit. An infinite score reports broken logits."""
+        first, nothing = self._words.start, (-math.inf, 0, 0.0)
+        if not row.logits.max(initial=0) < math.inf:
+            return math.inf, 0, 0.0
+        if row.known is not None:
+            return (0.0, row.known, float(row.logits[row.known - first])) if row.known in self._words else nothing
+        assert scores is not None
+        draw, allowed = row.draw, None
+        if draw.sampling.temperature:
+            allowed = np.arange(len(scores)) if cutoff is None else np.flatnonzero(scores >= cutoff)
+            scores = scores[allowed] + gumbel(draw.sampling.seed, draw.request.index, draw.position, allowed + first)
+        if not len(scores):
+            return nothing
+        place = int(scores.argmax())
+        best = place if allowed is None else int(allowed[place])
+        return float(scores[place]), first + best, float(row.logits[best])
+
+    def _summary(self, row: Row) -> Summary | None:
+        return None if row.logprobs is None else summarize(row.logits, self._words.start, row.logprobs)

@@ -1,0 +1,1 @@
+"""Caller: `LLM`, prompts, chats and detokenizing. `EngineClient` is its one door to the ranks."""

@@ -1,0 +1,41 @@
+"""The model's table of embeddings, which stays on the ranks."""
+
+from dataclasses import replace
+from functools import cached_property, partial
+
+import numpy as np
+import torch
+
+from shardwise.errors import InvalidArgument
+from shardwise.frontend import calls
+from shardwise.frontend.engine_client import EngineClient
+from shardwise.models.weight_reader import tensors_on_ranks
+from shardwise.protocol.job import DecoderJob
+from shardwise.tensors.dtypes import convert
+from shardwise.tensors.sources import TensorSource
+
+
+class RemoteEmbedding(torch.nn.Module):
+    """Fetches only the rows that it is asked for."""
+
+    def __init__(self, client: EngineClient, job: DecoderJob, owner: object) -> None:
+        super().__init__()
+        self._client, self._job, self._owner = client, job, owner  # the model stays open
+        self.num_embeddings, self.embedding_dim = job.description.vocabulary, job.description.embedding_width
+
+    @cached_property
+    def _table(self) -> TensorSource:
+        job, name = self._job, self._job.description.embedding
+        plan = replace(job.plan, tensors={name: job.plan.tensors[name]})
+        return tensors_on_ranks(partial(calls.ask, self._client), job.description, plan, job.codings)[name]
+
+    def forward(self, ids: torch.Tensor) -> torch.Tensor:
+        distinct, places = ids.cpu().unique(return_inverse=True)
+        wanted, dtype = distinct.tolist(), getattr(torch, self._job.dtype)
+        if outside := [each for each in wanted if type(each) is not int or not 0 <= each < self.num_embeddings]:
+            raise InvalidArgument(f"{outside[0]} is no id of the vocabulary of {self.num_embeddings}.")
+        rows = np.empty((len(wanted), self.embedding_dim), np.float32)
+        for row, token in zip(rows, wanted, strict=True):
+            row[:] = convert(self._table.read([(range(token, token + 1),), (range(self.embedding_dim),)]), "float32")[0]
+        scale = torch.tensor(self._job.description.embedding_scale, dtype=dtype)  # rounded, as on the ranks
+        return (torch.from_numpy(rows) * scale)[places].to(ids.device, dtype)

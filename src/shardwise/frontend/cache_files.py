@@ -1,0 +1,252 @@
+"""A prompt's cache as a safetensors file that knows nothing of ranks. docs/caches.md gives the format."""
+
+import hashlib
+import io
+import json
+import math
+import operator
+import os
+import uuid
+import zlib
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack
+from dataclasses import astuple
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+
+from shardwise.backends.interface import Cached
+from shardwise.checkpoint.safetensors_file import Contents, Types, read_header, write_to
+from shardwise.errors import InvalidArgument, ShardwiseError, explained, warn
+from shardwise.frontend import calls
+from shardwise.frontend.engine_client import EngineClient
+from shardwise.frontend.inputs.prompts import PromptReader
+from shardwise.models.cache_transfer import Transfer, joined
+from shardwise.models.identity import first_difference, settings_of, whole_checksum_of
+from shardwise.models.weight_reader import checksums_on_ranks, tensors_on_ranks
+from shardwise.protocol.job import DecoderJob
+from shardwise.protocol.messages import Request, SamplingMetadata
+from shardwise.tensors.dtypes import READABLE, Array
+from shardwise.tensors.sources import StoredTensor
+
+VERSION = 1
+_PIECE_ITEMS = 1 << 22
+_MOST_METADATA_BYTES = 1 << 20
+_FIRST_ENTRIES = 14  # of the model's identity; later ones may be missing from a file
+_ALL_WEIGHTS = "all weights"
+_HALVES, _SCALES = ("keys", "values"), ("key_scales", "value_scales")
+
+
+Keep = Callable[[Callable[[], str]], str]
+
+
+class CacheFiles:
+    """`keep` calls its argument, unless it has the result from an earlier start of the very same model."""
+
+    def __init__(
+        self, client: EngineClient, job: DecoderJob, prompts: PromptReader, keep: Keep = operator.call
+    ) -> None:
+        self._client, self._job, self._prompts, self._keep = client, job, prompts, keep
+        self._block = job.capacity.block_tokens
+
+    def export_to_bytes(self, tokens: list[int]) -> bytes:
+        self._write(tokens, buffer := io.BytesIO())
+        return buffer.getvalue()
+
+    def export_to_file(self, tokens: list[int], path: object) -> None:
+        if not isinstance(path, str | os.PathLike):
+            raise InvalidArgument(f"path must be a file's path, not {path!r}.")
+        target = Path(path).expanduser().resolve()
+        with explained(f"The cache cannot be written to {path}"), ExitStack() as stack:
+            if target.exists() and not _is_cache(target):
+                raise InvalidArgument(f"{path} exists and is no cache, so it is left alone. Give another name.")
+            if not target.parent.is_dir():
+                raise InvalidArgument(f"The cache cannot be written to {path}: there is no folder {target.parent}.")
+            unfinished = target.with_name(f".{uuid.uuid4().hex}.part")
+            stack.callback(unfinished.unlink, missing_ok=True)
+            with unfinished.open("wb") as file:
+                self._write(tokens, file)
+                file.flush()
+                os.fsync(file.fileno())
+            unfinished.replace(target)
+
+    def import_from(self, source: object) -> list[int]:
+        if isinstance(source, str | os.PathLike):
+            path = Path(source).expanduser()
+            with explained(f"The cache {source} cannot be read", InvalidArgument), path.open("rb") as file:
+                return self._read(file, path)
+        if not isinstance(source, bytes | bytearray | memoryview):
+            raise InvalidArgument(f"A cache is a file's path, or bytes from export_cache, not {type(source).__name__}.")
+        with explained("These bytes cannot be read as a cache", InvalidArgument):
+            return self._read(io.BytesIO(source), Path("The cache"))
+
+    @cached_property
+    def _identity(self) -> dict[str, Any]:
+        job = self._job
+        checksums = checksums_on_ranks(partial(calls.ask, self._client), job.description, job.plan, job.codings)
+        return settings_of(job.description) | {
+            "dtype": job.dtype,
+            "kv_dtype": job.kv_dtype,
+            "attention option": job.capacity.sparsity and list(astuple(job.capacity.sparsity)),
+            # Last, since a setting that differs says more.
+            "weights": _digest(checksums),
+        }
+
+    @cached_property
+    def _all_weights(self) -> str:
+        """As the ranks hold them, so that a model which was saved again, or merged with its adapter, is the same."""
+
+        def read_back() -> str:
+            job = self._job
+            tensors = tensors_on_ranks(partial(calls.ask, self._client), job.description, job.plan, job.codings)
+            return _digest({name: whole_checksum_of(tensor) for name, tensor in tensors.items()})
+
+        return self._keep(read_back)
+
+    def _types(self, tokens: int) -> Types:
+        model, dtype = self._job.description, self._job.kv_dtype
+        types: Types = {"tokens": ("int64", (tokens,))}
+        for layer in range(len(model.layers)):
+            items = "uint8" if dtype == "fp8" else dtype, (tokens, model.kv_heads, model.head_dim)
+            types |= {f"{name}.{layer}": items for name in _HALVES}
+            if dtype in ("int8", "fp8"):
+                types |= {f"{name}.{layer}": ("float32", (tokens, model.kv_heads)) for name in _SCALES}
+        return types | {"checksums": ("int64", (len(types),))}
+
+    def _runs(self, blocks: list[int], tokens: int) -> Iterator[tuple[Transfer, range]]:
+        """Each with its tokens. They are short, so that memory stays flat and other requests get their steps."""
+        model = self._job.description
+        step = max(1, _PIECE_ITEMS // (2 * model.kv_heads * model.head_dim * self._block))
+        for layer in range(len(model.layers)):
+            for first in range(0, len(blocks), step):
+                own = range(tokens)[first * self._block : (first + step) * self._block]
+                yield Transfer(layer, blocks[first : first + step]), own
+
+    def _check_room(self, tokens: list[int]) -> None:
+        if len(tokens) > (room := self._job.capacity.cache_blocks * self._block):
+            raise InvalidArgument(
+                f"The prompt has {len(tokens)} tokens, and the cache holds {room}. Raise kv_cache_tokens."
+            )
+
+    def _write(self, tokens: list[int], file: BinaryIO) -> None:
+        self._check_room(tokens)
+        identity = self._identity | {_ALL_WEIGHTS: self._all_weights}
+        metadata = {"shardwise_cache": str(VERSION), "model": json.dumps(identity)}
+        request = Request(self._client.new_id(), tokens, SamplingMetadata(), wants="cache")
+        replica = self._client.replica_for(request)
+        with calls.holding(self._client, request, replica) as blocks:
+            pieces = _with_checksums(self._pieces(tokens, blocks, replica))
+            write_to(file, [Contents(self._types(len(tokens)), pieces)], metadata)
+
+    def _pieces(self, tokens: list[int], blocks: list[int], replica: int) -> Iterator[tuple[str, Array]]:
+        yield "tokens", np.array(tokens, np.int64)
+        for asked, own in self._runs(blocks, len(tokens)):
+            pieces = [each for each in calls.ask(self._client, asked, replica) if each]
+            cached = joined(pieces, len(asked.blocks) * self._block, self._job.description.kv_heads)
+            for half in range(2):
+                yield f"{_HALVES[half]}.{asked.layer}", cached.items[: len(own), half]
+                if cached.scales is not None:
+                    yield f"{_SCALES[half]}.{asked.layer}", cached.scales[: len(own), half]
+
+    def _read(self, file: BinaryIO, name: Path) -> list[int]:
+        try:
+            metadata, tensors = read_header(file, name)
+        except ShardwiseError as error:
+            raise InvalidArgument(str(error)) from None
+        self._check_origin(metadata, name)
+        count = math.prod(tensors["tokens"].shape) if "tokens" in tensors else 0
+        if {key: (each.dtype, each.shape) for key, each in tensors.items()} != self._types(count):
+            raise ValueError("its tensors are not those that its header calls for")
+        for replica in range(self._client.grid.dp):
+            reader = _Reader(file, tensors)
+            tokens = self._prompts.read(reader.next_rows("tokens", count).tolist(), "The cache's prompt")
+            self._check_room(tokens)
+            request = Request(self._client.new_id(), tokens, SamplingMetadata(), wants="room")
+            with calls.holding(self._client, request, replica) as blocks:
+                for asked, own in self._runs(blocks, count):
+                    read = partial(reader.next_pair, asked.layer, len(own), len(asked.blocks) * self._block)
+                    written = Cached(read(_HALVES), read(_SCALES) if f"{_SCALES[0]}.0" in tensors else None)
+                    calls.ask(self._client, asked._replace(written=written), replica)
+                if damaged := reader.first_damaged():
+                    raise InvalidArgument(f"{name} is damaged: {damaged} fails its checksum. Copy or export it again.")
+        return tokens
+
+    def _check_origin(self, metadata: dict[str, str], name: Path) -> None:
+        if "shardwise_cache" not in metadata:
+            raise ValueError("export_cache did not write it")
+        if int(metadata["shardwise_cache"]) > VERSION:
+            raise InvalidArgument(
+                f"{name} has format version {metadata['shardwise_cache']}, and this shardwise reads up to {VERSION}. "
+                "Upgrade it."
+            )
+        ours, theirs = self._identity, json.loads(metadata.get("model", "{}"))
+        if not isinstance(theirs, dict) or "weights" not in theirs or len(theirs) < _FIRST_ENTRIES:
+            raise ValueError("its header does not say which model it is from")
+        all_weights = theirs.pop(_ALL_WEIGHTS, None)
+        difference = first_difference(ours, theirs)
+        if not difference and all_weights is None:
+            warn(f"{name} records only a sample of its model's weights. Export it again to have them all compared.")
+        elif not difference and all_weights != self._all_weights:
+            difference = "weights"
+        match difference:
+            case "dtype" | "kv_dtype" as option:
+                raise InvalidArgument(
+                    f"{name} was made with {option}={theirs[option]!r}, and this model has {ours[option]!r}. "
+                    "Load both alike."
+                )
+            case str(entry):
+                advice = ", as they do with another adapter or quantize" * (entry == "weights")
+                raise InvalidArgument(
+                    f"{name} comes from another model: they differ in their {entry}{advice}. "
+                    "Run the prompt here instead."
+                )
+
+
+def _digest(checksums: dict[str, int]) -> str:
+    return hashlib.sha256(json.dumps(checksums, sort_keys=True).encode()).hexdigest()
+
+
+def _is_cache(path: Path) -> bool:
+    """Or empty, as a temporary file is at first."""
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        start = file.read(_MOST_METADATA_BYTES)  # not parsed, so that a damaged one counts too
+    return not start or (start[8:9] == b"{" and b'"shardwise_cache"' in start)
+
+
+def _with_checksums(pieces: Iterator[tuple[str, Array]]) -> Iterator[tuple[str, Array]]:
+    checksums = Counter[str]()
+    for name, piece in pieces:
+        checksums[name] = zlib.crc32(piece.tobytes(), checksums[name])
+        yield name, piece
+    yield "checksums", np.array([checksums[name] for name in sorted(checksums)], np.int64)
+
+
+class _Reader:
+    """Each tensor is read once, from its first row to its last."""
+
+    def __init__(self, file: BinaryIO, tensors: dict[str, StoredTensor]) -> None:
+        self._file, self._tensors = file, tensors
+        self._done, self._checksums = Counter[str](), Counter[str]()
+
+    def next_rows(self, name: str, count: int) -> Array:
+        tensor = self._tensors[name]
+        dtype = READABLE[tensor.dtype]
+        self._file.seek(tensor.offset + self._done[name])
+        data = self._file.read(count * tensor.strides[0] * dtype.itemsize)
+        self._done[name] += len(data)
+        self._checksums[name] = zlib.crc32(data, self._checksums[name])
+        return np.frombuffer(data, dtype).reshape(count, *tensor.shape[1:])
+
+    def next_pair(self, layer: int, count: int, padded: int, names: tuple[str, str]) -> Array:
+        pair = np.stack([self.next_rows(f"{name}.{layer}", count) for name in names], 1)
+        return np.pad(pair, [(0, padded - count)] + [(0, 0)] * (pair.ndim - 1))
+
+    def first_damaged(self) -> str | None:
+        found = sorted(self._checksums.items())
+        stored = self.next_rows("checksums", len(found))
+        return next((name for (name, own), theirs in zip(found, stored, strict=True) if own != theirs), None)

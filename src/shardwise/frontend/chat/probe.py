@@ -1,0 +1,65 @@
+"""Rendering messages of known words, to see what a template writes around them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from shardwise.frontend.chat.formats import History
+from shardwise.frontend.chat.markers import SpecialTokens
+from shardwise.frontend.chat.template import Template
+
+QUESTION, NEXT, SYSTEM, CONTENT, THOUGHT, RESULT = "zqask", "zqnext", "zqsystem", "zqcontent", "zqthought", "zqresult"
+NAMES, KEYS, VALUES = ("zqfirst", "zqsecond"), ("zqkeya", "zqkeyb", "zqkeyc"), ("zqvala", "zqvalb", 7355)
+IDS = ("zqid0000a", "zqid0000b")
+THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
+Message = Mapping[str, Any]
+
+_PROPERTIES = {
+    key: {"type": kind, "description": "A value."}
+    for key, kind in zip(KEYS, ("string", "string", "integer"), strict=True)
+}
+_PARAMETERS = {"type": "object", "properties": _PROPERTIES, "required": []}
+TOOLS = [
+    {"type": "function", "function": {"name": name, "description": "A tool.", "parameters": _PARAMETERS}}
+    for name in NAMES
+]
+
+
+def user(content: Any) -> dict[str, Any]:
+    return {"role": "user", "content": content}
+
+
+def assistant(content: Any = CONTENT, thought: str | None = None, **more: Any) -> dict[str, Any]:
+    return {
+        "role": "assistant",
+        "content": content,
+        **dict.fromkeys(THOUGHT_FIELDS if thought else (), thought),
+        **more,
+    }
+
+
+@dataclass(frozen=True)
+class Probe:
+    template: Template
+    special: SpecialTokens
+    history: History
+
+    def whole(self, messages: Sequence[Message], **options: Any) -> str:
+        """Empty if the template refuses them."""
+        if self.history.needs_thought:
+            messages = [{**dict.fromkeys(THOUGHT_FIELDS, ""), **each} for each in messages]
+        if self.history.needs_parts:
+            messages = [
+                {**each, "content": [{"type": "text", "text": each["content"]}]}
+                if isinstance(each["content"], str)
+                else each
+                for each in messages
+            ]
+        try:
+            return self.template.render(messages, **{"tools": [] if self.history.needs_tools else None} | options)
+        except Exception:  # a template may raise anything
+            return ""
+
+    def after_question(self, *messages: Message, **options: Any) -> str:
+        """Coded."""
+        return self.special.coded(self.whole([user(QUESTION), *messages], **options).rpartition(QUESTION)[2])

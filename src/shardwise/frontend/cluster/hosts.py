@@ -1,0 +1,150 @@
+"""What the caller asks of a cluster's hosts before their ranks load: their devices, and their own checkpoint."""
+
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from shardwise import native
+from shardwise.checkpoint.digests import FileState, digests_of, files_behind, kept, key_of
+from shardwise.config import Options
+from shardwise.distributed.host_agent import AgentClient
+from shardwise.errors import ShardwiseError
+from shardwise.host import Host
+from shardwise.models.identity import checksum_of, first_difference, settings_of, whole_checksum_of
+from shardwise.planning.devices import AvailableDevices, Machine, memory_on
+from shardwise.planning.layout import ModelWeights
+from shardwise.planning.model_config import ModelConfig
+from shardwise.protocol.job import DecoderJob
+from shardwise.tensors.sources import TensorSource
+
+
+class Grant(NamedTuple):
+    """What one host was given to do."""
+
+    ranks: range
+    model: str  # as that host names it
+    cpus: float | None = None  # that Ray has set aside
+
+
+class Copy(NamedTuple):
+    """A host's own checkpoint."""
+
+    tensors: Mapping[str, TensorSource]
+    identity: dict[str, Any]  # its settings, and a sample of each tensor
+    digests: list[str]  # of its weight files
+
+    @staticmethod
+    def of(contents: ModelWeights) -> "Copy":
+        tensors = contents.tensors or {}
+        checksums = {name: [tensor.shape, checksum_of(tensor)] for name, tensor in tensors.items()}
+        identity = settings_of(contents.description) | {"number of tensors": len(tensors)} | checksums
+        return Copy(tensors, identity, sorted(digests_of(map(FileState.of, files_behind(tensors)))))
+
+    def first_difference(self, theirs: "Copy", node: AgentClient) -> str | None:
+        if (entry := first_difference(self.identity, theirs.identity)) or self.digests == theirs.digests:
+            return entry
+        # Other files may hold the same values, as after a save with another shard size.
+        answer = node.start(_whole_checksums, theirs.tensors)
+        return first_difference(_whole_checksums(self.tensors), answer.result())
+
+
+@dataclass(frozen=True)
+class ClusterSite(AvailableDevices):
+    obstacles: Sequence[str] = ()
+
+    @property
+    def obstacle(self) -> str | None:
+        return next(iter(self.obstacles), None)
+
+
+@dataclass
+class Cluster:
+    grants: dict[AgentClient, Grant]
+    devices: str  # that the hosts may use
+    close: Callable[[], None]
+    _reading: list[Future[list[Copy]]] = field(default_factory=list)
+
+    @property
+    def nodes(self) -> dict[AgentClient, range]:
+        return {node: grant.ranks for node, grant in self.grants.items()}
+
+    def survey(self, options: Options) -> AvailableDevices:
+        options = replace(options, devices=self.devices)
+        answers = [node.start(_survey, for_a_host(options, len(each.ranks))) for node, each in self.grants.items()]
+        site = ClusterSite([[]], {}, [], machines := list[Machine](), obstacles := list[str]())
+        for index, ((node, grant), answer) in enumerate(zip(self.grants.items(), answers, strict=True)):
+            own, machine, obstacle = answer.result()
+            if machines and ("cpu" in own.choices[0]) != ("cpu" in site.choices[0]):
+                raise ShardwiseError(
+                    f"Only one of the hosts {machines[0].name} and {node.name} has a GPU that can be used. "
+                    'See `shardwise doctor` on each, or give devices="cpu".'
+                )
+            site.choices[0] += own.choices[0]
+            site.cards.extend(own.cards)
+            for device, (free, owner) in own.free_memory.items():
+                site.free_memory[memory_on(index, device)] = free, f"on the host {node.name}, {owner}"
+            quota = min(filter(None, (machine.cpu_quota, grant.cpus)), default=None)
+            machines.append(machine._replace(name=node.name, ranks=grant.ranks, cpu_quota=quota))
+            obstacles += [f"on the host {node.name}, {obstacle}"] if obstacle else []
+        return site
+
+    def start_reading(self, options: Options) -> None:
+        """The hosts find or download their files while the caller does."""
+        own = for_a_host(options, 1)
+        self._reading = [node.start(_read_copies, grant.model, own) for node, grant in self.grants.items()]
+
+    def with_own_files(self, jobs: Sequence[DecoderJob], expected: Sequence[ModelWeights]) -> list[DecoderJob]:
+        """Each rank's job with its host's tensors. `expected` has the caller's model, and then any draft."""
+        ours, placed = list(map(Copy.of, expected)), list[DecoderJob]()
+        for (node, grant), answer in zip(self.grants.items(), self._reading, strict=True):
+            copies = answer.result()
+            for what, own_copy, copy in zip(("checkpoint", "draft"), ours, copies, strict=False):
+                if entry := own_copy.first_difference(copy, node):
+                    raise ShardwiseError(
+                        f"The {what} on the host {node.name} differs from the one here, in its {entry}. "
+                        "Give every host the same files, or the same revision."
+                    )
+            alike = {id(jobs[rank]): jobs[rank] for rank in grant.ranks}
+            own = {key: _reading_from(job, copies) for key, job in alike.items()}
+            placed += [own[id(jobs[rank])] for rank in grant.ranks]
+        return placed
+
+
+def for_a_host(options: Options, ranks: int | str) -> Options:
+    """With whole paths, since its agent may run in another folder."""
+    sources = {"adapter": options.adapter_source(), "draft": options.draft_source()}
+    paths: dict[str, Any] = {name: source.name for name, source in sources.items() if source}
+    if options.cache_dir:
+        paths["cache_dir"] = Path(options.cache_dir).expanduser().absolute()
+    return replace(options, tp=ranks, pp=1, dp=1, cluster=None, shares=None, tokenizer=None, **paths)
+
+
+def _reading_from(job: DecoderJob, copies: Sequence[Copy]) -> DecoderJob:
+    tensors = {name: copies[0].tensors[name] for name in job.plan.tensors}
+    return replace(job, tensors=tensors, draft=job.draft and _reading_from(job.draft, copies[1:]))
+
+
+# These run on the hosts.
+_last_read: deque[ModelWeights] = deque(
+    maxlen=4
+)  # a merged adapter's temporary files must last until the ranks read them
+
+
+def _survey(options: Options) -> tuple[AvailableDevices, Machine, str | None]:
+    site = AvailableDevices.find(options, host := Host())
+    instruction_set = native.instruction_set() if native.is_built() else ""
+    return site, Machine("", range(0), host.cores(), host.cpu_quota(), instruction_set), site.obstacle
+
+
+def _whole_checksums(tensors: Mapping[str, TensorSource]) -> Any:
+    return kept(key_of(tensors), lambda: {name: whole_checksum_of(tensor) for name, tensor in tensors.items()})
+
+
+def _read_copies(model: str, options: Options) -> list[Copy]:
+    blueprint = ModelConfig(model, options, Host(), AvailableDevices([["cpu"]], {}))
+    contents, draft = blueprint.fetch_contents(), blueprint.read_draft()
+    _last_read.append(contents)
+    return [Copy.of(each) for each in (contents, draft and draft.fetch_contents(contents)) if each]

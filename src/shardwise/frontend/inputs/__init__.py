@@ -1,0 +1,1 @@
+"""Reading and checking prompts: text, token ids, embeddings and images."""

@@ -1,0 +1,125 @@
+"""What a request returns, and making it from the ranks' updates."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from shardwise.frontend.chat.parser import Delta
+from shardwise.frontend.chat.protocol import ReplyPlan
+from shardwise.frontend.chat.tools import ToolCall
+from shardwise.frontend.detokenizer import Detokenizer, StopFinder
+from shardwise.protocol.messages import FinishReason, Logprobs, Request, Update
+
+
+@dataclass(frozen=True, kw_only=True)
+class Completion:
+    """One sample for one prompt: the new tokens only. In a stream, a piece of one."""
+
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None  # None in all but a stream's last piece
+    prompt_index: int
+    index: int
+    prompt_token_ids: list[int] = field(repr=False)
+    logprobs: list[Logprobs] | None
+    prompt_logprobs: list[Logprobs | None] | None  # None for the first token
+    drafted: int = 0  # tokens that a draft guessed
+    accepted: int = 0  # those of them that the model would have chosen too
+    reasoning: str | None = None  # a chat's thought, which `text` leaves out
+    tool_calls: list[ToolCall] = field(default_factory=list)
+
+    @property
+    def message(self) -> dict[str, Any]:
+        """To append to the chat."""
+        extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
+        return {"role": "assistant", "content": self.text} | {name: each for name, each in extras.items() if each}
+
+
+def join(pieces: Sequence[Completion]) -> Completion:
+    first = pieces[0]
+    return replace(
+        first,
+        text="".join(piece.text for piece in pieces),
+        token_ids=[token for piece in pieces for token in piece.token_ids],
+        finish_reason=pieces[-1].finish_reason,
+        logprobs=first.logprobs and [entry for piece in pieces for entry in piece.logprobs or ()],
+        drafted=sum(piece.drafted for piece in pieces),
+        accepted=sum(piece.accepted for piece in pieces),
+        reasoning="".join(piece.reasoning or "" for piece in pieces) or None,
+        tool_calls=[call for piece in pieces for call in piece.tool_calls],
+    )
+
+
+@dataclass
+class OutputProcessor:
+    """Runs in the caller. The ranks don't wait for it, so it drops what they made after a stop string."""
+
+    request: Request
+    prompt_index: int
+    stops: Sequence[str]
+    decode: Callable[[list[int]], str]
+    special: Mapping[int, str] = field(default_factory=dict)  # as Detokenizer takes them
+    reply: ReplyPlan | None = None  # for a chat
+    _generated: int = 0
+    _prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
+
+    @property
+    def prompt_ids(self) -> list[int]:
+        """Embeddings have none."""
+        return [] if self.request.embedded else self.request.prompt
+
+    @property
+    def keys(self) -> list[tuple[int, int]]:
+        """The prompt index and the index of what it yields."""
+        return [(self.prompt_index, self.request.index)]
+
+    def fork(self, index: int) -> "OutputProcessor":
+        """A copy that can go on with other tokens."""
+        shared = {id(each): each for each in (self.request, self.stops, self.decode, self.special, self.reply)}
+        forked = copy.deepcopy(self, shared)
+        forked.request = replace(self.request, index=index)
+        return forked
+
+    def add(self, update: Update) -> Completion | None:
+        self._prompt_logprobs += update.prompt_logprobs
+        if not update.token_ids:
+            return None
+        sampling, is_first = self.request.sampling, not self._generated
+        if is_first:
+            self._begin()
+        self._generated += len(update.token_ids)
+        last = update.finish_reason is not None
+        shown = update.token_ids[:-1] if update.finish_reason == "stop" else update.token_ids
+        may_stop = self._generated > sampling.min_tokens
+        text = self._finder.add(self._text.add(shown, last), last, may_stop)
+        reason = "stop" if self._finder.found else update.finish_reason
+        delta = self._parser.add(text, reason) if self._parser else Delta(content=text)
+        if self._answer_finder:
+            delta.content = self._answer_finder.add(delta.content, reason is not None, may_stop)
+            reason = "stop" if self._answer_finder.found else reason
+        has_prompt_logprobs = is_first and sampling.prompt_logprobs is not None
+        return Completion(
+            text=delta.content,
+            token_ids=update.token_ids,
+            finish_reason=reason,
+            prompt_index=self.prompt_index,
+            index=self.request.index,
+            prompt_token_ids=self.prompt_ids,
+            logprobs=None if sampling.logprobs is None else update.logprobs,
+            prompt_logprobs=self._prompt_logprobs if has_prompt_logprobs else None,
+            drafted=update.drafted,
+            accepted=update.accepted,
+            reasoning=delta.reasoning or None,
+            tool_calls=delta.calls,
+        )
+
+    def _begin(self) -> None:
+        grammar, reply = self.request.sampling.grammar, self.reply
+        is_bound = grammar is not None and grammar.opening is None
+        # A reply is a text of its own, so SentencePiece's space before a first word is no part of it.
+        is_new_text = reply is not None and not reply.is_continued and not is_bound
+        self._text = Detokenizer(self.decode, [] if is_new_text else self.prompt_ids, self.special)
+        self._parser, of_answer = reply and reply.new_parser(is_bound), reply.answer_stops(self.stops) if reply else []
+        self._finder = StopFinder([each for each in self.stops if each not in of_answer])
+        self._answer_finder = StopFinder(of_answer) if of_answer else None

@@ -1,0 +1,103 @@
+"""What goes into a language model's folder: the weights, wherever they are, and the files beside them."""
+
+import copy
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from shardwise.autoshard.handle.messages import ModuleJob
+from shardwise.checkpoint.companions import Companions
+from shardwise.checkpoint.names import refuse_added_biases
+from shardwise.checkpoint.source import EXACT_CLASS
+from shardwise.checkpoint.writer import save_folder
+from shardwise.errors import explained, warn
+from shardwise.frontend import calls
+from shardwise.frontend.engine_client import EngineClient
+from shardwise.models.shard_plan import plan_decoder
+from shardwise.models.spec import ModelSpec
+from shardwise.models.weight_reader import tensors_on_ranks
+from shardwise.planning.model_config import ModelConfig
+from shardwise.protocol.job import DecoderJob
+from shardwise.tensors.sources import TensorSource
+
+
+@dataclass(frozen=True)
+class ModelFiles:
+    """Held in memory, since the source may be gone by the time of a save."""
+
+    config: Any
+    tokenizer: Any
+    generation: Mapping[str, Any]  # generation_config.json, or else config.json
+    code: Companions | None = None  # the model's own, if it runs, and its processor, if it takes images
+
+    def write(self, folder: Path) -> None:
+        from transformers import GenerationConfig
+
+        if self.code:
+            self.code.write(folder)
+        self.config.to_json_file(folder / "config.json")
+        generation = self.generation
+        if "model_type" in generation:
+            generation = {name: value for name, value in generation.items() if name in vars(GenerationConfig())}
+        (folder / "generation_config.json").write_text(json.dumps(generation, indent=2) + "\n")
+        if self.tokenizer is not None:
+            with explained("The tokenizer cannot be saved"):
+                self.tokenizer.save_pretrained(folder)
+            if (path := folder / "tokenizer_config.json").exists():
+                path.write_text(json.dumps(json.loads(path.read_bytes()) | {EXACT_CLASS: True}, indent=2) + "\n")
+
+
+def read_files(blueprint: ModelConfig) -> ModelFiles:
+    code = Companions(blueprint.source, only_code=True) if blueprint.source.runs_own_code(blueprint.config) else None
+    if hasattr(blueprint.config, "vision_config") and blueprint.options.tokenizer is None:
+        code = Companions(blueprint.adapted_source)
+    return ModelFiles(blueprint.config, blueprint.tokenizer, _read_generation(blueprint), code)
+
+
+def _read_generation(blueprint: ModelConfig) -> dict[str, Any]:
+    source, overrides = blueprint.adapted_source.generation_source, blueprint.options.config_overrides or {}
+    settings = source.read_json("generation_config.json")
+    if settings is None:  # older models keep these in their config
+        if doubt := source.doubt("generation_config.json"):
+            warn(f"Stop tokens and sampling defaults come from config.json.{doubt}")
+        settings = source.read_json("config.json") or {}
+    if "eos_token_id" in overrides:
+        settings["eos_token_id"] = overrides["eos_token_id"]
+    return settings
+
+
+def save_from_ranks(
+    client: EngineClient, job: DecoderJob | ModuleJob, files: ModelFiles, folder: str | os.PathLike[str]
+) -> None:
+    client.check_open()
+    if isinstance(job, ModuleJob):
+        from shardwise.autoshard.handle.save import save_module
+        from shardwise.autoshard.modules.skeleton import Skeleton
+
+        save_module(folder, Skeleton.unpickled(job.skeleton).module, job.plan, partial(calls.ask, client), files.write)
+        return
+    tensors = tensors_on_ranks(partial(calls.ask, client), job.description, job.plan, job.codings)
+    save_decoder(folder, job.description, tensors, job.dtype, files)
+
+
+def save_decoder(
+    folder: str | os.PathLike[str],
+    description: ModelSpec,
+    tensors: Mapping[str, TensorSource],
+    dtype: str,
+    files: ModelFiles,
+) -> None:
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    from shardwise.models.families.registry import describe
+
+    config = copy.deepcopy(files.config)
+    config.dtype, config.tie_word_embeddings, config.vocab_size = dtype, description.tied, description.vocabulary
+    refuse_added_biases(sorted(tensors.keys() - plan_decoder(describe(config), [1]).tensors.keys()))
+    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+    vars(config).pop("auto_map", None)  # names code that did not run, and is not copied
+    save_folder(folder, tensors, dict.fromkeys(tensors, dtype), replace(files, config=config).write)

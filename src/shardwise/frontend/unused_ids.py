@@ -1,0 +1,18 @@
+"""Models often have more rows of logits than their tokenizers have tokens. Those ids would give no text."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from shardwise.tensors.dtypes import Array
+
+
+def tokenless_ids(tokenizer: Any, vocabulary: int, eos_ids: Iterable[int]) -> Array:
+    """Mostly padding at the end, but a tokenizer may have gaps too. Without a tokenizer, every id is an answer."""
+    if tokenizer is None:
+        return np.empty(0, np.intp)
+    known = np.array([*tokenizer.get_vocab().values(), *eos_ids], np.intp)
+    is_tokenless = np.ones(vocabulary, bool)
+    is_tokenless[known[known < vocabulary]] = False
+    return np.flatnonzero(is_tokenless)

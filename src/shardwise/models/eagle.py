@@ -1,0 +1,36 @@
+"""One rank's part of an EAGLE head, which guesses a token from the model's features and the token before it."""
+
+from dataclasses import dataclass
+
+from shardwise.backends.interface import Norm, Operations, Projection, Rows
+from shardwise.models.decoder import Layer, Table
+
+
+@dataclass(frozen=True)
+class EagleHead:
+    words: Table
+    hidden: int
+    fusion: Projection | None  # EAGLE 1 and 2: of the embedding and the features
+    feature_norm: Norm | None  # EAGLE-3, whose first layer attends from both
+    is_residual_normed: bool
+    layers: tuple[Layer, ...]
+    final_norm: Norm | None
+    head: Projection
+
+    def forward(self, ops: Operations) -> Rows:
+        """Logits, [outputs, own rows of the head]. It is given features, and shares those that it expects next."""
+        embedded, x = ops.reduce(ops.embed(self.words.matrix, self.words.first)), ops.given(self.hidden)
+        first, *others = self.layers
+        if self.feature_norm:
+            normed = ops.norm(x, self.feature_norm)
+            attending = ops.join(ops.norm(embedded, first.attention_norm), normed)
+            x = normed if self.is_residual_normed else x
+        else:
+            assert self.fusion
+            x = attending = ops.linear(ops.join(embedded, x), self.fusion)
+        x = first.forward_from(ops, x, attending, last=False)
+        for layer in others:
+            x = layer.forward(ops, x, last=False)
+        ops.share(x)
+        x = ops.keep_outputs(x)
+        return ops.linear(ops.norm(x, self.final_norm) if self.final_norm else x, self.head)

@@ -1,0 +1,77 @@
+"""Which function describes which model_type, and the checks that hold for all of them."""
+
+from collections.abc import Callable
+
+from shardwise.errors import ShardwiseError, check_integer, explained
+from shardwise.models.families import bloom, experts, gemma, gpt2, gpt_neox, gptj, llama, opt, phi3
+from shardwise.models.families.common import Config, Unsupported, has_dynamic_rope
+from shardwise.models.spec import ModelSpec
+from shardwise.quantization.registry import reader_for
+
+FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
+    "llama": llama.llama,
+    "mistral": llama.mistral,
+    "ministral": llama.ministral,
+    "mixtral": experts.mixtral,
+    "qwen2": llama.qwen2,
+    "qwen3": llama.qwen3,
+    "qwen3_moe": experts.qwen3_moe,
+    "gemma2": gemma.gemma2,
+    "gemma3_text": gemma.gemma3,
+    "phi3": phi3.phi3,
+    "gpt2": gpt2.gpt2,
+    "gptj": gptj.gptj,
+    "gpt_neox": gpt_neox.gpt_neox,
+    "opt": opt.opt,
+    "bloom": bloom.bloom,
+}
+
+
+def describe(config: Config) -> ModelSpec:
+    _refuse_other_kinds_of_model(config)
+    with explained(f"The {config.model_type} config is not valid"):
+        description = FAMILIES[config.model_type](config)
+    check_sizes(description)
+    return description
+
+
+def lacking_setting(config: Config, max_context: int | None) -> str | None:
+    """What keeps a model of a fast family off the fast decoder."""
+    try:
+        limit = describe(config).context_limit
+    except Unsupported as error:
+        return error.setting
+    except ShardwiseError:  # its own code would do no better, and whoever needs the description reports it
+        return None
+    if max_context and limit and max_context > limit and has_dynamic_rope(config):
+        return f"the rope_type 'dynamic' beyond {limit} tokens"
+    return None
+
+
+def _refuse_other_kinds_of_model(config: Config) -> None:
+    settings = config.to_dict()
+    reader_for(config)
+    if not settings.get("is_causal", True):
+        raise ShardwiseError("The config sets is_causal to false, so the model cannot generate token by token.")
+    if settings.get("use_bidirectional_attention"):
+        raise ShardwiseError(
+            "The config sets use_bidirectional_attention, so the model cannot generate token by token."
+        )
+    for switch in ("add_cross_attention", "per_layer_config"):
+        if settings.get(switch):
+            raise Unsupported(switch)
+
+
+def check_sizes(description: ModelSpec) -> None:
+    for size in ("vocabulary", "hidden", "inner", "heads", "kv_heads", "head_dim", "context"):
+        check_integer(f"The config's {size} size", getattr(description, size), 1)
+    check_integer("The config's number of layers", len(description.layers), 1)
+    for layer in description.layers:
+        if layer.attention.window is not None:
+            check_integer("The config's sliding_window", layer.attention.window, 1)
+    if description.heads % description.kv_heads:
+        raise ShardwiseError(
+            f"The config's {description.heads} heads are not a multiple of its {description.kv_heads} KV heads."
+        )
+    if (rotated := 2 * len(description.layers[0].attention.rotary.frequencies)) > description.head_dim:
+        raise ShardwiseError(f"The config's rotary dimension {rotated} exceeds its head size {description.head_dim}.")

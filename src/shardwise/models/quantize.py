@@ -1,0 +1,42 @@
+"""Which of a decoder's matrices are quantized, and how."""
+
+from collections.abc import Collection, Mapping
+
+from shardwise.errors import InvalidArgument
+from shardwise.models.spec import ModelSpec
+from shardwise.quantization.codes import QuantFormat
+from shardwise.quantization.tensors import QuantizedTensor, RoundedTensor
+from shardwise.tensors.sources import TensorSource
+from shardwise.tensors.views import Transposed
+
+
+def check_kind(kind: str | None, stored: Collection[str]) -> None:
+    if kind and stored and kind not in stored:
+        raise InvalidArgument(
+            f"quantize is {kind!r}, but the checkpoint is {' and '.join(sorted(stored))} already, and rounding twice "
+            "loses accuracy. Leave quantize out, or use the original model."
+        )
+
+
+def codings_of(description: ModelSpec, tensors: Mapping[str, TensorSource], kind: str | None) -> dict[str, QuantFormat]:
+    """Those that the checkpoint has, and with a `kind`, those that loading gives to the other matrices."""
+    stored = {name: each.coding for name, each in tensors.items() if isinstance(each, QuantizedTensor)}
+    if kind is None:
+        return stored
+    layers = [linear.weight for linear in description.layer_linears]
+    check_kind(kind, {stored[name].kind for name in layers if name in stored})
+    # Four bits cost more accuracy in the vocabulary than anywhere else.
+    own = [name for name in (description.embedding, description.head_weight) if name not in description.borrowed]
+    tables = dict.fromkeys(own, QuantFormat("int8" if kind == "int4" else kind))
+    return dict.fromkeys(layers, QuantFormat(kind)) | tables | stored
+
+
+def quantized(
+    description: ModelSpec, tensors: Mapping[str, TensorSource], codings: Mapping[str, QuantFormat]
+) -> dict[str, TensorSource]:
+    transposed = description.transposed_weights
+    return dict(tensors) | {
+        name: RoundedTensor(Transposed(tensors[name], 0, 1) if name in transposed else tensors[name], coding.kind)
+        for name, coding in codings.items()
+        if not isinstance(tensors[name], QuantizedTensor)
+    }

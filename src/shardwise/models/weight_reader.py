@@ -1,0 +1,184 @@
+"""Reading whole tensors back from the ranks, a run of rows at a time.
+
+A tensor has planes, each a table: its "values", or if it is quantized its "codes", "scales", "zeros" and "groups".
+"""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.backends.interface import Backend, Matrix
+from shardwise.models.identity import checksum_of, sampled_rows
+from shardwise.models.spec import ModelSpec
+from shardwise.quantization.codes import BLOCK, QuantFormat, unpack_codes
+from shardwise.quantization.tensors import Arrangement, CodesInBlocks, GroupedTensor
+from shardwise.sharding.ranges import Ranges, total_length
+from shardwise.sharding.tensor_plan import DecoderPlan
+from shardwise.tensors.dtypes import Array
+from shardwise.tensors.sources import TensorSource, whole
+from shardwise.tensors.views import Transposed
+
+_BATCH = 256
+
+
+class Question(NamedTuple):
+    name: str
+    plane: str
+    rows: range
+
+
+class Patch(NamedTuple):
+    """Part of an answer."""
+
+    rows: range
+    columns: slice | Array
+    values: Array
+
+
+class Placing(NamedTuple):
+    """What a rank remembers of an Arrangement, whose source may be gone by the time of a save."""
+
+    kind: str
+    places: slice | Array  # of each column, among the blocks' places
+    groups: Array  # of each block
+
+    @staticmethod
+    def of(coding: QuantFormat, arrangement: Arrangement) -> "Placing":
+        places = slice(len(arrangement.columns)) if arrangement.is_in_order else arrangement.places.astype(np.int32)
+        return Placing(coding.kind, places, arrangement.groups)
+
+
+@dataclass(frozen=True)
+class HeldMatrix:
+    """Where a rank keeps some of a matrix: in a back end's matrix, from `first_row` on."""
+
+    backend: Backend
+    matrix: Matrix
+    first_row: int
+    rows: Ranges
+    columns: range
+    placing: Placing | None  # if it is quantized
+
+    def patches(self, plane: str, wanted: range) -> Iterator[Patch]:
+        columns, placing = slice(self.columns.start, self.columns.stop), self.placing
+        if not self.columns:
+            return
+        if placing and plane == "groups":
+            yield from HeldVector(placing.groups.repeat(BLOCK)[placing.places], (self.columns,)).patches(plane, wanted)
+            return
+        for rows, own in _overlaps(self.rows, wanted, self.first_row):
+            if placing is None:
+                yield Patch(rows, columns, self.backend.read_rows(self.matrix, own))
+            elif plane == "codes":
+                codes = unpack_codes(self.backend.read_blocks(self.matrix, own).codes, placing.kind)
+                yield Patch(rows, columns, codes.reshape(len(rows), -1)[:, placing.places])
+            else:
+                yield Patch(rows, placing.groups, getattr(self.backend.read_blocks(self.matrix, own), plane))
+
+
+@dataclass(frozen=True)
+class HeldVector:
+    values: Array
+    rows: Ranges
+
+    def patches(self, plane: str, wanted: range) -> Iterator[Patch]:
+        for rows, own in _overlaps(self.rows, wanted, 0):
+            yield Patch(rows, slice(1), self.values[own.start : own.stop, None])
+
+
+def _overlaps(held: Ranges, wanted: range, first: int) -> Iterator[tuple[range, range]]:
+    """The rows that are in both: as the whole tensor counts them, and as the rank does."""
+    for run in held:
+        if both := range(max(run.start, wanted.start), min(run.stop, wanted.stop)):
+            yield both, range(first + both.start - run.start, first + both.stop - run.start)
+        first += len(run)
+
+
+Ask = Callable[[Question], list[list[Patch]]]  # gives each rank's answer
+
+
+@dataclass(frozen=True)
+class _Plane:
+    ask: Ask
+    name: str
+    plane: str
+    shape: tuple[int, ...]
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        rows, columns = selection
+        table = np.concatenate([self._read_run(run) for run in rows])
+        return np.concatenate([table[:, run.start : run.stop] for run in columns], 1)
+
+    def _read_run(self, rows: range) -> Array:
+        patches = [patch for answer in self.ask(Question(self.name, self.plane, rows)) for patch in answer]
+        table = np.zeros((len(rows), self.shape[1]), patches[0].values.dtype)
+        for patch in patches:
+            table[patch.rows.start - rows.start : patch.rows.stop - rows.start, patch.columns] = patch.values
+        return table
+
+
+@dataclass(frozen=True)
+class _Line:
+    """A plane of one column, as a vector or a scalar."""
+
+    plane: _Plane
+    shape: tuple[int, ...]
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        rows = selection[0] if selection else (range(1),)
+        return self.plane.read([rows, (range(1),)]).reshape(list(map(total_length, selection)))
+
+
+def tensors_on_ranks(
+    ask: Ask, description: ModelSpec, plan: DecoderPlan, codings: Mapping[str, QuantFormat]
+) -> dict[str, TensorSource]:
+    transposed = description.transposed_weights
+
+    def tensor(name: str, shape: tuple[int, ...]) -> TensorSource:
+        held = _by_outputs(ask, name, shape[::-1] if name in transposed else shape, codings.get(name))
+        return Transposed(held, 0, 1) if name in transposed and name not in codings else held
+
+    return {name: tensor(name, planned.shape) for name, planned in plan.tensors.items()}
+
+
+def checksums_on_ranks(
+    ask: Callable[[list[Question]], list[list[list[Patch]]]],
+    description: ModelSpec,
+    plan: DecoderPlan,
+    codings: Mapping[str, QuantFormat],
+) -> dict[str, int]:
+    """The same at any layout. It asks about many tensors at once, since a busy model answers only between steps."""
+    transposed = description.transposed_weights
+    shapes = [(name, each.shape[:: -1 if name in transposed else 1]) for name, each in plan.tensors.items()]
+    checksums: dict[str, int] = {}
+    for batch in (shapes[start : start + _BATCH] for start in range(0, len(shapes), _BATCH)):
+        questions = [each for name, shape in batch for each in _questions(name, shape, codings.get(name))]
+        answers = dict(zip(questions, map(list, zip(*ask(questions), strict=True)), strict=True))
+        for name, shape in batch:
+            checksums[name] = checksum_of(_by_outputs(answers.__getitem__, name, shape, codings.get(name)))
+    return checksums
+
+
+def _questions(name: str, shape: tuple[int, ...], coding: QuantFormat | None) -> list[Question]:
+    planes = ["codes", "scales", *["zeros"] * coding.has_zeros] if coding else ["values"]
+    groups = [Question(name, "groups", range(shape[1]))] if coding else []
+    return groups + [Question(name, plane, rows) for plane in planes for rows in sampled_rows(shape)]
+
+
+def _by_outputs(ask: Ask, name: str, shape: tuple[int, ...], coding: QuantFormat | None) -> TensorSource:
+    """A matrix as [outputs, inputs], which is how the ranks hold it."""
+    if len(shape) < 2:
+        return _Line(_Plane(ask, name, "values", (math.prod(shape), 1)), shape)
+    return _grouped(ask, name, shape, coding) if coding else _Plane(ask, name, "values", shape)
+
+
+def _grouped(ask: Ask, name: str, shape: tuple[int, ...], coding: QuantFormat) -> GroupedTensor:
+    outputs, inputs = shape
+    groups = _Line(_Plane(ask, name, "groups", (inputs, 1)), (inputs,))
+    by_group = outputs, int(groups.read(whole([inputs])).max()) + 1
+    codes = CodesInBlocks(_Plane(ask, name, "codes", shape), coding.kind)
+    zeros = _Plane(ask, name, "zeros", by_group) if coding.has_zeros else None
+    return GroupedTensor(shape, coding, codes, _Plane(ask, name, "scales", by_group), zeros, groups)

@@ -1,0 +1,209 @@
+"""What is known about a rank's part of a module on a mesh."""
+
+import contextlib
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from shardwise.distributed.mesh import Mesh
+from shardwise.errors import InvalidArgument
+from shardwise.nn.cuts import Cut, Cuts, Logits, divide
+from shardwise.nn.gradients import average_gradients, correction, has_users_hooks, hook_gradient, is_corrected
+from shardwise.nn.grid import stream_cuts
+from shardwise.nn.input_check import Samples
+from shardwise.nn.layers import find_layers
+from shardwise.nn.randomness import Streams
+from shardwise.nn.sharded import Sharded, as_parts, current, cuts_of, part_for, shape_of
+from shardwise.parts import as_local
+from shardwise.parts.adjoints import keeping_mark, summed
+from shardwise.parts.dispatch import OF_MODEL
+from shardwise.parts.parameters import mark_parameter
+from shardwise.parts.placements import Slices, Slicing
+from shardwise.sharding.plan import Plan
+from shardwise.sharding.regions import Split, extent, join, owner_of
+
+ATTRIBUTE = "_shardwise"
+
+
+@contextlib.contextmanager
+def _unwatched() -> Iterator[None]:
+    """A sum over the ranks is no operation of the model's."""
+    with torch._C.DisableTorchFunction():
+        yield
+
+
+@dataclass
+class MeshState:
+    mesh: Mesh
+    device: str
+    splits: dict[str, Split]
+    plan: Plan | None = None  # None for a model that is made of parallel layers
+    blocks: dict[str, Cuts] = field(default_factory=dict)  # how a grid divides the plan's slices further
+    holders: dict[str, tuple[int, ...]] = field(default_factory=dict)  # see `stages_of`
+    model: Any = field(default=None, repr=False)
+    stage: Any = None  # with pp above 1
+    outline: Any = None  # the whole module, on the meta device
+    add_files: Callable[[Path], object] | None = None  # its tokenizer and the like
+    untrained: list[str] = field(default_factory=list)
+    splits_loss: bool = False
+    divided_sums: set[str] = field(default_factory=set)  # modules whose sums stay divided among those who add them
+    takes_any_batch: bool = False  # on a grid; the rows of one that does not fit then stay together
+    lora: Any = None
+    replicas: Any = None  # once it is prepared
+    is_half_prepared: bool = False
+    steps_on_wholes: bool = False  # whether the optimizer must see its parameters as all other code does
+    open_forwards: int = 0
+    _is_entered: bool = False
+    _averaged_pass: int = -1
+
+    @property
+    def streams(self) -> Streams:
+        return Streams(self.mesh, self.device)
+
+    @property
+    def is_running(self) -> bool:
+        return self._is_entered or torch._C._current_graph_task_id() != -1  # checkpointed layers run again in backward
+
+    @contextlib.contextmanager
+    def entered(self, is_training: bool, inputs: Samples, is_divided: bool = False) -> Iterator[None]:
+        self._is_entered = True
+        try:
+            with self.streams.entered(is_training, inputs, is_divided):
+                yield
+        finally:
+            self._is_entered = False
+
+    def stages_of(self, name: str) -> Sequence[int]:
+        """Those that hold a tensor. The first has the values to save."""
+        return self.holders.get(name, range(self.mesh.pp))
+
+    def modules_of_style(self, style: str) -> set[str]:
+        return {owner_of(name) for name, split in self.splits.items() if split.style == style}
+
+    def correct_gradient(self, name: str, parameter: Tensor) -> None:
+        if is_corrected(parameter):
+            return
+        if self.plan and self.mesh.tp > 1:  # parallel layers see to their own
+            cut_by = [cut.line for cut in self.blocks.get(name, ())]
+            hook_gradient(parameter, correction(self.splits.get(name), self.mesh, cut_by))
+        if self.mesh.dp > 1:
+            hook_gradient(parameter, partial(self._between_replicas, parameter))
+        vars(parameter)[OF_MODEL] = bool(self.plan and self.mesh.tp > 1) + (self.mesh.dp > 1)
+
+    def _between_replicas(self, parameter: Tensor, gradient: Tensor) -> Tensor:
+        """Where the replicas have computed a loss together, DDP may not have seen it, or not be there yet."""
+        replicas, task = self.mesh._replicas, torch._C._current_graph_task_id()
+        if replicas.backward_pass != task:
+            return gradient
+        try:
+            torch._C._will_engine_execute_node(torch._C._current_autograd_node())
+        except RuntimeError:  # for a leaf, only in `torch.autograd.grad`, whose results never reach `.grad`
+            return replicas.sum(gradient) / replicas.size
+        if self._averaged_pass != task:
+            self._averaged_pass, queue = task, torch.autograd.Variable._execution_engine.queue_callback
+            queue(lambda: queue(self._average))  # behind DDP's and FSDP's, which may be queued later
+        return replicas.sum(gradient) / replicas.size if has_users_hooks(parameter) else gradient
+
+    @as_local()
+    def _average(self) -> None:
+        if self.replicas:
+            self.replicas.after_shared_backward()
+            return
+        parameters = dict(self.model.named_parameters())
+        names = {name for name, each in parameters.items() if each.grad is not None}
+        average_gradients(parameters, names, self.mesh._replicas)
+
+    @as_local()
+    def mark(self, name: str, tensor: Tensor, readers: tuple[nn.Module, ...] = (), rows: Slicing | None = None) -> None:
+        """So that code outside the model sees it whole. `rows` is how ZeRO divides it further."""
+        heads, split, steps = self.mesh._heads, self.splits.get(name), []
+        if split and split.ranges and heads.size > 1:
+            planned = self.plan._weights.get(name) if self.plan else None
+            size = planned.shape[split.axis] if planned else extent(split.ranges)
+            steps.append(Slicing(heads, split.axis, split.ranges, size))
+        for cut in self.blocks.get(name, ()):
+            steps.append(Slicing(cut.line, cut.axis, tuple((run,) for run in cut.runs), cut.size))
+        first_of = heads if split and split.style == "once" and heads.size > 1 else None
+        if steps or first_of or rows or self.stage:
+            steps += filter(None, [rows])
+            mark_parameter(
+                tensor, Slices(tuple(steps), first_of, not self.plan and not rows, bool(self.stage)), readers
+            )
+
+    def mark_all(self, model: nn.Module, rows_of: Callable[[Tensor], Slicing | None] = lambda _: None) -> None:
+        """A head or a table is sliced only for its own layer, since other code often reads it."""
+        tables, names = self.modules_of_style("embedding") | self.modules_of_style("gathered"), defaultdict(list)
+        for path, module in model.named_modules():
+            for name, tensor in (module._parameters | module._buffers).items():
+                if tensor is not None:
+                    names[tensor].append(join(path, name))
+        for tensor, own in names.items():
+            owners = set(map(owner_of, own))
+            readers = tuple(map(model.get_submodule, owners)) if owners & tables else ()
+            self.mark(next((each for each in own if each in self.splits), own[0]), tensor, readers, rows_of(tensor))
+
+    def reduce(self, own: Tensor, site: str, is_statistic: bool = False, /) -> Any:
+        if not is_statistic:
+            self.streams.turn(is_split=False)
+        return keeping_mark(lambda each: self._reduce(each, site), own)
+
+    def defer(self, own: Tensor, split: Split) -> Any:
+        return keeping_mark(lambda each: self._defer(each, split), own)
+
+    @_unwatched()
+    def _reduce(self, term: Tensor, site: str) -> Any:
+        heads, term = self.mesh._heads, current(term)
+        with as_parts():
+            cuts = self.stream_cuts(shape_of(term)) if site in self.divided_sums else cuts_of(term)
+            others = tuple(cut for cut in cuts if cut.line is not heads)
+            own, last = part_for(term, others), next((cut for cut in cuts if cut.line is heads), None)
+            return Sharded.of(last.summed(own) if last else summed(heads, own), cuts, self.streams)
+
+    @_unwatched()
+    def _defer(self, own: Tensor, split: Split) -> Any:
+        heads, runs = self.mesh._heads, tuple(run for ranges in split.ranges for run in ranges)
+        is_in_order = len(runs) == heads.size and all(a.stop == b.start for a, b in pairwise(runs))
+        gives_loss = self.splits_loss and torch.is_grad_enabled()
+        if not (gives_loss or self.mesh._is_grid) or not is_in_order or min(map(len, runs)) < 2:
+            return None
+        own = current(own)
+        with as_parts():
+            rows = tuple(cut for cut in cuts_of(own) if cut.axis < own.ndim - 1)
+            classes = Cut(own.ndim - 1, heads, runs, logits=Logits() if gives_loss else None)
+            own = part_for(own, rows)
+            return Sharded.of(own.view_as(own), (*rows, classes), self.streams)
+
+    def stream_cuts(self, shape: Sequence[int]) -> Cuts:
+        """Of the residual stream: a grid's, or else by position."""
+        if self.mesh._is_grid:
+            return stream_cuts(shape, self.mesh)
+        is_long = len(shape) == 3 and shape[1] >= 2 * self.mesh.tp
+        return divide(1, shape[1], [self.mesh._heads]) if is_long and torch.is_grad_enabled() else ()
+
+
+def placement_of(model: object) -> MeshState:
+    if not isinstance(model, nn.Module):
+        raise InvalidArgument(
+            f"Give the module that shardwise.load(..., mesh=mesh) returns, not a {type(model).__name__}."
+        )
+    if ATTRIBUTE not in vars(model):
+        if any(ATTRIBUTE in vars(each) for each in model.modules()):
+            raise InvalidArgument(
+                f"{type(model).__name__} wraps a module that is on a mesh. Give that module itself, or split the "
+                "whole with shardwise.parallelize. For LoRA, use shardwise.train.add_lora."
+            )
+        mesh, splits = find_layers(model)
+        if mesh is None:
+            raise InvalidArgument(
+                f"{type(model).__name__} is not on a mesh. Give mesh= to shardwise.load or shardwise.parallelize."
+            )
+        vars(model)[ATTRIBUTE] = MeshState(mesh, str(next(model.parameters()).device), splits, model=model)
+    placed: MeshState = vars(model)[ATTRIBUTE]
+    return placed

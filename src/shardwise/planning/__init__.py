@@ -1,0 +1,1 @@
+"""Caller: choosing devices and a layout, with memory budgets and time estimates."""

@@ -1,0 +1,113 @@
+"""The `draft` option, where it names weights: finding them, and checking that they suit the model."""
+
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+from shardwise.checkpoint.catalog import read_catalog
+from shardwise.errors import InvalidArgument, ShardwiseError, warn
+from shardwise.models.families import eagle
+from shardwise.models.spec import ModelSpec
+from shardwise.planning.layout import ModelWeights
+from shardwise.planning.model_config import ModelConfig
+from shardwise.quantization.tensors import QuantizedTensor
+
+_PLACEHOLDER = re.compile(r"<\|?(reserved|unused|dummy|placeholder)\w*\d\|?>|\[(PAD|unused|control_)\d+\]")
+_LEAST_COMMON = 0.9  # of the larger vocabulary
+
+
+class DraftConfig:
+    """Making one fetches no weights."""
+
+    def __init__(self, model: ModelConfig, name: str) -> None:
+        of_the_model: dict[str, Any] = dict.fromkeys(
+            ["revision", "subfolder", "adapter", "config_overrides", "tokenizer"]
+        )
+        options = replace(model.options, trust_remote_code=False, **of_the_model)
+        self._own = ModelConfig(name, options, model.host, model.site)
+        with self._blamed():
+            source = self._own.source
+            self._settings = {} if source.is_gguf else source.read_json("config.json") or {}
+            self._is_named_head = eagle.is_named_head(self._settings)
+            if not self._is_named_head:
+                self._check_as_model(model)
+        self._context = model.options.max_context or model.description.context
+
+    @property
+    def is_size_known(self) -> bool:
+        return self._is_named_head or (bool(self._own.dtype) and not self._is_quantized)
+
+    def expected_contents(self, model: ModelWeights) -> ModelWeights:
+        """Without a download."""
+        with self._blamed():
+            if self._seems_head(model.description):
+                return ModelWeights(eagle.expected_head(self._settings, model.description), model.dtype, model.quantize)
+            return self._own.expected_contents()
+
+    def fetch_contents(self, model: ModelWeights) -> ModelWeights:
+        with self._blamed():
+            catalog = read_catalog(self._own.source, None) if self._is_named_head else self._own.read_catalog()
+            if self._is_named_head or eagle.holds_head(catalog):
+                head, tensors = eagle.match_head(self._settings, catalog, model.description, model.tensors or {})
+                return ModelWeights(head, model.dtype, model.quantize, tensors)  # it shares the model's rows and tables
+            contents = self._own.contents_of(catalog)
+        if (limit := contents.description.context_limit) and limit < self._context:
+            warn(f"The draft's positions end at {limit}, so it guesses badly in longer sequences.")
+        is_quantized = any(isinstance(each, QuantizedTensor) for each in catalog.values())
+        return replace(contents, quantize=None) if is_quantized else contents  # rounding twice would cost guesses
+
+    @property
+    def _is_quantized(self) -> bool:
+        return bool(getattr(self._own.config, "quantization_config", None))
+
+    def _check_as_model(self, model: ModelConfig) -> None:
+        """A head whose config does not say what it is passes too."""
+        if not self._own.is_for_fast_decoder:
+            names = self._own.config.architectures or [self._own.config.model_type]
+            reason = f": {obstacle}" if (obstacle := self._own.obstacle_to_decoder) else ""
+            raise InvalidArgument(f"It is no language model of a fast family, but {names[0]}{reason}.")
+        if self._own.tokenizer is not None and model.tokenizer is not None:
+            _check_vocabularies(model.tokenizer.get_vocab(), self._own.tokenizer.get_vocab())
+
+    def _seems_head(self, model: ModelSpec) -> bool:
+        if self._is_named_head or self._own.source.is_gguf:
+            return self._is_named_head
+        if self._own.source.is_folder:
+            with suppress(ShardwiseError):  # it may have only a config
+                return eagle.holds_head(self._own.read_catalog())
+        return [self._settings.get(name) for name in ("num_hidden_layers", "hidden_size")] == [1, model.hidden]
+
+    @contextmanager
+    def _blamed(self) -> Iterator[None]:
+        """Errors about a config or a checkpoint would otherwise seem to be about the model's."""
+        try:
+            yield
+        except ShardwiseError as error:
+            kind = InvalidArgument if isinstance(error, InvalidArgument) else ShardwiseError
+            raise kind(f"The draft {self._own.named_source.name} cannot be used. {error}") from error.__cause__
+
+
+def _check_vocabularies(ours: Mapping[str, int], theirs: Mapping[str, int]) -> None:
+    """Versions of one tokenizer differ in which of the ids that they keep in reserve have been given a meaning."""
+    ours, theirs = ({t: i for t, i in each.items() if not _PLACEHOLDER.fullmatch(t)} for each in (ours, theirs))
+    if difference := _first_difference(ours, theirs):
+        raise InvalidArgument(
+            f"Its tokenizer disagrees with the model's: {difference}. Use a draft with the model's tokenizer, or "
+            'draft="ngram".'
+        )
+
+
+def _first_difference(ours: Mapping[str, int], theirs: Mapping[str, int]) -> str | None:
+    their_tokens = {number: token for token, number in theirs.items()}
+    for token in sorted(ours, key=ours.__getitem__):
+        number = ours[token]
+        if theirs.get(token, number) != number:
+            return f"{token!r} has the id {number} in the model and {theirs[token]} in the draft"
+        if token not in theirs and number in their_tokens:
+            return f"the id {number} is {token!r} in the model and {their_tokens[number]!r} in the draft"
+    if len(ours.keys() & theirs.keys()) < _LEAST_COMMON * max(len(ours), len(theirs)):
+        example = min(ours.keys() ^ theirs.keys())
+        return f"the model has {len(ours)} tokens and the draft {len(theirs)}, and only one of them has {example!r}"
+    return None

@@ -1,0 +1,205 @@
+"""A decoder laid out on devices: each stage's plan, and what each rank needs."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from shardwise.backends.cpu.weight_layout import cache_bytes_per_token
+from shardwise.backends.interface import Capacity
+from shardwise.backends.xla.settings import MOST_GATHERED, MOST_SCORES
+from shardwise.config import Options
+from shardwise.engine.kv_cache.block_pool import Reach
+from shardwise.errors import InvalidArgument
+from shardwise.models.quantize import codings_of
+from shardwise.models.shard_plan import deal_layers, plan_decoder
+from shardwise.models.spec import ModelSpec
+from shardwise.planning.devices import Machine, choose_backend
+from shardwise.planning.memory import PROCESS_BYTES, Footprint, MemoryBudget
+from shardwise.protocol.draft_tree import Kind, SpeculativeConfig, read_shape
+from shardwise.protocol.job import DecoderJob
+from shardwise.quantization.codes import BLOCK
+from shardwise.sharding.tensor_plan import DecoderPlan
+from shardwise.tensors.dtypes import STORAGE
+from shardwise.tensors.sources import TensorSource
+
+_GPU_STEP = (2048, 256)  # tokens and outputs
+_GPU_CACHE_TOKENS = 524_288  # a full batch of 2,048 each; a card's cache takes its memory at once
+_LEAST_ALIGNED_WIDTH = 512
+# As shares of the model's step for one token:
+_CPU_TOKEN_COST, _GPU_TOKEN_COST = 0.08, 0.01  # each further token
+_DRAFT_OVERHEAD = 0.03  # a draft's step, beyond reading its weights
+_MOST_ASKED_DRAFT_COST = 0.5  # so that a draft as large as the model still runs, if the user gave draft_tokens
+
+
+@dataclass(frozen=True)
+class Running:
+    """What was settled for a language model."""
+
+    devices: list[str]
+    dtype: str
+    backend: str
+    vocabulary: int
+    states: list[str]  # the names of the hidden states that a request can ask for
+    parameters: int  # that the ranks read in all
+    wanted_context: int
+    context: int
+    images: Any = None  # as PromptReader takes it
+    embedding_width: int | None = None  # None where prompts cannot be given as vectors
+    hosts: Sequence[str] = ()  # by rank, on a cluster
+    check_caller: Callable[[], None] | None = None  # raises if the caller has patches that the ranks would miss
+
+
+@dataclass(frozen=True)
+class ModelWeights:
+    """A decoder before it is laid out."""
+
+    description: ModelSpec
+    dtype: str
+    quantize: str | None
+    tensors: Mapping[str, TensorSource] | None = None  # None if they are random, or not fetched yet
+
+
+class Layout(MemoryBudget):
+    def __init__(
+        self,
+        model: ModelWeights,
+        devices: list[str],
+        options: Options,
+        draft: ModelWeights | None = None,
+        machines: Sequence[Machine] = (),
+    ) -> None:
+        """The cache is split by position only if `options` says so in as many words."""
+        description, dtype, self.contents = model.description, model.dtype, model
+        super().__init__(dtype, devices, options, description.context, description.context_limit, machines)
+        self.description, self.backend = description, choose_backend(options, devices)
+        self.codings = codings_of(description, model.tensors or {}, model.quantize)
+        self.kv_dtype = dtype if options.kv_dtype == "auto" else options.kv_dtype
+        self.grid = grid = options.grid_of(len(devices))
+        self.spread = grid.tp if options.cache_split == "positions" else 1
+        if self.backend == "cuda" and "cpu" not in devices:
+            self.step = _GPU_STEP
+            self._wanted_tokens = max(self.context, min(self.step[1] * self.context, _GPU_CACHE_TOKENS))
+        # Shorter steps, so that even one prompt keeps several stages busy.
+        tokens, outputs = self.step
+        self.step = min(tokens, max(tokens // grid.pp, outputs)), outputs
+        self.plan, self.stages = self._plans(options)
+        self.draft = draft and Layout(draft, devices, replace(options, max_context=None, expert_parallel=False))
+        self.reach = None if draft else Reach.of(options.sparsity, description.window, self.block_tokens)
+        self.footprints = [each + Footprint(0, PROCESS_BYTES[self.backend], 0) for each in self._held()] * grid.dp
+
+    @property
+    def parameters(self) -> int:
+        """That the ranks read in all."""
+        own = self.grid.dp * sum(plan.parameters_held(rank) for plan in self.stages for rank in range(plan.ranks))
+        return own + (self.draft.parameters if self.draft else 0)
+
+    def job(self, capacity: Capacity, plan: DecoderPlan | None = None) -> DecoderJob:
+        """For one of the stages, or by default for the whole model."""
+        plan, found = plan or self.plan, self.contents.tensors
+        tensors = None if found is None else {name: found[name] for name in plan.tensors}
+        codings = {name: coding for name, coding in self.codings.items() if name in plan.tensors}
+        job = DecoderJob(self.description, plan, tensors, codings, self.dtype, self.kv_dtype, capacity, self.reach)
+        if self.draft:
+            of_draft = replace(capacity, starts_as_zeros=bool(self.draft.description.eagle))
+            job = replace(job, draft=replace(self.draft.job(of_draft), speculation=None))
+        return replace(job, speculation=self._speculation())
+
+    def bytes_of(self, name: str, shape: tuple[int, ...]) -> int:
+        if name in self.codings:
+            return math.prod(shape) * self.codings[name].block_bytes // BLOCK
+        return math.prod(shape) * (STORAGE[self.dtype].itemsize if len(shape) == 2 else 4)
+
+    def _plans(self, options: Options) -> tuple[DecoderPlan, list[DecoderPlan]]:
+        """Of the whole model on the first stage's ranks, and of each stage."""
+        model, (tp, pp, _) = self.description, self.grid
+        if pp > len(model.layers):
+            raise InvalidArgument(f"pp is {pp}, but the model has only {len(model.layers)} layers. Use fewer stages.")
+        if options.expert_parallel and not model.experts_per_token:
+            raise InvalidArgument("expert_parallel needs a mixture of experts, and this model has none. Leave it out.")
+        # A GPU reads rows several times as fast when they are aligned.
+        is_in_blocks = self.codings or (self.backend == "cuda" and model.inner >= _LEAST_ALIGNED_WIDTH)
+        shares = [options.shares_of(tp * pp)[ranks.start : ranks.stop] for ranks in self.grid.stages[:pp]]
+
+        def plan(own: Sequence[float], layers: range | None) -> DecoderPlan:
+            return plan_decoder(model, own, BLOCK if is_in_blocks else 1, layers, options.expert_parallel)
+
+        whole = plan(shares[0], None)
+        if pp == 1:
+            return whole, [whole]
+        costs = [self._bytes_for_a_token(plan([1], range(layer, layer + 1))) for layer in range(len(model.layers))]
+        return whole, list(map(plan, shares, deal_layers(costs, list(map(sum, shares)))))
+
+    def _speculation(self) -> SpeculativeConfig | None:
+        if self._options.draft is None:
+            return None
+        kind: Kind = "ngram"
+        asked, cost = self._options.draft_tokens, 0.0
+        if self.draft:
+            draft, head = self.draft.description, self.description.head_weight
+            kind, read = "eagle" if draft.eagle else "model", self.draft._bytes_for_a_token(self.draft.plan)
+            if draft.head_weight in draft.borrowed:
+                read += self.bytes_of(head, self.plan.tensors[head].shape)
+            cost = read / self._bytes_for_a_token(self.plan) + _DRAFT_OVERHEAD
+            cost = cost if asked is None else min(cost, _MOST_ASKED_DRAFT_COST)
+        token_cost = _CPU_TOKEN_COST if "cpu" in self.devices or self.backend == "xla" else _GPU_TOKEN_COST
+        return SpeculativeConfig(kind, read_shape(asked, kind), cost, token_cost)
+
+    def _bytes_for_a_token(self, plan: DecoderPlan) -> float:
+        """Of weights, that a step reads."""
+        model = self.description
+        shares = dict.fromkeys([model.embedding, model.position_table], 0.0)
+        if plan.is_last:
+            shares[model.head_weight] = 1.0
+        for layer in (layer for layer in model.layers[plan.layers.start : plan.layers.stop] if layer.router):
+            weights = [each.weight for mlp in layer.mlps for each in mlp.linears]
+            shares |= dict.fromkeys(weights, model.experts_per_token / len(layer.mlps))
+        return sum(shares.get(name, 1) * self.bytes_of(name, each.shape) for name, each in plan.tensors.items())
+
+    def _held(self) -> list[Footprint]:
+        """By each rank of a replica, with the draft."""
+        if self.backend == "xla":
+            own = [self._padded_footprint()] * self.grid.tp
+        else:
+            own = [self._footprint(plan, rank) for plan in self.stages for rank in range(plan.ranks)]
+        return [ours + theirs for ours, theirs in zip(own, self.draft._held(), strict=True)] if self.draft else own
+
+    def _padded_footprint(self) -> Footprint:
+        """Of an XLA device, which holds as much of each tensor and each cache as any other."""
+        model, plan, ranks = self.description, self.plan, range(self.grid.tp)
+        by_layer = list(zip(*(own["heads"] for own in plan.attributes), strict=True))
+        kv_heads = [max(len(model.kv_heads_read_by(run)) for run in runs) for runs in by_layer]
+        queries = max(kv_heads) * model.heads // model.kv_heads
+        # The keys and values that a program gathers, and two copies of its scores.
+        gathered = min(max(MOST_GATHERED, self.context), self.step[1] * self.context)
+        scores = queries * min(MOST_SCORES, self.step[0] * self.context)
+        attention = 2 * gathered * max(kv_heads) * model.head_dim + 2 * scores
+        return Footprint(
+            weights=sum(
+                max(self.bytes_of(name, each.local_shape(rank)) for rank in ranks)
+                for name, each in plan.tensors.items()
+            ),
+            working=max(self._footprint(plan, rank).working for rank in ranks) + 4 * attention,
+            cache_per_token=cache_bytes_per_token(sum(kv_heads), model.head_dim, self.kv_dtype),
+        )
+
+    def _footprint(self, plan: DecoderPlan, rank: int) -> Footprint:
+        model = self.description
+        heads, inner = (plan.attributes[rank][name] for name in ("heads", "inner"))
+        if self.spread > 1:
+            heads = [range(model.heads)] * len(heads)
+        kv_heads = sum(len(model.kv_heads_read_by(run)) for run in heads)
+        widths = 5 * model.hidden + 3 * max(map(len, heads)) * model.head_dim + 2 * max(map(len, inner))
+        if self.backend == "cuda":  # all of a token's experts run at once
+            widths += model.experts_per_token * (model.hidden + max(map(len, inner)))
+        if model.eagle:  # the features, before they are fused
+            widths += model.eagle.fusion_inputs
+        tokens, outputs = self.step
+        # Of the logits. A device that samples also holds the penalties' history.
+        copies = 6 if self.backend in ("cuda", "xla") else 3
+        words = len(plan.attributes[rank]["words"]) if plan.is_last else 0
+        return Footprint(
+            weights=sum(self.bytes_of(name, each.local_shape(rank)) for name, each in plan.tensors.items()),
+            working=4 * (tokens * widths + copies * outputs * words),
+            cache_per_token=-(-cache_bytes_per_token(kv_heads, model.head_dim, self.kv_dtype) // self.spread),
+        )

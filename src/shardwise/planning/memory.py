@@ -1,0 +1,97 @@
+"""What the ranks need on their devices, and how large a cache then fits."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from shardwise.backends.interface import BLOCK_TOKENS, Capacity
+from shardwise.config import Options
+from shardwise.engine.kv_cache.block_pool import Reach, blocks_for
+from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.planning.devices import FreeMemory, Machine, memories_of
+from shardwise.sharding.sizes import format_bytes
+
+STEP_TOKENS = 512
+STEP_OUTPUTS = 128
+_DEFAULT_CACHE_TOKENS = 65_536  # or one whole context, if that is longer
+_LEAST_CONTEXT = 256  # a model that leaves less room than this counts as not fitting
+# Python with NumPy, and with torch. On a card: the CUDA context, NCCL, cuBLAS, graphs and widened weights.
+# On an XLA device: the compiled programs.
+PROCESS_BYTES = {"cpu": 40_000_000, "reference": 250_000_000, "cuda": 1_000_000_000, "xla": 250_000_000}
+
+
+class NotEnoughMemory(ShardwiseError):
+    pass
+
+
+@dataclass(frozen=True)
+class Footprint:
+    weights: int
+    working: int
+    cache_per_token: int
+
+    def __add__(self, other: "Footprint") -> "Footprint":
+        return Footprint(
+            self.weights + other.weights, self.working + other.working, self.cache_per_token + other.cache_per_token
+        )
+
+
+@dataclass(frozen=True)
+class CacheSize:
+    tokens: int
+    context: int  # the longest sequence: less than the layout's own if the cache is smaller
+    capacity: Capacity
+
+
+class MemoryBudget:
+    """For the fast decoder and for any other language model."""
+
+    def __init__(
+        self,
+        dtype: str,
+        devices: list[str],
+        options: Options,
+        context: int,
+        limit: int | None,
+        machines: Sequence[Machine] = (),
+    ) -> None:
+        self._memories, self.spread = memories_of(devices, machines), 1
+        self.dtype, self.devices, self._options = dtype, devices, options
+        self.footprints: list[Footprint] = []
+        self.context = options.max_context or context
+        self.step = (STEP_TOKENS, STEP_OUTPUTS)
+        self.reach: Reach | None = None
+        self._wanted_tokens = max(self.context, _DEFAULT_CACHE_TOKENS)
+        if self.context > (limit or math.inf):
+            raise InvalidArgument(f"max_context is {self.context}, but the model's positions end at {limit}.")
+
+    @property
+    def block_tokens(self) -> int:
+        return BLOCK_TOKENS * self.spread
+
+    def fit_cache(self, free_memory: FreeMemory, wanted_tokens: int = 0) -> CacheSize:
+        """`wanted_tokens` raises the default size."""
+        asked, block = self._options.kv_cache_tokens, self.block_tokens
+        tokens = blocks_for(asked or max(wanted_tokens, self._wanted_tokens), block) * block
+        ample = self.reach.least_blocks * block if self.reach else self.context  # for a sequence of any length
+        least = tokens if asked else blocks_for(min(self.context, ample, _LEAST_CONTEXT), block) * block
+        for memory in dict.fromkeys(self._memories):
+            ranks = [each for each, own in zip(self.footprints, self._memories, strict=True) if own == memory]
+            weights, per_token = (sum(each.weights for each in ranks), sum(each.cache_per_token for each in ranks))
+            fixed = weights + sum(each.working for each in ranks)
+            free, owner = free_memory[memory]
+            room = int(free * self._options.memory_fraction) - fixed
+            if room < least * per_token:
+                needed = fixed + least * per_token
+                raise NotEnoughMemory(
+                    f"Not enough memory: the model needs {format_bytes(needed)} ({needed:,} bytes), of which "
+                    f"{format_bytes(weights)} are weights and {format_bytes(least * per_token)} a "
+                    f"cache of {least} tokens. {owner[0].upper()}{owner[1:]} leaves {format_bytes(free)} "
+                    f"({free:,} bytes) free, and memory_fraction allows {self._options.memory_fraction:g} of that. "
+                    "Free some memory, or use quantize, a 16-bit dtype, a lower kv_cache_tokens or more devices."
+                )
+            tokens = min(tokens, room // max(1, per_token * block) * block)
+        context = self.context if tokens >= ample else min(self.context, tokens)
+        sparsity = self._options.sparsity
+        capacity = Capacity(*self.step, tokens // block, context=context, sparsity=sparsity, spread=self.spread)
+        return CacheSize(tokens, context, capacity)

@@ -1,0 +1,204 @@
+"""Everything that is settled from the config alone, before any weights are fetched."""
+
+import contextlib
+from dataclasses import replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+from shardwise.checkpoint.adapters.files import Adapter, read_adapter, read_settings
+from shardwise.checkpoint.catalog import read_catalog, stored_dtype
+from shardwise.checkpoint.manifest import check_saved_files
+from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
+from shardwise.config import Options
+from shardwise.errors import InvalidArgument, ShardwiseError, warn
+from shardwise.host import Host
+from shardwise.models.adapters import adapted
+from shardwise.models.quantize import check_kind
+from shardwise.models.shard_plan import plan_decoder
+from shardwise.models.spec import ModelSpec
+from shardwise.models.weight_map import match_checkpoint
+from shardwise.planning.devices import AvailableDevices
+from shardwise.planning.layout import Layout, ModelWeights
+from shardwise.planning.memory import NotEnoughMemory
+from shardwise.quantization.registry import reader_for
+from shardwise.quantization.stored_module import Catalog
+from shardwise.tensors.dtypes import MODEL_DTYPES, dtype_name
+
+if TYPE_CHECKING:
+    from shardwise.planning.draft_config import DraftConfig
+
+
+class ModelConfig:
+    """Making one is quick. The first look at its config imports transformers, which takes seconds."""
+
+    def __init__(self, model: object, options: Options, host: Host, site: AvailableDevices | None = None) -> None:
+        self.options, self.host = options, host
+        self.name = ModelSource.resolve(model)  # to open it again with these options, which may add a subfolder
+        self.named_source = options.source(model)
+        self.adapted_source = options.adapted_source(model)
+        self.site = site or AvailableDevices.find(options, host)
+        self.free_memory = self.site.free_memory
+
+    @property
+    def source(self) -> ModelSource:
+        """That of the config and the weights, also where an adapter was named as the model."""
+        return self.adapted_source.whole
+
+    @property
+    def adapter_sources(self) -> list[ModelSource]:
+        return self.adapted_source.adapters
+
+    @cached_property
+    def config(self) -> Any:
+        if self.source.is_folder and not self.source.is_gguf:
+            check_saved_files(self.source)  # first, since a newer format may have another config
+        return self.source.read_config(dict(self.options.config_overrides or {}))
+
+    def check_adapters(self) -> bool:
+        """Whether there are any. Only their settings are fetched."""
+        if not (sources := self.adapter_sources):
+            return False
+        if self.options.random_weights:
+            raise InvalidArgument("An adapter needs the model's own weights, so it cannot go with random_weights.")
+        if self.source.is_gguf or getattr(self.config, "quantization_config", None):
+            raise InvalidArgument(
+                f"An adapter cannot be merged into {self.source.name}, which is quantized or a GGUF file: rounding "
+                f"again would lose much of it. Give the original model with adapter={sources[0].name!r} (--adapter), "
+                "and quantize if memory is short."
+            )
+        for source in sources:
+            read_settings(source)
+        return True
+
+    @cached_property
+    def adapters(self) -> list[Adapter]:
+        if not self.check_adapters():
+            return []
+        if self.options.adapter is None and self.source in self.adapter_sources:
+            warn(
+                f"{self.source.name} holds an adapter beside its weights, which is applied as in transformers. "
+                f"If it is merged into them already, remove {ADAPTER_CONFIG}."
+            )
+        return list(map(read_adapter, self.adapter_sources))
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        return self.options.read_tokenizer(self.adapted_source, self.config)
+
+    def read_catalog(self, source: ModelSource | None = None) -> Catalog:
+        _ = self.adapters  # a fault in them spares the download of the weights
+        return read_catalog(source.whole if source else self.source, self.config)
+
+    @cached_property
+    def obstacle_to_decoder(self) -> str | None:
+        """Why the model runs on its own code, if it does."""
+        from shardwise.models.families.registry import FAMILIES, lacking_setting
+
+        family = self.config.model_type
+        if self.source.runs_own_code(self.config):
+            return f"this {family} model brings its own code"
+        if family not in FAMILIES:
+            return f"{family} is no fast family"
+        setting = lacking_setting(self.config, self.options.max_context)
+        return setting and f"the fast decoder for {family} lacks {setting}"
+
+    @property
+    def has_fast_description(self) -> bool:
+        return self.obstacle_to_decoder is None
+
+    @property
+    def is_for_fast_decoder(self) -> bool:
+        """Unlike a classifier, say, of the same family."""
+        names = self.config.architectures or ["Model"]
+        return self.has_fast_description and names[0].endswith(("ForCausalLM", "Model"))
+
+    @cached_property
+    def description(self) -> ModelSpec:
+        return _describe(self.config)
+
+    @property
+    def dtype(self) -> str | None:
+        """None if it is that in which the weights are stored."""
+        stated = dtype_name(self.config.dtype) if self.options.dtype == "auto" else self.options.dtype
+        return stated if stated in MODEL_DTYPES else None
+
+    def read_draft(self) -> "DraftConfig | None":
+        if (source := self.options.draft_source()) is None:
+            return None
+        from shardwise.planning.draft_config import DraftConfig  # which imports transformers
+
+        return DraftConfig(self, source.name)
+
+    def expected_contents(self) -> ModelWeights:
+        """From the config alone."""
+        self.check_adapters()
+        return ModelWeights(self.description, self.site.runnable(self.dtype or "float32"), self.options.quantize)
+
+    def fetch_contents(self, weights: ModelSource | None = None) -> ModelWeights:
+        """`weights` has them, if the config's own source does not."""
+        check_kind(self.options.quantize, _stated_kinds(self.config))
+        return self.contents_of(self.read_catalog(weights))
+
+    def contents_of(self, catalog: Catalog) -> ModelWeights:
+        description, tensors = match_checkpoint(self.description, catalog, self._tensors_before_overrides())
+        dtype = self.dtype or stored_dtype(tensors)
+        dtype = self.site.runnable(dtype)
+        for adapter in self.adapters:
+            description, tensors = adapted(description, tensors, adapter, dtype, self._build_module)
+        return ModelWeights(description, dtype, self.options.quantize, tensors)
+
+    def _build_module(self) -> Any:
+        from shardwise.checkpoint.meta_model import build_skeleton
+
+        return build_skeleton(self.source, self.config, "AutoModelForCausalLM", "float32")
+
+    def lay_out(self, model: ModelWeights, draft: ModelWeights | None = None) -> Layout:
+        """On the fewest devices that hold the model and a whole context, or else on all of them."""
+        for devices in self.site.choices:
+            options, tried = self.site.options_on(devices, self.options), []
+            for cache_split in self._cache_splits(model.description, devices):
+                layout = Layout(model, devices, replace(options, cache_split=cache_split), draft, self.site.machines)
+                try:
+                    context = layout.fit_cache(self.free_memory).context
+                except NotEnoughMemory:
+                    context = 0
+                if context == layout.context:
+                    return layout
+                tried.append((min(context, options.kv_cache_tokens or context), layout))  # rounding up is no gain
+        return max(tried, key=lambda each: each[0])[1]
+
+    def _cache_splits(self, model: ModelSpec, devices: list[str]) -> list[str]:
+        """The better first, unless the other allows a longer context. By position takes three more sums a layer."""
+        grid = self.options.grid_of(len(devices))
+        if self.options.cache_split != "auto" or grid.tp <= model.kv_heads:
+            return [self.options.cache_split]
+        are_slow = self.site.splits_a_stage(grid.tp) or set(devices) != {"cpu"}
+        return ["heads", "positions"] if are_slow else ["positions", "heads"]
+
+    def _tensors_before_overrides(self) -> set[str]:
+        """If config_overrides takes away layers or biases, the user means their tensors to go unused."""
+        if self.options.config_overrides:
+            with contextlib.suppress(ShardwiseError):  # the overrides may be what makes the config valid
+                return set(plan_decoder(_describe(self.source.read_config({})), [1]).tensors)
+        return set()
+
+
+def _stated_kinds(config: Any) -> set[str]:
+    """Those that a checkpoint's config promises. Empty where only its tensors can tell."""
+    reader_for(config)  # checks the settings
+    settings = getattr(config, "quantization_config", None) or {}
+    match settings.get("quant_method"):
+        case "awq":
+            return {"int4"}
+        case "gptq":
+            dynamic = [own for pattern, own in (settings.get("dynamic") or {}).items() if not pattern.startswith("-:")]
+            return {f"int{each.get('bits', settings['bits'])}" for each in (settings, *dynamic)}
+        case "fp8" | "fbgemm_fp8":
+            return {"fp8"}
+    return set()
+
+
+def _describe(config: Any) -> ModelSpec:
+    from shardwise.models.families.registry import describe
+
+    return describe(config)

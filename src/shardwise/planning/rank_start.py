@@ -1,0 +1,105 @@
+"""What starting any kind of ranks needs: their places, and showing their progress."""
+
+import gc
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Protocol, TypeVar
+
+from shardwise import native
+from shardwise.config import Options
+from shardwise.distributed.caller.pool import Pool
+from shardwise.distributed.placement import place_ranks
+from shardwise.distributed.rank_setup import RankSetup
+from shardwise.errors import CommunicatorFailed, warn
+from shardwise.host import Host
+from shardwise.planning import xla_devices
+from shardwise.planning.devices import Machine, choose_route
+from shardwise.sharding.grid import Grid
+
+
+class Loading(Protocol):
+    pool: Pool
+    setups: Sequence[RankSetup]
+
+    def wait_until_ready(self, seconds: float) -> bool: ...
+
+
+L = TypeVar("L", bound=Loading)
+
+
+def setups_for(
+    options: Options,
+    host: Host,
+    devices: list[str],
+    backend: str,
+    expected_bytes: int = 0,
+    machines: Sequence[Machine] = (),
+) -> list[RankSetup]:
+    """`expected_bytes` are one replica's."""
+    if native.is_built():
+        native.instruction_set()  # refuses a wrong SHARDWISE_ISA before any rank starts
+    elif "cpu" in devices:
+        warn("The native module was not built, so the slow reference back end runs. See `shardwise doctor`.")
+    route = choose_route(options, devices, machines)
+    if backend == "reference":  # it has no links of its own
+        if route.way != "host" and options.all_reduce != "auto":
+            warn(f"all_reduce={options.all_reduce!r} has no effect: the reference back end sums through host memory.")
+        route = route._replace(way="host")
+    grid = options.grid_of(len(devices))
+    shares, xla = [*options.shares_of(grid.tp * grid.pp)] * grid.dp, None
+    if options.on_xla:
+        grid, shares, devices, xla = Grid(1, 1, 1), [1], ["xla"], xla_devices.settings_for(options, devices)
+    machines = machines or [Machine("", range(grid.ranks), host.cores(), host.cpu_quota())]
+    placements = [
+        placement
+        for each in machines
+        for placement in place_ranks(each.cores, each.cpu_quota, [shares[rank] for rank in each.ranks], options.threads)
+    ]
+    hosts, bytes_per_share = tuple(each.ranks for each in machines), expected_bytes * grid.dp / sum(shares)
+    return [
+        RankSetup(
+            backend, device, placement, native.is_built(), int(bytes_per_share * share), route, rank, grid, hosts, xla
+        )
+        for rank, (device, placement, share) in enumerate(zip(devices, placements, shares, strict=True))
+    ]
+
+
+def on_next_route(setups: Sequence[RankSetup], failure: CommunicatorFailed) -> list[RankSetup]:
+    """For new ranks. Ending a process is the only sure way out of a kernel that hangs."""
+    instead = setups[0].route.fallback()
+    warn(setups[0].route.explain_fallback(instead, failure))
+    return [replace(setup, route=instead) for setup in setups]
+
+
+def finish_loading(ranks: L, parameters: int, restart: Callable[[Sequence[RankSetup]], L]) -> L:
+    """The ranks that are ready in the end. `restart` starts new ones, and gives them the same job."""
+    while True:
+        try:
+            _show_loading(ranks, parameters)
+        except CommunicatorFailed as failure:
+            ranks = restart(on_next_route(ranks.setups, failure))
+        else:
+            return ranks
+
+
+def _show_loading(ranks: Loading, parameters: int) -> None:
+    from huggingface_hub.utils.tqdm import tqdm
+
+    with tqdm(total=parameters, desc="Loading weights", unit="", unit_scale=True, leave=False) as bar:
+        while not ranks.wait_until_ready(0.1):
+            if progress := int(ranks.pool.board.loaded.sum()) - bar.n:
+                bar.update(progress)
+
+
+@contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """Importing torch and transformers makes many lasting objects, and scanning them takes about a second."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

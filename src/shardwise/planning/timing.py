@@ -1,0 +1,166 @@
+"""How long a layout takes to decode on described hardware. docs/cluster-plans.md explains the terms."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardwise.backends.cpu.weight_layout import cache_bytes_per_token
+from shardwise.backends.sparsity import Sparsity
+from shardwise.models.spec import LayerSpec
+from shardwise.planning.devices import Machine
+from shardwise.planning.hardware import Hardware, Link
+from shardwise.planning.layout import Layout
+from shardwise.sharding.tensor_plan import DecoderPlan
+from shardwise.tensors.dtypes import STORAGE
+
+
+class Overheads(NamedTuple):
+    """What the kernels reach of a device's peaks, and fixed costs in seconds."""
+
+    bandwidth_share: float
+    arithmetic_share: float
+    layer: float  # norms, and starting its kernels
+    step: float  # for each stage: passing the order on, and Python
+    request: float  # scheduling and sampling
+
+
+OVERHEADS = {"cpu": Overheads(1.0, 0.7, 10e-6, 300e-6, 100e-6), "cuda": Overheads(0.8, 0.6, 30e-6, 200e-6, 2e-6)}
+
+
+class _Work(NamedTuple):
+    bytes: float = 0
+    flops: float = 0
+
+
+class Timing:
+    """For one replica, whose requests each have `context` tokens."""
+
+    def __init__(
+        self, layout: Layout, hardware: Hardware, machines: Sequence[Machine], context: int, sparsity: Sparsity | None
+    ) -> None:
+        self._layout, self._model, self._hardware = layout, layout.description, hardware
+        self._overheads = OVERHEADS[hardware.kind]
+        self._hosts = [index for index, machine in enumerate(machines) for _ in machine.ranks]  # by rank
+        spans = sparsity.spans([context - 1])[0].tolist() if sparsity else [(0, context)]
+        self._visible_tokens = sum(stop - start for start, stop in spans)
+        self._dense = list(map(self._dense_work, layout.stages))
+
+    def seconds_per_token(self, requests: int) -> float:
+        """In which each of these requests gets one more, on the slowest replica."""
+        grid = self._layout.grid
+        steps = min(grid.pp, requests)  # in flight
+        tokens = requests / steps
+        computing = [self._computing(index, tokens) for index in range(grid.pp)]
+        placings = {self._hosts_by_stage(replica) for replica in grid.replicas}
+        rounds = []
+        for hosts in placings:
+            stages = [
+                seconds + self._summing(plan, tokens, own)
+                for seconds, plan, own in zip(computing, self._layout.stages, hosts, strict=True)
+            ]
+            # A step must go all the way round, and every step must pass the slowest stage.
+            rounds.append(max(sum(stages) + self._hops(hosts, tokens), steps * max(stages)))
+        return max(rounds)
+
+    def _hosts_by_stage(self, replica: range) -> tuple[tuple[int, ...], ...]:
+        """Counted from the replica's first, so that replicas that are placed alike are equal."""
+        hosts, tp = [self._hosts[rank] - self._hosts[replica.start] for rank in replica], self._layout.grid.tp
+        return tuple(tuple(hosts[start : start + tp]) for start in range(0, len(hosts), tp))
+
+    def _computing(self, stage: int, tokens: float) -> float:
+        plan, dense, fixed = self._layout.stages[stage], self._dense[stage], self._overheads
+        work = [_Work(dense.bytes, tokens * dense.flops)]
+        for index, layer in enumerate(self._layers_of(plan)):
+            work += [self._attention(plan, index, layer, tokens), self._experts(plan, index, layer, tokens)]
+        bandwidth = self._hardware.memory_bandwidth * fixed.bandwidth_share
+        flops = self._hardware.flops * fixed.arithmetic_share
+        kernels = sum(_overlapped(each.bytes / bandwidth, each.flops / flops) for each in work)
+        return kernels + len(plan.layers) * fixed.layer + fixed.step + tokens * fixed.request * plan.is_last
+
+    def _dense_work(self, plan: DecoderPlan) -> _Work:
+        """For one token. Ranks wait for each other in every layer, so each tensor counts with its largest part."""
+        model = self._model
+        unread = {model.embedding, model.position_table} - {model.head_weight if plan.is_last else None}
+        experts = [mlp for layer in self._layers_of(plan) if layer.router for mlp in layer.mlps]
+        unread |= {each.weight for mlp in experts for each in mlp.linears}
+        return self._matrices(
+            {
+                name: max(map(tensor.local_shape, range(plan.ranks)), key=math.prod)
+                for name, tensor in plan.tensors.items()
+                if name not in unread and len(tensor.shape) == 2
+            }
+        )
+
+    def _matrices(self, shapes: dict[str, tuple[int, ...]]) -> _Work:
+        size = sum(self._layout.bytes_of(name, shape) for name, shape in shapes.items())
+        return _Work(size, 2 * sum(map(math.prod, shapes.values())))
+
+    def _attention(self, plan: DecoderPlan, index: int, layer: LayerSpec, tokens: float) -> _Work:
+        model, spread = self._model, self._layout.spread
+        runs = [range(model.heads)] if spread > 1 else [held["heads"][index] for held in plan.attributes]
+        kv_heads = max(len(model.kv_heads_read_by(run)) for run in runs)
+        positions = tokens * min(self._visible_tokens, layer.attention.window or math.inf) / spread
+        return _Work(
+            positions * cache_bytes_per_token(kv_heads, model.head_dim, self._layout.kv_dtype),
+            positions * 4 * max(map(len, runs)) * model.head_dim,
+        )
+
+    def _experts(self, plan: DecoderPlan, index: int, layer: LayerSpec, tokens: float) -> _Work:
+        """If tokens choose them at random."""
+        if not layer.router:
+            return _Work()
+        chosen = self._model.experts_per_token / len(layer.mlps)
+        whole = self._matrices({each.weight: plan.tensors[each.weight].shape for each in layer.mlps[0].linears})
+        held, inner = (max(len(own[name][index]) for own in plan.attributes) for name in ("experts", "inner"))
+        part = inner / (layer.inner or self._model.inner)
+        touched = 1 - (1 - chosen) ** tokens  # the chance for each expert
+        read = held * touched
+        if held < len(layer.mlps):  # the busiest rank has more than the mean
+            read = min(held, read + math.sqrt(2 * read * (1 - touched) * math.log(plan.ranks)))
+        return _Work(read * part * whole.bytes, read * tokens * chosen / touched * part * whole.flops)
+
+    def _summing(self, plan: DecoderPlan, tokens: float, hosts: Sequence[int]) -> float:
+        model, layout = self._model, self._layout
+        widths = [model.hidden] * (1 if model.residual == "parallel" else 2)
+        if layout.spread > 1:  # the queries, keys and values; the heads' masses; their results
+            width = model.heads * model.head_dim
+            widths += [width + 2 * model.kv_heads * model.head_dim, layout.spread * model.heads, width]
+        widths *= len(plan.layers)
+        widths += [0] + [model.hidden] * (plan.layers.start == 0) + [0] * plan.is_last  # order, table, samples
+        itemsize = 4 if self._hardware.kind == "cpu" else STORAGE[layout.dtype].itemsize
+        return len(widths) * self._one_sum(tokens * itemsize * sum(widths) / len(widths), hosts)
+
+    def _one_sum(self, size: float, hosts: Sequence[int]) -> float:
+        hardware, count = self._hardware, len(set(hosts))
+        within = _all_reduce(size, max(map(hosts.count, set(hosts))), hardware.link)
+        if hardware.kind == "cpu" and count > 1:  # summed, gathered round the hosts, and handed out
+            return 2 * within + (count - 1) * _message(size, hardware.network)
+        return within + _all_reduce(size, count, hardware.network)
+
+    def _hops(self, hosts: Sequence[Sequence[int]], tokens: float) -> float:
+        """Between the stages' first ranks. The last stage sends only its samples."""
+        if len(hosts) == 1:
+            return 0
+        firsts, hardware = [own[0] for own in hosts], self._hardware
+        sizes = [4 * tokens * self._model.hidden] * (len(hosts) - 1) + [0]
+        return sum(
+            _message(size, hardware.link if sender == receiver else hardware.network)
+            for size, sender, receiver in zip(sizes, firsts, firsts[1:] + firsts[:1], strict=True)
+        )
+
+    def _layers_of(self, plan: DecoderPlan) -> Sequence[LayerSpec]:
+        return self._model.layers[plan.layers.start : plan.layers.stop]
+
+
+def _overlapped(reading: float, arithmetic: float) -> float:
+    """A roofline with a round corner: the longer of the two, and a quarter more where they are equal."""
+    return math.pow(reading**3 + arithmetic**3, 1 / 3)
+
+
+def _message(size: float, link: Link) -> float:
+    return link.latency + size / link.bandwidth
+
+
+def _all_reduce(size: float, members: int, link: Link) -> float:
+    """The latency of a tree, and the traffic of a ring."""
+    return 2 * math.ceil(math.log2(members)) * link.latency + 2 * (members - 1) / members * size / link.bandwidth

@@ -1,0 +1,1 @@
+"""Both sides: the messages between the front end and the engine."""

@@ -1,0 +1,30 @@
+"""What a rank of the fast decoder loads."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from shardwise.backends.interface import Capacity
+from shardwise.engine.kv_cache.block_pool import Reach
+from shardwise.models.spec import ModelSpec
+from shardwise.protocol.draft_tree import SpeculativeConfig
+from shardwise.quantization.codes import QuantFormat
+from shardwise.sharding.tensor_plan import DecoderPlan
+from shardwise.tensors.sources import TensorSource
+
+
+@dataclass(frozen=True)
+class DecoderJob:
+    """A rank's second message."""
+
+    description: ModelSpec
+    plan: DecoderPlan  # of its stage
+    tensors: Mapping[str, TensorSource] | None  # None for random weights
+    codings: dict[str, QuantFormat]
+    dtype: str
+    kv_dtype: str
+    capacity: Capacity
+    reach: Reach | None
+    speculation: SpeculativeConfig | None = None
+    draft: "DecoderJob | None" = None
+    # Ranks that round differently could choose different experts at a near tie, so then the first chooses for all.
+    shares_routes: bool = False

@@ -1,0 +1,54 @@
+"""transformers' settings that bias or ban a token, mostly by the tokens before it."""
+
+import math
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+
+from shardwise.protocol.logit_bias import LogitBias
+from shardwise.tensors.dtypes import Array
+
+
+@dataclass(frozen=True)
+class TokenRules:
+    always: LogitBias | None = None
+    at_start: LogitBias | None = None  # of the output
+    after: Mapping[int, Mapping[tuple[int, ...], LogitBias]] = field(default_factory=dict)  # by length, then by prefix
+    no_repeat_ngram_size: int = 0
+
+    @classmethod
+    def from_generation_config(cls, settings: Mapping[str, Any], eos_ids: Collection[int]) -> Self:
+        """Without `no_repeat_ngram_size`, which a call may set."""
+        biases = {tuple(ids): float(bias) for ids, bias in settings.get("sequence_bias", ())}
+        words = [tuple(ids) for ids in settings.get("bad_words_ids", ()) if len(ids) > 1 or ids[0] not in eos_ids]
+        biases |= dict.fromkeys([*words, *((each,) for each in settings.get("suppress_tokens", ()))], -math.inf)
+        by_prefix: dict[tuple[int, ...], dict[int, float]] = {}
+        for ids, bias in biases.items():
+            by_prefix.setdefault(ids[:-1], {})[ids[-1]] = bias
+        always, after = by_prefix.pop((), None), dict[int, dict[tuple[int, ...], LogitBias]]()
+        for prefix, of_next in by_prefix.items():
+            after.setdefault(len(prefix), {})[prefix] = LogitBias.of(of_next)
+        at_start = dict.fromkeys(settings.get("begin_suppress_tokens", ()), -math.inf)
+        return cls(LogitBias.of(always) if always else None, LogitBias.of(at_start) if at_start else None, after)
+
+    def __bool__(self) -> bool:
+        return bool(self.always) or self.needs_tokens
+
+    @property
+    def needs_tokens(self) -> bool:
+        return bool(self.at_start or self.after or self.no_repeat_ngram_size)
+
+    def add_to(self, scores: Array, words: range, tokens: Sequence[int], is_start: bool) -> None:
+        """`scores` are those of `words`, and `tokens` are the prompt and the output so far."""
+        following = (by_prefix.get(tuple(tokens[-length:])) for length, by_prefix in self.after.items())
+        for bias in filter(None, [self.always, self.at_start if is_start else None, *following]):
+            bias.add_to(scores, words)
+        if 0 < (size := self.no_repeat_ngram_size) <= len(tokens):
+            ids = np.array(tokens)
+            ends = np.arange(size - 1, len(ids))  # of the n-grams so far
+            for back in range(1, size):
+                ends = ends[ids[ends - back] == ids[-back]]
+            banned = ids[ends]
+            scores[banned[(banned >= words.start) & (banned < words.stop)] - words.start] = -math.inf

@@ -1,0 +1,42 @@
+"""FP8 (e4m3) weights, with a scale for each block, each output or the whole matrix."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
+
+from shardwise.quantization.codes import QuantFormat
+from shardwise.quantization.stored_module import Catalog, Parts, Settings, assemble, check_setting
+from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
+from shardwise.quantization.tiles import Tiles, check_block
+from shardwise.quantization.views import Fp8Codes
+from shardwise.tensors.sources import StoredTensor
+from shardwise.tensors.views import ListedView
+
+_E4M3_NAMES = ("F8_E4M3", "float8_e4m3fn")  # in safetensors, and in torch
+
+
+def fp8_reader(settings: Settings) -> Callable[[Catalog], Catalog]:
+    check_setting("fp8", "fmt", settings.get("fmt", "e4m3"), ("e4m3",))
+    check_setting("fp8", "expert_dtype", settings.get("expert_dtype") or "fp8", ("fp8",))
+    if settings.get("weight_block_size") is not None:
+        check_block("weight_block_size", settings["weight_block_size"])
+    return partial(assemble, markers=["weight_scale_inv", "weight_scale"], build=partial(_matrix, settings))
+
+
+def take_fp8(parts: Parts, part: str = "weight", *shapes: tuple[int, ...]) -> ListedView:
+    stored = parts.take(part, _E4M3_NAMES, *shapes)
+    assert isinstance(stored, StoredTensor)
+    return ListedView(Fp8Codes(replace(stored, dtype="uint8"), f"{parts.module}.{part}"), stored.path, "uint8")
+
+
+def _matrix(settings: Settings, parts: Parts) -> GroupedTensor:
+    # Under either name, the scale multiplies the code.
+    part = "weight_scale_inv" if parts.has("weight_scale_inv") else "weight_scale"
+    block = settings.get("weight_block_size", (128, 128) if part == "weight_scale_inv" else None)
+    codes = take_fp8(parts)
+    outputs, inputs = codes.shape
+    is_by_output = parts.catalog[f"{parts.module}.{part}"].shape[:1] == (outputs,)
+    tiles = Tiles(codes.shape, *(block or (1 if is_by_output else outputs, inputs)))
+    scales = parts.take_scales(part, *tiles.stored_shapes)
+    coding, blocks = QuantFormat("fp8", scales.dtype), CodesInBlocks(codes, "fp8")
+    return GroupedTensor(codes.shape, coding, blocks, tiles.by_output(scales), None, tiles.width, codes.path)

@@ -1,0 +1,92 @@
+"""Taking the tensors of a quantized module out of a catalog, checked against each other and the settings."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from shardwise.errors import ShardwiseError
+from shardwise.quantization.tensors import GroupedTensor
+from shardwise.tensors.dtypes import MODEL_DTYPES
+from shardwise.tensors.sources import ListedTensor, TensorSource, whole
+
+Catalog = dict[str, ListedTensor]
+Settings = Mapping[str, Any]
+
+# For rounding activations and the cache, which loses accuracy and does not change what the weights mean.
+_ACTIVATION_PARTS = {
+    *(f"{what}_{part}" for what in ("input", "output", "q", "k", "v") for part in ("scale", "zero_point")),
+    *("kv_scale", "prob_scale", "activation_scale"),
+}
+
+
+def check_setting(method: str, name: str, value: Any, supported: Collection[Any] = ()) -> None:
+    """With no `supported` values, the setting must be off."""
+    is_supported = any(type(value) is type(each) and value == each for each in supported) if supported else not value
+    if not is_supported:
+        stated = name if isinstance(value, dict) else f"{name} {value!r}"
+        ours = f" These are: {', '.join(map(repr, supported))}." if supported else ""
+        raise ShardwiseError(
+            f"The checkpoint is quantized ({method}) with {stated}, which is not supported.{ours} "
+            "Use another checkpoint of the model, or the original with quantize."
+        )
+
+
+def groups_in(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+@dataclass(frozen=True)
+class Parts:
+    catalog: Catalog
+    module: str
+
+    def has(self, part: str) -> bool:
+        return f"{self.module}.{part}" in self.catalog
+
+    def take(self, part: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> ListedTensor:
+        """With no `shapes`, any matrix will do."""
+        name = f"{self.module}.{part}"
+        if name not in self.catalog:
+            raise ShardwiseError(f"The checkpoint lacks {name}, which its quantization_config calls for.")
+        tensor = self.catalog.pop(name)
+        if tensor.dtype not in dtypes:
+            raise self.error(part, tensor, f"has the dtype {tensor.dtype}, not {' or '.join(dtypes)}")
+        if tensor.shape not in shapes if shapes else len(tensor.shape) != 2 or 0 in tensor.shape:
+            wanted = list(shapes[0]) if shapes else "that of a matrix"
+            raise self.error(part, tensor, f"has the shape {list(tensor.shape)}, not {wanted}")
+        return tensor
+
+    def take_scales(self, part: str, *shapes: tuple[int, ...]) -> ListedTensor:
+        return self.take(part, MODEL_DTYPES, *shapes)
+
+    def take_groups(self, part: str, inputs: int, size: int, is_required: bool) -> int | TensorSource:
+        """Act-order shuffles the inputs among the groups, and leaves the groups' sizes as they are."""
+        if not self.has(part) and not (is_required and size < inputs):
+            return size
+        tensor = self.take(part, ("int32", "int64"), (inputs,))
+        stored, in_order = tensor.read(whole([inputs])), np.arange(inputs) // size
+        if np.array_equal(stored, in_order) or (not is_required and (stored == -1).all()):
+            return size
+        if not np.array_equal(np.sort(stored), in_order):
+            raise self.error(part, tensor, f"does not put {size} inputs in each of the groups 0 to {in_order[-1]}")
+        return tensor
+
+    def error(self, part: str, tensor: ListedTensor, fault: str) -> ShardwiseError:
+        return ShardwiseError(
+            f"{self.module}.{part} in {tensor.path} {fault}. The file is damaged, or its quantization_config is wrong."
+        )
+
+
+def assemble(catalog: Catalog, markers: Collection[str], build: Callable[[Parts], GroupedTensor]) -> Catalog:
+    """Modules with a part among `markers` are quantized. So the settings' lists of skipped modules are not needed."""
+    result = {name: each for name, each in catalog.items() if name.rpartition(".")[2] not in _ACTIVATION_PARTS}
+    names = (name.rpartition(".") for name in catalog)
+    for module in dict.fromkeys(module for module, _, part in names if part in markers):
+        parts = Parts(result, module)
+        matrix = build(parts)
+        if parts.has("weight"):
+            raise parts.error("weight", result[f"{module}.weight"], "is there both packed and plain")
+        result[f"{module}.weight"] = matrix
+    return result

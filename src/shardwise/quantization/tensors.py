@@ -1,0 +1,170 @@
+"""Quantized matrices that are read a slice at a time. Each is [outputs, inputs], even where the module's is not.
+
+Groups are cut from the whole matrix, so the values don't depend on who reads which columns.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from shardwise.quantization.codes import (
+    BLOCK,
+    Blocks,
+    QuantFormat,
+    blocks_in,
+    dequantize,
+    in_blocks,
+    pack_codes,
+    unpack_codes,
+)
+from shardwise.quantization.rounding import quantize
+from shardwise.sharding.ranges import Ranges, runs_of, total_length
+from shardwise.tensors.dtypes import Array, convert
+from shardwise.tensors.sources import TensorSource, indices_of, row_runs, whole
+
+
+@dataclass(frozen=True, eq=False)
+class Arrangement:
+    """How some columns of a matrix fill blocks. A block has columns of one group, and may have empty places."""
+
+    columns: Array  # of the whole matrix: those chosen, in order
+    order: Array  # int32: at each place, an index into `columns`, or -1
+    groups: Array  # of each block
+    spans: Ranges | None  # the whole matrix's blocks that these are, unless the columns were regrouped
+
+    @property
+    def places(self) -> Array:
+        """Of each of `columns`."""
+        return np.argsort(self.order)[len(self.order) - len(self.columns) :]
+
+    @property
+    def is_in_order(self) -> bool:
+        count = len(self.columns)
+        return len(self.groups) == blocks_in(count) and np.array_equal(self.order[:count], np.arange(count))
+
+
+class QuantizedTensor(ABC):
+    shape: tuple[int, ...]
+    coding: QuantFormat
+
+    @abstractmethod
+    def arrange(self, columns: Ranges) -> Arrangement: ...
+
+    @abstractmethod
+    def read_blocks(self, rows: Ranges, arrangement: Arrangement) -> Blocks: ...
+
+    def pieces(self, rows: Ranges, arrangement: Arrangement) -> Iterator[Blocks]:
+        """Runs of rows, each small enough to add nothing to peak memory."""
+        return (self.read_blocks((run,), arrangement) for run in row_runs(rows, len(arrangement.order)))
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        """Dequantized, as float32."""
+        rows, columns = selection
+        arrangement = self.arrange(columns)
+        return dequantize(self.read_blocks(rows, arrangement), self.coding)[:, arrangement.places]
+
+
+@dataclass(frozen=True, eq=False)
+class GroupedTensor(QuantizedTensor):
+    """One that a checkpoint holds."""
+
+    shape: tuple[int, ...]
+    coding: QuantFormat
+    codes: TensorSource  # uint8 [outputs, blocks of 32 inputs in their own order, code_bytes]
+    scales: TensorSource  # [outputs, groups]
+    zeros: TensorSource | None  # uint8 [outputs, groups]
+    groups: int | TensorSource  # the inputs in each, or [inputs]: the group of each
+    path: Path = Path()  # for messages
+
+    @property
+    def dtype(self) -> str:
+        return self.coding.kind
+
+    def arrange(self, columns: Ranges) -> Arrangement:
+        inputs = self.shape[1]
+        if isinstance(self.groups, int):
+            group_of = np.arange(inputs) // self.groups
+        else:
+            group_of = self.groups.read(whole([inputs]))
+        if np.array_equal(group_of[::BLOCK].repeat(BLOCK)[:inputs], group_of):
+            return _in_own_blocks(columns, group_of[::BLOCK])
+        return _by_group(columns, group_of)
+
+    def pieces(self, rows: Ranges, arrangement: Arrangement) -> Iterator[Blocks]:
+        """Longer runs, since nothing is widened: four bytes of codes count as one item."""
+        width = len(arrangement.groups) * self.coding.code_bytes // 4
+        return (self.read_blocks((run,), arrangement) for run in row_runs(rows, width))
+
+    def read_blocks(self, rows: Ranges, arrangement: Arrangement) -> Blocks:
+        def of_blocks(source: TensorSource) -> Array:
+            values, groups = source.read([rows, (range(source.shape[1]),)]), arrangement.groups
+            is_run = len(groups) and (np.diff(groups) == 1).all()
+            return values[:, groups[0] : groups[-1] + 1] if is_run else values.take(groups, 1)
+
+        spans = (range(self.codes.shape[1]),) if arrangement.spans is None else arrangement.spans
+        codes = self.codes.read([rows, spans, (range(self.coding.code_bytes),)])
+        if arrangement.spans is None:
+            by_column = unpack_codes(codes, self.coding.kind).reshape(len(codes), BLOCK * codes.shape[1])
+            codes = pack_codes(in_blocks(by_column.take(arrangement.columns[arrangement.order], 1)), self.coding.kind)
+        scales = convert(of_blocks(self.scales), self.coding.scale_dtype)
+        return Blocks(codes, scales, of_blocks(self.zeros) if self.zeros else None)
+
+
+class RoundedTensor(QuantizedTensor):
+    """One that is quantized as it is read."""
+
+    def __init__(self, source: TensorSource, kind: str) -> None:
+        self.source, self.shape, self.coding = source, source.shape, QuantFormat(kind)
+
+    def arrange(self, columns: Ranges) -> Arrangement:
+        return _in_own_blocks(columns, np.arange(blocks_in(self.shape[1])))
+
+    def read_blocks(self, rows: Ranges, arrangement: Arrangement) -> Blocks:
+        columns = _columns_in(arrangement.spans or (), self.shape[1])
+        return quantize(self.source.read([rows, columns]), self.coding.kind)
+
+
+@dataclass(frozen=True)
+class CodesInBlocks:
+    """A source of one uint8 code for each weight, as a GroupedTensor takes it."""
+
+    source: TensorSource
+    kind: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape[0], blocks_in(self.source.shape[1]), QuantFormat(self.kind).code_bytes
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        rows, spans, _ = selection
+        columns = _columns_in(spans, self.source.shape[1])
+        if not total_length(rows) * total_length(columns):
+            return np.zeros(list(map(total_length, selection)), np.uint8)
+        return pack_codes(in_blocks(self.source.read([rows, columns])), self.kind)
+
+
+def _columns_in(blocks: Ranges, inputs: int) -> Ranges:
+    return tuple(range(inputs)[run.start * BLOCK : run.stop * BLOCK] for run in blocks)
+
+
+def _in_own_blocks(columns: Ranges, group_of_block: Array) -> Arrangement:
+    chosen = indices_of(columns)
+    blocks, block_of = np.unique(chosen // BLOCK, return_inverse=True)
+    order = np.full(len(blocks) * BLOCK, -1, np.int32)
+    order[block_of * BLOCK + chosen % BLOCK] = np.arange(len(chosen))
+    return Arrangement(chosen, order, group_of_block[blocks], runs_of(blocks.tolist()))
+
+
+def _by_group(columns: Ranges, group_of: Array) -> Arrangement:
+    """Sorts the columns by group, and pads each group to whole blocks."""
+    chosen = indices_of(columns)
+    groups, counts = np.unique(group_of[chosen], return_counts=True)
+    blocks = -(-counts // BLOCK)
+    padding = blocks * BLOCK - counts
+    order = np.full(blocks.sum() * BLOCK, -1, np.int32)
+    places = np.arange(len(chosen)) + (padding.cumsum() - padding).repeat(counts)
+    order[places] = np.argsort(group_of[chosen], kind="stable")
+    return Arrangement(chosen, order, groups.repeat(blocks), None)

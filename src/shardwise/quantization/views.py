@@ -1,0 +1,90 @@
+"""Views that turn the parts of a published matrix into the codes, scales and zeros of a GroupedTensor."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from shardwise.errors import ShardwiseError
+from shardwise.sharding.ranges import Ranges, runs_of
+from shardwise.tensors.dtypes import Array
+from shardwise.tensors.sources import StoredTensor, TensorSource, indices_of
+
+
+def read_rows(source: TensorSource, rows: Array, others: Sequence[Ranges]) -> Array:
+    """`rows` may repeat, and be in any order."""
+    distinct, places = np.unique(rows, return_inverse=True)
+    return source.read([runs_of(distinct.tolist()), *others])[places]
+
+
+@dataclass(frozen=True)
+class Unpacked:
+    """The bit fields of a matrix of 32-bit words, laid out along one axis as uint8."""
+
+    words: TensorSource
+    axis: int
+    shape: tuple[int, ...]
+    bits: int
+    places: tuple[int, ...] = ()  # of each value in its word, from the low bits; in order if empty
+    added: int = 0  # to each value, which wraps around
+    carries: bool = False  # a value that wraps around carries into the next
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        count, mask = 32 // self.bits, (1 << self.bits) - 1
+        wanted = indices_of(selection[self.axis])
+        needed, word_of = np.unique(wanted // count, return_inverse=True)
+        chosen = [runs_of(needed.tolist()) if axis == self.axis else each for axis, each in enumerate(selection)]
+        words = np.ascontiguousarray(self.words.read(chosen)).view(np.uint32)
+        if self.carries:
+            words = words + np.uint32(self.added * (0xFFFFFFFF // mask))
+        fields = [(words >> self.bits * place).astype(np.uint8) for place in self.places or range(count)]
+        shape = [size * count if axis == self.axis else size for axis, size in enumerate(words.shape)]
+        values = np.stack(fields, self.axis + 1).reshape(shape)
+        if self.added and not self.carries:
+            values += self.added
+        values &= mask
+        places = word_of * count + wanted % count
+        return values if np.array_equal(places, np.arange(shape[self.axis])) else values.take(places, self.axis)
+
+
+@dataclass(frozen=True)
+class Unsigned:
+    """int8 values as codes."""
+
+    source: TensorSource
+    middle: int = 128  # the code for 0
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        return np.ascontiguousarray(self.source.read(selection)).view(np.uint8) + np.uint8(self.middle)
+
+
+@dataclass(frozen=True)
+class Fp8Codes:
+    source: StoredTensor  # as uint8
+    name: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        codes = np.ascontiguousarray(self.source.read(selection))
+        if ((codes & 127) == 127).any():  # the kernels would take it for a number
+            raise ShardwiseError(f"{self.name} in {self.source.path} holds NaN. Download or quantize it again.")
+        return codes
+
+
+@dataclass(frozen=True)
+class RepeatedRows:
+    """Each row of the source stands for `times` rows, and the last for those that are left."""
+
+    source: TensorSource
+    times: int
+    shape: tuple[int, ...]
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        return read_rows(self.source, indices_of(selection[0]) // self.times, selection[1:])

@@ -1,1 +1,0 @@
-"""Starting, placing, talking to and supervising rank processes."""

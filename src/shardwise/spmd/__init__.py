@@ -1,0 +1,1 @@
+"""`shardwise.launch`: running one function on every rank."""

@@ -1,0 +1,48 @@
+"""A rank of `launch`: it runs the user's function."""
+
+import os
+import sys
+import time
+from typing import NoReturn
+
+import torch
+
+from shardwise.autoshard.handle.messages import LEFT_EARLY, Done
+from shardwise.autoshard.handle.serialization import Packer, refer_to_script_class, unpack
+from shardwise.distributed.axis_group import Place
+from shardwise.distributed.collectives.gloo import distributed
+from shardwise.distributed.collectives.subgroups import InSharedMemory, OverGloo
+from shardwise.distributed.mesh import attach
+from shardwise.distributed.seeds import seed_alike
+from shardwise.distributed.worker.groups import join, open_links, store_of, wait_style
+from shardwise.distributed.worker.process import RankProcess
+from shardwise.errors import RankFailed, explained
+
+
+def serve(member: RankProcess) -> NoReturn:
+    store = store_of(member)
+    setup, group = join(member)
+    torch.set_num_threads(setup.placement.threads)
+    os.environ["OMP_NUM_THREADS"] = str(setup.placement.threads)  # or accelerate sets its own number
+    os.environ |= dict.fromkeys(["RANK", "LOCAL_RANK"], str(member.rank))
+    os.environ |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(member.ranks))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
+    distributed.init_process_group("gloo", store=store, rank=member.rank, world_size=member.ranks)
+    shared = InSharedMemory(member.board_file, member.rank, group, wait_style(setup)) if setup.shared_memory else None
+    links = open_links(member, setup, group)
+    attach(Place(group, member.heartbeat, shared or OverGloo(), setup.device, links, setup.route.way, is_seeded=True))
+    seed_alike(group)
+    try:
+        sys.path[:], program = member.inbox.get()  # with the current folder, if the caller has it
+        function, args = unpack(program)
+        result = function(*args)
+        with explained("The function's result cannot be sent to the caller"):
+            packed = Packer(refer=refer_to_script_class).pack(result)  # this gathers any part in it
+        reply: object = Done(int(member.heartbeat[0]), None, packed)
+    except BaseException as error:
+        reply = member.describe(error)
+    sys.stdout.flush()
+    member.send(reply)
+    while not (shared and shared.is_awaited()):  # the others may still need our end of gloo
+        time.sleep(0.2)
+    raise RankFailed(member.rank, LEFT_EARLY)

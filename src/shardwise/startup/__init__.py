@@ -1,1 +1,0 @@
-"""From a model's name and the user's options to running ranks."""

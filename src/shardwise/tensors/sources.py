@@ -1,0 +1,160 @@
+"""Tensors that are read a slice at a time: from a place in a file, or made up from a seed."""
+
+import itertools
+import math
+import os
+import zlib
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Protocol, Self
+
+import numpy as np
+
+from shardwise.errors import ShardwiseError
+from shardwise.sharding.ranges import Ranges, total_length
+from shardwise.tensors.dtypes import READABLE, STORAGE, Array, convert
+from shardwise.tensors.file_stamps import Stamp, changed, stamp_of
+
+_PIECE_ITEMS = 1 << 18
+
+
+class TensorSource(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        """The chosen ranges of each axis, joined in order."""
+
+
+class ListedTensor(TensorSource, Protocol):
+    """An entry of a checkpoint's catalog."""
+
+    @property
+    def path(self) -> Path: ...
+
+    @property
+    def dtype(self) -> str: ...
+
+
+def whole(shape: Sequence[int]) -> tuple[Ranges, ...]:
+    return tuple((range(size),) for size in shape)
+
+
+def dense_strides(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+
+
+def indices_of(ranges: Ranges) -> Array:
+    return np.concatenate([np.arange(run.start, run.stop, run.step) for run in ranges or [range(0)]])
+
+
+def row_runs(rows: Ranges, width: int) -> Iterator[range]:
+    """Runs that are small enough to add nothing to peak memory."""
+    step = max(16, _PIECE_ITEMS // max(1, width) // 16 * 16)
+    return (run[start : start + step] for run in rows for start in range(0, len(run), step))
+
+
+def read_in_pieces(source: TensorSource, selection: Sequence[Ranges]) -> Iterator[Array]:
+    rows, *others = selection
+    return (source.read([(run,), *others]) for run in row_runs(rows, math.prod(map(total_length, others))))
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Where a tensor's items lie in a file. Reads copy: mapped pages would count as the rank's memory."""
+
+    path: Path
+    offset: int
+    dtype: str
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in items
+    stamp: Stamp = ()  # of the file, when its contents were listed
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "stamp", self.stamp or stamp_of(self.path))
+
+    def part(self, index: int, rows: range) -> Self:
+        """`tensor[index, rows]`."""
+        skipped = index * self.strides[0] + rows.start * self.strides[1]
+        offset = self.offset + skipped * STORAGE[self.dtype].itemsize
+        return replace(self, offset=offset, shape=(len(rows), *self.shape[2:]), strides=self.strides[1:])
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        if not self.shape:
+            return replace(self, shape=(1,), strides=(1,)).read(whole([1])).reshape(())
+        order = sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
+        if order != sorted(order):  # a transposed view, which torch.save keeps as it is
+            shape, strides, chosen = zip(
+                *((self.shape[axis], self.strides[axis], selection[axis]) for axis in order), strict=True
+            )
+            return replace(self, shape=shape, strides=strides).read(chosen).transpose(np.argsort(order))
+        values = np.empty([total_length(ranges) for ranges in selection], READABLE[self.dtype])
+        if not values.size:
+            return values
+        starts, runs = self._runs(selection)
+        by_start, size = values.view(np.uint8).reshape(len(starts), -1), values.itemsize
+        with self.path.open("rb", buffering=0) as file:
+            filled = 0
+            for first, count in runs:
+                places = (self.offset + (starts + first) * size).tolist()
+                self._fill(file.fileno(), by_start[:, filled : filled + count * size], places)
+                filled += count * size
+            if stamp_of(file.fileno()) != self.stamp:
+                raise changed(self.path)
+        return values
+
+    def _fill(self, file: int, rows: Array, places: list[int]) -> None:
+        # A slice of columns is thousands of short reads, so no Python runs between them.
+        counts = list(map(os.preadv, itertools.repeat(file), zip(rows), places))
+        if sum(counts) == rows.size:
+            return
+        for row, place, filled in zip(rows, places, counts, strict=True):
+            while filled < len(row):
+                if not (got := os.preadv(file, [row[filled:]], place + filled)):
+                    raise ShardwiseError(f"{self.path} is cut short. Download or copy it again.")
+                filled += got
+
+    def _runs(self, selection: Sequence[Ranges]) -> tuple[Array, list[tuple[int, int]]]:
+        """The selection as starts, and the unbroken (first item, count) runs that follow each of them."""
+        outer, runs, span = len(self.shape), [(0, 1)], 1
+        while outer and runs == [(0, span)] and self.strides[outer - 1] == span:
+            outer -= 1
+            runs = [(run.start * span, len(run) * span) for run in selection[outer]]
+            span *= self.shape[outer]
+        starts = np.zeros(1, np.int64)
+        for ranges, stride in zip(selection[:outer], self.strides, strict=False):
+            starts = np.add.outer(starts, indices_of(ranges) * stride).ravel()
+        return starts, runs
+
+
+@dataclass(frozen=True, eq=False)
+class RandomTensor:
+    """Seeded values that don't depend on how the tensor is split. Each row is a stretch of a shared pool."""
+
+    name: str
+    shape: tuple[int, ...]
+    pool: Array
+
+    @staticmethod
+    def make_pool(mean: float, dtype: str, deviation: float = 0.02) -> Array:
+        return convert(np.random.default_rng(0).normal(mean, deviation, 1 << 18), dtype)
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        *outer, columns = selection or whole([1])
+        width = self.shape[-1] if self.shape else 1
+        stretches = np.lib.stride_tricks.sliding_window_view(self.pool, width)
+        rows = np.zeros(1, np.int64)
+        for ranges, size in zip(outer, self.shape, strict=False):
+            rows = np.add.outer(rows * size, indices_of(ranges)).ravel()
+        starts = (zlib.crc32(self.name.encode()) + rows * 2654435761) % len(stretches)
+        values = np.concatenate([stretches[starts, run.start : run.stop] for run in columns or [range(0)]], 1)
+        return values.reshape([total_length(ranges) for ranges in selection])
+
+
+def same_values(first: ListedTensor, second: ListedTensor) -> bool:
+    comparable = first.shape == second.shape != () and {first.dtype, second.dtype} <= READABLE.keys()
+    if first == second or not comparable:
+        return first == second
+    pieces = zip(*(read_in_pieces(each, whole(each.shape)) for each in (first, second)), strict=True)
+    return all(np.array_equal(convert(a, "float32"), convert(b, "float32")) for a, b in pieces)

@@ -1,0 +1,18 @@
+"""A rank's entry point: `python -m shardwise.worker ROLE ...`."""
+
+import sys
+from importlib import import_module
+
+from shardwise.distributed.worker.process import RankProcess
+
+_ROLES = {
+    "generation": "engine.worker",
+    "module": "autoshard.worker.calls",
+    "module_generation": "autoshard.worker.generation",
+    "xla_module": "autoshard.worker.xla.calls",
+    "program": "spmd.worker",
+}
+
+role, *numbers, store_address, address = sys.argv[1:]
+member = RankProcess(role, store_address, address, *map(int, numbers))
+member.run(lambda member: import_module(f"shardwise.{_ROLES[role]}").serve(member))

@@ -1,1 +1,0 @@
-"""A rank's entry point."""

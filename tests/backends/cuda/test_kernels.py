@@ -1,0 +1,194 @@
+"""Each Triton kernel against the reference back end, at odd sizes."""
+
+import random
+
+import numpy as np
+import pytest
+
+from shardwise.backends.interface import Activation, Attention, Chunk, Mlp, Norm, Projection, Rotary
+from shardwise.backends.reference.activations import FUNCTIONS
+from shardwise.quantization.codes import KINDS
+from shardwise.tensors.dtypes import MODEL_DTYPES
+from support.backends import WORDS, held, steps_of
+from support.cuda import card, run_on_both
+from support.quantized import random_matrix
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+ROUNDING = {"float32": 2e-6, "float16": 1e-3, "bfloat16": 8e-3}
+
+
+def assert_near(ours, theirs, dtype, slack=1):
+    error, size, allowed = np.abs(ours - theirs), np.abs(theirs), ROUNDING[dtype] * slack
+    assert error.mean() <= allowed * size.mean()
+    assert error.max() <= 2 * allowed * size.max()
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_dense_linear(seed):
+    inputs, outputs = [(1, 15), (17, 1), (63, 49), (257, 30), (2100, 9), (5, 1100)][seed]
+    dtype = MODEL_DTYPES[seed % 3]
+
+    def build(_, matrix):
+        table, up = matrix(WORDS, inputs, scale=1), matrix(outputs, inputs, seed % 2)
+        gated = Projection(up, matrix(outputs, inputs, seed < 4), Activation("silu"))
+        return lambda ops: ops.join(*(ops.linear(ops.embed(table, 0), each) for each in (gated, Projection(up))))
+
+    assert_near(*run_on_both(build, steps_of(1, 3), dtype, card(processors=1 if outputs > 99 else 8)), dtype)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", range(6))
+def test_quantized_linear_on_a_slice_with_a_gate_of_another_layout(seed, kind, monkeypatch):
+    monkeypatch.setattr("shardwise.backends.cuda.matrices._FEW_TOKENS", 18)
+    inputs, outputs, first = [(1, 15, 0), (17, 1, 32), (64, 70, 0), (257, 9, 45), (2100, 3, 0), (96, 33, 45)][seed]
+    dtype = MODEL_DTYPES[seed % 3]
+
+    def build(backend, _):
+        generator = np.random.default_rng([seed, KINDS.index(kind)])
+        table = held(backend, random_matrix(generator, kind, 20, inputs)[0])
+        up, gate = (
+            held(
+                backend,
+                random_matrix(generator, each, outputs, first + inputs + 3)[0],
+                (range(first, first + inputs),),
+                generator.random(outputs, np.float32) if seed % 2 else None,
+            )
+            for each in (kind, KINDS[seed % 3])
+        )
+        return lambda ops: ops.linear(ops.embed(table, 0, scale=inputs**0.5), Projection(up, gate, Activation("tanh")))
+
+    sizes = [1, 2, 17, 19] if seed in (2, 5) else [1, 2]
+    assert_near(*run_on_both(build, steps_of(*sizes), dtype), dtype, slack=2)
+
+
+def test_many_tokens_widen_a_quantized_matrix_in_pieces(monkeypatch):
+    monkeypatch.setattr("shardwise.backends.cuda.matrices._WIDENED_ITEMS", 1)
+
+    def build(backend, matrix):
+        table, weight = matrix(WORDS, 5), held(backend, random_matrix(np.random.default_rng(0), "int4", 260, 5)[0])
+        return lambda ops: ops.linear(ops.embed(table, 0), Projection(weight))
+
+    assert_near(*run_on_both(build, steps_of(2), "float16", card(capability=75)), "float16")
+
+
+@pytest.mark.parametrize("function", FUNCTIONS)
+def test_activation_over_a_wide_range(function):
+    parameters = {"leaky_relu": (0.2,), "soft_cap": (5.0,), "xielu": (0.3, -0.4, 0.5, -1e-6)}.get(function, ())
+
+    def build(_, matrix):
+        table = matrix(WORDS, 1, scale=1)
+        projection = Projection(matrix(1000, 1, scale=20), None, Activation(function, parameters))
+        return lambda ops: ops.linear(ops.embed(table, 0), projection)
+
+    np.testing.assert_allclose(*run_on_both(build, steps_of(4), "float32"), atol=3e-6, rtol=3e-6)
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_sums_and_norms(seed):
+    width, dtype = [1, 7, 64, 300, 1025, 33][seed], MODEL_DTYPES[seed % 3]
+    weight, bias = np.random.default_rng(seed).normal(size=(2, width)).astype(np.float32)
+    norm = Norm(weight if seed != 3 else None, bias if seed % 2 else None, 0.01, centered=seed in (1, 3, 4))
+
+    def build(_, matrix):
+        words, places = matrix(5, width, scale=1), matrix(WORDS, width, scale=1)
+
+        def forward(ops):
+            x = ops.add(ops.embed(words, 1, scale=2.0), ops.embed(places, -2, by_position=True))
+            return ops.norm(ops.keep_outputs(ops.add(x, ops.norm(ops.norm(x, norm), norm))), norm)
+
+        return forward
+
+    steps = [[Chunk([0, 1, 5, 6, 3], 2, [0], 3), Chunk([2], 9, [1], 0)], [Chunk([1, 2], 0, [0], 0)]]
+    assert_near(*run_on_both(build, steps, dtype), dtype)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "cache_dtype", "dim", "starts", "window"),
+    [
+        ("float32", "float32", 2, (0, 1), None),
+        ("float32", "int8", 10, (0, 1), 19),
+        ("float32", "fp8", 24, (0, 1), 1),
+        ("float32", "bfloat16", 64, (0, 1), 7),
+        ("float16", "float16", 80, (0, 2, 5, 6), 7),
+        ("float16", "fp8", 256, (0, 2), None),
+        ("bfloat16", "bfloat16", 128, (0, 19), None),
+        ("bfloat16", "float32", 6, tuple(range(10)), 19),
+        ("bfloat16", "int8", 32, (0, 2), 70),
+    ],
+)
+def test_attention_over_scattered_blocks(dtype, cache_dtype, dim, starts, window):
+    generator = random.Random(dim)
+    slopes = tuple(generator.random() * (dim in (2, 24, 80)) for _ in range(starts[-1]))
+    frequencies = tuple(0.5**i for i in range(dim // 2 if dim > 50 else generator.randint(0, dim // 2)))
+    rotary = Rotary(frequencies, 1.1, dim in (10, 80), frequencies[::-1] * (dim == 64), 10)
+    norm = Norm(np.linspace(0.5, 2, dim, dtype=np.float32), None, 1e-5, False) if dim in (10, 64, 128) else None
+    blocks, steps, lengths = generator.sample(range(30), 30), [], [0, 0, 0]
+    for sizes in [(1, 21, 2), (131 if dim in (2, 32) else 3, 1, 1), (1, 1, 1), (1,)]:
+        tokens = [generator.choices(range(WORDS), k=size) for size in sizes]
+        steps.append([Chunk(t, lengths[i], blocks[i::3], len(t), lengths[i] + len(t)) for i, t in enumerate(tokens)])
+        lengths = [length + size for length, size in zip(lengths, sizes, strict=False)]
+
+    def build(backend, matrix):
+        table = matrix(WORDS, (starts[-1] + 2 * len(starts) - 2) * dim, scale=1)
+        cache, soft_cap = backend.cache(len(starts) - 1, dim, cache_dtype), 2.0 if dim in (10, 256) else None
+        attention = Attention(cache, dim, starts, slopes, rotary, dim**-0.5, soft_cap, window, norm, norm)
+        return lambda ops: ops.attend(ops.embed(table, 0), attention)
+
+    ours, theirs = run_on_both(build, steps, dtype, card(processors=3))
+    assert np.abs(ours - theirs).mean() < 2 * ROUNDING[dtype]
+    # A key near a tie may round the other way in a narrow cache.
+    assert np.abs(ours - theirs).max() < max(10 * ROUNDING[dtype], 0.05 * (cache_dtype != dtype))
+
+
+@pytest.mark.parametrize(("dtype", "kinds"), [("float32", "ddddd"), ("bfloat16", "44444"), ("float16", "d48f4")])
+def test_experts_of_any_formats(dtype, kinds):
+    def build(backend, matrix):
+        generator = np.random.default_rng(0)
+
+        def weight(kind, *shape):
+            kind = {"4": "int4", "8": "int8", "f": "fp8"}.get(kind)
+            return held(backend, random_matrix(generator, kind, *shape)[0]) if kind else matrix(*shape)
+
+        table, routing = matrix(WORDS, 50, scale=1), matrix(WORDS, 5, scale=2)
+        experts = [
+            Mlp(Projection(weight(k, 37, 50), weight(k, 37, 50), Activation("silu")), Projection(weight(k, 50, 37)))
+            for k in kinds
+        ]
+        return lambda ops: ops.experts(ops.embed(table, 0), ops.embed(routing, 0), experts, 2, dtype == "float32")
+
+    sizes = [1, 3] if dtype == "float16" else [1, 45]
+    assert_near(*run_on_both(build, steps_of(*sizes), dtype, card(processors=1)), dtype, slack=2)
+
+
+@pytest.mark.parametrize("part", ["relu", "router", "int8", "fp8"])
+def test_a_nan_is_never_lost(part):
+    def build(backend, matrix):
+        table, square = matrix(WORDS, 6), matrix(6, 6)
+        mlps = [Mlp(Projection(square), Projection(square))] * 6
+        cache = backend.cache(1, 6, part if part in KINDS else "float32")
+        attention = Attention(cache, 6, (0, 1), (0.0,), Rotary(), 1.0, None, None, None, None)
+
+        def forward(ops):
+            sound, broken = ops.embed(table, 0), ops.embed(table, 0, scale=np.nan)
+            if part == "relu":
+                return ops.linear(broken, Projection(square, None, Activation("relu")))
+            if part == "router":
+                return ops.experts(sound, broken, mlps, 2, True)
+            return ops.attend(ops.join(ops.join(sound, broken), sound), attention)
+
+        return forward
+
+    assert np.isnan(run_on_both(build, steps_of(1, 2), "float32")[0]).all()
+
+
+def test_weights_are_read_back_as_they_were_given():
+    def build(backend, matrix):
+        tensor = random_matrix(np.random.default_rng(1), "int4", 9, 70)[0]
+        dense = matrix(9, 70)
+        found.append([backend.read_rows(dense, range(2, 7)), *backend.read_blocks(held(backend, tensor), range(2, 7))])
+        return lambda ops: ops.embed(dense, 0)
+
+    found = []
+    run_on_both(build, steps_of(1), "float32")
+    for ours, theirs in zip(*found, strict=True):
+        np.testing.assert_array_equal(ours, theirs)

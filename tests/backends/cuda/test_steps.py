@@ -1,0 +1,131 @@
+"""Trees, sparse patterns, copied blocks and given vectors against the reference, and which steps are graphs."""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+from shardwise.backends.cuda.backend import CudaBackend
+from shardwise.backends.interface import BLOCK_TOKENS, FREED, NO_TOKEN, Attention, Chunk, Rotary
+from shardwise.backends.sampling import Pick
+from shardwise.backends.sparsity import Sparsity
+from shardwise.distributed.collectives.communicator import Alone
+from shardwise.tensors.dtypes import convert
+from support.cuda import CAPACITY, card, run_on_both
+
+pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+WORDS, DIM = 50, 6
+POISON = WORDS  # a token whose key and value are NaN on the cuda back end
+
+
+def attending(dtype, cache_dtype, window=None, slopes=(0.0, 0.0), soft_cap=None):
+    def build(backend, matrix):
+        is_ours, width = isinstance(backend, CudaBackend), 4 * DIM
+        row = convert(np.full((1, width), np.nan if is_ours else 0.0), dtype if is_ours else "float32")
+        table, poison = matrix(WORDS, width, scale=1), backend.matrix((1, width), [row], None)
+        cache, rotary = backend.cache(1, DIM, cache_dtype), Rotary((1.0, 0.1))
+        attention = Attention(cache, DIM, (0, 2), slopes, rotary, 0.4, soft_cap, window, None, None)
+
+        def forward(ops):
+            qkv = ops.reduce(ops.add(ops.embed(table, 0), ops.embed(poison, POISON)))
+            return ops.keep_outputs(ops.attend(qkv, attention))
+
+        return forward
+
+    return build
+
+
+def assert_same(ours, theirs, dtype="float32", cache_dtype="float32"):
+    # A key near a tie may round the other way in a narrow cache.
+    assert np.abs(ours - theirs).max() < (2e-5 if cache_dtype == "float32" else 0.08)
+    assert np.abs(ours - theirs).mean() < {"float32": 1e-5, "float16": 2e-3, "bfloat16": 1.6e-2}[dtype]
+
+
+def seen_by(chunks, sparsity, window):
+    seen = set()
+    for position in (each for chunk in chunks for each in chunk.positions()):
+        spans = sparsity.spans([position])[0] if sparsity else [(0, position + 1)]
+        seen |= {each for span in spans for each in range(*span) if not window or position - each < window}
+    return seen
+
+
+@pytest.mark.parametrize(
+    ("seed", "dtype", "cache_dtype", "sparsity", "window", "prefill"),
+    [
+        (1, "float32", "int8", None, 3, 17),
+        (2, "float16", "float16", Sparsity(1, 5, 3), None, 133),
+        (4, "float32", "float32", Sparsity(3, 2, 1, 5, seed=1), None, 23),
+        (5, "float32", "fp8", Sparsity(7, 1, 2, 2, seed=2), 29, 18),
+        (7, "float32", "float32", Sparsity(5, 2, 8), 21, 27),
+    ],
+)
+def test_trees_and_patterns_read_only_what_they_see(seed, dtype, cache_dtype, sparsity, window, prefill):
+    generator = random.Random(seed)
+    blocks = generator.sample(range(30), 30)
+
+    def chunk(start, own_blocks, plain, nodes):
+        parents = tuple(generator.randint(max(-1, node - 3), max(-1, node - 2 + node % 2)) for node in range(nodes))
+        tokens = generator.choices(range(WORDS), k=plain + nodes)
+        return Chunk(tokens, start, own_blocks, min(len(tokens), nodes + 1), parents=parents)
+
+    start = generator.randint(36, 47)
+    long, fresh = blocks[:15], blocks[15:]
+    mixed = [chunk(start, long, prefill, 0)._replace(outputs=prefill), chunk(0, fresh, 3, 4)]
+    # The second replays the graph of the first. Alone, a token has its context split.
+    checks = [[chunk(start, long, 2, 5)], [chunk(start, long, 1, 4)], [chunk(start, long, 1, 0)]]
+    checks.insert(1, [chunk(start, long, 2, 4), chunk(3, fresh, 1, 0)._replace(outputs=0)])
+    seen = seen_by([step[0] for step in (mixed, *checks)], sparsity, window)
+    history = [generator.randrange(WORDS) if position in seen else POISON for position in range(start)]
+    first = Chunk(history, 0, list(long), 0)
+    for index in set(range(start // BLOCK_TOKENS)) - {position // BLOCK_TOKENS for position in seen}:
+        long[index] = FREED
+    build = attending(dtype, cache_dtype, window, (0.3 * (seed % 2), 0.05 * (seed % 2)), 2.0 * (seed % 3) or None)
+    capacity = replace(CAPACITY, sparsity=sparsity)
+    results = run_on_both(build, [[first], mixed, *checks], dtype, card(processors=3), capacity)
+    assert_same(*results, dtype, cache_dtype)
+
+
+@pytest.mark.parametrize("cache_dtype", ["float32", "int8"])
+def test_blocks_are_copied_in_the_order_of_the_chunks(cache_dtype):
+    generator = random.Random(0)
+
+    def going_on(*copies):
+        return [Chunk([generator.randrange(WORDS)], 2, [target], 1, copied=source) for source, target in copies]
+
+    filling = [Chunk(generator.choices(range(WORDS), k=2), 0, [block], 0) for block in (0, 1, 29)]
+    steps = [filling, going_on((0, 5), (0, 6), (29, 7)), going_on((1, 8), (8, 9), (29, 1))]
+    assert_same(*run_on_both(attending("float32", cache_dtype), steps, "float32"), "float32", cache_dtype)
+
+
+def test_given_vectors_are_shared_back_and_short_chunks_are_replayed():
+    backend, generator = CudaBackend(card(), Alone(), "float32", CAPACITY), np.random.default_rng(0)
+    weights = generator.normal(size=(WORDS, 3)).astype(np.float32)
+    table = backend.matrix(weights.shape, [weights], None)
+
+    def forward(ops):
+        x = ops.add(ops.embed(table, 0), ops.given(3))
+        ops.share(ops.join(x, ops.given(3)))
+        return ops.reduce(ops.keep_outputs(x))
+
+    steps = backend.prepare(forward, [range(3)], 0)
+
+    def new_graphs(*sizes, start=5, token=None, has_vectors=True):
+        chunks, rows, wanted, before = [], [], [], len(steps._replays)
+        for index, (count, outputs) in enumerate(sizes):
+            tokens, vectors = generator.integers(WORDS, size=count), generator.random((count, 3), np.float32)
+            is_given = has_vectors and index != 1
+            ids = [token] * count if token else tokens.tolist()
+            chunks.append(Chunk(ids, start, [0, 1], outputs, vectors=vectors if is_given else None))
+            rows.append(np.hstack([weights[tokens] * (not token) + vectors * is_given, vectors * is_given]))
+            wanted.append(rows[-1][count - outputs :, :3])
+        queued = steps.start(chunks, [Pick()] * sum(outputs for _, outputs in sizes))
+        assert queued.tokens() == np.vstack(wanted).argmax(1).tolist()
+        np.testing.assert_array_equal(queued.logits.cpu(), np.vstack(wanted))
+        np.testing.assert_array_equal(queued.states[-1].cpu(), np.vstack(rows))
+        return len(steps._replays) - before
+
+    assert [new_graphs((2, 2), (1, 1)), new_graphs((1, 1), (1, 1), (2, 2))] == [1, 0]
+    assert [new_graphs((2, 1), (2, 2)), new_graphs((1, 0), (3, 3))] == [1, 0]  # padded, all four rows are outputs
+    assert [new_graphs((3, 3), has_vectors=False), new_graphs((4, 4), has_vectors=False)] == [1, 0]
+    assert [new_graphs((5, 1), start=0), new_graphs((20, 1)), new_graphs((1, 1), token=NO_TOKEN)] == [0, 0, 0]

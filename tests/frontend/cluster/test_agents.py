@@ -1,0 +1,95 @@
+"""An agent on loopback, and how ranks are dealt to Ray's nodes."""
+
+import json
+import operator
+import socket
+import sys
+import time
+from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
+
+import pytest
+
+import shardwise as sw
+from shardwise import native
+from shardwise.config import Options
+from shardwise.distributed.host_agent import Agent, AgentClient
+from shardwise.frontend.cluster.hosts import for_a_host
+from shardwise.planning.hardware import Resources, bundles_for
+from shardwise.sharding.grid import Grid
+
+
+def test_an_agent_runs_calls_until_goodbye():
+    agent = Agent("127.0.0.1")
+    node = AgentClient(agent.introduction(), 5)
+    assert node.start(operator.add, 1, 2).result() == 3
+    with pytest.raises(sw.ShardwiseError, match=r"On the host .*127.0.0.1.*ZeroDivisionError"):
+        node.start(operator.truediv, 1, 0).result()
+    with ThreadPoolExecutor() as threads:
+        served = threads.submit(agent.serve, lambda: True)
+        node.leave()
+        assert served.result(5) is True
+
+
+def test_a_slow_call_is_awaited_and_a_silent_agent_is_not(monkeypatch):
+    monkeypatch.setattr("shardwise.distributed.host_agent.LEAST_LOAD_TIMEOUT", 0)
+    place = json.loads(Agent("127.0.0.1").introduction())
+    node = AgentClient(json.dumps(place), 1.9)
+    unread = node.start(bytes, 10**7)
+    assert node.start(time.sleep, 2.1).result() is None
+    assert len(unread.result()) == 10**7
+    with pytest.raises(sw.ShardwiseError, match="SystemExit"):
+        node.start(sys.exit).result()
+    with socket.create_server(("127.0.0.1", 0)) as frozen, pytest.raises(sw.ShardwiseError, match="is stuck"):
+        AgentClient(json.dumps(place | {"port": frozen.getsockname()[1]}), 0.1).start(int).result()
+
+
+def test_an_agent_stops_waiting_for_a_caller_that_cannot_come():
+    assert Agent("127.0.0.1").serve(iter([True, False]).__next__) is False
+
+
+def test_hosts_get_whole_paths(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "near").mkdir()
+    sent = for_a_host(Options(adapter="near", draft="./near", cache_dir="near"), 1)
+    assert {str(sent.adapter), str(sent.draft), str(sent.cache_dir)} == {str(tmp_path / "near")}
+
+
+def test_a_native_module_is_known_by_its_sources(tmp_path, monkeypatch):
+    place = json.loads(Agent("127.0.0.1").introduction())
+    monkeypatch.setattr(native, "find_spec", lambda _: SimpleNamespace(origin=str(tmp_path / "_native.so")))
+    (tmp_path / "_native.sha256").write_text("0123456789")  # as if only the host had been rebuilt since
+    with pytest.raises(sw.ShardwiseError, match="has shardwise's native build 01234567"):
+        AgentClient(json.dumps(place), 5).check_versions()
+
+
+def test_an_agent_reads_nothing_from_a_client_without_its_key():
+    place = json.loads(Agent("127.0.0.1").introduction())
+    with socket.create_connection((place["address"], place["port"]), 5) as stranger:
+        stranger.sendall(bytes(32))
+        assert stranger.recv(1) == b""
+
+
+@pytest.mark.parametrize("name", ["shardwise", "shardwise's native build", "Python", "NumPy", "torch", "transformers"])
+def test_another_version_is_refused_by_name(name):
+    place = json.loads(Agent("127.0.0.1").introduction())
+    AgentClient(json.dumps(place), 5).check_versions()
+    place["versions"][name] = "0.0"
+    with pytest.raises(sw.ShardwiseError, match=rf"\(127.0.0.1\) has {name} 0.0, and this program runs \w"):
+        AgentClient(json.dumps(place), 5).check_versions()
+
+
+@pytest.mark.parametrize(
+    ("nodes", "grid", "threads", "gpus", "expected"),
+    [
+        ([(64, 0)] * 2, Grid(1, 2), None, False, [(1, (64, 0))] * 2),
+        ([(64, 0)] * 2, Grid(2), None, False, [(2, (64, 0))]),
+        ([(64, 0)] * 2, Grid(2), 64, False, [(1, (64, 0))] * 2),
+        ([(8, 0), (96, 8), (96, 8)], Grid(8, 2), None, True, [(8, (8, 8))] * 2),
+        ([(96, 6)] * 3, Grid(4, 3), None, True, [(4, (4, 4))] * 3),
+        ([(96, 6)] * 2, Grid(4, 3), None, True, [(6, (6, 6))] * 2),
+        ([(96, 8)], Grid(8, 2), None, True, []),
+    ],
+)
+def test_a_stage_spans_rays_nodes_only_if_it_must(nodes, grid, threads, gpus, expected):
+    assert bundles_for([Resources(*each) for each in nodes], grid, threads, gpus) == expected

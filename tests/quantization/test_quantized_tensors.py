@@ -1,0 +1,20 @@
+import numpy as np
+import pytest
+
+from shardwise.quantization.codes import KINDS
+from shardwise.quantization.tensors import RoundedTensor
+from shardwise.tensors.sources import whole
+from support.quantized import InMemory, random_matrix
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("seed", range(20))
+def test_a_slice_has_the_values_of_the_whole(seed, kind):
+    generator = np.random.default_rng(seed)
+    stored, values = random_matrix(generator, kind, 21, int(generator.integers(1, 300)))
+    rounded = RoundedTensor(InMemory(values), kind)
+    for tensor, expected in [(stored, values), (rounded, rounded.read(whole(values.shape)))]:
+        for _ in range(5):
+            cuts = [np.sort(generator.integers(size + 1, size=4)).tolist() for size in values.shape]
+            selection = [(range(a, b), range(c, d))[: generator.integers(3)] for a, b, c, d in cuts]
+            np.testing.assert_array_equal(tensor.read(selection), InMemory(expected).read(selection))
