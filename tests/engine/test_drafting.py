@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import shardwise as sw
+from shardwise.backends.cache_spec import Reach
 from shardwise.backends.interface import FREED, Capacity
 from shardwise.distributed.collectives.subgroups import Single
 from shardwise.engine.executor import HostExecutor
-from shardwise.engine.kv_cache.block_pool import Reach
 from shardwise.engine.model_runner import HostRunner
 from shardwise.engine.scheduler import Scheduler
 from shardwise.engine.speculative.drafters import EagleDrafter, ModelDrafter

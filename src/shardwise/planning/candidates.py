@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
+from shardwise.backends.cache_spec import blocks_for
 from shardwise.config import MAX_RANKS, Options
-from shardwise.engine.kv_cache.block_pool import blocks_for
 from shardwise.errors import InvalidArgument
 from shardwise.planning.hardware import Hardware
 from shardwise.planning.layout import Layout, ModelWeights

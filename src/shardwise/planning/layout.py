@@ -5,11 +5,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+from shardwise.backends.cache_spec import Reach
 from shardwise.backends.cpu.weight_layout import cache_bytes_per_token
 from shardwise.backends.interface import Capacity
 from shardwise.backends.xla.settings import MOST_GATHERED, MOST_SCORES
 from shardwise.config import Options
-from shardwise.engine.kv_cache.block_pool import Reach
 from shardwise.errors import InvalidArgument
 from shardwise.models.quantize import codings_of
 from shardwise.models.shard_plan import deal_layers, plan_decoder

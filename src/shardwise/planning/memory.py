@@ -4,9 +4,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from shardwise.backends.cache_spec import Reach, blocks_for
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity
 from shardwise.config import Options
-from shardwise.engine.kv_cache.block_pool import Reach, blocks_for
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.planning.devices import FreeMemory, Machine, memories_of
 from shardwise.sharding.sizes import format_bytes

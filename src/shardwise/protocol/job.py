@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from shardwise.backends.cache_spec import Reach
 from shardwise.backends.interface import Capacity
-from shardwise.engine.kv_cache.block_pool import Reach
 from shardwise.models.spec import ModelSpec
 from shardwise.protocol.draft_tree import SpeculativeConfig
 from shardwise.quantization.codes import QuantFormat

@@ -5,8 +5,7 @@ from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from shardwise.backends.interface import BLOCK_TOKENS, FREED
-from shardwise.backends.sparsity import Sparsity
+from shardwise.backends.interface import FREED
 
 # A full block is known by its tokens and the serial number of the prefix before it. Serial numbers
 # are never reused, so unlike a hash, a key cannot match the wrong text.
@@ -19,35 +18,6 @@ _MOST_PARTIAL = 512  # the beams of a few steps
 class Prefix(NamedTuple):
     block: int
     serial: int
-
-
-def blocks_for(tokens: int, block_tokens: int) -> int:
-    return -(-tokens // block_tokens)
-
-
-class Reach(NamedTuple):
-    """No token attends to any but the `first` tokens of its sequence, and the `last` up to itself."""
-
-    first: int
-    last: int
-    block_tokens: int = BLOCK_TOKENS
-
-    @staticmethod
-    def of(sparsity: Sparsity | None, window: int | None, block_tokens: int) -> "Reach | None":
-        """`window` is the model's largest, if each of its layers has one."""
-        reaches = [Reach(0, window, block_tokens)] if window else []
-        if sparsity and not sparsity.random_blocks:
-            size = sparsity.block_size
-            reaches.append(Reach(sparsity.global_blocks * size, sparsity.local_blocks * size, block_tokens))
-        return min(reaches, key=sum, default=None)
-
-    @property
-    def least_blocks(self) -> int:
-        return blocks_for(self.first, self.block_tokens) + blocks_for(self.last, self.block_tokens) + 1
-
-    def behind(self, position: int) -> range:
-        """The blocks that no token from this position on needs."""
-        return range(blocks_for(self.first, self.block_tokens), (position + 1 - self.last) // self.block_tokens)
 
 
 class BlockPool:
