@@ -63,7 +63,7 @@ WEIGHT = 0.1 * torch.randn(40, 160, generator=torch.Generator().manual_seed(0))
 
 def read(tensors, settings, folder):
     save_file(tensors, folder / "parts")
-    return reader_for(SimpleNamespace(quantization_config=settings))(list_tensors(folder / "parts"))
+    return reader_for(SimpleNamespace(quantization_config=settings)).assemble(list_tensors(folder / "parts"))
 
 
 def values_of(tensor):

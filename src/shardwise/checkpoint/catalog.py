@@ -28,8 +28,7 @@ def read_catalog(source: ModelSource, config: Any) -> Catalog:
     if source.is_gguf:
         return source.gguf.read_catalog()
     check_saved_files(source)
-    assemble = reader_for(config)
-    catalog = assemble(dict(_list_weights(source, config)))
+    catalog = reader_for(config).assemble(dict(_list_weights(source, config)))
     source.check_unchanged()
     return catalog
 

@@ -36,7 +36,9 @@ def save_folder(
         write_files(new)
         _settle_config(new / "config.json", any(isinstance(each, QuantizedTensor) for each in tensors.values()))
         shards = _deal_into_shards(
-            saved.contents_of(name, each) if isinstance(each, QuantizedTensor) else _dense(name, each, dtypes[name])
+            Contents(*saved.stored_parts(name, each))
+            if isinstance(each, QuantizedTensor)
+            else _dense(name, each, dtypes[name])
             for name, each in tensors.items()
         )
         if single_file or len(shards) == 1:

@@ -1,1 +1,1 @@
-"""Quantized matrices: one form in memory, however a checkpoint stores them."""
+"""Both sides: quantized matrices. `formats` are the ways to hold one, and `methods` the ways checkpoints store one."""

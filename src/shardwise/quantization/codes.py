@@ -1,29 +1,37 @@
-"""Quantized weights in blocks of 32 inputs. A weight is `(code - zero) * scale`, or for fp8 `code * scale`."""
+"""Quantized weights in memory: codes in blocks of 32 inputs, each with a scale and perhaps a zero point."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
+from shardwise.quantization.formats.registry import FORMATS
+from shardwise.quantization.formats.traits import FormatTraits
 from shardwise.tensors.dtypes import STORAGE, Array, convert
 
 BLOCK = 32
-KINDS = ("int8", "int4", "fp8")
+KINDS = tuple(FORMATS)
 
 
 @dataclass(frozen=True)
 class QuantFormat:
+    """Of one matrix."""
+
     kind: str
     scale_dtype: str = "bfloat16"
-    has_zeros: bool = False  # otherwise each is the middle code
+    has_zeros: bool = False  # otherwise every block has the format's zero point
+
+    @property
+    def traits(self) -> FormatTraits:
+        return FORMATS[self.kind]
 
     @property
     def middle(self) -> int:
-        return 8 if self.kind == "int4" else 128
+        return self.traits.zero_point
 
     @property
     def code_bytes(self) -> int:
-        return BLOCK // 2 if self.kind == "int4" else BLOCK
+        return BLOCK * self.traits.bits // 8
 
     @property
     def block_bytes(self) -> int:
@@ -32,7 +40,7 @@ class QuantFormat:
 
 class Blocks(NamedTuple):
     codes: Array  # uint8 [rows, blocks, code_bytes]
-    scales: Array  # [rows, blocks], in the coding's scale_dtype
+    scales: Array  # [rows, blocks], in the format's scale_dtype
     zeros: Array | None  # uint8 [rows, blocks]
 
 
@@ -48,27 +56,18 @@ def in_blocks(values: Array) -> Array:
 
 
 def pack_codes(codes: Array, kind: str) -> Array:
-    """From [..., 32] codes. int4 keeps code i + 16 in the high half of code i's byte, as GGUF's Q4_0 does."""
-    return codes[..., :16] | codes[..., 16:] << 4 if kind == "int4" else codes
+    """From [..., 32] codes. With 4 bits, code i + 16 is the high half of code i's byte, as in GGUF's Q4_0."""
+    return codes[..., :16] | codes[..., 16:] << 4 if FORMATS[kind].bits == 4 else codes
 
 
 def unpack_codes(packed: Array, kind: str) -> Array:
-    return np.concatenate([packed & 15, packed >> 4], -1) if kind == "int4" else packed
+    return np.concatenate([packed & 15, packed >> 4], -1) if FORMATS[kind].bits == 4 else packed
 
 
-def dequantize(blocks: Blocks, coding: QuantFormat) -> Array:
+def dequantize(blocks: Blocks, quant_format: QuantFormat) -> Array:
     """float32 [rows, 32 * blocks]."""
-    codes = unpack_codes(blocks.codes, coding.kind)
-    zeros = coding.middle if blocks.zeros is None else blocks.zeros[..., None]
-    levels = E4M3[codes] if coding.kind == "fp8" else codes.astype(np.float32) - zeros
+    codes, traits = unpack_codes(blocks.codes, quant_format.kind), quant_format.traits
+    zeros = traits.zero_point if blocks.zeros is None else blocks.zeros[..., None]
+    levels = codes.astype(np.float32) - zeros if traits.values is None else traits.values[codes]
     values: Array = levels * convert(blocks.scales, "float32")[..., None]
     return values.reshape(len(codes), BLOCK * codes.shape[1])
-
-
-def _e4m3_values() -> Array:
-    exponent, mantissa = np.divmod(np.arange(128), 8)
-    positive = np.ldexp(mantissa + 8.0 * (exponent > 0), np.maximum(exponent, 1) - 10)
-    return np.concatenate([positive, -positive]).astype(np.float32)
-
-
-E4M3 = _e4m3_values()  # by code; the format's NaN, 127, reads as 480

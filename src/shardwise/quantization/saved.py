@@ -4,29 +4,31 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shardwise.checkpoint.safetensors_file import Contents, Types
 from shardwise.errors import ShardwiseError
-from shardwise.quantization.codes import BLOCK, KINDS, QuantFormat, blocks_in, in_blocks, pack_codes, unpack_codes
+from shardwise.quantization.codes import BLOCK, QuantFormat, blocks_in, in_blocks, pack_codes, unpack_codes
+from shardwise.quantization.formats.registry import FORMATS
 from shardwise.quantization.stored_module import Catalog
 from shardwise.quantization.tensors import GroupedTensor, QuantizedTensor
 from shardwise.tensors.dtypes import MODEL_DTYPES, Array
 from shardwise.tensors.sources import whole
 
 METHOD = "shardwise"
+_Types = dict[str, tuple[str, tuple[int, ...]]]  # name -> dtype, shape
 
 
-def _types(name: str, coding: QuantFormat, shape: tuple[int, ...], groups: int) -> Types:
+def _types(name: str, quant_format: QuantFormat, shape: tuple[int, ...], groups: int) -> _Types:
     """The codes, the group of each input, the scales, and any zero points."""
     outputs, inputs = shape
-    types: Types = {
-        name: ("uint8", (outputs, blocks_in(inputs), coding.code_bytes)),
+    types: _Types = {
+        name: ("uint8", (outputs, blocks_in(inputs), quant_format.code_bytes)),
         f"{name}.groups": ("int32", (inputs,)),
-        f"{name}.{coding.kind}_scales": (coding.scale_dtype, (outputs, groups)),
+        f"{name}.{quant_format.kind}_scales": (quant_format.scale_dtype, (outputs, groups)),
     }
-    return types | ({f"{name}.zeros": ("uint8", (outputs, groups))} if coding.has_zeros else {})
+    return types | ({f"{name}.zeros": ("uint8", (outputs, groups))} if quant_format.has_zeros else {})
 
 
-def contents_of(name: str, tensor: QuantizedTensor) -> Contents:
+def stored_parts(name: str, tensor: QuantizedTensor) -> tuple[_Types, Iterator[tuple[str, Array]]]:
+    """The tensors that stand for it in a file, and their values a piece at a time."""
     (rows, columns), kind = whole(tensor.shape), tensor.coding.kind
     types = _types(name, tensor.coding, tensor.shape, len(np.unique(tensor.arrange(columns).groups)))
     _, groups_name, *by_group_names = types
@@ -43,14 +45,14 @@ def contents_of(name: str, tensor: QuantizedTensor) -> Contents:
             for part, values in zip(by_group_names, (each for each in by_block if each is not None), strict=True):
                 yield part, values[:, first_blocks]
 
-    return Contents(types, pieces())
+    return types, pieces()
 
 
 def read_saved(catalog: Catalog) -> Catalog:
     catalog = dict(catalog)
     for scales_name in list(catalog):
         name, _, part = scales_name.rpartition(".")
-        if part in [f"{kind}_scales" for kind in KINDS]:
+        if part in [f"{kind}_scales" for kind in FORMATS]:
             catalog[name] = _take_matrix(catalog, name, part.removesuffix("_scales"))
     return catalog
 
@@ -63,10 +65,10 @@ def _take_matrix(catalog: Catalog, name: str, kind: str) -> GroupedTensor:
     found = {each: (part.dtype, part.shape) for each, part in parts.items()}
     if codes and groups and len(groups.shape) == 1 and len(scales.shape) == 2 and scales.dtype in MODEL_DTYPES:
         (outputs, count), (inputs,) = scales.shape, groups.shape
-        coding = QuantFormat(kind, scales.dtype, zeros is not None and kind != "fp8")
-        if found == _types(name, coding, (outputs, inputs), count):
+        quant_format = QuantFormat(kind, scales.dtype, zeros is not None and FORMATS[kind].takes_zeros)
+        if found == _types(name, quant_format, (outputs, inputs), count):
             group_of = groups.read(whole([inputs]))
             if ((group_of >= 0) & (group_of < count)).all():
-                return GroupedTensor((outputs, inputs), coding, codes, scales, zeros, groups, codes.path)
+                return GroupedTensor((outputs, inputs), quant_format, codes, scales, zeros, groups, codes.path)
     listed = ", ".join(f"{each} ({dtype} {list(shape)})" for each, (dtype, shape) in found.items())
     raise ShardwiseError(f"{scales.path} is damaged: {listed} make no {kind} matrix. Copy or save the model again.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -19,6 +19,13 @@ _ACTIVATION_PARTS = {
     *(f"{what}_{part}" for what in ("input", "output", "q", "k", "v") for part in ("scale", "zero_point")),
     *("kv_scale", "prob_scale", "activation_scale"),
 }
+
+
+class Reader(NamedTuple):
+    """Of the checkpoints that have one quantization_config."""
+
+    assemble: Callable[[Catalog], Catalog] = dict  # replaces each matrix's parts by a GroupedTensor
+    kinds: Collection[str] = ()  # the formats that the settings promise; none where only the tensors can tell
 
 
 def check_setting(method: str, name: str, value: Any, supported: Collection[Any] = ()) -> None:

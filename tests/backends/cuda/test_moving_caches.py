@@ -5,7 +5,7 @@ import pytest
 
 from shardwise.backends.cache_checks import ITEMS
 from shardwise.backends.interface import Attention, Cached, Chunk, Rotary
-from shardwise.quantization.codes import E4M3
+from shardwise.quantization.formats.fp8 import E4M3
 from shardwise.tensors.dtypes import MODEL_DTYPES, convert
 from support.cuda import BACKENDS, backend_named, runner_of
 

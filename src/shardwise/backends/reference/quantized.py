@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from shardwise.quantization.codes import E4M3, Blocks, QuantFormat
+from shardwise.quantization.codes import Blocks, QuantFormat
 from shardwise.quantization.tensors import Arrangement
 
 _WIDENED_ITEMS = 1 << 20
@@ -59,10 +59,12 @@ class QuantizedWeight:
 
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
         """float32."""
-        codes = self.codes[rows]
-        if self.coding.kind == "fp8":
-            levels = torch.tensor(E4M3, device=codes.device)[codes.int()]
+        codes, traits = self.codes[rows], self.coding.traits
+        if traits.bits == 4:
+            codes = torch.cat([codes & 15, codes >> 4], -1)
+        if traits.values is not None:
+            levels = torch.tensor(traits.values, device=codes.device)[codes.int()]
         else:
-            levels = (torch.cat([codes & 15, codes >> 4], -1) if self.coding.kind == "int4" else codes).float()
-            levels -= self.coding.middle if self.zeros is None else self.zeros[rows].unsqueeze(-1)
+            levels = codes.float()
+            levels -= traits.zero_point if self.zeros is None else self.zeros[rows].unsqueeze(-1)
         return levels.mul_(self.scales[rows].unsqueeze(-1)).flatten(1)[:, self.places]

@@ -70,7 +70,7 @@ def read_settings(source: ModelSource) -> dict[str, Any]:
     if not given.get("peft_type"):
         raise ShardwiseError(f"The {ADAPTER_CONFIG} of {source.name} has no peft_type, so PEFT did not save it.")
     if not is_plain_lora(given):
-        from shardwise.checkpoint.adapters.peft_merge import read_config  # peft takes seconds to import
+        from shardwise.checkpoint.adapters.peft_config import read_config  # peft takes seconds to import
 
         read_config(given, source.name)
     return given

@@ -1,21 +1,21 @@
 """compressed-tensors, which llm-compressor writes. Its values are signed, and stored [outputs, inputs]."""
 
 import re
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 
 from shardwise.errors import ShardwiseError, check_integer
 from shardwise.quantization.codes import QuantFormat
-from shardwise.quantization.fp8 import take_fp8
-from shardwise.quantization.stored_module import Catalog, Parts, Settings, assemble, check_setting, groups_in
+from shardwise.quantization.formats.registry import FORMATS
+from shardwise.quantization.methods.fp8 import take_fp8
+from shardwise.quantization.methods.tiles import Tiles, check_block
+from shardwise.quantization.stored_module import Parts, Reader, Settings, assemble, check_setting, groups_in
 from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
-from shardwise.quantization.tiles import Tiles, check_block
 from shardwise.quantization.views import Unpacked, Unsigned
 from shardwise.tensors.sources import TensorSource, whole
 from shardwise.tensors.views import ListedView
 
-_FORMATS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
+_LAYOUTS = ("pack-quantized", "int-quantized", "float-quantized", "naive-quantized")
 _EMBEDDING = re.compile(r"(embed_tokens|embed_in|embed_positions|word_embeddings|wte|wpe)$")
 _check = partial(check_setting, "compressed-tensors")
 
@@ -29,7 +29,7 @@ class _Scheme:
     is_shuffled: bool
 
 
-def compressed_tensors_reader(settings: Settings) -> Callable[[Catalog], Catalog]:
+def compressed_tensors_reader(settings: Settings) -> Reader:
     for name in ("transform_config", "moe_sparsity_config"):
         _check(name, settings.get(name))
     _check("the sparsity_config format", (settings.get("sparsity_config") or {}).get("format", "dense"), ("dense",))
@@ -38,11 +38,9 @@ def compressed_tensors_reader(settings: Settings) -> Callable[[Catalog], Catalog
         if not isinstance(group, dict):
             _check("the preset", name)
         if group.get("weights"):
-            _check("format", group.get("format") or settings.get("format"), (*_FORMATS, "mixed-precision"))
+            _check("format", group.get("format") or settings.get("format"), (*_LAYOUTS, "mixed-precision"))
             schemes |= dict.fromkeys(group["targets"], _read_scheme(group["weights"]))
-    return partial(
-        assemble, markers=["weight_scale", "weight_packed"], build=lambda parts: _matrix(parts, _choose(schemes, parts))
-    )
+    return Reader(partial(assemble, markers=["weight_scale", "weight_packed"], build=partial(_matrix, schemes)))
 
 
 def _read_scheme(weights: Settings) -> _Scheme:
@@ -74,7 +72,8 @@ def _choose(schemes: dict[str, _Scheme], parts: Parts) -> _Scheme:
     raise ShardwiseError(f"{module} is quantized, but is no target of the quantization_config. Correct config.json.")
 
 
-def _matrix(parts: Parts, scheme: _Scheme) -> GroupedTensor:
+def _matrix(schemes: dict[str, _Scheme], parts: Parts) -> GroupedTensor:
+    scheme = _choose(schemes, parts)
     codes, kind = _take_codes(parts, scheme)
     outputs, inputs = codes.shape
     tiles = Tiles(codes.shape, scheme.tile[0] or outputs, scheme.tile[1] or inputs)
@@ -116,4 +115,4 @@ def _take_zeros(parts: Parts, scheme: _Scheme, tiles: Tiles, kind: str) -> Tenso
         rows, groups = tiles.grid
         words = parts.take(part, ["int32"], (groups_in(rows, 32 // scheme.bits), groups))
         return Unpacked(words, 0, tiles.grid, scheme.bits)
-    return Unsigned(parts.take(part, ["int8"], *tiles.stored_shapes), 8 if kind == "int4" else 128)
+    return Unsigned(parts.take(part, ["int8"], *tiles.stored_shapes), FORMATS[kind].zero_point)

@@ -1,23 +1,21 @@
-"""GPTQ and AWQ. Both store `qweight` [inputs, outputs], and `scales` and `qzeros` [groups, outputs].
+"""GPTQ. It stores `qweight` [inputs, outputs], and `scales` and `qzeros` [groups, outputs].
 
-Codes and zeros are packed into 32-bit words along the outputs, except GPTQ's codes, which go along the inputs.
+Codes are packed into 32-bit words along the inputs, and zeros along the outputs.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from shardwise.errors import check_integer
 from shardwise.quantization.codes import Blocks, QuantFormat
-from shardwise.quantization.stored_module import Catalog, Parts, Settings, assemble, check_setting, groups_in
+from shardwise.quantization.stored_module import Parts, Reader, Settings, assemble, check_setting, groups_in
 from shardwise.quantization.tensors import Arrangement, CodesInBlocks, GroupedTensor
 from shardwise.quantization.views import Unpacked
 from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.sources import row_runs, whole
 from shardwise.tensors.views import Transposed
-
-_AWQ_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
 
 
 class _StoredByInput(GroupedTensor):
@@ -26,8 +24,8 @@ class _StoredByInput(GroupedTensor):
         return (self.read_blocks((run,), arrangement) for run in row_runs(rows, self.shape[1] // 32))
 
 
-def gptq_reader(settings: Settings) -> Callable[[Catalog], Catalog]:
-    check_setting("gptq", "checkpoint_format", _format_of(settings, "gptq"), ("gptq", "gptq_v2"))
+def gptq_reader(settings: Settings) -> Reader:
+    check_setting("gptq", "checkpoint_format", format_of(settings, "gptq"), ("gptq", "gptq_v2"))
     # GPTQModel's `dynamic` changes the settings of the modules that match a pattern. The first match counts.
     dynamic = {
         re.compile(pattern.removeprefix("+:")): {**settings, **own}
@@ -35,54 +33,44 @@ def gptq_reader(settings: Settings) -> Callable[[Catalog], Catalog]:
         if not pattern.startswith("-:")
     }
     for each in (settings, *dynamic.values()):
-        _check_sizes("gptq", each, (4, 8))
+        check_sizes("gptq", each, (4, 8))
         check_setting("gptq", "pack_dtype", each.get("pack_dtype", "int32"), ("int32",))
         for name in ("is_marlin_format", "adapter", "rotation"):
             check_setting("gptq", name, each.get(name))
 
     def build(parts: Parts) -> GroupedTensor:
-        return _gptq(parts, next((own for pattern, own in dynamic.items() if pattern.match(parts.module)), settings))
+        return _matrix(parts, next((own for pattern, own in dynamic.items() if pattern.match(parts.module)), settings))
 
-    return partial(assemble, markers=["qweight"], build=build)
-
-
-def awq_reader(settings: Settings) -> Callable[[Catalog], Catalog]:
-    for version in (_format_of(settings, "gemm"), str(settings.get("version") or "gemm").lower()):
-        check_setting("awq", "version", version, ("gemm",))
-    if settings.get("backend") == "llm-awq":  # says gemm too, and packs in another order
-        check_setting("awq", "backend", "llm-awq")
-    for name in ("adapter", "rotation"):
-        check_setting("awq", name, settings.get(name))
-    _check_sizes("awq", settings, (4,))
-    return partial(assemble, markers=["qweight"], build=lambda parts: _awq(parts, settings))
+    kinds = {f"int{each['bits']}" for each in (settings, *dynamic.values())}
+    return Reader(partial(assemble, markers=["qweight"], build=build), kinds)
 
 
-def _format_of(settings: Settings, default: str) -> str:
+def format_of(settings: Settings, default: str) -> str:
     return str(settings.get("checkpoint_format") or settings.get("format") or default).lower()
 
 
-def _check_sizes(method: str, settings: Settings, bits: tuple[int, ...]) -> None:
+def check_sizes(method: str, settings: Settings, bits: tuple[int, ...]) -> None:
     check_setting(method, "bits", settings.get("bits"), bits)
     if settings.get("group_size") != -1:
         check_integer(f"The {method} group_size, unless it is -1,", settings.get("group_size", 128), 1)
 
 
-def _gptq(parts: Parts, settings: Settings) -> GroupedTensor:
+def _matrix(parts: Parts, settings: Settings) -> GroupedTensor:
     bits, words = settings["bits"], parts.take("qweight", ["int32"])
     codes = Unpacked(Transposed(words, 0, 1), 1, (words.shape[1], words.shape[0] * 32 // bits), bits)
-    matrix = _with_scales(parts, settings, codes)
+    matrix = with_scales(parts, settings, codes)
     assert isinstance(matrix.zeros, Unpacked) and isinstance(matrix.groups, int)
     # The first format stores each zero less 1.
-    zeros = replace(matrix.zeros, added=int(_format_of(settings, "gptq") == "gptq"), carries=_zeros_borrow(settings))
+    zeros = replace(matrix.zeros, added=int(format_of(settings, "gptq") == "gptq"), carries=_zeros_borrow(settings))
     is_shuffled = bool(settings.get("desc_act")) and not settings.get("static_groups")
     groups = parts.take_groups("g_idx", codes.shape[1], matrix.groups, is_shuffled)
     matrix = replace(matrix, zeros=zeros, groups=groups, path=words.path)
     if settings.get("sym", True):
-        values = zeros.read(whole(zeros.shape))
-        if (values == matrix.coding.middle).all():
+        values, zero_point = zeros.read(whole(zeros.shape)), matrix.coding.traits.zero_point
+        if (values == zero_point).all():
             return replace(matrix, zeros=None, coding=replace(matrix.coding, has_zeros=False))
         if (values == values[0, 0]).all():
-            fault = f"is symmetric around {values[0, 0]}, not {matrix.coding.middle}, in the stated checkpoint_format"
+            fault = f"is symmetric around {values[0, 0]}, not {zero_point}, in the stated checkpoint_format"
             raise parts.error("qzeros", words, fault)
     return matrix
 
@@ -96,18 +84,12 @@ def _zeros_borrow(settings: Settings) -> bool:
     return writer is not None and (int(writer[1]), int(writer[2])) <= (7, 7)
 
 
-def _awq(parts: Parts, settings: Settings) -> GroupedTensor:
-    words = parts.take("qweight", ["int32"])
-    codes = Unpacked(Transposed(words, 0, 1), 0, (words.shape[1] * 8, words.shape[0]), 4, _AWQ_PLACES)
-    return replace(_with_scales(parts, settings, codes), path=words.path)
-
-
-def _with_scales(parts: Parts, settings: Settings, codes: Unpacked) -> GroupedTensor:
+def with_scales(parts: Parts, settings: Settings, codes: Unpacked) -> GroupedTensor:
     (outputs, inputs), kind = codes.shape, f"int{codes.bits}"
     size = inputs if settings.get("group_size") == -1 else settings.get("group_size", 128)
     groups = groups_in(inputs, size)
     scales = parts.take_scales("scales", (groups, outputs))
     words = parts.take("qzeros", ["int32"], (groups, groups_in(outputs, 32 // codes.bits)))
     zeros = Unpacked(Transposed(words, 0, 1), 0, (outputs, groups), codes.bits, codes.places)
-    coding = QuantFormat(kind, scales.dtype, has_zeros=True)
-    return _StoredByInput(codes.shape, coding, CodesInBlocks(codes, kind), Transposed(scales, 0, 1), zeros, size)
+    quant_format = QuantFormat(kind, scales.dtype, has_zeros=True)
+    return _StoredByInput(codes.shape, quant_format, CodesInBlocks(codes, kind), Transposed(scales, 0, 1), zeros, size)

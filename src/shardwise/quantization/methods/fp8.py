@@ -1,13 +1,12 @@
 """FP8 (e4m3) weights, with a scale for each block, each output or the whole matrix."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from shardwise.quantization.codes import QuantFormat
-from shardwise.quantization.stored_module import Catalog, Parts, Settings, assemble, check_setting
+from shardwise.quantization.methods.tiles import Tiles, check_block
+from shardwise.quantization.stored_module import Parts, Reader, Settings, assemble, check_setting
 from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
-from shardwise.quantization.tiles import Tiles, check_block
 from shardwise.quantization.views import Fp8Codes
 from shardwise.tensors.sources import StoredTensor
 from shardwise.tensors.views import ListedView
@@ -15,12 +14,13 @@ from shardwise.tensors.views import ListedView
 _E4M3_NAMES = ("F8_E4M3", "float8_e4m3fn")  # in safetensors, and in torch
 
 
-def fp8_reader(settings: Settings) -> Callable[[Catalog], Catalog]:
+def fp8_reader(settings: Settings) -> Reader:
     check_setting("fp8", "fmt", settings.get("fmt", "e4m3"), ("e4m3",))
     check_setting("fp8", "expert_dtype", settings.get("expert_dtype") or "fp8", ("fp8",))
     if settings.get("weight_block_size") is not None:
         check_block("weight_block_size", settings["weight_block_size"])
-    return partial(assemble, markers=["weight_scale_inv", "weight_scale"], build=partial(_matrix, settings))
+    markers = ["weight_scale_inv", "weight_scale"]
+    return Reader(partial(assemble, markers=markers, build=partial(_matrix, settings)), ["fp8"])
 
 
 def take_fp8(parts: Parts, part: str = "weight", *shapes: tuple[int, ...]) -> ListedView:
@@ -38,5 +38,5 @@ def _matrix(settings: Settings, parts: Parts) -> GroupedTensor:
     is_by_output = parts.catalog[f"{parts.module}.{part}"].shape[:1] == (outputs,)
     tiles = Tiles(codes.shape, *(block or (1 if is_by_output else outputs, inputs)))
     scales = parts.take_scales(part, *tiles.stored_shapes)
-    coding, blocks = QuantFormat("fp8", scales.dtype), CodesInBlocks(codes, "fp8")
-    return GroupedTensor(codes.shape, coding, blocks, tiles.by_output(scales), None, tiles.width, codes.path)
+    quant_format, blocks = QuantFormat("fp8", scales.dtype), CodesInBlocks(codes, "fp8")
+    return GroupedTensor(codes.shape, quant_format, blocks, tiles.by_output(scales), None, tiles.width, codes.path)

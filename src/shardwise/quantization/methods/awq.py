@@ -1,0 +1,29 @@
+"""AWQ. Its tensors are GPTQ's, but its codes are packed along the outputs too, and in another order."""
+
+from dataclasses import replace
+from functools import partial
+
+from shardwise.quantization.methods.gptq import check_sizes, format_of, with_scales
+from shardwise.quantization.stored_module import Parts, Reader, Settings, assemble, check_setting
+from shardwise.quantization.tensors import GroupedTensor
+from shardwise.quantization.views import Unpacked
+from shardwise.tensors.views import Transposed
+
+_PLACES = (0, 4, 1, 5, 2, 6, 3, 7)
+
+
+def awq_reader(settings: Settings) -> Reader:
+    for version in (format_of(settings, "gemm"), str(settings.get("version") or "gemm").lower()):
+        check_setting("awq", "version", version, ("gemm",))
+    if settings.get("backend") == "llm-awq":  # says gemm too, and packs in another order
+        check_setting("awq", "backend", "llm-awq")
+    for name in ("adapter", "rotation"):
+        check_setting("awq", name, settings.get(name))
+    check_sizes("awq", settings, (4,))
+    return Reader(partial(assemble, markers=["qweight"], build=lambda parts: _matrix(parts, settings)), ["int4"])
+
+
+def _matrix(parts: Parts, settings: Settings) -> GroupedTensor:
+    words = parts.take("qweight", ["int32"])
+    codes = Unpacked(Transposed(words, 0, 1), 0, (words.shape[1] * 8, words.shape[0]), 4, _PLACES)
+    return replace(with_scales(parts, settings, codes), path=words.path)

@@ -1,0 +1,44 @@
+"""A format that only states its traits is rounded, sliced, saved and multiplied like the built-in ones."""
+
+import numpy as np
+import torch
+
+from shardwise.backends.reference.quantized import QuantizedWeight
+from shardwise.checkpoint.safetensors_file import Contents, list_tensors, write_file
+from shardwise.quantization import saved
+from shardwise.quantization.formats.registry import FORMATS, smaller_formats
+from shardwise.quantization.formats.traits import FormatTraits
+from shardwise.quantization.tensors import RoundedTensor
+from shardwise.tensors.sources import whole
+from support.quantized import InMemory
+
+E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32)
+FP4 = FormatTraits(
+    name="fp4",
+    bits=4,
+    values=E2M1,
+    choose_scales=lambda x: np.abs(x).max(0) / 6,
+    encode=lambda scaled: np.abs(scaled[..., None] - E2M1).argmin(-1),
+)
+
+
+def test_a_format_needs_only_its_traits(monkeypatch, tmp_path):
+    monkeypatch.setitem(FORMATS, "fp4", FP4)
+    generator = np.random.default_rng(0)
+    weight = generator.choice(E2M1, (5, 70))
+    weight[:, ::32] = -6  # so that each block's scale is its row's, and rounding loses nothing
+    weight *= 2.0 ** generator.integers(-3, 3, (5, 1))
+    rounded = RoundedTensor(InMemory(weight), "fp4")
+    assert rounded.coding.block_bytes == 18
+
+    write_file(tmp_path / "saved", [Contents(*saved.stored_parts("w", rounded))])
+    for tensor in (rounded, saved.read_saved(list_tensors(tmp_path / "saved"))["w"]):
+        np.testing.assert_array_equal(tensor.read(whole(weight.shape)), weight)
+        arrangement = tensor.arrange((range(20, 67),))
+        shard = QuantizedWeight.of(3, tensor.coding, arrangement, tensor.pieces((range(1, 4),), arrangement), "cpu")
+        np.testing.assert_array_equal(shard.multiply(torch.eye(47)).T, weight[1:4, 20:67])
+
+
+def test_a_plan_suggests_only_narrower_formats():
+    expected = {None: ["int8", "int4"], "int8": ["int4"], "fp8": ["int4"], "int4": []}
+    assert {kind: smaller_formats(kind) for kind in expected} == expected
