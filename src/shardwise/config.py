@@ -1,28 +1,79 @@
-"""The options of `LLM`, checked before anything is imported, fetched or started."""
+"""Every option of `LLM`, `load`, `parallelize` and `plan`, declared once. The commands' flags derive from these.
 
+An option's class tells which entry points take it: see the classes that end in `Arguments`.
+"""
+
+import json
 import os
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from shardwise.backends.sparsity import Sparsity
 from shardwise.backends.xla.settings import read_buckets
-from shardwise.checkpoint.source import ModelSource
-from shardwise.errors import InvalidArgument, check_choice, check_integer, check_positive, explained
+from shardwise.declarations import (
+    Check,
+    Group,
+    Option,
+    check_fields,
+    comma_separated,
+    instance_of,
+    integer,
+    one_of,
+    positive,
+)
+from shardwise.errors import InvalidArgument, check_integer, check_positive, explained
 from shardwise.protocol.draft_tree import read_shape
-from shardwise.quantization.codes import KINDS
 from shardwise.sharding.grid import Grid
 from shardwise.tensors.dtypes import MODEL_DTYPES, dtype_name
 
+if TYPE_CHECKING:
+    import torch
+
+    from shardwise.distributed.mesh import Mesh
+    from shardwise.sharding.plan import Plan
+
 MAX_RANKS = 256
 MAX_THREADS = 1024
+CacheSplit = Literal["auto", "heads", "positions"]
 _DTYPE_NAMES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16": "float16", "half": "float16"}
 
 
-def _read_dtype(dtype: object) -> str:
-    name = dtype_name(dtype or "auto")
-    return _DTYPE_NAMES.get(name, name)
+def _dtype(*others: str) -> Check:
+    def check(name: str, dtype: object) -> Any:
+        spelled = dtype_name(dtype or "auto")
+        return one_of(("auto", *others, *MODEL_DTYPES))(name, _DTYPE_NAMES.get(spelled, spelled))
+
+    return check
+
+
+def _check_tp(_: str, tp: object) -> int | str:
+    return "auto" if tp == "auto" else check_integer('tp, unless it is "auto",', tp, 1, MAX_RANKS)
+
+
+def _check_shares(_: str, shares: Any) -> list[float]:
+    with explained("shares must be a list of numbers", InvalidArgument):
+        return [check_positive("Each of shares", share) for share in shares]
+
+
+def _check_devices(_: str, devices: Any) -> str | list[str]:
+    is_list = isinstance(devices, list | tuple)
+    names = list(map(str, devices if is_list else [devices]))
+    for name in names:
+        if not re.fullmatch(r"cpu|mps|(cuda|xpu|xla)(:\d+)?", name) and (is_list or name != "auto"):
+            raise InvalidArgument(
+                f'devices must be "auto", "cpu", "cuda", "xla" or a list such as ["cuda:0", "cuda:1"], not {name!r}.'
+            )
+    return names if is_list else names[0]
+
+
+def _parse_tp(text: str) -> int | str:
+    return text if text == "auto" else int(text)
+
+
+def _parse_devices(text: str) -> str | list[str]:
+    return comma_separated(str)(text) if "," in text else text
 
 
 def is_xla(devices: Sequence[str]) -> bool:
@@ -30,64 +81,222 @@ def is_xla(devices: Sequence[str]) -> bool:
 
 
 @dataclass(kw_only=True)
-class Options:
-    """After checking, `devices` is a kind or a list, `dtype` is a name or "auto", and lists agree with `tp`."""
+class SplitOptions:
+    tp: Annotated[int | Literal["auto"], Option(Group.PARALLELISM, _check_tp, _parse_tp, "N")] = "auto"
+    """Tensor-parallel size: how many ranks (one process on each device) share every layer. Any number works.
+    "auto" is one for each NUMA node on CPUs, or the fewest GPUs that hold the model.
 
-    tp: int | str = "auto"
-    pp: int = 1
-    dp: int = 1
-    cluster: str | None = None
-    expert_parallel: bool = False
-    cache_split: str = "auto"
-    devices: Any = "auto"
-    shares: Sequence[float] | None = None
-    dtype: Any = "auto"
-    quantize: str | None = None
-    kv_dtype: Any = "auto"
-    threads: int | None = None
-    timeout: float = 120
-    config_overrides: Mapping[str, Any] | None = None
-    revision: str | None = None
-    subfolder: str | None = None
-    token: str | bool | None = None
-    cache_dir: str | os.PathLike[str] | None = None
-    trust_remote_code: bool = False
-    random_weights: bool = False
-    max_context: int | None = None
-    kv_cache_tokens: int | None = None
-    memory_fraction: float = 0.9
-    tokenizer: Any = None
-    adapter: str | os.PathLike[str] | None = None
-    draft: str | os.PathLike[str] | None = None
-    draft_tokens: Any = None
-    attention: Mapping[str, int] | None = None
-    backend: str = "auto"
-    all_reduce: str = "auto"
-    buckets: Mapping[str, Sequence[int]] | None = None
-    warmup: bool = False
-    dump_programs: str | os.PathLike[str] | None = None
+    There may be 256 ranks in all.
+    """
+    shares: Annotated[
+        Sequence[float] | None, Option(Group.PARALLELISM, _check_shares, comma_separated(float), "X,Y")
+    ] = None
+    """The relative size of each rank's shard, for unequal devices: 3 and 1 give the first rank three quarters.
+
+    By default shards are equal, or follow the free memory of unequal GPUs. On CPUs the cores are divided likewise.
+    """
+
+
+@dataclass(kw_only=True)
+class DeviceOptions:
+    devices: Annotated["str | Sequence[str | torch.device]", Option(Group.DEVICES, _check_devices, _parse_devices)] = (
+        "auto"
+    )
+    """Where to run: "cpu", "cuda", "xla", or a list with one device for each rank (as a flag, cuda:0,cuda:1).
+    "auto" uses GPUs if there are any."""
+    threads: Annotated[int | None, Option(Group.DEVICES, integer(1, MAX_THREADS))] = None
+    """CPU threads for each rank. By default the ranks divide the cores.
+
+    Those are the physical cores of the affinity mask, or the container's CPU quota if that is less.
+    """
+    all_reduce: Annotated[Literal["auto", "nccl", "symmetric", "host"], Option(Group.DEVICES)] = "auto"
+    """How GPUs all-reduce: "nccl", which "auto" tries first, "symmetric" for PyTorch's symmetric memory, or "host"
+    for host memory."""
+
+
+@dataclass(kw_only=True)
+class RunOptions(DeviceOptions):
+    timeout: Annotated[float, Option(Group.DEVICES, positive())] = 120
+    """Seconds without progress after which a rank counts as stuck, and the call fails.
+
+    While the weights load, it is at least 60.
+    """
+    dump_programs: Annotated[
+        str | os.PathLike[str] | None, Option(Group.XLA, instance_of(str | os.PathLike, "a folder"), metavar="FOLDER")
+    ] = None
+    """A folder to write the text of each compiled program to."""
+
+
+@dataclass(kw_only=True)
+class PrecisionOptions:
+    dtype: Annotated["str | torch.dtype", Option(Group.PRECISION, _dtype())] = "auto"
+    """The dtype of the weights: "float32", "bfloat16" or "float16". "auto" is the checkpoint's.
+
+    As in transformers, that is the one that config.json states, or else that of the stored tensors.
+    """
+    quantize: Annotated[Literal["int8", "int4", "fp8"] | None, Option(Group.PRECISION)] = None
+    """Quantize the weights to "int8", "int4" or "fp8" while they load, to save memory and to decode faster.
+
+    "int4" and "fp8" need `LLM` and an optimized model family. "int8" works for any model.
+    """
+
+
+@dataclass(kw_only=True)
+class HubOptions:
+    config_overrides: Annotated[
+        Mapping[str, Any] | None, Option(Group.MODEL, instance_of(Mapping, "a dict"), json.loads, "JSON")
+    ] = None
+    """Values that replace those in config.json, such as `{"num_hidden_layers": 2}`."""
+    revision: Annotated[str | None, Option(Group.HUB)] = None
+    """The branch, tag or commit of the model's repository."""
+    subfolder: Annotated[str | None, Option(Group.HUB, instance_of(str, "a string"))] = None
+    """The folder inside the repository that holds the model."""
+    token: Annotated[str | bool | None, Option(Group.HUB)] = None
+    """An access token, for gated or private models. Setting HF_TOKEN instead keeps it out of the process list."""
+    cache_dir: Annotated[str | os.PathLike[str] | None, Option(Group.HUB, metavar="FOLDER")] = None
+    """Where downloads are kept. By default, the Hugging Face cache."""
+    trust_remote_code: Annotated[bool, Option(Group.HUB)] = False
+    """Allow Python code that comes with the model or its tokenizer to run."""
+
+
+@dataclass(kw_only=True)
+class WeightOptions(PrecisionOptions, HubOptions):
+    adapter: Annotated[str | os.PathLike[str] | None, Option(Group.MODEL)] = None
+    """The Hub name or folder of a PEFT adapter, such as a LoRA. It is merged into the weights."""
+    random_weights: Annotated[bool, Option(Group.MODEL)] = False
+    """Use seeded random weights and download none, to try a model's speed and memory.
+
+    They are the same at any number of ranks.
+    """
+
+
+@dataclass(kw_only=True)
+class CheckpointOptions(WeightOptions):
+    tokenizer: Annotated[Any, Option(Group.MODEL)] = None
+    """The Hub name or folder of a tokenizer to use in place of the model's.
+
+    In Python it may also be a transformers tokenizer.
+    """
+
+
+@dataclass(kw_only=True)
+class LLMOptions(RunOptions, CheckpointOptions, SplitOptions):
+    pp: Annotated[int, Option(Group.PARALLELISM, integer(1, MAX_RANKS))] = 1
+    """Pipeline stages. Each holds some of the layers, on `tp` ranks."""
+    dp: Annotated[int, Option(Group.PARALLELISM, integer(1, MAX_RANKS))] = 1
+    """Replicas of the whole model, among which requests are divided."""
+    cluster: Annotated[Literal["ray", "torchrun"] | None, Option(Group.PARALLELISM)] = None
+    """Run on several hosts: "ray" uses those of a Ray cluster, and "torchrun" those that torchrun started."""
+    expert_parallel: Annotated[bool, Option(Group.PARALLELISM)] = False
+    """In a mixture of experts, give each rank whole experts instead of a shard of each."""
+    backend: Annotated[str, Option(Group.DEVICES, one_of(("auto", "cpu", "cuda", "xla", "reference")))] = "auto"
+    """Which kernels run: "cpu" (C++), "cuda" (Triton), "xla" (JAX) or "reference" (plain PyTorch, slow).
+    "auto" follows `devices`."""
+    kv_dtype: Annotated["str | torch.dtype", Option(Group.PRECISION, _dtype("int8", "fp8"))] = "auto"
+    """The dtype of the KV cache: "int8", "fp8", or any that `dtype` takes. "auto" is the same as `dtype`."""
+    max_context: Annotated[int | None, Option(Group.MEMORY, integer(2, 2**24))] = None
+    """The most tokens in a prompt and its output together. By default, the model's limit.
+
+    If the KV cache holds fewer, it shrinks to that with a warning. `llm.max_context` has the result.
+    """
+    kv_cache_tokens: Annotated[int | None, Option(Group.MEMORY, integer(1, 2**28))] = None
+    """The size of the KV cache that all requests share, in tokens.
+
+    By default it is 65,536 (524,288 on GPUs) or one context if that is more, and shrinks to fit the memory.
+    On CPUs it takes memory only as it fills. Finished texts stay in it, for prompts with the same prefix.
+    """
+    memory_fraction: Annotated[float, Option(Group.MEMORY, positive(1))] = 0.9
+    """The fraction of the free memory that the weights and the KV cache may take.
+
+    A container's memory limit counts.
+    """
+    cache_split: Annotated[CacheSplit, Option(Group.MEMORY)] = "auto"
+    """Shard the KV cache by "heads" or by "positions". "auto" may use positions if ranks outnumber KV heads."""
+    attention: Annotated[Mapping[str, int] | None, Option(Group.MEMORY, parse=json.loads, metavar="JSON")] = None
+    """A sparse attention pattern, such as `{"window": 512, "global_tokens": 4}`. It changes the model's answers."""
+    draft: Annotated[str | os.PathLike[str] | None, Option(Group.SPECULATION)] = None
+    """Turn on speculative decoding, with draft tokens from "ngram" (repeats in the text so far), or from the Hub name
+    or folder of a smaller model or an EAGLE head. The output stays the same."""
+    draft_tokens: Annotated[
+        int | Mapping[Any, Sequence[int]] | None, Option(Group.SPECULATION, parse=json.loads, metavar="JSON")
+    ] = None
+    """The most draft tokens in a step, or a tree of them as a mapping from each node to its children."""
+    buckets: Annotated[
+        Mapping[str, Sequence[int]] | None, Option(Group.XLA, lambda _, given: read_buckets(given), json.loads, "JSON")
+    ] = None
+    """The sizes to compile programs for, such as `{"context": [256, 2048], "batch": [1, 8]}`."""
+    warmup: Annotated[bool, Option(Group.XLA)] = False
+    """Compile the programs for all `buckets` at the start, so that no request waits for one."""
 
     def __post_init__(self) -> None:
-        self.dtype, self.kv_dtype = _read_dtype(self.dtype), _read_dtype(self.kv_dtype)
-        check_choice("dtype", self.dtype, ("auto", *MODEL_DTYPES))
-        check_choice("kv_dtype", self.kv_dtype, ("auto", "int8", "fp8", *MODEL_DTYPES))
-        if self.quantize is not None:
-            check_choice("quantize", self.quantize, KINDS)
-        check_choice("backend", self.backend, ("auto", "cpu", "cuda", "xla", "reference"))
-        check_choice("all_reduce", self.all_reduce, ("auto", "nccl", "symmetric", "host"))
-        check_choice("cluster", self.cluster, (None, "ray", "torchrun"))
-        check_choice("cache_split", self.cache_split, ("auto", "heads", "positions"))
-        for switch in ("trust_remote_code", "random_weights", "expert_parallel", "warmup"):
-            check_choice(switch, getattr(self, switch), (True, False))
-        self.timeout = check_positive("timeout", self.timeout)
-        self.memory_fraction = check_positive("memory_fraction", self.memory_fraction, 1)
-        for count, low, high in [("threads", 1, MAX_THREADS), ("max_context", 2, 2**24), ("kv_cache_tokens", 1, 2**28)]:
-            if getattr(self, count) is not None:
-                setattr(self, count, check_integer(count, getattr(self, count), low, high))
-        if not isinstance(self.config_overrides, Mapping | None):
-            raise InvalidArgument(f"config_overrides must be a dict, not {self.config_overrides!r}.")
-        if not isinstance(self.subfolder, str | None):
-            raise InvalidArgument(f"subfolder must be a string, not {self.subfolder!r}.")
+        check_fields(self)
+
+
+@dataclass(kw_only=True)
+class ProbeOptions:
+    example_inputs: Annotated[Any, Option(Group.PLAN)] = None
+    """Inputs to run the model on, to find out how it can be sharded. By default they are made from the config.
+
+    Give a dict of keywords, a tuple of arguments, one tensor, a function that calls the model
+    (`lambda model: model.encode(x)`), or a list of dicts, tuples and functions for several calls.
+    """
+
+
+@dataclass(kw_only=True)
+class ModuleOptions(ProbeOptions, RunOptions, PrecisionOptions, SplitOptions):
+    plan: Annotated["Plan | Mapping[str, Any] | str | os.PathLike[str] | None", Option(Group.PLAN)] = None
+    """A `Plan`, its JSON or the path of that, to use instead of finding one. It also sets `tp`."""
+    mesh: Annotated["Mesh | None", Option(Group.PARALLELISM)] = None
+    """In a program that runs on every rank, under `launch` or torchrun: the `Mesh` to shard over. The result is then
+    this rank's own module, which can be trained."""
+
+
+@dataclass(kw_only=True)
+class ClassOptions:
+    model_class: Annotated[type | str | None, Option(Group.MODEL)] = None
+    """The transformers class to build, such as "AutoModel". By default, the one that the config names."""
+
+
+@dataclass
+class ModelArgument:
+    model: Annotated[str | os.PathLike[str], Option(Group.MODEL)]
+    """A model on the Hugging Face Hub ("owner/name"), a local folder or a GGUF file.
+
+    It may also be an adapter, "owner/name/subfolder", or "owner/name:Q4_K_M" for one GGUF file of a repository.
+    """
+
+
+@dataclass
+class LLMArguments(LLMOptions, ModelArgument):
+    pass
+
+
+@dataclass
+class LoadArguments(ClassOptions, ModuleOptions, WeightOptions, ModelArgument):
+    pass
+
+
+@dataclass
+class ParallelizeArguments(ModuleOptions):
+    module: Annotated["torch.nn.Module", Option(Group.MODEL)]
+    """The module to shard, with its weights in memory."""
+
+
+@dataclass
+class PlanArguments(ClassOptions, ProbeOptions, PrecisionOptions, HubOptions, SplitOptions):
+    model: Annotated["str | os.PathLike[str] | torch.nn.Module", Option(Group.MODEL)]
+    """What `load` or `parallelize` would be given. A module may be on the meta device."""
+
+
+class Options(LLMOptions):
+    """Options that were checked, alone and together, before anything is imported, fetched or started."""
+
+    devices: Any  # a kind, or a list of names that agrees with `tp`
+    dtype: str
+    kv_dtype: str
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
         if self.adapter is not None and self.random_weights:
             raise InvalidArgument("adapter needs the model's own weights, so it cannot go with random_weights.")
         self._check_ranks()
@@ -102,64 +311,12 @@ class Options:
     def sparsity(self) -> Sparsity | None:
         return None if self.attention is None else Sparsity.read(self.attention)
 
-    def source(self, model: object) -> ModelSource:
-        """The model as it was named, without `adapter`."""
-        name = ModelSource.resolve(model)
-        if self.subfolder:
-            if "/" not in name or ModelSource(name).is_gguf:
-                raise InvalidArgument(f'With subfolder, the model must be a folder or "owner/repo", not {model!r}.')
-            name = ModelSource.resolve(f"{name}/{self.subfolder.strip('/')}")
-        return ModelSource(name, self.revision, self.token, self.cache_dir, self.trust_remote_code)
-
-    def adapted_source(self, model: object) -> ModelSource:
-        source, adapter = self.source(model), self.adapter_source()
-        return replace(adapter, applied_to=source) if adapter else source
-
-    def tokenizer_source(self) -> ModelSource:
-        """Where `tokenizer` is a name. `revision` and `subfolder` are the model's alone."""
-        name = ModelSource.resolve(self.tokenizer)
-        return ModelSource(name, None, self.token, self.cache_dir, self.trust_remote_code)
-
-    def adapter_source(self) -> ModelSource | None:
-        """`revision` is the model's, and means nothing in the adapter's repository."""
-        if self.adapter is None:
-            return None
-        try:
-            name = ModelSource.resolve(self.adapter)
-            return ModelSource(name, None, self.token, self.cache_dir, self.trust_remote_code)
-        except InvalidArgument:
-            raise InvalidArgument(
-                f"adapter must be a hub name or a folder with adapter_config.json, not {self.adapter!r}."
-            ) from None
-
-    def draft_source(self) -> ModelSource | None:
-        """None unless the draft has weights. As for an adapter, `revision` is not its own."""
-        if self.draft is None or self.draft == "ngram":
-            return None
-        try:
-            return ModelSource(ModelSource.resolve(self.draft), None, self.token, self.cache_dir)
-        except InvalidArgument as error:
-            raise InvalidArgument(f'draft must be "ngram", a model or an EAGLE head. {error}') from None
-
-    def read_tokenizer(self, model: ModelSource, config: Any) -> Any:
-        """The one that was given, or else the model's own, or None."""
-        given = self.tokenizer
-        if given is None:
-            return model.read_tokenizer(config)
-        if isinstance(given, str | os.PathLike):
-            given = self.tokenizer_source().read_tokenizer()
-        if not hasattr(given, "apply_chat_template"):
-            raise InvalidArgument(
-                f"tokenizer must be a transformers tokenizer, or the name or folder of one, not {self.tokenizer!r}."
-            )
-        return given
-
     def refuse_decoding(self, reason: str) -> None:
-        """Where the options that only the fast decoder has would have no effect."""
+        """Where the options that only optimized model families have would have no effect."""
         self._refuse(("draft", "draft_tokens", "attention"), reason)
 
     def refuse_spreading(self, reason: str) -> None:
-        """Where the layouts that only the fast decoder has cannot run."""
+        """Where the layouts that only optimized model families have cannot run."""
         if not self.on_xla:  # which has refused them already, and has set `cache_split` itself
             self._refuse(("pp", "cluster", "expert_parallel", "cache_split"), reason)
 
@@ -171,10 +328,11 @@ class Options:
         return self.shares or [1.0] * ranks
 
     def wants_int8(self) -> bool:
-        """For a model that keeps its own forward, which has no other kind."""
+        """For a model that runs on transformers' code, which has no other kind."""
         if self.quantize not in (None, "int8"):
             raise InvalidArgument(
-                f'quantize={self.quantize!r} needs LLM and a fast family. Any other model takes quantize="int8".'
+                f"quantize={self.quantize!r} needs LLM and an optimized model family. "
+                'Any other model takes quantize="int8".'
             )
         return self.quantize == "int8"
 
@@ -194,13 +352,10 @@ class Options:
                 f'devices must name each XLA device once, as in ["xla:0", "xla:1"], not {self.devices}.'
             )
         self._refuse(("pp", "dp", "cluster", "threads", "all_reduce"), "one process drives all the XLA devices")
-        self._refuse(("expert_parallel",), "XLA devices run one program, so each needs a slice of every expert")
+        self._refuse(("expert_parallel",), "XLA devices run one program, so each needs a shard of every expert")
         if self.cache_split == "positions":
             raise InvalidArgument('cache_split="positions" cannot be used on XLA devices. Leave it out.')
         self.cache_split = "heads"
-        self.buckets = None if self.buckets is None else read_buckets(self.buckets)
-        if not isinstance(self.dump_programs, str | os.PathLike | None):
-            raise InvalidArgument(f"dump_programs must be a folder, not {self.dump_programs!r}.")
 
     def _check_decoding(self) -> None:
         if self.attention is not None:
@@ -209,32 +364,18 @@ class Options:
             read_shape(self.draft_tokens, "model")  # the kind only sets the default
             if self.draft is None:
                 raise InvalidArgument('draft_tokens needs a draft. Give one too, such as draft="ngram".')
-        if self.draft_source() and self.pp > 1:
+        if self.draft not in (None, "ngram") and self.pp > 1:
             raise InvalidArgument(
-                'With pp, the only draft is "ngram": a model\'s guesses would have to come before the first stage. '
+                'With pp, the only draft is "ngram": a draft model would have to run before the first pipeline stage. '
                 "Use that, or leave pp out."
             )
 
     def _check_ranks(self) -> None:
-        if self.shares is not None:
-            with explained("shares must be a list of numbers", InvalidArgument):
-                self.shares = [check_positive("Each of shares", share) for share in self.shares]
-        is_list = isinstance(self.devices, list | tuple)
-        self.devices = list(map(str, self.devices)) if is_list else str(self.devices)
-        for device in self.devices if is_list else [self.devices]:
-            if not re.fullmatch(r"cpu|mps|(cuda|xpu|xla)(:\d+)?", device) and (is_list or device != "auto"):
-                raise InvalidArgument(
-                    'devices must be "auto", "cpu", "cuda", "xla" or a list such as ["cuda:0", "cuda:1"], '
-                    f"not {device!r}."
-                )
         if self.cluster and self.devices not in ("auto", "cpu", "cuda"):
             raise InvalidArgument(
-                'With cluster, devices must be "auto", "cpu" or "cuda". CUDA_VISIBLE_DEVICES chooses a host\'s cards.'
+                'With cluster, devices must be "auto", "cpu" or "cuda". CUDA_VISIBLE_DEVICES chooses a host\'s GPUs.'
             )
-        self.pp, self.dp = (check_integer(name, getattr(self, name), 1, MAX_RANKS) for name in ("pp", "dp"))
-        if self.tp != "auto":
-            self.tp = check_integer('tp, unless it is "auto",', self.tp, 1, MAX_RANKS)
-        self._check_length("devices", self.devices if is_list else None, self.pp * self.dp, "")
+        self._check_length("devices", self.devices if isinstance(self.devices, list) else None, self.pp * self.dp, "")
         self._check_length("shares", self.shares, self.pp, " in a replica" * (self.dp > 1))
         check_integer("tp * pp * dp", (1 if self.tp == "auto" else int(self.tp)) * self.pp * self.dp, 1, MAX_RANKS)
 

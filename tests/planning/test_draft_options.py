@@ -15,6 +15,7 @@ from shardwise.frontend.engine_launcher import _lay_out_checkpoint
 from shardwise.host import Host
 from shardwise.planning.memory import NotEnoughMemory
 from shardwise.planning.model_config import ModelConfig
+from shardwise.planning.sources import draft_source
 from support import gguf_files, tokenizers
 from support.models import PROMPT, SIZES, greedy, saved, tiny
 
@@ -94,7 +95,7 @@ def test_which_options_a_draft_follows(llama, llama_folder, small_folder, tmp_pa
     draft = layout_of(llama_folder, draft=llama_folder, **options).draft
     assert (draft.dtype, draft.kv_dtype, len(draft.description.layers)) == ("float16", "int8", 2)
     assert draft.codings["model.layers.1.mlp.up_proj.weight"].kind == "int4"
-    source = Options(draft="owner/name", revision="v2", token="secret", cache_dir=tmp_path).draft_source()
+    source = draft_source(Options(draft="owner/name", revision="v2", token="secret", cache_dir=tmp_path))
     assert (source.revision, source.token, source.cache_dir) == (None, "secret", tmp_path)
     metadata, tensors, _ = gguf_files.converted(
         llama, tmp_path, lambda name: "Q8_0" if "attn_q.weight" in name else "F32"

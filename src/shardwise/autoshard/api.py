@@ -3,17 +3,19 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, cast
 
 from shardwise.autoshard.handle.session import Session
 from shardwise.checkpoint.source import ModelSource
-from shardwise.config import Options
+from shardwise.config import HubOptions, LoadArguments, ModuleOptions, Options, ParallelizeArguments, PlanArguments
+from shardwise.declarations import keywords_of, takes
 from shardwise.distributed.rank_setup import RankSetup
-from shardwise.errors import InvalidArgument, check_keywords
+from shardwise.errors import InvalidArgument
 from shardwise.host import Host
 from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.rank_start import no_garbage_collection, setups_for
+from shardwise.planning.sources import adapted_source
 from shardwise.planning.xla_devices import NO_XLA_TRAINING
 from shardwise.sharding.plan import Plan, read_plan
 
@@ -21,58 +23,25 @@ if TYPE_CHECKING:
     import torch
 
     from shardwise.autoshard.modules.skeleton import Skeleton
-    from shardwise.distributed.mesh import Mesh
-
-GivenPlan = Plan | Mapping[str, Any] | str | os.PathLike[str]
-_CHECKPOINT_OPTIONS = (
-    "config_overrides",
-    "revision",
-    "subfolder",
-    "token",
-    "cache_dir",
-    "trust_remote_code",
-    "model_class",
-)
 
 
-def load(
-    model: str | os.PathLike[str],
-    *,
-    tp: int | Literal["auto"] = "auto",
-    devices: "str | Sequence[str | torch.device]" = "auto",
-    shares: Sequence[float] | None = None,
-    dtype: "str | torch.dtype" = "auto",
-    quantize: Literal["int8"] | None = None,
-    threads: int | None = None,
-    timeout: float = 120,
-    all_reduce: Literal["auto", "nccl", "symmetric", "host"] = "auto",
-    dump_programs: str | os.PathLike[str] | None = None,
-    config_overrides: Mapping[str, Any] | None = None,
-    revision: str | None = None,
-    subfolder: str | None = None,
-    token: str | bool | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
-    trust_remote_code: bool = False,
-    random_weights: bool = False,
-    adapter: str | os.PathLike[str] | None = None,
-    model_class: type | str | None = None,
-    example_inputs: Any = None,
-    plan: GivenPlan | None = None,
-    mesh: "Mesh | None" = None,
-    **unknown: Any,
-) -> Any:
-    """Splits any transformers model, and returns a handle that is called like it. The first options are LLM's.
+@takes(LoadArguments)
+def load(model: str | os.PathLike[str], **given: Any) -> Any:
+    """Loads any transformers model sharded over several devices, for forward passes, `generate` or training.
 
-    Args:
-        quantize: "int8" rounds the matrices of the linear layers while they are loaded.
-        dump_programs: With devices="xla", a folder for the text of each program that is compiled.
-        model_class: A model class or an Auto class, or its name. By default, the one that the config names.
-        example_inputs: What to probe with: keywords, a tuple of arguments, a function that calls the model,
-            or a list of these. By default they are made from the config.
-        plan: A Plan, its JSON, or the path of that, in place of the one that probing would find.
-        mesh: Under `launch` or torchrun. The result is then this rank's own module.
+    Each rank reads only its own shard of the checkpoint. To generate text quickly, use `LLM` instead.
+
+    Returns:
+        A handle that is called like the model, and has `close()`. With `mesh`, this rank's own module.
+
+    Example:
+        ```python
+        with shardwise.load("sentence-transformers/all-MiniLM-L6-v2", tp=2) as model:
+            states = model(input_ids=ids).last_hidden_state
+        ```
     """
-    options, given = _options(dict(locals()))
+    arguments = LoadArguments(model, **given)
+    options, model_class = _options_for_split(arguments), arguments.model_class
 
     def skeleton(site: AvailableDevices) -> "Skeleton":
         from shardwise.autoshard.planner import skeleton_from_checkpoint
@@ -82,28 +51,18 @@ def load(
 
     if hasattr(model, "named_modules"):
         raise InvalidArgument("load takes a hub name or a folder. For a module in memory, use shardwise.parallelize.")
-    return _split(skeleton, "transformers", options, example_inputs, given, mesh, options.adapted_source(model))
+    return _split(skeleton, "transformers", options, arguments, adapted_source(model, options))
 
 
-def parallelize(
-    module: "torch.nn.Module",
-    *,
-    tp: int | Literal["auto"] = "auto",
-    devices: "str | Sequence[str | torch.device]" = "auto",
-    shares: Sequence[float] | None = None,
-    dtype: "str | torch.dtype" = "auto",
-    quantize: Literal["int8"] | None = None,
-    threads: int | None = None,
-    timeout: float = 120,
-    all_reduce: Literal["auto", "nccl", "symmetric", "host"] = "auto",
-    dump_programs: str | os.PathLike[str] | None = None,
-    example_inputs: Any = None,
-    plan: GivenPlan | None = None,
-    mesh: "Mesh | None" = None,
-    **unknown: Any,
-) -> Any:
-    """Like `load`, for a module in memory. The module stays as it is, and can be deleted afterwards."""
-    options, given = _options(dict(locals()))
+@takes(ParallelizeArguments)
+def parallelize(module: "torch.nn.Module", **given: Any) -> Any:
+    """Shards a torch module that is already in memory. The module is not changed, and can be deleted afterwards.
+
+    Returns:
+        A handle that is called like the module, and has `close()`. With `mesh`, this rank's own module.
+    """
+    arguments = ParallelizeArguments(module, **given)
+    options = _options_for_split(arguments)
     from shardwise.autoshard.modules.skeleton import Skeleton
 
     if not hasattr(module, "named_modules"):
@@ -119,29 +78,18 @@ def parallelize(
     def skeleton(site: AvailableDevices) -> Skeleton:
         return Skeleton.of(module, site.runnable(options.dtype), options.wants_int8())
 
-    return _split(skeleton, library, options, example_inputs, given, mesh)
+    return _split(skeleton, library, options, arguments)
 
 
-def plan(
-    model: "str | os.PathLike[str] | torch.nn.Module",
-    *,
-    tp: int | Literal["auto"] = "auto",
-    shares: Sequence[float] | None = None,
-    dtype: "str | torch.dtype" = "auto",
-    quantize: Literal["int8"] | None = None,
-    config_overrides: Mapping[str, Any] | None = None,
-    revision: str | None = None,
-    subfolder: str | None = None,
-    token: str | bool | None = None,
-    cache_dir: str | os.PathLike[str] | None = None,
-    trust_remote_code: bool = False,
-    model_class: type | str | None = None,
-    example_inputs: Any = None,
-    **unknown: Any,
-) -> Plan:
-    """The plan that `load` or `parallelize` would use. No weights are fetched or read, and no ranks start."""
-    arguments = dict(locals())
-    options, _ = _options(arguments)
+@takes(PlanArguments)
+def plan(model: "str | os.PathLike[str] | torch.nn.Module", **given: Any) -> Plan:
+    """Works out how `load` or `parallelize` would shard a model, without reading weights or starting ranks.
+
+    Returns:
+        The plan. Print it to see what each rank holds, or give it to `load` as `plan`.
+    """
+    arguments = PlanArguments(model, **given)
+    options, model_class = _options(vars(arguments)), arguments.model_class
     with no_garbage_collection():
         from shardwise.autoshard.modules.skeleton import Skeleton
         from shardwise.autoshard.planner import Planner, skeleton_from_config, warn_if_little_is_split
@@ -149,48 +97,53 @@ def plan(
     site = AvailableDevices.find(options, Host())
     if isinstance(model, str | os.PathLike) or not hasattr(model, "named_modules"):
         skeleton = skeleton_from_config(ModelConfig(model, options, Host(), site), model_class)
-    elif stated := [name for name in _CHECKPOINT_OPTIONS if arguments[name]]:
+    elif stated := [name for name in (*keywords_of(HubOptions), "model_class") if given.get(name)]:
         raise InvalidArgument(f"{stated[0]} is for a hub name or a folder, not for a module in memory.")
     else:
         skeleton = Skeleton.of(model, options.dtype, options.wants_int8())
-    _, found = Planner(skeleton.module, skeleton.int8, options, example_inputs).lay_out(site)
+    _, found = Planner(skeleton.module, skeleton.int8, options, arguments.example_inputs).lay_out(site)
     warn_if_little_is_split(found)
     return found
 
 
-def _options(arguments: dict[str, Any]) -> tuple[Options, Plan | None]:
-    check_keywords(arguments["unknown"], arguments.keys() - {"model", "module", "unknown"})
-    mesh, given = arguments.get("mesh"), None if arguments.get("plan") is None else read_plan(arguments["plan"])
+def _options(arguments: Mapping[str, Any]) -> Options:
+    options = Options(**{name: arguments[name] for name in keywords_of(Options) if name in arguments})
+    options.wants_int8()  # refuses another kind before any rank starts
+    return options
+
+
+def _options_for_split(arguments: ModuleOptions) -> Options:
+    """Reads `arguments.plan` in place. A mesh or a plan settles `tp`."""
+    mesh = arguments.mesh
+    given = arguments.plan = None if arguments.plan is None else read_plan(arguments.plan)
     if mesh is not None and type(mesh).__name__ != "Mesh":
         raise InvalidArgument(f"mesh must be a shardwise.Mesh, not {mesh!r}.")
-    if mesh and arguments["quantize"]:
+    if mesh and arguments.quantize:
         raise InvalidArgument("quantize cannot go with mesh, since int8 weights have no gradients. Leave one out.")
-    if mesh and (arguments["tp"] not in ("auto", mesh.tp) or arguments["threads"] is not None):
+    if mesh and (arguments.tp not in ("auto", mesh.tp) or arguments.threads is not None):
         raise InvalidArgument(f"The ranks of {mesh} are running already. Leave out tp and threads.")
-    if mesh and mesh._is_grid and arguments["shares"] is not None:
+    if mesh and mesh._is_grid and arguments.shares is not None:
         raise InvalidArgument(f'The ranks of mode="{mesh.mode}" take equal parts. Leave out shares.')
-    if mesh and mesh._ranks > mesh.tp and isinstance(devices := arguments["devices"], list | tuple):
+    if mesh and mesh._ranks > mesh.tp and isinstance(devices := arguments.devices, list | tuple):
         if len(devices) != mesh._ranks:
             raise InvalidArgument(f"devices has {len(devices)} entries for {mesh._ranks} ranks. Give one for each.")
-        arguments["devices"] = [devices[rank] for rank in mesh._splitting.ranks]
-    if arguments["tp"] == "auto" and (settled := mesh or given):
-        arguments["tp"] = settled.tp
-    options = Options(**{name: value for name, value in arguments.items() if name in Options.__annotations__})
+        arguments.devices = [devices[rank] for rank in mesh._splitting.ranks]
+    if arguments.tp == "auto" and (settled := mesh or given):
+        arguments.tp = settled.tp
+    options = _options(vars(arguments))
     if mesh and options.on_xla:
         raise InvalidArgument(NO_XLA_TRAINING)
-    options.wants_int8()  # refuses another kind before any rank starts
-    return options, given
+    return options
 
 
 def _split(
     build: "Callable[[AvailableDevices], Skeleton]",
     library: str,
     options: Options,
-    inputs: Any,
-    given: Plan | None,
-    mesh: "Mesh | None",
+    arguments: ModuleOptions,
     source: ModelSource | None = None,
 ) -> Any:
+    mesh, inputs, given = arguments.mesh, arguments.example_inputs, cast(Plan | None, arguments.plan)
     with ExitStack() as on_failure:
 
         def start_with(setups: Sequence[RankSetup]) -> Session:

@@ -1,13 +1,43 @@
 """The flags of `shardwise plan` that describe a cluster, and what is assumed in their absence."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple
 
-from shardwise.cli.flags import spelling
 from shardwise.config import MAX_RANKS
+from shardwise.declarations import Group, Option, spelling
 from shardwise.errors import InvalidArgument, check_integer
 from shardwise.planning.hardware import Hardware, Link
 from shardwise.sharding.sizes import ARITHMETIC, BANDWIDTH, LATENCY, SIZE, Quantity
+
+_Count = Annotated[int | None, Option(Group.CLUSTER)]
+_Amount = Annotated[str | None, Option(Group.CLUSTER)]
+
+
+@dataclass(kw_only=True)
+class ClusterFlags:
+    hosts: _Count = None
+    """Plan for a cluster of this many hosts, instead of this machine."""
+    devices_per_host: _Count = None
+    """GPUs in each host, or NUMA nodes for CPUs."""
+    device_memory: _Amount = None
+    """Each device's memory, such as 80GB or 80GiB."""
+    memory_bandwidth: _Amount = None
+    """Each device's memory bandwidth, such as 3.35TB/s."""
+    flops: _Amount = None
+    """Each device's peak compute, such as 989TFLOP/s."""
+    link_bandwidth: _Amount = None
+    """The one-way bandwidth between devices of a host, such as 450GB/s."""
+    link_latency: _Amount = None
+    """The one-way latency between devices of a host, such as 3us."""
+    network_bandwidth: _Amount = None
+    """Each host's one-way network bandwidth, such as 400Gb/s."""
+    network_latency: _Amount = None
+    """The one-way latency between hosts, such as 10us."""
+    batch: _Count = None
+    """Requests that run at once, over all replicas."""
+    context: _Count = None
+    """The tokens in each request."""
 
 
 class _Figure(NamedTuple):

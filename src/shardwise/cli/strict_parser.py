@@ -4,7 +4,7 @@ from typing import Any
 
 from typer.core import TyperCommand, TyperOption
 
-from shardwise.cli.flags import spelling
+from shardwise.declarations import spelling
 from shardwise.option_hints import synonym_among, typo_among
 
 

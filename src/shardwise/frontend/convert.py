@@ -13,6 +13,7 @@ from shardwise.models.loader import random_tensors
 from shardwise.models.quantize import codings_of, quantized
 from shardwise.models.shard_plan import plan_decoder
 from shardwise.planning.model_config import ModelConfig
+from shardwise.planning.sources import adapted_source, model_source
 from shardwise.tensors.dtypes import dtype_name
 from shardwise.tensors.sources import TensorSource
 
@@ -20,7 +21,7 @@ from shardwise.tensors.sources import TensorSource
 def convert_model(model: str, folder: str, config: str | None, options: Options) -> None:
     """`config` names the model that has the config and the tokenizer, if `model` has only weights."""
     target = check_destination(folder)  # before any download
-    sources = [options.adapted_source(each) for each in (model, config) if each]
+    sources = [adapted_source(each, options) for each in (model, config) if each]
     if any(Path(each.name).resolve() == target for source in sources for each in (source.whole, *source.adapters)):
         raise InvalidArgument(f"{folder} is the model's own folder, which may be its only copy. Give another.")
     if target.suffix == ".gguf":
@@ -34,7 +35,7 @@ def convert_model(model: str, folder: str, config: str | None, options: Options)
             f"convert quantizes only the language models of fast families, and {blueprint.source.name} is none. "
             'Load it with quantize="int8" and call save.'
         )
-    weights = None if options.random_weights else options.source(model)
+    weights = None if options.random_weights else model_source(model, options)
     (_convert_decoder if is_decoder else _convert_module)(blueprint, weights, folder)
 
 

@@ -10,7 +10,8 @@ from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
 
 from shardwise.checkpoint.digests import kept
-from shardwise.config import Options
+from shardwise.config import LLMArguments, Options
+from shardwise.declarations import method_takes
 from shardwise.distributed.caller.local_pool import Rank, ranks_of
 from shardwise.errors import InvalidArgument, check_keywords
 from shardwise.frontend import async_calls, calls
@@ -41,90 +42,29 @@ ToolChoice = Literal["auto", "none", "required"] | Mapping[str, Any]
 
 
 class LLM:
-    """A causal language model, split over several processes. Any thread may call it; calls share one batch.
+    """A language model that generates text, sharded over one or more devices.
 
-    Args:
-        model: A hub name, a folder or a GGUF file; an adapter; "owner/repo/subfolder" or "owner/repo:Q4_K_M".
-        tp: The ranks that share each layer. "auto" is one for each NUMA node, or the fewest GPUs that hold the model.
-        pp: Pipeline stages, each with `tp` ranks and its own run of the layers.
-        dp: Replicas of all that, among which the requests are divided.
-        cluster: "ray" or "torchrun", to run on the hosts that those provide.
-        expert_parallel: Give each rank whole experts, rather than a slice of each.
-        cache_split: "heads" or "positions". "auto" uses positions where there are more ranks than KV heads.
-        devices: "cpu", "cuda", "xla", or a list with one device for each rank. "auto" is "cuda" where there is a GPU.
-        shares: Each rank's relative part of the model, such as [3, 1]. On GPUs it follows their free memory.
-        dtype: "float32", "bfloat16" or "float16", for the weights and the cache. "auto" is the checkpoint's.
-        quantize: "int8", "int4" or "fp8": round the weights while they are loaded.
-        kv_dtype: "int8", "fp8" or a dtype, for the cache alone.
-        threads: Compute threads for each rank. By default the ranks divide the cores.
-        timeout: Seconds without progress after which a rank counts as stuck.
-        config_overrides: Values that replace those of config.json.
-        revision, subfolder, token, cache_dir, trust_remote_code: As in transformers.
-        random_weights: Use seeded random weights, and fetch none.
-        max_context: The longest prompt plus output. It shrinks, with a notice, to what the cache holds.
-        kv_cache_tokens: The size of the cache that all requests share.
-        memory_fraction: How much of the free memory the weights and the cache may take.
-        tokenizer: A tokenizer, or the name or folder of one, in place of the model's.
-        adapter: The hub name or folder of a PEFT adapter, which is merged into the weights.
-        draft: What guesses tokens for the model to check several at a time: "ngram", a smaller model, or an EAGLE head.
-        draft_tokens: The most tokens to guess, or a tree of them as a mapping from node to children.
-        attention: A sparse pattern, such as {"window": 512, "global_tokens": 4}.
-        backend: "cpu" for the native kernels, "cuda" for Triton's, "xla" for JAX, or "reference" for plain PyTorch.
-        all_reduce: How GPUs sum: "nccl", which is the default, "symmetric" for PyTorch's symmetric memory, or "host".
-        buckets: On XLA devices, the sizes to compile for, such as {"context": [256, 2048], "batch": [1, 8]}.
-        warmup: Call `warmup` at the start.
-        dump_programs: A folder for the text of each XLA program.
+    It starts its own processes, so no launcher and no `if __name__ == "__main__"` are needed. Any thread may call it,
+    and calls that overlap are batched together.
+
+    Example:
+        ```python
+        with shardwise.LLM("HuggingFaceTB/SmolLM2-135M-Instruct", tp=2) as llm:
+            print(llm.generate("The capital of France is", max_tokens=16)[0].text)
+        ```
     """
 
-    def __init__(
-        self,
-        model: str | os.PathLike[str],
-        *,
-        tp: int | Literal["auto"] = "auto",
-        pp: int = 1,
-        dp: int = 1,
-        cluster: Literal["ray", "torchrun"] | None = None,
-        expert_parallel: bool = False,
-        cache_split: Literal["auto", "heads", "positions"] = "auto",
-        devices: "str | Sequence[str | torch.device]" = "auto",
-        shares: Sequence[float] | None = None,
-        dtype: "str | torch.dtype" = "auto",
-        quantize: Literal["int8", "int4", "fp8"] | None = None,
-        kv_dtype: "str | torch.dtype" = "auto",
-        threads: int | None = None,
-        timeout: float = 120,
-        config_overrides: Mapping[str, Any] | None = None,
-        revision: str | None = None,
-        subfolder: str | None = None,
-        token: str | bool | None = None,
-        cache_dir: str | os.PathLike[str] | None = None,
-        trust_remote_code: bool = False,
-        random_weights: bool = False,
-        max_context: int | None = None,
-        kv_cache_tokens: int | None = None,
-        memory_fraction: float = 0.9,
-        tokenizer: Any = None,
-        adapter: str | os.PathLike[str] | None = None,
-        draft: str | os.PathLike[str] | None = None,
-        draft_tokens: int | Mapping[Any, Sequence[int]] | None = None,
-        attention: Mapping[str, int] | None = None,
-        backend: str = "auto",
-        all_reduce: Literal["auto", "nccl", "symmetric", "host"] = "auto",
-        buckets: Mapping[str, Sequence[int]] | None = None,
-        warmup: bool = False,
-        dump_programs: str | os.PathLike[str] | None = None,
-        **unknown: Any,
-    ) -> None:
-        given = {name: value for name, value in locals().items() if name in Options.__annotations__}
-        check_keywords(unknown, given)
-        launched = launch(model, Options(**given))
+    @method_takes(LLMArguments)
+    def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
+        """Downloads the model if needed, starts the ranks, and returns when they have loaded their shards."""
+        launched = launch(model, Options(**options))
         self._client, self._running = launched.client, launched.running
         self._prompts, self._defaults = launched.prompts, launched.defaults
         self._job, self._files, self._origin = launched.job, launched.files, launched.origin
         send = self._client.tell_replicas
         self._grammars = GrammarReader(self._prompts.require_tokenizer, self._prompts.vocabulary, send)
         self._close = weakref.finalize(self, self._client.pool.close)
-        if warmup:
+        if options.get("warmup"):
             with ExitStack() as on_failure:
                 on_failure.callback(self.close)
                 self.warmup()

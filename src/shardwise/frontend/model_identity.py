@@ -13,6 +13,7 @@ from shardwise.checkpoint.digests import FileState, digests_of, files_behind
 from shardwise.checkpoint.source import ADAPTER_CONFIG, TOKENIZER_PARTS, ModelSource
 from shardwise.config import Options
 from shardwise.errors import ShardwiseError, explained, without_warnings
+from shardwise.planning.sources import adapted_source, adapter_source, model_source, other_source
 
 Identity = dict[str, list[str]]  # the digests of the files of each part: weights, adapter, config and tokenizer
 _ADAPTER = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin", "chat_template.jinja")
@@ -52,7 +53,7 @@ class Snapshot:
 def local_files(model: object, options: Mapping[str, Any]) -> dict[Path, FileState]:
     """All that lies in the folders that were named. Unlike a snapshot it imports nothing, so it delays no start."""
     checked = Options(**options)
-    sources = [each for each in (checked.source(model), checked.adapter_source()) if each and each.is_folder]
+    sources = [each for each in (model_source(model, checked), adapter_source(checked)) if each and each.is_folder]
     folders = [Path(each.name).parent if each.is_gguf else Path(each.name) for each in sources]
     return {path: FileState.of(path) for folder in folders for path in folder.glob("*")}
 
@@ -105,7 +106,7 @@ class SameModelLoader(Generic[Model]):
 
     def _stay_at_commit(self) -> None:
         """A branch on the hub may move on, while the files of the loaded commit stay in the cache."""
-        source = Options(**self._options).source(self._model)
+        source = model_source(self._model, Options(**self._options))
         if not source.is_folder and (folder := source.local_folder()):
             commits = (each.name for each in (folder, *folder.parents) if each.parent.name == "snapshots")
             self._options["revision"] = next(commits, source.revision)
@@ -125,12 +126,16 @@ class SameModelLoader(Generic[Model]):
 
 
 def _files_of(model: object, options: Options) -> dict[str, list[Path]]:
-    source = options.adapted_source(model)
+    source = adapted_source(model, options)
     whole, modules = source.whole, _module_files(source.whole)
     tensors = {}
     if not options.random_weights and (not modules or whole.find("config.json")):
         tensors = dict(read_catalog(whole, whole.read_config(dict(options.config_overrides or {}))))
-    tokenizer = options.tokenizer_source() if isinstance(options.tokenizer, str | Path) else source.tokenizer_source
+    tokenizer = (
+        other_source(options.tokenizer, options)
+        if isinstance(options.tokenizer, str | Path)
+        else source.tokenizer_source
+    )
     return {
         "weights": files_behind(tensors) + modules,
         "adapter": [path for adapter in source.adapters for path in _found(adapter, _ADAPTER)],

@@ -3,19 +3,23 @@
 import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
-from shardwise.errors import (
-    InvalidArgument,
-    check_choice,
-    check_integer,
-    check_keywords,
-    check_number,
-    check_positive,
-    explained,
+from shardwise.declarations import (
+    Group,
+    Option,
+    check_fields,
+    comma_separated,
+    documented,
+    instance_of,
+    integer,
+    keywords_of,
+    number,
+    positive,
 )
+from shardwise.errors import InvalidArgument, check_choice, check_integer, check_keywords, check_number, explained
 from shardwise.protocol.logit_bias import LogitBias
 
 MAX_SAMPLES = 10_000
@@ -40,74 +44,157 @@ _NOT_WITH_BEAMS = {
 }
 
 
+def _check_stop(_: str, stop: object) -> tuple[str, ...]:
+    strings = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
+    if not all(isinstance(each, str) and each for each in strings):
+        raise InvalidArgument(f"stop must be a string or a list of strings, none of them empty, not {stop!r}.")
+    return strings
+
+
+def _check_stop_ids(_: str, ids: object) -> tuple[int, ...]:
+    if not isinstance(ids, Iterable):
+        raise InvalidArgument(f"stop_token_ids must be a list of ids, not {ids!r}.")
+    return tuple(check_integer("A stop token id", each, 0) for each in ids)
+
+
+def _check_bias(_: str, biases: Any) -> dict[int, float]:
+    with explained("logit_bias must map token ids to numbers", InvalidArgument):
+        return dict(map(_bias_entry, biases.items()))
+
+
+def _bias_entry(entry: tuple[Any, Any]) -> tuple[int, float]:
+    token, bias = entry
+    token = check_integer("A token id in logit_bias", token, 0, 2**31)
+    return token, -math.inf if bias == -math.inf else check_number("A bias in logit_bias", bias, -1e30, 1e30)
+
+
+def _check_schema(_: str, schema: Any) -> str:
+    with explained("json_schema must be a dict or its JSON", InvalidArgument):
+        return json.dumps({**(json.loads(schema) if isinstance(schema, str) else schema)}, allow_nan=False)
+
+
+def _check_choices(_: str, given: object) -> tuple[str, ...]:
+    choice = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else ()
+    if not choice or not all(isinstance(each, str) and each for each in choice):
+        raise InvalidArgument(f"choice must be a list of strings, none of them empty, not {given!r}.")
+    return choice
+
+
+def _check_early_stopping(name: str, value: object) -> object:
+    if not isinstance(value, bool):
+        check_choice(name, str(value), (True, False, "never"))
+    return value
+
+
+def _parse_bias(text: str) -> dict[int, Any]:
+    return {int(token): bias for token, bias in json.loads(text).items()}
+
+
+def _parse_early_stopping(text: str) -> bool | str:
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
+@documented
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How to choose tokens and when to stop. Options left as None come from generation_config.json."""
+    """How tokens are chosen, and when generation stops. The methods of `LLM` also take these as keywords.
 
-    max_tokens: int | None = None
-    min_tokens: int | None = None
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    seed: int | None = None
-    n: int = 1
-    stop: str | Sequence[str] | None = None
-    stop_token_ids: Sequence[int] | None = None
-    ignore_eos: bool = False
-    logprobs: int | None = None
-    prompt_logprobs: int | None = None
-    logit_bias: Mapping[int, float] | None = None
-    repetition_penalty: float | None = None
-    no_repeat_ngram_size: int | None = None
-    presence_penalty: float = 0.0
-    frequency_penalty: float = 0.0
-    json_schema: Mapping[str, Any] | str | None = None
-    regex: str | None = None
-    choice: Sequence[str] | None = None
-    num_beams: int = 1
-    length_penalty: float | None = None
-    early_stopping: bool | Literal["never"] | None = None
+    Most options that are left as None come from the model's generation_config.json.
+
+    Example:
+        ```python
+        params = shardwise.SamplingParams(temperature=0.8, max_tokens=64, seed=1)
+        llm.generate("Once upon a time", params)
+        ```
+    """
+
+    max_tokens: Annotated[int | None, Option(Group.STOPPING, integer(1))] = None
+    """The most tokens to generate. By default, as many as the context has room for."""
+    min_tokens: Annotated[int | None, Option(Group.STOPPING, integer(0))] = None
+    """Do not stop before this many tokens."""
+    temperature: Annotated[float | None, Option(Group.SAMPLING, number(0))] = None
+    """0 always picks the likeliest token, and higher values sample more freely. By default, the model's setting if
+    it samples, or else 0."""
+    top_k: Annotated[int | None, Option(Group.SAMPLING, integer(-1))] = None
+    """Sample only from this many of the likeliest tokens. 0 or -1 turns it off.
+
+    `top_k`, `top_p` and `min_p` apply in that order, after the temperature. Ties with the last token kept are kept.
+    """
+    top_p: Annotated[float | None, Option(Group.SAMPLING, positive(1))] = None
+    """Sample only from the likeliest tokens whose probabilities add up to this."""
+    min_p: Annotated[float | None, Option(Group.SAMPLING, number(0, 1))] = None
+    """Leave out tokens whose probability is below this fraction of the highest."""
+    seed: Annotated[int | None, Option(Group.SAMPLING, integer(-(2**63), 2**64 - 1))] = None
+    """Makes sampling repeatable. By default it is random."""
+    n: Annotated[int, Option(Group.SAMPLING, integer(1, MAX_SAMPLES), flag=None)] = 1
+    """How many completions to generate for each prompt, up to 10,000."""
+    stop: Annotated[str | Sequence[str] | None, Option(Group.STOPPING, _check_stop, flag="repeated")] = None
+    """One or more strings. The output ends just before the first of them to appear.
+
+    A special token, such as `<|im_end|>`, works only as a whole stop string. In a chat, they end only the answer.
+    """
+    stop_token_ids: Annotated[
+        Sequence[int] | None, Option(Group.STOPPING, _check_stop_ids, comma_separated(int), "ID,ID")
+    ] = None
+    """Token ids that end the output, besides the model's end-of-sequence ids."""
+    ignore_eos: Annotated[bool, Option(Group.STOPPING)] = False
+    """Go on past the model's end-of-sequence token."""
+    logprobs: Annotated[int | None, Option(Group.LOGPROBS, integer(0, MAX_LOGPROBS), flag=None)] = None
+    """Return each new token's log-probability, and those of this many of the likeliest tokens, up to 2,048.
+
+    They are the model's own, before bias, penalties, temperature and filters.
+    """
+    prompt_logprobs: Annotated[int | None, Option(Group.LOGPROBS, integer(0, MAX_LOGPROBS), flag=None)] = None
+    """Like `logprobs`, for the tokens of the prompt."""
+    logit_bias: Annotated[Mapping[int, float] | None, Option(Group.PENALTIES, _check_bias, _parse_bias, "JSON")] = None
+    """A mapping from token id to a number that is added to that token's logit.
+
+    `-math.inf` bans a token.
+    """
+    repetition_penalty: Annotated[float | None, Option(Group.PENALTIES, number(1e-6, 1e6))] = None
+    """Above 1, it discourages tokens that are already in the prompt or the output, as in transformers."""
+    no_repeat_ngram_size: Annotated[int | None, Option(Group.PENALTIES, integer(0, _LONGEST_NGRAM))] = None
+    """Never repeat a run of this many tokens, up to 256. 0 turns it off."""
+    presence_penalty: Annotated[float, Option(Group.PENALTIES, number(-2, 2))] = 0.0
+    """Subtracted from the logit of each token that is already in the output. From -2 to 2."""
+    frequency_penalty: Annotated[float, Option(Group.PENALTIES, number(-2, 2))] = 0.0
+    """Subtracted from a token's logit once for each time that it is in the output. From -2 to 2."""
+    json_schema: Annotated[Mapping[str, Any] | str | None, Option(Group.STRUCTURE, _check_schema, metavar="JSON")] = (
+        None
+    )
+    """A JSON schema that the output must follow. The model does not see it, so describe it in the prompt too.
+
+    Give at most one of `json_schema`, `regex` and `choice`. They need the `server` extra.
+    """
+    regex: Annotated[str | None, Option(Group.STRUCTURE, instance_of(str, "a string"))] = None
+    """A regular expression that the whole output must match."""
+    choice: Annotated[Sequence[str] | None, Option(Group.STRUCTURE, _check_choices, flag="repeated")] = None
+    """The strings of which the output must be one."""
+    num_beams: Annotated[int, Option(Group.BEAMS, integer(1, MAX_BEAMS))] = 1
+    """Above 1, use beam search with this many beams, up to 256. The output comes only at the end.
+
+    It needs an optimized model family, and cannot go with sampling or structured output.
+    """
+    length_penalty: Annotated[float | None, Option(Group.BEAMS, number(-10, 10))] = None
+    """A beam's score is its log-probability divided by its length to this power. By default, the model's, or 1."""
+    early_stopping: Annotated[
+        bool | Literal["never"] | None, Option(Group.BEAMS, _check_early_stopping, _parse_early_stopping)
+    ] = None
+    """Once `num_beams` texts have ended: True stops, False goes on while a better one is likely, and "never" goes on
+    while one is possible."""
 
     def __new__(cls, /, **options: Any) -> Self:
-        check_keywords(options, [field.name for field in fields(cls)])
+        check_keywords(options, keywords_of(cls))
         return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        optional: list[tuple[Any, ...]] = [
-            ("max_tokens", check_integer, 1),
-            ("min_tokens", check_integer, 0, self.max_tokens or math.inf),
-            ("temperature", check_number, 0),
-            ("top_k", check_integer, -1),
-            ("top_p", check_positive, 1),
-            ("min_p", check_number, 0, 1),
-            ("seed", check_integer, -(2**63), 2**64 - 1),
-            ("logprobs", check_integer, 0, MAX_LOGPROBS),
-            ("prompt_logprobs", check_integer, 0, MAX_LOGPROBS),
-            ("repetition_penalty", check_number, 1e-6, 1e6),
-            ("no_repeat_ngram_size", check_integer, 0, _LONGEST_NGRAM),
-            ("length_penalty", check_number, -10, 10),
-        ]
-        checked = {
-            name: check(name, getattr(self, name), *bounds)
-            for name, check, *bounds in optional
-            if getattr(self, name) is not None
-        }
-        checked["n"] = check_integer("n", self.n, 1, MAX_SAMPLES)
-        checked["num_beams"] = check_integer("num_beams", self.num_beams, 1, MAX_BEAMS)
-        for name in ("presence_penalty", "frequency_penalty"):
-            checked[name] = check_number(name, getattr(self, name), -2, 2)
-        check_choice("ignore_eos", self.ignore_eos, (True, False))
-        if self.stop is not None:
-            checked["stop"] = _stop_strings(self.stop)
-        if self.stop_token_ids is not None:
-            if not isinstance(self.stop_token_ids, Iterable):
-                raise InvalidArgument(f"stop_token_ids must be a list of ids, not {self.stop_token_ids!r}.")
-            checked["stop_token_ids"] = tuple(check_integer("A stop token id", each, 0) for each in self.stop_token_ids)
-        if self.logit_bias is not None:
-            with explained("logit_bias must map token ids to numbers", InvalidArgument):
-                checked["logit_bias"] = dict(map(_bias_entry, self.logit_bias.items()))
-        vars(self).update(checked | self._checked_structure())  # plain numbers, and copies of the lists
+        check_fields(self)  # which leaves plain numbers, and copies of the lists
+        if self.min_tokens and self.max_tokens:
+            check_integer("min_tokens", self.min_tokens, 0, self.max_tokens)
+        given = [name for name in STRUCTURES if getattr(self, name) is not None]
+        given += [name for name in NOT_WITH_STRUCTURES if given and getattr(self, name)]
+        if len(given) > 1:
+            raise InvalidArgument(f"{given[0]} and {given[1]} cannot be used together.")
         self._check_beams()
 
     @cached_property
@@ -116,8 +203,6 @@ class SamplingParams:
         return LogitBias.of(self.logit_bias) if self.logit_bias else None
 
     def _check_beams(self) -> None:
-        if not isinstance(self.early_stopping, bool | None):
-            check_choice("early_stopping", str(self.early_stopping), (True, False, "never"))
         if self.num_beams == 1:
             for name in ("length_penalty", "early_stopping"):
                 if getattr(self, name) is not None:
@@ -128,37 +213,6 @@ class SamplingParams:
         for name, neutral in _NOT_WITH_BEAMS.items():
             if getattr(self, name) not in (None, *neutral):
                 raise InvalidArgument(f"{name} and num_beams cannot be used together.")
-
-    def _checked_structure(self) -> dict[str, Any]:
-        given = [name for name in STRUCTURES if getattr(self, name) is not None]
-        given += [name for name in NOT_WITH_STRUCTURES if given and getattr(self, name)]
-        if len(given) > 1:
-            raise InvalidArgument(f"{given[0]} and {given[1]} cannot be used together.")
-        if self.json_schema is not None:
-            with explained("json_schema must be a dict or its JSON", InvalidArgument):
-                schema = json.loads(self.json_schema) if isinstance(self.json_schema, str) else self.json_schema
-                return {"json_schema": json.dumps({**schema}, allow_nan=False)}
-        if not isinstance(self.regex, str | None):
-            raise InvalidArgument(f"regex must be a string, not {self.regex!r}.")
-        if self.choice is None:
-            return {}
-        choice = tuple(self.choice) if isinstance(self.choice, Iterable) and not isinstance(self.choice, str) else ()
-        if not choice or not all(isinstance(each, str) and each for each in choice):
-            raise InvalidArgument(f"choice must be a list of strings, none of them empty, not {self.choice!r}.")
-        return {"choice": choice}
-
-
-def _stop_strings(stop: object) -> tuple[str, ...]:
-    strings = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
-    if not all(isinstance(each, str) and each for each in strings):
-        raise InvalidArgument(f"stop must be a string or a list of strings, none of them empty, not {stop!r}.")
-    return strings
-
-
-def _bias_entry(entry: tuple[Any, Any]) -> tuple[int, float]:
-    token, bias = entry
-    token = check_integer("A token id in logit_bias", token, 0, 2**31)
-    return token, -math.inf if bias == -math.inf else check_number("A bias in logit_bias", bias, -1e30, 1e30)
 
 
 def params_for_each(prompts: int, params: object, options: Mapping[str, Any]) -> list[SamplingParams]:

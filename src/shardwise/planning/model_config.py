@@ -9,7 +9,7 @@ from shardwise.checkpoint.adapters.files import Adapter, read_adapter, read_sett
 from shardwise.checkpoint.catalog import read_catalog, stored_dtype
 from shardwise.checkpoint.manifest import check_saved_files
 from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
-from shardwise.config import Options
+from shardwise.config import CacheSplit, Options
 from shardwise.errors import InvalidArgument, ShardwiseError, warn
 from shardwise.host import Host
 from shardwise.models.adapters import adapted
@@ -20,6 +20,7 @@ from shardwise.models.weight_map import match_checkpoint
 from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.layout import Layout, ModelWeights
 from shardwise.planning.memory import NotEnoughMemory
+from shardwise.planning.sources import adapted_source, draft_source, model_source, read_tokenizer
 from shardwise.quantization.registry import reader_for
 from shardwise.quantization.stored_module import Catalog
 from shardwise.tensors.dtypes import MODEL_DTYPES, dtype_name
@@ -33,9 +34,10 @@ class ModelConfig:
 
     def __init__(self, model: object, options: Options, host: Host, site: AvailableDevices | None = None) -> None:
         self.options, self.host = options, host
+        self.draft_source = draft_source(options)
         self.name = ModelSource.resolve(model)  # to open it again with these options, which may add a subfolder
-        self.named_source = options.source(model)
-        self.adapted_source = options.adapted_source(model)
+        self.named_source = model_source(model, options)
+        self.adapted_source = adapted_source(model, options)
         self.site = site or AvailableDevices.find(options, host)
         self.free_memory = self.site.free_memory
 
@@ -83,7 +85,7 @@ class ModelConfig:
 
     @cached_property
     def tokenizer(self) -> Any:
-        return self.options.read_tokenizer(self.adapted_source, self.config)
+        return read_tokenizer(self.adapted_source, self.config, self.options)
 
     def read_catalog(self, source: ModelSource | None = None) -> Catalog:
         _ = self.adapters  # a fault in them spares the download of the weights
@@ -123,11 +125,11 @@ class ModelConfig:
         return stated if stated in MODEL_DTYPES else None
 
     def read_draft(self) -> "DraftConfig | None":
-        if (source := self.options.draft_source()) is None:
+        if self.draft_source is None:
             return None
         from shardwise.planning.draft_config import DraftConfig  # which imports transformers
 
-        return DraftConfig(self, source.name)
+        return DraftConfig(self, self.draft_source.name)
 
     def expected_contents(self) -> ModelWeights:
         """From the config alone."""
@@ -167,7 +169,7 @@ class ModelConfig:
                 tried.append((min(context, options.kv_cache_tokens or context), layout))  # rounding up is no gain
         return max(tried, key=lambda each: each[0])[1]
 
-    def _cache_splits(self, model: ModelSpec, devices: list[str]) -> list[str]:
+    def _cache_splits(self, model: ModelSpec, devices: list[str]) -> list[CacheSplit]:
         """The better first, unless the other allows a longer context. By position takes three more sums a layer."""
         grid = self.options.grid_of(len(devices))
         if self.options.cache_split != "auto" or grid.tp <= model.kv_heads:

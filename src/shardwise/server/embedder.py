@@ -8,9 +8,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from shardwise.autoshard.api import load
 from shardwise.checkpoint.source import ModelSource
 from shardwise.config import Options
+from shardwise.declarations import keywords_of
 from shardwise.distributed.caller.local_pool import Rank
 from shardwise.errors import InvalidArgument, ShardwiseError, check_integer, check_keywords
 from shardwise.frontend.inputs.prompts import PromptReader, name_of
+from shardwise.planning.sources import model_source, read_tokenizer
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -35,7 +37,7 @@ _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 def is_embedding_model(model: str, options: Mapping[str, Any]) -> bool:
     """Whether it is an encoder, or has a sentence-transformers pipeline."""
-    source = Options(**options).source(model)
+    source = model_source(model, Options(**options))
     if source.whole.is_gguf:
         return False
     if source.find("modules.json"):
@@ -60,13 +62,13 @@ class Embedder:
     """Takes LLM's options. Any thread may call it, and calls take turns batch by batch."""
 
     def __init__(self, model: str, **options: Any) -> None:
-        check_keywords(options, Options.__annotations__)
+        check_keywords(options, keywords_of(Options))
         for name in (name for name in _FOR_GENERATION if name in options):
             raise InvalidArgument(f"{name} is for generating text, and {model} makes embeddings. Leave it out.")
         checked = Options(**options)
         from shardwise.server.sentence_files import read_pipeline
 
-        self._pipeline = read_pipeline(checked.source(model))
+        self._pipeline = read_pipeline(model_source(model, checked))
         source = self._pipeline.transformer
         config = source.read_config(dict(checked.config_overrides or {}))
         tokenizer = _read_tokenizer(source, config, checked, self._pipeline.lower_case)
@@ -201,7 +203,7 @@ def _encoder_class(source: ModelSource, config: Any) -> str:
 def _read_tokenizer(source: ModelSource, config: Any, options: Options, lower_case: bool) -> Any:
     from tokenizers import normalizers
 
-    if (tokenizer := options.read_tokenizer(source, config)) is None:
+    if (tokenizer := read_tokenizer(source, config, options)) is None:
         return None
     if any(tokenizer("a").get("token_type_ids", ())):
         raise ShardwiseError(f"{source.name} needs token_type_ids, which embeddings don't send. Use shardwise.load.")

@@ -91,5 +91,5 @@ def test_memory_is_checked_for_the_rounded_weights(tmp_path, monkeypatch):
 def test_what_is_refused(tmp_path):
     folder = saved(zoo.build("olmo2"), tmp_path)
     for kind, load in [("int4", sw.load), ("fp8", sw.LLM)]:
-        with pytest.raises(ValueError, match=f"'{kind}' needs LLM and a fast family"):
+        with pytest.raises(ValueError, match=f"'{kind}' needs LLM and an optimized model family"):
             load(folder, quantize=kind)

@@ -22,6 +22,7 @@ from shardwise.cli.finetune.token_file import TokenFile
 from shardwise.cli.flags import Keywords
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument, warn
+from shardwise.planning.sources import model_source
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,7 @@ class Job:
 def prepare_job(request: Request, former: dict[str, Any] | None) -> Job | None:
     """None if the former run has done every step, and saved its result."""
     recipe, folder, options = request.recipe, request.output.path, Options(**request.loading)
-    source = options.source(request.model)
+    source = model_source(request.model, options)
     config = source.read_config(dict(options.config_overrides or {}))
     _check_is_trainable(source, config)
     record = describe(source, recipe, options.config_overrides)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from shardwise import native
 from shardwise.checkpoint.digests import FileState, digests_of, files_behind, kept, key_of
@@ -17,6 +17,7 @@ from shardwise.models.identity import checksum_of, first_difference, settings_of
 from shardwise.planning.devices import AvailableDevices, Machine, memory_on
 from shardwise.planning.layout import ModelWeights
 from shardwise.planning.model_config import ModelConfig
+from shardwise.planning.sources import adapter_source, draft_source
 from shardwise.protocol.job import DecoderJob
 from shardwise.tensors.sources import TensorSource
 
@@ -113,9 +114,9 @@ class Cluster:
         return placed
 
 
-def for_a_host(options: Options, ranks: int | str) -> Options:
+def for_a_host(options: Options, ranks: int | Literal["auto"]) -> Options:
     """With whole paths, since its agent may run in another folder."""
-    sources = {"adapter": options.adapter_source(), "draft": options.draft_source()}
+    sources = {"adapter": adapter_source(options), "draft": draft_source(options)}
     paths: dict[str, Any] = {name: source.name for name, source in sources.items() if source}
     if options.cache_dir:
         paths["cache_dir"] = Path(options.cache_dir).expanduser().absolute()
