@@ -14,5 +14,5 @@ _ROLES = {
 }
 
 role, *numbers, store_address, address = sys.argv[1:]
-member = RankProcess(role, store_address, address, *map(int, numbers))
-member.run(lambda member: import_module(f"shardwise.{_ROLES[role]}").serve(member))
+process = RankProcess(role, store_address, address, *map(int, numbers))
+process.run(lambda process: import_module(f"shardwise.{_ROLES[role]}").serve(process))

@@ -8,9 +8,10 @@ import pytest
 import shardwise as sw
 from shardwise.backends.cache_spec import Reach
 from shardwise.backends.interface import FREED, Capacity
+from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.distributed.collectives.subgroups import Single
-from shardwise.engine.executor import HostExecutor
-from shardwise.engine.model_runner import HostRunner
+from shardwise.engine.executor import Executor
+from shardwise.engine.sampled_model import SampledModel
 from shardwise.engine.scheduler import Scheduler
 from shardwise.engine.speculative.drafters import EagleDrafter, ModelDrafter
 from shardwise.engine.speculative.speculator import Room, Speculator
@@ -25,14 +26,14 @@ def next_token(tokens):
     return hash(tuple(tokens[-2:] if hash(tuple(tokens)) % 4 else tokens)) % 5
 
 
-class Pretend:
+class Pretend(ModelRunner):
     """A draft's `misses` are the prefixes after which the right token is only its second choice."""
 
     def __init__(self, capacity, reach=None, misses=lambda tokens: False, features=None):
         self.capacity, self.reach, self.misses, self.features = capacity, reach, misses, features
         self.cache, self.computed, self.steps, self.is_head = {}, 0, 0, False
 
-    def __call__(self, chunks, _capturing):
+    def run(self, chunks, capturing=False, picks=()):
         assert 0 < sum(len(chunk.tokens) for chunk in chunks) <= self.capacity.step_tokens
         assert sum(chunk.outputs for chunk in chunks) <= self.capacity.step_outputs
         assert len(chunks) <= self.capacity.step_outputs + 1  # the cuda back end's tables hold no more
@@ -49,7 +50,7 @@ class Pretend:
                 )
         self.computed, self.steps = self.computed + len(shared), self.steps + 1
         states = [] if self.features is None else [np.array([[self.number(text)] for text in shared], np.float32)]
-        return np.array(logits, np.float32).reshape(-1, 5), states
+        return Logits(np.array(logits, np.float32).reshape(-1, 5), states)
 
     def number(self, text):
         self.features.append(text)
@@ -82,12 +83,10 @@ class Engine:
         self.model = Pretend(capacity, reach, features=[] if kind == "eagle" else None)
         self.draft = Pretend(capacity, misses=misses, features=self.model.features)
         self.draft.is_head = kind == "eagle"
-        self.scheduler, self.executor = (
-            Scheduler(capacity, None, speculation, reach),
-            HostExecutor(self.model, Single(), WORDS),
-        )
-        if drafter := {"model": ModelDrafter, "eagle": EagleDrafter}.get(kind):
-            self.executor.drafter = drafter(HostRunner(self.draft, Single(), WORDS), capacity)
+        kind_of_drafter = {"model": ModelDrafter, "eagle": EagleDrafter}.get(kind)
+        self.drafter = kind_of_drafter and kind_of_drafter(SampledModel(self.draft, Single(), WORDS), capacity)
+        self.scheduler = Scheduler(capacity, None, speculation, reach)
+        self.executor = Executor(SampledModel(self.model, Single(), WORDS), Single(), None, self.drafter)
         self.results = {}
 
     def step(self):

@@ -16,7 +16,7 @@ import ctypes, sys, shardwise as sw
 from shardwise.backends.cuda.discovery import survey
 
 def free():
-    return survey(["cuda:0"]).cards[0].free
+    return survey(["cuda:0"]).gpus[0].free
 
 before = free()
 llm = sw.LLM(sys.argv[1], devices=["cuda:0"], kv_cache_tokens=4_000_000)
@@ -30,7 +30,7 @@ print(before - during, before - free(), active.value)
 
 
 def test_the_driver_and_torch_see_the_same_cards():
-    ours, theirs = discovery.survey().cards, discovery.seen_by_torch("cuda")
+    ours, theirs = discovery.survey().gpus, discovery.seen_by_torch("cuda")
     assert [(each.name, each.capability) for each in ours] == [(each.name, each.capability) for each in theirs]
     assert all(abs(b.free - a.free) < 2e9 for a, b in zip(ours, theirs, strict=True))
 

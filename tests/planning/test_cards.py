@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import shardwise as sw
-from shardwise.backends.cuda import discovery
+from shardwise.backends.cuda import discovery, platform
 from shardwise.backends.cuda.discovery import triton_obstacle
 from shardwise.cli import doctor
 from shardwise.config import Options
@@ -75,7 +75,7 @@ def test_cards_that_cannot_be_used(gpus, caplog, present, version, reason, is_no
 
 def test_only_the_named_cards_get_a_context(gpus):
     gpus((90, GB), (90, 2 * GB))
-    assert [card.free for card in discovery.survey(["cuda:1"]).cards] == [0, 2 * GB]
+    assert [card.free for card in discovery.survey(["cuda:1"]).gpus] == [0, 2 * GB]
 
 
 def test_finding_the_devices_imports_no_torch(tmp_path):
@@ -83,8 +83,8 @@ def test_finding_the_devices_imports_no_torch(tmp_path):
     (tmp_path / "torch/__init__.py").write_text("raise SystemExit('imported')")
     (tmp_path / "torch/version.py").write_text("debug = False\ncuda: Optional[str] = '13.0'\nhip = None")
     code = (
-        "from shardwise.planning.devices import *\n"
-        "print(discovery.torch_cuda_version(), Site.find(Options(tp=1), Host()).choices)"
+        "from shardwise.backends.cuda import discovery\nfrom shardwise.planning.devices import *\n"
+        "print(discovery.torch_cuda_version(), AvailableDevices.find(Options(tp=1), Host()).choices)"
     )
     hidden = {"CUDA_VISIBLE_DEVICES": ""}
     shown = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=hidden, capture_output=True, text=True)
@@ -162,9 +162,9 @@ def test_the_fewest_cards_that_fit(gpus, llama_folder):
 def test_doctor_lists_cards_and_links(gpus, monkeypatch):
     gpus((90, 70 * GB), (90, 0), (75, GB))
     monkeypatch.setattr(doctor, "launch", lambda _, ranks, devices: [("host", ranks * 1e-5)])
-    monkeypatch.setattr(doctor, "version", lambda name: "1.0")
+    monkeypatch.setattr(platform, "version", lambda name: "1.0")
     report = "\n".join(" | ".join(finding[:3]) for finding in doctor.examine(Host()))
     assert "GPU | cuda:0 (Card 0, sm_90), 70.0 GB of 80.0 GB free | \n" in report
     assert "sm_75), 1.0 GB of 80.0 GB free | Models run in float16" in report
     assert "none between cuda:0 and cuda:2, cuda:1 and cuda:2" in report
-    assert "Links | host memory: 16 KiB in 20 µs, outside a CUDA graph | NCCL failed" in report
+    assert "All-reduce | host memory: 16 KiB in 20 µs, outside a CUDA graph | NCCL failed" in report

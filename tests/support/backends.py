@@ -28,7 +28,7 @@ def cpu_backend(dtype, threads, capacity, group):
 
 
 def on_cpu(build, dtype="float32", threads=1, capacity=CAPACITY, group=None):
-    """`build(backend, matrix)` returns a forward function, and this its step runner."""
+    """`build(backend, matrix)` returns a forward function, and this the `run` of its model runner."""
     return _prepared(build, cpu_backend(dtype, threads, capacity, group), dtype, dtype)
 
 
@@ -38,7 +38,7 @@ def on_reference(build, dtype="float32", capacity=CAPACITY):
 
 
 def _prepared(build, backend, dtype, held):
-    return backend.prepare(built(build, backend, dtype, held))
+    return backend.prepare(built(build, backend, dtype, held)).run
 
 
 def built(build, backend, dtype, held):

@@ -45,7 +45,7 @@ def launch(card, dtype, build, sizes, sparsity=None, tree=(), spread=1):
     steps = backend.prepare(build(backend), [range(WIDTH)], 0)
     for size in sizes:
         chunk = Chunk([0] * size, 0, list(range(16)), size, parents=tree, copied=15)
-        steps.start([chunk], [EVERY_STAGE] * size)
+        steps.run([chunk], picks=[EVERY_STAGE] * size)
 
 
 def matrix(backend, kind="dense", outputs=WIDTH, shuffled=False):

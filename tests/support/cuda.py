@@ -7,7 +7,6 @@ import torch
 import support.interpreter  # noqa: F401
 from shardwise.backends.cuda.backend import CudaBackend
 from shardwise.backends.cuda.device import CudaDevice
-from shardwise.backends.cuda.steps import Steps
 from shardwise.backends.interface import Capacity
 from shardwise.backends.reference.backend import ReferenceBackend
 from shardwise.backends.sampling import Pick
@@ -38,8 +37,8 @@ def backend_named(name, capacity=CAPACITY, group=None, dtype="float32", threads=
 
 
 def runner_of(backend, build, dtype="float32"):
-    """Any back end's StepRunner, which on cuda gives only captures and shared rows."""
-    return getattr(backend, "prepare_unsampled", backend.prepare)(built(build, backend, dtype, dtype))
+    """Any backend's `run`, which on cuda gives only captures and shared rows."""
+    return backend.prepare(built(build, backend, dtype, dtype)).run
 
 
 def run_on_both(build, steps, dtype, on=None, capacity=CAPACITY):
@@ -47,13 +46,14 @@ def run_on_both(build, steps, dtype, on=None, capacity=CAPACITY):
     backend = CudaBackend(on or card(), Alone(), dtype, capacity)
     queue = _without_sampling(backend, built(build, backend, dtype, dtype))
     results = [
-        queue.start(c, [Pick()] * sum(each.outputs for each in c)).logits.float().cpu().numpy().copy() for c in steps
+        queue.run(c, picks=[Pick()] * sum(each.outputs for each in c)).logits.float().cpu().numpy().copy()
+        for c in steps
     ]
     return np.concatenate(results), logits_of(on_reference(build, dtype, capacity), steps)
 
 
 def _without_sampling(backend, forward):
-    queue: Steps = backend.prepare(forward, [range(1)], 0)
+    queue = backend.prepare(forward, [range(1)], 0)
     sampler = queue.sampler
     queue.sampler = lambda *_: None
     queue.sampler.sampled = sampler.sampled

@@ -14,9 +14,9 @@ FREED = -1  # in a sequence's blocks, for one that no token attends to any more
 MOST_TREE_TOKENS = 63
 NO_TOKEN = 2**31 - 2**24  # an id that no table has, so that only its given vector counts
 
-Rows = Any  # a back end's activations, [tokens, width]
-Matrix = Any  # a back end's weight, [outputs, inputs], with its bias; it has `outputs` as an attribute
-Cache = Any  # a back end's keys and values for one layer
+Rows = Any  # a backend's activations, [tokens, width]
+Matrix = Any  # a backend's weight, [outputs, inputs], with its bias; it has both sizes as attributes
+Cache = Any  # a backend's keys and values for one layer
 
 
 class Chunk(NamedTuple):
@@ -48,7 +48,7 @@ class Capacity:
     step_outputs: int
     cache_blocks: int
     paged: bool = True  # otherwise blocks only count memory: prompts are neither cut nor shared
-    context: int = 0  # the longest sequence, which the cuda back end sizes its tables by
+    context: int = 0  # the longest sequence, which the cuda backend sizes its tables by
     sparsity: Sparsity | None = None  # for every layer, within its own window
     starts_as_zeros: bool = False  # for an EAGLE head, which may read slots of a reused prefix that it never wrote
     # A cache that is split by position lies on this many ranks. Each of a chunk's blocks then stands for `block_tokens`
@@ -133,7 +133,7 @@ class Attention:
 
 
 class Cached(NamedTuple):
-    """Whole blocks of a cache, in a layout that every back end shares."""
+    """Whole blocks of a cache, in a layout that every backend shares."""
 
     items: Array  # [tokens, keys and values, KV heads, head_dim], as stored: int8 is signed, and fp8 is its bits
     scales: Array | None  # for 8 bits: float32 [tokens, keys and values, KV heads]
@@ -177,13 +177,11 @@ class Operations(Protocol):
         """Returns these rows, one for each token, from every step. A forward does so at most once, for a draft head."""
 
 
-# From a step's chunks, and whether to capture, to this rank's float32 logits [outputs, its vocabulary]
-# and the captures, then any shared rows. The logits may be changed in place, and are valid until the next step.
-StepRunner = Callable[[Sequence[Chunk], bool], tuple[Array, list[Array]]]
+Forward = Callable[[Operations], Rows]  # the decoder's, which gives the logits
 
 
 class Backend(Protocol):
-    """All but xla's also have `prepare`, which takes the decoder's forward and returns what its executor runs."""
+    """Holds one rank's weights and caches, in the layout that its operations read."""
 
     weight_bytes: int
 
@@ -191,7 +189,12 @@ class Backend(Protocol):
         """Takes runs of rows, in order and in the model's dtype. The bias is float32."""
 
     def quantized_matrix(
-        self, outputs: int, coding: QuantFormat, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
+        self,
+        outputs: int,
+        quant_format: QuantFormat,
+        arrangement: Arrangement,
+        pieces: Iterable[Blocks],
+        bias: Array | None,
     ) -> Matrix: ...
 
     def read_rows(self, matrix: Matrix, rows: range) -> Array:
@@ -207,4 +210,4 @@ class Backend(Protocol):
         """A copy of this rank's own blocks, of BLOCK_TOKENS each. Slots that were never written may hold anything."""
 
     def write_cache(self, cache: Cache, blocks: Sequence[int], cached: Cached) -> None:
-        """Takes what any back end's `read_cache` gave, for the same heads and dtype."""
+        """Takes what any backend's `read_cache` gave, for the same heads and dtype."""

@@ -1,4 +1,4 @@
-"""What the engine and a back end that samples on its device tell each other."""
+"""What the engine and a backend that samples on its device tell each other."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,6 @@ from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
 
-from shardwise.backends.interface import Chunk
 from shardwise.tensors.dtypes import Array
 
 # A token's mark is 1 if the prompt has it, plus 2 for each time that it was sampled.
@@ -48,8 +47,8 @@ class Passes(NamedTuple):
         return Passes(any(pick.slot >= 0 for pick in picks), *filters)
 
 
-class Historian(Protocol):
-    """It adds the marks of the tokens that it samples by itself."""
+class OnDeviceSampler(Protocol):
+    """It keeps each sequence's biases and marks, and marks the tokens that it samples by itself."""
 
     @property
     def history_shape(self) -> tuple[int, int]:
@@ -69,7 +68,7 @@ class Likeliest(NamedTuple):
     scores: Array
 
 
-class Queued(Protocol):
+class Samples(Protocol):
     """A step that may still be running. Its rows are its outputs."""
 
     def tokens(self) -> list[int]:
@@ -83,11 +82,3 @@ class Queued(Protocol):
     def likeliest(self, rows: Sequence[int], count: int) -> Likeliest: ...
 
     def logits_at(self, rows: Sequence[int], columns: Sequence[int]) -> list[float]: ...
-
-
-class SampledSteps(Protocol):
-    @property
-    def sampler(self) -> Historian: ...
-
-    def start(self, chunks: Sequence[Chunk], picks: Sequence[Pick], capturing: bool = False) -> Queued:
-        """`picks` has one for each output. An id of -1 - i stands for the last step's sample in row i."""

@@ -5,27 +5,17 @@ import platform
 import time
 from collections.abc import Iterator
 from importlib.metadata import version
-from importlib.util import find_spec
-from itertools import combinations
-from typing import NamedTuple
 
 import typer
 
 from shardwise import native, system
-from shardwise.backends.cuda import discovery
-from shardwise.backends.xla import discovery as xla_discovery
+from shardwise.backends.platform import Finding
+from shardwise.backends.registry import PLATFORMS
 from shardwise.distributed.collectives.routes import DESCRIPTIONS
 from shardwise.errors import ShardwiseError
 from shardwise.host import Host
 from shardwise.sharding.sizes import format_bytes
 from shardwise.spmd.launcher import launch
-
-
-class Finding(NamedTuple):
-    topic: str
-    fact: str
-    advice: str = ""
-    fatal: bool = False
 
 
 def doctor() -> None:
@@ -50,8 +40,8 @@ def examine(host: Host) -> Iterator[Finding]:
     yield Finding("Memory", f"{limit} leaves {format_bytes(free)} free", advice)
     yield _huge_pages(host)
     yield _shared_memory()
-    yield from _gpus()
-    yield _xla_devices()
+    for each in PLATFORMS.values():
+        yield from each.examine(_all_reduce)
 
 
 def _kernels() -> Finding:
@@ -94,62 +84,21 @@ def _shared_memory() -> Finding:
     return Finding("Shared memory", "works (/dev/shm is not used)")
 
 
-def _gpus() -> Iterator[Finding]:
-    found = discovery.survey()
-    if not found.cards:
-        advice = "Install a driver and a build of PyTorch that suit each other and the card." if found.is_fault else ""
-        yield Finding("GPUs", f"none that can be used: {found.obstacle}", advice)
-        return
-    for card in found.cards:
-        memory = f"{format_bytes(card.free)} of {format_bytes(card.total)} free"
-        yield Finding("GPU", f"{card}, {memory}", _limits_of(card))
-    obstacle = discovery.triton_obstacle()
-    yield Finding("Triton", "cannot run, so decoding is slow" if obstacle else version("triton"), obstacle or "")
-    if len(found.cards) > 1:
-        yield _peer_access(found.cards)
-        yield _links([card.device for card in found.cards if card.free])
-
-
-def _xla_devices() -> Finding:
-    if find_spec("jax") is None:
-        return Finding("XLA devices", "none, since the xla extra is not installed")
-    try:
-        found = xla_discovery.survey(1)
-    except ShardwiseError as error:
-        fact, _, advice = str(error).partition("\n")
-        return Finding("XLA devices", fact, advice)
-    devices = "only host devices" if found.platform == "cpu" else f"{len(found.free)} ({found.kind})"
-    return Finding("XLA devices", f"{devices}, with JAX {version('jax')}")
-
-
-def _limits_of(card: discovery.Gpu) -> str:
-    if card.is_older_than(7, 5):
-        return "It is too old for the kernels, so the slow reference back end runs, in float16 or float32."
-    return "Models run in float16 or float32 on it, and without tensor cores." if card.is_older_than(8, 0) else ""
-
-
-def _peer_access(present: list[discovery.Gpu]) -> Finding:
-    pairs = list(combinations(present, 2))
-    apart = [f"{a.device} and {b.device}" for a, b in pairs if b.device not in a.peers or a.device not in b.peers]
-    if not apart:
-        return Finding("Peer access", "between all cards")
-    which = "any cards" if len(apart) == len(pairs) else ", ".join(apart)
-    return Finding("Peer access", f"none between {which}", "NCCL copies through host memory there, which is slower.")
-
-
-def _links(devices: list[str]) -> Finding:
-    """Starts a rank on each card, as a model would."""
+def _all_reduce(devices: list[str]) -> Finding:
+    """Starts a rank on each GPU, as a model would."""
     if len(devices) < 2:
-        return Finding("Links", "not tried, since fewer than two cards have free memory")
+        return Finding("All-reduce", "not tried, since fewer than two GPUs have free memory")
     try:
-        way, seconds = launch(_time_a_sum, ranks=len(devices), devices=devices)[0]
+        way, seconds = launch(_time_all_reduce, ranks=len(devices), devices=devices)[0]
     except ShardwiseError as error:
-        return Finding("Links", str(error).splitlines()[0], "Run one rank, or see what NCCL_DEBUG=INFO prints.", True)
+        return Finding(
+            "All-reduce", str(error).splitlines()[0], "Run one rank, or see what NCCL_DEBUG=INFO prints.", True
+        )
     advice = "" if way == "nccl" else "NCCL failed its check. See what NCCL_DEBUG=INFO prints."
-    return Finding("Links", f"{DESCRIPTIONS[way]}: 16 KiB in {seconds * 1e6:.0f} µs, outside a CUDA graph", advice)
+    return Finding("All-reduce", f"{DESCRIPTIONS[way]}: 16 KiB in {seconds * 1e6:.0f} µs, outside a CUDA graph", advice)
 
 
-def _time_a_sum(repeats: int = 200) -> tuple[str, float]:
+def _time_all_reduce(repeats: int = 200) -> tuple[str, float]:
     import torch
 
     from shardwise.distributed.collectives import cuda

@@ -1,8 +1,8 @@
 """A rank's first message and its first answer, whatever it runs."""
 
 from dataclasses import dataclass
+from typing import Any
 
-from shardwise.backends.xla.settings import XlaSettings
 from shardwise.distributed.collectives.routes import Route
 from shardwise.distributed.placement import Placement
 from shardwise.sharding.grid import Grid
@@ -12,16 +12,16 @@ from shardwise.sharding.grid import Grid
 class RankSetup:
     """A rank's first message: all that is known before the config is read."""
 
-    backend: str
+    backend: str  # or the library whose code it runs
     device: str
     placement: Placement
     shared_memory: bool  # whether collectives use it, rather than gloo
     expected_bytes: int  # of weights; 0 if unknown
-    route: Route  # of the sums between GPUs
+    route: Route  # of all-reduces between GPUs
     rank: int
     grid: Grid
     hosts: tuple[range, ...]  # the ranks of each
-    xla: XlaSettings | None = None  # with one, this process drives all of the model's devices
+    xla: Any = None  # from its platform's `rank_settings`
 
     @property
     def index(self) -> int:

@@ -5,10 +5,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise.backends.interface import Chunk, StepRunner
+from shardwise.backends.interface import Chunk
+from shardwise.backends.model_runner import Logits
+from shardwise.backends.sampling import Samples
 from shardwise.distributed.collectives.process_group import ProcessGroup, gather
 from shardwise.engine.loop import Inbox, Loop, Send, without_vectors
-from shardwise.engine.model_runner import Computed, HostRunner, Output, Runner
+from shardwise.engine.sampled_model import Computed, Output, SampledModel
 from shardwise.engine.sampling.sampler import Choice, SamplingState
 from shardwise.engine.scheduler import Scheduler
 from shardwise.engine.speculative.drafters import Drafter, Growing
@@ -32,23 +34,75 @@ class _Check(NamedTuple):
     planned: list[int]  # their numbers in the scheduler's draft
 
 
+class _Started(NamedTuple):
+    step: Step
+    outputs: list[Output]
+    result: Logits | Samples
+    is_awaited: bool  # it must be read before the next starts, and by all the ranks together
+
+
 class Executor(Loop):
-    def __init__(self, runner: Runner, group: ProcessGroup, answer: Callable[[Any], object]) -> None:
+    """Where the device samples, a step is queued before the last is read."""
+
+    def __init__(
+        self, model: SampledModel, group: ProcessGroup, answer: Callable[[Any], object], drafter: Drafter | None = None
+    ) -> None:
         super().__init__(group, answer)
-        self._runner = runner
-        self.drafter: Drafter | None = None
-        self._draws: dict[int, SamplingState] = {}
+        self._model, self._drafter = model, drafter
+        self._unread: _Started | None = None  # a follower's last step
+        self._states: dict[int, SamplingState] = {}
         self._grammars: Grammars | None = None
 
     def learn(self, order: SamplerOrder) -> None:
         if isinstance(order, Vocabulary):
             self._grammars = Grammars(order)
         elif isinstance(order, Tokenless):
-            self._runner.rule_out(order.ids)
-            if self.drafter:
-                self.drafter.rule_out(order.ids)
+            self._model.rule_out(order.ids)
+            if self._drafter:
+                self._drafter.rule_out(order.ids)
         elif self._grammars:
             self._grammars.compile_ahead(order.text)
+
+    def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Send) -> None:
+        self._publish(step)
+        if not self._may_overlap(step):
+            return self._advance(scheduler, self.execute(step), send)
+        started: _Started | None = self._start(step)
+        while started:
+            ahead = scheduler.schedule_ahead(started.step) if inbox.empty() and not started.is_awaited else None
+            following = ahead and self._start(self._publish(ahead))
+            self._advance(scheduler, self._finish(started), send)
+            started = following
+
+    def _follow(self, step: Step, /) -> None:
+        if self._unread and not step.is_ahead:
+            self._finish(self._unread)
+            self._unread = None
+        if not self._may_overlap(step):
+            self.execute(step)
+            return
+        started = self._start(step)
+        if self._unread:
+            self._finish(self._unread)
+        self._unread = None if started.is_awaited else started
+        if started.is_awaited:
+            self._finish(started)
+
+    def _may_overlap(self, step: Step) -> bool:
+        speculates = step.drafts or (self._drafter and self._drafter.uses_features)
+        return self._model.runner.sampler is not None and not speculates
+
+    def _start(self, step: Step) -> _Started:
+        self._open(step)
+        outputs = [each for chunk in step.chunks for each in self._outputs(chunk)]
+        is_awaited = any(not each.is_sampled or each.logprobs is not None for each in outputs)
+        is_awaited |= any(self._states[chunk.request].request.wants != "tokens" for chunk in step.chunks)
+        is_awaited |= any(each.state.has_changing_bias for each in outputs)  # its next mask depends on this token
+        return _Started(step, outputs, self._model.start(step.chunks, outputs, self._captures(step)), is_awaited)
+
+    def _finish(self, started: _Started) -> list[Update]:
+        step, outputs, result, _ = started
+        return self._updates(step.chunks, outputs, self._model.finish(result, outputs), {})
 
     def _publish(self, step: Step) -> Step:
         self._broadcast(without_vectors(step))
@@ -56,22 +110,23 @@ class Executor(Loop):
 
     def _open(self, step: Step) -> None:
         for request_id in step.closed:
-            del self._draws[request_id]
-        self._draws.update(
-            (request.id, SamplingState(request, self._runner.words, self._grammars)) for request in step.opened
-        )
-        if self.drafter:
+            del self._states[request_id]
+            self._model.runner.close_request(request_id)
+        for request in step.opened:
+            self._states[request.id] = SamplingState(request, self._model.vocab_range, self._grammars)
+            self._model.runner.open_request(request.id, request.prompt, request.inputs)
+        if self._drafter:
             for request_id in step.closed:
-                self.drafter.forget(request_id)
+                self._drafter.forget(request_id)
             for request_id in step.admitted:
-                self.drafter.restart(request_id)
+                self._drafter.restart(request_id)
 
     def _outputs(self, chunk: Chunk) -> list[Output]:
-        draw, stop = self._draws[chunk.request], chunk.start + len(chunk.tokens)
-        return [Output(draw, stop + 1 - left) for left in range(chunk.outputs, 0, -1)]
+        state, stop = self._states[chunk.request], chunk.start + len(chunk.tokens)
+        return [Output(state, stop + 1 - left) for left in range(chunk.outputs, 0, -1)]
 
     def _captures(self, step: Step) -> bool:
-        return any(self._draws[chunk.request].request.wants == "states" for chunk in step.chunks)
+        return any(self._states[chunk.request].request.wants == "states" for chunk in step.chunks)
 
     def execute(self, step: Step, rows: Array | None = None, earlier_states: Sequence[Array] = ()) -> list[Update]:
         """Runs a step to its end. The last of several stages is given what the others have computed."""
@@ -80,23 +135,23 @@ class Executor(Loop):
         for chunk in step.chunks:
             outputs += self._outputs(chunk)
             if check := checks.get(chunk.request):
-                outputs += _outputs_for(self._draws[chunk.request], check.draft)
+                outputs += _outputs_for(self._states[chunk.request], check.draft)
         chunks = chunks_to_run(step, {key: check.draft for key, check in checks.items()}, rows)
-        shares = self.drafter is not None and self.drafter.uses_features
-        computed = self._runner.compute(chunks, outputs, self._captures(step), shares)
+        shares = self._drafter is not None and self._drafter.uses_features
+        computed = self._model.compute(chunks, outputs, self._captures(step), shares)
         updates = self._updates(chunks, outputs, computed, checks, earlier_states)
-        if self.drafter and computed.shared is not None:
-            self.drafter.observe(  # even requests that need no guess, since later ones reuse their blocks
-                (self._draws[chunk.request], chunk, own[_accepted_rows(chunk, checks.get(chunk.request), update)])
+        if self._drafter and computed.shared is not None:
+            self._drafter.observe(  # even requests that need no draft, since later ones reuse their blocks
+                (self._states[chunk.request], chunk, own[_accepted_rows(chunk, checks.get(chunk.request), update)])
                 for chunk, own, update in zip(step.chunks, _by_chunk(computed.shared, chunks), updates, strict=True)
             )
         return updates
 
     def _checks(self, step: Step) -> dict[int, _Check]:
         drafts = dict(step.drafts)
-        if self.drafter and drafts:
-            jobs = [Growing(self._draws[c.request], c, drafts[c.request]) for c in step.chunks if c.request in drafts]
-            drafts = {job.chunk.request: draft for job, draft in zip(jobs, self.drafter.fill(jobs), strict=True)}
+        if self._drafter and drafts:
+            jobs = [Growing(self._states[c.request], c, drafts[c.request]) for c in step.chunks if c.request in drafts]
+            drafts = {job.chunk.request: draft for job, draft in zip(jobs, self._drafter.fill(jobs), strict=True)}
         kept = {key: [i for i, node in enumerate(each) if node.token is not None] for key, each in drafts.items()}
         return {key: _Check(subtree(drafts[key], nodes), nodes) for key, nodes in kept.items() if nodes}
 
@@ -110,42 +165,28 @@ class Executor(Loop):
     ) -> list[Update]:
         updates, stop = [Update(chunk.request) for chunk in chunks], 0
         for chunk, update in zip(chunks, updates, strict=True):
-            draw, start, stop = self._draws[chunk.request], stop, stop + chunk.outputs
-            if draw.request.wants != "tokens":
+            state, start, stop = self._states[chunk.request], stop, stop + chunk.outputs
+            if state.request.wants != "tokens":
                 if chunk.outputs:
                     *states, logits = computed.arrays_of(slice(start, stop))
                     states = [*(each[start:stop] for each in earlier_states), *states]
-                    wanted = states if draw.request.wants == "states" else []
+                    wanted = states if state.request.wants == "states" else []
                     update.arrays = [*wanted, np.hstack(gather(self._group, logits))]
                 continue
             check = checks.get(chunk.request)
-            first_guess = stop - len(check.draft if check else ())
-            for row in range(start, first_guess):
+            first_drafted = stop - len(check.draft if check else ())
+            for row in range(start, first_drafted):
                 _record(update, outputs[row], computed.choices[row])
             if check:
-                _follow_draft(update, draw, check, computed.choices[first_guess:stop])
+                _follow_draft(update, state, check, computed.choices[first_drafted:stop])
+        if errors := self._model.runner.take_errors():
+            for update in updates:
+                update.error = errors.get(update.id, update.error)
         return updates
 
 
-class HostExecutor(Executor):
-    def __init__(
-        self,
-        run: StepRunner,
-        group: ProcessGroup,
-        words: range,
-        answer: Callable[[Any], object] = lambda question: None,
-    ) -> None:
-        super().__init__(HostRunner(run, group, words), group, answer)
-
-    def _lead_from(self, step: Step, scheduler: Scheduler, inbox: Inbox, send: Send) -> None:
-        self._advance(scheduler, self.execute(self._publish(step)), send)
-
-    def _follow(self, step: Step, /) -> None:
-        self.execute(step)
-
-
 def chunks_to_run(step: Step, drafts: Mapping[int, Draft], rows: Array | None) -> list[Chunk]:
-    """With their guesses, and with the rows that the stage before has given for all of those tokens."""
+    """With their draft tokens, and with the rows that the stage before has given for all of those tokens."""
     chunks = [_extended(each, drafts[each.request]) if each.request in drafts else each for each in step.chunks]
     if rows is None:
         return chunks
@@ -163,26 +204,26 @@ def _extended(chunk: Chunk, draft: Draft) -> Chunk:
     return chunk._replace(tokens=tokens, outputs=chunk.outputs + len(draft), parents=parents, vectors=vectors)
 
 
-def _outputs_for(draw: SamplingState, draft: Draft) -> list[Output]:
+def _outputs_for(state: SamplingState, draft: Draft) -> list[Output]:
     """Each has the penalties and the grammar's state of its own path."""
     forks: list[SamplingState] = []
     for node in draft:
-        forks.append((draw if node.parent < 0 else forks[node.parent]).after(node.token or 0))
+        forks.append((state if node.parent < 0 else forks[node.parent]).after(node.token or 0))
     return [Output(fork, fork.position) for fork in forks]
 
 
-def _follow_draft(update: Update, draw: SamplingState, check: _Check, choices: Sequence[Choice | None]) -> None:
-    """Where a guess is the token that was sampled anyway, the sample after it is good too."""
+def _follow_draft(update: Update, state: SamplingState, check: _Check, choices: Sequence[Choice | None]) -> None:
+    """Where a draft token is the one that was sampled anyway, the sample after it is good too."""
     children, node = {(each.parent, each.token): index for index, each in enumerate(check.draft)}, -1
     while not update.error and (child := children.get((node, update.token_ids[-1]))) is not None:
         node = child
         update.path.append(check.planned[node])
-        if update.token_ids[-1] in draw.sampling.stop_ids:
+        if update.token_ids[-1] in state.sampling.stop_ids:
             break
-        _record(update, Output(draw, draw.position), choices[node])
+        _record(update, Output(state, state.position), choices[node])
     update.drafted, update.accepted = len(check.draft), len(update.path)
     update.in_cache = sum(check.planned.index(each) < chain_length(check.draft) for each in update.path)
-    draw.identity = object()
+    state.identity = object()
 
 
 def _accepted_rows(chunk: Chunk, check: _Check | None, update: Update) -> list[int]:
@@ -192,11 +233,11 @@ def _accepted_rows(chunk: Chunk, check: _Check | None, update: Update) -> list[i
 
 def _record(update: Update, output: Output, choice: Choice | None) -> None:
     if choice is None or choice.token is None:
-        fault = output.draw.constraint and output.draw.constraint.error
+        fault = output.state.constraint and output.state.constraint.error
         update.error = InvalidArgument(f"The grammar cannot go on: {fault}") if fault else ShardwiseError(_NOT_FINITE)
         return
     if choice.logprobs is not None:
         (update.logprobs if output.is_sampled else update.prompt_logprobs).append(choice.logprobs)
     if output.is_sampled:
-        output.draw.accept(choice.token)
+        output.state.accept(choice.token)
         update.token_ids.append(choice.token)

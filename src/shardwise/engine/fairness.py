@@ -2,21 +2,11 @@
 
 from collections import OrderedDict
 from collections.abc import Iterable
-from typing import NamedTuple
 
 from shardwise.backends.interface import Capacity
+from shardwise.backends.platform import Quota
 from shardwise.engine.sequence import Sequence
 
-
-class Quota(NamedTuple):
-    """What a large call may always add to a small one's step. Each makes that step about half as long again."""
-
-    sequences: int
-    prompt_tokens: int
-    late_prompt_tokens: int  # they attend to more, and so cost more
-
-
-CPU_QUOTA, ACCELERATOR_QUOTA = Quota(4, 8, 4), Quota(64, 512, 512)
 _LATE_POSITION = 1024
 
 

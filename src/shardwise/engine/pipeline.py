@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any, NamedTuple, NoReturn
 
-from shardwise.backends.interface import StepRunner
+from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.distributed.collectives.ring import Ring
 from shardwise.engine.executor import Executor, chunks_to_run
@@ -27,7 +27,7 @@ class Handover(NamedTuple):
 class Stage(Loop):
     def __init__(
         self,
-        work: StepRunner | Executor,
+        work: ModelRunner | Executor,
         group: ProcessGroup,
         answer: Callable[[Any], object],
         ring: Ring | None,
@@ -71,7 +71,9 @@ class Stage(Loop):
 
     def _computed(self, order: Handover) -> Handover:
         assert not isinstance(self._work, Executor)
-        _, (*states, rows) = self._work(chunks_to_run(order.step, order.step.drafts, order.rows), order.captures)
+        result = self._work.run(chunks_to_run(order.step, order.step.drafts, order.rows), order.captures)
+        assert isinstance(result, Logits)
+        *states, rows = result.states
         return order._replace(rows=rows, states=(*order.states, *states))
 
     def _earlier_results(self) -> list[Update]:

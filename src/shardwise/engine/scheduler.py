@@ -7,7 +7,8 @@ from itertools import islice
 
 from shardwise.backends.cache_spec import Reach, blocks_for
 from shardwise.backends.interface import FREED, Capacity, Chunk
-from shardwise.engine.fairness import CPU_QUOTA, Quota, RequestGroup, next_to_admit, set_quotas, victim_for
+from shardwise.backends.platform import CPU_QUOTA, Quota
+from shardwise.engine.fairness import RequestGroup, next_to_admit, set_quotas, victim_for
 from shardwise.engine.kv_cache.block_pool import EMPTY_LONG_PREFIX, EMPTY_PREFIX, BlockPool
 from shardwise.engine.sequence import Sequence
 from shardwise.engine.speculative.speculator import Room, Speculator

@@ -165,7 +165,7 @@ def _choices(options: Options, host: Host) -> tuple[list[list[str]], list[Gpu]]:
             raise InvalidArgument(f"devices={devices!r} needs {least} of them, and there are {len(present)}. {advice}")
         return _fewest_first(present, ranks, stages), present
     if devices == "auto" and options.backend != "cpu":
-        if present := (found := discovery.survey()).cards:
+        if present := (found := discovery.survey()).gpus:
             if least > len(present):
                 warn(f"{least} ranks share {', '.join(map(str, present))}, which is slower than one rank on each.")
             return _fewest_first(present, ranks, stages), present
@@ -194,7 +194,7 @@ def _cards_of(kind: str, measured: list[str] | None = None) -> tuple[list[Gpu], 
     """If there are none, with a sentence that says why."""
     found = discovery.survey(measured) if kind == "cuda" else discovery.Survey([], "PyTorch sees none")
     is_nvidia = kind == "cuda" and discovery.torch_cuda_version() is not None
-    present = found.cards if is_nvidia else discovery.seen_by_torch(kind)
+    present = found.gpus if is_nvidia else discovery.seen_by_torch(kind)
     return present, "" if present else f"No GPU can be used, since {found.obstacle}."
 
 

@@ -47,9 +47,9 @@ def setups_for(
             warn(f"all_reduce={options.all_reduce!r} has no effect: the reference back end sums through host memory.")
         route = route._replace(way="host")
     grid = options.grid_of(len(devices))
-    shares, xla = [*options.shares_of(grid.tp * grid.pp)] * grid.dp, None
+    shares, settings = [*options.shares_of(grid.tp * grid.pp)] * grid.dp, None
     if options.on_xla:
-        grid, shares, devices, xla = Grid(1, 1, 1), [1], ["xla"], xla_devices.settings_for(options, devices)
+        grid, shares, devices, settings = Grid(1, 1, 1), [1], ["xla"], xla_devices.settings_for(options, devices)
     machines = machines or [Machine("", range(grid.ranks), host.cores(), host.cpu_quota())]
     placements = [
         placement
@@ -59,7 +59,16 @@ def setups_for(
     hosts, bytes_per_share = tuple(each.ranks for each in machines), expected_bytes * grid.dp / sum(shares)
     return [
         RankSetup(
-            backend, device, placement, native.is_built(), int(bytes_per_share * share), route, rank, grid, hosts, xla
+            backend,
+            device,
+            placement,
+            native.is_built(),
+            int(bytes_per_share * share),
+            route,
+            rank,
+            grid,
+            hosts,
+            settings,
         )
         for rank, (device, placement, share) in enumerate(zip(devices, placements, shares, strict=True))
     ]

@@ -47,7 +47,7 @@ def last_runner(name, build):
     steps = backend.prepare(built(build, backend, "float32", "float32"), [range(WORDS)], 0)
 
     def run(chunks, capturing):
-        queued = steps.start(chunks, [Pick()] * chunks[0].outputs, capturing)
+        queued = steps.run(chunks, capturing, [Pick()] * chunks[0].outputs)
         return queued.logits.cpu().numpy(), [each.cpu().numpy() for each in queued.states]
 
     return run

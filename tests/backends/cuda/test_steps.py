@@ -119,7 +119,7 @@ def test_given_vectors_are_shared_back_and_short_chunks_are_replayed():
             chunks.append(Chunk(ids, start, [0, 1], outputs, vectors=vectors if is_given else None))
             rows.append(np.hstack([weights[tokens] * (not token) + vectors * is_given, vectors * is_given]))
             wanted.append(rows[-1][count - outputs :, :3])
-        queued = steps.start(chunks, [Pick()] * sum(outputs for _, outputs in sizes))
+        queued = steps.run(chunks, picks=[Pick()] * sum(outputs for _, outputs in sizes))
         assert queued.tokens() == np.vstack(wanted).argmax(1).tolist()
         np.testing.assert_array_equal(queued.logits.cpu(), np.vstack(wanted))
         np.testing.assert_array_equal(queued.states[-1].cpu(), np.vstack(rows))

@@ -32,7 +32,7 @@ PRELOADED = [
     "shardwise.engine.worker",
     "shardwise.autoshard.worker.calls",
     "shardwise.autoshard.worker.generation",
-    "shardwise.engine.xla_worker",
+    "shardwise.backends.xla.worker",
     "shardwise.spmd.worker",
     "support.interpreter",
     "transformers.models.auto.modeling_auto",

@@ -1,81 +1,80 @@
-"""A rank of `LLM` for a family with no fast description: transformers' forward, one sequence at a time."""
+"""A rank of `LLM` for a family with no optimized implementation: transformers' forward, one sequence at a time."""
 
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 import torch
 
 from shardwise.autoshard.handle.weight_reader import Holdings
-from shardwise.autoshard.modules.capture import capturing
+from shardwise.autoshard.modules import capture
 from shardwise.autoshard.worker.image_sequence import ImageSequence
 from shardwise.autoshard.worker.loader import load_part
 from shardwise.backends.interface import Chunk
+from shardwise.backends.model_runner import Logits, ModelRunner
+from shardwise.backends.sampling import Pick
 from shardwise.distributed.collectives.process_group import ProcessGroup, gather
 from shardwise.distributed.worker.groups import join
 from shardwise.distributed.worker.process import RankProcess
-from shardwise.engine.executor import HostExecutor
+from shardwise.engine.executor import Executor
+from shardwise.engine.sampled_model import SampledModel
 from shardwise.engine.scheduler import Scheduler
 from shardwise.errors import InvalidArgument
-from shardwise.protocol.messages import Request, Step, Update
 from shardwise.tensors.dtypes import Array
 from shardwise.tensors.module_tree import repeated_layers
 
 
-def serve(member: RankProcess) -> NoReturn:
-    setup, group = join(member)
+def serve(process: RankProcess) -> NoReturn:
+    setup, group = join(process)
     np.seterr(all="ignore")  # the sampler reports logits that are not finite
-    model, job = load_part(member, setup, group)
-    words = job.words[setup.index]
-    runner = _Runner(model, setup.device, job.cache_field, words, group)
-    executor = _Executor(runner, group, words, Holdings(model, setup.index).answer)
+    module, job = load_part(process, setup, group)
+    vocab_range = job.words[setup.index]
+    model = SampledModel(ModuleRunner(module, setup.device, job.cache_field, vocab_range, group), group, vocab_range)
+    executor = Executor(model, group, Holdings(module, setup.index).answer)
     if setup.index == 0:
-        executor.lead(Scheduler(job.capacity), member.inbox, member.send)
+        executor.lead(Scheduler(job.capacity), process.inbox, process.send)
     executor.follow()
 
 
-class _Executor(HostExecutor):
-    def __init__(self, runner: "_Runner", group: ProcessGroup, words: range, answer: Callable[[Any], object]) -> None:
-        super().__init__(runner.run, group, words, answer)
-        self._module = runner
-
-    def execute(self, step: Step, rows: Array | None = None, earlier_states: Sequence[Array] = ()) -> list[Update]:
-        for request in step.closed:
-            self._module.forget(request)
-        self._module.with_images.update((request.id, request) for request in step.opened if request.inputs)
-        updates = super().execute(step)
-        for update in updates:
-            update.error = self._module.errors.pop(update.id, update.error)
-        return updates
-
-
-class _Runner:
-    def __init__(self, model: Any, device: str, cache_field: str | None, words: range, group: ProcessGroup) -> None:
-        self.with_images: dict[int, Request] = {}
-        self.errors: dict[int, InvalidArgument] = {}  # by request, from the last step
+class ModuleRunner(ModelRunner):
+    def __init__(
+        self, model: Any, device: str, cache_field: str | None, vocab_range: range, group: ProcessGroup
+    ) -> None:
+        self._with_images: dict[int, tuple[list[int], Mapping[str, Array]]] = {}  # by request: its prompt and inputs
+        self._errors: dict[int, InvalidArgument] = {}
         self._group = group
-        self._model, self._device, self._cache_field, self._words = model, device, cache_field, words
+        self._model, self._device, self._cache_field, self._vocab_range = model, device, cache_field, vocab_range
         self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
         self._layers = list(repeated_layers(model))
         self._past: dict[int, Any] = {}  # by request: the model's cache, an ImageSequence, or else the tokens so far
 
-    def forget(self, request: int) -> None:
-        self._past.pop(request, None)
-        self.with_images.pop(request, None)
+    def open_request(self, request: int, prompt: list[int], inputs: Mapping[str, Array] | None) -> None:
+        if inputs:
+            self._with_images[request] = prompt, inputs
 
-    def run(self, chunks: Sequence[Chunk], captures: bool) -> tuple[Array, list[Array]]:
+    def close_request(self, request: int) -> None:
+        self._past.pop(request, None)
+        self._with_images.pop(request, None)
+
+    def take_errors(self) -> dict[int, InvalidArgument]:
+        errors, self._errors = self._errors, {}
+        return errors
+
+    def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits:
         logits, states = [], []
         for chunk in chunks:
-            with capturing(self._model, self._layers if captures else []) as captured:
+            with capture.capturing(self._model, self._layers if capturing else []) as captured:
                 logits.append(
-                    self._logits_or_nans(chunk)[0, -chunk.outputs :, self._words.start : self._words.stop].clone()
+                    self._logits_or_nans(chunk)[
+                        0, -chunk.outputs :, self._vocab_range.start : self._vocab_range.stop
+                    ].clone()
                 )
-            rows = (captured.get(name, torch.zeros(chunk.outputs, 0)) for name in self._layers if captures)
+            rows = (captured.get(name, torch.zeros(chunk.outputs, 0)) for name in self._layers if capturing)
             states.append(
                 [each.reshape(len(each) if each.ndim == 2 else -1, each.shape[-1])[-chunk.outputs :] for each in rows]
             )
-        return _joined(logits), [_joined(layer) for layer in zip(*states, strict=True)]
+        return Logits(_joined(logits), [_joined(layer) for layer in zip(*states, strict=True)])
 
     def _logits_or_nans(self, chunk: Chunk) -> Any:
         """Images that the model doesn't take, or a branch that it cannot run split, end only their request."""
@@ -84,13 +83,13 @@ class _Runner:
         except InvalidArgument as error:
             if set(gather(self._group, str(error))) != {str(error)}:
                 raise
-            self.errors[chunk.request] = error
-            return torch.full((1, chunk.outputs, self._words.stop), torch.nan, device=self._device)
+            self._errors[chunk.request] = error
+            return torch.full((1, chunk.outputs, self._vocab_range.stop), torch.nan, device=self._device)
 
     def _logits(self, chunk: Chunk) -> Any:
         past = self._past.get(chunk.request) if chunk.start else None  # a preempted request starts again
         options: dict[str, Any] = {"logits_to_keep": chunk.outputs} if self._keeps_logits else {}
-        if chunk.request in self.with_images:
+        if chunk.request in self._with_images:
             return self._logits_with_images(chunk, past, options)
         if self._cache_field is None:
             tokens = self._past[chunk.request] = (past or []) + chunk.tokens
@@ -102,16 +101,16 @@ class _Runner:
     def _logits_with_images(self, chunk: Chunk, sequence: ImageSequence | None, options: dict[str, Any]) -> Any:
         tokens = chunk.tokens
         if sequence is None:
-            request = self.with_images[chunk.request]
-            sequence = self._past[chunk.request] = ImageSequence(self._model, self._device, request.inputs)
+            prompt, inputs = self._with_images[chunk.request]
+            sequence = self._past[chunk.request] = ImageSequence(self._model, self._device, inputs)
             try:
-                logits = sequence.extend(request.prompt, options)
+                logits = sequence.extend(prompt, options)
             except (ValueError, IndexError, TypeError, RuntimeError) as error:
                 if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
                     raise
                 cause = f"{type(error).__name__}: {error}"
                 raise InvalidArgument(f"The model cannot run on these images: {cause}") from error
-            tokens = tokens[len(request.prompt) :]
+            tokens = tokens[len(prompt) :]
         for token in tokens:  # after a preemption they run as they first did, since one may look like a placeholder
             logits = sequence.extend([token], options)
             if len(tokens) > 1:

@@ -9,10 +9,11 @@ import numpy as np
 
 from shardwise import native
 from shardwise.backends.cpu.cache import PagedCache
-from shardwise.backends.cpu.recorder import Recorder
-from shardwise.backends.cpu.runner import ProgramRunner
+from shardwise.backends.cpu.program import Lowering
+from shardwise.backends.cpu.runner import CpuRunner
 from shardwise.backends.cpu.weight_layout import Arena, pack, padded, unpack, unpack_blocks
-from shardwise.backends.interface import Cached, Capacity, Matrix, Operations, Rows, StepRunner
+from shardwise.backends.graph import Graph
+from shardwise.backends.interface import Cached, Capacity, Forward, Matrix
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.quantization.codes import Blocks, QuantFormat
 from shardwise.quantization.tensors import Arrangement
@@ -44,9 +45,14 @@ class CpuBackend:
         return matrix
 
     def quantized_matrix(
-        self, outputs: int, coding: QuantFormat, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
+        self,
+        outputs: int,
+        quant_format: QuantFormat,
+        arrangement: Arrangement,
+        pieces: Iterable[Blocks],
+        bias: Array | None,
     ) -> Matrix:
-        row_bytes = len(arrangement.groups) * coding.block_bytes
+        row_bytes = len(arrangement.groups) * quant_format.block_bytes
         self.weight_bytes += outputs * row_bytes
         panels = self._arena.take(padded(outputs) * row_bytes)
         matrix = self._native.Matrix.quantized(
@@ -54,9 +60,9 @@ class CpuBackend:
             self._padded(bias),
             outputs,
             len(arrangement.columns),
-            self._native.DType[coding.kind],
-            self._native.DType[coding.scale_dtype],
-            coding.has_zeros,
+            self._native.DType[quant_format.kind],
+            self._native.DType[quant_format.scale_dtype],
+            quant_format.has_zeros,
             rounds_inputs=self._dtype != "float32",
             order=None if arrangement.is_in_order else self._shared(arrangement.order),
         )
@@ -64,7 +70,7 @@ class CpuBackend:
         for codes, scales, zeros in pieces if row_bytes else ():
             self._native.pack_blocks(codes, np.ascontiguousarray(scales).view(np.uint8), zeros, row, matrix)
             row += len(codes)
-        self._readers[matrix] = partial(unpack_blocks, panels, outputs, coding)
+        self._readers[matrix] = partial(unpack_blocks, panels, outputs, quant_format)
         return matrix
 
     def read_rows(self, matrix: Matrix, rows: range) -> Any:
@@ -93,9 +99,9 @@ class CpuBackend:
         """Matrices with the same order at the same address lay out their inputs only once."""
         return self._orders.setdefault(order.tobytes(), order)
 
-    def prepare(self, forward: Callable[[Operations], Rows]) -> StepRunner:
+    def prepare(self, forward: Forward) -> CpuRunner:
         self._arena.release_rest()
-        capacity, recorder = self._capacity, Recorder(self._capacity.spread)
+        capacity = self._capacity
         program = self._native.Program(
             self._instruction_set,
             self._group,
@@ -105,8 +111,9 @@ class CpuBackend:
             capacity.cache_blocks,
             capacity.spread,
         )
-        ports = recorder.emit(program, capacity, forward(recorder))
-        return ProgramRunner(program, ports, capacity.sparsity, owners=(self, forward, recorder))
+        lowering = Lowering(Graph(forward), capacity.spread)
+        ports = lowering.emit(program, capacity)
+        return CpuRunner(program, ports, capacity.sparsity, owners=(self, forward, lowering))
 
     def _team(self) -> Any:
         key = id(self._group), self._threads  # the programs that keep a team alive do so for their group too

@@ -5,20 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.backends.cpu.recorder import Ports
+from shardwise.backends.cpu.program import Ports
 from shardwise.backends.interface import Chunk
+from shardwise.backends.model_runner import Logits, ModelRunner
+from shardwise.backends.sampling import Pick
 from shardwise.backends.sparsity import Sparsity
 from shardwise.errors import ShardwiseError
 from shardwise.tensors.dtypes import Array
 
 
-class ProgramRunner:
+class CpuRunner(ModelRunner):
     def __init__(self, program: Any, ports: Ports, sparsity: Sparsity | None, owners: object) -> None:
         self._program, self._ports, self._sparsity = program, ports, sparsity
         self._owners = owners  # of the memory that the program points into
         self._filled: list[Array] = []  # the given rows that are not zeros
 
-    def __call__(self, chunks: Sequence[Chunk], capturing: bool) -> tuple[Array, list[Array]]:
+    def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits:
         self._give_vectors(chunks)
         fields = [(*chunk[:5], chunk.parents, chunk.copied) for chunk in chunks]
         captured = zip(
@@ -27,7 +29,7 @@ class ProgramRunner:
         states = [np.array(values, np.float32).reshape(-1, width) for values, width in captured]
         if self._ports.shared is not None:
             states.append(self._ports.shared[: sum(len(chunk.tokens) for chunk in chunks)].copy())
-        return self._ports.logits[: sum(chunk.outputs for chunk in chunks)], states
+        return Logits(self._ports.logits[: sum(chunk.outputs for chunk in chunks)], states)
 
     def _give_vectors(self, chunks: Sequence[Chunk]) -> None:
         while self._filled:

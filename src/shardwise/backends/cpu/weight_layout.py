@@ -81,16 +81,16 @@ def unpack(panels: Array, shape: tuple[int, int], dtype: str, rows: range) -> Ar
     return _rows_of(by_panel, lane_bytes, rows).view(STORAGE[dtype])[:, : shape[1]]
 
 
-def unpack_blocks(panels: Array, outputs: int, coding: QuantFormat, rows: range) -> Blocks:
-    blocks = panels.reshape(padded(outputs) // PANEL, -1, PANEL * coding.block_bytes)
-    scale = STORAGE[coding.scale_dtype]
+def unpack_blocks(panels: Array, outputs: int, quant_format: QuantFormat, rows: range) -> Blocks:
+    blocks = panels.reshape(padded(outputs) // PANEL, -1, PANEL * quant_format.block_bytes)
+    scale = STORAGE[quant_format.scale_dtype]
     codes, scales, zeros = np.split(
-        blocks, [PANEL * coding.code_bytes, PANEL * (coding.code_bytes + scale.itemsize)], 2
+        blocks, [PANEL * quant_format.code_bytes, PANEL * (quant_format.code_bytes + scale.itemsize)], 2
     )
     return Blocks(
-        _rows_of(codes, 4, rows).reshape(len(rows), -1, coding.code_bytes),
+        _rows_of(codes, 4, rows).reshape(len(rows), -1, quant_format.code_bytes),
         _rows_of(scales, scale.itemsize, rows).view(scale),
-        _rows_of(zeros, 1, rows) if coding.has_zeros else None,
+        _rows_of(zeros, 1, rows) if quant_format.has_zeros else None,
     )
 
 

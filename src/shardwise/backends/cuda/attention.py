@@ -31,8 +31,8 @@ class NormWeights(NamedTuple):
     epsilon: float
 
     @staticmethod
-    def of(card: CudaDevice, norm: Norm) -> "NormWeights":
-        weight, bias = (None if each is None else card.tensor(each) for each in (norm.weight, norm.bias))
+    def of(gpu: CudaDevice, norm: Norm) -> "NormWeights":
+        weight, bias = (None if each is None else gpu.tensor(each) for each in (norm.weight, norm.bias))
         return NormWeights(weight, bias, float(norm.epsilon))
 
 
@@ -57,30 +57,30 @@ class _Results(NamedTuple):
 
 
 class PagedAttention:
-    def __init__(self, card: CudaDevice, attention: Attention) -> None:
-        self._card, self._attention = card, attention
+    def __init__(self, gpu: CudaDevice, attention: Attention) -> None:
+        self._gpu, self._attention = gpu, attention
         self._cache, self._kind = attention.cache
         self._heads, self._dim = attention.group_starts[-1], attention.head_dim
         self._rank = attention.share.rank if attention.share else 0
         self._padded_dim = max(16, power_of_two(self._dim))
-        self._rotation = _rotation(card, attention.rotary, self._dim)
+        self._rotation = _rotation(gpu, attention.rotary, self._dim)
         norms = (attention.query_norm, attention.key_norm)
-        self._norms = [norm and NormWeights.of(card, norm) for norm in norms]
+        self._norms = [norm and NormWeights.of(gpu, norm) for norm in norms]
         self._centered = [norm and norm.centered for norm in norms]
-        self._slopes = card.tensor(np.array(attention.slopes, np.float32)) if any(attention.slopes) else None
-        self._groups = {size: card.tensor(_groups(attention.group_starts, size)) for size in (1, _GROUP_HEADS)}
+        self._slopes = gpu.tensor(np.array(attention.slopes, np.float32)) if any(attention.slopes) else None
+        self._groups = {size: gpu.tensor(_groups(attention.group_starts, size)) for size in (1, _GROUP_HEADS)}
 
-    def __call__(self, qkv: Tensor, batch: Batch, links: Communicator) -> Tensor:
+    def __call__(self, qkv: Tensor, batch: Batch, communicator: Communicator) -> Tensor:
         attention, shape = self._attention, (len(qkv), self._heads * self._dim)
         if not (share := share_of(attention, batch.spread)):
             return self._attend_kept(qkv, batch, _Results(qkv.new_empty(shape), None)) if self._heads else qkv
-        log_masses = self._card.empty(batch.spread, len(qkv), self._heads).zero_()
-        whole = all_heads(qkv, attention, share, links.all_reduce)
-        mixed = self._attend_kept(whole, batch, _Results(self._card.empty(*shape), log_masses[share.rank]))
-        return merged(mixed, log_masses, attention, share, links.all_reduce).to(qkv.dtype).contiguous()
+        log_masses = self._gpu.empty(batch.spread, len(qkv), self._heads).zero_()
+        whole = all_heads(qkv, attention, share, communicator.all_reduce)
+        mixed = self._attend_kept(whole, batch, _Results(self._gpu.empty(*shape), log_masses[share.rank]))
+        return merged(mixed, log_masses, attention, share, communicator.all_reduce).to(qkv.dtype).contiguous()
 
     def _attend_kept(self, qkv: Tensor, batch: Batch, out: _Results) -> Tensor:
-        card, heads, kv_heads, dims = self._card, self._heads, len(self._cache.items), (self._dim, self._padded_dim)
+        gpu, heads, kv_heads, dims = self._gpu, self._heads, len(self._cache.items), (self._dim, self._padded_dim)
         queries = qkv.new_empty(len(qkv), heads * self._dim)
         kernels.rotate_and_store[len(qkv), pieces_of(heads, 8) + pieces_of(kv_heads, 8)](
             *(qkv, queries, self._cache, batch.tokens, self._rotation, *self._norms, heads, kv_heads),
@@ -92,20 +92,18 @@ class PagedAttention:
             tokens = min(tokens, max(16, power_of_two(longest)))
             self._attend(queries, out, None, batch, batch.tiles, pieces_of(longest, tokens), (tokens, 1, keys))
         if singles := len(batch.singles) // 2:
-            # A few sequences cannot fill the card, so their contexts are split.
-            splits = min(_MOST_SPLITS, pieces_of(2 * card.processors, singles * len(self._groups[_GROUP_HEADS])))
+            # A few sequences cannot fill the GPU, so their contexts are split.
+            splits = min(_MOST_SPLITS, pieces_of(2 * gpu.processors, singles * len(self._groups[_GROUP_HEADS])))
             parts = singles * heads * splits
-            partial = (
-                _Partial(card.empty(parts), card.empty(parts), card.empty(parts, self._dim)) if splits > 1 else None
-            )
+            partial = _Partial(gpu.empty(parts), gpu.empty(parts), gpu.empty(parts, self._dim)) if splits > 1 else None
             self._attend(queries, out, partial, batch, batch.singles, splits, (1, _GROUP_HEADS, keys))
             if partial:
                 kernels.merge[heads, singles](partial, *out, batch.singles, heads, splits, *dims, _MOST_SPLITS)
         return out.mixed
 
     def _tile(self, dtype: torch.dtype) -> tuple[int, int]:
-        """Tokens and keys at a time, within the shared memory of the smaller cards."""
-        if not self._card.has_tensor_cores_for(dtype) or self._padded_dim > 256:
+        """Tokens and keys at a time, within the shared memory of the smaller GPUs."""
+        if not self._gpu.has_tensor_cores_for(dtype) or self._padded_dim > 256:
             return 16, 16
         vector_bytes = self._padded_dim * max(2, self._cache.items.itemsize)
         return (128, 64) if vector_bytes <= 256 else (64, 32) if vector_bytes <= 512 else (32, 16)
@@ -129,7 +127,7 @@ class PagedAttention:
             *(float(attention.scale), soft_cap, attention.window or None, forks, batch.spans, *pattern),
             *(self._rank, batch.spread, self._kind, self._dim, self._padded_dim, *tile),
             num_warps=8 if tile[0] == 128 else 4,
-            num_stages=3 if self._card.capability in (80, 90) else 2,
+            num_stages=3 if self._gpu.capability in (80, 90) else 2,
         )
 
 
@@ -143,7 +141,7 @@ def _groups(starts: tuple[int, ...], size: int) -> np.ndarray:
     return np.array(runs, np.int32)
 
 
-def _rotation(card: CudaDevice, rotary: Rotary, dim: int) -> _Rotation | None:
+def _rotation(gpu: CudaDevice, rotary: Rotary, dim: int) -> _Rotation | None:
     if not (pairs := len(rotary.frequencies)):
         return None
     first, second = (
@@ -152,4 +150,4 @@ def _rotation(card: CudaDevice, rotary: Rotary, dim: int) -> _Rotation | None:
     partners, frequencies = np.arange(dim, dtype=np.int32), np.zeros((2, dim), np.float32)
     partners[first], partners[second] = second, first
     frequencies[:, first] = frequencies[:, second] = [rotary.frequencies, rotary.long_frequencies or rotary.frequencies]
-    return _Rotation(card.tensor(partners), card.tensor(frequencies), float(rotary.scale), rotary.short_length)
+    return _Rotation(gpu.tensor(partners), gpu.tensor(frequencies), float(rotary.scale), rotary.short_length)

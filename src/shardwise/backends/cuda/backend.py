@@ -1,7 +1,7 @@
 """Weights and caches on one GPU."""
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
@@ -13,9 +13,9 @@ from shardwise.backends.cuda.device import CudaDevice
 from shardwise.backends.cuda.graphs import Capture, Graphs
 from shardwise.backends.cuda.matrices import CudaMatrix, Weight
 from shardwise.backends.cuda.operations import Workshop
+from shardwise.backends.cuda.runner import CudaRunner
 from shardwise.backends.cuda.sampler import DeviceSampler
-from shardwise.backends.cuda.steps import Steps, UnsampledSteps
-from shardwise.backends.interface import BLOCK_TOKENS, Cached, Capacity, Operations, Rows
+from shardwise.backends.interface import BLOCK_TOKENS, Cached, Capacity, Forward
 from shardwise.backends.reference.arrays import read_cached, write_cached
 from shardwise.distributed.collectives.communicator import Communicator
 from shardwise.quantization.codes import BLOCK, Blocks, QuantFormat
@@ -27,11 +27,11 @@ _SLAB_BYTES, _ALIGNMENT = 256 << 20, 512
 
 
 class CudaBackend:
-    def __init__(self, card: CudaDevice, links: Communicator, dtype: str, capacity: Capacity) -> None:
-        self._card, self._links, self._dtype, self._capacity = card, links, getattr(torch, dtype), capacity
+    def __init__(self, gpu: CudaDevice, communicator: Communicator, dtype: str, capacity: Capacity) -> None:
+        self._gpu, self._communicator, self._dtype, self._capacity = gpu, communicator, getattr(torch, dtype), capacity
         self.weight_bytes = 0
         self._caches: list[Cache] = []
-        self._slab = card.empty(0, dtype=torch.uint8)  # what is left of it
+        self._slab = gpu.empty(0, dtype=torch.uint8)  # what is left of it
 
     def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> CudaMatrix:
         values = self._room(*shape, dtype=self._dtype)
@@ -39,16 +39,21 @@ class CudaBackend:
         return CudaMatrix(Weight(values, shape[1], self._optional(bias)), "dense", *shape)
 
     def quantized_matrix(
-        self, outputs: int, coding: QuantFormat, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
+        self,
+        outputs: int,
+        quant_format: QuantFormat,
+        arrangement: Arrangement,
+        pieces: Iterable[Blocks],
+        bias: Array | None,
     ) -> CudaMatrix:
         blocks = len(arrangement.groups)
-        codes = self._room(outputs, blocks, coding.code_bytes, dtype=torch.uint8)
-        scales = self._room(outputs, blocks, dtype=getattr(torch, coding.scale_dtype))
-        zeros = self._room(outputs, blocks, dtype=torch.uint8) if coding.has_zeros else None
+        codes = self._room(outputs, blocks, quant_format.code_bytes, dtype=torch.uint8)
+        scales = self._room(outputs, blocks, dtype=getattr(torch, quant_format.scale_dtype))
+        zeros = self._room(outputs, blocks, dtype=torch.uint8) if quant_format.has_zeros else None
         self._fill([codes, scales, zeros], pieces)
         order = self._optional(None if arrangement.is_in_order else arrangement.order)
         weight = Weight(codes, blocks * BLOCK, self._optional(bias), scales, zeros, order)
-        return CudaMatrix(weight, coding.kind, outputs, len(arrangement.columns))
+        return CudaMatrix(weight, quant_format.kind, outputs, len(arrangement.columns))
 
     def read_rows(self, matrix: CudaMatrix, rows: range) -> Array:
         return to_array(matrix.weight.items[rows.start : rows.stop])
@@ -62,8 +67,8 @@ class CudaBackend:
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> tuple[Cache, str]:
         shape = (kv_heads, 2, self._capacity.cache_blocks * BLOCK_TOKENS)
         is_dense = dtype in MODEL_DTYPES
-        items = self._card.empty(*shape, head_dim, dtype=getattr(torch, dtype) if is_dense else torch.uint8)
-        scales = None if is_dense else self._card.empty(*shape)
+        items = self._gpu.empty(*shape, head_dim, dtype=getattr(torch, dtype) if is_dense else torch.uint8)
+        scales = None if is_dense else self._gpu.empty(*shape)
         for each in (items, scales):
             if self._capacity.starts_as_zeros and each is not None:
                 each.zero_()
@@ -76,37 +81,28 @@ class CudaBackend:
     def write_cache(self, cache: tuple[Cache, str], blocks: Sequence[int], cached: Cached) -> None:
         write_cached(*_by_slot(*cache), blocks, _with_other_zero(cached))
 
-    def prepare(self, forward: Callable[[Operations], Rows], vocabularies: Sequence[range], rank: int) -> Steps:
-        card, links = self._card, self._links
-        sampler = DeviceSampler(card, links, vocabularies, rank, self._capacity.step_outputs)
-        workshop = Workshop(card, self._dtype, links, sampler.sampled)
-        capture = self._capture()
-        return Steps(forward, workshop, sampler, self._copier(capture), self._capacity, capture)
-
-    def prepare_unsampled(self, forward: Callable[[Operations], Rows]) -> UnsampledSteps:
-        """On a real card it also warms up, so the ranks of `links` must call it together."""
-        card, capture = self._card, self._capture()
-        workshop = Workshop(card, self._dtype, self._links, sampled=card.empty(1, dtype=torch.int32))
-        steps = UnsampledSteps(forward, workshop, self._copier(capture), self._capacity, capture)
-        if card.is_real:
-            steps.warm_up()
-        return steps
-
-    def _copier(self, capture: Capture | None) -> BlockCopier:
-        return BlockCopier(self._card, self._caches, self._capacity.block_tokens, capture)
+    def prepare(self, forward: Forward, vocab_ranges: Sequence[range] = (), rank: int = 0) -> CudaRunner:
+        """It samples if it is told every rank's range of the vocabulary."""
+        gpu, communicator, capacity, capture = self._gpu, self._communicator, self._capacity, self._capture()
+        sampler = DeviceSampler(gpu, communicator, vocab_ranges, rank, capacity.step_outputs) if vocab_ranges else None
+        workshop = Workshop(
+            gpu, self._dtype, communicator, sampler.sampled if sampler else gpu.empty(1, dtype=torch.int32)
+        )
+        copier = BlockCopier(gpu, self._caches, capacity.block_tokens, capture)
+        return CudaRunner(forward, workshop, sampler, copier, capacity, capture)
 
     def _capture(self) -> Capture | None:
-        if not self._card.is_real:  # the interpreter has no graphs, but repeats a step's launches as one would
+        if not self._gpu.is_real:  # the interpreter has no graphs, but repeats a step's launches as one would
             return lambda work: work
-        return Graphs().capture if self._links.capturable else None
+        return Graphs().capture if self._communicator.capturable else None
 
     def _room(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """PyTorch would lose a tenth of the memory between the thousands of small matrices of a model's experts."""
         size = math.prod(shape) * dtype.itemsize
         if not 0 < size <= _SLAB_BYTES // 16:
-            return self._card.empty(*shape, dtype=dtype)
+            return self._gpu.empty(*shape, dtype=dtype)
         if size > len(self._slab):
-            self._slab = self._card.empty(min(_SLAB_BYTES, max(16 * size, self.weight_bytes)), dtype=torch.uint8)
+            self._slab = self._gpu.empty(min(_SLAB_BYTES, max(16 * size, self.weight_bytes)), dtype=torch.uint8)
         taken, self._slab = self._slab[:size], self._slab[size + -size % _ALIGNMENT :]
         return taken.view(dtype).view(shape)
 
@@ -117,11 +113,11 @@ class CudaBackend:
             for target, values in zip(targets, piece, strict=True):
                 if target is not None and values is not None:
                     stop = row + len(values)
-                    self._card.write(target[row:stop], values)
+                    self._gpu.write(target[row:stop], values)
             row = stop
 
     def _optional(self, values: Array | None) -> Tensor | None:
-        return None if values is None else self._card.tensor(values)
+        return None if values is None else self._gpu.tensor(values)
 
 
 def _by_slot(cache: Cache, kind: str) -> tuple[Tensor, Tensor | None, str]:

@@ -15,17 +15,17 @@ _MOST_COPIES = 256  # in one launch
 
 
 class BlockCopier:
-    def __init__(self, card: CudaDevice, caches: Sequence[Cache], block_tokens: int, capture: Capture | None) -> None:
-        self._card, self._block_tokens, self._capture = card, block_tokens, capture
+    def __init__(self, gpu: CudaDevice, caches: Sequence[Cache], block_tokens: int, capture: Capture | None) -> None:
+        self._gpu, self._block_tokens, self._capture = gpu, block_tokens, capture
         parts = (part for cache in caches for part in (cache.items, cache.scales))
         self._parts = [part for part in parts if part is not None and part.numel()]
-        self._copies = card.empty(1 + 2 * _MOST_COPIES, dtype=torch.int32)
+        self._copies = gpu.empty(1 + 2 * _MOST_COPIES, dtype=torch.int32)
         self._replay: Callable[[], None] | None = None
 
     def __call__(self, chunks: Sequence[Chunk]) -> None:
         for copies in _rounds(chunks, self._block_tokens) if self._parts else ():
             table = np.array([len(copies), *copies.values(), *copies], np.int32)
-            self._card.write(self._copies[: len(table)], table)
+            self._gpu.write(self._copies[: len(table)], table)
             (self._replay or self._launch)()
             if self._capture and not self._replay:
                 self._replay = self._capture(self._launch)
@@ -33,7 +33,7 @@ class BlockCopier:
     def _launch(self) -> None:
         for part in self._parts:  # [KV heads, keys and values, slots, ...]
             size = BLOCK_TOKENS * part.stride(2)
-            grid = (2 * len(part), min(16, self._card.processors))
+            grid = (2 * len(part), min(16, self._gpu.processors))
             kernels.copy_blocks[grid](part, self._copies, part.shape[2] // BLOCK_TOKENS, size, power_of_two(size))
 
 

@@ -34,13 +34,13 @@ class Gpu:
 
 @dataclass(frozen=True)
 class Survey:
-    cards: list[Gpu]
+    gpus: list[Gpu]
     obstacle: str = ""  # why there are none
-    is_fault: bool = False  # whether there are cards that would work, but for the obstacle
+    is_fault: bool = False  # whether there are GPUs that would work, but for the obstacle
 
 
 def survey(measured: Iterable[str] | None = None) -> Survey:
-    """NVIDIA's cards, with the free memory of those in `measured`, or by default of all."""
+    """NVIDIA's GPUs, with the free memory of those in `measured`, or by default of all."""
     if (built_for := torch_cuda_version()) is None:
         return Survey([], "this build of PyTorch has no CUDA")
     indices = ["all"] if measured is None else [device.partition(":")[2] for device in measured]
@@ -56,7 +56,7 @@ def survey(measured: Iterable[str] | None = None) -> Survey:
     report = json.loads(answer.stdout.splitlines()[-1])
     if (driver := report["version"] // 1000) < built_for[0]:
         return Survey([], f"PyTorch needs a driver for CUDA {built_for[0]}, and this one is for CUDA {driver}", True)
-    cards = [
+    gpus = [
         Gpu(
             f"cuda:{index}",
             each["name"],
@@ -65,26 +65,26 @@ def survey(measured: Iterable[str] | None = None) -> Survey:
             each["free"],
             tuple(f"cuda:{peer}" for peer in each["peers"]),
         )
-        for index, each in enumerate(report["cards"])
+        for index, each in enumerate(report["gpus"])
     ]
     oldest = (7, 5) if built_for >= (12, 8) else (5, 0)  # that PyTorch's wheels have code for
-    if usable := [card for card in cards if not card.is_older_than(*oldest)]:
+    if usable := [gpu for gpu in gpus if not gpu.is_older_than(*oldest)]:
         return Survey(usable)
-    if cards:
-        return Survey([], f"{cards[0]} needs a build of PyTorch for CUDA 12.6", is_fault=True)
+    if gpus:
+        return Survey([], f"{gpus[0]} needs a build of PyTorch for CUDA 12.6", is_fault=True)
     return Survey([], "NVIDIA's driver offers none")
 
 
 def seen_by_torch(kind: str, indices: Iterable[int] | None = None) -> list[Gpu]:
-    """For other makers' cards, and within a rank. It leaves this process with a context on each."""
+    """For other makers' GPUs, and within a rank. It leaves this process with a context on each."""
     import torch
 
-    module, cards = torch.get_device_module(kind), []
+    module, gpus = torch.get_device_module(kind), []
     for index in range(module.device_count()) if indices is None else indices:
         capability = module.get_device_capability(index) if kind == "cuda" and torch.version.cuda else None
         free, total = module.mem_get_info(index)
-        cards.append(Gpu(f"{kind}:{index}", module.get_device_name(index), capability, total, free))
-    return cards
+        gpus.append(Gpu(f"{kind}:{index}", module.get_device_name(index), capability, total, free))
+    return gpus
 
 
 def torch_cuda_version() -> tuple[int, int] | None:

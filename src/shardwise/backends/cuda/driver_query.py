@@ -1,7 +1,7 @@
-"""A program that prints what NVIDIA's driver says of the visible cards, as JSON. It needs only the standard library.
+"""A program that prints what NVIDIA's driver says of the visible GPUs, as JSON. It needs only the standard library.
 
-It runs in a process of its own, since a process that has used CUDA keeps memory on the cards and cannot fork.
-Its arguments are the indices of the cards whose free memory is wanted, or "all".
+It runs in a process of its own, since a process that has used CUDA keeps memory on the GPUs and cannot fork.
+Its arguments are the indices of the GPUs whose free memory is wanted, or "all".
 """
 
 import ctypes
@@ -48,7 +48,7 @@ class _Driver:
         context, free, total = c_void_p(), c_size_t(), c_size_t()
         try:
             self.call("cuDevicePrimaryCtxRetain", byref(context), device)
-        except OSError:  # the card is full, or another process has it exclusively
+        except OSError:  # the GPU is full, or another process has it exclusively
             return 0
         self.call("cuCtxSetCurrent", context)
         self.call("cuMemGetInfo_v2", byref(free), byref(total))
@@ -60,10 +60,10 @@ def _report(measured: list[str]) -> dict[str, Any]:
     driver = _Driver()
     count = driver.integer("cuDeviceGetCount")
     with ThreadPoolExecutor() as threads:  # a context takes a good part of a second
-        cards = threads.map(
+        gpus = threads.map(
             lambda at: driver.describe(at, count, not {"all", str(at)}.isdisjoint(measured)), range(count)
         )
-        return {"version": driver.integer("cuDriverGetVersion"), "cards": list(cards)}
+        return {"version": driver.integer("cuDriverGetVersion"), "gpus": list(gpus)}
 
 
 if __name__ == "__main__":

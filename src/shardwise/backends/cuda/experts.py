@@ -14,41 +14,41 @@ from shardwise.backends.interface import Mlp, Projection, inner_width
 
 
 class Experts:
-    def __init__(self, card: CudaDevice, mlps: Sequence[Mlp]) -> None:
-        self._card, self._count, self._inner = card, len(mlps), inner_width(mlps)
+    def __init__(self, gpu: CudaDevice, mlps: Sequence[Mlp]) -> None:
+        self._gpu, self._count, self._inner = gpu, len(mlps), inner_width(mlps)
         is_held = [mlp.up.matrix.outputs > 0 for mlp in mlps]
-        self._is_held = None if all(is_held) else card.tensor(np.array(is_held, np.int32))
-        self._ups = _by_format(card, [mlp.up for mlp in mlps])
-        self._downs = _by_format(card, [mlp.down for mlp in mlps])
+        self._is_held = None if all(is_held) else gpu.tensor(np.array(is_held, np.int32))
+        self._ups = _by_format(gpu, [mlp.up for mlp in mlps])
+        self._downs = _by_format(gpu, [mlp.down for mlp in mlps])
 
     def __call__(self, x: Tensor, logits: Tensor, chosen: int, renormalize: bool) -> Tensor:
-        card, count, (tokens, hidden) = self._card, self._count, x.shape
+        gpu, count, (tokens, hidden) = self._gpu, self._count, x.shape
         if not tokens or not self._inner:
             return torch.zeros_like(x)
-        routes = Routes(*(card.empty(size, dtype=torch.int32) for size in (tokens * chosen, count * tokens, count)))
-        weights = card.empty(tokens, chosen)
+        routes = Routes(*(gpu.empty(size, dtype=torch.int32) for size in (tokens * chosen, count * tokens, count)))
+        weights = gpu.empty(tokens, chosen)
         kernels.route[(tokens,)](logits, routes.choices, weights, count, chosen, renormalize, power_of_two(count))
         if tokens > 1:
             kernels.list_choices[(count,)](routes, tokens, chosen, 1024)
         inner, results = x.new_empty(tokens * chosen, self._inner), x.new_empty(tokens * chosen, hidden)
         for up in self._ups:
-            multiply(card, x, inner, up, tokens, routes)
+            multiply(gpu, x, inner, up, tokens, routes)
         for down in self._downs:
-            multiply(card, inner, results, down, tokens, routes)
+            multiply(gpu, inner, results, down, tokens, routes)
         out = torch.empty_like(x)
         grid = (tokens, pieces_of(hidden, 512))
         kernels.mix[grid](results, weights, routes.choices, self._is_held, out, hidden, chosen, 512)
         return out
 
 
-def _by_format(card: CudaDevice, projections: Sequence[Projection]) -> list[Projection]:
+def _by_format(gpu: CudaDevice, projections: Sequence[Projection]) -> list[Projection]:
     """Usually one. A checkpoint may leave some experts unquantized. Those that have no width are in none."""
     formats = [(each.matrix.format, each.gate and each.gate.format) for each in projections]
     found = []
     is_held = [each.matrix.outputs * each.matrix.inputs > 0 for each in projections]
     for wanted in dict.fromkeys(compress(formats, is_held)):
         alike = [each if own == wanted else None for each, own in zip(projections, formats, strict=True)]
-        gate = stacked(card, [each.gate if each else None for each in alike]) if wanted[1] else None
-        matrix = stacked(card, [each.matrix if each else None for each in alike])
+        gate = stacked(gpu, [each.gate if each else None for each in alike]) if wanted[1] else None
+        matrix = stacked(gpu, [each.matrix if each else None for each in alike])
         found.append(Projection(matrix, gate, projections[0].activation))
     return found

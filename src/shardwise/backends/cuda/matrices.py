@@ -39,7 +39,7 @@ class Routes(NamedTuple):
 @dataclass(frozen=True, eq=False)
 class CudaMatrix:
     weight: Weight
-    kind: str  # "dense", or a Coding's
+    kind: str  # "dense", or a QuantFormat's
     outputs: int
     inputs: int
 
@@ -49,7 +49,7 @@ class CudaMatrix:
         return self.kind, self.outputs, self.inputs, tuple(getattr(part, "dtype", None) for part in self.weight)
 
 
-def stacked(card: CudaDevice, matrices: Sequence[CudaMatrix | None]) -> CudaMatrix:
+def stacked(gpu: CudaDevice, matrices: Sequence[CudaMatrix | None]) -> CudaMatrix:
     """One matrix that stands for each expert's, where they lie. Those that are None are skipped."""
     first = next(each for each in matrices if each)
     assert first.weight.bias is None, "no family has experts with a bias"
@@ -62,7 +62,7 @@ def stacked(card: CudaDevice, matrices: Sequence[CudaMatrix | None]) -> CudaMatr
             if (part := getattr(matrix.weight, name)) is not None:
                 row[column], rest = divmod(part.data_ptr() - getattr(first.weight, name).data_ptr(), 16 * part.itemsize)
                 assert not rest, "weights are aligned to 64 bytes or more"
-    return CudaMatrix(first.weight._replace(experts=card.tensor(table)), first.kind, first.outputs, first.inputs)
+    return CudaMatrix(first.weight._replace(experts=gpu.tensor(table)), first.kind, first.outputs, first.inputs)
 
 
 def look_up(
@@ -76,14 +76,14 @@ def look_up(
     return out
 
 
-def project(card: CudaDevice, x: Tensor, projection: Projection) -> Tensor:
+def project(gpu: CudaDevice, x: Tensor, projection: Projection) -> Tensor:
     """One token is bound by reading the weights, which our kernel does with no launch for its epilogue."""
     matrix, gate, activation = projection.matrix, projection.gate, projection.activation or _IDENTITY
-    out = card.empty(len(x), matrix.outputs, dtype=x.dtype)
+    out = gpu.empty(len(x), matrix.outputs, dtype=x.dtype)
     if not out.numel():
         return out
-    if len(x) == 1 or (matrix.kind != "dense" and len(x) <= _FEW_TOKENS and card.has_tensor_cores_for(x.dtype)):
-        multiply(card, x, out, projection, len(x))
+    if len(x) == 1 or (matrix.kind != "dense" and len(x) <= _FEW_TOKENS and gpu.has_tensor_cores_for(x.dtype)):
+        multiply(gpu, x, out, projection, len(x))
         return out
     _by_cublas(x, matrix, out)
     if projection.activation or matrix.weight.bias is not None:
@@ -102,18 +102,18 @@ def project(card: CudaDevice, x: Tensor, projection: Projection) -> Tensor:
 
 
 def multiply(
-    card: CudaDevice, x: Tensor, out: Tensor, projection: Projection, tokens: int, routes: Routes | None = None
+    gpu: CudaDevice, x: Tensor, out: Tensor, projection: Projection, tokens: int, routes: Routes | None = None
 ) -> None:
     matrix, gate, activation = projection.matrix, projection.gate, projection.activation or _IDENTITY
     experts = len(routes.counts) if routes else 1
     if tokens == 1:
         rows = 4 if matrix.kind == "dense" else 8
-        if card.processors == 1:  # the interpreter pays by the program
+        if gpu.processors == 1:  # the interpreter pays by the program
             rows *= 32
         tile = _Tile(1, rows, min(2048, max(32, power_of_two(matrix.inputs))))
         grid, warps = (len(out), 1), 8 if matrix.kind == "dense" and tile.inputs == 2048 else 4
     else:
-        tile = _tile_for(card, x.dtype, len(out) // experts)
+        tile = _tile_for(gpu, x.dtype, len(out) // experts)
         grid, warps = (pieces_of(tokens, tile.tokens), experts), 4
     kernels.linear[(pieces_of(matrix.outputs, tile.outputs), *grid)](
         *(x, out, matrix.weight, gate and gate.weight, routes, tokens, matrix.inputs, matrix.outputs),
@@ -129,9 +129,9 @@ class _Tile(NamedTuple):
     inputs: int
 
 
-def _tile_for(card: CudaDevice, dtype: torch.dtype, tokens: int) -> _Tile:
+def _tile_for(gpu: CudaDevice, dtype: torch.dtype, tokens: int) -> _Tile:
     """Three stages of each fit in the 99 KB of shared memory that sm_86, 89 and 120 have."""
-    if not card.has_tensor_cores_for(dtype):
+    if not gpu.has_tensor_cores_for(dtype):
         return _Tile(16, 32, 32)
     return _Tile(16, 32, 256) if tokens <= 16 else _Tile(64, 64, 64)
 

@@ -54,16 +54,16 @@ def _value(x: Rows) -> Tensor:
 class Workshop:
     """What lasts from step to step."""
 
-    card: CudaDevice
+    gpu: CudaDevice
     dtype: torch.dtype
-    links: Communicator
+    communicator: Communicator
     sampled: Tensor  # by the last step, for each of its outputs
     _made: dict[int, tuple[object, Any]] = field(default_factory=dict)
 
     def once(self, make: Callable[[CudaDevice, Any], Made], part: object) -> Made:
         """A part of the decoder, with its tables on the device. A step always runs once before it is captured."""
         if id(part) not in self._made:
-            self._made[id(part)] = part, make(self.card, part)
+            self._made[id(part)] = part, make(self.gpu, part)
         made: Made = self._made[id(part)][1]
         return made
 
@@ -71,29 +71,29 @@ class Workshop:
 class CudaOperations:
     def __init__(self, workshop: Workshop, batch: Batch, vectors: Tensor | None, capturing: bool) -> None:
         self._workshop, self._batch, self._vectors, self._capturing = workshop, batch, vectors, capturing
-        self._card, self._dtype = workshop.card, workshop.dtype
+        self._gpu, self._dtype = workshop.gpu, workshop.dtype
         self.captured: list[Tensor] = []
         self.shared: list[Tensor] = []
 
     def embed(self, table: matrices.CudaMatrix, first: int, by_position: bool = False, scale: float = 1.0) -> Tensor:
         ids = self._batch.tokens.positions if by_position else self._batch.ids
-        out = self._card.empty(len(ids), table.inputs, dtype=self._dtype)
+        out = self._gpu.empty(len(ids), table.inputs, dtype=self._dtype)
         return matrices.look_up(table, out, ids, self._workshop.sampled, first, float(scale))
 
     def given(self, width: int) -> Rows:
         if self._vectors is None:
-            return Zeros((len(self._batch.ids), width), self._card.device)
+            return Zeros((len(self._batch.ids), width), self._gpu.device)
         assert self._vectors.shape[1] == width, "the engine checks the width of what it is given"
         return self._vectors
 
     def linear(self, x: Rows, projection: Projection) -> Tensor:
-        return matrices.project(self._card, self._narrow(x), projection)
+        return matrices.project(self._gpu, self._narrow(x), projection)
 
     def experts(self, x: Rows, router_logits: Tensor, experts: Sequence[Mlp], chosen: int, renormalize: bool) -> Tensor:
         return self._workshop.once(Experts, experts)(self._narrow(x), router_logits, chosen, renormalize)
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        return self._workshop.once(PagedAttention, attention)(qkv, self._batch, self._workshop.links)
+        return self._workshop.once(PagedAttention, attention)(qkv, self._batch, self._workshop.communicator)
 
     def norm(self, x: Rows, norm: Norm) -> Tensor:
         a, b, *_ = (*x.parts, None) if isinstance(x, Sum) else (_value(x), None)
@@ -117,7 +117,7 @@ class CudaOperations:
 
     def reduce(self, partial: Rows) -> Tensor:
         partial = self._narrow(partial)
-        return self._workshop.links.all_reduce(partial) if len(partial) else partial
+        return self._workshop.communicator.all_reduce(partial) if len(partial) else partial
 
     def keep_outputs(self, x: Rows) -> Rows:
         return x if self._batch.wanted is None else _value(x).index_select(0, self._batch.wanted)

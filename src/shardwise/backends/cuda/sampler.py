@@ -47,37 +47,37 @@ class History(NamedTuple):
 
 class DeviceSampler:
     def __init__(
-        self, card: CudaDevice, links: Communicator, vocabularies: Sequence[range], rank: int, rows: int
+        self, gpu: CudaDevice, communicator: Communicator, vocab_ranges: Sequence[range], rank: int, rows: int
     ) -> None:
-        self._card, self._links, self._words = card, links, vocabularies[rank]
-        tiles = [pieces_of(len(words), _TILE) for words in vocabularies]
+        self._gpu, self._communicator, self._vocab_range = gpu, communicator, vocab_ranges[rank]
+        tiles = [pieces_of(len(each), _TILE) for each in vocab_ranges]
         self._own_tiles, self._first_tile, self._tiles = tiles[rank], sum(tiles[:rank]), sum(tiles)
-        self.sampled = card.empty(rows, dtype=torch.int32)
-        self._bars = card.empty(len(self._words), dtype=torch.int8).zero_()  # 1 for a token that is never sampled
+        self.sampled = gpu.empty(rows, dtype=torch.int32)
+        self._bars = gpu.empty(len(self._vocab_range), dtype=torch.int8).zero_()  # 1 for a token that is never sampled
         self.history = History(
-            card.empty(rows, len(self._words)), card.empty(rows, len(self._words), dtype=torch.int32)
+            gpu.empty(rows, len(self._vocab_range)), gpu.empty(rows, len(self._vocab_range), dtype=torch.int32)
         )
 
     @property
     def history_shape(self) -> tuple[int, int]:
-        return len(self.sampled), len(self._words)
+        return len(self.sampled), len(self._vocab_range)
 
     def write_history(self, table: HistoryTable, slot: int, values: Array) -> None:
-        self._card.write(getattr(self.history, table)[slot], values)
+        self._gpu.write(getattr(self.history, table)[slot], values)
 
     def rule_out(self, places: Array) -> None:
-        bars = np.zeros(len(self._words), np.int8)
+        bars = np.zeros(len(self._vocab_range), np.int8)
         bars[places] = 1
-        self._card.write(self._bars, bars)  # in place, where the graphs read it
+        self._gpu.write(self._bars, bars)  # in place, where the graphs read it
 
     def __call__(self, scores: Tensor, picks: Picks, passes: Passes) -> None:
         """Fills `sampled`. The ranks choose among the same offers, so they cannot disagree."""
-        rows, words = scores.shape
+        rows, width = scores.shape
         if not rows:
             return
         if passes.history:
             logits, scores = scores, torch.empty_like(scores, dtype=torch.float32)
-            kernels.adjust[rows, self._own_tiles](logits, scores, picks, self.history, words, _TILE)
+            kernels.adjust[rows, self._own_tiles](logits, scores, picks, self.history, width, _TILE)
         floors = self._floors(scores, picks) if passes.top_k else None
         peaks = self._offers(scores)[:, :, 0].amax(1) if passes.top_p or passes.min_p else None
         if passes.top_p:
@@ -85,35 +85,35 @@ class DeviceSampler:
             floors = lower.maximum(self._floors(scores, picks, peaks, lower))
         offers, history = self._offers(scores, picks, floors, peaks), self.history if passes.history else None
         kernels.accept[(rows,)](
-            offers, self.sampled, picks, history, words, self._words.start, self._tiles, power_of_two(self._tiles)
+            offers, self.sampled, picks, history, width, self._vocab_range.start, self._tiles, power_of_two(self._tiles)
         )
 
     def _offers(
         self, scores: Tensor, picks: Picks | None = None, floors: Tensor | None = None, peaks: Tensor | None = None
     ) -> Tensor:
         """[rows, every rank's tiles, score and token]. Each rank fills its own, so the sum gathers them."""
-        offers = self._card.empty(len(scores), self._tiles, 2)
+        offers = self._gpu.empty(len(scores), self._tiles, 2)
         if self._own_tiles < self._tiles:
             offers.zero_()
         kernels.offer[len(scores), self._own_tiles](
             *(scores, self._bars, offers, picks, floors, peaks),
-            *(len(self._words), self._words.start, self._first_tile, self._tiles, _TILE),
+            *(len(self._vocab_range), self._vocab_range.start, self._first_tile, self._tiles, _TILE),
         )
-        return self._links.all_reduce(offers)
+        return self._communicator.all_reduce(offers)
 
     def _floors(self, scores: Tensor, picks: Picks, peaks: Tensor | None = None, lower: Tensor | None = None) -> Tensor:
         """The lowest score that top_k lets through, or with `peaks` top_p, found four bits at a time with no sort."""
-        (rows, words), needed = scores.shape, picks.top_k
-        floors, parts = self._no_floors(rows), self._card.empty(rows, self._own_tiles, 16)
+        (rows, width), needed = scores.shape, picks.top_k
+        floors, parts = self._no_floors(rows), self._gpu.empty(rows, self._own_tiles, 16)
         for shift in range(28, _UNUSED_BITS[scores.dtype] - 1, -4):
             kernels.weigh[rows, self._own_tiles](
-                scores, self._bars, parts, picks, floors, peaks, lower, words, shift, _TILE
+                scores, self._bars, parts, picks, floors, peaks, lower, width, shift, _TILE
             )
-            sums = self._links.all_reduce(parts.sum(1))
+            sums = self._communicator.all_reduce(parts.sum(1))
             if peaks is not None and shift == 28:
                 needed = picks.top_p * sums[:, 0]
             kernels.raise_floor[(rows,)](sums, floors, needed, shift, num_warps=1)
         return floors
 
     def _no_floors(self, rows: int) -> Tensor:
-        return self._card.empty(rows, dtype=torch.int32).fill_(_NO_FLOOR)
+        return self._gpu.empty(rows, dtype=torch.int32).fill_(_NO_FLOOR)

@@ -1,1 +1,1 @@
-"""The decoder's operations in plain PyTorch: the oracle for the other back ends."""
+"""The decoder's operations in plain PyTorch: the oracle for the other backends."""

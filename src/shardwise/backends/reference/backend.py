@@ -1,14 +1,17 @@
 """Weights and caches as torch tensors on any device."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import cast
 
 import torch
 
-from shardwise.backends.interface import BLOCK_TOKENS, Cached, Capacity, Chunk, Operations, Rows, StepRunner
+from shardwise.backends.interface import BLOCK_TOKENS, Cached, Capacity, Chunk, Forward
+from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.backends.reference.cache import TorchCache
 from shardwise.backends.reference.operations import TorchMatrix, TorchOperations
 from shardwise.backends.reference.quantized import QuantizedWeight
+from shardwise.backends.sampling import Pick
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.quantization.codes import Blocks, QuantFormat
 from shardwise.quantization.tensors import Arrangement
@@ -33,9 +36,14 @@ class ReferenceBackend:
         return self._held(weight, bias)
 
     def quantized_matrix(
-        self, outputs: int, coding: QuantFormat, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
+        self,
+        outputs: int,
+        quant_format: QuantFormat,
+        arrangement: Arrangement,
+        pieces: Iterable[Blocks],
+        bias: Array | None,
     ) -> TorchMatrix:
-        return self._held(QuantizedWeight.of(outputs, coding, arrangement, pieces, self._device), bias)
+        return self._held(QuantizedWeight.of(outputs, quant_format, arrangement, pieces, self._device), bias)
 
     def read_rows(self, matrix: TorchMatrix, rows: range) -> Array:
         return to_array(matrix.weight[rows.start : rows.stop])
@@ -63,14 +71,23 @@ class ReferenceBackend:
         self.weight_bytes += weight.nbytes
         return TorchMatrix(weight, None if bias is None else torch.from_numpy(bias).to(self._device))
 
-    def prepare(self, forward: Callable[[Operations], Rows]) -> StepRunner:
-        def run(chunks: Sequence[Chunk], capturing: bool) -> tuple[Array, list[Array]]:
-            operations = TorchOperations(chunks, capturing, self._group, self._device, self._capacity)
-            with torch.inference_mode():
-                for chunk in chunks:
-                    if chunk.copied is not None:
-                        for cache in self._caches:
-                            cache.copy_block(chunk.copied, chunk.blocks[chunk.start // self._capacity.block_tokens])
-                return forward(operations).cpu().numpy(), operations.captured + operations.shared
+    def prepare(self, forward: Forward) -> "ReferenceRunner":
+        return ReferenceRunner(forward, self._caches, self._group, self._device, self._capacity)
 
-        return run
+
+@dataclass
+class ReferenceRunner(ModelRunner):
+    _forward: Forward
+    _caches: Sequence[TorchCache]
+    _group: ProcessGroup
+    _device: torch.device
+    _capacity: Capacity
+
+    def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits:
+        operations = TorchOperations(chunks, capturing, self._group, self._device, self._capacity)
+        with torch.inference_mode():
+            for chunk in chunks:
+                if chunk.copied is not None:
+                    for cache in self._caches:
+                        cache.copy_block(chunk.copied, chunk.blocks[chunk.start // self._capacity.block_tokens])
+            return Logits(self._forward(operations).cpu().numpy(), operations.captured + operations.shared)

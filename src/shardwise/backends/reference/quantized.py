@@ -16,7 +16,7 @@ _WIDENED_ITEMS = 1 << 20
 class QuantizedWeight:
     """Indexed by rows, like the tensor that it stands for."""
 
-    coding: QuantFormat
+    quant_format: QuantFormat
     codes: Tensor
     scales: Tensor
     zeros: Tensor | None
@@ -26,15 +26,15 @@ class QuantizedWeight:
     @staticmethod
     def of(
         outputs: int,
-        coding: QuantFormat,
+        quant_format: QuantFormat,
         arrangement: Arrangement,
         pieces: Iterable[Blocks],
         device: torch.device | str,
     ) -> "QuantizedWeight":
         shape, inputs = (outputs, len(arrangement.groups)), len(arrangement.columns)
-        codes = torch.empty(*shape, coding.code_bytes, dtype=torch.uint8, device=device)
-        scales = torch.empty(shape, dtype=getattr(torch, coding.scale_dtype), device=device)
-        zeros = torch.empty(shape, dtype=torch.uint8, device=device) if coding.has_zeros else None
+        codes = torch.empty(*shape, quant_format.code_bytes, dtype=torch.uint8, device=device)
+        scales = torch.empty(shape, dtype=getattr(torch, quant_format.scale_dtype), device=device)
+        zeros = torch.empty(shape, dtype=torch.uint8, device=device) if quant_format.has_zeros else None
         row = 0
         for piece in pieces:
             for held, values in zip((codes, scales, zeros), piece, strict=True):
@@ -43,11 +43,11 @@ class QuantizedWeight:
             row += len(piece.codes)
         places = torch.tensor(arrangement.places, device=device)
         chosen = slice(inputs) if arrangement.is_in_order else places
-        return QuantizedWeight(coding, codes, scales, zeros, chosen, (outputs, inputs))
+        return QuantizedWeight(quant_format, codes, scales, zeros, chosen, (outputs, inputs))
 
     @property
     def nbytes(self) -> int:
-        return self.scales.numel() * self.coding.block_bytes
+        return self.scales.numel() * self.quant_format.block_bytes
 
     def multiply(self, x: Tensor) -> Tensor:
         """`x @ weight.T`, widening only some rows at a time."""
@@ -59,7 +59,7 @@ class QuantizedWeight:
 
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
         """float32."""
-        codes, traits = self.codes[rows], self.coding.traits
+        codes, traits = self.codes[rows], self.quant_format.traits
         if traits.bits == 4:
             codes = torch.cat([codes & 15, codes >> 4], -1)
         if traits.values is not None:

@@ -24,20 +24,25 @@ class XlaBackend:
         return MatrixPart(*shape, self._dtype, ([piece] for piece in pieces), bias)
 
     def quantized_matrix(
-        self, outputs: int, coding: QuantFormat, arrangement: Arrangement, pieces: Iterable[Blocks], bias: Array | None
+        self,
+        outputs: int,
+        quant_format: QuantFormat,
+        arrangement: Arrangement,
+        pieces: Iterable[Blocks],
+        bias: Array | None,
     ) -> MatrixPart:
         order = None if arrangement.is_in_order else arrangement.order
         inputs, blocks = len(arrangement.columns), len(arrangement.groups)
-        return MatrixPart(outputs, inputs, self._dtype, pieces, bias, coding, blocks, order)
+        return MatrixPart(outputs, inputs, self._dtype, pieces, bias, quant_format, blocks, order)
 
     def read_rows(self, matrix: MatrixPart, rows: range) -> Array:
         [values] = self._planes(matrix, rows)
         return values[:, : matrix.inputs].view(STORAGE[matrix.dtype])
 
     def read_blocks(self, matrix: MatrixPart, rows: range) -> Blocks:
-        assert matrix.coding
+        assert matrix.quant_format
         codes, scales, *zeros = (plane[:, : matrix.blocks] for plane in self._planes(matrix, rows))
-        return Blocks(codes, scales.view(STORAGE[matrix.coding.scale_dtype]), zeros[0] if zeros else None)
+        return Blocks(codes, scales.view(STORAGE[matrix.quant_format.scale_dtype]), zeros[0] if zeros else None)
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> CachePart:
         return CachePart(kv_heads, head_dim, dtype)

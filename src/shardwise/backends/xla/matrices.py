@@ -24,7 +24,7 @@ class Matrix:
     order: jax.Array | None  # as in Arrangement
     inputs: int = field(metadata=STATIC)
     dtype: str = field(metadata=STATIC)
-    coding: QuantFormat | None = field(metadata=STATIC)
+    quant_format: QuantFormat | None = field(metadata=STATIC)
 
     def times(self, x: jax.Array) -> jax.Array:
         """float32 [tokens, outputs]."""
@@ -35,7 +35,7 @@ class Matrix:
             x = jnp.where(self.order >= 0, jnp.take(x, self.order, 1, mode="clip"), 0)
         x = x.astype(self.dtype)
         # For one token, XLA on a CPU would fuse widening into a product that is ten times slower than these.
-        if len(x) == 1 and self.coding:
+        if len(x) == 1 and self.quant_format:
             product = (x.astype(jnp.float32) * weight.astype(jnp.float32)).sum(-1)[None]
         else:
             rows = jnp.pad(x, ((0, 1), (0, 0))) if len(x) == 1 and self.dtype == "bfloat16" else x
@@ -51,14 +51,14 @@ class Matrix:
         return jnp.take(found, places, 1, mode="clip")
 
     def widened(self, planes: Sequence[jax.Array]) -> jax.Array:
-        if self.coding is None:
+        if self.quant_format is None:
             return planes[0]
         codes, scales, *zeros = planes
-        if self.coding.kind == "fp8":
+        if self.quant_format.kind == "fp8":
             levels = jax.lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)
         else:
-            codes = jnp.concatenate([codes & 15, codes >> 4], -1) if self.coding.kind == "int4" else codes
-            levels = codes.astype(jnp.float32) - (zeros[0][..., None] if zeros else self.coding.middle)
+            codes = jnp.concatenate([codes & 15, codes >> 4], -1) if self.quant_format.kind == "int4" else codes
+            levels = codes.astype(jnp.float32) - (zeros[0][..., None] if zeros else self.quant_format.middle)
         return (levels * scales[..., None].astype(jnp.float32)).reshape(len(codes), BLOCK * codes.shape[1])
 
 
@@ -71,7 +71,7 @@ class MatrixPart:
     dtype: str
     pieces: Iterable[Sequence[Array | None]]  # runs of rows, by plane; they are read when they are asked for
     bias: Array | None
-    coding: QuantFormat | None = None
+    quant_format: QuantFormat | None = None
     blocks: int = 0
     order: Array | None = None
     held: Matrix | None = field(default=None, init=False)
@@ -84,7 +84,7 @@ def hold(devices: Devices, by_rank: Sequence[MatrixPart]) -> Matrix:
 
 
 def hold_experts(devices: Devices, by_rank: Sequence[Sequence[MatrixPart]]) -> Matrix:
-    if len({part.coding for part in by_rank[0]}) > 1:
+    if len({part.quant_format for part in by_rank[0]}) > 1:
         raise ShardwiseError("A layer's experts are quantized in different ways, which XLA devices cannot run.")
     return _hold(devices, by_rank, (len(by_rank[0]),))
 
@@ -92,12 +92,12 @@ def hold_experts(devices: Devices, by_rank: Sequence[Sequence[MatrixPart]]) -> M
 def _hold(devices: Devices, by_rank: Sequence[Sequence[MatrixPart]], experts: tuple[int, ...]) -> Matrix:
     parts = [part for own in by_rank for part in own]
     outputs, inputs, blocks = (max(getattr(part, size) for part in parts) for size in ("outputs", "inputs", "blocks"))
-    dtype, coding = parts[0].dtype, parts[0].coding
+    dtype, quant_format = parts[0].dtype, parts[0].quant_format
     layouts = [((outputs, inputs), dtype)]
-    if coding:
+    if quant_format:
         blocks = max(blocks, blocks_in(inputs))
-        layouts = [((outputs, blocks, coding.code_bytes), "uint8"), ((outputs, blocks), coding.scale_dtype)]
-        layouts += [((outputs, blocks), "uint8")] * coding.has_zeros
+        layouts = [((outputs, blocks, quant_format.code_bytes), "uint8"), ((outputs, blocks), quant_format.scale_dtype)]
+        layouts += [((outputs, blocks), "uint8")] * quant_format.has_zeros
 
     def placed(rank: int) -> list[jax.Array]:
         """The host has only one rank's part at a time."""
@@ -119,10 +119,10 @@ def _hold(devices: Devices, by_rank: Sequence[Sequence[MatrixPart]], experts: tu
     planes = [devices.joined(each) for each in zip(*map(placed, range(len(by_rank))), strict=True)]
     bias = vectors(_bias, outputs, 0) if any(part.bias is not None for part in parts) else None
     # The padding of a narrow part's inputs need not be zeros, and nor need the unused end of its last block.
-    has_spare_codes = coding and any(part.inputs < inputs and part.inputs % BLOCK for part in parts)
+    has_spare_codes = quant_format and any(part.inputs < inputs and part.inputs % BLOCK for part in parts)
     needs_order = has_spare_codes or any(part.order is not None for part in parts)
     order = vectors(_order, blocks * BLOCK, -1) if needs_order else None
-    held = Matrix(planes, bias, order, inputs, dtype, coding)
+    held = Matrix(planes, bias, order, inputs, dtype, quant_format)
     for part in parts:
         part.held = held
     return held

@@ -1,6 +1,6 @@
-"""One forward for all the devices: each rank's is recorded, and the records are merged operation by operation."""
+"""One forward for all the devices: the ranks' graphs, merged node by node."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -8,66 +8,14 @@ import jax
 import numpy as np
 from jax import numpy as jnp
 
-from shardwise.backends.interface import Attention, Capacity, Mlp, Norm, Operations, Projection, Rows
+from shardwise.backends.graph import Graph, Node
+from shardwise.backends.interface import Attention, Capacity, Norm, Projection
 from shardwise.backends.xla.batch import Batch
 from shardwise.backends.xla.cache import Cache, Pages
 from shardwise.backends.xla.devices import RANKS, Devices
-from shardwise.backends.xla.matrices import MatrixPart, hold, hold_experts
+from shardwise.backends.xla.matrices import hold, hold_experts
 from shardwise.backends.xla.operations import Attend, Embed, Experts, Linear, Normalize
 from shardwise.tensors.dtypes import Array
-
-
-class _Call(NamedTuple):
-    name: str
-    inputs: tuple[int, ...]  # the calls that gave them
-    given: Any = None
-
-
-class _Recorder:
-    """Its rows are the numbers of its calls."""
-
-    def __init__(self) -> None:
-        self.calls: list[_Call] = []
-
-    def embed(self, table: MatrixPart, first: int, by_position: bool = False, scale: float = 1.0) -> int:
-        return self._note("embed", (), (table, first, by_position, scale))
-
-    def given(self, width: int) -> int:
-        return self._note("given", (), width)
-
-    def linear(self, x: int, projection: Projection) -> int:
-        return self._note("linear", (x,), projection)
-
-    def experts(self, x: int, router_logits: int, experts: Sequence[Mlp], chosen: int, renormalize: bool) -> int:
-        return self._note("experts", (x, router_logits), (experts, chosen, renormalize))
-
-    def attend(self, qkv: int, attention: Attention) -> int:
-        return self._note("attend", (qkv,), attention)
-
-    def norm(self, x: int, norm: Norm) -> int:
-        return self._note("norm", (x,), norm)
-
-    def add(self, a: int, b: int) -> int:
-        return self._note("add", (a, b))
-
-    def join(self, a: int, b: int) -> int:
-        return self._note("join", (a, b))
-
-    def reduce(self, partial: int) -> int:
-        return self._note("reduce", (partial,))
-
-    def keep_outputs(self, x: int) -> int:
-        return self._note("keep_outputs", (x,))
-
-    def capture(self, x: int) -> None:
-        self._note("capture", (x,))
-
-    def share(self, x: int) -> None:
-        self._note("share", (x,))
-
-    def _note(self, name: str, inputs: tuple[int, ...], given: Any = None) -> int:
-        self.calls.append(_Call(name, inputs, given))
-        return len(self.calls) - 1
 
 
 class Results(NamedTuple):
@@ -80,18 +28,15 @@ class Results(NamedTuple):
 class Program:
     """Making it reads the weights."""
 
-    def __init__(
-        self, devices: Devices, forwards: Sequence[Callable[[Operations], Rows]], capacity: Capacity, sums_given: bool
-    ) -> None:
+    def __init__(self, devices: Devices, graphs: Sequence[Graph], capacity: Capacity, sums_given: bool) -> None:
         """`sums_given` says that given vectors join a partial sum, so that only the first device may have them."""
         self._devices, self._capacity, self._sums_given = devices, capacity, sums_given
-        recorders = [_Recorder() for _ in forwards]
-        [self._logits] = {forward(recorder) for forward, recorder in zip(forwards, recorders, strict=True)}
-        self._calls = list(zip(*(recorder.calls for recorder in recorders), strict=True))  # each by rank
+        [self._logits] = {graph.logits for graph in graphs}
+        self._nodes = list(zip(*(graph.nodes for graph in graphs), strict=True))  # each by rank
         self.caches: list[Cache] = []
-        self.given_width: int = next(own.given for own, *_ in self._calls if own.name == "given")
-        self.logits_width: int = max(call.given.matrix.outputs for call in self._calls[self._logits])
-        self.arrays, self._structure = jax.tree.flatten(list(map(self._merged, self._calls)))
+        self.given_width: int = next(node.width for node in graphs[0].nodes if node.op == "given")
+        self.logits_width: int = max(node.width for node in self._nodes[self._logits])
+        self.arrays, self._structure = jax.tree.flatten(list(map(self._merged, self._nodes)))
 
     def trace(
         self, arrays: list[jax.Array], pages: list[Pages], batch: Batch, given: jax.Array, captures: bool
@@ -102,9 +47,9 @@ class Program:
             return x if len(x) == len(batch.lasts) else jax.lax.dynamic_slice_in_dim(x, batch.lasts[0], 1)
 
         values, results = list[Any](), Results(given, [], [], [])
-        for (call, *_), operation in zip(self._calls, jax.tree.unflatten(self._structure, arrays), strict=True):
-            inputs, value = [values[index] for index in call.inputs], None
-            match call.name:
+        for (node, *_), operation in zip(self._nodes, jax.tree.unflatten(self._structure, arrays), strict=True):
+            inputs, value = [values[index] for index in node.inputs], None
+            match node.op:
                 case "embed":
                     value = operation.run(batch)
                 case "given":
@@ -129,23 +74,23 @@ class Program:
             values.append(value)
         return results._replace(logits=values[self._logits])
 
-    def _merged(self, calls: Sequence[_Call]) -> object:
+    def _merged(self, nodes: Sequence[Node]) -> object:
         """The operation, with every rank's data. None for one that has none."""
-        [(name, inputs)], by_rank = {call[:2] for call in calls}, [call.given for call in calls]
-        match name:
+        [(op, inputs)], by_rank = {node[:2] for node in nodes}, [node.arguments for node in nodes]
+        match op:
             case "embed":
                 tables, firsts, [by_position, *_], [scale, *_] = zip(*by_rank, strict=True)
                 bounds = [[first, first + table.outputs] for table, first in zip(tables, firsts, strict=True)]
                 return Embed(hold(self._devices, tables), self._integers(bounds), by_position, scale)
             case "linear":
-                return self._linear(by_rank)
+                return self._linear([projection for [projection] in by_rank])
             case "experts":
                 up, down = ([[getattr(mlp, part) for mlp in own[0]] for own in by_rank] for part in ("up", "down"))
                 return Experts(self._stacked(up), self._stacked(down), *by_rank[0][1:])
             case "norm":
-                return self._norm(by_rank[0])
+                return self._norm(*by_rank[0])
             case "attend":
-                return self._attend(by_rank, inputs[0])
+                return self._attend([attention for [attention] in by_rank], inputs[0])
         return None
 
     def _linear(self, by_rank: Sequence[Projection]) -> Linear:
@@ -194,11 +139,11 @@ class Program:
             **{name: getattr(first, name) for name in ("head_dim", "rotary", "scale", "soft_cap", "window")},
         )
 
-    def _columns(self, call: int, rank: int) -> tuple[Array, int]:
+    def _columns(self, node: int, rank: int) -> tuple[Array, int]:
         """Where a rank's own columns lie in a product, or in several that are joined; and the padded width."""
-        by_rank = self._calls[call]
-        if by_rank[0].name == "linear":
-            return np.arange(by_rank[rank].given.matrix.outputs), max(each.given.matrix.outputs for each in by_rank)
+        by_rank = self._nodes[node]
+        if by_rank[0].op == "linear":
+            return np.arange(by_rank[rank].width), max(each.width for each in by_rank)
         (left, left_width), (right, right_width) = (self._columns(each, rank) for each in by_rank[0].inputs)
         return np.concatenate([left, left_width + right]), left_width + right_width
 

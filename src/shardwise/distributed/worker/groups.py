@@ -20,48 +20,48 @@ if TYPE_CHECKING:
     from shardwise.distributed.collectives.communicator import Communicator
 
 
-def join(member: RankProcess) -> tuple[RankSetup, ProcessGroup]:
+def join(process: RankProcess) -> tuple[RankSetup, ProcessGroup]:
     """The group is that of the rank's stage."""
-    setup: RankSetup = member.inbox.get()
+    setup: RankSetup = process.inbox.get()
     system.pin_to(setup.placement.cpus)  # before any weight is touched, so that its page is on our NUMA node
-    if member.rank == 0 and len(setup.hosts) > 1:
-        store_of(member)  # others may need it, even if this rank does not
+    if process.rank == 0 and len(setup.hosts) > 1:
+        store_of(process)  # others may need it, even if this rank does not
     parts = setup.stage_by_host
-    own = next(part for part in parts if member.rank in part)
+    own = next(part for part in parts if process.rank in part)
     if len(parts) == 1:
-        return setup, _within_host(member, setup, own, member.heartbeat)
+        return setup, _within_host(process, setup, own, process.heartbeat)
     uncounted, speakers = np.zeros(1, np.uint64), None
-    local = _within_host(member, setup, own, uncounted)
-    if member.rank == own.start:
+    local = _within_host(process, setup, own, uncounted)
+    if process.rank == own.start:
         from shardwise.distributed.collectives.gloo import GlooGroup
 
-        speakers = GlooGroup(_over_gloo(member, "hosts", [part.start for part in parts]), uncounted)
-    return setup, AcrossHosts(local, speakers, member.heartbeat)
+        speakers = GlooGroup(_over_gloo(process, "hosts", [part.start for part in parts]), uncounted)
+    return setup, AcrossHosts(local, speakers, process.heartbeat)
 
 
 @cache
-def store_of(member: RankProcess) -> Any:
+def store_of(process: RankProcess) -> Any:
     from shardwise.distributed.collectives.gloo import open_store
 
-    return open_store(member.store, member.rendezvous if member.rank == 0 else None)
+    return open_store(process.store, process.rendezvous if process.rank == 0 else None)
 
 
-def open_ring(member: RankProcess, setup: RankSetup) -> Ring:
+def open_ring(process: RankProcess, setup: RankSetup) -> Ring:
     """For the first rank of each stage."""
-    rank, grid = member.rank, setup.grid
+    rank, grid = process.rank, setup.grid
     links: dict[int, Link] = {}
     # By sender, so that all the stages open their links in the same order.
-    for sender, descriptor in sorted([(grid.neighbour(rank, -1), member.inward), (rank, member.outward)]):
+    for sender, descriptor in sorted([(grid.neighbour(rank, -1), process.inward), (rank, process.outward)]):
         if descriptor >= 0:
             links[sender] = Channel(socket.socket(fileno=descriptor))
         else:
             from shardwise.distributed.collectives.gloo import GlooChannel
 
-            links[sender] = GlooChannel(_over_gloo(member, "ring", [sender, grid.neighbour(sender, 1)]))
-    return Ring(links[grid.neighbour(rank, -1)], links[rank], member.board.passed[rank : rank + 1])
+            links[sender] = GlooChannel(_over_gloo(process, "ring", [sender, grid.neighbour(sender, 1)]))
+    return Ring(links[grid.neighbour(rank, -1)], links[rank], process.board.passed[rank : rank + 1])
 
 
-def open_links(member: RankProcess, setup: RankSetup, group: ProcessGroup) -> "Communicator":
+def open_links(process: RankProcess, setup: RankSetup, group: ProcessGroup) -> "Communicator":
     """It also makes the rank's device the current one. Every rank calls it once, before it takes its job.
 
     If the links fail their check or hang in it, the caller starts new ranks on the next route.
@@ -73,15 +73,15 @@ def open_links(member: RankProcess, setup: RankSetup, group: ProcessGroup) -> "C
 
     device = cuda.use_device(setup.device) if setup.device.startswith("cuda") else None
     if setup.grid.tp == 1:
-        return Alone(member.heartbeat)
+        return Alone(process.heartbeat)
     if device is None or setup.route.way == "host":
         return ThroughHost(group)
-    setup.route.configure_nccl(member.rank, on_one_host=len(setup.stage_by_host) == 1)
-    store = distributed.PrefixStore(f"links/{member.rank - setup.index}", store_of(member))
+    setup.route.configure_nccl(process.rank, on_one_host=len(setup.stage_by_host) == 1)
+    store = distributed.PrefixStore(f"links/{process.rank - setup.index}", store_of(process))
     group.all_gather(b"")  # the deadline starts once all have imported torch
-    member.board.linking[member.rank] = 1
-    links = open_checked(setup.route, store, setup.index, setup.grid.tp, device, group, member.heartbeat)
-    member.board.linking[member.rank] = 0
+    process.board.linking[process.rank] = 1
+    links = open_checked(setup.route, store, setup.index, setup.grid.tp, device, group, process.heartbeat)
+    process.board.linking[process.rank] = 0
     group.all_gather(b"")  # so that no later fault is taken for one of the links
     return links
 
@@ -90,21 +90,21 @@ def wait_style(setup: RankSetup) -> Any:
     return native.module().WaitStyle(spin=not setup.placement.crowded, futex=system.use_linux_calls())
 
 
-def _within_host(member: RankProcess, setup: RankSetup, ranks: range, heartbeat: Array) -> ProcessGroup:
+def _within_host(process: RankProcess, setup: RankSetup, ranks: range, heartbeat: Array) -> ProcessGroup:
     if not setup.shared_memory:
         from shardwise.distributed.collectives.gloo import GlooGroup
 
-        return GlooGroup(_over_gloo(member, "host", list(ranks), LOOPBACK), heartbeat)
+        return GlooGroup(_over_gloo(process, "host", list(ranks), LOOPBACK), heartbeat)
     kind = native.module().SharedGroup
-    memory = member.board.collectives[kind.bytes_needed(ranks.start) : kind.bytes_needed(ranks.stop)]
-    place = ranks.index(member.rank), len(ranks)
+    memory = process.board.collectives[kind.bytes_needed(ranks.start) : kind.bytes_needed(ranks.stop)]
+    place = ranks.index(process.rank), len(ranks)
     group: ProcessGroup = kind(memory, *place, heartbeat, wait_style(setup), native.instruction_set())
     return group
 
 
-def _over_gloo(member: RankProcess, purpose: str, ranks: list[int], address: str | None = None) -> Any:
+def _over_gloo(process: RankProcess, purpose: str, ranks: list[int], address: str | None = None) -> Any:
     from shardwise.distributed.collectives.gloo import distributed, process_group
 
-    store = distributed.PrefixStore(f"{purpose}/{ranks[0]}", store_of(member))
+    store = distributed.PrefixStore(f"{purpose}/{ranks[0]}", store_of(process))
     interface = None if address else os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
-    return process_group(store, ranks.index(member.rank), len(ranks), address or member.address, interface)
+    return process_group(store, ranks.index(process.rank), len(ranks), address or process.address, interface)

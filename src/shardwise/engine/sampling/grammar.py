@@ -35,20 +35,24 @@ class Constraint:
         other._thought_opening = None if self._thought_opening is None else self._thought_opening.deep_copy()
         return other
 
-    def ruled_out(self, words: range) -> Array:
+    def ruled_out(self, vocab_range: range) -> Array:
         """For each of these tokens."""
         is_bound, matchers = self._grammar.opening is None, (self._matcher, self._thought_opening)
         if self._is_thinking or (self._matcher is None and not is_bound):
-            ends = np.zeros(len(words), bool)
-            ends[[each - words.start for each in self._ends if each in words]] = is_bound  # the answer is to come
+            ends = np.zeros(len(vocab_range), bool)
+            ends[[each - vocab_range.start for each in self._ends if each in vocab_range]] = (
+                is_bound  # the answer is to come
+            )
             return ends
         masks = [np.frombuffer(each.compute_bitmask(), np.uint8) for each in matchers if each is not None]
         allowed = np.unpackbits(np.bitwise_or.reduce(masks), bitorder="little")
-        allowed = np.pad(allowed, (0, words.stop - len(allowed))) if words.stop > len(allowed) else allowed  # a draft's
+        allowed = (
+            np.pad(allowed, (0, vocab_range.stop - len(allowed))) if vocab_range.stop > len(allowed) else allowed
+        )  # a draft's
         if self._matcher is not None and self._matcher.is_accepting():
             allowed[[each for each in self._ends if each < len(allowed)]] = 1
         has_failed = self._matcher is not None and self._matcher.is_error()
-        ruled_out: Array = (allowed[words.start : words.stop] == 0) | has_failed
+        ruled_out: Array = (allowed[vocab_range.start : vocab_range.stop] == 0) | has_failed
         return ruled_out
 
     def accept(self, token: int) -> None:

@@ -23,16 +23,16 @@ _CANDIDATES = 256  # for each rank; usually enough to cover top_p
 class SamplingState:
     """A request's sampling state on one rank."""
 
-    def __init__(self, request: Request, words: range, grammars: Grammars | None = None) -> None:
-        self.request, self.sampling, self._words = request, request.sampling, words
+    def __init__(self, request: Request, vocab_range: range, grammars: Grammars | None = None) -> None:
+        self.request, self.sampling, self._vocab_range = request, request.sampling, vocab_range
         self.position = len(request.prompt)  # of the next token
         self.tokens = list(request.prompt)  # a fork has them only if its rules need them
-        self.identity = object()  # it changes when a device's record of the draw is out of date
+        self.identity = object()  # it changes when a device's record of this state is out of date
         self._grammars = grammars
         penalized = request.prompt if self.sampling.repetition_penalty != 1 else ()
         # These hold only this rank's tokens, by their index in its logits.
-        self.stops = [self._local(token) for token in self.sampling.stop_ids if token in words]
-        self.seen = {self._local(token) for token in penalized if token in words}
+        self.stops = [self._local(token) for token in self.sampling.stop_ids if token in vocab_range]
+        self.seen = {self._local(token) for token in penalized if token in vocab_range}
         self.generated: Counter[int] = Counter()
         grammar = self.sampling.grammar
         self.constraint = Constraint(grammars, grammar, self.sampling.stop_ids) if grammars and grammar else None
@@ -44,12 +44,12 @@ class SamplingState:
         sampling = self.sampling
         return bool(sampling.temperature and (sampling.top_k or sampling.top_p < 1 or sampling.min_p))
 
-    def over(self, words: range) -> "SamplingState":
+    def over(self, vocab_range: range) -> "SamplingState":
         """A new one, for a draft's part of the vocabulary."""
-        return SamplingState(self.request, words, self._grammars)
+        return SamplingState(self.request, vocab_range, self._grammars)
 
     def after(self, token: int) -> "SamplingState":
-        """A fork that has accepted a guess."""
+        """A fork that has accepted a draft token."""
         fork = copy.copy(self)
         fork.tokens, fork.identity = self.tokens.copy() if self._needs_tokens else [], object()
         fork.generated = self.generated.copy() if self._has_penalties else Counter()
@@ -68,19 +68,21 @@ class SamplingState:
         self.tokens.append(token)
         if self.constraint:
             self.constraint.accept(token)
-        if token in self._words:
+        if token in self._vocab_range:
             self.seen.add(self._local(token))
             self.generated[self._local(token)] += 1
 
     def ruled_out(self) -> Array:
         assert self.constraint
-        return self.constraint.ruled_out(self._words)
+        return self.constraint.ruled_out(self._vocab_range)
 
     def add_bias(self, scores: Array) -> None:
         if self.sampling.logit_bias:
-            self.sampling.logit_bias.add_to(scores, self._words)
+            self.sampling.logit_bias.add_to(scores, self._vocab_range)
         if self.sampling.rules is not None:
-            self.sampling.rules.add_to(scores, self._words, self.tokens, self.position == len(self.request.prompt))
+            self.sampling.rules.add_to(
+                scores, self._vocab_range, self.tokens, self.position == len(self.request.prompt)
+            )
 
     def scores(self, logits: Array) -> Array:
         """The logits after bias, penalties, min_tokens, the grammar and temperature."""
@@ -101,14 +103,14 @@ class SamplingState:
         return scores
 
     def _local(self, token: int) -> int:
-        return token - self._words.start
+        return token - self._vocab_range.start
 
 
 class Row(NamedTuple):
     """One position's logits, and what to do with them."""
 
     logits: Array
-    draw: SamplingState
+    state: SamplingState
     known: int | None  # the prompt's next token, to be scored; None to sample one
     logprobs: int | None
 
@@ -121,14 +123,18 @@ class Choice(NamedTuple):
 class Sampler:
     """One exchange between the ranks for a step, and one or two more if it has filters."""
 
-    def __init__(self, group: ProcessGroup, words: range) -> None:
-        self._group, self._words = group, words
-        self.ruled_out: Array = np.empty(0, np.intp)  # the logits that are never sampled
+    def __init__(self, group: ProcessGroup, vocab_range: range) -> None:
+        self._group, self._vocab_range = group, vocab_range
+        self._ruled_out: Array = np.empty(0, np.intp)
+
+    def rule_out(self, places: Array) -> None:
+        """From now on, no row samples these of its logits."""
+        self._ruled_out = places
 
     def choose(self, rows: Sequence[Row]) -> list[Choice]:
-        scores = {index: row.draw.scores(row.logits) for index, row in enumerate(rows) if row.known is None}
-        for each in scores.values() if len(self.ruled_out) else ():
-            each[self.ruled_out] = -math.inf
+        scores = {index: row.state.scores(row.logits) for index, row in enumerate(rows) if row.known is None}
+        for each in scores.values() if len(self._ruled_out) else ():
+            each[self._ruled_out] = -math.inf
         cutoffs = self._cutoffs(rows, scores)
         offers = [
             (self._best(row, scores.get(index), cutoffs.get(index)), self._summary(row))
@@ -148,8 +154,8 @@ class Sampler:
 
     def _cutoffs(self, rows: Sequence[Row], scores: dict[int, Array]) -> dict[int, float]:
         cutoffs: dict[int, float] = {}
-        for candidates in (_CANDIDATES, len(self._words)):  # whole rows, where a few did not cover top_p
-            samplings = {i: rows[i].draw.sampling for i in scores if rows[i].draw.is_filtered and i not in cutoffs}
+        for candidates in (_CANDIDATES, len(self._vocab_range)):  # whole rows, where a few did not cover top_p
+            samplings = {i: rows[i].state.sampling for i in scores if rows[i].state.is_filtered and i not in cutoffs}
             if not samplings:
                 break
             own = [summarize(scores[i], 0, sampling.top_k or candidates) for i, sampling in samplings.items()]
@@ -160,16 +166,16 @@ class Sampler:
 
     def _best(self, row: Row, scores: Array | None, cutoff: float | None) -> tuple[float, int, float]:
         """This rank's best score, its token and that token's logit. An infinite score reports broken logits."""
-        first, nothing = self._words.start, (-math.inf, 0, 0.0)
+        first, nothing = self._vocab_range.start, (-math.inf, 0, 0.0)
         if not row.logits.max(initial=0) < math.inf:
             return math.inf, 0, 0.0
         if row.known is not None:
-            return (0.0, row.known, float(row.logits[row.known - first])) if row.known in self._words else nothing
+            return (0.0, row.known, float(row.logits[row.known - first])) if row.known in self._vocab_range else nothing
         assert scores is not None
-        draw, allowed = row.draw, None
-        if draw.sampling.temperature:
+        state, allowed = row.state, None
+        if state.sampling.temperature:
             allowed = np.arange(len(scores)) if cutoff is None else np.flatnonzero(scores >= cutoff)
-            scores = scores[allowed] + gumbel(draw.sampling.seed, draw.request.index, draw.position, allowed + first)
+            scores = scores[allowed] + gumbel(state.sampling.seed, state.request.index, state.position, allowed + first)
         if not len(scores):
             return nothing
         place = int(scores.argmax())
@@ -177,4 +183,4 @@ class Sampler:
         return float(scores[place]), first + best, float(row.logits[best])
 
     def _summary(self, row: Row) -> Summary | None:
-        return None if row.logprobs is None else summarize(row.logits, self._words.start, row.logprobs)
+        return None if row.logprobs is None else summarize(row.logits, self._vocab_range.start, row.logprobs)

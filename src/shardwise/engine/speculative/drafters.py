@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk
-from shardwise.engine.model_runner import Output, Runner
+from shardwise.engine.sampled_model import Output, SampledModel
 from shardwise.engine.sampling.sampler import SamplingState
 from shardwise.protocol.draft_tree import Draft, chain_length, depths_of, subtree
 from shardwise.tensors.dtypes import Array
@@ -20,7 +20,7 @@ from shardwise.tensors.dtypes import Array
 class Growing:
     """One sequence's draft, while its levels are filled in."""
 
-    draw: SamplingState
+    state: SamplingState
     chunk: Chunk  # the model's, in this step
     draft: Draft
     forks: dict[int, SamplingState] = field(default_factory=dict)  # the draft's sampling state after each node
@@ -33,15 +33,15 @@ class Growing:
 class Drafter(ABC):
     uses_features = False
 
-    def __init__(self, runner: Runner, capacity: Capacity) -> None:
-        self._runner, self._capacity = runner, capacity
-        self._draws: dict[int, SamplingState] = {}
+    def __init__(self, model: SampledModel, capacity: Capacity) -> None:
+        self._model, self._capacity = model, capacity
+        self._states: dict[int, SamplingState] = {}
 
     def rule_out(self, ids: Array) -> None:
-        self._runner.rule_out(ids)
+        self._model.rule_out(ids)
 
     def forget(self, request: int) -> None:
-        self._draws.pop(request, None)
+        self._states.pop(request, None)
         self.restart(request)
 
     @abstractmethod
@@ -56,7 +56,7 @@ class Drafter(ABC):
         """The drafts with their tokens. Nodes that could not be guessed have none."""
         work = [(job, chunk, [-1]) for job in jobs if (chunk := self._first_chunk(job))]
         for job, _, _ in work:
-            job.forks[-1] = self._draw_for(job.draw)
+            job.forks[-1] = self._state_for(job.state)
         depth = 0
         while work:
             self._run_level(work)
@@ -68,11 +68,11 @@ class Drafter(ABC):
     def _first_chunk(self, job: Growing) -> Chunk | None:
         """That which brings the draft up to the sequence's last token."""
 
-    def _draw_for(self, draw: SamplingState) -> SamplingState:
-        if draw.request.id not in self._draws:
-            self._draws[draw.request.id] = draw.over(self._runner.words)
-        own = self._draws[draw.request.id]
-        for token in draw.tokens[own.position :]:
+    def _state_for(self, state: SamplingState) -> SamplingState:
+        if state.request.id not in self._states:
+            self._states[state.request.id] = state.over(self._model.vocab_range)
+        own = self._states[state.request.id]
+        for token in state.tokens[own.position :]:
             own.accept(token)
         own.identity = object()
         return own
@@ -86,7 +86,7 @@ class Drafter(ABC):
         )
         if not (ends := [index for index in run if depths[index] == depth]):
             return None
-        tree, start = subtree(job.draft, run), len(job.draw.tokens) - self.uses_features
+        tree, start = subtree(job.draft, run), len(job.state.tokens) - self.uses_features
         if chain_length(tree) == len(tree):  # the others are in the cache
             start, run, tree = start + len(run) - 1, ends, ()
         for index in ends:
@@ -102,7 +102,7 @@ class Drafter(ABC):
             for job, parent, children in ends
         ]
         chunks = self._within_a_step([chunk for _, chunk, _ in work])
-        computed = self._runner.compute(chunks, outputs, shares=self.uses_features)
+        computed = self._model.compute(chunks, outputs, shares=self.uses_features)
         stops = np.cumsum([len(chunk.tokens) for chunk in chunks])
         rows = [row for chunk, stop in zip(chunks, stops, strict=True) for row in range(stop - chunk.outputs, stop)]
         for (job, parent, children), choice, row in zip(ends, computed.choices, rows, strict=True):
@@ -132,14 +132,14 @@ class Drafter(ABC):
                 steps[-1].append(piece := _cut(chunk, done, done + room))
                 done, room = done + len(piece.tokens), room - len(piece.tokens)
         for step in steps:
-            self._runner.compute(step, [], shares=self.uses_features)
+            self._model.compute(step, [], shares=self.uses_features)
 
 
 class ModelDrafter(Drafter):
     """It reads a sequence only when it is asked to guess, so it costs nothing while it is not."""
 
-    def __init__(self, runner: Runner, capacity: Capacity) -> None:
-        super().__init__(runner, capacity)
+    def __init__(self, model: SampledModel, capacity: Capacity) -> None:
+        super().__init__(model, capacity)
         self._read: dict[int, tuple[int, list[int]]] = {}  # by request: how many tokens, and the guesses after them
         self._prefixes: dict[int, int] = {}  # by block: a hash of the text up to its end
 
@@ -154,12 +154,12 @@ class ModelDrafter(Drafter):
         for job in jobs:
             is_chain = chain_length(job.draft) == len(job.draft)
             guesses = [node.token for node in job.draft[:-1] if node.token is not None and is_chain]
-            self._read[job.draw.request.id] = len(job.draw.tokens), guesses
+            self._read[job.state.request.id] = len(job.state.tokens), guesses
         return drafts
 
     def _first_chunk(self, job: Growing) -> Chunk:
-        tokens, blocks = job.draw.tokens, job.chunk.blocks
-        known, guesses = self._read.get(job.draw.request.id, (0, []))
+        tokens, blocks = job.state.tokens, job.chunk.blocks
+        known, guesses = self._read.get(job.state.request.id, (0, []))
         start = known
         while start - known < len(guesses) and start < len(tokens) - 1 and tokens[start] == guesses[start - known]:
             start += 1
@@ -182,8 +182,8 @@ class EagleDrafter(Drafter):
 
     uses_features = True
 
-    def __init__(self, runner: Runner, capacity: Capacity) -> None:
-        super().__init__(runner, capacity)
+    def __init__(self, model: SampledModel, capacity: Capacity) -> None:
+        super().__init__(model, capacity)
         self._unread: dict[int, tuple[int, Array]] = {}  # by request: the first one's position, and features
 
     def restart(self, request: int) -> None:
@@ -191,23 +191,23 @@ class EagleDrafter(Drafter):
 
     def observe(self, steps: Iterable[tuple[SamplingState, Chunk, Array | None]]) -> None:
         due = []
-        for draw, chunk, features in steps:
+        for state, chunk, features in steps:
             assert features is not None
-            start, earlier = self._unread.get(draw.request.id, (chunk.start, features[:0]))
+            start, earlier = self._unread.get(state.request.id, (chunk.start, features[:0]))
             # Tokens that were accepted off the first branch of a tree come a second time.
             features = np.concatenate([earlier[: max(0, chunk.start - start)], features[max(0, start - chunk.start) :]])
-            count = min(len(features), len(draw.tokens) - 1 - start) - 1  # the last is kept, to guess from
+            count = min(len(features), len(state.tokens) - 1 - start) - 1  # the last is kept, to guess from
             if count >= BLOCK_TOKENS:
-                due.append(_part(chunk, draw.tokens[start + 1 : start + 1 + count], start, 0, features[:count]))
+                due.append(_part(chunk, state.tokens[start + 1 : start + 1 + count], start, 0, features[:count]))
                 start, features = start + count, features[count:]
-            self._unread[draw.request.id] = start, features
+            self._unread[state.request.id] = start, features
         self._run_unscored(due)
 
     def _first_chunk(self, job: Growing) -> Chunk | None:
-        tokens, (start, features) = job.draw.tokens, self._unread.get(job.draw.request.id, (0, np.empty(0)))
+        tokens, (start, features) = job.state.tokens, self._unread.get(job.state.request.id, (0, np.empty(0)))
         if not len(features) or start + len(features) != len(tokens) - 1:  # the model is computing its cache again
             return None
-        self._unread[job.draw.request.id] = len(tokens) - 1, features[:0]
+        self._unread[job.state.request.id] = len(tokens) - 1, features[:0]
         return _part(job.chunk, tokens[start + 1 :], start, 1, features)
 
 

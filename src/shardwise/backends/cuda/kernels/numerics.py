@@ -1,4 +1,4 @@
-"""Conversions and products that give the same results on every card, and in Triton's interpreter."""
+"""Conversions and products that give the same results on every GPU, and in Triton's interpreter."""
 
 import triton
 import triton.language as tl
@@ -47,7 +47,7 @@ def plus_2_23(codes: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def from_fp8(codes: tl.tensor) -> tl.tensor:
-    """By way of float16, since cards before sm_89 have no such type."""
+    """By way of float16, since GPUs before sm_89 have no such type."""
     bits = codes.to(tl.uint16)
     return (((bits & 0x7F) << 7) | ((bits & 0x80) << 8)).to(tl.float16, bitcast=True).to(tl.float32) * 256
 

@@ -5,15 +5,15 @@ import triton.language as tl
 
 
 @triton.jit
-def _load_scores(scores: tl.tensor, words: tl.tensor, N: tl.constexpr) -> tl.tuple:
+def _load_scores(scores: tl.tensor, width: tl.tensor, N: tl.constexpr) -> tl.tuple:
     own = tl.program_id(1) * N + tl.arange(0, N)
-    return own, tl.load(scores + tl.program_id(0).to(tl.int64) * words + own, own < words, -float("inf")).to(tl.float32)
+    return own, tl.load(scores + tl.program_id(0).to(tl.int64) * width + own, own < width, -float("inf")).to(tl.float32)
 
 
 @triton.jit
-def _load_allowed(scores: tl.tensor, bars: tl.tensor, words: tl.tensor, N: tl.constexpr) -> tl.tuple:
-    own, values = _load_scores(scores, words, N)
-    return own, tl.where(tl.load(bars + own, own < words, 0) == 0, values, -float("inf"))
+def _load_allowed(scores: tl.tensor, bars: tl.tensor, width: tl.tensor, N: tl.constexpr) -> tl.tuple:
+    own, values = _load_scores(scores, width, N)
+    return own, tl.where(tl.load(bars + own, own < width, 0) == 0, values, -float("inf"))
 
 
 @triton.jit
@@ -42,19 +42,19 @@ def _gumbel(ids: tl.tensor, low_key: tl.tensor, high_key: tl.tensor) -> tl.tenso
 
 @triton.jit
 def adjust(
-    logits: tl.tensor, out: tl.tensor, picks: tl.tuple, history: tl.tuple, words: tl.tensor, N: tl.constexpr
+    logits: tl.tensor, out: tl.tensor, picks: tl.tuple, history: tl.tuple, width: tl.tensor, N: tl.constexpr
 ) -> None:
     """Adds the bias, and applies the penalties."""
     row = tl.program_id(0)
-    own, scores = _load_scores(logits, words, N)
+    own, scores = _load_scores(logits, width, N)
     slot = tl.load(picks.slot + row).to(tl.int64)
-    held = own < tl.where(slot >= 0, words, 0)
-    scores += tl.load(history.biases + slot * words + own, held, 0.0)
-    marks, repetition = tl.load(history.marks + slot * words + own, held, 0), tl.load(picks.repetition_penalty + row)
+    held = own < tl.where(slot >= 0, width, 0)
+    scores += tl.load(history.biases + slot * width + own, held, 0.0)
+    marks, repetition = tl.load(history.marks + slot * width + own, held, 0), tl.load(picks.repetition_penalty + row)
     scores = tl.where(marks > 0, tl.where(scores > 0, scores / repetition, scores * repetition), scores)
     counts = (marks >> 1).to(tl.float32)
     penalties = tl.load(picks.presence_penalty + row) + tl.load(picks.frequency_penalty + row) * counts
-    tl.store(out + row.to(tl.int64) * words + own, scores - tl.where(counts > 0, penalties, 0.0), own < words)
+    tl.store(out + row.to(tl.int64) * width + own, scores - tl.where(counts > 0, penalties, 0.0), own < width)
 
 
 @triton.jit(do_not_specialize=["shift"])
@@ -66,14 +66,14 @@ def weigh(
     floors: tl.tensor,
     peaks: tl.tensor,
     top_k_floors: tl.tensor,
-    words: tl.tensor,
+    width: tl.tensor,
     shift: tl.tensor,
     N: tl.constexpr,
 ) -> None:
     """For each value of the floor's next four bits: the count of scores that reach it, or with `peaks` their mass."""
     row, digits = tl.program_id(0), tl.arange(0, 16)
-    own, values = _load_allowed(scores, bars, words, N)
-    keys, weights = _in_order(values), (own < words).to(tl.float32)
+    own, values = _load_allowed(scores, bars, width, N)
+    keys, weights = _in_order(values), (own < width).to(tl.float32)
     if peaks is not None:
         weights = tl.exp((values - tl.load(peaks + row)) / tl.maximum(tl.load(picks.temperature + row), 1e-30))
         weights = tl.where(keys >= tl.load(top_k_floors + row), weights, 0.0)
@@ -99,15 +99,15 @@ def offer(
     picks: tl.tuple,
     floors: tl.tensor,
     peaks: tl.tensor,
-    words: tl.tensor,
-    first_word: tl.tensor,
+    width: tl.tensor,
+    first_id: tl.tensor,
     first_tile: tl.tensor,
     tiles: tl.tensor,
     N: tl.constexpr,
 ) -> None:
     """The best score with its noise, and its token. An infinite score reports broken logits."""
     row = tl.program_id(0)
-    own, values = _load_allowed(scores, bars, words, N)
+    own, values = _load_allowed(scores, bars, width, N)
     is_broken = tl.min((values < float("inf")).to(tl.int32)) == 0
     if picks is not None:
         if floors is not None:
@@ -116,13 +116,11 @@ def offer(
             values = tl.where(values >= tl.load(peaks + row) - tl.load(picks.reach + row), values, -float("inf"))
         temperature = tl.load(picks.temperature + row)
         if temperature > 0:
-            values += temperature * _gumbel(
-                first_word + own, tl.load(picks.low_key + row), tl.load(picks.high_key + row)
-            )
+            values += temperature * _gumbel(first_id + own, tl.load(picks.low_key + row), tl.load(picks.high_key + row))
     best = tl.max(values)
     place = offers + (row * tiles + first_tile + tl.program_id(1)) * 2
     tl.store(place, tl.where(is_broken, float("inf"), best))
-    tl.store(place + 1, (first_word + tl.min(tl.where(values == best, own, words))).to(tl.float32))
+    tl.store(place + 1, (first_id + tl.min(tl.where(values == best, own, width))).to(tl.float32))
 
 
 @triton.jit
@@ -131,8 +129,8 @@ def accept(
     sampled: tl.tensor,
     picks: tl.tuple,
     history: tl.tuple,
-    words: tl.tensor,
-    first_word: tl.tensor,
+    width: tl.tensor,
+    first_id: tl.tensor,
     tiles: tl.tensor,
     TILES: tl.constexpr,
 ) -> None:
@@ -144,5 +142,5 @@ def accept(
     token = tl.where(tl.abs(best) < float("inf"), token, -1)
     tl.store(sampled + row, token)
     if history is not None:
-        slot, own = tl.load(picks.slot + row).to(tl.int64), token - first_word
-        tl.atomic_add(history.marks + slot * words + own, 2, (slot >= 0) & (own >= 0) & (own < words))
+        slot, own = tl.load(picks.slot + row).to(tl.int64), token - first_id
+        tl.atomic_add(history.marks + slot * width + own, 2, (slot >= 0) & (own >= 0) & (own < width))

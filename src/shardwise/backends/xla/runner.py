@@ -10,6 +10,7 @@ import numpy as np
 from jax import numpy as jnp
 
 from shardwise.backends.interface import Capacity, Chunk
+from shardwise.backends.model_runner import ModelRunner
 from shardwise.backends.sampling import Likeliest, Pick
 from shardwise.backends.xla.batch import Batch, Run, Shape, runs_of, table_size
 from shardwise.backends.xla.cache import Pages
@@ -22,7 +23,7 @@ from shardwise.tensors.dtypes import Array
 
 
 @dataclass
-class Queued:
+class XlaSamples:
     """Only its tokens leave the devices, unless more is asked for. Its logits are those of the whole vocabulary."""
 
     _runs: list[tuple[Run, Results]]
@@ -65,27 +66,29 @@ class Queued:
         return np.concatenate([np.asarray(each)[rows] for each, rows in zip(by_run, wanted, strict=True)])
 
 
-class Steps:
+class XlaRunner(ModelRunner):
+    sampler: Sampler
+
     def __init__(
         self,
         devices: Devices,
         program: Program,
-        words: Sequence[Array],
+        token_ids: Sequence[Array],
         vocabulary: int,
         capacity: Capacity,
         buckets: Buckets,
         prefix: str,
     ) -> None:
-        """`words` has the token of each of a rank's logits. `prefix` starts the names of the programs."""
+        """`token_ids` has the token of each of a rank's logits. `prefix` starts the names of the programs."""
         self._devices, self.program, self._capacity, self._buckets = devices, program, capacity, buckets
         self._compiler = Compiler(devices, prefix)
         ids = np.array(
-            [np.pad(own, (0, program.logits_width - len(own)), constant_values=-1) for own in words], np.int32
+            [np.pad(own, (0, program.logits_width - len(own)), constant_values=-1) for own in token_ids], np.int32
         )
         self.sampler = Sampler(devices, self._compiler, ids, vocabulary, capacity.step_outputs)
         self._no_vectors: dict[int, jax.Array] = {}  # by the count of tokens
 
-    def start(self, chunks: Sequence[Chunk], picks: Sequence[Pick], capturing: bool = False) -> Queued:
+    def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> XlaSamples:
         for chunk in (chunk for chunk in chunks if chunk.copied is not None):
             pair = np.array([chunk.copied, chunk.blocks[chunk.start // self._capacity.block_tokens]], np.int32)
             self._pages = self._compiler.compiled(self._copying())(self._pages, pair)
@@ -103,7 +106,7 @@ class Steps:
         self.sampler.sampled.copy_to_host_async()
         if not picks:  # reading no tokens would not wait for it, and the queue would grow without bound
             results.logits.block_until_ready()
-        return Queued(queued, self.sampler.sampled, len(picks), self.sampler)
+        return XlaSamples(queued, self.sampler.sampled, len(picks), self.sampler)
 
     def compile_some(self) -> int:
         """Returns how many programs are still to do."""

@@ -1,8 +1,10 @@
 """Queueing steps on the device: as one graph where every chunk is short, and otherwise launch by launch."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,30 +12,66 @@ from torch import Tensor
 
 from shardwise.backends.cuda.batch import Batch, Shape, is_short, most_items, tables_of
 from shardwise.backends.cuda.block_copier import BlockCopier
-from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
+from shardwise.backends.cuda.device import pieces_of, power_of_two
 from shardwise.backends.cuda.graphs import Capture
 from shardwise.backends.cuda.operations import CudaOperations, Workshop
 from shardwise.backends.cuda.sampler import DeviceSampler, Picks
-from shardwise.backends.interface import NO_TOKEN, Capacity, Chunk, Operations, Rows
-from shardwise.backends.sampling import Passes, Pick, tables_of_picks
+from shardwise.backends.interface import NO_TOKEN, Capacity, Chunk, Forward
+from shardwise.backends.model_runner import Logits, ModelRunner
+from shardwise.backends.sampling import Likeliest, Passes, Pick, tables_of_picks
 from shardwise.tensors.dtypes import Array
 
 Results = tuple[Tensor, list[Tensor]]  # logits, and captured states followed by any shared rows
 _GRAPH_TOKENS = 512  # with more, launching takes little of a step's time
 
 
-class Launcher:
+@dataclass(frozen=True)
+class CudaSamples:
+    """A step that may still be running. The next one may overwrite its logits and states, but not its tokens."""
+
+    logits: Tensor  # [outputs, this rank's vocabulary]
+    states: list[Tensor]  # the captures, then any shared rows: float32 [tokens, width]
+    _sampled: Tensor
+    _done: Any
+
+    def tokens(self) -> list[int]:
+        if self._done:
+            self._done.synchronize()
+        return self._sampled.tolist()
+
+    def arrays(self, rows: slice, shares: bool) -> list[Array]:
+        captures = self.states[:-1] if shares else self.states
+        return [each[rows].float().cpu().numpy() for each in (*captures, self.logits)]
+
+    def shared(self) -> Array:
+        return self.states[-1].to("cpu", torch.float32, copy=True).numpy()
+
+    def likeliest(self, rows: Sequence[int], count: int) -> Likeliest:
+        logits = self.logits[list(rows)].float()
+        scores, columns = (each.cpu().numpy() for each in logits.topk(count))
+        return Likeliest(logits.logsumexp(1).tolist(), columns, scores)
+
+    def logits_at(self, rows: Sequence[int], columns: Sequence[int]) -> list[float]:
+        places = torch.tensor([rows, columns], dtype=torch.int64, device=self.logits.device)
+        return self.logits[places[0], places[1]].tolist()
+
+
+class CudaRunner(ModelRunner):
+    """Without a sampler, as before the last stage of a pipeline, its logits have no columns."""
+
+    sampler: DeviceSampler | None
+
     def __init__(
         self,
-        forward: Callable[[Operations], Rows],
+        forward: Forward,
         workshop: Workshop,
+        sampler: DeviceSampler | None,
         copier: BlockCopier,
         capacity: Capacity,
         capture: Capture | None,
     ) -> None:
         self._forward, self._workshop, self._copier, self._capture = forward, workshop, copier, capture
-        self.card: CudaDevice = workshop.card
-        self.capacity = capacity
+        self._gpu, self._capacity, self.sampler = workshop.gpu, capacity, sampler
         self._replays: dict[tuple[Shape, Passes], Callable[[], Results]] = {}
         self._buffers: dict[str, Tensor] = {}
         tokens = max(capacity.step_tokens, capacity.step_outputs)
@@ -41,35 +79,45 @@ class Launcher:
         # Sequences may share blocks, and one chunk of a step may have no outputs.
         blocks = (capacity.step_outputs + 1) * pieces_of(capacity.context, capacity.block_tokens)
         picks, alignment = len(Pick._fields) * capacity.step_outputs, 4 * 32
-        self._inputs = self.card.empty(
+        self._inputs = self._gpu.empty(
             picks + most_items(tokens, capacity.sparsity) + blocks + alignment, dtype=torch.int32
         )
 
-    def _launch(
-        self, chunks: Sequence[Chunk], capturing: bool, sampler: DeviceSampler | None = None, picks: Sequence[Pick] = ()
-    ) -> Results:
-        """Without a sampler, the forward's result is dropped."""
+    def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits | CudaSamples:
+        logits, states = self._launch(chunks, capturing, picks)
+        if not self.sampler:
+            return Logits(logits.cpu().numpy(), [each.to("cpu", torch.float32, copy=True).numpy() for each in states])
+        sampled, done = self.sampler.sampled[: len(picks)].to("cpu", non_blocking=True, copy=True), None
+        if self._gpu.is_real:
+            done = torch.cuda.Event()
+            done.record()
+        return CudaSamples(logits, states, sampled, done)
+
+    def warm_up(self) -> None:
+        """Compiles the usual kernels, and meets any lack of memory before a request does. All ranks must call it."""
+        capacity, outputs = self._capacity, self._capacity.step_outputs
+        tokens = min(capacity.step_tokens, capacity.context, capacity.cache_blocks * capacity.block_tokens)
+        longest = Chunk([0] * tokens, 0, list(range(pieces_of(tokens, capacity.block_tokens))), min(tokens, outputs))
+        single = Chunk([0], 0, [0], 1)
+        for chunks in ([longest], [longest._replace(outputs=1)], [single] * outputs, [single]):
+            picks = [Pick()] * sum(chunk.outputs for chunk in chunks)
+            if isinstance(result := self.run(chunks, picks=picks), CudaSamples):
+                result.tokens()
+
+    def _launch(self, chunks: Sequence[Chunk], capturing: bool, picks: Sequence[Pick]) -> Results:
         real, passes = Shape.of(chunks), Passes.of(picks)
         is_graph = not capturing and self._suits_graph(chunks, real)
         shape = self._padded(real) if is_graph else real
         self._copier(chunks)
-        padded_picks = tables_of_picks([*picks, *[Pick()] * (shape.outputs - len(picks))]) if sampler else []
-        places = self._upload([*padded_picks, *tables_of(chunks, shape, self.capacity)])
+        padded_picks = tables_of_picks([*picks, *[Pick()] * (shape.outputs - len(picks))]) if self.sampler else []
+        places = self._upload([*padded_picks, *tables_of(chunks, shape, self._capacity)])
         vectors = self._upload_vectors(chunks, shape.tokens, is_graph) if shape.has_vectors else None
-        work = partial(self._run, places, vectors, shape, sampler, passes, capturing, is_graph)
+        work = partial(self._run, places, vectors, shape, passes, capturing, is_graph)
         logits, states = self._replays.get((shape, passes), work)() if is_graph else work()
         if self._capture and is_graph and (shape, passes) not in self._replays:
             # Running it has compiled the kernels. Capturing runs nothing.
             self._replays[shape, passes] = self._capture(work)
         return logits[: real.outputs], [each[: real.tokens] for each in states]
-
-    def _usual_steps(self) -> list[list[Chunk]]:
-        """Running them before any request compiles the usual kernels, and meets any lack of memory then."""
-        capacity, outputs = self.capacity, self.capacity.step_outputs
-        tokens = min(capacity.step_tokens, capacity.context, capacity.cache_blocks * capacity.block_tokens)
-        longest = Chunk([0] * tokens, 0, list(range(pieces_of(tokens, capacity.block_tokens))), min(tokens, outputs))
-        single = Chunk([0], 0, [0], 1)
-        return [[longest], [longest._replace(outputs=1)], [single] * outputs, [single]]
 
     def _suits_graph(self, chunks: Sequence[Chunk], shape: Shape) -> bool:
         """NCCL needs all the ranks to replay, or none, and only rank 0 has the vectors of embedded prompts."""
@@ -77,7 +125,7 @@ class Launcher:
         return is_small and all(is_short(chunk) and NO_TOKEN not in chunk.tokens for chunk in chunks)
 
     def _padded(self, shape: Shape) -> Shape:
-        outputs = min(self.capacity.step_outputs, _rounded_up(shape.outputs))
+        outputs = min(self._capacity.step_outputs, _rounded_up(shape.outputs))
         tokens = outputs if shape.wants_all else min(self._graph_tokens, _rounded_up(shape.tokens))
         return Shape(tokens, outputs, *shape[2:])
 
@@ -88,7 +136,7 @@ class Launcher:
         packed = np.zeros(places[-1].stop, np.int32)
         for place, table in zip(places, tables, strict=True):
             packed[place] = table
-        self.card.write(self._inputs[: len(packed)], packed)
+        self._gpu.write(self._inputs[: len(packed)], packed)
         return [*places[:-1], slice(places[-1].start, None)]
 
     def _upload_vectors(self, chunks: Sequence[Chunk], tokens: int, is_graph: bool) -> Tensor:
@@ -98,9 +146,9 @@ class Launcher:
             if chunk.vectors is not None:
                 vectors[stop - len(chunk.tokens) : stop] = chunk.vectors
         if not is_graph:
-            return self.card.tensor(vectors)
+            return self._gpu.tensor(vectors)
         target = self._buffer("vectors", self._graph_tokens, width, torch.float32)[:tokens]
-        self.card.write(target, vectors)
+        self._gpu.write(target, vectors)
         return target
 
     def _run(
@@ -108,21 +156,20 @@ class Launcher:
         places: Sequence[slice],
         vectors: Tensor | None,
         shape: Shape,
-        sampler: DeviceSampler | None,
         passes: Passes,
         capturing: bool,
         is_graph: bool,
     ) -> Results:
-        tables, count = [self._inputs[place] for place in places], len(Picks._fields) if sampler else 0
-        batch = Batch.of(tables[count:], shape, self.capacity)
+        tables, count = [self._inputs[place] for place in places], len(Picks._fields) if self.sampler else 0
+        batch = Batch.of(tables[count:], shape, self._capacity)
         operations = CudaOperations(self._workshop, batch, vectors, capturing)
         logits, shared = self._forward(operations), operations.shared
-        if sampler:
-            sampler(logits, Picks.of(tables[:count]), passes)
+        if self.sampler:
+            self.sampler(logits, Picks.of(tables[:count]), passes)
         else:
-            logits = self.card.empty(shape.outputs, 0)
+            logits = self._gpu.empty(shape.outputs, 0)
         if is_graph:  # which would keep results of its own for good
-            logits = self._kept("logits", self.capacity.step_outputs, logits)
+            logits = self._kept("logits", self._capacity.step_outputs, logits)
             shared = [self._kept("shared", self._graph_tokens, each) for each in shared]
         return logits, operations.captured + shared
 
@@ -132,7 +179,7 @@ class Launcher:
     def _buffer(self, name: str, rows: int, width: int, dtype: torch.dtype) -> Tensor:
         """One for all the graphs. A step runs before it is captured, so this is not made in their memory."""
         if name not in self._buffers:
-            self._buffers[name] = self.card.empty(rows, width, dtype=dtype)
+            self._buffers[name] = self._gpu.empty(rows, width, dtype=dtype)
         return self._buffers[name]
 
 

@@ -1,0 +1,174 @@
+"""Choosing among GPUs, and what the Triton kernels need of them."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from importlib.metadata import version
+from itertools import combinations
+from typing import TYPE_CHECKING
+
+from shardwise.backends.cuda import discovery
+from shardwise.backends.cuda.discovery import Gpu
+from shardwise.backends.platform import (
+    DEFAULT_LIMITS,
+    Finding,
+    FoundDevices,
+    Overheads,
+    Platform,
+    StepLimits,
+    kinds_of,
+    listed,
+)
+from shardwise.errors import InvalidArgument, warn
+from shardwise.host import Host
+from shardwise.sharding.sizes import format_bytes
+
+if TYPE_CHECKING:
+    from shardwise.config import Options
+
+_LIMITS = StepLimits(2048, 256, 524_288)  # the cache holds a full batch of 2,048 each, and takes its memory at once
+
+
+class CudaPlatform(Platform):
+    name = "cuda"
+    worker = "shardwise.backends.cuda.worker.CudaWorker"
+    device_kinds = ("cuda", "xpu")  # it finds other makers' GPUs too, on which the reference backend runs
+    process_bytes = 1_000_000_000  # the CUDA context, NCCL, cuBLAS, graphs and widened weights
+    aligns_from_width = 512  # a GPU reads rows several times as fast when they are aligned
+    runs_experts_at_once = samples_on_device = has_communicator = True
+    overheads = Overheads(0.8, 0.6, 30e-6, 200e-6, 2e-6)
+
+    def find_default_devices(self, options: "Options", host: Host) -> FoundDevices | None:
+        if not (found := discovery.survey()).gpus:
+            if found.is_fault:
+                warn(f"No GPU is used, since {found.obstacle}.")
+            return None
+        if (least := _least_ranks(options)) > len(found.gpus):
+            warn(f"{least} ranks share {', '.join(map(str, found.gpus))}, which is slower than one rank on each.")
+        return _found(_fewest_first(found.gpus, options), found.gpus, host)
+
+    def find_devices(self, options: "Options", host: Host) -> FoundDevices:
+        devices, least = options.devices, _least_ranks(options)
+        if devices in self.device_kinds:
+            present, obstacle = _gpus_of(devices)
+            if len(present) < least:
+                advice = obstacle or f'To put several ranks on one, list it for each: ["{devices}:0", "{devices}:0"].'
+                raise InvalidArgument(
+                    f"devices={devices!r} needs {least} of them, and there are {len(present)}. {advice}"
+                )
+            return _found(_fewest_first(present, options), present, host)
+        named = [self._with_index(device) for device in (devices if isinstance(devices, list) else [devices] * least)]
+        present = []
+        for kind in kinds_of(named) & set(self.device_kinds):
+            wanted = [device for device in named if device.startswith(kind)]
+            of_kind, obstacle = _gpus_of(kind, wanted)
+            for device in (each for each in wanted if each not in {gpu.device for gpu in of_kind}):
+                others = obstacle or f"Those that PyTorch can use are {', '.join(gpu.device for gpu in of_kind)}."
+                raise InvalidArgument(f"There is no device {device!r}. {others}")
+            present += of_kind
+        return _found([named], present, host)
+
+    def runs_on(self, devices: Sequence[str]) -> bool:
+        return kinds_of(devices) == {"cuda"}
+
+    def check_devices(self, devices: Sequence[str]) -> None:
+        is_interpreted = set(devices) == {"cpu"} and os.environ.get("TRITON_INTERPRET") == "1"
+        if not is_interpreted and not self.runs_on(devices):
+            raise InvalidArgument(
+                f'backend="cuda" needs an NVIDIA GPU for every rank, and cannot run on {listed(devices)}. '
+                "Leave the option out, or see `shardwise doctor`."
+            )
+
+    def obstacle(self, gpus: Sequence[Gpu] = ()) -> str | None:
+        for gpu in gpus:
+            if gpu.capability is None or gpu.is_older_than(7, 5):
+                return f"{gpu} is no NVIDIA GPU of sm_75 or later, which the kernels need."
+        return discovery.triton_obstacle() if gpus else None
+
+    def warn_of_limits(self, gpus: Sequence[Gpu]) -> None:
+        if old := _before_ampere(gpus):
+            warn(f"The kernels use no tensor cores on {old}, so long prompts and large batches are slow.")
+
+    def runnable_dtype(self, dtype: str, gpus: Sequence[Gpu]) -> str:
+        if dtype == "bfloat16" and (old := _before_ampere(gpus)):
+            warn(f'{old} has no bfloat16, so the model runs in float16. Should it overflow, give dtype="float32".')
+            return "float16"
+        return dtype
+
+    def step_limits(self, devices: Sequence[str]) -> StepLimits:
+        return _LIMITS if self.runs_on(devices) else DEFAULT_LIMITS  # in Triton's interpreter
+
+    def all_reduce_methods(self, devices: Sequence[str]) -> tuple[str, ...]:
+        return ("nccl", "symmetric", "host") if self.runs_on(devices) else ("host",)
+
+    def rounds_alike(self, instruction_sets: set[str], gpus: Sequence[Gpu]) -> bool:
+        return len({gpu.name for gpu in gpus}) <= 1
+
+    def examine(self, time_all_reduce: Callable[[list[str]], Finding]) -> Iterator[Finding]:
+        if not (found := discovery.survey()).gpus:
+            advice = (
+                "Install a driver and a build of PyTorch that suit each other and the GPU." if found.is_fault else ""
+            )
+            yield Finding("GPUs", f"none that can be used: {found.obstacle}", advice)
+            return
+        for gpu in found.gpus:
+            yield Finding("GPU", f"{gpu}, {format_bytes(gpu.free)} of {format_bytes(gpu.total)} free", _limits_of(gpu))
+        obstacle = discovery.triton_obstacle()
+        yield Finding("Triton", "cannot run, so decoding is slow" if obstacle else version("triton"), obstacle or "")
+        if len(found.gpus) > 1:
+            yield _peer_access(found.gpus)
+            yield time_all_reduce([gpu.device for gpu in found.gpus if gpu.free])
+
+    def _with_index(self, device: str) -> str:
+        kind, _, index = device.partition(":")
+        return f"{kind}:{int(index or 0)}" if kind in self.device_kinds else device
+
+
+def _least_ranks(options: "Options") -> int:
+    return (1 if options.tp == "auto" else int(options.tp)) * options.pp * options.dp
+
+
+def _found(choices: list[list[str]], present: list[Gpu], host: Host) -> FoundDevices:
+    used = [gpu for gpu in present if gpu.device in choices[-1]]
+    free = {gpu.device: (gpu.free, f"the GPU {gpu.device}") for gpu in used}
+    return FoundDevices(choices, dict.fromkeys(["cpu", *choices[-1]], host.free_memory()) | free, used)
+
+
+def _gpus_of(kind: str, measured: list[str] | None = None) -> tuple[list[Gpu], str]:
+    """If there are none, with a sentence that says why."""
+    found = discovery.survey(measured) if kind == "cuda" else discovery.Survey([], "PyTorch sees none")
+    is_nvidia = kind == "cuda" and discovery.torch_cuda_version() is not None
+    present = found.gpus if is_nvidia else discovery.seen_by_torch(kind)
+    return present, "" if present else f"No GPU can be used, since {found.obstacle}."
+
+
+def _fewest_first(present: list[Gpu], options: "Options") -> list[list[str]]:
+    """The emptiest GPUs first. An older one would limit every rank, so it joins only if the ranks need it."""
+    most, least = max(1, *(gpu.free for gpu in present)), _least_ranks(options)
+
+    def age(gpu: Gpu) -> int:
+        return gpu.is_older_than(8, 0) + gpu.is_older_than(7, 5)
+
+    first, *others = ordered = sorted(present, key=lambda gpu: (not gpu.free, age(gpu), -round(10 * gpu.free / most)))
+    alike = [first.device, *(gpu.device for gpu in others if gpu.free and age(gpu) == age(first))]
+    if options.tp != "auto" or len(alike) < least:
+        return [[ordered[rank % len(ordered)].device for rank in range(least)]]
+    return [alike[:count] for count in range(least, len(alike) + 1, least)]
+
+
+def _before_ampere(gpus: Sequence[Gpu]) -> Gpu | None:
+    return next((gpu for gpu in gpus if gpu.is_older_than(8, 0)), None)
+
+
+def _limits_of(gpu: Gpu) -> str:
+    if gpu.is_older_than(7, 5):
+        return "It is too old for the kernels, so the slow reference backend runs, in float16 or float32."
+    return "Models run in float16 or float32 on it, and without tensor cores." if gpu.is_older_than(8, 0) else ""
+
+
+def _peer_access(present: list[Gpu]) -> Finding:
+    pairs = list(combinations(present, 2))
+    apart = [f"{a.device} and {b.device}" for a, b in pairs if b.device not in a.peers or a.device not in b.peers]
+    if not apart:
+        return Finding("Peer access", "between all GPUs")
+    which = "any GPUs" if len(apart) == len(pairs) else ", ".join(apart)
+    return Finding("Peer access", f"none between {which}", "NCCL copies through host memory there, which is slower.")
