@@ -159,20 +159,20 @@ def test_stages_of_grids_give_it_too(inputs, reference, tmp_path):
 KILL_IN_SECOND_SAVE = """
 import os, signal
 from shardwise.cli.app import main
-from shardwise.cli.finetune import running
+from shardwise.cli.finetune import runner
 
 def train(job, caller=os.getpid()):
-    from shardwise.checkpoint import replacing
+    from shardwise.checkpoint import atomic_folder
     from shardwise.cli.finetune.runner import _train_on_launched_rank
 
-    def flush(path, real=replacing._flush):
+    def flush(path, real=atomic_folder._flush):
         if job.request.output.checkpoint.exists() and path.is_file():
             os.truncate(path, 1)
             os.kill(caller, signal.SIGKILL)
             os.kill(os.getpid(), signal.SIGKILL)
         real(path)
 
-    replacing._flush = flush
+    atomic_folder._flush = flush
     _train_on_launched_rank(job)
 
 runner._train_on_launched_rank = train

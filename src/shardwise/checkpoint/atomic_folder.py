@@ -7,6 +7,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO, Any
 
 from shardwise.checkpoint.manifest import MANIFEST, digest_of, files_in, listed_files
 from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
@@ -56,8 +57,8 @@ def _stamps(folder: Path) -> dict[str, Stamp]:
 def replacing(folder: object) -> Iterator[Path]:
     """Yields an empty folder, which takes the place of `folder` if the block ends well."""
     target = check_destination(folder)
-    with _reported(target), _workshop(target) as workshop:
-        before, new = _stamps(target), workshop / "new"
+    with _reported(target), _staging_folder(target) as staging:
+        before, new = _stamps(target), staging / "new"
         new.mkdir()
         if target.exists():
             shutil.copymode(target, new)
@@ -73,14 +74,23 @@ def replacing(folder: object) -> Iterator[Path]:
         if not target.exists():
             new.rename(target)
         elif not _exchange(new, target):
-            target.rename(workshop / "former")
+            target.rename(staging / "former")
             new.rename(target)
         _flush(target.parent)
 
 
+def try_lock(file: IO[Any] | int) -> bool:
+    """False if another process has it. On a file system without locks, nobody does."""
+    try:
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return not isinstance(error, BlockingIOError)
+    return True
+
+
 def clear_up_after_kill(target: Path) -> None:
     """Removes a save that did not end, and puts the former one back if that had been moved aside."""
-    with _reported(target), _workshop(target):
+    with _reported(target), _staging_folder(target):
         pass
 
 
@@ -93,36 +103,30 @@ def _reported(target: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _workshop(target: Path) -> Iterator[Path]:
+def _staging_folder(target: Path) -> Iterator[Path]:
     """A locked folder beside the target. Its name is fixed, so that the next save clears up after a killed one."""
-    workshop = target.with_name(f".{target.name}.saving")
-    workshop.mkdir(parents=True, exist_ok=True)
-    lock_path = workshop / "lock"
+    staging = target.with_name(f".{target.name}.saving")
+    staging.mkdir(parents=True, exist_ok=True)
+    lock_path = staging / "lock"
     with lock_path.open("w") as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            is_taken = not os.path.samestat(os.fstat(lock.fileno()), lock_path.stat())
-        except (BlockingIOError, FileNotFoundError):
-            is_taken = True
-        except OSError:  # a file system without locks
-            is_taken = False
-        if is_taken:
+        # The save before may have removed the file between our opening and our locking it.
+        if not try_lock(lock) or stamp_of(lock.fileno())[:1] != stamp_of(lock_path)[:1]:
             raise ShardwiseError(f"Another save to {target} is under way. Wait for it, or give another folder.")
-        _clear(workshop, target)
+        _clear(staging, target)
         try:
-            yield workshop
+            yield staging
         finally:
-            _clear(workshop, target)
+            _clear(staging, target)
             lock_path.unlink()
             with contextlib.suppress(OSError):  # the next save has moved in
-                workshop.rmdir()
+                staging.rmdir()
 
 
-def _clear(workshop: Path, target: Path) -> None:
-    if (workshop / "former").exists() and not any(target.glob("*")):  # a save ended between its two renames
-        (workshop / "former").rename(target)
+def _clear(staging: Path, target: Path) -> None:
+    if (staging / "former").exists() and not any(target.glob("*")):  # a save ended between its two renames
+        (staging / "former").rename(target)
     for name in ("new", "former"):
-        shutil.rmtree(workshop / name, ignore_errors=True)
+        shutil.rmtree(staging / name, ignore_errors=True)
 
 
 def _exchange(first: Path, second: Path) -> bool:

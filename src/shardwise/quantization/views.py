@@ -5,16 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardwise.errors import ShardwiseError
 from shardwise.sharding.ranges import Ranges, runs_of
 from shardwise.tensors.dtypes import Array
-from shardwise.tensors.sources import StoredTensor, TensorSource, indices_of
-
-
-def read_rows(source: TensorSource, rows: Array, others: Sequence[Ranges]) -> Array:
-    """`rows` may repeat, and be in any order."""
-    distinct, places = np.unique(rows, return_inverse=True)
-    return source.read([runs_of(distinct.tolist()), *others])[places]
+from shardwise.tensors.sources import TensorSource, indices_of, read_rows
+from shardwise.tensors.views import SameShape
 
 
 @dataclass(frozen=True)
@@ -48,34 +42,13 @@ class Unpacked:
 
 
 @dataclass(frozen=True)
-class Unsigned:
+class Unsigned(SameShape):
     """int8 values as codes."""
 
-    source: TensorSource
-    middle: int = 128  # the code for 0
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.source.shape
+    zero_point: int = 128
 
     def read(self, selection: Sequence[Ranges]) -> Array:
-        return np.ascontiguousarray(self.source.read(selection)).view(np.uint8) + np.uint8(self.middle)
-
-
-@dataclass(frozen=True)
-class Fp8Codes:
-    source: StoredTensor  # as uint8
-    name: str
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.source.shape
-
-    def read(self, selection: Sequence[Ranges]) -> Array:
-        codes = np.ascontiguousarray(self.source.read(selection))
-        if ((codes & 127) == 127).any():  # the kernels would take it for a number
-            raise ShardwiseError(f"{self.name} in {self.source.path} holds NaN. Download or quantize it again.")
-        return codes
+        return np.ascontiguousarray(self.source.read(selection)).view(np.uint8) + np.uint8(self.zero_point)
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ def _outside_strings(raw: bytearray) -> Iterator[tuple[bytes, int]]:
 
 
 def large_json(body: dict[str, Any]) -> Response:
-    """As `errors.as_json`. Call it in a thread."""
+    """In ASCII, as errors are. Call it in a thread."""
     return Response("".join(encoded(body)), media_type="application/json")
 
 

@@ -48,12 +48,8 @@ class Refusal(Exception):
     @property
     def response(self) -> Response:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
-        return as_json(self.body, self.status, headers.get(self.status))
-
-
-def as_json(body: object, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
-    """In ASCII, since a request's text may hold half of a surrogate pair."""
-    return Response(json.dumps(body), status, headers, "application/json")
+        # In ASCII, since a request's text may hold half of a surrogate pair.
+        return Response(json.dumps(self.body), self.status, headers.get(self.status), "application/json")
 
 
 def _invalid(fault: Mapping[str, Any]) -> Refusal:

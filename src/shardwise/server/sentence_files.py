@@ -70,7 +70,7 @@ def _read_modules(source: ModelSource, path: Path) -> Pipeline:
         _check_settings(source, "Pooling", pooling_settings, POOLING_SETTINGS, {})
         prompt_name = general.get("default_prompt_name")
         return Pipeline(
-            _inside(source, home),
+            replace(source, name=f"{source.name}/{home}") if home.parts else source,  # the oldest use a subfolder
             Pooling.from_settings(pooling_settings),
             nn.Sequential(*(_build(source, *each) for each in zip(kinds[2:], others, strict=True))).eval(),
             settings.get("max_seq_length"),
@@ -121,8 +121,3 @@ def _build(source: ModelSource, kind: str, folder: PurePosixPath) -> nn.Module:
 
 def _read(source: ModelSource, filename: str | PurePosixPath) -> dict[str, Any]:
     return source.read_json(str(filename)) or {}
-
-
-def _inside(source: ModelSource, folder: PurePosixPath) -> ModelSource:
-    """The oldest checkpoints keep the transformer in a subfolder."""
-    return replace(source, name=f"{source.name}/{folder}") if folder.parts else source

@@ -12,7 +12,7 @@ from typing import Protocol, Self
 import numpy as np
 
 from shardwise.errors import ShardwiseError
-from shardwise.sharding.ranges import Ranges, total_length
+from shardwise.sharding.ranges import Ranges, runs_of, total_length
 from shardwise.tensors.dtypes import READABLE, STORAGE, Array, convert
 from shardwise.tensors.file_stamps import Stamp, changed, stamp_of
 
@@ -53,6 +53,12 @@ def row_runs(rows: Ranges, width: int) -> Iterator[range]:
     """Runs that are small enough to add nothing to peak memory."""
     step = max(16, _PIECE_ITEMS // max(1, width) // 16 * 16)
     return (run[start : start + step] for run in rows for start in range(0, len(run), step))
+
+
+def read_rows(source: TensorSource, rows: Array, others: Sequence[Ranges]) -> Array:
+    """`rows` may repeat, and be in any order."""
+    distinct, places = np.unique(rows, return_inverse=True)
+    return source.read([runs_of(distinct.tolist()), *others])[places]
 
 
 def read_in_pieces(source: TensorSource, selection: Sequence[Ranges]) -> Iterator[Array]:

@@ -19,16 +19,22 @@ def _with(values: Sequence[T], axis: int, value: T) -> tuple[T, ...]:
 
 
 @dataclass(frozen=True)
-class ListedView:
-    """A view as an entry of a catalog."""
+class SameShape:
+    """The base of views that change only the values."""
 
     source: TensorSource
-    path: Path
-    dtype: str
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.source.shape
+
+
+@dataclass(frozen=True)
+class ListedView(SameShape):
+    """A view as an entry of a catalog."""
+
+    path: Path
+    dtype: str
 
     def read(self, selection: Sequence[Ranges]) -> Array:
         return self.source.read(selection)

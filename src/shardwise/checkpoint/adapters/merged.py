@@ -9,7 +9,7 @@ from shardwise.checkpoint.adapters.files import Update
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.tensors.dtypes import Array, convert
 from shardwise.tensors.sources import StoredTensor, TensorSource, indices_of, read_in_pieces, row_runs
-from shardwise.tensors.views import Squeezed, Transposed, Window
+from shardwise.tensors.views import SameShape, Squeezed, Transposed, Window
 
 
 def with_lora(
@@ -32,17 +32,12 @@ class Zeros:
 
 
 @dataclass(frozen=True)
-class MergedMatrix:
-    """`base + scale * left @ right`."""
+class MergedMatrix(SameShape):
+    """`source + scale * left @ right`."""
 
-    base: TensorSource
     left: TensorSource  # [rows, rank]
     right: TensorSource  # [rank, columns]
     scale: float
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
 
     def read(self, selection: Sequence[Ranges]) -> Array:
         (rows, columns), rank = selection, (range(self.right.shape[0]),)
@@ -52,86 +47,66 @@ class MergedMatrix:
         filled = 0
         for run in row_runs(rows, merged.shape[1]):
             update = convert(self.left.read([(run,), rank]), "float64") @ right
-            update += convert(self.base.read([(run,), columns]), "float32")
+            update += convert(self.source.read([(run,), columns]), "float32")
             merged[filled : filled + len(run)] = update
             filled += len(run)
         return merged
 
 
 @dataclass(frozen=True)
-class MergedBias:
-    """`base + scale * update`."""
+class MergedBias(SameShape):
+    """`source + scale * update`."""
 
-    base: TensorSource
     update: TensorSource
     scale: float
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
-
     def read(self, selection: Sequence[Ranges]) -> Array:
-        base, update = (convert(each.read(selection), "float32") for each in (self.base, self.update))
+        base, update = (convert(each.read(selection), "float32") for each in (self.source, self.update))
         return base + self.scale * update
 
 
 @dataclass(frozen=True)
-class MergedStack:
-    """`base[e] + scale * left[e] @ right[e]` for each expert."""
+class MergedStack(SameShape):
+    """`source[e] + scale * left[e] @ right[e]` for each expert."""
 
-    base: TensorSource
     left: StoredTensor  # [experts, rows, rank]
     right: StoredTensor  # [experts, rank, columns]
     scale: float
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
 
     def read(self, selection: Sequence[Ranges]) -> Array:
         experts, rows, columns = selection
         merged = np.empty(list(map(total_length, selection)), np.float32)
         for place, expert in enumerate(indices_of(experts).tolist()):
             left, right = (each.part(expert, range(each.shape[1])) for each in (self.left, self.right))
-            base = Squeezed(Window(self.base, 0, range(expert, expert + 1)), 0)
+            base = Squeezed(Window(self.source, 0, range(expert, expert + 1)), 0)
             merged[place] = MergedMatrix(base, left, right, self.scale).read([rows, columns])
         return merged
 
 
 @dataclass(frozen=True)
-class Renormalized:
+class Renormalized(SameShape):
     """Each row of a matrix, scaled to the length that DoRA learned for it."""
 
-    matrix: TensorSource
     lengths: TensorSource
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.matrix.shape
 
     def read(self, selection: Sequence[Ranges]) -> Array:
         (rows, columns), pieces = selection, [np.empty((0, total_length(selection[1])), np.float32)]
         for run in row_runs(rows, self.shape[1]):
-            values = self.matrix.read([(run,), (range(self.shape[1]),)])  # whole rows, whatever the slice
+            values = self.source.read([(run,), (range(self.shape[1]),)])  # whole rows, whatever the slice
             factors = convert(self.lengths.read([(run,)]), "float32") / np.linalg.norm(values, axis=1)
             pieces.append(values[:, indices_of(columns)] * factors[:, None])
         return np.concatenate(pieces)
 
 
 @dataclass(frozen=True)
-class WithRows:
+class WithRows(SameShape):
     """A table in which some rows are replaced."""
 
-    base: TensorSource
     indices: tuple[int, ...]
     rows: TensorSource
 
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.base.shape
-
     def read(self, selection: Sequence[Ranges]) -> Array:
-        values = np.array(convert(self.base.read(selection), "float32"))
+        values = np.array(convert(self.source.read(selection), "float32"))
         _, places, replaced = np.intersect1d(indices_of(selection[0]), self.indices, return_indices=True)
         if len(places):
             rows = self.rows.read([(range(len(self.indices)),), selection[1]])

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -194,10 +195,6 @@ def _experts(keys: _Keys) -> Json:
     return {"num_local_experts": keys.take("expert_count"), "num_experts_per_tok": keys.take("expert_used_count")}
 
 
-def _qwen2(keys: _Keys, common: Json) -> Json:
-    return _llama_like(keys, common, "qwen2")
-
-
 def _qwen3(keys: _Keys, common: Json) -> Json:
     return _llama_like(keys, common, "qwen3") | {"attention_bias": keys.has_tensor("blk.0.attn_q.bias")}
 
@@ -281,13 +278,9 @@ def _gpt_neox(keys: _Keys, common: Json) -> Json:
     }
 
 
-def _bloom(keys: _Keys, common: Json) -> Json:
-    return _layer_normed(keys, common, "bloom")
-
-
 _FAMILIES: dict[str, tuple[str, Callable[[_Keys, Json], Json]]] = {
     "llama": ("LlamaForCausalLM", _llama),
-    "qwen2": ("Qwen2ForCausalLM", _qwen2),
+    "qwen2": ("Qwen2ForCausalLM", partial(_llama_like, model_type="qwen2")),
     "qwen3": ("Qwen3ForCausalLM", _qwen3),
     "qwen3moe": ("Qwen3MoeForCausalLM", _qwen3_moe),
     "gemma2": ("Gemma2ForCausalLM", _gemma2),
@@ -295,5 +288,5 @@ _FAMILIES: dict[str, tuple[str, Callable[[_Keys, Json], Json]]] = {
     "phi3": ("Phi3ForCausalLM", _phi3),
     "gpt2": ("GPT2LMHeadModel", _gpt2),
     "gptneox": ("GPTNeoXForCausalLM", _gpt_neox),
-    "bloom": ("BloomForCausalLM", _bloom),
+    "bloom": ("BloomForCausalLM", partial(_layer_normed, model_type="bloom")),
 }

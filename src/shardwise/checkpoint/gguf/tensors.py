@@ -8,17 +8,13 @@ from pathlib import Path
 import numpy as np
 
 from shardwise.errors import ShardwiseError
-from shardwise.quantization.codes import BLOCK, Blocks, QuantFormat
-from shardwise.quantization.tensors import Arrangement, GroupedTensor, RoundedTensor
-from shardwise.quantization.views import Unsigned, read_rows
-from shardwise.sharding.ranges import Ranges, runs_of
+from shardwise.quantization.methods.gguf import quantized_matrix
+from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import Array, convert
-from shardwise.tensors.sources import ListedTensor, StoredTensor, TensorSource, dense_strides, indices_of, whole
-from shardwise.tensors.views import ListedView
+from shardwise.tensors.sources import ListedTensor, StoredTensor, TensorSource, dense_strides, indices_of, read_rows
+from shardwise.tensors.views import ListedView, SameShape
 
 PLAIN_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-KEPT_TYPES = {"Q8_0": "int8", "Q4_0": "int4"}
-_SCALE_BYTES = 2  # a float16 at the start of each block of those two
 
 
 @dataclass(frozen=True)
@@ -38,15 +34,10 @@ class Entry:
 
 
 @dataclass(frozen=True)
-class Reordered:
+class Reordered(SameShape):
     """Rows that are stored as [..., second, first, unit], in the order [..., first, second, unit]."""
 
-    source: TensorSource
     sizes: tuple[int, int, int]  # first, second, unit
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.source.shape
 
     def read(self, selection: Sequence[Ranges]) -> Array:
         first, second, unit = self.sizes
@@ -55,75 +46,9 @@ class Reordered:
 
 
 @dataclass(frozen=True)
-class LessOne:
-    source: TensorSource
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.source.shape
-
+class LessOne(SameShape):
     def read(self, selection: Sequence[Ranges]) -> Array:
         return convert(self.source.read(selection), "float32") - 1
-
-
-@dataclass(frozen=True)
-class _Codes:
-    blocks: TensorSource  # uint8 [rows, blocks, bytes]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return *self.blocks.shape[:2], self.blocks.shape[2] - _SCALE_BYTES
-
-    def read(self, selection: Sequence[Ranges]) -> Array:
-        blocks = self.blocks.read([*selection[:2], *whole(self.blocks.shape[2:])])
-        return np.ascontiguousarray(blocks[..., _SCALE_BYTES:])
-
-
-@dataclass(frozen=True)
-class _Scales:
-    blocks: TensorSource
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.blocks.shape[:2]
-
-    def read(self, selection: Sequence[Ranges]) -> Array:
-        blocks = self.blocks.read([*selection, *whole(self.blocks.shape[2:])])
-        return np.ascontiguousarray(blocks[..., :_SCALE_BYTES]).view(np.float16)[..., 0]
-
-
-class _Kept(GroupedTensor):
-    def read_blocks(self, rows: Ranges, arrangement: Arrangement) -> Blocks:
-        """The scales lie among the codes, so to read all of a row's would be to read the whole row."""
-        selection = [rows, arrangement.spans or ()]
-        return Blocks(self.codes.read([*selection, *whole(self.codes.shape[2:])]), self.scales.read(selection), None)
-
-
-@dataclass(frozen=True)
-class _Dequantized:
-    blocks: TensorSource
-    type: str
-    shape: tuple[int, ...]
-
-    def read(self, selection: Sequence[Ranges]) -> Array:
-        from gguf.constants import GGMLQuantizationType
-        from gguf.quants import dequantize
-
-        width, columns = self.shape[1] // self.blocks.shape[1], indices_of(selection[1])
-        needed, block_of = np.unique(columns // width, return_inverse=True)
-        blocks = self.blocks.read([selection[0], runs_of(needed.tolist()), *whole(self.blocks.shape[2:])])
-        if not blocks.size:
-            return np.zeros((len(blocks), len(columns)), np.float32)
-        values: Array = dequantize(blocks.reshape(len(blocks), -1), GGMLQuantizationType[self.type])
-        return values[:, block_of * width + columns % width]
-
-
-class _Rounded(RoundedTensor):
-    dtype = "int8"
-
-    def __init__(self, source: TensorSource, path: Path) -> None:
-        super().__init__(source, self.dtype)
-        self.path = path
 
 
 def listed(name: str, entry: Entry, reorder: tuple[int, int, int] | None = None) -> ListedTensor:
@@ -136,10 +61,7 @@ def listed(name: str, entry: Entry, reorder: tuple[int, int, int] | None = None)
         return ListedView(in_order(entry.stored_as(dtype, entry.shape)), entry.path, dtype)
     width, size = _block_of(name, entry)
     blocks = in_order(entry.stored_as("uint8", (entry.shape[0], entry.shape[1] // width, size)))
-    if kind := KEPT_TYPES.get(entry.type):
-        codes = Unsigned(_Codes(blocks)) if kind == "int8" else _Codes(blocks)
-        return _Kept(entry.shape, QuantFormat(kind, "float16"), codes, _Scales(blocks), None, BLOCK, entry.path)
-    return _Rounded(_Dequantized(blocks, entry.type, entry.shape), entry.path)
+    return quantized_matrix(blocks, entry.type, entry.shape, entry.path)
 
 
 def _block_of(name: str, entry: Entry) -> tuple[int, int]:

@@ -4,8 +4,9 @@ import re
 from collections.abc import Iterator
 
 from shardwise.checkpoint.gguf.file import GgufFile
-from shardwise.checkpoint.gguf.tensors import KEPT_TYPES, PLAIN_TYPES, Entry, LessOne, listed
+from shardwise.checkpoint.gguf.tensors import PLAIN_TYPES, Entry, LessOne, listed
 from shardwise.errors import warn
+from shardwise.quantization.methods.gguf import KEPT_TYPES
 from shardwise.quantization.stored_module import Catalog, Settings
 from shardwise.tensors.sources import ListedTensor
 from shardwise.tensors.views import ListedView, Transposed

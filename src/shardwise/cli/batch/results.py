@@ -1,6 +1,5 @@
 """The output file. It is the only record of what is done, so there is no second file to disagree with it."""
 
-import fcntl
 import json
 import os
 from collections.abc import Iterator
@@ -9,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from shardwise.checkpoint.atomic_folder import try_lock
 from shardwise.errors import InvalidArgument, file_errors
 
 Record = dict[str, Any]
@@ -60,10 +60,8 @@ def open_results(path: Path) -> Iterator[Results]:
             raise InvalidArgument(f"{failure}, since there is no folder {path.parent}.")
         file = path.open("a+b")
     try:
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InvalidArgument(f"Another run is writing to {path}. Wait for it, or give another --output.") from None
+        if not try_lock(file):
+            raise InvalidArgument(f"Another run is writing to {path}. Wait for it, or give another --output.")
         yield Results(path, file)
         with file_errors(failure):
             os.fsync(file)

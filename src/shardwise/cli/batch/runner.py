@@ -4,7 +4,7 @@ import asyncio
 import itertools
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from pathlib import Path
 
@@ -43,16 +43,11 @@ def run_batch(model: str, source: Path, target: Path, options: Keywords, samplin
         if states is None or states["open"]:
             with LLM(model, **options) as llm:
                 ledger.use_model(digest := _model_digest(model, options, before), target)
-                progress = Progress(total)
-                try:
-                    asyncio.run(_answer_all(llm, _still_open(entries, progress), sampling, digest, results, progress))
-                finally:
-                    progress.show(last=True)
+                with closing(Progress(total)) as progress:
+                    asyncio.run(_answer_all(llm, entries, sampling, digest, results, progress))
         else:
-            progress = Progress(total)
-            for state in states.elements():
-                progress.add_former(state == "failed")
-            progress.show(last=True)
+            progress = Progress(total, done=states.total(), failed=states["failed"])
+            progress.close()
     if progress.failed:
         raise ShardwiseError(f'{progress.failed:,} of {progress.done:,} lines failed. See "error" in {target}.')
 
@@ -78,19 +73,14 @@ def _with_a_request(source: Path) -> Iterator[Line]:
     return itertools.chain([first], lines)
 
 
-def _still_open(entries: Iterable[Entry], progress: Progress) -> Iterator[Entry]:
-    for entry in entries:
-        if entry.state == "open":
-            yield entry
-        else:
-            progress.add_former(entry.state == "failed")
-
-
 async def _answer_all(
     llm: LLM, entries: Iterator[Entry], sampling: Keywords, model: str, results: Results, progress: Progress
 ) -> None:
     async def take_turns() -> None:
         for entry in entries:
+            if entry.state != "open":
+                progress.add_former(entry.state == "failed")
+                continue
             answer = await _answer(llm, entry.line, sampling)
             results.append({"id": entry.line.id, **answer, "digest": entry.digest, "model_digest": model})
             progress.add("error" in answer, sum(len(each["token_ids"]) for each in answer.get("outputs", ())))

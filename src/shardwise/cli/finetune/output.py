@@ -1,7 +1,6 @@
 """The output folder, and what it says of the run that it holds."""
 
 import contextlib
-import fcntl
 import json
 import os
 import shutil
@@ -10,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from shardwise.checkpoint.atomic_folder import clear_up_after_kill
+from shardwise.checkpoint.atomic_folder import clear_up_after_kill, try_lock
 from shardwise.checkpoint.manifest import MANIFEST, write_manifest
 from shardwise.checkpoint.source import ADAPTER_CONFIG
 from shardwise.errors import InvalidArgument, explained, file_errors
@@ -62,7 +61,10 @@ class Output:
         is_new = not self.path.exists()
         with file_errors(failure := f"The output folder {self.path} cannot be written"):
             self.path.mkdir(parents=True, exist_ok=True)
-        with self._locked():
+        with contextlib.ExitStack() as held:
+            held.callback(os.close, folder := os.open(self.path, os.O_RDONLY))
+            if not try_lock(folder):
+                raise InvalidArgument(f"Another run is writing to {self.path}. Give another --output.")
             record = self._former_record(resume)
             with file_errors(failure):
                 self._scratch.mkdir(exist_ok=True)
@@ -100,20 +102,6 @@ class Output:
             path.rename(self.path / path.name)
         for folder in [self.checkpoint, self._scratch]:
             shutil.rmtree(folder, ignore_errors=True)
-
-    @contextlib.contextmanager
-    def _locked(self) -> Iterator[None]:
-        folder = os.open(self.path, os.O_RDONLY)
-        try:
-            try:
-                fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise InvalidArgument(f"Another run is writing to {self.path}. Give another --output.") from None
-            except OSError:  # a file system that cannot lock a folder
-                pass
-            yield
-        finally:
-            os.close(folder)
 
     def _former_record(self, resume: bool) -> dict[str, Any] | None:
         path = self.path / _RECORD

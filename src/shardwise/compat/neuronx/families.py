@@ -1,5 +1,6 @@
 """A class for each model type. As in transformers-neuronx, their `sample` methods differ."""
 
+import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -12,17 +13,9 @@ from shardwise.compat.neuronx.slots import read_integers
 from shardwise.compat.neuronx.token_choice import Choice
 from shardwise.errors import InvalidArgument, check_keywords
 
-_LLAMA_KEYWORDS = (
-    "cache_ids",
-    "start_ids",
-    "top_k",
-    "top_p",
-    "eos_token_override",
-    "temperature",
-    "streamer",
-    "stopping_criteria_list",
-    "no_repeat_ngram_size",
-)
+
+def _keywords_of(sample: Callable[..., Any]) -> list[str]:
+    return [name for name, each in inspect.signature(sample).parameters.items() if each.default is not each.empty]
 
 
 @contextmanager
@@ -55,7 +48,7 @@ class LlamaForSampling(ModelForSampling):
     ) -> torch.Tensor:
         """The prompts and their new tokens. A row that has ended is filled with the end-of-sequence id."""
         with _ending(streamer):
-            check_keywords(unknown, _LLAMA_KEYWORDS)
+            check_keywords(unknown, _keywords_of(LlamaForSampling.sample))
             choice = Choice(top_k, top_p, temperature, no_repeat_ngram_size=no_repeat_ngram_size)
             eos = self.config.eos_token_id if eos_token_override is None else eos_token_override
             inputs = input_ids, cache_ids, start_ids
@@ -76,7 +69,7 @@ class _NeverEnding(ModelForSampling):
     ) -> Any:
         """[rows, sequence_length], since the end-of-sequence id is banned. `output_scores` adds each step's logits."""
         with _ending(streamer):
-            check_keywords(unknown, ("cache_ids", "start_ids", "top_k", "streamer", "output_scores"))
+            check_keywords(unknown, _keywords_of(_NeverEnding.sample))
             inputs = input_ids, cache_ids, start_ids
             if self._repeats_prompts and not self.neuron_config.on_device_generation:
                 inputs = self._repeated(*inputs)

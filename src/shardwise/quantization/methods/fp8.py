@@ -1,17 +1,33 @@
 """FP8 (e4m3) weights, with a scale for each block, each output or the whole matrix."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
+
+from shardwise.errors import ShardwiseError
 from shardwise.quantization.codes import QuantFormat
 from shardwise.quantization.methods.tiles import Tiles, check_block
 from shardwise.quantization.stored_module import Parts, Reader, Settings, assemble, check_setting
 from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
-from shardwise.quantization.views import Fp8Codes
+from shardwise.sharding.ranges import Ranges
+from shardwise.tensors.dtypes import Array
 from shardwise.tensors.sources import StoredTensor
 from shardwise.tensors.views import ListedView
 
 _E4M3_NAMES = ("F8_E4M3", "float8_e4m3fn")  # in safetensors, and in torch
+
+
+@dataclass(frozen=True)
+class _Codes(ListedView):
+    name: str
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        codes = np.ascontiguousarray(self.source.read(selection))
+        if ((codes & 127) == 127).any():  # the kernels would take it for a number
+            raise ShardwiseError(f"{self.name} in {self.path} holds NaN. Download or quantize it again.")
+        return codes
 
 
 def fp8_reader(settings: Settings) -> Reader:
@@ -26,7 +42,7 @@ def fp8_reader(settings: Settings) -> Reader:
 def take_fp8(parts: Parts, part: str = "weight", *shapes: tuple[int, ...]) -> ListedView:
     stored = parts.take(part, _E4M3_NAMES, *shapes)
     assert isinstance(stored, StoredTensor)
-    return ListedView(Fp8Codes(replace(stored, dtype="uint8"), f"{parts.module}.{part}"), stored.path, "uint8")
+    return _Codes(replace(stored, dtype="uint8"), stored.path, "uint8", f"{parts.module}.{part}")
 
 
 def _matrix(settings: Settings, parts: Parts) -> GroupedTensor:
