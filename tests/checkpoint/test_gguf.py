@@ -10,7 +10,7 @@ import pytest
 
 import shardwise as sw
 from shardwise.checkpoint.catalog import read_catalog
-from shardwise.checkpoint.gguf.tensors import Entry, listed
+from shardwise.checkpoint.gguf.tensors import TensorInfo, listed
 from shardwise.checkpoint.source import ModelSource
 from shardwise.tensors.sources import whole
 from support import tokenizers
@@ -102,7 +102,7 @@ def test_other_types_become_int8_with_a_notice(tmp_path, caplog):
 def test_slices_that_cut_long_blocks(tmp_path):
     blocks = np.random.default_rng(0).integers(60, size=(8, 3 * 144), dtype=np.uint8)  # whose scales are finite
     blocks.tofile(tmp_path / "blocks")
-    tensor = listed("m", Entry(tmp_path / "blocks", 0, "Q4_K", (8, 768), blocks.size))
+    tensor = listed("m", TensorInfo(tmp_path / "blocks", 0, "Q4_K", (8, 768), blocks.size))
     values, exact = tensor.read(whole(tensor.shape)), gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q4_K)
     np.testing.assert_allclose(values, exact, atol=np.abs(exact).max() / 200)
     np.testing.assert_array_equal(tensor.read([(range(2, 7),), (range(300, 555),)]), values[2:7, 300:555])

@@ -371,7 +371,7 @@ def test_tuning_gives_one_notice_and_the_ranks_end_with_the_model(llama, llama_f
     [message] = [record.message for record in caplog.records if record.name == "shardwise"]
     assert message.endswith("unroll, attention_layout, group_query_attention.")
     assert_close(model(IDS), next_logits(copy.deepcopy(llama).bfloat16(), PROMPT), 0.05)
-    pids = [rank.pid for rank in model._ranks.llm.ranks]
+    pids = [rank.pid for rank in model.running.llm.ranks]
     del model
     gc.collect()
     assert len(pids) == 2 and not any(map(psutil.pid_exists, pids))

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from shardwise.server import bodies, limits
+from shardwise.server.api_error import ApiError
 from shardwise.server.completions import start_completion
-from shardwise.server.errors import Refusal
-from shardwise.server.requests import ChatRequest, CompletionRequest
+from shardwise.server.schemas import ChatRequest, CompletionRequest
 
 
 def random_value(generator, depth):
@@ -41,7 +41,7 @@ def test_marks_in_strings_never_count_wherever_the_slices_end(size, monkeypatch)
         monkeypatch.setattr(limits, "BODY_OBJECTS", objects_in(body))
         assert bodies.read_body(ChatRequest, bytearray(json.dumps(body).encode())).metadata == body["metadata"]
         monkeypatch.setattr(limits, "BODY_OBJECTS", objects_in(body) - 1)
-        with pytest.raises(Refusal, match="strings, lists and objects"):
+        with pytest.raises(ApiError, match="strings, lists and objects"):
             bodies.read_body(ChatRequest, bytearray(json.dumps(body).encode()))
 
 
@@ -49,7 +49,7 @@ def test_marks_in_strings_never_count_wherever_the_slices_end(size, monkeypatch)
 def test_too_many_values_are_refused_unparsed(item, named, monkeypatch):
     raw = bytearray(b'{"prompt": [%s1]}' % (item * (30_000_000 // len(item))))
     monkeypatch.setattr(json, "loads", lambda *_, **__: pytest.fail("it was parsed"))
-    with pytest.raises(Refusal, match=named):
+    with pytest.raises(ApiError, match=named):
         bodies.read_body(CompletionRequest, raw)
 
 
@@ -62,7 +62,7 @@ def test_prompts_are_read_only_up_to_the_limit_of_their_tokens(monkeypatch):
     monkeypatch.setattr(limits, "PROMPT_TOKENS", 10)
     read = []
     generator = SimpleNamespace(read_prompt=lambda text, name: read.append(text) or SimpleNamespace(ids=list(text)))
-    with pytest.raises(Refusal, match="10 tokens together"):
+    with pytest.raises(ApiError, match="10 tokens together"):
         start_completion(generator, CompletionRequest(prompt=["abcde"] * 100))
     assert len(read) == 3
 

@@ -2,15 +2,15 @@
 
 from starlette.datastructures import Headers
 
-from shardwise.server.errors import Refusal
-from shardwise.server.hosts import HostCheck, read_names
+from shardwise.server.api_error import ApiError
+from shardwise.server.host_check import HostCheck, read_names
 from support.serving import serving
 
 
 def passes(check, host, origin=None):
     try:
         check(Headers({"host": host} | ({"origin": origin} if origin else {})))
-    except Refusal:
+    except ApiError:
         return False
     return True
 

@@ -24,8 +24,8 @@ def build_skeleton(source: ModelSource, config: Any, model_class: Any, dtype: st
     if quantization and (method := quantization.get("quant_method", "an unnamed method")) != saved.METHOD:
         kind = "a GGUF file" if method == "gguf" else f"quantized ({method})"
         raise ShardwiseError(
-            f"The checkpoint is {kind}, and only shardwise.LLM opens such checkpoints, for its fast "
-            "families. Use the original."
+            f"The checkpoint is {kind}, and only shardwise.LLM opens such checkpoints, for its optimized "
+            "model families. Use the original."
         )
     builder = _choose_class(source, config, model_class)
     config = copy.deepcopy(config)

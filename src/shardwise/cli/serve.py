@@ -39,10 +39,11 @@ def serve(
         options = {"cluster": "torchrun"} | options
     from shardwise.frontend.chat.template import read_template
     from shardwise.frontend.model_identity import SameModelLoader
-    from shardwise.server import hosts, runner
+    from shardwise.server import host_check, runner
     from shardwise.server.service import Service
 
-    allowed_hosts, chat_template = hosts.read_names(allowed_host or ()), chat_template and read_template(chat_template)
+    allowed_hosts = host_check.read_names(allowed_host or ())
+    chat_template = chat_template and read_template(chat_template)
     with runner.listen(host, port) as listener:  # first, since loading can take minutes
         load = SameModelLoader(partial(runner.load_model, model, chat_template), model, options)
         service = Service(

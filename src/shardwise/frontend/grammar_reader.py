@@ -61,7 +61,7 @@ class GrammarReader:
         with explained(" with ".join(filter(None, [name, "tools" * binds_calls])) + " cannot be used", InvalidArgument):
             rules, opening = reply.rules(name and "answer") if reply else ("start: answer", None)
             text = f"{_NO_LOOKING_AHEAD}\n{rules}" + (f"\nanswer: {_answer_rule(params)}" if name else "")
-            grammar = Grammar(text, grammars.tokenizer.eos_token, opening, reply.thought if reply else None)
+            grammar = Grammar(text, grammars.tokenizer.eos_token, opening, reply.free_reasoning if reply else None)
             self._check(grammar)
         return grammar
 

@@ -45,7 +45,7 @@ def groups_in(count: int, size: int) -> int:
 
 
 @dataclass(frozen=True)
-class Parts:
+class StoredModule:
     catalog: Catalog
     module: str
 
@@ -86,12 +86,12 @@ class Parts:
         )
 
 
-def assemble(catalog: Catalog, markers: Collection[str], build: Callable[[Parts], GroupedTensor]) -> Catalog:
+def assemble(catalog: Catalog, markers: Collection[str], build: Callable[[StoredModule], GroupedTensor]) -> Catalog:
     """Modules with a part among `markers` are quantized. So the settings' lists of skipped modules are not needed."""
     result = {name: each for name, each in catalog.items() if name.rpartition(".")[2] not in _ACTIVATION_PARTS}
     names = (name.rpartition(".") for name in catalog)
     for module in dict.fromkeys(module for module, _, part in names if part in markers):
-        parts = Parts(result, module)
+        parts = StoredModule(result, module)
         matrix = build(parts)
         if parts.has("weight"):
             raise parts.error("weight", result[f"{module}.weight"], "is there both packed and plain")

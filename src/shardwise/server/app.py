@@ -16,15 +16,15 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
 
 from shardwise.errors import ShardwiseError
+from shardwise.server.api_error import ApiError
 from shardwise.server.bodies import JsonRoute, large_json
 from shardwise.server.chat import start_chat
 from shardwise.server.completions import start_completion
 from shardwise.server.embedder import Embedder
-from shardwise.server.errors import Refusal
 from shardwise.server.generator import Generator
 from shardwise.server.metrics import Metrics
 from shardwise.server.replies import Reply
-from shardwise.server.requests import ChatRequest, CompletionRequest, EmbeddingRequest, Generation, listed
+from shardwise.server.schemas import ChatRequest, CompletionRequest, EmbeddingRequest, GenerationRequest, listed
 from shardwise.server.service import Service
 
 _PAGE_POLICY = (
@@ -36,18 +36,18 @@ def create_app(service: Service) -> FastAPI:
     # FastAPI's own documentation pages load scripts from other hosts.
     app = FastAPI(title="shardwise", version=metadata.version("shardwise"), docs_url=None, redoc_url=None)
     metrics = Metrics(service)
-    for kind in (Refusal, ShardwiseError, HTTPException):
+    for kind in (ApiError, ShardwiseError, HTTPException):
         app.add_exception_handler(kind, _refuse)
 
     async def generate(
-        start: Callable[[Generator, Any], Reply], body: Generation, prompts: int, http: Request
+        start: Callable[[Generator, Any], Reply], body: GenerationRequest, prompts: int, http: Request
     ) -> Response:
         arrived, generator = time.perf_counter(), service.model_for(body.model, Generator, "text")
         http.state.cleanup.enter_context(service.admitting(prompts * max(body.n, body.num_beams)))
         try:
             reply = await asyncio.to_thread(start, generator, body)  # a long text or a grammar takes a while
         except RecursionError:
-            raise Refusal(400, "The request is nested too deeply.") from None
+            raise ApiError(400, "The request is nested too deeply.") from None
         http.state.cleanup.callback(reply.stream.cancel)
         return await reply.respond(service.name, metrics, arrived)
 
@@ -109,7 +109,7 @@ def create_app(service: Service) -> FastAPI:
 
 
 async def _refuse(_: Request, error: Exception) -> Response:
-    response = Refusal.of(error).response
+    response = ApiError.of(error).response
     response.headers.update(getattr(error, "headers", None) or {})
     return response
 

@@ -11,7 +11,7 @@ from fastapi.routing import APIRoute
 from pydantic import BaseModel, ValidationError
 
 from shardwise.server import limits
-from shardwise.server.errors import NOT_JSON, Refusal
+from shardwise.server.api_error import NOT_JSON, ApiError
 
 _SMALL_BYTES, _LARGE_BYTES = 16 << 10, 1 << 20
 _SLICE_BYTES, _SLICE_ITEMS = 128 << 10, 128
@@ -29,7 +29,7 @@ class JsonRoute(APIRoute):
             # A web page can send the other types to any site without asking it first.
             media_type = http.headers.get("content-type", "").partition(";")[0].strip().lower()
             if not (media_type.startswith("application/") and media_type.endswith(("/json", "+json"))):
-                raise Refusal(400, NOT_JSON)
+                raise ApiError(400, NOT_JSON)
             if len(raw := http.state.body) <= _SMALL_BYTES:
                 return await endpoint(read_body(kind, raw), http)
             threads = _large_bodies if len(raw) > _LARGE_BYTES else None
@@ -49,11 +49,11 @@ def read_body(kind: type[BaseModel], raw: bytearray) -> BaseModel:
         del text
         return kind.model_validate(given)
     except ValidationError as error:
-        raise Refusal.invalid(error.errors(include_input=False)) from None
+        raise ApiError.invalid(error.errors(include_input=False)) from None
     except RecursionError:
-        raise Refusal(400, "The body is nested too deeply.") from None
+        raise ApiError(400, "The body is nested too deeply.") from None
     except ValueError:
-        raise Refusal(400, NOT_JSON) from None
+        raise ApiError(400, NOT_JSON) from None
     finally:
         raw.clear()
 
@@ -67,9 +67,9 @@ def _check_counts(raw: bytearray) -> None:
         values += structure.count(b",")
         objects += strings + structure.count(b"[") + structure.count(b"{")
         if objects > limits.BODY_OBJECTS:
-            raise Refusal(400, f"The body is over the limit of {limits.BODY_OBJECTS:,} strings, lists and objects.")
+            raise ApiError(400, f"The body is over the limit of {limits.BODY_OBJECTS:,} strings, lists and objects.")
         if values > limits.BODY_VALUES:
-            raise Refusal(400, f"The body is over the limit of {limits.BODY_VALUES:,} values, such as token ids.")
+            raise ApiError(400, f"The body is over the limit of {limits.BODY_VALUES:,} values, such as token ids.")
 
 
 def _outside_strings(raw: bytearray) -> Iterator[tuple[bytes, int]]:

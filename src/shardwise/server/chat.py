@@ -6,15 +6,15 @@ from typing import Any
 from shardwise.frontend.chat.protocol import ReplyPlan
 from shardwise.frontend.chat.tools import read_tools
 from shardwise.frontend.outputs import Completion
-from shardwise.server.errors import Refusal
+from shardwise.server.api_error import ApiError
 from shardwise.server.generator import Generator
 from shardwise.server.replies import Reply, finite
-from shardwise.server.requests import ChatRequest, Message, Tool, check_size
+from shardwise.server.schemas import ChatRequest, Message, Tool, check_size
 
 
 def start_chat(generator: Generator, request: ChatRequest) -> Reply:
     if request.top_logprobs and not request.logprobs:
-        raise Refusal(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
+        raise ApiError(400, "top_logprobs needs logprobs to be true.", "top_logprobs")
     params = request.sampling(
         max_tokens=request.max_completion_tokens or request.max_tokens,
         logprobs=request.top_logprobs if request.logprobs else None,
@@ -30,14 +30,14 @@ def start_chat(generator: Generator, request: ChatRequest) -> Reply:
     plan = prompt.reply
     assert plan
     if effort and not any(name in plan.protocol.template.source for name in effort):
-        raise Refusal(400, "reasoning_effort is not supported by this model's chat template.", "reasoning_effort")
+        raise ApiError(400, "reasoning_effort is not supported by this model's chat template.", "reasoning_effort")
     stream = generator.start([prompt], params, request.stream)
     return Reply(request, [prompt], stream, lambda _: _Writer(generator, request, plan), "chat.completion")
 
 
 def _plain(message: Message) -> dict[str, Any]:
     if message.content is None and message.role != "assistant":
-        raise Refusal(400, f"A {message.role} message needs content.", "messages")
+        raise ApiError(400, f"A {message.role} message needs content.", "messages")
     return message.model_dump(exclude_none=True) | {"role": "system" if message.role == "developer" else message.role}
 
 

@@ -7,15 +7,15 @@ from typing import Any
 from shardwise.frontend.outputs import Completion
 from shardwise.protocol.messages import Logprobs
 from shardwise.server import limits
-from shardwise.server.errors import Refusal
+from shardwise.server.api_error import ApiError
 from shardwise.server.generator import Generator
 from shardwise.server.replies import Reply, finite
-from shardwise.server.requests import CompletionRequest, listed
+from shardwise.server.schemas import CompletionRequest, listed
 
 
 def start_completion(generator: Generator, request: CompletionRequest) -> Reply:
     if request.best_of not in (None, 1, request.n):
-        raise Refusal(400, "best_of is not supported.", "best_of", "unsupported_parameter")
+        raise ApiError(400, "best_of is not supported.", "best_of", "unsupported_parameter")
     params = request.sampling(
         max_tokens=max(1, request.max_tokens),  # with 0, that token is dropped
         logprobs=request.logprobs,
@@ -26,9 +26,11 @@ def start_completion(generator: Generator, request: CompletionRequest) -> Reply:
     for index, each in enumerate(given):
         prompts.append(generator.read_prompt(each, f"prompt {index}" if given[1:] else "prompt"))
         if (tokens := tokens + len(prompts[-1].ids)) > limits.PROMPT_TOKENS:
-            raise Refusal(400, f"The prompts are over the limit of {limits.PROMPT_TOKENS:,} tokens together.", "prompt")
+            raise ApiError(
+                400, f"The prompts are over the limit of {limits.PROMPT_TOKENS:,} tokens together.", "prompt"
+            )
     if request.echo and (echoed := request.n * tokens) > limits.ECHOED_TOKENS:
-        raise Refusal(400, f"echo would return {echoed:,} tokens, and the limit is {limits.ECHOED_TOKENS:,}.", "echo")
+        raise ApiError(400, f"echo would return {echoed:,} tokens, and the limit is {limits.ECHOED_TOKENS:,}.", "echo")
     return Reply(
         request,
         prompts,

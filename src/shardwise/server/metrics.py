@@ -21,11 +21,11 @@ class Metrics:
     def __init__(self, service: Service) -> None:
         self._service, self.registry = service, CollectorRegistry()
         own: dict[str, Any] = {"namespace": "shardwise", "registry": self.registry}
-        self.prompt_tokens = Counter("prompt_tokens", "Tokens of prompts and inputs.", **own)
-        self.drafted_tokens = Counter("drafted_tokens", "Tokens that the draft guessed.", **own)
-        self.accepted_tokens = Counter("accepted_tokens", "Guessed tokens that the model kept.", **own)
+        self.prompt_tokens = Counter("prompt_tokens", "Tokens of prompts and embedding inputs.", **own)
+        self.drafted_tokens = Counter("drafted_tokens", "Draft tokens proposed by speculative decoding.", **own)
+        self.accepted_tokens = Counter("accepted_tokens", "Draft tokens that the model accepted.", **own)
         self.first_token_seconds = Histogram(
-            "time_to_first_token_seconds", "From a request's arrival.", buckets=_BUCKETS, **own
+            "time_to_first_token_seconds", "From a request's arrival to its first token.", buckets=_BUCKETS, **own
         )
         self.registry.register(self)
 
@@ -36,17 +36,17 @@ class Metrics:
         service = self._service
         load = service.model.load if isinstance(service.model, Generator) else Load()
         for kind, name, meaning, value in [
-            (GaugeMetricFamily, "sequences_admitted", "Those that count towards the queue's limit.", service.admitted),
-            (GaugeMetricFamily, "sequences_running", "In the batch.", load.running),
-            (GaugeMetricFamily, "sequences_waiting", "For a place in the batch.", load.waiting),
-            (GaugeMetricFamily, "cache_used_ratio", "The share of the cache that sequences hold.", load.cache_used),
-            (GaugeMetricFamily, "tokens_per_second", "Generated, over five seconds.", service.tokens_per_second),
-            (CounterMetricFamily, "generated_tokens", "Since the ranks started.", load.sampled),
-            (CounterMetricFamily, "collective_seconds", "Rank 0's, in host collectives.", load.collective_seconds),
-            (CounterMetricFamily, "restarts", "Of the ranks.", service.restarts),
+            (GaugeMetricFamily, "sequences_admitted", "Sequences counted against --max-queue.", service.admitted),
+            (GaugeMetricFamily, "sequences_running", "Sequences in the running batch.", load.running),
+            (GaugeMetricFamily, "sequences_waiting", "Sequences waiting to be scheduled.", load.waiting),
+            (GaugeMetricFamily, "cache_used_ratio", "The share of the KV cache in use.", load.cache_used),
+            (GaugeMetricFamily, "tokens_per_second", "Tokens generated, averaged over 5 s.", service.tokens_per_second),
+            (CounterMetricFamily, "generated_tokens", "Tokens generated since the ranks started.", load.sampled),
+            (CounterMetricFamily, "collective_seconds", "Rank 0's time in host collectives.", load.collective_seconds),
+            (CounterMetricFamily, "restarts", "Restarts of the ranks.", service.restarts),
         ]:
             yield kind(f"shardwise_{name}", meaning, value)
-        for name, meaning in [("weight_bytes", "On its device."), ("resident_bytes", "In host memory.")]:
+        for name, meaning in [("weight_bytes", "Bytes of weights."), ("resident_bytes", "Resident host memory.")]:
             family = GaugeMetricFamily(f"shardwise_rank_{name}", meaning, labels=["rank"])
             for index, rank in enumerate(self.ranks()):
                 if rank[name] is not None:

@@ -16,10 +16,10 @@ from shardwise.errors import Closed, ShardwiseError
 from shardwise.frontend.async_calls import AsyncStream
 from shardwise.frontend.inputs.prompts import Encoded
 from shardwise.frontend.outputs import Completion, join
+from shardwise.server.api_error import ApiError
 from shardwise.server.bodies import encoded, large_json
-from shardwise.server.errors import Refusal
 from shardwise.server.metrics import Metrics
-from shardwise.server.requests import Generation
+from shardwise.server.schemas import GenerationRequest
 
 _LEAST_LOGPROB = -9999.0  # JSON has no infinity
 _MOST_AT_ONCE = 32  # pieces, before other requests get the event loop
@@ -37,7 +37,7 @@ class Writer(Protocol):
 
 @dataclass
 class Reply:
-    request: Generation
+    request: GenerationRequest
     prompts: Sequence[Encoded]
     stream: AsyncStream
     new_writer: Callable[[Completion], Writer]
@@ -96,7 +96,7 @@ class Reply:
                 if text:
                     yield text
         except ShardwiseError as error:
-            yield _event(Refusal.of(error).body)
+            yield _event(ApiError.of(error).body)
             return
         yield _event(head | {"choices": [], "usage": self._usage}) * has_usage + "data: [DONE]\n\n"
 
@@ -126,8 +126,8 @@ class Reply:
         read = sum(len(each.ids) for each in self.prompts)
         usage = {"prompt_tokens": read, "completion_tokens": self._tokens, "total_tokens": read + self._tokens}
         # Not OpenAI's prediction tokens: those are the client's own guess, and the rejected count as completed.
-        guesses = {"drafted_tokens": self._drafted, "accepted_tokens": self._accepted}
-        return usage | guesses if self._drafted else usage
+        drafts = {"drafted_tokens": self._drafted, "accepted_tokens": self._accepted}
+        return usage | drafts if self._drafted else usage
 
 
 def _may_echo_much(first: Completion) -> bool:

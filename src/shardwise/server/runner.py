@@ -17,8 +17,8 @@ from shardwise.frontend.llm import LLM
 from shardwise.server.app import create_app
 from shardwise.server.embedder import Embedder, is_embedding_model
 from shardwise.server.generator import Generator
-from shardwise.server.guard import Guard
-from shardwise.server.hosts import HostCheck, is_local
+from shardwise.server.host_check import HostCheck, is_local
+from shardwise.server.middleware import GuardMiddleware
 from shardwise.server.service import Service
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they close it first
@@ -54,7 +54,7 @@ def serve(
         [*allowed_hosts, given_host.lower(), host], checks_host=is_local(host) or bool(allowed_hosts)
     )
     config = uvicorn.Config(
-        Guard(create_app(service), api_key, check_host if api_key is None or allowed_hosts else None),
+        GuardMiddleware(create_app(service), api_key, check_host if api_key is None or allowed_hosts else None),
         lifespan="off",
         ws="none",
         log_level="warning",

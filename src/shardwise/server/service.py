@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from shardwise.errors import HostLost, ShardwiseError, warn
 from shardwise.frontend.model_identity import ModelChanged
-from shardwise.server.errors import Refusal
+from shardwise.server.api_error import ApiError
 from shardwise.server.generator import Generator
 
 if TYPE_CHECKING:
@@ -42,26 +42,26 @@ class Service:
         try:
             self.model.check_open()
         except ShardwiseError as error:
-            raise Refusal.restarting(error) from None
+            raise ApiError.restarting(error) from None
 
     def model_for(self, name: str | None, kind: type[Kind], purpose: str) -> Kind:
         self.check_name(name)
         if not isinstance(model := self.model, kind):
-            raise Refusal(400, f"{self.name} gives no {purpose}.", "model")
+            raise ApiError(400, f"{self.name} gives no {purpose}.", "model")
         self.check_up()
         return model
 
     def check_name(self, name: str | None) -> None:
         if name not in (None, self.name):
-            raise Refusal(404, f"This server has the model {self.name!r}, not {name!r}.", "model", "model_not_found")
+            raise ApiError(404, f"This server has the model {self.name!r}, not {name!r}.", "model", "model_not_found")
 
     @contextmanager
     def admitting(self, sequences: int) -> Iterator[None]:
         """Only the event loop calls this."""
         if sequences > self._queue_limit:
-            raise Refusal(400, f"The request has {sequences} sequences, and the limit is {self._queue_limit}.")
+            raise ApiError(400, f"The request has {sequences} sequences, and the limit is {self._queue_limit}.")
         if self.admitted + sequences > self._queue_limit:
-            raise Refusal(429, f"The queue of {self._queue_limit} sequences is full. Try again shortly.")
+            raise ApiError(429, f"The queue of {self._queue_limit} sequences is full. Try again shortly.")
         self.admitted += sequences
         try:
             yield

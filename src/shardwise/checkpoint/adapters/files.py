@@ -26,7 +26,7 @@ _BIAS = "lora_B.bias"
 
 
 @dataclass(frozen=True)
-class Update:
+class LoraUpdate:
     a: StoredTensor  # [rank, inputs]
     b: StoredTensor  # [outputs, rank]
     bias: StoredTensor | None
@@ -40,7 +40,7 @@ class Adapter:
     path: Path
     tensors: dict[str, StoredTensor]  # as they were saved
     named_tensors: dict[str, StoredTensor]  # without PEFT's wrappers in the names
-    updates: dict[str, Update]  # of a plain LoRA, by module
+    updates: dict[str, LoraUpdate]  # of a plain LoRA, by module
     scratch: Scratch = field(default_factory=Scratch)
 
     @property
@@ -98,7 +98,7 @@ def read_adapter(source: ModelSource) -> Adapter:
     return Adapter(source, config, path, tensors, named, _updates(named, path) if is_plain else {})
 
 
-def _updates(tensors: dict[str, StoredTensor], path: Path) -> dict[str, Update]:
+def _updates(tensors: dict[str, StoredTensor], path: Path) -> dict[str, LoraUpdate]:
     parts: dict[str, dict[str, StoredTensor]] = defaultdict(dict)
     for found in filter(None, map(_LORA_PART.fullmatch, tensors)):
         if found["part"] not in (*_OF_LINEAR, *_OF_TABLE, _BIAS):
@@ -109,9 +109,9 @@ def _updates(tensors: dict[str, StoredTensor], path: Path) -> dict[str, Update]:
     return {module: _update(module, each) for module, each in parts.items()}
 
 
-def _update(module: str, parts: dict[str, StoredTensor]) -> Update:
+def _update(module: str, parts: dict[str, StoredTensor]) -> LoraUpdate:
     if parts.keys() == set(_OF_TABLE):
-        return Update(parts[_OF_TABLE[0]], parts[_OF_TABLE[1]], None, is_of_table=True)
+        return LoraUpdate(parts[_OF_TABLE[0]], parts[_OF_TABLE[1]], None, is_of_table=True)
     if parts.keys() - {_BIAS} == set(_OF_LINEAR):
-        return Update(parts[_OF_LINEAR[0]], parts[_OF_LINEAR[1]], parts.get(_BIAS), is_of_table=False)
+        return LoraUpdate(parts[_OF_LINEAR[0]], parts[_OF_LINEAR[1]], parts.get(_BIAS), is_of_table=False)
     raise ShardwiseError(f"The adapter has {', '.join(parts)} for {module}, and needs one A and one B. Save it again.")

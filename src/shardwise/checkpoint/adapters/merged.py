@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardwise.checkpoint.adapters.files import Update
+from shardwise.checkpoint.adapters.files import LoraUpdate
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.tensors.dtypes import Array, convert
 from shardwise.tensors.sources import StoredTensor, TensorSource, indices_of, read_in_pieces, row_runs
@@ -13,7 +13,7 @@ from shardwise.tensors.views import SameShape, Squeezed, Transposed, Window
 
 
 def with_lora(
-    tensors: Mapping[str, TensorSource], weight: str, bias: str, update: Update, scale: float, is_linear: bool
+    tensors: Mapping[str, TensorSource], weight: str, bias: str, update: LoraUpdate, scale: float, is_linear: bool
 ) -> dict[str, TensorSource]:
     """A linear's weight is [outputs, inputs], and any other's the reverse."""
     left, right = (update.b, update.a) if is_linear else (Transposed(update.a, 0, 1), Transposed(update.b, 0, 1))

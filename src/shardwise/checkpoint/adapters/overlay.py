@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from shardwise.checkpoint.adapters.base_model import Adaptable
-from shardwise.checkpoint.adapters.files import Adapter, Update
+from shardwise.checkpoint.adapters.files import Adapter, LoraUpdate
 from shardwise.checkpoint.adapters.merged import with_lora
 from shardwise.checkpoint.adapters.settings import OTHER_MODEL
 from shardwise.checkpoint.adapters.vocabulary import with_vocabulary_of
@@ -86,7 +86,7 @@ def _replacements(adapter: Adapter, model: Adaptable) -> Iterator[tuple[str, Ten
             yield part, matrix
 
 
-def _merged(adapter: Adapter, module: str, update: Update, model: Adaptable) -> Mapping[str, TensorSource]:
+def _merged(adapter: Adapter, module: str, update: LoraUpdate, model: Adaptable) -> Mapping[str, TensorSource]:
     weight, bias = (model.our_name(f"{module}.{name}") for name in ("weight", "bias"))
     shape, kind = model.tensors[weight].shape, model.kinds[weight]
     if update.is_of_table != (kind == "table"):

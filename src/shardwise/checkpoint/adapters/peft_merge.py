@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from shardwise.checkpoint.adapters.base_model import Adaptable
-from shardwise.checkpoint.adapters.files import Adapter, Update, plain_name
+from shardwise.checkpoint.adapters.files import Adapter, LoraUpdate, plain_name
 from shardwise.checkpoint.adapters.merged import MergedMatrix, MergedStack, Renormalized, WithRows, with_lora
 from shardwise.checkpoint.adapters.peft_config import read_config
 from shardwise.checkpoint.adapters.settings import MERGE_IT, OTHER_MODEL
@@ -114,7 +114,7 @@ class _Merger:
             a, b, bias = layer.lora_embedding_A[_NAME], layer.lora_embedding_B[_NAME], None
         else:
             a, b, bias = layer.lora_A[_NAME].weight, layer.lora_B[_NAME].weight, layer.lora_B[_NAME].bias
-        update = Update(self._stored(a), self._stored(b), None if bias is None else self._stored(bias), is_of_table)
+        update = LoraUpdate(self._stored(a), self._stored(b), None if bias is None else self._stored(bias), is_of_table)
         weight, bias_name = (self._model.our_name(f"{path}.{name}") for name in ("weight", "bias"))
         is_linear = isinstance(layer.get_base_layer(), nn.Linear)
         self.tensors |= with_lora(self.tensors, weight, bias_name, update, layer.scaling[_NAME], is_linear)

@@ -11,7 +11,7 @@ import numpy as np
 from gguf.constants import GGUFValueType
 from gguf.gguf_reader import GGUFReader
 
-from shardwise.checkpoint.gguf.tensors import Entry
+from shardwise.checkpoint.gguf.tensors import TensorInfo
 from shardwise.errors import ShardwiseError, explained
 
 _SPLIT = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
@@ -21,7 +21,7 @@ _SPLIT = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 class GgufFile:
     path: Path
     metadata: dict[str, Any]
-    entries: dict[str, Entry]
+    entries: dict[str, TensorInfo]
 
 
 class _Reader(GGUFReader):
@@ -72,7 +72,7 @@ def _read_one(path: Path) -> GgufFile:
                 raise ValueError(f"{each.name} does not start where the tensor before it ends")
             position += each.n_bytes + -each.n_bytes % int(reader.alignment)
         entries = {
-            each.name: Entry(path, each.data_offset, each.tensor_type.name, tuple(each.shape.tolist()[::-1]), size)
+            each.name: TensorInfo(path, each.data_offset, each.tensor_type.name, tuple(each.shape.tolist()[::-1]), size)
             for each in reader.tensors
             if (size := each.n_bytes)
         }

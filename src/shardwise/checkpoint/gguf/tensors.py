@@ -18,14 +18,14 @@ PLAIN_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bf
 
 
 @dataclass(frozen=True)
-class Entry:
+class TensorInfo:
     path: Path
     offset: int
     type: str
     shape: tuple[int, ...]  # outermost first
     size: int  # in bytes
 
-    def expert(self, index: int) -> "Entry":
+    def expert(self, index: int) -> "TensorInfo":
         size = self.size // self.shape[0]
         return replace(self, offset=self.offset + index * size, shape=self.shape[1:], size=size)
 
@@ -51,7 +51,7 @@ class LessOne(SameShape):
         return convert(self.source.read(selection), "float32") - 1
 
 
-def listed(name: str, entry: Entry, reorder: tuple[int, int, int] | None = None) -> ListedTensor:
+def listed(name: str, entry: TensorInfo, reorder: tuple[int, int, int] | None = None) -> ListedTensor:
     def in_order(stored: StoredTensor) -> TensorSource:
         if reorder and stored.shape[0] % math.prod(reorder):
             raise ShardwiseError(f"The {stored.shape[0]} rows of {name} in {entry.path} are not whole heads.")
@@ -64,7 +64,7 @@ def listed(name: str, entry: Entry, reorder: tuple[int, int, int] | None = None)
     return quantized_matrix(blocks, entry.type, entry.shape, entry.path)
 
 
-def _block_of(name: str, entry: Entry) -> tuple[int, int]:
+def _block_of(name: str, entry: TensorInfo) -> tuple[int, int]:
     """Its weights and its bytes."""
     from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
     from gguf.quants import dequantize

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 
 from shardwise.checkpoint.gguf.file import GgufFile
-from shardwise.checkpoint.gguf.tensors import PLAIN_TYPES, Entry, LessOne, listed
+from shardwise.checkpoint.gguf.tensors import PLAIN_TYPES, LessOne, TensorInfo, listed
 from shardwise.errors import warn
 from shardwise.quantization.methods.gguf import KEPT_TYPES
 from shardwise.quantization.stored_module import Catalog, Settings
@@ -90,7 +90,7 @@ def read_weights(file: GgufFile, settings: Settings) -> Catalog:
     return catalog
 
 
-def _renamed(family: str, name: str, entry: Entry) -> Iterator[tuple[str, str, Entry]]:
+def _renamed(family: str, name: str, entry: TensorInfo) -> Iterator[tuple[str, str, TensorInfo]]:
     names = _NAMES.get(family, _LLAMA) | {"output": "lm_head"}
     found = re.fullmatch(r"(?:blk\.(\d+)\.)?([a-z_]+)\.(weight|bias)", name)
     if not found or found[2] not in names or names[found[2]].startswith("L.") != bool(found[1]):
@@ -104,7 +104,7 @@ def _renamed(family: str, name: str, entry: Entry) -> Iterator[tuple[str, str, E
         yield ours, role, entry
 
 
-def _restored(settings: Settings, name: str, role: str, entry: Entry) -> ListedTensor:
+def _restored(settings: Settings, name: str, role: str, entry: TensorInfo) -> ListedTensor:
     family, heads = settings["model_type"], settings["num_attention_heads"]
     if family in ("llama", "mistral", "mixtral") and role in ("attn_q", "attn_k"):  # rotary pairs were made neighbours
         return listed(name, entry, reorder=(2, settings["head_dim"] // 2, 1))

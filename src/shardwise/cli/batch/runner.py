@@ -10,10 +10,10 @@ from pathlib import Path
 
 from shardwise.checkpoint.digests import FileState
 from shardwise.checkpoint.source import ModelSource
-from shardwise.cli.batch.ledger import Entry, Ledger, digest_of
+from shardwise.cli.batch.input_file import Line, arguments_of, read_lines
+from shardwise.cli.batch.output_file import OutputFile, Record, open_output
 from shardwise.cli.batch.progress import Progress
-from shardwise.cli.batch.requests import Line, arguments_of, read_lines
-from shardwise.cli.batch.results import Record, Results, open_results
+from shardwise.cli.batch.resume_index import IndexedLine, ResumeIndex, digest_of
 from shardwise.cli.flags import Keywords
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.frontend.llm import LLM
@@ -34,15 +34,15 @@ def run_batch(model: str, source: Path, target: Path, options: Keywords, samplin
         raise InvalidArgument(f"--output is the input file, {source}. Give another.")
     settings = [_full_name(model), {name: options[name] for name in _OF_THE_MODEL if name in options}, sampling]
     lines, before = _with_a_request(source), local_files(model, options)
-    with open_results(target) as results, closing(Ledger(results.recover(), settings)) as ledger:
-        if ledger.has_models:
-            ledger.use_model(_model_digest(model, options, before), target)
+    with open_output(target) as results, closing(ResumeIndex(results.recover(), settings)) as index:
+        if index.has_models:
+            index.use_model(_model_digest(model, options, before), target)
         # A pipe can be read only once, so it is checked as it runs.
-        states = Counter(each.state for each in ledger.entries(read_lines(source))) if source.is_file() else None
-        total, entries = None if states is None else states.total(), ledger.entries(lines)
+        states = Counter(each.state for each in index.entries(read_lines(source))) if source.is_file() else None
+        total, entries = None if states is None else states.total(), index.entries(lines)
         if states is None or states["open"]:
             with LLM(model, **options) as llm:
-                ledger.use_model(digest := _model_digest(model, options, before), target)
+                index.use_model(digest := _model_digest(model, options, before), target)
                 with closing(Progress(total)) as progress:
                     asyncio.run(_answer_all(llm, entries, sampling, digest, results, progress))
         else:
@@ -74,7 +74,7 @@ def _with_a_request(source: Path) -> Iterator[Line]:
 
 
 async def _answer_all(
-    llm: LLM, entries: Iterator[Entry], sampling: Keywords, model: str, results: Results, progress: Progress
+    llm: LLM, entries: Iterator[IndexedLine], sampling: Keywords, model: str, results: OutputFile, progress: Progress
 ) -> None:
     async def take_turns() -> None:
         for entry in entries:

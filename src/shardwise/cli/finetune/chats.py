@@ -8,10 +8,9 @@ from typing import Any
 
 from shardwise.cli.finetune.columns import MASK_FIELDS, MEDIA_FIELDS, SWITCHES, SYSTEM_FIELDS, is_switched_off
 from shardwise.errors import InvalidArgument, check_choice, explained
+from shardwise.frontend.chat.history import Message
 from shardwise.frontend.chat.parts import read_parts, shaped
 
-Message = dict[str, Any]
-REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 

@@ -9,9 +9,9 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from shardwise.cli.finetune.chats import Chat, Message
+from shardwise.cli.finetune.chats import Chat
 from shardwise.errors import InvalidArgument, explained, warn
-from shardwise.frontend.chat.history import with_calls_as_text
+from shardwise.frontend.chat.history import Message, with_calls_as_text
 from shardwise.frontend.chat.parts import shaped
 from shardwise.frontend.chat.reader import ChatOptions, ChatReader
 

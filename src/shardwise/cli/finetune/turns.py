@@ -7,9 +7,11 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from shardwise.cli.finetune.chats import REASONING_FIELDS, Chat, Message, is_reply
+from shardwise.cli.finetune.chats import Chat, is_reply
 from shardwise.cli.finetune.template import Template
 from shardwise.errors import InvalidArgument, warn
+from shardwise.frontend.chat.history import Message
+from shardwise.frontend.chat.probe import REASONING_FIELDS
 
 _MARK = "shardwise0mark0"
 
@@ -31,7 +33,7 @@ class TurnFinder:
         self._stop = re.compile("|".join(map(re.escape, stops)))
         added = template.tokenizer.added_tokens_decoder
         self._special = {token.content: token_id for token_id, token in added.items() if token.special}
-        self._noticed: set[str] = set()
+        self._warned: set[str] = set()
         self._written: set[tuple[str, bool]] = set()  # roles that the template keeps, as the first message or later
 
     def turns(self, given: Chat) -> Iterator[Turn]:
@@ -74,7 +76,7 @@ class TurnFinder:
         if not (has_header and prompt.endswith(opening) and whole.endswith(written[shared:])):
             raise _not_located(f"it prompts with {opening!r}, and writes {reprlib.repr(written)}")
         if shared < len(opening):
-            self._notice(
+            self._warn_once(
                 f"The chat template's prompt ends in {opening!r}, but it does not begin every saved reply so. Those "
                 "are trained as it writes them. Check that the lines' reasoning and chat_template_kwargs agree."
             )
@@ -90,7 +92,7 @@ class TurnFinder:
             return reply + stop
         if last := _ending_among(self._special, reply.rstrip()):
             if last not in self._stops and "tool_calls" not in chat.messages[index]:
-                self._notice(
+                self._warn_once(
                     f"Replies end in {last}, at which this model's generation settings do not stop. "
                     f"Generate with --stop-token-ids {self._special[last]}."
                 )
@@ -111,9 +113,9 @@ class TurnFinder:
         ending = reply.strip()[-8:]  # no more, since its beginning may have been shortened
         return stop[0] if stop and ending and before[: stop.start()].rstrip().endswith(ending) else None
 
-    def _notice(self, text: str) -> None:
-        if text not in self._noticed:
-            self._noticed.add(text)
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warned:
+            self._warned.add(text)
             warn(text)
 
 

@@ -37,7 +37,7 @@ class HuggingFaceGenerationModelAdapter(torch.nn.Module):
         self.reset_generation()
         if self.generation_config == self._from_config:  # scripts of that time set their defaults in config
             self._follow_config()
-        generator: Any = self.model._ranks.llm.as_transformers()
+        generator: Any = self.model.running.llm.as_transformers()
         generator.generation_config = self.generation_config
         return generator.generate(*arguments, **options)
 

@@ -10,7 +10,7 @@ import torch
 
 from shardwise.compat.neuronx.model import DEFAULT_TOP_K, ModelForSampling, read_config
 from shardwise.compat.neuronx.slots import read_integers
-from shardwise.compat.neuronx.token_choice import Choice
+from shardwise.compat.neuronx.token_choice import TokenChoice
 from shardwise.errors import InvalidArgument, check_keywords
 
 
@@ -49,7 +49,7 @@ class LlamaForSampling(ModelForSampling):
         """The prompts and their new tokens. A row that has ended is filled with the end-of-sequence id."""
         with _ending(streamer):
             check_keywords(unknown, _keywords_of(LlamaForSampling.sample))
-            choice = Choice(top_k, top_p, temperature, no_repeat_ngram_size=no_repeat_ngram_size)
+            choice = TokenChoice(top_k, top_p, temperature, no_repeat_ngram_size=no_repeat_ngram_size)
             eos = self.config.eos_token_id if eos_token_override is None else eos_token_override
             inputs = input_ids, cache_ids, start_ids
             return self._sample(inputs, sequence_length, choice, eos, streamer, stopping_criteria_list)
@@ -73,7 +73,7 @@ class _NeverEnding(ModelForSampling):
             inputs = input_ids, cache_ids, start_ids
             if self._repeats_prompts and not self.neuron_config.on_device_generation:
                 inputs = self._repeated(*inputs)
-            choice = Choice(top_k, banned=self._token_ids(self.config.eos_token_id))
+            choice = TokenChoice(top_k, banned=self._token_ids(self.config.eos_token_id))
             scores: list[torch.Tensor] | None = [] if output_scores else None
             ids = self._sample(inputs, sequence_length, choice, streamer=streamer, scores=scores)
         return (ids, scores) if output_scores else ids

@@ -12,10 +12,10 @@ from shardwise.checkpoint.source import ModelSource
 from shardwise.compat.ignored_options import mention_unused
 from shardwise.compat.neuronx import options
 from shardwise.compat.neuronx.configs import GenerationConfig, NeuronConfig
-from shardwise.compat.neuronx.ranks import Ranks
-from shardwise.compat.neuronx.sampling import Sampling
+from shardwise.compat.neuronx.running_model import RunningModel
+from shardwise.compat.neuronx.sample_loop import SampleLoop
 from shardwise.compat.neuronx.slots import Slots
-from shardwise.compat.neuronx.token_choice import Choice
+from shardwise.compat.neuronx.token_choice import TokenChoice
 from shardwise.errors import InvalidArgument, ShardwiseError, check_integer, warn
 from shardwise.frontend.llm import LLM
 
@@ -79,7 +79,7 @@ class ModelForSampling(torch.nn.Module):
         if settings.continuous_batching or settings.use_2d_cache_ids or settings.lhs_aligned:
             settings.padding_side = "right"
         self._slots = Slots(pads_right=settings.padding_side == "right")
-        self._started: Ranks | None = None
+        self._started: RunningModel | None = None
         self._has_overruled = False
 
     @classmethod
@@ -91,7 +91,7 @@ class ModelForSampling(torch.nn.Module):
         """Starts the ranks, which end when the last reference to the model is dropped."""
         if self._started is None:
             mention_unused("transformers-neuronx", self._unused)
-            self._started = Ranks(LLM(self._path, **self._options))
+            self._started = RunningModel(LLM(self._path, **self._options))
 
     def save(self, directory: str | os.PathLike[str], sharded_weights: bool = False) -> None:
         """Writes the weights, whatever `sharded_weights` is. `from_pretrained` opens them at any `tp_degree`."""
@@ -100,7 +100,7 @@ class ModelForSampling(torch.nn.Module):
             and Path(directory).expanduser().resolve() == Path(self._path).resolve()
         ):
             raise InvalidArgument(f"{directory} is the model's own folder, which a save would replace. Give another.")
-        self._ranks.llm.save(directory)
+        self.running.llm.save(directory)
 
     def load(self, directory: str | os.PathLike[str]) -> None:
         """Takes no weights: the old folders held only programs, so one may have been saved from another checkpoint."""
@@ -124,20 +124,20 @@ class ModelForSampling(torch.nn.Module):
         self, input_ids: torch.Tensor, cache_ids: torch.Tensor | None = None, start_ids: torch.Tensor | None = None
     ) -> torch.Tensor:
         """The next token's logits, [rows, vocabulary]. With `on_device_generation`, that token, [rows, 1]."""
-        ranks, settings, rows = self._ranks, self.neuron_config, self._slots.read(input_ids, cache_ids, start_ids)
+        model, settings, rows = self.running, self.neuron_config, self._slots.read(input_ids, cache_ids, start_ids)
         prompts, dtype = [row.prompt for row in rows], getattr(torch, settings.cast_logits_dtype)
         if generation := settings.on_device_generation:
-            choices = [Choice.on_device(generation, row.slot) for row in rows]
-            result = torch.tensor([[token] for token, _ in map(Choice.draw, choices, ranks.next_logits(prompts))])
+            choices = [TokenChoice.on_device(generation, row.slot) for row in rows]
+            result = torch.tensor([[token] for token, _ in map(TokenChoice.draw, choices, model.next_logits(prompts))])
         elif settings.output_all_logits and input_ids.shape[1] > 1:
-            result = ranks.all_logits(rows, input_ids.shape[1]).to(dtype)
+            result = model.all_logits(rows, input_ids.shape[1]).to(dtype)
         else:
-            result = ranks.next_logits(prompts).to(dtype)
+            result = model.next_logits(prompts).to(dtype)
         self._slots.keep(rows)
         return result.to(input_ids.device)
 
     @property
-    def _ranks(self) -> Ranks:
+    def running(self) -> RunningModel:
         if self._started is None:
             raise ShardwiseError("The model's weights are not loaded yet. Call to_neuron() first.")
         return self._started
@@ -150,7 +150,7 @@ class ModelForSampling(torch.nn.Module):
         self,
         inputs: tuple[Any, Any, Any],
         sequence_length: int,
-        choice: Choice,
+        choice: TokenChoice,
         eos: Any = None,
         streamer: Any = None,
         criteria: Iterable[Callable[..., Any]] | None = None,
@@ -161,16 +161,19 @@ class ModelForSampling(torch.nn.Module):
         choices, width = [choice] * len(rows), inputs[0].shape[1]
         if generation := self.neuron_config.on_device_generation:
             self._mention_overruled(choice, eos)
-            choices, eos = [Choice.on_device(generation, row.slot) for row in rows], generation.eos_token_id
+            choices, eos = [TokenChoice.on_device(generation, row.slot) for row in rows], generation.eos_token_id
         count = check_integer("sequence_length", sequence_length, 1) - max(width, *(len(row.ids) for row in rows))
-        sampling = Sampling(self._ranks, [row.prompt for row in rows], choices, count, self._token_ids(eos))
+        sampling = SampleLoop(self.running, [row.prompt for row in rows], choices, count, self._token_ids(eos))
         ids = sampling.run(inputs[0], streamer, list(criteria or ()), scores)
         new = ids[:, width:].tolist()
         self._slots.keep([row._replace(ids=row.ids + own) for row, own in zip(rows, new, strict=True)])
         return ids
 
-    def _mention_overruled(self, choice: Choice, eos: Any) -> None:
-        is_default = choice == Choice(DEFAULT_TOP_K, banned=choice.banned) and eos in (None, self.config.eos_token_id)
+    def _mention_overruled(self, choice: TokenChoice, eos: Any) -> None:
+        is_default = choice == TokenChoice(DEFAULT_TOP_K, banned=choice.banned) and eos in (
+            None,
+            self.config.eos_token_id,
+        )
         if not is_default and not self._has_overruled:
             self._has_overruled = True
             warn("on_device_generation says how tokens are chosen, so the options of sample for that have no effect.")

@@ -20,8 +20,8 @@ _REFUSED = {
     "kv_cache_quant": "Leave it out, or use sw.LLM with kv_dtype.",
     "log_softmax_scores": "Leave it out, and apply log_softmax to the logits.",
     **dict.fromkeys(["is_eagle_target", "is_eagle_draft", "has_pre_attention_norm"], "Use sw.LLM with draft."),
-    "quantize_method": 'Use "vector_dynamic": weights are always scaled before they are rounded.',
-    **dict.fromkeys(["quantize_attn", "no_quantize_list"], "Leave it out: all the matrices are rounded, or none."),
+    "quantize_method": 'Use "vector_dynamic": weights are always scaled before they are quantized.',
+    **dict.fromkeys(["quantize_attn", "no_quantize_list"], "Leave it out: all the matrices are quantized, or none."),
     "enable_chunked_prefill": "Leave it out, and pass whole prompts: the ranks cut them into chunks.",
     "deterministic": "Leave it out, and call torch.manual_seed for samples that repeat.",
 }

@@ -11,7 +11,7 @@ from shardwise.errors import InvalidArgument
 
 
 def save_pretrained_split(model: Any, save_directory: str | os.PathLike[str]) -> None:
-    """Writes an ordinary checkpoint, since ranks read only their slices of any. It replaces only a former save."""
+    """Writes an ordinary checkpoint, since ranks read only their shards of any. It replaces only a former save."""
     if not isinstance(model, PreTrainedModel):
         raise InvalidArgument(f"save_pretrained_split takes a transformers model, not a {type(model).__name__}.")
     with replacing(save_directory) as folder:

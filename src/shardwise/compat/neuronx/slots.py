@@ -7,7 +7,7 @@ import torch
 from shardwise.errors import InvalidArgument
 
 
-class Row(NamedTuple):
+class SlotRow(NamedTuple):
     slot: int
     ids: list[int]  # all that the slot holds, with any padding on the left
     start: int  # the first that is no padding
@@ -38,7 +38,7 @@ class Slots:
         self.pads_right = pads_right
         self._held: dict[int, list[int]] = {}
 
-    def read(self, input_ids: Any, cache_ids: Any, start_ids: Any) -> list[Row]:
+    def read(self, input_ids: Any, cache_ids: Any, start_ids: Any) -> list[SlotRow]:
         """The sequences that a call stands for. Nothing changes until they are kept."""
         count, width = read_integers("input_ids", input_ids).shape
         if cache_ids is None:
@@ -57,7 +57,7 @@ class Slots:
             )
         return list(map(self._row, slots, starts, input_ids.tolist(), cache_ids.expand(count, width).tolist()))
 
-    def keep(self, rows: list[Row]) -> None:
+    def keep(self, rows: list[SlotRow]) -> None:
         if not self.pads_right:  # a batch is replaced as a whole
             self.clear()
         self._held |= {row.slot: row.ids for row in rows}
@@ -65,7 +65,7 @@ class Slots:
     def clear(self) -> None:
         self._held = {}
 
-    def _row(self, slot: int, start: int, tokens: list[int], positions: list[int]) -> Row:
+    def _row(self, slot: int, start: int, tokens: list[int], positions: list[int]) -> SlotRow:
         first, held = positions[0], self._held.get(slot, [])
         given = next((place for place, each in enumerate(positions) if each != first + place), len(positions))
         if given < len(positions) and (not self.pads_right or any(positions[given:])):
@@ -78,4 +78,4 @@ class Slots:
             )
         if start >= first + given:
             raise InvalidArgument(f"start_ids has {start} for sequence {slot}, which ends at {first + given - 1}.")
-        return Row(slot, held[:first] + tokens[:given], start, given)
+        return SlotRow(slot, held[:first] + tokens[:given], start, given)

@@ -13,7 +13,7 @@ from shardwise.frontend.sampling_params import SamplingParams
 
 
 @dataclass(frozen=True)
-class Choice:
+class TokenChoice:
     top_k: int | None = None
     top_p: float | None = 1.0
     temperature: float = 1.0
@@ -29,7 +29,7 @@ class Choice:
         check_integer("no_repeat_ngram_size", self.no_repeat_ngram_size or 0, 0)
 
     @staticmethod
-    def on_device(config: GenerationConfig, slot: int) -> "Choice":
+    def on_device(config: GenerationConfig, slot: int) -> "TokenChoice":
         def own(name: str) -> Any:
             value = getattr(config, name)
             if not isinstance(value, list):
@@ -41,10 +41,10 @@ class Choice:
             return value[slot]
 
         if not config.do_sample:
-            return Choice(top_k=1)
+            return TokenChoice(top_k=1)
         limits = [check_integer("top_k", each, 1) for each in (own("top_k"), config.global_top_k) if each is not None]
         temperature = 1.0 if config.temperature is None else own("temperature")
-        return Choice(min(limits, default=None), own("top_p"), temperature, own("top_p_min_tokens"))
+        return TokenChoice(min(limits, default=None), own("top_p"), temperature, own("top_p_min_tokens"))
 
     @property
     def needs_caller(self) -> bool:

@@ -1,10 +1,10 @@
-"""The grammar of a reply: what is bound, and that the thought before it is free."""
+"""The grammar of a reply: what is bound, and that the reasoning before it is free."""
 
 import re
 from collections.abc import Iterable
 
 from shardwise.errors import InvalidArgument
-from shardwise.frontend.chat.formats import CallFormat
+from shardwise.frontend.chat.formats import ToolCallFormat
 from shardwise.frontend.chat.lark import CallRules, Lark, answer_rule, trigger_of
 from shardwise.frontend.chat.markers import NAME, is_distinct
 from shardwise.frontend.chat.protocol import ReplyPlan
@@ -27,7 +27,7 @@ class ReplyGrammar:
         """Lark, and the pattern after which it applies if the rest is free. `answer` is the rule for the content."""
         plan, protocol, lark = self._plan, self._protocol, self._new_lark()
         options = [] if answer is None else [answer if plan.is_continued else answer_rule(lark, protocol.form, answer)]
-        has_space, opening = plan.may_think or plan.state == "thought" or bool(protocol.form.content_openings), None
+        has_space, opening = plan.may_think or plan.state == "reasoning" or bool(protocol.form.content_openings), None
         if self.binds_calls and plan.tools:
             calls, is_free = protocol.call_format(), not plan.tools.is_required and answer is None
             rules = CallRules(lark, calls, list(plan.tools.by_name.values()), not is_free)
@@ -40,7 +40,7 @@ class ReplyGrammar:
             check_schema(schema)
         return lark.text(f"{lark.space() * has_space} {lark.one_of(options)}"), opening
 
-    def _opening(self, trigger: str, calls: CallFormat, names: Iterable[str]) -> bytes:
+    def _opening(self, trigger: str, calls: ToolCallFormat, names: Iterable[str]) -> bytes:
         def escaped(text: str) -> bytes:
             return re.escape(self._protocol.special.spelled(text).encode())
 
@@ -56,15 +56,17 @@ class ReplyGrammar:
         return escaped(trigger) + b"(?=" + b"|".join(escaped(name + after_name) for name in names) + b")"
 
     @property
-    def thought(self) -> FreeThought | None:
-        plan, thought = self._plan, self._protocol.form.thought
-        if thought is None or not (plan.may_think or plan.state == "thought"):
+    def free_reasoning(self) -> FreeThought | None:
+        plan, reasoning = self._plan, self._protocol.form.reasoning
+        if reasoning is None or not (plan.may_think or plan.state == "reasoning"):
             return None
         lark = self._new_lark()
         opening = (
-            None if plan.state == "thought" else lark.text(f"{lark.space()} {lark.spelled(thought.opening.strip())}")
+            None
+            if plan.state == "reasoning"
+            else lark.text(f"{lark.space()} {lark.spelled(reasoning.opening.strip())}")
         )
-        return FreeThought(opening, self._protocol.special.spelled(thought.closing).encode())
+        return FreeThought(opening, self._protocol.special.spelled(reasoning.closing).encode())
 
     def _new_lark(self) -> Lark:
         return Lark(self._protocol.special, self._protocol.added)

@@ -13,7 +13,7 @@ MARK = "\N{VARIATION SELECTOR-256}"  # no script uses it, and repr leaves it as 
 
 
 class Escaper:
-    """An assistant's content may have `of_replies`, such as a thought's tags. A system message may have any token."""
+    """An assistant's content may have `of_replies`, such as reasoning tags. A system message may have any token."""
 
     def __init__(self, tokens: Collection[str], of_replies: Collection[str]) -> None:
         self._all, self._in_reply = sorted(tokens), sorted({*tokens} - {*of_replies})

@@ -10,8 +10,8 @@ from itertools import groupby
 from typing import Any
 
 from shardwise.errors import InvalidArgument
-from shardwise.frontend.chat.formats import History
-from shardwise.frontend.chat.probe import THOUGHT_FIELDS
+from shardwise.frontend.chat.formats import HistoryRules
+from shardwise.frontend.chat.probe import REASONING_FIELDS
 
 Message = dict[str, Any]
 _EXAMPLE = '<tool_call>\n{"name": <its name>, "arguments": <a JSON object>}\n</tool_call>'
@@ -20,7 +20,7 @@ _INSTRUCTION = "You can call these tools:\n{tools}\n\nTo call one, write:\n{exam
 
 def fitted(
     messages: Sequence[Message],
-    history: History,
+    history: HistoryRules,
     name: str,
     instruction: str = "",
     escape: Callable[[Message], Message] = dict,
@@ -33,8 +33,8 @@ def fitted(
     elif not history.shows_all_calls:
         fit = list(_one_call_each(fit))
     fit = [_for_template(each, history) if "tool_calls" in each else each for each in fit]
-    if history.needs_thought:
-        fit = [dict.fromkeys(THOUGHT_FIELDS, "") | each if each["role"] == "assistant" else each for each in fit]
+    if history.needs_reasoning:
+        fit = [dict.fromkeys(REASONING_FIELDS, "") | each if each["role"] == "assistant" else each for each in fit]
     if instruction:
         system = fit.pop(0) if fit[0]["role"] == "system" else {"role": "system", "content": ""}
         fit.insert(0, system | {"content": _joined(system["content"], instruction)})
@@ -49,7 +49,7 @@ def with_calls_as_text(
 ) -> list[Message]:
     """As a chat is shown to a model whose template has no calls."""
     instruction = describe_tools(tools, _EXAMPLE) if tools else ""
-    return fitted(messages, History(shows_system=shows_system), "The chat", instruction)
+    return fitted(messages, HistoryRules(shows_system=shows_system), "The chat", instruction)
 
 
 def describe_tools(tools: Sequence[Mapping[str, Any]], example: str) -> str:
@@ -73,8 +73,8 @@ def _tidied(given: Message, name: str) -> Message:
     message = {key: value for key, value in given.items() if value is not None} | {
         "content": given.get("content") or ""
     }
-    if thought := next((message[key] for key in THOUGHT_FIELDS if isinstance(message.get(key), str)), None):
-        message |= dict.fromkeys(THOUGHT_FIELDS, thought)  # each template reads its own
+    if reasoning := next((message[key] for key in REASONING_FIELDS if isinstance(message.get(key), str)), None):
+        message |= dict.fromkeys(REASONING_FIELDS, reasoning)  # each template reads its own
     if message.pop("tool_calls", None):
         message["tool_calls"] = [_tidied_call(each, name) for each in _calls_of(given)]
     return message
@@ -109,7 +109,7 @@ def _tidied_call(call: Any, name: str) -> Message:
     return {**others, "type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
-def _with_ids(messages: list[Message], history: History) -> list[Message]:
+def _with_ids(messages: list[Message], history: HistoryRules) -> list[Message]:
     """Gives each call an id that the template takes, and each result the id and the name of its call."""
     unanswered: dict[str, Message] = {}
     count = 0
@@ -133,7 +133,7 @@ def _with_ids(messages: list[Message], history: History) -> list[Message]:
     return messages
 
 
-def _id(given: str, history: History) -> str:
+def _id(given: str, history: HistoryRules) -> str:
     if history.ids != "nine" or re.fullmatch("[a-zA-Z0-9]{9}", given):
         return given
     return hashlib.sha256(given.encode(errors="replace")).hexdigest()[:9]
@@ -157,14 +157,14 @@ def _one_call_each(messages: Sequence[Message]) -> Iterator[Message]:
             yield message
 
 
-def _for_template(message: Message, history: History) -> Message:
+def _for_template(message: Message, history: HistoryRules) -> Message:
     if history.arguments_as_json:
         for function in (each["function"] for each in message["tool_calls"]):
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
-    if not history.takes_thought_with_content and message.get("reasoning") and message["content"]:
+    if not history.takes_reasoning_with_content and message.get("reasoning") and message["content"]:
         content = message["content"]
         said = content if isinstance(content, str) else "\n".join(part.get("text", "") for part in content)
-        return message | dict.fromkeys(THOUGHT_FIELDS, f"{message['reasoning']}\n{said}") | {"content": ""}
+        return message | dict.fromkeys(REASONING_FIELDS, f"{message['reasoning']}\n{said}") | {"content": ""}
     return message | {"content": message["content"] or history.no_content}
 
 

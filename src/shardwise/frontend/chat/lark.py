@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from shardwise.frontend.chat.formats import CallFormat, Members, ReplyFormat
+from shardwise.frontend.chat.formats import Members, ReplyFormat, ToolCallFormat
 from shardwise.frontend.chat.markers import (
     ID,
     INDEX,
@@ -88,18 +88,18 @@ def answer_rule(lark: Lark, form: ReplyFormat, body: str) -> str:
     return f"{lark.one_of(openings)}? {body}" if openings else body
 
 
-def trigger_of(calls: CallFormat) -> str:
+def trigger_of(calls: ToolCallFormat) -> str:
     """The end of a head, after which only a call can follow. Empty if a call has no marker."""
     head = calls.heads[0] if calls.keys is not None else calls.heads[0].rpartition(NAME)[0]
     return "".join(pieces(re.split(f"[{SLOTS}]", head)[-1])[-1:]).strip()
 
 
 class CallRules:
-    def __init__(self, lark: Lark, calls: CallFormat, tools: Sequence[Tool], is_required: bool) -> None:
+    def __init__(self, lark: Lark, calls: ToolCallFormat, tools: Sequence[Tool], is_required: bool) -> None:
         self._lark, self._calls, self._tools, self._is_required = lark, calls, tools, is_required
 
     def required(self, joint: str) -> str:
-        """One whole call. `joint` comes between a thought and its head."""
+        """One whole call. `joint` comes between the reasoning and its head."""
         calls = self._calls
         others = calls.heads[2 + calls.follows_prose :]
         heads = [*calls.heads[:2], *others, *(joint + each for each in others)]

@@ -8,7 +8,7 @@ import re
 from collections.abc import Mapping, Sequence
 from itertools import takewhile
 
-# Slots of a learned marker, for the parts of a call that vary.
+# Slots of a detected marker, for the parts of a call that vary.
 NAME, KEY, ID, INDEX, WORD = SLOTS = "\ud800\ud801\ud802\ud803\ud804"
 END = "\ud805"  # follows a finished reply
 _CODES = range(0xD806, 0xE000)

@@ -7,8 +7,14 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from shardwise.frontend.chat.call_reader import CallReader, Calls
-from shardwise.frontend.chat.formats import CallFormat, Members, ReplyFormat, Thought, Value, described_calls
+from shardwise.frontend.chat.formats import (
+    Members,
+    ReasoningMarkers,
+    ReplyFormat,
+    ToolCallFormat,
+    ValueMarkers,
+    described_calls,
+)
 from shardwise.frontend.chat.markers import (
     END,
     NAME,
@@ -23,13 +29,19 @@ from shardwise.frontend.chat.markers import (
     pieces,
     visible,
 )
+from shardwise.frontend.chat.tool_call_parser import Calls, ToolCallParser
 from shardwise.frontend.chat.tools import CalledFunction, Tool, ToolCall
 
-State = Literal["between", "thought", "content"]
+State = Literal["between", "reasoning", "content"]
 # Whatever its template says, a model may write a call in JSON or as Python, bare or after any special token.
 _BARE = [
-    CallFormat(("",), between=";", keys=("name", "arguments")),
-    CallFormat((f"[{NAME}(",), ")]", f"), {NAME}(", members=Members("", Value("=", ""), Value("=", ""), ", ", "'")),
+    ToolCallFormat(("",), between=";", keys=("name", "arguments")),
+    ToolCallFormat(
+        (f"[{NAME}(",),
+        ")]",
+        f"), {NAME}(",
+        members=Members("", ValueMarkers("=", ""), ValueMarkers("=", ""), ", ", "'"),
+    ),
 ]
 _FENCE = rf"{pattern('```')}\w{{0,16}}\s{{0,64}}"
 _SHORT = 256  # an undecided text is read again at each piece up to this length, and then only as it grows by a share
@@ -78,11 +90,13 @@ class Patterns:
     def __init__(self, form: ReplyFormat, special: SpecialTokens, has_tools: bool) -> None:
         self.form, self.special = form, special
         # Even where nothing names these tags, a call within them is only a mention.
-        thought = form.thought or (Thought("<think>", "</think>") if has_tools else Thought("", ""))
-        self.thought_opening, self.thought_closing = any_of([thought.opening]), any_of([thought.closing])
+        reasoning = form.reasoning or (
+            ReasoningMarkers("<think>", "</think>") if has_tools else ReasoningMarkers("", "")
+        )
+        self.reasoning_opening, self.reasoning_closing = any_of([reasoning.opening]), any_of([reasoning.closing])
         self.content_opening = any_of(form.content_openings)
-        self.skipped = any_of([form.joint, thought.closing])
-        self.headers = any_of([thought.opening, form.joint, *form.content_openings])
+        self.skipped = any_of([form.joint, reasoning.closing])
+        self.headers = any_of([reasoning.opening, form.joint, *form.content_openings])
         closings = [(pieces(each.strip())[0], each.strip()) for each in form.content_closings]
         self.content_closing = re.compile(
             "|".join(pattern(first.strip()) + any_start_of(whole[len(first) :]) for first, whole in closings) or "(?!)"
@@ -90,8 +104,8 @@ class Patterns:
         own = [form.calls, form.calls.without_arguments, form.calls.without_ids] if form.calls else []
         known = [*own, described_calls(special)]
         marked = [each for each in dict.fromkeys(known) if each and has_tools]
-        self.marked = list(map(CallReader, marked))
-        self.bare = list(map(CallReader, _BARE)) if has_tools else []
+        self.marked = list(map(ToolCallParser, marked))
+        self.bare = list(map(ToolCallParser, _BARE)) if has_tools else []
         self.fence = re.compile(_FENCE)
         self.closing_fence = re.compile(rf"\s*+{pattern('```')}")
         of_calls = [*(each.opening for each in self.marked), _FENCE, SPECIAL] if has_tools else []
@@ -102,7 +116,7 @@ class Patterns:
 
 
 class ReplyParser:
-    """Takes coded text. Calls count only outside the thought, and text that is no valid call stays content."""
+    """Takes coded text. Calls count only outside the reasoning, and text that is no valid call stays content."""
 
     def __init__(
         self, patterns: Patterns, tools: Mapping[str, Tool], state: State, trims_start: bool, keeps_indent: bool = True
@@ -119,7 +133,7 @@ class ReplyParser:
             return self._delta
         steps: dict[State, Callable[[int], int]] = {
             "between": self._between,
-            "thought": self._in_thought,
+            "reasoning": self._in_reasoning,
             "content": self._in_content,
         }
         try:
@@ -142,8 +156,8 @@ class ReplyParser:
         if found := match(patterns.content_opening, text, start):
             return self._enter("content", found.end())
         may_think = not self._is_prose or patterns.form.joint.strip()  # where each field is a message of its own
-        if may_think and (found := match(patterns.thought_opening, text, start)):
-            return self._enter("thought", found.end())
+        if may_think and (found := match(patterns.reasoning_opening, text, start)):
+            return self._enter("reasoning", found.end())
         if found := match(patterns.skipped, text, start) or match(patterns.content_closing, text, start):
             return self._enter("between", found.end())
         if self._is_cut and self._is_start_of_header(text[start:-1]):
@@ -159,16 +173,18 @@ class ReplyParser:
         self._state = state
         return place
 
-    def _in_thought(self, place: int) -> int:
+    def _in_reasoning(self, place: int) -> int:
         patterns, text = self._patterns, self._text
-        if not self._reasoning.has_text and (again := match(patterns.thought_opening, text, after_space(text, place))):
+        if not self._reasoning.has_text and (
+            again := match(patterns.reasoning_opening, text, after_space(text, place))
+        ):
             return again.end()
-        found = patterns.thought_closing.search(text, place)
+        found = patterns.reasoning_closing.search(text, place)
         start = found.start() if found else len(text)
         if start > place:
             self._delta.reasoning += self._reasoning.add(visible(text[place:start]))
             return start
-        closing = match(patterns.thought_closing, text, place)
+        closing = match(patterns.reasoning_closing, text, place)
         self._reasoning.pause()
         return self._enter("between", closing.end() if closing else place)
 

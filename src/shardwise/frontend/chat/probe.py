@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardwise.frontend.chat.formats import History
+from shardwise.frontend.chat.formats import HistoryRules
 from shardwise.frontend.chat.markers import SpecialTokens
 from shardwise.frontend.chat.template import Template
 
-QUESTION, NEXT, SYSTEM, CONTENT, THOUGHT, RESULT = "zqask", "zqnext", "zqsystem", "zqcontent", "zqthought", "zqresult"
+QUESTION, NEXT, SYSTEM, CONTENT, REASONING, RESULT = "zqask", "zqnext", "zqsystem", "zqcontent", "zqthought", "zqresult"
 NAMES, KEYS, VALUES = ("zqfirst", "zqsecond"), ("zqkeya", "zqkeyb", "zqkeyc"), ("zqvala", "zqvalb", 7355)
 IDS = ("zqid0000a", "zqid0000b")
-THOUGHT_FIELDS = ("reasoning_content", "reasoning", "thinking")
+REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 Message = Mapping[str, Any]
 
 _PROPERTIES = {
@@ -29,11 +29,11 @@ def user(content: Any) -> dict[str, Any]:
     return {"role": "user", "content": content}
 
 
-def assistant(content: Any = CONTENT, thought: str | None = None, **more: Any) -> dict[str, Any]:
+def assistant(content: Any = CONTENT, reasoning: str | None = None, **more: Any) -> dict[str, Any]:
     return {
         "role": "assistant",
         "content": content,
-        **dict.fromkeys(THOUGHT_FIELDS if thought else (), thought),
+        **dict.fromkeys(REASONING_FIELDS if reasoning else (), reasoning),
         **more,
     }
 
@@ -42,12 +42,12 @@ def assistant(content: Any = CONTENT, thought: str | None = None, **more: Any) -
 class Probe:
     template: Template
     special: SpecialTokens
-    history: History
+    history: HistoryRules
 
     def whole(self, messages: Sequence[Message], **options: Any) -> str:
         """Empty if the template refuses them."""
-        if self.history.needs_thought:
-            messages = [{**dict.fromkeys(THOUGHT_FIELDS, ""), **each} for each in messages]
+        if self.history.needs_reasoning:
+            messages = [{**dict.fromkeys(REASONING_FIELDS, ""), **each} for each in messages]
         if self.history.needs_parts:
             messages = [
                 {**each, "content": [{"type": "text", "text": each["content"]}]}

@@ -9,12 +9,12 @@ from typing import Any
 
 from shardwise.errors import InvalidArgument, explained
 from shardwise.frontend.chat.escapes import Escaper, can_unescape
-from shardwise.frontend.chat.formats import CallFormat, described_calls
-from shardwise.frontend.chat.learn import learn
+from shardwise.frontend.chat.format_detector import detect_format
+from shardwise.frontend.chat.formats import ToolCallFormat, described_calls
 from shardwise.frontend.chat.markers import ID, INDEX, KEY, MARKER, NAME, SPECIAL, SpecialTokens
 from shardwise.frontend.chat.parser import Patterns, ReplyParser, State
 from shardwise.frontend.chat.probe import CONTENT, KEYS, NAMES, NEXT, QUESTION, TOOLS, assistant, user
-from shardwise.frontend.chat.response_template import DeclaredParser
+from shardwise.frontend.chat.response_template import ResponseTemplateParser
 from shardwise.frontend.chat.template import Template
 from shardwise.frontend.chat.tools import Tools, read_tools
 
@@ -30,20 +30,20 @@ class ChatProtocol:
         special_ids = {each.content: token for token, each in added.items() if each.special}
         self.added = {each.content: token for token, each in added.items() if not each.special}
         self.special = SpecialTokens(special_ids, template.source + json.dumps(declared, ensure_ascii=False))
-        self.form, self._calls = learn(template, self.special, [*special_ids, *self.added])
+        self.form, self._calls = detect_format(template, self.special, [*special_ids, *self.added])
         self.history = self._calls.history
         self._plain = Patterns(self.form, self.special, has_tools=False)
         if declared:
             with explained("The tokenizer's response_template cannot be used", InvalidArgument):
-                DeclaredParser(declared, "", self.special, {}, True)
+                ResponseTemplateParser(declared, "", self.special, {}, True)
         # Markers that are one token stop the ranks. The others are found in the text.
         tokens = {each: self._token_of(each) for each in self.form.ends}
         self._end_ids = frozenset(token for token in tokens.values() if token is not None)
         self.stop_strings = tuple(each for each in tokens if each not in self.special.ids and each not in self.added)
 
     def end_ids(self, eos_ids: frozenset[int]) -> frozenset[int]:
-        """A model's own may lack the end of a turn, or include the end of a thought."""
-        closing = self.form.thought.closing if self.form.thought else ""
+        """A model's own may lack the end of a turn, or include the end of the reasoning."""
+        closing = self.form.reasoning.closing if self.form.reasoning else ""
         return (eos_ids | self._end_ids) - {self.special.ids.get(closing, -1)}
 
     def _token_of(self, marker: str) -> int | None:
@@ -55,7 +55,7 @@ class ChatProtocol:
     def markers(self) -> set[str]:
         """Those within a reply, spelled out."""
         form, calls = self.form, self.form.calls or described_calls(self.special)
-        tags = [form.thought.opening.strip(), form.thought.closing] if form.thought else []
+        tags = [form.reasoning.opening.strip(), form.reasoning.closing] if form.reasoning else []
         around = [*tags, *form.content_openings, *form.content_closings, *calls.heads, calls.closing]
         declared = self.special.coded(json.dumps(self.declared, ensure_ascii=False))
         return set(map(self.special.spelled, [*tags, *MARKER.findall(" ".join([*around, declared]))]))
@@ -90,8 +90,8 @@ class ChatProtocol:
         return bool(self.declared and "tool_calls" in self.declared["fields"] and self.history.shows_tools)
 
     @cached_property
-    def calls(self) -> CallFormat | None:
-        """The learned format, if it reads back other calls than it was learned from."""
+    def calls(self) -> ToolCallFormat | None:
+        """The detected format, if it reads back other calls than it was detected from."""
         if self.form.calls is None or not self.history.shows_calls:
             return self.form.calls
         mixed: dict[str, Any] = {KEYS[0]: "a b", KEYS[1]: "1", KEYS[2]: 2}
@@ -105,7 +105,7 @@ class ChatProtocol:
         wanted = [{"name": name, "arguments": each} for name, each in zip(NAMES, arguments, strict=False)]
         return [each["function"] for each in found] == wanted
 
-    def call_format(self) -> CallFormat:
+    def call_format(self) -> ToolCallFormat:
         if self.calls is None and not self.declares_calls:
             raise InvalidArgument(
                 "tools cannot be used: the chat template writes tool calls in a way that shardwise cannot read. "
@@ -129,16 +129,20 @@ class ChatProtocol:
 
     def plan(self, prompt: str, continued: str | None, tools: Tools | None) -> "ReplyPlan":
         """`continued` is what the prompt has of the reply, if the chat ends with its start."""
-        thought = self.form.thought
+        reasoning = self.form.reasoning
         state: State = "content" if continued else "between"
         end = self.special.coded(prompt[-len(continued or "") - _LONGEST_OPENING :]).rstrip()
-        may_think = thought is not None and not continued
-        if thought:
-            own = end[-len(self.special.coded(continued or "")) - len(thought.opening) - 4 :]
-            after_opening = own.rpartition(thought.opening.strip())[2] if thought.opening.strip() in own else None
-            if after_opening is not None and (thought.closing not in after_opening if continued else not after_opening):
-                state = "thought"
-            may_think &= not any(end.endswith(each.strip()) for each in (thought.closing, *self.form.content_openings))
+        may_think = reasoning is not None and not continued
+        if reasoning:
+            own = end[-len(self.special.coded(continued or "")) - len(reasoning.opening) - 4 :]
+            after_opening = own.rpartition(reasoning.opening.strip())[2] if reasoning.opening.strip() in own else None
+            if after_opening is not None and (
+                reasoning.closing not in after_opening if continued else not after_opening
+            ):
+                state = "reasoning"
+            may_think &= not any(
+                end.endswith(each.strip()) for each in (reasoning.closing, *self.form.content_openings)
+            )
         return ReplyPlan(self, tools, state, may_think, bool(continued), prompt if self.declared else "")
 
 
@@ -152,18 +156,20 @@ class ReplyPlan:
     prompt: str = field(compare=False)  # only for a response_template
 
     def answer_stops(self, stops: Sequence[str]) -> list[str]:
-        """Those that end only the answer, and no thought or call. One with a marker in it is meant for any part."""
+        """Those that end only the answer, and no reasoning or call. One with a marker in it is meant for any part."""
         protocol = self.protocol
-        if not (self.tools or self.state == "thought" or self.may_think or protocol.declared):
+        if not (self.tools or self.state == "reasoning" or self.may_think or protocol.declared):
             return []
         markers = (*protocol.markers, *protocol.stop_strings)
         return [stop for stop in stops if not any(each in stop for each in markers)]
 
-    def new_parser(self, is_bound: bool) -> ReplyParser | DeclaredParser:
-        """`is_bound` if a grammar, which spells the learned format, leaves the reply no free text."""
+    def new_parser(self, is_bound: bool) -> ReplyParser | ResponseTemplateParser:
+        """`is_bound` if a grammar, which spells the detected format, leaves the reply no free text."""
         protocol, tools = self.protocol, self.tools.by_name if self.tools else {}
-        thinks = self.state == "thought" or self.may_think
+        thinks = self.state == "reasoning" or self.may_think
         trims = not self.is_continued and (protocol.form.has_leading_space or (is_bound and thinks))
         if protocol.declared and not is_bound and (not tools or protocol.declares_calls):
-            return DeclaredParser(protocol.declared, self.prompt, protocol.special, tools, not self.is_continued)
+            return ResponseTemplateParser(
+                protocol.declared, self.prompt, protocol.special, tools, not self.is_continued
+            )
         return ReplyParser(protocol.patterns(bool(tools)), tools, self.state, trims, keeps_indent=not is_bound)

@@ -9,7 +9,7 @@ from typing import Any
 
 from shardwise.errors import InvalidArgument, explained
 from shardwise.frontend.chat.escapes import with_marks_restored
-from shardwise.frontend.chat.formats import CallFormat
+from shardwise.frontend.chat.formats import ToolCallFormat
 from shardwise.frontend.chat.history import Message, alternating, describe_tools, fitted
 from shardwise.frontend.chat.markers import NAME_PATTERN
 from shardwise.frontend.chat.parts import shaped
@@ -35,7 +35,7 @@ class ChatReader:
 
     def __init__(self, tokenizer: Any, own_template: str | None) -> None:
         self._tokenizer, self._own_template = tokenizer, own_template
-        self._learned = lru_cache(_KEPT_PROTOCOLS)(self._learn)
+        self._detected = lru_cache(_KEPT_PROTOCOLS)(self._detect)
 
     def protocol(self, options: ChatOptions) -> ChatProtocol:
         if not isinstance(options.variables, Mapping | None):
@@ -46,9 +46,9 @@ class ChatReader:
         switches = {k: v for k, v in variables.items() if k not in _OF_ONE_CHAT and str(k) in source}
         switches = {name: value for name, value in switches.items() if len(str(value)) <= _LONGEST_SWITCH}
         with explained("chat_template_kwargs cannot be used", InvalidArgument):
-            return self._learned(source, json.dumps(switches, default=str), options.template is None)
+            return self._detected(source, json.dumps(switches, default=str), options.template is None)
 
-    def _learn(self, source: str, variables: str, is_own: bool) -> ChatProtocol:
+    def _detect(self, source: str, variables: str, is_own: bool) -> ChatProtocol:
         declared = getattr(self._tokenizer, "response_template", None) if is_own else None
         return ChatProtocol(Template.of(self._tokenizer, source, json.loads(variables)), declared)
 
@@ -107,7 +107,7 @@ def _check_role(protocol: ChatProtocol, role: str, is_first: bool, name: str) ->
         raise InvalidArgument(f"{name} has the role {role!r}, which the chat template leaves out. Use {usual}.")
 
 
-def _check_names(calls: CallFormat, names: Sequence[str]) -> None:
+def _check_names(calls: ToolCallFormat, names: Sequence[str]) -> None:
     for name in names if calls.keys is None else ():
         if not re.fullmatch(NAME_PATTERN, name):
             raise InvalidArgument(

@@ -5,15 +5,15 @@ import copy
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from shardwise.frontend.chat.call_reader import calls_in
 from shardwise.frontend.chat.formats import described_calls
 from shardwise.frontend.chat.markers import SpecialTokens, visible
 from shardwise.frontend.chat.parser import Delta, Trimmer
-from shardwise.frontend.chat.probe import THOUGHT_FIELDS
+from shardwise.frontend.chat.probe import REASONING_FIELDS
+from shardwise.frontend.chat.tool_call_parser import calls_in
 from shardwise.frontend.chat.tools import Tool
 
 
-class DeclaredParser:
+class ResponseTemplateParser:
     """As `ReplyParser`. What the prompt wrote of the reply sets its state, and is not returned."""
 
     def __init__(
@@ -24,7 +24,7 @@ class DeclaredParser:
         self._reasoning, self._content = Trimmer(True), Trimmer(trims, keeps_indent=True)
         self._call = ""  # the text of the one that is open
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> "DeclaredParser":
+    def __deepcopy__(self, memo: dict[int, Any]) -> "ResponseTemplateParser":
         other = copy.copy(self)
         other._parser, other._reasoning, other._content = copy.deepcopy((self._parser, self._reasoning, self._content))
         return other
@@ -57,11 +57,11 @@ class DeclaredParser:
                 self._call += text
                 if kind == "region_close":
                     self._close_call(event["value"], delta)
-            elif name in THOUGHT_FIELDS:
+            elif name in REASONING_FIELDS:
                 delta.reasoning += self._reasoning.add(self._visible(text))
             else:
                 delta.content += self._content.add(self._visible(text))
-            if kind == "region_close" and (name in THOUGHT_FIELDS or name == "tool_calls"):
+            if kind == "region_close" and (name in REASONING_FIELDS or name == "tool_calls"):
                 self._content.pause()
 
     def _close_call(self, value: Any, delta: Delta) -> None:

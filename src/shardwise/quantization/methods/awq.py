@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from shardwise.quantization.methods.gptq import check_sizes, format_of, with_scales
-from shardwise.quantization.stored_module import Parts, Reader, Settings, assemble, check_setting
+from shardwise.quantization.stored_module import Reader, Settings, StoredModule, assemble, check_setting
 from shardwise.quantization.tensors import GroupedTensor
 from shardwise.quantization.views import Unpacked
 from shardwise.tensors.views import Transposed
@@ -23,7 +23,7 @@ def awq_reader(settings: Settings) -> Reader:
     return Reader(partial(assemble, markers=["qweight"], build=lambda parts: _matrix(parts, settings)), ["int4"])
 
 
-def _matrix(parts: Parts, settings: Settings) -> GroupedTensor:
+def _matrix(parts: StoredModule, settings: Settings) -> GroupedTensor:
     words = parts.take("qweight", ["int32"])
     codes = Unpacked(Transposed(words, 0, 1), 0, (words.shape[1] * 8, words.shape[0]), 4, _PLACES)
     return replace(with_scales(parts, settings, codes), path=words.path)

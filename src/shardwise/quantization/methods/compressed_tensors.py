@@ -9,7 +9,7 @@ from shardwise.quantization.codes import QuantFormat
 from shardwise.quantization.formats.registry import FORMATS
 from shardwise.quantization.methods.fp8 import take_fp8
 from shardwise.quantization.methods.tiles import Tiles, check_block
-from shardwise.quantization.stored_module import Parts, Reader, Settings, assemble, check_setting, groups_in
+from shardwise.quantization.stored_module import Reader, Settings, StoredModule, assemble, check_setting, groups_in
 from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
 from shardwise.quantization.views import Unpacked, Unsigned
 from shardwise.tensors.sources import TensorSource, whole
@@ -62,7 +62,7 @@ def _read_scheme(weights: Settings) -> _Scheme:
     return _Scheme(kind == "float", bits, tile, is_symmetric, weights.get("actorder") in ("group", "dynamic", True))
 
 
-def _choose(schemes: dict[str, _Scheme], parts: Parts) -> _Scheme:
+def _choose(schemes: dict[str, _Scheme], parts: StoredModule) -> _Scheme:
     """A target is a module's name, a pattern or a class, and they count in that order."""
     module = parts.module
     patterns = sorted(each for each in schemes if each.startswith("re:") and re.match(each[3:], module))
@@ -72,7 +72,7 @@ def _choose(schemes: dict[str, _Scheme], parts: Parts) -> _Scheme:
     raise ShardwiseError(f"{module} is quantized, but is no target of the quantization_config. Correct config.json.")
 
 
-def _matrix(schemes: dict[str, _Scheme], parts: Parts) -> GroupedTensor:
+def _matrix(schemes: dict[str, _Scheme], parts: StoredModule) -> GroupedTensor:
     scheme = _choose(schemes, parts)
     codes, kind = _take_codes(parts, scheme)
     outputs, inputs = codes.shape
@@ -90,7 +90,7 @@ def _matrix(schemes: dict[str, _Scheme], parts: Parts) -> GroupedTensor:
     )
 
 
-def _take_codes(parts: Parts, scheme: _Scheme) -> tuple[ListedView, str]:
+def _take_codes(parts: StoredModule, scheme: _Scheme) -> tuple[ListedView, str]:
     if scheme.is_float:
         return take_fp8(parts), "fp8"
     if not parts.has("weight_packed"):  # a byte for each weight, whatever its bits
@@ -101,7 +101,7 @@ def _take_codes(parts: Parts, scheme: _Scheme) -> tuple[ListedView, str]:
     return ListedView(Unpacked(words, 1, (outputs, inputs), scheme.bits), words.path, "uint8"), f"int{scheme.bits}"
 
 
-def _take_zeros(parts: Parts, scheme: _Scheme, tiles: Tiles, kind: str) -> TensorSource | None:
+def _take_zeros(parts: StoredModule, scheme: _Scheme, tiles: Tiles, kind: str) -> TensorSource | None:
     part = "weight_zero_point"
     stored = parts.catalog.get(f"{parts.module}.{part}")
     if scheme.is_symmetric:

@@ -9,7 +9,7 @@ import numpy as np
 from shardwise.errors import ShardwiseError
 from shardwise.quantization.codes import QuantFormat
 from shardwise.quantization.methods.tiles import Tiles, check_block
-from shardwise.quantization.stored_module import Parts, Reader, Settings, assemble, check_setting
+from shardwise.quantization.stored_module import Reader, Settings, StoredModule, assemble, check_setting
 from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
 from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import Array
@@ -39,13 +39,13 @@ def fp8_reader(settings: Settings) -> Reader:
     return Reader(partial(assemble, markers=markers, build=partial(_matrix, settings)), ["fp8"])
 
 
-def take_fp8(parts: Parts, part: str = "weight", *shapes: tuple[int, ...]) -> ListedView:
+def take_fp8(parts: StoredModule, part: str = "weight", *shapes: tuple[int, ...]) -> ListedView:
     stored = parts.take(part, _E4M3_NAMES, *shapes)
     assert isinstance(stored, StoredTensor)
     return _Codes(replace(stored, dtype="uint8"), stored.path, "uint8", f"{parts.module}.{part}")
 
 
-def _matrix(settings: Settings, parts: Parts) -> GroupedTensor:
+def _matrix(settings: Settings, parts: StoredModule) -> GroupedTensor:
     # Under either name, the scale multiplies the code.
     part = "weight_scale_inv" if parts.has("weight_scale_inv") else "weight_scale"
     block = settings.get("weight_block_size", (128, 128) if part == "weight_scale_inv" else None)

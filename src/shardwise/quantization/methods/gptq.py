@@ -10,7 +10,7 @@ from functools import partial
 
 from shardwise.errors import check_integer
 from shardwise.quantization.codes import Blocks, QuantFormat
-from shardwise.quantization.stored_module import Parts, Reader, Settings, assemble, check_setting, groups_in
+from shardwise.quantization.stored_module import Reader, Settings, StoredModule, assemble, check_setting, groups_in
 from shardwise.quantization.tensors import Arrangement, CodesInBlocks, GroupedTensor
 from shardwise.quantization.views import Unpacked
 from shardwise.sharding.ranges import Ranges
@@ -38,7 +38,7 @@ def gptq_reader(settings: Settings) -> Reader:
         for name in ("is_marlin_format", "adapter", "rotation"):
             check_setting("gptq", name, each.get(name))
 
-    def build(parts: Parts) -> GroupedTensor:
+    def build(parts: StoredModule) -> GroupedTensor:
         return _matrix(parts, next((own for pattern, own in dynamic.items() if pattern.match(parts.module)), settings))
 
     kinds = {f"int{each['bits']}" for each in (settings, *dynamic.values())}
@@ -55,7 +55,7 @@ def check_sizes(method: str, settings: Settings, bits: tuple[int, ...]) -> None:
         check_integer(f"The {method} group_size, unless it is -1,", settings.get("group_size", 128), 1)
 
 
-def _matrix(parts: Parts, settings: Settings) -> GroupedTensor:
+def _matrix(parts: StoredModule, settings: Settings) -> GroupedTensor:
     bits, words = settings["bits"], parts.take("qweight", ["int32"])
     codes = Unpacked(Transposed(words, 0, 1), 1, (words.shape[1], words.shape[0] * 32 // bits), bits)
     matrix = with_scales(parts, settings, codes)
@@ -84,7 +84,7 @@ def _zeros_borrow(settings: Settings) -> bool:
     return writer is not None and (int(writer[1]), int(writer[2])) <= (7, 7)
 
 
-def with_scales(parts: Parts, settings: Settings, codes: Unpacked) -> GroupedTensor:
+def with_scales(parts: StoredModule, settings: Settings, codes: Unpacked) -> GroupedTensor:
     (outputs, inputs), kind = codes.shape, f"int{codes.bits}"
     size = inputs if settings.get("group_size") == -1 else settings.get("group_size", 128)
     groups = groups_in(inputs, size)

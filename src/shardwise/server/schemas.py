@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict, Field, model_validator
 from shardwise.errors import InvalidArgument, check_number, explained
 from shardwise.frontend.sampling_params import SamplingParams
 from shardwise.server import limits
-from shardwise.server.errors import Refusal
+from shardwise.server.api_error import ApiError
 
 # Without fail_fast, each item of a long list would get an error of its own.
 _Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
@@ -103,7 +103,7 @@ class EmbeddingRequest(_Request):
     encoding_format: Literal["float", "base64"] = "float"
 
 
-class Generation(_Request):
+class GenerationRequest(_Request):
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
     n: int = Field(1, ge=1, le=limits.SAMPLES)
@@ -137,7 +137,7 @@ class Generation(_Request):
         check_size("choice", options["choice"])
         for name, fields in _NOT_WITH_BEAMS.items():
             if self.num_beams > 1 and options.get(name) is not None:
-                raise Refusal(400, f"num_beams cannot be used with {fields}.", "num_beams")
+                raise ApiError(400, f"num_beams cannot be used with {fields}.", "num_beams")
         stops = [self.stop] if isinstance(self.stop, str) else self.stop
         with explained("logit_bias must map token ids to numbers", InvalidArgument):
             given = (self.logit_bias or {}).items()
@@ -150,13 +150,13 @@ class Generation(_Request):
     def format_schema(self) -> dict[str, Any] | None:
         wanted = self.response_format
         if (wanted.type == "json_schema") != (wanted.json_schema is not None):
-            raise Refusal(400, 'response_format takes json_schema if, and only if, its type is "json_schema".')
+            raise ApiError(400, 'response_format takes json_schema if, and only if, its type is "json_schema".')
         if wanted.json_schema:
             return wanted.json_schema.schema_
         return {"type": "object"} if wanted.type == "json_object" else None
 
 
-class CompletionRequest(Generation):
+class CompletionRequest(GenerationRequest):
     prompt: _Texts
     max_tokens: int = Field(16, ge=0)
     echo: bool = False
@@ -165,7 +165,7 @@ class CompletionRequest(Generation):
     suffix: Literal[""] = ""
 
 
-class ChatRequest(Generation):
+class ChatRequest(GenerationRequest):
     messages: Annotated[list[Message], Field(min_length=1, max_length=limits.MESSAGES, fail_fast=True)]
     max_completion_tokens: int | None = Field(None, ge=1)
     max_tokens: int | None = None
@@ -196,4 +196,4 @@ def listed(texts: Any) -> list[Any]:
 
 def check_size(name: str, value: object) -> None:
     if (size := len(json.dumps(value))) > limits.SCHEMA_BYTES:
-        raise Refusal(400, f"{name} has {size:,} bytes, and the limit is {limits.SCHEMA_BYTES:,}.")
+        raise ApiError(400, f"{name} has {size:,} bytes, and the limit is {limits.SCHEMA_BYTES:,}.")

@@ -16,7 +16,7 @@ _START = b'{"id": '
 
 
 @dataclass(frozen=True)
-class Results:
+class OutputFile:
     path: Path
     _file: BinaryIO
 
@@ -52,7 +52,7 @@ class Results:
 
 
 @contextmanager
-def open_results(path: Path) -> Iterator[Results]:
+def open_output(path: Path) -> Iterator[OutputFile]:
     with file_errors(failure := f"The output {path} cannot be written"):
         if path.exists() and not path.is_file():
             raise InvalidArgument(f"--output must be a file, from which a run can resume, and {path} is none.")
@@ -62,7 +62,7 @@ def open_results(path: Path) -> Iterator[Results]:
     try:
         if not try_lock(file):
             raise InvalidArgument(f"Another run is writing to {path}. Wait for it, or give another --output.")
-        yield Results(path, file)
+        yield OutputFile(path, file)
         with file_errors(failure):
             os.fsync(file)
     finally:

@@ -8,13 +8,13 @@ from starlette.datastructures import Headers
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardwise.server import limits
-from shardwise.server.errors import Refusal
-from shardwise.server.hosts import HostCheck
+from shardwise.server.api_error import ApiError
+from shardwise.server.host_check import HostCheck
 
 _OPEN_PATHS = ("/", "/health")
 
 
-class Guard:
+class GuardMiddleware:
     """`request.state` has the `body`, and a `cleanup` that is closed when the response has ended, by any road."""
 
     def __init__(self, app: ASGIApp, api_key: str | None, check_host: HostCheck | None) -> None:
@@ -26,8 +26,8 @@ class Guard:
                 self._check_host(Headers(scope=scope))
             self._check_key(scope)
             body = await _read_body(scope, receive)
-        except Refusal as refusal:
-            return await refusal.response(scope, receive, send)
+        except ApiError as error:
+            return await error.response(scope, receive, send)
         if body is None:
             return
         with ExitStack() as cleanup:
@@ -48,7 +48,7 @@ class Guard:
             return
         scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
         if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), self._api_key.encode()):
-            raise Refusal(401, "Send the server's key, as Authorization: Bearer KEY.", code="invalid_api_key")
+            raise ApiError(401, "Send the server's key, as Authorization: Bearer KEY.", code="invalid_api_key")
 
 
 async def _read_body(scope: Scope, receive: Receive) -> bytearray | None:
@@ -61,4 +61,4 @@ async def _read_body(scope: Scope, receive: Receive) -> bytearray | None:
         body += message["body"]
         if not message.get("more_body") and len(body) <= limits.BODY_BYTES:
             return body
-    raise Refusal(413, f"The body is over the limit of {limits.BODY_BYTES:,} bytes.")
+    raise ApiError(413, f"The body is over the limit of {limits.BODY_BYTES:,} bytes.")

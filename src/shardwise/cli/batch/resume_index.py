@@ -8,8 +8,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from shardwise.cli.batch.requests import Line
-from shardwise.cli.batch.results import Record
+from shardwise.cli.batch.input_file import Line
+from shardwise.cli.batch.output_file import Record
 from shardwise.errors import InvalidArgument, explained
 
 _SCHEMA = """
@@ -22,13 +22,13 @@ _FAILURE = "The temporary index of ids cannot be written (TMPDIR sets its place)
 
 
 @dataclass(frozen=True)
-class Entry:
+class IndexedLine:
     line: Line
     digest: str  # of the line and the run's settings
     state: Literal["open", "answered", "failed"]
 
 
-class Ledger:
+class ResumeIndex:
     def __init__(self, records: Iterable[Record], settings: object) -> None:
         self._settings = digest_of(settings)
         self._index = sqlite3.connect("")  # a temporary file with no name, which a kill cannot leave behind
@@ -52,7 +52,7 @@ class Ledger:
         with explained(_FAILURE):
             self._index.execute("DELETE FROM records WHERE model != ?", [digest])
 
-    def entries(self, lines: Iterable[Line]) -> Iterator[Entry]:
+    def entries(self, lines: Iterable[Line]) -> Iterator[IndexedLine]:
         self._index.execute("DELETE FROM seen")
         for line in lines:
             with explained(_FAILURE):
@@ -62,7 +62,7 @@ class Ledger:
     def close(self) -> None:
         self._index.close()
 
-    def _entry(self, line: Line) -> Entry:
+    def _entry(self, line: Line) -> IndexedLine:
         if not line.fault and self._count(json.dumps(line.id)) > 1:
             line = replace(line, fault=f"repeats the id {line.id!r}. Give each line its own.")
         digest, key = digest_of([self._settings, line.content]), json.dumps(line.id)
@@ -74,7 +74,7 @@ class Ledger:
                 "the model or the flags have changed since. Remove that result, or give another --output."
             )
         failed = self._first("SELECT failed FROM records WHERE id = ? AND digest = ?", key, digest)
-        return Entry(line, digest, "open" if failed is None else "failed" if failed else "answered")
+        return IndexedLine(line, digest, "open" if failed is None else "failed" if failed else "answered")
 
     def _count(self, key: str) -> int:
         """How often it has been seen, with this time."""

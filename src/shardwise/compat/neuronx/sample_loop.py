@@ -8,22 +8,22 @@ from typing import Any, NamedTuple
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from shardwise.compat.neuronx.ranks import Ranks
-from shardwise.compat.neuronx.token_choice import Choice
+from shardwise.compat.neuronx.running_model import RunningModel
+from shardwise.compat.neuronx.token_choice import TokenChoice
 from shardwise.errors import InvalidArgument
 
 
-class Step(NamedTuple):
+class _Step(NamedTuple):
     tokens: list[int]
     scores: torch.Tensor | None = None  # this and the next only where the caller chooses
     probabilities: torch.Tensor | None = None
 
 
 @dataclass(frozen=True)
-class Sampling:
-    ranks: Ranks
+class SampleLoop:
+    model: RunningModel
     prompts: list[list[int]]
-    choices: list[Choice]
+    choices: list[TokenChoice]
     count: int  # the most new tokens
     eos_ids: tuple[int, ...]
 
@@ -31,7 +31,7 @@ class Sampling:
         self, ids: torch.Tensor, streamer: Any, criteria: Iterable[Callable[..., Any]], scores: list[Any] | None
     ) -> torch.Tensor:
         """`ids` with the new tokens. Each step's logits are added to `scores`, if that is a list."""
-        longest, context = max(map(len, self.prompts)), self.ranks.llm.max_context
+        longest, context = max(map(len, self.prompts)), self.model.llm.max_context
         if longest + self.count > context:
             raise InvalidArgument(
                 f"sequence_length asks for {longest + self.count} tokens, but the model holds {context}. "
@@ -57,8 +57,8 @@ class Sampling:
                     break
         return ids
 
-    def _on_ranks(self, streaming: bool) -> Generator[Step]:
-        llm, params = self.ranks.llm, [choice.params(self.count, self.eos_ids) for choice in self.choices]
+    def _on_ranks(self, streaming: bool) -> Generator[_Step]:
+        llm, params = self.model.llm, [choice.params(self.count, self.eos_ids) for choice in self.choices]
         with ExitStack() as open_streams:
             rows: list[Iterator[int]]
             if streaming:
@@ -69,13 +69,13 @@ class Sampling:
             else:
                 rows = [iter(completion.token_ids) for completion in llm.generate(self.prompts, params)]
             while True:  # a row runs out only after an end-of-sequence token, and is then filled
-                yield Step([next(row, -1) for row in rows])
+                yield _Step([next(row, -1) for row in rows])
 
-    def _in_caller(self) -> Generator[Step]:
+    def _in_caller(self) -> Generator[_Step]:
         prompts = self.prompts
         while True:
-            rows = zip(self.choices, prompts, self.ranks.next_logits(prompts), strict=True)
+            rows = zip(self.choices, prompts, self.model.next_logits(prompts), strict=True)
             scores = torch.stack([choice.allowed(prompt, logits) for choice, prompt, logits in rows])
-            tokens, probabilities = zip(*map(Choice.draw, self.choices, scores), strict=True)
-            yield Step(list(tokens), scores, pad_sequence(list(probabilities), batch_first=True))
+            tokens, probabilities = zip(*map(TokenChoice.draw, self.choices, scores), strict=True)
+            yield _Step(list(tokens), scores, pad_sequence(list(probabilities), batch_first=True))
             prompts = [[*prompt, token] for prompt, token in zip(prompts, tokens, strict=True)]

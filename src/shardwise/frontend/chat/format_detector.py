@@ -1,4 +1,4 @@
-"""Learning how a model lays out a reply, by having its template write replies of known words."""
+"""Detecting how a model lays out a reply, by having its template write replies of known words."""
 
 import contextlib
 import re
@@ -7,25 +7,34 @@ from dataclasses import replace
 from typing import Any
 
 from shardwise.errors import InvalidArgument
-from shardwise.frontend.chat.formats import CallFormat, History, ReplyFormat, Thought, described_calls
-from shardwise.frontend.chat.learn_calls import ARGUMENTS, CallProbe, body_span, learn_calls, learn_history, with_slots
+from shardwise.frontend.chat.formats import HistoryRules, ReasoningMarkers, ReplyFormat, ToolCallFormat, described_calls
 from shardwise.frontend.chat.markers import MARKER, NAME, SpecialTokens, common_start, pieces
 from shardwise.frontend.chat.probe import (
     CONTENT,
     NEXT,
     QUESTION,
+    REASONING,
     RESULT,
     SYSTEM,
-    THOUGHT,
     Message,
     Probe,
     assistant,
     user,
 )
 from shardwise.frontend.chat.template import Template
+from shardwise.frontend.chat.tool_call_detector import (
+    ARGUMENTS,
+    CallProbe,
+    body_span,
+    detect_call_format,
+    detect_history_rules,
+    with_slots,
+)
 
 _THINKING = [{"enable_thinking": each, "thinking": each} for each in (True, False)]
-_THOUGHT_CLOSING = re.compile(r"[<\[◁]/(?:\w+[:|])?(?:think|thinking|thought|reasoning)(?::\w+)?[>\]▷]", re.IGNORECASE)
+_REASONING_CLOSING = re.compile(
+    r"[<\[◁]/(?:\w+[:|])?(?:think|thinking|thought|reasoning)(?::\w+)?[>\]▷]", re.IGNORECASE
+)
 # gpt-oss orders and words a header in more ways than its template does.
 _HARMONY = "<|channel|>commentary"
 _HARMONY_CONTENT = [f"{_HARMONY}<|message|>", "<|channel|>final <|constrain|>json<|message|>"]
@@ -37,11 +46,11 @@ _HARMONY_HEADS = [
 ]
 
 
-def learn(template: Template, special: SpecialTokens, added: Collection[str]) -> tuple[ReplyFormat, CallProbe]:
+def detect_format(template: Template, special: SpecialTokens, added: Collection[str]) -> tuple[ReplyFormat, CallProbe]:
     """`added` are the tokenizer's added tokens."""
-    probe = _fitting_probe(Probe(template, special, History()))
-    calls = CallProbe(probe, learn_history(probe))
-    return _Learner(calls, added).reply_format(), calls
+    probe = _fitting_probe(Probe(template, special, HistoryRules()))
+    calls = CallProbe(probe, detect_history_rules(probe))
+    return _FormatDetector(calls, added).reply_format(), calls
 
 
 def _fitting_probe(probe: Probe) -> Probe:
@@ -59,8 +68,8 @@ def _fitting_probe(probe: Probe) -> Probe:
         probe = changed(needs_parts=True)
     elif as_text[0] and as_text[0] == as_text[1]:
         raise InvalidArgument("The chat template leaves out the messages. Give another as chat_template.")
-    if not probe.after_question(assistant()) and changed(needs_thought=True).after_question(assistant()):
-        probe = changed(needs_thought=True)
+    if not probe.after_question(assistant()) and changed(needs_reasoning=True).after_question(assistant()):
+        probe = changed(needs_reasoning=True)
     if not any(asked(probe)):  # it needs more than we know
         return probe
     systems = [{"role": "system", "content": word} for word in (SYSTEM, NEXT)]
@@ -72,35 +81,35 @@ def _fitting_probe(probe: Probe) -> Probe:
     )
 
 
-class _Learner:
+class _FormatDetector:
     def __init__(self, calls: CallProbe, added: Collection[str]) -> None:
         probe, history = calls.probe, calls.history
         self._probe, self._calls, self._added = probe, calls, added
         prompts = [probe.after_question(add_generation_prompt=True, **each) for each in ({}, *_THINKING)]
         self._prompts = [each for each in prompts if each[:1] == prompts[0][:1]]  # some add a word to the question
         self._plain, self._earlier = probe.after_question(assistant()), probe.after_question(assistant(), user(NEXT))
-        as_parts = [{"type": "thinking", "thinking": THOUGHT}, {"type": "text", "text": CONTENT}]
+        as_parts = [{"type": "thinking", "thinking": REASONING}, {"type": "text", "text": CONTENT}]
         thinking: tuple[tuple[Message, dict[str, bool]], ...] = (
-            (assistant(thought=THOUGHT), {}),
-            (assistant(thought=THOUGHT), _THINKING[0]),
+            (assistant(reasoning=REASONING), {}),
+            (assistant(reasoning=REASONING), _THINKING[0]),
             (assistant(as_parts), {}),
         )
         texts = [probe.after_question(message, **options) for message, options in thinking]
-        shown = (each for each in texts if re.search(f"{THOUGHT}.+{CONTENT}", each, re.DOTALL))
-        self._thinking = next((each for each in shown if not re.search(f"['\"]{THOUGHT}", each)), "")
-        self._thinking_call = self._calls.written(ARGUMENTS, thought=THOUGHT) if history.shows_calls else ""
+        shown = (each for each in texts if re.search(f"{REASONING}.+{CONTENT}", each, re.DOTALL))
+        self._thinking = next((each for each in shown if not re.search(f"['\"]{REASONING}", each)), "")
+        self._thinking_call = self._calls.written(ARGUMENTS, reasoning=REASONING) if history.shows_calls else ""
         # What precedes every reply: the end of the question, and the assistant's name.
         replies = [each for each in (self._plain, self._earlier, self._thinking, self._thinking_call) if "zq" in each]
         self._header = common_start(*filter(None, self._prompts), *(each.partition("zq")[0] for each in replies))
-        self._thought = self._written_thought() or self._named_thought()
+        self._reasoning = self._written_reasoning() or self._named_reasoning()
 
     def reply_format(self) -> ReplyFormat:
-        thought, calls = self._thought, self._call_format()
+        reasoning, calls = self._reasoning, self._call_format()
         before, shown, after = self._plain.partition(CONTENT)
         opening = self._opening(before) if shown else ""
-        bridge = self._opening(self._thinking.partition(CONTENT)[0]) if self._thinking and thought else ""
+        bridge = self._opening(self._thinking.partition(CONTENT)[0]) if self._thinking and reasoning else ""
         joint = bridge.removesuffix(opening) if opening.strip() and bridge.endswith(opening) else ""
-        inner = [bridge, *([thought.opening, thought.closing] if thought else [])]
+        inner = [bridge, *([reasoning.opening, reasoning.closing] if reasoning else [])]
         if calls:
             inner += [*calls.heads[:2], calls.between or "", *_member_markers(calls)]
         inner_markers = set(MARKER.findall("".join(inner)))
@@ -112,14 +121,14 @@ class _Learner:
             calls = replace(calls, closing=closing, without_arguments=self._without_arguments(calls, outer))
         closing = _before_any(after, ends) if ends else ""
         openings, closings = [opening, bridge], [closing] if MARKER.match(closing.lstrip()) else []
-        for each in (None, THOUGHT) if self._calls.history.shows_calls else ():  # it may open otherwise before a call
-            before, shown, _ = self._calls.written(ARGUMENTS, content=CONTENT, thought=each).partition(CONTENT)
+        for each in (None, REASONING) if self._calls.history.shows_calls else ():  # it may open otherwise before a call
+            before, shown, _ = self._calls.written(ARGUMENTS, content=CONTENT, reasoning=each).partition(CONTENT)
             own = self._opening(before)
-            is_thought = thought and before.rstrip().endswith(thought.opening.strip())
-            openings += [own] if shown and opening.strip() and "zq" not in own and not is_thought else []
-        if thought and joint.strip():  # the content is a message like the thought, and others may follow it
-            closings.append(thought.closing)
-        for word in ("response", "answer") if thought else ():  # a prompt asks for these, and the history has none
+            is_reasoning = reasoning and before.rstrip().endswith(reasoning.opening.strip())
+            openings += [own] if shown and opening.strip() and "zq" not in own and not is_reasoning else []
+        if reasoning and joint.strip():  # the content is a message like the reasoning, and others may follow it
+            closings.append(reasoning.closing)
+        for word in ("response", "answer") if reasoning else ():  # a prompt asks for these, and the history has none
             if f"</{word}>" in self._probe.whole([user(QUESTION)], add_generation_prompt=True, **_THINKING[0]):
                 openings.append(self._probe.special.coded(f"<{word}>"))
                 closings.append(self._probe.special.coded(f"</{word}>"))
@@ -128,7 +137,7 @@ class _Learner:
             calls = replace(calls, heads=(*calls.heads, *map(self._probe.special.coded, _HARMONY_HEADS)))
         return ReplyFormat(
             self._header,
-            thought,
+            reasoning,
             calls,
             tuple(dict.fromkeys(each for each in openings if each.strip())),
             tuple(dict.fromkeys(closings)),
@@ -139,14 +148,14 @@ class _Learner:
         )
 
     def _opening(self, before: str) -> str:
-        """Of a field, without the header or a thought before it."""
-        if self._thought and self._thought.closing in (own := before.removeprefix(self._header)):
-            return own.partition(self._thought.closing)[2]
+        """Of a field, without the header or the reasoning before it."""
+        if self._reasoning and self._reasoning.closing in (own := before.removeprefix(self._header)):
+            return own.partition(self._reasoning.closing)[2]
         own = before.removeprefix(self._header)
-        return own.removeprefix(self._thought.opening) if self._thought else own
+        return own.removeprefix(self._reasoning.opening) if self._reasoning else own
 
-    def _written_thought(self) -> Thought | None:
-        before, found, after = (self._thinking or self._thinking_call).partition(THOUGHT)
+    def _written_reasoning(self) -> ReasoningMarkers | None:
+        before, found, after = (self._thinking or self._thinking_call).partition(REASONING)
         after = after.partition("zq")[0]
         closing = after[: marker.end()] if (marker := MARKER.search(after)) else after * bool(self._thinking)
         if not found or not closing.strip():
@@ -156,28 +165,28 @@ class _Learner:
             opening = self._prompts[0].removeprefix(self._header).partition(closing.strip())[0]
         if not opening.strip() and closing.strip() in self._plain.removeprefix(self._header):
             opening = "".join(pieces(self._header)[-1:])
-        return Thought(opening.lstrip(), closing.strip()) if opening.strip() else None
+        return ReasoningMarkers(opening.lstrip(), closing.strip()) if opening.strip() else None
 
-    def _named_thought(self) -> Thought | None:
-        """Many templates leave thoughts out of the history, and only name their tags."""
+    def _named_reasoning(self) -> ReasoningMarkers | None:
+        """Many templates leave reasoning out of the history, and only name their tags."""
         declared = getattr(self._probe.template.tokenizer, "response_template", None) or {}
         for name, field in declared.get("fields", {}).items():
             tags = [field.get("open"), field.get("close")]
             if re.match("think|reason", name) and all(isinstance(each, str) for each in tags):
-                return Thought(*(self._probe.special.coded(each).strip() for each in tags))
+                return ReasoningMarkers(*(self._probe.special.coded(each).strip() for each in tags))
         prompts = self._probe.special.spelled("".join(self._prompts)).replace("<", "</")
-        if found := _THOUGHT_CLOSING.search(" ".join([self._probe.template.source, prompts, *self._added])):
-            return Thought(*map(self._probe.special.coded, (found[0].replace("/", "", 1), found[0])))
+        if found := _REASONING_CLOSING.search(" ".join([self._probe.template.source, prompts, *self._added])):
+            return ReasoningMarkers(*map(self._probe.special.coded, (found[0].replace("/", "", 1), found[0])))
         return None
 
-    def _call_format(self) -> CallFormat | None:
+    def _call_format(self) -> ToolCallFormat | None:
         if not self._calls.history.shows_calls:
             return described_calls(self._probe.special)
         try:
-            form = learn_calls(self._calls)
+            form = detect_call_format(self._calls)
         except ValueError:
             return None
-        heads = [self._opening(form.heads[0])] * 2  # the second follows a thought
+        heads = [self._opening(form.heads[0])] * 2  # the second follows the reasoning
         with contextlib.suppress(ValueError):
             heads[1] = with_slots(self._opening(self._thinking_call[: body_span(form, self._thinking_call, 0)[0]]))
         with contextlib.suppress(ValueError):
@@ -186,13 +195,13 @@ class _Learner:
                 heads.append(with_slots(before.partition(CONTENT)[2]))
         return replace(form, heads=tuple(heads), follows_prose=len(heads) > 2)
 
-    def _without_arguments(self, calls: CallFormat, outer: Collection[str]) -> CallFormat | None:
+    def _without_arguments(self, calls: ToolCallFormat, outer: Collection[str]) -> ToolCallFormat | None:
         if calls.keys is not None:
             return None
         after_name = _before_any(with_slots(self._calls.written({})).partition(NAME)[2], outer).rstrip()
         if "".join(calls.heads[0].partition(NAME)[2].split()) in "".join(after_name.split()):
             return None
-        return CallFormat(tuple(each.partition(NAME)[0] + NAME for each in calls.heads), after_name)
+        return ToolCallFormat(tuple(each.partition(NAME)[0] + NAME for each in calls.heads), after_name)
 
     def _ends(self, after: str, inner: Collection[str]) -> list[str]:
         """Of the last turn and of an earlier one, which may differ."""
@@ -205,7 +214,7 @@ class _Learner:
         of_all = [each for each in MARKER.findall(self._header)[:1] if each in after and each not in inner]
         return of_all + [each for each in (ends[:1] if ends[0] and not MARKER.fullmatch(ends[1]) else ends) if each]
 
-    def _ends_of_call(self, calls: CallFormat, ends: Sequence[str], inner: Collection[str]) -> list[str]:
+    def _ends_of_call(self, calls: ToolCallFormat, ends: Sequence[str], inner: Collection[str]) -> list[str]:
         """Some models end such a turn with a token of its own, or with the header of the tool's result."""
         text = self._calls.answered()
         with contextlib.suppress(ValueError):
@@ -218,7 +227,7 @@ class _Learner:
         return []
 
 
-def _member_markers(calls: CallFormat) -> list[str]:
+def _member_markers(calls: ToolCallFormat) -> list[str]:
     members = calls.members
     return [members.opening, members.string.before, members.string.after, members.quote or ""] if members else []
 

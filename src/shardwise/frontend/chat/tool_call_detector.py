@@ -1,4 +1,4 @@
-"""Learning how a model writes tool calls, by having its template write some."""
+"""Detecting how a model writes tool calls, by having its template write some."""
 
 import contextlib
 import json
@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwise.frontend.chat import markers
-from shardwise.frontend.chat.formats import CallFormat, History, Members, Value
+from shardwise.frontend.chat.formats import HistoryRules, Members, ToolCallFormat, ValueMarkers
 from shardwise.frontend.chat.literals import read_literal
 from shardwise.frontend.chat.markers import END, ID, INDEX, KEY, NAME, WORD, Incomplete, common_end, common_start
 from shardwise.frontend.chat.probe import (
@@ -17,8 +17,8 @@ from shardwise.frontend.chat.probe import (
     KEYS,
     NAMES,
     QUESTION,
+    REASONING,
     RESULT,
-    THOUGHT,
     TOOLS,
     VALUES,
     Probe,
@@ -32,9 +32,9 @@ ARGUMENTS = {KEYS[0]: VALUES[0]}
 @dataclass(frozen=True)
 class CallProbe:
     probe: Probe
-    history: History
+    history: HistoryRules
 
-    def message(self, *arguments: Mapping[str, Any], content: str = "", thought: str | None = None) -> dict[str, Any]:
+    def message(self, *arguments: Mapping[str, Any], content: str = "", reasoning: str | None = None) -> dict[str, Any]:
         calls = [
             {
                 "id": f"functions.{NAMES[index]}:{index}" if self.history.ids == "named" else IDS[index],
@@ -46,10 +46,10 @@ class CallProbe:
             }
             for index, each in enumerate(arguments)
         ]
-        return assistant(content or self.history.no_content, thought, tool_calls=calls)
+        return assistant(content or self.history.no_content, reasoning, tool_calls=calls)
 
-    def written(self, *arguments: Mapping[str, Any], content: str = "", thought: str | None = None) -> str:
-        return self.probe.after_question(self.message(*arguments, content=content, thought=thought), tools=TOOLS)
+    def written(self, *arguments: Mapping[str, Any], content: str = "", reasoning: str | None = None) -> str:
+        return self.probe.after_question(self.message(*arguments, content=content, reasoning=reasoning), tools=TOOLS)
 
     def answered(self) -> str:
         message = self.message(ARGUMENTS)
@@ -57,7 +57,7 @@ class CallProbe:
         return self.probe.after_question(message, result, tools=TOOLS)
 
 
-def learn_history(probe: Probe) -> History:
+def detect_history_rules(probe: Probe) -> HistoryRules:
     """The probe's, with what the template needs of calls."""
     shows_tools = NAMES[1] in probe.whole([user(QUESTION)], tools=TOOLS, add_generation_prompt=True)
     known = replace(probe.history, shows_tools=shows_tools)
@@ -76,15 +76,15 @@ def learn_history(probe: Probe) -> History:
         history,
         shows_calls=True,
         shows_all_calls=NAMES[1] in calls.written(ARGUMENTS, ARGUMENTS),
-        takes_thought_with_content=bool(calls.written(ARGUMENTS, content=CONTENT, thought=THOUGHT)),
+        takes_reasoning_with_content=bool(calls.written(ARGUMENTS, content=CONTENT, reasoning=REASONING)),
         ids=history.ids if probe.after_question(other_id, tools=TOOLS) else "nine",
     )
 
 
-def learn_calls(calls: CallProbe) -> CallFormat:
+def detect_call_format(calls: CallProbe) -> ToolCallFormat:
     """Its heads start at the question's end, and its closing runs to the text's end. Raises ValueError."""
     text = calls.written(ARGUMENTS)
-    form = _object_format(text) or CallFormat((), members=None if _json_span(text, 0) else _learn_members(calls))
+    form = _object_format(text) or ToolCallFormat((), members=None if _json_span(text, 0) else _detect_members(calls))
     start, end = body_span(form, text, 0)
     form = replace(form, heads=(with_slots(text[:start]),), closing=with_slots(text[end:]))
     if form.keys is None and NAME not in form.heads[0]:
@@ -101,7 +101,7 @@ def with_slots(text: str) -> str:
     return "".join(INDEX if each.isdigit() else each for each in markers.atoms(text))
 
 
-def body_span(form: CallFormat, text: str, after: int) -> tuple[int, int]:
+def body_span(form: ToolCallFormat, text: str, after: int) -> tuple[int, int]:
     """Of the next call with `ARGUMENTS`."""
     if members := form.members:
         quote = members.quote or ""
@@ -135,18 +135,18 @@ def _object_span(text: str, after: int) -> tuple[Any, int, int] | None:
     return next((each for each in objects if any(name in (*each[0], *each[0].values()) for name in NAMES)), None)
 
 
-def _object_format(text: str) -> CallFormat | None:
+def _object_format(text: str) -> ToolCallFormat | None:
     if not (found := _object_span(text, 0)):
         return None
     call = found[0]
     if NAMES[0] in call:
-        return CallFormat((), keys=())
+        return ToolCallFormat((), keys=())
     [name_key, *_] = (key for key, value in call.items() if value == NAMES[0])
     [arguments_key, *_] = (key for key, value in call.items() if KEYS[0] in str(value))
-    return CallFormat((), keys=tuple(call), name_key=name_key, arguments_key=arguments_key)
+    return ToolCallFormat((), keys=tuple(call), name_key=name_key, arguments_key=arguments_key)
 
 
-def _learn_members(calls: CallProbe) -> Members:
+def _detect_members(calls: CallProbe) -> Members:
     def parts(arguments: Mapping[str, Any]) -> list[str]:
         """What follows the name, cut at each key and value."""
         rest, found = calls.written(arguments), []
@@ -168,11 +168,11 @@ def _learn_members(calls: CallProbe) -> Members:
     is_sorted = reversed_keys.find(KEYS[0]) < reversed_keys.find(KEYS[1])
     quote = before.removeprefix(other_before) if before.startswith(other_before) else ""
     if quote and after == quote + other_after:
-        value = Value(other_before, other_after)
+        value = ValueMarkers(other_before, other_after)
         return Members(opening, value, value, separator, quote, is_sorted)
-    other = Value(_any_type(before, other_before), other_after)
+    other = ValueMarkers(_any_type(before, other_before), other_after)
     has_cdata = f"<![CDATA[<{VALUES[0]}" in calls.written({KEYS[0]: f"<{VALUES[0]}"})
-    return Members(opening, Value(before, after), other, separator, None, is_sorted, has_cdata)
+    return Members(opening, ValueMarkers(before, after), other, separator, None, is_sorted, has_cdata)
 
 
 def _any_type(of_string: str, of_number: str) -> str:

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 from starlette.datastructures import Headers
 
 from shardwise.errors import InvalidArgument
-from shardwise.server.errors import Refusal
+from shardwise.server.api_error import ApiError
 
 
 def is_local(name: str) -> bool:
@@ -41,7 +41,7 @@ class HostCheck:
     def _check(self, header: str, value: str) -> None:
         name = _name_in(value)
         if not (is_local(name) or {name, "*"} & self._allowed):
-            raise Refusal(
+            raise ApiError(
                 403,
                 f"The request's {header} is {value[:200]!r}, which is not this server's name. "
                 "To allow it, start the server with --allowed-host NAME.",

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from shardwise.frontend.chat.formats import CallFormat, Members
+from shardwise.frontend.chat.formats import Members, ToolCallFormat
 from shardwise.frontend.chat.literals import read_literal, unescaped, whole_literal
 from shardwise.frontend.chat.markers import (
     END,
@@ -28,10 +28,10 @@ _NOTHING = "(?!)"
 _DEEPEST = 50
 
 
-class CallReader:
+class ToolCallParser:
     """Of one format. Its heads may lack their first markers, as models often leave them out."""
 
-    def __init__(self, form: CallFormat) -> None:
+    def __init__(self, form: ToolCallFormat) -> None:
         self._form = form
         heads = list(dict.fromkeys(form.heads))
         self._heads = [re.compile(self._head(each, is_amid_text=False)) for each in heads]
@@ -46,7 +46,7 @@ class CallReader:
         closers = [each.strip() for text in (form.closing, form.between or "") for each in pieces(text.strip())[:1]]
         closer = "|".join(map(pattern, closers)) or _NOTHING
         self._closer = re.compile(rf"\s*+(?:{closer})")
-        self._members = form.members and _MemberReader(form.members, closer)
+        self._members = form.members and _MemberParser(form.members, closer)
 
     def _pattern(self, marker: str) -> str:
         return r"\s{0,64}+" + pattern(marker.strip(), NAME * (self._form.keys is None))
@@ -116,7 +116,7 @@ def _read_json(text: str, start: int) -> tuple[Any, int]:
     return value, end
 
 
-def calls_in(value: Any, tools: Mapping[str, Tool], form: CallFormat) -> list[CalledFunction]:
+def calls_in(value: Any, tools: Mapping[str, Tool], form: ToolCallFormat) -> list[CalledFunction]:
     """Those of a JSON object, or of a list of them."""
     calls: list[CalledFunction] = []
     for each in value if isinstance(value, list) and value else [value]:
@@ -144,7 +144,7 @@ def _as_object(arguments: Any) -> dict[str, Any]:
     return arguments or {}
 
 
-class _MemberReader:
+class _MemberParser:
     def __init__(self, members: Members, closer: str) -> None:
         self._members = members
         key = pattern(members.opening.lstrip() + KEY, KEY) if members.opening.strip() else _BARE_KEY

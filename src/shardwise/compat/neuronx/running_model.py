@@ -6,11 +6,11 @@ import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
 
-from shardwise.compat.neuronx.slots import Row
+from shardwise.compat.neuronx.slots import SlotRow
 from shardwise.frontend.llm import LLM
 
 
-class Ranks:
+class RunningModel:
     def __init__(self, llm: LLM) -> None:
         self.llm = llm
         llm._defaults = llm._defaults.without_rules()  # the old tool never read generation_config.json
@@ -26,7 +26,7 @@ class Ranks:
         step = self._model.generate(ids.clamp(min=0), attention_mask=(ids >= 0).long())
         return torch.as_tensor(step.logits[0])
 
-    def all_logits(self, rows: list[Row], width: int) -> torch.Tensor:
+    def all_logits(self, rows: list[SlotRow], width: int) -> torch.Tensor:
         """[rows, width, vocabulary], and zero at the padding."""
         logits = torch.zeros(len(rows), width, self._model.config.vocab_size, dtype=torch.float32)
         for own, row in zip(logits, rows, strict=True):

@@ -13,30 +13,30 @@ NOT_JSON = "The body must be a JSON object in UTF-8, sent with Content-Type: app
 _LONGEST_MESSAGE = 2000  # a message may quote the request
 
 
-class Refusal(Exception):
+class ApiError(Exception):
     def __init__(self, status: int, message: str, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
         self.status, self.param, self.code = status, param, code
 
     @staticmethod
-    def of(error: Exception) -> "Refusal":
-        if isinstance(error, Refusal):
+    def of(error: Exception) -> "ApiError":
+        if isinstance(error, ApiError):
             return error
         if isinstance(error, HTTPException):
-            return Refusal(error.status_code, error.detail)
+            return ApiError(error.status_code, error.detail)
         if isinstance(error, InvalidArgument):
-            return Refusal(400, str(error), code="context_length_exceeded" if "context holds" in str(error) else None)
-        return Refusal.restarting(error) if isinstance(error, RankFailed | Closed) else Refusal(500, str(error))
+            return ApiError(400, str(error), code="context_length_exceeded" if "context holds" in str(error) else None)
+        return ApiError.restarting(error) if isinstance(error, RankFailed | Closed) else ApiError(500, str(error))
 
     @staticmethod
-    def invalid(faults: Sequence[Mapping[str, Any]]) -> "Refusal":
+    def invalid(faults: Sequence[Mapping[str, Any]]) -> "ApiError":
         """From pydantic's errors. Of a union's members, it names the nearest miss."""
         return _invalid(max(faults, key=lambda each: (each["type"] == "too_long", len(each["loc"]))))
 
     @staticmethod
-    def restarting(cause: Exception) -> "Refusal":
+    def restarting(cause: Exception) -> "ApiError":
         """A rank's traceback goes only to the log."""
-        return Refusal(503, f"{str(cause).splitlines()[0]} The ranks are restarting; try again.")
+        return ApiError(503, f"{str(cause).splitlines()[0]} The ranks are restarting; try again.")
 
     @property
     def body(self) -> dict[str, Any]:
@@ -52,14 +52,14 @@ class Refusal(Exception):
         return Response(json.dumps(self.body), self.status, headers.get(self.status), "application/json")
 
 
-def _invalid(fault: Mapping[str, Any]) -> Refusal:
+def _invalid(fault: Mapping[str, Any]) -> ApiError:
     if not fault["loc"]:
-        return Refusal(400, NOT_JSON)
+        return ApiError(400, NOT_JSON)
     # Pydantic also names the member of a union that it tried.
     steps = [
         each for each in fault["loc"][1:] if each not in ("str", "int", "constrained-str") and "[" not in str(each)
     ]
     param = ".".join(map(str, [fault["loc"][0], *steps]))[:200]
     if fault["type"] in ("extra_forbidden", "none_required") or fault.get("ctx") == {"expected": "''"}:
-        return Refusal(400, f"{param} is not supported.", param, "unsupported_parameter")
-    return Refusal(400, f"{param}: {fault['msg']}.", param)
+        return ApiError(400, f"{param} is not supported.", param, "unsupported_parameter")
+    return ApiError(400, f"{param}: {fault['msg']}.", param)
