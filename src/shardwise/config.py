@@ -5,11 +5,12 @@ An option's class tells which entry points take it: see the classes that end in 
 
 import json
 import os
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+from shardwise.backends.platform import Platform
+from shardwise.backends.registry import PLATFORMS, platform_of
 from shardwise.backends.sparsity import Sparsity
 from shardwise.backends.xla.settings import read_buckets
 from shardwise.declarations import (
@@ -61,11 +62,15 @@ def _check_devices(_: str, devices: Any) -> str | list[str]:
     is_list = isinstance(devices, list | tuple)
     names = list(map(str, devices if is_list else [devices]))
     for name in names:
-        if not re.fullmatch(r"cpu|mps|(cuda|xpu|xla)(:\d+)?", name) and (is_list or name != "auto"):
+        if not any(each.has_device(name) for each in PLATFORMS.values()) and (is_list or name != "auto"):
             raise InvalidArgument(
                 f'devices must be "auto", "cpu", "cuda", "xla" or a list such as ["cuda:0", "cuda:1"], not {name!r}.'
             )
     return names if is_list else names[0]
+
+
+def _check_backend(name: str, backend: object) -> Any:
+    return one_of(("auto", *PLATFORMS))(name, backend)
 
 
 def _parse_tp(text: str) -> int | str:
@@ -74,10 +79,6 @@ def _parse_tp(text: str) -> int | str:
 
 def _parse_devices(text: str) -> str | list[str]:
     return comma_separated(str)(text) if "," in text else text
-
-
-def is_xla(devices: Sequence[str]) -> bool:
-    return any(device.startswith("xla") for device in devices)
 
 
 @dataclass(kw_only=True)
@@ -189,7 +190,7 @@ class LLMOptions(RunOptions, CheckpointOptions, SplitOptions):
     """Run on several hosts: "ray" uses those of a Ray cluster, and "torchrun" those that torchrun started."""
     expert_parallel: Annotated[bool, Option(Group.PARALLELISM)] = False
     """In a mixture of experts, give each rank whole experts instead of a shard of each."""
-    backend: Annotated[str, Option(Group.DEVICES, one_of(("auto", "cpu", "cuda", "xla", "reference")))] = "auto"
+    backend: Annotated[str, Option(Group.DEVICES, _check_backend)] = "auto"
     """Which kernels run: "cpu" (C++), "cuda" (Triton), "xla" (JAX) or "reference" (plain PyTorch, slow).
     "auto" follows `devices`."""
     kv_dtype: Annotated["str | torch.dtype", Option(Group.PRECISION, _dtype("int8", "fp8"))] = "auto"
@@ -301,11 +302,16 @@ class Options(LLMOptions):
             raise InvalidArgument("adapter needs the model's own weights, so it cannot go with random_weights.")
         self._check_ranks()
         self._check_decoding()
-        self._check_xla()
+        self._check_platform()
+
+    @property
+    def device_platform(self) -> Platform:
+        """The one that speaks for `devices`, whichever backend runs on them."""
+        return platform_of(self.devices)
 
     @property
     def on_xla(self) -> bool:
-        return is_xla(self.devices if isinstance(self.devices, list) else [self.devices])
+        return self.device_platform.traces_modules
 
     @property
     def sparsity(self) -> Sparsity | None:
@@ -317,7 +323,7 @@ class Options(LLMOptions):
 
     def refuse_spreading(self, reason: str) -> None:
         """Where the layouts that only optimized model families have cannot run."""
-        if not self.on_xla:  # which has refused them already, and has set `cache_split` itself
+        if not self.device_platform.has_one_process:  # which has refused them already, and settled `cache_split`
             self._refuse(("pp", "cluster", "expert_parallel", "cache_split"), reason)
 
     def grid_of(self, ranks: int) -> Grid:
@@ -340,22 +346,14 @@ class Options(LLMOptions):
         if given := [name for name in names if getattr(self, name) != getattr(Options, name)]:
             raise InvalidArgument(f"{' and '.join(given)} cannot be used here: {reason}.")
 
-    def _check_xla(self) -> None:
-        if self.backend == "xla" and self.devices == "auto":
-            self.devices = "xla"
-        if not self.on_xla:
-            self._refuse(("buckets", "dump_programs"), 'only devices="xla" compiles programs')
-            return
-        listed = self.devices if isinstance(self.devices, list) else []
-        if len({int(each[4:]) for each in listed if each.startswith("xla:")}) != len(listed):
-            raise InvalidArgument(
-                f'devices must name each XLA device once, as in ["xla:0", "xla:1"], not {self.devices}.'
-            )
-        self._refuse(("pp", "dp", "cluster", "threads", "all_reduce"), "one process drives all the XLA devices")
-        self._refuse(("expert_parallel",), "XLA devices run one program, so each needs a shard of every expert")
-        if self.cache_split == "positions":
-            raise InvalidArgument('cache_split="positions" cannot be used on XLA devices. Leave it out.')
-        self.cache_split = "heads"
+    def _check_platform(self) -> None:
+        if self.devices == "auto" and self.backend != "auto":
+            self.devices = PLATFORMS[self.backend].default_devices
+        for platform in PLATFORMS.values():
+            refused = platform.declined_options if platform is self.device_platform else platform.own_options
+            for names, reason in refused.items():
+                self._refuse(names, reason)
+        self.device_platform.check_options(self)
 
     def _check_decoding(self) -> None:
         if self.attention is not None:

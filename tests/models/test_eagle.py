@@ -12,12 +12,12 @@ from shardwise import native
 from shardwise.backends.cpu.backend import CpuBackend
 from shardwise.backends.cpu.weight_layout import Arena
 from shardwise.backends.interface import Capacity, Chunk
+from shardwise.backends.model_runner import FullVocabulary
 from shardwise.backends.reference.backend import ReferenceBackend
 from shardwise.config import Options
 from shardwise.distributed.collectives.communicator import Alone
 from shardwise.distributed.collectives.subgroups import Single
 from shardwise.engine.model_shard import load_parts
-from shardwise.engine.speculative.draft_vocab import spread_on_host
 from shardwise.frontend.engine_launcher import _lay_out_checkpoint
 from shardwise.host import Host
 from shardwise.planning.model_config import ModelConfig
@@ -66,14 +66,17 @@ def run_rank(job, rank, threads, backend):
         alone = module.SharedGroup(aligned, 0, 1, np.zeros(1, np.uint64), style, "portable")
         backend_for = partial(CpuBackend, group=alone, threads=1, wait_style=style, arena=Arena())
     model, head = load_parts(SimpleNamespace(count_read=lambda count: None), rank, job, backend_for)
-    run_model, run_head = (part.backend.prepare(part.forward) for part in (model, head))
+    model_runner, head_runner = (part.backend.prepare(part.forward) for part in (model, head))
     if head.places is not None:
-        run_head = spread_on_host(run_head, head.places, len(head.words))
-    own, [features] = run_model([Chunk(PROMPT, 0, [1, 0], 1)], False)
-    own, (first, [early]) = own.copy(), run_head([Chunk(PROMPT[1:18], 0, [1, 0], 3, vectors=features[:17])], False)
+        head_runner = FullVocabulary(head_runner, head.places, len(head.words))
+    own, [features] = model_runner.run([Chunk(PROMPT, 0, [1, 0], 1)], False)
+    own, (first, [early]) = (
+        own.copy(),
+        head_runner.run([Chunk(PROMPT[1:18], 0, [1, 0], 3, vectors=features[:17])], False),
+    )
     first, (second, [late]) = (
         first.copy(),
-        run_head([Chunk(PROMPT[18:], 17, [1, 0], 3, vectors=features[17:-1])], False),
+        head_runner.run([Chunk(PROMPT[18:], 17, [1, 0], 3, vectors=features[17:-1])], False),
     )
     return own, np.concatenate([first, second]), features, np.concatenate([early, late])
 

@@ -28,9 +28,6 @@ class ModelRunner(ABC):
     def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits | Samples:
         """With a sampler, `picks` has one for each output, and an id of -1 - i is the last step's sample in row i."""
 
-    def __call__(self, chunks: Sequence[Chunk], capturing: bool) -> Logits | Samples:
-        return self.run(chunks, capturing)
-
     def open_request(self, request: int, prompt: list[int], inputs: Mapping[str, Array] | None) -> None:  # noqa: B027
         """Before its first chunk. `inputs` are what the model takes beside tokens, such as images."""
 

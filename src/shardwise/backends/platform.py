@@ -1,5 +1,6 @@
 """What a backend states about itself. The caller reads it, so a `platform.py` imports no torch, Triton or JAX."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import import_module
 from types import MappingProxyType
@@ -70,7 +71,8 @@ class Platform:
     worker: str  # the dotted name of its `Worker`, which only a rank imports
 
     # Devices
-    device_kinds: tuple[str, ...] = ()  # that it finds and speaks for, as in "cuda:0", whichever backend runs on them
+    device_kinds: tuple[str, ...] = ()  # that it finds and speaks for, such as "cuda", whichever backend runs on them
+    has_numbered_devices = False
     default_devices = "auto"  # where `backend` names it and `devices` is left out
     has_one_process = False  # which drives all the devices
     traces_modules = False  # its devices run a torch module only as traced programs, with shards of one shape
@@ -98,6 +100,11 @@ class Platform:
         module, _, name = self.worker.rpartition(".")
         found: type[Worker] = getattr(import_module(module), name)
         return found
+
+    def has_device(self, name: str) -> bool:
+        """Whether the `devices` option may hold this."""
+        found = re.fullmatch(r"(\w+)(:\d+)?" if self.has_numbered_devices else r"(\w+)", name)
+        return found is not None and found[1] in self.device_kinds
 
     def check_options(self, options: "Options") -> None:
         """For its devices. It may also settle those that were left open."""

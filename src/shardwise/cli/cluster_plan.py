@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Mapping
 from typing import Any
 
+from shardwise.backends.registry import FALLBACK
 from shardwise.cli.cluster_flags import spelled
 from shardwise.cli.flags import Keywords
 from shardwise.cli.plan_tables import print_estimates
@@ -34,7 +35,7 @@ def show_cluster(
 ) -> None:
     """`contents` has the model and any draft, `described` the cluster's flags, and `given` the options."""
     options = blueprint.options
-    if options.backend == "reference" or options.all_reduce == "host":
+    if options.backend == FALLBACK.name or options.all_reduce == "host":
         raise InvalidArgument("There is no estimate for --backend reference or --all-reduce host. Leave it out.")
     longest = options.max_context or contents[0].description.context
     limit = "--max-context" if options.max_context else "the model's positions"

@@ -7,13 +7,14 @@ from dataclasses import replace
 from typing import Protocol, TypeVar
 
 from shardwise import native
+from shardwise.backends.platform import kinds_of
+from shardwise.backends.registry import PLATFORMS, platform_of
 from shardwise.config import Options
 from shardwise.distributed.caller.pool import Pool
 from shardwise.distributed.placement import place_ranks
 from shardwise.distributed.rank_setup import RankSetup
 from shardwise.errors import CommunicatorFailed, warn
 from shardwise.host import Host
-from shardwise.planning import xla_devices
 from shardwise.planning.devices import Machine, choose_route
 from shardwise.sharding.grid import Grid
 
@@ -36,20 +37,20 @@ def setups_for(
     expected_bytes: int = 0,
     machines: Sequence[Machine] = (),
 ) -> list[RankSetup]:
-    """`expected_bytes` are one replica's."""
+    """`backend` may also be the library whose code the ranks run. `expected_bytes` are one replica's."""
     if native.is_built():
         native.instruction_set()  # refuses a wrong SHARDWISE_ISA before any rank starts
-    elif "cpu" in devices:
-        warn("The native module was not built, so the slow reference back end runs. See `shardwise doctor`.")
+    elif "cpu" in devices and backend not in PLATFORMS:  # the decoder has its own warning
+        warn("The native module was not built, so all-reduces are slow. See `shardwise doctor`.")
     route = choose_route(options, devices, machines)
-    if backend == "reference":  # it has no links of its own
+    if backend in PLATFORMS and not PLATFORMS[backend].has_communicator:
         if route.way != "host" and options.all_reduce != "auto":
-            warn(f"all_reduce={options.all_reduce!r} has no effect: the reference back end sums through host memory.")
+            warn(f"all_reduce={options.all_reduce!r} has no effect: the {backend} backend goes through host memory.")
         route = route._replace(way="host")
-    grid = options.grid_of(len(devices))
-    shares, settings = [*options.shares_of(grid.tp * grid.pp)] * grid.dp, None
-    if options.on_xla:
-        grid, shares, devices, settings = Grid(1, 1, 1), [1], ["xla"], xla_devices.settings_for(options, devices)
+    platform, grid = platform_of(devices), options.grid_of(len(devices))
+    shares, settings = [*options.shares_of(grid.tp * grid.pp)] * grid.dp, platform.rank_settings(options, devices)
+    if platform.has_one_process:
+        grid, shares, devices = Grid(1, 1, 1), [1], list(kinds_of(devices))
     machines = machines or [Machine("", range(grid.ranks), host.cores(), host.cpu_quota())]
     placements = [
         placement

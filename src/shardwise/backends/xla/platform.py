@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from shardwise.backends.platform import CPU_TOKEN_COST, Finding, FoundDevices, Platform, StepLimits
 from shardwise.backends.xla import discovery
-from shardwise.backends.xla.settings import MOST_GATHERED, MOST_SCORES, XlaSettings, read_buckets
+from shardwise.backends.xla.settings import MOST_GATHERED, MOST_SCORES, XlaSettings
 from shardwise.errors import InvalidArgument, ShardwiseError, explained, warn
 from shardwise.host import Host
 
@@ -25,6 +25,7 @@ class XlaPlatform(Platform):
     name = "xla"
     worker = "shardwise.backends.xla.worker.XlaWorker"
     device_kinds = ("xla",)
+    has_numbered_devices = True
     default_devices = "xla"
     has_one_process = traces_modules = pads_shards = samples_on_device = compiles_ahead = True
     process_bytes = 250_000_000  # the compiled programs
@@ -38,7 +39,13 @@ class XlaPlatform(Platform):
     declined = MappingProxyType(
         {
             "training": 'Training, and any other program on every rank, cannot run on devices="xla", which is for '
-            'inference through LLM, load and parallelize. Use "cpu" or "cuda".'
+            'inference through LLM, load and parallelize. Use "cpu" or "cuda".',
+            "generation": 'Generating on devices="xla" needs an optimized model family: {reason}, which changes shape '
+            "with every token. Use other devices, or shardwise.load for forward passes.",
+            "generate_method": "generate cannot run through a handle on XLA devices, which compile only forward "
+            'passes. Use shardwise.LLM for an optimized model family, or else devices="cpu" or "cuda".',
+            "int8": 'On XLA devices, only LLM takes int8 weights, whether from quantize="int8" or from a checkpoint. '
+            'Use dtype="bfloat16", or devices="cpu" or "cuda".',
         }
     )
 
@@ -51,7 +58,6 @@ class XlaPlatform(Platform):
         if options.cache_split == "positions":
             raise InvalidArgument('cache_split="positions" cannot be used on XLA devices. Leave it out.')
         options.cache_split = "heads"
-        options.buckets = None if options.buckets is None else read_buckets(options.buckets)
 
     def find_devices(self, options: "Options", host: Host) -> FoundDevices:
         """By default all of them."""

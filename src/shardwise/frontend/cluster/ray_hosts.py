@@ -53,7 +53,7 @@ def open_cluster(model: object, options: Options) -> Cluster:
 def _bundles_when_free(ray: Any, options: Options, seconds: float) -> list[tuple[int, Resources]]:
     totals = [_resources(node["Resources"]) for node in ray.nodes() if node["Alive"]]
     most_gpus = max((each.gpus for each in totals), default=0)
-    gpus = options.devices != "cpu" and options.backend != "cpu" and (options.devices != "auto" or most_gpus > 0)
+    gpus = options.devices != "cpu" and (options.devices != "auto" or most_gpus > 0)
     grid = Grid(max(1, most_gpus * gpus) if options.tp == "auto" else int(options.tp), options.pp, options.dp)
     needs = f"{grid} needs {options.threads or 1} CPU{' and 1 GPU' * gpus} for each of {grid.ranks} ranks"
     if not bundles_for(totals, grid, options.threads, gpus):
