@@ -1,0 +1,1 @@
+"""Empty. It goes when the tests no longer preload it."""
