@@ -1,4 +1,4 @@
-"""Splits a tiny model of every type in support/zoo.py, and writes docs/supported-models.md.
+"""Splits a tiny model of every type in support/zoo.py, and writes docs/reference/supported-models.md.
 
 Run it as `.venv/bin/python tests/sweep.py`. It fails if any model gives another answer than transformers.
 """
@@ -14,17 +14,19 @@ from support import zoo
 from support.sweeping import run_cases, save_type
 
 RANKS = (2, 3)
-PAGE = """# Supported models
+PAGE = """# Tested model types
 
-`sw.load` takes any transformers model, and [probing](any-model.md) decides how much of it is split. This page lists the
-types that are tried regularly. `tests/sweep.py` writes it, here with transformers {version}.
+`sw.load` accepts any transformers model, and [probing](../guides/any-model.md) decides how much of it is sharded. This
+page lists the model types that are tested regularly. `tests/sweep.py` generates it, here with transformers
+{version}.
 
-Each type is shrunk to two layers and six heads, and every parameter is drawn anew. Its checkpoint is loaded on real
-ranks, and must match transformers to 1e-4 in the outputs, every hidden state and, where transformers can generate
-at this size, the tokens and logits of 16 cached steps. **All of them match.**
+Each type is shrunk to two layers and six heads, and all its parameters are randomized. Its checkpoint is loaded on real
+ranks, and must match transformers within 1e-4 in the outputs and in every hidden state. If transformers can generate
+with the tiny model, the tokens and logits of 16 decode steps must match too. **All of these types match.**
 
 The figures are the plan's `sharded_fraction` at 2 and 3 ranks. An asterisk marks a plan with a
-[full-width region](plans.md#regions). Types in bold also have a [fast decoder](models.md) under `sw.LLM`.
+[full-width region](plans.md#regions). Types in bold also have an
+[optimized implementation](models.md#optimized-model-families) in `sw.LLM`.
 """
 
 
@@ -56,4 +58,4 @@ if __name__ == "__main__":
         section("Causal language models", zoo.CAUSAL, causal=True),
     ]
     page = "\n".join([PAGE.format(version=transformers.__version__), *sections])
-    (Path(__file__).parent.parent / "docs/supported-models.md").write_text(page)
+    (Path(__file__).parent.parent / "docs/reference/supported-models.md").write_text(page)

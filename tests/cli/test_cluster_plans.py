@@ -15,9 +15,8 @@ from shardwise.sharding.sizes import ARITHMETIC, BANDWIDTH, LATENCY, SIZE
 from support.models import SIZES
 
 ROOT = Path(__file__).parents[2]
-GUIDE = re.findall(
-    r"```console\n\$ shardwise plan (.*?[^\\])\n(.*?)```", (ROOT / "docs/cluster-plans.md").read_text(), re.S
-)
+PAGES = "".join((ROOT / page).read_text() for page in ("docs/guides/cluster-planning.md", "docs/guides/multi-host.md"))
+GUIDE = re.findall(r"```console\n\$ shardwise plan (.*?[^\\])\n(.*?)```", PAGES, re.S)
 # The tiny Llama in float32: four heads of 16, two KV heads, two layers and 100 words.
 ATTENTION, MLP, HEAD = 2 * 64 * 64 + 2 * 32 * 64, 3 * 64 * 96, 100 * 64
 READ = 2 * (ATTENTION + MLP) + HEAD

@@ -12,7 +12,7 @@ PROMPT = random.Random(0).choices(range(101), k=150)
 
 
 def sees(pattern, query, key):
-    """As docs/decoding.md defines it."""
+    """As docs/guides/speculative-decoding.md defines it."""
     if "window" in pattern:
         return query - key < pattern["window"] or key < pattern.get("global_tokens", 0)
     block, other = query // pattern["block_size"], key // pattern["block_size"]

@@ -193,7 +193,7 @@ def test_no_process_holds_the_model(tmp_path, monkeypatch):
 
 
 def write_version_one(model, folder):
-    """By docs/writer.md alone. The model is given the values that the folder stands for."""
+    """By docs/reference/formats.md alone. The model is given the values that the folder stands for."""
     generator, tensors = torch.Generator().manual_seed(0), dict(model.state_dict())
     matrices = [name for name in tensors if "proj" in name]
     for index, name in enumerate(matrices):

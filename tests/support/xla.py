@@ -1,7 +1,7 @@
 import re
 from pathlib import Path
 
-_GUIDE = (Path(__file__).parents[2] / "docs/xla.md").read_text()
+_GUIDE = (Path(__file__).parents[2] / "docs/guides/xla.md").read_text()
 
 
 def assert_listed_operations(*texts):

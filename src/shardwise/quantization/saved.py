@@ -1,4 +1,4 @@
-"""Quantized matrices in the folders that we save. docs/saving.md describes the format."""
+"""Quantized matrices in the folders that we save. docs/reference/formats.md describes the format."""
 
 from collections.abc import Iterator
 
