@@ -9,10 +9,10 @@ from shardwise.config import Options
 from shardwise.models.families.registry import FAMILIES, describe
 from shardwise.models.shard_plan import plan_decoder
 from shardwise.planning.layout import Layout, ModelWeights
-from support.models import SIZES, assert_matches, saved, tiny
+from support.models import SIZES, assert_matches, dealt, saved, tiny
 
 
-def description(family="llama", **changes):
+def spec_of(family="llama", **changes):
     return describe(AutoConfig.for_model(family, **{"vocab_size": 101} | SIZES[family] | changes))
 
 
@@ -21,7 +21,7 @@ def test_ranks_hold_each_item_once_but_for_shared_kv_heads(family):
     generator = random.Random(family)
     for _ in range(10):
         shares = [generator.uniform(0.1, 3) for _ in range(generator.randint(1, 9))]
-        for name, tensor in plan_decoder(description(family), shares).tensors.items():
+        for name, tensor in plan_decoder(spec_of(family), shares).tensors.items():
             for axis, by_rank in tensor.splits.items():
                 holders = np.bincount([i for runs in by_rank for run in runs for i in run])
                 assert len(holders) == tensor.shape[axis]
@@ -31,18 +31,15 @@ def test_ranks_hold_each_item_once_but_for_shared_kv_heads(family):
 
 @pytest.mark.parametrize(("inner", "tp"), [(256, 3), (65, 2), (5, 3)])
 def test_leftovers_rotate_between_ranks(inner, tp):
-    plan = plan_decoder(description(num_hidden_layers=6, intermediate_size=inner), [1] * tp)
+    plan = plan_decoder(spec_of(num_hidden_layers=6, intermediate_size=inner), [1] * tp)
     for kind in ("inner", "heads"):
-        assert len({sum(map(len, held[kind])) for held in plan.attributes}) == 1
+        assert len(set(np.sum(dealt(plan, kind), 0))) == 1
 
 
 def test_shares_divide_heads_width_and_cache(tmp_path):
     changes = {"num_attention_heads": 8, "num_key_value_heads": 4}
-    layout = Layout(ModelWeights(description(**changes), "float32", None), ["cpu", "cpu"], Options(shares=[3, 1]))
-    assert [[len(held[kind][0]) for held in layout.plan.attributes] for kind in ("heads", "inner")] == [
-        [6, 2],
-        [72, 24],
-    ]
+    layout = Layout(ModelWeights(spec_of(**changes), "float32", None), ["cpu", "cpu"], Options(shares=[3, 1]))
+    assert [dealt(layout.plan, kind)[0] for kind in ("heads", "inner")] == [[6, 2], [72, 24]]
     assert layout.footprints[0].cache_per_token == 3 * layout.footprints[1].cache_per_token
     model = tiny(**changes)
     with sw.LLM(saved(model, tmp_path), shares=[3, 1]) as llm:

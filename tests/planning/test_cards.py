@@ -15,7 +15,7 @@ from shardwise.planning.devices import AvailableDevices, choose_backend
 from shardwise.planning.layout import ModelWeights
 from shardwise.planning.model_config import ModelConfig
 from support.fake_gpus import GB, build_driver, plug_in
-from support.models import saved, tiny
+from support.models import dealt, saved, tiny
 
 
 @pytest.fixture(scope="module")
@@ -138,13 +138,13 @@ def test_unequal_cards_get_unequal_shares(gpus, tmp_path):
     folder = saved(tiny(num_attention_heads=8, num_key_value_heads=4), tmp_path)
     gpus((90, 30 * GB), (90, 10 * GB))
     layout, _ = layout_of(folder, tp=2)
-    assert [(len(each["heads"][0]), len(each["inner"][0])) for each in layout.plan.attributes] == [(6, 72), (2, 24)]
+    assert (dealt(layout.plan, "heads")[0], dealt(layout.plan, "inner")[0]) == ([6, 2], [72, 24])
     assert layout.footprints[0].cache_per_token == 3 * layout.footprints[1].cache_per_token
     first, second = sw.plan(folder, tp=2).bytes_per_rank
     assert first > 2 * second
-    assert len(layout_of(folder, shares=[1, 1])[0].plan.attributes[0]["heads"][0]) == 4
+    assert dealt(layout_of(folder, shares=[1, 1])[0].plan, "heads")[0][0] == 4
     gpus((90, 30 * GB), (90, 27 * GB))
-    assert len(layout_of(folder, tp=2)[0].plan.attributes[0]["inner"][0]) == 48
+    assert dealt(layout_of(folder, tp=2)[0].plan, "inner")[0][0] == 48
 
 
 def test_the_fewest_cards_that_fit(gpus, llama_folder):

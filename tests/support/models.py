@@ -58,6 +58,11 @@ def saved(model, folder, **options):
     return folder
 
 
+def dealt(plan, unit):
+    """How many heads, say, each rank holds: a list by rank for each layer."""
+    return [[len(shard[unit]) for shard in each.shards] for each in plan.sublayers if unit in each.shards[0]]
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 

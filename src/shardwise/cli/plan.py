@@ -72,10 +72,11 @@ def _show_module(blueprint: ModelConfig, model_class: str | None, as_json: bool)
 def _introduce(model: str, blueprint: ModelConfig) -> tuple[ModelWeights, ModelWeights | None]:
     """Prints what the model is. Returns it, and any draft."""
     contents, draft = blueprint.expected_contents(), blueprint.read_draft()
-    shape = contents.description
+    spec = contents.description
+    sizes = ", ".join(dict.fromkeys(each.summary for each in spec.sublayers))
     print(
-        f"{model}: {blueprint.config.model_type} in {contents.dtype}, {len(shape.layers)} layers, {shape.heads} heads, "
-        f"{shape.kv_heads} KV heads, inner width {shape.inner}, vocabulary {shape.vocabulary}"
+        f"{model}: {blueprint.config.model_type} in {contents.dtype}, {len(spec.layers)} layers, {sizes}, "
+        f"vocabulary {spec.vocabulary}"
     )
     if blueprint.dtype is None:
         print("The config states no dtype, so float32 is assumed. Give --dtype for another.")

@@ -1,6 +1,6 @@
 """The tables of `shardwise plan`."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from rich import box
 from rich.console import Console
@@ -26,22 +26,21 @@ def print_estimates(estimates: Sequence[Estimate]) -> None:
 
 
 def _rank_row(layout: Layout, rank: int) -> dict[str, str]:
-    model, (tp, pp, _), footprint = layout.description, layout.grid, layout.footprints[rank]
+    (tp, pp, _), footprint = layout.grid, layout.footprints[rank]
     replica, stage = divmod(rank // tp, pp)
-    layers, held = layout.stages[stage].layers, layout.stages[stage].attributes[rank % tp]
-    cached = [range(model.heads)] if layout.spread > 1 else held["heads"]
-    routed = [run for index, run in zip(layers, held["experts"], strict=True) if model.layers[index].router]
+    plan, layers = layout.stages[stage], layout.stages[stage].layers
+    # Every stage has the whole model's columns, with a size from each of its own sublayers that has one.
+    titles = [title for each in layout.plan.sublayers for title in each.spec.columns(each.shards[0], layout.sizing)]
+    held = [each.spec.columns(each.shards[rank % tp], layout.sizing) for each in plan.sublayers]
+    sizes = {title: [each[title] for each in held if title in each] or [0] for title in dict.fromkeys(titles)}
     return {
         "Rank": str(rank),
         "Device": layout.devices[rank],
         "Replica": str(replica),
         "Stage": str(stage),
         "Layers": _span(layers[0], layers[-1]),
-        "Heads": _lengths(held["heads"]),
-        "KV\nheads": _lengths(map(model.kv_heads_read_by, cached)),
-        "Experts": _lengths(routed or [range(0)]),
-        "Inner": _lengths(held["inner"]),
-        "Token\nids": str(len(held["words"]) if stage in (0, pp - 1) else 0),
+        **{title: _span(min(each), max(each)) for title, each in sizes.items()},
+        "Token\nids": str(len(plan.vocab_ranges[rank % tp]) if stage in (0, pp - 1) else 0),
         "Weights": format_bytes(footprint.weights),
         "Working\nmemory": format_bytes(footprint.working),
         "Cache a\ntoken": format_bytes(footprint.cache_per_token),
@@ -71,11 +70,6 @@ def _print(rows: Sequence[dict[str, str]], width: int | None) -> None:
     for row in rows:
         table.add_row(*row.values())
     Console(markup=False, highlight=False, emoji=False, soft_wrap=True, width=width).print(table)
-
-
-def _lengths(runs: Iterable[range]) -> str:
-    lengths = list(map(len, runs))
-    return _span(min(lengths), max(lengths))
 
 
 def _span(low: int, high: int) -> str:

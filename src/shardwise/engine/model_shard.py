@@ -1,19 +1,20 @@
-"""One rank's part of the fast decoder, and of its draft."""
+"""One rank's shard of the decoder, and of its draft."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise.backends.cpu.weight_layout import cache_bytes_per_token
 from shardwise.backends.interface import BLOCK_TOKENS, Backend, Capacity, Operations, Rows
 from shardwise.distributed.worker.process import RankProcess
-from shardwise.engine.model_runner import Runner
+from shardwise.engine.sampled_model import SampledModel
 from shardwise.engine.speculative.drafters import Drafter, EagleDrafter, ModelDrafter
 from shardwise.models.cache_transfer import Transfer
-from shardwise.models.loader import Loader, random_tensors
+from shardwise.models.held_weights import Question
+from shardwise.models.layers.interface import Sizing
+from shardwise.models.loader import load_decoder, load_eagle, random_tensors
 from shardwise.models.quantize import quantized
-from shardwise.models.weight_reader import Question
+from shardwise.models.weight_loader import WeightLoader
 from shardwise.protocol.job import DecoderJob
 from shardwise.tensors.dtypes import Array
 
@@ -21,9 +22,13 @@ from shardwise.tensors.dtypes import Array
 class ModelShard(NamedTuple):
     """The model or its draft."""
 
-    loader: Loader
+    job: DecoderJob
+    loader: WeightLoader
     forward: Callable[[Operations], Rows]
-    capacity: Capacity
+
+    @property
+    def capacity(self) -> Capacity:
+        return self.job.capacity
 
     def answer(self, question: Question | list[Question] | Transfer) -> object:
         if isinstance(question, list):
@@ -35,9 +40,8 @@ class ModelShard(NamedTuple):
 
     @property
     def cache_bytes(self) -> int:
-        kv_heads = sum(len(each.kv_heads) for each in self.loader.caches.values())
-        per_token = cache_bytes_per_token(kv_heads, self.loader.description.head_dim, self.loader.kv_dtype)
-        return self.capacity.cache_blocks * BLOCK_TOKENS * per_token
+        sizing = Sizing(self.job.description.hidden, self.job.kv_dtype, self.capacity.spread)
+        return self.capacity.cache_blocks * BLOCK_TOKENS * self.job.plan.cache_bytes(self.loader.rank, sizing)
 
     @property
     def backend(self) -> Any:
@@ -45,7 +49,7 @@ class ModelShard(NamedTuple):
 
     @property
     def vocabularies(self) -> list[range]:
-        return [held["words"] for held in self.loader.plan.attributes]
+        return self.job.plan.vocab_ranges
 
     @property
     def words(self) -> range:
@@ -54,35 +58,38 @@ class ModelShard(NamedTuple):
     @property
     def places(self) -> Array | None:
         """Of its logits among its words, where it scores only some."""
-        eagle, words = self.loader.description.eagle, self.words
-        if eagle is None or eagle.words is None:
+        eagle, words = self.job.description.eagle, self.words
+        if eagle is None or eagle.token_ids is None:
             return None
-        return np.array([word - words.start for word in eagle.words if word in words], np.int64)
+        return np.array([word - words.start for word in eagle.token_ids if word in words], np.int64)
 
 
 def load_parts(
     member: RankProcess, rank: int, job: DecoderJob, backend_for: Callable[[str, Capacity], Backend]
 ) -> list[ModelShard]:
     loader = _loader(member, rank, job, backend_for(job.dtype, job.capacity))
-    decoder = loader.load()
-    if job.draft is None:
-        return [ModelShard(loader, decoder.forward, job.capacity)]
-    of_draft = _loader(member, rank, job.draft, backend_for(job.draft.dtype, job.draft.capacity))
-    decoder, draft = of_draft.load_head(decoder) if job.draft.description.eagle else (decoder, of_draft.load())
-    return [ModelShard(loader, decoder.forward, job.capacity), ModelShard(of_draft, draft.forward, job.draft.capacity)]
+    decoder = load_decoder(job.description, job.plan, loader)
+    if (draft := job.draft) is None:
+        return [ModelShard(job, loader, decoder.forward)]
+    of_draft = _loader(member, rank, draft, backend_for(draft.dtype, draft.capacity))
+    if draft.description.eagle:
+        decoder, head = load_eagle(draft.description, draft.plan, of_draft, decoder)
+        drafting = head.forward
+    else:
+        drafting = load_decoder(draft.description, draft.plan, of_draft).forward
+    return [ModelShard(job, loader, decoder.forward), ModelShard(draft, of_draft, drafting)]
 
 
-def drafter_for(job: DecoderJob, runner: Runner) -> Drafter:
+def drafter_for(job: DecoderJob, runner: SampledModel) -> Drafter:
     assert job.draft
     return (EagleDrafter if job.draft.description.eagle else ModelDrafter)(runner, job.capacity)
 
 
-def _loader(member: RankProcess, rank: int, job: DecoderJob, backend: Backend) -> Loader:
+def _loader(member: RankProcess, rank: int, job: DecoderJob, backend: Backend) -> WeightLoader:
     tensors = random_tensors(job.plan, job.dtype) if job.tensors is None else job.tensors
     tensors = quantized(job.description, tensors, job.codings)
-    return Loader(
-        job.description,
-        job.plan,
+    return WeightLoader(
+        job.plan.tensors,
         rank,
         tensors,
         job.dtype,

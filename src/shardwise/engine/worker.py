@@ -56,7 +56,7 @@ def serve(process: RankProcess) -> NoReturn:
 
 
 def _runner(worker: Worker, shards: Sequence[ModelShard], is_draft: bool = False) -> ModelRunner:
-    has_logits, is_eagle_head = shards[0].loader.plan.is_last, bool(shards[0].loader.description.eagle)
+    has_logits, is_eagle_head = shards[0].job.plan.is_last, bool(shards[0].job.description.eagle)
     return worker.runner(
         [
             LoadedDecoder(
@@ -76,7 +76,7 @@ def _runner(worker: Worker, shards: Sequence[ModelShard], is_draft: bool = False
 
 
 def _sampled(worker: Worker, shards: Sequence[ModelShard], is_draft: bool = False) -> SampledModel:
-    vocab_range = shards[0].words if len(shards) == 1 else range(shards[0].loader.description.vocabulary)
+    vocab_range = shards[0].words if len(shards) == 1 else range(shards[0].job.description.vocabulary)
     return SampledModel(_runner(worker, shards, is_draft), worker.group, vocab_range)
 
 
@@ -94,5 +94,8 @@ def _answer(worker: Worker, shards: Sequence[ModelShard], question: Any) -> obje
         return [patch for patches in answers for patch in patches]
     if question.written is not None:
         return None
-    tokens, kv_heads = len(question.blocks) * BLOCK_TOKENS, shards[0].loader.description.kv_heads
+    tokens, kv_heads = (
+        len(question.blocks) * BLOCK_TOKENS,
+        shards[0].job.description.cache_shapes[question.layer].kv_heads,
+    )
     return Piece((np.arange(tokens), slice(None), slice(None)), joined(list(filter(None, answers)), tokens, kv_heads))

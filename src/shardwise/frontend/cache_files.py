@@ -109,18 +109,17 @@ class CacheFiles:
     def _types(self, tokens: int) -> Types:
         model, dtype = self._job.description, self._job.kv_dtype
         types: Types = {"tokens": ("int64", (tokens,))}
-        for layer in range(len(model.layers)):
-            items = "uint8" if dtype == "fp8" else dtype, (tokens, model.kv_heads, model.head_dim)
+        for layer, shape in model.cache_shapes.items():
+            items = "uint8" if dtype == "fp8" else dtype, (tokens, *shape)
             types |= {f"{name}.{layer}": items for name in _HALVES}
             if dtype in ("int8", "fp8"):
-                types |= {f"{name}.{layer}": ("float32", (tokens, model.kv_heads)) for name in _SCALES}
+                types |= {f"{name}.{layer}": ("float32", (tokens, shape.kv_heads)) for name in _SCALES}
         return types | {"checksums": ("int64", (len(types),))}
 
     def _runs(self, blocks: list[int], tokens: int) -> Iterator[tuple[Transfer, range]]:
         """Each with its tokens. They are short, so that memory stays flat and other requests get their steps."""
-        model = self._job.description
-        step = max(1, _PIECE_ITEMS // (2 * model.kv_heads * model.head_dim * self._block))
-        for layer in range(len(model.layers)):
+        for layer, shape in self._job.description.cache_shapes.items():
+            step = max(1, _PIECE_ITEMS // (2 * shape.kv_heads * shape.head_dim * self._block))
             for first in range(0, len(blocks), step):
                 own = range(tokens)[first * self._block : (first + step) * self._block]
                 yield Transfer(layer, blocks[first : first + step]), own
@@ -142,10 +141,11 @@ class CacheFiles:
             write_to(file, [Contents(self._types(len(tokens)), pieces)], metadata)
 
     def _pieces(self, tokens: list[int], blocks: list[int], replica: int) -> Iterator[tuple[str, Array]]:
+        shapes = self._job.description.cache_shapes
         yield "tokens", np.array(tokens, np.int64)
         for asked, own in self._runs(blocks, len(tokens)):
             pieces = [each for each in calls.ask(self._client, asked, replica) if each]
-            cached = joined(pieces, len(asked.blocks) * self._block, self._job.description.kv_heads)
+            cached = joined(pieces, len(asked.blocks) * self._block, shapes[asked.layer].kv_heads)
             for half in range(2):
                 yield f"{_HALVES[half]}.{asked.layer}", cached.items[: len(own), half]
                 if cached.scales is not None:

@@ -1,58 +1,57 @@
-"""The decoder, written once against a back end's operations. This is one rank's part of it."""
+"""The decoder, written once against a backend's operations. This is one rank's shard of it."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 
-from shardwise.backends.interface import Attention, Matrix, Mlp, Norm, Operations, Projection, Rows
+from shardwise.backends.interface import Matrix, Norm, Operations, Projection, Rows
+from shardwise.models.layers.interface import FeedForward, Mixer
 from shardwise.models.spec import Residual
+
+_MIXER, _FEED_FORWARD = 0, -1  # among a layer's norms, also where it has only one of the two
 
 
 @dataclass(frozen=True)
 class Layer:
     residual: Residual
-    attention_norm: Norm
-    qkv: tuple[Projection, ...]  # one, unless they are quantized in different ways
-    attention: Attention
-    output: Projection
-    mlp_norm: Norm
-    mlps: tuple[Mlp, ...]
-    router: Projection | None
-    experts_per_token: int
-    renormalize_experts: bool
-    output_norms: tuple[Norm, ...]  # none, or those of attention and the MLP
-    shares_routes: bool = False  # the router is zeros on all ranks but one
+    mixer: Mixer | None
+    feed_forward: FeedForward | None
+    norms: tuple[Norm, ...]
+    output_norms: tuple[Norm, ...] = ()
 
     def forward(self, ops: Operations, x: Rows, last: bool) -> Rows:
-        normed = x if self.residual == "post_norm" else ops.norm(x, self.attention_norm)
-        return self.forward_from(ops, normed if self.residual == "from_norm" else x, normed, last)
+        """In the `last` layer, only the tokens that get logits go on once the cache is complete."""
+        if self.mixer is None:
+            return self._feed(ops, ops.keep_outputs(x) if last else x)
+        return self.forward_from(ops, *self._enter(ops, x, _MIXER), last)
 
     def forward_from(self, ops: Operations, x: Rows, normed: Rows, last: bool) -> Rows:
-        """`normed` is the input of attention."""
-        qkv = reduce(ops.join, [ops.linear(normed, each) for each in self.qkv])
-        mixed = ops.attend(qkv, self.attention)  # [tokens, own heads * head_dim]
-        if last:  # the cache is complete, so other tokens have no further effect
+        """`normed` is the input of the mixer."""
+        assert self.mixer
+        mixed = self.mixer.mix(ops, normed)
+        if last:
             x, mixed = ops.keep_outputs(x), ops.keep_outputs(mixed)
-        attended = ops.linear(mixed, self.output)  # a partial sum, like the MLP's result
-        if self.residual == "parallel":
-            return ops.add(x, ops.reduce(ops.add(attended, self._mlp(ops, ops.norm(x, self.mlp_norm)))))
-        x = ops.add(x, self._whole(ops, attended, 0))
-        if self.residual == "post_norm":
-            x = ops.norm(x, self.attention_norm)
-            return ops.norm(ops.add(x, ops.reduce(self._mlp(ops, x))), self.mlp_norm)
-        normed = ops.norm(x, self.mlp_norm)
-        return ops.add(normed if self.residual == "from_norm" else x, self._whole(ops, self._mlp(ops, normed), 1))
+        partial = ops.linear(mixed, self.mixer.output)
+        if self.residual == "parallel" and self.feed_forward:
+            fed = self.feed_forward.forward(ops, ops.norm(x, self.norms[_FEED_FORWARD]))
+            return self._leave(ops, x, ops.add(partial, fed), _FEED_FORWARD)
+        return self._feed(ops, self._leave(ops, x, partial, _MIXER))
 
-    def _whole(self, ops: Operations, partial: Rows, block: int) -> Rows:
+    def _feed(self, ops: Operations, x: Rows) -> Rows:
+        if self.feed_forward is None:
+            return x
+        x, normed = self._enter(ops, x, _FEED_FORWARD)
+        return self._leave(ops, x, self.feed_forward.forward(ops, normed), _FEED_FORWARD)
+
+    def _enter(self, ops: Operations, x: Rows, sublayer: int) -> tuple[Rows, Rows]:
+        """The residual stream, and the sublayer's input."""
+        normed = x if self.residual == "post_norm" else ops.norm(x, self.norms[sublayer])
+        return normed if self.residual == "from_norm" else x, normed
+
+    def _leave(self, ops: Operations, x: Rows, partial: Rows, sublayer: int) -> Rows:
         result = ops.reduce(partial)
-        return ops.norm(result, self.output_norms[block]) if self.output_norms else result
-
-    def _mlp(self, ops: Operations, x: Rows) -> Rows:
-        if self.router:
-            scores = ops.linear(x, self.router)
-            scores = ops.reduce(scores) if self.shares_routes else scores
-            return ops.experts(x, scores, self.mlps, self.experts_per_token, self.renormalize_experts)
-        return ops.linear(ops.linear(x, self.mlps[0].up), self.mlps[0].down)
+        x = ops.add(x, ops.norm(result, self.output_norms[sublayer]) if self.output_norms else result)
+        return ops.norm(x, self.norms[sublayer]) if self.residual == "post_norm" else x
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class Table:
 
 @dataclass(frozen=True)
 class Entry:
-    words: Table
+    tokens: Table
     scale: float
     width: int
     positions: Table | None
@@ -71,7 +70,7 @@ class Entry:
     norm: Norm | None
 
     def forward(self, ops: Operations) -> Rows:
-        x = ops.embed(self.words.matrix, self.words.first, scale=self.scale)
+        x = ops.embed(self.tokens.matrix, self.tokens.first, scale=self.scale)
         x = ops.add(x, ops.given(self.width))  # prompt embeddings, which only one rank is given
         if self.project_in:
             x = ops.linear(x, self.project_in)

@@ -1,4 +1,4 @@
-"""One rank's part of an EAGLE head, which guesses a token from the model's features and the token before it."""
+"""One rank's shard of an EAGLE head, which drafts a token from the model's features and the token before it."""
 
 from dataclasses import dataclass
 
@@ -8,7 +8,7 @@ from shardwise.models.decoder import Layer, Table
 
 @dataclass(frozen=True)
 class EagleHead:
-    words: Table
+    tokens: Table
     hidden: int
     fusion: Projection | None  # EAGLE 1 and 2: of the embedding and the features
     feature_norm: Norm | None  # EAGLE-3, whose first layer attends from both
@@ -19,11 +19,11 @@ class EagleHead:
 
     def forward(self, ops: Operations) -> Rows:
         """Logits, [outputs, own rows of the head]. It is given features, and shares those that it expects next."""
-        embedded, x = ops.reduce(ops.embed(self.words.matrix, self.words.first)), ops.given(self.hidden)
+        embedded, x = ops.reduce(ops.embed(self.tokens.matrix, self.tokens.first)), ops.given(self.hidden)
         first, *others = self.layers
         if self.feature_norm:
             normed = ops.norm(x, self.feature_norm)
-            attending = ops.join(ops.norm(embedded, first.attention_norm), normed)
+            attending = ops.join(ops.norm(embedded, first.norms[0]), normed)
             x = normed if self.is_residual_normed else x
         else:
             assert self.fusion

@@ -2,6 +2,7 @@
 
 import math
 import zlib
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,23 +18,30 @@ _RUN_ITEMS = 1 << 22  # long, since a busy model answers one question between st
 
 def settings_of(model: ModelSpec) -> dict[str, Any]:
     """What decides the keys and values, beyond the weights. As JSON would hold it."""
-    attentions = [layer.attention for layer in model.layers]
-    rotaries = list(dict.fromkeys(each.rotary for each in attentions))
+    stated: dict[str, list[Any]] = defaultdict(list)  # a value from each sublayer that has the setting
+    for sublayer in model.sublayers:
+        for name, value in sublayer.identity().items():
+            stated[name].append(value)
+    # These few are stored in a shorter form than one value for each layer, or in a fixed place.
+    rotaries = stated.pop("rotary embedding", [])
+    distinct = [each for index, each in enumerate(rotaries) if rotaries.index(each) == index]
     return {
         "layers": len(model.layers),
-        "heads": [model.heads, model.kv_heads, model.head_dim],
+        "heads": _once_if_equal(stated.pop("heads", [])),
         "residual stream": [model.residual, model.embedding_scale],
-        "positions": [model.position_offset, *model.slopes],
-        "rotary embedding": [
-            [rotaries.index(each.rotary) for each in attentions],
-            *([[*r.frequencies], r.scale, r.interleaved, [*r.long_frequencies], r.short_length] for r in rotaries),
-        ],
-        "windows": [each.window for each in attentions],
-        "attention scores": [[each.scale, each.soft_cap] for each in attentions],
-        "norms": [[n.epsilon, n.centered, n.weight_offset] for n in (layer.attention_norm for layer in model.layers)],
-        "activation": [[each.activation.fixed.function, *each.activation.fixed.parameters] for each in model.layers],
-        "experts": [model.experts_per_token, model.renormalize_experts],
+        "positions": [model.position_offset, *_once_if_equal(stated.pop("positions", []))],
+        "rotary embedding": [list(map(distinct.index, rotaries)), *distinct],
+        "windows": stated.pop("windows", []),
+        "attention scores": stated.pop("attention scores", []),
+        "norms": [[n.epsilon, n.centered, n.weight_offset] for n in (layer.norms[0] for layer in model.layers)],
+        "activation": stated.pop("activation", []),
+        "experts": _once_if_equal(stated.pop("experts", [[0, True]])),
+        **stated,
     }
+
+
+def _once_if_equal(values: list[list[Any]]) -> list[Any]:
+    return values[0] if values and values.count(values[0]) == len(values) else values
 
 
 def first_difference(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> str | None:

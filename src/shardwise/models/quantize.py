@@ -18,23 +18,23 @@ def check_kind(kind: str | None, stored: Collection[str]) -> None:
         )
 
 
-def codings_of(description: ModelSpec, tensors: Mapping[str, TensorSource], kind: str | None) -> dict[str, QuantFormat]:
+def codings_of(spec: ModelSpec, tensors: Mapping[str, TensorSource], kind: str | None) -> dict[str, QuantFormat]:
     """Those that the checkpoint has, and with a `kind`, those that loading gives to the other matrices."""
     stored = {name: each.coding for name, each in tensors.items() if isinstance(each, QuantizedTensor)}
     if kind is None:
         return stored
-    layers = [linear.weight for linear in description.layer_linears]
+    layers = [linear.weight for linear in spec.layer_linears]
     check_kind(kind, {stored[name].kind for name in layers if name in stored})
     # Four bits cost more accuracy in the vocabulary than anywhere else.
-    own = [name for name in (description.embedding, description.head_weight) if name not in description.borrowed]
+    own = [name for name in (spec.embedding, spec.head_weight) if name not in spec.borrowed]
     tables = dict.fromkeys(own, QuantFormat("int8" if kind == "int4" else kind))
     return dict.fromkeys(layers, QuantFormat(kind)) | tables | stored
 
 
 def quantized(
-    description: ModelSpec, tensors: Mapping[str, TensorSource], codings: Mapping[str, QuantFormat]
+    spec: ModelSpec, tensors: Mapping[str, TensorSource], codings: Mapping[str, QuantFormat]
 ) -> dict[str, TensorSource]:
-    transposed = description.transposed_weights
+    transposed = spec.transposed_weights
     return dict(tensors) | {
         name: RoundedTensor(Transposed(tensors[name], 0, 1) if name in transposed else tensors[name], coding.kind)
         for name, coding in codings.items()

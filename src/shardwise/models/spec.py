@@ -1,11 +1,14 @@
 """A decoder as plain data: its sizes, its switches, and the names of its tensors in a checkpoint."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from shardwise.backends.interface import Activation, Rotary
+from shardwise.backends.cache_spec import CacheSpec
+from shardwise.models.layers.interface import CacheShape, FeedForwardSpec, MixerSpec, SublayerSpec
+from shardwise.models.weight_specs import LinearSpec, NormSpec
 
-# How a layer joins attention (A) and the MLP (M) to its input x, through the norms N1 and N2:
+# How a layer joins its mixer (A) and its feed-forward (M) to its input x, through the norms N1 and N2:
 Residual = Literal[
     "pre_norm",  # x += A(N1 x); x += M(N2 x)
     "parallel",  # x += A(N1 x) + M(N2 x)
@@ -15,76 +18,30 @@ Residual = Literal[
 
 
 @dataclass(frozen=True)
-class LinearSpec:
-    weight: str
-    bias: str | None = None
-    transposed: bool = False  # stored [inputs, outputs], as GPT-2's Conv1D is
-    half: int | None = None  # which half of the outputs, where a gate and an up projection share the tensor
-    inputs: range | None = None  # which, where it is a part of a tensor that ranks hold whole
+class LayerSpec:
+    """It may lack either the mixer or the feed-forward."""
 
-
-@dataclass(frozen=True)
-class NormSpec:
-    weight: str | None
-    bias: str | None
-    epsilon: float
-    centered: bool
-    weight_offset: float = 0.0  # added to the stored weight
-
-
-@dataclass(frozen=True)
-class ActivationSpec:
-    fixed: Activation
-    learned: tuple[tuple[str, tuple[int, ...]], ...] = ()  # name and shape of one-item tensors, its parameters
-
-
-@dataclass(frozen=True)
-class AttentionSpec:
-    qkv: tuple[LinearSpec, ...]  # three, or one that holds all the queries, then keys, then values
-    output: LinearSpec
-    fused_by_head: bool = False  # the one holds each head's query, key and value together instead
-    scale: float | None = None  # None for 1 / sqrt(head_dim)
-    soft_cap: float | None = None
-    rotary: Rotary = Rotary()  # noqa: RUF009
-    window: int | None = None
-    query_norm: NormSpec | None = None
-    key_norm: NormSpec | None = None
-
-
-@dataclass(frozen=True)
-class MlpSpec:
-    up: LinearSpec
-    down: LinearSpec
-    gate: LinearSpec | None = None
+    name: str
+    mixer: MixerSpec | None
+    feed_forward: FeedForwardSpec | None
+    norms: tuple[NormSpec, ...]  # one for each sublayer
+    output_norms: tuple[NormSpec, ...] = ()  # none, or one on the result of each, with "pre_norm"
 
     @property
-    def linears(self) -> list[LinearSpec]:
-        return [each for each in (self.gate, self.up, self.down) if each]
-
-
-@dataclass(frozen=True)
-class LayerSpec:
-    name: str
-    attention_norm: NormSpec
-    attention: AttentionSpec
-    mlp_norm: NormSpec
-    mlps: tuple[MlpSpec, ...]  # one, or the router's experts
-    activation: ActivationSpec
-    router: LinearSpec | None = None
-    inner: int | None = None  # where it differs from the model's
-    output_norms: tuple[NormSpec, NormSpec] | None = None  # on the results of A and M, with "pre_norm"
+    def sublayers(self) -> list[SublayerSpec]:
+        return [each for each in (self.mixer, self.feed_forward) if each]
 
 
 @dataclass(frozen=True)
 class EagleSpec:
-    """What makes a description that of an EAGLE head. Its vocabulary is the model's."""
+    """What makes a spec that of an EAGLE head. Its vocabulary is the model's."""
 
     fusion: LinearSpec  # of the embedding and the features, or with taps, of their states
     fusion_inputs: int
     taps: tuple[int, ...] = ()  # EAGLE-3: the model's layers whose inputs it reads
     feature_norm: NormSpec | None = None  # EAGLE-3
     is_residual_normed: bool = False
-    words: tuple[int, ...] | None = None  # the id of each row of the output head, if it has fewer than the model's
+    token_ids: tuple[int, ...] | None = None  # that of each row of the output head, if it has fewer than the model's
     borrowed: frozenset[str] = frozenset()  # the tables for which it uses the model's
 
 
@@ -92,10 +49,6 @@ class EagleSpec:
 class ModelSpec:
     vocabulary: int
     hidden: int
-    inner: int
-    heads: int
-    kv_heads: int
-    head_dim: int
     context: int  # the default length
     context_limit: int | None  # None where positions have no end
 
@@ -108,18 +61,14 @@ class ModelSpec:
     residual: Residual = "pre_norm"
     embedding_scale: float = 1.0
     logit_soft_cap: float | None = None
-    slopes: tuple[float, ...] = ()  # ALiBi, by head
     position_table: str | None = None
     position_offset: int = 0  # the table's row for position 0
     embedding_norm: NormSpec | None = None
     narrow_embedding: tuple[int, LinearSpec, LinearSpec] | None = None  # its width; projections in and out
-    experts_per_token: int = 0
-    renormalize_experts: bool = True
     eagle: EagleSpec | None = None
 
     prefix: str = "model."  # which a checkpoint of the bare model leaves out
     renames: tuple[tuple[str, str], ...] = ()  # other spellings in checkpoints, and ours
-    expert_names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj")
     unused: tuple[str, ...] = ()  # tensors that transformers loads, and does not apply
 
     @property
@@ -135,26 +84,41 @@ class ModelSpec:
         return self.narrow_embedding[0] if self.narrow_embedding else self.hidden
 
     @property
+    def sublayers(self) -> list[SublayerSpec]:
+        return [each for layer in self.layers for each in layer.sublayers]
+
+    @property
+    def mixers(self) -> dict[int, MixerSpec]:
+        """By layer."""
+        return {index: layer.mixer for index, layer in enumerate(self.layers) if layer.mixer}
+
+    @property
+    def caches(self) -> dict[int, CacheSpec]:
+        return {index: mixer.cache for index, mixer in self.mixers.items()}
+
+    @property
+    def cache_shapes(self) -> dict[int, CacheShape]:
+        """Of the layers that keep keys and values."""
+        return {index: shape for index, mixer in self.mixers.items() if (shape := mixer.cache_shape)}
+
+    @property
     def window(self) -> int | None:
         """How far back any layer looks, unless one has no limit."""
-        windows = [layer.attention.window or 0 for layer in self.layers]
+        windows = [cache.window or 0 for cache in self.caches.values()]
         return max(windows) if all(windows) else None
 
     @property
+    def short_length(self) -> int | None:
+        return max(mixer.short_length for mixer in self.mixers.values()) or None
+
+    @property
     def layer_linears(self) -> list[LinearSpec]:
-        """Of attention and the MLPs. Routers are not among them."""
-        attentions = [each for layer in self.layers for each in (*layer.attention.qkv, layer.attention.output)]
-        return attentions + [each for layer in self.layers for mlp in layer.mlps for each in mlp.linears]
+        return [linear for each in self.sublayers for linear in each.linears]
 
     @property
     def transposed_weights(self) -> set[str]:
         return {linear.weight for linear in self.layer_linears if linear.transposed}
 
     @property
-    def short_length(self) -> int | None:
-        """Past this length a sequence's positions are rotated differently, so its cache must be computed again."""
-        return self.layers[0].attention.rotary.short_length or None
-
-    def kv_heads_read_by(self, heads: range) -> range:
-        group = self.heads // self.kv_heads
-        return range(heads.start // group, (heads.stop - 1) // group + 1) if heads else range(0)
+    def stacks(self) -> dict[str, Sequence[Sequence[str]]]:
+        return {name: stack for each in self.sublayers for name, stack in each.stacks.items()}

@@ -4,97 +4,23 @@ A tensor has planes, each a table: its "values", or if it is quantized its "code
 """
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.backends.interface import Backend, Matrix
+from shardwise.models.held_weights import Patch, Question
 from shardwise.models.identity import checksum_of, sampled_rows
+from shardwise.models.shard_plan import DecoderPlan
 from shardwise.models.spec import ModelSpec
-from shardwise.quantization.codes import BLOCK, QuantFormat, unpack_codes
-from shardwise.quantization.tensors import Arrangement, CodesInBlocks, GroupedTensor
+from shardwise.quantization.codes import QuantFormat
+from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
 from shardwise.sharding.ranges import Ranges, total_length
-from shardwise.sharding.tensor_plan import DecoderPlan
 from shardwise.tensors.dtypes import Array
 from shardwise.tensors.sources import TensorSource, whole
 from shardwise.tensors.views import Transposed
 
 _BATCH = 256
-
-
-class Question(NamedTuple):
-    name: str
-    plane: str
-    rows: range
-
-
-class Patch(NamedTuple):
-    """Part of an answer."""
-
-    rows: range
-    columns: slice | Array
-    values: Array
-
-
-class Placing(NamedTuple):
-    """What a rank remembers of an Arrangement, whose source may be gone by the time of a save."""
-
-    kind: str
-    places: slice | Array  # of each column, among the blocks' places
-    groups: Array  # of each block
-
-    @staticmethod
-    def of(coding: QuantFormat, arrangement: Arrangement) -> "Placing":
-        places = slice(len(arrangement.columns)) if arrangement.is_in_order else arrangement.places.astype(np.int32)
-        return Placing(coding.kind, places, arrangement.groups)
-
-
-@dataclass(frozen=True)
-class HeldMatrix:
-    """Where a rank keeps some of a matrix: in a back end's matrix, from `first_row` on."""
-
-    backend: Backend
-    matrix: Matrix
-    first_row: int
-    rows: Ranges
-    columns: range
-    placing: Placing | None  # if it is quantized
-
-    def patches(self, plane: str, wanted: range) -> Iterator[Patch]:
-        columns, placing = slice(self.columns.start, self.columns.stop), self.placing
-        if not self.columns:
-            return
-        if placing and plane == "groups":
-            yield from HeldVector(placing.groups.repeat(BLOCK)[placing.places], (self.columns,)).patches(plane, wanted)
-            return
-        for rows, own in _overlaps(self.rows, wanted, self.first_row):
-            if placing is None:
-                yield Patch(rows, columns, self.backend.read_rows(self.matrix, own))
-            elif plane == "codes":
-                codes = unpack_codes(self.backend.read_blocks(self.matrix, own).codes, placing.kind)
-                yield Patch(rows, columns, codes.reshape(len(rows), -1)[:, placing.places])
-            else:
-                yield Patch(rows, placing.groups, getattr(self.backend.read_blocks(self.matrix, own), plane))
-
-
-@dataclass(frozen=True)
-class HeldVector:
-    values: Array
-    rows: Ranges
-
-    def patches(self, plane: str, wanted: range) -> Iterator[Patch]:
-        for rows, own in _overlaps(self.rows, wanted, 0):
-            yield Patch(rows, slice(1), self.values[own.start : own.stop, None])
-
-
-def _overlaps(held: Ranges, wanted: range, first: int) -> Iterator[tuple[range, range]]:
-    """The rows that are in both: as the whole tensor counts them, and as the rank does."""
-    for run in held:
-        if both := range(max(run.start, wanted.start), min(run.stop, wanted.stop)):
-            yield both, range(first + both.start - run.start, first + both.stop - run.start)
-        first += len(run)
 
 
 Ask = Callable[[Question], list[list[Patch]]]  # gives each rank's answer
@@ -133,9 +59,9 @@ class _Line:
 
 
 def tensors_on_ranks(
-    ask: Ask, description: ModelSpec, plan: DecoderPlan, codings: Mapping[str, QuantFormat]
+    ask: Ask, spec: ModelSpec, plan: DecoderPlan, codings: Mapping[str, QuantFormat]
 ) -> dict[str, TensorSource]:
-    transposed = description.transposed_weights
+    transposed = spec.transposed_weights
 
     def tensor(name: str, shape: tuple[int, ...]) -> TensorSource:
         held = _by_outputs(ask, name, shape[::-1] if name in transposed else shape, codings.get(name))
@@ -146,12 +72,12 @@ def tensors_on_ranks(
 
 def checksums_on_ranks(
     ask: Callable[[list[Question]], list[list[list[Patch]]]],
-    description: ModelSpec,
+    spec: ModelSpec,
     plan: DecoderPlan,
     codings: Mapping[str, QuantFormat],
 ) -> dict[str, int]:
     """The same at any layout. It asks about many tensors at once, since a busy model answers only between steps."""
-    transposed = description.transposed_weights
+    transposed = spec.transposed_weights
     shapes = [(name, each.shape[:: -1 if name in transposed else 1]) for name, each in plan.tensors.items()]
     checksums: dict[str, int] = {}
     for batch in (shapes[start : start + _BATCH] for start in range(0, len(shapes), _BATCH)):

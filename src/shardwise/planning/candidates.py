@@ -130,7 +130,8 @@ class Candidates:
         """Equal parts of a host, or whole hosts."""
         devices, per_host = self.hardware.devices, self.hardware.devices_per_host
         sizes = [tp for tp in range(1, devices + 1) if devices % tp == 0 and 0 in (per_host % tp, tp % per_host)]
-        return [tp for tp in sizes if tp <= self.model.description.heads]
+        most = max(mixer.most_ranks for mixer in self.model.description.mixers.values())
+        return [tp for tp in sizes if tp <= most]
 
     def _grids(self, tp: int) -> list[Grid]:
         """That use every device, fewest stages first."""

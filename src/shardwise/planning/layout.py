@@ -6,20 +6,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwise.backends.cache_spec import Reach
-from shardwise.backends.cpu.weight_layout import cache_bytes_per_token
 from shardwise.backends.interface import Capacity
 from shardwise.backends.xla.settings import MOST_GATHERED, MOST_SCORES
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument
+from shardwise.models.layers.interface import Sizing
 from shardwise.models.quantize import codings_of
-from shardwise.models.shard_plan import deal_layers, plan_decoder
+from shardwise.models.shard_plan import DecoderPlan, deal_layers, plan_decoder
 from shardwise.models.spec import ModelSpec
 from shardwise.planning.devices import Machine, choose_backend
 from shardwise.planning.memory import PROCESS_BYTES, Footprint, MemoryBudget
 from shardwise.protocol.draft_tree import Kind, SpeculativeConfig, read_shape
 from shardwise.protocol.job import DecoderJob
 from shardwise.quantization.codes import BLOCK
-from shardwise.sharding.tensor_plan import DecoderPlan
 from shardwise.tensors.dtypes import STORAGE
 from shardwise.tensors.sources import TensorSource
 
@@ -80,6 +79,7 @@ class Layout(MemoryBudget):
         if self.backend == "cuda" and "cpu" not in devices:
             self.step = _GPU_STEP
             self._wanted_tokens = max(self.context, min(self.step[1] * self.context, _GPU_CACHE_TOKENS))
+        self.sizing = Sizing(description.hidden, self.kv_dtype, self.spread, experts_at_once=self.backend == "cuda")
         # Shorter steps, so that even one prompt keeps several stages busy.
         tokens, outputs = self.step
         self.step = min(tokens, max(tokens // grid.pp, outputs)), outputs
@@ -115,14 +115,14 @@ class Layout(MemoryBudget):
         model, (tp, pp, _) = self.description, self.grid
         if pp > len(model.layers):
             raise InvalidArgument(f"pp is {pp}, but the model has only {len(model.layers)} layers. Use fewer stages.")
-        if options.expert_parallel and not model.experts_per_token:
+        if options.expert_parallel and not any(each.routed for each in model.sublayers):
             raise InvalidArgument("expert_parallel needs a mixture of experts, and this model has none. Leave it out.")
         # A GPU reads rows several times as fast when they are aligned.
-        is_in_blocks = self.codings or (self.backend == "cuda" and model.inner >= _LEAST_ALIGNED_WIDTH)
+        aligned_from = 0 if self.codings else _LEAST_ALIGNED_WIDTH if self.backend == "cuda" else math.inf
         shares = [options.shares_of(tp * pp)[ranks.start : ranks.stop] for ranks in self.grid.stages[:pp]]
 
         def plan(own: Sequence[float], layers: range | None) -> DecoderPlan:
-            return plan_decoder(model, own, BLOCK if is_in_blocks else 1, layers, options.expert_parallel)
+            return plan_decoder(model, own, aligned_from, layers, options.expert_parallel)
 
         whole = plan(shares[0], None)
         if pp == 1:
@@ -148,12 +148,9 @@ class Layout(MemoryBudget):
     def _bytes_for_a_token(self, plan: DecoderPlan) -> float:
         """Of weights, that a step reads."""
         model = self.description
-        shares = dict.fromkeys([model.embedding, model.position_table], 0.0)
+        shares = dict.fromkeys([model.embedding, model.position_table], 0.0) | plan.routed
         if plan.is_last:
             shares[model.head_weight] = 1.0
-        for layer in (layer for layer in model.layers[plan.layers.start : plan.layers.stop] if layer.router):
-            weights = [each.weight for mlp in layer.mlps for each in mlp.linears]
-            shares |= dict.fromkeys(weights, model.experts_per_token / len(layer.mlps))
         return sum(shares.get(name, 1) * self.bytes_of(name, each.shape) for name, each in plan.tensors.items())
 
     def _held(self) -> list[Footprint]:
@@ -166,40 +163,33 @@ class Layout(MemoryBudget):
 
     def _padded_footprint(self) -> Footprint:
         """Of an XLA device, which holds as much of each tensor and each cache as any other."""
-        model, plan, ranks = self.description, self.plan, range(self.grid.tp)
-        by_layer = list(zip(*(own["heads"] for own in plan.attributes), strict=True))
-        kv_heads = [max(len(model.kv_heads_read_by(run)) for run in runs) for runs in by_layer]
-        queries = max(kv_heads) * model.heads // model.kv_heads
-        # The keys and values that a program gathers, and two copies of its scores.
+        plan, ranks = self.plan, range(self.grid.tp)
         gathered = min(max(MOST_GATHERED, self.context), self.step[1] * self.context)
-        scores = queries * min(MOST_SCORES, self.step[0] * self.context)
-        attention = 2 * gathered * max(kv_heads) * model.head_dim + 2 * scores
+        scores = min(MOST_SCORES, self.step[0] * self.context)
+        mixers = plan.mixers.values()
+        attention = max(each.spec.gathered_floats(shard, gathered, scores) for each in mixers for shard in each.shards)
         return Footprint(
             weights=sum(
                 max(self.bytes_of(name, each.local_shape(rank)) for rank in ranks)
                 for name, each in plan.tensors.items()
             ),
             working=max(self._footprint(plan, rank).working for rank in ranks) + 4 * attention,
-            cache_per_token=cache_bytes_per_token(sum(kv_heads), model.head_dim, self.kv_dtype),
+            cache_per_token=sum(
+                max(each.spec.cache_bytes(shard, self.sizing) for shard in each.shards) for each in mixers
+            ),
         )
 
     def _footprint(self, plan: DecoderPlan, rank: int) -> Footprint:
         model = self.description
-        heads, inner = (plan.attributes[rank][name] for name in ("heads", "inner"))
-        if self.spread > 1:
-            heads = [range(model.heads)] * len(heads)
-        kv_heads = sum(len(model.kv_heads_read_by(run)) for run in heads)
-        widths = 5 * model.hidden + 3 * max(map(len, heads)) * model.head_dim + 2 * max(map(len, inner))
-        if self.backend == "cuda":  # all of a token's experts run at once
-            widths += model.experts_per_token * (model.hidden + max(map(len, inner)))
+        widths = 5 * model.hidden + plan.activations(rank, self.sizing)
         if model.eagle:  # the features, before they are fused
             widths += model.eagle.fusion_inputs
         tokens, outputs = self.step
         # Of the logits. A device that samples also holds the penalties' history.
         copies = 6 if self.backend in ("cuda", "xla") else 3
-        words = len(plan.attributes[rank]["words"]) if plan.is_last else 0
+        logits = len(plan.vocab_ranges[rank]) if plan.is_last else 0
         return Footprint(
             weights=sum(self.bytes_of(name, each.local_shape(rank)) for name, each in plan.tensors.items()),
-            working=4 * (tokens * widths + copies * outputs * words),
-            cache_per_token=-(-cache_bytes_per_token(kv_heads, model.head_dim, self.kv_dtype) // self.spread),
+            working=4 * (tokens * widths + copies * outputs * logits),
+            cache_per_token=-(-plan.cache_bytes(rank, self.sizing) // self.spread),
         )

@@ -172,7 +172,7 @@ class ModelConfig:
     def _cache_splits(self, model: ModelSpec, devices: list[str]) -> list[CacheSplit]:
         """The better first, unless the other allows a longer context. By position takes three more sums a layer."""
         grid = self.options.grid_of(len(devices))
-        if self.options.cache_split != "auto" or grid.tp <= model.kv_heads:
+        if self.options.cache_split != "auto" or all(grid.tp <= each.kv_heads for each in model.cache_shapes.values()):
             return [self.options.cache_split]
         are_slow = self.site.splits_a_stage(grid.tp) or set(devices) != {"cpu"}
         return ["heads", "positions"] if are_slow else ["positions", "heads"]
@@ -181,7 +181,8 @@ class ModelConfig:
         """If config_overrides takes away layers or biases, the user means their tensors to go unused."""
         if self.options.config_overrides:
             with contextlib.suppress(ShardwiseError):  # the overrides may be what makes the config valid
-                return set(plan_decoder(_describe(self.source.read_config({})), [1]).tensors)
+                spec = _describe(self.source.read_config({}))
+                return {*plan_decoder(spec, [1]).tensors, *spec.stacks}
         return set()
 
 

@@ -1,16 +1,15 @@
 """How long a layout takes to decode on described hardware. docs/cluster-plans.md explains the terms."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from shardwise.backends.cpu.weight_layout import cache_bytes_per_token
 from shardwise.backends.sparsity import Sparsity
-from shardwise.models.spec import LayerSpec
+from shardwise.models.layers.interface import DecodeStep, Work
+from shardwise.models.shard_plan import DecoderPlan
 from shardwise.planning.devices import Machine
 from shardwise.planning.hardware import Hardware, Link
 from shardwise.planning.layout import Layout
-from shardwise.sharding.tensor_plan import DecoderPlan
 from shardwise.tensors.dtypes import STORAGE
 
 
@@ -25,11 +24,6 @@ class Overheads(NamedTuple):
 
 
 OVERHEADS = {"cpu": Overheads(1.0, 0.7, 10e-6, 300e-6, 100e-6), "cuda": Overheads(0.8, 0.6, 30e-6, 200e-6, 2e-6)}
-
-
-class _Work(NamedTuple):
-    bytes: float = 0
-    flops: float = 0
 
 
 class Timing:
@@ -69,20 +63,23 @@ class Timing:
 
     def _computing(self, stage: int, tokens: float) -> float:
         plan, dense, fixed = self._layout.stages[stage], self._dense[stage], self._overheads
-        work = [_Work(dense.bytes, tokens * dense.flops)]
-        for index, layer in enumerate(self._layers_of(plan)):
-            work += [self._attention(plan, index, layer, tokens), self._experts(plan, index, layer, tokens)]
+
+        def work_of(names: Iterable[str]) -> Work:
+            return self._matrices({name: plan.tensors[name].shape for name in names})
+
+        step = DecodeStep(tokens, self._visible_tokens, work_of)
+        work = [Work(dense.bytes, tokens * dense.flops)]
+        work += [each.spec.work(each.shards, self._layout.sizing, step) for each in plan.sublayers]
         bandwidth = self._hardware.memory_bandwidth * fixed.bandwidth_share
         flops = self._hardware.flops * fixed.arithmetic_share
         kernels = sum(_overlapped(each.bytes / bandwidth, each.flops / flops) for each in work)
         return kernels + len(plan.layers) * fixed.layer + fixed.step + tokens * fixed.request * plan.is_last
 
-    def _dense_work(self, plan: DecoderPlan) -> _Work:
+    def _dense_work(self, plan: DecoderPlan) -> Work:
         """For one token. Ranks wait for each other in every layer, so each tensor counts with its largest part."""
         model = self._model
         unread = {model.embedding, model.position_table} - {model.head_weight if plan.is_last else None}
-        experts = [mlp for layer in self._layers_of(plan) if layer.router for mlp in layer.mlps]
-        unread |= {each.weight for mlp in experts for each in mlp.linears}
+        unread |= plan.routed.keys()
         return self._matrices(
             {
                 name: max(map(tensor.local_shape, range(plan.ranks)), key=math.prod)
@@ -91,41 +88,14 @@ class Timing:
             }
         )
 
-    def _matrices(self, shapes: dict[str, tuple[int, ...]]) -> _Work:
+    def _matrices(self, shapes: dict[str, tuple[int, ...]]) -> Work:
         size = sum(self._layout.bytes_of(name, shape) for name, shape in shapes.items())
-        return _Work(size, 2 * sum(map(math.prod, shapes.values())))
-
-    def _attention(self, plan: DecoderPlan, index: int, layer: LayerSpec, tokens: float) -> _Work:
-        model, spread = self._model, self._layout.spread
-        runs = [range(model.heads)] if spread > 1 else [held["heads"][index] for held in plan.attributes]
-        kv_heads = max(len(model.kv_heads_read_by(run)) for run in runs)
-        positions = tokens * min(self._visible_tokens, layer.attention.window or math.inf) / spread
-        return _Work(
-            positions * cache_bytes_per_token(kv_heads, model.head_dim, self._layout.kv_dtype),
-            positions * 4 * max(map(len, runs)) * model.head_dim,
-        )
-
-    def _experts(self, plan: DecoderPlan, index: int, layer: LayerSpec, tokens: float) -> _Work:
-        """If tokens choose them at random."""
-        if not layer.router:
-            return _Work()
-        chosen = self._model.experts_per_token / len(layer.mlps)
-        whole = self._matrices({each.weight: plan.tensors[each.weight].shape for each in layer.mlps[0].linears})
-        held, inner = (max(len(own[name][index]) for own in plan.attributes) for name in ("experts", "inner"))
-        part = inner / (layer.inner or self._model.inner)
-        touched = 1 - (1 - chosen) ** tokens  # the chance for each expert
-        read = held * touched
-        if held < len(layer.mlps):  # the busiest rank has more than the mean
-            read = min(held, read + math.sqrt(2 * read * (1 - touched) * math.log(plan.ranks)))
-        return _Work(read * part * whole.bytes, read * tokens * chosen / touched * part * whole.flops)
+        return Work(size, 2 * sum(map(math.prod, shapes.values())))
 
     def _summing(self, plan: DecoderPlan, tokens: float, hosts: Sequence[int]) -> float:
         model, layout = self._model, self._layout
-        widths = [model.hidden] * (1 if model.residual == "parallel" else 2)
-        if layout.spread > 1:  # the queries, keys and values; the heads' masses; their results
-            width = model.heads * model.head_dim
-            widths += [width + 2 * model.kv_heads * model.head_dim, layout.spread * model.heads, width]
-        widths *= len(plan.layers)
+        widths = [model.hidden] * len(plan.layers if model.residual == "parallel" else plan.sublayers)
+        widths += [width for each in plan.sublayers for width in each.spec.all_reduces(layout.sizing)]
         widths += [0] + [model.hidden] * (plan.layers.start == 0) + [0] * plan.is_last  # order, table, samples
         itemsize = 4 if self._hardware.kind == "cpu" else STORAGE[layout.dtype].itemsize
         return len(widths) * self._one_sum(tokens * itemsize * sum(widths) / len(widths), hosts)
@@ -147,9 +117,6 @@ class Timing:
             _message(size, hardware.link if sender == receiver else hardware.network)
             for size, sender, receiver in zip(sizes, firsts, firsts[1:] + firsts[:1], strict=True)
         )
-
-    def _layers_of(self, plan: DecoderPlan) -> Sequence[LayerSpec]:
-        return self._model.layers[plan.layers.start : plan.layers.stop]
 
 
 def _overlapped(reading: float, arithmetic: float) -> float:

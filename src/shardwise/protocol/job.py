@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 from shardwise.backends.cache_spec import Reach
 from shardwise.backends.interface import Capacity
+from shardwise.models.shard_plan import DecoderPlan
 from shardwise.models.spec import ModelSpec
 from shardwise.protocol.draft_tree import SpeculativeConfig
 from shardwise.quantization.codes import QuantFormat
-from shardwise.sharding.tensor_plan import DecoderPlan
 from shardwise.tensors.sources import TensorSource
 
 

@@ -1,8 +1,6 @@
 """Which index ranges of each tensor each rank holds."""
 
-import math
 from dataclasses import dataclass, field
-from typing import Any
 
 from shardwise.sharding.ranges import Ranges, total_length
 
@@ -21,20 +19,3 @@ class TensorPlan:
 
     def local_shape(self, rank: int) -> tuple[int, ...]:
         return tuple(map(total_length, self.selection(rank)))
-
-
-@dataclass(frozen=True)
-class DecoderPlan:
-    """Of one stage."""
-
-    tensors: dict[str, TensorPlan]
-    attributes: tuple[dict[str, Any], ...]  # by rank: what else differs between ranks, such as their heads
-    layers: range
-    is_last: bool  # so it has the output head
-
-    @property
-    def ranks(self) -> int:
-        return len(self.attributes)
-
-    def parameters_held(self, rank: int) -> int:
-        return sum(math.prod(tensor.local_shape(rank)) for tensor in self.tensors.values())

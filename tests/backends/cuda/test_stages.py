@@ -5,9 +5,11 @@ from typing import get_args
 import numpy as np
 import pytest
 
-from shardwise.backends.interface import Activation, Attention, Chunk, Mlp, Norm, Projection, Rotary
+from shardwise.backends.interface import Activation, Attention, Chunk, Norm, Projection, Rotary
 from shardwise.backends.sampling import Pick
 from shardwise.models.decoder import Layer
+from shardwise.models.layers.attention import SelfAttention
+from shardwise.models.layers.mlp import DenseMlp
 from shardwise.models.spec import Residual
 from support.backends import built
 from support.cuda import BACKENDS, backend_named, runner_of
@@ -20,10 +22,10 @@ def stage(residual, is_first, is_last, layers):
     def build(backend, matrix):
         table, head, square = matrix(WORDS, WIDTH, scale=1), Projection(matrix(WORDS, WIDTH)), matrix(WIDTH, WIDTH)
         qkv, norm = Projection(matrix(3 * WIDTH, WIDTH)), Norm(None, None, 1e-5, False)
-        mlp = Mlp(Projection(square, None, Activation("relu")), Projection(square))
+        mlp = DenseMlp(Projection(square, None, Activation("relu")), Projection(square))
         options = WIDTH, (0, 1), (0.0,), Rotary(), 0.3, None, None, None, None
         attentions = [Attention(backend.cache(1, WIDTH, "float32"), *options) for _ in range(layers)]
-        own = [Layer(residual, norm, (qkv,), each, mlp.down, norm, (mlp,), None, 0, False, ()) for each in attentions]
+        own = [Layer(residual, SelfAttention((qkv,), each, mlp.down), mlp, (norm, norm)) for each in attentions]
 
         def forward(ops):
             x = ops.reduce(ops.embed(table, 0)) if is_first else ops.given(WIDTH)

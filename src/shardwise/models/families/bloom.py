@@ -1,11 +1,14 @@
 """BLOOM: ALiBi, a norm after the embedding, and queries, keys and values fused head by head."""
 
 from shardwise.models.families.common import Config, activation, layer_norm, linear
-from shardwise.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
+from shardwise.models.layers.attention import AttentionSpec
+from shardwise.models.layers.mlp import MlpSpec
+from shardwise.models.spec import LayerSpec, ModelSpec
 
 
 def bloom(config: Config) -> ModelSpec:
-    epsilon = config.layer_norm_epsilon
+    epsilon, heads, head_dim = config.layer_norm_epsilon, config.n_head, config.hidden_size // config.n_head
+    slopes = _alibi_slopes(heads)
     names = [f"transformer.h.{index}" for index in range(config.n_layer)]
     outputs = ("self_attention.dense", "mlp.dense_4h_to_h")
     # With both of these switches, transformers leaves out the biases of the two output projections.
@@ -14,22 +17,17 @@ def bloom(config: Config) -> ModelSpec:
     def layer(name: str) -> LayerSpec:
         qkv = linear(f"{name}.self_attention.query_key_value", bias=True)
         output, down = (linear(f"{name}.{module}", output_bias) for module in outputs)
+        up = linear(f"{name}.mlp.dense_h_to_4h", bias=True)
         return LayerSpec(
             name=name,
-            attention_norm=layer_norm(f"{name}.input_layernorm", epsilon),
-            attention=AttentionSpec((qkv,), output, fused_by_head=True),
-            mlp_norm=layer_norm(f"{name}.post_attention_layernorm", epsilon),
-            mlps=(MlpSpec(linear(f"{name}.mlp.dense_h_to_4h", bias=True), down),),
-            activation=activation(f"{name}.mlp.gelu_impl", "gelu_new"),
+            mixer=AttentionSpec(heads, heads, head_dim, (qkv,), output, fused_by_head=True, slopes=slopes),
+            feed_forward=MlpSpec(4 * config.hidden_size, activation(f"{name}.mlp.gelu_impl", "gelu_new"), up, down),
+            norms=tuple(layer_norm(f"{name}.{place}_layernorm", epsilon) for place in ("input", "post_attention")),
         )
 
     return ModelSpec(
         vocabulary=config.vocab_size,
         hidden=config.hidden_size,
-        inner=4 * config.hidden_size,
-        heads=config.n_head,
-        kv_heads=config.n_head,
-        head_dim=config.hidden_size // config.n_head,
         context=getattr(config, "seq_length", None) or 2048,
         context_limit=None,
         embedding="transformer.word_embeddings.weight",
@@ -39,7 +37,6 @@ def bloom(config: Config) -> ModelSpec:
         head=linear("lm_head"),
         tied=config.tie_word_embeddings,
         residual="from_norm" if config.apply_residual_connection_post_layernorm else "pre_norm",
-        slopes=_alibi_slopes(config.n_head),
         prefix="transformer.",
         unused=() if output_bias else tuple(f"{name}.{module}.bias" for name in names for module in outputs),
     )

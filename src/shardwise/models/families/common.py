@@ -9,7 +9,7 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from shardwise.backends.interface import Activation, Rotary
 from shardwise.errors import ShardwiseError
-from shardwise.models.spec import ActivationSpec, LinearSpec, NormSpec
+from shardwise.models.weight_specs import ActivationSpec, LinearSpec, NormSpec
 
 Config = Any  # a transformers config; each family has its own attributes
 
@@ -24,7 +24,7 @@ _ACTIVATIONS = {
 
 
 class Unsupported(ShardwiseError):
-    """A setting that the fast decoder lacks, so that the model runs on its own code."""
+    """A setting that the decoder lacks, so that the model runs on transformers' code."""
 
     def __init__(self, setting: str) -> None:
         super().__init__(f"The fast decoder lacks {setting}.")

@@ -4,45 +4,40 @@ from dataclasses import replace
 
 from shardwise.errors import check_integer
 from shardwise.models.families.common import Config, activation, linear
-from shardwise.models.families.llama import llama_like, mistral
-from shardwise.models.spec import LayerSpec, MlpSpec, ModelSpec
+from shardwise.models.families.llama import attentions, layer_names, llama_like, mlps
+from shardwise.models.layers.experts import ExpertsSpec
+from shardwise.models.layers.interface import FeedForwardSpec
+from shardwise.models.layers.mlp import MlpSpec
+from shardwise.models.spec import ModelSpec
 
 
 def mixtral(config: Config) -> ModelSpec:
-    dense = replace(mistral(config), expert_names=("w1", "w3", "w2"), renames=((".mlp.", ".block_sparse_moe."),))
-    layers = tuple(_with_experts(config, dense, layer, "block_sparse_moe") for layer in dense.layers)
-    return replace(dense, layers=layers, experts_per_token=config.num_experts_per_tok)
+    mixers = attentions(config, windows=[config.sliding_window] * config.num_hidden_layers)
+    blocks = (f"{name}.block_sparse_moe" for name in layer_names(config))
+    routed = (_experts(config, block, config.intermediate_size, ("w3", "w2", "w1")) for block in blocks)
+    return replace(llama_like(config, mixers, routed), renames=((".mlp.", ".block_sparse_moe."),))
 
 
 def qwen3_moe(config: Config) -> ModelSpec:
     bias, windows = config.attention_bias, [config.sliding_window] * config.num_hidden_layers
-    dense = llama_like(config, qkv_bias=bias, output_bias=bias, windows=windows, head_norms=True)
-    inner = check_integer("moe_intermediate_size", config.moe_intermediate_size, 1)
+    inner, names = check_integer("moe_intermediate_size", config.moe_intermediate_size, 1), layer_names(config)
 
-    def layer(index: int, plain: LayerSpec) -> LayerSpec:
+    def feed_forward(index: int, dense: MlpSpec) -> FeedForwardSpec:
         if index in config.mlp_only_layers or not config.num_experts or (index + 1) % config.decoder_sparse_step:
-            return plain
-        return replace(_with_experts(config, dense, plain, "mlp"), inner=inner)
+            return dense
+        routed = _experts(config, f"{names[index]}.mlp", inner, ("up_proj", "down_proj", "gate_proj"))
+        return replace(routed, renormalize=config.norm_topk_prob)
 
-    return replace(
-        dense,
-        layers=tuple(layer(*each) for each in enumerate(dense.layers)),
-        experts_per_token=config.num_experts_per_tok,
-        renormalize_experts=config.norm_topk_prob,
-    )
+    mixers = attentions(config, bias, bias, windows, head_norms=True)
+    return llama_like(config, mixers, (feed_forward(*each) for each in enumerate(mlps(config))))
 
 
-def _with_experts(config: Config, model: ModelSpec, layer: LayerSpec, block: str) -> LayerSpec:
-    check_integer("num_experts_per_tok", config.num_experts_per_tok, 1, config.num_experts)
-    experts = f"{layer.name}.{block}.experts"
+def _experts(config: Config, block: str, inner: int, up_down_gate: tuple[str, str, str]) -> ExpertsSpec:
+    per_token = check_integer("num_experts_per_tok", config.num_experts_per_tok, 1, config.num_experts)
+    name = f"{block}.experts"
+    act = activation(f"{name}.act_fn", config.hidden_act)
 
     def expert(index: int) -> MlpSpec:
-        gate, up, down = (linear(f"{experts}.{index}.{name}") for name in model.expert_names)
-        return MlpSpec(up, down, gate)
+        return MlpSpec(inner, act, *(linear(f"{name}.{index}.{each}") for each in up_down_gate))
 
-    return replace(
-        layer,
-        router=linear(f"{layer.name}.{block}.gate"),
-        mlps=tuple(map(expert, range(config.num_experts))),
-        activation=activation(f"{experts}.act_fn", config.hidden_act),
-    )
+    return ExpertsSpec(name, tuple(map(expert, range(config.num_experts))), linear(f"{block}.gate"), per_token)

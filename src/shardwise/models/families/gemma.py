@@ -5,8 +5,10 @@ from dataclasses import replace
 
 from shardwise.backends.interface import Rotary
 from shardwise.models.families.common import Config, rms_norm, rotary, windows_by_layer_type
-from shardwise.models.families.llama import llama_like
-from shardwise.models.spec import LayerSpec, ModelSpec, NormSpec
+from shardwise.models.families.llama import attentions, layer_names, llama_like, mlps
+from shardwise.models.layers.attention import AttentionSpec
+from shardwise.models.spec import LayerSpec, ModelSpec
+from shardwise.models.weight_specs import NormSpec
 
 
 def gemma2(config: Config) -> ModelSpec:
@@ -25,25 +27,26 @@ def _describe(
     def norm(module: str) -> NormSpec:
         return replace(rms_norm(module, config.rms_norm_eps), weight_offset=1.0)
 
-    def layer(plain: LayerSpec) -> LayerSpec:
-        name = plain.name
-        attention = replace(
-            plain.attention,
+    def attention(name: str, plain: AttentionSpec) -> AttentionSpec:
+        return replace(
+            plain,
             scale=config.query_pre_attn_scalar**-0.5,
             soft_cap=soft_cap,
             query_norm=norm(f"{name}.self_attn.q_norm") if head_norms else None,
             key_norm=norm(f"{name}.self_attn.k_norm") if head_norms else None,
         )
+
+    def layer(plain: LayerSpec) -> LayerSpec:
+        name = plain.name
         return replace(
             plain,
-            attention_norm=norm(f"{name}.input_layernorm"),
-            attention=attention,
-            mlp_norm=norm(f"{name}.pre_feedforward_layernorm"),
+            norms=(norm(f"{name}.input_layernorm"), norm(f"{name}.pre_feedforward_layernorm")),
             output_norms=(norm(f"{name}.post_attention_layernorm"), norm(f"{name}.post_feedforward_layernorm")),
         )
 
     bias, windows = config.attention_bias, windows_by_layer_type(config)
-    plain = llama_like(config, bias, bias, windows=windows, rotaries=rotaries, function=config.hidden_activation)
+    mixers = map(attention, layer_names(config), attentions(config, bias, bias, windows, rotaries))
+    plain = llama_like(config, mixers, mlps(config, function=config.hidden_activation))
     return replace(
         plain,
         layers=tuple(map(layer, plain.layers)),

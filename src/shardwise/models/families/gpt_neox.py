@@ -1,11 +1,14 @@
 """GPT-NeoX and Pythia: queries, keys and values fused head by head, and a partly rotated head."""
 
 from shardwise.models.families.common import Config, activation, layer_norm, linear, rotary, rotary_context_limit
-from shardwise.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec
+from shardwise.models.layers.attention import AttentionSpec
+from shardwise.models.layers.mlp import MlpSpec
+from shardwise.models.spec import LayerSpec, ModelSpec
 
 
 def gpt_neox(config: Config) -> ModelSpec:
-    epsilon, head_dim = config.layer_norm_eps, config.hidden_size // config.num_attention_heads
+    epsilon, heads = config.layer_norm_eps, config.num_attention_heads
+    head_dim = config.hidden_size // heads
     positions = rotary(config, int(head_dim * config.rope_parameters.get("partial_rotary_factor", 1.0)))
 
     def layer(index: int) -> LayerSpec:
@@ -14,20 +17,14 @@ def gpt_neox(config: Config) -> ModelSpec:
         up, down = (linear(f"{name}.mlp.{n}", bias=True) for n in ("dense_h_to_4h", "dense_4h_to_h"))
         return LayerSpec(
             name=name,
-            attention_norm=layer_norm(f"{name}.input_layernorm", epsilon),
-            attention=AttentionSpec((qkv,), output, fused_by_head=True, rotary=positions),
-            mlp_norm=layer_norm(f"{name}.post_attention_layernorm", epsilon),
-            mlps=(MlpSpec(up, down),),
-            activation=activation(f"{name}.mlp.act", config.hidden_act),
+            mixer=AttentionSpec(heads, heads, head_dim, (qkv,), output, fused_by_head=True, rotary=positions),
+            feed_forward=MlpSpec(config.intermediate_size, activation(f"{name}.mlp.act", config.hidden_act), up, down),
+            norms=tuple(layer_norm(f"{name}.{place}_layernorm", epsilon) for place in ("input", "post_attention")),
         )
 
     return ModelSpec(
         vocabulary=config.vocab_size,
         hidden=config.hidden_size,
-        inner=config.intermediate_size,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_attention_heads,
-        head_dim=head_dim,
         context=config.max_position_embeddings,
         context_limit=rotary_context_limit(config),
         embedding="gpt_neox.embed_in.weight",

@@ -1,11 +1,14 @@
 """OPT: learned positions from row 2. The 350M model also has norms after its blocks and narrow embeddings."""
 
 from shardwise.models.families.common import Config, activation, layer_norm, linear
-from shardwise.models.spec import AttentionSpec, LayerSpec, MlpSpec, ModelSpec, NormSpec
+from shardwise.models.layers.attention import AttentionSpec
+from shardwise.models.layers.mlp import MlpSpec
+from shardwise.models.spec import LayerSpec, ModelSpec
+from shardwise.models.weight_specs import NormSpec
 
 
 def opt(config: Config) -> ModelSpec:
-    bias = config.enable_bias
+    bias, heads = config.enable_bias, config.num_attention_heads
 
     def norm(module: str) -> NormSpec:
         return layer_norm(module, 1e-5, config.layer_norm_elementwise_affine)
@@ -13,13 +16,13 @@ def opt(config: Config) -> ModelSpec:
     def layer(index: int) -> LayerSpec:
         name = f"model.decoder.layers.{index}"
         qkv = tuple(linear(f"{name}.self_attn.{part}_proj", bias) for part in "qkv")
+        output, up, down = (linear(f"{name}.{n}", bias) for n in ("self_attn.out_proj", "fc1", "fc2"))
+        act = activation(f"{name}.activation_fn", config.activation_function)
         return LayerSpec(
             name=name,
-            attention_norm=norm(f"{name}.self_attn_layer_norm"),
-            attention=AttentionSpec(qkv, linear(f"{name}.self_attn.out_proj", bias)),
-            mlp_norm=norm(f"{name}.final_layer_norm"),
-            mlps=(MlpSpec(linear(f"{name}.fc1", bias), linear(f"{name}.fc2", bias)),),
-            activation=activation(f"{name}.activation_fn", config.activation_function),
+            mixer=AttentionSpec(heads, heads, config.hidden_size // heads, qkv, output),
+            feed_forward=MlpSpec(config.ffn_dim, act, up, down),
+            norms=(norm(f"{name}.self_attn_layer_norm"), norm(f"{name}.final_layer_norm")),
         )
 
     width, final_norm = config.word_embed_proj_dim, "model.decoder.final_layer_norm"
@@ -27,10 +30,6 @@ def opt(config: Config) -> ModelSpec:
     return ModelSpec(
         vocabulary=config.vocab_size,
         hidden=config.hidden_size,
-        inner=config.ffn_dim,
-        heads=config.num_attention_heads,
-        kv_heads=config.num_attention_heads,
-        head_dim=config.hidden_size // config.num_attention_heads,
         context=config.max_position_embeddings,
         context_limit=config.max_position_embeddings,
         embedding="model.decoder.embed_tokens.weight",

@@ -30,9 +30,9 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
 def describe(config: Config) -> ModelSpec:
     _refuse_other_kinds_of_model(config)
     with explained(f"The {config.model_type} config is not valid"):
-        description = FAMILIES[config.model_type](config)
-    check_sizes(description)
-    return description
+        spec = FAMILIES[config.model_type](config)
+    check_sizes(spec)
+    return spec
 
 
 def lacking_setting(config: Config, max_context: int | None) -> str | None:
@@ -41,7 +41,7 @@ def lacking_setting(config: Config, max_context: int | None) -> str | None:
         limit = describe(config).context_limit
     except Unsupported as error:
         return error.setting
-    except ShardwiseError:  # its own code would do no better, and whoever needs the description reports it
+    except ShardwiseError:  # its own code would do no better, and whoever needs the spec reports it
         return None
     if max_context and limit and max_context > limit and has_dynamic_rope(config):
         return f"the rope_type 'dynamic' beyond {limit} tokens"
@@ -62,16 +62,9 @@ def _refuse_other_kinds_of_model(config: Config) -> None:
             raise Unsupported(switch)
 
 
-def check_sizes(description: ModelSpec) -> None:
-    for size in ("vocabulary", "hidden", "inner", "heads", "kv_heads", "head_dim", "context"):
-        check_integer(f"The config's {size} size", getattr(description, size), 1)
-    check_integer("The config's number of layers", len(description.layers), 1)
-    for layer in description.layers:
-        if layer.attention.window is not None:
-            check_integer("The config's sliding_window", layer.attention.window, 1)
-    if description.heads % description.kv_heads:
-        raise ShardwiseError(
-            f"The config's {description.heads} heads are not a multiple of its {description.kv_heads} KV heads."
-        )
-    if (rotated := 2 * len(description.layers[0].attention.rotary.frequencies)) > description.head_dim:
-        raise ShardwiseError(f"The config's rotary dimension {rotated} exceeds its head size {description.head_dim}.")
+def check_sizes(spec: ModelSpec) -> None:
+    for size in ("vocabulary", "hidden", "context"):
+        check_integer(f"The config's {size} size", getattr(spec, size), 1)
+    check_integer("The config's number of layers", len(spec.layers), 1)
+    for sublayer in spec.sublayers:
+        sublayer.check()

@@ -1,0 +1,86 @@
+"""Where a rank keeps each tensor, and its answers when the caller reads some rows back."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.backends.interface import Backend, Matrix
+from shardwise.quantization.codes import BLOCK, QuantFormat, unpack_codes
+from shardwise.quantization.tensors import Arrangement
+from shardwise.sharding.ranges import Ranges
+from shardwise.tensors.dtypes import Array
+
+
+class Question(NamedTuple):
+    name: str
+    plane: str
+    rows: range
+
+
+class Patch(NamedTuple):
+    """Part of an answer."""
+
+    rows: range
+    columns: slice | Array
+    values: Array
+
+
+class Placing(NamedTuple):
+    """What a rank remembers of an Arrangement, whose source may be gone by the time of a save."""
+
+    kind: str
+    places: slice | Array  # of each column, among the blocks' places
+    groups: Array  # of each block
+
+    @staticmethod
+    def of(coding: QuantFormat, arrangement: Arrangement) -> "Placing":
+        places = slice(len(arrangement.columns)) if arrangement.is_in_order else arrangement.places.astype(np.int32)
+        return Placing(coding.kind, places, arrangement.groups)
+
+
+@dataclass(frozen=True)
+class HeldMatrix:
+    """Where a rank keeps some of a matrix: in a backend's matrix, from `first_row` on."""
+
+    backend: Backend
+    matrix: Matrix
+    first_row: int
+    rows: Ranges
+    columns: range
+    placing: Placing | None  # if it is quantized
+
+    def patches(self, plane: str, wanted: range) -> Iterator[Patch]:
+        columns, placing = slice(self.columns.start, self.columns.stop), self.placing
+        if not self.columns:
+            return
+        if placing and plane == "groups":
+            yield from HeldVector(placing.groups.repeat(BLOCK)[placing.places], (self.columns,)).patches(plane, wanted)
+            return
+        for rows, own in _overlaps(self.rows, wanted, self.first_row):
+            if placing is None:
+                yield Patch(rows, columns, self.backend.read_rows(self.matrix, own))
+            elif plane == "codes":
+                codes = unpack_codes(self.backend.read_blocks(self.matrix, own).codes, placing.kind)
+                yield Patch(rows, columns, codes.reshape(len(rows), -1)[:, placing.places])
+            else:
+                yield Patch(rows, placing.groups, getattr(self.backend.read_blocks(self.matrix, own), plane))
+
+
+@dataclass(frozen=True)
+class HeldVector:
+    values: Array
+    rows: Ranges
+
+    def patches(self, plane: str, wanted: range) -> Iterator[Patch]:
+        for rows, own in _overlaps(self.rows, wanted, 0):
+            yield Patch(rows, slice(1), self.values[own.start : own.stop, None])
+
+
+def _overlaps(held: Ranges, wanted: range, first: int) -> Iterator[tuple[range, range]]:
+    """The rows that are in both: as the whole tensor counts them, and as the rank does."""
+    for run in held:
+        if both := range(max(run.start, wanted.start), min(run.stop, wanted.stop)):
+            yield both, range(first + both.start - run.start, first + both.stop - run.start)
+        first += len(run)

@@ -1,0 +1,153 @@
+"""What a mixer or a feed-forward states about itself. Nothing outside this folder and the families knows the kinds."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol, Self
+
+from shardwise.backends.cache_spec import CacheSpec
+from shardwise.backends.interface import Operations, Projection, Rows
+from shardwise.models.splitter import Splitter
+from shardwise.models.weight_loader import WeightLoader
+from shardwise.models.weight_specs import LinearSpec
+
+Shard = Mapping[str, range]  # the units that one rank was dealt, such as {"heads": range(4, 8)}
+
+
+class CacheShape(NamedTuple):
+    """Of one token's keys, and of its values, over all the ranks."""
+
+    kv_heads: int
+    head_dim: int
+
+
+class Sizing(NamedTuple):
+    """What a shard's memory and work depend on, beyond its spec."""
+
+    hidden: int
+    kv_dtype: str
+    spread: int  # as in Capacity
+    experts_at_once: bool = False  # the backend runs all of a token's experts together
+
+
+class Work(NamedTuple):
+    bytes: float = 0  # that are read
+    flops: float = 0
+
+
+class DecodeStep(NamedTuple):
+    tokens: float  # one for each request
+    visible: int  # the cached tokens that each may see
+    work_of: Callable[[Iterable[str]], Work]  # of these whole matrices, for one token
+
+
+class Mixer(Protocol):
+    """A loaded shard. The output projection is apart, since the last layer needs it for few of the tokens."""
+
+    @property
+    def output(self) -> Projection:
+        """From the result of `mix` to this rank's partial sum."""
+
+    def mix(self, ops: Operations, x: Rows) -> Rows: ...
+
+
+class FeedForward(Protocol):
+    """A loaded shard."""
+
+    def forward(self, ops: Operations, x: Rows) -> Rows:
+        """This rank's partial sum, [tokens, hidden]."""
+
+
+class SublayerSpec(ABC):
+    """A kind is a frozen dataclass of plain data, which the caller sends to the ranks."""
+
+    @abstractmethod
+    def check(self) -> None:
+        """Raises a ShardwiseError for sizes that no model can have."""
+
+    @abstractmethod
+    def split(self, splitter: Splitter) -> list[Shard]:
+        """Gives the splitter every tensor, with its shape and its ranges. Returns each rank's shard."""
+
+    @property
+    @abstractmethod
+    def linears(self) -> Sequence[LinearSpec]:
+        """Those that `quantize` rounds. Only they may be stored transposed."""
+
+    @property
+    def routed(self) -> Mapping[str, float]:
+        """The weights that only some tokens read, each with its share of the tokens."""
+        return {}
+
+    @property
+    def stacks(self) -> Mapping[str, Sequence[Sequence[str]]]:
+        """Tensors in which transformers stacks weights: for each expert, those that divide its rows equally."""
+        return {}
+
+    def with_biases(self, biases: Collection[str]) -> Self:
+        """With those of an adapter's new biases for which it has a place. The others are refused."""
+        return self
+
+    @abstractmethod
+    def identity(self) -> dict[str, Any]:
+        """The settings that decide its results, as JSON would hold them. Cache files store these."""
+
+    @property
+    @abstractmethod
+    def summary(self) -> str:
+        """Its sizes, for the first line of `shardwise plan`."""
+
+    @abstractmethod
+    def columns(self, shard: Shard, sizing: Sizing) -> dict[str, int]:
+        """A shard's sizes, by their titles in the table of `shardwise plan`."""
+
+    @abstractmethod
+    def activations(self, shard: Shard, sizing: Sizing) -> int:
+        """The floats of working memory for each token of a step."""
+
+    def work(self, shards: Sequence[Shard], sizing: Sizing, step: DecodeStep) -> Work:
+        """Of the busiest rank, beyond the matrices that every token reads."""
+        return Work()
+
+    def all_reduces(self, sizing: Sizing) -> list[int]:
+        """The width of each, beyond that of its result."""
+        return []
+
+
+class FeedForwardSpec(SublayerSpec):
+    @abstractmethod
+    def load(self, loader: WeightLoader, shard: Shard) -> FeedForward: ...
+
+
+class MixerSpec(SublayerSpec):
+    """The part of a layer in which tokens see each other."""
+
+    @abstractmethod
+    def load(self, loader: WeightLoader, shard: Shard, layer: int) -> Mixer:
+        """Also makes the layer's cache, and puts it in `loader.caches`. Those of earlier layers are there."""
+
+    @property
+    @abstractmethod
+    def most_ranks(self) -> int:
+        """Any more would have nothing of it to do."""
+
+    @property
+    @abstractmethod
+    def cache(self) -> CacheSpec: ...
+
+    @property
+    @abstractmethod
+    def cache_shape(self) -> CacheShape | None:
+        """None if it keeps no keys and values of its own."""
+
+    @abstractmethod
+    def cache_bytes(self, shard: Shard, sizing: Sizing) -> int:
+        """For each token that this rank keeps."""
+
+    def gathered_floats(self, shard: Shard, tokens: int, scores: int) -> int:
+        """Working memory on a backend that copies `tokens` out of the cache, and holds `scores` for each head."""
+        return 0
+
+    @property
+    def short_length(self) -> int:
+        """Past this length a sequence's cache must be computed again. 0 if there is no such length."""
+        return 0

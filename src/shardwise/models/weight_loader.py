@@ -1,0 +1,132 @@
+"""Reading one rank's shards of linears and norms into a backend, and remembering where each went."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import groupby
+from typing import cast
+
+import numpy as np
+
+from shardwise.backends.interface import Activation, Backend, Matrix, Norm
+from shardwise.models.cache_transfer import HeldCache
+from shardwise.models.held_weights import HeldMatrix, HeldVector, Patch, Placing, Question
+from shardwise.models.weight_specs import ActivationSpec, LinearSpec, NormSpec
+from shardwise.quantization.codes import Blocks
+from shardwise.quantization.tensors import Arrangement, QuantizedTensor
+from shardwise.sharding.ranges import Ranges, total_length
+from shardwise.sharding.tensor_plan import TensorPlan
+from shardwise.tensors.dtypes import STORAGE, Array, convert
+from shardwise.tensors.sources import TensorSource, read_in_pieces
+
+
+@dataclass
+class WeightLoader:
+    planned: Mapping[str, TensorPlan]
+    rank: int
+    tensors: Mapping[str, TensorSource]
+    dtype: str
+    kv_dtype: str
+    backend: Backend
+    on_read: Callable[[int], None]  # takes a count of parameters
+    spread: int = 1  # as in Capacity
+    shares_routes: bool = False  # as in DecoderJob
+    caches: dict[int, HeldCache] = field(default_factory=dict)  # by layer
+    _vectors: dict[str, Array] = field(default_factory=dict)
+    _arrangements: dict[LinearSpec, Arrangement] = field(default_factory=dict)  # of the matrices being read
+    _held: dict[str, list[HeldMatrix | HeldVector]] = field(default_factory=dict)
+
+    @property
+    def weight_bytes(self) -> int:
+        return self.backend.weight_bytes + sum(vector.nbytes for vector in self._vectors.values())
+
+    def read_back(self, question: Question) -> list[Patch]:
+        held = self._held.get(question.name, ())  # or another stage has it
+        return [patch for each in held for patch in each.patches(question.plane, question.rows)]
+
+    def matrix(self, *linears: LinearSpec) -> Matrix:
+        """The linears' rows, one after the other."""
+        outputs = sum(total_length(self._selection(each)[0]) for each in linears)
+        columns = self._selection(linears[0])[1]
+        biases = [self.vector(each.bias) for each in linears if each.bias]
+        bias = np.concatenate(biases) if any(map(len, biases)) else None
+        if isinstance(first := self.tensors[linears[0].weight], QuantizedTensor):
+            blocks = (piece for each in linears for piece in self._blocks(each))
+            matrix = self.backend.quantized_matrix(outputs, first.coding, self._arrangement(linears[0]), blocks, bias)
+        else:
+            pieces = (piece for each in linears for piece in self._pieces(each))
+            matrix = self.backend.matrix((outputs, total_length(columns)), pieces, bias)
+        self._remember(matrix, linears)
+        return matrix
+
+    def fused_matrices(self, linears: Sequence[LinearSpec]) -> list[Matrix]:
+        """Of linears with one input: a single matrix, unless they are quantized in different ways."""
+        return [self.matrix(*alike) for _, alike in groupby(linears, self._layout)]
+
+    def vector(self, name: str) -> Array:
+        """Rounded to the model's dtype, like every weight, and then held as float32."""
+        if name not in self._vectors:
+            selection = self.planned[name].selection(self.rank)
+            values = self.tensors[name].read(selection).reshape(-1)
+            self.on_read(values.size)
+            self._vectors[name] = convert(convert(values, self.dtype), "float32")
+            self._held[name] = [HeldVector(self._vectors[name], selection[0] if selection else (range(1),))]
+        return self._vectors[name]
+
+    def zeros(self, linear: LinearSpec) -> Matrix:
+        """In the place of a replicated weight, which is not read."""
+        outputs, inputs = self.planned[linear.weight].shape
+        self.on_read(outputs * inputs)
+        return self.backend.matrix((outputs, inputs), [np.zeros((outputs, inputs), STORAGE[self.dtype])], None)
+
+    def activation(self, spec: ActivationSpec) -> Activation:
+        learned = tuple(self.vector(name).item() for name, _ in spec.learned)
+        return replace(spec.fixed, parameters=learned) if learned else spec.fixed
+
+    def norm(self, norm: NormSpec) -> Norm:
+        weight, bias = (self.vector(name) if name else None for name in (norm.weight, norm.bias))
+        if weight is not None and norm.weight_offset:
+            weight = weight + norm.weight_offset
+        return Norm(weight, bias, norm.epsilon, norm.centered)
+
+    def _layout(self, linear: LinearSpec) -> object:
+        """Linears with the same one can be one matrix."""
+        source = self.tensors[linear.weight]
+        if not isinstance(source, QuantizedTensor):
+            return None
+        return source.coding, self._arrangement(linear).order.tobytes()
+
+    def _arrangement(self, linear: LinearSpec) -> Arrangement:
+        if linear not in self._arrangements:
+            source = cast(QuantizedTensor, self.tensors[linear.weight])
+            self._arrangements[linear] = source.arrange(self._selection(linear)[1])
+        return self._arrangements[linear]
+
+    def _remember(self, matrix: Matrix, linears: Sequence[LinearSpec]) -> None:
+        first_row = 0
+        for linear in linears:
+            rows, [columns] = self._selection(linear)
+            source, placing = self.tensors[linear.weight], None
+            if isinstance(source, QuantizedTensor):
+                placing = Placing.of(source.coding, self._arrangement(linear))
+                del self._arrangements[linear]
+            held = HeldMatrix(self.backend, matrix, first_row, rows, columns, placing)
+            self._held.setdefault(linear.weight, []).append(held)
+            first_row += total_length(rows)
+
+    def _selection(self, linear: LinearSpec) -> tuple[Ranges, Ranges]:
+        """Its outputs and its inputs."""
+        rows, columns = self.planned[linear.weight].selection(self.rank)[:: -1 if linear.transposed else 1]
+        return rows if linear.half is None else (rows[linear.half],), (linear.inputs,) if linear.inputs else columns
+
+    def _pieces(self, linear: LinearSpec) -> Iterator[Array]:
+        source, selection = self.tensors[linear.weight], self._selection(linear)
+        for piece in [source.read(selection[::-1]).T] if linear.transposed else read_in_pieces(source, selection):
+            self.on_read(piece.size)
+            yield convert(piece, self.dtype)
+
+    def _blocks(self, linear: LinearSpec) -> Iterator[Blocks]:
+        source, (rows, columns) = cast(QuantizedTensor, self.tensors[linear.weight]), self._selection(linear)
+        arrangement = self._arrangement(linear)
+        for piece in [source.read_blocks(rows, arrangement)] if linear.transposed else source.pieces(rows, arrangement):
+            self.on_read(len(piece.codes) * total_length(columns))
+            yield piece
