@@ -4,11 +4,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 
+import numpy as np
+
 from shardwise.backends.interface import Matrix, Norm, Operations, Projection, Rows
 from shardwise.models.layers.interface import FeedForward, Mixer
 from shardwise.models.spec import Residual
 
 _MIXER, _FEED_FORWARD = 0, -1  # among a layer's norms, also where it has only one of the two
+_HUGE = 2.0**50
+
+
+def scaling(factor: float, width: int) -> Norm | None:
+    """Multiplication by a constant, as an RMSNorm, so that no backend needs a kernel for it.
+
+    In float32 this epsilon swallows any mean square below 2**76, and the norm divides by exactly _HUGE.
+    """
+    return None if factor == 1 else Norm(np.full(width, factor * _HUGE, np.float32), None, _HUGE**2, centered=False)
+
+
+def apply_norms(ops: Operations, x: Rows, *norms: Norm | None) -> Rows:
+    return reduce(ops.norm, filter(None, norms), x)
 
 
 @dataclass(frozen=True)
@@ -18,6 +33,7 @@ class Layer:
     feed_forward: FeedForward | None
     norms: tuple[Norm, ...]
     output_norms: tuple[Norm, ...] = ()
+    residual_scale: Norm | None = None
 
     def forward(self, ops: Operations, x: Rows, last: bool) -> Rows:
         """In the `last` layer, only the tokens that get logits go on once the cache is complete."""
@@ -49,8 +65,8 @@ class Layer:
         return normed if self.residual == "from_norm" else x, normed
 
     def _leave(self, ops: Operations, x: Rows, partial: Rows, sublayer: int) -> Rows:
-        result = ops.reduce(partial)
-        x = ops.add(x, ops.norm(result, self.output_norms[sublayer]) if self.output_norms else result)
+        output_norm = self.output_norms[sublayer] if self.output_norms else None
+        x = ops.add(x, apply_norms(ops, ops.reduce(partial), output_norm, self.residual_scale))
         return ops.norm(x, self.norms[sublayer]) if self.residual == "post_norm" else x
 
 
@@ -68,6 +84,7 @@ class Entry:
     positions: Table | None
     project_in: Projection | None
     norm: Norm | None
+    input_scale: Norm | None
 
     def forward(self, ops: Operations) -> Rows:
         x = ops.embed(self.tokens.matrix, self.tokens.first, scale=self.scale)
@@ -77,8 +94,7 @@ class Entry:
         if self.positions:
             x = ops.add(x, ops.embed(self.positions.matrix, self.positions.first, by_position=True))
         x = ops.reduce(x)  # [tokens, hidden], the same on every rank from here on
-        if self.norm:
-            x = ops.norm(x, self.norm)
+        x = apply_norms(ops, x, self.norm, self.input_scale)
         ops.capture(x)
         return x
 
@@ -88,6 +104,11 @@ class Exit:
     norm: Norm | None
     project_out: Projection | None
     head: Projection
+    logit_scale: Norm | None = None  # on the head's inputs, which are far fewer than its outputs
+
+    def logits(self, ops: Operations, normed: Rows) -> Rows:
+        x = ops.linear(normed, self.project_out) if self.project_out else normed
+        return ops.linear(apply_norms(ops, x, self.logit_scale), self.head)
 
 
 @dataclass(frozen=True)
@@ -117,12 +138,7 @@ class Decoder:
             return ops.keep_outputs(x)
         if tapped:
             ops.share(reduce(ops.add, tapped))
-        if self.exit.norm:
-            x = ops.norm(x, self.exit.norm)
+        x = apply_norms(ops, x, self.exit.norm)
         if self.shares_last_state:
             ops.share(x)
-        if needs_all_tokens:
-            x = ops.keep_outputs(x)
-        if self.exit.project_out:
-            x = ops.linear(x, self.exit.project_out)
-        return ops.linear(x, self.exit.head)
+        return self.exit.logits(ops, ops.keep_outputs(x) if needs_all_tokens else x)

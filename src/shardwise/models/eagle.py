@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from shardwise.backends.interface import Norm, Operations, Projection, Rows
-from shardwise.models.decoder import Layer, Table
+from shardwise.models.decoder import Exit, Layer, Table, apply_norms
 
 
 @dataclass(frozen=True)
@@ -14,8 +14,7 @@ class EagleHead:
     feature_norm: Norm | None  # EAGLE-3, whose first layer attends from both
     is_residual_normed: bool
     layers: tuple[Layer, ...]
-    final_norm: Norm | None
-    head: Projection
+    exit: Exit
 
     def forward(self, ops: Operations) -> Rows:
         """Logits, [outputs, own rows of the head]. It is given features, and shares those that it expects next."""
@@ -32,5 +31,4 @@ class EagleHead:
         for layer in others:
             x = layer.forward(ops, x, last=False)
         ops.share(x)
-        x = ops.keep_outputs(x)
-        return ops.linear(ops.norm(x, self.final_norm) if self.final_norm else x, self.head)
+        return self.exit.logits(ops, apply_norms(ops, ops.keep_outputs(x), self.exit.norm))

@@ -22,13 +22,14 @@ def settings_of(model: ModelSpec) -> dict[str, Any]:
     for sublayer in model.sublayers:
         for name, value in sublayer.identity().items():
             stated[name].append(value)
+    scales = [model.input_scale, model.residual_scale]
     # These few are stored in a shorter form than one value for each layer, or in a fixed place.
     rotaries = stated.pop("rotary embedding", [])
     distinct = [each for index, each in enumerate(rotaries) if rotaries.index(each) == index]
     return {
         "layers": len(model.layers),
         "heads": _once_if_equal(stated.pop("heads", [])),
-        "residual stream": [model.residual, model.embedding_scale],
+        "residual stream": [model.residual, model.embedding_scale, *(scales if scales != [1, 1] else [])],
         "positions": [model.position_offset, *_once_if_equal(stated.pop("positions", []))],
         "rotary embedding": [list(map(distinct.index, rotaries)), *distinct],
         "windows": stated.pop("windows", []),

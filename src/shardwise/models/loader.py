@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardwise.backends.interface import Activation, Matrix, Projection
-from shardwise.models.decoder import Decoder, Entry, Exit, Layer, Table
+from shardwise.models.decoder import Decoder, Entry, Exit, Layer, Table, scaling
 from shardwise.models.eagle import EagleHead
 from shardwise.models.shard_plan import DecoderPlan
 from shardwise.models.spec import ModelSpec
@@ -35,6 +35,7 @@ def load_eagle(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader, model: 
     """The model, which now shares its features, and the head."""
     eagle = spec.eagle
     assert eagle and model.entry and model.exit
+    norm = loader.norm(spec.final_norm) if spec.final_norm else None
     head = EagleHead(
         tokens=model.entry.tokens if spec.embedding in eagle.borrowed else _table(loader, spec.embedding),
         hidden=spec.hidden,
@@ -42,8 +43,7 @@ def load_eagle(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader, model: 
         feature_norm=loader.norm(eagle.feature_norm) if eagle.feature_norm else None,
         is_residual_normed=eagle.is_residual_normed,
         layers=_layers(spec, plan, loader),
-        final_norm=loader.norm(spec.final_norm) if spec.final_norm else None,
-        head=model.exit.head if spec.head.weight in eagle.borrowed else Projection(loader.matrix(spec.head)),
+        exit=replace(model.exit, norm=norm) if spec.head.weight in eagle.borrowed else _exit(spec, loader),
     )
     taps = {}
     for index, layer in enumerate(eagle.taps):
@@ -66,19 +66,23 @@ def _entry(spec: ModelSpec, loader: WeightLoader, tied: Matrix | None) -> Entry:
         positions=_table(loader, spec.position_table, spec.position_offset) if spec.position_table else None,
         project_in=Projection(loader.matrix(spec.narrow_embedding[1])) if spec.narrow_embedding else None,
         norm=loader.norm(spec.embedding_norm) if spec.embedding_norm else None,
+        input_scale=scaling(spec.input_scale, spec.hidden),
     )
 
 
 def _exit(spec: ModelSpec, loader: WeightLoader) -> Exit:
-    head = loader.matrix(replace(spec.head, weight=spec.head_weight))
+    head = loader.matrix(replace(spec.head, weight=spec.head_weight), bias_scale=spec.logit_scale)
     return Exit(
         norm=loader.norm(spec.final_norm) if spec.final_norm else None,
         project_out=Projection(loader.matrix(spec.narrow_embedding[2])) if spec.narrow_embedding else None,
         head=Projection(head, None, Activation("soft_cap", (cap,)) if (cap := spec.logit_soft_cap) else None),
+        logit_scale=scaling(spec.logit_scale, spec.embedding_width),
     )
 
 
 def _layers(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -> tuple[Layer, ...]:
+    residual_scale = scaling(spec.residual_scale, spec.hidden)
+
     def load(index: int) -> Layer:
         layer, rank = spec.layers[index], loader.rank
         mixer, feed_forward = plan.mixers.get(index), plan.feed_forwards.get(index)
@@ -88,6 +92,7 @@ def _layers(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -> tuple[L
             feed_forward=feed_forward.spec.load(loader, feed_forward.shards[rank]) if feed_forward else None,
             norms=tuple(map(loader.norm, layer.norms)),
             output_norms=tuple(map(loader.norm, layer.output_norms)),
+            residual_scale=residual_scale,
         )
 
     return tuple(map(load, plan.layers))

@@ -59,7 +59,10 @@ class ModelSpec:
     tied: bool
 
     residual: Residual = "pre_norm"
-    embedding_scale: float = 1.0
+    embedding_scale: float = 1.0  # of the table's rows, and not of prompt embeddings
+    input_scale: float = 1.0  # of whatever enters the first layer
+    residual_scale: float = 1.0  # of each sublayer's result, before it is added
+    logit_scale: float = 1.0
     logit_soft_cap: float | None = None
     position_table: str | None = None
     position_offset: int = 0  # the table's row for position 0

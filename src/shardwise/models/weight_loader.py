@@ -43,12 +43,12 @@ class WeightLoader:
         held = self._held.get(question.name, ())  # or another stage has it
         return [patch for each in held for patch in each.patches(question.plane, question.rows)]
 
-    def matrix(self, *linears: LinearSpec) -> Matrix:
+    def matrix(self, *linears: LinearSpec, bias_scale: float = 1.0) -> Matrix:
         """The linears' rows, one after the other."""
         outputs = sum(total_length(self._selection(each)[0]) for each in linears)
         columns = self._selection(linears[0])[1]
         biases = [self.vector(each.bias) for each in linears if each.bias]
-        bias = np.concatenate(biases) if any(map(len, biases)) else None
+        bias = np.concatenate(biases) * bias_scale if any(map(len, biases)) else None
         if isinstance(first := self.tensors[linears[0].weight], QuantizedTensor):
             blocks = (piece for each in linears for piece in self._blocks(each))
             matrix = self.backend.quantized_matrix(outputs, first.coding, self._arrangement(linears[0]), blocks, bias)
