@@ -36,6 +36,7 @@ SIZES = {
     "gpt_neox": {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 8},
     "opt": {"hidden_size": 64, "ffn_dim": 96, "num_hidden_layers": 2, "num_attention_heads": 4},
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 8},
+    "smollm3": _LLAMA | {"no_rope_layer_interval": 2, "pad_token_id": None},
 }
 
 

@@ -1,4 +1,4 @@
-"""Configs of the fast families that turn on each of their switches."""
+"""Configs of the optimized families that turn on each of their switches."""
 
 
 def rope(kind, **settings):
@@ -36,4 +36,6 @@ SWITCHES = {
     "opt-no-final-norm": ("opt", {"_remove_final_layer_norm": True, "tie_word_embeddings": False}),
     "bloom-six-heads": ("bloom", {"hidden_size": 48, "n_head": 6, "apply_residual_connection_post_layernorm": True}),
     "bloom-slow-but-exact": ("bloom", {"slow_but_exact": True, "pretraining_tp": 2, "tie_word_embeddings": False}),
+    "smollm3-window": ("smollm3", {"use_sliding_window": True, "sliding_window": 6, "no_rope_layers": [0, 1]} | YARN),
+    "smollm3-biases": ("smollm3", {"attention_bias": True, "mlp_bias": True, "sliding_window": 6, "head_dim": 10}),
 }
