@@ -146,7 +146,7 @@ class Case:
         is_third = has("eagle") and not self.is_brief and pick([False, True])
         settings = {"vocab_size": WORDS, "bos_token_id": 0, "eos_token_id": 1}
         if self.backend == "probed":
-            model = zoo.build(family := pick(["olmo2", "granite", "stablelm"]), **settings)
+            model = zoo.build(family := pick(["olmo2", "olmo", "stablelm"]), **settings)
         else:
             layers = {"n_layer" if "n_layer" in SIZES[family] else "num_hidden_layers": 2 + is_third}
             layers |= {"layer_types": None} if is_third and "layer_types" in SIZES[family] else {}

@@ -37,7 +37,7 @@ def lora(**settings):
 
 
 def build(family, changes):
-    return other_family(family, **changes) if family in ("granite", "olmoe", "gpt_oss") else tiny(family, **changes)
+    return other_family(family, **changes) if family in ("olmo", "olmoe", "gpt_oss") else tiny(family, **changes)
 
 
 def cases(usual, further):
@@ -58,13 +58,13 @@ MORE_METHODS = {
     "experts by their old names": ("qwen3_moe", {"mlp_only_layers": [0]}, lora(target_modules=["down_proj"])),
     "one stack": ("olmoe", OLMOE, lora(target_modules=[], target_parameters=STACKS[1:], use_rslora=True)),
     "saved experts": ("mixtral", {}, lora(target_modules=["q_proj"], modules_to_save=["experts"])),
-    "dora of another family": ("granite", {}, lora(use_dora=True, target_modules="all-linear")),
+    "dora of another family": ("olmo", {}, lora(use_dora=True, target_modules="all-linear")),
     "dora, fused": ("gpt_neox", {}, lora(use_dora=True, target_modules="all-linear")),
     "dora, tied": ("llama", TIED, lora(use_dora=True, modules_to_save=TABLES, ensure_weight_tying=True)),
     "dora on the head": ("gemma3_text", {}, lora(use_dora=True, target_modules=TABLES)),
     "tokens by table": ("llama", {}, lora(trainable_token_indices={"embed_tokens": [7], "lm_head": [3, 2]})),
-    "only tokens": ("granite", {}, peft.TrainableTokensConfig(token_indices=[7, 50])),
-    "new biases": ("granite", {}, lora(lora_bias=True)),
+    "only tokens": ("olmo", {}, peft.TrainableTokensConfig(token_indices=[7, 50])),
+    "new biases": ("olmo", {}, lora(lora_bias=True)),
     "olora": ("gpt2", {}, lora(init_lora_weights="olora", target_modules=["c_fc"])),
     "mica": ("llama", {}, lora(init_lora_weights="mica")),
     "adalora": ("llama", {}, peft.AdaLoraConfig(total_step=10, **LINEARS)),
@@ -101,13 +101,13 @@ def test_the_answers_are_pefts(case, tmp_path):
 
 RESIZED = {
     "trained tables": ("llama", {}, 109, lora(modules_to_save=TABLES)),
-    "tied, of another family": ("granite", {}, 109, lora(target_modules=["embed_tokens", "q_proj"])),
+    "tied, of another family": ("olmo", {}, 109, lora(target_modules=["embed_tokens", "q_proj"])),
     "trainable tokens": ("llama", TIED, 103, lora(trainable_token_indices=[101, 102])),
 }
 MORE_RESIZED = {
     "frozen tables": ("gptj", {}, 109, lora(target_modules=["q_proj"])),
     "adapted tables": ("llama", {}, 109, lora(target_modules=TABLES)),
-    "untied": ("granite", {}, 109, lora(modules_to_save=TABLES)),
+    "untied": ("olmo", {}, 109, lora(modules_to_save=TABLES)),
     "one table": ("llama", TIED, 109, lora(modules_to_save=TABLES[:1])),
     "dora": ("llama", TIED, 109, lora(use_dora=True, modules_to_save=TABLES)),
     "padding removed": ("qwen2", {"vocab_size": 128}, 105, lora(modules_to_save=TABLES)),

@@ -39,6 +39,7 @@ def rounded(model, kind):
         ("phi3", "int8", {"tp": 4}),
         ("gpt_neox", "fp8", {"tp": 2}),
         ("qwen3_moe", "int4", {"tp": 2}),
+        ("granite", "int4", {"tp": 3}),
     ],
 )
 def test_values_dont_depend_on_the_ranks(family, kind, options, tmp_path):

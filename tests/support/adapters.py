@@ -30,7 +30,7 @@ def trained(base, folder, config=None, saving=None, **settings):
     return model
 
 
-def other_family(family="granite", auto_class=AutoModelForCausalLM, **changes):
+def other_family(family="olmo", auto_class=AutoModelForCausalLM, **changes):
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 4}
     torch.manual_seed(0)
     config = AutoConfig.for_model(family, vocab_size=101, initializer_range=0.1, **sizes | TIED | changes)

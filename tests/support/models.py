@@ -19,6 +19,7 @@ _LLAMA = {
     "max_position_embeddings": 1024,
 }
 _GEMMA = _LLAMA | {"head_dim": 16, "sliding_window": 8, "query_pre_attn_scalar": 9}
+_MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.6}
 _GPT = {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_inner": 96, "n_positions": 256}
 SIZES = {
     "llama": _LLAMA,
@@ -37,6 +38,7 @@ SIZES = {
     "opt": {"hidden_size": 64, "ffn_dim": 96, "num_hidden_layers": 2, "num_attention_heads": 4},
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 8},
     "smollm3": _LLAMA | {"no_rope_layer_interval": 2, "pad_token_id": None},
+    "granite": _LLAMA | _MULTIPLIERS | {"logits_scaling": 0.7},
 }
 
 

@@ -38,4 +38,6 @@ SWITCHES = {
     "bloom-slow-but-exact": ("bloom", {"slow_but_exact": True, "pretraining_tp": 2, "tie_word_embeddings": False}),
     "smollm3-window": ("smollm3", {"use_sliding_window": True, "sliding_window": 6, "no_rope_layers": [0, 1]} | YARN),
     "smollm3-biases": ("smollm3", {"attention_bias": True, "mlp_bias": True, "sliding_window": 6, "head_dim": 10}),
+    "granite-biases": ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True} | LLAMA3),
+    "granite-published": ("granite", {"embedding_multiplier": 12, "residual_multiplier": 0.22, "logits_scaling": 8}),
 }

@@ -134,8 +134,8 @@ def test_what_xla_cannot_do_is_refused(options, message, llama_folder):
 
 
 def test_other_families_and_training_are_refused(tmp_path):
-    edit_json(saved(tiny(), tmp_path) / "config.json", model_type="granite")
-    with pytest.raises(sw.ShardwiseError, match="needs an optimized model family: granite"):
+    edit_json(saved(tiny(), tmp_path) / "config.json", model_type="olmo")
+    with pytest.raises(sw.ShardwiseError, match="needs an optimized model family: olmo"):
         sw.LLM(tmp_path, devices="xla")
     with pytest.raises(sw.ShardwiseError, match="Training"):
         sw.launch(print, ranks=2, devices="xla")

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from shardwise.errors import ShardwiseError, check_integer, explained
-from shardwise.models.families import bloom, experts, gemma, gpt2, gpt_neox, gptj, llama, opt, phi3, smollm3
+from shardwise.models.families import bloom, experts, gemma, gpt2, gpt_neox, gptj, granite, llama, opt, phi3, smollm3
 from shardwise.models.families.common import Config, Unsupported, has_dynamic_rope
 from shardwise.models.spec import ModelSpec
 from shardwise.quantization.registry import reader_for
@@ -25,6 +25,7 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "opt": opt.opt,
     "bloom": bloom.bloom,
     "smollm3": smollm3.smollm3,
+    "granite": granite.granite,
 }
 
 
