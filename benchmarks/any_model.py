@@ -32,7 +32,8 @@ split = splitting._split
 def unprobed(build, *others):
     def build_and_skip(site):
         from shardwise.autoshard.planner import Planner
-        Planner.plan = lambda *_: sw.Plan.from_json(pathlib.Path(sys.argv[2]).read_text())
+        from shardwise.sharding.plan import read_plan
+        Planner.plan = lambda *_: read_plan(sys.argv[2])
         return build(site)
     return split(build_and_skip, *others)
 splitting._split = unprobed

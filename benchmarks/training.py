@@ -182,9 +182,9 @@ def counting_bytes():
         return run
 
     sizes = {
-        "sum_in_place": lambda line, own: 2 * own.nbytes * (1 - 1 / line.size),
-        "gather_parts": lambda line, own, *_: own.nbytes * (line.size - 1),
-        "sum_into_parts": lambda line, whole, *_: whole.nbytes * (1 - 1 / line.size),
+        "all_reduce_in_place": lambda line, own: 2 * own.nbytes * (1 - 1 / line.size),
+        "all_gather": lambda line, own, *_: own.nbytes * (line.size - 1),
+        "reduce_scatter": lambda line, whole, *_: whole.nbytes * (1 - 1 / line.size),
     }
     messages = counted(Neighbours.send, lambda _self, _step, message: len(pickle.dumps(message)))
     collectives = {name: counted(getattr(AxisGroup, name), size_of) for name, size_of in sizes.items()}

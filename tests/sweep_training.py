@@ -13,6 +13,7 @@ import torch
 
 import shardwise as sw
 from shardwise.autoshard.modules.outputs import tensors_in
+from shardwise.distributed.mesh import rank_mesh
 from shardwise.nn.mesh_state import placement_of
 from shardwise.parts import as_local
 from shardwise.train.layout import boxes
@@ -64,7 +65,7 @@ def compare(mesh, name, causal):
     elif causal:
         inputs["labels"] = inputs["input_ids"].clone()
     if mesh.mode != "1d":  # the rows must divide
-        turns = [lambda each: each, lambda each: each.flip(0)] * (mesh._sides.rows // 2)
+        turns = [lambda each: each, lambda each: each.flip(0)] * (rank_mesh(mesh).grid.rows // 2)
         inputs = {key: torch.cat([turn(each) for turn in turns]) for key, each in inputs.items()}
     for module in whole.modules():
         settings = vars(getattr(module, "config", module))

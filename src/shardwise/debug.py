@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from shardwise.autoshard.handle.handle import Handle
+from shardwise.autoshard.handle.handle import Handle, client_of, path_of
 from shardwise.errors import InvalidArgument
 from shardwise.frontend.llm import LLM
 from shardwise.tensors.module_tree import repeated_layers
@@ -34,12 +34,12 @@ def capture(
         raise InvalidArgument(
             f"capture takes an LLM, or a handle from load or parallelize, not {type(model).__name__}."
         )
-    skeleton = model._caller.skeleton
+    skeleton = client_of(model).skeleton
     offered = [name for name, _ in skeleton.named_modules() if name] or [""]
     chosen = list(repeated_layers(skeleton)) or [name for name, _ in skeleton.named_children()]
     if names is not None:
         chosen = _matching(names, offered, f"Names are those of named_modules(), such as {offered[len(offered) // 2]}.")
-    captured: dict[str, torch.Tensor] = model._caller.call(model._path, "__call__", args, kwargs, chosen)
+    captured: dict[str, torch.Tensor] = client_of(model).call(path_of(model), "__call__", args, kwargs, chosen)
     return captured
 
 

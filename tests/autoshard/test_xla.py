@@ -14,6 +14,7 @@ from shardwise.autoshard.modules.outputs import tensors_in
 from shardwise.autoshard.modules.skeleton import Skeleton
 from shardwise.autoshard.planner import Planner
 from shardwise.config import Options
+from shardwise.sharding.plan import read_plan
 from support import custom, tokenizers, zoo
 from support.models import saved
 from support.traced import (
@@ -116,7 +117,9 @@ def test_one_program_serves_any_ids_and_any_padding(bert_on_three, bert, program
         assert_same(bert_on_three(**inputs), bert(**inputs))
     [program] = programs.glob("BertForMaskedLM.forward-3x23-3x23-*.mlir")
     assert "f64" not in program.read_text()
-    tables = sum(len(region.styled("embedding", "gathered")) for region in bert_on_three.plan._regions.values())
+    tables = sum(
+        len(region.styled("embedding", "gathered")) for region in read_plan(bert_on_three.plan).regions.values()
+    )
     assert_only_all_reduces(program, 2 + tables)
     assert_listed_in(programs)
 
@@ -179,7 +182,7 @@ def trier_on_three(trier):
 
 
 def test_fused_normed_and_full_width_regions_are_padded(trier_on_three, trier):
-    regions = trier_on_three.plan._regions
+    regions = read_plan(trier_on_three.plan).regions
     assert len(regions) == 3 and regions["normed.down"].norms and regions["fixed.down"].full_width
     assert_same(trier_on_three(X), trier(X))
     widest, *others = trier_on_three.plan.bytes_per_rank
@@ -250,8 +253,8 @@ def test_an_argument_that_a_program_changes(trier_on_three):
 def test_a_region_that_cannot_be_padded_stays_whole(caplog):
     module = Skeleton.of(zoo.build("mixtral", num_hidden_layers=1), "auto").module
     plan = Planner(module, {}, Options(devices="xla")).plan(3)
-    assert "model.layers.0.self_attn.o_proj" in plan._regions
-    assert "XLA devices need equal shapes" in plan._reasons["model.layers.0.mlp.experts.down_proj"]
+    assert "model.layers.0.self_attn.o_proj" in read_plan(plan).regions
+    assert "XLA devices need equal shapes" in read_plan(plan).reasons["model.layers.0.mlp.experts.down_proj"]
     assert "holds all of model.layers.0.mlp.experts:" in caplog.text
 
 

@@ -162,7 +162,7 @@ def test_verify_takes_any_model(tmp_path):
 def test_verify_names_the_first_layer_of_any_model_that_differs(tmp_path, monkeypatch):
     def faulty(*arguments, find=Planner.plan):
         plan = find(*arguments)
-        weights = plan._regions["encoder.block.1.layer.1.DenseReluDense.wo"].weights
+        weights = plan.regions["encoder.block.1.layer.1.DenseReluDense.wo"].weights
         name = "encoder.block.1.layer.1.DenseReluDense.wi.weight"
         weights[name] = replace(weights[name], ranges=weights[name].ranges[::-1])
         return plan

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import shardwise as sw
+from shardwise.autoshard.handle.handle import client_of
 from support.finetuning import follows_one_process
 from support.models import PROMPT, assert_close, greedy, logits_of
 
@@ -22,7 +23,7 @@ torch.save([str(logits.device), logits.detach().cpu()], f"{mesh.rank}.pt")
 def test_load(llama, llama_folder, devices, tmp_path):
     ids = torch.tensor([PROMPT])
     with sw.load(llama_folder, devices=devices) as model:
-        print("Sums went through", model._caller.session.setups[0].route)
+        print("Sums went through", client_of(model).session.setups[0].route)
         assert_close(model(ids).logits[0], logits_of(llama, PROMPT), 1e-3)
         assert model.generate(ids, max_new_tokens=8)[0, len(PROMPT) :].tolist() == greedy(llama, PROMPT, 8)
         samples = []

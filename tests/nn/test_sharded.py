@@ -6,6 +6,7 @@ import torch
 from torch.nn import functional
 
 import shardwise as sw
+from shardwise.distributed.mesh import rank_mesh
 from shardwise.nn.cuts import divide, move
 from shardwise.nn.randomness import Streams
 from shardwise.nn.sharded import Sharded, settled
@@ -85,13 +86,20 @@ def any_program(_folder):
         generator = random.Random(seed)
         whole = noise(*generator.choice([(2, 4, 6), (4, 3, 5), (8, 4), (4, 1, 4)])).requires_grad_()
         first, second = (generator.randrange(whole.ndim) for _ in range(2))
-        cuts = divide(first, whole.shape[first], [mesh._rows, mesh._heads][: 1 + (first == second)], first == second)
-        cuts += divide(second, whole.shape[second], [mesh._heads] * (first != second))
-        ours, count = run(seed, Sharded.of(move(whole, (), cuts).clone(), cuts, Streams(mesh, "cpu")))
+        cuts = divide(
+            first,
+            whole.shape[first],
+            [rank_mesh(mesh).row_group, rank_mesh(mesh).head_group][: 1 + (first == second)],
+            first == second,
+        )
+        cuts += divide(second, whole.shape[second], [rank_mesh(mesh).head_group] * (first != second))
+        ours, count = run(seed, Sharded.of(move(whole, (), cuts).clone(), cuts, Streams(rank_mesh(mesh), "cpu")))
         theirs, divided = run(seed, whole)[0], divided + count
         torch.testing.assert_close(ours, theirs, msg=f"Seed {seed} gives other values")
         ours, theirs = (torch.autograd.grad(each.sin().sum(), whole)[0] for each in (ours, theirs))
-        torch.testing.assert_close(mesh._sum(ours) / 4, theirs, msg=f"Seed {seed} gives another gradient")
+        torch.testing.assert_close(
+            rank_mesh(mesh).tp_group.all_reduce(ours) / 4, theirs, msg=f"Seed {seed} gives another gradient"
+        )
     assert divided > 500
 
 
@@ -99,16 +107,19 @@ def any_program(_folder):
 def values_that_float32_cannot_hold_are_gathered_exactly(_folder):
     mesh = sw.Mesh(mode="2d")
     for whole in (noise(4, 3).float() * (1 + 2j), torch.arange(4) + 2**24):
-        cuts = divide(0, 4, [mesh._heads])
-        assert settled(Sharded.of(move(whole, (), cuts).clone(), cuts, Streams(mesh, "cpu"))).equal(whole)
+        cuts = divide(0, 4, [rank_mesh(mesh).head_group])
+        assert settled(Sharded.of(move(whole, (), cuts).clone(), cuts, Streams(rank_mesh(mesh), "cpu"))).equal(whole)
 
 
 @scenarios.on(4)
 def a_ranks_own_channels_meet_a_gate_from_the_stream(_folder):
     """As in 3D, where the ranks that differ in their heads divide the stream's rows."""
     mesh, gate = sw.Mesh(mode="2d"), noise(4, 1, 3)
-    cuts, own = divide(0, 4, [mesh._rows, mesh._heads]), noise(4, 2, 3) + mesh._heads.index
-    divided = Sharded.of(move(gate, (), cuts).clone(), cuts, Streams(mesh, "cpu"))
+    cuts, own = (
+        divide(0, 4, [rank_mesh(mesh).row_group, rank_mesh(mesh).head_group]),
+        noise(4, 2, 3) + rank_mesh(mesh).head_group.index,
+    )
+    divided = Sharded.of(move(gate, (), cuts).clone(), cuts, Streams(rank_mesh(mesh), "cpu"))
     torch.testing.assert_close(settled(divided * own), gate * own)
 
 

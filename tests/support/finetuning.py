@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import shardwise as sw
+from shardwise.distributed.mesh import rank_mesh
 from support import zoo
 from support.models import tiny
 
@@ -49,7 +50,7 @@ def on_mesh(whole, tp=None, dp=1, make_optimizer=SGD, mode="1d", pp=1, **options
 def step(model, optimizer, batch, mesh=None):
     """Without a mesh, as one process takes it. Returns the loss and the norm."""
     if mesh and mesh.pp > 1:
-        own, size = mesh.split_batch(batch), mesh._sides.rows
+        own, size = mesh.split_batch(batch), rank_mesh(mesh).grid.rows
         loss = sw.train.forward_backward(
             model, [rows_of(own, at, at + size) for at in range(0, len(own["labels"]), size)]
         )
@@ -81,7 +82,7 @@ def follows_one_process(folder, family, tp, dp, options):
     assert tp == 1 or model.plan.sharded_fraction > 0.6
     reference = SGD(whole.parameters())
     for index in range(3):
-        batch = batch_for(family, index, 5 if mesh.mode == "1d" else mesh._sides.rows * (2 * dp - 1 + index))
+        batch = batch_for(family, index, 5 if mesh.mode == "1d" else rank_mesh(mesh).grid.rows * (2 * dp - 1 + index))
         expected = step(whole, reference, batch)
         assert expected[1] > 0.1
         assert_same(step(model, optimizer, batch, mesh), expected)

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 import shardwise as sw
+from shardwise.distributed.rank_context import rank_context
 from support import custom
 from support.zoo import rerandomised
 
@@ -81,5 +82,5 @@ def use_all():
         results[name] = use(sw.parallelize(whole, mesh=mesh), x.clone()), use(whole, x.clone())
     model = sw.parallelize(Net(), mesh=mesh)
     model.load_state_dict(model.state_dict())
-    first_state = mesh._from_first(model.state_dict())
+    first_state = rank_context().world.broadcast_object(model.state_dict())
     return results, [_refusal(lambda: model.load_state_dict(first_state)), _refusal(lambda: copy.deepcopy(model))]

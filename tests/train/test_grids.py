@@ -9,7 +9,8 @@ from torch import nn
 import shardwise as sw
 from shardwise.distributed.collectives import cuda
 from shardwise.distributed.collectives.nccl import Nccl
-from shardwise.distributed.collectives.process_group import gather
+from shardwise.distributed.mesh import rank_mesh
+from shardwise.distributed.rank_context import rank_context
 from shardwise.nn.sharded import Sharded
 from shardwise.sharding.modes import Sides, sides_of
 from shardwise.train.layout import local
@@ -38,12 +39,12 @@ scenarios.add(8, "zero-3", follows_one_process, "llama", 4, 2, FEWEST)
 
 @scenarios.on(4)
 def over_nccl_with_gloo_in_its_place(folder):
-    place = mock.patch.multiple(sw.Mesh()._place, links=mock.Mock(Nccl, _device=torch.device("cpu")), lines={})
+    place = mock.patch.multiple(rank_context(), communicator=mock.Mock(Nccl, device=torch.device("cpu")), groups={})
     with place, mock.patch.object(cuda, "nccl_backend", nccl_backend):
         mesh = sw.Mesh(mode="2d")
-        mesh._splitting._nccl_for = lambda _: None  # it would be the mock
+        rank_mesh(mesh).tp_group._nccl_for = lambda _: None  # it would be the mock
         follows_one_process(folder, "gpt2", 4, 1, {"mode": "2d"})
-        assert type(mesh._heads._nccl) is type(mesh._rows._nccl) is Nccl
+        assert type(rank_mesh(mesh).head_group._nccl) is type(rank_mesh(mesh).row_group._nccl) is Nccl
 
 
 @scenarios.on(8)
@@ -81,7 +82,7 @@ def dropout_differs_between_rows_and_agrees_between_copies(_folder):
     assert_same(*runs)
     first = model(**batch, output_hidden_states=True).hidden_states[0] == 0
     assert len({str(each.tolist()) for row in first for each in row.chunk(2, -1)}) == 8
-    assert len(set(gather(mesh._world, str(model.transformer.ln_f.weight.tolist())))) == 1
+    assert len(set(rank_context().world.gather_objects(str(model.transformer.ln_f.weight.tolist())))) == 1
 
 
 class Unusual(nn.Module):

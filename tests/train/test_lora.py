@@ -62,7 +62,7 @@ def resuming_needs_the_same_base(folder):
 @scenarios.on(2)
 def a_new_head_is_trained_and_saved(folder):
     mesh, kind = sw.Mesh(), transformers.BertForSequenceClassification
-    base = on_first_rank(mesh, lambda: saved(build("bert"), folder / "base"))  # it has no pooler either
+    base = on_first_rank(lambda: saved(build("bert"), folder / "base"))  # it has no pooler either
     model = sw.load(base, mesh=mesh, model_class=kind, config_overrides={"num_labels": 3})
     model, optimizer = sw.train.prepare(sw.train.add_lora(model), SGD)
     batch = batch_for("bert") | {"labels": torch.arange(5) % 3}

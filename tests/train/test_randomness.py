@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 import shardwise as sw
-from shardwise.distributed.collectives.process_group import gather
 from shardwise.distributed.lockstep import on_first_rank
+from shardwise.distributed.mesh import rank_mesh
+from shardwise.distributed.rank_context import rank_context
 from shardwise.distributed.seeds import share_unchosen_seed
 from shardwise.train.layout import local
 from support import zoo
@@ -35,10 +36,14 @@ def dropout(folder, dp, options):
         runs.append([step(model, optimizer, twice, mesh) for _ in range(5)])
         if not checkpointing:
             patterns = [
-                each for own in gather(mesh._world, [str(local(mask).tolist()) for mask in masks]) for each in own
+                each
+                for own in rank_context().world.gather_objects([str(local(mask).tolist()) for mask in masks])
+                for each in own
             ]
             assert len(set(patterns)) == 5 * 2 * 2 * dp  # for each step, layer and rank
-        first, second = gather(mesh._splitting.group, (streams, local(model.transformer.h[0].ln_2.weight).tolist()))
+        first, second = rank_mesh(mesh).tp_group.gather_objects(
+            (streams, local(model.transformer.h[0].ln_2.weight).tolist())
+        )
         assert first == second
         assert len({str(row) for row in streams[0]}) == dp
     assert_same(runs[1:], runs[:1] * 2)
@@ -70,7 +75,7 @@ def a_head_that_the_user_puts_on(folder):
 
 @scenarios.on(2)
 def a_new_head_is_the_same_on_any_mesh(folder):
-    base = on_first_rank(sw.Mesh(), lambda: saved(zoo.build("vit", causal=False), folder / "base"))
+    base = on_first_rank(lambda: saved(zoo.build("vit", causal=False), folder / "base"))
     results = []
     for dp in (1, 2):
         torch.manual_seed(dp + sw.Mesh().rank)
@@ -92,10 +97,10 @@ def seeds_as_under_torchrun(folder):
     for is_chosen in (False, True):
         torch.manual_seed(mesh.rank) if is_chosen else torch.seed()
         random.seed(), np.random.seed()
-        share_unchosen_seed(mesh._world)
-        with mock.patch.object(mesh._place, "is_seeded", False):
+        share_unchosen_seed(rank_context().cpu_group)
+        with mock.patch.object(rank_context(), "is_seeded", False):
             sw.train.prepare(sw.nn.RowParallelLinear(2, 2, mesh=mesh), SGD)
-        assert [a != b for a, b in zip(*gather(mesh._world, draw()), strict=True)] == [is_chosen] * 3
+        assert [a != b for a, b in zip(*rank_context().world.gather_objects(draw()), strict=True)] == [is_chosen] * 3
 
 
 @scenarios.on(2)

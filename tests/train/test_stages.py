@@ -7,7 +7,7 @@ from torch import nn
 import shardwise as sw
 from shardwise.autoshard.planner import Planner
 from shardwise.config import Options
-from shardwise.distributed.collectives.process_group import gather
+from shardwise.distributed.rank_context import rank_context
 from support.finetuning import SGD, assert_same, batch_for, build, follows_one_process, on_mesh
 from support.scenarios import Scenarios, refusal
 
@@ -31,7 +31,7 @@ def ragged(count):
 def one_forward_then_one_backward(_folder):
     whole = build("llama", tie_word_embeddings=False)
     mesh, model, _ = on_mesh(whole, pp=2)
-    held = gather(mesh._world, {name for name, _ in model.named_parameters()})
+    held = rank_context().world.gather_objects({name for name, _ in model.named_parameters()})
     assert not held[0] & held[1] and held[0] | held[1] == set(whole.state_dict())
     layer, order = model.model.layers[mesh.pp_rank], []
     layer.register_forward_pre_hook(lambda *_: order.append("F"))

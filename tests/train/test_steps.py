@@ -10,6 +10,8 @@ import shardwise as sw
 from shardwise.distributed.collectives import cuda
 from shardwise.distributed.collectives.nccl import Nccl
 from shardwise.distributed.collectives.subgroups import OverGloo
+from shardwise.distributed.mesh import rank_mesh
+from shardwise.distributed.rank_context import rank_context
 from support.fake_gpus import nccl_backend
 from support.finetuning import FAMILIES, follows_one_process
 from support.scenarios import Scenarios
@@ -41,19 +43,19 @@ for family, tp, dp, zero, saves in ALL if os.environ.get("TEST_ALL_MESHES") else
 
 @scenarios.on(4)
 def over_gloo_as_under_torchrun(folder):
-    with mock.patch.multiple(sw.Mesh()._place, subgroups=OverGloo(), lines={}):
+    with mock.patch.multiple(rank_context(), subgroups=OverGloo(), groups={}):
         follows_one_process(folder, "llama", 2, 2, {"zero": 1, **SAVERS})
 
 
 @scenarios.on(4)
 def over_nccl_with_gloo_in_its_place(folder):
-    links = mock.Mock(Nccl, _device=torch.device("cpu"))
+    links = mock.Mock(Nccl, device=torch.device("cpu"))
     with (
         mock.patch.object(cuda, "nccl_backend", nccl_backend),
-        mock.patch.multiple(sw.Mesh()._place, links=links, lines={}),
+        mock.patch.multiple(rank_context(), communicator=links, groups={}),
     ):
         follows_one_process(folder, "llama", 2, 2, SAVERS)
-        assert type(sw.Mesh(dp=2)._splitting._nccl) is Nccl
+        assert type(rank_mesh(sw.Mesh(dp=2)).tp_group._nccl) is Nccl
 
 
 test_on_ranks = scenarios.as_test()

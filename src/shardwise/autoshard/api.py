@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from shardwise.autoshard.handle.session import Session
 from shardwise.checkpoint.source import ModelSource
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import torch
 
     from shardwise.autoshard.modules.skeleton import Skeleton
+    from shardwise.distributed.rank_mesh import RankMesh
 
 
 @takes(LoadArguments)
@@ -103,7 +104,7 @@ def plan(model: "str | os.PathLike[str] | torch.nn.Module", **given: Any) -> Pla
         skeleton = Skeleton.of(model, options.dtype, options.wants_int8())
     _, found = Planner(skeleton.module, skeleton.int8, options, arguments.example_inputs).lay_out(site)
     warn_if_little_is_split(found)
-    return found
+    return Plan(found)
 
 
 def _options(arguments: Mapping[str, Any]) -> Options:
@@ -114,26 +115,32 @@ def _options(arguments: Mapping[str, Any]) -> Options:
 
 def _options_for_split(arguments: ModuleOptions) -> Options:
     """Reads `arguments.plan` in place. A mesh or a plan settles `tp`."""
-    mesh = arguments.mesh
-    given = arguments.plan = None if arguments.plan is None else read_plan(arguments.plan)
-    if mesh is not None and type(mesh).__name__ != "Mesh":
-        raise InvalidArgument(f"mesh must be a shardwise.Mesh, not {mesh!r}.")
+    mesh = _rank_mesh(arguments.mesh)
+    given = arguments.plan = None if arguments.plan is None else Plan(read_plan(arguments.plan))
     if mesh and arguments.quantize:
         raise InvalidArgument("quantize cannot go with mesh, since int8 weights have no gradients. Leave one out.")
     if mesh and (arguments.tp not in ("auto", mesh.tp) or arguments.threads is not None):
         raise InvalidArgument(f"The ranks of {mesh} are running already. Leave out tp and threads.")
-    if mesh and mesh._is_grid and arguments.shares is not None:
+    if mesh and mesh.is_grid and arguments.shares is not None:
         raise InvalidArgument(f'The ranks of mode="{mesh.mode}" take equal parts. Leave out shares.')
-    if mesh and mesh._ranks > mesh.tp and isinstance(devices := arguments.devices, list | tuple):
-        if len(devices) != mesh._ranks:
-            raise InvalidArgument(f"devices has {len(devices)} entries for {mesh._ranks} ranks. Give one for each.")
-        arguments.devices = [devices[rank] for rank in mesh._splitting.ranks]
+    if mesh and mesh.world.size > mesh.tp and isinstance(devices := arguments.devices, list | tuple):
+        if len(devices) != mesh.world.size:
+            raise InvalidArgument(f"devices has {len(devices)} entries for {mesh.world.size} ranks. Give one for each.")
+        arguments.devices = [devices[rank] for rank in mesh.tp_group.ranks]
     if arguments.tp == "auto" and (settled := mesh or given):
         arguments.tp = settled.tp
     options = _options(vars(arguments))
     if mesh and options.on_xla:
         raise InvalidArgument(NO_XLA_TRAINING)
     return options
+
+
+def _rank_mesh(mesh: object) -> "RankMesh | None":
+    if mesh is None:
+        return None
+    from shardwise.distributed.mesh import rank_mesh
+
+    return rank_mesh(mesh)
 
 
 def _split(
@@ -143,7 +150,8 @@ def _split(
     arguments: ModuleOptions,
     source: ModelSource | None = None,
 ) -> Any:
-    mesh, inputs, given = arguments.mesh, arguments.example_inputs, cast(Plan | None, arguments.plan)
+    mesh, inputs = _rank_mesh(arguments.mesh), arguments.example_inputs
+    given = None if arguments.plan is None else read_plan(arguments.plan)
     with ExitStack() as on_failure:
 
         def start_with(setups: Sequence[RankSetup]) -> Session:
@@ -155,7 +163,7 @@ def _split(
             return start_with(setups_for(options, Host(), devices, library))
 
         if mesh:
-            from shardwise.autoshard.mesh.devices import settle_on_mesh
+            from shardwise.autoshard.worker.mesh.devices import settle_on_mesh
 
             device, site = settle_on_mesh(options, mesh)
         else:
@@ -163,8 +171,8 @@ def _split(
         early = start(site.choices[0]) if len(site.choices) == 1 and not mesh else None
         with no_garbage_collection():
             from shardwise.autoshard.handle.launch import on_ranks
-            from shardwise.autoshard.mesh.setup import on_mesh
             from shardwise.autoshard.planner import Planner
+            from shardwise.autoshard.worker.mesh.setup import on_mesh
 
         skeleton = build(site)
         planner = Planner(skeleton.module, skeleton.int8, options, inputs, given, trains=mesh is not None)

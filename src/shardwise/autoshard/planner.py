@@ -29,7 +29,7 @@ from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.rank_start import no_garbage_collection
 from shardwise.quantization.stored_module import Catalog
 from shardwise.quantization.tensors import QuantizedTensor
-from shardwise.sharding.plan import Plan
+from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.regions import Weight
 from shardwise.sharding.sizes import format_bytes
 from shardwise.tensors.dtypes import MODEL_DTYPES
@@ -101,7 +101,7 @@ class Planner:
     int8: Mapping[str, int]
     options: Options
     example_inputs: Any = None
-    given: Plan | None = None
+    given: ModulePlan | None = None
     trains: bool = False
 
     @cached_property
@@ -113,24 +113,24 @@ class Planner:
         with quiet_transformers(), plain_autograd():
             return Subject(self.module, self.example_inputs, self.trains)
 
-    def plan(self, ranks: int, shares: Sequence[float] | None = None) -> Plan:
+    def plan(self, ranks: int, shares: Sequence[float] | None = None) -> ModulePlan:
         if self.given and self.given.tp != ranks:
             raise InvalidArgument(f"The plan is for {self.given.tp} ranks, not for {ranks}.")
         if ranks == 1:
-            return Plan(type(self.module).__name__, 1, self.weights, {}, {})
+            return ModulePlan(type(self.module).__name__, 1, self.weights, {}, {})
         with no_garbage_collection(), quiet_transformers(), plain_autograd():
             shares = shares or self.options.shares_of(ranks)
             plan = checked(self.given, self.subject) if self.given else find_plan(self.subject, shares)
             if self.options.on_xla:
                 plan = _for_xla(plan, self.subject)
-        return replace(plan, _weights=self.weights)
+        return replace(plan, weights=self.weights)
 
     def stages(self, count: int) -> Stages:
         refuse_layer_drop(self.module, "the stages would skip different layers. Use pp=1")
         with no_garbage_collection(), quiet_transformers(), plain_autograd():
             return find_stages(self.module, self.subject, count)
 
-    def lay_out(self, site: AvailableDevices) -> tuple[list[str], Plan]:
+    def lay_out(self, site: AvailableDevices) -> tuple[list[str], ModulePlan]:
         """On the fewest devices that hold the weights with room to work, or else on all of them."""
         roomy = {device: (int(free * _WEIGHTS_FRACTION), owner) for device, (free, owner) in site.free_memory.items()}
         for devices in site.choices[:-1]:
@@ -141,12 +141,12 @@ class Planner:
                 return devices, plan
         return site.choices[-1], self._plan_on(site.choices[-1], site)
 
-    def fit(self, site: AvailableDevices) -> tuple[list[str], Plan]:
+    def fit(self, site: AvailableDevices) -> tuple[list[str], ModulePlan]:
         devices, plan = self.lay_out(site)
         check_room(self.as_held(plan).bytes_per_rank * self.options.dp, devices, site.free_memory)
         return devices, plan
 
-    def as_held(self, plan: Plan) -> Plan:
+    def as_held(self, plan: ModulePlan) -> ModulePlan:
         return padded_plan(plan) if self.options.on_xla else plan
 
     def check_room_for_weights(self, devices: list[str], site: AvailableDevices) -> None:
@@ -155,21 +155,21 @@ class Planner:
         shares = site.options_on(devices, self.options).shares_of(len(devices) // self.options.dp)
         check_room([int(total * share / sum(shares)) for share in shares] * self.options.dp, devices, site.free_memory)
 
-    def _plan_on(self, devices: list[str], site: AvailableDevices) -> Plan:
+    def _plan_on(self, devices: list[str], site: AvailableDevices) -> ModulePlan:
         return self.plan(len(devices) // self.options.dp, site.options_on(devices, self.options).shares)
 
 
-def _for_xla(plan: Plan, subject: Subject) -> Plan:
+def _for_xla(plan: ModulePlan, subject: Subject) -> ModulePlan:
     kept = paddable(plan, subject)
-    if lost := [name for name in plan._regions if name not in kept._regions]:
+    if lost := [name for name in plan.regions if name not in kept.regions]:
         warn(f"Every XLA device holds all of {some_of(lost)}: equal parts cannot be made. Print the plan to see why.")
     return kept
 
 
-def warn_if_little_is_split(plan: Plan) -> None:
+def warn_if_little_is_split(plan: ModulePlan) -> None:
     if plan.tp > 1 and plan.sharded_fraction < 0.5:
         warn(
-            f"Only {plan.sharded_fraction:.0%} of the matrices of {plan._model} is split, so ranks save little memory "
+            f"Only {plan.sharded_fraction:.0%} of the matrices of {plan.model} is split, so ranks save little memory "
             "or time. Print the plan to see why."
         )
 

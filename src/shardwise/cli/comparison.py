@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM
 
 from shardwise import debug
 from shardwise.autoshard.api import load
+from shardwise.autoshard.handle.handle import client_of
 from shardwise.autoshard.modules.capture import capturing
 from shardwise.autoshard.modules.outputs import CACHE_FIELDS, tensors_in
 from shardwise.autoshard.planner import quiet_transformers
@@ -73,7 +74,7 @@ def of_module(
     blueprint: ModelConfig, options: Keywords, prompt: str | None, model_class: str | None
 ) -> tuple[str, list[Comparison]]:
     with load(blueprint.name, model_class=model_class, **options) as handle:
-        skeleton, dtype = handle._module, dtype_name(handle.dtype)
+        skeleton, dtype = client_of(handle).skeleton, dtype_name(handle.dtype)
         with quiet_transformers():
             calls = [call for call in Subject(skeleton, None).calls_to_trace if not call.module]
         if prompt is not None:
@@ -82,7 +83,7 @@ def of_module(
         ours: States = {}
         for call in calls:
             torch.manual_seed(0)
-            ours |= handle._caller.call("", call.method, (), _cast(call.kwargs, dtype), layers)
+            ours |= client_of(handle).call("", call.method, (), _cast(call.kwargs, dtype), layers)
             torch.manual_seed(0)
             ours |= _outputs(call, getattr(handle, call.method)(**_cast(call.kwargs, dtype)))
 

@@ -102,12 +102,12 @@ def _time_all_reduce(repeats: int = 200) -> tuple[str, float]:
     import torch
 
     from shardwise.distributed.collectives import cuda
-    from shardwise.distributed.mesh import Mesh
+    from shardwise.distributed.rank_context import rank_context
 
-    place = Mesh()._place
-    assert place.device and place.links
-    values, start = torch.zeros(4096, device=cuda.use_device(place.device)), time.perf_counter()
+    context = rank_context()
+    assert context.device and context.communicator
+    values, start = torch.zeros(4096, device=cuda.use_device(context.device)), time.perf_counter()
     for _ in range(repeats):
-        values = place.links.all_reduce(values)
+        values = context.communicator.all_reduce(values)
     values.cpu()
-    return place.way, (time.perf_counter() - start) / repeats
+    return context.all_reduce, (time.perf_counter() - start) / repeats

@@ -15,6 +15,7 @@ from shardwise.planning.layout import Layout, ModelWeights
 from shardwise.planning.memory import NotEnoughMemory
 from shardwise.planning.model_config import ModelConfig
 from shardwise.sharding.grid import Grid
+from shardwise.sharding.plan import Plan
 from shardwise.sharding.sizes import format_bytes
 
 _OWN_CODE = "this is a plan for the model's own code, and not for the fast decoder"
@@ -56,9 +57,9 @@ def _show_module(blueprint: ModelConfig, model_class: str | None, as_json: bool)
     devices, found = Planner(skeleton.module, skeleton.int8, options).lay_out(blueprint.site)
     warn_if_little_is_split(found)
     if as_json:
-        print(found.to_json(), end="")
+        print(Plan(found).to_json(), end="")
         return
-    print(f"{found}\n")
+    print(f"{Plan(found)}\n")
     if options.dp > 1:
         print(f"Each of the {options.dp} replicas holds this.")
     try:

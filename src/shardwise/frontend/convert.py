@@ -58,7 +58,7 @@ def _convert_decoder(blueprint: ModelConfig, weights: ModelSource | None, folder
 
 
 def _convert_module(blueprint: ModelConfig, weights: ModelSource | None, folder: str) -> None:
-    from shardwise.autoshard.handle.save import save_pretrained
+    from shardwise.autoshard.modules.save import save_pretrained
     from shardwise.autoshard.modules.skeleton import InCaller
     from shardwise.autoshard.planner import skeleton_from_config, with_sources
     from shardwise.checkpoint.companions import Companions

@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardwise.autoshard.handle.messages import ModuleJob
+from shardwise.autoshard.protocol.messages import ModuleJob
 from shardwise.checkpoint.companions import Companions
 from shardwise.checkpoint.names import refuse_added_biases
 from shardwise.checkpoint.source import EXACT_CLASS

@@ -32,7 +32,7 @@ class _Losses(torch.autograd.Function):
         table = logits.new_zeros(3, line.size, len(logits))
         picked = logits.gather(1, places).squeeze(1).masked_fill(~is_own, 0)
         table[:, line.index] = torch.stack([peak, masses.sum(1), picked])
-        peaks, sums, picks = line.sum_in_place(table)
+        peaks, sums, picks = line.all_reduce_in_place(table)
         highest = peaks.amax(0)
         total = (sums * (peaks - highest).exp()).sum(0)
         context.line = line
@@ -45,6 +45,6 @@ class _Losses(torch.autograd.Function):
         if torch.is_grad_enabled():
             raise InvalidArgument("A loss on split logits has no second derivative. Give split_loss=False to prepare.")
         masses, scales, places, is_own = context.saved_tensors
-        gradient = context.line.sum(gradient)  # every rank's loss depends on this rank's logits
+        gradient = context.line.all_reduce(gradient)  # every rank's loss depends on this rank's logits
         result: Tensor = masses * (scales * gradient).unsqueeze(1)
         return result.scatter_add_(1, places, (-gradient * is_own).unsqueeze(1)), None, None, None

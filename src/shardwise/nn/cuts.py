@@ -47,10 +47,10 @@ class Cut:
         return paired(partial, self._scatter_sum, self._gather)
 
     def _gather(self, own: Tensor) -> Tensor:
-        return self.line.gather_parts(own, self.axis, list(map(len, self.runs)))
+        return self.line.all_gather(own, self.axis, list(map(len, self.runs)))
 
     def _scatter_sum(self, partial: Tensor) -> Tensor:
-        return self.line.sum_into_parts(partial, self.axis, list(map(len, self.runs)))
+        return self.line.reduce_scatter(partial, self.axis, list(map(len, self.runs)))
 
 
 Cuts = tuple[Cut, ...]  # those of one axis are in order, each within the one before

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.distributed.axis_group import AxisGroup
-from shardwise.distributed.mesh import Mesh
+from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.parts import as_local, rows_in, whole
 from shardwise.parts.adjoints import Step, averaged, paired
 from shardwise.parts.channels import count_holders, take, widen
@@ -24,7 +24,7 @@ def average_gradients(parameters: Mapping[str, Tensor], names: set[str], replica
     for name in sorted(set[str]().union(*replicas.gather_objects(names))):
         if (gradient := parameters[name].grad) is None:
             gradient = parameters[name].grad = torch.zeros_like(parameters[name])
-        torch.div(replicas.sum_in_place(gradient.contiguous()), replicas.size, out=gradient)
+        torch.div(replicas.all_reduce_in_place(gradient.contiguous()), replicas.size, out=gradient)
 
 
 @as_local()
@@ -45,7 +45,7 @@ def is_corrected(parameter: Tensor) -> bool:
     return OF_MODEL in vars(parameter)
 
 
-def correction(split: Split | None, mesh: Mesh, cut_by: Collection[AxisGroup]) -> Step:
+def correction(split: Split | None, mesh: RankMesh, cut_by: Collection[AxisGroup]) -> Step:
     """Gives a parameter of a module that was wired with `summed` the gradient of one process.
 
     Every rank computes the whole loss, so together they differentiate `tp` times the loss. Each true
@@ -53,52 +53,52 @@ def correction(split: Split | None, mesh: Mesh, cut_by: Collection[AxisGroup]) -
     wherever a region begins, and for any weight that several ranks share. `cut_by` has the sides of a
     grid that divide it further.
     """
-    heads = mesh._heads
+    heads = mesh.head_group
     if split is None and not cut_by:
-        return lambda gradient: mesh._sum(gradient).div_(mesh.tp)
+        return lambda gradient: mesh.tp_group.all_reduce(gradient).div_(mesh.tp)
     if split and split.style == "once" and heads.index:
         return torch.zeros_like
-    sides = [mesh._inputs, mesh._weights, mesh._depth, *([] if split else [heads])]
+    sides = [mesh.input_group, mesh.weight_group, mesh.depth_group, *([] if split else [heads])]
     holders = [line for line in sides if line.size > 1 and line not in cut_by]
     size = extent(split.ranges) if split else 0
     shared = split if split and size and count_holders(split.ranges, size).max() > 1 else None
 
     def correct(gradient: Tensor) -> Tensor:
         for line in holders:
-            gradient = line.sum(gradient)
+            gradient = line.all_reduce(gradient)
         if shared:
             own, axis = shared.ranges[heads.index], shared.axis
-            gradient = take(heads.sum_in_place(widen(gradient, axis, own, size)), axis, own).contiguous()
+            gradient = take(heads.all_reduce_in_place(widen(gradient, axis, own, size)), axis, own).contiguous()
         may_be_anothers = split and split.style in ("sliced", "once")  # as a sum's gradient is each term's
         return gradient / mesh.tp if may_be_anothers or not gradient.is_contiguous() else gradient.div_(mesh.tp)
 
     return correct
 
 
-def averaged_inputs(mesh: Mesh, inputs: Any, is_divided: bool) -> Any:
+def averaged_inputs(mesh: RankMesh, inputs: Any, is_divided: bool) -> Any:
     """The same correction, for what the user passes to the module. `is_divided` if the replicas divide a batch."""
 
     def enter(x: Tensor) -> Tensor:
         if not x.requires_grad:
             return x
         x = x if rows_in(x) else whole(x)
-        x = averaged(mesh._replicas, x) if is_divided and not rows_in(x) else x
-        return paired(x, backward=lambda gradient: mesh._sum(gradient) / mesh.tp)
+        x = averaged(mesh.dp_group, x) if is_divided and not rows_in(x) else x
+        return paired(x, backward=lambda gradient: mesh.tp_group.all_reduce(gradient) / mesh.tp)
 
     return tree_map_only(Tensor, enter, inputs) if torch.is_grad_enabled() else inputs
 
 
 @as_local()
-def correct_hidden_states(output: Any, mesh: Mesh) -> None:
+def correct_hidden_states(output: Any, mesh: RankMesh) -> None:
     """Each rank gets only its share of their gradient, which the user may ask for. Averaging it changes no other."""
 
     def average(gradient: Tensor | None) -> Tensor | None:
         return None if gradient is None else paired(gradient, mean, mean)
 
     def mean(gradient: Tensor) -> Tensor:
-        return mesh._sum(gradient) / mesh.tp
+        return mesh.tp_group.all_reduce(gradient) / mesh.tp
 
-    fields = output.items() if isinstance(output, Mapping) and mesh.tp > 1 and not mesh._is_grid else ()
+    fields = output.items() if isinstance(output, Mapping) and mesh.tp > 1 and not mesh.is_grid else ()
     for name, value in fields:
         is_inner = "hidden_state" in str(name) and name != "last_hidden_state"
         for each in tree_leaves(value) if is_inner else ():

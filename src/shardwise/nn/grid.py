@@ -10,31 +10,31 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardwise.distributed.mesh import Mesh
+from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.nn.cuts import Cuts, divide, rows_of
 from shardwise.nn.randomness import Streams
 from shardwise.nn.sharded import Sharded
 from shardwise.parts.parameters import held_values, split_of
-from shardwise.sharding.plan import Plan
+from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.regions import join, owner_of, paths_above
 
 _MATRIX_STYLES = ("column", "row", "embedding", "gathered")
 
 
-def find_blocks(model: nn.Module, plan: Plan, mesh: Mesh) -> dict[str, Cuts]:
+def find_blocks(model: nn.Module, plan: ModulePlan, mesh: RankMesh) -> dict[str, Cuts]:
     """The cuts of each matrix beyond the plan's. One that the plan leaves whole is divided on both axes."""
     blocks: dict[str, Cuts] = {}
-    for name, weight in plan._weights.items() if mesh._is_grid else ():
-        shape, split = weight.shape, plan._splits.get(name)
+    for name, weight in plan.weights.items() if mesh.is_grid else ():
+        shape, split = weight.shape, plan.splits.get(name)
         if weight.tied_to or len(shape) < 2:
             cuts = blocks.get(weight.tied_to or "", ())
         elif split.style in _MATRIX_STYLES if split else _is_layers_weight(model, name):
             first = split.axis if split else 0
             other = max((axis for axis in range(len(shape) > 2, len(shape)) if axis != first), key=shape.__getitem__)
-            cuts = divide(other, shape[other], [mesh._inputs, mesh._weights])
-            cuts += () if split else divide(first, shape[first], [mesh._heads])
+            cuts = divide(other, shape[other], [mesh.input_group, mesh.weight_group])
+            cuts += () if split else divide(first, shape[first], [mesh.head_group])
             # What a product never gathers is its share of the work. Only a stored cut marks a tensor as a weight.
-            cuts = tuple(replace(cut, is_stored=cut.line is not mesh._inputs) for cut in cuts)
+            cuts = tuple(replace(cut, is_stored=cut.line is not mesh.input_group) for cut in cuts)
         else:
             continue
         if any(cut.is_stored for cut in cuts):
@@ -78,13 +78,13 @@ def list_presented(model: nn.Module, blocks: Mapping[str, Cuts], is_in_forward: 
         vars(module)["named_parameters"] = partial(listed, module)
 
 
-def stream_cuts(shape: Sequence[int], mesh: Mesh) -> Cuts:
+def stream_cuts(shape: Sequence[int], mesh: RankMesh) -> Cuts:
     """In 3D a column gathers rows, and its row sums into them. On a flat grid, both do that with channels."""
     if len(shape) < 2:
         return ()
-    if mesh._inputs.size > 1:
-        return rows_of(shape, mesh._rows, mesh._heads) + divide(len(shape) - 1, shape[-1], [mesh._inputs])
-    return rows_of(shape, mesh._rows) + divide(len(shape) - 1, shape[-1], [mesh._heads])
+    if mesh.input_group.size > 1:
+        return rows_of(shape, mesh.row_group, mesh.head_group) + divide(len(shape) - 1, shape[-1], [mesh.input_group])
+    return rows_of(shape, mesh.row_group) + divide(len(shape) - 1, shape[-1], [mesh.head_group])
 
 
 def _is_layers_weight(model: nn.Module, name: str) -> bool:

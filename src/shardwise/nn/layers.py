@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from shardwise.distributed.mesh import Mesh
+from shardwise.distributed.mesh import Mesh, rank_mesh
+from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.errors import InvalidArgument, check_integer
 from shardwise.nn.intercept import look_up_own
 from shardwise.parts import as_local
@@ -26,8 +27,8 @@ class _Layer(nn.Module):
 
     def __init__(self, size_name: str, size: int, head_size: int, mesh: Mesh | None) -> None:
         super().__init__()
-        self._mesh, self._size = mesh or Mesh(), check_integer(size_name, size, 1)
-        if self._mesh._is_grid or self._mesh.pp > 1:
+        self._mesh, self._size = rank_mesh(mesh or Mesh()), check_integer(size_name, size, 1)
+        if self._mesh.is_grid or self._mesh.pp > 1:
             raise InvalidArgument(
                 f'Parallel layers need mode="1d" and pp=1, not {self._mesh}. Build the model from torch\'s layers, '
                 "and give it to shardwise.parallelize."
@@ -37,7 +38,7 @@ class _Layer(nn.Module):
         self._ranges = [scaled(run, head_size) for run in Dealer([1] * self._mesh.tp).deal(size // head_size)]
         self.local_range = self._ranges[self._mesh.tp_rank]
         self._split_axes: dict[str, int] = {}
-        self._seed = self._mesh._from_first(int(torch.randint(2**62, (), device="cpu")))
+        self._seed = self._mesh.world.broadcast_object(int(torch.randint(2**62, (), device="cpu")))
 
     def extra_repr(self) -> str:
         return f"{self.local_range.start}:{self.local_range.stop} of {self._size}, weight={list(self.weight.shape)}"
@@ -55,7 +56,7 @@ class _Layer(nn.Module):
             )
         self.register_parameter(name, parameter := nn.Parameter(values))
         if axis is not None and self._mesh.tp > 1:
-            slicing = Slicing(self._mesh._heads, axis, tuple((run,) for run in self._ranges), self._size)
+            slicing = Slicing(self._mesh.head_group, axis, tuple((run,) for run in self._ranges), self._size)
             mark_parameter(parameter, Slices((slicing,), keeps_shape=True))
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
@@ -70,7 +71,7 @@ class _Layer(nn.Module):
         return take(x, -1, (self.local_range,))
 
     def _gathered(self, x: Tensor) -> Tensor:
-        return self._mesh._sum(widen(x, -1, (self.local_range,), self._size))
+        return self._mesh.tp_group.all_reduce(widen(x, -1, (self.local_range,), self._size))
 
     @as_local()
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
@@ -128,7 +129,7 @@ class ColumnParallelLinear(_Layer):
             self._add("bias", [out_features], 0, bound, device=device, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = paired(x, lambda same: same.view_as(same), self._mesh._sum)
+        x = paired(x, lambda same: same.view_as(same), self._mesh.tp_group.all_reduce)
         own = functional.linear(x, self.weight, self._parameters["bias"])
         return paired(own, self._gathered, self._own) if self.gather_output else own
 
@@ -171,7 +172,10 @@ class RowParallelLinear(_Layer):
                 f"not {x.shape[-1]}. Check gather_output and head_size of the layer before."
             )
         own = x if self.input_is_parallel else paired(x, self._own, self._gathered)
-        whole, bias = paired(functional.linear(own, self.weight), self._mesh._sum), self._parameters["bias"]
+        whole, bias = (
+            paired(functional.linear(own, self.weight), self._mesh.tp_group.all_reduce),
+            self._parameters["bias"],
+        )
         return whole if bias is None else whole + bias.to(whole.dtype)
 
 
@@ -201,10 +205,13 @@ class ParallelEmbedding(_Layer):
                 self.weight.data[row - self.local_range.start] = 0
 
     def forward(self, ids: Tensor) -> Tensor:
-        return paired(look_up_own(ids, self.weight, self.local_range, self._size, self.padding_idx), self._mesh._sum)
+        return paired(
+            look_up_own(ids, self.weight, self.local_range, self._size, self.padding_idx),
+            self._mesh.tp_group.all_reduce,
+        )
 
 
-def find_layers(model: nn.Module) -> tuple[Mesh | None, dict[str, Split]]:
+def find_layers(model: nn.Module) -> tuple[RankMesh | None, dict[str, Split]]:
     """The mesh of the parallel layers in a model, and how they split their parameters."""
     layers = {path: each for path, each in model.named_modules() if isinstance(each, _Layer)}
     if len({each._mesh.tp for each in layers.values()}) > 1:

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.distributed.mesh import Mesh
+from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.errors import InvalidArgument
 from shardwise.nn.cuts import Cut, Cuts, Logits, divide
 from shardwise.nn.gradients import average_gradients, correction, has_users_hooks, hook_gradient, is_corrected
@@ -26,7 +26,7 @@ from shardwise.parts.adjoints import keeping_mark, summed
 from shardwise.parts.dispatch import OF_MODEL
 from shardwise.parts.parameters import mark_parameter
 from shardwise.parts.placements import Slices, Slicing
-from shardwise.sharding.plan import Plan
+from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.regions import Split, extent, join, owner_of
 
 ATTRIBUTE = "_shardwise"
@@ -41,10 +41,10 @@ def _unwatched() -> Iterator[None]:
 
 @dataclass
 class MeshState:
-    mesh: Mesh
+    mesh: RankMesh
     device: str
     splits: dict[str, Split]
-    plan: Plan | None = None  # None for a model that is made of parallel layers
+    plan: ModulePlan | None = None  # None for a model that is made of parallel layers
     blocks: dict[str, Cuts] = field(default_factory=dict)  # how a grid divides the plan's slices further
     holders: dict[str, tuple[int, ...]] = field(default_factory=dict)  # see `stages_of`
     model: Any = field(default=None, repr=False)
@@ -99,17 +99,17 @@ class MeshState:
 
     def _between_replicas(self, parameter: Tensor, gradient: Tensor) -> Tensor:
         """Where the replicas have computed a loss together, DDP may not have seen it, or not be there yet."""
-        replicas, task = self.mesh._replicas, torch._C._current_graph_task_id()
+        replicas, task = self.mesh.dp_group, torch._C._current_graph_task_id()
         if replicas.backward_pass != task:
             return gradient
         try:
             torch._C._will_engine_execute_node(torch._C._current_autograd_node())
         except RuntimeError:  # for a leaf, only in `torch.autograd.grad`, whose results never reach `.grad`
-            return replicas.sum(gradient) / replicas.size
+            return replicas.all_reduce(gradient) / replicas.size
         if self._averaged_pass != task:
             self._averaged_pass, queue = task, torch.autograd.Variable._execution_engine.queue_callback
             queue(lambda: queue(self._average))  # behind DDP's and FSDP's, which may be queued later
-        return replicas.sum(gradient) / replicas.size if has_users_hooks(parameter) else gradient
+        return replicas.all_reduce(gradient) / replicas.size if has_users_hooks(parameter) else gradient
 
     @as_local()
     def _average(self) -> None:
@@ -118,14 +118,14 @@ class MeshState:
             return
         parameters = dict(self.model.named_parameters())
         names = {name for name, each in parameters.items() if each.grad is not None}
-        average_gradients(parameters, names, self.mesh._replicas)
+        average_gradients(parameters, names, self.mesh.dp_group)
 
     @as_local()
     def mark(self, name: str, tensor: Tensor, readers: tuple[nn.Module, ...] = (), rows: Slicing | None = None) -> None:
         """So that code outside the model sees it whole. `rows` is how ZeRO divides it further."""
-        heads, split, steps = self.mesh._heads, self.splits.get(name), []
+        heads, split, steps = self.mesh.head_group, self.splits.get(name), []
         if split and split.ranges and heads.size > 1:
-            planned = self.plan._weights.get(name) if self.plan else None
+            planned = self.plan.weights.get(name) if self.plan else None
             size = planned.shape[split.axis] if planned else extent(split.ranges)
             steps.append(Slicing(heads, split.axis, split.ranges, size))
         for cut in self.blocks.get(name, ()):
@@ -159,7 +159,7 @@ class MeshState:
 
     @_unwatched()
     def _reduce(self, term: Tensor, site: str) -> Any:
-        heads, term = self.mesh._heads, current(term)
+        heads, term = self.mesh.head_group, current(term)
         with as_parts():
             cuts = self.stream_cuts(shape_of(term)) if site in self.divided_sums else cuts_of(term)
             others = tuple(cut for cut in cuts if cut.line is not heads)
@@ -168,10 +168,10 @@ class MeshState:
 
     @_unwatched()
     def _defer(self, own: Tensor, split: Split) -> Any:
-        heads, runs = self.mesh._heads, tuple(run for ranges in split.ranges for run in ranges)
+        heads, runs = self.mesh.head_group, tuple(run for ranges in split.ranges for run in ranges)
         is_in_order = len(runs) == heads.size and all(a.stop == b.start for a, b in pairwise(runs))
         gives_loss = self.splits_loss and torch.is_grad_enabled()
-        if not (gives_loss or self.mesh._is_grid) or not is_in_order or min(map(len, runs)) < 2:
+        if not (gives_loss or self.mesh.is_grid) or not is_in_order or min(map(len, runs)) < 2:
             return None
         own = current(own)
         with as_parts():
@@ -182,10 +182,10 @@ class MeshState:
 
     def stream_cuts(self, shape: Sequence[int]) -> Cuts:
         """Of the residual stream: a grid's, or else by position."""
-        if self.mesh._is_grid:
+        if self.mesh.is_grid:
             return stream_cuts(shape, self.mesh)
         is_long = len(shape) == 3 and shape[1] >= 2 * self.mesh.tp
-        return divide(1, shape[1], [self.mesh._heads]) if is_long and torch.is_grad_enabled() else ()
+        return divide(1, shape[1], [self.mesh.head_group]) if is_long and torch.is_grad_enabled() else ()
 
 
 def placement_of(model: object) -> MeshState:

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from shardwise.distributed.mesh import Mesh
+from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.errors import InvalidArgument
 from shardwise.nn.gradients import averaged_inputs, correct_hidden_states
 from shardwise.nn.input_check import Samples, samples_of
@@ -87,9 +87,9 @@ def watch_columns(model: nn.Module, placed: MeshState) -> None:
         register(split_stream)
 
 
-def guard_slices(model: Any, mesh: Mesh) -> None:
+def guard_slices(model: Any, mesh: RankMesh) -> None:
     """Refuses the ways in which one rank's slices could pass for another's, or for the whole."""
-    own = [mesh.tp_rank, mesh.tp, *(mesh._sides[1:] if mesh._is_grid else ())]
+    own = [mesh.tp_rank, mesh.tp, *(mesh.grid[1:] if mesh.is_grid else ())]
 
     def mark(_module: nn.Module, state: dict[str, Any], prefix: str, _metadata: Any) -> None:
         state[prefix + _RANK_KEY] = torch.tensor(own)
@@ -140,8 +140,8 @@ def refuse_saving(model: Any) -> None:
 
 def _check_rows(samples: Samples, placed: MeshState) -> None:
     for name, (shape, _, is_whole_batch) in islice(samples.items(), 1):
-        if len(shape) > 1 and not is_whole_batch and placed.mesh._is_grid and not placed.takes_any_batch:
-            check_rows(name.capitalize() if " " in name else name, shape[0], placed.mesh._sides.rows, placed.mesh.mode)
+        if len(shape) > 1 and not is_whole_batch and placed.mesh.is_grid and not placed.takes_any_batch:
+            check_rows(name.capitalize() if " " in name else name, shape[0], placed.mesh.grid.rows, placed.mesh.mode)
 
 
 def _entry_names(module: nn.Module) -> set[str]:

@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import nn
 
-from shardwise.distributed.collectives.process_group import gather, share_other_generators
-from shardwise.distributed.mesh import Mesh
+from shardwise.distributed.collectives.process_group import share_other_generators
+from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.nn.input_check import Samples, check_alike
 from shardwise.parts.randomness import apart, generators
 
@@ -25,7 +25,7 @@ _BETWEEN_REPLICAS = 0x9E3779B1
 class Streams:
     """All their state is in torch's generators, so activation checkpointing replays them without knowing."""
 
-    mesh: Mesh
+    mesh: RankMesh
     device: str
 
     @contextlib.contextmanager
@@ -35,18 +35,18 @@ class Streams:
         Replicas that divide one batch draw as one process does, and so take the first replica's state.
         """
         mesh = self.mesh
-        by_rank = gather(mesh._splitting.group, ([] if mesh.tp_rank else self.states(), inputs))
+        by_rank = mesh.tp_group.gather_objects(([] if mesh.tp_rank else self.states(), inputs))
         check_alike([each for _, each in by_rank])
         if is_divided:
             shared = {name: each for name, each in inputs.items() if each.is_whole_batch}
-            by_rank = gather(mesh._replicas.group, ([] if mesh.dp_rank else by_rank[0][0], shared))
+            by_rank = mesh.dp_group.gather_objects(([] if mesh.dp_rank else by_rank[0][0], shared))
             check_alike([each for _, each in by_rank], "Replicas")
         self.set_states(by_rank[0][0])
         if not is_training:
             yield
             return
-        for line in (mesh._splitting, mesh._replicas)[: 1 + is_divided]:
-            share_other_generators(line.group)  # such as for the masks of speech models
+        for line in (mesh.tp_group, mesh.dp_group)[: 1 + is_divided]:
+            share_other_generators(line.cpu_group)  # such as for the masks of speech models
         counter = int(torch.randint(1 << 32, (), device="cpu")) + (not is_divided) * mesh.dp_rank * _BETWEEN_REPLICAS
         states = self.states()
         self._seed(_TAG | counter)
@@ -58,7 +58,7 @@ class Streams:
     def turn(self, is_split: bool) -> bool:
         """Returns whether the stream was split before."""
         seed = torch.initial_seed()
-        was_split, own = bool(seed & _SPLIT), _SPLIT + 1 + self.mesh._heads.index
+        was_split, own = bool(seed & _SPLIT), _SPLIT + 1 + self.mesh.head_group.index
         if seed >> 48 == _TAG >> 48 and was_split != is_split:
             self._seed(seed + own if is_split else seed - own + 1 + self.mesh.tp)
         return was_split

@@ -188,3 +188,8 @@ def _describe_index(index: Any, ndim: int) -> tuple[Any, ...]:
         return kinds
     bounds = (last.start, last.stop, last.step) if type(last := parts[-1]) is slice else (last,)
     return *kinds, ON_LAST_AXIS, *map(_setting, bounds)
+
+
+def users_modules(model: nn.Module) -> list[nn.Module]:
+    """Those whose class is no library's."""
+    return [each for each in model.modules() if origin_of(type(each).__module__) == "user"]

@@ -36,6 +36,11 @@ class ConfigView:
         return getattr(self._viewed, name)
 
 
+def unviewed(value: Any) -> Any:
+    """The shared config behind a view. Anything else is returned as it is."""
+    return value._viewed if isinstance(value, ConfigView) else value
+
+
 def wire(
     modules: Mapping[str, nn.Module],
     region: Region,

@@ -45,12 +45,12 @@ def paired(x: Tensor, forward: Step = torch.clone, backward: Step = lambda gradi
 
 
 def summed(line: "AxisGroup", x: Tensor) -> Tensor:
-    return paired(x, line.sum, partial(_in_backward, line, line.sum))
+    return paired(x, line.all_reduce, partial(_in_backward, line, line.all_reduce))
 
 
 def averaged(line: "AxisGroup", x: Tensor) -> Tensor:
     """For a whole value of the user's that meets a part: each rank sees only that part's share of its gradient."""
-    return paired(x, lambda same: same.view_as(same), lambda gradient: line.sum(gradient) / line.size)
+    return paired(x, lambda same: same.view_as(same), lambda gradient: line.all_reduce(gradient) / line.size)
 
 
 def joined(line: "AxisGroup", own: Tensor, axis: int, sizes: Sequence[int], is_alike: bool = False) -> Tensor:
@@ -62,8 +62,8 @@ def joined(line: "AxisGroup", own: Tensor, axis: int, sizes: Sequence[int], is_a
     if own.ndim > 1 and not is_alike:
         order = line.gather_objects(order)[sizes.index(max(sizes))]
     options: dict[str, Any] = {"axis": order.index(axis), "sizes": sizes}
-    scatter = partial(_in_backward, line, partial(line.sum_into_parts, **options))
-    whole = paired(own.permute(order).contiguous(), partial(line.gather_parts, **options), scatter)
+    scatter = partial(_in_backward, line, partial(line.reduce_scatter, **options))
+    whole = paired(own.permute(order).contiguous(), partial(line.all_gather, **options), scatter)
     return whole if order == sorted(order) else whole.permute([order.index(each) for each in range(own.ndim)])
 
 

@@ -30,7 +30,7 @@ def agree(lines: Sequence["AxisGroup"], operation: str, shape: Sequence[int] = (
     """Raises unless the lines' other ranks have come to the same operation."""
     message = pickle.dumps(_Notice(operation := f"{operation} of a {list(shape)} tensor"))
     for line in lines:
-        if any(each != message for each in line.group.all_gather(message)):
+        if any(each != message for each in line.cpu_group.all_gather(message)):
             _refuse(operation)
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from shardwise.parts.adjoints import keeping_mark
-from shardwise.sharding.ranges import Ranges
+from shardwise.sharding.ranges import Ranges, spans_of
 
 
 def indices_of(ranges: Ranges) -> Tensor:
@@ -39,6 +39,21 @@ def _widened(tensor: Tensor, axis: int, ranges: Ranges, size: int) -> Tensor:
         take(whole, axis, ranges).copy_(tensor)
         return whole
     return whole.index_copy_(axis, indices_of(ranges).to(tensor.device), tensor)
+
+
+def without_repeats(shard: Tensor, axis: int, by_rank: tuple[Ranges, ...], rank: int) -> tuple[Tensor, Ranges]:
+    """What no earlier rank holds too, and its ranges in the whole axis. Over the ranks, each value then comes once."""
+    spans = spans_of(by_rank, rank)
+    if len(first := [each for each in spans if each.is_first]) == len(spans):
+        return shard, by_rank[rank]
+    local = tuple(range(each.local_start, each.local_start + each.length) for each in first)
+    return take(shard, axis, local), tuple(range(each.start, each.start + each.length) for each in first)
+
+
+def as_summand(shard: Tensor, axis: int, by_rank: tuple[Ranges, ...], rank: int, size: int) -> Tensor:
+    """Pads a shard with zeros, so that an all-reduce gathers the whole tensor however the ranks' ranges lie."""
+    values, ranges = without_repeats(shard, axis, by_rank, rank)
+    return widen(values, axis, ranges, size)
 
 
 def count_holders(by_rank: Sequence[Ranges], size: int) -> Tensor:

@@ -2,14 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 
 from shardwise.parts.adjoints import joined, summed
-from shardwise.parts.channels import indices_of, take, widen
+from shardwise.parts.channels import as_summand, take, widen, without_repeats
 from shardwise.parts.scope import scope
 from shardwise.sharding.ranges import Ranges
 
@@ -88,21 +87,11 @@ class Slicing:
     def own(self) -> Ranges:
         return self.ranges[self.line.index]
 
-    @cached_property
-    def _counted(self) -> tuple[Tensor, Tensor] | None:
-        """Where an earlier rank holds some of its indices too: the others, in the part and in the whole."""
-        own, earlier = indices_of(self.own), tuple(run for each in self.ranges[: self.line.index] for run in each)
-        is_first = ~torch.isin(own, indices_of(earlier))
-        return None if is_first.all() else (is_first.nonzero()[:, 0], own[is_first])
-
     def counted(self, own: Tensor) -> Tensor:
-        return own if self._counted is None else own.index_select(self.axis, self._counted[0].to(own.device))
+        return without_repeats(own, self.axis, self.ranges, self.line.index)[0]
 
     def gather(self, own: Tensor) -> Tensor:
-        if self._counted is None:
-            return summed(self.line, widen(own, self.axis, self.own, self.size))
-        whole = own.new_zeros(*own.shape[: self.axis], self.size, *own.shape[self.axis + 1 :])
-        return summed(self.line, whole.index_copy(self.axis, self._counted[1].to(own.device), self.counted(own)))
+        return summed(self.line, as_summand(own, self.axis, self.ranges, self.line.index, self.size))
 
 
 @dataclass(frozen=True)
@@ -148,5 +137,5 @@ class Slices:
 
     def true_gradient(self, own: Tensor) -> Tensor:
         for step in reversed(self.steps):
-            own = step.line.sum(widen(own, step.axis, step.own, step.size)) / step.line.size
+            own = step.line.all_reduce(widen(own, step.axis, step.own, step.size)) / step.line.size
         return self.take(own / self.first_of.size if self.first_of else own)

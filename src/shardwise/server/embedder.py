@@ -6,6 +6,7 @@ from threading import Event
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwise.autoshard.api import load
+from shardwise.autoshard.handle.handle import client_of
 from shardwise.checkpoint.source import ModelSource
 from shardwise.config import Options
 from shardwise.declarations import keywords_of
@@ -113,7 +114,7 @@ class Embedder:
 
     def check_open(self) -> None:
         """Raises RankFailed if a rank has died, and Closed after `close`."""
-        self._model._caller.session.check_open()
+        client_of(self._model).session.check_open()
 
     def close(self) -> None:
         self._model.close()
@@ -161,7 +162,7 @@ class Embedder:
         from shardwise.autoshard.generation.layout import DEFAULT_CONTEXT, context_limit
 
         stated = self._pipeline.max_tokens or getattr(tokenizer, "model_max_length", None)
-        limits = [each for each in (stated, context_limit(self._model._caller.skeleton)) if each and each < 2**24]
+        limits = [each for each in (stated, context_limit(client_of(self._model).skeleton)) if each and each < 2**24]
         if wanted and limits and wanted > min(limits):
             raise InvalidArgument(f"max_context is {wanted}, but the model takes at most {min(limits)} tokens.")
         return wanted or min(limits, default=DEFAULT_CONTEXT)

@@ -5,14 +5,14 @@ from collections.abc import Collection
 from typing import Any, get_args
 
 from shardwise.errors import InvalidArgument, check_choice, check_integer, explained
+from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.ranges import Ranges
 from shardwise.sharding.regions import Region, Split, Style, Weight
 
 VERSION = 1
-Fields = tuple[str, int, dict[str, Weight], dict[str, Region], dict[str, str]]
 
 
-def write(model: str, tp: int, weights: dict[str, Weight], regions: dict[str, Region], reasons: dict[str, str]) -> str:
+def write(plan: ModulePlan) -> str:
     def region_fields(region: Region) -> dict[str, Any]:
         splits = {
             name: vars(split) if split.ranges else {"style": split.style} for name, split in region.weights.items()
@@ -22,17 +22,17 @@ def write(model: str, tp: int, weights: dict[str, Weight], regions: dict[str, Re
     def weight_fields(weight: Weight) -> dict[str, Any]:
         return {key: value for key, value in vars(weight).items() if key != "int8_axis" or value is not None}
 
-    head = {"version": VERSION, "model": model, "tp": tp}
+    head = {"version": VERSION, "model": plan.model, "tp": plan.tp}
     sections = [f'  "{key}": {json.dumps(value)}' for key, value in head.items()]
     sections += [
-        f'  "regions": {_indented({name: region_fields(each) for name, each in regions.items()}, 3)}',
-        f'  "reasons": {_indented(reasons, 1)}',
-        f'  "tensors": {_indented({name: weight_fields(each) for name, each in weights.items()}, 1)}',
+        f'  "regions": {_indented({name: region_fields(each) for name, each in plan.regions.items()}, 3)}',
+        f'  "reasons": {_indented(plan.reasons, 1)}',
+        f'  "tensors": {_indented({name: weight_fields(each) for name, each in plan.weights.items()}, 1)}',
     ]
     return "{\n" + ",\n".join(sections) + "\n}\n"
 
 
-def read(text: str | bytes) -> Fields:
+def read(text: str | bytes) -> ModulePlan:
     with explained("The plan is not valid JSON", InvalidArgument):
         document = json.loads(text)
     with explained("The plan is not in the format that Plan.to_json writes", InvalidArgument):
@@ -42,7 +42,7 @@ def read(text: str | bytes) -> Fields:
         weights = {name: Weight(**each | {"shape": tuple(each["shape"])}) for name, each in document["tensors"].items()}
         regions = {name: _read_region(name, each, tp, weights) for name, each in document["regions"].items()}
         regions = {name: region for name, region in regions.items() if region.weights}
-        return str(document["model"]), tp, weights, regions, dict(document.get("reasons", {}))
+        return ModulePlan(str(document["model"]), tp, weights, regions, dict(document.get("reasons", {})))
 
 
 def _indented(value: Any, levels: int, indent: str = "  ") -> str:

@@ -2,7 +2,9 @@
 
 from collections.abc import Iterable, Sequence
 from fractions import Fraction
+from functools import lru_cache
 from itertools import accumulate, groupby, pairwise
+from typing import NamedTuple
 
 Ranges = tuple[range, ...]
 
@@ -46,6 +48,27 @@ def runs_of(indices: Iterable[int]) -> Ranges:
     """Ascending indices as the fewest ranges."""
     runs = ([index for _, index in run] for _, run in groupby(enumerate(indices), lambda pair: pair[1] - pair[0]))
     return tuple(range(run[0], run[-1] + 1) for run in runs)
+
+
+class Span(NamedTuple):
+    """A run of an axis that a rank holds."""
+
+    local_start: int  # in its shard
+    start: int  # in the whole
+    length: int
+    is_first: bool  # no earlier rank holds it too, as one may a shared KV head
+
+
+@lru_cache(maxsize=4096)
+def spans_of(by_rank: tuple[Ranges, ...], rank: int) -> list[Span]:
+    earlier = [run for ranges in by_rank[:rank] for run in ranges]
+    edges = {edge for run in earlier for edge in (run.start, run.stop)}
+    spans, position = [], 0
+    for own in by_rank[rank]:
+        for start, stop in pairwise(sorted({own.start, own.stop, *filter(own.__contains__, edges)})):
+            spans.append(Span(position, start, stop - start, not any(start in run for run in earlier)))
+            position += stop - start
+    return spans
 
 
 def deal_heads(dealer: Dealer, heads: int, groups: int) -> list[range]:

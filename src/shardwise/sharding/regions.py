@@ -1,6 +1,7 @@
 """The parts of a module's plan. docs/plans.md describes them for users."""
 
 import math
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
@@ -78,3 +79,7 @@ def paths_above(name: str) -> Iterator[str]:
 
 def join(*names: str) -> str:
     return ".".join(filter(None, names))
+
+
+def pattern_of(name: str) -> str:
+    return re.sub(r"(?<![^.])\d+(?![^.])", "*", name)

@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
-from shardwise.autoshard.handle.messages import LEFT_EARLY, Done
+from shardwise.autoshard.protocol.messages import LEFT_EARLY, Done
 from shardwise.config import MAX_RANKS, Options
 from shardwise.distributed.caller.local_pool import RankPool, Role
 from shardwise.distributed.rank_setup import RankSetup
@@ -66,7 +66,7 @@ def _run(function: Callable[..., T], args: tuple[Any, ...], setups: list[RankSet
     try:
         for rank, setup in enumerate(setups):
             pool.send(rank, setup)
-        from shardwise.autoshard.handle.serialization import Packer, unpack  # imports torch, while the ranks do
+        from shardwise.autoshard.protocol.serialization import Packer, unpack  # imports torch, while the ranks do
 
         with explained("The function or its arguments cannot be sent to the ranks", InvalidArgument):
             program = Packer().pack((function, args))

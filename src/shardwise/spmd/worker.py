@@ -7,12 +7,11 @@ from typing import NoReturn
 
 import torch
 
-from shardwise.autoshard.handle.messages import LEFT_EARLY, Done
-from shardwise.autoshard.handle.serialization import Packer, refer_to_script_class, unpack
-from shardwise.distributed.axis_group import Place
+from shardwise.autoshard.protocol.messages import LEFT_EARLY, Done
+from shardwise.autoshard.protocol.serialization import Packer, refer_to_script_class, unpack
 from shardwise.distributed.collectives.gloo import distributed
 from shardwise.distributed.collectives.subgroups import InSharedMemory, OverGloo
-from shardwise.distributed.mesh import attach
+from shardwise.distributed.rank_context import RankContext, set_rank_context
 from shardwise.distributed.seeds import seed_alike
 from shardwise.distributed.worker.groups import join, open_links, store_of, wait_style
 from shardwise.distributed.worker.process import RankProcess
@@ -30,7 +29,9 @@ def serve(member: RankProcess) -> NoReturn:
     distributed.init_process_group("gloo", store=store, rank=member.rank, world_size=member.ranks)
     shared = InSharedMemory(member.board_file, member.rank, group, wait_style(setup)) if setup.shared_memory else None
     links = open_links(member, setup, group)
-    attach(Place(group, member.heartbeat, shared or OverGloo(), setup.device, links, setup.route.way, is_seeded=True))
+    context = RankContext(group, member.heartbeat, shared or OverGloo(), setup.device, links, setup.route.way)
+    context.is_seeded = True
+    set_rank_context(context)
     seed_alike(group)
     try:
         sys.path[:], program = member.inbox.get()  # with the current folder, if the caller has it

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from shardwise.distributed.batch_split import count_rows
-from shardwise.distributed.mesh import Mesh
+from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.errors import InvalidArgument, check_number
 from shardwise.nn.input_check import samples_of
 from shardwise.nn.mesh_state import MeshState, placement_of
@@ -87,7 +87,7 @@ class _Run:
         self._is_divided = all((rows := rows_in(each)) and rows.line for each in self.batches)
         self._copies = [1] * len(self.batches)
         if mesh.dp > 1 and not self._is_divided and not self.weight and len(set(self.lengths)) == 1:
-            by_replica = mesh._replicas.gather_objects(list(map(checksum, self.batches)))
+            by_replica = mesh.dp_group.gather_objects(list(map(checksum, self.batches)))
             self._copies = [
                 mesh.dp if each[0] and each.count(each[0]) == mesh.dp else 1 for each in zip(*by_replica, strict=True)
             ]
@@ -107,7 +107,7 @@ class _Run:
             loss, terms = self._terms(index)
             forms = forms_of(terms)
             if not firsts:
-                firsts.extend(mesh._replicas.gather_objects(forms))
+                firsts.extend(mesh.dp_group.gather_objects(forms))
             guess = exact[index] if exact and index < real else guessed_weights(forms, firsts, len(self.batches))
             used = [each * (index < real) for each in guess]
             if index < real:
@@ -115,7 +115,7 @@ class _Run:
             return weighted(loss, terms or (), used) * mesh.dp
 
         _run_all(self.model, self.placed, len(self.batches), scaled_loss)
-        by_replica = mesh._stages.gather_objects(mesh._replicas.gather_objects(found))[-1]
+        by_replica = mesh.pp_group.gather_objects(mesh.dp_group.gather_objects(found))[-1]
         pieces = [each for own in by_replica for each in own]
         if (weights := weights_of([forms for forms, _, _ in pieces])) is None:
             raise InvalidArgument(
@@ -140,7 +140,7 @@ class _Run:
             count = check_number("A weight", float(self.weight(batch)), 0) if self.weight else 1
             return loss, [Term(loss, Form(count))]
         copies = self._copies[index]
-        together = mesh._replicas if mesh.dp > 1 and len(set(self.lengths)) == 1 else None
+        together = mesh.dp_group if mesh.dp > 1 and len(set(self.lengths)) == 1 else None
         piece = scope.piece = Piece(count_rows(batch), together, is_micro_batch=True)
 
         def enter(_model: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -190,17 +190,17 @@ def _run_all(model: nn.Module, placed: MeshState, count: int, loss_of: Callable[
     sum_shared_gradients(model, placed, replicas)
 
 
-def _equally_many(batches: list[Any], mesh: Mesh, device: str) -> tuple[list[Any], list[int]]:
+def _equally_many(batches: list[Any], mesh: RankMesh, device: str) -> tuple[list[Any], list[int]]:
     """With each replica's number of real ones. The rest are repeats, since the replicas' collectives must pair up."""
-    lengths = mesh._replicas.gather_objects(len(batches))
+    lengths = mesh.dp_group.gather_objects(len(batches))
     if not any(lengths):
         raise InvalidArgument("micro_batches is empty on every replica.")
-    if len(set(lengths)) > 1 and any(mesh._replicas.gather_objects(bool((rows := rows_in(batches)) and rows.line))):
+    if len(set(lengths)) > 1 and any(mesh.dp_group.gather_objects(bool((rows := rows_in(batches)) and rows.line))):
         raise InvalidArgument(f"The replicas got {lengths} micro-batches. Give each all that mesh.split_batch made.")
     spare = batches[-1:]
     if not all(lengths):
         lender = lengths.index(max(lengths))
-        spare = mesh._replicas.gather_objects(_on_device(spare, "cpu") if mesh.dp_rank == lender else [])[lender]
+        spare = mesh.dp_group.gather_objects(_on_device(spare, "cpu") if mesh.dp_rank == lender else [])[lender]
     return batches + _on_device(spare, device) * (max(lengths) - len(batches)), lengths
 
 

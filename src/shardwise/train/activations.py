@@ -26,9 +26,9 @@ def checkpoint_layers(model: nn.Module) -> None:
 
 
 def split_sequence(model: nn.Module, placed: MeshState) -> None:
-    if placed.mesh.tp == 1 or placed.mesh._is_grid:  # a grid divides the stream anyway
+    if placed.mesh.tp == 1 or placed.mesh.is_grid:  # a grid divides the stream anyway
         return
-    if placed.plan is None or any(region.full_width for region in placed.plan._regions.values()):
+    if placed.plan is None or placed.plan.has_full_width:
         cause = "has regions at full width" if placed.plan else "is made of parallel layers"
         raise InvalidArgument(f"{type(model).__name__} {cause}, which sequence_parallel cannot follow. Leave it out.")
 

@@ -17,8 +17,8 @@ from torch.optim import Optimizer
 from shardwise.checkpoint.atomic_folder import replacing
 from shardwise.checkpoint.manifest import MANIFEST, digest_of, listed_files, write_manifest
 from shardwise.checkpoint.source import ModelSource
-from shardwise.distributed.collectives.process_group import gather, gather_merged
-from shardwise.distributed.lockstep import meet, on_every_rank, on_first_rank
+from shardwise.distributed.collectives.process_group import gather_merged
+from shardwise.distributed.lockstep import barrier, on_every_rank, on_first_rank
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
 from shardwise.nn.mesh_state import MeshState, placement_of
 from shardwise.parts import as_local
@@ -53,13 +53,13 @@ def save_checkpoint(
     """
     placed = placement_of(model)
     mesh = placed.mesh
-    meet(mesh, "save_checkpoint", timeout)
+    barrier("save_checkpoint", timeout)
     weights, frozen = _weights(model, placed)
     held = OptimizerState(optimizer, model, mesh)
     state = {
         "optimizer": held.described(),
         "scheduler": scheduler and scheduler.state_dict(),
-        "random": gather(mesh._world, placed.streams.all_states()),
+        "random": mesh.world.gather_objects(placed.streams.all_states()),
         "data_position": data_position,
         "frozen": _norms(frozen, placed),
         "frozen_checksums": _checksums(frozen, placed),
@@ -86,10 +86,10 @@ def save_checkpoint(
             write_manifest(new)
             stack.close()
 
-        new = on_first_rank(mesh, begin)
-        on_every_rank(mesh, lambda: _check_shared(new, mesh.rank))
+        new = on_first_rank(begin)
+        on_every_rank(lambda: _check_shared(new, mesh.rank))
         write_chunks(new / _TENSORS, _chunked(weights | held.tensors(), placed))
-        on_first_rank(mesh, commit)
+        on_first_rank(commit)
 
 
 @as_local()
@@ -108,11 +108,11 @@ def load_checkpoint(
     """
     placed = placement_of(model)
     mesh = placed.mesh
-    meet(mesh, "load_checkpoint", timeout)
+    barrier("load_checkpoint", timeout)
     if not isinstance(folder, str | os.PathLike):
         raise InvalidArgument(f"load_checkpoint takes the model, the optimizer and a folder, not {folder!r}.")
     path = Path(folder).expanduser()
-    header = on_every_rank(mesh, lambda: _verify(path, mesh.rank, mesh._ranks))[0]
+    header = on_every_rank(lambda: _verify(path, mesh.rank, mesh.world.size))[0]
     state, stored = pickle.loads((path / _STATE).read_bytes()), list_chunked(path / _TENSORS)
     weights, frozen = _weights(model, placed)
     _check_fit(path, stored, weights, placed)
@@ -165,7 +165,7 @@ def _chunked(tensors: dict[str, tuple[str, Tensor]], placed: MeshState) -> dict[
 
 def _norms(tensors: dict[str, Tensor], placed: MeshState) -> dict[str, float]:
     own = {name: norm_of([box.values for box in counted_boxes(name, each, placed)]) for name, each in tensors.items()}
-    by_rank = gather(placed.mesh._world, own)
+    by_rank = placed.mesh.world.gather_objects(own)
     return {name: math.hypot(*(each.get(name, 0) for each in by_rank)) for name in set().union(*by_rank)}
 
 
@@ -178,7 +178,7 @@ def _checksums(tensors: dict[str, Tensor], placed: MeshState) -> dict[str, int]:
             rows = values.reshape(len(values), -1).split(256)
             sums = torch.cat([each.float().contiguous().view(torch.int32).sum(1) for each in rows]).tolist()
             own[name] += sum(row * each for row, each in enumerate(sums, 1 + sum(box.start[:1])))
-    by_rank = gather(placed.mesh._world, own)
+    by_rank = placed.mesh.world.gather_objects(own)
     return {name: sum(each.get(name, 0) for each in by_rank) for name in set().union(*by_rank)}
 
 
@@ -208,7 +208,7 @@ def _verify(path: Path, rank: int, ranks: int) -> dict[str, Any]:
 
 def _check_fit(path: Path, stored: dict[str, Any], weights: dict[str, tuple[str, Tensor]], placed: MeshState) -> None:
     own = {key: list(whole_shape(*each, placed)) for key, each in weights.items()}
-    ours = gather_merged(placed.mesh._stages.group, own)
+    ours = gather_merged(placed.mesh.pp_group.cpu_group, own)
     theirs = {key: list(shape) for key, (shape, _) in stored.items() if key.startswith(_WEIGHT)}
     for key in sorted(ours.keys() | theirs.keys()):
         if ours.get(key) != theirs.get(key):

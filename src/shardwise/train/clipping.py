@@ -5,7 +5,6 @@ import math
 import torch
 from torch import Tensor, nn
 
-from shardwise.distributed.collectives.process_group import gather
 from shardwise.errors import check_number, check_positive
 from shardwise.nn.mesh_state import placement_of
 from shardwise.parts import as_local
@@ -25,7 +24,7 @@ def clip_grad_norm(model: nn.Module, max_norm: float, norm_type: float = 2.0) ->
     replicas_of(placed, to_train=True).settle_gradients()
     gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
     counted = [box.values for name, each in gradients.items() for box in counted_boxes(name, each, placed)]
-    by_rank = gather(placed.mesh._world, norm_of(counted, norm_type))
+    by_rank = placed.mesh.world.gather_objects(norm_of(counted, norm_type))
     norm = torch.linalg.vector_norm(torch.tensor(by_rank, dtype=torch.float64, device="cpu"), norm_type)
     scale = float(max_norm / (norm + 1e-6)) if max_norm != math.inf else 1
     if gradients and not scale >= 1:  # a norm that is NaN spreads, as in torch

@@ -2,8 +2,7 @@
 
 import itertools
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,16 +13,12 @@ from shardwise.errors import InvalidArgument
 from shardwise.nn.cuts import shape_before, span_of
 from shardwise.nn.mesh_state import MeshState
 from shardwise.parts import as_local
-from shardwise.sharding.ranges import Ranges, total_length
+from shardwise.sharding.ranges import Span, spans_of, total_length
 from shardwise.sharding.regions import extent
+from shardwise.tensors.dtypes import Array
+from shardwise.tensors.gather import Index, Selection
 from shardwise.tensors.module_tree import named_tensors
-
-
-class _Run(NamedTuple):
-    local_start: int
-    start: int
-    length: int
-    is_first: bool
+from shardwise.tensors.torch_arrays import to_array
 
 
 @dataclass(frozen=True)
@@ -31,6 +26,13 @@ class Box:
     values: Tensor  # a view of the rank's tensor
     start: tuple[int, ...]  # in the whole
     is_first: bool  # no earlier rank of this replica holds it
+
+    @property
+    def selection(self) -> Selection:
+        return [(range(start, start + size),) for start, size in zip(self.start, self.values.shape, strict=True)]
+
+    def read(self, index: Index) -> Array:
+        return to_array(self.values[index])
 
 
 @as_local()
@@ -43,7 +45,7 @@ def local(tensor: Any) -> Tensor:
 def whole_shape(name: str, tensor: Tensor, placed: MeshState) -> tuple[int, ...]:
     shape, split = shape_before(tensor.shape, placed.blocks.get(name, ())), placed.splits.get(name)
     if split and split.ranges:
-        planned = placed.plan._weights.get(name) if placed.plan else None
+        planned = placed.plan.weights.get(name) if placed.plan else None
         shape[split.axis] = planned.shape[split.axis] if planned else extent(split.ranges)
     return tuple(shape)
 
@@ -52,17 +54,17 @@ def whole_shape(name: str, tensor: Tensor, placed: MeshState) -> tuple[int, ...]
 def boxes(name: str, tensor: Tensor, placed: MeshState) -> list[Box]:
     """Of a parameter or buffer, or of its gradient or optimizer state."""
     mesh, split, values = placed.mesh, placed.splits.get(name), local(tensor)
-    if split and split.style == "once" and mesh._heads.index:
+    if split and split.style == "once" and mesh.head_group.index:
         return []
     cuts, axes = placed.blocks.get(name, ()), []
     for axis, size in enumerate(shape_before(tensor.shape, cuts)):
         span = span_of(axis, size, cuts)
-        axes.append([_Run(0, span.start, len(span), True)])
+        axes.append([Span(0, span.start, len(span), True)])
     dividing = [cut.line for cut in cuts]
     if split and split.ranges:
-        axes[split.axis] = _runs(split.ranges, mesh._heads.index)
-        dividing.append(mesh._heads)
-    sides = mesh._heads, mesh._inputs, mesh._weights, mesh._depth
+        axes[split.axis] = spans_of(split.ranges, mesh.head_group.index)
+        dividing.append(mesh.head_group)
+    sides = mesh.head_group, mesh.input_group, mesh.weight_group, mesh.depth_group
     is_first = not any(line.index for line in sides if line not in dividing)
     is_first &= mesh.pp_rank == placed.stages_of(name)[0]
     if isinstance(tensor, DTensor):
@@ -103,7 +105,7 @@ def whole_tensors(model: nn.Module, placed: MeshState) -> dict[str, Tensor]:
         name: (first_names.setdefault(id(each), name), whole_shape(name, each, placed), each.dtype)
         for name, each in stored_tensors(model).items()
     }
-    listed = gather_merged(placed.mesh._stages.group, own)
+    listed = gather_merged(placed.mesh.pp_group.cpu_group, own)
     made = {first: torch.empty(shape, dtype=dtype, device="meta") for first, shape, dtype in listed.values()}
     return {name: made[first] for name, (first, _, _) in listed.items()}
 
@@ -116,7 +118,7 @@ def check_shapes(model: nn.Module, placed: MeshState) -> None:
         if tensor is None or tensor.shape[axis : axis + 1] != (len(span_of(axis, cuts[0].size, cuts)),):
             raise _replaced(name)
     for name, split in placed.splits.items():
-        tensor, own = tensors.get(name), split.ranges and total_length(split.ranges[placed.mesh._heads.index])
+        tensor, own = tensors.get(name), split.ranges and total_length(split.ranges[placed.mesh.head_group.index])
         if tensor is None or (split.ranges and tensor.shape[split.axis] != own):
             raise _replaced(name)
 
@@ -128,18 +130,6 @@ def _replaced(name: str) -> InvalidArgument:
     )
 
 
-@lru_cache(maxsize=4096)
-def _runs(by_rank: tuple[Ranges, ...], rank: int) -> list[_Run]:
-    earlier = [run for ranges in by_rank[:rank] for run in ranges]
-    edges = {edge for run in earlier for edge in (run.start, run.stop)}
-    runs, position = [], 0
-    for own in by_rank[rank]:
-        for start, stop in itertools.pairwise(sorted({own.start, own.stop, *filter(own.__contains__, edges)})):
-            runs.append(_Run(position, start, stop - start, not any(start in run for run in earlier)))
-            position += stop - start
-    return runs
-
-
-def _within(run: _Run, first_row: int, rows: int) -> _Run:
+def _within(run: Span, first_row: int, rows: int) -> Span:
     start, stop = max(run.local_start, first_row), min(run.local_start + run.length, first_row + rows)
-    return _Run(start - first_row, run.start + start - run.local_start, stop - start, run.is_first)
+    return Span(start - first_row, run.start + start - run.local_start, stop - start, run.is_first)

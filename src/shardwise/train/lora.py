@@ -12,7 +12,6 @@ from torch.nn import functional
 
 from shardwise.checkpoint.adapters.settings import LoraSettings
 from shardwise.checkpoint.names import some_of
-from shardwise.distributed.collectives.process_group import gather
 from shardwise.errors import InvalidArgument, check_keywords, check_number
 from shardwise.nn.mesh_state import MeshState, placement_of
 from shardwise.nn.on_mesh import refuse_saving
@@ -66,12 +65,12 @@ def add_lora(model: M, config: Any = None, **settings: Any) -> M:
     targets = _targets(model, chosen)
     scales = {path: chosen.scale(path) for path in targets}
     own_copies = [name for name, _ in named_tensors(model) if chosen.has_own_copy(owner_of(name))]
-    copies = list(dict.fromkeys(name for each in gather(placed.mesh._stages.group, own_copies) for name in each))
-    for name, weight in placed.plan._weights.items():
+    copies = list(dict.fromkeys(name for each in placed.mesh.pp_group.gather_objects(own_copies) for name in each))
+    for name, weight in placed.plan.weights.items():
         if weight.tied_to and (name in copies or weight.tied_to in copies):
             raise InvalidArgument(f"modules_to_save cannot take {name} or {weight.tied_to}, since they are tied.")
 
-    seed = placed.mesh._from_first(int(torch.randint(1 << 32, (), device="cpu")))
+    seed = placed.mesh.world.broadcast_object(int(torch.randint(1 << 32, (), device="cpu")))
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name in copies)
     for path in (each for each in targets if placed.mesh.pp_rank in placed.stages_of(join(each, "weight"))):
@@ -157,7 +156,7 @@ def _adapt(module: Any, path: str, placed: MeshState, rank: int, scale: float, d
     for part, values in [("lora_A", a), ("lora_B", torch.zeros(shape[1 - axis], rank))]:
         if split and is_row == (part == "lora_A"):
             own = placed.splits[f"{path}.{part}.weight"] = Split("sliced", int(is_row), split.ranges)
-            values = take(values, own.axis, own.ranges[placed.mesh._heads.index])
+            values = take(values, own.axis, own.ranges[placed.mesh.head_group.index])
         dtype = torch.promote_types(module.weight.dtype, torch.float32)
         weight = nn.Parameter(values.to(placed.device, dtype, copy=True).contiguous())
         module.add_module(part, nn.ParameterDict({"weight": weight}))

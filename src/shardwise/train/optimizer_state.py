@@ -11,8 +11,8 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from shardwise.distributed.collectives.process_group import gather, gather_merged
-from shardwise.distributed.mesh import Mesh
+from shardwise.distributed.collectives.process_group import gather_merged
+from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.errors import InvalidArgument
 from shardwise.train.layout import local
 
@@ -21,7 +21,7 @@ _OF_PARAMETERS = ("params", "param_names")
 
 
 class OptimizerState:
-    def __init__(self, optimizer: object, model: nn.Module, mesh: Mesh) -> None:
+    def __init__(self, optimizer: object, model: nn.Module, mesh: RankMesh) -> None:
         if not isinstance(optimizer, Optimizer):
             raise InvalidArgument(f"Give the model, the optimizer and the folder. {optimizer!r} is no optimizer.")
         self._outer, self._mesh = optimizer, mesh
@@ -53,7 +53,7 @@ class OptimizerState:
             for group in self._outer.param_groups
         ]
         own, groups = tree_map_only(Tensor, lambda each: local(each).cpu(), (own, groups))
-        others = gather_merged(self._mesh._world, own)
+        others = gather_merged(self._mesh.world.cpu_group, own)
         return {"class": type(self._inner).__name__, "groups": groups, "names": self._grouped_names(), "others": others}
 
     def make_room(self, described: dict[str, Any], stored: Mapping[str, tuple[Any, torch.dtype]]) -> Tensors:
@@ -84,7 +84,7 @@ class OptimizerState:
         """Of all the stages."""
         own = [[self._names[each] for each in group["params"]] for group in self._outer.param_groups]
         return [
-            sorted(set().union(*each)) for each in zip_longest(*gather(self._mesh._stages.group, own), fillvalue=())
+            sorted(set().union(*each)) for each in zip_longest(*self._mesh.pp_group.gather_objects(own), fillvalue=())
         ]
 
 

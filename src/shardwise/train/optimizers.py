@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from shardwise.distributed.collectives.process_group import gather
 from shardwise.errors import InvalidArgument
 from shardwise.nn.mesh_state import MeshState
 from shardwise.parts import as_local
@@ -83,7 +82,7 @@ def _check_stages_agree(groups: list[dict[str, Any]], placed: MeshState) -> None
     """A checkpoint keeps the first stage's settings for all. The rates have a check of their own."""
     plain = (int, float, tuple)
     own = [{key: each for key, each in group.items() if isinstance(each, plain) and key != "lr"} for group in groups]
-    if len(set(gather(placed.mesh._stages.group, str(own)))) > 1:
+    if len(set(placed.mesh.pp_group.gather_objects(str(own)))) > 1:
         raise InvalidArgument(
             "The stages' optimizers have different parameter groups. Make the same groups in the same order on every "
             "rank, and keep those that are empty on some stage."
@@ -91,7 +90,7 @@ def _check_stages_agree(groups: list[dict[str, Any]], placed: MeshState) -> None
 
 
 def _check_rates(optimizer: Optimizer, placed: MeshState) -> None:
-    by_rank = gather(placed.mesh._world, str([float(group.get("lr") or 0) for group in optimizer.param_groups]))
+    by_rank = placed.mesh.world.gather_objects(str([float(group.get("lr") or 0) for group in optimizer.param_groups]))
     if other := next((rank for rank, each in enumerate(by_rank) if each != by_rank[0]), None):
         raise InvalidArgument(
             f"The learning rates are {by_rank[0]} on rank 0 and {by_rank[other]} on rank {other}, so their weights "

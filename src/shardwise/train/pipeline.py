@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
-from shardwise.autoshard.mesh.pipeline_stage import Pass, Pipelined
+from shardwise.autoshard.worker.mesh.pipeline_stage import Pass, Pipelined
 from shardwise.distributed.collectives.process_group import gather_merged
 from shardwise.nn.mesh_state import MeshState
 from shardwise.parts import as_local
@@ -61,15 +61,15 @@ class _Turns(nn.Module):
 @torch.no_grad()
 def sum_shared_gradients(model: nn.Module, placed: MeshState, replicas: Replicas) -> None:
     """Of the weights that several stages hold, such as a tied embedding."""
-    stages = placed.mesh._stages
+    stages = placed.mesh.pp_group
     shared = {name: each for name, each in model.named_parameters() if len(placed.stages_of(name)) > 1}
     own = {name: (local(each).shape, each.dtype) for name, each in shared.items() if each.grad is not None}
-    for name, (shape, dtype) in gather_merged(stages.group, own).items():
+    for name, (shape, dtype) in gather_merged(stages.cpu_group, own).items():
         if name not in shared:
-            stages.sum_in_place(torch.zeros(shape, dtype=dtype, device=placed.device))
+            stages.all_reduce_in_place(torch.zeros(shape, dtype=dtype, device=placed.device))
             continue
         if shared[name].grad is None:
             shared[name].grad = torch.zeros_like(shared[name])
         replicas.note_use(name)
         gradient = local(shared[name].grad)
-        gradient.copy_(stages.sum_in_place(gradient.contiguous()))
+        gradient.copy_(stages.all_reduce_in_place(gradient.contiguous()))

@@ -7,7 +7,6 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
-from shardwise.distributed.collectives.process_group import gather
 from shardwise.distributed.lockstep import copy_from_first
 from shardwise.distributed.seeds import share_other_seeds
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_keywords
@@ -74,9 +73,9 @@ def prepare(
     if activation_checkpointing:
         checkpoint_layers(model)
     placed.is_half_prepared = True
-    if not placed.mesh._place.is_seeded:
-        share_other_seeds(placed.mesh._world)
-        placed.mesh._place.is_seeded = True
+    if not placed.mesh.context.is_seeded:
+        share_other_seeds(placed.mesh.world.cpu_group)
+        placed.mesh.context.is_seeded = True
     _settle_parameters(model, placed, widen=mixed_precision is not None)
     if mixed_precision and placed.device == "cpu":
         widen_products(torch.bfloat16)
@@ -103,7 +102,7 @@ def _check(model: nn.Module, make_optimizer: object, placed: MeshState) -> None:
             "make_optimizer must be a function, such as `lambda parameters: torch.optim.AdamW(parameters)`, "
             f"not a {type(make_optimizer).__name__}."
         )
-    trains = gather(placed.mesh._stages.group, any(each.requires_grad for each in model.parameters()))
+    trains = placed.mesh.pp_group.gather_objects(any(each.requires_grad for each in model.parameters()))
     if not all(trains):
         where, advice = (f"stage {trains.index(False)}", ", or lower pp") if any(trains) else ("the model", "")
         raise InvalidArgument(f"No parameter of {where} requires a gradient. Call requires_grad_() on some{advice}.")
@@ -115,7 +114,7 @@ def _check(model: nn.Module, make_optimizer: object, placed: MeshState) -> None:
 def _settle_parameters(model: nn.Module, placed: MeshState, widen: bool) -> None:
     for name, parameter in model.named_parameters():
         if name not in placed.splits and not is_corrected(parameter):  # the user's own, made on each rank
-            parameter.data = copy_from_first(placed.mesh, parameter).to(placed.device)
+            parameter.data = copy_from_first(parameter).to(placed.device)
         placed.correct_gradient(name, parameter)
         if widen and parameter.requires_grad and parameter.itemsize < 4:
             parameter.data = parameter.data.float()

@@ -19,7 +19,6 @@ from torch.optim import Optimizer
 
 from shardwise.autoshard.modules.skeleton import register_recorders
 from shardwise.distributed.collectives import tensors
-from shardwise.distributed.collectives.process_group import gather
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.nn.gradients import average_gradients, hook_gradient
 from shardwise.nn.mesh_state import MeshState
@@ -76,7 +75,7 @@ class Replicated(Replicas):
 
     def __init__(self, model: nn.Module, placed: MeshState, zero: int) -> None:
         self._model, self._mesh, self._zero, self._is_synced = model, placed.mesh, zero, True
-        self._group = placed.mesh._replicas.torch_group(placed.device)
+        self._group = placed.mesh.dp_group.torch_group(placed.device)
         trained, forward = [each for each in model.parameters() if each.requires_grad], model.forward
         self._trained = set(trained)
         self._ddp = DistributedDataParallel(
@@ -122,7 +121,7 @@ class Replicated(Replicas):
             for name, each in parameters.items()
             if each.grad is not None and not (self._is_synced and each in self._trained)
         }
-        average_gradients(parameters, own, self._mesh._replicas)
+        average_gradients(parameters, own, self._mesh.dp_group)
         self._is_synced = True
 
     def _average(self, _state: None, bucket: GradBucket) -> torch.futures.Future[Tensor]:
@@ -130,7 +129,7 @@ class Replicated(Replicas):
         if values.device.type != "cpu":
             return allreduce_hook(self._group, bucket)
         done = torch.futures.Future[Tensor]()
-        done.set_result(torch.div(tensors.all_reduce(self._mesh._replicas.group, values), self._mesh.dp, out=values))
+        done.set_result(torch.div(tensors.all_reduce(self._mesh.dp_group.cpu_group, values), self._mesh.dp, out=values))
         return done
 
 
@@ -148,7 +147,7 @@ class FullySharded(Replicas):
 
     def __init__(self, model: Any, placed: MeshState, zero: int) -> None:
         self._model, self._placed, self._uses = model, placed, Counter[str]()
-        group, device_type = placed.mesh._replicas.torch_group(placed.device), torch.device(placed.device).type
+        group, device_type = placed.mesh.dp_group.torch_group(placed.device), torch.device(placed.device).type
         mesh = DeviceMesh.from_group(group, device_type)
         undivided = {each for each in model.parameters() if not each.ndim or not each.numel()}
         for each in undivided:
@@ -192,7 +191,7 @@ class FullySharded(Replicas):
                 return None
             rows, size = range(len(tensor)), -(-len(tensor) // self._placed.mesh.dp)  # as torch.chunk divides
             ranges = tuple((rows[at * size : (at + 1) * size],) for at in range(self._placed.mesh.dp))
-            return Slicing(self._placed.mesh._replicas, 0, ranges, len(tensor))
+            return Slicing(self._placed.mesh.dp_group, 0, ranges, len(tensor))
 
         self._placed.mark_all(self._model, rows_of)
 
@@ -205,7 +204,7 @@ class FullySharded(Replicas):
     @as_local()
     def settle_gradients(self) -> None:
         self.rest()
-        uses = gather(self._placed.mesh._replicas.group, self._uses)
+        uses = self._placed.mesh.dp_group.gather_objects(self._uses)
         if not self._fills_gaps and any(each != uses[0] for each in uses):
             raise ShardwiseError("The replicas used different parameters. With zero=2 or 3, that needs a newer torch.")
         for name, parameter in self._model.named_parameters():
@@ -218,7 +217,7 @@ class FullySharded(Replicas):
 
     def _agree_on(self, call: str) -> None:
         """FSDP's own collectives would pair up with those of another call, or wait unnoticed."""
-        if any(each != call for each in gather(self._placed.mesh._replicas.group, call)):
+        if any(each != call for each in self._placed.mesh.dp_group.gather_objects(call)):
             raise ShardwiseError(
                 f"Replica {self._placed.mesh.dp_rank} is at {call}, and another is not. With zero=2 or 3 each holds a "
                 "part of the weights, so make the same calls on every rank, also to evaluate or generate."
@@ -291,7 +290,7 @@ class FullySharded(Replicas):
             self.note_use(name)
 
     def _average(self, gradient: Tensor) -> Tensor:
-        return tensors.all_reduce(self._placed.mesh._replicas.group, gradient.clone()) / self._placed.mesh.dp
+        return tensors.all_reduce(self._placed.mesh.dp_group.cpu_group, gradient.clone()) / self._placed.mesh.dp
 
 
 def _hookable(output: Tensor) -> Tensor:

@@ -29,7 +29,7 @@ def wrap_forward(model: nn.Module, placed: MeshState, autocast: bool) -> None:
             kwargs.setdefault("use_cache", False)
         with torch.autocast(device_type, torch.bfloat16) if autocast else contextlib.nullcontext():
             if trains and placed.mesh.dp > 1 and not placed.replicas.is_accumulating:
-                return _on_replicas(forward, args, kwargs, placed.mesh._replicas)
+                return _on_replicas(forward, args, kwargs, placed.mesh.dp_group)
             return forward(*args, **kwargs)
 
     model.forward = step

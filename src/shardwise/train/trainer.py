@@ -16,7 +16,6 @@ from transformers import TrainingArguments
 from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length
 
 from shardwise.distributed.batch_split import count_rows, row_counts, split_rows
-from shardwise.distributed.collectives.process_group import gather
 from shardwise.distributed.lockstep import on_first_rank
 from shardwise.errors import InvalidArgument, check_integer, check_keywords
 from shardwise.nn.mesh_state import placement_of
@@ -82,13 +81,11 @@ class Trainer(SavingTrainer):
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
         mesh = self._placed.mesh
         check_arguments(self.args, self._placed.device)
-        rows = gather(mesh._world, len(self.train_dataset) if has_length(self.train_dataset) else None)
+        rows = mesh.world.gather_objects(len(self.train_dataset) if has_length(self.train_dataset) else None)
         if len(set(rows)) > 1:
             raise InvalidArgument(f"The ranks' train_dataset has {rows} rows. Give every rank the whole dataset.")
         checkpoint = (
-            on_first_rank(mesh, lambda: self._find_checkpoint(resume_from_checkpoint))
-            if resume_from_checkpoint
-            else None
+            on_first_rank(lambda: self._find_checkpoint(resume_from_checkpoint)) if resume_from_checkpoint else None
         )
         self._batch_in_step = -1, 0
         checkpointing = {name: value for name, value in vars(self.args).items() if name in CHECKPOINTING}
@@ -141,7 +138,7 @@ class Trainer(SavingTrainer):
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: torch.device) -> Any:
         """One loader for all, so that shuffling and random collators cannot make the ranks disagree."""
         load = functools.partial(super().get_batch_samples, epoch_iterator, num_batches, torch.device("cpu"))
-        return on_first_rank(self._placed.mesh, load)
+        return on_first_rank(load)
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """The replicas exchange gradients once, in a step's last batch."""
@@ -160,7 +157,7 @@ class Trainer(SavingTrainer):
                 f"The batch's entries have different numbers of rows, {rows}, so replicas cannot divide it. "
                 "Use dp=1, or a collator that gives each entry one row per example."
             )
-        return split_rows(batch, mesh._replicas) if count_rows(batch) >= mesh.dp else batch
+        return split_rows(batch, mesh.dp_group) if count_rows(batch) >= mesh.dp else batch
 
     def _widening_outputs(self) -> contextlib.AbstractContextManager[Any]:
         """As accelerate does under mixed precision, so that a loss made from them is not rounded to bfloat16."""
@@ -178,7 +175,7 @@ class Trainer(SavingTrainer):
         """The model's dropout leaves the generators to the data and the loss, which then draw as in one process."""
         streams, step = self._placed.streams, self.state.global_step
         self._batch_in_step = (step, self._batch_in_step[1] + 1 if self._batch_in_step[0] == step else 0)
-        outer = self._placed.mesh._from_first(streams.states())
+        outer = self._placed.mesh.world.broadcast_object(streams.states())
         torch.manual_seed(hash((self.args.seed, *self._batch_in_step)) % (1 << 32))
         kept = [streams.states()]
         streams.set_states(outer)
@@ -219,7 +216,7 @@ class Trainer(SavingTrainer):
         if callable(to_evaluation := getattr(self.optimizer, "eval", None)):
             to_evaluation()
         result = None if mesh.rank else lead()
-        while not isinstance(message := mesh._from_first(result), EvalLoopOutput):
+        while not isinstance(message := mesh.world.broadcast_object(result), EvalLoopOutput):
             self.prediction_step(self.model, message, loss_only, ignore_keys=ignore_keys)
         return message
 

@@ -34,15 +34,15 @@ class SavingTrainer(transformers.Trainer):
                 processor.save_pretrained(new)
             torch.save(self.args, new / TRAINING_ARGS_NAME)
 
-        with new_model_files(self._placed.mesh, Path(output_dir or self.args.output_dir).expanduser()) as new:
+        with new_model_files(Path(output_dir or self.args.output_dir).expanduser()) as new:
             save_pretrained(self.model, new)
-            on_first_rank(self._placed.mesh, add_companions)
+            on_first_rank(add_companions)
 
     def _save_checkpoint(self, model: Any, trial: Any) -> None:
-        mesh, state = self._placed.mesh, self.state
+        state = self.state
         self.store_flos()
         folder, best = self._checkpoint_of(state.global_step), self._checkpoint_of(state.best_global_step)
-        if best == folder or on_first_rank(mesh, best.is_dir):
+        if best == folder or on_first_rank(best.is_dir):
             state.best_model_checkpoint = str(best)
         stateful: Any = [
             each for each in [*self.callback_handler.callbacks, self.control] if isinstance(each, ExportableState)
@@ -54,16 +54,16 @@ class SavingTrainer(transformers.Trainer):
                 self._save_rng_state(str(new))
             state.save_to_json(str(new / TRAINER_STATE_NAME))
 
-        with new_folder(mesh, folder) as new:
+        with new_folder(folder) as new:
             self.save_model(str(new), _internal_call=True)
             if not self.args.save_only_model:
                 rows = self.get_total_train_batch_size(self.args)
                 save_checkpoint(
                     model, self.optimizer, new / _RESUMABLE, scheduler=self.lr_scheduler, data_position=rows
                 )
-            on_first_rank(mesh, add_state)
+            on_first_rank(add_state)
         limit, protected = self.args.save_total_limit, state.best_model_checkpoint
-        on_first_rank(mesh, lambda: rotate_checkpoints(self.args.output_dir, limit, protected, use_mtime=True))
+        on_first_rank(lambda: rotate_checkpoints(self.args.output_dir, limit, protected, use_mtime=True))
 
     def _checkpoint_of(self, step: int | None) -> Path:
         return Path(self.args.output_dir, f"{PREFIX_CHECKPOINT_DIR}-{step}")

@@ -9,7 +9,6 @@ from pathlib import Path
 from shardwise.checkpoint.manifest import files_in
 from shardwise.checkpoint.source import ADAPTER_CONFIG
 from shardwise.distributed.lockstep import on_first_rank
-from shardwise.distributed.mesh import Mesh
 from shardwise.errors import explained, warn
 
 _WORKSHOP = ".shardwise-saving"  # fixed, so that the next save clears up after a killed one
@@ -17,7 +16,7 @@ _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 _ADAPTER = (ADAPTER_CONFIG, "adapter_model.safetensors")
 
 
-def new_folder(mesh: Mesh, target: Path) -> contextlib.AbstractContextManager[Path]:
+def new_folder(target: Path) -> contextlib.AbstractContextManager[Path]:
     """Yields a path to fill. `target` is then either whole or absent, whenever the ranks are killed."""
 
     def publish(new: Path) -> None:
@@ -25,10 +24,10 @@ def new_folder(mesh: Mesh, target: Path) -> contextlib.AbstractContextManager[Pa
             target.rename(new.with_name("former"))
         new.rename(target)
 
-    return _staged(mesh, target.parent, publish)
+    return _staged(target.parent, publish)
 
 
-def new_model_files(mesh: Mesh, target: Path) -> contextlib.AbstractContextManager[Path]:
+def new_model_files(target: Path) -> contextlib.AbstractContextManager[Path]:
     """Yields a path to fill, whose files then join those of `target`."""
 
     def publish(new: Path) -> None:
@@ -48,11 +47,11 @@ def new_model_files(mesh: Mesh, target: Path) -> contextlib.AbstractContextManag
                 "If that is not the adapter's base, remove it, or save to another folder."
             )
 
-    return _staged(mesh, target, publish)
+    return _staged(target, publish)
 
 
 @contextlib.contextmanager
-def _staged(mesh: Mesh, folder: Path, publish: Callable[[Path], None]) -> Iterator[Path]:
+def _staged(folder: Path, publish: Callable[[Path], None]) -> Iterator[Path]:
     workshop = folder / _WORKSHOP
 
     def begin() -> None:
@@ -64,6 +63,6 @@ def _staged(mesh: Mesh, folder: Path, publish: Callable[[Path], None]) -> Iterat
         shutil.rmtree(workshop)
 
     with explained(f"Saving to {folder} failed"):
-        on_first_rank(mesh, begin)
+        on_first_rank(begin)
         yield workshop / "new"
-        on_first_rank(mesh, finish)
+        on_first_rank(finish)

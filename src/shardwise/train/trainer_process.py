@@ -16,12 +16,11 @@ from transformers import TrainerControl, TrainingArguments
 from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_pt_utils import find_batch_size
 
-from shardwise.distributed.collectives.process_group import gather
-from shardwise.distributed.mesh import Mesh
+from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.train.clipping import clip_grad_norm
 
 
-def as_one_process(given: TrainingArguments, mesh: Mesh, device: str) -> TrainingArguments:
+def as_one_process(given: TrainingArguments, mesh: RankMesh, device: str) -> TrainingArguments:
     """A copy. It keeps the rank as its index, by which transformers lets only the first one log and write."""
     args: Any = copy.copy(given)
     former = getattr(args, "_replicas", 1)  # one Trainer's args may be given to the next
@@ -78,7 +77,7 @@ class LoneAccelerator(Accelerator):  # type: ignore[misc]
 class Announced:
     """Rank 0's loader. The other ranks receive each of its batches from `Mesh._from_first`."""
 
-    def __init__(self, loader: Any, mesh: Mesh) -> None:
+    def __init__(self, loader: Any, mesh: RankMesh) -> None:
         self._loader, self._mesh = loader, mesh
         self.dataset = getattr(loader, "dataset", None)
         self.rows = 0  # of the latest batch
@@ -89,13 +88,13 @@ class Announced:
     def __iter__(self) -> Iterator[Any]:
         for batch in self._loader:
             self.rows = find_batch_size(batch) or 0
-            yield self._mesh._from_first(dict(batch))
+            yield self._mesh.world.broadcast_object(dict(batch))
 
 
 class AgreeingCallbacks(CallbackHandler):
     """A callback may ask on one rank only, by its clock for example, for what all must do together."""
 
-    def __init__(self, like: CallbackHandler, mesh: Mesh) -> None:
+    def __init__(self, like: CallbackHandler, mesh: RankMesh) -> None:
         vars(self).update(vars(like))
         self._mesh = mesh
         self.all_log_next = False  # whether the next on_log is the training loop's, which every rank reaches
@@ -106,6 +105,6 @@ class AgreeingCallbacks(CallbackHandler):
         rank_zero_may_be_alone = event in ("on_log", "on_prediction_step", "on_push_begin")
         if is_shared_log or not rank_zero_may_be_alone:
             asked = [name for name, is_set in vars(control).items() if name.startswith("should_") and is_set]
-            for names in gather(self._mesh._world, asked):
+            for names in self._mesh.world.gather_objects(asked):
                 vars(control).update(dict.fromkeys(names, True))
         return control

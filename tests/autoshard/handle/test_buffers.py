@@ -1,6 +1,6 @@
 import torch
 
-from shardwise.autoshard.handle.buffers import Buffers
+from shardwise.autoshard.protocol.buffers import Buffers
 
 SHAPE = (9, 1 << 20)
 

@@ -15,6 +15,7 @@ from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 from transformers.models.llama import modeling_llama
 
 import shardwise as sw
+from shardwise.autoshard.handle.handle import client_of
 from support import branching, zoo
 from support.branching import Stack, build, inputs
 from support.models import PROMPT, assert_close, tiny
@@ -225,7 +226,7 @@ def test_a_weight_that_is_kept_can_be_edited_later_and_is_saved(stack, tmp_path)
     del kept
     gc.collect()
     handle(X)
-    assert "weight" not in [each.name for each in handle._caller._copies._copies]
+    assert "weight" not in [each.name for each in client_of(handle)._copies._copies]
 
 
 def test_an_edit_of_an_outdated_copy_is_refused(stack):

@@ -8,8 +8,9 @@ from safetensors.torch import load_file
 from torch import nn
 
 import shardwise as sw
-from shardwise.autoshard.handle.save import save_module
-from shardwise.autoshard.handle.weight_reader import Holdings, whole_tensors
+from shardwise.autoshard.handle.save import save_module, whole_tensors
+from shardwise.autoshard.worker.weight_reader import WeightReader
+from shardwise.sharding.plan import read_plan
 from support import custom, tokenizers, zoo
 from support.models import PROMPT, assert_close, assert_matches, saved, tiny
 from support.rounding import with_rounded_linears
@@ -55,8 +56,10 @@ def test_a_conversion_that_needs_whole_tensors(tmp_path):
     step = pytest.importorskip("transformers.models.step3p7.modeling_step3p7")  # stores q and k joined and permuted
     config = step.Step3p7VisionConfig(**zoo.shrunk_settings(step.Step3p7VisionConfig()))
     whole = zoo.rerandomised(step.Step3p7VisionModel(config))
-    holdings = Holdings(whole, 0)
-    save_module(tmp_path / "saved", whole, sw.plan(whole, tp=1), lambda asked: [holdings.answer(asked)], lambda _: None)
+    reader = WeightReader(whole, 0)
+    save_module(
+        tmp_path / "saved", whole, read_plan(sw.plan(whole, tp=1)), lambda asked: [reader.answer(asked)], lambda _: None
+    )
     assert_ordinary(tmp_path / "saved", saved(whole, tmp_path / "source"), whole)
 
 
@@ -81,10 +84,12 @@ def test_a_plain_module_as_its_calls_have_left_it(tmp_path, caplog):
 
 
 def test_ranks_that_disagree_on_a_buffer():
-    plan, ranks = sw.plan(custom.Mlp(), tp=2), [nn.BatchNorm1d(4), nn.BatchNorm1d(4)]
+    plan, ranks = read_plan(sw.plan(custom.Mlp(), tp=2)), [nn.BatchNorm1d(4), nn.BatchNorm1d(4)]
     ranks[1](torch.randn(3, 4))
     with pytest.raises(sw.ShardwiseError, match="running_mean does not make one whole"):
-        whole_tensors(plan, lambda asked: [Holdings(ranks[rank], rank).answer(asked) for rank in (0, 1)], widen=False)
+        whole_tensors(
+            plan, lambda asked: [WeightReader(ranks[rank], rank).answer(asked) for rank in (0, 1)], widen=False
+        )
 
 
 def test_weights_that_the_model_rescaled_are_not_saved(tmp_path):

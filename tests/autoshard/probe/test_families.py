@@ -7,6 +7,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
 import shardwise as sw
+from shardwise.sharding.plan import read_plan
 from support import zoo
 from support.sweeping import run_cases, save_case, save_type
 
@@ -95,7 +96,7 @@ def test_it_is_split_and_matches_transformers(ranks, name, outcomes):
 
 
 def held(plan, name):
-    return [[index for run in ranges for index in run] for ranges in plan._splits[name].ranges]
+    return [[index for run in ranges for index in run] for ranges in read_plan(plan).splits[name].ranges]
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

@@ -29,7 +29,7 @@ def plan(model):
 @pytest.fixture(scope="module")
 def check(model):
     subject = Subject(Skeleton.of(model, "auto").module, None)
-    return lambda document: checked(read_plan(document), subject)
+    return lambda document: sw.Plan(checked(read_plan(document), subject))
 
 
 def entry(document, name):
@@ -58,7 +58,7 @@ def test_json_both_ways(model_type):
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_file_as_editors_save_it(encoding, plan, tmp_path):
     (tmp_path / "plan.json").write_text(plan.to_json(), encoding, newline="\r\n")
-    assert read_plan(tmp_path / "plan.json") == plan
+    assert read_plan(tmp_path / "plan.json") == read_plan(plan)
 
 
 def test_right_edits_are_accepted(plan, check):

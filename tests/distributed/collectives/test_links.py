@@ -9,8 +9,11 @@ import pytest
 import torch
 
 import shardwise as sw
+from shardwise.autoshard.handle.handle import client_of
 from shardwise.cli.doctor import _time_a_sum
 from shardwise.distributed.collectives.routes import Route
+from shardwise.distributed.mesh import rank_mesh
+from shardwise.distributed.rank_context import rank_context
 from shardwise.distributed.worker.out_of_memory import out_of_memory
 from shardwise.errors import CommunicatorFailed
 from support import fake_gpus
@@ -29,14 +32,14 @@ from support.fake_gpus import install
 
 install(faults := {"symmetric": "rounds"})
 mesh = sw.Mesh()
-links = mesh._links(f"cuda:{mesh.rank}", "symmetric")
-seen = [type(links).__name__, mesh._sum(torch.ones(2, 3).T).sum().item()]
+links = rank_context().open_communicator(f"cuda:{mesh.rank}", "symmetric")
+seen = [type(links).__name__, rank_mesh(mesh).tp_group.all_reduce(torch.ones(2, 3).T).sum().item()]
 faults["nccl"], LinksFailed.DEADLINE = "hangs", 1
 try:
-    open_in_place("nccl", f"cuda:{mesh.rank}", mesh._splitting.group)
+    open_in_place("nccl", f"cuda:{mesh.rank}", rank_mesh(mesh).tp_group.cpu_group)
 except sw.ShardwiseError as error:
     print(f"{seen} {error}", flush=True)  # one write, since both ranks print
-mesh._splitting.group.all_gather(b"")
+rank_mesh(mesh).tp_group.cpu_group.all_gather(b"")
 __import__("os")._exit(0)
 """
 
@@ -60,7 +63,7 @@ def gpus(monkeypatch, driver, tmp_path):
 def test_sums_of_any_size_on_one_card(gpus, monkeypatch, caplog):
     def run():
         mesh, dtypes = sw.Mesh(), (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-        links = mesh._place.links
+        links = rank_context().communicator
         for dtype, size in ((dtype, size) for dtype in dtypes for size in (0, 3, 64, 300_000)):
             values, before = (torch.arange(1 + 2 * size) % 50).to(dtype)[1:].view(2, size), links._heartbeat[0]
             expected = 3 * values
@@ -88,7 +91,7 @@ def test_a_handle_falls_back_until_the_sums_are_right(gpus, monkeypatch, caplog)
     net, x = Net(torch.nn.Linear(8, 21), torch.nn.GELU(), torch.nn.Linear(21, 4)), torch.randn(3, 8)
     earlier = set(children(os.getpid()))
     with sw.parallelize(net, tp=2, all_reduce="symmetric") as handle:
-        assert handle._caller.session.setups[0].route.way == "nccl_without_peers"
+        assert client_of(handle).session.setups[0].route.way == "nccl_without_peers"
         assert set(children(os.getpid())) - earlier == {rank.pid for rank in handle.ranks}
         assert [rank.device for rank in handle.ranks] == ["cuda:0", "cuda:1"]
         with pytest.raises(sw.ShardwiseError, match=r"ran out of GPU memory.*2,147,483,648 bytes.*smaller inputs"):
@@ -102,7 +105,7 @@ def test_a_handle_falls_back_until_the_sums_are_right(gpus, monkeypatch, caplog)
 def test_a_program_runs_once_after_a_crash_in_the_check(gpus, tmp_path, caplog):
     def run():
         (tmp_path / f"ran {sw.Mesh().rank}").touch(exist_ok=False)
-        assert sw.Mesh()._sum(torch.ones(1)) == 2
+        assert rank_mesh(sw.Mesh()).tp_group.all_reduce(torch.ones(1)) == 2
         raise torch.OutOfMemoryError(OUT_OF_MEMORY)
 
     gpus(nccl="crashes")

@@ -8,12 +8,12 @@ from torch import nn
 
 from shardwise.autoshard.generation.image_processor import ImageProcessor
 from shardwise.autoshard.generation.vision import read_image_processor
-from shardwise.autoshard.handle.messages import ModuleJob
-from shardwise.autoshard.handle.torch_modes import check_for_engine
 from shardwise.autoshard.planner import Planner, quiet_transformers, skeleton_from_checkpoint, warn_if_little_is_split
 from shardwise.autoshard.probe.calls import plain_autograd
 from shardwise.autoshard.probe.generation import find_stepping
 from shardwise.autoshard.probe.stand_in import with_stand_ins
+from shardwise.autoshard.protocol.messages import ModuleJob
+from shardwise.autoshard.protocol.torch_modes import check_for_engine
 from shardwise.errors import InvalidArgument, ShardwiseError, warn
 from shardwise.models.families.common import scaled_length
 from shardwise.planning.layout import Running
@@ -55,7 +55,7 @@ def lay_out_module(blueprint: ModelConfig) -> tuple[ModuleJob, Running]:
     budget = MemoryBudget(dtype, devices, options, limit or DEFAULT_CONTEXT, _scaled_limit(skeleton.module, limit))
     shares = options.shares_of(plan.tp)
     per_token = stepping.cache_items_per_token * STORAGE[dtype].itemsize
-    is_full_width = any(region.full_width for region in plan._regions.values())
+    is_full_width = plan.has_full_width
     budget.footprints = [
         Footprint(
             weights, PROCESS_BYTES["reference"], per_token if is_full_width else int(per_token * share / sum(shares))
@@ -75,7 +75,7 @@ def lay_out_module(blueprint: ModelConfig) -> tuple[ModuleJob, Running]:
         "transformers",
         stepping.vocabulary,
         layers,
-        plan._parameters_read * options.dp,
+        plan.parameters_read * options.dp,
         budget.context,
         cache.context,
         images,

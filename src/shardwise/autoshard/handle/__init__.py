@@ -1,1 +1,1 @@
-"""Calling a module that the ranks hold."""
+"""Caller: the handle that `load` and `parallelize` return, and its connection to the ranks."""

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.autoshard.handle.serialization import Packer
 from shardwise.autoshard.modules.state import PLAIN
+from shardwise.autoshard.protocol.serialization import Packer
 
 
 class Copy:

@@ -8,8 +8,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from shardwise.autoshard.handle.caller import Caller
-from shardwise.autoshard.handle.settings import SETTINGS
+from shardwise.autoshard.handle.client import ModuleClient
+from shardwise.autoshard.protocol.settings import SETTINGS
 from shardwise.distributed.caller.local_pool import Rank, ranks_of
 from shardwise.errors import InvalidArgument, ShardwiseError, warn
 from shardwise.nn.watch import origin_of
@@ -26,22 +26,22 @@ _BASE_CLASSES = {"Module", "PreTrainedModel", "ModuleUtilsMixin", "PushToHubMixi
 class Handle:
     """A model, or one of its modules, on the ranks. Results are CPU tensors, and there is no backward pass."""
 
-    _caller: Caller
+    _client: ModuleClient
     _path: str
     device = torch.device("cpu")  # where inputs and results are; each rank's own is in `ranks`
     training = False
 
-    def __init__(self, caller: Caller, path: str) -> None:
-        vars(self).update(_caller=caller, _path=path)
+    def __init__(self, client: ModuleClient, path: str) -> None:
+        vars(self).update(_client=client, _path=path)
 
     @property
     def plan(self) -> Plan:
-        return self._caller.plan
+        return Plan(self._client.plan)
 
     @property
     def ranks(self) -> list[Rank]:
-        session = self._caller.session
-        return ranks_of(session.pool.pids, session.ready, self._caller.devices)
+        session = self._client.session
+        return ranks_of(session.pool.pids, session.ready, self._client.devices)
 
     @property
     def hf_device_map(self) -> dict[str, str]:
@@ -49,7 +49,7 @@ class Handle:
         return {"": "cpu"}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._caller.call(self._path, "__call__", args, kwargs)
+        return self._client.call(self._path, "__call__", args, kwargs)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Writes the whole model to a folder. It replaces only a former save."""
@@ -57,11 +57,11 @@ class Handle:
             raise InvalidArgument(f"{self._path} cannot be saved alone. Call save on the whole model.")
         if hasattr(self._module, "save"):
             warn(f"{type(self).__name__}.save is not run, since on a rank it would see only that rank's slices.")
-        self._caller.save(folder)
+        self._client.save(folder)
 
     def close(self) -> None:
         """Ends the ranks. Dropping the last reference does the same."""
-        self._caller.close()
+        self._client.close()
 
     def __enter__(self) -> Self:
         return self
@@ -84,14 +84,14 @@ class Handle:
         value = getattr(self._module, name)
         if isinstance(value, nn.Module):
             return handle_for(
-                self._caller, next(path for path, each in self._caller.skeleton.named_modules() if each is value)
+                self._client, next(path for path, each in self._client.skeleton.named_modules() if each is value)
             )
         if isinstance(value, Tensor):
-            if join(self._path, name) in self.plan._splits:
+            if join(self._path, name) in self._client.plan.splits:
                 raise ShardwiseError(f"{join(self._path, name)} is split over the ranks, so no process has it.")
-            return self._caller.read(self._path, name)
+            return self._client.read(self._path, name)
         if self._may_have_changed(name, value):
-            return self._caller.read(self._path, name)
+            return self._client.read(self._path, name)
         return self._method(name, value) if inspect.ismethod(value) and name not in _LOCAL_METHODS else value
 
     def __setattr__(self, name: str, value: Any) -> None:
@@ -103,13 +103,13 @@ class Handle:
 
     @property
     def _module(self) -> Any:
-        return self._caller.skeleton.get_submodule(self._path)
+        return self._client.skeleton.get_submodule(self._path)
 
     def _may_have_changed(self, name: str, value: Any) -> bool:
         """The user's own module may keep state in plain attributes. Head counts are those of the whole."""
         is_plain = name in vars(self._module) and name not in SETTINGS and name[0] != "_" and not callable(value)
-        is_count = any(join(self._path, name) in region.attributes for region in self.plan._regions.values())
-        is_own = origin_of(type(self._module).__module__) == "user" or not is_transformers(self._caller.skeleton)
+        is_count = any(join(self._path, name) in region.attributes for region in self._client.plan.regions.values())
+        is_own = origin_of(type(self._module).__module__) == "user" or not is_transformers(self._client.skeleton)
         return is_plain and not is_count and (is_own or isinstance(value, list | dict))
 
     def _method(self, name: str, method: Any) -> Any:
@@ -123,7 +123,7 @@ class Handle:
                     "and dtype when loading, and write the weights with save. For a real module on each rank, use "
                     "shardwise.launch and mesh=."
                 )
-            return self._caller.call(self._path, "__call__" if name == "forward" else name, args, kwargs)
+            return self._client.call(self._path, "__call__" if name == "forward" else name, args, kwargs)
 
         return on_ranks
 
@@ -138,8 +138,18 @@ class _ListHandle(Handle):
         return self.__getattr__(key if isinstance(key, str) else list(self._module._modules)[key])
 
 
-def handle_for(caller: Caller, path: str = "") -> Any:
+def handle_for(client: ModuleClient, path: str = "") -> Any:
     """Its class has the module's name, since pipelines choose by that."""
-    module = caller.skeleton.get_submodule(path)
+    module = client.skeleton.get_submodule(path)
     is_list = isinstance(module, nn.ModuleList | nn.Sequential | nn.ModuleDict)
-    return type(type(module).__name__, (_ListHandle if is_list else Handle,), {})(caller, path)
+    return type(type(module).__name__, (_ListHandle if is_list else Handle,), {})(client, path)
+
+
+def client_of(handle: Handle) -> ModuleClient:
+    """Not an attribute, since every public name of a handle belongs to the user's model."""
+    return handle._client
+
+
+def path_of(handle: Handle) -> str:
+    """Of its module, within the model."""
+    return handle._path

@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from shardwise.autoshard.handle.caller import Caller
+from shardwise.autoshard.handle.client import ModuleClient
 from shardwise.autoshard.handle.handle import handle_for
-from shardwise.autoshard.handle.messages import ModuleJob
 from shardwise.autoshard.handle.session import Session
 from shardwise.autoshard.modules.skeleton import Skeleton
 from shardwise.autoshard.planner import Planner, quiet_transformers, warn_if_little_is_split
 from shardwise.autoshard.probe.user_modules import check_for_xla, refuse_training_branches
+from shardwise.autoshard.protocol.messages import ModuleJob
 from shardwise.checkpoint.companions import Companions
 from shardwise.checkpoint.source import ModelSource
 from shardwise.distributed.rank_setup import RankSetup
@@ -45,7 +45,7 @@ def on_ranks(
         session.load(job, lambda fetch: skeleton.sources[fetch.name].read(fetch.selection))
         return session
 
-    parameters = planner.as_held(plan)._parameters_read
+    parameters = planner.as_held(plan).parameters_read
     session = finish_loading(load(start(devices)), parameters, lambda setups: load(restart(setups)))
     add_files = Companions(source).write if source else lambda folder: None
-    return handle_for(Caller(session, skeleton.module, skeleton.code, plan, devices, vet, add_files))
+    return handle_for(ModuleClient(session, skeleton.module, skeleton.code, plan, devices, vet, add_files, handle_for))

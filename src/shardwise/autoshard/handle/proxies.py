@@ -1,6 +1,5 @@
 """References that cross between the caller and the ranks: the user's callbacks one way, and caches the other."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,28 +11,8 @@ class StaysInCaller:
     target: Any
 
 
-class CallsBack:
-    """What a rank has in place of a streamer, a logits processor or a stopping criterion."""
-
-    def __init__(self, call: Callable[[str, Any, Any], Any]) -> None:
-        self._call = call
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call("__call__", args, kwargs)
-
-    def put(self, value: Any) -> None:
-        self._call("put", (value,), {})
-
-    def end(self) -> None:
-        self._call("end", (), {})
-
-
 class RemoteCache:
     """The ranks' caches of one call. Pass it to a later call of the same model; dropping it frees them."""
-
-    def __init__(self, number: int, owner: object) -> None:
-        self._number, self._owner = number, owner
-        self._sources: list[Any] = []  # the tensors that require gradients, among those that it was computed from
 
     def __getattr__(self, name: str) -> Any:
         raise AttributeError(f"A cache stays on the ranks, so it has no {name} here. It can only be passed to a call.")

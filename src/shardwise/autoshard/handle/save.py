@@ -1,21 +1,32 @@
-"""Saving a module that keeps its own forward."""
+"""Saving a module that keeps its own forward, by reading its tensors back from the ranks."""
 
-import copy
-import json
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from shardwise.autoshard.handle.weight_reader import Ask, whole_tensors
+import numpy as np
+
+from shardwise.autoshard.modules.save import save_pretrained
+from shardwise.autoshard.protocol.fingerprints import agree
+from shardwise.autoshard.protocol.messages import ShardRequest, ShardRequests, StateDictEntry
 from shardwise.checkpoint.writer import save_folder
-from shardwise.sharding.plan import Plan
-from shardwise.tensors.module_tree import is_transformers, set_config_dtype
-from shardwise.tensors.sources import TensorSource
+from shardwise.errors import ShardwiseError
+from shardwise.quantization.codes import BLOCK, QuantFormat, blocks_in
+from shardwise.quantization.tensors import GroupedTensor
+from shardwise.sharding.module_plan import ModulePlan
+from shardwise.sharding.ranges import runs_of
+from shardwise.sharding.tensor_plan import TensorPlan
+from shardwise.tensors.gather import GatheredTensor, Patch, Selection, incomplete
+from shardwise.tensors.module_tree import is_transformers
+from shardwise.tensors.sources import TensorSource, indices_of
+from shardwise.tensors.views import Transposed
+
+Ask = Callable[[ShardRequests], list[Any]]  # gives every rank's answer
 
 
 def save_module(
-    folder: str | os.PathLike[str], skeleton: Any, plan: Plan, ask: Ask, add_files: Callable[[Path], object]
+    folder: str | os.PathLike[str], skeleton: Any, plan: ModulePlan, ask: Ask, add_files: Callable[[Path], object]
 ) -> None:
     if is_transformers(skeleton):
         save_pretrained(folder, skeleton, *whole_tensors(plan, ask, widen=False), add_files)
@@ -23,29 +34,44 @@ def save_module(
         save_folder(folder, *whole_tensors(plan, ask, widen=True), add_files)
 
 
-def save_pretrained(
-    folder: str | os.PathLike[str],
-    skeleton: Any,
-    state: Mapping[str, TensorSource],
-    dtypes: Mapping[str, str],
-    add_files: Callable[[Path], object],
-) -> None:
-    from shardwise.autoshard.modules.checkpoint_layout import as_checkpoint
-
-    def write_files(new: Path) -> None:
-        add_files(new)
-        write_configs(skeleton, new)
-
-    save_folder(folder, *as_checkpoint(skeleton, state, dtypes), write_files)
+def whole_tensors(plan: ModulePlan, ask: Ask, widen: bool) -> tuple[dict[str, TensorSource], dict[str, str]]:
+    """The state_dict, where tied names have the same source, and its dtypes. Nothing is read yet."""
+    lists = ask(dict.fromkeys(range(plan.tp)))
+    for error in (each for each in lists if isinstance(each, ShardwiseError)):
+        raise error
+    state = lists[0].items()
+    sources = {entry.name: _whole(plan, ask, [each[name] for each in lists], widen) for name, entry in state}
+    return {name: sources[entry.name] for name, entry in state}, {name: entry.dtype for name, entry in state}
 
 
-def write_configs(model: Any, folder: Path) -> None:
-    config = copy.deepcopy(model.config)
-    config.architectures = [type(model).__name__]
-    set_config_dtype(config, model.dtype)
-    settings = json.loads(config.to_json_string())
-    if model._supports_sdpa and config._attn_implementation == "eager":  # the default would round otherwise
-        settings["attn_implementation"] = "eager"
-    (folder / "config.json").write_text(json.dumps(settings))
-    if model.can_generate() and not (path := folder / "generation_config.json").exists():  # an LLM has its own
-        model.generation_config.to_json_file(path)  # its save_pretrained refuses settings that loading accepts
+def _whole(plan: ModulePlan, ask: Ask, by_rank: list[StateDictEntry], widen: bool) -> TensorSource:
+    name, split = by_rank[0].name, plan.splits.get(by_rank[0].name)
+    if split and split.ranges:
+        tensor = plan.tensor(name)
+        is_sound = all(entry.shape == tensor.local_shape(rank) for rank, entry in enumerate(by_rank))
+    else:  # rank 0 has the true values of a "once" bias
+        tensor = TensorPlan(by_rank[0].shape)
+        is_sound = bool(split) or all(agree(by_rank[0].fingerprints, entry.fingerprints) for entry in by_rank)
+    if not is_sound:
+        raise incomplete(name)
+    shards = [tensor.selection(rank) for rank in range(plan.tp if tensor.splits else 1)]
+    axis = plan.weights[name].int8_axis if name in plan.weights else None
+    if axis is None:
+        return _gathered(ask, name, None, tensor.shape, shards)
+    # A rank has every block that its inputs touch.
+    shards = [(each[1 - axis], runs_of(np.unique(indices_of(each[axis]) // BLOCK).tolist())) for each in shards]
+    outputs, inputs = tensor.shape[1 - axis], tensor.shape[axis]
+    scales = _gathered(ask, name, "scales", (outputs, blocks_in(inputs)), shards)
+    codes = _gathered(ask, name, "codes", (*scales.shape, BLOCK), [(*each, (range(BLOCK),)) for each in shards])
+    matrix = GroupedTensor((outputs, inputs), QuantFormat("int8"), codes, scales, None, BLOCK)
+    return Transposed(matrix, 0, 1 - axis) if widen else matrix  # a view of it gives floats
+
+
+def _gathered(
+    ask: Ask, name: str, plane: str | None, shape: tuple[int, ...], shards: Sequence[Selection]
+) -> GatheredTensor:
+    def fetch(wanted: Selection) -> list[Patch]:
+        answers = ask({rank: ShardRequest(name, plane, held, wanted) for rank, held in enumerate(shards)})
+        return [patch for answer in answers for patch in answer or ()]
+
+    return GatheredTensor(name, shape, fetch)

@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from shardwise import system
-from shardwise.autoshard.handle.messages import Abandon, Callback, Done, Fetch, Invoke, ModuleJob, ReadBack
+from shardwise.autoshard.protocol.messages import Abandon, Callback, Done, Fetch, Invoke, ModuleJob, ReadBack
 from shardwise.distributed.caller.local_pool import KEPT_BYTES, RankPool, Role
 from shardwise.distributed.caller.pool import LEAST_LOAD_TIMEOUT, Pool
 from shardwise.distributed.rank_setup import RankSetup, Ready

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 from shardwise.autoshard.modules.outputs import tensors_in
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.distributed.collectives.tensors import all_reduce
-from shardwise.parts.channels import count_holders, take, widen
-from shardwise.sharding.plan import Plan
+from shardwise.parts.channels import as_summand, take
+from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.ranges import Ranges
 from shardwise.sharding.regions import extent, owner_of
 
@@ -21,7 +21,11 @@ _Layout = tuple[tuple[Ranges, ...], int, bool]  # channels by rank, their number
 
 @contextlib.contextmanager
 def capturing(
-    model: nn.Module, names: Sequence[str], plan: Plan | None = None, rank: int = 0, group: ProcessGroup | None = None
+    model: nn.Module,
+    names: Sequence[str],
+    plan: ModulePlan | None = None,
+    rank: int = 0,
+    group: ProcessGroup | None = None,
 ) -> Iterator[dict[str, Tensor]]:
     """The first tensor that each module returns, at its first call, in the order of the calls."""
     captured: dict[str, Tensor] = {}
@@ -70,16 +74,15 @@ def _inherited(recent: Iterable[tuple[Tensor, _Layout]], args: Any, output: Tens
 def _gathered(tensor: Tensor, layout: _Layout, rank: int, group: ProcessGroup) -> Tensor:
     by_rank, size, is_full_width = layout
     own = take(tensor, -1, by_rank[rank]) if is_full_width else tensor
-    holders = count_holders(by_rank, size).clamp(min=1).to(tensor.device)
-    return (all_reduce(group, widen(own.double(), -1, by_rank[rank], size)) / holders).to(tensor.dtype)
+    return all_reduce(group, as_summand(own, -1, by_rank, rank, size))
 
 
-def _split_outputs(plan: Plan) -> dict[str, _Layout]:
+def _split_outputs(plan: ModulePlan) -> dict[str, _Layout]:
     outputs = {}
-    for region in plan._regions.values():
+    for region in plan.regions.values():
         rows = {owner_of(name) for name in region.styled("row")}
         for name, split in region.styled("column").items():
             if owner_of(name) not in rows:  # experts hold both, and return a sum
-                outputs[owner_of(name)] = split.ranges, plan._weights[name].shape[split.axis], region.full_width
+                outputs[owner_of(name)] = split.ranges, plan.weights[name].shape[split.axis], region.full_width
         outputs |= {name: (by_rank, extent(by_rank), region.full_width) for name, by_rank in region.norms.items()}
     return outputs

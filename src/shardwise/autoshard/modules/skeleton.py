@@ -20,7 +20,7 @@ from shardwise.nn import onednn
 from shardwise.nn.float32_matmul import widen_products
 from shardwise.nn.wiring import Defer, Reduce, wire
 from shardwise.parts.channels import select
-from shardwise.sharding.plan import Plan
+from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import STORAGE, Array, dtype_name
 from shardwise.tensors.module_tree import (
@@ -93,7 +93,7 @@ class Skeleton:
 
     def fill(
         self,
-        plan: Plan,
+        plan: ModulePlan,
         rank: int,
         device: str,
         reduce: Reduce,
@@ -104,11 +104,11 @@ class Skeleton:
         """Uses up the skeleton. `narrow` says what to read of the plan's slice, or None for nothing."""
         parts: dict[str, Tensor] = {}
         for name, tensor in named_tensors(self.module):
-            if plan._weights[name].tied_to:
+            if plan.weights[name].tied_to:
                 continue
-            selection, split = narrow(name, plan._tensor(name).selection(rank)), plan._splits.get(name)
+            selection, split = narrow(name, plan.tensor(name).selection(rank)), plan.splits.get(name)
             if selection is None:
-                parts[name] = like(tensor, missing(plan._tensor(name).local_shape(rank), tensor.dtype, device))
+                parts[name] = like(tensor, missing(plan.tensor(name).local_shape(rank), tensor.dtype, device))
             elif rank and split and split.style == "once":
                 parts[name] = like(tensor, torch.zeros_like(tensor, device=device))
             elif name in self.int8:
@@ -126,8 +126,8 @@ class Skeleton:
             onednn.reroute_linears(self.module)
         if device == "cpu":
             widen_products(*{each.dtype for each in parts.values()})
-        for region in plan._regions.values():
-            wire(modules, region, plan._weights, rank, reduce, defer)
+        for region in plan.regions.values():
+            wire(modules, region, plan.weights, rank, reduce, defer)
         refuse_attentions(self.module, plan)
         return self.module
 
@@ -159,8 +159,8 @@ def weight_bytes(module: nn.Module) -> int:
     return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
 
 
-def refuse_attentions(model: nn.Module, plan: Plan) -> None:
-    if any(region.styled("row") for region in plan._regions.values()):
+def refuse_attentions(model: nn.Module, plan: ModulePlan) -> None:
+    if any(region.styled("row") for region in plan.regions.values()):
         for each in model.modules():
             if hasattr(each, "can_generate"):
                 each.register_forward_pre_hook(_refuse_attentions, with_kwargs=True)

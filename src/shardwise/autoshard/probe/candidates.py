@@ -7,8 +7,7 @@ from itertools import takewhile
 from torch import nn
 
 from shardwise.autoshard.probe.trace import Trace
-from shardwise.sharding.plan import pattern_of
-from shardwise.sharding.regions import Split, Style, Weight, owner_of
+from shardwise.sharding.regions import Split, Style, Weight, owner_of, pattern_of
 
 _LEAST_VOCABULARY = 64
 

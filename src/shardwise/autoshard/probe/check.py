@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from shardwise.autoshard.modules.outputs import tensors_in
 from shardwise.autoshard.probe.calls import Call, Stop, headline
-from shardwise.autoshard.probe.guard import Guard, users_modules
+from shardwise.autoshard.probe.guard import Guard
 from shardwise.autoshard.probe.stand_in import Use, noise, take_part
-from shardwise.nn.watch import Operation
+from shardwise.nn.watch import Operation, users_modules
 from shardwise.nn.wiring import Reduce, wire
 from shardwise.sharding.regions import Region, Weight, owner_of
 from shardwise.tensors.module_tree import copy_structure, replace_tensors

@@ -11,14 +11,14 @@ from shardwise.autoshard.probe.subject import Subject
 from shardwise.autoshard.probe.trace import Trace
 from shardwise.errors import InvalidArgument, explained
 from shardwise.parts.channels import count_holders
-from shardwise.sharding.plan import Plan
+from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.regions import Region, Split, Weight
 
 
-def checked(plan: Plan, subject: Subject) -> Plan:
+def checked(plan: ModulePlan, subject: Subject) -> ModulePlan:
     """The plan, with this model's sizes."""
     seen: set[str] = set()
-    for name, region in plan._regions.items():
+    for name, region in plan.regions.items():
         if twice := seen.intersection(region.weights):
             raise InvalidArgument(f"The plan has {min(twice)} in two regions.")
         seen.update(region.weights)
@@ -29,22 +29,22 @@ def checked(plan: Plan, subject: Subject) -> Plan:
         if not region.styled("row", "embedding", "gathered"):
             raise InvalidArgument(f"The plan's region {name} has no row, so nothing adds up the ranks' parts.")
     _check_ties(plan, subject.weights)
-    check = Check(subject.model, subject.weights, plan._regions, subject.calls_to_check, records=True)
-    for failure in check.first_failures(plan._regions, plan.tp):
+    check = Check(subject.model, subject.weights, plan.regions, subject.calls_to_check, records=True)
+    for failure in check.first_failures(plan.regions, plan.tp):
         place = f" in its region {failure.region}" if failure.region else ""
         raise InvalidArgument(
             f"The plan is wrong{place}: {failure.what}. Each rank needs the same heads or channels of every "
             "weight of a region, and attributes that count them."
         )
-    return replace(plan, _weights=subject.weights, _checked=frozenset(check.operations))
+    return replace(plan, weights=subject.weights, checked=frozenset(check.operations))
 
 
-def _check_names(region: Region, plan: Plan, subject: Subject) -> None:
+def _check_names(region: Region, plan: ModulePlan, subject: Subject) -> None:
     model = type(subject.model).__name__
     for name in region.weights:
-        if name not in subject.weights or subject.weights[name].shape != plan._weights[name].shape:
+        if name not in subject.weights or subject.weights[name].shape != plan.weights[name].shape:
             raise InvalidArgument(
-                f"The plan is for another model: {model} has no {name} of the shape {list(plan._weights[name].shape)}."
+                f"The plan is for another model: {model} has no {name} of the shape {list(plan.weights[name].shape)}."
             )
     for path in region.norms.keys() - dict(subject.model.named_modules()).keys():
         raise InvalidArgument(f"The plan has {path} among its norms, but that is no module of {model}.")
@@ -85,9 +85,9 @@ def _check_coverage(name: str, split: Split, weight: Weight) -> None:
             raise InvalidArgument(f"The plan gives index {index} of {name} to {int(holders[index])} ranks, not to one.")
 
 
-def _check_ties(plan: Plan, weights: dict[str, Weight]) -> None:
+def _check_ties(plan: ModulePlan, weights: dict[str, Weight]) -> None:
     def held(name: str) -> object:
-        split = plan._splits.get(name)
+        split = plan.splits.get(name)
         return split and (split.axis, split.ranges)
 
     for name, weight in weights.items():

@@ -15,9 +15,8 @@ from shardwise.autoshard.modules.outputs import cache_fields, is_cache, tensors_
 from shardwise.autoshard.probe.calls import Call
 from shardwise.autoshard.probe.own_channels import confine_all
 from shardwise.errors import InvalidArgument
-from shardwise.nn.watch import NO_SITE, WATCH, Operation, Watch, origin_of
-from shardwise.sharding.plan import pattern_of
-from shardwise.sharding.regions import Region, owner_of, paths_above
+from shardwise.nn.watch import NO_SITE, WATCH, Operation, Watch, origin_of, users_modules
+from shardwise.sharding.regions import Region, owner_of, paths_above, pattern_of
 from shardwise.tensors.module_tree import repeated_layers
 
 RETURNED = "return"
@@ -225,11 +224,6 @@ class Guard:
             self._verify(new, call, self._entry)
         else:
             self._known.update(new)
-
-
-def users_modules(model: nn.Module) -> list[nn.Module]:
-    """Those whose class is no library's."""
-    return [each for each in model.modules() if origin_of(type(each).__module__) == "user"]
 
 
 def _layers(model: nn.Module, above_weights: Iterable[str]) -> dict[str, _Turns]:

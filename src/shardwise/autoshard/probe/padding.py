@@ -10,9 +10,9 @@ from shardwise.autoshard.probe.check import Check
 from shardwise.autoshard.probe.subject import Subject
 from shardwise.nn.uniform_wiring import layouts_of, padded, places_of, wire_alike
 from shardwise.nn.wiring import Reduce
-from shardwise.sharding.plan import Plan, pattern_of
+from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.ranges import total_length
-from shardwise.sharding.regions import Region
+from shardwise.sharding.regions import Region, pattern_of
 
 
 class _AlikeCheck(Check):
@@ -21,13 +21,13 @@ class _AlikeCheck(Check):
         wire_alike(modules, region, places, reduce)
 
 
-def padded_plan(plan: Plan) -> Plan:
-    return replace(plan, _regions={name: padded(region) for name, region in plan._regions.items()})
+def padded_plan(plan: ModulePlan) -> ModulePlan:
+    return replace(plan, regions={name: padded(region) for name, region in plan.regions.items()})
 
 
-def paddable(plan: Plan, subject: Subject) -> Plan:
+def paddable(plan: ModulePlan, subject: Subject) -> ModulePlan:
     """Without the regions that cannot be padded, and with the reason for each."""
-    regions, reasons = padded_plan(plan)._regions, dict(plan._reasons)
+    regions, reasons = padded_plan(plan).regions, dict(plan.reasons)
     while fault := _fault(regions, subject, plan.tp):
         kinds: dict[str, dict[str, Region]] = defaultdict(dict)
         for name, region in regions.items():
@@ -36,7 +36,7 @@ def paddable(plan: Plan, subject: Subject) -> Plan:
         for kind, what in (faults or {list(kinds)[-1]: fault}).items():  # or they fail only together
             matrices = (each for name in kinds[kind] for each in regions.pop(name).weights if each in subject.matrices)
             reasons |= dict.fromkeys(matrices, f"XLA devices need equal shapes, and with its region padded, {what}")
-    return replace(plan, _regions={name: plan._regions[name] for name in regions}, _reasons=reasons)
+    return replace(plan, regions={name: plan.regions[name] for name in regions}, reasons=reasons)
 
 
 def _fault(regions: Mapping[str, Region], subject: Subject, ranks: int) -> str | None:

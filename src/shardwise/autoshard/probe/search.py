@@ -20,7 +20,7 @@ from shardwise.autoshard.probe.check import Check
 from shardwise.autoshard.probe.needs import Unsplittable
 from shardwise.autoshard.probe.recipe import Recipe
 from shardwise.autoshard.probe.subject import Subject
-from shardwise.sharding.plan import Plan
+from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.ranges import Dealer
 from shardwise.sharding.regions import Region, owner_of
 from shardwise.tensors.module_tree import copy_structure
@@ -37,7 +37,7 @@ class _Kind:
     regions: Regions = field(default_factory=dict)
 
 
-def find_plan(subject: Subject, shares: Sequence[float]) -> Plan:
+def find_plan(subject: Subject, shares: Sequence[float]) -> ModulePlan:
     return _Search(subject, shares).run()
 
 
@@ -48,7 +48,7 @@ class _Search:
         self._claimed: set[str] = set()  # matrices, and the modules of rows
         self._reasons: dict[str, str] = {}
 
-    def run(self) -> Plan:
+    def run(self) -> ModulePlan:
         self._add_layers()
         self._add_vocabularies()
         operations: frozenset[Any] = frozenset()
@@ -66,7 +66,9 @@ class _Search:
                 self._fall_back(kind, f"its region failed the check: {failure.what}")
         split = {name for region in regions.values() for name in region.weights}
         reasons = {name: self._reason(name) for name in self._subject.matrices if name not in split}
-        return Plan(type(self._subject.model).__name__, len(self._shares), self._weights, regions, reasons, operations)
+        return ModulePlan(
+            type(self._subject.model).__name__, len(self._shares), self._weights, regions, reasons, operations
+        )
 
     def _reason(self, name: str) -> str:
         return self._reasons.get(name) or why_not_plain(self._trace, name) or why_no_column(self._trace, name)

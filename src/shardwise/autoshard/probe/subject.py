@@ -8,11 +8,11 @@ from typing import Any
 from torch import nn
 
 from shardwise.autoshard.probe.calls import Call, headline
-from shardwise.autoshard.probe.guard import users_modules
 from shardwise.autoshard.probe.inputs import given_calls, made_up_calls, variations, with_encoder_states
 from shardwise.autoshard.probe.stand_in import StandIn, noise, with_stand_ins
 from shardwise.autoshard.probe.trace import Trace
 from shardwise.errors import InvalidArgument
+from shardwise.nn.watch import users_modules
 from shardwise.sharding.regions import join
 from shardwise.tensors.module_tree import copy_structure, list_weights
 

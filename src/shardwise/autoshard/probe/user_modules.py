@@ -18,18 +18,18 @@ from shardwise.autoshard.probe.subject import Subject
 from shardwise.errors import InvalidArgument
 from shardwise.nn.intercept import Intercept
 from shardwise.nn.watch import origin_of
-from shardwise.sharding.plan import Plan
+from shardwise.sharding.module_plan import ModulePlan
 from shardwise.tensors.module_tree import copy_structure
 
 _DROPOUTS = ("dropout", "dropout1d", "dropout2d", "dropout3d", "alpha_dropout", "feature_alpha_dropout")
 
 
-def check_for_xla(model: nn.Module, example_inputs: Any, plan: Plan, call: Call) -> None:
+def check_for_xla(model: nn.Module, example_inputs: Any, plan: ModulePlan, call: Call) -> None:
     """A program has one path, and no guard runs inside it. So each kind of call is checked once, in the caller."""
     try:
         with plain_autograd():
             checked(plan, subject := Subject(model, example_inputs, more=[call]))
-            if paddable(plan, subject)._regions != plan._regions:
+            if paddable(plan, subject).regions != plan.regions:
                 raise InvalidArgument("Its regions fail the check once they are padded to equal shapes.")
     except InvalidArgument as error:
         raise InvalidArgument(f"The plan does not hold for this call. {call.advice}") from error

@@ -1,16 +1,20 @@
 """A rank of `load` and `parallelize`. Every rank makes each call, and rank 0 speaks for all."""
 
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NoReturn
 
 import torch
 from torch import Tensor, nn
 
-from shardwise.autoshard.handle.arguments import Arguments, WithArguments
-from shardwise.autoshard.handle.fingerprints import Fingerprint, fingerprint
-from shardwise.autoshard.handle.messages import Abandon, Callback, Done, Invoke, ReadBack
-from shardwise.autoshard.handle.proxies import CallsBack
-from shardwise.autoshard.handle.serialization import (
+from shardwise.autoshard.modules.capture import capturing
+from shardwise.autoshard.modules.code import set_variables
+from shardwise.autoshard.modules.outputs import cache_fields, is_cache
+from shardwise.autoshard.modules.state import assign
+from shardwise.autoshard.protocol.arguments import Arguments, WithArguments
+from shardwise.autoshard.protocol.fingerprints import Fingerprint, fingerprint
+from shardwise.autoshard.protocol.messages import Abandon, Callback, Done, Invoke, ReadBack
+from shardwise.autoshard.protocol.serialization import (
     Packer,
     Reference,
     random_state,
@@ -18,19 +22,15 @@ from shardwise.autoshard.handle.serialization import (
     set_random_state,
     unpack,
 )
-from shardwise.autoshard.handle.settings import apply_settings
-from shardwise.autoshard.handle.weight_reader import Holdings
-from shardwise.autoshard.modules.capture import capturing
-from shardwise.autoshard.modules.code import set_variables
-from shardwise.autoshard.modules.outputs import cache_fields, is_cache
-from shardwise.autoshard.modules.state import assign
-from shardwise.autoshard.probe.guard import users_modules
+from shardwise.autoshard.protocol.settings import apply_settings
 from shardwise.autoshard.worker.loader import load_part
+from shardwise.autoshard.worker.weight_reader import WeightReader
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.distributed.worker.groups import join
 from shardwise.distributed.worker.process import RankProcess
 from shardwise.errors import InvalidArgument
-from shardwise.sharding.plan import Plan
+from shardwise.nn.watch import users_modules
+from shardwise.sharding.module_plan import ModulePlan
 
 
 class _Abandoned(BaseException):
@@ -49,11 +49,11 @@ def serve(member: RankProcess) -> NoReturn:
 
 
 class _Callee:
-    def __init__(self, member: RankProcess, group: ProcessGroup, device: str, model: Any, plan: Plan) -> None:
+    def __init__(self, member: RankProcess, group: ProcessGroup, device: str, model: Any, plan: ModulePlan) -> None:
         self._member, self._group, self._device, self._model, self._plan = member, group, device, model, plan
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._caches: dict[int, Any] = {}
-        self._holdings = Holdings(model.requires_grad_(False), member.rank)
+        self._reader = WeightReader(model.requires_grad_(False), member.rank)
         self._has_own_code = bool(users_modules(model))
         model.register_forward_pre_hook(self._end_if_abandoned)
 
@@ -67,7 +67,7 @@ class _Callee:
         return Done(self._heartbeat, None, result, random_state(), fingerprints)
 
     def read_back(self, message: ReadBack) -> Done:
-        return Done(self._heartbeat, answer=self._holdings.answer(message.questions))
+        return Done(self._heartbeat, answer=self._reader.answer(message.requests))
 
     @property
     def _heartbeat(self) -> int:
@@ -151,3 +151,19 @@ def _edit(module: nn.Module, name: str, value: Any) -> None:
     target = old.data if isinstance(old, Tensor) else old
     if assign(target, value) is not target:
         raise InvalidArgument(f"The edit of {name} was not made, since it changes its type, shape or dtype.")
+
+
+class CallsBack:
+    """What a rank has in place of a streamer, a logits processor or a stopping criterion."""
+
+    def __init__(self, call: Callable[[str, Any, Any], Any]) -> None:
+        self._call = call
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        return self._call("__call__", args, kwargs)
+
+    def put(self, value: Any) -> None:
+        self._call("put", (value,), {})
+
+    def end(self) -> None:
+        self._call("end", (), {})

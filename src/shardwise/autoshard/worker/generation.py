@@ -7,10 +7,10 @@ from typing import Any, NoReturn
 import numpy as np
 import torch
 
-from shardwise.autoshard.handle.weight_reader import Holdings
 from shardwise.autoshard.modules import capture
 from shardwise.autoshard.worker.image_sequence import ImageSequence
 from shardwise.autoshard.worker.loader import load_part
+from shardwise.autoshard.worker.weight_reader import WeightReader
 from shardwise.backends.interface import Chunk
 from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.backends.sampling import Pick
@@ -31,7 +31,7 @@ def serve(process: RankProcess) -> NoReturn:
     module, job = load_part(process, setup, group)
     vocab_range = job.words[setup.index]
     model = SampledModel(ModuleRunner(module, setup.device, job.cache_field, vocab_range, group), group, vocab_range)
-    executor = Executor(model, group, Holdings(module, setup.index).answer)
+    executor = Executor(model, group, WeightReader(module, setup.index).answer)
     if setup.index == 0:
         executor.lead(Scheduler(job.capacity), process.inbox, process.send)
     executor.follow()

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from shardwise.autoshard.handle.messages import Fetch, ModuleJob
-from shardwise.autoshard.modules.rotary import forget_earlier_lengths
 from shardwise.autoshard.modules.skeleton import InCaller, Skeleton, weight_bytes
-from shardwise.autoshard.probe.verifier import guarding
+from shardwise.autoshard.protocol.messages import Fetch, ModuleJob
+from shardwise.autoshard.worker.rotary import forget_earlier_lengths
+from shardwise.autoshard.worker.verifier import guarding
 from shardwise.distributed.collectives.process_group import ProcessGroup, share_other_generators
 from shardwise.distributed.rank_setup import RankSetup, Ready
 from shardwise.distributed.worker.groups import open_links

@@ -55,9 +55,9 @@ def _run_in_place(request: Request) -> None:
         def prepare() -> Job | None:
             return prepare_job(request, held.enter_context(request.output.claimed(request.resume)))
 
-        if job := on_first_rank(mesh, prepare):
+        if job := on_first_rank(prepare):
             train(job, mesh, devices=device, all_reduce=execution.all_reduce)
-        on_first_rank(mesh, lambda: _finish(request))
+        on_first_rank(lambda: _finish(request))
 
 
 def _finish(request: Request) -> None:

@@ -14,7 +14,7 @@ from shardwise.cli.finetune.batches import lines_by_step, micro_batches
 from shardwise.cli.finetune.job import Job
 from shardwise.cli.finetune.progress import Progress
 from shardwise.distributed.lockstep import on_first_rank
-from shardwise.distributed.mesh import Mesh
+from shardwise.distributed.mesh import Mesh, rank_mesh
 from shardwise.errors import ShardwiseError, warn
 
 
@@ -22,9 +22,9 @@ def train(job: Job, mesh: Mesh, **placement: Any) -> None:
     recipe, execution, output = job.request.recipe, job.request.execution, job.request.output
     model, optimizer = _prepared(job, mesh, placement)
     scheduler = LambdaLR(optimizer, lambda done: _share_of_peak_rate(done, job.warmup_steps, job.steps))
-    on_first_rank(mesh, lambda: output.write_record(job.record))
+    on_first_rank(lambda: output.write_record(job.record))
     saved_step = 0
-    if on_first_rank(mesh, output.recover_checkpoint):
+    if on_first_rank(output.recover_checkpoint):
         saved_step = core.load_checkpoint(model, optimizer, output.checkpoint, scheduler=scheduler)
         warn(f"Resuming after step {saved_step:,}.")
     order = lines_by_step(job.tokens.lines, recipe.batch_size, recipe.seed, saved_step)
@@ -34,11 +34,13 @@ def train(job: Job, mesh: Mesh, **placement: Any) -> None:
     with _progress(job, mesh, saved_step) as progress:
         for step in range(saved_step + 1, job.steps + 1):
             sequences = list(job.tokens.read(next(order)))
-            batches = micro_batches(sequences, execution.micro_batch_size or 1, mesh.dp_rank, mesh.dp, mesh._sides.rows)
+            batches = micro_batches(
+                sequences, execution.micro_batch_size or 1, mesh.dp_rank, mesh.dp, rank_mesh(mesh).grid.rows
+            )
             loss = float(core.forward_backward(model, [each | keywords for each in batches], weight=_trained_tokens))
             norm = float(core.clip_grad_norm(model, recipe.max_grad_norm or math.inf))
             if not math.isfinite(loss + norm):
-                on_first_rank(mesh, progress.close if progress else lambda: None)  # before an error ends them all
+                on_first_rank(progress.close if progress else lambda: None)  # before an error ends them all
                 raise _not_finite(job, step, loss, norm, saved_step)
             rate = float(scheduler.get_last_lr()[0])
             optimizer.step()

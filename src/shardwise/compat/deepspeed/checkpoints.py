@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from shardwise.autoshard.handle.save import write_configs
+from shardwise.autoshard.modules.save import write_configs
 from shardwise.checkpoint.catalog import list_file
 from shardwise.checkpoint.foreign.deepspeed import LISTING
 from shardwise.checkpoint.index_paths import find_listed

@@ -57,11 +57,11 @@ def init_inference(
 
 def _on_launchers_ranks(model: Any, checkpoint: Checkpoint | None, settings: Settings) -> InferenceEngine:
     mesh = sw.Mesh()
-    target = on_first_rank(mesh, partial(_target, settings, checkpoint))
+    target = on_first_rank(partial(_target, settings, checkpoint))
     module = _with_own_code(model, checkpoint, {"mesh": mesh, "devices": settings.devices, "dtype": settings.dtype})
     if target:
         sw.train.save_pretrained(module, target, timeout=_LOADING_SECONDS)
-        on_first_rank(mesh, partial(add_listing, target, settings.ranks, settings.dtype))
+        on_first_rank(partial(add_listing, target, settings.ranks, settings.dtype))
     return InferenceEngine(module, settings.max_tokens, close=None)
 
 

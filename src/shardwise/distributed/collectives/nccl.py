@@ -25,7 +25,7 @@ class Nccl:
     def __init__(
         self, store: Any, rank: int, ranks: int, device: torch.device, host: ProcessGroup, heartbeat: NDArray[np.uint64]
     ) -> None:
-        self._device, self._host, self._heartbeat = device, host, heartbeat
+        self.device, self._host, self._heartbeat = device, host, heartbeat
         backend, kind = cuda.nccl_backend(distributed.PrefixStore("backend", store), rank, ranks)
         backend._set_sequence_number_for_group()
         self._group = distributed.ProcessGroup(store, rank, ranks)
@@ -33,12 +33,12 @@ class Nccl:
         self._group._register_backend(torch.device(device.type), kind, backend)
 
     def all_reduce(self, partial: Tensor, /) -> Tensor:
-        if partial.device.type != self._device.type:
+        if partial.device.type != self.device.type:
             return tensors.all_reduce(self._host, partial)
         self._heartbeat += 1
-        return self._sum(partial.to(self._device)).to(partial.device) if partial.numel() else partial
+        return self._sum(partial.to(self.device)).to(partial.device) if partial.numel() else partial
 
-    def gather_parts(self, own: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
+    def all_gather(self, own: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
         """Joins the ranks' parts of an axis, which have these sizes."""
         self._heartbeat += 1
         padded = _stacked([own], axis, max(sizes))
@@ -46,7 +46,7 @@ class Nccl:
         distributed.all_gather_into_tensor(parts, padded, group=self._group)
         return torch.cat([part.narrow(axis, 0, size) for part, size in zip(parts, sizes, strict=True)], axis)
 
-    def sum_into_parts(self, partial: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
+    def reduce_scatter(self, partial: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
         """This rank's part of the sum."""
         self._heartbeat += 1
         parts = _stacked(partial.split(list(sizes), axis), axis, max(sizes))

@@ -18,7 +18,7 @@ def aligned(
     if not activations:
         return None
     lead, ndim = max(activations, key=lambda each: len(each.cuts)), max(each.ndim for each in tensors)
-    heads = lead.mesh._heads
+    heads = lead.mesh.head_group
     # Between a column and its row, a tensor that is not cut by heads still differs between those ranks. The residual
     # stream can meet one only by broadcasting, over channels or over an axis of heads, wherever those lie.
     may_meet_heads = ndim > min(3, lead.ndim) or 1 in shape_of(lead)[1:]

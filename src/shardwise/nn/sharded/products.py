@@ -54,17 +54,17 @@ def _on_grid(x: Tensor, weight: Sharded, bias: Tensor | None) -> Any:
         return None
     kept = keeping(weight.cuts, lambda cut: not cut.is_stored)
     inputs, outputs = (tuple(cut.on(x.ndim - 1) for cut in kept if cut.axis == axis) for axis in (1, 0))
-    rows = rows_of(shape, mesh._rows)
+    rows = rows_of(shape, mesh.row_group)
 
     def again(operand: Tensor, cuts: Cuts) -> _Again:
         return operand.detach(), partial(move, source=cuts_of(operand), target=cuts)
 
     operands = part_for(x, rows + inputs), part_for(weight, kept), again(x, rows + inputs), again(weight, kept)
     result = _Product.apply(*operands)  # type: ignore[no-untyped-call]
-    if inputs and (finer := rows_of(shape, mesh._rows, mesh._inputs)) != rows:
+    if inputs and (finer := rows_of(shape, mesh.row_group, mesh.input_group)) != rows:
         result, rows = finer[-1].summed(result), finer
     elif inputs:
-        result = summed(mesh._inputs, result)
+        result = summed(mesh.input_group, result)
     result = Sharded.of(result, rows + outputs, weight.streams)
     if bias is None:
         return result
@@ -76,7 +76,7 @@ def _by_rows(x: Tensor, multiply: Callable[[Tensor], Tensor], *others: Any) -> A
     """With a matrix that is not cut, and so may be a rank's own heads."""
     if not isinstance(x, Sharded) or x.is_weight or any(isinstance(each, Sharded) for each in others):
         return None
-    cuts = keeping(x.cuts, lambda cut: cut.axis < x.ndim - 1 and cut.line is not x.mesh._heads)
+    cuts = keeping(x.cuts, lambda cut: cut.axis < x.ndim - 1 and cut.line is not x.mesh.head_group)
     own = part_for(x, cuts)
     return Sharded.of(multiply(own.view_as(own)), cuts, x.streams)
 
@@ -121,7 +121,7 @@ def _batched(x: Sharded, func: Any, args: Any, kwargs: Any) -> Any:
     operands = [*args, *kwargs.values()]
     if max(each.ndim for each in operands if isinstance(each, Tensor)) < 3:
         return None
-    if (found := aligned(operands, lambda cut: cut.axis == 0 and cut.line is not x.mesh._heads)) is None:
+    if (found := aligned(operands, lambda cut: cut.axis == 0 and cut.line is not x.mesh.head_group)) is None:
         return None
     parts, cuts = found
     drops = cuts and argument(args, kwargs, 4, "dropout_p")
@@ -139,7 +139,7 @@ def _embedding(table: Sharded, func: Any, args: Any, kwargs: Any) -> Any:
     if ids.numel() and not 0 <= ids.min() <= ids.max() < shape_of(table)[0]:
         return None  # so that every rank raises
     kept = keeping(table.cuts, lambda cut: cut.axis == 1 and not cut.is_stored)
-    rows = rows_of([*ids.shape, 0], table.mesh._rows)
+    rows = rows_of([*ids.shape, 0], table.mesh.row_group)
     vectors = func(part_for(ids, rows), part_for(table, kept), **kwargs)
     return Sharded.of(vectors, rows + tuple(cut.on(ids.ndim) for cut in kept), table.streams)
 
@@ -147,7 +147,7 @@ def _embedding(table: Sharded, func: Any, args: Any, kwargs: Any) -> Any:
 def _convolution(x: Sharded, func: Any, args: Any, kwargs: Any) -> Any:
     if len(args) < 2 or args[0].ndim != args[1].ndim or not _is_weight(args[1]) or _is_weight(args[0]):
         return None
-    rows = rows_of(shape_of(args[0]), x.mesh._rows, x.mesh._inputs)
+    rows = rows_of(shape_of(args[0]), x.mesh.row_group, x.mesh.input_group)
     others = [part_for(each, ()) if isinstance(each, Tensor) else each for each in args[1:]]
     return Sharded.of(func(part_for(args[0], rows), *others, **kwargs), rows, x.streams)
 

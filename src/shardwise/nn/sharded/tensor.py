@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
-from shardwise.distributed.mesh import Mesh
+from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.errors import InvalidArgument
 from shardwise.nn.cuts import Cuts, common, move, shape_before
 from shardwise.nn.randomness import Streams
@@ -49,7 +49,7 @@ class Sharded(Tensor):
         return own
 
     @property
-    def mesh(self) -> Mesh:
+    def mesh(self) -> RankMesh:
         return self.streams.mesh
 
     @property

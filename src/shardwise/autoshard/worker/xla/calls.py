@@ -8,20 +8,20 @@ import jax
 import torch
 from torch import Tensor
 
-from shardwise.autoshard.handle.messages import Done, Invoke, ReadBack
-from shardwise.autoshard.handle.serialization import Packer, Reference, refer_to_script_class, unpack
-from shardwise.autoshard.handle.settings import Place, apply_settings
 from shardwise.autoshard.modules.code import set_variables
 from shardwise.autoshard.modules.skeleton import Skeleton
 from shardwise.autoshard.probe.padding import padded_plan
+from shardwise.autoshard.protocol.messages import Done, Invoke, ReadBack
+from shardwise.autoshard.protocol.serialization import Packer, Reference, refer_to_script_class, unpack
+from shardwise.autoshard.protocol.settings import Place, apply_settings
 from shardwise.autoshard.worker.loader import take_job
 from shardwise.autoshard.worker.xla.programs import Program, Signature
-from shardwise.autoshard.worker.xla.weight_reader import DeviceHoldings
+from shardwise.autoshard.worker.xla.weight_reader import DeviceWeightReader
 from shardwise.autoshard.worker.xla.weights import DeviceWeights
 from shardwise.backends.xla.devices import Devices
 from shardwise.distributed.rank_setup import RankSetup, Ready
 from shardwise.distributed.worker.process import RankProcess
-from shardwise.sharding.plan import Plan
+from shardwise.sharding.module_plan import ModulePlan
 
 _KEPT_PROGRAMS = 64
 
@@ -43,10 +43,10 @@ def serve(member: RankProcess) -> NoReturn:
 
 
 class _Callee:
-    def __init__(self, member: RankProcess, skeleton: Skeleton, plan: Plan, devices: Devices) -> None:
+    def __init__(self, member: RankProcess, skeleton: Skeleton, plan: ModulePlan, devices: Devices) -> None:
         self._member, self._model = member, skeleton.module
         weights = DeviceWeights(skeleton, plan, devices, member.count_read)
-        self._holdings = DeviceHoldings(self._model, weights)
+        self._reader = DeviceWeightReader(self._model, weights)
         self._settings: dict[Place, bytes] = {}  # those that the caller has changed
         build = partial(Program, model=self._model, plan=plan, weights=weights, devices=devices)
         self._program = lru_cache(_KEPT_PROGRAMS)(build)
@@ -60,7 +60,7 @@ class _Callee:
         return Done(int(self._member.heartbeat[0]), None, result, call.random_state)
 
     def read_back(self, message: ReadBack) -> Done:
-        return Done(int(self._member.heartbeat[0]), answer=self._holdings.answer(message.questions))
+        return Done(int(self._member.heartbeat[0]), answer=self._reader.answer(message.requests))
 
     def _result_of(self, call: Invoke) -> bytes:
         apply_settings(self._model, call.settings)

@@ -13,13 +13,12 @@ import torch
 from jax.sharding import PartitionSpec
 from torch import Tensor, nn
 
-from shardwise.autoshard.handle.arguments import Arguments
-from shardwise.autoshard.handle.serialization import Packer, Reference, unpack
-from shardwise.autoshard.handle.settings import Place
 from shardwise.autoshard.modules.capture import capturing
 from shardwise.autoshard.modules.outputs import cache_fields, is_cache
 from shardwise.autoshard.modules.skeleton import refuse_attentions
-from shardwise.autoshard.probe.guard import users_modules
+from shardwise.autoshard.protocol.arguments import Arguments
+from shardwise.autoshard.protocol.serialization import Packer, Reference, unpack
+from shardwise.autoshard.protocol.settings import Place
 from shardwise.autoshard.worker.xla.arrays import for_jax, from_jax, jax_dtype
 from shardwise.autoshard.worker.xla.graphs import ALL_REDUCE, trace
 from shardwise.autoshard.worker.xla.lowering import Bound, Lowering
@@ -29,7 +28,8 @@ from shardwise.autoshard.worker.xla.weights import DeviceWeights
 from shardwise.backends.xla.devices import RANKS, Devices
 from shardwise.errors import InvalidArgument
 from shardwise.nn.uniform_wiring import Places, wire_alike
-from shardwise.sharding.plan import Plan
+from shardwise.nn.watch import users_modules
+from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.regions import join
 from shardwise.tensors.module_tree import copy_structure, replace_tensors
 
@@ -76,7 +76,9 @@ class Outcome:
 
 
 class Program:
-    def __init__(self, signature: Signature, model: Any, plan: Plan, weights: DeviceWeights, devices: Devices) -> None:
+    def __init__(
+        self, signature: Signature, model: Any, plan: ModulePlan, weights: DeviceWeights, devices: Devices
+    ) -> None:
         self._signature, self._plan, self._weights, self._devices = signature, plan, weights, devices
         method = "forward" if signature.method == "__call__" else signature.method
         self._call = join(type(model).__name__, signature.module, method)
@@ -106,7 +108,7 @@ class Program:
         args, kwargs = unpack(signature.arguments, operand=list(remaining).__getitem__)
         replace_tensors(model, lambda name, _: tensors[name])
         modules = dict(model.named_modules())
-        for region in self._plan._regions.values():
+        for region in self._plan.regions.values():
             wire_alike(modules, region, places, lambda part, *_: ALL_REDUCE(part))
         refuse_attentions(model, self._plan)
         state, module = State(model), modules[signature.module]

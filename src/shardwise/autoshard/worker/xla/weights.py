@@ -12,16 +12,20 @@ from shardwise.autoshard.modules.skeleton import Skeleton
 from shardwise.autoshard.worker.xla.arrays import for_jax, from_jax
 from shardwise.backends.xla.devices import Devices
 from shardwise.nn.uniform_wiring import layouts_of, places_of
-from shardwise.parts.channels import indices_of, select
-from shardwise.sharding.plan import Plan
+from shardwise.parts.channels import select
+from shardwise.sharding.module_plan import ModulePlan
+from shardwise.tensors.dtypes import Array
+from shardwise.tensors.gather import Selection
 from shardwise.tensors.module_tree import named_tensors
-from shardwise.tensors.torch_arrays import read_tensor
+from shardwise.tensors.torch_arrays import read_tensor, to_array
 
 
 class DeviceWeights:
     """`arrays` has the tensors by their first names, and after them the four tables of each of `sites`."""
 
-    def __init__(self, skeleton: Skeleton, plan: Plan, devices: Devices, count_read: Callable[[int], None]) -> None:
+    def __init__(
+        self, skeleton: Skeleton, plan: ModulePlan, devices: Devices, count_read: Callable[[int], None]
+    ) -> None:
         """The plan is a padded one."""
         self._skeleton, self._plan, self._devices, self._count_read = skeleton, plan, devices, count_read
         self.arrays: list[jax.Array] = []
@@ -29,24 +33,24 @@ class DeviceWeights:
         self.split: set[int] = set()  # the arrays that differ between devices
         self.names: list[str] = []
         for name, tensor in named_tensors(skeleton.module):
-            if not plan._weights[name].tied_to:
+            if not plan.weights[name].tied_to:
                 self.names.append(name)
-                self._add([self._read(name, tensor, rank) for rank in range(plan.tp if name in plan._splits else 1)])
+                self._add([self._read(name, tensor, rank) for rank in range(plan.tp if name in plan.splits else 1)])
         layouts = {
-            site: layout for each in plan._regions.values() for site, layout in layouts_of(each, plan._weights).items()
+            site: layout for each in plan.regions.values() for site, layout in layouts_of(each, plan.weights).items()
         }
         self.sites = list(layouts)
         for layout in layouts.values():
             for table in zip(*(places_of(layout, rank) for rank in range(plan.tp)), strict=True):
                 self._add(table)
-        self.whole = lru_cache(maxsize=1)(self._whole)  # a save asks for each tensor in pieces
+        self.shards = lru_cache(maxsize=1)(self._shards)  # a save asks for each tensor in pieces
 
     @property
     def bytes_per_device(self) -> int:
         return sum(each.nbytes for each in self.parts[: len(self.names)])
 
     def _read(self, name: str, tensor: Tensor, rank: int) -> Tensor:
-        selection, split = self._plan._tensor(name).selection(rank), self._plan._splits.get(name)
+        selection, split = self._plan.tensor(name).selection(rank), self._plan.splits.get(name)
         if rank and split and split.style == "once":
             return torch.zeros_like(tensor, device="cpu")
         if not tensor.is_meta:
@@ -65,12 +69,8 @@ class DeviceWeights:
             whole: Any = jax.device_put(for_jax(parts[0].contiguous()), self._devices.whole)
             self.arrays.append(whole.block_until_ready())
 
-    def _whole(self, name: str) -> Tensor:
-        array, split = self.arrays[self.names.index(name)], self._plan._splits.get(name)
-        first = from_jax(self._devices.part_of(array, 0))
-        if not split or not split.ranges:
-            return first
-        whole = first.new_zeros(self._plan._weights[name].shape)
-        for rank, ranges in enumerate(split.ranges):
-            whole.index_copy_(split.axis, indices_of(ranges), from_jax(self._devices.part_of(array, rank)))
-        return whole
+    def _shards(self, name: str) -> list[tuple[Selection, Array]]:
+        """What each device holds of a tensor, on the host."""
+        array, tensor = self.arrays[self.names.index(name)], self._plan.tensor(name)
+        ranks = range(self._plan.tp if tensor.splits else 1)
+        return [(tensor.selection(rank), to_array(from_jax(self._devices.part_of(array, rank)))) for rank in ranks]

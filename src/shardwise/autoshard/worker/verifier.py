@@ -23,8 +23,8 @@ from shardwise.autoshard.probe.own_channels import is_elementwise
 from shardwise.autoshard.probe.stand_in import with_stand_ins
 from shardwise.errors import InvalidArgument
 from shardwise.nn.watch import ON_LAST_AXIS, ON_WHOLE, READS_VALUES, Operation, Site
-from shardwise.nn.wiring import ConfigView
-from shardwise.sharding.plan import Plan
+from shardwise.nn.wiring import unviewed
+from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.regions import join
 from shardwise.tensors.module_tree import copy_structure, named_tensors
 
@@ -43,25 +43,25 @@ _OF_LAYOUT = (
 
 
 @contextlib.contextmanager
-def guarding(model: nn.Module, plan: Plan, is_sealed: bool = False) -> Iterator[None]:
+def guarding(model: nn.Module, plan: ModulePlan, is_sealed: bool = False) -> Iterator[None]:
     """Around turning a skeleton into a rank's part, whose calls then give the unsplit result or raise.
 
     `is_sealed` says that no program of the user's runs in this process, and so none can change the model.
     """
-    outline = copy_structure(model) if plan._regions else None
+    outline = copy_structure(model) if plan.regions else None
     yield
     if outline is not None:
         verifier = _Verifier(outline, model, plan)
-        Guard(model, plan._regions, verifier.known, verifier.verify, is_sealed)
+        Guard(model, plan.regions, verifier.known, verifier.verify, is_sealed)
 
 
 class _Verifier:
     """It needs no other rank: as in probing, every rank's slices of stand-in weights run in turn."""
 
-    def __init__(self, outline: nn.Module, model: nn.Module, plan: Plan) -> None:
-        self.known: set[Operation] = set(plan._checked)
+    def __init__(self, outline: nn.Module, model: nn.Module, plan: ModulePlan) -> None:
+        self.known: set[Operation] = set(plan.checked)
         self._outline, self._modules, self._plan = outline, dict(model.named_modules()), plan
-        self._by_rank = {path for region in plan._regions.values() for path in region.attributes}
+        self._by_rank = {path for region in plan.regions.values() for path in region.attributes}
         self._checks = Counter(set(map(_place, self.known)))
 
     def verify(self, new: dict[Operation, str], call: Call, entry: Call) -> None:
@@ -91,13 +91,13 @@ class _Verifier:
 
     def _check(self, names: set[str], call: Call) -> set[Operation] | None:
         """The operations that ran and gave the unsplit result, or None if the result differs."""
-        regions = {name: self._plan._regions[name] for name in sorted(names)}
+        regions = {name: self._plan.regions[name] for name in sorted(names)}
         try:
             if (small := _small_copy(call)) is None:
                 return set()
             self._follow_attributes(call.module)
             with _Leaky():  # type: ignore[no-untyped-call]
-                check = Check(self._stand_in, self._plan._weights, regions, [small], records=True)
+                check = Check(self._stand_in, self._plan.weights, regions, [small], records=True)
                 failures = check.first_failures(regions, self._plan.tp)
         except Exception:  # the module's own code, on weights and arguments that it was not written for
             return set()
@@ -123,7 +123,7 @@ class _Verifier:
                 is_method = hasattr(type(module), name) and callable(value)
                 is_ours = name in _OF_EVERY_MODULE or name.startswith(("__", "_shardwise")) or name == "plan"
                 if not (is_method or is_ours or join(path, name) in self._by_rank or list(tensors_in(value))):
-                    vars(module)[name] = value._viewed if isinstance(value, ConfigView) else value
+                    vars(module)[name] = unviewed(value)
 
 
 class _Leaky(TorchDispatchMode):

@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from shardwise.autoshard.handle.serialization import Packer, unpack
-from shardwise.nn.wiring import ConfigView
+from shardwise.autoshard.protocol.serialization import Packer, unpack
+from shardwise.nn.wiring import unviewed
 
 SETTINGS = ("config", "generation_config")
 Place = tuple[str, str]  # a module's path, and its attribute
@@ -27,8 +27,7 @@ def pack_settings(model: nn.Module, places: list[Place]) -> dict[Place, bytes]:
 
 def apply_settings(model: nn.Module, packed: dict[Place, bytes]) -> None:
     for (path, name), data in packed.items():
-        own = getattr(model.get_submodule(path), name)
-        _update(own._viewed if isinstance(own, ConfigView) else own, unpack(data))
+        _update(unviewed(getattr(model.get_submodule(path), name)), unpack(data))
 
 
 def _update(settings: Any, changed: Any) -> None:

@@ -1,10 +1,10 @@
-"""What a handle and its ranks tell each other. Fields of bytes come from `wire`."""
+"""What a handle and its ranks tell each other. Fields of bytes come from `serialization`."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from shardwise.sharding.plan import Plan
+from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.ranges import Ranges
 
 LEFT_EARLY = "returned while another rank waits for it. Every rank must make the same calls."
@@ -13,7 +13,7 @@ LEFT_EARLY = "returned while another rank waits for it. Every rank must make the
 @dataclass(frozen=True)
 class ModuleJob:
     skeleton: bytes
-    plan: Plan
+    plan: ModulePlan
     cache_field: str | None = None  # these three are for text generation
     words: Sequence[range] = ()
     capacity: Any = None
@@ -42,10 +42,31 @@ class Invoke:
 
 
 @dataclass(frozen=True)
-class ReadBack:
-    """The caller asks for some of the ranks' weights. `holdings` has the questions and answers."""
+class ShardRequest:
+    """Asks a rank for its patches of a tensor."""
 
-    questions: Mapping[int, Any]
+    name: str
+    plane: str | None  # of an int8 matrix: "codes" or "scales"
+    held: Sequence[Ranges]  # of the whole tensor, like the next
+    wanted: Sequence[Ranges]
+
+
+ShardRequests = Mapping[int, ShardRequest | None]  # for some ranks; None asks for a rank's StateDictEntries
+
+
+@dataclass(frozen=True)
+class StateDictEntry:
+    name: str  # its first, which the plan knows
+    shape: tuple[int, ...]  # of the rank's shard
+    dtype: str
+    fingerprints: Sequence[Any]  # of a buffer
+
+
+@dataclass(frozen=True)
+class ReadBack:
+    """The caller asks for some of the ranks' weights."""
+
+    requests: ShardRequests
 
 
 @dataclass(frozen=True)

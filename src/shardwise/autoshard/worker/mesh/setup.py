@@ -8,16 +8,15 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from shardwise.autoshard.mesh.pipeline_stage import Pipelined
 from shardwise.autoshard.modules.skeleton import InCaller, Skeleton
 from shardwise.autoshard.modules.stage import Stages, withhold
 from shardwise.autoshard.planner import Planner, warn_if_little_is_split
-from shardwise.autoshard.probe.verifier import guarding
+from shardwise.autoshard.worker.mesh.pipeline_stage import Pipelined
+from shardwise.autoshard.worker.verifier import guarding
 from shardwise.checkpoint.companions import Companions
 from shardwise.checkpoint.source import ModelSource
-from shardwise.distributed.collectives.process_group import gather
 from shardwise.distributed.lockstep import copy_from_first, on_first_rank
-from shardwise.distributed.mesh import Mesh
+from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.distributed.worker.out_of_memory import out_of_memory
 from shardwise.errors import InvalidArgument
 from shardwise.nn.cuts import span_of
@@ -25,6 +24,7 @@ from shardwise.nn.grid import find_blocks, list_presented, present_blocks
 from shardwise.nn.mesh_state import ATTRIBUTE, MeshState
 from shardwise.nn.on_mesh import divide_experts, guard_slices, refuse_copying, watch_columns, watch_entries
 from shardwise.parts.patches import watch_functions
+from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.ranges import Ranges
 from shardwise.sharding.regions import owner_of
@@ -33,26 +33,26 @@ from shardwise.tensors.module_tree import copy_structure, is_transformers
 _SUMMED = ("row", "embedding")
 
 
-def on_mesh(skeleton: Skeleton, planner: Planner, mesh: Mesh, device: str, source: ModelSource | None) -> Any:
+def on_mesh(skeleton: Skeleton, planner: Planner, mesh: RankMesh, device: str, source: ModelSource | None) -> Any:
     if skeleton.int8:
         raise InvalidArgument(
             "The checkpoint is int8, which has no gradients, so it cannot go with mesh. Use the original."
         )
     plan, stages = _plan_on_first_rank(planner, mesh)
     elsewhere = {name for name, holders in stages.holders.items() if mesh.pp_rank not in holders}
-    splits = {name: each for name, each in plan._splits.items() if name not in elsewhere}
+    splits = {name: each for name, each in plan.splits.items() if name not in elsewhere}
     blocks = {name: each for name, each in find_blocks(skeleton.module, plan, mesh).items() if name not in elsewhere}
     placed = MeshState(mesh, device, splits, plan, blocks, dict(stages.holders), untrained=skeleton.untrained)
     if mesh.rank == 0:
         warn_if_little_is_split(plan)
         placed.outline = copy_structure(skeleton.module) if is_transformers(skeleton.module) else None
         placed.add_files = Companions(source).write if source else None
-    if source is None and mesh._ranks > 1:
+    if source is None and mesh.world.size > 1:
         _take_the_first_ranks_values(skeleton, mesh)
     own_part = partial(_own_part, placed, {name for name, _ in skeleton.module.named_parameters()})
     try:
         with guarding(skeleton.module, plan):
-            rank = mesh._heads.index
+            rank = mesh.head_group.index
             model = skeleton.fill(plan, rank, device, placed.reduce, lambda _: None, placed.defer, own_part)
     except RuntimeError as error:
         raise out_of_memory(error, mesh.rank, "program") or error from None
@@ -63,17 +63,17 @@ def on_mesh(skeleton: Skeleton, planner: Planner, mesh: Mesh, device: str, sourc
     return model
 
 
-def _plan_on_first_rank(planner: Planner, mesh: Mesh) -> tuple[Plan, Stages]:
-    ranks = mesh._heads.size
-    if planner.given and mesh._is_grid and planner.given.tp != ranks:
+def _plan_on_first_rank(planner: Planner, mesh: RankMesh) -> tuple[ModulePlan, Stages]:
+    ranks = mesh.head_group.size
+    if planner.given and mesh.is_grid and planner.given.tp != ranks:
         raise InvalidArgument(
             f"The plan is for {planner.given.tp} ranks, but a grid runs that of one side. Give one for {ranks}."
         )
-    plan = on_first_rank(mesh, lambda: planner.plan(ranks))
-    return plan, on_first_rank(mesh, lambda: planner.stages(mesh.pp)) if mesh.pp > 1 else Stages([], {})
+    plan = on_first_rank(lambda: planner.plan(ranks))
+    return plan, on_first_rank(lambda: planner.stages(mesh.pp)) if mesh.pp > 1 else Stages([], {})
 
 
-def _attach(model: Any, placed: MeshState, plan: Plan) -> None:
+def _attach(model: Any, placed: MeshState, plan: ModulePlan) -> None:
     """The hooks and guards that let the user's program call, train and save its part."""
     mesh, placed.model = placed.mesh, model
     if placed.device != "cpu":
@@ -85,16 +85,16 @@ def _attach(model: Any, placed: MeshState, plan: Plan) -> None:
     divide_experts(model)
     present_blocks(model, placed.blocks, placed.streams, lambda: placed.is_running)
     list_presented(model, placed.blocks, lambda: placed.open_forwards > 0)
-    if mesh._is_grid and not any(region.full_width for region in plan._regions.values()):
-        placed.divided_sums = {owner_of(name) for name, each in plan._splits.items() if each.style in _SUMMED}
+    if mesh.is_grid and not plan.has_full_width:
+        placed.divided_sums = {owner_of(name) for name, each in plan.splits.items() if each.style in _SUMMED}
     vars(model)[ATTRIBUTE] = placed
     if not hasattr(model, "plan"):
-        model.plan = plan
-    if mesh._ranks > 1:
+        model.plan = Plan(plan)
+    if mesh.world.size > 1:
         watch_entries(model, placed)
         watch_columns(model, placed)
         refuse_copying(model)
-    if plan._regions or placed.blocks or placed.stage:
+    if plan.regions or placed.blocks or placed.stage:
         guard_slices(model, mesh)
 
 
@@ -110,17 +110,17 @@ def _own_part(
     )
 
 
-def _take_the_first_ranks_values(skeleton: Skeleton, mesh: Mesh) -> None:
+def _take_the_first_ranks_values(skeleton: Skeleton, mesh: RankMesh) -> None:
     """Each rank built its own module, perhaps from another seed."""
     held: dict[str, Any] = {name: each.tensor for name, each in skeleton.sources.items() if isinstance(each, InCaller)}
     held |= dict(skeleton.module.named_buffers())
-    sums = gather(mesh._world, {name: (each.shape, _checksum(each)) for name, each in held.items()})
+    sums = mesh.world.gather_objects({name: (each.shape, _checksum(each)) for name, each in held.items()})
     shapes = [{name: shape for name, (shape, _) in each.items()} for each in sums]
     if other := next((rank for rank, each in enumerate(shapes) if each != shapes[0]), None):
         raise InvalidArgument(f"The module of rank {other} has other tensors than rank 0's. Build the same on each.")
     for name, tensor in held.items():
         if len({each[name] for each in sums}) > 1:
-            values = copy_from_first(mesh, tensor)
+            values = copy_from_first(tensor)
             if name in skeleton.sources:
                 skeleton.sources[name] = InCaller(tuple(values.shape), values)
             else:

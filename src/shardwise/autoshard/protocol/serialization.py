@@ -11,8 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.autoshard.handle.buffers import Buffers
 from shardwise.autoshard.modules.code_pickler import CodePickler, key_of_received, sent_class
+from shardwise.autoshard.protocol.buffers import Buffers
 
 _LEAST_SHARED_BYTES = 1 << 16
 Reference = tuple[Any, ...]

@@ -12,7 +12,6 @@ from torch.utils._pytree import tree_map_only
 
 from shardwise.autoshard.modules.stage import Carried, Ended, Stage, refuse_generating
 from shardwise.distributed.collectives.point_to_point import Neighbours
-from shardwise.distributed.collectives.process_group import gather
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.nn.cuts import Cut
 from shardwise.nn.input_check import Samples, check_alike, samples_of
@@ -60,7 +59,7 @@ class Pipelined:
     """
 
     def __init__(self, model: Any, placed: MeshState, layers: list[list[str]]) -> None:
-        self._model, self._placed, self._line = model, placed, placed.mesh._stages
+        self._model, self._placed, self._line = model, placed, placed.mesh.pp_group
         self._stage, self.neighbours = Stage(model, layers, self._line.index), Neighbours(self._line)
         self._pass: Pass | None = None
         self._fault: Exception | None = None
@@ -77,7 +76,7 @@ class Pipelined:
             model.generate = refuse_generating
 
     def check_alike(self, batches: list[Samples]) -> None:
-        by_stage = gather(self._line.group, batches)
+        by_stage = self._line.gather_objects(batches)
         if len(set(counts := list(map(len, by_stage)))) > 1:
             raise InvalidArgument(f"The stages got {counts} micro-batches. Give all the ranks of a replica the same.")
         for each in zip(*by_stage, strict=True):
@@ -121,7 +120,7 @@ class Pipelined:
         self.neighbours.flush()
         fault, self._fault, self._is_halted = self._fault, None, False
         told = fault if isinstance(fault, ShardwiseError | None) else ShardwiseError(f"A stage raised {fault!r}.")
-        for each in filter(None, [fault, *gather(self._line.group, told)]):
+        for each in filter(None, [fault, *self._line.gather_objects(told)]):
             raise each
 
     def _unless_in_loss(self, listing: Callable[..., Any]) -> Callable[..., Any]:
@@ -166,7 +165,7 @@ class Pipelined:
         self._between_neighbours(step := Pass(), work)
         self.finish()
         own = step.outputs[0] if self._stage.is_last else None, self._placed.streams.states()
-        output, states = gather(self._line.group, own)[-1]
+        output, states = self._line.gather_objects(own)[-1]
         self._placed.streams.set_states(states)
         return _on(self._placed.device, output)
 
@@ -185,11 +184,11 @@ class Pipelined:
             self.neighbours.send(1, None if self._is_halted else message)
 
     def _restored(self, inputs: Sequence[Tensor], slot: _Slot) -> Any:
-        cuts = tuple(Cut(axis, self._placed.mesh._place.line(*line), runs) for axis, line, runs in slot.cuts)
+        cuts = tuple(Cut(axis, self._placed.mesh.context.group(*line), runs) for axis, line, runs in slot.cuts)
         tensor = Sharded.of(inputs[slot.index].view_as(inputs[slot.index]), cuts, self._placed.streams)
         if slot.rows is None:
             return tensor
-        return mark(tensor, slot.rows[1]._replace(line=self._placed.mesh._replicas if slot.rows[0] else None))
+        return mark(tensor, slot.rows[1]._replace(line=self._placed.mesh.dp_group if slot.rows[0] else None))
 
     def _attempt(self, work: Callable[[], None]) -> None:
         try:

@@ -3,7 +3,7 @@
 import os
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,25 +11,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.autoshard.handle.arguments import written_back
-from shardwise.autoshard.handle.buffers import Buffers
 from shardwise.autoshard.handle.copies import Copies, Copy
-from shardwise.autoshard.handle.fingerprints import agree
 from shardwise.autoshard.handle.gradients import depending_on
-from shardwise.autoshard.handle.messages import Callback, Invoke, ReadBack
 from shardwise.autoshard.handle.proxies import RemoteCache, StaysInCaller, with_callbacks_kept
 from shardwise.autoshard.handle.save import save_module
-from shardwise.autoshard.handle.serialization import Packer, Reference, random_state, set_random_state, unpack
 from shardwise.autoshard.handle.session import Session
-from shardwise.autoshard.handle.settings import pack_settings, places_of_settings
-from shardwise.autoshard.handle.torch_modes import Switches
-from shardwise.autoshard.handle.weight_reader import Questions
 from shardwise.autoshard.modules.code import CodeSnapshot
 from shardwise.autoshard.modules.outputs import is_cache
 from shardwise.autoshard.probe.calls import Call
-from shardwise.autoshard.probe.guard import users_modules
+from shardwise.autoshard.protocol.arguments import written_back
+from shardwise.autoshard.protocol.buffers import Buffers
+from shardwise.autoshard.protocol.fingerprints import agree
+from shardwise.autoshard.protocol.messages import Callback, Invoke, ReadBack, ShardRequests
+from shardwise.autoshard.protocol.serialization import Packer, Reference, random_state, set_random_state, unpack
+from shardwise.autoshard.protocol.settings import pack_settings, places_of_settings
+from shardwise.autoshard.protocol.torch_modes import Switches
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
-from shardwise.sharding.plan import Plan
+from shardwise.nn.watch import users_modules
+from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.regions import join, owner_of
 from shardwise.tensors.module_tree import is_transformers
 
@@ -48,7 +47,13 @@ _NO_XLA_GENERATION = (
 )
 
 
-class Caller:
+@dataclass
+class _CacheEntry:
+    number: int  # by which the ranks know it
+    sources: list[Tensor]  # the tensors that require gradients, among those that it was computed from
+
+
+class ModuleClient:
     """Shared by a model's handle and those of its parts. The ranks end when the last of them is gone."""
 
     def __init__(
@@ -56,10 +61,11 @@ class Caller:
         session: Session,
         skeleton: Any,
         code: CodeSnapshot,
-        plan: Plan,
+        plan: ModulePlan,
         devices: list[str],
         vet: Callable[[Call], None],
         add_files: Callable[[Path], object],
+        handle_for: Callable[["ModuleClient", str], Any],
     ) -> None:
         self.session, self.skeleton, self.plan, self.devices = session, skeleton, plan, devices
         self.close = weakref.finalize(self, session.pool.close)
@@ -69,8 +75,8 @@ class Caller:
         self._vet, self._vetted = vet, set[bytes]()
         self._is_as_probed = not users_modules(skeleton)  # a library's branches are tried on all its model types
         self._code, self._copies = code, Copies()
-        self._buffers, self._add_files = Buffers(), add_files
-        self._caches: weakref.WeakValueDictionary[int, RemoteCache] = weakref.WeakValueDictionary()
+        self._buffers, self._add_files, self._handle_for = Buffers(), add_files, handle_for
+        self._caches = weakref.WeakKeyDictionary[RemoteCache, _CacheEntry]()
 
     def call(self, module: str, method: str, args: Any, kwargs: Any, captured: Sequence[str] | None = None) -> Any:
         if method == "__call__" and module in self._region_parts:
@@ -94,10 +100,10 @@ class Caller:
             return self._copies.hand_out(Copy(module, name, self._get))
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        def ask(questions: Questions) -> list[Any]:
-            return [reply.answer for reply in self.session.invoke(ReadBack(questions))]
+        def ask(requests: ShardRequests) -> list[Any]:
+            return [reply.answer for reply in self.session.invoke(ReadBack(requests))]
 
-        plan = replace(self.plan, tp=1, _regions={}) if self.session.on_xla else self.plan  # one process has it all
+        plan = replace(self.plan, tp=1, regions={}) if self.session.on_xla else self.plan  # one process has it all
         with self.session.turn():  # so that no call changes a buffer meanwhile
             self._send_edits()
             save_module(folder, self.skeleton, plan, ask, self._add_files)
@@ -143,7 +149,7 @@ class Caller:
                 variables = Packer().pack(values) if values else b""
             if changed or values:
                 self._vetted, self._is_as_probed = set(), False
-            kept, used = list(self._caches), packer.offset
+            kept, used = [each.number for each in self._caches.values()], packer.offset
             message = Invoke(
                 call.module, call.method, arguments, used, state, changed, kept, captured, switches, variables
             )
@@ -156,11 +162,12 @@ class Caller:
             raise ShardwiseError(_DIFFERENT_RESULTS if captured is None else _DIFFERENT_CAPTURES)
         if first.random_state != state:
             set_random_state(first.random_state)
-        finish, cache = partial(depending_on, sources), partial(self._cache, sources)
-        return unpack(first.result, self.session.exchange, "cpu", self._buffers, finish, cache=cache, module=self._part)
+        finish = partial(depending_on, sources)
+        resolvers = {"cache": partial(self._cache, sources), "module": partial(self._handle_for, self)}
+        return unpack(first.result, self.session.exchange, "cpu", self._buffers, finish, **resolvers)
 
     def _vet_for_xla(self, call: Call) -> None:
-        if self._is_as_probed or not self.plan._regions or call.method == "__getattr__":
+        if self._is_as_probed or not self.plan.regions or call.method == "__getattr__":
             return
         shapes = Packer(refer=lambda value: (value.shape, value.dtype) if isinstance(value, Tensor) else None)
         if (kind := shapes.pack(vars(call))) not in self._vetted:
@@ -174,9 +181,9 @@ class Caller:
         if isinstance(value, StaysInCaller):
             callbacks.append(value.target)
             return "callback", len(callbacks) - 1
-        if isinstance(value, RemoteCache) and value._owner is self.session:
-            sources += value._sources
-            return "cache", value._number
+        if isinstance(value, RemoteCache) and (entry := self._caches.get(value)):
+            sources += entry.sources
+            return "cache", entry.number
         if isinstance(value, RemoteCache) or is_cache(value):
             raise InvalidArgument(
                 "A cache must come from an earlier call of this model, since it stays on the ranks. "
@@ -185,19 +192,15 @@ class Caller:
         return None
 
     def _cache(self, sources: list[Tensor], number: int) -> RemoteCache:
-        cache = self._caches.setdefault(number, RemoteCache(number, self.session))
-        cache._sources = sources[:1] or cache._sources
+        cache = next((each for each, entry in self._caches.items() if entry.number == number), None) or RemoteCache()
+        entry = self._caches.setdefault(cache, _CacheEntry(number, []))
+        entry.sources = sources[:1] or entry.sources
         return cache
 
-    def _part(self, path: str) -> Any:
-        from shardwise.autoshard.handle.handle import handle_for
 
-        return handle_for(self, path)
-
-
-def _parts_of_regions(plan: Plan) -> set[str]:
+def _parts_of_regions(plan: ModulePlan) -> set[str]:
     """The modules that hold a region's columns or its row, but not both."""
     parts: set[str] = set()
-    for region in plan._regions.values():
+    for region in plan.regions.values():
         parts |= set(map(owner_of, region.styled("column"))) ^ set(map(owner_of, region.styled("row")))
     return parts
