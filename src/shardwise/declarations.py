@@ -29,6 +29,8 @@ class Group(StrEnum):
     """The headings under which options are listed, in order."""
 
     MODEL = "Model"
+    TRAINING = "Training"
+    TRAINING_MEMORY = "Memory in training"
     PARALLELISM = "Parallelism"
     DEVICES = "Devices"
     PRECISION = "Precision"

@@ -17,10 +17,6 @@ class Scratch:
         self._folder: TemporaryDirectory[str] | None = None
         self._count = 0
 
-    @property
-    def is_used(self) -> bool:
-        return self._folder is not None
-
     def store(self, values: Array, dtype: str) -> StoredTensor:
         with explained(f"Merged weights cannot be written to {gettempdir()}. Set TMPDIR to a folder with more room"):
             self._folder = self._folder or TemporaryDirectory(prefix="shardwise-")

@@ -4,12 +4,13 @@ import functools
 import inspect
 import re
 from collections.abc import Callable
+from dataclasses import is_dataclass
 from typing import Annotated, Any
 
 import typer
 
 from shardwise.cli.cluster_flags import ClusterFlags
-from shardwise.config import CheckpointOptions, ClassOptions, DeviceOptions, HubOptions, LLMOptions, ModelArgument
+from shardwise.config import CheckpointOptions, ClassOptions, HubOptions, LLMOptions, ModelArgument
 from shardwise.declarations import Declaration, declarations, spelling
 from shardwise.errors import InvalidArgument, explained
 from shardwise.frontend.sampling_params import SamplingParams
@@ -27,17 +28,21 @@ _FLAG_SETS: dict[str, list[type]] = {
     "described": [ClusterFlags],
     "options": [LLMOptions],
     "weights": [CheckpointOptions],
-    "loading": [DeviceOptions, HubOptions],
+    "loading": [HubOptions],
 }
 _METAVARS = {int: "N", float: "X"}
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:
-    """Replaces each parameter that is named after a set of flags by those, and passes it a dict of the given ones."""
+    """Replaces each parameter that is named after a set of flags by those, and passes it a dict of the given ones.
+
+    A parameter whose type is a dataclass of options is replaced likewise, and is passed an instance.
+    """
     own = dict(inspect.signature(command).parameters)
+    typed: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
     sets = {
         name: [each for options in classes for each in declarations(options) if each.option.flag]
-        for name, classes in _FLAG_SETS.items()
+        for name, classes in ({name: [each] for name, each in typed.items()} | _FLAG_SETS).items()
         if own.pop(name, None)
     }
 
@@ -46,7 +51,7 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
         for name, flags in sets.items():
             values = [(flag, arguments.pop(flag.name)) for flag in flags]
             arguments[name] = {flag.name: _read(flag, value) for flag, value in values if value is not None}
-        command(**arguments)
+        command(**arguments | {name: build(**arguments[name]) for name, build in typed.items()})
 
     added = [_parameter(flag) for flags in sets.values() for flag in flags]
     run.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]

@@ -21,10 +21,17 @@ def generate(
     model: Model,
     prompt: Annotated[str, typer.Argument(help="The text to continue. By default, standard input.")] = "-",
     source: Annotated[
-        Path | None, typer.Option("--input", help="A file of JSON lines, each with an id and a prompt or messages.")
+        Path | None,
+        typer.Option(
+            "--input", help='Batch generation: a JSONL file with an "id" and a "prompt" or "messages" on each line.'
+        ),
     ] = None,
     target: Annotated[
-        Path | None, typer.Option("--output", help="Where the results of --input are appended. A run resumes from it.")
+        Path | None,
+        typer.Option(
+            "--output",
+            help="The JSONL file that the results of --input are appended to. A rerun skips those that it has.",
+        ),
     ] = None,
     *,
     options: Keywords,

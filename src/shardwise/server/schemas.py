@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
 
+from shardwise.declarations import keywords_of
 from shardwise.errors import InvalidArgument, check_number, explained
 from shardwise.frontend.sampling_params import SamplingParams
 from shardwise.server import limits
@@ -16,11 +17,6 @@ _Several = Field(min_length=1, max_length=limits.PROMPTS, fail_fast=True)
 _Texts = str | _Ids | Annotated[list[str], _Several] | Annotated[list[_Ids], _Several]
 _Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 _TopCount = Annotated[int, Field(ge=0, le=limits.TOP_LOGPROBS)]
-_SAME_IN_PYTHON = {
-    *("min_tokens", "temperature", "top_k", "top_p", "min_p", "seed", "n", "stop_token_ids", "ignore_eos"),
-    *("repetition_penalty", "no_repeat_ngram_size", "presence_penalty", "frequency_penalty", "regex", "choice"),
-    *("num_beams", "length_penalty", "early_stopping"),
-}
 # Options that beam search refuses, as a request asks for them.
 _NOT_WITH_BEAMS = {"json_schema": "response_format", "prompt_logprobs": "echo and logprobs"}
 
@@ -130,9 +126,8 @@ class GenerationRequest(_Request):
     early_stopping: Literal[True, False, "never"] | None = None
 
     def sampling(self, **more: Any) -> SamplingParams:
-        options: dict[str, Any] = (
-            {name: getattr(self, name) for name in _SAME_IN_PYTHON} | {"json_schema": self.format_schema} | more
-        )
+        alike = (GenerationRequest.model_fields.keys() & keywords_of(SamplingParams)) - {"stop", "logit_bias"}
+        options = {name: getattr(self, name) for name in alike} | {"json_schema": self.format_schema} | more
         check_size("The schema", options["json_schema"])
         check_size("choice", options["choice"])
         for name, fields in _NOT_WITH_BEAMS.items():

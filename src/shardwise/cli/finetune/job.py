@@ -16,7 +16,7 @@ from shardwise.cli.finetune.record import (
     describe,
     digests_of_model,
 )
-from shardwise.cli.finetune.settings import Execution, Recipe
+from shardwise.cli.finetune.settings import Hyperparameters, RunSettings
 from shardwise.cli.finetune.template import Template
 from shardwise.cli.finetune.token_file import TokenFile
 from shardwise.cli.flags import Keywords
@@ -32,8 +32,8 @@ class Request:
     data: Path
     output: Output
     resume: bool
-    recipe: Recipe
-    execution: Execution
+    recipe: Hyperparameters
+    execution: RunSettings
 
 
 @dataclass(frozen=True)
@@ -83,7 +83,7 @@ def _check_is_trainable(source: ModelSource, config: Any) -> None:
         )
 
 
-def _encoder(source: ModelSource, config: Any, recipe: Recipe, began: datetime) -> Encoder:
+def _encoder(source: ModelSource, config: Any, recipe: Hyperparameters, began: datetime) -> Encoder:
     tokenizer, text_config = source.read_tokenizer(config), config.get_text_config()
     if tokenizer is None:
         raise InvalidArgument(f"{source.name} has no tokenizer, so it cannot read the data. Save one beside it.")

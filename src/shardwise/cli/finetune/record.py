@@ -8,7 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint.source import ModelSource
-from shardwise.cli.finetune.settings import Recipe, flag_of
+from shardwise.cli.finetune.settings import Hyperparameters
+from shardwise.declarations import spelling
 from shardwise.errors import InvalidArgument
 from shardwise.frontend.model_identity import Identity, Snapshot, changed_parts
 
@@ -16,8 +17,8 @@ _SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
 _ADVICE = "Resume as it began, or give another --output."
 
 
-def describe(source: ModelSource, recipe: Recipe, config_overrides: object) -> dict[str, Any]:
-    settings = {flag_of(name): value for name, value in asdict(recipe).items()}
+def describe(source: ModelSource, recipe: Hyperparameters, config_overrides: object) -> dict[str, Any]:
+    settings = {spelling(name): value for name, value in asdict(recipe).items()}
     settings["--config-overrides"] = config_overrides or None
     return {"model": source.name, "settings": settings}
 

@@ -2,31 +2,45 @@
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Annotated, Any
 
-from shardwise.config import MAX_RANKS, Options
-from shardwise.errors import InvalidArgument, check_choice, check_integer, check_number, check_positive
+from shardwise.config import MAX_RANKS, DeviceOptions, Options
+from shardwise.declarations import Group, Option, declarations, integer, number, one_of, positive, spelling
+from shardwise.errors import InvalidArgument, check_choice, check_integer
 from shardwise.frontend.chat.template import read_template
 from shardwise.sharding.modes import sides_of
 
 
 @dataclass(kw_only=True)
-class Recipe:
-    """What decides the result, so a resumed run must keep it. Each field has the name of its flag."""
+class Hyperparameters:
+    """What decides the result, so a resumed run must keep it. A run's record has each field under its flag."""
 
-    lora: bool
-    lora_rank: int | None
-    batch_size: int
-    epochs: float | None
-    steps: int | None
-    learning_rate: float | None
-    warmup_steps: int | None
-    max_grad_norm: float
-    max_length: int | None
-    seed: int
-    chat_template: str | None
-    mixed_precision: Any  # "bf16" or None
-    dtype: str
+    lora: Annotated[bool, Option(Group.TRAINING)] = False
+    """Train a LoRA adapter instead of all the weights."""
+    lora_rank: Annotated[int | None, Option(Group.TRAINING, integer(1))] = None
+    """The rank of the LoRA adapter. Default: 16."""
+    batch_size: Annotated[int, Option(Group.TRAINING, integer(1))] = 16
+    """The global batch size: lines of data in an optimizer step, over all replicas."""
+    epochs: Annotated[float | None, Option(Group.TRAINING, positive())] = None
+    """Passes over the data, which may be a fraction. Default: 1."""
+    steps: Annotated[int | None, Option(Group.TRAINING, integer(1))] = None
+    """Train for this many optimizer steps instead of `epochs`."""
+    learning_rate: Annotated[float | None, Option(Group.TRAINING, positive())] = None
+    """The peak learning rate, which then decays linearly. Default: 2e-5, or 2e-4 with `lora`."""
+    warmup_steps: Annotated[int | None, Option(Group.TRAINING, integer(0))] = None
+    """Steps of linear warm-up. Default: 5% of all steps."""
+    max_grad_norm: Annotated[float, Option(Group.TRAINING, number(0))] = 1.0
+    """Clip the gradients to this norm. 0 turns clipping off."""
+    max_length: Annotated[int | None, Option(Group.TRAINING, integer(2))] = None
+    """Truncate each sequence to this many tokens. Default: 2048, or the model's context length if that is less."""
+    seed: Annotated[int, Option(Group.TRAINING, integer(0, 2**63 - 1))] = 0
+    """Seeds the shuffling of the data and LoRA's initial weights. Default: 0."""
+    chat_template: Annotated[str | None, Option(Group.TRAINING)] = None
+    """A chat template to use instead of the model's: a Jinja file, or its text."""
+    mixed_precision: Annotated[Any, Option(Group.PRECISION, one_of(["bf16"]), metavar="bf16")] = None
+    """Compute in bfloat16, and keep the trained weights in float32."""
+    dtype: Annotated[str, Option(Group.PRECISION)] = "float32"
+    """The dtype of the model's weights. With `lora` it may be bfloat16."""
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:
@@ -35,16 +49,12 @@ class Recipe:
             raise InvalidArgument(f"--lora-rank {self.lora_rank} is for an adapter. Add --lora, or leave it out.")
         if self.chat_template is not None:
             self.chat_template = read_template(self.chat_template)
-        if self.steps is None:
-            self.epochs = check_positive("--epochs", 1 if self.epochs is None else self.epochs)
+        _check_flags(self)
+        if self.steps is None and self.epochs is None:
+            self.epochs = 1.0
         if self.lora and self.lora_rank is None:
             self.lora_rank = 16
-        self.learning_rate = check_positive("--learning-rate", self.peak_rate)
-        check_number("--max-grad-norm", self.max_grad_norm, 0)
-        check_integer("--seed", self.seed, 0, 2**63 - 1)
-        _check_counts(self, batch_size=1, steps=1, warmup_steps=0, max_length=2, lora_rank=1)
-        if self.mixed_precision is not None:
-            check_choice("--mixed-precision", self.mixed_precision, ["bf16"])
+        self.learning_rate = self.peak_rate
         self.dtype = Options(dtype=self.dtype).dtype
         check_choice("--dtype", self.dtype, ["float32", "bfloat16"])
         if self.dtype == "bfloat16" and not self.lora:
@@ -72,29 +82,35 @@ class Recipe:
         return warmup, steps
 
 
-@dataclass(frozen=True, kw_only=True)
-class Execution:
+@dataclass(kw_only=True)
+class RunSettings(DeviceOptions):
     """How the work is spread and saved. It changes the result only by rounding."""
 
-    tp: int | None
-    mode: Any
-    depth: int | None
-    pp: int
-    dp: int
-    zero: int
-    micro_batch_size: int | None
-    activation_checkpointing: bool
-    sequence_parallel: bool
-    save_steps: int
-    devices: str | list[str] = "auto"
-    threads: int | None = None
-    all_reduce: str = "auto"
+    save_steps: Annotated[int, Option(Group.TRAINING, integer(1))] = 100
+    """Save a checkpoint after every this many steps."""
+    micro_batch_size: Annotated[int | None, Option(Group.TRAINING_MEMORY, integer(1))] = None
+    """Sequences in each forward pass of a replica, whose gradients accumulate. Default: 2, or what `mode` needs."""
+    activation_checkpointing: Annotated[bool, Option(Group.TRAINING_MEMORY)] = False
+    """Recompute activations in the backward pass (gradient checkpointing)."""
+    sequence_parallel: Annotated[bool, Option(Group.TRAINING_MEMORY)] = False
+    """Shard the activations of the norms and the residual stream along the sequence."""
+    zero: Annotated[int, Option(Group.TRAINING_MEMORY, integer(0, 3))] = 0
+    """The ZeRO stage. Replicas shard the optimizer state at 1, the gradients too at 2, and the weights too at 3."""
+    tp: Annotated[int | None, Option(Group.PARALLELISM, integer(1))] = None
+    """Tensor-parallel size: how many ranks share every layer. Default: 1."""
+    pp: Annotated[int, Option(Group.PARALLELISM, integer(1))] = 1
+    """Pipeline stages. Each holds some of the layers, on `tp` ranks."""
+    dp: Annotated[int, Option(Group.PARALLELISM, integer(1))] = 1
+    """Data-parallel size: replicas of the model, among which each batch is divided."""
+    mode: Annotated[Any, Option(Group.PARALLELISM)] = "1d"
+    """The kind of tensor parallelism: 1d, or 2d, 2.5d or 3d, which shard the activations too."""
+    depth: Annotated[int | None, Option(Group.PARALLELISM)] = None
+    """With `mode` 2.5d, the number of square grids of ranks. Default: 2."""
 
     def __post_init__(self) -> None:
-        _check_counts(self, tp=1, pp=1, dp=1, micro_batch_size=1, save_steps=1)
-        check_integer("--zero", self.zero, 0, 3)
+        _check_flags(self)
 
-    def on(self, running_ranks: int | None) -> "Execution":
+    def on(self, running_ranks: int | None) -> "RunSettings":
         """With a `tp` that fits the ranks that torchrun started, or else the list of devices."""
         listed = len(self.devices) if isinstance(self.devices, list) else None
         ranks = running_ranks or listed
@@ -121,11 +137,8 @@ class Execution:
         return {name: getattr(self, name) for name in ("tp", "mode", "depth", "pp", "dp")}
 
 
-def flag_of(field: str) -> str:
-    return "--" + field.replace("_", "-")
-
-
-def _check_counts(settings: object, **least: int) -> None:
-    for name, low in least.items():
-        if (value := getattr(settings, name)) is not None:
-            check_integer(flag_of(name), value, low)
+def _check_flags(settings: object) -> None:
+    """Its errors name the flag, and not the field."""
+    for each in declarations(settings.__class__):
+        if each.option.check and (value := getattr(settings, each.name)) is not None:
+            each.option.check(spelling(each.name), value)
