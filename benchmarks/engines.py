@@ -25,9 +25,18 @@ class Job(NamedTuple):
 JOBS = {"decode": Job(1, 16, 32), "long": Job(1, 2048, 24), "prefill": Job(1, 512, 0), "batch": Job(8, 16, 12)}
 
 
+def stream_together(llm, prompts, options):
+    """One submission, as in generate. Streams that were opened in turn would be out of step."""
+    from shardwise.frontend.calls import Stream
+    from shardwise.frontend.chat.reader import ChatOptions
+    from shardwise.frontend.llm import engine_of
+
+    engine = engine_of(llm)
+    return Stream(engine.client, engine.read_requests(prompts, None, options, ChatOptions(), streaming=True), engine)
+
+
 def shardwise(model, **options):
     import shardwise as sw
-    from shardwise.frontend import calls
 
     llm = sw.LLM(model, **options)
 
@@ -36,9 +45,7 @@ def shardwise(model, **options):
         if len(prompts) == 1:
             yield from llm.stream(prompts[0], **options)
             return
-        # One submission, as in generate. Streams that were opened in turn would be out of step.
-        assemblers = llm._read(prompts, None, None, None, options, streaming=True)
-        stream = calls.Stream(llm._client, assemblers, owner=llm)
+        stream = stream_together(llm, prompts, options)
         yield from (piece for piece in stream if piece.prompt_index == len(prompts) - 1)
 
     return steps

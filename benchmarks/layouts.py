@@ -19,13 +19,13 @@ from statistics import median
 
 import models
 import numpy as np
+from engines import stream_together
 from pairs import interleave, measurer, report
 from transformers import LlamaConfig
 
 import shardwise as sw
 from shardwise import native
 from shardwise.config import Options
-from shardwise.frontend import calls
 from shardwise.host import Host
 from shardwise.planning.candidates import Candidates, Workload
 from shardwise.planning.hardware import Hardware, Link
@@ -71,17 +71,18 @@ def measure_link():
 def decode_rate(llm, prompts, tokens):
     """Tokens a second, summed over the requests while they all decode. Their prompts are cached already."""
     options = {"max_tokens": tokens + 2 * SETTLING_TOKENS, "temperature": 0, "ignore_eos": True}
-    assemblers = llm._read(prompts, None, None, None, options, streaming=True)
     arrivals = [[] for _ in prompts]
-    for piece in calls.Stream(llm._client, assemblers, owner=llm):
+    for piece in stream_together(llm, prompts, options):
         arrivals[piece.prompt_index] += [time.perf_counter()] * len(piece.token_ids)
     return sum(tokens / (each[SETTLING_TOKENS + tokens] - each[SETTLING_TOKENS]) for each in arrivals)
 
 
 def estimated_rate(model, hardware, grid, workload):
-    blueprint = ModelConfig(model, Options(), Host(), hardware.site_for(grid))
+    model_config = ModelConfig(model, Options(), Host(), hardware.site_for(grid))
     return (
-        Candidates(blueprint, blueprint.expected_contents(), None, hardware, workload).estimate(grid).tokens_per_second
+        Candidates(model_config, model_config.expected_contents(), None, hardware, workload)
+        .estimate(grid)
+        .tokens_per_second
     )
 
 

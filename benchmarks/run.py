@@ -126,9 +126,8 @@ def held(name):
 
 
 def reopen(name):
-    def opening(folder, cache):
-        environment = os.environ | {"XDG_CACHE_HOME": str(cache)}
-        return float(subprocess.check_output([sys.executable, "-c", OPEN, folder], env=environment))
+    def opening(folder):
+        return float(subprocess.check_output([sys.executable, "-c", OPEN, folder]))
 
     def reading(folder):
         started = time.perf_counter()
@@ -147,16 +146,14 @@ def reopen(name):
                 with sw.LLM(source, tp=2, quantize=kind, tokenizer=tokenizer) as llm:
                     llm.save(folder)
             measures = {
-                "first": lambda folder=saved: opening(folder, tempfile.mkdtemp(dir=folder.parent)),
-                "later": partial(opening, saved, scratch),
-                "tiny": partial(opening, tiny, scratch),
+                "saved": partial(opening, saved),
+                "tiny": partial(opening, tiny),
                 "read": partial(reading, saved),
             }
             interleave(measures, 1)
             samples = interleave(measures, ARGUMENTS.pairs)
-        for which in ("first", "later"):
-            added = [a - b for a, b in zip(samples[which], samples["tiny"], strict=True)]
-            report(f"{name} {kind} {which} opening, less a tiny model's, over one read", added, samples["read"], "s")
+        added = [a - b for a, b in zip(samples["saved"], samples["tiny"], strict=True)]
+        report(f"{name} {kind} opening, less a tiny model's, over one read", added, samples["read"], "s")
 
 
 def memory(name):

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import shardwise as sw
+from shardwise.frontend.llm import engine_of
 from support.models import PROMPT, as_table, assert_close, assert_matches, greedy, logits_of
 from support.processes import eventually
 
@@ -79,7 +80,7 @@ def test_an_unread_stream_waits_and_loses_nothing_even_if_its_cache_is_taken(lay
     ):
         assert eventually(lambda: stream._throttle.is_paused)
         time.sleep(1.6)  # ranks that wait for a reader are not stuck
-        assert llm._client.latest_load.running == 2
+        assert engine_of(llm).client.latest_load.running == 2
         llm.generate([[1] * 1020, [2] * 1020], max_tokens=1)
         pieces, expected = list(stream), llm.generate(PROMPT, **options)
     for out in expected:

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
+from shardwise.frontend.llm import engine_of
 from shardwise.protocol.logit_bias import LogitBias
 
 
@@ -17,8 +18,10 @@ def test_each_rank_adds_its_own_part(count):
 
 
 def test_all_prompts_share_one_copy_in_each_process(llm, monkeypatch):
-    sent, send = [], llm._client.pool.send
-    monkeypatch.setattr(llm._client.pool, "send", lambda rank, message: (sent.append(message), send(rank, message)))
+    sent, send = [], engine_of(llm).client.pool.send
+    monkeypatch.setattr(
+        engine_of(llm).client.pool, "send", lambda rank, message: (sent.append(message), send(rank, message))
+    )
     params = [sw.SamplingParams(logit_bias=dict.fromkeys(range(101), 1.0), stop_token_ids=range(50))] * 200
     llm.generate([[1]] * 200, params, max_tokens=1)
     samplings = [each.sampling for each in sent[0].requests]

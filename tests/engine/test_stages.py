@@ -10,6 +10,7 @@ import pytest
 import torch
 
 import shardwise as sw
+from shardwise.frontend.llm import engine_of
 from shardwise.frontend.replica_router import Router
 from shardwise.models.shard_plan import deal_layers
 from shardwise.protocol.messages import Request, SamplingMetadata
@@ -184,8 +185,8 @@ def test_replicas_share_the_requests_of_a_model_with_its_own_code(tmp_path, monk
         assert [[out.token_ids for out in each] for each in outs] == [
             [greedy(model, PROMPT, count), greedy(model, [count], count)] for count in range(1, 5)
         ]
-        assert eventually(lambda: llm._client.latest_load.sampled == 20)
-        assert all(each.sampled for each in llm._client._loads)
+        assert eventually(lambda: engine_of(llm).client.latest_load.sampled == 20)
+        assert all(each.sampled for each in engine_of(llm).client._loads)
     with pytest.raises(ValueError, match="pp cannot be used here: olmo is no fast family"):
         sw.LLM(tmp_path, pp=2)
 

@@ -5,6 +5,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
+from shardwise.frontend.llm import engine_of
 from support.models import PROMPT, assert_close, logits_of
 
 IDS = torch.tensor([PROMPT, [1] * 16 + PROMPT[3:8], [1] * 6 + PROMPT[:15]])
@@ -50,7 +51,7 @@ def test_generate_equals_transformers(model, llama, inputs, options):
 
 def test_streams_and_skips_finished_rows(model, llm):
     first, streamer = model.generate(IDS, attention_mask=MASK, max_new_tokens=1)[0, -1], mock.Mock()
-    with mock.patch.object(llm._client, "submit", wraps=llm._client.submit) as submit:
+    with mock.patch.object(engine_of(llm).client, "submit", wraps=engine_of(llm).client.submit) as submit:
         found = model.generate(IDS, attention_mask=MASK, max_new_tokens=3, eos_token_id=int(first), streamer=streamer)
     assert [len(call.args[0]) for call in submit.call_args_list] == [3, 2, 2]
     assert torch.equal(torch.column_stack([call.args[0] for call in streamer.put.call_args_list]), found)
@@ -91,7 +92,7 @@ def test_options_that_take_the_tokenizer(text_llm, text_folder, options):
 
 
 def test_an_empty_list_of_stop_ids(llm, llama):
-    with mock.patch.dict(llm._files.generation, eos_token_id=[]):
+    with mock.patch.dict(engine_of(llm).files.generation, eos_token_id=[]):
         model = llm.as_transformers()
     assert torch.equal(model.generate(IDS[:1], max_new_tokens=2), llama.generate(IDS[:1], max_new_tokens=2))
 

@@ -4,6 +4,7 @@ import time
 import pytest
 
 import shardwise as sw
+from shardwise.frontend.llm import engine_of
 
 CHAT = [{"role": "user", "content": "Hi"}]
 
@@ -25,7 +26,7 @@ def test_the_results_are_those_of_the_blocking_calls(text_llm):
 def test_cancelling_a_task_or_leaving_a_loop_frees_the_cache(endless_folder):
     async def until(condition):
         deadline = time.monotonic() + 30
-        while not condition(llm._client.latest_load):
+        while not condition(engine_of(llm).client.latest_load):
             assert time.monotonic() < deadline
             await asyncio.sleep(0.01)
 

@@ -10,6 +10,7 @@ from transformers import AutoModelForCausalLM
 import shardwise as sw
 from shardwise.frontend import beam_search
 from shardwise.frontend.generation_config import Beams, GenerationDefaults
+from shardwise.frontend.llm import engine_of
 from support.models import PROMPT, assert_close, logits_of
 
 PROMPTS = [PROMPT, PROMPT[3:8], PROMPT[:15]]
@@ -87,7 +88,7 @@ def test_cancelling_ends_the_rounds(llm):
     async def run():
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(llm.agenerate(PROMPTS, num_beams=8), 0.1)
-        assert not any(llm._client._mailboxes)
+        assert not any(engine_of(llm).client._mailboxes)
         return await llm.agenerate(PROMPT, num_beams=2, max_tokens=4)
 
     assert asyncio.run(run()) == llm.generate(PROMPT, num_beams=2, max_tokens=4)
@@ -120,11 +121,11 @@ def test_refusals(llm):
 
 
 def test_other_families_are_refused(llm, monkeypatch):
-    monkeypatch.setattr(llm, "_prompts", replace(llm._prompts, embedding_width=None))
+    monkeypatch.setattr(engine_of(llm), "prompts", replace(engine_of(llm).prompts, embedding_width=None))
     for call in (
         partial(llm.generate, PROMPT, num_beams=2),
         partial(llm.generate, torch.ones(2, 64)),
         llm.as_transformers,
     ):
-        with pytest.raises(ValueError, match="a fast family"):
+        with pytest.raises(ValueError, match="an optimized model family"):
             call()

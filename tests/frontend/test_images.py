@@ -6,6 +6,7 @@ from PIL import Image
 
 import shardwise as sw
 from shardwise.frontend.inputs.images import open_images
+from shardwise.frontend.llm import engine_of
 from support.models import as_table, assert_close, edit_json
 from support.vision import chat_with, data_url, picture, reference, save_llava, save_vision_model
 
@@ -145,4 +146,4 @@ def test_a_save_still_takes_images(llava, tmp_path):
 def test_text_beside_an_image_cannot_spell_the_end_token(llava):
     end = llava.tokenizer.eos_token
     plain, spelled = (llava.chat(chat_with(picture(), each), max_tokens=1).prompt_token_ids for each in ("zq", end))
-    assert llava._prompts.decode(spelled) == llava._prompts.decode(plain).replace("zq", end)
+    assert engine_of(llava).prompts.decode(spelled) == engine_of(llava).prompts.decode(plain).replace("zq", end)

@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import shardwise as sw
+from shardwise.frontend.llm import engine_of
 from support.cuda_decoding import OPTIONS, check_decoding
 from support.models import PROMPT, as_table, assert_close, logits_of, saved, tiny
 
@@ -14,8 +15,8 @@ SMALL_CACHE = {"kv_cache_tokens": 4096}  # leaves the card to tests that run at 
 
 def test_float32_is_within_1e_3_of_transformers(llama, llama_folder, devices):
     with sw.LLM(llama_folder, devices=devices, **SMALL_CACHE) as llm:
-        route = llm._client.setups[0].route
-        assert llm._running.backend == "cuda"
+        route = engine_of(llm).client.setups[0].route
+        assert engine_of(llm).running.backend == "cuda"
         assert_close(llm.logits(PROMPT), logits_of(llama, PROMPT), 1e-3)
         prompts = [PROMPT, PROMPT[:3], PROMPT * 9]
         plain = llm.generate(prompts, max_tokens=24, temperature=0)

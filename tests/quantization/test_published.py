@@ -13,6 +13,7 @@ from typer.testing import CliRunner
 import shardwise as sw
 from shardwise.checkpoint.safetensors_file import list_tensors
 from shardwise.cli.app import app
+from shardwise.frontend.llm import engine_of
 from shardwise.quantization.registry import reader_for
 from shardwise.tensors.sources import whole
 from support.models import PROMPT, assert_folder_matches, edit_json, logits_of, tiny
@@ -214,7 +215,7 @@ def test_the_dtype_where_the_config_states_none(tmp_path):
         expected = logits_of(publish(tiny(), tmp_path, for_embeddings_too(SHUFFLED), chosen), PROMPT)
         edit_json(tmp_path / "config.json", dtype=None)
         with sw.LLM(tmp_path, tp=2) as llm:
-            assert llm._running.dtype == dtype
+            assert engine_of(llm).running.dtype == dtype
             assert (llm.logits(PROMPT) - expected).norm() / expected.norm() < 0.04
 
 

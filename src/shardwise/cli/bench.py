@@ -9,7 +9,7 @@ import typer
 
 from shardwise.cli.flags import Keywords, Model
 from shardwise.errors import InvalidArgument
-from shardwise.frontend.llm import LLM
+from shardwise.frontend.llm import LLM, engine_of
 from shardwise.sharding.sizes import format_bytes
 
 
@@ -26,10 +26,10 @@ def bench(
     started = time.perf_counter()
     with LLM(model, **options) as llm:
         weights = format_bytes(sum(rank.weight_bytes for rank in llm.ranks))
-        layout, grid = llm._running, llm._client.grid
+        layout, grid = engine_of(llm).running, engine_of(llm).client.grid
         if layout.backend == "xla":  # one process drives all the ranks
             grid = grid._replace(tp=len(llm.ranks))
-        print(f"Model    {weights} in {layout.dtype}, {grid}, {layout.backend} back end")
+        print(f"Model    {weights} in {layout.dtype}, {grid}, {layout.backend} backend")
         print(f"Load     {time.perf_counter() - started:.1f} s")
         if max_tokens >= llm.max_context:
             raise InvalidArgument(f"--max-tokens is {max_tokens}, but the context holds {llm.max_context} tokens.")

@@ -87,7 +87,7 @@ class AsyncStream(Call):
             raise
         raise StopAsyncIteration
 
-    def _poll(self) -> Completion | None:
+    def poll(self) -> Completion | None:
         """The next piece, if it has come and is quickly made. Errors are left for `__anext__`."""
         while not self._ready and isinstance(first := self._letters.first, Update):
             if first.error or self._takes_long(first):

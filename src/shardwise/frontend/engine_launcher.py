@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,12 +11,11 @@ from shardwise.checkpoint.digests import key_of
 from shardwise.config import Options
 from shardwise.distributed.rank_setup import RankSetup
 from shardwise.errors import InvalidArgument, warn
-from shardwise.frontend import calls
 from shardwise.frontend.cluster import ray_hosts, torchrun_hosts
 from shardwise.frontend.cluster.hosts import Cluster
 from shardwise.frontend.engine_client import EngineClient
 from shardwise.frontend.generation_config import GenerationDefaults
-from shardwise.frontend.inputs.prompts import PromptReader
+from shardwise.frontend.llm_engine import LLMEngine
 from shardwise.frontend.save import ModelFiles, read_files
 from shardwise.host import Host
 from shardwise.planning.devices import choose_backend
@@ -24,21 +23,9 @@ from shardwise.planning.layout import Layout, Running
 from shardwise.planning.memory import PROCESS_BYTES
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.rank_start import finish_loading, no_garbage_collection, setups_for
-from shardwise.protocol.messages import CompileSome
 
 
-@dataclass(frozen=True)
-class Launched:
-    client: EngineClient
-    running: Running
-    prompts: PromptReader
-    defaults: GenerationDefaults
-    files: ModelFiles
-    job: Any  # of the whole model, with no tensors if it is a Job
-    origin: str | None  # the same only for the decoder with the same weights, from untouched files
-
-
-def launch(model: object, options: Options) -> Launched:
+def launch(model: object, options: Options) -> LLMEngine:
     with ExitStack() as on_failure:
         cluster = _open_cluster(model, options, on_failure)
         model_config = ModelConfig(model, options, Host(), cluster.survey(options) if cluster else None)
@@ -48,11 +35,11 @@ def launch(model: object, options: Options) -> Launched:
         with no_garbage_collection():
             is_optimized = model_config.has_fast_description
         if is_optimized:
-            client, running, jobs, job, origin = _load_decoder(model_config, client, cluster, on_failure)
+            client, running, jobs, job, weights_key = _load_decoder(model_config, client, cluster, on_failure)
         else:
             on_failure.close()  # those ranks would have run the decoder
             client, running, job = _load_module(model_config, on_failure)
-            jobs, origin = [job] * len(running.devices), None
+            jobs, weights_key = [job] * len(running.devices), None
         with no_garbage_collection():
             files = read_files(model_config)
         defaults = _read_defaults(files)
@@ -73,10 +60,7 @@ def launch(model: object, options: Options) -> Launched:
         if cluster:
             client.pool.when_ended(cluster.close)
         on_failure.pop_all()
-    prompts = PromptReader(
-        files.tokenizer, running.vocabulary, running.context, running.images, running.embedding_width
-    )
-    return Launched(client, running, prompts, defaults, files, job, origin)
+    return LLMEngine(client, running, files, defaults, job, weights_key)
 
 
 def _open_cluster(model: object, options: Options, on_failure: ExitStack) -> Cluster | None:
@@ -93,7 +77,7 @@ def _open_cluster(model: object, options: Options, on_failure: ExitStack) -> Clu
 def _load_decoder(
     model_config: ModelConfig, client: EngineClient | None, cluster: Cluster | None, on_failure: ExitStack
 ) -> tuple[EngineClient, Running, list[Any], Any, str | None]:
-    """With each rank's job, the whole model's, and its origin."""
+    """With each rank's job, the whole model's, and the key of its weights."""
     model_config.site.check_kernels(model_config.options)
     layout = _lay_out_checkpoint(model_config)
     cache = layout.fit_cache(model_config.free_memory)
@@ -203,14 +187,3 @@ def _read_defaults(files: ModelFiles) -> GenerationDefaults:
     return GenerationDefaults.from_generation_config(
         files.generation, [getattr(each, "eos_token_id", None) for each in others]
     )
-
-
-def compile_ahead(client: EngineClient) -> None:
-    from huggingface_hub.utils.tqdm import tqdm
-
-    with tqdm(desc="Compiling", unit=" programs", leave=False) as bar:
-        while True:
-            [(left, bar.total)] = calls.ask(client, CompileSome())
-            bar.update(bar.total - left - bar.n)
-            if not left:
-                return

@@ -90,13 +90,13 @@ class GenerationDefaults:
     def resolve(
         self, given: SamplingParams, vocabulary: int, context: int, prompt_length: int, grammar: Grammar | None
     ) -> SamplingMetadata:
+        """All but `logit_bias`, which is packed once for many requests."""
+
         def chosen(name: str, neutral: Any) -> Any:
             values = (getattr(given, name), getattr(self.params, name), neutral)
             return next(value for value in values if value is not None)
 
-        bias = given._packed_bias
         check_integer("A token id in stop_token_ids", max(given.stop_token_ids or [0]), 0, vocabulary - 1)
-        check_integer("A token id in logit_bias", int(bias.ids.max()) if bias else 0, 0, vocabulary - 1)
         for name in ("logprobs", "prompt_logprobs"):
             check_integer(name, getattr(given, name) or 0, 0, vocabulary)
         temperature, top_k = chosen("temperature", 0.0), chosen("top_k", 0)
@@ -111,7 +111,6 @@ class GenerationDefaults:
             top_p=chosen("top_p", 1.0),
             min_p=chosen("min_p", 0.0),
             seed=chosen("seed", secrets.randbits(64)),
-            logit_bias=bias,
             repetition_penalty=chosen("repetition_penalty", 1.0),
             presence_penalty=given.presence_penalty,
             frequency_penalty=given.frequency_penalty,

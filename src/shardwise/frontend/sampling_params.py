@@ -4,7 +4,6 @@ import json
 import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Annotated, Any, Literal, Self
 
 from shardwise.declarations import (
@@ -20,7 +19,6 @@ from shardwise.declarations import (
     positive,
 )
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_keywords, check_number, explained
-from shardwise.protocol.logit_bias import LogitBias
 
 MAX_SAMPLES = 10_000
 MAX_BEAMS = 256
@@ -196,11 +194,6 @@ class SamplingParams:
         if len(given) > 1:
             raise InvalidArgument(f"{given[0]} and {given[1]} cannot be used together.")
         self._check_beams()
-
-    @cached_property
-    def _packed_bias(self) -> LogitBias | None:
-        """One for all the prompts that have these parameters."""
-        return LogitBias.of(self.logit_bias) if self.logit_bias else None
 
     def _check_beams(self) -> None:
         if self.num_beams == 1:

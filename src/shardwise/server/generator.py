@@ -1,4 +1,4 @@
-"""A language model as the server uses it. No other part of the server looks inside LLM."""
+"""A language model as the server uses it."""
 
 import contextlib
 import inspect
@@ -10,7 +10,7 @@ from shardwise.frontend.async_calls import AsyncStream
 from shardwise.frontend.chat.reader import ChatOptions
 from shardwise.frontend.chat.tools import Tools
 from shardwise.frontend.inputs.prompts import Encoded
-from shardwise.frontend.llm import LLM
+from shardwise.frontend.llm import LLM, engine_of
 from shardwise.frontend.sampling_params import SamplingParams
 from shardwise.protocol.messages import Load
 
@@ -19,39 +19,40 @@ _TEMPLATE_INPUTS = ("add_generation_prompt", "continue_final_message", "document
 
 class Generator:
     def __init__(self, llm: LLM, chat_template: str | None) -> None:
-        self._llm, self._template, self.close, self.check_open = llm, chat_template, llm.close, llm._client.check_open
-        self.ranks, self.max_context, self.decode = llm.ranks, llm.max_context, llm._prompts.decode
-        self.eos_ids = llm._defaults.eos_ids
+        self._engine, self._template = (engine := engine_of(llm)), chat_template
+        self.close, self.check_open, self.ranks = engine.close, engine.client.check_open, engine.ranks
+        self.max_context, self.decode, self.eos_ids = llm.max_context, engine.prompts.decode, engine.defaults.eos_ids
         if chat_template is not None:  # now, so that one that cannot be used stops the start
-            llm._prompts.chats.protocol(ChatOptions(chat_template))
-        self._special_ids = set(llm._prompts.special_ids.values())
+            engine.prompts.chats.protocol(ChatOptions(chat_template))
+        self._special_ids = set(engine.prompts.special_ids.values())
         self._decode_bytes: Callable[[list[int]], bytes] | None = None
         with contextlib.suppress(ShardwiseError):  # now, so that no request makes the others wait for it
-            self._decode_bytes = llm._grammars.prepared().tokenizer.decode_bytes
+            self._decode_bytes = engine.grammars.prepared().tokenizer.decode_bytes
 
     @property
     def load(self) -> Load:
-        return self._llm._client.latest_load
+        return self._engine.client.latest_load
 
     def read_prompt(self, prompt: object, name: str) -> Encoded:
-        return Encoded(self._llm._prompts.read(prompt, name))
+        return Encoded(self._engine.prompts.read(prompt, name))
 
     def read_chat(self, messages: object, given: Mapping[str, Any], tools: Tools | None) -> Encoded:
-        tokenizer = self._llm._prompts.require_tokenizer("A chat")
+        tokenizer = self._engine.prompts.require_tokenizer("A chat")
         for name in given.keys() & inspect.signature(tokenizer.apply_chat_template).parameters.keys():
             if name not in _TEMPLATE_INPUTS:
                 raise InvalidArgument(f"chat_template_kwargs.{name} is not supported.")
-        return self._llm._prompts.read_chat(messages, "messages", ChatOptions(self._template, given, tools))
+        return self._engine.prompts.read_chat(messages, "messages", ChatOptions(self._template, given, tools))
 
     def start(self, prompts: Sequence[Encoded], params: SamplingParams, streaming: bool) -> AsyncStream:
         """`LLM.astream` for several prompts. Unless streaming, pieces come only at the first token and the end."""
-        work = self._llm._prepare(list(prompts), [params] * len(prompts), streaming)
-        return AsyncStream(self._llm._client, work, owner=self._llm)
+        work = self._engine.build_requests(prompts, [params] * len(prompts), streaming)
+        return AsyncStream(self._engine.client, work, owner=self._engine)
 
     def bytes_of(self, token: int) -> bytes:
         if self._decode_bytes:
             return self._decode_bytes([token])
-        return str(self._llm.tokenizer.decode([token]) if self._llm.tokenizer else f"token_id:{token}").encode()
+        tokenizer = self._engine.prompts.tokenizer
+        return str(tokenizer.decode([token]) if tokenizer else f"token_id:{token}").encode()
 
     def text_of(self, token: int) -> str:
         """Part of a character is spelled as OpenAI spells it."""

@@ -104,7 +104,7 @@ class Reply:
         """The pieces that have come go out together, so a stream keeps its rate while the event loop is busy."""
         unfinished = len(self.prompts) * self.request.n
         while piece:
-            pieces = [piece, *islice(iter(self.stream._poll, None), _MOST_AT_ONCE - 1)]
+            pieces = [piece, *islice(iter(self.stream.poll, None), _MOST_AT_ONCE - 1)]
             for each in pieces:
                 self._count(each, metrics)
                 unfinished -= each.finish_reason is not None

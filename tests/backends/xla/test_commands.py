@@ -19,7 +19,7 @@ def test_plan_takes_a_model_that_keeps_its_own_code(tmp_path):
 
 def test_bench_counts_the_devices(llama_folder):
     flags = "--devices xla --tp 2 --prompt-tokens 1 --max-tokens 2 --repeats 1 --max-context 16"
-    assert "tp=2, xla back end" in printed("bench", llama_folder, *flags.split())
+    assert "tp=2, xla backend" in printed("bench", llama_folder, *flags.split())
 
 
 def test_doctor_lists_them():

@@ -16,7 +16,7 @@ from shardwise.cli.batch.progress import Progress
 from shardwise.cli.batch.resume_index import IndexedLine, ResumeIndex, digest_of
 from shardwise.cli.flags import Keywords
 from shardwise.errors import InvalidArgument, ShardwiseError
-from shardwise.frontend.llm import LLM
+from shardwise.frontend.llm import LLM, engine_of
 from shardwise.frontend.model_identity import Snapshot, local_files
 from shardwise.frontend.outputs import Completion
 from shardwise.tensors.file_stamps import changed
@@ -92,7 +92,8 @@ async def _answer(llm: LLM, line: Line, sampling: Keywords) -> Record:
     try:
         completions = await llm.agenerate(**arguments_of(line, sampling))
     except ShardwiseError as error:
-        llm._client.check_open()  # a rank's death is not the line's fault, so the next run must try it again
+        # A rank's death is not the line's fault, so the next run must try it again.
+        engine_of(llm).client.check_open()
         return {"error": str(error)}
     return {"outputs": list(map(_output, completions)), "prompt_tokens": len(completions[0].prompt_token_ids)}
 

@@ -7,13 +7,14 @@ import transformers
 from torch.nn.utils.rnn import pad_sequence
 
 from shardwise.compat.neuronx.slots import SlotRow
-from shardwise.frontend.llm import LLM
+from shardwise.frontend.llm import LLM, engine_of
 
 
 class RunningModel:
     def __init__(self, llm: LLM) -> None:
         self.llm = llm
-        llm._defaults = llm._defaults.without_rules()  # the old tool never read generation_config.json
+        engine = engine_of(llm)
+        engine.defaults = engine.defaults.without_rules()  # the old tool never read generation_config.json
         self._model: Any = llm.as_transformers()
         # One step of generate is the public way to the last logits alone. The checkpoint's settings must not shape it.
         self._model.generation_config = transformers.GenerationConfig(

@@ -1,1 +1,1 @@
-"""The fast decoder behind the interface of a transformers model."""
+"""The decoder behind the interface of a transformers model."""

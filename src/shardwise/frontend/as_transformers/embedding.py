@@ -8,7 +8,7 @@ import torch
 
 from shardwise.errors import InvalidArgument
 from shardwise.frontend import calls
-from shardwise.frontend.engine_client import EngineClient
+from shardwise.frontend.llm_engine import LLMEngine
 from shardwise.models.weight_reader import tensors_on_ranks
 from shardwise.protocol.job import DecoderJob
 from shardwise.tensors.dtypes import convert
@@ -18,16 +18,17 @@ from shardwise.tensors.sources import TensorSource
 class RemoteEmbedding(torch.nn.Module):
     """Fetches only the rows that it is asked for."""
 
-    def __init__(self, client: EngineClient, job: DecoderJob, owner: object) -> None:
+    def __init__(self, engine: LLMEngine) -> None:
         super().__init__()
-        self._client, self._job, self._owner = client, job, owner  # the model stays open
+        job: DecoderJob = engine.job
+        self._engine, self._job = engine, job
         self.num_embeddings, self.embedding_dim = job.description.vocabulary, job.description.embedding_width
 
     @cached_property
     def _table(self) -> TensorSource:
         job, name = self._job, self._job.description.embedding
         plan = replace(job.plan, tensors={name: job.plan.tensors[name]})
-        return tensors_on_ranks(partial(calls.ask, self._client), job.description, plan, job.codings)[name]
+        return tensors_on_ranks(partial(calls.ask, self._engine.client), job.description, plan, job.codings)[name]
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         distinct, places = ids.cpu().unique(return_inverse=True)

@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, Self
 
 import torch
@@ -13,12 +13,13 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from shardwise.errors import InvalidArgument
 from shardwise.frontend.as_transformers.embedding import RemoteEmbedding
 from shardwise.frontend.as_transformers.rows import Generation, RemoteDecoder
+from shardwise.frontend.llm_engine import LLMEngine
 
-_GUESSING = "Give draft= to LLM, and use its own generate."
+_SPECULATION = "Give draft= to LLM, and use its own generate."
 _CACHE = "The ranks keep the cache, and reuse it for any ids that start the same. Pass all the ids."
 _ELSEWHERE = "Open the model with sw.load for that."
 _REFUSED = {
-    **dict.fromkeys(["assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp"], _GUESSING),
+    **dict.fromkeys(["assistant_model", "assistant_early_exit", "prompt_lookup_num_tokens", "use_mtp"], _SPECULATION),
     **dict.fromkeys(["past_key_values", "cache", "cache_implementation", "prefill_chunk_size"], _CACHE),
     **dict.fromkeys(["output_attentions", "output_hidden_states", "position_ids", "guidance_scale"], _ELSEWHERE),
     **dict.fromkeys(["penalty_alpha", "dola_layers", "num_beam_groups", "constraints", "force_words_ids"], _ELSEWHERE),
@@ -40,11 +41,10 @@ def _refuse(options: Mapping[str, Any]) -> None:
 
 
 class _Model(PreTrainedModel, GenerationMixin):
-    def __init__(
-        self, config: Any, decoder: RemoteDecoder, embedding: RemoteEmbedding, dtype: str, save: Callable[[Any], None]
-    ) -> None:
+    def __init__(self, config: Any, engine: LLMEngine) -> None:
         super().__init__(config)
-        self._decoder, self._embedding, self._save = decoder, embedding, save
+        self._engine, self._embedding = engine, RemoteEmbedding(engine)
+        self._decoder, dtype = RemoteDecoder(engine.client, engine.prompts), engine.running.dtype
         # transformers takes a model's device and dtype from its parameters.
         self._placeholder = torch.nn.Parameter(torch.empty(0, dtype=getattr(torch, dtype)), requires_grad=False)
         self.train(False)
@@ -108,7 +108,7 @@ class _Model(PreTrainedModel, GenerationMixin):
 
     def save_pretrained(self, save_directory: Any, **unsupported: Any) -> None:  # type: ignore[override]
         _refuse(unsupported)
-        self._save(save_directory)
+        self._engine.save(save_directory)
 
     @classmethod
     def can_generate(cls) -> bool:
@@ -119,12 +119,11 @@ class _Model(PreTrainedModel, GenerationMixin):
         return False  # or generate would make a cache, and return it empty
 
 
-def transformers_model(config: Any, generation: Mapping[str, Any], *parts: Any) -> PreTrainedModel:
-    """`generation` is generation_config.json, or else config.json. `parts` are the rest of the model's arguments."""
-    config = copy.deepcopy(config)
+def transformers_model(engine: LLMEngine) -> PreTrainedModel:
+    config, generation = copy.deepcopy(engine.files.config), engine.files.generation
     config._attn_implementation = config._experts_implementation = "eager"  # never run, but always available
     # Pipelines know the models that they support by the names of their classes.
-    model: PreTrainedModel = type(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type], (_Model,), {})(config, *parts)
+    model: PreTrainedModel = type(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type], (_Model,), {})(config, engine)
     known = vars(GenerationConfig()).keys() - {"cache_implementation", "_from_model_config"}
     # generate fails on an empty list of end-of-sequence ids, which a GGUF file may give.
     stated = {name: value for name, value in generation.items() if name in known and value != []}

@@ -23,7 +23,7 @@ def is_embedded(prompt: object) -> bool:
 
 def read_embedded(prompt: Any, name: str, width: int | None) -> Embedded:
     if not width:
-        raise InvalidArgument(f"{name} is given as embeddings, which need a fast family. Give text or ids.")
+        raise InvalidArgument(f"{name} is given as embeddings, which need an optimized model family. Give text or ids.")
     if isinstance(prompt, Mapping):
         if others := [key for key in prompt if key != _KEY]:
             raise InvalidArgument(f"{name} has {others[0]!r} beside {_KEY}, which must stand alone.")

@@ -1,0 +1,174 @@
+"""The inside of `LLM`: a loaded model, and turning prompts into requests for its ranks."""
+
+import os
+import weakref
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any, Literal
+
+from shardwise.checkpoint.digests import kept
+from shardwise.distributed.caller.local_pool import Rank, ranks_of
+from shardwise.errors import InvalidArgument, check_integer
+from shardwise.frontend import calls
+from shardwise.frontend.beam_search import BeamSearch
+from shardwise.frontend.cache_files import CacheFiles
+from shardwise.frontend.chat.constraints import ReplyGrammar
+from shardwise.frontend.chat.protocol import ReplyPlan
+from shardwise.frontend.chat.reader import ChatOptions
+from shardwise.frontend.engine_client import EngineClient
+from shardwise.frontend.generation_config import GenerationDefaults
+from shardwise.frontend.grammar_reader import GrammarReader
+from shardwise.frontend.inputs.prompts import Encoded, PromptReader, is_chat, name_of
+from shardwise.frontend.outputs import OutputProcessor
+from shardwise.frontend.sampling_params import SamplingParams, params_for_each
+from shardwise.frontend.save import ModelFiles, save_from_ranks
+from shardwise.frontend.unused_ids import tokenless_ids
+from shardwise.planning.layout import Running
+from shardwise.protocol.logit_bias import LogitBias
+from shardwise.protocol.messages import CompileSome, Grammar, Request, SamplingMetadata, Tokenless
+from shardwise.tensors.dtypes import Array
+
+
+@dataclass(eq=False)
+class LLMEngine:
+    """The ranks end when it is closed or dropped, so whatever still needs them keeps a reference to it."""
+
+    client: EngineClient
+    running: Running
+    files: ModelFiles
+    defaults: GenerationDefaults
+    job: Any  # of the whole model, with no tensors if it is a DecoderJob
+    weights_key: str | None  # the same only for the decoder with the same weights, from untouched files
+
+    def __post_init__(self) -> None:
+        model = self.running
+        self.close = weakref.finalize(self, self.client.pool.close)
+        self.prompts = PromptReader(
+            self.files.tokenizer, model.vocabulary, model.context, model.images, model.embedding_width
+        )
+        self.grammars = GrammarReader(self.prompts.require_tokenizer, model.vocabulary, self.client.tell_replicas)
+
+    @property
+    def ranks(self) -> list[Rank]:
+        return ranks_of(self.client.pool.pids, self.client.ready, self.running.devices, self.running.hosts)
+
+    @cached_property
+    def cache_files(self) -> CacheFiles:
+        return CacheFiles(self.client, self.job, self.prompts, partial(kept, self.weights_key))
+
+    def require_optimized(self, purpose: str) -> None:
+        if not self.prompts.embedding_width:
+            raise InvalidArgument(
+                f"{purpose} needs an optimized model family, and this model runs on transformers' code. "
+                "Open it with sw.load, whose generate is that of transformers."
+            )
+
+    def save(self, folder: str | os.PathLike[str]) -> None:
+        save_from_ranks(self.client, self.job, self.files, folder)
+
+    def warmup(self) -> None:
+        from huggingface_hub.utils.tqdm import tqdm
+
+        self.client.check_open()
+        if self.running.backend != "xla":
+            return
+        with tqdm(desc="Compiling", unit=" programs", leave=False) as bar:
+            while True:
+                [(left, bar.total)] = calls.ask(self.client, CompileSome())
+                bar.update(bar.total - left - bar.n)
+                if not left:
+                    return
+
+    def forward(self, prompt: object, wants: Literal["logits", "states"]) -> list[Array]:
+        """The hidden states of one prompt, if they are wanted, and then its logits."""
+        self._check_caller()
+        read = self.prompts.read_prompt(prompt, "The prompt", new_tokens=0)
+        request = Request(self.client.new_id(), read.ids, SamplingMetadata(), wants=wants, embedded=read.embedded)
+        return calls.fetch_arrays(self.client, request)
+
+    def read_requests(
+        self,
+        inputs: Sequence[object],
+        sampling_params: object,
+        options: Mapping[str, Any],
+        chat_options: ChatOptions,
+        streaming: bool,
+    ) -> calls.Work:
+        """For prompts and chats as users give them. `options` override `sampling_params`."""
+        params = params_for_each(len(inputs), sampling_params, options)
+        prompts = [
+            self.prompts.read_any(each, name_of("chat" if is_chat(each) else "prompt", index, inputs), chat_options)
+            for index, each in enumerate(inputs)
+        ]
+        return self.build_requests(prompts, params, streaming)
+
+    def build_requests(
+        self, prompts: Sequence[Encoded], params: Sequence[SamplingParams], streaming: bool
+    ) -> calls.Work:
+        """Nothing is submitted yet, so a fault in any prompt runs none of them."""
+        self._check_caller()
+        tokenless, work = self._tokenless, list[OutputProcessor | BeamSearch]()
+        # These can be large, so requests share one copy of each.
+        biases = {key: self._pack_bias(each) for key, each in {id(each): each for each in params}.items()}
+        stop_sets: dict[frozenset[int], frozenset[int]] = {}
+        grammars: dict[tuple[int, ReplyPlan | None], Grammar | None] = {}
+        for prompt_index, (prompt, given) in enumerate(zip(prompts, params, strict=True)):
+            self._check_request(prompt, given, streaming)
+            reply = prompt.reply
+            if (key := (id(given), reply)) not in grammars:
+                grammars[key] = self.grammars.read(given, ReplyGrammar(reply, given) if reply else None)
+            sampling, stops = self._resolve(given, prompt, grammars[key])
+            stop_ids = sampling.stop_ids | self.prompts.stop_ids(self.defaults.stop_strings(given))
+            sampling = replace(
+                sampling, stop_ids=stop_sets.setdefault(stop_ids, stop_ids), logit_bias=biases[id(given)]
+            )
+            special = reply.protocol.special.by_id if reply else self.prompts.skipped
+            is_incremental = streaming or bool(stops)
+            new_request = partial(Request, incremental=is_incremental, inputs=prompt.inputs, embedded=prompt.embedded)
+            for index in range(given.n if given.num_beams == 1 else 1):
+                request = new_request(self.client.new_id(), prompt.ids, sampling, index)
+                output = OutputProcessor(request, prompt_index, stops, self.prompts.decode, special, reply)
+                if given.num_beams == 1:
+                    work.append(output)
+                else:
+                    work.append(BeamSearch(output, self.defaults.beams(given), self.prompts.vocabulary, tokenless))
+        return work
+
+    @cached_property
+    def _tokenless(self) -> Array:
+        """Listing a tokenizer takes a moment, so the ranks hear of these only when they first sample."""
+        ids = tokenless_ids(self.prompts.tokenizer, self.prompts.vocabulary, self.defaults.eos_ids)
+        if len(ids):
+            self.client.tell_replicas(Tokenless(ids))
+        return ids
+
+    def _check_caller(self) -> None:
+        if self.running.check_caller:
+            self.running.check_caller()
+
+    def _check_request(self, prompt: Encoded, given: SamplingParams, streaming: bool) -> None:
+        if given.num_beams > 1:
+            self.require_optimized("num_beams")
+            if streaming:
+                raise InvalidArgument("num_beams cannot be used in a stream: the best text is known only at the end.")
+        if prompt.embedded and given.prompt_logprobs is not None:
+            raise InvalidArgument("prompt_logprobs needs a prompt of text or ids, not of embeddings.")
+        if given.stop:
+            self.prompts.require_tokenizer("stop")
+
+    def _pack_bias(self, given: SamplingParams) -> LogitBias | None:
+        if not given.logit_bias:
+            return None
+        check_integer("A token id in logit_bias", max(given.logit_bias), 0, self.prompts.vocabulary - 1)
+        return LogitBias.of(given.logit_bias)
+
+    def _resolve(
+        self, given: SamplingParams, prompt: Encoded, grammar: Grammar | None
+    ) -> tuple[SamplingMetadata, Sequence[str]]:
+        """With the model's defaults, and for a chat the end of its turn. The second is the stop strings."""
+        defaults, stops, reply = self.defaults, self.defaults.stop_strings(given), prompt.reply
+        if reply and not given.ignore_eos:
+            defaults = replace(defaults, eos_ids=reply.protocol.end_ids(defaults.eos_ids))
+            stops = (*stops, *reply.protocol.stop_strings) if grammar is None or grammar.opening else stops
+        return defaults.resolve(given, self.prompts.vocabulary, self.prompts.context, len(prompt.ids), grammar), stops
