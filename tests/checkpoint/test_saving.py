@@ -18,10 +18,9 @@ from shardwise.checkpoint import atomic_folder, writer
 from shardwise.checkpoint.catalog import read_catalog
 from shardwise.checkpoint.source import ModelSource
 from shardwise.checkpoint.writer import save_folder
-from shardwise.quantization.codes import KINDS
 from shardwise.tensors.sources import whole
 from support.models import edit_json
-from support.quantized import InMemory, random_matrix
+from support.quantized import KINDS, InMemory, random_matrix
 
 
 def write_config(folder):

@@ -23,7 +23,7 @@ import shardwise as sw
 from shardwise.cli.app import app
 from shardwise.cli.finetune import runner
 from shardwise.cli.finetune.batches import lines_by_step
-from shardwise.cli.finetune.output import Output
+from shardwise.cli.finetune.output import OutputFolder
 from support import tokenizers
 from support.editing import change_one_row
 from support.forking.client import PYTHON, SHARDWISE
@@ -276,7 +276,7 @@ def test_a_loss_that_is_not_finite_stops_the_run(inputs, tmp_path):
 
 
 def test_moving_the_result_in_can_be_repeated(tmp_path):
-    output = Output(tmp_path)
+    output = OutputFolder(tmp_path)
     for name in ["checkpoint/weights", "model.safetensors", ".unfinished/moving/config.json"]:
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).touch()

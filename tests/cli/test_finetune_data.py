@@ -8,9 +8,9 @@ import pytest
 
 from shardwise.cli.finetune.batches import lines_by_step
 from shardwise.cli.finetune.data import encode_file
-from shardwise.cli.finetune.encoder import Encoder, Tokens
-from shardwise.cli.finetune.template import Template
+from shardwise.cli.finetune.encoder import Encoder, TrainingSequence
 from shardwise.cli.finetune.token_file import TokenFile
+from shardwise.cli.finetune.training_template import TrainingTemplate
 from shardwise.errors import InvalidArgument
 from support import tokenizers
 
@@ -46,7 +46,7 @@ def read(tmp_path):
         tokenizer = tokenizer or tokenizers.byte_level()
         tokenizer.add_special_tokens({"extra_special_tokens": ["<end>", "<next>"]})
         stop_ids = tokenizer.convert_tokens_to_ids(["</s>", *stops])
-        encoder = Encoder(Template(tokenizer, source, datetime(2001, 2, 3)), stop_ids, vocabulary, max_length)
+        encoder = Encoder(TrainingTemplate(tokenizer, source, datetime(2001, 2, 3)), stop_ids, vocabulary, max_length)
         data = tmp_path / "data.jsonl"
         data.write_bytes(b"\n".join(each if isinstance(each, bytes) else json.dumps(each).encode() for each in lines))
         tokens = encode_file(data, encoder, tmp_path / "tokens")
@@ -286,7 +286,9 @@ def test_each_epoch_has_every_line_in_a_new_order():
 def test_tokens_are_not_kept_in_memory(tmp_path):
     tracemalloc.start()
     try:
-        tokens = TokenFile.write(tmp_path / "tokens", ([Tokens([line] * 500, [True] * 500)] for line in range(1000)))
+        tokens = TokenFile.write(
+            tmp_path / "tokens", ([TrainingSequence([line] * 500, [True] * 500)] for line in range(1000))
+        )
         [last] = tokens.read([999])
         peak = tracemalloc.get_traced_memory()[1]
     finally:

@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
 
-from shardwise.quantization.codes import KINDS
 from shardwise.quantization.tensors import RoundedTensor
 from shardwise.tensors.sources import whole
-from support.quantized import InMemory, random_matrix
+from support.quantized import KINDS, InMemory, random_matrix
 
 
 @pytest.mark.parametrize("kind", KINDS)

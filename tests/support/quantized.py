@@ -6,8 +6,11 @@ import numpy as np
 import torch
 
 from shardwise.quantization.codes import QuantFormat
+from shardwise.quantization.formats.registry import FORMATS
 from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
 from shardwise.tensors.dtypes import convert
+
+KINDS = tuple(FORMATS)
 
 
 @dataclass

@@ -1,4 +1,4 @@
-"""Writing a model's folder, a piece of a tensor at a time. docs/saving.md describes the format."""
+"""Writing a model's folder, a piece of a tensor at a time. docs/reference/formats.md describes the format."""
 
 import itertools
 import json

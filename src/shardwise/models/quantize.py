@@ -5,6 +5,7 @@ from collections.abc import Collection, Mapping
 from shardwise.errors import InvalidArgument
 from shardwise.models.spec import ModelSpec
 from shardwise.quantization.codes import QuantFormat
+from shardwise.quantization.formats.registry import FORMATS
 from shardwise.quantization.tensors import QuantizedTensor, RoundedTensor
 from shardwise.tensors.sources import TensorSource
 from shardwise.tensors.views import Transposed
@@ -13,7 +14,7 @@ from shardwise.tensors.views import Transposed
 def check_kind(kind: str | None, stored: Collection[str]) -> None:
     if kind and stored and kind not in stored:
         raise InvalidArgument(
-            f"quantize is {kind!r}, but the checkpoint is {' and '.join(sorted(stored))} already, and rounding twice "
+            f"quantize is {kind!r}, but the checkpoint is {' and '.join(sorted(stored))} already, and quantizing twice "
             "loses accuracy. Leave quantize out, or use the original model."
         )
 
@@ -25,9 +26,8 @@ def codings_of(spec: ModelSpec, tensors: Mapping[str, TensorSource], kind: str |
         return stored
     layers = [linear.weight for linear in spec.layer_linears]
     check_kind(kind, {stored[name].kind for name in layers if name in stored})
-    # Four bits cost more accuracy in the vocabulary than anywhere else.
     own = [name for name in (spec.embedding, spec.head_weight) if name not in spec.borrowed]
-    tables = dict.fromkeys(own, QuantFormat("int8" if kind == "int4" else kind))
+    tables = dict.fromkeys(own, QuantFormat(FORMATS[kind].for_vocabulary or kind))
     return dict.fromkeys(layers, QuantFormat(kind)) | tables | stored
 
 

@@ -10,7 +10,6 @@ from shardwise.quantization.formats.traits import FormatTraits
 from shardwise.tensors.dtypes import STORAGE, Array, convert
 
 BLOCK = 32
-KINDS = tuple(FORMATS)
 
 
 @dataclass(frozen=True)
@@ -24,10 +23,6 @@ class QuantFormat:
     @property
     def traits(self) -> FormatTraits:
         return FORMATS[self.kind]
-
-    @property
-    def middle(self) -> int:
-        return self.traits.zero_point
 
     @property
     def code_bytes(self) -> int:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from shardwise.autoshard.api import load
 from shardwise.autoshard.handle.handle import client_of
 from shardwise.checkpoint.source import ModelSource
-from shardwise.config import Options
+from shardwise.config import LoadArguments, Options
 from shardwise.declarations import keywords_of
 from shardwise.distributed.caller.local_pool import Rank
 from shardwise.errors import InvalidArgument, ShardwiseError, check_integer, check_keywords
@@ -19,20 +19,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 BATCH_TOKENS = 4096  # padding included; a longer input runs alone
-_FOR_GENERATION = [
-    "kv_dtype",
-    "kv_cache_tokens",
-    "memory_fraction",
-    "backend",
-    "draft",
-    "draft_tokens",
-    "attention",
-    "pp",
-    "dp",
-    "cluster",
-    "expert_parallel",
-    "cache_split",
-]
 _GENERATING_CLASSES = ("ForCausalLM", "LMHeadModel", "ForConditionalGeneration")
 
 
@@ -64,7 +50,9 @@ class Embedder:
 
     def __init__(self, model: str, **options: Any) -> None:
         check_keywords(options, keywords_of(Options))
-        for name in (name for name in _FOR_GENERATION if name in options):
+        used = ("max_context", "tokenizer", "subfolder")  # the source's name has the last
+        for_load = {name: value for name, value in options.items() if name not in used}
+        for name in (name for name in for_load if name not in keywords_of(LoadArguments)):
             raise InvalidArgument(f"{name} is for generating text, and {model} makes embeddings. Leave it out.")
         checked = Options(**options)
         from shardwise.server.sentence_files import read_pipeline
@@ -73,8 +61,6 @@ class Embedder:
         source = self._pipeline.transformer
         config = source.read_config(dict(checked.config_overrides or {}))
         tokenizer = _read_tokenizer(source, config, checked, self._pipeline.lower_case)
-        used = ("max_context", "tokenizer", "subfolder")  # the source's name has the last
-        for_load = {name: value for name, value in options.items() if name not in used}
         self._model = load(source.name, model_class=_encoder_class(source, config), **for_load)
         with ExitStack() as on_failure:
             on_failure.callback(self.close)

@@ -1,4 +1,4 @@
-"""What one request may ask for. docs/server.md states these."""
+"""What one request may ask for. docs/reference/http-api.md states these."""
 
 BODY_BYTES = 32 << 20
 BODY_VALUES, BODY_OBJECTS = 1 << 21, 1 << 19  # any values; strings, lists and objects

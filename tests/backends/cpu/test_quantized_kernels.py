@@ -4,11 +4,11 @@ import numpy as np
 import pytest
 
 from shardwise.backends.interface import Activation, Projection
-from shardwise.quantization.codes import KINDS, QuantFormat, dequantize, in_blocks
+from shardwise.quantization.codes import QuantFormat, dequantize, in_blocks
 from shardwise.quantization.rounding import quantize, quantize_plainly
 from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
 from support.backends import WORDS, held, run_on_both, steps_of
-from support.quantized import InMemory, random_matrix
+from support.quantized import KINDS, InMemory, random_matrix
 
 
 def build_linear(seed, kind):

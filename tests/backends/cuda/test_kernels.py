@@ -7,11 +7,10 @@ import pytest
 
 from shardwise.backends.interface import Activation, Attention, Chunk, Mlp, Norm, Projection, Rotary
 from shardwise.backends.reference.activations import FUNCTIONS
-from shardwise.quantization.codes import KINDS
 from shardwise.tensors.dtypes import MODEL_DTYPES
 from support.backends import WORDS, held, steps_of
 from support.cuda import card, run_on_both
-from support.quantized import random_matrix
+from support.quantized import KINDS, random_matrix
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 ROUNDING = {"float32": 2e-6, "float16": 1e-3, "bfloat16": 8e-3}

@@ -57,8 +57,9 @@ class Matrix:
         if self.quant_format.kind == "fp8":
             levels = jax.lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)
         else:
-            codes = jnp.concatenate([codes & 15, codes >> 4], -1) if self.quant_format.kind == "int4" else codes
-            levels = codes.astype(jnp.float32) - (zeros[0][..., None] if zeros else self.quant_format.middle)
+            traits = self.quant_format.traits
+            codes = jnp.concatenate([codes & 15, codes >> 4], -1) if traits.bits == 4 else codes
+            levels = codes.astype(jnp.float32) - (zeros[0][..., None] if zeros else traits.zero_point)
         return (levels * scales[..., None].astype(jnp.float32)).reshape(len(codes), BLOCK * codes.shape[1])
 
 

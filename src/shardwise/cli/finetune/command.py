@@ -5,8 +5,8 @@ from typing import Annotated
 
 import typer
 
-from shardwise.cli.finetune.job import Request
-from shardwise.cli.finetune.output import Output
+from shardwise.cli.finetune.job import FinetuneRequest
+from shardwise.cli.finetune.output import OutputFolder
 from shardwise.cli.finetune.runner import run
 from shardwise.cli.finetune.settings import Hyperparameters, RunSettings
 from shardwise.cli.flags import Keywords, Model
@@ -20,9 +20,13 @@ def finetune(
     output: Annotated[Path, typer.Option(help="A new or empty folder for the model or adapter.")] = Path("finetuned"),
     resume: Annotated[bool, typer.Option("--resume", help="Continue from the last checkpoint in --output.")] = False,
     *,
-    recipe: Hyperparameters,
+    hparams: Hyperparameters,
     execution: RunSettings,
     loading: Keywords,
 ) -> None:
     """Fine-tune a language model on a file of texts or chats, in full or with LoRA."""
-    run(Request(model, loading, data.expanduser(), Output(output.expanduser()), resume, recipe, execution))
+    run(
+        FinetuneRequest(
+            model, loading, data.expanduser(), OutputFolder(output.expanduser()), resume, hparams, execution
+        )
+    )

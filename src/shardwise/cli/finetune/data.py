@@ -6,7 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from shardwise.cli.finetune.columns import is_unwanted
-from shardwise.cli.finetune.encoder import Encoder, Tokens
+from shardwise.cli.finetune.encoder import Encoder, TrainingSequence
 from shardwise.cli.finetune.token_file import TokenFile
 from shardwise.cli.json_lines import read_json_lines
 from shardwise.cli.status import StatusLine
@@ -45,7 +45,7 @@ def encode_file(data: Path, encoder: Encoder, target: Path) -> TokenFile:
 
 def _usable_lines(
     data: Path, encoder: Encoder, counts: Counter[str], unused: set[str], status: StatusLine
-) -> Iterator[list[Tokens]]:
+) -> Iterator[list[TrainingSequence]]:
     faults: list[str] = []
     for line in read_json_lines(data, _EXAMPLE):
         counts["lines"] += 1

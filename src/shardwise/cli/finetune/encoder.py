@@ -4,14 +4,14 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardwise.cli.finetune.chats import Chat, read_chat
 from shardwise.cli.finetune.columns import unused_fields
-from shardwise.cli.finetune.template import Template
+from shardwise.cli.finetune.conversation import Conversation, read_chat
+from shardwise.cli.finetune.training_template import TrainingTemplate
 from shardwise.cli.finetune.turns import TurnFinder, shared_length
 from shardwise.errors import InvalidArgument, explained
 
 
-class Tokens(NamedTuple):
+class TrainingSequence(NamedTuple):
     """One sequence. Its first token is never trained, since nothing predicts it."""
 
     ids: list[int]
@@ -19,7 +19,7 @@ class Tokens(NamedTuple):
 
 
 class Example(NamedTuple):
-    sequences: list[Tokens]  # several, where a reply is not written the same in the prompts of later ones
+    sequences: list[TrainingSequence]  # several, where a reply is not written the same in the prompts of later ones
     was_cut: bool
     unused_fields: list[str]
 
@@ -27,7 +27,7 @@ class Example(NamedTuple):
 class Encoder:
     """`stop_ids` are those at which the model stops generating. The first ends a text."""
 
-    def __init__(self, template: Template, stop_ids: Sequence[int], vocabulary: int, max_length: int) -> None:
+    def __init__(self, template: TrainingTemplate, stop_ids: Sequence[int], vocabulary: int, max_length: int) -> None:
         self._tokenizer, self._eos = template.tokenizer, stop_ids[0]
         self._vocabulary, self.max_length = vocabulary, max_length
         self._finder = TurnFinder(template, [self._tokenizer.decode([each]) for each in stop_ids])
@@ -41,11 +41,11 @@ class Encoder:
         chat = None if messages is None else read_chat(line)
         whole = self._of_chat(chat) if chat else self._of_text(text)
         unused = unused_fields(line, chat.messages if chat else None)
-        cut = (Tokens(each.ids[: self.max_length], each.trained[: self.max_length]) for each in whole)
+        cut = (TrainingSequence(each.ids[: self.max_length], each.trained[: self.max_length]) for each in whole)
         was_cut = any(len(each.ids) > self.max_length for each in whole)
         return Example([each for each in cut if any(each.trained)], was_cut, unused)
 
-    def _of_text(self, text: object) -> list[Tokens]:
+    def _of_text(self, text: object) -> list[TrainingSequence]:
         if not isinstance(text, str):
             raise InvalidArgument(f"text must be a string, not {reprlib.repr(text)}.")
         if not text.strip():
@@ -56,10 +56,10 @@ class Encoder:
             del ids[0]
         while ids[-1:] == [self._eos]:
             ids.pop()
-        return [Tokens([*ids, self._eos], [False] + [True] * len(ids))]
+        return [TrainingSequence([*ids, self._eos], [False] + [True] * len(ids))]
 
-    def _of_chat(self, chat: Chat) -> list[Tokens]:
-        sequences: list[Tokens] = []
+    def _of_chat(self, chat: Conversation) -> list[TrainingSequence]:
+        sequences: list[TrainingSequence] = []
         for prompt, reply in self._finder.turns(chat):
             # The template writes its own special tokens. One token may span the end of the prompt and the reply.
             ids = self._ids(prompt + reply, special_tokens=False)
@@ -68,7 +68,7 @@ class Encoder:
             if sequences and ids[: min(start, len(sequences[-1].ids))] == sequences[-1].ids:
                 former = sequences.pop()
                 trained[: len(former.ids)] = former.trained
-            sequences.append(Tokens(ids, trained))
+            sequences.append(TrainingSequence(ids, trained))
             if start > self.max_length:  # and so would every later reply
                 break
         return sequences

@@ -8,7 +8,7 @@ from typing import Any
 from shardwise.checkpoint.source import ModelSource
 from shardwise.cli.finetune.data import encode_file
 from shardwise.cli.finetune.encoder import Encoder
-from shardwise.cli.finetune.output import Output
+from shardwise.cli.finetune.output import OutputFolder
 from shardwise.cli.finetune.record import (
     check_same_data,
     check_same_model,
@@ -17,8 +17,8 @@ from shardwise.cli.finetune.record import (
     digests_of_model,
 )
 from shardwise.cli.finetune.settings import Hyperparameters, RunSettings
-from shardwise.cli.finetune.template import Template
 from shardwise.cli.finetune.token_file import TokenFile
+from shardwise.cli.finetune.training_template import TrainingTemplate
 from shardwise.cli.flags import Keywords
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument, warn
@@ -26,38 +26,38 @@ from shardwise.planning.sources import model_source
 
 
 @dataclass(frozen=True)
-class Request:
+class FinetuneRequest:
     model: str
     loading: Keywords = field(repr=False)  # options of `load`, which may hold a token
     data: Path
-    output: Output
+    output: OutputFolder
     resume: bool
-    recipe: Hyperparameters
+    hparams: Hyperparameters
     execution: RunSettings
 
 
 @dataclass(frozen=True)
-class Job:
-    request: Request
+class FinetuneJob:
+    request: FinetuneRequest
     tokens: TokenFile
     warmup_steps: int
     steps: int
     record: dict[str, Any]
 
 
-def prepare_job(request: Request, former: dict[str, Any] | None) -> Job | None:
+def prepare_job(request: FinetuneRequest, former: dict[str, Any] | None) -> FinetuneJob | None:
     """None if the former run has done every step, and saved its result."""
-    recipe, folder, options = request.recipe, request.output.path, Options(**request.loading)
+    hparams, folder, options = request.hparams, request.output.path, Options(**request.loading)
     source = model_source(request.model, options)
     config = source.read_config(dict(options.config_overrides or {}))
     _check_is_trainable(source, config)
-    record = describe(source, recipe, options.config_overrides)
+    record = describe(source, hparams, options.config_overrides)
     if former:
         check_same_settings(former, record, folder)
     elif request.resume:
         warn(f"{folder} holds no run to resume, so a new one begins.")
     began = datetime.fromisoformat(former["began"]) if former else datetime.now()
-    tokens = encode_file(request.data, _encoder(source, config, recipe, began), request.output.tokens)
+    tokens = encode_file(request.data, _encoder(source, config, hparams, began), request.output.tokens)
     record |= {"data": str(request.data), "lines": tokens.lines, "tokens_digest": tokens.digest}
     record["model_digests"] = digests_of_model(request.model, request.loading)  # last, since it may download
     if former:
@@ -66,7 +66,7 @@ def prepare_job(request: Request, former: dict[str, Any] | None) -> Job | None:
         if request.output.is_trained:
             warn(f"The run in {folder} has no steps left.")
             return None
-    return Job(request, tokens, *recipe.schedule_for(tokens.lines), record | {"began": began.isoformat()})
+    return FinetuneJob(request, tokens, *hparams.schedule_for(tokens.lines), record | {"began": began.isoformat()})
 
 
 def _check_is_trainable(source: ModelSource, config: Any) -> None:
@@ -83,7 +83,7 @@ def _check_is_trainable(source: ModelSource, config: Any) -> None:
         )
 
 
-def _encoder(source: ModelSource, config: Any, recipe: Hyperparameters, began: datetime) -> Encoder:
+def _encoder(source: ModelSource, config: Any, hparams: Hyperparameters, began: datetime) -> Encoder:
     tokenizer, text_config = source.read_tokenizer(config), config.get_text_config()
     if tokenizer is None:
         raise InvalidArgument(f"{source.name} has no tokenizer, so it cannot read the data. Save one beside it.")
@@ -95,7 +95,7 @@ def _encoder(source: ModelSource, config: Any, recipe: Hyperparameters, began: d
         raise InvalidArgument(
             f"{source.name} has no end-of-sequence token. Set eos_token in its tokenizer_config.json."
         )
-    max_length = recipe.length_for(getattr(text_config, "max_position_embeddings", None))
+    max_length = hparams.length_for(getattr(text_config, "max_position_embeddings", None))
     is_adapters = source.tokenizer_source is not source.whole  # which may have added tokens
     vocabulary = max(text_config.vocab_size, len(tokenizer)) if is_adapters else text_config.vocab_size
-    return Encoder(Template(tokenizer, recipe.chat_template, began), stop_ids, vocabulary, max_length)
+    return Encoder(TrainingTemplate(tokenizer, hparams.chat_template, began), stop_ids, vocabulary, max_length)

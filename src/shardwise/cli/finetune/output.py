@@ -20,7 +20,7 @@ _FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class Output:
+class OutputFolder:
     path: Path
 
     @property

@@ -17,8 +17,8 @@ _SAMPLES, _SAMPLE_BYTES = 64, 1 << 14
 _ADVICE = "Resume as it began, or give another --output."
 
 
-def describe(source: ModelSource, recipe: Hyperparameters, config_overrides: object) -> dict[str, Any]:
-    settings = {spelling(name): value for name, value in asdict(recipe).items()}
+def describe(source: ModelSource, hparams: Hyperparameters, config_overrides: object) -> dict[str, Any]:
+    settings = {spelling(name): value for name, value in asdict(hparams).items()}
     settings["--config-overrides"] = config_overrides or None
     return {"model": source.name, "settings": settings}
 

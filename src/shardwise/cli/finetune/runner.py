@@ -5,13 +5,13 @@ from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
 
-from shardwise.cli.finetune.job import Job, Request, prepare_job
+from shardwise.cli.finetune.job import FinetuneJob, FinetuneRequest, prepare_job
 from shardwise.distributed.collectives.process_group import has_launcher
 from shardwise.errors import InvalidArgument, ShardwiseError, install_advice
 from shardwise.spmd.launcher import launch
 
 
-def run(request: Request) -> None:
+def run(request: FinetuneRequest) -> None:
     if find_spec("tensorboard") is None:
         raise ShardwiseError(f"finetune needs tensorboard. {install_advice('train')}")
     if not request.data.exists() or request.data.is_dir():
@@ -22,7 +22,7 @@ def run(request: Request) -> None:
         _run_on_new_ranks(replace(request, execution=request.execution.on(None)))
 
 
-def _run_on_new_ranks(request: Request) -> None:
+def _run_on_new_ranks(request: FinetuneRequest) -> None:
     execution = request.execution
     with request.output.claimed(request.resume) as former:
         if job := prepare_job(request, former):
@@ -31,14 +31,14 @@ def _run_on_new_ranks(request: Request) -> None:
         _finish(request)
 
 
-def _train_on_launched_rank(job: Job) -> None:
+def _train_on_launched_rank(job: FinetuneJob) -> None:
     from shardwise.cli.finetune.worker import train
     from shardwise.distributed.mesh import Mesh
 
     train(job, Mesh(**job.request.execution.mesh_options))
 
 
-def _run_in_place(request: Request) -> None:
+def _run_in_place(request: FinetuneRequest) -> None:
     import torch
 
     from shardwise.cli.finetune.worker import train
@@ -52,7 +52,7 @@ def _run_in_place(request: Request) -> None:
     device = execution.devices if isinstance(execution.devices, str) else execution.devices[mesh.rank]
     with ExitStack() as held:
 
-        def prepare() -> Job | None:
+        def prepare() -> FinetuneJob | None:
             return prepare_job(request, held.enter_context(request.output.claimed(request.resume)))
 
         if job := on_first_rank(prepare):
@@ -60,6 +60,6 @@ def _run_in_place(request: Request) -> None:
         on_first_rank(lambda: _finish(request))
 
 
-def _finish(request: Request) -> None:
-    request.output.finish(request.recipe.chat_template)
-    print(f"The {'adapter' if request.recipe.lora else 'model'} is in {request.output.path}")
+def _finish(request: FinetuneRequest) -> None:
+    request.output.finish(request.hparams.chat_template)
+    print(f"The {'adapter' if request.hparams.lora else 'model'} is in {request.output.path}")

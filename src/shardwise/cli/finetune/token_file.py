@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise.cli.finetune.encoder import Tokens
+from shardwise.cli.finetune.encoder import TrainingSequence
 
 Packed = NDArray[np.int32]  # a sequence's ids, with the bits of those flipped that are not trained
 
@@ -23,7 +23,7 @@ class TokenFile:
     digest: str
 
     @staticmethod
-    def write(path: Path, lines: Iterable[Sequence[Tokens]]) -> "TokenFile":
+    def write(path: Path, lines: Iterable[Sequence[TrainingSequence]]) -> "TokenFile":
         offsets, digest = array("q", [0]), hashlib.sha256()
         with path.open("wb") as file:
             for sequences in lines:

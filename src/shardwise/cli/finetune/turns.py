@@ -7,8 +7,8 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
-from shardwise.cli.finetune.chats import Chat, is_reply
-from shardwise.cli.finetune.template import Template
+from shardwise.cli.finetune.conversation import Conversation, is_reply
+from shardwise.cli.finetune.training_template import TrainingTemplate
 from shardwise.errors import InvalidArgument, warn
 from shardwise.frontend.chat.history import Message
 from shardwise.frontend.chat.probe import REASONING_FIELDS
@@ -28,7 +28,7 @@ class TurnFinder:
         stops: The tokens at which the model stops generating. The first ends a reply if the template has none.
     """
 
-    def __init__(self, template: Template, stops: Sequence[str]) -> None:
+    def __init__(self, template: TrainingTemplate, stops: Sequence[str]) -> None:
         self._template, self._stops = template, stops
         self._stop = re.compile("|".join(map(re.escape, stops)))
         added = template.tokenizer.added_tokens_decoder
@@ -36,7 +36,7 @@ class TurnFinder:
         self._warned: set[str] = set()
         self._written: set[tuple[str, bool]] = set()  # roles that the template keeps, as the first message or later
 
-    def turns(self, given: Chat) -> Iterator[Turn]:
+    def turns(self, given: Conversation) -> Iterator[Turn]:
         chat = self._template.fit(given)
         for index, message in enumerate(chat.messages):
             if index and is_reply(message):  # nothing prompts an opening message
@@ -46,7 +46,7 @@ class TurnFinder:
                 self._check_context(chat, chat.messages[:index])
                 yield Turn(prompt, reply)
 
-    def _check_context(self, chat: Chat, messages: list[Message]) -> None:
+    def _check_context(self, chat: Conversation, messages: list[Message]) -> None:
         """Templates pass over roles that they do not know. A mark is sought, since they may escape the text."""
         for index, message in enumerate(messages):
             role, content = message["role"], message["content"]
@@ -60,7 +60,7 @@ class TurnFinder:
                 )
             self._written.add((role, not index))
 
-    def _locate(self, chat: Chat, index: int) -> Turn:
+    def _locate(self, chat: Conversation, index: int) -> Turn:
         *earlier, previous, message = chat.messages[: index + 1]
         prompt = self._template.write(chat, [*earlier, previous], asks_for_reply=True)
         whole = self._template.write(chat, [*earlier, previous, message])
@@ -82,7 +82,7 @@ class TurnFinder:
             )
         return Turn(prompt[: len(prompt) - len(opening) + shared], written[shared:])
 
-    def _ended(self, chat: Chat, index: int, reply: str) -> str:
+    def _ended(self, chat: Conversation, index: int, reply: str) -> str:
         """Up to the token that ends the turn. The model never writes what a template puts after that."""
         written = [chat.messages[index].get(field) for field in ("content", "tool_calls", *REASONING_FIELDS)]
         quoted = len(self._stop.findall(json.dumps(written, ensure_ascii=False)))
@@ -99,7 +99,7 @@ class TurnFinder:
             return reply.rstrip()
         return reply + self._stops[0]
 
-    def _stop_that_opens_next(self, chat: Chat, index: int, reply: str) -> str | None:
+    def _stop_that_opens_next(self, chat: Conversation, index: int, reply: str) -> str | None:
         """As in GLM's templates, where a turn ends with the role of the next one."""
         message = chat.messages[index]
         call = message.get("tool_calls", [None])[0]

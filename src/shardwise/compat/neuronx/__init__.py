@@ -1,4 +1,4 @@
-"""The interface of transformers-neuronx. docs/migrating.md has each option's counterpart."""
+"""The interface of transformers-neuronx. docs/guides/from-deepspeed.md has each option's counterpart."""
 
 from shardwise.compat.neuronx.adapter import HuggingFaceGenerationModelAdapter
 from shardwise.compat.neuronx.configs import (

@@ -15,7 +15,7 @@ _ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
 
 
 @dataclass(frozen=True)
-class Chat:
+class Conversation:
     messages: list[Message]
     tools: list[dict[str, Any]]
     template_options: dict[str, Any]
@@ -25,7 +25,7 @@ class Chat:
         return bool(self.tools) or any("tool_calls" in each for each in self.messages)
 
 
-def read_chat(line: Mapping[str, Any]) -> Chat:
+def read_chat(line: Mapping[str, Any]) -> Conversation:
     listed = _objects(line["messages"], "messages", '{"role": "user", "content": "Hi"}')
     messages = [_message(each, f"Message {number}") for number, each in enumerate(listed, 1)]
     for field in (field for field in SYSTEM_FIELDS if line.get(field)):
@@ -42,7 +42,7 @@ def read_chat(line: Mapping[str, Any]) -> Chat:
         raise InvalidArgument(f"chat_template_kwargs must be an object, not {reprlib.repr(options)}.")
     if line.get("chat_template"):
         raise InvalidArgument("A line cannot have its own chat_template. Remove it, and give --chat-template.")
-    return Chat(messages, [_with_function(each, "A tool") for each in tools], _without_nulls(options))
+    return Conversation(messages, [_with_function(each, "A tool") for each in tools], _without_nulls(options))
 
 
 def is_reply(message: Message) -> bool:

@@ -9,7 +9,7 @@ from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from shardwise.cli.finetune.chats import Chat
+from shardwise.cli.finetune.conversation import Conversation
 from shardwise.errors import InvalidArgument, explained, warn
 from shardwise.frontend.chat.history import Message, with_calls_as_text
 from shardwise.frontend.chat.parts import shaped
@@ -39,12 +39,12 @@ class _CallForm(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Template:
+class TrainingTemplate:
     tokenizer: Any
     source: str | None  # in place of the tokenizer's
     today: datetime  # some templates write the date, and a run that resumes later needs the same tokens
 
-    def fit(self, chat: Chat) -> Chat:
+    def fit(self, chat: Conversation) -> Conversation:
         if self.source is None and not self.tokenizer.chat_template:
             raise InvalidArgument('The model has no chat template. Give one as --chat-template, or use "text" lines.')
         if not chat.uses_tools or self._call_form:
@@ -56,13 +56,13 @@ class Template:
         messages = [{key: value for key, value in each.items() if key != "tool_calls"} for each in messages]
         return replace(chat, messages=shaped(messages), tools=[])
 
-    def write(self, chat: Chat, messages: list[Message], asks_for_reply: bool = False) -> str:
+    def write(self, chat: Conversation, messages: list[Message], asks_for_reply: bool = False) -> str:
         """`messages` take the place of the chat's own."""
         if chat.uses_tools and self._call_form:
             messages = list(map(self._call_form.of, messages))
         return self._run(chat, self._shaped(messages), asks_for_reply)
 
-    def _run(self, chat: Chat, messages: list[Message], asks_for_reply: bool = False) -> str:
+    def _run(self, chat: Conversation, messages: list[Message], asks_for_reply: bool = False) -> str:
         with explained("The chat does not fit the chat template", InvalidArgument):
             source = self.tokenizer.get_chat_template(self.source, chat.tools or None)
             return str(
@@ -83,13 +83,13 @@ class Template:
     def _needs_parts(self) -> bool:
         """Templates of vision-language models may drop a content that is not a list."""
         with contextlib.suppress(InvalidArgument):
-            return _QUESTION["content"] not in self._run(Chat([], [], {}), [_QUESTION])
+            return _QUESTION["content"] not in self._run(Conversation([], [], {}), [_QUESTION])
         return False
 
     @cached_property
     def _call_form(self) -> _CallForm | None:
         """None if the template writes no calls."""
-        chat = Chat([], [{"type": "function", "function": _TOOL}], {})
+        chat = Conversation([], [{"type": "function", "function": _TOOL}], {})
         for form in itertools.starmap(_CallForm, itertools.product([False, True], repeat=2)):
             message = form.of({"role": "assistant", "content": "", "tool_calls": [_CALL]})
             with contextlib.suppress(InvalidArgument):
