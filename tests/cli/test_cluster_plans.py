@@ -9,8 +9,9 @@ from transformers import AutoConfig
 from typer.testing import CliRunner
 
 import shardwise as sw
+from shardwise.backends.platform import Overheads
+from shardwise.backends.registry import PLATFORMS
 from shardwise.cli.app import app
-from shardwise.planning import timing
 from shardwise.sharding.sizes import ARITHMETIC, BANDWIDTH, LATENCY, SIZE
 from support.models import SIZES
 
@@ -52,7 +53,8 @@ def plan(tmp_path):
 
 @pytest.fixture
 def no_overheads(monkeypatch):
-    monkeypatch.setattr(timing, "OVERHEADS", dict.fromkeys(timing.OVERHEADS, timing.Overheads(1, 1, 0, 0, 0)))
+    for platform in PLATFORMS.values():
+        monkeypatch.setattr(platform, "overheads", Overheads(1, 1, 0, 0, 0))
 
 
 def test_stages_and_replicas(plan):

@@ -90,7 +90,7 @@ def test_padding_of_the_vocabulary_never_wins(tp, tmp_path):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_window_at_its_edges_in_small_chunks(backend, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardwise.planning.memory.STEP_TOKENS", 5)
+    monkeypatch.setattr("shardwise.backends.platform.STEP_TOKENS", 5)
     model = tiny("mistral", sliding_window=8)
     with sw.LLM(saved(model, tmp_path), tp=2, backend=backend) as llm:
         for length in (6, 7, 8, 9, 20):
@@ -175,7 +175,7 @@ def test_dynamic_rope_is_fast_up_to_its_length_and_keeps_requests_apart_beyond(t
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_longrope_changes_every_position_once_the_sequence_is_long(backend, tmp_path, monkeypatch):
-    monkeypatch.setattr("shardwise.planning.memory.STEP_TOKENS", 20)  # a long prompt starts with short chunks
+    monkeypatch.setattr("shardwise.backends.platform.STEP_TOKENS", 20)  # a long prompt starts with short chunks
     factors = {"short_factor": [1.0, 1.1, 1.2, 1.3], "long_factor": [2.0, 3.0, 4.0, 5.0]}
     model = tiny("phi3", original_max_position_embeddings=40, **rope("longrope", **factors))
     prompts = [(PROMPT * 3)[:length] for length in (20, 35, 40, 41, 60)]  # these share their first blocks

@@ -16,7 +16,6 @@ from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.rank_start import no_garbage_collection, setups_for
 from shardwise.planning.sources import adapted_source
-from shardwise.planning.xla_devices import NO_XLA_TRAINING
 from shardwise.sharding.plan import Plan, read_plan
 
 if TYPE_CHECKING:
@@ -130,8 +129,8 @@ def _options_for_split(arguments: ModuleOptions) -> Options:
     if arguments.tp == "auto" and (settled := mesh or given):
         arguments.tp = settled.tp
     options = _options(vars(arguments))
-    if mesh and options.on_xla:
-        raise InvalidArgument(NO_XLA_TRAINING)
+    if mesh:
+        options.device_platform.require("training")
     return options
 
 

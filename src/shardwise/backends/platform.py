@@ -1,5 +1,6 @@
 """What a backend states about itself. The caller reads it, so a `platform.py` imports no torch, Triton or JAX."""
 
+import math
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from importlib import import_module
@@ -28,7 +29,6 @@ class FoundDevices(NamedTuple):
 class StepLimits(NamedTuple):
     tokens: int
     outputs: int  # rows of logits
-    cache_tokens: int  # by default; or one whole context, if that is longer
 
 
 class Quota(NamedTuple):
@@ -58,7 +58,7 @@ class Finding(NamedTuple):
     fatal: bool = False
 
 
-DEFAULT_LIMITS = StepLimits(512, 128, 65_536)
+STEP_TOKENS, STEP_OUTPUTS = 512, 128
 CPU_QUOTA, ACCELERATOR_QUOTA = Quota(4, 8, 4), Quota(64, 512, 512)
 CPU_TOKEN_COST, ACCELERATOR_TOKEN_COST = 0.08, 0.01
 TORCH_PROCESS_BYTES = 250_000_000  # Python with torch
@@ -80,7 +80,7 @@ class Platform:
     # Memory
     process_bytes = TORCH_PROCESS_BYTES  # on each rank's device, beside weights, activations and the cache
     pads_shards = False  # every rank holds as much of each tensor as any other
-    aligns_from_width: int | None = None  # MLPs at least this wide are sharded in whole quantization blocks
+    aligns_from_width = math.inf  # MLPs at least this wide are sharded in whole quantization blocks
     runs_experts_at_once = False  # all of a token's, so their activations add up
     samples_on_device = False
 
@@ -150,11 +150,15 @@ class Platform:
         return None
 
     def step_limits(self, devices: Sequence[str]) -> StepLimits:
-        return DEFAULT_LIMITS
+        return StepLimits(STEP_TOKENS, STEP_OUTPUTS)
 
-    def attention_bytes(self, limits: StepLimits, context: int, heads: int, kv_heads: int, head_dim: int) -> int:
-        """Working memory that grows with the context, for a rank with these heads."""
-        return 0
+    def default_cache_tokens(self, devices: Sequence[str], context: int) -> int:
+        """The cache gets one whole context if that is more, and less if memory is short."""
+        return 65_536
+
+    def gathered_attention(self, limits: StepLimits, context: int) -> tuple[int, int]:
+        """If it pads shards: how many cached tokens attention copies at once, and how many scores a head keeps."""
+        return 0, 0
 
     def quota(self, device: str) -> Quota:
         return CPU_QUOTA if device == "cpu" else ACCELERATOR_QUOTA

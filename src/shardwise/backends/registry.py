@@ -14,9 +14,9 @@ PLATFORMS: dict[str, Platform] = {
 FALLBACK = PLATFORMS["reference"]  # plain PyTorch, which also stands for a model's own code
 
 
-def platform_of(devices: str | Sequence[str]) -> Platform:
-    """The one that speaks for these devices. It need not be the one that runs on them."""
-    kinds = kinds_of([devices] if isinstance(devices, str) else devices)
+def platform_of(devices: object) -> Platform:
+    """The one that speaks for a device, or for a list of them. It need not be the one that runs on them."""
+    kinds = kinds_of([*map(str, devices)] if isinstance(devices, list | tuple) else [str(devices)])
     return next((each for each in PLATFORMS.values() if kinds & set(each.device_kinds)), FALLBACK)
 
 

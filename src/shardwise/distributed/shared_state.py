@@ -15,7 +15,7 @@ class SharedState:
     """It has a place for every rank, also for those of other hosts."""
 
     def __init__(self, descriptor: int, ranks: int) -> None:
-        """A descriptor of -1 gives a board of this process alone."""
+        """A descriptor of -1 gives counters for this process alone."""
         size = self.counter_bytes(ranks)
         memory = np.frombuffer(mmap.mmap(descriptor, 0 if descriptor >= 0 else size), np.uint8)
         self._set_counters(memory[:size].view(np.uint64).reshape(ranks, -1)[:, :4])
@@ -25,7 +25,7 @@ class SharedState:
         self.counters = counters
         self.heartbeats: NDArray[np.uint64] = counters[:, 0]  # collectives entered
         self.loaded: NDArray[np.uint64] = counters[:, 1]  # parameters read
-        self.linking: NDArray[np.uint64] = counters[:, 2]  # 1 while a rank opens and checks its links
+        self.connecting: NDArray[np.uint64] = counters[:, 2]  # 1 while a rank opens and checks its communicator
         self.passed: NDArray[np.uint64] = counters[:, 3]  # by a stage's first rank: 1 once loaded, and 1 for each order
 
     @staticmethod

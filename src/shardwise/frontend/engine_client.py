@@ -41,7 +41,7 @@ class EngineClient:
         self.new_id = itertools.count().__next__
         self.setups = setups
         self.ready: dict[int, Ready] = {}
-        role = Role(module, links_gpus=setups[0].route.way != "host")
+        role = Role(module, uses_nccl=setups[0].route.way != "host")
         self.pool: Pool = ClusterPool(role, self.grid, self, nodes) if nodes else RankPool(role, self.grid, self)
         for rank, setup in enumerate(setups):
             self.pool.send(rank, setup)

@@ -70,7 +70,7 @@ class Candidates:
             return Estimate(layout, hosts, f"The cache has room for only {default.context:,} of the context's tokens.")
         block = layout.block_tokens
         per_request = block * min(blocks_for(context, block), layout.reach.least_blocks if layout.reach else context)
-        wanted = min(-(-batch // grid.dp), layout.step[1] * grid.pp)  # by one replica
+        wanted = min(-(-batch // grid.dp), layout.step.outputs * grid.pp)  # by one replica
         tokens = layout.fit_cache(site.free_memory, wanted * per_request).tokens
         requests = min(wanted, tokens // per_request)
         running = min(batch, requests * grid.dp)

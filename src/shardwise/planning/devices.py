@@ -47,7 +47,7 @@ class AvailableDevices:
 
     choices: list[list[str]]  # one device for each rank, fewest ranks first; the first that holds the model is used
     free_memory: FreeMemory
-    cards: list[Gpu] = field(default_factory=list)  # of the choices
+    gpus: list[Gpu] = field(default_factory=list)  # of the choices
     machines: Sequence[Machine] = ()  # of a cluster
 
     @staticmethod
@@ -62,14 +62,14 @@ class AvailableDevices:
     @property
     def platform(self) -> Platform:
         """That of the devices. Another runs on them if it has an obstacle, or if `backend` says so."""
-        return platform_of(self.choices[-1] if self.choices else [gpu.device for gpu in self.cards])
+        return platform_of(self.choices[-1] if self.choices else [gpu.device for gpu in self.gpus])
 
     def options_on(self, devices: list[str], options: Options) -> Options:
         """With shares that follow the free memory of unequal GPUs, and a backend that the devices can run."""
         ranks_on, size = Counter(memories := memories_of(devices, self.machines)), len(devices) // options.dp
         of_each = [self.free_memory[memory][0] / ranks_on[memory] for memory in memories]
         room = [min(of_each[rank::size]) for rank in range(size)]  # the replicas are laid out alike
-        are_gpus = set(devices) <= {gpu.device for gpu in self.cards}
+        are_gpus = set(devices) <= {gpu.device for gpu in self.gpus}
         if options.shares is None and are_gpus and min(room) < _ALIKE * max(room):
             shares = [max(1, round(_SHARE_STEPS * each / max(room))) for each in room]
             options = replace(options, shares=shares)
@@ -82,11 +82,11 @@ class AvailableDevices:
     def rounds_alike(self, backend: str, tp: int) -> bool:
         """Whether a stage's ranks get the same bits from one product."""
         instruction_sets = {each.instruction_set for each in self.machines if self.splits_a_stage(tp)}
-        return tp == 1 or PLATFORMS[backend].rounds_alike(instruction_sets, self.cards)
+        return tp == 1 or PLATFORMS[backend].rounds_alike(instruction_sets, self.gpus)
 
     def runnable(self, dtype: str) -> str:
         if dtype not in self._runnable:  # so that it warns once
-            self._runnable[dtype] = self.platform.runnable_dtype(dtype, self.cards)
+            self._runnable[dtype] = self.platform.runnable_dtype(dtype, self.gpus)
         return self._runnable[dtype]
 
     def check_kernels(self, options: Options) -> None:
@@ -94,7 +94,7 @@ class AvailableDevices:
         if options.backend not in ("auto", self.platform.name):
             return
         if not self.obstacle:
-            self.platform.warn_of_limits(self.cards)
+            self.platform.warn_of_limits(self.gpus)
         elif options.backend == "auto":
             warn(f"The slow {FALLBACK.name} backend runs: {self.obstacle}")
         else:
@@ -103,7 +103,7 @@ class AvailableDevices:
     @cached_property
     def obstacle(self) -> str | None:
         """To the devices' own backend."""
-        return self.platform.obstacle(self.cards)
+        return self.platform.obstacle(self.gpus)
 
     @cached_property
     def _runnable(self) -> dict[str, str]:

@@ -7,27 +7,23 @@ from typing import Any
 
 from shardwise.backends.cache_spec import Reach
 from shardwise.backends.interface import Capacity
-from shardwise.backends.xla.settings import MOST_GATHERED, MOST_SCORES
+from shardwise.backends.platform import StepLimits
+from shardwise.backends.registry import choose_platform
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument
 from shardwise.models.layers.interface import Sizing
 from shardwise.models.quantize import codings_of
 from shardwise.models.shard_plan import DecoderPlan, deal_layers, plan_decoder
 from shardwise.models.spec import ModelSpec
-from shardwise.planning.devices import Machine, choose_backend
-from shardwise.planning.memory import PROCESS_BYTES, Footprint, MemoryBudget
+from shardwise.planning.devices import Machine
+from shardwise.planning.memory import Footprint, MemoryBudget
 from shardwise.protocol.draft_tree import Kind, SpeculativeConfig, read_shape
 from shardwise.protocol.job import DecoderJob
 from shardwise.quantization.codes import BLOCK
 from shardwise.tensors.dtypes import STORAGE
 from shardwise.tensors.sources import TensorSource
 
-_GPU_STEP = (2048, 256)  # tokens and outputs
-_GPU_CACHE_TOKENS = 524_288  # a full batch of 2,048 each; a card's cache takes its memory at once
-_LEAST_ALIGNED_WIDTH = 512
-# As shares of the model's step for one token:
-_CPU_TOKEN_COST, _GPU_TOKEN_COST = 0.08, 0.01  # each further token
-_DRAFT_OVERHEAD = 0.03  # a draft's step, beyond reading its weights
+_DRAFT_OVERHEAD = 0.03  # of the model's step for one token: a draft's step, beyond reading its weights
 _MOST_ASKED_DRAFT_COST = 0.5  # so that a draft as large as the model still runs, if the user gave draft_tokens
 
 
@@ -70,23 +66,21 @@ class Layout(MemoryBudget):
     ) -> None:
         """The cache is split by position only if `options` says so in as many words."""
         description, dtype, self.contents = model.description, model.dtype, model
-        super().__init__(dtype, devices, options, description.context, description.context_limit, machines)
-        self.description, self.backend = description, choose_backend(options, devices)
+        self.platform = platform = choose_platform(options.backend, devices)
+        super().__init__(dtype, devices, options, description.context, description.context_limit, machines, platform)
+        self.description, self.backend = description, platform.name
         self.codings = codings_of(description, model.tensors or {}, model.quantize)
         self.kv_dtype = dtype if options.kv_dtype == "auto" else options.kv_dtype
         self.grid = grid = options.grid_of(len(devices))
         self.spread = grid.tp if options.cache_split == "positions" else 1
-        if self.backend == "cuda" and "cpu" not in devices:
-            self.step = _GPU_STEP
-            self._wanted_tokens = max(self.context, min(self.step[1] * self.context, _GPU_CACHE_TOKENS))
-        self.sizing = Sizing(description.hidden, self.kv_dtype, self.spread, experts_at_once=self.backend == "cuda")
+        self.sizing = Sizing(description.hidden, self.kv_dtype, self.spread, platform.runs_experts_at_once)
         # Shorter steps, so that even one prompt keeps several stages busy.
         tokens, outputs = self.step
-        self.step = min(tokens, max(tokens // grid.pp, outputs)), outputs
+        self.step = StepLimits(min(tokens, max(tokens // grid.pp, outputs)), outputs)
         self.plan, self.stages = self._plans(options)
         self.draft = draft and Layout(draft, devices, replace(options, max_context=None, expert_parallel=False))
         self.reach = None if draft else Reach.of(options.sparsity, description.window, self.block_tokens)
-        self.footprints = [each + Footprint(0, PROCESS_BYTES[self.backend], 0) for each in self._held()] * grid.dp
+        self.footprints = [each + Footprint(0, platform.process_bytes, 0) for each in self._held()] * grid.dp
 
     @property
     def parameters(self) -> int:
@@ -117,8 +111,7 @@ class Layout(MemoryBudget):
             raise InvalidArgument(f"pp is {pp}, but the model has only {len(model.layers)} layers. Use fewer stages.")
         if options.expert_parallel and not any(each.routed for each in model.sublayers):
             raise InvalidArgument("expert_parallel needs a mixture of experts, and this model has none. Leave it out.")
-        # A GPU reads rows several times as fast when they are aligned.
-        aligned_from = 0 if self.codings else _LEAST_ALIGNED_WIDTH if self.backend == "cuda" else math.inf
+        aligned_from = 0 if self.codings else self.platform.aligns_from_width
         shares = [options.shares_of(tp * pp)[ranks.start : ranks.stop] for ranks in self.grid.stages[:pp]]
 
         def plan(own: Sequence[float], layers: range | None) -> DecoderPlan:
@@ -142,8 +135,7 @@ class Layout(MemoryBudget):
                 read += self.bytes_of(head, self.plan.tensors[head].shape)
             cost = read / self._bytes_for_a_token(self.plan) + _DRAFT_OVERHEAD
             cost = cost if asked is None else min(cost, _MOST_ASKED_DRAFT_COST)
-        token_cost = _CPU_TOKEN_COST if "cpu" in self.devices or self.backend == "xla" else _GPU_TOKEN_COST
-        return SpeculativeConfig(kind, read_shape(asked, kind), cost, token_cost)
+        return SpeculativeConfig(kind, read_shape(asked, kind), cost, self.platform.token_cost(self.devices))
 
     def _bytes_for_a_token(self, plan: DecoderPlan) -> float:
         """Of weights, that a step reads."""
@@ -155,17 +147,16 @@ class Layout(MemoryBudget):
 
     def _held(self) -> list[Footprint]:
         """By each rank of a replica, with the draft."""
-        if self.backend == "xla":
+        if self.platform.pads_shards:
             own = [self._padded_footprint()] * self.grid.tp
         else:
             own = [self._footprint(plan, rank) for plan in self.stages for rank in range(plan.ranks)]
         return [ours + theirs for ours, theirs in zip(own, self.draft._held(), strict=True)] if self.draft else own
 
     def _padded_footprint(self) -> Footprint:
-        """Of an XLA device, which holds as much of each tensor and each cache as any other."""
+        """Of a rank that holds as much of each tensor and each cache as any other."""
         plan, ranks = self.plan, range(self.grid.tp)
-        gathered = min(max(MOST_GATHERED, self.context), self.step[1] * self.context)
-        scores = min(MOST_SCORES, self.step[0] * self.context)
+        gathered, scores = self.platform.gathered_attention(self.step, self.context)
         mixers = plan.mixers.values()
         attention = max(each.spec.gathered_floats(shard, gathered, scores) for each in mixers for shard in each.shards)
         return Footprint(
@@ -186,7 +177,7 @@ class Layout(MemoryBudget):
             widths += model.eagle.fusion_inputs
         tokens, outputs = self.step
         # Of the logits. A device that samples also holds the penalties' history.
-        copies = 6 if self.backend in ("cuda", "xla") else 3
+        copies = 6 if self.platform.samples_on_device else 3
         logits = len(plan.vocab_ranges[rank]) if plan.is_last else 0
         return Footprint(
             weights=sum(self.bytes_of(name, each.local_shape(rank)) for name, each in plan.tensors.items()),

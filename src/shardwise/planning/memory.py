@@ -6,18 +6,15 @@ from dataclasses import dataclass
 
 from shardwise.backends.cache_spec import Reach, blocks_for
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity
+from shardwise.backends.platform import FreeMemory, Platform
+from shardwise.backends.registry import FALLBACK, PLATFORMS
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument, ShardwiseError
-from shardwise.planning.devices import FreeMemory, Machine, memories_of
+from shardwise.planning.devices import Machine, memories_of
 from shardwise.sharding.sizes import format_bytes
 
-STEP_TOKENS = 512
-STEP_OUTPUTS = 128
-_DEFAULT_CACHE_TOKENS = 65_536  # or one whole context, if that is longer
 _LEAST_CONTEXT = 256  # a model that leaves less room than this counts as not fitting
-# Python with NumPy, and with torch. On a card: the CUDA context, NCCL, cuBLAS, graphs and widened weights.
-# On an XLA device: the compiled programs.
-PROCESS_BYTES = {"cpu": 40_000_000, "reference": 250_000_000, "cuda": 1_000_000_000, "xla": 250_000_000}
+PROCESS_BYTES = {name: each.process_bytes for name, each in PLATFORMS.items()}
 
 
 class NotEnoughMemory(ShardwiseError):
@@ -44,7 +41,7 @@ class CacheSize:
 
 
 class MemoryBudget:
-    """For the fast decoder and for any other language model."""
+    """For the decoder, and for any other language model."""
 
     def __init__(
         self,
@@ -54,14 +51,15 @@ class MemoryBudget:
         context: int,
         limit: int | None,
         machines: Sequence[Machine] = (),
+        platform: Platform = FALLBACK,
     ) -> None:
         self._memories, self.spread = memories_of(devices, machines), 1
         self.dtype, self.devices, self._options = dtype, devices, options
         self.footprints: list[Footprint] = []
         self.context = options.max_context or context
-        self.step = (STEP_TOKENS, STEP_OUTPUTS)
+        self.step = platform.step_limits(devices)
         self.reach: Reach | None = None
-        self._wanted_tokens = max(self.context, _DEFAULT_CACHE_TOKENS)
+        self._wanted_tokens = max(self.context, platform.default_cache_tokens(devices, self.context))
         if self.context > (limit or math.inf):
             raise InvalidArgument(f"max_context is {self.context}, but the model's positions end at {limit}.")
 

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import NamedTuple
 
+from shardwise.backends.registry import platform_of
 from shardwise.backends.sparsity import Sparsity
 from shardwise.models.layers.interface import DecodeStep, Work
 from shardwise.models.shard_plan import DecoderPlan
@@ -13,19 +13,6 @@ from shardwise.planning.layout import Layout
 from shardwise.tensors.dtypes import STORAGE
 
 
-class Overheads(NamedTuple):
-    """What the kernels reach of a device's peaks, and fixed costs in seconds."""
-
-    bandwidth_share: float
-    arithmetic_share: float
-    layer: float  # norms, and starting its kernels
-    step: float  # for each stage: passing the order on, and Python
-    request: float  # scheduling and sampling
-
-
-OVERHEADS = {"cpu": Overheads(1.0, 0.7, 10e-6, 300e-6, 100e-6), "cuda": Overheads(0.8, 0.6, 30e-6, 200e-6, 2e-6)}
-
-
 class Timing:
     """For one replica, whose requests each have `context` tokens."""
 
@@ -33,7 +20,9 @@ class Timing:
         self, layout: Layout, hardware: Hardware, machines: Sequence[Machine], context: int, sparsity: Sparsity | None
     ) -> None:
         self._layout, self._model, self._hardware = layout, layout.description, hardware
-        self._overheads = OVERHEADS[hardware.kind]
+        self._platform = platform_of(hardware.kind)
+        assert self._platform.overheads, "the flags take only devices that have an estimate"
+        self._overheads = self._platform.overheads
         self._hosts = [index for index, machine in enumerate(machines) for _ in machine.ranks]  # by rank
         spans = sparsity.spans([context - 1])[0].tolist() if sparsity else [(0, context)]
         self._visible_tokens = sum(stop - start for start, stop in spans)
@@ -97,13 +86,13 @@ class Timing:
         widths = [model.hidden] * len(plan.layers if model.residual == "parallel" else plan.sublayers)
         widths += [width for each in plan.sublayers for width in each.spec.all_reduces(layout.sizing)]
         widths += [0] + [model.hidden] * (plan.layers.start == 0) + [0] * plan.is_last  # order, table, samples
-        itemsize = 4 if self._hardware.kind == "cpu" else STORAGE[layout.dtype].itemsize
+        itemsize = STORAGE[layout.dtype if self._platform.has_communicator else "float32"].itemsize
         return len(widths) * self._one_sum(tokens * itemsize * sum(widths) / len(widths), hosts)
 
     def _one_sum(self, size: float, hosts: Sequence[int]) -> float:
         hardware, count = self._hardware, len(set(hosts))
         within = _all_reduce(size, max(map(hosts.count, set(hosts))), hardware.link)
-        if hardware.kind == "cpu" and count > 1:  # summed, gathered round the hosts, and handed out
+        if not self._platform.has_communicator and count > 1:  # summed, gathered round the hosts, and handed out
             return 2 * within + (count - 1) * _message(size, hardware.network)
         return within + _all_reduce(size, count, hardware.network)
 

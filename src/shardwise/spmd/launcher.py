@@ -20,7 +20,6 @@ from shardwise.errors import (
 from shardwise.host import Host
 from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.rank_start import on_next_route, setups_for
-from shardwise.planning.xla_devices import NO_XLA_TRAINING
 
 if TYPE_CHECKING:
     import torch
@@ -50,8 +49,7 @@ def launch(
         raise InvalidArgument(f"launch needs a function, not {function!r}.")
     ranks = check_integer("ranks", ranks, 1, MAX_RANKS)
     options = Options(tp=ranks, threads=threads, devices=devices, all_reduce=all_reduce)
-    if options.on_xla:
-        raise InvalidArgument(NO_XLA_TRAINING)
+    options.device_platform.require("training")
     setups = setups_for(options, Host(), AvailableDevices.find(options, Host()).choices[0], "torch")
     while True:
         try:

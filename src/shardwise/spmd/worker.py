@@ -13,7 +13,7 @@ from shardwise.distributed.collectives.gloo import distributed
 from shardwise.distributed.collectives.subgroups import InSharedMemory, OverGloo
 from shardwise.distributed.rank_context import RankContext, set_rank_context
 from shardwise.distributed.seeds import seed_alike
-from shardwise.distributed.worker.groups import join, open_links, store_of, wait_style
+from shardwise.distributed.worker.groups import join, open_communicator, store_of, wait_style
 from shardwise.distributed.worker.process import RankProcess
 from shardwise.errors import RankFailed, explained
 
@@ -28,7 +28,7 @@ def serve(member: RankProcess) -> NoReturn:
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     distributed.init_process_group("gloo", store=store, rank=member.rank, world_size=member.ranks)
     shared = InSharedMemory(member.board_file, member.rank, group, wait_style(setup)) if setup.shared_memory else None
-    links = open_links(member, setup, group)
+    links = open_communicator(member, setup, group)
     context = RankContext(group, member.heartbeat, shared or OverGloo(), setup.device, links, setup.route.way)
     context.is_seeded = True
     set_rank_context(context)

@@ -14,14 +14,8 @@ from shardwise.autoshard.protocol.messages import ModuleJob
 from shardwise.checkpoint.companions import Companions
 from shardwise.checkpoint.source import ModelSource
 from shardwise.distributed.rank_setup import RankSetup
-from shardwise.errors import InvalidArgument
 from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.rank_start import finish_loading
-
-NO_XLA_INT8 = (
-    'On XLA devices, only LLM takes int8 weights, whether from quantize="int8" or from a checkpoint. '
-    'Use dtype="bfloat16", or devices="cpu" or "cuda".'
-)
 
 
 def on_ranks(
@@ -32,12 +26,13 @@ def on_ranks(
     restart: Callable[[Sequence[RankSetup]], Session],
     source: ModelSource | None,
 ) -> Any:
-    if skeleton.int8 and planner.options.on_xla:
-        raise InvalidArgument(NO_XLA_INT8)
+    platform = planner.options.device_platform
+    if skeleton.int8:
+        platform.require("int8")
     devices, plan = planner.fit(site)
     warn_if_little_is_split(plan)
     refuse_training_branches(skeleton.module, skeleton.in_training, lambda: planner.subject)
-    example_inputs = planner.example_inputs if planner.options.on_xla else None
+    example_inputs = planner.example_inputs if platform.traces_modules else None
     vet = quiet_transformers()(partial(check_for_xla, skeleton.module, example_inputs, plan))  # holds no weights
 
     def load(session: Session) -> Session:

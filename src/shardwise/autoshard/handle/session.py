@@ -32,7 +32,7 @@ class Session:
         weakref.finalize(self, os.close, self.exchange)
         self.on_xla = setups[0].xla is not None
         worker = "xla_module" if self.on_xla else "module"
-        role = Role(worker, self.exchange, links_gpus=setups[0].route.way != "host", keeps_freed_memory=True)
+        role = Role(worker, self.exchange, uses_nccl=setups[0].route.way != "host", keeps_freed_memory=True)
         self.pool: Pool = RankPool(role, setups[0].grid, listener=self)
         for rank, setup in enumerate(setups):
             self.pool.send(rank, setup)

@@ -14,7 +14,7 @@ from shardwise.autoshard.worker.rotary import forget_earlier_lengths
 from shardwise.autoshard.worker.verifier import guarding
 from shardwise.distributed.collectives.process_group import ProcessGroup, share_other_generators
 from shardwise.distributed.rank_setup import RankSetup, Ready
-from shardwise.distributed.worker.groups import open_links
+from shardwise.distributed.worker.groups import open_communicator
 from shardwise.distributed.worker.process import RankProcess
 from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import Array
@@ -24,7 +24,7 @@ def load_part(member: RankProcess, setup: RankSetup, group: ProcessGroup) -> tup
     torch.set_num_threads(setup.placement.threads)
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False  # float32 convolutions would be off by 1e-3
-    links = open_links(member, setup, group)
+    links = open_communicator(member, setup, group)
     skeleton, job = take_job(member, setup)
 
     def reduce(partial: torch.Tensor, *_: Any) -> torch.Tensor:

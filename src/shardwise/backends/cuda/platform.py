@@ -8,16 +8,7 @@ from typing import TYPE_CHECKING
 
 from shardwise.backends.cuda import discovery
 from shardwise.backends.cuda.discovery import Gpu
-from shardwise.backends.platform import (
-    DEFAULT_LIMITS,
-    Finding,
-    FoundDevices,
-    Overheads,
-    Platform,
-    StepLimits,
-    kinds_of,
-    listed,
-)
+from shardwise.backends.platform import Finding, FoundDevices, Overheads, Platform, StepLimits, kinds_of, listed
 from shardwise.errors import InvalidArgument, warn
 from shardwise.host import Host
 from shardwise.sharding.sizes import format_bytes
@@ -25,7 +16,8 @@ from shardwise.sharding.sizes import format_bytes
 if TYPE_CHECKING:
     from shardwise.config import Options
 
-_LIMITS = StepLimits(2048, 256, 524_288)  # the cache holds a full batch of 2,048 each, and takes its memory at once
+_LIMITS = StepLimits(2048, 256)
+_CACHE_TOKENS = 524_288  # a full batch of 2,048 each; a GPU's cache takes its memory at once
 
 
 class CudaPlatform(Platform):
@@ -96,7 +88,12 @@ class CudaPlatform(Platform):
         return dtype
 
     def step_limits(self, devices: Sequence[str]) -> StepLimits:
-        return _LIMITS if self.runs_on(devices) else DEFAULT_LIMITS  # in Triton's interpreter
+        return _LIMITS if self.runs_on(devices) else super().step_limits(devices)  # in Triton's interpreter
+
+    def default_cache_tokens(self, devices: Sequence[str], context: int) -> int:
+        if not self.runs_on(devices):
+            return super().default_cache_tokens(devices, context)
+        return min(_LIMITS.outputs * context, _CACHE_TOKENS)
 
     def all_reduce_methods(self, devices: Sequence[str]) -> tuple[str, ...]:
         return ("nccl", "symmetric", "host") if self.runs_on(devices) else ("host",)

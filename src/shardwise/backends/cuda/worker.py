@@ -12,14 +12,14 @@ from shardwise.backends.interface import Capacity, Forward, Operations
 from shardwise.backends.worker import LoadedDecoder, Worker
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.distributed.rank_setup import RankSetup
-from shardwise.distributed.worker.groups import open_links
+from shardwise.distributed.worker.groups import open_communicator
 from shardwise.distributed.worker.process import RankProcess
 
 
 class CudaWorker(Worker):
     def __init__(self, process: RankProcess, setup: RankSetup, group: ProcessGroup) -> None:
         super().__init__(process, setup, group)
-        self._communicator = open_links(process, setup, group)
+        self._communicator = open_communicator(process, setup, group)
         self._gpu = CudaDevice.of(setup.device)
 
     def backend(self, rank: int, dtype: str, capacity: Capacity) -> CudaBackend:

@@ -91,11 +91,8 @@ class XlaPlatform(Platform):
                 folder.mkdir(parents=True, exist_ok=True)
         return XlaSettings(tuple(_indices(devices)), options.buckets or {}, folder)
 
-    def attention_bytes(self, limits: StepLimits, context: int, heads: int, kv_heads: int, head_dim: int) -> int:
-        """The keys and values that a program gathers, and two copies of its scores."""
-        gathered = min(max(MOST_GATHERED, context), limits.outputs * context)
-        scores = heads * min(MOST_SCORES, limits.tokens * context)
-        return 4 * (2 * gathered * kv_heads * head_dim + 2 * scores)
+    def gathered_attention(self, limits: StepLimits, context: int) -> tuple[int, int]:
+        return min(max(MOST_GATHERED, context), limits.outputs * context), min(MOST_SCORES, limits.tokens * context)
 
     def token_cost(self, devices: Sequence[str]) -> float:
         return CPU_TOKEN_COST

@@ -115,7 +115,7 @@ def _check_launcher(settings: Settings, place: Place) -> None:
         return
     started = f"a launcher started {place.processes} processes"
     advice = "Run the script with python alone, and init_inference starts the ranks."
-    if settings.on_xla:
+    if settings.platform.has_one_process:
         raise InvalidArgument(f"One process drives all the XLA devices, but {started}. {advice}")
     if settings.ranks not in (1, place.processes):
         raise InvalidArgument(f"mp_size is {settings.ranks}, but {started}. Make them equal.")
@@ -149,7 +149,7 @@ def _target(settings: Settings, checkpoint: Checkpoint | None) -> Path | None:
 
 
 def _suits_fast_decoder(model: Any, settings: Settings) -> bool:
-    wants_own_code = settings.kernels is False and not settings.on_xla  # there it could not generate
+    wants_own_code = settings.kernels is False and "generate_method" not in settings.platform.declined
     if wants_own_code or not is_of_fast_family(model):
         return False
     if obstacle := obstacle_to_decoder(model):

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from shardwise.backends.platform import Platform
+from shardwise.backends.registry import platform_of
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_keywords, explained
 from shardwise.tensors.dtypes import dtype_name
 
@@ -71,8 +73,8 @@ class Settings:
     unused: list[str]
 
     @property
-    def on_xla(self) -> bool:
-        return "xla" in str(self.devices)
+    def platform(self) -> Platform:
+        return platform_of(self.devices)
 
 
 def read_settings(config: object, keywords: Mapping[str, Any]) -> Settings:

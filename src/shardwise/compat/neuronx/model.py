@@ -8,6 +8,7 @@ from typing import Any, ClassVar, Self
 
 import torch
 
+from shardwise.backends.registry import platform_of
 from shardwise.checkpoint.source import ModelSource
 from shardwise.compat.ignored_options import mention_unused
 from shardwise.compat.neuronx import options
@@ -70,7 +71,7 @@ class ModelForSampling(torch.nn.Module):
             "max_context": contexts[-1],
             "attention": settings.sparse_attn and options.attention_pattern(settings.sparse_attn),
         }
-        if "xla" in str(devices):
+        if platform_of(devices).compiles_ahead:
             self._options |= {"buckets": options.buckets(contexts, prompts, self._batches), "warmup": True}
         else:
             self._unused += ["context_length_estimate"] * bool(prompts)

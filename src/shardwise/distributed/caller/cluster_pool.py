@@ -26,36 +26,36 @@ class _Said(NamedTuple):
 
 
 class ClusterPool(Pool):
-    def __init__(self, role: Role, grid: Grid, listener: Listener, nodes: Mapping[AgentClient, range]) -> None:
-        self._role, self._nodes = role, nodes
+    def __init__(self, role: Role, grid: Grid, listener: Listener, agents: Mapping[AgentClient, range]) -> None:
+        self._role, self._agents = role, agents
         self._channels: dict[AgentClient, Channel] = {}
         self._gone: list[threading.Event] = []
         super().__init__(grid, listener)
 
     def _start(self) -> list[Callable[[], None]]:
         self.board, store = SharedState(-1, self._grid.ranks), None
-        for node, ranks in self._nodes.items():
-            part = HostRanks(ranks, node.address, store)
-            self._channels[node] = node.connect(partial(_relay, self._role, self._grid, part))
-            pids, store = node.answer_on(self._channels[node])
+        for agent, ranks in self._agents.items():
+            part = HostRanks(ranks, agent.address, store)
+            self._channels[agent] = agent.connect(partial(_relay, self._role, self._grid, part))
+            pids, store = agent.answer_on(self._channels[agent])
             self.pids += pids
-        self._gone = [threading.Event() for _ in self._nodes]
-        return [partial(self._receive, *each) for each in zip(self._nodes, self._gone, strict=True)]
+        self._gone = [threading.Event() for _ in self._agents]
+        return [partial(self._receive, *each) for each in zip(self._agents, self._gone, strict=True)]
 
     def fail(self, rank: int, cause: str) -> None:
-        node = next(node for node, ranks in self._nodes.items() if rank in ranks)
-        super().fail(rank, f"on {node.name} {cause}")
+        agent = next(agent for agent, ranks in self._agents.items() if rank in ranks)
+        super().fail(rank, f"on {agent.name} {cause}")
 
     def _deliver(self, ranks: Sequence[int], message: object) -> None:
-        for node, own in self._nodes.items():
+        for agent, own in self._agents.items():
             if wanted := [rank for rank in ranks if rank in own]:
                 with contextlib.suppress(OSError):  # its receiver reports the loss
-                    self._channels[node].send((wanted, message))
+                    self._channels[agent].send((wanted, message))
 
-    def _receive(self, node: AgentClient, gone: threading.Event) -> None:
-        ranks = self._nodes[node]
+    def _receive(self, agent: AgentClient, gone: threading.Event) -> None:
+        ranks = self._agents[agent]
         try:
-            while not isinstance(message := self._channels[node].receive(), ShardwiseError):
+            while not isinstance(message := self._channels[agent].receive(), ShardwiseError):
                 if isinstance(message, _Said):
                     self._listener.on_message(*message)
                 else:

@@ -39,7 +39,7 @@ class Role:
     module: str  # of shardwise.worker
     exchange: int = -1  # a shared file for the ranks to inherit
     runs_users_program: bool = False  # which prints, and may use torch.distributed
-    links_gpus: bool = False  # NCCL meets at a store
+    uses_nccl: bool = False  # NCCL meets at a store
     keeps_freed_memory: bool = False  # new pages for each call's large tensors can cost more than computing them
 
 
@@ -77,7 +77,7 @@ class RankPool(Pool):
             inherited.callback(os.close, board)
             self.board = SharedState(board, ranks)
             rendezvous = -1
-            needs_store = role.runs_users_program or role.links_gpus or not native.is_built() or not self._is_whole
+            needs_store = role.runs_users_program or role.uses_nccl or not native.is_built() or not self._is_whole
             if needs_store and 0 in self.part.ranks:
                 listener = inherited.enter_context(listen(self.part.address))
                 rendezvous, self.part = listener.fileno(), self.part._replace(store=listener.getsockname()[:2])
@@ -86,8 +86,8 @@ class RankPool(Pool):
                 ours, theirs = socket.socketpair()
                 self._channels[rank] = Channel(ours)
                 with theirs:
-                    links = inward.get(rank, -1), outward.get(rank, -1)
-                    self._spawn(rank, [theirs.fileno(), board, rendezvous, role.exchange, *links])
+                    ring = inward.get(rank, -1), outward.get(rank, -1)
+                    self._spawn(rank, [theirs.fileno(), board, rendezvous, role.exchange, *ring])
         return [partial(self._receive, rank) for rank in self.part.ranks]
 
     def _link_stages(self, inherited: contextlib.ExitStack) -> tuple[dict[int, int], dict[int, int]]:
@@ -129,7 +129,7 @@ class RankPool(Pool):
     def _blame(self, rank: int, error: ShardwiseError | str) -> ShardwiseError:
         if isinstance(error, ShardwiseError):
             return error
-        # Links raise in the survivors when a rank dies: let the death come first.
+        # Collectives raise in the survivors when a rank dies: let the death come first.
         self._ended.wait(0.1 if self._is_whole else 1)
         return RankFailed(rank, f"raised {error}")
 

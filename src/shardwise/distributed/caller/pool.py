@@ -106,7 +106,7 @@ class Pool(ABC):
                 progress = self.board.progress(replica)
                 timeout = (
                     CommunicatorFailed.DEADLINE
-                    if self.board.linking[replica].any()
+                    if self.board.connecting[replica].any()
                     else self._listener.timeout(replica)
                 )
                 if timeout is None or progress != previous:
@@ -122,7 +122,7 @@ class Pool(ABC):
             if self._ended.is_set():
                 return
             self._ended.set()
-            if self.pids and self.board.linking.any() and not isinstance(error, Closed | CommunicatorFailed):
+            if self.pids and self.board.connecting.any() and not isinstance(error, Closed | CommunicatorFailed):
                 error = CommunicatorFailed(str(error))
             self._kill()
             self._listener.on_end(error)

@@ -61,10 +61,10 @@ def open_ring(process: RankProcess, setup: RankSetup) -> Ring:
     return Ring(links[grid.neighbour(rank, -1)], links[rank], process.board.passed[rank : rank + 1])
 
 
-def open_links(process: RankProcess, setup: RankSetup, group: ProcessGroup) -> "Communicator":
+def open_communicator(process: RankProcess, setup: RankSetup, group: ProcessGroup) -> "Communicator":
     """It also makes the rank's device the current one. Every rank calls it once, before it takes its job.
 
-    If the links fail their check or hang in it, the caller starts new ranks on the next route.
+    If it fails its check or hangs in it, the caller starts new ranks on the next route.
     """
     from shardwise.distributed.collectives import cuda
     from shardwise.distributed.collectives.communicator import Alone, ThroughHost
@@ -77,13 +77,13 @@ def open_links(process: RankProcess, setup: RankSetup, group: ProcessGroup) -> "
     if device is None or setup.route.way == "host":
         return ThroughHost(group)
     setup.route.configure_nccl(process.rank, on_one_host=len(setup.stage_by_host) == 1)
-    store = distributed.PrefixStore(f"links/{process.rank - setup.index}", store_of(process))
+    store = distributed.PrefixStore(f"communicator/{process.rank - setup.index}", store_of(process))
     group.all_gather(b"")  # the deadline starts once all have imported torch
-    process.board.linking[process.rank] = 1
-    links = open_checked(setup.route, store, setup.index, setup.grid.tp, device, group, process.heartbeat)
-    process.board.linking[process.rank] = 0
-    group.all_gather(b"")  # so that no later fault is taken for one of the links
-    return links
+    process.board.connecting[process.rank] = 1
+    communicator = open_checked(setup.route, store, setup.index, setup.grid.tp, device, group, process.heartbeat)
+    process.board.connecting[process.rank] = 0
+    group.all_gather(b"")  # so that no later fault is taken for one of the communicator's
+    return communicator
 
 
 def wait_style(setup: RankSetup) -> Any:

@@ -7,7 +7,7 @@ import traceback
 from shardwise.errors import ShardwiseError
 from shardwise.sharding.sizes import format_bytes
 
-_MORE_ROOM = "a 16-bit dtype, more GPUs or a card that nothing else uses."
+_MORE_ROOM = "a 16-bit dtype, more GPUs or a GPU that nothing else uses."
 _ADVICE = {  # by the rank's role
     "generation": f"Lower memory_fraction, kv_cache_tokens or max_context, or use quantize, kv_dtype, {_MORE_ROOM}",
     "module_generation": f'Lower kv_cache_tokens or max_context, or use quantize="int8", {_MORE_ROOM}',
@@ -28,7 +28,7 @@ def out_of_memory(error: BaseException, rank: int, role: str) -> ShardwiseError 
     if free is None or total is None:
         free, total = _free_and_total()
     asked = f"It asked for {format_bytes(wanted)} ({wanted:,} bytes)" if wanted else text.splitlines()[0].rstrip(".")
-    left = f", and {format_bytes(free)} ({free:,} bytes) of the card's {format_bytes(total)} were free" if total else ""
+    left = f", and {format_bytes(free)} ({free:,} bytes) of the GPU's {format_bytes(total)} were free" if total else ""
     ours = ShardwiseError(f"Rank {rank} ran out of GPU memory. {asked}{left}. {_ADVICE[role]}")
     ours.add_note("".join(traceback.format_exception(error)))
     return ours

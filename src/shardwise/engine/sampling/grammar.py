@@ -18,11 +18,11 @@ class Constraint:
 
     def __init__(self, grammars: Grammars, grammar: Grammar, stop_ids: frozenset[int]) -> None:
         self._grammars, self._grammar, self._ends = grammars, grammar, list(stop_ids)
-        thought = grammar.thought
-        self._is_thinking = thought is not None and thought.opening is None
+        reasoning = grammar.thought
+        self._is_reasoning = reasoning is not None and reasoning.opening is None
         # It runs beside the grammar until the reply's first tokens have told which of them it follows.
-        self._thought_opening = grammars.matcher(thought.opening) if thought and thought.opening else None
-        self._matcher = grammars.matcher(grammar.text) if grammar.opening is None and not self._is_thinking else None
+        self._reasoning_opening = grammars.matcher(reasoning.opening) if reasoning and reasoning.opening else None
+        self._matcher = grammars.matcher(grammar.text) if grammar.opening is None and not self._is_reasoning else None
         self._recent = b""  # of the free text
 
     @property
@@ -32,13 +32,13 @@ class Constraint:
     def copy(self) -> "Constraint":
         other = copy.copy(self)
         other._matcher = None if self._matcher is None else self._matcher.deep_copy()
-        other._thought_opening = None if self._thought_opening is None else self._thought_opening.deep_copy()
+        other._reasoning_opening = None if self._reasoning_opening is None else self._reasoning_opening.deep_copy()
         return other
 
     def ruled_out(self, vocab_range: range) -> Array:
         """For each of these tokens."""
-        is_bound, matchers = self._grammar.opening is None, (self._matcher, self._thought_opening)
-        if self._is_thinking or (self._matcher is None and not is_bound):
+        is_bound, matchers = self._grammar.opening is None, (self._matcher, self._reasoning_opening)
+        if self._is_reasoning or (self._matcher is None and not is_bound):
             ends = np.zeros(len(vocab_range), bool)
             ends[[each - vocab_range.start for each in self._ends if each in vocab_range]] = (
                 is_bound  # the answer is to come
@@ -56,34 +56,34 @@ class Constraint:
         return ruled_out
 
     def accept(self, token: int) -> None:
-        if self._thought_opening is not None and self._opens_thought(token):
+        if self._reasoning_opening is not None and self._opens_reasoning(token):
             return
-        thought, opening = self._grammar.thought, self._grammar.opening
+        reasoning, opening = self._grammar.thought, self._grammar.opening
         if self._matcher is not None:
             self._matcher.consume_token(token)
             if opening is not None and self._matcher.is_accepting():
                 self._matcher, self._recent = None, b""
             return
         self._recent = (self._recent + self._grammars.tokenizer.decode_bytes([token]))[-_LONGEST_OPENING:]
-        if self._is_thinking and thought and thought.closing in self._recent:
-            self._is_thinking, self._recent = False, self._recent.partition(thought.closing)[2]
+        if self._is_reasoning and reasoning and reasoning.closing in self._recent:
+            self._is_reasoning, self._recent = False, self._recent.partition(reasoning.closing)[2]
             if opening is None:
                 self._matcher = self._begun(self._recent) or self._begun(b"")
-        elif not self._is_thinking and opening is not None and (found := re.search(opening, self._recent)):
+        elif not self._is_reasoning and opening is not None and (found := re.search(opening, self._recent)):
             self._matcher = self._begun(self._recent[found.end() :])
             self._recent = b"\0"  # a call with no marker opens only the text
 
-    def _opens_thought(self, token: int) -> bool:
-        """Whether the token can only belong to a thought's opening."""
-        opening = self._thought_opening
+    def _opens_reasoning(self, token: int) -> bool:
+        """Whether the token can only belong to the opening of the reasoning."""
+        opening = self._reasoning_opening
         if opening is None or not opening.try_consume_tokens([token]):
-            self._thought_opening = None
+            self._reasoning_opening = None
             return False
         if opening.is_accepting():
-            self._is_thinking, self._thought_opening, self._matcher, self._recent = True, None, None, b""
+            self._is_reasoning, self._reasoning_opening, self._matcher, self._recent = True, None, None, b""
         elif self._matcher is not None and not self._matcher.validate_tokens([token]):
             self._matcher = None
-        return self._matcher is None and (self._is_thinking or self._grammar.opening is None)
+        return self._matcher is None and (self._is_reasoning or self._grammar.opening is None)
 
     def _begun(self, text: bytes) -> Any:
         """A matcher that has read what the last token held beyond a marker, or None if that does not fit."""

@@ -84,7 +84,7 @@ class Cluster:
                     'See `shardwise doctor` on each, or give devices="cpu".'
                 )
             site.choices[0] += own.choices[0]
-            site.cards.extend(own.cards)
+            site.gpus.extend(own.gpus)
             for device, (free, owner) in own.free_memory.items():
                 site.free_memory[memory_on(index, device)] = free, f"on the host {node.name}, {owner}"
             quota = min(filter(None, (machine.cpu_quota, grant.cpus)), default=None)

@@ -8,10 +8,11 @@ import pytest
 import shardwise as sw
 from shardwise.backends.cuda import discovery, platform
 from shardwise.backends.cuda.discovery import triton_obstacle
+from shardwise.backends.registry import choose_platform
 from shardwise.cli import doctor
 from shardwise.config import Options
 from shardwise.host import Host
-from shardwise.planning.devices import AvailableDevices, choose_backend
+from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.layout import ModelWeights
 from shardwise.planning.model_config import ModelConfig
 from support.fake_gpus import GB, build_driver, plug_in
@@ -38,7 +39,7 @@ def layout_of(folder, dtype="float32", **options):
     return blueprint.lay_out(ModelWeights(blueprint.description, blueprint.site.runnable(dtype), None)), blueprint
 
 
-def test_the_emptiest_of_the_newest_cards_come_first(gpus, caplog):
+def test_the_emptiest_of_the_newest_gpus_come_first(gpus, caplog):
     gpus((90, 20 * GB), (75, 79 * GB), (90, 77 * GB), (86, 78 * GB), (90, 0))
     assert indices() == indices(devices="cuda") == ["2", "23", "230"]
     assert indices(tp=4) == ["2301"]
@@ -47,7 +48,7 @@ def test_the_emptiest_of_the_newest_cards_come_first(gpus, caplog):
     assert not caplog.text
 
 
-def test_more_ranks_than_cards(gpus, caplog):
+def test_more_ranks_than_gpus(gpus, caplog):
     gpus((90, GB))
     assert indices(tp=2) == ["00"]
     assert "2 ranks share cuda:0 (Card 0, sm_90)" in caplog.text
@@ -65,7 +66,7 @@ def test_more_ranks_than_cards(gpus, caplog):
         ([(70, GB)], 13000, "sm_70.*CUDA 12.6", True),
     ],
 )
-def test_cards_that_cannot_be_used(gpus, caplog, present, version, reason, is_noticed):
+def test_gpus_that_cannot_be_used(gpus, caplog, present, version, reason, is_noticed):
     gpus(*present, version=version)
     assert indices(tp=1) == ["cpu"]
     assert ("No GPU is used" in caplog.text) == is_noticed
@@ -73,9 +74,9 @@ def test_cards_that_cannot_be_used(gpus, caplog, present, version, reason, is_no
         indices(devices="cuda")
 
 
-def test_only_the_named_cards_get_a_context(gpus):
+def test_only_the_named_gpus_get_a_context(gpus):
     gpus((90, GB), (90, 2 * GB))
-    assert [card.free for card in discovery.survey(["cuda:1"]).gpus] == [0, 2 * GB]
+    assert [gpu.free for gpu in discovery.survey(["cuda:1"]).gpus] == [0, 2 * GB]
 
 
 def test_finding_the_devices_imports_no_torch(tmp_path):
@@ -91,12 +92,12 @@ def test_finding_the_devices_imports_no_torch(tmp_path):
     assert (shown.stdout, shown.stderr) == ("(13, 0) [['cpu']]\n", "")
 
 
-def test_the_back_end_follows_what_the_cards_can_run(gpus, monkeypatch, caplog):
+def test_the_backend_follows_what_the_gpus_can_run(gpus, monkeypatch, caplog):
     def backend(**given):
         caplog.clear()
         site = AvailableDevices.find(options := Options(**given), Host())
         site.check_kernels(options)
-        return choose_backend(site.options_on(site.choices[0], options), site.choices[0])
+        return choose_platform(site.options_on(site.choices[0], options).backend, site.choices[0]).name
 
     gpus((80, GB))
     assert (backend(), caplog.text) == ("cuda", "")
@@ -125,7 +126,7 @@ def test_gpu_options_are_refused_on_cpus(llama_folder, monkeypatch):
         sw.load(llama_folder, all_reduce="fast")
 
 
-def test_a_card_without_bfloat16_runs_float16(gpus, llama_folder, caplog):
+def test_a_gpu_without_bfloat16_runs_float16(gpus, llama_folder, caplog):
     gpus((75, GB), (90, GB))
     assert layout_of(llama_folder, "bfloat16")[0].dtype == "bfloat16"
     assert layout_of(llama_folder, "float32", tp=2)[0].dtype == "float32"
@@ -134,7 +135,7 @@ def test_a_card_without_bfloat16_runs_float16(gpus, llama_folder, caplog):
     assert caplog.text.count("sm_75) has no bfloat16") == 1
 
 
-def test_unequal_cards_get_unequal_shares(gpus, tmp_path):
+def test_unequal_gpus_get_unequal_shares(gpus, tmp_path):
     folder = saved(tiny(num_attention_heads=8, num_key_value_heads=4), tmp_path)
     gpus((90, 30 * GB), (90, 10 * GB))
     layout, _ = layout_of(folder, tp=2)
@@ -147,7 +148,7 @@ def test_unequal_cards_get_unequal_shares(gpus, tmp_path):
     assert dealt(layout_of(folder, tp=2)[0].plan, "inner")[0][0] == 48
 
 
-def test_the_fewest_cards_that_fit(gpus, llama_folder):
+def test_the_fewest_gpus_that_fit(gpus, llama_folder):
     forty_gb = {"config_overrides": {"vocab_size": 80_000, "hidden_size": 65_536, "head_dim": 16}}
     for free, ranks in [(70, 1), (35, 2), (22, 3)]:
         gpus(*[(90, free * GB)] * 4)
@@ -159,7 +160,7 @@ def test_the_fewest_cards_that_fit(gpus, llama_folder):
         sw.load(llama_folder, **forty_gb)
 
 
-def test_doctor_lists_cards_and_links(gpus, monkeypatch):
+def test_doctor_lists_gpus_and_all_reduce(gpus, monkeypatch):
     gpus((90, 70 * GB), (90, 0), (75, GB))
     monkeypatch.setattr(doctor, "launch", lambda _, ranks, devices: [("host", ranks * 1e-5)])
     monkeypatch.setattr(platform, "version", lambda name: "1.0")

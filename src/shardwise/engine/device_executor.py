@@ -1,1 +1,0 @@
-"""Empty. It goes when the tests no longer preload it."""

@@ -1,5 +1,0 @@
-"""Until its callers ask the platform."""
-
-from shardwise.backends.registry import PLATFORMS
-
-NO_XLA_TRAINING = PLATFORMS["xla"].declined["training"]
