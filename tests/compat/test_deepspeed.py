@@ -18,8 +18,8 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer, LlamaMLP
 import shardwise as sw
 import shardwise.compat.deepspeed as deepspeed
 from shardwise.autoshard.modules.patches import patched_code
-from shardwise.compat.deepspeed.checkpoints import read_checkpoint
-from shardwise.compat.deepspeed.rebuild_check import is_of_fast_family, obstacle_to_decoder
+from shardwise.compat.deepspeed.checkpoint_list import read_checkpoint
+from shardwise.compat.deepspeed.rebuild_check import is_of_optimized_family, obstacle_to_decoder
 from support import zoo
 from support.foreign import save_as_deepspeed
 from support.forking.client import PYTHON
@@ -156,7 +156,7 @@ def test_the_fast_decoder_takes_the_weights_in_memory(llama_folder, tmp_path, ca
 @pytest.mark.parametrize("family", SIZES)
 def test_every_fast_family_suits_the_decoder(family):
     model = tiny(family)
-    assert is_of_fast_family(model) and not list(patched_code(model))
+    assert is_of_optimized_family(model) and not list(patched_code(model))
     assert [obstacle_to_decoder(each) for each in (model, on_meta(model), copy.deepcopy(model).half())] == [None] * 3
 
 
@@ -341,7 +341,7 @@ def what_a_launcher_rules_out(_folder):
     assert "started 2 processes" in refusal(deepspeed.init_inference, model, mp_size=3)
     assert "int8" in refusal(deepspeed.init_inference, model, mp_size=2, dtype=torch.int8)
     assert "XLA" in refusal(deepspeed.init_inference, model, mp_size=2, devices="xla")
-    assert "split by its outputs" in refusal(deepspeed.init_inference, model, mp_size=2, injection_policy=wrong)
+    assert "is column-parallel" in refusal(deepspeed.init_inference, model, mp_size=2, injection_policy=wrong)
 
 
 @SCENARIOS.on(2)

@@ -5,6 +5,8 @@ import torch
 
 from shardwise.backends.reference.quantized import QuantizedWeight
 from shardwise.checkpoint.safetensors_file import Contents, list_tensors, write_file
+from shardwise.config import PrecisionOptions
+from shardwise.declarations import declarations
 from shardwise.quantization import saved
 from shardwise.quantization.formats.registry import FORMATS, smaller_formats
 from shardwise.quantization.formats.traits import FormatTraits
@@ -37,6 +39,10 @@ def test_a_format_needs_only_its_traits(monkeypatch, tmp_path):
         arrangement = tensor.arrange((range(20, 67),))
         shard = QuantizedWeight.of(3, tensor.coding, arrangement, tensor.pieces((range(1, 4),), arrangement), "cpu")
         np.testing.assert_array_equal(shard.multiply(torch.eye(47)).T, weight[1:4, 20:67])
+
+
+def test_quantize_takes_every_format():
+    assert [each.choices for each in declarations(PrecisionOptions) if each.name == "quantize"] == [tuple(FORMATS)]
 
 
 def test_a_plan_suggests_only_narrower_formats():

@@ -138,7 +138,7 @@ class ModelConfig:
 
     def fetch_contents(self, weights: ModelSource | None = None) -> ModelWeights:
         """`weights` has them, if the config's own source does not."""
-        check_kind(self.options.quantize, _stated_kinds(self.config))
+        check_kind(self.options.quantize, reader_for(self.config).kinds)
         return self.contents_of(self.read_catalog(weights))
 
     def contents_of(self, catalog: Catalog) -> ModelWeights:
@@ -184,21 +184,6 @@ class ModelConfig:
                 spec = _describe(self.source.read_config({}))
                 return {*plan_decoder(spec, [1]).tensors, *spec.stacks}
         return set()
-
-
-def _stated_kinds(config: Any) -> set[str]:
-    """Those that a checkpoint's config promises. Empty where only its tensors can tell."""
-    reader_for(config)  # checks the settings
-    settings = getattr(config, "quantization_config", None) or {}
-    match settings.get("quant_method"):
-        case "awq":
-            return {"int4"}
-        case "gptq":
-            dynamic = [own for pattern, own in (settings.get("dynamic") or {}).items() if not pattern.startswith("-:")]
-            return {f"int{each.get('bits', settings['bits'])}" for each in (settings, *dynamic)}
-        case "fp8" | "fbgemm_fp8":
-            return {"fp8"}
-    return set()
 
 
 def _describe(config: Any) -> ModelSpec:

@@ -1,4 +1,4 @@
-"""Which function reads which `quantization_config`."""
+"""The readers of quantized checkpoints, by the `quant_method` of their `quantization_config`."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ _READERS: dict[str, Callable[[Settings], Reader]] = {
     "fp8": fp8_reader,
     "fbgemm_fp8": fp8_reader,
     "compressed-tensors": compressed_tensors_reader,
-    "gguf": lambda settings: Reader(),  # such a file lists its matrices whole
+    "gguf": lambda settings: Reader(),  # the file states each tensor's type; see `gguf.quantized_matrix`
     saved.METHOD: lambda settings: Reader(saved.read_saved),
 }
 

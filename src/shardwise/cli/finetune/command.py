@@ -25,8 +25,5 @@ def finetune(
     loading: Keywords,
 ) -> None:
     """Fine-tune a language model on a file of texts or chats, in full or with LoRA."""
-    run(
-        FinetuneRequest(
-            model, loading, data.expanduser(), OutputFolder(output.expanduser()), resume, hparams, execution
-        )
-    )
+    folder = OutputFolder(output.expanduser())
+    run(FinetuneRequest(model, loading, data.expanduser(), folder, resume, hparams, execution))

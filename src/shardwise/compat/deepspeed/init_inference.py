@@ -1,4 +1,4 @@
-"""`init_inference`: choosing between the fast decoder, ranks of our own, and those of a launcher."""
+"""`init_inference`: choosing between the decoder and the model's own code, and between our ranks and a launcher's."""
 
 import os
 from collections.abc import Mapping
@@ -12,29 +12,29 @@ import torch
 import shardwise as sw
 from shardwise.autoshard.modules.patches import patched_code
 from shardwise.checkpoint.atomic_folder import check_destination
-from shardwise.compat.deepspeed.checkpoints import Checkpoint, add_listing, as_folder, read_checkpoint
+from shardwise.compat.deepspeed.checkpoint_list import ListedCheckpoint, add_listing, as_folder, read_checkpoint
 from shardwise.compat.deepspeed.engine import InferenceEngine
-from shardwise.compat.deepspeed.launchers import Place, find_place
+from shardwise.compat.deepspeed.launchers import LauncherRank, find_launcher_rank
 from shardwise.compat.deepspeed.policy import check_policy
-from shardwise.compat.deepspeed.rebuild_check import is_of_fast_family, obstacle_to_decoder, obstacle_to_rebuilding
-from shardwise.compat.deepspeed.settings import Settings, read_settings
+from shardwise.compat.deepspeed.rebuild_check import is_of_optimized_family, obstacle_to_decoder, obstacle_to_rebuilding
+from shardwise.compat.deepspeed.settings import InferenceSettings, read_settings
 from shardwise.compat.ignored_options import mention_unused
 from shardwise.distributed.collectives.gloo import distributed
 from shardwise.distributed.lockstep import on_first_rank
 from shardwise.errors import InvalidArgument, warn
 
-_LOADING_SECONDS = 1800  # by which one rank may be slower than another to read its slices
+_LOADING_SECONDS = 1800  # by which one rank may be slower than another to read its shards
 
 
 def init_inference(
     model: torch.nn.Module, config: Mapping[str, Any] | str | os.PathLike[str] | None = None, **kwargs: Any
 ) -> InferenceEngine:
-    """Splits a model, which itself stays as it is. docs/migrating.md lists the options.
+    """Splits a model, which itself stays as it is. docs/guides/from-deepspeed.md lists the options.
 
     Args:
         config: Options as a dict or in a JSON file, or the ds_inference_config.json of a save.
     """
-    settings, place = read_settings(config, kwargs), find_place()
+    settings, place = read_settings(config, kwargs), find_launcher_rank()
     checkpoint = None if settings.checkpoint is None else read_checkpoint(settings.checkpoint, settings.base_dir)
     _check_model(model, settings, checkpoint)
     _check_launcher(settings, place)
@@ -46,16 +46,18 @@ def init_inference(
             f"transformers' {patched} has been replaced in this process, and new ranks would run without that. "
             "Put the change in layers of your own class, or start mp_size processes, 2 or more, with a launcher."
         )
-    is_fast = not is_on_mesh and _suits_fast_decoder(model, settings)
+    is_optimized = not is_on_mesh and _suits_decoder(model, settings)
     if place.rank == 0:
-        has_no_kernels = bool(settings.kernels) and not is_fast
+        has_no_kernels = bool(settings.kernels) and not is_optimized
         mention_unused("DeepSpeed", settings.unused + ["replace_with_kernel_inject"] * has_no_kernels)
     if is_on_mesh:
         return _on_launchers_ranks(model, checkpoint, settings)
-    return _on_new_ranks(model, checkpoint, settings, place, is_fast)
+    return _on_new_ranks(model, checkpoint, settings, place, is_optimized)
 
 
-def _on_launchers_ranks(model: Any, checkpoint: Checkpoint | None, settings: Settings) -> InferenceEngine:
+def _on_launchers_ranks(
+    model: Any, checkpoint: ListedCheckpoint | None, settings: InferenceSettings
+) -> InferenceEngine:
     mesh = sw.Mesh()
     target = on_first_rank(partial(_target, settings, checkpoint))
     module = _with_own_code(model, checkpoint, {"mesh": mesh, "devices": settings.devices, "dtype": settings.dtype})
@@ -66,10 +68,14 @@ def _on_launchers_ranks(model: Any, checkpoint: Checkpoint | None, settings: Set
 
 
 def _on_new_ranks(
-    model: Any, checkpoint: Checkpoint | None, settings: Settings, place: Place, is_fast: bool
+    model: Any,
+    checkpoint: ListedCheckpoint | None,
+    settings: InferenceSettings,
+    place: LauncherRank,
+    is_optimized: bool,
 ) -> InferenceEngine:
     target, options = None if place.rank else _target(settings, checkpoint), _options(settings, place)
-    if is_fast:
+    if is_optimized:
         longest = settings.max_tokens
         context = longest and min(longest, getattr(model.config, "max_position_embeddings", longest))
         with as_folder(model, checkpoint) as folder:
@@ -83,19 +89,19 @@ def _on_new_ranks(
             add_listing(target, settings.ranks, settings.dtype)
         if settings.save_to is not None and distributed.is_initialized():
             distributed.barrier()  # the other processes may go on to read the save
-        engine = InferenceEngine(split.as_transformers() if is_fast else split, settings.max_tokens, split.close)
+        engine = InferenceEngine(split.as_transformers() if is_optimized else split, settings.max_tokens, split.close)
         on_failure.pop_all()
     return engine
 
 
-def _with_own_code(model: Any, checkpoint: Checkpoint | None, options: Mapping[str, Any]) -> Any:
+def _with_own_code(model: Any, checkpoint: ListedCheckpoint | None, options: Mapping[str, Any]) -> Any:
     if checkpoint is None:
         return sw.parallelize(model, **options)
     with as_folder(model, checkpoint) as folder:
         return sw.load(folder, model_class=type(model), **options)
 
 
-def _check_model(model: Any, settings: Settings, checkpoint: Checkpoint | None) -> None:
+def _check_model(model: Any, settings: InferenceSettings, checkpoint: ListedCheckpoint | None) -> None:
     if not isinstance(model, torch.nn.Module):
         raise InvalidArgument(f"init_inference takes a torch module, not {model!r}. Load the model first.")
     if not settings.triangular_masking and hasattr(model, "generate"):
@@ -110,7 +116,7 @@ def _check_model(model: Any, settings: Settings, checkpoint: Checkpoint | None) 
         )
 
 
-def _check_launcher(settings: Settings, place: Place) -> None:
+def _check_launcher(settings: InferenceSettings, place: LauncherRank) -> None:
     if place.processes == 1:
         return
     started = f"a launcher started {place.processes} processes"
@@ -123,7 +129,7 @@ def _check_launcher(settings: Settings, place: Place) -> None:
         raise InvalidArgument(f"dtype=torch.int8 is not supported on a launcher's ranks. {advice}")
 
 
-def _options(settings: Settings, place: Place) -> dict[str, Any]:
+def _options(settings: InferenceSettings, place: LauncherRank) -> dict[str, Any]:
     """Those that LLM, load and parallelize have in common."""
     options: dict[str, Any] = {"tp": settings.ranks, "devices": settings.devices, "dtype": settings.dtype}
     if settings.dtype == "int8":
@@ -135,7 +141,7 @@ def _options(settings: Settings, place: Place) -> dict[str, Any]:
     return options
 
 
-def _target(settings: Settings, checkpoint: Checkpoint | None) -> Path | None:
+def _target(settings: InferenceSettings, checkpoint: ListedCheckpoint | None) -> Path | None:
     """Checked before the model is loaded."""
     if settings.save_to is None:
         return None
@@ -148,10 +154,10 @@ def _target(settings: Settings, checkpoint: Checkpoint | None) -> Path | None:
     return target
 
 
-def _suits_fast_decoder(model: Any, settings: Settings) -> bool:
+def _suits_decoder(model: Any, settings: InferenceSettings) -> bool:
     wants_own_code = settings.kernels is False and "generate_method" not in settings.platform.declined
-    if wants_own_code or not is_of_fast_family(model):
+    if wants_own_code or not is_of_optimized_family(model):
         return False
     if obstacle := obstacle_to_decoder(model):
-        warn(f"{type(model).__name__} runs its own code, which is slower than the fast decoder. {obstacle}")
+        warn(f"{type(model).__name__} runs its own code, which is slower than the optimized implementation. {obstacle}")
     return not obstacle

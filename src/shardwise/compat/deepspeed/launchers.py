@@ -10,7 +10,7 @@ from shardwise.distributed.collectives.process_group import has_launcher
 from shardwise.errors import ShardwiseError, explained
 
 
-class Place(NamedTuple):
+class LauncherRank(NamedTuple):
     rank: int
     processes: int
 
@@ -28,7 +28,7 @@ def init_distributed(
 ) -> None:
     """Sets up torch.distributed, with this process alone if no launcher started it.
 
-    The group is always gloo's, whatever `dist_backend` is: a model on GPUs opens its own NCCL links.
+    The group is always gloo's, whatever `dist_backend` is: a model on GPUs opens its own NCCL communicator.
     """
     if distributed.is_initialized() or dist_init_required is False:
         return
@@ -46,10 +46,12 @@ def init_distributed(
     atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
 
 
-def find_place() -> Place:
+def find_launcher_rank() -> LauncherRank:
     """It waits for no other process, since one may want a model for itself alone."""
     if has_launcher() and os.environ["WORLD_SIZE"] == "1":
         init_distributed()  # scripts go on to ask torch for their rank
     if distributed.is_initialized():
-        return Place(distributed.get_rank(), distributed.get_world_size())
-    return Place(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])) if has_launcher() else Place(0, 1)
+        return LauncherRank(distributed.get_rank(), distributed.get_world_size())
+    if has_launcher():
+        return LauncherRank(int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"]))
+    return LauncherRank(0, 1)

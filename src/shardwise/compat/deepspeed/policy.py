@@ -1,4 +1,4 @@
-"""Checking an injection policy, which names the linear layers whose outputs are summed, against the probed plan."""
+"""Checking an injection policy, which names the row-parallel linear layers, against the probed plan."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -20,11 +20,11 @@ def check_policy(model: nn.Module, policy: object) -> None:
     styles = {name: split["style"] for region in regions for name, split in region["weights"].items()}
     rows = [path for paths in inside.values() for path in paths if styles.get(f"{path}.weight") == "row"]
     endings = tuple(dict.fromkeys(".".join(path.split(".")[-2:]) for path in rows))
-    advice = f"The layers whose outputs are summed are {endings}. {_NEVER_NEEDED}"
+    advice = f"The layers whose outputs are all-reduced are {endings}. {_NEVER_NEEDED}"
     for path, name in named.items():
         if styles.get(f"{path}.weight") == "column":
             raise InvalidArgument(
-                f"injection_policy names {name!r}, but {path} is split by its outputs, so summing them over the ranks "
+                f"injection_policy names {name!r}, but {path} is column-parallel, so an all-reduce of its outputs "
                 f"would give wrong answers. {advice}"
             )
     for path in (path for path in rows if path not in named):

@@ -19,7 +19,7 @@ from shardwise.sharding.regions import join
 _IDLE = ("gradient_checkpointing", "name_or_path", "padding_idx", "training", "vocab_size")
 
 
-def is_of_fast_family(model: Any) -> bool:
+def is_of_optimized_family(model: Any) -> bool:
     config: Any = getattr(model, "config", None)
     classes: Any = transformers.MODEL_FOR_CAUSAL_LM_MAPPING
     return getattr(config, "model_type", None) in FAMILIES and classes.get(type(config), None) is type(model)

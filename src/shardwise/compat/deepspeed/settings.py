@@ -48,7 +48,7 @@ _REFUSED: dict[str, tuple[tuple[object, ...], str]] = {
     "moe_experts": (([1],), _EXPERTS),
     "moe_type": (("standard",), _EXPERTS),
     "mpu": ((), _GROUPS),
-    "quant": (({}, {"enabled": False}), "dtype=torch.int8 rounds the weights in blocks of 32, and takes no settings."),
+    "quant": (({}, {"enabled": False}), "dtype=torch.int8 quantizes in blocks of 32 weights, and takes no settings."),
 }
 _DTYPES = {
     **dict.fromkeys(["float16", "fp16", "half"], "float16"),
@@ -59,7 +59,7 @@ _DTYPES = {
 
 
 @dataclass(frozen=True)
-class Settings:
+class InferenceSettings:
     ranks: int
     dtype: str  # may be int8
     devices: Any
@@ -77,7 +77,7 @@ class Settings:
         return platform_of(self.devices)
 
 
-def read_settings(config: object, keywords: Mapping[str, Any]) -> Settings:
+def read_settings(config: object, keywords: Mapping[str, Any]) -> InferenceSettings:
     stated = {} if config is None else read_document("config", config)
     saved: Mapping[str, Any] = {}
     if "checkpoints" in stated:  # what a save wrote; the keywords may change its rank count and dtype
@@ -90,7 +90,7 @@ def read_settings(config: object, keywords: Mapping[str, Any]) -> Settings:
             raise InvalidArgument(f"{name}={given[name]!r} is not supported. {advice}")
     for switch in given.keys() & {"replace_with_kernel_inject", "triangular_masking"}:
         check_choice(switch, given[switch], (True, False))
-    return Settings(
+    return InferenceSettings(
         ranks=check_integer("mp_size, or tp_size,", ranks, 1),
         dtype=given.get("dtype") or _dtype_name(saved.get("dtype", "float16")),  # DeepSpeed's default
         devices=given.get("devices", "auto"),

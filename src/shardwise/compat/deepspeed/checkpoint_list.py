@@ -25,7 +25,7 @@ _USE_TRANSFORMERS = "Load the weights into the model yourself, and leave checkpo
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class ListedCheckpoint:
     listing: Mapping[str, Any]
     files: dict[str, Path]  # by their names in the listing
 
@@ -45,7 +45,7 @@ class Checkpoint:
             (folder / "config.json").write_text(json.dumps(config | {"quantization_config": {"quant_method": METHOD}}))
 
 
-def read_checkpoint(given: Any, base_dir: Any) -> Checkpoint:
+def read_checkpoint(given: Any, base_dir: Any) -> ListedCheckpoint:
     path = Path(given).absolute() if isinstance(given, str | os.PathLike) else None
     if path and path.is_dir():
         path /= LISTING
@@ -66,14 +66,14 @@ def read_checkpoint(given: Any, base_dir: Any) -> Checkpoint:
     if path and is_saved:  # its own base_dir is as it was typed, and the folder may have moved
         base = path.parent
     if is_saved or in_pieces:
-        return Checkpoint(listing, {name: find_listed(ModelSource(str(base)), LISTING, name) for name in names})
+        return ListedCheckpoint(listing, {name: find_listed(ModelSource(str(base)), LISTING, name) for name in names})
     for missing in (base / name for name in names if not (base / name).is_file()):
         raise InvalidArgument(f"checkpoint lists {missing}, which is no file. Give base_dir, or absolute paths.")
-    return Checkpoint(listing, {name: base / name for name in names})
+    return ListedCheckpoint(listing, {name: base / name for name in names})
 
 
 @contextmanager
-def as_folder(model: Any, checkpoint: Checkpoint | None) -> Iterator[Path]:
+def as_folder(model: Any, checkpoint: ListedCheckpoint | None) -> Iterator[Path]:
     """The model's config, with the checkpoint's weights or else its own. Ranks need it only while they load."""
     with TemporaryDirectory(prefix="shardwise-") as name:
         folder = Path(name)
