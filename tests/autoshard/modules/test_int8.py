@@ -6,9 +6,9 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 import shardwise as sw
+from shardwise.backends.platform import TORCH_PROCESS_BYTES
 from shardwise.cli.app import app
 from shardwise.host import Host
-from shardwise.planning.memory import PROCESS_BYTES
 from support import custom, zoo
 from support.matching import assert_same_calls
 from support.models import assert_close, saved
@@ -81,7 +81,7 @@ def test_conv1d_and_a_tied_table_are_saved_and_reopened(tmp_path):
 
 def test_memory_is_checked_for_the_rounded_weights(tmp_path, monkeypatch):
     whole = zoo.build("vit", causal=False)
-    room = PROCESS_BYTES["reference"] + whole.num_parameters() * 2
+    room = TORCH_PROCESS_BYTES + whole.num_parameters() * 2
     monkeypatch.setattr(Host, "free_memory", lambda self: (room, "the test"))
     command = ["plan", str(saved(whole, tmp_path)), "--tp", "1"]
     assert "does not fit" in CliRunner().invoke(app, command).output

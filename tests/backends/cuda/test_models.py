@@ -5,6 +5,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import shardwise as sw
+from shardwise.backends.platform import StepLimits
 from support.cuda import on_ranks
 from support.cuda_decoding import OPTIONS, check_decoding
 from support.models import PROMPT, SIZES, as_table, assert_close, greedy, logits_of, saved, tiny
@@ -44,7 +45,7 @@ def test_uneven_ranks_and_one_that_holds_nothing(family, shares, tmp_path):
 
 def test_steps_queued_ahead_give_the_hosts_tokens_and_leave_a_true_cache(tmp_path, monkeypatch):
     monkeypatch.setattr("shardwise.backends.platform.STEP_TOKENS", 12)  # so that a step has no outputs
-    monkeypatch.setattr("shardwise.planning.layout._GPU_STEP", (12, 12))
+    monkeypatch.setattr("shardwise.backends.cuda.platform._LIMITS", StepLimits(12, 12))
     model = tiny(num_hidden_layers=1, num_attention_heads=2)
     folder, prompts = saved(model, tmp_path), [PROMPT[:14], [3], [7, 8]]
     params = [
