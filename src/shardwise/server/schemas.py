@@ -127,7 +127,8 @@ class GenerationRequest(_Request):
 
     def sampling(self, **more: Any) -> SamplingParams:
         alike = (GenerationRequest.model_fields.keys() & keywords_of(SamplingParams)) - {"stop", "logit_bias"}
-        options = {name: getattr(self, name) for name in alike} | {"json_schema": self.format_schema} | more
+        options: dict[str, Any] = {name: getattr(self, name) for name in alike}
+        options |= {"json_schema": self.format_schema} | more
         check_size("The schema", options["json_schema"])
         check_size("choice", options["choice"])
         for name, fields in _NOT_WITH_BEAMS.items():

@@ -137,7 +137,7 @@ class RunSettings(DeviceOptions):
         return {name: getattr(self, name) for name in ("tp", "mode", "depth", "pp", "dp")}
 
 
-def _check_flags(settings: object) -> None:
+def _check_flags(settings: Any) -> None:
     """Its errors name the flag, and not the field."""
     for each in declarations(settings.__class__):
         if each.option.check and (value := getattr(settings, each.name)) is not None:

@@ -9,7 +9,8 @@ from shardwise.tensors.dtypes import Array
 def _choose_scales(x: Array) -> Array:
     """Tries several places for the extreme value, and takes the least-squares scale of the best."""
     extreme = np.take_along_axis(x, np.abs(x).argmax(0)[None], 0)[0]
-    best_fit = best_scale = np.zeros_like(extreme)
+    best_fit = np.zeros_like(extreme)
+    best_scale: Array = best_fit
     for quarters in range(27, 36):
         levels = np.rint((x * (inverse(extreme) * (quarters * -0.25))).clip(-8, 7))
         products = sum(x * levels)
