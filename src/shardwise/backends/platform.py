@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from importlib import import_module
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Literal, NamedTuple
@@ -92,6 +92,7 @@ class Platform:
     has_communicator = False  # it all-reduces device tensors in their own dtype, and not float32 in host memory
 
     # What it cannot do
+    weight_formats: tuple[str, ...] | None = None  # that it has kernels for; None if it reads any format's traits
     declined: Mapping[Feature, str] = MappingProxyType({})  # with the message that refuses it
     declined_options: Mapping[tuple[str, ...], str] = MappingProxyType({})  # with the reason
     own_options: Mapping[tuple[str, ...], str] = MappingProxyType({})  # with the reason why other devices refuse them
@@ -112,6 +113,11 @@ class Platform:
     def require(self, feature: Feature, **details: str) -> None:
         if feature in self.declined:
             raise InvalidArgument(self.declined[feature].format(**details))
+
+    def check_formats(self, formats: Iterable[str]) -> None:
+        """A kernel would misread the codes of a format that it was not written for."""
+        if self.weight_formats is not None and (lacking := sorted(set(formats) - set(self.weight_formats))):
+            raise InvalidArgument(f'The {self.name} backend has no kernels for {lacking[0]}. Use backend="reference".')
 
     def find_default_devices(self, options: "Options", host: Host) -> FoundDevices | None:
         """For devices="auto". With None, the next platform is asked."""

@@ -28,6 +28,7 @@ class XlaPlatform(Platform):
     has_numbered_devices = True
     default_devices = "xla"
     has_one_process = traces_modules = pads_shards = samples_on_device = compiles_ahead = True
+    weight_formats = ("int8", "int4", "fp8")
     process_bytes = 250_000_000  # the compiled programs
     own_options = MappingProxyType({("buckets", "dump_programs"): 'only devices="xla" compiles programs'})
     declined_options = MappingProxyType(
