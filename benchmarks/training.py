@@ -22,7 +22,7 @@ from transformers.distributed import DistributedConfig
 import shardwise as sw
 from shardwise.distributed.axis_group import AxisGroup
 from shardwise.distributed.collectives.point_to_point import Neighbours
-from shardwise.train.layout import local
+from shardwise.train.boxes import local
 
 VIT, SMOLLM = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
 # transformers cannot split SmolLM2's 9 heads. It can split these.

@@ -14,9 +14,9 @@ import torch
 import shardwise as sw
 from shardwise.autoshard.modules.outputs import tensors_in
 from shardwise.distributed.mesh import rank_mesh
-from shardwise.nn.mesh_state import placement_of
-from shardwise.parts import as_local
-from shardwise.train.layout import boxes
+from shardwise.global_tensor import as_local
+from shardwise.nn.mesh_state import mesh_state_of
+from shardwise.train.boxes import boxes
 from support import zoo
 
 MESHES = {
@@ -89,7 +89,7 @@ def compare(mesh, name, causal):
         expected = gradients.get(key)
         with as_local():
             gradient = own.grad
-        for box in () if expected is None else boxes(key, gradient, placement_of(model)):
+        for box in () if expected is None else boxes(key, gradient, mesh_state_of(model)):
             place = tuple(slice(start, start + size) for start, size in zip(box.start, box.values.shape, strict=True))
             tolerance = 1e-3 * float(expected.abs().max()) + 1e-6 * float(norm)
             torch.testing.assert_close(box.values, expected[place], rtol=0, atol=tolerance, msg=f"{key} differs")

@@ -19,5 +19,5 @@ def test_results_are_those_of_one_process(name, by_rank):
 def test_slices_cannot_pass_for_others(by_rank):
     (_, first), (_, second) = by_rank
     assert first[0] is None
-    assert "slices of rank 0 of 2" in second[0]
+    assert "shards of rank 0 of 2" in second[0]
     assert "copy of a module on a mesh" in second[1]

@@ -1,4 +1,4 @@
-"""Random programs give the same values and gradients on a divided tensor as on a whole one."""
+"""Random programs give the same values and gradients on a sharded tensor as on a whole one."""
 
 import random
 
@@ -7,24 +7,11 @@ from torch.nn import functional
 
 import shardwise as sw
 from shardwise.distributed.mesh import rank_mesh
-from shardwise.nn.cuts import divide, move
-from shardwise.nn.randomness import Streams
-from shardwise.nn.sharded import Sharded, settled
+from shardwise.nn.randomness import RngTracker
+from shardwise.nn.sharded import ShardedTensor, full_tensors
+from shardwise.nn.sharded.placements import redistribute, shard_axis
+from support.random_programs import at, changed_through_a_view, noise
 from support.scenarios import Scenarios
-
-
-def noise(*shape):
-    return torch.randn(shape, dtype=torch.float64, generator=torch.Generator().manual_seed(sum(shape)))
-
-
-def at(axis, index):
-    return (slice(None),) * axis + (index,)
-
-
-def changed_through_a_view(x, a, _b):
-    x = x * 1
-    x[at(a, slice(1))].mul_(3)
-    return x
 
 
 def changed_under_a_view(x, a, b):
@@ -72,8 +59,8 @@ def run(seed, x):
     for _ in range(5):
         x = x if x.ndim else x[None]
         x = generator.choice(STEPS)(x, generator.randrange(x.ndim), generator.randrange(x.ndim))
-        divided += isinstance(x, Sharded)
-    return settled(x), divided
+        divided += isinstance(x, ShardedTensor)
+    return full_tensors(x), divided
 
 
 scenarios = Scenarios()
@@ -86,14 +73,19 @@ def any_program(_folder):
         generator = random.Random(seed)
         whole = noise(*generator.choice([(2, 4, 6), (4, 3, 5), (8, 4), (4, 1, 4)])).requires_grad_()
         first, second = (generator.randrange(whole.ndim) for _ in range(2))
-        cuts = divide(
+        shards = shard_axis(
             first,
             whole.shape[first],
             [rank_mesh(mesh).row_group, rank_mesh(mesh).head_group][: 1 + (first == second)],
             first == second,
         )
-        cuts += divide(second, whole.shape[second], [rank_mesh(mesh).head_group] * (first != second))
-        ours, count = run(seed, Sharded.of(move(whole, (), cuts).clone(), cuts, Streams(rank_mesh(mesh), "cpu")))
+        shards += shard_axis(second, whole.shape[second], [rank_mesh(mesh).head_group] * (first != second))
+        ours, count = run(
+            seed,
+            ShardedTensor.from_local(
+                redistribute(whole, (), shards).clone(), shards, RngTracker(rank_mesh(mesh), "cpu")
+            ),
+        )
         theirs, divided = run(seed, whole)[0], divided + count
         torch.testing.assert_close(ours, theirs, msg=f"Seed {seed} gives other values")
         ours, theirs = (torch.autograd.grad(each.sin().sum(), whole)[0] for each in (ours, theirs))
@@ -107,20 +99,26 @@ def any_program(_folder):
 def values_that_float32_cannot_hold_are_gathered_exactly(_folder):
     mesh = sw.Mesh(mode="2d")
     for whole in (noise(4, 3).float() * (1 + 2j), torch.arange(4) + 2**24):
-        cuts = divide(0, 4, [rank_mesh(mesh).head_group])
-        assert settled(Sharded.of(move(whole, (), cuts).clone(), cuts, Streams(rank_mesh(mesh), "cpu"))).equal(whole)
+        shards = shard_axis(0, 4, [rank_mesh(mesh).head_group])
+        assert full_tensors(
+            ShardedTensor.from_local(
+                redistribute(whole, (), shards).clone(), shards, RngTracker(rank_mesh(mesh), "cpu")
+            )
+        ).equal(whole)
 
 
 @scenarios.on(4)
 def a_ranks_own_channels_meet_a_gate_from_the_stream(_folder):
     """As in 3D, where the ranks that differ in their heads divide the stream's rows."""
     mesh, gate = sw.Mesh(mode="2d"), noise(4, 1, 3)
-    cuts, own = (
-        divide(0, 4, [rank_mesh(mesh).row_group, rank_mesh(mesh).head_group]),
+    shards, own = (
+        shard_axis(0, 4, [rank_mesh(mesh).row_group, rank_mesh(mesh).head_group]),
         noise(4, 2, 3) + rank_mesh(mesh).head_group.index,
     )
-    divided = Sharded.of(move(gate, (), cuts).clone(), cuts, Streams(rank_mesh(mesh), "cpu"))
-    torch.testing.assert_close(settled(divided * own), gate * own)
+    divided = ShardedTensor.from_local(
+        redistribute(gate, (), shards).clone(), shards, RngTracker(rank_mesh(mesh), "cpu")
+    )
+    torch.testing.assert_close(full_tensors(divided * own), gate * own)
 
 
 test_on_ranks = scenarios.as_test()

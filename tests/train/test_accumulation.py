@@ -10,7 +10,7 @@ import torch
 from torch.nn import functional
 
 import shardwise as sw
-from shardwise.train.layout import local
+from shardwise.train.boxes import local
 from support import custom
 from support.finetuning import SGD, assert_same, batch_for, build, exported, on_mesh, rows_of, step
 from support.scenarios import Scenarios, refusal

@@ -11,9 +11,9 @@ from shardwise.distributed.collectives import cuda
 from shardwise.distributed.collectives.nccl import Nccl
 from shardwise.distributed.mesh import rank_mesh
 from shardwise.distributed.rank_context import rank_context
-from shardwise.nn.sharded import Sharded
-from shardwise.sharding.modes import Sides, sides_of
-from shardwise.train.layout import local
+from shardwise.nn.sharded import ShardedTensor
+from shardwise.sharding.modes import GridShape, grid_shape
+from shardwise.train.boxes import local
 from support.fake_gpus import nccl_backend
 from support.finetuning import assert_same, batch_for, build, follows_one_process, on_mesh, step
 from support.scenarios import Scenarios, refusal
@@ -23,7 +23,7 @@ scenarios = Scenarios()
 
 def trains_without_gathering(folder, family, tp, mode):
     """Only ViT's logits, which it returns, are ever whole."""
-    with mock.patch.object(Sharded, "whole", autospec=True, side_effect=Sharded.whole) as whole:
+    with mock.patch.object(ShardedTensor, "whole", autospec=True, side_effect=ShardedTensor.whole) as whole:
         follows_one_process(folder, family, tp, 1, {"mode": mode})
     assert whole.call_count == 3 * (family == "vit")
 
@@ -140,9 +140,9 @@ test_on_ranks = scenarios.as_test()
 
 
 def test_the_shapes_of_grids():
-    assert sides_of(9, "2d", None) == Sides(3, weights=3)
-    assert sides_of(12, "2.5d", 3) == Sides(2, weights=2, depth=3)
-    assert sides_of(27, "3d", None) == Sides(3, 3, 3)
+    assert grid_shape(9, "2d", None) == GridShape(3, weights=3)
+    assert grid_shape(12, "2.5d", 3) == GridShape(2, weights=2, depth=3)
+    assert grid_shape(27, "3d", None) == GridShape(3, 3, 3)
 
 
 @pytest.mark.parametrize(
@@ -156,4 +156,4 @@ def test_the_shapes_of_grids():
 )
 def test_rank_counts_that_do_not_fit(tp, mode, depth, message):
     with pytest.raises(sw.ShardwiseError, match=message):
-        sides_of(tp, mode, depth)
+        grid_shape(tp, mode, depth)

@@ -11,7 +11,7 @@ from shardwise.distributed.lockstep import on_first_rank
 from shardwise.distributed.mesh import rank_mesh
 from shardwise.distributed.rank_context import rank_context
 from shardwise.distributed.seeds import share_unchosen_seed
-from shardwise.train.layout import local
+from shardwise.train.boxes import local
 from support import zoo
 from support.finetuning import SGD, assert_same, batch_for, build, exported, on_mesh, step
 from support.models import saved

@@ -55,7 +55,7 @@ class AxisGroup:
         return nccl.all_reduce(own) if nccl else tensors.all_reduce(self.cpu_group, own)
 
     def all_gather(self, own: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
-        """Joins the ranks' parts of an axis, which have these sizes."""
+        """Joins the ranks' shards of an axis, which have these sizes."""
         if nccl := self._nccl_for(own):
             return nccl.all_gather(own, axis % own.ndim - own.ndim, sizes)
         whole = own.new_zeros(*own.shape[:axis], sum(sizes), *own.shape[axis:][1:])
@@ -63,7 +63,7 @@ class AxisGroup:
         return self.all_reduce_in_place(whole)
 
     def reduce_scatter(self, partial: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
-        """This rank's part of the sum."""
+        """This rank's shard of the sum."""
         if nccl := self._nccl_for(partial):
             return nccl.reduce_scatter(partial, axis % partial.ndim - partial.ndim, sizes)
         own: Tensor = self.all_reduce(partial).split(list(sizes), axis)[self.index]

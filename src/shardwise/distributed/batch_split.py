@@ -7,7 +7,7 @@ import numpy as np
 from torch import Tensor
 
 from shardwise.errors import InvalidArgument
-from shardwise.parts import divided
+from shardwise.global_tensor import shard_batch
 
 if TYPE_CHECKING:
     from shardwise.distributed.axis_group import AxisGroup
@@ -57,7 +57,7 @@ def split_rows(batch: Any, replicas: "AxisGroup", unit: int = 1) -> Any:
     kinds: list[Any] = []
     _mapped(batch, kinds.append)
     if any(isinstance(each, Tensor) for each in kinds):  # lists stay whole, as the tensors beside them seem to be
-        return _mapped(batch, lambda each: divided(each, replicas, sizes) if isinstance(each, Tensor) else each)
+        return _mapped(batch, lambda each: shard_batch(each, replicas, sizes) if isinstance(each, Tensor) else each)
     start = sum(sizes[: replicas.index])
     return _mapped(batch, lambda each: each[start : start + sizes[replicas.index]])
 

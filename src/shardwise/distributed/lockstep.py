@@ -58,7 +58,7 @@ def barrier(call: str, timeout: float) -> None:
             store.delete_key(str(own))
             raise ShardwiseError(
                 f"Rank {own} called {call}, and rank {awaited[0]} did not within {wait:g} seconds. Every rank "
-                "must call it, since each holds a part of the model. If it was only late, raise timeout."
+                "must call it, since each holds a shard of the model. If it was only late, raise timeout."
             )
         time.sleep(0.002)
     if not own:

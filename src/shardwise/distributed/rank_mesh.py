@@ -2,7 +2,7 @@
 
 from shardwise.distributed.rank_context import rank_context
 from shardwise.errors import InvalidArgument, check_integer
-from shardwise.sharding.modes import sides_of
+from shardwise.sharding.modes import grid_shape
 
 
 class RankMesh:
@@ -13,7 +13,7 @@ class RankMesh:
         self.world, ranks = context.world, context.world.size
         self.dp, self.pp = check_integer("dp", dp, 1), check_integer("pp", pp, 1)
         self.tp = max(1, ranks // (self.dp * self.pp)) if tp is None else check_integer("tp", tp, 1)
-        self.grid = grid = sides_of(self.tp, mode, depth)
+        self.grid = grid = grid_shape(self.tp, mode, depth)
         self.mode, self.is_grid = mode, mode != "1d"
         if self.tp * self.pp * self.dp != ranks:
             stages, factor = (f", pp is {pp}", " * pp") if self.pp > 1 else ("", "")

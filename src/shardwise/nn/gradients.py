@@ -9,11 +9,11 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.distributed.axis_group import AxisGroup
 from shardwise.distributed.rank_mesh import RankMesh
-from shardwise.parts import as_local, rows_in, whole
-from shardwise.parts.adjoints import Step, averaged, paired
-from shardwise.parts.channels import count_holders, take, widen
-from shardwise.parts.dispatch import OF_MODEL
-from shardwise.parts.patches import TRUE_GRADIENT
+from shardwise.global_tensor import as_local, batch_shard_in, full_tensor
+from shardwise.global_tensor.collectives import Step, average_gradient, with_backward
+from shardwise.global_tensor.dispatch import OF_MODEL
+from shardwise.global_tensor.patches import TRUE_GRADIENT
+from shardwise.global_tensor.slicing import count_holders, take, widen
 from shardwise.sharding.regions import Split, extent
 
 
@@ -45,27 +45,27 @@ def is_corrected(parameter: Tensor) -> bool:
     return OF_MODEL in vars(parameter)
 
 
-def correction(split: Split | None, mesh: RankMesh, cut_by: Collection[AxisGroup]) -> Step:
-    """Gives a parameter of a module that was wired with `summed` the gradient of one process.
+def correction(split: Split | None, mesh: RankMesh, sharded_by: Collection[AxisGroup]) -> Step:
+    """Gives a parameter of a module that was wired with `reduce_scatter` the gradient of one process.
 
     Every rank computes the whole loss, so together they differentiate `tp` times the loss. Each true
     gradient is therefore the sum over the ranks that hold the value, divided by `tp`. That holds
-    wherever a region begins, and for any weight that several ranks share. `cut_by` has the sides of a
+    wherever a region begins, and for any weight that several ranks share. `sharded_by` has the sides of a
     grid that divide it further.
     """
     heads = mesh.head_group
-    if split is None and not cut_by:
+    if split is None and not sharded_by:
         return lambda gradient: mesh.tp_group.all_reduce(gradient).div_(mesh.tp)
     if split and split.style == "once" and heads.index:
         return torch.zeros_like
     sides = [mesh.input_group, mesh.weight_group, mesh.depth_group, *([] if split else [heads])]
-    holders = [line for line in sides if line.size > 1 and line not in cut_by]
+    holders = [group for group in sides if group.size > 1 and group not in sharded_by]
     size = extent(split.ranges) if split else 0
     shared = split if split and size and count_holders(split.ranges, size).max() > 1 else None
 
     def correct(gradient: Tensor) -> Tensor:
-        for line in holders:
-            gradient = line.all_reduce(gradient)
+        for group in holders:
+            gradient = group.all_reduce(gradient)
         if shared:
             own, axis = shared.ranges[heads.index], shared.axis
             gradient = take(heads.all_reduce_in_place(widen(gradient, axis, own, size)), axis, own).contiguous()
@@ -81,9 +81,9 @@ def averaged_inputs(mesh: RankMesh, inputs: Any, is_divided: bool) -> Any:
     def enter(x: Tensor) -> Tensor:
         if not x.requires_grad:
             return x
-        x = x if rows_in(x) else whole(x)
-        x = averaged(mesh.dp_group, x) if is_divided and not rows_in(x) else x
-        return paired(x, backward=lambda gradient: mesh.tp_group.all_reduce(gradient) / mesh.tp)
+        x = x if batch_shard_in(x) else full_tensor(x)
+        x = average_gradient(mesh.dp_group, x) if is_divided and not batch_shard_in(x) else x
+        return with_backward(x, backward=lambda gradient: mesh.tp_group.all_reduce(gradient) / mesh.tp)
 
     return tree_map_only(Tensor, enter, inputs) if torch.is_grad_enabled() else inputs
 
@@ -93,7 +93,7 @@ def correct_hidden_states(output: Any, mesh: RankMesh) -> None:
     """Each rank gets only its share of their gradient, which the user may ask for. Averaging it changes no other."""
 
     def average(gradient: Tensor | None) -> Tensor | None:
-        return None if gradient is None else paired(gradient, mean, mean)
+        return None if gradient is None else with_backward(gradient, mean, mean)
 
     def mean(gradient: Tensor) -> Tensor:
         return mesh.tp_group.all_reduce(gradient) / mesh.tp

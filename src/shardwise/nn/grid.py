@@ -11,50 +11,54 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise.distributed.rank_mesh import RankMesh
-from shardwise.nn.cuts import Cuts, divide, rows_of
-from shardwise.nn.randomness import Streams
-from shardwise.nn.sharded import Sharded
-from shardwise.parts.parameters import held_values, split_of
+from shardwise.global_tensor.parameters import local_values, parameter_shard
+from shardwise.nn.randomness import RngTracker
+from shardwise.nn.sharded import ShardedTensor
+from shardwise.nn.sharded.placements import Shards, shard_axis, shard_rows
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.regions import join, owner_of, paths_above
 
 _MATRIX_STYLES = ("column", "row", "embedding", "gathered")
 
 
-def find_blocks(model: nn.Module, plan: ModulePlan, mesh: RankMesh) -> dict[str, Cuts]:
-    """The cuts of each matrix beyond the plan's. One that the plan leaves whole is divided on both axes."""
-    blocks: dict[str, Cuts] = {}
+def find_blocks(model: nn.Module, plan: ModulePlan, mesh: RankMesh) -> dict[str, Shards]:
+    """The shards of each matrix beyond the plan's. One that the plan leaves whole is divided on both axes."""
+    blocks: dict[str, Shards] = {}
     for name, weight in plan.weights.items() if mesh.is_grid else ():
         shape, split = weight.shape, plan.splits.get(name)
         if weight.tied_to or len(shape) < 2:
-            cuts = blocks.get(weight.tied_to or "", ())
+            shards = blocks.get(weight.tied_to or "", ())
         elif split.style in _MATRIX_STYLES if split else _is_layers_weight(model, name):
             first = split.axis if split else 0
             other = max((axis for axis in range(len(shape) > 2, len(shape)) if axis != first), key=shape.__getitem__)
-            cuts = divide(other, shape[other], [mesh.input_group, mesh.weight_group])
-            cuts += () if split else divide(first, shape[first], [mesh.head_group])
-            # What a product never gathers is its share of the work. Only a stored cut marks a tensor as a weight.
-            cuts = tuple(replace(cut, is_stored=cut.line is not mesh.input_group) for cut in cuts)
+            shards = shard_axis(other, shape[other], [mesh.input_group, mesh.weight_group])
+            shards += () if split else shard_axis(first, shape[first], [mesh.head_group])
+            # What a product never gathers is its share of the work. Only a stored shard marks a tensor as a weight.
+            shards = tuple(replace(shard, is_stored=shard.group is not mesh.input_group) for shard in shards)
         else:
             continue
-        if any(cut.is_stored for cut in cuts):
-            blocks[name] = cuts
+        if any(shard.is_stored for shard in shards):
+            blocks[name] = shards
     return blocks
 
 
 def present_blocks(
-    model: nn.Module, blocks: Mapping[str, Cuts], streams: Streams, is_running: Callable[[], bool]
+    model: nn.Module, blocks: Mapping[str, Shards], rng: RngTracker, is_running: Callable[[], bool]
 ) -> None:
     """While the model runs, a block that its code reads looks like the matrix of the plan."""
 
     def presenting(path: str) -> type[dict[str, Any]]:
         class Presenting(dict[str, Any]):
             def __getitem__(self, name: str) -> Any:
-                block, cuts = super().__getitem__(name), blocks.get(join(path, name))
-                if not cuts or not is_running() or held_values(block) is not block:  # FSDP has not gathered it
+                block, shards = super().__getitem__(name), blocks.get(join(path, name))
+                if not shards or not is_running() or local_values(block) is not block:  # FSDP has not gathered it
                     return block
-                split = split_of(block)
-                return block if split and not split.shows_slice() else Sharded.of(block.view_as(block), cuts, streams)
+                split = parameter_shard(block)
+                return (
+                    block
+                    if split and not split.shows_shard()
+                    else ShardedTensor.from_local(block.view_as(block), shards, rng)
+                )
 
         return Presenting
 
@@ -63,7 +67,7 @@ def present_blocks(
         module._parameters = presenting(path)(module._parameters)
 
 
-def list_presented(model: nn.Module, blocks: Mapping[str, Cuts], is_in_forward: Callable[[], bool]) -> None:
+def list_presented(model: nn.Module, blocks: Mapping[str, Shards], is_in_forward: Callable[[], bool]) -> None:
     """So that a forward may reach them through `parameters()` too. Other methods may be making an optimizer."""
 
     def listed(module: nn.Module, *args: Any, **kwargs: Any) -> Iterator[tuple[str, Tensor]]:
@@ -78,13 +82,15 @@ def list_presented(model: nn.Module, blocks: Mapping[str, Cuts], is_in_forward: 
         vars(module)["named_parameters"] = partial(listed, module)
 
 
-def stream_cuts(shape: Sequence[int], mesh: RankMesh) -> Cuts:
+def residual_shards(shape: Sequence[int], mesh: RankMesh) -> Shards:
     """In 3D a column gathers rows, and its row sums into them. On a flat grid, both do that with channels."""
     if len(shape) < 2:
         return ()
     if mesh.input_group.size > 1:
-        return rows_of(shape, mesh.row_group, mesh.head_group) + divide(len(shape) - 1, shape[-1], [mesh.input_group])
-    return rows_of(shape, mesh.row_group) + divide(len(shape) - 1, shape[-1], [mesh.head_group])
+        return shard_rows(shape, mesh.row_group, mesh.head_group) + shard_axis(
+            len(shape) - 1, shape[-1], [mesh.input_group]
+        )
+    return shard_rows(shape, mesh.row_group) + shard_axis(len(shape) - 1, shape[-1], [mesh.head_group])
 
 
 def _is_layers_weight(model: nn.Module, name: str) -> bool:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import InvalidArgument
-from shardwise.parts import Part
-from shardwise.parts.batches import sampled
+from shardwise.global_tensor import GlobalTensor
+from shardwise.global_tensor.batches import sampled
 
 
 class Sample(NamedTuple):
@@ -32,7 +32,7 @@ def samples_of(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Samples:
     tensors = [
         (str(name), *sampled(each))
         for name, each in {**named, **kwargs}.items()
-        if type(each) in (Tensor, Part)
+        if type(each) in (Tensor, GlobalTensor)
         and each.layout == torch.strided
         and not each.is_nested
         and not each.is_complex()

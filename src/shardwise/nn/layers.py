@@ -9,19 +9,19 @@ from torch.nn import functional
 from shardwise.distributed.mesh import Mesh, rank_mesh
 from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.errors import InvalidArgument, check_integer
+from shardwise.global_tensor import as_local
+from shardwise.global_tensor.collectives import with_backward
+from shardwise.global_tensor.parameters import make_global
+from shardwise.global_tensor.placements import AxisShard, WeightShard
+from shardwise.global_tensor.scope import scope
+from shardwise.global_tensor.slicing import take, widen
 from shardwise.nn.intercept import look_up_own
-from shardwise.parts import as_local
-from shardwise.parts.adjoints import paired
-from shardwise.parts.channels import take, widen
-from shardwise.parts.parameters import mark_parameter
-from shardwise.parts.placements import Slices, Slicing
-from shardwise.parts.scope import scope
 from shardwise.sharding.ranges import Dealer, scaled
 from shardwise.sharding.regions import Split, join
 
 
 class _Layer(nn.Module):
-    """`local_range` is this rank's part of the split size."""
+    """`local_range` is what this rank holds of the sharded size."""
 
     weight: nn.Parameter
 
@@ -56,8 +56,8 @@ class _Layer(nn.Module):
             )
         self.register_parameter(name, parameter := nn.Parameter(values))
         if axis is not None and self._mesh.tp > 1:
-            slicing = Slicing(self._mesh.head_group, axis, tuple((run,) for run in self._ranges), self._size)
-            mark_parameter(parameter, Slices((slicing,), keeps_shape=True))
+            slicing = AxisShard(self._mesh.head_group, axis, tuple((run,) for run in self._ranges), self._size)
+            make_global(parameter, WeightShard((slicing,), keeps_shape=True))
 
     def _call_impl(self, *args: Any, **kwargs: Any) -> Any:
         with scope.inside(self):
@@ -84,7 +84,7 @@ class _Layer(nn.Module):
         own = [self.local_range.start, self.local_range.stop]
         if (saved := state.pop(prefix + "local_range", None)) is not None:
             if saved.tolist() != own:
-                raise InvalidArgument(f"{prefix}weight is the slice {saved.tolist()}, but this rank holds {own}.")
+                raise InvalidArgument(f"{prefix}weight is the shard {saved.tolist()}, but this rank holds {own}.")
         else:
             for name, axis in self._split_axes.items():
                 if (whole := state.get(prefix + name)) is None:
@@ -100,12 +100,33 @@ class _Layer(nn.Module):
 
 
 class ColumnParallelLinear(_Layer):
-    """`nn.Linear`, with its outputs divided among the ranks.
+    """An `nn.Linear` whose output features are sharded across the ranks.
+
+    Followed by a `RowParallelLinear`, it makes an MLP or an attention block that needs only one all-reduce.
+    `load_state_dict` takes the weights of an ordinary `nn.Linear`, and keeps this rank's shard.
 
     Args:
-        gather_output: Return all the outputs. If False, return this rank's, for a RowParallelLinear to take.
-        head_size: A rank's outputs are a multiple of this.
-        mesh: By default, all the ranks.
+        in_features: The size of the input.
+        out_features: The size of the whole output. It need not divide by the number of ranks.
+        bias: Whether to add a learned bias.
+        gather_output: Whether to return all the output features. If False, each rank returns only its own, for a
+            `RowParallelLinear` to take.
+        head_size: Each rank gets a multiple of this many output features, so that no attention head is divided.
+        mesh: The ranks to shard across. By default, all of them.
+        device: As for torch's layer.
+        dtype: As for torch's layer.
+
+    Attributes:
+        local_range: The output features that this rank holds.
+
+    Example:
+        ```python
+        mlp = torch.nn.Sequential(
+            ColumnParallelLinear(512, 2048, gather_output=False),
+            torch.nn.GELU(),
+            RowParallelLinear(2048, 512, input_is_parallel=True),
+        )
+        ```
     """
 
     def __init__(
@@ -129,19 +150,27 @@ class ColumnParallelLinear(_Layer):
             self._add("bias", [out_features], 0, bound, device=device, dtype=dtype)
 
     def forward(self, x: Tensor) -> Tensor:
-        x = paired(x, lambda same: same.view_as(same), self._mesh.tp_group.all_reduce)
+        x = with_backward(x, lambda same: same.view_as(same), self._mesh.tp_group.all_reduce)
         own = functional.linear(x, self.weight, self._parameters["bias"])
-        return paired(own, self._gathered, self._own) if self.gather_output else own
+        return with_backward(own, self._gathered, self._own) if self.gather_output else own
 
 
 class RowParallelLinear(_Layer):
-    """`nn.Linear`, with its inputs divided among the ranks. Every rank gets the whole output.
+    """An `nn.Linear` whose input features are sharded across the ranks. An all-reduce gives each the whole output.
 
     Args:
-        input_is_parallel: The input has only this rank's features, as from a ColumnParallelLinear with
-            `gather_output=False` and the same `head_size`.
-        head_size: A rank's inputs are a multiple of this.
-        mesh: By default, all the ranks.
+        in_features: The size of the whole input. It need not divide by the number of ranks.
+        out_features: The size of the output.
+        bias: Whether to add a learned bias.
+        input_is_parallel: Whether the input has only this rank's features, as it does after a `ColumnParallelLinear`
+            with `gather_output=False`.
+        head_size: Each rank gets a multiple of this many input features. Give the same as to the layer before.
+        mesh: The ranks to shard across. By default, all of them.
+        device: As for torch's layer.
+        dtype: As for torch's layer.
+
+    Attributes:
+        local_range: The input features that this rank holds.
     """
 
     def __init__(
@@ -171,18 +200,29 @@ class RowParallelLinear(_Layer):
                 f"With input_is_parallel={self.input_is_parallel}, rank {self._mesh.rank} takes {expected} features, "
                 f"not {x.shape[-1]}. Check gather_output and head_size of the layer before."
             )
-        own = x if self.input_is_parallel else paired(x, self._own, self._gathered)
+        own = x if self.input_is_parallel else with_backward(x, self._own, self._gathered)
         whole, bias = (
-            paired(functional.linear(own, self.weight), self._mesh.tp_group.all_reduce),
+            with_backward(functional.linear(own, self.weight), self._mesh.tp_group.all_reduce),
             self._parameters["bias"],
         )
         return whole if bias is None else whole + bias.to(whole.dtype)
 
 
 class ParallelEmbedding(_Layer):
-    """`nn.Embedding`, with its rows divided among the ranks. Every rank gets the whole output.
+    """An `nn.Embedding` whose vocabulary is sharded across the ranks. An all-reduce gives each the whole output.
 
-    Its `weight` can be tied to that of a ColumnParallelLinear with as many outputs.
+    Its `weight` can be tied to that of a `ColumnParallelLinear` with `num_embeddings` output features.
+
+    Args:
+        num_embeddings: The size of the whole vocabulary. It need not divide by the number of ranks.
+        embedding_dim: The size of each vector.
+        padding_idx: An id whose vector starts as zeros and gets no gradient.
+        mesh: The ranks to shard across. By default, all of them.
+        device: As for torch's layer.
+        dtype: As for torch's layer.
+
+    Attributes:
+        local_range: The ids that this rank holds.
     """
 
     def __init__(
@@ -205,7 +245,7 @@ class ParallelEmbedding(_Layer):
                 self.weight.data[row - self.local_range.start] = 0
 
     def forward(self, ids: Tensor) -> Tensor:
-        return paired(
+        return with_backward(
             look_up_own(ids, self.weight, self.local_range, self._size, self.padding_idx),
             self._mesh.tp_group.all_reduce,
         )

@@ -1,4 +1,4 @@
-"""What is known about a rank's part of a module on a mesh."""
+"""What is known about a rank's shard of a module on a mesh."""
 
 import contextlib
 from collections import defaultdict
@@ -14,18 +14,18 @@ from torch import Tensor, nn
 
 from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.errors import InvalidArgument
-from shardwise.nn.cuts import Cut, Cuts, Logits, divide
+from shardwise.global_tensor import as_local
+from shardwise.global_tensor.collectives import all_reduce, local_map
+from shardwise.global_tensor.dispatch import OF_MODEL
+from shardwise.global_tensor.parameters import make_global
+from shardwise.global_tensor.placements import AxisShard, WeightShard
 from shardwise.nn.gradients import average_gradients, correction, has_users_hooks, hook_gradient, is_corrected
-from shardwise.nn.grid import stream_cuts
+from shardwise.nn.grid import residual_shards
 from shardwise.nn.input_check import Samples
 from shardwise.nn.layers import find_layers
-from shardwise.nn.randomness import Streams
-from shardwise.nn.sharded import Sharded, as_parts, current, cuts_of, part_for, shape_of
-from shardwise.parts import as_local
-from shardwise.parts.adjoints import keeping_mark, summed
-from shardwise.parts.dispatch import OF_MODEL
-from shardwise.parts.parameters import mark_parameter
-from shardwise.parts.placements import Slices, Slicing
+from shardwise.nn.randomness import RngTracker
+from shardwise.nn.sharded import ShardedTensor, local_shard, shape_of, shards_of, up_to_date
+from shardwise.nn.sharded.placements import Logits, Shard, Shards, shard_axis
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.regions import Split, extent, join, owner_of
 
@@ -45,7 +45,7 @@ class MeshState:
     device: str
     splits: dict[str, Split]
     plan: ModulePlan | None = None  # None for a model that is made of parallel layers
-    blocks: dict[str, Cuts] = field(default_factory=dict)  # how a grid divides the plan's slices further
+    blocks: dict[str, Shards] = field(default_factory=dict)  # how a grid divides the plan's shards further
     holders: dict[str, tuple[int, ...]] = field(default_factory=dict)  # see `stages_of`
     model: Any = field(default=None, repr=False)
     stage: Any = None  # with pp above 1
@@ -64,8 +64,8 @@ class MeshState:
     _averaged_pass: int = -1
 
     @property
-    def streams(self) -> Streams:
-        return Streams(self.mesh, self.device)
+    def rng(self) -> RngTracker:
+        return RngTracker(self.mesh, self.device)
 
     @property
     def is_running(self) -> bool:
@@ -75,7 +75,7 @@ class MeshState:
     def entered(self, is_training: bool, inputs: Samples, is_divided: bool = False) -> Iterator[None]:
         self._is_entered = True
         try:
-            with self.streams.entered(is_training, inputs, is_divided):
+            with self.rng.entered(is_training, inputs, is_divided):
                 yield
         finally:
             self._is_entered = False
@@ -84,6 +84,11 @@ class MeshState:
         """Those that hold a tensor. The first has the values to save."""
         return self.holders.get(name, range(self.mesh.pp))
 
+    def split_size(self, name: str) -> int:
+        """The whole size of the axis that the plan splits. LoRA's matrices and parallel layers are in no plan."""
+        split, planned = self.splits[name], self.plan.weights.get(name) if self.plan else None
+        return planned.shape[split.axis] if planned else extent(split.ranges)
+
     def modules_of_style(self, style: str) -> set[str]:
         return {owner_of(name) for name, split in self.splits.items() if split.style == style}
 
@@ -91,8 +96,8 @@ class MeshState:
         if is_corrected(parameter):
             return
         if self.plan and self.mesh.tp > 1:  # parallel layers see to their own
-            cut_by = [cut.line for cut in self.blocks.get(name, ())]
-            hook_gradient(parameter, correction(self.splits.get(name), self.mesh, cut_by))
+            sharded_by = [shard.group for shard in self.blocks.get(name, ())]
+            hook_gradient(parameter, correction(self.splits.get(name), self.mesh, sharded_by))
         if self.mesh.dp > 1:
             hook_gradient(parameter, partial(self._between_replicas, parameter))
         vars(parameter)[OF_MODEL] = bool(self.plan and self.mesh.tp > 1) + (self.mesh.dp > 1)
@@ -121,24 +126,24 @@ class MeshState:
         average_gradients(parameters, names, self.mesh.dp_group)
 
     @as_local()
-    def mark(self, name: str, tensor: Tensor, readers: tuple[nn.Module, ...] = (), rows: Slicing | None = None) -> None:
+    def make_global(
+        self, name: str, tensor: Tensor, readers: tuple[nn.Module, ...] = (), rows: AxisShard | None = None
+    ) -> None:
         """So that code outside the model sees it whole. `rows` is how ZeRO divides it further."""
         heads, split, steps = self.mesh.head_group, self.splits.get(name), []
         if split and split.ranges and heads.size > 1:
-            planned = self.plan.weights.get(name) if self.plan else None
-            size = planned.shape[split.axis] if planned else extent(split.ranges)
-            steps.append(Slicing(heads, split.axis, split.ranges, size))
-        for cut in self.blocks.get(name, ()):
-            steps.append(Slicing(cut.line, cut.axis, tuple((run,) for run in cut.runs), cut.size))
+            steps.append(AxisShard(heads, split.axis, split.ranges, self.split_size(name)))
+        for shard in self.blocks.get(name, ()):
+            steps.append(AxisShard(shard.group, shard.axis, tuple((run,) for run in shard.runs), shard.size))
         first_of = heads if split and split.style == "once" and heads.size > 1 else None
         if steps or first_of or rows or self.stage:
             steps += filter(None, [rows])
-            mark_parameter(
-                tensor, Slices(tuple(steps), first_of, not self.plan and not rows, bool(self.stage)), readers
+            make_global(
+                tensor, WeightShard(tuple(steps), first_of, not self.plan and not rows, bool(self.stage)), readers
             )
 
-    def mark_all(self, model: nn.Module, rows_of: Callable[[Tensor], Slicing | None] = lambda _: None) -> None:
-        """A head or a table is sliced only for its own layer, since other code often reads it."""
+    def make_all_global(self, model: nn.Module, rows_of: Callable[[Tensor], AxisShard | None] = lambda _: None) -> None:
+        """A head or a table is sharded only for its own layer, since other code often reads it."""
         tables, names = self.modules_of_style("embedding") | self.modules_of_style("gathered"), defaultdict(list)
         for path, module in model.named_modules():
             for name, tensor in (module._parameters | module._buffers).items():
@@ -147,24 +152,28 @@ class MeshState:
         for tensor, own in names.items():
             owners = set(map(owner_of, own))
             readers = tuple(map(model.get_submodule, owners)) if owners & tables else ()
-            self.mark(next((each for each in own if each in self.splits), own[0]), tensor, readers, rows_of(tensor))
+            self.make_global(
+                next((each for each in own if each in self.splits), own[0]), tensor, readers, rows_of(tensor)
+            )
 
     def reduce(self, own: Tensor, site: str, is_statistic: bool = False, /) -> Any:
         if not is_statistic:
-            self.streams.turn(is_split=False)
-        return keeping_mark(lambda each: self._reduce(each, site), own)
+            self.rng.turn(is_split=False)
+        return local_map(lambda each: self._reduce(each, site), own)
 
     def defer(self, own: Tensor, split: Split) -> Any:
-        return keeping_mark(lambda each: self._defer(each, split), own)
+        return local_map(lambda each: self._defer(each, split), own)
 
     @_unwatched()
     def _reduce(self, term: Tensor, site: str) -> Any:
-        heads, term = self.mesh.head_group, current(term)
-        with as_parts():
-            cuts = self.stream_cuts(shape_of(term)) if site in self.divided_sums else cuts_of(term)
-            others = tuple(cut for cut in cuts if cut.line is not heads)
-            own, last = part_for(term, others), next((cut for cut in cuts if cut.line is heads), None)
-            return Sharded.of(last.summed(own) if last else summed(heads, own), cuts, self.streams)
+        heads, term = self.mesh.head_group, up_to_date(term)
+        with as_local():
+            shards = self.residual_shards(shape_of(term)) if site in self.divided_sums else shards_of(term)
+            others = tuple(shard for shard in shards if shard.group is not heads)
+            own, last = local_shard(term, others), next((shard for shard in shards if shard.group is heads), None)
+            return ShardedTensor.from_local(
+                last.reduce_scatter(own) if last else all_reduce(heads, own), shards, self.rng
+            )
 
     @_unwatched()
     def _defer(self, own: Tensor, split: Split) -> Any:
@@ -173,22 +182,22 @@ class MeshState:
         gives_loss = self.splits_loss and torch.is_grad_enabled()
         if not (gives_loss or self.mesh.is_grid) or not is_in_order or min(map(len, runs)) < 2:
             return None
-        own = current(own)
-        with as_parts():
-            rows = tuple(cut for cut in cuts_of(own) if cut.axis < own.ndim - 1)
-            classes = Cut(own.ndim - 1, heads, runs, logits=Logits() if gives_loss else None)
-            own = part_for(own, rows)
-            return Sharded.of(own.view_as(own), (*rows, classes), self.streams)
+        own = up_to_date(own)
+        with as_local():
+            rows = tuple(shard for shard in shards_of(own) if shard.axis < own.ndim - 1)
+            classes = Shard(own.ndim - 1, heads, runs, logits=Logits() if gives_loss else None)
+            own = local_shard(own, rows)
+            return ShardedTensor.from_local(own.view_as(own), (*rows, classes), self.rng)
 
-    def stream_cuts(self, shape: Sequence[int]) -> Cuts:
+    def residual_shards(self, shape: Sequence[int]) -> Shards:
         """Of the residual stream: a grid's, or else by position."""
         if self.mesh.is_grid:
-            return stream_cuts(shape, self.mesh)
+            return residual_shards(shape, self.mesh)
         is_long = len(shape) == 3 and shape[1] >= 2 * self.mesh.tp
-        return divide(1, shape[1], [self.mesh.head_group]) if is_long and torch.is_grad_enabled() else ()
+        return shard_axis(1, shape[1], [self.mesh.head_group]) if is_long and torch.is_grad_enabled() else ()
 
 
-def placement_of(model: object) -> MeshState:
+def mesh_state_of(model: object) -> MeshState:
     if not isinstance(model, nn.Module):
         raise InvalidArgument(
             f"Give the module that shardwise.load(..., mesh=mesh) returns, not a {type(model).__name__}."
@@ -205,5 +214,5 @@ def placement_of(model: object) -> MeshState:
                 f"{type(model).__name__} is not on a mesh. Give mesh= to shardwise.load or shardwise.parallelize."
             )
         vars(model)[ATTRIBUTE] = MeshState(mesh, str(next(model.parameters()).device), splits, model=model)
-    placed: MeshState = vars(model)[ATTRIBUTE]
-    return placed
+    state: MeshState = vars(model)[ATTRIBUTE]
+    return state

@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from shardwise.global_tensor.parameters import parameter_shard
+from shardwise.global_tensor.placements import BatchShard
+from shardwise.global_tensor.tensor import GlobalTensor, Unwrapped, from_local, placement_of, to_local
 from shardwise.host import Host
-from shardwise.parts.marks import Part, Unmarked, local, mark, placement
-from shardwise.parts.parameters import split_of
-from shardwise.parts.placements import Rows
 
 _LEAST_ROWS, _LEAST_WEIGHTS = 16, 2**16  # below these, setting oneDNN up costs more than it gains
 
@@ -40,18 +40,18 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 def _forward(usual: Callable[..., Any], is_transposed: bool, layer: Any, *args: Any, **kwargs: Any) -> Any:
     x = args[0] if len(args) == 1 and not kwargs else None
     if isinstance(x, Tensor) and _has_own_values(weight := layer.weight):
-        bias, rows = layer.bias, placement(x)
-        with Unmarked(x, weight, bias):
-            has_rule = rows is None or (type(rows) is Rows and rows.axis < x.ndim - 1)
+        bias, rows = layer.bias, placement_of(x)
+        with Unwrapped(x, weight, bias):
+            has_rule = rows is None or (type(rows) is BatchShard and rows.axis < x.ndim - 1)
             if has_rule and _is_plain(weight) and _suits(x, weight := weight.T if is_transposed else weight, bias):
                 result = _through_onednn(x, weight, bias)
-                return mark(result, rows) if rows else result
+                return from_local(result, rows) if rows else result
     return usual(layer, *args, **kwargs)
 
 
 def _has_own_values(weight: Tensor) -> bool:
-    split = split_of(weight)
-    return split is None or split.shows_slice()
+    split = parameter_shard(weight)
+    return split is None or split.shows_shard()
 
 
 def _suits(x: Any, weight: Tensor, bias: Tensor | None) -> bool:
@@ -86,7 +86,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Any:
-        x, weight = (local(each) if isinstance(each, Part) else each for each in ctx.saved_tensors)
+        x, weight = (to_local(each) if isinstance(each, GlobalTensor) else each for each in ctx.saved_tensors)
         return (
             None if weight is None else _Product.apply(gradient, weight.T, None),  # type: ignore[no-untyped-call]
             None if x is None else _Product.apply(gradient.T, x.T, None),  # type: ignore[no-untyped-call]

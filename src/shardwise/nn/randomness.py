@@ -13,8 +13,8 @@ from torch import nn
 
 from shardwise.distributed.collectives.process_group import share_other_generators
 from shardwise.distributed.rank_mesh import RankMesh
+from shardwise.global_tensor.randomness import generators, separate_rng
 from shardwise.nn.input_check import Samples, check_alike
-from shardwise.parts.randomness import apart, generators
 
 # While a model trains, a seed is this tag, one bit for "split", and a counter. CPUs use only its low 32 bits.
 _TAG, _SPLIT = 0x5357 << 48, 1 << 47
@@ -22,7 +22,7 @@ _BETWEEN_REPLICAS = 0x9E3779B1
 
 
 @dataclass(frozen=True)
-class Streams:
+class RngTracker:
     """All their state is in torch's generators, so activation checkpointing replays them without knowing."""
 
     mesh: RankMesh
@@ -45,8 +45,8 @@ class Streams:
         if not is_training:
             yield
             return
-        for line in (mesh.tp_group, mesh.dp_group)[: 1 + is_divided]:
-            share_other_generators(line.cpu_group)  # such as for the masks of speech models
+        for group in (mesh.tp_group, mesh.dp_group)[: 1 + is_divided]:
+            share_other_generators(group.cpu_group)  # such as for the masks of speech models
         counter = int(torch.randint(1 << 32, (), device="cpu")) + (not is_divided) * mesh.dp_rank * _BETWEEN_REPLICAS
         states = self.states()
         self._seed(_TAG | counter)
@@ -69,8 +69,8 @@ class Streams:
         yield
         self.turn(was_split)
 
-    def apart(self, part: int) -> contextlib.AbstractContextManager[None]:
-        return apart(part, torch.device(self.device))
+    def separate(self, part: int) -> contextlib.AbstractContextManager[None]:
+        return separate_rng(part, torch.device(self.device))
 
     @contextlib.contextmanager
     def continuing(self, trail: list[list[bytes]], modules: Iterable[nn.Module]) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""Wiring for devices that all run one program: slices have equal shapes, and what differs between them is data.
+"""Wiring for devices that all run one program: shards have equal shapes, and what differs between them is data.
 
 A narrow rank repeats some of its own heads or channels, and the repeats are left out of every sum. Zeros in their
 place could turn into NaNs, as in a norm without an epsilon.
@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from shardwise.global_tensor.slicing import indices_of
 from shardwise.nn.intercept import Intercept, statistics_by
 from shardwise.nn.wiring import Reduce, wire
-from shardwise.parts.channels import indices_of
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.sharding.regions import Region, Weight, extent, owner_of
 
@@ -24,12 +24,12 @@ ByRank = tuple[Ranges, ...]
 Layout = tuple[ByRank, int]  # of a split axis: its padded ranges, and its whole size
 
 
-class Places(NamedTuple):
-    """Where one rank's part of an axis lies."""
+class IndexMaps(NamedTuple):
+    """Where one rank's shard of an axis lies."""
 
-    indices: Tensor  # [part]: in the whole
-    counts: Tensor  # [part]: false for a repeat, or for what an earlier rank has too
-    positions: Tensor  # [whole]: in the part, or 0
+    indices: Tensor  # [local]: in the whole
+    counts: Tensor  # [local]: false for a repeat, or for what an earlier rank has too
+    positions: Tensor  # [whole]: in the shard, or 0
     is_held: Tensor  # [whole]
 
 
@@ -80,17 +80,19 @@ def layouts_of(region: Region, weights: Mapping[str, Weight]) -> dict[str, Layou
     return layouts
 
 
-def places_of(layout: Layout, rank: int) -> Places:
+def index_maps(layout: Layout, rank: int) -> IndexMaps:
     by_rank, size = layout
     indices = indices_of(by_rank[rank])
     order = torch.arange(len(indices))
     first = torch.full((size,), len(indices)).scatter_reduce(0, indices, order, "amin")
     is_held = first < len(indices)
     counts = (first[indices] == order) & ~torch.isin(indices, indices_of(sum(by_rank[:rank], ())))
-    return Places(indices.int(), counts, (first * is_held).int(), is_held)
+    return IndexMaps(indices.int(), counts, (first * is_held).int(), is_held)
 
 
-def wire_alike(modules: Mapping[str, nn.Module], region: Region, places: Mapping[str, Places], reduce: Reduce) -> None:
+def wire_alike(
+    modules: Mapping[str, nn.Module], region: Region, places: Mapping[str, IndexMaps], reduce: Reduce
+) -> None:
     """For a padded region. It never learns the rank, so one trace of the module serves them all."""
     wire(modules, Region({}, region.attributes), {}, 0, reduce)
     for site in region.norms:
@@ -117,7 +119,7 @@ def _add_up(site: str, reduce: Reduce, _module: nn.Module, _args: Any, output: A
 
 
 class _Part:
-    def __init__(self, site: str, places: Places, full_width: bool, reduce: Reduce) -> None:
+    def __init__(self, site: str, places: IndexMaps, full_width: bool, reduce: Reduce) -> None:
         self._site, self._places, self._full_width, self._reduce = site, places, full_width, reduce
 
     def widen(self, _module: nn.Module, _args: Any, output: Tensor) -> Tensor:

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from shardwise.parts.parameters import split_of
+from shardwise.global_tensor.parameters import parameter_shard
+from shardwise.global_tensor.torch_ops import METADATA, name_of
 
 T = TypeVar("T")
 Origin = Literal["torch", "shardwise", "library", "user"]
@@ -21,10 +22,8 @@ Site = tuple[str, str, int]  # module, function and line; code that travels by v
 NO_SITE: Site = ("", "", 0)
 ON_LAST_AXIS = "last axis"  # among the arguments of an index
 _LIBRARIES = ("transformers", "peft", "accelerate", "kernels", "fla", "causal_conv1d", "mamba_ssm")
-FACTS = {
-    *("dtype", "device", "ndim", "dim", "layout", "itemsize", "element_size", "requires_grad", "is_leaf", "grad_fn"),
-    *("is_cuda", "is_cpu", "is_meta", "is_nested", "is_sparse", "is_floating_point", "is_complex", "is_contiguous"),
-    *("_version", "__hash__", "retains_grad", "new_zeros", "new_ones", "new_empty", "new_full", "new_tensor"),
+FACTS = METADATA | {
+    *("requires_grad", "grad_fn", "is_contiguous", "_version", "__hash__", "retains_grad", "new_full", "new_tensor")
 }
 _CASTS = {"to", "type_as"}  # a second tensor gives only its dtype
 _TAKE_SIZES = {"view", "reshape", "expand", "repeat", "pad", "unflatten", "as_strided"}
@@ -128,12 +127,6 @@ READS_VALUES = {"__bool__", "__int__", "__float__", "__index__", "__array__", "i
 WATCH: ContextVar[Watch | None] = ContextVar("watch", default=None)
 
 
-def name_of(func: Any) -> str:
-    """Of a torch function or a tensor's property."""
-    name: str = getattr(func, "__name__", "")
-    return getattr(func.__self__, "__name__", name) if name == "__get__" else name
-
-
 def as_whole(value: T) -> T:
     """For the result of a sum over the ranks."""
     if not torch.compiler.is_compiling() and (watch := WATCH.get()):
@@ -169,8 +162,8 @@ def _caller() -> tuple[Site, Origin]:
 
 def _passes_for_whole(value: Any) -> bool:
     """On a mesh, some code sees a split weight as a tensor whose operations give the whole's result."""
-    split = split_of(value) if isinstance(value, nn.Parameter) else None
-    return split is not None and not split.shows_slice()
+    split = parameter_shard(value) if isinstance(value, nn.Parameter) else None
+    return split is not None and not split.shows_shard()
 
 
 def _setting(value: Any) -> Any:

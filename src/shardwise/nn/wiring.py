@@ -1,4 +1,4 @@
-"""Making a module whose weights are sliced compute the whole result: its attributes and its collectives."""
+"""Making a module whose weights are sharded compute the whole result: its attributes and its collectives."""
 
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -7,9 +7,9 @@ from typing import Any, Protocol
 from torch import Tensor, nn
 from torch.nn import functional
 
+from shardwise.global_tensor.slicing import count_holders, indices_of, take, widen
 from shardwise.nn.intercept import Intercept, look_up_own, statistics_by
 from shardwise.nn.watch import as_whole
-from shardwise.parts.channels import count_holders, indices_of, take, widen
 from shardwise.sharding.ranges import Ranges
 from shardwise.sharding.regions import Region, Split, Weight, extent, owner_of
 
@@ -69,7 +69,7 @@ def wire(
 
 
 class _Part:
-    """The hooks for one rank's part of a matrix."""
+    """The hooks for one rank's shard of a matrix."""
 
     def __init__(self, site: str, split: Split, rank: int, size: int, reduce: Reduce) -> None:
         self._site, self._ranges, self._size, self._reduce = site, split.ranges[rank], size, reduce

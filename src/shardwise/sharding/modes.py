@@ -7,7 +7,7 @@ from typing import NamedTuple
 from shardwise.errors import InvalidArgument, check_choice, check_integer
 
 
-class Sides(NamedTuple):
+class GridShape(NamedTuple):
     """In the order of the ranks' numbers, so neighbours differ in their heads. All but `heads` divide the batch."""
 
     heads: int  # the plan's ranks
@@ -25,21 +25,21 @@ class Sides(NamedTuple):
         return self.heads * self.rows
 
 
-_MODES: dict[str, Callable[[int, int], Sides]] = {
-    "1d": lambda side, _: Sides(side),
-    "2d": lambda side, _: Sides(side, weights=side),
-    "2.5d": lambda side, depth: Sides(side, weights=side, depth=depth),
-    "3d": lambda side, _: Sides(side, side, side),
+_MODES: dict[str, Callable[[int, int], GridShape]] = {
+    "1d": lambda side, _: GridShape(side),
+    "2d": lambda side, _: GridShape(side, weights=side),
+    "2.5d": lambda side, depth: GridShape(side, weights=side, depth=depth),
+    "3d": lambda side, _: GridShape(side, side, side),
 }
 
 
-def sides_of(tp: int, mode: str, depth: int | None) -> Sides:
+def grid_shape(tp: int, mode: str, depth: int | None) -> GridShape:
     check_choice("mode", mode, _MODES)
     if depth is not None and mode != "2.5d":
         raise InvalidArgument(f'depth is {depth!r}, but only mode="2.5d" has one. Leave it out.')
     depth = check_integer("depth", 2 if depth is None else depth, 1)
     if mode == "1d":
-        return Sides(tp)
+        return GridShape(tp)
     for sides in takewhile(lambda each: each.ranks <= tp, (_MODES[mode](side, depth) for side in count(2))):
         if sides.ranks == tp:
             return sides

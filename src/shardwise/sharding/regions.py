@@ -1,4 +1,4 @@
-"""The parts of a module's plan. docs/plans.md describes them for users."""
+"""The parts of a module's plan. docs/reference/plans.md describes them for users."""
 
 import math
 import re

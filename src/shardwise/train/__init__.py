@@ -1,4 +1,8 @@
-"""Fine-tuning a model that is on a mesh. Every rank makes each of these calls."""
+"""Training a model with tensor, data and pipeline parallelism.
+
+Load the model with `mesh=`, under `shardwise.launch` or torchrun. Then either write your own loop around `prepare`, or
+use `Trainer` in place of transformers'. Every rank must make each of these calls.
+"""
 
 from typing import TYPE_CHECKING, Any
 

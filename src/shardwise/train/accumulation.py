@@ -12,13 +12,13 @@ from torch.utils._pytree import tree_map_only
 from shardwise.distributed.batch_split import count_rows
 from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.errors import InvalidArgument, check_number
+from shardwise.global_tensor import as_local, as_local_batch, batch_shard_in, checksum
+from shardwise.global_tensor.loss_weights import Forms, forms_of, guessed_weights, terms_of, weighted, weights_of
+from shardwise.global_tensor.partial_loss import Form, Term
+from shardwise.global_tensor.scope import LocalBatch, scope
 from shardwise.nn.input_check import samples_of
-from shardwise.nn.mesh_state import MeshState, placement_of
-from shardwise.parts import as_local, as_piece, checksum, rows_in
-from shardwise.parts.loss_weights import Forms, forms_of, guessed_weights, terms_of, weighted, weights_of
-from shardwise.parts.scope import Piece, scope
-from shardwise.parts.totals import Form, Term
-from shardwise.train.layout import local
+from shardwise.nn.mesh_state import MeshState, mesh_state_of
+from shardwise.train.boxes import local
 from shardwise.train.pipeline import run_stages, sum_shared_gradients
 from shardwise.train.replicas import replicas_of
 from shardwise.train.step_hooks import given_counts, loss_in
@@ -33,41 +33,49 @@ def forward_backward(
     compute_loss: Callable[[Any, Any], Tensor] | None = None,
     weight: Callable[[Any], float] | None = None,
 ) -> Tensor:
-    """Adds the gradient of the loss that one call on all the replicas' micro-batches would give, and returns that loss.
+    """Runs the forward and backward passes of several micro-batches, and accumulates their gradients.
+
+    The gradient is that of one large batch with every replica's micro-batches, even if they differ in size. With
+    pipeline stages, this is the only way to get gradients. Call `optimizer.step()` afterwards.
 
     Args:
+        model: A model that `prepare` returned.
         micro_batches: Each is a dict of keywords, a tuple of arguments, or a tensor. They come from
             `mesh.split_batch`, or are this replica's own.
-        compute_loss: Takes the model and a micro-batch, and returns its loss. By default, the model's own.
-        weight: Takes a micro-batch. The loss is then the mean of the micro-batches' losses, with these weights.
-            It is needed for a loss that is no sum or mean over rows, such as a contrastive one.
+        compute_loss: A function that takes the model and a micro-batch, and returns the loss. By default, the loss in
+            the model's output is used.
+        weight: A function that takes a micro-batch and returns a number. The loss is then the weighted mean of the
+            micro-batches' losses. Give it for a loss that is not a sum or a mean over rows, such as a contrastive one.
+
+    Returns:
+        The loss of the whole batch, on every rank.
     """
-    placed = placement_of(model)
-    mesh, replicas = placed.mesh, replicas_of(placed, to_train=True)
+    state = mesh_state_of(model)
+    mesh, replicas = state.mesh, replicas_of(state, to_train=True)
     if isinstance(micro_batches, Mapping | Tensor):
         raise InvalidArgument("micro_batches must be a list of batches. For a single one, give [batch].")
-    batches = [_on_device(each, placed.device) for each in micro_batches]
-    run = _Run(model, placed, *_equally_many(batches, mesh, placed.device), compute_loss, weight)
-    if placed.stage:
-        placed.stage.check_alike(
+    batches = [_on_device(each, state.device) for each in micro_batches]
+    run = _Run(model, state, *_equally_many(batches, mesh, state.device), compute_loss, weight)
+    if state.stage:
+        state.stage.check_alike(
             [samples_of(tuple(each) if type(each) in (list, tuple) else (each,), {}) for each in run.batches]
         )
     replicas.rest()
     replicas.average_the_rest()
     parameters = list(model.parameters())  # after a fault, FSDP's copies may stand in for them
     earlier = _set_aside(parameters)
-    start = placed.streams.all_states(), _buffers(model) if run.follows_loss else []
+    start = state.rng.all_states(), _buffers(model) if run.follows_loss else []
     try:
         loss, scale, exact = run.once()
         if scale is None:  # the terms' shares were not those of the first micro-batch, so now that they are known
             _finish(parameters, 0, {})
-            _restore(placed, *start)
+            _restore(state, *start)
             loss, scale, _ = run.once(exact)
     except Exception:
         _finish(parameters, 0, earlier)
         raise
     _finish(parameters, 1 if scale is None else scale, earlier)
-    return torch.tensor(loss, device=placed.device)
+    return torch.tensor(loss, device=state.device)
 
 
 @dataclass
@@ -84,7 +92,7 @@ class _Run:
 
     def __post_init__(self) -> None:
         mesh = self.placed.mesh
-        self._is_divided = all((rows := rows_in(each)) and rows.line for each in self.batches)
+        self._is_divided = all((rows := batch_shard_in(each)) and rows.group for each in self.batches)
         self._copies = [1] * len(self.batches)
         if mesh.dp > 1 and not self._is_divided and not self.weight and len(set(self.lengths)) == 1:
             by_replica = mesh.dp_group.gather_objects(list(map(checksum, self.batches)))
@@ -141,15 +149,15 @@ class _Run:
             return loss, [Term(loss, Form(count))]
         copies = self._copies[index]
         together = mesh.dp_group if mesh.dp > 1 and len(set(self.lengths)) == 1 else None
-        piece = scope.piece = Piece(count_rows(batch), together, is_micro_batch=True)
+        piece = scope.batch = LocalBatch(count_rows(batch), together, is_micro_batch=True)
 
         def enter(_model: nn.Module, args: Any, kwargs: Any) -> Any:
             piece.open_calls += 1
             piece.constants |= given_counts(kwargs)
-            if rows_in((args, kwargs)):
+            if batch_shard_in((args, kwargs)):
                 return None
             piece.rows = count_rows((*args, kwargs))  # as where compute_loss tokenizes texts
-            return as_piece((args, kwargs), piece.rows, copies)
+            return as_local_batch((args, kwargs), piece.rows, copies)
 
         def leave(*_: Any) -> None:
             piece.open_calls -= 1
@@ -158,7 +166,7 @@ class _Run:
             self.model.register_forward_pre_hook(enter, with_kwargs=True, prepend=True),
             self.model.register_forward_hook(leave, always_call=True),
         ):
-            marked = batch if self._is_divided else as_piece(batch, piece.rows, copies)
+            marked = batch if self._is_divided else as_local_batch(batch, piece.rows, copies)
             loss = _loss(self.model, marked, self.compute_loss)
         return loss, terms_of(loss)
 
@@ -167,27 +175,27 @@ def _buffers(model: nn.Module) -> list[tuple[Tensor, Tensor]]:
     return [(local(each), local(each).clone()) for each in model.buffers()]
 
 
-def _restore(placed: MeshState, states: Any, buffers: list[tuple[Tensor, Tensor]]) -> None:
-    placed.streams.set_all_states(*states)
+def _restore(state: MeshState, states: Any, buffers: list[tuple[Tensor, Tensor]]) -> None:
+    state.rng.set_all_states(*states)
     for buffer, values in buffers:
         buffer.copy_(values)
 
 
-def _run_all(model: nn.Module, placed: MeshState, count: int, loss_of: Callable[[int], Tensor]) -> None:
-    replicas = replicas_of(placed)
+def _run_all(model: nn.Module, state: MeshState, count: int, loss_of: Callable[[int], Tensor]) -> None:
+    replicas = replicas_of(state)
     try:
-        if not placed.stage:
+        if not state.stage:
             for index in range(count):
                 with replicas.accumulating(is_last=index == count - 1):
                     loss_of(index).backward()
             replicas.average_the_rest()
             return
         with replicas.accumulating(is_last=False):  # DDP would take the last forward pass for the next backward's
-            run_stages(placed, count, loss_of)
+            run_stages(state, count, loss_of)
     finally:
-        scope.piece = Piece()
+        scope.batch = LocalBatch()
     replicas.settle_gradients()
-    sum_shared_gradients(model, placed, replicas)
+    sum_shared_gradients(model, state, replicas)
 
 
 def _equally_many(batches: list[Any], mesh: RankMesh, device: str) -> tuple[list[Any], list[int]]:
@@ -195,7 +203,9 @@ def _equally_many(batches: list[Any], mesh: RankMesh, device: str) -> tuple[list
     lengths = mesh.dp_group.gather_objects(len(batches))
     if not any(lengths):
         raise InvalidArgument("micro_batches is empty on every replica.")
-    if len(set(lengths)) > 1 and any(mesh.dp_group.gather_objects(bool((rows := rows_in(batches)) and rows.line))):
+    if len(set(lengths)) > 1 and any(
+        mesh.dp_group.gather_objects(bool((rows := batch_shard_in(batches)) and rows.group))
+    ):
         raise InvalidArgument(f"The replicas got {lengths} micro-batches. Give each all that mesh.split_batch made.")
     spare = batches[-1:]
     if not all(lengths):

@@ -10,13 +10,13 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from shardwise.errors import InvalidArgument
-from shardwise.nn.cuts import move
+from shardwise.global_tensor import GlobalTensor, as_local
+from shardwise.global_tensor.collectives import local_map
+from shardwise.global_tensor.placements import BatchShard
+from shardwise.global_tensor.tensor import placement_of
 from shardwise.nn.mesh_state import MeshState
-from shardwise.nn.sharded import Sharded, as_parts
-from shardwise.parts import Part
-from shardwise.parts.adjoints import keeping_mark
-from shardwise.parts.marks import placement
-from shardwise.parts.placements import Rows
+from shardwise.nn.sharded import ShardedTensor
+from shardwise.nn.sharded.placements import redistribute
 from shardwise.tensors.module_tree import repeated_layers
 
 
@@ -25,28 +25,30 @@ def checkpoint_layers(model: nn.Module) -> None:
         layer.forward = _checkpointed(layer.forward)
 
 
-def split_sequence(model: nn.Module, placed: MeshState) -> None:
-    if placed.mesh.tp == 1 or placed.mesh.is_grid:  # a grid divides the stream anyway
+def split_sequence(model: nn.Module, state: MeshState) -> None:
+    if state.mesh.tp == 1 or state.mesh.is_grid:  # a grid divides the stream anyway
         return
-    if placed.plan is None or placed.plan.has_full_width:
-        cause = "has regions at full width" if placed.plan else "is made of parallel layers"
+    if state.plan is None or state.plan.has_full_width:
+        cause = "has regions at full width" if state.plan else "is made of parallel layers"
         raise InvalidArgument(f"{type(model).__name__} {cause}, which sequence_parallel cannot follow. Leave it out.")
 
     def enter(_layer: nn.Module, args: tuple[Any, ...]) -> Any:
-        is_whole = args and type(args[0]) in (Tensor, Part) and args[0].is_floating_point() and placed.is_running
-        held = placement(args[0]) if is_whole else None
-        if not is_whole or (held and (type(held) is not Rows or held.axis)):
+        is_whole = args and type(args[0]) in (Tensor, GlobalTensor) and args[0].is_floating_point() and state.is_running
+        held = placement_of(args[0]) if is_whole else None
+        if not is_whole or (held and (type(held) is not BatchShard or held.axis)):
             return None
-        cuts = placed.stream_cuts(args[0].shape)
-        if not cuts:
+        shards = state.residual_shards(args[0].shape)
+        if not shards:
             return None
-        return keeping_mark(lambda x: Sharded.of(move(x, (), cuts).clone(), cuts, placed.streams), args[0]), *args[1:]
+        return local_map(
+            lambda x: ShardedTensor.from_local(redistribute(x, (), shards).clone(), shards, state.rng), args[0]
+        ), *args[1:]
 
     layers = _layers(model, "sequence_parallel")
-    rows = placed.modules_of_style("row")
+    rows = state.modules_of_style("row")
     for name, layer in layers.items():
         if own := {row for row in rows if row.startswith(f"{name}.")}:
-            placed.divided_sums |= own
+            state.divided_sums |= own
             layer.register_forward_pre_hook(enter)
 
 
@@ -64,12 +66,12 @@ def _checkpointed(forward: Callable[..., Any]) -> Callable[..., Any]:
         if not torch.is_grad_enabled() or has_cache:
             return forward(*args, **kwargs)
         # From these it learns the device, and notices an input that was changed in place.
-        with as_parts():
+        with as_local():
             tensors = [each.detach() for each in leaves if isinstance(each, Tensor)]
         result = checkpoint(lambda *_: forward(*args, **kwargs), *tensors, use_reentrant=False)
-        with as_parts():
+        with as_local():
             for each in leaves:
-                if isinstance(each, Sharded):
+                if isinstance(each, ShardedTensor):
                     each.forget_whole()
         return result
 

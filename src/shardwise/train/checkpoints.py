@@ -1,4 +1,4 @@
-"""Saving a run so that it resumes on any mesh. docs/training.md describes the format."""
+"""Saving a run so that it resumes on any mesh. docs/reference/formats.md describes the format."""
 
 import contextlib
 import copy
@@ -20,13 +20,13 @@ from shardwise.checkpoint.source import ModelSource
 from shardwise.distributed.collectives.process_group import gather_merged
 from shardwise.distributed.lockstep import barrier, on_every_rank, on_first_rank
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
-from shardwise.nn.mesh_state import MeshState, placement_of
-from shardwise.parts import as_local
-from shardwise.parts.marks import mark
-from shardwise.parts.parameters import split_of
+from shardwise.global_tensor import as_local
+from shardwise.global_tensor.parameters import parameter_shard
+from shardwise.global_tensor.tensor import from_local
+from shardwise.nn.mesh_state import MeshState, mesh_state_of
+from shardwise.train.boxes import boxes, check_shapes, counted_boxes, global_shape, stored_tensors
 from shardwise.train.chunks import Chunked, list_chunked, read_chunks, write_chunks
 from shardwise.train.clipping import norm_of
-from shardwise.train.layout import boxes, check_shapes, counted_boxes, stored_tensors, whole_shape
 from shardwise.train.optimizer_state import OptimizerState
 from shardwise.train.replicas import replicas_of
 
@@ -45,38 +45,44 @@ def save_checkpoint(
     data_position: Any = None,
     timeout: float = 30,
 ) -> None:
-    """Replaces the folder in one step, so that a kill or a full disk leaves the former checkpoint whole.
+    """Saves all that is needed to resume training: the weights, the optimizer and the random state.
+
+    Each rank writes its own shards. The folder is replaced in one step, so a crash or a full disk leaves the former
+    checkpoint intact.
 
     Args:
-        data_position: Any picklable value, such as the number of steps so far. Rank 0's is kept.
-        timeout: How many seconds rank 0 waits for the others to make the call.
+        model: A model that `prepare` returned.
+        optimizer: Its optimizer.
+        folder: Where to write. Every host must see the same folder.
+        scheduler: A learning-rate scheduler to save too.
+        data_position: Any picklable value, such as the number of steps so far. `load_checkpoint` returns rank 0's.
+        timeout: How many seconds rank 0 waits for the other ranks to make the same call.
     """
-    placed = placement_of(model)
-    mesh = placed.mesh
+    state = mesh_state_of(model)
+    mesh = state.mesh
     barrier("save_checkpoint", timeout)
-    weights, frozen = _weights(model, placed)
+    weights, frozen = _weights(model, state)
     held = OptimizerState(optimizer, model, mesh)
-    state = {
+    saved_state = {
         "optimizer": held.described(),
         "scheduler": scheduler and scheduler.state_dict(),
-        "random": mesh.world.gather_objects(placed.streams.all_states()),
+        "random": mesh.world.gather_objects(state.rng.all_states()),
         "data_position": data_position,
-        "frozen": _norms(frozen, placed),
-        "frozen_checksums": _checksums(frozen, placed),
-        "lora": placed.lora and placed.lora.config,
+        "frozen": _norms(frozen, state),
+        "frozen_checksums": _checksums(frozen, state),
+        "lora": state.lora and state.lora.config,
     }
     header = {
         "format_version": FORMAT_VERSION,
         "tp": mesh.tp,
         "dp": mesh.dp,
         "pp": mesh.pp,
-        "device": torch.device(placed.device).type,
+        "device": torch.device(state.device).type,
     }
+    pickled = on_every_rank(lambda: _pickled(saved_state, mesh.rank))[0]
     with contextlib.ExitStack() as stack:
 
         def begin() -> Path:
-            with explained("The scheduler's state or data_position cannot be saved", InvalidArgument):
-                pickled = pickle.dumps(state)
             new = stack.enter_context(replacing(folder))
             (new / _HEADER).write_text(json.dumps(header, indent=2) + "\n")
             (new / _STATE).write_bytes(pickled)
@@ -88,7 +94,7 @@ def save_checkpoint(
 
         new = on_first_rank(begin)
         on_every_rank(lambda: _check_shared(new, mesh.rank))
-        write_chunks(new / _TENSORS, _chunked(weights | held.tensors(), placed))
+        write_chunks(new / _TENSORS, _chunked(weights | held.tensors(), state))
         on_first_rank(commit)
 
 
@@ -101,37 +107,47 @@ def load_checkpoint(
     scheduler: Any = None,
     timeout: float = 30,
 ) -> Any:
-    """Restores what was saved, on any mesh and at any ZeRO stage, and returns the `data_position`.
+    """Restores what `save_checkpoint` wrote, also on another mesh or at another ZeRO stage.
 
-    With None for the optimizer, only the weights are loaded. A checkpoint that is refused changes nothing.
-    Loading unpickles, so load only what you trust.
+    A checkpoint that does not fit the model is refused before anything is changed. Loading unpickles a file, so load
+    only checkpoints that you trust.
+
+    Args:
+        model: A model that is built like the saved one.
+        optimizer: Its optimizer, or None to load only the weights.
+        folder: The checkpoint.
+        scheduler: A learning-rate scheduler to restore too.
+        timeout: How many seconds rank 0 waits for the other ranks to make the same call.
+
+    Returns:
+        The `data_position` that was saved.
     """
-    placed = placement_of(model)
-    mesh = placed.mesh
+    state = mesh_state_of(model)
+    mesh = state.mesh
     barrier("load_checkpoint", timeout)
     if not isinstance(folder, str | os.PathLike):
         raise InvalidArgument(f"load_checkpoint takes the model, the optimizer and a folder, not {folder!r}.")
     path = Path(folder).expanduser()
     header = on_every_rank(lambda: _verify(path, mesh.rank, mesh.world.size))[0]
-    state, stored = pickle.loads((path / _STATE).read_bytes()), list_chunked(path / _TENSORS)
-    weights, frozen = _weights(model, placed)
-    _check_fit(path, stored, weights, placed)
-    _check_base(path, state, frozen, placed)
+    saved_state, stored = pickle.loads((path / _STATE).read_bytes()), list_chunked(path / _TENSORS)
+    weights, frozen = _weights(model, state)
+    _check_fit(path, stored, weights, state)
+    _check_base(path, saved_state, frozen, state)
     if scheduler is not None:
-        _check_scheduler(path, state["scheduler"], scheduler)
+        _check_scheduler(path, saved_state["scheduler"], scheduler)
     held = OptimizerState(optimizer, model, mesh) if optimizer is not None else None
     read_chunks(
-        path / _TENSORS, _chunked(weights | (held.make_room(state["optimizer"], stored) if held else {}), placed)
+        path / _TENSORS, _chunked(weights | (held.make_room(saved_state["optimizer"], stored) if held else {}), state)
     )
     if held:
-        held.commit(state["optimizer"])
-        for name, tensor in held.tensors().values() if placed.steps_on_wholes else ():
-            if split := split_of(model.get_parameter(name)):
-                mark(tensor, split.slices)
-        _restore_random_state(state["random"], header, placed)
+        held.commit(saved_state["optimizer"])
+        for name, tensor in held.tensors().values() if state.steps_on_wholes else ():
+            if split := parameter_shard(model.get_parameter(name)):
+                from_local(tensor, split.shards)
+        _restore_random_state(saved_state["random"], header, state)
     if scheduler is not None:
-        scheduler.load_state_dict(state["scheduler"])
-    return state["data_position"]
+        scheduler.load_state_dict(saved_state["scheduler"])
+    return saved_state["data_position"]
 
 
 def read_data_position(folder: Path) -> Any:
@@ -140,45 +156,55 @@ def read_data_position(folder: Path) -> Any:
         return pickle.loads((folder / _STATE).read_bytes())["data_position"]
 
 
-def _weights(model: nn.Module, placed: MeshState) -> tuple[dict[str, tuple[str, Tensor]], dict[str, Tensor]]:
+def _pickled(saved_state: dict[str, Any], rank: int) -> bytes:
+    """Every rank takes part, since a sharded tensor in it is gathered. The pickle then names no class of ours."""
+    with (
+        explained("The scheduler's state or data_position cannot be saved", InvalidArgument),
+        torch._C._EnableTorchFunction(),
+    ):
+        pickled = pickle.dumps(saved_state)
+    return b"" if rank else pickled
+
+
+def _weights(model: nn.Module, state: MeshState) -> tuple[dict[str, tuple[str, Tensor]], dict[str, Tensor]]:
     """Those to store, by key, and those that LoRA leaves as they were. A tied one comes once."""
-    replicas_of(placed).rest()
-    check_shapes(model, placed)
+    replicas_of(state).rest()
+    check_shapes(model, state)
     unique = dict({id(each): (name, each) for name, each in reversed(stored_tensors(model).items())}.values())
     frozen: dict[str, Tensor] = {
         name: each
         for name, each in unique.items()
-        if placed.lora and isinstance(each, nn.Parameter) and not each.requires_grad
+        if state.lora and isinstance(each, nn.Parameter) and not each.requires_grad
     }
-    kept = (name for name, each in unique.items() if name not in frozen and all(whole_shape(name, each, placed)))
+    kept = (name for name, each in unique.items() if name not in frozen and all(global_shape(name, each, state)))
     return {_WEIGHT + name: (name, unique[name]) for name in kept}, frozen
 
 
-def _chunked(tensors: dict[str, tuple[str, Tensor]], placed: MeshState) -> dict[str, Chunked]:
-    chunked = {key: Chunked(whole_shape(*each, placed), boxes(*each, placed)) for key, each in tensors.items()}
+def _chunked(tensors: dict[str, tuple[str, Tensor]], state: MeshState) -> dict[str, Chunked]:
+    chunked = {key: Chunked(global_shape(*each, state), boxes(*each, state)) for key, each in tensors.items()}
     for key, (_, tensor) in tensors.items():
-        if key.startswith(_WEIGHT) and not isinstance(tensor, nn.Parameter) and placed.mesh.dp_rank:
+        if key.startswith(_WEIGHT) and not isinstance(tensor, nn.Parameter) and state.mesh.dp_rank:
             # Statistics differ between replicas, and the first one's are kept.
             chunked[key] = Chunked(chunked[key].shape, [replace(box, is_first=False) for box in chunked[key].boxes])
     return chunked
 
 
-def _norms(tensors: dict[str, Tensor], placed: MeshState) -> dict[str, float]:
-    own = {name: norm_of([box.values for box in counted_boxes(name, each, placed)]) for name, each in tensors.items()}
-    by_rank = placed.mesh.world.gather_objects(own)
+def _norms(tensors: dict[str, Tensor], state: MeshState) -> dict[str, float]:
+    own = {name: norm_of([box.values for box in counted_boxes(name, each, state)]) for name, each in tensors.items()}
+    by_rank = state.mesh.world.gather_objects(own)
     return {name: math.hypot(*(each.get(name, 0) for each in by_rank)) for name in set().union(*by_rank)}
 
 
-def _checksums(tensors: dict[str, Tensor], placed: MeshState) -> dict[str, int]:
+def _checksums(tensors: dict[str, Tensor], state: MeshState) -> dict[str, int]:
     """Sums of every value's bits, weighted by row. They are exact, and so the same on any mesh."""
     own = dict.fromkeys(tensors, 0)
     for name, tensor in tensors.items():
-        for box in counted_boxes(name, tensor, placed):
+        for box in counted_boxes(name, tensor, state):
             values = torch.atleast_1d(box.values)
             rows = values.reshape(len(values), -1).split(256)
             sums = torch.cat([each.float().contiguous().view(torch.int32).sum(1) for each in rows]).tolist()
             own[name] += sum(row * each for row, each in enumerate(sums, 1 + sum(box.start[:1])))
-    by_rank = placed.mesh.world.gather_objects(own)
+    by_rank = state.mesh.world.gather_objects(own)
     return {name: sum(each.get(name, 0) for each in by_rank) for name in set().union(*by_rank)}
 
 
@@ -206,9 +232,9 @@ def _verify(path: Path, rank: int, ranks: int) -> dict[str, Any]:
     return header
 
 
-def _check_fit(path: Path, stored: dict[str, Any], weights: dict[str, tuple[str, Tensor]], placed: MeshState) -> None:
-    own = {key: list(whole_shape(*each, placed)) for key, each in weights.items()}
-    ours = gather_merged(placed.mesh.pp_group.cpu_group, own)
+def _check_fit(path: Path, stored: dict[str, Any], weights: dict[str, tuple[str, Tensor]], state: MeshState) -> None:
+    own = {key: list(global_shape(*each, state)) for key, each in weights.items()}
+    ours = gather_merged(state.mesh.pp_group.cpu_group, own)
     theirs = {key: list(shape) for key, (shape, _) in stored.items() if key.startswith(_WEIGHT)}
     for key in sorted(ours.keys() | theirs.keys()):
         if ours.get(key) != theirs.get(key):
@@ -218,15 +244,17 @@ def _check_fit(path: Path, stored: dict[str, Any], weights: dict[str, tuple[str,
             )
 
 
-def _check_base(path: Path, state: dict[str, Any], frozen: dict[str, Tensor], placed: MeshState) -> None:
-    norms, checksums = _norms(frozen, placed), _checksums(frozen, placed)
-    saved = state.get("frozen_checksums", checksums)  # the first release kept only norms
-    for name, norm in state["frozen"].items():
+def _check_base(path: Path, saved_state: dict[str, Any], frozen: dict[str, Tensor], state: MeshState) -> None:
+    norms, checksums = _norms(frozen, state), _checksums(frozen, state)
+    saved = saved_state.get("frozen_checksums", checksums)  # the first release kept only norms
+    for name, norm in saved_state["frozen"].items():
         if not math.isclose(norm, norms.get(name, math.nan), rel_tol=1e-5) or saved[name] != checksums[name]:
             raise InvalidArgument(f"{path} adapts a model with another {name}. Load that model, in the same dtype.")
-    for name in ("lora_alpha", "alpha_pattern", "use_rslora") if placed.lora else ():
-        if state["lora"][name] != placed.lora.config[name]:
-            raise InvalidArgument(f"{path} was saved with {name}={state['lora'][name]!r}. Give add_lora the same.")
+    for name in ("lora_alpha", "alpha_pattern", "use_rslora") if state.lora else ():
+        if saved_state["lora"][name] != state.lora.config[name]:
+            raise InvalidArgument(
+                f"{path} was saved with {name}={saved_state['lora'][name]!r}. Give add_lora the same."
+            )
 
 
 def _check_scheduler(path: Path, saved: Any, scheduler: Any) -> None:
@@ -238,10 +266,10 @@ def _check_scheduler(path: Path, saved: Any, scheduler: Any) -> None:
         copy.deepcopy(scheduler, {id(optimizer): optimizer}).load_state_dict(copy.deepcopy(saved))
 
 
-def _restore_random_state(by_rank: list[Any], header: dict[str, Any], placed: MeshState) -> None:
-    mesh = placed.mesh
+def _restore_random_state(by_rank: list[Any], header: dict[str, Any], state: MeshState) -> None:
+    mesh = state.mesh
     tp, pp, dp = header["tp"], header.get("pp", 1), header["dp"]
     is_same = (tp, pp, dp) == (mesh.tp, mesh.pp, mesh.dp)
     of_torch, *others = by_rank[mesh.rank if is_same else tp * pp * mesh.dp_rank * (dp == mesh.dp)]
-    is_same_device = header["device"] == torch.device(placed.device).type
-    placed.streams.set_all_states(of_torch if is_same_device else of_torch[:1], *others)
+    is_same_device = header["device"] == torch.device(state.device).type
+    state.rng.set_all_states(of_torch if is_same_device else of_torch[:1], *others)

@@ -15,7 +15,7 @@ from torch.distributed.checkpoint.planner import LoadPlan, SavePlan, TensorWrite
 from torch.distributed.checkpoint.planner_helpers import create_read_items_for_chunk_list
 
 from shardwise.errors import ShardwiseError
-from shardwise.train.layout import Box
+from shardwise.train.boxes import Box
 
 _checkpoints: Any = dcp
 

@@ -6,30 +6,39 @@ import torch
 from torch import Tensor, nn
 
 from shardwise.errors import check_number, check_positive
-from shardwise.nn.mesh_state import placement_of
-from shardwise.parts import as_local
-from shardwise.train.layout import counted_boxes, local
+from shardwise.global_tensor import as_local
+from shardwise.nn.mesh_state import mesh_state_of
+from shardwise.train.boxes import counted_boxes, local
 from shardwise.train.replicas import replicas_of
 
 
 @as_local()
 @torch.no_grad()
 def clip_grad_norm(model: nn.Module, max_norm: float, norm_type: float = 2.0) -> Tensor:
-    """Like torch's `clip_grad_norm_` in one process. Returns the norm from before clipping, on every rank."""
+    """Clips the whole model's gradient, as `torch.nn.utils.clip_grad_norm_` does in one process.
+
+    Args:
+        model: A model that `prepare` returned.
+        max_norm: The largest norm to allow. With `math.inf`, the norm is only measured.
+        norm_type: The order of the norm, which may be `math.inf`.
+
+    Returns:
+        The norm before clipping, on every rank.
+    """
     if max_norm != math.inf:
         check_number("max_norm", max_norm, 0)
     if norm_type != math.inf:
         check_positive("norm_type", norm_type)
-    placed = placement_of(model)
-    replicas_of(placed, to_train=True).settle_gradients()
+    state = mesh_state_of(model)
+    replicas_of(state, to_train=True).settle_gradients()
     gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
-    counted = [box.values for name, each in gradients.items() for box in counted_boxes(name, each, placed)]
-    by_rank = placed.mesh.world.gather_objects(norm_of(counted, norm_type))
+    counted = [box.values for name, each in gradients.items() for box in counted_boxes(name, each, state)]
+    by_rank = state.mesh.world.gather_objects(norm_of(counted, norm_type))
     norm = torch.linalg.vector_norm(torch.tensor(by_rank, dtype=torch.float64, device="cpu"), norm_type)
     scale = float(max_norm / (norm + 1e-6)) if max_norm != math.inf else 1
     if gradients and not scale >= 1:  # a norm that is NaN spreads, as in torch
         torch._foreach_mul_(list(map(local, gradients.values())), scale)
-    result: Tensor = norm.to(placed.device, torch.float32)
+    result: Tensor = norm.to(state.device, torch.float32)
     return result
 
 

@@ -13,12 +13,12 @@ from shardwise.checkpoint.source import ADAPTER_CONFIG
 from shardwise.checkpoint.writer import save_folder
 from shardwise.distributed.lockstep import barrier, on_first_rank
 from shardwise.errors import InvalidArgument, ShardwiseError
-from shardwise.nn.mesh_state import MeshState, placement_of
-from shardwise.parts import as_local
+from shardwise.global_tensor import as_local
+from shardwise.nn.mesh_state import MeshState, mesh_state_of
 from shardwise.tensors.dtypes import READABLE, dtype_name
 from shardwise.tensors.gather import GatheredTensor, Patch, Selection, patches
 from shardwise.tensors.module_tree import copy_structure, like, replace_tensors
-from shardwise.train.layout import check_shapes, counted_boxes, stored_tensors, whole_tensors
+from shardwise.train.boxes import check_shapes, counted_boxes, stored_tensors, whole_tensors
 from shardwise.train.lora import check_adapter_is_all
 from shardwise.train.replicas import replicas_of
 
@@ -27,30 +27,34 @@ _Request = tuple[str, Selection]
 
 @as_local()
 def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, timeout: float = 30) -> None:
-    """Writes a checkpoint that transformers loads, or after `add_lora` an adapter that PEFT loads.
+    """Gathers the trained weights, and writes an ordinary checkpoint that transformers or `shardwise.LLM` can load.
+
+    After `add_lora`, it writes only the adapter, in PEFT's format. To resume training later, use `save_checkpoint`.
 
     Args:
-        timeout: How many seconds rank 0 waits for the others to make the call.
+        model: A model from `shardwise.load` or `shardwise.parallelize` with `mesh=`.
+        folder: Where to write. A former save there is replaced.
+        timeout: How many seconds rank 0 waits for the other ranks to make the same call.
     """
-    placed = placement_of(model)
-    mesh = placed.mesh
+    state = mesh_state_of(model)
+    mesh = state.mesh
     barrier("save_pretrained", timeout)
-    replicas_of(placed).rest()
-    check_shapes(model, placed)
-    check_adapter_is_all(model, placed)
-    tensors, whole = stored_tensors(model), whole_tensors(model, placed)
+    replicas_of(state).rest()
+    check_shapes(model, state)
+    check_adapter_is_all(model, state)
+    tensors, whole = stored_tensors(model), whole_tensors(model, state)
 
     def exchange(request: _Request | None) -> list[Patch] | None:
         if (request := mesh.world.broadcast_object(request)) is None:
             return None
         name, wanted = request
-        boxes = counted_boxes(name, tensors[name], placed) if name in tensors else []
+        boxes = counted_boxes(name, tensors[name], state) if name in tensors else []
         own = [patch for box in boxes for patch in patches(box.selection, wanted, box.read)]
         return [patch for found in mesh.world.gather_objects(own) for patch in found]
 
     def write() -> None:
         try:
-            _write(model, placed, whole, folder, exchange)
+            _write(model, state, whole, folder, exchange)
         finally:
             exchange(None)
 
@@ -60,17 +64,17 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, timeout
 
 
 def _write(
-    model: Any, placed: MeshState, tensors: Mapping[str, Tensor], folder: Any, ask: Callable[[_Request], Any]
+    model: Any, state: MeshState, tensors: Mapping[str, Tensor], folder: Any, ask: Callable[[_Request], Any]
 ) -> None:
     first_names = {id(tensor): name for name, tensor in reversed([*tensors.items()])}
     unique = {name: _gathered(ask, name, tensors[name]) for name in first_names.values()}
     sources = {name: unique[first_names[id(tensor)]] for name, tensor in tensors.items()}
     dtypes = {name: dtype_name(tensor.dtype) for name, tensor in tensors.items()}
-    add_files = placed.add_files or (lambda _folder: None)
-    if placed.lora:
-        _write_adapter(placed, sources, dtypes, folder, add_files)
-    elif placed.outline is not None:
-        save.save_pretrained(folder, _outline(model, placed, tensors), sources, dtypes, add_files)
+    add_files = state.add_files or (lambda _folder: None)
+    if state.lora:
+        _write_adapter(state, sources, dtypes, folder, add_files)
+    elif state.outline is not None:
+        save.save_pretrained(folder, _outline(model, state, tensors), sources, dtypes, add_files)
     else:  # only load_state_dict will read it
         save_folder(folder, sources, dtypes, add_files)
 
@@ -85,26 +89,26 @@ def _gathered(ask: Callable[[_Request], Any], name: str, tensor: Tensor) -> Gath
 
 
 def _write_adapter(
-    placed: MeshState,
+    state: MeshState,
     sources: Mapping[str, GatheredTensor],
     dtypes: Mapping[str, str],
     folder: Any,
     add_files: Callable[[Path], object],
 ) -> None:
     def write_files(new: Path) -> None:
-        (new / ADAPTER_CONFIG).write_text(json.dumps(placed.lora.config, indent=2) + "\n")
+        (new / ADAPTER_CONFIG).write_text(json.dumps(state.lora.config, indent=2) + "\n")
         add_files(new)
 
-    names = {f"base_model.model.{name}": name for name in placed.lora.names if name in sources}
+    names = {f"base_model.model.{name}": name for name in state.lora.names if name in sources}
     own = {key: sources[name] for key, name in names.items()}
     save_folder(
         folder, own, {key: dtypes[name] for key, name in names.items()}, write_files, "adapter_model.safetensors"
     )
 
 
-def _outline(model: Any, placed: MeshState, tensors: Mapping[str, Tensor]) -> Any:
+def _outline(model: Any, state: MeshState, tensors: Mapping[str, Tensor]) -> Any:
     """The whole model on the meta device, with the dtypes and settings that it has now."""
-    outline = copy_structure(placed.outline)
+    outline = copy_structure(state.outline)
     shapes = {name: tuple(each.shape) for name, each in stored_tensors(outline).items()}
     for name in shapes.keys() | tensors.keys():
         if name not in tensors or shapes.get(name) != tensors[name].shape:

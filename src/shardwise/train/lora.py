@@ -1,4 +1,4 @@
-"""LoRA on a module that is split. Its matrices are sliced like the weights that they adapt."""
+"""LoRA on a module that is split. Its matrices are sharded like the weights that they adapt."""
 
 import dataclasses
 import zlib
@@ -13,14 +13,14 @@ from torch.nn import functional
 from shardwise.checkpoint.adapters.settings import LoraSettings
 from shardwise.checkpoint.names import some_of
 from shardwise.errors import InvalidArgument, check_keywords, check_number
-from shardwise.nn.mesh_state import MeshState, placement_of
-from shardwise.nn.on_mesh import refuse_saving
-from shardwise.parts import as_local
-from shardwise.parts.channels import take
-from shardwise.parts.scope import scope
+from shardwise.global_tensor import as_local
+from shardwise.global_tensor.scope import scope
+from shardwise.global_tensor.slicing import take
+from shardwise.nn.mesh_hooks import refuse_saving
+from shardwise.nn.mesh_state import MeshState, mesh_state_of
 from shardwise.sharding.regions import Split, join, owner_of
 from shardwise.tensors.module_tree import is_conv1d, is_transformers, named_tensors
-from shardwise.train.layout import check_shapes, whole_shape
+from shardwise.train.boxes import check_shapes, global_shape
 
 M = TypeVar("M", bound=nn.Module)
 _APPLIED = [each.name for each in dataclasses.fields(LoraSettings) if each.name != "ensure_weight_tying"]
@@ -48,49 +48,54 @@ class Lora:
 
 @as_local()
 def add_lora(model: M, config: Any = None, **settings: Any) -> M:
-    """Freezes the model, and adds trainable low-rank updates to its linear layers. Call it before `prepare`.
+    """Freezes the model, and adds trainable LoRA matrices to its linear layers. Call it before `prepare`.
 
     Args:
-        config: A `peft.LoraConfig`. Its keywords may be given in its place: `r`, `lora_alpha`, `lora_dropout`,
-            `target_modules`, `modules_to_save`, `use_rslora` and those that choose layers or their ranks.
+        model: A model from `shardwise.load` or `shardwise.parallelize` with `mesh=`.
+        config: A `peft.LoraConfig`.
+        **settings: `LoraConfig`'s keywords, in place of `config`: `r`, `lora_alpha`, `lora_dropout`, `target_modules`,
+            `modules_to_save`, `use_rslora`, and those that choose layers or their LoRA ranks.
+
+    Returns:
+        The same model, changed in place.
     """
-    placed = placement_of(model)
-    if placed.plan is None or placed.replicas or placed.lora:
+    state = mesh_state_of(model)
+    if state.plan is None or state.replicas or state.lora:
         raise InvalidArgument("add_lora is called once, before prepare, on a model from load or parallelize.")
-    check_shapes(model, placed)
+    check_shapes(model, state)
     given = _read(model, config, settings)
     dropout = check_number("lora_dropout", given.get("lora_dropout") or 0, 0, 1)
     chosen = LoraSettings.read(given, "that was asked for")
-    chosen = dataclasses.replace(chosen, modules_to_save=_whole_modules(model, placed, chosen, given["task_type"]))
+    chosen = dataclasses.replace(chosen, modules_to_save=_whole_modules(model, state, chosen, given["task_type"]))
     targets = _targets(model, chosen)
     scales = {path: chosen.scale(path) for path in targets}
     own_copies = [name for name, _ in named_tensors(model) if chosen.has_own_copy(owner_of(name))]
-    copies = list(dict.fromkeys(name for each in placed.mesh.pp_group.gather_objects(own_copies) for name in each))
-    for name, weight in placed.plan.weights.items():
+    copies = list(dict.fromkeys(name for each in state.mesh.pp_group.gather_objects(own_copies) for name in each))
+    for name, weight in state.plan.weights.items():
         if weight.tied_to and (name in copies or weight.tied_to in copies):
             raise InvalidArgument(f"modules_to_save cannot take {name} or {weight.tied_to}, since they are tied.")
 
-    seed = placed.mesh.world.broadcast_object(int(torch.randint(1 << 32, (), device="cpu")))
+    seed = state.mesh.world.broadcast_object(int(torch.randint(1 << 32, (), device="cpu")))
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name in copies)
-    for path in (each for each in targets if placed.mesh.pp_rank in placed.stages_of(join(each, "weight"))):
-        _adapt(model.get_submodule(path), path, placed, chosen.rank(path), scales[path], dropout, seed)
+    for path in (each for each in targets if state.mesh.pp_rank in state.stages_of(join(each, "weight"))):
+        _adapt(model.get_submodule(path), path, state, chosen.rank(path), scales[path], dropout, seed)
     saved = {name: value for name, value in dataclasses.asdict(chosen).items() if name in _APPLIED and value != []}
     saved |= {"peft_type": "LORA", "task_type": given["task_type"], "lora_dropout": dropout, "bias": "none"}
     saved |= {"base_model_name_or_path": getattr(getattr(model, "config", None), "name_or_path", None) or None}
     saved["fan_in_fan_out"] = all(_input_axis(model.get_submodule(path)) == 0 for path in targets)
     if not chosen.names_its_targets:
         saved["target_modules"] = targets
-    placed.lora = Lora(saved, [*(f"{path}.lora_{part}.weight" for path in targets for part in "AB"), *copies])
+    state.lora = Lora(saved, [*(f"{path}.lora_{part}.weight" for path in targets for part in "AB"), *copies])
     refuse_saving(model)
     return model
 
 
-def check_adapter_is_all(model: nn.Module, placed: MeshState) -> None:
+def check_adapter_is_all(model: nn.Module, state: MeshState) -> None:
     """Whatever else is trained would be missing from the saved adapter."""
-    if not placed.lora:
+    if not state.lora:
         return
-    saved = set(placed.lora.names)
+    saved = set(state.lora.names)
     if lost := [name for name, each in model.named_parameters() if each.requires_grad and name not in saved]:
         raise InvalidArgument(
             f"{some_of(lost)} became trainable after add_lora, and the adapter would be saved without that. Name such "
@@ -111,7 +116,7 @@ def _read(model: nn.Module, config: Any, settings: Mapping[str, Any]) -> dict[st
     return {name: sorted(value) if isinstance(value, set | tuple) else value for name, value in given.items()}
 
 
-def _whole_modules(model: nn.Module, placed: MeshState, chosen: LoraSettings, task: str | None) -> list[str]:
+def _whole_modules(model: nn.Module, state: MeshState, chosen: LoraSettings, task: str | None) -> list[str]:
     """PEFT expects a task's head in the adapter, and a new head would otherwise stay random."""
 
     def exists(name: str) -> bool:
@@ -124,7 +129,7 @@ def _whole_modules(model: nn.Module, placed: MeshState, chosen: LoraSettings, ta
             raise InvalidArgument(f"modules_to_save names {name!r}, which {type(model).__name__} lacks.")
     heads = filter(exists, _HEADS_BY_TASK.get(task or "", ()))
     named = dataclasses.replace(chosen, modules_to_save=[*chosen.modules_to_save, *heads])
-    new = [owner_of(name) for name in placed.untrained if owner_of(name) and not named.has_own_copy(owner_of(name))]
+    new = [owner_of(name) for name in state.untrained if owner_of(name) and not named.has_own_copy(owner_of(name))]
     return list(dict.fromkeys([*named.modules_to_save, *new]))
 
 
@@ -147,28 +152,28 @@ def _input_axis(module: nn.Module) -> int | None:
     return 1 if isinstance(module, nn.Linear) else 0 if is_conv1d(module) else None
 
 
-def _adapt(module: Any, path: str, placed: MeshState, rank: int, scale: float, dropout: float, seed: int) -> None:
+def _adapt(module: Any, path: str, state: MeshState, rank: int, scale: float, dropout: float, seed: int) -> None:
     name, axis = join(path, "weight"), _input_axis(module) or 0
-    shape, split = whole_shape(name, module.weight, placed), placed.splits.get(name)
+    shape, split = global_shape(name, module.weight, state), state.splits.get(name)
     is_row = split is not None and split.axis == axis
     generator, bound = torch.Generator().manual_seed(seed ^ zlib.crc32(path.encode())), shape[axis] ** -0.5
     a = torch.empty(rank, shape[axis], device="cpu").uniform_(-bound, bound, generator=generator)  # as PEFT starts it
     for part, values in [("lora_A", a), ("lora_B", torch.zeros(shape[1 - axis], rank))]:
         if split and is_row == (part == "lora_A"):
-            own = placed.splits[f"{path}.{part}.weight"] = Split("sliced", int(is_row), split.ranges)
-            values = take(values, own.axis, own.ranges[placed.mesh.head_group.index])
+            own = state.splits[f"{path}.{part}.weight"] = Split("sliced", int(is_row), split.ranges)
+            values = take(values, own.axis, own.ranges[state.mesh.head_group.index])
         dtype = torch.promote_types(module.weight.dtype, torch.float32)
-        weight = nn.Parameter(values.to(placed.device, dtype, copy=True).contiguous())
+        weight = nn.Parameter(values.to(state.device, dtype, copy=True).contiguous())
         module.add_module(part, nn.ParameterDict({"weight": weight}))
-        placed.holders[f"{path}.{part}.weight"] = tuple(placed.stages_of(name))
-        placed.correct_gradient(f"{path}.{part}.weight", weight)
-        placed.mark(f"{path}.{part}.weight", weight)
+        state.holders[f"{path}.{part}.weight"] = tuple(state.stages_of(name))
+        state.correct_gradient(f"{path}.{part}.weight", weight)
+        state.make_global(f"{path}.{part}.weight", weight)
 
     @scope.inside(module)
     def add_update(_module: nn.Module, args: Any, output: Tensor) -> Tensor:
         x = args[0].to(module.lora_A.weight.dtype)
         if dropout and module.training:
-            with placed.streams.drawing(is_split=is_row):
+            with state.rng.drawing(is_split=is_row):
                 x = functional.dropout(x, dropout)
         update = functional.linear(functional.linear(x, module.lora_A.weight) * scale, module.lora_B.weight)
         return (output + update).to(output.dtype)

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_map_only
 from shardwise.distributed.collectives.process_group import gather_merged
 from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.errors import InvalidArgument
-from shardwise.train.layout import local
+from shardwise.train.boxes import local
 
 Tensors = dict[str, tuple[str, Tensor]]  # key -> the parameter's name, and a tensor that is laid out like it
 _OF_PARAMETERS = ("params", "param_names")

@@ -12,56 +12,56 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from shardwise.errors import InvalidArgument
+from shardwise.global_tensor import as_local
 from shardwise.nn.mesh_state import MeshState
-from shardwise.parts import as_local
 from shardwise.train.lora import check_adapter_is_all
 from shardwise.train.replicas import FullySharded
 
 
 @as_local()
-def adopt_optimizer(made: object, model: nn.Module, placed: MeshState) -> Optimizer:
+def adopt_optimizer(made: object, model: nn.Module, state: MeshState) -> Optimizer:
     """Checks it now, and again before each step, since groups, rates and what is frozen may change."""
     if not isinstance(made, Optimizer):
         raise InvalidArgument(f"make_optimizer must return a torch optimizer, not {made!r}.")
-    if placed.stage and isinstance(made, torch.optim.LBFGS):
+    if state.stage and isinstance(made, torch.optim.LBFGS):
         raise InvalidArgument("LBFGS updates each weight from all the others, and a stage has only some. Use pp=1.")
     tried = 0
 
     def check_groups(groups: list[dict[str, Any]]) -> None:
         nonlocal tried
         _check_parameters(groups, model)
-        if placed.stage:
-            _check_stages_agree(groups, placed)
-        if groups[tried:] and (placed.splits or placed.blocks or isinstance(placed.replicas, FullySharded)):
-            _check_elementwise(made, groups[tried:], placed)
+        if state.stage:
+            _check_stages_agree(groups, state)
+        if groups[tried:] and (state.splits or state.blocks or isinstance(state.replicas, FullySharded)):
+            _check_elementwise(made, groups[tried:], state)
         tried = len(groups)
 
     def settling(closure: Any) -> Any:
         def run() -> Any:
             with torch._C._EnableTorchFunction():
                 loss = closure()
-            placed.replicas.settle_gradients()
+            state.replicas.settle_gradients()
             return loss
 
         return run if callable(closure) else closure
 
     def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
-        placed.replicas.settle_gradients()
+        state.replicas.settle_gradients()
         check_groups(optimizer.param_groups)
-        check_adapter_is_all(model, placed)
-        _check_rates(optimizer, placed)
+        check_adapter_is_all(model, state)
+        _check_rates(optimizer, state)
         closure = {"closure": settling(kwargs["closure"])} if "closure" in kwargs else {}
         return (args[0], *map(settling, args[1:2]), *args[2:]), kwargs | closure
 
     check_groups(made.param_groups)
-    adopted: Optimizer = placed.replicas.adopt(made)
+    adopted: Optimizer = state.replicas.adopt(made)
     adopted.register_step_pre_hook(before_step)
-    # If it was tried on a slice, it may work on the values that the rank holds.
+    # If it was tried on a shard, it may work on the values that the rank holds.
     step = adopted.step  # perhaps a scheduler's wrapper
 
     @functools.wraps(step)
     def local_step(_self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.nullcontext() if placed.steps_on_wholes else as_local():
+        with contextlib.nullcontext() if state.steps_on_wholes else as_local():
             return step(*args, **kwargs)
 
     vars(adopted)["step"] = MethodType(local_step, adopted)
@@ -78,19 +78,19 @@ def _check_parameters(groups: list[dict[str, Any]], model: nn.Module) -> None:
         )
 
 
-def _check_stages_agree(groups: list[dict[str, Any]], placed: MeshState) -> None:
+def _check_stages_agree(groups: list[dict[str, Any]], state: MeshState) -> None:
     """A checkpoint keeps the first stage's settings for all. The rates have a check of their own."""
     plain = (int, float, tuple)
     own = [{key: each for key, each in group.items() if isinstance(each, plain) and key != "lr"} for group in groups]
-    if len(set(placed.mesh.pp_group.gather_objects(str(own)))) > 1:
+    if len(set(state.mesh.pp_group.gather_objects(str(own)))) > 1:
         raise InvalidArgument(
             "The stages' optimizers have different parameter groups. Make the same groups in the same order on every "
             "rank, and keep those that are empty on some stage."
         )
 
 
-def _check_rates(optimizer: Optimizer, placed: MeshState) -> None:
-    by_rank = placed.mesh.world.gather_objects(str([float(group.get("lr") or 0) for group in optimizer.param_groups]))
+def _check_rates(optimizer: Optimizer, state: MeshState) -> None:
+    by_rank = state.mesh.world.gather_objects(str([float(group.get("lr") or 0) for group in optimizer.param_groups]))
     if other := next((rank for rank, each in enumerate(by_rank) if each != by_rank[0]), None):
         raise InvalidArgument(
             f"The learning rates are {by_rank[0]} on rank 0 and {by_rank[other]} on rank {other}, so their weights "
@@ -99,9 +99,9 @@ def _check_rates(optimizer: Optimizer, placed: MeshState) -> None:
         )
 
 
-def _check_elementwise(optimizer: Optimizer, groups: list[dict[str, Any]], placed: MeshState) -> None:
+def _check_elementwise(optimizer: Optimizer, groups: list[dict[str, Any]], state: MeshState) -> None:
     """Each group's settings are tried on a small matrix, and on its top half."""
-    values = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0), device="cpu").to(placed.device)
+    values = torch.randn(3, 8, 8, generator=torch.Generator().manual_seed(0), device="cpu").to(state.device)
     values[:, 4:] *= 10
     name, failure = type(optimizer).__name__, None
     for group in groups:
@@ -112,12 +112,12 @@ def _check_elementwise(optimizer: Optimizer, groups: list[dict[str, Any]], place
             continue
         if not torch.allclose(whole[:4], half, atol=1e-5):
             raise InvalidArgument(
-                f"{name} updates a weight from the rest of its matrix, of which a rank has only a slice. Use an "
+                f"{name} updates a weight from the rest of its matrix, of which a rank has only a shard. Use an "
                 "optimizer that treats each weight alone, such as AdamW or SGD, or tp=1 and zero=0 or 1."
             )
-    if failure and isinstance(placed.replicas, FullySharded):
-        raise InvalidArgument(f"{name} could not be tried on a slice of a matrix, as zero=2 and 3 need: {failure!r}.")
-    placed.steps_on_wholes |= failure is not None
+    if failure and isinstance(state.replicas, FullySharded):
+        raise InvalidArgument(f"{name} could not be tried on a shard of a matrix, as zero=2 and 3 need: {failure!r}.")
+    state.steps_on_wholes |= failure is not None
 
 
 def _stepped(optimizer: Optimizer, group: dict[str, Any], values: Tensor) -> Tensor:

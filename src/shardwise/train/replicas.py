@@ -20,13 +20,13 @@ from torch.optim import Optimizer
 from shardwise.autoshard.modules.skeleton import register_recorders
 from shardwise.distributed.collectives import tensors
 from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.global_tensor import as_local
+from shardwise.global_tensor.parameters import local_values
+from shardwise.global_tensor.placements import AxisShard
 from shardwise.nn.gradients import average_gradients, hook_gradient
+from shardwise.nn.mesh_hooks import refuse_saving
 from shardwise.nn.mesh_state import MeshState
-from shardwise.nn.on_mesh import refuse_saving
-from shardwise.nn.sharded import current, replaced
-from shardwise.parts import as_local
-from shardwise.parts.parameters import held_values
-from shardwise.parts.placements import Slicing
+from shardwise.nn.sharded import map_nested, up_to_date
 from shardwise.tensors.module_tree import named_tensors, repeated_layers
 
 
@@ -64,18 +64,18 @@ class Replicas:
         self.average_the_rest()
 
 
-def replicas_of(placed: MeshState, to_train: bool = False) -> Replicas:
-    if to_train and placed.mesh.dp > 1 and not placed.replicas:
-        raise InvalidArgument(f"With dp={placed.mesh.dp}, call shardwise.train.prepare first.")
-    return placed.replicas or Replicas()
+def replicas_of(state: MeshState, to_train: bool = False) -> Replicas:
+    if to_train and state.mesh.dp > 1 and not state.replicas:
+        raise InvalidArgument(f"With dp={state.mesh.dp}, call shardwise.train.prepare first.")
+    return state.replicas or Replicas()
 
 
 class Replicated(Replicas):
     """Stages 0 and 1."""
 
-    def __init__(self, model: nn.Module, placed: MeshState, zero: int) -> None:
-        self._model, self._mesh, self._zero, self._is_synced = model, placed.mesh, zero, True
-        self._group = placed.mesh.dp_group.torch_group(placed.device)
+    def __init__(self, model: nn.Module, state: MeshState, zero: int) -> None:
+        self._model, self._mesh, self._zero, self._is_synced = model, state.mesh, zero, True
+        self._group = state.mesh.dp_group.torch_group(state.device)
         trained, forward = [each for each in model.parameters() if each.requires_grad], model.forward
         self._trained = set(trained)
         self._ddp = DistributedDataParallel(
@@ -145,19 +145,19 @@ class _Calling(nn.Module):
 class FullySharded(Replicas):
     """Stages 2 and 3."""
 
-    def __init__(self, model: Any, placed: MeshState, zero: int) -> None:
-        self._model, self._placed, self._uses = model, placed, Counter[str]()
-        group, device_type = placed.mesh.dp_group.torch_group(placed.device), torch.device(placed.device).type
+    def __init__(self, model: Any, state: MeshState, zero: int) -> None:
+        self._model, self._mesh_state, self._uses = model, state, Counter[str]()
+        group, device_type = state.mesh.dp_group.torch_group(state.device), torch.device(state.device).type
         mesh = DeviceMesh.from_group(group, device_type)
         undivided = {each for each in model.parameters() if not each.ndim or not each.numel()}
         for each in undivided:
             hook_gradient(each, self._average)
         self._units: dict[str, Any] = {name: model.get_submodule(name) for name in [*_separate_layers(model), ""]}
         for path, unit in self._units.items():
-            unit.register_forward_hook(lambda _unit, _args, output: replaced(output, _hookable))
+            unit.register_forward_hook(lambda _unit, _args, output: map_nested(output, _hookable))
             fully_shard(unit, mesh=mesh, reshard_after_forward=zero == 3, ignored_params=undivided)
             unit.register_forward_pre_hook(
-                lambda _unit, *given: replaced(given, current), prepend=True, with_kwargs=True
+                lambda _unit, *given: map_nested(given, up_to_date), prepend=True, with_kwargs=True
             )
             unit.register_forward_pre_hook(functools.partial(self._watch, path))
         # Replicas may use different experts. An older torch cannot allow for that, and `settle_gradients` refuses it.
@@ -173,7 +173,7 @@ class FullySharded(Replicas):
         for unit in self._units.values():  # FSDP keeps its first tensors, so inference_mode must not make them
             unit.unshard()
             self._mark_parameters()
-            self._gathered |= {each for each in unit.parameters() if held_values(each) is each} - undivided
+            self._gathered |= {each for each in unit.parameters() if local_values(each) is each} - undivided
             unit.reshard()
         self._mark_parameters()
         self._is_generating = False
@@ -186,14 +186,14 @@ class FullySharded(Replicas):
     def _mark_parameters(self) -> None:
         """FSDP has made new ones. Its DTensors know of the replicas, but not of the split within one."""
 
-        def rows_of(tensor: Tensor) -> Slicing | None:
+        def rows_of(tensor: Tensor) -> AxisShard | None:
             if not isinstance(tensor, DTensor):
                 return None
-            rows, size = range(len(tensor)), -(-len(tensor) // self._placed.mesh.dp)  # as torch.chunk divides
-            ranges = tuple((rows[at * size : (at + 1) * size],) for at in range(self._placed.mesh.dp))
-            return Slicing(self._placed.mesh.dp_group, 0, ranges, len(tensor))
+            rows, size = range(len(tensor)), -(-len(tensor) // self._mesh_state.mesh.dp)  # as torch.chunk divides
+            ranges = tuple((rows[at * size : (at + 1) * size],) for at in range(self._mesh_state.mesh.dp))
+            return AxisShard(self._mesh_state.mesh.dp_group, 0, ranges, len(tensor))
 
-        self._placed.mark_all(self._model, rows_of)
+        self._mesh_state.make_all_global(self._model, rows_of)
 
     @as_local()
     def rest(self) -> None:
@@ -204,7 +204,7 @@ class FullySharded(Replicas):
     @as_local()
     def settle_gradients(self) -> None:
         self.rest()
-        uses = self._placed.mesh.dp_group.gather_objects(self._uses)
+        uses = self._mesh_state.mesh.dp_group.gather_objects(self._uses)
         if not self._fills_gaps and any(each != uses[0] for each in uses):
             raise ShardwiseError("The replicas used different parameters. With zero=2 or 3, that needs a newer torch.")
         for name, parameter in self._model.named_parameters():
@@ -217,10 +217,10 @@ class FullySharded(Replicas):
 
     def _agree_on(self, call: str) -> None:
         """FSDP's own collectives would pair up with those of another call, or wait unnoticed."""
-        if any(each != call for each in self._placed.mesh.dp_group.gather_objects(call)):
+        if any(each != call for each in self._mesh_state.mesh.dp_group.gather_objects(call)):
             raise ShardwiseError(
-                f"Replica {self._placed.mesh.dp_rank} is at {call}, and another is not. With zero=2 or 3 each holds a "
-                "part of the weights, so make the same calls on every rank, also to evaluate or generate."
+                f"Replica {self._mesh_state.mesh.dp_rank} is at {call}, and another is not. With zero=2 or 3 each "
+                "holds a shard of the weights, so make the same calls on every rank, also to evaluate or generate."
             )
 
     @as_local()
@@ -277,10 +277,10 @@ class FullySharded(Replicas):
     def _watch(self, path: str, unit: nn.Module, _args: Any) -> None:
         """Gradients go to the gathered parameters, which FSDP makes when a unit first runs."""
         for name, parameter in nn.Module.named_parameters(unit, path):  # not as a grid presents them
-            if held_values(parameter) is parameter and parameter.requires_grad and name not in self._watched:
+            if local_values(parameter) is parameter and parameter.requires_grad and name not in self._watched:
                 self._watched.add(name)
                 parameter.register_hook(functools.partial(self._note_gradient, name))
-                self._placed.correct_gradient(name, parameter)
+                self._mesh_state.correct_gradient(name, parameter)
 
     def note_use(self, name: str) -> None:
         self._uses[name] += 1
@@ -290,12 +290,12 @@ class FullySharded(Replicas):
             self.note_use(name)
 
     def _average(self, gradient: Tensor) -> Tensor:
-        return tensors.all_reduce(self._placed.mesh.dp_group.cpu_group, gradient.clone()) / self._placed.mesh.dp
+        return tensors.all_reduce(self._mesh_state.mesh.dp_group.cpu_group, gradient.clone()) / self._mesh_state.mesh.dp
 
 
 def _hookable(output: Tensor) -> Tensor:
     """A change in place would drop FSDP's hook from a view."""
-    output = current(output)
+    output = up_to_date(output)
     return output.clone() if output.requires_grad and output._is_view() else output
 
 

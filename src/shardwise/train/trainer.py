@@ -18,10 +18,10 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length
 from shardwise.distributed.batch_split import count_rows, row_counts, split_rows
 from shardwise.distributed.lockstep import on_first_rank
 from shardwise.errors import InvalidArgument, check_integer, check_keywords
-from shardwise.nn.mesh_state import placement_of
-from shardwise.nn.sharded import replaced
-from shardwise.parts import whole
-from shardwise.train.layout import whole_shape
+from shardwise.global_tensor import full_tensor
+from shardwise.nn.mesh_state import mesh_state_of
+from shardwise.nn.sharded import map_nested
+from shardwise.train.boxes import global_shape
 from shardwise.train.optimizers import adopt_optimizer
 from shardwise.train.prepare_model import prepare
 from shardwise.train.trainer_checkpoints import SavingTrainer
@@ -32,12 +32,18 @@ _SIGNATURE = inspect.signature(transformers.Trainer)
 
 
 class Trainer(SavingTrainer):
-    """Gives the results of `transformers.Trainer` in one process, with batches `dp` times as large.
+    """A replacement for `transformers.Trainer` that trains a sharded model.
 
-    It takes that class's arguments, and a model from `shardwise.load(..., mesh=mesh)`. Every rank makes each call.
+    Its results are those of transformers' Trainer in one process, with batches `dp` times as large. Create it and call
+    its methods on every rank. Options that cannot work on a sharded model, such as `fsdp`, raise an error.
 
     Args:
-        zero, sequence_parallel: As for `prepare`, which `train` calls.
+        model: A model from `shardwise.load` or `shardwise.parallelize` with `mesh=`.
+        args: transformers' `TrainingArguments`.
+        *others: As for `transformers.Trainer`.
+        zero: The ZeRO stage, as for `prepare`.
+        sequence_parallel: As for `prepare`.
+        **keywords: As for `transformers.Trainer`.
     """
 
     callback_handler: Any
@@ -55,11 +61,11 @@ class Trainer(SavingTrainer):
         given = _SIGNATURE.bind(model, args, *others, **keywords).arguments
         if given.get("model_init") is not None:
             raise refusal("model_init", given["model_init"], "Give a model from shardwise.load(..., mesh=mesh).")
-        self._placed = placement_of(model)
-        mesh, device = self._placed.mesh, self._placed.device
+        self._mesh_state = mesh_state_of(model)
+        mesh, device = self._mesh_state.mesh, self._mesh_state.device
         if mesh.pp > 1:
             raise refusal("pp", mesh.pp, "Train with shardwise.train.forward_backward, or with shardwise finetune.")
-        self._placed.takes_any_batch = True  # as the last may be
+        self._mesh_state.takes_any_batch = True  # as the last may be
         self._zero, self._sequence_parallel = check_integer("zero", zero, 0, 3), sequence_parallel
         if zero and mesh.dp > 1 and any(given.get("optimizers", ())):
             raise InvalidArgument(
@@ -79,8 +85,8 @@ class Trainer(SavingTrainer):
         self.accelerator = LoneAccelerator(self.model, self.accelerator, self._adopt)
 
     def train(self, resume_from_checkpoint: Any = None, *args: Any, **kwargs: Any) -> TrainOutput:
-        mesh = self._placed.mesh
-        check_arguments(self.args, self._placed.device)
+        mesh = self._mesh_state.mesh
+        check_arguments(self.args, self._mesh_state.device)
         rows = mesh.world.gather_objects(len(self.train_dataset) if has_length(self.train_dataset) else None)
         if len(set(rows)) > 1:
             raise InvalidArgument(f"The ranks' train_dataset has {rows} rows. Give every rank the whole dataset.")
@@ -118,7 +124,7 @@ class Trainer(SavingTrainer):
     def _adopt(self, optimizer: Optimizer) -> Optimizer:
         """transformers calls create_optimizer in each `train`, and an override may make a new one every time."""
         if optimizer is not self._adopted:
-            optimizer = self._adopted = adopt_optimizer(optimizer, self.model, self._placed)
+            optimizer = self._adopted = adopt_optimizer(optimizer, self.model, self._mesh_state)
         if getattr(self.lr_scheduler, "optimizer", optimizer) is not optimizer:
             raise InvalidArgument(
                 "lr_scheduler belongs to another optimizer than the one that trains, so it would have no effect. "
@@ -142,7 +148,7 @@ class Trainer(SavingTrainer):
 
     def training_step(self, model: nn.Module, inputs: Any, num_items_in_batch: Any = None) -> Tensor:
         """The replicas exchange gradients once, in a step's last batch."""
-        replicas, is_last = self._placed.replicas, self.accelerator.sync_gradients
+        replicas, is_last = self._mesh_state.replicas, self.accelerator.sync_gradients
         with replicas.accumulating(is_last), self._seeded_by_step(), self._widening_outputs():
             loss = super().training_step(model, self._divided(inputs), num_items_in_batch)
         if is_last:
@@ -151,7 +157,7 @@ class Trainer(SavingTrainer):
 
     def _divided(self, batch: Any) -> Any:
         """A batch with too few rows runs whole on every replica."""
-        mesh, batch = self._placed.mesh, dict(batch)
+        mesh, batch = self._mesh_state.mesh, dict(batch)
         if mesh.dp > 1 and len(set((rows := dict(row_counts(batch))).values())) != 1:
             raise InvalidArgument(
                 f"The batch's entries have different numbers of rows, {rows}, so replicas cannot divide it. "
@@ -166,23 +172,23 @@ class Trainer(SavingTrainer):
         ):
             return contextlib.nullcontext()
         hook: contextlib.AbstractContextManager[Any] = self.model.register_forward_hook(
-            lambda _model, _args, output: replaced(output, convert_to_fp32)
+            lambda _model, _args, output: map_nested(output, convert_to_fp32)
         )
         return hook
 
     @contextlib.contextmanager
     def _seeded_by_step(self) -> Iterator[None]:
         """The model's dropout leaves the generators to the data and the loss, which then draw as in one process."""
-        streams, step = self._placed.streams, self.state.global_step
+        rng, step = self._mesh_state.rng, self.state.global_step
         self._batch_in_step = (step, self._batch_in_step[1] + 1 if self._batch_in_step[0] == step else 0)
-        outer = self._placed.mesh.world.broadcast_object(streams.states())
+        outer = self._mesh_state.mesh.world.broadcast_object(rng.states())
         torch.manual_seed(hash((self.args.seed, *self._batch_in_step)) % (1 << 32))
-        kept = [streams.states()]
-        streams.set_states(outer)
+        kept = [rng.states()]
+        rng.set_states(outer)
 
         def swap(*_: Any) -> None:
-            kept.append(streams.states())
-            streams.set_states(kept.pop(0))
+            kept.append(rng.states())
+            rng.set_states(kept.pop(0))
 
         with self.model.register_forward_pre_hook(swap), self.model.register_forward_hook(swap, always_call=True):
             yield
@@ -196,7 +202,7 @@ class Trainer(SavingTrainer):
         metric_key_prefix: str = "eval",
     ) -> EvalLoopOutput:
         """Rank 0 runs the loop, and sends the others each batch, and at last its result."""
-        mesh, loop = self._placed.mesh, super().evaluation_loop
+        mesh, loop = self._mesh_state.mesh, super().evaluation_loop
         loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
 
         def lead() -> Any:
@@ -226,7 +232,7 @@ class Trainer(SavingTrainer):
         is_bf16 = self.args.mixed_precision == "bf16"
         with torch.autocast(self.args.device.type, torch.bfloat16, enabled=is_bf16), self._widening_outputs():
             prediction = super().prediction_step(model, self._divided(inputs), prediction_loss_only, ignore_keys)
-        return tuple(convert_to_fp32(recursively_apply(whole, prediction)))
+        return tuple(convert_to_fp32(recursively_apply(full_tensor, prediction)))
 
     def get_num_trainable_parameters(self) -> int:
         return self._whole_size({name: each for name, each in self.model.named_parameters() if each.requires_grad})
@@ -241,4 +247,4 @@ class Trainer(SavingTrainer):
         return self._whole_size({name: each for name, each in self.model.named_parameters() if name not in tables})
 
     def _whole_size(self, parameters: dict[str, Tensor]) -> int:
-        return sum(math.prod(whole_shape(name, each, self._placed)) for name, each in parameters.items())
+        return sum(math.prod(global_shape(name, each, self._mesh_state)) for name, each in parameters.items())

@@ -24,7 +24,7 @@ class SavingTrainer(transformers.Trainer):
     args: Any
     model: Any
     optimizer: Any
-    _placed: MeshState
+    _mesh_state: MeshState
 
     def save_model(self, output_dir: str | os.PathLike[str] | None = None, _internal_call: bool = False) -> None:
         """Every rank makes the call. Other files in the folder stay."""
@@ -91,9 +91,9 @@ class SavingTrainer(transformers.Trainer):
                 "Keep per_device_train_batch_size * gradient_accumulation_steps * dp, or set ignore_data_skip."
             )
         # transformers restores the generators itself, once it has replayed the order of the data.
-        states = self._placed.streams.all_states()
+        states = self._mesh_state.rng.all_states()
         load_checkpoint(self.model, self.optimizer, folder, scheduler=self.lr_scheduler)
-        self._placed.streams.set_all_states(*states)
+        self._mesh_state.rng.set_all_states(*states)
 
     def _load_best_model(self) -> None:
         load_checkpoint(self.model, None, Path(str(self.state.best_model_checkpoint), _RESUMABLE))

@@ -27,7 +27,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
     "average_tokens_across_devices": (True, "The loss is always that of the whole batch."),
     "eval_use_gather_object": (False, "Predictions are joined as tensors."),
     "predict_with_generate": (False, "Generate from the saved model."),
-    "debug": (None, "Each rank would report on its own slices."),
+    "debug": (None, "Each rank would report on its own shards."),
     "deepspeed": (None, _BY_MESH),
     "fsdp": (None, _BY_MESH),
     "fsdp_config": (None, _BY_MESH),

@@ -75,7 +75,7 @@ class LoneAccelerator(Accelerator):  # type: ignore[misc]
 
 
 class Announced:
-    """Rank 0's loader. The other ranks receive each of its batches from `Mesh._from_first`."""
+    """Rank 0's loader. The other ranks receive each of its batches by a broadcast."""
 
     def __init__(self, loader: Any, mesh: RankMesh) -> None:
         self._loader, self._mesh = loader, mesh

@@ -10,7 +10,7 @@ import torch
 
 import shardwise as sw
 from shardwise.autoshard.handle.handle import client_of
-from shardwise.cli.doctor import _time_a_sum
+from shardwise.cli.doctor import _time_all_reduce
 from shardwise.distributed.collectives.routes import Route
 from shardwise.distributed.mesh import rank_mesh
 from shardwise.distributed.rank_context import rank_context
@@ -27,14 +27,14 @@ OUT_OF_MEMORY = (
 UNDER_TORCHRUN = """
 import torch, shardwise as sw
 from shardwise.distributed.collectives.torchrun import open_in_place
-from shardwise.errors import LinksFailed
+from shardwise.errors import CommunicatorFailed
 from support.fake_gpus import install
 
 install(faults := {"symmetric": "rounds"})
 mesh = sw.Mesh()
 links = rank_context().open_communicator(f"cuda:{mesh.rank}", "symmetric")
 seen = [type(links).__name__, rank_mesh(mesh).tp_group.all_reduce(torch.ones(2, 3).T).sum().item()]
-faults["nccl"], LinksFailed.DEADLINE = "hangs", 1
+faults["nccl"], CommunicatorFailed.DEADLINE = "hangs", 1
 try:
     open_in_place("nccl", f"cuda:{mesh.rank}", rank_mesh(mesh).tp_group.cpu_group)
 except sw.ShardwiseError as error:
@@ -69,7 +69,7 @@ def test_sums_of_any_size_on_one_card(gpus, monkeypatch, caplog):
             expected = 3 * values
             assert torch.equal(links.all_reduce(values.mul_(1 + mesh.rank)), expected)
             assert links._heartbeat[0] == before + 1
-        return _time_a_sum(2)[0], {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
+        return _time_all_reduce(2)[0], {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
 
     gpus()
     monkeypatch.setenv("NCCL_IB_DISABLE", "0")

@@ -24,8 +24,8 @@ from shardwise.autoshard.protocol.buffers import Buffers
 from shardwise.autoshard.protocol.fingerprints import agree
 from shardwise.autoshard.protocol.messages import Callback, Invoke, ReadBack, ShardRequests
 from shardwise.autoshard.protocol.serialization import Packer, Reference, random_state, set_random_state, unpack
-from shardwise.autoshard.protocol.settings import pack_settings, places_of_settings
-from shardwise.autoshard.protocol.torch_modes import Switches
+from shardwise.autoshard.protocol.settings import pack_settings, setting_keys
+from shardwise.autoshard.protocol.torch_modes import TorchModes
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
 from shardwise.nn.watch import users_modules
 from shardwise.sharding.module_plan import ModulePlan
@@ -69,7 +69,7 @@ class ModuleClient:
     ) -> None:
         self.session, self.skeleton, self.plan, self.devices = session, skeleton, plan, devices
         self.close = weakref.finalize(self, session.pool.close)
-        self._places = places_of_settings(skeleton)
+        self._places = setting_keys(skeleton)
         self._sent_settings = pack_settings(skeleton, self._places)
         self._region_parts = _parts_of_regions(plan)
         self._vet, self._vetted = vet, set[bytes]()
@@ -83,14 +83,14 @@ class ModuleClient:
             raise InvalidArgument(f"{module} is a part of a split region. Call the module that has the whole region.")
         if method == "generate" and self.session.on_xla:
             raise ShardwiseError(_NO_XLA_GENERATION)
-        switches = Switches.of_caller(self._code)
+        modes = TorchModes.of_caller(self._code)
         if self.session.on_xla:
-            switches.refuse("XLA devices")
+            modes.refuse("XLA devices")
         if method == "generate":
             kwargs = with_callbacks_kept(kwargs, getattr(self.skeleton, "generation_config", None))
         with self.session.turn():
             self._send_edits()
-            result = self._invoke(Call(kwargs, args, method, module), switches, captured)
+            result = self._invoke(Call(kwargs, args, method, module), modes, captured)
         return written_back(result, args, kwargs)
 
     def read(self, module: str, name: str) -> Any:
@@ -109,7 +109,7 @@ class ModuleClient:
             save_module(folder, self.skeleton, plan, ask, self._add_files)
 
     def _get(self, module: str, name: str) -> Any:
-        return self._invoke(Call({}, (name,), "__getattr__", module), Switches())
+        return self._invoke(Call({}, (name,), "__getattr__", module), TorchModes())
 
     def _send_edits(self) -> None:
         while copy := self._copies.next_edited():
@@ -122,11 +122,11 @@ class ModuleClient:
                         f"The edit of {name} was not made, since the model has changed it after it was read. Read it "
                         "again, and edit that."
                     )
-                self._invoke(Call({}, (copy.name, copy.value), "__setattr__", copy.path), Switches())
+                self._invoke(Call({}, (copy.name, copy.value), "__setattr__", copy.path), TorchModes())
             finally:
                 copy.note_contents()
 
-    def _invoke(self, call: Call, switches: Switches, captured: Sequence[str] | None = None) -> Any:
+    def _invoke(self, call: Call, modes: TorchModes, captured: Sequence[str] | None = None) -> Any:
         """Within a turn."""
         callbacks: list[Any] = []
         sources = self._code.requiring_gradients() if call.method not in _ON_ATTRIBUTES else []
@@ -151,7 +151,7 @@ class ModuleClient:
                 self._vetted, self._is_as_probed = set(), False
             kept, used = [each.number for each in self._caches.values()], packer.offset
             message = Invoke(
-                call.module, call.method, arguments, used, state, changed, kept, captured, switches, variables
+                call.module, call.method, arguments, used, state, changed, kept, captured, modes, variables
             )
             self._sent_settings |= dict.fromkeys(changed, b"")  # if the call fails, the ranks may have either
             first, *others = self.session.invoke(message, answer)

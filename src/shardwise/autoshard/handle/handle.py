@@ -24,7 +24,21 @@ _BASE_CLASSES = {"Module", "PreTrainedModel", "ModuleUtilsMixin", "PushToHubMixi
 
 
 class Handle:
-    """A model, or one of its modules, on the ranks. Results are CPU tensors, and there is no backward pass."""
+    """What `shardwise.load` and `shardwise.parallelize` return: it is called like the model, and the ranks do the work.
+
+    `model(...)`, `model.generate(...)` and the model's other methods run on the ranks, and return the usual types with
+    CPU tensors. A submodule, such as `model.encoder`, is a handle too. Changes to `model.config` and
+    `model.generation_config` reach the ranks with the next call.
+
+    A handle is for inference: it is always in eval mode, and has no backward pass. To train, use `shardwise.launch` and
+    load the model with `mesh=`.
+
+    Example:
+        ```python
+        with shardwise.load("google-t5/t5-small", tp=2) as model:
+            tokens = model.generate(**inputs, max_new_tokens=16)
+        ```
+    """
 
     _client: ModuleClient
     _path: str
@@ -36,10 +50,12 @@ class Handle:
 
     @property
     def plan(self) -> Plan:
+        """How the weights are sharded across the ranks."""
         return Plan(self._client.plan)
 
     @property
     def ranks(self) -> list[Rank]:
+        """Each rank's `pid`, `device` and `weight_bytes`."""
         session = self._client.session
         return ranks_of(session.pool.pids, session.ready, self._client.devices)
 
@@ -49,18 +65,25 @@ class Handle:
         return {"": "cpu"}
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """Runs the module's `forward` on the ranks, and returns its output."""
         return self._client.call(self._path, "__call__", args, kwargs)
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        """Writes the whole model to a folder. It replaces only a former save."""
+        """Gathers the weights from the ranks, a little at a time, and writes the whole model.
+
+        A transformers model becomes an ordinary checkpoint. For any other module, its `state_dict` is written.
+
+        Args:
+            folder: Where to write. A former save there is replaced, but a folder with other files is refused.
+        """
         if self._path:
             raise InvalidArgument(f"{self._path} cannot be saved alone. Call save on the whole model.")
         if hasattr(self._module, "save"):
-            warn(f"{type(self).__name__}.save is not run, since on a rank it would see only that rank's slices.")
+            warn(f"{type(self).__name__}.save is not run, since on a rank it would see only that rank's shards.")
         self._client.save(folder)
 
     def close(self) -> None:
-        """Ends the ranks. Dropping the last reference does the same."""
+        """Stops the ranks and frees their memory, as leaving a `with` block or dropping the last reference does."""
         self._client.close()
 
     def __enter__(self) -> Self:
@@ -70,6 +93,7 @@ class Handle:
         self.close()
 
     def eval(self) -> Self:
+        """Returns the handle, which is in eval mode already."""
         return self
 
     def __repr__(self) -> str:
@@ -119,7 +143,7 @@ class Handle:
         def on_ranks(*args: Any, **kwargs: Any) -> Any:
             if is_base and name not in (*_BASE_METHODS_ON_RANKS, "forward"):
                 raise ShardwiseError(
-                    f"{name} needs the module itself, and this is a handle to its parts on the ranks. Choose devices "
+                    f"{name} needs the module itself, and this is a handle to its shards on the ranks. Choose devices "
                     "and dtype when loading, and write the weights with save. For a real module on each rank, use "
                     "shardwise.launch and mesh=."
                 )

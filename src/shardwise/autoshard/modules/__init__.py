@@ -1,1 +1,1 @@
-"""Whole torch modules without their weights: building, copying and sending them, and filling in a rank's slices."""
+"""Caller and ranks: building, copying and sending a module without its weights, and filling in a rank's shards."""

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from shardwise.autoshard.modules.outputs import tensors_in
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.distributed.collectives.tensors import all_reduce
-from shardwise.parts.channels import as_summand, take
+from shardwise.global_tensor.slicing import as_summand, take
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.ranges import Ranges
 from shardwise.sharding.regions import extent, owner_of

@@ -13,7 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from shardwise.autoshard.modules.conversions import LACKING_STEP, Lazy, sort_catalog
 from shardwise.checkpoint.names import refuse_added_biases
 from shardwise.errors import ShardwiseError, explained
-from shardwise.parts.channels import select
+from shardwise.global_tensor.slicing import select
 from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import Array, dtype_name

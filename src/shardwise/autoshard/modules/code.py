@@ -36,7 +36,7 @@ _MISSING = object()
 
 
 @dataclass(frozen=True)
-class Place:
+class Binding:
     """Where a name is bound, in a form that a rank can find too."""
 
     owner: Any  # an importable name, or a class or function that travels with the model
@@ -84,8 +84,8 @@ class Place:
 class Expected:
     """What the caller had when it sent the model."""
 
-    code: list[tuple[Place, str]]
-    variables: list[Place]
+    code: list[tuple[Binding, str]]
+    variables: list[Binding]
     values: dict[int, Any]  # of the plain ones among the variables, which a script may have set after its imports
 
     def adopt(self) -> None:
@@ -99,7 +99,7 @@ class Expected:
         set_variables(self.values)
 
 
-_VARIABLES: list[Place] = []  # on a rank, which has one model
+_VARIABLES: list[Binding] = []  # on a rank, which has one model
 
 
 def set_variables(values: Mapping[int, Any]) -> None:
@@ -142,7 +142,7 @@ class CodeSnapshot:
                 for name in (vars(kind).keys() - had) & self._names:
                     counts = _is_code(vars(kind)[name]) or origin_of(kind.__module__) == "user"
                     if counts and not _repeats_a_base(kind, name):
-                        raise _replaced(Place(kind, name), "since the model was loaded")
+                        raise _replaced(Binding(kind, name), "since the model was loaded")
 
     @contextlib.contextmanager
     def changed_variables(self) -> Iterator[dict[int, Any]]:
@@ -169,8 +169,8 @@ class _Search:
     """Follows names from each forward. It does not know types, so a name stands for that method of every class."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.code: dict[Place, None] = {}
-        self.variables: dict[Place, None] = {}
+        self.code: dict[Binding, None] = {}
+        self.variables: dict[Binding, None] = {}
         self.classes: dict[type, None] = {}
         self.names, self.users_names = {"forward", "__call__", "generate"}, set[str]()
         self.names.update(f"__{side}{name}__" for name in _OPERATORS for side in ("", "r", "i"))
@@ -202,7 +202,7 @@ class _Search:
                 done[kind] |= names
                 for name in sorted(names):
                     if not _repeats_a_base(kind, name):
-                        self._bind(Place(_owner(kind), name), vars(kind)[name], kind.__module__)
+                        self._bind(Binding(_owner(kind), name), vars(kind)[name], kind.__module__)
             if not self._unread and len(done) == len(self.classes):
                 return
             while self._unread:
@@ -220,26 +220,26 @@ class _Search:
         for name in sorted(loaded & function.__globals__.keys()):
             value = function.__globals__[name]
             if can_be_imported(home):
-                self._bind(Place(home, name), value, home, names)
+                self._bind(Binding(home, name), value, home, names)
             if is_users and travels:  # by value, with copies of its globals
-                self._bind(Place(function, name, "global"), value, home, names)
+                self._bind(Binding(function, name, "global"), value, home, names)
             is_registry = hasattr(type(value), "_global_mapping") or (type(value) is dict and not is_users)
             if is_registry and can_be_imported(home):  # transformers' functions for attention, losses and rotation
                 for key in self._keys.intersection(value):
-                    self._bind(Place(f"{home}:{name}", key, "item"), value[key], home)
+                    self._bind(Binding(f"{home}:{name}", key, "item"), value[key], home)
         if is_users and names & {"environ", "getenv"}:
             texts = [each for code in codes for each in code.co_consts if isinstance(each, str) and each.isidentifier()]
-            self.variables |= {Place(None, each, "environment"): None for each in texts}
+            self.variables |= {Binding(None, each, "environment"): None for each in texts}
         for name in function.__code__.co_freevars if is_users else ():
-            place = Place(function, name, "cell")
+            place = Binding(function, name, "cell")
             if name != "__class__" and (value := place.getter()()) is not _MISSING:
                 self._bind(place, value, home, names)
 
-    def _bind(self, place: Place, value: Any, home: str, names: set[str] | None = None) -> None:
+    def _bind(self, place: Binding, value: Any, home: str, names: set[str] | None = None) -> None:
         if isinstance(value, ModuleType):
             if names and (value.__name__ in _OF_TORCH or self._is_followed(value.__name__)):
                 for name in sorted(names & vars(value).keys()) if can_be_imported(value.__name__) else ():
-                    self._bind(Place(value.__name__, name), vars(value)[name], value.__name__, names - {name})
+                    self._bind(Binding(value.__name__, name), vars(value)[name], value.__name__, names - {name})
         elif _is_code(value) or (isinstance(value, nn.Module) and origin_of(home) != "user"):  # a wrapped function
             self.code[place] = None
             self._follow(value)
@@ -332,7 +332,7 @@ def _identity(value: Any) -> str:
     return value.__name__ if inspect.isroutine(value) or isinstance(value, type) else type(value).__name__
 
 
-def _replaced(place: Place | str, when: str) -> InvalidArgument:
+def _replaced(place: Binding | str, when: str) -> InvalidArgument:
     return InvalidArgument(
         f"{place} has been replaced {when}, but the ranks run the original. Undo the patch, put the change in layers "
         "of your own class and load again, or make it on every rank, with shardwise.launch and mesh=."

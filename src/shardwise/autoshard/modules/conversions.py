@@ -11,7 +11,7 @@ from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, WeightRenaming, dot_natural_key, rename_source_key
 
 from shardwise.errors import ShardwiseError, explained
-from shardwise.parts.channels import select
+from shardwise.global_tensor.slicing import select
 from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.sharding.ranges import Ranges, consecutive
 from shardwise.tensors.dtypes import Array

@@ -16,10 +16,10 @@ from shardwise.autoshard.modules.code import CodeSnapshot, Expected
 from shardwise.autoshard.modules.code_pickler import CodePickler
 from shardwise.autoshard.modules.int8 import int8_axes, read_int8
 from shardwise.errors import InvalidArgument, explained
+from shardwise.global_tensor.slicing import select
 from shardwise.nn import onednn
 from shardwise.nn.float32_matmul import widen_products
 from shardwise.nn.wiring import Defer, Reduce, wire
-from shardwise.parts.channels import select
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import STORAGE, Array, dtype_name

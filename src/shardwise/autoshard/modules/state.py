@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardwise.global_tensor.torch_ops import bytes_of
+
 PLAIN = (bool, int, float, complex, str, bytes, type(None), torch.dtype)
 
 
@@ -72,7 +74,7 @@ def _checksum(tensor: Tensor) -> int | None:
     is_dense = type(tensor) in (Tensor, torch.nn.Parameter) and tensor.layout == torch.strided and not tensor.is_nested
     if not is_dense or not tensor.is_cpu or tensor.is_quantized:
         return None
-    return zlib.crc32(tensor.detach().resolve_conj().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return zlib.crc32(bytes_of(tensor))
 
 
 def _is_record(value: Any) -> bool:

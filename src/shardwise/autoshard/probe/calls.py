@@ -84,12 +84,14 @@ def plain_autograd() -> Iterator[None]:
         yield
 
 
-class _Steady(TorchDispatchMode):
-    has_drawn = False
-
+class ProbeMode(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # skipping would import it, which takes seconds
+
+
+class _Steady(ProbeMode):
+    has_drawn = False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from shardwise.autoshard.modules.outputs import tensors_in
 from shardwise.autoshard.probe.calls import Call, Stop, headline
-from shardwise.autoshard.probe.guard import Guard
+from shardwise.autoshard.probe.recorder import Recorder
 from shardwise.autoshard.probe.stand_in import Use, noise, take_part
 from shardwise.nn.watch import Operation, users_modules
 from shardwise.nn.wiring import Reduce, wire
@@ -98,7 +98,7 @@ class Check:
             try:
                 model = self._rank(regions, rank, add)
                 if self._records:
-                    Guard(model, regions, self.operations)
+                    Recorder(model, regions, self.operations)
                 for index in self._calls:
                     self.differences.update(_differences(self._run(model, index, observe), self._outputs[index]))
             except Exception as error:

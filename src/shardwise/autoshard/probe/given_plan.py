@@ -10,7 +10,7 @@ from shardwise.autoshard.probe.check import Check
 from shardwise.autoshard.probe.subject import Subject
 from shardwise.autoshard.probe.trace import Trace
 from shardwise.errors import InvalidArgument, explained
-from shardwise.parts.channels import count_holders
+from shardwise.global_tensor.slicing import count_holders
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.regions import Region, Split, Weight
 

@@ -11,9 +11,8 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
-from shardwise.autoshard.probe.calls import Call, Stop
+from shardwise.autoshard.probe.calls import Call, ProbeMode, Stop
 from shardwise.autoshard.probe.stand_in import StandIn, Use
 from shardwise.nn.intercept import Intercept, statistics_by
 from shardwise.sharding.ranges import Ranges, runs_of
@@ -126,12 +125,8 @@ class Needs:
         return drops[1] if len(drops) > 1 else 1, self.width
 
 
-class _NothingBlocked(TorchDispatchMode):
+class _NothingBlocked(ProbeMode):
     """Lets gradients pass where ReLU or a clamp was flat for these values."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         name, result = func.overloadpacket.__name__, func(*args, **kwargs or {})

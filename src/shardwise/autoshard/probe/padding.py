@@ -8,7 +8,7 @@ from torch import nn
 
 from shardwise.autoshard.probe.check import Check
 from shardwise.autoshard.probe.subject import Subject
-from shardwise.nn.uniform_wiring import layouts_of, padded, places_of, wire_alike
+from shardwise.nn.uniform_wiring import index_maps, layouts_of, padded, wire_alike
 from shardwise.nn.wiring import Reduce
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.ranges import total_length
@@ -17,7 +17,7 @@ from shardwise.sharding.regions import Region, pattern_of
 
 class _AlikeCheck(Check):
     def _wire(self, modules: Mapping[str, nn.Module], region: Region, rank: int, reduce: Reduce) -> None:
-        places = {site: places_of(layout, rank) for site, layout in layouts_of(region, self._weights).items()}
+        places = {site: index_maps(layout, rank) for site, layout in layouts_of(region, self._weights).items()}
         wire_alike(modules, region, places, reduce)
 
 

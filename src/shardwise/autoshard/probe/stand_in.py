@@ -13,16 +13,15 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils._pytree import tree_map_only
 
-from shardwise.parts.channels import take
+from shardwise.global_tensor.slicing import take
+from shardwise.global_tensor.torch_ops import METADATA, name_of
 from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.module_tree import copy_structure, replace_tensors
 
 _RANK = 16
 _POOL = 2_000_003  # a prime, so that rows don't repeat when it is tiled
-_ABOUT_ITSELF = {
-    *("shape", "size", "dim", "ndim", "numel", "dtype", "device", "layout", "itemsize", "element_size", "stride"),
-    *("requires_grad", "grad", "is_leaf", "is_floating_point", "is_contiguous", "is_complex", "is_nested", "is_meta"),
-    *("is_cuda", "is_cpu", "is_sparse", "__len__", "__hash__", "new_zeros", "new_ones", "new_empty", "new_tensor"),
+_ABOUT_ITSELF = METADATA | {
+    *("shape", "size", "numel", "stride", "requires_grad", "grad", "is_contiguous", "__len__", "__hash__", "new_tensor")
 }
 _SAME_VALUES = {"to", "type", "type_as", "float", "contiguous", "detach", "data"}
 
@@ -80,8 +79,7 @@ class StandIn(Tensor):
 
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        name = func.__self__.__name__ if func.__name__ == "__get__" else func.__name__
-        kwargs = kwargs or {}
+        name, kwargs = name_of(func), kwargs or {}
         if name in _SAME_VALUES and isinstance(args[0], StandIn):
             return args[0]
         if name in _ABOUT_ITSELF or name in _SAME_VALUES:

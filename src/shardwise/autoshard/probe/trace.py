@@ -9,10 +9,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from shardwise.autoshard.modules.outputs import tensors_in
-from shardwise.autoshard.probe.calls import Call, cloned
+from shardwise.autoshard.probe.calls import Call, ProbeMode, cloned
 from shardwise.autoshard.probe.stand_in import Use
 from shardwise.nn.intercept import Intercept
 from shardwise.sharding.regions import Weight, owner_of
@@ -38,7 +37,7 @@ class Usage:
     decides: bool = False
 
 
-class Trace(TorchDispatchMode):
+class Trace(ProbeMode):
     def __init__(self, model: nn.Module, weights: dict[str, Weight]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.usage: dict[str, Usage] = defaultdict(Usage)
@@ -56,10 +55,6 @@ class Trace(TorchDispatchMode):
         for name, module in self._model.named_modules():
             module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
             module.register_forward_hook(partial(self._leave, name), always_call=True)
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping would import it, which takes seconds
 
     def follow(self, calls: Iterable[Call]) -> None:
         for call in calls:

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from shardwise.autoshard.modules.code_pickler import CodePickler, key_of_received, sent_class
 from shardwise.autoshard.protocol.buffers import Buffers
+from shardwise.global_tensor.torch_ops import bytes_of
 
 _LEAST_SHARED_BYTES = 1 << 16
 Reference = tuple[Any, ...]
@@ -52,7 +53,7 @@ class Packer(CodePickler):
         return "tensor", *self._written(value)
 
     def _written(self, value: Tensor) -> tuple[torch.dtype, tuple[int, ...], bytes | int]:
-        data = _bytes_of(value.detach().resolve_conj().cpu().contiguous())
+        data = bytes_of(value)
         if self._exchange < 0 or len(data) < _LEAST_SHARED_BYTES:
             return value.dtype, tuple(value.shape), bytes(data)
         start = self.offset
@@ -81,7 +82,7 @@ def unpack(
     def tensor(dtype: torch.dtype, shape: tuple[int, ...], place: bytes | int) -> Tensor:
         values = (buffers or Buffers()).empty(shape, dtype)
         if isinstance(place, bytes):
-            _bytes_of(values)[:] = place
+            bytes_of(values)[:] = place
         else:  # torch copies on all its threads, where a read would use one
             stored = np.frombuffer(mmap.mmap(exchange, place + values.nbytes), np.uint8, offset=place)
             values.view(-1).view(torch.uint8).copy_(torch.from_numpy(stored))
@@ -112,8 +113,3 @@ def random_state() -> bytes:
 
 def set_random_state(state: bytes) -> None:
     torch.set_rng_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
-
-
-def _bytes_of(tensor: Tensor) -> memoryview:
-    flat = tensor.as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().data

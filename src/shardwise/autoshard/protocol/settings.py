@@ -8,12 +8,12 @@ from shardwise.autoshard.protocol.serialization import Packer, unpack
 from shardwise.nn.wiring import unviewed
 
 SETTINGS = ("config", "generation_config")
-Place = tuple[str, str]  # a module's path, and its attribute
+SettingKey = tuple[str, str]  # a module's path, and its attribute
 
 
-def places_of_settings(model: nn.Module) -> list[Place]:
+def setting_keys(model: nn.Module) -> list[SettingKey]:
     """One for each object, since modules share them."""
-    places: dict[int, Place] = {}
+    places: dict[int, SettingKey] = {}
     for path, module in model.named_modules():
         for name in SETTINGS:
             if isinstance(value := vars(module).get(name), dict) or hasattr(value, "__dict__"):
@@ -21,11 +21,11 @@ def places_of_settings(model: nn.Module) -> list[Place]:
     return list(places.values())
 
 
-def pack_settings(model: nn.Module, places: list[Place]) -> dict[Place, bytes]:
+def pack_settings(model: nn.Module, places: list[SettingKey]) -> dict[SettingKey, bytes]:
     return {(path, name): Packer().pack(getattr(model.get_submodule(path), name)) for path, name in places}
 
 
-def apply_settings(model: nn.Module, packed: dict[Place, bytes]) -> None:
+def apply_settings(model: nn.Module, packed: dict[SettingKey, bytes]) -> None:
     for (path, name), data in packed.items():
         _update(unviewed(getattr(model.get_submodule(path), name)), unpack(data))
 

@@ -18,18 +18,18 @@ _ON_EVERY_RANK = "or run it on every rank, with shardwise.launch and mesh="
 
 
 @dataclass(frozen=True)
-class Switches:
+class TorchModes:
     autocast: tuple[tuple[str, torch.dtype], ...] = ()  # by type of device
     default_dtype: torch.dtype = torch.float32
     grad: bool = False  # these two are carried only for code that asks about them
     inference: bool = False
 
     @staticmethod
-    def of_caller(code: CodeSnapshot) -> "Switches":
+    def of_caller(code: CodeSnapshot) -> "TorchModes":
         _refuse_hooks_and_modes()
         code.check()
         kinds = filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps"))
-        return Switches(
+        return TorchModes(
             tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds),
             torch.get_default_dtype(),
             "is_grad_enabled" in code.users_names and torch.is_grad_enabled(),
@@ -62,7 +62,7 @@ class Switches:
 
 def check_for_engine(code: CodeSnapshot) -> None:
     """Before a request to an LLM that runs a model's own code. Requests share steps, so none has switches."""
-    Switches.of_caller(code).refuse("an LLM's ranks")
+    TorchModes.of_caller(code).refuse("an LLM's ranks")
     code.check_variables()
 
 

@@ -11,16 +11,16 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
 
 from shardwise.autoshard.modules.code_pickler import can_be_imported
 from shardwise.autoshard.modules.outputs import is_cache, tensors_in
-from shardwise.autoshard.probe.calls import Call
+from shardwise.autoshard.probe.calls import Call, ProbeMode
 from shardwise.autoshard.probe.check import Check
-from shardwise.autoshard.probe.guard import RETURNED, Guard
-from shardwise.autoshard.probe.own_channels import is_elementwise
+from shardwise.autoshard.probe.recorder import RETURNED
 from shardwise.autoshard.probe.stand_in import with_stand_ins
+from shardwise.autoshard.worker.guard import Guard
+from shardwise.autoshard.worker.own_channels import is_elementwise
 from shardwise.errors import InvalidArgument
 from shardwise.nn.watch import ON_LAST_AXIS, ON_WHOLE, READS_VALUES, Operation, Site
 from shardwise.nn.wiring import unviewed
@@ -126,12 +126,8 @@ class _Verifier:
                     vars(module)[name] = unviewed(value)
 
 
-class _Leaky(TorchDispatchMode):
+class _Leaky(ProbeMode):
     """Lets a little through of what a limit or a condition shuts out, since other values might get past it."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False  # skipping would import it, which takes seconds
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})

@@ -8,7 +8,7 @@ from shardwise.config import MAX_RANKS, DeviceOptions, Options
 from shardwise.declarations import Group, Option, declarations, integer, number, one_of, positive, spelling
 from shardwise.errors import InvalidArgument, check_choice, check_integer
 from shardwise.frontend.chat.template import read_template
-from shardwise.sharding.modes import sides_of
+from shardwise.sharding.modes import grid_shape
 
 
 @dataclass(kw_only=True)
@@ -121,7 +121,7 @@ class RunSettings(DeviceOptions):
             raise InvalidArgument(f"{given} need {settled.ranks} ranks, but {found}. Change one.")
         check_integer(f"--tp{' times --pp' * (self.pp > 1)} times --dp", settled.ranks, 1, MAX_RANKS)
         Options(tp=settled.ranks, devices=self.devices, threads=self.threads, all_reduce=self.all_reduce)  # checks them
-        unit = sides_of(tp, self.mode, self.depth).rows
+        unit = grid_shape(tp, self.mode, self.depth).rows
         if (size := self.micro_batch_size or max(2, unit)) % unit:
             raise InvalidArgument(
                 f"--micro-batch-size is {size}, but --mode {self.mode} takes {unit}, {2 * unit}, {3 * unit}, ... rows."

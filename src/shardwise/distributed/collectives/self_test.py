@@ -38,20 +38,20 @@ def open_checked(
 ) -> Nccl:
     """It may hang, so the deadline is the caller's. A wrong sum raises on every rank."""
     kind = Symmetric if route.way == "symmetric" else Nccl
-    links = kind(distributed.PrefixStore(f"shardwise/{route.way}", store), rank, ranks, device, host, heartbeat)
+    communicator = kind(distributed.PrefixStore(f"shardwise/{route.way}", store), rank, ranks, device, host, heartbeat)
     with torch.no_grad():
-        _check(links, rank, ranks, device, host)
-    return links
+        _check(communicator, rank, ranks, device, host)
+    return communicator
 
 
-def _check(links: Communicator, rank: int, ranks: int, device: torch.device, host: ProcessGroup) -> None:
+def _check(communicator: Communicator, rank: int, ranks: int, device: torch.device, host: ProcessGroup) -> None:
     known = [torch.empty(size, dtype=dtype, device=device) for dtype, size in _TRIALS]
     # The rounding of its sum shows whether all ranks add in the same order.
     noise = torch.from_numpy(np.random.default_rng(rank).standard_normal(4096, np.float32)).to(device)
     sums: list[Tensor] = []
 
     def step() -> None:
-        sums[:] = [links.all_reduce(each.clone()) for each in (*known, noise)]
+        sums[:] = [communicator.all_reduce(each.clone()) for each in (*known, noise)]
 
     run = step
     for turn in range(1 + _REPLAYS):

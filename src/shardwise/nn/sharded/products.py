@@ -15,17 +15,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardwise.errors import InvalidArgument
+from shardwise.global_tensor.collectives import all_reduce
 from shardwise.nn import onednn
-from shardwise.nn.cuts import Cuts, keeping, move, rows_of
-from shardwise.nn.sharded.operands import aligned, argument, part_number
-from shardwise.nn.sharded.tensor import Rule, Sharded, cuts_of, part_for, shape_of
-from shardwise.parts.adjoints import summed
+from shardwise.nn.sharded.operands import aligned, argument, shard_number
+from shardwise.nn.sharded.placements import Shards, keeping, redistribute, shard_rows
+from shardwise.nn.sharded.tensor import Rule, ShardedTensor, local_shard, shape_of, shards_of
 
-_Again = tuple[Tensor, Callable[[Tensor], Tensor]]  # a part, and how to gather an operand from it
+_Again = tuple[Tensor, Callable[[Tensor], Tensor]]  # a shard, and how to gather an operand from it
 
 
 class _Product(torch.autograd.Function):
-    """Keeps the parts that its operands came from, and not those."""
+    """Keeps the shards that its operands came from, and not those."""
 
     @staticmethod
     def forward(context: Any, x: Tensor, weight: Tensor, x_again: _Again, weight_again: _Again) -> Tensor:
@@ -47,25 +47,25 @@ class _Product(torch.autograd.Function):
         return of_x, None if x is None else onednn.linear(rows.T, x.reshape(len(rows), -1).T), None, None
 
 
-def _on_grid(x: Tensor, weight: Sharded, bias: Tensor | None) -> Any:
+def _on_grid(x: Tensor, weight: ShardedTensor, bias: Tensor | None) -> Any:
     """`weight` is [outputs, inputs]."""
     shape, mesh = shape_of(x), weight.mesh
     if weight.ndim != 2 or shape[-1:] != shape_of(weight)[1:] or 0 in shape or _is_weight(x):
         return None
-    kept = keeping(weight.cuts, lambda cut: not cut.is_stored)
-    inputs, outputs = (tuple(cut.on(x.ndim - 1) for cut in kept if cut.axis == axis) for axis in (1, 0))
-    rows = rows_of(shape, mesh.row_group)
+    kept = keeping(weight.shards, lambda shard: not shard.is_stored)
+    inputs, outputs = (tuple(shard.on(x.ndim - 1) for shard in kept if shard.axis == axis) for axis in (1, 0))
+    rows = shard_rows(shape, mesh.row_group)
 
-    def again(operand: Tensor, cuts: Cuts) -> _Again:
-        return operand.detach(), partial(move, source=cuts_of(operand), target=cuts)
+    def again(operand: Tensor, shards: Shards) -> _Again:
+        return operand.detach(), partial(redistribute, source=shards_of(operand), target=shards)
 
-    operands = part_for(x, rows + inputs), part_for(weight, kept), again(x, rows + inputs), again(weight, kept)
+    operands = local_shard(x, rows + inputs), local_shard(weight, kept), again(x, rows + inputs), again(weight, kept)
     result = _Product.apply(*operands)  # type: ignore[no-untyped-call]
-    if inputs and (finer := rows_of(shape, mesh.row_group, mesh.input_group)) != rows:
-        result, rows = finer[-1].summed(result), finer
+    if inputs and (finer := shard_rows(shape, mesh.row_group, mesh.input_group)) != rows:
+        result, rows = finer[-1].reduce_scatter(result), finer
     elif inputs:
-        result = summed(mesh.input_group, result)
-    result = Sharded.of(result, rows + outputs, weight.streams)
+        result = all_reduce(mesh.input_group, result)
+    result = weight.like(result, rows + outputs)
     if bias is None:
         return result
     with torch._C._EnableTorchFunction():
@@ -73,30 +73,30 @@ def _on_grid(x: Tensor, weight: Sharded, bias: Tensor | None) -> Any:
 
 
 def _by_rows(x: Tensor, multiply: Callable[[Tensor], Tensor], *others: Any) -> Any:
-    """With a matrix that is not cut, and so may be a rank's own heads."""
-    if not isinstance(x, Sharded) or x.is_weight or any(isinstance(each, Sharded) for each in others):
+    """With a matrix that is not sharded, and so may be a rank's own heads."""
+    if not isinstance(x, ShardedTensor) or x.is_weight or any(isinstance(each, ShardedTensor) for each in others):
         return None
-    cuts = keeping(x.cuts, lambda cut: cut.axis < x.ndim - 1 and cut.line is not x.mesh.head_group)
-    own = part_for(x, cuts)
-    return Sharded.of(multiply(own.view_as(own)), cuts, x.streams)
+    shards = keeping(x.shards, lambda shard: shard.axis < x.ndim - 1 and shard.group is not x.mesh.head_group)
+    own = local_shard(x, shards)
+    return x.like(multiply(own.view_as(own)), shards)
 
 
 def _is_weight(x: Any) -> bool:
-    return isinstance(x, Sharded) and x.is_weight
+    return isinstance(x, ShardedTensor) and x.is_weight
 
 
-def _transposed(weight: Sharded) -> Any:
-    return Sharded.of(weight.T, tuple(cut.on(1 - cut.axis) for cut in weight.cuts), weight.streams)
+def _transposed(weight: ShardedTensor) -> Any:
+    return weight.like(weight.T, [shard.on(1 - shard.axis) for shard in weight.shards])
 
 
-def _linear(_x: Sharded, _func: Any, args: Any, kwargs: Any) -> Any:
+def _linear(_x: ShardedTensor, _func: Any, args: Any, kwargs: Any) -> Any:
     x, weight, bias = args[0], argument(args, kwargs, 1, "weight"), argument(args, kwargs, 2, "bias")
     if _is_weight(weight):
         return _on_grid(x, weight, bias)
     return _by_rows(x, lambda own: onednn.linear(own, weight, bias), weight, bias)
 
 
-def _addmm(_x: Sharded, _func: Any, args: Any, kwargs: Any) -> Any:
+def _addmm(_x: ShardedTensor, _func: Any, args: Any, kwargs: Any) -> Any:
     if kwargs or len(args) != 3 or args[0].ndim != 1:
         return None
     bias, x, weight = args
@@ -105,7 +105,7 @@ def _addmm(_x: Sharded, _func: Any, args: Any, kwargs: Any) -> Any:
     return _by_rows(x, lambda own: onednn.linear(own, weight.T, bias), weight, bias)
 
 
-def _matmul(x: Sharded, func: Any, args: Any, kwargs: Any) -> Any:
+def _matmul(x: ShardedTensor, func: Any, args: Any, kwargs: Any) -> Any:
     if kwargs or len(args) != 2:
         return None
     first, second = args
@@ -116,21 +116,21 @@ def _matmul(x: Sharded, func: Any, args: Any, kwargs: Any) -> Any:
     return _by_rows(first, lambda own: func(own, second), second)
 
 
-def _batched(x: Sharded, func: Any, args: Any, kwargs: Any) -> Any:
+def _batched(x: ShardedTensor, func: Any, args: Any, kwargs: Any) -> Any:
     """Each row of the first axis is a problem of its own."""
     operands = [*args, *kwargs.values()]
     if max(each.ndim for each in operands if isinstance(each, Tensor)) < 3:
         return None
-    if (found := aligned(operands, lambda cut: cut.axis == 0 and cut.line is not x.mesh.head_group)) is None:
+    if (found := aligned(operands, lambda shard: shard.axis == 0 and shard.group is not x.mesh.head_group)) is None:
         return None
-    parts, cuts = found
-    drops = cuts and argument(args, kwargs, 4, "dropout_p")
-    with x.streams.apart(part_number(cuts)) if drops else contextlib.nullcontext():
+    parts, shards = found
+    drops = shards and argument(args, kwargs, 4, "dropout_p")
+    with x.rng.separate(shard_number(shards)) if drops else contextlib.nullcontext():
         result = func(*parts[: len(args)], **dict(zip(kwargs, parts[len(args) :], strict=True)))
-    return Sharded.of(result, cuts, x.streams)
+    return x.like(result, shards)
 
 
-def _embedding(table: Sharded, func: Any, args: Any, kwargs: Any) -> Any:
+def _embedding(table: ShardedTensor, func: Any, args: Any, kwargs: Any) -> Any:
     ids = args[0]
     if func is not functional.embedding or table is not args[1] or not table.is_weight:
         return None
@@ -138,18 +138,18 @@ def _embedding(table: Sharded, func: Any, args: Any, kwargs: Any) -> Any:
         return None
     if ids.numel() and not 0 <= ids.min() <= ids.max() < shape_of(table)[0]:
         return None  # so that every rank raises
-    kept = keeping(table.cuts, lambda cut: cut.axis == 1 and not cut.is_stored)
-    rows = rows_of([*ids.shape, 0], table.mesh.row_group)
-    vectors = func(part_for(ids, rows), part_for(table, kept), **kwargs)
-    return Sharded.of(vectors, rows + tuple(cut.on(ids.ndim) for cut in kept), table.streams)
+    kept = keeping(table.shards, lambda shard: shard.axis == 1 and not shard.is_stored)
+    rows = shard_rows([*ids.shape, 0], table.mesh.row_group)
+    vectors = func(local_shard(ids, rows), local_shard(table, kept), **kwargs)
+    return table.like(vectors, rows + tuple(shard.on(ids.ndim) for shard in kept))
 
 
-def _convolution(x: Sharded, func: Any, args: Any, kwargs: Any) -> Any:
+def _convolution(x: ShardedTensor, func: Any, args: Any, kwargs: Any) -> Any:
     if len(args) < 2 or args[0].ndim != args[1].ndim or not _is_weight(args[1]) or _is_weight(args[0]):
         return None
-    rows = rows_of(shape_of(args[0]), x.mesh.row_group, x.mesh.input_group)
-    others = [part_for(each, ()) if isinstance(each, Tensor) else each for each in args[1:]]
-    return Sharded.of(func(part_for(args[0], rows), *others, **kwargs), rows, x.streams)
+    rows = shard_rows(shape_of(args[0]), x.mesh.row_group, x.mesh.input_group)
+    others = [local_shard(each, ()) if isinstance(each, Tensor) else each for each in args[1:]]
+    return x.like(func(local_shard(args[0], rows), *others, **kwargs), rows)
 
 
 RULES: dict[str, Rule] = {

@@ -1,4 +1,4 @@
-"""Which device a rank of a mesh puts its part of a module on."""
+"""Which device a rank of a mesh puts its shard of a module on."""
 
 import os
 from dataclasses import replace
@@ -15,7 +15,7 @@ from shardwise.planning.devices import AvailableDevices, choose_route
 
 
 def settle_on_mesh(options: Options, mesh: RankMesh) -> tuple[str, AvailableDevices]:
-    """This rank's device, with its links open. On GPUs the site has no choices: other hosts' memory is unknown."""
+    """This rank's device, with its communicator open. GPUs come with no choices: other hosts' memory is unknown."""
     device = _own_device(options, mesh)
     kind, _, index = device.partition(":")
     exists = kind in ("cpu", "mps") or int(index) < torch.get_device_module(kind).device_count()

@@ -13,31 +13,31 @@ from torch.utils._pytree import tree_map_only
 from shardwise.autoshard.modules.stage import Carried, Ended, Stage, refuse_generating
 from shardwise.distributed.collectives.point_to_point import Neighbours
 from shardwise.errors import InvalidArgument, ShardwiseError
-from shardwise.nn.cuts import Cut
+from shardwise.global_tensor import as_local, batch_shard_in, full_tensor
+from shardwise.global_tensor.placements import BatchShard
+from shardwise.global_tensor.scope import is_called_by_script
+from shardwise.global_tensor.tensor import from_local
 from shardwise.nn.input_check import Samples, check_alike, samples_of
 from shardwise.nn.mesh_state import MeshState
-from shardwise.nn.sharded import Sharded, as_parts, current, cuts_of, replaced, settled
-from shardwise.parts import rows_in, whole
-from shardwise.parts.marks import mark
-from shardwise.parts.placements import Rows
-from shardwise.parts.scope import is_called_by_script
+from shardwise.nn.sharded import ShardedTensor, full_tensors, map_nested, shards_of, up_to_date
+from shardwise.nn.sharded.placements import Shard
 from shardwise.sharding.regions import paths_above
 
 
 @dataclass(frozen=True)
 class _Slot:
-    """Stands for a tensor of a message. A part goes to the like rank of the next stage, with its cuts."""
+    """Stands for a tensor of a message. A shard goes to the like rank of the next stage, with its placements."""
 
     index: int
-    cuts: list[tuple[int, tuple[int, int], tuple[range, ...]]]
-    rows: tuple[bool, Rows] | None  # whether the replicas divide them, and their placement without its line
+    shards: list[tuple[int, tuple[int, int], tuple[range, ...]]]
+    rows: tuple[bool, BatchShard] | None  # whether the replicas divide them, and their placement without its group
 
 
 class _Message(NamedTuple):
     outline: Carried
     tensors: list[Tensor]
     samples: Samples  # of what the first stage gave the model
-    trail: list[list[bytes]]  # see `Streams.continuing`
+    trail: list[list[bytes]]  # see `RngTracker.continuing`
 
 
 @dataclass
@@ -52,15 +52,15 @@ class Pass:
     has_called: bool = False
 
 
-class Pipelined:
+class StageRunner:
     """After a fault, the stages go on with empty messages, so that none is left waiting. `finish` raises it on all.
 
     A rank that gets one computes nothing more, since the other ranks of its stage may not come to its collectives.
     """
 
-    def __init__(self, model: Any, placed: MeshState, layers: list[list[str]]) -> None:
-        self._model, self._placed, self._line = model, placed, placed.mesh.pp_group
-        self._stage, self.neighbours = Stage(model, layers, self._line.index), Neighbours(self._line)
+    def __init__(self, model: Any, state: MeshState, layers: list[list[str]]) -> None:
+        self._model, self._mesh_state, self._stages = model, state, state.mesh.pp_group
+        self._stage, self.neighbours = Stage(model, layers, self._stages.index), Neighbours(self._stages)
         self._pass: Pass | None = None
         self._fault: Exception | None = None
         self._is_halted = False
@@ -76,7 +76,7 @@ class Pipelined:
             model.generate = refuse_generating
 
     def check_alike(self, batches: list[Samples]) -> None:
-        by_stage = self._line.gather_objects(batches)
+        by_stage = self._stages.gather_objects(batches)
         if len(set(counts := list(map(len, by_stage)))) > 1:
             raise InvalidArgument(f"The stages got {counts} micro-batches. Give all the ranks of a replica the same.")
         for each in zip(*by_stage, strict=True):
@@ -112,7 +112,7 @@ class Pipelined:
         ]
         if pairs:
             self._attempt(lambda: torch.autograd.backward([each for each, _ in pairs], [each for _, each in pairs]))
-        if self._line.index:
+        if self._stages.index:
             own = [None if each.grad is None else each.grad.to("cpu", copy=True) for each in step.inputs]
             self.neighbours.send(-1, None if self._is_halted else own)
 
@@ -120,7 +120,7 @@ class Pipelined:
         self.neighbours.flush()
         fault, self._fault, self._is_halted = self._fault, None, False
         told = fault if isinstance(fault, ShardwiseError | None) else ShardwiseError(f"A stage raised {fault!r}.")
-        for each in filter(None, [fault, *self._line.gather_objects(told)]):
+        for each in filter(None, [fault, *self._stages.gather_objects(told)]):
             raise each
 
     def _unless_in_loss(self, listing: Callable[..., Any]) -> Callable[..., Any]:
@@ -141,9 +141,9 @@ class Pipelined:
             raise InvalidArgument("With pp, compute_loss may call the model only once. Join its inputs into one batch.")
         step.has_called = True
         own = _usable_samples(args, kwargs)
-        step.samples = step.samples if self._line.index else own
-        check_alike([step.samples, *[{}] * (self._line.index - 1), own], "Stages")  # compute_loss may have drawn them
-        with self._placed.streams.continuing(step.trail, self._outside_layers):
+        step.samples = step.samples if self._stages.index else own
+        check_alike([step.samples, *[{}] * (self._stages.index - 1), own], "Stages")  # compute_loss may have drawn them
+        with self._mesh_state.rng.continuing(step.trail, self._outside_layers):
             result = self._stage.run(self._forward, args, kwargs, step.carried)
         if self._stage.is_last:
             return result
@@ -160,20 +160,22 @@ class Pipelined:
 
         def work() -> None:
             result = self._call(args, kwargs)
-            step.outputs = [_on("cpu", replaced(settled(result), whole))] if self._stage.is_last else result
+            step.outputs = (
+                [_on("cpu", map_nested(full_tensors(result), full_tensor))] if self._stage.is_last else result
+            )
 
         self._between_neighbours(step := Pass(), work)
         self.finish()
-        own = step.outputs[0] if self._stage.is_last else None, self._placed.streams.states()
-        output, states = self._line.gather_objects(own)[-1]
-        self._placed.streams.set_states(states)
-        return _on(self._placed.device, output)
+        own = step.outputs[0] if self._stage.is_last else None, self._mesh_state.rng.states()
+        output, states = self._stages.gather_objects(own)[-1]
+        self._mesh_state.rng.set_states(states)
+        return _on(self._mesh_state.device, output)
 
     def _between_neighbours(self, step: Pass, work: Callable[[], None]) -> None:
-        came = self.neighbours.receive(-1) if self._line.index else _Message({}, [], {}, [])
+        came = self.neighbours.receive(-1) if self._stages.index else _Message({}, [], {}, [])
         self._is_halted |= came is None
         if not self._is_halted:
-            device = self._placed.device
+            device = self._mesh_state.device
             step.inputs = [each.detach().to(device).requires_grad_(each.requires_grad) for each in came.tensors]
             step.carried = tree_map_only(_Slot, functools.partial(self._restored, step.inputs), came.outline)
             step.samples, step.trail, self._pass = came.samples, came.trail, step
@@ -184,11 +186,13 @@ class Pipelined:
             self.neighbours.send(1, None if self._is_halted else message)
 
     def _restored(self, inputs: Sequence[Tensor], slot: _Slot) -> Any:
-        cuts = tuple(Cut(axis, self._placed.mesh.context.group(*line), runs) for axis, line, runs in slot.cuts)
-        tensor = Sharded.of(inputs[slot.index].view_as(inputs[slot.index]), cuts, self._placed.streams)
+        shards = tuple(
+            Shard(axis, self._mesh_state.mesh.context.group(*group), runs) for axis, group, runs in slot.shards
+        )
+        tensor = ShardedTensor.from_local(inputs[slot.index].view_as(inputs[slot.index]), shards, self._mesh_state.rng)
         if slot.rows is None:
             return tensor
-        return mark(tensor, slot.rows[1]._replace(line=self._placed.mesh.dp_group if slot.rows[0] else None))
+        return from_local(tensor, slot.rows[1]._replace(group=self._mesh_state.mesh.dp_group if slot.rows[0] else None))
 
     def _attempt(self, work: Callable[[], None]) -> None:
         try:
@@ -207,11 +211,11 @@ def _taken_apart(carried: Carried) -> tuple[Carried, list[Tensor]]:
     parts: list[Tensor] = []
 
     def slot(tensor: Tensor) -> _Slot:
-        tensor, rows = current(tensor), rows_in(tensor)
-        with as_parts():
+        tensor, rows = up_to_date(tensor), batch_shard_in(tensor)
+        with as_local():
             parts.append(tensor.view_as(tensor))
-        cuts = [(cut.axis, (cut.line.size, cut.line.stride), cut.runs) for cut in cuts_of(tensor)]
-        return _Slot(len(parts) - 1, cuts, rows and (rows.line is not None, rows._replace(line=None)))
+        shards = [(shard.axis, (shard.group.size, shard.group.stride), shard.runs) for shard in shards_of(tensor)]
+        return _Slot(len(parts) - 1, shards, rows and (rows.group is not None, rows._replace(group=None)))
 
     return tree_map_only(Tensor, slot, carried), parts
 
@@ -222,4 +226,4 @@ def _copied(tensor: Tensor) -> Tensor:
 
 
 def _on(device: str, output: Any) -> Any:
-    return replaced(output, lambda each: each.to(device))
+    return map_nested(output, lambda each: each.to(device))

@@ -4,14 +4,13 @@ import zlib
 from functools import partial
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from shardwise.autoshard.modules.skeleton import InCaller, Skeleton
 from shardwise.autoshard.modules.stage import Stages, withhold
 from shardwise.autoshard.planner import Planner, warn_if_little_is_split
-from shardwise.autoshard.worker.mesh.pipeline_stage import Pipelined
+from shardwise.autoshard.worker.mesh.pipeline_stage import StageRunner
 from shardwise.autoshard.worker.verifier import guarding
 from shardwise.checkpoint.companions import Companions
 from shardwise.checkpoint.source import ModelSource
@@ -19,11 +18,12 @@ from shardwise.distributed.lockstep import copy_from_first, on_first_rank
 from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.distributed.worker.out_of_memory import out_of_memory
 from shardwise.errors import InvalidArgument
-from shardwise.nn.cuts import span_of
+from shardwise.global_tensor.patches import watch_functions
+from shardwise.global_tensor.torch_ops import bytes_of
 from shardwise.nn.grid import find_blocks, list_presented, present_blocks
+from shardwise.nn.mesh_hooks import divide_experts, guard_slices, refuse_copying, watch_columns, watch_entries
 from shardwise.nn.mesh_state import ATTRIBUTE, MeshState
-from shardwise.nn.on_mesh import divide_experts, guard_slices, refuse_copying, watch_columns, watch_entries
-from shardwise.parts.patches import watch_functions
+from shardwise.nn.sharded.placements import span_of
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.ranges import Ranges
@@ -42,24 +42,24 @@ def on_mesh(skeleton: Skeleton, planner: Planner, mesh: RankMesh, device: str, s
     elsewhere = {name for name, holders in stages.holders.items() if mesh.pp_rank not in holders}
     splits = {name: each for name, each in plan.splits.items() if name not in elsewhere}
     blocks = {name: each for name, each in find_blocks(skeleton.module, plan, mesh).items() if name not in elsewhere}
-    placed = MeshState(mesh, device, splits, plan, blocks, dict(stages.holders), untrained=skeleton.untrained)
+    state = MeshState(mesh, device, splits, plan, blocks, dict(stages.holders), untrained=skeleton.untrained)
     if mesh.rank == 0:
         warn_if_little_is_split(plan)
-        placed.outline = copy_structure(skeleton.module) if is_transformers(skeleton.module) else None
-        placed.add_files = Companions(source).write if source else None
+        state.outline = copy_structure(skeleton.module) if is_transformers(skeleton.module) else None
+        state.add_files = Companions(source).write if source else None
     if source is None and mesh.world.size > 1:
         _take_the_first_ranks_values(skeleton, mesh)
-    own_part = partial(_own_part, placed, {name for name, _ in skeleton.module.named_parameters()})
+    own_part = partial(_own_part, state, {name for name, _ in skeleton.module.named_parameters()})
     try:
         with guarding(skeleton.module, plan):
             rank = mesh.head_group.index
-            model = skeleton.fill(plan, rank, device, placed.reduce, lambda _: None, placed.defer, own_part)
+            model = skeleton.fill(plan, rank, device, state.reduce, lambda _: None, state.defer, own_part)
     except RuntimeError as error:
         raise out_of_memory(error, mesh.rank, "program") or error from None
     if mesh.pp > 1:
         withhold(model, elsewhere)
-        placed.stage = Pipelined(model, placed, stages.layers)
-    _attach(model, placed, plan)
+        state.stage = StageRunner(model, state, stages.layers)
+    _attach(model, state, plan)
     return model
 
 
@@ -73,39 +73,39 @@ def _plan_on_first_rank(planner: Planner, mesh: RankMesh) -> tuple[ModulePlan, S
     return plan, on_first_rank(lambda: planner.stages(mesh.pp)) if mesh.pp > 1 else Stages([], {})
 
 
-def _attach(model: Any, placed: MeshState, plan: ModulePlan) -> None:
-    """The hooks and guards that let the user's program call, train and save its part."""
-    mesh, placed.model = placed.mesh, model
-    if placed.device != "cpu":
-        model.register_forward_pre_hook(partial(_inputs_to, placed.device), with_kwargs=True)
+def _attach(model: Any, state: MeshState, plan: ModulePlan) -> None:
+    """The hooks and guards that let the user's program call, train and save its shard."""
+    mesh, state.model = state.mesh, model
+    if state.device != "cpu":
+        model.register_forward_pre_hook(partial(_inputs_to, state.device), with_kwargs=True)
     for name, parameter in model.named_parameters():
-        placed.correct_gradient(name, parameter)
-    placed.mark_all(model)
+        state.correct_gradient(name, parameter)
+    state.make_all_global(model)
     watch_functions()
     divide_experts(model)
-    present_blocks(model, placed.blocks, placed.streams, lambda: placed.is_running)
-    list_presented(model, placed.blocks, lambda: placed.open_forwards > 0)
+    present_blocks(model, state.blocks, state.rng, lambda: state.is_running)
+    list_presented(model, state.blocks, lambda: state.open_forwards > 0)
     if mesh.is_grid and not plan.has_full_width:
-        placed.divided_sums = {owner_of(name) for name, each in plan.splits.items() if each.style in _SUMMED}
-    vars(model)[ATTRIBUTE] = placed
+        state.divided_sums = {owner_of(name) for name, each in plan.splits.items() if each.style in _SUMMED}
+    vars(model)[ATTRIBUTE] = state
     if not hasattr(model, "plan"):
         model.plan = Plan(plan)
     if mesh.world.size > 1:
-        watch_entries(model, placed)
-        watch_columns(model, placed)
+        watch_entries(model, state)
+        watch_columns(model, state)
         refuse_copying(model)
-    if plan.regions or placed.blocks or placed.stage:
+    if plan.regions or state.blocks or state.stage:
         guard_slices(model, mesh)
 
 
 def _own_part(
-    placed: MeshState, parameters: set[str], name: str, selection: tuple[Ranges, ...]
+    state: MeshState, parameters: set[str], name: str, selection: tuple[Ranges, ...]
 ) -> tuple[Ranges, ...] | None:
-    if placed.mesh.pp_rank not in placed.stages_of(name) and name in parameters:
+    if state.mesh.pp_rank not in state.stages_of(name) and name in parameters:
         return None
-    cuts = placed.blocks.get(name, ())
+    shards = state.blocks.get(name, ())
     return tuple(
-        (span_of(axis, len(ranges[0]), cuts),) if any(cut.axis == axis for cut in cuts) else ranges
+        (span_of(axis, len(ranges[0]), shards),) if any(shard.axis == axis for shard in shards) else ranges
         for axis, ranges in enumerate(selection)
     )
 
@@ -114,7 +114,7 @@ def _take_the_first_ranks_values(skeleton: Skeleton, mesh: RankMesh) -> None:
     """Each rank built its own module, perhaps from another seed."""
     held: dict[str, Any] = {name: each.tensor for name, each in skeleton.sources.items() if isinstance(each, InCaller)}
     held |= dict(skeleton.module.named_buffers())
-    sums = mesh.world.gather_objects({name: (each.shape, _checksum(each)) for name, each in held.items()})
+    sums = mesh.world.gather_objects({name: (each.shape, zlib.crc32(bytes_of(each))) for name, each in held.items()})
     shapes = [{name: shape for name, (shape, _) in each.items()} for each in sums]
     if other := next((rank for rank, each in enumerate(shapes) if each != shapes[0]), None):
         raise InvalidArgument(f"The module of rank {other} has other tensors than rank 0's. Build the same on each.")
@@ -125,10 +125,6 @@ def _take_the_first_ranks_values(skeleton: Skeleton, mesh: RankMesh) -> None:
                 skeleton.sources[name] = InCaller(tuple(values.shape), values)
             else:
                 tensor.copy_(values)
-
-
-def _checksum(tensor: Tensor) -> int:
-    return zlib.crc32(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
 
 
 def _inputs_to(device: str, _model: Any, args: Any, kwargs: Any) -> Any:

@@ -13,7 +13,7 @@ from shardwise.autoshard.modules.skeleton import Skeleton
 from shardwise.autoshard.probe.padding import padded_plan
 from shardwise.autoshard.protocol.messages import Done, Invoke, ReadBack
 from shardwise.autoshard.protocol.serialization import Packer, Reference, refer_to_script_class, unpack
-from shardwise.autoshard.protocol.settings import Place, apply_settings
+from shardwise.autoshard.protocol.settings import SettingKey, apply_settings
 from shardwise.autoshard.worker.loader import take_job
 from shardwise.autoshard.worker.xla.programs import Program, Signature
 from shardwise.autoshard.worker.xla.weight_reader import DeviceWeightReader
@@ -26,41 +26,41 @@ from shardwise.sharding.module_plan import ModulePlan
 _KEPT_PROGRAMS = 64
 
 
-def serve(member: RankProcess) -> NoReturn:
-    setup: RankSetup = member.inbox.get()
+def serve(process: RankProcess) -> NoReturn:
+    setup: RankSetup = process.inbox.get()
     assert setup.xla is not None
     torch.set_grad_enabled(False)
     logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # it prints errors that the caller gets anyway
-    devices = Devices(setup.xla, member.heartbeat)
-    skeleton, job = take_job(member, setup)
+    devices = Devices(setup.xla, process.heartbeat)
+    skeleton, job = take_job(process, setup)
     with jax.enable_x64(True):  # or int64 ids and float64 tables would be cut to 32 bits without a word
-        callee = _Callee(member, skeleton, padded_plan(job.plan), devices)
+        callee = _Callee(process, skeleton, padded_plan(job.plan), devices)
         while True:
-            if isinstance(message := member.inbox.get(), Invoke):  # a running program cannot be abandoned
-                member.send(callee.run(message))
+            if isinstance(message := process.inbox.get(), Invoke):  # a running program cannot be abandoned
+                process.send(callee.run(message))
             elif isinstance(message, ReadBack):
-                member.send(callee.read_back(message))
+                process.send(callee.read_back(message))
 
 
 class _Callee:
-    def __init__(self, member: RankProcess, skeleton: Skeleton, plan: ModulePlan, devices: Devices) -> None:
-        self._member, self._model = member, skeleton.module
-        weights = DeviceWeights(skeleton, plan, devices, member.count_read)
+    def __init__(self, process: RankProcess, skeleton: Skeleton, plan: ModulePlan, devices: Devices) -> None:
+        self._process, self._model = process, skeleton.module
+        weights = DeviceWeights(skeleton, plan, devices, process.count_read)
         self._reader = DeviceWeightReader(self._model, weights)
-        self._settings: dict[Place, bytes] = {}  # those that the caller has changed
+        self._settings: dict[SettingKey, bytes] = {}  # those that the caller has changed
         build = partial(Program, model=self._model, plan=plan, weights=weights, devices=devices)
         self._program = lru_cache(_KEPT_PROGRAMS)(build)
-        member.send(Ready(weights.bytes_per_device))
+        process.send(Ready(weights.bytes_per_device))
 
     def run(self, call: Invoke) -> Done:
         try:
             result = self._result_of(call)
         except Exception as error:
-            return Done(int(self._member.heartbeat[0]), self._member.describe(error).error)
-        return Done(int(self._member.heartbeat[0]), None, result, call.random_state)
+            return Done(int(self._process.heartbeat[0]), self._process.describe(error).error)
+        return Done(int(self._process.heartbeat[0]), None, result, call.random_state)
 
     def read_back(self, message: ReadBack) -> Done:
-        return Done(int(self._member.heartbeat[0]), answer=self._reader.answer(message.requests))
+        return Done(int(self._process.heartbeat[0]), answer=self._reader.answer(message.requests))
 
     def _result_of(self, call: Invoke) -> bytes:
         apply_settings(self._model, call.settings)
@@ -68,7 +68,7 @@ class _Callee:
         if call.variables:
             set_variables(unpack(call.variables))
             self._program.cache_clear()
-        arguments = unpack(call.arguments, self._member.exchange)
+        arguments = unpack(call.arguments, self._process.exchange)
         signature, tensors = Signature.of(call.module, call.method, arguments, self._settings, call.captured)
         program = self._program(signature)
         outcome = program.outcome
@@ -81,5 +81,5 @@ class _Callee:
                 ("module", outcome.modules[id(value)]) if id(value) in outcome.modules else refer_to_script_class(value)
             )
 
-        packer = Packer(self._member.exchange, call.exchange_used, refer)
+        packer = Packer(self._process.exchange, call.exchange_used, refer)
         return packer.pack(outcome.value)

@@ -18,7 +18,7 @@ from shardwise.autoshard.modules.outputs import cache_fields, is_cache
 from shardwise.autoshard.modules.skeleton import refuse_attentions
 from shardwise.autoshard.protocol.arguments import Arguments
 from shardwise.autoshard.protocol.serialization import Packer, Reference, unpack
-from shardwise.autoshard.protocol.settings import Place
+from shardwise.autoshard.protocol.settings import SettingKey
 from shardwise.autoshard.worker.xla.arrays import for_jax, from_jax, jax_dtype
 from shardwise.autoshard.worker.xla.graphs import ALL_REDUCE, trace
 from shardwise.autoshard.worker.xla.lowering import Bound, Lowering
@@ -27,7 +27,7 @@ from shardwise.autoshard.worker.xla.state import State
 from shardwise.autoshard.worker.xla.weights import DeviceWeights
 from shardwise.backends.xla.devices import RANKS, Devices
 from shardwise.errors import InvalidArgument
-from shardwise.nn.uniform_wiring import Places, wire_alike
+from shardwise.nn.uniform_wiring import IndexMaps, wire_alike
 from shardwise.nn.watch import users_modules
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.regions import join
@@ -42,12 +42,12 @@ class Signature:
     method: str
     arguments: bytes  # pickled, with a number in place of each tensor
     tensors: tuple[tuple[torch.Size, torch.dtype], ...]
-    settings: tuple[tuple[Place, bytes], ...]
+    settings: tuple[tuple[SettingKey, bytes], ...]
     captured: tuple[str, ...] | None
 
     @staticmethod
     def of(
-        module: str, method: str, arguments: Any, settings: Mapping[Place, bytes], captured: Sequence[str] | None
+        module: str, method: str, arguments: Any, settings: Mapping[SettingKey, bytes], captured: Sequence[str] | None
     ) -> tuple["Signature", list[Tensor]]:
         """And the call's tensors."""
         tensors: list[Tensor] = []
@@ -104,7 +104,7 @@ class Program:
     def _run(self, model: Any, operands: list[Tensor]) -> list[Tensor]:
         signature, remaining = self._signature, iter(operands)
         tensors = {name: next(remaining) for name in self._weights.names}
-        places = {site: Places(*(next(remaining) for _ in Places._fields)) for site in self._weights.sites}
+        places = {site: IndexMaps(*(next(remaining) for _ in IndexMaps._fields)) for site in self._weights.sites}
         args, kwargs = unpack(signature.arguments, operand=list(remaining).__getitem__)
         replace_tensors(model, lambda name, _: tensors[name])
         modules = dict(model.named_modules())

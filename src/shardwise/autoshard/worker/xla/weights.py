@@ -11,8 +11,8 @@ from torch import Tensor
 from shardwise.autoshard.modules.skeleton import Skeleton
 from shardwise.autoshard.worker.xla.arrays import for_jax, from_jax
 from shardwise.backends.xla.devices import Devices
-from shardwise.nn.uniform_wiring import layouts_of, places_of
-from shardwise.parts.channels import select
+from shardwise.global_tensor.slicing import select
+from shardwise.nn.uniform_wiring import index_maps, layouts_of
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.tensors.dtypes import Array
 from shardwise.tensors.gather import Selection
@@ -41,7 +41,7 @@ class DeviceWeights:
         }
         self.sites = list(layouts)
         for layout in layouts.values():
-            for table in zip(*(places_of(layout, rank) for rank in range(plan.tp)), strict=True):
+            for table in zip(*(index_maps(layout, rank) for rank in range(plan.tp)), strict=True):
                 self._add(table)
         self.shards = lru_cache(maxsize=1)(self._shards)  # a save asks for each tensor in pieces
 

@@ -1,0 +1,138 @@
+"""Patches for the functions of torch that do not call a tensor's `__torch_function__`."""
+
+import functools
+import inspect
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+from torch._functorch import eager_transforms, pyfunctorch, vmap
+from torch.utils._device import _device_constructors
+
+from shardwise.global_tensor.collectives import with_backward
+from shardwise.global_tensor.dispatch import dispatch
+from shardwise.global_tensor.fallback import full_tensor
+from shardwise.global_tensor.metrics import metrics
+from shardwise.global_tensor.scope import is_called_by_script
+from shardwise.global_tensor.tensor import GlobalTensor
+
+if TYPE_CHECKING:
+    from shardwise.distributed.axis_group import AxisGroup
+
+distributed: Any = torch.distributed
+TRUE_GRADIENT = "_shardwise_true_gradient"  # on a tensor: an average over ranks, which its gradient still needs
+_SUMS = ("all_reduce", "reduce")
+_GATHERS = {  # with the parameter that takes a rank's own value
+    "all_gather": "tensor",
+    "all_gather_into_tensor": "input_tensor",
+    "all_gather_object": "obj",
+    "gather": "tensor",
+    "gather_object": "obj",
+}
+_replicas: list["AxisGroup"] = []  # those that the last batch was divided among
+
+
+@functools.cache
+def watch_functions() -> None:
+    """Each of these becomes an operation like any other."""
+    apply = vars(torch.autograd.Function)["apply"].__func__
+
+    @functools.wraps(apply)
+    def on_wholes(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        if _has_parts(args) and not kind.__module__.startswith(("torch.", "shardwise.")):
+            return dispatch(functools.partial(apply, kind), args, kwargs, f"{kind.__name__}.apply")
+        return apply(kind, *args, **kwargs)
+
+    torch.autograd.Function.apply = classmethod(on_wholes)  # type: ignore[assignment]
+    _device_constructors()  # it keeps torch's own, which `with torch.device` looks for
+    for name in ("tensor", "as_tensor", "asarray"):
+        setattr(torch, name, _dispatching(getattr(torch, name), name))
+        torch.jit._builtins._register_builtin(getattr(torch, name), f"aten::{name}")
+    for kind, name in [
+        (Tensor, "new_tensor"),
+        (torch._C.ScriptFunction, "__call__"),
+        (torch._C.ScriptMethod, "__call__"),
+    ]:
+        setattr(kind, name, _dispatching(getattr(kind, name), f"{kind.__name__}.{name}"))
+    torch.autograd.grad = _correcting(torch.autograd.grad)
+    for module, name in [(vmap, "_add_batch_dim"), (eager_transforms, "_wrap_for_grad")]:
+        setattr(module, name, _gathering_first(getattr(module, name)))
+
+
+def _has_parts(args: Any) -> bool:
+    return any(isinstance(each, GlobalTensor) for each in args) and torch._C._is_torch_function_enabled()
+
+
+def _dispatching(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    @functools.wraps(function)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        return dispatch(function, args, kwargs, name) if _has_parts(args) else function(*args, **kwargs)
+
+    return run
+
+
+def _correcting(grad: Callable[..., Any]) -> Callable[..., Any]:
+    """torch runs a tensor's hooks before it returns that gradient only if no other input lies behind it."""
+
+    @functools.wraps(grad)
+    def run(outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        inputs = tuple(inputs) if isinstance(inputs, Iterator) else inputs
+        gradients = grad(outputs, inputs, *args, **kwargs)
+        if not isinstance(gradients, tuple):
+            return gradients
+        given = (inputs,) if isinstance(inputs, Tensor) else inputs
+        steps = [getattr(each, TRUE_GRADIENT, None) for each in given]
+        return tuple(
+            with_backward(each, step, step) if step and each is not None else each
+            for step, each in zip(steps, gradients, strict=False)
+        )
+
+    return run
+
+
+def _gathering_first(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(tensor: Tensor, *args: Any) -> Any:
+        if isinstance(tensor, GlobalTensor):
+            with pyfunctorch.temporarily_clear_interpreter_stack():
+                tensor = full_tensor(tensor)
+        return function(tensor, *args)
+
+    return run
+
+
+def watch_collectives(replicas: "AxisGroup") -> None:
+    """See `MetricTracker`. It patches inside torch's logging wrappers, to reach names that a script has imported."""
+    for name in () if _replicas else (*_SUMS, *_GATHERS):
+        wrapper = getattr(distributed, name)
+        for cell in wrapper.__closure__:
+            if cell.cell_contents is wrapper.__wrapped__:
+                cell.cell_contents = _watched(cell.cell_contents, name)
+    _replicas[:] = [replicas]
+
+
+def _watched(collective: Callable[..., Any], name: str) -> Callable[..., Any]:
+    signature = inspect.signature(collective)
+
+    @functools.wraps(collective)
+    def run(*args: Any, **kwargs: Any) -> Any:
+        if is_called_by_script(depth=2):
+            given, [replicas] = signature.bind(*args, **kwargs).arguments, _replicas
+            if set(replicas.ranks) <= set(
+                distributed.get_process_group_ranks(given.get("group") or distributed.group.WORLD)
+            ):
+                _check(name, given, replicas)
+        return collective(*args, **kwargs)
+
+    return run
+
+
+def _check(name: str, given: dict[str, Any], replicas: "AxisGroup") -> None:
+    if name in _GATHERS:
+        metrics.check_gathered(name, given[_GATHERS[name]], replicas)
+    elif given.get("op", distributed.ReduceOp.SUM) == distributed.ReduceOp.SUM and not isinstance(
+        given["tensor"], GlobalTensor
+    ):
+        values = given["tensor"].detach()
+        if (is_total := metrics.counted_already(values, replicas)) is not None and replicas.index:
+            values.masked_fill_(is_total, 0)
