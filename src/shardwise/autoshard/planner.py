@@ -20,11 +20,12 @@ from shardwise.autoshard.probe.padding import paddable, padded_plan
 from shardwise.autoshard.probe.search import find_plan
 from shardwise.autoshard.probe.stages import find_stages
 from shardwise.autoshard.probe.subject import Subject
+from shardwise.backends.platform import TORCH_PROCESS_BYTES, FreeMemory
 from shardwise.checkpoint.names import some_of
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument, warn
-from shardwise.planning.devices import AvailableDevices, FreeMemory
-from shardwise.planning.memory import PROCESS_BYTES, NotEnoughMemory
+from shardwise.planning.devices import AvailableDevices
+from shardwise.planning.memory import NotEnoughMemory
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.rank_start import no_garbage_collection
 from shardwise.quantization.stored_module import Catalog
@@ -121,7 +122,7 @@ class Planner:
         with no_garbage_collection(), quiet_transformers(), plain_autograd():
             shares = shares or self.options.shares_of(ranks)
             plan = checked(self.given, self.subject) if self.given else find_plan(self.subject, shares)
-            if self.options.on_xla:
+            if self.options.device_platform.traces_modules:
                 plan = _for_xla(plan, self.subject)
         return replace(plan, weights=self.weights)
 
@@ -147,7 +148,7 @@ class Planner:
         return devices, plan
 
     def as_held(self, plan: ModulePlan) -> ModulePlan:
-        return padded_plan(plan) if self.options.on_xla else plan
+        return padded_plan(plan) if self.options.device_platform.traces_modules else plan
 
     def check_room_for_weights(self, devices: list[str], site: AvailableDevices) -> None:
         """Even under a perfect plan."""
@@ -177,7 +178,7 @@ def warn_if_little_is_split(plan: ModulePlan) -> None:
 def check_room(by_rank: list[int], devices: list[str], free_memory: FreeMemory) -> None:
     for device in dict.fromkeys(devices):
         held = [size for size, own in zip(by_rank, devices, strict=True) if own == device]
-        needed, (free, owner) = sum(held) + len(held) * PROCESS_BYTES["reference"], free_memory[device]
+        needed, (free, owner) = sum(held) + len(held) * TORCH_PROCESS_BYTES, free_memory[device]
         if needed > free:
             raise NotEnoughMemory(
                 f"Not enough memory: the model needs {format_bytes(needed)} ({needed:,} bytes), of which "

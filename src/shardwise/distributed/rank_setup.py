@@ -21,7 +21,7 @@ class RankSetup:
     rank: int
     grid: Grid
     hosts: tuple[range, ...]  # the ranks of each
-    xla: Any = None  # from its platform's `rank_settings`
+    settings: Any = None  # from its platform's `rank_settings`
 
     @property
     def index(self) -> int:

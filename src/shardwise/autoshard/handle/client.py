@@ -41,10 +41,6 @@ _DIFFERENT_CAPTURES = (
     "One of these modules works inside a split region, in a layout that cannot be gathered. "
     "Capture the linear layer before it, or the module around it."
 )
-_NO_XLA_GENERATION = (
-    "generate cannot run through a handle on XLA devices, which compile only forward passes. "
-    'Use shardwise.LLM for a fast family, or else devices="cpu" or "cuda".'
-)
 
 
 @dataclass
@@ -81,10 +77,10 @@ class ModuleClient:
     def call(self, module: str, method: str, args: Any, kwargs: Any, captured: Sequence[str] | None = None) -> Any:
         if method == "__call__" and module in self._region_parts:
             raise InvalidArgument(f"{module} is a part of a split region. Call the module that has the whole region.")
-        if method == "generate" and self.session.on_xla:
-            raise ShardwiseError(_NO_XLA_GENERATION)
+        if method == "generate":
+            self.session.platform.require("generate_method")
         modes = TorchModes.of_caller(self._code)
-        if self.session.on_xla:
+        if self.session.platform.traces_modules:
             modes.refuse("XLA devices")
         if method == "generate":
             kwargs = with_callbacks_kept(kwargs, getattr(self.skeleton, "generation_config", None))
@@ -103,7 +99,7 @@ class ModuleClient:
         def ask(requests: ShardRequests) -> list[Any]:
             return [reply.answer for reply in self.session.invoke(ReadBack(requests))]
 
-        plan = replace(self.plan, tp=1, regions={}) if self.session.on_xla else self.plan  # one process has it all
+        plan = replace(self.plan, tp=1, regions={}) if self.session.platform.has_one_process else self.plan
         with self.session.turn():  # so that no call changes a buffer meanwhile
             self._send_edits()
             save_module(folder, self.skeleton, plan, ask, self._add_files)
@@ -115,7 +111,7 @@ class ModuleClient:
         while copy := self._copies.next_edited():
             name = join(copy.path, copy.name)
             try:
-                if self.session.on_xla:
+                if self.session.platform.traces_modules:
                     raise InvalidArgument(f"{name} was edited in place, which does not reach XLA devices. Load again.")
                 if not copy.had(self._get(copy.path, copy.name)):
                     raise InvalidArgument(
@@ -156,7 +152,7 @@ class ModuleClient:
             self._sent_settings |= dict.fromkeys(changed, b"")  # if the call fails, the ranks may have either
             first, *others = self.session.invoke(message, answer)
             self._sent_settings = settings
-        if self.session.on_xla:  # afterwards, since tracing names its own obstacles better
+        if self.session.platform.traces_modules:  # afterwards, since tracing names its own obstacles better
             self._vet_for_xla(call)
         if not all(agree(first.fingerprints, each.fingerprints) for each in others):
             raise ShardwiseError(_DIFFERENT_RESULTS if captured is None else _DIFFERENT_CAPTURES)

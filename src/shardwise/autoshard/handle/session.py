@@ -11,6 +11,7 @@ from typing import Any
 
 from shardwise import system
 from shardwise.autoshard.protocol.messages import Abandon, Callback, Done, Fetch, Invoke, ModuleJob, ReadBack
+from shardwise.backends.registry import platform_of
 from shardwise.distributed.caller.local_pool import KEPT_BYTES, RankPool, Role
 from shardwise.distributed.caller.pool import LEAST_LOAD_TIMEOUT, Pool
 from shardwise.distributed.rank_setup import RankSetup, Ready
@@ -30,8 +31,8 @@ class Session:
         self.ready: dict[int, Ready] = {}
         self.exchange = system.create_shared_file(0)
         weakref.finalize(self, os.close, self.exchange)
-        self.on_xla = setups[0].xla is not None
-        worker = "xla_module" if self.on_xla else "module"
+        self.platform = platform_of(setups[0].device)
+        worker = "xla_module" if self.platform.traces_modules else "module"
         role = Role(worker, self.exchange, uses_nccl=setups[0].route.way != "host", keeps_freed_memory=True)
         self.pool: Pool = RankPool(role, setups[0].grid, listener=self)
         for rank, setup in enumerate(setups):

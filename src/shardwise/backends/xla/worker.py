@@ -22,7 +22,7 @@ from shardwise.distributed.worker.process import RankProcess
 class XlaWorker(Worker):
     def __init__(self, process: RankProcess, setup: RankSetup, group: ProcessGroup) -> None:
         super().__init__(process, setup, group)
-        self._settings: XlaSettings = setup.xla
+        self._settings: XlaSettings = setup.settings
         self._devices = Devices(self._settings, process.heartbeat)
         self.ranks = range(len(self._devices))
         self._runners: list[XlaRunner] = []

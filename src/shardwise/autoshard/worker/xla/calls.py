@@ -28,10 +28,9 @@ _KEPT_PROGRAMS = 64
 
 def serve(process: RankProcess) -> NoReturn:
     setup: RankSetup = process.inbox.get()
-    assert setup.xla is not None
     torch.set_grad_enabled(False)
     logging.getLogger("torch._subclasses.fake_tensor").disabled = True  # it prints errors that the caller gets anyway
-    devices = Devices(setup.xla, process.heartbeat)
+    devices = Devices(setup.settings, process.heartbeat)
     skeleton, job = take_job(process, setup)
     with jax.enable_x64(True):  # or int64 ids and float64 tables would be cut to 32 bits without a word
         callee = _Callee(process, skeleton, padded_plan(job.plan), devices)
