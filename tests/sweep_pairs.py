@@ -353,7 +353,7 @@ def check_server(case):
             assert reply.choices[0].message.content == case.llm.chat(chat, max_tokens=9, **options).text
         if case.backend == "probed":
             status, text = server.fetch("/v1/completions", {"prompt": "Hi", "num_beams": 2})
-            assert status == 400 and "fast family" in text
+            assert status == 400 and "optimized model family" in text
 
 
 OF_FAST_FAMILIES = [check_beams, check_embeddings, check_caches, check_as_transformers]
@@ -370,7 +370,7 @@ def test_together(backend, features, tmp_path, subtests):
         for check in checks + [check_server] * ("server" in features):
             with subtests.test(f"{check.__name__} of {case.family}"):
                 if backend == "probed" and check in OF_FAST_FAMILIES:
-                    with pytest.raises(ValueError, match="fast family"):
+                    with pytest.raises(ValueError, match="optimized model family"):
                         check(case)
                 else:
                     check(case)

@@ -104,7 +104,10 @@ class DeviceOptions:
         "auto"
     )
     """Where to run: "cpu", "cuda", "xla", or a list with one device for each rank (as a flag, cuda:0,cuda:1).
-    "auto" uses GPUs if there are any."""
+    "auto" uses GPUs if there are any.
+
+    With `backend="cpu"`, "auto" is the CPU.
+    """
     threads: Annotated[int | None, Option(Group.DEVICES, integer(1, MAX_THREADS))] = None
     """CPU threads for each rank. By default the ranks divide the cores.
 
@@ -204,6 +207,7 @@ class LLMOptions(RunOptions, CheckpointOptions, SplitOptions):
     """The size of the KV cache that all requests share, in tokens.
 
     By default it is 65,536 (524,288 on GPUs) or one context if that is more, and shrinks to fit the memory.
+    It is rounded up to whole blocks.
     On CPUs it takes memory only as it fills. Finished texts stay in it, for prompts with the same prefix.
     """
     memory_fraction: Annotated[float, Option(Group.MEMORY, positive(1))] = 0.9
@@ -221,7 +225,8 @@ class LLMOptions(RunOptions, CheckpointOptions, SplitOptions):
     draft_tokens: Annotated[
         int | Mapping[Any, Sequence[int]] | None, Option(Group.SPECULATION, parse=json.loads, metavar="JSON")
     ] = None
-    """The most draft tokens in a step, or a tree of them as a mapping from each node to its children."""
+    """The most draft tokens in a step, or a tree of them as a mapping from each node to its children.
+    By default 10 for "ngram", or else 5."""
     buckets: Annotated[
         Mapping[str, Sequence[int]] | None, Option(Group.XLA, lambda _, given: read_buckets(given), json.loads, "JSON")
     ] = None

@@ -1,4 +1,4 @@
-"""Looking inside a split model."""
+"""Looking inside a sharded model."""
 
 from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
@@ -8,7 +8,7 @@ import torch
 
 from shardwise.autoshard.handle.handle import Handle, client_of, path_of
 from shardwise.errors import InvalidArgument
-from shardwise.frontend.llm import LLM
+from shardwise.frontend.llm import LLM, engine_of
 from shardwise.tensors.module_tree import repeated_layers
 
 __all__ = ["capture"]
@@ -17,18 +17,25 @@ __all__ = ["capture"]
 def capture(
     model: Any, /, *args: Any, names: str | Sequence[str] | None = None, **kwargs: Any
 ) -> dict[str, torch.Tensor]:
-    """Runs the model once, and returns the outputs of named modules, gathered whole from the ranks.
+    """Runs a sharded model once, and returns what its layers put out, to compare with an unsharded run.
 
     Args:
-        model: An LLM, which takes one prompt, or a handle from `load` or `parallelize`, which takes its usual inputs.
-        names: Module names, in which `*` stands for one part. By default, each of the repeated layers.
+        model: An `LLM`, or a handle from `load` or `parallelize`.
+        *args: One prompt for an `LLM`, or a handle's usual inputs.
+        names: The modules to capture, as `named_modules()` names them. `*` stands for one part of a name, as in
+            `"model.layers.*.mlp"`. By default, each of the repeated layers. An `LLM` offers only its layers,
+            "embeddings" and "logits".
+        **kwargs: A handle's keyword inputs.
+
+    Returns:
+        Each module's output by its name, gathered whole from the ranks.
     """
     if isinstance(model, LLM):
         if len(args) != 1 or kwargs:
             raise InvalidArgument("With an LLM, capture takes one prompt and no other inputs.")
-        offered = [*model._running.states, "logits"]
+        offered = [*engine_of(model).running.states, "logits"]
         chosen = offered if names is None else _matching(names, offered, f"An LLM has {', '.join(offered)}.")
-        states = zip(offered, model._forward(args[0], "states"), strict=True)
+        states = zip(offered, engine_of(model).forward(args[0], "states"), strict=True)
         return {name: torch.from_numpy(state) for name, state in states if name in chosen and state.size}
     if not isinstance(model, Handle):
         raise InvalidArgument(

@@ -16,12 +16,12 @@ from shardwise.option_hints import synonym_among, typo_among
 
 _WAIT_FOR_FIRST_RANK = 1  # seconds
 _is_quiet = ContextVar("is_quiet", default=False)
-_times_noticed = Counter[str]()
+_times_warned = Counter[str]()
 
 
 @contextmanager
 def without_warnings() -> Iterator[None]:
-    """For work that repeats what has given its notices already. Other threads keep theirs."""
+    """For work that repeats what has given its warnings already. Other threads keep theirs."""
     former = _is_quiet.set(True)
     try:
         yield
@@ -30,13 +30,13 @@ def without_warnings() -> Iterator[None]:
 
 
 def _is_first_to_say(record: logging.LogRecord) -> bool:
-    """Ranks that run one program come to the same notices. Rank 0 prints those, and any other rank only its own."""
+    """Ranks that run one program come to the same warnings. Rank 0 prints those, and any other rank only its own."""
     distributed: Any = sys.modules.get("torch.distributed")
     if not (distributed and distributed.is_available() and distributed.is_initialized()):
         return True
     text = hashlib.sha256(ascii(record.getMessage()).encode()).hexdigest()
-    _times_noticed[text] += 1
-    key, store = f"shardwise/notice/{text}/{_times_noticed[text]}", distributed.distributed_c10d._get_default_store()
+    _times_warned[text] += 1
+    key, store = f"shardwise/warning/{text}/{_times_warned[text]}", distributed.distributed_c10d._get_default_store()
     deadline = time.monotonic() + _WAIT_FOR_FIRST_RANK * bool(distributed.get_rank())
     with suppress(RuntimeError):  # the store ends with rank 0
         while time.monotonic() < deadline and not store.check([key]):
@@ -51,7 +51,10 @@ warn = _logger.warning
 
 
 class ShardwiseError(Exception):
-    """The base of every error that shardwise raises."""
+    """The base class of every error that shardwise raises.
+
+    One that a wrong argument causes is also a `ValueError`. A request that fails does not disturb the others.
+    """
 
 
 class InvalidArgument(ShardwiseError, ValueError):
@@ -63,7 +66,7 @@ class Closed(ShardwiseError):
 
 
 class CommunicatorFailed(ShardwiseError):
-    """The check of the sums between GPUs gave a wrong value, raised or hung. Another route is then tried."""
+    """The check of the all-reduce between GPUs gave a wrong value, raised or hung. Another route is then tried."""
 
     DEADLINE = 60  # seconds without progress, which NCCL's start must fit in
 
@@ -73,7 +76,14 @@ class HostLost(ShardwiseError):
 
 
 class RankFailed(ShardwiseError):
-    """A rank died, raised or stopped making progress. The message has its signal or traceback."""
+    """One of the model's processes died, raised an exception, got stuck or lost its host.
+
+    The message has its signal or traceback. The other ranks are ended, and every later call raises this again, so
+    load the model anew.
+
+    Attributes:
+        rank: The number of the rank that failed.
+    """
 
     def __init__(self, rank: int, cause: str) -> None:
         super().__init__(rank, cause)

@@ -44,7 +44,7 @@ def test_a_recurrent_state_and_one_notice(model_type, tmp_path, caplog):
     with sw.LLM(saved(model, tmp_path), tp=2) as llm:
         assert_matches(llm, model)
         assert_matches(llm, model, PROMPT * 30, new_tokens=2)
-    assert caplog.text.count("runs on its own code") == 1
+    assert caplog.text.count("runs on transformers' code") == 1
 
 
 @pytest.mark.parametrize("names", [("llm", "llama"), ("olmo_llm", "olmo")])

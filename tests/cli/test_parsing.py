@@ -1,5 +1,9 @@
 """Repeated flags, and hints for names that we do not have."""
 
+import subprocess
+import sys
+from importlib.metadata import version
+
 import pytest
 import typer
 from typer.core import TyperOption
@@ -71,3 +75,21 @@ def test_hints_for_flags(command, flag, hint):
 def test_hints_for_keywords(takes, name, advice):
     with pytest.raises(ValueError, match=advice):
         takes(*["model"] * (takes is sw.LLM), **{name: 1})
+
+
+def test_version():
+    result = CliRunner().invoke(app, ["--version"])
+    assert (result.exit_code, result.stdout) == (0, f"shardwise {version('shardwise')}\n")
+
+
+@pytest.mark.parametrize("name", COMMANDS)
+def test_help_explains_every_flag(name):
+    assert [each.name for each in COMMANDS[name].params if not each.help] == []
+    result = CliRunner().invoke(app, [name, "--help"])
+    assert result.exit_code == 0
+    assert "<bool>" not in result.stdout
+
+
+def test_help_imports_neither_torch_nor_transformers():
+    script = "import sys, shardwise.cli.app; print({'torch', 'transformers'} & sys.modules.keys())"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "set()\n"

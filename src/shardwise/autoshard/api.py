@@ -1,4 +1,4 @@
-"""Splitting any model: `load`, `parallelize` and `plan`. torch is imported late, while the ranks start."""
+"""Sharding any model: `load`, `parallelize` and `plan`. torch is imported late, while the ranks start."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -43,11 +43,11 @@ def load(model: str | os.PathLike[str], **given: Any) -> Any:
     arguments = LoadArguments(model, **given)
     options, model_class = _options_for_split(arguments), arguments.model_class
 
-    def skeleton(site: AvailableDevices) -> "Skeleton":
+    def skeleton(available: AvailableDevices) -> "Skeleton":
         from shardwise.autoshard.planner import skeleton_from_checkpoint
 
-        blueprint = ModelConfig(model, options, Host(), site)
-        return skeleton_from_checkpoint(blueprint, model_class, may_add_head=model_class is not None)
+        model_config = ModelConfig(model, options, Host(), available)
+        return skeleton_from_checkpoint(model_config, model_class, may_add_head=model_class is not None)
 
     if hasattr(model, "named_modules"):
         raise InvalidArgument("load takes a hub name or a folder. For a module in memory, use shardwise.parallelize.")
@@ -75,8 +75,8 @@ def parallelize(module: "torch.nn.Module", **given: Any) -> Any:
         )
     library = "transformers" if hasattr(module, "can_generate") else "torch"
 
-    def skeleton(site: AvailableDevices) -> Skeleton:
-        return Skeleton.of(module, site.runnable(options.dtype), options.wants_int8())
+    def skeleton(available: AvailableDevices) -> Skeleton:
+        return Skeleton.of(module, available.runnable(options.dtype), options.wants_int8())
 
     return _split(skeleton, library, options, arguments)
 
@@ -94,14 +94,14 @@ def plan(model: "str | os.PathLike[str] | torch.nn.Module", **given: Any) -> Pla
         from shardwise.autoshard.modules.skeleton import Skeleton
         from shardwise.autoshard.planner import Planner, skeleton_from_config, warn_if_little_is_split
 
-    site = AvailableDevices.find(options, Host())
+    available = AvailableDevices.find(options, Host())
     if isinstance(model, str | os.PathLike) or not hasattr(model, "named_modules"):
-        skeleton = skeleton_from_config(ModelConfig(model, options, Host(), site), model_class)
+        skeleton = skeleton_from_config(ModelConfig(model, options, Host(), available), model_class)
     elif stated := [name for name in (*keywords_of(HubOptions), "model_class") if given.get(name)]:
         raise InvalidArgument(f"{stated[0]} is for a hub name or a folder, not for a module in memory.")
     else:
         skeleton = Skeleton.of(model, options.dtype, options.wants_int8())
-    _, found = Planner(skeleton.module, skeleton.int8, options, arguments.example_inputs).lay_out(site)
+    _, found = Planner(skeleton.module, skeleton.int8, options, arguments.example_inputs).lay_out(available)
     warn_if_little_is_split(found)
     return Plan(found)
 
@@ -164,19 +164,19 @@ def _split(
         if mesh:
             from shardwise.autoshard.worker.mesh.devices import settle_on_mesh
 
-            device, site = settle_on_mesh(options, mesh)
+            device, available = settle_on_mesh(options, mesh)
         else:
-            site = AvailableDevices.find(options, Host())
-        early = start(site.choices[0]) if len(site.choices) == 1 and not mesh else None
+            available = AvailableDevices.find(options, Host())
+        early = start(available.choices[0]) if len(available.choices) == 1 and not mesh else None
         with no_garbage_collection():
             from shardwise.autoshard.handle.launch import on_ranks
             from shardwise.autoshard.planner import Planner
             from shardwise.autoshard.worker.mesh.setup import on_mesh
 
-        skeleton = build(site)
+        skeleton = build(available)
         planner = Planner(skeleton.module, skeleton.int8, options, inputs, given, trains=mesh is not None)
         if mesh:
             return on_mesh(skeleton, planner, mesh, device, source)
-        handle = on_ranks(skeleton, planner, site, lambda devices: early or start(devices), start_with, source)
+        handle = on_ranks(skeleton, planner, available, lambda devices: early or start(devices), start_with, source)
         on_failure.pop_all()
         return handle

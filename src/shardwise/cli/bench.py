@@ -15,28 +15,34 @@ from shardwise.sharding.sizes import format_bytes
 
 def bench(
     model: Model,
-    prompt_tokens: Annotated[int, typer.Option(min=1, help="The length of the prompt, for prefill.")] = 512,
-    max_tokens: Annotated[int, typer.Option(min=1, help="New tokens for each sequence, for decode.")] = 64,
-    batch: Annotated[int, typer.Option(min=1, help="Sequences that decode together.")] = 1,
-    repeats: Annotated[int, typer.Option(min=1, help="Runs to take the median of.")] = 3,
+    prompt_tokens: Annotated[
+        int, typer.Option(min=1, metavar="N", help="The length of the prompt whose prefill is timed.")
+    ] = 512,
+    max_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The tokens to decode for each sequence.")] = 64,
+    batch: Annotated[int, typer.Option(min=1, metavar="N", help="How many sequences decode together.")] = 1,
+    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="How many runs to take the median of.")] = 3,
     *,
     options: Keywords,
 ) -> None:
-    """Measure prefill and decode speed."""
+    """Measure prefill and decode speed, in tokens per second.
+
+    With --random-weights, only the config is downloaded.
+    """
     started = time.perf_counter()
     with LLM(model, **options) as llm:
         weights = format_bytes(sum(rank.weight_bytes for rank in llm.ranks))
-        layout, grid = engine_of(llm).running, engine_of(llm).client.grid
-        if layout.backend == "xla":  # one process drives all the ranks
+        engine = engine_of(llm)
+        running, grid = engine.running, engine.client.grid
+        if engine.platform.has_one_process:
             grid = grid._replace(tp=len(llm.ranks))
-        print(f"Model    {weights} in {layout.dtype}, {grid}, {layout.backend} backend")
+        print(f"Model    {weights} in {running.dtype}, {grid}, {running.backend} backend")
         print(f"Load     {time.perf_counter() - started:.1f} s")
         if max_tokens >= llm.max_context:
             raise InvalidArgument(f"--max-tokens is {max_tokens}, but the context holds {llm.max_context} tokens.")
 
         def seconds(sequences: int, length: int, new: int) -> float:
             # Fresh prompts, so that no prefix is reused.
-            prompts = [random.choices(range(layout.vocabulary), k=length) for _ in range(sequences)]
+            prompts = [random.choices(range(running.vocabulary), k=length) for _ in range(sequences)]
             start = time.perf_counter()
             llm.generate(prompts, max_tokens=new, temperature=0, ignore_eos=True, stop=[])
             return time.perf_counter() - start
@@ -45,7 +51,7 @@ def bench(
         seconds(1, length, 1)  # touches the buffers
         prefill = statistics.median(seconds(1, length, 1) for _ in range(repeats))
         print(f"Prefill  {length / prefill:.1f} tokens/s ({length} tokens)")
-        if layout.backend == "xla":
-            seconds(batch, 1, max_tokens)  # compiles
+        if engine.platform.compiles_ahead:
+            seconds(batch, 1, max_tokens)
         decode = statistics.median(seconds(batch, 1, max_tokens) for _ in range(repeats))
         print(f"Decode   {batch * max_tokens / decode:.1f} tokens/s (batch of {batch}, {max_tokens} tokens each)")

@@ -17,15 +17,15 @@ _Amount = Annotated[str | None, Option(Group.CLUSTER)]
 @dataclass(kw_only=True)
 class ClusterFlags:
     hosts: _Count = None
-    """Plan for a cluster of this many hosts, instead of this machine."""
+    """Plan for a cluster of this many hosts, instead of this machine. At most 256 devices in all."""
     devices_per_host: _Count = None
     """GPUs in each host, or NUMA nodes for CPUs."""
     device_memory: _Amount = None
-    """Each device's memory, such as 80GB or 80GiB."""
+    """Each device's free memory, such as 80GB or 80GiB."""
     memory_bandwidth: _Amount = None
     """Each device's memory bandwidth, such as 3.35TB/s."""
     flops: _Amount = None
-    """Each device's peak compute, such as 989TFLOP/s."""
+    """Each device's peak compute (dense 16-bit on GPUs, float32 on CPUs), such as 989TFLOP/s."""
     link_bandwidth: _Amount = None
     """The one-way bandwidth between devices of a host, such as 450GB/s."""
     link_latency: _Amount = None
@@ -35,9 +35,9 @@ class ClusterFlags:
     network_latency: _Amount = None
     """The one-way latency between hosts, such as 10us."""
     batch: _Count = None
-    """Requests that run at once, over all replicas."""
+    """Requests that run at once, over all replicas. Default: 16."""
     context: _Count = None
-    """The tokens in each request."""
+    """The tokens in each request. Default: 2048, or the model's limit if that is less."""
 
 
 class _Figure(NamedTuple):

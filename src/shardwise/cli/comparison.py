@@ -17,7 +17,7 @@ from shardwise.autoshard.probe.calls import Call
 from shardwise.autoshard.probe.subject import Subject
 from shardwise.cli.flags import Keywords
 from shardwise.errors import InvalidArgument, explained
-from shardwise.frontend.llm import LLM
+from shardwise.frontend.llm import LLM, engine_of
 from shardwise.planning.model_config import ModelConfig
 from shardwise.tensors.dtypes import dtype_name
 from shardwise.tensors.module_tree import repeated_layers
@@ -46,9 +46,9 @@ class Comparison:
 
 def of_decoder(blueprint: ModelConfig, options: Keywords, prompt: str | None) -> tuple[str, list[Comparison]]:
     with LLM(blueprint.name, **options) as llm:
-        running = llm._running
+        running = engine_of(llm).running
         if prompt is not None:
-            ids = llm._prompts.read(prompt, "The prompt", new_tokens=0)
+            ids = engine_of(llm).prompts.read(prompt, "The prompt", new_tokens=0)
         elif llm.tokenizer:
             ids = llm.tokenizer.encode(_TEXT)[: llm.max_context]
         else:

@@ -13,14 +13,25 @@ from shardwise.sharding.sizes import format_bytes
 
 def convert(
     model: Model,
-    folder: Annotated[str, typer.Argument(help="A new or empty folder, or a former save.", show_default=False)],
+    folder: Annotated[
+        str,
+        typer.Argument(
+            metavar="FOLDER", help="Where to write: a new or empty folder, or an earlier save.", show_default=False
+        ),
+    ],
     config: Annotated[
-        str | None, typer.Option(help="A hub name or a folder with the config and tokenizer, if MODEL has none.")
+        str | None,
+        typer.Option(metavar="NAME", help="A Hub name or a folder with the config and tokenizer, if MODEL has none."),
     ] = None,
     *,
     weights: Keywords,
 ) -> None:
-    """Write a model to a folder: quantized, in another dtype, joined from another tool's files, or random."""
+    """Save a copy of a model: quantized, in another dtype, or with an adapter merged.
+
+    It also joins the sharded checkpoints of DeepSpeed and transformers-neuronx, and writes random weights.
+
+    Example: shardwise convert HuggingFaceTB/SmolLM2-135M-Instruct smol-int4 --quantize int4
+    """
     convert_model(model, folder, config, Options(**weights))
     size = sum(path.stat().st_size for path in Path(folder).expanduser().iterdir())
     print(f"Wrote {format_bytes(size)} to {folder}")

@@ -15,10 +15,11 @@ from shardwise.declarations import Declaration, declarations, spelling
 from shardwise.errors import InvalidArgument, explained
 from shardwise.frontend.sampling_params import SamplingParams
 
-Model = Annotated[str, typer.Argument(help=declarations(ModelArgument)[0].summary, show_default=False)]
-ModelClass = Annotated[str | None, typer.Option(help=declarations(ClassOptions)[0].summary)]
+Model = Annotated[str, typer.Argument(help=declarations(ModelArgument)[0].summary, metavar="MODEL", show_default=False)]
+ModelClass = Annotated[str | None, typer.Option(help=declarations(ClassOptions)[0].summary, metavar="NAME")]
 ChatTemplate = Annotated[
-    str | None, typer.Option(help="A chat template to use instead of the model's: a Jinja file, or its text.")
+    str | None,
+    typer.Option(help="A chat template to use instead of the model's: a Jinja file, or its text.", metavar="FILE"),
 ]
 Keywords = dict[str, Any]
 
@@ -68,7 +69,7 @@ def _parameter(flag: Declaration) -> inspect.Parameter:
     option = typer.Option(
         spelling(flag.name),
         help=text,
-        metavar=flag.option.metavar or _METAVARS.get(kind),
+        metavar=flag.option.metavar or _METAVARS.get(kind, "TEXT"),
         rich_help_panel=flag.option.group.value,
         show_default=False,
     )

@@ -19,17 +19,23 @@ from shardwise.frontend.sampling_params import SamplingParams
 
 def generate(
     model: Model,
-    prompt: Annotated[str, typer.Argument(help="The text to continue. By default, standard input.")] = "-",
+    prompt: Annotated[
+        str,
+        typer.Argument(metavar="PROMPT", help="The text to continue. By default, standard input.", show_default=False),
+    ] = "-",
     source: Annotated[
         Path | None,
         typer.Option(
-            "--input", help='Batch generation: a JSONL file with an "id" and a "prompt" or "messages" on each line.'
+            "--input",
+            metavar="FILE",
+            help='Batch generation: a JSONL file with an "id" and a "prompt" or "messages" on each line.',
         ),
     ] = None,
     target: Annotated[
         Path | None,
         typer.Option(
             "--output",
+            metavar="FILE",
             help="The JSONL file that the results of --input are appended to. A rerun skips those that it has.",
         ),
     ] = None,
@@ -37,7 +43,10 @@ def generate(
     options: Keywords,
     sampling: Keywords,
 ) -> None:
-    """Continue a prompt, and print only the new text. Or answer a file of requests."""
+    """Continue a prompt and print the new text, or answer a file of requests.
+
+    Example: shardwise generate HuggingFaceTB/SmolLM2-135M-Instruct "Paris is" --max-tokens 20
+    """
     params = SamplingParams(**sampling)
     if source or target:
         if not (source and target) or prompt != "-":
@@ -55,13 +64,16 @@ def generate(
 
 def chat(
     model: Model,
-    system: Annotated[str | None, typer.Option(help="The system message.")] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message to begin the chat with.")] = None,
     chat_template: ChatTemplate = None,
     *,
     options: Keywords,
     sampling: Keywords,
 ) -> None:
-    """Talk to a model, a line at a time. Ctrl-C cuts a reply short, and Ctrl-D ends the chat."""
+    """Chat with a model in the terminal.
+
+    Ctrl-C cuts a reply short, and Ctrl-D ends the chat. Reasoning goes to standard error.
+    """
     params = SamplingParams(**sampling)
     chat_template = None if chat_template is None else read_template(chat_template)  # before the model loads
     messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
@@ -101,15 +113,15 @@ def _typed_lines() -> Iterator[str]:
 
 def _show(stream: Iterable[Completion], shown: list[Completion]) -> None:
     """A thought goes to standard error, so that a pipe gets only the answer."""
-    is_thinking = False
+    is_reasoning = False
     times = [time.perf_counter()]
     for piece in stream:
         if piece.reasoning:
             typer.secho(piece.reasoning, nl=False, err=True, dim=True)
-        is_thinking |= bool(piece.reasoning)
-        if is_thinking and piece.text:
+        is_reasoning |= bool(piece.reasoning)
+        if is_reasoning and piece.text:
             typer.echo(err=True)
-            is_thinking = False
+            is_reasoning = False
         print(piece.text, end="", flush=True)
         shown.append(piece)
         times.append(time.perf_counter())

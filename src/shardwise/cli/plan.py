@@ -24,12 +24,17 @@ _OWN_CODE = "this is a plan for the model's own code, and not for the fast decod
 def plan(
     model: Model,
     model_class: ModelClass = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Write the plan that shardwise.load takes as plan=.")] = False,
+    as_json: Annotated[
+        bool, typer.Option("--json", help="Print the plan as JSON, for shardwise.load(plan=...).")
+    ] = False,
     *,
     described: Keywords,
     options: Keywords,
 ) -> None:
-    """Show what each rank would hold, or compare layouts for a described cluster. No weights are downloaded."""
+    """Show how a model would be sharded, and whether it fits. No weights are downloaded.
+
+    With --hosts or another flag that describes a cluster, it compares layouts for that cluster instead.
+    """
     checked = Options(**options)
     hardware, assumed = read_hardware(described, checked.devices) if described else (None, {})
     blueprint = ModelConfig(model, checked, Host(), hardware.site_for(Grid(1)) if hardware else None)

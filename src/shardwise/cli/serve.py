@@ -16,19 +16,45 @@ _EXTRA = ("fastapi", "llguidance", "prometheus_client", "uvicorn")
 
 def serve(
     model: Model,
-    host: Annotated[str, typer.Option(help="The address to listen on.")] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes any free one.")] = 8000,
-    api_key: Annotated[str | None, typer.Option(envvar="SHARDWISE_API_KEY", help="Clients must send it.")] = None,
-    allowed_host: Annotated[
-        list[str] | None, typer.Option(help="A name by which clients or web pages may reach the server. It may repeat.")
+    host: Annotated[
+        str,
+        typer.Option(
+            metavar="ADDRESS", help="The address to listen on. There is no TLS, so use a proxy for any but loopback."
+        ),
+    ] = "127.0.0.1",
+    port: Annotated[
+        int, typer.Option(min=0, max=65535, metavar="N", help="The port to listen on. 0 picks a free one.")
+    ] = 8000,
+    api_key: Annotated[
+        str | None,
+        typer.Option(
+            envvar="SHARDWISE_API_KEY", metavar="TEXT", help="A key that clients must send as a bearer token."
+        ),
     ] = None,
-    served_model_name: Annotated[str | None, typer.Option(help="What clients call the model.")] = None,
+    allowed_host: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="NAME",
+            help="A host name by which clients may reach the server, or * for any. Repeat the flag for each.",
+        ),
+    ] = None,
+    served_model_name: Annotated[
+        str | None, typer.Option(metavar="NAME", help="The model's name in the API. By default, MODEL as it was given.")
+    ] = None,
     chat_template: ChatTemplate = None,
-    max_queue: Annotated[int, typer.Option(min=1, help="The most sequences running or waiting.")] = limits.QUEUE,
+    max_queue: Annotated[
+        int,
+        typer.Option(
+            min=1, metavar="N", help="The most sequences that may run or wait. Further requests get status 429."
+        ),
+    ] = limits.QUEUE,
     *,
     options: Keywords,
 ) -> None:
-    """Serve a model with OpenAI's API, and a chat page."""
+    """Serve a model over HTTP, with an OpenAI-compatible API and a chat page.
+
+    Example: shardwise serve HuggingFaceTB/SmolLM2-135M-Instruct --tp 2
+    """
     if missing := [name for name in _EXTRA if not find_spec(name)]:
         raise ShardwiseError(f"serve needs {', '.join(missing)}. {install_advice('server')}")
     if api_key is not None and not api_key.strip():

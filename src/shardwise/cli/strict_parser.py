@@ -2,14 +2,30 @@
 
 from typing import Any
 
-from typer.core import TyperCommand, TyperOption
+from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from shardwise.declarations import spelling
 from shardwise.option_hints import synonym_among, typo_among
 
 
+def _without_types_of_switches(parameters: list[Any]) -> list[Any]:
+    """The help would show "<bool>" beside a switch, as if it took a value."""
+    for each in parameters:
+        if getattr(each, "is_flag", False):
+            each.metavar = ""
+    return parameters
+
+
+class Commands(TyperGroup):
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types_of_switches(super().get_params(ctx))
+
+
 class StrictCommand(TyperCommand):
     """The parser alone keeps only the last value of a repeated flag, and suggests any flag that looks alike."""
+
+    def get_params(self, ctx: Any) -> list[Any]:
+        return _without_types_of_switches(super().get_params(ctx))
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [each for each in self.get_params(ctx) if isinstance(each, TyperOption)]

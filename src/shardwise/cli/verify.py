@@ -13,12 +13,17 @@ from shardwise.planning.model_config import ModelConfig
 
 def verify(
     model: Model,
-    prompt: Annotated[str | None, typer.Option(help="The text to compare on.")] = None,
+    prompt: Annotated[
+        str | None, typer.Option(metavar="TEXT", help="The text to compare on. By default, a short built-in one.")
+    ] = None,
     model_class: ModelClass = None,
     *,
     options: Keywords,
 ) -> None:
-    """Compare each layer with transformers, by default in float32. This process loads the whole model."""
+    """Check that the sharded model gives transformers' outputs, layer by layer.
+
+    It runs in float32 unless --dtype says otherwise, and needs memory for an unsharded copy of the model too.
+    """
     options = {"dtype": "float32"} | options
     checked = Options(**options)
     if checked.random_weights:

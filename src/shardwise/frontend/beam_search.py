@@ -36,7 +36,7 @@ class _Candidate(NamedTuple):
 
 
 class BeamSearch:
-    """`blank` is the assembler that a plain request for the prompt would have. It is only ever forked."""
+    """`blank` is the output processor that a plain request for the prompt would have. It is only ever forked."""
 
     def __init__(self, blank: OutputProcessor, beams: Beams, vocabulary: int, tokenless: Array) -> None:
         self._tokenless = tokenless
@@ -138,7 +138,7 @@ class BeamSearch:
 
     def _completion(self, index: int, beam: _Beam) -> Completion:
         updates = [Update(0, [token], [entry]) for token, entry in zip(beam.tokens, beam.logprobs, strict=True)]
-        updates[-1].finish_reason = self._reason_by_ids(beam.tokens)  # the assembler finds a stop string again
+        updates[-1].finish_reason = self._reason_by_ids(beam.tokens)  # the output processor finds a stop string again
         return join([piece for piece in map(self._blank.fork(index).add, updates) if piece])
 
     def _reason_by_ids(self, tokens: list[int]) -> FinishReason | None:

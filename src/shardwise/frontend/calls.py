@@ -43,7 +43,7 @@ class Call:
         self._in_flight: set[int] = set()
         self._cancel_requests = weakref.finalize(self, _cancel, client, self._in_flight)
         try:
-            self._submit([assembler.request for assembler in self._unfinished.values()] + self._next_round())
+            self._submit([processor.request for processor in self._unfinished.values()] + self._next_round())
         except BaseException:
             self.cancel()
             raise
@@ -66,8 +66,8 @@ class Call:
         self._throttle.on_read()
         if isinstance(letter, Update) and letter.id in self._round.unanswered:
             self._search(letter)
-        elif (update := _opened(letter)) and (assembler := self._unfinished.get(update.id)):
-            if piece := assembler.add(update):
+        elif (update := _opened(letter)) and (processor := self._unfinished.get(update.id)):
+            if piece := processor.add(update):
                 self._ready.append(piece)
             if piece and piece.finish_reason:
                 del self._unfinished[update.id]

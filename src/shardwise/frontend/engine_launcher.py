@@ -4,8 +4,10 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
+from shardwise.backends.platform import TORCH_PROCESS_BYTES
+from shardwise.backends.registry import choose_platform
 from shardwise.checkpoint.catalog import guess_weight_bytes
 from shardwise.checkpoint.digests import key_of
 from shardwise.config import Options
@@ -18,28 +20,27 @@ from shardwise.frontend.generation_config import GenerationDefaults
 from shardwise.frontend.llm_engine import LLMEngine
 from shardwise.frontend.save import ModelFiles, read_files
 from shardwise.host import Host
-from shardwise.planning.devices import choose_backend
 from shardwise.planning.layout import Layout, Running
-from shardwise.planning.memory import PROCESS_BYTES
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.rank_start import finish_loading, no_garbage_collection, setups_for
+from shardwise.protocol.job import DecoderJob
 
 
 def launch(model: object, options: Options) -> LLMEngine:
     with ExitStack() as on_failure:
         cluster = _open_cluster(model, options, on_failure)
         model_config = ModelConfig(model, options, Host(), cluster.survey(options) if cluster else None)
-        client = None if cluster else _start_ranks_early(model_config)
-        if client:
-            on_failure.callback(client.pool.close)
-        with no_garbage_collection():
+        ranks = _Ranks(model_config, cluster)
+        on_failure.callback(ranks.close)
+        if not cluster:
+            _start_early(ranks, model_config)
+        with no_garbage_collection():  # the first look at the config imports transformers, while the ranks start
             is_optimized = model_config.has_fast_description
         if is_optimized:
-            client, running, jobs, job, weights_key = _load_decoder(model_config, client, cluster, on_failure)
+            running, job, weights_key = _load_decoder(ranks, model_config, cluster)
         else:
-            on_failure.close()  # those ranks would have run the decoder
-            client, running, job = _load_module(model_config, on_failure)
-            jobs, weights_key = [job] * len(running.devices), None
+            ranks.close()  # those would have run the decoder
+            running, job, weights_key = *_load_module(ranks, model_config), None
         with no_garbage_collection():
             files = read_files(model_config)
         defaults = _read_defaults(files)
@@ -48,19 +49,51 @@ def launch(model: object, options: Options) -> LLMEngine:
             warn(
                 f"max_context is {running.context} tokens instead of {running.wanted_context}: {limit} allows no more."
             )
-
-        def restart(setups: Sequence[RankSetup]) -> EngineClient:
-            module = "generation" if is_optimized else "module_generation"
-            again = EngineClient(module, setups, options.timeout, cluster.nodes if cluster else None)
-            on_failure.callback(again.pool.close)
-            again.load(jobs)
-            return again
-
-        client = finish_loading(client, running.parameters, restart)
+        client = finish_loading(cast(EngineClient, ranks.client), running.parameters, ranks.restart)
         if cluster:
             client.pool.when_ended(cluster.close)
         on_failure.pop_all()
     return LLMEngine(client, running, files, defaults, job, weights_key)
+
+
+class _Ranks:
+    """The processes that are starting. Others take their place if the model or the GPUs' all-reduce needs that."""
+
+    def __init__(self, model_config: ModelConfig, cluster: Cluster | None) -> None:
+        self._model_config, self._cluster = model_config, cluster
+        self._worker, self._jobs = "", list[Any]()
+        self.client: EngineClient | None = None
+
+    def start_decoder(self, devices: list[str], expected_bytes: int = 0) -> EngineClient:
+        available, host = self._model_config.site, self._model_config.host
+        options = available.options_on(devices, self._model_config.options)
+        backend = choose_platform(options.backend, devices).name
+        return self._start(
+            "generation", setups_for(options, host, devices, backend, expected_bytes, available.machines)
+        )
+
+    def start_module(self, devices: list[str]) -> EngineClient:
+        setups = setups_for(self._model_config.options, self._model_config.host, devices, "transformers")
+        return self._start("module_generation", setups)
+
+    def load(self, client: EngineClient, jobs: list[Any]) -> None:
+        self._jobs = jobs
+        client.load(jobs)
+
+    def restart(self, setups: Sequence[RankSetup]) -> EngineClient:
+        self.load(client := self._start(self._worker, setups), self._jobs)
+        return client
+
+    def close(self) -> None:
+        if self.client:
+            self.client.pool.close()
+            self.client = None
+
+    def _start(self, worker: str, setups: Sequence[RankSetup]) -> EngineClient:
+        self.close()
+        nodes = self._cluster.nodes if self._cluster else None
+        self._worker, self.client = worker, EngineClient(worker, setups, self._model_config.options.timeout, nodes)
+        return self.client
 
 
 def _open_cluster(model: object, options: Options, on_failure: ExitStack) -> Cluster | None:
@@ -74,95 +107,68 @@ def _open_cluster(model: object, options: Options, on_failure: ExitStack) -> Clu
     return cluster
 
 
+def _start_early(ranks: _Ranks, model_config: ModelConfig) -> None:
+    """Before the config is read, where the devices are settled and memory is plainly ample."""
+    options, (devices, *others) = model_config.options, model_config.site.choices
+    if others:
+        return
+    from_files = "cpu" in devices and not options.config_overrides and not options.random_weights
+    expected = guess_weight_bytes(model_config.named_source, options.dtype, options.quantize) if from_files else 0
+    process_bytes = min(choose_platform(options.backend, devices).process_bytes, TORCH_PROCESS_BYTES)  # on the host
+    needed = expected * options.dp + len(devices) * process_bytes
+    if options.device_platform.has_one_process or needed <= model_config.free_memory["cpu"][0] / 2:
+        ranks.start_decoder(devices, expected)
+
+
 def _load_decoder(
-    model_config: ModelConfig, client: EngineClient | None, cluster: Cluster | None, on_failure: ExitStack
-) -> tuple[EngineClient, Running, list[Any], Any, str | None]:
-    """With each rank's job, the whole model's, and the key of its weights."""
-    model_config.site.check_kernels(model_config.options)
+    ranks: _Ranks, model_config: ModelConfig, cluster: Cluster | None
+) -> tuple[Running, DecoderJob, str | None]:
+    """With the job of the whole model, and the key of its weights."""
+    available = model_config.site
+    available.check_kernels(model_config.options)
     layout = _lay_out_checkpoint(model_config)
-    cache = layout.fit_cache(model_config.free_memory)
-    client = client or _start_ranks(model_config, layout.devices, 0, cluster)
-    on_failure.callback(client.pool.close)
-    jobs = _jobs_of(model_config, layout, client)
+    cache, grid = layout.fit_cache(model_config.free_memory), layout.grid
+    client = ranks.client or ranks.start_decoder(layout.devices)
+    shares_routes = not available.rounds_alike(layout.backend, grid.tp)
+    of_stages = [replace(layout.job(cache.capacity, plan), shares_routes=shares_routes) for plan in layout.stages]
+    jobs = [job for job in of_stages for _ in range(grid.tp)] * grid.dp
+    jobs = jobs[: client.grid.ranks]  # one process may drive all the devices
     if cluster and not model_config.options.random_weights:
         jobs = cluster.with_own_files(jobs, [each.contents for each in (layout, layout.draft) if each])
-    client.load(jobs)
-    description = layout.description
-    states = ["embeddings", *(layer.name for layer in description.layers)]
+    ranks.load(client, jobs)
+    spec = layout.description
+    states = ["embeddings", *(layer.name for layer in spec.layers)]
     running = Running(
         layout.devices,
         layout.dtype,
         layout.backend,
-        description.vocabulary,
+        spec.vocabulary,
         states,
         layout.parameters,
         layout.context,
         cache.context,
-        embedding_width=description.embedding_width,
-        hosts=[machine.name for machine in model_config.site.machines for _ in machine.ranks],
+        embedding_width=spec.embedding_width,
+        hosts=[machine.name for machine in available.machines for _ in machine.ranks],
     )
     whole = replace(layout.job(cache.capacity), tensors=None, draft=None)
-    return client, running, jobs, whole, key_of(layout.contents)
+    return running, whole, key_of(layout.contents)
 
 
-def _jobs_of(model_config: ModelConfig, layout: Layout, client: EngineClient) -> list[Any]:
-    capacity = layout.fit_cache(model_config.free_memory).capacity
-    shares_routes = not model_config.site.rounds_alike(layout.backend, layout.grid.tp)
-    of_stages = [replace(layout.job(capacity, plan), shares_routes=shares_routes) for plan in layout.stages]
-    jobs = [job for job in of_stages for _ in range(layout.grid.tp)] * layout.grid.dp
-    return jobs[: client.grid.ranks]  # one process drives all the XLA devices
-
-
-def _load_module(model_config: ModelConfig, on_failure: ExitStack) -> tuple[EngineClient, Running, Any]:
-    from shardwise.autoshard.generation.layout import lay_out_module
-
-    reason = f"{model_config.obstacle_to_decoder}, so the model runs on transformers' code and keeps its own cache"
-    if model_config.options.on_xla:
-        raise InvalidArgument(
-            f'Generating on devices="xla" needs an optimized model family: {reason}, which changes shape with every '
-            "token. Use other devices, or shardwise.load for forward passes."
-        )
-    if model_config.options.kv_dtype != "auto":
-        raise InvalidArgument(f"kv_dtype needs an optimized model family: {reason}.")
-    model_config.options.refuse_decoding(reason)
-    model_config.options.refuse_spreading(reason)
-
-    def start(devices: list[str]) -> EngineClient:
-        setups = setups_for(model_config.options, model_config.host, devices, "transformers")
-        client = EngineClient("module_generation", setups, model_config.options.timeout)
-        on_failure.callback(client.pool.close)
-        return client
-
-    early = start(model_config.site.choices[0]) if len(model_config.site.choices) == 1 else None
-    job, running = lay_out_module(model_config)
-    client = early or start(running.devices)
-    client.load([job] * len(running.devices))
-    return client, running, job
-
-
-def _start_ranks_early(model_config: ModelConfig) -> EngineClient | None:
-    """Before the config is read, where the devices are settled and memory is plainly ample."""
+def _load_module(ranks: _Ranks, model_config: ModelConfig) -> tuple[Running, Any]:
     options, (devices, *others) = model_config.options, model_config.site.choices
-    if others:
-        return None
-    on_cpus = "cpu" in devices
-    from_files = on_cpus and not options.config_overrides and not options.random_weights
-    expected = guess_weight_bytes(model_config.named_source, options.dtype, options.quantize) if from_files else 0
-    processes = len(devices) * PROCESS_BYTES["cpu" if choose_backend(options, devices) == "cpu" else "reference"]
-    if not options.on_xla and expected * options.dp + processes > model_config.free_memory["cpu"][0] / 2:
-        return None
-    return _start_ranks(model_config, devices, expected)
+    reason = f"{model_config.obstacle_to_decoder}, so the model runs on transformers' code and keeps its own cache"
+    options.device_platform.require("generation", reason=reason)
+    if options.kv_dtype != "auto":
+        raise InvalidArgument(f"kv_dtype needs an optimized model family: {reason}.")
+    options.refuse_decoding(reason)
+    options.refuse_spreading(reason)
+    if not others:
+        ranks.start_module(devices)
+    from shardwise.autoshard.generation.layout import lay_out_module  # slow, so the ranks start first
 
-
-def _start_ranks(
-    model_config: ModelConfig, devices: list[str], expected_bytes: int, cluster: Cluster | None = None
-) -> EngineClient:
-    site = model_config.site
-    options = site.options_on(devices, model_config.options)
-    setups = setups_for(
-        options, model_config.host, devices, choose_backend(options, devices), expected_bytes, site.machines
-    )
-    return EngineClient("generation", setups, options.timeout, cluster.nodes if cluster else None)
+    job, running = lay_out_module(model_config)
+    ranks.load(ranks.client or ranks.start_module(running.devices), [job] * len(running.devices))
+    return running, job
 
 
 def _lay_out_checkpoint(model_config: ModelConfig) -> Layout:

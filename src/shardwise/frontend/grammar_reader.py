@@ -17,12 +17,8 @@ from shardwise.protocol.messages import Grammar, GrammarOrder, Vocabulary
 
 # With free whitespace, a model may go on writing it for ever.
 _AS_JSON_DUMPS = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-
-
 # Otherwise each step spells out all the text that is certain, and a{100000000} would stall every request.
 _NO_LOOKING_AHEAD = '%llguidance {"no_forcing": true}'
-
-
 _LONGEST_REGEX = 8192  # its cost grows with the square
 
 

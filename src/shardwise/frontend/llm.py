@@ -284,17 +284,6 @@ class LLM:
     def __exit__(self, *_: object) -> None:
         self.close()
 
-    @property
-    def _running(self) -> Any:
-        return self._engine.running
-
-    @property
-    def _prompts(self) -> Any:
-        return self._engine.prompts
-
-    def _forward(self, prompt: object, wants: Literal["logits", "states"]) -> list[Array]:
-        return self._engine.forward(prompt, wants)
-
 
 def engine_of(llm: LLM) -> LLMEngine:
     """For the rest of this package. Users have no need of it, so it is no attribute."""

@@ -7,6 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
+from shardwise.backends.platform import Platform
+from shardwise.backends.registry import FALLBACK, PLATFORMS
 from shardwise.checkpoint.digests import kept
 from shardwise.distributed.caller.local_pool import Rank, ranks_of
 from shardwise.errors import InvalidArgument, check_integer
@@ -53,6 +55,10 @@ class LLMEngine:
     def ranks(self) -> list[Rank]:
         return ranks_of(self.client.pool.pids, self.client.ready, self.running.devices, self.running.hosts)
 
+    @property
+    def platform(self) -> Platform:
+        return PLATFORMS.get(self.running.backend, FALLBACK)  # transformers' code is no backend
+
     @cached_property
     def cache_files(self) -> CacheFiles:
         return CacheFiles(self.client, self.job, self.prompts, partial(kept, self.weights_key))
@@ -71,7 +77,7 @@ class LLMEngine:
         from huggingface_hub.utils.tqdm import tqdm
 
         self.client.check_open()
-        if self.running.backend != "xla":
+        if not self.platform.compiles_ahead:
             return
         with tqdm(desc="Compiling", unit=" programs", leave=False) as bar:
             while True:

@@ -14,24 +14,40 @@ from shardwise.protocol.messages import FinishReason, Logprobs, Request, Update
 
 @dataclass(frozen=True, kw_only=True)
 class Completion:
-    """One sample for one prompt: the new tokens only. In a stream, a piece of one."""
+    """What was generated for one prompt. In a stream, it holds only what is new since the piece before.
+
+    Attributes:
+        text: The new text, without special tokens or a stop string. Of a chat, only the answer.
+        token_ids: The new tokens, up to and including the one that stopped generation.
+        finish_reason: "stop", or "length" at `max_tokens` or the end of the context. None in all but the last piece
+            of a stream.
+        prompt_index: Which of the call's prompts it belongs to.
+        index: Which of that prompt's `n` completions it is.
+        prompt_token_ids: The prompt's tokens. Empty for a prompt of embeddings.
+        logprobs: If asked for, a dict for each new token, from token id to log-probability. The chosen token is first.
+        prompt_logprobs: The same for the prompt, with None for its first token. A stream has it in its first piece.
+        drafted: How many draft tokens speculative decoding proposed.
+        accepted: How many of those the model accepted.
+        reasoning: What a reasoning model wrote before its answer in a chat, or None.
+        tool_calls: The tool calls in a chat's reply, in OpenAI's form, but with `arguments` as a dict.
+    """
 
     text: str
     token_ids: list[int]
-    finish_reason: FinishReason | None  # None in all but a stream's last piece
+    finish_reason: FinishReason | None
     prompt_index: int
     index: int
     prompt_token_ids: list[int] = field(repr=False)
     logprobs: list[Logprobs] | None
-    prompt_logprobs: list[Logprobs | None] | None  # None for the first token
-    drafted: int = 0  # tokens that a draft guessed
-    accepted: int = 0  # those of them that the model would have chosen too
-    reasoning: str | None = None  # a chat's thought, which `text` leaves out
+    prompt_logprobs: list[Logprobs | None] | None
+    drafted: int = 0
+    accepted: int = 0
+    reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
 
     @property
     def message(self) -> dict[str, Any]:
-        """To append to the chat."""
+        """The reply as an assistant's message, with any reasoning and tool calls, to append to the chat."""
         extras = {"reasoning_content": self.reasoning, "tool_calls": self.tool_calls}
         return {"role": "assistant", "content": self.text} | {name: each for name, each in extras.items() if each}
 

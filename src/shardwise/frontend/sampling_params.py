@@ -150,9 +150,12 @@ class SamplingParams:
     `-math.inf` bans a token.
     """
     repetition_penalty: Annotated[float | None, Option(Group.PENALTIES, number(1e-6, 1e6))] = None
-    """Above 1, it discourages tokens that are already in the prompt or the output, as in transformers."""
+    """Above 1, it discourages tokens that are already in the prompt or the output, as in transformers.
+
+    From 1e-6 to 1e6. By default, the model's setting, or 1.
+    """
     no_repeat_ngram_size: Annotated[int | None, Option(Group.PENALTIES, integer(0, _LONGEST_NGRAM))] = None
-    """Never repeat a run of this many tokens, up to 256. 0 turns it off."""
+    """Never repeat a run of this many tokens, up to 256, counting the prompt too. 0 turns it off."""
     presence_penalty: Annotated[float, Option(Group.PENALTIES, number(-2, 2))] = 0.0
     """Subtracted from the logit of each token that is already in the output. From -2 to 2."""
     frequency_penalty: Annotated[float, Option(Group.PENALTIES, number(-2, 2))] = 0.0
@@ -171,15 +174,16 @@ class SamplingParams:
     num_beams: Annotated[int, Option(Group.BEAMS, integer(1, MAX_BEAMS))] = 1
     """Above 1, use beam search with this many beams, up to 256. The output comes only at the end.
 
-    It needs an optimized model family, and cannot go with sampling or structured output.
+    It must be at least `n`. It needs an optimized model family, and cannot go with sampling or structured output.
     """
     length_penalty: Annotated[float | None, Option(Group.BEAMS, number(-10, 10))] = None
-    """A beam's score is its log-probability divided by its length to this power. By default, the model's, or 1."""
+    """A beam's score is its log-probability divided by its length to this power. From -10 to 10.
+    By default, the model's setting, or 1."""
     early_stopping: Annotated[
         bool | Literal["never"] | None, Option(Group.BEAMS, _check_early_stopping, _parse_early_stopping)
     ] = None
     """Once `num_beams` texts have ended: True stops, False goes on while a better one is likely, and "never" goes on
-    while one is possible."""
+    while one is possible. By default, the model's setting, or False."""
 
     def __new__(cls, /, **options: Any) -> Self:
         check_keywords(options, keywords_of(cls))

@@ -9,9 +9,9 @@ from shardwise.errors import ShardwiseError, explained, install_advice
 from shardwise.protocol.messages import Vocabulary
 
 KEPT_GRAMMARS = 16  # compiled; the samples of a prompt, a batch, or an agent's turns share one
-
-
 SLOWEST_START = 1.0  # CPU seconds, which every rank spends too
+# llguidance's own limits end a text in the middle at 500 optional keys. These suit whatever passes the checks here.
+PARSER_LIMITS = {"max_items_in_row": 50_000, "step_max_items": 500_000, "verbose_errors": False}
 
 
 def import_llguidance() -> Any:
@@ -67,7 +67,3 @@ def _start_compiling(tokenizer: Any, text: str) -> Future[tuple[Any, float]]:
 
 def too_complex() -> ValueError:
     return ValueError(f"it is too complex, since its start takes over {SLOWEST_START:g} s")
-
-
-# llguidance's own limits end a text in the middle at 500 optional keys. These suit whatever passes the checks here.
-PARSER_LIMITS = {"max_items_in_row": 50_000, "step_max_items": 500_000, "verbose_errors": False}

@@ -25,19 +25,19 @@ class LogitBias:
     def __reduce__(self) -> tuple[Any, ...]:
         return _receive, (self.ids, self.values, self._key)
 
-    def add_to(self, scores: Array, words: range) -> None:
+    def add_to(self, scores: Array, vocab_range: range) -> None:
         """`scores` are those of these tokens."""
-        if words not in self._parts:
-            self._parts[words] = self._part(words)
-        places, values = self._parts[words]
+        if vocab_range not in self._parts:
+            self._parts[vocab_range] = self._part(vocab_range)
+        places, values = self._parts[vocab_range]
         scores[places] += values
 
-    def _part(self, words: range) -> tuple[Array | slice, Array]:
-        is_own = (self.ids >= words.start) & (self.ids < words.stop)
-        places, values = self.ids[is_own] - words.start, self.values[is_own]
-        if len(places) < len(words) // 8:
+    def _part(self, vocab_range: range) -> tuple[Array | slice, Array]:
+        is_own = (self.ids >= vocab_range.start) & (self.ids < vocab_range.stop)
+        places, values = self.ids[is_own] - vocab_range.start, self.values[is_own]
+        if len(places) < len(vocab_range) // 8:
             return places, values
-        return slice(None), np.bincount(places, values, len(words))  # adding a whole row is faster
+        return slice(None), np.bincount(places, values, len(vocab_range))  # adding a whole row is faster
 
 
 def _receive(ids: Array, values: Array, key: int) -> LogitBias:

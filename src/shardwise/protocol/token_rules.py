@@ -22,8 +22,8 @@ class TokenRules:
     def from_generation_config(cls, settings: Mapping[str, Any], eos_ids: Collection[int]) -> Self:
         """Without `no_repeat_ngram_size`, which a call may set."""
         biases = {tuple(ids): float(bias) for ids, bias in settings.get("sequence_bias", ())}
-        words = [tuple(ids) for ids in settings.get("bad_words_ids", ()) if len(ids) > 1 or ids[0] not in eos_ids]
-        biases |= dict.fromkeys([*words, *((each,) for each in settings.get("suppress_tokens", ()))], -math.inf)
+        banned = [tuple(ids) for ids in settings.get("bad_words_ids", ()) if len(ids) > 1 or ids[0] not in eos_ids]
+        biases |= dict.fromkeys([*banned, *((each,) for each in settings.get("suppress_tokens", ()))], -math.inf)
         by_prefix: dict[tuple[int, ...], dict[int, float]] = {}
         for ids, bias in biases.items():
             by_prefix.setdefault(ids[:-1], {})[ids[-1]] = bias
@@ -40,15 +40,15 @@ class TokenRules:
     def needs_tokens(self) -> bool:
         return bool(self.at_start or self.after or self.no_repeat_ngram_size)
 
-    def add_to(self, scores: Array, words: range, tokens: Sequence[int], is_start: bool) -> None:
-        """`scores` are those of `words`, and `tokens` are the prompt and the output so far."""
+    def add_to(self, scores: Array, vocab_range: range, tokens: Sequence[int], is_start: bool) -> None:
+        """`scores` are those of `vocab_range`, and `tokens` are the prompt and the output so far."""
         following = (by_prefix.get(tuple(tokens[-length:])) for length, by_prefix in self.after.items())
         for bias in filter(None, [self.always, self.at_start if is_start else None, *following]):
-            bias.add_to(scores, words)
+            bias.add_to(scores, vocab_range)
         if 0 < (size := self.no_repeat_ngram_size) <= len(tokens):
             ids = np.array(tokens)
             ends = np.arange(size - 1, len(ids))  # of the n-grams so far
             for back in range(1, size):
                 ends = ends[ids[ends - back] == ids[-back]]
             banned = ids[ends]
-            scores[banned[(banned >= words.start) & (banned < words.stop)] - words.start] = -math.inf
+            scores[banned[(banned >= vocab_range.start) & (banned < vocab_range.stop)] - vocab_range.start] = -math.inf

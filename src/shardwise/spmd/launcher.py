@@ -36,13 +36,23 @@ def launch(
     all_reduce: Literal["auto", "nccl", "symmetric", "host"] = "auto",
     **unknown: Any,
 ) -> list[T]:
-    """Runs `function(*args)` in `ranks` new processes, and returns each one's result.
+    """Runs `function(*args)` once on every rank, each in a new process, as torchrun would run a script.
 
-    Inside, `shardwise.Mesh`, `shardwise.nn` and torch.distributed work. No main guard is needed.
+    Inside it, `Mesh`, `shardwise.nn` and torch.distributed are ready to use. No `if __name__ == "__main__"` is needed.
 
     Args:
-        threads: Compute threads for each rank. By default the ranks divide the cores.
-        devices, all_reduce: As for LLM. A rank's GPU is its current one, so "cuda" means that one.
+        function: What each rank runs. It is sent to them, so it may be a lambda or come from a notebook.
+        *args: Its arguments, the same for every rank.
+        ranks: How many processes to start.
+        threads: CPU threads for each rank. By default the ranks divide the cores.
+        devices: As for `LLM`. Each rank's GPU is made its current one, so "cuda" in the function means that GPU.
+        all_reduce: How GPUs all-reduce, as for `LLM`.
+
+    Returns:
+        What the function returned on each rank, in the order of the ranks.
+
+    Raises:
+        RankFailed: The function raised an exception on a rank, or a rank died.
     """
     check_keywords(unknown, ["ranks", "threads", "devices", "all_reduce"])
     if not callable(function):

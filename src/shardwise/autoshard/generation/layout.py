@@ -1,4 +1,4 @@
-"""Laying out a language model that runs on its own code."""
+"""Laying out a language model that runs on transformers' code."""
 
 from dataclasses import replace
 from functools import partial
@@ -14,10 +14,11 @@ from shardwise.autoshard.probe.generation import find_stepping
 from shardwise.autoshard.probe.stand_in import with_stand_ins
 from shardwise.autoshard.protocol.messages import ModuleJob
 from shardwise.autoshard.protocol.torch_modes import check_for_engine
+from shardwise.backends.platform import TORCH_PROCESS_BYTES
 from shardwise.errors import InvalidArgument, ShardwiseError, warn
 from shardwise.models.families.common import scaled_length
 from shardwise.planning.layout import Running
-from shardwise.planning.memory import PROCESS_BYTES, Footprint, MemoryBudget
+from shardwise.planning.memory import Footprint, MemoryBudget
 from shardwise.planning.model_config import ModelConfig
 from shardwise.quantization.saved import METHOD
 from shardwise.sharding.ranges import Dealer
@@ -28,46 +29,45 @@ _CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_le
 DEFAULT_CONTEXT = 2048
 
 
-def lay_out_module(blueprint: ModelConfig) -> tuple[ModuleJob, Running]:
-    options, family = blueprint.options, blueprint.config.model_type
+def lay_out_module(model_config: ModelConfig) -> tuple[ModuleJob, Running]:
+    options, family = model_config.options, model_config.config.model_type
     if options.backend in ("cpu", "cuda"):
         raise InvalidArgument(f'backend="{options.backend}" has no kernels for {family}. Leave the option out.')
-    if (stored := getattr(blueprint.config, "quantization_config", None)) and stored.get("quant_method") != METHOD:
+    if (stored := getattr(model_config.config, "quantization_config", None)) and stored.get("quant_method") != METHOD:
         raise ShardwiseError(
-            f"The checkpoint is quantized ({stored.get('quant_method')}), which only the fast decoder opens, and "
-            f"{blueprint.obstacle_to_decoder}. Use the original."
+            f"The checkpoint is quantized ({stored.get('quant_method')}), which only optimized model families open, "
+            f"and {model_config.obstacle_to_decoder}. Use the original."
         )
-    images = read_image_processor(blueprint)
-    is_causal = _generates_text(blueprint)
+    images = read_image_processor(model_config)
+    is_causal = _generates_text(model_config)
     if not is_causal and images is None:
-        raise ShardwiseError(f"{blueprint.source.name} ({family}) is no causal language model. Use shardwise.load.")
+        raise ShardwiseError(f"{model_config.source.name} ({family}) is no causal language model. Use shardwise.load.")
     takes_images = isinstance(images, ImageProcessor)
     model_class = "AutoModelForImageTextToText" if takes_images or not is_causal else "AutoModelForCausalLM"
-    skeleton = skeleton_from_checkpoint(blueprint, model_class, may_add_head=False)
+    skeleton = skeleton_from_checkpoint(model_config, model_class, may_add_head=False)
     with quiet_transformers(), plain_autograd():
         stepping = find_stepping(with_stand_ins(skeleton.module))
     if takes_images and stepping.cache_field is None:
         images = f"The cache of {family} gives other logits than its whole text does. For images, use shardwise.load."
     planner = Planner(skeleton.module, skeleton.int8, options)
-    devices, plan = planner.fit(blueprint.site)
-    options = blueprint.site.options_on(devices, options)
+    devices, plan = planner.fit(model_config.site)
+    options = model_config.site.options_on(devices, options)
     dtype, limit = dtype_name(skeleton.module.dtype), context_limit(skeleton.module)
     budget = MemoryBudget(dtype, devices, options, limit or DEFAULT_CONTEXT, _scaled_limit(skeleton.module, limit))
     shares = options.shares_of(plan.tp)
     per_token = stepping.cache_items_per_token * STORAGE[dtype].itemsize
     is_full_width = plan.has_full_width
     budget.footprints = [
-        Footprint(
-            weights, PROCESS_BYTES["reference"], per_token if is_full_width else int(per_token * share / sum(shares))
-        )
+        Footprint(weights, TORCH_PROCESS_BYTES, per_token if is_full_width else int(per_token * share / sum(shares)))
         for weights, share in zip(plan.bytes_per_rank, shares, strict=True)
     ] * options.dp
-    cache = budget.fit_cache(blueprint.free_memory)
+    cache = budget.fit_cache(model_config.free_memory)
     uncached = "" if stepping.cache_field else " Its cache gives other logits, so each token runs the whole text again."
-    warn(f"Since {blueprint.obstacle_to_decoder}, the model runs on its own code, one sequence at a time.{uncached}")
+    reason = model_config.obstacle_to_decoder
+    warn(f"Since {reason}, the model runs on transformers' code, one sequence at a time.{uncached}")
     warn_if_little_is_split(plan)
-    words = Dealer(shares).deal(stepping.vocabulary)
-    job = ModuleJob(skeleton.pickled(), plan, stepping.cache_field, words, replace(cache.capacity, paged=False))
+    vocab_ranges = Dealer(shares).deal(stepping.vocabulary)
+    job = ModuleJob(skeleton.pickled(), plan, stepping.cache_field, vocab_ranges, replace(cache.capacity, paged=False))
     layers = list(repeated_layers(skeleton.module))
     return job, Running(
         devices,
@@ -83,11 +83,11 @@ def lay_out_module(blueprint: ModelConfig) -> tuple[ModuleJob, Running]:
     )
 
 
-def _generates_text(blueprint: ModelConfig) -> bool:
+def _generates_text(model_config: ModelConfig) -> bool:
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
 
-    config = blueprint.config
-    if blueprint.source.runs_own_code(config):
+    config = model_config.config
+    if model_config.source.runs_own_code(config):
         return "AutoModelForCausalLM" in config.auto_map
     # transformers would take the decoder alone out of an encoder-decoder, which gives nonsense.
     is_decoder_alone = any(name.endswith("ForCausalLM") for name in config.architectures or ())

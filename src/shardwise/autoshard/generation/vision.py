@@ -13,11 +13,11 @@ _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 _NOT_CALLED = ("generate", "_prepare_model_inputs", "_prepare_cache_for_generation", "_prefill", "_sample")
 
 
-def read_image_processor(blueprint: ModelConfig) -> ImageProcessor | str | None:
+def read_image_processor(model_config: ModelConfig) -> ImageProcessor | str | None:
     """None for a model that is not for images. A string says why one that is can take only text."""
     from transformers import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING, GenerationMixin
 
-    config, source = blueprint.config, blueprint.source
+    config, source = model_config.config, model_config.source
     is_text_half = any(name.endswith("ForCausalLM") for name in config.architectures or ())
     if type(config) not in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING or config.is_encoder_decoder:
         return None
@@ -29,7 +29,7 @@ def read_image_processor(blueprint: ModelConfig) -> ImageProcessor | str | None:
     for method in _NOT_CALLED:
         if getattr(model_class, method, None) is not getattr(GenerationMixin, method, None):
             return f"{model_class.__name__} has a {method} of its own. For images, use shardwise.load."
-    if blueprint.options.tokenizer is not None:
+    if model_config.options.tokenizer is not None:
         return "Its processor needs the model's own tokenizer. Leave out the tokenizer option."
     if not any(map(source.find, _PROCESSOR_FILES)):
         return f"{source.name} has no {' or '.join(_PROCESSOR_FILES)}.{source.doubt(*_PROCESSOR_FILES)}"
@@ -39,19 +39,19 @@ def read_image_processor(blueprint: ModelConfig) -> ImageProcessor | str | None:
         return "Images need Pillow: pip install pillow."
     try:
         with quiet_transformers():
-            return ImageProcessor(_load_processor(blueprint), config)
+            return ImageProcessor(_load_processor(model_config), config)
     except Exception as error:  # text still works
         return f"Its processor cannot be loaded: {' '.join(str(error).split())}"
 
 
-def _load_processor(blueprint: ModelConfig) -> Any:
+def _load_processor(model_config: ModelConfig) -> Any:
     from transformers import PROCESSOR_MAPPING, AutoProcessor
 
-    source = blueprint.source
+    source = model_config.source
     try:
         return source.from_pretrained(AutoProcessor)
     except (ImportError, OSError, ValueError):
-        processor_class: Any = PROCESSOR_MAPPING[type(blueprint.config)]
+        processor_class: Any = PROCESSOR_MAPPING[type(model_config.config)]
         if processor_class.__name__ == "PixtralProcessor":
             return source.from_pretrained(pixtral_processor())
         if "video_processor" not in processor_class.get_attributes():

@@ -53,7 +53,7 @@ class Copy(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ClusterSite(AvailableDevices):
+class ClusterDevices(AvailableDevices):
     obstacles: Sequence[str] = ()
 
     @property
@@ -75,22 +75,22 @@ class Cluster:
     def survey(self, options: Options) -> AvailableDevices:
         options = replace(options, devices=self.devices)
         answers = [node.start(_survey, for_a_host(options, len(each.ranks))) for node, each in self.grants.items()]
-        site = ClusterSite([[]], {}, [], machines := list[Machine](), obstacles := list[str]())
+        available = ClusterDevices([[]], {}, [], machines := list[Machine](), obstacles := list[str]())
         for index, ((node, grant), answer) in enumerate(zip(self.grants.items(), answers, strict=True)):
             own, machine, obstacle = answer.result()
-            if machines and ("cpu" in own.choices[0]) != ("cpu" in site.choices[0]):
+            if machines and ("cpu" in own.choices[0]) != ("cpu" in available.choices[0]):
                 raise ShardwiseError(
                     f"Only one of the hosts {machines[0].name} and {node.name} has a GPU that can be used. "
                     'See `shardwise doctor` on each, or give devices="cpu".'
                 )
-            site.choices[0] += own.choices[0]
-            site.gpus.extend(own.gpus)
+            available.choices[0] += own.choices[0]
+            available.gpus.extend(own.gpus)
             for device, (free, owner) in own.free_memory.items():
-                site.free_memory[memory_on(index, device)] = free, f"on the host {node.name}, {owner}"
+                available.free_memory[memory_on(index, device)] = free, f"on the host {node.name}, {owner}"
             quota = min(filter(None, (machine.cpu_quota, grant.cpus)), default=None)
             machines.append(machine._replace(name=node.name, ranks=grant.ranks, cpu_quota=quota))
             obstacles += [f"on the host {node.name}, {obstacle}"] if obstacle else []
-        return site
+        return available
 
     def start_reading(self, options: Options) -> None:
         """The hosts find or download their files while the caller does."""
@@ -129,15 +129,13 @@ def _reading_from(job: DecoderJob, copies: Sequence[Copy]) -> DecoderJob:
 
 
 # These run on the hosts.
-_last_read: deque[ModelWeights] = deque(
-    maxlen=4
-)  # a merged adapter's temporary files must last until the ranks read them
+_last_read = deque[ModelWeights](maxlen=4)  # a merged adapter's temporary files must last until the ranks read them
 
 
 def _survey(options: Options) -> tuple[AvailableDevices, Machine, str | None]:
-    site = AvailableDevices.find(options, host := Host())
+    available = AvailableDevices.find(options, host := Host())
     instruction_set = native.instruction_set() if native.is_built() else ""
-    return site, Machine("", range(0), host.cores(), host.cpu_quota(), instruction_set), site.obstacle
+    return available, Machine("", range(0), host.cores(), host.cpu_quota(), instruction_set), available.obstacle
 
 
 def _whole_checksums(tensors: Mapping[str, TensorSource]) -> Any:
@@ -145,7 +143,7 @@ def _whole_checksums(tensors: Mapping[str, TensorSource]) -> Any:
 
 
 def _read_copies(model: str, options: Options) -> list[Copy]:
-    blueprint = ModelConfig(model, options, Host(), AvailableDevices([["cpu"]], {}))
-    contents, draft = blueprint.fetch_contents(), blueprint.read_draft()
+    model_config = ModelConfig(model, options, Host(), AvailableDevices([["cpu"]], {}))
+    contents, draft = model_config.fetch_contents(), model_config.read_draft()
     _last_read.append(contents)
     return [Copy.of(each) for each in (contents, draft and draft.fetch_contents(contents)) if each]

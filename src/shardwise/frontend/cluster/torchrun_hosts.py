@@ -21,10 +21,9 @@ from shardwise.planning.devices import AvailableDevices
 from shardwise.sharding.grid import Grid
 from shardwise.sharding.ranges import Dealer
 
-_MEETING_SECONDS, _QUIET_SECONDS = 600, 10
-_met: list[
-    tuple[AgentClient, str]
-] = []  # torchrun gives a process its hosts once, so they serve every model that it loads
+_RENDEZVOUS_SECONDS, _QUIET_SECONDS = 600, 10
+# torchrun gives a process its hosts once, so they serve every model that it loads.
+_met: list[tuple[AgentClient, str]] = []
 
 
 def count_hosts() -> int:
@@ -79,7 +78,9 @@ def _deal_ranks(nodes: Sequence[AgentClient], options: Options) -> list[range]:
             "or start fewer hosts."
         )
     if options.tp == "auto" and any(run.start % tp for run in runs):
-        warn(f"With {grid}, every layer's sums cross the network. For a stage on each host, give pp={len(nodes)}.")
+        warn(
+            f"With {grid}, every layer's all-reduces cross the network. For a stage on each host, give pp={len(nodes)}."
+        )
     return runs
 
 
@@ -100,7 +101,7 @@ def _meet(hosts: int, model: str, timeout: float) -> list[tuple[AgentClient, str
 
 def _wait_for(host: int) -> Any:
     """In short steps, since Ctrl-C cannot interrupt the store."""
-    for polls in range(round(_MEETING_SECONDS / POLL_SECONDS)):
+    for polls in range(round(_RENDEZVOUS_SECONDS / POLL_SECONDS)):
         if _store().check([str(host)]):
             return _store().get(str(host))
         if polls == round(_QUIET_SECONDS / POLL_SECONDS):
@@ -108,7 +109,7 @@ def _wait_for(host: int) -> Any:
                 f"Waiting for the host with node rank {host} to load the model too. Its output may show why it has not."
             )
         time.sleep(POLL_SECONDS)
-    raise HostLost(f"The host with node rank {host} did not come to load the model in {_MEETING_SECONDS} seconds.")
+    raise HostLost(f"The host with node rank {host} did not come to load the model in {_RENDEZVOUS_SECONDS} seconds.")
 
 
 def _is_first_host_up() -> bool:
@@ -126,6 +127,6 @@ def _store() -> Any:
     is_torchruns = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"  # then it is up already, or gone for good
     serves = os.environ["RANK"] == "0" and not is_torchruns
     place = os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])
-    wait = timedelta(seconds=_QUIET_SECONDS if is_torchruns else _MEETING_SECONDS)
+    wait = timedelta(seconds=_QUIET_SECONDS if is_torchruns else _RENDEZVOUS_SECONDS)
     store = distributed.TCPStore(*place, None, serves, wait, wait_for_workers=False, multi_tenant=True)
     return distributed.PrefixStore(f"shardwise/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}", store)

@@ -1,0 +1,32 @@
+"""Starting the ranks."""
+
+import subprocess
+import sys
+
+import pytest
+
+import shardwise as sw
+from shardwise.frontend.engine_client import EngineClient
+from support.models import edit_json, saved, tiny
+from support.processes import all_end
+
+
+def test_a_bad_checkpoint_is_refused_and_leaves_no_ranks(tmp_path, monkeypatch):
+    clients, create = [], EngineClient.__init__
+    monkeypatch.setattr(EngineClient, "__init__", lambda self, *args: clients.append(self) or create(self, *args))
+    edit_json(saved(tiny(), tmp_path) / "config.json", num_hidden_layers=1)
+    with pytest.raises(sw.ShardwiseError, match="no place"):
+        sw.LLM(tmp_path, tp=2)
+    [client] = clients
+    assert all_end(client.pool.pids)
+
+
+def test_the_ranks_start_before_the_caller_imports_torch_and_it_never_imports_peft(llama_folder):
+    script = """if True:
+        import sys, shardwise as sw
+        from shardwise.frontend.engine_client import EngineClient
+        create = EngineClient.__init__
+        EngineClient.__init__ = lambda *arguments: print("torch" in sys.modules) or create(*arguments)
+        sw.LLM(sys.argv[1], tp=2).close()
+        print("peft" in sys.modules)"""
+    assert subprocess.check_output([sys.executable, "-c", script, llama_folder], text=True).split() == ["False"] * 2
