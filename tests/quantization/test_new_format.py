@@ -7,9 +7,9 @@ from shardwise.backends.reference.quantized import QuantizedWeight
 from shardwise.checkpoint.safetensors_file import Contents, list_tensors, write_file
 from shardwise.config import PrecisionOptions
 from shardwise.declarations import declarations
-from shardwise.quantization import saved
 from shardwise.quantization.formats.registry import FORMATS, smaller_formats
 from shardwise.quantization.formats.traits import FormatTraits
+from shardwise.quantization.methods import saved
 from shardwise.quantization.tensors import RoundedTensor
 from shardwise.tensors.sources import whole
 from support.quantized import InMemory

@@ -14,7 +14,7 @@ import shardwise as sw
 from shardwise.checkpoint.safetensors_file import list_tensors
 from shardwise.cli.app import app
 from shardwise.frontend.llm import engine_of
-from shardwise.quantization.registry import reader_for
+from shardwise.quantization.methods.registry import reader_for
 from shardwise.tensors.sources import whole
 from support.models import PROMPT, assert_folder_matches, edit_json, logits_of, tiny
 from support.published import in_layers, parts_of, publish

@@ -28,13 +28,13 @@ from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.memory import NotEnoughMemory
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.rank_start import no_garbage_collection
-from shardwise.quantization.stored_module import Catalog
 from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.regions import Weight
 from shardwise.sharding.sizes import format_bytes
 from shardwise.tensors.dtypes import MODEL_DTYPES
 from shardwise.tensors.module_tree import list_weights, refuse_layer_drop
+from shardwise.tensors.sources import Catalog
 
 _WEIGHTS_FRACTION = 0.8  # of a GPU's free memory; activations and the cache need the rest
 

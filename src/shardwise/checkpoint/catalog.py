@@ -14,11 +14,10 @@ from shardwise.checkpoint.manifest import check_saved_files
 from shardwise.checkpoint.source import WEIGHT_FILES, ModelSource
 from shardwise.errors import ShardwiseError, explained
 from shardwise.quantization.codes import BLOCK, QuantFormat
-from shardwise.quantization.registry import reader_for
-from shardwise.quantization.stored_module import Catalog
+from shardwise.quantization.methods.registry import reader_for
 from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.tensors.dtypes import MODEL_DTYPES, READABLE, STORAGE
-from shardwise.tensors.sources import ListedTensor, StoredTensor
+from shardwise.tensors.sources import Catalog, ListedTensor, StoredTensor
 
 _LFS_POINTER = b"version https://git-lfs"
 

@@ -14,7 +14,7 @@ from transformers.models.auto.auto_factory import add_generation_mixin_to_remote
 
 from shardwise.checkpoint.source import ModelSource
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
-from shardwise.quantization import saved
+from shardwise.quantization.methods import saved
 from shardwise.tensors.module_tree import like, replace_tensors, set_config_dtype
 
 

@@ -13,7 +13,7 @@ from shardwise.checkpoint.atomic_folder import replacing
 from shardwise.checkpoint.manifest import write_manifest
 from shardwise.checkpoint.safetensors_file import Contents, write_file
 from shardwise.errors import InvalidArgument
-from shardwise.quantization import saved
+from shardwise.quantization.methods import saved
 from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.tensors.dtypes import READABLE, STORAGE, Array, convert
 from shardwise.tensors.sources import TensorSource, whole

@@ -21,9 +21,9 @@ from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.layout import Layout, ModelWeights
 from shardwise.planning.memory import NotEnoughMemory
 from shardwise.planning.sources import adapted_source, draft_source, model_source, read_tokenizer
-from shardwise.quantization.registry import reader_for
-from shardwise.quantization.stored_module import Catalog
+from shardwise.quantization.methods.registry import reader_for
 from shardwise.tensors.dtypes import MODEL_DTYPES, dtype_name
+from shardwise.tensors.sources import Catalog
 
 if TYPE_CHECKING:
     from shardwise.planning.draft_config import DraftConfig

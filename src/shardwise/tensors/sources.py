@@ -37,6 +37,9 @@ class ListedTensor(TensorSource, Protocol):
     def dtype(self) -> str: ...
 
 
+Catalog = dict[str, ListedTensor]  # a checkpoint's tensors, by name
+
+
 def whole(shape: Sequence[int]) -> tuple[Ranges, ...]:
     return tuple((range(size),) for size in shape)
 

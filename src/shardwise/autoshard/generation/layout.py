@@ -20,7 +20,7 @@ from shardwise.models.families.common import scaled_length
 from shardwise.planning.layout import Running
 from shardwise.planning.memory import Footprint, MemoryBudget
 from shardwise.planning.model_config import ModelConfig
-from shardwise.quantization.saved import METHOD
+from shardwise.quantization.methods.saved import METHOD
 from shardwise.sharding.ranges import Dealer
 from shardwise.tensors.dtypes import STORAGE, dtype_name
 from shardwise.tensors.module_tree import repeated_layers

@@ -9,7 +9,7 @@ from shardwise.checkpoint.gguf import tokenizer
 from shardwise.checkpoint.gguf.config import read_sampling, read_settings
 from shardwise.checkpoint.gguf.file import read_gguf
 from shardwise.checkpoint.gguf.weights import read_weights
-from shardwise.quantization.stored_module import Catalog
+from shardwise.tensors.sources import Catalog
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase

@@ -7,8 +7,8 @@ from shardwise.checkpoint.gguf.file import GgufFile
 from shardwise.checkpoint.gguf.tensors import PLAIN_TYPES, LessOne, TensorInfo, listed
 from shardwise.errors import warn
 from shardwise.quantization.methods.gguf import KEPT_TYPES
-from shardwise.quantization.stored_module import Catalog, Settings
-from shardwise.tensors.sources import ListedTensor
+from shardwise.quantization.methods.stored_module import Settings
+from shardwise.tensors.sources import Catalog, ListedTensor
 from shardwise.tensors.views import ListedView, Transposed
 
 # The config accounts for these.

@@ -19,7 +19,7 @@ from shardwise.checkpoint.manifest import add_to_manifest
 from shardwise.checkpoint.source import ModelSource
 from shardwise.compat.deepspeed.settings import read_document
 from shardwise.errors import InvalidArgument, explained
-from shardwise.quantization.saved import METHOD
+from shardwise.quantization.methods.saved import METHOD
 
 _USE_TRANSFORMERS = "Load the weights into the model yourself, and leave checkpoint out."
 

@@ -6,7 +6,7 @@ from shardwise.errors import ShardwiseError, check_integer, explained
 from shardwise.models.families import bloom, experts, gemma, gpt2, gpt_neox, gptj, granite, llama, opt, phi3, smollm3
 from shardwise.models.families.common import Config, Unsupported, has_dynamic_rope
 from shardwise.models.spec import ModelSpec
-from shardwise.quantization.registry import reader_for
+from shardwise.quantization.methods.registry import reader_for
 
 FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "llama": llama.llama,

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import partial
 
 from shardwise.quantization.methods.gptq import check_sizes, format_of, with_scales
-from shardwise.quantization.stored_module import Reader, Settings, StoredModule, assemble, check_setting
+from shardwise.quantization.methods.stored_module import Reader, Settings, StoredModule, assemble, check_setting
 from shardwise.quantization.tensors import GroupedTensor
 from shardwise.quantization.views import Unpacked
 from shardwise.tensors.views import Transposed

@@ -8,8 +8,15 @@ from shardwise.errors import ShardwiseError, check_integer
 from shardwise.quantization.codes import QuantFormat
 from shardwise.quantization.formats.registry import FORMATS
 from shardwise.quantization.methods.fp8 import take_fp8
+from shardwise.quantization.methods.stored_module import (
+    Reader,
+    Settings,
+    StoredModule,
+    assemble,
+    check_setting,
+    groups_in,
+)
 from shardwise.quantization.methods.tiles import Tiles, check_block
-from shardwise.quantization.stored_module import Reader, Settings, StoredModule, assemble, check_setting, groups_in
 from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
 from shardwise.quantization.views import Unpacked, Unsigned
 from shardwise.tensors.sources import TensorSource, whole

@@ -10,7 +10,14 @@ from functools import partial
 
 from shardwise.errors import check_integer
 from shardwise.quantization.codes import Blocks, QuantFormat
-from shardwise.quantization.stored_module import Reader, Settings, StoredModule, assemble, check_setting, groups_in
+from shardwise.quantization.methods.stored_module import (
+    Reader,
+    Settings,
+    StoredModule,
+    assemble,
+    check_setting,
+    groups_in,
+)
 from shardwise.quantization.tensors import Arrangement, CodesInBlocks, GroupedTensor
 from shardwise.quantization.views import Unpacked
 from shardwise.sharding.ranges import Ranges

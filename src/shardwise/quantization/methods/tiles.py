@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwise.errors import ShardwiseError
-from shardwise.quantization.stored_module import groups_in
+from shardwise.quantization.methods.stored_module import groups_in
 from shardwise.quantization.views import RepeatedRows
 from shardwise.tensors.sources import TensorSource
 from shardwise.tensors.views import WithNewAxis

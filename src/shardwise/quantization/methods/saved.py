@@ -7,10 +7,9 @@ import numpy as np
 from shardwise.errors import ShardwiseError
 from shardwise.quantization.codes import BLOCK, QuantFormat, blocks_in, in_blocks, pack_codes, unpack_codes
 from shardwise.quantization.formats.registry import FORMATS
-from shardwise.quantization.stored_module import Catalog
 from shardwise.quantization.tensors import GroupedTensor, QuantizedTensor
 from shardwise.tensors.dtypes import MODEL_DTYPES, Array
-from shardwise.tensors.sources import whole
+from shardwise.tensors.sources import Catalog, whole
 
 METHOD = "shardwise"
 _Types = dict[str, tuple[str, tuple[int, ...]]]  # name -> dtype, shape

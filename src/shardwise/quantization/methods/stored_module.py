@@ -9,9 +9,8 @@ import numpy as np
 from shardwise.errors import ShardwiseError
 from shardwise.quantization.tensors import GroupedTensor
 from shardwise.tensors.dtypes import MODEL_DTYPES
-from shardwise.tensors.sources import ListedTensor, TensorSource, whole
+from shardwise.tensors.sources import Catalog, ListedTensor, TensorSource, whole
 
-Catalog = dict[str, ListedTensor]
 Settings = Mapping[str, Any]
 
 # For rounding activations and the cache, which loses accuracy and does not change what the weights mean.

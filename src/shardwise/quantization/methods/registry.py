@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 
 from shardwise.errors import ShardwiseError, explained
-from shardwise.quantization import saved
+from shardwise.quantization.methods import saved
 from shardwise.quantization.methods.awq import awq_reader
 from shardwise.quantization.methods.compressed_tensors import compressed_tensors_reader
 from shardwise.quantization.methods.fp8 import fp8_reader
 from shardwise.quantization.methods.gptq import gptq_reader
-from shardwise.quantization.stored_module import Reader, Settings
+from shardwise.quantization.methods.stored_module import Reader, Settings
 
 _READERS: dict[str, Callable[[Settings], Reader]] = {
     "gptq": gptq_reader,
