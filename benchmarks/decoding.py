@@ -84,7 +84,7 @@ def assisted_in(dtype, pairs):
 
 
 def step_milliseconds(llm, prompt, **options):
-    """The mean, after the prompt. A step gives one token, and one more for each accepted guess."""
+    """The mean, after the prompt. A step gives one token, and one more for each accepted draft token."""
     pieces = iter(llm.stream(prompt, temperature=0, ignore_eos=True, **options))
     next(pieces)
     started, rest = time.perf_counter(), list(pieces)
@@ -92,7 +92,7 @@ def step_milliseconds(llm, prompt, **options):
 
 
 def checking(pairs):
-    """A bias makes the model repeat one token, so every step checks four right guesses."""
+    """A bias makes the model repeat one token, so every step checks four draft tokens that are right."""
     with tempfile.TemporaryDirectory() as workspace:
         folder = models.folder("1B", Path(workspace))
         for quantize in (None, "int8", "int4"):

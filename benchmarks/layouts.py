@@ -56,7 +56,7 @@ def time_sums(rank, memory, results):
 
 
 def measure_link():
-    """To the planner, a sum between two ranks is two latencies and its bytes once."""
+    """To the planner, an all-reduce between two ranks is two latencies and its bytes once."""
     forking = multiprocessing.get_context("fork")
     memory, results = mmap.mmap(-1, native.module().SharedGroup.bytes_needed(2)), forking.SimpleQueue()
     ranks = [forking.Process(target=time_sums, args=(rank, memory, results)) for rank in range(2)]

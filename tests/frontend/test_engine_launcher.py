@@ -6,8 +6,10 @@ import sys
 import pytest
 
 import shardwise as sw
+from shardwise.errors import CommunicatorFailed
 from shardwise.frontend.engine_client import EngineClient
-from support.models import edit_json, saved, tiny
+from shardwise.planning import rank_start
+from support.models import assert_folder_matches, edit_json, saved, tiny
 from support.processes import all_end
 
 
@@ -19,6 +21,21 @@ def test_a_bad_checkpoint_is_refused_and_leaves_no_ranks(tmp_path, monkeypatch):
         sw.LLM(tmp_path, tp=2)
     [client] = clients
     assert all_end(client.pool.pids)
+
+
+def test_new_ranks_get_the_same_job_if_the_all_reduce_fails_its_check(llama, llama_folder, monkeypatch):
+    clients, wait = [], EngineClient.wait_until_ready
+
+    def failing_once(self, seconds):
+        clients.append(self)
+        if self is clients[0]:
+            raise CommunicatorFailed("It gave a wrong value.")
+        return wait(self, seconds)
+
+    monkeypatch.setattr(EngineClient, "wait_until_ready", failing_once)
+    monkeypatch.setattr(rank_start, "on_next_route", lambda setups, _: setups)  # CPUs have only one
+    assert_folder_matches(llama_folder, llama)
+    assert all_end(clients[0].pool.pids)
 
 
 def test_the_ranks_start_before_the_caller_imports_torch_and_it_never_imports_peft(llama_folder):

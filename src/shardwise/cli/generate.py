@@ -112,7 +112,7 @@ def _typed_lines() -> Iterator[str]:
 
 
 def _show(stream: Iterable[Completion], shown: list[Completion]) -> None:
-    """A thought goes to standard error, so that a pipe gets only the answer."""
+    """Reasoning goes to standard error, so that a pipe gets only the answer."""
     is_reasoning = False
     times = [time.perf_counter()]
     for piece in stream:

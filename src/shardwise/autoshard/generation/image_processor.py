@@ -3,12 +3,10 @@
 import contextlib
 import copy
 import threading
-from collections.abc import Sequence
-from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 from shardwise.errors import InvalidArgument, explained
-from shardwise.frontend.chat.escapes import MARK, unescaping
 from shardwise.tensors.dtypes import Array
 
 if TYPE_CHECKING:
@@ -33,11 +31,13 @@ class ImageProcessor:
         template = self._processor.chat_template
         return template.get("default") if isinstance(template, dict) else template
 
-    @cached_property
-    def _unescaping(self) -> Any:
-        processor = copy.copy(self._processor)
-        processor.tokenizer = unescaping(processor.tokenizer)
-        return processor
+    def with_tokenizer(self, change: Callable[[Any], Any]) -> Self:
+        """A copy whose tokenizer is what `change` makes of this one's."""
+        changed = copy.copy(self)
+        with self._lock:
+            changed._processor = processor = copy.copy(self._processor)
+            processor.tokenizer = change(processor.tokenizer)
+        return changed
 
     def refuse_placeholders(self, text_ids: Sequence[int], name: str) -> None:
         for token_id in self._placeholders.keys() & text_ids:
@@ -57,8 +57,9 @@ class ImageProcessor:
         self, text: str, images: "list[Image]", name: str, special_tokens: bool
     ) -> tuple[list[int], dict[str, Array]]:
         with explained(f"{name} has images that the model's processor refuses", InvalidArgument), self._lock:
-            processor = self._unescaping if MARK in text else self._processor
-            tensors = processor(text=[text], images=[images], add_special_tokens=special_tokens, return_tensors="pt")
+            tensors = self._processor(
+                text=[text], images=[images], add_special_tokens=special_tokens, return_tensors="pt"
+            )
             inputs = {key: value.numpy() for key, value in tensors.items() if value is not None}
         ids = inputs.pop("input_ids")[0].tolist()
         if self._placeholders.keys().isdisjoint(ids):

@@ -22,7 +22,7 @@ from shardwise.protocol.job import DecoderJob
 from shardwise.tensors.sources import TensorSource
 
 
-class Grant(NamedTuple):
+class Assignment(NamedTuple):
     """What one host was given to do."""
 
     ranks: range
@@ -30,7 +30,7 @@ class Grant(NamedTuple):
     cpus: float | None = None  # that Ray has set aside
 
 
-class Copy(NamedTuple):
+class HostCheckpoint(NamedTuple):
     """A host's own checkpoint."""
 
     tensors: Mapping[str, TensorSource]
@@ -38,13 +38,13 @@ class Copy(NamedTuple):
     digests: list[str]  # of its weight files
 
     @staticmethod
-    def of(contents: ModelWeights) -> "Copy":
+    def of(contents: ModelWeights) -> "HostCheckpoint":
         tensors = contents.tensors or {}
         checksums = {name: [tensor.shape, checksum_of(tensor)] for name, tensor in tensors.items()}
         identity = settings_of(contents.description) | {"number of tensors": len(tensors)} | checksums
-        return Copy(tensors, identity, sorted(digests_of(map(FileState.of, files_behind(tensors)))))
+        return HostCheckpoint(tensors, identity, sorted(digests_of(map(FileState.of, files_behind(tensors)))))
 
-    def first_difference(self, theirs: "Copy", node: AgentClient) -> str | None:
+    def first_difference(self, theirs: "HostCheckpoint", node: AgentClient) -> str | None:
         if (entry := first_difference(self.identity, theirs.identity)) or self.digests == theirs.digests:
             return entry
         # Other files may hold the same values, as after a save with another shard size.
@@ -63,20 +63,20 @@ class ClusterDevices(AvailableDevices):
 
 @dataclass
 class Cluster:
-    grants: dict[AgentClient, Grant]
+    assignments: dict[AgentClient, Assignment]
     devices: str  # that the hosts may use
     close: Callable[[], None]
-    _reading: list[Future[list[Copy]]] = field(default_factory=list)
+    _reading: list[Future[list[HostCheckpoint]]] = field(default_factory=list)
 
     @property
     def nodes(self) -> dict[AgentClient, range]:
-        return {node: grant.ranks for node, grant in self.grants.items()}
+        return {node: assignment.ranks for node, assignment in self.assignments.items()}
 
     def survey(self, options: Options) -> AvailableDevices:
         options = replace(options, devices=self.devices)
-        answers = [node.start(_survey, for_a_host(options, len(each.ranks))) for node, each in self.grants.items()]
+        answers = [node.start(_survey, for_a_host(options, len(each.ranks))) for node, each in self.assignments.items()]
         available = ClusterDevices([[]], {}, [], machines := list[Machine](), obstacles := list[str]())
-        for index, ((node, grant), answer) in enumerate(zip(self.grants.items(), answers, strict=True)):
+        for index, ((node, assignment), answer) in enumerate(zip(self.assignments.items(), answers, strict=True)):
             own, machine, obstacle = answer.result()
             if machines and ("cpu" in own.choices[0]) != ("cpu" in available.choices[0]):
                 raise ShardwiseError(
@@ -87,20 +87,22 @@ class Cluster:
             available.gpus.extend(own.gpus)
             for device, (free, owner) in own.free_memory.items():
                 available.free_memory[memory_on(index, device)] = free, f"on the host {node.name}, {owner}"
-            quota = min(filter(None, (machine.cpu_quota, grant.cpus)), default=None)
-            machines.append(machine._replace(name=node.name, ranks=grant.ranks, cpu_quota=quota))
+            quota = min(filter(None, (machine.cpu_quota, assignment.cpus)), default=None)
+            machines.append(machine._replace(name=node.name, ranks=assignment.ranks, cpu_quota=quota))
             obstacles += [f"on the host {node.name}, {obstacle}"] if obstacle else []
         return available
 
     def start_reading(self, options: Options) -> None:
         """The hosts find or download their files while the caller does."""
         own = for_a_host(options, 1)
-        self._reading = [node.start(_read_copies, grant.model, own) for node, grant in self.grants.items()]
+        self._reading = [
+            node.start(_read_copies, assignment.model, own) for node, assignment in self.assignments.items()
+        ]
 
     def with_own_files(self, jobs: Sequence[DecoderJob], expected: Sequence[ModelWeights]) -> list[DecoderJob]:
         """Each rank's job with its host's tensors. `expected` has the caller's model, and then any draft."""
-        ours, placed = list(map(Copy.of, expected)), list[DecoderJob]()
-        for (node, grant), answer in zip(self.grants.items(), self._reading, strict=True):
+        ours, placed = list(map(HostCheckpoint.of, expected)), list[DecoderJob]()
+        for (node, assignment), answer in zip(self.assignments.items(), self._reading, strict=True):
             copies = answer.result()
             for what, own_copy, copy in zip(("checkpoint", "draft"), ours, copies, strict=False):
                 if entry := own_copy.first_difference(copy, node):
@@ -108,9 +110,9 @@ class Cluster:
                         f"The {what} on the host {node.name} differs from the one here, in its {entry}. "
                         "Give every host the same files, or the same revision."
                     )
-            alike = {id(jobs[rank]): jobs[rank] for rank in grant.ranks}
+            alike = {id(jobs[rank]): jobs[rank] for rank in assignment.ranks}
             own = {key: _reading_from(job, copies) for key, job in alike.items()}
-            placed += [own[id(jobs[rank])] for rank in grant.ranks]
+            placed += [own[id(jobs[rank])] for rank in assignment.ranks]
         return placed
 
 
@@ -123,7 +125,7 @@ def for_a_host(options: Options, ranks: int | Literal["auto"]) -> Options:
     return replace(options, tp=ranks, pp=1, dp=1, cluster=None, shares=None, tokenizer=None, **paths)
 
 
-def _reading_from(job: DecoderJob, copies: Sequence[Copy]) -> DecoderJob:
+def _reading_from(job: DecoderJob, copies: Sequence[HostCheckpoint]) -> DecoderJob:
     tensors = {name: copies[0].tensors[name] for name in job.plan.tensors}
     return replace(job, tensors=tensors, draft=job.draft and _reading_from(job.draft, copies[1:]))
 
@@ -142,8 +144,8 @@ def _whole_checksums(tensors: Mapping[str, TensorSource]) -> Any:
     return kept(key_of(tensors), lambda: {name: whole_checksum_of(tensor) for name, tensor in tensors.items()})
 
 
-def _read_copies(model: str, options: Options) -> list[Copy]:
+def _read_copies(model: str, options: Options) -> list[HostCheckpoint]:
     model_config = ModelConfig(model, options, Host(), AvailableDevices([["cpu"]], {}))
     contents, draft = model_config.fetch_contents(), model_config.read_draft()
     _last_read.append(contents)
-    return [Copy.of(each) for each in (contents, draft and draft.fetch_contents(contents)) if each]
+    return [HostCheckpoint.of(each) for each in (contents, draft and draft.fetch_contents(contents)) if each]

@@ -14,7 +14,7 @@ from shardwise.config import Options
 from shardwise.distributed.caller.pool import LEAST_LOAD_TIMEOUT
 from shardwise.distributed.host_agent import Agent, AgentClient
 from shardwise.errors import InvalidArgument, ShardwiseError, explained, install_advice
-from shardwise.frontend.cluster.hosts import Cluster, Grant
+from shardwise.frontend.cluster.hosts import Assignment, Cluster
 from shardwise.planning.hardware import Resources, bundles_for
 from shardwise.sharding.grid import Grid
 from shardwise.sharding.ranges import consecutive
@@ -45,9 +45,9 @@ def open_cluster(model: object, options: Options) -> Cluster:
             nodes[-1].check_versions()
         on_failure.pop_all()
     runs = consecutive(ranks for ranks, _ in bundles)
-    grants = [Grant(run, name, each.cpus) for run, (_, each) in zip(runs, bundles, strict=True)]
+    assignments = [Assignment(run, name, each.cpus) for run, (_, each) in zip(runs, bundles, strict=True)]
     devices = options.devices if bundles[0][1].gpus else "cpu"  # Ray does not hide the GPUs that it has not granted
-    return Cluster(dict(zip(nodes, grants, strict=True)), devices, close)
+    return Cluster(dict(zip(nodes, assignments, strict=True)), devices, close)
 
 
 def _bundles_when_free(ray: Any, options: Options, seconds: float) -> list[tuple[int, Resources]]:

@@ -15,7 +15,7 @@ from shardwise.config import Options
 from shardwise.distributed.caller.pool import POLL_SECONDS
 from shardwise.distributed.host_agent import Agent, AgentClient, own_address
 from shardwise.errors import HostLost, InvalidArgument, explained, warn
-from shardwise.frontend.cluster.hosts import Cluster, Grant, for_a_host
+from shardwise.frontend.cluster.hosts import Assignment, Cluster, for_a_host
 from shardwise.host import Host
 from shardwise.planning.devices import AvailableDevices
 from shardwise.sharding.grid import Grid
@@ -39,7 +39,7 @@ def serve_unless_first(model: object) -> None:
         sys.exit(0)
     if (host := os.environ["GROUP_RANK"]) == "0":
         return
-    with explained("This host could not meet the first"):
+    with explained("This host could not connect to the first"):
         agent = Agent(own_address(os.environ["MASTER_ADDR"]))
         # The first host reports a wrong name. If this one left now, that one could only wait.
         _store().set(host, json.dumps([agent.introduction(), str(model)]))
@@ -57,15 +57,15 @@ def open_cluster(model: object, options: Options) -> Cluster | None:
         return None
     resolved = ModelSource.resolve(model)
     if not _met:
-        _met.extend(_meet(hosts, resolved, options.timeout))
+        _met.extend(_rendezvous(hosts, resolved, options.timeout))
     nodes = [node for node, _ in _met]
     for node in nodes:
         node.timeout = options.timeout
         node.check_versions()
     # Each host has named the first model in its own words. Later ones it hears of only from here.
     names = [name if resolved == _met[0][1] else resolved for _, name in _met]
-    grants = map(Grant, _deal_ranks(nodes, options), names)
-    return Cluster(dict(zip(nodes, grants, strict=True)), options.devices, close=lambda: None)
+    assignments = map(Assignment, _deal_ranks(nodes, options), names)
+    return Cluster(dict(zip(nodes, assignments, strict=True)), options.devices, close=lambda: None)
 
 
 def _deal_ranks(nodes: Sequence[AgentClient], options: Options) -> list[range]:
@@ -88,9 +88,9 @@ def _count_devices(options: Options) -> int:
     return len(AvailableDevices.find(options, Host()).choices[-1])
 
 
-def _meet(hosts: int, model: str, timeout: float) -> list[tuple[AgentClient, str]]:
+def _rendezvous(hosts: int, model: str, timeout: float) -> list[tuple[AgentClient, str]]:
     met = []
-    with explained("The hosts could not meet"):
+    with explained("The hosts could not connect to one another"):
         for host in range(1, hosts):
             introduction, name = json.loads(_wait_for(host))
             met.append((node := AgentClient(introduction, timeout), name))

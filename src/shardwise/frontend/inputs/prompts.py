@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Number
-from typing import Any
+from typing import Any, cast
 
 from shardwise.autoshard.generation.image_processor import ImageProcessor
 from shardwise.backends.interface import NO_TOKEN
@@ -61,7 +61,7 @@ class PromptReader:
     vocabulary: int
     context: int
     images: ImageProcessor | str | None = None  # for a vision-language model; a string says why it takes none
-    embedding_width: int | None = None  # None unless the fast decoder runs
+    embedding_width: int | None = None  # None where the model runs on transformers' code
     is_for_embeddings: bool = False
 
     def require_tokenizer(self, purpose: str) -> Any:
@@ -96,6 +96,10 @@ class PromptReader:
     @cached_property
     def _unescaping(self) -> Any:
         return unescaping(self.tokenizer)
+
+    @cached_property
+    def _unescaping_images(self) -> ImageProcessor:
+        return cast(ImageProcessor, self.images).with_tokenizer(unescaping)
 
     def read(self, prompt: object, name: str, new_tokens: int = 1) -> list[int]:
         """`new_tokens` of the context must be left after it."""
@@ -167,6 +171,7 @@ class PromptReader:
             text, images = chat.render(), open_images(given, name)
             if (estimate := processor.estimate_tokens(images)) > 2 * self.context:  # spares their large arrays
                 raise self._too_long(name, f"about {estimate}")
+            processor = self._unescaping_images if MARK in text else processor
             ids, inputs = processor.encode(text, images, name, special_tokens)
         return Encoded(self._checked(ids, name, 1), inputs, reply=chat.plan(text))
 
