@@ -2,6 +2,7 @@
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
@@ -152,14 +153,16 @@ void bind_operands(nb::module_& module) {
   nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float, std::vector<float>, int>());
   nb::class_<Attention>(module, "Attention")
       .def("__init__",
-           [](Attention* self, Bytes cache, DType dtype, int dim, std::vector<int> group_starts,
+           [](Attention* self, Bytes cache, DType dtype, int cache_heads, int table, int dim, std::vector<int> group_starts,
               std::vector<float> slopes, float scale, float soft_cap, int window, bool interleaved,
               std::optional<Norm> query_norm, std::optional<Norm> key_norm) {
-             new (self) Attention{reinterpret_cast<char*>(cache.data()), dtype, dim, group_starts, slopes, scale,
-                                  soft_cap, window > 0 ? window : kNoWindow, interleaved, query_norm, key_norm};
+             require(table >= 0 && int(group_starts.size()) <= cache_heads + 1, "a layer does not fit its cache");
+             new (self) Attention{reinterpret_cast<char*>(cache.data()), dtype, cache_heads, table, dim, group_starts,
+                                  slopes, scale, soft_cap, window > 0 ? window : kNoWindow, interleaved, query_norm,
+                                  key_norm};
            },
-           "cache"_a.noconvert(), "dtype"_a, "dim"_a, "group_starts"_a, "slopes"_a, "scale"_a, "soft_cap"_a, "window"_a,
-           "interleaved"_a, "query_norm"_a.none(), "key_norm"_a.none());
+           "cache"_a.noconvert(), "dtype"_a, "cache_heads"_a, "table"_a, "dim"_a, "group_starts"_a, "slopes"_a,
+           "scale"_a, "soft_cap"_a, "window"_a, "interleaved"_a, "query_norm"_a.none(), "key_norm"_a.none());
 }
 
 // `group` is a SharedGroup, or any object with the `all_reduce` of Python's Group.
@@ -176,7 +179,8 @@ AllReduce all_reduce_of(nb::handle group) {
 }
 
 void bind_program(nb::module_& module) {
-  using ChunkFields = std::tuple<std::vector<int>, int, std::vector<int>, int, int, std::vector<int>, std::optional<int>>;
+  using ChunkFields = std::tuple<std::vector<int>, int, std::vector<std::vector<int>>, int, int, std::vector<int>,
+                                 std::vector<std::pair<int, int>>>;
   using Spans = nb::ndarray<const int, nb::shape<-1, -1, 2>, nb::c_contig, nb::device::cpu>;
   nb::class_<Team>(module, "Team", nb::is_weak_referenceable()).def(nb::init<int, WaitStyle>());
   nb::class_<Program>(module, "Program")
@@ -206,8 +210,9 @@ void bind_program(nb::module_& module) {
       .def("run",
            [](Program& self, std::vector<ChunkFields> fields, const std::optional<Spans>& edges, bool capturing) {
              std::vector<Chunk> chunks;
-             for (auto& [tokens, start, blocks, outputs, length, parents, copied] : fields) {
-               chunks.push_back({std::move(tokens), start, std::move(blocks), outputs, length, std::move(parents), copied});
+             for (auto& [tokens, start, tables, outputs, length, parents, copies] : fields) {
+               chunks.push_back({std::move(tokens), start, std::move(tables), outputs, length, std::move(parents),
+                                 std::move(copies)});
              }
              std::vector<Span> spans;
              for (size_t i = 0; edges && i < edges->size(); i += 2) spans.push_back({edges->data()[i], edges->data()[i + 1]});

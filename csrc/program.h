@@ -7,6 +7,7 @@
 #include <exception>
 #include <functional>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "kernels.h"
@@ -24,17 +25,17 @@ struct Rows {
   float* operator[](int row) const { return data + size_t(row) * padded(width); }
 };
 
-constexpr int kFreed = -1;  // in a sequence's blocks, for one that no token attends to any more
+constexpr int kFreed = -1;  // in a block table, for a block that no token attends to any more
 
 // Consecutive tokens of one sequence. The last `outputs` of them get logits.
 struct Chunk {
   std::vector<int> tokens;
   int start;
-  std::vector<int> blocks;
+  std::vector<std::vector<int>> tables;  // of blocks, by group of layers
   int outputs;
-  int length;                 // of the whole sequence
-  std::vector<int> parents;   // of the last tokens, if they are a tree: an earlier one of them, or -1
-  std::optional<int> copied;  // a block that is first copied to that of `start`
+  int length;                               // of the whole sequence
+  std::vector<int> parents;                 // of the last tokens, if they are a tree: an earlier one of them, or -1
+  std::vector<std::pair<int, int>> copies;  // blocks that are copied first: source and target
 };
 
 struct Rotary {
@@ -47,6 +48,8 @@ struct Rotary {
 struct Attention {
   char* cache;  // [block][KV head][keys, values][16 * padded dim, and any scales]
   DType dtype;
+  int cache_heads;  // more than its own, if it shares the cache with a layer that has more
+  int table;        // which of a chunk's
   int dim;
   std::vector<int> group_starts;  // query heads [starts[i], starts[i + 1]) read KV head i
   std::vector<float> slopes;
@@ -124,7 +127,8 @@ class Program {
 
  private:
   struct Token {
-    int id, block, sequence_length;
+    int id;
+    const Chunk* chunk;
     Sight sight;
   };
   struct Route {
@@ -139,6 +143,7 @@ class Program {
   void for_each_row(Rows rows, Body body);
 
   void begin_step(std::vector<Chunk> chunks, std::vector<Span> spans);
+  void check_blocks(const Chunk& chunk) const;
   void add_tokens(const Chunk& chunk);
   void deal_spans();
   void check_reads(const Chunk& chunk, const Token* tokens) const;
@@ -162,8 +167,8 @@ class Program {
   const int max_tokens_, max_outputs_, cache_blocks_, spread_;
   std::vector<std::function<void(int member)>> operations_;
   std::vector<Matrix> matrices_;  // of the linears, in order
-  std::vector<CacheHead> caches_;  // each layer's first head, where its blocks begin
-  int widest_window_ = 0;
+  std::vector<CacheHead> caches_;  // each one's first head, where its blocks begin
+  std::vector<int> widest_windows_;  // by block table; 0 where no layer reads it
 
   // The step being run.
   std::vector<Chunk> chunks_;

@@ -16,12 +16,12 @@ struct TileRows {
 CacheHead Attention::head(int index) const {
   const size_t half = scales_offset(dim, dtype) + (is_quantized(dtype) ? kPanel * sizeof(float) : 0);
   char* keys = cache + 2 * half * index;
-  return {keys, keys + half, 2 * half * kv_heads(), dim, dtype};
+  return {keys, keys + half, 2 * half * cache_heads, dim, dtype};
 }
 
 void Program::angles(Rotary rotary, Rows out) {
   for_each_row(out, [=](int row) {
-    const bool is_long = !rotary.long_frequencies.empty() && tokens_[row].sequence_length > rotary.short_length;
+    const bool is_long = !rotary.long_frequencies.empty() && tokens_[row].chunk->length > rotary.short_length;
     const std::vector<float>& frequencies = is_long ? rotary.long_frequencies : rotary.frequencies;
     for (size_t i = 0; i < frequencies.size(); ++i) {
       const float angle = float(tokens_[row].sight.position) * frequencies[i];  // fp32, as in transformers
@@ -41,9 +41,10 @@ void Program::rotate_and_store(int row, Rows qkv, Rows angles, const Attention& 
     kernels_.rotate(values, angles[row], angles[row] + pairs, pairs, attention.interleaved);
   }
   const Token& token = tokens_[row];
+  const int block = token.chunk->tables[attention.table][token.sight.slot / block_tokens()];
   for (int head = 0; head < kv_heads; ++head) {
     const float* key = qkv[row] + (heads + head) * dim;
-    kernels_.store(attention.head(head), token.block, token.sight.slot % kPanel, key, key + kv_heads * dim);
+    kernels_.store(attention.head(head), block, token.sight.slot % kPanel, key, key + kv_heads * dim);
   }
 }
 
@@ -76,7 +77,7 @@ void Program::for_each_tile(int member, Rows qkv, const Attention& attention, Ro
           own.sights[i] = &tokens_[first_token + token].sight;
           tile.slopes[i] = attention.slopes[head];
         }
-        body(tile, own, chunk.blocks.data());
+        body(tile, own, chunk.tables[attention.table].data());
       }
     }
     first_token += int(chunk.tokens.size());
@@ -91,8 +92,10 @@ void Program::attend_tile(int member, AttentionTile& tile) {
 }
 
 void Program::add_cache(const Attention& attention) {
-  caches_.push_back(attention.head(0));
-  widest_window_ = std::max(widest_window_, attention.window);
+  const auto is_same = [&](const CacheHead& cache) { return cache.keys == attention.cache; };
+  if (std::none_of(caches_.begin(), caches_.end(), is_same)) caches_.push_back(attention.head(0));
+  widest_windows_.resize(std::max(widest_windows_.size(), size_t(attention.table) + 1));
+  widest_windows_[attention.table] = std::max(widest_windows_[attention.table], attention.window);
 }
 
 void Program::attend(Rows qkv, Rows angles, Attention attention, Rows out) {

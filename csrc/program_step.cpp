@@ -25,20 +25,31 @@ bool ascend_to(const Sight& sight) {
 
 }  // namespace
 
-void Program::add_tokens(const Chunk& chunk) {
-  const int length = int(chunk.tokens.size()), nodes = int(chunk.parents.size());
+void Program::check_blocks(const Chunk& chunk) const {
   const auto is_held = [&](int block) { return block >= 0 && block < cache_blocks_; };
   const auto is_known = [&](int block) { return block == kFreed || is_held(block); };
-  require(chunk.start >= 0 && chunk.outputs <= length &&
-              chunk.blocks.size() * block_tokens() >= size_t(chunk.start) + length &&
-              std::all_of(chunk.blocks.begin(), chunk.blocks.end(), is_known),
-          "a chunk does not fit its cache blocks");
-  require(!chunk.copied || (length > 0 && is_held(*chunk.copied)), "a chunk copies from outside the cache blocks");
+  const size_t end = size_t(chunk.start) + chunk.tokens.size();
+  require(chunk.tables.size() >= widest_windows_.size(), "a chunk lacks a block table");
+  require(chunk.start >= 0 && chunk.outputs <= int(chunk.tokens.size()), "a chunk does not fit its cache blocks");
+  for (const std::vector<int>& table : chunk.tables) {
+    require(table.size() * block_tokens() >= end && std::all_of(table.begin(), table.end(), is_known),
+            "a chunk does not fit its cache blocks");
+    for (size_t slot = chunk.start; slot < end; ++slot) {
+      require(table[slot / block_tokens()] != kFreed, "a chunk writes to a freed cache block");
+    }
+  }
+  for (const auto& [source, target] : chunk.copies) {
+    require(is_held(source) && is_held(target), "a chunk copies outside the cache blocks");
+  }
+}
+
+void Program::add_tokens(const Chunk& chunk) {
+  const int length = int(chunk.tokens.size()), nodes = int(chunk.parents.size());
+  check_blocks(chunk);
   require(nodes <= std::min(length, kMaxTreeNodes), "a chunk's tree has too many nodes");
   uint64_t paths[kMaxTreeNodes];
   for (int index = 0; index < length; ++index) {
-    const int slot = chunk.start + index, block = chunk.blocks[slot / block_tokens()], node = index - (length - nodes);
-    require(block != kFreed, "a chunk writes to a freed cache block");
+    const int slot = chunk.start + index, node = index - (length - nodes);
     Sight sight{slot, slot, 0, nullptr, 0};
     if (node >= 0) {
       const int parent = chunk.parents[node];
@@ -48,7 +59,7 @@ void Program::add_tokens(const Chunk& chunk) {
       if (sight.position != slot) sight.path = paths[node];
     }
     if (index >= length - chunk.outputs) output_rows_.push_back(int(tokens_.size()));
-    tokens_.push_back({chunk.tokens[index], block, chunk.length, sight});
+    tokens_.push_back({chunk.tokens[index], &chunk, sight});
   }
 }
 
@@ -66,15 +77,18 @@ void Program::deal_spans() {
 }
 
 void Program::check_reads(const Chunk& chunk, const Token* tokens) const {
-  const auto has_freed = [&](int first, int last) {
-    return std::find(chunk.blocks.begin() + first, chunk.blocks.begin() + last, kFreed) != chunk.blocks.begin() + last;
-  };
-  if (!has_freed(0, int(chunk.blocks.size()))) return;
-  for (size_t index = 0; index < chunk.tokens.size(); ++index) {
-    tokens[index].sight.for_each_span(widest_window_, [&](Span span) {
-      require(!has_freed(span.first / block_tokens(), (span.last - 1) / block_tokens() + 1),
-              "a token attends to a freed cache block");
-    });
+  for (size_t group = 0; group < widest_windows_.size(); ++group) {
+    const std::vector<int>& table = chunk.tables[group];
+    const auto has_freed = [&](int first, int last) {
+      return std::find(table.begin() + first, table.begin() + last, kFreed) != table.begin() + last;
+    };
+    if (!widest_windows_[group] || !has_freed(0, int(table.size()))) continue;
+    for (size_t index = 0; index < chunk.tokens.size(); ++index) {
+      tokens[index].sight.for_each_span(widest_windows_[group], [&](Span span) {
+        require(!has_freed(span.first / block_tokens(), (span.last - 1) / block_tokens() + 1),
+                "a token attends to a freed cache block");
+      });
+    }
   }
 }
 
@@ -99,7 +113,7 @@ void Program::begin_step(std::vector<Chunk> chunks, std::vector<Span> spans) {
     tokens += chunk.tokens.size();
   }
   for (const Chunk& chunk : chunks_) {
-    if (chunk.copied) copy_block(*chunk.copied, chunk.blocks[chunk.start / block_tokens()]);
+    for (const auto& [source, target] : chunk.copies) copy_block(source, target);
   }
 }
 

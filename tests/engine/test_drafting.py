@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import shardwise as sw
-from shardwise.backends.cache_spec import Reach
+from shardwise.backends.cache_spec import CacheGroups, Reach
 from shardwise.backends.interface import FREED, Capacity
 from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.distributed.collectives.subgroups import Single
@@ -29,8 +29,8 @@ def next_token(tokens):
 class Pretend(ModelRunner):
     """A draft's `misses` are the prefixes after which the right token is only its second choice."""
 
-    def __init__(self, capacity, reach=None, misses=lambda tokens: False, features=None):
-        self.capacity, self.reach, self.misses, self.features = capacity, reach, misses, features
+    def __init__(self, capacity, misses=lambda tokens: False, features=None):
+        self.capacity, self.misses, self.features = capacity, misses, features
         self.cache, self.computed, self.steps, self.is_head = {}, 0, 0, False
 
     def run(self, chunks, capturing=False, picks=()):
@@ -38,8 +38,8 @@ class Pretend(ModelRunner):
         assert sum(chunk.outputs for chunk in chunks) <= self.capacity.step_outputs
         assert len(chunks) <= self.capacity.step_outputs + 1  # the cuda back end's tables hold no more
         assert all(chunk.vectors is None or len(chunk.vectors) == len(chunk.tokens) for chunk in chunks)
-        for chunk in (each for each in chunks if each.copied is not None):
-            self.cache |= {(chunk.blocks[chunk.start // 16], i): self.cache.get((chunk.copied, i)) for i in range(16)}
+        for source, target in (pair for chunk in chunks for pair in chunk.copies):
+            self.cache |= {(target, i): self.cache.get((source, i)) for i in range(16)}
         logits, shared = [], []
         for chunk in chunks:
             texts = self.texts_of(chunk)
@@ -57,35 +57,40 @@ class Pretend(ModelRunner):
         return len(self.features) - 1
 
     def texts_of(self, chunk):
-        slots = [(chunk.blocks[p // 16], p % 16) for p in range(chunk.start + len(chunk.tokens))]
         if self.is_head:
             texts = [
                 (*self.features[int(row[0])], token) for row, token in zip(chunk.vectors, chunk.tokens, strict=True)
             ]
             assert [len(text) - 2 for text in texts] == chunk.positions()
             return texts
-        before = self.cache[slots[chunk.start - 1]] if chunk.start else ()
+        [texts] = {tuple(self.attend(chunk, group)) for group in range(len(self.capacity.groups))}
+        return texts
+
+    def attend(self, chunk, group):
+        table, reach = chunk.tables[group], self.capacity.groups.reaches[group]
+        slots = [(table[p // 16], p % 16) for p in range(chunk.start + len(chunk.tokens))]
+        before = self.cache[slots[chunk.start - 1]][1] if chunk.start else ()
         for p in range(chunk.start):
-            if not self.reach or p < self.reach.first or p > chunk.start - self.reach.last:
-                assert self.cache[slots[p]] == before[: p + 1]
+            if not reach or p < reach.first or p > chunk.start - reach.last:
+                assert self.cache[slots[p]] == (group, before[: p + 1])
         texts, first = [], len(chunk.tokens) - len(chunk.parents)
         for index, token in enumerate(chunk.tokens):
             parent = index - 1 if index < first else first + chunk.parents[index - first]
             texts.append((*(texts[parent] if parent >= 0 else before), token))
-        assert FREED not in chunk.blocks[chunk.start // 16 :]
-        self.cache |= zip(slots[chunk.start :], texts, strict=True)
+        assert FREED not in table[chunk.start // 16 :]
+        self.cache |= zip(slots[chunk.start :], [(group, text) for text in texts], strict=True)
         return texts
 
 
 class Engine:
-    def __init__(self, capacity, kind=None, shape=4, reach=None, misses=lambda tokens: False, token_cost=0.02):
+    def __init__(self, capacity, kind=None, shape=4, misses=lambda tokens: False, token_cost=0.02):
         speculation = kind and SpeculativeConfig(kind, read_shape(shape, kind), 0.1 * (kind != "ngram"), token_cost)
-        self.model = Pretend(capacity, reach, features=[] if kind == "eagle" else None)
+        self.model = Pretend(capacity, features=[] if kind == "eagle" else None)
         self.draft = Pretend(capacity, misses=misses, features=self.model.features)
         self.draft.is_head = kind == "eagle"
         kind_of_drafter = {"model": ModelDrafter, "eagle": EagleDrafter}.get(kind)
         self.drafter = kind_of_drafter and kind_of_drafter(SampledModel(self.draft, Single(), WORDS), capacity)
-        self.scheduler = Scheduler(capacity, None, speculation, reach)
+        self.scheduler = Scheduler(capacity, None, speculation)
         self.executor = Executor(SampledModel(self.model, Single(), WORDS), Single(), None, self.drafter)
         self.results = {}
 
@@ -110,15 +115,21 @@ def expected_for(request):
 
 
 @pytest.mark.parametrize("seed", range(12))
-@pytest.mark.parametrize("kind", [None, "ngram", "model", "eagle"])
-def test_every_token_reads_its_own_prefix(kind, seed):
+@pytest.mark.parametrize(
+    ("kind", "others"),
+    [*((kind, ()) for kind in (None, "ngram", "model", "eagle")), (None, (None,)), ("ngram", (Reach(0, 5), None))],
+)
+def test_every_token_reads_its_own_prefix(kind, others, seed):
     generator = random.Random(seed)
     reach = (
         Reach(generator.choice([0, 3]), generator.choice([2, 16, 21])) if seed % 2 and kind in (None, "ngram") else None
     )
-    blocks = generator.choice([reach.least_blocks if reach else 6, 9, 40])
-    capacity = Capacity(generator.choice([20, 64]), generator.choice([3, 20]), blocks)
-    engine = Engine(capacity, kind, generator.choice([4, TREE]), reach, lambda tokens: hash(tokens) % 3 == 0)
+    groups = CacheGroups((reach, *others))
+    blocks = generator.choice([reach.least_blocks(16) if reach else 6, 9, 40])
+    if others:  # a text may go on from several earlier ones
+        blocks = groups.blocks_held(320 if reach else 96, 16) + generator.choice([0, 3, 80])
+    capacity = Capacity(generator.choice([20, 64]), generator.choice([3, 20]), blocks, groups=groups)
+    engine = Engine(capacity, kind, generator.choice([4, TREE]), lambda tokens: hash(tokens) % 3 == 0)
     stem, requests = generator.choices(WORDS, k=150 if reach else 50), {}
     for index in range(16):
         prompt = stem[: generator.randint(0, len(stem))] + generator.choices(WORDS, k=generator.randint(1, 2))
@@ -136,7 +147,7 @@ def test_every_token_reads_its_own_prefix(kind, seed):
         index: expected_for(request) for index, request in requests.items()
     }
     assert bool(kind) == (sum(each.accepted for each in engine.results.values()) > 0)
-    assert engine.scheduler.pool.free == blocks
+    assert engine.scheduler.cache.free == blocks
 
 
 @pytest.mark.parametrize("kind", ["model", "eagle"])

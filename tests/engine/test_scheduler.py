@@ -6,7 +6,8 @@ from dataclasses import replace
 
 import pytest
 
-from shardwise.backends.interface import Capacity
+from shardwise.backends.cache_spec import CacheGroups, Reach
+from shardwise.backends.interface import FREED, Capacity
 from shardwise.engine.scheduler import Scheduler
 from shardwise.protocol.messages import Request, SamplingMetadata, Update
 
@@ -49,19 +50,26 @@ class PretendRanks:
         self.chunks = step.chunks
         assert 0 < sum(len(chunk.tokens) for chunk in step.chunks) <= self.capacity.step_tokens
         assert sum(chunk.outputs for chunk in step.chunks) <= self.capacity.step_outputs
+        assert len(step.chunks) <= self.capacity.step_outputs + 1
         for request_id in step.closed:
             del self.tokens[request_id]
         self.tokens |= {request.id: list(request.prompt) for request in step.opened}
         work = [
             (chunk, chunk.request, self.tokens[chunk.request], chunk.start + len(chunk.tokens)) for chunk in step.chunks
         ]
+        for source, target in (pair for chunk in step.chunks for pair in chunk.copies):
+            self.cache |= {(target, slot): self.cache.get((source, slot)) for slot in range(size)}
         for chunk, _, tokens, end in work:
             assert [self.sampled[-1 - each] if each < 0 else each for each in chunk.tokens] == tokens[chunk.start : end]
             self.computed += len(chunk.tokens)
-            self.cache |= {(chunk.blocks[p // size], p % size): tokens[: p + 1] for p in range(chunk.start, end)}
+            for group, table in enumerate(chunk.tables):
+                assert FREED not in table[chunk.start // size :]
+                self.cache |= {(table[p // size], p % size): (group, tokens[: p + 1]) for p in range(chunk.start, end)}
         results, self.sampled = [], []
         for chunk, request_id, tokens, end in work:
-            assert all(self.cache[chunk.blocks[p // size], p % size] == tokens[: p + 1] for p in range(end))
+            for group, (table, reach) in enumerate(zip(chunk.tables, self.capacity.groups.reaches, strict=True)):
+                seen = (p for p in range(end) if not reach or p < reach.first or p > chunk.start - reach.last)
+                assert all(self.cache[table[p // size], p % size] == (group, tokens[: p + 1]) for p in seen)
             scored = [{position: 0} for position in range(end - chunk.outputs, end) if position < len(tokens) - 1]
             new = [next_token(tokens)] if end == len(tokens) and chunk.outputs else []
             tokens += new
@@ -74,12 +82,23 @@ class PretendRanks:
             self.step()
 
 
-@pytest.mark.parametrize("seed", range(30))
 @pytest.mark.parametrize(("steps_ahead", "stages"), [(0, 1), (7, 1), (0, 2), (0, 5)])
-def test_every_request_reads_its_own_prefix_and_ends_whole(seed, steps_ahead, stages):
+@pytest.mark.parametrize(
+    ("seed", "reaches"),
+    [
+        *((seed, (None,)) for seed in range(30)),
+        *((seed, (Reach(0, 9), Reach(0, 9), None)) for seed in range(10)),
+        *((seed, (Reach(2, 1), Reach(0, 33))) for seed in range(10, 16)),
+    ],
+)
+def test_every_request_reads_its_own_prefix_and_ends_whole(seed, steps_ahead, stages, reaches):
     generator = random.Random(seed)
     capacity = Capacity(generator.choice([3, 20, 64]), generator.choice([1, 4, 64]), generator.choice([6, 9, 40]))
     capacity = replace(capacity, cache_blocks=capacity.cache_blocks // 3, spread=3) if seed % 3 == 0 else capacity
+    if any(reaches):  # from just enough for the longest text, to room for many
+        groups = CacheGroups(reaches)
+        blocks = groups.blocks_held(95, capacity.block_tokens) + generator.choice([0, 2, 9, 100])
+        capacity = replace(capacity, cache_blocks=blocks, groups=groups)
     ranks, stem, requests = PretendRanks(capacity, steps_ahead, stages), generator.choices(range(3), k=50), {}
     calls = generator.choice([1, 3, 100])
     for request_id in range(25):
@@ -88,6 +107,8 @@ def test_every_request_reads_its_own_prefix_and_ends_whole(seed, steps_ahead, st
             max_tokens=generator.randint(1, 40), prompt_logprobs=generator.choice([None, None, 0])
         )
         requests[request_id] = Request(request_id, prompt, replace(sampling, stop_ids=frozenset({seed % 2 * 99})))
+        if any(reaches) and generator.random() < 0.5:
+            requests[request_id] = replace(requests[request_id], is_continued=True)
         ranks.scheduler.add([requests[request_id]], call=generator.randrange(calls))
         ranks.scheduler.pause(generator.randrange(calls), generator.random() < 0.4)
         ranks.step()
@@ -106,7 +127,7 @@ def test_every_request_reads_its_own_prefix_and_ends_whole(seed, steps_ahead, st
         assert request.prompt + update.token_ids == tokens
         scored = range(len(request.prompt) - 1 if request.sampling.prompt_logprobs == 0 else 0)
         assert update.prompt_logprobs == [{position: 0} for position in scored]
-    assert ranks.scheduler.pool.free == capacity.cache_blocks
+    assert ranks.scheduler.cache.free == capacity.cache_blocks
 
 
 @pytest.mark.parametrize("stages", [2, 4])
@@ -148,6 +169,57 @@ def test_a_prefix_is_computed_once():
     ranks.scheduler.add([Request(3, [*prompt[:70], 0], SamplingMetadata(max_tokens=1))])
     ranks.drain()
     assert ranks.computed == 100 + 4 + 4 + 7
+
+
+def like_gemma(cache_tokens, **options):
+    """Five groups with a window of 32 to one without."""
+    groups = CacheGroups((*[Reach(0, 32)] * 5, None))
+    return PretendRanks(Capacity(64, 16, 6 * cache_tokens // 16, groups=groups), **options)
+
+
+def cost_of(ranks, prompt, max_tokens=1, **options):
+    """The tokens that were computed, and the text."""
+    request_id, before = len(ranks.finished), ranks.computed
+    ranks.scheduler.add([Request(request_id, prompt, SamplingMetadata(max_tokens=max_tokens), **options)])
+    ranks.drain()
+    return ranks.computed - before, prompt + ranks.finished[request_id].token_ids
+
+
+def test_windows_leave_short_sequences_the_whole_cache():
+    ranks = like_gemma(256)
+    add_call(ranks, 0, 16, prompt_tokens=3, max_tokens=13)
+    ranks.drain()
+    assert ranks.sizes == [16] * 13
+
+
+@pytest.mark.parametrize("steps_ahead", [0, 7])
+def test_a_chat_that_is_longer_than_the_cache_goes_on_from_its_last_turn(steps_ahead):
+    ranks = like_gemma(160, steps_ahead=steps_ahead)
+    computed, text = cost_of(ranks, list(range(500)), 29)
+    assert computed == 528
+    cost_of(ranks, [7] * 10)
+    assert cost_of(ranks, [*text, 1, 2, 3])[0] == 4
+
+
+def test_a_hit_ends_where_the_windows_blocks_are_still_there():
+    ranks = like_gemma(160)
+    _, text = cost_of(ranks, list(range(500)))
+    assert cost_of(ranks, [*text[:480], 1])[0] == 1
+    assert cost_of(ranks, [*text[:100], 1])[0] == 101
+
+
+def test_a_system_prompt_outlasts_the_text_after_it():
+    ranks, system = like_gemma(320), list(range(100, 164))
+    cost_of(ranks, [*system, *[1] * 250])
+    cost_of(ranks, [2] * 250)
+    assert cost_of(ranks, [*system, 3])[0] == 1
+
+
+def test_copies_of_partial_blocks_survive_a_full_cache():
+    ranks, text = like_gemma(16), [1]
+    for _ in range(14):
+        computed, text = cost_of(ranks, text, is_continued=True)
+        assert computed == 1
 
 
 def test_decoding_runs_ahead_and_its_blocks_are_reused():
@@ -231,7 +303,7 @@ def test_a_call_that_fills_the_cache_gives_up_some(steps_ahead, stages):
     add_call(ranks, 0, 100, max_tokens=400)
     for _ in range(5):
         ranks.step()
-    assert ranks.scheduler.pool.free == 0
+    assert ranks.scheduler.cache.free == 0
     add_call(ranks, 1, 1, prompt_tokens=60, max_tokens=20)
     for _ in range(26 * stages):
         ranks.step()

@@ -69,14 +69,14 @@ def run_rank(job, rank, threads, backend):
     model_runner, head_runner = (part.backend.prepare(part.forward) for part in (model, head))
     if head.places is not None:
         head_runner = FullVocabulary(head_runner, head.places, len(head.words))
-    own, [features] = model_runner.run([Chunk(PROMPT, 0, [1, 0], 1)], False)
+    own, [features] = model_runner.run([Chunk(PROMPT, 0, [[1, 0]], 1)], False)
     own, (first, [early]) = (
         own.copy(),
-        head_runner.run([Chunk(PROMPT[1:18], 0, [1, 0], 3, vectors=features[:17])], False),
+        head_runner.run([Chunk(PROMPT[1:18], 0, [[1, 0]], 3, vectors=features[:17])], False),
     )
     first, (second, [late]) = (
         first.copy(),
-        head_runner.run([Chunk(PROMPT[18:], 17, [1, 0], 3, vectors=features[17:-1])], False),
+        head_runner.run([Chunk(PROMPT[18:], 17, [[1, 0]], 3, vectors=features[17:-1])], False),
     )
     return own, np.concatenate([first, second]), features, np.concatenate([early, late])
 

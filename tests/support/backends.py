@@ -62,7 +62,7 @@ def run_on_both(build, steps, dtype, threads=1):
 
 
 def steps_of(*sizes):
-    return [[Chunk(list(range(size)), 0, list(range(13)), size)] for size in sizes]
+    return [[Chunk(list(range(size)), 0, [list(range(13))], size)] for size in sizes]
 
 
 def held(backend, tensor, columns=None, bias=None):

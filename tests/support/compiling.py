@@ -44,7 +44,7 @@ def launch(card, dtype, build, sizes, sparsity=None, tree=(), spread=1):
     backend = CudaBackend(card, Alone(), dtype, Capacity(256, 256, 16, context=256, sparsity=sparsity, spread=spread))
     steps = backend.prepare(build(backend), [range(WIDTH)], 0)
     for size in sizes:
-        chunk = Chunk([0] * size, 0, list(range(16)), size, parents=tree, copied=15)
+        chunk = Chunk([0] * size, 0, [list(range(16))], size, parents=tree, copies=((15, 0),))
         steps.run([chunk], picks=[EVERY_STAGE] * size)
 
 

@@ -4,19 +4,20 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+from shardwise.backends.cache_spec import CacheGroups
 from shardwise.backends.sparsity import Sparsity
 from shardwise.quantization.codes import Blocks, QuantFormat
 from shardwise.quantization.tensors import Arrangement
 from shardwise.tensors.dtypes import Array
 
 BLOCK_TOKENS = 16  # the cache's page; the C++ kernels assume it
-FREED = -1  # in a sequence's blocks, for one that no token attends to any more
+FREED = -1  # in a block table, for a block that no token attends to any more
 MOST_TREE_TOKENS = 63
 NO_TOKEN = 2**31 - 2**24  # an id that no table has, so that only its given vector counts
 
 Rows = Any  # a backend's activations, [tokens, width]
 Matrix = Any  # a backend's weight, [outputs, inputs], with its bias; it has both sizes as attributes
-Cache = Any  # a backend's keys and values for one layer
+Cache = Any  # a backend's keys and values for one layer, or for one layer of each of the CacheGroups
 
 
 class Chunk(NamedTuple):
@@ -24,7 +25,7 @@ class Chunk(NamedTuple):
 
     tokens: list[int]
     start: int  # the position of the first
-    blocks: list[int]  # the sequence's cache blocks
+    tables: Sequence[list[int]]  # the sequence's cache blocks, for each of the CacheGroups
     outputs: int  # how many of the last tokens get logits
     length: int = 0  # of the whole sequence, which LongRoPE depends on
     request: int = 0
@@ -32,7 +33,7 @@ class Chunk(NamedTuple):
     # They fill the next cache slots in order, but have the position after their parent's, and see only their ancestors.
     parents: tuple[int, ...] = ()
     vectors: Array | None = None  # float32 [tokens, width], for `given`
-    copied: int | None = None  # a block that is copied to that of `start` before the step, in the order of the chunks
+    copies: tuple[tuple[int, int], ...] = ()  # source and target of blocks to copy before the step, in order
 
     def positions(self) -> list[int]:
         first = self.start + len(self.tokens) - len(self.parents)
@@ -54,10 +55,16 @@ class Capacity:
     # A cache that is split by position lies on this many ranks. Each of a chunk's blocks then stands for `block_tokens`
     # positions, of which rank i keeps the i-th BLOCK_TOKENS, in its own block of that number.
     spread: int = 1
+    groups: CacheGroups = CacheGroups()  # noqa: RUF009
 
     @property
     def block_tokens(self) -> int:
         return BLOCK_TOKENS * self.spread
+
+    @property
+    def cache_tokens(self) -> int:
+        """That the cache holds in every layer at once."""
+        return self.cache_blocks // len(self.groups) * self.block_tokens
 
 
 @dataclass(frozen=True)
@@ -130,6 +137,7 @@ class Attention:
     # With one, the fields above are for all of the model's heads. The ranks put their queries, keys and values
     # together, each attends to its own positions, and they merge the results.
     share: HeadShare | None = None
+    table: int = 0  # which of a chunk's. If the cache has more KV heads than the layer, it uses the first.
 
 
 class Cached(NamedTuple):

@@ -25,7 +25,7 @@ class RequestGroup:
 
     @property
     def blocks(self) -> int:
-        return sum(len(each.blocks) for each in self.running.values())
+        return sum(each.blocks for each in self.running.values())
 
     @property
     def is_decoding(self) -> bool:
@@ -47,20 +47,20 @@ class RequestGroup:
         return sorted(ready, key=lambda each: each.last_step)[self.sequences :]
 
 
-def set_quotas(shares: list[RequestGroup], capacity: Capacity, least: Quota) -> None:
-    if len(shares) == 1:
-        shares[0].sequences, shares[0].prompt_tokens = len(shares[0]), capacity.step_tokens
+def set_quotas(groups: list[RequestGroup], capacity: Capacity, least: Quota) -> None:
+    if len(groups) == 1:
+        groups[0].sequences, groups[0].prompt_tokens = len(groups[0]), capacity.step_tokens
         return
-    most = _most_sequences(sorted(map(len, shares)), capacity.step_outputs, least.sequences)
-    decoding = [min(most, len(share.running)) if share.is_decoding else 0 for share in shares]
-    all_decoding, long = sum(decoding), sum(share.burst <= 0 for share in shares)
+    most = _most_sequences(sorted(map(len, groups)), capacity.step_outputs, least.sequences)
+    decoding = [min(most, len(group.running)) if group.is_decoding else 0 for group in groups]
+    all_decoding, long = sum(decoding), sum(group.burst <= 0 for group in groups)
     # Where nobody decodes, long prompts go in their order, and leave half of the step to new calls.
-    undisturbed = capacity.step_tokens // (2 * long if 0 < long < len(shares) else 1)
-    for share, own in zip(shares, decoding, strict=True):
-        is_late = share.running and share.youngest.cached >= _LATE_POSITION
+    undisturbed = capacity.step_tokens // (2 * long if 0 < long < len(groups) else 1)
+    for group, own in zip(groups, decoding, strict=True):
+        is_late = group.running and group.youngest.cached >= _LATE_POSITION
         least_tokens = least.late_prompt_tokens if is_late else least.prompt_tokens
-        share.sequences = most
-        share.prompt_tokens = max(all_decoding - own or undisturbed, least_tokens, share.burst)
+        group.sequences = most
+        group.prompt_tokens = max(all_decoding - own or undisturbed, least_tokens, group.burst)
 
 
 def _most_sequences(sizes: list[int], room: int, least: int) -> int:
@@ -78,16 +78,16 @@ def _most_sequences(sizes: list[int], room: int, least: int) -> int:
     return room
 
 
-def next_to_admit(shares: Iterable[RequestGroup]) -> RequestGroup | None:
+def next_to_admit(groups: Iterable[RequestGroup]) -> RequestGroup | None:
     """That with the fewest running, and of those the oldest."""
-    able = (share for share in shares if share.waiting and share.sequences > 0 and share.prompt_tokens > 0)
-    return min(able, key=lambda share: len(share.running), default=None)
+    able = (group for group in groups if group.waiting and group.sequences > 0 and group.prompt_tokens > 0)
+    return min(able, key=lambda group: len(group.running), default=None)
 
 
-def victim_for(own: RequestGroup, blocks: int, shares: Iterable[RequestGroup]) -> Sequence | None:
+def victim_for(own: RequestGroup, blocks: int, groups: Iterable[RequestGroup]) -> Sequence | None:
     """Another call's sequence that must give up its blocks: one that is paused, or one of many."""
-    others = [each for each in shares if each is not own and len(each.running) > (not each.is_paused)]
+    others = [each for each in groups if each is not own and len(each.running) > (not each.is_paused)]
     if (largest := max(others, key=lambda each: (each.is_paused, each.blocks), default=None)) is None:
         return None
-    stays_larger = largest.blocks - len(largest.youngest.blocks) >= own.blocks + blocks
+    stays_larger = largest.blocks - largest.youngest.blocks >= own.blocks + blocks
     return largest.youngest if largest.is_paused or not own.running or stays_larger else None

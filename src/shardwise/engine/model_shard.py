@@ -41,7 +41,8 @@ class ModelShard(NamedTuple):
     @property
     def cache_bytes(self) -> int:
         sizing = Sizing(self.job.description.hidden, self.job.kv_dtype, self.capacity.spread)
-        return self.capacity.cache_blocks * BLOCK_TOKENS * self.job.plan.cache_bytes(self.loader.rank, sizing)
+        per_slot = self.job.plan.cache_bytes([self.loader.rank], sizing, self.capacity.groups)
+        return self.capacity.cache_blocks * BLOCK_TOKENS * per_slot
 
     @property
     def backend(self) -> Any:
@@ -97,5 +98,6 @@ def _loader(member: RankProcess, rank: int, job: DecoderJob, backend: Backend) -
         backend,
         member.count_read,
         job.capacity.spread,
+        job.capacity.groups,
         job.shares_routes,
     )

@@ -1,8 +1,12 @@
 """A request, as the scheduler keeps it."""
 
+from collections.abc import Iterator
+from dataclasses import replace
+
 import numpy as np
 
-from shardwise.engine.kv_cache.block_pool import EMPTY_PREFIX
+from shardwise.backends.interface import FREED
+from shardwise.engine.kv_cache.block_pool import EMPTY_PREFIX, Prefix
 from shardwise.protocol.messages import FinishReason, Request, Update
 from shardwise.tensors.dtypes import Array
 
@@ -15,13 +19,20 @@ class Sequence:
         self.next_output = 0 if scores_prompt else len(self.tokens) - 1  # the first position that needs logits
         self.opened = False
         self.unsent = Update(request.id)
-        self.blocks: list[int] = []
-        self.cached = 0  # how many tokens the blocks hold
-        self.prefix = EMPTY_PREFIX  # the serial number of the last full one
-        self.copied: int | None = None  # the block that has the start of its first chunk's
-        self.awaits_guesses = False  # in this step; the draft may still fail to give any
+        self.cached = 0  # how many of its tokens are in the KV cache
+        self.awaits_draft = False  # in this step; the drafter may still fail to give any tokens
         self.unanswered = 0  # its chunks that are on their way through the stages
         self.last_step = 0  # the number of the last one that it ran in
+        # The KV cache manager keeps these.
+        self.tables: list[list[int]] = []  # of blocks, by group of layers
+        self.slots = 0  # the positions that every table covers
+        self.root = EMPTY_PREFIX  # the serial number of the empty prefix
+        self.prefixes: list[Prefix] = []  # one for each full block
+        self.copies: tuple[tuple[int, int], ...] = ()  # for its first chunk
+
+    @property
+    def blocks(self) -> int:
+        return sum(len(table) - table.count(FREED) for table in self.tables)
 
     @property
     def awaits_token(self) -> bool:
@@ -39,8 +50,37 @@ class Sequence:
             return "stop"
         return "length" if generated == sampling.max_tokens else None
 
+    def report(self, result: Update) -> list[Update]:
+        """Adds a step's result to what is unsent, and returns what the caller should hear now."""
+        update, is_incremental = self.unsent, self.request.incremental
+        update.extend(result)
+        update.finish_reason = self.finish_reason()
+        is_bulky = update.arrays or update.logprobs or update.prompt_logprobs  # these pile up in the caller
+        is_awaited = update.token_ids and (is_incremental or self.generated == 1)
+        if not (update.finish_reason or update.error or is_bulky or is_awaited):
+            return []
+        self.unsent = Update(result.id)
+        return list(_token_by_token(update)) if is_incremental else [update]
+
     def vectors(self, start: int, end: int) -> Array | None:
         embedded = self.request.embedded
         if embedded is None or embedded.vectors is None or start >= embedded.count:
             return None
         return np.pad(embedded.vectors[start:end], ((0, max(0, end - embedded.count)), (0, 0)))
+
+
+def _token_by_token(update: Update) -> Iterator[Update]:
+    """So that the caller can drop exactly the tokens that follow a stop string."""
+    error_follows = bool(update.error and update.drafted)  # the tokens are good, and the caller reads none beside it
+    earlier = max(0, len(update.token_ids) - (not error_follows))
+    for index, token in enumerate(update.token_ids[:earlier]):
+        is_accepted = int(index < update.accepted)
+        yield Update(update.id, [token], update.logprobs[index : index + 1], drafted=is_accepted, accepted=is_accepted)
+    counted = min(earlier, update.accepted)
+    yield replace(
+        update,
+        token_ids=update.token_ids[earlier:],
+        logprobs=update.logprobs[earlier:],
+        drafted=update.drafted - counted,
+        accepted=update.accepted - counted,
+    )

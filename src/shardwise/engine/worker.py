@@ -51,7 +51,7 @@ def serve(process: RankProcess) -> NoReturn:
     if isinstance(loop, Stage) and job.plan.layers.start > 0:
         loop.pass_on()
     quota = platform.quota(setup.device)
-    scheduler = Scheduler(job.capacity, job.description.short_length, job.speculation, job.reach, setup.grid.pp, quota)
+    scheduler = Scheduler(job.capacity, job.description.short_length, job.speculation, setup.grid.pp, quota)
     loop.lead(scheduler, process.inbox, process.send)
 
 

@@ -116,16 +116,17 @@ class CacheFiles:
                 types |= {f"{name}.{layer}": ("float32", (tokens, shape.kv_heads)) for name in _SCALES}
         return types | {"checksums": ("int64", (len(types),))}
 
-    def _runs(self, blocks: list[int], tokens: int) -> Iterator[tuple[Transfer, range]]:
+    def _runs(self, tables: list[list[int]], tokens: int) -> Iterator[tuple[Transfer, range]]:
         """Each with its tokens. They are short, so that memory stays flat and other requests get their steps."""
         for layer, shape in self._job.description.cache_shapes.items():
             step = max(1, _PIECE_ITEMS // (2 * shape.kv_heads * shape.head_dim * self._block))
+            blocks = tables[self._job.capacity.groups.group_of(layer)]
             for first in range(0, len(blocks), step):
                 own = range(tokens)[first * self._block : (first + step) * self._block]
                 yield Transfer(layer, blocks[first : first + step]), own
 
     def _check_room(self, tokens: list[int]) -> None:
-        if len(tokens) > (room := self._job.capacity.cache_blocks * self._block):
+        if len(tokens) > (room := self._job.capacity.cache_tokens):
             raise InvalidArgument(
                 f"The prompt has {len(tokens)} tokens, and the cache holds {room}. Raise kv_cache_tokens."
             )
@@ -136,14 +137,14 @@ class CacheFiles:
         metadata = {"shardwise_cache": str(VERSION), "model": json.dumps(identity)}
         request = Request(self._client.new_id(), tokens, SamplingMetadata(), wants="cache")
         replica = self._client.replica_for(request)
-        with calls.holding(self._client, request, replica) as blocks:
-            pieces = _with_checksums(self._pieces(tokens, blocks, replica))
+        with calls.holding(self._client, request, replica) as tables:
+            pieces = _with_checksums(self._pieces(tokens, tables, replica))
             write_to(file, [Contents(self._types(len(tokens)), pieces)], metadata)
 
-    def _pieces(self, tokens: list[int], blocks: list[int], replica: int) -> Iterator[tuple[str, Array]]:
+    def _pieces(self, tokens: list[int], tables: list[list[int]], replica: int) -> Iterator[tuple[str, Array]]:
         shapes = self._job.description.cache_shapes
         yield "tokens", np.array(tokens, np.int64)
-        for asked, own in self._runs(blocks, len(tokens)):
+        for asked, own in self._runs(tables, len(tokens)):
             pieces = [each for each in calls.ask(self._client, asked, replica) if each]
             cached = joined(pieces, len(asked.blocks) * self._block, shapes[asked.layer].kv_heads)
             for half in range(2):
@@ -165,8 +166,8 @@ class CacheFiles:
             tokens = self._prompts.read(reader.next_rows("tokens", count).tolist(), "The cache's prompt")
             self._check_room(tokens)
             request = Request(self._client.new_id(), tokens, SamplingMetadata(), wants="room")
-            with calls.holding(self._client, request, replica) as blocks:
-                for asked, own in self._runs(blocks, count):
+            with calls.holding(self._client, request, replica) as tables:
+                for asked, own in self._runs(tables, count):
                     read = partial(reader.next_pair, asked.layer, len(own), len(asked.blocks) * self._block)
                     written = Cached(read(_HALVES), read(_SCALES) if f"{_SCALES[0]}.0" in tensors else None)
                     calls.ask(self._client, asked._replace(written=written), replica)

@@ -195,14 +195,14 @@ def ask(client: EngineClient, question: object, replica: int = 0) -> list[Any]:
 
 
 @contextmanager
-def holding(client: EngineClient, request: Request, replica: int) -> Iterator[list[int]]:
-    """The blocks of a request that wants its cache, or room for it. Room counts as filled unless the body raises."""
+def holding(client: EngineClient, request: Request, replica: int) -> Iterator[list[list[int]]]:
+    """The block tables of a request for its cache, or for room. Room counts as filled unless the body raises."""
     mailbox = queue.SimpleQueue[Letter]()
     try:
         client.submit([request], mailbox, replica)
-        [blocks] = cast(Update, _opened(mailbox.get())).answers
+        [tables] = cast(Update, _opened(mailbox.get())).answers
         client.holders[replica].add(request.id)
-        yield blocks
+        yield tables
         client.cancel([request.id], are_filled=request.wants == "room")
     finally:
         client.holders[replica].discard(request.id)

@@ -29,7 +29,9 @@ class Piece(NamedTuple):
 class HeldCache:
     backend: Backend
     cache: Cache
+    table: int
     kv_heads: range
+    spare_heads: int  # of the cache, which it shares with a layer that has more
     turn: int  # which BLOCK_TOKENS of a block's positions this rank keeps
     spread: int
 
@@ -39,12 +41,16 @@ class HeldCache:
         positions = np.arange(len(asked.blocks) * self.spread * BLOCK_TOKENS).reshape(-1, self.spread, BLOCK_TOKENS)
         place = positions[:, self.turn].ravel(), slice(None), slice(self.kv_heads.start, self.kv_heads.stop)
         if asked.written is None:
-            return Piece(place, self.backend.read_cache(self.cache, asked.blocks))
+            items, scales = self.backend.read_cache(self.cache, asked.blocks)
+            own = np.s_[:, :, : len(self.kv_heads)]
+            return Piece(place, Cached(items[own], None if scales is None else scales[own]))
         items, scales = asked.written
-        self.backend.write_cache(
-            self.cache, asked.blocks, Cached(items[place], None if scales is None else scales[place])
-        )
+        written = Cached(self._padded(items[place]), None if scales is None else self._padded(scales[place]))
+        self.backend.write_cache(self.cache, asked.blocks, written)
         return None
+
+    def _padded(self, values: Array) -> Array:
+        return np.pad(values, [(0, self.spare_heads * (axis == 2)) for axis in range(values.ndim)])
 
 
 def joined(pieces: Sequence[Piece], tokens: int, kv_heads: int) -> Cached:

@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from shardwise.backends.interface import Activation, Matrix, Projection
+from shardwise.models.cache_transfer import HeldCache
 from shardwise.models.decoder import Decoder, Entry, Exit, Layer, Table, scaling
 from shardwise.models.eagle import EagleHead
 from shardwise.models.shard_plan import DecoderPlan
@@ -80,8 +81,20 @@ def _exit(spec: ModelSpec, loader: WeightLoader) -> Exit:
     )
 
 
+def _allocate_caches(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -> None:
+    backend, rank, spread, shapes = loader.backend, loader.rank, loader.spread, spec.cache_shapes
+    for layers in plan.cache_buffers(loader.cache_groups):
+        heads = [plan.mixers[layer].spec.cached_heads(plan.mixers[layer].shards[rank], spread) for layer in layers]
+        most = max(map(len, heads))
+        cache = backend.cache(most, shapes[layers[0]].head_dim, loader.kv_dtype)
+        for layer, own in zip(layers, heads, strict=True):
+            table = loader.cache_groups.group_of(layer)
+            loader.caches[layer] = HeldCache(backend, cache, table, own, most - len(own), rank % spread, spread)
+
+
 def _layers(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -> tuple[Layer, ...]:
     residual_scale = scaling(spec.residual_scale, spec.hidden)
+    _allocate_caches(spec, plan, loader)
 
     def load(index: int) -> Layer:
         layer, rank = spec.layers[index], loader.rank

@@ -7,6 +7,7 @@ from functools import cache
 from itertools import accumulate
 from typing import Generic, TypeVar
 
+from shardwise.backends.cache_spec import CacheGroups
 from shardwise.models.layers.interface import FeedForwardSpec, MixerSpec, Shard, Sizing, SublayerSpec
 from shardwise.models.spec import EagleSpec, ModelSpec
 from shardwise.models.splitter import Splitter, indices_of
@@ -49,9 +50,17 @@ class DecoderPlan:
     def parameters_held(self, rank: int) -> int:
         return sum(math.prod(tensor.local_shape(rank)) for tensor in self.tensors.values())
 
-    def cache_bytes(self, rank: int, sizing: Sizing) -> int:
-        """For each token that this rank keeps."""
-        return sum(each.spec.cache_bytes(each.shards[rank], sizing) for each in self.mixers.values())
+    def cache_buffers(self, groups: CacheGroups) -> list[list[int]]:
+        """The layers that share each."""
+        return groups.buffers(layer for layer, each in self.mixers.items() if each.spec.cache_shape)
+
+    def cache_bytes(self, ranks: Sequence[int], sizing: Sizing, groups: CacheGroups) -> int:
+        """For each slot of the pool, on a device with room for any of these ranks."""
+        buffers = [[self.mixers[layer] for layer in layers] for layers in self.cache_buffers(groups)]
+        return sum(
+            max(each.spec.cache_bytes(each.shards[rank], sizing) for each in mixers for rank in ranks)
+            for mixers in buffers
+        )
 
     def activations(self, rank: int, sizing: Sizing) -> int:
         """For each token, of the widest mixer and the widest feed-forward. Layers reuse each other's buffers."""

@@ -105,12 +105,6 @@ class ModelSpec:
         return {index: shape for index, mixer in self.mixers.items() if (shape := mixer.cache_shape)}
 
     @property
-    def window(self) -> int | None:
-        """How far back any layer looks, unless one has no limit."""
-        windows = [cache.window or 0 for cache in self.caches.values()]
-        return max(windows) if all(windows) else None
-
-    @property
     def short_length(self) -> int | None:
         return max(mixer.short_length for mixer in self.mixers.values()) or None
 

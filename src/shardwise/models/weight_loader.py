@@ -7,6 +7,7 @@ from typing import cast
 
 import numpy as np
 
+from shardwise.backends.cache_spec import CacheGroups
 from shardwise.backends.interface import Activation, Backend, Matrix, Norm
 from shardwise.models.cache_transfer import HeldCache
 from shardwise.models.held_weights import HeldMatrix, HeldVector, Patch, Placing, Question
@@ -29,6 +30,7 @@ class WeightLoader:
     backend: Backend
     on_read: Callable[[int], None]  # takes a count of parameters
     spread: int = 1  # as in Capacity
+    cache_groups: CacheGroups = field(default_factory=CacheGroups)
     shares_routes: bool = False  # as in DecoderJob
     caches: dict[int, HeldCache] = field(default_factory=dict)  # by layer
     _vectors: dict[str, Array] = field(default_factory=dict)

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from typing import NamedTuple
 
-from shardwise.backends.cache_spec import blocks_for
 from shardwise.config import MAX_RANKS, Options
 from shardwise.errors import InvalidArgument
 from shardwise.planning.hardware import Hardware
@@ -68,8 +67,7 @@ class Candidates:
             return Estimate(layout, hosts, str(error))
         if default.context < context:
             return Estimate(layout, hosts, f"The cache has room for only {default.context:,} of the context's tokens.")
-        block = layout.block_tokens
-        per_request = block * min(blocks_for(context, block), layout.reach.least_blocks if layout.reach else context)
+        per_request = layout.cache_tokens_for(context)
         wanted = min(-(-batch // grid.dp), layout.step.outputs * grid.pp)  # by one replica
         tokens = layout.fit_cache(site.free_memory, wanted * per_request).tokens
         requests = min(wanted, tokens // per_request)

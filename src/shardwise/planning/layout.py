@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from shardwise.backends.cache_spec import Reach
+from shardwise.backends.cache_spec import CacheGroups, group_layers
 from shardwise.backends.interface import Capacity
 from shardwise.backends.platform import StepLimits
 from shardwise.backends.registry import choose_platform
@@ -63,6 +63,7 @@ class Layout(MemoryBudget):
         options: Options,
         draft: ModelWeights | None = None,
         machines: Sequence[Machine] = (),
+        is_draft: bool = False,
     ) -> None:
         """The cache is split by position only if `options` says so in as many words."""
         description, dtype, self.contents = model.description, model.dtype, model
@@ -78,8 +79,10 @@ class Layout(MemoryBudget):
         tokens, outputs = self.step
         self.step = StepLimits(min(tokens, max(tokens // grid.pp, outputs)), outputs)
         self.plan, self.stages = self._plans(options)
-        self.draft = draft and Layout(draft, devices, replace(options, max_context=None, expert_parallel=False))
-        self.reach = None if draft else Reach.of(options.sparsity, description.window, self.block_tokens)
+        of_draft = replace(options, max_context=None, expert_parallel=False)
+        self.draft = draft and Layout(draft, devices, of_draft, is_draft=True)
+        if not draft and not is_draft:  # a draft reads the whole text, under the model's block numbers
+            self.cache_groups = self._cache_groups()
         self.footprints = [each + Footprint(0, platform.process_bytes, 0) for each in self._held()] * grid.dp
 
     @property
@@ -93,7 +96,7 @@ class Layout(MemoryBudget):
         plan, found = plan or self.plan, self.contents.tensors
         tensors = None if found is None else {name: found[name] for name in plan.tensors}
         codings = {name: coding for name, coding in self.codings.items() if name in plan.tensors}
-        job = DecoderJob(self.description, plan, tensors, codings, self.dtype, self.kv_dtype, capacity, self.reach)
+        job = DecoderJob(self.description, plan, tensors, codings, self.dtype, self.kv_dtype, capacity)
         if self.draft:
             of_draft = replace(capacity, starts_as_zeros=bool(self.draft.description.eagle))
             job = replace(job, draft=replace(self.draft.job(of_draft), speculation=None))
@@ -122,6 +125,12 @@ class Layout(MemoryBudget):
             return whole, [whole]
         costs = [self._bytes_for_a_token(plan([1], range(layer, layer + 1))) for layer in range(len(model.layers))]
         return whole, list(map(plan, shares, deal_layers(costs, list(map(sum, shares)))))
+
+    def _cache_groups(self) -> CacheGroups:
+        caches, shapes = self.description.caches, self.description.cache_shapes
+        reaches = {layer: caches[layer].reach(self._options.sparsity, self.context) for layer in shapes}
+        can_share_buffers = len({each.head_dim for each in shapes.values()}) == 1
+        return group_layers(reaches, [plan.layers for plan in self.stages]) if can_share_buffers else CacheGroups()
 
     def _speculation(self) -> SpeculativeConfig | None:
         if self._options.draft is None:
@@ -165,9 +174,7 @@ class Layout(MemoryBudget):
                 for name, each in plan.tensors.items()
             ),
             working=max(self._footprint(plan, rank).working for rank in ranks) + 4 * attention,
-            cache_per_token=sum(
-                max(each.spec.cache_bytes(shard, self.sizing) for shard in each.shards) for each in mixers
-            ),
+            cache_per_token=self._cache_per_token(plan, ranks),
         )
 
     def _footprint(self, plan: DecoderPlan, rank: int) -> Footprint:
@@ -182,5 +189,9 @@ class Layout(MemoryBudget):
         return Footprint(
             weights=sum(self.bytes_of(name, each.local_shape(rank)) for name, each in plan.tensors.items()),
             working=4 * (tokens * widths + copies * outputs * logits),
-            cache_per_token=-(-plan.cache_bytes(rank, self.sizing) // self.spread),
+            cache_per_token=self._cache_per_token(plan, [rank]),
         )
+
+    def _cache_per_token(self, plan: DecoderPlan, ranks: Sequence[int]) -> int:
+        """A token of kv_cache_tokens is a slot in the pool for each group."""
+        return -(-plan.cache_bytes(ranks, self.sizing, self.cache_groups) * len(self.cache_groups) // self.spread)

@@ -1,10 +1,11 @@
 """What the ranks need on their devices, and how large a cache then fits."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from shardwise.backends.cache_spec import Reach, blocks_for
+from shardwise.backends.cache_spec import CacheGroups, blocks_for
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity
 from shardwise.backends.platform import FreeMemory, Platform
 from shardwise.backends.registry import FALLBACK, PLATFORMS
@@ -58,7 +59,7 @@ class MemoryBudget:
         self.footprints: list[Footprint] = []
         self.context = options.max_context or context
         self.step = platform.step_limits(devices)
-        self.reach: Reach | None = None
+        self.cache_groups = CacheGroups()
         self._wanted_tokens = max(self.context, platform.default_cache_tokens(devices, self.context))
         if self.context > (limit or math.inf):
             raise InvalidArgument(f"max_context is {self.context}, but the model's positions end at {limit}.")
@@ -67,12 +68,16 @@ class MemoryBudget:
     def block_tokens(self) -> int:
         return BLOCK_TOKENS * self.spread
 
+    def cache_tokens_for(self, length: int) -> int:
+        """The least kv_cache_tokens that holds one such sequence. Windows make it less than the length."""
+        groups, block = self.cache_groups, self.block_tokens
+        return blocks_for(groups.blocks_held(length, block), len(groups)) * block
+
     def fit_cache(self, free_memory: FreeMemory, wanted_tokens: int = 0) -> CacheSize:
         """`wanted_tokens` raises the default size."""
         asked, block = self._options.kv_cache_tokens, self.block_tokens
         tokens = blocks_for(asked or max(wanted_tokens, self._wanted_tokens), block) * block
-        ample = self.reach.least_blocks * block if self.reach else self.context  # for a sequence of any length
-        least = tokens if asked else blocks_for(min(self.context, ample, _LEAST_CONTEXT), block) * block
+        least = tokens if asked else self.cache_tokens_for(min(self.context, _LEAST_CONTEXT))
         for memory in dict.fromkeys(self._memories):
             ranks = [each for each, own in zip(self.footprints, self._memories, strict=True) if own == memory]
             weights, per_token = (sum(each.weights for each in ranks), sum(each.cache_per_token for each in ranks))
@@ -89,7 +94,8 @@ class MemoryBudget:
                     "Free some memory, or use quantize, a 16-bit dtype, a lower kv_cache_tokens or more devices."
                 )
             tokens = min(tokens, room // max(1, per_token * block) * block)
-        context = self.context if tokens >= ample else min(self.context, tokens)
-        sparsity = self._options.sparsity
-        capacity = Capacity(*self.step, tokens // block, context=context, sparsity=sparsity, spread=self.spread)
+        context = bisect_right(range(1, self.context + 1), tokens, key=self.cache_tokens_for)
+        groups, sparsity = self.cache_groups, self._options.sparsity
+        blocks = tokens // block * len(groups)
+        capacity = Capacity(*self.step, blocks, context=context, sparsity=sparsity, spread=self.spread, groups=groups)
         return CacheSize(tokens, context, capacity)

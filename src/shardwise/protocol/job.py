@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from shardwise.backends.cache_spec import Reach
 from shardwise.backends.interface import Capacity
 from shardwise.models.shard_plan import DecoderPlan
 from shardwise.models.spec import ModelSpec
@@ -23,7 +22,6 @@ class DecoderJob:
     dtype: str
     kv_dtype: str
     capacity: Capacity
-    reach: Reach | None
     speculation: SpeculativeConfig | None = None
     draft: "DecoderJob | None" = None
     # Ranks that round differently could choose different experts at a near tie, so then the first chooses for all.

@@ -13,7 +13,7 @@ from shardwise.tensors.dtypes import Array
 
 Logprobs = dict[int, float]  # token id -> log-probability
 FinishReason = Literal["stop", "length"]
-# "states" are the hidden states and the logits. The answer to the last two is the request's blocks, which it then
+# "states" are the hidden states and the logits. The answer to the last two is the request's block tables, which it then
 # holds until it is cancelled: computed, or left for the caller to fill.
 Wants = Literal["tokens", "logits", "states", "next_logits", "cache", "room"]
 

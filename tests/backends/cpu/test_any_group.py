@@ -41,7 +41,7 @@ def three_sums(_, matrix):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_the_group_sums_in_place_and_its_exception_ends_the_step(threads):
     group = Doubling()
-    run, steps = on_cpu(three_sums, threads=threads, group=group), [*steps_of(1, 30), [Chunk([1], 0, [0], 0)]]
+    run, steps = on_cpu(three_sums, threads=threads, group=group), [*steps_of(1, 30), [Chunk([1], 0, [[0]], 0)]]
     for passed in [0, 1, 2] * 10:
         group.failing_call = group.calls + passed + 1
         with pytest.raises(ConnectionError, match="the peer is gone"):

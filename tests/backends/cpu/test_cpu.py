@@ -57,7 +57,7 @@ def test_attention_over_scattered_blocks(seed, dtype):
     steps, lengths = [], [0, 0]
     for sizes in [(1, 37), (90, 1), (1, 1), (5, 100), (1, 2)]:
         tokens = [generator.choices(range(WORDS), k=size) for size in sizes]
-        steps.append([Chunk(tokens[i], lengths[i], blocks[i::2], sizes[i]) for i in range(2)])
+        steps.append([Chunk(tokens[i], lengths[i], [blocks[i::2]], sizes[i]) for i in range(2)])
         lengths = [length + size for length, size in zip(lengths, sizes, strict=True)]
 
     def build(backend, matrix):
@@ -108,7 +108,7 @@ def test_a_chunk_outside_the_cache_is_refused():
     with pytest.raises(ValueError, match="cache blocks"):
         run_on_both(
             lambda _, matrix: lambda ops: ops.keep_outputs(ops.embed(matrix(4, 4), 0)),
-            [[Chunk([1], 0, [30], 1)]],
+            [[Chunk([1], 0, [[30]], 1)]],
             "float32",
         )
 

@@ -34,9 +34,9 @@ def head(_, matrix):
 def test_given_vectors_last_one_step_and_shared_rows_are_copies():
     vectors = np.random.default_rng(0).normal(size=(9, 19)).astype(np.float32)
     steps = [
-        [Chunk([1, 2], 0, [0], 1), Chunk([NO_TOKEN, 3, 4], 0, [1], 2, vectors=vectors[:3])],
-        [Chunk([5], 0, [0], 0, vectors=vectors[8:]), Chunk([6, 7, 8, 9, 10], 0, [1], 1)],
-        [Chunk([11, 12], 0, [0], 2)],
+        [Chunk([1, 2], 0, [[0]], 1), Chunk([NO_TOKEN, 3, 4], 0, [[1]], 2, vectors=vectors[:3])],
+        [Chunk([5], 0, [[0]], 0, vectors=vectors[8:]), Chunk([6, 7, 8, 9, 10], 0, [[1]], 1)],
+        [Chunk([11, 12], 0, [[0]], 2)],
     ]
 
     def results(run):
@@ -51,7 +51,7 @@ def test_given_vectors_last_one_step_and_shared_rows_are_copies():
 def test_vectors_that_the_program_would_not_read_are_refused():
     run = on_cpu(lambda _, matrix: lambda ops: ops.keep_outputs(ops.embed(matrix(4, 4), 0)))
     with pytest.raises(ShardwiseError, match="reads none"):
-        run([Chunk([1], 0, [0], 1, vectors=np.ones((1, 4), np.float32))], False)
+        run([Chunk([1], 0, [[0]], 1, vectors=np.ones((1, 4), np.float32))], False)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="lists threads in /proc")

@@ -50,7 +50,7 @@ class Layer:
     def chunk(self, start, blocks, plain, nodes=0):
         parents = tuple(self.random.choice([i - 1, self.random.randint(-1, i - 1)]) for i in range(nodes))
         tokens = self.random.choices(range(WORDS), k=plain + nodes)
-        return Chunk(tokens, start, blocks, len(tokens), parents=parents)
+        return Chunk(tokens, start, [blocks], len(tokens), parents=parents)
 
     def unseen_blocks(self, chunk):
         """Places in the chunk's table."""
@@ -75,8 +75,10 @@ def test_trees_and_patterns_match_the_reference_without_reading_other_blocks(see
     for sizes in [((0, 9), (37, 0)), ((90, 5), (1, 63)), ((1, 0), (100, 0)), ((75, 0), (0, 20)), ((1, 30), (1, 2))]:
         chunks = [layer.chunk(lengths[i], blocks[i::2], *sizes[i]) for i in range(2)]
         lengths = [length + plain for length, (plain, _) in zip(lengths, sizes, strict=True)]
-        unseen = [chunk.blocks[place] for chunk in chunks for place in layer.unseen_blocks(chunk)]
-        freed = [chunk._replace(blocks=[FREED if b in unseen[::2] else b for b in chunk.blocks]) for chunk in chunks]
+        unseen = [chunk.tables[0][place] for chunk in chunks for place in layer.unseen_blocks(chunk)]
+        freed = [
+            chunk._replace(tables=[[FREED if b in unseen[::2] else b for b in chunk.tables[0]]]) for chunk in chunks
+        ]
         kept, memory[unseen] = memory[unseen], 0xFF
         errors.append(np.abs(run(freed, False)[0] - reference(chunks, False)[0]))
         memory[unseen] = kept
@@ -95,7 +97,7 @@ def test_a_node_has_the_bits_of_its_path_decoded_token_by_token(seed):
         path = [node]
         while parent >= 0:
             path, parent = [parent, *path], tree.parents[parent]
-        steps = [[Chunk([tree.tokens[start + each]], start + depth, blocks, 1)] for depth, each in enumerate(path)]
+        steps = [[Chunk([tree.tokens[start + each]], start + depth, [blocks], 1)] for depth, each in enumerate(path)]
         np.testing.assert_array_equal(logits_of(run, steps)[-1], together[start + node])
 
 
@@ -104,26 +106,32 @@ def test_a_copied_block_continues_its_sequence(seed):
     layer = Layer(seed)
     run, prompt = layer.on_cpu(), layer.chunk(0, [4, 2], 21)
     run([prompt], False)
-    forks = [Chunk([7], 21, [4, 9], 1, copied=2), Chunk([8], 21, [4, 0], 1, copied=9), Chunk([9], 21, [4, 2], 1)]
-    whole = [[Chunk(prompt.tokens + fork.tokens, 0, [11, 12], 1)] for fork in forks]
+    forks = [
+        Chunk([7], 21, [[4, 9]], 1, copies=((2, 9),)),
+        Chunk([8], 21, [[4, 0]], 1, copies=((9, 0),)),
+        Chunk([9], 21, [[4, 2]], 1),
+    ]
+    whole = [[Chunk(prompt.tokens + fork.tokens, 0, [[11, 12]], 1)] for fork in forks]
     np.testing.assert_array_equal(logits_of(run, [forks]), logits_of(run, whole))
 
 
 @pytest.mark.parametrize(
     ("chunk", "message"),
     [
-        (Chunk([1], 16, [0, FREED], 1), "writes to a freed"),
-        (Chunk([1], 40, [FREED, 1, 2], 1), "attends to a freed"),
-        (Chunk([1], 50, [0, FREED, 2, 3], 1), "attends to a freed"),
-        (Chunk([1], 80, [0, -2, 2, 3, 4, 5], 1), "does not fit"),
-        (Chunk([1], 2**31 - 1, [0], 1), "does not fit"),
-        (Chunk([1, 2], 15, [0], 1, parents=(-1, -1)), "does not fit"),
-        (Chunk([1, 2], 0, [0], 1, parents=(-1, 1)), "after its parent"),
-        (Chunk([1, 2], 0, [0], 1, parents=(-2,)), "after its parent"),
-        (Chunk([1], 0, [0], 1, parents=(-1, 0)), "too many nodes"),
-        (Chunk([1] * 65, 0, [0, 1, 2, 3, 4], 1, parents=(-1,) * 65), "too many nodes"),
-        (Chunk([1], 3, [0], 1, copied=FREED), "copies from outside"),
-        (Chunk([1], 3, [0], 1, copied=30), "copies from outside"),
+        (Chunk([1], 16, [[0, FREED]], 1), "writes to a freed"),
+        (Chunk([1], 40, [[FREED, 1, 2]], 1), "attends to a freed"),
+        (Chunk([1], 50, [[0, FREED, 2, 3]], 1), "attends to a freed"),
+        (Chunk([1], 80, [[0, -2, 2, 3, 4, 5]], 1), "does not fit"),
+        (Chunk([1], 2**31 - 1, [[0]], 1), "does not fit"),
+        (Chunk([1, 2], 15, [[0]], 1, parents=(-1, -1)), "does not fit"),
+        (Chunk([1, 2], 0, [[0]], 1, parents=(-1, 1)), "after its parent"),
+        (Chunk([1, 2], 0, [[0]], 1, parents=(-2,)), "after its parent"),
+        (Chunk([1], 0, [[0]], 1, parents=(-1, 0)), "too many nodes"),
+        (Chunk([1] * 65, 0, [[0, 1, 2, 3, 4]], 1, parents=(-1,) * 65), "too many nodes"),
+        (Chunk([1], 3, [[0]], 1, copies=((FREED, 0),)), "copies outside"),
+        (Chunk([1], 3, [[0]], 1, copies=((30, 0),)), "copies outside"),
+        (Chunk([1], 3, [[0]], 1, copies=((0, 30),)), "copies outside"),
+        (Chunk([1], 3, [], 1), "lacks a block table"),
     ],
 )
 def test_a_chunk_that_would_reach_outside_its_blocks_is_refused(chunk, message):

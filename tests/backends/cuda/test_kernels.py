@@ -97,7 +97,7 @@ def test_sums_and_norms(seed):
 
         return forward
 
-    steps = [[Chunk([0, 1, 5, 6, 3], 2, [0], 3), Chunk([2], 9, [1], 0)], [Chunk([1, 2], 0, [0], 0)]]
+    steps = [[Chunk([0, 1, 5, 6, 3], 2, [[0]], 3), Chunk([2], 9, [[1]], 0)], [Chunk([1, 2], 0, [[0]], 0)]]
     assert_near(*run_on_both(build, steps, dtype), dtype)
 
 
@@ -124,7 +124,7 @@ def test_attention_over_scattered_blocks(dtype, cache_dtype, dim, starts, window
     blocks, steps, lengths = generator.sample(range(30), 30), [], [0, 0, 0]
     for sizes in [(1, 21, 2), (131 if dim in (2, 32) else 3, 1, 1), (1, 1, 1), (1,)]:
         tokens = [generator.choices(range(WORDS), k=size) for size in sizes]
-        steps.append([Chunk(t, lengths[i], blocks[i::3], len(t), lengths[i] + len(t)) for i, t in enumerate(tokens)])
+        steps.append([Chunk(t, lengths[i], [blocks[i::3]], len(t), lengths[i] + len(t)) for i, t in enumerate(tokens)])
         lengths = [length + size for length, size in zip(lengths, sizes, strict=False)]
 
     def build(backend, matrix):

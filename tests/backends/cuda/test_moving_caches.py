@@ -46,14 +46,14 @@ def awkward(array):
 @pytest.mark.parametrize("dtype", [*MODEL_DTYPES, "int8", "fp8"])
 def test_a_sequence_goes_on_in_another_back_end(dtype):
     holders = [Holder(name, dtype) for name in NAMES]
-    holders[0].run([Chunk(list(range(19)), 0, [7, 2], 0)], False)
+    holders[0].run([Chunk(list(range(19)), 0, [[7, 2]], 0)], False)
     cached = holders[0].backend.read_cache(holders[0].cache, [7, 2])
     alone = Holder("reference", dtype)
-    expected = alone.run([Chunk(list(range(22)), 0, [0, 1], 0)], False)[1][0]
+    expected = alone.run([Chunk(list(range(22)), 0, [[0, 1]], 0)], False)[1][0]
     assert (cached.items.dtype, cached.items.shape) == (ITEMS[dtype], (32, 2, 2, DIM))
     for position, holder in enumerate([*holders[1:], holders[0]], 19):
         holder.backend.write_cache(holder.cache, [29, 4], Cached(*map(awkward, cached)))
-        [mixed] = holder.run([Chunk([position], position, [29, 4], 0)], False)[1]
+        [mixed] = holder.run([Chunk([position], position, [[29, 4]], 0)], False)[1]
         np.testing.assert_allclose(mixed[0], expected[position], atol=1e-4)
         cached = holder.backend.read_cache(holder.cache, [29, 4])
     theirs = alone.backend.read_cache(alone.cache, [0, 1])

@@ -107,8 +107,8 @@ class Layer:
         """Each block becomes `ranks` ordinary ones."""
 
         def narrowed(chunk):
-            blocks = [b if b == FREED else b * self.ranks + part for b in chunk.blocks for part in range(self.ranks)]
-            return chunk._replace(blocks=blocks)
+            blocks = [b if b == FREED else b * self.ranks + part for b in chunk.tables[0] for part in range(self.ranks)]
+            return chunk._replace(tables=[blocks])
 
         capacity = replace(CAPACITY, sparsity=self.sparsity, cache_blocks=CAPACITY.cache_blocks * self.ranks)
         run = runner_of(backend_named("reference", capacity), self.build(None))
@@ -123,7 +123,7 @@ class Layer:
             for index, (plain, nodes) in enumerate(step):
                 parents = tuple(generator.randint(max(-1, node - 3), node - 1) for node in range(nodes))
                 tokens, start = generator.choices(range(POISON), k=plain + nodes), starts[index]
-                chunk = Chunk(tokens, start, blocks[index::2], 1, start + plain, parents=parents)
+                chunk = Chunk(tokens, start, [blocks[index::2]], 1, start + plain, parents=parents)
                 steps[-1].append(self._with_freed_blocks(chunk))
                 starts[index] += plain
         return steps
@@ -137,8 +137,8 @@ class Layer:
             for start, stop in own
             for each in range(max(start, position + 1 - (self.window or 999)), stop)
         }
-        blocks = [b if i in seen or i >= chunk.start // size else FREED for i, b in enumerate(chunk.blocks)]
-        return chunk._replace(blocks=blocks)
+        blocks = [b if i in seen or i >= chunk.start // size else FREED for i, b in enumerate(chunk.tables[0])]
+        return chunk._replace(tables=[blocks])
 
     def assert_matches(self, name, steps):
         errors = np.abs(self.split(name, steps) - self.unsplit(steps))
@@ -182,26 +182,26 @@ def test_every_option_on_cuda(layer):
 @pytest.mark.parametrize("seed", range(6))
 def test_on_cpu_the_bits_are_the_same_in_any_batch_blocks_and_threads(seed):
     layer, tokens = random_layer(seed), random.Random(seed).choices(range(POISON), k=110)
-    together = layer.split("cpu", [[Chunk([1, 2], 0, [9], 1), Chunk(tokens, 0, [4, 2, 7, 0], 1)]], threads=3)
-    steps = [[Chunk(tokens[a:b], a, [1, 2, 3, 4], 1)] for a, b in pairwise([0, 1, 15, 18, 47, 48, 49, 109, 110])]
+    together = layer.split("cpu", [[Chunk([1, 2], 0, [[9]], 1), Chunk(tokens, 0, [[4, 2, 7, 0]], 1)]], threads=3)
+    steps = [[Chunk(tokens[a:b], a, [[1, 2, 3, 4]], 1)] for a, b in pairwise([0, 1, 15, 18, 47, 48, 49, 109, 110])]
     np.testing.assert_array_equal(layer.split("cpu", steps), together[2:])
 
 
 @pytest.mark.parametrize("name", BACKENDS)
 def test_a_copied_block_goes_on_and_a_nan_on_one_rank_reaches_all(name):
     layer, prompt = Layer((0, 1, 2), (0, 2)), list(range(18))
-    forks = [Chunk([7], 18, [5, 9], 1, copied=2), Chunk([POISON, 8], 18, [2, 9], 1)]
-    ours = layer.split(name, [[Chunk(prompt, 0, [2], 0)], forks])
-    np.testing.assert_allclose(ours[:19], layer.unsplit([[Chunk([*prompt, 7], 0, [0], 1)]]), atol=1e-5)
+    forks = [Chunk([7], 18, [[5, 9]], 1, copies=((2, 9),)), Chunk([POISON, 8], 18, [[2, 9]], 1)]
+    ours = layer.split(name, [[Chunk(prompt, 0, [[2]], 0)], forks])
+    np.testing.assert_allclose(ours[:19], layer.unsplit([[Chunk([*prompt, 7], 0, [[0]], 1)]]), atol=1e-5)
     assert np.isnan(ours[19:]).all()
 
 
 @pytest.mark.parametrize(
     ("chunk", "message"),
     [
-        (Chunk([1], 32, [0], 1), "does not fit"),
-        (Chunk([1], 32, [0, FREED], 1), "writes to a freed"),
-        (Chunk([1], 33, [FREED, 1], 1), "attends to a freed"),
+        (Chunk([1], 32, [[0]], 1), "does not fit"),
+        (Chunk([1], 32, [[0, FREED]], 1), "writes to a freed"),
+        (Chunk([1], 33, [[FREED, 1]], 1), "attends to a freed"),
     ],
 )
 def test_on_cpu_a_chunk_that_would_reach_outside_its_blocks_is_refused(chunk, message):
@@ -212,4 +212,6 @@ def test_on_cpu_a_chunk_that_would_reach_outside_its_blocks_is_refused(chunk, me
 @pytest.mark.parametrize("name", BACKENDS)
 def test_a_split_cache_without_a_share_is_refused(name):
     with pytest.raises(ValueError, match="does not fit these heads"):
-        runner_of(backend_named(name, replace(CAPACITY, spread=2)), Layer().build(None))([Chunk([1], 0, [0], 1)], False)
+        runner_of(backend_named(name, replace(CAPACITY, spread=2)), Layer().build(None))(
+            [Chunk([1], 0, [[0]], 1)], False
+        )

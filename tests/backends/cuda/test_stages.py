@@ -15,7 +15,7 @@ from support.backends import built
 from support.cuda import BACKENDS, backend_named, runner_of
 
 WIDTH, WORDS = 8, 20
-STEPS = [[Chunk([1, 2], 0, [0], 0)], [Chunk([3], 2, [0], 1)], [Chunk([4], 3, [0], 0)]]
+STEPS = [[Chunk([1, 2], 0, [[0]], 0)], [Chunk([3], 2, [[0]], 1)], [Chunk([4], 3, [[0]], 0)]]
 
 
 def stage(residual, is_first, is_last, layers):

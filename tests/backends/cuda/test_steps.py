@@ -67,7 +67,7 @@ def test_trees_and_patterns_read_only_what_they_see(seed, dtype, cache_dtype, sp
     def chunk(start, own_blocks, plain, nodes):
         parents = tuple(generator.randint(max(-1, node - 3), max(-1, node - 2 + node % 2)) for node in range(nodes))
         tokens = generator.choices(range(WORDS), k=plain + nodes)
-        return Chunk(tokens, start, own_blocks, min(len(tokens), nodes + 1), parents=parents)
+        return Chunk(tokens, start, [own_blocks], min(len(tokens), nodes + 1), parents=parents)
 
     start = generator.randint(36, 47)
     long, fresh = blocks[:15], blocks[15:]
@@ -77,7 +77,7 @@ def test_trees_and_patterns_read_only_what_they_see(seed, dtype, cache_dtype, sp
     checks.insert(1, [chunk(start, long, 2, 4), chunk(3, fresh, 1, 0)._replace(outputs=0)])
     seen = seen_by([step[0] for step in (mixed, *checks)], sparsity, window)
     history = [generator.randrange(WORDS) if position in seen else POISON for position in range(start)]
-    first = Chunk(history, 0, list(long), 0)
+    first = Chunk(history, 0, [list(long)], 0)
     for index in set(range(start // BLOCK_TOKENS)) - {position // BLOCK_TOKENS for position in seen}:
         long[index] = FREED
     build = attending(dtype, cache_dtype, window, (0.3 * (seed % 2), 0.05 * (seed % 2)), 2.0 * (seed % 3) or None)
@@ -91,9 +91,12 @@ def test_blocks_are_copied_in_the_order_of_the_chunks(cache_dtype):
     generator = random.Random(0)
 
     def going_on(*copies):
-        return [Chunk([generator.randrange(WORDS)], 2, [target], 1, copied=source) for source, target in copies]
+        return [
+            Chunk([generator.randrange(WORDS)], 2, [[target]], 1, copies=((source, target),))
+            for source, target in copies
+        ]
 
-    filling = [Chunk(generator.choices(range(WORDS), k=2), 0, [block], 0) for block in (0, 1, 29)]
+    filling = [Chunk(generator.choices(range(WORDS), k=2), 0, [[block]], 0) for block in (0, 1, 29)]
     steps = [filling, going_on((0, 5), (0, 6), (29, 7)), going_on((1, 8), (8, 9), (29, 1))]
     assert_same(*run_on_both(attending("float32", cache_dtype), steps, "float32"), "float32", cache_dtype)
 
@@ -116,7 +119,7 @@ def test_given_vectors_are_shared_back_and_short_chunks_are_replayed():
             tokens, vectors = generator.integers(WORDS, size=count), generator.random((count, 3), np.float32)
             is_given = has_vectors and index != 1
             ids = [token] * count if token else tokens.tolist()
-            chunks.append(Chunk(ids, start, [0, 1], outputs, vectors=vectors if is_given else None))
+            chunks.append(Chunk(ids, start, [[0, 1]], outputs, vectors=vectors if is_given else None))
             rows.append(np.hstack([weights[tokens] * (not token) + vectors * is_given, vectors * is_given]))
             wanted.append(rows[-1][count - outputs :, :3])
         queued = steps.run(chunks, picks=[Pick()] * sum(outputs for _, outputs in sizes))

@@ -92,7 +92,7 @@ def test_any_step_runs_each_token_once_in_order_and_in_shapes_that_warm_up_compi
     for _ in range(12):
         start = generator.randrange(context)
         count = min(context - start, generator.choice([1, 1, 5, 200]))
-        chunks.append(Chunk([7] * count, start, list(range(context // 16 + 1)), generator.choice([0, 1, count])))
+        chunks.append(Chunk([7] * count, start, [list(range(context // 16 + 1))], generator.choice([0, 1, count])))
     runs = list(runs_of(chunks, buckets, capacity))
     positions = [position for run in runs for position in run.table[run.shape[0] * run.shape[1] :][: run.tokens]]
     assert positions == [position for chunk in chunks for position in chunk.positions()]

@@ -17,7 +17,7 @@ class PagedCache:
         size = blocks * kv_heads * 2 * half_bytes
         # Small pages, so that only the blocks in use take memory.
         self.memory = np.frombuffer(system.private_memory(size, huge_pages=False), np.uint8)
-        self.dtype = dtype
+        self.dtype, self.kv_heads = dtype, kv_heads
         halves = self.memory[:size].reshape(blocks, kv_heads, 2, half_bytes)
         items, scales = np.split(halves, [BLOCK_TOKENS * width * ITEMS[dtype].itemsize], -1)
         keys, values = np.moveaxis(items.view(ITEMS[dtype]), 2, 0)

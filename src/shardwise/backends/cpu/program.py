@@ -79,6 +79,8 @@ class Lowering:
         packed = self._native.Attention(
             attention.cache.memory,
             self._native.DType[attention.cache.dtype],
+            attention.cache.kv_heads,
+            attention.table,
             attention.head_dim,
             attention.group_starts,
             attention.slopes,

@@ -22,7 +22,7 @@ class CpuRunner(ModelRunner):
 
     def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits:
         self._give_vectors(chunks)
-        fields = [(*chunk[:5], chunk.parents, chunk.copied) for chunk in chunks]
+        fields = [(*chunk[:5], chunk.parents, chunk.copies) for chunk in chunks]
         captured = zip(
             self._program.run(fields, self._spans(chunks), capturing), self._ports.capture_widths, strict=False
         )

@@ -61,6 +61,7 @@ class PagedAttention:
         self._gpu, self._attention = gpu, attention
         self._cache, self._kind = attention.cache
         self._heads, self._dim = attention.group_starts[-1], attention.head_dim
+        self._kv_heads, self._table = len(attention.group_starts) - 1, attention.table
         self._rank = attention.share.rank if attention.share else 0
         self._padded_dim = max(16, power_of_two(self._dim))
         self._rotation = _rotation(gpu, attention.rotary, self._dim)
@@ -80,10 +81,10 @@ class PagedAttention:
         return merged(mixed, log_masses, attention, share, communicator.all_reduce).to(qkv.dtype).contiguous()
 
     def _attend_kept(self, qkv: Tensor, batch: Batch, out: _Results) -> Tensor:
-        gpu, heads, kv_heads, dims = self._gpu, self._heads, len(self._cache.items), (self._dim, self._padded_dim)
+        gpu, heads, kv_heads, dims = self._gpu, self._heads, self._kv_heads, (self._dim, self._padded_dim)
         queries = qkv.new_empty(len(qkv), heads * self._dim)
         kernels.rotate_and_store[len(qkv), pieces_of(heads, 8) + pieces_of(kv_heads, 8)](
-            *(qkv, queries, self._cache, batch.tokens, self._rotation, *self._norms, heads, kv_heads),
+            *(qkv, queries, self._cache, batch.tokens[self._table], self._rotation, *self._norms, heads, kv_heads),
             *(*self._centered, self._rank, batch.spread, self._kind, *dims, 8),
         )
         tokens, keys = self._tile(qkv.dtype)
@@ -120,10 +121,21 @@ class PagedAttention:
     ) -> None:
         attention, groups = self._attention, self._groups[tile[1]]
         soft_cap = float(attention.soft_cap) if attention.soft_cap else None
-        sparsity, forks = batch.sparsity, batch.forks if tile[0] == 1 else None
+        sparsity, forks = batch.sparsity, batch.forks[self._table] if tile[0] == 1 else None
         pattern = (sparsity.global_blocks * sparsity.block_size, sparsity.span_count) if sparsity else (None, 0)
         kernels.attend[len(groups), len(tiles) // 2, parts](
-            *(queries, *out, partial, self._cache, batch.tokens, tiles, groups, self._slopes, self._heads, parts),
+            *(
+                queries,
+                *out,
+                partial,
+                self._cache,
+                batch.tokens[self._table],
+                tiles,
+                groups,
+                self._slopes,
+                self._heads,
+                parts,
+            ),
             *(float(attention.scale), soft_cap, attention.window or None, forks, batch.spans, *pattern),
             *(self._rank, batch.spread, self._kind, self._dim, self._padded_dim, *tile),
             num_warps=8 if tile[0] == 128 else 4,

@@ -88,7 +88,7 @@ class CudaBackend:
         workshop = Workshop(
             gpu, self._dtype, communicator, sampler.sampled if sampler else gpu.empty(1, dtype=torch.int32)
         )
-        copier = BlockCopier(gpu, self._caches, capacity.block_tokens, capture)
+        copier = BlockCopier(gpu, self._caches, capture)
         return CudaRunner(forward, workshop, sampler, copier, capacity, capture)
 
     def _capture(self) -> Capture | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from shardwise.backends.cache_spec import blocks_for
 from shardwise.backends.interface import MOST_TREE_TOKENS, Capacity, Chunk
 from shardwise.backends.sparsity import Sparsity
 from shardwise.tensors.dtypes import Array
@@ -17,13 +18,13 @@ _NONE = np.zeros(0, np.int32)
 
 
 class Tokens(NamedTuple):
-    """By token, except for the blocks."""
+    """For one group of layers. By token, except for the blocks."""
 
     positions: Tensor
     slots: Tensor  # in blocks of Capacity.block_tokens, so the same on every rank; -1 for padding
     lengths: Tensor  # of its whole sequence
     tables: Tensor  # where its sequence's blocks start
-    blocks: Tensor  # and after them, the paths that `Batch.forks` points to
+    blocks: Tensor  # of every group, each followed by the paths that `Batch.forks` points to
 
 
 class Batch(NamedTuple):
@@ -32,18 +33,22 @@ class Batch(NamedTuple):
     singles: Tensor  # (token, 1) for each token that attends by itself
     tiles: Tensor  # (first token, count) for the others
     spans: Tensor | None  # by token, under a sparse pattern
-    # By token, if a tree branches: (fork, path). From position `fork` on, it reads the slot blocks[path + position].
-    forks: Tensor | None
-    tokens: Tokens
+    # By group and token, if a tree branches: (fork, path). From `fork` on, it reads the slot blocks[path + position].
+    forks: list[Tensor | None]
+    tokens: list[Tokens]  # by group
     sparsity: Sparsity | None
     spread: int
 
     @staticmethod
     def of(tables: Sequence[Tensor], shape: "Shape", capacity: Capacity) -> "Batch":
-        ids, wanted, singles, tiles, spans, forks, *others = tables
-        optional = spans if capacity.sparsity else None, forks if shape.has_forks else None
-        fixed = capacity.sparsity, capacity.spread
-        return Batch(ids, None if shape.wants_all else wanted, singles, tiles, *optional, Tokens(*others), *fixed)
+        ids, wanted, singles, tiles, spans, positions, lengths, *by_group, blocks = tables
+        forks, slots, starts = by_group[::3], by_group[1::3], by_group[2::3]
+        return Batch(
+            *(ids, None if shape.wants_all else wanted, singles, tiles, spans if capacity.sparsity else None),
+            [each if shape.has_forks else None for each in forks],
+            [Tokens(positions, own, lengths, start, blocks) for own, start in zip(slots, starts, strict=True)],
+            *(capacity.sparsity, capacity.spread),
+        )
 
 
 class Shape(NamedTuple):
@@ -74,9 +79,12 @@ def tile_tokens(sparsity: Sparsity | None) -> int:
     return min(TILE_TOKENS, sparsity.block_size) if sparsity and sparsity.random_blocks else TILE_TOKENS
 
 
-def most_items(tokens: int, sparsity: Sparsity | None) -> int:
-    """In the tables of a step, apart from the sequences' blocks."""
-    return tokens * (10 + MOST_TREE_TOKENS + (2 * sparsity.span_count if sparsity else 0))
+def most_items(tokens: int, capacity: Capacity) -> int:
+    """In the tables of a step, each padded to 16 bytes. Sequences may share blocks, and one may have no outputs."""
+    blocks = (capacity.step_outputs + 1) * blocks_for(capacity.context, capacity.block_tokens)
+    for_a_group = tokens * (4 + MOST_TREE_TOKENS) + blocks + 3 * 4
+    spans = 2 * capacity.sparsity.span_count if capacity.sparsity else 0
+    return tokens * (6 + spans) + len(capacity.groups) * for_a_group
 
 
 def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list[Array]:
@@ -88,25 +96,30 @@ def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list
     columns = np.array(described + [(1, 0, 0, 0, 1)] * padding).T
     counts = columns[0]
     sizes, starts, outputs, lengths, single_counts = columns.repeat(counts, 1)
-    used = [chunk.blocks[: (chunk.start + len(chunk.tokens) - 1) // block_tokens + 1] for chunk in chunks]
-    blocks = np.fromiter(chain.from_iterable(used), np.int32)
-    tables = np.array([0, *accumulate(map(len, used[:-1]))] + [len(blocks) - 1] * padding).repeat(counts)
+    used = [blocks_for(chunk.start + len(chunk.tokens), block_tokens) for chunk in chunks]
+    firsts = np.array([0, *accumulate(used[:-1])] + [sum(used) - 1] * padding).repeat(counts)
     within = np.arange(shape.tokens) - (counts.cumsum() - counts).repeat(counts)
-    positions, left = starts + within, sizes - within
-    slots = blocks[tables + positions // block_tokens] * block_tokens + positions % block_tokens
-    slots[real:] = -1
+    places, left = starts + within, sizes - within
     wanted, singles = np.zeros(shape.outputs, np.int32), np.flatnonzero(left <= single_counts)
     with_logits = np.flatnonzero(left <= outputs)
     wanted[: len(with_logits)] = with_logits
-    tiles = _tiles(within, positions, left - single_counts, sparsity) if len(singles) < shape.tokens else _NONE
-    forks = _NONE
+    tiles = _tiles(within, places, left - single_counts, sparsity) if len(singles) < shape.tokens else _NONE
+    positions = places
     if shape.has_forks:
-        positions[:real] = [position for chunk in chunks for position in chunk.positions()]
-        forks, paths = _forks(chunks, positions, slots, len(blocks))
-        blocks = np.concatenate([blocks, paths])
+        positions = np.array([position for chunk in chunks for position in chunk.positions()] + [0] * padding)
+    by_group, all_blocks = list[Array](), list[Array]()
+    for group in range(len(capacity.groups)):
+        tables = (chunk.tables[group][:count] for chunk, count in zip(chunks, used, strict=True))
+        blocks, offset = np.fromiter(chain.from_iterable(tables), np.int32), sum(map(len, all_blocks))
+        slots = blocks[firsts + places // block_tokens] * block_tokens + places % block_tokens
+        slots[real:] = -1
+        forks, paths = _forks(chunks, positions, slots, offset + len(blocks)) if shape.has_forks else (_NONE, _NONE)
+        by_group += forks, slots, offset + firsts
+        all_blocks += blocks, paths
     return [
         *(np.array(ids + [0] * padding), wanted, np.column_stack([singles, np.ones_like(singles)]).ravel(), tiles),
-        *(sparsity.spans(positions).ravel() if sparsity else _NONE, forks, positions, slots, lengths, tables, blocks),
+        *(sparsity.spans(positions).ravel() if sparsity else _NONE, positions, lengths),
+        *(*by_group, np.concatenate(all_blocks)),
     ]
 
 

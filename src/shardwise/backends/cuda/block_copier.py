@@ -15,15 +15,15 @@ _MOST_COPIES = 256  # in one launch
 
 
 class BlockCopier:
-    def __init__(self, gpu: CudaDevice, caches: Sequence[Cache], block_tokens: int, capture: Capture | None) -> None:
-        self._gpu, self._block_tokens, self._capture = gpu, block_tokens, capture
+    def __init__(self, gpu: CudaDevice, caches: Sequence[Cache], capture: Capture | None) -> None:
+        self._gpu, self._capture = gpu, capture
         parts = (part for cache in caches for part in (cache.items, cache.scales))
         self._parts = [part for part in parts if part is not None and part.numel()]
         self._copies = gpu.empty(1 + 2 * _MOST_COPIES, dtype=torch.int32)
         self._replay: Callable[[], None] | None = None
 
     def __call__(self, chunks: Sequence[Chunk]) -> None:
-        for copies in _rounds(chunks, self._block_tokens) if self._parts else ():
+        for copies in _rounds(chunks) if self._parts else ():
             table = np.array([len(copies), *copies.values(), *copies], np.int32)
             self._gpu.write(self._copies[: len(table)], table)
             (self._replay or self._launch)()
@@ -37,16 +37,15 @@ class BlockCopier:
             kernels.copy_blocks[grid](part, self._copies, part.shape[2] // BLOCK_TOKENS, size, power_of_two(size))
 
 
-def _rounds(chunks: Sequence[Chunk], block_tokens: int) -> Iterator[dict[int, int]]:
+def _rounds(chunks: Sequence[Chunk]) -> Iterator[dict[int, int]]:
     """Sources by target. The copies of a round may run in any order. There is usually one."""
     copies, sources = dict[int, int](), set[int]()
     for chunk in chunks:
-        if chunk.copied is not None:
-            target = chunk.blocks[chunk.start // block_tokens]
-            if chunk.copied in copies or target in copies or target in sources or len(copies) == _MOST_COPIES:
+        for source, target in chunk.copies:
+            if source in copies or target in copies or target in sources or len(copies) == _MOST_COPIES:
                 yield copies
                 copies, sources = {}, set()
-            copies[target] = chunk.copied
-            sources.add(chunk.copied)
+            copies[target] = source
+            sources.add(source)
     if copies:
         yield copies

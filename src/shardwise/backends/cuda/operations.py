@@ -76,7 +76,7 @@ class CudaOperations:
         self.shared: list[Tensor] = []
 
     def embed(self, table: matrices.CudaMatrix, first: int, by_position: bool = False, scale: float = 1.0) -> Tensor:
-        ids = self._batch.tokens.positions if by_position else self._batch.ids
+        ids = self._batch.tokens[0].positions if by_position else self._batch.ids
         out = self._gpu.empty(len(ids), table.inputs, dtype=self._dtype)
         return matrices.look_up(table, out, ids, self._workshop.sampled, first, float(scale))
 

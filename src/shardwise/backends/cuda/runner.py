@@ -76,12 +76,8 @@ class CudaRunner(ModelRunner):
         self._buffers: dict[str, Tensor] = {}
         tokens = max(capacity.step_tokens, capacity.step_outputs)
         self._graph_tokens = max(capacity.step_outputs, min(tokens, _GRAPH_TOKENS))
-        # Sequences may share blocks, and one chunk of a step may have no outputs.
-        blocks = (capacity.step_outputs + 1) * pieces_of(capacity.context, capacity.block_tokens)
         picks, alignment = len(Pick._fields) * capacity.step_outputs, 4 * 32
-        self._inputs = self._gpu.empty(
-            picks + most_items(tokens, capacity.sparsity) + blocks + alignment, dtype=torch.int32
-        )
+        self._inputs = self._gpu.empty(picks + most_items(tokens, capacity) + alignment, dtype=torch.int32)
 
     def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits | CudaSamples:
         logits, states = self._launch(chunks, capturing, picks)
@@ -96,9 +92,9 @@ class CudaRunner(ModelRunner):
     def warm_up(self) -> None:
         """Compiles the usual kernels, and meets any lack of memory before a request does. All ranks must call it."""
         capacity, outputs = self._capacity, self._capacity.step_outputs
-        tokens = min(capacity.step_tokens, capacity.context, capacity.cache_blocks * capacity.block_tokens)
-        longest = Chunk([0] * tokens, 0, list(range(pieces_of(tokens, capacity.block_tokens))), min(tokens, outputs))
-        single = Chunk([0], 0, [0], 1)
+        tokens = min(capacity.step_tokens, capacity.context, capacity.cache_tokens)
+        tables = [list(range(pieces_of(tokens, capacity.block_tokens)))] * len(capacity.groups)
+        longest, single = Chunk([0] * tokens, 0, tables, min(tokens, outputs)), Chunk([0], 0, tables, 1)
         for chunks in ([longest], [longest._replace(outputs=1)], [single] * outputs, [single]):
             picks = [Pick()] * sum(chunk.outputs for chunk in chunks)
             if isinstance(result := self.run(chunks, picks=picks), CudaSamples):

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import cast
 
 import torch
@@ -87,7 +88,6 @@ class ReferenceRunner(ModelRunner):
         operations = TorchOperations(chunks, capturing, self._group, self._device, self._capacity)
         with torch.inference_mode():
             for chunk in chunks:
-                if chunk.copied is not None:
-                    for cache in self._caches:
-                        cache.copy_block(chunk.copied, chunk.blocks[chunk.start // self._capacity.block_tokens])
+                for cache, pair in product(self._caches, chunk.copies):
+                    cache.copy_block(*pair)
             return Logits(self._forward(operations).cpu().numpy(), operations.captured + operations.shared)

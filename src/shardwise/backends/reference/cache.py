@@ -27,11 +27,12 @@ class TorchCache:
 
     def store(self, slots: Tensor, vectors: Tensor) -> None:
         """`vectors` is [slots, keys and values, KV heads, head_dim]."""
+        place = slots, slice(None), slice(vectors.shape[2])
         if self._scales is not None:
-            self._scales[slots] = scales = vectors.abs().amax(-1) / self._largest
+            self._scales[place] = scales = vectors.abs().amax(-1) / self._largest
             vectors = vectors * torch.where(scales > 1e-30, 1 / scales, 0)[..., None]
         rounded = vectors if self._dtype.is_floating_point else vectors.round()
-        self._items[slots] = rounded.to(self._dtype).view(self._items.dtype)
+        self._items[place] = rounded.to(self._dtype).view(self._items.dtype)
 
     def copy_block(self, source: int, target: int) -> None:
         for each in (self._items,) if self._scales is None else (self._items, self._scales):

@@ -9,10 +9,10 @@ from shardwise.backends.interface import BLOCK_TOKENS, FREED, Capacity, Chunk
 class Context:
     """`slots`, `positions` and `keepers` end with those of the chunk's tokens. A slot is in its keeper's cache."""
 
-    def __init__(self, chunk: Chunk, capacity: Capacity, device: torch.device) -> None:
+    def __init__(self, chunk: Chunk, table: list[int], capacity: Capacity, device: torch.device) -> None:
         sparsity = capacity.sparsity
         own, places = chunk.positions(), torch.arange(chunk.start + len(chunk.tokens), device=device)
-        blocks = torch.tensor(chunk.blocks, device=device)[places // capacity.block_tokens]
+        blocks = torch.tensor(table, device=device)[places // capacity.block_tokens]
         self._spans = torch.from_numpy(sparsity.spans(own)).to(device) if sparsity else None
         is_read = blocks != FREED
         if self._spans is not None:

@@ -47,11 +47,8 @@ class TorchOperations:
         self.shared: list[Array] = []
         self._ids = torch.tensor([token for chunk in chunks for token in chunk.tokens], device=device)
         self._lengths = [len(chunk.tokens) for chunk in chunks]
-        self._contexts = [Context(chunk, capacity, device) for chunk in chunks]
-        ends = list(zip(self._contexts, self._lengths, strict=True))
-        self._positions = torch.cat([each.positions[-n:] for each, n in ends])
-        self._slots = torch.cat([each.slots[-n:] for each, n in ends])
-        self._keepers = torch.cat([each.keepers[-n:] for each, n in ends])
+        self._contexts = [[Context(chunk, table, capacity, device) for table in chunk.tables] for chunk in chunks]
+        self._positions = torch.tensor([each for chunk in chunks for each in chunk.positions()], device=device)
         wanted = [left <= chunk.outputs for chunk in chunks for left in range(len(chunk.tokens), 0, -1)]
         self._wanted = torch.tensor(wanted, device=device)
         self._sequence_lengths = torch.tensor([chunk.length for chunk in chunks for _ in chunk.tokens], device=device)
@@ -110,10 +107,12 @@ class TorchOperations:
         queries, keys, values = heads.split([sum(groups), len(groups), len(groups)], dim=1)
         queries = self._rotate(queries, attention.query_norm, attention.rotary)
         keys = self._rotate(keys, attention.key_norm, attention.rotary)
-        stored = kept(self._keepers)
-        attention.cache.store(self._slots[stored], torch.stack([keys, values], dim=1)[stored])
+        contexts = [by_table[attention.table] for by_table in self._contexts]
+        ends = list(zip(contexts, self._lengths, strict=True))
+        slots, stored = torch.cat([c.slots[-n:] for c, n in ends]), kept(torch.cat([c.keepers[-n:] for c, n in ends]))
+        attention.cache.store(slots[stored], torch.stack([keys, values], dim=1)[stored])
         slopes, out = qkv.new_tensor(attention.slopes), torch.empty_like(queries)
-        for context, (begin, end) in zip(self._contexts, pairwise([0, *accumulate(self._lengths)]), strict=True):
+        for context, (begin, end) in zip(contexts, pairwise([0, *accumulate(self._lengths)]), strict=True):
             query, mixed, read = queries[begin:end], out[begin:end], kept(context.keepers)
             for kv_head, (first, last) in enumerate(pairwise(attention.group_starts)):
                 key, value = attention.cache.read(context.slots[read], kv_head).unbind(1)  # [context, dim]

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardwise.backends.cache_spec import blocks_for
 from shardwise.backends.interface import BLOCK_TOKENS, FREED, Capacity, Chunk
 from shardwise.backends.xla.settings import Buckets, fitting
 from shardwise.tensors.dtypes import Array
@@ -23,11 +24,11 @@ class Batch(NamedTuple):
 
     ids: Any
     positions: Any
-    slots: Any
+    slots: Any  # [groups of layers, tokens]
     lengths: Any  # of its whole sequence
     spans: Any  # [tokens, spans, start and stop], under a sparse pattern
     lasts: Any  # by sequence: the token that gets logits
-    blocks: Any  # [sequences, context / BLOCK_TOKENS]: those that are not freed
+    blocks: Any  # [groups of layers, sequences, context / BLOCK_TOKENS]: those that some group has not freed
     keys: Any  # [sequences, context]: the position of each of their slots
 
     @staticmethod
@@ -46,7 +47,8 @@ def table_size(shape: Shape, capacity: Capacity) -> int:
 def _shapes(shape: Shape, capacity: Capacity) -> list[tuple[int, ...]]:
     sequences, tokens, context = shape.sequences, shape.sequences * shape.tokens, shape.context
     spans = tokens, capacity.sparsity.span_count if capacity.sparsity else 0, 2
-    return [*[(tokens,)] * 4, spans, (sequences,), (sequences, context // BLOCK_TOKENS), (sequences, context)]
+    slots, blocks = (len(capacity.groups), tokens), (len(capacity.groups), sequences, context // BLOCK_TOKENS)
+    return [(tokens,), (tokens,), slots, (tokens,), spans, (sequences,), blocks, (sequences, context)]
 
 
 class Run(NamedTuple):
@@ -64,12 +66,14 @@ class _Source:
         self.chunk, count = chunk, len(chunk.tokens)
         self.positions = chunk.positions()
         self.outputs = [-1] * (count - chunk.outputs) + list(range(first_output, first_output + chunk.outputs))
-        self.blocks = np.array(chunk.blocks[: (chunk.start + count - 1) // BLOCK_TOKENS + 1], np.int32)
-        self.live = np.flatnonzero(self.blocks != FREED)
+        tables = np.array([each[: blocks_for(chunk.start + count, BLOCK_TOKENS)] for each in chunk.tables], np.int32)
+        self.live = np.flatnonzero((tables != FREED).any(0))
+        # Only padding sees a block that just some groups have freed. One of its own stands in, which holds no NaN.
+        self.tables = np.where(tables == FREED, tables[:, chunk.start // BLOCK_TOKENS, None], tables)
 
     def context(self, stop: int) -> int:
         """How many slots the chunk's tokens before `stop` may read, in whole blocks."""
-        unread = len(self.blocks) - 1 - (self.chunk.start + stop - 1) // BLOCK_TOKENS
+        unread = self.tables.shape[1] - 1 - (self.chunk.start + stop - 1) // BLOCK_TOKENS
         return (len(self.live) - unread) * BLOCK_TOKENS
 
 
@@ -125,10 +129,10 @@ def _run(pieces: Sequence[_Piece], shape: Shape, capacity: Capacity) -> Run:
         chunk, own = source.chunk, slice(row, row + stop - start)  # there is one piece, or each has one token
         places, context = np.arange(chunk.start + start, chunk.start + stop), source.context(stop)
         batch.ids[own], batch.positions[own] = chunk.tokens[start:stop], source.positions[start:stop]
-        batch.slots[own] = source.blocks[places // BLOCK_TOKENS] * BLOCK_TOKENS + places % BLOCK_TOKENS
+        batch.slots[:, own] = source.tables[:, places // BLOCK_TOKENS] * BLOCK_TOKENS + places % BLOCK_TOKENS
         batch.lengths[own], batch.lasts[row] = chunk.length, own.stop - 1
         live = source.live[: context // BLOCK_TOKENS]
-        batch.blocks[row, : len(live)] = source.blocks[live]
+        batch.blocks[:, row, : len(live)] = source.tables[:, live]
         batch.keys[row, :context] = (live[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel()
         if (node := start + len(chunk.parents) - len(chunk.tokens)) >= 0:
             end = context - BLOCK_TOKENS + places[0] % BLOCK_TOKENS + 1

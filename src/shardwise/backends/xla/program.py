@@ -46,7 +46,7 @@ class Program:
         def outputs_of(x: jax.Array) -> jax.Array:
             return x if len(x) == len(batch.lasts) else jax.lax.dynamic_slice_in_dim(x, batch.lasts[0], 1)
 
-        values, results = list[Any](), Results(given, [], [], [])
+        values, results = list[Any](), Results(given, [], [], list(pages))
         for (node, *_), operation in zip(self._nodes, jax.tree.unflatten(self._structure, arrays), strict=True):
             inputs, value = [values[index] for index in node.inputs], None
             match node.op:
@@ -55,8 +55,10 @@ class Program:
                 case "given":
                     value = jnp.where(jax.lax.axis_index(RANKS) == 0, given, 0) if self._sums_given else given
                 case "attend":
-                    value, written = operation.run(*inputs, pages[len(results.pages)], batch)
-                    results.pages.append(written)
+                    [attention] = node.arguments
+                    index, table = self.caches.index(attention.cache.held), attention.table
+                    own = batch._replace(slots=batch.slots[table], blocks=batch.blocks[table])
+                    value, results.pages[index] = operation.run(*inputs, results.pages[index], own)
                 case "add":
                     value = inputs[0] + inputs[1]
                 case "join":
@@ -113,7 +115,14 @@ class Program:
 
     def _attend(self, by_rank: Sequence[Attention], qkv: int) -> Attend:
         first, groups = by_rank[0], [[range(*ends) for ends in pairwise(own.group_starts)] for own in by_rank]
-        shape = len(by_rank), max(map(len, groups)), max(len(heads) for own in groups for heads in own)
+        if not hasattr(first.cache, "held"):  # or an earlier layer of another group has it too
+            kv_heads = max(own.cache.kv_heads for own in by_rank)
+            self.caches.append(
+                Cache(self._devices, kv_heads, first.head_dim, first.cache.dtype, self._capacity.cache_blocks)
+            )
+            for own_attention in by_rank:
+                own_attention.cache.held = self.caches[-1]
+        shape = len(by_rank), first.cache.held.kv_heads, max(len(heads) for own in groups for heads in own)
         queries, slopes = np.zeros(shape, np.int32), np.zeros(shape, np.float32)
         keys_and_values = np.zeros((shape[0], 2, shape[1]), np.int32)
         results = np.zeros((shape[0], max(own.group_starts[-1] for own in by_rank)), np.int32)
@@ -124,10 +133,6 @@ class Program:
                 queries[rank, kv_head, : len(heads)] = places[heads]
                 slopes[rank, kv_head, : len(heads)] = by_rank[rank].slopes[heads.start : heads.stop]
                 results[rank, heads] = kv_head * shape[2] + np.arange(len(heads))
-        cache = Cache(self._devices, shape[1], first.head_dim, first.cache.dtype, self._capacity.cache_blocks)
-        self.caches.append(cache)
-        for own_attention in by_rank:
-            own_attention.cache.held = cache
         return Attend(
             queries=self._devices.joined(queries),
             keys_and_values=self._devices.joined(keys_and_values.reshape(shape[0], -1)),

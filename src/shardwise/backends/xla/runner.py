@@ -89,9 +89,8 @@ class XlaRunner(ModelRunner):
         self._no_vectors: dict[int, jax.Array] = {}  # by the count of tokens
 
     def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> XlaSamples:
-        for chunk in (chunk for chunk in chunks if chunk.copied is not None):
-            pair = np.array([chunk.copied, chunk.blocks[chunk.start // self._capacity.block_tokens]], np.int32)
-            self._pages = self._compiler.compiled(self._copying())(self._pages, pair)
+        for pair in (pair for chunk in chunks for pair in chunk.copies):
+            self._pages = self._compiler.compiled(self._copying())(self._pages, np.array(pair, np.int32))
         earlier, queued = self.sampler.sampled, []
         for run in runs_of(chunks, self._buckets, self._capacity):
             forward = self._compiler.compiled(self._forward(run.shape, capturing))
@@ -125,8 +124,8 @@ class XlaRunner(ModelRunner):
         return [cache.pages for cache in self.program.caches]
 
     @_pages.setter
-    def _pages(self, by_layer: list[Pages]) -> None:
-        for cache, pages in zip(self.program.caches, by_layer, strict=True):
+    def _pages(self, by_cache: list[Pages]) -> None:
+        for cache, pages in zip(self.program.caches, by_cache, strict=True):
             cache.pages = pages
 
     def _zeros(self, shape: Shape) -> jax.Array:

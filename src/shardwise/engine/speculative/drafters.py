@@ -1,6 +1,7 @@
-"""Guessing with a smaller model or an EAGLE head. Every rank does the same.
+"""Drafting tokens with a smaller model or an EAGLE head. Every rank does the same.
 
-A draft has caches of its own, under the model's block numbers. What is stale in them costs guesses, and no answer.
+A draft has caches of its own, under the model's block numbers, so all layers then share one block table.
+What is stale in them costs draft tokens, and no answer.
 """
 
 from abc import ABC, abstractmethod
@@ -158,7 +159,7 @@ class ModelDrafter(Drafter):
         return drafts
 
     def _first_chunk(self, job: Growing) -> Chunk:
-        tokens, blocks = job.state.tokens, job.chunk.blocks
+        tokens, blocks = job.state.tokens, job.chunk.tables[0]
         known, guesses = self._read.get(job.state.request.id, (0, []))
         start = known
         while start - known < len(guesses) and start < len(tokens) - 1 and tokens[start] == guesses[start - known]:
@@ -212,7 +213,7 @@ class EagleDrafter(Drafter):
 
 
 def _part(of: Chunk, tokens: list[int], start: int, outputs: int, vectors: Array | None) -> Chunk:
-    return Chunk(tokens, start, of.blocks, outputs, of.length, of.request, vectors=vectors)
+    return Chunk(tokens, start, of.tables, outputs, of.length, of.request, vectors=vectors)
 
 
 def _cut(chunk: Chunk, start: int, stop: int) -> Chunk:

@@ -9,7 +9,6 @@ from shardwise.backends.cache_spec import CacheSpec
 from shardwise.backends.cpu.weight_layout import cache_bytes_per_token
 from shardwise.backends.interface import Attention, HeadShare, Operations, Projection, Rotary, Rows
 from shardwise.errors import ShardwiseError, check_integer
-from shardwise.models.cache_transfer import HeldCache
 from shardwise.models.layers.interface import CacheShape, DecodeStep, MixerSpec, Shard, Sizing, Work
 from shardwise.models.splitter import Splitter, indices_of
 from shardwise.models.weight_loader import WeightLoader
@@ -82,13 +81,12 @@ class AttentionSpec(MixerSpec):
         if loader.spread > 1:
             given = range(-(-own.start // self._group), -(-own.stop // self._group))  # whose first reader is here
             share = HeadShare(loader.rank, own, self._read_by(own), given)
-        kv_heads = self._read_by(heads)
-        cache = loader.backend.cache(len(kv_heads), self.head_dim, loader.kv_dtype)
-        loader.caches[layer] = HeldCache(loader.backend, cache, kv_heads, loader.rank % loader.spread, loader.spread)
+        held = loader.caches[layer]
         attention = Attention(
-            cache=cache,
+            cache=held.cache,
+            table=held.table,
             head_dim=self.head_dim,
-            group_starts=(*(max(0, kv_head * self._group - heads.start) for kv_head in kv_heads), len(heads)),
+            group_starts=(*(max(0, kv_head * self._group - heads.start) for kv_head in held.kv_heads), len(heads)),
             slopes=self.slopes[heads.start : heads.stop] or (0.0,) * len(heads),
             scale=self.head_dim**-0.5 if self.scale is None else self.scale,
             rotary=self.rotary,
@@ -125,9 +123,11 @@ class AttentionSpec(MixerSpec):
     def cache_shape(self) -> CacheShape:
         return CacheShape(self.kv_heads, self.head_dim)
 
+    def cached_heads(self, shard: Shard, spread: int) -> range:
+        return self._read_by(self._attending(shard, spread))
+
     def cache_bytes(self, shard: Shard, sizing: Sizing) -> int:
-        kv_heads = self._read_by(self._attending(shard, sizing.spread))
-        return cache_bytes_per_token(len(kv_heads), self.head_dim, sizing.kv_dtype)
+        return cache_bytes_per_token(len(self.cached_heads(shard, sizing.spread)), self.head_dim, sizing.kv_dtype)
 
     @property
     def short_length(self) -> int:
@@ -142,7 +142,7 @@ class AttentionSpec(MixerSpec):
         return f"{self.heads} heads, {self.kv_heads} KV heads"
 
     def columns(self, shard: Shard, sizing: Sizing) -> dict[str, int]:
-        return {"Heads": len(shard["heads"]), "KV\nheads": len(self._read_by(self._attending(shard, sizing.spread)))}
+        return {"Heads": len(shard["heads"]), "KV\nheads": len(self.cached_heads(shard, sizing.spread))}
 
     def activations(self, shard: Shard, sizing: Sizing) -> int:
         return 3 * len(self._attending(shard, sizing.spread)) * self.head_dim

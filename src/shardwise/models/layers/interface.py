@@ -123,7 +123,7 @@ class MixerSpec(SublayerSpec):
 
     @abstractmethod
     def load(self, loader: WeightLoader, shard: Shard, layer: int) -> Mixer:
-        """Also makes the layer's cache, and puts it in `loader.caches`. Those of earlier layers are there."""
+        """`loader.caches` has the cache of every layer that has a `cache_shape`."""
 
     @property
     @abstractmethod
@@ -138,6 +138,10 @@ class MixerSpec(SublayerSpec):
     @abstractmethod
     def cache_shape(self) -> CacheShape | None:
         """None if it keeps no keys and values of its own."""
+
+    def cached_heads(self, shard: Shard, spread: int) -> range:
+        """Those of its `cache_shape` that this rank keeps."""
+        return range(0)
 
     @abstractmethod
     def cache_bytes(self, shard: Shard, sizing: Sizing) -> int:
