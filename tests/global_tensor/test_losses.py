@@ -363,7 +363,7 @@ def what_cannot_be_whole_is_refused(folder):
     assert "different values" in refusal(model.model, batch_for("llama", mesh.rank)["input_ids"])
     assert "save_pretrained" in refusal(safetensors.torch.save, {"head": weight.detach()})
     with mock.patch.multiple(checks, _ALWAYS_AFFORDABLE=0, _free_bytes=lambda _: 10**9 * mesh.rank):
-        assert "svd cannot work on the part" in refusal(torch.svd, weight)
+        assert "svd cannot work on the shard" in refusal(torch.svd, weight)
     loss = model(**batch_for("llama")).loss
     assert "split_loss=False" in refusal(torch.autograd.grad, loss, [weight], create_graph=True)
     _, model, _ = on_mesh(build("llama"), 1, 2, zero=3)

@@ -77,7 +77,7 @@ def faults_lose_nothing(folder):
     sw.train.save_pretrained(model, folder / "out")
     assert "holds a model" in refusal(save, folder / "out")
     assert "holds a training checkpoint" in refusal(sw.train.save_pretrained, model, folder / "run")
-    assert "only its part" in refusal(model.model.save_pretrained, folder / "inner")
+    assert "only its shard" in refusal(model.model.save_pretrained, folder / "inner")
     if mesh.rank == 0:
         for alone in (save, partial(sw.train.save_pretrained, model)):
             assert "rank 1 did not" in refusal(alone, folder / "run", timeout=0.1)

@@ -39,37 +39,37 @@ from shardwise.tensors.sources import Catalog
 _WEIGHTS_FRACTION = 0.8  # of a GPU's free memory; activations and the cache need the rest
 
 
-def skeleton_from_config(blueprint: ModelConfig, model_class: Any, dtype: str | None = None) -> Skeleton:
+def skeleton_from_config(model_config: ModelConfig, model_class: Any, dtype: str | None = None) -> Skeleton:
     """With no sources yet. Only config.json and any adapter are fetched."""
-    quantize = blueprint.options.wants_int8() or bool(getattr(blueprint.config, "quantization_config", None))
+    quantize = model_config.options.wants_int8() or bool(getattr(model_config.config, "quantization_config", None))
     with no_garbage_collection():
         from shardwise.autoshard.modules.adapters import count_labels, trained_class
         from shardwise.checkpoint.meta_model import build_skeleton
-    config = copy.deepcopy(blueprint.config)
-    for adapter in reversed(blueprint.adapters):
+    config = copy.deepcopy(model_config.config)
+    for adapter in reversed(model_config.adapters):
         model_class = model_class or trained_class(adapter)
-    for labels in filter(None, map(count_labels, blueprint.adapters)):
+    for labels in filter(None, map(count_labels, model_config.adapters)):
         config.num_labels = labels
     with quiet_transformers():
-        dtype = blueprint.site.runnable(dtype or blueprint.dtype or "float32")
-        module = build_skeleton(blueprint.source, config, model_class, dtype)
-        if blueprint.adapters:  # an adapter that is trained on top of these names this as its base
-            module.name_or_path = module.config.name_or_path = blueprint.adapted_source.name
+        dtype = model_config.site.runnable(dtype or model_config.dtype or "float32")
+        module = build_skeleton(model_config.source, config, model_class, dtype)
+        if model_config.adapters:  # an adapter that is trained on top of these names this as its base
+            module.name_or_path = module.config.name_or_path = model_config.adapted_source.name
         return Skeleton(module, {}, int8_axes(module, quantize))
 
 
-def skeleton_from_checkpoint(blueprint: ModelConfig, model_class: Any, may_add_head: bool) -> Skeleton:
-    skeleton, catalog = skeleton_from_config(blueprint, model_class), None
-    if not blueprint.options.random_weights:
-        if blueprint.dtype and blueprint.site.choices:  # spares a download that cannot be used
-            planner = Planner(skeleton.module, skeleton.int8, blueprint.options)
-            planner.check_room_for_weights(blueprint.site.choices[-1], blueprint.site)
-        catalog = blueprint.read_catalog()
-    return with_sources(skeleton, blueprint, model_class, catalog, may_add_head)
+def skeleton_from_checkpoint(model_config: ModelConfig, model_class: Any, may_add_head: bool) -> Skeleton:
+    skeleton, catalog = skeleton_from_config(model_config, model_class), None
+    if not model_config.options.random_weights:
+        if model_config.dtype and model_config.site.choices:  # spares a download that cannot be used
+            planner = Planner(skeleton.module, skeleton.int8, model_config.options)
+            planner.check_room_for_weights(model_config.site.choices[-1], model_config.site)
+        catalog = model_config.read_catalog()
+    return with_sources(skeleton, model_config, model_class, catalog, may_add_head)
 
 
 def with_sources(
-    skeleton: Skeleton, blueprint: ModelConfig, model_class: Any, catalog: Catalog | None, may_add_head: bool
+    skeleton: Skeleton, model_config: ModelConfig, model_class: Any, catalog: Catalog | None, may_add_head: bool
 ) -> Skeleton:
     """With no catalog, they are random."""
     from shardwise.autoshard.modules.adapters import adapt, task_head
@@ -80,19 +80,19 @@ def with_sources(
         skeleton.sources = bind_random(skeleton.module)
     else:
         stored = Counter(each.dtype for each in catalog.values() if len(each.shape) > 1 and each.dtype in MODEL_DTYPES)
-        if blueprint.dtype is None and stored and (dtype := stored.most_common(1)[0][0]) != "float32":
-            skeleton = skeleton_from_config(blueprint, model_class, dtype)
-        is_other_class = type(skeleton.module).__name__ not in (blueprint.config.architectures or ())
-        has_new_labels = bool({"num_labels", "id2label"} & set(blueprint.options.config_overrides or ()))
-        catalog = catalog | task_head(skeleton.module, blueprint.adapters)
+        if model_config.dtype is None and stored and (dtype := stored.most_common(1)[0][0]) != "float32":
+            skeleton = skeleton_from_config(model_config, model_class, dtype)
+        is_other_class = type(skeleton.module).__name__ not in (model_config.config.architectures or ())
+        has_new_labels = bool({"num_labels", "id2label"} & set(model_config.options.config_overrides or ()))
+        catalog = catalog | task_head(skeleton.module, model_config.adapters)
         skeleton.sources = bind(skeleton.module, catalog, may_add_head and is_other_class, has_new_labels)
         skeleton.untrained = [name for name, each in skeleton.module.named_parameters() if not each.is_meta]
-        for adapter in blueprint.adapters:
+        for adapter in model_config.adapters:
             skeleton.sources = adapt(skeleton.module, skeleton.sources, adapter)
         saved_so = {name for name, each in skeleton.sources.items() if isinstance(each, QuantizedTensor)}
-        skeleton.int8 = int8_axes(skeleton.module, blueprint.options.wants_int8(), saved_so)
+        skeleton.int8 = int8_axes(skeleton.module, model_config.options.wants_int8(), saved_so)
     with quiet_transformers():
-        read_generation_config(skeleton.module, blueprint.adapted_source.generation_source)
+        read_generation_config(skeleton.module, model_config.adapted_source.generation_source)
     return skeleton
 
 
@@ -131,33 +131,37 @@ class Planner:
         with no_garbage_collection(), quiet_transformers(), plain_autograd():
             return find_stages(self.module, self.subject, count)
 
-    def lay_out(self, site: AvailableDevices) -> tuple[list[str], ModulePlan]:
+    def lay_out(self, available: AvailableDevices) -> tuple[list[str], ModulePlan]:
         """On the fewest devices that hold the weights with room to work, or else on all of them."""
-        roomy = {device: (int(free * _WEIGHTS_FRACTION), owner) for device, (free, owner) in site.free_memory.items()}
-        for devices in site.choices[:-1]:
+        roomy = {
+            device: (int(free * _WEIGHTS_FRACTION), owner) for device, (free, owner) in available.free_memory.items()
+        }
+        for devices in available.choices[:-1]:
             with contextlib.suppress(NotEnoughMemory):
-                self.check_room_for_weights(devices, replace(site, free_memory=roomy))
-                plan = self._plan_on(devices, site)
+                self.check_room_for_weights(devices, replace(available, free_memory=roomy))
+                plan = self._plan_on(devices, available)
                 check_room(plan.bytes_per_rank * self.options.dp, devices, roomy)
                 return devices, plan
-        return site.choices[-1], self._plan_on(site.choices[-1], site)
+        return available.choices[-1], self._plan_on(available.choices[-1], available)
 
-    def fit(self, site: AvailableDevices) -> tuple[list[str], ModulePlan]:
-        devices, plan = self.lay_out(site)
-        check_room(self.as_held(plan).bytes_per_rank * self.options.dp, devices, site.free_memory)
+    def fit(self, available: AvailableDevices) -> tuple[list[str], ModulePlan]:
+        devices, plan = self.lay_out(available)
+        check_room(self.as_held(plan).bytes_per_rank * self.options.dp, devices, available.free_memory)
         return devices, plan
 
     def as_held(self, plan: ModulePlan) -> ModulePlan:
         return padded_plan(plan) if self.options.device_platform.traces_modules else plan
 
-    def check_room_for_weights(self, devices: list[str], site: AvailableDevices) -> None:
+    def check_room_for_weights(self, devices: list[str], available: AvailableDevices) -> None:
         """Even under a perfect plan."""
         total = sum(each.bytes for each in self.weights.values() if not each.tied_to)
-        shares = site.options_on(devices, self.options).shares_of(len(devices) // self.options.dp)
-        check_room([int(total * share / sum(shares)) for share in shares] * self.options.dp, devices, site.free_memory)
+        shares = available.options_on(devices, self.options).shares_of(len(devices) // self.options.dp)
+        check_room(
+            [int(total * share / sum(shares)) for share in shares] * self.options.dp, devices, available.free_memory
+        )
 
-    def _plan_on(self, devices: list[str], site: AvailableDevices) -> ModulePlan:
-        return self.plan(len(devices) // self.options.dp, site.options_on(devices, self.options).shares)
+    def _plan_on(self, devices: list[str], available: AvailableDevices) -> ModulePlan:
+        return self.plan(len(devices) // self.options.dp, available.options_on(devices, self.options).shares)
 
 
 def _for_xla(plan: ModulePlan, subject: Subject) -> ModulePlan:

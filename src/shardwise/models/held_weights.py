@@ -11,20 +11,13 @@ from shardwise.quantization.codes import BLOCK, QuantFormat, unpack_codes
 from shardwise.quantization.tensors import Arrangement
 from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import Array
+from shardwise.tensors.gather import Patch, overlaps
 
 
 class Question(NamedTuple):
     name: str
     plane: str
     rows: range
-
-
-class Patch(NamedTuple):
-    """Part of an answer."""
-
-    rows: range
-    columns: slice | Array
-    values: Array
 
 
 class Placing(NamedTuple):
@@ -58,14 +51,15 @@ class HeldMatrix:
         if placing and plane == "groups":
             yield from HeldVector(placing.groups.repeat(BLOCK)[placing.places], (self.columns,)).patches(plane, wanted)
             return
-        for rows, own in _overlaps(self.rows, wanted, self.first_row):
+        for held, rows in overlaps(self.rows, (wanted,)):
+            own = range(self.first_row + held.start, self.first_row + held.stop)
             if placing is None:
-                yield Patch(rows, columns, self.backend.read_rows(self.matrix, own))
+                yield Patch((rows, columns), self.backend.read_rows(self.matrix, own))
             elif plane == "codes":
                 codes = unpack_codes(self.backend.read_blocks(self.matrix, own).codes, placing.kind)
-                yield Patch(rows, columns, codes.reshape(len(rows), -1)[:, placing.places])
+                yield Patch((rows, columns), codes.reshape(len(own), -1)[:, placing.places])
             else:
-                yield Patch(rows, placing.groups, getattr(self.backend.read_blocks(self.matrix, own), plane))
+                yield Patch((rows, placing.groups), getattr(self.backend.read_blocks(self.matrix, own), plane))
 
 
 @dataclass(frozen=True)
@@ -74,13 +68,5 @@ class HeldVector:
     rows: Ranges
 
     def patches(self, plane: str, wanted: range) -> Iterator[Patch]:
-        for rows, own in _overlaps(self.rows, wanted, 0):
-            yield Patch(rows, slice(1), self.values[own.start : own.stop, None])
-
-
-def _overlaps(held: Ranges, wanted: range, first: int) -> Iterator[tuple[range, range]]:
-    """The rows that are in both: as the whole tensor counts them, and as the rank does."""
-    for run in held:
-        if both := range(max(run.start, wanted.start), min(run.stop, wanted.stop)):
-            yield both, range(first + both.start - run.start, first + both.stop - run.start)
-        first += len(run)
+        for own, rows in overlaps(self.rows, (wanted,)):
+            yield Patch((rows, slice(1)), self.values[own, None])

@@ -10,13 +10,14 @@ import numpy as np
 from shardwise.backends.cache_spec import CacheGroups
 from shardwise.backends.interface import Activation, Backend, Matrix, Norm
 from shardwise.models.cache_transfer import HeldCache
-from shardwise.models.held_weights import HeldMatrix, HeldVector, Patch, Placing, Question
+from shardwise.models.held_weights import HeldMatrix, HeldVector, Placing, Question
 from shardwise.models.weight_specs import ActivationSpec, LinearSpec, NormSpec
 from shardwise.quantization.codes import Blocks
 from shardwise.quantization.tensors import Arrangement, QuantizedTensor
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.sharding.tensor_plan import TensorPlan
 from shardwise.tensors.dtypes import STORAGE, Array, convert
+from shardwise.tensors.gather import Patch
 from shardwise.tensors.sources import TensorSource, read_in_pieces
 
 

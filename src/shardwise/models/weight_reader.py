@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from shardwise.models.held_weights import Patch, Question
+from shardwise.models.held_weights import Question
 from shardwise.models.identity import checksum_of, sampled_rows
 from shardwise.models.shard_plan import DecoderPlan
 from shardwise.models.spec import ModelSpec
@@ -17,6 +17,7 @@ from shardwise.quantization.codes import QuantFormat
 from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.tensors.dtypes import Array
+from shardwise.tensors.gather import Patch, assemble
 from shardwise.tensors.sources import TensorSource, whole
 from shardwise.tensors.views import Transposed
 
@@ -39,11 +40,8 @@ class _Plane:
         return np.concatenate([table[:, run.start : run.stop] for run in columns], 1)
 
     def _read_run(self, rows: range) -> Array:
-        patches = [patch for answer in self.ask(Question(self.name, self.plane, rows)) for patch in answer]
-        table = np.zeros((len(rows), self.shape[1]), patches[0].values.dtype)
-        for patch in patches:
-            table[patch.rows.start - rows.start : patch.rows.stop - rows.start, patch.columns] = patch.values
-        return table
+        answers = self.ask(Question(self.name, self.plane, rows))
+        return assemble((len(rows), self.shape[1]), [patch for answer in answers for patch in answer])
 
 
 @dataclass(frozen=True)

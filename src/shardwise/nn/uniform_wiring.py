@@ -96,29 +96,29 @@ def wire_alike(
     """For a padded region. It never learns the rank, so one trace of the module serves them all."""
     wire(modules, Region({}, region.attributes), {}, 0, reduce)
     for site in region.norms:
-        statistics_by(_Part(site, places[site], region.full_width, reduce).mean).around(modules[site])
+        statistics_by(_ShardHooks(site, places[site], region.full_width, reduce).mean).around(modules[site])
     for name, split in region.styled("column", "row", "gathered", "embedding").items():
         site = owner_of(name)
         if split.style == "row":
             modules[site].register_forward_hook(partial(_add_up, site, reduce), prepend=True)
         if site not in places:
             continue
-        part = _Part(site, places[site], region.full_width, reduce)
+        hooks = _ShardHooks(site, places[site], region.full_width, reduce)
         if split.style == "embedding":
-            Intercept({functional.embedding: part.look_up}).around(modules[site])
+            Intercept({functional.embedding: hooks.look_up}).around(modules[site])
         elif split.style == "gathered":
-            modules[site].register_forward_hook(part.gather, prepend=True)
+            modules[site].register_forward_hook(hooks.gather, prepend=True)
         elif split.style == "row":
-            modules[site].register_forward_pre_hook(part.narrow)
+            modules[site].register_forward_pre_hook(hooks.narrow)
         elif region.full_width:
-            modules[site].register_forward_hook(part.widen, prepend=True)
+            modules[site].register_forward_hook(hooks.widen, prepend=True)
 
 
 def _add_up(site: str, reduce: Reduce, _module: nn.Module, _args: Any, output: Any) -> Any:
     return (reduce(output[0], site), *output[1:]) if isinstance(output, tuple) else reduce(output, site)
 
 
-class _Part:
+class _ShardHooks:
     def __init__(self, site: str, places: IndexMaps, full_width: bool, reduce: Reduce) -> None:
         self._site, self._places, self._full_width, self._reduce = site, places, full_width, reduce
 

@@ -55,20 +55,20 @@ def wire(
         _share_statistics(modules[site], site, by_rank, rank, region.full_width, reduce)
     for name, split in region.styled("column", "row", "gathered", "embedding").items():
         site = owner_of(name)
-        part = _Part(site, split, rank, weights[name].shape[split.axis], reduce)
+        hooks = _ShardHooks(site, split, rank, weights[name].shape[split.axis], reduce)
         if split.style == "embedding":
-            Intercept({functional.embedding: part.look_up}).around(modules[site])
+            Intercept({functional.embedding: hooks.look_up}).around(modules[site])
         elif split.style == "gathered":
-            modules[site].register_forward_hook(partial(part.gather, defer), prepend=True)
+            modules[site].register_forward_hook(partial(hooks.gather, defer), prepend=True)
         elif split.style == "row":
-            modules[site].register_forward_hook(part.add_up, prepend=True)
+            modules[site].register_forward_hook(hooks.add_up, prepend=True)
             if region.full_width:
-                modules[site].register_forward_pre_hook(part.narrow)
+                modules[site].register_forward_pre_hook(hooks.narrow)
         elif region.full_width:
-            modules[site].register_forward_hook(part.widen, prepend=True)
+            modules[site].register_forward_hook(hooks.widen, prepend=True)
 
 
-class _Part:
+class _ShardHooks:
     """The hooks for one rank's shard of a matrix."""
 
     def __init__(self, site: str, split: Split, rank: int, size: int, reduce: Reduce) -> None:

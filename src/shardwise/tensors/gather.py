@@ -18,7 +18,7 @@ Index = tuple[slice, ...]
 class Patch(NamedTuple):
     """A block of a shard, and its place in the selection that was asked for."""
 
-    place: Index
+    place: tuple[slice | Array, ...]
     values: Array
 
 
@@ -39,9 +39,17 @@ def patches(held: Selection, wanted: Selection, read: Callable[[Index], Array]) 
     ]
 
 
+def assemble(shape: Sequence[int], found: Sequence[Patch]) -> Array:
+    """Where patches overlap, the last counts."""
+    values = np.zeros(shape, found[0].values.dtype if found else np.float32)
+    for patch in found:
+        values[patch.place] = patch.values
+    return values
+
+
 @dataclass(frozen=True, eq=False)
 class GatheredTensor:
-    """A tensor source. `fetch` gives every rank's patches; where they overlap, the first counts."""
+    """A tensor source. `fetch` gives every rank's patches, which must cover the selection."""
 
     name: str
     shape: tuple[int, ...]
@@ -49,12 +57,12 @@ class GatheredTensor:
 
     def read(self, selection: Selection) -> Array:
         found, shape = self.fetch(selection), list(map(total_length, selection))
-        values, is_filled = np.empty(shape, found[0].values.dtype if found else np.float32), np.zeros(shape, bool)
-        for patch in reversed(found):
-            values[patch.place], is_filled[patch.place] = patch.values, True
+        is_filled = np.zeros(shape, bool)
+        for patch in found:
+            is_filled[patch.place] = True
         if not is_filled.all():
             raise incomplete(self.name)
-        return values
+        return assemble(shape, found)
 
 
 def incomplete(name: str) -> ShardwiseError:

@@ -120,7 +120,7 @@ def test_under_torchrun_the_ranks_fall_back_in_place(tmp_path):
     command = [*torchrun, "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", tmp_path / "script.py"]
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     ran = subprocess.run(command, env=environment, capture_output=True, text=True, timeout=300)
-    assert ran.stdout.count("['Nccl', 12.0] Sums through NCCL hung") == 2, ran.stderr
+    assert ran.stdout.count("['Nccl', 12.0] All-reduce through NCCL hung") == 2, ran.stderr
     assert ran.stderr.count("rounded a sum differently") == 1
 
 

@@ -21,7 +21,7 @@ from shardwise.planning.rank_start import finish_loading
 def on_ranks(
     skeleton: Skeleton,
     planner: Planner,
-    site: AvailableDevices,
+    available: AvailableDevices,
     start: Callable[[list[str]], Session],
     restart: Callable[[Sequence[RankSetup]], Session],
     source: ModelSource | None,
@@ -29,7 +29,7 @@ def on_ranks(
     platform = planner.options.device_platform
     if skeleton.int8:
         platform.require("int8")
-    devices, plan = planner.fit(site)
+    devices, plan = planner.fit(available)
     warn_if_little_is_split(plan)
     refuse_training_branches(skeleton.module, skeleton.in_training, lambda: planner.subject)
     example_inputs = planner.example_inputs if platform.traces_modules else None

@@ -72,6 +72,6 @@ def _gathered(
 ) -> GatheredTensor:
     def fetch(wanted: Selection) -> list[Patch]:
         answers = ask({rank: ShardRequest(name, plane, held, wanted) for rank, held in enumerate(shards)})
-        return [patch for answer in answers for patch in answer or ()]
+        return [patch for answer in reversed(answers) for patch in answer or ()]  # so the first holder counts
 
     return GatheredTensor(name, shape, fetch)

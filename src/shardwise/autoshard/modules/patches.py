@@ -1,4 +1,4 @@
-"""What a script has replaced in transformers itself. Neither the fast decoder nor a new process would have it."""
+"""What a script has replaced in transformers itself. Neither the decoder nor a new process would have it."""
 
 import inspect
 import re

@@ -15,7 +15,7 @@ class ModuleJob:
     skeleton: bytes
     plan: ModulePlan
     cache_field: str | None = None  # these three are for text generation
-    words: Sequence[range] = ()
+    vocab_ranges: Sequence[range] = ()
     capacity: Any = None
 
 
@@ -37,7 +37,7 @@ class Invoke:
     settings: dict[tuple[str, str], bytes]  # the configs that changed
     caches: list[int]  # those that the caller still refers to
     captured: Sequence[str] | None  # modules whose outputs are returned instead
-    switches: Any
+    modes: Any  # TorchModes
     variables: bytes  # the global values and class attributes that changed
 
 

@@ -61,7 +61,7 @@ class TorchModes:
 
 
 def check_for_engine(code: CodeSnapshot) -> None:
-    """Before a request to an LLM that runs a model's own code. Requests share steps, so none has switches."""
+    """Before a request to an LLM that runs a model's own code. Requests share steps, so none has modes."""
     TorchModes.of_caller(code).refuse("an LLM's ranks")
     code.check_variables()
 

@@ -23,7 +23,7 @@ from shardwise.autoshard.protocol.serialization import (
     unpack,
 )
 from shardwise.autoshard.protocol.settings import apply_settings
-from shardwise.autoshard.worker.loader import load_part
+from shardwise.autoshard.worker.loader import load_shard
 from shardwise.autoshard.worker.weight_reader import WeightReader
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.distributed.worker.groups import join
@@ -37,23 +37,23 @@ class _Abandoned(BaseException):
     """Not an Exception, so that the model's own handlers let it pass."""
 
 
-def serve(member: RankProcess) -> NoReturn:
-    setup, group = join(member)
-    model, job = load_part(member, setup, group)
-    callee = _Callee(member, group, setup.device, model, job.plan)
+def serve(process: RankProcess) -> NoReturn:
+    setup, group = join(process)
+    model, job = load_shard(process, setup, group)
+    callee = _Callee(process, group, setup.device, model, job.plan)
     while True:
-        if isinstance(message := member.inbox.get(), Invoke):  # an Abandon may come after its call has ended
-            member.send(callee.run(message))
+        if isinstance(message := process.inbox.get(), Invoke):  # an Abandon may come after its call has ended
+            process.send(callee.run(message))
         elif isinstance(message, ReadBack):
-            member.send(callee.read_back(message))
+            process.send(callee.read_back(message))
 
 
 class _Callee:
-    def __init__(self, member: RankProcess, group: ProcessGroup, device: str, model: Any, plan: ModulePlan) -> None:
-        self._member, self._group, self._device, self._model, self._plan = member, group, device, model, plan
+    def __init__(self, process: RankProcess, group: ProcessGroup, device: str, model: Any, plan: ModulePlan) -> None:
+        self._process, self._group, self._device, self._model, self._plan = process, group, device, model, plan
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._caches: dict[int, Any] = {}
-        self._reader = WeightReader(model.requires_grad_(False), member.rank)
+        self._reader = WeightReader(model.requires_grad_(False), process.rank)
         self._has_own_code = bool(users_modules(model))
         model.register_forward_pre_hook(self._end_if_abandoned)
 
@@ -63,7 +63,7 @@ class _Callee:
         except (Exception, _Abandoned) as error:
             if isinstance(error, torch.AcceleratorError):  # such as an index out of range; every later kernel fails too
                 raise
-            return Done(self._heartbeat, self._member.describe(error).error)
+            return Done(self._heartbeat, self._process.describe(error).error)
         return Done(self._heartbeat, None, result, random_state(), fingerprints)
 
     def read_back(self, message: ReadBack) -> Done:
@@ -71,7 +71,7 @@ class _Callee:
 
     @property
     def _heartbeat(self) -> int:
-        return int(self._member.heartbeat[0])
+        return int(self._process.heartbeat[0])
 
     def _result_of(self, call: Invoke) -> Any:
         self._caches = {number: self._caches[number] for number in call.caches}
@@ -83,7 +83,7 @@ class _Callee:
             torch.get_device_module(self._device).manual_seed_all(int(torch.randint(2**62, ())))
         args, kwargs = unpack(
             call.arguments,
-            self._member.exchange,
+            self._process.exchange,
             self._device,
             cache=self._caches.__getitem__,
             callback=lambda index: CallsBack(partial(self._call_back, index)),
@@ -95,11 +95,11 @@ class _Callee:
             return _edit(module, *args)
         is_kept = any(each is cache for each in (*args, *kwargs.values()) for cache in self._caches.values())
         arguments = Arguments(args, kwargs, with_containers=self._has_own_code and not is_kept)
-        with call.switches.applied(self._device):
+        with call.modes.applied(self._device):
             if call.captured is None:
                 result = getattr(module, call.method)(*args, **kwargs)
             else:
-                with capturing(self._model, call.captured, self._plan, self._member.rank, self._group) as result:
+                with capturing(self._model, call.captured, self._plan, self._process.rank, self._group) as result:
                     getattr(module, call.method)(*args, **kwargs)
         return arguments.added_to(result)
 
@@ -113,13 +113,13 @@ class _Callee:
                 return "cache", self._number_of(value)
             if isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested:
                 fingerprints.append(fingerprint(value))
-                return ("left out",) if self._member.rank else None
+                return ("left out",) if self._process.rank else None
             if isinstance(value, nn.Module) and id(value) in self._paths:
                 return "module", self._paths[id(value)]
             return refer_to_script_class(value)
 
-        packed = Packer(self._member.exchange, offset, refer).pack(result)
-        return b"" if self._member.rank else packed, fingerprints
+        packed = Packer(self._process.exchange, offset, refer).pack(result)
+        return b"" if self._process.rank else packed, fingerprints
 
     def _number_of(self, cache: Any) -> int:
         for number, known in self._caches.items():
@@ -130,9 +130,9 @@ class _Callee:
 
     def _call_back(self, index: int, method: str, args: Any, kwargs: Any) -> Any:
         answer = b""
-        if self._member.rank == 0:
-            self._member.send(Callback(index, method, Packer().pack((args, kwargs)), random_state()))
-            answer = b"" if isinstance(message := self._member.inbox.get(), Abandon) else message
+        if self._process.rank == 0:
+            self._process.send(Callback(index, method, Packer().pack((args, kwargs)), random_state()))
+            answer = b"" if isinstance(message := self._process.inbox.get(), Abandon) else message
         if not (answer := self._group.all_gather(answer)[0]):
             raise _Abandoned
         result, state = unpack(answer, device=self._device)
@@ -141,7 +141,7 @@ class _Callee:
 
     def _end_if_abandoned(self, *_: Any) -> None:
         """Only Abandon can come during a call, and only to rank 0."""
-        if self._group.all_gather(b"" if self._member.inbox.empty() else b"!")[0]:
+        if self._group.all_gather(b"" if self._process.inbox.empty() else b"!")[0]:
             raise _Abandoned
 
 

@@ -9,7 +9,7 @@ import torch
 
 from shardwise.autoshard.modules import capture
 from shardwise.autoshard.worker.image_sequence import ImageSequence
-from shardwise.autoshard.worker.loader import load_part
+from shardwise.autoshard.worker.loader import load_shard
 from shardwise.autoshard.worker.weight_reader import WeightReader
 from shardwise.backends.interface import Chunk
 from shardwise.backends.model_runner import Logits, ModelRunner
@@ -28,8 +28,8 @@ from shardwise.tensors.module_tree import repeated_layers
 def serve(process: RankProcess) -> NoReturn:
     setup, group = join(process)
     np.seterr(all="ignore")  # the sampler reports logits that are not finite
-    module, job = load_part(process, setup, group)
-    vocab_range = job.words[setup.index]
+    module, job = load_shard(process, setup, group)
+    vocab_range = job.vocab_ranges[setup.index]
     model = SampledModel(ModuleRunner(module, setup.device, job.cache_field, vocab_range, group), group, vocab_range)
     executor = Executor(model, group, WeightReader(module, setup.index).answer)
     if setup.index == 0:

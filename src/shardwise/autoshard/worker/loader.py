@@ -1,4 +1,4 @@
-"""Loading a rank's part of a module that keeps its own forward."""
+"""Loading a rank's shard of a module that keeps its own forward."""
 
 import gc
 from collections.abc import Sequence
@@ -20,36 +20,36 @@ from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import Array
 
 
-def load_part(member: RankProcess, setup: RankSetup, group: ProcessGroup) -> tuple[Any, ModuleJob]:
+def load_shard(process: RankProcess, setup: RankSetup, group: ProcessGroup) -> tuple[Any, ModuleJob]:
     torch.set_num_threads(setup.placement.threads)
     torch.set_grad_enabled(False)
     torch.backends.cudnn.allow_tf32 = False  # float32 convolutions would be off by 1e-3
-    links = open_communicator(member, setup, group)
-    skeleton, job = take_job(member, setup)
+    communicator = open_communicator(process, setup, group)
+    skeleton, job = take_job(process, setup)
 
     def reduce(partial: torch.Tensor, *_: Any) -> torch.Tensor:
-        return links.all_reduce(partial.contiguous())
+        return communicator.all_reduce(partial.contiguous())
 
     with guarding(skeleton.module, job.plan, is_sealed=True):
-        model = skeleton.fill(job.plan, setup.index, setup.device, reduce, member.count_read)
-    if job.words:  # under LLM, while a handle behaves as its module does
+        model = skeleton.fill(job.plan, setup.index, setup.device, reduce, process.count_read)
+    if job.vocab_ranges:  # under LLM, while a handle behaves as its module does
         forget_earlier_lengths(model)
     share_other_generators(group)  # also shows the caller which rank is behind, should one be stuck while loading
-    member.send(Ready(weight_bytes(model)))
+    process.send(Ready(weight_bytes(model)))
     return model, job
 
 
-def take_job(member: RankProcess, setup: RankSetup) -> tuple[Skeleton, ModuleJob]:
+def take_job(process: RankProcess, setup: RankSetup) -> tuple[Skeleton, ModuleJob]:
     gc.disable()  # imports make many lasting objects
     if setup.backend == "transformers":
         import_module("transformers.modeling_utils")  # seconds, which pass while the caller probes
-    job: ModuleJob = member.inbox.get()
+    job: ModuleJob = process.inbox.get()
     skeleton = Skeleton.unpickled(job.skeleton)
     gc.freeze()
     gc.enable()
     for name, source in skeleton.sources.items():
         if isinstance(source, InCaller):
-            skeleton.sources[name] = _Fetched(member, name, source.shape)
+            skeleton.sources[name] = _Fetched(process, name, source.shape)
     return skeleton, job
 
 

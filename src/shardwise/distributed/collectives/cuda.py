@@ -17,7 +17,7 @@ def use_device(device: str) -> torch.device:
 
 
 def identity_of(device: str) -> str:
-    """The same in every process, whichever cards it can see."""
+    """The same in every process, whichever GPUs it can see."""
     return str(torch.cuda.get_device_properties(device).uuid)
 
 
@@ -39,7 +39,7 @@ def symmetric_buffer(size: int, device: torch.device, group_name: str) -> Tensor
 
 
 def symmetric_sum(staging: Tensor, partial: Tensor, group_name: str) -> Tensor:
-    """One kernel copies `partial` to `staging`, meets the other ranks, and adds theirs in rank order."""
+    """One kernel copies `partial` to `staging`, waits for the other ranks, and adds theirs in rank order."""
     total: Tensor = torch.ops.symm_mem.one_shot_all_reduce_copy(staging, partial, "sum", group_name)
     return total
 

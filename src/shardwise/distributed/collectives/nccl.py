@@ -1,4 +1,4 @@
-"""Sums that stay on the GPUs, ordered on the current stream."""
+"""Collectives that stay on the GPUs, ordered on the current stream."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -39,7 +39,7 @@ class Nccl:
         return self._sum(partial.to(self.device)).to(partial.device) if partial.numel() else partial
 
     def all_gather(self, own: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
-        """Joins the ranks' parts of an axis, which have these sizes."""
+        """Joins the ranks' shards of an axis, which have these sizes."""
         self._heartbeat += 1
         padded = _stacked([own], axis, max(sizes))
         parts = padded.new_empty(len(sizes), *padded.shape[1:])
@@ -47,7 +47,7 @@ class Nccl:
         return torch.cat([part.narrow(axis, 0, size) for part, size in zip(parts, sizes, strict=True)], axis)
 
     def reduce_scatter(self, partial: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
-        """This rank's part of the sum."""
+        """This rank's shard of the sum."""
         self._heartbeat += 1
         parts = _stacked(partial.split(list(sizes), axis), axis, max(sizes))
         own = parts.new_empty(1, *parts.shape[1:])

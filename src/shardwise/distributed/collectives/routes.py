@@ -1,4 +1,4 @@
-"""The ways in which GPUs can sum, from the fastest to the surest, and NCCL's settings for each."""
+"""The routes by which GPUs can all-reduce, from the fastest to the surest, and NCCL's settings for each."""
 
 import os
 from typing import NamedTuple
@@ -19,7 +19,7 @@ _ON_LOOPBACK = {
 
 class Route(NamedTuple):
     way: str = "host"  # of DESCRIPTIONS
-    shares_cards: bool = False  # whether some card has several ranks
+    shares_gpus: bool = False  # whether some GPU has several ranks
 
     def __str__(self) -> str:
         return DESCRIPTIONS[self.way]
@@ -27,7 +27,7 @@ class Route(NamedTuple):
     def fallback(self) -> "Route":
         if self.way == "symmetric":
             return self._replace(way="nccl")
-        may_have_used_peers = self.way == "nccl" and not self.shares_cards and os.environ.get("NCCL_P2P_DISABLE") != "1"
+        may_have_used_peers = self.way == "nccl" and not self.shares_gpus and os.environ.get("NCCL_P2P_DISABLE") != "1"
         return self._replace(way="nccl_without_peers" if may_have_used_peers else "host")
 
     def explain_fallback(self, instead: "Route", cause: object) -> str:
@@ -35,7 +35,7 @@ class Route(NamedTuple):
             "set NCCL_P2P_DISABLE=1" if instead.way == "nccl_without_peers" else f'give all_reduce="{instead.way}"'
         )
         return (
-            f"Sums through {self} failed their check, so they go through {instead}, which is slower. "
+            f"All-reduce through {self} failed its check, so it goes through {instead}, which is slower. "
             f"To start that way, {shortcut}. The cause: {str(cause).splitlines()[0]}"
         )
 
@@ -45,5 +45,5 @@ class Route(NamedTuple):
             os.environ.setdefault(name, value)
         if self.way == "nccl_without_peers":
             os.environ |= {"NCCL_P2P_DISABLE": "1", "NCCL_NVLS_ENABLE": "0"}
-        if self.shares_cards:  # NCCL refuses two ranks on a card, unless it takes them for two hosts
+        if self.shares_gpus:  # NCCL refuses two ranks on a GPU, unless it takes them for two hosts
             os.environ |= {"NCCL_HOSTID": f"shardwise-{rank}", "NCCL_NVLS_ENABLE": "0", "NCCL_MNNVL_ENABLE": "0"}

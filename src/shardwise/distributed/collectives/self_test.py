@@ -1,4 +1,4 @@
-"""Opening a route between GPUs, and trying it on known values. On some cards a sum is wrong and nothing raises."""
+"""Opening a route between GPUs, and trying it on known values. On some GPUs a sum is wrong and nothing raises."""
 
 import zlib
 from typing import Any

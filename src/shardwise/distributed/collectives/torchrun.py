@@ -1,4 +1,4 @@
-"""Links between ranks that torchrun started. Nobody can start those again, so they fall back in place."""
+"""The communicator of ranks that torchrun started. Nobody can start those again, so it falls back in place."""
 
 import atexit
 import os
@@ -25,10 +25,10 @@ def open_in_place(way: str, device: str, group: ProcessGroup) -> Communicator:
         outcome = _try(route, device)
         causes = gather(group, "" if isinstance(outcome, Nccl) else outcome)
         cause = next(filter(None, causes), "")
-        if None in causes:  # a kernel may still be spinning, so the card cannot be trusted
+        if None in causes:  # a kernel may still be spinning, so the GPU cannot be trusted
             raise ShardwiseError(
-                f"Sums through {route} hung for {CommunicatorFailed.DEADLINE} seconds in their check. Run again with "
-                f'NCCL_P2P_DISABLE=1 in the environment, or give all_reduce="host" to load. {cause}'.strip()
+                f"All-reduce through {route} hung for {CommunicatorFailed.DEADLINE} seconds in its check. Run again "
+                f'with NCCL_P2P_DISABLE=1 in the environment, or give all_reduce="host" to load. {cause}'.strip()
             )
         if isinstance(outcome, Nccl) and not cause:
             atexit.register(outcome.shut_down)
@@ -42,7 +42,7 @@ def open_in_place(way: str, device: str, group: ProcessGroup) -> Communicator:
 
 
 def _try(route: Route, device: str) -> Nccl | str | None:
-    """The links, or what was raised, or None if they hang."""
+    """The communicator, or what was raised, or None if it hangs."""
     heartbeat, store = np.zeros(1, np.uint64), distributed.distributed_c10d._get_default_store()
     host = GlooGroup(distributed.new_group(backend="gloo"), heartbeat)  # its own, since a rank may get stuck in it
     outcomes: queue.SimpleQueue[Nccl | str] = queue.SimpleQueue()
