@@ -315,10 +315,6 @@ class Options(LLMOptions):
         return platform_of(self.devices)
 
     @property
-    def on_xla(self) -> bool:
-        return self.device_platform.traces_modules
-
-    @property
     def sparsity(self) -> Sparsity | None:
         return None if self.attention is None else Sparsity.read(self.attention)
 

@@ -7,9 +7,8 @@ from functools import cached_property
 from typing import NamedTuple
 
 from shardwise.backends.cuda.discovery import Gpu
-from shardwise.backends.platform import FreeMemory as FreeMemory
-from shardwise.backends.platform import Platform, listed
-from shardwise.backends.registry import FALLBACK, PLATFORMS, choose_platform, platform_of
+from shardwise.backends.platform import FreeMemory, Platform, listed
+from shardwise.backends.registry import FALLBACK, PLATFORMS, platform_of
 from shardwise.config import Options
 from shardwise.distributed.collectives.routes import Route
 from shardwise.errors import InvalidArgument, ShardwiseError, warn
@@ -108,10 +107,6 @@ class AvailableDevices:
     @cached_property
     def _runnable(self) -> dict[str, str]:
         return {}
-
-
-def choose_backend(options: Options, devices: list[str]) -> str:
-    return choose_platform(options.backend, devices).name
 
 
 def choose_route(options: Options, devices: list[str], machines: Sequence[Machine] = ()) -> Route:

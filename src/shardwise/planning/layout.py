@@ -71,6 +71,7 @@ class Layout(MemoryBudget):
         super().__init__(dtype, devices, options, description.context, description.context_limit, machines, platform)
         self.description, self.backend = description, platform.name
         self.codings = codings_of(description, model.tensors or {}, model.quantize)
+        platform.check_formats(each.kind for each in self.codings.values())
         self.kv_dtype = dtype if options.kv_dtype == "auto" else options.kv_dtype
         self.grid = grid = options.grid_of(len(devices))
         self.spread = grid.tp if options.cache_split == "positions" else 1

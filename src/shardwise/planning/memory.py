@@ -8,14 +8,13 @@ from dataclasses import dataclass
 from shardwise.backends.cache_spec import CacheGroups, blocks_for
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity
 from shardwise.backends.platform import FreeMemory, Platform
-from shardwise.backends.registry import FALLBACK, PLATFORMS
+from shardwise.backends.registry import FALLBACK
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.planning.devices import Machine, memories_of
 from shardwise.sharding.sizes import format_bytes
 
 _LEAST_CONTEXT = 256  # a model that leaves less room than this counts as not fitting
-PROCESS_BYTES = {name: each.process_bytes for name, each in PLATFORMS.items()}
 
 
 class NotEnoughMemory(ShardwiseError):
