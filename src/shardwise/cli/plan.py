@@ -11,6 +11,7 @@ from shardwise.cli.plan_tables import print_ranks
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument, warn
 from shardwise.host import Host
+from shardwise.planning.draft_config import read_draft
 from shardwise.planning.layout import Layout, ModelWeights
 from shardwise.planning.memory import NotEnoughMemory
 from shardwise.planning.model_config import ModelConfig
@@ -77,7 +78,7 @@ def _show_module(blueprint: ModelConfig, model_class: str | None, as_json: bool)
 
 def _introduce(model: str, blueprint: ModelConfig) -> tuple[ModelWeights, ModelWeights | None]:
     """Prints what the model is. Returns it, and any draft."""
-    contents, draft = blueprint.expected_contents(), blueprint.read_draft()
+    contents, draft = blueprint.expected_contents(), read_draft(blueprint)
     spec = contents.description
     sizes = ", ".join(dict.fromkeys(each.summary for each in spec.sublayers))
     print(

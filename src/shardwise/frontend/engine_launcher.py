@@ -20,6 +20,7 @@ from shardwise.frontend.generation_config import GenerationDefaults
 from shardwise.frontend.llm_engine import LLMEngine
 from shardwise.frontend.save import ModelFiles, read_files
 from shardwise.host import Host
+from shardwise.planning.draft_config import read_draft
 from shardwise.planning.layout import Layout, Running
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.rank_start import finish_loading, no_garbage_collection, setups_for
@@ -174,7 +175,7 @@ def _load_module(ranks: _Ranks, model_config: ModelConfig) -> tuple[Running, Any
 def _lay_out_checkpoint(model_config: ModelConfig) -> Layout:
     with no_garbage_collection():
         model = model_config.expected_contents()
-        draft = model_config.read_draft()
+        draft = read_draft(model_config)
     expected = partial(model_config.lay_out, model, draft.expected_contents(model) if draft else None)
     if model_config.options.random_weights:
         return expected()

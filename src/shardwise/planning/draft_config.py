@@ -8,7 +8,6 @@ from typing import Any
 
 from shardwise.checkpoint.catalog import read_catalog
 from shardwise.errors import InvalidArgument, ShardwiseError, warn
-from shardwise.models.families import eagle
 from shardwise.models.spec import ModelSpec
 from shardwise.planning.layout import ModelWeights
 from shardwise.planning.model_config import ModelConfig
@@ -18,10 +17,16 @@ _PLACEHOLDER = re.compile(r"<\|?(reserved|unused|dummy|placeholder)\w*\d\|?>|\[(
 _LEAST_COMMON = 0.9  # of the larger vocabulary
 
 
+def read_draft(model: ModelConfig) -> "DraftConfig | None":
+    return None if model.draft_source is None else DraftConfig(model, model.draft_source.name)
+
+
 class DraftConfig:
     """Making one fetches no weights."""
 
     def __init__(self, model: ModelConfig, name: str) -> None:
+        from shardwise.models.families.eagle import is_named_head  # late, since it imports transformers
+
         of_the_model: dict[str, Any] = dict.fromkeys(
             ["revision", "subfolder", "adapter", "config_overrides", "tokenizer"]
         )
@@ -30,7 +35,7 @@ class DraftConfig:
         with self._blamed():
             source = self._own.source
             self._settings = {} if source.is_gguf else source.read_json("config.json") or {}
-            self._is_named_head = eagle.is_named_head(self._settings)
+            self._is_named_head = is_named_head(self._settings)
             if not self._is_named_head:
                 self._check_as_model(model)
         self._context = model.options.max_context or model.description.context
@@ -41,16 +46,20 @@ class DraftConfig:
 
     def expected_contents(self, model: ModelWeights) -> ModelWeights:
         """Without a download."""
+        from shardwise.models.families.eagle import expected_head
+
         with self._blamed():
             if self._seems_head(model.description):
-                return ModelWeights(eagle.expected_head(self._settings, model.description), model.dtype, model.quantize)
+                return ModelWeights(expected_head(self._settings, model.description), model.dtype, model.quantize)
             return self._own.expected_contents()
 
     def fetch_contents(self, model: ModelWeights) -> ModelWeights:
+        from shardwise.models.families.eagle import holds_head, match_head
+
         with self._blamed():
             catalog = read_catalog(self._own.source, None) if self._is_named_head else self._own.read_catalog()
-            if self._is_named_head or eagle.holds_head(catalog):
-                head, tensors = eagle.match_head(self._settings, catalog, model.description, model.tensors or {})
+            if self._is_named_head or holds_head(catalog):
+                head, tensors = match_head(self._settings, catalog, model.description, model.tensors or {})
                 return ModelWeights(head, model.dtype, model.quantize, tensors)  # it shares the model's rows and tables
             contents = self._own.contents_of(catalog)
         if (limit := contents.description.context_limit) and limit < self._context:
@@ -72,11 +81,13 @@ class DraftConfig:
             _check_vocabularies(model.tokenizer.get_vocab(), self._own.tokenizer.get_vocab())
 
     def _seems_head(self, model: ModelSpec) -> bool:
+        from shardwise.models.families.eagle import holds_head
+
         if self._is_named_head or self._own.source.is_gguf:
             return self._is_named_head
         if self._own.source.is_folder:
             with suppress(ShardwiseError):  # it may have only a config
-                return eagle.holds_head(self._own.read_catalog())
+                return holds_head(self._own.read_catalog())
         return [self._settings.get(name) for name in ("num_hidden_layers", "hidden_size")] == [1, model.hidden]
 
     @contextmanager

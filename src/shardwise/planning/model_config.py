@@ -3,7 +3,7 @@
 import contextlib
 from dataclasses import replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from shardwise.checkpoint.adapters.files import Adapter, read_adapter, read_settings
 from shardwise.checkpoint.catalog import read_catalog, stored_dtype
@@ -24,9 +24,6 @@ from shardwise.planning.sources import adapted_source, draft_source, model_sourc
 from shardwise.quantization.methods.registry import reader_for
 from shardwise.tensors.dtypes import MODEL_DTYPES, dtype_name
 from shardwise.tensors.sources import Catalog
-
-if TYPE_CHECKING:
-    from shardwise.planning.draft_config import DraftConfig
 
 
 class ModelConfig:
@@ -123,13 +120,6 @@ class ModelConfig:
         """None if it is that in which the weights are stored."""
         stated = dtype_name(self.config.dtype) if self.options.dtype == "auto" else self.options.dtype
         return stated if stated in MODEL_DTYPES else None
-
-    def read_draft(self) -> "DraftConfig | None":
-        if self.draft_source is None:
-            return None
-        from shardwise.planning.draft_config import DraftConfig  # which imports transformers
-
-        return DraftConfig(self, self.draft_source.name)
 
     def expected_contents(self) -> ModelWeights:
         """From the config alone."""

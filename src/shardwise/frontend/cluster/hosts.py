@@ -15,6 +15,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.host import Host
 from shardwise.models.identity import checksum_of, first_difference, settings_of, whole_checksum_of
 from shardwise.planning.devices import AvailableDevices, Machine, memory_on
+from shardwise.planning.draft_config import read_draft
 from shardwise.planning.layout import ModelWeights
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.sources import adapter_source, draft_source
@@ -146,6 +147,6 @@ def _whole_checksums(tensors: Mapping[str, TensorSource]) -> Any:
 
 def _read_copies(model: str, options: Options) -> list[HostCheckpoint]:
     model_config = ModelConfig(model, options, Host(), AvailableDevices([["cpu"]], {}))
-    contents, draft = model_config.fetch_contents(), model_config.read_draft()
+    contents, draft = model_config.fetch_contents(), read_draft(model_config)
     _last_read.append(contents)
     return [HostCheckpoint.of(each) for each in (contents, draft and draft.fetch_contents(contents)) if each]
