@@ -67,7 +67,7 @@ def test_it_joins_any_model_and_changes_its_dtype(name, tmp_path):
     assert_close(in_transformers(tmp_path / "joined", model).state_dict(), model.half().state_dict(), 0)
     assert (tmp_path / "joined" / "preprocessor_config.json").exists()
     if name != "bare":
-        with pytest.raises(ValueError, match="fast families"):
+        with pytest.raises(ValueError, match="optimized families"):
             convert(tmp_path / "pieces", tmp_path / "joined", "--quantize", "int8")
 
 

@@ -153,5 +153,5 @@ def test_tokenizers_are_compared_before_weights_are_read(tmp_path, change, messa
 
 def test_a_draft_must_be_of_a_fast_family(llama_folder, tmp_path):
     AutoConfig.for_model("olmo").save_pretrained(tmp_path)
-    with pytest.raises(InvalidArgument, match=r"The draft .* cannot be used\. It is no language model .* but olmo"):
+    with pytest.raises(InvalidArgument, match=r"The draft .* cannot be used\. It is not a language model .* but olmo"):
         layout_of(llama_folder, draft=tmp_path)

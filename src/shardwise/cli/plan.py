@@ -19,7 +19,7 @@ from shardwise.sharding.grid import Grid
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.sizes import format_bytes
 
-_OWN_CODE = "this is a plan for the model's own code, and not for the fast decoder"
+_OWN_CODE = "this is a plan for transformers' code, and not for an optimized implementation"
 
 
 def plan(

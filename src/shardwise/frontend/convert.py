@@ -32,7 +32,7 @@ def convert_model(model: str, folder: str, config: str | None, options: Options)
     is_decoder = _is_decoder(blueprint)
     if options.quantize and not is_decoder:
         raise InvalidArgument(
-            f"convert quantizes only the language models of fast families, and {blueprint.source.name} is none. "
+            f"convert quantizes only language models of optimized families, and {blueprint.source.name} is not one. "
             'Load it with quantize="int8" and call save.'
         )
     weights = None if options.random_weights else model_source(model, options)

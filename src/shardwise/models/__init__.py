@@ -1,1 +1,1 @@
-"""The fast decoder: its spec, which the caller builds, and the shard of it that a rank loads."""
+"""The decoder of the optimized families: its spec, which the caller builds, and the shard that a rank loads."""

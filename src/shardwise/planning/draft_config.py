@@ -63,9 +63,9 @@ class DraftConfig:
                 return ModelWeights(head, model.dtype, model.quantize, tensors)  # it shares the model's rows and tables
             contents = self._own.contents_of(catalog)
         if (limit := contents.description.context_limit) and limit < self._context:
-            warn(f"The draft's positions end at {limit}, so it guesses badly in longer sequences.")
+            warn(f"The draft's positions end at {limit}, so few of its tokens are accepted in longer sequences.")
         is_quantized = any(isinstance(each, QuantizedTensor) for each in catalog.values())
-        return replace(contents, quantize=None) if is_quantized else contents  # rounding twice would cost guesses
+        return replace(contents, quantize=None) if is_quantized else contents  # never quantized twice
 
     @property
     def _is_quantized(self) -> bool:
@@ -76,7 +76,7 @@ class DraftConfig:
         if not self._own.is_for_fast_decoder:
             names = self._own.config.architectures or [self._own.config.model_type]
             reason = f": {obstacle}" if (obstacle := self._own.obstacle_to_decoder) else ""
-            raise InvalidArgument(f"It is no language model of a fast family, but {names[0]}{reason}.")
+            raise InvalidArgument(f"It is not a language model of an optimized family, but {names[0]}{reason}.")
         if self._own.tokenizer is not None and model.tokenizer is not None:
             _check_vocabularies(model.tokenizer.get_vocab(), self._own.tokenizer.get_vocab())
 

@@ -90,16 +90,16 @@ class ModelConfig:
 
     @cached_property
     def obstacle_to_decoder(self) -> str | None:
-        """Why the model runs on its own code, if it does."""
+        """Why the model runs on transformers' code or its own, if it does."""
         from shardwise.models.families.registry import FAMILIES, lacking_setting
 
         family = self.config.model_type
         if self.source.runs_own_code(self.config):
             return f"this {family} model brings its own code"
         if family not in FAMILIES:
-            return f"{family} is no fast family"
+            return f"{family} has no optimized implementation"
         setting = lacking_setting(self.config, self.options.max_context)
-        return setting and f"the fast decoder for {family} lacks {setting}"
+        return setting and f"the optimized implementation of {family} lacks {setting}"
 
     @property
     def has_fast_description(self) -> bool:
@@ -160,7 +160,7 @@ class ModelConfig:
         return max(tried, key=lambda each: each[0])[1]
 
     def _cache_splits(self, model: ModelSpec, devices: list[str]) -> list[CacheSplit]:
-        """The better first, unless the other allows a longer context. By position takes three more sums a layer."""
+        """The better first, unless the other allows a longer context. By position adds three all-reduces a layer."""
         grid = self.options.grid_of(len(devices))
         if self.options.cache_split != "auto" or all(grid.tp <= each.kv_heads for each in model.cache_shapes.values()):
             return [self.options.cache_split]

@@ -1,4 +1,4 @@
-"""How long a layout takes to decode on described hardware. docs/cluster-plans.md explains the terms."""
+"""How long a layout takes to decode on described hardware. docs/guides/cluster-planning.md explains the terms."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -38,7 +38,7 @@ class Timing:
         rounds = []
         for hosts in placings:
             stages = [
-                seconds + self._summing(plan, tokens, own)
+                seconds + self._all_reducing(plan, tokens, own)
                 for seconds, plan, own in zip(computing, self._layout.stages, hosts, strict=True)
             ]
             # A step must go all the way round, and every step must pass the slowest stage.
@@ -81,15 +81,15 @@ class Timing:
         size = sum(self._layout.bytes_of(name, shape) for name, shape in shapes.items())
         return Work(size, 2 * sum(map(math.prod, shapes.values())))
 
-    def _summing(self, plan: DecoderPlan, tokens: float, hosts: Sequence[int]) -> float:
+    def _all_reducing(self, plan: DecoderPlan, tokens: float, hosts: Sequence[int]) -> float:
         model, layout = self._model, self._layout
         widths = [model.hidden] * len(plan.layers if model.residual == "parallel" else plan.sublayers)
         widths += [width for each in plan.sublayers for width in each.spec.all_reduces(layout.sizing)]
         widths += [0] + [model.hidden] * (plan.layers.start == 0) + [0] * plan.is_last  # order, table, samples
         itemsize = STORAGE[layout.dtype if self._platform.has_communicator else "float32"].itemsize
-        return len(widths) * self._one_sum(tokens * itemsize * sum(widths) / len(widths), hosts)
+        return len(widths) * self._one_all_reduce(tokens * itemsize * sum(widths) / len(widths), hosts)
 
-    def _one_sum(self, size: float, hosts: Sequence[int]) -> float:
+    def _one_all_reduce(self, size: float, hosts: Sequence[int]) -> float:
         hardware, count = self._hardware, len(set(hosts))
         within = _all_reduce(size, max(map(hosts.count, set(hosts))), hardware.link)
         if not self._platform.has_communicator and count > 1:  # summed, gathered round the hosts, and handed out
@@ -117,6 +117,6 @@ def _message(size: float, link: Link) -> float:
     return link.latency + size / link.bandwidth
 
 
-def _all_reduce(size: float, members: int, link: Link) -> float:
+def _all_reduce(size: float, ranks: int, link: Link) -> float:
     """The latency of a tree, and the traffic of a ring."""
-    return 2 * math.ceil(math.log2(members)) * link.latency + 2 * (members - 1) / members * size / link.bandwidth
+    return 2 * math.ceil(math.log2(ranks)) * link.latency + 2 * (ranks - 1) / ranks * size / link.bandwidth

@@ -27,7 +27,7 @@ class Unsupported(ShardwiseError):
     """A setting that the decoder lacks, so that the model runs on transformers' code."""
 
     def __init__(self, setting: str) -> None:
-        super().__init__(f"The fast decoder lacks {setting}.")
+        super().__init__(f"The optimized implementation lacks {setting}.")
         self.setting = setting
 
 

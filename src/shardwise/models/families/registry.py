@@ -38,12 +38,12 @@ def describe(config: Config) -> ModelSpec:
 
 
 def lacking_setting(config: Config, max_context: int | None) -> str | None:
-    """What keeps a model of a fast family off the fast decoder."""
+    """What makes a model of an optimized family run on transformers' code."""
     try:
         limit = describe(config).context_limit
     except Unsupported as error:
         return error.setting
-    except ShardwiseError:  # its own code would do no better, and whoever needs the spec reports it
+    except ShardwiseError:  # transformers' code would do no better, and whoever needs the spec reports it
         return None
     if max_context and limit and max_context > limit and has_dynamic_rope(config):
         return f"the rope_type 'dynamic' beyond {limit} tokens"
