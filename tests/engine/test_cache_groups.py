@@ -6,9 +6,12 @@ import pytest
 import torch
 from safetensors.torch import load
 from transformers import DynamicCache
+from typer.testing import CliRunner
 
 import shardwise as sw
 from shardwise.backends.cache_spec import Reach, group_layers
+from shardwise.cli.app import app
+from shardwise.sharding.sizes import format_bytes
 from support.cache_files import with_tokens
 from support.cuda import on_ranks
 from support.models import as_table, assert_close, assert_matches, greedy, logits_of, saved, tiny
@@ -105,6 +108,26 @@ def test_a_cache_file_has_every_token_of_every_layer(small, gemma):
 def test_other_layouts(folder, gemma, options):
     with sw.LLM(folder, **{"kv_cache_tokens": 96} | options) as llm:
         assert_matches(llm, gemma, TEXT[:40] * 5, 20)
+
+
+@pytest.mark.parametrize(
+    ("layer_types", "length"),
+    [
+        ([FULL, *[WINDOW] * 9], 200),  # the second stage has no layer of the first group
+        ([FULL, FULL, WINDOW, WINDOW], 80),  # the stages cannot share buffers, so there is one table
+    ],
+)
+def test_stages_whose_layers_differ_in_kind(layer_types, length, tmp_path):
+    model = tiny("gemma3_text", num_hidden_layers=len(layer_types), layer_types=layer_types, tie_word_embeddings=False)
+    with sw.LLM(saved(model, tmp_path), tp=1, pp=2, kv_cache_tokens=96) as llm:
+        assert_matches(llm, model, TEXT[:length])
+
+
+def test_the_plan_agrees_with_the_ranks(small, folder):
+    flags = ["--tp", "3", "--kv-cache-tokens", "96", "--cache-split", "heads"]
+    printed = CliRunner().invoke(app, ["plan", str(folder), *flags]).output
+    held = format_bytes(sum(rank.cache_bytes for rank in small.ranks))
+    assert f"a context of 224 and a cache of 96 tokens ({held})" in " ".join(printed.split())
 
 
 def test_it_takes_the_bytes_of_one_table(folder):

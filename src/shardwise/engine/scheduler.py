@@ -144,11 +144,8 @@ class Scheduler:
             self.cache.free_behind(each)
         makes_room = self._may_admit or len(going_on) < len(active)
         admits = makes_room and any(group.waiting and not group.is_paused for group in self._groups.values())
-        if (
-            not going_on
-            or admits
-            or sum(self.cache.lacking(each, each.cached + 1) for each in going_on) > self.cache.free
-        ):
+        lacking = sum(self.cache.lacking(each, each.cached + 1) for each in going_on if each.cached == each.slots)
+        if not going_on or admits or lacking > self.cache.free:
             return None
         step = Step([], [], [], is_ahead=True)
         for each in going_on:

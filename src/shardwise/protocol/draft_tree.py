@@ -1,4 +1,4 @@
-"""Guessed tokens, as trees. A chain is the tree in which no node has two children."""
+"""Draft tokens, as trees. A chain is the tree in which no node has two children."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,11 +13,11 @@ _DEFAULT_TOKENS: dict[Kind, int] = {"ngram": 10, "model": 5, "eagle": 5}
 
 class Node(NamedTuple):
     parent: int  # an earlier node, or -1 for the sequence's last token
-    choice: int  # 0 for the best guess after its parent, 1 for the next, and so on
+    choice: int  # 0 for the likeliest token after its parent, 1 for the next, and so on
     token: int | None = None  # None until the draft has run
 
 
-# Depth first, with the best guess first. So its first nodes are a chain, and lie in the cache where they belong.
+# Depth first, with the likeliest token first. So its first nodes are a chain, and lie in the cache where they belong.
 Draft = tuple[Node, ...]
 
 

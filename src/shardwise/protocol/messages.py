@@ -28,8 +28,8 @@ class Vocabulary:
 
 
 @dataclass(frozen=True)
-class FreeThought:
-    """A reply's thought, which its grammar does not bind."""
+class FreeReasoning:
+    """A reply's reasoning, which its grammar does not bind."""
 
     opening: str | None  # a grammar of the start that makes it one; None if the prompt has opened it
     closing: bytes
@@ -40,7 +40,7 @@ class Grammar:
     text: str  # for llguidance
     eos: int  # the token that follows a complete text
     opening: bytes | None = None  # a pattern; if given, the text is free, and only what follows each match is bound
-    thought: FreeThought | None = None
+    reasoning: FreeReasoning | None = None
 
 
 GrammarOrder = Vocabulary | Grammar  # a grammar that comes by itself is compiled ahead of its requests

@@ -71,8 +71,8 @@ def is_short(chunk: Chunk) -> bool:
     """Whether it decodes, drafts or checks a draft. Its tokens then attend one by one, whatever their number."""
     if len(chunk.tokens) == 1:
         return True
-    guessed = min(MOST_TREE_TOKENS, max(chunk.outputs, len(chunk.parents)))
-    return chunk.start > 0 and len(chunk.tokens) <= guessed + _FEW_TOKENS
+    drafted = min(MOST_TREE_TOKENS, max(chunk.outputs, len(chunk.parents)))
+    return chunk.start > 0 and len(chunk.tokens) <= drafted + _FEW_TOKENS
 
 
 def tile_tokens(sparsity: Sparsity | None) -> int:

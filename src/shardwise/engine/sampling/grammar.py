@@ -18,7 +18,7 @@ class Constraint:
 
     def __init__(self, grammars: Grammars, grammar: Grammar, stop_ids: frozenset[int]) -> None:
         self._grammars, self._grammar, self._ends = grammars, grammar, list(stop_ids)
-        reasoning = grammar.thought
+        reasoning = grammar.reasoning
         self._is_reasoning = reasoning is not None and reasoning.opening is None
         # It runs beside the grammar until the reply's first tokens have told which of them it follows.
         self._reasoning_opening = grammars.matcher(reasoning.opening) if reasoning and reasoning.opening else None
@@ -58,7 +58,7 @@ class Constraint:
     def accept(self, token: int) -> None:
         if self._reasoning_opening is not None and self._opens_reasoning(token):
             return
-        reasoning, opening = self._grammar.thought, self._grammar.opening
+        reasoning, opening = self._grammar.reasoning, self._grammar.opening
         if self._matcher is not None:
             self._matcher.consume_token(token)
             if opening is not None and self._matcher.is_accepting():

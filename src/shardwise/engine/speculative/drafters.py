@@ -54,7 +54,7 @@ class Drafter(ABC):
         """The model has run these chunks, cut to their accepted tokens, with their features."""
 
     def fill(self, jobs: Sequence[Growing]) -> list[Draft]:
-        """The drafts with their tokens. Nodes that could not be guessed have none."""
+        """The drafts with their tokens. Nodes that the draft could not fill have none."""
         work = [(job, chunk, [-1]) for job in jobs if (chunk := self._first_chunk(job))]
         for job, _, _ in work:
             job.forks[-1] = self._state_for(job.state)
@@ -137,11 +137,11 @@ class Drafter(ABC):
 
 
 class ModelDrafter(Drafter):
-    """It reads a sequence only when it is asked to guess, so it costs nothing while it is not."""
+    """It reads a sequence only when it is asked to draft, so it costs nothing while it is not."""
 
     def __init__(self, model: SampledModel, capacity: Capacity) -> None:
         super().__init__(model, capacity)
-        self._read: dict[int, tuple[int, list[int]]] = {}  # by request: how many tokens, and the guesses after them
+        self._read: dict[int, tuple[int, list[int]]] = {}  # by request: how many tokens, and the draft after them
         self._prefixes: dict[int, int] = {}  # by block: a hash of the text up to its end
 
     def restart(self, request: int) -> None:
@@ -154,15 +154,15 @@ class ModelDrafter(Drafter):
         drafts = super().fill(jobs)
         for job in jobs:
             is_chain = chain_length(job.draft) == len(job.draft)
-            guesses = [node.token for node in job.draft[:-1] if node.token is not None and is_chain]
-            self._read[job.state.request.id] = len(job.state.tokens), guesses
+            drafted = [node.token for node in job.draft[:-1] if node.token is not None and is_chain]
+            self._read[job.state.request.id] = len(job.state.tokens), drafted
         return drafts
 
     def _first_chunk(self, job: Growing) -> Chunk:
         tokens, blocks = job.state.tokens, job.chunk.tables[0]
-        known, guesses = self._read.get(job.state.request.id, (0, []))
+        known, drafted = self._read.get(job.state.request.id, (0, []))
         start = known
-        while start - known < len(guesses) and start < len(tokens) - 1 and tokens[start] == guesses[start - known]:
+        while start - known < len(drafted) and start < len(tokens) - 1 and tokens[start] == drafted[start - known]:
             start += 1
         size = self._capacity.block_tokens
         first = known // size
@@ -197,7 +197,7 @@ class EagleDrafter(Drafter):
             start, earlier = self._unread.get(state.request.id, (chunk.start, features[:0]))
             # Tokens that were accepted off the first branch of a tree come a second time.
             features = np.concatenate([earlier[: max(0, chunk.start - start)], features[max(0, start - chunk.start) :]])
-            count = min(len(features), len(state.tokens) - 1 - start) - 1  # the last is kept, to guess from
+            count = min(len(features), len(state.tokens) - 1 - start) - 1  # the last is kept, to draft from
             if count >= BLOCK_TOKENS:
                 due.append(_part(chunk, state.tokens[start + 1 : start + 1 + count], start, 0, features[:count]))
                 start, features = start + count, features[count:]

@@ -1,4 +1,4 @@
-"""Guessing that the text goes on as it did where its last tokens stood before."""
+"""N-gram drafts: the text goes on as it did where its last tokens stood before."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -17,7 +17,7 @@ class Ngrams:
         self._places: dict[tuple[int, int], list[int]] = defaultdict(list)  # of the token after each pair
         self._indexed = 2
 
-    def guess(self, tokens: Sequence[int], shape: Draft) -> tuple[Draft, list[int]]:
+    def propose(self, tokens: Sequence[int], shape: Draft) -> tuple[Draft, list[int]]:
         """As much of the shape as the text can fill, and for each node the length of the match before it."""
         for place in range(self._indexed, len(tokens)):
             self._places[tokens[place - 2], tokens[place - 1]].append(place)
@@ -30,7 +30,7 @@ class Ngrams:
         for index, node in enumerate(shape):
             if not matches.get(node.parent):
                 continue
-            path = paths[node.parent]  # a match may run on into the guess, as in a repeating text
+            path = paths[node.parent]  # a match may run on into the draft, as in a repeating text
             following = [tokens[p] if p < len(tokens) else path[p - len(tokens)] for _, p in matches[node.parent]]
             if node.choice < len(distinct := list(dict.fromkeys(following))):
                 token, pairs = distinct[node.choice], zip(matches[node.parent], following, strict=True)

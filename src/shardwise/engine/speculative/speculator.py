@@ -1,4 +1,4 @@
-"""How much to guess in each step, on rank 0. It counts and never times, so that a script repeats exactly."""
+"""How many draft tokens each step verifies. It counts and never times, so that a script repeats exactly."""
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
@@ -9,8 +9,8 @@ from shardwise.backends.interface import NO_TOKEN
 from shardwise.engine.speculative.ngrams import LONGEST_MATCH, Ngrams
 from shardwise.protocol.draft_tree import Draft, SpeculativeConfig, depths_of, subtree
 
-_Situation = tuple[int, int]  # a guess's choice, and for n-grams the length of its match
-_FIRST_PATIENCE, _MOST_PATIENCE = 32, 1024  # steps with no guess, before one is tried anyway
+_Situation = tuple[int, int]  # a draft token's choice, and for n-grams the length of its match
+_FIRST_PATIENCE, _MOST_PATIENCE = 32, 1024  # steps with no draft, before one is tried anyway
 _MARGIN = 1.03  # the costs are estimates, so a smaller gain is not worth having
 
 
@@ -46,7 +46,7 @@ class _History:
     situations: Sequence[_Situation] = ()  # of its nodes
 
 
-class _Guess(NamedTuple):
+class _Candidate(NamedTuple):
     chance: float  # that it is accepted
     depth: int
     request: int
@@ -64,17 +64,17 @@ class Speculator:
         self._histories.pop(request, None)
 
     def plan(self, rooms: Mapping[int, Room], step_tokens: int, most: int) -> dict[int, Draft]:
-        """The `most` guesses at most that give the most tokens for the cost of the step."""
-        guesses = sorted((each for item in rooms.items() for each in self._guesses(*item)), key=_likeliest_first)
-        chosen = self._best(guesses[:most], len(rooms), step_tokens)
+        """Up to `most` draft tokens: those that give the most tokens for the cost of the step."""
+        candidates = sorted((each for item in rooms.items() for each in self._candidates(*item)), key=_likeliest_first)
+        chosen = self._best(candidates[:most], len(rooms), step_tokens)
         self._batch = len(rooms) or self._batch
         if chosen:
             self._idle = 0
-        elif guesses and most and not self._is_hopeless(step_tokens) and self._is_time_to_try():
-            chosen = guesses[:1]
+        elif candidates and most and not self._is_hopeless(step_tokens) and self._is_time_to_try():
+            chosen = candidates[:1]
         kept = defaultdict(list)
-        for guess in chosen:
-            kept[guess.request].append(guess.node)
+        for candidate in chosen:
+            kept[candidate.request].append(candidate.node)
         for request, nodes in kept.items():
             history = self._histories[request]
             history.draft = subtree(history.draft, sorted(nodes))
@@ -94,7 +94,7 @@ class Speculator:
         return self._is_hopeless(sequences)
 
     def _is_hopeless(self, sequences: int) -> bool:
-        """Whether a step's time goes more to its tokens than to the weights, so that guesses gain little."""
+        """Whether a step's time goes more to its tokens than to the weights, so that drafts gain little."""
         return sequences * self._settings.token_cost > 1
 
     def learn(self, request: int, path: Sequence[int]) -> None:
@@ -106,10 +106,10 @@ class Speculator:
                 history.rates.note(situation, index in path)
                 self._rates.note(situation, index in path)
 
-    def _guesses(self, request: int, room: Room) -> list[_Guess]:
+    def _candidates(self, request: int, room: Room) -> list[_Candidate]:
         history, shape = self._histories[request], self._settings.shape
         history.draft, lengths = (
-            history.ngrams.guess(room.tokens, shape) if self._settings.kind == "ngram" else (shape, [0] * len(shape))
+            history.ngrams.propose(room.tokens, shape) if self._settings.kind == "ngram" else (shape, [0] * len(shape))
         )
         history.situations = [(node.choice, length) for node, length in zip(history.draft, lengths, strict=True)]
         rates = {
@@ -123,26 +123,26 @@ class Speculator:
             )
         depths = depths_of(history.draft)
         return [
-            _Guess(chance, depths[node], request, node)
+            _Candidate(chance, depths[node], request, node)
             for node, chance in enumerate(chances)
             if chance and depths[node] <= room.depth
         ]
 
-    def _best(self, guesses: list[_Guess], sequences: int, step_tokens: int) -> list[_Guess]:
+    def _best(self, candidates: list[_Candidate], sequences: int, step_tokens: int) -> list[_Candidate]:
         """Each level of depth is one more step of the draft, for all the sequences together."""
         per_token = self._settings.token_cost
         plain_cost = 1 + per_token * (step_tokens - 1)
-        best, best_speed = list[_Guess](), _MARGIN * sequences / plain_cost
-        deepest = max((each.depth for each in guesses), default=0)
+        best, best_speed = list[_Candidate](), _MARGIN * sequences / plain_cost
+        deepest = max((each.depth for each in candidates), default=0)
         per_level = self._settings.draft_cost * (1 + per_token * (sequences - 1))
         for depth in range(1 if per_level else deepest, deepest + 1):
-            chosen, gain, cost = list[_Guess](), float(sequences), plain_cost + depth * per_level
-            for guess in guesses:
-                if guess.chance * cost <= per_token * gain:
+            chosen, gain, cost = list[_Candidate](), float(sequences), plain_cost + depth * per_level
+            for candidate in candidates:
+                if candidate.chance * cost <= per_token * gain:
                     break
-                if guess.depth <= depth:
-                    chosen.append(guess)
-                    gain, cost = gain + guess.chance, cost + per_token
+                if candidate.depth <= depth:
+                    chosen.append(candidate)
+                    gain, cost = gain + candidate.chance, cost + per_token
             if gain / cost > best_speed:
                 best, best_speed = chosen, gain / cost
         return best
@@ -158,8 +158,8 @@ class Speculator:
         return True
 
 
-def _likeliest_first(guess: _Guess) -> tuple[float, int]:
-    return -guess.chance, guess.depth
+def _likeliest_first(candidate: _Candidate) -> tuple[float, int]:
+    return -candidate.chance, candidate.depth
 
 
 def _prior(choice: int, match_length: int) -> float:

@@ -10,7 +10,7 @@ from shardwise.frontend.chat.markers import NAME, is_distinct
 from shardwise.frontend.chat.protocol import ReplyPlan
 from shardwise.frontend.grammar_limits import check_schema
 from shardwise.frontend.sampling_params import NOT_WITH_STRUCTURES, SamplingParams
-from shardwise.protocol.messages import FreeThought
+from shardwise.protocol.messages import FreeReasoning
 
 
 class ReplyGrammar:
@@ -56,7 +56,7 @@ class ReplyGrammar:
         return escaped(trigger) + b"(?=" + b"|".join(escaped(name + after_name) for name in names) + b")"
 
     @property
-    def free_reasoning(self) -> FreeThought | None:
+    def free_reasoning(self) -> FreeReasoning | None:
         plan, reasoning = self._plan, self._protocol.form.reasoning
         if reasoning is None or not (plan.may_think or plan.state == "reasoning"):
             return None
@@ -66,7 +66,7 @@ class ReplyGrammar:
             if plan.state == "reasoning"
             else lark.text(f"{lark.space()} {lark.spelled(reasoning.opening.strip())}")
         )
-        return FreeThought(opening, self._protocol.special.spelled(reasoning.closing).encode())
+        return FreeReasoning(opening, self._protocol.special.spelled(reasoning.closing).encode())
 
     def _new_lark(self) -> Lark:
         return Lark(self._protocol.special, self._protocol.added)
