@@ -44,7 +44,7 @@ def serve(process: RankProcess) -> NoReturn:
         loop = Stage(_runner(worker, model), group, answer, ring, setup.grid.pp)
     group.all_gather(b"")  # shows the caller which rank is behind, should one be stuck while loading
     counted = Ready(sum(each.loader.weight_bytes for each in by_rank[0]), sum(each.cache_bytes for each in by_rank[0]))
-    process.board.passed[process.rank] = 1
+    process.shared_state.passed[process.rank] = 1
     process.send(worker.held_bytes(counted))
     if setup.index > 0:
         loop.follow()

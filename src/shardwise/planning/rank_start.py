@@ -98,7 +98,7 @@ def _show_loading(ranks: Loading, parameters: int) -> None:
 
     with tqdm(total=parameters, desc="Loading weights", unit="", unit_scale=True, leave=False) as bar:
         while not ranks.wait_until_ready(0.1):
-            if progress := int(ranks.pool.board.loaded.sum()) - bar.n:
+            if progress := int(ranks.pool.shared_state.loaded.sum()) - bar.n:
                 bar.update(progress)
 
 

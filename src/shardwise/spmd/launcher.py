@@ -100,7 +100,7 @@ class _Results:
     def wait(self, pool: RankPool, ranks: int) -> list[Done]:
         done: dict[int, Done] = {}
         while len(done) < ranks:
-            for rank in (rank for rank, each in done.items() if each.heartbeat < pool.board.heartbeats.max()):
+            for rank in (rank for rank, each in done.items() if each.heartbeat < pool.shared_state.heartbeats.max()):
                 pool.fail(rank, LEFT_EARLY)
             try:
                 event = self._events.get(timeout=0.2)

@@ -27,7 +27,9 @@ def serve(process: RankProcess) -> NoReturn:
     os.environ |= dict.fromkeys(["WORLD_SIZE", "LOCAL_WORLD_SIZE"], str(process.ranks))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     distributed.init_process_group("gloo", store=store, rank=process.rank, world_size=process.ranks)
-    shared = InSharedMemory(process.board_file, process.rank, group, wait_style(setup)) if setup.shared_memory else None
+    shared = (
+        InSharedMemory(process.shared_file, process.rank, group, wait_style(setup)) if setup.shared_memory else None
+    )
     communicator = open_communicator(process, setup, group)
     context = RankContext(group, process.heartbeat, shared or OverGloo(), setup.device, communicator, setup.route.way)
     context.is_seeded = True

@@ -15,6 +15,7 @@ from shardwise.autoshard.probe.stand_in import with_stand_ins
 from shardwise.autoshard.protocol.messages import ModuleJob
 from shardwise.autoshard.protocol.torch_modes import check_for_engine
 from shardwise.backends.platform import TORCH_PROCESS_BYTES
+from shardwise.backends.registry import FALLBACK
 from shardwise.errors import InvalidArgument, ShardwiseError, warn
 from shardwise.models.families.common import scaled_length
 from shardwise.planning.layout import Running
@@ -31,7 +32,7 @@ DEFAULT_CONTEXT = 2048
 
 def lay_out_module(model_config: ModelConfig) -> tuple[ModuleJob, Running]:
     options, family = model_config.options, model_config.config.model_type
-    if options.backend in ("cpu", "cuda"):
+    if options.backend not in ("auto", FALLBACK.name):
         raise InvalidArgument(f'backend="{options.backend}" has no kernels for {family}. Leave the option out.')
     if (stored := getattr(model_config.config, "quantization_config", None)) and stored.get("quant_method") != METHOD:
         raise ShardwiseError(

@@ -108,7 +108,7 @@ class Session:
         while self._replies is not None:
             replies = self._replies.copy()
             for rank, reply in replies.items():
-                if reply.heartbeat < self.pool.board.heartbeats.max():  # the others wait for it in vain
+                if reply.heartbeat < self.pool.shared_state.heartbeats.max():  # the others wait for it in vain
                     self.pool.fail(rank, f"raised {reply.error}" if reply.error else "returned before the others.")
             self.check_open()
             if len(replies) == self._ranks:

@@ -33,7 +33,7 @@ class ClusterPool(Pool):
         super().__init__(grid, listener)
 
     def _start(self) -> list[Callable[[], None]]:
-        self.board, store = SharedState(-1, self._grid.ranks), None
+        self.shared_state, store = SharedState(-1, self._grid.ranks), None
         for agent, ranks in self._agents.items():
             part = HostRanks(ranks, agent.address, store)
             self._channels[agent] = agent.connect(partial(_relay, self._role, self._grid, part))
@@ -59,7 +59,7 @@ class ClusterPool(Pool):
                 if isinstance(message, _Said):
                     self._listener.on_message(*message)
                 else:
-                    self.board.counters[ranks] = message
+                    self.shared_state.counters[ranks] = message
         except EOFError:
             message = RankFailed(ranks.start, "was lost: its host has stopped, or the link to it is cut.")
         gone.set()
@@ -94,7 +94,7 @@ def _relay(role: Role, grid: Grid, part: HostRanks, channel: Channel) -> None:
         while True:
             if poller.poll(1000 * POLL_SECONDS / 2):
                 pool.send_to(*channel.receive())
-            if not np.array_equal(reported, counters := pool.board.counters[part.ranks]):
+            if not np.array_equal(reported, counters := pool.shared_state.counters[part.ranks]):
                 caller.send(reported := counters)
 
 

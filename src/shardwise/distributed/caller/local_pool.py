@@ -63,19 +63,19 @@ class RankPool(Pool):
 
     def _start(self) -> list[Callable[[], None]]:
         ranks, role = self._grid.ranks, self._role
-        board_bytes = SharedState.counter_bytes(ranks)
+        shared_bytes = SharedState.counter_bytes(ranks)
         if native.is_built():
-            board_bytes += native.module().SharedGroup.bytes_needed(ranks)
+            shared_bytes += native.module().SharedGroup.bytes_needed(ranks)
         with contextlib.ExitStack() as inherited:
             try:
-                board = system.create_shared_file(board_bytes)
+                shared_file = system.create_shared_file(shared_bytes)
             except OSError as error:
                 raise ShardwiseError(
-                    f"The ranks need {board_bytes:,} bytes of shared memory, and only "
+                    f"The ranks need {shared_bytes:,} bytes of shared memory, and only "
                     f"{self._host.free_memory()[0]:,} bytes of memory are free or its device is full: {error}"
                 ) from error
-            inherited.callback(os.close, board)
-            self.board = SharedState(board, ranks)
+            inherited.callback(os.close, shared_file)
+            self.shared_state = SharedState(shared_file, ranks)
             rendezvous = -1
             needs_store = role.runs_users_program or role.uses_nccl or not native.is_built() or not self._is_whole
             if needs_store and 0 in self.part.ranks:
@@ -87,7 +87,7 @@ class RankPool(Pool):
                 self._channels[rank] = Channel(ours)
                 with theirs:
                     ring = inward.get(rank, -1), outward.get(rank, -1)
-                    self._spawn(rank, [theirs.fileno(), board, rendezvous, role.exchange, *ring])
+                    self._spawn(rank, [theirs.fileno(), shared_file, rendezvous, role.exchange, *ring])
         return [partial(self._receive, rank) for rank in self.part.ranks]
 
     def _link_stages(self, inherited: contextlib.ExitStack) -> tuple[dict[int, int], dict[int, int]]:
@@ -154,7 +154,7 @@ class RankPool(Pool):
         for channel in self._channels.values():
             channel.shut_down()
         if self._processes:
-            self.board.release()
+            self.shared_state.release()
         for process in self._processes.values():
             with contextlib.suppress(subprocess.TimeoutExpired):  # blocked in the kernel, as on a dead mount
                 process.wait(10)

@@ -29,7 +29,7 @@ class Listener(Protocol):
 class Pool(ABC):
     """Sockets are used only by the pool's own threads, so Ctrl-C in the caller cannot cut a message in two."""
 
-    board: SharedState
+    shared_state: SharedState
 
     def __init__(self, grid: Grid, listener: Listener) -> None:
         self._grid, self._listener = grid, listener
@@ -74,7 +74,7 @@ class Pool(ABC):
 
     @abstractmethod
     def _start(self) -> list[Callable[[], None]]:
-        """Sets `board` and `pids`, and returns the jobs that receive."""
+        """Sets `shared_state` and `pids`, and returns the jobs that receive."""
 
     @abstractmethod
     def _deliver(self, ranks: Sequence[int], message: object) -> None: ...
@@ -103,17 +103,17 @@ class Pool(ABC):
         seen = dict.fromkeys(self._grid.replicas, (-1, 0.0))
         while not self._ended.wait(POLL_SECONDS):
             for replica, (previous, stalled) in seen.items():
-                progress = self.board.progress(replica)
+                progress = self.shared_state.progress(replica)
                 timeout = (
                     CommunicatorFailed.DEADLINE
-                    if self.board.connecting[replica].any()
+                    if self.shared_state.connecting[replica].any()
                     else self._listener.timeout(replica)
                 )
                 if timeout is None or progress != previous:
                     stalled = 0
                 elif (stalled := stalled + POLL_SECONDS) > timeout:
                     cause = f"is stuck: no progress within the timeout of {timeout:g} seconds."
-                    self.fail(self.board.slowest_rank(replica, self._grid.tp), cause)
+                    self.fail(self.shared_state.slowest_rank(replica, self._grid.tp), cause)
                 seen[replica] = progress, stalled
 
     def _end(self, error: ShardwiseError) -> None:
@@ -122,7 +122,7 @@ class Pool(ABC):
             if self._ended.is_set():
                 return
             self._ended.set()
-            if self.pids and self.board.connecting.any() and not isinstance(error, Closed | CommunicatorFailed):
+            if self.pids and self.shared_state.connecting.any() and not isinstance(error, Closed | CommunicatorFailed):
                 error = CommunicatorFailed(str(error))
             self._kill()
             self._listener.on_end(error)

@@ -58,7 +58,7 @@ def open_ring(process: RankProcess, setup: RankSetup) -> Ring:
             from shardwise.distributed.collectives.gloo import GlooChannel
 
             links[sender] = GlooChannel(_over_gloo(process, "ring", [sender, grid.neighbour(sender, 1)]))
-    return Ring(links[grid.neighbour(rank, -1)], links[rank], process.board.passed[rank : rank + 1])
+    return Ring(links[grid.neighbour(rank, -1)], links[rank], process.shared_state.passed[rank : rank + 1])
 
 
 def open_communicator(process: RankProcess, setup: RankSetup, group: ProcessGroup) -> "Communicator":
@@ -79,9 +79,9 @@ def open_communicator(process: RankProcess, setup: RankSetup, group: ProcessGrou
     setup.route.configure_nccl(process.rank, on_one_host=len(setup.stage_by_host) == 1)
     store = distributed.PrefixStore(f"communicator/{process.rank - setup.index}", store_of(process))
     group.all_gather(b"")  # the deadline starts once all have imported torch
-    process.board.connecting[process.rank] = 1
+    process.shared_state.connecting[process.rank] = 1
     communicator = open_checked(setup.route, store, setup.index, setup.grid.tp, device, group, process.heartbeat)
-    process.board.connecting[process.rank] = 0
+    process.shared_state.connecting[process.rank] = 0
     group.all_gather(b"")  # so that no later fault is taken for one of the communicator's
     return communicator
 
@@ -96,7 +96,7 @@ def _within_host(process: RankProcess, setup: RankSetup, ranks: range, heartbeat
 
         return GlooGroup(_over_gloo(process, "host", list(ranks), LOOPBACK), heartbeat)
     kind = native.module().SharedGroup
-    memory = process.board.collectives[kind.bytes_needed(ranks.start) : kind.bytes_needed(ranks.stop)]
+    memory = process.shared_state.collectives[kind.bytes_needed(ranks.start) : kind.bytes_needed(ranks.stop)]
     place = ranks.index(process.rank), len(ranks)
     group: ProcessGroup = kind(memory, *place, heartbeat, wait_style(setup), native.instruction_set())
     return group

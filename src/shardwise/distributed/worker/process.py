@@ -40,7 +40,7 @@ class RankProcess:
         ranks: int,
         caller: int,
         channel: int,
-        board: int,
+        shared_file: int,
         rendezvous: int,
         exchange: int,
         inward: int,
@@ -48,8 +48,8 @@ class RankProcess:
         store_port: int,
     ) -> None:
         self._role, self.rank, self.ranks, self.exchange = role, rank, ranks, exchange
-        self.board, self.board_file = SharedState(board, ranks), board
-        self.heartbeat = self.board.heartbeats[rank : rank + 1]
+        self.shared_state, self.shared_file = SharedState(shared_file, ranks), shared_file
+        self.heartbeat = self.shared_state.heartbeats[rank : rank + 1]
         self.address, self.store = address, (store_address, store_port)
         self.rendezvous = rendezvous  # the store's listening socket, or -1
         self.inward, self.outward = inward, outward  # sockets from the stage before and to the next, or -1
@@ -59,7 +59,7 @@ class RankProcess:
         threading.Thread(target=self._listen, args=(caller,), daemon=True).start()
 
     def count_read(self, parameters: int) -> None:
-        self.board.loaded[self.rank] += parameters
+        self.shared_state.loaded[self.rank] += parameters
 
     def describe(self, error: BaseException) -> Raised:
         return Raised.of(out_of_memory(error, self.rank, self._role) or error)
