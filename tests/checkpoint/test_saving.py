@@ -74,7 +74,7 @@ def test_quantized_matrices_keep_their_values_and_their_blocks(kind, tmp_path):
         np.testing.assert_array_equal(catalog[name].read(whole(tensor.shape)), values)
         columns = (range(tensor.shape[1] // 3, tensor.shape[1]),)
         np.testing.assert_array_equal(catalog[name].arrange(columns).order, tensor.arrange(columns).order)
-        assert catalog[name].coding == tensor.coding
+        assert catalog[name].quant_format == tensor.quant_format
 
 
 @pytest.mark.parametrize("can_exchange", [True, False])

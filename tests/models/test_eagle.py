@@ -174,7 +174,10 @@ def test_guesses_are_accepted_on_xla_devices(model, folder, heads, continuation,
 def test_a_head_is_quantized_with_the_model(folder, heads):
     with sw.LLM(folder, tp=2, draft=heads["third"], draft_tokens=2, quantize="int8", kv_dtype="int8") as llm:
         assert llm.generate(PROMPT, max_tokens=8, temperature=0)[0].accepted
-    assert "model.layers.0.self_attn.q_proj.weight" in layout_of(folder, heads["third"], quantize="int8").draft.codings
+    assert (
+        "model.layers.0.self_attn.q_proj.weight"
+        in layout_of(folder, heads["third"], quantize="int8").draft.quant_formats
+    )
 
 
 def test_copies_of_the_models_tables_take_no_memory(model, folder, tmp_path):

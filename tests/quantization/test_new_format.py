@@ -31,13 +31,15 @@ def test_a_format_needs_only_its_traits(monkeypatch, tmp_path):
     weight[:, ::32] = -6  # so that each block's scale is its row's, and rounding loses nothing
     weight *= 2.0 ** generator.integers(-3, 3, (5, 1))
     rounded = RoundedTensor(InMemory(weight), "fp4")
-    assert rounded.coding.block_bytes == 18
+    assert rounded.quant_format.block_bytes == 18
 
     write_file(tmp_path / "saved", [Contents(*saved.stored_parts("w", rounded))])
     for tensor in (rounded, saved.read_saved(list_tensors(tmp_path / "saved"))["w"]):
         np.testing.assert_array_equal(tensor.read(whole(weight.shape)), weight)
         arrangement = tensor.arrange((range(20, 67),))
-        shard = QuantizedWeight.of(3, tensor.coding, arrangement, tensor.pieces((range(1, 4),), arrangement), "cpu")
+        shard = QuantizedWeight.of(
+            3, tensor.quant_format, arrangement, tensor.pieces((range(1, 4),), arrangement), "cpu"
+        )
         np.testing.assert_array_equal(shard.multiply(torch.eye(47)).T, weight[1:4, 20:67])
 
 

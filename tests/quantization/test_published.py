@@ -85,7 +85,7 @@ def test_any_slice_has_the_stored_values(layout, tmp_path):
 
 def test_symmetric_gptq_holds_no_zeros(tmp_path):
     settings = LAYOUTS["gptq-symmetric"]
-    assert not read(parts_of("m", WEIGHT, settings)[0], settings, tmp_path)["m.weight"].coding.has_zeros
+    assert not read(parts_of("m", WEIGHT, settings)[0], settings, tmp_path)["m.weight"].quant_format.has_zeros
 
 
 def test_modules_with_settings_of_their_own(tmp_path):

@@ -68,4 +68,6 @@ def steps_of(*sizes):
 def held(backend, tensor, columns=None, bias=None):
     rows, all_columns = whole(tensor.shape)
     arrangement = tensor.arrange(columns or all_columns)
-    return backend.quantized_matrix(tensor.shape[0], tensor.coding, arrangement, tensor.pieces(rows, arrangement), bias)
+    return backend.quantized_matrix(
+        tensor.shape[0], tensor.quant_format, arrangement, tensor.pieces(rows, arrangement), bias
+    )

@@ -88,7 +88,7 @@ def drafter_for(job: DecoderJob, runner: SampledModel) -> Drafter:
 
 def _loader(member: RankProcess, rank: int, job: DecoderJob, backend: Backend) -> WeightLoader:
     tensors = random_tensors(job.plan, job.dtype) if job.tensors is None else job.tensors
-    tensors = quantized(job.description, tensors, job.codings)
+    tensors = quantized(job.description, tensors, job.quant_formats)
     return WeightLoader(
         job.plan.tensors,
         rank,

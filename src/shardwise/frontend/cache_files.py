@@ -86,7 +86,7 @@ class CacheFiles:
     @cached_property
     def _identity(self) -> dict[str, Any]:
         job = self._job
-        checksums = checksums_on_ranks(partial(calls.ask, self._client), job.description, job.plan, job.codings)
+        checksums = checksums_on_ranks(partial(calls.ask, self._client), job.description, job.plan, job.quant_formats)
         return settings_of(job.description) | {
             "dtype": job.dtype,
             "kv_dtype": job.kv_dtype,
@@ -101,7 +101,7 @@ class CacheFiles:
 
         def read_back() -> str:
             job = self._job
-            tensors = tensors_on_ranks(partial(calls.ask, self._client), job.description, job.plan, job.codings)
+            tensors = tensors_on_ranks(partial(calls.ask, self._client), job.description, job.plan, job.quant_formats)
             return _digest({name: whole_checksum_of(tensor) for name, tensor in tensors.items()})
 
         return self._keep(read_back)

@@ -10,7 +10,7 @@ from shardwise.errors import InvalidArgument
 from shardwise.frontend.save import read_files, save_decoder
 from shardwise.host import Host
 from shardwise.models.loader import random_tensors
-from shardwise.models.quantize import codings_of, quantized
+from shardwise.models.quantize import formats_of, quantized
 from shardwise.models.shard_plan import plan_decoder
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.sources import adapted_source, model_source
@@ -53,7 +53,7 @@ def _convert_decoder(blueprint: ModelConfig, weights: ModelSource | None, folder
     contents = blueprint.fetch_contents(weights) if weights else blueprint.expected_contents()
     description, dtype = contents.description, contents.dtype
     tensors = contents.tensors or random_tensors(plan_decoder(description, [1]), dtype)
-    tensors = quantized(description, tensors, codings_of(description, tensors, contents.quantize))
+    tensors = quantized(description, tensors, formats_of(description, tensors, contents.quantize))
     save_decoder(folder, description, tensors, dtype, read_files(blueprint))
 
 

@@ -80,7 +80,7 @@ def save_from_ranks(
 
         save_module(folder, Skeleton.unpickled(job.skeleton).module, job.plan, partial(calls.ask, client), files.write)
         return
-    tensors = tensors_on_ranks(partial(calls.ask, client), job.description, job.plan, job.codings)
+    tensors = tensors_on_ranks(partial(calls.ask, client), job.description, job.plan, job.quant_formats)
     save_decoder(folder, job.description, tensors, job.dtype, files)
 
 

@@ -28,9 +28,9 @@ class Placing(NamedTuple):
     groups: Array  # of each block
 
     @staticmethod
-    def of(coding: QuantFormat, arrangement: Arrangement) -> "Placing":
+    def of(quant_format: QuantFormat, arrangement: Arrangement) -> "Placing":
         places = slice(len(arrangement.columns)) if arrangement.is_in_order else arrangement.places.astype(np.int32)
-        return Placing(coding.kind, places, arrangement.groups)
+        return Placing(quant_format.kind, places, arrangement.groups)
 
 
 @dataclass(frozen=True)

@@ -19,9 +19,9 @@ def check_kind(kind: str | None, stored: Collection[str]) -> None:
         )
 
 
-def codings_of(spec: ModelSpec, tensors: Mapping[str, TensorSource], kind: str | None) -> dict[str, QuantFormat]:
+def formats_of(spec: ModelSpec, tensors: Mapping[str, TensorSource], kind: str | None) -> dict[str, QuantFormat]:
     """Those that the checkpoint has, and with a `kind`, those that loading gives to the other matrices."""
-    stored = {name: each.coding for name, each in tensors.items() if isinstance(each, QuantizedTensor)}
+    stored = {name: each.quant_format for name, each in tensors.items() if isinstance(each, QuantizedTensor)}
     if kind is None:
         return stored
     layers = [linear.weight for linear in spec.layer_linears]
@@ -32,11 +32,11 @@ def codings_of(spec: ModelSpec, tensors: Mapping[str, TensorSource], kind: str |
 
 
 def quantized(
-    spec: ModelSpec, tensors: Mapping[str, TensorSource], codings: Mapping[str, QuantFormat]
+    spec: ModelSpec, tensors: Mapping[str, TensorSource], quant_formats: Mapping[str, QuantFormat]
 ) -> dict[str, TensorSource]:
     transposed = spec.transposed_weights
     return dict(tensors) | {
-        name: RoundedTensor(Transposed(tensors[name], 0, 1) if name in transposed else tensors[name], coding.kind)
-        for name, coding in codings.items()
+        name: RoundedTensor(Transposed(tensors[name], 0, 1) if name in transposed else tensors[name], quant_format.kind)
+        for name, quant_format in quant_formats.items()
         if not isinstance(tensors[name], QuantizedTensor)
     }

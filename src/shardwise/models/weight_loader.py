@@ -54,7 +54,9 @@ class WeightLoader:
         bias = np.concatenate(biases) * bias_scale if any(map(len, biases)) else None
         if isinstance(first := self.tensors[linears[0].weight], QuantizedTensor):
             blocks = (piece for each in linears for piece in self._blocks(each))
-            matrix = self.backend.quantized_matrix(outputs, first.coding, self._arrangement(linears[0]), blocks, bias)
+            matrix = self.backend.quantized_matrix(
+                outputs, first.quant_format, self._arrangement(linears[0]), blocks, bias
+            )
         else:
             pieces = (piece for each in linears for piece in self._pieces(each))
             matrix = self.backend.matrix((outputs, total_length(columns)), pieces, bias)
@@ -96,7 +98,7 @@ class WeightLoader:
         source = self.tensors[linear.weight]
         if not isinstance(source, QuantizedTensor):
             return None
-        return source.coding, self._arrangement(linear).order.tobytes()
+        return source.quant_format, self._arrangement(linear).order.tobytes()
 
     def _arrangement(self, linear: LinearSpec) -> Arrangement:
         if linear not in self._arrangements:
@@ -110,7 +112,7 @@ class WeightLoader:
             rows, [columns] = self._selection(linear)
             source, placing = self.tensors[linear.weight], None
             if isinstance(source, QuantizedTensor):
-                placing = Placing.of(source.coding, self._arrangement(linear))
+                placing = Placing.of(source.quant_format, self._arrangement(linear))
                 del self._arrangements[linear]
             held = HeldMatrix(self.backend, matrix, first_row, rows, columns, placing)
             self._held.setdefault(linear.weight, []).append(held)

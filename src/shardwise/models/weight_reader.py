@@ -57,13 +57,13 @@ class _Line:
 
 
 def tensors_on_ranks(
-    ask: Ask, spec: ModelSpec, plan: DecoderPlan, codings: Mapping[str, QuantFormat]
+    ask: Ask, spec: ModelSpec, plan: DecoderPlan, quant_formats: Mapping[str, QuantFormat]
 ) -> dict[str, TensorSource]:
     transposed = spec.transposed_weights
 
     def tensor(name: str, shape: tuple[int, ...]) -> TensorSource:
-        held = _by_outputs(ask, name, shape[::-1] if name in transposed else shape, codings.get(name))
-        return Transposed(held, 0, 1) if name in transposed and name not in codings else held
+        held = _by_outputs(ask, name, shape[::-1] if name in transposed else shape, quant_formats.get(name))
+        return Transposed(held, 0, 1) if name in transposed and name not in quant_formats else held
 
     return {name: tensor(name, planned.shape) for name, planned in plan.tensors.items()}
 
@@ -72,37 +72,37 @@ def checksums_on_ranks(
     ask: Callable[[list[Question]], list[list[list[Patch]]]],
     spec: ModelSpec,
     plan: DecoderPlan,
-    codings: Mapping[str, QuantFormat],
+    quant_formats: Mapping[str, QuantFormat],
 ) -> dict[str, int]:
     """The same at any layout. It asks about many tensors at once, since a busy model answers only between steps."""
     transposed = spec.transposed_weights
     shapes = [(name, each.shape[:: -1 if name in transposed else 1]) for name, each in plan.tensors.items()]
     checksums: dict[str, int] = {}
     for batch in (shapes[start : start + _BATCH] for start in range(0, len(shapes), _BATCH)):
-        questions = [each for name, shape in batch for each in _questions(name, shape, codings.get(name))]
+        questions = [each for name, shape in batch for each in _questions(name, shape, quant_formats.get(name))]
         answers = dict(zip(questions, map(list, zip(*ask(questions), strict=True)), strict=True))
         for name, shape in batch:
-            checksums[name] = checksum_of(_by_outputs(answers.__getitem__, name, shape, codings.get(name)))
+            checksums[name] = checksum_of(_by_outputs(answers.__getitem__, name, shape, quant_formats.get(name)))
     return checksums
 
 
-def _questions(name: str, shape: tuple[int, ...], coding: QuantFormat | None) -> list[Question]:
-    planes = ["codes", "scales", *["zeros"] * coding.has_zeros] if coding else ["values"]
-    groups = [Question(name, "groups", range(shape[1]))] if coding else []
+def _questions(name: str, shape: tuple[int, ...], quant_format: QuantFormat | None) -> list[Question]:
+    planes = ["codes", "scales", *["zeros"] * quant_format.has_zeros] if quant_format else ["values"]
+    groups = [Question(name, "groups", range(shape[1]))] if quant_format else []
     return groups + [Question(name, plane, rows) for plane in planes for rows in sampled_rows(shape)]
 
 
-def _by_outputs(ask: Ask, name: str, shape: tuple[int, ...], coding: QuantFormat | None) -> TensorSource:
+def _by_outputs(ask: Ask, name: str, shape: tuple[int, ...], quant_format: QuantFormat | None) -> TensorSource:
     """A matrix as [outputs, inputs], which is how the ranks hold it."""
     if len(shape) < 2:
         return _Line(_Plane(ask, name, "values", (math.prod(shape), 1)), shape)
-    return _grouped(ask, name, shape, coding) if coding else _Plane(ask, name, "values", shape)
+    return _grouped(ask, name, shape, quant_format) if quant_format else _Plane(ask, name, "values", shape)
 
 
-def _grouped(ask: Ask, name: str, shape: tuple[int, ...], coding: QuantFormat) -> GroupedTensor:
+def _grouped(ask: Ask, name: str, shape: tuple[int, ...], quant_format: QuantFormat) -> GroupedTensor:
     outputs, inputs = shape
     groups = _Line(_Plane(ask, name, "groups", (inputs, 1)), (inputs,))
     by_group = outputs, int(groups.read(whole([inputs])).max()) + 1
-    codes = CodesInBlocks(_Plane(ask, name, "codes", shape), coding.kind)
-    zeros = _Plane(ask, name, "zeros", by_group) if coding.has_zeros else None
-    return GroupedTensor(shape, coding, codes, _Plane(ask, name, "scales", by_group), zeros, groups)
+    codes = CodesInBlocks(_Plane(ask, name, "codes", shape), quant_format.kind)
+    zeros = _Plane(ask, name, "zeros", by_group) if quant_format.has_zeros else None
+    return GroupedTensor(shape, quant_format, codes, _Plane(ask, name, "scales", by_group), zeros, groups)

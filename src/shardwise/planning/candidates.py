@@ -14,6 +14,7 @@ from shardwise.planning.layout import Layout, ModelWeights
 from shardwise.planning.memory import NotEnoughMemory
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.timing import Timing
+from shardwise.quantization.formats.registry import smaller_formats
 from shardwise.sharding.grid import Grid
 
 _TIE = 0.95  # a layout with this much of the best throughput is as good, and its latency decides
@@ -104,7 +105,7 @@ class Candidates:
         if grid := self._fitting_grid():
             yield self, grid
             return
-        kinds = {None: ["int8", "int4"], "int4": []}.get(self.model.quantize, ["int4"])
+        kinds = smaller_formats(self.model.quantize)
         for rounded in (replace(self, model=replace(self.model, quantize=kind)) for kind in kinds):
             if grid := rounded._fitting_grid():
                 yield rounded, grid

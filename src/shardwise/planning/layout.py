@@ -12,7 +12,7 @@ from shardwise.backends.registry import choose_platform
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument
 from shardwise.models.layers.interface import Sizing
-from shardwise.models.quantize import codings_of
+from shardwise.models.quantize import formats_of
 from shardwise.models.shard_plan import DecoderPlan, deal_layers, plan_decoder
 from shardwise.models.spec import ModelSpec
 from shardwise.planning.devices import Machine
@@ -70,8 +70,8 @@ class Layout(MemoryBudget):
         self.platform = platform = choose_platform(options.backend, devices)
         super().__init__(dtype, devices, options, description.context, description.context_limit, machines, platform)
         self.description, self.backend = description, platform.name
-        self.codings = codings_of(description, model.tensors or {}, model.quantize)
-        platform.check_formats(each.kind for each in self.codings.values())
+        self.quant_formats = formats_of(description, model.tensors or {}, model.quantize)
+        platform.check_formats(each.kind for each in self.quant_formats.values())
         self.kv_dtype = dtype if options.kv_dtype == "auto" else options.kv_dtype
         self.grid = grid = options.grid_of(len(devices))
         self.spread = grid.tp if options.cache_split == "positions" else 1
@@ -96,16 +96,16 @@ class Layout(MemoryBudget):
         """For one of the stages, or by default for the whole model."""
         plan, found = plan or self.plan, self.contents.tensors
         tensors = None if found is None else {name: found[name] for name in plan.tensors}
-        codings = {name: coding for name, coding in self.codings.items() if name in plan.tensors}
-        job = DecoderJob(self.description, plan, tensors, codings, self.dtype, self.kv_dtype, capacity)
+        quant_formats = {name: each for name, each in self.quant_formats.items() if name in plan.tensors}
+        job = DecoderJob(self.description, plan, tensors, quant_formats, self.dtype, self.kv_dtype, capacity)
         if self.draft:
             of_draft = replace(capacity, starts_as_zeros=bool(self.draft.description.eagle))
             job = replace(job, draft=replace(self.draft.job(of_draft), speculation=None))
         return replace(job, speculation=self._speculation())
 
     def bytes_of(self, name: str, shape: tuple[int, ...]) -> int:
-        if name in self.codings:
-            return math.prod(shape) * self.codings[name].block_bytes // BLOCK
+        if name in self.quant_formats:
+            return math.prod(shape) * self.quant_formats[name].block_bytes // BLOCK
         return math.prod(shape) * (STORAGE[self.dtype].itemsize if len(shape) == 2 else 4)
 
     def _plans(self, options: Options) -> tuple[DecoderPlan, list[DecoderPlan]]:
@@ -115,7 +115,7 @@ class Layout(MemoryBudget):
             raise InvalidArgument(f"pp is {pp}, but the model has only {len(model.layers)} layers. Use fewer stages.")
         if options.expert_parallel and not any(each.routed for each in model.sublayers):
             raise InvalidArgument("expert_parallel needs a mixture of experts, and this model has none. Leave it out.")
-        aligned_from = 0 if self.codings else self.platform.aligns_from_width
+        aligned_from = 0 if self.quant_formats else self.platform.aligns_from_width
         shares = [options.shares_of(tp * pp)[ranks.start : ranks.stop] for ranks in self.grid.stages[:pp]]
 
         def plan(own: Sequence[float], layers: range | None) -> DecoderPlan:

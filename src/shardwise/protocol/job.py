@@ -18,7 +18,7 @@ class DecoderJob:
     description: ModelSpec
     plan: DecoderPlan  # of its stage
     tensors: Mapping[str, TensorSource] | None  # None for random weights
-    codings: dict[str, QuantFormat]
+    quant_formats: dict[str, QuantFormat]
     dtype: str
     kv_dtype: str
     capacity: Capacity

@@ -48,7 +48,7 @@ class Arrangement:
 
 class QuantizedTensor(ABC):
     shape: tuple[int, ...]
-    coding: QuantFormat
+    quant_format: QuantFormat
 
     @abstractmethod
     def arrange(self, columns: Ranges) -> Arrangement: ...
@@ -64,7 +64,7 @@ class QuantizedTensor(ABC):
         """Dequantized, as float32."""
         rows, columns = selection
         arrangement = self.arrange(columns)
-        return dequantize(self.read_blocks(rows, arrangement), self.coding)[:, arrangement.places]
+        return dequantize(self.read_blocks(rows, arrangement), self.quant_format)[:, arrangement.places]
 
 
 @dataclass(frozen=True, eq=False)
@@ -72,7 +72,7 @@ class GroupedTensor(QuantizedTensor):
     """One that a checkpoint holds."""
 
     shape: tuple[int, ...]
-    coding: QuantFormat
+    quant_format: QuantFormat
     codes: TensorSource  # uint8 [outputs, blocks of 32 inputs in their own order, code_bytes]
     scales: TensorSource  # [outputs, groups]
     zeros: TensorSource | None  # uint8 [outputs, groups]
@@ -81,7 +81,7 @@ class GroupedTensor(QuantizedTensor):
 
     @property
     def dtype(self) -> str:
-        return self.coding.kind
+        return self.quant_format.kind
 
     def arrange(self, columns: Ranges) -> Arrangement:
         inputs = self.shape[1]
@@ -95,7 +95,7 @@ class GroupedTensor(QuantizedTensor):
 
     def pieces(self, rows: Ranges, arrangement: Arrangement) -> Iterator[Blocks]:
         """Longer runs, since nothing is widened: four bytes of codes count as one item."""
-        width = len(arrangement.groups) * self.coding.code_bytes // 4
+        width = len(arrangement.groups) * self.quant_format.code_bytes // 4
         return (self.read_blocks((run,), arrangement) for run in row_runs(rows, width))
 
     def read_blocks(self, rows: Ranges, arrangement: Arrangement) -> Blocks:
@@ -105,11 +105,12 @@ class GroupedTensor(QuantizedTensor):
             return values[:, groups[0] : groups[-1] + 1] if is_run else values.take(groups, 1)
 
         spans = (range(self.codes.shape[1]),) if arrangement.spans is None else arrangement.spans
-        codes = self.codes.read([rows, spans, (range(self.coding.code_bytes),)])
+        codes = self.codes.read([rows, spans, (range(self.quant_format.code_bytes),)])
         if arrangement.spans is None:
-            by_column = unpack_codes(codes, self.coding.kind).reshape(len(codes), BLOCK * codes.shape[1])
-            codes = pack_codes(in_blocks(by_column.take(arrangement.columns[arrangement.order], 1)), self.coding.kind)
-        scales = convert(of_blocks(self.scales), self.coding.scale_dtype)
+            kind = self.quant_format.kind
+            by_column = unpack_codes(codes, kind).reshape(len(codes), BLOCK * codes.shape[1])
+            codes = pack_codes(in_blocks(by_column.take(arrangement.columns[arrangement.order], 1)), kind)
+        scales = convert(of_blocks(self.scales), self.quant_format.scale_dtype)
         return Blocks(codes, scales, of_blocks(self.zeros) if self.zeros else None)
 
 
@@ -117,14 +118,14 @@ class RoundedTensor(QuantizedTensor):
     """One that is quantized as it is read."""
 
     def __init__(self, source: TensorSource, kind: str) -> None:
-        self.source, self.shape, self.coding = source, source.shape, QuantFormat(kind)
+        self.source, self.shape, self.quant_format = source, source.shape, QuantFormat(kind)
 
     def arrange(self, columns: Ranges) -> Arrangement:
         return _in_own_blocks(columns, np.arange(blocks_in(self.shape[1])))
 
     def read_blocks(self, rows: Ranges, arrangement: Arrangement) -> Blocks:
         columns = _columns_in(arrangement.spans or (), self.shape[1])
-        return quantize(self.source.read([rows, columns]), self.coding.kind)
+        return quantize(self.source.read([rows, columns]), self.quant_format.kind)
 
 
 @dataclass(frozen=True)

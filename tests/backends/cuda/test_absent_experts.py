@@ -24,9 +24,9 @@ def holding(own, kind):
             if not kind:
                 return backend.matrix(tuple(size * (size != INNER) for size in shape), [], None)
             if shape[0] == INNER:
-                return backend.quantized_matrix(0, tensor.coding, tensor.arrange((range(WIDTH),)), [], None)
+                return backend.quantized_matrix(0, tensor.quant_format, tensor.arrange((range(WIDTH),)), [], None)
             nothing = np.zeros(0, np.int32)
-            return backend.quantized_matrix(WIDTH, tensor.coding, Arrangement(*[nothing] * 3, None), [], None)
+            return backend.quantized_matrix(WIDTH, tensor.quant_format, Arrangement(*[nothing] * 3, None), [], None)
 
         table, routing, experts = matrix(WORDS, WIDTH, scale=1), matrix(WORDS, 4, scale=1), []
         for index in range(4):

@@ -56,7 +56,8 @@ def read_int8(
             count_read(len(piece.codes) * len(arrangement.columns))
             yield piece
 
-    return Int8Weight(QuantizedWeight.of(total_length(rows), source.coding, arrangement, pieces(), device), axis, dtype)
+    held = QuantizedWeight.of(total_length(rows), source.quant_format, arrangement, pieces(), device)
+    return Int8Weight(held, axis, dtype)
 
 
 class Int8Weight(Tensor):

@@ -28,7 +28,7 @@ def bind(
     """A source for every meta tensor that remains. Tensors that the checkpoint may lack get values."""
     for name, stored in catalog.items():
         if isinstance(stored, QuantizedTensor):
-            _check_coding(name, stored)
+            _check_format(name, stored)
     found, unused = convert_catalog(model, {WRAPPER.sub("", name): each for name, each in catalog.items()})
     state = model.state_dict(keep_vars=True)
     axes = int8_axes(model, all_linears=True)
@@ -58,11 +58,11 @@ def bind_random(model: Any) -> dict[str, TensorSource]:
     return {name: RandomTensor(name, tuple(each.shape), pool) for name, each in named_tensors(model) if each.is_meta}
 
 
-def _check_coding(name: str, source: QuantizedTensor) -> None:
+def _check_format(name: str, source: QuantizedTensor) -> None:
     blocks = source.arrange(whole(source.shape)[1])
     is_ours = blocks.is_in_order and blocks.groups.tolist() == list(range(len(blocks.groups)))
-    if source.coding != QuantFormat("int8") or not is_ours:
-        kind = "int8 of another quantizer" if source.coding.kind == "int8" else source.coding.kind
+    if source.quant_format != QuantFormat("int8") or not is_ours:
+        kind = "int8 of another quantizer" if source.quant_format.kind == "int8" else source.quant_format.kind
         raise ShardwiseError(
             f'{name} was saved as {kind}, and a model that keeps its own forward takes only what quantize="int8" '
             "makes. Open it with shardwise.LLM, or use the original."

@@ -28,7 +28,7 @@ class RemoteEmbedding(torch.nn.Module):
     def _table(self) -> TensorSource:
         job, name = self._job, self._job.description.embedding
         plan = replace(job.plan, tensors={name: job.plan.tensors[name]})
-        return tensors_on_ranks(partial(calls.ask, self._engine.client), job.description, plan, job.codings)[name]
+        return tensors_on_ranks(partial(calls.ask, self._engine.client), job.description, plan, job.quant_formats)[name]
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         distinct, places = ids.cpu().unique(return_inverse=True)

@@ -73,9 +73,9 @@ def _matrix(parts: StoredModule, settings: Settings) -> GroupedTensor:
     groups = parts.take_groups("g_idx", codes.shape[1], matrix.groups, is_shuffled)
     matrix = replace(matrix, zeros=zeros, groups=groups, path=words.path)
     if settings.get("sym", True):
-        values, zero_point = zeros.read(whole(zeros.shape)), matrix.coding.traits.zero_point
+        values, zero_point = zeros.read(whole(zeros.shape)), matrix.quant_format.traits.zero_point
         if (values == zero_point).all():
-            return replace(matrix, zeros=None, coding=replace(matrix.coding, has_zeros=False))
+            return replace(matrix, zeros=None, quant_format=replace(matrix.quant_format, has_zeros=False))
         if (values == values[0, 0]).all():
             fault = f"is symmetric around {values[0, 0]}, not {zero_point}, in the stated checkpoint_format"
             raise parts.error("qzeros", words, fault)

@@ -28,8 +28,8 @@ def _types(name: str, quant_format: QuantFormat, shape: tuple[int, ...], groups:
 
 def stored_parts(name: str, tensor: QuantizedTensor) -> tuple[_Types, Iterator[tuple[str, Array]]]:
     """The tensors that stand for it in a file, and their values a piece at a time."""
-    (rows, columns), kind = whole(tensor.shape), tensor.coding.kind
-    types = _types(name, tensor.coding, tensor.shape, len(np.unique(tensor.arrange(columns).groups)))
+    (rows, columns), kind = whole(tensor.shape), tensor.quant_format.kind
+    types = _types(name, tensor.quant_format, tensor.shape, len(np.unique(tensor.arrange(columns).groups)))
     _, groups_name, *by_group_names = types
 
     def pieces() -> Iterator[tuple[str, Array]]:
