@@ -73,4 +73,9 @@ nav:
       - performance.md
       - CHANGELOG.md
       - CONTRIBUTING.md
+  - Internals:
       - internals/architecture.md
+      - internals/engine.md
+      - internals/backends.md
+      - internals/autoshard.md
+      - internals/training.md

@@ -7,6 +7,7 @@ current.
 import inspect
 import json
 from collections import defaultdict
+from dataclasses import is_dataclass
 from itertools import groupby
 from pathlib import Path
 
@@ -92,9 +93,16 @@ def parameter_row(parameter):
     return f"| `{shown_name(parameter)}` | {text} |"
 
 
+def own_names(command):
+    """Those that the command declares itself, as parameters or as fields of a parameter's dataclass."""
+    parameters = inspect.signature(inspect.unwrap(command.callback)).parameters
+    classes = [each.annotation for each in parameters.values() if is_dataclass(each.annotation)]
+    return {*parameters, *(name for each in classes for name in inspect.get_annotations(each))}
+
+
 def command_section(name, command, option_names):
     """A command's own flags get a table. Those that stand for a Python option link to it."""
-    own = inspect.signature(inspect.unwrap(command.callback)).parameters
+    own = own_names(command)
     shared = [each for each in command.params if each.name in option_names and each.name not in own]
     arguments = [
         shown_name(each) if each.required else f"[{shown_name(each)}]" for each in filter(is_argument, command.params)

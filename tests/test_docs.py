@@ -59,3 +59,10 @@ def test_the_links_lead_to_files():
     links = [(page, link) for page in PAGES for link in re.findall(r'(?:\]\(|src=")([\w./-]+)[#)"]', page.read_text())]
     assert len(links) > 100
     assert [(page.name, link) for page, link in links if not (page.parent / link).exists()] == []
+
+
+def test_the_pages_that_the_source_names_exist():
+    files = [path for folder in ("src", "tests", "benchmarks") for path in ROOT.glob(f"{folder}/**/*.py")]
+    named = [(path, page) for path in files for page in re.findall(r"\bdocs/[\w/-]+\.md", path.read_text())]
+    assert named
+    assert [(path.name, page) for path, page in named if not (ROOT / page).exists()] == []
