@@ -7,6 +7,7 @@ import matplotlib.pyplot as plt
 
 DOCS = Path(__file__).resolve().parent.parent / "docs"
 COLOURS = {"16 bits": "#0072b2", "int8": "#e69f00", "int4": "#009e73"}
+TITLES = {"1B": "Llama-3.2-1B's shape"}
 BAR = 0.27
 
 
@@ -23,11 +24,11 @@ def read_ratios():
         if not any(cells):
             jobs = ratios[job] = {}
         elif found := re.findall(r"([\d.]+)\N{MULTIPLICATION SIGN}", " ".join(cells)):
-            jobs[f"{job}\nover llama.cpp"] = dict(zip(widths, map(float, found), strict=True))
+            jobs[f"{job}\nvs. llama.cpp"] = dict(zip(widths, map(float, found), strict=True))
     (_, _, _, *models), *rows = cells_of(tables[1])
     for peer, job, width, *cells in rows:
         for model, cell in zip(models, cells, strict=True):
-            ratios[model][f"{job}\nover {peer}"] = {width: float(cell[:-1])}
+            ratios[model][f"{job}\nvs. {peer}"] = {width: float(cell[:-1])}
     return ratios
 
 
@@ -39,10 +40,15 @@ def draw(ratios):
             bars = panel.barh(places, list(by_width.values()), BAR, color=[COLOURS[width] for width in by_width])
             panel.bar_label(bars, fmt="%g", padding=2, fontsize=8)
         panel.axvline(1, color="black", linewidth=0.8, linestyle="--")
-        panel.set(title=model, yticks=range(len(jobs)), yticklabels=list(jobs), ylim=(len(jobs) - 0.5, -0.5))
+        panel.set(
+            title=TITLES.get(model, model),
+            yticks=range(len(jobs)),
+            yticklabels=list(jobs),
+            ylim=(len(jobs) - 0.5, -0.5),
+        )
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].legend(panels[0].containers[0], COLOURS, frameon=False)
-    figure.supxlabel("shardwise's speed over the peer's; the dashed line is a tie", fontsize=10)
+    figure.supxlabel("Speed of shardwise relative to the other tool, on two CPU cores (1 is a tie)", fontsize=10)
     return figure
 
 

@@ -1,4 +1,4 @@
-"""Fine-tunes a language model on a text file. Run again, on any mesh, it goes on from its last save."""
+"""Fine-tunes a language model on a text file. Run it again, with any --tp and --dp, to resume from its checkpoint."""
 
 import argparse
 from pathlib import Path

@@ -1,4 +1,4 @@
-"""Splits a module that this script defines: five heads and a fused projection, on two ranks."""
+"""Shards a custom module, which has five heads and a fused QKV projection, over two ranks."""
 
 import torch
 from torch import nn

@@ -1,4 +1,4 @@
-"""Ranks passages by their likeness to a question, with an embedding model on two ranks."""
+"""Sorts passages by their similarity to a question, with an embedding model on two ranks."""
 
 from torch.nn.functional import normalize
 from transformers import AutoTokenizer
@@ -16,6 +16,6 @@ PASSAGES = [
 inputs = AutoTokenizer.from_pretrained(MODEL)([QUESTION, *PASSAGES], padding=True, return_tensors="pt")
 with sw.load(MODEL, tp=2) as model:
     states = model(**inputs).last_hidden_state  # [texts, tokens, width]
-vectors = normalize((states * inputs["attention_mask"].unsqueeze(-1)).sum(1))  # the mean's direction, without padding
+vectors = normalize((states * inputs["attention_mask"].unsqueeze(-1)).sum(1))  # mean pooling, without the padding
 for score, passage in sorted(zip((vectors[1:] @ vectors[0]).tolist(), PASSAGES, strict=True), reverse=True):
     print(f"{score:.3f} {passage}")

@@ -1,4 +1,4 @@
-"""Gives ViT a new head, and teaches it which way stripes run, on two ranks.
+"""Fine-tunes ViT with a new classification head on two ranks, to tell which way stripes run.
 
 python examples/vit_classification.py out
 """

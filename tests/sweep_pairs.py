@@ -1,4 +1,4 @@
-"""Every two features of `LLM` together, on each back end. See docs/combinations.md.
+"""Every two features of `LLM` together, on each back end. See docs/reference/combinations.md.
 
     pytest tests/sweep_pairs.py [-k xla]      PAIRS_SEED=1 gives other combinations
 
