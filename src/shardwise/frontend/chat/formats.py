@@ -64,6 +64,18 @@ class ToolCallFormat:
         return replace(self, heads=heads, between=self.between and with_id.sub("", self.between))
 
 
+# Whatever its template says, a model may write a call in JSON or as Python, bare or after any special token.
+BARE_CALLS = [
+    ToolCallFormat(("",), between=";", keys=("name", "arguments")),
+    ToolCallFormat(
+        (f"[{NAME}(",),
+        ")]",
+        f"), {NAME}(",
+        members=Members("", ValueMarkers("=", ""), ValueMarkers("=", ""), ", ", "'"),
+    ),
+]
+
+
 def described_calls(special: SpecialTokens) -> ToolCallFormat:
     """What we ask of a model whose template has no calls."""
     opening, closing = special.coded("<tool_call>\n"), special.coded("\n</tool_call>")

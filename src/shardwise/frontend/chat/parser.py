@@ -7,17 +7,9 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from shardwise.frontend.chat.formats import (
-    Members,
-    ReasoningMarkers,
-    ReplyFormat,
-    ToolCallFormat,
-    ValueMarkers,
-    described_calls,
-)
+from shardwise.frontend.chat.formats import BARE_CALLS, ReasoningMarkers, ReplyFormat, described_calls
 from shardwise.frontend.chat.markers import (
     END,
-    NAME,
     SPECIAL,
     Incomplete,
     SpecialTokens,
@@ -33,16 +25,6 @@ from shardwise.frontend.chat.tool_call_parser import Calls, ToolCallParser
 from shardwise.frontend.chat.tools import CalledFunction, Tool, ToolCall
 
 State = Literal["between", "reasoning", "content"]
-# Whatever its template says, a model may write a call in JSON or as Python, bare or after any special token.
-_BARE = [
-    ToolCallFormat(("",), between=";", keys=("name", "arguments")),
-    ToolCallFormat(
-        (f"[{NAME}(",),
-        ")]",
-        f"), {NAME}(",
-        members=Members("", ValueMarkers("=", ""), ValueMarkers("=", ""), ", ", "'"),
-    ),
-]
 _FENCE = rf"{pattern('```')}\w{{0,16}}\s{{0,64}}"
 _SHORT = 256  # an undecided text is read again at each piece up to this length, and then only as it grows by a share
 
@@ -105,7 +87,7 @@ class Patterns:
         known = [*own, described_calls(special)]
         marked = [each for each in dict.fromkeys(known) if each and has_tools]
         self.marked = list(map(ToolCallParser, marked))
-        self.bare = list(map(ToolCallParser, _BARE)) if has_tools else []
+        self.bare = list(map(ToolCallParser, BARE_CALLS)) if has_tools else []
         self.fence = re.compile(_FENCE)
         self.closing_fence = re.compile(rf"\s*+{pattern('```')}")
         of_calls = [*(each.opening for each in self.marked), _FENCE, SPECIAL] if has_tools else []

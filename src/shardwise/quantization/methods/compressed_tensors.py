@@ -12,11 +12,12 @@ from shardwise.quantization.methods.stored_module import (
     Reader,
     Settings,
     StoredModule,
+    Tiles,
     assemble,
+    check_block,
     check_setting,
     groups_in,
 )
-from shardwise.quantization.methods.tiles import Tiles, check_block
 from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
 from shardwise.quantization.views import Unpacked, Unsigned
 from shardwise.tensors.sources import TensorSource, whole

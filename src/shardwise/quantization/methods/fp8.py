@@ -8,8 +8,15 @@ import numpy as np
 
 from shardwise.errors import ShardwiseError
 from shardwise.quantization.codes import QuantFormat
-from shardwise.quantization.methods.stored_module import Reader, Settings, StoredModule, assemble, check_setting
-from shardwise.quantization.methods.tiles import Tiles, check_block
+from shardwise.quantization.methods.stored_module import (
+    Reader,
+    Settings,
+    StoredModule,
+    Tiles,
+    assemble,
+    check_block,
+    check_setting,
+)
 from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
 from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import Array
