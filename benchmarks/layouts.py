@@ -78,9 +78,9 @@ def decode_rate(llm, prompts, tokens):
 
 
 def estimated_rate(model, hardware, grid, workload):
-    model_config = ModelConfig(model, Options(), Host(), hardware.site_for(grid))
+    model_config = ModelConfig(model, Options(), Host(), hardware.available_for(grid))
     return (
-        Candidates(model_config, model_config.expected_contents(), None, hardware, workload)
+        Candidates(model_config, model_config.expected_weights(), None, hardware, workload)
         .estimate(grid)
         .tokens_per_second
     )

@@ -17,7 +17,7 @@ from shardwise.backends.reference.backend import ReferenceBackend
 from shardwise.config import Options
 from shardwise.distributed.collectives.communicator import Alone
 from shardwise.distributed.collectives.subgroups import Single
-from shardwise.engine.model_shard import load_parts
+from shardwise.engine.model_shard import load_shards
 from shardwise.frontend.engine_launcher import _lay_out_checkpoint
 from shardwise.host import Host
 from shardwise.planning.model_config import ModelConfig
@@ -65,10 +65,10 @@ def run_rank(job, rank, threads, backend):
         style, aligned = module.WaitStyle(spin=False, futex=True), memory[-memory.ctypes.data % 128 :]
         alone = module.SharedGroup(aligned, 0, 1, np.zeros(1, np.uint64), style, "portable")
         backend_for = partial(CpuBackend, group=alone, threads=1, wait_style=style, arena=Arena())
-    model, head = load_parts(SimpleNamespace(count_read=lambda count: None), rank, job, backend_for)
+    model, head = load_shards(SimpleNamespace(count_read=lambda count: None), rank, job, backend_for)
     model_runner, head_runner = (part.backend.prepare(part.forward) for part in (model, head))
     if head.places is not None:
-        head_runner = FullVocabulary(head_runner, head.places, len(head.words))
+        head_runner = FullVocabulary(head_runner, head.places, len(head.vocab_range))
     own, [features] = model_runner.run([Chunk(PROMPT, 0, [[1, 0]], 1)], False)
     own, (first, [early]) = (
         own.copy(),

@@ -93,7 +93,7 @@ def test_which_options_a_draft_follows(llama, llama_folder, small_folder, tmp_pa
     assert layout_of(llama_folder, draft=small_folder).draft.dtype == "bfloat16"
     options = {"dtype": "float16", "kv_dtype": "int8", "quantize": "int4", "config_overrides": {"num_hidden_layers": 1}}
     draft = layout_of(llama_folder, draft=llama_folder, **options).draft
-    assert (draft.dtype, draft.kv_dtype, len(draft.description.layers)) == ("float16", "int8", 2)
+    assert (draft.dtype, draft.kv_dtype, len(draft.spec.layers)) == ("float16", "int8", 2)
     assert draft.quant_formats["model.layers.1.mlp.up_proj.weight"].kind == "int4"
     source = draft_source(Options(draft="owner/name", revision="v2", token="secret", cache_dir=tmp_path))
     assert (source.revision, source.token, source.cache_dir) == (None, "secret", tmp_path)

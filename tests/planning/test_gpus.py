@@ -36,7 +36,7 @@ def indices(**options):
 
 def layout_of(folder, dtype="float32", **options):
     blueprint = ModelConfig(folder, Options(backend="reference", **options), Host())
-    return blueprint.lay_out(ModelWeights(blueprint.description, blueprint.site.runnable(dtype), None)), blueprint
+    return blueprint.lay_out(ModelWeights(blueprint.spec, blueprint.available.runnable(dtype), None)), blueprint
 
 
 def test_the_emptiest_of_the_newest_gpus_come_first(gpus, caplog):

@@ -51,7 +51,7 @@ def skeleton_from_config(model_config: ModelConfig, model_class: Any, dtype: str
     for labels in filter(None, map(count_labels, model_config.adapters)):
         config.num_labels = labels
     with quiet_transformers():
-        dtype = model_config.site.runnable(dtype or model_config.dtype or "float32")
+        dtype = model_config.available.runnable(dtype or model_config.dtype or "float32")
         module = build_skeleton(model_config.source, config, model_class, dtype)
         if model_config.adapters:  # an adapter that is trained on top of these names this as its base
             module.name_or_path = module.config.name_or_path = model_config.adapted_source.name
@@ -61,9 +61,9 @@ def skeleton_from_config(model_config: ModelConfig, model_class: Any, dtype: str
 def skeleton_from_checkpoint(model_config: ModelConfig, model_class: Any, may_add_head: bool) -> Skeleton:
     skeleton, catalog = skeleton_from_config(model_config, model_class), None
     if not model_config.options.random_weights:
-        if model_config.dtype and model_config.site.choices:  # spares a download that cannot be used
+        if model_config.dtype and model_config.available.choices:  # spares a download that cannot be used
             planner = Planner(skeleton.module, skeleton.int8, model_config.options)
-            planner.check_room_for_weights(model_config.site.choices[-1], model_config.site)
+            planner.check_room_for_weights(model_config.available.choices[-1], model_config.available)
         catalog = model_config.read_catalog()
     return with_sources(skeleton, model_config, model_class, catalog, may_add_head)
 

@@ -26,18 +26,18 @@ _REPEATED = (
 
 
 def show_cluster(
-    blueprint: ModelConfig,
-    contents: tuple[ModelWeights, ModelWeights | None],
+    model_config: ModelConfig,
+    weights: tuple[ModelWeights, ModelWeights | None],
     hardware: Hardware,
     described: Mapping[str, Any],
     assumed: Mapping[str, Any],
     given: Keywords,
 ) -> None:
-    """`contents` has the model and any draft, `described` the cluster's flags, and `given` the options."""
-    options = blueprint.options
+    """`weights` has the model and any draft, `described` the cluster's flags, and `given` the options."""
+    options = model_config.options
     if options.backend == FALLBACK.name or options.all_reduce == "host":
         raise InvalidArgument("There is no estimate for --backend reference or --all-reduce host. Leave it out.")
-    longest = options.max_context or contents[0].description.context
+    longest = options.max_context or weights[0].spec.context
     limit = "--max-context" if options.max_context else "the model's positions"
     defaults = {"batch": _DEFAULT_BATCH, "context": min(_DEFAULT_CONTEXT, longest)}
     workload = Workload(
@@ -48,7 +48,7 @@ def show_cluster(
         raise InvalidArgument(
             f"--kv-cache-tokens is {options.kv_cache_tokens}, less than a --context of {workload.context}."
         )
-    candidates = Candidates(blueprint, *contents, hardware, workload)
+    candidates = Candidates(model_config, *weights, hardware, workload)
     if options.tp == "auto":
         estimates = candidates.search({name: given[name] for name in ("pp", "dp") if name in given})
     else:
@@ -84,7 +84,7 @@ def _show_choice(best: Estimate, estimates: list[Estimate], candidates: Candidat
 def _show_remedies(last: Estimate, candidates: Candidates) -> None:
     print(f"It does not fit. With {last.layout.grid}: {last.obstacle}")
     remedies = list(candidates.remedies())
-    options = candidates.blueprint.options
+    options = candidates.model_config.options
     for changed, grid in remedies:
         flags: dict[str, Any] = grid.stated()
         flags |= {name: 1 for name in ("pp", "dp") if name not in flags and getattr(options, name) > 1}

@@ -44,8 +44,8 @@ class Comparison:
         return self.difference <= self.allowed
 
 
-def of_decoder(blueprint: ModelConfig, options: Keywords, prompt: str | None) -> tuple[str, list[Comparison]]:
-    with LLM(blueprint.name, **options) as llm:
+def of_decoder(model_config: ModelConfig, options: Keywords, prompt: str | None) -> tuple[str, list[Comparison]]:
+    with LLM(model_config.name, **options) as llm:
         running = engine_of(llm).running
         if prompt is not None:
             ids = engine_of(llm).prompts.read(prompt, "The prompt", new_tokens=0)
@@ -58,7 +58,7 @@ def of_decoder(blueprint: ModelConfig, options: Keywords, prompt: str | None) ->
 
     def run(dtype: str) -> States:
         # The default attention of transformers 5.17 drops Gemma 2's soft cap.
-        model = _from_pretrained(blueprint, AutoModelForCausalLM, dtype, attn_implementation="eager")
+        model = _from_pretrained(model_config, AutoModelForCausalLM, dtype, attn_implementation="eager")
         states: States = {}
         model.get_submodule(layers[0]).register_forward_pre_hook(
             lambda _, args, kwargs: states.update(embeddings=next(tensors_in([args, kwargs]))), with_kwargs=True
@@ -67,18 +67,18 @@ def of_decoder(blueprint: ModelConfig, options: Keywords, prompt: str | None) ->
             states["logits"] = model(torch.tensor([ids]), use_cache=False).logits
         return states | captured
 
-    return running.dtype, _compare(blueprint, running.dtype, ours, run)
+    return running.dtype, _compare(model_config, running.dtype, ours, run)
 
 
 def of_module(
-    blueprint: ModelConfig, options: Keywords, prompt: str | None, model_class: str | None
+    model_config: ModelConfig, options: Keywords, prompt: str | None, model_class: str | None
 ) -> tuple[str, list[Comparison]]:
-    with load(blueprint.name, model_class=model_class, **options) as handle:
+    with load(model_config.name, model_class=model_class, **options) as handle:
         skeleton, dtype = client_of(handle).skeleton, dtype_name(handle.dtype)
         with quiet_transformers():
             calls = [call for call in Subject(skeleton, None).calls_to_trace if not call.module]
         if prompt is not None:
-            calls[0] = _with_prompt(blueprint, calls[0], prompt)
+            calls[0] = _with_prompt(model_config, calls[0], prompt)
         layers = list(repeated_layers(skeleton))
         ours: States = {}
         for call in calls:
@@ -88,7 +88,7 @@ def of_module(
             ours |= _outputs(call, getattr(handle, call.method)(**_cast(call.kwargs, dtype)))
 
     def run(dtype: str) -> States:
-        model = _from_pretrained(blueprint, type(skeleton), dtype)
+        model = _from_pretrained(model_config, type(skeleton), dtype)
         states: States = {}
         for call in calls:
             torch.manual_seed(0)
@@ -97,11 +97,11 @@ def of_module(
             states |= captured | _outputs(call, output)
         return states
 
-    return dtype, _compare(blueprint, dtype, ours, run)
+    return dtype, _compare(model_config, dtype, ours, run)
 
 
-def _with_prompt(blueprint: ModelConfig, call: Call, prompt: str) -> Call:
-    tokenizer = blueprint.source.read_tokenizer(blueprint.config)
+def _with_prompt(model_config: ModelConfig, call: Call, prompt: str) -> Call:
+    tokenizer = model_config.source.read_tokenizer(model_config.config)
     if tokenizer is None or "input_ids" not in call.kwargs:
         raise InvalidArgument("--prompt needs a model that takes text and has a tokenizer.")
     ids = torch.tensor([tokenizer.encode(prompt)] * len(call.kwargs["input_ids"]))
@@ -120,9 +120,9 @@ def _outputs(call: Call, output: Any) -> States:
     return {name: each for name, each in firsts.items() if each is not None and name not in CACHE_FIELDS}
 
 
-def _compare(blueprint: ModelConfig, dtype: str, ours: States, run: Callable[[str], States]) -> list[Comparison]:
+def _compare(model_config: ModelConfig, dtype: str, ours: States, run: Callable[[str], States]) -> list[Comparison]:
     def theirs_in(dtype: str) -> States:
-        with explained(f"transformers cannot run {blueprint.source.name} in {dtype}"), torch.no_grad():
+        with explained(f"transformers cannot run {model_config.source.name} in {dtype}"), torch.no_grad():
             return run(dtype)
 
     theirs = theirs_in(dtype)
@@ -142,8 +142,8 @@ def _difference(values: torch.Tensor, truth: torch.Tensor) -> float:
     return float((apart.abs().amax(-1) / truth.nan_to_num(0, 0, 0).abs().amax(-1).clamp(min=1)).max())
 
 
-def _from_pretrained(blueprint: ModelConfig, model_class: Any, dtype: str, **options: str) -> Any:
+def _from_pretrained(model_config: ModelConfig, model_class: Any, dtype: str, **options: str) -> Any:
     # Unless there are overrides, transformers reads the config itself, so that our reading is checked too.
-    config = blueprint.config if blueprint.options.config_overrides else None
+    config = model_config.config if model_config.options.config_overrides else None
     options |= {"experts_implementation": "eager"}
-    return blueprint.source.from_pretrained(model_class, config=config, dtype=getattr(torch, dtype), **options)
+    return model_config.source.from_pretrained(model_class, config=config, dtype=getattr(torch, dtype), **options)

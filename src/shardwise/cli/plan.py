@@ -38,29 +38,29 @@ def plan(
     """
     checked = Options(**options)
     hardware, assumed = read_hardware(described, checked.devices) if described else (None, {})
-    blueprint = ModelConfig(model, checked, Host(), hardware.site_for(Grid(1)) if hardware else None)
-    if blueprint.check_adapters():
+    model_config = ModelConfig(model, checked, Host(), hardware.available_for(Grid(1)) if hardware else None)
+    if model_config.check_adapters():
         warn("The adapter is merged, so it adds no memory, unless it unties the output head from the embedding.")
-    if not blueprint.is_for_fast_decoder or model_class is not None or as_json:
+    if not model_config.is_optimized_causal_lm or model_class is not None or as_json:
         if hardware:
             raise InvalidArgument(f"A described cluster cannot be used here: {_OWN_CODE}.")
-        _show_module(blueprint, model_class, as_json)
+        _show_module(model_config, model_class, as_json)
     elif hardware:
-        show_cluster(blueprint, _introduce(model, blueprint), hardware, described, assumed, options)
+        show_cluster(model_config, _introduce(model, model_config), hardware, described, assumed, options)
     elif checked.cluster:
         raise InvalidArgument("plan does not contact a cluster. Describe it, with --hosts and --devices-per-host.")
     else:
-        _show_decoder(blueprint, blueprint.lay_out(*_introduce(model, blueprint)))
+        _show_decoder(model_config, model_config.lay_out(*_introduce(model, model_config)))
 
 
-def _show_module(blueprint: ModelConfig, model_class: str | None, as_json: bool) -> None:
-    options = blueprint.options
+def _show_module(model_config: ModelConfig, model_class: str | None, as_json: bool) -> None:
+    options = model_config.options
     options.refuse_decoding(_OWN_CODE)
     options.refuse_spreading(_OWN_CODE)
     from shardwise.autoshard.planner import Planner, check_room, skeleton_from_config, warn_if_little_is_split
 
-    skeleton = skeleton_from_config(blueprint, model_class)
-    devices, found = Planner(skeleton.module, skeleton.int8, options).lay_out(blueprint.site)
+    skeleton = skeleton_from_config(model_config, model_class)
+    devices, found = Planner(skeleton.module, skeleton.int8, options).lay_out(model_config.available)
     warn_if_little_is_split(found)
     if as_json:
         print(Plan(found).to_json(), end="")
@@ -69,34 +69,34 @@ def _show_module(blueprint: ModelConfig, model_class: str | None, as_json: bool)
     if options.dp > 1:
         print(f"Each of the {options.dp} replicas holds this.")
     try:
-        check_room(found.bytes_per_rank * options.dp, devices, blueprint.free_memory)
+        check_room(found.bytes_per_rank * options.dp, devices, model_config.free_memory)
     except NotEnoughMemory as error:
         print(f"It does not fit here. {error}")
     else:
         print("The weights fit here.")
 
 
-def _introduce(model: str, blueprint: ModelConfig) -> tuple[ModelWeights, ModelWeights | None]:
+def _introduce(model: str, model_config: ModelConfig) -> tuple[ModelWeights, ModelWeights | None]:
     """Prints what the model is. Returns it, and any draft."""
-    contents, draft = blueprint.expected_contents(), read_draft(blueprint)
-    spec = contents.description
+    weights, draft = model_config.expected_weights(), read_draft(model_config)
+    spec = weights.spec
     sizes = ", ".join(dict.fromkeys(each.summary for each in spec.sublayers))
     print(
-        f"{model}: {blueprint.config.model_type} in {contents.dtype}, {len(spec.layers)} layers, {sizes}, "
+        f"{model}: {model_config.config.model_type} in {weights.dtype}, {len(spec.layers)} layers, {sizes}, "
         f"vocabulary {spec.vocabulary}"
     )
-    if blueprint.dtype is None:
+    if model_config.dtype is None:
         print("The config states no dtype, so float32 is assumed. Give --dtype for another.")
-    if (stored := getattr(blueprint.config, "quantization_config", None)) and not blueprint.options.quantize:
+    if (stored := getattr(model_config.config, "quantization_config", None)) and not model_config.options.quantize:
         print(
             f"The checkpoint is quantized ({stored['quant_method']}), but these sizes are of unquantized weights. "
             "Give --quantize with its width for an estimate."
         )
-    return contents, draft.expected_contents(contents) if draft else None
+    return weights, draft.expected_weights(weights) if draft else None
 
 
-def _show_decoder(blueprint: ModelConfig, layout: Layout) -> None:
-    print_ranks(layout, blueprint.options.expert_parallel)
+def _show_decoder(model_config: ModelConfig, layout: Layout) -> None:
+    print_ranks(layout, model_config.options.expert_parallel)
     print("Heads and inner units are per layer; where they don't divide, the ranks take turns at the rest.")
     if layout.spread > 1:
         print(f"The cache is split by position: a rank keeps every KV head, for one token in {layout.spread}.")
@@ -104,7 +104,7 @@ def _show_decoder(blueprint: ModelConfig, layout: Layout) -> None:
         size = format_bytes(sum(each.weights for each in layout.draft.footprints))
         print(f"The sizes include the draft, whose weights take {size} in {layout.draft.dtype}.")
     try:
-        cache = layout.fit_cache(blueprint.free_memory)
+        cache = layout.fit_cache(model_config.free_memory)
     except NotEnoughMemory as error:
         print(f"It does not fit here. {error}")
     else:

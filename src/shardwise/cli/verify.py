@@ -35,20 +35,20 @@ def verify(
     checked.refuse_decoding("verify compares the model's own layers with those of transformers")
     from shardwise.cli import comparison
 
-    blueprint = ModelConfig(model, checked, Host())
-    if checked.adapter is not None or blueprint.adapter_sources:
+    model_config = ModelConfig(model, checked, Host())
+    if checked.adapter is not None or model_config.adapter_sources:
         raise InvalidArgument(
             "verify compares with transformers alone, so it cannot take --adapter or an adapter's folder. Verify the "
             "base model, or the folder that `shardwise convert --adapter` writes."
         )
-    if getattr(blueprint.config, "quantization_config", None):
+    if getattr(model_config.config, "quantization_config", None):
         raise InvalidArgument(
             f"verify compares with transformers, so it takes no quantized or GGUF model such as {model}."
         )
-    if blueprint.is_for_fast_decoder and model_class is None:
-        dtype, comparisons = comparison.of_decoder(blueprint, options, prompt)
+    if model_config.is_optimized_causal_lm and model_class is None:
+        dtype, comparisons = comparison.of_decoder(model_config, options, prompt)
     else:
-        dtype, comparisons = comparison.of_module(blueprint, options, prompt, model_class)
+        dtype, comparisons = comparison.of_module(model_config, options, prompt, model_class)
     width = max(len(each.name) for each in comparisons)
     for each in comparisons:
         verdict = "ok" if each.agrees else "DIFFERS"

@@ -40,7 +40,7 @@ class ModelShard(NamedTuple):
 
     @property
     def cache_bytes(self) -> int:
-        sizing = Sizing(self.job.description.hidden, self.job.kv_dtype, self.capacity.spread)
+        sizing = Sizing(self.job.spec.hidden, self.job.kv_dtype, self.capacity.spread)
         per_slot = self.job.plan.cache_bytes([self.loader.rank], sizing, self.capacity.groups)
         return self.capacity.cache_blocks * BLOCK_TOKENS * per_slot
 
@@ -49,46 +49,42 @@ class ModelShard(NamedTuple):
         return self.loader.backend
 
     @property
-    def vocabularies(self) -> list[range]:
-        return self.job.plan.vocab_ranges
-
-    @property
-    def words(self) -> range:
-        return self.vocabularies[self.loader.rank]
+    def vocab_range(self) -> range:
+        return self.job.plan.vocab_ranges[self.loader.rank]
 
     @property
     def places(self) -> Array | None:
-        """Of its logits among its words, where it scores only some."""
-        eagle, words = self.job.description.eagle, self.words
+        """Of its logits within its vocab_range, where it scores only some."""
+        eagle, own = self.job.spec.eagle, self.vocab_range
         if eagle is None or eagle.token_ids is None:
             return None
-        return np.array([word - words.start for word in eagle.token_ids if word in words], np.int64)
+        return np.array([token - own.start for token in eagle.token_ids if token in own], np.int64)
 
 
-def load_parts(
-    member: RankProcess, rank: int, job: DecoderJob, backend_for: Callable[[str, Capacity], Backend]
+def load_shards(
+    process: RankProcess, rank: int, job: DecoderJob, backend_for: Callable[[str, Capacity], Backend]
 ) -> list[ModelShard]:
-    loader = _loader(member, rank, job, backend_for(job.dtype, job.capacity))
-    decoder = load_decoder(job.description, job.plan, loader)
+    loader = _loader(process, rank, job, backend_for(job.dtype, job.capacity))
+    decoder = load_decoder(job.spec, job.plan, loader)
     if (draft := job.draft) is None:
         return [ModelShard(job, loader, decoder.forward)]
-    of_draft = _loader(member, rank, draft, backend_for(draft.dtype, draft.capacity))
-    if draft.description.eagle:
-        decoder, head = load_eagle(draft.description, draft.plan, of_draft, decoder)
+    of_draft = _loader(process, rank, draft, backend_for(draft.dtype, draft.capacity))
+    if draft.spec.eagle:
+        decoder, head = load_eagle(draft.spec, draft.plan, of_draft, decoder)
         drafting = head.forward
     else:
-        drafting = load_decoder(draft.description, draft.plan, of_draft).forward
+        drafting = load_decoder(draft.spec, draft.plan, of_draft).forward
     return [ModelShard(job, loader, decoder.forward), ModelShard(draft, of_draft, drafting)]
 
 
 def drafter_for(job: DecoderJob, runner: SampledModel) -> Drafter:
     assert job.draft
-    return (EagleDrafter if job.draft.description.eagle else ModelDrafter)(runner, job.capacity)
+    return (EagleDrafter if job.draft.spec.eagle else ModelDrafter)(runner, job.capacity)
 
 
-def _loader(member: RankProcess, rank: int, job: DecoderJob, backend: Backend) -> WeightLoader:
+def _loader(process: RankProcess, rank: int, job: DecoderJob, backend: Backend) -> WeightLoader:
     tensors = random_tensors(job.plan, job.dtype) if job.tensors is None else job.tensors
-    tensors = quantized(job.description, tensors, job.quant_formats)
+    tensors = quantized(job.spec, tensors, job.quant_formats)
     return WeightLoader(
         job.plan.tensors,
         rank,
@@ -96,7 +92,7 @@ def _loader(member: RankProcess, rank: int, job: DecoderJob, backend: Backend) -
         job.dtype,
         job.kv_dtype,
         backend,
-        member.count_read,
+        process.count_read,
         job.capacity.spread,
         job.capacity.groups,
         job.shares_routes,

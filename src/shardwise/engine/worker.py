@@ -15,7 +15,7 @@ from shardwise.distributed.worker.groups import join, open_ring
 from shardwise.distributed.worker.process import RankProcess
 from shardwise.engine.executor import Executor
 from shardwise.engine.loop import Loop
-from shardwise.engine.model_shard import ModelShard, drafter_for, load_parts
+from shardwise.engine.model_shard import ModelShard, drafter_for, load_shards
 from shardwise.engine.pipeline import Stage
 from shardwise.engine.sampled_model import SampledModel
 from shardwise.engine.scheduler import Scheduler
@@ -31,7 +31,7 @@ def serve(process: RankProcess) -> NoReturn:
     platform = PLATFORMS[setup.backend]
     worker = platform.worker_class()(process, setup, group)
     job: DecoderJob = process.inbox.get()
-    by_rank = [load_parts(process, rank, job, partial(worker.backend, rank)) for rank in worker.ranks]
+    by_rank = [load_shards(process, rank, job, partial(worker.backend, rank)) for rank in worker.ranks]
     model, *drafts = zip(*by_rank, strict=True)  # each by rank
     answer = partial(_answer, worker, model)
     loop: Loop
@@ -51,19 +51,19 @@ def serve(process: RankProcess) -> NoReturn:
     if isinstance(loop, Stage) and job.plan.layers.start > 0:
         loop.pass_on()
     quota = platform.quota(setup.device)
-    scheduler = Scheduler(job.capacity, job.description.short_length, job.speculation, setup.grid.pp, quota)
+    scheduler = Scheduler(job.capacity, job.spec.short_length, job.speculation, setup.grid.pp, quota)
     loop.lead(scheduler, process.inbox, process.send)
 
 
 def _runner(worker: Worker, shards: Sequence[ModelShard], is_draft: bool = False) -> ModelRunner:
-    has_logits, is_eagle_head = shards[0].job.plan.is_last, bool(shards[0].job.description.eagle)
+    has_logits, is_eagle_head = shards[0].job.plan.is_last, bool(shards[0].job.spec.eagle)
     return worker.runner(
         [
             LoadedDecoder(
                 each.backend,
                 each.forward,
                 each.capacity,
-                each.vocabularies,
+                each.job.plan.vocab_ranges,
                 rank,
                 each.places,
                 has_logits,
@@ -76,7 +76,7 @@ def _runner(worker: Worker, shards: Sequence[ModelShard], is_draft: bool = False
 
 
 def _sampled(worker: Worker, shards: Sequence[ModelShard], is_draft: bool = False) -> SampledModel:
-    vocab_range = shards[0].words if len(shards) == 1 else range(shards[0].job.description.vocabulary)
+    vocab_range = shards[0].vocab_range if len(shards) == 1 else range(shards[0].job.spec.vocabulary)
     return SampledModel(_runner(worker, shards, is_draft), worker.group, vocab_range)
 
 
@@ -94,8 +94,5 @@ def _answer(worker: Worker, shards: Sequence[ModelShard], question: Any) -> obje
         return [patch for patches in answers for patch in patches]
     if question.written is not None:
         return None
-    tokens, kv_heads = (
-        len(question.blocks) * BLOCK_TOKENS,
-        shards[0].job.description.cache_shapes[question.layer].kv_heads,
-    )
+    tokens, kv_heads = (len(question.blocks) * BLOCK_TOKENS, shards[0].job.spec.cache_shapes[question.layer].kv_heads)
     return Piece((np.arange(tokens), slice(None), slice(None)), joined(list(filter(None, answers)), tokens, kv_heads))

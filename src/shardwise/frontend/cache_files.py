@@ -86,8 +86,8 @@ class CacheFiles:
     @cached_property
     def _identity(self) -> dict[str, Any]:
         job = self._job
-        checksums = checksums_on_ranks(partial(calls.ask, self._client), job.description, job.plan, job.quant_formats)
-        return settings_of(job.description) | {
+        checksums = checksums_on_ranks(partial(calls.ask, self._client), job.spec, job.plan, job.quant_formats)
+        return settings_of(job.spec) | {
             "dtype": job.dtype,
             "kv_dtype": job.kv_dtype,
             "attention option": job.capacity.sparsity and list(astuple(job.capacity.sparsity)),
@@ -101,13 +101,13 @@ class CacheFiles:
 
         def read_back() -> str:
             job = self._job
-            tensors = tensors_on_ranks(partial(calls.ask, self._client), job.description, job.plan, job.quant_formats)
+            tensors = tensors_on_ranks(partial(calls.ask, self._client), job.spec, job.plan, job.quant_formats)
             return _digest({name: whole_checksum_of(tensor) for name, tensor in tensors.items()})
 
         return self._keep(read_back)
 
     def _types(self, tokens: int) -> Types:
-        model, dtype = self._job.description, self._job.kv_dtype
+        model, dtype = self._job.spec, self._job.kv_dtype
         types: Types = {"tokens": ("int64", (tokens,))}
         for layer, shape in model.cache_shapes.items():
             items = "uint8" if dtype == "fp8" else dtype, (tokens, *shape)
@@ -118,7 +118,7 @@ class CacheFiles:
 
     def _runs(self, tables: list[list[int]], tokens: int) -> Iterator[tuple[Transfer, range]]:
         """Each with its tokens. They are short, so that memory stays flat and other requests get their steps."""
-        for layer, shape in self._job.description.cache_shapes.items():
+        for layer, shape in self._job.spec.cache_shapes.items():
             step = max(1, _PIECE_ITEMS // (2 * shape.kv_heads * shape.head_dim * self._block))
             blocks = tables[self._job.capacity.groups.group_of(layer)]
             for first in range(0, len(blocks), step):
@@ -142,7 +142,7 @@ class CacheFiles:
             write_to(file, [Contents(self._types(len(tokens)), pieces)], metadata)
 
     def _pieces(self, tokens: list[int], tables: list[list[int]], replica: int) -> Iterator[tuple[str, Array]]:
-        shapes = self._job.description.cache_shapes
+        shapes = self._job.spec.cache_shapes
         yield "tokens", np.array(tokens, np.int64)
         for asked, own in self._runs(tables, len(tokens)):
             pieces = [each for each in calls.ask(self._client, asked, replica) if each]

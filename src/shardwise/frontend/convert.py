@@ -28,44 +28,44 @@ def convert_model(model: str, folder: str, config: str | None, options: Options)
         raise InvalidArgument(
             f"convert writes a folder of safetensors, and no GGUF file. Give another name than {folder}."
         )
-    blueprint = ModelConfig(config or model, replace(options, devices="cpu"), Host())
-    is_decoder = _is_decoder(blueprint)
+    model_config = ModelConfig(config or model, replace(options, devices="cpu"), Host())
+    is_decoder = _is_decoder(model_config)
     if options.quantize and not is_decoder:
         raise InvalidArgument(
-            f"convert quantizes only language models of optimized families, and {blueprint.source.name} is not one. "
+            f"convert quantizes only language models of optimized families, and {model_config.source.name} is not one. "
             'Load it with quantize="int8" and call save.'
         )
-    weights = None if options.random_weights else model_source(model, options)
-    (_convert_decoder if is_decoder else _convert_module)(blueprint, weights, folder)
+    source = None if options.random_weights else model_source(model, options)
+    (_convert_decoder if is_decoder else _convert_module)(model_config, source, folder)
 
 
-def _is_decoder(blueprint: ModelConfig) -> bool:
+def _is_decoder(model_config: ModelConfig) -> bool:
     """A bare model may have no head, and stays bare unless quantizing shows that it is meant for LLM."""
-    config = blueprint.config
-    if blueprint.options.quantize or getattr(config, "quantization_config", None) or not config.architectures:
-        return blueprint.is_for_fast_decoder
-    if any(each.config.get("task_type") not in (None, "CAUSAL_LM") for each in blueprint.adapters):
+    config = model_config.config
+    if model_config.options.quantize or getattr(config, "quantization_config", None) or not config.architectures:
+        return model_config.is_optimized_causal_lm
+    if any(each.config.get("task_type") not in (None, "CAUSAL_LM") for each in model_config.adapters):
         return False
-    return blueprint.has_fast_description and config.architectures[0].endswith(("ForCausalLM", "LMHeadModel"))
+    return model_config.is_optimized and config.architectures[0].endswith(("ForCausalLM", "LMHeadModel"))
 
 
-def _convert_decoder(blueprint: ModelConfig, weights: ModelSource | None, folder: str) -> None:
-    contents = blueprint.fetch_contents(weights) if weights else blueprint.expected_contents()
-    description, dtype = contents.description, contents.dtype
-    tensors = contents.tensors or random_tensors(plan_decoder(description, [1]), dtype)
-    tensors = quantized(description, tensors, formats_of(description, tensors, contents.quantize))
-    save_decoder(folder, description, tensors, dtype, read_files(blueprint))
+def _convert_decoder(model_config: ModelConfig, source: ModelSource | None, folder: str) -> None:
+    weights = model_config.fetch_weights(source) if source else model_config.expected_weights()
+    spec, dtype = weights.spec, weights.dtype
+    tensors = weights.tensors or random_tensors(plan_decoder(spec, [1]), dtype)
+    tensors = quantized(spec, tensors, formats_of(spec, tensors, weights.quantize))
+    save_decoder(folder, spec, tensors, dtype, read_files(model_config))
 
 
-def _convert_module(blueprint: ModelConfig, weights: ModelSource | None, folder: str) -> None:
+def _convert_module(model_config: ModelConfig, source: ModelSource | None, folder: str) -> None:
     from shardwise.autoshard.modules.save import save_pretrained
     from shardwise.autoshard.modules.skeleton import InCaller
     from shardwise.autoshard.planner import skeleton_from_config, with_sources
     from shardwise.checkpoint.companions import Companions
     from shardwise.tensors.module_tree import named_tensors
 
-    catalog = blueprint.read_catalog(weights) if weights else None
-    skeleton = with_sources(skeleton_from_config(blueprint, None), blueprint, None, catalog, may_add_head=False)
+    catalog = model_config.read_catalog(source) if source else None
+    skeleton = with_sources(skeleton_from_config(model_config, None), model_config, None, catalog, may_add_head=False)
     state = skeleton.module.state_dict(keep_vars=True)
     # By identity, so that tied names share a source. Tensors that were started afresh have their values at hand.
     sources: dict[int, TensorSource] = {id(each): InCaller(tuple(each.shape), each) for each in state.values()}
@@ -75,8 +75,8 @@ def _convert_module(blueprint: ModelConfig, weights: ModelSource | None, folder:
     dtypes = {name: dtype_name(each.dtype) for name, each in state.items()}
 
     def add_files(new: Path) -> None:
-        Companions(blueprint.adapted_source, with_tokenizer=not blueprint.options.tokenizer).write(new)
-        if blueprint.options.tokenizer:
-            read_files(blueprint).write(new)
+        Companions(model_config.adapted_source, with_tokenizer=not model_config.options.tokenizer).write(new)
+        if model_config.options.tokenizer:
+            read_files(model_config).write(new)
 
     save_pretrained(folder, skeleton.module, tensors, dtypes, add_files)

@@ -21,7 +21,7 @@ from shardwise.frontend.llm_engine import LLMEngine
 from shardwise.frontend.save import ModelFiles, read_files
 from shardwise.host import Host
 from shardwise.planning.draft_config import read_draft
-from shardwise.planning.layout import Layout, Running
+from shardwise.planning.layout import Layout, ModelInfo
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.rank_start import finish_loading, no_garbage_collection, setups_for
 from shardwise.protocol.job import DecoderJob
@@ -36,7 +36,7 @@ def launch(model: object, options: Options) -> LLMEngine:
         if not cluster:
             _start_early(ranks, model_config)
         with no_garbage_collection():  # the first look at the config imports transformers, while the ranks start
-            is_optimized = model_config.has_fast_description
+            is_optimized = model_config.is_optimized
         if is_optimized:
             running, job, weights_key = _load_decoder(ranks, model_config, cluster)
         else:
@@ -66,7 +66,7 @@ class _Ranks:
         self.client: EngineClient | None = None
 
     def start_decoder(self, devices: list[str], expected_bytes: int = 0) -> EngineClient:
-        available, host = self._model_config.site, self._model_config.host
+        available, host = self._model_config.available, self._model_config.host
         options = available.options_on(devices, self._model_config.options)
         backend = choose_platform(options.backend, devices).name
         return self._start(
@@ -110,7 +110,7 @@ def _open_cluster(model: object, options: Options, on_failure: ExitStack) -> Clu
 
 def _start_early(ranks: _Ranks, model_config: ModelConfig) -> None:
     """Before the config is read, where the devices are settled and memory is plainly ample."""
-    options, (devices, *others) = model_config.options, model_config.site.choices
+    options, (devices, *others) = model_config.options, model_config.available.choices
     if others:
         return
     from_files = "cpu" in devices and not options.config_overrides and not options.random_weights
@@ -123,9 +123,9 @@ def _start_early(ranks: _Ranks, model_config: ModelConfig) -> None:
 
 def _load_decoder(
     ranks: _Ranks, model_config: ModelConfig, cluster: Cluster | None
-) -> tuple[Running, DecoderJob, str | None]:
+) -> tuple[ModelInfo, DecoderJob, str | None]:
     """With the job of the whole model, and the key of its weights."""
-    available = model_config.site
+    available = model_config.available
     available.check_kernels(model_config.options)
     layout = _lay_out_checkpoint(model_config)
     cache, grid = layout.fit_cache(model_config.free_memory), layout.grid
@@ -135,11 +135,11 @@ def _load_decoder(
     jobs = [job for job in of_stages for _ in range(grid.tp)] * grid.dp
     jobs = jobs[: client.grid.ranks]  # one process may drive all the devices
     if cluster and not model_config.options.random_weights:
-        jobs = cluster.with_own_files(jobs, [each.contents for each in (layout, layout.draft) if each])
+        jobs = cluster.with_own_files(jobs, [each.weights for each in (layout, layout.draft) if each])
     ranks.load(client, jobs)
-    spec = layout.description
+    spec = layout.spec
     states = ["embeddings", *(layer.name for layer in spec.layers)]
-    running = Running(
+    running = ModelInfo(
         layout.devices,
         layout.dtype,
         layout.backend,
@@ -152,11 +152,11 @@ def _load_decoder(
         hosts=[machine.name for machine in available.machines for _ in machine.ranks],
     )
     whole = replace(layout.job(cache.capacity), tensors=None, draft=None)
-    return running, whole, key_of(layout.contents)
+    return running, whole, key_of(layout.weights)
 
 
-def _load_module(ranks: _Ranks, model_config: ModelConfig) -> tuple[Running, Any]:
-    options, (devices, *others) = model_config.options, model_config.site.choices
+def _load_module(ranks: _Ranks, model_config: ModelConfig) -> tuple[ModelInfo, Any]:
+    options, (devices, *others) = model_config.options, model_config.available.choices
     reason = f"{model_config.obstacle_to_decoder}, so the model runs on transformers' code and keeps its own cache"
     options.device_platform.require("generation", reason=reason)
     if options.kv_dtype != "auto":
@@ -174,9 +174,9 @@ def _load_module(ranks: _Ranks, model_config: ModelConfig) -> tuple[Running, Any
 
 def _lay_out_checkpoint(model_config: ModelConfig) -> Layout:
     with no_garbage_collection():
-        model = model_config.expected_contents()
+        model = model_config.expected_weights()
         draft = read_draft(model_config)
-    expected = partial(model_config.lay_out, model, draft.expected_contents(model) if draft else None)
+    expected = partial(model_config.lay_out, model, draft.expected_weights(model) if draft else None)
     if model_config.options.random_weights:
         return expected()
     if model_config.dtype and not getattr(model_config.config, "quantization_config", None):
@@ -185,8 +185,8 @@ def _lay_out_checkpoint(model_config: ModelConfig) -> Layout:
         expected().fit_cache(model_config.free_memory)  # spares a download that cannot be used
     else:  # its size is not known yet, but the options may already not suit it
         model_config.lay_out(model)
-    model = model_config.fetch_contents()
-    return model_config.lay_out(model, draft.fetch_contents(model) if draft else None)
+    model = model_config.fetch_weights()
+    return model_config.lay_out(model, draft.fetch_weights(model) if draft else None)
 
 
 def _read_defaults(files: ModelFiles) -> GenerationDefaults:

@@ -26,7 +26,7 @@ from shardwise.frontend.outputs import OutputProcessor
 from shardwise.frontend.sampling_params import SamplingParams, params_for_each
 from shardwise.frontend.save import ModelFiles, save_from_ranks
 from shardwise.frontend.unused_ids import tokenless_ids
-from shardwise.planning.layout import Running
+from shardwise.planning.layout import ModelInfo
 from shardwise.protocol.logit_bias import LogitBias
 from shardwise.protocol.messages import CompileSome, Grammar, Request, SamplingMetadata, Tokenless
 from shardwise.tensors.dtypes import Array
@@ -37,7 +37,7 @@ class LLMEngine:
     """The ranks end when it is closed or dropped, so whatever still needs them keeps a reference to it."""
 
     client: EngineClient
-    running: Running
+    running: ModelInfo
     files: ModelFiles
     defaults: GenerationDefaults
     job: Any  # of the whole model, with no tensors if it is a DecoderJob

@@ -51,15 +51,19 @@ class ModelFiles:
                 path.write_text(json.dumps(json.loads(path.read_bytes()) | {EXACT_CLASS: True}, indent=2) + "\n")
 
 
-def read_files(blueprint: ModelConfig) -> ModelFiles:
-    code = Companions(blueprint.source, only_code=True) if blueprint.source.runs_own_code(blueprint.config) else None
-    if hasattr(blueprint.config, "vision_config") and blueprint.options.tokenizer is None:
-        code = Companions(blueprint.adapted_source)
-    return ModelFiles(blueprint.config, blueprint.tokenizer, _read_generation(blueprint), code)
+def read_files(model_config: ModelConfig) -> ModelFiles:
+    code = (
+        Companions(model_config.source, only_code=True)
+        if model_config.source.runs_own_code(model_config.config)
+        else None
+    )
+    if hasattr(model_config.config, "vision_config") and model_config.options.tokenizer is None:
+        code = Companions(model_config.adapted_source)
+    return ModelFiles(model_config.config, model_config.tokenizer, _read_generation(model_config), code)
 
 
-def _read_generation(blueprint: ModelConfig) -> dict[str, Any]:
-    source, overrides = blueprint.adapted_source.generation_source, blueprint.options.config_overrides or {}
+def _read_generation(model_config: ModelConfig) -> dict[str, Any]:
+    source, overrides = model_config.adapted_source.generation_source, model_config.options.config_overrides or {}
     settings = source.read_json("generation_config.json")
     if settings is None:  # older models keep these in their config
         if doubt := source.doubt("generation_config.json"):
@@ -80,23 +84,19 @@ def save_from_ranks(
 
         save_module(folder, Skeleton.unpickled(job.skeleton).module, job.plan, partial(calls.ask, client), files.write)
         return
-    tensors = tensors_on_ranks(partial(calls.ask, client), job.description, job.plan, job.quant_formats)
-    save_decoder(folder, job.description, tensors, job.dtype, files)
+    tensors = tensors_on_ranks(partial(calls.ask, client), job.spec, job.plan, job.quant_formats)
+    save_decoder(folder, job.spec, tensors, job.dtype, files)
 
 
 def save_decoder(
-    folder: str | os.PathLike[str],
-    description: ModelSpec,
-    tensors: Mapping[str, TensorSource],
-    dtype: str,
-    files: ModelFiles,
+    folder: str | os.PathLike[str], spec: ModelSpec, tensors: Mapping[str, TensorSource], dtype: str, files: ModelFiles
 ) -> None:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
     from shardwise.models.families.registry import describe
 
     config = copy.deepcopy(files.config)
-    config.dtype, config.tie_word_embeddings, config.vocab_size = dtype, description.tied, description.vocabulary
+    config.dtype, config.tie_word_embeddings, config.vocab_size = dtype, spec.tied, spec.vocabulary
     refuse_added_biases(sorted(tensors.keys() - plan_decoder(describe(config), [1]).tensors.keys()))
     config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
     vars(config).pop("auto_map", None)  # names code that did not run, and is not copied

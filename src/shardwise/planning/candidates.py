@@ -41,7 +41,7 @@ class Estimate:
 
 @dataclass(frozen=True)
 class Candidates:
-    blueprint: ModelConfig
+    model_config: ModelConfig
     model: ModelWeights
     draft: ModelWeights | None
     hardware: Hardware
@@ -49,31 +49,31 @@ class Candidates:
 
     def estimate(self, grid: Grid) -> Estimate:
         """`LLM` splits the cache by position for the longest context, which this workload may not need."""
-        usual = self._estimate(grid, self.blueprint.options)
-        if usual.layout.spread == 1 or self.blueprint.options.cache_split != "auto":
+        usual = self._estimate(grid, self.model_config.options)
+        if usual.layout.spread == 1 or self.model_config.options.cache_split != "auto":
             return usual
-        by_heads = self._estimate(grid, replace(self.blueprint.options, cache_split="heads"))
+        by_heads = self._estimate(grid, replace(self.model_config.options, cache_split="heads"))
         return replace(by_heads, cache_split="heads") if by_heads.tokens_per_second > usual.tokens_per_second else usual
 
     def _estimate(self, grid: Grid, asked: Options) -> Estimate:
         """Memory is settled by the code that settles it for `LLM`."""
-        site, (batch, context) = self.hardware.site_for(grid, asked.cluster == "torchrun"), self.workload
+        available, (batch, context) = self.hardware.available_for(grid, asked.cluster == "torchrun"), self.workload
         shares = asked.shares if (asked.tp, asked.pp) == (grid.tp, grid.pp) else None
         options = replace(asked, tp=grid.tp, pp=grid.pp, dp=grid.dp, shares=shares)
-        placed = ModelConfig(self.blueprint.name, options, self.blueprint.host, site)
-        layout, hosts = placed.lay_out(self.model, self.draft), len(site.machines)
+        placed = ModelConfig(self.model_config.name, options, self.model_config.host, available)
+        layout, hosts = placed.lay_out(self.model, self.draft), len(available.machines)
         try:
-            default = layout.fit_cache(site.free_memory)
+            default = layout.fit_cache(available.free_memory)
         except NotEnoughMemory as error:
             return Estimate(layout, hosts, str(error))
         if default.context < context:
             return Estimate(layout, hosts, f"The cache has room for only {default.context:,} of the context's tokens.")
         per_request = layout.cache_tokens_for(context)
         wanted = min(-(-batch // grid.dp), layout.step.outputs * grid.pp)  # by one replica
-        tokens = layout.fit_cache(site.free_memory, wanted * per_request).tokens
+        tokens = layout.fit_cache(available.free_memory, wanted * per_request).tokens
         requests = min(wanted, tokens // per_request)
         running = min(batch, requests * grid.dp)
-        timing = Timing(layout, self.hardware, site.machines, context, options.sparsity)
+        timing = Timing(layout, self.hardware, available.machines, context, options.sparsity)
         return Estimate(
             layout,
             hosts,
@@ -102,16 +102,16 @@ class Candidates:
 
     def remedies(self) -> Iterator[tuple["Candidates", Grid]]:
         """Single changes with which the model fits: none but the layout, or else fewer bits, and more hosts."""
-        if grid := self._fitting_grid():
+        if grid := self.fitting_grid():
             yield self, grid
             return
         kinds = smaller_formats(self.model.quantize)
         for rounded in (replace(self, model=replace(self.model, quantize=kind)) for kind in kinds):
-            if grid := rounded._fitting_grid():
+            if grid := rounded.fitting_grid():
                 yield rounded, grid
                 break
         counts = range(self.hardware.hosts + 1, MAX_RANKS // self.hardware.devices_per_host + 1)
-        grid_on = cache(lambda count: self._on_hosts(count)._fitting_grid())
+        grid_on = cache(lambda count: self._on_hosts(count).fitting_grid())
         fewest = counts.start + bisect_left(counts, True, key=lambda count: grid_on(count) is not None)
         if fewest in counts and (grid := grid_on(fewest)):
             yield self._on_hosts(fewest), grid
@@ -119,7 +119,7 @@ class Candidates:
     def _on_hosts(self, count: int) -> "Candidates":
         return replace(self, hardware=replace(self.hardware, hosts=count))
 
-    def _fitting_grid(self) -> Grid | None:
+    def fitting_grid(self) -> Grid | None:
         """One replica on all the devices, if any such fits. The widest stages within a host are tried first."""
         sizes = sorted(self._tp_sizes(), key=lambda tp: (tp > self.hardware.devices_per_host, -tp))
         grids = (Grid(tp, min(self.hardware.devices // tp, self._most_stages)) for tp in sizes)
@@ -129,7 +129,7 @@ class Candidates:
         """Equal parts of a host, or whole hosts."""
         devices, per_host = self.hardware.devices, self.hardware.devices_per_host
         sizes = [tp for tp in range(1, devices + 1) if devices % tp == 0 and 0 in (per_host % tp, tp % per_host)]
-        most = max(mixer.most_ranks for mixer in self.model.description.mixers.values())
+        most = max(mixer.most_ranks for mixer in self.model.spec.mixers.values())
         return [tp for tp in sizes if tp <= most]
 
     def _grids(self, tp: int) -> list[Grid]:
@@ -139,7 +139,7 @@ class Candidates:
 
     @property
     def _most_stages(self) -> int:
-        return 1 if self.draft else len(self.model.description.layers)
+        return 1 if self.draft else len(self.model.spec.layers)
 
     def _may_fit(self, grid: Grid) -> bool:
         """Spares laying out what could not even hold the weights."""

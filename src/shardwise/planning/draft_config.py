@@ -31,41 +31,41 @@ class DraftConfig:
             ["revision", "subfolder", "adapter", "config_overrides", "tokenizer"]
         )
         options = replace(model.options, trust_remote_code=False, **of_the_model)
-        self._own = ModelConfig(name, options, model.host, model.site)
+        self._own = ModelConfig(name, options, model.host, model.available)
         with self._blamed():
             source = self._own.source
             self._settings = {} if source.is_gguf else source.read_json("config.json") or {}
             self._is_named_head = is_named_head(self._settings)
             if not self._is_named_head:
                 self._check_as_model(model)
-        self._context = model.options.max_context or model.description.context
+        self._context = model.options.max_context or model.spec.context
 
     @property
     def is_size_known(self) -> bool:
         return self._is_named_head or (bool(self._own.dtype) and not self._is_quantized)
 
-    def expected_contents(self, model: ModelWeights) -> ModelWeights:
+    def expected_weights(self, model: ModelWeights) -> ModelWeights:
         """Without a download."""
         from shardwise.models.families.eagle import expected_head
 
         with self._blamed():
-            if self._seems_head(model.description):
-                return ModelWeights(expected_head(self._settings, model.description), model.dtype, model.quantize)
-            return self._own.expected_contents()
+            if self._seems_head(model.spec):
+                return ModelWeights(expected_head(self._settings, model.spec), model.dtype, model.quantize)
+            return self._own.expected_weights()
 
-    def fetch_contents(self, model: ModelWeights) -> ModelWeights:
+    def fetch_weights(self, model: ModelWeights) -> ModelWeights:
         from shardwise.models.families.eagle import holds_head, match_head
 
         with self._blamed():
             catalog = read_catalog(self._own.source, None) if self._is_named_head else self._own.read_catalog()
             if self._is_named_head or holds_head(catalog):
-                head, tensors = match_head(self._settings, catalog, model.description, model.tensors or {})
+                head, tensors = match_head(self._settings, catalog, model.spec, model.tensors or {})
                 return ModelWeights(head, model.dtype, model.quantize, tensors)  # it shares the model's rows and tables
-            contents = self._own.contents_of(catalog)
-        if (limit := contents.description.context_limit) and limit < self._context:
+            weights = self._own.weights_of(catalog)
+        if (limit := weights.spec.context_limit) and limit < self._context:
             warn(f"The draft's positions end at {limit}, so few of its tokens are accepted in longer sequences.")
         is_quantized = any(isinstance(each, QuantizedTensor) for each in catalog.values())
-        return replace(contents, quantize=None) if is_quantized else contents  # never quantized twice
+        return replace(weights, quantize=None) if is_quantized else weights  # never quantized twice
 
     @property
     def _is_quantized(self) -> bool:
@@ -73,7 +73,7 @@ class DraftConfig:
 
     def _check_as_model(self, model: ModelConfig) -> None:
         """A head whose config does not say what it is passes too."""
-        if not self._own.is_for_fast_decoder:
+        if not self._own.is_optimized_causal_lm:
             names = self._own.config.architectures or [self._own.config.model_type]
             reason = f": {obstacle}" if (obstacle := self._own.obstacle_to_decoder) else ""
             raise InvalidArgument(f"It is not a language model of an optimized family, but {names[0]}{reason}.")

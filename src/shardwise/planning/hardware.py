@@ -39,7 +39,7 @@ class Hardware:
     def devices(self) -> int:
         return self.hosts * self.devices_per_host
 
-    def site_for(self, grid: Grid, uses_every_host: bool = False) -> AvailableDevices:
+    def available_for(self, grid: Grid, uses_every_host: bool = False) -> AvailableDevices:
         """With the ranks on the hosts as Ray would place them, or else as under torchrun."""
         nodes = [Resources(self.devices_per_host, self.devices_per_host)] * self.hosts
         if not (counts := [count for count, _ in bundles_for(nodes, grid, threads=1, gpus=True)]):

@@ -28,7 +28,7 @@ _MOST_ASKED_DRAFT_COST = 0.5  # so that a draft as large as the model still runs
 
 
 @dataclass(frozen=True)
-class Running:
+class ModelInfo:
     """What was settled for a language model."""
 
     devices: list[str]
@@ -49,7 +49,7 @@ class Running:
 class ModelWeights:
     """A decoder before it is laid out."""
 
-    description: ModelSpec
+    spec: ModelSpec
     dtype: str
     quantize: str | None
     tensors: Mapping[str, TensorSource] | None = None  # None if they are random, or not fetched yet
@@ -66,25 +66,26 @@ class Layout(MemoryBudget):
         is_draft: bool = False,
     ) -> None:
         """The cache is split by position only if `options` says so in as many words."""
-        description, dtype, self.contents = model.description, model.dtype, model
+        spec, dtype, self.weights = model.spec, model.dtype, model
         self.platform = platform = choose_platform(options.backend, devices)
-        super().__init__(dtype, devices, options, description.context, description.context_limit, machines, platform)
-        self.description, self.backend = description, platform.name
-        self.quant_formats = formats_of(description, model.tensors or {}, model.quantize)
+        super().__init__(dtype, devices, options, spec.context, spec.context_limit, machines, platform)
+        self.spec, self.backend = spec, platform.name
+        self.quant_formats = formats_of(spec, model.tensors or {}, model.quantize)
         platform.check_formats(each.kind for each in self.quant_formats.values())
         self.kv_dtype = dtype if options.kv_dtype == "auto" else options.kv_dtype
         self.grid = grid = options.grid_of(len(devices))
         self.spread = grid.tp if options.cache_split == "positions" else 1
-        self.sizing = Sizing(description.hidden, self.kv_dtype, self.spread, platform.runs_experts_at_once)
+        self.sizing = Sizing(spec.hidden, self.kv_dtype, self.spread, platform.runs_experts_at_once)
         # Shorter steps, so that even one prompt keeps several stages busy.
         tokens, outputs = self.step
         self.step = StepLimits(min(tokens, max(tokens // grid.pp, outputs)), outputs)
         self.plan, self.stages = self._plans(options)
         of_draft = replace(options, max_context=None, expert_parallel=False)
-        self.draft = draft and Layout(draft, devices, of_draft, is_draft=True)
+        self.draft = Layout(draft, devices, of_draft, is_draft=True) if draft else None
         if not draft and not is_draft:  # a draft reads the whole text, under the model's block numbers
             self.cache_groups = self._cache_groups()
-        self.footprints = [each + Footprint(0, platform.process_bytes, 0) for each in self._held()] * grid.dp
+        process = Footprint(0, platform.process_bytes, 0)
+        self.footprints = [each + process for each in self.replica_footprints()] * grid.dp
 
     @property
     def parameters(self) -> int:
@@ -94,12 +95,12 @@ class Layout(MemoryBudget):
 
     def job(self, capacity: Capacity, plan: DecoderPlan | None = None) -> DecoderJob:
         """For one of the stages, or by default for the whole model."""
-        plan, found = plan or self.plan, self.contents.tensors
+        plan, found = plan or self.plan, self.weights.tensors
         tensors = None if found is None else {name: found[name] for name in plan.tensors}
         quant_formats = {name: each for name, each in self.quant_formats.items() if name in plan.tensors}
-        job = DecoderJob(self.description, plan, tensors, quant_formats, self.dtype, self.kv_dtype, capacity)
+        job = DecoderJob(self.spec, plan, tensors, quant_formats, self.dtype, self.kv_dtype, capacity)
         if self.draft:
-            of_draft = replace(capacity, starts_as_zeros=bool(self.draft.description.eagle))
+            of_draft = replace(capacity, starts_as_zeros=bool(self.draft.spec.eagle))
             job = replace(job, draft=replace(self.draft.job(of_draft), speculation=None))
         return replace(job, speculation=self._speculation())
 
@@ -110,7 +111,7 @@ class Layout(MemoryBudget):
 
     def _plans(self, options: Options) -> tuple[DecoderPlan, list[DecoderPlan]]:
         """Of the whole model on the first stage's ranks, and of each stage."""
-        model, (tp, pp, _) = self.description, self.grid
+        model, (tp, pp, _) = self.spec, self.grid
         if pp > len(model.layers):
             raise InvalidArgument(f"pp is {pp}, but the model has only {len(model.layers)} layers. Use fewer stages.")
         if options.expert_parallel and not any(each.routed for each in model.sublayers):
@@ -124,11 +125,11 @@ class Layout(MemoryBudget):
         whole = plan(shares[0], None)
         if pp == 1:
             return whole, [whole]
-        costs = [self._bytes_for_a_token(plan([1], range(layer, layer + 1))) for layer in range(len(model.layers))]
+        costs = [self.bytes_read_per_token(plan([1], range(layer, layer + 1))) for layer in range(len(model.layers))]
         return whole, list(map(plan, shares, deal_layers(costs, list(map(sum, shares)))))
 
     def _cache_groups(self) -> CacheGroups:
-        caches, shapes = self.description.caches, self.description.cache_shapes
+        caches, shapes = self.spec.caches, self.spec.cache_shapes
         reaches = {layer: caches[layer].reach(self._options.sparsity, self.context) for layer in shapes}
         can_share_buffers = len({each.head_dim for each in shapes.values()}) == 1
         return group_layers(reaches, [plan.layers for plan in self.stages]) if can_share_buffers else CacheGroups()
@@ -139,29 +140,31 @@ class Layout(MemoryBudget):
         kind: Kind = "ngram"
         asked, cost = self._options.draft_tokens, 0.0
         if self.draft:
-            draft, head = self.draft.description, self.description.head_weight
-            kind, read = "eagle" if draft.eagle else "model", self.draft._bytes_for_a_token(self.draft.plan)
+            draft, head = self.draft.spec, self.spec.head_weight
+            kind, read = "eagle" if draft.eagle else "model", self.draft.bytes_read_per_token(self.draft.plan)
             if draft.head_weight in draft.borrowed:
                 read += self.bytes_of(head, self.plan.tensors[head].shape)
-            cost = read / self._bytes_for_a_token(self.plan) + _DRAFT_OVERHEAD
+            cost = read / self.bytes_read_per_token(self.plan) + _DRAFT_OVERHEAD
             cost = cost if asked is None else min(cost, _MOST_ASKED_DRAFT_COST)
         return SpeculativeConfig(kind, read_shape(asked, kind), cost, self.platform.token_cost(self.devices))
 
-    def _bytes_for_a_token(self, plan: DecoderPlan) -> float:
+    def bytes_read_per_token(self, plan: DecoderPlan) -> float:
         """Of weights, that a step reads."""
-        model = self.description
+        model = self.spec
         shares = dict.fromkeys([model.embedding, model.position_table], 0.0) | plan.routed
         if plan.is_last:
             shares[model.head_weight] = 1.0
         return sum(shares.get(name, 1) * self.bytes_of(name, each.shape) for name, each in plan.tensors.items())
 
-    def _held(self) -> list[Footprint]:
+    def replica_footprints(self) -> list[Footprint]:
         """By each rank of a replica, with the draft."""
         if self.platform.pads_shards:
             own = [self._padded_footprint()] * self.grid.tp
         else:
             own = [self._footprint(plan, rank) for plan in self.stages for rank in range(plan.ranks)]
-        return [ours + theirs for ours, theirs in zip(own, self.draft._held(), strict=True)] if self.draft else own
+        if self.draft is None:
+            return own
+        return [ours + theirs for ours, theirs in zip(own, self.draft.replica_footprints(), strict=True)]
 
     def _padded_footprint(self) -> Footprint:
         """Of a rank that holds as much of each tensor and each cache as any other."""
@@ -179,7 +182,7 @@ class Layout(MemoryBudget):
         )
 
     def _footprint(self, plan: DecoderPlan, rank: int) -> Footprint:
-        model = self.description
+        model = self.spec
         widths = 5 * model.hidden + plan.activations(rank, self.sizing)
         if model.eagle:  # the features, before they are fused
             widths += model.eagle.fusion_inputs

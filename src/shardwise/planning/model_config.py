@@ -29,14 +29,14 @@ from shardwise.tensors.sources import Catalog
 class ModelConfig:
     """Making one is quick. The first look at its config imports transformers, which takes seconds."""
 
-    def __init__(self, model: object, options: Options, host: Host, site: AvailableDevices | None = None) -> None:
+    def __init__(self, model: object, options: Options, host: Host, available: AvailableDevices | None = None) -> None:
         self.options, self.host = options, host
         self.draft_source = draft_source(options)
         self.name = ModelSource.resolve(model)  # to open it again with these options, which may add a subfolder
         self.named_source = model_source(model, options)
         self.adapted_source = adapted_source(model, options)
-        self.site = site or AvailableDevices.find(options, host)
-        self.free_memory = self.site.free_memory
+        self.available = available or AvailableDevices.find(options, host)
+        self.free_memory = self.available.free_memory
 
     @property
     def source(self) -> ModelSource:
@@ -102,17 +102,17 @@ class ModelConfig:
         return setting and f"the optimized implementation of {family} lacks {setting}"
 
     @property
-    def has_fast_description(self) -> bool:
+    def is_optimized(self) -> bool:
         return self.obstacle_to_decoder is None
 
     @property
-    def is_for_fast_decoder(self) -> bool:
+    def is_optimized_causal_lm(self) -> bool:
         """Unlike a classifier, say, of the same family."""
         names = self.config.architectures or ["Model"]
-        return self.has_fast_description and names[0].endswith(("ForCausalLM", "Model"))
+        return self.is_optimized and names[0].endswith(("ForCausalLM", "Model"))
 
     @cached_property
-    def description(self) -> ModelSpec:
+    def spec(self) -> ModelSpec:
         return _describe(self.config)
 
     @property
@@ -121,23 +121,23 @@ class ModelConfig:
         stated = dtype_name(self.config.dtype) if self.options.dtype == "auto" else self.options.dtype
         return stated if stated in MODEL_DTYPES else None
 
-    def expected_contents(self) -> ModelWeights:
+    def expected_weights(self) -> ModelWeights:
         """From the config alone."""
         self.check_adapters()
-        return ModelWeights(self.description, self.site.runnable(self.dtype or "float32"), self.options.quantize)
+        return ModelWeights(self.spec, self.available.runnable(self.dtype or "float32"), self.options.quantize)
 
-    def fetch_contents(self, weights: ModelSource | None = None) -> ModelWeights:
-        """`weights` has them, if the config's own source does not."""
+    def fetch_weights(self, source: ModelSource | None = None) -> ModelWeights:
+        """`source` has them, if the config's own source does not."""
         check_kind(self.options.quantize, reader_for(self.config).kinds)
-        return self.contents_of(self.read_catalog(weights))
+        return self.weights_of(self.read_catalog(source))
 
-    def contents_of(self, catalog: Catalog) -> ModelWeights:
-        description, tensors = match_checkpoint(self.description, catalog, self._tensors_before_overrides())
+    def weights_of(self, catalog: Catalog) -> ModelWeights:
+        spec, tensors = match_checkpoint(self.spec, catalog, self._tensors_before_overrides())
         dtype = self.dtype or stored_dtype(tensors)
-        dtype = self.site.runnable(dtype)
+        dtype = self.available.runnable(dtype)
         for adapter in self.adapters:
-            description, tensors = adapted(description, tensors, adapter, dtype, self._build_module)
-        return ModelWeights(description, dtype, self.options.quantize, tensors)
+            spec, tensors = adapted(spec, tensors, adapter, dtype, self._build_module)
+        return ModelWeights(spec, dtype, self.options.quantize, tensors)
 
     def _build_module(self) -> Any:
         from shardwise.checkpoint.meta_model import build_skeleton
@@ -146,10 +146,12 @@ class ModelConfig:
 
     def lay_out(self, model: ModelWeights, draft: ModelWeights | None = None) -> Layout:
         """On the fewest devices that hold the model and a whole context, or else on all of them."""
-        for devices in self.site.choices:
-            options, tried = self.site.options_on(devices, self.options), []
-            for cache_split in self._cache_splits(model.description, devices):
-                layout = Layout(model, devices, replace(options, cache_split=cache_split), draft, self.site.machines)
+        for devices in self.available.choices:
+            options, tried = self.available.options_on(devices, self.options), []
+            for cache_split in self._cache_splits(model.spec, devices):
+                layout = Layout(
+                    model, devices, replace(options, cache_split=cache_split), draft, self.available.machines
+                )
                 try:
                     context = layout.fit_cache(self.free_memory).context
                 except NotEnoughMemory:
@@ -164,7 +166,7 @@ class ModelConfig:
         grid = self.options.grid_of(len(devices))
         if self.options.cache_split != "auto" or all(grid.tp <= each.kv_heads for each in model.cache_shapes.values()):
             return [self.options.cache_split]
-        are_slow = self.site.splits_a_stage(grid.tp) or set(devices) != {"cpu"}
+        are_slow = self.available.splits_a_stage(grid.tp) or set(devices) != {"cpu"}
         return ["heads", "positions"] if are_slow else ["positions", "heads"]
 
     def _tensors_before_overrides(self) -> set[str]:

@@ -19,7 +19,7 @@ class Timing:
     def __init__(
         self, layout: Layout, hardware: Hardware, machines: Sequence[Machine], context: int, sparsity: Sparsity | None
     ) -> None:
-        self._layout, self._model, self._hardware = layout, layout.description, hardware
+        self._layout, self._model, self._hardware = layout, layout.spec, hardware
         self._platform = platform_of(hardware.kind)
         assert self._platform.overheads, "the flags take only devices that have an estimate"
         self._overheads = self._platform.overheads

@@ -1,4 +1,4 @@
-"""What a rank of the fast decoder loads."""
+"""What a rank of the decoder loads."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from shardwise.tensors.sources import TensorSource
 class DecoderJob:
     """A rank's second message."""
 
-    description: ModelSpec
+    spec: ModelSpec
     plan: DecoderPlan  # of its stage
     tensors: Mapping[str, TensorSource] | None  # None for random weights
     quant_formats: dict[str, QuantFormat]

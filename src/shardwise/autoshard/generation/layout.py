@@ -18,7 +18,7 @@ from shardwise.backends.platform import TORCH_PROCESS_BYTES
 from shardwise.backends.registry import FALLBACK
 from shardwise.errors import InvalidArgument, ShardwiseError, warn
 from shardwise.models.families.common import scaled_length
-from shardwise.planning.layout import Running
+from shardwise.planning.layout import ModelInfo
 from shardwise.planning.memory import Footprint, MemoryBudget
 from shardwise.planning.model_config import ModelConfig
 from shardwise.quantization.methods.saved import METHOD
@@ -30,7 +30,7 @@ _CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_le
 DEFAULT_CONTEXT = 2048
 
 
-def lay_out_module(model_config: ModelConfig) -> tuple[ModuleJob, Running]:
+def lay_out_module(model_config: ModelConfig) -> tuple[ModuleJob, ModelInfo]:
     options, family = model_config.options, model_config.config.model_type
     if options.backend not in ("auto", FALLBACK.name):
         raise InvalidArgument(f'backend="{options.backend}" has no kernels for {family}. Leave the option out.')
@@ -51,8 +51,8 @@ def lay_out_module(model_config: ModelConfig) -> tuple[ModuleJob, Running]:
     if takes_images and stepping.cache_field is None:
         images = f"The cache of {family} gives other logits than its whole text does. For images, use shardwise.load."
     planner = Planner(skeleton.module, skeleton.int8, options)
-    devices, plan = planner.fit(model_config.site)
-    options = model_config.site.options_on(devices, options)
+    devices, plan = planner.fit(model_config.available)
+    options = model_config.available.options_on(devices, options)
     dtype, limit = dtype_name(skeleton.module.dtype), context_limit(skeleton.module)
     budget = MemoryBudget(dtype, devices, options, limit or DEFAULT_CONTEXT, _scaled_limit(skeleton.module, limit))
     shares = options.shares_of(plan.tp)
@@ -70,7 +70,7 @@ def lay_out_module(model_config: ModelConfig) -> tuple[ModuleJob, Running]:
     vocab_ranges = Dealer(shares).deal(stepping.vocabulary)
     job = ModuleJob(skeleton.pickled(), plan, stepping.cache_field, vocab_ranges, replace(cache.capacity, paged=False))
     layers = list(repeated_layers(skeleton.module))
-    return job, Running(
+    return job, ModelInfo(
         devices,
         dtype,
         "transformers",

@@ -22,13 +22,13 @@ class RemoteEmbedding(torch.nn.Module):
         super().__init__()
         job: DecoderJob = engine.job
         self._engine, self._job = engine, job
-        self.num_embeddings, self.embedding_dim = job.description.vocabulary, job.description.embedding_width
+        self.num_embeddings, self.embedding_dim = job.spec.vocabulary, job.spec.embedding_width
 
     @cached_property
     def _table(self) -> TensorSource:
-        job, name = self._job, self._job.description.embedding
+        job, name = self._job, self._job.spec.embedding
         plan = replace(job.plan, tensors={name: job.plan.tensors[name]})
-        return tensors_on_ranks(partial(calls.ask, self._engine.client), job.description, plan, job.quant_formats)[name]
+        return tensors_on_ranks(partial(calls.ask, self._engine.client), job.spec, plan, job.quant_formats)[name]
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         distinct, places = ids.cpu().unique(return_inverse=True)
@@ -38,5 +38,5 @@ class RemoteEmbedding(torch.nn.Module):
         rows = np.empty((len(wanted), self.embedding_dim), np.float32)
         for row, token in zip(rows, wanted, strict=True):
             row[:] = convert(self._table.read([(range(token, token + 1),), (range(self.embedding_dim),)]), "float32")[0]
-        scale = torch.tensor(self._job.description.embedding_scale, dtype=dtype)  # rounded, as on the ranks
+        scale = torch.tensor(self._job.spec.embedding_scale, dtype=dtype)  # rounded, as on the ranks
         return (torch.from_numpy(rows) * scale)[places].to(ids.device, dtype)

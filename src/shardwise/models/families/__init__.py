@@ -1,1 +1,1 @@
-"""Functions from a transformers config to a decoder description."""
+"""Functions from a transformers config to a decoder spec."""
