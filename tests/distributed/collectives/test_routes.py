@@ -27,19 +27,20 @@ OUT_OF_MEMORY = (
 UNDER_TORCHRUN = """
 import torch, shardwise as sw
 from shardwise.distributed.collectives.torchrun import open_in_place
+from shardwise.distributed.rank_context import rank_context
 from shardwise.errors import CommunicatorFailed
 from support.fake_gpus import install
 
 install(faults := {"symmetric": "rounds"})
 mesh = sw.Mesh()
-links = rank_context().open_communicator(f"cuda:{mesh.rank}", "symmetric")
-seen = [type(links).__name__, rank_mesh(mesh).tp_group.all_reduce(torch.ones(2, 3).T).sum().item()]
+communicator = rank_context().open_communicator(f"cuda:{mesh.rank}", "symmetric")
+seen = [type(communicator).__name__, rank_context().world.all_reduce(torch.ones(2, 3).T).sum().item()]
 faults["nccl"], CommunicatorFailed.DEADLINE = "hangs", 1
 try:
-    open_in_place("nccl", f"cuda:{mesh.rank}", rank_mesh(mesh).tp_group.cpu_group)
+    open_in_place("nccl", f"cuda:{mesh.rank}", rank_context().world.cpu_group)
 except sw.ShardwiseError as error:
     print(f"{seen} {error}", flush=True)  # one write, since both ranks print
-rank_mesh(mesh).tp_group.cpu_group.all_gather(b"")
+rank_context().world.cpu_group.all_gather(b"")
 __import__("os")._exit(0)
 """
 
@@ -60,15 +61,15 @@ def gpus(monkeypatch, driver, tmp_path):
     return plug_in
 
 
-def test_sums_of_any_size_on_one_card(gpus, monkeypatch, caplog):
+def test_all_reduce_of_any_size_on_one_gpu(gpus, monkeypatch, caplog):
     def run():
         mesh, dtypes = sw.Mesh(), (torch.float32, torch.bfloat16, torch.float16, torch.float64)
-        links = rank_context().communicator
+        communicator = rank_context().communicator
         for dtype, size in ((dtype, size) for dtype in dtypes for size in (0, 3, 64, 300_000)):
-            values, before = (torch.arange(1 + 2 * size) % 50).to(dtype)[1:].view(2, size), links._heartbeat[0]
+            values, before = (torch.arange(1 + 2 * size) % 50).to(dtype)[1:].view(2, size), communicator._heartbeat[0]
             expected = 3 * values
-            assert torch.equal(links.all_reduce(values.mul_(1 + mesh.rank)), expected)
-            assert links._heartbeat[0] == before + 1
+            assert torch.equal(communicator.all_reduce(values.mul_(1 + mesh.rank)), expected)
+            assert communicator._heartbeat[0] == before + 1
         return _time_all_reduce(2)[0], {name: value for name, value in os.environ.items() if name.startswith("NCCL_")}
 
     gpus()
@@ -111,7 +112,7 @@ def test_a_program_runs_once_after_a_crash_in_the_check(gpus, tmp_path, caplog):
     gpus(nccl="crashes")
     with pytest.raises(sw.ShardwiseError, match=r"\(2,147,483,648 bytes\), and .*\(536,870,912 bytes\).*smaller batch"):
         sw.launch(run, ranks=2, devices=["cuda:0", "cuda:0"])
-    assert re.search(r"go through host memory.*SIGKILL", caplog.text)
+    assert re.search(r"goes through host memory.*SIGKILL", caplog.text)
 
 
 def test_under_torchrun_the_ranks_fall_back_in_place(tmp_path):
