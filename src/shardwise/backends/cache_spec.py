@@ -83,7 +83,7 @@ def group_layers(reaches: Mapping[int, Reach | None], stages: Sequence[range]) -
     by_stage = [own for stage in stages if (own := [layer for layer in stage if layer in reaches])]
 
     def of_size(size: int) -> CacheGroups:
-        by_group, by_layer = list[Reach | None](), {}
+        by_group, by_layer = list[Reach | None](), dict[int, int]()
         for reach, layers in layers_by_reach.items():
             count = -(-len(layers) // size)
             # In turns, so that a stage has about as many layers of each group.

@@ -190,7 +190,7 @@ def test_on_cpu_the_bits_are_the_same_in_any_batch_blocks_and_threads(seed):
 @pytest.mark.parametrize("name", BACKENDS)
 def test_a_copied_block_goes_on_and_a_nan_on_one_rank_reaches_all(name):
     layer, prompt = Layer((0, 1, 2), (0, 2)), list(range(18))
-    forks = [Chunk([7], 18, [[5, 9]], 1, copies=((2, 9),)), Chunk([POISON, 8], 18, [[2, 9]], 1)]
+    forks = [Chunk([7], 18, [[5, 9]], 1, copies=((2, 5),)), Chunk([POISON, 8], 18, [[2, 9]], 1)]
     ours = layer.split(name, [[Chunk(prompt, 0, [[2]], 0)], forks])
     np.testing.assert_allclose(ours[:19], layer.unsplit([[Chunk([*prompt, 7], 0, [[0]], 1)]]), atol=1e-5)
     assert np.isnan(ours[19:]).all()

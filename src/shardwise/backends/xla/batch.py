@@ -73,7 +73,7 @@ class _Source:
 
     def context(self, stop: int) -> int:
         """How many slots the chunk's tokens before `stop` may read, in whole blocks."""
-        unread = self.tables.shape[1] - 1 - (self.chunk.start + stop - 1) // BLOCK_TOKENS
+        unread = len(self.tables[0]) - 1 - (self.chunk.start + stop - 1) // BLOCK_TOKENS
         return (len(self.live) - unread) * BLOCK_TOKENS
 
 
