@@ -1,17 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 
-.PHONY: demo test test-all test-neon test-asan lint install
+.PHONY: demo test-quick test test-all test-neon test-asan lint docs install
 
 demo: install
 	$(BIN)/shardwise generate HuggingFaceTB/SmolLM2-135M-Instruct "The capital of France is" --tp 2 --max-tokens 48
 
+test-quick: install
+	$(PYTEST) --tier quick
+
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(PYTEST) --slice "$$(git rev-parse HEAD 2>/dev/null)"
 
 test-all: install
-	TEST_ALL_MESHES=1 $(BIN)/pytest --numprocesses 2 --dist loadfile -m ""
+	$(PYTEST) --tier all
 
 # Needs Debian's cmake, g++-aarch64-linux-gnu and qemu-user.
 test-neon:
@@ -41,6 +45,9 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: install
+	$(BIN)/mkdocs build --strict
 
 install: .venv/installed
 

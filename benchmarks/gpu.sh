@@ -24,7 +24,7 @@ build() {
 }
 
 run_tests() { # takes seconds, and then pytest's arguments
-  timeout -k 5 -s INT "$(($1 > 1 ? $1 : 1))" "$python" -m pytest -m gpu -v -rsP --tb=short --show-capture=all "${@:2}" || status=1
+  timeout -k 5 -s INT "$(($1 > 1 ? $1 : 1))" "$python" -m pytest -m gpu --tier all -v -rsP --tb=short --show-capture=all "${@:2}" || status=1
 }
 
 if ! "$python" -c 'import shardwise._native' 2> /dev/null; then

@@ -10,10 +10,9 @@ from pathlib import Path
 import pytest
 
 from support.models import SMOLLM
-from support.tiers import case
 
 
-@pytest.mark.parametrize("compiler", [case(True, quick=False), False])
+@pytest.mark.parametrize("compiler", [pytest.param(True, marks=pytest.mark.exhaustive), False])
 def test_the_command_from_a_wheel(compiler, tmp_path):
     pip = [sys.executable, "-m", "pip", "--quiet"]
     environment = os.environ | ({} if compiler else {"CXX": "false"})

@@ -64,14 +64,22 @@ def test_a_stuck_rank_is_named_after_the_timeout(endless_folder, rank, busy):
 
 
 def test_a_rank_that_raises_sends_its_traceback(llama_folder, tmp_path, monkeypatch):
-    run_in_ranks(monkeypatch, tmp_path, RAISE_IN_RANK_1.format(module="engine.sampler", kind="Draw", method="scores"))
+    run_in_ranks(
+        monkeypatch,
+        tmp_path,
+        RAISE_IN_RANK_1.format(module="engine.sampling.sampler", kind="SamplingState", method="scores"),
+    )
     with sw.LLM(llama_folder, tp=2) as llm, pytest.raises(sw.RankFailed, match="Rank 1 raised ZeroDivision") as caught:
         llm.generate(PROMPT)
     assert "sampler.py" in str(caught.value)
 
 
 def test_a_rank_that_raises_while_loading(llama_folder, tmp_path, monkeypatch):
-    run_in_ranks(monkeypatch, tmp_path, RAISE_IN_RANK_1.format(module="decoder.loading", kind="Loader", method="load"))
+    run_in_ranks(
+        monkeypatch,
+        tmp_path,
+        RAISE_IN_RANK_1.format(module="models.weight_loader", kind="WeightLoader", method="__init__"),
+    )
     with pytest.raises(sw.RankFailed, match="Rank 1 raised ZeroDivision"):
         sw.LLM(llama_folder, tp=2)
 

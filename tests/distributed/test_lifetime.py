@@ -15,7 +15,6 @@ from jupyter_client.manager import start_new_kernel
 import shardwise as sw
 from support.models import PROMPT, assert_folder_matches, greedy, saved, tiny
 from support.processes import all_end, children, eventually
-from support.tiers import case
 
 pytestmark = pytest.mark.fresh_processes
 
@@ -38,7 +37,7 @@ for index, _ in enumerate(llm.stream([1, 2, 3])):
 """
 
 
-@pytest.mark.parametrize("way", ["script", case("-c", quick=False), "stdin"])
+@pytest.mark.parametrize("way", ["script", pytest.param("-c", marks=pytest.mark.exhaustive), "stdin"])
 def test_a_program_needs_no_main_guard(way, llama, llama_folder, tmp_path):
     code = UNGUARDED.format(folder=str(llama_folder), prompt=PROMPT)
     (tmp_path / "script.py").write_text(code)
@@ -69,7 +68,7 @@ def test_a_notebook(llama, llama_folder):
     ("moment", "number"),
     [
         *(
-            case(moment, number, quick=number != signal.SIGTERM)
+            pytest.param(moment, number, marks=[pytest.mark.exhaustive] * (number == signal.SIGTERM))
             for moment in ("load", "decode")
             for number in (signal.SIGINT, signal.SIGTERM, signal.SIGKILL)
         ),

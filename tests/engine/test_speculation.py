@@ -39,6 +39,7 @@ def similar_folder(text_folder, tmp_path_factory):
         ("model", 3, 4, "cpu"),
     ],
 )
+@pytest.mark.sweep("-2-|ngram-1")
 def test_a_mixed_batch_is_unchanged_under_preemption(kind, tp, shape, backend, text_folder, text_llm, similar_folder):
     expected = text_llm.generate(PROMPTS, MIXED)
     with_stop = replace(MIXED[3], stop=expected[4].text[:8])

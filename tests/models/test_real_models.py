@@ -25,6 +25,7 @@ def expected(request):
 
 
 @pytest.mark.parametrize(("tp", "backend"), [(1, "cpu"), (2, "cpu"), (3, "cpu"), (2, "reference")])
+@pytest.mark.sweep("Instruct-[23]-cpu|distilgpt2-2")
 def test_as_close_to_float64_as_transformers_and_the_same_text(expected, tp, backend):
     name, ids, text, exact, their_distance = expected
     with sw.LLM(name, tp=tp, backend=backend, dtype="float32") as llm:

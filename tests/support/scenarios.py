@@ -35,7 +35,10 @@ class Scenarios:
             self._faults |= {key: max(each[key] for each in by_rank) for key in chosen}
         assert not self._faults[name], self._faults[name]
 
-    def as_test(self):
+    def as_test(self, sweep=""):
+        """Scenarios whose names do not match `sweep` are exhaustive."""
+
+        @pytest.mark.sweep(sweep)
         @pytest.mark.parametrize("name", self.by_name)
         def test_on_ranks(name, tmp_path, request):
             items = (item for item in request.session.items if item.function is request.function)

@@ -136,7 +136,7 @@ def what_does_not_fit_is_refused(_folder):
         assert "changes a weight" in refusal(model, **batch)
 
 
-test_on_ranks = scenarios.as_test()
+test_on_ranks = scenarios.as_test(sweep=r"^(?!(vit|gpt2|bert)-(2\.5d|3d))")
 
 
 def test_the_shapes_of_grids():

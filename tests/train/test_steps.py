@@ -1,7 +1,6 @@
-"""Three clipped SGD steps give one process's losses, norms and weights. TEST_ALL_MESHES=1 tries every combination."""
+"""Three clipped SGD steps give one process's losses, norms and weights."""
 
 import itertools
-import os
 from unittest import mock
 
 import torch
@@ -35,9 +34,14 @@ SAMPLE = [
 ]
 ALL = [(family, *mesh, saves) for family, mesh, saves in itertools.product(FAMILIES, MESHES, [False, True])]
 
+
+def name_of(family, tp, dp, zero, saves):
+    return f"{family}-tp{tp}-dp{dp}-zero{zero}" + "-with-fewer-activations" * saves
+
+
 scenarios = Scenarios()
-for family, tp, dp, zero, saves in ALL if os.environ.get("TEST_ALL_MESHES") else SAMPLE:
-    name = f"{family}-tp{tp}-dp{dp}-zero{zero}" + "-with-fewer-activations" * saves
+for family, tp, dp, zero, saves in SAMPLE + ALL:
+    name = name_of(family, tp, dp, zero, saves)
     scenarios.add(tp * dp, name, follows_one_process, family, tp, dp, {"zero": zero, **(SAVERS if saves else {})})
 
 
@@ -58,4 +62,4 @@ def over_nccl_with_gloo_in_its_place(folder):
         assert type(rank_mesh(sw.Mesh(dp=2)).tp_group._nccl) is Nccl
 
 
-test_on_ranks = scenarios.as_test()
+test_on_ranks = scenarios.as_test(sweep="|".join(["^over", *(f"^{name_of(*each)}$" for each in SAMPLE)]))

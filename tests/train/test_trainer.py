@@ -345,9 +345,9 @@ def stop_in_a_log_and_save_an_adapter(root, folder):
     model = load("lora", root, sw.Mesh(tp=2))
     trainer = sw.train.Trainer(model, arguments(folder), callbacks=[AsksInOneLog()], **TEXT)
     steps = trainer.train().global_step
-    with mock.patch.object(trainer_files, "notice") as notice:
+    with mock.patch.object(trainer_files, "warn") as warn:
         trainer.save_model()
-    return steps, str(notice.call_args)
+    return steps, str(warn.call_args)
 
 
 def stop_and_save_twice(root, folder):

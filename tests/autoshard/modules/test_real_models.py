@@ -8,7 +8,6 @@ import transformers
 
 import shardwise as sw
 from support.matching import tensors_of
-from support.tiers import case
 
 _generator = torch.Generator().manual_seed(0)
 _MASK = (torch.arange(24) < torch.tensor([[24], [15]])).long()
@@ -41,8 +40,9 @@ def references(name):
     return answers(model, INPUTS[name]), answers(model.double(), INPUTS[name])
 
 
-@pytest.mark.parametrize("tp", [case(2, quick=False), 3])
-@pytest.mark.parametrize("name", [case(name, quick="whisper" not in name and "bert" not in name) for name in INPUTS])
+@pytest.mark.parametrize("tp", [2, 3])
+@pytest.mark.parametrize("name", INPUTS)
+@pytest.mark.sweep("(MiniLM-L6-v2|t5-small)-3")
 def test_no_further_from_float64_than_transformers(name, tp):
     theirs, exact = references(name)
     with sw.load(name, tp=tp) as model:

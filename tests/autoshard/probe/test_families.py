@@ -89,6 +89,7 @@ def outcomes(tmp_path_factory):
     [(ranks, name) for ranks, names in SAMPLE.items() for name in names.split()]
     + [(ranks, name) for name, (_, _, counts) in HARD.items() for ranks in counts],
 )
+@pytest.mark.sweep("^2-")
 def test_it_is_split_and_matches_transformers(ranks, name, outcomes):
     outcome = outcomes(ranks)[name]
     assert not outcome.fault, outcome.fault

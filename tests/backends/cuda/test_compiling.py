@@ -8,12 +8,12 @@ from pathlib import Path
 import pytest
 
 from shardwise.backends.cuda import kernels
-from support.tiers import case
 
 SHARED_MEMORY_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 
 
-@pytest.mark.parametrize("capability", [case(each, quick=each in (75, 90, 120)) for each in SHARED_MEMORY_KIB])
+@pytest.mark.parametrize("capability", SHARED_MEMORY_KIB)
+@pytest.mark.sweep("90")
 def test_every_kernel_compiles_within_the_cards_shared_memory(capability):
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     command = [sys.executable, "-m", "support.compiling", str(capability)]

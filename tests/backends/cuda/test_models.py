@@ -29,6 +29,7 @@ def assert_matches(llm, model):
 
 
 @pytest.mark.parametrize("family", SIZES)
+@pytest.mark.sweep("^(llama|gemma3_text|mixtral|bloom|gptj)$")
 def test_family(family, tmp_path):
     model = tiny(family, **CHANGES.get(family, {}))
     with sw.LLM(saved(model, tmp_path), **on_ranks(2 if family in ("gpt2", "gpt_neox", "bloom", "opt") else 1)) as llm:

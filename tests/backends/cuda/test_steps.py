@@ -60,6 +60,7 @@ def seen_by(chunks, sparsity, window):
         (7, "float32", "float32", Sparsity(5, 2, 8), 21, 27),
     ],
 )
+@pytest.mark.sweep("^[15]-")
 def test_trees_and_patterns_read_only_what_they_see(seed, dtype, cache_dtype, sparsity, window, prefill):
     generator = random.Random(seed)
     blocks = generator.sample(range(30), 30)

@@ -11,7 +11,6 @@ from support.eagle import Eagle, fitted
 from support.models import PROMPT, SMOLLM, as_table, assert_close, greedy, logits_of, saved, tiny
 from support.published import in_layers, publish
 from support.switches import SWITCHES, rope
-from support.tiers import case
 from support.xla import assert_listed_in, on_xla
 
 PROMPTS = [PROMPT, PROMPT[:1], PROMPT[4:11], [*PROMPT[:17], 3, 9], (PROMPT * 2)[1:]]
@@ -27,10 +26,9 @@ def assert_batch_matches(llm, model):
     assert_close(llm.logits(PROMPT), logits_of(model, PROMPT))
 
 
-@pytest.mark.parametrize(
-    ("family", "tp"),
-    [case(each, tp, quick=tp == (3, 2, 3, 1)[at % 4]) for at, each in enumerate(FAMILIES) for tp in (1, 2, 3)],
-)
+@pytest.mark.parametrize("tp", [1, 2, 3])
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sweep("llama-3|gemma3_text-2|mixtral-2|gpt2-1|bloom-3")
 def test_family(family, tp, tmp_path):
     configs = [changes for own, changes in SWITCHES.values() if own == family] + [{}]
     model = tiny(family, **configs[-tp % len(configs)])
@@ -98,6 +96,7 @@ def test_16_bits_are_as_close_to_float32_as_transformers(dtype, batch, tmp_path)
     ("family", "quantize", "kv_dtype", "batch"),
     [("llama", "int8", "auto", 1), ("mixtral", "int4", "int8", 8), ("gpt2", "fp8", "fp8", 8)],
 )
+@pytest.mark.sweep("int4")
 def test_quantized_models_are_the_reference_back_ends_and_are_saved(family, quantize, kv_dtype, batch, tmp_path):
     folder, options = saved(tiny(family), tmp_path / "model"), {"quantize": quantize, "kv_dtype": kv_dtype}
     with (
@@ -117,6 +116,7 @@ def test_quantized_models_are_the_reference_back_ends_and_are_saved(family, quan
 
 
 @pytest.mark.parametrize("family", ["llama", "mixtral"])
+@pytest.mark.sweep("llama")
 def test_act_order_with_a_projection_left_dense(family, tmp_path):
     settings = {"quant_method": "gptq", "bits": 4, "group_size": 16, "sym": False, "desc_act": True}
     model = publish(tiny(family), tmp_path, settings, lambda name: in_layers(name) and "0.self_attn.k_proj" not in name)
@@ -143,6 +143,7 @@ def test_an_eagle_head_guesses_as_on_the_host(tmp_path):
 
 
 @pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.sweep("tree")
 def test_drafts_and_windows_give_the_hosts_tokens(option, tmp_path):
     check_decoding(option, tmp_path, 24, **on_xla(2))
 
