@@ -133,9 +133,7 @@ class Planner:
 
     def lay_out(self, available: AvailableDevices) -> tuple[list[str], ModulePlan]:
         """On the fewest devices that hold the weights with room to work, or else on all of them."""
-        roomy = {
-            device: (int(free * _WEIGHTS_FRACTION), owner) for device, (free, owner) in available.free_memory.items()
-        }
+        roomy = {key: (int(free * _WEIGHTS_FRACTION), owner) for key, (free, owner) in available.free_memory.items()}
         for devices in available.choices[:-1]:
             with contextlib.suppress(NotEnoughMemory):
                 self.check_room_for_weights(devices, replace(available, free_memory=roomy))
@@ -156,9 +154,8 @@ class Planner:
         """Even under a perfect plan."""
         total = sum(each.bytes for each in self.weights.values() if not each.tied_to)
         shares = available.options_on(devices, self.options).shares_of(len(devices) // self.options.dp)
-        check_room(
-            [int(total * share / sum(shares)) for share in shares] * self.options.dp, devices, available.free_memory
-        )
+        by_rank = [int(total * share / sum(shares)) for share in shares]
+        check_room(by_rank * self.options.dp, devices, available.free_memory)
 
     def _plan_on(self, devices: list[str], available: AvailableDevices) -> ModulePlan:
         return self.plan(len(devices) // self.options.dp, available.options_on(devices, self.options).shares)

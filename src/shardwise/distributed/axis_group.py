@@ -78,9 +78,8 @@ class AxisGroup:
 
     def _nccl_for(self, tensor: Tensor) -> Nccl | None:
         """If that route passed its check among all the ranks."""
-        among_all = (
-            self._context.open_communicator(str(tensor.device)) if tensor.is_cuda else self._context.communicator
-        )
+        context = self._context
+        among_all = context.open_communicator(str(tensor.device)) if tensor.is_cuda else context.communicator
         if not isinstance(among_all, Nccl) or among_all.device != tensor.device:
             return None
         if self._nccl is None and not self._is_all:

@@ -42,11 +42,9 @@ def differentiate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     for tensor, gradient in zip(inputs, func(outputs, edges, **options), strict=True):
         with Unwrapped(tensor):
             placement = visible_placement(tensor) if isinstance(tensor, Tensor) and gradient is not None else None
-            gradients.append(
-                from_local(corrected(tensor, local_values(gradient), placement), placement)
-                if is_sharded(placement)
-                else gradient
-            )
+            if is_sharded(placement):
+                gradient = from_local(corrected(tensor, local_values(gradient), placement), placement)
+            gradients.append(gradient)
     return tuple(gradients)
 
 

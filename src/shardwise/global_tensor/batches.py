@@ -54,14 +54,10 @@ def as_local_batch(values: Any, rows: int, copies: int = 1) -> Any:
 
     def marked(tensor: Tensor) -> Any:
         has_rows = tensor.ndim and len(tensor) == rows and tensor.layout == torch.strided and not tensor.is_nested
-        is_plain = type(tensor) is Tensor or (
-            isinstance(tensor, GlobalTensor) and placement_of(tensor) and not batch_shard_in(tensor)
-        )
-        return (
-            from_local(to_local(full_tensor(tensor)), BatchShard(None, 0, (rows,), copies))
-            if has_rows and is_plain
-            else tensor
-        )
+        is_other = isinstance(tensor, GlobalTensor) and placement_of(tensor) and not batch_shard_in(tensor)
+        if not has_rows or not (type(tensor) is Tensor or is_other):
+            return tensor
+        return from_local(to_local(full_tensor(tensor)), BatchShard(None, 0, (rows,), copies))
 
     return tree_map_only(Tensor, marked, values)
 

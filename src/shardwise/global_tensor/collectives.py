@@ -27,11 +27,8 @@ class _Pair(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return (
-            with_backward(gradient, *context.steps) if torch.is_grad_enabled() else context.steps[0](gradient),
-            None,
-            None,
-        )
+        result = with_backward(gradient, *context.steps) if torch.is_grad_enabled() else context.steps[0](gradient)
+        return result, None, None
 
 
 def local_map(step: Callable[[Tensor], Any], x: Tensor) -> Any:

@@ -13,7 +13,7 @@ from shardwise.global_tensor.metrics import refusal
 from shardwise.global_tensor.op_call import NoRule, OpCall
 from shardwise.global_tensor.parameters import as_global, parameter_shard
 from shardwise.global_tensor.partial_loss import Partial, on_partials
-from shardwise.global_tensor.placements import BatchShard, WeightShard
+from shardwise.global_tensor.placements import BatchShard, WeightShard, is_batch_shard
 from shardwise.global_tensor.properties import PROPERTIES, SAME_FOR_A_SHARD, visible_placement
 from shardwise.global_tensor.rules import rule_for_rows, rule_for_weights
 from shardwise.global_tensor.scope import is_called_by_internals, scope
@@ -70,37 +70,31 @@ def _on_any(call: OpCall, rows: list[Tensor], others: list[Tensor]) -> Any:
         result = _again(call, parameters)
         changed = [each for each in others if id(each) in parameters and parameters[id(each)] is result]
         return changed[0] if changed else result
-    by_kind = {
-        kind: [each for each in others if type(placement_of(each)) is kind]
-        for kind in (WeightShard, GatheredView, Partial)
-    }
-    views: list[GatheredView] = [placement_of(each) for each in by_kind[GatheredView]]
+    weights, viewing, partials = (_placed(others, kind) for kind in (WeightShard, GatheredView, Partial))
+    views: list[GatheredView] = [placement_of(each) for each in viewing]
     for view in views:
         view.refresh(call.name)
-    pieces = {
-        id(each): view.in_local_batch
-        for each, view in zip(by_kind[GatheredView], views, strict=True)
-        if view.in_local_batch
-    }
-    if pieces and scope.batch.is_micro_batch and not call.is_in_place and call.name != "__setitem__":
+    in_batch = {id(each): view.in_local_batch for each, view in zip(viewing, views, strict=True) if view.in_local_batch}
+    if in_batch and scope.batch.is_micro_batch and not call.is_in_place and call.name != "__setitem__":
+        return _again(call, {id(x): from_local(x.view_as(x), in_batch[id(x)]) for x in viewing if id(x) in in_batch})
+    if rows and weights:
+        wholes = {id(each): view_of_whole(each, call.name) for each in weights}
         return _again(
-            call, {id(each): from_local(each.view_as(each), pieces[id(each)]) for each in others if id(each) in pieces}
-        )
-    if rows and by_kind[WeightShard]:
-        wholes = {id(each): view_of_whole(each, call.name) for each in by_kind[WeightShard]}
-        return _again(
-            call,
-            {key: from_local(each.gathered.whole.view_as(each.gathered.whole), each) for key, each in wholes.items()},
+            call, {key: from_local(x.gathered.whole.view_as(x.gathered.whole), x) for key, x in wholes.items()}
         )
     if rows:
-        for each in by_kind[Partial] if call.name != "__getitem__" else ():
+        for each in partials if call.name != "__getitem__" else ():
             scope.batch.is_mixed |= placement_of(each).is_reduced or (call.name in MIXING and each.ndim < 3)
-        return _on_rows(call, rows, by_kind[GatheredView])
-    if by_kind[WeightShard]:
-        return _on_weights(call, by_kind[WeightShard], by_kind[GatheredView])
-    if by_kind[Partial] and call.name != "__reduce_ex__":  # a pickle gets a plain tensor
-        return on_partials(call, by_kind[Partial])
-    return on_full_tensors(call, by_kind[GatheredView])
+        return _on_rows(call, rows, viewing)
+    if weights:
+        return _on_weights(call, weights, viewing)
+    if partials and call.name != "__reduce_ex__":  # a pickle gets a plain tensor
+        return on_partials(call, partials)
+    return on_full_tensors(call, viewing)
+
+
+def _placed(tensors: list[Tensor], kind: type) -> list[Tensor]:
+    return [each for each in tensors if type(placement_of(each)) is kind]
 
 
 def _on_weights(call: OpCall, shards: list[Tensor], views: list[Tensor]) -> Any:
@@ -135,8 +129,8 @@ def _again(call: OpCall, changes: dict[int, Any]) -> Any:
     with Unwrapped(args, kwargs):
         again = OpCall(call.name, call.func, args, kwargs, tensors[0], placement_of(tensors[0]))
         tensors = list({id(each): each for each in tensors}.values())
-        rows = [each for each in tensors if type(placement_of(each)) is BatchShard]
-        return _on_any(again, rows, [each for each in tensors if type(placement_of(each)) is not BatchShard])
+        rows = [each for each in tensors if is_batch_shard(each)]
+        return _on_any(again, rows, [each for each in tensors if not is_batch_shard(each)])
 
 
 def _sharing_gradients(call: OpCall) -> OpCall:

@@ -14,7 +14,7 @@ from shardwise.global_tensor.metrics import metrics
 from shardwise.global_tensor.op_call import OpCall
 from shardwise.global_tensor.parameters import parameter_shard
 from shardwise.global_tensor.partial_loss import Partial
-from shardwise.global_tensor.placements import BatchShard, WeightShard
+from shardwise.global_tensor.placements import BatchShard, WeightShard, is_batch_shard
 from shardwise.global_tensor.scope import scope
 from shardwise.global_tensor.tensor import GlobalTensor, Unwrapped, as_local, from_local, map_tensors, placement_of
 
@@ -81,12 +81,7 @@ def keep_whole(result: Any, call: OpCall, operands: Sequence[Tensor]) -> None:
     Models make their masks in an order that differs between processes, such as that of a set.
     """
     wholes = {id(each): known.whole for each in operands if (known := known_whole(each))}
-    if (
-        len(wholes) < len(operands)
-        or type(placement_of(result)) is not BatchShard
-        or call.is_in_place
-        or "rand" in call.name
-    ):
+    if len(wholes) < len(operands) or not is_batch_shard(result) or call.is_in_place or "rand" in call.name:
         return
     with as_local():
         size = prod(placement_of(result).whole_shape(result.shape))
@@ -101,11 +96,7 @@ def view_of_whole(part: Tensor, operation: str) -> GatheredView:
     if not (gathered := known_whole(part)):
         gathered = Gathered.of(part, _gather(part, operation))
         # A leaf would be kept alive by its whole's graph, and an inference tensor does not count its changes.
-        if (
-            type(placement_of(part)) is BatchShard
-            and not (part.requires_grad and part.is_leaf)
-            and not part.is_inference()
-        ):
+        if is_batch_shard(part) and not (part.requires_grad and part.is_leaf) and not part.is_inference():
             part.__dict__["_known_whole"] = gathered
     return GatheredView(part, gathered)
 
@@ -150,16 +141,13 @@ def on_full_tensors(call: OpCall, tensors: Sequence[Tensor]) -> Any:
             if tensor is part or ((view := views.get(id(part))) and tensor is view.gathered.whole and call.is_in_place):
                 return part
         if view := next((each for each in views.values() if _shares_memory(tensor, each.gathered.whole)), None):
-            in_local_batch = (
-                _in_local_batch(tensor, call, rows) if rows and scope.batch.is_micro_batch else view.in_local_batch
-            )
-            return from_local(tensor.view_as(tensor), replace(view, in_local_batch=in_local_batch))
+            inner = _in_local_batch(tensor, call, rows) if rows and scope.batch.is_micro_batch else view.in_local_batch
+            return from_local(tensor.view_as(tensor), replace(view, in_local_batch=inner))
         if any(tensor is each for each in (*call.args, *call.kwargs.values())):  # a whole one, changed in place
             return from_local(tensor, _all_rows(tensor, rows[0][1])) if rows and rows[0][1].is_local_batch else tensor
         if call.name.endswith(".apply") and rows and rows[0][1].group and tensor.requires_grad:
-            tensor = average_gradient(
-                rows[0][1].group, tensor
-            )  # its backward may not be linear, so it needs the whole's
+            # Its backward may not be linear, so it needs the whole's gradient.
+            tensor = average_gradient(rows[0][1].group, tensor)
         return _divided_again(tensor, call, rows) if rows else tensor
 
     return map_tensors(result, placed)
@@ -173,13 +161,9 @@ def _divided_again(result: Tensor, call: OpCall, operands: Sequence[tuple[Tensor
     has_rows = result.ndim > 0 and result.shape[0] == rows.size
     if rows.is_local_batch:
         placement = _in_local_batch(result, call, operands)
-        return (
-            _own_rows(result, rows)
-            if has_rows and type(placement) is BatchShard
-            else from_local(result, placement)
-            if placement
-            else result
-        )
+        if has_rows and type(placement) is BatchShard:
+            return _own_rows(result, rows)
+        return from_local(result, placement) if placement else result
     is_worth_it = has_rows and result.ndim > 1 and result.is_floating_point()
     is_running = torch.is_grad_enabled() or scope.running  # alike when checkpointing repeats it
     return _own_rows(result, rows) if is_worth_it and is_running else result

@@ -27,9 +27,8 @@ def terms_of(loss: Tensor) -> list[Term] | None:
         return [Term(loss, Form(is_constant=True))]
     if type(placement) is BatchShard and not scope.batch.is_mixed:  # the loss of a lone row, with no reduction
         return [Term(to_local(loss), Form(count=1))]
-    return (
-        list(placement.terms) if type(placement) is Partial and placement.terms and not scope.batch.is_mixed else None
-    )
+    is_followed = type(placement) is Partial and placement.terms and not scope.batch.is_mixed
+    return list(placement.terms) if is_followed else None
 
 
 def forms_of(terms: Sequence[Term] | None) -> Forms:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from shardwise.global_tensor.placements import BatchShard
+from shardwise.global_tensor.placements import BatchShard, is_batch_shard
 from shardwise.global_tensor.tensor import placement_of
 
 _IN_PLACE_OPERATORS = {
@@ -49,11 +49,7 @@ class OpCall:
     def require_one_part(self) -> None:
         """The first argument has the rows, and no other has any."""
         others = (*self.args[1:], *self.kwargs.values())
-        if (
-            not self.args
-            or self.args[0] is not self.x
-            or any(type(placement_of(each)) is BatchShard for each in others)
-        ):
+        if not self.args or self.args[0] is not self.x or any(is_batch_shard(each) for each in others):
             raise NoRule
 
 

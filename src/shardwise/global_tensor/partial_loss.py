@@ -72,27 +72,25 @@ _DIVISIONS = {"div", "truediv", "true_divide", "divide"}
 _READS = {"item", "__float__", "__int__", "__index__", "tolist"}
 
 
-def on_partials(call: OpCall, totals: Sequence[Tensor]) -> Any:
-    placement: list[Partial] = [placement_of(each) for each in totals]
+def on_partials(call: OpCall, partials: Sequence[Tensor]) -> Any:
+    placed: list[Partial] = [placement_of(each) for each in partials]
     if call.name in ("view_as", "clone") and not torch.is_grad_enabled():  # as DDP passes on an output
-        return from_local(call.run(), placement[0])
+        return from_local(call.run(), placed[0])
     verb = call.name.strip("_").removeprefix("i") if call.is_in_place and call.name[0] == "_" else call.name.strip("_")
-    if call.name in _READS and placement[0].count is not None:
-        scope.batch.counts.add(placement[0].count)
+    if call.name in _READS and placed[0].count is not None:
+        scope.batch.counts.add(placed[0].count)
         scope.batch.was_counted |= not scope.runs_models_code
-    is_followed = all(each.terms for each in (placement[:1] if verb in _DIVISIONS else placement))
-    terms = _terms(verb, call, totals) if is_followed else None  # before a change in place
+    is_followed = all(each.terms for each in (placed[:1] if verb in _DIVISIONS else placed))
+    terms = _terms(verb, call, partials) if is_followed else None  # before a change in place
     result = call.run()
     count = None
-    if isinstance(result, Tensor) and result.numel() == 1 and all(each.count is not None for each in placement):
-        if verb in _GUARDS and len(placement) == 1:
-            is_slight = not placement[0].count or math.isclose(float(result), placement[0].count, rel_tol=1e-3)
-            count = placement[0].count if is_slight else None
-        elif not result.requires_grad and (
-            verb in _LINEAR or verb in _SIGNED or ("mul" in verb and len(placement) == 1)
-        ):
-            count = float(result) if any(each.count for each in placement) else 0
-    found = Partial(terms, count, any(each.is_reduced for each in placement))
+    if isinstance(result, Tensor) and result.numel() == 1 and all(each.count is not None for each in placed):
+        if verb in _GUARDS and len(placed) == 1:
+            is_slight = not placed[0].count or math.isclose(float(result), placed[0].count, rel_tol=1e-3)
+            count = placed[0].count if is_slight else None
+        elif not result.requires_grad and (verb in _LINEAR or verb in _SIGNED or ("mul" in verb and len(placed) == 1)):
+            count = float(result) if any(each.count for each in placed) else 0
+    found = Partial(terms, count, any(each.is_reduced for each in placed))
     others = [each for each in (*call.args, *call.kwargs.values()) if placement_of(each) is None]
 
     def marked(tensor: Tensor) -> Any:
@@ -104,7 +102,7 @@ def on_partials(call: OpCall, totals: Sequence[Tensor]) -> Any:
     return map_tensors(result, marked)
 
 
-def _terms(verb: str, call: OpCall, totals: Sequence[Tensor]) -> tuple[Term, ...] | None:
+def _terms(verb: str, call: OpCall, partials: Sequence[Tensor]) -> tuple[Term, ...] | None:
     if verb in _LINEAR and (placement_of(call.args[0]) or isinstance(call.args[0], list | tuple)):
         return _linear(call, call.func if not call.is_in_place else getattr(Tensor, verb))
     if len(call.args) != 2 or call.kwargs:
@@ -112,7 +110,7 @@ def _terms(verb: str, call: OpCall, totals: Sequence[Tensor]) -> tuple[Term, ...
     first, second = call.args
     if verb in _SIGNED:
         return _linear(call, _SIGNED[verb], adds_numbers=True)
-    if verb in ("mul", "rmul") and len(totals) == 1 and first is not second:
+    if verb in ("mul", "rmul") and len(partials) == 1 and first is not second:
         total, factor = (first, second) if placement_of(first) else (second, first)
         return _multiplied(placement_of(total), factor)
     if verb in _DIVISIONS and placement_of(first):

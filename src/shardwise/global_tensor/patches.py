@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 
 distributed: Any = torch.distributed
 TRUE_GRADIENT = "_shardwise_true_gradient"  # on a tensor: an average over ranks, which its gradient still needs
+_SUM = distributed.ReduceOp.SUM
 _SUMS = ("all_reduce", "reduce")
 _GATHERS = {  # with the parameter that takes a rank's own value
     "all_gather": "tensor",
@@ -130,9 +131,7 @@ def _watched(collective: Callable[..., Any], name: str) -> Callable[..., Any]:
 def _check(name: str, given: dict[str, Any], replicas: "AxisGroup") -> None:
     if name in _GATHERS:
         metrics.check_gathered(name, given[_GATHERS[name]], replicas)
-    elif given.get("op", distributed.ReduceOp.SUM) == distributed.ReduceOp.SUM and not isinstance(
-        given["tensor"], GlobalTensor
-    ):
+    elif given.get("op", _SUM) == _SUM and not isinstance(given["tensor"], GlobalTensor):
         values = given["tensor"].detach()
         if (is_total := metrics.counted_already(values, replicas)) is not None and replicas.index:
             values.masked_fill_(is_total, 0)

@@ -10,6 +10,7 @@ from torch import Tensor
 from shardwise.global_tensor.collectives import all_gather, all_reduce
 from shardwise.global_tensor.scope import scope
 from shardwise.global_tensor.slicing import as_summand, take, widen, without_repeats
+from shardwise.global_tensor.tensor import placement_of
 from shardwise.sharding.ranges import Ranges
 
 if TYPE_CHECKING:
@@ -72,6 +73,10 @@ class BatchShard(NamedTuple):
     def true_gradient(self, own: Tensor) -> Tensor:
         """Of the shard, from what the backward pass gives it."""
         return own / self.group.size if self.group else own
+
+
+def is_batch_shard(value: object) -> bool:
+    return type(placement_of(value)) is BatchShard
 
 
 @dataclass(frozen=True)

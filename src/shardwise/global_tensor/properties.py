@@ -103,11 +103,8 @@ def is_sharded(placement: Any) -> bool:
 
 def corrected(x: Tensor, gradient: Tensor, placement: Any) -> Tensor:
     """A leaf has a hook for it, and so has a parameter."""
-    return (
-        gradient
-        if parameter_shard(x) or "_corrects" in vars(x) or not placement.groups
-        else placement.true_gradient(gradient)
-    )
+    is_corrected = parameter_shard(x) or "_corrects" in vars(x) or not placement.groups
+    return gradient if is_corrected else placement.true_gradient(gradient)
 
 
 def _requires_grad(call: OpCall) -> Any:
@@ -130,9 +127,8 @@ def _register_hook(call: OpCall) -> Any:
     ranks = prod(group.size for group in placement.groups) if is_raw else 1
 
     def seeing_whole(gradient: Tensor) -> Any:
-        changed = hook(
-            from_local(placement.true_gradient(gradient) if is_raw else gradient.view_as(gradient), placement)
-        )
+        own = placement.true_gradient(gradient) if is_raw else gradient.view_as(gradient)
+        changed = hook(from_local(own, placement))
         if changed is None:
             return None
         return (to_local(changed) if placement_of(changed) == placement else placement.take(changed)) * ranks

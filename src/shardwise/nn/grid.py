@@ -54,11 +54,9 @@ def present_blocks(
                 if not shards or not is_running() or local_values(block) is not block:  # FSDP has not gathered it
                     return block
                 split = parameter_shard(block)
-                return (
-                    block
-                    if split and not split.shows_shard()
-                    else ShardedTensor.from_local(block.view_as(block), shards, rng)
-                )
+                if split and not split.shows_shard():
+                    return block
+                return ShardedTensor.from_local(block.view_as(block), shards, rng)
 
         return Presenting
 
@@ -87,9 +85,8 @@ def residual_shards(shape: Sequence[int], mesh: RankMesh) -> Shards:
     if len(shape) < 2:
         return ()
     if mesh.input_group.size > 1:
-        return shard_rows(shape, mesh.row_group, mesh.head_group) + shard_axis(
-            len(shape) - 1, shape[-1], [mesh.input_group]
-        )
+        rows = shard_rows(shape, mesh.row_group, mesh.head_group)
+        return rows + shard_axis(len(shape) - 1, shape[-1], [mesh.input_group])
     return shard_rows(shape, mesh.row_group) + shard_axis(len(shape) - 1, shape[-1], [mesh.head_group])
 
 

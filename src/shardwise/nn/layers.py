@@ -201,10 +201,8 @@ class RowParallelLinear(_Layer):
                 f"not {x.shape[-1]}. Check gather_output and head_size of the layer before."
             )
         own = x if self.input_is_parallel else with_backward(x, self._own, self._gathered)
-        whole, bias = (
-            with_backward(functional.linear(own, self.weight), self._mesh.tp_group.all_reduce),
-            self._parameters["bias"],
-        )
+        whole = with_backward(functional.linear(own, self.weight), self._mesh.tp_group.all_reduce)
+        bias = self._parameters["bias"]
         return whole if bias is None else whole + bias.to(whole.dtype)
 
 
@@ -245,10 +243,8 @@ class ParallelEmbedding(_Layer):
                 self.weight.data[row - self.local_range.start] = 0
 
     def forward(self, ids: Tensor) -> Tensor:
-        return with_backward(
-            look_up_own(ids, self.weight, self.local_range, self._size, self.padding_idx),
-            self._mesh.tp_group.all_reduce,
-        )
+        own = look_up_own(ids, self.weight, self.local_range, self._size, self.padding_idx)
+        return with_backward(own, self._mesh.tp_group.all_reduce)
 
 
 def find_layers(model: nn.Module) -> tuple[RankMesh | None, dict[str, Split]]:

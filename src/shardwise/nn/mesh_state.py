@@ -138,9 +138,8 @@ class MeshState:
         first_of = heads if split and split.style == "once" and heads.size > 1 else None
         if steps or first_of or rows or self.stage:
             steps += filter(None, [rows])
-            make_global(
-                tensor, WeightShard(tuple(steps), first_of, not self.plan and not rows, bool(self.stage)), readers
-            )
+            placement = WeightShard(tuple(steps), first_of, not self.plan and not rows, bool(self.stage))
+            make_global(tensor, placement, readers)
 
     def make_all_global(self, model: nn.Module, rows_of: Callable[[Tensor], AxisShard | None] = lambda _: None) -> None:
         """A head or a table is sharded only for its own layer, since other code often reads it."""
@@ -152,9 +151,8 @@ class MeshState:
         for tensor, own in names.items():
             owners = set(map(owner_of, own))
             readers = tuple(map(model.get_submodule, owners)) if owners & tables else ()
-            self.make_global(
-                next((each for each in own if each in self.splits), own[0]), tensor, readers, rows_of(tensor)
-            )
+            name = next((each for each in own if each in self.splits), own[0])
+            self.make_global(name, tensor, readers, rows_of(tensor))
 
     def reduce(self, own: Tensor, site: str, is_statistic: bool = False, /) -> Any:
         if not is_statistic:
@@ -171,9 +169,8 @@ class MeshState:
             shards = self.residual_shards(shape_of(term)) if site in self.divided_sums else shards_of(term)
             others = tuple(shard for shard in shards if shard.group is not heads)
             own, last = local_shard(term, others), next((shard for shard in shards if shard.group is heads), None)
-            return ShardedTensor.from_local(
-                last.reduce_scatter(own) if last else all_reduce(heads, own), shards, self.rng
-            )
+            total = last.reduce_scatter(own) if last else all_reduce(heads, own)
+            return ShardedTensor.from_local(total, shards, self.rng)
 
     @_unwatched()
     def _defer(self, own: Tensor, split: Split) -> Any:

@@ -136,9 +136,8 @@ def load_checkpoint(
     if scheduler is not None:
         _check_scheduler(path, saved_state["scheduler"], scheduler)
     held = OptimizerState(optimizer, model, mesh) if optimizer is not None else None
-    read_chunks(
-        path / _TENSORS, _chunked(weights | (held.make_room(saved_state["optimizer"], stored) if held else {}), state)
-    )
+    wanted = weights | (held.make_room(saved_state["optimizer"], stored) if held else {})
+    read_chunks(path / _TENSORS, _chunked(wanted, state))
     if held:
         held.commit(saved_state["optimizer"])
         for name, tensor in held.tensors().values() if state.steps_on_wholes else ():

@@ -101,9 +101,8 @@ def _write_adapter(
 
     names = {f"base_model.model.{name}": name for name in state.lora.names if name in sources}
     own = {key: sources[name] for key, name in names.items()}
-    save_folder(
-        folder, own, {key: dtypes[name] for key, name in names.items()}, write_files, "adapter_model.safetensors"
-    )
+    own_dtypes = {key: dtypes[name] for key, name in names.items()}
+    save_folder(folder, own, own_dtypes, write_files, "adapter_model.safetensors")
 
 
 def _outline(model: Any, state: MeshState, tensors: Mapping[str, Tensor]) -> Any:

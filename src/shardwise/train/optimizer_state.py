@@ -83,9 +83,8 @@ class OptimizerState:
     def _grouped_names(self) -> list[list[str]]:
         """Of all the stages."""
         own = [[self._names[each] for each in group["params"]] for group in self._outer.param_groups]
-        return [
-            sorted(set().union(*each)) for each in zip_longest(*self._mesh.pp_group.gather_objects(own), fillvalue=())
-        ]
+        by_stage = self._mesh.pp_group.gather_objects(own)
+        return [sorted(set().union(*each)) for each in zip_longest(*by_stage, fillvalue=())]
 
 
 def _key(name: str, field: str) -> str:

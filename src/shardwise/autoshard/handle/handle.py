@@ -107,9 +107,8 @@ class Handle:
             raise AttributeError(name)
         value = getattr(self._module, name)
         if isinstance(value, nn.Module):
-            return handle_for(
-                self._client, next(path for path, each in self._client.skeleton.named_modules() if each is value)
-            )
+            path = next(path for path, each in self._client.skeleton.named_modules() if each is value)
+            return handle_for(self._client, path)
         if isinstance(value, Tensor):
             if join(self._path, name) in self._client.plan.splits:
                 raise ShardwiseError(f"{join(self._path, name)} is split over the ranks, so no process has it.")

@@ -66,9 +66,8 @@ class _Search:
                 self._fall_back(kind, f"its region failed the check: {failure.what}")
         split = {name for region in regions.values() for name in region.weights}
         reasons = {name: self._reason(name) for name in self._subject.matrices if name not in split}
-        return ModulePlan(
-            type(self._subject.model).__name__, len(self._shares), self._weights, regions, reasons, operations
-        )
+        model = type(self._subject.model).__name__
+        return ModulePlan(model, len(self._shares), self._weights, regions, reasons, operations)
 
     def _reason(self, name: str) -> str:
         return self._reasons.get(name) or why_not_plain(self._trace, name) or why_no_column(self._trace, name)

@@ -11,10 +11,10 @@ from shardwise.global_tensor.checks import check_same_op
 from shardwise.global_tensor.collectives import all_reduce
 from shardwise.global_tensor.fallback import plain
 from shardwise.global_tensor.op_call import NoRule, OpCall, Rule, own_rows
-from shardwise.global_tensor.placements import BatchShard
+from shardwise.global_tensor.placements import is_batch_shard
 from shardwise.global_tensor.rules.pointwise import separate_rng_if
 from shardwise.global_tensor.scope import scope
-from shardwise.global_tensor.tensor import from_local, placement_of
+from shardwise.global_tensor.tensor import from_local
 
 
 def _on_last_axis(call: OpCall) -> Any:
@@ -41,7 +41,7 @@ def _matmul(call: OpCall) -> Any:
     if back > 2 and min(first.ndim, second.ndim) > 1:  # each row is a product of its own
         result = call.run(lambda each: own_rows(each, back, rows))
         return from_local(result, rows.on(result.ndim - back))
-    if first is not x or back < 2 or second.ndim > 2 or type(placement_of(second)) is BatchShard:
+    if first is not x or back < 2 or second.ndim > 2 or is_batch_shard(second):
         raise NoRule
     return from_local(call.func(*(own_rows(each, back, rows) for each in added), first, second, **call.kwargs), rows)
 
@@ -71,11 +71,7 @@ def _einsum(call: OpCall) -> Any:
     letter = next(names for names, each in zip(given, operands, strict=True) if each is call.x)[call.placement.axis]
     own = []
     for names, each in zip(given, operands, strict=True):
-        if (
-            letter not in wanted
-            or names.count(letter) > 1
-            or (letter not in names and type(placement_of(each)) is BatchShard)
-        ):
+        if letter not in wanted or names.count(letter) > 1 or (letter not in names and is_batch_shard(each)):
             raise NoRule
         own.append(own_rows(each, len(names) - names.index(letter), call.placement) if letter in names else each)
     return from_local(torch.einsum(equation, *own), call.placement.on(wanted.index(letter)))

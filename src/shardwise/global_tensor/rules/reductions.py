@@ -114,9 +114,8 @@ def _over_classes(call: OpCall) -> Any:
     if target.is_floating_point():
         return _reduced(losses, call, call.placement)
     is_counted, weight = own[1] != call.kwargs["ignore_index"], call.kwargs["weight"]
-    return _reduced(
-        losses, call, call.placement, is_counted.sum() if weight is None else weight[own[1][is_counted]].sum()
-    )
+    count = is_counted.sum() if weight is None else weight[own[1][is_counted]].sum()
+    return _reduced(losses, call, call.placement, count)
 
 
 def _other_loss(call: OpCall) -> Any:

@@ -24,17 +24,15 @@ def aligned(
     may_meet_heads = ndim > min(3, lead.ndim) or 1 in shape_of(lead)[1:]
     all_agree = all(any(shard.group is heads and not shard.is_stored for shard in shards_of(each)) for each in tensors)
     shards = tuple(shard.on(shard.axis + ndim - lead.ndim) for shard in lead.shards)
-    shards = keeping(
-        shards, lambda shard: is_kept(shard) and (shard.group is not heads or all_agree or not may_meet_heads)
-    )
+    keeps_heads = all_agree or not may_meet_heads
+    shards = keeping(shards, lambda shard: is_kept(shard) and (shard.group is not heads or keeps_heads))
 
     def part(each: Any) -> Any:
         if not isinstance(each, Tensor):
             return each
         sizes = [1] * (ndim - each.ndim) + shape_of(each)
-        return local_shard(
-            each, tuple(shard.on(shard.axis + each.ndim - ndim) for shard in shards if sizes[shard.axis] > 1)
-        )
+        own = tuple(shard.on(shard.axis + each.ndim - ndim) for shard in shards if sizes[shard.axis] > 1)
+        return local_shard(each, own)
 
     for shard in shards:  # torch must see any mismatch, which sharding could hide
         sizes = {shape_of(each)[shard.axis - ndim] for each in tensors if each.ndim >= ndim - shard.axis}

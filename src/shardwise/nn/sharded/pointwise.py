@@ -55,10 +55,8 @@ def _statistic(x: ShardedTensor, func: Any, args: Any, kwargs: Any) -> Any:
     if x is not args[0] or x.is_weight or type(dim) is not int:
         return None
     axis = range(x.ndim)[dim]
-    across, others = (
-        [shard for shard in x.shards if shard.axis == axis],
-        [shard for shard in x.shards if shard.axis != axis],
-    )
+    across = [shard for shard in x.shards if shard.axis == axis]
+    others = [shard for shard in x.shards if shard.axis != axis]
     if across and (func.__name__ not in ("sum", "mean") or not x.is_floating_point()):
         return None
     result = func(*args, **kwargs)

@@ -186,9 +186,8 @@ class StageRunner:
             self.neighbours.send(1, None if self._is_halted else message)
 
     def _restored(self, inputs: Sequence[Tensor], slot: _Slot) -> Any:
-        shards = tuple(
-            Shard(axis, self._mesh_state.mesh.context.group(*group), runs) for axis, group, runs in slot.shards
-        )
+        context = self._mesh_state.mesh.context
+        shards = tuple(Shard(axis, context.group(*group), runs) for axis, group, runs in slot.shards)
         tensor = ShardedTensor.from_local(inputs[slot.index].view_as(inputs[slot.index]), shards, self._mesh_state.rng)
         if slot.rows is None:
             return tensor
