@@ -23,6 +23,7 @@ EXAMPLES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("language", "code", "shown"), EXAMPLES, ids=EXAMPLES.values())
 def test_example(language, code, shown, tmp_path):
     shell = ["bash", "-eo", "pipefail", "-c", f'shardwise() {{ {shlex.join(SHARDWISE)} "$@"; }}\n{code}']
