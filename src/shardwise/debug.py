@@ -33,7 +33,7 @@ def capture(
     if isinstance(model, LLM):
         if len(args) != 1 or kwargs:
             raise InvalidArgument("With an LLM, capture takes one prompt and no other inputs.")
-        offered = [*engine_of(model).running.states, "logits"]
+        offered = [*engine_of(model).info.states, "logits"]
         chosen = offered if names is None else _matching(names, offered, f"An LLM has {', '.join(offered)}.")
         states = zip(offered, engine_of(model).forward(args[0], "states"), strict=True)
         return {name: torch.from_numpy(state) for name, state in states if name in chosen and state.size}

@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM
 
 import shardwise as sw
 from shardwise.frontend import beam_search
-from shardwise.frontend.generation_config import Beams, GenerationDefaults
+from shardwise.frontend.generation_config import GenerationDefaults
 from shardwise.frontend.llm import engine_of
 from support.models import PROMPT, assert_close, logits_of
 
@@ -104,7 +104,8 @@ def test_the_models_defaults(caplog):
     settings = {"do_sample": True, "temperature": 0.6, "top_p": 0.9, "length_penalty": 2.0, "early_stopping": True}
     defaults = GenerationDefaults.from_generation_config(settings | {"renormalize_logits": True}, [])
     assert "renormalize_logits" in caplog.text
-    assert defaults.beams(sw.SamplingParams(num_beams=2, early_stopping=False)) == Beams(2, 1, 2.0, False)
+    given = sw.SamplingParams(num_beams=2, early_stopping=False)
+    assert defaults.for_beams(given) == sw.SamplingParams(num_beams=2, early_stopping=False, length_penalty=2.0)
 
 
 def test_refusals(llm):

@@ -16,7 +16,7 @@ SMALL_CACHE = {"kv_cache_tokens": 4096}  # leaves the card to tests that run at 
 def test_float32_is_within_1e_3_of_transformers(llama, llama_folder, devices):
     with sw.LLM(llama_folder, devices=devices, **SMALL_CACHE) as llm:
         route = engine_of(llm).client.setups[0].route
-        assert engine_of(llm).running.backend == "cuda"
+        assert engine_of(llm).info.backend == "cuda"
         assert_close(llm.logits(PROMPT), logits_of(llama, PROMPT), 1e-3)
         prompts = [PROMPT, PROMPT[:3], PROMPT * 9]
         plain = llm.generate(prompts, max_tokens=24, temperature=0)

@@ -215,7 +215,7 @@ def test_the_dtype_where_the_config_states_none(tmp_path):
         expected = logits_of(publish(tiny(), tmp_path, for_embeddings_too(SHUFFLED), chosen), PROMPT)
         edit_json(tmp_path / "config.json", dtype=None)
         with sw.LLM(tmp_path, tp=2) as llm:
-            assert engine_of(llm).running.dtype == dtype
+            assert engine_of(llm).info.dtype == dtype
             assert (llm.logits(PROMPT) - expected).norm() / expected.norm() < 0.04
 
 

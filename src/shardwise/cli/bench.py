@@ -32,17 +32,17 @@ def bench(
     with LLM(model, **options) as llm:
         weights = format_bytes(sum(rank.weight_bytes for rank in llm.ranks))
         engine = engine_of(llm)
-        running, grid = engine.running, engine.client.grid
+        info, grid = engine.info, engine.client.grid
         if engine.platform.has_one_process:
             grid = grid._replace(tp=len(llm.ranks))
-        print(f"Model    {weights} in {running.dtype}, {grid}, {running.backend} backend")
+        print(f"Model    {weights} in {info.dtype}, {grid}, {info.backend} backend")
         print(f"Load     {time.perf_counter() - started:.1f} s")
         if max_tokens >= llm.max_context:
             raise InvalidArgument(f"--max-tokens is {max_tokens}, but the context holds {llm.max_context} tokens.")
 
         def seconds(sequences: int, length: int, new: int) -> float:
             # Fresh prompts, so that no prefix is reused.
-            prompts = [random.choices(range(running.vocabulary), k=length) for _ in range(sequences)]
+            prompts = [random.choices(range(info.vocabulary), k=length) for _ in range(sequences)]
             start = time.perf_counter()
             llm.generate(prompts, max_tokens=new, temperature=0, ignore_eos=True, stop=[])
             return time.perf_counter() - start

@@ -46,15 +46,15 @@ class Comparison:
 
 def of_decoder(model_config: ModelConfig, options: Keywords, prompt: str | None) -> tuple[str, list[Comparison]]:
     with LLM(model_config.name, **options) as llm:
-        running = engine_of(llm).running
+        info = engine_of(llm).info
         if prompt is not None:
             ids = engine_of(llm).prompts.read(prompt, "The prompt", new_tokens=0)
         elif llm.tokenizer:
             ids = llm.tokenizer.encode(_TEXT)[: llm.max_context]
         else:
-            ids = [(7 + 37 * index) % running.vocabulary for index in range(min(_TOKENS, llm.max_context))]
+            ids = [(7 + 37 * index) % info.vocabulary for index in range(min(_TOKENS, llm.max_context))]
         ours = debug.capture(llm, ids)
-    layers = running.states[1:]
+    layers = info.states[1:]
 
     def run(dtype: str) -> States:
         # The default attention of transformers 5.17 drops Gemma 2's soft cap.
@@ -67,7 +67,7 @@ def of_decoder(model_config: ModelConfig, options: Keywords, prompt: str | None)
             states["logits"] = model(torch.tensor([ids]), use_cache=False).logits
         return states | captured
 
-    return running.dtype, _compare(model_config, running.dtype, ours, run)
+    return info.dtype, _compare(model_config, info.dtype, ours, run)
 
 
 def of_module(

@@ -5,13 +5,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from shardwise.errors import InvalidArgument, ShardwiseError
-from shardwise.frontend.generation_config import Beams
 from shardwise.frontend.outputs import Completion, OutputProcessor, join
+from shardwise.frontend.sampling_params import SamplingParams
 from shardwise.protocol import logprobs as distribution
 from shardwise.protocol.messages import FinishReason, Logprobs, Request, SamplingMetadata, Update
 from shardwise.tensors.dtypes import Array
@@ -38,14 +38,14 @@ class _Candidate(NamedTuple):
 class BeamSearch:
     """`blank` is the output processor that a plain request for the prompt would have. It is only ever forked."""
 
-    def __init__(self, blank: OutputProcessor, beams: Beams, vocabulary: int, tokenless: Array) -> None:
-        self._tokenless = tokenless
-        self._blank, self._beams, self._sampling = blank, beams, blank.request.sampling
+    def __init__(self, blank: OutputProcessor, params: SamplingParams, vocabulary: int, tokenless: Array) -> None:
+        self._tokenless, self._length_penalty = tokenless, cast(float, params.length_penalty)
+        self._blank, self._params, self._sampling = blank, params, blank.request.sampling
         self.running = [_Beam([], [], 0.0, blank if blank.stops else None)]
         self._finished: list[_Beam] = []  # best first
         self._candidates: list[Iterator[_Candidate]] = []  # each beam's, best first
         stop_ids = len(self._sampling.stop_ids)
-        self._considered = max(2, 1 + stop_ids) * beams.count  # so many that enough go on, whichever of them stop
+        self._considered = max(2, 1 + stop_ids) * params.num_beams  # so many that enough go on, whichever of them stop
         listed = max(self._considered + stop_ids, self._sampling.logprobs or 0) + len(tokenless)
         may_reorder = self._sampling.logit_bias or self._sampling.rules or self._sampling.repetition_penalty != 1
         step = replace(blank.request, incremental=False, is_continued=True)
@@ -56,7 +56,7 @@ class BeamSearch:
 
     @property
     def keys(self) -> list[tuple[int, int]]:
-        return [(self._blank.prompt_index, index) for index in range(self._beams.returned)]
+        return [(self._blank.prompt_index, index) for index in range(self._params.n)]
 
     def request(self, request_id: int, beam: int) -> Request:
         return replace(self._step, id=request_id, prompt=self._step.prompt + self.running[beam].tokens)
@@ -76,7 +76,7 @@ class BeamSearch:
 
     def advance(self) -> list[Completion]:
         """Once every running beam has been offered. Returns the results if that ends the search."""
-        count, running = self._beams.count, list[_Beam]()
+        count, running = self._params.num_beams, list[_Beam]()
         candidates = heapq.merge(*self._candidates, key=lambda each: (-each.score, each.beam, each.token))
         for rank, candidate in enumerate(islice(candidates, self._considered)):
             beam = self._extended(candidate)
@@ -116,25 +116,24 @@ class BeamSearch:
         return _Beam(tokens, [*parent.logprobs, candidate.logprobs], candidate.score, text, reason is not None)
 
     def _final_score(self, beam: _Beam) -> float:
-        return beam.score / math.pow(len(beam.tokens), self._beams.length_penalty)
+        return beam.score / math.pow(len(beam.tokens), self._length_penalty)
 
     def _may_improve(self, best: _Beam) -> bool:
-        beams = self._beams
-        if len(self._finished) < beams.count:
+        if len(self._finished) < self._params.num_beams:
             return True
-        if beams.early_stopping is True:
+        if self._params.early_stopping is True:
             return False
-        is_exact = beams.early_stopping == "never" and beams.length_penalty > 0
+        is_exact = self._params.early_stopping == "never" and self._length_penalty > 0
         length = self._sampling.max_tokens if is_exact else len(best.tokens)
-        return best.score / math.pow(length, beams.length_penalty) > self._final_score(self._finished[-1])
+        return best.score / math.pow(length, self._length_penalty) > self._final_score(self._finished[-1])
 
     def _results(self) -> list[Completion]:
-        if len(self._finished) < self._beams.returned:
+        if len(self._finished) < self._params.n:
             raise InvalidArgument(
-                f"n is {self._beams.returned}, but beam search found only {len(self._finished)} texts. "
+                f"n is {self._params.n}, but beam search found only {len(self._finished)} texts. "
                 "Lower n, or rule out fewer tokens."
             )
-        return [self._completion(*each) for each in enumerate(self._finished[: self._beams.returned])]
+        return [self._completion(*each) for each in enumerate(self._finished[: self._params.n])]
 
     def _completion(self, index: int, beam: _Beam) -> Completion:
         updates = [Update(0, [token], [entry]) for token, entry in zip(beam.tokens, beam.logprobs, strict=True)]

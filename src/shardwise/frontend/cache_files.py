@@ -1,15 +1,14 @@
-"""A prompt's cache as a safetensors file that knows nothing of ranks. docs/caches.md gives the format."""
+"""A prompt's cache as a safetensors file that knows nothing of ranks. docs/reference/formats.md gives the format."""
 
 import hashlib
 import io
 import json
 import math
-import operator
 import os
 import uuid
 import zlib
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import astuple
 from functools import cached_property, partial
@@ -19,9 +18,9 @@ from typing import Any, BinaryIO
 import numpy as np
 
 from shardwise.backends.interface import Cached
+from shardwise.checkpoint.digests import kept
 from shardwise.checkpoint.safetensors_file import Contents, Types, read_header, write_to
 from shardwise.errors import InvalidArgument, ShardwiseError, explained, warn
-from shardwise.frontend import calls
 from shardwise.frontend.engine_client import EngineClient
 from shardwise.frontend.inputs.prompts import PromptReader
 from shardwise.models.cache_transfer import Transfer, joined
@@ -40,23 +39,15 @@ _ALL_WEIGHTS = "all weights"
 _HALVES, _SCALES = ("keys", "values"), ("key_scales", "value_scales")
 
 
-Keep = Callable[[Callable[[], str]], str]
-
-
 class CacheFiles:
-    """`keep` calls its argument, unless it has the result from an earlier start of the very same model."""
-
-    def __init__(
-        self, client: EngineClient, job: DecoderJob, prompts: PromptReader, keep: Keep = operator.call
-    ) -> None:
-        self._client, self._job, self._prompts, self._keep = client, job, prompts, keep
+    def __init__(self, client: EngineClient, job: DecoderJob, prompts: PromptReader, weights_key: str | None) -> None:
+        self._client, self._job, self._prompts, self._weights_key = client, job, prompts, weights_key
         self._block = job.capacity.block_tokens
 
-    def export_to_bytes(self, tokens: list[int]) -> bytes:
-        self._write(tokens, buffer := io.BytesIO())
-        return buffer.getvalue()
-
-    def export_to_file(self, tokens: list[int], path: object) -> None:
+    def export(self, tokens: list[int], path: object) -> bytes | None:
+        if path is None:
+            self._write(tokens, buffer := io.BytesIO())
+            return buffer.getvalue()
         if not isinstance(path, str | os.PathLike):
             raise InvalidArgument(f"path must be a file's path, not {path!r}.")
         target = Path(path).expanduser().resolve()
@@ -72,6 +63,7 @@ class CacheFiles:
                 file.flush()
                 os.fsync(file.fileno())
             unfinished.replace(target)
+        return None
 
     def import_from(self, source: object) -> list[int]:
         if isinstance(source, str | os.PathLike):
@@ -86,7 +78,7 @@ class CacheFiles:
     @cached_property
     def _identity(self) -> dict[str, Any]:
         job = self._job
-        checksums = checksums_on_ranks(partial(calls.ask, self._client), job.spec, job.plan, job.quant_formats)
+        checksums = checksums_on_ranks(self._client.ask, job.spec, job.plan, job.quant_formats)
         return settings_of(job.spec) | {
             "dtype": job.dtype,
             "kv_dtype": job.kv_dtype,
@@ -101,15 +93,15 @@ class CacheFiles:
 
         def read_back() -> str:
             job = self._job
-            tensors = tensors_on_ranks(partial(calls.ask, self._client), job.spec, job.plan, job.quant_formats)
+            tensors = tensors_on_ranks(self._client.ask, job.spec, job.plan, job.quant_formats)
             return _digest({name: whole_checksum_of(tensor) for name, tensor in tensors.items()})
 
-        return self._keep(read_back)
+        return kept(self._weights_key, read_back)
 
     def _types(self, tokens: int) -> Types:
-        model, dtype = self._job.spec, self._job.kv_dtype
+        dtype = self._job.kv_dtype
         types: Types = {"tokens": ("int64", (tokens,))}
-        for layer, shape in model.cache_shapes.items():
+        for layer, shape in self._job.spec.cache_shapes.items():
             items = "uint8" if dtype == "fp8" else dtype, (tokens, *shape)
             types |= {f"{name}.{layer}": items for name in _HALVES}
             if dtype in ("int8", "fp8"):
@@ -137,7 +129,7 @@ class CacheFiles:
         metadata = {"shardwise_cache": str(VERSION), "model": json.dumps(identity)}
         request = Request(self._client.new_id(), tokens, SamplingMetadata(), wants="cache")
         replica = self._client.replica_for(request)
-        with calls.holding(self._client, request, replica) as tables:
+        with self._client.holding(request, replica) as tables:
             pieces = _with_checksums(self._pieces(tokens, tables, replica))
             write_to(file, [Contents(self._types(len(tokens)), pieces)], metadata)
 
@@ -145,7 +137,7 @@ class CacheFiles:
         shapes = self._job.spec.cache_shapes
         yield "tokens", np.array(tokens, np.int64)
         for asked, own in self._runs(tables, len(tokens)):
-            pieces = [each for each in calls.ask(self._client, asked, replica) if each]
+            pieces = [each for each in self._client.ask(asked, replica) if each]
             cached = joined(pieces, len(asked.blocks) * self._block, shapes[asked.layer].kv_heads)
             for half in range(2):
                 yield f"{_HALVES[half]}.{asked.layer}", cached.items[: len(own), half]
@@ -161,16 +153,17 @@ class CacheFiles:
         count = math.prod(tensors["tokens"].shape) if "tokens" in tensors else 0
         if {key: (each.dtype, each.shape) for key, each in tensors.items()} != self._types(count):
             raise ValueError("its tensors are not those that its header calls for")
+        has_scales = any(key.startswith(_SCALES) for key in tensors)
         for replica in range(self._client.grid.dp):
             reader = _Reader(file, tensors)
             tokens = self._prompts.read(reader.next_rows("tokens", count).tolist(), "The cache's prompt")
             self._check_room(tokens)
             request = Request(self._client.new_id(), tokens, SamplingMetadata(), wants="room")
-            with calls.holding(self._client, request, replica) as tables:
+            with self._client.holding(request, replica) as tables:
                 for asked, own in self._runs(tables, count):
                     read = partial(reader.next_pair, asked.layer, len(own), len(asked.blocks) * self._block)
-                    written = Cached(read(_HALVES), read(_SCALES) if f"{_SCALES[0]}.0" in tensors else None)
-                    calls.ask(self._client, asked._replace(written=written), replica)
+                    written = Cached(read(_HALVES), read(_SCALES) if has_scales else None)
+                    self._client.ask(asked._replace(written=written), replica)
                 if damaged := reader.first_damaged():
                     raise InvalidArgument(f"{name} is damaged: {damaged} fails its checksum. Copy or export it again.")
         return tokens

@@ -4,29 +4,20 @@ import queue
 import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
-from typing import Any, Self, cast
+from typing import Self
 
 import numpy as np
 
-from shardwise.errors import Closed, ShardwiseError
+from shardwise.errors import Closed
 from shardwise.frontend.backpressure import Letters, Throttle
 from shardwise.frontend.beam_search import BeamSearch
-from shardwise.frontend.engine_client import EngineClient, Letter, Mailbox
+from shardwise.frontend.engine_client import EngineClient, Letter, Mailbox, update_in
 from shardwise.frontend.outputs import Completion, OutputProcessor, join
 from shardwise.frontend.rounds import Round
-from shardwise.protocol.messages import Query, Request, Update
+from shardwise.protocol.messages import Request, Update
 from shardwise.tensors.dtypes import Array
 
 Work = Sequence[OutputProcessor | BeamSearch]
-
-
-def _opened(letter: Letter) -> Update | None:
-    if isinstance(letter, ShardwiseError):
-        raise letter
-    if letter and letter.error:
-        raise letter.error
-    return letter
 
 
 class Call:
@@ -66,7 +57,7 @@ class Call:
         self._throttle.on_read()
         if isinstance(letter, Update) and letter.id in self._round.unanswered:
             self._search(letter)
-        elif (update := _opened(letter)) and (processor := self._unfinished.get(update.id)):
+        elif (update := update_in(letter)) and (processor := self._unfinished.get(update.id)):
             if piece := processor.add(update):
                 self._ready.append(piece)
             if piece and piece.finish_reason:
@@ -85,7 +76,7 @@ class Call:
         if again := self._round.retry(update):
             self._submit([again])
             return
-        _opened(update)
+        update_in(update)
         search, beam = self._beams[self._round.place_of(update)]
         search.offer(beam, update)
         if not self._round.unanswered:
@@ -157,7 +148,7 @@ def fetch_next_logits(client: EngineClient, requests: list[Request]) -> list[Arr
             letter = mailbox.get()
             if isinstance(letter, Update) and (again := current.retry(letter)):
                 client.submit([again], mailbox)
-            elif update := _opened(letter):
+            elif update := update_in(letter):
                 rows[current.place_of(update)] = update.arrays[-1][0]
     finally:
         client.cancel(current.unanswered)
@@ -171,7 +162,7 @@ def fetch_arrays(client: EngineClient, request: Request) -> list[Array]:
     done = 0
     try:
         client.submit([request], mailbox)
-        while done < len(request.prompt) and (update := _opened(mailbox.get())):
+        while done < len(request.prompt) and (update := update_in(mailbox.get())):
             arrays = arrays or [np.empty((len(request.prompt), a.shape[1]), np.float32) for a in update.arrays]
             for array, rows in zip(arrays, update.arrays, strict=True):
                 array[done : done + len(rows)] = rows
@@ -179,31 +170,3 @@ def fetch_arrays(client: EngineClient, request: Request) -> list[Array]:
     finally:
         client.cancel([request.id])
     return arrays
-
-
-def ask(client: EngineClient, question: object, replica: int = 0) -> list[Any]:
-    """The answer of each of a replica's ranks."""
-    mailbox = queue.SimpleQueue[Letter]()
-    query = Query(client.new_id(), question)
-    try:
-        client.askers[replica].add(query.id)
-        client.ask(query, mailbox, replica)
-        return cast(Update, _opened(mailbox.get())).answers
-    finally:
-        client.askers[replica].discard(query.id)
-        client.cancel([query.id])
-
-
-@contextmanager
-def holding(client: EngineClient, request: Request, replica: int) -> Iterator[list[list[int]]]:
-    """The block tables of a request for its cache, or for room. Room counts as filled unless the body raises."""
-    mailbox = queue.SimpleQueue[Letter]()
-    try:
-        client.submit([request], mailbox, replica)
-        [tables] = cast(Update, _opened(mailbox.get())).answers
-        client.holders[replica].add(request.id)
-        yield tables
-        client.cancel([request.id], are_filled=request.wants == "room")
-    finally:
-        client.holders[replica].discard(request.id)
-        client.cancel([request.id])

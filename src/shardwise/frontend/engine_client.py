@@ -3,8 +3,9 @@
 import copy
 import itertools
 import queue
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, Protocol, cast
 
 from shardwise.distributed.caller.cluster_pool import ClusterPool
 from shardwise.distributed.caller.local_pool import RankPool, Role
@@ -22,6 +23,15 @@ class Mailbox(Protocol):
     def put(self, letter: Letter, /) -> None: ...
 
 
+def update_in(letter: Letter) -> Update | None:
+    """Raises the error that the letter has instead."""
+    if isinstance(letter, ShardwiseError):
+        raise letter
+    if letter and letter.error:
+        raise letter.error
+    return letter
+
+
 class EngineClient:
     """It takes no locks, so garbage collection may cancel or close from any thread at any time."""
 
@@ -32,7 +42,7 @@ class EngineClient:
         self._firsts = [replica.start for replica in self.grid.replicas]
         self._mailboxes: list[dict[int, Mailbox]] = [{} for _ in self._firsts]  # by replica
         # By replica: the requests whose blocks the caller is reading or filling, and the open queries.
-        self.holders, self.askers = ([set[int]() for _ in self._firsts] for _ in range(2))
+        self._holders, self._askers = ([set[int]() for _ in self._firsts] for _ in range(2))
         self._loads = [Load()] * self.grid.dp
         self._router = Router(self.grid.dp)
         self._loading = queue.SimpleQueue[Letter]()
@@ -86,10 +96,32 @@ class EngineClient:
         for chosen, own in routed.items():
             self.pool.send(self._firsts[chosen], Submit(own, call))
 
-    def ask(self, query: Query, mailbox: Mailbox, replica: int) -> None:
-        self._mailboxes[replica][query.id] = mailbox
-        self.check_open()
-        self.pool.send(self._firsts[replica], query)
+    def ask(self, question: object, replica: int = 0) -> list[Any]:
+        """Waits for the answer of each of a replica's ranks."""
+        mailbox, query = queue.SimpleQueue[Letter](), Query(self.new_id(), question)
+        try:
+            self._askers[replica].add(query.id)
+            self._mailboxes[replica][query.id] = mailbox
+            self.check_open()
+            self.pool.send(self._firsts[replica], query)
+            return cast(Update, update_in(mailbox.get())).answers
+        finally:
+            self._askers[replica].discard(query.id)
+            self.cancel([query.id])
+
+    @contextmanager
+    def holding(self, request: Request, replica: int) -> Iterator[list[list[int]]]:
+        """The block tables of a request for its cache, or for room. Room counts as filled unless the body raises."""
+        mailbox = queue.SimpleQueue[Letter]()
+        try:
+            self.submit([request], mailbox, replica)
+            [tables] = cast(Update, update_in(mailbox.get())).answers
+            self._holders[replica].add(request.id)
+            yield tables
+            self.cancel([request.id], are_filled=request.wants == "room")
+        finally:
+            self._holders[replica].discard(request.id)
+            self.cancel([request.id])
 
     def replica_for(self, request: Request) -> int:
         return self._router.choose(request, list(map(len, self._mailboxes)))
@@ -129,6 +161,6 @@ class EngineClient:
         if self._has_job and any(rank not in self.ready for rank in replica):
             return max(self._timeout, LEAST_LOAD_TIMEOUT)
         index = self._firsts.index(replica.start)
-        waits_for_caller = self.holders[index] and not self.askers[index]  # as for its disk
+        waits_for_caller = self._holders[index] and not self._askers[index]  # as for its disk
         is_read = any(not getattr(each, "is_paused", False) for each in self._mailboxes[index].copy().values())
         return self._timeout if is_read and not waits_for_caller else None

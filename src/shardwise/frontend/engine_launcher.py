@@ -38,23 +38,24 @@ def launch(model: object, options: Options) -> LLMEngine:
         with no_garbage_collection():  # the first look at the config imports transformers, while the ranks start
             is_optimized = model_config.is_optimized
         if is_optimized:
-            running, job, weights_key = _load_decoder(ranks, model_config, cluster)
+            info, job, weights_key = _load_decoder(ranks, model_config, cluster)
         else:
             ranks.close()  # those would have run the decoder
-            running, job, weights_key = *_load_module(ranks, model_config), None
+            info, job, weights_key = *_load_module(ranks, model_config), None
         with no_garbage_collection():
             files = read_files(model_config)
         defaults = _read_defaults(files)
-        if running.context < running.wanted_context:
+        if info.context < info.wanted_context:
             limit = "kv_cache_tokens" if options.kv_cache_tokens else "the free memory"
-            warn(
-                f"max_context is {running.context} tokens instead of {running.wanted_context}: {limit} allows no more."
-            )
-        client = finish_loading(cast(EngineClient, ranks.client), running.parameters, ranks.restart)
+            warn(f"max_context is {info.context} tokens instead of {info.wanted_context}: {limit} allows no more.")
+        client = finish_loading(cast(EngineClient, ranks.client), info.parameters, ranks.restart)
         if cluster:
             client.pool.when_ended(cluster.close)
+        engine = LLMEngine(client, info, files, defaults, job, weights_key)
+        if options.warmup:
+            engine.warmup()
         on_failure.pop_all()
-    return LLMEngine(client, running, files, defaults, job, weights_key)
+    return engine
 
 
 class _Ranks:
@@ -139,7 +140,7 @@ def _load_decoder(
     ranks.load(client, jobs)
     spec = layout.spec
     states = ["embeddings", *(layer.name for layer in spec.layers)]
-    running = ModelInfo(
+    info = ModelInfo(
         layout.devices,
         layout.dtype,
         layout.backend,
@@ -152,7 +153,7 @@ def _load_decoder(
         hosts=[machine.name for machine in available.machines for _ in machine.ranks],
     )
     whole = replace(layout.job(cache.capacity), tensors=None, draft=None)
-    return running, whole, key_of(layout.weights)
+    return info, whole, key_of(layout.weights)
 
 
 def _load_module(ranks: _Ranks, model_config: ModelConfig) -> tuple[ModelInfo, Any]:
@@ -167,9 +168,9 @@ def _load_module(ranks: _Ranks, model_config: ModelConfig) -> tuple[ModelInfo, A
         ranks.start_module(devices)
     from shardwise.autoshard.generation.layout import lay_out_module  # slow, so the ranks start first
 
-    job, running = lay_out_module(model_config)
-    ranks.load(ranks.client or ranks.start_module(running.devices), [job] * len(running.devices))
-    return running, job
+    job, info = lay_out_module(model_config)
+    ranks.load(ranks.client or ranks.start_module(info.devices), [job] * len(info.devices))
+    return info, job
 
 
 def _lay_out_checkpoint(model_config: ModelConfig) -> Layout:

@@ -3,7 +3,7 @@
 import secrets
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Literal, Self
+from typing import Any, Self
 
 from shardwise.errors import InvalidArgument, check_integer, explained, warn
 from shardwise.frontend.sampling_params import SamplingParams
@@ -30,14 +30,6 @@ _NOT_APPLIED = {
     "forced_eos_token_id": None,
     "renormalize_logits": False,
 }
-
-
-@dataclass(frozen=True)
-class Beams:
-    count: int
-    returned: int
-    length_penalty: float
-    early_stopping: bool | Literal["never"]
 
 
 @dataclass(frozen=True)
@@ -80,9 +72,8 @@ class GenerationDefaults:
     def without_rules(self) -> Self:
         return replace(self, rules=TokenRules())
 
-    def beams(self, given: SamplingParams) -> Beams:
-        filled: Any = replace(given, **{name: v for name, v in self.of_beams.items() if getattr(given, name) is None})
-        return Beams(given.num_beams, given.n, filled.length_penalty, filled.early_stopping)
+    def for_beams(self, given: SamplingParams) -> SamplingParams:
+        return replace(given, **{name: each for name, each in self.of_beams.items() if getattr(given, name) is None})
 
     def stop_strings(self, given: SamplingParams) -> Sequence[str]:
         return (self.params.stop if given.stop is None else given.stop) or ()

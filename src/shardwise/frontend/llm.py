@@ -4,7 +4,6 @@ import asyncio
 import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
 
@@ -49,11 +48,6 @@ class LLM:
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Downloads the model if needed, starts the ranks, and returns when they have loaded their shards."""
         self._engine = launch(model, Options(**options))
-        if options.get("warmup"):
-            with ExitStack() as on_failure:
-                on_failure.callback(self.close)
-                self.warmup()
-                on_failure.pop_all()
 
     @property
     def tokenizer(self) -> Any:
@@ -240,10 +234,7 @@ class LLM:
         read = self._engine.prompts.read_any(prompt, "The prompt", _chat_options(**template))
         if read.embedded:
             raise InvalidArgument("export_cache needs a prompt of text or ids, not of embeddings.")
-        if path is None:
-            return self._engine.cache_files.export_to_bytes(read.ids)
-        self._engine.cache_files.export_to_file(read.ids, path)
-        return None
+        return self._engine.cache_files.export(read.ids, path)
 
     def import_cache(self, source: bytes | str | os.PathLike[str]) -> list[int]:
         """Loads a KV cache from `export_cache`, so that prompts which start with its tokens skip their prefill.

@@ -9,7 +9,6 @@ from typing import Any, Literal
 
 from shardwise.backends.platform import Platform
 from shardwise.backends.registry import FALLBACK, PLATFORMS
-from shardwise.checkpoint.digests import kept
 from shardwise.distributed.caller.local_pool import Rank, ranks_of
 from shardwise.errors import InvalidArgument, check_integer
 from shardwise.frontend import calls
@@ -24,9 +23,11 @@ from shardwise.frontend.grammar_reader import GrammarReader
 from shardwise.frontend.inputs.prompts import Encoded, PromptReader, is_chat, name_of
 from shardwise.frontend.outputs import OutputProcessor
 from shardwise.frontend.sampling_params import SamplingParams, params_for_each
-from shardwise.frontend.save import ModelFiles, save_from_ranks
+from shardwise.frontend.save import ModelFiles, save_decoder
 from shardwise.frontend.unused_ids import tokenless_ids
+from shardwise.models.weight_reader import tensors_on_ranks
 from shardwise.planning.layout import ModelInfo
+from shardwise.protocol.job import DecoderJob
 from shardwise.protocol.logit_bias import LogitBias
 from shardwise.protocol.messages import CompileSome, Grammar, Request, SamplingMetadata, Tokenless
 from shardwise.tensors.dtypes import Array
@@ -37,31 +38,31 @@ class LLMEngine:
     """The ranks end when it is closed or dropped, so whatever still needs them keeps a reference to it."""
 
     client: EngineClient
-    running: ModelInfo
+    info: ModelInfo
     files: ModelFiles
     defaults: GenerationDefaults
     job: Any  # of the whole model, with no tensors if it is a DecoderJob
     weights_key: str | None  # the same only for the decoder with the same weights, from untouched files
 
     def __post_init__(self) -> None:
-        model = self.running
         self.close = weakref.finalize(self, self.client.pool.close)
+        info = self.info
         self.prompts = PromptReader(
-            self.files.tokenizer, model.vocabulary, model.context, model.images, model.embedding_width
+            self.files.tokenizer, info.vocabulary, info.context, info.images, info.embedding_width
         )
-        self.grammars = GrammarReader(self.prompts.require_tokenizer, model.vocabulary, self.client.tell_replicas)
+        self.grammars = GrammarReader(self.prompts.require_tokenizer, info.vocabulary, self.client.tell_replicas)
 
     @property
     def ranks(self) -> list[Rank]:
-        return ranks_of(self.client.pool.pids, self.client.ready, self.running.devices, self.running.hosts)
+        return ranks_of(self.client.pool.pids, self.client.ready, self.info.devices, self.info.hosts)
 
     @property
     def platform(self) -> Platform:
-        return PLATFORMS.get(self.running.backend, FALLBACK)  # transformers' code is no backend
+        return PLATFORMS.get(self.info.backend, FALLBACK)  # transformers' code is no backend
 
     @cached_property
     def cache_files(self) -> CacheFiles:
-        return CacheFiles(self.client, self.job, self.prompts, partial(kept, self.weights_key))
+        return CacheFiles(self.client, self.job, self.prompts, self.weights_key)
 
     def require_optimized(self, purpose: str) -> None:
         if not self.prompts.embedding_width:
@@ -71,7 +72,17 @@ class LLMEngine:
             )
 
     def save(self, folder: str | os.PathLike[str]) -> None:
-        save_from_ranks(self.client, self.job, self.files, folder)
+        job, ask = self.job, self.client.ask
+        self.client.check_open()
+        if isinstance(job, DecoderJob):
+            save_decoder(
+                folder, job.spec, tensors_on_ranks(ask, job.spec, job.plan, job.quant_formats), job.dtype, self.files
+            )
+        else:
+            from shardwise.autoshard.handle.save import save_module
+            from shardwise.autoshard.modules.skeleton import Skeleton
+
+            save_module(folder, Skeleton.unpickled(job.skeleton).module, job.plan, ask, self.files.write)
 
     def warmup(self) -> None:
         from huggingface_hub.utils.tqdm import tqdm
@@ -81,7 +92,7 @@ class LLMEngine:
             return
         with tqdm(desc="Compiling", unit=" programs", leave=False) as bar:
             while True:
-                [(left, bar.total)] = calls.ask(self.client, CompileSome())
+                [(left, bar.total)] = self.client.ask(CompileSome())
                 bar.update(bar.total - left - bar.n)
                 if not left:
                     return
@@ -138,7 +149,7 @@ class LLMEngine:
                 if given.num_beams == 1:
                     work.append(output)
                 else:
-                    work.append(BeamSearch(output, self.defaults.beams(given), self.prompts.vocabulary, tokenless))
+                    work.append(BeamSearch(output, self.defaults.for_beams(given), self.prompts.vocabulary, tokenless))
         return work
 
     @cached_property
@@ -150,8 +161,8 @@ class LLMEngine:
         return ids
 
     def _check_caller(self) -> None:
-        if self.running.check_caller:
-            self.running.check_caller()
+        if self.info.check_caller:
+            self.info.check_caller()
 
     def _check_request(self, prompt: Encoded, given: SamplingParams, streaming: bool) -> None:
         if given.num_beams > 1:

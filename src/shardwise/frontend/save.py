@@ -5,23 +5,17 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from shardwise.autoshard.protocol.messages import ModuleJob
 from shardwise.checkpoint.companions import Companions
 from shardwise.checkpoint.names import refuse_added_biases
 from shardwise.checkpoint.source import EXACT_CLASS
 from shardwise.checkpoint.writer import save_folder
 from shardwise.errors import explained, warn
-from shardwise.frontend import calls
-from shardwise.frontend.engine_client import EngineClient
 from shardwise.models.shard_plan import plan_decoder
 from shardwise.models.spec import ModelSpec
-from shardwise.models.weight_reader import tensors_on_ranks
 from shardwise.planning.model_config import ModelConfig
-from shardwise.protocol.job import DecoderJob
 from shardwise.tensors.sources import TensorSource
 
 
@@ -52,14 +46,12 @@ class ModelFiles:
 
 
 def read_files(model_config: ModelConfig) -> ModelFiles:
-    code = (
-        Companions(model_config.source, only_code=True)
-        if model_config.source.runs_own_code(model_config.config)
-        else None
-    )
-    if hasattr(model_config.config, "vision_config") and model_config.options.tokenizer is None:
+    source, config, code = model_config.source, model_config.config, None
+    if hasattr(config, "vision_config") and model_config.options.tokenizer is None:
         code = Companions(model_config.adapted_source)
-    return ModelFiles(model_config.config, model_config.tokenizer, _read_generation(model_config), code)
+    elif source.runs_own_code(config):
+        code = Companions(source, only_code=True)
+    return ModelFiles(config, model_config.tokenizer, _read_generation(model_config), code)
 
 
 def _read_generation(model_config: ModelConfig) -> dict[str, Any]:
@@ -72,20 +64,6 @@ def _read_generation(model_config: ModelConfig) -> dict[str, Any]:
     if "eos_token_id" in overrides:
         settings["eos_token_id"] = overrides["eos_token_id"]
     return settings
-
-
-def save_from_ranks(
-    client: EngineClient, job: DecoderJob | ModuleJob, files: ModelFiles, folder: str | os.PathLike[str]
-) -> None:
-    client.check_open()
-    if isinstance(job, ModuleJob):
-        from shardwise.autoshard.handle.save import save_module
-        from shardwise.autoshard.modules.skeleton import Skeleton
-
-        save_module(folder, Skeleton.unpickled(job.skeleton).module, job.plan, partial(calls.ask, client), files.write)
-        return
-    tensors = tensors_on_ranks(partial(calls.ask, client), job.spec, job.plan, job.quant_formats)
-    save_decoder(folder, job.spec, tensors, job.dtype, files)
 
 
 def save_decoder(

@@ -67,10 +67,10 @@ def _message(given: Message, name: str) -> Message:
         message["content"] = json.dumps(message["content"], ensure_ascii=False)
     if not isinstance(message.get("content"), str | list):
         raise InvalidArgument(f"{name} needs a content that is text, not {reprlib.repr(message.get('content'))}.")
-    parts = read_parts([message], name)
-    if parts.images:
+    messages, images = read_parts([message], name)
+    if images:
         raise InvalidArgument(f"{name} has an image, and only text can be trained on. Remove it.")
-    return shaped(parts.messages)[0]
+    return shaped(messages)[0]
 
 
 def _settle_weight(message: Message, name: str) -> None:

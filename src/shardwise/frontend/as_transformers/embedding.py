@@ -1,13 +1,12 @@
 """The model's table of embeddings, which stays on the ranks."""
 
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 
 import numpy as np
 import torch
 
 from shardwise.errors import InvalidArgument
-from shardwise.frontend import calls
 from shardwise.frontend.llm_engine import LLMEngine
 from shardwise.models.weight_reader import tensors_on_ranks
 from shardwise.protocol.job import DecoderJob
@@ -28,7 +27,7 @@ class RemoteEmbedding(torch.nn.Module):
     def _table(self) -> TensorSource:
         job, name = self._job, self._job.spec.embedding
         plan = replace(job.plan, tensors={name: job.plan.tensors[name]})
-        return tensors_on_ranks(partial(calls.ask, self._engine.client), job.spec, plan, job.quant_formats)[name]
+        return tensors_on_ranks(self._engine.client.ask, job.spec, plan, job.quant_formats)[name]
 
     def forward(self, ids: torch.Tensor) -> torch.Tensor:
         distinct, places = ids.cpu().unique(return_inverse=True)

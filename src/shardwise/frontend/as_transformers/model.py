@@ -44,7 +44,7 @@ class _Model(PreTrainedModel, GenerationMixin):
     def __init__(self, config: Any, engine: LLMEngine) -> None:
         super().__init__(config)
         self._engine, self._embedding = engine, RemoteEmbedding(engine)
-        self._decoder, dtype = RemoteDecoder(engine.client, engine.prompts), engine.running.dtype
+        self._decoder, dtype = RemoteDecoder(engine.client, engine.prompts), engine.info.dtype
         # transformers takes a model's device and dtype from its parameters.
         self._placeholder = torch.nn.Parameter(torch.empty(0, dtype=getattr(torch, dtype)), requires_grad=False)
         self.train(False)

@@ -48,7 +48,7 @@ class RemoteDecoder:
         """[rows, width, vocabulary], and zero at the padding."""
         logits = torch.zeros(len(rows), width, self.prompts.vocabulary, dtype=torch.float32)
         for index, row in enumerate(rows):
-            request = replace(self._request(row.prompt), wants="logits", is_continued=False)
+            request = self._request(row.prompt, wants="logits")
             logits[index, row.columns] = torch.from_numpy(calls.fetch_arrays(self.client, request)[-1])
         return logits
 
@@ -56,15 +56,12 @@ class RemoteDecoder:
         """Equal prompts, as beams are at first, run once."""
         keys = [(each.embedded and each.embedded.digest, *each.ids) for each in prompts]
         distinct = dict(zip(keys, prompts, strict=True))
-        found = calls.fetch_next_logits(self.client, list(map(self._request, distinct.values())))
-        by_key = dict(zip(distinct, found, strict=True))
+        requests = [self._request(each, wants="next_logits", is_continued=True) for each in distinct.values()]
+        by_key = dict(zip(distinct, calls.fetch_next_logits(self.client, requests), strict=True))
         return [by_key[key] for key in keys]
 
-    def _request(self, prompt: Encoded) -> Request:
-        new_id, embedded = self.client.new_id(), prompt.embedded
-        return Request(
-            new_id, prompt.ids, SamplingMetadata(), wants="next_logits", embedded=embedded, is_continued=True
-        )
+    def _request(self, prompt: Encoded, **fields: Any) -> Request:
+        return Request(self.client.new_id(), prompt.ids, SamplingMetadata(), embedded=prompt.embedded, **fields)
 
 
 class Generation:

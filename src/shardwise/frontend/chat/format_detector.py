@@ -4,12 +4,12 @@ import contextlib
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import Any
 
 from shardwise.errors import InvalidArgument
 from shardwise.frontend.chat.formats import HistoryRules, ReasoningMarkers, ReplyFormat, ToolCallFormat, described_calls
 from shardwise.frontend.chat.markers import MARKER, NAME, SpecialTokens, common_start, pieces
 from shardwise.frontend.chat.probe import (
+    ARGUMENTS,
     CONTENT,
     NEXT,
     QUESTION,
@@ -22,14 +22,7 @@ from shardwise.frontend.chat.probe import (
     user,
 )
 from shardwise.frontend.chat.template import Template
-from shardwise.frontend.chat.tool_call_detector import (
-    ARGUMENTS,
-    CallProbe,
-    body_span,
-    detect_call_format,
-    detect_history_rules,
-    with_slots,
-)
+from shardwise.frontend.chat.tool_call_detector import body_span, detect_call_format, with_call_rules, with_slots
 
 _THINKING = [{"enable_thinking": each, "thinking": each} for each in (True, False)]
 _REASONING_CLOSING = re.compile(
@@ -46,45 +39,40 @@ _HARMONY_HEADS = [
 ]
 
 
-def detect_format(template: Template, special: SpecialTokens, added: Collection[str]) -> tuple[ReplyFormat, CallProbe]:
+def detect_format(template: Template, special: SpecialTokens, added: Collection[str]) -> tuple[ReplyFormat, Probe]:
     """`added` are the tokenizer's added tokens."""
-    probe = _fitting_probe(Probe(template, special, HistoryRules()))
-    calls = CallProbe(probe, detect_history_rules(probe))
-    return _FormatDetector(calls, added).reply_format(), calls
+    probe = with_call_rules(_fitting_probe(Probe(template, special, HistoryRules())))
+    return _FormatDetector(probe, added).reply_format(), probe
 
 
 def _fitting_probe(probe: Probe) -> Probe:
     """With what the template needs of any chat."""
 
-    def changed(**needs: Any) -> Probe:
-        return replace(probe, history=replace(probe.history, **needs))
-
     def asked(each: Probe) -> list[str]:
         return [each.whole([user(word)], add_generation_prompt=True) for word in (QUESTION, NEXT)]
 
-    probe = changed(needs_tools=not any(asked(probe)) and any(asked(changed(needs_tools=True))))
-    as_text, as_parts = asked(probe), asked(changed(needs_parts=True))
+    probe = probe.with_rules(needs_tools=not any(asked(probe)) and any(asked(probe.with_rules(needs_tools=True))))
+    as_text, as_parts = asked(probe), asked(probe.with_rules(needs_parts=True))
     if as_text[0] == as_text[1] and as_parts[0] != as_parts[1]:
-        probe = changed(needs_parts=True)
+        probe = probe.with_rules(needs_parts=True)
     elif as_text[0] and as_text[0] == as_text[1]:
         raise InvalidArgument("The chat template leaves out the messages. Give another as chat_template.")
-    if not probe.after_question(assistant()) and changed(needs_reasoning=True).after_question(assistant()):
-        probe = changed(needs_reasoning=True)
+    if not probe.after_question(assistant()) and probe.with_rules(needs_reasoning=True).after_question(assistant()):
+        probe = probe.with_rules(needs_reasoning=True)
     if not any(asked(probe)):  # it needs more than we know
         return probe
     systems = [{"role": "system", "content": word} for word in (SYSTEM, NEXT)]
     first = {probe.whole([each, user(QUESTION)]) for each in systems}
     later = {probe.whole([user(QUESTION), assistant(), each, user(QUESTION)]) for each in systems}
     begun = {probe.whole([each, user(QUESTION), assistant()]) for each in systems}
-    return changed(
+    return probe.with_rules(
         shows_system=len(first) > 1, shows_later_system=len(later) > 1, shows_system_in_any_turn=len(begun) > 1
     )
 
 
 class _FormatDetector:
-    def __init__(self, calls: CallProbe, added: Collection[str]) -> None:
-        probe, history = calls.probe, calls.history
-        self._probe, self._calls, self._added = probe, calls, added
+    def __init__(self, probe: Probe, added: Collection[str]) -> None:
+        self._probe, self._added = probe, added
         prompts = [probe.after_question(add_generation_prompt=True, **each) for each in ({}, *_THINKING)]
         self._prompts = [each for each in prompts if each[:1] == prompts[0][:1]]  # some add a word to the question
         self._plain, self._earlier = probe.after_question(assistant()), probe.after_question(assistant(), user(NEXT))
@@ -97,7 +85,7 @@ class _FormatDetector:
         texts = [probe.after_question(message, **options) for message, options in thinking]
         shown = (each for each in texts if re.search(f"{REASONING}.+{CONTENT}", each, re.DOTALL))
         self._thinking = next((each for each in shown if not re.search(f"['\"]{REASONING}", each)), "")
-        self._thinking_call = self._calls.written(ARGUMENTS, reasoning=REASONING) if history.shows_calls else ""
+        self._thinking_call = probe.written(ARGUMENTS, reasoning=REASONING) if probe.history.shows_calls else ""
         # What precedes every reply: the end of the question, and the assistant's name.
         replies = [each for each in (self._plain, self._earlier, self._thinking, self._thinking_call) if "zq" in each]
         self._header = common_start(*filter(None, self._prompts), *(each.partition("zq")[0] for each in replies))
@@ -114,15 +102,15 @@ class _FormatDetector:
             inner += [*calls.heads[:2], calls.between or "", *_member_markers(calls)]
         inner_markers = set(MARKER.findall("".join(inner)))
         ends = self._ends(after, inner_markers)
-        if calls and self._calls.history.shows_calls:
+        if calls and self._probe.history.shows_calls:
             ends += self._ends_of_call(calls, ends, inner_markers)
             outer = [*ends, *set(MARKER.findall(self._header)) - inner_markers]
             closing = _before_any(calls.closing, outer).rstrip()
             calls = replace(calls, closing=closing, without_arguments=self._without_arguments(calls, outer))
         closing = _before_any(after, ends) if ends else ""
         openings, closings = [opening, bridge], [closing] if MARKER.match(closing.lstrip()) else []
-        for each in (None, REASONING) if self._calls.history.shows_calls else ():  # it may open otherwise before a call
-            before, shown, _ = self._calls.written(ARGUMENTS, content=CONTENT, reasoning=each).partition(CONTENT)
+        for each in (None, REASONING) if self._probe.history.shows_calls else ():  # it may open otherwise before a call
+            before, shown, _ = self._probe.written(ARGUMENTS, content=CONTENT, reasoning=each).partition(CONTENT)
             own = self._opening(before)
             is_reasoning = reasoning and before.rstrip().endswith(reasoning.opening.strip())
             openings += [own] if shown and opening.strip() and "zq" not in own and not is_reasoning else []
@@ -180,17 +168,17 @@ class _FormatDetector:
         return None
 
     def _call_format(self) -> ToolCallFormat | None:
-        if not self._calls.history.shows_calls:
+        if not self._probe.history.shows_calls:
             return described_calls(self._probe.special)
         try:
-            form = detect_call_format(self._calls)
+            form = detect_call_format(self._probe)
         except ValueError:
             return None
         heads = [self._opening(form.heads[0])] * 2  # the second follows the reasoning
         with contextlib.suppress(ValueError):
             heads[1] = with_slots(self._opening(self._thinking_call[: body_span(form, self._thinking_call, 0)[0]]))
         with contextlib.suppress(ValueError):
-            text = self._calls.written(ARGUMENTS, content=CONTENT)
+            text = self._probe.written(ARGUMENTS, content=CONTENT)
             if CONTENT in (before := text[: body_span(form, text, 0)[0]]):
                 heads.append(with_slots(before.partition(CONTENT)[2]))
         return replace(form, heads=tuple(heads), follows_prose=len(heads) > 2)
@@ -198,7 +186,7 @@ class _FormatDetector:
     def _without_arguments(self, calls: ToolCallFormat, outer: Collection[str]) -> ToolCallFormat | None:
         if calls.keys is not None:
             return None
-        after_name = _before_any(with_slots(self._calls.written({})).partition(NAME)[2], outer).rstrip()
+        after_name = _before_any(with_slots(self._probe.written({})).partition(NAME)[2], outer).rstrip()
         if "".join(calls.heads[0].partition(NAME)[2].split()) in "".join(after_name.split()):
             return None
         return ToolCallFormat(tuple(each.partition(NAME)[0] + NAME for each in calls.heads), after_name)
@@ -216,7 +204,7 @@ class _FormatDetector:
 
     def _ends_of_call(self, calls: ToolCallFormat, ends: Sequence[str], inner: Collection[str]) -> list[str]:
         """Some models end such a turn with a token of its own, or with the header of the tool's result."""
-        text = self._calls.answered()
+        text = self._probe.answered()
         with contextlib.suppress(ValueError):
             onward = text[body_span(calls, text, 0)[1] :].partition(RESULT)[0]
             if any(each in calls.closing + onward for each in ends):

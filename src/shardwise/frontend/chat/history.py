@@ -70,9 +70,8 @@ def alternating(messages: Sequence[Message], keeps_first_system: bool = False) -
 
 
 def _tidied(given: Message, name: str) -> Message:
-    message = {key: value for key, value in given.items() if value is not None} | {
-        "content": given.get("content") or ""
-    }
+    message = {key: value for key, value in given.items() if value is not None}
+    message["content"] = given.get("content") or ""
     if reasoning := next((message[key] for key in REASONING_FIELDS if isinstance(message.get(key), str)), None):
         message |= dict.fromkeys(REASONING_FIELDS, reasoning)  # each template reads its own
     if message.pop("tool_calls", None):

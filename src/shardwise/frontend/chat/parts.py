@@ -3,7 +3,7 @@
 import json
 import reprlib
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from shardwise.errors import InvalidArgument, explained
 from shardwise.frontend.inputs.images import LowDetail
@@ -11,12 +11,8 @@ from shardwise.frontend.inputs.images import LowDetail
 _IMAGE = {"type": "image"}  # all that a template sees of one
 
 
-class Parts(NamedTuple):
-    messages: list[dict[str, Any]]
-    images: list[object]  # in order, as they were given
-
-
-def read_parts(messages: Sequence[Mapping[str, Any]], name: str) -> Parts:
+def read_parts(messages: Sequence[Mapping[str, Any]], name: str) -> tuple[list[dict[str, Any]], list[object]]:
+    """The messages, and their images in order, as they were given."""
     images: list[object] = []
 
     def read(part: Any) -> dict[str, str]:
@@ -26,9 +22,7 @@ def read_parts(messages: Sequence[Mapping[str, Any]], name: str) -> Parts:
         if kind in ("image", "image_url"):
             images.append(_image_of(part, name))
             return _IMAGE
-        what = (
-            f"a part of type {reprlib.repr(kind)}" if kind not in (None, "text") else f"the part {reprlib.repr(part)}"
-        )
+        what = f"the part {reprlib.repr(part)}" if kind in (None, "text") else f"a part of type {reprlib.repr(kind)}"
         raise InvalidArgument(
             f'{name} has {what}. Only text, as {{"type": "text", "text": "Hi"}}, and inline images can be sent.'
         )
@@ -41,7 +35,7 @@ def read_parts(messages: Sequence[Mapping[str, Any]], name: str) -> Parts:
         with explained(f"{name} has a tool's result that is no JSON", InvalidArgument):
             return {**message, "content": json.dumps(content, ensure_ascii=False)}
 
-    return Parts(list(map(checked, messages)), images)
+    return list(map(checked, messages)), images
 
 
 def shaped(messages: list[dict[str, Any]], as_lists: bool = False, hide_images: bool = False) -> list[dict[str, Any]]:

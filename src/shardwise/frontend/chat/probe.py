@@ -1,7 +1,8 @@
 """Rendering messages of known words, to see what a template writes around them."""
 
+import json
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from shardwise.frontend.chat.formats import HistoryRules
@@ -10,6 +11,7 @@ from shardwise.frontend.chat.template import Template
 
 QUESTION, NEXT, SYSTEM, CONTENT, REASONING, RESULT = "zqask", "zqnext", "zqsystem", "zqcontent", "zqthought", "zqresult"
 NAMES, KEYS, VALUES = ("zqfirst", "zqsecond"), ("zqkeya", "zqkeyb", "zqkeyc"), ("zqvala", "zqvalb", 7355)
+ARGUMENTS = {KEYS[0]: VALUES[0]}
 IDS = ("zqid0000a", "zqid0000b")
 REASONING_FIELDS = ("reasoning_content", "reasoning", "thinking")
 Message = Mapping[str, Any]
@@ -30,12 +32,8 @@ def user(content: Any) -> dict[str, Any]:
 
 
 def assistant(content: Any = CONTENT, reasoning: str | None = None, **more: Any) -> dict[str, Any]:
-    return {
-        "role": "assistant",
-        "content": content,
-        **dict.fromkeys(REASONING_FIELDS if reasoning else (), reasoning),
-        **more,
-    }
+    thinking = dict.fromkeys(REASONING_FIELDS, reasoning) if reasoning else {}
+    return {"role": "assistant", "content": content, **thinking, **more}
 
 
 @dataclass(frozen=True)
@@ -43,6 +41,9 @@ class Probe:
     template: Template
     special: SpecialTokens
     history: HistoryRules
+
+    def with_rules(self, **rules: Any) -> "Probe":
+        return replace(self, history=replace(self.history, **rules))
 
     def whole(self, messages: Sequence[Message], **options: Any) -> str:
         """Empty if the template refuses them."""
@@ -63,3 +64,27 @@ class Probe:
     def after_question(self, *messages: Message, **options: Any) -> str:
         """Coded."""
         return self.special.coded(self.whole([user(QUESTION), *messages], **options).rpartition(QUESTION)[2])
+
+    def call_message(
+        self, *arguments: Mapping[str, Any], content: str = "", reasoning: str | None = None
+    ) -> dict[str, Any]:
+        calls = [
+            {
+                "id": f"functions.{NAMES[index]}:{index}" if self.history.ids == "named" else IDS[index],
+                "type": "function",
+                "function": {
+                    "name": NAMES[index],
+                    "arguments": json.dumps(each) if self.history.arguments_as_json else dict(each),
+                },
+            }
+            for index, each in enumerate(arguments)
+        ]
+        return assistant(content or self.history.no_content, reasoning, tool_calls=calls)
+
+    def written(self, *arguments: Mapping[str, Any], content: str = "", reasoning: str | None = None) -> str:
+        return self.after_question(self.call_message(*arguments, content=content, reasoning=reasoning), tools=TOOLS)
+
+    def answered(self) -> str:
+        message = self.call_message(ARGUMENTS)
+        result = {"role": "tool", "content": RESULT, "name": NAMES[0], "tool_call_id": message["tool_calls"][0]["id"]}
+        return self.after_question(message, result, tools=TOOLS)

@@ -30,8 +30,8 @@ class ChatProtocol:
         special_ids = {each.content: token for token, each in added.items() if each.special}
         self.added = {each.content: token for token, each in added.items() if not each.special}
         self.special = SpecialTokens(special_ids, template.source + json.dumps(declared, ensure_ascii=False))
-        self.form, self._calls = detect_format(template, self.special, [*special_ids, *self.added])
-        self.history = self._calls.history
+        self.form, self._probe = detect_format(template, self.special, [*special_ids, *self.added])
+        self.history = self._probe.history
         self._plain = Patterns(self.form, self.special, has_tools=False)
         if declared:
             with explained("The tokenizer's response_template cannot be used", InvalidArgument):
@@ -65,7 +65,7 @@ class ChatProtocol:
         """Only the tokens that give a chat its structure. Users add others to a model in order to type them."""
         tokenizer = self.template.tokenizer
         chat = [{"role": "system", "content": NEXT}, user(QUESTION), assistant()]
-        written = [self._calls.probe.whole(each) for each in (chat, chat[1:])]  # some tokens are put together
+        written = [self._probe.whole(each) for each in (chat, chat[1:])]  # some tokens are put together
         named = map(str, (tokenizer.bos_token, tokenizer.eos_token, tokenizer.pad_token))
         known = self.special.coded(" ".join([self.template.source, *written, *named]))
         tokens = set(map(self.special.spelled, re.findall(SPECIAL, known))) if can_unescape(tokenizer) else set()
@@ -75,7 +75,7 @@ class ChatProtocol:
         """Also if the template raises, since its own message is then the better one."""
         messages = ({"role": role, "content": word} for word in (CONTENT, NEXT))
         chats = ([each, user(QUESTION)] if is_first else [user(QUESTION), each] for each in messages)
-        first, second = map(self._calls.probe.whole, chats)
+        first, second = map(self._probe.whole, chats)
         return first != second or not first
 
     def patterns(self, has_tools: bool) -> Patterns:
@@ -101,7 +101,7 @@ class ChatProtocol:
     def _reads_back(self, arguments: Sequence[Mapping[str, Any]]) -> bool:
         tools = read_tools(TOOLS, "auto")
         parser = ReplyParser(self._with_tools, tools.by_name if tools else {}, "between", True)
-        found = parser.add(self._calls.written(*arguments).removeprefix(self.form.header), "stop").calls
+        found = parser.add(self._probe.written(*arguments).removeprefix(self.form.header), "stop").calls
         wanted = [{"name": name, "arguments": each} for name, each in zip(NAMES, arguments, strict=False)]
         return [each["function"] for each in found] == wanted
 

@@ -50,7 +50,7 @@ class ChatReader:
 
     def _detect(self, source: str, variables: str, is_own: bool) -> ChatProtocol:
         declared = getattr(self._tokenizer, "response_template", None) if is_own else None
-        return ChatProtocol(Template.of(self._tokenizer, source, json.loads(variables)), declared)
+        return ChatProtocol(Template(self._tokenizer, source, json.loads(variables)), declared)
 
 
 class Chat:

@@ -5,7 +5,6 @@ import os
 import re
 import reprlib
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -54,17 +53,11 @@ def _is_jinja(text: str) -> bool:
     return "{{" in text or "{%" in text
 
 
-@dataclass(frozen=True)
 class Template:
-    tokenizer: Any
-    source: str
-    variables: Mapping[str, Any]
-
-    @staticmethod
-    def of(tokenizer: Any, source: str, variables: Mapping[str, Any]) -> "Template":
+    def __init__(self, tokenizer: Any, source: str, variables: Mapping[str, Any]) -> None:
         for old, new in _REWRITES:
             source = re.sub(old, new, source)
-        return Template(tokenizer, source, variables)
+        self.tokenizer, self.source, self.variables = tokenizer, source, variables
 
     def render(self, messages: Sequence[Mapping[str, Any]], **options: Any) -> str:
         options = {**self.variables, **options}

@@ -1,96 +1,62 @@
 """Detecting how a model writes tool calls, by having its template write some."""
 
 import contextlib
-import json
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from shardwise.frontend.chat import markers
-from shardwise.frontend.chat.formats import HistoryRules, Members, ToolCallFormat, ValueMarkers
+from shardwise.frontend.chat.formats import Members, ToolCallFormat, ValueMarkers
 from shardwise.frontend.chat.literals import read_literal
 from shardwise.frontend.chat.markers import END, ID, INDEX, KEY, NAME, WORD, Incomplete, common_end, common_start
 from shardwise.frontend.chat.probe import (
+    ARGUMENTS,
     CONTENT,
     IDS,
     KEYS,
     NAMES,
     QUESTION,
     REASONING,
-    RESULT,
     TOOLS,
     VALUES,
     Probe,
-    assistant,
     user,
 )
 
-ARGUMENTS = {KEYS[0]: VALUES[0]}
 
-
-@dataclass(frozen=True)
-class CallProbe:
-    probe: Probe
-    history: HistoryRules
-
-    def message(self, *arguments: Mapping[str, Any], content: str = "", reasoning: str | None = None) -> dict[str, Any]:
-        calls = [
-            {
-                "id": f"functions.{NAMES[index]}:{index}" if self.history.ids == "named" else IDS[index],
-                "type": "function",
-                "function": {
-                    "name": NAMES[index],
-                    "arguments": json.dumps(each) if self.history.arguments_as_json else dict(each),
-                },
-            }
-            for index, each in enumerate(arguments)
-        ]
-        return assistant(content or self.history.no_content, reasoning, tool_calls=calls)
-
-    def written(self, *arguments: Mapping[str, Any], content: str = "", reasoning: str | None = None) -> str:
-        return self.probe.after_question(self.message(*arguments, content=content, reasoning=reasoning), tools=TOOLS)
-
-    def answered(self) -> str:
-        message = self.message(ARGUMENTS)
-        result = {"role": "tool", "content": RESULT, "name": NAMES[0], "tool_call_id": message["tool_calls"][0]["id"]}
-        return self.probe.after_question(message, result, tools=TOOLS)
-
-
-def detect_history_rules(probe: Probe) -> HistoryRules:
-    """The probe's, with what the template needs of calls."""
+def with_call_rules(probe: Probe) -> Probe:
+    """With what the template needs of calls."""
     shows_tools = NAMES[1] in probe.whole([user(QUESTION)], tools=TOOLS, add_generation_prompt=True)
-    known = replace(probe.history, shows_tools=shows_tools)
+    known = probe.with_rules(shows_tools=shows_tools)
     tried: list[dict[str, Any]] = [{}, {"arguments_as_json": True}, {"no_content": None}, {"ids": "named"}]
     tried += [tried[1] | tried[2], tried[1] | tried[3]]
-    written = [(each, CallProbe(probe, each).written(ARGUMENTS)) for each in (replace(known, **t) for t in tried)]
+    written = [(each, each.written(ARGUMENTS)) for each in (known.with_rules(**rules) for rules in tried)]
     showing = [(each, text) for each, text in written if NAMES[0] in text]
     if not showing:
         return known
     # A template that expects JSON prints a dict as Python does, and one that expects a dict quotes JSON again.
-    history, _ = min(showing, key=lambda each: (VALUES[0] not in each[1], '\\"' in each[1], f"'{KEYS[0]}'" in each[1]))
-    calls = CallProbe(probe, history)
-    other_id = calls.message(ARGUMENTS)
+    probe, _ = min(showing, key=lambda each: (VALUES[0] not in each[1], '\\"' in each[1], f"'{KEYS[0]}'" in each[1]))
+    other_id = probe.call_message(ARGUMENTS)
     other_id["tool_calls"][0]["id"] = "call_0"
-    return replace(
-        history,
+    return probe.with_rules(
         shows_calls=True,
-        shows_all_calls=NAMES[1] in calls.written(ARGUMENTS, ARGUMENTS),
-        takes_reasoning_with_content=bool(calls.written(ARGUMENTS, content=CONTENT, reasoning=REASONING)),
-        ids=history.ids if probe.after_question(other_id, tools=TOOLS) else "nine",
+        shows_all_calls=NAMES[1] in probe.written(ARGUMENTS, ARGUMENTS),
+        takes_reasoning_with_content=bool(probe.written(ARGUMENTS, content=CONTENT, reasoning=REASONING)),
+        ids=probe.history.ids if probe.after_question(other_id, tools=TOOLS) else "nine",
     )
 
 
-def detect_call_format(calls: CallProbe) -> ToolCallFormat:
+def detect_call_format(probe: Probe) -> ToolCallFormat:
     """Its heads start at the question's end, and its closing runs to the text's end. Raises ValueError."""
-    text = calls.written(ARGUMENTS)
-    form = _object_format(text) or ToolCallFormat((), members=None if _json_span(text, 0) else _detect_members(calls))
+    text = probe.written(ARGUMENTS)
+    form = _object_format(text) or ToolCallFormat((), members=None if _json_span(text, 0) else _detect_members(probe))
     start, end = body_span(form, text, 0)
     form = replace(form, heads=(with_slots(text[:start]),), closing=with_slots(text[end:]))
     if form.keys is None and NAME not in form.heads[0]:
         raise ValueError("the name does not come first")
-    if calls.history.shows_all_calls:
-        text = calls.written(ARGUMENTS, ARGUMENTS)
+    if probe.history.shows_all_calls:
+        text = probe.written(ARGUMENTS, ARGUMENTS)
         first_end = body_span(form, text, 0)[1]
         form = replace(form, between=with_slots(text[first_end : body_span(form, text, first_end)[0]]))
     return form
@@ -146,10 +112,10 @@ def _object_format(text: str) -> ToolCallFormat | None:
     return ToolCallFormat((), keys=tuple(call), name_key=name_key, arguments_key=arguments_key)
 
 
-def _detect_members(calls: CallProbe) -> Members:
+def _detect_members(probe: Probe) -> Members:
     def parts(arguments: Mapping[str, Any]) -> list[str]:
         """What follows the name, cut at each key and value."""
-        rest, found = calls.written(arguments), []
+        rest, found = probe.written(arguments), []
         rest = rest[rest.rindex(NAMES[0], 0, rest.index(min(arguments))) + len(NAMES[0]) :]
         for word in (str(each) for pair in arguments.items() for each in pair):
             found.append(rest[: rest.index(word)])
@@ -164,14 +130,14 @@ def _detect_members(calls: CallProbe) -> Members:
     opening = common_end(head, onward[len(after) :])
     separator = onward[len(after) : len(onward) - len(opening)]
     other_after = other_last.removesuffix(last[len(after) :])
-    reversed_keys = calls.written({KEYS[1]: VALUES[1], **ARGUMENTS})
+    reversed_keys = probe.written({KEYS[1]: VALUES[1], **ARGUMENTS})
     is_sorted = reversed_keys.find(KEYS[0]) < reversed_keys.find(KEYS[1])
     quote = before.removeprefix(other_before) if before.startswith(other_before) else ""
     if quote and after == quote + other_after:
         value = ValueMarkers(other_before, other_after)
         return Members(opening, value, value, separator, quote, is_sorted)
     other = ValueMarkers(_any_type(before, other_before), other_after)
-    has_cdata = f"<![CDATA[<{VALUES[0]}" in calls.written({KEYS[0]: f"<{VALUES[0]}"})
+    has_cdata = f"<![CDATA[<{VALUES[0]}" in probe.written({KEYS[0]: f"<{VALUES[0]}"})
     return Members(opening, ValueMarkers(before, after), other, separator, None, is_sorted, has_cdata)
 
 

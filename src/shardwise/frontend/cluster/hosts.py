@@ -39,10 +39,10 @@ class HostCheckpoint(NamedTuple):
     digests: list[str]  # of its weight files
 
     @staticmethod
-    def of(contents: ModelWeights) -> "HostCheckpoint":
-        tensors = contents.tensors or {}
+    def of(weights: ModelWeights) -> "HostCheckpoint":
+        tensors = weights.tensors or {}
         checksums = {name: [tensor.shape, checksum_of(tensor)] for name, tensor in tensors.items()}
-        identity = settings_of(contents.spec) | {"number of tensors": len(tensors)} | checksums
+        identity = settings_of(weights.spec) | {"number of tensors": len(tensors)} | checksums
         return HostCheckpoint(tensors, identity, sorted(digests_of(map(FileState.of, files_behind(tensors)))))
 
     def first_difference(self, theirs: "HostCheckpoint", node: AgentClient) -> str | None:
@@ -147,6 +147,6 @@ def _whole_checksums(tensors: Mapping[str, TensorSource]) -> Any:
 
 def _read_copies(model: str, options: Options) -> list[HostCheckpoint]:
     model_config = ModelConfig(model, options, Host(), AvailableDevices([["cpu"]], {}))
-    contents, draft = model_config.fetch_weights(), read_draft(model_config)
-    _last_read.append(contents)
-    return [HostCheckpoint.of(each) for each in (contents, draft and draft.fetch_weights(contents)) if each]
+    weights, draft = model_config.fetch_weights(), read_draft(model_config)
+    _last_read.append(weights)
+    return [HostCheckpoint.of(each) for each in (weights, draft and draft.fetch_weights(weights)) if each]

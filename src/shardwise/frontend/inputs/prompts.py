@@ -131,8 +131,6 @@ class PromptReader:
             raise self._too_long(name, str(tokens))
 
     def read_any(self, prompt: object, name: str, options: ChatOptions) -> Encoded:
-        if isinstance(prompt, Encoded):
-            return prompt
         if is_chat(prompt):
             return self.read_chat(prompt, name, options)
         if options != ChatOptions():
@@ -149,11 +147,11 @@ class PromptReader:
                 f"not {reprlib.repr(messages)}."
             )
         self._refuse_far_too_long(unparsed_arguments(messages), name)  # parsed, they would take twenty times as much
-        parts = read_parts(messages, name)
-        chat = Chat(self.chats.protocol(options), parts.messages, options, name)
+        messages, images = read_parts(messages, name)
+        chat = Chat(self.chats.protocol(options), messages, options, name)
         if isinstance(self.images, ImageProcessor):
-            return self._read_for_vision(chat, parts.images, name, self.images)
-        if parts.images:
+            return self._read_for_vision(chat, images, name, self.images)
+        if images:
             reason = self.images or "It is no vision-language model."
             raise InvalidArgument(f"{name} has an image. Only text can be sent to this model. {reason}")
         text = chat.render()
