@@ -27,16 +27,16 @@ print(time.perf_counter() - started)
 """
 # The same load, handed the plan that probing would find. A plan= would be checked, which is most of the probe's work.
 WITHOUT_PROBING = """
-import sys, pathlib, shardwise as sw, shardwise.autoshard.api as splitting
-split = splitting._split
+import sys, shardwise.autoshard.api as api
+split = api._split
 def unprobed(build, *others):
-    def build_and_skip(site):
-        from shardwise.autoshard.planner import Planner
+    def build_and_skip(available):
+        from shardwise.autoshard.planner import Planner  # as late as load imports it
         from shardwise.sharding.plan import read_plan
         Planner.plan = lambda *_: read_plan(sys.argv[2])
-        return build(site)
+        return build(available)
     return split(build_and_skip, *others)
-splitting._split = unprobed
+api._split = unprobed
 """
 PLAN = """
 import re, sys, time, pathlib, shardwise as sw

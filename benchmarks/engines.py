@@ -72,11 +72,11 @@ def ctranslate2(model):
     import ctranslate2
 
     generator = ctranslate2.Generator(model, compute_type="int8", intra_threads=THREADS)
-    words = json.loads(Path(model, "vocabulary.json").read_bytes())
+    vocabulary = json.loads(Path(model, "vocabulary.json").read_bytes())
 
     def steps(prompts, count):
         assert count == 1, "it is a peer for prefill only"
-        tokens = [[words[token] for token in each] for each in prompts]
+        tokens = [[vocabulary[token] for token in each] for each in prompts]
         yield generator.generate_batch(tokens, max_length=1, include_prompt_in_result=False)
 
     return steps
@@ -99,7 +99,7 @@ class LlamaCpp:
         settings.n_threads = settings.n_threads_batch = THREADS
         settings.flash_attn_type = int(flash_attn)
         self._api, self._context = api, api.llama_init_from_model(weights, settings)
-        self._words = api.llama_vocab_n_tokens(api.llama_model_get_vocab(weights))
+        self._vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(weights))
         self._batch, self._prompts = api.llama_batch_init(2048, 0, 1), None
 
     def logits(self, chunks, start, every=False):
@@ -115,7 +115,7 @@ class LlamaCpp:
             batch.seq_id[index][0], batch.logits[index] = sequence, every or i == len(chunks[sequence]) - 1
         assert api.llama_decode(self._context, batch) == 0
         rows = len(tokens) if every else len(chunks)
-        return np.ctypeslib.as_array(api.llama_get_logits(self._context), (rows, self._words))
+        return np.ctypeslib.as_array(api.llama_get_logits(self._context), (rows, self._vocab_size))
 
     def __call__(self, prompts, count):
         start = len(prompts[0]) - 1 if prompts == self._prompts else 0  # reuses a cached prompt, as shardwise does

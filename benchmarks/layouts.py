@@ -79,11 +79,8 @@ def decode_rate(llm, prompts, tokens):
 
 def estimated_rate(model, hardware, grid, workload):
     model_config = ModelConfig(model, Options(), Host(), hardware.available_for(grid))
-    return (
-        Candidates(model_config, model_config.expected_weights(), None, hardware, workload)
-        .estimate(grid)
-        .tokens_per_second
-    )
+    candidates = Candidates(model_config, model_config.expected_weights(), None, hardware, workload)
+    return candidates.estimate(grid).tokens_per_second
 
 
 def compare(name, model, limits, link, arguments):

@@ -97,18 +97,7 @@ def speed(name):
             with contextlib.ExitStack() as stack:
                 peers = {}
                 for kind, flash in ((kind, flash) for kind in ("bf16", "f16") for flash in ("on", "off")):
-                    flags = [
-                        "-fa",
-                        flash,
-                        "-t",
-                        str(THREADS),
-                        "-np",
-                        str(clients),
-                        "-c",
-                        str(256 * clients),
-                        "-lv",
-                        "0",
-                    ]
+                    flags = f"-fa {flash} -t {THREADS} -np {clients} -c {256 * clients} -lv 0".split()
                     server = serving(program, "-m", models.gguf(name, kind, WORKSPACE, ARGUMENTS.peers), *flags)
                     peers[f"llama.cpp {kind}, flash {flash}"] = partial(
                         over_http, stack.enter_context(server)[0], clients

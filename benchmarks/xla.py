@@ -1,4 +1,4 @@
-"""Measures XLA host devices: decoding beside the other back ends, and compiling. See docs/performance.md."""
+"""Measures XLA host devices: decoding beside the other backends, and compiling. See docs/performance.md."""
 
 import argparse
 import contextlib

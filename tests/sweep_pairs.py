@@ -1,4 +1,4 @@
-"""Every two features of `LLM` together, on each back end. See docs/reference/combinations.md.
+"""Every two features of `LLM` together, on each backend. See docs/reference/combinations.md.
 
     pytest tests/sweep_pairs.py [-k xla]      PAIRS_SEED=1 gives other combinations
 
@@ -16,10 +16,10 @@ import pytest
 import safetensors.torch
 import torch
 from engine.test_sparse import sees
-from test_adapters import trained
 
 import shardwise as sw
 from support import tokenizers, zoo
+from support.adapters import trained
 from support.cuda import DEVICE
 from support.eagle import Eagle, Eagle3
 from support.models import SIZES, saved, tiny
@@ -186,7 +186,7 @@ class Case:
         self.model = None if is_lossy else model
 
     def start_plain(self):
-        """The same model on one rank of the reference back end, with no draft."""
+        """The same model on one rank of the reference backend, with no draft."""
         kept = {name: self.options[name] for name in OF_THE_MODEL if name in self.options}
         return sw.LLM(
             self.folder,
@@ -356,20 +356,20 @@ def check_server(case):
             assert status == 400 and "optimized model family" in text
 
 
-OF_FAST_FAMILIES = [check_beams, check_embeddings, check_caches, check_as_transformers]
+OF_OPTIMIZED_FAMILIES = [check_beams, check_embeddings, check_caches, check_as_transformers]
 
 
 @pytest.mark.parametrize(("backend", "features"), CASES, ids=["-".join([each, *rest]) for each, rest in CASES])
 def test_together(backend, features, tmp_path, subtests):
     case = Case(backend, set(features), tmp_path, random.Random(f"{SEED} {backend} {features}"))
     print(case.family, case.options)
-    checks = [check_batch, *OF_FAST_FAMILIES, check_longest, check_stream, check_capture, check_save]
+    checks = [check_batch, *OF_OPTIMIZED_FAMILIES, check_longest, check_stream, check_capture, check_save]
     if case.is_brief:
         checks = [each for each in checks if each not in (check_longest, check_stream, check_as_transformers)]
     with sw.LLM(case.folder, **case.options) as case.llm, case.start_plain() as case.plain:
         for check in checks + [check_server] * ("server" in features):
             with subtests.test(f"{check.__name__} of {case.family}"):
-                if backend == "probed" and check in OF_FAST_FAMILIES:
+                if backend == "probed" and check in OF_OPTIMIZED_FAMILIES:
                     with pytest.raises(ValueError, match="optimized model family"):
                         check(case)
                 else:
