@@ -9,8 +9,9 @@ import typer
 from typer.testing import CliRunner
 
 import shardwise as sw
+from shardwise import config
 from shardwise.cli.flags import with_flags
-from shardwise.declarations import Group, Option, check_fields, comma_separated, integer, options_of, takes
+from shardwise.declarations import Group, Option, check_fields, comma_separated, declarations, integer, takes
 
 SPLIT = "tp shares dtype quantize"
 RUN = "devices threads timeout all_reduce dump_programs"
@@ -77,18 +78,22 @@ def test_a_command_gets_its_flags():
 
 
 @pytest.mark.parametrize(
-    ("entry_point", "released"),
+    ("entry_point", "declared", "released"),
     [
-        (sw.LLM, f"model {SPLIT} {RUN} {HUB} random_weights adapter {ENGINE}"),
-        (sw.load, f"model {SPLIT} {RUN} {HUB} random_weights adapter model_class example_inputs plan mesh"),
-        (sw.parallelize, f"module {SPLIT} {RUN} example_inputs plan mesh"),
-        (sw.plan, f"model {SPLIT} {HUB} model_class example_inputs"),
-        (sw.SamplingParams, "max_tokens temperature n stop logprobs json_schema num_beams"),
+        (sw.LLM, config.LLMArguments, f"model {SPLIT} {RUN} {HUB} random_weights adapter {ENGINE}"),
+        (
+            sw.load,
+            config.LoadArguments,
+            f"model {SPLIT} {RUN} {HUB} random_weights adapter model_class example_inputs plan mesh",
+        ),
+        (sw.parallelize, config.ParallelizeArguments, f"module {SPLIT} {RUN} example_inputs plan mesh"),
+        (sw.plan, config.PlanArguments, f"model {SPLIT} {HUB} model_class example_inputs"),
+        (sw.SamplingParams, sw.SamplingParams, "max_tokens temperature n stop logprobs json_schema num_beams"),
     ],
 )
-def test_entry_points_show_the_released_options_with_help(entry_point, released):
+def test_entry_points_show_the_released_options_with_help(entry_point, declared, released):
     assert set(released.split()) <= inspect.signature(entry_point).parameters.keys()
-    assert [each.name for each in options_of(entry_point) if not each.summary.endswith(".")] == []
+    assert [each.name for each in declarations(declared) if not each.summary.endswith(".")] == []
 
 
 def test_an_option_of_another_entry_point_is_refused():

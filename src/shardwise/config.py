@@ -13,18 +13,8 @@ from shardwise.backends.platform import Platform
 from shardwise.backends.registry import PLATFORMS, platform_of
 from shardwise.backends.sparsity import Sparsity
 from shardwise.backends.xla.settings import read_buckets
-from shardwise.declarations import (
-    Check,
-    Group,
-    Option,
-    check_fields,
-    comma_separated,
-    instance_of,
-    integer,
-    one_of,
-    positive,
-)
-from shardwise.errors import InvalidArgument, check_integer, check_positive, explained
+from shardwise.declarations import Check, Group, Option, check_fields, comma_separated, instance_of, integer, positive
+from shardwise.errors import InvalidArgument, check_choice, check_integer, check_positive, explained
 from shardwise.protocol.draft_tree import read_shape
 from shardwise.sharding.grid import Grid
 from shardwise.tensors.dtypes import MODEL_DTYPES, dtype_name
@@ -44,7 +34,7 @@ _DTYPE_NAMES = {"fp32": "float32", "float": "float32", "bf16": "bfloat16", "fp16
 def _dtype(*others: str) -> Check:
     def check(name: str, dtype: object) -> Any:
         spelled = dtype_name(dtype or "auto")
-        return one_of(("auto", *others, *MODEL_DTYPES))(name, _DTYPE_NAMES.get(spelled, spelled))
+        return check_choice(name, _DTYPE_NAMES.get(spelled, spelled), ("auto", *others, *MODEL_DTYPES))
 
     return check
 
@@ -70,7 +60,7 @@ def _check_devices(_: str, devices: Any) -> str | list[str]:
 
 
 def _check_backend(name: str, backend: object) -> Any:
-    return one_of(("auto", *PLATFORMS))(name, backend)
+    return check_choice(name, backend, ("auto", *PLATFORMS))
 
 
 def _parse_tp(text: str) -> int | str:

@@ -13,7 +13,7 @@ import textwrap
 from collections.abc import Callable, Collection
 from dataclasses import MISSING, dataclass, fields
 from enum import StrEnum
-from functools import cache, partial, wraps
+from functools import cache, cached_property, partial, wraps
 from itertools import pairwise
 from types import NoneType, UnionType
 from typing import Any, Concatenate, ForwardRef, Literal, ParamSpec, TypeVar, Union, get_args, get_origin
@@ -96,22 +96,15 @@ class Declaration:
         names += ["None"] * (NoneType in get_args(self.annotation))
         return re.sub(r"(collections\.abc|typing)\.", "", " | ".join(names))
 
-    @property
-    def choices(self) -> tuple[Any, ...]:
-        """Empty unless the type is a Literal or a bool."""
+    @cached_property
+    def check(self) -> Check | None:
+        """The option's own, or else that of a bool or a Literal."""
         [kind, *others] = self.types
-        if others:
-            return ()
-        return (True, False) if kind is bool else get_args(kind) if get_origin(kind) is Literal else ()
-
-    def checked(self, value: Any) -> Any:
-        if value is None and self.default is None:
-            return None
-        if self.option.check:
-            return self.option.check(self.name, value)
-        if self.choices:
-            check_choice(self.name, value, self.choices)
-        return value
+        if self.option.check or others:
+            return self.option.check
+        if get_origin(kind) is Literal:
+            return one_of(get_args(kind))
+        return one_of((True, False)) if kind is bool else None
 
 
 @cache
@@ -134,12 +127,12 @@ def spelling(name: str) -> str:
     return "--" + name.replace("_", "-")
 
 
-def check_fields(options: Any) -> None:
-    """Runs each field's own check, and keeps what it returns. The dataclass may be frozen."""
-    values = vars(options)
+def check_fields(options: Any, shown: Callable[[str], str] = str) -> None:
+    """Runs each field's own check, and keeps what it returns. `shown` gives a field's name in errors."""
+    values = vars(options)  # the dataclass may be frozen
     for each in declarations(options.__class__):
-        if values[each.name] is not each.default:
-            values[each.name] = each.checked(values[each.name])
+        if each.check and values[each.name] is not each.default:
+            values[each.name] = each.check(shown(each.name), values[each.name])
 
 
 def takes(arguments: Callable[P, object]) -> Callable[[Callable[..., T]], Callable[P, T]]:
@@ -170,8 +163,7 @@ def _with_arguments(arguments: Any, first: list[inspect.Parameter], function: Ca
         check_keywords((name for name in given if name != positional), keywords_of(arguments))
         return function(*args, **given)
 
-    signature = inspect.signature(function).replace(parameters=first + _parameters(arguments))
-    vars(checking).update(__signature__=signature, arguments=arguments)
+    vars(checking)["__signature__"] = inspect.signature(function).replace(parameters=first + _parameters(arguments))
     checking.__doc__ = _with_args_section(arguments, function.__doc__)
     return checking
 
@@ -191,12 +183,6 @@ def _with_args_section(options: Any, docstring: str | None) -> str:
     paragraphs = inspect.cleandoc(docstring or "").split("\n\n")
     place = next((i for i, each in enumerate(paragraphs) if each.partition(":\n")[0].isalpha()), len(paragraphs))
     return "\n\n".join([*paragraphs[:place], f"Args:\n{section}", *paragraphs[place:]])
-
-
-def options_of(entry_point: Any) -> tuple[Declaration, ...]:
-    """What `LLM`, `load`, `parallelize`, `plan` or `SamplingParams` takes."""
-    function = vars(entry_point)["__init__"] if isinstance(entry_point, type) else entry_point
-    return declarations(getattr(function, "arguments", entry_point))
 
 
 @cache
@@ -227,12 +213,8 @@ def positive(high: float = math.inf) -> Check:
     return partial(check_positive, high=high)
 
 
-def one_of(choices: Collection[str]) -> Check:
-    def check(name: str, value: Any) -> Any:
-        check_choice(name, value, choices)
-        return value
-
-    return check
+def one_of(choices: Collection[Any]) -> Check:
+    return partial(check_choice, choices=choices)
 
 
 def instance_of(kind: Any, described: str) -> Check:

@@ -148,9 +148,10 @@ def check_positive(name: str, value: Any, high: float = math.inf) -> float:
     return float(value)
 
 
-def check_choice(name: str, value: Any, choices: Collection[Any]) -> None:
+def check_choice(name: str, value: Any, choices: Collection[Any]) -> Any:
     if value not in tuple(choices):
         raise InvalidArgument(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
 
 
 def _bounds(low: float, high: float) -> str:

@@ -21,7 +21,7 @@ from typer.testing import CliRunner
 
 import shardwise as sw
 from shardwise.cli.app import app
-from shardwise.cli.finetune import runner
+from shardwise.cli.finetune import command as finetune_command
 from shardwise.cli.finetune.batches import lines_by_step
 from shardwise.cli.finetune.output import OutputFolder
 from support import tokenizers
@@ -128,7 +128,7 @@ def contents(folder):
 
 @pytest.fixture
 def no_ranks(monkeypatch):
-    monkeypatch.setattr(runner, "launch", lambda *_, **__: pytest.fail("Ranks were started."))
+    monkeypatch.setattr(finetune_command, "launch", lambda *_, **__: pytest.fail("Ranks were started."))
 
 
 def test_the_result_is_that_of_one_process(inputs, reference, tmp_path, no_ranks):
@@ -159,11 +159,11 @@ def test_stages_of_grids_give_it_too(inputs, reference, tmp_path):
 KILL_IN_SECOND_SAVE = """
 import os, signal
 from shardwise.cli.app import main
-from shardwise.cli.finetune import runner
+from shardwise.cli.finetune import command as finetune_command
 
 def train(job, caller=os.getpid()):
     from shardwise.checkpoint import atomic_folder
-    from shardwise.cli.finetune.runner import _train_on_launched_rank
+    from shardwise.cli.finetune.command import _train_on_launched_rank
 
     def flush(path, real=atomic_folder._flush):
         if job.request.output.checkpoint.exists() and path.is_file():
@@ -175,7 +175,7 @@ def train(job, caller=os.getpid()):
     atomic_folder._flush = flush
     _train_on_launched_rank(job)
 
-runner._train_on_launched_rank = train
+finetune_command._train_on_launched_rank = train
 main()
 """
 
@@ -238,7 +238,7 @@ def inputs_of_the_sample(folder):
 
 def test_a_chat_template_is_read_from_its_file(inputs, tmp_path, monkeypatch):
     jobs = []
-    monkeypatch.setattr(runner, "launch", lambda _, job, **__: jobs.append(job))
+    monkeypatch.setattr(finetune_command, "launch", lambda _, job, **__: jobs.append(job))
     (tmp_path / "mine.jinja").write_text(TEMPLATE, encoding="utf-8-sig")
     finetune(inputs, tmp_path / "out", "--chat-template", tmp_path / "mine.jinja")
     assert jobs[0].record["settings"]["--chat-template"] == TEMPLATE
@@ -246,7 +246,7 @@ def test_a_chat_template_is_read_from_its_file(inputs, tmp_path, monkeypatch):
 
 def test_a_record_of_the_first_version_resumes_and_gains_digests(tmp_path, monkeypatch):
     jobs, inputs = [], inputs_of_the_sample(tmp_path)
-    monkeypatch.setattr(runner, "launch", lambda _, job, **__: jobs.append(job))
+    monkeypatch.setattr(finetune_command, "launch", lambda _, job, **__: jobs.append(job))
     (output := tmp_path / "out").mkdir()
     shutil.copy(Path(__file__).with_name("finetune_version_1.json"), output / "finetune.json")
     assert finetune(inputs, output, "--resume").exit_code == 0

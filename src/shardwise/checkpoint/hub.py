@@ -6,6 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import huggingface_hub as hub
+from huggingface_hub import constants, errors
+
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
 
 _PARALLEL_DOWNLOADS = 8
@@ -44,13 +47,11 @@ class Repository:
 
     def list_files(self) -> list[str]:
         """Without the hub, those in the cache."""
-        from huggingface_hub import list_repo_files
-
         if not self.obstacle:
             self._ask_about("config.json")  # the listing would retry for minutes
         if self.can_list():
             try:
-                return list_repo_files(self.name, revision=self.options["revision"], token=self.options["token"])
+                return hub.list_repo_files(self.name, revision=self.options["revision"], token=self.options["token"])
             except Exception as error:
                 self.obstacle_to_listing = _cause_of(error)
         folder = self.snapshot()
@@ -58,13 +59,11 @@ class Repository:
 
     def can_list(self) -> bool:
         """Listings have a lower rate limit than files. For a cached model, one request with no retries finds out."""
-        from huggingface_hub import constants, model_info
-
         if self._was_cached and not self.obstacle and not self._has_tried_listing:
             self._has_tried_listing = True
             try:
                 named = {name: self.options[name] for name in ("revision", "token")}
-                model_info(self.name, timeout=constants.HF_HUB_ETAG_TIMEOUT, **named)
+                hub.model_info(self.name, timeout=constants.HF_HUB_ETAG_TIMEOUT, **named)
             except Exception as error:
                 if (_status(error) or _SERVER_ERROR) >= _TOO_MANY_REQUESTS:  # a mirror may lack only this route
                     self.obstacle_to_listing = _cause_of(error)
@@ -72,8 +71,6 @@ class Repository:
 
     def snapshot(self) -> Path | None:
         """The cache's folder for the revision."""
-        from huggingface_hub import constants
-
         root = Path(self.options["cache_dir"] or constants.HF_HUB_CACHE).expanduser()
         root /= f"models--{self.name.replace('/', '--')}"
         revision = self.options["revision"] or "main"
@@ -83,30 +80,24 @@ class Repository:
 
     def _ask_about(self, filename: str) -> None:
         """One request with no retries. A download retries for each file that the cache lacks, optional ones too."""
-        from huggingface_hub import constants, get_hf_file_metadata, hf_hub_url
-        from huggingface_hub.errors import EntryNotFoundError
-
         if self._was_cached is None:
             self._was_cached = self.snapshot() is not None
         try:
-            url = hf_hub_url(self.name, filename, revision=self.options["revision"])
-            found = get_hf_file_metadata(url, token=self.options["token"], timeout=constants.HF_HUB_ETAG_TIMEOUT)
+            url = hub.hf_hub_url(self.name, filename, revision=self.options["revision"])
+            found = hub.get_hf_file_metadata(url, token=self.options["token"], timeout=constants.HF_HUB_ETAG_TIMEOUT)
             self._commit = found.commit_hash
         except Exception as error:
-            if isinstance(error, EntryNotFoundError):
+            if isinstance(error, errors.EntryNotFoundError):
                 self._commit = _response(error).headers.get(constants.HUGGINGFACE_HEADER_X_REPO_COMMIT)
             elif _status(error) == _TOO_MANY_REQUESTS or (self._was_cached and not _is_absence(error)):
                 self._give_up(error)  # with nothing cached, only the download's retries can help
 
     def _download(self, filename: str) -> Path | None:
-        from huggingface_hub import hf_hub_download
-        from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
-
         try:
-            return Path(hf_hub_download(self.name, filename, **self.options))
-        except EntryNotFoundError as error:
+            return Path(hub.hf_hub_download(self.name, filename, **self.options))
+        except errors.EntryNotFoundError as error:
             cause = error.__cause__ or error
-            if isinstance(error, LocalEntryNotFoundError) and not _is_absence(cause):
+            if isinstance(error, errors.LocalEntryNotFoundError) and not _is_absence(cause):
                 self._give_up(cause, filename)
                 return self._from_cache(filename)
             self._absent.add(filename)
@@ -138,11 +129,9 @@ class Repository:
 
     def _cached(self, filename: str, revision: str | None) -> object:
         """A path, a mark that the hub has no such file, or None."""
-        from huggingface_hub import try_to_load_from_cache
-
         with explained(f"{self.name} is neither a folder nor a hub name", InvalidArgument):
             cache_dir = Path(given).expanduser() if (given := self.options["cache_dir"]) else None
-            return try_to_load_from_cache(self.name, filename, cache_dir, revision)
+            return hub.try_to_load_from_cache(self.name, filename, cache_dir, revision)
 
 
 def _response(error: BaseException) -> Any:
@@ -155,21 +144,17 @@ def _status(error: BaseException) -> int | None:
 
 def _is_absence(error: BaseException) -> bool:
     """Mirrors give a bare 404 for a file, without the hub's code that tells it from a repository or a revision."""
-    from huggingface_hub.errors import HfHubHTTPError
-
-    return type(error) is HfHubHTTPError and _status(error) == _NOT_FOUND
+    return type(error) is errors.HfHubHTTPError and _status(error) == _NOT_FOUND
 
 
 def _cause_of(error: BaseException) -> str:
-    from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError, RevisionNotFoundError
-
     if _status(error) == _TOO_MANY_REQUESTS:
         return "the hub's rate limit is reached (429: wait a few minutes, or log in with `hf auth login`)"
-    if isinstance(error, GatedRepoError):
+    if isinstance(error, errors.GatedRepoError):
         return "the model is gated (accept its terms on the hub, and log in with `hf auth login` or give token)"
-    if isinstance(error, RepositoryNotFoundError):
+    if isinstance(error, errors.RepositoryNotFoundError):
         return "the hub has no such repository (for a private one, log in with `hf auth login` or give token)"
-    if isinstance(error, RevisionNotFoundError):
+    if isinstance(error, errors.RevisionNotFoundError):
         return "the hub has no such revision of it"
     if status := _status(error):
         return f"the hub answers with the error {status}"

@@ -10,7 +10,6 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from shardwise.checkpoint.gguf.variants import DEFAULT_TAG, choose_file, models_among
-from shardwise.checkpoint.hub import Repository
 from shardwise.checkpoint.overrides import overridden
 from shardwise.errors import InvalidArgument, ShardwiseError, explained, warn
 from shardwise.tensors.file_stamps import Stamp, changed, stamp_of
@@ -19,6 +18,7 @@ if TYPE_CHECKING:
     from transformers import PreTrainedConfig, PreTrainedTokenizerBase
 
     from shardwise.checkpoint.gguf.model import GgufModel
+    from shardwise.checkpoint.hub import Repository
 
 ADAPTER_CONFIG = "adapter_config.json"
 EXACT_CLASS = "shardwise_exact_class"  # in tokenizer_config.json: the tokenizer ran as its tokenizer_class
@@ -152,7 +152,9 @@ class ModelSource:
         return replace(self, name=name, revision=adapter.get("revision"))
 
     @cached_property
-    def _repository(self) -> Repository:
+    def _repository(self) -> "Repository":
+        from shardwise.checkpoint.hub import Repository  # ranks import this module, and never need the hub
+
         return Repository("/".join(self.name.split("/")[:2]), self.revision, self.token, self.cache_dir)
 
     def _in_repository(self, filename: str = "") -> str:

@@ -5,9 +5,7 @@ import statistics
 import time
 from typing import Annotated
 
-import typer
-
-from shardwise.cli.flags import Keywords, Model
+from shardwise.cli.flags import Keywords, Model, flag
 from shardwise.errors import InvalidArgument
 from shardwise.frontend.llm import LLM, engine_of
 from shardwise.sharding.sizes import format_bytes
@@ -15,12 +13,10 @@ from shardwise.sharding.sizes import format_bytes
 
 def bench(
     model: Model,
-    prompt_tokens: Annotated[
-        int, typer.Option(min=1, metavar="N", help="The length of the prompt whose prefill is timed.")
-    ] = 512,
-    max_tokens: Annotated[int, typer.Option(min=1, metavar="N", help="The tokens to decode for each sequence.")] = 64,
-    batch: Annotated[int, typer.Option(min=1, metavar="N", help="How many sequences decode together.")] = 1,
-    repeats: Annotated[int, typer.Option(min=1, metavar="N", help="How many runs to take the median of.")] = 3,
+    prompt_tokens: Annotated[int, flag("N", "The length of the prompt whose prefill is timed.", min=1)] = 512,
+    max_tokens: Annotated[int, flag("N", "The tokens to decode for each sequence.", min=1)] = 64,
+    batch: Annotated[int, flag("N", "How many sequences decode together.", min=1)] = 1,
+    repeats: Annotated[int, flag("N", "How many runs to take the median of.", min=1)] = 3,
     *,
     options: Keywords,
 ) -> None:

@@ -3,9 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-import typer
-
-from shardwise.cli.flags import Keywords, Model
+from shardwise.cli.flags import Keywords, Model, argument, flag
 from shardwise.config import Options
 from shardwise.frontend.convert import convert_model
 from shardwise.sharding.sizes import format_bytes
@@ -13,15 +11,9 @@ from shardwise.sharding.sizes import format_bytes
 
 def convert(
     model: Model,
-    folder: Annotated[
-        str,
-        typer.Argument(
-            metavar="FOLDER", help="Where to write: a new or empty folder, or an earlier save.", show_default=False
-        ),
-    ],
+    folder: Annotated[str, argument("FOLDER", "Where to write: a new or empty folder, or an earlier save.")],
     config: Annotated[
-        str | None,
-        typer.Option(metavar="NAME", help="A Hub name or a folder with the config and tokenizer, if MODEL has none."),
+        str | None, flag("NAME", "A Hub name or a folder with the config and tokenizer, if MODEL has none.")
     ] = None,
     *,
     weights: Keywords,

@@ -15,21 +15,30 @@ from shardwise.declarations import Declaration, declarations, spelling
 from shardwise.errors import InvalidArgument, explained
 from shardwise.frontend.sampling_params import SamplingParams
 
-Model = Annotated[str, typer.Argument(help=declarations(ModelArgument)[0].summary, metavar="MODEL", show_default=False)]
-ModelClass = Annotated[str | None, typer.Option(help=declarations(ClassOptions)[0].summary, metavar="NAME")]
+
+def argument(metavar: str, text: str) -> Any:
+    return typer.Argument(metavar=metavar, help=text, show_default=False)
+
+
+def flag(metavar: str, text: str, *names: str, **settings: Any) -> Any:
+    """One that only a command has."""
+    return typer.Option(*names, metavar=metavar, help=text, **settings)
+
+
+Model = Annotated[str, argument("MODEL", declarations(ModelArgument)[0].summary)]
+ModelClass = Annotated[str | None, flag("NAME", declarations(ClassOptions)[0].summary)]
 ChatTemplate = Annotated[
-    str | None,
-    typer.Option(help="A chat template to use instead of the model's: a Jinja file, or its text.", metavar="FILE"),
+    str | None, flag("FILE", "A chat template to use instead of the model's: a Jinja file, or its text.")
 ]
 Keywords = dict[str, Any]
 
-# A command's parameter of one of these names stands for the flags of these classes.
-_FLAG_SETS: dict[str, list[type]] = {
-    "sampling": [SamplingParams],
-    "described": [ClusterFlags],
-    "options": [LLMOptions],
-    "weights": [CheckpointOptions],
-    "loading": [HubOptions],
+# A command's parameter of one of these names stands for the flags of its class.
+_FLAG_SETS: dict[str, type] = {
+    "sampling": SamplingParams,
+    "described": ClusterFlags,
+    "options": LLMOptions,
+    "weights": CheckpointOptions,
+    "loading": HubOptions,
 }
 _METAVARS = {int: "N", float: "X"}
 
@@ -39,44 +48,42 @@ def with_flags(command: Callable[..., None]) -> Callable[..., None]:
 
     A parameter whose type is a dataclass of options is replaced likewise, and is passed an instance.
     """
-    own = dict(inspect.signature(command).parameters)
-    typed: dict[str, Any] = {name: each.annotation for name, each in own.items() if is_dataclass(each.annotation)}
-    sets = {
-        name: [each for options in classes for each in declarations(options) if each.option.flag]
-        for name, classes in ({name: [each] for name, each in typed.items()} | _FLAG_SETS).items()
-        if own.pop(name, None)
-    }
+    own = inspect.signature(command).parameters
+    classes = {name: _FLAG_SETS.get(name, each.annotation) for name, each in own.items()}
+    sets = {name: declarations(each) for name, each in classes.items() if is_dataclass(each)}
 
     @functools.wraps(command)
     def run(**arguments: Any) -> None:
         for name, flags in sets.items():
-            values = [(flag, arguments.pop(flag.name)) for flag in flags]
-            arguments[name] = {flag.name: _read(flag, value) for flag, value in values if value is not None}
-        command(**arguments | {name: build(**arguments[name]) for name, build in typed.items()})
+            values = [(each, arguments.pop(each.name)) for each in flags if each.option.flag]
+            given = {each.name: _read(each, value) for each, value in values if value is not None}
+            arguments[name] = given if name in _FLAG_SETS else classes[name](**given)
+        command(**arguments)
 
-    added = [_parameter(flag) for flags in sets.values() for flag in flags]
-    run.__signature__ = inspect.Signature([*own.values(), *added])  # type: ignore[attr-defined]
+    kept = [each for name, each in own.items() if name not in sets]
+    added = [_parameter(each) for flags in sets.values() for each in flags if each.option.flag]
+    run.__signature__ = inspect.Signature(kept + added)  # type: ignore[attr-defined]
     return run
 
 
-def _parameter(flag: Declaration) -> inspect.Parameter:
-    kind: Any = flag.types[0] if flag.types in ([bool], [int], [float]) else str
-    text = re.sub(r"`(\w+)`", lambda name: spelling(name[1]), flag.summary).replace("`", "")
-    if flag.option.flag == "repeated":
+def _parameter(declared: Declaration) -> inspect.Parameter:
+    kind: Any = declared.types[0] if declared.types in ([bool], [int], [float]) else str
+    text = re.sub(r"`(\w+)`", lambda name: spelling(name[1]), declared.summary).replace("`", "")
+    if declared.option.flag == "repeated":
         kind, text = list[str], f"{text} Repeat the flag for each."
-    elif flag.default:
-        text += f" Default: {flag.default}."
+    elif declared.default:
+        text += f" Default: {declared.default}."
     option = typer.Option(
-        spelling(flag.name),
+        spelling(declared.name),
         help=text,
-        metavar=flag.option.metavar or _METAVARS.get(kind, "TEXT"),
-        rich_help_panel=flag.option.group.value,
+        metavar=declared.option.metavar or _METAVARS.get(kind, "TEXT"),
+        rich_help_panel=declared.option.group.value,
         show_default=False,
     )
     annotation = Annotated[kind | None, option]
-    return inspect.Parameter(flag.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
+    return inspect.Parameter(declared.name, inspect.Parameter.KEYWORD_ONLY, default=None, annotation=annotation)
 
 
-def _read(flag: Declaration, value: Any) -> Any:
-    with explained(f"{spelling(flag.name)} cannot be {value!r}", InvalidArgument):
-        return flag.option.parse(value) if flag.option.parse else value
+def _read(declared: Declaration, value: Any) -> Any:
+    with explained(f"{spelling(declared.name)} cannot be {value!r}", InvalidArgument):
+        return declared.option.parse(value) if declared.option.parse else value

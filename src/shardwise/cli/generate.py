@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from shardwise.cli.batch.runner import run_batch
-from shardwise.cli.flags import ChatTemplate, Keywords, Model
+from shardwise.cli.flags import ChatTemplate, Keywords, Model, argument, flag
 from shardwise.errors import InvalidArgument, explained
 from shardwise.frontend.chat.template import read_template
 from shardwise.frontend.llm import LLM
@@ -19,29 +19,24 @@ from shardwise.frontend.sampling_params import SamplingParams
 
 def generate(
     model: Model,
-    prompt: Annotated[
-        str,
-        typer.Argument(metavar="PROMPT", help="The text to continue. By default, standard input.", show_default=False),
-    ] = "-",
+    prompt: Annotated[str, argument("PROMPT", "The text to continue. By default, standard input.")] = "-",
     source: Annotated[
         Path | None,
-        typer.Option(
-            "--input",
-            metavar="FILE",
-            help='Batch generation: a JSONL file with an "id" and a "prompt" or "messages" on each line.',
+        flag(
+            "FILE", 'Batch generation: a JSONL file with an "id" and a "prompt" or "messages" on each line.', "--input"
         ),
     ] = None,
     target: Annotated[
         Path | None,
-        typer.Option(
+        flag(
+            "FILE",
+            "The JSONL file that the results of --input are appended to. A rerun skips those that it has.",
             "--output",
-            metavar="FILE",
-            help="The JSONL file that the results of --input are appended to. A rerun skips those that it has.",
         ),
     ] = None,
     *,
-    options: Keywords,
     sampling: Keywords,
+    options: Keywords,
 ) -> None:
     """Continue a prompt and print the new text, or answer a file of requests.
 
@@ -64,11 +59,11 @@ def generate(
 
 def chat(
     model: Model,
-    system: Annotated[str | None, typer.Option(metavar="TEXT", help="A system message to begin the chat with.")] = None,
+    system: Annotated[str | None, flag("TEXT", "A system message to begin the chat with.")] = None,
     chat_template: ChatTemplate = None,
     *,
-    options: Keywords,
     sampling: Keywords,
+    options: Keywords,
 ) -> None:
     """Chat with a model in the terminal.
 

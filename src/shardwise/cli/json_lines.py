@@ -48,9 +48,8 @@ def _parsed(number: int, text: str, example: str) -> JsonLine:
     except UnicodeError:
         return JsonLine(number, text, "is not UTF-8 text. Save the file as UTF-8.")
     except (ValueError, RecursionError) as error:
-        reason = (
-            "its array or object goes on past the line" if text in ("[", "{", "[{") else getattr(error, "msg", error)
-        )
+        is_open = text in ("[", "{", "[{")
+        reason = "its array or object goes on past the line" if is_open else getattr(error, "msg", error)
         return JsonLine(number, text, f"is not JSON ({reason}). Each line is one object, such as {example}.")
     if not isinstance(content, dict):
         return JsonLine(number, text, f"is not an object such as {example}.")

@@ -4,11 +4,11 @@ from functools import partial
 from importlib.util import find_spec
 from typing import Annotated
 
-import typer
-
-from shardwise.cli.flags import ChatTemplate, Keywords, Model
+from shardwise.cli.flags import ChatTemplate, Keywords, Model, flag
 from shardwise.errors import InvalidArgument, ShardwiseError, install_advice
+from shardwise.frontend.chat.template import read_template
 from shardwise.frontend.cluster import torchrun_hosts
+from shardwise.frontend.model_identity import SameModelLoader
 from shardwise.server import limits
 
 _EXTRA = ("fastapi", "llguidance", "prometheus_client", "uvicorn")
@@ -17,36 +17,22 @@ _EXTRA = ("fastapi", "llguidance", "prometheus_client", "uvicorn")
 def serve(
     model: Model,
     host: Annotated[
-        str,
-        typer.Option(
-            metavar="ADDRESS", help="The address to listen on. There is no TLS, so use a proxy for any but loopback."
-        ),
+        str, flag("ADDRESS", "The address to listen on. There is no TLS, so use a proxy for any but loopback.")
     ] = "127.0.0.1",
-    port: Annotated[
-        int, typer.Option(min=0, max=65535, metavar="N", help="The port to listen on. 0 picks a free one.")
-    ] = 8000,
+    port: Annotated[int, flag("N", "The port to listen on. 0 picks a free one.", min=0, max=65535)] = 8000,
     api_key: Annotated[
-        str | None,
-        typer.Option(
-            envvar="SHARDWISE_API_KEY", metavar="TEXT", help="A key that clients must send as a bearer token."
-        ),
+        str | None, flag("TEXT", "A key that clients must send as a bearer token.", envvar="SHARDWISE_API_KEY")
     ] = None,
     allowed_host: Annotated[
         list[str] | None,
-        typer.Option(
-            metavar="NAME",
-            help="A host name by which clients may reach the server, or * for any. Repeat the flag for each.",
-        ),
+        flag("NAME", "A host name by which clients may reach the server, or * for any. Repeat the flag for each."),
     ] = None,
     served_model_name: Annotated[
-        str | None, typer.Option(metavar="NAME", help="The model's name in the API. By default, MODEL as it was given.")
+        str | None, flag("NAME", "The model's name in the API. By default, MODEL as it was given.")
     ] = None,
     chat_template: ChatTemplate = None,
     max_queue: Annotated[
-        int,
-        typer.Option(
-            min=1, metavar="N", help="The most sequences that may run or wait. Further requests get status 429."
-        ),
+        int, flag("N", "The most sequences that may run or wait. Further requests get status 429.", min=1)
     ] = limits.QUEUE,
     *,
     options: Keywords,
@@ -63,8 +49,6 @@ def serve(
         torchrun_hosts.serve_unless_first(model)
     if torchrun_hosts.count_hosts() > 1:
         options = {"cluster": "torchrun"} | options
-    from shardwise.frontend.chat.template import read_template
-    from shardwise.frontend.model_identity import SameModelLoader
     from shardwise.server import host_check, runner
     from shardwise.server.service import Service
 
@@ -72,7 +56,5 @@ def serve(
     chat_template = chat_template and read_template(chat_template)
     with runner.listen(host, port) as listener:  # first, since loading can take minutes
         load = SameModelLoader(partial(runner.load_model, model, chat_template), model, options)
-        service = Service(
-            served_model_name or model, load, max_queue, has_fixed_hosts=options.get("cluster") == "torchrun"
-        )
-        runner.serve(listener, service, api_key, allowed_hosts, host)
+        name, has_fixed_hosts = served_model_name or model, options.get("cluster") == "torchrun"
+        runner.serve(listener, Service(name, load, max_queue, has_fixed_hosts), api_key, allowed_hosts, host)

@@ -8,24 +8,22 @@ from shardwise.declarations import spelling
 from shardwise.option_hints import synonym_among, typo_among
 
 
-def _without_types_of_switches(parameters: list[Any]) -> list[Any]:
-    """The help would show "<bool>" beside a switch, as if it took a value."""
-    for each in parameters:
-        if getattr(each, "is_flag", False):
-            each.metavar = ""
-    return parameters
-
-
-class Commands(TyperGroup):
+class _PlainSwitches:
     def get_params(self, ctx: Any) -> list[Any]:
-        return _without_types_of_switches(super().get_params(ctx))
+        """The help would show "<bool>" beside a switch, as if it took a value."""
+        parameters: list[Any] = super().get_params(ctx)  # type: ignore[misc]
+        for each in parameters:
+            if getattr(each, "is_flag", False):
+                each.metavar = ""
+        return parameters
 
 
-class StrictCommand(TyperCommand):
+class Commands(_PlainSwitches, TyperGroup):
+    pass
+
+
+class StrictCommand(_PlainSwitches, TyperCommand):
     """The parser alone keeps only the last value of a repeated flag, and suggests any flag that looks alike."""
-
-    def get_params(self, ctx: Any) -> list[Any]:
-        return _without_types_of_switches(super().get_params(ctx))
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         options = [each for each in self.get_params(ctx) if isinstance(each, TyperOption)]

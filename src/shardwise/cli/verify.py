@@ -2,9 +2,7 @@
 
 from typing import Annotated
 
-import typer
-
-from shardwise.cli.flags import Keywords, Model, ModelClass
+from shardwise.cli.flags import Keywords, Model, ModelClass, flag
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.host import Host
@@ -13,9 +11,7 @@ from shardwise.planning.model_config import ModelConfig
 
 def verify(
     model: Model,
-    prompt: Annotated[
-        str | None, typer.Option(metavar="TEXT", help="The text to compare on. By default, a short built-in one.")
-    ] = None,
+    prompt: Annotated[str | None, flag("TEXT", "The text to compare on. By default, a short built-in one.")] = None,
     model_class: ModelClass = None,
     *,
     options: Keywords,

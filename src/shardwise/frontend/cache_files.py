@@ -96,7 +96,7 @@ class CacheFiles:
             tensors = tensors_on_ranks(self._client.ask, job.spec, job.plan, job.quant_formats)
             return _digest({name: whole_checksum_of(tensor) for name, tensor in tensors.items()})
 
-        return kept(self._weights_key, read_back)
+        return str(kept(self._weights_key, read_back))
 
     def _types(self, tokens: int) -> Types:
         dtype = self._job.kv_dtype

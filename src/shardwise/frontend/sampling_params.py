@@ -79,9 +79,7 @@ def _check_choices(_: str, given: object) -> tuple[str, ...]:
 
 
 def _check_early_stopping(name: str, value: object) -> object:
-    if not isinstance(value, bool):
-        check_choice(name, str(value), (True, False, "never"))
-    return value
+    return check_choice(name, value if isinstance(value, bool) else str(value), (True, False, "never"))
 
 
 def _parse_bias(text: str) -> dict[int, Any]:

@@ -10,6 +10,7 @@ from starlette.exceptions import HTTPException
 from shardwise.errors import Closed, InvalidArgument, RankFailed
 
 NOT_JSON = "The body must be a JSON object in UTF-8, sent with Content-Type: application/json."
+_UNION_MEMBERS = ("str", "int", "constrained-str")  # pydantic puts the one that it tried into a fault's path
 _LONGEST_MESSAGE = 2000  # a message may quote the request
 
 
@@ -31,7 +32,14 @@ class ApiError(Exception):
     @staticmethod
     def invalid(faults: Sequence[Mapping[str, Any]]) -> "ApiError":
         """From pydantic's errors. Of a union's members, it names the nearest miss."""
-        return _invalid(max(faults, key=lambda each: (each["type"] == "too_long", len(each["loc"]))))
+        fault = max(faults, key=lambda each: (each["type"] == "too_long", len(each["loc"])))
+        if not fault["loc"]:
+            return ApiError(400, NOT_JSON)
+        field, *inner = map(str, fault["loc"])
+        param = ".".join([field, *(each for each in inner if each not in _UNION_MEMBERS and "[" not in each)])[:200]
+        if fault["type"] in ("extra_forbidden", "none_required") or fault.get("ctx") == {"expected": "''"}:
+            return ApiError(400, f"{param} is not supported.", param, "unsupported_parameter")
+        return ApiError(400, f"{param}: {fault['msg']}.", param)
 
     @staticmethod
     def restarting(cause: Exception) -> "ApiError":
@@ -41,25 +49,11 @@ class ApiError(Exception):
     @property
     def body(self) -> dict[str, Any]:
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {
-            "error": {"message": str(self)[:_LONGEST_MESSAGE], "type": kind, "param": self.param, "code": self.code}
-        }
+        message = str(self)[:_LONGEST_MESSAGE]
+        return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
 
     @property
     def response(self) -> Response:
         headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
         # In ASCII, since a request's text may hold half of a surrogate pair.
         return Response(json.dumps(self.body), self.status, headers.get(self.status), "application/json")
-
-
-def _invalid(fault: Mapping[str, Any]) -> ApiError:
-    if not fault["loc"]:
-        return ApiError(400, NOT_JSON)
-    # Pydantic also names the member of a union that it tried.
-    steps = [
-        each for each in fault["loc"][1:] if each not in ("str", "int", "constrained-str") and "[" not in str(each)
-    ]
-    param = ".".join(map(str, [fault["loc"][0], *steps]))[:200]
-    if fault["type"] in ("extra_forbidden", "none_required") or fault.get("ctx") == {"expected": "''"}:
-        return ApiError(400, f"{param} is not supported.", param, "unsupported_parameter")
-    return ApiError(400, f"{param}: {fault['msg']}.", param)

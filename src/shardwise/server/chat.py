@@ -76,11 +76,8 @@ class _Writer:
         generator, found = self._generator, []
 
         def described(token: int, logprob: float) -> dict[str, Any]:
-            return {
-                "token": generator.text_of(token),
-                "logprob": finite(logprob),
-                "bytes": [*generator.bytes_of(token)],
-            }
+            text, raw = generator.text_of(token), generator.bytes_of(token)
+            return {"token": text, "logprob": finite(logprob), "bytes": [*raw]}
 
         for token, entry in zip(piece.token_ids, piece.logprobs or (), strict=True):
             best = sorted(entry.items(), key=lambda item: -item[1])[: self._request.top_logprobs]

@@ -55,10 +55,8 @@ class _Writer:
         text, logprobs = self._prompt * echoes + piece.text, None
         if self._request.logprobs is not None:
             # The token that stopped it is listed too: evaluation harnesses drop the last entry.
-            echoed = piece.prompt_token_ids * echoes
-            logprobs = self._logprobs(
-                echoed, piece.token_ids, [*(piece.prompt_logprobs or ()), *(piece.logprobs or ())]
-            )
+            entries = [*(piece.prompt_logprobs or ()), *(piece.logprobs or ())]
+            logprobs = self._logprobs(piece.prompt_token_ids * echoes, piece.token_ids, entries)
         if text or logprobs or piece.finish_reason:
             return {"text": text, "logprobs": logprobs, "finish_reason": piece.finish_reason}
         return None

@@ -50,9 +50,8 @@ def serve(
     if api_key is None and not is_local(host):
         warn("Without --api-key, anyone who can reach this port can use the model.")
     # On other addresses, clients come by names that the server cannot know.
-    check_host = HostCheck(
-        [*allowed_hosts, given_host.lower(), host], checks_host=is_local(host) or bool(allowed_hosts)
-    )
+    checks_host = is_local(host) or bool(allowed_hosts)
+    check_host = HostCheck([*allowed_hosts, given_host.lower(), host], checks_host)
     config = uvicorn.Config(
         GuardMiddleware(create_app(service), api_key, check_host if api_key is None or allowed_hosts else None),
         lifespan="off",

@@ -7,15 +7,13 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 from shardwise.errors import HostLost, ShardwiseError, warn
 from shardwise.frontend.model_identity import ModelChanged
 from shardwise.server.api_error import ApiError
+from shardwise.server.embedder import Embedder
 from shardwise.server.generator import Generator
-
-if TYPE_CHECKING:
-    from shardwise.server.embedder import Embedder
 
 Kind = TypeVar("Kind")
 _POLL_SECONDS, _SPEED_SECONDS, _LONGEST_PAUSE = 0.2, 5, 60
@@ -23,7 +21,7 @@ _POLL_SECONDS, _SPEED_SECONDS, _LONGEST_PAUSE = 0.2, 5, 60
 
 class Service:
     def __init__(
-        self, name: str, load: "Callable[[], Generator | Embedder]", queue_limit: int, has_fixed_hosts: bool = False
+        self, name: str, load: Callable[[], Generator | Embedder], queue_limit: int, has_fixed_hosts: bool = False
     ) -> None:
         self._has_fixed_hosts = has_fixed_hosts
         self.failure: ShardwiseError | None = None  # which no restart can mend

@@ -1,22 +1,25 @@
-"""`shardwise finetune`."""
+"""`shardwise finetune`: on ranks of its own, or on those that torchrun started."""
 
+import os
+from contextlib import ExitStack
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from shardwise.cli.finetune.job import FinetuneRequest
+from shardwise.cli.finetune.job import FinetuneJob, FinetuneRequest, prepare_job
 from shardwise.cli.finetune.output import OutputFolder
-from shardwise.cli.finetune.runner import run
 from shardwise.cli.finetune.settings import Hyperparameters, RunSettings
-from shardwise.cli.flags import Keywords, Model
+from shardwise.cli.flags import Keywords, Model, argument
+from shardwise.distributed.collectives.process_group import has_launcher
+from shardwise.errors import InvalidArgument, ShardwiseError, install_advice
+from shardwise.spmd.launcher import launch
 
 
 def finetune(
     model: Model,
-    data: Annotated[
-        Path, typer.Argument(help='A JSONL file, with "text" or "messages" on each line.', show_default=False)
-    ],
+    data: Annotated[Path, argument("DATA", 'A JSONL file, with "text" or "messages" on each line.')],
     output: Annotated[Path, typer.Option(help="A new or empty folder for the model or adapter.")] = Path("finetuned"),
     resume: Annotated[bool, typer.Option("--resume", help="Continue from the last checkpoint in --output.")] = False,
     *,
@@ -25,5 +28,53 @@ def finetune(
     loading: Keywords,
 ) -> None:
     """Fine-tune a language model on a file of texts or chats, in full or with LoRA."""
-    folder = OutputFolder(output.expanduser())
-    run(FinetuneRequest(model, loading, data.expanduser(), folder, resume, hparams, execution))
+    if find_spec("tensorboard") is None:
+        raise ShardwiseError(f"finetune needs tensorboard. {install_advice('train')}")
+    if not (data := data.expanduser()).exists() or data.is_dir():
+        raise InvalidArgument(f"DATA must be a file of JSON lines, and {data} is none.")
+    execution = execution.on(int(os.environ["WORLD_SIZE"]) if has_launcher() else None)
+    request = FinetuneRequest(model, loading, data, OutputFolder(output.expanduser()), resume, hparams, execution)
+    (_run_in_place if has_launcher() else _run_on_new_ranks)(request)
+
+
+def _run_on_new_ranks(request: FinetuneRequest) -> None:
+    execution = request.execution
+    with request.output.claimed(request.resume) as former:
+        if job := prepare_job(request, former):
+            options = {name: getattr(execution, name) for name in ("ranks", "threads", "devices", "all_reduce")}
+            launch(_train_on_launched_rank, job, **options)
+        _finish(request)
+
+
+def _train_on_launched_rank(job: FinetuneJob) -> None:
+    from shardwise.cli.finetune.worker import train
+    from shardwise.distributed.mesh import Mesh
+
+    train(job, Mesh(**job.request.execution.mesh_options))
+
+
+def _run_in_place(request: FinetuneRequest) -> None:
+    import torch
+
+    from shardwise.cli.finetune.worker import train
+    from shardwise.distributed.lockstep import on_first_rank
+    from shardwise.distributed.mesh import Mesh
+
+    execution = request.execution
+    mesh = Mesh(**execution.mesh_options)
+    if execution.threads:
+        torch.set_num_threads(execution.threads)
+    device = execution.devices if isinstance(execution.devices, str) else execution.devices[mesh.rank]
+    with ExitStack() as held:
+
+        def prepare() -> FinetuneJob | None:
+            return prepare_job(request, held.enter_context(request.output.claimed(request.resume)))
+
+        if job := on_first_rank(prepare):
+            train(job, mesh, devices=device, all_reduce=execution.all_reduce)
+        on_first_rank(lambda: _finish(request))
+
+
+def _finish(request: FinetuneRequest) -> None:
+    request.output.finish(request.hparams.chat_template)
+    print(f"The {'adapter' if request.hparams.lora else 'model'} is in {request.output.path}")

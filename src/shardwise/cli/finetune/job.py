@@ -9,13 +9,7 @@ from shardwise.checkpoint.source import ModelSource
 from shardwise.cli.finetune.data import encode_file
 from shardwise.cli.finetune.encoder import Encoder
 from shardwise.cli.finetune.output import OutputFolder
-from shardwise.cli.finetune.record import (
-    check_same_data,
-    check_same_model,
-    check_same_settings,
-    describe,
-    digests_of_model,
-)
+from shardwise.cli.finetune.record import check_same_inputs, check_same_settings, describe, digests_of_model
 from shardwise.cli.finetune.settings import Hyperparameters, RunSettings
 from shardwise.cli.finetune.token_file import TokenFile
 from shardwise.cli.finetune.training_template import TrainingTemplate
@@ -61,8 +55,7 @@ def prepare_job(request: FinetuneRequest, former: dict[str, Any] | None) -> Fine
     record |= {"data": str(request.data), "lines": tokens.lines, "tokens_digest": tokens.digest}
     record["model_digests"] = digests_of_model(request.model, request.loading)  # last, since it may download
     if former:
-        check_same_model(former, record, source, folder)
-        check_same_data(former, record, folder)
+        check_same_inputs(former, record, source, folder)
         if request.output.is_trained:
             warn(f"The run in {folder} has no steps left.")
             return None

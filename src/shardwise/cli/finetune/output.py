@@ -5,7 +5,6 @@ import json
 import os
 import shutil
 from collections.abc import Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -19,39 +18,18 @@ _CONFIGS = ("config.json", ADAPTER_CONFIG)  # moved in last, so a folder with ei
 _FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
 class OutputFolder:
-    path: Path
-
-    @property
-    def logs(self) -> Path:
-        return self.path / "logs"
-
-    @property
-    def checkpoint(self) -> Path:
-        return self.path / "checkpoint"
-
-    @property
-    def tokens(self) -> Path:
-        return self._scratch / "tokens"
-
-    @property
-    def saved(self) -> Path:
-        """Where the ranks save the result. A save replaces its whole folder, which would take the checkpoint away."""
-        return self._scratch / "saved"
+    def __init__(self, path: Path) -> None:
+        self.path, self.logs, self.checkpoint = path, path / "logs", path / "checkpoint"
+        self._scratch = path / ".unfinished"
+        self.tokens = self._scratch / "tokens"
+        # A save replaces its whole folder, which would take the checkpoint away. So the result is moved in afterwards.
+        self.saved, self._moving = self._scratch / "saved", self._scratch / "moving"
 
     @property
     def is_trained(self) -> bool:
         """Whether only `finish` is left to do."""
         return any(each.exists() for each in [self.saved, self._moving, *(self.path / name for name in _CONFIGS)])
-
-    @property
-    def _scratch(self) -> Path:
-        return self.path / ".unfinished"
-
-    @property
-    def _moving(self) -> Path:
-        return self._scratch / "moving"
 
     @contextlib.contextmanager
     def claimed(self, resume: bool) -> Iterator[dict[str, Any] | None]:

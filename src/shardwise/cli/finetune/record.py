@@ -28,7 +28,8 @@ def digests_of_model(model: str, loading: Mapping[str, Any]) -> Identity:
     return {part: digests for part, digests in Snapshot(model, loading).identity().items() if part != "tokenizer"}
 
 
-def check_same_model(former: dict[str, Any], present: dict[str, Any], source: ModelSource, folder: Path) -> None:
+def check_same_inputs(former: dict[str, Any], present: dict[str, Any], source: ModelSource, folder: Path) -> None:
+    """The model, and then the data."""
     if "model_digests" in former:
         parts = changed_parts(former["model_digests"], present["model_digests"])
     else:
@@ -37,6 +38,11 @@ def check_same_model(former: dict[str, Any], present: dict[str, Any], source: Mo
         raise InvalidArgument(
             f"The run in {folder} began with the model {former['model']}, and {present['model']} now has other "
             f"weights or settings: its {parts} changed. {_ADVICE}"
+        )
+    if former["tokens_digest"] != present["tokens_digest"]:
+        raise InvalidArgument(
+            f"The run in {folder} began with other data: {former['lines']:,} lines of {former['data']}. Those of "
+            f"{present['data']}, or the model's tokenizer, have changed since. {_ADVICE}"
         )
 
 
@@ -49,14 +55,6 @@ def check_same_settings(former: dict[str, Any], present: dict[str, Any], folder:
     ]
     if changes:
         raise InvalidArgument(f"The run in {folder} had other settings: {'; '.join(changes)}. {_ADVICE}")
-
-
-def check_same_data(former: dict[str, Any], present: dict[str, Any], folder: Path) -> None:
-    if former["tokens_digest"] != present["tokens_digest"]:
-        raise InvalidArgument(
-            f"The run in {folder} began with other data: {former['lines']:,} lines of {former['data']}. Those of "
-            f"{present['data']}, or the model's tokenizer, have changed since. {_ADVICE}"
-        )
 
 
 def _shown(value: object) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from shardwise.config import MAX_RANKS, DeviceOptions, Options
-from shardwise.declarations import Group, Option, declarations, integer, number, one_of, positive, spelling
+from shardwise.declarations import Group, Option, check_fields, integer, number, one_of, positive, spelling
 from shardwise.errors import InvalidArgument, check_choice, check_integer
 from shardwise.frontend.chat.template import read_template
 from shardwise.sharding.modes import grid_shape
@@ -49,7 +49,7 @@ class Hyperparameters:
             raise InvalidArgument(f"--lora-rank {self.lora_rank} is for an adapter. Add --lora, or leave it out.")
         if self.chat_template is not None:
             self.chat_template = read_template(self.chat_template)
-        _check_flags(self)
+        check_fields(self, spelling)
         if self.steps is None and self.epochs is None:
             self.epochs = 1.0
         if self.lora and self.lora_rank is None:
@@ -108,7 +108,7 @@ class RunSettings(DeviceOptions):
     """With `mode` 2.5d, the number of square grids of ranks. Default: 2."""
 
     def __post_init__(self) -> None:
-        _check_flags(self)
+        check_fields(self, spelling)
 
     def on(self, running_ranks: int | None) -> "RunSettings":
         """With a `tp` that fits the ranks that torchrun started, or else the list of devices."""
@@ -135,10 +135,3 @@ class RunSettings(DeviceOptions):
     @property
     def mesh_options(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in ("tp", "mode", "depth", "pp", "dp")}
-
-
-def _check_flags(settings: Any) -> None:
-    """Its errors name the flag, and not the field."""
-    for each in declarations(settings.__class__):
-        if each.option.check and (value := getattr(settings, each.name)) is not None:
-            each.option.check(spelling(each.name), value)

@@ -1,8 +1,7 @@
 """What each rank runs."""
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, nullcontext
 from typing import Any
 
 import torch
@@ -28,15 +27,13 @@ def train(job: FinetuneJob, mesh: Mesh, **placement: Any) -> None:
         saved_step = core.load_checkpoint(model, optimizer, output.checkpoint, scheduler=scheduler)
         warn(f"Resuming after step {saved_step:,}.")
     order = lines_by_step(job.tokens.lines, hparams.batch_size, hparams.seed, saved_step)
-    keywords = {"use_cache": False}
+    keywords, unit = {"use_cache": False}, rank_mesh(mesh).grid.rows
     if getattr(model.config.get_text_config(), "output_router_logits", False):
         keywords["output_router_logits"] = False  # the experts' balancing loss would depend on the micro-batches
-    with _progress(job, mesh, saved_step) as progress:
+    with nullcontext() if mesh.rank else closing(Progress(output.logs, saved_step, job.steps)) as progress:
         for step in range(saved_step + 1, job.steps + 1):
             sequences = list(job.tokens.read(next(order)))
-            batches = micro_batches(
-                sequences, execution.micro_batch_size or 1, mesh.dp_rank, mesh.dp, rank_mesh(mesh).grid.rows
-            )
+            batches = micro_batches(sequences, execution.micro_batch_size or 1, mesh.dp_rank, mesh.dp, unit)
             loss = float(core.forward_backward(model, [each | keywords for each in batches], weight=_trained_tokens))
             norm = float(core.clip_grad_norm(model, hparams.max_grad_norm or math.inf))
             if not math.isfinite(loss + norm):
@@ -46,12 +43,11 @@ def train(job: FinetuneJob, mesh: Mesh, **placement: Any) -> None:
             optimizer.step()
             optimizer.zero_grad()
             scheduler.step()
-            is_saving = step % execution.save_steps == 0 and step < job.steps
             if progress:
                 progress.add(step, sum(map(len, sequences)), loss, norm, rate)
-                if is_saving:
+            if step % execution.save_steps == 0 and step < job.steps:
+                if progress:
                     progress.flush()
-            if is_saving:
                 core.save_checkpoint(model, optimizer, output.checkpoint, scheduler=scheduler, data_position=step)
                 saved_step = step
     core.save_pretrained(model, output.saved)
@@ -80,16 +76,6 @@ def _prepared(job: FinetuneJob, mesh: Mesh, placement: dict[str, Any]) -> tuple[
 
 def _share_of_peak_rate(done: int, warmup_steps: int, steps: int) -> float:
     return done / warmup_steps if done < warmup_steps else (steps - done) / (steps - warmup_steps)
-
-
-@contextmanager
-def _progress(job: FinetuneJob, mesh: Mesh, done: int) -> Iterator[Progress | None]:
-    progress = None if mesh.rank else Progress(job.request.output.logs, done, job.steps)
-    try:
-        yield progress
-    finally:
-        if progress:
-            progress.close()
 
 
 def _not_finite(job: FinetuneJob, step: int, loss: float, norm: float, saved_step: int) -> ShardwiseError:

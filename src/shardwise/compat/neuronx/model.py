@@ -96,10 +96,8 @@ class ModelForSampling(torch.nn.Module):
 
     def save(self, directory: str | os.PathLike[str], sharded_weights: bool = False) -> None:
         """Writes the weights, whatever `sharded_weights` is. `from_pretrained` opens them at any `tp_degree`."""
-        if (
-            isinstance(directory, str | os.PathLike)
-            and Path(directory).expanduser().resolve() == Path(self._path).resolve()
-        ):
+        is_path = isinstance(directory, str | os.PathLike)
+        if is_path and Path(directory).expanduser().resolve() == Path(self._path).resolve():
             raise InvalidArgument(f"{directory} is the model's own folder, which a save would replace. Give another.")
         self.running.llm.save(directory)
 
@@ -171,10 +169,8 @@ class ModelForSampling(torch.nn.Module):
         return ids
 
     def _mention_overruled(self, choice: TokenChoice, eos: Any) -> None:
-        is_default = choice == TokenChoice(DEFAULT_TOP_K, banned=choice.banned) and eos in (
-            None,
-            self.config.eos_token_id,
-        )
+        has_usual_end = eos in (None, self.config.eos_token_id)
+        is_default = has_usual_end and choice == TokenChoice(DEFAULT_TOP_K, banned=choice.banned)
         if not is_default and not self._has_overruled:
             self._has_overruled = True
             warn("on_device_generation says how tokens are chosen, so the options of sample for that have no effect.")
