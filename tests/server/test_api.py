@@ -173,7 +173,7 @@ def nested(depth):
         ("chat/completions", {"messages": [{"role": "user"}]}, 400, "content"),
         ("chat/completions", nested(5000), 400, "body"),
         ("embeddings", b'{"input": "a"}', 400, "embeddings"),
-        ("responses", {}, 404, "Not Found"),
+        ("responses", {}, 404, "no route /v1/responses. The API has /v1/chat/completions"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

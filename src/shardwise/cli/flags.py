@@ -26,6 +26,9 @@ def flag(metavar: str, text: str, *names: str, **settings: Any) -> Any:
 
 
 Model = Annotated[str, argument("MODEL", declarations(ModelArgument)[0].summary)]
+UnquantizedModel = Annotated[
+    str, argument("MODEL", 'An unquantized model on the Hugging Face Hub ("owner/name") or in a local folder.')
+]
 ModelClass = Annotated[str | None, flag("NAME", declarations(ClassOptions)[0].summary)]
 ChatTemplate = Annotated[
     str | None, flag("FILE", "A chat template to use instead of the model's: a Jinja file, or its text.")

@@ -53,8 +53,11 @@ def generate(
             typer.echo("Type the prompt, then Ctrl-D.", err=True)
         # The line end that echo or an editor adds is not part of the prompt.
         prompt = "".join(_input_lines()).removesuffix("\n")
+    shown: list[Completion] = []
     with LLM(model, **options) as llm:
-        _show(llm.stream(prompt, params) if params.num_beams == 1 else llm.generate(prompt, params), [])
+        _show(llm.stream(prompt, params) if params.num_beams == 1 else llm.generate(prompt, params), shown)
+    if len(shown) == 1 and not shown[0].text and shown[0].finish_reason == "stop":
+        typer.echo("The model stopped without adding any text. To ask it a question, use `shardwise chat`.", err=True)
 
 
 def chat(

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from shardwise.cli.flags import Keywords, Model, ModelClass, flag
+from shardwise.cli.flags import Keywords, ModelClass, UnquantizedModel, flag
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.host import Host
@@ -10,7 +10,7 @@ from shardwise.planning.model_config import ModelConfig
 
 
 def verify(
-    model: Model,
+    model: UnquantizedModel,
     prompt: Annotated[str | None, flag("TEXT", "The text to compare on. By default, a short built-in one.")] = None,
     model_class: ModelClass = None,
     *,

@@ -30,6 +30,7 @@ from shardwise.server.service import Service
 _PAGE_POLICY = (
     "default-src 'none'; connect-src 'self'; img-src data:; script-src 'unsafe-inline'; style-src 'unsafe-inline'"
 )
+_ROUTES = "The API has /v1/chat/completions, /v1/completions, /v1/embeddings and /v1/models, so a base URL ends in /v1."
 
 
 def create_app(service: Service) -> FastAPI:
@@ -108,7 +109,9 @@ def create_app(service: Service) -> FastAPI:
     return app
 
 
-async def _refuse(_: Request, error: Exception) -> Response:
+async def _refuse(http: Request, error: Exception) -> Response:
+    if isinstance(error, HTTPException) and error.status_code == 404:
+        error = ApiError(404, f"There is no route {http.scope['path'][:200]}. {_ROUTES}")
     response = ApiError.of(error).response
     response.headers.update(getattr(error, "headers", None) or {})
     return response

@@ -11,14 +11,14 @@ import typer
 from shardwise.cli.finetune.job import FinetuneJob, FinetuneRequest, prepare_job
 from shardwise.cli.finetune.output import OutputFolder
 from shardwise.cli.finetune.settings import Hyperparameters, RunSettings
-from shardwise.cli.flags import Keywords, Model, argument
+from shardwise.cli.flags import Keywords, UnquantizedModel, argument
 from shardwise.distributed.collectives.process_group import has_launcher
 from shardwise.errors import InvalidArgument, ShardwiseError, install_advice
 from shardwise.spmd.launcher import launch
 
 
 def finetune(
-    model: Model,
+    model: UnquantizedModel,
     data: Annotated[Path, argument("DATA", 'A JSONL file, with "text" or "messages" on each line.')],
     output: Annotated[Path, typer.Option(help="A new or empty folder for the model or adapter.")] = Path("finetuned"),
     resume: Annotated[bool, typer.Option("--resume", help="Continue from the last checkpoint in --output.")] = False,

@@ -38,7 +38,8 @@ def encode_file(data: Path, encoder: Encoder, target: Path) -> TokenFile:
             warn(f"{counts[kind]:,} of {lines:,} lines {what}.")
     if unused:
         warn(f'Only "text" and "messages" are trained on. These fields are not used: {", ".join(sorted(unused))}.')
-    status.show(f"{tokens.lines:,} lines, with {counts['tokens']:,} tokens, of which {counts['trained']:,} are trained")
+    kept = "1 line" if tokens.lines == 1 else f"{tokens.lines:,} lines"
+    status.show(f"{kept}, with {counts['tokens']:,} tokens, of which {counts['trained']:,} are trained")
     status.close()
     return tokens
 

@@ -37,7 +37,10 @@ class Encoder:
         if text is not None and messages is not None:
             raise InvalidArgument('A line has "text" or "messages", not both. Remove the one not to train on.')
         if text is None and messages is None:
-            raise InvalidArgument(f'A line needs "text" or "messages", and this one is {reprlib.repr(line)}.')
+            raise InvalidArgument(
+                f'A line needs "text" or "messages", and this one is {reprlib.repr(line)}. Write a prompt and its '
+                'reply as {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}.'
+            )
         chat = None if messages is None else read_chat(line)
         whole = self._of_chat(chat) if chat else self._of_text(text)
         unused = unused_fields(line, chat.messages if chat else None)
