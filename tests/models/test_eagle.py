@@ -65,7 +65,7 @@ def run_rank(job, rank, threads, backend):
         style, aligned = module.WaitStyle(spin=False, futex=True), memory[-memory.ctypes.data % 128 :]
         alone = module.SharedGroup(aligned, 0, 1, np.zeros(1, np.uint64), style, "portable")
         backend_for = partial(CpuBackend, group=alone, threads=1, wait_style=style, arena=Arena())
-    model, head = load_shards(SimpleNamespace(count_read=lambda count: None), rank, job, backend_for)
+    model, head = load_shards(job, rank, backend_for, on_read=lambda count: None)
     model_runner, head_runner = (part.backend.prepare(part.forward) for part in (model, head))
     if head.places is not None:
         head_runner = FullVocabulary(head_runner, head.places, len(head.vocab_range))
@@ -246,10 +246,9 @@ def test_slots_that_a_head_never_wrote_hold_zeros(folder, model, tmp_path, backe
             from shardwise.backends.cuda.backend import CudaBackend
             from support.cuda import card
 
-            held = CudaBackend(card(), Alone(), "float32", capacity).cache(1, 8, "int8")[0][:2]
+            cache = CudaBackend(card(), Alone(), "float32", capacity).cache(1, 8, "int8")
         else:
             cache = ReferenceBackend("cpu", "float32", capacity, Single(), 1).cache(1, 8, "int8")
-            held = [cache.read(torch.arange(16), 0)]
     finally:
         torch.use_deterministic_algorithms(False)
-    assert not any(each.any() for each in held)
+    assert not any(each.any() for each in (cache.items, cache.scales))

@@ -17,7 +17,7 @@ NO_TOKEN = 2**31 - 2**24  # an id that no table has, so that only its given vect
 
 Rows = Any  # a backend's activations, [tokens, width]
 Matrix = Any  # a backend's weight, [outputs, inputs], with its bias; it has both sizes as attributes
-Cache = Any  # a backend's keys and values for one layer, or for one layer of each of the CacheGroups
+Cache = Any  # a backend's KVCache: the keys and values of one layer, or of one layer of each of the CacheGroups
 
 
 class Chunk(NamedTuple):
@@ -213,9 +213,3 @@ class Backend(Protocol):
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> Cache:
         """`dtype` may also be int8 or fp8, with a scale for each token's key and value in each head."""
-
-    def read_cache(self, cache: Cache, blocks: Sequence[int]) -> Cached:
-        """A copy of this rank's own blocks, of BLOCK_TOKENS each. Slots that were never written may hold anything."""
-
-    def write_cache(self, cache: Cache, blocks: Sequence[int], cached: Cached) -> None:
-        """Takes what any backend's `read_cache` gave, for the same heads and dtype."""

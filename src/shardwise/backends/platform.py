@@ -3,16 +3,14 @@
 import math
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from importlib import import_module
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
+from shardwise.backends.cuda.discovery import Gpu
 from shardwise.errors import InvalidArgument
 from shardwise.host import Host
 
 if TYPE_CHECKING:
-    from shardwise.backends.cuda.discovery import Gpu
-    from shardwise.backends.worker import Worker
     from shardwise.config import Options
 
 FreeMemory = dict[str, tuple[int, str]]  # by device: bytes, and what has them
@@ -23,7 +21,7 @@ Feature = Literal["training", "generation", "generate_method", "int8"]
 class FoundDevices(NamedTuple):
     choices: list[list[str]]  # one device for each rank, fewest ranks first
     free_memory: FreeMemory
-    gpus: Sequence["Gpu"] = ()  # of the choices
+    gpus: Sequence[Gpu] = ()  # of the choices
 
 
 class StepLimits(NamedTuple):
@@ -97,11 +95,6 @@ class Platform:
     declined_options: Mapping[tuple[str, ...], str] = MappingProxyType({})  # with the reason
     own_options: Mapping[tuple[str, ...], str] = MappingProxyType({})  # with the reason why other devices refuse them
 
-    def worker_class(self) -> "type[Worker]":
-        module, _, name = self.worker.rpartition(".")
-        found: type[Worker] = getattr(import_module(module), name)
-        return found
-
     def has_device(self, name: str) -> bool:
         """Whether the `devices` option may hold this."""
         found = re.fullmatch(r"(\w+)(:\d+)?" if self.has_numbered_devices else r"(\w+)", name)
@@ -140,14 +133,14 @@ class Platform:
         if not self.runs_on(devices):
             raise InvalidArgument(f'backend="{self.name}" cannot run on {listed(devices)}. Leave the option out.')
 
-    def obstacle(self, gpus: Sequence["Gpu"] = ()) -> str | None:
+    def obstacle(self, gpus: Sequence[Gpu] = ()) -> str | None:
         """Why its kernels cannot run on this host. Unless `backend` names it, the next platform then runs."""
         return None
 
-    def warn_of_limits(self, gpus: Sequence["Gpu"]) -> None:
+    def warn_of_limits(self, gpus: Sequence[Gpu]) -> None:
         """Where it runs, but slowly."""
 
-    def runnable_dtype(self, dtype: str, gpus: Sequence["Gpu"]) -> str:
+    def runnable_dtype(self, dtype: str, gpus: Sequence[Gpu]) -> str:
         """It warns if that is another."""
         return dtype
 
@@ -177,7 +170,7 @@ class Platform:
         """Values of the `all_reduce` option that its devices have. The first is the default."""
         return ("host",)
 
-    def rounds_alike(self, instruction_sets: set[str], gpus: Sequence["Gpu"]) -> bool:
+    def rounds_alike(self, instruction_sets: set[str], gpus: Sequence[Gpu]) -> bool:
         """Whether several ranks get the same bits from one product. PyTorch's may even depend on the threads."""
         return False
 

@@ -3,7 +3,10 @@
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
 
 from shardwise.backends.interface import Backend, Capacity, Forward
 from shardwise.backends.model_runner import FullVocabulary, ModelRunner
@@ -13,22 +16,29 @@ from shardwise.distributed.worker.process import RankProcess
 from shardwise.tensors.dtypes import Array
 
 
-class LoadedDecoder(NamedTuple):
+@dataclass(frozen=True)
+class LoadedDecoder:
     """One rank's shard of a model or of its draft."""
 
     backend: Any  # as `Worker.backend` made it
     forward: Forward
     capacity: Capacity
-    vocab_ranges: Sequence[range]  # of all the ranks
+    vocab_ranges: Sequence[range]  # of all the ranks; none if its rows go to a later stage
     rank: int
-    places: Array | None  # of its logits within its range, if it scores only some tokens
-    has_logits: bool  # or else its rows go to a later stage
-    is_draft: bool
+    token_ids: Sequence[int] | None  # those that the ranks score, if that is not all
     is_eagle_head: bool
 
     @property
     def vocab_range(self) -> range:
         return self.vocab_ranges[self.rank]
+
+    @property
+    def places(self) -> Array | None:
+        """Of its logits within its range, if it scores only some tokens."""
+        if self.token_ids is None:
+            return None
+        own = self.vocab_range
+        return np.array([token - own.start for token in self.token_ids if token in own], np.int64)
 
 
 class Worker(ABC):
@@ -43,7 +53,10 @@ class Worker(ABC):
         """What the loader hands a rank's weights to."""
 
     def runner(self, decoders: Sequence[LoadedDecoder]) -> ModelRunner:
-        """`decoders` has one for each of `ranks`. By default that is one, whose backend has `prepare`."""
+        """For the model, and then for any draft. `decoders` has one for each of `ranks`.
+
+        By default that is one, whose backend has `prepare`.
+        """
         [decoder] = decoders
         runner: ModelRunner = decoder.backend.prepare(decoder.forward)
         return runner if decoder.places is None else FullVocabulary(runner, decoder.places, len(decoder.vocab_range))

@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.backends.interface import BLOCK_TOKENS, Backend, Cache, Cached
+from shardwise.backends.interface import BLOCK_TOKENS, Cached
+from shardwise.backends.kv_cache import KVCache
 from shardwise.tensors.dtypes import Array
 
 
@@ -27,11 +28,9 @@ class Piece(NamedTuple):
 
 @dataclass(frozen=True)
 class HeldCache:
-    backend: Backend
-    cache: Cache
+    cache: KVCache  # which may have more heads, for another layer that shares it
     table: int
     kv_heads: range
-    spare_heads: int  # of the cache, which it shares with a layer that has more
     turn: int  # which BLOCK_TOKENS of a block's positions this rank keeps
     spread: int
 
@@ -41,16 +40,17 @@ class HeldCache:
         positions = np.arange(len(asked.blocks) * self.spread * BLOCK_TOKENS).reshape(-1, self.spread, BLOCK_TOKENS)
         place = positions[:, self.turn].ravel(), slice(None), slice(self.kv_heads.start, self.kv_heads.stop)
         if asked.written is None:
-            items, scales = self.backend.read_cache(self.cache, asked.blocks)
+            items, scales = self.cache.read(asked.blocks)
             own = np.s_[:, :, : len(self.kv_heads)]
             return Piece(place, Cached(items[own], None if scales is None else scales[own]))
         items, scales = asked.written
         written = Cached(self._padded(items[place]), None if scales is None else self._padded(scales[place]))
-        self.backend.write_cache(self.cache, asked.blocks, written)
+        self.cache.write(asked.blocks, written)
         return None
 
     def _padded(self, values: Array) -> Array:
-        return np.pad(values, [(0, self.spare_heads * (axis == 2)) for axis in range(values.ndim)])
+        spare_heads = self.cache.kv_heads - len(self.kv_heads)
+        return np.pad(values, [(0, spare_heads * (axis == 2)) for axis in range(values.ndim)])
 
 
 def joined(pieces: Sequence[Piece], tokens: int, kv_heads: int) -> Cached:

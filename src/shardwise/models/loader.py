@@ -82,14 +82,12 @@ def _exit(spec: ModelSpec, loader: WeightLoader) -> Exit:
 
 
 def _allocate_caches(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -> None:
-    backend, rank, spread, shapes = loader.backend, loader.rank, loader.spread, spec.cache_shapes
-    for layers in plan.cache_buffers(loader.cache_groups):
+    rank, spread, groups, shapes = loader.rank, loader.capacity.spread, loader.capacity.groups, spec.cache_shapes
+    for layers in plan.cache_buffers(groups):
         heads = [plan.mixers[layer].spec.cached_heads(plan.mixers[layer].shards[rank], spread) for layer in layers]
-        most = max(map(len, heads))
-        cache = backend.cache(most, shapes[layers[0]].head_dim, loader.kv_dtype)
+        cache = loader.backend.cache(max(map(len, heads)), shapes[layers[0]].head_dim, loader.kv_dtype)
         for layer, own in zip(layers, heads, strict=True):
-            table = loader.cache_groups.group_of(layer)
-            loader.caches[layer] = HeldCache(backend, cache, table, own, most - len(own), rank % spread, spread)
+            loader.caches[layer] = HeldCache(cache, groups.group_of(layer), own, rank % spread, spread)
 
 
 def _layers(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -> tuple[Layer, ...]:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from shardwise.backends.cache_spec import CacheSpec
 from shardwise.models.layers.interface import CacheShape, FeedForwardSpec, MixerSpec, SublayerSpec
 from shardwise.models.weight_specs import LinearSpec, NormSpec
 
@@ -94,10 +93,6 @@ class ModelSpec:
     def mixers(self) -> dict[int, MixerSpec]:
         """By layer."""
         return {index: layer.mixer for index, layer in enumerate(self.layers) if layer.mixer}
-
-    @property
-    def caches(self) -> dict[int, CacheSpec]:
-        return {index: mixer.cache for index, mixer in self.mixers.items()}
 
     @property
     def cache_shapes(self) -> dict[int, CacheShape]:

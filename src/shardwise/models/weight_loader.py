@@ -7,8 +7,7 @@ from typing import cast
 
 import numpy as np
 
-from shardwise.backends.cache_spec import CacheGroups
-from shardwise.backends.interface import Activation, Backend, Matrix, Norm
+from shardwise.backends.interface import Activation, Backend, Capacity, Matrix, Norm
 from shardwise.models.cache_transfer import HeldCache
 from shardwise.models.held_weights import HeldMatrix, HeldVector, Placing, Question
 from shardwise.models.weight_specs import ActivationSpec, LinearSpec, NormSpec
@@ -30,9 +29,8 @@ class WeightLoader:
     kv_dtype: str
     backend: Backend
     on_read: Callable[[int], None]  # takes a count of parameters
-    spread: int = 1  # as in Capacity
-    cache_groups: CacheGroups = field(default_factory=CacheGroups)
-    shares_routes: bool = False  # as in DecoderJob
+    capacity: Capacity
+    shares_routes: bool  # as in DecoderJob
     caches: dict[int, HeldCache] = field(default_factory=dict)  # by layer
     _vectors: dict[str, Array] = field(default_factory=dict)
     _arrangements: dict[LinearSpec, Arrangement] = field(default_factory=dict)  # of the matrices being read

@@ -48,6 +48,7 @@ class AvailableDevices:
     free_memory: FreeMemory
     gpus: list[Gpu] = field(default_factory=list)  # of the choices
     machines: Sequence[Machine] = ()  # of a cluster
+    _runnable: dict[str, str] = field(default_factory=dict, init=False)
 
     @staticmethod
     def find(options: Options, host: Host) -> "AvailableDevices":
@@ -103,10 +104,6 @@ class AvailableDevices:
     def obstacle(self) -> str | None:
         """To the devices' own backend."""
         return self.platform.obstacle(self.gpus)
-
-    @cached_property
-    def _runnable(self) -> dict[str, str]:
-        return {}
 
 
 def choose_route(options: Options, devices: list[str], machines: Sequence[Machine] = ()) -> Route:

@@ -129,8 +129,8 @@ class Layout(MemoryBudget):
         return whole, list(map(plan, shares, deal_layers(costs, list(map(sum, shares)))))
 
     def _cache_groups(self) -> CacheGroups:
-        caches, shapes = self.spec.caches, self.spec.cache_shapes
-        reaches = {layer: caches[layer].reach(self._options.sparsity, self.context) for layer in shapes}
+        mixers, shapes = self.spec.mixers, self.spec.cache_shapes
+        reaches = {layer: mixers[layer].cache.reach(self._options.sparsity, self.context) for layer in shapes}
         can_share_buffers = len({each.head_dim for each in shapes.values()}) == 1
         return group_layers(reaches, [plan.layers for plan in self.stages]) if can_share_buffers else CacheGroups()
 

@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 
-from shardwise.backends.cache_checks import ITEMS
 from shardwise.backends.interface import Attention, Cached, Chunk, Rotary
+from shardwise.backends.kv_cache import ITEMS
 from shardwise.quantization.formats.fp8 import E4M3
 from shardwise.tensors.dtypes import MODEL_DTYPES, convert
 from support.cuda import BACKENDS, backend_named, runner_of
@@ -47,16 +47,16 @@ def awkward(array):
 def test_a_sequence_goes_on_in_another_back_end(dtype):
     holders = [Holder(name, dtype) for name in NAMES]
     holders[0].run([Chunk(list(range(19)), 0, [[7, 2]], 0)], False)
-    cached = holders[0].backend.read_cache(holders[0].cache, [7, 2])
+    cached = holders[0].cache.read([7, 2])
     alone = Holder("reference", dtype)
     expected = alone.run([Chunk(list(range(22)), 0, [[0, 1]], 0)], False)[1][0]
     assert (cached.items.dtype, cached.items.shape) == (ITEMS[dtype], (32, 2, 2, DIM))
     for position, holder in enumerate([*holders[1:], holders[0]], 19):
-        holder.backend.write_cache(holder.cache, [29, 4], Cached(*map(awkward, cached)))
+        holder.cache.write([29, 4], Cached(*map(awkward, cached)))
         [mixed] = holder.run([Chunk([position], position, [[29, 4]], 0)], False)[1]
         np.testing.assert_allclose(mixed[0], expected[position], atol=1e-4)
-        cached = holder.backend.read_cache(holder.cache, [29, 4])
-    theirs = alone.backend.read_cache(alone.cache, [0, 1])
+        cached = holder.cache.read([29, 4])
+    theirs = alone.cache.read([0, 1])
     np.testing.assert_allclose(values_of(cached, 22), values_of(theirs, 22), atol=1e-5)
 
 
@@ -66,12 +66,12 @@ def test_nothing_can_be_moved_and_a_misfit_cannot(name, dtype):
     backend = backend_named(name)
     for kv_heads, blocks in [(0, [3, 1]), (0, []), (2, []), (2, [3])]:
         cache = backend.cache(kv_heads, DIM, dtype)
-        cached = backend.read_cache(cache, blocks)
+        cached = cache.read(blocks)
         assert cached.items.shape == (16 * len(blocks), 2, kv_heads, DIM)
-        backend.write_cache(cache, blocks, cached)
+        cache.write(blocks, cached)
     for misfit in (cached.items[:, :, :1], cached.items.astype(np.float16)):
         with pytest.raises(ValueError, match="takes items and scales"):
-            backend.write_cache(cache, blocks, cached._replace(items=misfit))
+            cache.write(blocks, cached._replace(items=misfit))
     for block in (-1, 30):
         with pytest.raises(ValueError, match="outside the cache"):
-            backend.read_cache(cache, [block])
+            cache.read([block])

@@ -6,7 +6,7 @@ import random
 import pytest
 import torch
 
-from shardwise.backends.cuda.sampler import DeviceSampler, Picks
+from shardwise.backends.cuda.sampler import DeviceSampler, picks_of
 from shardwise.backends.sampling import Passes, tables_of_picks
 from shardwise.distributed.collectives.communicator import Alone
 from shardwise.distributed.collectives.subgroups import Single
@@ -35,7 +35,7 @@ class BothSamplers:
 
     def step(self, draws, logits):
         picks = self.picker.picks([(draw, draw.position) for draw in draws])
-        tables = Picks.of([self.card.tensor(each) for each in tables_of_picks(picks)])
+        tables = picks_of([self.card.tensor(each) for each in tables_of_picks(picks)])
         self.ours(logits.to(self.card.device), tables, Passes.of(picks))
         rows = [Row(row, draw, None, None) for row, draw in zip(logits.float().numpy(), draws, strict=True)]
         expected = [-1 if choice.token is None else choice.token for choice in self.theirs.choose(rows)]

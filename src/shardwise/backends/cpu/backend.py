@@ -1,6 +1,6 @@
 """Owns the weights that the native program points into, and makes that program."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
 from weakref import WeakValueDictionary
@@ -8,12 +8,12 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from shardwise import native
-from shardwise.backends.cpu.cache import PagedCache
+from shardwise.backends.cpu.cache import CpuCache
 from shardwise.backends.cpu.program import Lowering
 from shardwise.backends.cpu.runner import CpuRunner
 from shardwise.backends.cpu.weight_layout import Arena, pack, padded, unpack, unpack_blocks
 from shardwise.backends.graph import Graph
-from shardwise.backends.interface import Cached, Capacity, Forward, Matrix
+from shardwise.backends.interface import Capacity, Forward, Matrix
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.quantization.codes import Blocks, QuantFormat
 from shardwise.quantization.tensors import Arrangement
@@ -78,16 +78,10 @@ class CpuBackend:
 
     read_blocks = read_rows
 
-    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> PagedCache:
-        cache = PagedCache(self._capacity.cache_blocks, kv_heads, head_dim, dtype)
+    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> CpuCache:
+        cache = CpuCache(self._capacity.cache_blocks, kv_heads, head_dim, dtype)
         self._borrowed.append(cache)
         return cache
-
-    def read_cache(self, cache: PagedCache, blocks: Sequence[int]) -> Cached:
-        return cache.read(blocks)
-
-    def write_cache(self, cache: PagedCache, blocks: Sequence[int], cached: Cached) -> None:
-        cache.write(blocks, cached)
 
     def _padded(self, bias: Array | None) -> Array | None:
         if bias is not None:
@@ -111,9 +105,8 @@ class CpuBackend:
             capacity.cache_blocks,
             capacity.spread,
         )
-        lowering = Lowering(Graph(forward), capacity.spread)
-        ports = lowering.emit(program, capacity)
-        return CpuRunner(program, ports, capacity.sparsity, owners=(self, forward, lowering))
+        lowering = Lowering(Graph(forward), capacity)
+        return CpuRunner(program, lowering, capacity.sparsity, owners=(self, forward))
 
     def _team(self) -> Any:
         key = id(self._group), self._threads  # the programs that keep a team alive do so for their group too

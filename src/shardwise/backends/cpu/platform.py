@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from shardwise import native
+from shardwise.backends.cuda.discovery import Gpu
 from shardwise.backends.platform import FoundDevices, Overheads, Platform
 from shardwise.errors import ShardwiseError
 from shardwise.host import Host
 
 if TYPE_CHECKING:
-    from shardwise.backends.cuda.discovery import Gpu
     from shardwise.config import Options
 
 
@@ -30,8 +30,8 @@ class CpuPlatform(Platform):
         if not native.is_built():
             raise ShardwiseError(f'backend="cpu" needs the native module, which was not built. {native.BUILD_ADVICE}')
 
-    def obstacle(self, gpus: Sequence["Gpu"] = ()) -> str | None:
+    def obstacle(self, gpus: Sequence[Gpu] = ()) -> str | None:
         return None if native.is_built() else "the native module was not built. See `shardwise doctor`."
 
-    def rounds_alike(self, instruction_sets: set[str], gpus: Sequence["Gpu"]) -> bool:
+    def rounds_alike(self, instruction_sets: set[str], gpus: Sequence[Gpu]) -> bool:
         return len(instruction_sets) <= 1

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -25,40 +25,31 @@ class Value:
         return capacity.step_outputs if self.outputs_only else capacity.step_tokens
 
 
-class Ports(NamedTuple):
-    """Where a step's arrays enter and leave the program, each [rows, width]."""
-
-    logits: Array
-    given: Array | None
-    shared: Array | None
-    capture_widths: list[int]
-
-
 class Lowering:
-    def __init__(self, graph: Graph, spread: int) -> None:
-        self._native, self._spread = native.module(), spread
+    def __init__(self, graph: Graph, capacity: Capacity) -> None:
+        self._native, self._capacity = native.module(), capacity
         self._calls: list[tuple[str, tuple[Any, ...]]] = []
         self._angles: dict[Rotary, Value] = {}
-        self._capture_widths: list[int] = []
-        self._given: Value | None = None
-        self._shared: Value | None = None
-        self._buffers: dict[Value, Array] = {}  # the program holds bare pointers into these
+        self.capture_widths: list[int] = []
+        self.given: Value | None = None
+        self.shared: Value | None = None
         values: list[Value] = []
         for node in graph.nodes:
             values.append(self._lower(node, *(values[index] for index in node.inputs)))
-        self._logits = values[graph.logits]
+        self.logits = values[graph.logits]
+        self._buffers = self._assign_buffers()  # the program holds bare pointers into these
 
     def _lower(self, node: Node, *inputs: Value) -> Value:
         arguments, out = node.arguments, Value(node.width, node.outputs_only)
         match node.op:
             case "given":
-                self._given = self._given or out
-                return self._given
+                self.given = self.given or out
+                return self.given
             case "share":
-                [self._shared] = inputs
-                return self._shared
+                [self.shared] = inputs
+                return self.shared
             case "capture":
-                self._capture_widths.append(node.width)
+                self.capture_widths.append(node.width)
                 return self._call("capture", out=inputs[0])
             case "reduce":
                 return self._reduce(*inputs)
@@ -92,11 +83,11 @@ class Lowering:
             self._norm(attention.key_norm),
         )
         heads, angles = attention.group_starts[-1], self._angles_of(attention.rotary)
-        out, share = Value(heads * attention.head_dim), share_of(attention, self._spread)
+        out, share = Value(heads * attention.head_dim), share_of(attention, self._capacity.spread)
         if share is None:
             return self._call("attend", qkv, angles, packed, out=out)
         whole = self._reduce(self._place(qkv, contributed(attention, share), whole_width(attention)))
-        log_masses, own = Value(self._spread * heads), wanted(attention, share)
+        log_masses, own = Value(self._capacity.spread * heads), wanted(attention, share)
         self._call("attend_kept", whole, angles, packed, share.rank, log_masses, out=out)
         self._call("weigh_kept", self._reduce(log_masses), share.rank, out=out)
         return self._place(self._reduce(out), [own], own.width)
@@ -104,29 +95,28 @@ class Lowering:
     def _reduce(self, partial: Value) -> Value:
         return self._call("reduce", out=partial)
 
-    def emit(self, program: Any, capacity: Capacity) -> Ports:
+    def emit(self, program: Any) -> None:
         """Adds the calls to `program`, which works for as long as this object lives."""
-        buffers = self._buffers = self._assign_buffers(capacity)
-        rows = {value: self._native.Rows(data, value.width, value.outputs_only) for value, data in buffers.items()}
+        rows = {
+            value: self._native.Rows(data, value.width, value.outputs_only) for value, data in self._buffers.items()
+        }
         for name, arguments in self._calls:
             getattr(program, name)(*(rows[each] if isinstance(each, Value) else each for each in arguments))
 
-        def port(value: Value) -> Array:
-            return buffers[value].reshape(value.rows(capacity), padded(value.width))[:, : value.width]
+    def rows_of(self, value: Value) -> Array:
+        """[rows, width]: where a step's arrays enter or leave the program."""
+        return self._buffers[value].reshape(value.rows(self._capacity), padded(value.width))[:, : value.width]
 
-        given, shared = (port(value) if value else None for value in (self._given, self._shared))
-        return Ports(port(self._logits), given, shared, self._capture_widths)
-
-    def _assign_buffers(self, capacity: Capacity) -> dict[Value, Array]:
+    def _assign_buffers(self) -> dict[Value, Array]:
         """A buffer is free again after the last call that uses its value, unless it is a port."""
 
         def floats(value: Value) -> int:
-            return padded(value.width) * value.rows(capacity)
+            return padded(value.width) * value.rows(self._capacity)
 
         uses = [[each for each in arguments if isinstance(each, Value)] for _, arguments in self._calls]
         last_use = {value: index for index, values in enumerate(uses) for value in values}
-        last_use |= dict.fromkeys(filter(None, (self._logits, self._given, self._shared)), len(uses))
-        slots: dict[Value, int] = {self._given: 0} if self._given else {}
+        last_use |= dict.fromkeys(filter(None, (self.logits, self.given, self.shared)), len(uses))
+        slots: dict[Value, int] = {self.given: 0} if self.given else {}
         sizes = [floats(value) for value in slots]
         free: set[int] = set()
         for index, values in enumerate(uses):

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.backends.cpu.program import Ports
+from shardwise.backends.cpu.program import Lowering
 from shardwise.backends.interface import Chunk
 from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.backends.sampling import Pick
@@ -15,21 +15,23 @@ from shardwise.tensors.dtypes import Array
 
 
 class CpuRunner(ModelRunner):
-    def __init__(self, program: Any, ports: Ports, sparsity: Sparsity | None, owners: object) -> None:
-        self._program, self._ports, self._sparsity = program, ports, sparsity
+    def __init__(self, program: Any, lowering: Lowering, sparsity: Sparsity | None, owners: object) -> None:
+        lowering.emit(program)
+        self._program, self._lowering, self._sparsity = program, lowering, sparsity
+        self._logits = lowering.rows_of(lowering.logits)
+        self._given, self._shared = (each and lowering.rows_of(each) for each in (lowering.given, lowering.shared))
         self._owners = owners  # of the memory that the program points into
         self._filled: list[Array] = []  # the given rows that are not zeros
 
     def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits:
         self._give_vectors(chunks)
         fields = [(*chunk[:5], chunk.parents, chunk.copies) for chunk in chunks]
-        captured = zip(
-            self._program.run(fields, self._spans(chunks), capturing), self._ports.capture_widths, strict=False
-        )
+        captures = self._program.run(fields, self._spans(chunks), capturing)
+        captured = zip(captures, self._lowering.capture_widths, strict=False)
         states = [np.array(values, np.float32).reshape(-1, width) for values, width in captured]
-        if self._ports.shared is not None:
-            states.append(self._ports.shared[: sum(len(chunk.tokens) for chunk in chunks)].copy())
-        return Logits(self._ports.logits[: sum(chunk.outputs for chunk in chunks)], states)
+        if self._shared is not None:
+            states.append(self._shared[: sum(len(chunk.tokens) for chunk in chunks)].copy())
+        return Logits(self._logits[: sum(chunk.outputs for chunk in chunks)], states)
 
     def _give_vectors(self, chunks: Sequence[Chunk]) -> None:
         while self._filled:
@@ -37,9 +39,9 @@ class CpuRunner(ModelRunner):
         row = 0
         for chunk in chunks:
             if chunk.vectors is not None:
-                if self._ports.given is None:
+                if self._given is None:
                     raise ShardwiseError("A chunk has vectors, but this model reads none. Give it token ids instead.")
-                self._filled.append(self._ports.given[row : row + len(chunk.tokens)])
+                self._filled.append(self._given[row : row + len(chunk.tokens)])
                 self._filled[-1][:] = chunk.vectors
             row += len(chunk.tokens)
 

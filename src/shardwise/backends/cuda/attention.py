@@ -11,18 +11,42 @@ from shardwise.backends.cuda.batch import Batch, tile_tokens
 from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import attention as kernels
 from shardwise.backends.head_shares import share_of
-from shardwise.backends.interface import Attention, Norm, Rotary
+from shardwise.backends.interface import Attention, Cached, Norm, Rotary
 from shardwise.backends.reference.attention_merge import all_heads, merged
+from shardwise.backends.reference.cache import TorchCache
 from shardwise.distributed.collectives.communicator import Communicator
+from shardwise.tensors.dtypes import Array
 
 _MOST_SPLITS = 32
 _GROUP_HEADS = 16  # the fewest rows that tl.dot takes
 
 
-class Cache(NamedTuple):
+class Pages(NamedTuple):
     items: Tensor  # [KV heads, keys and values, slots, head_dim]
     scales: Tensor | None  # of each vector, if the items are 8-bit codes
     slots: int
+
+
+class CudaCache(TorchCache):
+    """The kernels keep each head's keys together, and int8 with 128 for zero."""
+
+    @property
+    def pages(self) -> Pages:
+        scales = None if self.scales is None else self.scales.transpose(0, 2)
+        return Pages(self.items.transpose(0, 2), scales, len(self.items))
+
+    def _allocate(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        slots, halves, kv_heads, *rest = shape
+        return super()._allocate(kv_heads, halves, slots, *rest, dtype=dtype).transpose(0, 2)
+
+    def _read(self, blocks: Array) -> Cached:
+        return self._with_other_zero(super()._read(blocks))
+
+    def _write(self, blocks: Array, cached: Cached) -> None:
+        super()._write(blocks, self._with_other_zero(cached))
+
+    def _with_other_zero(self, cached: Cached) -> Cached:
+        return cached._replace(items=cached.items ^ np.int8(-128)) if self.dtype == "int8" else cached
 
 
 class NormWeights(NamedTuple):
@@ -59,7 +83,8 @@ class _Results(NamedTuple):
 class PagedAttention:
     def __init__(self, gpu: CudaDevice, attention: Attention) -> None:
         self._gpu, self._attention = gpu, attention
-        self._cache, self._kind = attention.cache
+        self._cache: Pages = attention.cache.pages
+        self._kind = "dense" if self._cache.scales is None else attention.cache.dtype
         self._heads, self._dim = attention.group_starts[-1], attention.head_dim
         self._kv_heads, self._table = len(attention.group_starts) - 1, attention.table
         self._rank = attention.share.rank if attention.share else 0
@@ -119,23 +144,12 @@ class PagedAttention:
         parts: int,
         tile: tuple[int, int, int],
     ) -> None:
-        attention, groups = self._attention, self._groups[tile[1]]
+        attention, groups, tokens = self._attention, self._groups[tile[1]], batch.tokens[self._table]
         soft_cap = float(attention.soft_cap) if attention.soft_cap else None
         sparsity, forks = batch.sparsity, batch.forks[self._table] if tile[0] == 1 else None
         pattern = (sparsity.global_blocks * sparsity.block_size, sparsity.span_count) if sparsity else (None, 0)
         kernels.attend[len(groups), len(tiles) // 2, parts](
-            *(
-                queries,
-                *out,
-                partial,
-                self._cache,
-                batch.tokens[self._table],
-                tiles,
-                groups,
-                self._slopes,
-                self._heads,
-                parts,
-            ),
+            *(queries, *out, partial, self._cache, tokens, tiles, groups, self._slopes, self._heads, parts),
             *(float(attention.scale), soft_cap, attention.window or None, forks, batch.spans, *pattern),
             *(self._rank, batch.spread, self._kind, self._dim, self._padded_dim, *tile),
             num_warps=8 if tile[0] == 128 else 4,
@@ -143,7 +157,7 @@ class PagedAttention:
         )
 
 
-def _groups(starts: tuple[int, ...], size: int) -> np.ndarray:
+def _groups(starts: tuple[int, ...], size: int) -> Array:
     """(KV head, first head, count) for runs of up to `size` heads."""
     runs = [
         (kv_head, first, min(size, stop - first))

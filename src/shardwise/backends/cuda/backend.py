@@ -2,25 +2,23 @@
 
 import math
 from collections.abc import Iterable, Sequence
+from functools import partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.backends.cuda.attention import Cache
+from shardwise.backends.cuda.attention import CudaCache
 from shardwise.backends.cuda.block_copier import BlockCopier
-from shardwise.backends.cuda.device import CudaDevice
-from shardwise.backends.cuda.graphs import Capture, Graphs
+from shardwise.backends.cuda.device import Capture, CudaDevice, capture_graph
 from shardwise.backends.cuda.matrices import CudaMatrix, Weight
-from shardwise.backends.cuda.operations import Workshop
+from shardwise.backends.cuda.operations import Workspace
 from shardwise.backends.cuda.runner import CudaRunner
 from shardwise.backends.cuda.sampler import DeviceSampler
-from shardwise.backends.interface import BLOCK_TOKENS, Cached, Capacity, Forward
-from shardwise.backends.reference.arrays import read_cached, write_cached
+from shardwise.backends.interface import Capacity, Forward
 from shardwise.distributed.collectives.communicator import Communicator
 from shardwise.quantization.codes import BLOCK, Blocks, QuantFormat
 from shardwise.quantization.tensors import Arrangement
-from shardwise.tensors.dtypes import MODEL_DTYPES, Array, dtype_name
+from shardwise.tensors.dtypes import Array
 from shardwise.tensors.torch_arrays import to_array
 
 _SLAB_BYTES, _ALIGNMENT = 256 << 20, 512
@@ -30,7 +28,7 @@ class CudaBackend:
     def __init__(self, gpu: CudaDevice, communicator: Communicator, dtype: str, capacity: Capacity) -> None:
         self._gpu, self._communicator, self._dtype, self._capacity = gpu, communicator, getattr(torch, dtype), capacity
         self.weight_bytes = 0
-        self._caches: list[Cache] = []
+        self._caches: list[CudaCache] = []
         self._slab = gpu.empty(0, dtype=torch.uint8)  # what is left of it
 
     def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> CudaMatrix:
@@ -64,37 +62,22 @@ class CudaBackend:
         zeros = None if weight.zeros is None else to_array(weight.zeros[chosen])
         return Blocks(to_array(weight.items[chosen]), to_array(weight.scales[chosen]), zeros)
 
-    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> tuple[Cache, str]:
-        shape = (kv_heads, 2, self._capacity.cache_blocks * BLOCK_TOKENS)
-        is_dense = dtype in MODEL_DTYPES
-        items = self._gpu.empty(*shape, head_dim, dtype=getattr(torch, dtype) if is_dense else torch.uint8)
-        scales = None if is_dense else self._gpu.empty(*shape)
-        for each in (items, scales):
-            if self._capacity.starts_as_zeros and each is not None:
-                each.zero_()
-        self._caches.append(Cache(items, scales, shape[2]))
-        return self._caches[-1], "dense" if is_dense else dtype
-
-    def read_cache(self, cache: tuple[Cache, str], blocks: Sequence[int]) -> Cached:
-        return _with_other_zero(read_cached(*_by_slot(*cache), blocks))
-
-    def write_cache(self, cache: tuple[Cache, str], blocks: Sequence[int], cached: Cached) -> None:
-        write_cached(*_by_slot(*cache), blocks, _with_other_zero(cached))
+    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> CudaCache:
+        self._caches.append(CudaCache(self._capacity, kv_heads, head_dim, dtype, self._gpu.device))
+        return self._caches[-1]
 
     def prepare(self, forward: Forward, vocab_ranges: Sequence[range] = (), rank: int = 0) -> CudaRunner:
         """It samples if it is told every rank's range of the vocabulary."""
         gpu, communicator, capacity, capture = self._gpu, self._communicator, self._capacity, self._capture()
         sampler = DeviceSampler(gpu, communicator, vocab_ranges, rank, capacity.step_outputs) if vocab_ranges else None
-        workshop = Workshop(
-            gpu, self._dtype, communicator, sampler.sampled if sampler else gpu.empty(1, dtype=torch.int32)
-        )
-        copier = BlockCopier(gpu, self._caches, capture)
-        return CudaRunner(forward, workshop, sampler, copier, capacity, capture)
+        sampled = sampler.sampled if sampler else gpu.empty(1, dtype=torch.int32)
+        workspace = Workspace(gpu, self._dtype, communicator, sampled)
+        return CudaRunner(forward, workspace, sampler, BlockCopier(gpu, self._caches, capture), capacity, capture)
 
     def _capture(self) -> Capture | None:
         if not self._gpu.is_real:  # the interpreter has no graphs, but repeats a step's launches as one would
             return lambda work: work
-        return Graphs().capture if self._communicator.capturable else None
+        return partial(capture_graph, torch.cuda.graph_pool_handle()) if self._communicator.capturable else None
 
     def _room(self, *shape: int, dtype: torch.dtype) -> Tensor:
         """PyTorch would lose a tenth of the memory between the thousands of small matrices of a model's experts."""
@@ -118,14 +101,3 @@ class CudaBackend:
 
     def _optional(self, values: Array | None) -> Tensor | None:
         return None if values is None else self._gpu.tensor(values)
-
-
-def _by_slot(cache: Cache, kind: str) -> tuple[Tensor, Tensor | None, str]:
-    """Views with the axes of `Cached`, and their dtype."""
-    dtype = dtype_name(cache.items.dtype) if kind == "dense" else kind
-    return cache.items.transpose(0, 2), None if cache.scales is None else cache.scales.transpose(0, 2), dtype
-
-
-def _with_other_zero(cached: Cached) -> Cached:
-    """The kernels keep int8 with 128 for zero. This converts either way."""
-    return cached._replace(items=cached.items ^ np.int8(-128)) if cached.items.dtype == np.int8 else cached

@@ -5,9 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 import torch
 
-from shardwise.backends.cuda.attention import Cache
-from shardwise.backends.cuda.device import CudaDevice, power_of_two
-from shardwise.backends.cuda.graphs import Capture
+from shardwise.backends.cuda.attention import CudaCache
+from shardwise.backends.cuda.device import Capture, CudaDevice, power_of_two
 from shardwise.backends.cuda.kernels import attention as kernels
 from shardwise.backends.interface import BLOCK_TOKENS, Chunk
 
@@ -15,9 +14,9 @@ _MOST_COPIES = 256  # in one launch
 
 
 class BlockCopier:
-    def __init__(self, gpu: CudaDevice, caches: Sequence[Cache], capture: Capture | None) -> None:
+    def __init__(self, gpu: CudaDevice, caches: Sequence[CudaCache], capture: Capture | None) -> None:
         self._gpu, self._capture = gpu, capture
-        parts = (part for cache in caches for part in (cache.items, cache.scales))
+        parts = (part for cache in caches for part in (cache.pages.items, cache.pages.scales))
         self._parts = [part for part in parts if part is not None and part.numel()]
         self._copies = gpu.empty(1 + 2 * _MOST_COPIES, dtype=torch.int32)
         self._replay: Callable[[], None] | None = None

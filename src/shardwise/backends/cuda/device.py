@@ -1,12 +1,16 @@
-"""The device: what it can do, and moving arrays to it and from it."""
+"""The device: what it can do, moving arrays to it and from it, and capturing launches to replay them."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from shardwise.tensors.dtypes import Array
+
+Capture = Callable[[Callable[[], Any]], Callable[[], Any]]
 
 
 @dataclass(frozen=True)
@@ -45,6 +49,19 @@ class CudaDevice:
         target = self.empty(*values.shape, dtype=getattr(torch, np.dtype(values.dtype).name))
         self.write(target, values)
         return target
+
+
+def capture_graph(pool: Any, work: Callable[[], Any]) -> Callable[[], Any]:
+    """Graphs that run one at a time may share their `pool` of working memory."""
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # NCCL's watchdog calls CUDA meanwhile
+        results = work()
+
+    def replay() -> Any:
+        graph.replay()
+        return results
+
+    return replay
 
 
 def pieces_of(size: int, piece: int) -> int:

@@ -51,7 +51,7 @@ def _value(x: Rows) -> Tensor:
 
 
 @dataclass
-class Workshop:
+class Workspace:
     """What lasts from step to step."""
 
     gpu: CudaDevice
@@ -69,16 +69,16 @@ class Workshop:
 
 
 class CudaOperations:
-    def __init__(self, workshop: Workshop, batch: Batch, vectors: Tensor | None, capturing: bool) -> None:
-        self._workshop, self._batch, self._vectors, self._capturing = workshop, batch, vectors, capturing
-        self._gpu, self._dtype = workshop.gpu, workshop.dtype
+    def __init__(self, workspace: Workspace, batch: Batch, vectors: Tensor | None, capturing: bool) -> None:
+        self._workspace, self._batch, self._vectors, self._capturing = workspace, batch, vectors, capturing
+        self._gpu, self._dtype = workspace.gpu, workspace.dtype
         self.captured: list[Tensor] = []
         self.shared: list[Tensor] = []
 
     def embed(self, table: matrices.CudaMatrix, first: int, by_position: bool = False, scale: float = 1.0) -> Tensor:
         ids = self._batch.tokens[0].positions if by_position else self._batch.ids
         out = self._gpu.empty(len(ids), table.inputs, dtype=self._dtype)
-        return matrices.look_up(table, out, ids, self._workshop.sampled, first, float(scale))
+        return matrices.look_up(table, out, ids, self._workspace.sampled, first, float(scale))
 
     def given(self, width: int) -> Rows:
         if self._vectors is None:
@@ -90,15 +90,15 @@ class CudaOperations:
         return matrices.project(self._gpu, self._narrow(x), projection)
 
     def experts(self, x: Rows, router_logits: Tensor, experts: Sequence[Mlp], chosen: int, renormalize: bool) -> Tensor:
-        return self._workshop.once(Experts, experts)(self._narrow(x), router_logits, chosen, renormalize)
+        return self._workspace.once(Experts, experts)(self._narrow(x), router_logits, chosen, renormalize)
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        return self._workshop.once(PagedAttention, attention)(qkv, self._batch, self._workshop.communicator)
+        return self._workspace.once(PagedAttention, attention)(qkv, self._batch, self._workspace.communicator)
 
     def norm(self, x: Rows, norm: Norm) -> Tensor:
         a, b, *_ = (*x.parts, None) if isinstance(x, Sum) else (_value(x), None)
         assert a is not None
-        weights, out = self._workshop.once(NormWeights.of, norm), torch.empty_like(a, dtype=self._dtype)
+        weights, out = self._workspace.once(NormWeights.of, norm), torch.empty_like(a, dtype=self._dtype)
         total, width = None if b is None else torch.empty_like(a, dtype=torch.float32), power_of_two(a.shape[1])
         if len(a):
             warps = min(16, max(1, width // 256))
@@ -117,7 +117,7 @@ class CudaOperations:
 
     def reduce(self, partial: Rows) -> Tensor:
         partial = self._narrow(partial)
-        return self._workshop.communicator.all_reduce(partial) if len(partial) else partial
+        return self._workspace.communicator.all_reduce(partial) if len(partial) else partial
 
     def keep_outputs(self, x: Rows) -> Rows:
         return x if self._batch.wanted is None else _value(x).index_select(0, self._batch.wanted)

@@ -12,10 +12,9 @@ from torch import Tensor
 
 from shardwise.backends.cuda.batch import Batch, Shape, is_short, most_items, tables_of
 from shardwise.backends.cuda.block_copier import BlockCopier
-from shardwise.backends.cuda.device import pieces_of, power_of_two
-from shardwise.backends.cuda.graphs import Capture
-from shardwise.backends.cuda.operations import CudaOperations, Workshop
-from shardwise.backends.cuda.sampler import DeviceSampler, Picks
+from shardwise.backends.cuda.device import Capture, pieces_of, power_of_two
+from shardwise.backends.cuda.operations import CudaOperations, Workspace
+from shardwise.backends.cuda.sampler import DeviceSampler, picks_of
 from shardwise.backends.interface import NO_TOKEN, Capacity, Chunk, Forward
 from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.backends.sampling import Likeliest, Passes, Pick, tables_of_picks
@@ -64,14 +63,14 @@ class CudaRunner(ModelRunner):
     def __init__(
         self,
         forward: Forward,
-        workshop: Workshop,
+        workspace: Workspace,
         sampler: DeviceSampler | None,
         copier: BlockCopier,
         capacity: Capacity,
         capture: Capture | None,
     ) -> None:
-        self._forward, self._workshop, self._copier, self._capture = forward, workshop, copier, capture
-        self._gpu, self._capacity, self.sampler = workshop.gpu, capacity, sampler
+        self._forward, self._workspace, self._copier, self._capture = forward, workspace, copier, capture
+        self._gpu, self._capacity, self.sampler = workspace.gpu, capacity, sampler
         self._replays: dict[tuple[Shape, Passes], Callable[[], Results]] = {}
         self._buffers: dict[str, Tensor] = {}
         tokens = max(capacity.step_tokens, capacity.step_outputs)
@@ -156,12 +155,12 @@ class CudaRunner(ModelRunner):
         capturing: bool,
         is_graph: bool,
     ) -> Results:
-        tables, count = [self._inputs[place] for place in places], len(Picks._fields) if self.sampler else 0
+        tables, count = [self._inputs[place] for place in places], len(Pick._fields) if self.sampler else 0
         batch = Batch.of(tables[count:], shape, self._capacity)
-        operations = CudaOperations(self._workshop, batch, vectors, capturing)
+        operations = CudaOperations(self._workspace, batch, vectors, capturing)
         logits, shared = self._forward(operations), operations.shared
         if self.sampler:
-            self.sampler(logits, Picks.of(tables[:count]), passes)
+            self.sampler(logits, picks_of(tables[:count]), passes)
         else:
             logits = self._gpu.empty(shape.outputs, 0)
         if is_graph:  # which would keep results of its own for good

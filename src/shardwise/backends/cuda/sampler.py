@@ -1,7 +1,7 @@
 """Sampling on the device, where each rank has only its own part of the logits."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import sampling as kernels
-from shardwise.backends.sampling import HistoryTable, Passes
+from shardwise.backends.sampling import HistoryTable, Passes, Pick
 from shardwise.distributed.collectives.communicator import Communicator
 from shardwise.tensors.dtypes import Array
 
@@ -18,24 +18,12 @@ _NO_FLOOR = -(2**31)
 # The bits of a float32 that such scores leave at zero, in whole digits of four.
 _UNUSED_BITS = {torch.float32: 0, torch.float16: 12, torch.bfloat16: 16}
 
+Picks = Any  # a Pick whose fields are tensors, by row
 
-class Picks(NamedTuple):
-    """The fields of Pick, by row."""
 
-    low_key: Tensor
-    high_key: Tensor
-    slot: Tensor
-    temperature: Tensor
-    top_k: Tensor
-    top_p: Tensor
-    reach: Tensor
-    repetition_penalty: Tensor
-    presence_penalty: Tensor
-    frequency_penalty: Tensor
-
-    @staticmethod
-    def of(tables: Sequence[Tensor]) -> "Picks":
-        return Picks(*tables[:3], *(each.view(torch.float32) for each in tables[3:]))
+def picks_of(tables: Sequence[Tensor]) -> Picks:
+    """From those of `tables_of_picks`."""
+    return Pick._make([*tables[:3], *(each.view(torch.float32) for each in tables[3:])])
 
 
 class History(NamedTuple):

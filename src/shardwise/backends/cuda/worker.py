@@ -30,8 +30,7 @@ class CudaWorker(Worker):
         self.group.all_gather(b"")  # a rank that is still loading would leave the others' all-reduce spinning
         if decoder.places is not None:
             forward = _with_full_vocabulary(forward, self._gpu.tensor(decoder.places), len(decoder.vocab_range))
-        vocab_ranges = decoder.vocab_ranges if decoder.has_logits else ()
-        runner: CudaRunner = decoder.backend.prepare(forward, vocab_ranges, decoder.rank)
+        runner: CudaRunner = decoder.backend.prepare(forward, decoder.vocab_ranges, decoder.rank)
         if self._gpu.is_real:
             runner.warm_up()
         return runner

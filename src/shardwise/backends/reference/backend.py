@@ -7,7 +7,7 @@ from typing import cast
 
 import torch
 
-from shardwise.backends.interface import BLOCK_TOKENS, Cached, Capacity, Chunk, Forward
+from shardwise.backends.interface import Capacity, Chunk, Forward
 from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.backends.reference.cache import TorchCache
 from shardwise.backends.reference.operations import TorchMatrix, TorchOperations
@@ -55,18 +55,8 @@ class ReferenceBackend:
         return Blocks(to_array(weight.codes[chosen]), to_array(weight.scales[chosen]), zeros)
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> TorchCache:
-        self._caches.append(
-            TorchCache(self._capacity.cache_blocks * BLOCK_TOKENS, kv_heads, head_dim, dtype, self._device)
-        )
-        if self._capacity.starts_as_zeros:
-            self._caches[-1].clear()
+        self._caches.append(TorchCache(self._capacity, kv_heads, head_dim, dtype, self._device))
         return self._caches[-1]
-
-    def read_cache(self, cache: TorchCache, blocks: Sequence[int]) -> Cached:
-        return cache.read_blocks(blocks)
-
-    def write_cache(self, cache: TorchCache, blocks: Sequence[int], cached: Cached) -> None:
-        cache.write_blocks(blocks, cached)
 
     def _held(self, weight: torch.Tensor | QuantizedWeight, bias: Array | None) -> TorchMatrix:
         self.weight_bytes += weight.nbytes

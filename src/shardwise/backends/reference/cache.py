@@ -1,51 +1,60 @@
 """One layer's keys and values, by slot."""
 
-from collections.abc import Sequence
-
+import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.backends.interface import BLOCK_TOKENS, Cached
-from shardwise.backends.reference.arrays import read_cached, write_cached
+from shardwise.backends.interface import BLOCK_TOKENS, Cached, Capacity
+from shardwise.backends.kv_cache import ITEMS, KVCache
+from shardwise.tensors.dtypes import Array
+from shardwise.tensors.torch_arrays import to_array
 
 _EIGHT_BITS = {"int8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}
 
 
-class TorchCache:
-    def __init__(self, slots: int, kv_heads: int, head_dim: int, dtype: str, device: torch.device) -> None:
-        self._dtype_name = dtype
-        self._dtype: torch.dtype
-        self._dtype, self._largest = _EIGHT_BITS.get(dtype) or (getattr(torch, dtype), 0)
-        stored = torch.int8 if self._largest else self._dtype  # torch cannot index float8
-        self._items = torch.empty(slots, 2, kv_heads, head_dim, dtype=stored, device=device)
-        self._scales = torch.empty(slots, 2, kv_heads, device=device) if self._largest else None
+class TorchCache(KVCache):
+    """`items` and `scales` have the axes of `Cached`, whichever way they lie in memory."""
 
-    def clear(self) -> None:
-        self._items.zero_()
-        if self._scales is not None:
-            self._scales.zero_()
+    def __init__(self, capacity: Capacity, kv_heads: int, head_dim: int, dtype: str, device: torch.device) -> None:
+        super().__init__(capacity.cache_blocks, kv_heads, head_dim, dtype)
+        self._device, self._starts_as_zeros = device, capacity.starts_as_zeros
+        self._dtype, self._largest = _EIGHT_BITS.get(dtype) or (getattr(torch, dtype), 0)
+        shape, stored = (self.blocks * BLOCK_TOKENS, 2, kv_heads), torch.uint8 if self._largest else self._dtype
+        self.items = self._allocate(*shape, head_dim, dtype=stored)  # as bytes, since torch cannot index float8
+        self.scales = self._allocate(*shape, dtype=torch.float32) if self._largest else None
 
     def store(self, slots: Tensor, vectors: Tensor) -> None:
         """`vectors` is [slots, keys and values, KV heads, head_dim]."""
         place = slots, slice(None), slice(vectors.shape[2])
-        if self._scales is not None:
-            self._scales[place] = scales = vectors.abs().amax(-1) / self._largest
+        if self.scales is not None:
+            self.scales[place] = scales = vectors.abs().amax(-1) / self._largest
             vectors = vectors * torch.where(scales > 1e-30, 1 / scales, 0)[..., None]
         rounded = vectors if self._dtype.is_floating_point else vectors.round()
-        self._items[place] = rounded.to(self._dtype).view(self._items.dtype)
+        self.items[place] = rounded.to(self._dtype).view(self.items.dtype)
 
     def copy_block(self, source: int, target: int) -> None:
-        for each in (self._items,) if self._scales is None else (self._items, self._scales):
+        for each in (self.items,) if self.scales is None else (self.items, self.scales):
             blocks = each.unflatten(0, (-1, BLOCK_TOKENS))
             blocks[target] = blocks[source]
 
-    def read(self, slots: Tensor, kv_head: int) -> Tensor:
+    def vectors(self, slots: Tensor, kv_head: int) -> Tensor:
         """float32 [slots, keys and values, head_dim]."""
-        vectors = self._items[slots, :, kv_head].view(self._dtype).float()
-        return vectors if self._scales is None else vectors * self._scales[slots, :, kv_head, None]
+        vectors = self.items[slots, :, kv_head].view(self._dtype).float()
+        return vectors if self.scales is None else vectors * self.scales[slots, :, kv_head, None]
 
-    def read_blocks(self, blocks: Sequence[int]) -> Cached:
-        return read_cached(self._items, self._scales, self._dtype_name, blocks)
+    def _allocate(self, *shape: int, dtype: torch.dtype) -> Tensor:
+        return (torch.zeros if self._starts_as_zeros else torch.empty)(shape, dtype=dtype, device=self._device)
 
-    def write_blocks(self, blocks: Sequence[int], cached: Cached) -> None:
-        write_cached(self._items, self._scales, self._dtype_name, blocks, cached)
+    def _read(self, blocks: Array) -> Cached:
+        slots = self._slots(blocks)
+        scales = None if self.scales is None else to_array(self.scales[slots])
+        return Cached(to_array(self.items[slots]).view(ITEMS[self.dtype]), scales)
+
+    @torch.inference_mode()
+    def _write(self, blocks: Array, cached: Cached) -> None:
+        for target, source in zip((self.items, self.scales), cached, strict=True):
+            if target is not None and source is not None:
+                target[self._slots(blocks)] = torch.from_numpy(source.copy()).view(target.dtype).to(self._device)
+
+    def _slots(self, blocks: Array) -> Tensor:
+        return torch.from_numpy((blocks[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel()).to(self._device)

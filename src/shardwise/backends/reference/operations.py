@@ -115,7 +115,7 @@ class TorchOperations:
         for context, (begin, end) in zip(contexts, pairwise([0, *accumulate(self._lengths)]), strict=True):
             query, mixed, read = queries[begin:end], out[begin:end], kept(context.keepers)
             for kv_head, (first, last) in enumerate(pairwise(attention.group_starts)):
-                key, value = attention.cache.read(context.slots[read], kv_head).unbind(1)  # [context, dim]
+                key, value = attention.cache.vectors(context.slots[read], kv_head).unbind(1)  # [context, dim]
                 step = max(1, _MAX_SCORES // ((last - first) * len(context.slots)))
                 for rows in (slice(start, start + step) for start in range(0, len(query), step)):
                     distance, is_seen = (each[:, None, read] for each in context.seen_by(rows, attention.window))

@@ -1,14 +1,13 @@
 """One rank's weights and caches. They reach the device only in `program`, when all the ranks' shapes are known."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
-from shardwise.backends.cache_checks import block_indices, check_layout
-from shardwise.backends.interface import Cached, Capacity
-from shardwise.backends.xla.cache import CachePart
+from shardwise.backends.interface import Capacity
+from shardwise.backends.xla.cache import CacheShard
 from shardwise.backends.xla.devices import Devices
-from shardwise.backends.xla.matrices import MatrixPart
+from shardwise.backends.xla.matrices import MatrixShard
 from shardwise.quantization.codes import Blocks, QuantFormat
 from shardwise.quantization.tensors import Arrangement
 from shardwise.tensors.dtypes import STORAGE, Array
@@ -20,8 +19,8 @@ class XlaBackend:
     def __init__(self, devices: Devices, rank: int, dtype: str, capacity: Capacity) -> None:
         self._devices, self._rank, self._dtype, self._capacity = devices, rank, dtype, capacity
 
-    def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> MatrixPart:
-        return MatrixPart(*shape, self._dtype, ([piece] for piece in pieces), bias)
+    def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> MatrixShard:
+        return MatrixShard(*shape, self._dtype, ([piece] for piece in pieces), bias)
 
     def quantized_matrix(
         self,
@@ -30,31 +29,24 @@ class XlaBackend:
         arrangement: Arrangement,
         pieces: Iterable[Blocks],
         bias: Array | None,
-    ) -> MatrixPart:
+    ) -> MatrixShard:
         order = None if arrangement.is_in_order else arrangement.order
         inputs, blocks = len(arrangement.columns), len(arrangement.groups)
-        return MatrixPart(outputs, inputs, self._dtype, pieces, bias, quant_format, blocks, order)
+        return MatrixShard(outputs, inputs, self._dtype, pieces, bias, quant_format, blocks, order)
 
-    def read_rows(self, matrix: MatrixPart, rows: range) -> Array:
+    def read_rows(self, matrix: MatrixShard, rows: range) -> Array:
         [values] = self._planes(matrix, rows)
         return values[:, : matrix.inputs].view(STORAGE[matrix.dtype])
 
-    def read_blocks(self, matrix: MatrixPart, rows: range) -> Blocks:
+    def read_blocks(self, matrix: MatrixShard, rows: range) -> Blocks:
         assert matrix.quant_format
         codes, scales, *zeros = (plane[:, : matrix.blocks] for plane in self._planes(matrix, rows))
         return Blocks(codes, scales.view(STORAGE[matrix.quant_format.scale_dtype]), zeros[0] if zeros else None)
 
-    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> CachePart:
-        return CachePart(kv_heads, head_dim, dtype)
+    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> CacheShard:
+        return CacheShard(self._rank, self._capacity.cache_blocks, kv_heads, head_dim, dtype)
 
-    def read_cache(self, cache: CachePart, blocks: Sequence[int]) -> Cached:
-        return cache.held.read(self._rank, cache.kv_heads, block_indices(blocks, self._capacity.cache_blocks))
-
-    def write_cache(self, cache: CachePart, blocks: Sequence[int], cached: Cached) -> None:
-        check_layout(cached, len(blocks), cache.kv_heads, cache.head_dim, cache.dtype)
-        cache.held.write(self._rank, block_indices(blocks, self._capacity.cache_blocks), cached)
-
-    def _planes(self, matrix: MatrixPart, rows: range) -> list[Array]:
+    def _planes(self, matrix: MatrixShard, rows: range) -> list[Array]:
         assert matrix.held
         place = (*matrix.expert, slice(rows.start, rows.stop))
         return [np.array(self._devices.part_of(plane, self._rank)[place]) for plane in matrix.held.planes]

@@ -1,6 +1,5 @@
 """One layer's keys and values. A program is given them to keep, and returns them changed in place."""
 
-from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,8 +7,8 @@ import jax
 import numpy as np
 from jax import numpy as jnp
 
-from shardwise.backends.cache_checks import ITEMS
 from shardwise.backends.interface import BLOCK_TOKENS, Cached
+from shardwise.backends.kv_cache import ITEMS, KVCache
 from shardwise.backends.xla.devices import RANKS, Devices
 from shardwise.tensors.dtypes import Array
 
@@ -99,14 +98,22 @@ class Cache:
         return indices
 
 
-@dataclass(eq=False)
-class CachePart:
-    """A rank's own."""
+class CacheShard(KVCache):
+    """A rank's own heads."""
 
-    kv_heads: int
-    head_dim: int
-    dtype: str
-    held: Cache = field(init=False)
+    held: Cache | None = None  # of all the devices, once a program has made it
+
+    def __init__(self, rank: int, blocks: int, kv_heads: int, head_dim: int, dtype: str) -> None:
+        super().__init__(blocks, kv_heads, head_dim, dtype)
+        self._rank = rank
+
+    def _read(self, blocks: Array) -> Cached:
+        assert self.held
+        return self.held.read(self._rank, self.kv_heads, blocks)
+
+    def _write(self, blocks: Array, cached: Cached) -> None:
+        assert self.held
+        self.held.write(self._rank, blocks, cached)
 
 
 @partial(jax.jit, static_argnums=3, donate_argnums=0)

@@ -64,7 +64,7 @@ class Matrix:
 
 
 @dataclass(eq=False)
-class MatrixPart:
+class MatrixShard:
     """A rank's own."""
 
     outputs: int
@@ -79,21 +79,23 @@ class MatrixPart:
     expert: tuple[int, ...] = field(default=(), init=False)  # its place in `held`
 
 
-def hold(devices: Devices, by_rank: Sequence[MatrixPart]) -> Matrix:
+def hold(devices: Devices, by_rank: Sequence[MatrixShard]) -> Matrix:
     """A tied table is held once."""
-    return by_rank[0].held or _hold(devices, [[part] for part in by_rank], ())
+    return by_rank[0].held or _hold(devices, [[shard] for shard in by_rank], ())
 
 
-def hold_experts(devices: Devices, by_rank: Sequence[Sequence[MatrixPart]]) -> Matrix:
-    if len({part.quant_format for part in by_rank[0]}) > 1:
+def hold_experts(devices: Devices, by_rank: Sequence[Sequence[MatrixShard]]) -> Matrix:
+    if len({shard.quant_format for shard in by_rank[0]}) > 1:
         raise ShardwiseError("A layer's experts are quantized in different ways, which XLA devices cannot run.")
     return _hold(devices, by_rank, (len(by_rank[0]),))
 
 
-def _hold(devices: Devices, by_rank: Sequence[Sequence[MatrixPart]], experts: tuple[int, ...]) -> Matrix:
-    parts = [part for own in by_rank for part in own]
-    outputs, inputs, blocks = (max(getattr(part, size) for part in parts) for size in ("outputs", "inputs", "blocks"))
-    dtype, quant_format = parts[0].dtype, parts[0].quant_format
+def _hold(devices: Devices, by_rank: Sequence[Sequence[MatrixShard]], experts: tuple[int, ...]) -> Matrix:
+    shards = [shard for own in by_rank for shard in own]
+    outputs, inputs, blocks = (
+        max(getattr(shard, size) for shard in shards) for size in ("outputs", "inputs", "blocks")
+    )
+    dtype, quant_format = shards[0].dtype, shards[0].quant_format
     layouts = [((outputs, inputs), dtype)]
     if quant_format:
         blocks = max(blocks, blocks_in(inputs))
@@ -101,40 +103,40 @@ def _hold(devices: Devices, by_rank: Sequence[Sequence[MatrixPart]], experts: tu
         layouts += [((outputs, blocks), "uint8")] * quant_format.has_zeros
 
     def placed(rank: int) -> list[jax.Array]:
-        """The host has only one rank's part at a time."""
+        """The host has only one rank's shard at a time."""
         planes = [np.zeros((*experts, *shape), STORAGE.get(kind, kind)) for shape, kind in layouts]
-        for place, part in zip(np.ndindex(experts), by_rank[rank], strict=True):
-            _fill([plane[place] for plane in planes], part.pieces)
-            part.pieces, part.expert = (), place
+        for place, shard in zip(np.ndindex(experts), by_rank[rank], strict=True):
+            _fill([plane[place] for plane in planes], shard.pieces)
+            shard.pieces, shard.expert = (), place
         return [
             devices.put(plane.view(jnp.dtype(kind)), rank) for plane, (_, kind) in zip(planes, layouts, strict=True)
         ]
 
-    def vectors(of_part: Any, size: int, filler: Any) -> jax.Array:
+    def vectors(of_shard: Any, size: int, filler: Any) -> jax.Array:
         rows = [
-            [np.pad(own := of_part(part), (0, size - len(own)), constant_values=filler) for part in each]
+            [np.pad(own := of_shard(shard), (0, size - len(own)), constant_values=filler) for shard in each]
             for each in by_rank
         ]
         return devices.joined(np.reshape(each, (*experts, size)) for each in rows)
 
     planes = [devices.joined(each) for each in zip(*map(placed, range(len(by_rank))), strict=True)]
-    bias = vectors(_bias, outputs, 0) if any(part.bias is not None for part in parts) else None
-    # The padding of a narrow part's inputs need not be zeros, and nor need the unused end of its last block.
-    has_spare_codes = quant_format and any(part.inputs < inputs and part.inputs % BLOCK for part in parts)
-    needs_order = has_spare_codes or any(part.order is not None for part in parts)
+    bias = vectors(_bias, outputs, 0) if any(shard.bias is not None for shard in shards) else None
+    # The padding of a narrow shard's inputs need not be zeros, and nor need the unused end of its last block.
+    has_spare_codes = quant_format and any(shard.inputs < inputs and shard.inputs % BLOCK for shard in shards)
+    needs_order = has_spare_codes or any(shard.order is not None for shard in shards)
     order = vectors(_order, blocks * BLOCK, -1) if needs_order else None
     held = Matrix(planes, bias, order, inputs, dtype, quant_format)
-    for part in parts:
-        part.held = held
+    for shard in shards:
+        shard.held = held
     return held
 
 
-def _bias(part: MatrixPart) -> Array:
-    return np.zeros(0, np.float32) if part.bias is None else part.bias
+def _bias(shard: MatrixShard) -> Array:
+    return np.zeros(0, np.float32) if shard.bias is None else shard.bias
 
 
-def _order(part: MatrixPart) -> Array:
-    return np.arange(part.inputs, dtype=np.int32) if part.order is None else part.order
+def _order(shard: MatrixShard) -> Array:
+    return np.arange(shard.inputs, dtype=np.int32) if shard.order is None else shard.order
 
 
 def _fill(planes: Sequence[Array], pieces: Iterable[Sequence[Array | None]]) -> None:

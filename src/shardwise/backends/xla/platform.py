@@ -8,6 +8,7 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
+from shardwise.backends.cuda.discovery import Gpu
 from shardwise.backends.platform import CPU_TOKEN_COST, Finding, FoundDevices, Platform, StepLimits
 from shardwise.backends.xla import discovery
 from shardwise.backends.xla.settings import MOST_GATHERED, MOST_SCORES, XlaSettings
@@ -15,7 +16,6 @@ from shardwise.errors import InvalidArgument, ShardwiseError, explained, warn
 from shardwise.host import Host
 
 if TYPE_CHECKING:
-    from shardwise.backends.cuda.discovery import Gpu
     from shardwise.config import Options
 
 _MOST_HOST_DEVICES = 256
@@ -98,7 +98,7 @@ class XlaPlatform(Platform):
     def token_cost(self, devices: Sequence[str]) -> float:
         return CPU_TOKEN_COST
 
-    def rounds_alike(self, instruction_sets: set[str], gpus: Sequence["Gpu"]) -> bool:
+    def rounds_alike(self, instruction_sets: set[str], gpus: Sequence[Gpu]) -> bool:
         return True
 
     def examine(self, time_all_reduce: Callable[[list[str]], Finding]) -> Iterator[Finding]:

@@ -83,7 +83,8 @@ class Program:
             case "embed":
                 tables, firsts, [by_position, *_], [scale, *_] = zip(*by_rank, strict=True)
                 bounds = [[first, first + table.outputs] for table, first in zip(tables, firsts, strict=True)]
-                return Embed(hold(self._devices, tables), self._integers(bounds), by_position, scale)
+                held_bounds = self._devices.joined(np.array(bounds, np.int32))
+                return Embed(hold(self._devices, tables), held_bounds, by_position, scale)
             case "linear":
                 return self._linear([projection for [projection] in by_rank])
             case "experts":
@@ -115,7 +116,7 @@ class Program:
 
     def _attend(self, by_rank: Sequence[Attention], qkv: int) -> Attend:
         first, groups = by_rank[0], [[range(*ends) for ends in pairwise(own.group_starts)] for own in by_rank]
-        if not hasattr(first.cache, "held"):  # or an earlier layer of another group has it too
+        if first.cache.held is None:  # or an earlier layer of another group has it too
             kv_heads = max(own.cache.kv_heads for own in by_rank)
             self.caches.append(
                 Cache(self._devices, kv_heads, first.head_dim, first.cache.dtype, self._capacity.cache_blocks)
@@ -151,6 +152,3 @@ class Program:
             return np.arange(by_rank[rank].width), max(each.width for each in by_rank)
         (left, left_width), (right, right_width) = (self._columns(each, rank) for each in by_rank[0].inputs)
         return np.concatenate([left, left_width + right]), left_width + right_width
-
-    def _integers(self, by_rank: Sequence[Sequence[int]]) -> jax.Array:
-        return self._devices.joined(np.array(by_rank, np.int32))

@@ -39,7 +39,7 @@ class XlaWorker(Worker):
             for each in decoders
         ]
         vocabulary, buckets = sum(map(len, first.vocab_ranges)), Buckets(self._settings.buckets, capacity)
-        prefix = "draft-" if first.is_draft else ""
+        prefix = "draft-" if self._runners else ""
         self._runners.append(XlaRunner(self._devices, program, token_ids, vocabulary, capacity, buckets, prefix))
         return self._runners[-1]
 

@@ -49,9 +49,8 @@ class Drafter(ABC):
     def restart(self, request: int) -> None:
         """Its blocks are new."""
 
-    @abstractmethod
-    def observe(self, steps: Iterable[tuple[SamplingState, Chunk, Array | None]]) -> None:
-        """The model has run these chunks, cut to their accepted tokens, with their features."""
+    def observe(self, steps: Iterable[tuple[SamplingState, Chunk, Array]]) -> None:  # noqa: B027
+        """If it uses features: the model has run these chunks, with these for their accepted tokens."""
 
     def fill(self, jobs: Sequence[Growing]) -> list[Draft]:
         """The drafts with their tokens. Nodes that the draft could not fill have none."""
@@ -147,9 +146,6 @@ class ModelDrafter(Drafter):
     def restart(self, request: int) -> None:
         self._read.pop(request, None)
 
-    def observe(self, steps: Iterable[tuple[SamplingState, Chunk, Array | None]]) -> None:
-        """The tokens are all that it needs."""
-
     def fill(self, jobs: Sequence[Growing]) -> list[Draft]:
         drafts = super().fill(jobs)
         for job in jobs:
@@ -190,10 +186,9 @@ class EagleDrafter(Drafter):
     def restart(self, request: int) -> None:
         self._unread.pop(request, None)
 
-    def observe(self, steps: Iterable[tuple[SamplingState, Chunk, Array | None]]) -> None:
+    def observe(self, steps: Iterable[tuple[SamplingState, Chunk, Array]]) -> None:
         due = []
         for state, chunk, features in steps:
-            assert features is not None
             start, earlier = self._unread.get(state.request.id, (chunk.start, features[:0]))
             # Tokens that were accepted off the first branch of a tree come a second time.
             features = np.concatenate([earlier[: max(0, chunk.start - start)], features[max(0, start - chunk.start) :]])

@@ -77,8 +77,8 @@ class AttentionSpec(MixerSpec):
 
     def load(self, loader: WeightLoader, shard: Shard, layer: int) -> SelfAttention:
         qkv = tuple(map(Projection, loader.fused_matrices(self.qkv)))
-        own, heads, share = shard["heads"], self._attending(shard, loader.spread), None
-        if loader.spread > 1:
+        own, heads, share = shard["heads"], self._attending(shard, loader.capacity.spread), None
+        if loader.capacity.spread > 1:
             given = range(-(-own.start // self._group), -(-own.stop // self._group))  # whose first reader is here
             share = HeadShare(loader.rank, own, self._read_by(own), given)
         held = loader.caches[layer]

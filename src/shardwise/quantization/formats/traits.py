@@ -20,10 +20,6 @@ class FormatTraits:
     encode: Callable[[Array], Array]  # from weights that were divided by their scales to codes
     for_vocabulary: str | None = None  # the format of the embedding and the output head, if it is another
 
-    @property
-    def takes_zeros(self) -> bool:
-        return self.values is None
-
 
 def inverse(scales: Array) -> Array:
     """0 for a block of zeros."""

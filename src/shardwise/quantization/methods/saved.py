@@ -64,7 +64,7 @@ def _take_matrix(catalog: Catalog, name: str, kind: str) -> GroupedTensor:
     found = {each: (part.dtype, part.shape) for each, part in parts.items()}
     if codes and groups and len(groups.shape) == 1 and len(scales.shape) == 2 and scales.dtype in MODEL_DTYPES:
         (outputs, count), (inputs,) = scales.shape, groups.shape
-        quant_format = QuantFormat(kind, scales.dtype, zeros is not None and FORMATS[kind].takes_zeros)
+        quant_format = QuantFormat(kind, scales.dtype, zeros is not None and FORMATS[kind].values is None)
         if found == _types(name, quant_format, (outputs, inputs), count):
             group_of = groups.read(whole([inputs]))
             if ((group_of >= 0) & (group_of < count)).all():

@@ -1,4 +1,4 @@
-"""Products with weights of any format. A `weight` is a `Weight`, and its KIND is "dense" or a Coding's."""
+"""Products with weights of any format. A `weight` is a `Weight`, and its KIND is "dense" or a QuantFormat's."""
 
 import triton
 import triton.language as tl

@@ -1,0 +1,42 @@
+"""What every backend's cache has: reading and writing whole blocks, in one layout."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+import numpy as np
+
+from shardwise.backends.interface import BLOCK_TOKENS, Cached
+from shardwise.tensors.dtypes import STORAGE, Array
+
+ITEMS = STORAGE | {"int8": np.dtype(np.int8), "fp8": np.dtype(np.uint8)}
+
+
+class KVCache(ABC):
+    """One rank's. It checks the arguments that indexing would wrap, broadcast or convert."""
+
+    def __init__(self, blocks: int, kv_heads: int, head_dim: int, dtype: str) -> None:
+        self.blocks, self.kv_heads, self.head_dim, self.dtype = blocks, kv_heads, head_dim, dtype
+
+    def read(self, blocks: Sequence[int]) -> Cached:
+        """A copy, with BLOCK_TOKENS for each block. Slots that were never written may hold anything."""
+        return self._read(self._checked(blocks))
+
+    def write(self, blocks: Sequence[int], cached: Cached) -> None:
+        """Takes what any backend's `read` gave, for the same heads and dtype."""
+        shape = (len(blocks) * BLOCK_TOKENS, 2, self.kv_heads)
+        scales = None if self.dtype in STORAGE else (shape, STORAGE["float32"])
+        wanted = [((*shape, self.head_dim), ITEMS[self.dtype]), scales]
+        if (given := [None if each is None else (each.shape, each.dtype) for each in cached]) != wanted:
+            raise ValueError(f"the cache takes items and scales of {wanted}, not {given}")
+        self._write(self._checked(blocks), cached)
+
+    @abstractmethod
+    def _read(self, blocks: Array) -> Cached: ...
+
+    @abstractmethod
+    def _write(self, blocks: Array, cached: Cached) -> None: ...
+
+    def _checked(self, blocks: Sequence[int]) -> Array:
+        if not all(0 <= block < self.blocks for block in blocks):
+            raise ValueError(f"a block lies outside the cache's {self.blocks}")
+        return np.array(blocks, np.int64)
