@@ -21,7 +21,7 @@ _REPORT_SECONDS = 0.2
 class Loop(ABC):
     def __init__(self, group: ProcessGroup, answer: Callable[[Any], object]) -> None:
         self._group, self._answer = group, answer
-        self._reported = 0.0
+        self._reported, self._has_followers = 0.0, True  # until its first broadcast shows that it is alone
 
     def lead(self, scheduler: Scheduler, inbox: Inbox, send: Send) -> NoReturn:
         """It never waits for the caller while there is work."""
@@ -83,7 +83,8 @@ class Loop(ABC):
             send(scheduler.load(self._group.seconds))
 
     def _broadcast(self, order: object) -> None:
-        self._group.all_gather(pickle.dumps(order, pickle.HIGHEST_PROTOCOL))
+        message = pickle.dumps(order, pickle.HIGHEST_PROTOCOL) if self._has_followers else b""
+        self._has_followers = len(self._group.all_gather(message)) > 1
 
 
 def without_vectors(step: Step) -> Step:

@@ -23,7 +23,7 @@ class Tokens(NamedTuple):
     positions: Tensor
     slots: Tensor  # in blocks of Capacity.block_tokens, so the same on every rank; -1 for padding
     lengths: Tensor  # of its whole sequence
-    tables: Tensor  # where its sequence's blocks start
+    tables: Tensor  # where its sequence's blocks would start, had none been left out behind a window
     blocks: Tensor  # of every group, each followed by the paths that `Batch.forks` points to
 
 
@@ -96,8 +96,7 @@ def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list
     columns = np.array(described + [(1, 0, 0, 0, 1)] * padding).T
     counts = columns[0]
     sizes, starts, outputs, lengths, single_counts = columns.repeat(counts, 1)
-    used = [blocks_for(chunk.start + len(chunk.tokens), block_tokens) for chunk in chunks]
-    firsts = np.array([0, *accumulate(used[:-1])] + [sum(used) - 1] * padding).repeat(counts)
+    stops = np.array([blocks_for(chunk.start + len(chunk.tokens), block_tokens) for chunk in chunks])
     within = np.arange(shape.tokens) - (counts.cumsum() - counts).repeat(counts)
     places, left = starts + within, sizes - within
     wanted, singles = np.zeros(shape.outputs, np.int32), np.flatnonzero(left <= single_counts)
@@ -108,9 +107,15 @@ def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list
     if shape.has_forks:
         positions = np.array([position for chunk in chunks for position in chunk.positions()] + [0] * padding)
     by_group, all_blocks = list[Array](), list[Array]()
-    for group in range(len(capacity.groups)):
-        tables = (chunk.tables[group][:count] for chunk, count in zip(chunks, used, strict=True))
-        blocks, offset = np.fromiter(chain.from_iterable(tables), np.int32), sum(map(len, all_blocks))
+    for group, reach in enumerate(capacity.groups.reaches):
+        # What lies behind a window is left out, or a long text would cost the host as much in every group.
+        skipped = np.zeros_like(stops)
+        if reach and not reach.first:
+            skipped = np.maximum(columns[1, : len(chunks)] + 1 - reach.last, 0) // block_tokens
+        runs = zip(chunks, skipped.tolist(), stops.tolist(), strict=True)
+        blocks = np.fromiter(chain.from_iterable(c.tables[group][start:stop] for c, start, stop in runs), np.int32)
+        firsts = np.concatenate([(stops - skipped).cumsum() - stops, np.full(padding, len(blocks) - 1)]).repeat(counts)
+        offset = sum(map(len, all_blocks))
         slots = blocks[firsts + places // block_tokens] * block_tokens + places % block_tokens
         slots[real:] = -1
         forks, paths = _forks(chunks, positions, slots, offset + len(blocks)) if shape.has_forks else (_NONE, _NONE)
