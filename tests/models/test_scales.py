@@ -7,8 +7,10 @@ from transformers import AutoModelForCausalLM
 import shardwise as sw
 from shardwise import debug
 from support.adapters import trained
+from support.cuda import on_ranks
 from support.eagle import Eagle
-from support.models import PROMPT, assert_close, assert_folder_matches, assert_matches, greedy, saved, tiny
+from support.models import PROMPT, assert_close, assert_folder_matches, assert_matches, greedy, logits_of, saved, tiny
+from support.xla import on_xla
 
 
 @pytest.fixture(scope="module")
@@ -32,6 +34,15 @@ def test_stages_and_hidden_states(staged, model):
     ours, theirs = debug.capture(staged, PROMPT), model(torch.tensor([PROMPT]), output_hidden_states=True).hidden_states
     for name, expected in zip(["embeddings", "model.layers.0"], theirs, strict=False):
         assert_close(ours[name].reshape(expected.shape), expected)
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference", pytest.param("cuda", marks=pytest.mark.gpu), "xla"])
+def test_float16_and_quantized_weights_leave_the_multipliers_in_float32(model, folder, backend):
+    """They run as norms whose weights and epsilon would be infinite in float16."""
+    options = {"cuda": on_ranks(1), "xla": on_xla(1)}.get(backend, {"tp": 1, "backend": backend})
+    with sw.LLM(folder, dtype="float16", quantize="int8", **options) as llm:
+        ours, expected = llm.logits(PROMPT[:5]), logits_of(model, PROMPT[:5])
+    assert (ours - expected).norm() < 0.05 * expected.norm()
 
 
 def test_prompt_embeddings_are_multiplied_and_the_table_is_not(staged, model):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal, NamedTuple, cast
+from typing import Any, Literal, NamedTuple
 
 from shardwise.backends.interface import Chunk
 from shardwise.errors import ShardwiseError
@@ -76,10 +76,6 @@ class SamplingMetadata:
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
     rules: TokenRules | None = None
-
-    def __post_init__(self) -> None:
-        if isinstance(biases := cast(object, self.logit_bias), Mapping):
-            vars(self)["logit_bias"] = LogitBias.of(biases) if biases else None
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
+from shardwise.backends.cache_spec import CacheGroups, Reach
 from shardwise.backends.cuda.backend import CudaBackend
+from shardwise.backends.cuda.batch import Batch, Shape, tables_of
 from shardwise.backends.interface import BLOCK_TOKENS, FREED, NO_TOKEN, Attention, Chunk, Rotary
 from shardwise.backends.sampling import Pick
 from shardwise.backends.sparsity import Sparsity
@@ -82,9 +84,20 @@ def test_trees_and_patterns_read_only_what_they_see(seed, dtype, cache_dtype, sp
     for index in set(range(start // BLOCK_TOKENS)) - {position // BLOCK_TOKENS for position in seen}:
         long[index] = FREED
     build = attending(dtype, cache_dtype, window, (0.3 * (seed % 2), 0.05 * (seed % 2)), 2.0 * (seed % 3) or None)
-    capacity = replace(CAPACITY, sparsity=sparsity)
+    capacity = replace(CAPACITY, sparsity=sparsity, groups=CacheGroups((window and Reach(0, window),)))
     results = run_on_both(build, [[first], mixed, *checks], dtype, card(processors=3), capacity)
     assert_same(*results, dtype, cache_dtype)
+
+
+def test_a_step_uploads_only_the_blocks_within_a_window():
+    capacity = replace(CAPACITY, groups=CacheGroups((Reach(0, 32), None)))
+    chunks = [Chunk([0], 1599, [[FREED] * 98 + [7, 8], list(range(100, 200))], 1), Chunk([0], 3, [[5], [6]], 1)]
+    shape = Shape.of(chunks)._replace(tokens=4, outputs=4)
+    windowed, full = Batch.of(tables_of(chunks, shape, capacity), shape, capacity).tokens
+    assert windowed.blocks.tolist() == [7, 8, 5, *range(100, 200), 6]
+    assert windowed.blocks[windowed.tables + np.array([98, 0, 0, 0])].tolist() == [7, 5, 5, 5]
+    assert full.blocks[full.tables].tolist() == [100, 6, 6, 6]
+    assert windowed.slots.tolist() == [8 * BLOCK_TOKENS + 15, 5 * BLOCK_TOKENS + 3, -1, -1]
 
 
 @pytest.mark.parametrize("cache_dtype", ["float32", "int8"])
