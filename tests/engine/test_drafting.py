@@ -18,7 +18,7 @@ from shardwise.engine.speculative.speculator import Room, Speculator
 from shardwise.protocol.draft_tree import SpeculativeConfig, read_shape
 from shardwise.protocol.messages import Embedded, Request, SamplingMetadata, Update
 
-WORDS, TREE = range(5), {0: [1, 2], 1: [3, 4], 2: [5], 3: [6], 5: [7]}
+VOCABULARY, TREE = range(5), {0: [1, 2], 1: [3, 4], 2: [5], 3: [6], 5: [7]}
 
 
 def next_token(tokens):
@@ -36,7 +36,7 @@ class Pretend(ModelRunner):
     def run(self, chunks, capturing=False, picks=()):
         assert 0 < sum(len(chunk.tokens) for chunk in chunks) <= self.capacity.step_tokens
         assert sum(chunk.outputs for chunk in chunks) <= self.capacity.step_outputs
-        assert len(chunks) <= self.capacity.step_outputs + 1  # the cuda back end's tables hold no more
+        assert len(chunks) <= self.capacity.step_outputs + 1  # the cuda backend's tables hold no more
         assert all(chunk.vectors is None or len(chunk.vectors) == len(chunk.tokens) for chunk in chunks)
         for source, target in (pair for chunk in chunks for pair in chunk.copies):
             self.cache |= {(target, i): self.cache.get((source, i)) for i in range(16)}
@@ -89,9 +89,9 @@ class Engine:
         self.draft = Pretend(capacity, misses=misses, features=self.model.features)
         self.draft.is_head = kind == "eagle"
         kind_of_drafter = {"model": ModelDrafter, "eagle": EagleDrafter}.get(kind)
-        self.drafter = kind_of_drafter and kind_of_drafter(SampledModel(self.draft, Single(), WORDS), capacity)
+        self.drafter = kind_of_drafter and kind_of_drafter(SampledModel(self.draft, Single(), VOCABULARY), capacity)
         self.scheduler = Scheduler(capacity, None, speculation)
-        self.executor = Executor(SampledModel(self.model, Single(), WORDS), Single(), None, self.drafter)
+        self.executor = Executor(SampledModel(self.model, Single(), VOCABULARY), Single(), None, self.drafter)
         self.results = {}
 
     def step(self):
@@ -130,9 +130,9 @@ def test_every_token_reads_its_own_prefix(kind, others, seed):
         blocks = groups.blocks_held(320 if reach else 96, 16) + generator.choice([0, 3, 80])
     capacity = Capacity(generator.choice([20, 64]), generator.choice([3, 20]), blocks, groups=groups)
     engine = Engine(capacity, kind, generator.choice([4, TREE]), lambda tokens: hash(tokens) % 3 == 0)
-    stem, requests = generator.choices(WORDS, k=150 if reach else 50), {}
+    stem, requests = generator.choices(VOCABULARY, k=150 if reach else 50), {}
     for index in range(16):
-        prompt = stem[: generator.randint(0, len(stem))] + generator.choices(WORDS, k=generator.randint(1, 2))
+        prompt = stem[: generator.randint(0, len(stem))] + generator.choices(VOCABULARY, k=generator.randint(1, 2))
         sampling = SamplingMetadata(generator.randint(1, 40), stop_ids=frozenset({generator.choice([4, 99, 99])}))
         embedded = Embedded(1 + index, len(prompt), np.zeros((len(prompt), 1))) if index % 4 == 3 else None
         requests[index] = Request(index, prompt, sampling, 0, index % 2, embedded=embedded, is_continued=index % 3 == 0)
@@ -157,7 +157,7 @@ def test_a_perfect_draft_is_always_accepted_and_reads_each_token_once(kind):
     assert (result.drafted, result.accepted, engine.model.steps) == (80, 80, 2 + 20)
     assert engine.draft.computed <= (
         200 if kind == "model" else 260
-    )  # a head reads its guesses again, with true features
+    )  # a head reads its draft tokens again, with true features
 
 
 def test_a_head_reads_a_prompt_that_is_only_cached_for_later():

@@ -11,10 +11,10 @@ from shardwise.protocol.logit_bias import LogitBias
 @pytest.mark.parametrize("count", [3, 90])
 def test_each_rank_adds_its_own_part(count):
     biases = {token: -np.inf if token == 41 else token / 7 for token in range(40, 40 + count)}
-    for words in (range(42), range(42, 200), range(200, 300)):
-        scores = np.ones(len(words))
-        LogitBias.of(biases).add_to(scores, words)
-        assert scores.tolist() == [1 + biases.get(token, 0) for token in words]
+    for vocab_range in (range(42), range(42, 200), range(200, 300)):
+        scores = np.ones(len(vocab_range))
+        LogitBias.of(biases).add_to(scores, vocab_range)
+        assert scores.tolist() == [1 + biases.get(token, 0) for token in vocab_range]
 
 
 def test_all_prompts_share_one_copy_in_each_process(llm, monkeypatch):

@@ -21,7 +21,7 @@ MIXED = [
 
 @pytest.fixture(scope="module")
 def similar_folder(text_folder, tmp_path_factory):
-    """Like the model, so that some of its guesses are right."""
+    """Like the model, so that some of its draft tokens are right."""
     model, generator = AutoModelForCausalLM.from_pretrained(text_folder), torch.Generator().manual_seed(0)
     for parameter in model.parameters():
         parameter.data += 0.006 * torch.randn(parameter.shape, generator=generator)
@@ -61,7 +61,7 @@ def test_a_mixed_batch_is_unchanged_under_preemption(kind, tp, shape, backend, t
     assert (stopped.text, stopped.token_ids) == (plain.text, plain.token_ids)
 
 
-def test_a_stop_among_accepted_guesses(llama, llama_folder):
+def test_a_stop_among_accepted_draft_tokens(llama, llama_folder):
     prompt = next(PROMPT[:n] for n in range(3, 20) if len(set(greedy(llama, PROMPT[:n], 3))) == 3)
     tokens = greedy(llama, prompt, 40)
     with sw.LLM(llama_folder, tp=2, draft=llama_folder, draft_tokens=5) as llm:

@@ -8,9 +8,9 @@ def _needs_a_gpu():
         pytest.skip("needs a GPU, and benchmarks/gpu.sh or TEST_ON_GPU=1")
 
 
-@pytest.fixture(params=["1", "2 on one card", "3 on one card", "2 cards"])
+@pytest.fixture(params=["1", "2 on one GPU", "3 on one GPU", "2 GPUs"])
 def devices(request):
     ranks = int(request.param[0])
-    if request.param.endswith("cards") and torch.cuda.device_count() < ranks:
+    if request.param.endswith("GPUs") and torch.cuda.device_count() < ranks:
         pytest.skip("There is only one GPU")
-    return [f"cuda:{rank if request.param.endswith('cards') else 0}" for rank in range(ranks)]
+    return [f"cuda:{rank if request.param.endswith('GPUs') else 0}" for rank in range(ranks)]

@@ -1,4 +1,4 @@
-"""Running out of GPU memory, and giving it back. These need the card to themselves."""
+"""Running out of GPU memory, and giving it back. These need the GPU to themselves."""
 
 import subprocess
 import sys
@@ -29,7 +29,7 @@ print(before - during, before - free(), active.value)
 """
 
 
-def test_the_driver_and_torch_see_the_same_cards():
+def test_the_driver_and_torch_see_the_same_gpus():
     ours, theirs = discovery.survey().gpus, discovery.seen_by_torch("cuda")
     assert [(each.name, each.capability) for each in ours] == [(each.name, each.capability) for each in theirs]
     assert all(abs(b.free - a.free) < 2e9 for a, b in zip(ours, theirs, strict=True))

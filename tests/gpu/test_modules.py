@@ -47,7 +47,7 @@ def test_parallelize_a_module_that_is_on_a_gpu_with_int8():
     torch.manual_seed(0)
     net, x = Net(), torch.randn(5, 64)
     expected = net(x).detach()
-    # Symmetric memory refuses two ranks on a card, so this also falls back.
+    # Symmetric memory refuses two ranks on a GPU, so this also falls back.
     options = {"devices": ["cuda:0", "cuda:0"], "quantize": "int8", "all_reduce": "symmetric"}
     with sw.parallelize(net.to("cuda:0"), example_inputs=x.to("cuda:0"), **options) as handle:
         assert_close(handle(x.to("cuda:0")), expected, 2e-2)

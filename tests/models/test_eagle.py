@@ -150,7 +150,7 @@ def heads(model, continuation, tmp_path_factory):
         ("third", TREE, {"tp": 3}),
     ],
 )
-def test_guesses_are_accepted_in_depth_and_change_no_output(
+def test_draft_tokens_are_accepted_in_depth_and_change_no_output(
     model, folder, heads, continuation, kind, draft_tokens, options
 ):
     with sw.LLM(folder, draft=heads[kind], draft_tokens=draft_tokens, **options) as llm:
@@ -158,13 +158,13 @@ def test_guesses_are_accepted_in_depth_and_change_no_output(
         others = llm.generate([PROMPT[3:], [5]], max_tokens=6, temperature=0)
         weights = [rank.weight_bytes for rank in llm.ranks]
     assert known.token_ids == continuation
-    assert known.accepted > 14  # guesses of depth one could give at most every second token
+    assert known.accepted > 14  # draft tokens of depth one could give at most every second token
     assert [each.token_ids for each in others] == [greedy(model, each, 6) for each in (PROMPT[3:], [5])]
     assert weights == [each.weights for each in layout_of(folder, heads[kind], **options).footprints]
 
 
 @pytest.mark.parametrize(("kind", "draft_tokens", "tp"), [("first", 3, 2), ("third", TREE, 3)])
-def test_guesses_are_accepted_on_xla_devices(model, folder, heads, continuation, kind, draft_tokens, tp):
+def test_draft_tokens_are_accepted_on_xla_devices(model, folder, heads, continuation, kind, draft_tokens, tp):
     with sw.LLM(folder, draft=heads[kind], draft_tokens=draft_tokens, **on_xla(tp)) as llm:
         [known] = llm.generate(PROMPT, max_tokens=24, temperature=0)
     assert known.token_ids == continuation
@@ -223,7 +223,7 @@ def test_a_rank_may_have_none_of_a_heads_tokens(folder, model, continuation, tmp
     assert out.token_ids == continuation[:6]
 
 
-def test_a_head_runs_on_the_cuda_back_end(llama, llama_folder, tmp_path):
+def test_a_head_runs_on_the_cuda_backend(llama, llama_folder, tmp_path):
     """On few tokens, since the interpreter is slow."""
     pytest.importorskip("triton")
     from support.cuda import on_ranks
@@ -237,16 +237,16 @@ def test_a_head_runs_on_the_cuda_back_end(llama, llama_folder, tmp_path):
 
 @pytest.mark.parametrize("backend", ["reference", "cuda"])
 def test_slots_that_a_head_never_wrote_hold_zeros(folder, model, tmp_path, backend):
-    """It reads them where the model reuses a prefix, and one NaN there would end its guesses."""
+    """It reads them where the model reuses a prefix, and one NaN there would end its draft tokens."""
     capacity = layout_of(folder, Eagle(model).save(tmp_path)).job(Capacity(16, 1, 1)).draft.capacity
     torch.use_deterministic_algorithms(True)  # which fills new memory with NaN
     try:
         if backend == "cuda":
             pytest.importorskip("triton")
             from shardwise.backends.cuda.backend import CudaBackend
-            from support.cuda import card
+            from support.cuda import gpu_of
 
-            cache = CudaBackend(card(), Alone(), "float32", capacity).cache(1, 8, "int8")
+            cache = CudaBackend(gpu_of(), Alone(), "float32", capacity).cache(1, 8, "int8")
         else:
             cache = ReferenceBackend("cpu", "float32", capacity, Single(), 1).cache(1, 8, "int8")
     finally:

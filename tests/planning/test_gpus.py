@@ -35,8 +35,10 @@ def indices(**options):
 
 
 def layout_of(folder, dtype="float32", **options):
-    blueprint = ModelConfig(folder, Options(backend="reference", **options), Host())
-    return blueprint.lay_out(ModelWeights(blueprint.spec, blueprint.available.runnable(dtype), None)), blueprint
+    model_config = ModelConfig(folder, Options(backend="reference", **options), Host())
+    return model_config.lay_out(
+        ModelWeights(model_config.spec, model_config.available.runnable(dtype), None)
+    ), model_config
 
 
 def test_the_emptiest_of_the_newest_gpus_come_first(gpus, caplog):
@@ -95,9 +97,9 @@ def test_finding_the_devices_imports_no_torch(tmp_path):
 def test_the_backend_follows_what_the_gpus_can_run(gpus, monkeypatch, caplog):
     def backend(**given):
         caplog.clear()
-        site = AvailableDevices.find(options := Options(**given), Host())
-        site.check_kernels(options)
-        return choose_platform(site.options_on(site.choices[0], options).backend, site.choices[0]).name
+        available = AvailableDevices.find(options := Options(**given), Host())
+        available.check_kernels(options)
+        return choose_platform(available.options_on(available.choices[0], options).backend, available.choices[0]).name
 
     gpus((80, GB))
     assert (backend(), caplog.text) == ("cuda", "")

@@ -1,4 +1,4 @@
-"""Running the same operations on the native kernels and on the reference back end."""
+"""Running the same operations on the native kernels and on the reference backend."""
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from shardwise.tensors.dtypes import convert
 from shardwise.tensors.sources import whole
 
 CAPACITY = Capacity(step_tokens=200, step_outputs=200, cache_blocks=30)
-WORDS = 200
+VOCABULARY = 200
 
 
 def lone_group():
@@ -42,7 +42,7 @@ def _prepared(build, backend, dtype, held):
 
 
 def built(build, backend, dtype, held):
-    """The forward, with seeded weights that are rounded to `dtype` and given to the back end as `held`."""
+    """The forward, with seeded weights that are rounded to `dtype` and given to the backend as `held`."""
     generator = np.random.default_rng(0)
 
     def matrix(rows, columns, bias=False, scale=None):

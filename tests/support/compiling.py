@@ -1,6 +1,6 @@
-"""Compiles the kernels for a card that need not be present: `python -m support.compiling 90`.
+"""Compiles the kernels for a GPU that need not be present: `python -m support.compiling 90`.
 
-It makes the back end's own launches, at the sizes of large models, and prints each kernel's shared memory.
+It makes the backend's own launches, at the sizes of large models, and prints each kernel's shared memory.
 """
 
 import json
@@ -40,8 +40,8 @@ class AbsentDriver:
         self.get_current_device = self.get_current_stream = lambda *_: 0
 
 
-def launch(card, dtype, build, sizes, sparsity=None, tree=(), spread=1):
-    backend = CudaBackend(card, Alone(), dtype, Capacity(256, 256, 16, context=256, sparsity=sparsity, spread=spread))
+def launch(gpu, dtype, build, sizes, sparsity=None, tree=(), spread=1):
+    backend = CudaBackend(gpu, Alone(), dtype, Capacity(256, 256, 16, context=256, sparsity=sparsity, spread=spread))
     steps = backend.prepare(build(backend), [range(WIDTH)], 0)
     for size in sizes:
         chunk = Chunk([0] * size, 0, [list(range(16))], size, parents=tree, copies=((15, 0),))

@@ -1,4 +1,4 @@
-"""Running the cuda back end on a GPU if there is one, and otherwise in Triton's interpreter."""
+"""Running the cuda backend on a GPU if there is one, and otherwise in Triton's interpreter."""
 
 import numpy as np
 import pytest
@@ -24,13 +24,13 @@ def on_ranks(tp):
     return {"devices": [DEVICE] * tp, "backend": "cuda", "kv_cache_tokens": 4096}
 
 
-def card(capability=90, processors=8):
+def gpu_of(capability=90, processors=8):
     return CudaDevice.of(DEVICE) if DEVICE != "cpu" else CudaDevice(torch.device("cpu"), capability, processors)
 
 
 def backend_named(name, capacity=CAPACITY, group=None, dtype="float32", threads=1):
     if name == "cuda":
-        return CudaBackend(card(processors=3), ThroughHost(group) if group else Alone(), dtype, capacity)
+        return CudaBackend(gpu_of(processors=3), ThroughHost(group) if group else Alone(), dtype, capacity)
     if name == "cpu":
         return cpu_backend(dtype, threads, capacity, group)
     return ReferenceBackend("cpu", dtype, capacity, group or Single(), 1)
@@ -43,7 +43,7 @@ def runner_of(backend, build, dtype="float32"):
 
 def run_on_both(build, steps, dtype, on=None, capacity=CAPACITY):
     """As in `support.backends`: our results and the reference's, which holds the same weights in float32."""
-    backend = CudaBackend(on or card(), Alone(), dtype, capacity)
+    backend = CudaBackend(on or gpu_of(), Alone(), dtype, capacity)
     queue = _without_sampling(backend, built(build, backend, dtype, dtype))
     results = [
         queue.run(c, picks=[Pick()] * sum(each.outputs for each in c)).logits.float().cpu().numpy().copy()

@@ -1,4 +1,4 @@
-"""Drafts and windows on the cuda back end, against the reference back end with no draft."""
+"""Drafts and windows on the cuda backend, against the reference backend with no draft."""
 
 import shardwise as sw
 from support.models import PROMPT, as_table, assert_close, saved, tiny

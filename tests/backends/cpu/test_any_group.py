@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from shardwise.backends.interface import Chunk, Projection
-from support.backends import WORDS, logits_of, on_cpu, steps_of
+from support.backends import VOCABULARY, logits_of, on_cpu, steps_of
 
 
 @pytest.fixture
@@ -28,7 +28,7 @@ class Doubling:
 
 
 def three_sums(_, matrix):
-    table, projection = matrix(WORDS, 19), Projection(matrix(19, 19))
+    table, projection = matrix(VOCABULARY, 19), Projection(matrix(19, 19))
 
     def forward(ops):
         x = ops.keep_outputs(ops.embed(table, 0))

@@ -1,4 +1,4 @@
-"""The native kernels against the reference back end, on every instruction set that this processor has."""
+"""The native kernels against the reference backend, on every instruction set that this processor has."""
 
 import random
 
@@ -10,7 +10,7 @@ import shardwise as sw
 from shardwise.backends.interface import Activation, Attention, Chunk, Mlp, Norm, Projection, Rotary
 from shardwise.backends.reference.activations import FUNCTIONS
 from shardwise.tensors.dtypes import MODEL_DTYPES
-from support.backends import WORDS, run_on_both, steps_of
+from support.backends import VOCABULARY, run_on_both, steps_of
 from support.models import assert_folder_matches, saved, tiny
 
 
@@ -21,7 +21,7 @@ def test_linear_at_odd_sizes(seed, dtype):
     inputs, outputs = generator.choice([1, 17, 63, 257, 700]), generator.choice([1, 15, 49, 130, 600])
 
     def build(_, matrix):
-        table = matrix(WORDS, inputs, scale=1)
+        table = matrix(VOCABULARY, inputs, scale=1)
         projection = Projection(matrix(outputs, inputs, seed % 2), matrix(outputs, inputs, True), Activation("silu"))
         return lambda ops: ops.linear(ops.keep_outputs(ops.embed(table, 0)), projection)
 
@@ -36,7 +36,7 @@ def test_activation_over_a_wide_range(function):
 
     def build(_, matrix):
         table, projection = (
-            matrix(WORDS, 1, scale=1),
+            matrix(VOCABULARY, 1, scale=1),
             Projection(matrix(100, 1, scale=20), None, Activation(function, parameters)),
         )
         return lambda ops: ops.linear(ops.keep_outputs(ops.embed(table, 0)), projection)
@@ -56,12 +56,12 @@ def test_attention_over_scattered_blocks(seed, dtype):
     blocks = generator.sample(range(30), 30)
     steps, lengths = [], [0, 0]
     for sizes in [(1, 37), (90, 1), (1, 1), (5, 100), (1, 2)]:
-        tokens = [generator.choices(range(WORDS), k=size) for size in sizes]
+        tokens = [generator.choices(range(VOCABULARY), k=size) for size in sizes]
         steps.append([Chunk(tokens[i], lengths[i], [blocks[i::2]], sizes[i]) for i in range(2)])
         lengths = [length + size for length, size in zip(lengths, sizes, strict=True)]
 
     def build(backend, matrix):
-        table = matrix(WORDS, (starts[-1] + 2 * len(starts) - 2) * dim, scale=1)
+        table = matrix(VOCABULARY, (starts[-1] + 2 * len(starts) - 2) * dim, scale=1)
         norm = Norm(np.linspace(0.5, 2, dim, dtype=np.float32), None, 1e-5, False) if seed % 4 == 0 else None
         attention = Attention(
             backend.cache(len(starts) - 1, dim, dtype),
@@ -87,7 +87,7 @@ def test_attention_over_scattered_blocks(seed, dtype):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_experts(threads, instruction_set):
     def build(_, matrix):
-        table, router = matrix(WORDS, 50, scale=1), Projection(matrix(5, 50))
+        table, router = matrix(VOCABULARY, 50, scale=1), Projection(matrix(5, 50))
         experts = [
             Mlp(Projection(matrix(37, 50), matrix(37, 50), Activation("silu")), Projection(matrix(50, 37)))
             for _ in range(5)

@@ -8,7 +8,7 @@ import pytest
 
 from shardwise.backends.interface import NO_TOKEN, Chunk, Projection
 from shardwise.errors import ShardwiseError
-from support.backends import WORDS, logits_of, lone_group, on_cpu, on_reference, steps_of
+from support.backends import VOCABULARY, logits_of, lone_group, on_cpu, on_reference, steps_of
 
 
 @pytest.fixture
@@ -17,7 +17,7 @@ def instruction_set():
 
 
 def head(_, matrix):
-    table, layers = matrix(WORDS, 19, scale=1), [Projection(matrix(19, 19)) for _ in range(4)]
+    table, layers = matrix(VOCABULARY, 19, scale=1), [Projection(matrix(19, 19)) for _ in range(4)]
 
     def forward(ops):
         x = ops.linear(ops.add(ops.embed(table, 0), ops.given(19)), layers[0])

@@ -7,7 +7,7 @@ from shardwise.backends.interface import Activation, Projection
 from shardwise.quantization.codes import QuantFormat, dequantize, in_blocks
 from shardwise.quantization.rounding import quantize, quantize_plainly
 from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
-from support.backends import WORDS, held, run_on_both, steps_of
+from support.backends import VOCABULARY, held, run_on_both, steps_of
 from support.quantized import KINDS, InMemory, random_matrix
 
 
@@ -18,7 +18,7 @@ def build_linear(seed, kind):
         generator = np.random.default_rng(seed)
         inputs, outputs = generator.choice([1, 17, 64, 257, 2100]), generator.choice([1, 15, 49, 130, 300])
         first = int(generator.choice([0, 0, 32, 45]))
-        table = held(backend, random_matrix(generator, kind, WORDS, inputs)[0])
+        table = held(backend, random_matrix(generator, kind, VOCABULARY, inputs)[0])
         up, gate = (
             held(
                 backend,
@@ -68,7 +68,7 @@ def test_the_largest_products_dont_saturate(kind, sign):
 
 def test_inputs_that_are_not_finite_show_in_the_result():
     def build(backend, matrix):
-        table, tensor = matrix(WORDS, 40), random_matrix(np.random.default_rng(0), "int8", 5, 40)[0]
+        table, tensor = matrix(VOCABULARY, 40), random_matrix(np.random.default_rng(0), "int8", 5, 40)[0]
         projection = Projection(held(backend, tensor))
         return lambda ops: ops.linear(ops.keep_outputs(ops.embed(table, 0, scale=np.inf)), projection)
 

@@ -8,7 +8,7 @@ import pytest
 
 from shardwise.backends.interface import BLOCK_TOKENS, FREED, Attention, Chunk, Rotary
 from shardwise.backends.sparsity import Sparsity
-from support.backends import CAPACITY, WORDS, logits_of, on_cpu, on_reference
+from support.backends import CAPACITY, VOCABULARY, logits_of, on_cpu, on_reference
 
 CACHES = ["float32", "int8", "bfloat16", "fp8", "float16"]
 PATTERNS = [
@@ -36,7 +36,9 @@ class Layer:
 
     def __call__(self, backend, matrix):
         kv_heads = len(self.starts) - 1
-        words, places = (matrix(rows, (self.starts[-1] + 2 * kv_heads) * self.dim, scale=0.7) for rows in (WORDS, 300))
+        words, places = (
+            matrix(rows, (self.starts[-1] + 2 * kv_heads) * self.dim, scale=0.7) for rows in (VOCABULARY, 300)
+        )
         self.cache = backend.cache(kv_heads, self.dim, self.dtype)
         options = self.slopes, self.rotary, self.dim**-0.5, self.soft_cap, self.window, None, None
         attention = Attention(self.cache, self.dim, self.starts, *options)
@@ -49,7 +51,7 @@ class Layer:
 
     def chunk(self, start, blocks, plain, nodes=0):
         parents = tuple(self.random.choice([i - 1, self.random.randint(-1, i - 1)]) for i in range(nodes))
-        tokens = self.random.choices(range(WORDS), k=plain + nodes)
+        tokens = self.random.choices(range(VOCABULARY), k=plain + nodes)
         return Chunk(tokens, start, [blocks], len(tokens), parents=parents)
 
     def unseen_blocks(self, chunk):

@@ -5,7 +5,7 @@ import pytest
 
 from shardwise.backends.interface import Activation, Mlp, Projection
 from shardwise.quantization.tensors import Arrangement
-from support.backends import WORDS, held, steps_of
+from support.backends import VOCABULARY, held, steps_of
 from support.cuda import BACKENDS, backend_named, runner_of
 from support.quantized import random_matrix
 
@@ -28,7 +28,7 @@ def holding(own, kind):
             nothing = np.zeros(0, np.int32)
             return backend.quantized_matrix(WIDTH, tensor.quant_format, Arrangement(*[nothing] * 3, None), [], None)
 
-        table, routing, experts = matrix(WORDS, WIDTH, scale=1), matrix(WORDS, 4, scale=1), []
+        table, routing, experts = matrix(VOCABULARY, WIDTH, scale=1), matrix(VOCABULARY, 4, scale=1), []
         for index in range(4):
             up, gate, down = (weight(index in own, shape) for shape in [(INNER, WIDTH)] * 2 + [(WIDTH, INNER)])
             experts.append(Mlp(Projection(up, gate, Activation("silu")), Projection(down)))

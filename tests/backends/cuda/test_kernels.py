@@ -1,4 +1,4 @@
-"""Each Triton kernel against the reference back end, at odd sizes."""
+"""Each Triton kernel against the reference backend, at odd sizes."""
 
 import random
 
@@ -8,8 +8,8 @@ import pytest
 from shardwise.backends.interface import Activation, Attention, Chunk, Mlp, Norm, Projection, Rotary
 from shardwise.backends.reference.activations import FUNCTIONS
 from shardwise.tensors.dtypes import MODEL_DTYPES
-from support.backends import WORDS, held, steps_of
-from support.cuda import card, run_on_both
+from support.backends import VOCABULARY, held, steps_of
+from support.cuda import gpu_of, run_on_both
 from support.quantized import KINDS, random_matrix
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
@@ -28,11 +28,11 @@ def test_dense_linear(seed):
     dtype = MODEL_DTYPES[seed % 3]
 
     def build(_, matrix):
-        table, up = matrix(WORDS, inputs, scale=1), matrix(outputs, inputs, seed % 2)
+        table, up = matrix(VOCABULARY, inputs, scale=1), matrix(outputs, inputs, seed % 2)
         gated = Projection(up, matrix(outputs, inputs, seed < 4), Activation("silu"))
         return lambda ops: ops.join(*(ops.linear(ops.embed(table, 0), each) for each in (gated, Projection(up))))
 
-    assert_near(*run_on_both(build, steps_of(1, 3), dtype, card(processors=1 if outputs > 99 else 8)), dtype)
+    assert_near(*run_on_both(build, steps_of(1, 3), dtype, gpu_of(processors=1 if outputs > 99 else 8)), dtype)
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -64,10 +64,10 @@ def test_many_tokens_widen_a_quantized_matrix_in_pieces(monkeypatch):
     monkeypatch.setattr("shardwise.backends.cuda.matrices._WIDENED_ITEMS", 1)
 
     def build(backend, matrix):
-        table, weight = matrix(WORDS, 5), held(backend, random_matrix(np.random.default_rng(0), "int4", 260, 5)[0])
+        table, weight = matrix(VOCABULARY, 5), held(backend, random_matrix(np.random.default_rng(0), "int4", 260, 5)[0])
         return lambda ops: ops.linear(ops.embed(table, 0), Projection(weight))
 
-    assert_near(*run_on_both(build, steps_of(2), "float16", card(capability=75)), "float16")
+    assert_near(*run_on_both(build, steps_of(2), "float16", gpu_of(capability=75)), "float16")
 
 
 @pytest.mark.parametrize("function", FUNCTIONS)
@@ -75,7 +75,7 @@ def test_activation_over_a_wide_range(function):
     parameters = {"leaky_relu": (0.2,), "soft_cap": (5.0,), "xielu": (0.3, -0.4, 0.5, -1e-6)}.get(function, ())
 
     def build(_, matrix):
-        table = matrix(WORDS, 1, scale=1)
+        table = matrix(VOCABULARY, 1, scale=1)
         projection = Projection(matrix(1000, 1, scale=20), None, Activation(function, parameters))
         return lambda ops: ops.linear(ops.embed(table, 0), projection)
 
@@ -89,7 +89,7 @@ def test_sums_and_norms(seed):
     norm = Norm(weight if seed != 3 else None, bias if seed % 2 else None, 0.01, centered=seed in (1, 3, 4))
 
     def build(_, matrix):
-        words, places = matrix(5, width, scale=1), matrix(WORDS, width, scale=1)
+        words, places = matrix(5, width, scale=1), matrix(VOCABULARY, width, scale=1)
 
         def forward(ops):
             x = ops.add(ops.embed(words, 1, scale=2.0), ops.embed(places, -2, by_position=True))
@@ -123,17 +123,17 @@ def test_attention_over_scattered_blocks(dtype, cache_dtype, dim, starts, window
     norm = Norm(np.linspace(0.5, 2, dim, dtype=np.float32), None, 1e-5, False) if dim in (10, 64, 128) else None
     blocks, steps, lengths = generator.sample(range(30), 30), [], [0, 0, 0]
     for sizes in [(1, 21, 2), (131 if dim in (2, 32) else 3, 1, 1), (1, 1, 1), (1,)]:
-        tokens = [generator.choices(range(WORDS), k=size) for size in sizes]
+        tokens = [generator.choices(range(VOCABULARY), k=size) for size in sizes]
         steps.append([Chunk(t, lengths[i], [blocks[i::3]], len(t), lengths[i] + len(t)) for i, t in enumerate(tokens)])
         lengths = [length + size for length, size in zip(lengths, sizes, strict=False)]
 
     def build(backend, matrix):
-        table = matrix(WORDS, (starts[-1] + 2 * len(starts) - 2) * dim, scale=1)
+        table = matrix(VOCABULARY, (starts[-1] + 2 * len(starts) - 2) * dim, scale=1)
         cache, soft_cap = backend.cache(len(starts) - 1, dim, cache_dtype), 2.0 if dim in (10, 256) else None
         attention = Attention(cache, dim, starts, slopes, rotary, dim**-0.5, soft_cap, window, norm, norm)
         return lambda ops: ops.attend(ops.embed(table, 0), attention)
 
-    ours, theirs = run_on_both(build, steps, dtype, card(processors=3))
+    ours, theirs = run_on_both(build, steps, dtype, gpu_of(processors=3))
     assert np.abs(ours - theirs).mean() < 2 * ROUNDING[dtype]
     # A key near a tie may round the other way in a narrow cache.
     assert np.abs(ours - theirs).max() < max(10 * ROUNDING[dtype], 0.05 * (cache_dtype != dtype))
@@ -148,7 +148,7 @@ def test_experts_of_any_formats(dtype, kinds):
             kind = {"4": "int4", "8": "int8", "f": "fp8"}.get(kind)
             return held(backend, random_matrix(generator, kind, *shape)[0]) if kind else matrix(*shape)
 
-        table, routing = matrix(WORDS, 50, scale=1), matrix(WORDS, 5, scale=2)
+        table, routing = matrix(VOCABULARY, 50, scale=1), matrix(VOCABULARY, 5, scale=2)
         experts = [
             Mlp(Projection(weight(k, 37, 50), weight(k, 37, 50), Activation("silu")), Projection(weight(k, 50, 37)))
             for k in kinds
@@ -156,13 +156,13 @@ def test_experts_of_any_formats(dtype, kinds):
         return lambda ops: ops.experts(ops.embed(table, 0), ops.embed(routing, 0), experts, 2, dtype == "float32")
 
     sizes = [1, 3] if dtype == "float16" else [1, 45]
-    assert_near(*run_on_both(build, steps_of(*sizes), dtype, card(processors=1)), dtype, slack=2)
+    assert_near(*run_on_both(build, steps_of(*sizes), dtype, gpu_of(processors=1)), dtype, slack=2)
 
 
 @pytest.mark.parametrize("part", ["relu", "router", "int8", "fp8"])
 def test_a_nan_is_never_lost(part):
     def build(backend, matrix):
-        table, square = matrix(WORDS, 6), matrix(6, 6)
+        table, square = matrix(VOCABULARY, 6), matrix(6, 6)
         mlps = [Mlp(Projection(square), Projection(square))] * 6
         cache = backend.cache(1, 6, part if part in KINDS else "float32")
         attention = Attention(cache, 6, (0, 1), (0.0,), Rotary(), 1.0, None, None, None, None)

@@ -1,4 +1,4 @@
-"""Whole models on the cuda back end, through real ranks."""
+"""Whole models on the cuda backend, through real ranks."""
 
 import pytest
 import torch

@@ -1,4 +1,4 @@
-"""Reading cache blocks from one back end, and writing them into another."""
+"""Reading cache blocks from one backend, and writing them into another."""
 
 import numpy as np
 import pytest
@@ -44,7 +44,7 @@ def awkward(array):
 
 
 @pytest.mark.parametrize("dtype", [*MODEL_DTYPES, "int8", "fp8"])
-def test_a_sequence_goes_on_in_another_back_end(dtype):
+def test_a_sequence_goes_on_in_another_backend(dtype):
     holders = [Holder(name, dtype) for name in NAMES]
     holders[0].run([Chunk(list(range(19)), 0, [[7, 2]], 0)], False)
     cached = holders[0].cache.read([7, 2])

@@ -14,14 +14,14 @@ from shardwise.engine.sampling.device_inputs import Picker
 from shardwise.engine.sampling.sampler import Row, Sampler, SamplingState
 from shardwise.protocol.logit_bias import LogitBias
 from shardwise.protocol.messages import Request, SamplingMetadata
-from support.cuda import card
+from support.cuda import gpu_of
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 class BothSamplers:
     def __init__(self, vocabulary, rows):
-        self.gpu, self.vocab_range = card(), range(vocabulary)
+        self.gpu, self.vocab_range = gpu_of(), range(vocabulary)
         self.ours, self.theirs = (
             DeviceSampler(self.gpu, Alone(), [self.vocab_range], 0, rows),
             Sampler(Single(), self.vocab_range),

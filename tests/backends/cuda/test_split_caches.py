@@ -16,8 +16,8 @@ from shardwise.backends.sparsity import Sparsity
 from support.cuda import BACKENDS, CAPACITY, backend_named, runner_of
 
 pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
-WORDS, DIM = 50, 6
-POISON = WORDS - 1  # a token whose key is NaN
+VOCABULARY, DIM = 50, 6
+POISON = VOCABULARY - 1  # a token whose key is NaN
 
 
 class Meeting:
@@ -72,7 +72,7 @@ class Layer:
 
     def build(self, share):
         heads, kv_heads = self.starts[-1], len(self.starts) - 1
-        table = np.random.default_rng(0).normal(size=(WORDS, heads + 2 * kv_heads, DIM)).astype(np.float32)
+        table = np.random.default_rng(0).normal(size=(VOCABULARY, heads + 2 * kv_heads, DIM)).astype(np.float32)
         table[POISON, heads : heads + kv_heads] = np.nan
         if share:
             own = [*share.heads, *(heads + half + each for half in (0, kv_heads) for each in share.kv_heads)]
@@ -82,7 +82,7 @@ class Layer:
         options = Rotary((1.0, 0.1), 1.1, False, (0.3, 0.01), 40), 0.4, 2.0 * self.has_extras or None, self.window
 
         def build(backend, _):
-            words = backend.matrix((WORDS, table[0].size), [table.reshape(WORDS, -1)], None)
+            words = backend.matrix((VOCABULARY, table[0].size), [table.reshape(VOCABULARY, -1)], None)
             cache = backend.cache(kv_heads, DIM, self.cache_dtype)
             attention = Attention(cache, DIM, self.starts, slopes, *options, norm, norm, share)
 

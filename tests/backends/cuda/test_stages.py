@@ -14,13 +14,17 @@ from shardwise.models.spec import Residual
 from support.backends import built
 from support.cuda import BACKENDS, backend_named, runner_of
 
-WIDTH, WORDS = 8, 20
+WIDTH, VOCABULARY = 8, 20
 STEPS = [[Chunk([1, 2], 0, [[0]], 0)], [Chunk([3], 2, [[0]], 1)], [Chunk([4], 3, [[0]], 0)]]
 
 
 def stage(residual, is_first, is_last, layers):
     def build(backend, matrix):
-        table, head, square = matrix(WORDS, WIDTH, scale=1), Projection(matrix(WORDS, WIDTH)), matrix(WIDTH, WIDTH)
+        table, head, square = (
+            matrix(VOCABULARY, WIDTH, scale=1),
+            Projection(matrix(VOCABULARY, WIDTH)),
+            matrix(WIDTH, WIDTH),
+        )
         qkv, norm = Projection(matrix(3 * WIDTH, WIDTH)), Norm(None, None, 1e-5, False)
         mlp = DenseMlp(Projection(square, None, Activation("relu")), Projection(square))
         options = WIDTH, (0, 1), (0.0,), Rotary(), 0.3, None, None, None, None
@@ -46,7 +50,7 @@ def last_runner(name, build):
     backend = backend_named(name)
     if name != "cuda":
         return runner_of(backend, build)
-    steps = backend.prepare(built(build, backend, "float32", "float32"), [range(WORDS)], 0)
+    steps = backend.prepare(built(build, backend, "float32", "float32"), [range(VOCABULARY)], 0)
 
     def run(chunks, capturing):
         queued = steps.run(chunks, capturing, [Pick()] * chunks[0].outputs)

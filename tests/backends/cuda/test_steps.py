@@ -14,18 +14,18 @@ from shardwise.backends.sampling import Pick
 from shardwise.backends.sparsity import Sparsity
 from shardwise.distributed.collectives.communicator import Alone
 from shardwise.tensors.dtypes import convert
-from support.cuda import CAPACITY, card, run_on_both
+from support.cuda import CAPACITY, gpu_of, run_on_both
 
 pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
-WORDS, DIM = 50, 6
-POISON = WORDS  # a token whose key and value are NaN on the cuda back end
+VOCABULARY, DIM = 50, 6
+POISON = VOCABULARY  # a token whose key and value are NaN on the cuda backend
 
 
 def attending(dtype, cache_dtype, window=None, slopes=(0.0, 0.0), soft_cap=None):
     def build(backend, matrix):
         is_ours, width = isinstance(backend, CudaBackend), 4 * DIM
         row = convert(np.full((1, width), np.nan if is_ours else 0.0), dtype if is_ours else "float32")
-        table, poison = matrix(WORDS, width, scale=1), backend.matrix((1, width), [row], None)
+        table, poison = matrix(VOCABULARY, width, scale=1), backend.matrix((1, width), [row], None)
         cache, rotary = backend.cache(1, DIM, cache_dtype), Rotary((1.0, 0.1))
         attention = Attention(cache, DIM, (0, 2), slopes, rotary, 0.4, soft_cap, window, None, None)
 
@@ -69,7 +69,7 @@ def test_trees_and_patterns_read_only_what_they_see(seed, dtype, cache_dtype, sp
 
     def chunk(start, own_blocks, plain, nodes):
         parents = tuple(generator.randint(max(-1, node - 3), max(-1, node - 2 + node % 2)) for node in range(nodes))
-        tokens = generator.choices(range(WORDS), k=plain + nodes)
+        tokens = generator.choices(range(VOCABULARY), k=plain + nodes)
         return Chunk(tokens, start, [own_blocks], min(len(tokens), nodes + 1), parents=parents)
 
     start = generator.randint(36, 47)
@@ -79,13 +79,13 @@ def test_trees_and_patterns_read_only_what_they_see(seed, dtype, cache_dtype, sp
     checks = [[chunk(start, long, 2, 5)], [chunk(start, long, 1, 4)], [chunk(start, long, 1, 0)]]
     checks.insert(1, [chunk(start, long, 2, 4), chunk(3, fresh, 1, 0)._replace(outputs=0)])
     seen = seen_by([step[0] for step in (mixed, *checks)], sparsity, window)
-    history = [generator.randrange(WORDS) if position in seen else POISON for position in range(start)]
+    history = [generator.randrange(VOCABULARY) if position in seen else POISON for position in range(start)]
     first = Chunk(history, 0, [list(long)], 0)
     for index in set(range(start // BLOCK_TOKENS)) - {position // BLOCK_TOKENS for position in seen}:
         long[index] = FREED
     build = attending(dtype, cache_dtype, window, (0.3 * (seed % 2), 0.05 * (seed % 2)), 2.0 * (seed % 3) or None)
     capacity = replace(CAPACITY, sparsity=sparsity, groups=CacheGroups((window and Reach(0, window),)))
-    results = run_on_both(build, [[first], mixed, *checks], dtype, card(processors=3), capacity)
+    results = run_on_both(build, [[first], mixed, *checks], dtype, gpu_of(processors=3), capacity)
     assert_same(*results, dtype, cache_dtype)
 
 
@@ -106,18 +106,18 @@ def test_blocks_are_copied_in_the_order_of_the_chunks(cache_dtype):
 
     def going_on(*copies):
         return [
-            Chunk([generator.randrange(WORDS)], 2, [[target]], 1, copies=((source, target),))
+            Chunk([generator.randrange(VOCABULARY)], 2, [[target]], 1, copies=((source, target),))
             for source, target in copies
         ]
 
-    filling = [Chunk(generator.choices(range(WORDS), k=2), 0, [[block]], 0) for block in (0, 1, 29)]
+    filling = [Chunk(generator.choices(range(VOCABULARY), k=2), 0, [[block]], 0) for block in (0, 1, 29)]
     steps = [filling, going_on((0, 5), (0, 6), (29, 7)), going_on((1, 8), (8, 9), (29, 1))]
     assert_same(*run_on_both(attending("float32", cache_dtype), steps, "float32"), "float32", cache_dtype)
 
 
 def test_given_vectors_are_shared_back_and_short_chunks_are_replayed():
-    backend, generator = CudaBackend(card(), Alone(), "float32", CAPACITY), np.random.default_rng(0)
-    weights = generator.normal(size=(WORDS, 3)).astype(np.float32)
+    backend, generator = CudaBackend(gpu_of(), Alone(), "float32", CAPACITY), np.random.default_rng(0)
+    weights = generator.normal(size=(VOCABULARY, 3)).astype(np.float32)
     table = backend.matrix(weights.shape, [weights], None)
 
     def forward(ops):
@@ -130,7 +130,7 @@ def test_given_vectors_are_shared_back_and_short_chunks_are_replayed():
     def new_graphs(*sizes, start=5, token=None, has_vectors=True):
         chunks, rows, wanted, before = [], [], [], len(steps._replays)
         for index, (count, outputs) in enumerate(sizes):
-            tokens, vectors = generator.integers(WORDS, size=count), generator.random((count, 3), np.float32)
+            tokens, vectors = generator.integers(VOCABULARY, size=count), generator.random((count, 3), np.float32)
             is_given = has_vectors and index != 1
             ids = [token] * count if token else tokens.tolist()
             chunks.append(Chunk(ids, start, [[0, 1]], outputs, vectors=vectors if is_given else None))

@@ -1,4 +1,4 @@
-"""The fast decoder on XLA host devices gives transformers' answers, through its real process."""
+"""The decoder on XLA host devices gives transformers' answers, through its real process."""
 
 import pytest
 import torch
@@ -97,7 +97,7 @@ def test_16_bits_are_as_close_to_float32_as_transformers(dtype, batch, tmp_path)
     [("llama", "int8", "auto", 1), ("mixtral", "int4", "int8", 8), ("gpt2", "fp8", "fp8", 8)],
 )
 @pytest.mark.sweep("int4")
-def test_quantized_models_are_the_reference_back_ends_and_are_saved(family, quantize, kv_dtype, batch, tmp_path):
+def test_quantized_models_are_the_reference_backends_and_are_saved(family, quantize, kv_dtype, batch, tmp_path):
     folder, options = saved(tiny(family), tmp_path / "model"), {"quantize": quantize, "kv_dtype": kv_dtype}
     with (
         sw.LLM(folder, dump_programs=tmp_path, **options, **on_xla(2, batch=[batch])) as llm,
@@ -131,7 +131,7 @@ def test_padding_does_not_meet_the_spare_codes_of_a_narrow_ranks_last_block(tmp_
         assert_close(llm.logits(PROMPT), logits_of(model, PROMPT))
 
 
-def test_an_eagle_head_guesses_as_on_the_host(tmp_path):
+def test_an_eagle_head_draft_tokens_as_on_the_host(tmp_path):
     model = tiny(num_hidden_layers=1)
     expected, folder = greedy(model, PROMPT, 20), saved(model, tmp_path / "model")
     head = fitted(Eagle(model, has_embedding=False), PROMPT + expected, len(PROMPT) - 2, steps=20)

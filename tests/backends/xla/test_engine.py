@@ -1,4 +1,4 @@
-"""One model on three XLA host devices, beside the cpu back end."""
+"""One model on three XLA host devices, beside the cpu backend."""
 
 import math
 import random
