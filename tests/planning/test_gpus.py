@@ -36,9 +36,8 @@ def indices(**options):
 
 def layout_of(folder, dtype="float32", **options):
     model_config = ModelConfig(folder, Options(backend="reference", **options), Host())
-    return model_config.lay_out(
-        ModelWeights(model_config.spec, model_config.available.runnable(dtype), None)
-    ), model_config
+    weights = ModelWeights(model_config.spec, model_config.available.runnable(dtype), None)
+    return model_config.lay_out(weights), model_config
 
 
 def test_the_emptiest_of_the_newest_gpus_come_first(gpus, caplog):

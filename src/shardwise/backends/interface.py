@@ -1,6 +1,6 @@
 """The few operations that the decoder is written against, and what it hands to them."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
@@ -213,3 +213,14 @@ class Backend(Protocol):
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> Cache:
         """`dtype` may also be int8 or fp8, with a scale for each token's key and value in each head."""
+
+
+def place_pieces(planes: Sequence[Any], pieces: Iterable[Sequence[Array | None]]) -> Iterator[tuple[Any, Array]]:
+    """Each array of these runs of rows, after the rows of its plane that are to hold it."""
+    row = 0
+    for piece in pieces:
+        for plane, values in zip(planes, piece, strict=False):
+            if values is not None:
+                stop = row + len(values)
+                yield plane[row:stop], values
+        row = stop

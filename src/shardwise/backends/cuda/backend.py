@@ -14,7 +14,7 @@ from shardwise.backends.cuda.matrices import CudaMatrix, Weight
 from shardwise.backends.cuda.operations import Workspace
 from shardwise.backends.cuda.runner import CudaRunner
 from shardwise.backends.cuda.sampler import DeviceSampler
-from shardwise.backends.interface import Capacity, Forward
+from shardwise.backends.interface import Capacity, Forward, place_pieces
 from shardwise.distributed.collectives.communicator import Communicator
 from shardwise.quantization.codes import BLOCK, Blocks, QuantFormat
 from shardwise.quantization.tensors import Arrangement
@@ -33,7 +33,7 @@ class CudaBackend:
 
     def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> CudaMatrix:
         values = self._room(*shape, dtype=self._dtype)
-        self._fill([values], ([piece] for piece in pieces))
+        self._fill([values], zip(pieces))
         return CudaMatrix(Weight(values, shape[1], self._optional(bias)), "dense", *shape)
 
     def quantized_matrix(
@@ -91,13 +91,8 @@ class CudaBackend:
 
     def _fill(self, targets: Sequence[Tensor | None], pieces: Iterable[Sequence[Array | None]]) -> None:
         self.weight_bytes += sum(target.nbytes for target in targets if target is not None)
-        row = 0
-        for piece in pieces:
-            for target, values in zip(targets, piece, strict=True):
-                if target is not None and values is not None:
-                    stop = row + len(values)
-                    self._gpu.write(target[row:stop], values)
-            row = stop
+        for target, values in place_pieces(targets, pieces):
+            self._gpu.write(target, values)
 
     def _optional(self, values: Array | None) -> Tensor | None:
         return None if values is None else self._gpu.tensor(values)

@@ -7,7 +7,7 @@ from typing import cast
 
 import torch
 
-from shardwise.backends.interface import Capacity, Chunk, Forward
+from shardwise.backends.interface import Capacity, Chunk, Forward, place_pieces
 from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.backends.reference.cache import TorchCache
 from shardwise.backends.reference.operations import TorchMatrix, TorchOperations
@@ -30,10 +30,8 @@ class ReferenceBackend:
 
     def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> TorchMatrix:
         weight = torch.empty(shape, dtype=self._dtype, device=self._device)
-        row = 0
-        for piece in pieces:
-            weight[row : row + len(piece)] = torch.from_numpy(piece).view(self._dtype)
-            row += len(piece)
+        for target, values in place_pieces([weight], zip(pieces)):
+            target[:] = torch.from_numpy(values).view(self._dtype)
         return self._held(weight, bias)
 
     def quantized_matrix(

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from shardwise.backends.interface import place_pieces
 from shardwise.quantization.codes import Blocks, QuantFormat
 from shardwise.quantization.tensors import Arrangement
 
@@ -35,12 +36,8 @@ class QuantizedWeight:
         codes = torch.empty(*shape, quant_format.code_bytes, dtype=torch.uint8, device=device)
         scales = torch.empty(shape, dtype=getattr(torch, quant_format.scale_dtype), device=device)
         zeros = torch.empty(shape, dtype=torch.uint8, device=device) if quant_format.has_zeros else None
-        row = 0
-        for piece in pieces:
-            for held, values in zip((codes, scales, zeros), piece, strict=True):
-                if held is not None and values is not None:
-                    held[row : row + len(values)] = torch.tensor(values).view(held.dtype)
-            row += len(piece.codes)
+        for target, values in place_pieces((codes, scales, zeros), pieces):
+            target[:] = torch.tensor(values).view(target.dtype)
         places = torch.tensor(arrangement.places, device=device)
         chosen = slice(inputs) if arrangement.is_in_order else places
         return QuantizedWeight(quant_format, codes, scales, zeros, chosen, (outputs, inputs))

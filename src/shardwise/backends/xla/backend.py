@@ -20,7 +20,7 @@ class XlaBackend:
         self._devices, self._rank, self._dtype, self._capacity = devices, rank, dtype, capacity
 
     def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> MatrixShard:
-        return MatrixShard(*shape, self._dtype, ([piece] for piece in pieces), bias)
+        return MatrixShard(*shape, self._dtype, zip(pieces), bias)
 
     def quantized_matrix(
         self,

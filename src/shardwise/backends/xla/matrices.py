@@ -8,6 +8,7 @@ import jax
 import numpy as np
 from jax import numpy as jnp
 
+from shardwise.backends.interface import place_pieces
 from shardwise.backends.xla.devices import STATIC, Devices
 from shardwise.errors import ShardwiseError
 from shardwise.quantization.codes import BLOCK, QuantFormat, blocks_in
@@ -106,7 +107,8 @@ def _hold(devices: Devices, by_rank: Sequence[Sequence[MatrixShard]], experts: t
         """The host has only one rank's shard at a time."""
         planes = [np.zeros((*experts, *shape), STORAGE.get(kind, kind)) for shape, kind in layouts]
         for place, shard in zip(np.ndindex(experts), by_rank[rank], strict=True):
-            _fill([plane[place] for plane in planes], shard.pieces)
+            for target, values in place_pieces([plane[place] for plane in planes], shard.pieces):
+                target[:, : values.shape[1]] = values
             shard.pieces, shard.expert = (), place
         return [
             devices.put(plane.view(jnp.dtype(kind)), rank) for plane, (_, kind) in zip(planes, layouts, strict=True)
@@ -137,13 +139,3 @@ def _bias(shard: MatrixShard) -> Array:
 
 def _order(shard: MatrixShard) -> Array:
     return np.arange(shard.inputs, dtype=np.int32) if shard.order is None else shard.order
-
-
-def _fill(planes: Sequence[Array], pieces: Iterable[Sequence[Array | None]]) -> None:
-    row = 0
-    for piece in pieces:
-        for plane, values in zip(planes, piece, strict=False):
-            assert values is not None
-            stop = row + len(values)
-            plane[row:stop, : values.shape[1]] = values
-        row = stop
