@@ -19,7 +19,8 @@ class CpuRunner(ModelRunner):
         lowering.emit(program)
         self._program, self._lowering, self._sparsity = program, lowering, sparsity
         self._logits = lowering.rows_of(lowering.logits)
-        self._given, self._shared = (each and lowering.rows_of(each) for each in (lowering.given, lowering.shared))
+        self._given = lowering.rows_of(lowering.given) if lowering.given else None
+        self._shared = lowering.rows_of(lowering.shared) if lowering.shared else None
         self._owners = owners  # of the memory that the program points into
         self._filled: list[Array] = []  # the given rows that are not zeros
 

@@ -18,6 +18,7 @@ class TorchCache(KVCache):
     def __init__(self, capacity: Capacity, kv_heads: int, head_dim: int, dtype: str, device: torch.device) -> None:
         super().__init__(capacity.cache_blocks, kv_heads, head_dim, dtype)
         self._device, self._starts_as_zeros = device, capacity.starts_as_zeros
+        self._dtype: torch.dtype
         self._dtype, self._largest = _EIGHT_BITS.get(dtype) or (getattr(torch, dtype), 0)
         shape, stored = (self.blocks * BLOCK_TOKENS, 2, kv_heads), torch.uint8 if self._largest else self._dtype
         self.items = self._allocate(*shape, head_dim, dtype=stored)  # as bytes, since torch cannot index float8
