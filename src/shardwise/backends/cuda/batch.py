@@ -1,7 +1,7 @@
 """A step's chunks as tables of integers, which reach the device in one copy."""
 
 from collections.abc import Sequence
-from itertools import accumulate, chain
+from itertools import accumulate
 from typing import NamedTuple
 
 import numpy as np
@@ -96,7 +96,6 @@ def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list
     columns = np.array(described + [(1, 0, 0, 0, 1)] * padding).T
     counts = columns[0]
     sizes, starts, outputs, lengths, single_counts = columns.repeat(counts, 1)
-    stops = np.array([blocks_for(chunk.start + len(chunk.tokens), block_tokens) for chunk in chunks])
     within = np.arange(shape.tokens) - (counts.cumsum() - counts).repeat(counts)
     places, left = starts + within, sizes - within
     wanted, singles = np.zeros(shape.outputs, np.int32), np.flatnonzero(left <= single_counts)
@@ -107,15 +106,9 @@ def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list
     if shape.has_forks:
         positions = np.array([position for chunk in chunks for position in chunk.positions()] + [0] * padding)
     by_group, all_blocks = list[Array](), list[Array]()
-    for group, reach in enumerate(capacity.groups.reaches):
-        # What lies behind a window is left out, or a long text would cost the host as much in every group.
-        skipped = np.zeros_like(stops)
-        if reach and not reach.first:
-            skipped = np.maximum(columns[1, : len(chunks)] + 1 - reach.last, 0) // block_tokens
-        runs = zip(chunks, skipped.tolist(), stops.tolist(), strict=True)
-        blocks = np.fromiter(chain.from_iterable(c.tables[group][start:stop] for c, start, stop in runs), np.int32)
-        firsts = np.concatenate([(stops - skipped).cumsum() - stops, np.full(padding, len(blocks) - 1)]).repeat(counts)
-        offset = sum(map(len, all_blocks))
+    for group in range(len(capacity.groups)):
+        (blocks, by_chunk), offset = _blocks_of(chunks, group, capacity), sum(map(len, all_blocks))
+        firsts = np.array(by_chunk + [len(blocks) - 1] * padding).repeat(counts)
         slots = blocks[firsts + places // block_tokens] * block_tokens + places % block_tokens
         slots[real:] = -1
         forks, paths = _forks(chunks, positions, slots, offset + len(blocks)) if shape.has_forks else (_NONE, _NONE)
@@ -126,6 +119,20 @@ def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list
         *(sparsity.spans(positions).ravel() if sparsity else _NONE, positions, lengths),
         *(*by_group, np.concatenate(all_blocks)),
     ]
+
+
+def _blocks_of(chunks: Sequence[Chunk], group: int, capacity: Capacity) -> tuple[Array, list[int]]:
+    """Those behind a window are left out, or a long text would cost the host as much in every group.
+
+    Also, by chunk, where its first block is or would be.
+    """
+    reach, size = capacity.groups.reaches[group], capacity.block_tokens
+    blocks, firsts = list[int](), []
+    for chunk in chunks:
+        skipped = max(0, reach.behind(chunk.start, size).stop) if reach and not reach.first else 0
+        firsts.append(len(blocks) - skipped)
+        blocks += chunk.tables[group][skipped : blocks_for(chunk.start + len(chunk.tokens), size)]
+    return np.fromiter(blocks, np.int32, len(blocks)), firsts
 
 
 def _branched(chunk: Chunk) -> int:
