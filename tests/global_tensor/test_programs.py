@@ -9,7 +9,7 @@ from torch.nn import functional
 import shardwise as sw
 from shardwise.global_tensor import GlobalTensor, full_tensor
 from support.finetuning import build
-from support.random_programs import at, changed_through_a_view, noise
+from support.random_programs import at, changed_through_a_view, noise, view_or_copy
 from support.scenarios import Scenarios
 
 
@@ -83,7 +83,7 @@ STEPS = [
     lambda x, a, b: noise(2, *x.shape).where(noise(*x.shape[b:]) > 0, x),
     lambda x, a, b: x * (x > 0.01).sum().item() / x.numel() + bool((x > 0.3).any()) + bool((x > -0.3).all()),
     lambda x, a, b: x + torch.tensor(x.tolist(), dtype=x.dtype) + torch.from_numpy(x.detach().numpy()),
-    lambda x, a, b: x + torch.randn_like(x.contiguous()) + copy.deepcopy(x.detach()),
+    lambda x, a, b: x + torch.randn_like(x) + copy.deepcopy(x.detach()),
     lambda x, a, b: functional.layer_norm(x + noise(*x.shape), x.shape[a:]),
     lambda x, a, b: functional.linear(x, noise(4, x.shape[-1])),
     lambda x, a, b: x[..., None] @ x[..., None, :] if x.numel() < 2000 else x,
@@ -152,6 +152,23 @@ def any_program(_folder, seeds, **shape):
 
 
 scenarios = Scenarios()
+
+
+@scenarios.on(2)
+def views_and_copies_are_those_of_one_process(_folder):
+    """With one row on each replica, on only one of them, or on neither."""
+    mesh, wrong = sw.Mesh(dp=2), []
+    for seed in [*range(300), 1192, 1410]:  # the last two copy a row that has a gap after it
+        whole = noise(2 + seed % 3, 4, 3)
+        (*theirs, expected), (*ours, contiguity) = (
+            view_or_copy(seed, whole),
+            view_or_copy(seed, mesh.split_batch(whole)),
+        )
+        if not all(map(torch.allclose, [full_tensor(each) for each in ours], theirs)) or contiguity != expected:
+            wrong.append(seed)
+    assert not wrong, wrong
+
+
 scenarios.add(2, "slices", lambda folder: any_program(folder, range(100), tp=2))
 scenarios.add(2, "rows", lambda folder: any_program(folder, range(100, 300), dp=2))
 scenarios.add(4, "both", lambda folder: any_program(folder, range(300, 360), tp=2, dp=2))

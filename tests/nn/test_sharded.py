@@ -10,7 +10,7 @@ from shardwise.distributed.mesh import rank_mesh
 from shardwise.nn.randomness import RngTracker
 from shardwise.nn.sharded import ShardedTensor, full_tensors
 from shardwise.nn.sharded.placements import redistribute, shard_axis
-from support.random_programs import at, changed_through_a_view, noise
+from support.random_programs import at, changed_through_a_view, noise, view_or_copy
 from support.scenarios import Scenarios
 
 
@@ -63,61 +63,63 @@ def run(seed, x):
     return full_tensors(x), divided
 
 
+def sharded(whole, shards, mesh):
+    own = redistribute(whole, (), shards).clone()
+    return ShardedTensor.from_local(own, shards, RngTracker(mesh, "cpu"))
+
+
+def random_start(seed, mesh):
+    """A whole tensor, and the same with two axes sharded, or one of them twice."""
+    generator = random.Random(seed)
+    whole = noise(*generator.choice([(2, 4, 6), (4, 3, 5), (8, 4), (4, 1, 4), (2, 2, 3)])).requires_grad_()
+    first, second = (generator.randrange(whole.ndim) for _ in range(2))
+    if first == second:
+        shards = shard_axis(first, whole.shape[first], [mesh.row_group, mesh.head_group], evenly=True)
+    else:
+        shards = shard_axis(first, whole.shape[first], [mesh.row_group])
+        shards += shard_axis(second, whole.shape[second], [mesh.head_group])
+    return whole, sharded(whole, shards, mesh)
+
+
 scenarios = Scenarios()
 
 
 @scenarios.on(4)
 def any_program(_folder):
-    mesh, divided = sw.Mesh(mode="2d"), 0
+    mesh, divided = rank_mesh(sw.Mesh(mode="2d")), 0
     for seed in range(300):
-        generator = random.Random(seed)
-        whole = noise(*generator.choice([(2, 4, 6), (4, 3, 5), (8, 4), (4, 1, 4)])).requires_grad_()
-        first, second = (generator.randrange(whole.ndim) for _ in range(2))
-        shards = shard_axis(
-            first,
-            whole.shape[first],
-            [rank_mesh(mesh).row_group, rank_mesh(mesh).head_group][: 1 + (first == second)],
-            first == second,
-        )
-        shards += shard_axis(second, whole.shape[second], [rank_mesh(mesh).head_group] * (first != second))
-        ours, count = run(
-            seed,
-            ShardedTensor.from_local(
-                redistribute(whole, (), shards).clone(), shards, RngTracker(rank_mesh(mesh), "cpu")
-            ),
-        )
+        whole, x = random_start(seed, mesh)
+        ours, count = run(seed, x)
         theirs, divided = run(seed, whole)[0], divided + count
         torch.testing.assert_close(ours, theirs, msg=f"Seed {seed} gives other values")
         ours, theirs = (torch.autograd.grad(each.sin().sum(), whole)[0] for each in (ours, theirs))
-        torch.testing.assert_close(
-            rank_mesh(mesh).tp_group.all_reduce(ours) / 4, theirs, msg=f"Seed {seed} gives another gradient"
-        )
+        torch.testing.assert_close(mesh.tp_group.all_reduce(ours) / 4, theirs, msg=f"Seed {seed}: another gradient")
     assert divided > 500
 
 
 @scenarios.on(4)
+def views_and_copies_are_those_of_one_process(_folder):
+    mesh, wrong = rank_mesh(sw.Mesh(mode="2d")), []
+    for seed in range(300):
+        (*theirs, expected), (*ours, contiguity) = (view_or_copy(seed, x) for x in random_start(seed, mesh))
+        if not all(map(torch.allclose, full_tensors(ours), theirs)) or contiguity != expected:
+            wrong.append(seed)
+    assert not wrong, wrong
+
+
+@scenarios.on(4)
 def values_that_float32_cannot_hold_are_gathered_exactly(_folder):
-    mesh = sw.Mesh(mode="2d")
+    mesh = rank_mesh(sw.Mesh(mode="2d"))
     for whole in (noise(4, 3).float() * (1 + 2j), torch.arange(4) + 2**24):
-        shards = shard_axis(0, 4, [rank_mesh(mesh).head_group])
-        assert full_tensors(
-            ShardedTensor.from_local(
-                redistribute(whole, (), shards).clone(), shards, RngTracker(rank_mesh(mesh), "cpu")
-            )
-        ).equal(whole)
+        assert full_tensors(sharded(whole, shard_axis(0, 4, [mesh.head_group]), mesh)).equal(whole)
 
 
 @scenarios.on(4)
 def a_ranks_own_channels_meet_a_gate_from_the_stream(_folder):
     """As in 3D, where the ranks that differ in their heads divide the stream's rows."""
-    mesh, gate = sw.Mesh(mode="2d"), noise(4, 1, 3)
-    shards, own = (
-        shard_axis(0, 4, [rank_mesh(mesh).row_group, rank_mesh(mesh).head_group]),
-        noise(4, 2, 3) + rank_mesh(mesh).head_group.index,
-    )
-    divided = ShardedTensor.from_local(
-        redistribute(gate, (), shards).clone(), shards, RngTracker(rank_mesh(mesh), "cpu")
-    )
+    mesh, gate = rank_mesh(sw.Mesh(mode="2d")), noise(4, 1, 3)
+    own = noise(4, 2, 3) + mesh.head_group.index
+    divided = sharded(gate, shard_axis(0, 4, [mesh.row_group, mesh.head_group]), mesh)
     torch.testing.assert_close(full_tensors(divided * own), gate * own)
 
 

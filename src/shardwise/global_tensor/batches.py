@@ -11,7 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.global_tensor.collectives import average_gradient
 from shardwise.global_tensor.fallback import Gathered, full_tensor, known_whole
-from shardwise.global_tensor.op_call import NoRule, own_rows
+from shardwise.global_tensor.op_call import STRIDES, NoRule, own_rows
 from shardwise.global_tensor.patches import watch_collectives, watch_functions
 from shardwise.global_tensor.placements import BatchShard
 from shardwise.global_tensor.tensor import GlobalTensor, Unwrapped, from_local, map_tensors, placement_of, to_local
@@ -30,7 +30,8 @@ def shard_batch(batch: Tensor, replicas: "AxisGroup", sizes: tuple[int, ...]) ->
         return from_local(rows.take(average_gradient(replicas, batch)), rows)
     with torch.inference_mode(False):  # so that changes to them are counted
         own = rows.take(batch).clone()
-        vars(own)["_known_whole"] = Gathered.of(own, batch.clone())
+        known = vars(own)["_known_whole"] = Gathered.of(own, batch.clone())
+    STRIDES.note(own, known.whole)
     return from_local(own, rows)
 
 

@@ -54,14 +54,9 @@ def average_gradient(group: "AxisGroup", x: Tensor) -> Tensor:
     return with_backward(x, lambda same: same.view_as(same), lambda gradient: group.all_reduce(gradient) / group.size)
 
 
-def all_gather(group: "AxisGroup", own: Tensor, axis: int, sizes: Sequence[int], is_alike: bool = False) -> Tensor:
-    """Joins the ranks' shards of an axis. The axes lie in memory in the order of the shard's, as a `view` may need.
-
-    Unless the shards are known to be alike, the largest gives the order: one of a single row has no telling strides.
-    """
+def all_gather(group: "AxisGroup", own: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
+    """Joins the ranks' shards of an axis. Their axes must lie in memory in one order, which the result keeps."""
     order = list(range(own.ndim)) if own.is_contiguous() else sorted(range(own.ndim), key=lambda at: -own.stride()[at])
-    if own.ndim > 1 and not is_alike:
-        order = group.gather_objects(order)[sizes.index(max(sizes))]
     options: dict[str, Any] = {"axis": order.index(axis), "sizes": sizes}
     scatter = partial(_in_backward, group, partial(group.reduce_scatter, **options))
     whole = with_backward(own.permute(order).contiguous(), partial(group.all_gather, **options), scatter)

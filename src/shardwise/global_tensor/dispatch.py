@@ -10,12 +10,13 @@ from shardwise.global_tensor.autograd import differentiate
 from shardwise.global_tensor.collectives import average_gradient
 from shardwise.global_tensor.fallback import MIXING, GatheredView, keep_whole, on_full_tensors, view_of_whole
 from shardwise.global_tensor.metrics import refusal
-from shardwise.global_tensor.op_call import NoRule, OpCall
+from shardwise.global_tensor.op_call import STRIDES, NoRule, OpCall
 from shardwise.global_tensor.parameters import as_global, parameter_shard
 from shardwise.global_tensor.partial_loss import Partial, on_partials
 from shardwise.global_tensor.placements import BatchShard, WeightShard, is_batch_shard
 from shardwise.global_tensor.properties import PROPERTIES, SAME_FOR_A_SHARD, visible_placement
-from shardwise.global_tensor.rules import rule_for_rows, rule_for_weights
+from shardwise.global_tensor.rules import rule_for_rows
+from shardwise.global_tensor.rules.weights import rule_for_weights
 from shardwise.global_tensor.scope import is_called_by_internals, scope
 from shardwise.global_tensor.tensor import GlobalTensor, Unwrapped, from_local, map_tensors, placement_of
 
@@ -57,12 +58,23 @@ def _on_rows(call: OpCall, rows: list[Tensor], others: Sequence[Tensor] = ()) ->
         except NoRule:
             pass
         else:
+            if call.placement.group and call.placement.own_size < 2:
+                result = _with_strides_of_whole(result, call, rows)
             if "_known_whole" in call.x.__dict__:
                 keep_whole(result, call, rows)
             return result
     if getattr(call.func, "__module__", None) == "torch.distributed.distributed_c10d" and call.placement.group:
         raise refusal(call.name)
     return on_full_tensors(call, [*rows, *others])
+
+
+def _with_strides_of_whole(result: Any, call: OpCall, rows: list[Tensor]) -> Any:
+    is_new = call.args and not call.is_in_place and all(result is not each for each in rows)
+    if not is_new or STRIDES.decides_alike(call.name, call.args[0], rows):
+        return result
+    with Unwrapped(result) as tensors:
+        has_rows = tensors and all(map(is_batch_shard, tensors))
+        return STRIDES.follow(result, call.func, call.args, call.kwargs) if has_rows else result
 
 
 def _on_any(call: OpCall, rows: list[Tensor], others: list[Tensor]) -> Any:

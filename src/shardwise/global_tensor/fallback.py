@@ -11,11 +11,12 @@ from torch import Tensor
 from shardwise.global_tensor.checks import check_affordable, check_same_op
 from shardwise.global_tensor.collectives import average_gradient
 from shardwise.global_tensor.metrics import metrics
-from shardwise.global_tensor.op_call import OpCall
+from shardwise.global_tensor.op_call import STRIDES, OpCall
 from shardwise.global_tensor.parameters import parameter_shard
 from shardwise.global_tensor.partial_loss import Partial
 from shardwise.global_tensor.placements import BatchShard, WeightShard, is_batch_shard
 from shardwise.global_tensor.scope import scope
+from shardwise.global_tensor.strides import laid_out, shares_memory
 from shardwise.global_tensor.tensor import GlobalTensor, Unwrapped, as_local, from_local, map_tensors, placement_of
 
 MIXING = {"matmul", "__matmul__", "mm", "einsum", "cdist", "linear", "outer", "inner", "tensordot", "cov", "corrcoef"}
@@ -107,6 +108,8 @@ def full_tensor(tensor: Tensor) -> Tensor:
         return tensor
     tensor = tensor.view_as(tensor) if parameter_shard(tensor) else tensor
     with Unwrapped(tensor):
+        if type(placement_of(tensor)) is GatheredView:
+            placement_of(tensor).refresh("gathering")
         is_divided = placement_of(tensor) and placement_of(tensor).groups
         return view_of_whole(tensor, "gathering").gathered.whole if is_divided else tensor.view_as(tensor)
 
@@ -140,7 +143,7 @@ def on_full_tensors(call: OpCall, tensors: Sequence[Tensor]) -> Any:
         for part in tensors:
             if tensor is part or ((view := views.get(id(part))) and tensor is view.gathered.whole and call.is_in_place):
                 return part
-        if view := next((each for each in views.values() if _shares_memory(tensor, each.gathered.whole)), None):
+        if view := next((each for each in views.values() if shares_memory(tensor, each.gathered.whole)), None):
             inner = _in_local_batch(tensor, call, rows) if rows and scope.batch.is_micro_batch else view.in_local_batch
             return from_local(tensor.view_as(tensor), replace(view, in_local_batch=inner))
         if any(tensor is each for each in (*call.args, *call.kwargs.values())):  # a whole one, changed in place
@@ -194,7 +197,10 @@ def _all_rows(whole: Tensor, rows: BatchShard) -> BatchShard:
 
 
 def _own_rows(whole: Tensor, rows: BatchShard) -> Any:
-    return from_local(rows.on(0).take(whole), rows.on(0))
+    own = rows.on(0).take(whole)
+    if rows.group and not whole.is_contiguous():
+        STRIDES.note(own := own.clone(), whole)
+    return from_local(own, rows.on(0))
 
 
 def _gather(part: Tensor, operation: str) -> Tensor:
@@ -203,13 +209,14 @@ def _gather(part: Tensor, operation: str) -> Tensor:
     check_same_op(placement.groups, operation, shape)
     check_affordable(placement.groups, operation, prod(shape) * part.itemsize, part.device)
     with torch.inference_mode(False), torch.enable_grad():  # a later use may need gradients and versions
-        return placement.gather(plain(part.clone() if part.is_inference() else part))
+        whole = placement.gather(plain(part.clone() if part.is_inference() else part))
+        if not isinstance(placement, BatchShard) or not placement.group:
+            return whole
+        # All ranks must come to the same views, and the largest shard tells the strides best.
+        by_rank = placement.group.gather_objects(STRIDES.on_meta(part).stride())
+        strides = by_rank[placement.sizes.index(max(placement.sizes))]
+        return laid_out(whole, torch.empty_strided(shape, strides, device="meta"))
 
 
 def _version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
-
-
-def _shares_memory(tensor: Tensor, whole: Tensor) -> bool:
-    with as_local():
-        return tensor.layout == torch.strided and tensor.untyped_storage() is whole.untyped_storage()

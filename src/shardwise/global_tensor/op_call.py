@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor
 
 from shardwise.global_tensor.placements import BatchShard, is_batch_shard
-from shardwise.global_tensor.tensor import placement_of
+from shardwise.global_tensor.strides import WholeStrides
+from shardwise.global_tensor.tensor import from_local, placement_of
 
 _IN_PLACE_OPERATORS = {
     f"__i{name}__" for name in ("add", "sub", "mul", "div", "truediv", "floordiv", "mod", "pow", "and", "or", "xor")
@@ -74,3 +75,6 @@ def own_rows(operand: Tensor, back: int, rows: BatchShard, broadcasts: bool = Tr
 def whole_shape(tensor: Tensor) -> list[int]:
     placement = placement_of(tensor)
     return placement.whole_shape(tensor.shape) if placement else list(tensor.shape)
+
+
+STRIDES = WholeStrides("_whole_strides", whole_shape, lambda shard, values: from_local(values, placement_of(shard)))

@@ -68,7 +68,7 @@ class BatchShard(NamedTuple):
         return whole.narrow(self.axis, sum(self.sizes[: self.group.index]), self.own_size)
 
     def gather(self, own: Tensor) -> Tensor:
-        return all_gather(self.group, own, self.axis, self.sizes) if self.group else own
+        return all_gather(self.group, own.contiguous(), self.axis, self.sizes) if self.group else own
 
     def true_gradient(self, own: Tensor) -> Tensor:
         """Of the shard, from what the backward pass gives it."""
@@ -91,12 +91,6 @@ class AxisShard:
     @property
     def own(self) -> Ranges:
         return self.ranges[self.group.index]
-
-    def counted(self, own: Tensor) -> Tensor:
-        return without_repeats(own, self.axis, self.ranges, self.group.index)[0]
-
-    def gather(self, own: Tensor) -> Tensor:
-        return all_reduce(self.group, as_summand(own, self.axis, self.ranges, self.group.index, self.size))
 
 
 @dataclass(frozen=True)
@@ -131,13 +125,13 @@ class WeightShard:
 
     def gather(self, own: Tensor) -> Tensor:
         for step in reversed(self._hidden):
-            own = step.gather(own)
+            own = all_reduce(step.group, as_summand(own, step.axis, step.ranges, step.group.index, step.size))
         return all_reduce(self.first_of, own) if self.first_of else own
 
     def counted(self, own: Tensor) -> Tensor:
         """Over the ranks, these hold each value once."""
         for step in self.steps:
-            own = step.counted(own)
+            own, _ = without_repeats(own, step.axis, step.ranges, step.group.index)
         return own
 
     def true_gradient(self, own: Tensor) -> Tensor:

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import InvalidArgument
+from shardwise.global_tensor.fallback import GatheredView
 from shardwise.global_tensor.metrics import metrics
-from shardwise.global_tensor.op_call import OpCall
+from shardwise.global_tensor.op_call import STRIDES, OpCall
 from shardwise.global_tensor.parameters import local_values, parameter_shard
 from shardwise.global_tensor.partial_loss import Partial
 from shardwise.global_tensor.placements import BatchShard, WeightShard
@@ -18,9 +19,9 @@ from shardwise.global_tensor.tensor import from_local, placement_of, to_local
 from shardwise.global_tensor.torch_ops import METADATA
 
 SAME_FOR_A_SHARD = METADATA | {
-    *("ndimension", "get_device", "names", "is_mps", "is_xla", "is_xpu", "is_quantized", "is_mkldnn", "is_contiguous"),
+    *("ndimension", "get_device", "names", "is_mps", "is_xla", "is_xpu", "is_quantized", "is_mkldnn"),
     *("is_inference", "is_pinned", "is_conj", "is_neg", "grad_fn", "_is_view", "_base", "_version", "output_nr"),
-    *("untyped_storage", "storage_offset", "stride", "result_type", "_has_compatible_shallow_copy_type", "__dir__"),
+    *("untyped_storage", "storage_offset", "result_type", "_has_compatible_shallow_copy_type", "__dir__"),
     *("retains_grad", "__hash__", "new_full", "retain_grad", "register_post_accumulate_grad_hook"),
     *("grad_dtype", "is_signed", "_backward_hooks", "_post_accumulate_grad_hooks", "record_stream", "_is_zerotensor"),
 }
@@ -59,6 +60,13 @@ def _size(call: OpCall) -> Any:
         return torch.Size([RowCount(size) if at == axis else size for at, size in enumerate(shape)])
     scope.batch.was_counted |= axis == placement.axis
     return result
+
+
+def _layout(call: OpCall) -> Any:
+    if not is_sharded(placement := visible_placement(call.x)) or is_called_by_internals():
+        return call.run()
+    own = local_values(call.x)
+    return call.func(STRIDES.on_meta(own, placement.whole_shape(own.shape)), *call.args[1:], **call.kwargs)
 
 
 def _data(call: OpCall) -> Any:
@@ -156,8 +164,9 @@ def _address(call: OpCall) -> Any:
 
 
 def _copy(call: OpCall) -> Any:
+    if type(placement := visible_placement(call.x)) is GatheredView:
+        placement.refresh("deepcopy")
     copied = local_values(call.x).detach().clone()
-    placement = visible_placement(call.x)
     return (from_local(copied, placement) if is_sharded(placement) else copied).requires_grad_(call.x.requires_grad)
 
 
@@ -165,6 +174,7 @@ PROPERTIES: dict[str, Callable[[OpCall], Any]] = {
     **dict.fromkeys(["shape", "size", "numel", "nelement", "__len__", "nbytes"], _size),
     **dict.fromkeys(["grad", "_grad"], _gradient),
     **dict.fromkeys(["requires_grad", "requires_grad_"], _requires_grad),
+    **dict.fromkeys(["stride", "is_contiguous"], _layout),
     "data": _data,
     "register_hook": _register_hook,
     "__repr__": _describe,

@@ -4,9 +4,10 @@ import contextlib
 from functools import cache
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from shardwise.global_tensor.op_call import NoRule, OpCall, Rule, own_rows, whole_shape
+from shardwise.global_tensor.op_call import STRIDES, NoRule, OpCall, Rule, own_rows
 from shardwise.global_tensor.placements import BatchShard
 from shardwise.global_tensor.randomness import separate_rng
 from shardwise.global_tensor.scope import RowCount, scope
@@ -73,18 +74,16 @@ def cast(call: OpCall) -> Any:
 
 
 def _contiguous(call: OpCall) -> Any:
-    """A shard of one row may be contiguous where the whole is not, so the result is never `x` itself."""
-    x, rows = call.x, call.placement
-    if rows.group and rows.own_size == 1 and (rows.axis or x.stride(0) != x.numel()):
-        x = x.clone()
-    return from_local(call.func(x.view_as(x), *call.args[1:], **call.kwargs), rows)
+    """The result is never `x` itself, whose gathered copy would then be known on only some ranks."""
+    return from_local(call.func(call.x.view_as(call.x), *call.args[1:], **call.kwargs), call.placement)
 
 
 def draw(call: OpCall) -> Any:
     """Every rank draws the whole, so the numbers are those of one process."""
     call.require_one_part()
-    drawn = call.func(call.x.new_empty(whole_shape(call.x)), *call.args[1:], **call.kwargs)
-    return from_local(call.placement.take(drawn), call.placement)
+    whole = STRIDES.on_meta(call.x)
+    drawn = call.func(torch.empty_like(whole, device=call.x.device), *call.args[1:], **call.kwargs)
+    return from_local(call.placement.take(drawn).clone(), call.placement)
 
 
 def separate_rng_if(rows: BatchShard, x: Tensor, draws: Any) -> contextlib.AbstractContextManager[None]:

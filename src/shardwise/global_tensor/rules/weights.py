@@ -31,6 +31,8 @@ def _pointwise(call: OpCall) -> Any:
         sizes = zip(reversed(operand.shape), reversed(shape), strict=False)
         if operand.ndim > x.ndim or any(size not in (1, whole) for size, whole in sizes):
             raise NoRule
+        if operand is call.args[0] and not operand.is_contiguous():  # the result would be laid out like it
+            raise NoRule
         return placement.take(operand.expand(shape)) if operand.ndim else operand
 
     return from_local(call.run(own), placement)

@@ -42,17 +42,14 @@ class Shard:
         return whole.narrow(self.axis, self.own.start, len(self.own))
 
     def all_gather(self, own: Tensor) -> Tensor:
-        return all_gather(self.group, own, self.axis, list(map(len, self.runs)), is_alike=True)
+        return all_gather(self.group, own, self.axis, list(map(len, self.runs)))
 
-    def reduce_scatter(self, partial: Tensor) -> Tensor:
+    def reduce_scatter(self, term: Tensor) -> Tensor:
         """This rank's shard of the sum over the group."""
-        return with_backward(partial, self._scatter_sum, self._gather)
-
-    def _gather(self, own: Tensor) -> Tensor:
-        return self.group.all_gather(own, self.axis, list(map(len, self.runs)))
-
-    def _scatter_sum(self, partial: Tensor) -> Tensor:
-        return self.group.reduce_scatter(partial, self.axis, list(map(len, self.runs)))
+        group, axis, sizes = self.group, self.axis, list(map(len, self.runs))
+        return with_backward(
+            term, lambda each: group.reduce_scatter(each, axis, sizes), lambda own: group.all_gather(own, axis, sizes)
+        )
 
 
 Shards = tuple[Shard, ...]  # those of one axis are in order, each within the one before
@@ -61,7 +58,7 @@ Shards = tuple[Shard, ...]  # those of one axis are in order, each within the on
 def shard_axis(axis: int, size: int, groups: Iterable[AxisGroup], evenly: bool = False) -> Shards:
     """By each group in turn, as far as that goes.
 
-    A shard of one index has no telling strides, so torch would treat it otherwise. Unequal shards need two each.
+    Unequal shards need two indices each, since torch lays out a shard of one otherwise, and ranks must not differ.
     """
     shards, whole, parts = [], size, 1
     for group in (each for each in groups if each.size > 1):

@@ -36,11 +36,6 @@ def _detach(x: ShardedTensor, func: Any, args: Any, kwargs: Any) -> Any:
     return _cast(x, func, args, kwargs) if x.is_weight else None
 
 
-def _contiguous(x: ShardedTensor, func: Any, args: Any, kwargs: Any) -> Any:
-    """A shard with one row may be contiguous where the whole is not, so the result is never `x` itself."""
-    return x.like(func(x.view_as(x), *args[1:], **kwargs))
-
-
 def _dropout(x: ShardedTensor, func: Any, args: Any, kwargs: Any) -> Any:
     if func is not functional.dropout or x.is_weight:
         return None
@@ -77,7 +72,7 @@ def _norm(x: ShardedTensor, func: Any, args: Any, kwargs: Any) -> Any:
     if (norm := _SPLIT_NORMS.get(func)) is None:
         return None
     with torch._C._EnableTorchFunction():
-        return norm(*args, **kwargs)
+        return norm(x.contiguous(), *args[1:], **kwargs)  # as torch's own result is
 
 
 def _cross_entropy(x: ShardedTensor, _func: Any, args: Any, kwargs: Any) -> Any:
@@ -113,14 +108,8 @@ _FUNCTIONS = (
 RULES: dict[str, Rule] = {
     **{form.format(name): elementwise for name in _ARITHMETIC for form in ("{}", "__{}__", "__r{}__")},
     **dict.fromkeys(_FUNCTIONS, elementwise),
-    **dict.fromkeys(["to", "type", "type_as", "float", "clone"], _cast),
+    **dict.fromkeys(["to", "type", "type_as", "float", "clone", "contiguous"], _cast),
     **dict.fromkeys(["sum", "mean", "var", "amax"], _statistic),
     **dict.fromkeys(["layer_norm", "rms_norm"], _norm),
-    **{
-        "where": _where,
-        "detach": _detach,
-        "contiguous": _contiguous,
-        "dropout": _dropout,
-        "cross_entropy": _cross_entropy,
-    },
+    **{"where": _where, "detach": _detach, "dropout": _dropout, "cross_entropy": _cross_entropy},
 }

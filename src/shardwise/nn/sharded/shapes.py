@@ -11,12 +11,16 @@ from torch.utils._pytree import tree_map_only
 from shardwise.global_tensor.torch_ops import index_entries, local_index, permuted_axes
 from shardwise.nn.sharded.operands import aligned, argument
 from shardwise.nn.sharded.placements import Shard, shard_axis, span_of
-from shardwise.nn.sharded.tensor import Rule, ShardedTensor, shape_of
+from shardwise.nn.sharded.tensor import STRIDES, Rule, ShardedTensor, shape_of
 
 
 def _shape(x: ShardedTensor, _func: Any, args: Any, kwargs: Any) -> Any:
     dim = argument(args, kwargs, 1, "dim")
     return torch.Size(shape_of(x)) if dim is None else shape_of(x)[dim]
+
+
+def _layout(x: ShardedTensor, func: Any, args: Any, kwargs: Any) -> Any:
+    return func(STRIDES.on_meta(x), *args[1:], **kwargs)
 
 
 def _shape_after(func: Any, args: Any, kwargs: Any) -> list[int]:
@@ -98,6 +102,7 @@ def _join(x: ShardedTensor, func: Any, args: Any, kwargs: Any) -> Any:
 
 RULES: dict[str, Rule] = {
     **dict.fromkeys(["shape", "size"], _shape),
+    **dict.fromkeys(["stride", "is_contiguous"], _layout),
     "numel": lambda x, *_: math.prod(shape_of(x)),
     "__len__": lambda x, *_: shape_of(x)[0],
     **dict.fromkeys(["view", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze"], _reshape),

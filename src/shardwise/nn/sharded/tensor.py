@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.errors import InvalidArgument
 from shardwise.global_tensor import GlobalTensor, as_local
+from shardwise.global_tensor.strides import WholeStrides, laid_out
 from shardwise.global_tensor.tensor import Unwrapped, from_local, placement_of
 from shardwise.global_tensor.torch_ops import METADATA, name_of
 from shardwise.nn.randomness import RngTracker
@@ -57,6 +58,10 @@ class ShardedTensor(Tensor):
         return any(shard.is_stored for shard in self.shards)
 
     @property
+    def has_single_index(self) -> bool:
+        return any(len(shard.own) == 1 for shard in self.shards)
+
+    @property
     def is_stale(self) -> bool:
         """Whether the gathered tensor was changed in place, which leaves the shard out of date."""
         if self._whole is not None and self._whole._version != self._whole_version:
@@ -67,7 +72,12 @@ class ShardedTensor(Tensor):
         """A view's is that view of its base's, so that a change in place reaches both."""
         if self._whole is None:
             with _gathering():
-                self._whole = self._view_of[1](self._view_of[0].whole()) if self._view_of else self._with_only(())
+                if self._view_of:
+                    self._whole = self._view_of[1](self._view_of[0].whole())
+                elif self.has_single_index:
+                    self._whole = laid_out(self._with_only(()), STRIDES.on_meta(self))
+                else:
+                    self._whole = self._with_only(())
             self._whole_version = self._whole._version
         return self._whole
 
@@ -110,7 +120,8 @@ class ShardedTensor(Tensor):
             if is_plain and name in cls.rules and not any(each.is_stale for each in parts):
                 result = cls.rules[name](parts[0], func, args, kwargs)
                 if result is not None:
-                    return _noting_views(result, Tensor.reshape if name == "view" else func, args, kwargs)
+                    func = Tensor.reshape if name == "view" else func
+                    return _noting_views(_with_strides_of_whole(result, func, args, kwargs, parts), func, args, kwargs)
             args, kwargs = tree_map_only(ShardedTensor, ShardedTensor.whole, (args, kwargs))
             result = func(*args, **kwargs)
         if any(each.is_weight and each.is_stale for each in parts):
@@ -125,6 +136,9 @@ def shape_of(x: Tensor) -> list[int]:
 
 def shards_of(x: Tensor) -> Shards:
     return x.shards if isinstance(x, ShardedTensor) else ()
+
+
+STRIDES = WholeStrides("_unsharded_strides", shape_of, lambda x, own: x.like(own) if shards_of(x) else own)
 
 
 def local_shard(x: Tensor, shards: Shards) -> Tensor:
@@ -180,6 +194,14 @@ def _gathering() -> Iterator[None]:
     """A later use may need gradients, and an inference tensor would not count its changes."""
     with as_local(), torch.inference_mode(False), torch.enable_grad():
         yield
+
+
+def _with_strides_of_whole(result: Any, func: Any, args: Any, kwargs: Any, parts: list[ShardedTensor]) -> Any:
+    has_tensors = isinstance(result[0] if type(result) in (tuple, list) and result else result, Tensor)
+    thin = [each for each in parts if each.has_single_index] if has_tensors else []
+    if not thin or STRIDES.decides_alike(name_of(func), args[0], thin):
+        return result
+    return STRIDES.follow(result, func, args, kwargs)
 
 
 def _noting_views(result: Any, func: Any, args: Any, kwargs: Any) -> Any:
