@@ -16,6 +16,7 @@ from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.rank_start import no_garbage_collection, setups_for
 from shardwise.planning.sources import adapted_source
+from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.plan import Plan, read_plan
 
 if TYPE_CHECKING:
@@ -41,17 +42,19 @@ def load(model: str | os.PathLike[str], **given: Any) -> Any:
         ```
     """
     arguments = LoadArguments(model, **given)
-    options, model_class = _options_for_split(arguments), arguments.model_class
+    options, mesh, plan = _read(arguments)
 
     def skeleton(available: AvailableDevices) -> "Skeleton":
         from shardwise.autoshard.planner import skeleton_from_checkpoint
 
         model_config = ModelConfig(model, options, Host(), available)
-        return skeleton_from_checkpoint(model_config, model_class, may_add_head=model_class is not None)
+        return skeleton_from_checkpoint(model_config, arguments.model_class, arguments.model_class is not None)
 
     if hasattr(model, "named_modules"):
         raise InvalidArgument("load takes a hub name or a folder. For a module in memory, use shardwise.parallelize.")
-    return _split(skeleton, "transformers", options, arguments, adapted_source(model, options))
+    return _split(
+        skeleton, "transformers", options, mesh, plan, arguments.example_inputs, adapted_source(model, options)
+    )
 
 
 @takes(ParallelizeArguments)
@@ -62,7 +65,7 @@ def parallelize(module: "torch.nn.Module", **given: Any) -> Any:
         A handle that is called like the module, and has `close()`. With `mesh`, this rank's own module.
     """
     arguments = ParallelizeArguments(module, **given)
-    options = _options_for_split(arguments)
+    options, mesh, plan = _read(arguments)
     from shardwise.autoshard.modules.skeleton import Skeleton
 
     if not hasattr(module, "named_modules"):
@@ -78,7 +81,7 @@ def parallelize(module: "torch.nn.Module", **given: Any) -> Any:
     def skeleton(available: AvailableDevices) -> Skeleton:
         return Skeleton.of(module, available.runnable(options.dtype), options.wants_int8())
 
-    return _split(skeleton, library, options, arguments)
+    return _split(skeleton, library, options, mesh, plan, arguments.example_inputs)
 
 
 @takes(PlanArguments)
@@ -112,10 +115,14 @@ def _options(arguments: Mapping[str, Any]) -> Options:
     return options
 
 
-def _options_for_split(arguments: ModuleOptions) -> Options:
-    """Reads `arguments.plan` in place. A mesh or a plan settles `tp`."""
-    mesh = _rank_mesh(arguments.mesh)
-    given = arguments.plan = None if arguments.plan is None else Plan(read_plan(arguments.plan))
+def _read(arguments: ModuleOptions) -> "tuple[Options, RankMesh | None, ModulePlan | None]":
+    """A mesh or a plan settles `tp`."""
+    mesh = None
+    if arguments.mesh is not None:
+        from shardwise.distributed.mesh import rank_mesh
+
+        mesh = rank_mesh(arguments.mesh)
+    given = None if arguments.plan is None else read_plan(arguments.plan)
     if mesh and arguments.quantize:
         raise InvalidArgument("quantize cannot go with mesh, since int8 weights have no gradients. Leave one out.")
     if mesh and (arguments.tp not in ("auto", mesh.tp) or arguments.threads is not None):
@@ -131,26 +138,18 @@ def _options_for_split(arguments: ModuleOptions) -> Options:
     options = _options(vars(arguments))
     if mesh:
         options.device_platform.require("training")
-    return options
-
-
-def _rank_mesh(mesh: object) -> "RankMesh | None":
-    if mesh is None:
-        return None
-    from shardwise.distributed.mesh import rank_mesh
-
-    return rank_mesh(mesh)
+    return options, mesh, given
 
 
 def _split(
     build: "Callable[[AvailableDevices], Skeleton]",
     library: str,
     options: Options,
-    arguments: ModuleOptions,
+    mesh: "RankMesh | None",
+    given: ModulePlan | None,
+    inputs: Any,
     source: ModelSource | None = None,
 ) -> Any:
-    mesh, inputs = _rank_mesh(arguments.mesh), arguments.example_inputs
-    given = None if arguments.plan is None else read_plan(arguments.plan)
     with ExitStack() as on_failure:
 
         def start_with(setups: Sequence[RankSetup]) -> Session:

@@ -17,7 +17,7 @@ from shardwise.autoshard.modules.stage import Stages
 from shardwise.autoshard.probe.calls import plain_autograd
 from shardwise.autoshard.probe.given_plan import checked
 from shardwise.autoshard.probe.padding import paddable, padded_plan
-from shardwise.autoshard.probe.search import find_plan
+from shardwise.autoshard.probe.search import PlanSearch
 from shardwise.autoshard.probe.stages import find_stages
 from shardwise.autoshard.probe.subject import Subject
 from shardwise.backends.platform import TORCH_PROCESS_BYTES, FreeMemory
@@ -121,7 +121,7 @@ class Planner:
             return ModulePlan(type(self.module).__name__, 1, self.weights, {}, {})
         with no_garbage_collection(), quiet_transformers(), plain_autograd():
             shares = shares or self.options.shares_of(ranks)
-            plan = checked(self.given, self.subject) if self.given else find_plan(self.subject, shares)
+            plan = checked(self.given, self.subject) if self.given else PlanSearch(self.subject, shares).run()
             if self.options.device_platform.traces_modules:
                 plan = _for_xla(plan, self.subject)
         return replace(plan, weights=self.weights)

@@ -28,9 +28,9 @@ class AxisGroup:
         self._teams = [range(each, each + size * stride, stride) for each in range(ranks) if not each // stride % size]
         self.ranks = next(team for team in self._teams if rank in team)
         self._context, self._is_all = context, size == ranks
-        self.cpu_group = (
-            context.cpu_group if self._is_all else Single() if size == 1 else context.subgroups.open(self._teams)
-        )
+        self.cpu_group = context.cpu_group
+        if not self._is_all:
+            self.cpu_group = Single() if size == 1 else context.subgroups.open(self._teams)
         self._nccl: Nccl | None = None
         self._torch_groups: dict[str, Any] = {}
         self.backward_pass = -1  # the last that has crossed this group, and which its ranks therefore make together
@@ -40,6 +40,10 @@ class AxisGroup:
 
     def gather_objects(self, own: T) -> list[T]:
         return gather(self.cpu_group, own)
+
+    def gather_merged(self, own: dict[str, T]) -> dict[str, T]:
+        """Every rank's entries. Of equal keys, the last rank's counts."""
+        return {key: value for each in self.gather_objects(own) for key, value in each.items()}
 
     def broadcast_object(self, value: Any) -> Any:
         """The first rank's."""

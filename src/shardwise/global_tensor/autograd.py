@@ -19,6 +19,8 @@ def differentiate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """`backward` and `torch.autograd.grad`. Hooks and checkpointed layers run in them, so nothing stays unwrapped."""
 
     def whole(tensor: Tensor) -> Tensor:
+        if not isinstance(tensor, GlobalTensor):
+            return tensor
         placement, batch = placement_of(tensor), scope.batch
         if type(placement) is Partial and batch.replicas and not batch.is_micro_batch and tensor.numel() == 1:
             return over_replicas(tensor, batch.replicas)
@@ -26,6 +28,8 @@ def differentiate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
             return view_of_whole(tensor, "backward").gathered.whole if is_sharded(placement) else tensor.view_as(tensor)
 
     def edge(tensor: Tensor) -> Any:
+        if not isinstance(tensor, GlobalTensor):
+            return tensor
         with Unwrapped(tensor):
             return torch.autograd.graph.get_gradient_edge(tensor) if tensor.requires_grad else tensor.detach()
 
@@ -34,8 +38,8 @@ def differentiate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     inputs = list(
         inputs.values() if isinstance(inputs, dict) else [inputs] if isinstance(inputs, Tensor) else inputs or ()
     )
-    options = map_tensors({key: each for key, each in kwargs.items() if key != "inputs"}, _only_parts(whole))
-    outputs, edges = map_tensors(outputs, _only_parts(whole)), map_tensors(inputs, _only_parts(edge))
+    options = map_tensors({key: each for key, each in kwargs.items() if key != "inputs"}, whole)
+    outputs, edges = map_tensors(outputs, whole), map_tensors(inputs, edge)
     if func is not torch.autograd.grad:
         return func(outputs, **options, inputs=edges or None)
     gradients = []
@@ -46,7 +50,3 @@ def differentiate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
                 gradient = from_local(corrected(tensor, local_values(gradient), placement), placement)
             gradients.append(gradient)
     return tuple(gradients)
-
-
-def _only_parts(change: Callable[[Tensor], Any]) -> Callable[[Tensor], Any]:
-    return lambda tensor: change(tensor) if isinstance(tensor, GlobalTensor) else tensor

@@ -31,13 +31,12 @@ class ShardedParameter(GlobalTensor, nn.Parameter):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Any:
         shards = vars(self)["_shard"].shards
-        if shards.keeps_shape:
-            with as_local():
-                memo[id(self)] = nn.Parameter(self.detach().clone(), self.requires_grad)
-            make_global(memo[id(self)], shards)
-        else:  # no model's code will read it, nor correct its gradient
-            memo[id(self)] = nn.Parameter(self.detach().clone(), self.requires_grad)
-        return memo[id(self)]
+        if not shards.keeps_shape:  # no model's code will read it, nor correct its gradient
+            return nn.Parameter(self.detach().clone(), self.requires_grad)
+        with as_local():
+            copied = nn.Parameter(self.detach().clone(), self.requires_grad)
+        make_global(copied, shards)
+        return copied
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return nn.Parameter, (self.detach(), self.requires_grad)

@@ -41,10 +41,6 @@ def has_users_hooks(parameter: Tensor) -> bool:
     return len(parameter._backward_hooks or ()) > int(vars(parameter).get(OF_MODEL, 0))
 
 
-def is_corrected(parameter: Tensor) -> bool:
-    return OF_MODEL in vars(parameter)
-
-
 def correction(split: Split | None, mesh: RankMesh, sharded_by: Collection[AxisGroup]) -> Step:
     """Gives a parameter of a module that was wired with `reduce_scatter` the gradient of one process.
 

@@ -93,9 +93,8 @@ class _Layer(nn.Module):
                     raise InvalidArgument(
                         f"{prefix}{name} has the shape {list(whole.shape)}, but its axis {axis} should be {self._size}."
                     )
-                state[prefix + name] = take(whole, axis, (self.local_range,)).clone(
-                    memory_format=torch.contiguous_format
-                )
+                shard = take(whole, axis, (self.local_range,))
+                state[prefix + name] = shard.clone(memory_format=torch.contiguous_format)
         super()._load_from_state_dict(state, prefix, *others)
 
 

@@ -27,12 +27,7 @@ def watch_entries(model: nn.Module, state: MeshState) -> None:
     """The user may enter by any method of any module. The outermost one sees to randomness and inputs' gradients."""
 
     def as_entry(module: nn.Module, method: Callable[..., Any]) -> Callable[..., Any]:
-        def running(*args: Any, **kwargs: Any) -> Any:
-            scope.running.append(module)
-            try:
-                return method(*args, **kwargs)
-            finally:
-                scope.running.pop()
+        running = scope.inside(module)(method)
 
         @functools.wraps(method)
         def entry(*args: Any, **kwargs: Any) -> Any:

@@ -19,7 +19,7 @@ from shardwise.global_tensor.collectives import all_reduce, local_map
 from shardwise.global_tensor.dispatch import OF_MODEL
 from shardwise.global_tensor.parameters import make_global
 from shardwise.global_tensor.placements import AxisShard, WeightShard
-from shardwise.nn.gradients import average_gradients, correction, has_users_hooks, hook_gradient, is_corrected
+from shardwise.nn.gradients import average_gradients, correction, has_users_hooks, hook_gradient
 from shardwise.nn.grid import residual_shards
 from shardwise.nn.input_check import Samples
 from shardwise.nn.layers import find_layers
@@ -27,7 +27,8 @@ from shardwise.nn.randomness import RngTracker
 from shardwise.nn.sharded import ShardedTensor, local_shard, shape_of, shards_of, up_to_date
 from shardwise.nn.sharded.placements import Logits, Shard, Shards, shard_axis
 from shardwise.sharding.module_plan import ModulePlan
-from shardwise.sharding.regions import Split, extent, join, owner_of
+from shardwise.sharding.regions import Split, extent, owner_of
+from shardwise.tensors.module_tree import named_tensors
 
 ATTRIBUTE = "_shardwise"
 
@@ -93,7 +94,7 @@ class MeshState:
         return {owner_of(name) for name, split in self.splits.items() if split.style == style}
 
     def correct_gradient(self, name: str, parameter: Tensor) -> None:
-        if is_corrected(parameter):
+        if OF_MODEL in vars(parameter):
             return
         if self.plan and self.mesh.tp > 1:  # parallel layers see to their own
             sharded_by = [shard.group for shard in self.blocks.get(name, ())]
@@ -144,10 +145,8 @@ class MeshState:
     def make_all_global(self, model: nn.Module, rows_of: Callable[[Tensor], AxisShard | None] = lambda _: None) -> None:
         """A head or a table is sharded only for its own layer, since other code often reads it."""
         tables, names = self.modules_of_style("embedding") | self.modules_of_style("gathered"), defaultdict(list)
-        for path, module in model.named_modules():
-            for name, tensor in (module._parameters | module._buffers).items():
-                if tensor is not None:
-                    names[tensor].append(join(path, name))
+        for name, tensor in named_tensors(model):
+            names[tensor].append(name)
         for tensor, own in names.items():
             owners = set(map(owner_of, own))
             readers = tuple(map(model.get_submodule, owners)) if owners & tables else ()

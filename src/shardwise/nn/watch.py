@@ -101,11 +101,9 @@ class Watch(TorchFunctionMode):
         self.ran_users_code |= origin == "user"
         if origin != "shardwise":
             self.record(region, name, self._describe(name, operands), site, origin == "user")
-        if name == "__setitem__" or (
-            name.endswith("_") and result is operands[0]
-        ):  # a write also reaches a view's base
+        if name == "__setitem__" or (name.endswith("_") and result is operands[0]):
             with torch._C.DisableTorchFunction():
-                self.mark((operands[0], operands[0]._base), region)
+                self.mark((operands[0], operands[0]._base), region)  # a write also reaches a view's base
         else:
             self.mark(result, region)
 
@@ -116,10 +114,8 @@ class Watch(TorchFunctionMode):
             if name in ("__getitem__", "__setitem__"):
                 return _describe_index(operands[1], operands[0].ndim)
             return tuple(
-                [
-                    (each.ndim if self.region_of(each) else None) if isinstance(each, Tensor) else _setting(each)
-                    for each in operands
-                ]
+                (each.ndim if self.region_of(each) else None) if isinstance(each, Tensor) else _setting(each)
+                for each in operands
             )
 
 

@@ -4,7 +4,7 @@ import itertools
 import math
 import os
 import zlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, Self
@@ -135,6 +135,15 @@ class StoredTensor:
         for ranges, stride in zip(selection[:outer], self.strides, strict=False):
             starts = np.add.outer(starts, indices_of(ranges) * stride).ravel()
         return starts, runs
+
+
+@dataclass(frozen=True, eq=False)
+class ComputedTensor:
+    shape: tuple[int, ...]
+    compute: Callable[[Sequence[Ranges]], Array]
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        return self.compute(selection)
 
 
 @dataclass(frozen=True, eq=False)

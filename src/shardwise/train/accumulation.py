@@ -64,12 +64,15 @@ def forward_backward(
     replicas.average_the_rest()
     parameters = list(model.parameters())  # after a fault, FSDP's copies may stand in for them
     earlier = _set_aside(parameters)
-    start = state.rng.all_states(), _buffers(model) if run.follows_loss else []
+    random_states = state.rng.all_states()
+    buffers = [(local(each), local(each).clone()) for each in model.buffers()] if run.follows_loss else []
     try:
         loss, scale, exact = run.once()
         if scale is None:  # the terms' shares were not those of the first micro-batch, so now that they are known
             _finish(parameters, 0, {})
-            _restore(state, *start)
+            state.rng.set_all_states(*random_states)
+            for buffer, values in buffers:
+                buffer.copy_(values)
             loss, scale, _ = run.once(exact)
     except Exception:
         _finish(parameters, 0, earlier)
@@ -83,7 +86,7 @@ class _Run:
     """A count is known only after its forward pass, so the weights start as a guess from the first micro-batch."""
 
     model: nn.Module
-    placed: MeshState
+    state: MeshState
     batches: list[Any]
     lengths: list[int]  # of each replica's real ones
     compute_loss: Callable[[Any, Any], Tensor] | None
@@ -91,7 +94,7 @@ class _Run:
     _copies: list[int] = field(init=False)  # by micro-batch: the replicas that have it whole
 
     def __post_init__(self) -> None:
-        mesh = self.placed.mesh
+        mesh = self.state.mesh
         self._is_divided = all((rows := batch_shard_in(each)) and rows.group for each in self.batches)
         self._copies = [1] * len(self.batches)
         if mesh.dp > 1 and not self._is_divided and not self.weight and len(set(self.lengths)) == 1:
@@ -102,12 +105,12 @@ class _Run:
 
     @property
     def follows_loss(self) -> bool:
-        is_one_piece = len(self.batches) == 1 and (self._is_divided or self._copies[0] == self.placed.mesh.dp)
+        is_one_piece = len(self.batches) == 1 and (self._is_divided or self._copies[0] == self.state.mesh.dp)
         return not is_one_piece and not self.weight
 
     def once(self, exact: Weights | None = None) -> tuple[float, float | None, Weights]:
         """The loss, the factor that would set the gradient right if there is one, and this replica's exact weights."""
-        mesh, real = self.placed.mesh, self.lengths[self.placed.mesh.dp_rank]
+        mesh, real = self.state.mesh, self.lengths[self.state.mesh.dp_rank]
         found: list[tuple[Forms, list[float], list[float]]] = []  # with each term's value, and the weight that it got
         firsts: list[Forms] = []
 
@@ -122,7 +125,7 @@ class _Run:
                 found.append((forms, [each.value.item() for each in terms or ()], used))
             return weighted(loss, terms or (), used) * mesh.dp
 
-        _run_all(self.model, self.placed, len(self.batches), scaled_loss)
+        _run_all(self.model, self.state, len(self.batches), scaled_loss)
         by_replica = mesh.pp_group.gather_objects(mesh.dp_group.gather_objects(found))[-1]
         pieces = [each for own in by_replica for each in own]
         if (weights := weights_of([forms for forms, _, _ in pieces])) is None:
@@ -142,7 +145,7 @@ class _Run:
         return loss, scales[0] if is_uniform else None, weights[first : first + real]
 
     def _terms(self, index: int) -> tuple[Tensor, list[Term] | None]:
-        batch, mesh = self.batches[index], self.placed.mesh
+        batch, mesh = self.batches[index], self.state.mesh
         if not self.follows_loss:
             loss = _loss(self.model, batch, self.compute_loss)
             count = check_number("A weight", float(self.weight(batch)), 0) if self.weight else 1
@@ -169,16 +172,6 @@ class _Run:
             marked = batch if self._is_divided else as_local_batch(batch, piece.rows, copies)
             loss = _loss(self.model, marked, self.compute_loss)
         return loss, terms_of(loss)
-
-
-def _buffers(model: nn.Module) -> list[tuple[Tensor, Tensor]]:
-    return [(local(each), local(each).clone()) for each in model.buffers()]
-
-
-def _restore(state: MeshState, states: Any, buffers: list[tuple[Tensor, Tensor]]) -> None:
-    state.rng.set_all_states(*states)
-    for buffer, values in buffers:
-        buffer.copy_(values)
 
 
 def _run_all(model: nn.Module, state: MeshState, count: int, loss_of: Callable[[int], Tensor]) -> None:

@@ -8,9 +8,9 @@ import torch
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
-from shardwise.distributed.collectives.process_group import gather_merged
 from shardwise.errors import InvalidArgument
 from shardwise.global_tensor import as_local
+from shardwise.global_tensor.parameters import local_values
 from shardwise.nn.mesh_state import MeshState
 from shardwise.nn.sharded.placements import full_shape, span_of
 from shardwise.sharding.ranges import Span, spans_of, total_length
@@ -36,8 +36,7 @@ class Box:
 
 @as_local()
 def local(tensor: Any) -> Tensor:
-    own: Tensor = tensor._local_tensor if isinstance(tensor, DTensor) else tensor
-    return own.detach()
+    return local_values(tensor).detach()
 
 
 @as_local()
@@ -103,7 +102,7 @@ def whole_tensors(model: nn.Module, state: MeshState) -> dict[str, Tensor]:
         name: (first_names.setdefault(id(each), name), global_shape(name, each, state), each.dtype)
         for name, each in stored_tensors(model).items()
     }
-    listed = gather_merged(state.mesh.pp_group.cpu_group, own)
+    listed = state.mesh.pp_group.gather_merged(own)
     made = {first: torch.empty(shape, dtype=dtype, device="meta") for first, shape, dtype in listed.values()}
     return {name: made[first] for name, (first, _, _) in listed.items()}
 

@@ -17,7 +17,6 @@ from torch.optim import Optimizer
 from shardwise.checkpoint.atomic_folder import replacing
 from shardwise.checkpoint.manifest import MANIFEST, digest_of, listed_files, write_manifest
 from shardwise.checkpoint.source import ModelSource
-from shardwise.distributed.collectives.process_group import gather_merged
 from shardwise.distributed.lockstep import barrier, on_every_rank, on_first_rank
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
 from shardwise.global_tensor import as_local
@@ -233,7 +232,7 @@ def _verify(path: Path, rank: int, ranks: int) -> dict[str, Any]:
 
 def _check_fit(path: Path, stored: dict[str, Any], weights: dict[str, tuple[str, Tensor]], state: MeshState) -> None:
     own = {key: list(global_shape(*each, state)) for key, each in weights.items()}
-    ours = gather_merged(state.mesh.pp_group.cpu_group, own)
+    ours = state.mesh.pp_group.gather_merged(own)
     theirs = {key: list(shape) for key, (shape, _) in stored.items() if key.startswith(_WEIGHT)}
     for key in sorted(ours.keys() | theirs.keys()):
         if ours.get(key) != theirs.get(key):

@@ -66,20 +66,11 @@ class _Writing(DefaultSavePlanner):
         self._tensors, self._values = tensors, _values(tensors)
 
     def create_local_plan(self) -> Any:
-        self.plan = SavePlan(
-            [
-                WriteItem(
-                    MetadataIndex(key, box.start),
-                    WriteItemType.SHARD,
-                    tensor_data=TensorWriteData(
-                        _chunk(box), TensorProperties(box.values.dtype), torch.Size(each.shape)
-                    ),
-                )
-                for key, each in self._tensors.items()
-                for box in each.boxes
-                if box.is_first
-            ]
-        )
+        self.plan = SavePlan([])
+        for key, each in self._tensors.items():
+            for box in (box for box in each.boxes if box.is_first):
+                data = TensorWriteData(_chunk(box), TensorProperties(box.values.dtype), torch.Size(each.shape))
+                self.plan.items.append(WriteItem(MetadataIndex(key, box.start), WriteItemType.SHARD, tensor_data=data))
         return self.plan
 
     def resolve_data(self, write_item: Any) -> Tensor:

@@ -66,13 +66,22 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, timeout
 def _write(
     model: Any, state: MeshState, tensors: Mapping[str, Tensor], folder: Any, ask: Callable[[_Request], Any]
 ) -> None:
+    if state.lora:
+        tensors = {name: tensors[name] for name in state.lora.names if name in tensors}
     first_names = {id(tensor): name for name, tensor in reversed([*tensors.items()])}
     unique = {name: _gathered(ask, name, tensors[name]) for name in first_names.values()}
-    sources = {name: unique[first_names[id(tensor)]] for name, tensor in tensors.items()}
-    dtypes = {name: dtype_name(tensor.dtype) for name, tensor in tensors.items()}
-    add_files = state.add_files or (lambda _folder: None)
+    prefix = "base_model.model." if state.lora else ""
+    sources = {prefix + name: unique[first_names[id(tensor)]] for name, tensor in tensors.items()}
+    dtypes = {prefix + name: dtype_name(tensor.dtype) for name, tensor in tensors.items()}
+
+    def add_files(new: Path) -> None:
+        if state.lora:
+            (new / ADAPTER_CONFIG).write_text(json.dumps(state.lora.config, indent=2) + "\n")
+        if state.add_files:
+            state.add_files(new)
+
     if state.lora:
-        _write_adapter(state, sources, dtypes, folder, add_files)
+        save_folder(folder, sources, dtypes, add_files, "adapter_model.safetensors")
     elif state.outline is not None:
         save.save_pretrained(folder, _outline(model, state, tensors), sources, dtypes, add_files)
     else:  # only load_state_dict will read it
@@ -86,23 +95,6 @@ def _gathered(ask: Callable[[_Request], Any], name: str, tensor: Tensor) -> Gath
         return ask((name, wanted))
 
     return GatheredTensor(name, tuple(tensor.shape), fetch)
-
-
-def _write_adapter(
-    state: MeshState,
-    sources: Mapping[str, GatheredTensor],
-    dtypes: Mapping[str, str],
-    folder: Any,
-    add_files: Callable[[Path], object],
-) -> None:
-    def write_files(new: Path) -> None:
-        (new / ADAPTER_CONFIG).write_text(json.dumps(state.lora.config, indent=2) + "\n")
-        add_files(new)
-
-    names = {f"base_model.model.{name}": name for name in state.lora.names if name in sources}
-    own = {key: sources[name] for key, name in names.items()}
-    own_dtypes = {key: dtypes[name] for key, name in names.items()}
-    save_folder(folder, own, own_dtypes, write_files, "adapter_model.safetensors")
 
 
 def _outline(model: Any, state: MeshState, tensors: Mapping[str, Tensor]) -> Any:

@@ -11,7 +11,6 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.optim import Optimizer
 from torch.utils._pytree import tree_map_only
 
-from shardwise.distributed.collectives.process_group import gather_merged
 from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.errors import InvalidArgument
 from shardwise.train.boxes import local
@@ -53,7 +52,7 @@ class OptimizerState:
             for group in self._outer.param_groups
         ]
         own, groups = tree_map_only(Tensor, lambda each: local(each).cpu(), (own, groups))
-        others = gather_merged(self._mesh.world.cpu_group, own)
+        others = self._mesh.world.gather_merged(own)
         return {"class": type(self._inner).__name__, "groups": groups, "names": self._grouped_names(), "others": others}
 
     def make_room(self, described: dict[str, Any], stored: Mapping[str, tuple[Any, torch.dtype]]) -> Tensors:

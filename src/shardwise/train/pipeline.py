@@ -8,7 +8,6 @@ from torch import Tensor, nn
 from torch.distributed.pipelining import PipelineStage, Schedule1F1B
 
 from shardwise.autoshard.worker.mesh.pipeline_stage import Pass, StageRunner
-from shardwise.distributed.collectives.process_group import gather_merged
 from shardwise.global_tensor import as_local
 from shardwise.global_tensor.collectives import with_backward
 from shardwise.nn.mesh_state import MeshState
@@ -64,7 +63,7 @@ def sum_shared_gradients(model: nn.Module, state: MeshState, replicas: Replicas)
     stages = state.mesh.pp_group
     shared = {name: each for name, each in model.named_parameters() if len(state.stages_of(name)) > 1}
     own = {name: (local(each).shape, each.dtype) for name, each in shared.items() if each.grad is not None}
-    for name, (shape, dtype) in gather_merged(stages.cpu_group, own).items():
+    for name, (shape, dtype) in stages.gather_merged(own).items():
         if name not in shared:
             stages.all_reduce_in_place(torch.zeros(shape, dtype=dtype, device=state.device))
             continue

@@ -11,8 +11,9 @@ from shardwise.distributed.lockstep import copy_from_first
 from shardwise.distributed.seeds import share_other_seeds
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_keywords
 from shardwise.global_tensor import as_local
+from shardwise.global_tensor.dispatch import OF_MODEL
 from shardwise.nn.float32_matmul import widen_products
-from shardwise.nn.gradients import has_users_hooks, is_corrected
+from shardwise.nn.gradients import has_users_hooks
 from shardwise.nn.mesh_hooks import refuse_copying
 from shardwise.nn.mesh_state import MeshState, mesh_state_of
 from shardwise.tensors.module_tree import refuse_layer_drop
@@ -130,7 +131,7 @@ def _check(model: nn.Module, make_optimizer: object, state: MeshState) -> None:
 @torch.no_grad()
 def _settle_parameters(model: nn.Module, state: MeshState, widen: bool) -> None:
     for name, parameter in model.named_parameters():
-        if name not in state.splits and not is_corrected(parameter):  # the user's own, made on each rank
+        if name not in state.splits and OF_MODEL not in vars(parameter):  # the user's own, made on each rank
             parameter.data = copy_from_first(parameter).to(state.device)
         state.correct_gradient(name, parameter)
         if widen and parameter.requires_grad and parameter.itemsize < 4:

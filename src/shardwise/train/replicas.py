@@ -146,9 +146,8 @@ class FullySharded(Replicas):
     """Stages 2 and 3."""
 
     def __init__(self, model: Any, state: MeshState, zero: int) -> None:
-        self._model, self._mesh_state, self._uses = model, state, Counter[str]()
-        group, device_type = state.mesh.dp_group.torch_group(state.device), torch.device(state.device).type
-        mesh = DeviceMesh.from_group(group, device_type)
+        self._model, self._mesh_state, self._group, self._uses = model, state, state.mesh.dp_group, Counter[str]()
+        mesh = DeviceMesh.from_group(self._group.torch_group(state.device), torch.device(state.device).type)
         undivided = {each for each in model.parameters() if not each.ndim or not each.numel()}
         for each in undivided:
             hook_gradient(each, self._average)
@@ -189,9 +188,9 @@ class FullySharded(Replicas):
         def rows_of(tensor: Tensor) -> AxisShard | None:
             if not isinstance(tensor, DTensor):
                 return None
-            rows, size = range(len(tensor)), -(-len(tensor) // self._mesh_state.mesh.dp)  # as torch.chunk divides
-            ranges = tuple((rows[at * size : (at + 1) * size],) for at in range(self._mesh_state.mesh.dp))
-            return AxisShard(self._mesh_state.mesh.dp_group, 0, ranges, len(tensor))
+            rows, size = range(len(tensor)), -(-len(tensor) // self._group.size)  # as torch.chunk divides
+            ranges = tuple((rows[at * size : (at + 1) * size],) for at in range(self._group.size))
+            return AxisShard(self._group, 0, ranges, len(tensor))
 
         self._mesh_state.make_all_global(self._model, rows_of)
 
@@ -204,7 +203,7 @@ class FullySharded(Replicas):
     @as_local()
     def settle_gradients(self) -> None:
         self.rest()
-        uses = self._mesh_state.mesh.dp_group.gather_objects(self._uses)
+        uses = self._group.gather_objects(self._uses)
         if not self._fills_gaps and any(each != uses[0] for each in uses):
             raise ShardwiseError("The replicas used different parameters. With zero=2 or 3, that needs a newer torch.")
         for name, parameter in self._model.named_parameters():
@@ -217,9 +216,9 @@ class FullySharded(Replicas):
 
     def _agree_on(self, call: str) -> None:
         """FSDP's own collectives would pair up with those of another call, or wait unnoticed."""
-        if any(each != call for each in self._mesh_state.mesh.dp_group.gather_objects(call)):
+        if any(each != call for each in self._group.gather_objects(call)):
             raise ShardwiseError(
-                f"Replica {self._mesh_state.mesh.dp_rank} is at {call}, and another is not. With zero=2 or 3 each "
+                f"Replica {self._group.index} is at {call}, and another is not. With zero=2 or 3 each "
                 "holds a shard of the weights, so make the same calls on every rank, also to evaluate or generate."
             )
 
@@ -290,7 +289,7 @@ class FullySharded(Replicas):
             self.note_use(name)
 
     def _average(self, gradient: Tensor) -> Tensor:
-        return tensors.all_reduce(self._mesh_state.mesh.dp_group.cpu_group, gradient.clone()) / self._mesh_state.mesh.dp
+        return tensors.all_reduce(self._group.cpu_group, gradient.clone()) / self._group.size
 
 
 def _hookable(output: Tensor) -> Tensor:

@@ -1,9 +1,8 @@
 """A transformers model's tensors under the names and in the layout of its checkpoints, without reading them."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import lru_cache
+from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +16,7 @@ from shardwise.global_tensor.slicing import select
 from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import Array, dtype_name
-from shardwise.tensors.sources import StoredTensor, TensorSource, whole
+from shardwise.tensors.sources import ComputedTensor, StoredTensor, TensorSource, whole
 from shardwise.tensors.torch_arrays import read_tensor, to_array
 
 ADDED_BIASES = "_biases_of_adapter"  # an attribute of a model, with their names
@@ -38,6 +37,10 @@ def as_checkpoint(
     def reverted_whole(group: tuple[str, ...]) -> Any:
         tensors = {name: read_tensor(state[name], whole(state[name].shape), skeleton[name].dtype) for name in group}
         return revert_weight_conversion(model, tensors)
+
+    def read_reverted(group: tuple[str, ...], key: str, selection: Sequence[Ranges]) -> Array:
+        """For a conversion that cannot be followed lazily. Only one's tensors are in memory at a time."""
+        return to_array(select(reverted_whole(group)[key], selection))
 
     with explained(f"transformers cannot give the tensors of {type(model).__name__} a checkpoint's layout"):
         layout = revert_weight_conversion(
@@ -60,7 +63,7 @@ def as_checkpoint(
                 tensors |= {key: lazy[key].source for key, *_ in conversion.inputs}
             except LACKING_STEP:
                 for key, _, stored in conversion.inputs:
-                    tensors[key] = _RevertedWhole(reverted_whole, group, key, stored.shape)
+                    tensors[key] = ComputedTensor(stored.shape, partial(read_reverted, group, key))
             types |= {key: stored.dtype for key, _, stored in conversion.inputs}
     for name in sorted((skeleton.keys() & names) - covered):
         raise ShardwiseError(f"transformers would not find {name} again in a saved {type(model).__name__}.")
@@ -70,16 +73,3 @@ def as_checkpoint(
 def _stand_in(key: str, tensor: Tensor) -> StoredTensor:
     """Its path is its key."""
     return StoredTensor(Path(key), 0, dtype_name(tensor.dtype), tuple(tensor.shape), tensor.stride())
-
-
-@dataclass(frozen=True)
-class _RevertedWhole:
-    """For a conversion that cannot be followed lazily. Only one's tensors are in memory at a time."""
-
-    revert: Callable[[tuple[str, ...]], Mapping[str, Tensor]]
-    group: tuple[str, ...]
-    key: str
-    shape: tuple[int, ...]
-
-    def read(self, selection: Sequence[Ranges]) -> Array:
-        return to_array(select(self.revert(self.group)[self.key], selection))

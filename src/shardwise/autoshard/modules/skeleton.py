@@ -115,9 +115,8 @@ class Skeleton:
                 source = self.sources.pop(name) if tensor.is_meta else InCaller(tuple(tensor.shape), tensor)
                 parts[name] = read_int8(source, selection, self.int8[name], tensor.dtype, device, count_read)
             elif tensor.is_meta:
-                parts[name] = like(
-                    tensor, read_tensor(self.sources.pop(name), selection, tensor.dtype, device, count_read)
-                )
+                values = read_tensor(self.sources.pop(name), selection, tensor.dtype, device, count_read)
+                parts[name] = like(tensor, values)
             else:
                 parts[name] = like(tensor, select(tensor.detach(), selection).to(device, copy=True).contiguous())
         modules = dict(replace_tensors(self.module, lambda name, _: parts[name]).named_modules())

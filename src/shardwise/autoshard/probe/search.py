@@ -37,11 +37,7 @@ class _Kind:
     regions: Regions = field(default_factory=dict)
 
 
-def find_plan(subject: Subject, shares: Sequence[float]) -> ModulePlan:
-    return _Search(subject, shares).run()
-
-
-class _Search:
+class PlanSearch:
     def __init__(self, subject: Subject, shares: Sequence[float]) -> None:
         self._subject, self._trace, self._weights, self._shares = subject, subject.trace, subject.weights, shares
         self._kinds: list[_Kind] = []

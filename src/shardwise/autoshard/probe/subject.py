@@ -19,7 +19,7 @@ from shardwise.tensors.module_tree import copy_structure, list_weights
 
 class Subject:
     def __init__(
-        self, skeleton: nn.Module, example_inputs: Any, trains: bool = False, more: Sequence[Call] = ()
+        self, skeleton: nn.Module, example_inputs: Any, trains: bool = False, extra: Call | None = None
     ) -> None:
         self.weights = list_weights(skeleton)
         self.model = with_stand_ins(skeleton)
@@ -28,9 +28,8 @@ class Subject:
             calls = self._first_that_run(made_up_calls(self.model))
         else:
             calls = given_calls(self.model, example_inputs)
-        calls += [
-            call for each in more for call in given_calls(self.model, each) if _runs(call, copy_structure(self.model))
-        ]
+        if extra:
+            calls += [call for call in given_calls(self.model, extra) if _runs(call, copy_structure(self.model))]
         self.trace = Trace(self.model, self.weights)
         try:
             self.trace.follow(calls)

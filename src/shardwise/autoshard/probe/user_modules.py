@@ -28,7 +28,7 @@ def check_for_xla(model: nn.Module, example_inputs: Any, plan: ModulePlan, call:
     """A program has one path, and no guard runs inside it. So each kind of call is checked once, in the caller."""
     try:
         with plain_autograd():
-            checked(plan, subject := Subject(model, example_inputs, more=[call]))
+            checked(plan, subject := Subject(model, example_inputs, extra=call))
             if paddable(plan, subject).regions != plan.regions:
                 raise InvalidArgument("Its regions fail the check once they are padded to equal shapes.")
     except InvalidArgument as error:

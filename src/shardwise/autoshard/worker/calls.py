@@ -40,12 +40,26 @@ class _Abandoned(BaseException):
 def serve(process: RankProcess) -> NoReturn:
     setup, group = join(process)
     model, job = load_shard(process, setup, group)
-    callee = _Callee(process, group, setup.device, model, job.plan)
+    reader = WeightReader(model.requires_grad_(False), process.rank)
+    answer_calls(process, _Callee(process, group, setup.device, model, job.plan).run, reader)
+
+
+def answer_calls(
+    process: RankProcess, run: Callable[[Invoke], tuple[bytes, bytes, list[Fingerprint]]], reader: WeightReader
+) -> NoReturn:
+    """`run` gives a call's result, the random state after it, and the result's fingerprints."""
     while True:
         if isinstance(message := process.inbox.get(), Invoke):  # an Abandon may come after its call has ended
-            process.send(callee.run(message))
+            try:
+                outcome = run(message)
+            except torch.AcceleratorError:  # such as an index out of range; every later kernel fails too
+                raise
+            except (Exception, _Abandoned) as error:
+                process.send(Done(int(process.heartbeat[0]), process.describe(error).error))
+            else:
+                process.send(Done(int(process.heartbeat[0]), None, *outcome))
         elif isinstance(message, ReadBack):
-            process.send(callee.read_back(message))
+            process.send(Done(int(process.heartbeat[0]), answer=reader.answer(message.requests)))
 
 
 class _Callee:
@@ -53,25 +67,12 @@ class _Callee:
         self._process, self._group, self._device, self._model, self._plan = process, group, device, model, plan
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._caches: dict[int, Any] = {}
-        self._reader = WeightReader(model.requires_grad_(False), process.rank)
         self._has_own_code = bool(users_modules(model))
         model.register_forward_pre_hook(self._end_if_abandoned)
 
-    def run(self, call: Invoke) -> Done:
-        try:
-            result, fingerprints = self._pack(self._result_of(call), call.exchange_used)
-        except (Exception, _Abandoned) as error:
-            if isinstance(error, torch.AcceleratorError):  # such as an index out of range; every later kernel fails too
-                raise
-            return Done(self._heartbeat, self._process.describe(error).error)
-        return Done(self._heartbeat, None, result, random_state(), fingerprints)
-
-    def read_back(self, message: ReadBack) -> Done:
-        return Done(self._heartbeat, answer=self._reader.answer(message.requests))
-
-    @property
-    def _heartbeat(self) -> int:
-        return int(self._process.heartbeat[0])
+    def run(self, call: Invoke) -> tuple[bytes, bytes, list[Fingerprint]]:
+        result, fingerprints = self._pack(self._result_of(call), call.exchange_used)
+        return result, random_state(), fingerprints
 
     def _result_of(self, call: Invoke) -> Any:
         self._caches = {number: self._caches[number] for number in call.caches}

@@ -29,6 +29,7 @@ def serve(process: RankProcess) -> NoReturn:
     setup, group = join(process)
     np.seterr(all="ignore")  # the sampler reports logits that are not finite
     module, job = load_shard(process, setup, group)
+    _forget_earlier_lengths(module)
     vocab_range = job.vocab_ranges[setup.index]
     model = SampledModel(ModuleRunner(module, setup.device, job.cache_field, vocab_range, group), group, vocab_range)
     executor = Executor(model, group, WeightReader(module, setup.index).answer)
@@ -65,11 +66,8 @@ class ModuleRunner(ModelRunner):
         logits, states = [], []
         for chunk in chunks:
             with capture.capturing(self._model, self._layers if capturing else []) as captured:
-                logits.append(
-                    self._logits_or_nans(chunk)[
-                        0, -chunk.outputs :, self._vocab_range.start : self._vocab_range.stop
-                    ].clone()
-                )
+                own = slice(self._vocab_range.start, self._vocab_range.stop)
+                logits.append(self._logits_or_nans(chunk)[0, -chunk.outputs :, own].clone())
             rows = (captured.get(name, torch.zeros(chunk.outputs, 0)) for name in self._layers if capturing)
             states.append(
                 [each.reshape(len(each) if each.ndim == 2 else -1, each.shape[-1])[-chunk.outputs :] for each in rows]
@@ -123,3 +121,16 @@ class ModuleRunner(ModelRunner):
 
 def _joined(tensors: Sequence[torch.Tensor]) -> Array:
     return torch.cat(list(tensors)).float().cpu().numpy()
+
+
+def _forget_earlier_lengths(model: Any) -> None:
+    """transformers keeps the rotary frequencies of the longest sequence so far, which would change later ones."""
+    for module in model.modules():
+        if hasattr(module, "max_seq_len_cached") and "dynamic" in str(getattr(module, "rope_type", "")):
+            module.register_forward_pre_hook(_compute_anew)
+
+
+def _compute_anew(module: Any, _args: Any) -> None:
+    """Any length then counts as a new longest one. Below the original length, that gives the original frequencies."""
+    for name in [name for name in vars(module) if name.endswith("max_seq_len_cached")]:
+        setattr(module, name, 0)

@@ -2,7 +2,7 @@
 
 import gc
 from collections.abc import Sequence
-from dataclasses import dataclass
+from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -10,14 +10,13 @@ import torch
 
 from shardwise.autoshard.modules.skeleton import InCaller, Skeleton, weight_bytes
 from shardwise.autoshard.protocol.messages import Fetch, ModuleJob
-from shardwise.autoshard.worker.rotary import forget_earlier_lengths
 from shardwise.autoshard.worker.verifier import guarding
 from shardwise.distributed.collectives.process_group import ProcessGroup, share_other_generators
 from shardwise.distributed.rank_setup import RankSetup, Ready
 from shardwise.distributed.worker.groups import open_communicator
 from shardwise.distributed.worker.process import RankProcess
 from shardwise.sharding.ranges import Ranges
-from shardwise.tensors.dtypes import Array
+from shardwise.tensors.sources import ComputedTensor
 
 
 def load_shard(process: RankProcess, setup: RankSetup, group: ProcessGroup) -> tuple[Any, ModuleJob]:
@@ -27,13 +26,11 @@ def load_shard(process: RankProcess, setup: RankSetup, group: ProcessGroup) -> t
     communicator = open_communicator(process, setup, group)
     skeleton, job = take_job(process, setup)
 
-    def reduce(partial: torch.Tensor, *_: Any) -> torch.Tensor:
-        return communicator.all_reduce(partial.contiguous())
+    def reduce(own: torch.Tensor, *_: Any) -> torch.Tensor:
+        return communicator.all_reduce(own.contiguous())
 
     with guarding(skeleton.module, job.plan, is_sealed=True):
         model = skeleton.fill(job.plan, setup.index, setup.device, reduce, process.count_read)
-    if job.vocab_ranges:  # under LLM, while a handle behaves as its module does
-        forget_earlier_lengths(model)
     share_other_generators(group)  # also shows the caller which rank is behind, should one be stuck while loading
     process.send(Ready(weight_bytes(model)))
     return model, job
@@ -49,17 +46,10 @@ def take_job(process: RankProcess, setup: RankSetup) -> tuple[Skeleton, ModuleJo
     gc.enable()
     for name, source in skeleton.sources.items():
         if isinstance(source, InCaller):
-            skeleton.sources[name] = _Fetched(process, name, source.shape)
+            skeleton.sources[name] = ComputedTensor(source.shape, partial(_fetch, process, name))
     return skeleton, job
 
 
-@dataclass(frozen=True)
-class _Fetched:
-    member: RankProcess
-    name: str
-    shape: tuple[int, ...]
-
-    def read(self, selection: Sequence[Ranges]) -> Array:
-        self.member.send(Fetch(self.name, selection))
-        values: Array = self.member.inbox.get()
-        return values
+def _fetch(process: RankProcess, name: str, selection: Sequence[Ranges]) -> Any:
+    process.send(Fetch(name, selection))
+    return process.inbox.get()

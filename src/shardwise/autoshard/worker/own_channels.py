@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise.errors import InvalidArgument
+from shardwise.global_tensor.parameters import parameter_shard
 from shardwise.global_tensor.scope import scope
 from shardwise.global_tensor.tensor import GlobalTensor, global_class, map_tensors
 from shardwise.global_tensor.torch_ops import has_pointwise_tag, name_of
@@ -47,7 +48,7 @@ def _confine(tensor: Tensor) -> None:
     """Weights and a grid's tensors have classes of their own."""
     if type(tensor) is Tensor:
         tensor.__class__ = OwnChannels
-    elif type(tensor) is GlobalTensor and "_shard" not in vars(tensor):
+    elif type(tensor) is GlobalTensor and not parameter_shard(tensor):
         tensor.__class__ = global_class(OwnChannels)
 
 

@@ -5,7 +5,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from shardwise.autoshard.modules.int8 import Int8Weight
-from shardwise.autoshard.protocol.fingerprints import Fingerprint, fingerprint
+from shardwise.autoshard.protocol.fingerprints import fingerprint
 from shardwise.autoshard.protocol.messages import ShardRequest, ShardRequests, StateDictEntry
 from shardwise.errors import ShardwiseError, explained
 from shardwise.tensors.dtypes import READABLE, dtype_name
@@ -51,13 +51,11 @@ class WeightReader:
                 raise ShardwiseError(f"{name} of the state_dict is no parameter or buffer, so it cannot be saved.")
             if (dtype := dtype_name(tensor.dtype)) not in READABLE:
                 raise ShardwiseError(f"{name} has the dtype {dtype}, which cannot be saved.")
-            listed[name] = StateDictEntry(
-                first_names[id(tensor)], tuple(tensor.shape), dtype, self._fingerprints(tensor)
-            )
+            # On XLA devices the module stays a skeleton, and no call changes a buffer.
+            is_compared = not isinstance(tensor, nn.Parameter) and not tensor.is_meta
+            fingerprints = [fingerprint(tensor)] if is_compared else []
+            listed[name] = StateDictEntry(first_names[id(tensor)], tuple(tensor.shape), dtype, fingerprints)
         return listed
-
-    def _fingerprints(self, tensor: Tensor) -> list[Fingerprint]:
-        return [] if isinstance(tensor, nn.Parameter) else [fingerprint(tensor)]
 
     def _versions(self) -> set[tuple[str, int]]:
         parameters = self._model.named_parameters()

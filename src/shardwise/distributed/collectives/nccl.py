@@ -65,14 +65,12 @@ class Nccl:
 class Symmetric(Nccl):
     """PyTorch's one-shot all-reduce, and NCCL for the sums that it cannot take."""
 
-    def __init__(
-        self, store: Any, rank: int, ranks: int, device: torch.device, host: ProcessGroup, heartbeat: NDArray[np.uint64]
-    ) -> None:
-        super().__init__(store, rank, ranks, device, host, heartbeat)
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
         self._name = "shardwise"  # by which PyTorch's operations find the group
         self._group._set_group_name(self._name)
         distributed.distributed_c10d._register_process_group(self._name, self._group)
-        self._staging = cuda.symmetric_buffer(SYMMETRIC_BYTES, device, self._name)
+        self._staging = cuda.symmetric_buffer(SYMMETRIC_BYTES, self.device, self._name)
 
     def _sum(self, partial: Tensor) -> Tensor:
         # Only the dtype and the size may decide, since every rank must take the same way.

@@ -32,11 +32,6 @@ def gather(group: ProcessGroup, value: T) -> list[T]:
     return list(map(pickle.loads, group.all_gather(pickle.dumps(value, pickle.HIGHEST_PROTOCOL))))
 
 
-def gather_merged(group: ProcessGroup, own: dict[str, T]) -> dict[str, T]:
-    """Every rank's entries. Of equal keys, the last rank's counts."""
-    return {key: value for each in gather(group, own) for key, value in each.items()}
-
-
 def share_other_generators(group: ProcessGroup) -> None:
     """Gives every rank the first one's state of Python's and NumPy's generators, which some modules draw from."""
     python_state, numpy_state = gather(group, (random.getstate(), np.random.get_state()))[0]

@@ -4,7 +4,6 @@ from functools import cache
 
 from shardwise.global_tensor.op_call import Rule
 from shardwise.global_tensor.rules import indexing, pointwise, products, reductions, shapes
-from shardwise.global_tensor.rules.weights import rule_for_weights
 
 _FOR_ROWS = pointwise.RULES | shapes.RULES | indexing.RULES | products.RULES | reductions.RULES
 
@@ -12,6 +11,3 @@ _FOR_ROWS = pointwise.RULES | shapes.RULES | indexing.RULES | products.RULES | r
 @cache
 def rule_for_rows(name: str) -> Rule | None:
     return _FOR_ROWS.get(name) or (pointwise.pointwise if pointwise.is_pointwise(name) else None)
-
-
-__all__ = ["rule_for_rows", "rule_for_weights"]

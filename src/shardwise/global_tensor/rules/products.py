@@ -13,16 +13,13 @@ from shardwise.global_tensor.fallback import plain
 from shardwise.global_tensor.op_call import NoRule, OpCall, Rule, own_rows
 from shardwise.global_tensor.placements import is_batch_shard
 from shardwise.global_tensor.rules.pointwise import separate_rng_if
+from shardwise.global_tensor.rules.shapes import on_last_axes
 from shardwise.global_tensor.scope import scope
 from shardwise.global_tensor.tensor import from_local
 
 
-def _on_last_axis(call: OpCall) -> Any:
-    call.require_one_part()
-    taken = 1 if call.name == "linear" else len(torch.Size(call.argument(1, "normalized_shape")))
-    if call.x.ndim - call.placement.axis <= taken:
-        raise NoRule
-    return from_local(call.run(), call.placement)
+def _norm(call: OpCall) -> Any:
+    return on_last_axes(len(torch.Size(call.argument(1, "normalized_shape"))))(call)
 
 
 def _embedding(call: OpCall) -> Any:
@@ -103,9 +100,10 @@ def _batch_norm(call: OpCall) -> Any:
 
 
 RULES: dict[str, Rule] = {
-    **dict.fromkeys(["linear", "layer_norm", "rms_norm"], _on_last_axis),
+    **dict.fromkeys(["layer_norm", "rms_norm"], _norm),
     **dict.fromkeys(["matmul", "__matmul__", "mm", "bmm", "mv", "addmm", "baddbmm"], _matmul),
     "scaled_dot_product_attention": _attention,
+    "linear": on_last_axes(1),
     "embedding": _embedding,
     "einsum": _einsum,
     "batch_norm": _batch_norm,

@@ -168,7 +168,7 @@ def _by_index(call: OpCall) -> Any:
     return from_local(call.run(lambda each: own_rows(each, x.ndim - rows.axis, rows, broadcasts=False)), rows)
 
 
-def _on_last_axes(count: int) -> Rule:
+def on_last_axes(count: int) -> Rule:
     def rule(call: OpCall) -> Any:
         call.require_one_part()
         if call.x.ndim - call.placement.axis <= count:
@@ -211,11 +211,11 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["sort", "argsort", "glu"], along(1, -1)),
     **dict.fromkeys(["cat", "concat", "concatenate", "stack"], _join),
     **dict.fromkeys(["gather", "take_along_dim", "scatter", "scatter_", "scatter_add", "scatter_add_"], _by_index),
-    **dict.fromkeys(["tril", "triu"], _on_last_axes(2)),
+    **dict.fromkeys(["tril", "triu"], on_last_axes(2)),
     **dict.fromkeys([f"{name}{n}d" for name in _POOLS for n in (1, 2, 3)], by_example),
     **dict.fromkeys(["interpolate", "group_norm", "instance_norm", "pixel_shuffle", "prelu"], by_example),
-    "view_as_complex": _on_last_axes(1),
-    "view_as_real": _on_last_axes(0),
+    "view_as_complex": on_last_axes(1),
+    "view_as_real": on_last_axes(0),
     "one_hot": _one_hot,
     "unbind": along(1, 0),
     "topk": along(2, -1),

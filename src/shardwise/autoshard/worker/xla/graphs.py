@@ -21,7 +21,7 @@ from torch.fx import GraphModule
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.overrides import TorchFunctionMode
 
-from shardwise.autoshard.worker.xla.refusals import refusal
+from shardwise.errors import ShardwiseError
 
 _LIBRARY = torch.library.Library("shardwise", "FRAGMENT")
 _LIBRARY.define("all_reduce(Tensor partial) -> Tensor")
@@ -35,6 +35,10 @@ _ALSO_DECOMPOSED = """
 """
 _READ_STORAGE = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 _DATA: Any = Tensor.data
+
+
+def refusal(call: str, reason: str, advice: str = 'Use devices="cpu" or "cuda".') -> ShardwiseError:
+    return ShardwiseError(f"{call} cannot run on XLA devices: {reason}. {advice}")
 
 
 class _ReadsValues(Exception):
@@ -139,11 +143,7 @@ def _python_randomness() -> tuple[object, ...]:
 
 
 def _models_line() -> str:
-    frames = traceback.extract_stack()
-    own = [
-        each
-        for each in frames
-        if not any(f"/{name}/" in each.filename for name in ("torch", "shardwise/autoshard/worker/xla"))
-    ]
-    frame = own[-1]
+    passed_over = "/torch/", "/shardwise/autoshard/worker/xla/"
+    frames = reversed(traceback.extract_stack())
+    frame = next(each for each in frames if not any(folder in each.filename for folder in passed_over))
     return f"in {frame.name} at {frame.filename}:{frame.lineno}" + (f" (`{frame.line}`)" if frame.line else "")

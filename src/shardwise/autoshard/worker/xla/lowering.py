@@ -13,8 +13,7 @@ from torch.fx.node import map_arg
 
 from shardwise.autoshard.worker.xla import operations
 from shardwise.autoshard.worker.xla.arrays import for_jax
-from shardwise.autoshard.worker.xla.graphs import ALL_REDUCE
-from shardwise.autoshard.worker.xla.refusals import refusal
+from shardwise.autoshard.worker.xla.graphs import ALL_REDUCE, refusal
 from shardwise.backends.xla.devices import RANKS
 from shardwise.errors import InvalidArgument
 

@@ -20,9 +20,8 @@ from shardwise.autoshard.protocol.arguments import Arguments
 from shardwise.autoshard.protocol.serialization import Packer, Reference, unpack
 from shardwise.autoshard.protocol.settings import SettingKey
 from shardwise.autoshard.worker.xla.arrays import for_jax, from_jax, jax_dtype
-from shardwise.autoshard.worker.xla.graphs import ALL_REDUCE, trace
+from shardwise.autoshard.worker.xla.graphs import ALL_REDUCE, refusal, trace
 from shardwise.autoshard.worker.xla.lowering import Bound, Lowering
-from shardwise.autoshard.worker.xla.refusals import refusal
 from shardwise.autoshard.worker.xla.state import State
 from shardwise.autoshard.worker.xla.weights import DeviceWeights
 from shardwise.backends.xla.devices import RANKS, Devices

@@ -9,24 +9,30 @@ import torch
 from torch import Tensor
 
 from shardwise.autoshard.modules.skeleton import Skeleton
+from shardwise.autoshard.protocol.messages import ShardRequest
+from shardwise.autoshard.worker.weight_reader import WeightReader
 from shardwise.autoshard.worker.xla.arrays import for_jax, from_jax
 from shardwise.backends.xla.devices import Devices
 from shardwise.global_tensor.slicing import select
 from shardwise.nn.uniform_wiring import index_maps, layouts_of
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.tensors.dtypes import Array
-from shardwise.tensors.gather import Selection
+from shardwise.tensors.gather import Patch, Selection, patches
 from shardwise.tensors.module_tree import named_tensors
 from shardwise.tensors.torch_arrays import read_tensor, to_array
 
 
-class DeviceWeights:
-    """`arrays` has the tensors by their first names, and after them the four tables of each of `sites`."""
+class DeviceWeights(WeightReader):
+    """`arrays` has the tensors by their first names, and after them the four tables of each of `sites`.
+
+    It answers a save's requests as if one rank held the whole module.
+    """
 
     def __init__(
         self, skeleton: Skeleton, plan: ModulePlan, devices: Devices, count_read: Callable[[int], None]
     ) -> None:
         """The plan is a padded one."""
+        super().__init__(skeleton.module, 0)
         self._skeleton, self._plan, self._devices, self._count_read = skeleton, plan, devices, count_read
         self.arrays: list[jax.Array] = []
         self.parts: list[Tensor] = []  # on meta: what one device has of each array
@@ -35,7 +41,7 @@ class DeviceWeights:
         for name, tensor in named_tensors(skeleton.module):
             if not plan.weights[name].tied_to:
                 self.names.append(name)
-                self._add([self._read(name, tensor, rank) for rank in range(plan.tp if name in plan.splits else 1)])
+                self._add([self._load(name, tensor, rank) for rank in range(plan.tp if name in plan.splits else 1)])
         layouts = {
             site: layout for each in plan.regions.values() for site, layout in layouts_of(each, plan.weights).items()
         }
@@ -43,13 +49,13 @@ class DeviceWeights:
         for layout in layouts.values():
             for table in zip(*(index_maps(layout, rank) for rank in range(plan.tp)), strict=True):
                 self._add(table)
-        self.shards = lru_cache(maxsize=1)(self._shards)  # a save asks for each tensor in pieces
+        self._last_shards = lru_cache(maxsize=1)(self._shards)  # a save asks for each tensor in pieces
 
     @property
     def bytes_per_device(self) -> int:
         return sum(each.nbytes for each in self.parts[: len(self.names)])
 
-    def _read(self, name: str, tensor: Tensor, rank: int) -> Tensor:
+    def _load(self, name: str, tensor: Tensor, rank: int) -> Tensor:
         selection, split = self._plan.tensor(name).selection(rank), self._plan.splits.get(name)
         if rank and split and split.style == "once":
             return torch.zeros_like(tensor, device="cpu")
@@ -68,6 +74,10 @@ class DeviceWeights:
         else:
             whole: Any = jax.device_put(for_jax(parts[0].contiguous()), self._devices.whole)
             self.arrays.append(whole.block_until_ready())
+
+    def _read(self, request: ShardRequest) -> list[Patch]:
+        shards = self._last_shards(request.name)
+        return [patch for held, values in shards for patch in patches(held, request.wanted, values.__getitem__)]
 
     def _shards(self, name: str) -> list[tuple[Selection, Array]]:
         """What each device holds of a tensor, on the host."""
