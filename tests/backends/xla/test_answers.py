@@ -131,7 +131,7 @@ def test_padding_does_not_meet_the_spare_codes_of_a_narrow_ranks_last_block(tmp_
         assert_close(llm.logits(PROMPT), logits_of(model, PROMPT))
 
 
-def test_an_eagle_head_draft_tokens_as_on_the_host(tmp_path):
+def test_an_eagle_head_drafts_as_on_the_host(tmp_path):
     model = tiny(num_hidden_layers=1)
     expected, folder = greedy(model, PROMPT, 20), saved(model, tmp_path / "model")
     head = fitted(Eagle(model, has_embedding=False), PROMPT + expected, len(PROMPT) - 2, steps=20)
