@@ -253,8 +253,8 @@ def test_an_argument_that_a_program_changes(trier_on_three):
 def test_a_region_that_cannot_be_padded_stays_whole(caplog):
     module = Skeleton.of(zoo.build("mixtral", num_hidden_layers=1), "auto").module
     plan = Planner(module, {}, Options(devices="xla")).plan(3)
-    assert "model.layers.0.self_attn.o_proj" in read_plan(plan).regions
-    assert "XLA devices need equal shapes" in read_plan(plan).reasons["model.layers.0.mlp.experts.down_proj"]
+    assert "model.layers.0.self_attn.o_proj" in plan.regions
+    assert "XLA devices need equal shapes" in plan.reasons["model.layers.0.mlp.experts.down_proj"]
     assert "holds all of model.layers.0.mlp.experts:" in caplog.text
 
 

@@ -1,5 +1,6 @@
 """The scheduler against a pretend model, whose cache holds each position's whole prefix."""
 
+import pickle
 import random
 from collections import Counter
 from dataclasses import replace
@@ -48,6 +49,7 @@ class PretendRanks:
         size = self.capacity.block_tokens
         self.sizes.append(len(step.chunks))
         self.chunks = step.chunks
+        assert pickle.loads(pickle.dumps(step.chunks)) == step.chunks  # as the other ranks get them
         assert 0 < sum(len(chunk.tokens) for chunk in step.chunks) <= self.capacity.step_tokens
         assert sum(chunk.outputs for chunk in step.chunks) <= self.capacity.step_outputs
         assert len(step.chunks) <= self.capacity.step_outputs + 1
@@ -322,3 +324,13 @@ def test_a_paused_call_is_no_work_and_gives_up_its_blocks_first():
     ranks.scheduler.pause(0, False)
     ranks.drain()
     assert len(ranks.finished[0].token_ids) == 5
+
+
+def test_a_step_does_not_grow_with_the_blocks_behind_its_windows():
+    def pickled_bytes(length):
+        ranks = PretendRanks(Capacity(512, 8, 40, groups=CacheGroups((Reach(0, 20),))))
+        ranks.scheduler.add([Request(0, [1] * length, SamplingMetadata(max_tokens=2))])
+        ranks.drain()
+        return len(pickle.dumps(ranks.chunks))
+
+    assert pickled_bytes(1600) == pickled_bytes(320)

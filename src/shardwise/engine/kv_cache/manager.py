@@ -6,6 +6,7 @@ from typing import NamedTuple
 from shardwise.backends.cache_spec import Reach, blocks_for
 from shardwise.backends.interface import FREED, Capacity
 from shardwise.engine.kv_cache.block_pool import EMPTY_LONG_PREFIX, EMPTY_PREFIX, BlockPool, Prefix
+from shardwise.engine.kv_cache.window_table import WindowTable
 from shardwise.engine.sequence import Sequence
 
 
@@ -58,9 +59,12 @@ class KVCacheManager:
         # A source may just have been taken. It then stays where it is, or another group's copy could overwrite it.
         kept = {group: block for group, block in enumerate(admission.sources) if block in taken}
         blocks = (block for block in taken if block not in kept.values())
-        sequence.tables = [
+        tables = [
             [*table, kept[group] if group in kept else next(blocks), *islice(blocks, count - 1)]
             for group, (table, count) in enumerate(zip(admission.shared, admission.new, strict=True))
+        ]
+        sequence.tables = [
+            WindowTable(each) if reach else each for each, reach in zip(tables, self._reaches, strict=True)
         ]
         targets = [table[len(admission.prefixes)] for table in sequence.tables]
         sequence.copies = tuple(zip(admission.sources, targets, strict=False))
