@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 
 .PHONY: demo test-quick test test-all test-neon test-asan lint docs install

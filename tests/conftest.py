@@ -20,6 +20,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 import shardwise as sw
 from shardwise.backends.xla import discovery
 from support import tokenizers
+from support.cores import all_cores, take_own_cores
 from support.forking.client import fork_ranks, fresh_processes
 from support.forking.server import running_servers
 from support.models import saved, tiny
@@ -33,6 +34,7 @@ def pytest_configure(config):
 
 
 def pytest_collection_finish():
+    take_own_cores()
     gc.freeze()  # or every full collection would walk through torch and transformers
     atexit.register(gc.unfreeze)  # or nanobind reports what was frozen as leaked
 
@@ -81,7 +83,7 @@ def llama_folder(llama, tmp_path_factory):
 @pytest.fixture(scope="session")
 def llm(llama_folder):
     """The tiny Llama on two fresh ranks, with no tokenizer. Tests must leave it usable."""
-    with fresh_processes():
+    with fresh_processes(), all_cores():
         running = sw.LLM(llama_folder, tp=2)
     with running:
         yield running

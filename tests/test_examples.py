@@ -18,12 +18,15 @@ from support import zoo
 from support.forking.client import PYTHON
 from support.models import saved
 
+pytestmark = pytest.mark.slow
+
 
 def lines_of(script, *arguments):
     command = [*PYTHON, Path(__file__).parent.parent / "examples" / script, *arguments]
     return subprocess.check_output(command, text=True, timeout=300).splitlines()
 
 
+@pytest.mark.exhaustive
 def test_clip(tmp_path):
     model, captions = zoo.build("clip", causal=False), ["a cat", "two dogs", "x"]
     letters = [letter + end for letter in sorted(ByteLevel.alphabet())[:94] for end in ("", "</w>")]
@@ -60,6 +63,7 @@ def test_causal_lm(text_folder, tmp_path):
     assert losses[11] < losses[0] - 0.1
 
 
+@pytest.mark.exhaustive
 def test_vit_classification(tmp_path):
     model = saved(zoo.build("vit", causal=False, num_hidden_layers=1), tmp_path / "vit")
     lines = lines_of("vit_classification.py", tmp_path / "out", "--model", model, "--learning-rate", "3e-3")

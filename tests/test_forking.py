@@ -8,6 +8,8 @@ import pytest
 import shardwise as sw
 from support.forking.client import SERVERS
 
+pytestmark = pytest.mark.slow
+
 
 def test_ranks_are_forks_of_a_server(llama_folder):
     if SERVERS not in os.environ:

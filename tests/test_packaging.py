@@ -11,6 +11,8 @@ import pytest
 
 from support.models import SMOLLM
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("compiler", [pytest.param(True, marks=pytest.mark.exhaustive), False])
 def test_the_command_from_a_wheel(compiler, tmp_path):

@@ -1,8 +1,11 @@
 import logging
 
+import pytest
 import torch
 
 import shardwise as sw
+
+pytestmark = pytest.mark.slow
 
 
 def test_ranks_give_a_shared_notice_once_and_keep_their_own():

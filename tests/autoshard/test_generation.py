@@ -8,6 +8,8 @@ from support import zoo
 from support.forking.client import fresh_processes
 from support.models import PROMPT, assert_close, assert_matches, greedy, saved
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def olmo():

@@ -29,6 +29,8 @@ from support.traced import (
 )
 from support.xla import assert_listed_in
 
+pytestmark = pytest.mark.slow
+
 TEXT, IMAGE = zoo.inputs_for("text"), zoo.inputs_for("image")
 X = torch.randn(2, 5, 48, generator=torch.Generator().manual_seed(0))
 

@@ -15,6 +15,8 @@ from support.gguf_files import converted, write
 from support.hub import running_hub
 from support.models import PROMPT, assert_close, assert_matches, edit_json, logits_of, saved, tiny
 
+pytestmark = pytest.mark.slow
+
 GATED, DOWN, LIMITED = (401, "GatedRepo"), (503, None), (429, None)
 
 

@@ -23,7 +23,10 @@ from support import tokenizers
 from support.adapters import TIED, USUAL, other_family, perturbed, trained
 from support.models import PROMPT, assert_close, assert_matches, edit_json, logits_of, saved, tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's, about tied tables and Conv1D
+pytestmark = [
+    pytest.mark.slow,
+    pytest.mark.filterwarnings("ignore::UserWarning"),
+]  # PEFT's, about tied tables and Conv1D
 
 TABLES = ["embed_tokens", "lm_head"]
 STACKS = ["mlp.experts.gate_up_proj", "mlp.experts.down_proj"]

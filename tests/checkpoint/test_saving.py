@@ -22,6 +22,8 @@ from shardwise.tensors.sources import whole
 from support.models import edit_json
 from support.quantized import KINDS, InMemory, random_matrix
 
+pytestmark = pytest.mark.slow
+
 
 def write_config(folder):
     settings = {"model_type": "llama", "quantization_config": {"quant_method": "gptq"}, "transformers_weights": "x"}

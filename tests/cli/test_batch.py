@@ -18,6 +18,8 @@ from support.editing import change_one_row
 from support.forking.client import SHARDWISE
 from support.processes import eventually
 
+pytestmark = pytest.mark.slow
+
 CHAT = [{"role": "user", "content": "Hi"}]
 
 

@@ -19,6 +19,8 @@ from support.forking.client import SHARDWISE
 from support.hosts import fake_host
 from support.models import SMOLLM, saved, tiny
 
+pytestmark = pytest.mark.slow
+
 A_HOST = ["--devices-per-host", 1, "--device-memory", "8GB", "--memory-bandwidth", "50GB/s", "--flops", "1TFLOP/s"]
 
 

@@ -29,6 +29,8 @@ from support.editing import change_one_row
 from support.forking.client import PYTHON, SHARDWISE
 from support.models import PROMPT, assert_close, logits_of, saved, tiny
 
+pytestmark = pytest.mark.slow
+
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}[assistant]{% endif %}"

@@ -26,6 +26,8 @@ from support.forking.client import PYTHON
 from support.models import PROMPT, SIZES, assert_close, greedy, logits_of, saved, tiny
 from support.scenarios import Scenarios, refusal
 
+pytestmark = pytest.mark.slow
+
 IDS = torch.tensor([PROMPT])
 POLICY = {LlamaDecoderLayer: ("self_attn.o_proj", "mlp.down_proj")}
 LISTING = "ds_inference_config.json"

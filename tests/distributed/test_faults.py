@@ -15,7 +15,7 @@ from shardwise.host import Host
 from support.models import PROMPT, assert_matches
 from support.processes import all_end, run_in_ranks
 
-pytestmark = pytest.mark.fresh_processes
+pytestmark = [pytest.mark.slow, pytest.mark.fresh_processes]
 
 RAISE_IN_RANK_1 = """
 import sys

@@ -16,7 +16,7 @@ import shardwise as sw
 from support.models import PROMPT, assert_folder_matches, greedy, saved, tiny
 from support.processes import all_end, children, eventually
 
-pytestmark = pytest.mark.fresh_processes
+pytestmark = [pytest.mark.slow, pytest.mark.fresh_processes]
 
 UNGUARDED = """
 import torch

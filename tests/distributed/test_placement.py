@@ -7,6 +7,7 @@ import shardwise as sw
 from shardwise import system
 from shardwise.distributed.placement import place_ranks
 from shardwise.host import Core
+from support.cores import all_cores
 from support.hosts import fake_host
 from support.models import assert_folder_matches, assert_matches
 
@@ -50,6 +51,12 @@ def test_threads_follow_the_quota_and_ranks_keep_to_their_own_cores(big_host, tm
         assert {(cpu + 32) % 64 for cpu in each.cpus} == set(each.cpus)
         assert tp == 1 or len({cpu % 2 for cpu in each.cpus}) == 1
         assert each.crowded == (tp > quota)
+
+
+@pytest.fixture(autouse=True)
+def _all_cores():
+    with all_cores():
+        yield
 
 
 def test_cores_follow_shares():

@@ -11,6 +11,8 @@ from shardwise.frontend.llm import engine_of
 from support.models import PROMPT, as_table, assert_close, assert_matches, greedy, logits_of
 from support.processes import eventually
 
+pytestmark = pytest.mark.slow
+
 
 def random_prompts(count, longest):
     generator = random.Random(0)

@@ -17,6 +17,8 @@ from support.cuda import on_ranks
 from support.models import as_table, assert_close, assert_matches, greedy, logits_of, saved, tiny
 from support.xla import on_xla
 
+pytestmark = pytest.mark.slow
+
 TEXT = random.Random(0).choices(range(101), k=200)
 WINDOW, FULL = "sliding_attention", "full_attention"
 

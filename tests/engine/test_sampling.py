@@ -11,6 +11,8 @@ import shardwise as sw
 from shardwise.engine.sampling.noise import gumbel
 from support.models import PROMPT, assert_matches, edit_json, greedy, logits_of, saved, tiny
 
+pytestmark = pytest.mark.slow
+
 FILTERS = [
     {},
     {"top_k": 5},

@@ -9,6 +9,8 @@ from transformers import AutoModelForCausalLM
 import shardwise as sw
 from support.models import PROMPT, as_table, assert_close, greedy, saved, tiny
 
+pytestmark = pytest.mark.slow
+
 TREE = {"0": [1, 2], "1": [3, 4], "2": [5], "3": [6]}
 PROMPTS = ["one two one two one two one", "a", "The quick brown fox. " * 4, "xyzxyzxyz"]
 MIXED = [

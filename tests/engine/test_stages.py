@@ -28,6 +28,8 @@ from support.models import (
 )
 from support.processes import all_end, eventually
 
+pytestmark = pytest.mark.slow
+
 LONG = [(7 * index * index + index) % 101 for index in range(300)]
 
 

@@ -12,6 +12,8 @@ from shardwise.planning import rank_start
 from support.models import assert_folder_matches, edit_json, saved, tiny
 from support.processes import all_end
 
+pytestmark = pytest.mark.slow
+
 
 def test_a_bad_checkpoint_is_refused_and_leaves_no_ranks(tmp_path, monkeypatch):
     clients, create = [], EngineClient.__init__

@@ -10,6 +10,8 @@ from shardwise.frontend.llm import engine_of
 from support.models import as_table, assert_close, edit_json
 from support.vision import chat_with, data_url, picture, reference, save_llava, save_vision_model
 
+pytestmark = pytest.mark.slow
+
 NEW = 20
 CHATS = [
     ["What is", picture(0, 90, 60), "?"],

@@ -26,6 +26,8 @@ from support.models import (
 from support.processes import peak_memory
 from support.published import publish
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def small_pieces(monkeypatch):

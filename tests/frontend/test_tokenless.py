@@ -12,6 +12,8 @@ from support.cuda import on_ranks
 from support.models import assert_close, logits_of, saved, tiny
 from support.xla import on_xla
 
+pytestmark = pytest.mark.slow
+
 TOKENS, ROWS, PROMPT = 261, 600, [0, 5, 9]
 
 

@@ -18,6 +18,8 @@ from support import zoo
 from support.finetuning import SGD, assert_same, batch_for, build, exported, on_mesh, rows_of
 from support.scenarios import Scenarios, refusal
 
+pytestmark = pytest.mark.slow
+
 scenarios = Scenarios()
 
 

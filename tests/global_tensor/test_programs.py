@@ -3,6 +3,7 @@
 import copy
 import random
 
+import pytest
 import torch
 from torch.nn import functional
 
@@ -11,6 +12,8 @@ from shardwise.global_tensor import GlobalTensor, full_tensor
 from support.finetuning import build
 from support.random_programs import at, changed_through_a_view, noise, view_or_copy
 from support.scenarios import Scenarios
+
+pytestmark = pytest.mark.slow
 
 
 def changed_under_a_view(x, a, _b):

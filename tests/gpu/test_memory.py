@@ -10,7 +10,7 @@ import shardwise as sw
 from shardwise.backends.cuda import discovery
 from support.models import assert_close
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 LOAD_AND_CLOSE = """
 import ctypes, sys, shardwise as sw
 from shardwise.backends.cuda.discovery import survey

@@ -11,7 +11,7 @@ from shardwise.autoshard.handle.handle import client_of
 from support.finetuning import follows_one_process
 from support.models import PROMPT, assert_close, greedy, logits_of
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 UNDER_TORCHRUN = """
 import sys, torch, shardwise as sw
 model = sw.load(sys.argv[1], mesh=(mesh := sw.Mesh()))

@@ -25,6 +25,8 @@ from support.eagle import Eagle, Eagle3, fitted
 from support.models import PROMPT, assert_close, greedy, saved, tiny
 from support.xla import on_xla
 
+pytestmark = pytest.mark.slow
+
 TAPS = "eagle_aux_hidden_state_layer_ids"
 TREE = {0: [1, 2], 1: [3, 4], 2: [5], 3: [6]}
 
@@ -164,6 +166,7 @@ def test_draft_tokens_are_accepted_in_depth_and_change_no_output(
 
 
 @pytest.mark.parametrize(("kind", "draft_tokens", "tp"), [("first", 3, 2), ("third", TREE, 3)])
+@pytest.mark.exhaustive
 def test_draft_tokens_are_accepted_on_xla_devices(model, folder, heads, continuation, kind, draft_tokens, tp):
     with sw.LLM(folder, draft=heads[kind], draft_tokens=draft_tokens, **on_xla(tp)) as llm:
         [known] = llm.generate(PROMPT, max_tokens=24, temperature=0)

@@ -7,6 +7,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import shardwise as sw
 from support.models import SMOLLM, logits_of
 
+pytestmark = pytest.mark.slow
+
 TEXT = "The capital of France is Paris, and the river that runs through it is called the"
 
 
@@ -25,7 +27,7 @@ def expected(request):
 
 
 @pytest.mark.parametrize(("tp", "backend"), [(1, "cpu"), (2, "cpu"), (3, "cpu"), (2, "reference")])
-@pytest.mark.sweep("Instruct-[23]-cpu|distilgpt2-2")
+@pytest.mark.sweep("Instruct-2-cpu|distilgpt2-3")
 def test_as_close_to_float64_as_transformers_and_the_same_text(expected, tp, backend):
     name, ids, text, exact, their_distance = expected
     with sw.LLM(name, tp=tp, backend=backend, dtype="float32") as llm:

@@ -12,6 +12,8 @@ from support.eagle import Eagle
 from support.models import PROMPT, assert_close, assert_folder_matches, assert_matches, greedy, logits_of, saved, tiny
 from support.xla import on_xla
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def model():

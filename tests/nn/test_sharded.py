@@ -2,6 +2,7 @@
 
 import random
 
+import pytest
 import torch
 from torch.nn import functional
 
@@ -12,6 +13,8 @@ from shardwise.nn.sharded import ShardedTensor, full_tensors
 from shardwise.nn.sharded.placements import redistribute, shard_axis
 from support.random_programs import at, changed_through_a_view, noise, view_or_copy
 from support.scenarios import Scenarios
+
+pytestmark = pytest.mark.slow
 
 
 def changed_under_a_view(x, a, b):

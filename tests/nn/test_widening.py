@@ -2,11 +2,14 @@
 
 from unittest import mock
 
+import pytest
 import torch
 
 import shardwise as sw
 from shardwise.nn import float32_matmul
 from support.finetuning import batch_for, build
+
+pytestmark = pytest.mark.slow
 
 
 def test_products_run_in_float32_with_the_same_results():

@@ -18,6 +18,8 @@ from shardwise.planning.model_config import ModelConfig
 from support.fake_gpus import GB, build_driver, plug_in
 from support.models import dealt, saved, tiny
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def driver(tmp_path_factory):

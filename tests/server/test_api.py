@@ -199,5 +199,6 @@ def test_the_key_guards_all_but_health_and_the_page(server):
 @pytest.mark.parametrize(
     ("path", "sound"), [("/v1/completions", {"prompt": "a"}), ("/v1/chat/completions", {"messages": CHAT})]
 )
+@pytest.mark.slow
 def test_schemathesis_finds_no_server_error(path, sound, server):
     assert {200, 400} <= statuses_of_fuzzed_requests(server, path, sound, max_tokens=2) <= {200, 400, 404}

@@ -1,8 +1,12 @@
 import json
 import subprocess
 
+import pytest
+
 from support.forking.client import SHARDWISE
 from support.serving import CHAT, serving
+
+pytestmark = pytest.mark.slow
 
 BEAMS = {"num_beams": 3, "length_penalty": 0.5, "early_stopping": "never"}
 

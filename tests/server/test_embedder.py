@@ -17,6 +17,8 @@ from shardwise.server.pooling import Pooling
 from support import tokenizers
 from support.models import assert_close, saved
 
+pytestmark = pytest.mark.slow
+
 TEXTS = ["Hi", "A longer TEXT than the others", "In between, é", "abc"]
 MODES = ["cls", "max", "mean", "mean_sqrt_len_tokens", "weightedmean", "lasttoken"]
 DENSE = {"linear.weight": torch.linspace(-1, 1, 12 * 192).sin().view(12, 192) / 9, "linear.bias": torch.ones(12) / 5}

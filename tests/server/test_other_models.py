@@ -9,6 +9,8 @@ from support.models import PROMPT, logits_of, tiny
 from support.serving import CHAT, serving, statuses_of_fuzzed_requests
 from support.vision import chat_with, picture, reference, save_vision_model
 
+pytestmark = pytest.mark.slow
+
 ENCODER = "sentence-transformers/all-MiniLM-L6-v2"
 
 

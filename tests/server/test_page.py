@@ -6,6 +6,8 @@ from playwright.sync_api import expect, sync_playwright
 from support.processes import eventually
 from support.serving import KEY, serving
 
+pytestmark = pytest.mark.slow
+
 CHROMIUM = shutil.which("chromium")
 MARKUP = '<img src=x onerror="document.title=1"><b>é</b>'
 

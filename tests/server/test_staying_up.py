@@ -16,6 +16,8 @@ from support.models import saved, tiny
 from support.processes import all_end, eventually
 from support.serving import serving
 
+pytestmark = pytest.mark.slow
+
 ENDLESS = {"max_tokens": 900_000}
 
 

@@ -10,6 +10,8 @@ from jupyter_client.manager import start_new_kernel
 import shardwise as sw
 from support.models import PROMPT, assert_close, logits_of
 
+pytestmark = pytest.mark.slow
+
 UNDER_TORCHRUN = """
 import sys, torch, shardwise as sw
 mesh = sw.Mesh(tp=2)
@@ -84,6 +86,7 @@ def test_a_function_from_the_current_folder(tmp_path):
     assert subprocess.check_output([sys.executable, "-c", code], text=True, cwd=tmp_path, timeout=300) == "[42]\n"
 
 
+@pytest.mark.exhaustive
 def test_classes_of_a_notebook():
     manager, client = start_new_kernel()
     messages = []

@@ -41,3 +41,6 @@ def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=dropped)
     unwanted = set(dropped)
     items[:] = [item for item in items if item not in unwanted]
+    # The slow files go first, so that parallel processes end together.
+    slow_files = {item.path for item in items if item.get_closest_marker("slow")}
+    items.sort(key=lambda item: item.path not in slow_files)

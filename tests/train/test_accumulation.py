@@ -16,6 +16,8 @@ from support.finetuning import SGD, assert_same, batch_for, build, exported, on_
 from support.scenarios import Scenarios, refusal
 from support.zoo import rerandomised
 
+pytestmark = pytest.mark.slow
+
 scenarios = Scenarios()
 
 

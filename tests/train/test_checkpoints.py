@@ -14,6 +14,8 @@ import shardwise as sw
 from support.finetuning import assert_same, batch_for, build, exported, on_mesh, step
 from support.scenarios import Scenarios, refusal
 
+pytestmark = pytest.mark.slow
+
 scenarios = Scenarios()
 ADAM = partial(torch.optim.AdamW, lr=0.01, eps=1e-4)  # a smaller eps would magnify the rounding of a zero gradient
 
@@ -137,7 +139,7 @@ def evaluating_between_backward_and_step(folder):
     assert_same(exported(model, folder).state_dict(), whole.state_dict(), 1e-4)
 
 
-test_on_ranks = scenarios.as_test()
+test_on_ranks = scenarios.as_test(sweep="^(?!gpt2)")
 
 
 def test_saving_on_one_rank_while_the_other_returns(llama_folder, tmp_path):

@@ -18,6 +18,8 @@ from support.fake_gpus import nccl_backend
 from support.finetuning import assert_same, batch_for, build, follows_one_process, on_mesh, step
 from support.scenarios import Scenarios, refusal
 
+pytestmark = pytest.mark.slow
+
 scenarios = Scenarios()
 
 
@@ -136,7 +138,7 @@ def what_does_not_fit_is_refused(_folder):
         assert "changes a weight" in refusal(model, **batch)
 
 
-test_on_ranks = scenarios.as_test(sweep=r"^(?!(vit|gpt2|bert)-(2\.5d|3d))")
+test_on_ranks = scenarios.as_test(sweep=r"^(?!(vit|gpt2|bert)-(2\.5d|3d)|(vit|bert)-2d|replicas)")
 
 
 def test_the_shapes_of_grids():

@@ -11,6 +11,8 @@ from support.finetuning import SGD, assert_same, batch_for, build, step
 from support.models import PROMPT, assert_close, logits_of, saved
 from support.scenarios import Scenarios, refusal
 
+pytestmark = pytest.mark.slow
+
 scenarios = Scenarios()
 
 

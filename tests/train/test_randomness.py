@@ -4,6 +4,7 @@ import random
 from unittest import mock
 
 import numpy as np
+import pytest
 import torch
 
 import shardwise as sw
@@ -16,6 +17,8 @@ from support import zoo
 from support.finetuning import SGD, assert_same, batch_for, build, exported, on_mesh, step
 from support.models import saved
 from support.scenarios import Scenarios, refusal
+
+pytestmark = pytest.mark.slow
 
 scenarios = Scenarios()
 

@@ -11,6 +11,8 @@ from shardwise.distributed.rank_context import rank_context
 from support.finetuning import SGD, assert_same, batch_for, build, follows_one_process, on_mesh
 from support.scenarios import Scenarios, refusal
 
+pytestmark = pytest.mark.slow
+
 scenarios = Scenarios()
 for family in ("vit", "gpt2", "bert", "llama"):
     scenarios.add(2, family, follows_one_process, family, 1, 1, {"pp": 2})
@@ -129,7 +131,7 @@ def no_stage_computes_once_it_knows_of_a_fault(_folder):
     assert len(calls) == [2, 1][mesh.pp_rank]
 
 
-test_on_ranks = scenarios.as_test()
+test_on_ranks = scenarios.as_test(sweep="^(?!vit|bert|grids)")
 
 
 class Stack(nn.Module):

@@ -3,6 +3,7 @@
 import itertools
 from unittest import mock
 
+import pytest
 import torch
 
 import shardwise as sw
@@ -14,6 +15,8 @@ from shardwise.distributed.rank_context import rank_context
 from support.fake_gpus import nccl_backend
 from support.finetuning import FAMILIES, follows_one_process
 from support.scenarios import Scenarios
+
+pytestmark = pytest.mark.slow
 
 MESHES = [(2, 1, 0), (3, 1, 0), *((tp, 2, zero) for tp in (1, 2) for zero in range(4))]
 SAVERS = {"sequence_parallel": True, "activation_checkpointing": True}

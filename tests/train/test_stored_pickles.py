@@ -4,6 +4,7 @@ import pickle
 import zipfile
 from pathlib import Path
 
+import pytest
 import torch
 import transformers
 
@@ -12,6 +13,8 @@ from shardwise.distributed.lockstep import on_first_rank
 from shardwise.global_tensor import GlobalTensor
 from support.finetuning import assert_same, batch_for, build, on_mesh
 from support.scenarios import Scenarios
+
+pytestmark = pytest.mark.slow
 
 scenarios = Scenarios()
 

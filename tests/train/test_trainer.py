@@ -26,6 +26,8 @@ from shardwise.train import trainer_files
 from support import tokenizers, zoo
 from support.models import assert_close, saved, tiny
 
+pytestmark = pytest.mark.slow
+
 cloudpickle.register_pickle_by_value(sys.modules[__name__])  # ranks cannot import a test file
 
 BATCH = 4

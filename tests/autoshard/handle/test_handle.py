@@ -19,6 +19,8 @@ from support.matching import assert_same_calls, assert_same_output
 from support.models import PROMPT, assert_close, tiny
 from support.processes import all_end
 
+pytestmark = pytest.mark.slow
+
 IDS = torch.tensor([PROMPT])
 
 

@@ -15,6 +15,8 @@ from support import custom, tokenizers, zoo
 from support.models import PROMPT, assert_close, assert_matches, saved, tiny
 from support.rounding import with_rounded_linears
 
+pytestmark = pytest.mark.slow
+
 
 def assert_ordinary(folder, source, whole):
     """The very tensors that transformers saves, and it loads them without a remark."""

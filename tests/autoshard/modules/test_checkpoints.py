@@ -14,6 +14,8 @@ from support import zoo
 from support.matching import assert_same_calls, assert_same_output
 from support.models import assert_close, saved
 
+pytestmark = pytest.mark.slow
+
 OWN_CODE = """
 import torch
 from transformers import PreTrainedConfig, PreTrainedModel

@@ -14,6 +14,8 @@ from support.matching import assert_same_calls
 from support.models import assert_close, saved
 from support.rounding import with_rounded_linears
 
+pytestmark = pytest.mark.slow
+
 IDS = torch.randint(101, (3, 20), generator=torch.Generator().manual_seed(0))
 
 

@@ -9,6 +9,8 @@ import transformers
 import shardwise as sw
 from support.matching import tensors_of
 
+pytestmark = pytest.mark.slow
+
 _generator = torch.Generator().manual_seed(0)
 _MASK = (torch.arange(24) < torch.tensor([[24], [15]])).long()
 _TEXT = {"input_ids": torch.randint(1000, 9000, (2, 24), generator=_generator), "attention_mask": _MASK}

@@ -11,6 +11,8 @@ from shardwise.sharding.plan import read_plan
 from support import zoo
 from support.sweeping import run_cases, save_case, save_type
 
+pytestmark = pytest.mark.slow
+
 SAMPLE = {
     2: "llama gpt2 opt gpt_oss bitnet bart falcon_h1 qwen3_5 deepseek_v3 @bert @vit @clip @whisper @qwen3_vl",
     3: "mixtral olmoe gemma3_text llama4_text lfm2 qwen3_next @albert @deberta-v2 @mpnet @swin @dinov2 @llava @t5",

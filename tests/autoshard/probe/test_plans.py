@@ -13,6 +13,8 @@ from shardwise.sharding.plan import read_plan
 from support import zoo
 from support.models import tiny
 
+pytestmark = pytest.mark.slow
+
 MLP, ATTENTION = "model.layers.1.mlp.", "model.layers.1.self_attn."
 
 
@@ -109,6 +111,7 @@ def test_a_plan_for_another_model(check):
         check(sw.plan(tiny(intermediate_size=80), tp=2))
 
 
+@pytest.mark.exhaustive
 def test_a_70b_config_without_weights(tmp_path):
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     config = LlamaConfig(**sizes, num_hidden_layers=80, vocab_size=128256, dtype="bfloat16")

@@ -9,6 +9,8 @@ from support.backends import VOCABULARY, held, steps_of
 from support.cuda import BACKENDS, backend_named, runner_of
 from support.quantized import random_matrix
 
+pytestmark = pytest.mark.slow
+
 WIDTH, INNER = 20, 17
 
 

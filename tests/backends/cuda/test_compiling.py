@@ -9,6 +9,8 @@ import pytest
 
 from shardwise.backends.cuda import kernels
 
+pytestmark = pytest.mark.slow
+
 SHARED_MEMORY_KIB = {75: 64, 80: 163, 86: 99, 89: 99, 90: 227, 120: 99}
 
 

@@ -12,7 +12,7 @@ from support.backends import VOCABULARY, held, steps_of
 from support.cuda import gpu_of, run_on_both
 from support.quantized import KINDS, random_matrix
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 ROUNDING = {"float32": 2e-6, "float16": 1e-3, "bfloat16": 8e-3}
 
 

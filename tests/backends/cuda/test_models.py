@@ -10,7 +10,7 @@ from support.cuda import on_ranks
 from support.cuda_decoding import OPTIONS, check_decoding
 from support.models import PROMPT, SIZES, as_table, assert_close, greedy, logits_of, saved, tiny
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 SHORT = PROMPT[:10]  # the interpreter pays for each token
 CHANGES = {
     "llama": {"attention_bias": True, "mlp_bias": True},
@@ -29,7 +29,7 @@ def assert_matches(llm, model):
 
 
 @pytest.mark.parametrize("family", SIZES)
-@pytest.mark.sweep("^(llama|gemma3_text|mixtral|bloom|gptj)$")
+@pytest.mark.sweep("^(gemma3_text|mixtral|bloom)$")
 def test_family(family, tmp_path):
     model = tiny(family, **CHANGES.get(family, {}))
     with sw.LLM(saved(model, tmp_path), **on_ranks(2 if family in ("gpt2", "gpt_neox", "bloom", "opt") else 1)) as llm:
@@ -37,6 +37,7 @@ def test_family(family, tmp_path):
 
 
 @pytest.mark.parametrize(("family", "shares"), [("llama", [1, 1, 1]), ("mixtral", [1e-4, 1]), ("gptj", [1e-4, 1])])
+@pytest.mark.sweep("mixtral")
 def test_uneven_ranks_and_one_that_holds_nothing(family, shares, tmp_path):
     model = tiny(family, num_hidden_layers=1) if family != "gptj" else tiny(family, n_layer=1)
     with sw.LLM(saved(model, tmp_path), shares=shares, **on_ranks(len(shares))) as llm:
@@ -65,6 +66,7 @@ def test_steps_queued_ahead_give_the_hosts_tokens_and_leave_a_true_cache(tmp_pat
 
 
 @pytest.mark.parametrize("option", OPTIONS)
+@pytest.mark.sweep("tree")
 def test_drafts_and_windows_give_the_hosts_tokens(option, tmp_path):
     check_decoding(option, tmp_path, 5, **on_ranks(2 if option == "tree" else 1))
 

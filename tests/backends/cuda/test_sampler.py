@@ -16,7 +16,7 @@ from shardwise.protocol.logit_bias import LogitBias
 from shardwise.protocol.messages import Request, SamplingMetadata
 from support.cuda import gpu_of
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 
 
 class BothSamplers:

@@ -15,7 +15,7 @@ from shardwise.backends.interface import FREED, Attention, Chunk, HeadShare, Nor
 from shardwise.backends.sparsity import Sparsity
 from support.cuda import BACKENDS, CAPACITY, backend_named, runner_of
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 VOCABULARY, DIM = 50, 6
 POISON = VOCABULARY - 1  # a token whose key is NaN
 

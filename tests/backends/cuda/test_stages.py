@@ -14,6 +14,8 @@ from shardwise.models.spec import Residual
 from support.backends import built
 from support.cuda import BACKENDS, backend_named, runner_of
 
+pytestmark = pytest.mark.slow
+
 WIDTH, VOCABULARY = 8, 20
 STEPS = [[Chunk([1, 2], 0, [[0]], 0)], [Chunk([3], 2, [[0]], 1)], [Chunk([4], 3, [[0]], 0)]]
 

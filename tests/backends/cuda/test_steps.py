@@ -16,7 +16,7 @@ from shardwise.distributed.collectives.communicator import Alone
 from shardwise.tensors.dtypes import convert
 from support.cuda import CAPACITY, gpu_of, run_on_both
 
-pytestmark = [pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
+pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.filterwarnings("ignore::RuntimeWarning")]
 VOCABULARY, DIM = 50, 6
 POISON = VOCABULARY  # a token whose key and value are NaN on the cuda backend
 

@@ -13,6 +13,8 @@ from support.published import in_layers, publish
 from support.switches import SWITCHES, rope
 from support.xla import assert_listed_in, on_xla
 
+pytestmark = pytest.mark.slow
+
 PROMPTS = [PROMPT, PROMPT[:1], PROMPT[4:11], [*PROMPT[:17], 3, 9], (PROMPT * 2)[1:]]
 
 
@@ -28,7 +30,7 @@ def assert_batch_matches(llm, model):
 
 @pytest.mark.parametrize("tp", [1, 2, 3])
 @pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.sweep("llama-3|gemma3_text-2|mixtral-2|gpt2-1|bloom-3")
+@pytest.mark.sweep("llama-3|mixtral-2|bloom-1")
 def test_family(family, tp, tmp_path):
     configs = [changes for own, changes in SWITCHES.values() if own == family] + [{}]
     model = tiny(family, **configs[-tp % len(configs)])
@@ -45,6 +47,7 @@ def test_family(family, tp, tmp_path):
         ("gpt2", {}, [1, 1e-4]),
     ],
 )
+@pytest.mark.sweep("^llama")
 def test_padding_has_no_effect_even_where_it_is_all_that_a_device_holds(family, changes, shares, tmp_path):
     model = tiny(family, **changes)
     with sw.LLM(saved(model, tmp_path), shares=shares, **on_xla(len(shares))) as llm:

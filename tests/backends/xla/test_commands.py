@@ -1,9 +1,12 @@
 """What the command says about XLA devices."""
 
+import pytest
 from typer.testing import CliRunner
 
 from shardwise.cli.app import app
 from support import zoo
+
+pytestmark = pytest.mark.slow
 
 
 def printed(*arguments):

@@ -10,6 +10,8 @@ import shardwise as sw
 from support.models import PROMPT, assert_close, logits_of
 from support.xla import on_xla
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def xla(llama_folder):

@@ -17,6 +17,8 @@ from shardwise.backends.xla.settings import MOST_GATHERED, MOST_SCORES, Buckets
 from support.models import PROMPT, edit_json, greedy, saved, tiny
 from support.xla import assert_listed_operations, on_xla
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def warmed(tmp_path_factory):
@@ -35,6 +37,7 @@ def files_of(folder):
     return {path.name: path.stat().st_mtime_ns for path in folder.iterdir()}
 
 
+@pytest.mark.exhaustive
 def test_200_requests_of_mixed_lengths_compile_nothing_after_warm_up(warmed):
     llm, model, folder, _ = warmed
     before, generator = (files_of(folder / "cache"), files_of(folder / "text")), random.Random(0)

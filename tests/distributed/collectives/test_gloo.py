@@ -9,6 +9,8 @@ import shardwise as sw
 from shardwise import native
 from support.models import PROMPT, assert_matches, greedy
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(autouse=True)
 def not_built(monkeypatch):

@@ -20,6 +20,8 @@ from support import fake_gpus
 from support.models import assert_close
 from support.processes import children, run_in_ranks
 
+pytestmark = pytest.mark.slow
+
 OUT_OF_MEMORY = (
     "CUDA out of memory. Tried to allocate 2.00 GiB. GPU 0 has a total capacity of 79.19 GiB of which 512.00 MiB is "
     "free. Including non-PyTorch memory, this process has 78.68 GiB memory in use."

@@ -11,6 +11,8 @@ from support.chats import STYLES, TOOLS, Script, fields, tokenizer_with
 from support.forking.client import SHARDWISE
 from support.serving import serving
 
+pytestmark = pytest.mark.slow
+
 THOUGHT = "Use <function=clock.now></function>?"
 CALLS = [{"name": "weather", "arguments": {"city": "12", "days": 3}}, {"name": "clock.now", "arguments": {}}]
 _WEATHER = (

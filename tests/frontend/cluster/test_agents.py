@@ -18,6 +18,8 @@ from shardwise.frontend.cluster.hosts import for_a_host
 from shardwise.planning.hardware import Resources, bundles_for
 from shardwise.sharding.grid import Grid
 
+pytestmark = pytest.mark.slow
+
 
 def test_an_agent_runs_calls_until_goodbye():
     agent = Agent("127.0.0.1")

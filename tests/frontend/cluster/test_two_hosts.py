@@ -14,10 +14,13 @@ import psutil
 import pytest
 import torch
 
+from support.cores import all_cores
 from support.models import greedy, logits_of, saved, tiny
 from support.network import two_hosts
 from support.on_cluster import PROMPTS, TIMEOUT
 from support.processes import eventually
+
+pytestmark = pytest.mark.slow
 
 BIN = Path(sys.executable).parent
 ENVIRONMENT = {"PYTHONPATH": str(Path(__file__).parents[2]), "HF_HUB_OFFLINE": "1", "RAY_USAGE_STATS_ENABLED": "0"}
@@ -38,6 +41,12 @@ def with_tied_experts(only=None):
     for weight in mlp.experts.parameters() if only is not None else ():
         weight.data[:] = weight.data[only].clone()
     return model
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _all_cores():
+    with all_cores():
+        yield
 
 
 @pytest.fixture(scope="module")
@@ -119,7 +128,7 @@ def under_ray(folders, tmp_path_factory):
         return json.loads(results.read_text()) | {"all left": eventually(lambda: not any(map(ours, hosts[0].pids())))}
 
 
-@pytest.fixture(scope="module", params=["torchrun", "ray"])
+@pytest.fixture(scope="module", params=["torchrun", pytest.param("ray", marks=pytest.mark.exhaustive)])
 def seen(request):
     return request.getfixturevalue(f"under_{request.param}")
 
@@ -152,18 +161,21 @@ def test_a_cut_link_fails_in_time_and_leaves_no_process(seen):
     assert seen["cut"]["ended"] and seen["all left"]
 
 
+@pytest.mark.exhaustive
 def test_a_killed_ray_node_fails_in_time(under_ray):
     assert "(10.77.0.2) was" in under_ray["killed"]["error"]
     assert under_ray["killed"]["seconds"] < TIMEOUT
     assert under_ray["killed"]["ended"]
 
 
+@pytest.mark.exhaustive
 def test_refusals_name_their_cause(under_torchrun, under_ray):
     assert "(10.77.0.2) differs from the one here, in its model.layers.1.self_attn.o_proj" in under_torchrun["unlike"]
     assert "too few ranks for the 2 hosts" in under_torchrun["too few"]
     assert "have 2 CPUs and 0 GPUs, 2 CPUs" in under_ray["too many"]
 
 
+@pytest.mark.exhaustive
 def test_a_server_under_torchrun_answers_and_ends_with_a_lost_host(folders, model):
     with two_hosts() as hosts, contextlib.ExitStack() as stack:
         serve = ["-m", "shardwise", "serve", folders[0], "--pp", 2, "--dp", 2, "--timeout", TIMEOUT]
@@ -183,6 +195,7 @@ def test_a_server_under_torchrun_answers_and_ends_with_a_lost_host(folders, mode
         assert first.wait() and "Rank 2 on" in errors and "(10.77.0.2) cannot be reached" in errors
 
 
+@pytest.mark.exhaustive
 def test_ray_is_never_started(folders, tmp_path):
     code = "import sys, shardwise; shardwise.LLM(sys.argv[1], cluster='ray')"
     with two_hosts() as (host, _):
