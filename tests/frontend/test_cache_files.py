@@ -1,5 +1,6 @@
 """Exporting a prompt's cache, and going on from it elsewhere."""
 
+import json
 import shutil
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -192,3 +193,11 @@ def test_a_file_of_the_first_version_opens(tmp_path):
     with sw.LLM(saved(model, tmp_path), tp=2) as llm:
         assert llm.import_cache(FIRST_VERSION) == PROMPT[:5]
         assert_close(load_file(FIRST_VERSION)["keys.1"], load(llm.export_cache(PROMPT[:5]))["keys.1"])
+
+
+def test_a_first_version_file_with_settings_for_experts_that_no_layer_has(tmp_path):
+    model = tiny("qwen3_moe", mlp_only_layers=[0, 1])
+    with sw.LLM(saved(model, tmp_path), tp=1) as llm:
+        data = llm.export_cache(PROMPT)
+        identity = json.loads(metadata_of(data)["model"]) | {"experts": [2, False]}
+        assert llm.import_cache(save(load(data), metadata_of(data) | {"model": json.dumps(identity)})) == PROMPT

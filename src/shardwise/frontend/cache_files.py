@@ -24,7 +24,7 @@ from shardwise.errors import InvalidArgument, ShardwiseError, explained, warn
 from shardwise.frontend.engine_client import EngineClient
 from shardwise.frontend.inputs.prompts import PromptReader
 from shardwise.models.cache_transfer import Transfer, joined
-from shardwise.models.identity import first_difference, settings_of, whole_checksum_of
+from shardwise.models.identity import NO_EXPERTS, first_difference, settings_of, whole_checksum_of
 from shardwise.models.weight_reader import checksums_on_ranks, tensors_on_ranks
 from shardwise.protocol.job import DecoderJob
 from shardwise.protocol.messages import Request, SamplingMetadata
@@ -180,6 +180,8 @@ class CacheFiles:
         if not isinstance(theirs, dict) or "weights" not in theirs or len(theirs) < _FIRST_ENTRIES:
             raise ValueError("its header does not say which model it is from")
         all_weights = theirs.pop(_ALL_WEIGHTS, None)
+        if ours["experts"] == NO_EXPERTS:  # a version 1 file may hold a config's settings that no layer uses
+            theirs.pop("experts", None)
         difference = first_difference(ours, theirs)
         if not difference and all_weights is None:
             warn(f"{name} records only a sample of its model's weights. Export it again to have them all compared.")

@@ -13,6 +13,7 @@ from shardwise.tensors.dtypes import convert
 from shardwise.tensors.sources import TensorSource, whole
 from shardwise.tensors.views import Transposed
 
+NO_EXPERTS = [0, True]
 _RUN_ITEMS = 1 << 22  # long, since a busy model answers one question between steps
 
 
@@ -36,7 +37,7 @@ def settings_of(model: ModelSpec) -> dict[str, Any]:
         "attention scores": stated.pop("attention scores", []),
         "norms": [[n.epsilon, n.centered, n.weight_offset] for n in (layer.norms[0] for layer in model.layers)],
         "activation": stated.pop("activation", []),
-        "experts": _once_if_equal(stated.pop("experts", [[0, True]])),
+        "experts": _once_if_equal(stated.pop("experts", [NO_EXPERTS])),
         **stated,
     }
 
