@@ -1,5 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
+# Without cached bytecode, every process of a test would compile torch and transformers again.
+unexport PYTHONDONTWRITEBYTECODE
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 NATIVE_SOURCES := CMakeLists.txt $(wildcard csrc/*.* csrc/*/*.*)
 

@@ -36,6 +36,7 @@ def with_url(url, **more):
 
 
 @pytest.mark.parametrize("family", ["llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3", "mistral3"])
+@pytest.mark.sweep("llava|qwen3_vl|gemma3")
 def test_interleaved_and_preempted_chats_match_transformers(family, tmp_path):
     model, processor = save_vision_model(family, tmp_path)
     chats = [chat_with(*parts) for parts in CHATS]

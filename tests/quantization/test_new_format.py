@@ -1,5 +1,7 @@
 """A format that only states its traits is rounded, sliced, saved and multiplied like the built-in ones."""
 
+from typing import get_args
+
 import numpy as np
 import torch
 
@@ -44,7 +46,8 @@ def test_a_format_needs_only_its_traits(monkeypatch, tmp_path):
 
 
 def test_quantize_takes_every_format():
-    assert [each.choices for each in declarations(PrecisionOptions) if each.name == "quantize"] == [tuple(FORMATS)]
+    [[literal]] = [each.types for each in declarations(PrecisionOptions) if each.name == "quantize"]
+    assert get_args(literal) == tuple(FORMATS)
 
 
 def test_a_plan_suggests_only_narrower_formats():

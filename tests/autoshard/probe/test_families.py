@@ -91,7 +91,7 @@ def outcomes(tmp_path_factory):
     [(ranks, name) for ranks, names in SAMPLE.items() for name in names.split()]
     + [(ranks, name) for name, (_, _, counts) in HARD.items() for ranks in counts],
 )
-@pytest.mark.sweep("^2-")
+@pytest.mark.sweep("^2-(llama|gpt2|gpt_oss|bart|qwen3_5|deepseek_v3|@bert|@vit|@clip|fused|norm|q k v|one kv)")
 def test_it_is_split_and_matches_transformers(ranks, name, outcomes):
     outcome = outcomes(ranks)[name]
     assert not outcome.fault, outcome.fault

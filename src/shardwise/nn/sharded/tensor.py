@@ -113,7 +113,8 @@ class ShardedTensor(Tensor):
             if name == "view_as" and len(args) == 2 and args[0] is args[1] and not args[0].is_stale:
                 return args[0].like(func(*args))  # as autograd passes on an input
             parts = [each for each in tree_leaves((args, kwargs)) if isinstance(each, ShardedTensor)]
-            _check_use(parts)
+            if name not in ("shape", "size", "stride", "is_contiguous"):  # they read no values
+                _check_use(parts)
             if name in _UNCOUNTED and isinstance(args[0], ShardedTensor):
                 args[0].mark_stale()
             is_plain = args and parts and not kwargs.get("inplace") and kwargs.get("out") is None
