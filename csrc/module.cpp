@@ -145,6 +145,14 @@ void bind_operands(nb::module_& module) {
              new (self) Norm{data_or_null(weight), data_or_null(bias), epsilon, centered};
            },
            "weight"_a.noconvert().none(), "bias"_a.noconvert().none(), "epsilon"_a, "centered"_a);
+  nb::class_<GroupNorm>(module, "GroupNorm")
+      .def("__init__",
+           [](GroupNorm* self, std::vector<std::tuple<int, int, int, int, int>> groups, Floats weight, float epsilon) {
+             require(weight.size() == size_t(groups.empty() ? 0 : std::get<1>(groups.back())), "wrong weight size");
+             new (self) GroupNorm{{}, weight.data(), epsilon};
+             for (const auto& [first, last, from, to, size] : groups) self->groups.push_back({{first, last}, {from, to}, size});
+           },
+           "groups"_a, "weight"_a.noconvert(), "epsilon"_a);
   nb::class_<Projection>(module, "Projection")
       .def(nb::init<Matrix, std::optional<Matrix>, std::optional<Activation>>(), "matrix"_a, "gate"_a.none(),
            "activation"_a.none());
@@ -202,7 +210,12 @@ void bind_program(nb::module_& module) {
       .def("weigh_kept", &Program::weigh_kept)
       .def("place", &Program::place)
       .def("norm", &Program::norm)
+      .def("group_norm", &Program::group_norm)
+      .def("group_squares", &Program::group_squares)
+      .def("split_group_norm", &Program::split_group_norm)
       .def("add", &Program::add)
+      .def("scale", &Program::scale)
+      .def("multiply", &Program::multiply)
       .def("join", &Program::join)
       .def("reduce", &Program::reduce)
       .def("keep_outputs", &Program::keep_outputs)

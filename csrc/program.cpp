@@ -1,6 +1,8 @@
 // Running a step, and the operations that work row by row.
 #include "program.h"
 
+#include <cmath>
+#include <numeric>
 #include <utility>
 
 namespace shardwise {
@@ -36,6 +38,65 @@ void Program::embed(Matrix table, int first, bool by_position, float scale, Rows
 
 void Program::norm(Rows x, Norm norm, Rows out) {
   for_each_row(out, [=](int row) { kernels_.normalize(norm, x[row], out[row], x.width); });
+}
+
+void Program::group_norm(Rows x, GroupNorm norm, Rows out) {
+  for_each_row(out, [=](int row) {
+    int done = 0;
+    for (const NormGroup& group : norm.groups) {
+      kernels_.normalize({norm.weight + done, nullptr, norm.epsilon, false}, x[row] + done, out[row] + done, group.size);
+      done += group.size;
+    }
+    std::copy(x[row] + done, x[row] + x.width, out[row] + done);
+  });
+}
+
+void Program::group_squares(Rows x, GroupNorm norm, Rows sums) {
+  for_each_row(sums, [=](int row) {
+    float* sum = sums[row];
+    for (const NormGroup& group : norm.groups) {
+      float lanes[kPanel] = {};  // so that the compiler may add them side by side
+      const float* values = x[row] + group.counted.first;
+      const int width = group.counted.last - group.counted.first;
+      int i = 0;
+      for (; i + kPanel <= width; i += kPanel) {
+        for (int lane = 0; lane < kPanel; ++lane) lanes[lane] += values[i + lane] * values[i + lane];
+      }
+      for (; i < width; ++i) lanes[0] += values[i] * values[i];
+      *sum++ = std::accumulate(lanes, lanes + kPanel, 0.f);
+    }
+  });
+}
+
+void Program::split_group_norm(Rows x, Rows sums, GroupNorm norm, Rows out) {
+  for_each_row(out, [=](int row) {
+    const float *values = x[row], *sum = sums[row];
+    float* normed = out[row];
+    int i = 0;
+    for (const NormGroup& group : norm.groups) {
+      const float inverse = 1.f / std::sqrt(*sum++ / group.size + norm.epsilon);
+      for (; i < group.columns.last; ++i) normed[i] = values[i] * inverse * norm.weight[i];
+    }
+    std::copy(values + i, values + x.width, normed + i);
+  });
+}
+
+void Program::scale(Rows x, float factor, Rows out) {
+  for_each_row(out, [=](int row) {
+    std::transform(x[row], x[row] + x.width, out[row], [factor](float value) { return value * factor; });
+  });
+}
+
+void Program::multiply(Rows x, Rows gate, Activation activation, Rows out) {
+  for_each_row(out, [=](int row) {
+    if (gate.width == x.width) {
+      std::copy(x[row], x[row + 1], out[row]);
+      return kernels_.activate(activation, gate[row], out[row], padded(x.width));
+    }
+    float factors[kPanel] = {gate[row][0]};
+    kernels_.activate(activation, nullptr, factors, kPanel);
+    std::transform(x[row], x[row] + x.width, out[row], [factor = factors[0]](float value) { return value * factor; });
+  });
 }
 
 void Program::add(Rows a, Rows b, Rows out) {

@@ -68,6 +68,18 @@ struct Move {
   int source, target, width;
 };
 
+struct NormGroup {
+  Span columns, counted;  // this rank's, and those of them that no earlier rank has too
+  int size;               // over all the ranks
+};
+
+// An RMSNorm of each group. Columns after the last stay as they are.
+struct GroupNorm {
+  std::vector<NormGroup> groups;
+  const float* weight;
+  float epsilon;
+};
+
 // f(gate(x)) * matrix(x), or f(matrix(x)) with no gate.
 struct Projection {
   Matrix matrix;
@@ -115,7 +127,12 @@ class Program {
   void weigh_kept(Rows log_masses, int rank, Rows mixed);
   void place(Rows x, std::vector<Move> moves, Rows out);  // among zeros
   void norm(Rows x, Norm norm, Rows out);
+  void group_norm(Rows x, GroupNorm norm, Rows out);
+  void group_squares(Rows x, GroupNorm norm, Rows sums);
+  void split_group_norm(Rows x, Rows sums, GroupNorm norm, Rows out);  // with the sums of all the ranks
   void add(Rows a, Rows b, Rows out);
+  void scale(Rows x, float factor, Rows out);
+  void multiply(Rows x, Rows gate, Activation activation, Rows out);  // a gate of width 1 applies to the whole row
   void join(Rows a, Rows b, Rows out);
   void reduce(Rows x);
   void keep_outputs(Rows x, Rows out);

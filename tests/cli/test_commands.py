@@ -91,6 +91,7 @@ def test_plan_describes_a_model_that_does_not_fit(llama_folder, tmp_path):
     ("family", "flags"),
     [*((family, []) for family in FAMILIES), ("opt", ["--backend", "reference"]), ("llama", ["--dtype", "bfloat16"])],
 )
+@pytest.mark.sweep("^(llama|opt|mixtral|qwen3_5_text|gemma4_text)-")
 def test_verify_accepts_right_answers(family, flags, tmp_path):
     result = invoke("verify", saved(tiny(family), tmp_path), "--tp", 2, *flags)
     assert result.exit_code == 0, result.output

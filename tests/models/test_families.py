@@ -28,6 +28,7 @@ BACKENDS = ["cpu", "reference"]
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("tp", [1, 2, 3])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sweep("2-cpu|^llama-|^gpt2-")
 def test_family(family, tp, backend, tmp_path):
     model = tiny(family)
     assert_folder_matches(saved(model, tmp_path), model, tp=tp, backend=backend)
@@ -101,6 +102,7 @@ def test_window_at_its_edges_in_small_chunks(backend, tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("family", "backend"), [*((family, "cpu") for family in FAMILIES), ("mixtral", "reference"), ("gpt2", "reference")]
 )
+@pytest.mark.sweep("^(llama|mixtral|gpt2|gemma2|qwen3_5_text|gpt_oss|deepseek_v3)-")
 def test_16_bits_are_as_close_to_float32_as_transformers(family, backend, dtype, tmp_path):
     folder = saved(tiny(family).to(dtype), tmp_path)
     options = {"experts_implementation": "eager"}

@@ -40,7 +40,6 @@ def test_stages_and_hidden_states(staged, model):
 
 @pytest.mark.parametrize("backend", ["cpu", "reference", pytest.param("cuda", marks=pytest.mark.gpu), "xla"])
 def test_float16_and_quantized_weights_leave_the_multipliers_in_float32(model, folder, backend):
-    """They run as norms whose weights and epsilon would be infinite in float16."""
     options = {"cuda": on_ranks(1), "xla": on_xla(1)}.get(backend, {"tp": 1, "backend": backend})
     with sw.LLM(folder, dtype="float16", quantize="int8", **options) as llm:
         ours, expected = llm.logits(PROMPT[:5]), logits_of(model, PROMPT[:5])

@@ -18,9 +18,11 @@ from shardwise.backends.interface import (
     Attention,
     Capacity,
     Chunk,
+    GroupNorm,
     HeadShare,
     Mlp,
     Norm,
+    NormGroup,
     Projection,
     Rotary,
 )
@@ -82,6 +84,12 @@ def experts(kind, has_absent=False):
     return build
 
 
+def gated_group_norm(backend):
+    table, groups = matrix(backend), (NormGroup(range(WIDTH), range(WIDTH), 2 * WIDTH),)
+    norm = GroupNorm(groups, np.ones(WIDTH, np.float32), 1e-5, is_split=True)
+    return lambda ops: ops.multiply(ops.group_norm(x := ops.embed(table, 0), norm), x, Activation("silu"))
+
+
 def attention(dim, cache_dtype, extras=False, is_shared=False):
     def build(backend):
         heads = WIDTH // dim
@@ -102,6 +110,7 @@ def cases(capability, everything):
     half = "float16" if capability < 80 else "bfloat16"
     yield half, linear("int4", gated=True), [1, 16, 100]
     yield half, experts("dense", has_absent=capability in (75, 90)), [16, 256]
+    yield half, gated_group_norm, [1]
     yield half, attention(128, half), [1, 100]
     yield half, attention(256, "fp8", extras=True), [100]
     if everything or capability in (75, 90):

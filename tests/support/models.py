@@ -42,10 +42,14 @@ SIZES = {
 }
 
 
-def tiny(family="llama", seed=0, **changes):
+def tiny_config(family, **changes):
     settings = {"vocab_size": 101, "bos_token_id": None, "eos_token_id": None} | SIZES[family] | changes
+    return AutoConfig.for_model(family, **settings)
+
+
+def tiny(family="llama", seed=0, **changes):
     model = AutoModelForCausalLM.from_config(
-        AutoConfig.for_model(family, **settings), attn_implementation="eager", experts_implementation="eager"
+        tiny_config(family, **changes), attn_implementation="eager", experts_implementation="eager"
     )
     generator = torch.Generator().manual_seed(seed)
     with torch.no_grad():

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from shardwise.backends.interface import Attention, Forward, Matrix, Mlp, Norm, Projection
+from shardwise.backends.interface import Activation, Attention, Forward, GroupNorm, Matrix, Mlp, Norm, Projection
 
 
 class Node(NamedTuple):
@@ -42,8 +42,20 @@ class Graph:
     def norm(self, x: int, norm: Norm) -> int:
         return self._add("norm", (x,), norm)
 
+    def group_norm(self, x: int, norm: GroupNorm) -> int:
+        return self._add("group_norm", (x,), norm)
+
     def add(self, a: int, b: int) -> int:
         return self._add("add", (a, b))
+
+    def scale(self, x: int, factor: float) -> int:
+        return self._add("scale", (x,), factor)
+
+    def multiply(self, x: int, gate: int, activation: Activation | None = None) -> int:
+        return self._add("multiply", (x, gate), activation)
+
+    def columns(self, x: int, kept: range) -> int:
+        return self._add("columns", (x,), kept, width=len(kept))
 
     def join(self, a: int, b: int) -> int:
         return self._add("join", (a, b), width=self.nodes[a].width + self.nodes[b].width)

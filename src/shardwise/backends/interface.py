@@ -85,6 +85,22 @@ class Norm:
     centered: bool  # LayerNorm, rather than RMSNorm
 
 
+class NormGroup(NamedTuple):
+    columns: range  # that this rank has of it, which may be none
+    counted: range  # those of them that no earlier rank has too
+    size: int  # over all the ranks
+
+
+@dataclass(frozen=True, eq=False)
+class GroupNorm:
+    """An RMSNorm of each group of a row's columns. The groups follow one another, and later columns are kept."""
+
+    groups: tuple[NormGroup, ...]
+    weight: Array  # for each column of the groups
+    epsilon: float
+    is_split: bool  # every rank then lists all the groups, and they all-reduce the sums of squares
+
+
 @dataclass(frozen=True)
 class Activation:
     function: str
@@ -167,7 +183,16 @@ class Operations(Protocol):
 
     def norm(self, x: Rows, norm: Norm) -> Rows: ...
 
+    def group_norm(self, x: Rows, norm: GroupNorm) -> Rows: ...
+
     def add(self, a: Rows, b: Rows) -> Rows: ...
+
+    def scale(self, x: Rows, factor: float) -> Rows: ...
+
+    def multiply(self, x: Rows, gate: Rows, activation: Activation | None = None) -> Rows:
+        """`x * activation(gate)`. A gate with one column applies to the whole row."""
+
+    def columns(self, x: Rows, kept: range) -> Rows: ...
 
     def join(self, a: Rows, b: Rows) -> Rows:
         """Side by side."""

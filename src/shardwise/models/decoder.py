@@ -4,22 +4,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 
-import numpy as np
-
 from shardwise.backends.interface import Matrix, Norm, Operations, Projection, Rows
 from shardwise.models.layers.interface import FeedForward, Mixer
 from shardwise.models.spec import Residual
 
 _MIXER, _FEED_FORWARD = 0, -1  # among a layer's norms, also where it has only one of the two
-_HUGE = 2.0**50
 
 
-def scaling(factor: float, width: int) -> Norm | None:
-    """Multiplication by a constant, as an RMSNorm, so that no backend needs a kernel for it.
-
-    In float32 this epsilon swallows any mean square below 2**76, and the norm divides by exactly _HUGE.
-    """
-    return None if factor == 1 else Norm(np.full(width, factor * _HUGE, np.float32), None, _HUGE**2, centered=False)
+def apply_scale(ops: Operations, x: Rows, factor: float) -> Rows:
+    return x if factor == 1 else ops.scale(x, factor)
 
 
 def apply_norms(ops: Operations, x: Rows, *norms: Norm | None) -> Rows:
@@ -33,7 +26,7 @@ class Layer:
     feed_forward: FeedForward | None
     norms: tuple[Norm, ...]
     output_norms: tuple[Norm, ...] = ()
-    residual_scale: Norm | None = None
+    residual_scale: float = 1.0
 
     def forward(self, ops: Operations, x: Rows, last: bool) -> Rows:
         """In the `last` layer, only the tokens that get logits go on once the cache is complete."""
@@ -66,7 +59,7 @@ class Layer:
 
     def _leave(self, ops: Operations, x: Rows, partial: Rows, sublayer: int) -> Rows:
         output_norm = self.output_norms[sublayer] if self.output_norms else None
-        x = ops.add(x, apply_norms(ops, ops.reduce(partial), output_norm, self.residual_scale))
+        x = ops.add(x, apply_scale(ops, apply_norms(ops, ops.reduce(partial), output_norm), self.residual_scale))
         return ops.norm(x, self.norms[sublayer]) if self.residual == "post_norm" else x
 
 
@@ -84,7 +77,7 @@ class Entry:
     positions: Table | None
     project_in: Projection | None
     norm: Norm | None
-    input_scale: Norm | None
+    input_scale: float
 
     def forward(self, ops: Operations) -> Rows:
         x = ops.embed(self.tokens.matrix, self.tokens.first, scale=self.scale)
@@ -94,7 +87,7 @@ class Entry:
         if self.positions:
             x = ops.add(x, ops.embed(self.positions.matrix, self.positions.first, by_position=True))
         x = ops.reduce(x)  # [tokens, hidden], the same on every rank from here on
-        x = apply_norms(ops, x, self.norm, self.input_scale)
+        x = apply_scale(ops, apply_norms(ops, x, self.norm), self.input_scale)
         ops.capture(x)
         return x
 
@@ -104,11 +97,11 @@ class Exit:
     norm: Norm | None
     project_out: Projection | None
     head: Projection
-    logit_scale: Norm | None = None  # on the head's inputs, which are far fewer than its outputs
+    logit_scale: float = 1.0  # on the head's inputs, which are far fewer than its outputs
 
     def logits(self, ops: Operations, normed: Rows) -> Rows:
         x = ops.linear(normed, self.project_out) if self.project_out else normed
-        return ops.linear(apply_norms(ops, x, self.logit_scale), self.head)
+        return ops.linear(apply_scale(ops, x, self.logit_scale), self.head)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ import numpy as np
 
 from shardwise.backends.interface import Activation, Matrix, Projection
 from shardwise.models.cache_transfer import HeldCache
-from shardwise.models.decoder import Decoder, Entry, Exit, Layer, Table, scaling
+from shardwise.models.decoder import Decoder, Entry, Exit, Layer, Table
 from shardwise.models.eagle import EagleHead
 from shardwise.models.shard_plan import DecoderPlan
 from shardwise.models.spec import ModelSpec
@@ -67,7 +67,7 @@ def _entry(spec: ModelSpec, loader: WeightLoader, tied: Matrix | None) -> Entry:
         positions=_table(loader, spec.position_table, spec.position_offset) if spec.position_table else None,
         project_in=Projection(loader.matrix(spec.narrow_embedding[1])) if spec.narrow_embedding else None,
         norm=loader.norm(spec.embedding_norm) if spec.embedding_norm else None,
-        input_scale=scaling(spec.input_scale, spec.hidden),
+        input_scale=spec.input_scale,
     )
 
 
@@ -77,7 +77,7 @@ def _exit(spec: ModelSpec, loader: WeightLoader) -> Exit:
         norm=loader.norm(spec.final_norm) if spec.final_norm else None,
         project_out=Projection(loader.matrix(spec.narrow_embedding[2])) if spec.narrow_embedding else None,
         head=Projection(head, None, Activation("soft_cap", (cap,)) if (cap := spec.logit_soft_cap) else None),
-        logit_scale=scaling(spec.logit_scale, spec.embedding_width),
+        logit_scale=spec.logit_scale,
     )
 
 
@@ -91,7 +91,6 @@ def _allocate_caches(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -
 
 
 def _layers(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -> tuple[Layer, ...]:
-    residual_scale = scaling(spec.residual_scale, spec.hidden)
     _allocate_caches(spec, plan, loader)
 
     def load(index: int) -> Layer:
@@ -103,7 +102,7 @@ def _layers(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -> tuple[L
             feed_forward=feed_forward.spec.load(loader, feed_forward.shards[rank]) if feed_forward else None,
             norms=tuple(map(loader.norm, layer.norms)),
             output_norms=tuple(map(loader.norm, layer.output_norms)),
-            residual_scale=residual_scale,
+            residual_scale=spec.residual_scale,
         )
 
     return tuple(map(load, plan.layers))

@@ -68,6 +68,7 @@ class ModelSpec:
     embedding_norm: NormSpec | None = None
     narrow_embedding: tuple[int, LinearSpec, LinearSpec] | None = None  # its width; projections in and out
     eagle: EagleSpec | None = None
+    also_needs: frozenset[str] = frozenset()  # beside what its sublayers need
 
     prefix: str = "model."  # which a checkpoint of the bare model leaves out
     renames: tuple[tuple[str, str], ...] = ()  # other spellings in checkpoints, and ours
@@ -88,6 +89,10 @@ class ModelSpec:
     @property
     def sublayers(self) -> list[SublayerSpec]:
         return [each for layer in self.layers for each in layer.sublayers]
+
+    @property
+    def needs(self) -> frozenset[str]:
+        return self.also_needs.union(*(each.needs for each in self.sublayers))
 
     @property
     def mixers(self) -> dict[int, MixerSpec]:

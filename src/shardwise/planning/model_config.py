@@ -98,8 +98,12 @@ class ModelConfig:
             return f"this {family} model brings its own code"
         if family not in FAMILIES:
             return f"{family} has no optimized implementation"
-        setting = lacking_setting(self.config, self.options.max_context)
-        return setting and f"the optimized implementation of {family} lacks {setting}"
+        if setting := lacking_setting(self.config, self.options.max_context):
+            return f"the optimized implementation of {family} lacks {setting}"
+        platform = self.available.platform
+        if platform.layer_features is not None and (lacking := self.spec.needs - platform.layer_features):
+            return f"the {platform.name} backend lacks {' and '.join(sorted(lacking))} for {family}"
+        return None
 
     @property
     def is_optimized(self) -> bool:

@@ -5,10 +5,10 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardwise as sw
-from shardwise.models.families.registry import FAMILIES
+from shardwise.models.families.registry import FAMILIES, describe
 from support.cuda_decoding import OPTIONS, check_decoding
 from support.eagle import Eagle, fitted
-from support.models import PROMPT, SMOLLM, as_table, assert_close, greedy, logits_of, saved, tiny
+from support.models import PROMPT, SMOLLM, as_table, assert_close, greedy, logits_of, saved, tiny, tiny_config
 from support.published import in_layers, publish
 from support.switches import SWITCHES, rope
 from support.xla import assert_listed_in, on_xla
@@ -29,7 +29,7 @@ def assert_batch_matches(llm, model):
 
 
 @pytest.mark.parametrize("tp", [1, 2, 3])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [family for family in FAMILIES if not describe(tiny_config(family)).needs])
 @pytest.mark.sweep("llama-3|mixtral-2|bloom-1")
 def test_family(family, tp, tmp_path):
     configs = [changes for own, changes in SWITCHES.values() if own == family] + [{}]

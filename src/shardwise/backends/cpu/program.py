@@ -10,7 +10,16 @@ from shardwise import native, system
 from shardwise.backends.cpu.weight_layout import padded
 from shardwise.backends.graph import Graph, Node
 from shardwise.backends.head_shares import Move, contributed, share_of, wanted, whole_width
-from shardwise.backends.interface import Attention, Capacity, Norm, Projection, Rotary, inner_width
+from shardwise.backends.interface import (
+    Activation,
+    Attention,
+    Capacity,
+    GroupNorm,
+    Norm,
+    Projection,
+    Rotary,
+    inner_width,
+)
 from shardwise.tensors.dtypes import Array
 
 
@@ -55,6 +64,12 @@ class Lowering:
                 return self._reduce(*inputs)
             case "attend":
                 return self._attend(inputs[0], *arguments)
+            case "columns":
+                return self._call("place", *inputs, [self._native.Move(arguments[0].start, 0, node.width)], out=out)
+            case "group_norm":
+                return self._group_norm(inputs[0], arguments[0], out)
+            case "multiply":
+                arguments = (self._activation(arguments[0] or Activation("linear")),)
             case "linear":
                 arguments = (self._projection(*arguments),)
             case "norm":
@@ -91,6 +106,14 @@ class Lowering:
         self._call("attend_kept", whole, angles, packed, share.rank, log_masses, out=out)
         self._call("weigh_kept", self._reduce(log_masses), share.rank, out=out)
         return self._place(self._reduce(out), [own], own.width)
+
+    def _group_norm(self, x: Value, norm: GroupNorm, out: Value) -> Value:
+        groups = [(own.start, own.stop, counted.start, counted.stop, size) for own, counted, size in norm.groups]
+        packed, sums = self._native.GroupNorm(groups, norm.weight, norm.epsilon), Value(len(groups), x.outputs_only)
+        if not norm.is_split:
+            return self._call("group_norm", x, packed, out=out)
+        self._call("group_squares", x, packed, out=sums)
+        return self._call("split_group_norm", x, self._reduce(sums), packed, out=out)
 
     def _reduce(self, partial: Value) -> Value:
         return self._call("reduce", out=partial)
@@ -147,10 +170,10 @@ class Lowering:
         return self._angles[rotary]
 
     def _projection(self, projection: Projection) -> Any:
-        activation = projection.activation and self._native.Activation(
-            self._native.Function[projection.activation.function], projection.activation.parameters
-        )
-        return self._native.Projection(projection.matrix, projection.gate, activation)
+        return self._native.Projection(projection.matrix, projection.gate, self._activation(projection.activation))
+
+    def _activation(self, activation: Activation | None) -> Any:
+        return activation and self._native.Activation(self._native.Function[activation.function], activation.parameters)
 
     def _norm(self, norm: Norm | None) -> Any:
         return norm and self._native.Norm(norm.weight, norm.bias, norm.epsilon, norm.centered)

@@ -10,13 +10,13 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from shardwise.backends.cuda import matrices
+from shardwise.backends.cuda import elementwise, matrices
 from shardwise.backends.cuda.attention import NormWeights, PagedAttention
 from shardwise.backends.cuda.batch import Batch
 from shardwise.backends.cuda.device import CudaDevice, power_of_two
 from shardwise.backends.cuda.experts import Experts
 from shardwise.backends.cuda.kernels import rows as kernels
-from shardwise.backends.interface import Attention, Mlp, Norm, Projection
+from shardwise.backends.interface import Activation, Attention, GroupNorm, Mlp, Norm, Projection
 from shardwise.distributed.collectives.communicator import Communicator
 
 Made = TypeVar("Made")
@@ -107,10 +107,22 @@ class CudaOperations:
             x.parts = (total,)
         return out
 
+    def group_norm(self, x: Rows, norm: GroupNorm) -> Tensor:
+        return self._workspace.once(elementwise.GroupedNorm, norm)(self._narrow(x), self._workspace.communicator)
+
     def add(self, a: Rows, b: Rows) -> Rows:
         if isinstance(a, Zeros) or isinstance(b, Zeros):
             return b if isinstance(a, Zeros) else a
         return Sum((_value(a), _value(b)))
+
+    def scale(self, x: Rows, factor: float) -> Tensor:
+        return _value(x).float() * factor
+
+    def multiply(self, x: Rows, gate: Rows, activation: Activation | None = None) -> Tensor:
+        return elementwise.multiply(_value(x), _value(gate), activation or Activation("linear"))
+
+    def columns(self, x: Rows, kept: range) -> Tensor:
+        return _value(x)[:, kept.start : kept.stop].clone(memory_format=torch.contiguous_format)
 
     def join(self, a: Rows, b: Rows) -> Tensor:
         return torch.cat([_value(a), _value(b)], -1)

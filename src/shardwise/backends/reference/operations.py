@@ -10,7 +10,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from shardwise.backends.head_shares import share_of
-from shardwise.backends.interface import Attention, Capacity, Chunk, Mlp, Norm, Projection, Rotary
+from shardwise.backends.interface import (
+    Activation,
+    Attention,
+    Capacity,
+    Chunk,
+    GroupNorm,
+    Mlp,
+    Norm,
+    Projection,
+    Rotary,
+)
 from shardwise.backends.reference.activations import FUNCTIONS
 from shardwise.backends.reference.attention_merge import all_heads, merged
 from shardwise.backends.reference.context import Context
@@ -152,8 +162,27 @@ class TorchOperations:
             x = x * torch.as_tensor(norm.weight, device=x.device)
         return x if norm.bias is None else x + torch.as_tensor(norm.bias, device=x.device)
 
+    def group_norm(self, x: Tensor, norm: GroupNorm) -> Tensor:
+        if not norm.groups:
+            return x
+        sums = torch.stack([self.columns(x, group.counted).square().sum(-1) for group in norm.groups], -1)
+        sums, out = self.reduce(sums) if norm.is_split else sums, x.clone()
+        for group, total in zip(norm.groups, sums.split(1, -1), strict=True):
+            out[:, group.columns.start : group.columns.stop] *= torch.rsqrt(total / group.size + norm.epsilon)
+        out[:, : len(norm.weight)] *= torch.as_tensor(norm.weight, device=x.device)
+        return out
+
     def add(self, a: Tensor, b: Tensor) -> Tensor:
         return a + b
+
+    def scale(self, x: Tensor, factor: float) -> Tensor:
+        return x * factor
+
+    def multiply(self, x: Tensor, gate: Tensor, activation: Activation | None = None) -> Tensor:
+        return x * (FUNCTIONS[activation.function](gate, *activation.parameters) if activation else gate)
+
+    def columns(self, x: Tensor, kept: range) -> Tensor:
+        return x[:, kept.start : kept.stop].clone()
 
     def join(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.cat([a, b], -1)

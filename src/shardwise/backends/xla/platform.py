@@ -29,6 +29,7 @@ class XlaPlatform(Platform):
     default_devices = "xla"
     has_one_process = traces_modules = pads_shards = samples_on_device = compiles_ahead = True
     weight_formats = ("int8", "int4", "fp8")
+    layer_features = frozenset()
     process_bytes = 250_000_000  # the compiled programs
     own_options = MappingProxyType({("buckets", "dump_programs"): 'only devices="xla" compiles programs'})
     declined_options = MappingProxyType(

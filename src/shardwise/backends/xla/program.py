@@ -61,6 +61,8 @@ class Program:
                     value, results.pages[index] = operation.run(*inputs, results.pages[index], own)
                 case "add":
                     value = inputs[0] + inputs[1]
+                case "scale":
+                    value = inputs[0] * node.arguments[0]
                 case "join":
                     value = jnp.concatenate(inputs, -1)
                 case "reduce":

@@ -1,7 +1,7 @@
 """What a mixer or a feed-forward states about itself. Nothing outside this folder and the families knows the kinds."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
 from typing import Any, NamedTuple, Protocol, Self
 
 from shardwise.backends.cache_spec import CacheSpec
@@ -82,6 +82,11 @@ class SublayerSpec(ABC):
     def stacks(self) -> Mapping[str, Sequence[Sequence[str]]]:
         """Tensors in which transformers stacks weights: for each expert, those that divide its rows equally."""
         return {}
+
+    @property
+    def needs(self) -> Set[str]:
+        """What not every platform has, in users' words, such as "attention sinks"."""
+        return frozenset()
 
     def with_biases(self, biases: Collection[str]) -> Self:
         """With those of an adapter's new biases for which it has a place. The others are refused."""
