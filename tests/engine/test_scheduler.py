@@ -289,7 +289,10 @@ def test_a_long_prompt_runs_in_short_chunks_only_while_another_call_decodes():
     add_call(ranks, 0, 1, prompt_tokens=400)
     assert tokens_by_call(ranks) == {0: 64}
     add_call(ranks, 1, 1, prompt_tokens=20, max_tokens=3)
-    assert [tokens_by_call(ranks) for _ in range(4)] == [{0: 32, 1: 20}, {0: 8, 1: 1}, {0: 8, 1: 1}, {0: 64}]
+    assert [tokens_by_call(ranks) for _ in range(4)] == [{0: 32, 1: 20}, {0: 8, 1: 1}, {0: 8, 1: 1}, {0: 8}]
+    add_call(ranks, 2, 1, prompt_tokens=20, max_tokens=1)  # the same client's next request
+    assert tokens_by_call(ranks) == {0: 8, 2: 20}
+    assert [tokens_by_call(ranks)[0] for _ in range(15)] == [8] * 14 + [64]
 
 
 def test_a_prompts_late_tokens_count_for_more():

@@ -8,6 +8,7 @@ from shardwise.backends.platform import Quota
 from shardwise.engine.sequence import Sequence
 
 _LATE_POSITION = 1024
+_YIELDING_STEPS = 16  # long enough for a client that has had its reply to send its next request
 
 
 class RequestGroup:
@@ -18,6 +19,7 @@ class RequestGroup:
         self.waiting: OrderedDict[int, Sequence] = OrderedDict()
         self.is_paused = False
         self.burst = step_tokens  # prompt tokens that no quota holds back, so that a usual prompt starts at once
+        self.yielding = 0  # for this many more steps, its prompts go on as slowly as if others still decoded
         self.sequences = self.prompt_tokens = 0  # what is left of its quota in this step
 
     def __len__(self) -> int:
@@ -48,7 +50,7 @@ class RequestGroup:
 
 
 def set_quotas(groups: list[RequestGroup], capacity: Capacity, least: Quota) -> None:
-    if len(groups) == 1:
+    if len(groups) == 1 and not groups[0].yielding:
         groups[0].sequences, groups[0].prompt_tokens = len(groups[0]), capacity.step_tokens
         return
     most = _most_sequences(sorted(map(len, groups)), capacity.step_outputs, least.sequences)
@@ -59,8 +61,10 @@ def set_quotas(groups: list[RequestGroup], capacity: Capacity, least: Quota) -> 
     for group, own in zip(groups, decoding, strict=True):
         is_late = group.running and group.youngest.cached >= _LATE_POSITION
         least_tokens = least.late_prompt_tokens if is_late else least.prompt_tokens
-        group.sequences = most
-        group.prompt_tokens = max(all_decoding - own or undisturbed, least_tokens, group.burst)
+        others = all_decoding - own
+        group.sequences = most if len(groups) > 1 else len(group)
+        group.prompt_tokens = max(others if others or group.yielding else undisturbed, least_tokens, group.burst)
+        group.yielding = _YIELDING_STEPS if others else max(0, group.yielding - 1)
 
 
 def _most_sequences(sizes: list[int], room: int, least: int) -> int:
