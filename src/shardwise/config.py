@@ -210,8 +210,9 @@ class LLMOptions(RunOptions, CheckpointOptions, SplitOptions):
     attention: Annotated[Mapping[str, int] | None, Option(Group.MEMORY, parse=json.loads, metavar="JSON")] = None
     """A sparse attention pattern, such as `{"window": 512, "global_tokens": 4}`. It changes the model's answers."""
     draft: Annotated[str | os.PathLike[str] | None, Option(Group.SPECULATION)] = None
-    """Turn on speculative decoding, with draft tokens from "ngram" (repeats in the text so far), or from the Hub name
-    or folder of a smaller model or an EAGLE head. The output stays the same."""
+    """Turn on speculative decoding, with draft tokens from "ngram" (repeats in the text so far), from "mtp" (the
+    checkpoint's own multi-token prediction layer), or from the Hub name or folder of a smaller model or an EAGLE head.
+    The output stays the same."""
     draft_tokens: Annotated[
         int | Mapping[Any, Sequence[int]] | None, Option(Group.SPECULATION, parse=json.loads, metavar="JSON")
     ] = None

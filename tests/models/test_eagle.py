@@ -1,26 +1,14 @@
-import threading
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from types import SimpleNamespace
 
-import numpy as np
 import pytest
 import torch
 
 import shardwise as sw
-from shardwise import native
-from shardwise.backends.cpu.backend import CpuBackend
-from shardwise.backends.cpu.weight_layout import Arena
-from shardwise.backends.interface import Capacity, Chunk
-from shardwise.backends.model_runner import FullVocabulary
+from shardwise.backends.interface import Capacity
 from shardwise.backends.reference.backend import ReferenceBackend
-from shardwise.config import Options
 from shardwise.distributed.collectives.communicator import Alone
 from shardwise.distributed.collectives.subgroups import Single
-from shardwise.engine.model_shard import load_shards
-from shardwise.frontend.engine_launcher import _lay_out_checkpoint
-from shardwise.host import Host
-from shardwise.planning.model_config import ModelConfig
+from support.draft_heads import layout_of, run_head
 from support.eagle import Eagle, Eagle3, fitted
 from support.models import PROMPT, assert_close, greedy, saved, tiny
 from support.xla import on_xla
@@ -39,48 +27,6 @@ def model():
 @pytest.fixture(scope="module")
 def folder(model, tmp_path_factory):
     return saved(model, tmp_path_factory.mktemp("deep"))
-
-
-def layout_of(folder, draft, **options):
-    return _lay_out_checkpoint(ModelConfig(folder, Options(draft=draft, **options), Host()))
-
-
-class Threads:
-    """Ranks within this process."""
-
-    def __init__(self, ranks):
-        self._barrier, self._parts = threading.Barrier(ranks, timeout=20), [None] * ranks
-
-    def all_reduce(self, rank, values):
-        self._parts[rank] = values.copy()
-        self._barrier.wait()
-        values[:] = sum(self._parts)
-        self._barrier.wait()
-
-
-def run_rank(job, rank, threads, backend):
-    """The model's features, and the head's features and logits for them: in one chunk, and then from its cache."""
-    group = SimpleNamespace(all_reduce=partial(threads.all_reduce, rank))
-    backend_for = partial(ReferenceBackend, "cpu", group=group, threads=1)
-    if backend == "cpu":
-        module, memory = native.module(), np.zeros(native.module().SharedGroup.bytes_needed(1) + 128, np.uint8)
-        style, aligned = module.WaitStyle(spin=False, futex=True), memory[-memory.ctypes.data % 128 :]
-        alone = module.SharedGroup(aligned, 0, 1, np.zeros(1, np.uint64), style, "portable")
-        backend_for = partial(CpuBackend, group=alone, threads=1, wait_style=style, arena=Arena())
-    model, head = load_shards(job, rank, backend_for, on_read=lambda count: None)
-    model_runner, head_runner = (part.backend.prepare(part.forward) for part in (model, head))
-    if head.places is not None:
-        head_runner = FullVocabulary(head_runner, head.places, len(head.vocab_range))
-    own, [features] = model_runner.run([Chunk(PROMPT, 0, [[1, 0]], 1)], False)
-    own, (first, [early]) = (
-        own.copy(),
-        head_runner.run([Chunk(PROMPT[1:18], 0, [[1, 0]], 3, vectors=features[:17])], False),
-    )
-    first, (second, [late]) = (
-        first.copy(),
-        head_runner.run([Chunk(PROMPT[18:], 17, [[1, 0]], 3, vectors=features[17:-1])], False),
-    )
-    return own, np.concatenate([first, second]), features, np.concatenate([early, late])
 
 
 def as_speculators(head, folder):
@@ -114,10 +60,7 @@ LAYOUTS = {
 def test_heads_give_the_features_and_logits_of_plain_pytorch(model, folder, tmp_path, layout, backend, tp):
     make, save = LAYOUTS[layout]
     save(head := make(model), tmp_path)
-    job = layout_of(folder, tmp_path, tp=tp).job(Capacity(32, 8, 2))
-    with ThreadPoolExecutor(tp) as pool:
-        by_rank = pool.map(partial(run_rank, job, threads=Threads(tp), backend=backend), range(tp))
-        own, logits, features, guessed = ([*map(torch.tensor, each)] for each in zip(*by_rank, strict=True))
+    own, logits, features, guessed = run_head(folder, tmp_path, tp, backend)
     expected = head.features(PROMPT)
     expected_next, expected_logits = head(expected[:-1], PROMPT[1:])
     assert_close(torch.cat(own, 1), model(torch.tensor([PROMPT])).logits[0, -1:])

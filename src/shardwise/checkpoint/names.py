@@ -1,7 +1,7 @@
 """What saving does to tensors' names."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from shardwise.errors import ShardwiseError
 
@@ -12,6 +12,13 @@ STALE_BUFFER = re.compile(
 )
 # What torch.compile and DistributedDataParallel put before the names of a state_dict.
 WRAPPER = re.compile(r"^((_orig_mod|module)\.)+")
+_IN_MTP = re.compile(r"(^|\.)mtp\.")
+
+
+def mtp_tensors(names: Collection[str]) -> list[str]:
+    """Those of multi-token prediction layers, which lie apart or follow the model's own. Only drafts use them."""
+    following = tuple(name.removesuffix("enorm.weight") for name in names if name.endswith(".enorm.weight"))
+    return [name for name in names if name.startswith(following) or _IN_MTP.search(name)]
 
 
 def some_of(names: Sequence[str]) -> str:

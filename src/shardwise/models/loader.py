@@ -42,9 +42,10 @@ def load_eagle(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader, model: 
         hidden=spec.hidden,
         fusion=None if eagle.taps else Projection(loader.matrix(eagle.fusion)),
         feature_norm=loader.norm(eagle.feature_norm) if eagle.feature_norm else None,
+        embedding_norm=loader.norm(eagle.embedding_norm) if eagle.embedding_norm else None,
         is_residual_normed=eagle.is_residual_normed,
         layers=_layers(spec, plan, loader),
-        exit=replace(model.exit, norm=norm) if spec.head.weight in eagle.borrowed else _exit(spec, loader),
+        exit=replace(model.exit, norm=norm) if spec.head_weight in eagle.borrowed else _exit(spec, loader),
     )
     taps = {}
     for index, layer in enumerate(eagle.taps):

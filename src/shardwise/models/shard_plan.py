@@ -141,7 +141,7 @@ def _split_eagle(spec: ModelSpec, eagle: EagleSpec, splitter: Splitter, vocab_ra
     """Every rank holds the fusion, whose inputs and outputs they all need whole."""
     splitter.replicate(eagle.fusion.weight, spec.hidden, eagle.fusion_inputs)
     splitter.replicate(eagle.fusion.bias, spec.hidden)
-    splitter.replicate_norms(spec.hidden, eagle.feature_norm)
+    splitter.replicate_norms(spec.hidden, eagle.feature_norm, eagle.embedding_norm)
     if ids := eagle.token_ids:
         # A rank with none of them holds one row that goes unread, so that no kernel gets an empty matrix.
         rows = tuple(runs_of([row for row, token in enumerate(ids) if token in own] or [0]) for own in vocab_ranges)

@@ -33,13 +33,14 @@ class LayerSpec:
 
 @dataclass(frozen=True)
 class EagleSpec:
-    """What makes a spec that of an EAGLE head. Its vocabulary is the model's."""
+    """What makes a spec that of an EAGLE head or an MTP layer. Its vocabulary is the model's."""
 
     fusion: LinearSpec  # of the embedding and the features, or with taps, of their states
     fusion_inputs: int
     taps: tuple[int, ...] = ()  # EAGLE-3: the model's layers whose inputs it reads
-    feature_norm: NormSpec | None = None  # EAGLE-3
+    feature_norm: NormSpec | None = None  # EAGLE-3 and MTP
     is_residual_normed: bool = False
+    embedding_norm: NormSpec | None = None  # MTP
     token_ids: tuple[int, ...] | None = None  # that of each row of the output head, if it has fewer than the model's
     borrowed: frozenset[str] = frozenset()  # the tables for which it uses the model's
 

@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
 from shardwise.checkpoint.adapters.base_model import ExpertPart
-from shardwise.checkpoint.names import STALE_BUFFER, WRAPPER, some_of
+from shardwise.checkpoint.names import STALE_BUFFER, WRAPPER, mtp_tensors, some_of
 from shardwise.errors import ShardwiseError, warn
 from shardwise.models.shard_plan import plan_decoder
 from shardwise.models.spec import ModelSpec
@@ -18,7 +18,8 @@ def match_checkpoint(
 ) -> tuple[ModelSpec, dict[str, ListedTensor]]:
     """The tensors under the spec's names. `dropped` are those that the user configured away."""
     found: dict[str, ListedTensor] = {}
-    stacks = spec.stacks
+    stacks, of_drafts = spec.stacks, set(mtp_tensors(catalog))
+    catalog = {name: tensor for name, tensor in catalog.items() if name not in of_drafts}
     for stored_name, stored in catalog.items():
         ours = our_name(spec, stored_name)
         for name, tensor in _unstacked(ours, stored, stacks.get(ours)):

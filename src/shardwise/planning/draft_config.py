@@ -17,8 +17,33 @@ _PLACEHOLDER = re.compile(r"<\|?(reserved|unused|dummy|placeholder)\w*\d\|?>|\[(
 _LEAST_COMMON = 0.9  # of the larger vocabulary
 
 
-def read_draft(model: ModelConfig) -> "DraftConfig | None":
+def read_draft(model: ModelConfig) -> "DraftConfig | MtpConfig | None":
+    if model.options.draft == "mtp":
+        return MtpConfig(model)
     return None if model.draft_source is None else DraftConfig(model, model.draft_source.name)
+
+
+class MtpConfig:
+    """A draft that lies in the model's own checkpoint."""
+
+    is_size_known = True
+
+    def __init__(self, model: ModelConfig) -> None:
+        from shardwise.models.families.mtp import check_family  # late, since it imports transformers
+
+        check_family(model.config.get_text_config().model_type)
+        self._model = model
+
+    def expected_weights(self, model: ModelWeights) -> ModelWeights:
+        from shardwise.models.families.mtp import expected_mtp
+
+        return ModelWeights(expected_mtp(model.spec), model.dtype, model.quantize)
+
+    def fetch_weights(self, model: ModelWeights) -> ModelWeights:
+        from shardwise.models.families.mtp import match_mtp
+
+        head, tensors = match_mtp(model.spec, self._model.read_catalog())
+        return ModelWeights(head, model.dtype, model.quantize, tensors)
 
 
 class DraftConfig:

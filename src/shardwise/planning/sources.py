@@ -34,13 +34,13 @@ def adapter_source(options: Options) -> ModelSource | None:
 
 
 def draft_source(options: Options) -> ModelSource | None:
-    """None unless the draft has weights."""
-    if options.draft in (None, "ngram"):
+    """None unless the draft has files of its own."""
+    if options.draft in (None, "ngram", "mtp"):
         return None
     try:
         return replace(other_source(options.draft, options), trust_remote_code=False)
     except InvalidArgument as error:
-        raise InvalidArgument(f'draft must be "ngram", a model or an EAGLE head. {error}') from None
+        raise InvalidArgument(f'draft must be "ngram", "mtp", a model or an EAGLE head. {error}') from None
 
 
 def other_source(name: object, options: Options) -> ModelSource:
