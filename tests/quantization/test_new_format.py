@@ -9,7 +9,7 @@ from shardwise.backends.reference.quantized import QuantizedWeight
 from shardwise.checkpoint.safetensors_file import Contents, list_tensors, write_file
 from shardwise.config import PrecisionOptions
 from shardwise.declarations import declarations
-from shardwise.quantization.formats.registry import FORMATS, smaller_formats
+from shardwise.quantization.formats.registry import FORMATS, ROUNDED_FORMATS, smaller_formats
 from shardwise.quantization.formats.traits import FormatTraits
 from shardwise.quantization.methods import saved
 from shardwise.quantization.tensors import RoundedTensor
@@ -45,9 +45,9 @@ def test_a_format_needs_only_its_traits(monkeypatch, tmp_path):
         np.testing.assert_array_equal(shard.multiply(torch.eye(47)).T, weight[1:4, 20:67])
 
 
-def test_quantize_takes_every_format():
+def test_quantize_takes_every_format_that_can_be_rounded_to():
     [[literal]] = [each.types for each in declarations(PrecisionOptions) if each.name == "quantize"]
-    assert get_args(literal) == tuple(FORMATS)
+    assert get_args(literal) == ROUNDED_FORMATS
 
 
 def test_a_plan_suggests_only_narrower_formats():

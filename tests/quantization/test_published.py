@@ -1,4 +1,4 @@
-"""GPTQ, AWQ, FP8 and compressed-tensors: every layout as a tensor, and whole models through real ranks."""
+"""Quantized checkpoints: every layout as a tensor, and whole models through real ranks."""
 
 import json
 import pickle
@@ -12,12 +12,13 @@ from typer.testing import CliRunner
 
 import shardwise as sw
 from shardwise.checkpoint.safetensors_file import list_tensors
+from shardwise.checkpoint.source import ModelSource
 from shardwise.cli.app import app
 from shardwise.frontend.llm import engine_of
 from shardwise.quantization.methods.registry import reader_for
 from shardwise.tensors.sources import whole
 from support.models import PROMPT, assert_folder_matches, edit_json, logits_of, tiny
-from support.published import in_layers, parts_of, publish
+from support.published import in_layers, parts_of, publish, stack_parts
 
 
 def compressed(layout, kind, bits, strategy, **weights):
@@ -36,6 +37,10 @@ AWQ = {"quant_method": "awq", "bits": 4, "group_size": 32, "version": "GEMM"}
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 PACKED = compressed("pack", "int", 4, "group", group_size=32, symmetric=False)
 SHUFFLED = compressed("pack", "int", 4, "group", group_size=16, symmetric=False, actorder="group")
+AUTO_ROUND = {"quant_method": "auto-round", "bits": 4, "group_size": 32, "sym": True}
+MXFP4 = {"quant_method": "mxfp4"}
+NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}
+COMPRESSED_NVFP4 = compressed("nvfp4-pack", "float", 4, "tensor_group", group_size=16)
 LAYOUTS = {
     "gptq": GPTQ,
     "gptq-symmetric": GPTQ | {"sym": True},
@@ -58,6 +63,20 @@ LAYOUTS = {
     "int-4-group": compressed("int", "int", 4, "group", group_size=32, symmetric=False),
     "float-tensor": compressed("float", "float", 8, "tensor"),
     "float-block": compressed("float", "float", 8, "block", block_structure=[16, 64]),
+    "fp8-ue8m0": BLOCKS | {"fmt": "float8_e4m3fn", "scale_fmt": "ue8m0", "weight_block_size": [16, 64]},
+    "fp8-mistral": BLOCKS | {"activation_scheme": "static", "weight_block_size": None},
+    "mxfp8": {"quant_method": "mxfp8", "weight_block_size": [1, 32]},
+    "compressed-nvfp4": COMPRESSED_NVFP4,
+    "compressed-mxfp4": compressed("mxfp4-pack", "float", 4, "group", group_size=32),
+    "modelopt-nvfp4": NVFP4,
+    "modelopt-mxfp4": NVFP4 | {"quant_algo": "MXFP4", "group_size": 32},
+    "modelopt-fp8": NVFP4 | {"quant_algo": "FP8"},
+    "modelopt-fp8-blocks": NVFP4 | {"quant_algo": "FP8_PB_WO", "group_size": 32},
+    "modelopt-mxfp8": NVFP4 | {"quant_algo": "MXFP8"},
+    "auto-round": AUTO_ROUND,
+    "auto-round-own": AUTO_ROUND | {"packing_format": "auto_round", "sym": False},
+    "auto-round-awq": AUTO_ROUND | {"packing_format": "auto_round:auto_awq", "sym": False},
+    "auto-round-nvfp4": AUTO_ROUND | {"packing_format": "auto_round:llm_compressor", "group_size": 16},
 }
 WEIGHT = 0.1 * torch.randn(40, 160, generator=torch.Generator().manual_seed(0))
 
@@ -83,6 +102,30 @@ def test_any_slice_has_the_stored_values(layout, tmp_path):
         np.testing.assert_array_equal(tensor.read(selection), values.numpy()[indices])
 
 
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize(
+    "layout", ["mxfp4", "fp8-blocks", "fp8-mistral", "fp8-ue8m0", "modelopt-nvfp4", "modelopt-fp8"]
+)
+def test_a_stack_gives_any_outputs_of_each_expert(layout, transposed, tmp_path):
+    settings, transposed = LAYOUTS.get(layout, MXFP4), transposed or layout == "mxfp4"
+    if transposed and "weight_block_size" in settings and settings["weight_block_size"]:
+        settings = settings | {"weight_block_size": [32, 32]}
+    stack = torch.stack([WEIGHT[:, :96], WEIGHT[:, 64:], 3 * WEIGHT[:, 32:128]])
+    parts, values = stack_parts("e.gate_up_proj", stack.mT if transposed else stack, settings, transposed)
+    [(name, stored)] = read(parts, settings, tmp_path).items()
+    assert (name, stored.shape) == ("e.gate_up_proj", values.shape)
+    for index, rows in enumerate([range(40), range(1, 40, 2), range(20, 40)]):
+        part = pickle.loads(pickle.dumps(stored.part(index, rows, transposed)))
+        expected = (values.mT if transposed else values)[index, rows]
+        assert torch.equal(values_of(part), expected)
+        np.testing.assert_array_equal(part.read([(range(3, 9),), (range(40, 96),)]), expected[3:9, 40:])
+
+
+def test_nvfp4_whose_last_block_has_one_half(tmp_path):
+    parts, values = parts_of("m", WEIGHT[:, :48], NVFP4)
+    assert torch.equal(values_of(read(parts, NVFP4, tmp_path)["m.weight"]), values)
+
+
 def test_symmetric_gptq_holds_no_zeros(tmp_path):
     settings = LAYOUTS["gptq-symmetric"]
     assert not read(parts_of("m", WEIGHT, settings)[0], settings, tmp_path)["m.weight"].quant_format.has_zeros
@@ -91,9 +134,14 @@ def test_symmetric_gptq_holds_no_zeros(tmp_path):
 def test_modules_with_settings_of_their_own(tmp_path):
     wide = compressed("pack", "int", 8, "channel")
     groups = PACKED["config_groups"] | {"other": wide["config_groups"]["group_0"] | {"targets": ["re:.*down"]}}
+    floats = COMPRESSED_NVFP4["config_groups"] | {"other": LAYOUTS["float-block"]["config_groups"]["group_0"]}
+    layers, narrow = {"m.up": NVFP4, "m.down": {"quant_algo": "FP8"}}, {"bits": 8, "group_size": 16}
     for usual, own, stated in [
         (GPTQ, GPTQ | {"bits": 8}, GPTQ | {"dynamic": {"-:.*gate": {}, "+:.*down": {"bits": 8}}}),
         (PACKED, wide, PACKED | {"config_groups": groups, "format": "mixed-precision"}),
+        (COMPRESSED_NVFP4, LAYOUTS["float-block"], COMPRESSED_NVFP4 | {"config_groups": floats}),
+        (NVFP4, LAYOUTS["modelopt-fp8"], NVFP4 | {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}),
+        (AUTO_ROUND, AUTO_ROUND | narrow, AUTO_ROUND | {"extra_config": {"x.down": narrow, "gate": {"bits": 16}}}),
     ]:
         (up, up_values), (down, down_values) = parts_of("m.up", WEIGHT, usual), parts_of("m.down", WEIGHT, own)
         catalog = read(up | down, stated, tmp_path)
@@ -117,7 +165,13 @@ def test_modules_with_settings_of_their_own(tmp_path):
         (GPTQ | {"sym": True}, "qzeros", lambda words: words + 0x11111111),
         (AWQ, "qzeros", lambda words: words[:, :-1]),
         (BLOCKS, "weight_scale_inv", lambda scales: scales.T),
-        (BLOCKS, "weight_scale_inv", lambda scales: scales.to(torch.uint8)),
+        (BLOCKS, "weight_scale_inv", lambda scales: scales.to(torch.int8)),
+        (NVFP4, "weight_scale", lambda scales: (-scales.float()).to(scales.dtype)),
+        (NVFP4, "weight_scale", lambda scales: scales[:, ::2]),
+        (NVFP4, "weight_scale", lambda scales: scales.view(torch.uint8)),
+        (NVFP4, "weight_scale_2", None),
+        (NVFP4, "weight_scale_2", lambda scale: scale.repeat(2)),
+        (MXFP4, "weight_scale", lambda scales: scales | 255),
         (BLOCKS, "weight", lambda codes: codes.to(torch.float8_e5m2)),
         (BLOCKS, "weight", lambda codes: (codes.view(torch.uint8) | 127).view(codes.dtype)),
         (PACKED, "weight_zero_point", None),
@@ -152,7 +206,12 @@ def test_a_damaged_part_is_named(settings, part, damage, tmp_path):
         (AWQ | {"backend": "llm-awq"}, "llm-awq"),
         (BLOCKS | {"fmt": "e5m2"}, "e5m2"),
         (BLOCKS | {"weight_block_size": [128]}, "weight_block_size"),
-        (PACKED | {"format": "nvfp4-pack-quantized"}, "nvfp4"),
+        (PACKED | {"format": "mxfp6-pack-quantized"}, "mxfp6"),
+        (NVFP4 | {"quant_algo": "NVFP4_AWQ"}, "NVFP4_AWQ"),
+        (NVFP4 | {"group_size": 32}, "group_size 32"),
+        (AUTO_ROUND | {"packing_format": "auto_round:mlx"}, "mlx"),
+        (AUTO_ROUND | {"extra_config": {"m": {"bits": 2}}}, "bits 2"),
+        (AUTO_ROUND | {"rotation_config": {"block_size": 32}}, "rotation_config"),
         (PACKED | {"transform_config": {"config_groups": {"u": {}}}}, "transform_config"),
         (PACKED | {"sparsity_config": {"format": "sparse-24-bitmask"}}, "sparse-24-bitmask"),
         (compressed("pack", "int", 2, "channel"), "num_bits 2"),
@@ -195,6 +254,21 @@ def everything(name):
 )
 def test_matrices_in_any_place(family, changes, settings, chosen, options, tmp_path):
     assert_folder_matches(tmp_path, publish(tiny(family, **changes), tmp_path, settings, chosen), **options)
+
+
+@pytest.mark.parametrize(
+    ("config", "other_file", "kinds"),
+    [
+        ({}, {"quantization": {"quant_algo": "NVFP4", "kv_cache_quant_algo": "FP8"}}, ["nvfp4"]),
+        ({}, {"quantization": {"quant_algo": None, "kv_cache_quant_algo": "FP8"}}, []),
+        ({"quantization_config": {"quant_algo": "FP8"}}, {}, ["fp8"]),
+        ({"text_config": {"quantization_config": AWQ}}, {}, ["int4"]),
+    ],
+)
+def test_settings_in_other_places(config, other_file, kinds, tmp_path):
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama"} | config))
+    (tmp_path / "hf_quant_config.json").write_text(json.dumps(other_file))
+    assert list(reader_for(ModelSource(str(tmp_path)).read_config({})).kinds) == kinds
 
 
 def test_an_early_autogptq_folder(tmp_path):

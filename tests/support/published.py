@@ -5,6 +5,7 @@ from safetensors.torch import load_file, save_file
 from transformers.pytorch_utils import Conv1D
 
 from support.models import edit_json, saved
+from support.quantized import E2M1
 
 
 def packed(values, bits, axis, order=None):
@@ -49,10 +50,71 @@ def awq(weight, settings):
     return {"qweight": qweight, "qzeros": qzeros, "scales": scales.T}, values
 
 
+def auto_round(weight, settings):
+    packing = settings.get("packing_format", "auto_round:auto_gptq")
+    if packing.endswith("llm_compressor"):
+        return _compressed_fp4(weight, settings["group_size"])
+    if packing.endswith("awq"):
+        return awq(weight, settings)
+    parts, values = gptq(weight, settings | {"checkpoint_format": "gptq" if packing.endswith("gptq") else "gptq_v2"})
+    return {name: part for name, part in parts.items() if name != "g_idx"}, values
+
+
+def _fp4(weight, size):
+    """Packed codes, scales for groups of `size`, the global scale that multiplies them, and the values."""
+    groups, levels = weight.unflatten(1, (-1, size)), torch.from_numpy(E2M1)
+    largest = groups.abs().amax(2) / 6
+    if size == 32:
+        scales, factor = (largest.log2().ceil() + 127).to(torch.uint8), None
+        widened = (scales.float() - 127).exp2()
+    else:  # a power of two, so that dividing by its inverse gives the same bits; each matrix has its own
+        factor = (largest.max() / 448).log2().ceil().exp2() * 2 ** (int(weight.abs().sum() * 1000) % 4)
+        scales = (largest / factor).to(torch.float8_e4m3fn)
+        widened = scales.float() * factor
+    codes = ((groups / widened[..., None])[..., None] - levels).abs().argmin(-1)
+    values, codes = (levels[codes] * widened[..., None]).flatten(1), codes.flatten(1).to(torch.uint8)
+    return codes[:, ::2] | codes[:, 1::2] << 4, scales, factor, values
+
+
+def _compressed_fp4(weight, size):
+    codes, scales, factor, values = _fp4(weight, size)
+    parts = {"weight_packed": codes, "weight_scale": scales}
+    global_scales = {"weight_global_scale": 1 / factor[None], "input_global_scale": torch.ones(1)} if factor else {}
+    return parts | global_scales, values
+
+
+def mxfp4(weight, settings):
+    return _compressed_fp4(weight, 32)
+
+
+def modelopt(weight, settings):
+    algorithm = settings["quant_algo"]
+    if algorithm.endswith("FP4"):
+        codes, scales, factor, values = _fp4(weight, 16 if algorithm.endswith("NVFP4") else 32)
+        global_scales = {"weight_scale_2": factor, "input_scale": torch.ones(())} if factor else {}
+        return {"weight": codes, "weight_scale": scales} | global_scales, values
+    if algorithm == "FP8":
+        return fp8(weight, settings)
+    block = [1, 32] if algorithm == "MXFP8" else [settings["group_size"]] * 2
+    parts, values = fp8(weight, settings | {"weight_block_size": block})
+    scales = parts.pop("weight_scale_inv")
+    return parts | {"weight_scale": scales if algorithm == "MXFP8" else scales[:, None, :, None]}, values
+
+
 def fp8(weight, settings):
     block = settings.get("weight_block_size")
     tile = block or (1 if settings["quant_method"] == "fbgemm_fp8" else None, None)
     codes, scales, *_, values = _rounded(weight, None, tile, symmetric=True, scale_dtype=torch.float32)
+    if block == [1, 32] or settings.get("scale_fmt") == "ue8m0":
+        scales = scales.log2().ceil().exp2()
+        values = (
+            codes.float()
+            * scales.repeat_interleave(block[0], 0).repeat_interleave(block[1], 1)[: len(codes), : codes.shape[1]]
+        )
+        scales = scales.to(torch.float8_e8m0fnu)
+        scales = scales.view(torch.uint8) if block == [1, 32] else scales
+    if "weight_block_size" in settings and not block:  # as Mistral's are
+        return {"weight": codes, "weight_scale_inv": scales[0, 0], "activation_scale": torch.ones(())}, values
     if block:
         return {"weight": codes, "weight_scale_inv": scales}, values
     return {"weight": codes, "weight_scale": scales if tile[0] else scales[0, 0], "input_scale": torch.ones(())}, values
@@ -60,6 +122,8 @@ def fp8(weight, settings):
 
 def compressed_tensors(weight, settings):
     scheme = settings["config_groups"]["group_0"]["weights"]
+    if (scheme["type"], scheme["num_bits"]) == ("float", 4):
+        return _compressed_fp4(weight, scheme["group_size"])
     tiles = {"tensor": (None, None), "channel": (1, None), "group": (1, scheme.get("group_size"))}
     tile, symmetric = tiles.get(scheme["strategy"], scheme.get("block_structure")), scheme.get("symmetric", True)
     bits, shuffled = scheme["num_bits"] if scheme["type"] == "int" else None, scheme.get("actorder") == "group"
@@ -77,11 +141,25 @@ def compressed_tensors(weight, settings):
 
 
 WRITERS = {"gptq": gptq, "awq": awq, "fp8": fp8, "fbgemm_fp8": fp8, "compressed-tensors": compressed_tensors}
+WRITERS |= {"auto-round": auto_round, "mxfp4": mxfp4, "mxfp8": fp8, "modelopt": modelopt}
 
 
 def parts_of(module, weight, settings):
     parts, values = WRITERS[settings["quant_method"]](weight, settings)
     return {f"{module}.{name}": part.contiguous() for name, part in parts.items()}, values
+
+
+def stack_parts(name, stack, settings, transposed):
+    """Of a tensor [experts, outputs, inputs], or else [experts, inputs, outputs]."""
+    turned = (lambda each: each.mT if each.ndim == 3 else each) if transposed else (lambda each: each)
+    experts, values = zip(*(WRITERS[settings["quant_method"]](each, settings) for each in turned(stack)), strict=True)
+    parts = {part: torch.stack([each[part] for each in experts]) for part in experts[0]}
+    if settings["quant_method"] == "mxfp4":
+        parts = {"_blocks": parts["weight_packed"].unflatten(2, (-1, 16)), "_scales": parts["weight_scale"]}
+    else:
+        endings = {"weight": "", "weight_scale_inv": "_scale_inv"}
+        parts = {endings.get(part, f"_{part}"): turned(each) for part, each in parts.items()}
+    return {name + ending: each.contiguous() for ending, each in parts.items()}, turned(torch.stack(values))
 
 
 def in_layers(name):
@@ -98,6 +176,11 @@ def publish(model, folder, settings, chosen=in_layers):
             parts, values = parts_of(module, weight.T if module in transposed else weight, settings)
             dense[name] = (values.T if module in transposed else values).contiguous()
             del tensors[name]
+            tensors |= parts
+        elif weight.ndim == 3 and name.endswith("_proj") and chosen(name):
+            by_input = model.config.model_type in ("gpt_oss", "llama4_text")
+            parts, values = stack_parts(name, tensors.pop(name), settings, by_input)
+            dense[name] = values.contiguous()
             tensors |= parts
     reference = type(model).from_pretrained(
         None, config=model.config, state_dict=dense, attn_implementation="eager", experts_implementation="eager"

@@ -52,7 +52,7 @@ def read_header(file: BinaryIO, path: Path) -> tuple[dict[str, str], dict[str, S
     for name, entry in header.items():
         dtype, shape = _DTYPES.get(entry["dtype"], entry["dtype"]), tuple(entry["shape"])
         start, stop = entry["data_offsets"]
-        read_as = READABLE.get("uint8" if dtype == "F8_E4M3" else dtype)
+        read_as = READABLE.get("uint8" if dtype in ("F8_E4M3", "F8_E8M0") else dtype)
         if read_as is not None and (start < 0 or stop - start != math.prod(shape) * read_as.itemsize):
             raise ValueError(f"the bytes of {name} don't fit its shape {list(shape)}")
         tensors[name] = StoredTensor(path, data_start + start, dtype, shape, dense_strides(shape))

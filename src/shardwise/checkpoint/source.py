@@ -256,8 +256,7 @@ class ModelSource:
         if "configuration_files" in settings:  # one for each range of transformers versions
             settings = self.read_json(get_configuration_file(settings["configuration_files"])) or settings
         settings = dict(PreTrainedConfig._decode_special_floats(settings))  # JSON has no infinity
-        if not settings.get("quantization_config"):
-            settings |= self._older_quantization(settings)
+        settings |= self._quantization(settings)
         model_type = overrides.get("model_type", settings.get("model_type"))
         if model_type == "mistral" and "layer_types" in settings | overrides:  # as AutoConfig does
             model_type = settings["model_type"] = "ministral"
@@ -283,10 +282,19 @@ class ModelSource:
         example = min((path.name for path in Path(self.name).glob("*.gguf")), default="FILE.gguf")
         return f" For a GGUF file, give {self.name}/{example}."
 
-    def _older_quantization(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """What early versions of compressed-tensors and AutoGPTQ kept in places of their own."""
-        if settings.get("compression_config"):
-            return {"quantization_config": settings["compression_config"]}
+    def _quantization(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """The quantization_config, which some writers keep in a place of their own."""
+        text = settings.get("text_config")
+        inner = text.get("quantization_config") if isinstance(text, dict) else None
+        stated = settings.get("quantization_config") or settings.get("compression_config") or inner
+        stated = stated or self.read_json("hf_quant_config.json")
+        if isinstance(stated, dict) and str(stated.get("quant_method", "modelopt")).startswith("modelopt"):
+            own = stated["quantization"] if isinstance(stated.get("quantization"), dict) else stated
+            if "quant_algo" in own:  # None if only the cache is to be rounded
+                stated = own["quant_algo"] and own | {"quant_method": "modelopt"}
+        return {"quantization_config": stated} if stated else self._early_gptq()
+
+    def _early_gptq(self) -> dict[str, Any]:
         gptq = self.read_json("quantize_config.json")
         if gptq is None:
             return {}

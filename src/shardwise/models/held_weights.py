@@ -59,7 +59,8 @@ class HeldMatrix:
                 codes = unpack_codes(self.backend.read_blocks(self.matrix, own).codes, placing.kind)
                 yield Patch((rows, columns), codes.reshape(len(own), -1)[:, placing.places])
             else:
-                yield Patch((rows, placing.groups), getattr(self.backend.read_blocks(self.matrix, own), plane))
+                places = slice(1) if plane == "factors" else placing.groups
+                yield Patch((rows, places), getattr(self.backend.read_blocks(self.matrix, own), plane))
 
 
 @dataclass(frozen=True)

@@ -5,14 +5,15 @@ from collections.abc import Collection, Mapping
 from shardwise.errors import InvalidArgument
 from shardwise.models.spec import ModelSpec
 from shardwise.quantization.codes import QuantFormat
-from shardwise.quantization.formats.registry import FORMATS
+from shardwise.quantization.formats.registry import FORMATS, ROUNDED_FORMATS
 from shardwise.quantization.tensors import QuantizedTensor, RoundedTensor
 from shardwise.tensors.sources import TensorSource
 from shardwise.tensors.views import Transposed
 
 
 def check_kind(kind: str | None, stored: Collection[str]) -> None:
-    if kind and stored and kind not in stored:
+    """A checkpoint in a format that `kind` cannot name may still have its other matrices rounded."""
+    if kind and stored and kind not in stored and set(stored) <= set(ROUNDED_FORMATS):
         raise InvalidArgument(
             f"quantize is {kind!r}, but the checkpoint is {' and '.join(sorted(stored))} already, and quantizing twice "
             "loses accuracy. Leave quantize out, or use the original model."

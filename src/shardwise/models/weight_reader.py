@@ -1,6 +1,6 @@
 """Reading whole tensors back from the ranks, a run of rows at a time.
 
-A tensor has planes, each a table: its "values", or if it is quantized its "codes", "scales", "zeros" and "groups".
+A tensor has planes, each a table: its "values", or if it is quantized its "groups" and the fields of `Blocks`.
 """
 
 import math
@@ -87,7 +87,7 @@ def checksums_on_ranks(
 
 
 def _questions(name: str, shape: tuple[int, ...], quant_format: QuantFormat | None) -> list[Question]:
-    planes = ["codes", "scales", *["zeros"] * quant_format.has_zeros] if quant_format else ["values"]
+    planes = quant_format.planes if quant_format else ["values"]
     groups = [Question(name, "groups", range(shape[1]))] if quant_format else []
     return groups + [Question(name, plane, rows) for plane in planes for rows in sampled_rows(shape)]
 
@@ -105,4 +105,6 @@ def _grouped(ask: Ask, name: str, shape: tuple[int, ...], quant_format: QuantFor
     by_group = outputs, int(groups.read(whole([inputs])).max()) + 1
     codes = CodesInBlocks(_Plane(ask, name, "codes", shape), quant_format.kind)
     zeros = _Plane(ask, name, "zeros", by_group) if quant_format.has_zeros else None
-    return GroupedTensor(shape, quant_format, codes, _Plane(ask, name, "scales", by_group), zeros, groups)
+    factors = _Plane(ask, name, "factors", (outputs, 1)) if quant_format.traits.has_factors else None
+    scales = _Plane(ask, name, "scales", by_group)
+    return GroupedTensor(shape, quant_format, codes, scales, zeros, groups, factors=factors)

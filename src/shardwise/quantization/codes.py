@@ -7,7 +7,7 @@ import numpy as np
 
 from shardwise.quantization.formats.registry import FORMATS
 from shardwise.quantization.formats.traits import FormatTraits
-from shardwise.tensors.dtypes import STORAGE, Array, convert
+from shardwise.tensors.dtypes import READABLE, Array, convert
 
 BLOCK = 32
 
@@ -17,7 +17,7 @@ class QuantFormat:
     """Of one matrix."""
 
     kind: str
-    scale_dtype: str = "bfloat16"
+    scale_dtype: str = "bfloat16"  # or the name of the format's `scale_codes`
     has_zeros: bool = False  # otherwise every block has the format's zero point
 
     @property
@@ -29,14 +29,24 @@ class QuantFormat:
         return BLOCK * self.traits.bits // 8
 
     @property
+    def scale_storage(self) -> str:
+        return codes.storage if (codes := self.traits.scale_codes) else self.scale_dtype
+
+    @property
     def block_bytes(self) -> int:
-        return self.code_bytes + STORAGE[self.scale_dtype].itemsize + self.has_zeros
+        return self.code_bytes + READABLE[self.scale_storage].itemsize + self.has_zeros
+
+    @property
+    def planes(self) -> list[str]:
+        """The fields of `Blocks` that it has."""
+        return ["codes", "scales", *["zeros"] * self.has_zeros, *["factors"] * self.traits.has_factors]
 
 
 class Blocks(NamedTuple):
     codes: Array  # uint8 [rows, blocks, code_bytes]
-    scales: Array  # [rows, blocks], in the format's scale_dtype
+    scales: Array  # [rows, blocks], in the format's scale_storage
     zeros: Array | None  # uint8 [rows, blocks]
+    factors: Array | None = None  # float32 [rows, 1]
 
 
 def blocks_in(columns: int) -> int:
@@ -64,5 +74,12 @@ def dequantize(blocks: Blocks, quant_format: QuantFormat) -> Array:
     codes, traits = unpack_codes(blocks.codes, quant_format.kind), quant_format.traits
     zeros = traits.zero_point if blocks.zeros is None else blocks.zeros[..., None]
     levels = codes.astype(np.float32) - zeros if traits.values is None else traits.values[codes]
-    values: Array = levels * convert(blocks.scales, "float32")[..., None]
+    if traits.scale_codes:
+        scales = traits.scale_codes.values[blocks.scales[..., None].view(np.uint8)]
+    else:
+        scales = convert(blocks.scales, "float32")[..., None]
+    if blocks.factors is not None:
+        scales = scales * blocks.factors[..., None]
+    parts = scales.shape[2]
+    values: Array = levels.reshape(*scales.shape, BLOCK // parts) * scales[..., None]
     return values.reshape(len(codes), BLOCK * codes.shape[1])

@@ -24,6 +24,7 @@ def quantize(values: Array, kind: str) -> Blocks:
 @np.errstate(all="ignore")
 def quantize_plainly(blocks: Array, kind: str) -> Blocks:
     traits = FORMATS[kind]
+    assert traits.choose_scales and traits.encode
     x = np.moveaxis(blocks, -1, 0)  # [32, rows, blocks]; Python's sum adds these in the kernel's order
     scales = convert(traits.choose_scales(x) + sum(x * 0), "bfloat16")  # a weight that is not finite must show
     codes = traits.encode(blocks * inverse(convert(scales, "float32"))[..., None])

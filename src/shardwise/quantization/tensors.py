@@ -5,7 +5,8 @@ Groups are cut from the whole matrix, so the values don't depend on who reads wh
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from shardwise.quantization.codes import (
     unpack_codes,
 )
 from shardwise.quantization.rounding import quantize
+from shardwise.quantization.views import SomeRows
 from shardwise.sharding.ranges import Ranges, runs_of, total_length
 from shardwise.tensors.dtypes import Array, convert
 from shardwise.tensors.sources import TensorSource, indices_of, row_runs, whole
@@ -40,7 +42,7 @@ class Arrangement:
         """Of each of `columns`."""
         return np.argsort(self.order)[len(self.order) - len(self.columns) :]
 
-    @property
+    @cached_property
     def is_in_order(self) -> bool:
         count = len(self.columns)
         return len(self.groups) == blocks_in(count) and np.array_equal(self.order[:count], np.arange(count))
@@ -78,24 +80,35 @@ class GroupedTensor(QuantizedTensor):
     zeros: TensorSource | None  # uint8 [outputs, groups]
     groups: int | TensorSource  # the inputs in each, or [inputs]: the group of each
     path: Path = Path()  # for messages
+    factors: TensorSource | None = None  # float32 [outputs, 1]
+    is_stored_by_input: bool = False  # the file has [inputs, outputs]
 
     @property
     def dtype(self) -> str:
         return self.quant_format.kind
 
     def arrange(self, columns: Ranges) -> Arrangement:
-        inputs = self.shape[1]
         if isinstance(self.groups, int):
-            group_of = np.arange(inputs) // self.groups
+            return _in_even_groups(tuple(columns), self.shape[1], self.groups)
+        return _arrange(columns, self.groups.read(whole(self.shape[1:])))
+
+    def only(self, rows: range) -> "GroupedTensor":
+        """Those rows, which may have a step."""
+        if rows == range(self.shape[0]):
+            return self
+        if isinstance(self.codes, CodesInBlocks | PairedCodes):  # so that the other rows are not repacked
+            codes: TensorSource = replace(self.codes, source=SomeRows(self.codes.source, rows))
         else:
-            group_of = self.groups.read(whole([inputs]))
-        if np.array_equal(group_of[::BLOCK].repeat(BLOCK)[:inputs], group_of):
-            return _in_own_blocks(columns, group_of[::BLOCK])
-        return _by_group(columns, group_of)
+            codes = SomeRows(self.codes, rows)
+        zeros, factors = (each and SomeRows(each, rows) for each in (self.zeros, self.factors))
+        shape, scales = (len(rows), self.shape[1]), SomeRows(self.scales, rows)
+        return replace(self, shape=shape, codes=codes, scales=scales, zeros=zeros, factors=factors)
 
     def pieces(self, rows: Ranges, arrangement: Arrangement) -> Iterator[Blocks]:
         """Longer runs, since nothing is widened: four bytes of codes count as one item."""
         width = len(arrangement.groups) * self.quant_format.code_bytes // 4
+        if self.is_stored_by_input:  # a piece takes a read for each row of the file, however few outputs it has
+            width = self.shape[1] // 32
         return (self.read_blocks((run,), arrangement) for run in row_runs(rows, width))
 
     def read_blocks(self, rows: Ranges, arrangement: Arrangement) -> Blocks:
@@ -110,8 +123,11 @@ class GroupedTensor(QuantizedTensor):
             kind = self.quant_format.kind
             by_column = unpack_codes(codes, kind).reshape(len(codes), BLOCK * codes.shape[1])
             codes = pack_codes(in_blocks(by_column.take(arrangement.columns[arrangement.order], 1)), kind)
-        scales = convert(of_blocks(self.scales), self.quant_format.scale_dtype)
-        return Blocks(codes, scales, of_blocks(self.zeros) if self.zeros else None)
+        scales = of_blocks(self.scales)
+        if not self.quant_format.traits.scale_codes:
+            scales = convert(scales, self.quant_format.scale_dtype)
+        factors = self.factors.read([rows, (range(1),)]) if self.factors else None
+        return Blocks(codes, scales, of_blocks(self.zeros) if self.zeros else None, factors)
 
 
 class RoundedTensor(QuantizedTensor):
@@ -121,7 +137,7 @@ class RoundedTensor(QuantizedTensor):
         self.source, self.shape, self.quant_format = source, source.shape, QuantFormat(kind)
 
     def arrange(self, columns: Ranges) -> Arrangement:
-        return _in_own_blocks(columns, np.arange(blocks_in(self.shape[1])))
+        return _in_even_groups(tuple(columns), self.shape[1], BLOCK)
 
     def read_blocks(self, rows: Ranges, arrangement: Arrangement) -> Blocks:
         columns = _columns_in(arrangement.spans or (), self.shape[1])
@@ -147,8 +163,46 @@ class CodesInBlocks:
         return pack_codes(in_blocks(self.source.read([rows, columns])), self.kind)
 
 
-def _columns_in(blocks: Ranges, inputs: int) -> Ranges:
-    return tuple(range(inputs)[run.start * BLOCK : run.stop * BLOCK] for run in blocks)
+@dataclass(frozen=True)
+class PairedCodes:
+    """A source with the 4-bit codes of inputs 2i and 2i + 1 in byte i, as a GroupedTensor takes it."""
+
+    source: TensorSource
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.source.shape[0], blocks_in(2 * self.source.shape[1]), BLOCK // 2
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        shape, (rows, spans, _) = list(map(total_length, selection)), selection
+        if 0 in shape:
+            return np.zeros(shape, np.uint8)
+        stored = self.source.read([rows, _columns_in(spans, self.source.shape[1], BLOCK // 2)])
+        if lacking := -stored.shape[1] % (BLOCK // 2):
+            stored = np.pad(stored, [(0, 0), (0, lacking)])
+        # Each half of a block is one word, so that NumPy moves eight bytes at once.
+        first, second = np.ascontiguousarray(stored).view(np.uint64).reshape(-1, 2).T.copy()
+        moved = (first >> 4 ^ second) & np.uint64(0x0F0F0F0F0F0F0F0F)
+        even, odd = (first ^ moved << 4).view(np.uint8), (second ^ moved).view(np.uint8)
+        codes: Array = odd.astype(np.uint16)
+        codes <<= 8
+        codes |= even
+        return codes.view(np.uint8).reshape(shape)
+
+
+def _columns_in(blocks: Ranges, columns: int, size: int = BLOCK) -> Ranges:
+    return tuple(range(columns)[run.start * size : run.stop * size] for run in blocks)
+
+
+@lru_cache(maxsize=16)  # thousands of experts have the same one
+def _in_even_groups(columns: Ranges, inputs: int, size: int) -> Arrangement:
+    return _arrange(columns, np.arange(inputs) // size)
+
+
+def _arrange(columns: Ranges, group_of: Array) -> Arrangement:
+    if np.array_equal(group_of[::BLOCK].repeat(BLOCK)[: len(group_of)], group_of):
+        return _in_own_blocks(columns, group_of[::BLOCK])
+    return _by_group(columns, group_of)
 
 
 def _in_own_blocks(columns: Ranges, group_of_block: Array) -> Arrangement:

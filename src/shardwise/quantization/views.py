@@ -61,3 +61,19 @@ class RepeatedRows:
 
     def read(self, selection: Sequence[Ranges]) -> Array:
         return read_rows(self.source, indices_of(selection[0]) // self.times, selection[1:])
+
+
+@dataclass(frozen=True)
+class SomeRows:
+    source: TensorSource
+    rows: range  # with a step, the rows between are read too: one long read is faster than many short ones
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return len(self.rows), *self.source.shape[1:]
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        runs = [self.rows[run.start : run.stop] for run in selection[0] if run]
+        spans = [range(run[0], run[-1] + 1) for run in runs] or [range(0)]
+        pieces = [self.source.read([(span,), *selection[1:]])[:: self.rows.step] for span in spans]
+        return np.ascontiguousarray(pieces[0]) if len(pieces) == 1 else np.concatenate(pieces)

@@ -67,7 +67,7 @@ class CpuBackend:
             order=None if arrangement.is_in_order else self._shared(arrangement.order),
         )
         row = 0
-        for codes, scales, zeros in pieces if row_bytes else ():
+        for codes, scales, zeros, _ in pieces if row_bytes else ():
             self._native.pack_blocks(codes, np.ascontiguousarray(scales).view(np.uint8), zeros, row, matrix)
             row += len(codes)
         self._readers[matrix] = partial(unpack_blocks, panels, outputs, quant_format)

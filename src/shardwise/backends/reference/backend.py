@@ -49,8 +49,8 @@ class ReferenceBackend:
 
     def read_blocks(self, matrix: TorchMatrix, rows: range) -> Blocks:
         weight, chosen = cast(QuantizedWeight, matrix.weight), slice(rows.start, rows.stop)
-        zeros = None if weight.zeros is None else to_array(weight.zeros[chosen])
-        return Blocks(to_array(weight.codes[chosen]), to_array(weight.scales[chosen]), zeros)
+        zeros, factors = (None if each is None else to_array(each[chosen]) for each in (weight.zeros, weight.factors))
+        return Blocks(to_array(weight.codes[chosen]), to_array(weight.scales[chosen]), zeros, factors)
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> TorchCache:
         self._caches.append(TorchCache(self._capacity, kv_heads, head_dim, dtype, self._device))

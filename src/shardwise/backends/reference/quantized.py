@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise.backends.interface import place_pieces
-from shardwise.quantization.codes import Blocks, QuantFormat
+from shardwise.quantization.codes import BLOCK, Blocks, QuantFormat
 from shardwise.quantization.tensors import Arrangement
 
 _WIDENED_ITEMS = 1 << 20
@@ -23,6 +23,7 @@ class QuantizedWeight:
     zeros: Tensor | None
     places: Tensor | slice  # of the inputs, among the blocks' places
     shape: tuple[int, int]
+    factors: Tensor | None = None
 
     @staticmethod
     def of(
@@ -34,13 +35,15 @@ class QuantizedWeight:
     ) -> "QuantizedWeight":
         shape, inputs = (outputs, len(arrangement.groups)), len(arrangement.columns)
         codes = torch.empty(*shape, quant_format.code_bytes, dtype=torch.uint8, device=device)
-        scales = torch.empty(shape, dtype=getattr(torch, quant_format.scale_dtype), device=device)
+        scales = torch.empty(shape, dtype=getattr(torch, quant_format.scale_storage), device=device)
         zeros = torch.empty(shape, dtype=torch.uint8, device=device) if quant_format.has_zeros else None
-        for target, values in place_pieces((codes, scales, zeros), pieces):
+        has_factors = quant_format.traits.has_factors
+        factors = torch.empty(outputs, 1, dtype=torch.float32, device=device) if has_factors else None
+        for target, values in place_pieces((codes, scales, zeros, factors), pieces):
             target[:] = torch.tensor(values).view(target.dtype)
         places = torch.tensor(arrangement.places, device=device)
         chosen = slice(inputs) if arrangement.is_in_order else places
-        return QuantizedWeight(quant_format, codes, scales, zeros, chosen, (outputs, inputs))
+        return QuantizedWeight(quant_format, codes, scales, zeros, chosen, (outputs, inputs), factors)
 
     @property
     def nbytes(self) -> int:
@@ -64,4 +67,10 @@ class QuantizedWeight:
         else:
             levels = codes.float()
             levels -= traits.zero_point if self.zeros is None else self.zeros[rows].unsqueeze(-1)
-        return levels.mul_(self.scales[rows].unsqueeze(-1)).flatten(1)[:, self.places]
+        scales = self.scales[rows].unsqueeze(-1)
+        if traits.scale_codes:
+            scales = torch.tensor(traits.scale_codes.values, device=codes.device)[scales.view(torch.uint8).int()]
+        if self.factors is not None:
+            scales *= self.factors[rows].unsqueeze(-1)
+        parts = scales.shape[-1]
+        return levels.unflatten(-1, (parts, BLOCK // parts)).mul_(scales.unsqueeze(-1)).flatten(1)[:, self.places]

@@ -4,31 +4,18 @@ Codes are packed into 32-bit words along the inputs, and zeros along the outputs
 """
 
 import re
-from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 from shardwise.errors import check_integer
-from shardwise.quantization.codes import Blocks, QuantFormat
-from shardwise.quantization.methods.stored_module import (
-    Reader,
-    Settings,
-    StoredModule,
-    assemble,
-    check_setting,
-    groups_in,
-)
-from shardwise.quantization.tensors import Arrangement, CodesInBlocks, GroupedTensor
+from shardwise.quantization.codes import QuantFormat
+from shardwise.quantization.methods.assembly import assemble
+from shardwise.quantization.methods.stored_module import Reader, Settings, StoredModule, check_setting, groups_in
+from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
 from shardwise.quantization.views import Unpacked
-from shardwise.sharding.ranges import Ranges
-from shardwise.tensors.sources import row_runs, whole
+from shardwise.tensors.dtypes import Array
+from shardwise.tensors.sources import whole
 from shardwise.tensors.views import Transposed
-
-
-class _StoredByInput(GroupedTensor):
-    def pieces(self, rows: Ranges, arrangement: Arrangement) -> Iterator[Blocks]:
-        """32 times the usual size: a piece takes a read for each row of the file, however few outputs it has."""
-        return (self.read_blocks((run,), arrangement) for run in row_runs(rows, self.shape[1] // 32))
 
 
 def gptq_reader(settings: Settings) -> Reader:
@@ -37,7 +24,7 @@ def gptq_reader(settings: Settings) -> Reader:
     dynamic = {
         re.compile(pattern.removeprefix("+:")): {**settings, **own}
         for pattern, own in (settings.get("dynamic") or {}).items()
-        if not pattern.startswith("-:")
+        if not pattern.startswith("-:") and own.get("bits") not in (16, 32)
     }
     for each in (settings, *dynamic.values()):
         check_sizes("gptq", each, (4, 8))
@@ -46,7 +33,8 @@ def gptq_reader(settings: Settings) -> Reader:
             check_setting("gptq", name, each.get(name))
 
     def build(parts: StoredModule) -> GroupedTensor:
-        return _matrix(parts, next((own for pattern, own in dynamic.items() if pattern.match(parts.module)), settings))
+        matches = (own for pattern, own in dynamic.items() if pattern.match(parts.module))
+        return gptq_matrix(parts, next(matches, settings))
 
     kinds = {f"int{each['bits']}" for each in (settings, *dynamic.values())}
     return Reader(partial(assemble, markers=["qweight"], build=build), kinds)
@@ -62,7 +50,7 @@ def check_sizes(method: str, settings: Settings, bits: tuple[int, ...]) -> None:
         check_integer(f"The {method} group_size, unless it is -1,", settings.get("group_size", 128), 1)
 
 
-def _matrix(parts: StoredModule, settings: Settings) -> GroupedTensor:
+def gptq_matrix(parts: StoredModule, settings: Settings) -> GroupedTensor:
     bits, words = settings["bits"], parts.take("qweight", ["int32"])
     codes = Unpacked(Transposed(words, 0, 1), 1, (words.shape[1], words.shape[0] * 32 // bits), bits)
     matrix = with_scales(parts, settings, codes)
@@ -73,13 +61,20 @@ def _matrix(parts: StoredModule, settings: Settings) -> GroupedTensor:
     groups = parts.take_groups("g_idx", codes.shape[1], matrix.groups, is_shuffled)
     matrix = replace(matrix, zeros=zeros, groups=groups, path=words.path)
     if settings.get("sym", True):
-        values, zero_point = zeros.read(whole(zeros.shape)), matrix.quant_format.traits.zero_point
+        values, zero_point = _distinct_zeros(zeros), matrix.quant_format.traits.zero_point
         if (values == zero_point).all():
             return replace(matrix, zeros=None, quant_format=replace(matrix.quant_format, has_zeros=False))
         if (values == values[0, 0]).all():
             fault = f"is symmetric around {values[0, 0]}, not {zero_point}, in the stated checkpoint_format"
             raise parts.error("qzeros", words, fault)
     return matrix
+
+
+def _distinct_zeros(zeros: Unpacked) -> Array:
+    """Unpacks only one word if all are alike, since a model has tens of thousands of these tensors."""
+    words = zeros.words.read(whole(zeros.words.shape))
+    shape = (min(zeros.shape[0], 32 // zeros.bits), 1) if (words == words[0, 0]).all() else zeros.shape
+    return zeros.read(whole(shape))
 
 
 def _zeros_borrow(settings: Settings) -> bool:
@@ -99,4 +94,5 @@ def with_scales(parts: StoredModule, settings: Settings, codes: Unpacked) -> Gro
     words = parts.take("qzeros", ["int32"], (groups, groups_in(outputs, 32 // codes.bits)))
     zeros = Unpacked(Transposed(words, 0, 1), 0, (outputs, groups), codes.bits, codes.places)
     quant_format = QuantFormat(kind, scales.dtype, has_zeros=True)
-    return _StoredByInput(codes.shape, quant_format, CodesInBlocks(codes, kind), Transposed(scales, 0, 1), zeros, size)
+    blocks, by_output = CodesInBlocks(codes, kind), Transposed(scales, 0, 1)
+    return GroupedTensor(codes.shape, quant_format, blocks, by_output, zeros, size, is_stored_by_input=True)

@@ -5,17 +5,25 @@ from typing import Any
 
 from shardwise.errors import ShardwiseError, explained
 from shardwise.quantization.methods import saved
+from shardwise.quantization.methods.auto_round import auto_round_reader
 from shardwise.quantization.methods.awq import awq_reader
 from shardwise.quantization.methods.compressed_tensors import compressed_tensors_reader
+from shardwise.quantization.methods.fp4 import mxfp4_reader
 from shardwise.quantization.methods.fp8 import fp8_reader
 from shardwise.quantization.methods.gptq import gptq_reader
+from shardwise.quantization.methods.modelopt import modelopt_reader
 from shardwise.quantization.methods.stored_module import Reader, Settings
 
 _READERS: dict[str, Callable[[Settings], Reader]] = {
     "gptq": gptq_reader,
     "awq": awq_reader,
+    "auto-round": auto_round_reader,
+    "intel/auto-round": auto_round_reader,
     "fp8": fp8_reader,
     "fbgemm_fp8": fp8_reader,
+    "mxfp8": fp8_reader,
+    "mxfp4": mxfp4_reader,
+    "modelopt": modelopt_reader,
     "compressed-tensors": compressed_tensors_reader,
     "gguf": lambda settings: Reader(),  # the file states each tensor's type; see `gguf.quantized_matrix`
     saved.METHOD: lambda settings: Reader(saved.read_saved),

@@ -1,25 +1,19 @@
 """Taking the tensors of a quantized module out of a catalog, checked against each other and the settings."""
 
-from collections.abc import Callable, Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardwise.errors import ShardwiseError
-from shardwise.quantization.tensors import GroupedTensor
 from shardwise.quantization.views import RepeatedRows
-from shardwise.tensors.dtypes import MODEL_DTYPES
-from shardwise.tensors.sources import Catalog, ListedTensor, TensorSource, whole
-from shardwise.tensors.views import WithNewAxis
+from shardwise.sharding.ranges import Ranges
+from shardwise.tensors.dtypes import MODEL_DTYPES, Array
+from shardwise.tensors.sources import Catalog, ListedTensor, StoredTensor, TensorSource, whole
+from shardwise.tensors.views import ListedView, WithNewAxis
 
 Settings = Mapping[str, Any]
-
-# For rounding activations and the cache, which loses accuracy and does not change what the weights mean.
-_ACTIVATION_PARTS = {
-    *(f"{what}_{part}" for what in ("input", "output", "q", "k", "v") for part in ("scale", "zero_point")),
-    *("kv_scale", "prob_scale", "activation_scale"),
-}
 
 
 class Reader(NamedTuple):
@@ -46,12 +40,33 @@ def groups_in(count: int, size: int) -> int:
 
 
 @dataclass(frozen=True)
+class _CheckedBytes(ListedView):
+    name: str
+    largest: int
+    mask: int
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        codes = np.ascontiguousarray(self.source.read(selection))
+        if (codes & self.mask).max(initial=0) > self.largest:  # the kernels would take it for a usual number
+            raise ShardwiseError(
+                f"{self.name} in {self.path} holds NaN or a negative scale. Download or quantize it again."
+            )
+        return codes
+
+
+@dataclass(frozen=True)
 class StoredModule:
     catalog: Catalog
     module: str
 
     def has(self, part: str) -> bool:
         return f"{self.module}.{part}" in self.catalog
+
+    def dtype_of(self, part: str) -> str | None:
+        return self.catalog[f"{self.module}.{part}"].dtype if self.has(part) else None
+
+    def shape_of(self, part: str) -> tuple[int, ...]:
+        return self.catalog[f"{self.module}.{part}"].shape if self.has(part) else ()
 
     def take(self, part: str, dtypes: Collection[str], *shapes: tuple[int, ...]) -> ListedTensor:
         """With no `shapes`, any matrix will do."""
@@ -69,6 +84,15 @@ class StoredModule:
     def take_scales(self, part: str, *shapes: tuple[int, ...]) -> ListedTensor:
         return self.take(part, MODEL_DTYPES, *shapes)
 
+    def take_bytes(
+        self, part: str, dtypes: Collection[str], shapes: Sequence[tuple[int, ...]], largest: int, mask: int = 255
+    ) -> ListedView:
+        """8-bit floats as uint8. Reading one whose bits in `mask` exceed `largest` is an error."""
+        stored = self.take(part, dtypes, *shapes)
+        assert isinstance(stored, StoredTensor)
+        name = f"{self.module}.{part}"
+        return _CheckedBytes(replace(stored, dtype="uint8"), stored.path, "uint8", name, largest, mask)
+
     def take_groups(self, part: str, inputs: int, size: int, is_required: bool) -> int | TensorSource:
         """Act-order shuffles the inputs among the groups, and leaves the groups' sizes as they are."""
         if not self.has(part) and not (is_required and size < inputs):
@@ -85,19 +109,6 @@ class StoredModule:
         return ShardwiseError(
             f"{self.module}.{part} in {tensor.path} {fault}. The file is damaged, or its quantization_config is wrong."
         )
-
-
-def assemble(catalog: Catalog, markers: Collection[str], build: Callable[[StoredModule], GroupedTensor]) -> Catalog:
-    """Modules with a part among `markers` are quantized. So the settings' lists of skipped modules are not needed."""
-    result = {name: each for name, each in catalog.items() if name.rpartition(".")[2] not in _ACTIVATION_PARTS}
-    names = (name.rpartition(".") for name in catalog)
-    for module in dict.fromkeys(module for module, _, part in names if part in markers):
-        parts = StoredModule(result, module)
-        matrix = build(parts)
-        if parts.has("weight"):
-            raise parts.error("weight", result[f"{module}.weight"], "is there both packed and plain")
-        result[f"{module}.weight"] = matrix
-    return result
 
 
 @dataclass(frozen=True)
