@@ -1,6 +1,7 @@
 // Python bindings. Arrays are borrowed: the Python side keeps them alive.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
@@ -158,19 +159,26 @@ void bind_operands(nb::module_& module) {
            "activation"_a.none());
   nb::class_<Expert>(module, "Expert").def(nb::init<Projection, Projection>());
   nb::class_<Move>(module, "Move").def(nb::init<int, int, int>());
-  nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float, std::vector<float>, int>());
+  nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float, std::vector<float>, int, std::vector<int>>());
+  nb::class_<Window>(module, "Window").def("__init__", [](Window* self, int size, bool is_aligned, bool two_way) {
+    new (self) Window{size > 0 ? size : kNoWindow, is_aligned, two_way};
+  });
+  nb::class_<QueryScaling>(module, "QueryScaling").def(nb::init<float, int, int>());
   nb::class_<Attention>(module, "Attention")
       .def("__init__",
-           [](Attention* self, Bytes cache, DType dtype, int cache_heads, int table, int dim, std::vector<int> group_starts,
-              std::vector<float> slopes, float scale, float soft_cap, int window, bool interleaved,
-              std::optional<Norm> query_norm, std::optional<Norm> key_norm) {
-             require(table >= 0 && int(group_starts.size()) <= cache_heads + 1, "a layer does not fit its cache");
-             new (self) Attention{reinterpret_cast<char*>(cache.data()), dtype, cache_heads, table, dim, group_starts,
-                                  slopes, scale, soft_cap, window > 0 ? window : kNoWindow, interleaved, query_norm,
-                                  key_norm};
+           [](Attention* self, Bytes cache, DType dtype, size_t block_bytes, int table, int dim, std::vector<int> group_starts,
+              std::vector<float> slopes, float scale, float soft_cap, Window window, bool interleaved,
+              std::optional<Norm> query_norm, std::optional<Norm> key_norm, std::optional<Norm> value_norm,
+              std::optional<QueryScaling> query_scaling, std::vector<float> sinks, bool stores) {
+             new (self) Attention{reinterpret_cast<char*>(cache.data()), dtype, block_bytes, table, dim, group_starts,
+                                  slopes, scale, soft_cap, window, interleaved, query_norm, key_norm, value_norm,
+                                  query_scaling, sinks, stores};
+             require(table >= 0 && self->head(self->kv_heads()).keys <= self->cache + block_bytes,
+                     "a layer does not fit its cache");
            },
-           "cache"_a.noconvert(), "dtype"_a, "cache_heads"_a, "table"_a, "dim"_a, "group_starts"_a, "slopes"_a,
-           "scale"_a, "soft_cap"_a, "window"_a, "interleaved"_a, "query_norm"_a.none(), "key_norm"_a.none());
+           "cache"_a.noconvert(), "dtype"_a, "block_bytes"_a, "table"_a, "dim"_a, "group_starts"_a, "slopes"_a,
+           "scale"_a, "soft_cap"_a, "window"_a, "interleaved"_a, "query_norm"_a.none(), "key_norm"_a.none(),
+           "value_norm"_a.none(), "query_scaling"_a.none(), "sinks"_a, "stores"_a);
 }
 
 // `group` is a SharedGroup, or any object with the `all_reduce` of Python's Group.
@@ -188,6 +196,7 @@ AllReduce all_reduce_of(nb::handle group) {
 
 void bind_program(nb::module_& module) {
   using ChunkFields = std::tuple<std::vector<int>, int, std::vector<std::vector<int>>, int, int, std::vector<int>,
+                                 std::vector<std::pair<int, int>>, std::vector<std::array<int, 3>>, int,
                                  std::vector<std::pair<int, int>>>;
   using Spans = nb::ndarray<const int, nb::shape<-1, -1, 2>, nb::c_contig, nb::device::cpu>;
   nb::class_<Team>(module, "Team", nb::is_weak_referenceable()).def(nb::init<int, WaitStyle>());
@@ -223,9 +232,9 @@ void bind_program(nb::module_& module) {
       .def("run",
            [](Program& self, std::vector<ChunkFields> fields, const std::optional<Spans>& edges, bool capturing) {
              std::vector<Chunk> chunks;
-             for (auto& [tokens, start, tables, outputs, length, parents, copies] : fields) {
+             for (auto& [tokens, start, tables, outputs, length, parents, copies, coordinates, shift, images] : fields) {
                chunks.push_back({std::move(tokens), start, std::move(tables), outputs, length, std::move(parents),
-                                 std::move(copies)});
+                                 std::move(copies), std::move(coordinates), shift, std::move(images)});
              }
              std::vector<Span> spans;
              for (size_t i = 0; edges && i < edges->size(); i += 2) spans.push_back({edges->data()[i], edges->data()[i + 1]});

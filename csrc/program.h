@@ -3,6 +3,7 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <atomic>
 #include <exception>
 #include <functional>
@@ -36,6 +37,9 @@ struct Chunk {
   int length;                               // of the whole sequence
   std::vector<int> parents;                 // of the last tokens, if they are a tree: an earlier one of them, or -1
   std::vector<std::pair<int, int>> copies;  // blocks that are copied first: source and target
+  std::vector<std::array<int, 3>> coordinates;  // of its first tokens; the others have position + shift on each axis
+  int shift;
+  std::vector<std::pair<int, int>> images;  // first and stop of each one's positions
 };
 
 struct Rotary {
@@ -43,20 +47,30 @@ struct Rotary {
   float scale;
   std::vector<float> long_frequencies;  // for sequences longer than `short_length`, if there are any
   int short_length;
+  std::vector<int> axes;  // by frequency, which of a token's coordinates turns it; with none, its position
+};
+
+// Queries are multiplied by 1 + factor * log(1 + (position + offset) / period).
+struct QueryScaling {
+  float factor;
+  int period, offset;
 };
 
 struct Attention {
   char* cache;  // [block][KV head][keys, values][16 * padded dim, and any scales]
   DType dtype;
-  int cache_heads;  // more than its own, if it shares the cache with a layer that has more
-  int table;        // which of a chunk's
+  size_t block_bytes;  // more than its heads take, if it shares the cache with a layer that needs more
+  int table;           // which of a chunk's
   int dim;
   std::vector<int> group_starts;  // query heads [starts[i], starts[i + 1]) read KV head i
   std::vector<float> slopes;
   float scale, soft_cap;
-  int window;  // or kNoWindow
+  Window window;
   bool interleaved;
-  std::optional<Norm> query_norm, key_norm;
+  std::optional<Norm> query_norm, key_norm, value_norm;
+  std::optional<QueryScaling> query_scaling;
+  std::vector<float> sinks;  // for each head, or none
+  bool stores;               // otherwise it takes only queries, which may be only those of the outputs
 
   int heads() const { return group_starts.back(); }
   int kv_heads() const { return int(group_starts.size()) - 1; }
@@ -124,7 +138,7 @@ class Program {
   // the sum of exp(score), and the others zeros. Where a token sees nothing, that is -infinity and its result 0.
   void attend_kept(Rows qkv, Rows angles, Attention attention, int rank, Rows log_masses, Rows out);
   // Given every rank's `log_masses`, scales this one's results so that the ranks' add up to the whole.
-  void weigh_kept(Rows log_masses, int rank, Rows mixed);
+  void weigh_kept(Rows log_masses, int rank, std::vector<float> sinks, Rows mixed);
   void place(Rows x, std::vector<Move> moves, Rows out);  // among zeros
   void norm(Rows x, Norm norm, Rows out);
   void group_norm(Rows x, GroupNorm norm, Rows out);
@@ -147,6 +161,7 @@ class Program {
     int id;
     const Chunk* chunk;
     Sight sight;
+    std::array<int, 3> coordinates;
   };
   struct Route {
     std::vector<int> rows;
@@ -154,6 +169,7 @@ class Program {
   };
 
   int count(const Rows& rows) const { return int(rows.outputs_only ? output_rows_.size() : tokens_.size()); }
+  int token_in(const Rows& rows, int row) const { return rows.outputs_only ? output_rows_[row] : row; }
   int block_tokens() const { return kPanel * spread_; }
   Span share(int items, int member) const;
   template <class Body>

@@ -9,6 +9,7 @@ namespace {
 struct TileRows {
   int tokens[kMaxAttentionRows], heads[kMaxAttentionRows];
   const Sight* sights[kMaxAttentionRows];
+  float sinks[kMaxAttentionRows];
 };
 
 }  // namespace
@@ -16,15 +17,17 @@ struct TileRows {
 CacheHead Attention::head(int index) const {
   const size_t half = scales_offset(dim, dtype) + (is_quantized(dtype) ? kPanel * sizeof(float) : 0);
   char* keys = cache + 2 * half * index;
-  return {keys, keys + half, 2 * half * cache_heads, dim, dtype};
+  return {keys, keys + half, block_bytes, dim, dtype};
 }
 
 void Program::angles(Rotary rotary, Rows out) {
   for_each_row(out, [=](int row) {
-    const bool is_long = !rotary.long_frequencies.empty() && tokens_[row].chunk->length > rotary.short_length;
+    const Token& token = tokens_[row];
+    const bool is_long = !rotary.long_frequencies.empty() && token.chunk->length > rotary.short_length;
     const std::vector<float>& frequencies = is_long ? rotary.long_frequencies : rotary.frequencies;
     for (size_t i = 0; i < frequencies.size(); ++i) {
-      const float angle = float(tokens_[row].sight.position) * frequencies[i];  // fp32, as in transformers
+      const int position = rotary.axes.empty() ? token.sight.position : token.coordinates[rotary.axes[i]];
+      const float angle = float(position) * frequencies[i];  // fp32, as in transformers
       out[row][i] = std::cos(angle) * rotary.scale;
       out[row][frequencies.size() + i] = std::sin(angle) * rotary.scale;
     }
@@ -33,18 +36,24 @@ void Program::angles(Rotary rotary, Rows out) {
 
 void Program::rotate_and_store(int row, Rows qkv, Rows angles, const Attention& attention, bool is_kept) {
   const int dim = attention.dim, heads = attention.heads(), kv_heads = is_kept ? attention.kv_heads() : 0;
-  const int pairs = angles.width / 2;
+  const int pairs = angles.width / 2, place = token_in(qkv, row);
+  const Token& token = tokens_[place];
   for (int head = 0; head < heads + kv_heads; ++head) {
     float* values = qkv[row] + head * dim;
     const auto& norm = head < heads ? attention.query_norm : attention.key_norm;
     if (norm) kernels_.normalize(*norm, values, values, dim);
-    kernels_.rotate(values, angles[row], angles[row] + pairs, pairs, attention.interleaved);
+    kernels_.rotate(values, angles[place], angles[place] + pairs, pairs, attention.interleaved);
   }
-  const Token& token = tokens_[row];
+  if (const auto& scaling = attention.query_scaling) {
+    const float periods = float((token.sight.position + scaling->offset) / scaling->period);
+    const float factor = 1 + scaling->factor * std::log1p(periods);
+    std::for_each_n(qkv[row], heads * dim, [factor](float& value) { value *= factor; });
+  }
   const int block = token.chunk->tables[attention.table][token.sight.slot / block_tokens()];
   for (int head = 0; head < kv_heads; ++head) {
-    const float* key = qkv[row] + (heads + head) * dim;
-    kernels_.store(attention.head(head), block, token.sight.slot % kPanel, key, key + kv_heads * dim);
+    float *key = qkv[row] + (heads + head) * dim, *value = key + kv_heads * dim;
+    if (attention.value_norm) kernels_.normalize(*attention.value_norm, value, value, dim);
+    kernels_.store(attention.head(head), block, token.sight.slot % kPanel, key, value);
   }
 }
 
@@ -60,10 +69,11 @@ void Program::for_each_tile(int member, Rows qkv, const Attention& attention, Ro
   tile.soft_cap = attention.soft_cap;
   int turn = 0, first_token = 0;
   for (const Chunk& chunk : chunks_) {
+    const int tokens = qkv.outputs_only ? chunk.outputs : int(chunk.tokens.size());
     for (int kv_head = 0; kv_head < attention.kv_heads(); ++kv_head) {
       tile.cache = attention.head(kv_head);
       const int first_head = attention.group_starts[kv_head];
-      const int group = attention.group_starts[kv_head + 1] - first_head, rows = int(chunk.tokens.size()) * group;
+      const int group = attention.group_starts[kv_head + 1] - first_head, rows = tokens * group;
       // Equal tiles: a short last one would go to the same member for every head.
       const int tiles = rows / most_rows + (rows % most_rows > 0), tile_rows = tiles ? (rows + tiles - 1) / tiles : 0;
       for (int first = 0; first < rows; first += tile_rows) {
@@ -74,13 +84,14 @@ void Program::for_each_tile(int member, Rows qkv, const Attention& attention, Ro
           tile.queries[i] = qkv[first_token + token] + head * attention.dim;
           tile.outputs[i] = out[first_token + token] + head * attention.dim;
           own.tokens[i] = first_token + token, own.heads[i] = head;
-          own.sights[i] = &tokens_[first_token + token].sight;
+          own.sights[i] = &tokens_[token_in(qkv, first_token + token)].sight;
+          if (!attention.sinks.empty()) own.sinks[i] = attention.sinks[head];
           tile.slopes[i] = attention.slopes[head];
         }
         body(tile, own, chunk.tables[attention.table].data());
       }
     }
-    first_token += int(chunk.tokens.size());
+    first_token += tokens;
   }
 }
 
@@ -95,15 +106,16 @@ void Program::add_cache(const Attention& attention) {
   const auto is_same = [&](const CacheHead& cache) { return cache.keys == attention.cache; };
   if (std::none_of(caches_.begin(), caches_.end(), is_same)) caches_.push_back(attention.head(0));
   widest_windows_.resize(std::max(widest_windows_.size(), size_t(attention.table) + 1));
-  widest_windows_[attention.table] = std::max(widest_windows_[attention.table], attention.window);
+  widest_windows_[attention.table] = std::max(widest_windows_[attention.table], attention.window.size);
 }
 
 void Program::attend(Rows qkv, Rows angles, Attention attention, Rows out) {
   add_cache(attention);
-  for_each_row(qkv, [=](int row) { rotate_and_store(row, qkv, angles, attention, true); });
+  for_each_row(qkv, [=](int row) { rotate_and_store(row, qkv, angles, attention, attention.stores); });
   operations_.push_back([=](int member) {
     for_each_tile(member, qkv, attention, out, [&](AttentionTile& tile, const TileRows& rows, const int* blocks) {
       scratch_[member].view.fill(tile, rows.sights, blocks, attention.window);
+      if (!attention.sinks.empty()) tile.sinks = rows.sinks;
       attend_tile(member, tile);
     });
   });
@@ -113,7 +125,7 @@ void Program::attend_kept(Rows qkv, Rows angles, Attention attention, int rank, 
   add_cache(attention);
   const Spread spread{rank, spread_};
   for_each_row(qkv, [=](int row) {
-    rotate_and_store(row, qkv, angles, attention, spread.keeps(tokens_[row].sight.slot));
+    rotate_and_store(row, qkv, angles, attention, attention.stores && spread.keeps(tokens_[row].sight.slot));
     std::fill(log_masses[row], log_masses[row + 1], 0.f);
   });
   operations_.push_back([=](int member) {
@@ -131,13 +143,14 @@ void Program::attend_kept(Rows qkv, Rows angles, Attention attention, int rank, 
   });
 }
 
-void Program::weigh_kept(Rows log_masses, int rank, Rows mixed) {
+void Program::weigh_kept(Rows log_masses, int rank, std::vector<float> sinks, Rows mixed) {
   const int heads = log_masses.width / spread_, dim = mixed.width / std::max(heads, 1);
   for_each_row(mixed, [=](int row) {
     for (int head = 0; head < heads; ++head) {
       const auto log_mass = [&](int of_rank) { return log_masses[row][of_rank * heads + head]; };
       float peak = -INFINITY, total = 0;
       for (int each = 0; each < spread_; ++each) peak = std::max(peak, log_mass(each));
+      if (!sinks.empty()) total = std::exp(sinks[head] - peak);
       for (int each = 0; each < spread_; ++each) total += std::exp(log_mass(each) - peak);
       const float weight = std::exp(log_mass(rank) - peak) / total;
       std::for_each_n(mixed[row] + head * dim, dim, [weight](float& value) { value *= weight; });

@@ -47,6 +47,9 @@ void Program::add_tokens(const Chunk& chunk) {
   const int length = int(chunk.tokens.size()), nodes = int(chunk.parents.size());
   check_blocks(chunk);
   require(nodes <= std::min(length, kMaxTreeNodes), "a chunk's tree has too many nodes");
+  for (const auto& [first, stop] : chunk.images) {
+    require(stop <= chunk.start + length - nodes, "an image does not end within its chunk");
+  }
   uint64_t paths[kMaxTreeNodes];
   for (int index = 0; index < length; ++index) {
     const int slot = chunk.start + index, node = index - (length - nodes);
@@ -59,7 +62,13 @@ void Program::add_tokens(const Chunk& chunk) {
       if (sight.position != slot) sight.path = paths[node];
     }
     if (index >= length - chunk.outputs) output_rows_.push_back(int(tokens_.size()));
-    tokens_.push_back({chunk.tokens[index], &chunk, sight});
+    for (const auto& [first, stop] : chunk.images) {
+      if (first <= slot && slot < stop) sight.ahead = stop - slot - 1;
+    }
+    const int shifted = sight.position + chunk.shift;
+    const bool is_given = index < int(chunk.coordinates.size());
+    const auto coordinates = is_given ? chunk.coordinates[index] : std::array{shifted, shifted, shifted};
+    tokens_.push_back({chunk.tokens[index], &chunk, sight, coordinates});
   }
 }
 
@@ -84,7 +93,7 @@ void Program::check_reads(const Chunk& chunk, const Token* tokens) const {
     };
     if (!widest_windows_[group] || !has_freed(0, int(table.size()))) continue;
     for (size_t index = 0; index < chunk.tokens.size(); ++index) {
-      tokens[index].sight.for_each_span(widest_windows_[group], [&](Span span) {
+      tokens[index].sight.for_each_span({widest_windows_[group]}, [&](Span span) {
         require(!has_freed(span.first / block_tokens(), (span.last - 1) / block_tokens() + 1),
                 "a token attends to a freed cache block");
       });

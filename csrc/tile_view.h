@@ -12,19 +12,30 @@ namespace shardwise {
 
 constexpr int kNoWindow = INT_MAX;
 
+// What a layer lets a token see.
+struct Window {
+  int size = kNoWindow;
+  bool is_aligned = false;  // it starts at a multiple of its size, rather than slides
+  bool two_way = false;     // it has the rest of the token's image
+
+  int first(int position) const { return is_aligned ? position / size * size : position + 1 - size; }
+};
+
 // Where a token is in its sequence, and what it may attend to in a layer without a window.
 struct Sight {
   int slot, position;  // they differ only in a tree
   uint64_t path;       // if they do, a bit for the token's node and for each of its ancestors
   const Span* spans;   // of positions, ascending; the last ends with the token's own
   int span_count;
+  int ahead = 0;  // the later tokens of its image
 
   int first_tree_slot() const { return slot - (63 - __builtin_clzll(path)); }
 
   template <class Body>
-  void for_each_span(int window, Body body) const {
+  void for_each_span(Window window, Body body) const {
+    const int first = window.first(position);
     for (int i = 0; i < span_count; ++i) {
-      const Span span{std::max(spans[i].first, position + 1 - window), spans[i].last};
+      const Span span{std::max(spans[i].first, first), spans[i].last + (window.two_way && i == span_count - 1) * ahead};
       if (span.first < span.last) body(span);
     }
   }
@@ -34,7 +45,7 @@ struct Sight {
 class TileView {
  public:
   // `sights` has one for each of the tile's rows, and `blocks` is their sequence's.
-  void fill(AttentionTile& tile, const Sight* const* sights, const int* blocks, int window) {
+  void fill(AttentionTile& tile, const Sight* const* sights, const int* blocks, Window window) {
     find_runs(sights, tile.rows, window);
     list_blocks(tile, blocks);
     for (int row = 0; row < tile.rows; ++row) {
@@ -55,7 +66,7 @@ class TileView {
   }
 
   // The same for only the slots that this rank keeps. A row may then have no spans, and the tile no blocks.
-  void fill_kept(AttentionTile& tile, const Sight* const* sights, const int* blocks, int window, Spread spread) {
+  void fill_kept(AttentionTile& tile, const Sight* const* sights, const int* blocks, Window window, Spread spread) {
     const bool has_slopes = std::any_of(tile.slopes, tile.slopes + tile.rows, [](float slope) { return slope != 0; });
     const auto repeats = [&](int row) { return row && sights[row] == sights[row - 1]; };
     runs_.clear();
@@ -77,7 +88,7 @@ class TileView {
 
  private:
   // In kept slots. Distances jump between blocks, so where they matter, a span ends with its block.
-  static void find_kept(const Sight& sight, int window, Spread spread, bool by_block, std::vector<SeenSpan>& seen) {
+  static void find_kept(const Sight& sight, Window window, Spread spread, bool by_block, std::vector<SeenSpan>& seen) {
     const int tree = sight.path ? sight.first_tree_slot() : INT_MAX;
     sight.for_each_span(window, [&](Span span) {
       const int stop = spread.kept_before(std::min(span.last, tree));
@@ -93,7 +104,7 @@ class TileView {
     });
   }
 
-  void find_runs(const Sight* const* sights, int rows, int window) {
+  void find_runs(const Sight* const* sights, int rows, Window window) {
     runs_.clear();
     for (int row = 0; row < rows; ++row) {
       if (row && sights[row] == sights[row - 1]) continue;

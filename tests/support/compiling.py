@@ -24,6 +24,7 @@ from shardwise.backends.interface import (
     Norm,
     NormGroup,
     Projection,
+    QueryScaling,
     Rotary,
 )
 from shardwise.backends.sampling import Pick
@@ -42,11 +43,11 @@ class AbsentDriver:
         self.get_current_device = self.get_current_stream = lambda *_: 0
 
 
-def launch(gpu, dtype, build, sizes, sparsity=None, tree=(), spread=1):
+def launch(gpu, dtype, build, sizes, sparsity=None, tree=(), spread=1, fields=None):
     backend = CudaBackend(gpu, Alone(), dtype, Capacity(256, 256, 16, context=256, sparsity=sparsity, spread=spread))
     steps = backend.prepare(build(backend), [range(WIDTH)], 0)
     for size in sizes:
-        chunk = Chunk([0] * size, 0, [list(range(16))], size, parents=tree, copies=((15, 0),))
+        chunk = Chunk([0] * size, 0, [list(range(16))], size, parents=tree, copies=((15, 0),), **fields or {})
         steps.run([chunk], picks=[EVERY_STAGE] * size)
 
 
@@ -105,6 +106,23 @@ def attention(dim, cache_dtype, extras=False, is_shared=False):
     return build
 
 
+def widest_attention(cache_dtype):
+    def build(backend):
+        table, norm = matrix(backend), Norm(None, None, 1e-5, False)
+        layer = Attention(
+            *(backend.cache(2, 256, cache_dtype).widened(512), 512, (0, 2), (0.0, 0.0)),
+            *(Rotary((1.0,) * 256, axes=(0, 1) * 128), 1.0, None, 4096, norm, norm),
+            is_window_aligned=True,
+            two_way=True,
+            value_norm=norm,
+            query_scaling=QueryScaling(0.1, 64),
+            sinks=(0.0, 0.0),
+        )
+        return lambda ops: ops.attend(ops.embed(table, 0), layer)
+
+    return build
+
+
 def cases(capability, everything):
     """Each kernel at its largest tiles; `everything` adds the variants that differ only in arithmetic."""
     half = "float16" if capability < 80 else "bfloat16"
@@ -113,6 +131,8 @@ def cases(capability, everything):
     yield half, gated_group_norm, [1]
     yield half, attention(128, half), [1, 100]
     yield half, attention(256, "fp8", extras=True), [100]
+    if everything or capability != 90:
+        yield half, widest_attention(half), [1, 100], None, (), 1, {"shift": 1, "images": ((0, 1),)}
     if everything or capability in (75, 90):
         yield half, attention(128, half), [100], Sparsity(1, 64, 4), TREE
     if everything or capability == 86:  # which has the least shared memory for these tiles
@@ -129,6 +149,8 @@ def cases(capability, everything):
             for kind in ("dense", "int8", "fp8"):
                 yield dtype, linear(kind), [1, 16, 64, 100]
             yield dtype, linear("int4", gated=True, shuffled=True), [1, 16, 64, 100]
+            yield dtype, widest_attention("int8"), [1, 100]
+            yield dtype, widest_attention("float32"), [1, 100]
             yield dtype, experts("int8"), [1, 16, 256]
             for dim, cache_dtype in [(64, dtype), (128, "int8"), (128, "float32"), (256, dtype), (256, "float32")]:
                 yield dtype, attention(dim, cache_dtype, extras=True), [1, 100]

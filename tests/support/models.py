@@ -20,11 +20,19 @@ _LLAMA = {
 }
 _GEMMA = _LLAMA | {"head_dim": 16, "sliding_window": 8, "query_pre_attn_scalar": 9}
 _MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.6}
+_SCALED_QUERIES = {
+    "rope_type": "yarn",
+    "rope_theta": 500.0,
+    "factor": 32.0,
+    "original_max_position_embeddings": 8,
+    "llama_4_scaling_beta": 0.5,
+}
 _GPT = {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_inner": 96, "n_positions": 256}
 SIZES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
     "ministral": _LLAMA | {"head_dim": 16, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
+    "ministral3": _LLAMA | {"head_dim": 10, "max_position_embeddings": 256, "rope_parameters": _SCALED_QUERIES},
     "mixtral": _LLAMA | {"num_local_experts": 4},
     "qwen2": _LLAMA,
     "qwen3": _LLAMA | {"head_dim": 24},

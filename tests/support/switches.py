@@ -14,6 +14,7 @@ SWITCHES = {
     "llama-tied-linear": ("llama", {"tie_word_embeddings": True, "head_dim": 10} | rope("linear", factor=3.0)),
     "llama-yarn": ("llama", YARN),
     "mistral-window": ("mistral", {"sliding_window": 8, "head_dim": 32}),
+    "ministral3-window": ("ministral3", {"sliding_window": 6, "tie_word_embeddings": True}),
     "mixtral-window": ("mixtral", {"sliding_window": 5, "num_experts_per_tok": 3, "hidden_act": "prelu"}),
     "qwen2-window": ("qwen2", SLIDING | {"tie_word_embeddings": True}),
     "qwen2-window-off": ("qwen2", SLIDING | {"use_sliding_window": False}),

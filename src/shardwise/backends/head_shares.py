@@ -27,14 +27,14 @@ def share_of(attention: Attention, spread: int) -> HeadShare | None:
 
 
 def whole_width(attention: Attention) -> int:
-    """Of all the queries, keys and values."""
-    return (attention.group_starts[-1] + 2 * (len(attention.group_starts) - 1)) * attention.head_dim
+    """Of all the queries, and of any keys and values."""
+    return (attention.group_starts[-1] + 2 * attention.new_kv_heads) * attention.head_dim
 
 
 def contributed(attention: Attention, share: HeadShare) -> list[Move]:
     """From this rank's queries, keys and values to those of all the heads."""
     heads, kv_heads = attention.group_starts[-1], len(attention.group_starts) - 1
-    key, count = len(share.heads) + share.given.start - share.kv_heads.start, len(share.given)
+    key, count = len(share.heads) + share.given.start - share.kv_heads.start, len(share.given) * attention.stores
     by_head = [
         (0, share.heads.start, len(share.heads)),
         (key, heads + share.given.start, count),

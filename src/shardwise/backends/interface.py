@@ -4,6 +4,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+
 from shardwise.backends.cache_spec import CacheGroups
 from shardwise.backends.sparsity import Sparsity
 from shardwise.quantization.codes import Blocks, QuantFormat
@@ -34,6 +36,10 @@ class Chunk(NamedTuple):
     parents: tuple[int, ...] = ()
     vectors: Array | None = None  # float32 [tokens, width], for `given`
     copies: tuple[tuple[int, int], ...] = ()  # source and target of blocks to copy before the step, in order
+    # For a Rotary with axes: int32 [n, 3], of the first n tokens. The others have position + shift on each axis.
+    coordinates: Array | None = None
+    shift: int = 0
+    images: tuple[tuple[int, int], ...] = ()  # first and stop of each one's positions. They end before any tree.
 
     def positions(self) -> list[int]:
         first = self.start + len(self.tokens) - len(self.parents)
@@ -41,6 +47,22 @@ class Chunk(NamedTuple):
         for parent in self.parents:
             positions.append(first if parent < 0 else positions[first - self.start + parent] + 1)
         return positions
+
+    def all_coordinates(self) -> Array:
+        coordinates = np.array(self.positions(), np.int32)[:, None].repeat(3, 1) + self.shift
+        if self.coordinates is not None:
+            coordinates[: len(self.coordinates)] = self.coordinates
+        return coordinates
+
+    def image_ends(self) -> list[int]:
+        """For each token, the position after its image, or else after itself."""
+        ends = [position + 1 for position in self.positions()]
+        for first, stop in self.images:
+            if stop > self.start + len(self.tokens) - len(self.parents):
+                raise ValueError("an image does not end within its chunk")
+            for position in range(max(first, self.start), stop):
+                ends[position - self.start] = stop
+        return ends
 
 
 @dataclass(frozen=True)
@@ -75,6 +97,15 @@ class Rotary:
     # LongRoPE: every position of a sequence longer than `short_length` uses these instead.
     long_frequencies: tuple[float, ...] = ()
     short_length: int = 0
+    axes: tuple[int, ...] = ()  # by frequency, which of a token's coordinates turns it; with none, its position
+
+
+class QueryScaling(NamedTuple):
+    """Queries are multiplied by 1 + factor * log(1 + (position + offset) // period)."""
+
+    factor: float
+    period: int
+    offset: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -154,6 +185,18 @@ class Attention:
     # together, each attends to its own positions, and they merge the results.
     share: HeadShare | None = None
     table: int = 0  # which of a chunk's. If the cache has more KV heads than the layer, it uses the first.
+    is_window_aligned: bool = False  # it starts at a multiple of its size, rather than slides
+    two_way: bool = False  # a token also sees the rest of its image
+    value_norm: Norm | None = None
+    query_scaling: QueryScaling | None = None
+    sinks: tuple[float, ...] = ()  # by query head: one more score, whose value is zeros
+    # Otherwise it takes only queries, and an earlier layer fills its cache. It can then come after `keep_outputs`.
+    stores: bool = True
+
+    @property
+    def new_kv_heads(self) -> int:
+        """Whose keys and values follow the queries."""
+        return len(self.group_starts) - 1 if self.stores else 0
 
 
 class Cached(NamedTuple):

@@ -2,6 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from copy import copy
+from typing import Self
 
 import numpy as np
 
@@ -29,6 +31,18 @@ class KVCache(ABC):
         if (given := [None if each is None else (each.shape, each.dtype) for each in cached]) != wanted:
             raise ValueError(f"the cache takes items and scales of {wanted}, not {given}")
         self._write(self._checked(blocks), cached)
+
+    def widened(self, head_dim: int) -> Self:
+        """The same blocks, for a layer whose heads are each as wide as several of these."""
+        if head_dim == self.head_dim:
+            return self
+        view = copy(self)
+        view.kv_heads, view.head_dim = self.kv_heads * self.head_dim // head_dim, head_dim
+        view._join_heads(head_dim // self.head_dim)
+        return view
+
+    def _join_heads(self, count: int) -> None:
+        raise NotImplementedError
 
     @abstractmethod
     def _read(self, blocks: Array) -> Cached: ...

@@ -12,11 +12,21 @@ from shardwise.tensors.dtypes import STORAGE, Array
 class CpuCache(KVCache):
     def __init__(self, blocks: int, kv_heads: int, head_dim: int, dtype: str) -> None:
         super().__init__(blocks, kv_heads, head_dim, dtype)
-        half_bytes, width = BLOCK_TOKENS * cache_bytes_per_token(1, head_dim, dtype) // 2, padded(head_dim)
-        size = blocks * kv_heads * 2 * half_bytes
+        self.block_bytes = BLOCK_TOKENS * cache_bytes_per_token(kv_heads, head_dim, dtype)
         # Small pages, so that only the blocks in use take memory.
-        self.memory = np.frombuffer(system.private_memory(size, huge_pages=False), np.uint8)
-        halves = self.memory[:size].reshape(blocks, kv_heads, 2, half_bytes)
+        self.memory = np.frombuffer(system.private_memory(blocks * self.block_bytes, huge_pages=False), np.uint8)
+        self._lay_out()
+
+    def _join_heads(self, count: int) -> None:
+        self._lay_out()
+
+    def _lay_out(self) -> None:
+        blocks, kv_heads, head_dim, dtype = self.blocks, self.kv_heads, self.head_dim, self.dtype
+        half_bytes, width = BLOCK_TOKENS * cache_bytes_per_token(1, head_dim, dtype) // 2, padded(head_dim)
+        used = self.memory[: blocks * self.block_bytes].reshape(blocks, self.block_bytes)[
+            :, : kv_heads * 2 * half_bytes
+        ]
+        halves = used.reshape(blocks, kv_heads, 2, half_bytes)
         items, scales = np.split(halves, [BLOCK_TOKENS * width * ITEMS[dtype].itemsize], -1)
         keys, values = np.moveaxis(items.view(ITEMS[dtype]), 2, 0)
         # Views of the memory, each [blocks, tokens, ...] as in `Cached`.

@@ -85,26 +85,30 @@ class Lowering:
         packed = self._native.Attention(
             attention.cache.memory,
             self._native.DType[attention.cache.dtype],
-            attention.cache.kv_heads,
+            attention.cache.block_bytes,
             attention.table,
             attention.head_dim,
             attention.group_starts,
             attention.slopes,
             attention.scale,
             attention.soft_cap or 0,
-            attention.window or 0,
+            self._native.Window(attention.window or 0, attention.is_window_aligned, attention.two_way),
             attention.rotary.interleaved,
             self._norm(attention.query_norm),
             self._norm(attention.key_norm),
+            self._norm(attention.value_norm),
+            attention.query_scaling and self._native.QueryScaling(*attention.query_scaling),
+            attention.sinks,
+            attention.stores,
         )
         heads, angles = attention.group_starts[-1], self._angles_of(attention.rotary)
-        out, share = Value(heads * attention.head_dim), share_of(attention, self._capacity.spread)
+        out, share = Value(heads * attention.head_dim, qkv.outputs_only), share_of(attention, self._capacity.spread)
         if share is None:
             return self._call("attend", qkv, angles, packed, out=out)
         whole = self._reduce(self._place(qkv, contributed(attention, share), whole_width(attention)))
-        log_masses, own = Value(self._capacity.spread * heads), wanted(attention, share)
+        log_masses, own = Value(self._capacity.spread * heads, qkv.outputs_only), wanted(attention, share)
         self._call("attend_kept", whole, angles, packed, share.rank, log_masses, out=out)
-        self._call("weigh_kept", self._reduce(log_masses), share.rank, out=out)
+        self._call("weigh_kept", self._reduce(log_masses), share.rank, attention.sinks, out=out)
         return self._place(self._reduce(out), [own], own.width)
 
     def _group_norm(self, x: Value, norm: GroupNorm, out: Value) -> Value:
@@ -160,12 +164,14 @@ class Lowering:
         return out
 
     def _place(self, x: Value, moves: Sequence[Move], width: int) -> Value:
-        return self._call("place", x, [self._native.Move(*move) for move in moves], out=Value(width))
+        return self._call("place", x, [self._native.Move(*move) for move in moves], out=Value(width, x.outputs_only))
 
     def _angles_of(self, rotary: Rotary) -> Value:
         """Computed once in a step, for all the layers that share them."""
         if rotary not in self._angles:
-            packed = self._native.Rotary(rotary.frequencies, rotary.scale, rotary.long_frequencies, rotary.short_length)
+            packed = self._native.Rotary(
+                rotary.frequencies, rotary.scale, rotary.long_frequencies, rotary.short_length, rotary.axes
+            )
             self._angles[rotary] = self._call("angles", packed, out=Value(2 * len(rotary.frequencies)))
         return self._angles[rotary]
 

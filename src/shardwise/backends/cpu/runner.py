@@ -26,7 +26,10 @@ class CpuRunner(ModelRunner):
 
     def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits:
         self._give_vectors(chunks)
-        fields = [(*chunk[:5], chunk.parents, chunk.copies) for chunk in chunks]
+        fields = [
+            (*c[:5], c.parents, c.copies, () if c.coordinates is None else c.coordinates.tolist(), c.shift, c.images)
+            for c in chunks
+        ]
         captures = self._program.run(fields, self._spans(chunks), capturing)
         captured = zip(captures, self._lowering.capture_widths, strict=False)
         states = [np.array(values, np.float32).reshape(-1, width) for values, width in captured]

@@ -22,7 +22,7 @@ _GROUP_HEADS = 16  # the fewest rows that tl.dot takes
 
 
 class Pages(NamedTuple):
-    items: Tensor  # [KV heads, keys and values, slots, head_dim]
+    items: Tensor  # [KV heads, keys and values, slots, head_dim], or widened, [..., parts, their width]
     scales: Tensor | None  # of each vector, if the items are 8-bit codes
     slots: int
 
@@ -63,6 +63,7 @@ class NormWeights(NamedTuple):
 class _Rotation(NamedTuple):
     partners: Tensor  # of each dimension; itself, if it is not rotated
     frequencies: Tensor  # [short and long sequences, head_dim]
+    axes: Tensor | None  # of each dimension
     scale: float
     short_length: int
 
@@ -86,31 +87,38 @@ class PagedAttention:
         self._cache: Pages = attention.cache.pages
         self._kind = "dense" if self._cache.scales is None else attention.cache.dtype
         self._heads, self._dim = attention.group_starts[-1], attention.head_dim
-        self._kv_heads, self._table = len(attention.group_starts) - 1, attention.table
+        self._kv_heads, self._table, self._part = attention.new_kv_heads, attention.table, self._cache.items.shape[-1]
         self._rank = attention.share.rank if attention.share else 0
         self._padded_dim = max(16, power_of_two(self._dim))
         self._rotation = _rotation(gpu, attention.rotary, self._dim)
-        norms = (attention.query_norm, attention.key_norm)
+        norms = (attention.query_norm, attention.key_norm, attention.value_norm)
         self._norms = [norm and NormWeights.of(gpu, norm) for norm in norms]
         self._centered = [norm and norm.centered for norm in norms]
         self._slopes = gpu.tensor(np.array(attention.slopes, np.float32)) if any(attention.slopes) else None
+        self._sinks = gpu.tensor(np.array(attention.sinks, np.float32)) if attention.sinks else None
+        self._own_sinks = None if attention.share else self._sinks  # or they count when the ranks merge their results
         self._groups = {size: gpu.tensor(_groups(attention.group_starts, size)) for size in (1, _GROUP_HEADS)}
 
     def __call__(self, qkv: Tensor, batch: Batch, communicator: Communicator) -> Tensor:
         attention, shape = self._attention, (len(qkv), self._heads * self._dim)
-        if not (share := share_of(attention, batch.spread)):
+        share = share_of(attention, batch.spread)
+        if not len(qkv):  # so it has only queries, which are as wide as their results
+            return qkv
+        if not share:
             return self._attend_kept(qkv, batch, _Results(qkv.new_empty(shape), None)) if self._heads else qkv
         log_masses = self._gpu.empty(batch.spread, len(qkv), self._heads).zero_()
         whole = all_heads(qkv, attention, share, communicator.all_reduce)
         mixed = self._attend_kept(whole, batch, _Results(self._gpu.empty(*shape), log_masses[share.rank]))
-        return merged(mixed, log_masses, attention, share, communicator.all_reduce).to(qkv.dtype).contiguous()
+        mixed = merged(mixed, log_masses, self._sinks, attention, share, communicator.all_reduce)
+        return mixed.to(qkv.dtype).contiguous()
 
     def _attend_kept(self, qkv: Tensor, batch: Batch, out: _Results) -> Tensor:
         gpu, heads, kv_heads, dims = self._gpu, self._heads, self._kv_heads, (self._dim, self._padded_dim)
         queries = qkv.new_empty(len(qkv), heads * self._dim)
         kernels.rotate_and_store[len(qkv), pieces_of(heads, 8) + pieces_of(kv_heads, 8)](
-            *(qkv, queries, self._cache, batch.tokens[self._table], self._rotation, *self._norms, heads, kv_heads),
-            *(*self._centered, self._rank, batch.spread, self._kind, *dims, 8),
+            *(qkv, queries, self._cache, batch.tokens[self._table], self._rotation, *self._norms),
+            *(self._attention.query_scaling, heads, kv_heads, *self._centered),
+            *(self._rank, batch.spread, self._kind, self._part, *dims, 8),
         )
         tokens, keys = self._tile(qkv.dtype)
         if len(batch.tiles):
@@ -124,7 +132,8 @@ class PagedAttention:
             partial = _Partial(gpu.empty(parts), gpu.empty(parts), gpu.empty(parts, self._dim)) if splits > 1 else None
             self._attend(queries, out, partial, batch, batch.singles, splits, (1, _GROUP_HEADS, keys))
             if partial:
-                kernels.merge[heads, singles](partial, *out, batch.singles, heads, splits, *dims, _MOST_SPLITS)
+                sizes = (heads, splits, *dims, _MOST_SPLITS)
+                kernels.merge[heads, singles](partial, *out, self._own_sinks, batch.singles, *sizes)
         return out.mixed
 
     def _tile(self, dtype: torch.dtype) -> tuple[int, int]:
@@ -148,10 +157,12 @@ class PagedAttention:
         soft_cap = float(attention.soft_cap) if attention.soft_cap else None
         sparsity, forks = batch.sparsity, batch.forks[self._table] if tile[0] == 1 else None
         pattern = (sparsity.global_blocks * sparsity.block_size, sparsity.span_count) if sparsity else (None, 0)
+        image_ends = batch.image_ends if attention.two_way else None
         kernels.attend[len(groups), len(tiles) // 2, parts](
-            *(queries, *out, partial, self._cache, tokens, tiles, groups, self._slopes, self._heads, parts),
-            *(float(attention.scale), soft_cap, attention.window or None, forks, batch.spans, *pattern),
-            *(self._rank, batch.spread, self._kind, self._dim, self._padded_dim, *tile),
+            *(queries, *out, partial, self._cache, tokens, tiles, groups, self._slopes, self._own_sinks, self._heads),
+            *(parts, float(attention.scale), soft_cap, attention.window or None, image_ends, forks, batch.spans),
+            *(*pattern, attention.is_window_aligned, self._rank, batch.spread, self._kind, self._part),
+            *(self._dim, self._padded_dim, *tile),
             num_warps=8 if tile[0] == 128 else 4,
             num_stages=3 if self._gpu.capability in (80, 90) else 2,
         )
@@ -176,4 +187,7 @@ def _rotation(gpu: CudaDevice, rotary: Rotary, dim: int) -> _Rotation | None:
     partners, frequencies = np.arange(dim, dtype=np.int32), np.zeros((2, dim), np.float32)
     partners[first], partners[second] = second, first
     frequencies[:, first] = frequencies[:, second] = [rotary.frequencies, rotary.long_frequencies or rotary.frequencies]
-    return _Rotation(gpu.tensor(partners), gpu.tensor(frequencies), float(rotary.scale), rotary.short_length)
+    axes = np.zeros(dim, np.int32)
+    axes[first] = axes[second] = rotary.axes or 0
+    tables = (gpu.tensor(partners), gpu.tensor(frequencies), gpu.tensor(axes) if rotary.axes else None)
+    return _Rotation(*tables, float(rotary.scale), rotary.short_length)

@@ -2,9 +2,10 @@
 
 from collections.abc import Sequence
 from itertools import accumulate
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from shardwise.backends.cache_spec import blocks_for
@@ -25,6 +26,7 @@ class Tokens(NamedTuple):
     lengths: Tensor  # of its whole sequence
     tables: Tensor  # where its sequence's blocks would start, had none been left out behind a window
     blocks: Tensor  # of every group, each followed by the paths that `Batch.forks` points to
+    coordinates: Tensor | None  # three for each, unless all are their positions
 
 
 class Batch(NamedTuple):
@@ -33,6 +35,7 @@ class Batch(NamedTuple):
     singles: Tensor  # (token, 1) for each token that attends by itself
     tiles: Tensor  # (first token, count) for the others
     spans: Tensor | None  # by token, under a sparse pattern
+    image_ends: Tensor | None  # by token, as a Chunk gives them, if there are images
     # By group and token, if a tree branches: (fork, path). From `fork` on, it reads the slot blocks[path + position].
     forks: list[Tensor | None]
     tokens: list[Tokens]  # by group
@@ -41,13 +44,33 @@ class Batch(NamedTuple):
 
     @staticmethod
     def of(tables: Sequence[Tensor], shape: "Shape", capacity: Capacity) -> "Batch":
-        ids, wanted, singles, tiles, spans, positions, lengths, *by_group, blocks = tables
+        ids, wanted, singles, tiles, spans, ends, positions, lengths, coordinates, *by_group, blocks = tables
         forks, slots, starts = by_group[::3], by_group[1::3], by_group[2::3]
+        given = coordinates if shape.has_coordinates else None
         return Batch(
             *(ids, None if shape.wants_all else wanted, singles, tiles, spans if capacity.sparsity else None),
+            ends if shape.has_images else None,
             [each if shape.has_forks else None for each in forks],
-            [Tokens(positions, own, lengths, start, blocks) for own, start in zip(slots, starts, strict=True)],
+            [Tokens(positions, own, lengths, start, blocks, given) for own, start in zip(slots, starts, strict=True)],
             *(capacity.sparsity, capacity.spread),
+        )
+
+    def of_outputs(self) -> "Batch":
+        """For attention with only the tokens that get logits, each by itself."""
+        if (wanted := self.wanted) is None:
+            return self
+
+        def kept(table: Tensor | None) -> Any:
+            return None if table is None else table.view(len(self.ids), -1).index_select(0, wanted).flatten()
+
+        rows = torch.arange(len(wanted), dtype=torch.int32, device=wanted.device)
+        return self._replace(
+            singles=torch.stack([rows, torch.ones_like(rows)], 1).flatten(),
+            tiles=self.tiles[:0],
+            spans=kept(self.spans),
+            image_ends=kept(self.image_ends),
+            forks=list(map(kept, self.forks)),
+            tokens=[each._make(one if one is each.blocks else kept(one) for one in each) for each in self.tokens],
         )
 
 
@@ -59,12 +82,16 @@ class Shape(NamedTuple):
     wants_all: bool  # padding can make the two counts equal even if not
     has_forks: bool
     has_vectors: bool
+    has_coordinates: bool
+    has_images: bool
 
     @staticmethod
     def of(chunks: Sequence[Chunk]) -> "Shape":
         tokens, outputs = sum(len(chunk.tokens) for chunk in chunks), sum(chunk.outputs for chunk in chunks)
         has_forks = any(_branched(chunk) for chunk in chunks if chunk.parents)
-        return Shape(tokens, outputs, tokens == outputs, has_forks, any(c.vectors is not None for c in chunks))
+        has_vectors, has_images = any(c.vectors is not None for c in chunks), any(c.images for c in chunks)
+        has_coordinates = any(c.shift or c.coordinates is not None for c in chunks)
+        return Shape(tokens, outputs, tokens == outputs, has_forks, has_vectors, has_coordinates, has_images)
 
 
 def is_short(chunk: Chunk) -> bool:
@@ -84,7 +111,7 @@ def most_items(tokens: int, capacity: Capacity) -> int:
     blocks = (capacity.step_outputs + 1) * blocks_for(capacity.context, capacity.block_tokens)
     for_a_group = tokens * (4 + MOST_TREE_TOKENS) + blocks + 3 * 4
     spans = 2 * capacity.sparsity.span_count if capacity.sparsity else 0
-    return tokens * (6 + spans) + len(capacity.groups) * for_a_group
+    return tokens * (10 + spans) + len(capacity.groups) * for_a_group
 
 
 def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list[Array]:
@@ -105,18 +132,23 @@ def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list
     positions = places
     if shape.has_forks:
         positions = np.array([position for chunk in chunks for position in chunk.positions()] + [0] * padding)
+    ends, coordinates = positions + 1, _NONE
+    if shape.has_images:
+        ends[:real] = [end for chunk in chunks for end in chunk.image_ends()]
+    if shape.has_coordinates:
+        coordinates = np.pad(np.concatenate([chunk.all_coordinates() for chunk in chunks]).ravel(), (0, 3 * padding))
     by_group, all_blocks = list[Array](), list[Array]()
     for group in range(len(capacity.groups)):
         (blocks, by_chunk), offset = _blocks_of(chunks, group, capacity), sum(map(len, all_blocks))
         firsts = np.array(by_chunk + [len(blocks) - 1] * padding).repeat(counts)
         slots = blocks[firsts + places // block_tokens] * block_tokens + places % block_tokens
         slots[real:] = -1
-        forks, paths = _forks(chunks, positions, slots, offset + len(blocks)) if shape.has_forks else (_NONE, _NONE)
+        forks, paths = _forks(chunks, ends, slots, offset + len(blocks)) if shape.has_forks else (_NONE, _NONE)
         by_group += forks, slots, offset + firsts
         all_blocks += blocks, paths
     return [
         *(np.array(ids + [0] * padding), wanted, np.column_stack([singles, np.ones_like(singles)]).ravel(), tiles),
-        *(sparsity.spans(positions).ravel() if sparsity else _NONE, positions, lengths),
+        *(sparsity.spans(positions).ravel() if sparsity else _NONE, ends, positions, lengths, coordinates),
         *(*by_group, np.concatenate(all_blocks)),
     ]
 
@@ -154,15 +186,15 @@ def _tiles(within: Array, positions: Array, left: Array, sparsity: Sparsity | No
     return np.column_stack([firsts, np.minimum(left[firsts], TILE_TOKENS)]).ravel()
 
 
-def _forks(chunks: Sequence[Chunk], positions: Array, slots: Array, first_path: int) -> tuple[Array, Array]:
+def _forks(chunks: Sequence[Chunk], ends: Array, slots: Array, first_path: int) -> tuple[Array, Array]:
     """`Batch.forks`, and the paths: the slots of each branched token's ancestors off the first chain, and its own."""
-    forks, paths = np.column_stack([positions + 1, np.zeros_like(positions)]), list[int]()
+    forks, paths = np.column_stack([ends, np.zeros_like(ends)]), list[int]()
     for chunk, stop in zip(chunks, accumulate(len(chunk.tokens) for chunk in chunks), strict=True):
         nodes, by_node = len(chunk.parents), dict[int, list[int]]()
         for node in range(nodes - _branched(chunk), nodes):
             token = stop - nodes + node
             path = by_node[node] = [*by_node.get(chunk.parents[node], ()), slots[token]]
-            fork = positions[token] + 1 - len(path)
+            fork = ends[token] - len(path)
             forks[token] = fork, first_path + len(paths) - fork
             paths += path
     return forks.ravel(), np.array(paths, np.int32)

@@ -5,6 +5,7 @@ Rows have the model's dtype, except for sums, which keep the residual stream in 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any, TypeVar
 
 import torch
@@ -72,6 +73,7 @@ class CudaOperations:
     def __init__(self, workspace: Workspace, batch: Batch, vectors: Tensor | None, capturing: bool) -> None:
         self._workspace, self._batch, self._vectors, self._capturing = workspace, batch, vectors, capturing
         self._gpu, self._dtype = workspace.gpu, workspace.dtype
+        self._has_kept_outputs = False  # the number of rows cannot tell, since they may be padded
         self.captured: list[Tensor] = []
         self.shared: list[Tensor] = []
 
@@ -93,7 +95,8 @@ class CudaOperations:
         return self._workspace.once(Experts, experts)(self._narrow(x), router_logits, chosen, renormalize)
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        return self._workspace.once(PagedAttention, attention)(qkv, self._batch, self._workspace.communicator)
+        batch = self._batch_of_outputs if self._has_kept_outputs and not attention.stores else self._batch
+        return self._workspace.once(PagedAttention, attention)(qkv, batch, self._workspace.communicator)
 
     def norm(self, x: Rows, norm: Norm) -> Tensor:
         a, b, *_ = (*x.parts, None) if isinstance(x, Sum) else (_value(x), None)
@@ -132,15 +135,23 @@ class CudaOperations:
         return self._workspace.communicator.all_reduce(partial) if len(partial) else partial
 
     def keep_outputs(self, x: Rows) -> Rows:
-        return x if self._batch.wanted is None else _value(x).index_select(0, self._batch.wanted)
+        self._has_kept_outputs = True
+        return self._outputs_of(x)
 
     def capture(self, x: Rows) -> None:
         if self._capturing:
             x = _value(x)
-            self.captured.append(_value(self.keep_outputs(x) if len(x) == len(self._batch.ids) else x).clone())
+            self.captured.append(_value(self._outputs_of(x) if len(x) == len(self._batch.ids) else x).clone())
 
     def share(self, x: Rows) -> None:
         self.shared.append(_value(x).to(torch.float32, copy=True))
+
+    @cached_property
+    def _batch_of_outputs(self) -> Batch:
+        return self._batch.of_outputs()
+
+    def _outputs_of(self, x: Rows) -> Rows:
+        return x if self._batch.wanted is None else _value(x).index_select(0, self._batch.wanted)
 
     def _narrow(self, x: Rows) -> Tensor:
         return _value(x).to(self._dtype)

@@ -13,7 +13,7 @@ _EIGHT_BITS = {"int8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}
 
 
 class TorchCache(KVCache):
-    """`items` and `scales` have the axes of `Cached`, whichever way they lie in memory."""
+    """`items` and `scales` have the axes of `Cached`, whichever way they lie in memory. Widened, a head has parts."""
 
     def __init__(self, capacity: Capacity, kv_heads: int, head_dim: int, dtype: str, device: torch.device) -> None:
         super().__init__(capacity.cache_blocks, kv_heads, head_dim, dtype)
@@ -31,7 +31,7 @@ class TorchCache(KVCache):
             self.scales[place] = scales = vectors.abs().amax(-1) / self._largest
             vectors = vectors * torch.where(scales > 1e-30, 1 / scales, 0)[..., None]
         rounded = vectors if self._dtype.is_floating_point else vectors.round()
-        self.items[place] = rounded.to(self._dtype).view(self.items.dtype)
+        self.items[place] = rounded.to(self._dtype).view(self.items.dtype).unflatten(3, self.items.shape[3:])
 
     def copy_block(self, source: int, target: int) -> None:
         for each in (self.items,) if self.scales is None else (self.items, self.scales):
@@ -40,8 +40,14 @@ class TorchCache(KVCache):
 
     def vectors(self, slots: Tensor, kv_head: int) -> Tensor:
         """float32 [slots, keys and values, head_dim]."""
-        vectors = self.items[slots, :, kv_head].view(self._dtype).float()
+        vectors = self.items[slots, :, kv_head].flatten(2).view(self._dtype).float()
         return vectors if self.scales is None else vectors * self.scales[slots, :, kv_head, None]
+
+    def _join_heads(self, count: int) -> None:
+        """A head uses the scale of its first part."""
+        used = self.kv_heads * count
+        self.items = self.items[:, :, :used].unflatten(2, (self.kv_heads, count))
+        self.scales = None if self.scales is None else self.scales[:, :, :used:count]
 
     def _allocate(self, *shape: int, dtype: torch.dtype) -> Tensor:
         return (torch.zeros if self._starts_as_zeros else torch.empty)(shape, dtype=dtype, device=self._device)
@@ -49,13 +55,14 @@ class TorchCache(KVCache):
     def _read(self, blocks: Array) -> Cached:
         slots = self._slots(blocks)
         scales = None if self.scales is None else to_array(self.scales[slots])
-        return Cached(to_array(self.items[slots]).view(ITEMS[self.dtype]), scales)
+        return Cached(to_array(self.items[slots].flatten(3)).view(ITEMS[self.dtype]), scales)
 
     @torch.inference_mode()
     def _write(self, blocks: Array, cached: Cached) -> None:
         for target, source in zip((self.items, self.scales), cached, strict=True):
             if target is not None and source is not None:
-                target[self._slots(blocks)] = torch.from_numpy(source.copy()).view(target.dtype).to(self._device)
+                values = torch.from_numpy(source.copy()).view(target.dtype).view(len(source), *target.shape[1:])
+                target[self._slots(blocks)] = values.to(self._device)
 
     def _slots(self, blocks: Array) -> Tensor:
         return torch.from_numpy((blocks[:, None] * BLOCK_TOKENS + np.arange(BLOCK_TOKENS)).ravel()).to(self._device)

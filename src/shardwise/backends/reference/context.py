@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from shardwise.backends.interface import BLOCK_TOKENS, FREED, Capacity, Chunk
+from shardwise.backends.interface import BLOCK_TOKENS, FREED, Attention, Capacity, Chunk
 
 
 class Context:
@@ -19,7 +19,7 @@ class Context:
             edges = torch.zeros(len(places) + 1, dtype=torch.int64, device=device)
             edges.index_add_(0, self._spans.flatten(), edges.new_tensor([1, -1]).repeat(self._spans.numel() // 2))
             is_read &= (edges.cumsum(0)[:-1] > 0) | (places >= chunk.start)
-        self._own = places.new_tensor(own)
+        self._own, self._ends = places.new_tensor(own), places.new_tensor(chunk.image_ends())
         self.slots = (blocks * BLOCK_TOKENS + places % BLOCK_TOKENS)[is_read]
         self.keepers = (places // BLOCK_TOKENS % capacity.spread)[is_read]
         self.positions = torch.cat([places[: chunk.start], self._own])[is_read]
@@ -29,12 +29,15 @@ class Context:
             self._descends[node - nodes] = parent >= 0 and self._descends[parent - nodes]
             self._descends[node - nodes, node] = True
 
-    def seen_by(self, rows: slice, window: int | None) -> tuple[Tensor, Tensor]:
+    def seen_by(self, rows: slice, attention: Attention) -> tuple[Tensor, Tensor]:
         """Distances and a mask, each [rows, context]."""
-        distance = self._own[rows, None] - self.positions
-        is_seen = (distance >= 0) & (distance < (window or torch.inf))
+        own, window = self._own[rows, None], attention.window
+        distance = own - self.positions
+        is_seen = self.positions < self._ends[rows, None] if attention.two_way else distance >= 0
+        if window:
+            is_seen &= distance <= own % window if attention.is_window_aligned else distance < window
         is_seen[:, len(self.positions) - self._descends.shape[1] :] &= self._descends[rows]
         if self._spans is not None:
             starts, stops = self._spans[rows, :, None].unbind(-1)
-            is_seen &= ((starts <= self.positions) & (self.positions < stops)).any(1)
+            is_seen &= ((starts <= self.positions) & (self.positions < stops)).any(1) | (distance < 0)
         return distance, is_seen

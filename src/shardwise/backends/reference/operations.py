@@ -97,12 +97,16 @@ class TorchOperations:
         return out
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        if not (share := share_of(attention, self._spread)):
+        share = share_of(attention, self._spread)
+        if not len(qkv):  # so it has only queries, which are as wide as their results
+            return qkv
+        if not share:
             return self._attend_kept(qkv, attention, None, None)
         log_masses = qkv.new_zeros(self._spread, len(qkv), attention.group_starts[-1])
         whole = all_heads(qkv, attention, share, self.reduce)
         mixed = self._attend_kept(whole, attention, share.rank, log_masses[share.rank])
-        return merged(mixed, log_masses, attention, share, self.reduce)
+        sinks = qkv.new_tensor(attention.sinks) if attention.sinks else None
+        return merged(mixed, log_masses, sinks, attention, share, self.reduce)
 
     def _attend_kept(self, qkv: Tensor, attention: Attention, rank: int | None, log_masses: Tensor | None) -> Tensor:
         """With a rank, only to the slots that it keeps. It then fills `log_masses`, as `merged` takes them."""
@@ -114,21 +118,39 @@ class TorchOperations:
         if not groups:
             return qkv
         heads = qkv.view(len(qkv), -1, attention.head_dim)
-        queries, keys, values = heads.split([sum(groups), len(groups), len(groups)], dim=1)
-        queries = self._rotate(queries, attention.query_norm, attention.rotary)
-        keys = self._rotate(keys, attention.key_norm, attention.rotary)
+        queries, keys, values = heads.split([sum(groups), *[attention.new_kv_heads] * 2], dim=1)
+        has_all = len(qkv) == len(self._ids)
+        tokens = slice(None) if has_all else self._wanted
+        queries = self._rotate(queries, attention.query_norm, attention.rotary, tokens)
+        if scaling := attention.query_scaling:
+            periods = (self._positions[tokens, None, None] + scaling.offset) // scaling.period
+            queries *= 1 + scaling.factor * periods.log1p()
         contexts = [by_table[attention.table] for by_table in self._contexts]
-        ends = list(zip(contexts, self._lengths, strict=True))
-        slots, stored = torch.cat([c.slots[-n:] for c, n in ends]), kept(torch.cat([c.keepers[-n:] for c, n in ends]))
-        attention.cache.store(slots[stored], torch.stack([keys, values], dim=1)[stored])
-        slopes, out = qkv.new_tensor(attention.slopes), torch.empty_like(queries)
-        for context, (begin, end) in zip(contexts, pairwise([0, *accumulate(self._lengths)]), strict=True):
+        if attention.stores:
+            keys = self._rotate(keys, attention.key_norm, attention.rotary, tokens)
+            values = self.norm(values, attention.value_norm) if attention.value_norm else values
+            ends = list(zip(contexts, self._lengths, strict=True))
+            slots, stored = (
+                torch.cat([c.slots[-n:] for c, n in ends]),
+                kept(torch.cat([c.keepers[-n:] for c, n in ends])),
+            )
+            attention.cache.store(slots[stored], torch.stack([keys, values], dim=1)[stored])
+        slopes, sinks, out = (
+            qkv.new_tensor(attention.slopes),
+            qkv.new_tensor(attention.sinks),
+            torch.empty_like(queries),
+        )
+        counts = self._lengths if has_all else [chunk.outputs for chunk in self._chunks]
+        for context, length, (begin, end) in zip(
+            contexts, self._lengths, pairwise([0, *accumulate(counts)]), strict=True
+        ):
             query, mixed, read = queries[begin:end], out[begin:end], kept(context.keepers)
             for kv_head, (first, last) in enumerate(pairwise(attention.group_starts)):
                 key, value = attention.cache.vectors(context.slots[read], kv_head).unbind(1)  # [context, dim]
                 step = max(1, _MAX_SCORES // ((last - first) * len(context.slots)))
                 for rows in (slice(start, start + step) for start in range(0, len(query), step)):
-                    distance, is_seen = (each[:, None, read] for each in context.seen_by(rows, attention.window))
+                    own = slice(length - len(query) + rows.start, length - len(query) + rows.stop)
+                    distance, is_seen = (each[:, None, read] for each in context.seen_by(own, attention))
                     scores = query[rows, first:last] @ key.T * attention.scale
                     if attention.soft_cap:
                         scores = FUNCTIONS["soft_cap"](scores, attention.soft_cap)
@@ -137,15 +159,21 @@ class TorchOperations:
                     if log_masses is not None:
                         log_masses[begin:end][rows, first:last] = scores.logsumexp(-1)
                         mixed[rows, first:last].masked_fill_(~is_seen.any(-1, keepdim=True), 0)
+                    elif attention.sinks:
+                        mixed[rows, first:last] *= (scores.logsumexp(-1) - sinks[first:last]).sigmoid()[..., None]
         return out.flatten(1)
 
-    def _rotate(self, heads: Tensor, norm: Norm | None, rotary: Rotary) -> Tensor:
+    def _rotate(self, heads: Tensor, norm: Norm | None, rotary: Rotary, tokens: Tensor | slice) -> Tensor:
         heads = heads.clone() if norm is None else self.norm(heads, norm)
         pairs, frequencies = len(rotary.frequencies), heads.new_tensor(rotary.frequencies)
         if rotary.long_frequencies:
-            is_long = self._sequence_lengths[:, None, None] > rotary.short_length
+            is_long = self._sequence_lengths[tokens, None, None] > rotary.short_length
             frequencies = torch.where(is_long, heads.new_tensor(rotary.long_frequencies), frequencies)
-        angles = self._positions[:, None, None].float() * frequencies
+        positions = self._positions[:, None]
+        if rotary.axes:
+            coordinates = np.concatenate([chunk.all_coordinates() for chunk in self._chunks])
+            positions = torch.from_numpy(coordinates[:, rotary.axes]).to(heads.device)
+        angles = positions[tokens, None].float() * frequencies
         cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
         if rotary.interleaved:
             first, second = heads[..., : 2 * pairs : 2], heads[..., 1 : 2 * pairs : 2]

@@ -1,8 +1,9 @@
 """Llama, and the families that are Llama with a few changes: Mistral, Qwen2 and Qwen3."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
-from shardwise.backends.interface import Rotary
+from shardwise.backends.interface import QueryScaling, Rotary
 from shardwise.models.families.common import (
     Config,
     activation,
@@ -31,6 +32,17 @@ def mistral(config: Config) -> ModelSpec:
 
 def ministral(config: Config) -> ModelSpec:
     return llama_like(config, attentions(config, windows=windows_by_layer_type(config)), mlps(config))
+
+
+def ministral3(config: Config) -> ModelSpec:
+    rope, mixers = (
+        config.rope_parameters,
+        attentions(config, windows=[config.sliding_window] * config.num_hidden_layers),
+    )
+    if factor := rope.get("llama_4_scaling_beta"):
+        scaling = QueryScaling(float(factor), rope["original_max_position_embeddings"])
+        mixers = [replace(each, query_scaling=scaling) for each in mixers]
+    return llama_like(config, mixers, mlps(config))
 
 
 def qwen2(config: Config) -> ModelSpec:

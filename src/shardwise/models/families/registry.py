@@ -12,6 +12,7 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "llama": llama.llama,
     "mistral": llama.mistral,
     "ministral": llama.ministral,
+    "ministral3": llama.ministral3,
     "mixtral": experts.mixtral,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,

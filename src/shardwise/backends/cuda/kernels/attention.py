@@ -40,18 +40,39 @@ def _rotated(
             partner = scale_and_shift((partner - mean) * inverse, norm, partners, held)
         is_long = tl.load(tokens.lengths + token) > rotation.short_length
         frequencies = tl.load(rotation.frequencies + is_long.to(tl.int32) * DIM + columns, held, 0.0)
-        angles = tl.load(tokens.positions + token).to(tl.float32) * frequencies
+        if rotation.axes is not None and tokens.coordinates is not None:
+            position = tl.load(tokens.coordinates + token * 3 + tl.load(rotation.axes + columns, held, 0))
+        else:
+            position = tl.load(tokens.positions + token)
+        angles = position.to(tl.float32) * frequencies
         turned = x * tl.cos(angles) + partner * tl.where(partners > columns, -1.0, 1.0) * tl.sin(angles)
         x = tl.where(partners == columns, x, turned * rotation.scale)
     return tl.where(held, x, 0.0)
 
 
 @triton.jit
+def _places(
+    cache: tl.tuple, vectors: tl.tensor, columns: tl.tensor, DIM: tl.constexpr, PART: tl.constexpr
+) -> tl.tensor:
+    """A head wider than the cache's PART lies in several of its heads."""
+    if PART == DIM:
+        return cache.items + vectors * DIM + columns
+    else:
+        return cache.items + (vectors + columns // PART * 2 * cache.slots) * PART + columns % PART
+
+
+@triton.jit
 def _store(
-    cache: tl.tuple, vectors: tl.tensor, x: tl.tensor, wanted: tl.tensor, KIND: tl.constexpr, DIM: tl.constexpr
+    cache: tl.tuple,
+    vectors: tl.tensor,
+    x: tl.tensor,
+    wanted: tl.tensor,
+    KIND: tl.constexpr,
+    DIM: tl.constexpr,
+    PART: tl.constexpr,
 ) -> None:
     columns = tl.arange(0, x.shape[1])[None, :]
-    places, mask = cache.items + vectors * DIM + columns, wanted & (columns < DIM)
+    places, mask = _places(cache, vectors, columns, DIM, PART), wanted & (columns < DIM)
     if KIND == "dense":
         put(places, x, mask)
     else:
@@ -72,13 +93,17 @@ def rotate_and_store(
     rotation: tl.tuple,
     query_norm: tl.tuple,
     key_norm: tl.tuple,
+    value_norm: tl.tuple,
+    scaling: tl.tuple,
     heads: tl.tensor,
     kv_heads: tl.tensor,
     QUERY_CENTERED: tl.constexpr,
     KEY_CENTERED: tl.constexpr,
+    VALUE_CENTERED: tl.constexpr,
     RANK: tl.constexpr,
     RANKS: tl.constexpr,
     KIND: tl.constexpr,
+    PART: tl.constexpr,
     DIM: tl.constexpr,
     D: tl.constexpr,
     H: tl.constexpr,
@@ -91,17 +116,19 @@ def rotate_and_store(
         x = _rotated(
             row + tl.minimum(own, heads - 1) * DIM, query_norm, rotation, token, tokens, QUERY_CENTERED, DIM, D
         )
+        if scaling is not None:
+            periods = (tl.load(tokens.positions + token) + scaling.offset) // scaling.period
+            x *= 1 + scaling.factor * tl.log(1 + periods.to(tl.float32))
         put(queries + (token * heads + own) * DIM + columns, x, (own < heads) & (columns < DIM))
     else:
         own = first - (heads + H - 1) // H * H + tl.arange(0, H)[:, None]
         starts = row + (heads + tl.minimum(own, kv_heads - 1)) * DIM
         slot = tl.where(own < kv_heads, kept_slot(tl.load(tokens.slots + token), RANK, RANKS), -1)
-        wanted, vectors = slot >= 0, own.to(tl.int64) * 2 * cache.slots + slot
-        _store(
-            cache, vectors, _rotated(starts, key_norm, rotation, token, tokens, KEY_CENTERED, DIM, D), wanted, KIND, DIM
-        )
-        values = tl.load(starts + kv_heads * DIM + columns, columns < DIM, 0.0).to(tl.float32)
-        _store(cache, vectors + cache.slots, values, wanted, KIND, DIM)
+        wanted, vectors = slot >= 0, own.to(tl.int64) * (2 * DIM // PART) * cache.slots + slot
+        keys = _rotated(starts, key_norm, rotation, token, tokens, KEY_CENTERED, DIM, D)
+        _store(cache, vectors, keys, wanted, KIND, DIM, PART)
+        values = _rotated(starts + kv_heads * DIM, value_norm, None, token, tokens, VALUE_CENTERED, DIM, D)
+        _store(cache, vectors + cache.slots, values, wanted, KIND, DIM, PART)
 
 
 @triton.jit
@@ -111,11 +138,12 @@ def _read(
     held: tl.tensor,
     DTYPE: tl.constexpr,
     KIND: tl.constexpr,
+    PART: tl.constexpr,
     DIM: tl.constexpr,
     D: tl.constexpr,
 ) -> tl.tensor:
     columns = tl.arange(0, D)[None, :]
-    items = tl.load(cache.items + vectors[:, None] * DIM + columns, held[:, None] & (columns < DIM), 0.0)
+    items = tl.load(_places(cache, vectors[:, None], columns, DIM, PART), held[:, None] & (columns < DIM), 0.0)
     if KIND != "dense":
         levels = plus_2_23(items) - 8388736.0 if KIND == "int8" else from_fp8(items)
         return narrow(levels * tl.load(cache.scales + vectors, held, 0.0)[:, None], DTYPE)
@@ -123,6 +151,11 @@ def _read(
         return items
     else:
         return narrow(items.to(tl.float32), DTYPE)
+
+
+@triton.jit
+def _first_seen(position: tl.tensor, window: tl.tensor, ALIGNED: tl.constexpr) -> tl.tensor:
+    return position // window * window if ALIGNED else tl.maximum(position + 1 - window, 0)
 
 
 @triton.jit
@@ -174,18 +207,22 @@ def attend(
     tiles: tl.tensor,
     groups: tl.tensor,
     slopes: tl.tensor,
+    sinks: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
     scale: tl.tensor,
     soft_cap: tl.tensor,
     window: tl.tensor,
+    image_ends: tl.tensor,
     forks: tl.tensor,
     spans: tl.tensor,
     global_tokens: tl.tensor,
     SPANS: tl.constexpr,
+    ALIGNED: tl.constexpr,
     RANK: tl.constexpr,
     RANKS: tl.constexpr,
     KIND: tl.constexpr,
+    PART: tl.constexpr,
     DIM: tl.constexpr,
     D: tl.constexpr,
     T: tl.constexpr,
@@ -196,7 +233,7 @@ def attend(
 
     `tiles` has (first token, count) and `groups` has (KV head, first head, count). The grid's last axis counts
     the runs of T tokens within a tile, or with `partial`, the parts of a single token's context.
-    `forks` and `spans` are a Batch's. Only single tokens have forks.
+    `image_ends`, `forks` and `spans` are a Batch's. Only single tokens have forks. ALIGNED is for the window.
     """
     group, tile, part = groups + tl.program_id(0) * 3, tiles + tl.program_id(1) * 2, tl.program_id(2)
     skipped = part * T if partial is None else 0
@@ -209,11 +246,14 @@ def attend(
         mask = wanted[:, None] & (columns < DIM)
         query = tl.load(queries + places, mask, 0.0)
         position, blocks = tl.load(tokens.positions + first), tokens.blocks + tl.load(tokens.tables + first)
-        earliest, fork = 0 if window is None else tl.maximum(position + 1 - window, 0), position + count
+        earliest, end = 0 if window is None else _first_seen(position, window, ALIGNED), position + count
+        if image_ends is not None:
+            ends, end = tl.load(image_ends + first + step)[:, None], tl.load(image_ends + first + count - 1)
+        fork = end
         if forks is not None:
             fork, path = tl.load(forks + 2 * first), tokens.blocks + tl.load(forks + 2 * first + 1)
         low = 0 if window is None else index_of(earliest, fork, RANK, RANKS)
-        high = index_of(position + count, fork, RANK, RANKS)
+        high = index_of(end, fork, RANK, RANKS)
         if spans is not None:
             # The first token's spans, with the last drawn out, hold all that the others see. The loop counts in those.
             own_spans = spans + first * (2 * SPANS)
@@ -228,7 +268,7 @@ def attend(
             high = tl.minimum(high, low + share)
         if slopes is not None:
             slope = tl.load(slopes + head, wanted, 0.0)[:, None]
-        keys_start = tl.load(group).to(tl.int64) * 2 * cache.slots
+        keys_start = tl.load(group).to(tl.int64) * (2 * DIM // PART) * cache.slots
         peak, mass = tl.full((T * H,), _LOWEST, tl.float32), tl.zeros((T * H,), tl.float32)
         mixed = tl.zeros((T * H, D), tl.float32)
         for start in range(low, high, N):
@@ -244,27 +284,29 @@ def attend(
                 vectors = tl.where(is_forked, keys_start + slots, vectors)
                 if RANKS > 1:
                     held &= (context < fork) | (slots >= 0)
-            keys = _read(cache, vectors, held, query.dtype, KIND, DIM, D)
+            keys = _read(cache, vectors, held, query.dtype, KIND, PART, DIM, D)
             scores = dot(query, tl.trans(keys), tl.zeros((T * H, N), tl.float32)) * scale
             distance = (position + step)[:, None] - context[None, :]
             if soft_cap is not None:
                 scores = soft_cap * tanh(scores / soft_cap)
             if slopes is not None:
                 scores -= slope * distance.to(tl.float32)
-            is_seen = distance >= 0
+            is_seen = distance >= 0 if image_ends is None else context[None, :] < ends
             if forks is not None and RANKS > 1:
                 is_seen &= held[None, :]
             if window is not None:
-                is_seen &= distance < window
+                is_seen &= context[None, :] >= _first_seen(position + step, window, ALIGNED)[:, None]
             if spans is not None and T > 1:
                 is_seen &= (context[None, :] < common_stop) | (context[None, :] >= local_starts)
             scores = tl.where(is_seen, scores, -float("inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights, fading = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-            values = _read(cache, vectors + cache.slots, held, query.dtype, KIND, DIM, D)
+            values = _read(cache, vectors + cache.slots, held, query.dtype, KIND, PART, DIM, D)
             mixed = dot(narrow(weights, query.dtype), values, mixed * fading[:, None])
             peak, mass = new_peak, mass * fading + tl.sum(weights, 1)
         if partial is None:
+            if sinks is not None:
+                mass += tl.exp(tl.load(sinks + head, wanted, 0.0) - peak)
             if log_masses is not None:
                 mass = _divisor(log_masses, (first + step) * heads + head, peak, mass, wanted)
             put(out + places, mixed / mass[:, None], mask)
@@ -280,6 +322,7 @@ def merge(
     partial: tl.tuple,
     out: tl.tensor,
     log_masses: tl.tensor,
+    sinks: tl.tensor,
     tiles: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
@@ -295,6 +338,8 @@ def merge(
     weights = tl.exp(peaks - peak)
     mixed = tl.load(partial.mixed + entries[:, None] * DIM + columns[None, :], held[:, None] & (columns < DIM), 0.0)
     mass = tl.sum(tl.load(partial.masses + entries, held, 0.0) * weights)
+    if sinks is not None:
+        mass += tl.exp(tl.load(sinks + head) - peak)
     if log_masses is not None:
         mass = _divisor(log_masses, entry, peak, mass, None)
     put(out + entry * DIM + columns, tl.sum(mixed * weights[:, None], 0) / mass, columns < DIM)
