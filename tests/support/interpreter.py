@@ -24,7 +24,8 @@ def _spans_of(argument):
             yield from _spans_of(each)
         if getattr(argument, "experts", None) is not None:  # it also stands for the tensors of the other experts
             for *shifts, blocks in argument.experts.tolist():
-                parts = (argument.items, argument.scales, argument.zeros, argument.order)
+                zeros = argument.zeros if argument.factors is None else argument.factors
+                parts = (argument.items, argument.scales, zeros, argument.order)
                 for part, shift in zip(parts, shifts, strict=True):
                     if part is not None and blocks >= 0:
                         start = part.data_ptr() + 16 * shift * part.itemsize

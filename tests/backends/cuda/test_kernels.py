@@ -140,13 +140,15 @@ def test_attention_over_scattered_blocks(dtype, cache_dtype, dim, starts, window
     assert np.abs(ours - theirs).max() < max(10 * ROUNDING[dtype], 0.05 * (cache_dtype != dtype))
 
 
-@pytest.mark.parametrize(("dtype", "kinds"), [("float32", "ddddd"), ("bfloat16", "44444"), ("float16", "d48f4")])
+@pytest.mark.parametrize(
+    ("dtype", "kinds"), [("float32", "ddddd"), ("bfloat16", "44444"), ("float16", "d48f4"), ("float32", "nmnmn")]
+)
 def test_experts_of_any_formats(dtype, kinds):
     def build(backend, matrix):
         generator = np.random.default_rng(0)
 
         def weight(kind, *shape):
-            kind = {"4": "int4", "8": "int8", "f": "fp8"}.get(kind)
+            kind = {"4": "int4", "8": "int8", "f": "fp8", "m": "mxfp4", "n": "nvfp4"}.get(kind)
             return held(backend, random_matrix(generator, kind, *shape)[0]) if kind else matrix(*shape)
 
         table, routing = matrix(VOCABULARY, 50, scale=1), matrix(VOCABULARY, 5, scale=2)

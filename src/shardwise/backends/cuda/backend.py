@@ -46,11 +46,12 @@ class CudaBackend:
     ) -> CudaMatrix:
         blocks = len(arrangement.groups)
         codes = self._room(outputs, blocks, quant_format.code_bytes, dtype=torch.uint8)
-        scales = self._room(outputs, blocks, dtype=getattr(torch, quant_format.scale_dtype))
+        scales = self._room(outputs, blocks, dtype=getattr(torch, quant_format.scale_storage))
         zeros = self._room(outputs, blocks, dtype=torch.uint8) if quant_format.has_zeros else None
-        self._fill([codes, scales, zeros], pieces)
+        factors = self._room(outputs, 1, dtype=torch.float32) if quant_format.traits.has_factors else None
+        self._fill([codes, scales, zeros, factors], pieces)
         order = self._optional(None if arrangement.is_in_order else arrangement.order)
-        weight = Weight(codes, blocks * BLOCK, self._optional(bias), scales, zeros, order)
+        weight = Weight(codes, blocks * BLOCK, self._optional(bias), scales, zeros, order, factors=factors)
         return CudaMatrix(weight, quant_format.kind, outputs, len(arrangement.columns))
 
     def read_rows(self, matrix: CudaMatrix, rows: range) -> Array:
@@ -59,8 +60,8 @@ class CudaBackend:
     def read_blocks(self, matrix: CudaMatrix, rows: range) -> Blocks:
         weight, chosen = matrix.weight, slice(rows.start, rows.stop)
         assert weight.scales is not None
-        zeros = None if weight.zeros is None else to_array(weight.zeros[chosen])
-        return Blocks(to_array(weight.items[chosen]), to_array(weight.scales[chosen]), zeros)
+        zeros, factors = (None if each is None else to_array(each[chosen]) for each in (weight.zeros, weight.factors))
+        return Blocks(to_array(weight.items[chosen]), to_array(weight.scales[chosen]), zeros, factors)
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> CudaCache:
         self._caches.append(CudaCache(self._capacity, kv_heads, head_dim, dtype, self._gpu.device))

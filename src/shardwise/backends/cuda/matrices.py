@@ -26,6 +26,7 @@ class Weight(NamedTuple):
     scales: Tensor | None = None
     zeros: Tensor | None = None
     order: Tensor | None = None  # an Arrangement's, unless the inputs are in order
+    factors: Tensor | None = None  # by output. Such a weight has no zeros, and these take their place in `experts`.
     # By expert: how far its items, scales, zeros and order lie from these, in 16 items; its blocks, or -1 to skip it.
     experts: Tensor | None = None
 
@@ -53,12 +54,13 @@ def stacked(gpu: CudaDevice, matrices: Sequence[CudaMatrix | None]) -> CudaMatri
     """One matrix that stands for each expert's, where they lie. Those that are None are skipped."""
     first = next(each for each in matrices if each)
     assert first.weight.bias is None, "no family has experts with a bias"
+    zeros = "zeros" if first.weight.factors is None else "factors"
     table = np.full((len(matrices), 5), -1, np.int64)
     for row, matrix in zip(table, matrices, strict=True):
         if matrix is None:
             continue
         row[4] = matrix.weight.depth // 32
-        for column, name in enumerate(("items", "scales", "zeros", "order")):
+        for column, name in enumerate(("items", "scales", zeros, "order")):
             if (part := getattr(matrix.weight, name)) is not None:
                 row[column], rest = divmod(part.data_ptr() - getattr(first.weight, name).data_ptr(), 16 * part.itemsize)
                 assert not rest, "weights are aligned to 64 bytes or more"

@@ -53,6 +53,13 @@ def from_fp8(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def from_fp4(codes: tl.tensor) -> tl.tensor:
+    """E2M1, by way of float16 too, which costs less than a table would."""
+    bits = codes.to(tl.uint16)
+    return (((bits & 7) << 9) | ((bits & 8) << 12)).to(tl.float16, bitcast=True).to(tl.float32) * 16384
+
+
+@triton.jit
 def to_fp8(x: tl.tensor) -> tl.tensor:
     """To nearest even. `x` lies within 448."""
     size = tl.abs(x)
