@@ -57,7 +57,7 @@ static constexpr int span_inputs(const Matrix& m) { return m.rounds_inputs ? 204
 
 enum class Function {
   linear, silu, gelu, gelu_tanh, quick_gelu, gelu_10, relu, relu2, relu6, leaky_relu,
-  hardswish, laplace, mish, sigmoid, sqrtsoftplus, tanh, xielu, soft_cap,
+  hardswish, laplace, mish, sigmoid, sqrtsoftplus, tanh, xielu, soft_cap, clamped_swiglu,
 };
 
 struct Activation {

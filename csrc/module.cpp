@@ -120,7 +120,8 @@ void bind_operands(nb::module_& module) {
       .value("relu6", Function::relu6).value("leaky_relu", Function::leaky_relu)
       .value("hardswish", Function::hardswish).value("laplace", Function::laplace).value("mish", Function::mish)
       .value("sigmoid", Function::sigmoid).value("sqrtsoftplus", Function::sqrtsoftplus)
-      .value("tanh", Function::tanh).value("xielu", Function::xielu).value("soft_cap", Function::soft_cap);
+      .value("tanh", Function::tanh).value("xielu", Function::xielu).value("soft_cap", Function::soft_cap)
+      .value("clamped_swiglu", Function::clamped_swiglu);
 
   nb::class_<Rows>(module, "Rows").def("__init__", [](Rows* self, Floats data, int width, bool outputs_only) {
     new (self) Rows{data.data(), width, outputs_only};
@@ -158,6 +159,8 @@ void bind_operands(nb::module_& module) {
       .def(nb::init<Matrix, std::optional<Matrix>, std::optional<Activation>>(), "matrix"_a, "gate"_a.none(),
            "activation"_a.none());
   nb::class_<Expert>(module, "Expert").def(nb::init<Projection, Projection>());
+  nb::class_<Routing>(module, "Routing")
+      .def(nb::init<int, bool, bool, float, float, int, int, bool, std::vector<float>, std::vector<float>>());
   nb::class_<Move>(module, "Move").def(nb::init<int, int, int>());
   nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float, std::vector<float>, int, std::vector<int>>());
   nb::class_<Window>(module, "Window").def("__init__", [](Window* self, int size, bool is_aligned, bool two_way) {

@@ -11,6 +11,7 @@
 #include <utility>
 #include <vector>
 
+#include "experts.h"
 #include "kernels.h"
 #include "team.h"
 #include "tile_view.h"
@@ -99,6 +100,8 @@ struct Projection {
   Matrix matrix;
   std::optional<Matrix> gate;
   std::optional<Activation> activation;
+
+  bool packs_apart() const;  // the gate wants its inputs laid out otherwise
 };
 
 struct Expert {
@@ -130,8 +133,8 @@ class Program {
   // Rows of `table` hold the token ids (or positions) from `first` on; others give zeros.
   void embed(Matrix table, int first, bool by_position, float scale, Rows out);
   void linear(Rows x, Projection projection, Rows out);
-  void experts(Rows x, Rows router_logits, std::vector<Expert> experts, int chosen, bool renormalize, Rows inner,
-               Rows partial, Rows out);
+  // A row of `inner` has room for the padded inner units of each of a token's experts.
+  void experts(Rows x, Rows router_logits, std::vector<Expert> experts, Routing routing, Rows inner, Rows out);
   void angles(Rotary rotary, Rows out);  // each token's cosines, then its sines
   void attend(Rows qkv, Rows angles, Attention attention, Rows out);
   // Attends to the slots that `rank` keeps. A row of `log_masses` is [ranks][heads]: this rank's part gets the log of
@@ -163,10 +166,7 @@ class Program {
     Sight sight;
     std::array<int, 3> coordinates;
   };
-  struct Route {
-    std::vector<int> rows;
-    std::vector<float> weights;
-  };
+  struct Mixture;
 
   int count(const Rows& rows) const { return int(rows.outputs_only ? output_rows_.size() : tokens_.size()); }
   int token_in(const Rows& rows, int row) const { return rows.outputs_only ? output_rows_[row] : row; }
@@ -186,7 +186,13 @@ class Program {
   const float* pack(int member, Rows x, const int* picked, int rows, const Matrix& matrix, int slot);
   void project(int member, Rows x, const int* picked, int rows, const Projection& projection, Rows out);
   Lookahead first_reads(const Matrix& matrix, int member) const;
-  void route(Rows router_logits, int chosen, bool renormalize);
+  int panels_at_once(const Matrix& matrix, int rows) const;
+  void project_panels(int member, const float* packed, const float* for_gate, int rows, const Projection& projection,
+                      Span panels, Rows out);
+
+  void pack_tiles(const float* const* sources, int count, const Matrix& matrix, Span rows, float* packed) const;
+  void experts_up(int member, const Mixture& mixture);
+  void experts_down(int member, const Mixture& mixture);
 
   void add_cache(const Attention& attention);
   void rotate_and_store(int row, Rows qkv, Rows angles, const Attention& attention, bool is_kept);
@@ -208,7 +214,7 @@ class Program {
   std::vector<Span> spans_;
   std::vector<Token> tokens_;
   std::vector<int> output_rows_;
-  std::vector<Route> routes_;
+  std::vector<Choice> choices_;  // of a layer's experts, by row
   bool capturing_ = false;
   std::vector<std::vector<float>> captured_;
   std::exception_ptr failure_;  // of an all-reduce
@@ -217,6 +223,8 @@ class Program {
 
   struct alignas(128) MemberScratch {
     Scratch packed[2], gate, scores;
+    Scratch rows;  // of one expert: its weighted inputs, or some of its outputs
+    Dispatch dispatch;
     TileView view;
     Lookahead lookahead;
   };

@@ -49,6 +49,12 @@ void activate(const Activation& activation, const float* gate, float* y, int cou
     case Function::laplace: return apply([](Floats x) { return normal_cdf((x - 0.707107f) / 0.282095f); });
     case Function::sigmoid: return apply(sigmoid);
     case Function::soft_cap: return apply([p](Floats x) { return soft_cap(x, p[0]); });
+    case Function::clamped_swiglu:  // p: alpha, limit
+      for (int i = 0; gate && i < count; i += kLanes) save(y + i, clamp(load(y + i), -p[1], p[1]) + 1.f);
+      return apply([p](Floats x) {
+        x = smaller(x, broadcast(p[1]));
+        return x * sigmoid(p[0] * x);
+      });
     case Function::mish: return apply(by_lane([](float x) { return x * tanhf(softplus(x)); }));
     case Function::sqrtsoftplus: return apply(by_lane([](float x) { return sqrtf(softplus(x)); }));
     case Function::tanh: return apply(by_lane([](float x) { return tanhf(x); }));

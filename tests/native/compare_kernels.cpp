@@ -159,7 +159,7 @@ int main() {
       const bool scales_apart = dtype == DType::int8 && kernels->name[0] == 'a';
       compare(*kernels, "integer linear", index, scales_apart ? 3e-2 : 2e-4, [&](auto& k) { return linear(k, dtype, true); });
     }
-    for (int index = 0; index <= int(Function::soft_cap); ++index) {
+    for (int index = 0; index <= int(Function::clamped_swiglu); ++index) {
       compare(*kernels, "rows", index, 1e-5, [&](auto& k) { return row_kernels(k, Function(index)); });
     }
     std::printf("%s compared\n", kernels->name);

@@ -26,6 +26,7 @@ from shardwise.backends.interface import (
     Projection,
     QueryScaling,
     Rotary,
+    Routing,
 )
 from shardwise.backends.sampling import Pick
 from shardwise.backends.sparsity import Sparsity
@@ -78,7 +79,7 @@ def experts(kind, has_absent=False):
 
         def forward(ops):
             x = ops.norm(ops.add(ops.embed(table, 0), ops.embed(table, 0)), norm)
-            return ops.experts(x, ops.linear(x, router), mlps, 2, True)
+            return ops.experts(x, ops.linear(x, router), mlps, Routing(2))
 
         return forward
 

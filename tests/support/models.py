@@ -1,5 +1,6 @@
 """Tiny transformers models with every parameter re-randomised, and comparisons against them."""
 
+import copy
 import json
 
 import torch
@@ -27,6 +28,7 @@ _SCALED_QUERIES = {
     "original_max_position_embeddings": 8,
     "llama_4_scaling_beta": 0.5,
 }
+_MIXTURE = _LLAMA | {"intermediate_size": 37, "num_experts_per_tok": 2}
 _GPT = {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_inner": 96, "n_positions": 256}
 SIZES = {
     "llama": _LLAMA,
@@ -37,6 +39,14 @@ SIZES = {
     "qwen2": _LLAMA,
     "qwen3": _LLAMA | {"head_dim": 24},
     "qwen3_moe": _LLAMA | {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 37},
+    "qwen2_moe": _MIXTURE | {"num_experts": 5, "moe_intermediate_size": 23, "shared_expert_intermediate_size": 41},
+    "glm4_moe": _MIXTURE
+    | {"n_routed_experts": 9, "n_group": 3, "topk_group": 2, "moe_intermediate_size": 23, "routed_scaling_factor": 2.5},
+    "minimax_m2": _MIXTURE | {"num_local_experts": 5, "head_dim": 12, "rotary_dim": 6},
+    "gpt_oss": _MIXTURE | {"num_local_experts": 5, "head_dim": 12, "sliding_window": 7, "swiglu_limit": 0.9},
+    "llama4_text": _MIXTURE
+    | {"num_local_experts": 5, "head_dim": 12, "intermediate_size_mlp": 50, "interleave_moe_layer_step": 2}
+    | {"no_rope_layer_interval": 2, "attention_chunk_size": 11, "floor_scale": 5, "attn_scale": 0.5},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 2.0},
     "gemma3_text": _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
     "phi3": _LLAMA | {"hidden_size": 80, "num_attention_heads": 10, "num_key_value_heads": 5, "pad_token_id": 0},
@@ -52,7 +62,7 @@ SIZES = {
 
 def tiny_config(family, **changes):
     settings = {"vocab_size": 101, "bos_token_id": None, "eos_token_id": None} | SIZES[family] | changes
-    return AutoConfig.for_model(family, **settings)
+    return AutoConfig.for_model(family, **copy.deepcopy(settings))  # some configs write into rope_parameters
 
 
 def tiny(family="llama", seed=0, **changes):
@@ -65,6 +75,9 @@ def tiny(family="llama", seed=0, **changes):
             is_norm_weight = name.endswith("weight") and ("norm" in name or "ln_" in name)
             is_norm_weight &= not family.startswith("gemma")  # whose norms add the 1 themselves
             parameter.normal_(float(is_norm_weight), 0.1, generator=generator)
+        for name, buffer in model.named_buffers():
+            if name.endswith(("e_score_correction_bias", "expert_bias")):
+                buffer.normal_(0, 0.1, generator=generator)
     return model.eval()
 
 

@@ -21,6 +21,19 @@ SWITCHES = {
     "qwen3-window-bias": ("qwen3", SLIDING | {"attention_bias": True} | YARN),
     "qwen3-moe-mixed": ("qwen3_moe", {"norm_topk_prob": True, "decoder_sparse_step": 2, "attention_bias": True}),
     "qwen3-moe-window": ("qwen3_moe", {"use_sliding_window": True, "sliding_window": 6, "mlp_only_layers": [1]}),
+    "qwen2-moe-mixed": ("qwen2_moe", SLIDING | {"norm_topk_prob": True, "mlp_only_layers": [0], "qkv_bias": False}),
+    "glm4-moe-norms": (
+        "glm4_moe",
+        {"use_qk_norm": True, "attention_bias": True, "head_dim": 24, "n_shared_experts": 2, "norm_topk_prob": False},
+    ),
+    "glm4-moe-unshared": ("glm4_moe", {"n_shared_experts": 0, "first_k_dense_replace": 0, "topk_group": 3} | YARN),
+    "minimax-m2-one-kv-head": ("minimax_m2", {"num_key_value_heads": 1, "tie_word_embeddings": True} | YARN),
+    "gpt-oss-unbiased": ("gpt_oss", {"attention_bias": False, "swiglu_alpha": 0.5, "intermediate_size": 1}),
+    "llama4-yarn": ("llama4_text", {"rms_norm_eps": 0.3, "attention_bias": True, "moe_layers": [0]} | YARN),
+    "llama4-bare": (
+        "llama4_text",
+        {"use_qk_norm": False, "attn_temperature_tuning": False, "attention_chunk_size": None} | LLAMA3,
+    ),
     "gemma2-uncapped": (
         "gemma2",
         {"attn_logit_softcapping": None, "final_logit_softcapping": None, "attention_bias": True},

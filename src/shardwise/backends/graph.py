@@ -3,7 +3,17 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from shardwise.backends.interface import Activation, Attention, Forward, GroupNorm, Matrix, Mlp, Norm, Projection
+from shardwise.backends.interface import (
+    Activation,
+    Attention,
+    Forward,
+    GroupNorm,
+    Matrix,
+    Mlp,
+    Norm,
+    Projection,
+    Routing,
+)
 
 
 class Node(NamedTuple):
@@ -32,8 +42,8 @@ class Graph:
     def linear(self, x: int, projection: Projection) -> int:
         return self._add("linear", (x,), projection, width=projection.matrix.outputs)
 
-    def experts(self, x: int, router_logits: int, experts: Sequence[Mlp], chosen: int, renormalize: bool) -> int:
-        return self._add("experts", (x, router_logits), experts, chosen, renormalize)
+    def experts(self, x: int, router_logits: int, experts: Sequence[Mlp], routing: Routing) -> int:
+        return self._add("experts", (x, router_logits), experts, routing)
 
     def attend(self, qkv: int, attention: Attention) -> int:
         heads = len(attention.share.heads) if attention.share else attention.group_starts[-1]

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 
@@ -140,7 +140,10 @@ class Activation:
 
 @dataclass(frozen=True)
 class Projection:
-    """`activation(gate(x)) * matrix(x)`, or `activation(matrix(x))` with no gate."""
+    """`activation(gate(x)) * matrix(x)`, or `activation(matrix(x))` with no gate.
+
+    The activation "clamped_swiglu", with the parameters alpha and limit, also clamps `matrix(x)` and adds 1 to it.
+    """
 
     matrix: Matrix
     gate: Matrix | None = None
@@ -151,6 +154,23 @@ class Projection:
 class Mlp:
     up: Projection
     down: Projection
+
+
+@dataclass(frozen=True)
+class Routing:
+    """How a token's logits choose its experts and weigh them. The lower expert wins a tie."""
+
+    chosen: int
+    scores: Literal["softmax", "sigmoid"] = "softmax"  # the weights, before the fields below change them
+    renormalize: bool = True  # divides the chosen weights by their sum plus `epsilon`
+    epsilon: float = 0.0  # only with "sigmoid"
+    scale: float = 1.0
+    # Only with a correction bias: of equal groups of experts, only those with the best sums of two are open.
+    groups: int = 1
+    chosen_groups: int = 1
+    weighs_inputs: bool = False  # rather than the experts' results
+    correction_bias: Array | None = None  # only with "sigmoid": added to the scores for choosing, and not for weighing
+    expert_scales: Array | None = None
 
 
 def inner_width(experts: Sequence[Mlp]) -> int:
@@ -215,8 +235,8 @@ class Operations(Protocol):
 
     def linear(self, x: Rows, projection: Projection) -> Rows: ...
 
-    def experts(self, x: Rows, router_logits: Rows, experts: Sequence[Mlp], chosen: int, renormalize: bool) -> Rows:
-        """The sum of each row's `chosen` best experts, weighted by the softmax of their logits, or else of all.
+    def experts(self, x: Rows, router_logits: Rows, experts: Sequence[Mlp], routing: Routing) -> Rows:
+        """The weighted sum of each row's chosen experts.
 
         An expert may have an inner width of 0 while others don't, since another rank holds it whole.
         """

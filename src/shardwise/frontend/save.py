@@ -15,6 +15,7 @@ from shardwise.checkpoint.writer import save_folder
 from shardwise.errors import explained, warn
 from shardwise.models.shard_plan import plan_decoder
 from shardwise.models.spec import ModelSpec
+from shardwise.models.stacks import as_saved
 from shardwise.planning.model_config import ModelConfig
 from shardwise.tensors.sources import TensorSource
 
@@ -78,4 +79,6 @@ def save_decoder(
     refuse_added_biases(sorted(tensors.keys() - plan_decoder(describe(config), [1]).tensors.keys()))
     config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
     vars(config).pop("auto_map", None)  # names code that did not run, and is not copied
-    save_folder(folder, tensors, dict.fromkeys(tensors, dtype), replace(files, config=config).write)
+    tensors = as_saved(spec.stacks, tensors)
+    dtypes = dict.fromkeys(tensors, dtype) | {name: "float32" for each in spec.sublayers for name in each.unrounded}
+    save_folder(folder, tensors, dtypes, replace(files, config=config).write)

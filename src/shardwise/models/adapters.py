@@ -13,7 +13,7 @@ from shardwise.checkpoint.names import some_of
 from shardwise.errors import ShardwiseError
 from shardwise.models.shard_plan import plan_decoder
 from shardwise.models.spec import LayerSpec, ModelSpec
-from shardwise.models.weight_map import expert_parts, our_name
+from shardwise.models.weight_map import our_name
 from shardwise.models.weight_specs import with_biases
 from shardwise.tensors.sources import ListedTensor
 from shardwise.tensors.views import ListedView
@@ -32,7 +32,7 @@ def adapted(
     by_token = list(filter(None, (embedding, head, spec.head.bias)))
     names = partial(our_name, spec)
     stacks = {
-        name: list(expert_parts(stack, sum(tensors[each].shape[0] for each in stack[0])))
+        name: list(stack.parts(sum(tensors[each].shape[0] for each in stack.names[0]), stack.layout.transposed))
         for name, stack in spec.stacks.items()
     }
     changed = changed_tensors(adapter, Adaptable(tensors, kinds, ties, names, by_token, build_module, dtype, stacks))

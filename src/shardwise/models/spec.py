@@ -1,10 +1,10 @@
 """A decoder as plain data: its sizes, its switches, and the names of its tensors in a checkpoint."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
 from shardwise.models.layers.interface import CacheShape, FeedForwardSpec, MixerSpec, SublayerSpec
+from shardwise.models.stacks import Stack
 from shardwise.models.weight_specs import LinearSpec, NormSpec
 
 # How a layer joins its mixer (A) and its feed-forward (M) to its input x, through the norms N1 and N2:
@@ -118,5 +118,5 @@ class ModelSpec:
         return {linear.weight for linear in self.layer_linears if linear.transposed}
 
     @property
-    def stacks(self) -> dict[str, Sequence[Sequence[str]]]:
+    def stacks(self) -> dict[str, Stack]:
         return {name: stack for each in self.sublayers for name, stack in each.stacks.items()}

@@ -65,13 +65,13 @@ class WeightLoader:
         """Of linears with one input: a single matrix, unless they are quantized in different ways."""
         return [self.matrix(*alike) for _, alike in groupby(linears, self._layout)]
 
-    def vector(self, name: str) -> Array:
-        """Rounded to the model's dtype, like every weight, and then held as float32."""
+    def vector(self, name: str, rounds: bool = True) -> Array:
+        """Held as float32, after rounding to the model's dtype unless transformers keeps it in float32."""
         if name not in self._vectors:
             selection = self.planned[name].selection(self.rank)
             values = self.tensors[name].read(selection).reshape(-1)
             self.on_read(values.size)
-            self._vectors[name] = convert(convert(values, self.dtype), "float32")
+            self._vectors[name] = convert(convert(values, self.dtype) if rounds else values, "float32")
             self._held[name] = [HeldVector(self._vectors[name], selection[0] if selection else (range(1),))]
         return self._vectors[name]
 

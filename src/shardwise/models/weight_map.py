@@ -1,14 +1,16 @@
 """Matching a checkpoint's tensors to a spec. Every tensor on either side must be accounted for."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
-from shardwise.checkpoint.adapters.base_model import ExpertPart
 from shardwise.checkpoint.names import STALE_BUFFER, WRAPPER, mtp_tensors, some_of
 from shardwise.errors import ShardwiseError, warn
 from shardwise.models.shard_plan import plan_decoder
 from shardwise.models.spec import ModelSpec
+from shardwise.models.stacks import Stack
+from shardwise.quantization.stacks import QuantizedStack
 from shardwise.quantization.tensors import QuantizedTensor
+from shardwise.sharding.tensor_plan import TensorPlan
 from shardwise.tensors.dtypes import STORAGE
 from shardwise.tensors.sources import ListedTensor, StoredTensor, same_values, whole
 
@@ -20,15 +22,16 @@ def match_checkpoint(
     found: dict[str, ListedTensor] = {}
     stacks, of_drafts = spec.stacks, set(mtp_tensors(catalog))
     catalog = {name: tensor for name, tensor in catalog.items() if name not in of_drafts}
+    wanted = plan_decoder(spec, [1]).tensors
     for stored_name, stored in catalog.items():
         ours = our_name(spec, stored_name)
-        for name, tensor in _unstacked(ours, stored, stacks.get(ours)):
+        for name, tensor in _unstacked(ours, stored, stacks.get(ours), wanted):
             if name in found and not same_values(found[name], tensor):
                 raise ShardwiseError(f"{tensor.path} holds {name} twice, under two spellings. Remove one.")
             found[name] = tensor
     if spec.tied:
         spec = _settle_tie(spec, found)
-    wanted = plan_decoder(spec, [1]).tensors
+        wanted = wanted if spec.tied else plan_decoder(spec, [1]).tensors
     if missing := [name for name in wanted if name not in found]:
         instead = f" It holds {some_of(list(catalog))}." if len(missing) == len(wanted) and catalog else ""
         raise ShardwiseError(f"The checkpoint lacks {some_of(missing)}, which its config calls for.{instead}")
@@ -44,7 +47,7 @@ def match_checkpoint(
                 f"but the config calls for {list(planned.shape)}."
             )
     known = {*wanted, *spec.unused, *dropped}
-    known |= {name for name in found.keys() - known if _is_idle_bias(name, found)}
+    known |= {name for name in found.keys() - known if _is_idle_bias(name, found) or 0 in found[name].shape}
     extra = [name for name in found if name not in known and not STALE_BUFFER.search(name)]
     layers = spec.layers[0].name.rpartition(".")[0] + "."
     is_strict = is_strict or any(found[name].path.suffix.lower() == ".gguf" for name in extra)
@@ -74,25 +77,24 @@ def our_name(spec: ModelSpec, name: str) -> str:
 
 
 def _unstacked(
-    name: str, tensor: ListedTensor, stack: Sequence[Sequence[str]] | None
+    name: str, tensor: ListedTensor, stack: Stack | None, planned: Mapping[str, TensorPlan]
 ) -> Iterator[tuple[str, ListedTensor]]:
-    """transformers keeps all the experts of a layer in two tensors, and may save them that way."""
-    if not stack or not isinstance(tensor, StoredTensor) or len(tensor.shape) != 3 or tensor.dtype not in STORAGE:
+    """transformers keeps all the experts of a layer in a few tensors, and may save them that way."""
+    if not stack or not (
+        isinstance(tensor, QuantizedStack) or (isinstance(tensor, StoredTensor) and tensor.dtype in STORAGE)
+    ):
         yield name, tensor
         return
-    if tensor.shape[0] != len(stack):
+    shape = (len(stack.names), *stack.expert_shape(planned[stack.names[0][0]].shape))
+    is_swapped = stack.layout.either_way and tensor.shape != shape
+    if tensor.shape != ((shape[0], *shape[:0:-1]) if is_swapped else shape):
         raise ShardwiseError(
-            f"{name} in {tensor.path} has the shape {list(tensor.shape)}, but the config has {len(stack)} experts."
+            f"{name} in {tensor.path} has the shape {list(tensor.shape)}, "
+            f"but the config has {shape[0]} experts of the shape {list(shape[1:])}."
         )
-    for part, expert, rows in expert_parts(stack, tensor.shape[1]):
-        yield part, tensor.part(expert, rows)
-
-
-def expert_parts(stack: Sequence[Sequence[str]], rows: int) -> Iterator[ExpertPart]:
-    """`rows` are those of one expert in the stack."""
-    for expert, names in enumerate(stack):
-        for index, name in enumerate(names):
-            yield ExpertPart(name, expert, range(index * rows // len(names), (index + 1) * rows // len(names)))
+    transposed = stack.layout.transposed != is_swapped
+    for part in stack.parts(tensor.shape[2 if transposed else 1], transposed):
+        yield part.name, tensor.part(part.expert, part.rows, transposed)
 
 
 def _settle_tie(spec: ModelSpec, found: dict[str, ListedTensor]) -> ModelSpec:

@@ -60,7 +60,7 @@ class QuantizedTensor(ABC):
 
     def pieces(self, rows: Ranges, arrangement: Arrangement) -> Iterator[Blocks]:
         """Runs of rows, each small enough to add nothing to peak memory."""
-        return (self.read_blocks((run,), arrangement) for run in row_runs(rows, len(arrangement.order)))
+        return (self.read_blocks((run,), arrangement) for run in row_runs(rows, len(arrangement.order), self))
 
     def read(self, selection: Sequence[Ranges]) -> Array:
         """Dequantized, as float32."""

@@ -7,7 +7,7 @@ import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Protocol, Self
+from typing import Protocol
 
 import numpy as np
 
@@ -52,9 +52,12 @@ def indices_of(ranges: Ranges) -> Array:
     return np.concatenate([np.arange(run.start, run.stop, run.step) for run in ranges or [range(0)]])
 
 
-def row_runs(rows: Ranges, width: int) -> Iterator[range]:
-    """Runs that are small enough to add nothing to peak memory."""
-    step = max(16, _PIECE_ITEMS // max(1, width) // 16 * 16)
+def row_runs(rows: Ranges, width: int, source: object = None) -> Iterator[range]:
+    """Runs that are small enough to add nothing to peak memory, unless each costs `source` a read for every column."""
+    while hasattr(source, "source"):  # a view
+        source = source.source
+    is_by_columns = isinstance(source, StoredTensor) and source.strides[:1] < source.strides[1:2]
+    step = max(16, _PIECE_ITEMS * (32 if is_by_columns else 1) // max(1, width) // 16 * 16)
     return (run[start : start + step] for run in rows for start in range(0, len(run), step))
 
 
@@ -66,7 +69,7 @@ def read_rows(source: TensorSource, rows: Array, others: Sequence[Ranges]) -> Ar
 
 def read_in_pieces(source: TensorSource, selection: Sequence[Ranges]) -> Iterator[Array]:
     rows, *others = selection
-    return (source.read([(run,), *others]) for run in row_runs(rows, math.prod(map(total_length, others))))
+    return (source.read([(run,), *others]) for run in row_runs(rows, math.prod(map(total_length, others)), source))
 
 
 @dataclass(frozen=True)
@@ -79,19 +82,25 @@ class StoredTensor:
     shape: tuple[int, ...]
     strides: tuple[int, ...]  # in items
     stamp: Stamp = ()  # of the file, when its contents were listed
+    step: int = 1  # it has one in so many rows of what is stored. The others are quicker to read than to skip.
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stamp", self.stamp or stamp_of(self.path))
 
-    def part(self, index: int, rows: range) -> Self:
-        """`tensor[index, rows]`."""
-        skipped = index * self.strides[0] + rows.start * self.strides[1]
-        offset = self.offset + skipped * STORAGE[self.dtype].itemsize
-        return replace(self, offset=offset, shape=(len(rows), *self.shape[2:]), strides=self.strides[1:])
+    def part(self, index: int, rows: range, transposed: bool = False) -> "StoredTensor":
+        """`tensor[index, rows]`, or `tensor[index, :, rows].T`."""
+        (_, *shape), (stride, *strides) = (
+            each[:0:-1] if transposed else each[1:] for each in (self.shape, self.strides)
+        )
+        offset = self.offset + (index * self.strides[0] + rows.start * stride) * STORAGE[self.dtype].itemsize
+        shape, strides = [len(rows), *shape], [stride * rows.step, *strides]
+        return StoredTensor(self.path, offset, self.dtype, tuple(shape), tuple(strides), self.stamp, rows.step)
 
     def read(self, selection: Sequence[Ranges]) -> Array:
         if not self.shape:
             return replace(self, shape=(1,), strides=(1,)).read(whole([1])).reshape(())
+        if self.step > 1 and total_length(selection[0]):
+            return self._read_with_gaps(selection)
         order = sorted(range(len(self.shape)), key=lambda axis: -self.strides[axis])
         if order != sorted(order):  # a transposed view, which torch.save keeps as it is
             shape, strides, chosen = zip(
@@ -112,6 +121,13 @@ class StoredTensor:
             if stamp_of(file.fileno()) != self.stamp:
                 raise changed(self.path)
         return values
+
+    def _read_with_gaps(self, selection: Sequence[Ranges]) -> Array:
+        (rows, *others), step = selection, self.step
+        shape, strides = (self.shape[0] * step, *self.shape[1:]), (self.strides[0] // step, *self.strides[1:])
+        stored = replace(self, shape=shape, strides=strides, step=1)
+        runs = (range(run.start * step, (run.stop - 1) * step + 1) for run in rows if run)
+        return np.concatenate([stored.read([(run,), *others])[::step] for run in runs])
 
     def _fill(self, file: int, rows: Array, places: list[int]) -> None:
         # A slice of columns is thousands of short reads, so no Python runs between them.

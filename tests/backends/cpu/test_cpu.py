@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import shardwise as sw
-from shardwise.backends.interface import Activation, Attention, Chunk, Mlp, Norm, Projection, Rotary
+from shardwise.backends.interface import Activation, Attention, Chunk, Mlp, Norm, Projection, Rotary, Routing
 from shardwise.backends.reference.activations import FUNCTIONS
 from shardwise.tensors.dtypes import MODEL_DTYPES
 from support.backends import VOCABULARY, run_on_both, steps_of
@@ -33,6 +33,7 @@ def test_linear_at_odd_sizes(seed, dtype):
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_activation_over_a_wide_range(function):
     parameters = {"leaky_relu": (0.2,), "soft_cap": (5.0,), "xielu": (0.3, -0.4, 0.5, -1e-6)}.get(function, ())
+    parameters = (1.702, 7.0) if function == "clamped_swiglu" else parameters
 
     def build(_, matrix):
         table, projection = (
@@ -95,7 +96,7 @@ def test_experts(threads, instruction_set):
 
         def forward(ops):
             x = ops.keep_outputs(ops.embed(table, 0))
-            return ops.experts(x, ops.linear(x, router), experts, 2, renormalize=threads == 1)
+            return ops.experts(x, ops.linear(x, router), experts, Routing(2, renormalize=threads == 1))
 
         return forward
 

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from shardwise.backends.interface import Activation, Mlp, Projection
+from shardwise.backends.interface import Activation, Mlp, Projection, Routing
 from shardwise.quantization.tensors import Arrangement
 from support.backends import VOCABULARY, held, steps_of
 from support.cuda import BACKENDS, backend_named, runner_of
@@ -36,7 +36,7 @@ def holding(own, kind):
             experts.append(Mlp(Projection(up, gate, Activation("silu")), Projection(down)))
 
         def forward(ops):
-            ops.share(x := ops.experts(ops.embed(table, 0), ops.embed(routing, 0), experts, 2, True))
+            ops.share(x := ops.experts(ops.embed(table, 0), ops.embed(routing, 0), experts, Routing(2)))
             return ops.keep_outputs(x)
 
         return forward

@@ -18,6 +18,7 @@ from shardwise.backends.interface import (
     Norm,
     Projection,
     Rotary,
+    Routing,
     inner_width,
 )
 from shardwise.tensors.dtypes import Array
@@ -75,10 +76,10 @@ class Lowering:
             case "norm":
                 arguments = (self._norm(*arguments),)
             case "experts":
-                experts, *routing = arguments
+                experts, routing = arguments
                 packed = [self._native.Expert(self._projection(e.up), self._projection(e.down)) for e in experts]
-                scratch = (Value(width, node.outputs_only) for width in (inner_width(experts), node.width))
-                arguments = (packed, *routing, *scratch)
+                inner = Value(routing.chosen * padded(inner_width(experts)), node.outputs_only)
+                arguments = (packed, self._routing(routing), inner)
         return self._call(node.op, *inputs, *arguments, out=out)
 
     def _attend(self, qkv: Value, attention: Attention) -> Value:
@@ -177,6 +178,19 @@ class Lowering:
 
     def _projection(self, projection: Projection) -> Any:
         return self._native.Projection(projection.matrix, projection.gate, self._activation(projection.activation))
+
+    def _routing(self, routing: Routing) -> Any:
+        return self._native.Routing(
+            routing.chosen,
+            routing.scores == "sigmoid",
+            routing.renormalize,
+            routing.epsilon,
+            routing.scale,
+            routing.groups,
+            routing.chosen_groups,
+            routing.weighs_inputs,
+            *([] if each is None else each.tolist() for each in (routing.correction_bias, routing.expert_scales)),
+        )
 
     def _activation(self, activation: Activation | None) -> Any:
         return activation and self._native.Activation(self._native.Function[activation.function], activation.parameters)

@@ -8,36 +8,57 @@ import torch
 from torch import Tensor
 
 from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
-from shardwise.backends.cuda.kernels import rows as kernels
+from shardwise.backends.cuda.kernels import routing as kernels
 from shardwise.backends.cuda.matrices import Routes, multiply, stacked
-from shardwise.backends.interface import Mlp, Projection, inner_width
+from shardwise.backends.interface import Mlp, Projection, Routing, inner_width
+
+
+class Router:
+    def __init__(self, gpu: CudaDevice, routing: Routing) -> None:
+        self._gpu, self.routing = gpu, routing
+        self._by_expert = [
+            None if each is None else gpu.tensor(each) for each in (routing.correction_bias, routing.expert_scales)
+        ]
+
+    def __call__(self, logits: Tensor) -> tuple[Routes, Tensor]:
+        """With the weights, [tokens, chosen]."""
+        gpu, routing, chosen, (tokens, count) = self._gpu, self.routing, self.routing.chosen, logits.shape
+        routes = Routes(*(gpu.empty(size, dtype=torch.int32) for size in (tokens * chosen, count * tokens, count)))
+        weights = gpu.empty(tokens, chosen, dtype=torch.float32)
+        kernels.route[(tokens,)](
+            *(logits, routes.choices, weights, *self._by_expert, count, routing.groups),
+            *(float(routing.epsilon), float(routing.scale), chosen, routing.chosen_groups, routing.scores),
+            *(routing.renormalize, power_of_two(routing.groups), power_of_two(count // routing.groups)),
+        )
+        if tokens > 1:
+            kernels.list_choices[(count,)](routes, tokens, chosen, 1024)
+        return routes, weights
 
 
 class Experts:
     def __init__(self, gpu: CudaDevice, mlps: Sequence[Mlp]) -> None:
-        self._gpu, self._count, self._inner = gpu, len(mlps), inner_width(mlps)
+        self._gpu, self._inner = gpu, inner_width(mlps)
         is_held = [mlp.up.matrix.outputs > 0 for mlp in mlps]
         self._is_held = None if all(is_held) else gpu.tensor(np.array(is_held, np.int32))
         self._ups = _by_format(gpu, [mlp.up for mlp in mlps])
         self._downs = _by_format(gpu, [mlp.down for mlp in mlps])
 
-    def __call__(self, x: Tensor, logits: Tensor, chosen: int, renormalize: bool) -> Tensor:
-        gpu, count, (tokens, hidden) = self._gpu, self._count, x.shape
+    def __call__(self, x: Tensor, logits: Tensor, router: Router) -> Tensor:
+        gpu, routing, (tokens, hidden) = self._gpu, router.routing, x.shape
         if not tokens or not self._inner:
             return torch.zeros_like(x)
-        routes = Routes(*(gpu.empty(size, dtype=torch.int32) for size in (tokens * chosen, count * tokens, count)))
-        weights = gpu.empty(tokens, chosen)
-        kernels.route[(tokens,)](logits, routes.choices, weights, count, chosen, renormalize, power_of_two(count))
-        if tokens > 1:
-            kernels.list_choices[(count,)](routes, tokens, chosen, 1024)
+        (routes, weights), chosen = router(logits), routing.chosen
+        inputs = (x[:, None] * weights[..., None]).to(x.dtype).flatten(0, 1) if routing.weighs_inputs else x
         inner, results = x.new_empty(tokens * chosen, self._inner), x.new_empty(tokens * chosen, hidden)
         for up in self._ups:
-            multiply(gpu, x, inner, up, tokens, routes)
+            multiply(gpu, inputs, inner, up, tokens, routes)
         for down in self._downs:
             multiply(gpu, inner, results, down, tokens, routes)
         out = torch.empty_like(x)
         grid = (tokens, pieces_of(hidden, 512))
-        kernels.mix[grid](results, weights, routes.choices, self._is_held, out, hidden, chosen, 512)
+        kernels.mix[grid](
+            results, None if routing.weighs_inputs else weights, routes.choices, self._is_held, out, hidden, chosen, 512
+        )
         return out
 
 

@@ -15,9 +15,9 @@ from shardwise.backends.cuda import elementwise, matrices
 from shardwise.backends.cuda.attention import NormWeights, PagedAttention
 from shardwise.backends.cuda.batch import Batch
 from shardwise.backends.cuda.device import CudaDevice, power_of_two
-from shardwise.backends.cuda.experts import Experts
+from shardwise.backends.cuda.experts import Experts, Router
 from shardwise.backends.cuda.kernels import rows as kernels
-from shardwise.backends.interface import Activation, Attention, GroupNorm, Mlp, Norm, Projection
+from shardwise.backends.interface import Activation, Attention, GroupNorm, Mlp, Norm, Projection, Routing
 from shardwise.distributed.collectives.communicator import Communicator
 
 Made = TypeVar("Made")
@@ -91,8 +91,9 @@ class CudaOperations:
     def linear(self, x: Rows, projection: Projection) -> Tensor:
         return matrices.project(self._gpu, self._narrow(x), projection)
 
-    def experts(self, x: Rows, router_logits: Tensor, experts: Sequence[Mlp], chosen: int, renormalize: bool) -> Tensor:
-        return self._workspace.once(Experts, experts)(self._narrow(x), router_logits, chosen, renormalize)
+    def experts(self, x: Rows, router_logits: Tensor, experts: Sequence[Mlp], routing: Routing) -> Tensor:
+        router = self._workspace.once(Router, routing)
+        return self._workspace.once(Experts, experts)(self._narrow(x), _value(router_logits), router)
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
         batch = self._batch_of_outputs if self._has_kept_outputs and not attention.stores else self._batch

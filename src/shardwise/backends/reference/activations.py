@@ -30,5 +30,6 @@ FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "sqrtsoftplus": lambda x: functional.softplus(x).sqrt(),
     "tanh": torch.tanh,
     "xielu": _xielu,
+    "clamped_swiglu": lambda x, alpha, limit: x.clamp(max=limit) * torch.sigmoid(alpha * x.clamp(max=limit)),
     "soft_cap": lambda x, cap: cap * torch.tanh(x / cap),
 }

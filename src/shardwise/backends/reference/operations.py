@@ -20,11 +20,13 @@ from shardwise.backends.interface import (
     Norm,
     Projection,
     Rotary,
+    Routing,
 )
 from shardwise.backends.reference.activations import FUNCTIONS
 from shardwise.backends.reference.attention_merge import all_heads, merged
 from shardwise.backends.reference.context import Context
 from shardwise.backends.reference.quantized import QuantizedWeight
+from shardwise.backends.reference.routing import route
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.tensors.dtypes import Array
 
@@ -81,19 +83,20 @@ class TorchOperations:
         function, parameters = FUNCTIONS[projection.activation.function], projection.activation.parameters
         if projection.gate is None:
             return function(out, *parameters)
+        if projection.activation.function == "clamped_swiglu":
+            out = out.clamp(-parameters[1], parameters[1]) + 1
         return function(projection.gate(x), *parameters) * out
 
-    def experts(
-        self, x: Tensor, router_logits: Tensor, experts: Sequence[Mlp], chosen: int, renormalize: bool
-    ) -> Tensor:
-        best, choices = router_logits.topk(chosen)
-        weights = best.softmax(-1) if renormalize else router_logits.softmax(-1).gather(-1, choices)
+    def experts(self, x: Tensor, router_logits: Tensor, experts: Sequence[Mlp], routing: Routing) -> Tensor:
+        choices, weights = route(router_logits, routing)
         out = torch.zeros_like(x)
-        for index, expert in enumerate(experts):
-            if not expert.up.matrix.outputs:
+        for index in choices.unique().tolist():
+            if not (expert := experts[index]).up.matrix.outputs:
                 continue
             rows, places = torch.where(choices == index)
-            out[rows] += self.linear(self.linear(x[rows], expert.up), expert.down) * weights[rows, places, None]
+            weight = weights[rows, places, None]
+            inner = self.linear(x[rows] * weight if routing.weighs_inputs else x[rows], expert.up)
+            out[rows] += self.linear(inner, expert.down) * (1 if routing.weighs_inputs else weight)
         return out
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:

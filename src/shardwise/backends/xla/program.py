@@ -91,7 +91,8 @@ class Program:
                 return self._linear([projection for [projection] in by_rank])
             case "experts":
                 up, down = ([[getattr(mlp, part) for mlp in own[0]] for own in by_rank] for part in ("up", "down"))
-                return Experts(self._stacked(up), self._stacked(down), *by_rank[0][1:])
+                routing = by_rank[0][1]
+                return Experts(self._stacked(up), self._stacked(down), routing.chosen, routing.renormalize)
             case "norm":
                 return self._norm(*by_rank[0])
             case "attend":

@@ -10,11 +10,12 @@ Kind = Literal["linear", "transposed", "table"]  # only the first is stored [out
 
 
 class ExpertPart(NamedTuple):
-    """A matrix that transformers holds as `stack[expert, rows]`."""
+    """A matrix that transformers holds as `stack[expert, rows]`, or if transposed, as `stack[expert, :, rows].T`."""
 
     name: str
     expert: int
     rows: range
+    transposed: bool
 
 
 @dataclass(frozen=True)

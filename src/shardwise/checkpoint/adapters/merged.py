@@ -45,7 +45,7 @@ class MergedMatrix(SameShape):
         # In float32, the order of BLAS's sums would show, and that depends on the slice's shape.
         right = convert(self.right.read([rank, columns]), "float64") * self.scale
         filled = 0
-        for run in row_runs(rows, merged.shape[1]):
+        for run in row_runs(rows, merged.shape[1], self.source):
             update = convert(self.left.read([(run,), rank]), "float64") @ right
             update += convert(self.source.read([(run,), columns]), "float32")
             merged[filled : filled + len(run)] = update

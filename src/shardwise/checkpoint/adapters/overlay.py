@@ -56,6 +56,8 @@ def _check_names(adapter: Adapter, model: Adaptable) -> None:
     if biased and not adapter.config.get("lora_bias"):
         raise ShardwiseError(f"{prefix} has a bias for {some_of(biased)}, but does not set lora_bias.")
     targets = {name for name in model.kinds if settings.names_its_targets and settings.targets(_module(name))}
+    if not updated & (of_experts := {part.name for parts in model.stacks.values() for part in parts}):
+        targets -= of_experts  # PEFT sees no modules in a stack
     by_tie = {tied for name in targets for tied in model.tied_to(name) if settings.ensure_weight_tying}
     if idle := [name for name in weights if not settings.targets(_module(name)) and model.our_name(name) not in by_tie]:
         raise ShardwiseError(
@@ -81,8 +83,10 @@ def _replacements(adapter: Adapter, model: Adaptable) -> Iterator[tuple[str, Ten
             _check_shape(theirs, tensor, model.tensors[name].shape, OTHER_MODEL)
             is_alone = theirs in copies and not adapter.settings.ensure_weight_tying
             yield from ((each, tensor) for each in ([name] if is_alone else model.tied_to(name)))
-        for part, expert, rows in model.stacks.get(name, ()):
-            _check_shape(theirs, matrix := tensor.part(expert, rows), model.tensors[part].shape, OTHER_MODEL)
+        for part, expert, rows, transposed in model.stacks.get(name, ()):
+            _check_shape(
+                theirs, matrix := tensor.part(expert, rows, transposed), model.tensors[part].shape, OTHER_MODEL
+            )
             yield part, matrix
 
 

@@ -131,8 +131,9 @@ class _Merger:
         if name in self.tensors:
             self.tensors[name] = MergedStack(self.tensors[name], left, right, scale)
             return
-        for part, expert, rows in self._model.stacks[name]:
-            factors = left.part(expert, rows), right.part(expert, range(right.shape[1]))
+        for part, expert, rows, transposed in self._model.stacks[name]:
+            by_output, by_input = (right, left) if transposed else (left, right)
+            factors = by_output.part(expert, rows, transposed), by_input.part(expert, range(right.shape[1]), transposed)
             self.tensors[part] = MergedMatrix(self.tensors[part], *factors, scale)
 
     def _merge_whole(self, path: str, layer: Any) -> None:

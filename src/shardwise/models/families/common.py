@@ -84,6 +84,11 @@ def rotary(config: Config, dim: int, layer_type: str | None = None, kinds: tuple
     return replace(scaled, long_frequencies=tuple(long_frequencies.tolist()), short_length=short_length)
 
 
+def partial_rotary(config: Config) -> Rotary:
+    """For the families that obey partial_rotary_factor."""
+    return rotary(config, int(head_dim_of(config) * config.rope_parameters.get("partial_rotary_factor", 1.0)))
+
+
 def rotary_context_limit(config: Config) -> int:
     """Scaled positions reach further than max_position_embeddings, where a config leaves that unscaled."""
     return int(config.max_position_embeddings if has_dynamic_rope(config) else scaled_length(config))

@@ -3,7 +3,23 @@
 from collections.abc import Callable
 
 from shardwise.errors import ShardwiseError, check_integer, explained
-from shardwise.models.families import bloom, experts, gemma, gpt2, gpt_neox, gptj, granite, llama, opt, phi3, smollm3
+from shardwise.models.families import (
+    bloom,
+    experts,
+    gemma,
+    glm4_moe,
+    gpt2,
+    gpt_neox,
+    gpt_oss,
+    gptj,
+    granite,
+    llama,
+    llama4,
+    minimax_m2,
+    opt,
+    phi3,
+    smollm3,
+)
 from shardwise.models.families.common import Config, Unsupported, has_dynamic_rope
 from shardwise.models.spec import ModelSpec
 from shardwise.quantization.methods.registry import reader_for
@@ -16,7 +32,12 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "mixtral": experts.mixtral,
     "qwen2": llama.qwen2,
     "qwen3": llama.qwen3,
+    "qwen2_moe": experts.qwen2_moe,
     "qwen3_moe": experts.qwen3_moe,
+    "glm4_moe": glm4_moe.glm4_moe,
+    "minimax_m2": minimax_m2.minimax_m2,
+    "gpt_oss": gpt_oss.gpt_oss,
+    "llama4_text": llama4.llama4,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
     "phi3": phi3.phi3,

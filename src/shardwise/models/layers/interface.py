@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Protocol, Self
 from shardwise.backends.cache_spec import CacheSpec
 from shardwise.backends.interface import Operations, Projection, Rows
 from shardwise.models.splitter import Splitter
+from shardwise.models.stacks import Stack
 from shardwise.models.weight_loader import WeightLoader
 from shardwise.models.weight_specs import LinearSpec
 
@@ -79,9 +80,14 @@ class SublayerSpec(ABC):
         return {}
 
     @property
-    def stacks(self) -> Mapping[str, Sequence[Sequence[str]]]:
-        """Tensors in which transformers stacks weights: for each expert, those that divide its rows equally."""
+    def stacks(self) -> Mapping[str, Stack]:
+        """The tensors in which transformers stacks some of its own."""
         return {}
+
+    @property
+    def unrounded(self) -> Collection[str]:
+        """The vectors that it loads without rounding to the model's dtype. They are saved in float32."""
+        return ()
 
     @property
     def needs(self) -> Set[str]:

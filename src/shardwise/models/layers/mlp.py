@@ -34,18 +34,19 @@ class MlpSpec(FeedForwardSpec):
         self.split_at(splitter, inner)
         return [{"inner": run} for run in inner]
 
-    def split_at(self, splitter: Splitter, inner: Sequence[range]) -> None:
-        """`inner` has each rank's units."""
+    def split_at(self, splitter: Splitter, inner: Sequence[range], outer: int | None = None) -> None:
+        """`inner` has each rank's units. `outer` is the width of its inputs and results, if not the hidden size."""
+        outer = outer or splitter.hidden
         for name, shape in self.activation.learned:
             splitter.replicate(name, *shape)
         units = indices_of(inner)
-        splitter.split_inputs(self.down, (splitter.hidden, self.inner), units)
+        splitter.split_inputs(self.down, (outer, self.inner), units)
         if self.up.half is None:
             for linear in filter(None, (self.gate, self.up)):
-                splitter.split_outputs(linear, (self.inner, splitter.hidden), units)
+                splitter.split_outputs(linear, (self.inner, outer), units)
         else:
             halves = tuple((run, scaled(run, 1, self.inner)) for run in inner)
-            splitter.split_outputs(self.up, (2 * self.inner, splitter.hidden), halves)
+            splitter.split_outputs(self.up, (2 * self.inner, outer), halves)
 
     def load(self, loader: WeightLoader, shard: Shard) -> DenseMlp:
         activation = loader.activation(self.activation)
@@ -55,6 +56,11 @@ class MlpSpec(FeedForwardSpec):
     @property
     def linears(self) -> Sequence[LinearSpec]:
         return [each for each in (self.gate, self.up, self.down) if each]
+
+    @property
+    def tensors(self) -> list[str]:
+        """Those of its linears."""
+        return [name for each in self.linears for name in (each.weight, each.bias) if name]
 
     def with_biases(self, biases: Collection[str]) -> Self:
         up, *gate = with_biases(biases, *filter(None, (self.up, self.gate)))

@@ -70,8 +70,18 @@ def activate(x: tl.tensor, FUNCTION: tl.constexpr, parameters: tl.tuple) -> tl.t
         above = _softplus(zeros + parameters[0]) * x * x
         below = (beta + _softplus(zeros + parameters[1])) * (tl.exp(tl.minimum(x, parameters[3])) - 1 - x)
         x = tl.where(x > 0, above, below) + beta * x
+    elif FUNCTION == "clamped_swiglu":
+        x = tl.where(x > parameters[1], parameters[1], x)
+        x *= _sigmoid(parameters[0] * x)
     elif FUNCTION == "soft_cap":
         x = parameters[0] * tanh(x / parameters[0])
     else:
         tl.static_assert(FUNCTION == "linear", "unknown activation")
     return x
+
+
+@triton.jit
+def gated(x: tl.tensor, gate: tl.tensor, FUNCTION: tl.constexpr, parameters: tl.tuple) -> tl.tensor:
+    if FUNCTION == "clamped_swiglu":
+        x = _within(x, -parameters[1], parameters[1]) + 1
+    return x * activate(gate, FUNCTION, parameters)

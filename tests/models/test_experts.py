@@ -1,0 +1,88 @@
+"""Mixtures of experts: whole on a rank, in each layout of a checkpoint, under adapters, and saved."""
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+import shardwise as sw
+from support.adapters import trained
+from support.models import PROMPT, assert_close, assert_folder_matches, assert_matches, logits_of, saved, tiny
+
+pytestmark = pytest.mark.slow
+MIXTURES = ["qwen2_moe", "glm4_moe", "minimax_m2", "gpt_oss", "llama4_text"]
+STACKS = ["experts.gate_up_proj", "experts.down_proj"]
+
+
+def reopened(folder):
+    options = {"attn_implementation": "eager", "experts_implementation": "eager", "output_loading_info": True}
+    model, report = AutoModelForCausalLM.from_pretrained(folder, **options)
+    assert not any(report.values())
+    return model
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("family", MIXTURES)
+@pytest.mark.sweep("^(gpt_oss|llama4_text|glm4_moe)-cpu")
+def test_stacks_open_whole_on_each_rank_and_are_saved_for_transformers(family, backend, tmp_path):
+    model = tiny(family)
+    folder = saved(model, tmp_path / "stacked", save_original_format=False)
+    with sw.LLM(folder, tp=3, backend=backend, expert_parallel=True) as llm:
+        assert_matches(llm, model, new_tokens=3)
+        llm.save(tmp_path / "saved")
+    assert_close(logits_of(reopened(tmp_path / "saved"), PROMPT), logits_of(model, PROMPT), 1e-6)
+
+
+@pytest.mark.exhaustive
+def test_a_tensor_for_each_expert_where_transformers_has_only_stacks(tmp_path):
+    model = tiny("llama4_text")
+    tensors = load_file(file := saved(model, tmp_path) / "model.safetensors")
+    for name in [name for name in tensors if name.endswith(tuple(STACKS))]:
+        module, stack = name.rsplit(".", 1)
+        parts = ["gate_proj", "up_proj"] if stack == "gate_up_proj" else [stack]
+        for expert, matrix in enumerate(tensors.pop(name)):
+            for part, rows in zip(parts, matrix.T.chunk(len(parts)), strict=True):
+                tensors[f"{module}.{expert}.{part}.weight"] = rows.contiguous()
+    save_file(tensors, file)
+    assert_folder_matches(tmp_path, model)
+
+
+ADAPTERS = {
+    "stacks": ("llama4_text", {"target_modules": ["q_proj"], "target_parameters": STACKS}),
+    "shared": ("llama4_text", {"target_modules": ["up_proj", "down_proj"], "lora_bias": True}),
+    "copies": ("gpt_oss", {"target_modules": ["q_proj"], "modules_to_save": ["experts", "router"]}),
+    "all": ("qwen2_moe", {"target_modules": "all-linear"}),
+    "by name": ("glm4_moe", {"target_modules": ["gate_proj", "up_proj", "down_proj"]}),
+    "renamed": ("minimax_m2", {"target_modules": ["q_proj"], "target_parameters": STACKS}),
+}
+
+
+@pytest.mark.filterwarnings("ignore::UserWarning", "ignore::RuntimeWarning")  # PEFT's
+@pytest.mark.parametrize("case", ADAPTERS)
+@pytest.mark.sweep("shared")
+def test_adapters(case, tmp_path):
+    family, settings = ADAPTERS[case]
+    base = tiny(family)
+    expected = trained(base, tmp_path / "adapter", peft.LoraConfig(r=3, **settings))
+    with sw.LLM(saved(base, tmp_path / "base"), adapter=tmp_path / "adapter", tp=2) as llm:
+        assert_matches(llm, expected, new_tokens=2)
+
+
+def test_the_correction_bias_is_never_rounded(tmp_path):
+    """Published ones are large beside their differences, which bfloat16 would lose."""
+    model, name = tiny("glm4_moe"), "model.layers.1.mlp.gate.e_score_correction_bias"
+    model.get_buffer(name).add_(20)
+    with sw.LLM(saved(model, tmp_path / "model"), tp=1, dtype="bfloat16") as llm:
+        llm.save(tmp_path / "saved")
+    assert torch.equal(load_file(tmp_path / "saved/model.safetensors")[name], model.get_buffer(name))
+
+
+@pytest.mark.parametrize(
+    ("changes", "named"),
+    [({"n_group": 4}, "4 equal groups"), ({"topk_group": 4}, "topk_group"), ({"num_experts_per_tok": 7}, "per_tok")],
+)
+def test_impossible_groups_are_refused(changes, named, tmp_path):
+    tiny("glm4_moe").config.save_pretrained(tmp_path)
+    with pytest.raises(sw.ShardwiseError, match=named):
+        sw.LLM(tmp_path, random_weights=True, config_overrides=changes)
