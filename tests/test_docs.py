@@ -25,8 +25,7 @@ EXAMPLES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("language", "code", "shown"), EXAMPLES, ids=EXAMPLES.values())
-@pytest.mark.sweep("^(README|quickstart|run|quantize|finetune)-")
-@pytest.mark.slow
+@pytest.mark.sweep("^(README|quickstart|run|quantize)-")
 def test_example(language, code, shown, tmp_path):
     shell = ["bash", "-eo", "pipefail", "-c", f'shardwise() {{ {shlex.join(SHARDWISE)} "$@"; }}\n{code}']
     command = [*PYTHON, "-c", code] if language == "python" else shell

@@ -52,6 +52,7 @@ def test_custom_module():
     assert float(last.split()[-1]) < 1e-4
 
 
+@pytest.mark.exhaustive
 def test_causal_lm(text_folder, tmp_path):
     (tmp_path / "text").write_text("Ranks split the model, and replicas split the batch. " * 9)
     arguments = [tmp_path / "text", tmp_path / "out", "--model", text_folder, "--steps", "12"]

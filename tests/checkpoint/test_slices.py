@@ -18,7 +18,8 @@ def large_folder(tmp_path_factory):
     return saved(tiny(num_attention_heads=16, num_key_value_heads=16, **sizes), tmp_path_factory.mktemp("large"))
 
 
-@pytest.mark.parametrize("backend", ["cpu", pytest.param("reference", marks=pytest.mark.exhaustive), None])
+@pytest.mark.parametrize("backend", ["cpu", "reference", None])
+@pytest.mark.sweep("cpu")
 def test_each_rank_peaks_near_its_half_and_the_caller_holds_none(large_folder, llama_folder, backend, tmp_path):
     def peaks(folder):
         if not backend:

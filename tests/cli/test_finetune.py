@@ -152,6 +152,7 @@ def test_the_result_is_that_of_one_process(inputs, reference, tmp_path, no_ranks
     assert contents(output) == before
 
 
+@pytest.mark.exhaustive
 def test_stages_of_grids_give_it_too(inputs, reference, tmp_path):
     finetune(inputs, tmp_path / "out", *RECIPE, "--tp", 4, "--mode", "2d", "--pp", 2)
     assert_trained_like(reference, tmp_path / "out")

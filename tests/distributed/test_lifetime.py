@@ -46,6 +46,7 @@ def test_a_program_needs_no_main_guard(way, llama, llama_folder, tmp_path):
     assert output == f"top\n{greedy(llama, PROMPT, 8)}\n"
 
 
+@pytest.mark.exhaustive
 def test_a_notebook(llama, llama_folder):
     manager, client = start_new_kernel()
     printed = []

@@ -66,6 +66,7 @@ def test_beams(small, gemma):
 
 
 @pytest.mark.parametrize("backend", [pytest.param("cuda", marks=pytest.mark.gpu), "xla"])
+@pytest.mark.sweep("xla")
 def test_accelerators(backend, tmp_path):
     """Small, since Triton's interpreter pays for each token. The draft tokens are in every group's blocks."""
     sizes = {"num_attention_heads": 3, "num_key_value_heads": 3, "hidden_size": 48, "tie_word_embeddings": False}

@@ -64,6 +64,7 @@ def test_classes_of_a_script():
     assert subprocess.check_output([sys.executable, "-c", OWN_CLASSES], text=True, timeout=300) == "True True 1.0\n"
 
 
+@pytest.mark.exhaustive
 def test_local_classes_of_a_script_that_share_a_name():
     code = """
 import collections, shardwise as sw

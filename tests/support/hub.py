@@ -70,6 +70,8 @@ def running_hub(monkeypatch, cache):
 
     with Hub() as hub:
         threading.Thread(target=hub.serve_forever, args=(0.01,), daemon=True).start()
+        if hasattr(of_transformers, "hf_api"):  # first, or it would be made with this endpoint and keep it
+            monkeypatch.setattr(of_transformers.hf_api(), "endpoint", hub.url)
         monkeypatch.setattr(constants, "ENDPOINT", hub.url)
         monkeypatch.setattr(
             constants, "HUGGINGFACE_CO_URL_TEMPLATE", hub.url + "/{repo_id}/resolve/{revision}/{filename}"
@@ -78,8 +80,6 @@ def running_hub(monkeypatch, cache):
         monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
         monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
         monkeypatch.setattr("huggingface_hub.hf_api.api.endpoint", hub.url)
-        if hasattr(of_transformers, "hf_api"):
-            monkeypatch.setattr(of_transformers.hf_api(), "endpoint", hub.url)
         try:
             yield hub
         finally:

@@ -6,7 +6,7 @@
 import re
 import zlib
 
-SLICES = 16
+SLICES = 32
 
 
 def pytest_addoption(parser):

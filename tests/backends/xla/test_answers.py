@@ -54,6 +54,7 @@ def test_padding_has_no_effect_even_where_it_is_all_that_a_device_holds(family, 
         assert_batch_matches(llm, model)
 
 
+@pytest.mark.exhaustive
 def test_few_tokens_read_only_their_own_experts(tmp_path):
     model = tiny("qwen3_moe", num_experts=7)
     with sw.LLM(saved(model, tmp_path), **on_xla(2, batch=[3])) as llm:
@@ -151,6 +152,7 @@ def test_drafts_and_windows_give_the_hosts_tokens(option, tmp_path):
     check_decoding(option, tmp_path, 24, **on_xla(2))
 
 
+@pytest.mark.exhaustive
 def test_a_sparse_text_longer_than_the_cache(llama_folder):
     options = {"attention": {"block_size": 8, "local_blocks": 2, "global_blocks": 1}, "max_context": 600}
     with sw.LLM(llama_folder, **options, **on_xla(2)) as llm, sw.LLM(llama_folder, **options) as host:

@@ -82,6 +82,7 @@ def test_all_reduce_of_any_size_on_one_gpu(gpus, monkeypatch, caplog):
     assert (first["NCCL_SOCKET_IFNAME"], first["NCCL_IB_DISABLE"]) == ("lo", "0")
 
 
+@pytest.mark.exhaustive
 def test_a_handle_falls_back_until_the_sums_are_right(gpus, monkeypatch, caplog):
     class Net(torch.nn.Sequential):
         def forward(self, x, runs_out=False):
@@ -117,6 +118,7 @@ def test_a_program_runs_once_after_a_crash_in_the_check(gpus, tmp_path, caplog):
     assert re.search(r"goes through host memory.*SIGKILL", caplog.text)
 
 
+@pytest.mark.exhaustive
 def test_under_torchrun_the_ranks_fall_back_in_place(tmp_path):
     (tmp_path / "script.py").write_text(UNDER_TORCHRUN)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]
