@@ -15,18 +15,25 @@ constexpr int kMaxAttentionRows = 6;
 static constexpr int panels_in(int count) { return (count + kPanel - 1) / kPanel; }
 static constexpr int padded(int count) { return panels_in(count) * kPanel; }
 
-enum class DType { float32, bfloat16, float16, int8, fp8, int4 };
+// table4 is any 4-bit format whose codes index a table of levels. The last two are only for its scales: a power of
+// two, and an E4M3 for each half of a group.
+enum class DType { float32, bfloat16, float16, int8, fp8, int4, table4, e8m0, e4m3_pair };
+// A table's levels are integers no larger than this. With it added they are unsigned, as the other codes are.
+constexpr int kLevelBias = 16;
 
 static constexpr bool is_quantized(DType dtype) { return dtype >= DType::int8; }
-static constexpr size_t item_size(DType dtype) { return dtype == DType::float32 ? 4 : is_quantized(dtype) ? 1 : 2; }
-static constexpr int code_bytes(DType kind) { return kind == DType::int4 ? kGroup / 2 : kGroup; }
-static constexpr int middle_code(DType kind) { return kind == DType::int4 ? 8 : 128; }
+static constexpr size_t item_size(DType dtype) {
+  return dtype == DType::float32 ? 4 : is_quantized(dtype) && dtype != DType::e4m3_pair ? 1 : 2;
+}
+static constexpr int code_bytes(DType kind) { return kind == DType::int4 || kind == DType::table4 ? kGroup / 2 : kGroup; }
+static constexpr int middle_code(DType kind) { return kind == DType::int4 ? 8 : kind == DType::table4 ? kLevelBias : 128; }
 
 // A weight [outputs, inputs], zero-padded to whole panels both ways, stored [panel][input][16].
 // bfloat16 is stored [panel][input / 2][16][2], so that a shift or a mask makes each lane a float.
 //
 // A quantized one is [panel][group] blocks. A block has codes [input / 4][16][4], then 16 scales, then any
-// 16 zero points. int4 keeps input i + 16 in the high half of input i's byte. A weight is (code - zero) * scale.
+// 16 zero points. With 4 bits, input i + 16 is in the high half of input i's byte. A weight is (code - zero) * scale,
+// or with a table, level * unit * scale * factor.
 struct Matrix {
   const char* panels;
   const float* bias;  // padded like the outputs, or null
@@ -37,6 +44,9 @@ struct Matrix {
   bool has_zeros = false;      // otherwise each is the middle code
   bool rounds_inputs = false;  // to int8, for integer dot products
   const int* order = nullptr;  // the input at each place, or -1; null if they come in order
+  const int8_t* levels = nullptr;  // by code
+  float unit = 1;
+  const float* factors = nullptr;  // by output, and padded; null for none
 };
 
 static constexpr size_t block_bytes(const Matrix& m) {
@@ -48,8 +58,10 @@ static constexpr size_t panel_bytes(const Matrix& m) {
 static constexpr int input_at(const Matrix& m, int place) {
   return m.order ? m.order[place] : place < m.inputs ? place : -1;
 }
-// The room that a row of inputs takes in a packed tile. A rounded group is 32 bytes, a scale and a sum.
-static constexpr size_t packed_floats(const Matrix& m) { return m.rounds_inputs ? m.depth / kGroup * 10 : m.depth; }
+// The room that a row of inputs takes in a packed tile. A rounded group is 32 bytes, a scale and some sums.
+static constexpr size_t packed_floats(const Matrix& m) {
+  return m.rounds_inputs ? m.depth / kGroup * (m.dtype == DType::table4 ? 12 : 10) : m.depth;
+}
 // Integer tiles keep two sets of sums, so beyond one tile, smaller ones are faster.
 static constexpr int rows_in_tile(const Matrix& m, int rows, int most) { return m.rounds_inputs && rows > most ? most / 2 : most; }
 // With several tiles of rows, `multiply` passes over this many inputs at a time.

@@ -72,13 +72,21 @@ Matrix checked(Matrix matrix, const Bytes& panels, const std::optional<Floats>& 
 }
 
 Matrix quantized_matrix(Bytes panels, std::optional<Floats> bias, int outputs, int inputs, DType kind, DType scale_dtype,
-                        bool has_zeros, bool rounds_inputs, std::optional<Array<int>> order) {
+                        bool has_zeros, bool rounds_inputs, std::optional<Array<int>> order,
+                        std::optional<Array<int8_t>> levels, float unit, std::optional<Floats> factors) {
   const int depth = order ? int(order->size()) : (inputs + kGroup - 1) / kGroup * kGroup;
   const int* places = order ? order->data() : nullptr;
   require(depth % kGroup == 0 && (!order || std::all_of(places, places + depth, [&](int i) { return i < inputs; })),
           "wrong order");
   rounds_inputs &= kind != DType::fp8;
-  return checked({nullptr, nullptr, outputs, inputs, depth, kind, scale_dtype, has_zeros, rounds_inputs, places}, panels, bias);
+  Matrix matrix{nullptr, nullptr, outputs, inputs, depth, kind, scale_dtype, has_zeros, rounds_inputs, places};
+  if (kind == DType::table4) {
+    const auto is_small = [](int level) { return std::abs(level) <= kLevelBias; };
+    require(levels && levels->size() == 16 && std::all_of(levels->data(), levels->data() + 16, is_small), "wrong levels");
+    require(!factors || factors->size() == size_t(padded(outputs)), "wrong factors size");
+    matrix.levels = levels->data(), matrix.unit = unit, matrix.factors = data_or_null(factors);
+  }
+  return checked(matrix, panels, bias);
 }
 
 void bind_group(nb::module_& module) {
@@ -112,7 +120,8 @@ void bind_group(nb::module_& module) {
 void bind_operands(nb::module_& module) {
   nb::enum_<DType>(module, "DType")
       .value("float32", DType::float32).value("bfloat16", DType::bfloat16).value("float16", DType::float16)
-      .value("int8", DType::int8).value("fp8", DType::fp8).value("int4", DType::int4);
+      .value("int8", DType::int8).value("fp8", DType::fp8).value("int4", DType::int4).value("table4", DType::table4)
+      .value("e8m0", DType::e8m0).value("e4m3_pair", DType::e4m3_pair);
   nb::enum_<Function>(module, "Function")
       .value("linear", Function::linear).value("silu", Function::silu).value("gelu", Function::gelu)
       .value("gelu_tanh", Function::gelu_tanh).value("quick_gelu", Function::quick_gelu)
@@ -133,7 +142,8 @@ void bind_operands(nb::module_& module) {
            },
            "panels"_a.noconvert(), "bias"_a.noconvert().none(), "outputs"_a, "inputs"_a, "dtype"_a)
       .def_static("quantized", &quantized_matrix, "panels"_a.noconvert(), "bias"_a.noconvert().none(), "outputs"_a,
-                  "inputs"_a, "kind"_a, "scale_dtype"_a, "has_zeros"_a, "rounds_inputs"_a, "order"_a.noconvert().none())
+                  "inputs"_a, "kind"_a, "scale_dtype"_a, "has_zeros"_a, "rounds_inputs"_a, "order"_a.noconvert().none(),
+                  "levels"_a.noconvert() = nb::none(), "unit"_a = 1.f, "factors"_a.noconvert() = nb::none())
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs);
   nb::class_<Activation>(module, "Activation")

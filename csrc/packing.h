@@ -92,7 +92,9 @@ inline void pack_blocks(const uint8_t* codes, const uint8_t* scales, const uint8
           std::memcpy(out + i * kPanel + 4 * lane, codes + item * bytes + i, 4);
         }
         uint8_t* own_scale = out + bytes * kPanel + lane * scale;
-        scale == 2 ? std::memcpy(own_scale, scales + 2 * item, 2) : std::memcpy(own_scale, scales + 4 * item, 4);
+        if (scale == 1) *own_scale = scales[item];
+        if (scale == 2) std::memcpy(own_scale, scales + 2 * item, 2);
+        if (scale == 4) std::memcpy(own_scale, scales + 4 * item, 4);
         if (zeros) out[(bytes + scale) * kPanel + lane] = zeros[item];
       }
       if (size == kPanel) write_past_cache(staged, block_bytes(matrix), block);

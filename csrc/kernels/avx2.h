@@ -34,5 +34,6 @@ inline void save_low_bytes(void* p, Words v) {
   _mm_storel_epi64(static_cast<__m128i*>(p),
                    _mm_unpacklo_epi32(_mm256_castsi256_si128(low), _mm256_extracti128_si256(low, 1)));
 }
+inline Words look_up_bytes(Words table, Words indices) { return (Words)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices); }
 
 #include "x86_pairs.h"

@@ -35,6 +35,7 @@ inline Ints load_signed_bytes(const void* p) {
 inline void save_low_bytes(void* p, Words v) {
   _mm_storeu_si128(static_cast<__m128i*>(p), _mm512_maskz_cvtepi32_epi8(0xffff, (__m512i)v));
 }
+inline Words look_up_bytes(Words table, Words indices) { return (Words)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices); }
 
 #ifdef __AVX512VNNI__
 constexpr int kCodeBias = 0;

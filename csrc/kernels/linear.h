@@ -15,11 +15,14 @@ inline const float* inputs_at(const Matrix& matrix, const float* row, int first,
 void pack_tile(const float* const* rows, int count, const Matrix& matrix, float* packed) {
   for (int row = 0; row < count; ++row) {
     if (matrix.rounds_inputs) {
-      RoundedGroup* out = reinterpret_cast<RoundedGroup*>(packed) + row;
-      float spare[kGroup];
-      for (int first = 0; first < matrix.depth; first += kGroup, out += count) {
-        round_group(inputs_at(matrix, rows[row], first, spare), matrix, *out);
-      }
+      const auto round_row = [&](auto* out) {
+        float spare[kGroup];
+        for (int first = 0; first < matrix.depth; first += kGroup, out += count) {
+          round_group(inputs_at(matrix, rows[row], first, spare), matrix, *out);
+        }
+      };
+      matrix.dtype == DType::table4 ? round_row(reinterpret_cast<RoundedHalves*>(packed) + row)
+                                    : round_row(reinterpret_cast<RoundedGroup*>(packed) + row);
       continue;
     }
     float spare[kPanel];
@@ -52,6 +55,10 @@ void multiply_panels(const TileSpan& span, const Matrix& matrix, int first, int 
 template <class Body>
 inline void with_kernel(const Matrix& matrix, Body body) {
   if (!is_quantized(matrix.dtype)) return with_format(matrix.dtype, [&](auto format) { body(Dense<decltype(format)>{}); });
+  if (matrix.dtype == DType::table4) {
+    if (!matrix.rounds_inputs) return body(LevelTable<2, false>{});
+    return matrix.scale_dtype == DType::e4m3_pair ? body(LevelTable<2, true>{}) : body(LevelTable<1, true>{});
+  }
   with_kind(matrix.dtype, [&](auto kind) {
     constexpr DType kKind = DType(decltype(kind)::value);
     if constexpr (kKind != DType::fp8) {
@@ -84,6 +91,7 @@ void multiply(const float* packed, int rows, const Matrix& matrix, int first, in
 }
 
 void lookup(const Matrix& table, int row, float* out) {
+  if (table.dtype == DType::table4) return lookup_levels(table, row, out);
   if (is_quantized(table.dtype)) return lookup_quantized(table, row, out);
   with_format(table.dtype, [&](auto format) {
     using Format = decltype(format);

@@ -20,6 +20,8 @@ inline float max_lanes(Floats v) { return vmaxnmvq_f32(v); }
 
 #include "narrow_bytes.h"
 
+inline Words look_up_bytes(Words table, Words indices) { return (Words)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices); }
+
 constexpr int kCodeBias = 128;  // both sides are signed
 inline void add_byte_products(Ints& sum, Words codes, Ints inputs) {
   sum = vdotq_s32(sum, (int8x16_t)(codes ^ 0x80808080), (int8x16_t)inputs);

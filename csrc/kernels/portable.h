@@ -32,6 +32,14 @@ inline float max_lanes(Floats v) { return fmaxf(fmaxf(v[0], v[2]), fmaxf(v[1], v
 
 #include "narrow_bytes.h"
 
+// Each byte of `indices` is below 16, and the table's first 16 bytes repeat to fill it.
+inline Words look_up_bytes(Words table, Words indices) {
+  using Bytes = uint8_t __attribute__((vector_size(16)));
+  Bytes found;
+  for (int i = 0; i < 16; ++i) found[i] = ((Bytes)table)[((Bytes)indices)[i]];
+  return (Words)found;
+}
+
 // Adds, in each lane, four products of an unsigned code less kCodeBias with a signed input.
 constexpr int kCodeBias = 0;
 inline void add_byte_products(Ints& sum, Words codes, Ints inputs) {

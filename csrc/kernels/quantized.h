@@ -43,7 +43,7 @@ inline Ints zeros_of(const Matrix& matrix, const char* block, int part) {
 // In each lane, one output's codes for four inputs.
 template <DType Kind>
 inline Words quad_of(const char* block, int quad, int part) {
-  if constexpr (Kind != DType::int4) return (Words)load(block + 4 * (quad * kPanel + part * kLanes));
+  if constexpr (code_bytes(Kind) == kGroup) return (Words)load(block + 4 * (quad * kPanel + part * kLanes));
   const Words both = (Words)load(block + 4 * (quad % 4 * kPanel + part * kLanes));
   return (quad < 4 ? both : both >> 4) & 0x0f0f0f0f;
 }
@@ -149,6 +149,36 @@ __attribute__((always_inline)) inline void add_float_products(Floats (&sums)[Row
   UNROLL for (int row = 0; row < Rows; ++row) add_product(sums[row], dots[row], scales);
 }
 
+// For each group of the span, calls `body` with its first input and every run of `Parts` vectors of the tile.
+template <DType Kind, int Panels, int Parts, class Body>
+inline void for_blocks(const TileSpan& span, const Matrix& matrix, int first, int spacing, Body body) {
+  constexpr int kLines = code_bytes(Kind) * kPanel / 64 + 1;
+  const size_t step = block_bytes(matrix), apart = spacing * panel_bytes(matrix);
+  const char* block = matrix.panels + first * panel_bytes(matrix) + span.begin / kGroup * step;
+  const bool prefetches = span.is_first;
+  for (int input = span.begin, end = span.end; input < end; input += kGroup, block += step) {
+    unrolled<Panels * kPerPanel / Parts>([&](auto set) {
+      constexpr int kFirst = set * Parts;
+      Part parts[Parts];
+      unrolled<Parts>([&](auto i) { parts[i] = {block + (kFirst + i) / kPerPanel * apart, (kFirst + i) % kPerPanel}; });
+      if (prefetches) {
+        unrolled<Parts, kLines>([&](auto i, auto line) {
+          if (parts[i].index == 0) __builtin_prefetch(parts[i].block + line * 64 + 4 * kPrefetchBytes / Panels, 0, 2);
+        });
+      }
+      body(input, Constant<kFirst>{}, parts);
+    });
+  }
+}
+
+// Calls `body` with a first row and a count, for as many rows at once as have room for their products in registers.
+template <int Rows, class Body>
+inline void in_turns(Body body) {
+  constexpr int kAtOnce = 4 * Rows > kAccumulators ? (Rows + 1) / 2 : Rows;
+  body(Constant<0>{}, Constant<kAtOnce>{});
+  if constexpr (kAtOnce < Rows) body(Constant<kAtOnce>{}, Constant<Rows - kAtOnce>{});
+}
+
 template <DType Kind, bool Integers>
 struct Quantized {
   static constexpr int panels(int rows) { return Integers ? larger(panels_for(2 * rows), 2 / kPerPanel) : rows == 1 ? 2 : 1; }
@@ -157,9 +187,7 @@ struct Quantized {
   FLAT static void tile(const TileSpan& span, const Matrix& given, int first, int spacing, float* y,
                                              size_t y_stride) {
     const Matrix matrix = given;  // a local copy's fields stay in registers
-    constexpr int kVectors = Panels * kPerPanel, kLines = code_bytes(Kind) * kPanel / 64 + 1;
-    const size_t step = block_bytes(matrix), apart = spacing * panel_bytes(matrix);
-    const char* block = matrix.panels + first * panel_bytes(matrix) + span.begin / kGroup * step;
+    constexpr int kVectors = Panels * kPerPanel, kParts = Integers ? smaller(2, kVectors) : 1;
     const auto column = [&](int v) { return v / kPerPanel * spacing * kPanel + v % kPerPanel * kLanes; };
     const float* bias = matrix.bias ? matrix.bias + first * kPanel : nullptr;
     Floats sums[kVectors][Rows];
@@ -168,32 +196,19 @@ struct Quantized {
       sums[v][row] = earlier ? load(earlier + column(v)) : Floats{};
     });
     const auto* x = reinterpret_cast<const RoundedGroup*>(span.x) + span.begin / kGroup * Rows;
-    const bool prefetches = span.is_first;
-    for (int input = span.begin, end = span.end; input < end; input += kGroup, block += step, x += Rows) {
-      constexpr int kParts = Integers ? smaller(2, kVectors) : 1;
-      unrolled<kVectors / kParts>([&](auto set) {
-        constexpr int kFirst = set * kParts;
-        Part parts[kParts];
-        unrolled<kParts>([&](auto i) { parts[i] = {block + (kFirst + i) / kPerPanel * apart, (kFirst + i) % kPerPanel}; });
-        if (prefetches) {
-          unrolled<kParts, kLines>([&](auto i, auto line) {
-            if (parts[i].index == 0) __builtin_prefetch(parts[i].block + line * 64 + 4 * kPrefetchBytes / Panels, 0, 2);
-          });
-        }
-        if constexpr (Integers) {
-          constexpr int kAtOnce = 4 * Rows > kAccumulators ? (Rows + 1) / 2 : Rows;  // whose products fit in registers
-          unrolled<kAtOnce == Rows ? 1 : 2>([&](auto half) {
-            constexpr int kDone = half * kAtOnce;
-            const auto add = [&](auto row, auto i, Floats dot, Floats scale) {
-              sums[kFirst + i][kDone + row] = multiply_add(dot, scale, sums[kFirst + i][kDone + row]);
-            };
-            integer_products<Kind, smaller(kAtOnce, Rows - kDone), kParts>(x + kDone, matrix, parts, add);
-          });
-        } else {
-          add_float_products<Kind>(sums[kFirst], span.x + input * Rows, matrix, parts[0]);
-        }
-      });
-    }
+    for_blocks<Kind, Panels, kParts>(span, matrix, first, spacing, [&](int input, auto v, const Part* parts) {
+      if constexpr (Integers) {
+        in_turns<Rows>([&](auto done, auto rows) {
+          const auto add = [&](auto row, auto i, Floats dot, Floats scale) {
+            sums[v + i][done + row] = multiply_add(dot, scale, sums[v + i][done + row]);
+          };
+          integer_products<Kind, decltype(rows)::value, kParts>(x + done, matrix, parts, add);
+        });
+        if (v + kParts == kVectors) x += Rows;
+      } else {
+        add_float_products<Kind>(sums[v], span.x + input * Rows, matrix, parts[0]);
+      }
+    });
     unrolled<Rows, kVectors>([&](auto row, auto v) { save(y + row * y_stride + column(v), sums[v][row]); });
   }
 };

@@ -20,6 +20,7 @@ namespace {
 #include "attention.h"
 #include "matmul.h"
 #include "quantized.h"
+#include "level_table.h"
 #include "linear.h"
 #include "rounding.h"
 #include "rows.h"

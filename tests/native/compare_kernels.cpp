@@ -43,10 +43,20 @@ Values linear(const Kernels& kernels, DType dtype, bool rounds_inputs) {
     matrix.rounds_inputs = rounds_inputs;
     matrix.order = generator() % 2 ? order.data() : nullptr;
   }
+  const Values factors = normal(padded(outputs));
+  int8_t levels[16];
+  if (dtype == DType::table4) {
+    for (int8_t& level : levels) level = int(generator() % (2 * kLevelBias + 1)) - kLevelBias;
+    matrix.scale_dtype = DType(one_of({int(DType::float16), int(DType::e8m0), int(DType::e4m3_pair)}));
+    matrix.has_zeros = false, matrix.levels = levels, matrix.unit = 0.5f;
+    matrix.factors = generator() % 2 ? factors.data() : nullptr;
+  }
   std::vector<char> panels(panels_in(outputs) * panel_bytes(matrix));
   fill_with_floats(panels.data(), panels.size());
   for (size_t block = 0; is_quantized(dtype) && block < panels.size(); block += block_bytes(matrix)) {
     std::generate_n(&panels[block], code_bytes(dtype) * kPanel, std::ref(generator));
+    if (matrix.scale_dtype != DType::e8m0) continue;
+    std::generate_n(&panels[block + code_bytes(dtype) * kPanel], kPanel, [] { return one_of({120, 126, 129}); });
   }
   matrix.panels = panels.data();
 
@@ -148,12 +158,13 @@ void compare(const Kernels& kernels, const char* what, int variant, double toler
 int main() {
   for (const Kernels* kernels : supported_kernels()) {
     if (kernels == &portable_kernels) continue;
-    for (int index = 0; index <= int(DType::int4); ++index) {
+    for (int index = 0; index <= int(DType::table4); ++index) {
       const DType dtype = DType(index);
       const bool in_pairs = dtype == DType::bfloat16 && kernels->name == std::string("avx512_bf16");
       compare(*kernels, "linear", index, in_pairs ? 1e-2 : 1e-5, [&](auto& k) { return linear(k, dtype, false); });
-      if (dtype != DType::int4) compare(*kernels, "attention", index, 1e-5, [&](auto& k) { return attention(k, dtype); });
-      if (is_quantized(dtype)) compare(*kernels, "rounding", index, 0, [&](auto& k) { return rounding(k, dtype); });
+      if (dtype < DType::int4) compare(*kernels, "attention", index, 1e-5, [&](auto& k) { return attention(k, dtype); });
+      const bool is_rounded_to = is_quantized(dtype) && dtype != DType::table4;
+      if (is_rounded_to) compare(*kernels, "rounding", index, 0, [&](auto& k) { return rounding(k, dtype); });
       if (!is_quantized(dtype) || dtype == DType::fp8) continue;
       // Without VNNI, x86 scales int8's inputs in its own way.
       const bool scales_apart = dtype == DType::int8 && kernels->name[0] == 'a';

@@ -14,10 +14,13 @@ import shardwise as sw
 from shardwise.checkpoint.safetensors_file import list_tensors
 from shardwise.checkpoint.source import ModelSource
 from shardwise.cli.app import app
+from shardwise.config import Options
 from shardwise.frontend.llm import engine_of
+from shardwise.host import Host
+from shardwise.planning.model_config import ModelConfig
 from shardwise.quantization.methods.registry import reader_for
 from shardwise.tensors.sources import whole
-from support.models import PROMPT, assert_folder_matches, edit_json, logits_of, tiny
+from support.models import PROMPT, assert_folder_matches, assert_matches, edit_json, logits_of, tiny
 from support.published import in_layers, parts_of, publish, stack_parts
 
 
@@ -254,6 +257,32 @@ def everything(name):
 )
 def test_matrices_in_any_place(family, changes, settings, chosen, options, tmp_path):
     assert_folder_matches(tmp_path, publish(tiny(family, **changes), tmp_path, settings, chosen), **options)
+
+
+@pytest.mark.parametrize(
+    ("settings", "options"),
+    [
+        (NVFP4, {"tp": 3}),
+        (LAYOUTS["compressed-mxfp4"], {"tp": 2}),
+        pytest.param(COMPRESSED_NVFP4, {"backend": "reference"}, marks=pytest.mark.exhaustive),
+    ],
+    ids=["nvfp4", "mxfp4", "reference"],
+)
+def test_fp4_is_held_at_its_own_size_and_saved(settings, options, tmp_path):
+    model = publish(tiny(intermediate_size=160), tmp_path / "published", settings, everything)
+    with sw.LLM(tmp_path / "published", **{"tp": 2} | options) as llm:
+        assert_matches(llm, model)
+        llm.save(tmp_path / "saved")
+    sizes = [(tmp_path / each / "model.safetensors").stat().st_size for each in ("published", "saved")]
+    assert sizes[1] < 1.3 * sizes[0]
+    assert_folder_matches(tmp_path / "saved", model, tp=1)
+
+
+def test_quantize_rounds_what_an_fp4_checkpoint_left(tmp_path):
+    publish(tiny(intermediate_size=160), tmp_path, NVFP4, lambda name: ".mlp." in name)
+    config = ModelConfig(tmp_path, Options(quantize="int8"), Host())
+    formats = config.lay_out(config.fetch_weights()).quant_formats
+    assert {(".mlp." in name, each.kind) for name, each in formats.items()} == {(True, "nvfp4"), (False, "int8")}
 
 
 @pytest.mark.parametrize(

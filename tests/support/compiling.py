@@ -32,6 +32,7 @@ from shardwise.backends.sampling import Pick
 from shardwise.backends.sparsity import Sparsity
 from shardwise.distributed.collectives.communicator import Alone
 from shardwise.quantization.codes import QuantFormat
+from shardwise.quantization.formats.registry import FORMATS
 from shardwise.quantization.tensors import Arrangement
 
 WIDTH, TREE = 2048, (-1, -1)
@@ -57,7 +58,8 @@ def matrix(backend, kind="dense", outputs=WIDTH, shuffled=False):
         return backend.matrix((outputs, WIDTH), [], None)
     order = np.arange(WIDTH, dtype=np.int32)[:: -1 if shuffled else 1]
     arrangement = Arrangement(np.arange(WIDTH), order, np.arange(WIDTH // 32), None)
-    return backend.quantized_matrix(outputs, QuantFormat(kind, "float16", shuffled), arrangement, [], None)
+    quant_format = QuantFormat(kind, codes.name if (codes := FORMATS[kind].scale_codes) else "float16", shuffled)
+    return backend.quantized_matrix(outputs, quant_format, arrangement, [], None)
 
 
 def linear(kind, gated=False, shuffled=False):
@@ -136,6 +138,8 @@ def cases(capability, everything):
         yield half, widest_attention(half), [1, 100], None, (), 1, {"shift": 1, "images": ((0, 1),)}
     if everything or capability in (75, 90):
         yield half, attention(128, half), [100], Sparsity(1, 64, 4), TREE
+    if capability in (80, 120):
+        yield half, experts("mxfp4" if capability == 80 else "nvfp4"), [1, 16]
     if everything or capability == 86:  # which has the least shared memory for these tiles
         yield half, attention(128, half, is_shared=True), [100], Sparsity(1, 64, 4), TREE, 3
     if everything:
@@ -147,12 +151,13 @@ def cases(capability, everything):
             for dim, cache_dtype, size in [(128, dtype, 128), (64, "int8", 16), (256, "fp8", 64), (256, "float32", 32)]:
                 yield dtype, attention(dim, cache_dtype, extras=True), [100], Sparsity(size, 2, 1, 14), TREE
         for dtype in (half, "float32"):
-            for kind in ("dense", "int8", "fp8"):
+            for kind in ("dense", "int8", "fp8", "mxfp4", "nvfp4"):
                 yield dtype, linear(kind), [1, 16, 64, 100]
             yield dtype, linear("int4", gated=True, shuffled=True), [1, 16, 64, 100]
             yield dtype, widest_attention("int8"), [1, 100]
             yield dtype, widest_attention("float32"), [1, 100]
-            yield dtype, experts("int8"), [1, 16, 256]
+            for kind in ("int8", "mxfp4", "nvfp4"):
+                yield dtype, experts(kind), [1, 16, 256]
             for dim, cache_dtype in [(64, dtype), (128, "int8"), (128, "float32"), (256, dtype), (256, "float32")]:
                 yield dtype, attention(dim, cache_dtype, extras=True), [1, 100]
 

@@ -10,7 +10,7 @@ from shardwise.quantization.formats.registry import FORMATS
 from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
 from shardwise.tensors.dtypes import convert
 
-KINDS = tuple(FORMATS)[:3]
+KINDS = tuple(FORMATS)
 E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 
 

@@ -26,7 +26,7 @@ def build_linear(seed, kind):
                 (range(first, first + inputs),),
                 generator.random(outputs, np.float32) if seed % 2 else None,
             )
-            for each in (kind, KINDS[seed % 3])
+            for each in (kind, KINDS[seed % len(KINDS)])
         )
         projection = Projection(up, gate, Activation("sigmoid"))
 
@@ -51,13 +51,12 @@ def test_linear_at_odd_sizes(seed, kind, dtype):
     np.testing.assert_array_equal(ours[0], ours[-200])  # the same bits alone and in a batch
 
 
-@pytest.mark.parametrize("kind", ["int8", "int4"])
+@pytest.mark.parametrize(("kind", "code"), [("int8", 255), ("int4", 15), ("mxfp4", 7), ("mxfp4", 15)])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_products_dont_saturate(kind, sign):
-    codes = CodesInBlocks(InMemory(np.full((16, 64), 255 if kind == "int8" else 15, np.uint8)), kind)
-    tensor = GroupedTensor(
-        (16, 64), QuantFormat(kind, "float32"), codes, InMemory(np.ones((16, 2), np.float32)), None, 32
-    )
+def test_the_largest_products_dont_saturate(kind, code, sign):
+    codes = CodesInBlocks(InMemory(np.full((16, 64), code, np.uint8)), kind)
+    scale_dtype, one = ("e8m0", np.uint8(127)) if kind == "mxfp4" else ("float32", np.float32(1))
+    tensor = GroupedTensor((16, 64), QuantFormat(kind, scale_dtype), codes, InMemory(np.full((16, 2), one)), None, 32)
 
     def build(backend, _):
         matrix = held(backend, tensor)

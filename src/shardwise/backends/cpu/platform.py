@@ -18,7 +18,7 @@ class CpuPlatform(Platform):
     worker = "shardwise.backends.cpu.worker.CpuWorker"
     device_kinds = ("cpu",)
     default_devices = "cpu"
-    weight_formats = ("int8", "int4", "fp8")
+    weight_formats = ("int8", "int4", "fp8", "mxfp4", "nvfp4")
     process_bytes = 40_000_000  # Python with NumPy
     overheads = Overheads(1.0, 0.7, 10e-6, 300e-6, 100e-6)
 
