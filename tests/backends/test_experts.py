@@ -50,6 +50,7 @@ def results(run, tokens):
 
 @pytest.mark.parametrize("name", [each for each in BACKENDS if each != "reference"])
 @pytest.mark.parametrize("routing", ROUTINGS)
+@pytest.mark.sweep("-cpu|grouped")
 def test_routing_and_biases(routing, name):
     ours, theirs = (
         runner_of(backend_named(each, threads=3), mixture(ROUTINGS[routing])) for each in (name, "reference")

@@ -5,7 +5,7 @@ import random
 import numpy as np
 import pytest
 
-from shardwise.backends.interface import Activation, Attention, Chunk, Mlp, Norm, Projection, Rotary
+from shardwise.backends.interface import Activation, Attention, Chunk, Mlp, Norm, Projection, Rotary, Routing
 from shardwise.backends.reference.activations import FUNCTIONS
 from shardwise.tensors.dtypes import MODEL_DTYPES
 from support.backends import VOCABULARY, held, steps_of
@@ -73,6 +73,7 @@ def test_many_tokens_widen_a_quantized_matrix_in_pieces(monkeypatch):
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_activation_over_a_wide_range(function):
     parameters = {"leaky_relu": (0.2,), "soft_cap": (5.0,), "xielu": (0.3, -0.4, 0.5, -1e-6)}.get(function, ())
+    parameters = (1.702, 7.0) if function == "clamped_swiglu" else parameters
 
     def build(_, matrix):
         table = matrix(VOCABULARY, 1, scale=1)
@@ -156,7 +157,9 @@ def test_experts_of_any_formats(dtype, kinds):
             Mlp(Projection(weight(k, 37, 50), weight(k, 37, 50), Activation("silu")), Projection(weight(k, 50, 37)))
             for k in kinds
         ]
-        return lambda ops: ops.experts(ops.embed(table, 0), ops.embed(routing, 0), experts, 2, dtype == "float32")
+        return lambda ops: ops.experts(
+            ops.embed(table, 0), ops.embed(routing, 0), experts, Routing(2, renormalize=dtype == "float32")
+        )
 
     sizes = [1, 3] if dtype == "float16" else [1, 45]
     assert_near(*run_on_both(build, steps_of(*sizes), dtype, gpu_of(processors=1)), dtype, slack=2)
@@ -175,7 +178,7 @@ def test_a_nan_is_never_lost(part):
             if part == "relu":
                 return ops.linear(broken, Projection(square, None, Activation("relu")))
             if part == "router":
-                return ops.experts(sound, broken, mlps, 2, True)
+                return ops.experts(sound, broken, mlps, Routing(2))
             return ops.attend(ops.join(ops.join(sound, broken), sound), attention)
 
         return forward

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 import torch
@@ -53,8 +53,10 @@ class CudaMatrix:
 def stacked(gpu: CudaDevice, matrices: Sequence[CudaMatrix | None]) -> CudaMatrix:
     """One matrix that stands for each expert's, where they lie. Those that are None are skipped."""
     first = next(each for each in matrices if each)
-    assert first.weight.bias is None, "no family has experts with a bias"
     zeros = "zeros" if first.weight.factors is None else "factors"
+    bias = first.weight.bias
+    if bias is not None:  # small enough to copy: [experts, outputs]
+        bias = torch.stack([cast(Tensor, (each or first).weight.bias) for each in matrices])
     table = np.full((len(matrices), 5), -1, np.int64)
     for row, matrix in zip(table, matrices, strict=True):
         if matrix is None:
@@ -64,7 +66,9 @@ def stacked(gpu: CudaDevice, matrices: Sequence[CudaMatrix | None]) -> CudaMatri
             if (part := getattr(matrix.weight, name)) is not None:
                 row[column], rest = divmod(part.data_ptr() - getattr(first.weight, name).data_ptr(), 16 * part.itemsize)
                 assert not rest, "weights are aligned to 64 bytes or more"
-    return CudaMatrix(first.weight._replace(experts=gpu.tensor(table)), first.kind, first.outputs, first.inputs)
+    return CudaMatrix(
+        first.weight._replace(bias=bias, experts=gpu.tensor(table)), first.kind, first.outputs, first.inputs
+    )
 
 
 def look_up(

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from shardwise.backends.cuda.kernels.activations import activate
+from shardwise.backends.cuda.kernels.activations import activate, gated
 from shardwise.backends.cuda.kernels.numerics import dot, from_fp4, from_fp8, narrow, plus_2_23, put
 
 
@@ -78,6 +78,7 @@ def _product(
     expert: tl.tensor,
     rows: tl.tensor,
     inputs: tl.tensor,
+    outputs: tl.tensor,
     KIND: tl.constexpr,
     K: tl.constexpr,
 ) -> tl.tensor:
@@ -109,7 +110,7 @@ def _product(
             total += tl.sum(levels * values[None, :, :], 2) * scales
     result = total if M > 1 else tl.sum(total, 1)[:, None]
     if weight.bias is not None:
-        result += tl.load(weight.bias + rows)[:, None]
+        result += tl.load(weight.bias + expert * outputs + rows)[:, None]
     return result
 
 
@@ -149,11 +150,12 @@ def linear(
         own = tl.program_id(0) * N + tl.arange(0, N)
         rows = tl.minimum(own, outputs - 1).to(tl.int64)
         starts = x + (chosen // OUTPUTS_PER_ROW).to(tl.int64) * inputs
-        result = _product(starts, weight, expert, rows, inputs, KIND, K)
+        result = _product(starts, weight, expert, rows, inputs, outputs, KIND, K)
         if GATE_KIND is None:
             result = activate(result, FUNCTION, parameters)
         else:
-            result *= activate(_product(starts, gate, expert, rows, inputs, GATE_KIND, K), FUNCTION, parameters)
+            gates = _product(starts, gate, expert, rows, inputs, outputs, GATE_KIND, K)
+            result = gated(result, gates, FUNCTION, parameters)
         places = out + chosen[None, :].to(tl.int64) * outputs + own[:, None]
         put(places, result, wanted[None, :] & (own < outputs)[:, None])
 
@@ -181,7 +183,7 @@ def epilogue(
         gate = tl.load(gates + places, held, 0.0).to(tl.float32)
         if gate_bias is not None:
             gate += tl.load(gate_bias + own, held, 0.0)
-        result *= activate(gate, FUNCTION, parameters)
+        result = gated(result, gate, FUNCTION, parameters)
     put(products + places, result, held)
 
 
