@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 
 from shardwise.errors import ShardwiseError
 from shardwise.tensors.dtypes import READABLE, Array
+from shardwise.tensors.file_stamps import stamp_of
 from shardwise.tensors.sources import StoredTensor, dense_strides
 
 _DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -48,14 +49,14 @@ def read_header(file: BinaryIO, path: Path) -> tuple[dict[str, str], dict[str, S
     header = json.loads(file.read(header_bytes))
     metadata = header.pop("__metadata__", None) or {}
     _check_size(path, size, data_start + max((entry["data_offsets"][1] for entry in header.values()), default=0))
-    tensors = {}
+    tensors, stamp = {}, stamp_of(path)
     for name, entry in header.items():
         dtype, shape = _DTYPES.get(entry["dtype"], entry["dtype"]), tuple(entry["shape"])
         start, stop = entry["data_offsets"]
         read_as = READABLE.get("uint8" if dtype in ("F8_E4M3", "F8_E8M0") else dtype)
         if read_as is not None and (start < 0 or stop - start != math.prod(shape) * read_as.itemsize):
             raise ValueError(f"the bytes of {name} don't fit its shape {list(shape)}")
-        tensors[name] = StoredTensor(path, data_start + start, dtype, shape, dense_strides(shape))
+        tensors[name] = StoredTensor(path, data_start + start, dtype, shape, dense_strides(shape), stamp)
     return metadata, tensors
 
 

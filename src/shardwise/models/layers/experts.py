@@ -3,6 +3,8 @@
 import math
 from collections.abc import Collection, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import cycle
 from typing import Any, Self
 
 from shardwise.backends.interface import Activation, Mlp, Operations, Projection, Rows
@@ -59,12 +61,12 @@ class ExpertsSpec(FeedForwardSpec):
         shards: list[Shard] = [{"experts": held, "inner": run} for held, run in zip(experts, inner, strict=True)]
         self.router.split(splitter, count)
         for held in filter(None, dict.fromkeys(experts)):
-            first, *others = self.mlps[held.start : held.stop]
             runs = [each["inner"] if each["experts"] == held else range(0) for each in shards]
-            first.split_at(splitter, runs, self.latent[0] if self.latent else None)
-            plans = [splitter.tensors[name] for name in first.tensors]  # shared, since there may be 75,000 tensors
-            for mlp in others:
-                splitter.tensors.update(zip(mlp.tensors, plans, strict=True))
+            self.mlps[held.start].split_at(splitter, runs, self.latent[0] if self.latent else None)
+            # The others share that expert's plans, since a model may have 75,000 of these tensors.
+            names, each = self._routed_tensors, len(self._routed_tensors) // count
+            names = names[held.start * each : held.stop * each]
+            splitter.tensors.update(zip(names, cycle([splitter.tensors[name] for name in names[:each]])))
         if self.latent:
             self._split_latent(splitter, *self.latent)
         if self.shared_gate:
@@ -94,7 +96,7 @@ class ExpertsSpec(FeedForwardSpec):
             latent=tuple(Projection(loader.matrix(each)) for each in self._latent_linears),
         )
 
-    @property
+    @cached_property
     def linears(self) -> Sequence[LinearSpec]:
         """Not the router, where rounding would change the routes."""
         mlps = (*self.mlps, self.shared) if self.shared else self.mlps
@@ -102,7 +104,7 @@ class ExpertsSpec(FeedForwardSpec):
 
     @property
     def routed(self) -> Mapping[str, float]:
-        return dict.fromkeys((name for mlp in self.mlps for name in mlp.tensors), self._chosen_share)
+        return dict.fromkeys(self._routed_tensors, self._chosen_share)
 
     @property
     def stacks(self) -> Mapping[str, Stack]:
@@ -164,6 +166,10 @@ class ExpertsSpec(FeedForwardSpec):
         if held < len(self.mlps):  # the busiest rank has more than the mean
             read = min(held, read + math.sqrt(2 * read * (1 - touched) * math.log(len(shards))))
         return Work(read * part * whole.bytes, read * step.tokens * chosen / touched * part * whole.flops)
+
+    @cached_property
+    def _routed_tensors(self) -> list[str]:
+        return [name for mlp in self.mlps for each in mlp.linears for name in (each.weight, each.bias) if name]
 
     @property
     def _chosen_share(self) -> float:

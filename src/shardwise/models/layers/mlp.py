@@ -57,11 +57,6 @@ class MlpSpec(FeedForwardSpec):
     def linears(self) -> Sequence[LinearSpec]:
         return [each for each in (self.gate, self.up, self.down) if each]
 
-    @property
-    def tensors(self) -> list[str]:
-        """Those of its linears."""
-        return [name for each in self.linears for name in (each.weight, each.bias) if name]
-
     def with_biases(self, biases: Collection[str]) -> Self:
         up, *gate = with_biases(biases, *filter(None, (self.up, self.gate)))
         return replace(self, up=up, down=with_biases(biases, self.down)[0], gate=gate[0] if gate else None)
