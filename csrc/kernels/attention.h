@@ -121,41 +121,59 @@ inline float weigh(const AttentionTile& tile, int row, float* scores, int count)
   return total;
 }
 
-// Outputs from dimension `first` on, as the weighted sum of the values in the tile's runs.
+constexpr int kStripe = 512;       // the dimensions whose sums are kept at once
+constexpr int kValueBytes = 8192;  // that stay in the first-level cache while each of their panels is passed over
+
+// Adds the weighted values of these tokens to `mixed`, which starts at the first of these dimensions.
 template <class Format, int Rows, int Panels>
-FLAT void mix_values(const AttentionTile& tile, int first, size_t stride, const float* totals) {
+FLAT void add_values(const AttentionTile& tile, Span tokens, Span dims, int blocks_ahead, size_t stride, float* mixed) {
   using Item = typename Format::Item;
-  constexpr int kVectors = Panels * kPerPanel;
-  const int dim = tile.cache.dim, width = padded(dim);
-  for (; first + Panels * kPanel <= width; first += Panels * kPanel) {
+  constexpr int kVectors = Panels * kPerPanel, kItems = Panels * kPanel;
+  const int width = padded(tile.cache.dim);
+  const auto values_in = [&](int block) { return in_block<Item>(tile.cache.values, tile.cache, tile.blocks[block]); };
+  for (; dims.first + kItems <= dims.last; dims.first += kItems, mixed += kItems) {
     Floats sums[Rows][kVectors];
-    unrolled<Rows, kVectors>([&](auto row, auto v) { sums[row][v] = Floats{}; });
-    for (int run = 0; run < tile.run_count; ++run) {
-      const int begin = tile.runs[run].first, end = tile.runs[run].last;
-      const Item *values = nullptr, *upcoming = nullptr;
-      for (int t = begin; t < end; ++t, values += width, upcoming += width) {
-        if (t == begin || t % kPanel == 0) {
-          const auto values_in = [&](int block) {
-            return in_block<Item>(tile.cache.values, tile.cache, tile.blocks[block]) + t % kPanel * width + first;
-          };
-          values = values_in(t / kPanel), upcoming = values_in(smaller(t / kPanel + 2, tile.block_count - 1));
-        }
+    unrolled<Rows, kVectors>([&](auto row, auto v) { sums[row][v] = load(mixed + row * kStripe + v * kLanes); });
+    for (int t = tokens.first; t < tokens.last;) {
+      const int block = t / kPanel, offset = t % kPanel, stop = smaller(tokens.last, t - offset + kPanel);
+      const Item* values = values_in(block) + offset * width + dims.first;
+      // Together, the passes fetch a later block from its start to its end.
+      const Item* upcoming = values_in(smaller(block + blocks_ahead, tile.block_count - 1)) + dims.first * kPanel;
+      for (; t < stop; ++t, values += width, upcoming += kItems) {
         Floats value[kVectors];
-        UNROLL for (size_t item = 0; item < Panels * kPanel; item += 64 / sizeof(Item)) __builtin_prefetch(upcoming + item);
+        UNROLL for (size_t item = 0; item < kItems; item += 64 / sizeof(Item)) __builtin_prefetch(upcoming + item);
         UNROLL for (int v = 0; v < kVectors; ++v) value[v] = Format::read(values + v * kLanes);
         unrolled<Rows, kVectors>([&](auto row, auto v) {
           add_product(sums[row][v], broadcast(tile.scores[row * stride + t]), value[v]);
         });
       }
     }
-    float mixed[Rows][Panels * kPanel];
-    unrolled<Rows, kVectors>([&](auto row, auto v) { save(mixed[row] + v * kLanes, sums[row][v] * (1.f / totals[row])); });
+    unrolled<Rows, kVectors>([&](auto row, auto v) { save(mixed + row * kStripe + v * kLanes, sums[row][v]); });
+  }
+  if constexpr (Panels > 1) {
+    if (dims.first < dims.last) add_values<Format, Rows, Panels / 2>(tile, tokens, dims, blocks_ahead, stride, mixed);
+  }
+}
+
+// The outputs, as the weighted sum of the values in the tile's runs.
+template <class Format, int Rows>
+void mix_values(const AttentionTile& tile, size_t stride, const float* totals) {
+  alignas(64) float mixed[Rows * kStripe];
+  for (int first = 0; first < tile.cache.dim; first += kStripe) {
+    const int count = smaller(kStripe, tile.cache.dim - first), width = padded(count);
+    const int blocks = larger(1, kValueBytes / int(kPanel * width * sizeof(typename Format::Item)));
+    for (int row = 0; row < Rows; ++row) memset(mixed + row * kStripe, 0, width * sizeof(float));
+    for (const Span* run = tile.runs; run < tile.runs + tile.run_count; ++run) {
+      for (int t = run->first, stop; t < run->last; t = stop) {
+        stop = smaller(run->last, (t / kPanel + blocks) * kPanel);
+        add_values<Format, Rows, panels_for(Rows)>(tile, {t, stop}, {first, first + width}, blocks, stride, mixed);
+      }
+    }
     for (int row = 0; row < Rows; ++row) {
-      if (first + Panels * kPanel <= dim) memcpy(tile.outputs[row] + first, mixed[row], sizeof mixed[row]);
-      else memcpy(tile.outputs[row] + first, mixed[row], (dim - first) * sizeof(float));
+      const float inverse = 1.f / totals[row];
+      for (int d = 0; d < count; ++d) tile.outputs[row][first + d] = mixed[row * kStripe + d] * inverse;
     }
   }
-  if constexpr (Panels > 1) mix_values<Format, Rows, Panels / 2>(tile, first, stride, totals);
 }
 
 template <bool Scaled>
@@ -179,7 +197,7 @@ void attend(const AttentionTile& tile) {
       score_blocks<Format, kRows, panels_for(kRows)>(tile, 0, tile.block_count, stride);
       float totals[kRows];
       weigh_rows<kScaled<Format>>(tile, stride, totals);
-      mix_values<Format, kRows, panels_for(kRows)>(tile, 0, stride, totals);
+      mix_values<Format, kRows>(tile, stride, totals);
     });
   });
 }
