@@ -86,3 +86,14 @@ def test_impossible_groups_are_refused(changes, named, tmp_path):
     tiny("glm4_moe").config.save_pretrained(tmp_path)
     with pytest.raises(sw.ShardwiseError, match=named):
         sw.LLM(tmp_path, random_weights=True, config_overrides=changes)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["llama4_text", "qwen2_moe"])
+def test_an_int8_folder_of_the_models_own_code(family, tmp_path):
+    """It has a quantized router or gate, beside experts that are not."""
+    with sw.load(saved(tiny(family), tmp_path / "model"), tp=1, quantize="int8") as handle:
+        expected = handle(torch.tensor([PROMPT])).logits[0]
+        handle.save(tmp_path / "int8")
+    with sw.LLM(tmp_path / "int8", tp=2) as llm:
+        assert_close(llm.logits(PROMPT), expected)

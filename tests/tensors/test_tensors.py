@@ -2,11 +2,12 @@ import os
 import random
 
 import numpy as np
+import pytest
 import torch
 
 from shardwise.checkpoint import torch_file
 from shardwise.tensors.dtypes import convert
-from shardwise.tensors.sources import StoredTensor
+from shardwise.tensors.sources import StoredTensor, dense_strides
 
 
 def test_any_selection_of_any_view_reads_what_indexing_gives(tmp_path):
@@ -44,3 +45,14 @@ def test_rounding_to_bfloat16_is_torchs():
     values[:1000] = values[:1000] & 0xFFFF0000 | 0x8000  # ties
     expected = torch.from_numpy(values.view(np.float32)).bfloat16().float().numpy()
     np.testing.assert_array_equal(convert(convert(values.view(np.float32), "bfloat16"), "float32"), expected)
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@pytest.mark.parametrize("rows", [range(70, 140), range(0, 140, 2), range(1, 140, 2)])
+def test_a_part_of_a_stack(rows, transposed, tmp_path):
+    stack = np.arange(2 * 140 * 150, dtype=np.float32).reshape(2, 140, 150)
+    stored = np.ascontiguousarray(stack.swapaxes(1, 2)) if transposed else stack
+    stored.tofile(path := tmp_path / "stack")
+    part = StoredTensor(path, 0, "float32", stored.shape, dense_strides(stored.shape)).part(1, rows, transposed)
+    values = part.read([(range(60, 70), range(0), range(3, 5)), (range(1, 150),)])
+    np.testing.assert_array_equal(values, stack[1, rows][[*range(60, 70), 3, 4], 1:])

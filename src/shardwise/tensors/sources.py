@@ -17,6 +17,7 @@ from shardwise.tensors.dtypes import READABLE, STORAGE, Array, convert
 from shardwise.tensors.file_stamps import Stamp, changed, stamp_of
 
 _PIECE_ITEMS = 1 << 18
+_COLUMNS_AT_ONCE = 128
 
 
 class TensorSource(Protocol):
@@ -97,6 +98,10 @@ class StoredTensor:
         return StoredTensor(self.path, offset, self.dtype, tuple(shape), tuple(strides), self.stamp, rows.step)
 
     def read(self, selection: Sequence[Ranges]) -> Array:
+        values = self._read_as_stored(selection)
+        return _by_rows(values) if values.ndim == 2 and not values.flags.c_contiguous else values
+
+    def _read_as_stored(self, selection: Sequence[Ranges]) -> Array:
         if not self.shape:
             return replace(self, shape=(1,), strides=(1,)).read(whole([1])).reshape(())
         if self.step > 1 and total_length(selection[0]):
@@ -127,7 +132,7 @@ class StoredTensor:
         shape, strides = (self.shape[0] * step, *self.shape[1:]), (self.strides[0] // step, *self.strides[1:])
         stored = replace(self, shape=shape, strides=strides, step=1)
         runs = (range(run.start * step, (run.stop - 1) * step + 1) for run in rows if run)
-        return np.concatenate([stored.read([(run,), *others])[::step] for run in runs])
+        return np.concatenate([stored._read_as_stored([(run,), *others])[::step] for run in runs])
 
     def _fill(self, file: int, rows: Array, places: list[int]) -> None:
         # A slice of columns is thousands of short reads, so no Python runs between them.
@@ -151,6 +156,17 @@ class StoredTensor:
         for ranges, stride in zip(selection[:outer], self.strides, strict=False):
             starts = np.add.outer(starts, indices_of(ranges) * stride).ravel()
         return starts, runs
+
+
+def _by_rows(matrix: Array) -> Array:
+    """A copy in C order. NumPy's own misses the cache on every item, so a few columns at a time go through a buffer."""
+    (rows, columns), copy = matrix.shape, np.empty(matrix.shape, matrix.dtype)
+    buffer = np.empty((_COLUMNS_AT_ONCE, rows + 32), matrix.dtype)[:, :rows].T  # padded, or they share cache sets
+    for start in range(0, columns, _COLUMNS_AT_ONCE):
+        count = min(_COLUMNS_AT_ONCE, columns - start)
+        buffer[:, :count] = matrix[:, start : start + count]
+        copy[:, start : start + count] = buffer[:, :count]
+    return copy
 
 
 @dataclass(frozen=True, eq=False)
