@@ -1,4 +1,5 @@
 import random
+import re
 
 import numpy as np
 import pytest
@@ -10,6 +11,9 @@ from shardwise.models.families.registry import FAMILIES, describe
 from shardwise.models.shard_plan import plan_decoder
 from shardwise.planning.layout import Layout, ModelWeights
 from support.models import SIZES, assert_matches, dealt, saved, tiny
+
+OF_KV_HEADS = re.compile(r"k_proj|v_proj|k_norm")
+REPLICATED = re.compile(r"\.(gate|router|shared_expert_gate)\.weight$")
 
 
 def spec_of(family="llama", **changes):
@@ -25,8 +29,8 @@ def test_ranks_hold_each_item_once_but_for_shared_kv_heads(family):
             for axis, by_rank in tensor.splits.items():
                 holders = np.bincount([i for runs in by_rank for run in runs for i in run])
                 assert len(holders) == tensor.shape[axis]
-                assert holders.min() >= 1 if "k_proj" in name or "v_proj" in name else (holders == 1).all()
-            assert tensor.splits or len(tensor.shape) < 2 or name.endswith(".gate.weight")
+                assert holders.min() >= 1 if OF_KV_HEADS.search(name) else (holders == 1).all()
+            assert tensor.splits or len(tensor.shape) < 2 or REPLICATED.search(name)
 
 
 @pytest.mark.parametrize(("inner", "tp"), [(256, 3), (65, 2), (5, 3)])
