@@ -136,6 +136,25 @@ struct AttentionTile {
   RowView views[kMaxAttentionRows];
 };
 
+// Of a causal depthwise convolution. Its state is the inputs of the last tokens, [taps - 1][channels].
+struct Filters {
+  const float* weight;  // [taps][channels]
+  const float* bias;    // null for none
+  int taps, channels;
+  Activation activation;
+};
+
+// Consecutive tokens of one sequence, and its state on either side of them.
+struct SegmentView {
+  int tokens;
+  const float* x;
+  size_t x_stride;
+  const float* before;  // null for zeros
+  float* after;         // may be `before`
+  float* out;
+  size_t out_stride;
+};
+
 struct Kernels {
   const char* name;
   int tile_rows, attention_rows;
@@ -152,6 +171,8 @@ struct Kernels {
   void (*rotate)(float* head, const float* cos, const float* sin, int pairs, bool interleaved);
   void (*store)(const CacheHead& cache, int block, int offset, const float* key, const float* value);
   void (*attend)(const AttentionTile& tile);
+  // `channels` start on a multiple of 16, and end on one unless they are the last.
+  void (*convolve)(const Filters& filters, Span channels, const SegmentView& segment);
   // Groups of weights to codes, in the order of a row, and bfloat16 scales.
   void (*quantize)(const float* values, size_t groups, DType kind, uint8_t* codes, uint16_t* scales);
 };

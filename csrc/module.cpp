@@ -171,6 +171,19 @@ void bind_operands(nb::module_& module) {
   nb::class_<Expert>(module, "Expert").def(nb::init<Projection, Projection>());
   nb::class_<Routing>(module, "Routing")
       .def(nb::init<int, bool, bool, float, float, int, int, bool, std::vector<float>, std::vector<float>>());
+  nb::class_<State>(module, "State")
+      .def("__init__",
+           [](State* self, const nb::ndarray<float, nb::ndim<2>, nb::c_contig, nb::device::cpu>& slots) {
+             new (self) State{slots.data(), slots.shape(1), int(slots.shape(0))};
+           },
+           "slots"_a.noconvert());
+  nb::class_<Filters>(module, "Filters")
+      .def("__init__",
+           [](Filters* self, Floats weight, std::optional<Floats> bias, Activation activation) {
+             require(weight.ndim() == 2 && weight.shape(0) > 0 && (!bias || bias->size() == weight.shape(1)), "wrong size");
+             new (self) Filters{weight.data(), data_or_null(bias), int(weight.shape(0)), int(weight.shape(1)), activation};
+           },
+           "weight"_a.noconvert(), "bias"_a.noconvert().none(), "activation"_a);
   nb::class_<Move>(module, "Move").def(nb::init<int, int, int>());
   nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float, std::vector<float>, int, std::vector<int>>());
   nb::class_<Window>(module, "Window").def("__init__", [](Window* self, int size, bool is_aligned, bool two_way) {
@@ -210,7 +223,7 @@ AllReduce all_reduce_of(nb::handle group) {
 void bind_program(nb::module_& module) {
   using ChunkFields = std::tuple<std::vector<int>, int, std::vector<std::vector<int>>, int, int, std::vector<int>,
                                  std::vector<std::pair<int, int>>, std::vector<std::array<int, 3>>, int,
-                                 std::vector<std::pair<int, int>>>;
+                                 std::vector<std::pair<int, int>>, std::vector<std::array<int, 3>>>;
   using Spans = nb::ndarray<const int, nb::shape<-1, -1, 2>, nb::c_contig, nb::device::cpu>;
   nb::class_<Team>(module, "Team", nb::is_weak_referenceable()).def(nb::init<int, WaitStyle>());
   nb::class_<Program>(module, "Program")
@@ -230,6 +243,7 @@ void bind_program(nb::module_& module) {
       .def("attend", &Program::attend)
       .def("attend_kept", &Program::attend_kept)
       .def("weigh_kept", &Program::weigh_kept)
+      .def("convolve", &Program::convolve)
       .def("place", &Program::place)
       .def("norm", &Program::norm)
       .def("group_norm", &Program::group_norm)
@@ -245,9 +259,10 @@ void bind_program(nb::module_& module) {
       .def("run",
            [](Program& self, std::vector<ChunkFields> fields, const std::optional<Spans>& edges, bool capturing) {
              std::vector<Chunk> chunks;
-             for (auto& [tokens, start, tables, outputs, length, parents, copies, coordinates, shift, images] : fields) {
+             for (auto& [tokens, start, tables, outputs, length, parents, copies, coordinates, shift, images, segments] : fields) {
                chunks.push_back({std::move(tokens), start, std::move(tables), outputs, length, std::move(parents),
-                                 std::move(copies), std::move(coordinates), shift, std::move(images)});
+                                 std::move(copies), std::move(coordinates), shift, std::move(images), {}});
+               for (const auto& [count, source, target] : segments) chunks.back().segments.push_back({count, source, target, 0});
              }
              std::vector<Span> spans;
              for (size_t i = 0; edges && i < edges->size(); i += 2) spans.push_back({edges->data()[i], edges->data()[i + 1]});

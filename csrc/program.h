@@ -29,6 +29,23 @@ struct Rows {
 
 constexpr int kFreed = -1;  // in a block table, for a block that no token attends to any more
 
+constexpr int kNoState = -1;  // as a segment's source: zeros
+
+// Tokens that take a recurrent state from one slot to another, or to the same.
+struct Segment {
+  int tokens, source, target;
+  int row;  // its first in the step
+};
+
+// The slots of one recurrent operation.
+struct State {
+  float* data;
+  size_t stride;
+  int slots;
+
+  float* operator[](int slot) const { return data + slot * stride; }
+};
+
 // Consecutive tokens of one sequence. The last `outputs` of them get logits.
 struct Chunk {
   std::vector<int> tokens;
@@ -41,6 +58,7 @@ struct Chunk {
   std::vector<std::array<int, 3>> coordinates;  // of its first tokens; the others have position + shift on each axis
   int shift;
   std::vector<std::pair<int, int>> images;  // first and stop of each one's positions
+  std::vector<Segment> segments;            // they cover its tokens, if the program has a recurrent state
 };
 
 struct Rotary {
@@ -142,6 +160,7 @@ class Program {
   void attend_kept(Rows qkv, Rows angles, Attention attention, int rank, Rows log_masses, Rows out);
   // Given every rank's `log_masses`, scales this one's results so that the ranks' add up to the whole.
   void weigh_kept(Rows log_masses, int rank, std::vector<float> sinks, Rows mixed);
+  void convolve(Rows x, Filters filters, State state, Rows out);  // the first columns of x
   void place(Rows x, std::vector<Move> moves, Rows out);  // among zeros
   void norm(Rows x, Norm norm, Rows out);
   void group_norm(Rows x, GroupNorm norm, Rows out);
@@ -194,6 +213,9 @@ class Program {
   void experts_up(int member, const Mixture& mixture);
   void experts_down(int member, const Mixture& mixture);
 
+  void add_state(const State& state);
+  void place_segments();
+
   void add_cache(const Attention& attention);
   void rotate_and_store(int row, Rows qkv, Rows angles, const Attention& attention, bool is_kept);
   template <class Body>
@@ -208,6 +230,7 @@ class Program {
   std::vector<Matrix> matrices_;  // of the linears, in order
   std::vector<CacheHead> caches_;  // each one's first head, where its blocks begin
   std::vector<int> widest_windows_;  // by block table; 0 where no layer reads it
+  std::optional<int> state_slots_;   // if any operation is recurrent
 
   // The step being run.
   std::vector<Chunk> chunks_;

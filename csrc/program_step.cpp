@@ -115,6 +115,7 @@ void Program::begin_step(std::vector<Chunk> chunks, std::vector<Span> spans) {
   for (const Chunk& chunk : chunks_) add_tokens(chunk);
   require(int(tokens_.size()) <= max_tokens_ && int(output_rows_.size()) <= max_outputs_,
           "the step is larger than the program's buffers");
+  place_segments();
   deal_spans();
   const Token* tokens = tokens_.data();
   for (const Chunk& chunk : chunks_) {

@@ -18,7 +18,7 @@ RUN = "devices threads timeout all_reduce dump_programs"
 HUB = "config_overrides revision subfolder token cache_dir trust_remote_code"
 ENGINE = (
     "pp dp cluster expert_parallel cache_split kv_dtype max_context kv_cache_tokens memory_fraction tokenizer draft "
-    "draft_tokens attention backend buckets warmup"
+    "draft_tokens attention state_slots backend buckets warmup"
 )
 
 

@@ -18,6 +18,7 @@ namespace {
 #include "formats.h"
 #include "activations.h"
 #include "attention.h"
+#include "convolution.h"
 #include "matmul.h"
 #include "quantized.h"
 #include "level_table.h"
@@ -29,7 +30,7 @@ namespace {
 
 const Kernels ISA_TABLE = {
     ISA_NAME, kTileRows, kAttentionRows, pack_tile, multiply, activate, lookup,
-    add, normalize, rotate, store, attend, quantize,
+    add, normalize, rotate, store, attend, convolve, quantize,
 };
 
 }  // namespace shardwise

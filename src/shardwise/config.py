@@ -200,6 +200,13 @@ class LLMOptions(RunOptions, CheckpointOptions, SplitOptions):
     It is rounded up to whole blocks.
     On CPUs it takes memory only as it fills. Finished texts stay in it, for prompts with the same prefix.
     """
+    state_slots: Annotated[int | None, Option(Group.MEMORY, integer(2, 2**16))] = None
+    """For a model with recurrent layers, how many states are kept: one for each running sequence, and snapshots.
+
+    Up to seven eighths of them can run at once. The others are snapshots, which prompts with the same prefix start
+    from. By default there are 128 to 1,024 (twice that on GPUs), and fewer if memory is short.
+    On CPUs they take memory only once they are used.
+    """
     memory_fraction: Annotated[float, Option(Group.MEMORY, positive(1))] = 0.9
     """The fraction of the free memory that the weights and the KV cache may take.
 
@@ -311,7 +318,7 @@ class Options(LLMOptions):
 
     def refuse_decoding(self, reason: str) -> None:
         """Where the options that only optimized model families have would have no effect."""
-        self._refuse(("draft", "draft_tokens", "attention"), reason)
+        self._refuse(("draft", "draft_tokens", "attention", "state_slots"), reason)
 
     def refuse_spreading(self, reason: str) -> None:
         """Where the layouts that only optimized model families have cannot run."""

@@ -93,9 +93,9 @@ def test_plan_describes_a_model_that_does_not_fit(llama_folder, tmp_path):
 )
 @pytest.mark.sweep("^(llama|opt|mixtral|qwen3_5_text|gemma4_text)-")
 def test_verify_accepts_right_answers(family, flags, tmp_path):
-    result = invoke("verify", saved(tiny(family), tmp_path), "--tp", 2, *flags)
+    result = invoke("verify", saved(model := tiny(family), tmp_path), "--tp", 2, *flags)
     assert result.exit_code == 0, result.output
-    assert result.stdout.count(" ok\n") == 4
+    assert result.stdout.count(" ok\n") == 2 + model.config.get_text_config().num_hidden_layers
 
 
 @pytest.mark.parametrize("command", [["verify", "--tp", 1], ["plan", "--devices", "cpu", "--hosts", 2, *A_HOST]])

@@ -169,7 +169,7 @@ def test_what_is_no_cache(llm, llama_folder, tmp_path):
         (b"Not a cache at all", "not a safetensors file"),
         (weights, "export_cache did not write it"),
         (tmp_path / "absent", "No such file"),
-        (save(load(data), metadata_of(data) | {"shardwise_cache": "2"}), "format version 2"),
+        (save(load(data), metadata_of(data) | {"shardwise_cache": "3"}), "format version 3"),
         (with_tokens(data, PROMPT[1:]), "not those that its header calls for"),
         (with_tokens(data, [101] * len(PROMPT)), "101"),
         (save(load(data), metadata_of(data) | {"model": '{"weights": 1}'}), "does not say which model"),

@@ -136,6 +136,22 @@ Values row_kernels(const Kernels& kernels, Function function) {
   return x;
 }
 
+// From zeros, to another slot, and then in place.
+Values convolution(const Kernels& kernels) {
+  const int channels = one_of({3, 16, 77}), taps = one_of({2, 3, 4}), tokens = one_of({1, 2, 9}), width = padded(channels);
+  const Values weight = normal(taps * channels), bias = normal(channels), x = normal(3 * tokens * channels);
+  const Filters filters{weight.data(), generator() % 2 ? bias.data() : nullptr, taps, channels, {Function::silu, {}}};
+  Values first((taps - 1) * channels), second(first), out(3 * tokens * width);
+  float* const slots[] = {nullptr, first.data(), second.data(), second.data()};
+  for (int i = 0; i < 3; ++i) {
+    kernels.convolve(filters, {0, channels},
+                     {tokens, &x[i * tokens * channels], size_t(channels), slots[i], slots[i + 1], &out[i * tokens * width],
+                      size_t(width)});
+  }
+  out.insert(out.end(), second.begin(), second.end());
+  return out;
+}
+
 int failures = 0;
 
 template <class Run>
@@ -173,6 +189,7 @@ int main() {
     for (int index = 0; index <= int(Function::clamped_swiglu); ++index) {
       compare(*kernels, "rows", index, 1e-5, [&](auto& k) { return row_kernels(k, Function(index)); });
     }
+    compare(*kernels, "convolution", 0, 1e-5, convolution);
     std::printf("%s compared\n", kernels->name);
   }
   return failures || supported_kernels().size() < 2;

@@ -18,6 +18,7 @@ from shardwise.backends.interface import (
     Attention,
     Capacity,
     Chunk,
+    Convolution,
     GroupNorm,
     HeadShare,
     Mlp,
@@ -27,6 +28,7 @@ from shardwise.backends.interface import (
     QueryScaling,
     Rotary,
     Routing,
+    Segment,
 )
 from shardwise.backends.sampling import Pick
 from shardwise.backends.sparsity import Sparsity
@@ -46,11 +48,12 @@ class AbsentDriver:
 
 
 def launch(gpu, dtype, build, sizes, sparsity=None, tree=(), spread=1, fields=None):
-    backend = CudaBackend(gpu, Alone(), dtype, Capacity(256, 256, 16, context=256, sparsity=sparsity, spread=spread))
+    capacity = Capacity(256, 256, 16, context=256, sparsity=sparsity, spread=spread, state_slots=2)
+    backend = CudaBackend(gpu, Alone(), dtype, capacity)
     steps = backend.prepare(build(backend), [range(WIDTH)], 0)
     for size in sizes:
         chunk = Chunk([0] * size, 0, [list(range(16))], size, parents=tree, copies=((15, 0),), **fields or {})
-        steps.run([chunk], picks=[EVERY_STAGE] * size)
+        steps.run([chunk._replace(segments=(Segment(size, 0, 1),))], picks=[EVERY_STAGE] * size)
 
 
 def matrix(backend, kind="dense", outputs=WIDTH, shuffled=False):
@@ -94,6 +97,12 @@ def gated_group_norm(backend):
     return lambda ops: ops.multiply(ops.group_norm(x := ops.embed(table, 0), norm), x, Activation("silu"))
 
 
+def convolution(backend):
+    table, weight = matrix(backend), np.ones((4, WIDTH), np.float32)
+    filters = Convolution(weight, weight[0], Activation("silu"), backend.state((3, WIDTH)))
+    return lambda ops: ops.convolve(ops.embed(table, 0), filters)
+
+
 def attention(dim, cache_dtype, extras=False, is_shared=False):
     def build(backend):
         heads = WIDTH // dim
@@ -132,6 +141,8 @@ def cases(capability, everything):
     yield half, linear("int4", gated=True), [1, 16, 100]
     yield half, experts("dense", has_absent=capability in (75, 90)), [16, 256]
     yield half, gated_group_norm, [1]
+    if everything or capability == 90:
+        yield half, convolution, [1, 100]
     yield half, attention(128, half), [1, 100]
     yield half, attention(256, "fp8", extras=True), [100]
     if everything or capability != 90:

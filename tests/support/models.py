@@ -30,6 +30,7 @@ _SCALED_QUERIES = {
 }
 _MIXTURE = _LLAMA | {"intermediate_size": 37, "num_experts_per_tok": 2}
 _GPT = {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_inner": 96, "n_positions": 256}
+_LFM2 = _LLAMA | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "pad_token_id": None}
 SIZES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
@@ -55,6 +56,9 @@ SIZES = {
     "gpt_neox": {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 8},
     "opt": {"hidden_size": 64, "ffn_dim": 96, "num_hidden_layers": 2, "num_attention_heads": 4},
     "bloom": {"hidden_size": 64, "n_layer": 2, "n_head": 8},
+    "lfm2": _LFM2 | {"block_multiple_of": 7, "tie_word_embeddings": False},
+    "lfm2_moe": _LFM2
+    | {"num_dense_layers": 1, "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 37},
     "smollm3": _LLAMA | {"no_rope_layer_interval": 2, "pad_token_id": None},
     "granite": _LLAMA | _MULTIPLIERS | {"logits_scaling": 0.7},
 }

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from shardwise.backends.interface import (
     Activation,
     Attention,
+    Convolution,
     Forward,
     GroupNorm,
     Matrix,
@@ -48,6 +49,9 @@ class Graph:
     def attend(self, qkv: int, attention: Attention) -> int:
         heads = len(attention.share.heads) if attention.share else attention.group_starts[-1]
         return self._add("attend", (qkv,), attention, width=heads * attention.head_dim)
+
+    def convolve(self, x: int, convolution: Convolution) -> int:
+        return self._add("convolve", (x,), convolution, width=convolution.weight.shape[1])
 
     def norm(self, x: int, norm: Norm) -> int:
         return self._add("norm", (x,), norm)

@@ -15,11 +15,24 @@ from shardwise.tensors.dtypes import Array
 BLOCK_TOKENS = 16  # the cache's page; the C++ kernels assume it
 FREED = -1  # in a block table, for a block that no token attends to any more
 MOST_TREE_TOKENS = 63
+NO_STATE = -1  # as a segment's source: zeros, as before the first token
 NO_TOKEN = 2**31 - 2**24  # an id that no table has, so that only its given vector counts
 
 Rows = Any  # a backend's activations, [tokens, width]
 Matrix = Any  # a backend's weight, [outputs, inputs], with its bias; it has both sizes as attributes
 Cache = Any  # a backend's KVCache: the keys and values of one layer, or of one layer of each of the CacheGroups
+State = Any  # a backend's StateCache: the slots of one recurrent operation
+
+
+class Segment(NamedTuple):
+    """One or more tokens, which take a recurrent state from one slot to another, or to the same.
+
+    It may read what an earlier segment of its chunk wrote. No other chunk of the step uses a slot that it writes.
+    """
+
+    tokens: int
+    source: int
+    target: int
 
 
 class Chunk(NamedTuple):
@@ -36,6 +49,7 @@ class Chunk(NamedTuple):
     parents: tuple[int, ...] = ()
     vectors: Array | None = None  # float32 [tokens, width], for `given`
     copies: tuple[tuple[int, int], ...] = ()  # source and target of blocks to copy before the step, in order
+    segments: tuple[Segment, ...] = ()  # with a recurrent state, they cover its tokens in order
     # For a Rotary with axes: int32 [n, 3], of the first n tokens. The others have position + shift on each axis.
     coordinates: Array | None = None
     shift: int = 0
@@ -78,10 +92,16 @@ class Capacity:
     # positions, of which rank i keeps the i-th BLOCK_TOKENS, in its own block of that number.
     spread: int = 1
     groups: CacheGroups = CacheGroups()  # noqa: RUF009
+    state_slots: int = 0  # none, unless some layer has a recurrent state
 
     @property
     def block_tokens(self) -> int:
         return BLOCK_TOKENS * self.spread
+
+    @property
+    def most_sequences(self) -> int:
+        """With a recurrent state, that run at once. The other slots are left to snapshots."""
+        return self.state_slots - self.state_slots // 8
 
     @property
     def cache_tokens(self) -> int:
@@ -219,6 +239,16 @@ class Attention:
         return len(self.group_starts) - 1 if self.stores else 0
 
 
+@dataclass(frozen=True, eq=False)
+class Convolution:
+    """Causal and depthwise. The last tap is for the token itself."""
+
+    weight: Array  # float32 [taps, channels]
+    bias: Array | None
+    activation: Activation | None
+    state: State  # [taps - 1, channels]
+
+
 class Cached(NamedTuple):
     """Whole blocks of a cache, in a layout that every backend shares."""
 
@@ -243,6 +273,9 @@ class Operations(Protocol):
 
     def attend(self, qkv: Rows, attention: Attention) -> Rows:
         """Rotates, stores the keys and values of all the chunks, and only then attends. Consumes `qkv`."""
+
+    def convolve(self, x: Rows, convolution: Convolution) -> Rows:
+        """The first columns of `x`, one for each channel."""
 
     def norm(self, x: Rows, norm: Norm) -> Rows: ...
 
@@ -301,6 +334,9 @@ class Backend(Protocol):
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> Cache:
         """`dtype` may also be int8 or fp8, with a scale for each token's key and value in each head."""
+
+    def state(self, shape: tuple[int, ...]) -> State:
+        """With Capacity.state_slots of that shape, in which any size may be 0."""
 
 
 def place_pieces(planes: Sequence[Any], pieces: Iterable[Sequence[Array | None]]) -> Iterator[tuple[Any, Array]]:

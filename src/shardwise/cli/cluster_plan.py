@@ -20,7 +20,8 @@ from shardwise.sharding.sizes import format_bytes
 _DEFAULT_BATCH, _DEFAULT_CONTEXT, _MOST_BATCH = 16, 2048, 1_000_000
 # The estimate depends on these, so the recommendation repeats those that were given.
 _REPEATED = (
-    "expert_parallel cache_split shares dtype quantize kv_dtype max_context kv_cache_tokens memory_fraction draft "
+    "expert_parallel cache_split shares dtype quantize kv_dtype max_context kv_cache_tokens state_slots "
+    "memory_fraction draft "
     "draft_tokens attention config_overrides revision"
 )
 
@@ -105,6 +106,8 @@ def _flags(estimate: Estimate, candidates: Candidates, given: Keywords) -> str:
         flags["cache_split"] = estimate.cache_split
     if estimate.enlarges_cache:
         flags["kv_cache_tokens"] = estimate.cache_tokens
+    if estimate.state_slots:
+        flags["state_slots"] = estimate.state_slots
     repeated = {name: _as_typed(given[name]) for name in _REPEATED.split() if name in given and name not in flags}
     return spelled(flags | repeated)
 

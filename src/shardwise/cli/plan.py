@@ -111,3 +111,8 @@ def _show_decoder(model_config: ModelConfig, layout: Layout) -> None:
         size = format_bytes(cache.tokens * sum(each.cache_per_token for each in layout.footprints))
         held = f"tokens in each replica ({size} in all)" if layout.grid.dp > 1 else f"tokens ({size})"
         print(f"It fits here, with a context of {cache.context} and a cache of {cache.tokens} {held}.")
+        if slots := cache.capacity.state_slots:
+            size = format_bytes(slots * sum(each.state_per_slot for each in layout.footprints))
+            print(
+                f"Recurrent states have {slots} slots ({size}), for {cache.capacity.most_sequences} sequences at once."
+            )

@@ -18,7 +18,7 @@ def print_ranks(layout: Layout, whole_experts: bool) -> None:
     wanted = {"Replica": grid.dp > 1, "Stage": grid.pp > 1, "Layers": grid.pp > 1, "Experts": whole_experts}
     rows = [_rank_row(layout, rank) for rank in range(grid.ranks)]
     shown = [{title: cell for title, cell in row.items() if wanted.get(title, True)} for row in rows]
-    _print(shown, _WIDE if any(wanted.values()) else None)
+    _print(shown, _WIDE if any(wanted.values()) or layout.has_states else None)
 
 
 def print_estimates(estimates: Sequence[Estimate]) -> None:
@@ -44,6 +44,7 @@ def _rank_row(layout: Layout, rank: int) -> dict[str, str]:
         "Weights": format_bytes(footprint.weights),
         "Working\nmemory": format_bytes(footprint.working),
         "Cache a\ntoken": format_bytes(footprint.cache_per_token),
+        **({"State a\nslot": format_bytes(footprint.state_per_slot)} if layout.has_states else {}),
     }
 
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise.backends.interface import Chunk
+from shardwise.backends.interface import Chunk, Segment
 from shardwise.backends.model_runner import Logits
 from shardwise.backends.sampling import Samples
 from shardwise.distributed.collectives.process_group import ProcessGroup, gather
@@ -201,7 +201,11 @@ def _extended(chunk: Chunk, draft: Draft) -> Chunk:
     parents = () if chain_length(draft) == len(draft) else tuple(node.parent for node in draft)
     tokens = [*chunk.tokens, *(node.token or 0 for node in draft)]
     vectors = None if chunk.vectors is None else np.pad(chunk.vectors, ((0, len(draft)), (0, 0)))
-    return chunk._replace(tokens=tokens, outputs=chunk.outputs + len(draft), parents=parents, vectors=vectors)
+    chunk = chunk._replace(tokens=tokens, outputs=chunk.outputs + len(draft), parents=parents, vectors=vectors)
+    if not chunk.segments:
+        return chunk
+    slots = [*(node.slot for node in draft), chunk.segments[-1].target]  # the last is that of the parent -1
+    return chunk._replace(segments=(*chunk.segments, *(Segment(1, slots[node.parent], node.slot) for node in draft)))
 
 
 def _outputs_for(state: SamplingState, draft: Draft) -> list[Output]:

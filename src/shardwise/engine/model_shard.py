@@ -10,6 +10,7 @@ from shardwise.models.held_weights import Question
 from shardwise.models.layers.interface import Sizing
 from shardwise.models.loader import load_decoder, load_eagle, random_tensors
 from shardwise.models.quantize import quantized
+from shardwise.models.state_transfer import StateTransfer
 from shardwise.models.weight_loader import WeightLoader
 from shardwise.protocol.job import DecoderJob
 
@@ -27,9 +28,12 @@ class ModelShard(LoadedDecoder):
             loader.backend, forward, job.capacity, vocab_ranges, loader.rank, token_ids, bool(eagle), job, loader
         )
 
-    def answer(self, question: Question | Transfer) -> object:
+    def answer(self, question: Question | Transfer | StateTransfer) -> object:
         if isinstance(question, Question):
             return self.loader.read_back(question)
+        if isinstance(question, StateTransfer):
+            states = self.loader.states.get(question.layer)  # or another stage has them
+            return states[question.name].transfer(question) if states else []
         held = self.loader.caches.get(question.layer)
         return held and held.transfer(question)
 
@@ -37,7 +41,8 @@ class ModelShard(LoadedDecoder):
     def cache_bytes(self) -> int:
         sizing = Sizing(self.job.spec.hidden, self.job.kv_dtype, self.capacity.spread)
         per_slot = self.job.plan.cache_bytes([self.rank], sizing, self.capacity.groups)
-        return self.capacity.cache_blocks * BLOCK_TOKENS * per_slot
+        states = self.capacity.state_slots * self.job.plan.state_bytes(self.rank)
+        return self.capacity.cache_blocks * BLOCK_TOKENS * per_slot + states
 
 
 def load_shards(

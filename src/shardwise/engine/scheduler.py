@@ -4,14 +4,14 @@ import math
 from collections.abc import Iterable
 from itertools import islice
 
-from shardwise.backends.interface import Capacity, Chunk
+from shardwise.backends.interface import NO_STATE, Capacity, Chunk
 from shardwise.backends.platform import CPU_QUOTA, Quota
 from shardwise.engine.fairness import RequestGroup, next_to_admit, set_quotas, victim_for
-from shardwise.engine.kv_cache.manager import KVCacheManager
+from shardwise.engine.kv_cache.manager import Admission, KVCacheManager
 from shardwise.engine.sequence import Sequence
 from shardwise.engine.speculative.speculator import Room, Speculator
 from shardwise.protocol.draft_tree import Draft, SpeculativeConfig
-from shardwise.protocol.messages import Evicted, Load, Request, Step, Update
+from shardwise.protocol.messages import Evicted, Holding, Load, Request, Step, Update
 
 
 class Scheduler:
@@ -31,6 +31,9 @@ class Scheduler:
         """That many steps may be scheduled before the first one's results come."""
         self._capacity, self._short_length, self._stages = capacity, short_length or math.inf, stages
         self.cache = KVCacheManager(capacity, self._short_length)
+        self._states = self.cache.states
+        self._awaits_state = False  # whether the last try to admit a request failed for want of a slot or a snapshot
+        self._displaced: Sequence | None = None  # it is to give up its slot before the next step
         self._speculator = Speculator(speculation) if speculation else None
         self._unscheduled: list[Update] = []  # for requests that needed no step
         self._least_quota, self._steps = least_quota, 0
@@ -55,6 +58,7 @@ class Scheduler:
 
     def load(self, collective_seconds: float) -> Load:
         used = 1 - self.cache.free / self._capacity.cache_blocks
+        used = max(used, self._states.used_share) if self._states else used
         return Load(len(self._running), len(self._waiting), used, self._sampled, collective_seconds)
 
     def add(self, requests: Iterable[Request], call: int | None = None) -> None:
@@ -80,6 +84,8 @@ class Scheduler:
             sequence.cached = len(sequence.tokens) - 1  # the last is computed again, for its logits
             self.cache.remember(sequence)
             self.cache.remember_partial(sequence)
+            if self._states:
+                self._states.note_filled(sequence)
         if sequence.opened:
             self._closed.append(request_id)
         self._may_admit |= sequence.opened or bool(sequence.tables)
@@ -91,6 +97,7 @@ class Scheduler:
         tokens, outputs = self._capacity.step_tokens, self._capacity.step_outputs
         self._steps += 1
         self._end_shortage()
+        self._end_slot_shortage()
         active = self._active()
         groups = self._competing_groups(active)
         set_quotas(groups, self._capacity, self._least_quota)
@@ -124,7 +131,10 @@ class Scheduler:
         if not step.chunks:
             return step
         closed, self._closed = self._closed, []
-        return step._replace(closed=closed, admitted=admitted, drafts=self._plan_drafts(step, min(tokens, outputs)))
+        step = step._replace(closed=closed, admitted=admitted, drafts=self._plan_drafts(step, min(tokens, outputs)))
+        if self._states:
+            self._states.end_step()
+        return step
 
     def schedule_ahead(self, last: Step) -> Step | None:
         """One more token for the sequences of `last`, before its results. None if those would change the step."""
@@ -132,7 +142,7 @@ class Scheduler:
         if self._speculator and not self._speculator.can_sit_out(len(rows)):
             return None
         active = self._active()
-        if self._shortage or any(chunk.outputs != 1 for chunk in last.chunks):
+        if self._shortage or self._displaced or any(chunk.outputs != 1 for chunk in last.chunks):
             return None
         if any(
             each.request.id not in rows or each.cached != len(each.tokens) or each.cached == self._short_length
@@ -143,6 +153,7 @@ class Scheduler:
         for each in going_on:
             self.cache.free_behind(each)
         makes_room = self._may_admit or len(going_on) < len(active)
+        makes_room |= self._awaits_state and self._states is not None and not self._states.is_full
         admits = makes_room and any(group.waiting and not group.is_paused for group in self._groups.values())
         lacking = sum(self.cache.lacking(each, each.cached + 1) for each in going_on if each.cached == each.slots)
         if not going_on or admits or lacking > self.cache.free:
@@ -150,9 +161,12 @@ class Scheduler:
         step = Step([], [], [], is_ahead=True)
         for each in going_on:
             request_id, end = each.request.id, self.cache.grow(each, each.cached + 1)
-            step.chunks.append(Chunk([-1 - rows[request_id]], each.cached, each.tables, 1, end, request_id))
+            chunk = Chunk([-1 - rows[request_id]], each.cached, each.tables, 1, end, request_id)
             each.cached = each.next_output = end
             each.unanswered += 1
+            step.chunks.append(self._with_segments(chunk, each))
+        if self._states:
+            self._states.end_step()
         return step
 
     def advance(self, results: Iterable[Update]) -> list[Update]:
@@ -177,6 +191,7 @@ class Scheduler:
         return updates
 
     def _append(self, sequence: Sequence, result: Update) -> None:
+        cached = sequence.cached
         sequence.tokens += result.token_ids
         self._sampled += len(result.token_ids)
         if self._speculator and sequence.awaits_draft:
@@ -185,6 +200,8 @@ class Scheduler:
         if result.drafted:
             sequence.next_output = len(sequence.tokens) - 1
             sequence.cached = min(sequence.cached + result.in_cache, sequence.next_output)  # not a stop token
+        if self._states and not sequence.unanswered:
+            self._states.end_draft(sequence, result.path[: max(0, sequence.cached - cached)])
         if result.drafted or (result.token_ids and sequence.awaits_token):  # or it runs ahead, on this token
             self.cache.remember(sequence)
 
@@ -208,11 +225,16 @@ class Scheduler:
             self._unscheduled.append(Update(request.id, error=Evicted("The prompt's vectors have left the cache.")))
             self.remove(request.id)
             return None
+        if not self._has_state_for(group, admission):
+            return None
         if not self.cache.admit(sequence, admission):
             # If another call should make way, it does so before the next step, when it has no chunk under way.
             if victim_for(group, blocks := sum(admission.new), self._groups.values()):
                 self._shortage = group, max(blocks, self.cache.free + 1)
             return None
+        if self._states:
+            following = next(islice(group.waiting.values(), 1, None), None)
+            self._states.admit(sequence, admission.snapshot, admission.known, following)
         if request.wants == "room":
             self._unscheduled.append(self._hold(sequence))
             return None
@@ -222,6 +244,24 @@ class Scheduler:
         self._running[request.id] = group.running[request.id] = group.waiting.pop(request.id)
         del self._waiting[request.id]
         return sequence
+
+    def _has_state_for(self, group: RequestGroup, admission: Admission) -> bool:
+        """Without a slot for it, a paused call makes way before the next step, or else one with more than its share."""
+        if (states := self._states) is None:
+            return True
+        has_room = states.has_room(admission.snapshot)
+        self._awaits_state = not has_room or states.is_pending(admission.snapshot)
+        if not has_room:
+            others = (each for each in self._groups.values() if each.running)
+            largest = max(others, key=lambda each: (each.is_paused, len(each.running)), default=group)
+            if largest.is_paused or (states.is_full and len(largest.running) > len(group.running) + 1):
+                self._displaced = largest.youngest
+        return not self._awaits_state
+
+    def _end_slot_shortage(self) -> None:
+        victim, self._displaced, self._awaits_state = self._displaced, None, False
+        if victim and victim.request.id in self._running and not victim.unanswered:
+            self._preempt(victim)
 
     def _end_shortage(self) -> None:
         if self._shortage is None:
@@ -243,7 +283,8 @@ class Scheduler:
     def _hold(self, sequence: Sequence) -> Update:
         self._take_out(sequence.request.id)
         self._holding[sequence.request.id] = sequence
-        return Update(sequence.request.id, answers=[sequence.tables])
+        slot = self._states.slot_of(sequence) if self._states else NO_STATE
+        return Update(sequence.request.id, answers=[Holding(sequence.tables, slot)])
 
     def _make_room(self, sequence: Sequence) -> bool:
         """Frees blocks for the next token, by preempting those that have more, then younger ones, then this one."""
@@ -278,6 +319,8 @@ class Scheduler:
             sequence = self._running[request_id]
             end = min(sequence.cached + len(draft), self._capacity.context or sequence.cached + len(draft))
             drafts[request_id] = draft[: self.cache.grow(sequence, end) - sequence.cached]
+            if self._states:
+                drafts[request_id] = self._states.place_draft(sequence, drafts[request_id])
             self._speculator.cut(request_id, len(drafts[request_id]))
             sequence.awaits_draft = bool(drafts[request_id])
         return {request_id: draft for request_id, draft in drafts.items() if draft}
@@ -305,4 +348,7 @@ class Scheduler:
         sequence.cached, sequence.next_output = end, max(end, sequence.next_output)
         sequence.unanswered, sequence.last_step = sequence.unanswered + 1, self._steps
         self.cache.remember(sequence)  # later chunks of this step may share them: a layer stores before it attends
-        return chunk
+        return self._with_segments(chunk, sequence)
+
+    def _with_segments(self, chunk: Chunk, sequence: Sequence) -> Chunk:
+        return chunk._replace(segments=self._states.segments(sequence)) if self._states else chunk

@@ -38,7 +38,7 @@ def serve(process: RankProcess) -> NoReturn:
     loop: Loop
     if job.plan.is_last:
         sampled, kind = _sampled(worker, model), EagleDrafter if job.draft and job.draft.spec.eagle else ModelDrafter
-        drafter = kind(_sampled(worker, drafts[0]), job.capacity) if drafts else None
+        drafter = kind(_sampled(worker, drafts[0]), drafts[0][0].capacity) if drafts else None
         executor = Executor(sampled, group, answer, drafter)
         loop = executor if setup.grid.pp == 1 else Stage(executor, group, answer, ring, setup.grid.pp)
     else:

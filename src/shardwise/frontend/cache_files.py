@@ -17,6 +17,7 @@ from typing import Any, BinaryIO
 
 import numpy as np
 
+from shardwise.backends.cache_spec import blocks_for
 from shardwise.backends.interface import Cached
 from shardwise.checkpoint.digests import kept
 from shardwise.checkpoint.safetensors_file import Contents, Types, read_header, write_to
@@ -25,13 +26,15 @@ from shardwise.frontend.engine_client import EngineClient
 from shardwise.frontend.inputs.prompts import PromptReader
 from shardwise.models.cache_transfer import Transfer, joined
 from shardwise.models.identity import NO_EXPERTS, first_difference, settings_of, whole_checksum_of
+from shardwise.models.state_transfer import StateTransfer
 from shardwise.models.weight_reader import checksums_on_ranks, tensors_on_ranks
 from shardwise.protocol.job import DecoderJob
-from shardwise.protocol.messages import Request, SamplingMetadata
+from shardwise.protocol.messages import Holding, Request, SamplingMetadata
 from shardwise.tensors.dtypes import READABLE, Array
+from shardwise.tensors.gather import assemble
 from shardwise.tensors.sources import StoredTensor
 
-VERSION = 1
+VERSION = 2  # which added recurrent states. A file without any is still written as version 1.
 _PIECE_ITEMS = 1 << 22
 _MOST_METADATA_BYTES = 1 << 20
 _FIRST_ENTRIES = 14  # of the model's identity; later ones may be missing from a file
@@ -43,6 +46,7 @@ class CacheFiles:
     def __init__(self, client: EngineClient, job: DecoderJob, prompts: PromptReader, weights_key: str | None) -> None:
         self._client, self._job, self._prompts, self._weights_key = client, job, prompts, weights_key
         self._block = job.capacity.block_tokens
+        self._state_shapes = job.spec.state_shapes
 
     def export(self, tokens: list[int], path: object) -> bytes | None:
         if path is None:
@@ -98,21 +102,26 @@ class CacheFiles:
 
         return str(kept(self._weights_key, read_back))
 
-    def _types(self, tokens: int) -> Types:
-        dtype = self._job.kv_dtype
-        types: Types = {"tokens": ("int64", (tokens,))}
+    def _cached(self, tokens: int) -> int:
+        """How many a file has the cache of. The last runs again for its logits, and a state cannot be rewound."""
+        return tokens - bool(self._state_shapes)
+
+    def _types(self, count: int) -> Types:
+        dtype, tokens = self._job.kv_dtype, self._cached(count)
+        types: Types = {"tokens": ("int64", (count,))}
         for layer, shape in self._job.spec.cache_shapes.items():
             items = "uint8" if dtype == "fp8" else dtype, (tokens, *shape)
             types |= {f"{name}.{layer}": items for name in _HALVES}
             if dtype in ("int8", "fp8"):
                 types |= {f"{name}.{layer}": ("float32", (tokens, shape.kv_heads)) for name in _SCALES}
+        types |= {_state_name(*key): ("float32", shape.sizes) for key, shape in self._state_shapes.items()}
         return types | {"checksums": ("int64", (len(types),))}
 
     def _runs(self, tables: list[list[int]], tokens: int) -> Iterator[tuple[Transfer, range]]:
         """Each with its tokens. They are short, so that memory stays flat and other requests get their steps."""
         for layer, shape in self._job.spec.cache_shapes.items():
             step = max(1, _PIECE_ITEMS // (2 * shape.kv_heads * shape.head_dim * self._block))
-            blocks = tables[self._job.capacity.groups.group_of(layer)]
+            blocks = tables[self._job.capacity.groups.group_of(layer)][: blocks_for(tokens, self._block)]
             for first in range(0, len(blocks), step):
                 own = range(tokens)[first * self._block : (first + step) * self._block]
                 yield Transfer(layer, blocks[first : first + step]), own
@@ -125,24 +134,29 @@ class CacheFiles:
 
     def _write(self, tokens: list[int], file: BinaryIO) -> None:
         self._check_room(tokens)
+        if not (count := self._cached(len(tokens))):
+            raise InvalidArgument("The prompt has one token, and a model with recurrent layers exports at least two.")
         identity = self._identity | {_ALL_WEIGHTS: self._all_weights}
-        metadata = {"shardwise_cache": str(VERSION), "model": json.dumps(identity)}
-        request = Request(self._client.new_id(), tokens, SamplingMetadata(), wants="cache")
+        metadata = {"shardwise_cache": str(VERSION if self._state_shapes else 1), "model": json.dumps(identity)}
+        request = Request(self._client.new_id(), tokens[:count], SamplingMetadata(), wants="cache")
         replica = self._client.replica_for(request)
-        with self._client.holding(request, replica) as tables:
-            pieces = _with_checksums(self._pieces(tokens, tables, replica))
+        with self._client.holding(request, replica) as holding:
+            pieces = _with_checksums(self._pieces(tokens, holding, replica))
             write_to(file, [Contents(self._types(len(tokens)), pieces)], metadata)
 
-    def _pieces(self, tokens: list[int], tables: list[list[int]], replica: int) -> Iterator[tuple[str, Array]]:
+    def _pieces(self, tokens: list[int], holding: Holding, replica: int) -> Iterator[tuple[str, Array]]:
         shapes = self._job.spec.cache_shapes
         yield "tokens", np.array(tokens, np.int64)
-        for asked, own in self._runs(tables, len(tokens)):
+        for asked, own in self._runs(holding.tables, self._cached(len(tokens))):
             pieces = [each for each in self._client.ask(asked, replica) if each]
             cached = joined(pieces, len(asked.blocks) * self._block, shapes[asked.layer].kv_heads)
             for half in range(2):
                 yield f"{_HALVES[half]}.{asked.layer}", cached.items[: len(own), half]
                 if cached.scales is not None:
                     yield f"{_SCALES[half]}.{asked.layer}", cached.scales[: len(own), half]
+        for key, shape in self._state_shapes.items():
+            answers = self._client.ask(StateTransfer(*key, holding.state_slot), replica)
+            yield _state_name(*key), assemble(shape.sizes, [patch for answer in answers for patch in answer])
 
     def _read(self, file: BinaryIO, name: Path) -> list[int]:
         try:
@@ -159,11 +173,14 @@ class CacheFiles:
             tokens = self._prompts.read(reader.next_rows("tokens", count).tolist(), "The cache's prompt")
             self._check_room(tokens)
             request = Request(self._client.new_id(), tokens, SamplingMetadata(), wants="room")
-            with self._client.holding(request, replica) as tables:
-                for asked, own in self._runs(tables, count):
+            with self._client.holding(request, replica) as holding:
+                for asked, own in self._runs(holding.tables, self._cached(count)):
                     read = partial(reader.next_pair, asked.layer, len(own), len(asked.blocks) * self._block)
                     written = Cached(read(_HALVES), read(_SCALES) if has_scales else None)
                     self._client.ask(asked._replace(written=written), replica)
+                for key, shape in self._state_shapes.items():
+                    state = reader.next_rows(_state_name(*key), shape.sizes[0])
+                    self._client.ask(StateTransfer(*key, holding.state_slot, state), replica)
                 if damaged := reader.first_damaged():
                     raise InvalidArgument(f"{name} is damaged: {damaged} fails its checksum. Copy or export it again.")
         return tokens
@@ -199,6 +216,10 @@ class CacheFiles:
                     f"{name} comes from another model: they differ in their {entry}{advice}. "
                     "Run the prompt here instead."
                 )
+
+
+def _state_name(layer: int, name: str) -> str:
+    return f"{name}_state.{layer}"
 
 
 def _digest(checksums: dict[str, int]) -> str:

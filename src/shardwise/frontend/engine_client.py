@@ -14,7 +14,7 @@ from shardwise.distributed.host_agent import AgentClient
 from shardwise.distributed.rank_setup import RankSetup, Ready
 from shardwise.errors import Closed, ShardwiseError
 from shardwise.frontend.replica_router import Router
-from shardwise.protocol.messages import Cancel, Load, Query, Request, Submit, Update
+from shardwise.protocol.messages import Cancel, Holding, Load, Query, Request, Submit, Update
 
 Letter = Update | ShardwiseError | None  # None only wakes the reader
 
@@ -110,14 +110,14 @@ class EngineClient:
             self.cancel([query.id])
 
     @contextmanager
-    def holding(self, request: Request, replica: int) -> Iterator[list[list[int]]]:
-        """The block tables of a request for its cache, or for room. Room counts as filled unless the body raises."""
+    def holding(self, request: Request, replica: int) -> Iterator[Holding]:
+        """That of a request for its cache, or for room. Room counts as filled unless the body raises."""
         mailbox = queue.SimpleQueue[Letter]()
         try:
             self.submit([request], mailbox, replica)
-            [tables] = cast(Update, update_in(mailbox.get())).answers
+            [holding] = cast(Update, update_in(mailbox.get())).answers
             self._holders[replica].add(request.id)
-            yield tables
+            yield holding
             self.cancel([request.id], are_filled=request.wants == "room")
         finally:
             self._holders[replica].discard(request.id)

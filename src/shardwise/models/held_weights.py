@@ -67,7 +67,8 @@ class HeldMatrix:
 class HeldVector:
     values: Array
     rows: Ranges
+    width: int = 1  # the values in each row
 
     def patches(self, plane: str, wanted: range) -> Iterator[Patch]:
         for own, rows in overlaps(self.rows, (wanted,)):
-            yield Patch((rows, slice(1)), self.values[own, None])
+            yield Patch((rows, slice(self.width)), self.values.reshape(-1, self.width)[own])

@@ -10,9 +10,10 @@ from shardwise.models.decoder import Decoder, Entry, Exit, Layer, Table
 from shardwise.models.eagle import EagleHead
 from shardwise.models.shard_plan import DecoderPlan
 from shardwise.models.spec import ModelSpec
+from shardwise.models.state_transfer import HeldState
 from shardwise.models.weight_loader import WeightLoader
 from shardwise.models.weight_specs import LinearSpec
-from shardwise.sharding.ranges import scaled
+from shardwise.sharding.ranges import scaled, total_length
 from shardwise.tensors.dtypes import convert
 from shardwise.tensors.sources import RandomTensor, TensorSource
 
@@ -91,8 +92,16 @@ def _allocate_caches(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -
             loader.caches[layer] = HeldCache(cache, groups.group_of(layer), own, rank % spread, spread)
 
 
+def _allocate_states(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -> None:
+    shapes = spec.state_shapes
+    for (layer, name), held in plan.held_states(loader.rank).items():
+        state = loader.backend.state(tuple(map(total_length, held)))
+        loader.states.setdefault(layer, {})[name] = HeldState(state, shapes[layer, name].sizes, held)
+
+
 def _layers(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -> tuple[Layer, ...]:
     _allocate_caches(spec, plan, loader)
+    _allocate_states(spec, plan, loader)
 
     def load(index: int) -> Layer:
         layer, rank = spec.layers[index], loader.rank

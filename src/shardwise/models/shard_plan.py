@@ -12,7 +12,7 @@ from shardwise.models.layers.interface import FeedForwardSpec, MixerSpec, Shard,
 from shardwise.models.spec import EagleSpec, ModelSpec
 from shardwise.models.splitter import Splitter, indices_of
 from shardwise.models.weight_specs import LinearSpec
-from shardwise.sharding.ranges import runs_of
+from shardwise.sharding.ranges import Ranges, runs_of, total_length
 from shardwise.sharding.tensor_plan import TensorPlan
 
 Spec = TypeVar("Spec", bound=SublayerSpec, covariant=True)
@@ -61,6 +61,18 @@ class DecoderPlan:
             max(each.spec.cache_bytes(each.shards[rank], sizing) for each in mixers for rank in ranks)
             for mixers in buffers
         )
+
+    def held_states(self, rank: int) -> dict[tuple[int, str], tuple[Ranges, ...]]:
+        """By layer and name: the rank's indices along every axis."""
+        return {
+            (layer, name): TensorPlan(sizes, {axis: (each.spec.held_states(each.shards[rank])[name],)}).selection(0)
+            for layer, each in self.mixers.items()
+            for name, (sizes, axis) in each.spec.state_shapes.items()
+        }
+
+    def state_bytes(self, rank: int) -> int:
+        """For each slot."""
+        return sum(4 * math.prod(map(total_length, held)) for held in self.held_states(rank).values())
 
     def activations(self, rank: int, sizing: Sizing) -> int:
         """For each token, of the widest mixer and the widest feed-forward. Layers reuse each other's buffers."""

@@ -5,7 +5,7 @@ from typing import Literal
 
 from shardwise.models.layers.interface import CacheShape, FeedForwardSpec, MixerSpec, SublayerSpec
 from shardwise.models.stacks import Stack
-from shardwise.models.weight_specs import LinearSpec, NormSpec
+from shardwise.models.weight_specs import LinearSpec, NormSpec, StateShape
 
 # How a layer joins its mixer (A) and its feed-forward (M) to its input x, through the norms N1 and N2:
 Residual = Literal[
@@ -104,6 +104,13 @@ class ModelSpec:
     def cache_shapes(self) -> dict[int, CacheShape]:
         """Of the layers that keep keys and values."""
         return {index: shape for index, mixer in self.mixers.items() if (shape := mixer.cache_shape)}
+
+    @property
+    def state_shapes(self) -> dict[tuple[int, str], StateShape]:
+        """By layer and name."""
+        return {
+            (index, name): shape for index, each in self.mixers.items() for name, shape in each.state_shapes.items()
+        }
 
     @property
     def short_length(self) -> int | None:

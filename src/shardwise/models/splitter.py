@@ -46,6 +46,11 @@ class Splitter:
             held = tuple((range(shape[0]),) * (rank == adder) for rank in range(self.ranks))
             self.tensors[linear.bias] = TensorPlan(shape[:1], {0: held})
 
+    def split_vector(self, name: str | None, size: int | tuple[int, ...], ranges: tuple[Ranges, ...]) -> None:
+        """Or a convolution's weight, by the first of its three axes."""
+        if name:
+            self.tensors[name] = TensorPlan((size,) if isinstance(size, int) else size, {0: ranges})
+
     def replicate(self, name: str | None, *shape: int) -> None:
         if name:
             self.tensors[name] = TensorPlan(shape)

@@ -1,5 +1,6 @@
 """Reading one rank's shards of linears and norms into a backend, and remembering where each went."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import groupby
@@ -10,6 +11,7 @@ import numpy as np
 from shardwise.backends.interface import Activation, Backend, Capacity, Matrix, Norm
 from shardwise.models.cache_transfer import HeldCache
 from shardwise.models.held_weights import HeldMatrix, HeldVector, Placing, Question
+from shardwise.models.state_transfer import HeldState
 from shardwise.models.weight_specs import ActivationSpec, LinearSpec, NormSpec
 from shardwise.quantization.codes import Blocks
 from shardwise.quantization.tensors import Arrangement, QuantizedTensor
@@ -32,6 +34,7 @@ class WeightLoader:
     capacity: Capacity
     shares_routes: bool  # as in DecoderJob
     caches: dict[int, HeldCache] = field(default_factory=dict)  # by layer
+    states: dict[int, dict[str, HeldState]] = field(default_factory=dict)  # by layer and name
     _vectors: dict[str, Array] = field(default_factory=dict)
     _arrangements: dict[LinearSpec, Arrangement] = field(default_factory=dict)  # of the matrices being read
     _held: dict[str, list[HeldMatrix | HeldVector]] = field(default_factory=dict)
@@ -72,7 +75,8 @@ class WeightLoader:
             values = self.tensors[name].read(selection).reshape(-1)
             self.on_read(values.size)
             self._vectors[name] = convert(convert(values, self.dtype) if rounds else values, "float32")
-            self._held[name] = [HeldVector(self._vectors[name], selection[0] if selection else (range(1),))]
+            rows, width = selection[0] if selection else (range(1),), math.prod(self.planned[name].shape[1:])
+            self._held[name] = [HeldVector(self._vectors[name], rows, width)]
         return self._vectors[name]
 
     def zeros(self, linear: LinearSpec) -> Matrix:

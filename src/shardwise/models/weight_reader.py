@@ -18,7 +18,7 @@ from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.tensors.dtypes import Array
 from shardwise.tensors.gather import Patch, assemble
-from shardwise.tensors.sources import TensorSource, whole
+from shardwise.tensors.sources import TensorSource, indices_of, whole
 from shardwise.tensors.views import Transposed
 
 _BATCH = 256
@@ -46,14 +46,17 @@ class _Plane:
 
 @dataclass(frozen=True)
 class _Line:
-    """A plane of one column, as a vector or a scalar."""
+    """A plane as a scalar, a vector or a convolution's weight, with a row for each index of the first axis."""
 
     plane: _Plane
     shape: tuple[int, ...]
 
     def read(self, selection: Sequence[Ranges]) -> Array:
         rows = selection[0] if selection else (range(1),)
-        return self.plane.read([rows, (range(1),)]).reshape(list(map(total_length, selection)))
+        values = self.plane.read([rows, *whole(self.plane.shape[1:])]).reshape(-1, *self.shape[1:])
+        for axis, ranges in enumerate(selection[1:], 1):
+            values = values.take(indices_of(ranges), axis)
+        return values.reshape(list(map(total_length, selection)))
 
 
 def tensors_on_ranks(
@@ -94,8 +97,8 @@ def _questions(name: str, shape: tuple[int, ...], quant_format: QuantFormat | No
 
 def _by_outputs(ask: Ask, name: str, shape: tuple[int, ...], quant_format: QuantFormat | None) -> TensorSource:
     """A matrix as [outputs, inputs], which is how the ranks hold it."""
-    if len(shape) < 2:
-        return _Line(_Plane(ask, name, "values", (math.prod(shape), 1)), shape)
+    if len(shape) != 2:
+        return _Line(_Plane(ask, name, "values", (math.prod(shape[:1]), math.prod(shape[1:]))), shape)
     return _grouped(ask, name, shape, quant_format) if quant_format else _Plane(ask, name, "values", shape)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from shardwise.backends.interface import Activation
 
@@ -33,6 +34,13 @@ class NormSpec:
 class ActivationSpec:
     fixed: Activation
     learned: tuple[tuple[str, tuple[int, ...]], ...] = ()  # name and shape of one-item tensors, its parameters
+
+
+class StateShape(NamedTuple):
+    """Of a recurrent state of one sequence, over all the ranks."""
+
+    sizes: tuple[int, ...]
+    axis: int  # along which the ranks split it
 
 
 def with_biases(biases: Collection[str], *linears: LinearSpec) -> tuple[LinearSpec, ...]:

@@ -33,6 +33,7 @@ class Estimate:
     cache_tokens: int = 0  # in each replica
     cache_split: str | None = None  # where it must be stated
     enlarges_cache: bool = False  # beyond the default
+    state_slots: int | None = None  # where the default is too few
     running: int = 0  # of the batch; the others wait
     is_short_of_cache: bool = False
     seconds_per_token: float = math.inf  # for one request alone
@@ -70,8 +71,9 @@ class Candidates:
             return Estimate(layout, hosts, f"The cache has room for only {default.context:,} of the context's tokens.")
         per_request = layout.cache_tokens_for(context)
         wanted = min(-(-batch // grid.dp), layout.step.outputs * grid.pp)  # by one replica
-        tokens = layout.fit_cache(available.free_memory, wanted * per_request).tokens
-        requests = min(wanted, tokens // per_request)
+        fitted = layout.fit_cache(available.free_memory, wanted * per_request, 2 * wanted)
+        tokens, capacity = fitted.tokens, fitted.capacity
+        requests = min(wanted, tokens // per_request, capacity.most_sequences if layout.spec.state_shapes else wanted)
         running = min(batch, requests * grid.dp)
         timing = Timing(layout, self.hardware, available.machines, context, options.sparsity)
         return Estimate(
@@ -80,6 +82,7 @@ class Candidates:
             cache_tokens=tokens,
             cache_split="positions" if layout.spread > 1 else None,
             enlarges_cache=tokens > default.tokens,
+            state_slots=capacity.state_slots if requests > default.capacity.most_sequences > 0 else None,
             running=running,
             is_short_of_cache=requests < wanted,
             seconds_per_token=timing.seconds_per_token(1),

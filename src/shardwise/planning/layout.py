@@ -84,6 +84,9 @@ class Layout(MemoryBudget):
         self.draft = Layout(draft, devices, of_draft, is_draft=True) if draft else None
         if not draft and not is_draft:  # a draft reads the whole text, under the model's block numbers
             self.cache_groups = self._cache_groups()
+        self.has_states = bool(spec.state_shapes or (draft and draft.spec.state_shapes))
+        if options.state_slots and not self.has_states and not is_draft:
+            raise InvalidArgument("state_slots needs recurrent layers, and this model has none. Leave it out.")
         process = Footprint(0, platform.process_bytes, 0)
         self.footprints = [each + process for each in self.replica_footprints()] * grid.dp
 
@@ -98,7 +101,8 @@ class Layout(MemoryBudget):
         plan, found = plan or self.plan, self.weights.tensors
         tensors = None if found is None else {name: found[name] for name in plan.tensors}
         quant_formats = {name: each for name, each in self.quant_formats.items() if name in plan.tensors}
-        job = DecoderJob(self.spec, plan, tensors, quant_formats, self.dtype, self.kv_dtype, capacity)
+        own = capacity if self.spec.state_shapes else replace(capacity, state_slots=0)
+        job = DecoderJob(self.spec, plan, tensors, quant_formats, self.dtype, self.kv_dtype, own)
         if self.draft:
             of_draft = replace(capacity, starts_as_zeros=bool(self.draft.spec.eagle))
             job = replace(job, draft=replace(self.draft.job(of_draft), speculation=None))
@@ -146,7 +150,9 @@ class Layout(MemoryBudget):
                 read += self.bytes_of(head, self.plan.tensors[head].shape)
             cost = read / self.bytes_read_per_token(self.plan) + _DRAFT_OVERHEAD
             cost = cost if asked is None else min(cost, _MOST_ASKED_DRAFT_COST)
-        return SpeculativeConfig(kind, read_shape(asked, kind), cost, self.platform.token_cost(self.devices))
+        written = sum(map(self.plan.state_bytes, range(self.plan.ranks)))  # each draft token leaves a state
+        token_cost = self.platform.token_cost(self.devices) + written / self.bytes_read_per_token(self.plan)
+        return SpeculativeConfig(kind, read_shape(asked, kind), cost, token_cost)
 
     def bytes_read_per_token(self, plan: DecoderPlan) -> float:
         """Of weights, that a step reads."""
@@ -194,6 +200,7 @@ class Layout(MemoryBudget):
             weights=sum(self.bytes_of(name, each.local_shape(rank)) for name, each in plan.tensors.items()),
             working=4 * (tokens * widths + copies * outputs * logits),
             cache_per_token=self._cache_per_token(plan, [rank]),
+            state_per_slot=plan.state_bytes(rank),
         )
 
     def _cache_per_token(self, plan: DecoderPlan, ranks: Sequence[int]) -> int:

@@ -1,9 +1,10 @@
 """What the ranks need on their devices, and how large a cache then fits."""
 
 import math
+import operator
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, replace
 
 from shardwise.backends.cache_spec import CacheGroups, blocks_for
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity
@@ -15,6 +16,11 @@ from shardwise.planning.devices import Machine, memories_of
 from shardwise.sharding.sizes import format_bytes
 
 _LEAST_CONTEXT = 256  # a model that leaves less room than this counts as not fitting
+_LEAST_SLOTS = 2  # a sequence's, and the snapshot that it starts from
+_FEW_SLOTS = 32  # which are worth more than the end of a long context
+_STATE_BYTES = (
+    4 << 30
+)  # the default for a replica's slots, if that is between one and eight for each sequence of a step
 
 
 class NotEnoughMemory(ShardwiseError):
@@ -26,11 +32,10 @@ class Footprint:
     weights: int
     working: int
     cache_per_token: int
+    state_per_slot: int = 0
 
     def __add__(self, other: "Footprint") -> "Footprint":
-        return Footprint(
-            self.weights + other.weights, self.working + other.working, self.cache_per_token + other.cache_per_token
-        )
+        return Footprint(*map(operator.add, astuple(self), astuple(other)))
 
 
 @dataclass(frozen=True)
@@ -59,6 +64,7 @@ class MemoryBudget:
         self.context = options.max_context or context
         self.step = platform.step_limits(devices)
         self.cache_groups = CacheGroups()
+        self.has_states = False
         self._wanted_tokens = max(self.context, platform.default_cache_tokens(devices, self.context))
         if self.context > (limit or math.inf):
             raise InvalidArgument(f"max_context is {self.context}, but the model's positions end at {limit}.")
@@ -72,29 +78,52 @@ class MemoryBudget:
         groups, block = self.cache_groups, self.block_tokens
         return blocks_for(groups.blocks_held(length, block), len(groups)) * block
 
-    def fit_cache(self, free_memory: FreeMemory, wanted_tokens: int = 0) -> CacheSize:
-        """`wanted_tokens` raises the default size."""
+    def fit_cache(self, free_memory: FreeMemory, wanted_tokens: int = 0, wanted_slots: int = 0) -> CacheSize:
+        """`wanted_tokens` and `wanted_slots` raise the default sizes."""
         asked, block = self._options.kv_cache_tokens, self.block_tokens
         tokens = blocks_for(asked or max(wanted_tokens, self._wanted_tokens), block) * block
         least = tokens if asked else self.cache_tokens_for(min(self.context, _LEAST_CONTEXT))
+        least_slots, slots = self._slot_counts(wanted_slots)
+        rooms = []
         for memory in dict.fromkeys(self._memories):
             ranks = [each for each, own in zip(self.footprints, self._memories, strict=True) if own == memory]
             weights, per_token = (sum(each.weights for each in ranks), sum(each.cache_per_token for each in ranks))
-            fixed = weights + sum(each.working for each in ranks)
+            per_slot = sum(each.state_per_slot for each in ranks)
+            fixed = weights + sum(each.working for each in ranks) + least_slots * per_slot
             free, owner = free_memory[memory]
             room = int(free * self._options.memory_fraction) - fixed
             if room < least * per_token:
                 needed = fixed + least * per_token
+                states = f", {format_bytes(least_slots * per_slot)} the {least_slots} state_slots" if per_slot else ""
                 raise NotEnoughMemory(
                     f"Not enough memory: the model needs {format_bytes(needed)} ({needed:,} bytes), of which "
-                    f"{format_bytes(weights)} are weights and {format_bytes(least * per_token)} a "
+                    f"{format_bytes(weights)} are weights{states} and {format_bytes(least * per_token)} a "
                     f"cache of {least} tokens. {owner[0].upper()}{owner[1:]} leaves {format_bytes(free)} "
                     f"({free:,} bytes) free, and memory_fraction allows {self._options.memory_fraction:g} of that. "
                     "Free some memory, or use quantize, a 16-bit dtype, a lower kv_cache_tokens or more devices."
                 )
-            tokens = min(tokens, room // max(1, per_token * block) * block)
+            rooms.append((room, per_token, per_slot))
+        for room, per_token, per_slot in rooms:
+            if per_slot:
+                # The states get a few slots, or half of what a whole context leaves, or all that the KV cache does.
+                spare = room - per_token * min(tokens, self.cache_tokens_for(self.context))
+                share = max(min(room // 4, _FEW_SLOTS * per_slot), spare // 2, room - per_token * tokens)
+                slots = min(slots, least_slots + min(share, room - per_token * least) // per_slot)
+        for room, per_token, per_slot in rooms:
+            if per_token:
+                tokens = min(tokens, (room - (slots - least_slots) * per_slot) // (per_token * block) * block)
         context = bisect_right(range(1, self.context + 1), tokens, key=self.cache_tokens_for)
         groups, sparsity = self.cache_groups, self._options.sparsity
         blocks = tokens // block * len(groups)
         capacity = Capacity(*self.step, blocks, context=context, sparsity=sparsity, spread=self.spread, groups=groups)
-        return CacheSize(tokens, context, capacity)
+        return CacheSize(tokens, context, replace(capacity, state_slots=slots))
+
+    def _slot_counts(self, wanted: int) -> tuple[int, int]:
+        """The least that will do, and how many there are if memory is ample."""
+        if not self.has_states:
+            return 0, 0
+        if asked := self._options.state_slots:
+            return asked, asked
+        per_slot = sum(each.state_per_slot for each in self.footprints) // self._options.dp
+        by_size = min(8 * self.step.outputs, _STATE_BYTES // max(1, per_slot))
+        return _LEAST_SLOTS, max(wanted, self.step.outputs, by_size)

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
-from shardwise.backends.interface import MOST_TREE_TOKENS
+from shardwise.backends.interface import MOST_TREE_TOKENS, NO_STATE
 from shardwise.errors import InvalidArgument, check_integer, explained
 
 Kind = Literal["ngram", "model", "eagle"]
@@ -15,6 +15,7 @@ class Node(NamedTuple):
     parent: int  # an earlier node, or -1 for the sequence's last token
     choice: int  # 0 for the likeliest token after its parent, 1 for the next, and so on
     token: int | None = None  # None until the draft has run
+    slot: int = NO_STATE  # for the model's recurrent state after it
 
 
 # Depth first, with the likeliest token first. So its first nodes are a chain, and lie in the cache where they belong.

@@ -13,8 +13,8 @@ from shardwise.tensors.dtypes import Array
 
 Logprobs = dict[int, float]  # token id -> log-probability
 FinishReason = Literal["stop", "length"]
-# "states" are the hidden states and the logits. The answer to the last two is the request's block tables, which it then
-# holds until it is cancelled: computed, or left for the caller to fill.
+# "states" are the hidden states and the logits. The answer to the last two is a Holding, which the request
+# keeps until it is cancelled: computed, or left for the caller to fill.
 Wants = Literal["tokens", "logits", "states", "next_logits", "cache", "room"]
 
 
@@ -160,6 +160,13 @@ class Update:
         self.drafted += later.drafted
         self.accepted += later.accepted
         self.arrays, self.error = later.arrays, later.error
+
+
+class Holding(NamedTuple):
+    """Where a request's cache is."""
+
+    tables: list[list[int]]
+    state_slot: int  # NO_STATE if the model has no recurrent layers
 
 
 class Load(NamedTuple):

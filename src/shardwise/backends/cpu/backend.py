@@ -11,6 +11,7 @@ from shardwise import native
 from shardwise.backends.cpu.cache import CpuCache
 from shardwise.backends.cpu.program import Lowering
 from shardwise.backends.cpu.runner import CpuRunner
+from shardwise.backends.cpu.state import CpuState
 from shardwise.backends.cpu.weight_layout import Arena, integer_levels, pack, padded, unpack, unpack_blocks
 from shardwise.backends.graph import Graph
 from shardwise.backends.interface import Capacity, Forward, Matrix
@@ -87,6 +88,10 @@ class CpuBackend:
         cache = CpuCache(self._capacity.cache_blocks, kv_heads, head_dim, dtype)
         self._borrowed.append(cache)
         return cache
+
+    def state(self, shape: tuple[int, ...]) -> CpuState:
+        self._borrowed.append(state := CpuState(self._capacity.state_slots, shape))
+        return state
 
     def _padded(self, bias: Array | None) -> Array | None:
         if bias is not None:

@@ -14,11 +14,13 @@ from shardwise.backends.interface import (
     Activation,
     Attention,
     Capacity,
+    Convolution,
     GroupNorm,
     Norm,
     Projection,
     Rotary,
     Routing,
+    State,
     inner_width,
 )
 from shardwise.tensors.dtypes import Array
@@ -73,6 +75,8 @@ class Lowering:
                 arguments = (self._activation(arguments[0] or Activation("linear")),)
             case "linear":
                 arguments = (self._projection(*arguments),)
+            case "convolve":
+                arguments = (self._filters(*arguments), self._state(arguments[0].state))
             case "norm":
                 arguments = (self._norm(*arguments),)
             case "experts":
@@ -194,6 +198,13 @@ class Lowering:
 
     def _activation(self, activation: Activation | None) -> Any:
         return activation and self._native.Activation(self._native.Function[activation.function], activation.parameters)
+
+    def _filters(self, convolution: Convolution) -> Any:
+        activation = self._activation(convolution.activation or Activation("linear"))
+        return self._native.Filters(convolution.weight, convolution.bias, activation)
+
+    def _state(self, state: State) -> Any:
+        return self._native.State(state.memory)
 
     def _norm(self, norm: Norm | None) -> Any:
         return norm and self._native.Norm(norm.weight, norm.bias, norm.epsilon, norm.centered)

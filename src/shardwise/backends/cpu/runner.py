@@ -27,8 +27,9 @@ class CpuRunner(ModelRunner):
     def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits:
         self._give_vectors(chunks)
         fields = [
-            (*c[:5], c.parents, c.copies, () if c.coordinates is None else c.coordinates.tolist(), c.shift, c.images)
+            (*c[:5], c.parents, c.copies, coordinates, c.shift, c.images, c.segments)
             for c in chunks
+            for coordinates in [() if c.coordinates is None else c.coordinates.tolist()]
         ]
         captures = self._program.run(fields, self._spans(chunks), capturing)
         captured = zip(captures, self._lowering.capture_widths, strict=False)

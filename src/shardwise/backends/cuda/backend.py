@@ -15,6 +15,7 @@ from shardwise.backends.cuda.operations import Workspace
 from shardwise.backends.cuda.runner import CudaRunner
 from shardwise.backends.cuda.sampler import DeviceSampler
 from shardwise.backends.interface import Capacity, Forward, place_pieces
+from shardwise.backends.reference.recurrent import TorchState
 from shardwise.distributed.collectives.communicator import Communicator
 from shardwise.quantization.codes import BLOCK, Blocks, QuantFormat
 from shardwise.quantization.tensors import Arrangement
@@ -66,6 +67,10 @@ class CudaBackend:
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> CudaCache:
         self._caches.append(CudaCache(self._capacity, kv_heads, head_dim, dtype, self._gpu.device))
         return self._caches[-1]
+
+    def state(self, shape: tuple[int, ...]) -> TorchState:
+        """The tokens that pad a step write to one more slot."""
+        return TorchState(self._capacity.state_slots + 1, shape, self._gpu.device)
 
     def prepare(self, forward: Forward, vocab_ranges: Sequence[range] = (), rank: int = 0) -> CudaRunner:
         """It samples if it is told every rank's range of the vocabulary."""

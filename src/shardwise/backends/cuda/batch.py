@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from shardwise.backends.cache_spec import blocks_for
-from shardwise.backends.interface import MOST_TREE_TOKENS, Capacity, Chunk
+from shardwise.backends.interface import MOST_TREE_TOKENS, NO_STATE, Capacity, Chunk, Segment
 from shardwise.backends.sparsity import Sparsity
 from shardwise.tensors.dtypes import Array
 
@@ -41,10 +41,14 @@ class Batch(NamedTuple):
     tokens: list[Tokens]  # by group
     sparsity: Sparsity | None
     spread: int
+    # With a recurrent state:
+    sequences: Tensor  # (first segment, count) for each chunk; padding may have none
+    segments: Tensor  # (first token, count, source, target)
 
     @staticmethod
     def of(tables: Sequence[Tensor], shape: "Shape", capacity: Capacity) -> "Batch":
-        ids, wanted, singles, tiles, spans, ends, positions, lengths, coordinates, *by_group, blocks = tables
+        ids, wanted, singles, tiles, spans, ends, positions, lengths, coordinates, *rest = tables
+        sequences, segments, *by_group, blocks = rest
         forks, slots, starts = by_group[::3], by_group[1::3], by_group[2::3]
         given = coordinates if shape.has_coordinates else None
         return Batch(
@@ -52,7 +56,7 @@ class Batch(NamedTuple):
             ends if shape.has_images else None,
             [each if shape.has_forks else None for each in forks],
             [Tokens(positions, own, lengths, start, blocks, given) for own, start in zip(slots, starts, strict=True)],
-            *(capacity.sparsity, capacity.spread),
+            *(capacity.sparsity, capacity.spread, sequences, segments),
         )
 
     def of_outputs(self) -> "Batch":
@@ -111,7 +115,7 @@ def most_items(tokens: int, capacity: Capacity) -> int:
     blocks = (capacity.step_outputs + 1) * blocks_for(capacity.context, capacity.block_tokens)
     for_a_group = tokens * (4 + MOST_TREE_TOKENS) + blocks + 3 * 4
     spans = 2 * capacity.sparsity.span_count if capacity.sparsity else 0
-    return tokens * (10 + spans) + len(capacity.groups) * for_a_group
+    return tokens * (10 + spans + 6 * bool(capacity.state_slots)) + len(capacity.groups) * for_a_group
 
 
 def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list[Array]:
@@ -149,8 +153,23 @@ def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list
     return [
         *(np.array(ids + [0] * padding), wanted, np.column_stack([singles, np.ones_like(singles)]).ravel(), tiles),
         *(sparsity.spans(positions).ravel() if sparsity else _NONE, ends, positions, lengths, coordinates),
+        *(_segments(chunks, shape, capacity.state_slots) if capacity.state_slots else (_NONE, _NONE)),
         *(*by_group, np.concatenate(all_blocks)),
     ]
+
+
+def _segments(chunks: Sequence[Chunk], shape: Shape, spare_slot: int) -> tuple[Array, Array]:
+    """`Batch.sequences` and `Batch.segments`. If every chunk is short, their sizes depend only on the shape."""
+    padding = shape.tokens - sum(len(chunk.tokens) for chunk in chunks)
+    by_chunk = [chunk.segments for chunk in chunks] + [(Segment(1, NO_STATE, spare_slot),)] * padding
+    counts, listed = np.array(list(map(len, by_chunk))), np.array([each for own in by_chunk for each in own])
+    if not counts.all() or listed[:, 0].sum() != shape.tokens:
+        raise ValueError("a chunk's segments do not cover its tokens")
+    sequences = np.zeros((shape.tokens if all(map(is_short, chunks)) else len(counts), 2), np.int32)
+    sequences[: len(counts), 0], sequences[: len(counts), 1] = counts.cumsum() - counts, counts
+    segments = np.zeros((shape.tokens, 4), np.int32)
+    segments[: len(listed), 0], segments[: len(listed), 1:] = listed[:, 0].cumsum() - listed[:, 0], listed
+    return sequences.ravel(), segments.ravel()
 
 
 def _blocks_of(chunks: Sequence[Chunk], group: int, capacity: Capacity) -> tuple[Array, list[int]]:

@@ -14,10 +14,11 @@ from torch import Tensor
 from shardwise.backends.cuda import elementwise, matrices
 from shardwise.backends.cuda.attention import NormWeights, PagedAttention
 from shardwise.backends.cuda.batch import Batch
+from shardwise.backends.cuda.convolution import CausalConvolution
 from shardwise.backends.cuda.device import CudaDevice, power_of_two
 from shardwise.backends.cuda.experts import Experts, Router
 from shardwise.backends.cuda.kernels import rows as kernels
-from shardwise.backends.interface import Activation, Attention, GroupNorm, Mlp, Norm, Projection, Routing
+from shardwise.backends.interface import Activation, Attention, Convolution, GroupNorm, Mlp, Norm, Projection, Routing
 from shardwise.distributed.collectives.communicator import Communicator
 
 Made = TypeVar("Made")
@@ -98,6 +99,9 @@ class CudaOperations:
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
         batch = self._batch_of_outputs if self._has_kept_outputs and not attention.stores else self._batch
         return self._workspace.once(PagedAttention, attention)(qkv, batch, self._workspace.communicator)
+
+    def convolve(self, x: Rows, convolution: Convolution) -> Tensor:
+        return self._workspace.once(CausalConvolution, convolution)(self._narrow(x), self._batch)
 
     def norm(self, x: Rows, norm: Norm) -> Tensor:
         a, b, *_ = (*x.parts, None) if isinstance(x, Sum) else (_value(x), None)

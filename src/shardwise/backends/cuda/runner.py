@@ -15,7 +15,7 @@ from shardwise.backends.cuda.block_copier import BlockCopier
 from shardwise.backends.cuda.device import Capture, pieces_of, power_of_two
 from shardwise.backends.cuda.operations import CudaOperations, Workspace
 from shardwise.backends.cuda.sampler import DeviceSampler, picks_of
-from shardwise.backends.interface import NO_TOKEN, Capacity, Chunk, Forward
+from shardwise.backends.interface import NO_STATE, NO_TOKEN, Capacity, Chunk, Forward, Segment
 from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.backends.sampling import Likeliest, Passes, Pick, tables_of_picks
 from shardwise.tensors.dtypes import Array
@@ -93,7 +93,10 @@ class CudaRunner(ModelRunner):
         capacity, outputs = self._capacity, self._capacity.step_outputs
         tokens = min(capacity.step_tokens, capacity.context, capacity.cache_tokens)
         tables = [list(range(pieces_of(tokens, capacity.block_tokens)))] * len(capacity.groups)
-        longest, single = Chunk([0] * tokens, 0, tables, min(tokens, outputs)), Chunk([0], 0, tables, 1)
+        longest, single = (
+            Chunk([0] * count, 0, tables, min(count, outputs), segments=(Segment(count, NO_STATE, 0),))
+            for count in (tokens, 1)
+        )
         for chunks in ([longest], [longest._replace(outputs=1)], [single] * outputs, [single]):
             picks = [Pick()] * sum(chunk.outputs for chunk in chunks)
             if isinstance(result := self.run(chunks, picks=picks), CudaSamples):

@@ -12,6 +12,7 @@ from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.backends.reference.cache import TorchCache
 from shardwise.backends.reference.operations import TorchMatrix, TorchOperations
 from shardwise.backends.reference.quantized import QuantizedWeight
+from shardwise.backends.reference.recurrent import TorchState
 from shardwise.backends.sampling import Pick
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.quantization.codes import Blocks, QuantFormat
@@ -55,6 +56,9 @@ class ReferenceBackend:
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> TorchCache:
         self._caches.append(TorchCache(self._capacity, kv_heads, head_dim, dtype, self._device))
         return self._caches[-1]
+
+    def state(self, shape: tuple[int, ...]) -> TorchState:
+        return TorchState(self._capacity.state_slots, shape, self._device)
 
     def _held(self, weight: torch.Tensor | QuantizedWeight, bias: Array | None) -> TorchMatrix:
         self.weight_bytes += weight.nbytes

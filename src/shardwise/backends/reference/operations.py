@@ -15,6 +15,7 @@ from shardwise.backends.interface import (
     Attention,
     Capacity,
     Chunk,
+    Convolution,
     GroupNorm,
     Mlp,
     Norm,
@@ -26,6 +27,7 @@ from shardwise.backends.reference.activations import FUNCTIONS
 from shardwise.backends.reference.attention_merge import all_heads, merged
 from shardwise.backends.reference.context import Context
 from shardwise.backends.reference.quantized import QuantizedWeight
+from shardwise.backends.reference.recurrent import convolve
 from shardwise.backends.reference.routing import route
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.tensors.dtypes import Array
@@ -184,6 +186,9 @@ class TorchOperations:
             first, second = heads[..., :pairs], heads[..., pairs : 2 * pairs]
         first[:], second[:] = first * cos - second * sin, second * cos + first * sin
         return heads
+
+    def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
+        return convolve(self._chunks, x, convolution)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.centered:

@@ -1,6 +1,7 @@
 """One rank's weights and caches. They reach the device only in `program`, when all the ranks' shapes are known."""
 
 from collections.abc import Iterable
+from typing import NoReturn
 
 import numpy as np
 
@@ -45,6 +46,9 @@ class XlaBackend:
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str) -> CacheShard:
         return CacheShard(self._rank, self._capacity.cache_blocks, kv_heads, head_dim, dtype)
+
+    def state(self, shape: tuple[int, ...]) -> NoReturn:
+        raise NotImplementedError("The platform declines models with a recurrent state.")
 
     def _planes(self, matrix: MatrixShard, rows: range) -> list[Array]:
         assert matrix.held

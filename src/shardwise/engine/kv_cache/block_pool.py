@@ -2,7 +2,7 @@
 
 import itertools
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from typing import NamedTuple
 
 from shardwise.backends.interface import FREED
@@ -30,6 +30,7 @@ class BlockPool:
         self._prefixes: dict[_Key, Prefix] = {}
         self._by_block: dict[int, Prefix] = {}
         self._partial: OrderedDict[_Key, Prefix] = OrderedDict()  # those whose blocks are not full, oldest first
+        self._marks: dict[int, set[Hashable]] = {}  # by block: what else needs its contents
         self._serials = itertools.count(EMPTY_PREFIX + 1)
 
     @property
@@ -53,10 +54,26 @@ class BlockPool:
             self._users[block] -= 1
             if self._users[block]:
                 continue
-            if block in self._by_block:
+            if block in self._by_block or block in self._marks:
                 self._idle[block] = None
             else:
                 self._blank.append(block)
+
+    def mark(self, blocks: Iterable[int], mark: Hashable) -> None:
+        """These are in use. Like known blocks, they will keep their contents, and the mark, until they are evicted."""
+        for block in blocks:
+            self._marks.setdefault(block, set()).add(mark)
+
+    def are_marked(self, blocks: Iterable[int], mark: Hashable) -> bool:
+        return all(mark in self._marks.get(block, ()) for block in blocks)
+
+    def unmark(self, blocks: Iterable[int], mark: Hashable) -> None:
+        for block in blocks:
+            if self._marks.get(block) == {mark}:
+                del self._marks[block]
+                self._drop_if_unknown(block)
+            elif block in self._marks:
+                self._marks[block].discard(mark)
 
     def find_prefixes(self, tokens: Sequence[int], limit: int, root: int) -> list[Prefix]:
         """One for each known full block that the first `limit` tokens start with."""
@@ -76,11 +93,16 @@ class BlockPool:
         return [], 0
 
     def remember(self, blocks: Sequence[int], previous: int, tokens: Sequence[int]) -> Prefix:
-        """Offers each group's block of these tokens for reuse, where none is known."""
+        """Offers each group's block of these tokens for reuse, unless one that is known is in use.
+
+        An idle one would be evicted before the blocks that follow these, which would then be lost too.
+        """
         key = previous, tuple(tokens)
         prefix = self._prefixes.get(key) or Prefix(key, next(self._serials), [FREED] * len(blocks))
         for group, block in enumerate(blocks):
-            if prefix.blocks[group] == FREED and block not in self._by_block:
+            if block not in self._by_block and ((known := prefix.blocks[group]) == FREED or known in self._idle):
+                if self._by_block.pop(known, None):
+                    self._drop_if_unknown(known)
                 prefix.blocks[group], self._by_block[block], self._prefixes[key] = block, prefix, prefix
         return prefix
 
@@ -92,9 +114,15 @@ class BlockPool:
             oldest = next(iter(self._partial.values()))
             self._blank += [self._evict(block) for block in oldest.blocks if block in self._idle]
 
+    def _drop_if_unknown(self, block: int) -> None:
+        if block in self._idle and block not in self._by_block and block not in self._marks:
+            self._blank.append(self._evict(block))
+
     def _evict(self, block: int) -> int:
         del self._idle[block]
-        prefix = self._by_block.pop(block)
+        self._marks.pop(block, None)
+        if (prefix := self._by_block.pop(block, None)) is None:
+            return block
         prefix.blocks[prefix.blocks.index(block)] = FREED
         if max(prefix.blocks) == FREED:
             del self._prefixes[prefix.key]

@@ -1,11 +1,14 @@
 """Each sequence's block tables, one for each group of layers: filling, growing and freeing them."""
 
+from collections.abc import Iterable
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
 from shardwise.backends.cache_spec import Reach, blocks_for
 from shardwise.backends.interface import FREED, Capacity
 from shardwise.engine.kv_cache.block_pool import EMPTY_LONG_PREFIX, EMPTY_PREFIX, BlockPool, Prefix
+from shardwise.engine.kv_cache.state_manager import StateManager
+from shardwise.engine.kv_cache.state_pool import Snapshot
 from shardwise.engine.kv_cache.window_table import WindowTable
 from shardwise.engine.sequence import Sequence
 
@@ -19,6 +22,8 @@ class Admission(NamedTuple):
     shared: list[list[int]]  # by group: the start of its table
     new: list[int]  # by group: how many blocks follow those
     sources: list[int]  # by group, if its first new block is to be a copy
+    snapshot: Snapshot | None  # of the recurrent state, at `cached`
+    known: int  # the tokens in full blocks that the KV cache has, whether or not there is a snapshot after them
 
 
 class KVCacheManager:
@@ -27,21 +32,27 @@ class KVCacheManager:
         self._size, self._reaches = capacity.block_tokens, capacity.groups.reaches
         self._reuses, self._short_length = capacity.paged, short_length
         self.has_windows = any(self._reaches)
+        self.states = StateManager(capacity, self._pool) if capacity.state_slots else None
 
     @property
     def free(self) -> int:
         return self._pool.free
 
     def plan_admission(self, sequence: Sequence) -> Admission:
-        """Finds the longest start of its text that every group still has enough of."""
+        """Finds the longest start of its text that every group still has enough of, and any state a snapshot."""
         tokens, embedded, reaches = sequence.tokens, sequence.request.embedded, self._reaches_of(sequence)
         root = EMPTY_LONG_PREFIX if len(tokens) > self._short_length else EMPTY_PREFIX
         root -= 2 * embedded.digest if embedded else 0
         limit = sequence.next_output if self._reuses and sequence.request.wants != "room" else 0
         prefixes = self._usable(self._pool.find_prefixes(tokens, limit, root), reaches)
-        cached = len(prefixes) * self._size
-        previous = prefixes[-1].serial if prefixes else root
-        sources, length = self._pool.find_partial(previous, tokens[cached : min(limit, cached + self._size)])
+        cached = known = len(prefixes) * self._size
+        if self.states:
+            snapshot = self._latest(self.states.snapshots(sequence, root, prefixes, limit), prefixes, reaches)
+            count, length = divmod(snapshot.position if snapshot else 0, self._size)
+            prefixes, cached, sources = prefixes[:count], count * self._size, snapshot.blocks if snapshot else []
+        else:
+            snapshot, previous = None, prefixes[-1].serial if prefixes else root
+            sources, length = self._pool.find_partial(previous, tokens[cached : min(limit, cached + self._size)])
         shared, new = [], []
         for group, reach in enumerate(reaches):
             behind = self._behind(reach, cached + length)
@@ -49,7 +60,7 @@ class KVCacheManager:
             new.append(blocks_for(len(tokens), self._size) - len(prefixes))
             if reach:  # it takes the others as it frees these
                 new[-1] = min(new[-1], max(1, reach.least_blocks(self._size) - len(prefixes) + len(behind)))
-        return Admission(cached + length, root, prefixes, shared, new, sources)
+        return Admission(cached + length, root, prefixes, shared, new, sources, snapshot, known)
 
     def admit(self, sequence: Sequence, admission: Admission) -> bool:
         """False if there is no room."""
@@ -111,11 +122,14 @@ class KVCacheManager:
             sequence.prefixes.append(self._pool.remember(*self._contents(sequence, index)))
 
     def remember_partial(self, sequence: Sequence) -> None:
-        if self._reuses and sequence.cached % self._size:
+        """A snapshot keeps its own last block."""
+        if self._reuses and not self.states and sequence.cached % self._size:
             self._pool.remember_partial(*self._contents(sequence, sequence.cached // self._size))
 
     def release(self, sequence: Sequence) -> None:
         """The end of a text is evicted before its start."""
+        if self.states:
+            self.states.release(sequence)
         blocks = [block for row in zip_longest(*sequence.tables, fillvalue=FREED) for block in row]
         if self.has_windows:
             self._take_back(blocks, sequence.prefixes)
@@ -133,6 +147,16 @@ class KVCacheManager:
             self._pool.take(0, list(freed.values()))
             for place, block in freed.items():
                 blocks[place] = block
+
+    def _latest(
+        self, snapshots: Iterable[Snapshot], prefixes: list[Prefix], reaches: tuple[Reach | None, ...]
+    ) -> Snapshot | None:
+        """The first before which every window still has its blocks."""
+        for snapshot in snapshots:
+            before = prefixes[: snapshot.position // self._size]
+            if len(self._usable(before, reaches)) == len(before):
+                return snapshot
+        return None
 
     def _usable(self, prefixes: list[Prefix], reaches: tuple[Reach | None, ...]) -> list[Prefix]:
         """A full group needs all of a prefix's blocks, and a window's group only the last."""

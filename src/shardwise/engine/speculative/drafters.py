@@ -10,9 +10,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk
+from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk, Segment
 from shardwise.engine.sampled_model import Output, SampledModel
 from shardwise.engine.sampling.sampler import SamplingState
+from shardwise.engine.speculative.draft_states import DraftStates
 from shardwise.protocol.draft_tree import Draft, chain_length, depths_of, subtree
 from shardwise.tensors.dtypes import Array
 
@@ -93,7 +94,11 @@ class Drafter(ABC):
             job.forks[index] = job.forks[job.draft[index].parent].after(job.draft[index].token or 0)
         vectors = np.stack([job.features[job.draft[index].parent] for index in run]) if self.uses_features else None
         tokens, parents = [job.draft[index].token or 0 for index in run], tuple(node.parent for node in tree)
-        return _part(job.chunk, tokens, start, len(ends), vectors)._replace(parents=parents), ends
+        chunk = _part(job.chunk, tokens, start, len(ends), vectors)
+        return chunk._replace(parents=parents, segments=self._segments(job, run)), ends
+
+    def _segments(self, job: Growing, nodes: Sequence[int]) -> tuple[Segment, ...]:
+        return ()
 
     def _run_level(self, work: Sequence[tuple[Growing, Chunk, list[int]]]) -> None:
         ends = [(job, parent, job.children(parent)) for job, _, parents in work for parent in parents]
@@ -142,11 +147,16 @@ class ModelDrafter(Drafter):
         super().__init__(model, capacity)
         self._read: dict[int, tuple[int, list[int]]] = {}  # by request: how many tokens, and the draft after them
         self._prefixes: dict[int, int] = {}  # by block: a hash of the text up to its end
+        self._recurrent = DraftStates(capacity.state_slots) if capacity.state_slots else None
+        self._drafting: set[int] = set()
 
     def restart(self, request: int) -> None:
         self._read.pop(request, None)
+        if self._recurrent:
+            self._recurrent.release(request)
 
     def fill(self, jobs: Sequence[Growing]) -> list[Draft]:
+        self._drafting = {job.state.request.id for job in jobs}
         drafts = super().fill(jobs)
         for job in jobs:
             is_chain = chain_length(job.draft) == len(job.draft)
@@ -154,12 +164,20 @@ class ModelDrafter(Drafter):
             self._read[job.state.request.id] = len(job.state.tokens), drafted
         return drafts
 
-    def _first_chunk(self, job: Growing) -> Chunk:
-        tokens, blocks = job.state.tokens, job.chunk.tables[0]
-        known, drafted = self._read.get(job.state.request.id, (0, []))
+    def _segments(self, job: Growing, nodes: Sequence[int]) -> tuple[Segment, ...]:
+        return self._recurrent.segments(job.state.request.id, job.draft, nodes) if self._recurrent else ()
+
+    def _first_chunk(self, job: Growing) -> Chunk | None:
+        request, tokens, blocks = job.state.request.id, job.state.tokens, job.chunk.tables[0]
+        if self._recurrent and request not in self._recurrent:
+            self._read.pop(request, None)
+        known, drafted = self._read.get(request, (0, []))
         start = known
         while start - known < len(drafted) and start < len(tokens) - 1 and tokens[start] == drafted[start - known]:
             start += 1
+        if self._recurrent:  # blocks that another request has left are of no use without its state
+            segment = self._recurrent.begin(request, start - known, len(tokens) - start, job.draft, self._drafting)
+            return segment and _part(job.chunk, tokens[start:], start, 1, None)._replace(segments=(segment,))
         size = self._capacity.block_tokens
         first = known // size
         prefix = self._prefixes.get(blocks[first - 1], 0) if first else 0
@@ -213,4 +231,8 @@ def _part(of: Chunk, tokens: list[int], start: int, outputs: int, vectors: Array
 
 def _cut(chunk: Chunk, start: int, stop: int) -> Chunk:
     vectors = None if chunk.vectors is None else chunk.vectors[start:stop]
-    return _part(chunk, chunk.tokens[start:stop], chunk.start + start, 0, vectors)
+    piece = _part(chunk, chunk.tokens[start:stop], chunk.start + start, 0, vectors)
+    if not chunk.segments:
+        return piece
+    [(_, source, target)] = chunk.segments
+    return piece._replace(segments=(Segment(len(piece.tokens), target if start else source, target),))

@@ -13,6 +13,7 @@ from shardwise.models.families import (
     gpt_oss,
     gptj,
     granite,
+    lfm2,
     llama,
     llama4,
     minimax_m2,
@@ -48,6 +49,8 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "bloom": bloom.bloom,
     "smollm3": smollm3.smollm3,
     "granite": granite.granite,
+    "lfm2": lfm2.lfm2,
+    "lfm2_moe": lfm2.lfm2_moe,
 }
 
 

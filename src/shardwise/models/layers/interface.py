@@ -9,7 +9,8 @@ from shardwise.backends.interface import Operations, Projection, Rows
 from shardwise.models.splitter import Splitter
 from shardwise.models.stacks import Stack
 from shardwise.models.weight_loader import WeightLoader
-from shardwise.models.weight_specs import LinearSpec
+from shardwise.models.weight_specs import LinearSpec, StateShape
+from shardwise.sharding.ranges import Ranges
 
 Shard = Mapping[str, range]  # the units that one rank was dealt, such as {"heads": range(4, 8)}
 
@@ -134,7 +135,7 @@ class MixerSpec(SublayerSpec):
 
     @abstractmethod
     def load(self, loader: WeightLoader, shard: Shard, layer: int) -> Mixer:
-        """`loader.caches` has the cache of every layer that has a `cache_shape`."""
+        """`loader.caches` has the cache of every layer that has a `cache_shape`, and `loader.states` their states."""
 
     @property
     @abstractmethod
@@ -142,21 +143,34 @@ class MixerSpec(SublayerSpec):
         """Any more would have nothing of it to do."""
 
     @property
-    @abstractmethod
-    def cache(self) -> CacheSpec: ...
+    def cache(self) -> CacheSpec:
+        return CacheSpec()
 
     @property
-    @abstractmethod
     def cache_shape(self) -> CacheShape | None:
         """None if it keeps no keys and values of its own."""
+        return None
 
     def cached_heads(self, shard: Shard, spread: int) -> range:
         """Those of its `cache_shape` that this rank keeps."""
         return range(0)
 
-    @abstractmethod
     def cache_bytes(self, shard: Shard, sizing: Sizing) -> int:
         """For each token that this rank keeps."""
+        return 0
+
+    @property
+    def state_shapes(self) -> Mapping[str, StateShape]:
+        """The recurrent states that it keeps for each sequence, by the names that they have in cache files."""
+        return {}
+
+    def held_states(self, shard: Shard) -> Mapping[str, Ranges]:
+        """This rank's indices along the split axis of each. Several ranks may hold the same."""
+        return {}
+
+    @property
+    def needs(self) -> Set[str]:
+        return {"recurrent state"} if self.state_shapes else frozenset()
 
     def gathered_floats(self, shard: Shard, tokens: int, scores: int) -> int:
         """Working memory on a backend that copies `tokens` out of the cache, and holds `scores` for each head."""
