@@ -41,7 +41,8 @@ def test_batches_prefixes_preemption_and_beams(model, folder, layout):
 
 @pytest.mark.parametrize("layout", ["1-chain", "2-tree", "3-chain"])
 @pytest.mark.sweep("2-tree")
-def test_drafts(model, folder, layout, tmp_path):
+def test_drafts(model, folder, layout, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardwise.planning.layout._MOST_ASKED_DRAFT_COST", 0.01)  # or one early miss ends the drafting
     tp, shape = layout.split("-")
     draft = saved(conformance.similar(model), tmp_path)
     with sw.LLM(folder, tp=int(tp), draft=draft, draft_tokens=TREE if shape == "tree" else 3) as llm:
