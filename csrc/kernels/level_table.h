@@ -23,9 +23,7 @@ inline void round_group(const float* x, const Matrix& matrix, RoundedHalves& out
 }
 
 inline Words levels_of(const Matrix& matrix) {
-  int8_t __attribute__((vector_size(sizeof(Words)))) table;
-  for (size_t i = 0; i < sizeof table; i += 16) memcpy(reinterpret_cast<char*>(&table) + i, matrix.levels, 16);
-  return (Words)(table + kLevelBias);
+  return (Words)((Bytes)byte_table(matrix.levels) + kLevelBias);
 }
 
 // 256 times too small, since an E4M3's bits are read as those of a float16.

@@ -1,6 +1,8 @@
 // A linear layer on any kind of weights: laying out its inputs, and dealing its panels to a tile kernel.
 #pragma once
 
+#include "fp8_weights.h"
+
 // The inputs at places [first, first + Count) of the matrix's depth. `spare` takes them if they are scattered.
 template <int Count>
 inline const float* inputs_at(const Matrix& matrix, const float* row, int first, float (&spare)[Count]) {
@@ -61,10 +63,11 @@ inline void with_kernel(const Matrix& matrix, Body body) {
   }
   with_kind(matrix.dtype, [&](auto kind) {
     constexpr DType kKind = DType(decltype(kind)::value);
-    if constexpr (kKind != DType::fp8) {
-      if (matrix.rounds_inputs) return body(Quantized<kKind, true>{});
+    if constexpr (kKind == DType::fp8) {
+      body(Fp8Weights{});
+    } else {
+      matrix.rounds_inputs ? body(Quantized<kKind, true>{}) : body(Quantized<kKind, false>{});
     }
-    body(Quantized<kKind, false>{});
   });
 }
 

@@ -3,6 +3,8 @@
 
 constexpr int kQuads = kGroup / 4;
 
+using Bytes = uint8_t __attribute__((vector_size(sizeof(Words))));
+
 #ifdef SUMS_PAIRS
 constexpr bool kSumsPairs = true;
 #else
@@ -17,6 +19,15 @@ inline Ints load_to_all(const int32_t& value) {
 #else
   return Ints{} + value;
 #endif
+}
+
+// For `look_up_bytes`, from 16 of them.
+inline Words byte_table(const void* bytes) {
+  uint32_t words[4];
+  memcpy(words, bytes, sizeof words);
+  Words table = {};
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) table[lane] = words[lane % 4];
+  return table;
 }
 
 // One row's inputs of one group. A packed tile is [group][row] of these.
