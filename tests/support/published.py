@@ -172,7 +172,7 @@ def publish(model, folder, settings, chosen=in_layers):
     tensors = {name: each.clone() for name, each in load_file(file).items()}
     dense, transposed = dict(tensors), {name for name, each in model.named_modules() if isinstance(each, Conv1D)}
     for name, weight in dense.items():
-        if weight.ndim == 2 and chosen(module := name.removesuffix(".weight")):
+        if weight.ndim == 2 and name.endswith(".weight") and chosen(module := name.removesuffix(".weight")):
             parts, values = parts_of(module, weight.T if module in transposed else weight, settings)
             dense[name] = (values.T if module in transposed else values).contiguous()
             del tensors[name]
