@@ -155,6 +155,45 @@ struct SegmentView {
   size_t out_stride;
 };
 
+// A context is read in parts of this many tokens, whichever thread does so, which fixes the order of every sum.
+constexpr int kPartTokens = 96;
+
+// A paged cache of one vector for each token. A block is [16 tokens][padded width], and with 8 bits then 16 scales.
+struct CachedVectors {
+  char* items;
+  int width;
+  DType dtype;
+};
+
+static constexpr size_t block_bytes(const CachedVectors& c) {
+  return scales_offset(c.width, c.dtype) + is_quantized(c.dtype) * kPanel * sizeof(float);
+}
+
+// Query rows, and up to kPartTokens tokens for them. A token's key is its vectors of all the kinds side by side,
+// each padded. Its value is that of the first kind.
+struct LatentPart {
+  const CachedVectors* kinds;
+  int kind_count;  // 1 or 2
+  const int* slots;
+  int count, upcoming;  // the slots go on with those of the next part, which are prefetched
+  int rows;
+  const float* queries;  // [depth][padded rows], among zeros
+  float* keys;           // scratch, [kPartTokens][key_stride]
+  float* scores;         // scratch, [kPartTokens][padded rows]
+};
+
+static constexpr int depth_of(const LatentPart& p) {
+  return padded(p.kinds[0].width) + (p.kind_count > 1 ? padded(p.kinds[1].width) : 0);
+}
+// An odd number of cache lines, so that a column of the keys fits in L1.
+static constexpr int key_stride(const LatentPart& p) { return depth_of(p) | kPanel; }
+
+// For each row: its highest score, the sum of exp(score - peak), and the values weighted by those terms.
+struct PartSums {
+  float *peaks, *masses;  // [padded rows]
+  float* mixed;           // [rows][padded width]
+};
+
 struct Kernels {
   const char* name;
   int tile_rows, attention_rows;
@@ -171,6 +210,12 @@ struct Kernels {
   void (*rotate)(float* head, const float* cos, const float* sin, int pairs, bool interleaved);
   void (*store)(const CacheHead& cache, int block, int offset, const float* key, const float* value);
   void (*attend)(const AttentionTile& tile);
+  void (*store_vector)(const CachedVectors& cache, int slot, const float* x);
+  // Each row attends to the first so many of the part's tokens as it has `seen`, which is padded like the rows.
+  void (*attend_part)(const LatentPart& part, const float* seen, const PartSums& out);
+  // For each token, the sum over the rows of weight * max(score, 0). `weights` is padded with zeros.
+  void (*index_part)(const LatentPart& part, const float* weights, float* out);
+  void (*blend)(float* sum, float kept, const float* x, float added, int width);  // sum = kept * sum + added * x
   // `channels` start on a multiple of 16, and end on one unless they are the last.
   void (*convolve)(const Filters& filters, Span channels, const SegmentView& segment);
   // Groups of weights to codes, in the order of a row, and bfloat16 scales.

@@ -9,6 +9,7 @@
 #include <nanobind/stl/vector.h>
 
 #include "dispatch.h"
+#include "latent.h"
 #include "packing.h"
 #include "program.h"
 #include "shared_group.h"
@@ -184,6 +185,15 @@ void bind_operands(nb::module_& module) {
              new (self) Filters{weight.data(), data_or_null(bias), int(weight.shape(0)), int(weight.shape(1)), activation};
            },
            "weight"_a.noconvert(), "bias"_a.noconvert().none(), "activation"_a);
+  nb::class_<HeadColumns>(module, "HeadColumns").def(nb::init<int, int>());
+  nb::class_<CachedVectors>(module, "CachedVectors")
+      .def("__init__",
+           [](CachedVectors* self, Bytes items, int width, DType dtype) {
+             new (self) CachedVectors{reinterpret_cast<char*>(items.data()), width, dtype};
+           },
+           "items"_a.noconvert(), "width"_a, "dtype"_a);
+  nb::class_<LatentAttention>(module, "LatentAttention")
+      .def(nb::init<std::vector<CachedVectors>, int, int, int, float, bool>());
   nb::class_<Move>(module, "Move").def(nb::init<int, int, int>());
   nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float, std::vector<float>, int, std::vector<int>>());
   nb::class_<Window>(module, "Window").def("__init__", [](Window* self, int size, bool is_aligned, bool two_way) {
@@ -244,6 +254,12 @@ void bind_program(nb::module_& module) {
       .def("attend_kept", &Program::attend_kept)
       .def("weigh_kept", &Program::weigh_kept)
       .def("convolve", &Program::convolve)
+      .def("project_heads", &Program::project_heads)
+      .def("store_latent", &Program::store_latent)
+      .def("attend_latent", &Program::attend_latent, "absorbed"_a, "selection"_a.none(), "attention"_a, "log_masses"_a,
+           "mixed"_a)
+      .def("select_kept", &Program::select_kept)
+      .def("keep_best", &Program::keep_best)
       .def("place", &Program::place)
       .def("norm", &Program::norm)
       .def("group_norm", &Program::group_norm)

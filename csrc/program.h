@@ -7,6 +7,7 @@
 #include <atomic>
 #include <exception>
 #include <functional>
+#include <memory>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -139,6 +140,11 @@ class Scratch {
   std::vector<Line> lines_;
 };
 
+// latent.h has these.
+struct HeadColumns;
+struct LatentAttention;
+struct LatentScratch;
+
 // Replaces values by their sum over the ranks. Only the thread that runs the program calls it, and it may throw.
 using AllReduce = std::function<void(float* values, size_t count, Lookahead* lookahead)>;
 
@@ -161,6 +167,18 @@ class Program {
   // Given every rank's `log_masses`, scales this one's results so that the ranks' add up to the whole.
   void weigh_kept(Rows log_masses, int rank, std::vector<float> sinks, Rows mixed);
   void convolve(Rows x, Filters filters, State state, Rows out);  // the first columns of x
+  // `matrix` has the outputs of each head in turn, and each takes its own columns of x. Other columns of `out` stay.
+  void project_heads(Rows x, HeadColumns from, Matrix matrix, int heads, HeadColumns to, Rows out);
+  // Fills the cache. Puts the rotated columns of this rank's `heads` in `absorbed`, and zeros for the other heads.
+  void store_latent(Rows queries, Rows latent, Rows key, Rows angles, LatentAttention attention, int first_head,
+                    int heads, Rows absorbed);
+  // To the slots that this rank keeps, or to those of a selection. `log_masses` is as in `attend_kept`.
+  void attend_latent(Rows absorbed, std::optional<Rows> selection, LatentAttention attention, Rows log_masses,
+                     Rows mixed);
+  // Selects among the slots that this rank keeps. Their scores go to its part of `best_scores`, among zeros.
+  void select_kept(Rows queries, Rows key, Rows weights, Rows angles, LatentAttention indexer, Rows best_scores,
+                   Rows selection);
+  void keep_best(Rows best_scores, int rank, Rows selection);  // given the scores of all the ranks
   void place(Rows x, std::vector<Move> moves, Rows out);  // among zeros
   void norm(Rows x, Norm norm, Rows out);
   void group_norm(Rows x, GroupNorm norm, Rows out);
@@ -216,11 +234,17 @@ class Program {
   void add_state(const State& state);
   void place_segments();
 
+  void add_cache(const CacheHead& first_head, int table, int window);
   void add_cache(const Attention& attention);
   void rotate_and_store(int row, Rows qkv, Rows angles, const Attention& attention, bool is_kept);
   template <class Body>
   void for_each_tile(int member, Rows qkv, const Attention& attention, Rows out, Body body);
   void attend_tile(int member, AttentionTile& tile);
+
+  LatentScratch& latent_scratch();
+  void add_cache(const LatentAttention& attention);
+  void store_if_kept(int row, const LatentAttention& attention, int kind, const float* vector);
+  void list_latent_tiles(int member, const LatentAttention& attention, const std::optional<Rows>& selection);
 
   const Kernels& kernels_;
   const AllReduce all_reduce_;
@@ -253,6 +277,7 @@ class Program {
   };
   Scratch packed_[2];  // the second for a gate that wants its inputs otherwise
   std::vector<MemberScratch> scratch_;
+  std::shared_ptr<LatentScratch> latent_;
 };
 
 template <class Body>

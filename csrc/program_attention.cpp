@@ -102,11 +102,15 @@ void Program::attend_tile(int member, AttentionTile& tile) {
   kernels_.attend(tile);
 }
 
+void Program::add_cache(const CacheHead& first_head, int table, int window) {
+  const auto is_same = [&](const CacheHead& cache) { return cache.keys == first_head.keys; };
+  if (std::none_of(caches_.begin(), caches_.end(), is_same)) caches_.push_back(first_head);
+  widest_windows_.resize(std::max(widest_windows_.size(), size_t(table) + 1));
+  widest_windows_[table] = std::max(widest_windows_[table], window);
+}
+
 void Program::add_cache(const Attention& attention) {
-  const auto is_same = [&](const CacheHead& cache) { return cache.keys == attention.cache; };
-  if (std::none_of(caches_.begin(), caches_.end(), is_same)) caches_.push_back(attention.head(0));
-  widest_windows_.resize(std::max(widest_windows_.size(), size_t(attention.table) + 1));
-  widest_windows_[attention.table] = std::max(widest_windows_[attention.table], attention.window.size);
+  add_cache(attention.head(0), attention.table, attention.window.size);
 }
 
 void Program::attend(Rows qkv, Rows angles, Attention attention, Rows out) {

@@ -86,7 +86,6 @@ class TileView {
     }
   }
 
- private:
   // In kept slots. Distances jump between blocks, so where they matter, a span ends with its block.
   static void find_kept(const Sight& sight, Window window, Spread spread, bool by_block, std::vector<SeenSpan>& seen) {
     const int tree = sight.path ? sight.first_tree_slot() : INT_MAX;
@@ -104,6 +103,7 @@ class TileView {
     });
   }
 
+ private:
   void find_runs(const Sight* const* sights, int rows, Window window) {
     runs_.clear();
     for (int row = 0; row < rows; ++row) {

@@ -12,20 +12,27 @@ inline float* scales_in_block(char* head, const CacheHead& cache, int block) {
   return in_block<float>(head + scales_offset(cache.dim, cache.dtype), cache, block);
 }
 
+// Writes every `step`-th of the items. Returns their scale, if the format has one.
+template <class Format>
+inline float round_vector(const float* x, int dim, DType dtype, typename Format::Item* items, int step) {
+  float scale = 1, inverse = 1;
+  if constexpr (kScaled<Format>) {
+    float largest = 0, poison = 0;
+    for (int d = 0; d < dim; ++d) largest = larger(largest, fabsf(x[d])), poison += x[d] * 0;
+    scale = largest / largest_value(dtype) + poison;
+    inverse = scale > 1e-30f ? 1 / scale : 0;
+  }
+  for (int d = 0; d < dim; ++d) items[d * step] = Format::round(x[d] * inverse);
+  return scale;
+}
+
 void store(const CacheHead& cache, int block, int offset, const float* key, const float* value) {
   with_cache_format(cache.dtype, [&](auto format) {
     using Format = decltype(format);
     const auto put = [&](char* head, const float* x, int first, int step) {
-      float inverse = 1;
-      if constexpr (kScaled<Format>) {
-        float largest = 0, poison = 0;
-        for (int d = 0; d < cache.dim; ++d) largest = larger(largest, fabsf(x[d])), poison += x[d] * 0;
-        const float scale = largest / largest_value(cache.dtype) + poison;
-        scales_in_block(head, cache, block)[offset] = scale;
-        inverse = scale > 1e-30f ? 1 / scale : 0;
-      }
       auto* items = in_block<typename Format::Item>(head, cache, block) + first;
-      for (int d = 0; d < cache.dim; ++d) items[d * step] = Format::round(x[d] * inverse);
+      const float scale = round_vector<Format>(x, cache.dim, cache.dtype, items, step);
+      if constexpr (kScaled<Format>) scales_in_block(head, cache, block)[offset] = scale;
     };
     put(cache.keys, key, offset, kPanel);
     put(cache.values, value, offset * padded(cache.dim), 1);

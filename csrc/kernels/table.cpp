@@ -18,6 +18,7 @@ namespace {
 #include "formats.h"
 #include "activations.h"
 #include "attention.h"
+#include "latent.h"
 #include "convolution.h"
 #include "matmul.h"
 #include "quantized.h"
@@ -30,7 +31,7 @@ namespace {
 
 const Kernels ISA_TABLE = {
     ISA_NAME, kTileRows, kAttentionRows, pack_tile, multiply, activate, lookup,
-    add, normalize, rotate, store, attend, convolve, quantize,
+    add, normalize, rotate, store, attend, store_vector, attend_part, index_part, blend, convolve, quantize,
 };
 
 }  // namespace shardwise

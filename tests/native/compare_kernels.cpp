@@ -116,6 +116,33 @@ Values attention(const Kernels& kernels, DType dtype) {
   return out;
 }
 
+// Rows that see more and more of a part, of which some see nothing. Then the indexer's scores of the same tokens.
+Values latent_attention(const Kernels& kernels, DType dtype) {
+  const int rows = one_of({1, 7, 20, 32, 48}), count = one_of({1, 13, kPartTokens}), width = one_of({3, 40, 130});
+  CachedVectors kinds[] = {{nullptr, width, dtype}, {nullptr, one_of({2, 18}), dtype}};
+  std::vector<char> memory[2];
+  std::vector<int> slots(7 * kPanel);
+  for (size_t i = 0; i < slots.size(); ++i) slots[i] = i * 5 % slots.size();
+  for (int kind = 0; kind < 2; ++kind) {
+    memory[kind].resize(7 * block_bytes(kinds[kind]));
+    kinds[kind].items = memory[kind].data();
+    for (const int slot : slots) kernels.store_vector(kinds[kind], slot, normal(kinds[kind].width).data());
+  }
+  LatentPart part{kinds, 2, slots.data(), count, kPanel, rows, nullptr, nullptr, nullptr};
+  Values queries = normal(depth_of(part) * padded(rows)), weights = normal(rows), seen(padded(rows));
+  Values keys(kPartTokens * key_stride(part)), scores(kPartTokens * padded(rows)), indexed(count);
+  Values peaks(padded(rows)), masses(padded(rows)), out(rows * padded(width));
+  part.queries = queries.data(), part.keys = keys.data(), part.scores = scores.data();
+  for (int row = 0; row < rows; ++row) seen[row] = count - 3 * (rows - 1 - row);
+  kernels.attend_part(part, seen.data(), {peaks.data(), masses.data(), out.data()});
+  kernels.blend(out.data(), 0.5f, normal(width).data(), peaks[rows - 1], width);
+  out.insert(out.end(), masses.begin(), masses.begin() + rows);
+  weights.resize(padded(rows));
+  kernels.index_part(part, weights.data(), indexed.data());
+  out.insert(out.end(), indexed.begin(), indexed.end());
+  return out;
+}
+
 Values rounding(const Kernels& kernels, DType kind) {
   const int groups = one_of({1, 7, 35});
   std::vector<uint8_t> codes(groups * code_bytes(kind));
@@ -179,6 +206,7 @@ int main() {
       const bool in_pairs = dtype == DType::bfloat16 && kernels->name == std::string("avx512_bf16");
       compare(*kernels, "linear", index, in_pairs ? 1e-2 : 1e-5, [&](auto& k) { return linear(k, dtype, false); });
       if (dtype < DType::int4) compare(*kernels, "attention", index, 1e-5, [&](auto& k) { return attention(k, dtype); });
+      if (dtype < DType::int4) compare(*kernels, "latent", index, 1e-5, [&](auto& k) { return latent_attention(k, dtype); });
       const bool is_rounded_to = is_quantized(dtype) && dtype != DType::table4;
       if (is_rounded_to) compare(*kernels, "rounding", index, 0, [&](auto& k) { return rounding(k, dtype); });
       if (!is_quantized(dtype) || dtype == DType::fp8) continue;

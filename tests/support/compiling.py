@@ -36,6 +36,7 @@ from shardwise.distributed.collectives.communicator import Alone
 from shardwise.quantization.codes import QuantFormat
 from shardwise.quantization.formats.registry import FORMATS
 from shardwise.quantization.tensors import Arrangement
+from support import latent
 
 WIDTH, TREE = 2048, (-1, -1)
 EVERY_STAGE = Pick(slot=0, temperature=1, top_k=5, top_p=0.9, reach=1)
@@ -135,6 +136,11 @@ def widest_attention(cache_dtype):
     return build
 
 
+def latent_attention(cache_dtype, indexer=None, own=None):
+    build = latent.layer(20, (512, 64, 128, 128), cache_dtype, indexer, own=own, context=256)
+    return lambda backend: build(backend, lambda *shape, **_: backend.matrix(shape, [], None))
+
+
 def cases(capability, everything):
     """Each kernel at its largest tiles; `everything` adds the variants that differ only in arithmetic."""
     half = "float16" if capability < 80 else "bfloat16"
@@ -153,7 +159,13 @@ def cases(capability, everything):
         yield half, experts("mxfp4" if capability == 80 else "nvfp4"), [1, 16]
     if everything or capability == 86:  # which has the least shared memory for these tiles
         yield half, attention(128, half, is_shared=True), [100], Sparsity(1, 64, 4), TREE, 3
+    if everything or capability in (75, 86):
+        yield half, latent_attention(half, (64, 128, 64)), [100]
     if everything:
+        yield half, latent_attention(half), [1, 100]
+        yield half, latent_attention("fp8", (32, 128, 64), range(5)), [2, 100], Sparsity(1, 64, 4), TREE, 4
+        yield half, latent_attention("int8", own=range(5)), [2, 100], Sparsity(1, 64, 4), TREE, 4
+        yield "float32", latent_attention("float32", (64, 128, 64)), [100]
         yield half, attention(128, half, is_shared=True), [1, 100], None, (), 2
         yield half, attention(256, "fp8", extras=True, is_shared=True), [2, 100], None, TREE, 8
         for dtype in (half, "float32"):
@@ -183,6 +195,7 @@ def main(capability, everything):
 
     triton.JITFunction.run = compile_only
     torch.mm = lambda a, b, out: out
+    torch.bmm = lambda a, b: a.new_empty(*a.shape[:2], b.shape[2])
     for case in cases(capability, everything):
         launch(CudaDevice(torch.device("cpu"), capability, 132), *case)
     return list(compiled.values())

@@ -7,7 +7,17 @@ import torch
 from support.models import PROMPT, as_table, assert_close, logits_of
 
 # By their names in SIZES. Together they have every kind of layer and cache.
-CHECKED = ["lfm2", "qwen2_moe", "glm4_moe", "minimax_m2", "gpt_oss", "llama4_text", "gemma3_text"]
+CHECKED = [
+    "deepseek_v3",
+    "deepseek_v32",
+    "lfm2",
+    "qwen2_moe",
+    "glm4_moe",
+    "minimax_m2",
+    "gpt_oss",
+    "llama4_text",
+    "gemma3_text",
+]
 
 LONG = [*PROMPT, *PROMPT[::-1], 8, 70, 31]  # it fills two blocks, and more than one step
 STEP_TOKENS = 24

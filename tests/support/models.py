@@ -31,6 +31,10 @@ _SCALED_QUERIES = {
 _MIXTURE = _LLAMA | {"intermediate_size": 37, "num_experts_per_tok": 2}
 _GPT = {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_inner": 96, "n_positions": 256}
 _LFM2 = _LLAMA | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "pad_token_id": None}
+_LATENT = _LLAMA | {"num_attention_heads": 5, "num_key_value_heads": 5, "q_lora_rank": 35, "kv_lora_rank": 22}
+_LATENT |= {"qk_nope_head_dim": 9, "qk_rope_head_dim": 6, "v_head_dim": 11, "first_k_dense_replace": 1}
+_LATENT |= {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 37, "n_group": 2, "topk_group": 1}
+_INDEXED = _LATENT | {"index_n_heads": 19, "index_head_dim": 10, "index_topk": 7}  # with few heads, scores tie at 0
 SIZES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
@@ -61,6 +65,10 @@ SIZES = {
     | {"num_dense_layers": 1, "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 37},
     "smollm3": _LLAMA | {"no_rope_layer_interval": 2, "pad_token_id": None},
     "granite": _LLAMA | _MULTIPLIERS | {"logits_scaling": 0.7},
+    "deepseek_v3": _LATENT,
+    "glm4_moe_lite": _LATENT | {"q_lora_rank": None},
+    "deepseek_v32": _INDEXED,
+    "glm_moe_dsa": _INDEXED | {"num_hidden_layers": 3, "indexer_types": ["full", "shared", "full"]},
 }
 
 

@@ -9,6 +9,7 @@ LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, o
 YARN = rope("yarn", factor=4.0, original_max_position_embeddings=256)
 GEMMA3 = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 900.0, "rope_local_base_freq": 50.0}
 SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
+MSCALE = rope("yarn", factor=4.0, original_max_position_embeddings=256, mscale=1.5, mscale_all_dim=3.0)
 SWITCHES = {
     "llama-biases-llama3": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1} | LLAMA3),
     "llama-tied-linear": ("llama", {"tie_word_embeddings": True, "head_dim": 10} | rope("linear", factor=3.0)),
@@ -55,6 +56,8 @@ SWITCHES = {
     "lfm2-moe-plain": ("lfm2_moe", {"use_expert_bias": False, "norm_topk_prob": False, "routed_scaling_factor": 2.5}),
     "smollm3-window": ("smollm3", {"use_sliding_window": True, "sliding_window": 6, "no_rope_layers": [0, 1]} | YARN),
     "smollm3-biases": ("smollm3", {"attention_bias": True, "mlp_bias": True, "sliding_window": 6, "head_dim": 10}),
+    "deepseek-yarn": ("deepseek_v3", {"attention_bias": True, "rope_interleave": False, "rms_norm_eps": 0.1} | MSCALE),
+    "deepseek-indexed": ("deepseek_v32", {"attention_bias": True, "mlp_layer_types": ["sparse", "dense"]} | MSCALE),
     "granite-biases": ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True} | LLAMA3),
     "granite-published": ("granite", {"embedding_multiplier": 12, "residual_multiplier": 0.22, "logits_scaling": 8}),
 }

@@ -9,6 +9,8 @@ from shardwise.backends.interface import (
     Convolution,
     Forward,
     GroupNorm,
+    Indexer,
+    LatentAttention,
     Matrix,
     Mlp,
     Norm,
@@ -52,6 +54,15 @@ class Graph:
 
     def convolve(self, x: int, convolution: Convolution) -> int:
         return self._add("convolve", (x,), convolution, width=convolution.weight.shape[1])
+
+    def attend_latent(
+        self, queries: int, latent: int, key: int, attention: LatentAttention, selection: int | None = None
+    ) -> int:
+        inputs = (queries, latent, key) if selection is None else (queries, latent, key, selection)
+        return self._add("attend_latent", inputs, attention, width=len(attention.own) * attention.value_dim)
+
+    def select(self, queries: int, key: int, weights: int, indexer: Indexer) -> int:
+        return self._add("select", (queries, key, weights), indexer, width=indexer.chosen)
 
     def norm(self, x: int, norm: Norm) -> int:
         return self._add("norm", (x,), norm)

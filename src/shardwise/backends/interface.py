@@ -249,6 +249,40 @@ class Convolution:
     state: State  # [taps - 1, channels]
 
 
+@dataclass(frozen=True, eq=False)
+class LatentAttention:
+    """All the heads read one latent and one rotated key for each token. The latent is also their value."""
+
+    caches: tuple[Cache, Cache]  # of those two, with one vector for each token
+    table: int
+    rank: int  # among those of Capacity.spread
+    heads: int  # over all the ranks
+    own: range  # the heads whose queries this rank has, and whose results it wants
+    plain_dim: int  # of a query, before its rotated dimensions
+    value_dim: int
+    # Neither is quantized. They have the outputs of each of its own heads in turn.
+    absorb: Matrix  # from a plain query to a query of latents
+    expand: Matrix  # from a sum of latents to a value
+    rotary: Rotary
+    scale: float
+
+    def attending(self, spread: int) -> tuple[int, range]:
+        """How many heads attend on this rank, and which of those are its own."""
+        return (self.heads, self.own) if spread > 1 else (len(self.own), range(len(self.own)))
+
+
+@dataclass(frozen=True, eq=False)
+class Indexer:
+    """It scores a cached token by the sum over its heads of `weight * relu(query @ key)`."""
+
+    cache: Cache  # with one key for each token
+    table: int
+    rank: int  # among those of Capacity.spread
+    rotary: Rotary
+    chosen: int  # how many of the best tokens it selects, over all the ranks
+    context: int  # as in Capacity
+
+
 class Cached(NamedTuple):
     """Whole blocks of a cache, in a layout that every backend shares."""
 
@@ -276,6 +310,14 @@ class Operations(Protocol):
 
     def convolve(self, x: Rows, convolution: Convolution) -> Rows:
         """The first columns of `x`, one for each channel."""
+
+    def attend_latent(
+        self, queries: Rows, latent: Rows, key: Rows, attention: LatentAttention, selection: Rows | None = None
+    ) -> Rows:
+        """Like `attend`. With a result of `select`, each token sees only its selection. Consumes `key`."""
+
+    def select(self, queries: Rows, key: Rows, weights: Rows, indexer: Indexer) -> Rows:
+        """Rotates, stores the keys, and selects for each token. Every rank gives the same rows, which it consumes."""
 
     def norm(self, x: Rows, norm: Norm) -> Rows: ...
 
@@ -332,8 +374,8 @@ class Backend(Protocol):
     def read_blocks(self, matrix: Matrix, rows: range) -> Blocks:
         """As `quantized_matrix` took them."""
 
-    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> Cache:
-        """`dtype` may also be int8 or fp8, with a scale for each token's key and value in each head."""
+    def cache(self, kv_heads: int, head_dim: int, dtype: str, vectors: int = 2) -> Cache:
+        """A token has a key and a value in each head, or one vector. In int8 or fp8, each has a scale."""
 
     def state(self, shape: tuple[int, ...]) -> State:
         """With Capacity.state_slots of that shape, in which any size may be 0."""

@@ -42,6 +42,10 @@ _TAGGED = re.compile(r"(?P<place>.+):(?P<tag>[\w-]+)")
 _HUB_ADDRESS = re.compile(r"^(https://)?(hf|huggingface)\.co/")
 
 
+def _names_only_deepseek_code(settings: dict[str, Any]) -> bool:
+    return all("_deepseek.DeepseekV3" in str(each) for each in settings.get("auto_map", {}).values())
+
+
 @dataclass(frozen=True)
 class ModelSource:
     """`name` is an absolute path, or else "owner/repo" and then perhaps a subfolder, a GGUF file or ":Q4_K_M"."""
@@ -260,6 +264,10 @@ class ModelSource:
         model_type = overrides.get("model_type", settings.get("model_type"))
         if model_type == "mistral" and "layer_types" in settings | overrides:  # as AutoConfig does
             model_type = settings["model_type"] = "ministral"
+        if model_type == "kimi_k2" and _names_only_deepseek_code(settings):
+            # Its tokenizer needs trust_remote_code, which would otherwise run a copy of DeepSeek-V3's code too.
+            model_type = settings["model_type"] = "deepseek_v3"
+            settings.pop("auto_map", None)
         own_config = self.trust_remote_code and settings.get("auto_map", {}).get("AutoConfig")
         if not own_config and (not isinstance(model_type, str) or model_type not in CONFIG_MAPPING):
             advice = " It brings its own code, which trust_remote_code=True runs." * ("auto_map" in settings)

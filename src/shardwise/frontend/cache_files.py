@@ -19,6 +19,7 @@ import numpy as np
 
 from shardwise.backends.cache_spec import blocks_for
 from shardwise.backends.interface import Cached
+from shardwise.backends.kv_cache import side_by_side
 from shardwise.checkpoint.digests import kept
 from shardwise.checkpoint.safetensors_file import Contents, Types, read_header, write_to
 from shardwise.errors import InvalidArgument, ShardwiseError, explained, warn
@@ -39,7 +40,6 @@ _PIECE_ITEMS = 1 << 22
 _MOST_METADATA_BYTES = 1 << 20
 _FIRST_ENTRIES = 14  # of the model's identity; later ones may be missing from a file
 _ALL_WEIGHTS = "all weights"
-_HALVES, _SCALES = ("keys", "values"), ("key_scales", "value_scales")
 
 
 class CacheFiles:
@@ -110,10 +110,10 @@ class CacheFiles:
         dtype, tokens = self._job.kv_dtype, self._cached(count)
         types: Types = {"tokens": ("int64", (count,))}
         for layer, shape in self._job.spec.cache_shapes.items():
-            items = "uint8" if dtype == "fp8" else dtype, (tokens, *shape)
-            types |= {f"{name}.{layer}": items for name in _HALVES}
-            if dtype in ("int8", "fp8"):
-                types |= {f"{name}.{layer}": ("float32", (tokens, shape.kv_heads)) for name in _SCALES}
+            for name, width in shape.widths.items():
+                types[f"{name}s.{layer}"] = "uint8" if dtype == "fp8" else dtype, (tokens, shape.kv_heads, width)
+                if dtype in ("int8", "fp8"):
+                    types[f"{name}_scales.{layer}"] = "float32", (tokens, shape.kv_heads)
         types |= {_state_name(*key): ("float32", shape.sizes) for key, shape in self._state_shapes.items()}
         return types | {"checksums": ("int64", (len(types),))}
 
@@ -150,10 +150,10 @@ class CacheFiles:
         for asked, own in self._runs(holding.tables, self._cached(len(tokens))):
             pieces = [each for each in self._client.ask(asked, replica) if each]
             cached = joined(pieces, len(asked.blocks) * self._block, shapes[asked.layer].kv_heads)
-            for half in range(2):
-                yield f"{_HALVES[half]}.{asked.layer}", cached.items[: len(own), half]
+            for index, (name, width) in enumerate(shapes[asked.layer].widths.items()):
+                yield f"{name}s.{asked.layer}", cached.items[: len(own), index, :, :width]
                 if cached.scales is not None:
-                    yield f"{_SCALES[half]}.{asked.layer}", cached.scales[: len(own), half]
+                    yield f"{name}_scales.{asked.layer}", cached.scales[: len(own), index]
         for key, shape in self._state_shapes.items():
             answers = self._client.ask(StateTransfer(*key, holding.state_slot), replica)
             yield _state_name(*key), assemble(shape.sizes, [patch for answer in answers for patch in answer])
@@ -167,7 +167,7 @@ class CacheFiles:
         count = math.prod(tensors["tokens"].shape) if "tokens" in tensors else 0
         if {key: (each.dtype, each.shape) for key, each in tensors.items()} != self._types(count):
             raise ValueError("its tensors are not those that its header calls for")
-        has_scales = any(key.startswith(_SCALES) for key in tensors)
+        shapes, has_scales = self._job.spec.cache_shapes, self._job.kv_dtype in ("int8", "fp8")
         for replica in range(self._client.grid.dp):
             reader = _Reader(file, tensors)
             tokens = self._prompts.read(reader.next_rows("tokens", count).tolist(), "The cache's prompt")
@@ -175,8 +175,10 @@ class CacheFiles:
             request = Request(self._client.new_id(), tokens, SamplingMetadata(), wants="room")
             with self._client.holding(request, replica) as holding:
                 for asked, own in self._runs(holding.tables, self._cached(count)):
-                    read = partial(reader.next_pair, asked.layer, len(own), len(asked.blocks) * self._block)
-                    written = Cached(read(_HALVES), read(_SCALES) if has_scales else None)
+                    read = partial(reader.next_vectors, len(own), len(asked.blocks) * self._block)
+                    names = shapes[asked.layer].widths
+                    scales = read([f"{name}_scales.{asked.layer}" for name in names]) if has_scales else None
+                    written = Cached(read([f"{name}s.{asked.layer}" for name in names]), scales)
                     self._client.ask(asked._replace(written=written), replica)
                 for key, shape in self._state_shapes.items():
                     state = reader.next_rows(_state_name(*key), shape.sizes[0])
@@ -259,9 +261,9 @@ class _Reader:
         self._checksums[name] = zlib.crc32(data, self._checksums[name])
         return np.frombuffer(data, dtype).reshape(count, *tensor.shape[1:])
 
-    def next_pair(self, layer: int, count: int, padded: int, names: tuple[str, str]) -> Array:
-        pair = np.stack([self.next_rows(f"{name}.{layer}", count) for name in names], 1)
-        return np.pad(pair, [(0, padded - count)] + [(0, 0)] * (pair.ndim - 1))
+    def next_vectors(self, count: int, padded: int, names: list[str]) -> Array:
+        vectors = side_by_side([self.next_rows(name, count)[:, None] for name in names])
+        return np.pad(vectors, [(0, padded - count)] + [(0, 0)] * (vectors.ndim - 1))
 
     def first_damaged(self) -> str | None:
         found = sorted(self._checksums.items())

@@ -56,7 +56,7 @@ class HeldCache:
 def joined(pieces: Sequence[Piece], tokens: int, kv_heads: int) -> Cached:
     """The blocks hold `tokens` in all."""
     sample = pieces[0].cached
-    items = np.zeros((tokens, 2, kv_heads, sample.items.shape[-1]), sample.items.dtype)
+    items = np.zeros((tokens, sample.items.shape[1], kv_heads, sample.items.shape[-1]), sample.items.dtype)
     scales = None if sample.scales is None else np.zeros(items.shape[:-1], np.float32)
     for place, cached in pieces:
         items[place] = cached.items

@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardwise.backends.interface import Activation, Matrix, Projection
+from shardwise.backends.interface import Activation, Cache, Matrix, Projection
+from shardwise.backends.kv_cache import LatentCache
 from shardwise.models.cache_transfer import HeldCache
 from shardwise.models.decoder import Decoder, Entry, Exit, Layer, Table
 from shardwise.models.eagle import EagleHead
@@ -87,7 +88,12 @@ def _allocate_caches(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -
     rank, spread, groups, shapes = loader.rank, loader.capacity.spread, loader.capacity.groups, spec.cache_shapes
     for layers in plan.cache_buffers(groups):
         heads = [plan.mixers[layer].spec.cached_heads(plan.mixers[layer].shards[rank], spread) for layer in layers]
-        cache = loader.backend.cache(max(map(len, heads)), shapes[layers[0]].head_dim, loader.kv_dtype)
+        if parts := shapes[layers[0]].parts:
+            cache: Cache = LatentCache(
+                [loader.backend.cache(1, width, loader.kv_dtype, vectors=1) for _, width in parts]
+            )
+        else:
+            cache = loader.backend.cache(max(map(len, heads)), shapes[layers[0]].head_dim, loader.kv_dtype)
         for layer, own in zip(layers, heads, strict=True):
             loader.caches[layer] = HeldCache(cache, groups.group_of(layer), own, rank % spread, spread)
 

@@ -1,6 +1,7 @@
 """A decoder as plain data: its sizes, its switches, and the names of its tensors in a checkpoint."""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Literal
 
 from shardwise.models.layers.interface import CacheShape, FeedForwardSpec, MixerSpec, SublayerSpec
@@ -78,6 +79,13 @@ class ModelSpec:
     @property
     def head_weight(self) -> str:
         return self.embedding if self.tied else self.head.weight
+
+    @property
+    def inseparable(self) -> list[range]:
+        """The runs of layers between which a stage may end."""
+        needed = {layer: each.depends_on for layer, each in self.mixers.items() if each.depends_on is not None}
+        tied = {later for layer, earlier in needed.items() for later in range(earlier + 1, layer + 1)}
+        return [range(*run) for run in pairwise(each for each in range(len(self.layers) + 1) if each not in tied)]
 
     @property
     def borrowed(self) -> frozenset[str]:

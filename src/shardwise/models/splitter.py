@@ -27,10 +27,10 @@ class Splitter:
         """A run for each rank, which may be empty. From layer to layer, ranks take turns at a unit's leftovers."""
         return self._dealers[unit].deal(count)
 
-    def deal_inner(self, width: int) -> list[range]:
+    def deal_inner(self, width: int, unit: str = "inner") -> list[range]:
         """The inner units of a feed-forward, in whole quantization blocks where the plan asks for those."""
         units, step = range(width), BLOCK if width >= self._aligned_from else 1
-        return [units[run.start * step : run.stop * step] for run in self.deal("inner", len(units[::step]))]
+        return [units[run.start * step : run.stop * step] for run in self.deal(unit, len(units[::step]))]
 
     def split_outputs(self, linear: LinearSpec, shape: tuple[int, int], ranges: tuple[Ranges, ...]) -> None:
         """Column-parallel."""

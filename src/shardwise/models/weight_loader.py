@@ -8,9 +8,9 @@ from typing import cast
 
 import numpy as np
 
-from shardwise.backends.interface import Activation, Backend, Capacity, Matrix, Norm
+from shardwise.backends.interface import Activation, Backend, Capacity, Matrix, Norm, Rows
 from shardwise.models.cache_transfer import HeldCache
-from shardwise.models.held_weights import HeldMatrix, HeldVector, Placing, Question
+from shardwise.models.held_weights import HeldMatrix, HeldTransposed, HeldVector, Placing, Question
 from shardwise.models.state_transfer import HeldState
 from shardwise.models.weight_specs import ActivationSpec, LinearSpec, NormSpec
 from shardwise.quantization.codes import Blocks
@@ -20,6 +20,13 @@ from shardwise.sharding.tensor_plan import TensorPlan
 from shardwise.tensors.dtypes import STORAGE, Array, convert
 from shardwise.tensors.gather import Patch
 from shardwise.tensors.sources import TensorSource, read_in_pieces
+
+
+@dataclass
+class Handover:
+    """Rows that a layer leaves for later ones, anew in each forward."""
+
+    rows: Rows = None
 
 
 @dataclass
@@ -35,9 +42,10 @@ class WeightLoader:
     shares_routes: bool  # as in DecoderJob
     caches: dict[int, HeldCache] = field(default_factory=dict)  # by layer
     states: dict[int, dict[str, HeldState]] = field(default_factory=dict)  # by layer and name
+    handovers: dict[int, Handover] = field(default_factory=dict)  # by the layer that fills it
     _vectors: dict[str, Array] = field(default_factory=dict)
     _arrangements: dict[LinearSpec, Arrangement] = field(default_factory=dict)  # of the matrices being read
-    _held: dict[str, list[HeldMatrix | HeldVector]] = field(default_factory=dict)
+    _held: dict[str, list[HeldMatrix | HeldTransposed | HeldVector]] = field(default_factory=dict)
 
     @property
     def weight_bytes(self) -> int:
@@ -62,6 +70,23 @@ class WeightLoader:
             pieces = (piece for each in linears for piece in self._pieces(each))
             matrix = self.backend.matrix((outputs, total_length(columns)), pieces, bias)
         self._remember(matrix, linears)
+        return matrix
+
+    def runs_of_rows(self, linear: LinearSpec, runs: Ranges, transposed: bool = False) -> Matrix:
+        """Equally long ones, each perhaps transposed, one after the other. A quantized weight is dequantized."""
+        source, inputs = self.tensors[linear.weight], self.planned[linear.weight].shape[1]
+
+        def piece(run: range) -> Array:
+            self.on_read(len(run) * inputs)
+            values = convert(source.read([(run,), (range(inputs),)]), self.dtype)
+            return np.ascontiguousarray(values.T if transposed else values)
+
+        shape = (len(runs) * inputs, max(map(len, runs), default=0)) if transposed else (total_length(runs), inputs)
+        matrix, held = self.backend.matrix(shape, map(piece, runs), None), self._held.setdefault(linear.weight, [])
+        if transposed:
+            held.append(HeldTransposed(self.backend, matrix, runs, inputs))
+        else:
+            held.append(HeldMatrix(self.backend, matrix, 0, runs, range(inputs), None))
         return matrix
 
     def fused_matrices(self, linears: Sequence[LinearSpec]) -> list[Matrix]:

@@ -118,6 +118,11 @@ class Layout(MemoryBudget):
         model, (tp, pp, _) = self.spec, self.grid
         if pp > len(model.layers):
             raise InvalidArgument(f"pp is {pp}, but the model has only {len(model.layers)} layers. Use fewer stages.")
+        if pp > len(runs := model.inseparable):
+            raise InvalidArgument(
+                f"pp is {pp}, but layers that share a KV cache or a selection of tokens must be in one stage. "
+                f"Use at most {len(runs)}."
+            )
         if options.expert_parallel and not any(each.routed for each in model.sublayers):
             raise InvalidArgument("expert_parallel needs a mixture of experts, and this model has none. Leave it out.")
         aligned_from = 0 if self.quant_formats else self.platform.aligns_from_width
@@ -129,8 +134,8 @@ class Layout(MemoryBudget):
         whole = plan(shares[0], None)
         if pp == 1:
             return whole, [whole]
-        costs = [self.bytes_read_per_token(plan([1], range(layer, layer + 1))) for layer in range(len(model.layers))]
-        return whole, list(map(plan, shares, deal_layers(costs, list(map(sum, shares)))))
+        dealt = deal_layers([self.bytes_read_per_token(plan([1], run)) for run in runs], list(map(sum, shares)))
+        return whole, list(map(plan, shares, (range(runs[own[0]].start, runs[own[-1]].stop) for own in dealt)))
 
     def _cache_groups(self) -> CacheGroups:
         mixers, shapes = self.spec.mixers, self.spec.cache_shapes

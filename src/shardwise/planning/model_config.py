@@ -170,6 +170,8 @@ class ModelConfig:
         grid = self.options.grid_of(len(devices))
         if self.options.cache_split != "auto" or all(grid.tp <= each.kv_heads for each in model.cache_shapes.values()):
             return [self.options.cache_split]
+        if any(each.parts for each in model.cache_shapes.values()):  # by heads, every rank would hold all of it
+            return ["positions"]
         are_slow = self.available.splits_a_stage(grid.tp) or set(devices) != {"cpu"}
         return ["heads", "positions"] if are_slow else ["positions", "heads"]
 

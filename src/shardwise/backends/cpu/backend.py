@@ -8,7 +8,7 @@ from weakref import WeakValueDictionary
 import numpy as np
 
 from shardwise import native
-from shardwise.backends.cpu.cache import CpuCache
+from shardwise.backends.cpu.cache import CpuCache, CpuVectors
 from shardwise.backends.cpu.program import Lowering
 from shardwise.backends.cpu.runner import CpuRunner
 from shardwise.backends.cpu.state import CpuState
@@ -84,8 +84,10 @@ class CpuBackend:
 
     read_blocks = read_rows
 
-    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> CpuCache:
-        cache = CpuCache(self._capacity.cache_blocks, kv_heads, head_dim, dtype)
+    def cache(self, kv_heads: int, head_dim: int, dtype: str, vectors: int = 2) -> CpuCache | CpuVectors:
+        assert vectors == 2 or kv_heads == 1
+        blocks = self._capacity.cache_blocks
+        cache = CpuCache(blocks, kv_heads, head_dim, dtype) if vectors == 2 else CpuVectors(blocks, head_dim, dtype)
         self._borrowed.append(cache)
         return cache
 

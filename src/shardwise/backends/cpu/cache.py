@@ -3,7 +3,7 @@
 import numpy as np
 
 from shardwise import system
-from shardwise.backends.cpu.weight_layout import cache_bytes_per_token, padded
+from shardwise.backends.cpu.weight_layout import cache_bytes_per_token, padded, vector_bytes
 from shardwise.backends.interface import BLOCK_TOKENS, Cached
 from shardwise.backends.kv_cache import ITEMS, KVCache
 from shardwise.tensors.dtypes import STORAGE, Array
@@ -42,5 +42,27 @@ class CpuCache(KVCache):
     def _write(self, blocks: Array, cached: Cached) -> None:
         targets, sources = (self._keys, self._values, self._scales), (*cached.items.swapaxes(0, 1), cached.scales)
         for target, source in zip(targets, sources, strict=True):
+            if target is not None and source is not None:
+                target[blocks] = source.reshape(len(blocks), *target.shape[1:])
+
+
+class CpuVectors(KVCache):
+    """One vector for each token (see `CachedVectors` in csrc/kernels.h)."""
+
+    def __init__(self, blocks: int, width: int, dtype: str) -> None:
+        super().__init__(blocks, 1, width, dtype, vectors=1)
+        size = blocks * BLOCK_TOKENS * vector_bytes(width, dtype)
+        self.memory = np.frombuffer(system.private_memory(size, huge_pages=False), np.uint8)
+        by_block = self.memory[:size].reshape(blocks, -1)
+        items, scales = np.split(by_block, [BLOCK_TOKENS * padded(width) * ITEMS[dtype].itemsize], 1)
+        self._items = items.view(ITEMS[dtype]).reshape(blocks, BLOCK_TOKENS, -1)[..., :width]
+        self._scales = None if dtype in STORAGE else scales.view(np.float32)
+
+    def _read(self, blocks: Array) -> Cached:
+        scales = None if self._scales is None else self._scales[blocks].reshape(-1, 1, 1)
+        return Cached(self._items[blocks].reshape(-1, 1, 1, self.head_dim), scales)
+
+    def _write(self, blocks: Array, cached: Cached) -> None:
+        for target, source in zip((self._items, self._scales), cached, strict=True):
             if target is not None and source is not None:
                 target[blocks] = source.reshape(len(blocks), *target.shape[1:])

@@ -1,12 +1,13 @@
 """Lowers the decoder's graph to a native program over a few reused buffers."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from shardwise import native, system
+from shardwise.backends.cpu.latent import LatentLowering
+from shardwise.backends.cpu.value import Value
 from shardwise.backends.cpu.weight_layout import padded
 from shardwise.backends.graph import Graph, Node
 from shardwise.backends.head_shares import Move, contributed, share_of, wanted, whole_width
@@ -26,22 +27,12 @@ from shardwise.backends.interface import (
 from shardwise.tensors.dtypes import Array
 
 
-@dataclass(frozen=True, eq=False)
-class Value:
-    """Activations that the program will compute."""
-
-    width: int
-    outputs_only: bool = False
-
-    def rows(self, capacity: Capacity) -> int:
-        return capacity.step_outputs if self.outputs_only else capacity.step_tokens
-
-
 class Lowering:
     def __init__(self, graph: Graph, capacity: Capacity) -> None:
         self._native, self._capacity = native.module(), capacity
         self._calls: list[tuple[str, tuple[Any, ...]]] = []
         self._angles: dict[Rotary, Value] = {}
+        self._latent = LatentLowering(capacity.spread, self._call, self._angles_of)
         self.capture_widths: list[int] = []
         self.given: Value | None = None
         self.shared: Value | None = None
@@ -67,6 +58,10 @@ class Lowering:
                 return self._reduce(*inputs)
             case "attend":
                 return self._attend(inputs[0], *arguments)
+            case "attend_latent":
+                return self._latent.attend(arguments[0], *inputs)
+            case "select":
+                return self._latent.select(arguments[0], *inputs)
             case "columns":
                 return self._call("place", *inputs, [self._native.Move(arguments[0].start, 0, node.width)], out=out)
             case "group_norm":

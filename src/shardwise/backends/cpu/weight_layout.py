@@ -22,9 +22,13 @@ def padded(count: int) -> int:
     return -(-count // PANEL) * PANEL
 
 
+def vector_bytes(width: int, dtype: str) -> int:
+    """In a cache."""
+    return padded(width) * STORAGE[dtype].itemsize if dtype in STORAGE else padded(width) + 4
+
+
 def cache_bytes_per_token(kv_heads: int, head_dim: int, dtype: str) -> int:
-    vector = padded(head_dim) * STORAGE[dtype].itemsize if dtype in STORAGE else padded(head_dim) + 4
-    return 2 * kv_heads * vector
+    return 2 * kv_heads * vector_bytes(head_dim, dtype)
 
 
 class Arena:

@@ -17,7 +17,7 @@ from shardwise.backends.reference.cache import TorchCache
 from shardwise.distributed.collectives.communicator import Communicator
 from shardwise.tensors.dtypes import Array
 
-_MOST_SPLITS = 32
+MOST_SPLITS = 32
 _GROUP_HEADS = 16  # the fewest rows that tl.dot takes
 
 
@@ -68,7 +68,7 @@ class _Rotation(NamedTuple):
     short_length: int
 
 
-class _Partial(NamedTuple):
+class Partial(NamedTuple):
     """By token, head and part of the context."""
 
     peaks: Tensor
@@ -90,7 +90,7 @@ class PagedAttention:
         self._kv_heads, self._table, self._part = attention.new_kv_heads, attention.table, self._cache.items.shape[-1]
         self._rank = attention.share.rank if attention.share else 0
         self._padded_dim = max(16, power_of_two(self._dim))
-        self._rotation = _rotation(gpu, attention.rotary, self._dim)
+        self._rotation = rotation_of(gpu, attention.rotary, self._dim)
         norms = (attention.query_norm, attention.key_norm, attention.value_norm)
         self._norms = [norm and NormWeights.of(gpu, norm) for norm in norms]
         self._centered = [norm and norm.centered for norm in norms]
@@ -127,12 +127,12 @@ class PagedAttention:
             self._attend(queries, out, None, batch, batch.tiles, pieces_of(longest, tokens), (tokens, 1, keys))
         if singles := len(batch.singles) // 2:
             # A few sequences cannot fill the GPU, so their contexts are split.
-            splits = min(_MOST_SPLITS, pieces_of(2 * gpu.processors, singles * len(self._groups[_GROUP_HEADS])))
+            splits = min(MOST_SPLITS, pieces_of(2 * gpu.processors, singles * len(self._groups[_GROUP_HEADS])))
             parts = singles * heads * splits
-            partial = _Partial(gpu.empty(parts), gpu.empty(parts), gpu.empty(parts, self._dim)) if splits > 1 else None
+            partial = Partial(gpu.empty(parts), gpu.empty(parts), gpu.empty(parts, self._dim)) if splits > 1 else None
             self._attend(queries, out, partial, batch, batch.singles, splits, (1, _GROUP_HEADS, keys))
             if partial:
-                sizes = (heads, splits, *dims, _MOST_SPLITS)
+                sizes = (heads, splits, *dims, MOST_SPLITS)
                 kernels.merge[heads, singles](partial, *out, self._own_sinks, batch.singles, *sizes)
         return out.mixed
 
@@ -147,7 +147,7 @@ class PagedAttention:
         self,
         queries: Tensor,
         out: _Results,
-        partial: _Partial | None,
+        partial: Partial | None,
         batch: Batch,
         tiles: Tensor,
         parts: int,
@@ -178,7 +178,7 @@ def _groups(starts: tuple[int, ...], size: int) -> Array:
     return np.array(runs, np.int32)
 
 
-def _rotation(gpu: CudaDevice, rotary: Rotary, dim: int) -> _Rotation | None:
+def rotation_of(gpu: CudaDevice, rotary: Rotary, dim: int) -> _Rotation | None:
     if not (pairs := len(rotary.frequencies)):
         return None
     first, second = (

@@ -64,8 +64,8 @@ class CudaBackend:
         zeros, factors = (None if each is None else to_array(each[chosen]) for each in (weight.zeros, weight.factors))
         return Blocks(to_array(weight.items[chosen]), to_array(weight.scales[chosen]), zeros, factors)
 
-    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> CudaCache:
-        self._caches.append(CudaCache(self._capacity, kv_heads, head_dim, dtype, self._gpu.device))
+    def cache(self, kv_heads: int, head_dim: int, dtype: str, vectors: int = 2) -> CudaCache:
+        self._caches.append(CudaCache(self._capacity, kv_heads, head_dim, dtype, self._gpu.device, vectors))
         return self._caches[-1]
 
     def state(self, shape: tuple[int, ...]) -> TorchState:

@@ -32,7 +32,7 @@ class BlockCopier:
     def _launch(self) -> None:
         for part in self._parts:  # [KV heads, keys and values, slots, ...]
             size = BLOCK_TOKENS * part.stride(2)
-            grid = (2 * len(part), min(16, self._gpu.processors))
+            grid = (part.shape[0] * part.shape[1], min(16, self._gpu.processors))
             kernels.copy_blocks[grid](part, self._copies, part.shape[2] // BLOCK_TOKENS, size, power_of_two(size))
 
 

@@ -18,7 +18,19 @@ from shardwise.backends.cuda.convolution import CausalConvolution
 from shardwise.backends.cuda.device import CudaDevice, power_of_two
 from shardwise.backends.cuda.experts import Experts, Router
 from shardwise.backends.cuda.kernels import rows as kernels
-from shardwise.backends.interface import Activation, Attention, Convolution, GroupNorm, Mlp, Norm, Projection, Routing
+from shardwise.backends.cuda.latent import PagedIndexer, PagedLatentAttention
+from shardwise.backends.interface import (
+    Activation,
+    Attention,
+    Convolution,
+    GroupNorm,
+    Indexer,
+    LatentAttention,
+    Mlp,
+    Norm,
+    Projection,
+    Routing,
+)
 from shardwise.distributed.collectives.communicator import Communicator
 
 Made = TypeVar("Made")
@@ -102,6 +114,16 @@ class CudaOperations:
 
     def convolve(self, x: Rows, convolution: Convolution) -> Tensor:
         return self._workspace.once(CausalConvolution, convolution)(self._narrow(x), self._batch)
+
+    def attend_latent(
+        self, queries: Tensor, latent: Tensor, key: Tensor, attention: LatentAttention, selection: Tensor | None = None
+    ) -> Tensor:
+        attend = self._workspace.once(PagedLatentAttention, attention)
+        return attend(queries, latent, key, selection, self._batch, self._workspace.communicator)
+
+    def select(self, queries: Tensor, key: Tensor, weights: Tensor, indexer: Indexer) -> Tensor:
+        select = self._workspace.once(PagedIndexer, indexer)
+        return select(queries, key, weights, self._batch, self._workspace.communicator)
 
     def norm(self, x: Rows, norm: Norm) -> Tensor:
         a, b, *_ = (*x.parts, None) if isinstance(x, Sum) else (_value(x), None)

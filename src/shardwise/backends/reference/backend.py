@@ -53,8 +53,8 @@ class ReferenceBackend:
         zeros, factors = (None if each is None else to_array(each[chosen]) for each in (weight.zeros, weight.factors))
         return Blocks(to_array(weight.codes[chosen]), to_array(weight.scales[chosen]), zeros, factors)
 
-    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> TorchCache:
-        self._caches.append(TorchCache(self._capacity, kv_heads, head_dim, dtype, self._device))
+    def cache(self, kv_heads: int, head_dim: int, dtype: str, vectors: int = 2) -> TorchCache:
+        self._caches.append(TorchCache(self._capacity, kv_heads, head_dim, dtype, self._device, vectors))
         return self._caches[-1]
 
     def state(self, shape: tuple[int, ...]) -> TorchState:

@@ -15,12 +15,14 @@ _EIGHT_BITS = {"int8": (torch.int8, 127), "fp8": (torch.float8_e4m3fn, 448)}
 class TorchCache(KVCache):
     """`items` and `scales` have the axes of `Cached`, whichever way they lie in memory. Widened, a head has parts."""
 
-    def __init__(self, capacity: Capacity, kv_heads: int, head_dim: int, dtype: str, device: torch.device) -> None:
-        super().__init__(capacity.cache_blocks, kv_heads, head_dim, dtype)
+    def __init__(
+        self, capacity: Capacity, kv_heads: int, head_dim: int, dtype: str, device: torch.device, vectors: int = 2
+    ) -> None:
+        super().__init__(capacity.cache_blocks, kv_heads, head_dim, dtype, vectors)
         self._device, self._starts_as_zeros = device, capacity.starts_as_zeros
         self._dtype: torch.dtype
         self._dtype, self._largest = _EIGHT_BITS.get(dtype) or (getattr(torch, dtype), 0)
-        shape, stored = (self.blocks * BLOCK_TOKENS, 2, kv_heads), torch.uint8 if self._largest else self._dtype
+        shape, stored = (self.blocks * BLOCK_TOKENS, vectors, kv_heads), torch.uint8 if self._largest else self._dtype
         self.items = self._allocate(*shape, head_dim, dtype=stored)  # as bytes, since torch cannot index float8
         self.scales = self._allocate(*shape, dtype=torch.float32) if self._largest else None
 

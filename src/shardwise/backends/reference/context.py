@@ -29,12 +29,12 @@ class Context:
             self._descends[node - nodes] = parent >= 0 and self._descends[parent - nodes]
             self._descends[node - nodes, node] = True
 
-    def seen_by(self, rows: slice, attention: Attention) -> tuple[Tensor, Tensor]:
+    def seen_by(self, rows: slice, attention: Attention | None = None) -> tuple[Tensor, Tensor]:
         """Distances and a mask, each [rows, context]."""
-        own, window = self._own[rows, None], attention.window
+        own, window = self._own[rows, None], attention and attention.window
         distance = own - self.positions
-        is_seen = self.positions < self._ends[rows, None] if attention.two_way else distance >= 0
-        if window:
+        is_seen = self.positions < self._ends[rows, None] if attention and attention.two_way else distance >= 0
+        if attention and window:
             is_seen &= distance <= own % window if attention.is_window_aligned else distance < window
         is_seen[:, len(self.positions) - self._descends.shape[1] :] &= self._descends[rows]
         if self._spans is not None:

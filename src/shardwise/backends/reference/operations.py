@@ -17,6 +17,8 @@ from shardwise.backends.interface import (
     Chunk,
     Convolution,
     GroupNorm,
+    Indexer,
+    LatentAttention,
     Mlp,
     Norm,
     Projection,
@@ -26,6 +28,7 @@ from shardwise.backends.interface import (
 from shardwise.backends.reference.activations import FUNCTIONS
 from shardwise.backends.reference.attention_merge import all_heads, merged
 from shardwise.backends.reference.context import Context
+from shardwise.backends.reference.latent import LatentOperations
 from shardwise.backends.reference.quantized import QuantizedWeight
 from shardwise.backends.reference.recurrent import convolve
 from shardwise.backends.reference.routing import route
@@ -189,6 +192,20 @@ class TorchOperations:
 
     def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
         return convolve(self._chunks, x, convolution)
+
+    def attend_latent(
+        self, queries: Tensor, latent: Tensor, key: Tensor, attention: LatentAttention, selection: Tensor | None = None
+    ) -> Tensor:
+        return self._latent().attend(queries, latent, key, attention, selection)
+
+    def select(self, queries: Tensor, key: Tensor, weights: Tensor, indexer: Indexer) -> Tensor:
+        return self._latent().select(queries, key, weights, indexer)
+
+    def _latent(self) -> LatentOperations:
+        def rotate(heads: Tensor, rotary: Rotary) -> Tensor:
+            return self._rotate(heads, None, rotary, slice(None))
+
+        return LatentOperations(self._contexts, self._lengths, self._spread, rotate, self.reduce)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.centered:

@@ -44,7 +44,8 @@ class XlaBackend:
         codes, scales, *zeros = (plane[:, : matrix.blocks] for plane in self._planes(matrix, rows))
         return Blocks(codes, scales.view(STORAGE[matrix.quant_format.scale_dtype]), zeros[0] if zeros else None)
 
-    def cache(self, kv_heads: int, head_dim: int, dtype: str) -> CacheShard:
+    def cache(self, kv_heads: int, head_dim: int, dtype: str, vectors: int = 2) -> CacheShard:
+        assert vectors == 2, "the platform declines latent attention"
         return CacheShard(self._rank, self._capacity.cache_blocks, kv_heads, head_dim, dtype)
 
     def state(self, shape: tuple[int, ...]) -> NoReturn:

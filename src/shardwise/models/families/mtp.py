@@ -70,7 +70,7 @@ def match_mtp(model: ModelSpec, catalog: Mapping[str, ListedTensor]) -> tuple[Mo
 def _layers(model: ModelSpec) -> tuple[LayerSpec, ...]:
     if not model.cache_shapes:
         raise InvalidArgument('A model without attention has no multi-token prediction layer. Use draft="ngram".')
-    attending = model.layers[max(model.cache_shapes)]
+    attending = model.layers[max(each for each in model.cache_shapes if model.mixers[each].depends_on is None)]
     if attending.feed_forward:
         return (attending,)
     return attending, *[layer for layer in model.layers if layer.feed_forward][-1:]

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from shardwise.errors import ShardwiseError, check_integer, explained
 from shardwise.models.families import (
     bloom,
+    deepseek,
     experts,
     gemma,
     glm4_moe,
@@ -49,6 +50,10 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "bloom": bloom.bloom,
     "smollm3": smollm3.smollm3,
     "granite": granite.granite,
+    "deepseek_v3": deepseek.deepseek_v3,
+    "glm4_moe_lite": deepseek.glm4_moe_lite,
+    "deepseek_v32": deepseek.deepseek_v32,
+    "glm_moe_dsa": deepseek.glm_moe_dsa,
     "lfm2": lfm2.lfm2,
     "lfm2_moe": lfm2.lfm2_moe,
 }

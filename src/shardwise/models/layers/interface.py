@@ -20,6 +20,13 @@ class CacheShape(NamedTuple):
 
     kv_heads: int
     head_dim: int
+    parts: tuple[
+        tuple[str, int], ...
+    ] = ()  # of a latent cache: the name and the width of each vector that it has instead
+
+    @property
+    def widths(self) -> dict[str, int]:
+        return dict(self.parts) or {"key": self.head_dim, "value": self.head_dim}
 
 
 class Sizing(NamedTuple):
@@ -74,6 +81,11 @@ class SublayerSpec(ABC):
     @abstractmethod
     def linears(self) -> Sequence[LinearSpec]:
         """Those that `quantize` rounds. Only they may be stored transposed."""
+
+    @property
+    def dequantized(self) -> Set[str]:
+        """The weights that ranks hold in the model's dtype, even if the checkpoint has them quantized."""
+        return frozenset()
 
     @property
     def routed(self) -> Mapping[str, float]:
@@ -149,6 +161,11 @@ class MixerSpec(SublayerSpec):
     @property
     def cache_shape(self) -> CacheShape | None:
         """None if it keeps no keys and values of its own."""
+        return None
+
+    @property
+    def depends_on(self) -> int | None:
+        """An earlier layer that must be in its stage."""
         return None
 
     def cached_heads(self, shard: Shard, spread: int) -> range:

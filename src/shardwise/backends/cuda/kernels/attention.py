@@ -16,7 +16,7 @@ _LOWEST = tl.constexpr(-1e30)  # a running maximum starts here, since minus infi
 
 
 @triton.jit
-def _rotated(
+def rotated(
     starts: tl.tensor,
     norm: tl.tuple,
     rotation: tl.tuple,
@@ -62,7 +62,7 @@ def _places(
 
 
 @triton.jit
-def _store(
+def store_vectors(
     cache: tl.tuple,
     vectors: tl.tensor,
     x: tl.tensor,
@@ -113,9 +113,7 @@ def rotate_and_store(
     row, columns = qkv + token * (heads + 2 * kv_heads) * DIM, tl.arange(0, D)[None, :]
     if first < heads:
         own = first + tl.arange(0, H)[:, None]
-        x = _rotated(
-            row + tl.minimum(own, heads - 1) * DIM, query_norm, rotation, token, tokens, QUERY_CENTERED, DIM, D
-        )
+        x = rotated(row + tl.minimum(own, heads - 1) * DIM, query_norm, rotation, token, tokens, QUERY_CENTERED, DIM, D)
         if scaling is not None:
             periods = (tl.load(tokens.positions + token) + scaling.offset) // scaling.period
             x *= 1 + scaling.factor * tl.log(1 + periods.to(tl.float32))
@@ -125,14 +123,14 @@ def rotate_and_store(
         starts = row + (heads + tl.minimum(own, kv_heads - 1)) * DIM
         slot = tl.where(own < kv_heads, kept_slot(tl.load(tokens.slots + token), RANK, RANKS), -1)
         wanted, vectors = slot >= 0, own.to(tl.int64) * (2 * DIM // PART) * cache.slots + slot
-        keys = _rotated(starts, key_norm, rotation, token, tokens, KEY_CENTERED, DIM, D)
-        _store(cache, vectors, keys, wanted, KIND, DIM, PART)
-        values = _rotated(starts + kv_heads * DIM, value_norm, None, token, tokens, VALUE_CENTERED, DIM, D)
-        _store(cache, vectors + cache.slots, values, wanted, KIND, DIM, PART)
+        keys = rotated(starts, key_norm, rotation, token, tokens, KEY_CENTERED, DIM, D)
+        store_vectors(cache, vectors, keys, wanted, KIND, DIM, PART)
+        values = rotated(starts + kv_heads * DIM, value_norm, None, token, tokens, VALUE_CENTERED, DIM, D)
+        store_vectors(cache, vectors + cache.slots, values, wanted, KIND, DIM, PART)
 
 
 @triton.jit
-def _read(
+def read_vectors(
     cache: tl.tuple,
     vectors: tl.tensor,
     held: tl.tensor,
@@ -159,7 +157,7 @@ def _first_seen(position: tl.tensor, window: tl.tensor, ALIGNED: tl.constexpr) -
 
 
 @triton.jit
-def _span(
+def span_of(
     spans: tl.tensor, index: tl.constexpr, earliest: tl.tensor, fork: tl.tensor, RANK: tl.constexpr, RANKS: tl.constexpr
 ) -> tl.tuple:
     """The start and the length of its part from position `earliest` on, as `index_of` counts."""
@@ -168,7 +166,7 @@ def _span(
 
 
 @triton.jit
-def _indices_in(
+def indices_in(
     spans: tl.tensor,
     places: tl.tensor,
     earliest: tl.tensor,
@@ -180,14 +178,14 @@ def _indices_in(
     """Of places in the spans laid end to end. The last span has no end."""
     indices, passed = places, 0
     for index in tl.static_range(SPANS):
-        start, length = _span(spans, index, earliest, fork, RANK, RANKS)
+        start, length = span_of(spans, index, earliest, fork, RANK, RANKS)
         indices = tl.where(places >= passed, places + (start - passed), indices)
         passed += length
     return indices
 
 
 @triton.jit
-def _divisor(
+def divisor_of(
     log_masses: tl.tensor, entries: tl.tensor, peak: tl.tensor, mass: tl.tensor, wanted: tl.tensor
 ) -> tl.tensor:
     """Stores the log of the sum of exp(score). A token that sees nothing here must get zeros, and not 0 / 0."""
@@ -259,7 +257,7 @@ def attend(
             own_spans = spans + first * (2 * SPANS)
             low, high = 0, high - index_of(position + 1, fork, RANK, RANKS)
             for index in tl.static_range(SPANS):
-                high += _span(own_spans, index, earliest, fork, RANK, RANKS)[1]
+                high += span_of(own_spans, index, earliest, fork, RANK, RANKS)[1]
             common_stop = tl.maximum(tl.load(own_spans + 2 * SPANS - 2), global_tokens)
             local_starts = tl.load(own_spans + step * (2 * SPANS) + 2 * SPANS - 2)[:, None]
         if partial is not None:
@@ -275,7 +273,7 @@ def attend(
             context = start + tl.arange(0, N)
             held = context < high
             if spans is not None:
-                context = _indices_in(own_spans, context, earliest, fork, SPANS, RANK, RANKS)
+                context = indices_in(own_spans, context, earliest, fork, SPANS, RANK, RANKS)
             context = position_of(context, fork, RANK, RANKS)
             vectors = keys_start + tl.load(blocks + context // (_PAGE * RANKS), held, 0) * _PAGE + context % _PAGE
             if forks is not None:
@@ -284,7 +282,7 @@ def attend(
                 vectors = tl.where(is_forked, keys_start + slots, vectors)
                 if RANKS > 1:
                     held &= (context < fork) | (slots >= 0)
-            keys = _read(cache, vectors, held, query.dtype, KIND, PART, DIM, D)
+            keys = read_vectors(cache, vectors, held, query.dtype, KIND, PART, DIM, D)
             scores = dot(query, tl.trans(keys), tl.zeros((T * H, N), tl.float32)) * scale
             distance = (position + step)[:, None] - context[None, :]
             if soft_cap is not None:
@@ -301,14 +299,14 @@ def attend(
             scores = tl.where(is_seen, scores, -float("inf"))
             new_peak = tl.maximum(peak, tl.max(scores, 1))
             weights, fading = tl.exp(scores - new_peak[:, None]), tl.exp(peak - new_peak)
-            values = _read(cache, vectors + cache.slots, held, query.dtype, KIND, PART, DIM, D)
+            values = read_vectors(cache, vectors + cache.slots, held, query.dtype, KIND, PART, DIM, D)
             mixed = dot(narrow(weights, query.dtype), values, mixed * fading[:, None])
             peak, mass = new_peak, mass * fading + tl.sum(weights, 1)
         if partial is None:
             if sinks is not None:
                 mass += tl.exp(tl.load(sinks + head, wanted, 0.0) - peak)
             if log_masses is not None:
-                mass = _divisor(log_masses, (first + step) * heads + head, peak, mass, wanted)
+                mass = divisor_of(log_masses, (first + step) * heads + head, peak, mass, wanted)
             put(out + places, mixed / mass[:, None], mask)
         else:
             entries = (tl.program_id(1) * heads + head) * splits + part
@@ -341,7 +339,7 @@ def merge(
     if sinks is not None:
         mass += tl.exp(tl.load(sinks + head) - peak)
     if log_masses is not None:
-        mass = _divisor(log_masses, entry, peak, mass, None)
+        mass = divisor_of(log_masses, entry, peak, mass, None)
     put(out + entry * DIM + columns, tl.sum(mixed * weights[:, None], 0) / mass, columns < DIM)
 
 

@@ -1,0 +1,135 @@
+"""The launches of one layer's latent attention, and of its indexer."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from shardwise.backends.cuda.attention import MOST_SPLITS, Partial, rotation_of
+from shardwise.backends.cuda.batch import Batch
+from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
+from shardwise.backends.cuda.kernels import latent as kernels
+from shardwise.backends.cuda.kernels.attention import merge
+from shardwise.backends.interface import BLOCK_TOKENS, MOST_TREE_TOKENS, Cache, Indexer, LatentAttention
+from shardwise.backends.reference.latent import among_the_best, by_head, merged_latents
+from shardwise.distributed.collectives.communicator import Communicator
+
+_MOST_SCORES = 1 << 23  # of the indexer, at once
+
+
+class _Layer:
+    def __init__(self, gpu: CudaDevice, layer: LatentAttention | Indexer, keys: Cache) -> None:
+        self._gpu, self._table, self._rank = gpu, layer.table, layer.rank
+        self._keys, self._key_dims = keys.pages, _dims(keys.head_dim)
+        self._kind = "dense" if self._keys.scales is None else keys.dtype
+        self._rotation = rotation_of(gpu, layer.rotary, keys.head_dim)
+
+    def _rotate_and_store(
+        self, batch: Batch, queries: Tensor, out: Tensor, first_head: int, key: Tensor, latent: Any = None
+    ) -> None:
+        """`queries` and `out` are [tokens, heads, dim]. `latent` is those rows and their cache, if there are any."""
+        rows, pages, dims = (latent[0], latent[1].pages, _dims(latent[1].head_dim)) if latent else (None, None, (0, 0))
+        tokens, heads, dim = queries.shape
+        kernels.rotate_and_store_latent[tokens, pieces_of(heads, 8) + 1](
+            *(queries, out, key, rows, self._keys, pages, batch.tokens[self._table], self._rotation),
+            *(heads, dim, out.shape[2], out.shape[1], first_head, self._rank, batch.spread, self._kind),
+            *(*dims, *self._key_dims, 8),
+        )
+
+    def _context(self, batch: Batch) -> tuple[Any, ...]:
+        """The kernels' arguments from `tokens` to KIND."""
+        tokens, forks = batch.tokens[self._table], batch.forks[self._table]
+        span_count = batch.sparsity.span_count if batch.sparsity else 0
+        return tokens, forks, batch.spans, span_count, self._rank, batch.spread, self._kind
+
+
+class PagedLatentAttention(_Layer):
+    def __init__(self, gpu: CudaDevice, attention: LatentAttention) -> None:
+        super().__init__(gpu, attention, attention.caches[1])
+        self._attention = attention
+
+    def __call__(
+        self,
+        queries: Tensor,
+        latent: Tensor,
+        key: Tensor,
+        selection: Tensor | None,
+        batch: Batch,
+        communicator: Communicator,
+    ) -> Tensor:
+        attention, (tokens, width), is_split = self._attention, latent.shape, batch.spread > 1
+        (heads, own), plain = attention.attending(batch.spread), attention.plain_dim
+        queries, here = queries.view(tokens, len(own), plain + key.shape[1]), slice(own.start, own.stop)
+        absorbed = (latent.new_zeros if is_split else latent.new_empty)(tokens, heads, width + key.shape[1])
+        self._rotate_and_store(batch, queries, absorbed, own.start, key, (latent, attention.caches[0]))
+        if not heads:
+            return queries.flatten(1)
+        by_head(queries[..., :plain], attention.absorb.weight.items, absorbed[:, here, :width])
+        mixed = self._gpu.empty(tokens, heads, width, dtype=torch.float32 if is_split else latent.dtype)
+        if is_split:
+            log_masses = self._gpu.empty(batch.spread, tokens, heads).zero_()
+            self._attend(communicator.all_reduce(absorbed), selection, batch, mixed, log_masses[self._rank])
+            mixed = merged_latents(mixed, log_masses, self._rank, communicator.all_reduce)
+        else:
+            self._attend(absorbed, selection, batch, mixed, None)
+        out = latent.new_empty(tokens, len(own), attention.value_dim)
+        return by_head(mixed[:, here], attention.expand.weight.items, out).flatten(1)
+
+    def _attend(
+        self, queries: Tensor, selection: Tensor | None, batch: Batch, out: Tensor, log_masses: Tensor | None
+    ) -> None:
+        gpu, attention, (tokens, heads, width) = self._gpu, self._attention, out.shape
+        has_tensor_cores = gpu.has_tensor_cores_for(queries.dtype)
+        rows, keys = (32 if heads > 16 else 16, 32) if has_tensor_cores else (16, 16)
+        groups = pieces_of(heads, rows)
+        # A few sequences cannot fill the GPU, so their contexts are split.
+        splits = 1 if len(batch.tiles) else min(MOST_SPLITS, pieces_of(2 * gpu.processors, tokens * groups))
+        parts = tokens * heads * splits
+        partial = Partial(gpu.empty(parts), gpu.empty(parts), gpu.empty(parts, width)) if splits > 1 else None
+        kernels.attend_latent[groups, tokens, splits](
+            *(queries, out, log_masses, partial, attention.caches[0].pages, self._keys, selection),
+            *(0 if selection is None else selection.shape[1], heads, splits, float(attention.scale)),
+            *(*self._context(batch), *_dims(width), *self._key_dims, rows, keys),
+            num_warps=8,
+            num_stages=2 if has_tensor_cores and gpu.capability in (80, 90) else 1,
+        )
+        if partial:
+            merge[heads, tokens](
+                partial, out, log_masses, None, batch.singles, heads, splits, *_dims(width), MOST_SPLITS
+            )
+
+
+class PagedIndexer(_Layer):
+    """A selection has the slots of this rank's cache that each token attends to, best first, among -1s."""
+
+    def __init__(self, gpu: CudaDevice, indexer: Indexer) -> None:
+        super().__init__(gpu, indexer, indexer.cache)
+        self._chosen, self._longest = indexer.chosen, indexer.context
+
+    def __call__(
+        self, queries: Tensor, key: Tensor, weights: Tensor, batch: Batch, communicator: Communicator
+    ) -> Tensor:
+        gpu, (tokens, heads) = self._gpu, weights.shape
+        queries = queries.view(tokens, heads, -1)
+        rotated = torch.empty_like(queries)
+        self._rotate_and_store(batch, queries, rotated, 0, key)
+        # A step with tiles is never a graph, so it may wait to learn its longest context.
+        longest = int(batch.tokens[self._table].positions.max()) + 1 if len(batch.tiles) else self._longest
+        width = max(self._chosen, longest // batch.spread + BLOCK_TOKENS + MOST_TREE_TOKENS)
+        step, keys = max(1, _MOST_SCORES // width), 64 if gpu.has_tensor_cores_for(key.dtype) else 32
+        best, selection = gpu.empty(tokens, self._chosen), gpu.empty(tokens, self._chosen, dtype=torch.int32)
+        for first in range(0, tokens, step):
+            scores = gpu.empty(min(step, tokens - first), width)
+            slots, rows = torch.empty_like(scores, dtype=torch.int32), slice(first, first + step)
+            kernels.score_keys[pieces_of(width, keys), len(scores)](
+                *(rotated, weights, scores, slots, self._keys, first, width, heads, *self._context(batch)),
+                *(*self._key_dims, _dims(heads)[1], keys),
+            )
+            best[rows], places = scores.topk(self._chosen)
+            selection[rows] = slots.gather(1, places)
+        return selection.where(among_the_best(best, self._rank, batch.spread, communicator.all_reduce), -1)
+
+
+def _dims(width: int) -> tuple[int, int]:
+    """With the size that tl.dot takes for it."""
+    return width, max(16, power_of_two(width))
