@@ -10,63 +10,29 @@ import pytest
 
 import shardwise as sw
 from shardwise.checkpoint.catalog import read_catalog
-from shardwise.checkpoint.gguf.tensors import TensorInfo, listed
+from shardwise.checkpoint.gguf.tensors import Encoded, TensorInfo
 from shardwise.checkpoint.source import ModelSource
 from shardwise.tensors.sources import whole
 from support import tokenizers
+from support.gguf_cases import mixed, tiny_case
 from support.gguf_files import converted, tokenizer_keys, write
 from support.models import PROMPT, assert_close, assert_folder_matches, logits_of, tiny
 
 
-def rope(kind, **settings):
-    return {"rope_parameters": {"rope_type": kind, "rope_theta": 500.0, **settings}}
-
-
-LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=64)
-LONGROPE = rope("longrope", short_factor=[1.0, 1.1, 1.2], long_factor=[2.0, 3.0, 4.0], partial_rotary_factor=0.75)
-GEMMA3 = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_local_base_freq": 50.0, "layer_types": None}
-FAMILIES = {
-    "llama": LLAMA3 | {"attention_bias": True, "mlp_bias": True, "head_dim": 32},
-    "mistral": {"sliding_window": 5},
-    "mixtral": {},
-    "qwen2": rope("yarn", factor=4.0, original_max_position_embeddings=256) | {"tie_word_embeddings": True},
-    "qwen3": {},
-    "qwen3_moe": {"norm_topk_prob": True, "moe_intermediate_size": 64},
-    "gemma2": {"query_pre_attn_scalar": 16},
-    "gemma3_text": GEMMA3 | {"query_pre_attn_scalar": 16, "num_hidden_layers": 7},
-    "phi3": LONGROPE | {"hidden_size": 160, "num_attention_heads": 20, "original_max_position_embeddings": 16},
-    "gpt2": {},
-    "gpt_neox": {"use_parallel_residual": False},
-    "bloom": {},
-}
-
-
-def mixed(name):
-    if "ffn_down" in name or "ffn_gate" in name or "attn_k" in name:
-        return "Q4_0"
-    return "F16" if "attn_output" in name else "BF16" if "attn_v" in name else "Q8_0"
-
-
 @pytest.fixture(scope="module")
-def contents(tmp_path_factory):
-    return converted(tiny(), tmp_path_factory.mktemp("original"), mixed)
-
-
-@pytest.mark.parametrize("family", FAMILIES)
-def test_family(family, tmp_path):
-    metadata, tensors, model = converted(tiny(family, **FAMILIES[family]), tmp_path, mixed)
-    assert_folder_matches(write(tmp_path / "model.gguf", metadata, tensors), model, tp=3, dtype="float32")
+def contents():
+    return converted(tiny(), mixed)
 
 
 @pytest.mark.parametrize(("layers", "width"), [(42, 32), (46, 16)])
 def test_only_the_largest_gemma_scales_by_another_width(layers, width, tmp_path):
-    metadata, tensors, _ = converted(tiny("gemma2", head_dim=32), tmp_path)
+    metadata, tensors, _ = converted(tiny("gemma2", head_dim=32))
     path = write(tmp_path / "model.gguf", metadata | {"gemma2.block_count": layers}, tensors)
     assert ModelSource(str(path)).read_config({}).query_pre_attn_scalar == width
 
 
 def test_keys_that_change_nothing_and_sampling_defaults(tmp_path):
-    metadata, tensors, model = converted(tiny("qwen3_moe", **FAMILIES["qwen3_moe"]), tmp_path)
+    metadata, tensors, model = converted(tiny_case("qwen3_moe"))
     idle = {"expert_shared_feed_forward_length": 0, "expert_group_count": 1, "attention.head_count_kv": [2, 2]}
     metadata |= {f"qwen3moe.{key}": value for key, value in idle.items()}
     sampling = {"temp": 1.7, "top_k": 20, "top_p": 0.8, "min_p": 0.05, "penalty_repeat": 1.3}
@@ -91,7 +57,7 @@ def test_saved_as_a_folder(contents, tmp_path):
 
 
 def test_other_types_become_int8_with_a_notice(tmp_path, caplog):
-    metadata, tensors, model = converted(tiny(), tmp_path, lambda name: "Q5_1" if "attn" in name else "Q4_1")
+    metadata, tensors, model = converted(tiny(), lambda name: "Q5_1" if "attn" in name else "Q4_1")
     with sw.LLM(write(tmp_path / "model.gguf", metadata, tensors), tp=2) as llm:
         expected = logits_of(model, PROMPT)
         assert (llm.logits(PROMPT) - expected).norm() / expected.norm() < 0.04
@@ -102,7 +68,7 @@ def test_other_types_become_int8_with_a_notice(tmp_path, caplog):
 def test_slices_that_cut_long_blocks(tmp_path):
     blocks = np.random.default_rng(0).integers(60, size=(8, 3 * 144), dtype=np.uint8)  # whose scales are finite
     blocks.tofile(tmp_path / "blocks")
-    tensor = listed("m", TensorInfo(tmp_path / "blocks", 0, "Q4_K", (8, 768), blocks.size))
+    tensor = Encoded.of("m", TensorInfo(tmp_path / "blocks", 0, "Q4_K", (8, 768))).listed()
     values, exact = tensor.read(whole(tensor.shape)), gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q4_K)
     np.testing.assert_allclose(values, exact, atol=np.abs(exact).max() / 200)
     np.testing.assert_array_equal(tensor.read([(range(2, 7),), (range(300, 555),)]), values[2:7, 300:555])
@@ -134,7 +100,11 @@ def test_split_files(contents, tmp_path):
 
 @pytest.mark.parametrize(
     ("make", "keys"),
-    [(tokenizers.byte_level, {"model": "gpt2", "pre": "gpt-2"}), (tokenizers.byte_fallback, {"model": "llama"})],
+    [
+        (tokenizers.byte_level, {"model": "gpt2", "pre": "gpt-2"}),
+        (tokenizers.byte_fallback, {"model": "llama"}),
+        (tokenizers.byte_fallback, {"model": "gemma4", "add_space_prefix": True}),
+    ],
 )
 def test_the_tokenizer_comes_from_the_file(make, keys, contents, tmp_path):
     original, (metadata, tensors, _) = make(), contents
@@ -151,16 +121,33 @@ def test_the_tokenizer_comes_from_the_file(make, keys, contents, tmp_path):
 @pytest.mark.parametrize(
     ("pre", "words"),
     [
-        ("gpt-2", ["aB", "Ġ1234"]),
-        ("smollm", ["aB", "Ġ", *"1234"]),
-        ("llama-bpe", ["aB", "Ġ", "123", "4"]),
-        ("tekken", [*"aBĠ1234"]),
+        ("gpt-2", ["aB", " 1234"]),
+        ("smollm", ["aB", *" 1234"]),
+        ("llama-bpe", ["aB", " ", "123", "4"]),
+        ("tekken", [*"aB 1234"]),
+        ("qwen2", ["क", "िक"]),
+        ("qwen35", ["किक", "1", "2"]),
+        ("gpt-4o", ["a中文b's", "!/"]),
+        ("kimi-k2", ["a", "中文", "b's", "!\n", "/"]),
+        ("deepseek-v3", ["a", "中の", "b", "'s", "_x", " ?!", "123", "4"]),
     ],
 )
 def test_words_are_split_as_the_file_says(pre, words, contents, tmp_path):
     metadata = contents[0] | tokenizer_keys(tokenizers.byte_level(), model="gpt2", pre=pre)
     backend = ModelSource(str(write(tmp_path / "model.gguf", metadata, contents[1]))).read_tokenizer().backend_tokenizer
-    assert [word for word, _ in backend.pre_tokenizer.pre_tokenize_str("aB 1234")] == words
+    text = "".join(words)
+    assert [text[start:end] for _, (start, end) in backend.pre_tokenizer.pre_tokenize_str(text)] == words
+
+
+@pytest.mark.parametrize(
+    ("marks", "stops"),
+    [(["<|end|>", "<|user|>", "<|start|>"], [1, 2]), (["<|end|>", "<|return|>", "<|call|>"], [1, 3, 4])],
+)
+def test_the_end_of_a_thought_is_no_end_of_a_reply(marks, stops, contents, tmp_path):
+    keys = tokenizer_keys(tokenizers.byte_level(), model="gpt2", pre="gpt-4o", suppress_tokens=[7])
+    keys["tokenizer.ggml.tokens"][2:5] = marks
+    source = ModelSource(str(write(tmp_path / "model.gguf", contents[0] | keys, contents[1])))
+    assert source.read_json("generation_config.json") == {"eos_token_id": stops, "suppress_tokens": [7]}
 
 
 @pytest.mark.parametrize("kind", [gguf.TokenType.CONTROL, gguf.TokenType.NORMAL])
@@ -178,6 +165,7 @@ def test_an_end_of_turn_stops_generation(kind, contents, tmp_path):
     [
         ({"general.architecture": "gptj"}, {}, "'gptj'"),
         ({"general.type": "adapter"}, {}, "adapter"),
+        ({"prism.hadamard.version": 1}, {}, "Hadamard"),
         ({"llama.logit_scale": 2.0}, {}, "llama.logit_scale"),
         ({"llama.attention.causal": False}, {}, "llama.attention.causal"),
         ({"llama.rope.dimension_count": 8}, {}, "dimension_count"),

@@ -120,7 +120,7 @@ def test_an_adapter_on_the_hub_brings_its_base(hub, llama, llama_folder, tmp_pat
 
 def test_a_gguf_file_by_its_quantization(hub, tmp_path):
     (folder := tmp_path / "repo/Q4_K_M").mkdir(parents=True)
-    metadata, tensors, model = converted(tiny(), tmp_path / "original")
+    metadata, tensors, model = converted(tiny())
     write(folder / "tiny-Q4_K_M.gguf", metadata, tensors, split_max_tensors=8)
     (folder.parent / "tiny-Q8_0.gguf").touch()
     hub.repos["owner/model"] = folder.parent

@@ -71,7 +71,7 @@ def test_an_identity_covers_every_shard_and_the_adapter_and_nothing_else(tmp_pat
 
 
 def test_a_gguf_file_is_its_own_identity(tmp_path):
-    path = write(tmp_path / "model.gguf", *converted(tiny(), tmp_path / "source")[:2])
+    path = write(tmp_path / "model.gguf", *converted(tiny())[:2])
     assert Snapshot(path, {}).identity()["weights"] == [hashlib.sha256(path.read_bytes()).hexdigest()]
 
 

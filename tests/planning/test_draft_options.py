@@ -97,9 +97,7 @@ def test_which_options_a_draft_follows(llama, llama_folder, small_folder, tmp_pa
     assert draft.quant_formats["model.layers.1.mlp.up_proj.weight"].kind == "int4"
     source = draft_source(Options(draft="owner/name", revision="v2", token="secret", cache_dir=tmp_path))
     assert (source.revision, source.token, source.cache_dir) == (None, "secret", tmp_path)
-    metadata, tensors, _ = gguf_files.converted(
-        llama, tmp_path, lambda name: "Q8_0" if "attn_q.weight" in name else "F32"
-    )
+    metadata, tensors, _ = gguf_files.converted(llama, lambda name: "Q8_0" if "attn_q.weight" in name else "F32")
     gguf_files.write(file := tmp_path / "draft.gguf", metadata, tensors)
     assert {
         each.kind for each in layout_of(llama_folder, draft=file, quantize="int4").draft.quant_formats.values()

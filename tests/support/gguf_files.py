@@ -1,34 +1,28 @@
 """Writing tiny models as GGUF files, laid out as llama.cpp's converter does it."""
 
+import copy
 import json
+import re
 
 import gguf
 import numpy as np
 import torch
-from safetensors.torch import load_file
-from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
-from support.models import saved
+from support.gguf_keys import architecture_of, keys_of
 
-_ARCHITECTURES = {"qwen3_moe": "qwen3moe", "gemma3_text": "gemma3", "gpt_neox": "gptneox"}
-_ARCHITECTURES |= {"mistral": "llama", "mixtral": "llama"}
-_KEYS = {
-    "embedding_length": "hidden_size",
-    "block_count": "num_hidden_layers",
-    "context_length": "max_position_embeddings",
-    "feed_forward_length": "intermediate_size",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "attention.layer_norm_epsilon": "layer_norm_epsilon",
-    "attention.sliding_window": "sliding_window",
-    "attn_logit_softcapping": "attn_logit_softcapping",
-    "final_logit_softcapping": "final_logit_softcapping",
-    "expert_count": "num_local_experts",
-    "expert_used_count": "num_experts_per_tok",
-    "expert_feed_forward_length": "moe_intermediate_size",
-    "use_parallel_residual": "use_parallel_residual",
+# From the names of transformers' modules to those that the gguf package knows.
+_RENAMES = {
+    r"^model\.(?=.*(embeddings|norm_f|mixer|\d\.norm))": "backbone.",
+    r"\.dt_bias$": ".dt_proj.bias",
+    r"(mixer\.dt)_proj": r"\1",
+    r"\.(sinks|layer_scalar)$": r".\1.weight",
+}
+# Those that it does not know, by their endings.
+_ROLES = {
+    "(e_score_correction|expert)_bias": "exp_probs_b.bias",
+    r"router\.scale": "ffn_gate_inp.scale",
+    "per_expert_scale": "ffn_down_exps.scale",
+    r"(router|mlp\.gate)\.weight": "ffn_gate_inp.weight",
 }
 
 
@@ -48,73 +42,106 @@ def write(path, metadata, tensors, **options):
     return path
 
 
-def converted(model, folder, type_of=lambda name: "F32"):
-    """The metadata, the tensors, and the model holding the values that those stand for."""
-    config = model.config
-    architecture = _ARCHITECTURES.get(config.model_type, config.model_type)
-    [kind] = (kind for kind, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
-    names = gguf.get_tensor_name_map(kind, config.num_hidden_layers)
-    keys, tensors = _positions(config)
-    keys |= {key: value for key, name in _KEYS.items() if (value := getattr(config, name, None)) is not None}
-    dense, stacks = (
-        {name: each.clone() for name, each in load_file(saved(model, folder) / "model.safetensors").items()},
-        {},
-    )
-    for name, weight in dense.items():
-        before, _, after = name.partition(".experts.")
-        number, _, part = after.partition(".")
-        known = f"{before}.experts.{part}".replace("model.", "").replace("block_sparse_moe", "feed_forward")
-        known = name if not after else known if architecture == "llama" else f"model.{known}"
-        theirs = names.get_name(known.removeprefix("transformer." * (architecture == "bloom")), (".weight", ".bias"))
-        view = weight.T if architecture == "gpt2" and weight.ndim == 2 and "blk" in theirs else weight
-        stored_as = gguf.GGMLQuantizationType[type_of(theirs) if weight.ndim == 2 else "F32"]
-        shift = architecture.startswith("gemma") and "norm" in name
-        data = gguf.quantize(view.contiguous().numpy() + np.float32(shift), stored_as).copy()
-        view.copy_(torch.from_numpy(gguf.dequantize(data, stored_as) - np.float32(shift)))
-        if after:
-            stacks.setdefault((theirs, stored_as), {})[int(number)] = data
-        else:
-            tensors[theirs] = _in_their_order(config, architecture, theirs, data), stored_as
-    for (theirs, stored_as), experts in stacks.items():
-        tensors[theirs] = np.stack([experts[number] for number in sorted(experts)]), stored_as
-    eager = {"attn_implementation": "eager", "experts_implementation": "eager"}
-    reference = type(model).from_pretrained(None, config=config, state_dict=dense, **eager)
+def converted(model, type_of=lambda name: "F32"):
+    """The metadata, the tensors, and a copy of the model that holds the values that those stand for."""
+    model = copy.deepcopy(model)
+    config, architecture = model.config, architecture_of(model.config)
+    keys, tensors = keys_of(config)
+    for name, weight in model.state_dict().items():
+        if name == "lm_head.weight" and config.tie_word_embeddings:
+            continue
+        for theirs, places in _laid_out(config, name, torch.arange(weight.numel()).view(weight.shape)).items():
+            values = weight.view(-1)[places]
+            is_plain = places.ndim == 1 or places.shape[-1] % 32 or re.search("norm|gate_inp|bias", theirs)
+            stored_as = gguf.GGMLQuantizationType["F32" if is_plain else type_of(theirs)]
+            if name.endswith("A_log"):
+                values = -values.exp()
+            elif re.match("gemma[23]|qwen3(5|next)", architecture) and re.search(r"(?<!ssm_)norm\.", theirs):
+                values = values + 1
+            data = gguf.quantize(values.contiguous().numpy(), stored_as)
+            if not is_plain:
+                weight.view(-1)[places] = torch.from_numpy(gguf.dequantize(data, stored_as))
+            tensors[theirs] = data, stored_as
     metadata = {f"{architecture}.{key}": value for key, value in keys.items()}
-    return metadata | {"general.architecture": architecture}, tensors, reference
+    return metadata | {"general.architecture": architecture}, tensors, model
 
 
-def _in_their_order(config, architecture, name, data):
-    heads = config.num_key_value_heads if "attn_k." in name else config.num_attention_heads
-    if architecture == "llama" and ("attn_q." in name or "attn_k." in name):
-        return data.reshape(heads, 2, -1, *data.shape[1:]).swapaxes(1, 2).reshape(data.shape)
-    if architecture in ("gptneox", "bloom") and "attn_qkv" in name:
-        return data.reshape(heads, 3, -1).swapaxes(0, 1).reshape(data.shape)
-    return data
+def _laid_out(config, name, places):
+    """The file's tensors that one of the model's becomes, as places in it."""
+    family, block = config.model_type, "blk.{}.".format(*re.findall(r"\.(\d+)\.", name) or [None])
+    if found := re.search(r"experts\.(gate_up|up|down)_proj(_bias)?$", name):
+        if family in ("gpt_oss", "llama4_text") and not found[2]:
+            places = places.mT
+        parts = {found[1]: places}
+        if found[1] == "gate_up" and family != "gemma4_text":
+            halves = (places[:, ::2], places[:, 1::2]) if family == "gpt_oss" else places.chunk(2, 1)
+            parts = dict(zip(("gate", "up"), halves, strict=True))
+        return {f"{block}ffn_{part}_exps.{'bias' if found[2] else 'weight'}": each for part, each in parts.items()}
+    if "shared_mlp" in name:
+        parts, ending = ("gate", "up") if "input" in name else ("down",), "_shexp" * bool(config.num_local_experts)
+        return {f"{block}ffn_{a}{ending}.weight": b for a, b in zip(parts, places.chunk(len(parts)), strict=True)}
+    if "kv_b_proj" in name:
+        heads = places.unflatten(0, (config.num_attention_heads, -1))
+        keys, values = heads.split([config.qk_nope_head_dim, config.v_head_dim], 1)
+        return {f"{block}attn_k_b.weight": keys.mT, f"{block}attn_v_b.weight": values}
+    if "in_proj_qkvz" in name:
+        heads, key_dim = places.unflatten(0, (config.linear_num_key_heads, -1)), config.linear_key_head_dim
+        parts = heads.split([key_dim] * 2 + [heads.shape[1] // 2 - key_dim] * 2, 1)
+        *qkv, gate = (each.flatten(0, 1) for each in parts)
+        return {f"{block}attn_qkv.weight": torch.cat(qkv), f"{block}attn_gate.weight": gate}
+    roles = [block + role for ending, role in _ROLES.items() if re.search(f"{ending}$", name)]
+    theirs = roles[0] if roles else _their_name(config, name)
+    return {theirs: _in_their_order(config, theirs.removeprefix(block), places)}
 
 
-def _positions(config):
-    rope = getattr(config, "rope_parameters", None)
-    if not rope:
-        return {"context_length": 64}, {}
-    keys, tensors = {}, {}
-    if "full_attention" in rope:
-        keys["rope.freq_base_swa"], rope = rope["sliding_attention"]["rope_theta"], rope["full_attention"]
-    head_dim = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-    width, kind = int(head_dim * rope.get("partial_rotary_factor", 1)), rope["rope_type"]
-    keys |= {"rope.freq_base": rope["rope_theta"], "rope.dimension_count": width}
-    if config.model_type == "gpt_neox":
-        keys["attention.layer_norm_epsilon"] = config.layer_norm_eps
-    if kind in ("linear", "yarn"):
-        keys |= {"rope.scaling.type": kind, "rope.scaling.factor": rope["factor"]}
-    if kind in ("yarn", "longrope"):
-        keys["rope.scaling.original_context_length"] = rope["original_max_position_embeddings"]
-    if kind == "llama3":
-        plain = rope["rope_theta"] ** -(torch.arange(0, width, 2) / width)
-        tensors["rope_freqs.weight"] = (plain / ROPE_INIT_FUNCTIONS[kind](config)[0]).numpy()
-    if kind == "longrope":
-        keys["rope.scaling.attn_factor"] = ROPE_INIT_FUNCTIONS[kind](config)[1]
-        tensors = {f"rope_factors_{each}.weight": np.float32(rope[f"{each}_factor"]) for each in ("long", "short")}
-    return keys, tensors
+def _their_name(config, name):
+    architecture = architecture_of(config)
+    [kind] = (kind for kind, each in gguf.MODEL_ARCH_NAMES.items() if each == architecture)
+    for pattern, replacement in _RENAMES.items():
+        name = re.sub(pattern, replacement, name)
+    name = name.removeprefix("transformer." * (architecture == "bloom"))
+    return gguf.get_tensor_name_map(kind, config.num_hidden_layers).get_name(name, (".weight", ".bias"))
+
+
+def _in_their_order(config, role, places):
+    architecture, module = architecture_of(config), role.partition(".")[0]
+    if architecture == "gpt2" and places.ndim == 2 and role.startswith(("attn", "ffn")):
+        return places.T
+    if re.match("llama$|mistral|granite|nemotron", architecture) and module in ("attn_q", "attn_k"):
+        heads = config.num_key_value_heads if module == "attn_k" else config.num_attention_heads
+        return places.unflatten(0, (heads, 2, -1)).transpose(1, 2).flatten(0, 2)
+    if architecture in ("gptneox", "bloom") and module == "attn_qkv":
+        return places.unflatten(0, (config.num_attention_heads, 3, -1)).transpose(0, 1).flatten(0, 2)
+    if places.ndim == 3 or module == "ffn_gate_inp_shexp":
+        places = places.squeeze()
+    if architecture.startswith("qwen35"):
+        return _with_values_tiled(config, module, places)
+    if re.match("granite|nemotron", architecture) and module in ("ssm_a", "ssm_d", "ssm_norm"):
+        groups = getattr(config, "n_groups", None) or config.mamba_n_groups
+        return places.view(groups, -1) if module == "ssm_norm" else places[:, None]
+    return places
+
+
+def _with_values_tiled(config, module, places):
+    def tiled(rows):
+        keys, values = config.linear_num_key_heads, config.linear_num_value_heads
+        return rows.unflatten(0, (keys, values // keys, -1)).transpose(0, 1).flatten(0, 2)
+
+    if module in ("attn_qkv", "ssm_conv1d"):
+        start = 2 * config.linear_num_key_heads * config.linear_key_head_dim
+        return torch.cat([places[:start], tiled(places[start:])])
+    if module in ("attn_gate", "ssm_a", "ssm_dt", "ssm_alpha", "ssm_beta"):
+        return tiled(places)
+    return tiled(places.T).T if module == "ssm_out" else places
+
+
+def fused(tensors, name, *parts):
+    """With the rows of these tensors of each layer in one, as the converter's options make them."""
+    tensors = dict(tensors)
+    for first in [each for each in tensors if each.partition(".")[2].partition(".")[2].startswith(f"{parts[0]}.")]:
+        arrays, [kind, *_] = zip(*(tensors.pop(first.replace(parts[0], part)) for part in parts), strict=True)
+        tensors[first.replace(parts[0], name)] = np.concatenate(arrays, max(arrays[0].ndim - 2, 0)), kind
+    return tensors
 
 
 def tokenizer_keys(tokenizer, **keys):
@@ -122,7 +149,7 @@ def tokenizer_keys(tokenizer, **keys):
     tokens = sorted(model["vocab"], key=model["vocab"].get)
     kinds = [3 if token in tokenizer.all_special_tokens else 6 if token.startswith("<0x") else 1 for token in tokens]
     keys = {"tokens": tokens, "token_type": kinds, "bos_token_id": 0, "eos_token_id": 1, "add_bos_token": True} | keys
-    if keys["model"] == "gpt2":
+    if keys["model"] != "llama":
         keys["merges"] = list(map(" ".join, model["merges"]))
     else:
         keys["scores"] = [-float(index) for index in range(len(tokens))]

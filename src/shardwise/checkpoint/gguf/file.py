@@ -23,6 +23,9 @@ class GgufFile:
     metadata: dict[str, Any]
     entries: dict[str, TensorInfo]
 
+    def refusal(self, what: str) -> ShardwiseError:
+        return ShardwiseError(f"{self.path} has {what}, which is not supported. Use the original model.")
+
 
 class _Reader(GGUFReader):
     def _get_field_parts(self, orig_offs: int, raw_type: int) -> Any:
@@ -72,8 +75,8 @@ def _read_one(path: Path) -> GgufFile:
                 raise ValueError(f"{each.name} does not start where the tensor before it ends")
             position += each.n_bytes + -each.n_bytes % int(reader.alignment)
         entries = {
-            each.name: TensorInfo(path, each.data_offset, each.tensor_type.name, tuple(each.shape.tolist()[::-1]), size)
+            each.name: TensorInfo(path, each.data_offset, each.tensor_type.name, tuple(each.shape.tolist()[::-1]))
             for each in reader.tensors
-            if (size := each.n_bytes)
+            if each.n_bytes
         }
         return GgufFile(path, {key: field.contents() for key, field in reader.fields.items()}, entries)

@@ -1,18 +1,19 @@
 """A GGUF file's tensors as sources. Ranks unpickle these, so `gguf` is imported only for the types that need it."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import cast
 
 import numpy as np
 
 from shardwise.errors import ShardwiseError
-from shardwise.quantization.methods.gguf import quantized_matrix
-from shardwise.sharding.ranges import Ranges
+from shardwise.quantization.methods.gguf import block_of, dequantized, quantized_matrix, rounded_matrix
+from shardwise.sharding.ranges import Ranges, runs_of
 from shardwise.tensors.dtypes import Array, convert
-from shardwise.tensors.sources import ListedTensor, StoredTensor, TensorSource, dense_strides, indices_of, read_rows
-from shardwise.tensors.views import ListedView, SameShape
+from shardwise.tensors.sources import ListedTensor, StoredTensor, TensorSource, dense_strides, indices_of
+from shardwise.tensors.views import Joined, ListedView, SameShape, Transposed, Window
 
 PLAIN_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 
@@ -23,60 +24,124 @@ class TensorInfo:
     offset: int
     type: str
     shape: tuple[int, ...]  # outermost first
-    size: int  # in bytes
-
-    def expert(self, index: int) -> "TensorInfo":
-        size = self.size // self.shape[0]
-        return replace(self, offset=self.offset + index * size, shape=self.shape[1:], size=size)
-
-    def stored_as(self, dtype: str, shape: tuple[int, ...]) -> StoredTensor:
-        return StoredTensor(self.path, self.offset, dtype, shape, dense_strides(shape))
 
 
 @dataclass(frozen=True)
-class Reordered(SameShape):
-    """Rows that are stored as [..., second, first, unit], in the order [..., first, second, unit]."""
+class Encoded:
+    """A tensor in the file's type. It is cut, joined and reordered lazily, and keeps its blocks wherever it can."""
 
-    sizes: tuple[int, int, int]  # first, second, unit
+    name: str
+    path: Path
+    type: str
+    shape: tuple[int, ...]
+    source: TensorSource  # the values, or for a block type uint8 [..., blocks, bytes]
+    was_quantized: bool = False  # its blocks could not be kept, so it is rounded again
+
+    @staticmethod
+    def of(name: str, entry: TensorInfo) -> "Encoded":
+        dtype, shape = PLAIN_TYPES.get(entry.type, "uint8"), entry.shape
+        if entry.type not in PLAIN_TYPES:
+            if not (block := block_of(entry.type)):
+                raise ShardwiseError(
+                    f"{name} in {entry.path} has the type {entry.type}, which the gguf package cannot read. "
+                    "Use another file."
+                )
+            shape = (*shape[:-1], shape[-1] // block.weights, block.size)
+        stored = StoredTensor(entry.path, entry.offset, dtype, shape, dense_strides(shape))
+        return Encoded(name, entry.path, entry.type, entry.shape, stored)
+
+    def listed(self) -> ListedTensor:
+        if self.was_quantized:
+            return rounded_matrix(self.source, self.path)
+        if dtype := PLAIN_TYPES.get(self.type):
+            return ListedView(self.source, self.path, dtype)
+        if len(self.shape) != 2:
+            raise ShardwiseError(f"{self.name} in {self.path} is {self.type}, but only matrices can be quantized.")
+        return quantized_matrix(self.source, self.type, self.shape, self.path)
+
+    def reshaped(self, *shape: int) -> "Encoded":
+        """Only before any other change. A block type keeps its last axis."""
+        stored = cast(StoredTensor, self.source)
+        sizes = shape if self.type in PLAIN_TYPES else (*shape[:-1], *stored.shape[-2:])
+        if math.prod(sizes) != math.prod(stored.shape):
+            raise ValueError(f"{self.name} has the shape {list(self.shape)} and the type {self.type}")
+        return replace(self, shape=shape, source=replace(stored, shape=sizes, strides=dense_strides(sizes)))
+
+    def rows(self, part: range) -> "Encoded":
+        shape, source = (len(part), *self.shape[1:]), Window(self.source, 0, part)
+        return Encoded(self.name, self.path, self.type, shape, source, self.was_quantized)
+
+    def chunks(self, count: int) -> list["Encoded"]:
+        """Equal runs of rows."""
+        size, left = divmod(self.shape[0], count)
+        if left:
+            raise ValueError(f"the {self.shape[0]} rows of {self.name} are not {count} equal parts")
+        return [self.rows(range(index * size, (index + 1) * size)) for index in range(count)]
+
+    def unstacked(self, parts: int = 1) -> list["Encoded"]:
+        """The entries along its first axis, each cut into `parts` runs of rows."""
+        count, rows, *others = self.shape
+        return self.reshaped(count * rows, *others).chunks(count * parts)
+
+    def reordered(self, first: int, second: int, unit: int, axis: int = 0) -> "Encoded":
+        """Indices that are stored as [..., second, first, unit], in the order [..., first, second, unit]."""
+        if self.shape[axis] % (first * second * unit):
+            raise ValueError(f"the shape {list(self.shape)} of {self.name} is not whole heads")
+        if 1 in (first, second):
+            return self
+        block = self.shape[axis] // self.source.shape[axis]
+        if unit % block:
+            return replace(self.decoded(), was_quantized=True).reordered(first, second, unit, axis)
+        return replace(self, source=_Reordered(self.source, axis, (first, second, unit // block)))
+
+    def decoded(self) -> "Encoded":
+        if self.type in PLAIN_TYPES:
+            return self
+        return replace(self, type="F32", source=dequantized(self.source, self.type, self.shape))
+
+    def transposed(self) -> "Encoded":
+        values = self.decoded()
+        return replace(values, shape=self.shape[::-1], source=Transposed(values.source, 0, 1))
+
+    def mapped(self, function: Callable[[Array], Array]) -> "Encoded":
+        """`function` takes float32 values, and must be one that pickle can name."""
+        return replace(self, type="F32", source=_Mapped(self.decoded().source, function))
+
+
+def joined(parts: Sequence[Encoded]) -> Encoded:
+    """Their rows, one after the other."""
+    first, shape = parts[0], (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
+    if len(types := {part.type for part in parts}) > 1:
+        first = replace(first, type="F32", was_quantized=not types <= PLAIN_TYPES.keys())
+        parts = [part.mapped(np.asarray) for part in parts]
+    return replace(first, shape=shape, source=Joined(tuple(part.source for part in parts), 0))
+
+
+def less_one(values: Array) -> Array:
+    return values - 1
+
+
+def log_of_negative(values: Array) -> Array:
+    with np.errstate(divide="ignore"):  # a decay that underflowed to 0 has the logarithm -inf
+        return np.log(-values.astype(np.float64)).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class _Reordered(SameShape):
+    axis: int
+    sizes: tuple[int, int, int]
 
     def read(self, selection: Sequence[Ranges]) -> Array:
         first, second, unit = self.sizes
-        stored = np.arange(self.shape[0]).reshape(-1, second, first, unit).swapaxes(1, 2).ravel()
-        return read_rows(self.source, stored[indices_of(selection[0])], selection[1:])
+        stored = np.arange(self.shape[self.axis]).reshape(-1, second, first, unit).swapaxes(1, 2).ravel()
+        distinct, places = np.unique(stored[indices_of(selection[self.axis])], return_inverse=True)
+        chosen = [runs_of(distinct.tolist()) if axis == self.axis else each for axis, each in enumerate(selection)]
+        return self.source.read(chosen).take(places, self.axis)
 
 
 @dataclass(frozen=True)
-class LessOne(SameShape):
+class _Mapped(SameShape):
+    function: Callable[[Array], Array]
+
     def read(self, selection: Sequence[Ranges]) -> Array:
-        return convert(self.source.read(selection), "float32") - 1
-
-
-def listed(name: str, entry: TensorInfo, reorder: tuple[int, int, int] | None = None) -> ListedTensor:
-    def in_order(stored: StoredTensor) -> TensorSource:
-        if reorder and stored.shape[0] % math.prod(reorder):
-            raise ShardwiseError(f"The {stored.shape[0]} rows of {name} in {entry.path} are not whole heads.")
-        return Reordered(stored, reorder) if reorder else stored
-
-    if dtype := PLAIN_TYPES.get(entry.type):
-        return ListedView(in_order(entry.stored_as(dtype, entry.shape)), entry.path, dtype)
-    width, size = _block_of(name, entry)
-    blocks = in_order(entry.stored_as("uint8", (entry.shape[0], entry.shape[1] // width, size)))
-    return quantized_matrix(blocks, entry.type, entry.shape, entry.path)
-
-
-def _block_of(name: str, entry: TensorInfo) -> tuple[int, int]:
-    """Its weights and its bytes."""
-    from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
-    from gguf.quants import dequantize
-
-    kind = GGMLQuantizationType[entry.type]
-    width, size = GGML_QUANT_SIZES[kind]
-    try:
-        dequantize(np.zeros((1, size), np.uint8), kind)
-    except NotImplementedError:
-        raise ShardwiseError(
-            f"{name} in {entry.path} has the type {entry.type}, which the gguf package cannot read. Use another file."
-        ) from None
-    if len(entry.shape) != 2:
-        raise ShardwiseError(f"{name} in {entry.path} is {entry.type}, but only matrices can be quantized.")
-    return width, size
+        return self.function(convert(self.source.read(selection), "float32"))

@@ -1,118 +1,77 @@
 """A GGUF file's tensors under transformers' names, with the converter's changes undone."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
+from shardwise.checkpoint.gguf.architectures.common import Original
+from shardwise.checkpoint.gguf.changes import Tensors
 from shardwise.checkpoint.gguf.file import GgufFile
-from shardwise.checkpoint.gguf.tensors import PLAIN_TYPES, LessOne, TensorInfo, listed
-from shardwise.errors import warn
+from shardwise.checkpoint.gguf.keys import ROTARY_TABLES
+from shardwise.checkpoint.gguf.tensors import PLAIN_TYPES, Encoded
+from shardwise.errors import explained, warn
 from shardwise.quantization.methods.gguf import KEPT_TYPES
-from shardwise.quantization.methods.stored_module import Settings
-from shardwise.tensors.sources import Catalog, ListedTensor
-from shardwise.tensors.views import ListedView, Transposed
+from shardwise.tensors.sources import Catalog
 
-# The config accounts for these.
-ROTARY_TABLES = ("rope_freqs.weight", "rope_factors_long.weight", "rope_factors_short.weight")
-
-# In names, L stands for a layer's own name, and # for an expert's number.
-_LLAMA = {
-    "L": "model.layers",
-    "token_embd": "model.embed_tokens",
-    "output_norm": "model.norm",
-    "attn_norm": "L.input_layernorm",
-    **{f"attn_{part}": f"L.self_attn.{part}_proj" for part in ("q", "k", "v", "qkv")},
-    **{f"attn_{part}_norm": f"L.self_attn.{part}_norm" for part in "qk"},
-    "attn_output": "L.self_attn.o_proj",
-    "ffn_norm": "L.post_attention_layernorm",
-    **{f"ffn_{part}": f"L.mlp.{part}_proj" for part in ("gate", "up", "down")},
-    "ffn_gate_inp": "L.mlp.gate",
-    **{f"ffn_{part}_exps": f"L.mlp.experts.#.{part}_proj" for part in ("gate", "up", "down")},
+_DRAFT_NAMES = {f"nextn.{module}": f"L.{module}" for module in ("eh_proj", "enorm", "hnorm", "embed_tokens")} | {
+    f"nextn.shared_head_{module}": f"L.shared_head.{module}" for module in ("norm", "head")
 }
-_GEMMA = _LLAMA | {
-    "post_attention_norm": "L.post_attention_layernorm",
-    "ffn_norm": "L.pre_feedforward_layernorm",
-    "post_ffw_norm": "L.post_feedforward_layernorm",
-}
-_NEOX = _LLAMA | {
-    "L": "gpt_neox.layers",
-    "token_embd": "gpt_neox.embed_in",
-    "output_norm": "gpt_neox.final_layer_norm",
-    "attn_qkv": "L.attention.query_key_value",
-    "attn_output": "L.attention.dense",
-    "ffn_up": "L.mlp.dense_h_to_4h",
-    "ffn_down": "L.mlp.dense_4h_to_h",
-}
-_NAMES = {
-    "mixtral": _LLAMA
-    | {"ffn_gate_inp": "L.block_sparse_moe.gate"}
-    | {f"ffn_{part}_exps": f"L.block_sparse_moe.experts.#.w{n}" for n, part in enumerate(["gate", "down", "up"], 1)},
-    "gemma2": _GEMMA,
-    "gemma3_text": _GEMMA,
-    "phi3": _LLAMA | {"ffn_up": "L.mlp.gate_up_proj"},
-    "gpt_neox": _NEOX,
-    "bloom": _NEOX
-    | {
-        "L": "transformer.h",
-        "token_embd": "transformer.word_embeddings",
-        "token_embd_norm": "transformer.word_embeddings_layernorm",
-        "output_norm": "transformer.ln_f",
-        "attn_qkv": "L.self_attention.query_key_value",
-        "attn_output": "L.self_attention.dense",
-    },
-    "gpt2": {
-        "L": "transformer.h",
-        "token_embd": "transformer.wte",
-        "position_embd": "transformer.wpe",
-        "output_norm": "transformer.ln_f",
-        "attn_norm": "L.ln_1",
-        "attn_qkv": "L.attn.c_attn",
-        "attn_output": "L.attn.c_proj",
-        "ffn_norm": "L.ln_2",
-        "ffn_up": "L.mlp.c_fc",
-        "ffn_down": "L.mlp.c_proj",
-    },
-}
+_FUSED_EXPERTS = {"ffn_gate_up_exps.weight": ("ffn_gate_exps.weight", "ffn_up_exps.weight")}
 
 
-def read_weights(file: GgufFile, settings: Settings) -> Catalog:
+def read_weights(file: GgufFile, original: Original) -> Catalog:
     """Tensors that have no name in the family keep their own, and so are refused as having no place."""
-    catalog = {
-        ours: _restored(settings, name, role, entry)
-        for name, stored in file.entries.items()
-        if name not in ROTARY_TABLES
-        for ours, role, entry in _renamed(settings["model_type"], name, stored)
-    }
-    if rounded := {entry.type for entry in file.entries.values()} - {*PLAIN_TYPES, *KEPT_TYPES}:
+    catalog: Catalog = {}
+    rounded = {entry.type for entry in file.entries.values()} - {*PLAIN_TYPES, *KEPT_TYPES}
+    with explained(f"The tensors of {file.path} do not fit its metadata"):
+        for layer, tensors in _by_layer(file).items():
+            names = _names_in(file, original, layer)
+            for step in original.steps:
+                step(tensors)
+            for role, tensor in tensors.items():
+                if tensor.was_quantized:
+                    rounded.add(file.entries[tensor.name].type)
+                catalog |= {name: part.listed() for name, part in _named(names, role, tensor)}
+    if rounded:
         warn(
             f"The {', '.join(sorted(rounded))} tensors of {file.path.name} become int8, which changes their values "
-            "slightly and takes more memory. Q8_0 and Q4_0 are held as they are."
+            f"slightly and takes more memory. {', '.join(KEPT_TYPES)} are held as they are, unless they are joined "
+            "to another type."
         )
     return catalog
 
 
-def _renamed(family: str, name: str, entry: TensorInfo) -> Iterator[tuple[str, str, TensorInfo]]:
-    names = _NAMES.get(family, _LLAMA) | {"output": "lm_head"}
-    found = re.fullmatch(r"(?:blk\.(\d+)\.)?([a-z_]+)\.(weight|bias)", name)
-    if not found or found[2] not in names or names[found[2]].startswith("L.") != bool(found[1]):
-        yield name, "", entry
-        return
-    layer, role, part = found.groups()
-    ours = f"{names[role]}.{part}".replace("L.", f"{names['L']}.{layer}.")
-    if "#" in ours and len(entry.shape) == 3:
-        yield from ((ours.replace("#", str(index)), role, entry.expert(index)) for index in range(entry.shape[0]))
+def _by_layer(file: GgufFile) -> dict[int | None, Tensors]:
+    layers: dict[int | None, Tensors] = {}
+    for name, entry in file.entries.items():
+        if name not in ROTARY_TABLES:
+            found = re.fullmatch(r"blk\.(\d+)\.(.+)", name)
+            layer, role = (int(found[1]), found[2]) if found else (None, name)
+            layers.setdefault(layer, {})[role] = Encoded.of(name, entry)
+    return layers
+
+
+def _names_in(file: GgufFile, original: Original, layer: int | None) -> dict[str, str]:
+    """A block for multi-token prediction is named as in checkpoints, so that only draft="mtp" reads it."""
+    if layer is None:
+        return {role: name for role, name in original.names.items() if role != "L" and not name.startswith("L.")}
+    names = {role: name for role, name in original.names.items() if name.startswith("L.")}
+    prefix, beyond = f"{original.names['L']}.{layer}.", layer - original.settings["num_hidden_layers"]
+    if beyond >= 0 and f"blk.{layer}.nextn.eh_proj.weight" in file.entries:
+        prefix, names = f"mtp.layers.{beyond}.", names | _DRAFT_NAMES | dict(original.draft_names)
+    return {role: name.replace("L.", prefix, 1) for role, name in names.items()}
+
+
+def _named(names: Mapping[str, str], role: str, tensor: Encoded) -> Iterator[tuple[str, Encoded]]:
+    ours = [name for part in _FUSED_EXPERTS.get(role, (role,)) if (name := _our_name(names, part))]
+    if not ours:
+        yield tensor.name, tensor
+    elif "#" in ours[0]:
+        for index, part in enumerate(tensor.unstacked(len(ours))):
+            yield ours[index % len(ours)].replace("#", str(index // len(ours))), part
     else:
-        yield ours, role, entry
+        yield ours[0], tensor
 
 
-def _restored(settings: Settings, name: str, role: str, entry: TensorInfo) -> ListedTensor:
-    family, heads = settings["model_type"], settings["num_attention_heads"]
-    if family in ("llama", "mistral", "mixtral") and role in ("attn_q", "attn_k"):  # rotary pairs were made neighbours
-        return listed(name, entry, reorder=(2, settings["head_dim"] // 2, 1))
-    if family in ("gpt_neox", "bloom") and role == "attn_qkv":  # all the queries were put first
-        return listed(name, entry, reorder=(heads, 3, settings["hidden_size"] // heads))
-    tensor = listed(name, entry)
-    if family.startswith("gemma") and role.endswith("norm"):
-        return ListedView(LessOne(tensor), entry.path, "float32")
-    if family == "gpt2" and name.startswith("blk.") and len(entry.shape) == 2 and entry.type in PLAIN_TYPES:
-        return ListedView(Transposed(tensor, 0, 1), entry.path, tensor.dtype)
-    return tensor
+def _our_name(names: Mapping[str, str], role: str) -> str | None:
+    module, _, part = role.rpartition(".")
+    return names.get(role, f"{names[module]}.{part}" if module in names and part in ("weight", "bias") else None)
