@@ -9,6 +9,7 @@ _ROLES = {
     "generation": "engine.worker",
     "module": "autoshard.worker.calls",
     "module_generation": "autoshard.worker.generation",
+    "tower": "autoshard.worker.tower",
     "xla_module": "autoshard.worker.xla.calls",
     "program": "spmd.worker",
 }

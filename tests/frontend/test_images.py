@@ -7,6 +7,7 @@ from PIL import Image
 import shardwise as sw
 from shardwise.frontend.inputs.images import open_images
 from shardwise.frontend.llm import engine_of
+from shardwise.models.families.registry import TEXT_HALVES
 from support.models import as_table, assert_close, edit_json
 from support.vision import chat_with, data_url, picture, reference, save_llava, save_vision_model
 
@@ -35,8 +36,8 @@ def with_url(url, **more):
     return with_part({"type": "image_url", "image_url": {"url": url, **more}})
 
 
-@pytest.mark.parametrize("family", ["llava", "qwen2_vl", "qwen2_5_vl", "qwen3_vl", "gemma3", "idefics3", "mistral3"])
-@pytest.mark.sweep("llava|qwen3_vl|gemma3")
+@pytest.mark.parametrize("family", ["llava", "idefics3"])
+@pytest.mark.sweep("llava")
 def test_interleaved_and_preempted_chats_match_transformers(family, tmp_path):
     model, processor = save_vision_model(family, tmp_path)
     chats = [chat_with(*parts) for parts in CHATS]
@@ -48,7 +49,11 @@ def test_interleaved_and_preempted_chats_match_transformers(family, tmp_path):
         assert_close(as_table(reply.logprobs), logprobs)
 
 
-def test_a_preempted_request_that_has_sampled_a_placeholder(tmp_path):
+@pytest.mark.parametrize("route", ["decoder", "transformers"])
+@pytest.mark.sweep("transformers")
+def test_a_preempted_request_that_has_sampled_a_placeholder(route, tmp_path, monkeypatch):
+    if route == "transformers":
+        monkeypatch.delitem(TEXT_HALVES, "qwen2_5_vl_text")
     _, processor = save_vision_model("qwen2_5_vl", tmp_path)
     options = {"max_tokens": 60, "temperature": 1, "seed": 1, "ignore_eos": True}
     options["logit_bias"] = {processor.image_token_id: 5}

@@ -12,9 +12,11 @@ from shardwise.checkpoint.foreign import deepspeed, neuronx
 from shardwise.checkpoint.index_paths import find_all_listed
 from shardwise.checkpoint.manifest import check_saved_files
 from shardwise.checkpoint.source import WEIGHT_FILES, ModelSource
+from shardwise.checkpoint.wrapped import is_of_tower
 from shardwise.errors import ShardwiseError, explained
 from shardwise.quantization.codes import BLOCK, QuantFormat
 from shardwise.quantization.methods.registry import reader_for
+from shardwise.quantization.methods.saved import read_saved
 from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.tensors.dtypes import MODEL_DTYPES, READABLE, STORAGE
 from shardwise.tensors.sources import Catalog, ListedTensor, StoredTensor
@@ -27,7 +29,10 @@ def read_catalog(source: ModelSource, config: Any) -> Catalog:
     if source.is_gguf:
         return source.gguf.read_catalog()
     check_saved_files(source)
-    catalog = reader_for(config).assemble(dict(_list_weights(source, config)))
+    stored = dict(_list_weights(source, config))
+    # A published tower is assembled only when it is loaded, so that text runs however the tower is quantized.
+    tower = {name: stored.pop(name) for name in list(stored) if is_of_tower(name)}
+    catalog = reader_for(config).assemble(stored) | read_saved(tower)
     source.check_unchanged()
     return catalog
 
@@ -76,7 +81,8 @@ def guess_weight_bytes(source: ModelSource, dtype: str, quantize: str | None) ->
             tensor
             for path in files
             for name, tensor in list_file(path).items()
-            if len(tensor.shape) > 1 and not (name == "lm_head.weight" and config.get("tie_word_embeddings", True))
+            if len(tensor.shape) > 1 and not is_of_tower(name)
+            if not (name == "lm_head.weight" and config.get("tie_word_embeddings", True))
         ]
         if "quantization_config" in config:
             return sum(math.prod(each.shape) * READABLE[each.dtype].itemsize for each in tensors)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM
+import transformers
 
 from shardwise import debug
 from shardwise.autoshard.api import load
@@ -15,6 +15,7 @@ from shardwise.autoshard.modules.outputs import CACHE_FIELDS, tensors_in
 from shardwise.autoshard.planner import quiet_transformers
 from shardwise.autoshard.probe.calls import Call
 from shardwise.autoshard.probe.subject import Subject
+from shardwise.checkpoint.wrapped import wrapped_name
 from shardwise.cli.flags import Keywords
 from shardwise.errors import InvalidArgument, explained
 from shardwise.frontend.llm import LLM, engine_of
@@ -54,18 +55,20 @@ def of_decoder(model_config: ModelConfig, options: Keywords, prompt: str | None)
         else:
             ids = [(7 + 37 * index) % info.vocabulary for index in range(min(_TOKENS, llm.max_context))]
         ours = debug.capture(llm, ids)
-    layers = info.states[1:]
+    config, model_class = model_config.config, getattr(transformers, model_config.language_model_class)
+    names = {wrapped_name(config, name) if model_config.has_tower else name: name for name in info.states[1:]}
+    layers = list(names)
 
     def run(dtype: str) -> States:
         # The default attention of transformers 5.17 drops Gemma 2's soft cap.
-        model = _from_pretrained(model_config, AutoModelForCausalLM, dtype, attn_implementation="eager")
+        model = _from_pretrained(model_config, model_class, dtype, attn_implementation="eager")
         states: States = {}
         model.get_submodule(layers[0]).register_forward_pre_hook(
             lambda _, args, kwargs: states.update(embeddings=next(tensors_in([args, kwargs]))), with_kwargs=True
         )
         with capturing(model, layers) as captured:
             states["logits"] = model(torch.tensor([ids]), use_cache=False).logits
-        return states | captured
+        return states | {names[name]: each for name, each in captured.items()}
 
     return info.dtype, _compare(model_config, info.dtype, ours, run)
 

@@ -85,6 +85,10 @@ def _introduce(model: str, model_config: ModelConfig) -> tuple[ModelWeights, Mod
         f"{model}: {model_config.config.model_type} in {weights.dtype}, {len(spec.layers)} layers, {sizes}, "
         f"vocabulary {spec.vocabulary}"
     )
+    if weights.tower:
+        print(
+            "These sizes are of the text model. Its vision tower is loaded at the first image, beside the first rank."
+        )
     if model_config.dtype is None:
         print("The config states no dtype, so float32 is assumed. Give --dtype for another.")
     if (stored := getattr(model_config.config, "quantization_config", None)) and not model_config.options.quantize:

@@ -89,7 +89,8 @@ class Loop(ABC):
 
 def without_vectors(step: Step) -> Step:
     """Embeddings are partial sums, so only the first rank adds the given ones."""
-    if not any(each.embedded for each in step.opened) and all(each.vectors is None for each in step.chunks):
+    brings_vectors = any(each.embedded or each.images for each in step.opened)
+    if not brings_vectors and all(each.vectors is None for each in step.chunks):
         return step
-    opened = [replace(each, embedded=None) for each in step.opened]
+    opened = [replace(each, embedded=None, images=None) for each in step.opened]
     return step._replace(opened=opened, chunks=[each._replace(vectors=None) for each in step.chunks])

@@ -110,12 +110,14 @@ class Scheduler:
         while tokens > 0 and outputs > 0 and len(step.chunks) < most:
             if running:
                 sequence = running.pop()
-            elif has_blocks and (new := self._admit(step, next_to_admit(groups))):
+            elif has_blocks and (new := self._admit(step, next_to_admit(groups), tokens)):
                 admitted.append((sequence := new).request.id)
             else:
                 break
             group, is_prompt = self._groups[sequence.call], len(sequence.tokens) - sequence.cached > 1
             if sequence.request.id not in self._running or (is_prompt and group.prompt_tokens <= 0):
+                continue
+            if is_prompt and sequence.least_end - sequence.cached > tokens:
                 continue
             if not self._make_room(sequence):
                 has_blocks = False
@@ -164,7 +166,7 @@ class Scheduler:
             chunk = Chunk([-1 - rows[request_id]], each.cached, each.tables, 1, end, request_id)
             each.cached = each.next_output = end
             each.unanswered += 1
-            step.chunks.append(self._with_segments(chunk, each))
+            step.chunks.append(self._with_segments(each.with_images(chunk), each))
         if self._states:
             self._states.end_step()
         return step
@@ -216,10 +218,12 @@ class Scheduler:
         idle = (group for group in self._groups.values() if not group.running and not group.is_paused)
         return [*groups, *islice(idle, max(1, self._capacity.step_outputs - len(groups)))]
 
-    def _admit(self, step: Step, group: RequestGroup | None) -> Sequence | None:
+    def _admit(self, step: Step, group: RequestGroup | None, tokens: int) -> Sequence | None:
         if group is None:
             return None
         sequence = next(iter(group.waiting.values()))
+        if sequence.longest_run > tokens:  # its first chunk must be in this step, while the blocks that it copies last
+            return None
         request, admission = sequence.request, self.cache.plan_admission(sequence)
         if request.embedded and request.embedded.vectors is None and admission.cached < request.embedded.count:
             self._unscheduled.append(Update(request.id, error=Evicted("The prompt's vectors have left the cache.")))
@@ -289,7 +293,7 @@ class Scheduler:
     def _make_room(self, sequence: Sequence) -> bool:
         """Frees blocks for the next token, by preempting those that have more, then younger ones, then this one."""
         self.cache.free_behind(sequence)
-        while (lacking := self.cache.lacking(sequence, sequence.cached + 1)) > self.cache.free:
+        while (lacking := self.cache.lacking(sequence, sequence.least_end)) > self.cache.free:
             group = self._groups[sequence.call]
             youngest = group.youngest if len(group.running) > 1 else next(reversed(self._running.values()))
             victim = victim_for(group, lacking, self._groups.values()) or youngest
@@ -335,10 +339,10 @@ class Scheduler:
 
     def _cut_chunk(self, sequence: Sequence, tokens: int, outputs: int) -> Chunk:
         start = sequence.cached
-        end = min(len(sequence.tokens), start + tokens, sequence.next_output + outputs)
+        end = min(len(sequence.tokens), start + tokens, sequence.outputs_end(outputs))
         if not self._capacity.paged:
             end = len(sequence.tokens)
-        end = self.cache.grow(sequence, end)
+        end = sequence.chunk_end(self.cache.grow(sequence, sequence.chunk_end(end)))
         wanted, vectors = max(0, end - sequence.next_output), sequence.vectors(start, end)
         chunk = Chunk(
             sequence.tokens[start:end], start, sequence.tables, wanted, len(sequence.tokens), sequence.request.id
@@ -348,7 +352,7 @@ class Scheduler:
         sequence.cached, sequence.next_output = end, max(end, sequence.next_output)
         sequence.unanswered, sequence.last_step = sequence.unanswered + 1, self._steps
         self.cache.remember(sequence)  # later chunks of this step may share them: a layer stores before it attends
-        return self._with_segments(chunk, sequence)
+        return self._with_segments(sequence.with_images(chunk), sequence)
 
     def _with_segments(self, chunk: Chunk, sequence: Sequence) -> Chunk:
         return chunk._replace(segments=self._states.segments(sequence)) if self._states else chunk

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from shardwise.backends.interface import FREED
+from shardwise.backends.interface import FREED, Chunk
 from shardwise.engine.kv_cache.block_pool import EMPTY_PREFIX, Prefix
 from shardwise.protocol.messages import FinishReason, Request, Update
 from shardwise.tensors.dtypes import Array
@@ -61,6 +61,38 @@ class Sequence:
             return []
         self.unsent = Update(result.id)
         return list(_token_by_token(update)) if is_incremental else [update]
+
+    @property
+    def longest_run(self) -> int:
+        """Of tokens that must be computed in one step."""
+        return max(map(len, self.request.images.runs), default=0) if self.request.images else 0
+
+    def keys(self, start: int, stop: int) -> list[int]:
+        """What the prefix cache knows these tokens by. An image's all have the same id, so it is their content."""
+        tokens, images = self.tokens[start:stop], self.request.images
+        return images.keyed(tokens, start) if images else tokens
+
+    def chunk_end(self, end: int) -> int:
+        """The nearest that cuts no image whose tokens see each other. It is later only if the image comes next."""
+        if not (run := self.request.images and self.request.images.run_across(end)):
+            return end
+        return run.start if run.start > self.cached else run.stop
+
+    @property
+    def least_end(self) -> int:
+        """Of its next chunk."""
+        return self.chunk_end(self.cached + 1)
+
+    def outputs_end(self, outputs: int) -> int:
+        """How far a chunk may go with so many rows of logits. Within a two-way image, too many would be needed."""
+        for run in self.request.images.runs if self.request.images else ():
+            if self.next_output < run.start:
+                return min(self.next_output + outputs, run.start)
+            self.next_output = max(self.next_output, run.stop - 1)
+        return self.next_output + outputs
+
+    def with_images(self, chunk: Chunk) -> Chunk:
+        return self.request.images.put_into(chunk) if self.request.images else chunk
 
     def vectors(self, start: int, end: int) -> Array | None:
         embedded = self.request.embedded

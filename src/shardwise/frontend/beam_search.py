@@ -41,6 +41,7 @@ class BeamSearch:
     def __init__(self, blank: OutputProcessor, params: SamplingParams, vocabulary: int, tokenless: Array) -> None:
         self._tokenless, self._length_penalty = tokenless, cast(float, params.length_penalty)
         self._blank, self._params, self._sampling = blank, params, blank.request.sampling
+        self.images = blank.images
         self.running = [_Beam([], [], 0.0, blank if blank.stops else None)]
         self._finished: list[_Beam] = []  # best first
         self._candidates: list[Iterator[_Candidate]] = []  # each beam's, best first

@@ -1,17 +1,20 @@
 """Requests in flight, as the calling thread sees them. Leaving a call, by any road, cancels what is left of it."""
 
 import queue
+import threading
 import weakref
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Self
 
 import numpy as np
 
-from shardwise.errors import Closed
+from shardwise.errors import Closed, ShardwiseError
 from shardwise.frontend.backpressure import Letters, Throttle
 from shardwise.frontend.beam_search import BeamSearch
 from shardwise.frontend.engine_client import EngineClient, Letter, Mailbox, update_in
+from shardwise.frontend.inputs.image_prompts import ImagePrompt
 from shardwise.frontend.outputs import Completion, OutputProcessor, join
 from shardwise.frontend.rounds import Round
 from shardwise.protocol.messages import Request, Update
@@ -31,6 +34,7 @@ class Call:
         self._unfinished = {each.request.id: each for each in work if isinstance(each, OutputProcessor)}
         self._searches = [each for each in work if isinstance(each, BeamSearch)]
         self._ready: deque[Completion] = deque()
+        self._images = {key: each.images for key, each in self._unfinished.items() if each.images}  # by request
         self._in_flight: set[int] = set()
         self._cancel_requests = weakref.finalize(self, _cancel, client, self._in_flight)
         try:
@@ -50,7 +54,12 @@ class Call:
 
     def _submit(self, requests: list[Request]) -> None:
         self._in_flight.update(request.id for request in requests)
-        self._client.submit(requests, self._mailbox, call=self._id)
+        if not (images := {each.id: self._images.pop(each.id) for each in requests if each.id in self._images}):
+            self._client.submit(requests, self._mailbox, call=self._id)
+            return
+        self._client.check_open()
+        arguments = self._client, requests, images, self._mailbox, self._id, self._cancel_requests
+        threading.Thread(target=_submit_with_images, args=arguments, name="shardwise", daemon=True).start()
 
     def _assemble(self, letter: Letter) -> None:
         """Adds to `_ready` whatever pieces the letter completes."""
@@ -69,6 +78,8 @@ class Call:
         self._beams = [(search, beam) for search in self._searches for beam in range(len(search.running))]
         new_id = self._client.new_id
         self._round = Round(new_id, [search.request(new_id(), beam) for search, beam in self._beams])
+        by_beam = zip(self._round.requests, self._beams, strict=True)
+        self._images |= {request.id: search.images for request, (search, _) in by_beam if search.images}
         return self._round.requests
 
     def _search(self, update: Update) -> None:
@@ -83,6 +94,27 @@ class Call:
             self._ready += [result for search in self._searches for result in search.advance()]
             if requests := self._next_round():
                 self._submit(requests)
+
+
+def _submit_with_images(
+    client: EngineClient,
+    requests: list[Request],
+    images: Mapping[int, ImagePrompt],
+    mailbox: Mailbox,
+    call: int,
+    cancel: "weakref.finalize[..., Call]",
+) -> None:
+    """Once the tower has seen them all, so that its speed changes no batch. It must not keep the call alive."""
+    try:
+        encoded = {key: each.encode(lambda: cancel.alive) for key, each in images.items()}
+        if cancel.alive:
+            client.submit([replace(each, images=encoded.get(each.id)) for each in requests], mailbox, call=call)
+        if not cancel.alive:  # perhaps since just before they were submitted
+            client.cancel(each.id for each in requests)
+    except ShardwiseError as error:
+        mailbox.put(error)
+    except Exception as error:  # the reader would wait in vain
+        mailbox.put(ShardwiseError(f"The images cannot be encoded: {error!r}"))
 
 
 def _cancel(client: EngineClient, ids: set[int]) -> None:

@@ -54,7 +54,7 @@ def _convert_decoder(model_config: ModelConfig, source: ModelSource | None, fold
     spec, dtype = weights.spec, weights.dtype
     tensors = weights.tensors or random_tensors(plan_decoder(spec, [1]), dtype)
     tensors = quantized(spec, tensors, formats_of(spec, tensors, weights.quantize))
-    save_decoder(folder, spec, tensors, dtype, read_files(model_config))
+    save_decoder(folder, spec, tensors, dtype, read_files(model_config), weights.tower)
 
 
 def _convert_module(model_config: ModelConfig, source: ModelSource | None, folder: str) -> None:

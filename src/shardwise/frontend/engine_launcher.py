@@ -6,10 +6,12 @@ from dataclasses import replace
 from functools import partial
 from typing import Any, cast
 
+from shardwise.autoshard.generation.image_processor import ImageProcessor
 from shardwise.backends.platform import TORCH_PROCESS_BYTES
-from shardwise.backends.registry import choose_platform
+from shardwise.backends.registry import choose_platform, platform_of
 from shardwise.checkpoint.catalog import guess_weight_bytes
 from shardwise.checkpoint.digests import key_of
+from shardwise.checkpoint.wrapped import TowerSource
 from shardwise.config import Options
 from shardwise.distributed.rank_setup import RankSetup
 from shardwise.errors import InvalidArgument, warn
@@ -17,6 +19,8 @@ from shardwise.frontend.cluster import ray_hosts, torchrun_hosts
 from shardwise.frontend.cluster.hosts import Cluster
 from shardwise.frontend.engine_client import EngineClient
 from shardwise.frontend.generation_config import GenerationDefaults
+from shardwise.frontend.inputs.image_prompts import ImageEncoder
+from shardwise.frontend.inputs.tower import TowerClient
 from shardwise.frontend.llm_engine import LLMEngine
 from shardwise.frontend.save import ModelFiles, read_files
 from shardwise.host import Host
@@ -38,12 +42,14 @@ def launch(model: object, options: Options) -> LLMEngine:
         with no_garbage_collection():  # the first look at the config imports transformers, while the ranks start
             is_optimized = model_config.is_optimized
         if is_optimized:
-            info, job, weights_key = _load_decoder(ranks, model_config, cluster)
+            info, job, weights_key, tower = _load_decoder(ranks, model_config, cluster)
         else:
             ranks.close()  # those would have run the decoder
-            info, job, weights_key = *_load_module(ranks, model_config), None
+            info, job, weights_key, tower = *_load_module(ranks, model_config), None, None
         with no_garbage_collection():
             files = read_files(model_config)
+            if is_optimized and model_config.has_tower:
+                info = replace(info, images=_read_processor(model_config, tower))
         defaults = _read_defaults(files)
         if info.context < info.wanted_context:
             limit = "kv_cache_tokens" if options.kv_cache_tokens else "the free memory"
@@ -51,7 +57,9 @@ def launch(model: object, options: Options) -> LLMEngine:
         client = finish_loading(cast(EngineClient, ranks.client), info.parameters, ranks.restart)
         if cluster:
             client.pool.when_ended(cluster.close)
-        engine = LLMEngine(client, info, files, defaults, job, weights_key)
+        if encoder := _image_encoder(model_config, info, job, tower):
+            client.pool.when_ended(encoder.tower.close)
+        engine = LLMEngine(client, info, files, defaults, job, weights_key, tower, encoder)
         if options.warmup:
             engine.warmup()
         on_failure.pop_all()
@@ -124,8 +132,8 @@ def _start_early(ranks: _Ranks, model_config: ModelConfig) -> None:
 
 def _load_decoder(
     ranks: _Ranks, model_config: ModelConfig, cluster: Cluster | None
-) -> tuple[ModelInfo, DecoderJob, str | None]:
-    """With the job of the whole model, and the key of its weights."""
+) -> tuple[ModelInfo, DecoderJob, str | None, TowerSource | None]:
+    """With the job of the whole model, the key of its weights, and any tower."""
     available = model_config.available
     available.check_kernels(model_config.options)
     layout = _lay_out_checkpoint(model_config)
@@ -153,7 +161,27 @@ def _load_decoder(
         hosts=[machine.name for machine in available.machines for _ in machine.ranks],
     )
     whole = replace(layout.job(cache.capacity), tensors=None, draft=None)
-    return info, whole, key_of(layout.weights)
+    return info, whole, key_of(replace(layout.weights, tower=None)), layout.weights.tower
+
+
+def _read_processor(model_config: ModelConfig, tower: TowerSource | None) -> ImageProcessor | str | None:
+    from shardwise.autoshard.generation.vision import read_image_processor
+
+    return read_image_processor(model_config) if tower else "Its checkpoint has no vision tower."
+
+
+def _image_encoder(
+    model_config: ModelConfig, info: ModelInfo, job: DecoderJob, tower: TowerSource | None
+) -> ImageEncoder | None:
+    """The tower will share the first rank's device, if torch can reach that from here."""
+    if tower is None or not isinstance(info.images, ImageProcessor):
+        return None
+    device = "cpu" if info.hosts or platform_of(info.devices).has_one_process else info.devices[0]
+    threads = model_config.options.threads
+    [setup] = setups_for(
+        Options(threads=threads and threads * len(info.devices)), model_config.host, [device], "transformers"
+    )
+    return ImageEncoder(info.images, TowerClient(tower, setup), tower.config.image_token_id, job.spec, job.capacity)
 
 
 def _load_module(ranks: _Ranks, model_config: ModelConfig) -> tuple[ModelInfo, Any]:

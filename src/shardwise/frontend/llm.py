@@ -234,6 +234,8 @@ class LLM:
         read = self._engine.prompts.read_any(prompt, "The prompt", _chat_options(**template))
         if read.embedded:
             raise InvalidArgument("export_cache needs a prompt of text or ids, not of embeddings.")
+        if read.images:
+            raise InvalidArgument("export_cache needs a chat without images, since a cache file knows only token ids.")
         return self._engine.cache_files.export(read.ids, path)
 
     def import_cache(self, source: bytes | str | os.PathLike[str]) -> list[int]:

@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from shardwise.backends.platform import Platform
 from shardwise.backends.registry import FALLBACK, PLATFORMS
+from shardwise.checkpoint.wrapped import TowerSource
 from shardwise.distributed.caller.local_pool import Rank, ranks_of
 from shardwise.errors import InvalidArgument, check_integer
 from shardwise.frontend import calls
@@ -20,6 +21,7 @@ from shardwise.frontend.chat.reader import ChatOptions
 from shardwise.frontend.engine_client import EngineClient
 from shardwise.frontend.generation_config import GenerationDefaults
 from shardwise.frontend.grammar_reader import GrammarReader
+from shardwise.frontend.inputs.image_prompts import ImageEncoder
 from shardwise.frontend.inputs.prompts import Encoded, PromptReader, is_chat, name_of
 from shardwise.frontend.outputs import OutputProcessor
 from shardwise.frontend.sampling_params import SamplingParams, params_for_each
@@ -43,12 +45,20 @@ class LLMEngine:
     defaults: GenerationDefaults
     job: Any  # of the whole model, with no tensors if it is a DecoderJob
     weights_key: str | None  # the same only for the decoder with the same weights, from untouched files
+    tower: TowerSource | None = None
+    image_encoder: ImageEncoder | None = None
 
     def __post_init__(self) -> None:
         self.close = weakref.finalize(self, self.client.pool.close)
         info = self.info
         self.prompts = PromptReader(
-            self.files.tokenizer, info.vocabulary, info.context, info.images, info.embedding_width
+            self.files.tokenizer,
+            info.vocabulary,
+            info.context,
+            info.images,
+            info.embedding_width,
+            given_width=self.job.spec.given_width if isinstance(self.job, DecoderJob) else 0,
+            image_encoder=self.image_encoder,
         )
         self.grammars = GrammarReader(self.prompts.require_tokenizer, info.vocabulary, self.client.tell_replicas)
 
@@ -76,7 +86,12 @@ class LLMEngine:
         self.client.check_open()
         if isinstance(job, DecoderJob):
             save_decoder(
-                folder, job.spec, tensors_on_ranks(ask, job.spec, job.plan, job.quant_formats), job.dtype, self.files
+                folder,
+                job.spec,
+                tensors_on_ranks(ask, job.spec, job.plan, job.quant_formats),
+                job.dtype,
+                self.files,
+                self.tower,
             )
         else:
             from shardwise.autoshard.handle.save import save_module
@@ -136,6 +151,8 @@ class LLMEngine:
             if (key := (id(given), reply)) not in grammars:
                 grammars[key] = self.grammars.read(given, ReplyGrammar(reply, given) if reply else None)
             sampling, stops = self._resolve(given, prompt, grammars[key])
+            if prompt.images:
+                prompt.images.check(sampling.max_tokens)
             stop_ids = sampling.stop_ids | self.prompts.stop_ids(self.defaults.stop_strings(given))
             sampling = replace(
                 sampling, stop_ids=stop_sets.setdefault(stop_ids, stop_ids), logit_bias=biases[id(given)]
@@ -145,7 +162,9 @@ class LLMEngine:
             new_request = partial(Request, incremental=is_incremental, inputs=prompt.inputs, embedded=prompt.embedded)
             for index in range(given.n if given.num_beams == 1 else 1):
                 request = new_request(self.client.new_id(), prompt.ids, sampling, index)
-                output = OutputProcessor(request, prompt_index, stops, self.prompts.decode, special, reply)
+                output = OutputProcessor(
+                    request, prompt_index, stops, self.prompts.decode, special, reply, prompt.images
+                )
                 if given.num_beams == 1:
                     work.append(output)
                 else:

@@ -9,6 +9,7 @@ from shardwise.frontend.chat.parser import Delta
 from shardwise.frontend.chat.protocol import ReplyPlan
 from shardwise.frontend.chat.tools import ToolCall
 from shardwise.frontend.detokenizer import Detokenizer, StopFinder
+from shardwise.frontend.inputs.image_prompts import ImagePrompt
 from shardwise.protocol.messages import FinishReason, Logprobs, Request, Update
 
 
@@ -77,6 +78,7 @@ class OutputProcessor:
     decode: Callable[[list[int]], str]
     special: Mapping[int, str] = field(default_factory=dict)  # as Detokenizer takes them
     reply: ReplyPlan | None = None  # for a chat
+    images: ImagePrompt | None = None  # which join the request once the tower has seen them
     _generated: int = 0
     _prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
 
@@ -92,7 +94,9 @@ class OutputProcessor:
 
     def fork(self, index: int) -> "OutputProcessor":
         """A copy that can go on with other tokens."""
-        shared = {id(each): each for each in (self.request, self.stops, self.decode, self.special, self.reply)}
+        shared = {
+            id(each): each for each in (self.request, self.stops, self.decode, self.special, self.reply, self.images)
+        }
         forked = copy.deepcopy(self, shared)
         forked.request = replace(self.request, index=index)
         return forked
@@ -115,6 +119,8 @@ class OutputProcessor:
             delta.content = self._answer_finder.add(delta.content, reason is not None, may_stop)
             reason = "stop" if self._answer_finder.found else reason
         has_prompt_logprobs = is_first and sampling.prompt_logprobs is not None
+        if has_prompt_logprobs and self.images:
+            self._prompt_logprobs = self.images.with_gaps(self._prompt_logprobs)
         return Completion(
             text=delta.content,
             token_ids=update.token_ids,

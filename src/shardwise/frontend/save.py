@@ -11,6 +11,7 @@ from typing import Any
 from shardwise.checkpoint.companions import Companions
 from shardwise.checkpoint.names import refuse_added_biases
 from shardwise.checkpoint.source import EXACT_CLASS
+from shardwise.checkpoint.wrapped import TowerSource, wrapped_name
 from shardwise.checkpoint.writer import save_folder
 from shardwise.errors import explained, warn
 from shardwise.models.shard_plan import plan_decoder
@@ -67,18 +68,47 @@ def _read_generation(model_config: ModelConfig) -> dict[str, Any]:
     return settings
 
 
+def _tower_tensors(tower: TowerSource | None) -> dict[str, TensorSource]:
+    """No rank holds them, so they come from the model's files."""
+    if tower is None:
+        return {}
+    if tower.catalog is not None and not tower.adapters:
+        return dict(tower.tensors())
+    from shardwise.autoshard.modules.tower import tower_tensors
+
+    return tower_tensors(tower)
+
+
 def save_decoder(
-    folder: str | os.PathLike[str], spec: ModelSpec, tensors: Mapping[str, TensorSource], dtype: str, files: ModelFiles
+    folder: str | os.PathLike[str],
+    spec: ModelSpec,
+    tensors: Mapping[str, TensorSource],
+    dtype: str,
+    files: ModelFiles,
+    tower: TowerSource | None = None,
 ) -> None:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+    from transformers.models.auto.modeling_auto import (
+        MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    )
 
     from shardwise.models.families.registry import describe
+    from shardwise.models.families.wrappers import WRAPPERS, has_tower, owner_of_tie
 
     config = copy.deepcopy(files.config)
-    config.dtype, config.tie_word_embeddings, config.vocab_size = dtype, spec.tied, spec.vocabulary
+    text = config.get_text_config()
+    config.dtype = text.dtype = dtype
+    owner_of_tie(config).tie_word_embeddings = text.tie_word_embeddings = spec.tied
+    text.vocab_size = spec.vocabulary
     refuse_added_biases(sorted(tensors.keys() - plan_decoder(describe(config), [1]).tensors.keys()))
-    config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
+    if has_tower(config):
+        config.architectures = [MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES[config.model_type]]
+    elif config.model_type not in WRAPPERS and config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
     vars(config).pop("auto_map", None)  # names code that did not run, and is not copied
     tensors = as_saved(spec.stacks, tensors)
     dtypes = dict.fromkeys(tensors, dtype) | {name: "float32" for each in spec.sublayers for name in each.unrounded}
+    if has_tower(config):
+        tensors = {wrapped_name(config, name): each for name, each in tensors.items()} | _tower_tensors(tower)
+        dtypes = dict.fromkeys(tensors, dtype) | {wrapped_name(config, name): each for name, each in dtypes.items()}
     save_folder(folder, tensors, dtypes, replace(files, config=config).write)

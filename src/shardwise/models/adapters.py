@@ -10,6 +10,7 @@ from shardwise.checkpoint.adapters.files import Adapter
 from shardwise.checkpoint.adapters.merged import Zeros
 from shardwise.checkpoint.adapters.overlay import changed_tensors
 from shardwise.checkpoint.names import some_of
+from shardwise.checkpoint.wrapped import is_of_tower
 from shardwise.errors import ShardwiseError
 from shardwise.models.shard_plan import plan_decoder
 from shardwise.models.spec import LayerSpec, ModelSpec
@@ -20,9 +21,17 @@ from shardwise.tensors.views import ListedView
 
 
 def adapted(
-    spec: ModelSpec, tensors: dict[str, ListedTensor], adapter: Adapter, dtype: str, build_module: Callable[[], Any]
+    spec: ModelSpec,
+    tensors: dict[str, ListedTensor],
+    adapter: Adapter,
+    dtype: str,
+    build_module: Callable[[], Any],
+    wrapped_name: Callable[[str], str] | None = None,
 ) -> tuple[ModelSpec, dict[str, ListedTensor]]:
-    """An adapter may add tokens and biases. If it changes a tied table in only one of its uses, it unties it."""
+    """An adapter may add tokens and biases. If it changes a tied table in only one of its uses, it unties it.
+
+    With `wrapped_name`, the model is the text half of the one that the adapter is for.
+    """
     embedding, head = spec.embedding, spec.head.weight
     tensors = tensors | {head: tensors[spec.head_weight]}
     kinds: dict[str, Kind] = {name: "linear" for name, each in tensors.items() if len(each.shape) == 2}
@@ -35,7 +44,10 @@ def adapted(
         name: list(stack.parts(sum(tensors[each].shape[0] for each in stack.names[0]), stack.layout.transposed))
         for name, stack in spec.stacks.items()
     }
-    changed = changed_tensors(adapter, Adaptable(tensors, kinds, ties, names, by_token, build_module, dtype, stacks))
+    model = Adaptable(tensors, kinds, ties, names, by_token, build_module, dtype, stacks)
+    if wrapped_name:
+        model = replace(model, their_name=wrapped_name, is_elsewhere=is_of_tower)
+    changed = changed_tensors(adapter, model)
     biases, tensors = changed.keys() - tensors.keys(), tensors | changed
     is_tied = spec.tied and tensors[head] is tensors[embedding] and spec.head.bias_name not in biases
     spec = replace(

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import reduce
 
 from shardwise.backends.interface import Matrix, Norm, Operations, Projection, Rows
+from shardwise.models.deepstack import Given
 from shardwise.models.layers.interface import FeedForward, Mixer
 from shardwise.models.spec import Residual
 
@@ -73,7 +74,7 @@ class Table:
 class Entry:
     tokens: Table
     scale: float
-    width: int
+    given: Given
     positions: Table | None
     project_in: Projection | None
     norm: Norm | None
@@ -81,7 +82,7 @@ class Entry:
 
     def forward(self, ops: Operations) -> Rows:
         x = ops.embed(self.tokens.matrix, self.tokens.first, scale=self.scale)
-        x = ops.add(x, ops.given(self.width))  # prompt embeddings, which only one rank is given
+        x = ops.add(x, self.given.read(ops))  # prompt embeddings and images, which only one rank is given
         if self.project_in:
             x = ops.linear(x, self.project_in)
         if self.positions:
@@ -108,26 +109,29 @@ class Exit:
 class Decoder:
     """Or one stage of it. A stage with no entry is given its rows, and one with no exit shares them."""
 
-    hidden: int
+    given: Given
     entry: Entry | None
     layers: tuple[Layer, ...]
     exit: Exit | None
     # The features for an EAGLE-3 head are the sum of these, each of the state after so many layers.
     taps: Mapping[int, Projection] = field(default_factory=dict)
     shares_last_state: bool = False  # after the final norm: the features for an EAGLE 1 or 2 head
+    handed_on: Given | None = None  # the deepstack features of later stages
+    ends_with_features: bool = False  # its last layer adds some, which are given for all the tokens
 
     def forward(self, ops: Operations) -> Rows:
         """Logits, [outputs, own vocabulary]. Captures the input of the model's first layer and the output of each."""
-        x = self.entry.forward(ops) if self.entry else ops.given(self.hidden)
+        x = self.entry.forward(ops) if self.entry else self.given.read(ops)
         tapped = [ops.linear(x, self.taps[0])] if 0 in self.taps else []
         needs_all_tokens = self.exit is None or self.shares_last_state or len(self.layers) in self.taps
+        needs_all_tokens |= self.ends_with_features
         for done, layer in enumerate(self.layers, 1):
             x = layer.forward(ops, x, last=done == len(self.layers) and not needs_all_tokens)
             ops.capture(x)
             if done in self.taps:
                 tapped.append(ops.linear(x, self.taps[done]))
         if self.exit is None:
-            ops.share(x)
+            ops.share(ops.join(x, self.handed_on.read(ops)) if self.handed_on else x)
             return ops.keep_outputs(x)
         if tapped:
             ops.share(reduce(ops.add, tapped))

@@ -8,6 +8,7 @@ from shardwise.backends.interface import Activation, Cache, Matrix, Projection
 from shardwise.backends.kv_cache import LatentCache
 from shardwise.models.cache_transfer import HeldCache
 from shardwise.models.decoder import Decoder, Entry, Exit, Layer, Table
+from shardwise.models.deepstack import Given, WithFeatures
 from shardwise.models.eagle import EagleHead
 from shardwise.models.shard_plan import DecoderPlan
 from shardwise.models.spec import ModelSpec
@@ -31,7 +32,25 @@ def random_tensors(plan: DecoderPlan, dtype: str) -> dict[str, TensorSource]:
 def load_decoder(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -> Decoder:
     end = _exit(spec, loader) if plan.is_last else None
     entry = _entry(spec, loader, end.head.matrix if end and spec.tied else None) if plan.layers.start == 0 else None
-    return Decoder(spec.hidden, entry, _layers(spec, plan, loader), end)
+    decoder = Decoder(Given(range(spec.hidden), spec.hidden), entry, _layers(spec, plan, loader), end)
+    return _with_deepstack(decoder, spec, plan.layers, loader.rank) if plan.layers.start < spec.deepstack else decoder
+
+
+def _with_deepstack(decoder: Decoder, spec: ModelSpec, own: range, rank: int) -> Decoder:
+    """A stage is given its input, and beside that the features for its own and later layers."""
+    count = spec.deepstack - own.start
+
+    def given(start: int, stop: int) -> Given:
+        return Given(scaled(range(start, stop), spec.hidden), (1 + count) * spec.hidden)
+
+    layers = list(decoder.layers)
+    for index, layer in enumerate(decoder.layers[:count] if rank == 0 else ()):
+        assert layer.feed_forward
+        layers[index] = replace(layer, feed_forward=WithFeatures(layer.feed_forward, given(1 + index, 2 + index)))
+    handed_on = given(1 + len(own), 1 + count) if count > len(own) else None
+    return replace(
+        decoder, given=given(0, 1), layers=tuple(layers), handed_on=handed_on, ends_with_features=count >= len(own)
+    )
 
 
 def load_eagle(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader, model: Decoder) -> tuple[Decoder, EagleHead]:
@@ -66,7 +85,7 @@ def _entry(spec: ModelSpec, loader: WeightLoader, tied: Matrix | None) -> Entry:
     return Entry(
         tokens=_table(loader, spec.embedding, tied=tied),
         scale=convert(convert(np.array([spec.embedding_scale]), loader.dtype), "float32").item(),
-        width=spec.embedding_width,
+        given=Given(range(spec.embedding_width), spec.given_width),
         positions=_table(loader, spec.position_table, spec.position_offset) if spec.position_table else None,
         project_in=Projection(loader.matrix(spec.narrow_embedding[1])) if spec.narrow_embedding else None,
         norm=loader.norm(spec.embedding_norm) if spec.embedding_norm else None,

@@ -70,6 +70,8 @@ class ModelSpec:
     embedding_norm: NormSpec | None = None
     narrow_embedding: tuple[int, LinearSpec, LinearSpec] | None = None  # its width; projections in and out
     eagle: EagleSpec | None = None
+    deepstack: int = 0  # after so many of the first layers, more features of images are added
+    two_way_tokens: int = 0  # the most that an image has, if its tokens attend to each other both ways
     also_needs: frozenset[str] = frozenset()  # beside what its sublayers need
 
     prefix: str = "model."  # which a checkpoint of the bare model leaves out
@@ -94,6 +96,11 @@ class ModelSpec:
     @property
     def embedding_width(self) -> int:
         return self.narrow_embedding[0] if self.narrow_embedding else self.hidden
+
+    @property
+    def given_width(self) -> int:
+        """Of the vectors that a prompt may bring: embeddings, and beside them the deepstack features."""
+        return self.embedding_width + self.deepstack * self.hidden
 
     @property
     def sublayers(self) -> list[SublayerSpec]:

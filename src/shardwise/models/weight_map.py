@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
 from shardwise.checkpoint.names import STALE_BUFFER, WRAPPER, mtp_tensors, some_of
+from shardwise.checkpoint.wrapped import unwrapped_name
 from shardwise.errors import ShardwiseError, warn
 from shardwise.models.shard_plan import plan_decoder
 from shardwise.models.spec import ModelSpec
@@ -69,7 +70,7 @@ def _is_idle_bias(name: str, found: dict[str, ListedTensor]) -> bool:
 
 
 def our_name(spec: ModelSpec, name: str) -> str:
-    name = WRAPPER.sub("", name)
+    name = unwrapped_name(WRAPPER.sub("", name))
     for theirs, ours in spec.renames:
         name = name.replace(theirs, ours)
     head = spec.head.weight.removesuffix("weight")

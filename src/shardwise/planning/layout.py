@@ -7,8 +7,9 @@ from typing import Any
 
 from shardwise.backends.cache_spec import CacheGroups, group_layers
 from shardwise.backends.interface import Capacity
-from shardwise.backends.platform import StepLimits
+from shardwise.backends.platform import TORCH_PROCESS_BYTES, StepLimits
 from shardwise.backends.registry import choose_platform
+from shardwise.checkpoint.wrapped import TowerSource
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument
 from shardwise.models.layers.interface import Sizing
@@ -53,6 +54,7 @@ class ModelWeights:
     dtype: str
     quantize: str | None
     tensors: Mapping[str, TensorSource] | None = None  # None if they are random, or not fetched yet
+    tower: TowerSource | None = None
 
 
 class Layout(MemoryBudget):
@@ -78,7 +80,8 @@ class Layout(MemoryBudget):
         self.sizing = Sizing(spec.hidden, self.kv_dtype, self.spread, platform.runs_experts_at_once)
         # Shorter steps, so that even one prompt keeps several stages busy.
         tokens, outputs = self.step
-        self.step = StepLimits(min(tokens, max(tokens // grid.pp, outputs)), outputs)
+        tokens = min(tokens, max(tokens // grid.pp, outputs))
+        self.step = StepLimits(max(tokens, spec.two_way_tokens + outputs), outputs)  # such an image cannot be cut
         self.plan, self.stages = self._plans(options)
         of_draft = replace(options, max_context=None, expert_parallel=False)
         self.draft = Layout(draft, devices, of_draft, is_draft=True) if draft else None
@@ -87,6 +90,8 @@ class Layout(MemoryBudget):
         self.has_states = bool(spec.state_shapes or (draft and draft.spec.state_shapes))
         if options.state_slots and not self.has_states and not is_draft:
             raise InvalidArgument("state_slots needs recurrent layers, and this model has none. Leave it out.")
+        if model.tower and not machines:
+            self.reserved = TORCH_PROCESS_BYTES + 2 * model.tower.weight_bytes  # as much again to work in
         process = Footprint(0, platform.process_bytes, 0)
         self.footprints = [each + process for each in self.replica_footprints()] * grid.dp
 
@@ -194,7 +199,7 @@ class Layout(MemoryBudget):
 
     def _footprint(self, plan: DecoderPlan, rank: int) -> Footprint:
         model = self.spec
-        widths = 5 * model.hidden + plan.activations(rank, self.sizing)
+        widths = (5 + model.deepstack) * model.hidden + plan.activations(rank, self.sizing)
         if model.eagle:  # the features, before they are fused
             widths += model.eagle.fusion_inputs
         tokens, outputs = self.step

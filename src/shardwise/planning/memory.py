@@ -61,6 +61,9 @@ class MemoryBudget:
         self._memories, self.spread = memories_of(devices, machines), 1
         self.dtype, self.devices, self._options = dtype, devices, options
         self.footprints: list[Footprint] = []
+        self.reserved = (
+            0  # beside the first rank, for a vision tower. The cache leaves it free, unless it is too small then.
+        )
         self.context = options.max_context or context
         self.step = platform.step_limits(devices)
         self.cache_groups = CacheGroups()
@@ -102,6 +105,8 @@ class MemoryBudget:
                     f"({free:,} bytes) free, and memory_fraction allows {self._options.memory_fraction:g} of that. "
                     "Free some memory, or use quantize, a 16-bit dtype, a lower kv_cache_tokens or more devices."
                 )
+            if memory == self._memories[0] and room - self.reserved >= least * per_token:
+                room -= self.reserved
             rooms.append((room, per_token, per_slot))
         for room, per_token, per_slot in rooms:
             if per_slot:

@@ -2,13 +2,14 @@
 
 import contextlib
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from shardwise.checkpoint.adapters.files import Adapter, read_adapter, read_settings
 from shardwise.checkpoint.catalog import read_catalog, stored_dtype
 from shardwise.checkpoint.manifest import check_saved_files
 from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
+from shardwise.checkpoint.wrapped import TowerSource, is_of_tower, wrapped_name
 from shardwise.config import CacheSplit, Options
 from shardwise.errors import InvalidArgument, ShardwiseError, warn
 from shardwise.host import Host
@@ -91,12 +92,12 @@ class ModelConfig:
     @cached_property
     def obstacle_to_decoder(self) -> str | None:
         """Why the model runs on transformers' code or its own, if it does."""
-        from shardwise.models.families.registry import FAMILIES, lacking_setting
+        from shardwise.models.families.registry import family_of, lacking_setting
 
         family = self.config.model_type
         if self.source.runs_own_code(self.config):
             return f"this {family} model brings its own code"
-        if family not in FAMILIES:
+        if family_of(self.config) is None:
             return f"{family} has no optimized implementation"
         if setting := lacking_setting(self.config, self.options.max_context):
             return f"the optimized implementation of {family} lacks {setting}"
@@ -113,7 +114,20 @@ class ModelConfig:
     def is_optimized_causal_lm(self) -> bool:
         """Unlike a classifier, say, of the same family."""
         names = self.config.architectures or ["Model"]
-        return self.is_optimized and names[0].endswith(("ForCausalLM", "Model"))
+        endings = ("ForConditionalGeneration",) if self.has_tower else ("ForCausalLM", "Model")
+        return self.is_optimized and (not self.config.architectures or names[0].endswith(endings))
+
+    @property
+    def has_tower(self) -> bool:
+        """Whether it is a vision-language model whose text half may run on the decoder."""
+        from shardwise.models.families.wrappers import has_tower
+
+        return has_tower(self.config)
+
+    @property
+    def language_model_class(self) -> str:
+        """The name of transformers' class that the decoder stands for."""
+        return "AutoModelForImageTextToText" if self.has_tower else "AutoModelForCausalLM"
 
     @cached_property
     def spec(self) -> ModelSpec:
@@ -128,7 +142,8 @@ class ModelConfig:
     def expected_weights(self) -> ModelWeights:
         """From the config alone."""
         self.check_adapters()
-        return ModelWeights(self.spec, self.available.runnable(self.dtype or "float32"), self.options.quantize)
+        dtype = self.available.runnable(self.dtype or "float32")
+        return ModelWeights(self.spec, dtype, self.options.quantize, tower=self._tower(dtype, None))
 
     def fetch_weights(self, source: ModelSource | None = None) -> ModelWeights:
         """`source` has them, if the config's own source does not."""
@@ -136,17 +151,29 @@ class ModelConfig:
         return self.weights_of(self.read_catalog(source))
 
     def weights_of(self, catalog: Catalog) -> ModelWeights:
-        spec, tensors = match_checkpoint(self.spec, catalog, self._tensors_before_overrides())
+        is_wrapper = hasattr(self.config, "text_config")
+        of_text = {name: each for name, each in catalog.items() if not (is_wrapper and is_of_tower(name))}
+        spec, tensors = match_checkpoint(self.spec, of_text, self._tensors_before_overrides())
         dtype = self.dtype or stored_dtype(tensors)
         dtype = self.available.runnable(dtype)
+        their_name = partial(wrapped_name, self.config) if self.has_tower else None
         for adapter in self.adapters:
-            spec, tensors = adapted(spec, tensors, adapter, dtype, self._build_module)
-        return ModelWeights(spec, dtype, self.options.quantize, tensors)
+            spec, tensors = adapted(spec, tensors, adapter, dtype, self._build_module, their_name)
+        return ModelWeights(spec, dtype, self.options.quantize, tensors, self._tower(dtype, catalog))
+
+    def _tower(self, dtype: str, catalog: Catalog | None) -> TowerSource | None:
+        if not self.has_tower:
+            return None
+        if catalog is None:
+            return TowerSource(self.source, self.config, dtype, None)
+        own = {name: each for name, each in catalog.items() if is_of_tower(name)}
+        tower = TowerSource(self.source, self.config, dtype, catalog if self.adapters else own, self.adapters)
+        return tower if own else None
 
     def _build_module(self) -> Any:
         from shardwise.checkpoint.meta_model import build_skeleton
 
-        return build_skeleton(self.source, self.config, "AutoModelForCausalLM", "float32")
+        return build_skeleton(self.source, self.config, self.language_model_class, "float32")
 
     def lay_out(self, model: ModelWeights, draft: ModelWeights | None = None) -> Layout:
         """On the fewest devices that hold the model and a whole context, or else on all of them."""

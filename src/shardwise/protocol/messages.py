@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 from shardwise.backends.interface import Chunk
 from shardwise.errors import ShardwiseError
 from shardwise.protocol.draft_tree import Draft
+from shardwise.protocol.images import Images
 from shardwise.protocol.logit_bias import LogitBias
 from shardwise.protocol.token_rules import TokenRules
 from shardwise.tensors.dtypes import Array
@@ -101,6 +102,7 @@ class Request:
     wants: Wants = "tokens"
     inputs: Mapping[str, Array] = field(default_factory=dict)  # more for the model's forward, such as an image's
     embedded: Embedded | None = None
+    images: Images | None = None  # for the decoder
     is_continued: bool = False  # a longer prompt follows at once, so even its last, partial block is kept for reuse
 
 

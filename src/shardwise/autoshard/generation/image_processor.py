@@ -53,6 +53,9 @@ class ImageProcessor:
             return int(sum(self._processor._get_num_multimodal_tokens(image_sizes=sizes).num_image_tokens))
         return 0
 
+    def encode_alone(self, image: "Image", name: str) -> tuple[list[int], dict[str, Array]]:
+        return self.encode(self._processor.image_token, [image], name, special_tokens=False)
+
     def encode(
         self, text: str, images: "list[Image]", name: str, special_tokens: bool
     ) -> tuple[list[int], dict[str, Array]]:

@@ -28,6 +28,9 @@ class Adaptable:
     build_module: Callable[[], Any]  # transformers' model without its weights, for PEFT to work on
     dtype: str
     stacks: Mapping[str, Sequence[ExpertPart]] = field(default_factory=dict)  # that `tensors` has expert by expert
+    # For the text half of a vision-language model: transformers' name for ours, and which names are not of this half.
+    their_name: Callable[[str], str] = str
+    is_elsewhere: Callable[[str], bool] = lambda name: False
 
     def has(self, their_name: str) -> bool:
         return (name := self.our_name(their_name)) in self.tensors or name in self.stacks

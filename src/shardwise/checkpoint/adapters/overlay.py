@@ -25,6 +25,7 @@ def changed_tensors(adapter: Adapter, model: Adaptable) -> dict[str, ListedTenso
 
             tensors |= merged_by_peft(adapter, adapted)
         else:
+            adapter = _own_part(adapter, adapted)
             _check_names(adapter, adapted)
             for module, update in adapter.updates.items():
                 tensors |= _merged(adapter, module, update, adapted)
@@ -46,6 +47,12 @@ def _needs_peft(adapter: Adapter, model: Adaptable) -> bool:
     return not adapter.updates or any(name in model.tensors or ".experts." in name for name in others)
 
 
+def _own_part(adapter: Adapter, model: Adaptable) -> Adapter:
+    updates = {module: each for module, each in adapter.updates.items() if not model.is_elsewhere(f"{module}.")}
+    named = {name: each for name, each in adapter.named_tensors.items() if not model.is_elsewhere(name)}
+    return replace(adapter, updates=updates, named_tensors=named)
+
+
 def _check_names(adapter: Adapter, model: Adaptable) -> None:
     settings, prefix = adapter.settings, f"The adapter {adapter.name}"
     weights = [f"{module}.weight" for module in adapter.updates]
@@ -55,7 +62,8 @@ def _check_names(adapter: Adapter, model: Adaptable) -> None:
     biased = [module for module, update in adapter.updates.items() if update.bias]
     if biased and not adapter.config.get("lora_bias"):
         raise ShardwiseError(f"{prefix} has a bias for {some_of(biased)}, but does not set lora_bias.")
-    targets = {name for name in model.kinds if settings.names_its_targets and settings.targets(_module(name))}
+    modules = {name: _module(model.their_name(name)) for name in (*model.kinds, *model.tensors)}
+    targets = {name for name in model.kinds if settings.names_its_targets and settings.targets(modules[name])}
     if not updated & (of_experts := {part.name for parts in model.stacks.values() for part in parts}):
         targets -= of_experts  # PEFT sees no modules in a stack
     by_tie = {tied for name in targets for tied in model.tied_to(name) if settings.ensure_weight_tying}
@@ -64,7 +72,7 @@ def _check_names(adapter: Adapter, model: Adaptable) -> None:
             f"{prefix} has matrices for {some_of(idle)}, which its target_modules, exclude_modules or "
             "layers_to_transform leave out. Correct adapter_config.json."
         )
-    copies = {name for name in model.tensors if settings.has_own_copy(_module(name))}
+    copies = {name for name in model.tensors if settings.has_own_copy(modules[name])}
     replaced = set(map(model.our_name, adapter.replacements))
     replaced |= {part.name for name in replaced for part in model.stacks.get(name, ())}
     if missing := sorted(((targets | by_tie) - updated) | (copies - replaced)):

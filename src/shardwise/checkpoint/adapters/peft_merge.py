@@ -47,7 +47,8 @@ def merged_by_peft(adapter: Adapter, model: Adaptable) -> dict[str, TensorSource
         merger = _Merger(adapter, model, start if takes_from_base else None)
         layers = [each for each in merger.load(config).named_modules() if isinstance(each[1], BaseTunerLayer)]
         for path, layer in reversed(layers):  # one that wraps another comes after it
-            merger.merge(plain_name(f"{path}.").removesuffix("."), layer)
+            if not model.is_elsewhere(name := plain_name(f"{path}.")):
+                merger.merge(name.removesuffix("."), layer)
     return {name: each for name, each in merger.tensors.items() if each is not model.tensors.get(name)}
 
 
@@ -85,6 +86,7 @@ class _Merger:
         loaded: Any = peft.set_peft_model_state_dict(adapted, state, low_cpu_mem_usage=True)
         prefix = f"The adapter {self._adapter.name}"
         unknown = [name for name in map(plain_name, loaded.unexpected_keys) if not self._model.has(name)]
+        unknown = [name for name in unknown if not self._model.is_elsewhere(name)]
         if getattr(config, "trainable_token_indices", None):  # saved tables bring copies of those rows along
             unknown = [name for name in unknown if ".trainable_tokens_" not in name]
         if unknown:

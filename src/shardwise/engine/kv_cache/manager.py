@@ -40,7 +40,8 @@ class KVCacheManager:
 
     def plan_admission(self, sequence: Sequence) -> Admission:
         """Finds the longest start of its text that every group still has enough of, and any state a snapshot."""
-        tokens, embedded, reaches = sequence.tokens, sequence.request.embedded, self._reaches_of(sequence)
+        tokens = sequence.keys(0, len(sequence.tokens))
+        embedded, reaches = sequence.request.embedded, self._reaches_of(sequence)
         root = EMPTY_LONG_PREFIX if len(tokens) > self._short_length else EMPTY_PREFIX
         root -= 2 * embedded.digest if embedded else 0
         limit = sequence.next_output if self._reuses and sequence.request.wants != "room" else 0
@@ -59,7 +60,8 @@ class KVCacheManager:
             shared.append([FREED if index in behind else each.blocks[group] for index, each in enumerate(prefixes)])
             new.append(blocks_for(len(tokens), self._size) - len(prefixes))
             if reach:  # it takes the others as it frees these
-                new[-1] = min(new[-1], max(1, reach.least_blocks(self._size) - len(prefixes) + len(behind)))
+                least = reach.least_blocks(self._size) + blocks_for(sequence.longest_run, self._size)
+                new[-1] = min(new[-1], max(1, least - len(prefixes) + len(behind)))
         return Admission(cached + length, root, prefixes, shared, new, sources, snapshot, known)
 
     def admit(self, sequence: Sequence, admission: Admission) -> bool:
@@ -172,7 +174,7 @@ class KVCacheManager:
     def _contents(self, sequence: Sequence, index: int) -> tuple[list[int], int, list[int]]:
         """Its blocks at that place, the serial number of the prefix before them, and their tokens."""
         previous = sequence.prefixes[index - 1].serial if index else sequence.root
-        tokens = sequence.tokens[index * self._size : min(sequence.cached, (index + 1) * self._size)]
+        tokens = sequence.keys(index * self._size, min(sequence.cached, (index + 1) * self._size))
         return [table[index] for table in sequence.tables], previous, tokens
 
     def _reaches_of(self, sequence: Sequence) -> tuple[Reach | None, ...]:

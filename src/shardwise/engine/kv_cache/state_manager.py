@@ -162,11 +162,11 @@ class StateManager:
         return sequence.prefixes[count - 1].serial if count else sequence.root, self._tail(sequence, position)
 
     def _tail(self, sequence: Sequence, position: int) -> tuple[int, ...]:
-        return tuple(sequence.tokens[position - position % self._size : position])
+        return tuple(sequence.keys(position - position % self._size, position))
 
 
 def _common_length(first: Sequence, second: Sequence | None, size: int) -> int:
     """In whole blocks."""
-    ours, theirs = first.tokens, second.tokens if second else []
+    ours, theirs = first.keys(0, len(first.tokens)), second.keys(0, len(second.tokens)) if second else []
     starts = range(0, min(len(ours), len(theirs)) - size + 1, size)
     return next((at for at in starts if ours[at : at + size] != theirs[at : at + size]), len(starts) * size)

@@ -123,7 +123,8 @@ def transformers_model(engine: LLMEngine) -> PreTrainedModel:
     config, generation = copy.deepcopy(engine.files.config), engine.files.generation
     config._attn_implementation = config._experts_implementation = "eager"  # never run, but always available
     # Pipelines know the models that they support by the names of their classes.
-    model: PreTrainedModel = type(MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type], (_Model,), {})(config, engine)
+    name = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type) or (config.architectures or ["Model"])[0]
+    model: PreTrainedModel = type(name, (_Model,), {})(config, engine)
     known = vars(GenerationConfig()).keys() - {"cache_implementation", "_from_model_config"}
     # generate fails on an empty list of end-of-sequence ids, which a GGUF file may give.
     stated = {name: value for name, value in generation.items() if name in known and value != []}

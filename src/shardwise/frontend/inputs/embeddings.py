@@ -21,7 +21,7 @@ def is_embedded(prompt: object) -> bool:
     return _KEY in prompt if isinstance(prompt, Mapping) else holds_floats(prompt, 2) or holds_floats(prompt, 3)
 
 
-def read_embedded(prompt: Any, name: str, width: int | None) -> Embedded:
+def read_embedded(prompt: Any, name: str, width: int | None, padded_width: int) -> Embedded:
     if not width:
         raise InvalidArgument(f"{name} is given as embeddings, which need an optimized model family. Give text or ids.")
     if isinstance(prompt, Mapping):
@@ -39,4 +39,5 @@ def read_embedded(prompt: Any, name: str, width: int | None) -> Embedded:
         vectors = np.array(prompt, np.float32, order="C")  # a copy, so that the digest stays true
     if len(broken := np.flatnonzero(~np.isfinite(vectors).all(1))):
         raise InvalidArgument(f"{name} has NaN or infinity in its embedding at position {broken[0]}.")
+    vectors = np.pad(vectors, ((0, 0), (0, padded_width - width))) if padded_width > width else vectors
     return Embedded(1 + int.from_bytes(hashlib.sha256(vectors.data).digest()[:16]), len(vectors), vectors)

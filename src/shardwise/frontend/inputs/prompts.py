@@ -16,6 +16,7 @@ from shardwise.frontend.chat.parts import read_parts
 from shardwise.frontend.chat.protocol import ReplyPlan
 from shardwise.frontend.chat.reader import Chat, ChatOptions, ChatReader
 from shardwise.frontend.inputs.embeddings import holds_floats, is_embedded, read_embedded
+from shardwise.frontend.inputs.image_prompts import ImageEncoder, ImagePrompt
 from shardwise.frontend.inputs.images import open_images
 from shardwise.protocol.messages import Embedded
 from shardwise.tensors.dtypes import Array
@@ -53,6 +54,7 @@ class Encoded:
     inputs: Mapping[str, Array] = field(default_factory=dict)  # more for the model's forward, such as an image's
     embedded: Embedded | None = None
     reply: ReplyPlan | None = None  # for a chat
+    images: ImagePrompt | None = None  # for the decoder, instead of `inputs`
 
 
 @dataclass(frozen=True)
@@ -63,6 +65,8 @@ class PromptReader:
     images: ImageProcessor | str | None = None  # for a vision-language model; a string says why it takes none
     embedding_width: int | None = None  # None where the model runs on transformers' code
     is_for_embeddings: bool = False
+    given_width: int = 0  # of the decoder's vectors, if they have more than the embedding
+    image_encoder: ImageEncoder | None = None  # where the decoder takes images
 
     def require_tokenizer(self, purpose: str) -> Any:
         if self.tokenizer is None:
@@ -120,7 +124,7 @@ class PromptReader:
         """As `read`, and embeddings too."""
         if not is_embedded(prompt):
             return Encoded(self.read(prompt, name, new_tokens))
-        embedded = read_embedded(prompt, name, self.embedding_width)
+        embedded = read_embedded(prompt, name, self.embedding_width, self.given_width)
         self.check_length(embedded.count, name, new_tokens)
         return Encoded([NO_TOKEN] * embedded.count, embedded=embedded)
 
@@ -171,6 +175,9 @@ class PromptReader:
                 raise self._too_long(name, f"about {estimate}")
             processor = self._unescaping_images if MARK in text else processor
             ids, inputs = processor.encode(text, images, name, special_tokens)
+            if self.image_encoder:
+                ids = self._checked(ids, name, 1)
+                return Encoded(ids, reply=chat.plan(text), images=ImagePrompt(self.image_encoder, ids, images, name))
         return Encoded(self._checked(ids, name, 1), inputs, reply=chat.plan(text))
 
     def _encode_chat(self, text: str, name: str, special_tokens: bool) -> list[int]:

@@ -113,5 +113,5 @@ def llama_like(config: Config, mixers: Iterable[MixerSpec], feed_forwards: Itera
         layers=tuple(map(layer, layer_names(config), mixers, feed_forwards)),
         final_norm=rms_norm("model.norm", epsilon),
         head=linear("lm_head"),
-        tied=config.tie_word_embeddings,
+        tied=getattr(config, "tie_word_embeddings", False),
     )

@@ -20,9 +20,11 @@ from shardwise.models.families import (
     minimax_m2,
     opt,
     phi3,
+    qwen_vl,
     smollm3,
 )
 from shardwise.models.families.common import Config, Unsupported, has_dynamic_rope
+from shardwise.models.families.wrappers import WRAPPERS, text_config_of
 from shardwise.models.spec import ModelSpec
 from shardwise.quantization.methods.registry import reader_for
 
@@ -58,11 +60,27 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "lfm2_moe": lfm2.lfm2_moe,
 }
 
+# transformers has a language model of these types only inside a wrapper.
+TEXT_HALVES: dict[str, Callable[[Config], ModelSpec]] = {
+    "qwen2_vl_text": llama.qwen2,
+    "qwen2_5_vl_text": llama.qwen2,
+    "qwen3_vl_text": qwen_vl.qwen3_vl,
+    "qwen3_vl_moe_text": qwen_vl.qwen3_vl_moe,
+}
+
+
+def family_of(config: Config) -> Callable[[Config], ModelSpec] | None:
+    """For a wrapper, that of its text model."""
+    return (FAMILIES | TEXT_HALVES).get(text_config_of(config).model_type)
+
 
 def describe(config: Config) -> ModelSpec:
-    _refuse_other_kinds_of_model(config)
+    reader_for(config)
+    _refuse_other_kinds_of_model(text := text_config_of(config))
     with explained(f"The {config.model_type} config is not valid"):
-        spec = FAMILIES[config.model_type](config)
+        spec = (FAMILIES | TEXT_HALVES)[text.model_type](text)
+        if config.model_type in WRAPPERS:
+            spec = WRAPPERS[config.model_type](spec, config)
     check_sizes(spec)
     return spec
 
@@ -75,17 +93,16 @@ def lacking_setting(config: Config, max_context: int | None) -> str | None:
         return error.setting
     except ShardwiseError:  # transformers' code would do no better, and whoever needs the spec reports it
         return None
-    if max_context and limit and max_context > limit and has_dynamic_rope(config):
+    if max_context and limit and max_context > limit and has_dynamic_rope(text_config_of(config)):
         return f"the rope_type 'dynamic' beyond {limit} tokens"
     return None
 
 
 def _refuse_other_kinds_of_model(config: Config) -> None:
     settings = config.to_dict()
-    reader_for(config)
     if not settings.get("is_causal", True):
         raise ShardwiseError("The config sets is_causal to false, so the model cannot generate token by token.")
-    if settings.get("use_bidirectional_attention"):
+    if settings.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise ShardwiseError(
             "The config sets use_bidirectional_attention, so the model cannot generate token by token."
         )

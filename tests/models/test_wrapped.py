@@ -1,0 +1,221 @@
+"""Vision-language models, whose text half runs on the decoder and whose tower runs beside it."""
+
+import asyncio
+import os
+import signal
+
+import peft
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForImageTextToText
+from typer.testing import CliRunner
+
+import shardwise as sw
+from shardwise.cli.app import app
+from shardwise.frontend.inputs import tower
+from shardwise.frontend.llm import engine_of
+from support import conformance
+from support.cuda import on_ranks
+from support.models import PROMPT, as_table, assert_close, edit_json, logits_of
+from support.published import publish
+from support.vision import chat_with, inputs_of, picture, reference, save_vision_model
+
+pytestmark = pytest.mark.slow
+
+WRAPPED = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "gemma3", "mistral3"]
+NEW = 12
+GREEDY = {"max_tokens": NEW, "ignore_eos": True, "temperature": 0, "logprobs": 272}
+START = "A start that fills a block: "
+CHATS = [
+    [START, picture(0, 90, 60), "?"],
+    [START, picture(4, 90, 60), "?"],  # the same ids
+    ["Text alone"],
+    [picture(1, 30, 70), " or ", picture(2, 50, 3)],
+    [START, picture(0, 90, 60), " and", picture(3, 64, 64)],
+]
+
+
+@pytest.fixture(autouse=True)
+def _short_steps(monkeypatch):
+    monkeypatch.setattr("shardwise.backends.platform.STEP_TOKENS", 13)
+    monkeypatch.setattr("shardwise.backends.platform.STEP_OUTPUTS", 8)
+
+
+@pytest.fixture
+def towers(monkeypatch):
+    """The processes that have started."""
+    started = []
+
+    def start(*arguments):
+        started.append(pool := tower_pool(*arguments))
+        return pool
+
+    tower_pool = tower.RankPool
+    monkeypatch.setattr(tower, "RankPool", start)
+    return started
+
+
+def check_chats(llm, model, processor, chats=CHATS, new_tokens=NEW):
+    assert engine_of(llm).info.backend != "transformers"
+    replies = llm.chat([chat_with(*parts) for parts in chats], **GREEDY | {"max_tokens": new_tokens})
+    for parts, reply in zip(chats, replies, strict=True):
+        tokens, logprobs = reference(model, processor, parts, new_tokens)
+        assert reply.token_ids == tokens
+        assert_close(as_table(reply.logprobs), logprobs)
+    return replies
+
+
+@pytest.mark.parametrize("tp", [1, 2, 3])
+@pytest.mark.parametrize("family", WRAPPED)
+@pytest.mark.sweep("qwen3_vl-3|gemma3-2")
+def test_text_and_images_in_batches_after_prefixes_and_preempted(family, tp, tmp_path, towers):
+    model, processor = save_vision_model(family, tmp_path)
+    with sw.LLM(tmp_path, tp=tp, kv_cache_tokens=256 if family == "gemma4" else 144) as llm:
+        conformance.check_alone(llm, model)
+        conformance.check_mixed_batch(llm, model)
+        assert not towers
+        check_chats(llm, model, processor)
+        check_chats(llm, model, processor, CHATS[::-1], new_tokens=2)
+    [pool] = towers
+    with pytest.raises(ProcessLookupError):
+        os.kill(pool.pids[0], 0)
+
+
+LAYOUTS = {
+    "stages": {"tp": 2},
+    "positions": {"tp": 2, "cache_split": "positions"},
+    "reference": {"tp": 2, "backend": "reference"},
+    "cuda": on_ranks(1),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+@pytest.mark.sweep("qwen3_vl-stages")
+def test_other_layouts(family, layout, tmp_path):
+    model, processor = save_vision_model(family, tmp_path)
+    stages = {"pp": model.config.text_config.num_hidden_layers} if layout == "stages" else {}
+    with sw.LLM(tmp_path, **LAYOUTS[layout], **stages) as llm:
+        check_chats(llm, model, processor, CHATS[2:4], new_tokens=4)
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+def test_drafts_beams_embeddings_and_prompt_logprobs(family, tmp_path):
+    model, processor = save_vision_model(family, tmp_path / "model")
+    with sw.LLM(tmp_path / "model", tp=2, draft=tmp_path / "model", draft_tokens={0: [1, 2], 1: [3]}) as llm:
+        reply = llm.chat(chat_with(*CHATS[0]), **GREEDY | {"temperature": 2, "seed": 0})
+        assert 0 < reply.accepted < reply.drafted  # the draft sees no image
+        forced = {"prefix_allowed_tokens_fn": lambda _, ids: [reply.token_ids[len(ids) - len(reply.prompt_token_ids)]]}
+        assert_close(as_table(reply.logprobs), reference(model, processor, CHATS[0], NEW, **forced)[1])
+        assert_close(llm.logits(model.get_input_embeddings()(torch.tensor(PROMPT))), logits_of(model, PROMPT))
+        beam = llm.chat(chat_with(*CHATS[0]), num_beams=3, max_tokens=4, ignore_eos=True)
+        scored = llm.chat(chat_with(*CHATS[4]), max_tokens=1, prompt_logprobs=0)
+    ids, logprobs = scored.prompt_token_ids, model(**inputs_of(processor, CHATS[4])).logits[0].log_softmax(-1)
+    for place, entry in enumerate(scored.prompt_logprobs[1:], 1):
+        is_skipped = family == "gemma3" and ids[place - 1] == ids[place] == model.config.image_token_id
+        expected = {ids[place]: pytest.approx(logprobs[place - 1, ids[place]].item(), abs=1e-4)}
+        assert entry == (None if is_skipped else expected)
+    assert len(scored.prompt_logprobs) == len(ids)
+    assert beam.token_ids == reference(model, processor, CHATS[0], 4, num_beams=3)[0]
+
+
+ADAPTERS = {
+    "lora": peft.LoraConfig(target_modules="all-linear", init_lora_weights=False),
+    "dora": peft.LoraConfig(target_modules=["q_proj", "fc1", "qkv"], init_lora_weights=False, use_dora=True),
+    "tower": peft.LoraConfig(target_modules=r".*vis.*\.(q_proj|qkv)", init_lora_weights=False),
+    "text": peft.LoraConfig(
+        target_modules=["q_proj"], exclude_modules=r".*language_model.*\.0\..*", init_lora_weights=False
+    ),
+}
+
+
+@pytest.mark.parametrize("case", ["gemma3-lora", "gemma3-dora", "gemma3-text", "qwen3_vl-tower", "qwen3_vl_moe-none"])
+@pytest.mark.sweep("gemma3-lora")
+def test_an_adapter_and_a_save_that_opens_in_transformers(case, tmp_path):
+    (family, kind), options = case.split("-"), {}
+    model, processor = save_vision_model(family, tmp_path / "model")
+    if kind in ADAPTERS:
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, ADAPTERS[kind]).eval()
+        model.save_pretrained(options.setdefault("adapter", tmp_path / "adapter"))
+    with sw.LLM(tmp_path / "model", tp=2, **options) as llm:
+        [reply] = check_chats(llm, model, processor, CHATS[:1], new_tokens=3)
+        llm.save(tmp_path / "saved")
+    reopened = AutoModelForImageTextToText.from_pretrained(tmp_path / "saved", experts_implementation="eager")
+    assert_close(reference(reopened, processor, CHATS[0], 3)[1], as_table(reply.logprobs))
+    assert (tmp_path / "saved/processor_config.json").exists()
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])
+def test_the_commands(family, tmp_path):
+    def invoke(*arguments):
+        return CliRunner().invoke(app, list(map(str, arguments)))
+
+    model, processor = save_vision_model(family, tmp_path / "model")
+    assert "match transformers" in invoke("verify", tmp_path / "model", "--tp", 2).stdout
+    assert "vision tower" in invoke("plan", tmp_path / "model", "--tp", 2).stdout
+    assert invoke("convert", tmp_path / "model", tmp_path / "int8", "--quantize", "int8").exit_code == 0
+    with sw.LLM(tmp_path / "int8", tp=2) as llm:
+        ours = as_table(llm.chat(chat_with(*CHATS[0]), **GREEDY | {"max_tokens": 1}).logprobs)
+    assert 0 < (ours - reference(model, processor, CHATS[0], 1)[1]).abs().max() < 0.1
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("prefix", ["model.language_model.", "language_model.model.", "model."])
+def test_each_spelling_of_the_text_model_without_a_tower(prefix, tmp_path):
+    model, _ = save_vision_model("qwen2_5_vl", tmp_path)
+    state = {name: each for name, each in model.state_dict().items() if "visual" not in name}
+    save_file({k.replace("model.language_model.", prefix): v for k, v in state.items()}, tmp_path / "model.safetensors")
+    with sw.LLM(tmp_path, tp=1) as llm:
+        assert_close(llm.logits(PROMPT), logits_of(model, PROMPT))
+        with pytest.raises(ValueError, match="no vision tower"):
+            llm.chat(chat_with(picture()))
+
+
+@pytest.mark.exhaustive
+def test_a_checkpoint_of_the_text_type(tmp_path):
+    model, _ = save_vision_model("qwen3_vl", tmp_path / "whole", tie_word_embeddings=True)
+    model.model.language_model.save_pretrained(tmp_path / "text")
+    edit_json(tmp_path / "text/config.json", tie_word_embeddings=True)
+    for folder in ("whole", "text"):
+        with sw.LLM(tmp_path / folder, tp=1) as llm:
+            assert_close(llm.logits(PROMPT), logits_of(model, PROMPT))
+
+
+@pytest.mark.exhaustive
+def test_a_quantized_tower_runs_and_a_damaged_one_spares_text(tmp_path):
+    model, processor = save_vision_model("qwen3_vl", tmp_path)
+    settings = {"quant_method": "gptq", "bits": 8, "group_size": 32}
+    model = publish(model, tmp_path, settings, lambda name: name.endswith(("qkv", "o_proj")))
+    with sw.LLM(tmp_path, tp=2) as llm:
+        check_chats(llm, model, processor, CHATS[:1], new_tokens=2)
+    tensors = load_file(tmp_path / "model.safetensors")
+    save_file(
+        {k: v.clone() for k, v in tensors.items() if not k.endswith("qkv.scales")}, tmp_path / "model.safetensors"
+    )
+    with sw.LLM(tmp_path, tp=1) as llm:
+        with pytest.raises(sw.ShardwiseError, match=r"lacks .*qkv\.scales"):
+            llm.chat(chat_with(picture()))
+        assert_close(llm.logits(PROMPT), logits_of(model, PROMPT))
+
+
+def test_a_busy_or_dead_tower_holds_up_only_its_own_requests(tmp_path, towers):
+    model, processor = save_vision_model("gemma3", tmp_path)
+
+    async def with_a_stopped_tower(llm):
+        waiting = llm.astream(chat_with(picture(1)), max_tokens=1)
+        await llm.agenerate([chat_with("Text"), chat_with(*CHATS[0])], max_tokens=2)  # whose image is remembered
+        os.kill(towers[0].pids[0], signal.SIGKILL)
+        await anext(waiting)
+
+    with sw.LLM(tmp_path, tp=1) as llm:
+        llm.chat(chat_with(*CHATS[0]), max_tokens=1)
+        os.kill(towers[0].pids[0], signal.SIGSTOP)
+        with pytest.raises(sw.ShardwiseError, match="vision tower's process was killed"):
+            asyncio.run(with_a_stopped_tower(llm))
+        check_chats(llm, model, processor, CHATS[1:2], new_tokens=1)
+        with pytest.raises(ValueError, match="without images"):
+            llm.export_cache(chat_with(picture()))
