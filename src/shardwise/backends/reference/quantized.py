@@ -73,4 +73,4 @@ class QuantizedWeight:
         if self.factors is not None:
             scales *= self.factors[rows].unsqueeze(-1)
         parts = scales.shape[-1]
-        return levels.unflatten(-1, (parts, BLOCK // parts)).mul_(scales.unsqueeze(-1)).flatten(1)[:, self.places]
+        return levels.view(*scales.shape, BLOCK // parts).mul_(scales.unsqueeze(-1)).flatten(1)[:, self.places]

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 from shardwise.quantization.methods.assembly import assemble
 from shardwise.quantization.methods.awq import awq_matrix
@@ -23,7 +24,7 @@ _check = partial(check_setting, "auto-round")
 
 def auto_round_reader(settings: Settings) -> Reader:
     layout = _layout_of(settings)
-    usual = {"bits": 4, "group_size": 128, "sym": True, "checkpoint_format": layout} | _sizes_in(settings)
+    usual = {"bits": 4, "group_size": 128, "sym": True, "checkpoint_format": layout, **_sizes_in(settings)}
     extra = settings.get("extra_config") or {}
     own = {name: each for name, stated in extra.items() if (each := usual | _sizes_in(stated))["bits"] < 16}
     for name in ("rotation_config", "hadamard_config", "spinquant_config"):
@@ -56,7 +57,7 @@ def _layout_of(settings: Settings) -> str:
     return _LAYOUTS[packing]
 
 
-def _sizes_in(settings: Settings) -> Settings:
+def _sizes_in(settings: Settings) -> dict[str, Any]:
     return {name: settings[name] for name in ("bits", "group_size", "sym") if settings.get(name) is not None}
 
 
