@@ -22,7 +22,7 @@ from shardwise.quantization.codes import (
     unpack_codes,
 )
 from shardwise.quantization.rounding import quantize
-from shardwise.quantization.views import SomeRows
+from shardwise.quantization.views import SomeRows, Unpacked, WordBytes
 from shardwise.sharding.ranges import Ranges, runs_of, total_length
 from shardwise.tensors.dtypes import Array, convert
 from shardwise.tensors.sources import TensorSource, indices_of, row_runs, whole
@@ -188,6 +188,13 @@ class PairedCodes:
         codes <<= 8
         codes |= even
         return codes.view(np.uint8).reshape(shape)
+
+
+def packed_codes(codes: Unpacked) -> TensorSource:
+    """As a GroupedTensor takes them. Codes that are packed along the inputs need no unpacking on the way."""
+    if codes.axis == 0:
+        return CodesInBlocks(codes, f"int{codes.bits}")
+    return PairedCodes(WordBytes(codes.words)) if codes.bits == 4 else CodesInBlocks(WordBytes(codes.words), "int8")
 
 
 def _columns_in(blocks: Ranges, columns: int, size: int = BLOCK) -> Ranges:

@@ -42,6 +42,21 @@ class Unpacked:
 
 
 @dataclass(frozen=True)
+class WordBytes:
+    """A matrix of 32-bit words as their bytes, from the low one. Only whole words can be read."""
+
+    words: TensorSource
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.words.shape[0], 4 * self.words.shape[1]
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        columns = tuple(range(run.start // 4, run.stop // 4) for run in selection[1])
+        return np.ascontiguousarray(self.words.read([selection[0], columns])).view(np.uint8)
+
+
+@dataclass(frozen=True)
 class Unsigned(SameShape):
     """int8 values as codes."""
 

@@ -19,7 +19,7 @@ from shardwise.quantization.methods.stored_module import (
     check_setting,
     groups_in,
 )
-from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
+from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor, packed_codes
 from shardwise.quantization.views import Unpacked, Unsigned
 from shardwise.tensors.sources import TensorSource, whole
 from shardwise.tensors.views import ListedView
@@ -120,7 +120,7 @@ def _matrix(scheme: _Scheme, parts: StoredModule) -> GroupedTensor:
     return GroupedTensor(
         codes.shape,
         QuantFormat(kind, scales.dtype, has_zeros=zeros is not None),
-        CodesInBlocks(codes, kind),
+        packed_codes(codes.source) if isinstance(codes.source, Unpacked) else CodesInBlocks(codes, kind),
         tiles.by_output(scales),
         zeros and tiles.by_output(zeros),
         parts.take_groups("weight_g_idx", inputs, tiles.width, scheme.is_shuffled),

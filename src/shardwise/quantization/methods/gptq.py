@@ -11,9 +11,8 @@ from shardwise.errors import check_integer
 from shardwise.quantization.codes import QuantFormat
 from shardwise.quantization.methods.assembly import assemble
 from shardwise.quantization.methods.stored_module import Reader, Settings, StoredModule, check_setting, groups_in
-from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
+from shardwise.quantization.tensors import GroupedTensor, packed_codes
 from shardwise.quantization.views import Unpacked
-from shardwise.tensors.dtypes import Array
 from shardwise.tensors.sources import whole
 from shardwise.tensors.views import Transposed
 
@@ -61,8 +60,8 @@ def gptq_matrix(parts: StoredModule, settings: Settings) -> GroupedTensor:
     groups = parts.take_groups("g_idx", codes.shape[1], matrix.groups, is_shuffled)
     matrix = replace(matrix, zeros=zeros, groups=groups, path=words.path)
     if settings.get("sym", True):
-        values, zero_point = _distinct_zeros(zeros), matrix.quant_format.traits.zero_point
-        if (values == zero_point).all():
+        zero_point = matrix.quant_format.traits.zero_point
+        if _are_whole_words_of(zeros, zero_point) or ((values := zeros.read(whole(zeros.shape))) == zero_point).all():
             return replace(matrix, zeros=None, quant_format=replace(matrix.quant_format, has_zeros=False))
         if (values == values[0, 0]).all():
             fault = f"is symmetric around {values[0, 0]}, not {zero_point}, in the stated checkpoint_format"
@@ -70,11 +69,10 @@ def gptq_matrix(parts: StoredModule, settings: Settings) -> GroupedTensor:
     return matrix
 
 
-def _distinct_zeros(zeros: Unpacked) -> Array:
-    """Unpacks only one word if all are alike, since a model has tens of thousands of these tensors."""
-    words = zeros.words.read(whole(zeros.words.shape))
-    shape = (min(zeros.shape[0], 32 // zeros.bits), 1) if (words == words[0, 0]).all() else zeros.shape
-    return zeros.read(whole(shape))
+def _are_whole_words_of(zeros: Unpacked, value: int) -> bool:
+    """Spares the unpacking, since a model may have tens of thousands of these tensors."""
+    word = (value - zeros.added) * (0xFFFFFFFF // ((1 << zeros.bits) - 1))
+    return bool((zeros.words.read(whole(zeros.words.shape)).view("uint32") == word).all())
 
 
 def _zeros_borrow(settings: Settings) -> bool:
@@ -94,5 +92,5 @@ def with_scales(parts: StoredModule, settings: Settings, codes: Unpacked) -> Gro
     words = parts.take("qzeros", ["int32"], (groups, groups_in(outputs, 32 // codes.bits)))
     zeros = Unpacked(Transposed(words, 0, 1), 0, (outputs, groups), codes.bits, codes.places)
     quant_format = QuantFormat(kind, scales.dtype, has_zeros=True)
-    blocks, by_output = CodesInBlocks(codes, kind), Transposed(scales, 0, 1)
+    blocks, by_output = packed_codes(codes), Transposed(scales, 0, 1)
     return GroupedTensor(codes.shape, quant_format, blocks, by_output, zeros, size, is_stored_by_input=True)
