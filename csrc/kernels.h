@@ -194,6 +194,25 @@ struct PartSums {
   float* mixed;           // [rows][padded width]
 };
 
+// Threads share out a recurrent state by this many columns.
+constexpr int kStripColumns = 32;
+
+// Consecutive tokens of one head of a linear recurrence. For each, state = decay * state + key x update, and
+// out = query . state. The update is gain * value, or by the delta rule, gain * (value - decay * key . state).
+struct Scan {
+  int tokens, key_dim, value_dim;
+  Span columns;  // of the state, the values and `out`: the only ones that it touches
+  bool delta_rule;
+  float skip;  // without the delta rule, this much of the value is added to `out`
+  float *source, *target;  // [key_dim][value_dim]; they may be the same, and a null source is zeros
+  const float* ahead;      // the state to prefetch, or null
+  const float *queries, *keys, *values;
+  const float* gates;  // a decay and a gain
+  float* out;
+  size_t input_stride, gate_stride, out_stride;  // from one token to the next
+  float* scratch;                                // [key_dim][kStripColumns]
+};
+
 struct Kernels {
   const char* name;
   int tile_rows, attention_rows;
@@ -220,6 +239,7 @@ struct Kernels {
   void (*convolve)(const Filters& filters, Span channels, const SegmentView& segment);
   // Groups of weights to codes, in the order of a row, and bfloat16 scales.
   void (*quantize)(const float* values, size_t groups, DType kind, uint8_t* codes, uint16_t* scales);
+  void (*scan)(const Scan& scan);
 };
 
 extern const Kernels portable_kernels, neon_kernels, avx2_kernels, avx512_kernels, avx512_vnni_kernels,

@@ -194,6 +194,9 @@ void bind_operands(nb::module_& module) {
            "items"_a.noconvert(), "width"_a, "dtype"_a);
   nb::class_<LatentAttention>(module, "LatentAttention")
       .def(nb::init<std::vector<CachedVectors>, int, int, int, float, bool>());
+  nb::class_<Recurrence>(module, "Recurrence")
+      .def(nb::init<State, std::vector<int>, int, int, bool, std::vector<float>, std::vector<float>, std::vector<float>,
+                    float, float>());
   nb::class_<Move>(module, "Move").def(nb::init<int, int, int>());
   nb::class_<Rotary>(module, "Rotary").def(nb::init<std::vector<float>, float, std::vector<float>, int, std::vector<int>>());
   nb::class_<Window>(module, "Window").def("__init__", [](Window* self, int size, bool is_aligned, bool two_way) {
@@ -260,6 +263,7 @@ void bind_program(nb::module_& module) {
            "mixed"_a)
       .def("select_kept", &Program::select_kept)
       .def("keep_best", &Program::keep_best)
+      .def("recur", &Program::recur)
       .def("place", &Program::place)
       .def("norm", &Program::norm)
       .def("group_norm", &Program::group_norm)

@@ -97,6 +97,19 @@ struct Attention {
   CacheHead head(int index) const;
 };
 
+// Gated delta net, or Mamba-2. See `Recurrence` in backends/interface.py.
+struct Recurrence {
+  State state;
+  std::vector<int> group_starts;  // heads [starts[i], starts[i + 1]) read query and key i
+  int key_dim, value_dim;
+  bool delta_rule;
+  std::vector<float> rates, step_biases, skips;  // by head
+  float least_step, most_step;
+
+  int heads() const { return group_starts.back(); }
+  int groups() const { return int(group_starts.size()) - 1; }
+};
+
 // Of consecutive columns.
 struct Move {
   int source, target, width;
@@ -179,6 +192,7 @@ class Program {
   void select_kept(Rows queries, Rows key, Rows weights, Rows angles, LatentAttention indexer, Rows best_scores,
                    Rows selection);
   void keep_best(Rows best_scores, int rank, Rows selection);  // given the scores of all the ranks
+  void recur(Rows qkv, Rows steps, Recurrence recurrence, Rows gates, Rows out);  // `gates` has two for each head
   void place(Rows x, std::vector<Move> moves, Rows out);  // among zeros
   void norm(Rows x, Norm norm, Rows out);
   void group_norm(Rows x, GroupNorm norm, Rows out);
@@ -246,6 +260,8 @@ class Program {
   void store_if_kept(int row, const LatentAttention& attention, int kind, const float* vector);
   void list_latent_tiles(int member, const LatentAttention& attention, const std::optional<Rows>& selection);
 
+  void scan_heads(int member, Rows qkv, Rows gates, const Recurrence& recurrence, Rows out);
+
   const Kernels& kernels_;
   const AllReduce all_reduce_;
   Team& team_;
@@ -269,7 +285,7 @@ class Program {
   std::atomic<size_t> stop_{0};
 
   struct alignas(128) MemberScratch {
-    Scratch packed[2], gate, scores;
+    Scratch packed[2], gate, scores, strip;
     Scratch rows;  // of one expert: its weighted inputs, or some of its outputs
     Dispatch dispatch;
     TileView view;

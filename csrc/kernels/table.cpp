@@ -24,6 +24,7 @@ namespace {
 #include "quantized.h"
 #include "level_table.h"
 #include "linear.h"
+#include "recurrence.h"
 #include "rounding.h"
 #include "rows.h"
 
@@ -31,7 +32,7 @@ namespace {
 
 const Kernels ISA_TABLE = {
     ISA_NAME, kTileRows, kAttentionRows, pack_tile, multiply, activate, lookup,
-    add, normalize, rotate, store, attend, store_vector, attend_part, index_part, blend, convolve, quantize,
+    add, normalize, rotate, store, attend, store_vector, attend_part, index_part, blend, convolve, quantize, scan,
 };
 
 }  // namespace shardwise

@@ -179,6 +179,20 @@ Values convolution(const Kernels& kernels) {
   return out;
 }
 
+// The results, then the state.
+Values recurrence(const Kernels& kernels, bool delta_rule) {
+  const int tokens = one_of({1, 2, 9}), key_dim = one_of({1, 7, 32}), value_dim = one_of({3, 32, 70});
+  Values vectors = normal(tokens * (2 * key_dim + value_dim)), source = normal(key_dim * value_dim), gates(2 * tokens);
+  for (float& gate : gates) gate = float(generator() % 100) / 100;
+  for (float& item : vectors) item /= std::sqrt(float(key_dim));
+  Values out(tokens * value_dim), target(source.size()), scratch(key_dim * kStripColumns);
+  kernels.scan({tokens, key_dim, value_dim, {0, value_dim}, delta_rule, 0.5f, generator() % 2 ? source.data() : nullptr,
+                target.data(), nullptr, &vectors[0], &vectors[key_dim], &vectors[2 * key_dim], gates.data(), out.data(),
+                vectors.size() / tokens, 2, size_t(value_dim), scratch.data()});
+  out.insert(out.end(), target.begin(), target.end());
+  return out;
+}
+
 int failures = 0;
 
 template <class Run>
@@ -218,6 +232,9 @@ int main() {
       compare(*kernels, "rows", index, 1e-5, [&](auto& k) { return row_kernels(k, Function(index)); });
     }
     compare(*kernels, "convolution", 0, 1e-5, convolution);
+    for (const bool delta_rule : {false, true}) {
+      compare(*kernels, "recurrence", delta_rule, 1e-5, [&](auto& k) { return recurrence(k, delta_rule); });
+    }
     std::printf("%s compared\n", kernels->name);
   }
   return failures || supported_kernels().size() < 2;

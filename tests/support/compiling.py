@@ -26,6 +26,7 @@ from shardwise.backends.interface import (
     NormGroup,
     Projection,
     QueryScaling,
+    Recurrence,
     Rotary,
     Routing,
     Segment,
@@ -104,6 +105,16 @@ def convolution(backend):
     return lambda ops: ops.convolve(ops.embed(table, 0), filters)
 
 
+def recurrence(key_dim, delta_rule):
+    def build(backend):
+        heads = (WIDTH - 2 * key_dim) // 128
+        table, ones, state = matrix(backend), np.ones(heads, np.float32), backend.state((heads, key_dim, 128))
+        layer = Recurrence(state, (0, heads), key_dim, 128, ones, ones, (0.0, np.inf), None if delta_rule else ones)
+        return lambda ops: ops.recur(x := ops.embed(table, 0), x, layer)
+
+    return build
+
+
 def attention(dim, cache_dtype, extras=False, is_shared=False):
     def build(backend):
         heads = WIDTH // dim
@@ -149,6 +160,9 @@ def cases(capability, everything):
     yield half, gated_group_norm, [1]
     if everything or capability == 90:
         yield half, convolution, [1, 100]
+    yield half, recurrence(128, delta_rule=True), [1] if capability == 90 and not everything else [1, 100]
+    if everything or capability == 86:
+        yield half, recurrence(256, delta_rule=False), [1, 100]
     yield half, attention(128, half), [1, 100]
     yield half, attention(256, "fp8", extras=True), [100]
     if everything or capability != 90:

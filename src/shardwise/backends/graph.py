@@ -15,6 +15,7 @@ from shardwise.backends.interface import (
     Mlp,
     Norm,
     Projection,
+    Recurrence,
     Routing,
 )
 
@@ -63,6 +64,9 @@ class Graph:
 
     def select(self, queries: int, key: int, weights: int, indexer: Indexer) -> int:
         return self._add("select", (queries, key, weights), indexer, width=indexer.chosen)
+
+    def recur(self, qkv: int, steps: int, recurrence: Recurrence) -> int:
+        return self._add("recur", (qkv, steps), recurrence, width=recurrence.heads * recurrence.value_dim)
 
     def norm(self, x: int, norm: Norm) -> int:
         return self._add("norm", (x,), norm)

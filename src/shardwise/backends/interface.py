@@ -17,6 +17,7 @@ FREED = -1  # in a block table, for a block that no token attends to any more
 MOST_TREE_TOKENS = 63
 NO_STATE = -1  # as a segment's source: zeros, as before the first token
 NO_TOKEN = 2**31 - 2**24  # an id that no table has, so that only its given vector counts
+UNIT_EPSILON = 1e-6  # added to the sum of squares where the delta rule scales a vector to length 1
 
 Rows = Any  # a backend's activations, [tokens, width]
 Matrix = Any  # a backend's weight, [outputs, inputs], with its bias; it has both sizes as attributes
@@ -283,6 +284,44 @@ class Indexer:
     context: int  # as in Capacity
 
 
+@dataclass(frozen=True, eq=False)
+class Recurrence:
+    """A linear recurrence with one decay for each head and token: gated delta net, or Mamba-2.
+
+    With step = softplus(a + step_bias) within its limits, a token does `state *= exp(-rate * step)`, adds
+    `outer(key, update)`, and gives `query @ state`. Mamba-2 updates by `step * value`, and adds `skip * value` to the
+    result. The delta rule updates by `sigmoid(b) * (value - key @ state)`, with keys of length 1 and queries of length
+    1 / sqrt(key_dim).
+    """
+
+    state: State  # [heads, key_dim, value_dim]
+    group_starts: tuple[int, ...]  # this rank's heads [starts[i], starts[i + 1]) read its query and key i
+    key_dim: int
+    value_dim: int
+    rates: Array  # float32, by head, like the other vectors
+    step_biases: Array
+    step_limits: tuple[float, float]
+    skips: Array | None  # None for the delta rule
+
+    @property
+    def delta_rule(self) -> bool:
+        return self.skips is None
+
+    @property
+    def heads(self) -> int:
+        return self.group_starts[-1]
+
+    @property
+    def groups(self) -> int:
+        return len(self.group_starts) - 1
+
+    @property
+    def gate_columns(self) -> range:
+        """In a row that has one gate for each value, after the queries, keys and values."""
+        first = 2 * self.groups * self.key_dim + self.heads * self.value_dim
+        return range(first, first + self.heads * self.value_dim)
+
+
 class Cached(NamedTuple):
     """Whole blocks of a cache, in a layout that every backend shares."""
 
@@ -318,6 +357,9 @@ class Operations(Protocol):
 
     def select(self, queries: Rows, key: Rows, weights: Rows, indexer: Indexer) -> Rows:
         """Rotates, stores the keys, and selects for each token. Every rank gives the same rows, which it consumes."""
+
+    def recur(self, qkv: Rows, steps: Rows, recurrence: Recurrence) -> Rows:
+        """Runs the chunks' segments, and consumes `qkv`. `steps` ends with each head's b, if any, then each one's a."""
 
     def norm(self, x: Rows, norm: Norm) -> Rows: ...
 

@@ -21,6 +21,7 @@ class Stacking:
     transposed: bool = False  # [experts, inputs, outputs]
     interleaved: bool = False  # the outputs of the gate and of the up projection alternate
     either_way: bool = False  # a checkpoint has it transposed if its shape fits only that way
+    published: tuple[tuple[str, str], ...] = ()  # how the names of the stacks end in checkpoints, and in the module
 
 
 class Stack(NamedTuple):
@@ -47,6 +48,8 @@ def as_saved(stacks: Mapping[str, Stack], tensors: Mapping[str, TensorSource]) -
     for name, stack in stacks.items():
         names = [each for expert in stack.names for each in expert]
         if stack.layout.is_saved and not any(isinstance(saved[each], QuantizedTensor) for each in names):
+            for theirs, ours in stack.layout.published:
+                name = name.replace(ours, theirs)
             saved[name] = _Stacked(stack, {each: saved.pop(each) for each in names})
     return saved
 

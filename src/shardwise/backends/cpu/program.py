@@ -19,6 +19,7 @@ from shardwise.backends.interface import (
     GroupNorm,
     Norm,
     Projection,
+    Recurrence,
     Rotary,
     Routing,
     State,
@@ -68,6 +69,8 @@ class Lowering:
                 return self._group_norm(inputs[0], arguments[0], out)
             case "multiply":
                 arguments = (self._activation(arguments[0] or Activation("linear")),)
+            case "recur":
+                arguments = (self._recurrence(*arguments), Value(2 * arguments[0].heads))
             case "linear":
                 arguments = (self._projection(*arguments),)
             case "convolve":
@@ -200,6 +203,11 @@ class Lowering:
 
     def _state(self, state: State) -> Any:
         return self._native.State(state.memory)
+
+    def _recurrence(self, layer: Recurrence) -> Any:
+        vectors = ([] if each is None else each.tolist() for each in (layer.rates, layer.step_biases, layer.skips))
+        sizes = layer.group_starts, layer.key_dim, layer.value_dim
+        return self._native.Recurrence(self._state(layer.state), *sizes, layer.delta_rule, *vectors, *layer.step_limits)
 
     def _norm(self, norm: Norm | None) -> Any:
         return norm and self._native.Norm(norm.weight, norm.bias, norm.epsilon, norm.centered)

@@ -19,6 +19,7 @@ from shardwise.backends.cuda.device import CudaDevice, power_of_two
 from shardwise.backends.cuda.experts import Experts, Router
 from shardwise.backends.cuda.kernels import rows as kernels
 from shardwise.backends.cuda.latent import PagedIndexer, PagedLatentAttention
+from shardwise.backends.cuda.recurrence import CudaRecurrence
 from shardwise.backends.interface import (
     Activation,
     Attention,
@@ -29,6 +30,7 @@ from shardwise.backends.interface import (
     Mlp,
     Norm,
     Projection,
+    Recurrence,
     Routing,
 )
 from shardwise.distributed.collectives.communicator import Communicator
@@ -124,6 +126,9 @@ class CudaOperations:
     def select(self, queries: Tensor, key: Tensor, weights: Tensor, indexer: Indexer) -> Tensor:
         select = self._workspace.once(PagedIndexer, indexer)
         return select(queries, key, weights, self._batch, self._workspace.communicator)
+
+    def recur(self, qkv: Rows, steps: Rows, recurrence: Recurrence) -> Tensor:
+        return self._workspace.once(CudaRecurrence, recurrence)(self._narrow(qkv), _value(steps), self._batch)
 
     def norm(self, x: Rows, norm: Norm) -> Tensor:
         a, b, *_ = (*x.parts, None) if isinstance(x, Sum) else (_value(x), None)

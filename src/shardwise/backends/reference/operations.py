@@ -22,6 +22,7 @@ from shardwise.backends.interface import (
     Mlp,
     Norm,
     Projection,
+    Recurrence,
     Rotary,
     Routing,
 )
@@ -30,6 +31,7 @@ from shardwise.backends.reference.attention_merge import all_heads, merged
 from shardwise.backends.reference.context import Context
 from shardwise.backends.reference.latent import LatentOperations
 from shardwise.backends.reference.quantized import QuantizedWeight
+from shardwise.backends.reference.recurrence import recur
 from shardwise.backends.reference.recurrent import convolve
 from shardwise.backends.reference.routing import route
 from shardwise.distributed.collectives.process_group import ProcessGroup
@@ -206,6 +208,9 @@ class TorchOperations:
             return self._rotate(heads, None, rotary, slice(None))
 
         return LatentOperations(self._contexts, self._lengths, self._spread, rotate, self.reduce)
+
+    def recur(self, qkv: Tensor, steps: Tensor, recurrence: Recurrence) -> Tensor:
+        return recur(self._chunks, qkv, steps, recurrence)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
         if norm.centered:
