@@ -17,6 +17,7 @@ CHECKED = [
     "gpt_oss",
     "llama4_text",
     "gemma3_text",
+    "gemma4_text",
 ]
 
 LONG = [*PROMPT, *PROMPT[::-1], 8, 70, 31]  # it fills two blocks, and more than one step

@@ -20,6 +20,8 @@ _LLAMA = {
     "max_position_embeddings": 1024,
 }
 _GEMMA = _LLAMA | {"head_dim": 16, "sliding_window": 8, "query_pre_attn_scalar": 9}
+_GEMMA4 = _LLAMA | {"head_dim": 12, "global_head_dim": 24, "sliding_window": 8, "intermediate_size": 75}
+_GEMMA4 |= {"layer_types": ["sliding_attention", "full_attention"]}
 _MULTIPLIERS = {"embedding_multiplier": 3.0, "attention_multiplier": 0.4, "residual_multiplier": 0.6}
 _SCALED_QUERIES = {
     "rope_type": "yarn",
@@ -54,6 +56,11 @@ SIZES = {
     | {"no_rope_layer_interval": 2, "attention_chunk_size": 11, "floor_scale": 5, "attn_scale": 0.5},
     "gemma2": _GEMMA | {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 2.0},
     "gemma3_text": _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
+    "gemma4_text": _GEMMA4
+    | {"num_hidden_layers": 6, "num_kv_shared_layers": 2, "use_double_wide_mlp": True}
+    | {"layer_types": ["sliding_attention", "full_attention"] * 3, "final_logit_softcapping": 2.0}
+    | {"vocab_size_per_layer_input": 101, "hidden_size_per_layer_input": 10},
+    "gemma4_unified_text": _GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1},
     "phi3": _LLAMA | {"hidden_size": 80, "num_attention_heads": 10, "num_key_value_heads": 5, "pad_token_id": 0},
     "gpt2": _GPT,
     "gptj": _GPT | {"rotary_dim": 8},
@@ -85,11 +92,13 @@ def tiny(family="llama", seed=0, **changes):
     with torch.no_grad():
         for name, parameter in model.named_parameters():
             is_norm_weight = name.endswith("weight") and ("norm" in name or "ln_" in name)
-            is_norm_weight &= not family.startswith("gemma")  # whose norms add the 1 themselves
+            is_norm_weight &= not family.startswith(("gemma2", "gemma3"))  # whose norms add the 1 themselves
             parameter.normal_(float(is_norm_weight), 0.1, generator=generator)
         for name, buffer in model.named_buffers():
             if name.endswith(("e_score_correction_bias", "expert_bias")):
                 buffer.normal_(0, 0.1, generator=generator)
+            if name.endswith("layer_scalar"):
+                buffer.normal_(1, 0.2, generator=generator)
     return model.eval()
 
 

@@ -8,6 +8,8 @@ def rope(kind, **settings):
 LLAMA3 = rope("llama3", factor=8.0, low_freq_factor=1.0, high_freq_factor=4.0, original_max_position_embeddings=32)
 YARN = rope("yarn", factor=4.0, original_max_position_embeddings=256)
 GEMMA3 = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}, "rope_theta": 900.0, "rope_local_base_freq": 50.0}
+GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2, "moe_intermediate_size": 37}
+GEMMA4_EXPERTS |= {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "attention_k_eq_v": True}
 SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
 MSCALE = rope("yarn", factor=4.0, original_max_position_embeddings=256, mscale=1.5, mscale_all_dim=3.0)
 SWITCHES = {
@@ -40,6 +42,9 @@ SWITCHES = {
         {"attn_logit_softcapping": None, "final_logit_softcapping": None, "attention_bias": True},
     ),
     "gemma3-scaled": ("gemma3_text", GEMMA3 | {"final_logit_softcapping": 1.5, "attn_logit_softcapping": 1.0}),
+    "gemma4-experts": ("gemma4_text", GEMMA4_EXPERTS),
+    "gemma4-biases": ("gemma4_text", {"attention_bias": True, "tie_word_embeddings": False, "rms_norm_eps": 0.1}),
+    "gemma4-odd-heads": ("gemma4_unified_text", {"global_head_dim": 16, "num_global_key_value_heads": 4}),
     "phi3-partial": ("phi3", {"sliding_window": 7, "partial_rotary_factor": 0.75, "tie_word_embeddings": True}),
     "gpt2-odd-heads": ("gpt2", {"n_embd": 40, "n_head": 5, "n_inner": None, "scale_attn_by_inverse_layer_idx": True}),
     "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "tie_word_embeddings": False, "layer_norm_epsilon": 0.1}),

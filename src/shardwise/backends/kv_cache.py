@@ -35,8 +35,6 @@ class KVCache(ABC):
 
     def widened(self, head_dim: int) -> Self:
         """The same blocks, for a layer whose heads are each as wide as several of these."""
-        if head_dim == self.head_dim:
-            return self
         view = copy(self)
         view.kv_heads, view.head_dim = self.kv_heads * self.head_dim // head_dim, head_dim
         view._join_heads(head_dim // self.head_dim)

@@ -23,6 +23,7 @@ from shardwise.frontend.generation_config import GenerationDefaults
 from shardwise.frontend.grammar_reader import GrammarReader
 from shardwise.frontend.inputs.image_prompts import ImageEncoder
 from shardwise.frontend.inputs.prompts import Encoded, PromptReader, is_chat, name_of
+from shardwise.frontend.inputs.token_finder import TokenFinder
 from shardwise.frontend.outputs import OutputProcessor
 from shardwise.frontend.sampling_params import SamplingParams, params_for_each
 from shardwise.frontend.save import ModelFiles, save_decoder
@@ -60,6 +61,8 @@ class LLMEngine:
             given_width=self.job.spec.given_width if isinstance(self.job, DecoderJob) else 0,
             image_encoder=self.image_encoder,
         )
+        if isinstance(self.job, DecoderJob) and self.job.spec.per_layer_embeddings:
+            self.prompts = replace(self.prompts, token_finder=TokenFinder(self.job, self.client.ask))
         self.grammars = GrammarReader(self.prompts.require_tokenizer, info.vocabulary, self.client.tell_replicas)
 
     @property

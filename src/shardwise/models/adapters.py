@@ -36,9 +36,9 @@ def adapted(
     tensors = tensors | {head: tensors[spec.head_weight]}
     kinds: dict[str, Kind] = {name: "linear" for name, each in tensors.items() if len(each.shape) == 2}
     kinds |= dict.fromkeys(spec.transposed_weights, "transposed")
-    kinds |= {name: "table" for name in (embedding, spec.position_table) if name}
+    kinds |= {name: "table" for name in (*spec.token_tables, spec.position_table) if name}
     ties = [(embedding, head)] if spec.tied else []
-    by_token = list(filter(None, (embedding, head, spec.head.bias)))
+    by_token = list(filter(None, (*spec.token_tables, head, spec.head.bias)))
     names = partial(our_name, spec)
     stacks = {
         name: list(stack.parts(sum(tensors[each].shape[0] for each in stack.names[0]), stack.layout.transposed))

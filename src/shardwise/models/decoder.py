@@ -1,13 +1,15 @@
 """The decoder, written once against a backend's operations. This is one rank's shard of it."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import reduce
 
 from shardwise.backends.interface import Matrix, Norm, Operations, Projection, Rows
 from shardwise.models.deepstack import Given
-from shardwise.models.layers.interface import FeedForward, Mixer
+from shardwise.models.layers.interface import Branches, FeedForward, Mixer
+from shardwise.models.layers.per_layer_embeddings import EmbeddingGate
 from shardwise.models.spec import Residual
+from shardwise.sharding.ranges import scaled
 
 _MIXER, _FEED_FORWARD = 0, -1  # among a layer's norms, also where it has only one of the two
 
@@ -24,10 +26,13 @@ def apply_norms(ops: Operations, x: Rows, *norms: Norm | None) -> Rows:
 class Layer:
     residual: Residual
     mixer: Mixer | None
-    feed_forward: FeedForward | None
+    feed_forward: FeedForward | Branches | None
     norms: tuple[Norm, ...]
     output_norms: tuple[Norm, ...] = ()
     residual_scale: float = 1.0
+    embedding_gate: EmbeddingGate | None = None
+    scalar: float = 1.0  # of its output
+    only_reads: bool = False  # it keeps nothing of a token, and its cache is an earlier layer's
 
     def forward(self, ops: Operations, x: Rows, last: bool) -> Rows:
         """In the `last` layer, only the tokens that get logits go on once the cache is complete."""
@@ -43,14 +48,23 @@ class Layer:
             x, mixed = ops.keep_outputs(x), ops.keep_outputs(mixed)
         partial = ops.linear(mixed, self.mixer.output)
         if self.residual == "parallel" and self.feed_forward:
+            assert not isinstance(self.feed_forward, Branches)
             fed = self.feed_forward.forward(ops, ops.norm(x, self.norms[_FEED_FORWARD]))
             return self._leave(ops, x, ops.add(partial, fed), _FEED_FORWARD)
         return self._feed(ops, self._leave(ops, x, partial, _MIXER))
+
+    def finish(self, ops: Operations, x: Rows, embeddings: Rows, index: int) -> Rows:
+        """`embeddings` has those of the stage's layers side by side, if the model has any."""
+        if gate := self.embedding_gate:
+            x = gate.forward(ops, x, ops.columns(embeddings, scaled(range(index, index + 1), gate.width)))
+        return apply_scale(ops, x, self.scalar)
 
     def _feed(self, ops: Operations, x: Rows) -> Rows:
         if self.feed_forward is None:
             return x
         x, normed = self._enter(ops, x, _FEED_FORWARD)
+        if isinstance(self.feed_forward, Branches):
+            return ops.add(x, ops.norm(self.feed_forward.total(ops, x, normed), self.output_norms[_FEED_FORWARD]))
         return self._leave(ops, x, self.feed_forward.forward(ops, normed), _FEED_FORWARD)
 
     def _enter(self, ops: Operations, x: Rows, sublayer: int) -> tuple[Rows, Rows]:
@@ -118,19 +132,29 @@ class Decoder:
     shares_last_state: bool = False  # after the final norm: the features for an EAGLE 1 or 2 head
     handed_on: Given | None = None  # the deepstack features of later stages
     ends_with_features: bool = False  # its last layer adds some, which are given for all the tokens
+    # From the stage's input, those of its own layers and all later ones. Only the first stage has their table.
+    per_layer_embeddings: Callable[[Operations, Rows], Rows] | None = None
+    later_embeddings: range = range(0)  # the columns of those that it hands on
 
     def forward(self, ops: Operations) -> Rows:
         """Logits, [outputs, own vocabulary]. Captures the input of the model's first layer and the output of each."""
         x = self.entry.forward(ops) if self.entry else self.given.read(ops)
+        embeddings = self.per_layer_embeddings(ops, x) if self.per_layer_embeddings else None
         tapped = [ops.linear(x, self.taps[0])] if 0 in self.taps else []
         needs_all_tokens = self.exit is None or self.shares_last_state or len(self.layers) in self.taps
         needs_all_tokens |= self.ends_with_features
+        last = None if needs_all_tokens else self._layers_with_all_tokens
         for done, layer in enumerate(self.layers, 1):
-            x = layer.forward(ops, x, last=done == len(self.layers) and not needs_all_tokens)
+            x = layer.forward(ops, x, last=done == last)
+            if done == last and self.per_layer_embeddings:
+                embeddings = ops.keep_outputs(embeddings)
+            x = layer.finish(ops, x, embeddings, done - 1)
             ops.capture(x)
             if done in self.taps:
                 tapped.append(ops.linear(x, self.taps[done]))
         if self.exit is None:
+            if self.later_embeddings:
+                x = ops.join(x, ops.columns(embeddings, self.later_embeddings))
             ops.share(ops.join(x, self.handed_on.read(ops)) if self.handed_on else x)
             return ops.keep_outputs(x)
         if tapped:
@@ -139,3 +163,9 @@ class Decoder:
         if self.shares_last_state:
             ops.share(x)
         return self.exit.logits(ops, ops.keep_outputs(x) if needs_all_tokens else x)
+
+    @property
+    def _layers_with_all_tokens(self) -> int:
+        """The later ones keep nothing of a token, so they can skip those that get no logits."""
+        storing = (done for done, layer in enumerate(self.layers, 1) if not layer.only_reads)
+        return max(*storing, *(done + 1 for done in self.taps), 1)

@@ -10,6 +10,7 @@ from shardwise.models.cache_transfer import HeldCache
 from shardwise.models.decoder import Decoder, Entry, Exit, Layer, Table
 from shardwise.models.deepstack import Given, WithFeatures
 from shardwise.models.eagle import EagleHead
+from shardwise.models.layers.per_layer_embeddings import PerLayerEmbeddingsSpec
 from shardwise.models.shard_plan import DecoderPlan
 from shardwise.models.spec import ModelSpec
 from shardwise.models.state_transfer import HeldState
@@ -33,7 +34,20 @@ def load_decoder(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -> De
     end = _exit(spec, loader) if plan.is_last else None
     entry = _entry(spec, loader, end.head.matrix if end and spec.tied else None) if plan.layers.start == 0 else None
     decoder = Decoder(Given(range(spec.hidden), spec.hidden), entry, _layers(spec, plan, loader), end)
+    if spec.per_layer_embeddings:
+        return _with_per_layer_embeddings(decoder, spec.per_layer_embeddings, plan, loader)
     return _with_deepstack(decoder, spec, plan.layers, loader.rank) if plan.layers.start < spec.deepstack else decoder
+
+
+def _with_per_layer_embeddings(
+    decoder: Decoder, spec: PerLayerEmbeddingsSpec, plan: DecoderPlan, loader: WeightLoader
+) -> Decoder:
+    hidden, columns = decoder.given.width, (spec.layers - plan.layers.start) * spec.width
+    decoder = replace(decoder, later_embeddings=range(len(plan.layers) * spec.width, columns))
+    if decoder.entry:
+        return replace(decoder, per_layer_embeddings=spec.load(loader, plan.vocab_ranges[loader.rank]).forward)
+    x, embeddings = (Given(run, hidden + columns) for run in (range(hidden), range(hidden, hidden + columns)))
+    return replace(decoder, given=x, per_layer_embeddings=lambda ops, _: embeddings.read(ops))
 
 
 def _with_deepstack(decoder: Decoder, spec: ModelSpec, own: range, rank: int) -> Decoder:
@@ -107,14 +121,17 @@ def _allocate_caches(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -
     rank, spread, groups, shapes = loader.rank, loader.capacity.spread, loader.capacity.groups, spec.cache_shapes
     for layers in plan.cache_buffers(groups):
         heads = [plan.mixers[layer].spec.cached_heads(plan.mixers[layer].shards[rank], spread) for layer in layers]
+        dims = [shapes[layer].head_dim for layer in layers]
         if parts := shapes[layers[0]].parts:
             cache: Cache = LatentCache(
                 [loader.backend.cache(1, width, loader.kv_dtype, vectors=1) for _, width in parts]
             )
         else:
-            cache = loader.backend.cache(max(map(len, heads)), shapes[layers[0]].head_dim, loader.kv_dtype)
-        for layer, own in zip(layers, heads, strict=True):
-            loader.caches[layer] = HeldCache(cache, groups.group_of(layer), own, rank % spread, spread)
+            widest = max(len(own) * dim for own, dim in zip(heads, dims, strict=True))
+            cache = loader.backend.cache(widest // min(dims), min(dims), loader.kv_dtype)
+        for layer, own, dim in zip(layers, heads, dims, strict=True):
+            view = cache.widened(dim) if dim > min(dims) else cache
+            loader.caches[layer] = HeldCache(view, groups.group_of(layer), own, rank % spread, spread)
 
 
 def _allocate_states(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -> None:
@@ -138,6 +155,9 @@ def _layers(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader) -> tuple[L
             norms=tuple(map(loader.norm, layer.norms)),
             output_norms=tuple(map(loader.norm, layer.output_norms)),
             residual_scale=spec.residual_scale,
+            embedding_gate=layer.embedding_gate.load(loader) if layer.embedding_gate else None,
+            scalar=loader.vector(layer.scalar).item() if layer.scalar else 1.0,
+            only_reads=bool(mixer and mixer.spec.depends_on is not None and not mixer.spec.cache_shape),
         )
 
     return tuple(map(load, plan.layers))

@@ -29,7 +29,7 @@ def formats_of(spec: ModelSpec, tensors: Mapping[str, TensorSource], kind: str |
         return stored
     layers = [linear.weight for linear in spec.layer_linears]
     check_kind(kind, {stored[name].kind for name in layers if name in stored})
-    own = [name for name in (spec.embedding, spec.head_weight) if name not in spec.borrowed]
+    own = [name for name in (*spec.token_tables, spec.head_weight) if name not in spec.borrowed]
     tables = dict.fromkeys(own, QuantFormat(FORMATS[kind].for_vocabulary or kind))
     return dict.fromkeys(layers, QuantFormat(kind)) | tables | stored
 

@@ -101,6 +101,9 @@ def plan_decoder(
     for index in layers:
         layer = spec.layers[index]
         splitter.replicate_norms(spec.hidden, *layer.norms, *layer.output_norms)
+        splitter.replicate(layer.scalar, 1)
+        if layer.embedding_gate:
+            layer.embedding_gate.split(splitter)
         if layer.mixer:
             mixers[index] = Sharded(layer.mixer, layer.mixer.split(splitter))
         if layer.feed_forward:
@@ -138,6 +141,8 @@ def _split_entry(spec: ModelSpec, splitter: Splitter, vocab_ranges: Sequence[ran
         held = indices_of(splitter.deal("rows", rows))
         splitter.split_outputs(LinearSpec(spec.position_table), (rows, spec.hidden), held)
     splitter.replicate_norms(spec.hidden, spec.embedding_norm)
+    if spec.per_layer_embeddings:
+        spec.per_layer_embeddings.split(splitter, spec.vocabulary, vocab_ranges)
 
 
 def _split_exit(spec: ModelSpec, splitter: Splitter, vocab_ranges: Sequence[range]) -> None:

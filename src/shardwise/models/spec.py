@@ -5,6 +5,7 @@ from itertools import pairwise
 from typing import Literal
 
 from shardwise.models.layers.interface import CacheShape, FeedForwardSpec, MixerSpec, SublayerSpec
+from shardwise.models.layers.per_layer_embeddings import EmbeddingGateSpec, PerLayerEmbeddingsSpec
 from shardwise.models.stacks import Stack
 from shardwise.models.weight_specs import LinearSpec, NormSpec, StateShape
 
@@ -26,6 +27,8 @@ class LayerSpec:
     feed_forward: FeedForwardSpec | None
     norms: tuple[NormSpec, ...]  # one for each sublayer
     output_norms: tuple[NormSpec, ...] = ()  # none, or one on the result of each, with "pre_norm"
+    embedding_gate: EmbeddingGateSpec | None = None  # in a model with per-layer embeddings
+    scalar: str | None = None  # the tensor whose one item multiplies the layer's output
 
     @property
     def sublayers(self) -> list[SublayerSpec]:
@@ -69,6 +72,7 @@ class ModelSpec:
     position_offset: int = 0  # the table's row for position 0
     embedding_norm: NormSpec | None = None
     narrow_embedding: tuple[int, LinearSpec, LinearSpec] | None = None  # its width; projections in and out
+    per_layer_embeddings: PerLayerEmbeddingsSpec | None = None
     eagle: EagleSpec | None = None
     deepstack: int = 0  # after so many of the first layers, more features of images are added
     two_way_tokens: int = 0  # the most that an image has, if its tokens attend to each other both ways
@@ -88,6 +92,11 @@ class ModelSpec:
         needed = {layer: each.depends_on for layer, each in self.mixers.items() if each.depends_on is not None}
         tied = {later for layer, earlier in needed.items() for later in range(earlier + 1, layer + 1)}
         return [range(*run) for run in pairwise(each for each in range(len(self.layers) + 1) if each not in tied)]
+
+    @property
+    def token_tables(self) -> list[str]:
+        """In which a step looks up its ids."""
+        return [self.embedding, *([self.per_layer_embeddings.table] if self.per_layer_embeddings else [])]
 
     @property
     def borrowed(self) -> frozenset[str]:
@@ -133,7 +142,8 @@ class ModelSpec:
 
     @property
     def layer_linears(self) -> list[LinearSpec]:
-        return [linear for each in self.sublayers for linear in each.linears]
+        gates = [layer.embedding_gate for layer in self.layers if layer.embedding_gate]
+        return [linear for parts in (self.sublayers, gates) for each in parts for linear in each.linears]
 
     @property
     def transposed_weights(self) -> set[str]:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 from typing import Any
 
 from shardwise.backends.cache_spec import CacheGroups, group_layers
@@ -145,7 +146,9 @@ class Layout(MemoryBudget):
     def _cache_groups(self) -> CacheGroups:
         mixers, shapes = self.spec.mixers, self.spec.cache_shapes
         reaches = {layer: mixers[layer].cache.reach(self._options.sparsity, self.context) for layer in shapes}
-        can_share_buffers = len({each.head_dim for each in shapes.values()}) == 1
+        can_share_buffers = all(
+            wider % narrower == 0 for narrower, wider in pairwise(sorted(each.head_dim for each in shapes.values()))
+        )
         return group_layers(reaches, [plan.layers for plan in self.stages]) if can_share_buffers else CacheGroups()
 
     def _speculation(self) -> SpeculativeConfig | None:
@@ -167,7 +170,7 @@ class Layout(MemoryBudget):
     def bytes_read_per_token(self, plan: DecoderPlan) -> float:
         """Of weights, that a step reads."""
         model = self.spec
-        shares = dict.fromkeys([model.embedding, model.position_table], 0.0) | plan.routed
+        shares = dict.fromkeys([*model.token_tables, model.position_table], 0.0) | plan.routed
         if plan.is_last:
             shares[model.head_weight] = 1.0
         return sum(shares.get(name, 1) * self.bytes_of(name, each.shape) for name, each in plan.tensors.items())
@@ -200,6 +203,8 @@ class Layout(MemoryBudget):
     def _footprint(self, plan: DecoderPlan, rank: int) -> Footprint:
         model = self.spec
         widths = (5 + model.deepstack) * model.hidden + plan.activations(rank, self.sizing)
+        if embeddings := model.per_layer_embeddings:
+            widths += 4 * embeddings.layers * embeddings.width
         if model.eagle:  # the features, before they are fused
             widths += model.eagle.fusion_inputs
         tokens, outputs = self.step

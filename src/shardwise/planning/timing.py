@@ -67,7 +67,7 @@ class Timing:
     def _dense_work(self, plan: DecoderPlan) -> Work:
         """For one token. Ranks wait for each other in every layer, so each tensor counts with its largest part."""
         model = self._model
-        unread = {model.embedding, model.position_table} - {model.head_weight if plan.is_last else None}
+        unread = {*model.token_tables, model.position_table} - {model.head_weight if plan.is_last else None}
         unread |= plan.routed.keys()
         return self._matrices(
             {

@@ -74,7 +74,10 @@ class Batch(NamedTuple):
             spans=kept(self.spans),
             image_ends=kept(self.image_ends),
             forks=list(map(kept, self.forks)),
-            tokens=[each._make(one if one is each.blocks else kept(one) for one in each) for each in self.tokens],
+            tokens=[
+                Tokens(kept(t.positions), kept(t.slots), kept(t.lengths), kept(t.tables), t.blocks, kept(t.coordinates))
+                for t in self.tokens
+            ],
         )
 
 

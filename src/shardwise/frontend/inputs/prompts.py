@@ -18,6 +18,7 @@ from shardwise.frontend.chat.reader import Chat, ChatOptions, ChatReader
 from shardwise.frontend.inputs.embeddings import holds_floats, is_embedded, read_embedded
 from shardwise.frontend.inputs.image_prompts import ImageEncoder, ImagePrompt
 from shardwise.frontend.inputs.images import open_images
+from shardwise.frontend.inputs.token_finder import TokenFinder
 from shardwise.protocol.messages import Embedded
 from shardwise.tensors.dtypes import Array
 
@@ -65,6 +66,7 @@ class PromptReader:
     images: ImageProcessor | str | None = None  # for a vision-language model; a string says why it takes none
     embedding_width: int | None = None  # None where the model runs on transformers' code
     is_for_embeddings: bool = False
+    token_finder: TokenFinder | None = None  # for a model that needs the ids of embedded prompts
     given_width: int = 0  # of the decoder's vectors, if they have more than the embedding
     image_encoder: ImageEncoder | None = None  # where the decoder takes images
 
@@ -126,6 +128,8 @@ class PromptReader:
             return Encoded(self.read(prompt, name, new_tokens))
         embedded = read_embedded(prompt, name, self.embedding_width, self.given_width)
         self.check_length(embedded.count, name, new_tokens)
+        if self.token_finder and embedded.vectors is not None:
+            return Encoded(self.token_finder.ids_of(embedded.vectors, name))
         return Encoded([NO_TOKEN] * embedded.count, embedded=embedded)
 
     def check_length(self, tokens: int, name: str, new_tokens: int) -> None:

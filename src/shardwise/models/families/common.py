@@ -13,7 +13,7 @@ from shardwise.models.weight_specs import ActivationSpec, LinearSpec, NormSpec
 
 Config = Any  # a transformers config; each family has its own attributes
 
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")  # the last only up to where it starts to stretch
+ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")  # the last only up to where it starts to stretch
 _ACTIVATIONS = {
     "gelu_python": "gelu",
     "swish": "silu",
@@ -63,7 +63,7 @@ def plain_frequencies(base: float, dim: int) -> tuple[float, ...]:
     return tuple((1.0 / base ** (torch.arange(0, dim, 2, dtype=torch.float32) / dim)).tolist())
 
 
-def rotary(config: Config, dim: int, layer_type: str | None = None, kinds: tuple[str, ...] = _ROPE_TYPES) -> Rotary:
+def rotary(config: Config, dim: int, layer_type: str | None = None, kinds: tuple[str, ...] = ROPE_TYPES) -> Rotary:
     """Rotary positions over the first `dim` dimensions of a head."""
     rope = config.rope_parameters[layer_type] if layer_type else config.rope_parameters
     kind = rope["rope_type"]

@@ -8,6 +8,7 @@ from shardwise.models.families import (
     deepseek,
     experts,
     gemma,
+    gemma4,
     glm4_moe,
     gpt2,
     gpt_neox,
@@ -44,6 +45,8 @@ FAMILIES: dict[str, Callable[[Config], ModelSpec]] = {
     "llama4_text": llama4.llama4,
     "gemma2": gemma.gemma2,
     "gemma3_text": gemma.gemma3,
+    "gemma4_text": gemma4.gemma4,
+    "gemma4_unified_text": gemma4.gemma4,
     "phi3": phi3.phi3,
     "gpt2": gpt2.gpt2,
     "gptj": gptj.gptj,
@@ -106,9 +109,10 @@ def _refuse_other_kinds_of_model(config: Config) -> None:
         raise ShardwiseError(
             "The config sets use_bidirectional_attention, so the model cannot generate token by token."
         )
-    for switch in ("add_cross_attention", "per_layer_config"):
-        if settings.get(switch):
-            raise Unsupported(switch)
+    if settings.get("add_cross_attention"):
+        raise Unsupported("add_cross_attention")
+    if settings.get("per_layer_config") and FAMILIES.get(config.model_type) is not gemma4.gemma4:
+        raise Unsupported("per_layer_config")
 
 
 def check_sizes(spec: ModelSpec) -> None:

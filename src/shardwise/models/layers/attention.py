@@ -3,7 +3,7 @@
 from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from shardwise.backends.cache_spec import CacheSpec
 from shardwise.backends.cpu.weight_layout import cache_bytes_per_token
@@ -49,6 +49,13 @@ class SelfAttention:
         return ops.multiply(mixed, gates, Activation("sigmoid")) if self.gates else mixed
 
 
+class SharedCache(NamedTuple):
+    """An earlier layer, with the same heads and window, whose keys and values a layer reads."""
+
+    layer: int
+    output: LinearSpec  # its inputs tell which heads each rank has there
+
+
 @dataclass(frozen=True)
 class AttentionSpec(MixerSpec):
     heads: int
@@ -73,6 +80,7 @@ class AttentionSpec(MixerSpec):
     gated: bool = False  # `qkv[0]` has a gate after each head's query, whose sigmoid multiplies the head's result
     sinks: str | None = None  # the tensor with one more score for each head's softmax
     keys_as_values: bool = False  # as they are projected, so `qkv` has two
+    shared_cache: SharedCache | None = None  # `qkv` then has only the queries
 
     def check(self) -> None:
         for size in ("heads", "kv_heads", "head_dim"):
@@ -90,7 +98,7 @@ class AttentionSpec(MixerSpec):
 
     def split(self, splitter: Splitter) -> list[Shard]:
         """A rank's rows, joined in order, are always any gates, its queries, its keys, and then its values."""
-        heads, dim, inputs = splitter.deal("heads", self.heads), self.head_dim, self.inputs or splitter.hidden
+        heads, dim, inputs = self._deal_heads(splitter), self.head_dim, self.inputs or splitter.hidden
         width, kv_width = self.heads * dim, self.kv_heads * dim
 
         def fused_rows(run: range) -> Ranges:
@@ -111,7 +119,7 @@ class AttentionSpec(MixerSpec):
         splitter.replicate_norms(dim, *self._head_norms)
         splitter.replicate(self.sinks, self.heads)
         splitter.split_inputs(self.output, (splitter.hidden, width), indices_of(heads, dim))
-        if len(self.qkv) == 1:
+        if len(self.qkv) == 1 and not self.shared_cache:
             splitter.split_outputs(self.qkv[0], (width + 2 * kv_width, inputs), tuple(map(fused_rows, heads)))
         else:
             splitter.split_outputs(self.qkv[0], ((1 + self.gated) * width, inputs), tuple(map(query_rows, heads)))
@@ -125,8 +133,9 @@ class AttentionSpec(MixerSpec):
         if loader.capacity.spread > 1:
             given = range(-(-own.start // self._group), -(-own.stop // self._group))  # whose first reader is here
             share = HeadShare(loader.rank, own, self._read_by(own), given)
-        held, sinks = loader.caches[layer], loader.vector(self.sinks).tolist() if self.sinks else []
-        query_norm, key_norm, value_norm = (each and loader.norm(each) for each in self._head_norms)
+        held = loader.caches[self.shared_cache.layer if self.shared_cache else layer]
+        sinks = loader.vector(self.sinks).tolist() if self.sinks else []
+        query_norm, key_norm, value_norm = (loader.norm(each) if each else None for each in self._head_norms)
         attention = Attention(
             cache=held.cache,
             table=held.table,
@@ -144,6 +153,7 @@ class AttentionSpec(MixerSpec):
             value_norm=value_norm,
             query_scaling=self.query_scaling,
             sinks=tuple(sinks[heads.start : heads.stop]),
+            stores=not self.shared_cache,
             share=share,
         )
         width = len(own) * self.head_dim
@@ -184,8 +194,12 @@ class AttentionSpec(MixerSpec):
         return CacheSpec(self.chunk or self.window)
 
     @property
-    def cache_shape(self) -> CacheShape:
-        return CacheShape(self.kv_heads, self.head_dim)
+    def cache_shape(self) -> CacheShape | None:
+        return None if self.shared_cache else CacheShape(self.kv_heads, self.head_dim)
+
+    @property
+    def depends_on(self) -> int | None:
+        return self.shared_cache.layer if self.shared_cache else None
 
     def cached_heads(self, shard: Shard, spread: int) -> range:
         return self._read_by(self._attending(shard, spread))
@@ -238,6 +252,7 @@ class AttentionSpec(MixerSpec):
             "keys as values": self.keys_as_values,
             "norms over all heads": self.norms_span_heads,
             "queries scaled by position": self.query_scaling and [*self.query_scaling],
+            "shared caches": self.shared_cache and [self.shared_cache.layer],
             "value norms": bool(self.value_norm),
         }
         return {name: setting for name, setting in variations.items() if setting}
@@ -254,6 +269,12 @@ class AttentionSpec(MixerSpec):
     @property
     def _group(self) -> int:
         return self.heads // self.kv_heads
+
+    def _deal_heads(self, splitter: Splitter) -> list[range]:
+        if not self.shared_cache:
+            return splitter.deal("heads", self.heads)
+        columns = splitter.tensors[self.shared_cache.output.weight].splits[1]
+        return [range(run.start // self.head_dim, run.stop // self.head_dim) for [run] in columns]
 
     def _read_by(self, heads: range) -> range:
         """The KV heads of these query heads. One at the edge of a run is on both ranks."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
-from typing import Any, NamedTuple, Protocol, Self
+from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from shardwise.backends.cache_spec import CacheSpec
 from shardwise.backends.interface import Operations, Projection, Rows
@@ -64,6 +64,14 @@ class FeedForward(Protocol):
 
     def forward(self, ops: Operations, x: Rows) -> Rows:
         """This rank's partial sum, [tokens, hidden]."""
+
+
+@runtime_checkable
+class Branches(Protocol):
+    """A loaded feed-forward whose branches have norms of their own, so that it sums over the ranks by itself."""
+
+    def total(self, ops: Operations, x: Rows, normed: Rows) -> Rows:
+        """From the residual stream, before and after the layer's norm."""
 
 
 class SublayerSpec(ABC):
@@ -139,7 +147,7 @@ class SublayerSpec(ABC):
 
 class FeedForwardSpec(SublayerSpec):
     @abstractmethod
-    def load(self, loader: WeightLoader, shard: Shard) -> FeedForward: ...
+    def load(self, loader: WeightLoader, shard: Shard) -> FeedForward | Branches: ...
 
 
 class MixerSpec(SublayerSpec):
