@@ -157,7 +157,7 @@ def stack_parts(name, stack, settings, transposed):
     if settings["quant_method"] == "mxfp4":
         parts = {"_blocks": parts["weight_packed"].unflatten(2, (-1, 16)), "_scales": parts["weight_scale"]}
     else:
-        endings = {"weight": "", "weight_scale_inv": "_scale_inv"}
+        endings = {"weight": "", "weight_scale_inv": "_scale_inv"}  # also right for a module's name + ".weight"
         parts = {endings.get(part, f"_{part}"): turned(each) for part, each in parts.items()}
     return {name + ending: each.contiguous() for ending, each in parts.items()}, turned(torch.stack(values))
 
@@ -177,7 +177,7 @@ def publish(model, folder, settings, chosen=in_layers):
             dense[name] = (values.T if module in transposed else values).contiguous()
             del tensors[name]
             tensors |= parts
-        elif weight.ndim == 3 and name.endswith("_proj") and chosen(name):
+        elif weight.ndim == 3 and name.endswith(("_proj", "put_linear.weight")) and chosen(name):
             by_input = model.config.model_type in ("gpt_oss", "llama4_text")
             parts, values = stack_parts(name, tensors.pop(name), settings, by_input)
             dense[name] = values.contiguous()

@@ -84,7 +84,7 @@ def guess_weight_bytes(source: ModelSource, dtype: str, quantize: str | None) ->
             if len(tensor.shape) > 1 and not is_of_tower(name)
             if not (name == "lm_head.weight" and config.get("tie_word_embeddings", True))
         ]
-        if "quantization_config" in config:
+        if "quantization_config" in config | (config.get("text_config") or {}) or local.find("hf_quant_config.json"):
             return sum(math.prod(each.shape) * READABLE[each.dtype].itemsize for each in tensors)
         if quantize:
             return sum(math.prod(each.shape) for each in tensors) * QuantFormat(quantize).block_bytes // BLOCK
