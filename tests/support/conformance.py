@@ -18,6 +18,11 @@ CHECKED = [
     "llama4_text",
     "gemma3_text",
     "gemma4_text",
+    "qwen3_5_text",
+    "qwen3_5_moe_text",
+    "qwen3_next",
+    "nemotron_h",
+    "granitemoehybrid",
 ]
 
 LONG = [*PROMPT, *PROMPT[::-1], 8, 70, 31]  # it fills two blocks, and more than one step

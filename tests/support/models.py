@@ -37,6 +37,45 @@ _LATENT = _LLAMA | {"num_attention_heads": 5, "num_key_value_heads": 5, "q_lora_
 _LATENT |= {"qk_nope_head_dim": 9, "qk_rope_head_dim": 6, "v_head_dim": 11, "first_k_dense_replace": 1}
 _LATENT |= {"n_routed_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 37, "n_group": 2, "topk_group": 1}
 _INDEXED = _LATENT | {"index_n_heads": 19, "index_head_dim": 10, "index_topk": 7}  # with few heads, scores tie at 0
+# Two or three ranks cut a group of these heads.
+_DELTA_NET = _LLAMA | {
+    "head_dim": 16,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "linear_num_value_heads": 10,
+    "linear_num_key_heads": 5,
+    "linear_key_head_dim": 12,
+    "linear_value_head_dim": 7,
+}
+_DELTA_NET_MOE = _DELTA_NET | {
+    "num_experts": 5,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 37,
+    "shared_expert_intermediate_size": 29,
+}
+_NEMOTRON_H = {name: size for name, size in _LLAMA.items() if name != "num_hidden_layers"} | {
+    "hybrid_override_pattern": "M-*EM",
+    "head_dim": 16,
+    "mamba_num_heads": 10,
+    "n_groups": 5,
+    "mamba_head_dim": 7,
+    "ssm_state_size": 12,
+    "chunk_size": 16,
+    "n_routed_experts": 6,
+    "moe_intermediate_size": 37,
+    "moe_shared_expert_intermediate_size": 29,
+    "routed_scaling_factor": 2.5,
+}
+_GRANITE_HYBRID = _LLAMA | {
+    "layer_types": ["mamba", "attention", "mamba"],
+    "num_hidden_layers": 3,
+    "mamba_n_heads": 8,
+    "mamba_d_state": 12,
+    "mamba_chunk_size": 16,
+    "num_local_experts": 5,
+    "intermediate_size": 37,
+    "shared_intermediate_size": 50,
+}
 SIZES = {
     "llama": _LLAMA,
     "mistral": _LLAMA,
@@ -54,6 +93,9 @@ SIZES = {
     "llama4_text": _MIXTURE
     | {"num_local_experts": 5, "head_dim": 12, "intermediate_size_mlp": 50, "interleave_moe_layer_step": 2}
     | {"no_rope_layer_interval": 2, "attention_chunk_size": 11, "floor_scale": 5, "attn_scale": 0.5},
+    "qwen3_next": _DELTA_NET_MOE,
+    "qwen3_5_text": _DELTA_NET,
+    "qwen3_5_moe_text": _DELTA_NET_MOE,
     "gemma2": _GEMMA | {"attn_logit_softcapping": 0.7, "final_logit_softcapping": 2.0},
     "gemma3_text": _GEMMA | {"layer_types": ["sliding_attention", "full_attention"]},
     "gemma4_text": _GEMMA4
@@ -71,6 +113,8 @@ SIZES = {
     "lfm2_moe": _LFM2
     | {"num_dense_layers": 1, "num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 37},
     "smollm3": _LLAMA | {"no_rope_layer_interval": 2, "pad_token_id": None},
+    "nemotron_h": _NEMOTRON_H,
+    "granitemoehybrid": _GRANITE_HYBRID | _MULTIPLIERS | {"logits_scaling": 0.7},
     "granite": _LLAMA | _MULTIPLIERS | {"logits_scaling": 0.7},
     "deepseek_v3": _LATENT,
     "glm4_moe_lite": _LATENT | {"q_lora_rank": None},
@@ -94,6 +138,8 @@ def tiny(family="llama", seed=0, **changes):
             is_norm_weight = name.endswith("weight") and ("norm" in name or "ln_" in name)
             is_norm_weight &= not family.startswith(("gemma2", "gemma3"))  # whose norms add the 1 themselves
             parameter.normal_(float(is_norm_weight), 0.1, generator=generator)
+            if name.endswith("A_log"):  # so that some heads of a recurrence remember far back
+                parameter.uniform_(-4, 1, generator=generator)
         for name, buffer in model.named_buffers():
             if name.endswith(("e_score_correction_bias", "expert_bias")):
                 buffer.normal_(0, 0.1, generator=generator)

@@ -12,6 +12,7 @@ GEMMA4_EXPERTS = {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2
 GEMMA4_EXPERTS |= {"hidden_size_per_layer_input": 0, "num_kv_shared_layers": 0, "attention_k_eq_v": True}
 SLIDING = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
 MSCALE = rope("yarn", factor=4.0, original_max_position_embeddings=256, mscale=1.5, mscale_all_dim=3.0)
+MAMBA_BIASES = {"mamba_proj_bias": True, "mamba_conv_bias": False}
 SWITCHES = {
     "llama-biases-llama3": ("llama", {"attention_bias": True, "mlp_bias": True, "rms_norm_eps": 0.1} | LLAMA3),
     "llama-tied-linear": ("llama", {"tie_word_embeddings": True, "head_dim": 10} | rope("linear", factor=3.0)),
@@ -64,5 +65,25 @@ SWITCHES = {
     "deepseek-yarn": ("deepseek_v3", {"attention_bias": True, "rope_interleave": False, "rms_norm_eps": 0.1} | MSCALE),
     "deepseek-indexed": ("deepseek_v32", {"attention_bias": True, "mlp_layer_types": ["sparse", "dense"]} | MSCALE),
     "granite-biases": ("granite", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True} | LLAMA3),
+    "granite-hybrid-dense": ("granitemoehybrid", {"num_local_experts": 0, "mamba_n_groups": 2} | MAMBA_BIASES),
+    "granite-hybrid-rope": (
+        "granitemoehybrid",
+        {"layer_types": ["attention"] * 3, "position_embedding_type": "rope", "attention_bias": True} | YARN,
+    ),
+    "granite-hybrid-no-attention": ("granitemoehybrid", {"layer_types": None, "time_step_limit": (0.5, 0.9)}),
+    "nemotron-h-latent": ("nemotron_h", {"moe_latent_size": 23, "mlp_bias": True, "n_group": 3, "topk_group": 2}),
+    "nemotron-h-biases": (
+        "nemotron_h",
+        {"hybrid_override_pattern": "EM*M-", "use_bias": True, "use_conv_bias": False, "conv_kernel": 2, "n_groups": 2}
+        | {"mamba_hidden_act": "gelu", "norm_topk_prob": False, "sliding_window": 4, "attention_bias": True},
+    ),
+    "qwen3-5-biases": (
+        "qwen3_5_text",
+        {"attention_bias": True, "tie_word_embeddings": True, "hidden_act": "gelu", "linear_num_key_heads": 10} | YARN,
+    ),
+    "qwen3-next-mixed": (
+        "qwen3_next",
+        {"mlp_only_layers": [1], "norm_topk_prob": False, "linear_num_key_heads": 1, "linear_conv_kernel_dim": 3},
+    ),
     "granite-published": ("granite", {"embedding_multiplier": 12, "residual_multiplier": 0.22, "logits_scaling": 8}),
 }
