@@ -39,7 +39,7 @@ class PretendRanks:
         speculation = SpeculativeConfig("model", shape, 0, 0) if "tree" in mode or "chain" in mode else None
         self.scheduler = Scheduler(capacity, speculation=speculation, stages=self.stages)
         self.pages, self.slots, self.tokens, self.requests, self.finished, self.failing = {}, {}, {}, {}, {}, set()
-        self.in_flight, self.sampled, self.computed = [], [], 0
+        self.in_flight, self.sampled, self.computed, self.cancelled = [], [], 0, set()
 
     def add(self, prompt, call=None, max_tokens=1, **fields):
         sampling = fields.pop("sampling", SamplingMetadata(max_tokens=max_tokens))
@@ -66,9 +66,8 @@ class PretendRanks:
         step = self.scheduler.schedule()
         self.in_flight += [self.run(step)] if step.chunks else []
         while self.mode == "ahead" and step.chunks and self.generator.random() < 0.9:
-            if any(not each.token_ids for each in self.in_flight[0]) or not (
-                step := self.scheduler.schedule_ahead(step)
-            ):
+            are_sampled = all(each.token_ids or each.error for each in self.in_flight[0])
+            if not (step := are_sampled and self.scheduler.schedule_ahead(step)):
                 break
             self.in_flight.append(self.run(step))
             self.advance(self.in_flight.pop(0))
@@ -78,7 +77,7 @@ class PretendRanks:
     def advance(self, results):
         for update in self.scheduler.advance(results):
             self.finished.setdefault(update.id, Update(update.id)).extend(update)
-            if update.answers:
+            if update.answers and update.id not in self.cancelled:
                 self.transfer(self.requests[update.id], *update.answers[0])
 
     def transfer(self, request, tables, slot):
@@ -107,6 +106,7 @@ class PretendRanks:
         results, self.sampled = [], []
         for chunk, own in zip(step.chunks, states, strict=True):
             tokens, end = self.tokens[chunk.request], chunk.start + len(chunk.tokens)
+            tokens += [-1] * (end - len(tokens))  # it ran ahead of an error
             assert own[len(chunk.tokens) - 1] == tuple(tokens[:end])
             for group, (table, reach) in enumerate(zip(chunk.tables, self.capacity.groups.reaches, strict=True)):
                 for p in range(max(0, chunk.start + 1 - reach.last) if reach else 0, end):
@@ -114,7 +114,7 @@ class PretendRanks:
             results.append(update := Update(chunk.request))
             if end == len(tokens) and self.requests[chunk.request].wants == "tokens":
                 self.sample(update, drafts.get(chunk.request, ()), own[len(chunk.tokens) :])
-            self.sampled += [None] * (chunk.outputs - 1) + (update.token_ids or [0])[: chunk.outputs]
+            self.sampled += [None] * (chunk.outputs - 1) + (update.token_ids or [-1])[: chunk.outputs]
         return results
 
     def filled(self, draft, tokens):
@@ -169,7 +169,6 @@ def test_every_request_has_its_own_state_whatever_happens_to_the_others(seed, mo
     blocks = len(groups) * (-(-100 // capacity.block_tokens) + choose([0, 6, 99]))
     capacity = replace(capacity, cache_blocks=blocks, state_slots=choose([2, 5, 12, 50]))
     ranks, texts, calls = PretendRanks(capacity, mode, seed), [generator.choices(range(3), k=40)], choose([1, 3, 30])
-    cancelled = set()
     for _ in range(40):
         text = choose(texts[-4:])  # a next turn, a fork, or the same prompt again
         prompt = text[: choose([75, 75, len(text) - 1, generator.randint(1, 75)]) or 1][:75] + choose(
@@ -188,14 +187,14 @@ def test_every_request_has_its_own_state_whatever_happens_to_the_others(seed, mo
         for _ in range(choose([0, 1, 3, 12])):
             ranks.step()
         if generator.random() < 0.2:
-            cancelled.add(victim := choose(list(ranks.requests)[-5:]))
+            ranks.cancelled.add(victim := choose(list(ranks.requests)[-5:]))
             ranks.scheduler.remove(victim)
     ranks.drain()
     for call in range(calls):
         ranks.scheduler.pause(call, False)
     ranks.drain()
     for request in ranks.requests.values():
-        if request.id not in cancelled | ranks.failing:
+        if request.id not in ranks.cancelled | ranks.failing:
             assert request.prompt + ranks.finished[request.id].token_ids == continued(request)
     assert (ranks.scheduler.cache.free, ranks.scheduler.cache.states.free) == (blocks, capacity.state_slots)
 
@@ -254,3 +253,10 @@ def test_a_small_call_gets_a_slot_from_a_large_one(is_paused):
     for _ in range(4):
         ranks.step()
     assert len(ranks.finished[small.id].token_ids) == 2
+
+
+def test_a_snapshot_is_passed_over_once_the_window_before_it_is_gone():
+    ranks = PretendRanks(replace(AMPLE, step_tokens=16, cache_blocks=20, groups=CacheGroups((None, Reach(0, 9)))))
+    ranks.cost_of(TEXT[:40], TEXT[:200])
+    assert ranks.cost_of(TEXT[:201]) == 1
+    assert ranks.cost_of([*TEXT[:180], 1]) == 181
