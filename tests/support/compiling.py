@@ -173,8 +173,7 @@ def cases(capability, everything):
         yield half, experts("mxfp4" if capability == 80 else "nvfp4"), [1, 16]
     if everything or capability == 86:  # which has the least shared memory for these tiles
         yield half, attention(128, half, is_shared=True), [100], Sparsity(1, 64, 4), TREE, 3
-    if everything or capability in (75, 86):
-        yield half, latent_attention(half, (64, 128, 64)), [100]
+    yield half, latent_attention(half, (64, 128, 64)), [100]
     if everything:
         yield half, latent_attention(half), [1, 100]
         yield half, latent_attention("fp8", (32, 128, 64), range(5)), [2, 100], Sparsity(1, 64, 4), TREE, 4

@@ -80,7 +80,7 @@ class PagedLatentAttention(_Layer):
     ) -> None:
         gpu, attention, (tokens, heads, width) = self._gpu, self._attention, out.shape
         has_tensor_cores = gpu.has_tensor_cores_for(queries.dtype)
-        rows, keys = (32 if heads > 16 else 16, 32) if has_tensor_cores else (16, 16)
+        rows, keys = (32 if heads > 16 else 16, 32) if has_tensor_cores else (8, 16)  # within the shared memory
         groups = pieces_of(heads, rows)
         # A few sequences cannot fill the GPU, so their contexts are split.
         splits = 1 if len(batch.tiles) else min(MOST_SPLITS, pieces_of(2 * gpu.processors, tokens * groups))

@@ -190,7 +190,8 @@ class LatentAttentionSpec(MixerSpec):
     @property
     def cache_shape(self) -> CacheShape:
         index_key = (("index_key", self.indexer.head_dim),) if self.indexer else ()
-        return CacheShape(1, self.latent_dim, (("latent", self.latent_dim), ("key", self.rotated_dim), *index_key))
+        parts = (("latent", self.latent_dim), ("key", self.rotated_dim), *index_key)
+        return CacheShape(1, max(width for _, width in parts), parts)
 
     @property
     def depends_on(self) -> int | None:
