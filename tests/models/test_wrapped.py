@@ -8,17 +8,22 @@ import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForImageTextToText
+from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
 from typer.testing import CliRunner
 
 import shardwise as sw
 from shardwise.cli.app import app
+from shardwise.config import Options
 from shardwise.frontend.inputs import tower
 from shardwise.frontend.llm import engine_of
-from support import conformance
+from shardwise.host import Host
+from shardwise.models.families import registry
+from shardwise.planning.model_config import ModelConfig
+from support import conformance, zoo
 from support.cuda import on_ranks
-from support.models import PROMPT, as_table, assert_close, edit_json, logits_of
+from support.models import PROMPT, as_table, assert_close, edit_json, greedy, logits_of
 from support.published import publish
+from support.serving import serving
 from support.vision import chat_with, inputs_of, picture, reference, save_vision_model
 
 pytestmark = pytest.mark.slow
@@ -102,7 +107,8 @@ def test_other_layouts(family, layout, tmp_path):
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
-def test_drafts_beams_embeddings_and_prompt_logprobs(family, tmp_path):
+def test_drafts_beams_embeddings_and_prompt_logprobs(family, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardwise.planning.layout._MOST_ASKED_DRAFT_COST", 0.01)  # or one early miss ends the drafting
     model, processor = save_vision_model(family, tmp_path / "model")
     with sw.LLM(tmp_path / "model", tp=2, draft=tmp_path / "model", draft_tokens={0: [1, 2], 1: [3]}) as llm:
         reply = llm.chat(chat_with(*CHATS[0]), **GREEDY | {"temperature": 2, "seed": 0})
@@ -219,3 +225,80 @@ def test_a_busy_or_dead_tower_holds_up_only_its_own_requests(tmp_path, towers):
         check_chats(llm, model, processor, CHATS[1:2], new_tokens=1)
         with pytest.raises(ValueError, match="without images"):
             llm.export_cache(chat_with(picture()))
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("case", ["llama4", "kimi_k25", "mistral3-ministral3"])
+def test_the_text_of_other_wrappers_and_its_save(case, tmp_path):
+    """The processors of the first two need torchvision."""
+    family, _, text_type = case.partition("-")
+    if family not in CONFIG_MAPPING:
+        pytest.skip(f"this transformers lacks {family}")
+    default = CONFIG_MAPPING[family](**{"text_config": {"model_type": text_type}} if text_type else {})
+    settings = zoo.shrunk_settings(default)
+    settings["text_config"] = {name: each for name, each in settings["text_config"].items() if each is not None}
+    model = AutoModelForImageTextToText.from_config(type(default)(**settings), experts_implementation="eager")
+    zoo.rerandomised(model).save_pretrained(tmp_path / "model")
+    with sw.LLM(tmp_path / "model", tp=2, max_context=64) as llm:
+        assert engine_of(llm).info.backend != "transformers"
+        conformance.check_alone(llm, model)
+        assert (
+            llm.as_transformers().generate(torch.tensor([PROMPT]), max_new_tokens=1)[0, -1]
+            == greedy(model, PROMPT, 1)[0]
+        )
+        llm.save(tmp_path / "saved")
+    reopened = AutoModelForImageTextToText.from_pretrained(tmp_path / "saved").state_dict()
+    assert all(torch.equal(each, reopened[name]) for name, each in model.state_dict().items())
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_vl_moe"])
+def test_an_int8_folder_that_was_saved_from_transformers_code(family, tmp_path, monkeypatch):
+    save_vision_model(family, tmp_path / "model")
+    chat, options = chat_with(*CHATS[0]), GREEDY | {"max_tokens": 1}
+    with monkeypatch.context() as patch:
+        patch.setattr(registry, "family_of", lambda config: None)
+        with sw.LLM(tmp_path / "model", tp=1, quantize="int8") as llm:
+            expected = as_table(llm.chat(chat, **options).logprobs)
+            llm.save(tmp_path / "saved")
+    with sw.LLM(tmp_path / "saved", tp=2) as llm:
+        assert engine_of(llm).info.backend != "transformers"
+        assert_close(as_table(llm.chat(chat, **options).logprobs), expected, 1e-3)
+
+
+@pytest.mark.exhaustive
+def test_the_server(tmp_path):
+    model, processor = save_vision_model("qwen3_vl", tmp_path)
+    tokens, logprobs = reference(model, processor, CHATS[3], 3)
+    with serving(tmp_path) as server:
+        entries = server.chat(chat_with(*CHATS[3]), max_tokens=3, logprobs=True).choices[0].logprobs.content
+    assert [each.logprob for each in entries] == pytest.approx(logprobs[range(3), tokens].tolist(), abs=1e-4)
+
+
+@pytest.mark.exhaustive
+def test_images_that_cannot_run_are_refused(tmp_path):
+    save_vision_model("gemma3", tmp_path)
+    with sw.LLM(tmp_path, tp=1, attention={"window": 8}) as llm, pytest.raises(ValueError, match="attention option"):
+        llm.chat(chat_with(picture()))
+    with sw.LLM(tmp_path, tp=1, kv_cache_tokens=64, random_weights=True) as llm:
+        assert len(llm.chat(chat_with(picture()), max_tokens=2, ignore_eos=True).token_ids) == 2
+        with pytest.raises(ValueError, match="needs a kv_cache_tokens of 80"):
+            llm.chat(chat_with(picture()), max_tokens=100)
+    edit_json(tmp_path / "processor_config.json", image_seq_length=9)
+    with sw.LLM(tmp_path, tp=1) as llm:
+        with pytest.raises(ValueError, match="cannot run on these images"):
+            llm.chat(chat_with(picture()), max_tokens=1)
+        assert llm.chat(chat_with("Hi"), max_tokens=1).token_ids
+
+
+def test_the_cache_leaves_room_for_the_tower_unless_text_needs_it(tmp_path):
+    save_vision_model("qwen2_5_vl", tmp_path)
+    model_config = ModelConfig(tmp_path, Options(tp=1, devices="cpu", memory_fraction=1.0), Host())
+    layout = model_config.lay_out(model_config.fetch_weights())
+    [own] = layout.footprints
+
+    def tokens(spare):
+        return layout.fit_cache({"cpu": (own.weights + own.working + 320 * own.cache_per_token + spare, "")}).tokens
+
+    assert layout.reserved > layout.weights.tower.weight_bytes > 0
+    assert tokens(0) == tokens(layout.reserved) == 320
