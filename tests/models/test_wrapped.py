@@ -28,7 +28,7 @@ from support.vision import chat_with, inputs_of, picture, reference, save_vision
 
 pytestmark = pytest.mark.slow
 
-WRAPPED = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "gemma3", "mistral3"]
+WRAPPED = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "gemma3", "mistral3"]
 NEW = 12
 GREEDY = {"max_tokens": NEW, "ignore_eos": True, "temperature": 0, "logprobs": 272}
 START = "A start that fills a block: "
@@ -82,6 +82,8 @@ def test_text_and_images_in_batches_after_prefixes_and_preempted(family, tp, tmp
         assert not towers
         check_chats(llm, model, processor)
         check_chats(llm, model, processor, CHATS[::-1], new_tokens=2)
+        for seed, more in enumerate(["", "[assistant] goes on"]):  # only the last, partial block has an image
+            check_chats(llm, model, processor, [["123456789", picture(seed, 32, 16), more]], new_tokens=2)
     [pool] = towers
     with pytest.raises(ProcessLookupError):
         os.kill(pool.pids[0], 0)
@@ -137,7 +139,9 @@ ADAPTERS = {
 }
 
 
-@pytest.mark.parametrize("case", ["gemma3-lora", "gemma3-dora", "gemma3-text", "qwen3_vl-tower", "qwen3_vl_moe-none"])
+@pytest.mark.parametrize(
+    "case", ["gemma3-lora", "gemma3-dora", "gemma3-text", "qwen3_vl-tower", "qwen3_vl_moe-none", "qwen3_5_moe-none"]
+)
 @pytest.mark.sweep("gemma3-lora")
 def test_an_adapter_and_a_save_that_opens_in_transformers(case, tmp_path):
     (family, kind), options = case.split("-"), {}
@@ -242,10 +246,8 @@ def test_the_text_of_other_wrappers_and_its_save(case, tmp_path):
     with sw.LLM(tmp_path / "model", tp=2, max_context=64) as llm:
         assert engine_of(llm).info.backend != "transformers"
         conformance.check_alone(llm, model)
-        assert (
-            llm.as_transformers().generate(torch.tensor([PROMPT]), max_new_tokens=1)[0, -1]
-            == greedy(model, PROMPT, 1)[0]
-        )
+        ids = llm.as_transformers().generate(torch.tensor([PROMPT[1:]]), max_new_tokens=1)
+        assert ids[0, -1:].tolist() == greedy(model, PROMPT[1:], 1)
         llm.save(tmp_path / "saved")
     reopened = AutoModelForImageTextToText.from_pretrained(tmp_path / "saved").state_dict()
     assert all(torch.equal(each, reopened[name]) for name, each in model.state_dict().items())

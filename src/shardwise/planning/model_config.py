@@ -136,7 +136,8 @@ class ModelConfig:
     @property
     def dtype(self) -> str | None:
         """None if it is that in which the weights are stored."""
-        stated = dtype_name(self.config.dtype) if self.options.dtype == "auto" else self.options.dtype
+        if (stated := self.options.dtype) == "auto":
+            stated = dtype_name(self.config.dtype or (self.config.text_config.dtype if self.has_tower else None))
         return stated if stated in MODEL_DTYPES else None
 
     def expected_weights(self) -> ModelWeights:

@@ -156,7 +156,9 @@ class CudaOperations:
     def multiply(self, x: Rows, gate: Rows, activation: Activation | None = None) -> Tensor:
         return elementwise.multiply(_value(x), _value(gate), activation or Activation("linear"))
 
-    def columns(self, x: Rows, kept: range) -> Tensor:
+    def columns(self, x: Rows, kept: range) -> Rows:
+        if isinstance(x, Zeros):
+            return Zeros((x.shape[0], len(kept)), self._gpu.device)
         return _value(x)[:, kept.start : kept.stop].clone(memory_format=torch.contiguous_format)
 
     def join(self, a: Rows, b: Rows) -> Tensor:

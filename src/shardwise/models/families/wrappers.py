@@ -68,6 +68,11 @@ def _gemma4(spec: ModelSpec, config: Config) -> ModelSpec:
     return _two_way(spec, _GEMMA4_IMAGE_TOKENS) if is_two_way else spec
 
 
+def _kimi_k25(spec: ModelSpec, config: Config) -> ModelSpec:
+    """In saving, transformers gives the text model's layers the name of the tower's."""
+    return replace(spec, renames=(*spec.renames, ("blocks.", "layers.")))
+
+
 def _two_way(spec: ModelSpec, tokens: int) -> ModelSpec:
     return replace(spec, two_way_tokens=tokens, also_needs=spec.also_needs | {"two-way attention within images"})
 
@@ -93,5 +98,5 @@ WRAPPERS: dict[str, Callable[[ModelSpec, Config], ModelSpec]] = {
     "gemma4_unified": _gemma4,
     "mistral3": _plain,
     "llama4": _plain,
-    "kimi_k25": _plain,
+    "kimi_k25": _kimi_k25,
 }
