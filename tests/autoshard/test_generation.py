@@ -40,7 +40,7 @@ def test_batches_streams_and_seeds(olmo_llm, olmo):
     assert first.token_ids != second.token_ids
 
 
-@pytest.mark.parametrize("model_type", ["qwen3_5", "mamba"])
+@pytest.mark.parametrize("model_type", ["olmo_hybrid", "mamba"])
 def test_a_recurrent_state_and_one_notice(model_type, tmp_path, caplog):
     model = zoo.build(model_type)
     with sw.LLM(saved(model, tmp_path), tp=2) as llm:

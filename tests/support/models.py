@@ -137,6 +137,7 @@ def tiny(family="llama", seed=0, **changes):
         for name, parameter in model.named_parameters():
             is_norm_weight = name.endswith("weight") and ("norm" in name or "ln_" in name)
             is_norm_weight &= not family.startswith(("gemma2", "gemma3"))  # whose norms add the 1 themselves
+            is_norm_weight &= not family.startswith(("qwen3_5", "qwen3_next")) or "linear_attn" in name  # likewise
             parameter.normal_(float(is_norm_weight), 0.1, generator=generator)
             if name.endswith("A_log"):  # so that some heads of a recurrence remember far back
                 parameter.uniform_(-4, 1, generator=generator)
