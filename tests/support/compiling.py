@@ -93,6 +93,14 @@ def experts(kind, has_absent=False):
     return build
 
 
+def grouped_experts(backend):
+    table, router = matrix(backend), Projection(matrix(backend, outputs=24))
+    weight, vector = backend.matrix((WIDTH, WIDTH), [], np.ones(WIDTH, np.float32)), np.ones(24, np.float32)
+    mlps = [Mlp(Projection(weight, weight, Activation("clamped_swiglu", (1.7, 7))), Projection(weight))] * 24
+    routing = Routing(4, "sigmoid", True, 1e-20, 2.5, 3, 2, True, vector, vector)
+    return lambda ops: ops.experts(x := ops.embed(table, 0), ops.linear(x, router), mlps, routing)
+
+
 def gated_group_norm(backend):
     table, groups = matrix(backend), (NormGroup(range(WIDTH), range(WIDTH), 2 * WIDTH),)
     norm = GroupNorm(groups, np.ones(WIDTH, np.float32), 1e-5, is_split=True)
@@ -158,6 +166,8 @@ def cases(capability, everything):
     yield half, linear("int4", gated=True), [1, 16, 100]
     yield half, experts("dense", has_absent=capability in (75, 90)), [16, 256]
     yield half, gated_group_norm, [1]
+    if everything or capability in (75, 120):
+        yield half, grouped_experts, [1]
     if everything or capability == 90:
         yield half, convolution, [1, 100]
     yield half, recurrence(128, delta_rule=True), [1] if capability == 90 and not everything else [1, 100]

@@ -1,7 +1,8 @@
 """Splitting a decoder among ranks: tables by rows, each sublayer in its own way, and layers among stages."""
 
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import accumulate
@@ -48,7 +49,13 @@ class DecoderPlan:
         return {name: share for each in self.sublayers for name, share in each.spec.routed.items()}
 
     def parameters_held(self, rank: int) -> int:
-        return sum(math.prod(tensor.local_shape(rank)) for tensor in self.tensors.values())
+        return sum(count * math.prod(self.tensors[name].local_shape(rank)) for name, count in self.alike({}).items())
+
+    def alike(self, formats: Mapping[str, object]) -> dict[str, int]:
+        """One of the tensors that share a plan and a format, as a layer's experts do, and how many they are."""
+        keys = list(zip(map(id, self.tensors.values()), map(formats.get, self.tensors), strict=True))
+        names = dict(zip(keys, self.tensors, strict=True))
+        return {names[key]: count for key, count in Counter(keys).items()}
 
     def cache_buffers(self, groups: CacheGroups) -> list[list[int]]:
         """The layers that share each."""

@@ -45,6 +45,7 @@ class WeightLoader:
     handovers: dict[int, Handover] = field(default_factory=dict)  # by the layer that fills it
     _vectors: dict[str, Array] = field(default_factory=dict)
     _arrangements: dict[LinearSpec, Arrangement] = field(default_factory=dict)  # of the matrices being read
+    _selections: dict[int, tuple[Ranges, ...]] = field(default_factory=dict)  # by plan, which experts share
     _held: dict[str, list[HeldMatrix | HeldTransposed | HeldVector]] = field(default_factory=dict)
 
     @property
@@ -147,7 +148,9 @@ class WeightLoader:
 
     def _selection(self, linear: LinearSpec) -> tuple[Ranges, Ranges]:
         """Its outputs and its inputs."""
-        rows, columns = self.planned[linear.weight].selection(self.rank)[:: -1 if linear.transposed else 1]
+        if id(planned := self.planned[linear.weight]) not in self._selections:
+            self._selections[id(planned)] = planned.selection(self.rank)
+        rows, columns = self._selections[id(planned)][:: -1 if linear.transposed else 1]
         return rows if linear.half is None else (rows[linear.half],), (linear.inputs,) if linear.inputs else columns
 
     def _pieces(self, linear: LinearSpec) -> Iterator[Array]:

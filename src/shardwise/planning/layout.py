@@ -173,14 +173,17 @@ class Layout(MemoryBudget):
         shares = dict.fromkeys([*model.token_tables, model.position_table], 0.0) | plan.routed
         if plan.is_last:
             shares[model.head_weight] = 1.0
-        return sum(shares.get(name, 1) * self.bytes_of(name, each.shape) for name, each in plan.tensors.items())
+        counts = plan.alike(self.quant_formats).items()
+        return sum(
+            count * shares.get(name, 1) * self.bytes_of(name, plan.tensors[name].shape) for name, count in counts
+        )
 
     def replica_footprints(self) -> list[Footprint]:
         """By each rank of a replica, with the draft."""
         if self.platform.pads_shards:
             own = [self._padded_footprint()] * self.grid.tp
         else:
-            own = [self._footprint(plan, rank) for plan in self.stages for rank in range(plan.ranks)]
+            own = [each for plan in self.stages for each in self._footprints(plan)]
         if self.draft is None:
             return own
         return [ours + theirs for ours, theirs in zip(own, self.draft.replica_footprints(), strict=True)]
@@ -196,11 +199,15 @@ class Layout(MemoryBudget):
                 max(self.bytes_of(name, each.local_shape(rank)) for rank in ranks)
                 for name, each in plan.tensors.items()
             ),
-            working=max(self._footprint(plan, rank).working for rank in ranks) + 4 * attention,
+            working=max(each.working for each in self._footprints(plan)) + 4 * attention,
             cache_per_token=self._cache_per_token(plan, ranks),
         )
 
-    def _footprint(self, plan: DecoderPlan, rank: int) -> Footprint:
+    def _footprints(self, plan: DecoderPlan) -> list[Footprint]:
+        counts = plan.alike(self.quant_formats)
+        return [self._footprint(plan, rank, counts) for rank in range(plan.ranks)]
+
+    def _footprint(self, plan: DecoderPlan, rank: int, counts: Mapping[str, int]) -> Footprint:
         model = self.spec
         widths = (5 + model.deepstack) * model.hidden + plan.activations(rank, self.sizing)
         if embeddings := model.per_layer_embeddings:
@@ -212,7 +219,7 @@ class Layout(MemoryBudget):
         copies = 6 if self.platform.samples_on_device else 3
         logits = len(plan.vocab_ranges[rank]) if plan.is_last else 0
         return Footprint(
-            weights=sum(self.bytes_of(name, each.local_shape(rank)) for name, each in plan.tensors.items()),
+            weights=sum(counts[name] * self.bytes_of(name, plan.tensors[name].local_shape(rank)) for name in counts),
             working=4 * (tokens * widths + copies * outputs * logits),
             cache_per_token=self._cache_per_token(plan, [rank]),
             state_per_slot=plan.state_bytes(rank),
