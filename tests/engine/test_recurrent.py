@@ -76,7 +76,7 @@ def test_stages_without_attention_take_ngram_drafts_and_a_cache_file_moves_the_s
         with pytest.raises(InvalidArgument, match="at least two"):
             llm.export_cache([5])
     tensors = load(cache)
-    assert (tensors["conv_state.2"].shape, len(tensors["keys.1"])) == ((8, 64), len(LONG) - 1)
+    assert (tensors["convolution_state.2"].shape, len(tensors["keys.1"])) == ((8, 64), len(LONG) - 1)
     with sw.LLM(folder, tp=2) as llm:
         assert llm.import_cache(cache) == LONG
         check(llm, model, [LONG, [*LONG, 3]])

@@ -44,7 +44,7 @@ class ShortConvolutionSpec(MixerSpec):
         return [{"channels": run} for run in channels]
 
     def load(self, loader: WeightLoader, shard: Shard, layer: int) -> ShortConvolution:
-        convolution = self.convolution.load(loader, loader.states[layer]["conv"].state)
+        convolution = self.convolution.load(loader, loader.states[layer]["convolution"].state)
         first, last = (Projection(loader.matrix(each)) for each in self.linears)
         return ShortConvolution(first, convolution, last)
 
@@ -60,10 +60,10 @@ class ShortConvolutionSpec(MixerSpec):
 
     @property
     def state_shapes(self) -> Mapping[str, StateShape]:
-        return {"conv": self.convolution.state_shape}
+        return {"convolution": self.convolution.state_shape}
 
     def held_states(self, shard: Shard) -> Mapping[str, Ranges]:
-        return {"conv": (shard["channels"],)}
+        return {"convolution": (shard["channels"],)}
 
     @property
     def most_ranks(self) -> int:
