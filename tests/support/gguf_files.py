@@ -96,7 +96,8 @@ def _laid_out(config, name, places):
 
 def _their_name(config, name):
     architecture = architecture_of(config)
-    [kind] = (kind for kind, each in gguf.MODEL_ARCH_NAMES.items() if each == architecture)
+    kinds = {each: kind for kind, each in gguf.MODEL_ARCH_NAMES.items()}
+    kind = kinds[architecture.replace("deepseek32", "glm-dsa")]  # which has the same tensors, and is known for longer
     for pattern, replacement in _RENAMES.items():
         name = re.sub(pattern, replacement, name)
     name = name.removeprefix("transformer." * (architecture == "bloom"))
