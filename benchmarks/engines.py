@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 THREADS = len(os.sched_getaffinity(0))
+TOKEN_IDS = range(100, 9000)  # of prompts; every model has these
 
 
 class Job(NamedTuple):
@@ -97,7 +98,7 @@ class LlamaCpp:
         settings = api.llama_context_default_params()
         settings.n_ctx, settings.n_batch, settings.n_ubatch, settings.n_seq_max = 2304, 2048, 512, sequences
         settings.n_threads = settings.n_threads_batch = THREADS
-        settings.flash_attn_type = int(flash_attn)
+        settings.flash_attn_type, settings.swa_full = int(flash_attn), False  # as its own programs have it
         self._api, self._context = api, api.llama_init_from_model(weights, settings)
         self._vocab_size = api.llama_vocab_n_tokens(api.llama_model_get_vocab(weights))
         self._batch, self._prompts = api.llama_batch_init(2048, 0, 1), None
@@ -107,7 +108,10 @@ class LlamaCpp:
         import numpy as np
 
         api, batch = self._api, self._batch
-        api.llama_memory_seq_rm(api.llama_get_memory(self._context), -1, start, -1)
+        if start:
+            api.llama_memory_seq_rm(api.llama_get_memory(self._context), -1, start, -1)
+        else:  # a recurrent state cannot be dropped in that way
+            api.llama_memory_clear(api.llama_get_memory(self._context), False)
         tokens = [(sequence, i, token) for sequence, chunk in enumerate(chunks) for i, token in enumerate(chunk)]
         batch.n_tokens = len(tokens)
         for index, (sequence, i, token) in enumerate(tokens):
@@ -128,7 +132,7 @@ class LlamaCpp:
 def speed(steps, job):
     # A long prompt repeats, so that it is computed once. Others are new each time, so that no prefix is reused.
     generator = random.Random(0 if job == JOBS["long"] else None)
-    prompts = [generator.choices(range(100, 40_000), k=job.context) for _ in range(job.sequences)]
+    prompts = [generator.choices(TOKEN_IDS, k=job.context) for _ in range(job.sequences)]
     start = time.perf_counter()
     times = [time.perf_counter() for _ in steps(prompts, job.decoded + 1)]
     return job.sequences * job.decoded / (times[-1] - times[0]) if job.decoded else job.context / (times[0] - start)

@@ -16,10 +16,10 @@ def interleave(measures, rounds):
     return samples
 
 
-def report(what, ours, theirs, unit):
+def report(what, ours, theirs, unit, digits=2):
     ratios = [a / b for a, b in zip(ours, theirs, strict=True)]
-    spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    print(f"{what}: {median(ours):.4g} / {median(theirs):.4g} {unit} = {median(ratios):.2f}x ({spread})", flush=True)
+    low, middle, high = (f"{pick(ratios):.{digits}f}" for pick in (min, median, max))
+    print(f"{what}: {median(ours):.4g} / {median(theirs):.4g} {unit} = {middle}x ({low} to {high})", flush=True)
 
 
 @contextlib.contextmanager

@@ -16,16 +16,15 @@ from pathlib import Path
 
 import models
 from accuracy import accuracy
-from engines import JOBS, THREADS
-from pairs import interleave, measurer, report
+from engines import JOBS
+from measurers import HERE, QUIET, fastest, start_engine, start_limits
+from pairs import interleave, report
 from safetensors import safe_open
 from transformers.utils.logging import disable_progress_bar
 
 import shardwise as sw
 from shardwise import native, system
 
-HERE = Path(__file__).resolve().parent
-QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error", "PYTHONWARNINGS": "ignore"}
 FIRST_TOKEN = {
     "shardwise": "import shardwise as sw\nllm = sw.LLM({model!r}, tp=2)\nprint(llm.generate('Hello', max_tokens=1))",
     "transformers": (
@@ -39,27 +38,12 @@ GGUF_KINDS = {"16": ["bf16", "f16"], "int8": ["q8_0"], "int4": ["q4_0"]}
 WEIGHT_BYTES = {"16": (2, 2), "int8": (34 / 32, 34 / 32), "int4": (18 / 32, 34 / 32)}  # in the layers, and in the table
 
 
-def limit():
-    program = ARGUMENTS.workspace / "limits"
-    subprocess.run(["c++", "-O2", "-march=native", "-pthread", HERE / "limits.cpp", "-o", program], check=True)
-    return measurer([program, str(THREADS)])
-
-
 def engine(kind, model, **options):
-    python = sys.executable if kind in ("shardwise", "transformers") else ARGUMENTS.peers / "bin/python"
-    return measurer([python, HERE / "engines.py", kind, model, json.dumps(options)])
+    return start_engine(ARGUMENTS.peers, kind, model, **options)
 
 
-def fastest(stack, variants, job):
-    """The peer at its best settings for this job, left running."""
-    running = {name: stack.enter_context(start()) for name, start in variants.items()}
-    for measure in running.values():  # so that none is still loading while another is timed
-        measure("decode" if job == "prefill" else job)
-    trials = interleave({name: partial(measure, job) for name, measure in running.items()}, 3)
-    speeds = {name: max(samples) for name, samples in trials.items()}
-    print(f"  tried for {job}: " + ", ".join(f"{name} {speed:.1f}" for name, speed in speeds.items()), flush=True)
-    best = max(speeds, key=speeds.get)
-    return {best: running[best]}
+def start_fastest(stack, variants, job):
+    return fastest({name: stack.enter_context(start()) for name, start in variants.items()}, job)
 
 
 def speed(name):
@@ -67,7 +51,7 @@ def speed(name):
         with contextlib.ExitStack() as stack:
             folder, quantize = models.folder(name, ARGUMENTS.workspace), None if width == "16" else width
             ours = {"tp=2": stack.enter_context(engine("shardwise", folder, tp=2, quantize=quantize))}
-            ours["limit"] = stack.enter_context(limit())
+            ours["limit"] = stack.enter_context(start_limits(ARGUMENTS.workspace))
             for job in ARGUMENTS.jobs:
                 with contextlib.ExitStack() as peers:
                     compare(name, width, job, ours | peers_for(peers, name, width, job))
@@ -82,11 +66,11 @@ def peers_for(stack, name, width, job):
         for kind in GGUF_KINDS[width]
         for flash in (False, True)
     }
-    peers = fastest(stack, llama_cpp, job)
+    peers = start_fastest(stack, llama_cpp, job)
     if (width, job) == ("16", "decode") and not ARGUMENTS.no_transformers:
         dtypes = ("float32", "bfloat16")
         variants = {f"transformers {each}": partial(engine, "transformers", folder, dtype=each) for each in dtypes}
-        peers |= fastest(stack, variants, job) | {"tp=1": stack.enter_context(engine("shardwise", folder, tp=1))}
+        peers |= start_fastest(stack, variants, job) | {"tp=1": stack.enter_context(engine("shardwise", folder, tp=1))}
     if (width, job) == ("int8", "prefill"):
         peers["CTranslate2 int8"] = stack.enter_context(engine("ctranslate2", models.ctranslate2(name, *places)))
     return peers

@@ -1,0 +1,120 @@
+"""Measures the hybrid, expert and latent-attention families beside llama.cpp, on the same GGUF files."""
+
+import argparse
+import contextlib
+import os
+import random
+import re
+import time
+from functools import partial
+from pathlib import Path
+
+from engines import TOKEN_IDS
+from gguf import GGMLQuantizationType
+from measurers import HERE, QUIET, fastest, start_engine, start_limits
+from pairs import interleave, report
+from random_gguf import active_bytes, random_gguf
+from shapes import SHAPES, gpt_oss_20b, llama_of_equal_bytes
+
+import shardwise as sw
+
+HYBRID = "Qwen3.5-4B"
+
+
+def file_of(name, shape):
+    kind = "MXFP4" if shape.architecture == "gpt-oss" else ARGUMENTS.type
+    path = ARGUMENTS.workspace / f"{name}-{shape.keys['block_count']}-layers-{kind}.gguf"
+    return random_gguf(path, shape, GGMLQuantizationType[ARGUMENTS.type])
+
+
+def start_ours(path):
+    return start_engine(ARGUMENTS.peers, "shardwise", path, tp=ARGUMENTS.tp)
+
+
+def measure_in_turns(running, job):
+    for measure in running.values():  # so that none is still loading while another is timed
+        measure("decode")
+    return interleave({label: partial(measure, job) for label, measure in running.items()}, ARGUMENTS.pairs)
+
+
+def speed(name):
+    path = file_of(name, SHAPES[name])
+    with contextlib.ExitStack() as stack:
+        ours, limit = stack.enter_context(start_ours(path)), stack.enter_context(start_limits(ARGUMENTS.workspace))
+        variants = {
+            f"llama.cpp{' flash' * flash}": stack.enter_context(
+                start_engine(ARGUMENTS.peers, "LlamaCpp", path, flash_attn=flash)
+            )
+            for flash in (False, True)
+        }
+        ours("prefill")
+        for job in ARGUMENTS.jobs:
+            [(label, peer)] = fastest(variants, job, rounds=2).items()
+            samples = measure_in_turns({"ours": ours, label: peer} | ({"limit": limit} if job == "decode" else {}), job)
+            report(f"{name} {job}, tp={ARGUMENTS.tp} over {label}", samples["ours"], samples[label], "tokens/s")
+            if job == "decode":
+                gigabytes = 1e-9 * active_bytes(SHAPES[name], GGMLQuantizationType[ARGUMENTS.type])
+                read = [gigabytes * each for each in samples["ours"]]
+                report("  active weights over the memory read limit", read, samples["limit"], "GB/s")
+
+
+def hybrid():
+    paths = file_of(HYBRID, SHAPES[HYBRID]), file_of("Llama", llama_of_equal_bytes())
+    with start_ours(paths[0]) as first, start_ours(paths[1]) as second:
+        for job in ARGUMENTS.jobs:
+            samples = measure_in_turns({"hybrid": first, "llama": second}, job)
+            report(f"{HYBRID} {job}, over a Llama of equal bytes", *samples.values(), "tokens/s")
+
+
+def chat(name):
+    """The second turn has the first reply as it was generated, or another, as when a template drops the reasoning."""
+
+    def turn(prompt):
+        started = time.perf_counter()
+        pieces = [(time.perf_counter(), each) for each in llm.stream(prompt, max_tokens=16, ignore_eos=True)]
+        return pieces[0][0] - started, [token for _, piece in pieces for token in piece.token_ids]
+
+    def text(count):
+        return random.choices(TOKEN_IDS, k=count)
+
+    rounds = []
+    with sw.LLM(file_of(name, SHAPES[name]), tp=ARGUMENTS.tp) as llm:
+        turn(text(64))
+        for _ in range(ARGUMENTS.chats):
+            seconds, reply = turn(prompt := text(2000))
+            rounds.append([seconds, *(turn(prompt + each + text(20))[0] for each in (reply, text(16)))])
+    first, kept, replaced = zip(*rounds, strict=True)
+    report(f"{name} first token of the second turn, over the first turn's", kept, first, "s", digits=3)
+    report("  with the reply replaced", replaced, first, "s", digits=3)
+
+
+def memory():
+    path = file_of("gpt-oss-20b", gpt_oss_20b(layers=24))
+    with sw.LLM(path, tp=ARGUMENTS.tp) as llm:
+        llm.generate(random.choices(TOKEN_IDS, k=512), max_tokens=16, ignore_eos=True)
+        statuses = [Path(f"/proc/{pid}/status").read_text() for pid in ("self", *(rank.pid for rank in llm.ranks))]
+    peaks = [1024e-9 * int(re.search(r"VmHWM:\s*(\d+)", status)[1]) for status in statuses]
+    parts, size = " + ".join(f"{peak:.2f}" for peak in peaks), path.stat().st_size / 1e9
+    print(f"gpt-oss-20b peak memory, caller and ranks: {parts} = {sum(peaks):.2f} GB, for a file of {size:.2f} GB")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parts = {"only": ["speed", "hybrid", "chat", "memory"], "models": list(SHAPES), "jobs": ["decode", "prefill"]}
+    for flag, choices in parts.items():
+        parser.add_argument(f"--{flag}", nargs="+", choices=choices, default=choices)
+    parser.add_argument("--type", choices=["Q4_0", "Q8_0"], default="Q4_0", help="Of the layers, except in gpt-oss.")
+    parser.add_argument("--tp", type=int, default=2)
+    parser.add_argument("--pairs", type=int, default=9)
+    parser.add_argument("--chats", type=int, default=3, help="For each model.")
+    parser.add_argument("--peers", type=Path, default=HERE.parent / ".peers")
+    ARGUMENTS = parser.parse_args()
+    ARGUMENTS.workspace = ARGUMENTS.peers / "models"
+    ARGUMENTS.workspace.mkdir(parents=True, exist_ok=True)
+    os.environ |= QUIET
+    for part in ARGUMENTS.only:
+        if part in ("hybrid", "memory"):
+            globals()[part]()
+            continue
+        for model in ARGUMENTS.models:
+            globals()[part](model)
