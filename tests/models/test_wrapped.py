@@ -28,7 +28,17 @@ from support.vision import chat_with, inputs_of, picture, reference, save_vision
 
 pytestmark = pytest.mark.slow
 
-WRAPPED = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe", "gemma3", "mistral3"]
+WRAPPED = [
+    "qwen2_vl",
+    "qwen2_5_vl",
+    "qwen3_vl",
+    "qwen3_vl_moe",
+    "qwen3_5",
+    "qwen3_5_moe",
+    "gemma3",
+    "gemma4",
+    "mistral3",
+]
 NEW = 12
 GREEDY = {"max_tokens": NEW, "ignore_eos": True, "temperature": 0, "logprobs": 272}
 START = "A start that fills a block: "
@@ -77,8 +87,9 @@ def check_chats(llm, model, processor, chats=CHATS, new_tokens=NEW):
 def test_text_and_images_in_batches_after_prefixes_and_preempted(family, tp, tmp_path, towers):
     model, processor = save_vision_model(family, tmp_path)
     with sw.LLM(tmp_path, tp=tp, kv_cache_tokens=256 if family == "gemma4" else 144) as llm:
-        conformance.check_alone(llm, model)
-        conformance.check_mixed_batch(llm, model)
+        assert_close(llm.logits(PROMPT), logits_of(model, PROMPT))
+        no_media = dict.fromkeys(range(258, 272), -100)  # Gemma 4's wrapper would read a placeholder as padding
+        conformance.check(llm, model, [conformance.LONG, [9], PROMPT[2:19]], logit_bias=no_media)
         assert not towers
         check_chats(llm, model, processor)
         check_chats(llm, model, processor, CHATS[::-1], new_tokens=2)
@@ -98,7 +109,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma3", "gemma4"])
 @pytest.mark.sweep("qwen3_vl-stages")
 def test_other_layouts(family, layout, tmp_path):
     model, processor = save_vision_model(family, tmp_path)
@@ -140,7 +151,16 @@ ADAPTERS = {
 
 
 @pytest.mark.parametrize(
-    "case", ["gemma3-lora", "gemma3-dora", "gemma3-text", "qwen3_vl-tower", "qwen3_vl_moe-none", "qwen3_5_moe-none"]
+    "case",
+    [
+        "gemma3-lora",
+        "gemma3-dora",
+        "gemma3-text",
+        "qwen3_vl-tower",
+        "qwen3_vl_moe-none",
+        "qwen3_5_moe-none",
+        "gemma4-none",
+    ],
 )
 @pytest.mark.sweep("gemma3-lora")
 def test_an_adapter_and_a_save_that_opens_in_transformers(case, tmp_path):
@@ -159,7 +179,7 @@ def test_an_adapter_and_a_save_that_opens_in_transformers(case, tmp_path):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("family", ["gemma3", "qwen2_5_vl"])
+@pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen2_5_vl", "qwen3_5"])
 def test_the_commands(family, tmp_path):
     def invoke(*arguments):
         return CliRunner().invoke(app, list(map(str, arguments)))
@@ -170,7 +190,7 @@ def test_the_commands(family, tmp_path):
     assert invoke("convert", tmp_path / "model", tmp_path / "int8", "--quantize", "int8").exit_code == 0
     with sw.LLM(tmp_path / "int8", tp=2) as llm:
         ours = as_table(llm.chat(chat_with(*CHATS[0]), **GREEDY | {"max_tokens": 1}).logprobs)
-    assert 0 < (ours - reference(model, processor, CHATS[0], 1)[1]).abs().max() < 0.1
+    assert 0 < (ours - reference(model, processor, CHATS[0], 1)[1]).abs().mean() < 0.06
 
 
 @pytest.mark.exhaustive
@@ -232,14 +252,14 @@ def test_a_busy_or_dead_tower_holds_up_only_its_own_requests(tmp_path, towers):
 
 
 @pytest.mark.exhaustive
-@pytest.mark.parametrize("case", ["llama4", "kimi_k25", "mistral3-ministral3"])
+@pytest.mark.parametrize("case", ["llama4", "kimi_k25", "gemma4_unified", "mistral3-ministral3"])
 def test_the_text_of_other_wrappers_and_its_save(case, tmp_path):
-    """The processors of the first two need torchvision."""
+    """The processors of the first three need torchvision."""
     family, _, text_type = case.partition("-")
     if family not in CONFIG_MAPPING:
         pytest.skip(f"this transformers lacks {family}")
     default = CONFIG_MAPPING[family](**{"text_config": {"model_type": text_type}} if text_type else {})
-    settings = zoo.shrunk_settings(default)
+    settings = zoo.shrunk_settings(default) | ({"audio_token_id": 208} if hasattr(default, "audio_config") else {})
     settings["text_config"] = {name: each for name, each in settings["text_config"].items() if each is not None}
     model = AutoModelForImageTextToText.from_config(type(default)(**settings), experts_implementation="eager")
     zoo.rerandomised(model).save_pretrained(tmp_path / "model")

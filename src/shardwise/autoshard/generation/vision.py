@@ -75,10 +75,18 @@ def pixtral_processor() -> Any:
 
 def without_video(processor_class: Any) -> Any:
     """Every video processor needs torchvision, and images don't."""
+    from transformers import ProcessorMixin
+
     parts = [name for name in processor_class.get_attributes() if name != "video_processor"]
 
     class PassesNone(type):  # not an __init__, since transformers reads the names of the settings from its code
         def __call__(cls, *args: Any, **kwargs: Any) -> Any:
             return super().__call__(*args, **kwargs | {"video_processor": None})
 
-    return PassesNone(processor_class.__name__, (processor_class,), {"get_attributes": staticmethod(parts.copy)})
+    class DropsIt(ProcessorMixin):  # where the processor's own __init__ passes it on by name
+        def __init__(self, *args: Any, video_processor: None = None, **kwargs: Any) -> None:
+            super().__init__(*args, **kwargs)
+
+    return PassesNone(
+        processor_class.__name__, (processor_class, DropsIt), {"get_attributes": staticmethod(parts.copy)}
+    )
