@@ -11,7 +11,7 @@ import torch
 from shardwise import native
 from shardwise.backends.cpu.backend import CpuBackend
 from shardwise.backends.cpu.weight_layout import Arena
-from shardwise.backends.interface import Capacity, Chunk
+from shardwise.backends.interface import NO_STATE, Capacity, Chunk, Segment
 from shardwise.backends.model_runner import FullVocabulary
 from shardwise.backends.reference.backend import ReferenceBackend
 from shardwise.config import Options
@@ -52,7 +52,8 @@ def run_rank(job, rank, threads, backend):
     model_runner, head_runner = (part.backend.prepare(part.forward) for part in (model, head))
     if head.places is not None:
         head_runner = FullVocabulary(head_runner, head.places, len(head.vocab_range))
-    own, [features] = model_runner.run([Chunk(PROMPT, 0, [[1, 0]], 1)], False)
+    segments = (Segment(len(PROMPT), NO_STATE, 0),)
+    own, [features] = model_runner.run([Chunk(PROMPT, 0, [[1, 0]], 1, segments=segments)], False)
     own, (first, [early]) = (
         own.copy(),
         head_runner.run([Chunk(PROMPT[1:18], 0, [[1, 0]], 3, vectors=features[:17])], False),
@@ -66,7 +67,7 @@ def run_rank(job, rank, threads, backend):
 
 def run_head(folder, draft, tp, backend):
     """By rank: the model's last logits, the head's last six, the model's features, and those that the head expects."""
-    job = layout_of(folder, draft, tp=tp).job(Capacity(32, 8, 2))
+    job = layout_of(folder, draft, tp=tp).job(Capacity(32, 8, 2, state_slots=1))
     with ThreadPoolExecutor(tp) as pool:
         by_rank = pool.map(partial(run_rank, job, threads=Threads(tp), backend=backend), range(tp))
         return [[*map(torch.tensor, each)] for each in zip(*by_rank, strict=True)]
