@@ -39,6 +39,7 @@ def build_linear(seed, kind):
     return build
 
 
+@pytest.mark.sweep("int|fp8|[347]-..fp4")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(8))

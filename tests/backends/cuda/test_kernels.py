@@ -35,6 +35,7 @@ def test_dense_linear(seed):
     assert_near(*run_on_both(build, steps_of(1, 3), dtype, gpu_of(processors=1 if outputs > 99 else 8)), dtype)
 
 
+@pytest.mark.sweep("int|fp8|3-mxfp4|5-nvfp4")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(6))
 def test_quantized_linear_on_a_slice_with_a_gate_of_another_layout(seed, kind, monkeypatch):

@@ -28,8 +28,8 @@ def auto_round_reader(settings: Settings) -> Reader:
     extra = settings.get("extra_config") or {}
     own = {name: each for name, stated in extra.items() if (each := usual | _sizes_in(stated))["bits"] < 16}
     for name in ("rotation_config", "hadamard_config", "spinquant_config"):
-        for each in (settings, *extra.values()):
-            _check(name, each.get(name))
+        for stated in (settings, *extra.values()):
+            _check(name, stated.get(name))
     distinct = list({tuple(each.values()): each for each in (usual, *own.values())}.values())
     if layout != "float":
         for each in distinct:
