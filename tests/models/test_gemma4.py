@@ -3,10 +3,17 @@
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 import shardwise as sw
+from shardwise.backends.platform import StepLimits
+from support import conformance
+from support.adapters import trained
 from support.conformance import LONG, check
+from support.cuda import on_ranks
+from support.eagle import Eagle3, fitted
 from support.models import PROMPT, assert_matches, logits_of, saved, tiny
+from support.switches import GEMMA4_EXPERTS
 
 pytestmark = pytest.mark.slow
 
@@ -70,3 +77,47 @@ def test_the_per_layer_table_is_split_and_quantized(tmp_path):
     table = model.model.embed_tokens_per_layer.weight.nbytes
     with sw.LLM(saved(model, tmp_path), tp=2, quantize="int8") as llm:
         assert max(rank.weight_bytes for rank in llm.ranks) < table / 3
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("options", [{"tp": 3}, {"tp": 2, "expert_parallel": True}, {"tp": 1, "pp": 2}])
+def test_experts_beside_the_mlp(options, tmp_path):
+    model = tiny("gemma4_text", **GEMMA4_EXPERTS)
+    with sw.LLM(saved(model, tmp_path / "given"), **options) as llm:
+        conformance.check_mixed_batch(llm, model)
+        llm.save(tmp_path / "saved")
+    reopened = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", experts_implementation="eager")
+    assert_close(logits_of(reopened, PROMPT), logits_of(model, PROMPT))
+
+
+@pytest.mark.exhaustive
+def test_an_adapter_on_every_matrix(folder, model, tmp_path):
+    linears = [name for name, each in model.named_modules() if isinstance(each, torch.nn.Linear) and name != "lm_head"]
+    adapted = trained(model, tmp_path, target_modules=linears)
+    with sw.LLM(folder, tp=2, adapter=tmp_path) as llm:
+        assert_matches(llm, adapted)
+
+
+@pytest.mark.exhaustive
+def test_an_eagle_head_gets_every_tokens_state_from_layers_that_share_a_cache(folder, model, tmp_path):
+    continuation = greedy(model, PROMPT, 12)
+    head = fitted(Eagle3(model, taps=(1, 3, 5)), PROMPT + continuation, len(PROMPT) - 1)
+    with sw.LLM(
+        folder, tp=2, draft=head.save(tmp_path, eagle_aux_hidden_state_layer_ids=[1, 3, 5]), draft_tokens=3
+    ) as llm:
+        [out] = llm.generate(PROMPT, max_tokens=12, temperature=0)
+    assert out.token_ids == continuation
+    assert out.accepted > 6
+
+
+@pytest.mark.exhaustive
+@pytest.mark.gpu
+def test_cuda_with_a_step_that_has_no_outputs_and_with_padded_drafts(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardwise.backends.platform.STEP_TOKENS", 12)
+    monkeypatch.setattr("shardwise.backends.cuda.platform._LIMITS", StepLimits(12, 12))
+    layers = {"num_hidden_layers": 4, "layer_types": ["sliding_attention", "full_attention"] * 2}
+    model = tiny("gemma4_text", **GEMMA4_EXPERTS | layers | {"num_kv_shared_layers": 2})
+    options = on_ranks(1) | {"draft": "ngram", "draft_tokens": {0: [1, 2]}}
+    with sw.LLM(saved(model, tmp_path), **options) as llm:
+        outs = check(llm, model, [[*PROMPT[:9], 1, 2, 3, 1, 2, 4, 1], [3]], 3, temperature=0, logit_bias={2: 50})
+    assert outs[0].drafted

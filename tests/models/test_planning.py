@@ -13,7 +13,7 @@ from shardwise.planning.layout import Layout, ModelWeights
 from support.models import SIZES, assert_matches, dealt, saved, tiny
 
 OF_KV_HEADS = re.compile(r"k_proj|v_proj|k_norm")
-REPLICATED = re.compile(r"\.(gate|router|shared_expert_gate|kv_a_proj_with_mqa)\.weight$")
+REPLICATED = re.compile(r"\.(gate|router|per_layer_\w+|shared_expert_gate|kv_a_proj_with_mqa)\.weight$")
 
 
 def spec_of(family="llama", **changes):

@@ -25,6 +25,11 @@ class OnDevice(TorchFunctionMode):
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
         keywords = dict(kwargs or {})
+        if self._enabled and func is torch.cat and args and len({each.device for each in args[0]}) > 1:
+            args = (
+                [each.to(self._device) for each in args[0]],
+                *args[1:],
+            )  # as Gemma 4 pads its frequencies with zeros
         if not self._enabled or func not in _CONSTRUCTORS:
             return func(*args, **keywords)
         if keywords.get("device") is None:
