@@ -8,6 +8,7 @@ import pytest
 
 from shardwise.backends.interface import Attention, Chunk, HeadShare, Norm, QueryScaling, Rotary
 from shardwise.backends.sparsity import Sparsity
+from support.backends import run_on_both, steps_of
 from support.cuda import CAPACITY, backend_named, runner_of
 from support.meeting import Meeting
 
@@ -137,3 +138,13 @@ def test_an_image_must_end_within_its_chunk(name):
     run = runner_of(backend_named(name), lambda backend, _: Layers()._forward(backend, None))
     with pytest.raises(ValueError, match="an image does not end"):
         run([Chunk([1, 2], 0, [[0]], 1, images=((1, 3),))])
+
+
+@pytest.mark.parametrize("dim", [256, 530])
+def test_wide_heads_on_the_cpu(dim):
+    def build(backend, matrix):
+        table, cache = matrix(200, 7 * dim, scale=1), backend.cache(1, dim, "float32")
+        attention = Attention(cache, dim, (0, 5), (0.0,) * 5, Rotary(), dim**-0.5, None, 70, None, None)
+        return lambda ops: ops.keep_outputs(ops.attend(ops.embed(table, 0), attention))
+
+    np.testing.assert_allclose(*run_on_both(build, steps_of(100), "float32"), atol=2e-5)

@@ -12,7 +12,7 @@ from support.adapters import trained
 from support.conformance import LONG, check
 from support.cuda import on_ranks
 from support.eagle import Eagle3, fitted
-from support.models import PROMPT, assert_matches, logits_of, saved, tiny
+from support.models import PROMPT, assert_close, assert_matches, greedy, logits_of, saved, tiny
 from support.switches import GEMMA4_EXPERTS
 
 pytestmark = pytest.mark.slow

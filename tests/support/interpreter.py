@@ -18,7 +18,8 @@ _patched, _spans = set(), []
 
 def _spans_of(argument):
     if isinstance(argument, torch.Tensor):
-        yield argument.data_ptr(), argument.data_ptr() + argument.nbytes
+        last = sum((size - 1) * stride for size, stride in zip(argument.shape, argument.stride(), strict=True))
+        yield argument.data_ptr(), argument.data_ptr() + (last + 1) * argument.itemsize * bool(argument.numel())
     elif isinstance(argument, tuple):
         for each in argument:
             yield from _spans_of(each)

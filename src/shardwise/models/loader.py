@@ -10,6 +10,7 @@ from shardwise.models.cache_transfer import HeldCache
 from shardwise.models.decoder import Decoder, Entry, Exit, Layer, Table
 from shardwise.models.deepstack import Given, WithFeatures
 from shardwise.models.eagle import EagleHead
+from shardwise.models.layers.interface import Branches
 from shardwise.models.layers.per_layer_embeddings import PerLayerEmbeddingsSpec
 from shardwise.models.shard_plan import DecoderPlan
 from shardwise.models.spec import ModelSpec
@@ -59,7 +60,7 @@ def _with_deepstack(decoder: Decoder, spec: ModelSpec, own: range, rank: int) ->
 
     layers = list(decoder.layers)
     for index, layer in enumerate(decoder.layers[:count] if rank == 0 else ()):
-        assert layer.feed_forward
+        assert layer.feed_forward and not isinstance(layer.feed_forward, Branches)
         layers[index] = replace(layer, feed_forward=WithFeatures(layer.feed_forward, given(1 + index, 2 + index)))
     handed_on = given(1 + len(own), 1 + count) if count > len(own) else None
     return replace(

@@ -33,9 +33,9 @@ def gemma4(config: Config) -> ModelSpec:
     plain = llama_like(config, _attentions(config, storing), feed_forwards)
 
     def gate(name: str, width: int) -> EmbeddingGateSpec:
-        linears = (linear(f"{name}.per_layer_{part}") for part in ("input_gate", "projection"))
+        inward, outward = (linear(f"{name}.per_layer_{part}") for part in ("input_gate", "projection"))
         act = activation(f"{name}.act_fn", config.hidden_activation)
-        return EmbeddingGateSpec(width, act, *linears, norm=rms_norm(f"{name}.post_per_layer_input_norm", epsilon))
+        return EmbeddingGateSpec(width, act, inward, outward, rms_norm(f"{name}.post_per_layer_input_norm", epsilon))
 
     def layer(plain: LayerSpec) -> LayerSpec:
         places = ("input", "pre_feedforward", "post_attention", "post_feedforward")
