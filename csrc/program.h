@@ -234,8 +234,8 @@ class Program {
   void copy_block(int from, int to);
 
   void reserve_for(const Projection& projection);
-  const float* pack(int member, Rows x, const int* picked, int rows, const Matrix& matrix, int slot);
-  void project(int member, Rows x, const int* picked, int rows, const Projection& projection, Rows out);
+  const float* pack(int member, Rows x, int rows, const Matrix& matrix, int slot);
+  void project(int member, Rows x, int rows, const Projection& projection, Rows out);
   Lookahead first_reads(const Matrix& matrix, int member) const;
   int panels_at_once(const Matrix& matrix, int rows) const;
   void project_panels(int member, const float* packed, const float* for_gate, int rows, const Projection& projection,

@@ -42,13 +42,12 @@ void Program::reserve_for(const Projection& projection) {
   }
 }
 
-// `picked` lists the rows of x to use; null means the first `rows`.
-const float* Program::pack(int member, Rows x, const int* picked, int rows, const Matrix& matrix, int slot) {
+const float* Program::pack(int member, Rows x, int rows, const Matrix& matrix, int slot) {
   const int tile_rows = rows_in_tile(matrix, rows, kernels_.tile_rows);
   const auto pack_tile = [&](int first, float* packed) {
     const float* sources[kMaxTileRows];
     const int size = std::min(tile_rows, rows - first);
-    for (int i = 0; i < size; ++i) sources[i] = x[picked ? picked[first + i] : first + i];
+    for (int i = 0; i < size; ++i) sources[i] = x[first + i];
     kernels_.pack_tile(sources, size, matrix, packed + first * packed_floats(matrix));
   };
   if (rows <= tile_rows) {  // a private copy costs less than a barrier
@@ -61,9 +60,9 @@ const float* Program::pack(int member, Rows x, const int* picked, int rows, cons
   return packed_[slot].data();
 }
 
-void Program::project(int member, Rows x, const int* picked, int rows, const Projection& projection, Rows out) {
-  const float* packed = pack(member, x, picked, rows, projection.matrix, 0);
-  const float* for_gate = projection.packs_apart() ? pack(member, x, picked, rows, *projection.gate, 1) : packed;
+void Program::project(int member, Rows x, int rows, const Projection& projection, Rows out) {
+  const float* packed = pack(member, x, rows, projection.matrix, 0);
+  const float* for_gate = projection.packs_apart() ? pack(member, x, rows, *projection.gate, 1) : packed;
   project_panels(member, packed, for_gate, rows, projection, share(panels_in(out.width), member), out);
 }
 
@@ -91,7 +90,7 @@ void Program::linear(Rows x, Projection projection, Rows out) {
   reserve_for(projection);
   matrices_.push_back(projection.matrix);
   operations_.push_back([=, next = matrices_.size()](int member) {
-    project(member, x, nullptr, count(x), projection, out);
+    project(member, x, count(x), projection, out);
     scratch_[member].lookahead = first_reads(matrices_[next % matrices_.size()], member);
   });
 }
