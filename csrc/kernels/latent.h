@@ -107,26 +107,34 @@ inline void weigh_part(const LatentPart& part, const float* seen, const PartSums
 }
 
 template <int Rows, int Panels>
-FLAT void mix_rows(const LatentPart& part, int first_row, int column, int stop, float* mixed) {
+FLAT void mix_panels(const float* weights, size_t rows, const float* values, size_t stride, int count, float* mixed,
+                     size_t width) {
   constexpr int kVectors = Panels * kPerPanel;
-  const size_t stride = key_stride(part), rows = padded(part.rows), width = padded(part.kinds[0].width);
-  for (; column + Panels * kPanel <= stop; column += Panels * kPanel) {
-    Floats sums[Rows][kVectors];
-    unrolled<Rows, kVectors>([&](auto row, auto v) { sums[row][v] = Floats{}; });
-    const float *weights = part.scores + first_row, *values = part.keys + column;
-    _Pragma("GCC unroll 2") for (int left = part.count; left > 0; --left, weights += rows, values += stride) {
-      Floats value[kVectors];
-      unrolled<kVectors>([&](auto v) { value[v] = load(values + v * kLanes); });
-      unrolled<Rows>([&](auto row) {
-        const Floats weight = broadcast(weights[row]);
-        unrolled<kVectors>([&](auto v) { add_product(sums[row][v], weight, value[v]); });
-      });
-    }
-    unrolled<Rows, kVectors>([&](auto row, auto v) {
-      save(mixed + (first_row + row) * width + column + v * kLanes, sums[row][v]);
-    });
+  Floats sums[Rows][kVectors];
+  unrolled<Rows, kVectors>([&](auto row, auto v) { sums[row][v] = Floats{}; });
+  for (; count > 0; --count, weights += rows, values += stride) {
+    Floats value[kVectors];
+    unrolled<kVectors>([&](auto v) { value[v] = load(values + v * kLanes); });
+    unrolled<Panels>([&](auto panel) { __builtin_prefetch(values + (Panels + panel) * kPanel); });
+    unrolled<Rows, kVectors>([&](auto row, auto v) { add_product(sums[row][v], broadcast(weights[row]), value[v]); });
   }
-  if constexpr (Panels > 1) mix_rows<Rows, Panels / 2>(part, first_row, column, stop, mixed);
+  float results[Rows][Panels * kPanel];
+  unrolled<Rows, kVectors>([&](auto row, auto v) { save(results[row] + v * kLanes, sums[row][v]); });
+  for (int row = 0; row < Rows; ++row) memcpy(mixed + row * width, results[row], sizeof results[row]);
+}
+
+// Up to `Panels` panels of the results, from `column` on.
+template <int Rows, int Panels>
+inline void mix_rows(const LatentPart& part, int row, int column, float* mixed) {
+  const int width = padded(part.kinds[0].width);
+  const bool fits = column + Panels * kPanel <= width;
+  if (fits) {
+    mix_panels<Rows, Panels>(part.scores + row, padded(part.rows), part.keys + column, key_stride(part), part.count,
+                             mixed + row * width + column, width);
+  }
+  if constexpr (Panels > 1) {
+    for (; !fits && column < width; column += kPanel) mix_rows<Rows, 1>(part, row, column, mixed);
+  }
 }
 
 void attend_part(const LatentPart& part, const float* seen, const PartSums& out) {
@@ -140,7 +148,7 @@ void attend_part(const LatentPart& part, const float* seen, const PartSums& out)
       for (int i = 0; i < fetches; ++i) prefetch_token(part, fetched++);
       const int first = part.rows * group / groups;
       with_constant<kAttentionRows>(part.rows * (group + 1) / groups - first, [&](auto count) {
-        mix_rows<decltype(count)::value, kColumns / kPanel>(part, first, column, smaller(column + kColumns, width), out.mixed);
+        mix_rows<decltype(count)::value, kColumns / kPanel>(part, first, column, out.mixed);
       });
     }
   }
