@@ -55,8 +55,11 @@ void Program::select_kept(Rows queries, Rows key, Rows weights, Rows angles, Lat
         const auto [i, part] = own.parts[index];
         const float* heads = queries[done + i];
         const auto query = [&](int head) { return heads + head * key.width; };
-        if (index == first || part == 0) own.reader.begin(indexer, indexer.heads, query, slots_of(done + i), own.lengths[i]);
-        kernels_.index_part(own.reader.part(part), weights[done + i], shared.members[i].scores.data() + part * kPartTokens);
+        if (index == first || part == 0) {
+          own.reader.begin(indexer, indexer.heads, query, slots_of(done + i), own.lengths[i]);
+        }
+        float* scores = shared.members[i].scores.data() + part * kPartTokens;
+        kernels_.index_part(own.reader.part(part), weights[done + i], scores);
       }
       team_.barrier();
       if (member >= size) continue;

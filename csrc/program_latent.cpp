@@ -6,8 +6,8 @@
 namespace shardwise {
 namespace {
 
-constexpr int kLatentRows = 48;    // in a tile, so that its queries, keys and results fit in L2
-constexpr int kPartsInRound = 8;   // for each member
+constexpr int kLatentRows = 48;     // in a tile, so that its queries, keys and results fit in L2
+constexpr int kPartsInRound = 8;    // for each member
 constexpr int kProjectedRows = 96;  // at a time
 
 size_t sums_floats(const LatentAttention& attention) { return kLatentRows * (2 + padded(attention.cache[0].width)); }
@@ -57,7 +57,8 @@ void Program::project_heads(Rows x, HeadColumns from, Matrix matrix, int heads, 
         const float* sources[kProjectedRows];
         for (int i = 0; i < rows; ++i) sources[i] = x[done + i] + from.first + head * from.step;
         for (int i = 0; i < rows; i += kernels_.tile_rows) {
-          kernels_.pack_tile(sources + i, std::min(kernels_.tile_rows, rows - i), matrix, packed + i * packed_floats(matrix));
+          const int size = std::min(kernels_.tile_rows, rows - i);
+          kernels_.pack_tile(sources + i, size, matrix, packed + i * packed_floats(matrix));
         }
         kernels_.multiply(packed, rows, matrix, first / kPanel, panels_in(last), products, most_width);
         for (int i = 0; i < rows; ++i) {
@@ -75,7 +76,9 @@ void Program::store_latent(Rows queries, Rows latent, Rows key, Rows angles, Lat
   add_cache(attention);
   const int pairs = angles.width / 2, dim = latent.width + key.width;
   for_each_row(latent, [=](int row) {
-    const auto rotate = [&](float* x) { kernels_.rotate(x, angles[row], angles[row] + pairs, pairs, attention.interleaved); };
+    const auto rotate = [&](float* x) {
+      kernels_.rotate(x, angles[row], angles[row] + pairs, pairs, attention.interleaved);
+    };
     rotate(key[row]);
     store_if_kept(row, attention, 0, latent[row]);
     store_if_kept(row, attention, 1, key[row]);
@@ -162,8 +165,9 @@ void Program::attend_latent(Rows absorbed, std::optional<Rows> selection, Latent
         float* result = mixed[token] + head * width;
         if (part == 0) peak = -INFINITY, mass = 0, std::fill_n(result, width, 0.f);
         if (sums.masses[i] != 0) {
+          // As in the kernels, a tiny weight becomes 0 and not a slow subnormal.
           const float higher = std::max(peak, sums.peaks[i]);
-          const auto faded = [&](float from) { return from - higher < -70 ? 0.f : std::exp(from - higher); };  // no subnormals
+          const auto faded = [&](float from) { return from - higher < -70 ? 0.f : std::exp(from - higher); };
           const float kept = faded(peak), added = faded(sums.peaks[i]);
           kernels_.blend(result, kept, sums.mixed + i * padded(width), added, width);
           peak = higher, mass = mass * kept + sums.masses[i] * added;

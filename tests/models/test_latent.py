@@ -5,6 +5,8 @@ import torch
 from safetensors.torch import load, load_file, save_file
 
 import shardwise as sw
+from shardwise.models.families.registry import FAMILIES
+from support.adapters import trained
 from support.conformance import LONG, check
 from support.cuda import on_ranks
 from support.models import PROMPT, as_table, assert_close, assert_folder_matches, edit_json, logits_of, saved, tiny
@@ -110,3 +112,21 @@ def test_the_mtp_layer_has_an_indexer_even_if_the_last_layer_has_none(tmp_path):
     save_file(tensors | extra | {"model.layers.3.eh_proj.weight": torch.eye(64, 128)}, tmp_path / "model.safetensors")
     with sw.LLM(tmp_path, tp=2, draft="mtp", draft_tokens=2) as llm:
         assert check(llm, model, [PROMPT])[0].drafted
+
+
+@pytest.mark.exhaustive
+def test_an_adapter_changes_every_projection(model, folder, tmp_path):
+    targets = ["q_a_proj", "q_b_proj", "kv_a_proj_with_mqa", "kv_b_proj", "o_proj"]
+    assert_folder_matches(folder, trained(model, tmp_path, target_modules=targets), adapter=tmp_path)
+
+
+@pytest.mark.exhaustive
+def test_an_int8_folder_that_was_saved_on_transformers_code_opens(tmp_path, monkeypatch):
+    folder = saved(tiny("deepseek_v3", kv_lora_rank=32), tmp_path / "model")
+    with monkeypatch.context() as patch:
+        patch.delitem(FAMILIES, "deepseek_v3")
+        with sw.LLM(folder, tp=1, quantize="int8") as llm:
+            expected = llm.logits(PROMPT)
+            llm.save(tmp_path / "saved")
+    with sw.LLM(tmp_path / "saved", tp=2, backend="cpu") as llm:
+        assert_close(llm.logits(PROMPT), expected, 1e-3)

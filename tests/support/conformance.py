@@ -9,7 +9,9 @@ from support.models import PROMPT, as_table, assert_close, logits_of
 # By their names in SIZES. Together they have every kind of layer and cache.
 CHECKED = [
     "deepseek_v3",
+    "glm4_moe_lite",
     "deepseek_v32",
+    "glm_moe_dsa",
     "lfm2",
     "qwen2_moe",
     "glm4_moe",
