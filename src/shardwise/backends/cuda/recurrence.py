@@ -61,7 +61,7 @@ class CudaRecurrence:
         kernels.recur[len(batch.sequences) // 2, self._heads, pieces_of(layer.value_dim, columns)](
             *(inputs, layer, batch.sequences, batch.segments, out),
             *(self._delta_rule, rows, columns, run_tokens, precision),
-            num_warps=8 if run_tokens > 1 else 4,
+            num_warps=8,
             num_stages=1,
         )
         return out

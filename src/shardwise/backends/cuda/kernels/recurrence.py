@@ -126,7 +126,7 @@ def recur(
     """By sequence, head and V columns. Long segments go in runs of T tokens, unless T is 1."""
     head, heads = tl.program_id(1), tl.num_programs(1)
     dims, columns = tl.arange(0, K)[:, None], tl.program_id(2) * V + tl.arange(0, V)[None, :]
-    places = layer.states + (head * layer.key_dim + dims) * layer.value_dim + columns
+    places = (head * layer.key_dim + dims) * layer.value_dim + columns
     held, slot_size = (dims < layer.key_dim) & (columns < layer.value_dim), heads * layer.key_dim * layer.value_dim
     first = tl.load(sequences + 2 * tl.program_id(0))
     state, kept = tl.zeros((K, V), tl.float32), -1  # the slot that `state` equals
@@ -137,7 +137,7 @@ def recur(
             state = tl.zeros((K, V), tl.float32)
         elif source != kept:
             tl.debug_barrier()
-            state = tl.load(places + source.to(tl.int64) * slot_size, held, 0.0)
+            state = tl.load(layer.states + source.to(tl.int64) * slot_size + places, held, 0.0)
         if T > 1:
             while stop - row > _FEW_TOKENS:
                 run = (row + tl.arange(0, T)[:, None]).to(tl.int64)
@@ -151,4 +151,4 @@ def recur(
             result, state = _token(state, one, DELTA_RULE)
             _write(out, layer, rows, rows < stop, columns, result, one[2])
         kept = tl.load(segments + 4 * index + 3)
-        tl.store(places + kept.to(tl.int64) * slot_size, state, held)
+        tl.store(layer.states + kept.to(tl.int64) * slot_size + places, state, held)
