@@ -12,8 +12,8 @@ from shardwise.models.shard_plan import plan_decoder
 from shardwise.planning.layout import Layout, ModelWeights
 from support.models import SIZES, assert_matches, dealt, saved, tiny
 
-OF_KV_HEADS = re.compile(r"k_proj|v_proj|k_norm")
-REPLICATED = re.compile(r"\.(gate|router|per_layer_\w+|shared_expert_gate|kv_a_proj_with_mqa)\.weight$")
+OF_KV_HEADS = re.compile(r"k_proj|v_proj|k_norm|in_proj_qkv|(mixer|mamba)\.in_proj|conv1d")  # and of recurrent groups
+REPLICATED = re.compile(r"\.(gate|router|router\.layer|per_layer_\w+|shared_expert_gate|kv_a_proj_with_mqa)\.weight$")
 
 
 def spec_of(family="llama", **changes):

@@ -49,7 +49,7 @@ _DELTA_NET = _LLAMA | {
 }
 _DELTA_NET_MOE = _DELTA_NET | {
     "num_experts": 5,
-    "num_experts_per_tok": 2,
+    "num_experts_per_tok": 4,  # a route that rounding changes stays in the state, so it should weigh little
     "moe_intermediate_size": 37,
     "shared_expert_intermediate_size": 29,
 }

@@ -50,7 +50,7 @@ def match_checkpoint(
     known = {*wanted, *spec.unused, *dropped}
     known |= {name for name in found.keys() - known if _is_idle_bias(name, found) or 0 in found[name].shape}
     extra = [name for name in found if name not in known and not STALE_BUFFER.search(name)]
-    layers = spec.layers[0].name.rpartition(".")[0] + "."
+    layers = our_name(spec, spec.layers[0].name).rpartition(".")[0] + "."
     is_strict = is_strict or any(found[name].path.suffix.lower() == ".gguf" for name in extra)
     if suspect := [name for name in extra if is_strict or name.startswith(layers)]:
         raise ShardwiseError(

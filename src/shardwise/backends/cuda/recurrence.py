@@ -10,7 +10,7 @@ from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import recurrence as kernels
 from shardwise.backends.interface import Recurrence
 
-_RUN_TOKENS = 32
+_RUN_TOKENS = 16  # more would not fit in the registers
 _STATE_ITEMS = 4096  # that a program keeps in registers
 _LEAST_DOT = 16  # of each side
 
@@ -56,7 +56,7 @@ class CudaRecurrence:
         rows = max(_LEAST_DOT, power_of_two(layer.key_dim))
         columns = max(_LEAST_DOT, min(power_of_two(layer.value_dim), _STATE_ITEMS // rows))
         inputs = _Inputs(qkv, qkv.stride(0), steps, steps.stride(0), steps.shape[1] - self._heads)
-        run_tokens = max(_LEAST_DOT, min(_RUN_TOKENS, _STATE_ITEMS // rows)) if len(batch.tiles) else 1
+        run_tokens = _RUN_TOKENS if len(batch.tiles) else 1
         precision = "tf32" if self._gpu.has_tensor_cores_for(qkv.dtype) else "ieee"
         kernels.recur[len(batch.sequences) // 2, self._heads, pieces_of(layer.value_dim, columns)](
             *(inputs, layer, batch.sequences, batch.segments, out),

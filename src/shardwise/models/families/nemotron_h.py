@@ -13,14 +13,13 @@ from shardwise.models.spec import LayerSpec, ModelSpec
 
 
 def nemotron_h(config: Config) -> ModelSpec:
-    kinds = enumerate(config.layers_block_type)
     return ModelSpec(
         vocabulary=config.vocab_size,
         hidden=config.hidden_size,
         context=config.max_position_embeddings,
         context_limit=None,
         embedding="backbone.embeddings.weight",
-        layers=tuple(_layer(config, f"backbone.layers.{index}", kind) for index, kind in kinds),
+        layers=tuple(_layer(config, *each) for each in enumerate(config.layers_block_type)),
         final_norm=rms_norm("backbone.norm_f", config.layer_norm_epsilon),
         head=linear("lm_head"),
         tied=False,  # transformers ignores its tie_word_embeddings
@@ -29,8 +28,9 @@ def nemotron_h(config: Config) -> ModelSpec:
     )
 
 
-def _layer(config: Config, name: str, kind: str) -> LayerSpec:
-    module, norms = f"{name}.mixer", (rms_norm(f"{name}.norm", config.layer_norm_epsilon),)
+def _layer(config: Config, index: int, kind: str) -> LayerSpec:
+    name, stored = f"model.layers.{index}", f"backbone.layers.{index}"  # in transformers, and in checkpoints
+    module, norms = f"{stored}.mixer", (rms_norm(f"{stored}.norm", config.layer_norm_epsilon),)
     if kind == "mlp":
         return LayerSpec(name, None, _mlp(config, module, config.intermediate_size), norms)
     if kind == "moe":
