@@ -20,6 +20,8 @@ CHECKED = [
     "llama4_text",
     "gemma3_text",
     "gemma4_text",
+    "gemma4_unified_text",
+    "ministral3",
     "qwen3_5_text",
     "qwen3_5_moe_text",
     "qwen3_next",
