@@ -85,7 +85,7 @@ def without_video(processor_class: Any) -> Any:
 
     class DropsIt(ProcessorMixin):  # where the processor's own __init__ passes it on by name
         def __init__(self, *args: Any, video_processor: None = None, **kwargs: Any) -> None:
-            super().__init__(*args, **kwargs)
+            super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
 
     return PassesNone(
         processor_class.__name__, (processor_class, DropsIt), {"get_attributes": staticmethod(parts.copy)}
