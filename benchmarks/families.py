@@ -90,6 +90,7 @@ def chat(name):
 
 def memory():
     path = file_of("gpt-oss-20b", gpt_oss_20b(layers=24))
+    Path("/proc/self/clear_refs").write_text("5")  # forgets this process's peak so far, such as from writing the file
     with sw.LLM(path, tp=ARGUMENTS.tp) as llm:
         llm.generate(random.choices(TOKEN_IDS, k=512), max_tokens=16, ignore_eos=True)
         statuses = [Path(f"/proc/{pid}/status").read_text() for pid in ("self", *(rank.pid for rank in llm.ranks))]

@@ -34,8 +34,7 @@ def read_weights(file: GgufFile, original: Original) -> Catalog:
     if rounded:
         warn(
             f"The {', '.join(sorted(rounded))} tensors of {file.path.name} become int8, which changes their values "
-            f"slightly and takes more memory. {', '.join(KEPT_TYPES)} are held as they are, unless they are joined "
-            "to another type."
+            "slightly and takes more memory. Files of Q8_0, Q4_0 or MXFP4 alone are held as they are."
         )
     return catalog
 
