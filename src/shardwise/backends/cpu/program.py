@@ -205,7 +205,7 @@ class Lowering:
         return self._native.State(state.memory)
 
     def _recurrence(self, layer: Recurrence) -> Any:
-        vectors = ([] if each is None else each.tolist() for each in (layer.rates, layer.step_biases, layer.skips))
+        vectors = layer.rates.tolist(), layer.step_biases.tolist(), () if layer.skips is None else layer.skips.tolist()
         sizes = layer.group_starts, layer.key_dim, layer.value_dim
         return self._native.Recurrence(self._state(layer.state), *sizes, layer.delta_rule, *vectors, *layer.step_limits)
 
