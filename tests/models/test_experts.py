@@ -88,6 +88,16 @@ def test_impossible_groups_are_refused(changes, named, tmp_path):
         sw.LLM(tmp_path, random_weights=True, config_overrides=changes)
 
 
+@pytest.mark.parametrize("family", ["gpt_oss", "llama4_text", "granitemoehybrid", "qwen3_5_moe_text"])
+@pytest.mark.sweep("gpt_oss")
+def test_load_opens_int8_experts_that_transformers_reads_only_as_stacks(family, tmp_path):
+    with sw.LLM(saved(tiny(family), tmp_path / "model"), tp=1, quantize="int8") as llm:
+        expected = llm.logits(PROMPT)
+        llm.save(tmp_path / "int8")
+    with sw.load(tmp_path / "int8", tp=2) as handle:
+        assert_close(handle(torch.tensor([PROMPT]), use_cache=False).logits[0], expected)
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["llama4_text", "qwen2_moe"])
 def test_an_int8_folder_of_the_models_own_code(family, tmp_path):

@@ -79,6 +79,16 @@ def test_published_configs_run_without_the_code_that_they_name(case, tmp_path):
         assert_close(llm.logits(PROMPT), logits_of(model, PROMPT))
 
 
+def test_a_refusal_says_how_to_do_without_the_models_own_code(tmp_path):
+    model = publish(tiny("deepseek_v3"), tmp_path, QUANTIZED["fp8"])
+    edit_json(tmp_path / "config.json", auto_map={"AutoModel": OWN_CODE["AutoModel"]})
+    with pytest.raises(sw.ShardwiseError, match=r'leave out trust_remote_code.*\{"auto_map": \{\}\}'):
+        sw.LLM(tmp_path, tp=1, trust_remote_code=True)
+    edit_json(tmp_path / "config.json", auto_map=OWN_CODE)  # whose files are missing
+    with sw.LLM(tmp_path, tp=1, trust_remote_code=True, config_overrides={"auto_map": {}}) as llm:
+        assert_close(llm.logits(PROMPT), logits_of(model, PROMPT))
+
+
 QUANTIZED = {
     "fp8": {"quant_method": "fp8", "weight_block_size": [16, 32]},
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": True},

@@ -2,13 +2,15 @@
 
 import asyncio
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import peft
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import CONFIG_MAPPING, AutoModelForImageTextToText
+from transformers import CONFIG_MAPPING, AutoModelForCausalLM, AutoModelForImageTextToText
 from typer.testing import CliRunner
 
 import shardwise as sw
@@ -178,6 +180,53 @@ def test_an_adapter_and_a_save_that_opens_in_transformers(case, tmp_path):
     assert (tmp_path / "saved/processor_config.json").exists()
 
 
+@pytest.mark.parametrize("use_dora", [False, True])
+@pytest.mark.sweep("False")
+def test_an_adapter_of_the_text_class(use_dora, tmp_path):
+    model, processor = save_vision_model("qwen3_5", tmp_path / "model")
+    torch.manual_seed(0)
+    settings = peft.LoraConfig(target_modules=["q_proj", "up_proj"], init_lora_weights=False, use_dora=use_dora)
+    text = peft.get_peft_model(AutoModelForCausalLM.from_pretrained(tmp_path / "model"), settings)
+    text.save_pretrained(tmp_path / "adapter")
+    model.model.language_model.load_state_dict(text.merge_and_unload().model.state_dict())
+    with sw.LLM(tmp_path / "model", tp=1, adapter=tmp_path / "adapter") as llm:
+        check_chats(llm, model, processor, CHATS[:1], new_tokens=2)
+        llm.save(tmp_path / "saved")
+
+
+@pytest.mark.parametrize("adapter", ["none", "tower"])
+@pytest.mark.sweep("none")
+def test_the_tower_outlives_its_files(adapter, tmp_path):
+    (tmp_path / "files").mkdir()
+    model, processor = save_vision_model("qwen3_vl", folder := tmp_path / "files/model")
+    if adapter in ADAPTERS:
+        torch.manual_seed(0)
+        model = peft.get_peft_model(model, ADAPTERS[adapter]).eval()
+        model.save_pretrained(tmp_path / "files/adapter")
+    with sw.LLM(folder, tp=1, adapter=tmp_path / "files/adapter" if adapter in ADAPTERS else None) as llm:
+        shutil.rmtree(tmp_path / "files")
+        llm.save(folder)  # so that the old path names another file
+        [reply] = check_chats(llm, model, processor, CHATS[:1], new_tokens=2)
+    reopened = AutoModelForImageTextToText.from_pretrained(folder)
+    assert_close(reference(reopened, processor, CHATS[0], 2)[1], as_table(reply.logprobs))
+    assert not [each for each in Path("/proc/self/fd").glob("*") if "files/model" in str(each.resolve())]
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("options", [["--lora"], []], ids=["lora", "full"])
+def test_finetune_trains_the_text_of_a_wrapper(options, tmp_path):
+    model, _ = save_vision_model("qwen3_5", tmp_path / "model")
+    (tmp_path / "data.jsonl").write_text('{"text": "Roses are red."}\n')
+    paths = [tmp_path / "model", tmp_path / "data.jsonl", "--output", tmp_path / "out"]
+    flags = ["--steps", "2", "--learning-rate", "1e-2", *options]
+    assert CliRunner().invoke(app, ["finetune", *map(str, paths), *flags]).exit_code == 0
+    trained = AutoModelForImageTextToText.from_pretrained(tmp_path / "out")
+    assert (logits_of(trained, PROMPT) - logits_of(model, PROMPT)).abs().max() > 0.01
+    with sw.LLM(tmp_path / "out", tp=1) as llm:
+        assert_close(llm.logits(PROMPT), logits_of(trained, PROMPT))
+        assert llm.chat(chat_with(picture()), max_tokens=1).token_ids
+
+
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["gemma3", "gemma4", "qwen2_5_vl", "qwen3_5"])
 def test_the_commands(family, tmp_path):
@@ -286,6 +335,16 @@ def test_an_int8_folder_that_was_saved_from_transformers_code(family, tmp_path, 
     with sw.LLM(tmp_path / "saved", tp=2) as llm:
         assert engine_of(llm).info.backend != "transformers"
         assert_close(as_table(llm.chat(chat, **options).logprobs), expected, 1e-3)
+
+
+@pytest.mark.exhaustive
+def test_load_opens_the_int8_experts_of_a_wrapper(tmp_path):
+    save_vision_model("qwen3_vl_moe", tmp_path / "model")
+    with sw.LLM(tmp_path / "model", tp=1, quantize="int8") as llm:
+        expected = llm.logits(PROMPT)
+        llm.save(tmp_path / "int8")
+    with sw.load(tmp_path / "int8", tp=2) as handle:
+        assert_close(handle(torch.tensor([PROMPT])).logits[0], expected)
 
 
 @pytest.mark.exhaustive

@@ -268,7 +268,8 @@ class ModelSource:
             # Its tokenizer needs trust_remote_code, which would otherwise run a copy of DeepSeek-V3's code too.
             model_type = settings["model_type"] = "deepseek_v3"
             settings.pop("auto_map", None)
-        own_config = self.trust_remote_code and settings.get("auto_map", {}).get("AutoConfig")
+        own_code = (settings | overrides).get("auto_map") or {}
+        own_config = self.trust_remote_code and own_code.get("AutoConfig")
         if not own_config and (not isinstance(model_type, str) or model_type not in CONFIG_MAPPING):
             advice = " It brings its own code, which trust_remote_code=True runs." * ("auto_map" in settings)
             raise ShardwiseError(f"The config.json of {self.name} has the unknown model_type {model_type!r}.{advice}")
@@ -314,7 +315,8 @@ class ModelSource:
         return found
 
     def runs_own_code(self, config: Any) -> bool:
-        return self.trust_remote_code and any(name.startswith("AutoModel") for name in getattr(config, "auto_map", ()))
+        classes = getattr(config, "auto_map", None) or ()
+        return self.trust_remote_code and any(name.startswith("AutoModel") for name in classes)
 
     def own_class(self, reference: str) -> Any:
         from transformers.dynamic_module_utils import get_class_from_dynamic_module

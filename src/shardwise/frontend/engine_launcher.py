@@ -11,7 +11,7 @@ from shardwise.backends.platform import TORCH_PROCESS_BYTES
 from shardwise.backends.registry import choose_platform, platform_of
 from shardwise.checkpoint.catalog import guess_weight_bytes
 from shardwise.checkpoint.digests import key_of
-from shardwise.checkpoint.wrapped import TowerSource
+from shardwise.checkpoint.held_tower import HeldTower
 from shardwise.config import Options
 from shardwise.distributed.rank_setup import RankSetup
 from shardwise.errors import InvalidArgument, warn
@@ -57,6 +57,8 @@ def launch(model: object, options: Options) -> LLMEngine:
         client = finish_loading(cast(EngineClient, ranks.client), info.parameters, ranks.restart)
         if cluster:
             client.pool.when_ended(cluster.close)
+        if tower:
+            client.pool.when_ended(tower.close)
         if encoder := _image_encoder(model_config, info, job, tower):
             client.pool.when_ended(encoder.tower.close)
         engine = LLMEngine(client, info, files, defaults, job, weights_key, tower, encoder)
@@ -132,7 +134,7 @@ def _start_early(ranks: _Ranks, model_config: ModelConfig) -> None:
 
 def _load_decoder(
     ranks: _Ranks, model_config: ModelConfig, cluster: Cluster | None
-) -> tuple[ModelInfo, DecoderJob, str | None, TowerSource | None]:
+) -> tuple[ModelInfo, DecoderJob, str | None, HeldTower | None]:
     """With the job of the whole model, the key of its weights, and any tower."""
     available = model_config.available
     available.check_kernels(model_config.options)
@@ -161,17 +163,18 @@ def _load_decoder(
         hosts=[machine.name for machine in available.machines for _ in machine.ranks],
     )
     whole = replace(layout.job(cache.capacity), tensors=None, draft=None)
-    return info, whole, key_of(replace(layout.weights, tower=None)), layout.weights.tower
+    tower = HeldTower(layout.weights.tower) if layout.weights.tower else None
+    return info, whole, key_of(replace(layout.weights, tower=None)), tower
 
 
-def _read_processor(model_config: ModelConfig, tower: TowerSource | None) -> ImageProcessor | str | None:
+def _read_processor(model_config: ModelConfig, tower: HeldTower | None) -> ImageProcessor | str | None:
     from shardwise.autoshard.generation.vision import read_image_processor
 
     return read_image_processor(model_config) if tower else "Its checkpoint has no vision tower."
 
 
 def _image_encoder(
-    model_config: ModelConfig, info: ModelInfo, job: DecoderJob, tower: TowerSource | None
+    model_config: ModelConfig, info: ModelInfo, job: DecoderJob, tower: HeldTower | None
 ) -> ImageEncoder | None:
     """The tower will share the first rank's device, if torch can reach that from here."""
     if tower is None or not isinstance(info.images, ImageProcessor):
@@ -181,7 +184,8 @@ def _image_encoder(
     [setup] = setups_for(
         Options(threads=threads and threads * len(info.devices)), model_config.host, [device], "transformers"
     )
-    return ImageEncoder(info.images, TowerClient(tower, setup), tower.config.image_token_id, job.spec, job.capacity)
+    placeholder = model_config.config.image_token_id
+    return ImageEncoder(info.images, TowerClient(tower, setup), placeholder, job.spec, job.capacity)
 
 
 def _load_module(ranks: _Ranks, model_config: ModelConfig) -> tuple[ModelInfo, Any]:

@@ -9,7 +9,7 @@ from typing import Any, Literal
 
 from shardwise.backends.platform import Platform
 from shardwise.backends.registry import FALLBACK, PLATFORMS
-from shardwise.checkpoint.wrapped import TowerSource
+from shardwise.checkpoint.held_tower import HeldTower
 from shardwise.distributed.caller.local_pool import Rank, ranks_of
 from shardwise.errors import InvalidArgument, check_integer
 from shardwise.frontend import calls
@@ -46,7 +46,7 @@ class LLMEngine:
     defaults: GenerationDefaults
     job: Any  # of the whole model, with no tensors if it is a DecoderJob
     weights_key: str | None  # the same only for the decoder with the same weights, from untouched files
-    tower: TowerSource | None = None
+    tower: HeldTower | None = None
     image_encoder: ImageEncoder | None = None
 
     def __post_init__(self) -> None:
@@ -94,7 +94,7 @@ class LLMEngine:
                 tensors_on_ranks(ask, job.spec, job.plan, job.quant_formats),
                 job.dtype,
                 self.files,
-                self.tower,
+                self.tower.source if self.tower else None,
             )
         else:
             from shardwise.autoshard.handle.save import save_module

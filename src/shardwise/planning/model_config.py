@@ -8,8 +8,9 @@ from typing import Any
 from shardwise.checkpoint.adapters.files import Adapter, read_adapter, read_settings
 from shardwise.checkpoint.catalog import read_catalog, stored_dtype
 from shardwise.checkpoint.manifest import check_saved_files
+from shardwise.checkpoint.scratch import Scratch
 from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
-from shardwise.checkpoint.wrapped import TowerSource, is_of_tower, wrapped_name
+from shardwise.checkpoint.wrapped import TowerSource, is_of_tower, unwrapped_name, wrapped_name
 from shardwise.config import CacheSplit, Options
 from shardwise.errors import InvalidArgument, ShardwiseError, warn
 from shardwise.host import Host
@@ -157,9 +158,9 @@ class ModelConfig:
         spec, tensors = match_checkpoint(self.spec, of_text, self._tensors_before_overrides())
         dtype = self.dtype or stored_dtype(tensors)
         dtype = self.available.runnable(dtype)
-        their_name = partial(wrapped_name, self.config) if self.has_tower else None
         for adapter in self.adapters:
-            spec, tensors = adapted(spec, tensors, adapter, dtype, self._build_module, their_name)
+            their_name = partial(wrapped_name, self.config) if self._is_for_wrapper(adapter) else None
+            spec, tensors = adapted(spec, tensors, adapter, dtype, partial(self._build_module, adapter), their_name)
         return ModelWeights(spec, dtype, self.options.quantize, tensors, self._tower(dtype, catalog))
 
     def _tower(self, dtype: str, catalog: Catalog | None) -> TowerSource | None:
@@ -168,13 +169,26 @@ class ModelConfig:
         if catalog is None:
             return TowerSource(self.source, self.config, dtype, None)
         own = {name: each for name, each in catalog.items() if is_of_tower(name)}
-        tower = TowerSource(self.source, self.config, dtype, catalog if self.adapters else own, self.adapters)
-        return tower if own else None
+        # The scratch files of the text half's merge go once the ranks have loaded.
+        adapters = [
+            replace(each, scratch=Scratch()) for each in self.adapters if any(map(is_of_tower, each.named_tensors))
+        ]
+        return TowerSource(self.source, self.config, dtype, catalog if adapters else own, adapters) if own else None
 
-    def _build_module(self) -> Any:
+    def _is_for_wrapper(self, adapter: Adapter) -> bool:
+        """Or else for the text model alone, which is what AutoModelForCausalLM makes of Qwen3.5's checkpoints."""
+        from shardwise.models.families.registry import FAMILIES
+
+        has_wrapped_names = any(is_of_tower(name) or unwrapped_name(name) != name for name in adapter.named_tensors)
+        return self.has_tower and (has_wrapped_names or self.config.text_config.model_type not in FAMILIES)
+
+    def _build_module(self, adapter: Adapter) -> Any:
         from shardwise.checkpoint.meta_model import build_skeleton
+        from shardwise.models.families.wrappers import text_config_of
 
-        return build_skeleton(self.source, self.config, self.language_model_class, "float32")
+        if self._is_for_wrapper(adapter):
+            return build_skeleton(self.source, self.config, self.language_model_class, "float32")
+        return build_skeleton(self.source, text_config_of(self.config), "AutoModelForCausalLM", "float32")
 
     def lay_out(self, model: ModelWeights, draft: ModelWeights | None = None) -> Layout:
         """On the fewest devices that hold the model and a whole context, or else on all of them."""

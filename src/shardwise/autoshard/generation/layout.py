@@ -37,7 +37,7 @@ def lay_out_module(model_config: ModelConfig) -> tuple[ModuleJob, ModelInfo]:
     if (stored := getattr(model_config.config, "quantization_config", None)) and stored.get("quant_method") != METHOD:
         raise ShardwiseError(
             f"The checkpoint is quantized ({stored.get('quant_method')}), which only optimized model families open, "
-            f"and {model_config.obstacle_to_decoder}. Use the original."
+            f"and {model_config.obstacle_to_decoder}. {_advice_on_own_code(model_config) or 'Use the original.'}"
         )
     images = read_image_processor(model_config)
     is_causal = _generates_text(model_config)
@@ -65,7 +65,8 @@ def lay_out_module(model_config: ModelConfig) -> tuple[ModuleJob, ModelInfo]:
     cache = budget.fit_cache(model_config.free_memory)
     uncached = "" if stepping.cache_field else " Its cache gives other logits, so each token runs the whole text again."
     reason = model_config.obstacle_to_decoder
-    warn(f"Since {reason}, the model runs on transformers' code, one sequence at a time.{uncached}")
+    advice = _advice_on_own_code(model_config)
+    warn(f"Since {reason}, the model runs on transformers' code, one sequence at a time.{uncached} {advice}".strip())
     warn_if_little_is_split(plan)
     vocab_ranges = Dealer(shares).deal(stepping.vocabulary)
     job = ModuleJob(skeleton.pickled(), plan, stepping.cache_field, vocab_ranges, replace(cache.capacity, paged=False))
@@ -81,6 +82,20 @@ def lay_out_module(model_config: ModelConfig) -> tuple[ModuleJob, ModelInfo]:
         cache.context,
         images,
         check_caller=partial(check_for_engine, skeleton.code),
+    )
+
+
+def _advice_on_own_code(model_config: ModelConfig) -> str:
+    """Model cards ask for trust_remote_code long after transformers has taken the model in."""
+    from shardwise.models.families.registry import FAMILIES
+    from shardwise.models.families.wrappers import WRAPPERS
+
+    config = model_config.config
+    if not model_config.source.runs_own_code(config) or config.model_type not in FAMILIES | WRAPPERS:
+        return ""
+    return (
+        "For the optimized implementation, leave out trust_remote_code. "
+        'If the tokenizer needs it, add the config_overrides {"auto_map": {}} instead.'
     )
 
 

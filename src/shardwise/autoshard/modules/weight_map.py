@@ -10,6 +10,7 @@ from torch import nn
 
 from shardwise.autoshard.modules.conversions import convert_catalog
 from shardwise.autoshard.modules.int8 import int8_axes
+from shardwise.autoshard.modules.saved_experts import with_stacked_experts
 from shardwise.checkpoint.meta_model import initialize
 from shardwise.checkpoint.names import STALE_BUFFER, WRAPPER, some_of
 from shardwise.errors import ShardwiseError, warn
@@ -29,6 +30,7 @@ def bind(
     for name, stored in catalog.items():
         if isinstance(stored, QuantizedTensor):
             _check_format(name, stored)
+    catalog = with_stacked_experts(model.config, catalog)
     found, unused = convert_catalog(model, {WRAPPER.sub("", name): each for name, each in catalog.items()})
     state = model.state_dict(keep_vars=True)
     axes = int8_axes(model, all_linears=True)

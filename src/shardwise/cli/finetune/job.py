@@ -65,10 +65,13 @@ def prepare_job(request: FinetuneRequest, former: dict[str, Any] | None) -> Fine
 def _check_is_trainable(source: ModelSource, config: Any) -> None:
     from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
+    from shardwise.models.families.wrappers import WRAPPERS
+
     if source.whole.is_gguf or getattr(config, "quantization_config", None):
         raise InvalidArgument(f"{source.name} is quantized or a GGUF file, which cannot be trained. Give the original.")
     name = next(iter(config.architectures or []), "no class")
     is_causal = name.endswith("ForCausalLM") or name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
+    is_causal |= config.model_type in WRAPPERS and name.endswith("ForConditionalGeneration")  # trained on text
     if not is_causal or config.is_encoder_decoder:
         raise InvalidArgument(
             f"finetune trains causal language models, and the config of {source.name} names {name}. "

@@ -5,10 +5,9 @@ import queue
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
-from shardwise.checkpoint.scratch import Scratch
+from shardwise.checkpoint.held_tower import HeldTower
 from shardwise.checkpoint.wrapped import TowerSource
 from shardwise.distributed.caller.local_pool import RankPool, Role
 from shardwise.distributed.rank_setup import RankSetup
@@ -27,8 +26,7 @@ class _Process:
         self.has_ended = False
         self.pool = RankPool(Role("tower"), setup.grid, self)
         self.pool.send(0, setup)
-        adapters = [replace(each, scratch=Scratch()) for each in tower.adapters]  # the caller's is its own to delete
-        self.pool.send(0, replace(tower, adapters=adapters))
+        self.pool.send(0, tower)
 
     def on_message(self, rank: int, message: Any) -> None:
         self.answers.put(message)
@@ -46,7 +44,7 @@ class _Process:
 class TowerClient:
     """Threads take turns, image by image. If the process fails, the next image starts another."""
 
-    def __init__(self, tower: TowerSource, setup: RankSetup) -> None:
+    def __init__(self, tower: HeldTower, setup: RankSetup) -> None:
         self._tower, self._setup = tower, setup
         self._process: _Process | None = None
         self._kept: OrderedDict[int, ImageFeatures] = OrderedDict()  # by digest, oldest first
@@ -78,7 +76,7 @@ class TowerClient:
 
     def _encode(self, processed: Processed) -> ImageFeatures:
         if not self._is_closed and (self._process is None or self._process.has_ended):
-            self._process = _Process(self._tower, self._setup)
+            self._process = _Process(self._tower.source, self._setup)
         if self._is_closed or self._process is None:  # perhaps only while it started
             self.close()
             raise Closed("The model is closed.")

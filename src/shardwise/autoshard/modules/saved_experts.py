@@ -1,0 +1,35 @@
+"""The decoder saves quantized experts one by one. For some families, transformers reads only their stacks."""
+
+import contextlib
+from typing import Any
+
+from shardwise.errors import ShardwiseError
+from shardwise.models.stacks import as_saved
+from shardwise.models.weight_map import our_name
+from shardwise.quantization.tensors import QuantizedTensor
+from shardwise.tensors.sources import Catalog
+from shardwise.tensors.views import ListedView
+
+
+def with_stacked_experts(config: Any, catalog: Catalog) -> Catalog:
+    """Dequantized, as if the decoder had saved them unquantized."""
+    quantized = [name for name, each in catalog.items() if ".experts." in name and isinstance(each, QuantizedTensor)]
+    if not quantized:
+        return catalog
+    from shardwise.models.families.registry import describe, family_of
+
+    spec = None
+    with contextlib.suppress(ShardwiseError):  # config_overrides may ask for what the decoder lacks
+        spec = describe(config) if family_of(config) else None
+    if spec is None:
+        return catalog
+    catalog, stored = dict(catalog), {our_name(spec, name): name for name in quantized}
+    for name, stack in spec.stacks.items():
+        names = [each for expert in stack.names for each in expert]
+        if stack.layout.is_saved and stored.keys() >= set(names):
+            first = stored[names[0]]
+            prefix, path = first.removesuffix(names[0].removeprefix(spec.prefix)), catalog[first].path
+            parts = {each: ListedView(catalog.pop(stored[each]), path, "float32") for each in names}
+            [(saved_name, stacked)] = as_saved({name: stack}, parts).items()
+            catalog[prefix + saved_name.removeprefix(spec.prefix)] = ListedView(stacked, path, "float32")
+    return catalog
