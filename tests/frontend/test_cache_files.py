@@ -101,6 +101,15 @@ def test_a_cache_is_refused_by_a_model_that_would_compute_another(llm, llama_fol
         other.import_cache(llm.export_cache(LONG))
 
 
+@pytest.mark.parametrize("setting", ["use_qk_norm", "attn_temperature_tuning"])
+def test_a_setting_without_weights_makes_another_model_either_way(tmp_path, setting):
+    folder = saved(tiny("llama4_text"), tmp_path)
+    with sw.LLM(folder, tp=1) as on, sw.LLM(folder, tp=1, config_overrides={setting: False}) as off:
+        for exporter, importer in ((on, off), (off, on)):
+            with pytest.raises(ValueError, match="differ in their quer"):
+                importer.import_cache(exporter.export_cache(PROMPT))
+
+
 @pytest.mark.parametrize("name", ["model.embed_tokens.weight", "model.layers.1.self_attn.v_proj.weight"])
 def test_a_change_to_one_weight_makes_another_model(llm, tmp_path, name):
     model = tiny()

@@ -38,7 +38,7 @@ from shardwise.tensors.sources import StoredTensor
 VERSION = 2  # which added recurrent states. A file without any is still written as version 1.
 _PIECE_ITEMS = 1 << 22
 _MOST_METADATA_BYTES = 1 << 20
-_FIRST_ENTRIES = 14  # of the model's identity; later ones may be missing from a file
+_FIRST_ENTRIES = 14  # of the model's identity, which every model has
 _ALL_WEIGHTS = "all weights"
 
 
@@ -200,8 +200,8 @@ class CacheFiles:
             raise ValueError("its header does not say which model it is from")
         all_weights = theirs.pop(_ALL_WEIGHTS, None)
         if ours["experts"] == NO_EXPERTS:  # a version 1 file may hold a config's settings that no layer uses
-            theirs.pop("experts", None)
-        difference = first_difference(ours, theirs)
+            theirs["experts"] = NO_EXPERTS
+        difference = first_difference(ours, theirs) or first_difference(theirs, ours)
         if not difference and all_weights is None:
             warn(f"{name} records only a sample of its model's weights. Export it again to have them all compared.")
         elif not difference and all_weights != self._all_weights:

@@ -1,5 +1,6 @@
 """Pieces that several families are made of."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -9,10 +10,12 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from shardwise.backends.interface import Activation, Rotary
 from shardwise.errors import ShardwiseError
+from shardwise.models.layers.mlp import MlpSpec
 from shardwise.models.weight_specs import ActivationSpec, LinearSpec, NormSpec
 
 Config = Any  # a transformers config; each family has its own attributes
 
+MLP_PARTS = ("gate_proj", "up_proj", "down_proj")
 ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic")  # the last only up to where it starts to stretch
 _ACTIVATIONS = {
     "gelu_python": "gelu",
@@ -57,6 +60,15 @@ def activation(module: str, name: str) -> ActivationSpec:
     if name not in _ACTIVATIONS:
         raise Unsupported(f"the activation function {name!r}")
     return ActivationSpec(Activation(_ACTIVATIONS[name]))
+
+
+def mlp(
+    module: str, inner: int, function: str | ActivationSpec, bias: bool = False, parts: Sequence[str] = MLP_PARTS
+) -> MlpSpec:
+    """`parts` are the names of its gate, if it has one, and of its up and down projections."""
+    *gate, up, down = (linear(f"{module}.{part}", bias) for part in parts)
+    act = activation(f"{module}.act_fn", function) if isinstance(function, str) else function
+    return MlpSpec(inner, act, up, down, *gate)
 
 
 def plain_frequencies(base: float, dim: int) -> tuple[float, ...]:

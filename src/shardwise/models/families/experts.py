@@ -5,11 +5,18 @@ from dataclasses import replace
 
 from shardwise.backends.interface import Routing
 from shardwise.errors import check_integer
-from shardwise.models.families.common import Config, Unsupported, activation, linear, windows_by_layer_type
+from shardwise.models.families.common import (
+    MLP_PARTS,
+    Config,
+    Unsupported,
+    activation,
+    linear,
+    mlp,
+    windows_by_layer_type,
+)
 from shardwise.models.families.llama import attentions, layer_names, llama_like
 from shardwise.models.layers.experts import ExpertsSpec
 from shardwise.models.layers.interface import FeedForwardSpec
-from shardwise.models.layers.mlp import MlpSpec
 from shardwise.models.layers.router import RouterSpec
 from shardwise.models.spec import ModelSpec
 from shardwise.models.stacks import Stacking
@@ -17,7 +24,6 @@ from shardwise.models.weight_specs import ActivationSpec
 
 MIXTRAL_PARTS = ("w1", "w3", "w2")
 MIXTRAL_RENAMES = ((".mlp.", ".block_sparse_moe."),)
-_PARTS = ("gate_proj", "up_proj", "down_proj")
 _USUAL = Stacking()
 
 
@@ -49,24 +55,14 @@ def routed_experts(
     inner: int,
     function: str | ActivationSpec,
     router: RouterSpec,
-    parts: Sequence[str] = _PARTS,
+    parts: Sequence[str] = MLP_PARTS,
     bias: bool = False,
     stacking: Stacking = _USUAL,
 ) -> ExpertsSpec:
-    """`parts` are the names of an expert's gate, if it has one, and of its up and down projections."""
     act = activation(f"{name}.act_fn", function) if isinstance(function, str) else function
     check_integer("The config's number of experts", count, 1)
-
-    def expert(index: int) -> MlpSpec:
-        *gate, up, down = (linear(f"{name}.{index}.{part}", bias) for part in parts)
-        return MlpSpec(inner, act, up, down, *gate)
-
-    return ExpertsSpec(name, tuple(map(expert, range(count))), router, stacking)
-
-
-def gated_mlp(module: str, inner: int, function: str, bias: bool = False) -> MlpSpec:
-    gate, up, down = (linear(f"{module}.{part}", bias) for part in _PARTS)
-    return MlpSpec(inner, activation(f"{module}.act_fn", function), up, down, gate)
+    mlps = tuple(mlp(f"{name}.{index}", inner, act, bias, parts) for index in range(count))
+    return ExpertsSpec(name, mlps, router, stacking)
 
 
 def qwen_experts(config: Config, block: str, renormalize: bool, stacking: Stacking = _USUAL) -> ExpertsSpec:
@@ -77,14 +73,14 @@ def qwen_experts(config: Config, block: str, renormalize: bool, stacking: Stacki
         return routed
     if not config.shared_expert_intermediate_size:
         raise Unsupported("a shared expert of no width")
-    shared = gated_mlp(f"{block}.shared_expert", config.shared_expert_intermediate_size, config.hidden_act)
+    shared = mlp(f"{block}.shared_expert", config.shared_expert_intermediate_size, config.hidden_act)
     return replace(routed, shared=shared, shared_gate=linear(f"{block}.shared_expert_gate"))
 
 
 def qwen_feed_forwards(config: Config, renormalize: bool, stacking: Stacking = _USUAL) -> list[FeedForwardSpec]:
     def feed_forward(index: int, name: str) -> FeedForwardSpec:
         if index in config.mlp_only_layers or not config.num_experts or (index + 1) % config.decoder_sparse_step:
-            return gated_mlp(f"{name}.mlp", config.intermediate_size, config.hidden_act)
+            return mlp(f"{name}.mlp", config.intermediate_size, config.hidden_act)
         return qwen_experts(config, f"{name}.mlp", renormalize, stacking)
 
     return [feed_forward(*each) for each in enumerate(layer_names(config))]
@@ -109,12 +105,10 @@ def deepseek_experts(config: Config, block: str) -> ExpertsSpec:
     routed = routed_experts(f"{block}.experts", config.n_routed_experts, inner, config.hidden_act, router)
     if not config.n_shared_experts:
         return routed
-    shared = gated_mlp(f"{block}.shared_experts", inner * config.n_shared_experts, config.hidden_act)
+    shared = mlp(f"{block}.shared_experts", inner * config.n_shared_experts, config.hidden_act)
     return replace(routed, shared=shared)
 
 
 def deepseek_feed_forward(config: Config, layer_name: str, is_dense: bool) -> FeedForwardSpec:
     block = f"{layer_name}.mlp"
-    return (
-        gated_mlp(block, config.intermediate_size, config.hidden_act) if is_dense else deepseek_experts(config, block)
-    )
+    return mlp(block, config.intermediate_size, config.hidden_act) if is_dense else deepseek_experts(config, block)

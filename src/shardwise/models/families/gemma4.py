@@ -10,11 +10,12 @@ from shardwise.models.families.common import (
     Unsupported,
     activation,
     linear,
+    mlp,
     rms_norm,
     rotary,
     windows_by_layer_type,
 )
-from shardwise.models.families.experts import gated_mlp, routed_experts
+from shardwise.models.families.experts import routed_experts
 from shardwise.models.families.llama import layer_names, llama_like
 from shardwise.models.layers.attention import AttentionSpec, SharedCache
 from shardwise.models.layers.interface import FeedForwardSpec
@@ -97,15 +98,15 @@ def _attentions(config: Config, storing: int) -> list[AttentionSpec]:
 def _feed_forward(config: Config, name: str, shares_cache: bool) -> FeedForwardSpec:
     epsilon, function = config.rms_norm_eps, config.hidden_activation
     inner = config.intermediate_size * (2 if config.use_double_wide_mlp and shares_cache else 1)
-    mlp = gated_mlp(f"{name}.mlp", inner, function)
+    dense = mlp(f"{name}.mlp", inner, function)
     if not getattr(config, "enable_moe_block", False):
-        return mlp
+        return dense
     count = check_integer("num_experts", config.num_experts, 1)
     routing = Routing(check_integer("top_k_experts", config.top_k_experts, 1, count))
     router = RouterSpec(linear(f"{name}.router.proj"), routing, expert_scales=f"{name}.router.per_expert_scale")
     stacking = Stacking(is_saved=True)
     return MlpAndExpertsSpec(
-        mlp=mlp,
+        mlp=dense,
         experts=routed_experts(
             f"{name}.experts", count, config.moe_intermediate_size, function, router, stacking=stacking
         ),

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable
 
-from shardwise.backends.interface import Activation, Routing
+from shardwise.backends.interface import Routing
 from shardwise.models.families.common import (
     Config,
     Unsupported,
     head_dim_of,
     linear,
+    mlp,
     rms_norm,
     rotary,
     rotary_context_limit,
@@ -17,11 +18,9 @@ from shardwise.models.families.llama import layer_names
 from shardwise.models.layers.attention import AttentionSpec
 from shardwise.models.layers.convolution import ConvolutionSpec
 from shardwise.models.layers.interface import FeedForwardSpec, MixerSpec
-from shardwise.models.layers.mlp import MlpSpec
 from shardwise.models.layers.router import RouterSpec
 from shardwise.models.layers.short_convolution import ShortConvolutionSpec
 from shardwise.models.spec import LayerSpec, ModelSpec
-from shardwise.models.weight_specs import ActivationSpec
 
 
 def lfm2(config: Config) -> ModelSpec:
@@ -30,7 +29,7 @@ def lfm2(config: Config) -> ModelSpec:
         inner = int(2 * inner / 3)
         if (multiplier := config.block_ffn_dim_multiplier) is not None:
             inner = -(-int(multiplier * inner) // config.block_multiple_of) * config.block_multiple_of
-    return _model(config, lambda _, module: _mlp(module, inner))
+    return _model(config, lambda _, module: mlp(module, inner, "silu", parts=MIXTRAL_PARTS))
 
 
 def lfm2_moe(config: Config) -> ModelSpec:
@@ -38,7 +37,7 @@ def lfm2_moe(config: Config) -> ModelSpec:
 
     def feed_forward(index: int, module: str) -> FeedForwardSpec:
         if index < config.num_dense_layers:
-            return _mlp(module, config.intermediate_size)
+            return mlp(module, config.intermediate_size, "silu", parts=MIXTRAL_PARTS)
         router = RouterSpec(
             linear(f"{module}.gate"), routing, f"{module}.expert_bias" if config.use_expert_bias else None
         )
@@ -86,8 +85,3 @@ def _mixer(config: Config, name: str, kind: str) -> MixerSpec:
         query_norm=rms_norm(f"{name}.self_attn.q_layernorm", config.norm_eps),
         key_norm=rms_norm(f"{name}.self_attn.k_layernorm", config.norm_eps),
     )
-
-
-def _mlp(module: str, inner: int) -> MlpSpec:
-    up, down, gate = (linear(f"{module}.{part}") for part in ("w3", "w2", "w1"))
-    return MlpSpec(inner, ActivationSpec(Activation("silu")), up, down, gate)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from shardwise.backends.interface import QueryScaling, Rotary
 from shardwise.models.families.common import (
     Config,
-    activation,
     head_dim_of,
     linear,
+    mlp,
     rms_norm,
     rotary,
     rotary_context_limit,
@@ -35,10 +35,8 @@ def ministral(config: Config) -> ModelSpec:
 
 
 def ministral3(config: Config) -> ModelSpec:
-    rope, mixers = (
-        config.rope_parameters,
-        attentions(config, windows=[config.sliding_window] * config.num_hidden_layers),
-    )
+    mixers = attentions(config, windows=[config.sliding_window] * config.num_hidden_layers)
+    rope = config.rope_parameters
     if factor := rope.get("llama_4_scaling_beta"):
         scaling = QueryScaling(float(factor), rope["original_max_position_embeddings"])
         mixers = [replace(each, query_scaling=scaling) for each in mixers]
@@ -87,13 +85,8 @@ def attentions(
 
 def mlps(config: Config, bias: bool = False, function: str | None = None) -> list[MlpSpec]:
     """One for each layer. `function` is the activation, if that is not the config's hidden_act."""
-
-    def mlp(name: str) -> MlpSpec:
-        up, down, gate = (linear(f"{name}.mlp.{part}_proj", bias) for part in ("up", "down", "gate"))
-        act = activation(f"{name}.mlp.act_fn", function or config.hidden_act)
-        return MlpSpec(config.intermediate_size, act, up, down, gate)
-
-    return list(map(mlp, layer_names(config)))
+    function = function or config.hidden_act
+    return [mlp(f"{name}.mlp", config.intermediate_size, function, bias) for name in layer_names(config)]
 
 
 def llama_like(config: Config, mixers: Iterable[MixerSpec], feed_forwards: Iterable[FeedForwardSpec]) -> ModelSpec:

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from shardwise.backends.interface import QueryScaling, Rotary, Routing
 from shardwise.errors import check_integer
-from shardwise.models.families.common import Config, Unsupported, linear
-from shardwise.models.families.experts import gated_mlp, routed_experts
+from shardwise.models.families.common import Config, Unsupported, linear, mlp
+from shardwise.models.families.experts import routed_experts
 from shardwise.models.families.llama import attentions, layer_names, llama_like
 from shardwise.models.layers.attention import AttentionSpec
 from shardwise.models.layers.interface import FeedForwardSpec
@@ -40,8 +40,8 @@ def _attention(config: Config, index: int, plain: AttentionSpec) -> AttentionSpe
 def _feed_forward(config: Config, index: int, layer_name: str) -> FeedForwardSpec:
     block, inner, function = f"{layer_name}.feed_forward", config.intermediate_size, config.hidden_act
     if index not in config.moe_layers:
-        return gated_mlp(block, config.intermediate_size_mlp, function)
+        return mlp(block, config.intermediate_size_mlp, function)
     routing = Routing(config.num_experts_per_tok, "sigmoid", renormalize=False, weighs_inputs=True)
     router, stacking = RouterSpec(linear(f"{block}.router"), routing), Stacking(is_saved=True, transposed=True)
     routed = routed_experts(f"{block}.experts", config.num_local_experts, inner, function, router, stacking=stacking)
-    return replace(routed, shared=gated_mlp(f"{block}.shared_expert", inner, function))
+    return replace(routed, shared=mlp(f"{block}.shared_expert", inner, function))

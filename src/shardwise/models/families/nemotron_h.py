@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from shardwise.models.families.common import Config, activation, head_dim_of, linear, rms_norm
+from shardwise.models.families.common import Config, head_dim_of, linear, mlp, rms_norm
 from shardwise.models.families.experts import grouped_router, routed_experts
 from shardwise.models.families.recurrent import is_recurrent, mamba
 from shardwise.models.layers.attention import AttentionSpec
@@ -10,6 +10,8 @@ from shardwise.models.layers.experts import ExpertsSpec
 from shardwise.models.layers.mamba import MambaSpec
 from shardwise.models.layers.mlp import MlpSpec
 from shardwise.models.spec import LayerSpec, ModelSpec
+
+_PARTS = ("up_proj", "down_proj")
 
 
 def nemotron_h(config: Config) -> ModelSpec:
@@ -61,8 +63,7 @@ def _attention(config: Config, module: str) -> AttentionSpec:
 
 
 def _mlp(config: Config, module: str, inner: int) -> MlpSpec:
-    up, down = (linear(f"{module}.{part}_proj", config.mlp_bias) for part in ("up", "down"))
-    return MlpSpec(inner, activation(f"{module}.act_fn", config.mlp_hidden_act), up, down)
+    return mlp(module, inner, config.mlp_hidden_act, config.mlp_bias, _PARTS)
 
 
 def _experts(config: Config, module: str) -> ExpertsSpec:
@@ -70,7 +71,7 @@ def _experts(config: Config, module: str) -> ExpertsSpec:
     router, shared = grouped_router(config, f"{module}.gate"), config.moe_shared_expert_intermediate_size
     into, back = (linear(f"{module}.{part}_latent_proj", config.mlp_bias) for part in ("fc1", "fc2"))
     return replace(
-        routed_experts(f"{module}.experts", count, inner, function, router, parts=("up_proj", "down_proj")),
+        routed_experts(f"{module}.experts", count, inner, function, router, _PARTS),
         shared=_mlp(config, f"{module}.shared_experts", shared or config.intermediate_size),
         latent=None if config.moe_latent_size is None else (config.moe_latent_size, into, back),
     )

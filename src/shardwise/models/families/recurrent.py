@@ -9,6 +9,8 @@ from shardwise.models.layers.convolution import ConvolutionSpec
 from shardwise.models.layers.delta_net import DeltaNetSpec
 from shardwise.models.layers.mamba import MambaSpec
 
+_LARGEST_STEP = 3e38  # in float32. Some configs spell infinity as 1e308.
+
 
 def is_recurrent(layer_type: str) -> bool:
     """Rather than attention. Older versions of transformers keep the spellings of the published configs."""
@@ -63,7 +65,7 @@ def mamba(
         convolution=ConvolutionSpec(conv1d.weight, conv1d.bias, channels, taps, _fixed_activation(function)),
         log_rates=f"{module}.A_log",
         step_biases=f"{module}.dt_bias",
-        step_limits=(float(least), float(most)),
+        step_limits=(float(least), float(most) if most < _LARGEST_STEP else math.inf),
         skips=f"{module}.D",
         norm=rms_norm(f"{module}.norm", epsilon),
         output=linear(f"{module}.out_proj", bias),

@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any, NamedTuple, Self
 
 from shardwise.backends.cache_spec import CacheSpec
@@ -20,7 +19,8 @@ from shardwise.backends.interface import (
 )
 from shardwise.errors import ShardwiseError, check_integer
 from shardwise.models.layers.group_norm import load_group_norm, split_group_norm
-from shardwise.models.layers.interface import CacheShape, DecodeStep, MixerSpec, Shard, Sizing, Work
+from shardwise.models.layers.head_groups import group_starts, groups_of
+from shardwise.models.layers.interface import CacheShape, DecodeStep, MixerSpec, Shard, Sizing, Work, side_by_side
 from shardwise.models.splitter import Splitter, indices_of
 from shardwise.models.weight_loader import WeightLoader
 from shardwise.models.weight_specs import LinearSpec, NormSpec, with_biases
@@ -37,7 +37,7 @@ class SelfAttention:
     values: range | None = None  # the columns that serve as values too, if there are none of their own
 
     def mix(self, ops: Operations, x: Rows) -> Rows:
-        qkv = reduce(ops.join, [ops.linear(x, each) for each in self.qkv])
+        qkv = side_by_side(ops, x, self.qkv)
         if self.gates:
             width = sum(each.matrix.outputs for each in self.qkv)
             gates, qkv = ops.columns(qkv, range(self.gates)), ops.columns(qkv, range(self.gates, width))
@@ -140,7 +140,7 @@ class AttentionSpec(MixerSpec):
             cache=held.cache,
             table=held.table,
             head_dim=self.head_dim,
-            group_starts=(*(max(0, kv_head * self._group - heads.start) for kv_head in held.kv_heads), len(heads)),
+            group_starts=group_starts(heads, self._group),
             slopes=self.slopes[heads.start : heads.stop] or (0.0,) * len(heads),
             scale=self.head_dim**-0.5 if self.scale is None else self.scale,
             rotary=self.rotary,
@@ -178,7 +178,7 @@ class AttentionSpec(MixerSpec):
         return replace(self, qkv=with_biases(biases, *self.qkv), output=with_biases(biases, self.output)[0])
 
     def identity(self) -> dict[str, Any]:
-        r = self.rotary
+        r, is_weightless = self.rotary, self.key_norm and not self.key_norm.weight  # so the weights cannot tell
         return {
             "heads": [self.heads, self.kv_heads, self.head_dim],
             "positions": [*self.slopes],
@@ -186,6 +186,7 @@ class AttentionSpec(MixerSpec):
             "windows": self.cache.window,
             "attention scores": [self.scale, self.soft_cap],
             **self._variations,
+            **({"query and key norms": True} if is_weightless else {}),
         }
 
     @property
@@ -277,8 +278,8 @@ class AttentionSpec(MixerSpec):
         return [range(run.start // self.head_dim, run.stop // self.head_dim) for [run] in columns]
 
     def _read_by(self, heads: range) -> range:
-        """The KV heads of these query heads. One at the edge of a run is on both ranks."""
-        return range(heads.start // self._group, (heads.stop - 1) // self._group + 1) if heads else range(0)
+        """The KV heads of these query heads."""
+        return groups_of(heads, self._group)
 
     def _attending(self, shard: Shard, spread: int) -> range:
         """With a cache split by position, every rank attends with all the heads."""

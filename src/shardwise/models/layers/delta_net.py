@@ -2,12 +2,12 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Self
 
 from shardwise.backends.interface import Activation, Convolution, GroupNorm, Operations, Projection, Recurrence, Rows
 from shardwise.models.layers.group_norm import head_norm
-from shardwise.models.layers.interface import Shard
+from shardwise.models.layers.head_groups import groups_of
+from shardwise.models.layers.interface import Shard, side_by_side
 from shardwise.models.layers.recurrence import RecurrenceSpec
 from shardwise.models.splitter import Splitter, indices_of
 from shardwise.models.weight_loader import WeightLoader
@@ -25,7 +25,7 @@ class DeltaNet:
     output: Projection
 
     def mix(self, ops: Operations, x: Rows) -> Rows:
-        qkvz, ba = (reduce(ops.join, [ops.linear(x, each) for each in parts]) for parts in (self.qkvz, self.ba))
+        qkvz, ba = side_by_side(ops, x, self.qkvz), side_by_side(ops, x, self.ba)
         mixed = ops.recur(ops.convolve(qkvz, self.convolution), ba, self.recurrence)
         gate = ops.columns(qkvz, self.recurrence.gate_columns)
         return ops.multiply(ops.group_norm(mixed, self.norm), gate, Activation("silu"))
@@ -76,7 +76,7 @@ class DeltaNetSpec(RecurrenceSpec):
 
     def _interleaved(self, heads: range, by_group: int, by_head: int) -> Ranges:
         """These heads' rows, part by part, where each group has two parts of its own and then two of its heads'."""
-        size, groups = self._group_size, self._read_by(heads)
+        size, groups = self._group_size, groups_of(heads, self._group_size)
         stride = 2 * (by_group + size * by_head)
         parts = (range(1), range(1, 2)) if by_group else ()
         rows = [scaled(part, by_group, group * stride) for part in parts for group in groups]

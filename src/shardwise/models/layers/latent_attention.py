@@ -6,16 +6,14 @@ latents themselves, and the value half is applied to their weighted sum.
 
 from collections.abc import Collection, Sequence, Set
 from dataclasses import dataclass, replace
-from functools import reduce
 from typing import Any, Self
 
-from shardwise.backends.cache_spec import CacheSpec
 from shardwise.backends.cpu.weight_layout import vector_bytes
 from shardwise.backends.interface import LatentAttention, Norm, Operations, Projection, Rotary, Rows
 from shardwise.backends.kv_cache import LatentCache
 from shardwise.errors import ShardwiseError, check_integer
 from shardwise.models.layers.indexer import IndexerSpec, Selector
-from shardwise.models.layers.interface import CacheShape, DecodeStep, MixerSpec, Shard, Sizing, Work
+from shardwise.models.layers.interface import CacheShape, DecodeStep, MixerSpec, Shard, Sizing, Work, side_by_side
 from shardwise.models.splitter import Splitter, indices_of
 from shardwise.models.weight_loader import Handover, WeightLoader
 from shardwise.models.weight_specs import LinearSpec, NormSpec, with_biases
@@ -39,7 +37,7 @@ class LatentMixer:
 
     def mix(self, ops: Operations, x: Rows) -> Rows:
         own = x if self.inputs is None else ops.columns(x, self.inputs)
-        down = reduce(ops.join, [ops.linear(own, each) for each in self.down])
+        down = side_by_side(ops, own, self.down)
         down = down if self.inputs is None else ops.reduce(down)
         if self.query_norm:
             x = ops.norm(ops.columns(down, self.query_columns), self.query_norm)
@@ -182,10 +180,6 @@ class LatentAttentionSpec(MixerSpec):
             "attention scores": [self.scale],
             "indexers": self.indexer.identity() if self.indexer else self.selection_of,
         }
-
-    @property
-    def cache(self) -> CacheSpec:
-        return CacheSpec()
 
     @property
     def cache_shape(self) -> CacheShape:

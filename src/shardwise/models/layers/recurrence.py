@@ -10,6 +10,7 @@ import numpy as np
 from shardwise.backends.interface import Convolution, Recurrence
 from shardwise.errors import ShardwiseError, check_integer
 from shardwise.models.layers.convolution import ConvolutionSpec
+from shardwise.models.layers.head_groups import group_starts, groups_of
 from shardwise.models.layers.interface import DecodeStep, MixerSpec, Shard, Sizing, Work
 from shardwise.models.splitter import Splitter, indices_of
 from shardwise.models.weight_loader import WeightLoader
@@ -84,16 +85,11 @@ class RecurrenceSpec(MixerSpec):
         """Of the queries, the keys and the values, in the convolution."""
         return 0, self.groups * self.key_dim, 2 * self.groups * self.key_dim
 
-    def _read_by(self, heads: range) -> range:
-        """The groups of these heads. One at the edge of a run is on both ranks."""
-        return range(heads.start // self._group_size, (heads.stop - 1) // self._group_size + 1) if heads else range(0)
-
     def _channels(self, heads: range) -> Ranges:
         """A rank always has its queries, then its keys, then its values."""
-        (queries, keys, values), groups = self._first_channels, self._read_by(heads)
-        return *(scaled(groups, self.key_dim, first) for first in (queries, keys)), scaled(
-            heads, self.value_dim, values
-        )
+        *of_groups, values = self._first_channels
+        shared = (scaled(groups_of(heads, self._group_size), self.key_dim, first) for first in of_groups)
+        return *shared, scaled(heads, self.value_dim, values)
 
     def _split_heads(self, splitter: Splitter) -> list[range]:
         """Deals the heads, and splits the tensors that this class names, except for the norm."""
@@ -108,10 +104,9 @@ class RecurrenceSpec(MixerSpec):
         self, loader: WeightLoader, heads: range, layer: int, skips: Array | None = None
     ) -> tuple[Convolution, Recurrence]:
         states = loader.states[layer]
-        starts = (max(0, group * self._group_size - heads.start) for group in self._read_by(heads))
         return self.convolution.load(loader, states["convolution"].state), Recurrence(
             state=states["recurrence"].state,
-            group_starts=(*starts, len(heads)),
+            group_starts=group_starts(heads, self._group_size),
             key_dim=self.key_dim,
             value_dim=self.value_dim,
             rates=np.exp(loader.vector(self.log_rates, rounds=False)),

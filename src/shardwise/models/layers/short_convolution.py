@@ -56,7 +56,7 @@ class ShortConvolutionSpec(MixerSpec):
         return replace(self, input=with_biases(biases, self.input)[0], output=with_biases(biases, self.output)[0])
 
     def identity(self) -> dict[str, Any]:
-        return {"convolutions": self.convolution.identity()}
+        return {"convolution": self.convolution.identity()}
 
     @property
     def state_shapes(self) -> Mapping[str, StateShape]:
