@@ -8,12 +8,10 @@ import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from typer.testing import CliRunner
 
 import shardwise as sw
 from shardwise.checkpoint.safetensors_file import list_tensors
 from shardwise.checkpoint.source import ModelSource
-from shardwise.cli.app import app
 from shardwise.config import Options
 from shardwise.frontend.llm import engine_of
 from shardwise.host import Host
@@ -322,8 +320,7 @@ def test_the_dtype_where_the_config_states_none(tmp_path):
             assert (llm.logits(PROMPT) - expected).norm() / expected.norm() < 0.04
 
 
-def test_load_refuses_and_plan_says_what_it_assumes(tmp_path):
+def test_load_refuses_a_quantized_checkpoint(tmp_path):
     publish(tiny(), tmp_path, AWQ)
     with pytest.raises(sw.ShardwiseError, match="awq"):
         sw.load(tmp_path)
-    assert "unquantized" in CliRunner().invoke(app, ["plan", str(tmp_path)]).stdout

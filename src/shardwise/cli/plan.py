@@ -1,5 +1,7 @@
 """`shardwise plan`."""
 
+import contextlib
+from dataclasses import replace
 from typing import Annotated
 
 import typer
@@ -9,12 +11,13 @@ from shardwise.cli.cluster_plan import show_cluster
 from shardwise.cli.flags import Keywords, Model, ModelClass
 from shardwise.cli.plan_tables import print_ranks
 from shardwise.config import Options
-from shardwise.errors import InvalidArgument, warn
+from shardwise.errors import InvalidArgument, ShardwiseError, warn
 from shardwise.host import Host
 from shardwise.planning.draft_config import read_draft
 from shardwise.planning.layout import Layout, ModelWeights
 from shardwise.planning.memory import NotEnoughMemory
 from shardwise.planning.model_config import ModelConfig
+from shardwise.quantization.methods.expected import expected_formats
 from shardwise.sharding.grid import Grid
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.sizes import format_bytes
@@ -78,25 +81,36 @@ def _show_module(model_config: ModelConfig, model_class: str | None, as_json: bo
 
 def _introduce(model: str, model_config: ModelConfig) -> tuple[ModelWeights, ModelWeights | None]:
     """Prints what the model is. Returns it, and any draft."""
-    weights, draft = model_config.expected_weights(), read_draft(model_config)
-    spec = weights.spec
+    config = model_config.config
+    is_quantized = getattr(config, "quantization_config", None) and not model_config.options.random_weights
+    weights = _quantized_weights(model_config) if is_quantized else model_config.expected_weights()
+    spec, draft = weights.spec, read_draft(model_config)
     sizes = ", ".join(dict.fromkeys(each.summary for each in spec.sublayers))
     print(
-        f"{model}: {model_config.config.model_type} in {weights.dtype}, {len(spec.layers)} layers, {sizes}, "
+        f"{model}: {config.model_type} in {weights.dtype}, {len(spec.layers)} layers, {sizes}, "
         f"vocabulary {spec.vocabulary}"
     )
     if weights.tower:
         print(
             "These sizes are of the text model. Its vision tower is loaded at the first image, beside the first rank."
         )
-    if model_config.dtype is None:
-        print("The config states no dtype, so float32 is assumed. Give --dtype for another.")
-    if (stored := getattr(model_config.config, "quantization_config", None)) and not model_config.options.quantize:
-        print(
-            f"The checkpoint is quantized ({stored['quant_method']}), but these sizes are of unquantized weights. "
-            "Give --quantize with its width for an estimate."
-        )
+    if model_config.dtype is None and weights.tensors is None:
+        print(f"The config states no dtype, so {weights.dtype} is assumed. Give --dtype for another.")
+    if is_quantized and weights.tensors is None:
+        sizes = "estimated from its config" if weights.expected_formats else "of unquantized weights"
+        print(f"The checkpoint is quantized ({config.quantization_config['quant_method']}). These sizes are {sizes}.")
     return weights, draft.expected_weights(weights) if draft else None
+
+
+def _quantized_weights(model_config: ModelConfig) -> ModelWeights:
+    weights = model_config.expected_weights()
+    if model_config.source.is_folder or model_config.source.is_gguf:
+        with contextlib.suppress(ShardwiseError):  # a folder may have only the config
+            return model_config.weights_of(model_config.read_catalog())
+    spec, dtype = weights.spec, model_config.available.runnable(model_config.dtype or "bfloat16")
+    of_mixers = {linear.weight for mixer in spec.mixers.values() for linear in mixer.linears}
+    formats = expected_formats(model_config.config, (linear.weight for linear in spec.layer_linears), of_mixers)
+    return replace(weights, dtype=dtype, expected_formats=formats)
 
 
 def _show_decoder(model_config: ModelConfig, layout: Layout) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from itertools import pairwise
 from typing import Any
 
@@ -21,7 +21,7 @@ from shardwise.planning.devices import Machine
 from shardwise.planning.memory import Footprint, MemoryBudget
 from shardwise.protocol.draft_tree import Kind, SpeculativeConfig, read_shape
 from shardwise.protocol.job import DecoderJob
-from shardwise.quantization.codes import BLOCK
+from shardwise.quantization.codes import BLOCK, QuantFormat
 from shardwise.tensors.dtypes import STORAGE
 from shardwise.tensors.sources import TensorSource
 
@@ -56,6 +56,7 @@ class ModelWeights:
     quantize: str | None
     tensors: Mapping[str, TensorSource] | None = None  # None if they are random, or not fetched yet
     tower: TowerSource | None = None
+    expected_formats: Mapping[str, QuantFormat] = field(default_factory=dict)  # of tensors that are not fetched yet
 
 
 class Layout(MemoryBudget):
@@ -73,7 +74,7 @@ class Layout(MemoryBudget):
         self.platform = platform = choose_platform(options.backend, devices)
         super().__init__(dtype, devices, options, spec.context, spec.context_limit, machines, platform)
         self.spec, self.backend = spec, platform.name
-        self.quant_formats = formats_of(spec, model.tensors or {}, model.quantize)
+        self.quant_formats = formats_of(spec, model.tensors or {}, model.quantize) | dict(model.expected_formats)
         platform.check_formats(each.kind for each in self.quant_formats.values())
         self.kv_dtype = dtype if options.kv_dtype == "auto" else options.kv_dtype
         self.grid = grid = options.grid_of(len(devices))
