@@ -169,6 +169,7 @@ class Projection:
     matrix: Matrix
     gate: Matrix | None = None
     activation: Activation | None = None
+    gives_float32: bool = False  # even on a backend that rounds other results to the model's dtype
 
 
 @dataclass(frozen=True)

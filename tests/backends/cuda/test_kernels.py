@@ -35,6 +35,14 @@ def test_dense_linear(seed):
     assert_near(*run_on_both(build, steps_of(1, 3), dtype, gpu_of(processors=1 if outputs > 99 else 8)), dtype)
 
 
+def test_a_routers_logits_are_not_rounded():
+    def build(_, matrix):
+        table, router = matrix(VOCABULARY, 70, scale=1), Projection(matrix(9, 70), gives_float32=True)
+        return lambda ops: ops.linear(ops.embed(table, 0), router)
+
+    assert_near(*run_on_both(build, steps_of(1, 19), "bfloat16"), "float32")
+
+
 @pytest.mark.sweep("int|fp8|3-mxfp4|5-nvfp4")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(6))

@@ -104,7 +104,12 @@ class CudaOperations:
         return self._vectors
 
     def linear(self, x: Rows, projection: Projection) -> Tensor:
-        return matrices.project(self._gpu, self._narrow(x), projection)
+        x = self._narrow(x)
+        if not projection.gives_float32 or not len(x) or x.dtype == torch.float32:
+            return matrices.project(self._gpu, x, projection)
+        out = self._gpu.empty(len(x), projection.matrix.outputs, dtype=torch.float32)
+        matrices.multiply(self._gpu, x, out, projection, len(x))
+        return out
 
     def experts(self, x: Rows, router_logits: Tensor, experts: Sequence[Mlp], routing: Routing) -> Tensor:
         router = self._workspace.once(Router, routing)

@@ -48,9 +48,10 @@ class TorchMatrix(NamedTuple):
     def outputs(self) -> int:
         return len(self.weight)
 
-    def __call__(self, x: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, in_float32: bool = False) -> Tensor:
         if isinstance(self.weight, Tensor):
-            product = functional.linear(x.to(self.weight.dtype), self.weight).float()
+            weight = self.weight.float() if in_float32 else self.weight
+            product = functional.linear(x.to(weight.dtype), weight).float()
         else:
             product = self.weight.multiply(x)
         return product if self.bias is None else product + self.bias
@@ -84,7 +85,7 @@ class TorchOperations:
         return torch.from_numpy(np.concatenate(rows)).to(self._ids.device)
 
     def linear(self, x: Tensor, projection: Projection) -> Tensor:
-        out: Tensor = projection.matrix(x)
+        out: Tensor = projection.matrix(x, projection.gives_float32)
         if projection.activation is None:
             return out
         function, parameters = FUNCTIONS[projection.activation.function], projection.activation.parameters

@@ -47,7 +47,8 @@ class RouterSpec:
             correction_bias=loader.vector(self.correction_bias, rounds=False) if self.correction_bias else None,
             expert_scales=loader.vector(self.expert_scales) if self.expert_scales else None,
         )
-        return Router(Projection(matrix), routing, loader.shares_routes)
+        # A correction bias brings the scores close together, so 16-bit logits would often change the choice.
+        return Router(Projection(matrix, gives_float32=bool(self.correction_bias)), routing, loader.shares_routes)
 
     @property
     def is_plain(self) -> bool:
