@@ -64,7 +64,7 @@ def test_only_the_model_or_only_its_draft_has_a_state(model, folder, hybrid, tmp
     plain = tiny()
     own, first, second = (model, folder, tmp_path) if hybrid == "model" else (plain, tmp_path, folder)
     saved(plain, tmp_path)
-    with sw.LLM(first, tp=2, draft=second, draft_tokens=2, state_slots=5) as llm:
+    with sw.LLM(first, tp=2, draft=second, draft_tokens=2, state_slots=7) as llm:
         assert sum(out.drafted for out in check(llm, own, [LONG, PROMPT[:3], [5], [6, 7]], new_tokens=20))
 
 
@@ -76,13 +76,15 @@ def test_stages_without_attention_take_ngram_drafts_and_a_cache_file_moves_the_s
         with pytest.raises(InvalidArgument, match="at least two"):
             llm.export_cache([5])
     tensors = load(cache)
-    assert (tensors["convolution_state.2"].shape, len(tensors["keys.1"])) == ((8, 64), len(LONG) - 1)
+    assert (tensors["convolution_state.2"].shape, len(tensors["keys.1"])) == ((8, 64), len(LONG) - 8)
     with sw.LLM(folder, tp=2) as llm:
         assert llm.import_cache(cache) == LONG
         check(llm, model, [LONG, [*LONG, 3]])
-        disguise = llm.import_cache(with_tokens(cache, [4] * (len(LONG) - 1) + LONG[-1:]))
-        [out] = llm.generate(disguise, max_tokens=1, logprobs=101)
-    assert_close(as_table(out.logprobs), logits_of(model, LONG)[-1:].log_softmax(-1))
+        disguise = llm.import_cache(with_tokens(cache, [4] * (len(LONG) - 8) + LONG[-8:]))
+        [out] = llm.generate([*disguise[:-5], 9], max_tokens=1, logprobs=101)  # as a template rewrites a chat's end
+        assert llm.import_cache(llm.export_cache([5, 6, 7])) == [5, 6, 7]
+        check(llm, model, [[5, 6, 7]])
+    assert_close(as_table(out.logprobs), logits_of(model, [*LONG[:-5], 9])[-1:].log_softmax(-1))
 
 
 @pytest.mark.exhaustive

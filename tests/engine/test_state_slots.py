@@ -260,3 +260,19 @@ def test_a_snapshot_is_passed_over_once_the_window_before_it_is_gone():
     ranks.cost_of(TEXT[:40], TEXT[:200])
     assert ranks.cost_of(TEXT[:201]) == 1
     assert ranks.cost_of([*TEXT[:180], 1]) == 181
+
+
+def test_another_question_about_a_long_text_computes_little_of_it_again():
+    ranks = PretendRanks(AMPLE)
+    ranks.cost_of(TEXT[:900] + [1] * 50, max_tokens=5)
+    assert ranks.cost_of(TEXT[:900] + [2] * 50) < 300
+
+
+@pytest.mark.parametrize(("mode", "slots", "users"), [("chain", 5, 1), ("plain", 14, 4)])
+def test_chats_keep_the_snapshots_that_they_need_where_slots_are_few(mode, slots, users):
+    """The template rewrites the end of each prompt, and drops the reply."""
+    ranks = PretendRanks(replace(AMPLE, state_slots=slots), mode)
+    for length in range(100, 250, 50):
+        costs = [ranks.cost_of([user, *TEXT[:length], 1, 2], max_tokens=6) for user in range(users)]
+        assert length == 100 or max(costs) < 110
+    assert any(each.drafted for each in ranks.finished.values()) == (mode == "chain")

@@ -72,6 +72,11 @@ class Sequence:
         tokens, images = self.tokens[start:stop], self.request.images
         return images.keyed(tokens, start) if images else tokens
 
+    @property
+    def all_keys(self) -> list[int]:
+        """Not a copy, since they are looked up at every step for as long as it waits for room."""
+        return self.keys(0, len(self.tokens)) if self.request.images else self.tokens
+
     def chunk_end(self, end: int) -> int:
         """The nearest that cuts no image whose tokens see each other. It is later only if the image comes next."""
         if not (run := self.request.images and self.request.images.run_across(end)):

@@ -36,6 +36,7 @@ from shardwise.tensors.gather import assemble
 from shardwise.tensors.sources import StoredTensor
 
 VERSION = 2  # which added recurrent states. A file without any is still written as version 1.
+_TOKENS_AFTER_STATES = 8
 _PIECE_ITEMS = 1 << 22
 _MOST_METADATA_BYTES = 1 << 20
 _FIRST_ENTRIES = 14  # of the model's identity, which every model has
@@ -103,8 +104,8 @@ class CacheFiles:
         return str(kept(self._weights_key, read_back))
 
     def _cached(self, tokens: int) -> int:
-        """How many a file has the cache of. The last runs again for its logits, and a state cannot be rewound."""
-        return tokens - bool(self._state_shapes)
+        """How many a file has the cache of. A state cannot be rewound, and a chat's template may rewrite the last."""
+        return min(tokens - 1, max(1, tokens - _TOKENS_AFTER_STATES)) if self._state_shapes else tokens
 
     def _types(self, count: int) -> Types:
         dtype, tokens = self._job.kv_dtype, self._cached(count)
@@ -172,7 +173,8 @@ class CacheFiles:
             reader = _Reader(file, tensors)
             tokens = self._prompts.read(reader.next_rows("tokens", count).tolist(), "The cache's prompt")
             self._check_room(tokens)
-            request = Request(self._client.new_id(), tokens, SamplingMetadata(), wants="room")
+            kept_tokens = tokens[: self._cached(count) + 1]  # room counts as filled for all but the last
+            request = Request(self._client.new_id(), kept_tokens, SamplingMetadata(), wants="room")
             with self._client.holding(request, replica) as holding:
                 for asked, own in self._runs(holding.tables, self._cached(count)):
                     read = partial(reader.next_vectors, len(own), len(asked.blocks) * self._block)

@@ -40,7 +40,7 @@ class KVCacheManager:
 
     def plan_admission(self, sequence: Sequence) -> Admission:
         """Finds the longest start of its text that every group still has enough of, and any state a snapshot."""
-        tokens = sequence.keys(0, len(sequence.tokens))
+        tokens = sequence.all_keys
         embedded, reaches = sequence.request.embedded, self._reaches_of(sequence)
         root = EMPTY_LONG_PREFIX if len(tokens) > self._short_length else EMPTY_PREFIX
         root -= 2 * embedded.digest if embedded else 0

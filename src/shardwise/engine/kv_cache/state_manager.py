@@ -11,6 +11,7 @@ from shardwise.protocol.draft_tree import Draft
 
 # A chat template may write a prompt's last tokens, which open the reply, in another way once they are history.
 _UNSETTLED_TOKENS = 8
+_QUESTION_TOKENS = 256  # at the end of a long prompt, in place of which the next may ask something else
 
 
 @dataclass
@@ -31,7 +32,7 @@ class StateManager:
     def __init__(self, capacity: Capacity, blocks: BlockPool) -> None:
         self._pool, self._size = StatePool(capacity.state_slots, blocks), capacity.block_tokens
         self._most_sequences = capacity.most_sequences
-        self._reserve = capacity.state_slots - self._most_sequences
+        self._reserve = max(2, capacity.state_slots - self._most_sequences)  # of snapshots, which drafts leave alone
         self._sequences: dict[Sequence, _Progress] = {}
         # Of the step being scheduled. Its chunks run side by side, so none may use a slot that another writes.
         self._used: list[int] = []
@@ -75,6 +76,8 @@ class StateManager:
             for each in [each for each in rounds if each.position < sequence.cached]:
                 rounds.remove(each)
                 self._pool.forget(each)
+        if known <= sequence.cached + self._size:  # as in many a chat's turn; one block is not worth a slot
+            known = 0
         stops = self._stops(sequence, [known, _common_length(sequence, following, self._size)])
         self._sequences[sequence] = _Progress(self._pool.take(), current, sequence.cached, stops, rounds)
 
@@ -88,6 +91,8 @@ class StateManager:
                 self._used.append(slot := self._pool.take())
                 self._written.add(slot)
                 self._remember(sequence, stop, slot, None)
+                if stop == len(sequence.request.prompt):  # another is only a few tokens back, and serves more prompts
+                    self._pool.evict_first(slot)
                 segments.append(Segment(stop - start, source, slot))
                 start, source = stop, slot
         if start < sequence.cached:
@@ -142,10 +147,12 @@ class StateManager:
         self._pool.release([*progress.drafted, own, *[progress.current] * (progress.current != NO_STATE)])
 
     def _stops(self, sequence: Sequence, forks: list[int]) -> list[int]:
-        """Where other texts part from it, a little before its prompt's end, and at that end."""
+        """Where other texts part from it, before any question, a little before its prompt's end, and at that end."""
         request = sequence.request
         settled = max(0, len(request.prompt) - _UNSETTLED_TOKENS) // self._size * self._size
         stops = {settled, *(min(each, settled) for each in forks)}
+        if settled > sequence.cached + 2 * _QUESTION_TOKENS:
+            stops.add(settled - _QUESTION_TOKENS)
         if request.sampling.max_tokens > 1:  # or else it ends there anyway
             stops.add(len(request.prompt))
         return sorted(each for each in stops if each > sequence.cached)
@@ -167,6 +174,6 @@ class StateManager:
 
 def _common_length(first: Sequence, second: Sequence | None, size: int) -> int:
     """In whole blocks."""
-    ours, theirs = first.keys(0, len(first.tokens)), second.keys(0, len(second.tokens)) if second else []
+    ours, theirs = first.all_keys, second.all_keys if second else []
     starts = range(0, min(len(ours), len(theirs)) - size + 1, size)
     return next((at for at in starts if ours[at : at + size] != theirs[at : at + size]), len(starts) * size)

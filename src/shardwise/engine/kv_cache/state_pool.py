@@ -24,6 +24,7 @@ class StatePool:
         self._blocks = blocks
         self._blank = list(reversed(range(size)))  # the last to be freed is used first, so few take memory on a CPU
         self._idle: OrderedDict[int, None] = OrderedDict()  # unused snapshots, oldest first
+        self._spare: set[int] = set()  # which join those at the front
         self._users = [0] * size
         self._by_slot: dict[int, Snapshot] = {}
         self._by_prefix: dict[int, dict[tuple[int, ...], Snapshot]] = {}  # and then by tail
@@ -53,8 +54,14 @@ class StatePool:
                 continue
             if slot in self._by_slot:
                 self._idle[slot] = None
+                self._idle.move_to_end(slot, last=slot not in self._spare)
             else:
                 self._blank.append(slot)
+            self._spare.discard(slot)
+
+    def evict_first(self, slot: int) -> None:
+        """It is in use. Once it is not, its snapshot goes before the others, unless a prompt starts from it."""
+        self._spare.add(slot)
 
     def has_any_after(self, previous: int) -> bool:
         return previous in self._by_prefix
