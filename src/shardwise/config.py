@@ -140,7 +140,11 @@ class HubOptions:
     config_overrides: Annotated[
         Mapping[str, Any] | None, Option(Group.MODEL, instance_of(Mapping, "a dict"), json.loads, "JSON")
     ] = None
-    """Values that replace those in config.json, such as `{"num_hidden_layers": 2}`."""
+    """Values that replace those in config.json, such as `{"num_hidden_layers": 2}`.
+
+    In a vision-language model they apply to the text model. A part such as `{"vision_config": {"depth": 2}}` changes
+    only the values that it names.
+    """
     revision: Annotated[str | None, Option(Group.HUB)] = None
     """The branch, tag or commit of the model's repository."""
     subfolder: Annotated[str | None, Option(Group.HUB, instance_of(str, "a string"))] = None
