@@ -330,6 +330,14 @@ def the_launchers_ranks_hold_the_slices(_folder):
     assert_answers_as(engine, model)
 
 
+@pytest.mark.exhaustive
+def test_a_family_that_xla_declines_keeps_its_forward_pass():
+    model = tiny("ministral3")
+    engine = deepspeed.init_inference(model, mp_size=1, dtype=torch.float, devices="xla")
+    assert_close(engine(torch.tensor([PROMPT]), use_cache=False).logits[0], logits_of(tiny("ministral3"), PROMPT))
+    engine.destroy()
+
+
 @SCENARIOS.on(2)
 def each_process_may_keep_a_model_of_its_own(folder):
     model = tiny(seed=sw.Mesh().rank)

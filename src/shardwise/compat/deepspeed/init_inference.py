@@ -158,6 +158,6 @@ def _suits_decoder(model: Any, settings: InferenceSettings) -> bool:
     wants_own_code = settings.kernels is False and "generate_method" not in settings.platform.declined
     if wants_own_code or not is_of_optimized_family(model):
         return False
-    if obstacle := obstacle_to_decoder(model):
+    if obstacle := obstacle_to_decoder(model, settings.platform.layer_features):
         warn(f"{type(model).__name__} runs its own code, which is slower than the optimized implementation. {obstacle}")
     return not obstacle

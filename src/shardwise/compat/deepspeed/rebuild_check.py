@@ -1,6 +1,6 @@
 """Whether a model in memory is no more than its config and its weights, so that it can be built again from those."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Set
 from typing import Any
 
 import torch
@@ -25,11 +25,13 @@ def is_of_optimized_family(model: Any) -> bool:
     return getattr(config, "model_type", None) in FAMILIES and classes.get(type(config), None) is type(model)
 
 
-def obstacle_to_decoder(model: Any) -> str | None:
+def obstacle_to_decoder(model: Any, layer_features: Set[str] | None = None) -> str | None:
     try:
-        describe(model.config)
+        needs = describe(model.config).needs
     except ShardwiseError as error:
         return str(error)
+    if layer_features is not None and (lacking := needs - layer_features):
+        return f"The backend of these devices lacks {' and '.join(sorted(lacking))}."
     return obstacle_to_rebuilding(model)
 
 
