@@ -10,6 +10,7 @@ from pathlib import Path
 import transformers
 
 from shardwise.models.families.registry import FAMILIES
+from shardwise.models.families.wrappers import WRAPPERS
 from support import zoo
 from support.sweeping import run_cases, save_type
 
@@ -43,7 +44,7 @@ def section(title, names, causal):
         sys.exit("\n".join(faults))
     well_split = sum(all(each.fraction >= 0.9 for each in both) for both in outcomes.values())
     rows = [
-        f"| {f'**{name}**' if causal and name in FAMILIES else name} | {' | '.join(map(cell, both))} |"
+        f"| {f'**{name}**' if name in FAMILIES | WRAPPERS else name} | {' | '.join(map(cell, both))} |"
         for name, both in outcomes.items()
     ]
     summary = f"{well_split} of {len(names)} reach 90% at both rank counts."
