@@ -56,10 +56,7 @@ void Program::project_heads(Rows x, HeadColumns from, Matrix matrix, int heads, 
         const int rows = std::min(kProjectedRows, count(x) - done);
         const float* sources[kProjectedRows];
         for (int i = 0; i < rows; ++i) sources[i] = x[done + i] + from.first + head * from.step;
-        for (int i = 0; i < rows; i += kernels_.tile_rows) {
-          const int size = std::min(kernels_.tile_rows, rows - i);
-          kernels_.pack_tile(sources + i, size, matrix, packed + i * packed_floats(matrix));
-        }
+        pack_tiles(sources, rows, matrix, {0, rows}, packed);
         kernels_.multiply(packed, rows, matrix, first / kPanel, panels_in(last), products, most_width);
         for (int i = 0; i < rows; ++i) {
           float* target = out[done + i] + to.first + head * to.step + first % outputs;

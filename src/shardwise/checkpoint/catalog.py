@@ -10,6 +10,7 @@ from typing import Any
 from shardwise.checkpoint import safetensors_file
 from shardwise.checkpoint.foreign import deepspeed, neuronx
 from shardwise.checkpoint.index_paths import find_all_listed
+from shardwise.checkpoint.latent_halves import listed_whole
 from shardwise.checkpoint.manifest import check_saved_files
 from shardwise.checkpoint.source import WEIGHT_FILES, ModelSource
 from shardwise.checkpoint.wrapped import is_of_tower
@@ -27,14 +28,14 @@ _LFS_POINTER = b"version https://git-lfs"
 def read_catalog(source: ModelSource, config: Any) -> Catalog:
     """Without any adapter that lies beside the weights."""
     if source.is_gguf:
-        return source.gguf.read_catalog()
+        return listed_whole(source.gguf.read_catalog())
     check_saved_files(source)
     stored = dict(_list_weights(source, config))
     # A published tower is assembled only when it is loaded, so that text runs however the tower is quantized.
     tower = {name: stored.pop(name) for name in list(stored) if is_of_tower(name)}
     catalog = reader_for(config).assemble(stored) | read_saved(tower)
     source.check_unchanged()
-    return catalog
+    return listed_whole(catalog)
 
 
 def _list_weights(source: ModelSource, config: Any) -> Mapping[str, ListedTensor]:

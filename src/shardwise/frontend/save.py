@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint.companions import Companions
+from shardwise.checkpoint.latent_halves import saved_whole
 from shardwise.checkpoint.names import refuse_added_biases
 from shardwise.checkpoint.source import EXACT_CLASS
 from shardwise.checkpoint.wrapped import TowerSource, wrapped_name
@@ -106,7 +107,7 @@ def save_decoder(
     elif config.model_type not in WRAPPERS and config.model_type in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
         config.architectures = [MODEL_FOR_CAUSAL_LM_MAPPING_NAMES[config.model_type]]
     vars(config).pop("auto_map", None)  # names code that did not run, and is not copied
-    tensors = as_saved(spec.stacks, tensors)
+    tensors = saved_whole(as_saved(spec.stacks, tensors))
     dtypes = dict.fromkeys(tensors, dtype) | {name: "float32" for each in spec.sublayers for name in each.unrounded}
     if has_tower(config):
         tensors = {wrapped_name(config, name): each for name, each in tensors.items()} | _tower_tensors(tower)

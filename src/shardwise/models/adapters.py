@@ -9,6 +9,7 @@ from shardwise.checkpoint.adapters.base_model import Adaptable, Kind
 from shardwise.checkpoint.adapters.files import Adapter
 from shardwise.checkpoint.adapters.merged import Zeros
 from shardwise.checkpoint.adapters.overlay import changed_tensors
+from shardwise.checkpoint.latent_halves import halved, listed_whole
 from shardwise.checkpoint.names import some_of
 from shardwise.checkpoint.wrapped import is_of_tower
 from shardwise.errors import ShardwiseError
@@ -33,7 +34,7 @@ def adapted(
     With `wrapped_name`, the model is the text half of the one that the adapter is for.
     """
     embedding, head = spec.embedding, spec.head.weight
-    tensors = tensors | {head: tensors[spec.head_weight]}
+    tensors = listed_whole(tensors) | {head: tensors[spec.head_weight]}
     kinds: dict[str, Kind] = {name: "linear" for name, each in tensors.items() if len(each.shape) == 2}
     kinds |= dict.fromkeys(spec.transposed_weights, "transposed")
     kinds |= {name: "table" for name in (*spec.token_tables, spec.position_table) if name}
@@ -60,6 +61,7 @@ def adapted(
     planned = plan_decoder(spec, [1]).tensors
     if lost := sorted(biases - planned.keys()):
         raise ShardwiseError(f"The adapter {adapter.name} adds {some_of(lost)} by lora_bias, which has no place.")
+    tensors = halved(tensors, planned)
     zeros = {name: ListedView(Zeros(planned[name].shape), adapter.path, dtype) for name in planned.keys() - tensors}
     return spec, {name: tensors.get(name) or zeros[name] for name in planned}
 

@@ -9,7 +9,7 @@ import numpy as np
 from shardwise.backends.interface import Backend, Matrix
 from shardwise.quantization.codes import BLOCK, QuantFormat, unpack_codes
 from shardwise.quantization.tensors import Arrangement
-from shardwise.sharding.ranges import Ranges, scaled
+from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import Array
 from shardwise.tensors.gather import Patch, overlaps
 
@@ -61,22 +61,6 @@ class HeldMatrix:
             else:
                 places = slice(1) if plane == "factors" else placing.groups
                 yield Patch((rows, places), getattr(self.backend.read_blocks(self.matrix, own), plane))
-
-
-@dataclass(frozen=True)
-class HeldTransposed:
-    """Equally long runs of a matrix's rows. A backend's matrix has them one after the other, each transposed."""
-
-    backend: Backend
-    matrix: Matrix
-    rows: Ranges
-    width: int
-
-    def patches(self, plane: str, wanted: range) -> Iterator[Patch]:
-        for index, run in enumerate(self.rows):
-            for held, rows in overlaps((run,), (wanted,)):
-                values = self.backend.read_rows(self.matrix, scaled(range(index, index + 1), self.width))
-                yield Patch((rows, slice(self.width)), values.T[held])
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,6 @@ def check_kind(kind: str | None, stored: Collection[str]) -> None:
 def formats_of(spec: ModelSpec, tensors: Mapping[str, TensorSource], kind: str | None) -> dict[str, QuantFormat]:
     """Those that the checkpoint has, and with a `kind`, those that loading gives to the other matrices."""
     stored = {name: each.quant_format for name, each in tensors.items() if isinstance(each, QuantizedTensor)}
-    for name in (name for each in spec.sublayers for name in each.dequantized):
-        stored.pop(name, None)
     if kind is None:
         return stored
     layers = [linear.weight for linear in spec.layer_linears]

@@ -10,7 +10,7 @@ import numpy as np
 
 from shardwise.backends.interface import Activation, Backend, Capacity, Matrix, Norm, Rows
 from shardwise.models.cache_transfer import HeldCache
-from shardwise.models.held_weights import HeldMatrix, HeldTransposed, HeldVector, Placing, Question
+from shardwise.models.held_weights import HeldMatrix, HeldVector, Placing, Question
 from shardwise.models.state_transfer import HeldState
 from shardwise.models.weight_specs import ActivationSpec, LinearSpec, NormSpec
 from shardwise.quantization.codes import Blocks
@@ -46,7 +46,7 @@ class WeightLoader:
     _vectors: dict[str, Array] = field(default_factory=dict)
     _arrangements: dict[LinearSpec, Arrangement] = field(default_factory=dict)  # of the matrices being read
     _selections: dict[int, tuple[Ranges, ...]] = field(default_factory=dict)  # by plan, which experts share
-    _held: dict[str, list[HeldMatrix | HeldTransposed | HeldVector]] = field(default_factory=dict)
+    _held: dict[str, list[HeldMatrix | HeldVector]] = field(default_factory=dict)
 
     @property
     def weight_bytes(self) -> int:
@@ -71,23 +71,6 @@ class WeightLoader:
             pieces = (piece for each in linears for piece in self._pieces(each))
             matrix = self.backend.matrix((outputs, total_length(columns)), pieces, bias)
         self._remember(matrix, linears)
-        return matrix
-
-    def runs_of_rows(self, linear: LinearSpec, runs: Ranges, transposed: bool = False) -> Matrix:
-        """Equally long ones, each perhaps transposed, one after the other. A quantized weight is dequantized."""
-        source, inputs = self.tensors[linear.weight], self.planned[linear.weight].shape[1]
-
-        def piece(run: range) -> Array:
-            self.on_read(len(run) * inputs)
-            values = convert(source.read([(run,), (range(inputs),)]), self.dtype)
-            return np.ascontiguousarray(values.T if transposed else values)
-
-        shape = (len(runs) * inputs, max(map(len, runs), default=0)) if transposed else (total_length(runs), inputs)
-        matrix, held = self.backend.matrix(shape, map(piece, runs), None), self._held.setdefault(linear.weight, [])
-        if transposed:
-            held.append(HeldTransposed(self.backend, matrix, runs, inputs))
-        else:
-            held.append(HeldMatrix(self.backend, matrix, 0, runs, range(inputs), None))
         return matrix
 
     def fused_matrices(self, linears: Sequence[LinearSpec]) -> list[Matrix]:

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 
+from shardwise.checkpoint.latent_halves import halved, name_of_whole, planned_whole
 from shardwise.checkpoint.names import STALE_BUFFER, WRAPPER, mtp_tensors, some_of
 from shardwise.checkpoint.wrapped import unwrapped_name
 from shardwise.errors import ShardwiseError, warn
@@ -23,7 +24,8 @@ def match_checkpoint(
     found: dict[str, ListedTensor] = {}
     stacks, of_drafts = spec.stacks, set(mtp_tensors(catalog))
     catalog = {name: tensor for name, tensor in catalog.items() if name not in of_drafts}
-    wanted = plan_decoder(spec, [1]).tensors
+    held = plan_decoder(spec, [1]).tensors
+    wanted = planned_whole(held)
     for stored_name, stored in catalog.items():
         ours = our_name(spec, stored_name)
         for name, tensor in _unstacked(ours, stored, stacks.get(ours), wanted):
@@ -32,7 +34,7 @@ def match_checkpoint(
             found[name] = tensor
     if spec.tied:
         spec = _settle_tie(spec, found)
-        wanted = wanted if spec.tied else plan_decoder(spec, [1]).tensors
+        wanted = wanted if spec.tied else planned_whole(plan_decoder(spec, [1]).tensors)
     if missing := [name for name in wanted if name not in found]:
         instead = f" It holds {some_of(list(catalog))}." if len(missing) == len(wanted) and catalog else ""
         raise ShardwiseError(f"The checkpoint lacks {some_of(missing)}, which its config calls for.{instead}")
@@ -47,7 +49,7 @@ def match_checkpoint(
                 f"{name} in {tensor.path} has the shape {list(tensor.shape)}, "
                 f"but the config calls for {list(planned.shape)}."
             )
-    known = {*wanted, *spec.unused, *dropped}
+    known = {*wanted, *spec.unused, *map(name_of_whole, dropped)}
     known |= {name for name in found.keys() - known if _is_idle_bias(name, found) or 0 in found[name].shape}
     extra = [name for name in found if name not in known and not STALE_BUFFER.search(name)]
     layers = our_name(spec, spec.layers[0].name).rpartition(".")[0] + "."
@@ -60,7 +62,7 @@ def match_checkpoint(
     if extra:  # another task's head, such as TRL's value head
         stored_names = [name for name in catalog if our_name(spec, name) in extra]
         warn(f"The model does not use {some_of(stored_names)} of the checkpoint.")
-    return spec, {name: found[name] for name in wanted}
+    return spec, halved({name: found[name] for name in wanted}, held)
 
 
 def _is_idle_bias(name: str, found: dict[str, ListedTensor]) -> bool:

@@ -10,6 +10,7 @@ from shardwise.backends.cuda.batch import Batch
 from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import latent as kernels
 from shardwise.backends.cuda.kernels.attention import merge
+from shardwise.backends.cuda.matrices import as_dense
 from shardwise.backends.interface import BLOCK_TOKENS, MOST_TREE_TOKENS, Cache, Indexer, LatentAttention
 from shardwise.backends.reference.latent import among_the_best, by_head, merged_latents
 from shardwise.distributed.collectives.communicator import Communicator
@@ -64,7 +65,7 @@ class PagedLatentAttention(_Layer):
         self._rotate_and_store(batch, queries, absorbed, own.start, key, (latent, attention.caches[0]))
         if not heads:
             return queries.flatten(1)
-        by_head(queries[..., :plain], attention.absorb.weight.items, absorbed[:, here, :width])
+        by_head(queries[..., :plain], as_dense(attention.absorb, latent), absorbed[:, here, :width])
         mixed = self._gpu.empty(tokens, heads, width, dtype=torch.float32 if is_split else latent.dtype)
         if is_split:
             log_masses = self._gpu.empty(batch.spread, tokens, heads).zero_()
@@ -73,7 +74,7 @@ class PagedLatentAttention(_Layer):
         else:
             self._attend(absorbed, selection, batch, mixed, None)
         out = latent.new_empty(tokens, len(own), attention.value_dim)
-        return by_head(mixed[:, here], attention.expand.weight.items, out).flatten(1)
+        return by_head(mixed[:, here], as_dense(attention.expand, latent), out).flatten(1)
 
     def _attend(
         self, queries: Tensor, selection: Tensor | None, batch: Batch, out: Tensor, log_masses: Tensor | None

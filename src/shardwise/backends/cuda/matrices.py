@@ -82,6 +82,13 @@ def look_up(
     return out
 
 
+def as_dense(matrix: CudaMatrix, like: Tensor) -> Tensor:
+    """Its values, which are widened for this one use if it is quantized."""
+    if matrix.kind == "dense":
+        return matrix.weight.items
+    return look_up(matrix, like.new_empty(matrix.outputs, matrix.inputs), None, None, 0, 1.0)
+
+
 def project(gpu: CudaDevice, x: Tensor, projection: Projection) -> Tensor:
     """One token is bound by reading the weights, which our kernel does with no launch for its epilogue."""
     matrix, gate, activation = projection.matrix, projection.gate, projection.activation or _IDENTITY

@@ -61,7 +61,7 @@ class LatentOperations:
         self._store(attention, attention.caches[1], self.rotate(key[:, None], attention.rotary))
         queries, here = queries.view(tokens, len(own), plain + key.shape[1]), slice(own.start, own.stop)
         absorbed = latent.new_zeros(tokens, heads, width + key.shape[1])
-        by_head(queries[..., :plain], attention.absorb.weight, absorbed[:, here, :width])
+        by_head(queries[..., :plain], attention.absorb.weight[:], absorbed[:, here, :width])
         absorbed[:, here, width:] = self.rotate(queries[..., plain:], attention.rotary)
         absorbed = self.all_reduce(absorbed) if self.spread > 1 else absorbed
         mixed, log_masses = latent.new_zeros(tokens, heads, width), latent.new_zeros(self.spread, tokens, heads)
@@ -74,7 +74,7 @@ class LatentOperations:
         if self.spread > 1:
             mixed = merged_latents(mixed, log_masses, attention.rank, self.all_reduce)
         out = latent.new_empty(tokens, len(own), attention.value_dim)
-        return by_head(mixed[:, here], attention.expand.weight, out).flatten(1)
+        return by_head(mixed[:, here], attention.expand.weight[:], out).flatten(1)
 
     def select(self, queries: Tensor, key: Tensor, weights: Tensor, indexer: Indexer) -> Tensor:
         queries = self.rotate(queries.view(*weights.shape, -1), indexer.rotary)

@@ -95,11 +95,6 @@ class SublayerSpec(ABC):
         """Those that `quantize` rounds. Only they may be stored transposed."""
 
     @property
-    def dequantized(self) -> Set[str]:
-        """The weights that ranks hold in the model's dtype, even if the checkpoint has them quantized."""
-        return frozenset()
-
-    @property
     def routed(self) -> Mapping[str, float]:
         """The weights that only some tokens read, each with its share of the tokens."""
         return {}

@@ -11,13 +11,13 @@ from typing import Any, Self
 from shardwise.backends.cpu.weight_layout import vector_bytes
 from shardwise.backends.interface import LatentAttention, Norm, Operations, Projection, Rotary, Rows
 from shardwise.backends.kv_cache import LatentCache
+from shardwise.checkpoint.latent_halves import names_of_halves
 from shardwise.errors import ShardwiseError, check_integer
 from shardwise.models.layers.indexer import IndexerSpec, Selector
 from shardwise.models.layers.interface import CacheShape, DecodeStep, MixerSpec, Shard, Sizing, Work, side_by_side
 from shardwise.models.splitter import Splitter, indices_of
 from shardwise.models.weight_loader import Handover, WeightLoader
 from shardwise.models.weight_specs import LinearSpec, NormSpec, with_biases
-from shardwise.sharding.ranges import scaled
 
 
 @dataclass(frozen=True)
@@ -104,7 +104,8 @@ class LatentAttentionSpec(MixerSpec):
         splitter.replicate_norms(self.latent_dim, self.latent_norm)
         for linear, dim, inputs in (
             (self.query, self.plain_dim + self.rotated_dim, self._query_rank or hidden),
-            (self.up, self.plain_dim + self.value_dim, self.latent_dim),
+            (self._halves[0], self.latent_dim, self.plain_dim),
+            (self._halves[1], self.value_dim, self.latent_dim),
         ):
             splitter.split_outputs(linear, (self.heads * dim, inputs), indices_of(heads, dim))
         splitter.split_inputs(self.output, (hidden, self.heads * self.value_dim), indices_of(heads, self.value_dim))
@@ -121,9 +122,6 @@ class LatentAttentionSpec(MixerSpec):
             down += loader.fused_matrices(list(self.indexer.down))
             selector = self.indexer.load(loader, shard["index inputs"], key.stop, index_keys[0], layer)
             loader.handovers[layer] = Handover()
-        starts = [head * (self.plain_dim + self.value_dim) for head in own]
-        key_rows = tuple(scaled(range(self.plain_dim), 1, start) for start in starts)
-        value_rows = tuple(scaled(range(self.value_dim), 1, start + self.plain_dim) for start in starts)
         attention = LatentAttention(
             caches=(latents, keys),
             table=held.table,
@@ -132,8 +130,8 @@ class LatentAttentionSpec(MixerSpec):
             own=own,
             plain_dim=self.plain_dim,
             value_dim=self.value_dim,
-            absorb=loader.runs_of_rows(self.up, key_rows, transposed=True),
-            expand=loader.runs_of_rows(self.up, value_rows),
+            absorb=loader.matrix(self._halves[0]),
+            expand=loader.matrix(self._halves[1]),
             rotary=self.rotary,
             scale=self.scale,
         )
@@ -155,12 +153,7 @@ class LatentAttentionSpec(MixerSpec):
     @property
     def linears(self) -> Sequence[LinearSpec]:
         indexer = (self.indexer.query, self.indexer.key) if self.indexer else ()
-        return (*self._own_down, self.query, self.output, *indexer)
-
-    @property
-    def dequantized(self) -> Set[str]:
-        """Its key half is used transposed, across the quantization groups."""
-        return {self.up.weight}
+        return (*self._own_down, self.query, *self._halves, self.output, *indexer)
 
     def with_biases(self, biases: Collection[str]) -> Self:
         *compressing, down = with_biases(biases, *self._own_down)
@@ -237,6 +230,11 @@ class LatentAttentionSpec(MixerSpec):
     @property
     def _query_rank(self) -> int:
         return self.compression.rank if self.compression else 0
+
+    @property
+    def _halves(self) -> tuple[LinearSpec, ...]:
+        """Of `up`: each head's keys transposed, and its values."""
+        return tuple(map(LinearSpec, names_of_halves(self.up.weight)))
 
     @property
     def _own_down(self) -> tuple[LinearSpec, ...]:

@@ -13,12 +13,11 @@ from shardwise.checkpoint.gguf.architectures.common import (
 from shardwise.checkpoint.gguf.changes import Tensors, drop
 from shardwise.checkpoint.gguf.keys import Json, Keys
 from shardwise.checkpoint.gguf.rope import read_rope
-from shardwise.checkpoint.gguf.tensors import joined
 
 _NAMES = NAMES | {
     "exp_probs_b.bias": "L.mlp.gate.e_score_correction_bias",
     **mlp_names("_shexp", "L.mlp.shared_experts"),
-    **{f"attn_{part}": f"L.self_attn.{part}_proj" for part in ("q_a", "q_b", "kv_b")},
+    **{f"attn_{part}": f"L.self_attn.{part}_proj" for part in ("q_a", "q_b", "kv_b", "k_b", "v_b")},
     **{f"attn_{part}_norm": f"L.self_attn.{part}_layernorm" for part in ("q_a", "kv_a")},
     "attn_kv_a_mqa": "L.self_attn.kv_a_proj_with_mqa",
     "indexer.attn_q_b": "L.self_attn.indexer.wq_b",
@@ -39,12 +38,12 @@ def deepseek_v3(keys: Keys) -> Original:
     """GLM-4.7-Flash computes the same."""
     if any(keys.layers_with("ffn_gate_inp.weight")) and not any(keys.layers_with("exp_probs_b.bias")):
         raise keys.file.refusal("experts without a correction bias, as in DeepSeek V2")
-    return Original(_latent(keys, "deepseek_v3", "DeepseekV3ForCausalLM"), _NAMES, (_join_keys_and_values,))
+    return Original(_latent(keys, "deepseek_v3", "DeepseekV3ForCausalLM"), _NAMES, (_flatten_heads,))
 
 
 def deepseek_v32(keys: Keys) -> Original:
     settings = _latent(keys, "deepseek_v32", "DeepseekV32ForCausalLM") | _indexer(keys)
-    return Original(settings, _NAMES, (_join_keys_and_values,))
+    return Original(settings, _NAMES, (_flatten_heads,))
 
 
 def glm_moe_dsa(keys: Keys) -> Original:
@@ -54,7 +53,7 @@ def glm_moe_dsa(keys: Keys) -> Original:
         selects = [has and (index < 2 or index % 4 == 2) for index, has in enumerate(selects)]
     kinds = ["full" if flag else "shared" for flag in keys.take_each("attention.indexer.types", selects)]
     idle = drop(*(f"blk.{index}.indexer." for index, kind in enumerate(kinds) if kind == "shared"))
-    return Original(settings | {"indexer_types": kinds}, _NAMES, (_join_keys_and_values, idle))
+    return Original(settings | {"indexer_types": kinds}, _NAMES, (_flatten_heads, idle))
 
 
 def _feed_forwards(keys: Keys) -> Json:
@@ -91,8 +90,8 @@ def _indexer(keys: Keys) -> Json:
     return {ours: keys.take(f"attention.indexer.{key}") for ours, key in names.items()}
 
 
-def _join_keys_and_values(tensors: Tensors) -> None:
-    """The converter cut kv_b_proj in two, and transposed each head's keys, so their blocks run the other way."""
-    if tensors.keys() >= {"attn_k_b.weight", "attn_v_b.weight"}:
-        heads = zip(*(tensors.pop(f"attn_{part}_b.weight").unstacked() for part in "kv"), strict=True)
-        tensors["attn_kv_b.weight"] = joined([part for k, v in heads for part in (k.transposed(), v.decoded())])
+def _flatten_heads(tensors: Tensors) -> None:
+    """The converter cut kv_b_proj into the halves that the decoder holds, with an axis for the heads."""
+    for role in tensors.keys() & {"attn_k_b.weight", "attn_v_b.weight"}:
+        heads, rows, columns = tensors[role].shape
+        tensors[role] = tensors[role].reshaped(heads * rows, columns)
