@@ -15,7 +15,7 @@ X = np.random.default_rng(0).normal(size=(3, 45)).astype(np.float32)
 WEIGHT = np.linspace(0.5, 2, 38, dtype=np.float32)
 
 
-def result_of(backend, operation):
+def result_of(backend, operation, dtype="float32"):
     def build(_, matrix):
         table = matrix(5, 1)
 
@@ -25,7 +25,7 @@ def result_of(backend, operation):
 
         return forward
 
-    run = runner_of(backend_named(backend, threads=2), build)
+    run = runner_of(backend_named(backend, dtype=dtype, threads=2), build, dtype)
     return run([Chunk([0] * len(X), 0, [[0]], 0, vectors=X)]).states[-1]
 
 
@@ -46,6 +46,18 @@ def test_group_norm(backend, is_split):
     for own, counted, size in groups:
         expected[:, own] *= WEIGHT[own] / np.sqrt((X[:, counted] ** 2).sum(1, keepdims=True) / size + 0.1)
     np.testing.assert_allclose(result_of(backend, lambda ops, x: ops.group_norm(x, norm)), expected, rtol=1e-5)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_gated_product_may_pass_the_range_of_float16_before_its_norm(backend):
+    norm = GroupNorm((NormGroup(range(45), range(45), 45),), np.ones(45, np.float32), 0.1, False)
+
+    def operation(ops, x):
+        large = ops.reduce(ops.scale(x, 1000.0))  # a GPU narrows it to the model's dtype
+        return ops.group_norm(ops.multiply(large, large), norm)
+
+    expected = X**2 / np.sqrt((X**4).mean(1, keepdims=True))
+    np.testing.assert_allclose(result_of(backend, operation, "float16"), expected, rtol=5e-3, atol=1e-4)
 
 
 def test_ranks_count_each_column_of_a_group_once():

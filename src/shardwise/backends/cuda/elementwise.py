@@ -13,7 +13,8 @@ _COLUMNS = 512  # at a time
 
 
 def multiply(x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
-    out, parameters = torch.empty_like(x), tuple(map(float, activation.parameters)) or None
+    dtype = torch.float32 if x.dtype == torch.float16 else x.dtype  # Mamba-2's product can overflow before its norm
+    out, parameters = torch.empty_like(x, dtype=dtype), tuple(map(float, activation.parameters)) or None
     if x.numel():
         kernels.multiply[len(x), pieces_of(x.shape[1], _COLUMNS)](
             x, gate, out, x.shape[1], parameters, activation.function, gate.shape[1] == 1, _COLUMNS

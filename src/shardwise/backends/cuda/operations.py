@@ -148,7 +148,7 @@ class CudaOperations:
         return out
 
     def group_norm(self, x: Rows, norm: GroupNorm) -> Tensor:
-        return self._workspace.once(elementwise.GroupedNorm, norm)(self._narrow(x), self._workspace.communicator)
+        return self._workspace.once(elementwise.GroupedNorm, norm)(_value(x), self._workspace.communicator)
 
     def add(self, a: Rows, b: Rows) -> Rows:
         if isinstance(a, Zeros) or isinstance(b, Zeros):
