@@ -168,8 +168,7 @@ def cases(capability, everything):
     yield half, gated_group_norm, [1]
     if everything or capability in (75, 120):
         yield half, grouped_experts, [1]
-    if everything or capability == 90:
-        yield half, convolution, [1, 100]
+    yield half, convolution, [1, 100]
     yield half, recurrence(128, delta_rule=True), [1] if capability == 90 and not everything else [1, 100]
     if everything or capability == 86:
         yield half, recurrence(256, delta_rule=False), [1, 100]

@@ -71,15 +71,15 @@ def test_programs_have_static_shapes_the_listed_operations_and_donated_caches(wa
 
 
 def test_every_activation():
-    assert activations.FUNCTIONS.keys() == FUNCTIONS.keys()
+    assert activations.FUNCTIONS.keys() == FUNCTIONS.keys() - {"clamped_swiglu"}  # gpt-oss's, which XLA declines
     x, parameters = (
         torch.linspace(-12, 12, 97),
         {"xielu": (0.3, 0.1, 0.5, -1e-6), "soft_cap": (3.0,), "leaky_relu": (0.2,)},
     )
-    for name, function in FUNCTIONS.items():
+    for name, function in activations.FUNCTIONS.items():
         given = parameters.get(name, ())
-        ours = jax.jit(activations.FUNCTIONS[name], static_argnums=range(1, 1 + len(given))).lower(x.numpy(), *given)
-        np.testing.assert_allclose(ours.compile()(x.numpy()), function(x, *given), 1e-5, 1e-5, err_msg=name)
+        ours = jax.jit(function, static_argnums=range(1, 1 + len(given))).lower(x.numpy(), *given)
+        np.testing.assert_allclose(ours.compile()(x.numpy()), FUNCTIONS[name](x, *given), 1e-5, 1e-5, err_msg=name)
         assert_listed_operations(ours.as_text())
 
 
