@@ -99,7 +99,7 @@ def test_replicas_and_a_model_with_no_attention(tmp_path):
 @pytest.mark.exhaustive
 def test_an_eagle_head_drafts_trees_also_after_a_snapshot(model, folder, tmp_path):
     continuation = greedy(model, PROMPT, 24)
-    head = fitted(Eagle(model), PROMPT + continuation, len(PROMPT) - 1, depth=2, steps=120).save(tmp_path)
+    head = fitted(Eagle(model), PROMPT + continuation, len(PROMPT) - 1, depth=2).save(tmp_path)
     with sw.LLM(folder, tp=2, draft=head, draft_tokens=TREE) as llm:
         [out] = check(llm, model, [PROMPT], new_tokens=24, temperature=0)
         assert out.accepted > 6

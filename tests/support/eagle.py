@@ -140,6 +140,8 @@ def fitted(head, ids, first, depth=3, steps=100):
             guessed, logits = head(features, tokens)
             loss += functional.cross_entropy(logits[first:], wanted[first:])
             features = torch.cat([given[:1], guessed[:-1]])
+        if loss < 1e-3:  # Adam's steps stay large as the gradients vanish, and would undo it
+            break
         optimizer.zero_grad()
         loss.backward(inputs=list(head.parameters()))
         optimizer.step()
