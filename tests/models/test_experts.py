@@ -8,6 +8,7 @@ from transformers import AutoModelForCausalLM
 
 import shardwise as sw
 from support.adapters import trained
+from support.cuda import BACKENDS, on_ranks
 from support.models import PROMPT, assert_close, assert_folder_matches, assert_matches, logits_of, saved, tiny
 
 pytestmark = pytest.mark.slow
@@ -76,6 +77,21 @@ def test_the_correction_bias_is_never_rounded(tmp_path):
     with sw.LLM(saved(model, tmp_path / "model"), tp=1, dtype="bfloat16") as llm:
         llm.save(tmp_path / "saved")
     assert torch.equal(load_file(tmp_path / "saved/model.safetensors")[name], model.get_buffer(name))
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_float32_router_is_not_rounded(backend, tmp_path):
+    """Its rows are equal in bfloat16, so any rounding changes the choice of experts."""
+    model, name = tiny("glm4_moe").bfloat16().float(), "model.layers.1.mlp.gate.weight"
+    gate = model.model.layers[1].mlp.gate
+    gate.weight.data = gate.weight.data[:1] * (1 + 2e-4 * torch.arange(9.0)[:, None])
+    gate.e_score_correction_bias.zero_()
+    options = on_ranks(2) if backend == "cuda" else {"tp": 2, "backend": backend}
+    with sw.LLM(saved(model, tmp_path / "model"), dtype="bfloat16", **options) as llm:
+        assert_close(llm.logits(PROMPT[:6]), logits_of(model, PROMPT[:6]), 0.03)
+        assert_close(llm.logits(PROMPT[:1]), logits_of(model, PROMPT[:1]), 0.03)
+        llm.save(tmp_path / "saved")
+    assert torch.equal(load_file(tmp_path / "saved/model.safetensors")[name], gate.weight)
 
 
 @pytest.mark.parametrize(

@@ -399,8 +399,13 @@ class Backend(Protocol):
 
     weight_bytes: int
 
-    def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> Matrix:
-        """Takes runs of rows, in order and in the model's dtype. The bias is float32."""
+    def matrix(
+        self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None, dtype: str | None = None
+    ) -> Matrix:
+        """Takes runs of rows, in order and in the model's dtype. The bias is float32.
+
+        A matrix that is used only with `Projection.gives_float32` may have the `dtype` float32 instead.
+        """
 
     def quantized_matrix(
         self,

@@ -56,7 +56,7 @@ class WeightLoader:
         held = self._held.get(question.name, ())  # or another stage has it
         return [patch for each in held for patch in each.patches(question.plane, question.rows)]
 
-    def matrix(self, *linears: LinearSpec, bias_scale: float = 1.0) -> Matrix:
+    def matrix(self, *linears: LinearSpec, bias_scale: float = 1.0, dtype: str | None = None) -> Matrix:
         """The linears' rows, one after the other."""
         outputs = sum(total_length(self._selection(each)[0]) for each in linears)
         columns = self._selection(linears[0])[1]
@@ -68,10 +68,19 @@ class WeightLoader:
                 outputs, first.quant_format, self._arrangement(linears[0]), blocks, bias
             )
         else:
-            pieces = (piece for each in linears for piece in self._pieces(each))
-            matrix = self.backend.matrix((outputs, total_length(columns)), pieces, bias)
+            pieces = (piece for each in linears for piece in self._pieces(each, dtype or self.dtype))
+            matrix = self.backend.matrix((outputs, total_length(columns)), pieces, bias, dtype)
         self._remember(matrix, linears)
         return matrix
+
+    def unrounded_matrix(self, linear: LinearSpec) -> Matrix:
+        """A small one. It is held in float32 if the model's dtype cannot hold its values."""
+        source = self.tensors[linear.weight]
+        if isinstance(source, QuantizedTensor):
+            return self.matrix(linear)
+        values = convert(source.read(self.planned[linear.weight].selection(self.rank)), "float32")
+        is_exact = np.array_equal(convert(convert(values, self.dtype), "float32"), values)
+        return self.matrix(linear, dtype=None if is_exact else "float32")
 
     def fused_matrices(self, linears: Sequence[LinearSpec]) -> list[Matrix]:
         """Of linears with one input: a single matrix, unless they are quantized in different ways."""
@@ -136,11 +145,11 @@ class WeightLoader:
         rows, columns = self._selections[id(planned)][:: -1 if linear.transposed else 1]
         return rows if linear.half is None else (rows[linear.half],), (linear.inputs,) if linear.inputs else columns
 
-    def _pieces(self, linear: LinearSpec) -> Iterator[Array]:
+    def _pieces(self, linear: LinearSpec, dtype: str) -> Iterator[Array]:
         source, selection = self.tensors[linear.weight], self._selection(linear)
         for piece in [source.read(selection[::-1]).T] if linear.transposed else read_in_pieces(source, selection):
             self.on_read(piece.size)
-            yield convert(piece, self.dtype)
+            yield convert(piece, dtype)
 
     def _blocks(self, linear: LinearSpec) -> Iterator[Blocks]:
         source, (rows, columns) = cast(QuantizedTensor, self.tensors[linear.weight]), self._selection(linear)

@@ -38,11 +38,14 @@ class CpuBackend:
         self._readers: dict[Matrix, Callable[[range], Any]] = {}
         self.weight_bytes = 0
 
-    def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> Matrix:
-        panels = pack(self._arena, shape, pieces, self._dtype)
-        self.weight_bytes += shape[0] * shape[1] * STORAGE[self._dtype].itemsize
-        matrix = self._native.Matrix(panels, self._padded(bias), *shape, self._native.DType[self._dtype])
-        self._readers[matrix] = partial(unpack, panels, shape, self._dtype)
+    def matrix(
+        self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None, dtype: str | None = None
+    ) -> Matrix:
+        dtype = dtype or self._dtype
+        panels = pack(self._arena, shape, pieces, dtype)
+        self.weight_bytes += shape[0] * shape[1] * STORAGE[dtype].itemsize
+        matrix = self._native.Matrix(panels, self._padded(bias), *shape, self._native.DType[dtype])
+        self._readers[matrix] = partial(unpack, panels, shape, dtype)
         return matrix
 
     def quantized_matrix(

@@ -32,8 +32,10 @@ class CudaBackend:
         self._caches: list[CudaCache] = []
         self._slab = gpu.empty(0, dtype=torch.uint8)  # what is left of it
 
-    def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> CudaMatrix:
-        values = self._room(*shape, dtype=self._dtype)
+    def matrix(
+        self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None, dtype: str | None = None
+    ) -> CudaMatrix:
+        values = self._room(*shape, dtype=getattr(torch, dtype) if dtype else self._dtype)
         self._fill([values], zip(pieces))
         return CudaMatrix(Weight(values, shape[1], self._optional(bias)), "dense", *shape)
 

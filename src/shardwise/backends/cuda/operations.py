@@ -104,7 +104,7 @@ class CudaOperations:
         return self._vectors
 
     def linear(self, x: Rows, projection: Projection) -> Tensor:
-        x = self._narrow(x)
+        x = _value(x).float() if projection.matrix.weight.items.dtype == torch.float32 else self._narrow(x)
         if not projection.gives_float32 or not len(x) or x.dtype == torch.float32:
             return matrices.project(self._gpu, x, projection)
         out = self._gpu.empty(len(x), projection.matrix.outputs, dtype=torch.float32)

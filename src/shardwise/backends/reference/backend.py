@@ -29,10 +29,12 @@ class ReferenceBackend:
         self._caches: list[TorchCache] = []
         self.weight_bytes = 0
 
-    def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> TorchMatrix:
-        weight = torch.empty(shape, dtype=self._dtype, device=self._device)
+    def matrix(
+        self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None, dtype: str | None = None
+    ) -> TorchMatrix:
+        weight = torch.empty(shape, dtype=getattr(torch, dtype) if dtype else self._dtype, device=self._device)
         for target, values in place_pieces([weight], zip(pieces)):
-            target[:] = torch.from_numpy(values).view(self._dtype)
+            target[:] = torch.from_numpy(values).view(weight.dtype)
         return self._held(weight, bias)
 
     def quantized_matrix(

@@ -20,8 +20,10 @@ class XlaBackend:
     def __init__(self, devices: Devices, rank: int, dtype: str, capacity: Capacity) -> None:
         self._devices, self._rank, self._dtype, self._capacity = devices, rank, dtype, capacity
 
-    def matrix(self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None) -> MatrixShard:
-        return MatrixShard(*shape, self._dtype, zip(pieces), bias)
+    def matrix(
+        self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None, dtype: str | None = None
+    ) -> MatrixShard:
+        return MatrixShard(*shape, dtype or self._dtype, zip(pieces), bias)
 
     def quantized_matrix(
         self,

@@ -123,7 +123,7 @@ class ExpertsSpec(FeedForwardSpec):
 
     @property
     def unrounded(self) -> Collection[str]:
-        return [self.router.correction_bias] if self.router.correction_bias else []
+        return [self.router.linear.weight, self.router.correction_bias] if self.router.correction_bias else []
 
     @property
     def needs(self) -> Set[str]:

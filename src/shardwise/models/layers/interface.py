@@ -106,7 +106,7 @@ class SublayerSpec(ABC):
 
     @property
     def unrounded(self) -> Collection[str]:
-        """The vectors that it loads without rounding to the model's dtype. They are saved in float32."""
+        """The tensors that it loads without rounding to the model's dtype. They are saved in float32."""
         return ()
 
     @property

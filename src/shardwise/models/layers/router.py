@@ -41,13 +41,14 @@ class RouterSpec:
             splitter.replicate(name, experts)
 
     def load(self, loader: WeightLoader) -> Router:
-        matrix = loader.zeros(self.linear) if loader.shares_routes and loader.rank else loader.matrix(self.linear)
+        # A correction bias brings the scores close together, so 16-bit weights or logits would often change the choice.
+        read = loader.unrounded_matrix if self.correction_bias else loader.matrix
+        matrix = loader.zeros(self.linear) if loader.shares_routes and loader.rank else read(self.linear)
         routing = replace(
             self.routing,
             correction_bias=loader.vector(self.correction_bias, rounds=False) if self.correction_bias else None,
             expert_scales=loader.vector(self.expert_scales) if self.expert_scales else None,
         )
-        # A correction bias brings the scores close together, so 16-bit logits would often change the choice.
         return Router(Projection(matrix, gives_float32=bool(self.correction_bias)), routing, loader.shares_routes)
 
     @property
