@@ -99,7 +99,7 @@ QUANTIZED = {
 @pytest.mark.sweep("fp8")
 def test_a_quantized_checkpoint_runs_and_saves(method, tmp_path):
     sizes = {"q_lora_rank": 96, "kv_lora_rank": 64, "qk_nope_head_dim": 24, "qk_rope_head_dim": 8, "v_head_dim": 32}
-    model = tiny("deepseek_v32", index_head_dim=16, index_n_heads=24, **sizes)
+    model = tiny("deepseek_v32", seed=1, index_head_dim=16, index_n_heads=24, **sizes)
     model = publish(model, tmp_path / "published", QUANTIZED[method], lambda name: ".self_attn." in name)
     with sw.LLM(tmp_path / "published", tp=2, dtype="float32") as llm:
         check(llm, model, [PROMPT])
