@@ -18,11 +18,12 @@ import torch
 from engine.test_sparse import sees
 
 import shardwise as sw
+from shardwise.models.families.registry import describe
 from support import tokenizers, zoo
 from support.adapters import trained
 from support.cuda import DEVICE
 from support.eagle import Eagle, Eagle3
-from support.models import SIZES, saved, tiny
+from support.models import SIZES, saved, tiny, tiny_config
 from support.published import publish
 from support.rounding import with_rounded_linears
 from support.serving import serving
@@ -141,16 +142,24 @@ class Case:
     def _make_model(self):
         has, pick, options = self.features.__contains__, self.random.choice, self.options
         family = pick(["mixtral", "qwen3_moe"] if has("expert_parallel") else sorted(SIZES))
+        while self.backend == "xla" and describe(tiny_config(family)).needs:
+            family = pick(sorted(SIZES))
         if has("published"):
             family = "mixtral" if has("expert_parallel") else pick(["llama", "qwen2", "gemma2", "phi3", "opt"])
-        is_third = has("eagle") and not self.is_brief and pick([False, True])
+        has_own_depth = bool(describe(tiny_config(family)).needs)  # its settings list its layers
+        is_third = has("eagle") and not self.is_brief and not has_own_depth and pick([False, True])
         settings = {"vocab_size": WORDS, "bos_token_id": 0, "eos_token_id": 1}
+        settings |= (
+            {"vocab_size_per_layer_input": WORDS} if family == "gemma4_text" and self.backend != "probed" else {}
+        )
         if self.backend == "probed":
             model = zoo.build(family := pick(["olmo2", "olmo", "stablelm"]), **settings)
         else:
             layers = {"n_layer" if "n_layer" in SIZES[family] else "num_hidden_layers": 2 + is_third}
             layers |= {"layer_types": None} if is_third and "layer_types" in SIZES[family] else {}
-            model = tiny(family, tie_word_embeddings=pick([False, True]), **settings, **layers)
+            model = tiny(
+                family, tie_word_embeddings=pick([False, True]), **settings, **({} if has_own_depth else layers)
+            )
         self.family, self.folder, kinds = family, self.scratch / "model", ["int8", "int4", "fp8"]
         if has("published"):
             scheme = pick(PUBLISHED)
@@ -303,8 +312,9 @@ def check_caches(case):
     assert case.plain.import_cache(case.llm.export_cache(ours)) == ours
     exported = case.plain.export_cache(theirs)
     assert case.llm.import_cache(exported) == theirs
-    again, exported = (safetensors.torch.load(each) for each in (case.llm.export_cache(theirs), exported))
-    assert torch.equal(again["values.1"][:-1], exported["values.1"][:-1])  # so it was not computed again
+    again, exported = (safetensors.torch.load(each) for each in (case.llm.export_cache([*theirs, 5]), exported))
+    last = max(name for name in exported if name.startswith(("values.", "latents.")))
+    assert torch.equal(again[last][:-2], exported[last][:-1])  # so it was not computed again
     case.assert_alike([theirs], [params_of(case, 1 if case.is_brief else 9, logit_bias={70: 30, 72: 30})])
     case.assert_true(case.plain.generate(ours, max_tokens=2, logprobs=5)[0], ours)
 

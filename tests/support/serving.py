@@ -53,7 +53,8 @@ class Server:
 
 @contextlib.contextmanager
 def serving(folder, *flags, command=SHARDWISE, key=KEY, **streams):
-    own = ["--tp", "2", "--port", "0", "--served-model-name", "m", *(["--api-key", key] if key else [])]
+    own = ["--port", "0", "--served-model-name", "m", *(["--api-key", key] if key else [])]
+    own += [] if "--tp" in flags else ["--tp", "2"]
     line = [*command, "serve", folder, *own, *flags]
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, **streams) as process:
         try:
