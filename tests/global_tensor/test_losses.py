@@ -1,6 +1,9 @@
 """Losses and updates that the user's own code makes from a split model's weights and outputs are one process's."""
 
 import copy
+import io
+import itertools
+import pickle
 from functools import partial
 from unittest import mock
 
@@ -183,12 +186,131 @@ def rows_that_each_replica_loaded(_folder):
         lambda model, batch: model(**batch).loss + by_length(model, batch),
         masked_mean,
         by_length,
-        ADDITIVE["masked sum"],
+        lambda model, batch: (token_losses(model, batch) * (batch["input_ids"][:, 1:] % 2)).sum(),
     ):
         theirs.zero_grad(), ours.zero_grad()
         loss_of(theirs, batch).backward(), loss_of(ours, own).backward()
         assert_same(*([each.grad for each in model.parameters()] for model in (ours, theirs)), 1e-4)
     assert "split_batch" in refusal(MIXING["contrastive"](ours, own).backward)
+
+
+def masked(model, batch):
+    return token_losses(model, batch) * (mask := batch["attention_mask"][:, 1:]), mask
+
+
+def in_chunks(model, batch):
+    ids = batch["input_ids"][:, 1:]
+    pairs = zip(model(batch["input_ids"]).logits[:, :-1].split(5, 1), ids.split(5, 1), strict=True)
+    return sum(functional.cross_entropy(a.mT, b, reduction="sum") for a, b in pairs) / ids.numel()
+
+
+def gradient_penalty(model, batch):
+    embeds = model.model.embed_tokens.weight.detach()[batch["input_ids"]].requires_grad_()
+    [slope] = torch.autograd.grad(model(inputs_embeds=embeds).logits.sin().sum(), embeds, create_graph=True)
+    return slope.square().mean() / 1000
+
+
+MEANS = [
+    masked_mean,
+    in_chunks,
+    by_length,
+    lambda model, batch: (each := masked(model, batch))[0].sum(1).sum() / each[1].sum().item(),
+    lambda model, batch: token_losses(model, batch).sum() / (batch["labels"][:, 1:] != -100).sum(),
+    lambda model, batch: (token_losses(model, batch) / 2).mean() * 0.5,
+]
+MEANS_THAT_LOOK_LIKE_SUMS = [
+    lambda model, batch: (token_losses(model, batch) / len(batch["labels"])).sum(),
+    lambda model, batch: token_losses(model, batch).sum() * (1 / len(batch["labels"])),
+    lambda model, batch: (token_losses(model, batch) * ((mask := batch["attention_mask"][:, 1:]) / mask.sum())).sum(),
+    lambda model, batch: token_losses(model, batch).sum() / (batch["attention_mask"].sum() - 1),
+]
+
+
+@scenarios.on(2)
+def counts_that_are_equal_on_the_replicas(_folder):
+    """They cannot be told from constants by comparing them."""
+    theirs = build("llama", num_hidden_layers=1)
+    theirs.set_attn_implementation("eager")  # it has a second derivative
+    mesh, ours, _ = on_mesh(theirs, 1, 2)
+    parts = [batch_for("llama", step, rows=3) for step in range(2)]
+    whole, own = {name: torch.cat([each[name] for each in parts]) for name in parts[0]}, parts[mesh.dp_rank]
+
+    def directly(loss_of):
+        loss_of(ours, own).backward()
+
+    def from_lists(loss_of):  # as where compute_loss tokenizes texts
+        sw.train.forward_backward(ours, [[0, 1, 2]], compute_loss=lambda model, _: loss_of(model, own))
+
+    for run, loss_of in [*itertools.product((directly, from_lists), MEANS), (directly, gradient_penalty)]:
+        theirs.zero_grad(), ours.zero_grad()
+        loss_of(theirs, whole).backward(), run(loss_of)
+        found, expected = (torch.cat([p.grad.flatten() for p in each.parameters()]) for each in (ours, theirs))
+        assert (found - expected).norm() < 1e-4 * expected.norm()
+    for loss_of in MEANS_THAT_LOOK_LIKE_SUMS:
+        assert "split_batch" in refusal(directly, loss_of) and "weight=" in refusal(from_lists, loss_of)
+    assert "weight=" in refusal(sw.train.forward_backward, ours, [own], compute_loss=MEANS_THAT_LOOK_LIKE_SUMS[0])
+
+
+@scenarios.on(2)
+def a_stock_loss_with_equal_counts(_folder):
+    theirs, batch = stock_cases()["detection"]()
+    mesh, ours, _ = on_mesh(theirs.train(), 1, 2)
+    pixels, labels = batch["pixel_values"][:2], [batch["labels"][1]] * 2
+    theirs(pixels, labels=labels).loss.backward()
+    ours(pixels[mesh.dp_rank, None], labels=labels[:1]).loss.backward()
+    found, expected = (each.bbox_predictor.layers[-1].weight.grad for each in (ours, theirs))
+    assert_same(found, expected, 1e-4)
+
+
+def instance_norm(_folder, is_divided):
+    x, mesh = torch.randn(5, 3, 6, generator=torch.Generator().manual_seed(0)), sw.Mesh(dp=2)
+    norm = nn.InstanceNorm1d(4, affine=True, track_running_stats=True)
+    theirs = zoo.rerandomised(nn.Sequential(nn.Conv1d(3, 4, 1), norm, nn.Linear(6, 2))).train()
+    ours, _ = sw.train.prepare(sw.parallelize(theirs, mesh=mesh, example_inputs=(x,)).train(), SGD)
+    for model, rows in [(ours, mesh.split_batch(x) if is_divided else x.split([4, 1])[mesh.dp_rank]), (theirs, x)]:
+        model(rows).sin().mean().backward()
+    assert_same(*([*model.buffers(), *(each.grad for each in model.parameters())] for model in (ours, theirs)), 1e-4)
+
+
+scenarios.add(2, "instance norm on divided rows", instance_norm, True)
+scenarios.add(2, "instance norm on a replica's own rows", instance_norm, False)
+
+
+@scenarios.on(2)
+def the_legacy_constructor(_folder):
+    _, model, _ = on_mesh(build("llama", num_hidden_layers=1))
+    rows = sw.Mesh(dp=2).split_batch(torch.ones(3, 2))
+    for part in (rows, model.lm_head.weight, model.lm_head.weight.detach()):
+        assert "torch.as_tensor" in refusal(torch.Tensor, part)
+        assert "torch.as_tensor" in refusal(type("Subclass", (torch.Tensor,), {}), part)
+    assert torch.Tensor(rows.sum(0)).tolist() == [3, 3]
+    assert torch.Tensor(model.model.norm.weight).shape == model.model.norm.weight.shape
+
+
+def a_cache_of_one_ranks_heads(_folder, dp):
+    theirs, ids = build("llama", num_hidden_layers=3).eval(), batch_for("llama")["input_ids"]
+    ours = sw.parallelize(theirs, mesh=(mesh := sw.Mesh(dp=dp)))
+    expected, ids = theirs(ids).logits[:, 8:], mesh.split_batch(ids)
+    for _ in range(3):  # layers take turns in being watched
+        cache = ours(ids[:, :9]).past_key_values
+        cache.crop(-1)
+        with torch.no_grad():
+            kept = copy.deepcopy(ours(ids[:, :8]).past_key_values)
+        for each in (cache, kept):
+            for layer in each.layers:
+                assert "only this rank's heads" in refusal(layer.keys.norm)
+                assert "only this rank's heads" in refusal(layer.values[..., :4, :].mean, 1)
+                assert "only this rank's heads" in refusal(layer.values.__getitem__, (slice(None), slice(1)))
+                layer.keys = layer.keys[:, :, :8].expand(-1, -1, -1, -1)
+            assert_same(full_tensor(ours(ids[:, 8:], past_key_values=each).logits), expected, 1e-4)
+    with torch.no_grad():  # as when a launched function returns its output
+        assert pickle.loads(pickle.dumps(ours(ids))).past_key_values.get_seq_length() == ids.shape[1]
+        torch.save(keys := ours(ids).past_key_values.layers[0].keys, file := io.BytesIO())
+        assert torch.load(io.BytesIO(file.getvalue())).shape == keys.shape
+
+
+scenarios.add(2, "a cache of one rank's heads", a_cache_of_one_ranks_heads, 1)
+scenarios.add(4, "a cache of one rank's heads and rows", a_cache_of_one_ranks_heads, 2)
 
 
 def stock(kind, **changes):

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from shardwise.global_tensor.fallback import view_of_whole
 from shardwise.global_tensor.loss_weights import over_replicas
@@ -22,7 +22,13 @@ def differentiate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
         if not isinstance(tensor, GlobalTensor):
             return tensor
         placement, batch = placement_of(tensor), scope.batch
-        if type(placement) is Partial and batch.replicas and not batch.is_micro_batch and tensor.numel() == 1:
+        if (
+            type(placement) is Partial
+            and batch.replicas
+            and not batch.is_micro_batch
+            and is_shared
+            and tensor.numel() == 1
+        ):
             return over_replicas(tensor, batch.replicas)
         with Unwrapped(tensor):
             return view_of_whole(tensor, "backward").gathered.whole if is_sharded(placement) else tensor.view_as(tensor)
@@ -38,6 +44,8 @@ def differentiate(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     inputs = list(
         inputs.values() if isinstance(inputs, dict) else [inputs] if isinstance(inputs, Tensor) else inputs or ()
     )
+    # A gradient that is asked for the rows alone, as for a gradient penalty, stays within the replica.
+    is_shared = not inputs or any(isinstance(each, nn.Parameter) for each in inputs)
     options = map_tensors({key: each for key, each in kwargs.items() if key != "inputs"}, whole)
     outputs, edges = map_tensors(outputs, whole), map_tensors(inputs, edge)
     if func is not torch.autograd.grad:

@@ -17,6 +17,7 @@ from shardwise.global_tensor.placements import BatchShard, WeightShard, is_batch
 from shardwise.global_tensor.properties import PROPERTIES, SAME_FOR_A_SHARD, visible_placement
 from shardwise.global_tensor.rules import rule_for_rows
 from shardwise.global_tensor.rules.weights import rule_for_weights
+from shardwise.global_tensor.scaling import note_operands
 from shardwise.global_tensor.scope import is_called_by_internals, scope
 from shardwise.global_tensor.tensor import GlobalTensor, Unwrapped, from_local, map_tensors, placement_of
 
@@ -50,6 +51,8 @@ def dispatch(func: Any, args: Any, kwargs: Any, name: str | None = None) -> Any:
 
 def _on_rows(call: OpCall, rows: list[Tensor], others: Sequence[Tensor] = ()) -> Any:
     call.x, call.placement = rows[0], placement_of(rows[0])
+    if call.placement.is_local_batch:
+        note_operands(call, of_rows=True)
     rule = rule_for_rows(call.name)
     is_scalar = not call.x.ndim and "loss" not in call.name and call.name not in ("sum", "mean")  # of a lone row
     if rule and not is_scalar and call.kwargs.get("out") is None:
@@ -101,6 +104,7 @@ def _on_any(call: OpCall, rows: list[Tensor], others: list[Tensor]) -> Any:
     if weights:
         return _on_weights(call, weights, viewing)
     if partials and call.name != "__reduce_ex__":  # a pickle gets a plain tensor
+        note_operands(call, of_rows=False)
         return on_partials(call, partials)
     return on_full_tensors(call, viewing)
 

@@ -1,6 +1,7 @@
 """The weights with which the local batches' terms add up to the whole batch's loss."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from math import prod
 from typing import TYPE_CHECKING
 
@@ -28,7 +29,9 @@ def terms_of(loss: Tensor) -> list[Term] | None:
     if type(placement) is BatchShard and not scope.batch.is_mixed:  # the loss of a lone row, with no reduction
         return [Term(to_local(loss), Form(count=1))]
     is_followed = type(placement) is Partial and placement.terms and not scope.batch.is_mixed
-    return list(placement.terms) if is_followed else None
+    if not is_followed:
+        return None
+    return [replace(each, form=replace(each.form, is_scaled=scope.batch.is_scaled)) for each in placement.terms]
 
 
 def forms_of(terms: Sequence[Term] | None) -> Forms:
@@ -43,6 +46,8 @@ def weights_of(pieces: Sequence[Forms]) -> list[list[float]] | None:
         return None
     by_term = []
     for forms, shares in zip(zip(*known, strict=True), _shares(known), strict=True):
+        if not shares and len(forms) > 1 and any(each.is_scaled for each in forms):
+            return None
         total = sum(shares) if shares else 0
         by_term.append([each / (total or 1) for each in shares] if shares else [1 / each.copies for each in forms])
     return [list(each) for each in zip(*by_term, strict=True)]
@@ -101,6 +106,8 @@ def over_replicas(loss: Tensor, replicas: "AxisGroup") -> Tensor:
     if weights is None or terms is None:
         raise InvalidArgument(
             "The loss is no sum or mean over the rows, as a contrastive or balancing term is not, so it cannot be made "
-            "from those of the replicas' own batches. Give every rank the whole batch, through mesh.split_batch."
+            "from those of the replicas' own batches. Nor can a sum that is scaled by anything but its own count, "
+            "which may be meant as a mean. Use .mean(), or divide the finished sum by its number of rows or tokens. "
+            "For any other loss, give every rank the whole batch, through mesh.split_batch."
         )
     return all_reduce(replicas, weighted(loss, terms, weights[replicas.index]))

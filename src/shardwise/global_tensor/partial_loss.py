@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from shardwise.global_tensor.op_call import OpCall
-from shardwise.global_tensor.scope import RowCount, scope
+from shardwise.global_tensor.scope import RowCount, is_called_by_script, scope
 from shardwise.global_tensor.tensor import from_local, map_tensors, placement_of
 
 
@@ -32,6 +32,7 @@ class Form:
     divisors: tuple[Divisor, ...] = ()  # of a sum
     copies: int = 1  # the replicas that have the same term
     is_constant: bool = False  # it does not depend on the rows, like a penalty on weights
+    is_scaled: bool = False  # see `LocalBatch`
 
 
 @dataclass(frozen=True)
@@ -145,11 +146,12 @@ def _divided(terms: Sequence[Term], by: Any, is_doubtful: bool = False) -> tuple
         safe = by.clone() if placement.count else 1
         return tuple(Term(each.value / safe, Form(placement.count, copies=each.form.copies)) for each in terms)
     is_number = not isinstance(by, Tensor) or (by.numel() == 1 and not by.requires_grad)
+    of_chunks = sum(max(each.sizes, default=0) for each in terms)
 
     def divided(term: Term) -> Term:
         if not is_number or term.form.count is not None or term.form.is_constant:
             return replace(term, value=term.value / by)
-        origin = "doubtful" if is_doubtful else _origin(by, term)
+        origin = "doubtful" if is_doubtful else _origin(by, term.sizes | {of_chunks})
         number = by.item() if isinstance(by, Tensor) else int.__float__(by) if isinstance(by, int) else by
         divisors = (*term.form.divisors, Divisor(number, origin))
         sizes = term.sizes | {each / number for each in term.sizes if number and each % number == 0 and each > number}
@@ -158,17 +160,23 @@ def _divided(terms: Sequence[Term], by: Any, is_doubtful: bool = False) -> tuple
     return tuple(map(divided, terms))
 
 
-def _origin(number: Any, term: Term) -> Literal["count", "unknown", "derived"]:
-    """An unknown number is a count if it differs between the local batches. A derived one may be made from a count."""
+def _origin(number: Any, sizes: frozenset[float]) -> Literal["count", "unknown", "derived", "doubtful"]:
+    """An unknown number is a count if it differs between the local batches, and else a constant.
+
+    A doubtful one is a count if it differs, and else may be either. A derived one may be made from a count.
+    """
     batch = scope.batch
     # The model's code reads sizes all the time, and a replica's own loader gives tensors that nobody watches.
     may_count = batch.was_counted or (batch.shape_was_read and isinstance(number, Tensor | RowCount))
-    is_watched = batch.is_micro_batch and not scope.runs_models_code
+    is_watched = batch.is_marked and not scope.runs_models_code
     value = number.item() if isinstance(number, Tensor) else int.__int__(number) if type(number) is RowCount else number
     if value in batch.constants or (is_watched and not may_count):
         return "unknown"
-    is_count = any(math.isclose(value, each, rel_tol=1e-4) for each in (*term.sizes, *batch.counts))
-    return "count" if is_count else "derived" if is_watched else "unknown"
+    if any(math.isclose(value, each, rel_tol=1e-4) for each in (*sizes, *batch.counts)):
+        return "count"
+    if scope.runs_models_code:  # transformers divides a sum only by a count, such as that of the boxes in its labels
+        return "unknown" if is_called_by_script() else "count"
+    return "derived" if is_watched else "doubtful"
 
 
 def _multiplied(total: Partial, factor: Any) -> tuple[Term, ...] | None:

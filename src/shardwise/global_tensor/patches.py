@@ -10,12 +10,14 @@ from torch import Tensor
 from torch._functorch import eager_transforms, pyfunctorch, vmap
 from torch.utils._device import _device_constructors
 
+from shardwise.errors import InvalidArgument
 from shardwise.global_tensor.collectives import with_backward
 from shardwise.global_tensor.dispatch import dispatch
 from shardwise.global_tensor.fallback import full_tensor
 from shardwise.global_tensor.metrics import metrics
+from shardwise.global_tensor.properties import is_sharded, visible_placement
 from shardwise.global_tensor.scope import is_called_by_script
-from shardwise.global_tensor.tensor import GlobalTensor
+from shardwise.global_tensor.tensor import GlobalTensor, Unwrapped
 
 if TYPE_CHECKING:
     from shardwise.distributed.axis_group import AxisGroup
@@ -56,6 +58,7 @@ def watch_functions() -> None:
         (torch._C.ScriptMethod, "__call__"),
     ]:
         setattr(kind, name, _dispatching(getattr(kind, name), f"{kind.__name__}.{name}"))
+    Tensor.__init__ = _refusing_shards  # type: ignore[assignment, method-assign]
     torch.autograd.grad = _correcting(torch.autograd.grad)
     for module, name in [(vmap, "_add_batch_dim"), (eager_transforms, "_wrap_for_grad")]:
         setattr(module, name, _gathering_first(getattr(module, name)))
@@ -63,6 +66,14 @@ def watch_functions() -> None:
 
 def _has_parts(args: Any) -> bool:
     return any(isinstance(each, GlobalTensor) for each in args) and torch._C._is_torch_function_enabled()
+
+
+def _refusing_shards(made: Tensor, /, *args: Any, **_: Any) -> None:
+    """By now the legacy constructor has made a plain alias of its argument."""
+    if not isinstance(made, GlobalTensor | torch.nn.Parameter) and _has_parts(args):
+        with Unwrapped(args) as parts:
+            if any(is_sharded(visible_placement(each)) for each in parts):
+                raise InvalidArgument("torch.Tensor(x) would give only this rank's shard of x. Use torch.as_tensor(x).")
 
 
 def _dispatching(function: Callable[..., Any], name: str) -> Callable[..., Any]:

@@ -37,12 +37,14 @@ class LocalBatch:
     rows: int = 0
     replicas: "AxisGroup | None" = None  # those that run a local batch each at this time
     is_micro_batch: bool = False
+    is_marked: bool = False  # whether the user's code has only marked tensors of it, such as its masks and labels
     open_calls: int = 0  # of the model
     was_counted: bool = False  # whether the user's code has read a size or a sum of its rows
     counts: set[float] = field(default_factory=set)  # the sums that were read
     shape_was_read: bool = False  # which may have been for another axis
     constants: set[float] = field(default_factory=set)  # numbers that are known to count the whole batch
     is_mixed: bool = False  # whether a row's values depend on a sum over the rows
+    is_scaled: bool = False  # whether the rows or a total were scaled by what may be made from a count
 
 
 class RowCount(int):
@@ -80,6 +82,11 @@ class Scope:
     @property
     def runs_models_code(self) -> bool:
         return bool(self.running or self.batch.open_calls)
+
+    @property
+    def has_unseen_counts(self) -> bool:
+        """The user's code runs, and can count the batch's rows or tokens in tensors that nobody watches."""
+        return not self.batch.is_marked and not self.runs_models_code
 
     @property
     def is_in_model(self) -> bool:

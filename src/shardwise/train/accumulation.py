@@ -170,6 +170,7 @@ class _Run:
             self.model.register_forward_hook(leave, always_call=True),
         ):
             marked = batch if self._is_divided else as_local_batch(batch, piece.rows, copies)
+            piece.is_marked = bool(batch_shard_in(marked))
             loss = _loss(self.model, marked, self.compute_loss)
         return loss, terms_of(loss)
 

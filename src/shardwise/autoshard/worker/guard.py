@@ -13,7 +13,7 @@ from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 from shardwise.autoshard.modules.outputs import cache_fields, is_cache, tensors_in
 from shardwise.autoshard.probe.calls import Call
 from shardwise.autoshard.probe.recorder import Recorder
-from shardwise.autoshard.worker.own_channels import confine_all
+from shardwise.autoshard.worker.own_channels import OwnHeads, confine_all
 from shardwise.errors import InvalidArgument
 from shardwise.nn.watch import Operation, Watch, origin_of, users_modules
 from shardwise.sharding.regions import Region, owner_of, pattern_of
@@ -23,6 +23,7 @@ _MOST_KEYS = 64
 _CALLS_IN_TURN = 32  # where only a library's code runs, and nothing can change it, whole calls take turns too
 # Takes new operations with their regions, the innermost call that has them all, and the user's own call.
 Verify = Callable[[dict[Operation, str], Call, Call], None]
+Place = tuple[Any, ...]  # the attributes and indices that lead to a tensor in a cache
 
 
 class _Turns:
@@ -83,6 +84,7 @@ class Guard(Recorder):
         configs = (vars(each).get("config") for each in modules.values())
         self._configs = list({id(each): vars(each) for each in configs if hasattr(each, "__dict__")}.values())
         self._settings: list[tuple[int, ...]] = []
+        self._sharded_in_cache: set[Place] = set()  # kept, since a layer that is not watched marks nothing
         for region in () if is_sealed else regions.values():
             columns, rows = (set(map(owner_of, region.styled(style))) for style in ("column", "row"))
             for site in columns - rows:
@@ -123,7 +125,10 @@ class Guard(Recorder):
             result = super()._run(watch, method, call)
             if not self._is_sealed:  # what a hook or an attribute has kept, or a submodule returns
                 verified = [] if call.module else list(tensors_in(result))
-                confine_all(watch.marked(), [*verified, *_in_caches([*call.args, *call.kwargs.values(), result])])
+                cached = list(_in_caches([*call.args, *call.kwargs.values(), result]))
+                self._sharded_in_cache.update(place for place, each in cached if watch.region_of(each))
+                confine_all(watch.marked(), [*verified, *(each for _, each in cached)])
+                confine_all((each for place, each in cached if place in self._sharded_in_cache), kind=OwnHeads)
             return result
         except BaseException:
             self._forget_calls()  # or the same call would pass next time
@@ -165,18 +170,22 @@ def _is_users(hook: Any) -> bool:
     return origin_of(getattr(function, "__module__", None) or "") == "user"
 
 
-def _in_caches(values: Iterable[Any]) -> Iterator[Tensor]:
+def _in_caches(values: Iterable[Any]) -> Iterator[tuple[Place, Tensor]]:
     """Those of the caches among some arguments and results."""
     for value in values:
-        if is_cache(value):
-            inner = list(vars(value).values())
-            yield from tensors_in(inner)
-            yield from _in_caches(inner)
-        for field in cache_fields(value):
-            yield from tensors_in(value[field])
-            yield from _in_caches([value[field]])
+        for cache in [value] if is_cache(value) else [value[field] for field in cache_fields(value)]:
+            yield from _with_places(cache, (type(cache),))
         if isinstance(value, tuple):
             yield from _in_caches(value)
+
+
+def _with_places(value: Any, place: Place, parents: tuple[int, ...] = ()) -> Iterator[tuple[Place, Tensor]]:
+    if isinstance(value, Tensor):
+        yield place, value
+    elif id(value) not in parents and not callable(value):
+        fields = value if isinstance(value, Mapping) else getattr(value, "__dict__", {})
+        for key, each in enumerate(value) if isinstance(value, list | tuple) else fields.items():
+            yield from _with_places(each, (*place, key), (*parents, id(value)))
 
 
 def _kind_of(argument: Any) -> Any:

@@ -13,7 +13,7 @@ from shardwise.global_tensor.fallback import plain
 from shardwise.global_tensor.op_call import NoRule, OpCall, Rule, own_rows
 from shardwise.global_tensor.placements import is_batch_shard
 from shardwise.global_tensor.rules.pointwise import separate_rng_if
-from shardwise.global_tensor.rules.shapes import on_last_axes
+from shardwise.global_tensor.rules.shapes import by_example, on_last_axes
 from shardwise.global_tensor.scope import scope
 from shardwise.global_tensor.tensor import from_local
 
@@ -99,6 +99,20 @@ def _batch_norm(call: OpCall) -> Any:
     return from_local((result if bias is None else result + bias.view(by_channel)).to(x.dtype), rows)
 
 
+def _instance_norm(call: OpCall) -> Any:
+    """Each row is normalized alone, but the running statistics move by the mean over every replica's rows."""
+    if call.func is not functional.instance_norm:
+        raise NoRule
+    result, rows, options = by_example(call), call.placement, call.kwargs
+    group = rows.group or (scope.batch.replicas if rows.copies == 1 else None)
+    if options["use_input_stats"] and options["running_mean"] is not None and group is not None:
+        check_same_op([group], "instance_norm", call.x.shape[1:2])
+        share = len(call.x) / sum(group.gather_objects(len(call.x)))
+        for running in (options["running_mean"], options["running_var"]):
+            running.data.copy_(all_reduce(group, running.double() * share))
+    return result
+
+
 RULES: dict[str, Rule] = {
     **dict.fromkeys(["layer_norm", "rms_norm"], _norm),
     **dict.fromkeys(["matmul", "__matmul__", "mm", "bmm", "mv", "addmm", "baddbmm"], _matmul),
@@ -107,4 +121,5 @@ RULES: dict[str, Rule] = {
     "embedding": _embedding,
     "einsum": _einsum,
     "batch_norm": _batch_norm,
+    "instance_norm": _instance_norm,
 }

@@ -193,7 +193,7 @@ def by_example(call: OpCall) -> Any:
     call.require_one_part()
     rows: BatchShard = call.placement
     spatial = int(call.name[-2]) if call.name[-2:] in ("1d", "2d", "3d") else 1
-    if rows.axis or call.x.ndim < spatial + 2 or call.kwargs.get("running_mean") is not None:
+    if rows.axis or call.x.ndim < spatial + 2:
         raise NoRule
     return map_tensors(call.run(), lambda each: from_local(each, rows))
 
@@ -213,7 +213,7 @@ RULES: dict[str, Rule] = {
     **dict.fromkeys(["gather", "take_along_dim", "scatter", "scatter_", "scatter_add", "scatter_add_"], _by_index),
     **dict.fromkeys(["tril", "triu"], on_last_axes(2)),
     **dict.fromkeys([f"{name}{n}d" for name in _POOLS for n in (1, 2, 3)], by_example),
-    **dict.fromkeys(["interpolate", "group_norm", "instance_norm", "pixel_shuffle", "prelu"], by_example),
+    **dict.fromkeys(["interpolate", "group_norm", "pixel_shuffle", "prelu"], by_example),
     "view_as_complex": on_last_axes(1),
     "view_as_real": on_last_axes(0),
     "one_hot": _one_hot,
