@@ -14,6 +14,7 @@ import transformers
 from torch import distributed, nn
 from torch.distributed import all_reduce
 from torch.nn import functional
+from transformers.loss.loss_for_object_detection import sigmoid_focal_loss
 
 import shardwise as sw
 from shardwise.global_tensor import checks, fallback, full_tensor
@@ -192,6 +193,7 @@ def rows_that_each_replica_loaded(_folder):
         loss_of(theirs, batch).backward(), loss_of(ours, own).backward()
         assert_same(*([each.grad for each in model.parameters()] for model in (ours, theirs)), 1e-4)
     assert "split_batch" in refusal(MIXING["contrastive"](ours, own).backward)
+    assert "scaled by" in refusal(ADDITIVE["masked sum"](ours, own).backward)
 
 
 def masked(model, batch):
@@ -255,11 +257,27 @@ def counts_that_are_equal_on_the_replicas(_folder):
 def a_stock_loss_with_equal_counts(_folder):
     theirs, batch = stock_cases()["detection"]()
     mesh, ours, _ = on_mesh(theirs.train(), 1, 2)
-    pixels, labels = batch["pixel_values"][:2], [batch["labels"][1]] * 2
-    theirs(pixels, labels=labels).loss.backward()
-    ours(pixels[mesh.dp_rank, None], labels=labels[:1]).loss.backward()
+    pixels, labels = [batch["pixel_values"], -batch["pixel_values"]], batch["labels"]
+    theirs(torch.cat(pixels), labels=labels * 2).loss.backward()
+    ours(pixels[mesh.dp_rank], labels=labels).loss.backward()
     found, expected = (each.bbox_predictor.layers[-1].weight.grad for each in (ours, theirs))
     assert_same(found, expected, 1e-4)
+
+
+class Detector(nn.Linear):
+    def forward(self, x, boxes=5):
+        logits = super().forward(x)
+        return sigmoid_focal_loss(logits, torch.ones_like(logits), boxes)
+
+
+@scenarios.on(2)
+def a_count_of_boxes_that_no_tensor_shows(_folder):
+    """As in the DETR family, whose class loss covers every query."""
+    x, mesh = torch.randn(6, 4, 8, generator=torch.Generator().manual_seed(0)), sw.Mesh(dp=2)
+    theirs = zoo.rerandomised(Detector(8, 2)).train()
+    ours, _ = sw.train.prepare(sw.parallelize(theirs, mesh=mesh, example_inputs=(x,)).train(), SGD)
+    theirs(x, 10).backward(), ours(x.split(3)[mesh.dp_rank], 5).backward()
+    assert_same(ours.weight.grad, theirs.weight.grad, 1e-4)
 
 
 def instance_norm(_folder, is_divided):

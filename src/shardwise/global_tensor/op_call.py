@@ -37,6 +37,11 @@ class OpCall:
             self.kwargs.get("inplace")
         )
 
+    @property
+    def verb(self) -> str:
+        """The name without its in-place form: `mul` for `mul_` and `__imul__`."""
+        return self.name[3:-2] if self.name in _IN_PLACE_OPERATORS else self.name.strip("_")
+
     def argument(self, position: int, name: str, default: Any = None) -> Any:
         return self.args[position] if len(self.args) > position else self.kwargs.get(name, default)
 

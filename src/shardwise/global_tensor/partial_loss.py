@@ -69,7 +69,7 @@ _LINEAR = {
     *("nan_to_num", "as_tensor", "int", "long"),
 }
 _GUARDS = {"clamp", "clamp_min", "clip", "maximum", "max", "add", "radd"}
-_DIVISIONS = {"div", "truediv", "true_divide", "divide"}
+DIVISIONS = {"div", "truediv", "true_divide", "divide"}
 _READS = {"item", "__float__", "__int__", "__index__", "tolist"}
 
 
@@ -77,11 +77,11 @@ def on_partials(call: OpCall, partials: Sequence[Tensor]) -> Any:
     placed: list[Partial] = [placement_of(each) for each in partials]
     if call.name in ("view_as", "clone") and not torch.is_grad_enabled():  # as DDP passes on an output
         return from_local(call.run(), placed[0])
-    verb = call.name.strip("_").removeprefix("i") if call.is_in_place and call.name[0] == "_" else call.name.strip("_")
+    verb = call.verb
     if call.name in _READS and placed[0].count is not None:
         scope.batch.counts.add(placed[0].count)
         scope.batch.was_counted |= not scope.runs_models_code
-    is_followed = all(each.terms for each in (placed[:1] if verb in _DIVISIONS else placed))
+    is_followed = all(each.terms for each in (placed[:1] if verb in DIVISIONS else placed))
     terms = _terms(verb, call, partials) if is_followed else None  # before a change in place
     result = call.run()
     count = None
@@ -114,7 +114,7 @@ def _terms(verb: str, call: OpCall, partials: Sequence[Tensor]) -> tuple[Term, .
     if verb in ("mul", "rmul") and len(partials) == 1 and first is not second:
         total, factor = (first, second) if placement_of(first) else (second, first)
         return _multiplied(placement_of(total), factor)
-    if verb in _DIVISIONS and placement_of(first):
+    if verb in DIVISIONS and placement_of(first):
         return _divided(placement_of(first).terms, second)
     return None
 

@@ -10,27 +10,27 @@ import torch
 from torch import Tensor
 
 from shardwise.global_tensor.op_call import OpCall
+from shardwise.global_tensor.partial_loss import DIVISIONS
 from shardwise.global_tensor.scope import is_called_by_script, scope
 from shardwise.global_tensor.tensor import placement_of
 
-_PRODUCTS = {"mul", "rmul", "imul", "multiply", "dot", "inner", "matmul", "rmatmul", "mv", "einsum"}
-_QUOTIENTS = {"div", "idiv", "truediv", "itruediv", "true_divide", "divide"}
+_PRODUCTS = {"mul", "rmul", "multiply", "dot", "inner", "matmul", "rmatmul", "mv", "einsum"}
 _IGNORED_LABEL = -100
 
 
 def note_operands(call: OpCall, of_rows: bool) -> None:
     """For an operation on a local batch's rows, or else on a total of them."""
-    batch, verb = scope.batch, call.name.strip("_")
-    is_scaling = verb in _PRODUCTS or (of_rows and verb in _QUOTIENTS)  # a total's divisors are followed
+    batch, verb = scope.batch, call.verb
+    is_scaling = verb in _PRODUCTS or (of_rows and verb in DIVISIONS)  # a total's divisors are followed
     if scope.has_unseen_counts:
         for each in filter(_is_plain, (*call.args, *call.kwargs.values())):
             if of_rows and isinstance(each, Tensor) and each.ndim:
                 batch.counts |= _counts_in(each)
-            batch.is_scaled |= is_scaling and (verb in _QUOTIENTS or _has_fractions(each))
+            batch.is_scaled |= is_scaling and (verb in DIVISIONS or _has_fractions(each))
     elif of_rows and is_scaling and (batch.was_counted or scope.runs_models_code):
         numbers = [each for each in call.args if isinstance(each, int | float) and each not in (0, 1)]
         if numbers and is_called_by_script():
-            number = numbers[0] if verb in _QUOTIENTS else 1 / numbers[0]
+            number = numbers[0] if verb in DIVISIONS else 1 / numbers[0]
             counts = (batch.rows, call.placement.size, call.x.numel(), *batch.counts)
             batch.is_scaled |= any(math.isclose(number, each) for each in counts)
 

@@ -1,7 +1,7 @@
 """Rules for products, attention, lookups and norms."""
 
 import string
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -11,11 +11,14 @@ from shardwise.global_tensor.checks import check_same_op
 from shardwise.global_tensor.collectives import all_reduce
 from shardwise.global_tensor.fallback import plain
 from shardwise.global_tensor.op_call import NoRule, OpCall, Rule, own_rows
-from shardwise.global_tensor.placements import is_batch_shard
+from shardwise.global_tensor.placements import BatchShard, is_batch_shard
 from shardwise.global_tensor.rules.pointwise import separate_rng_if
 from shardwise.global_tensor.rules.shapes import by_example, on_last_axes
 from shardwise.global_tensor.scope import scope
 from shardwise.global_tensor.tensor import from_local
+
+if TYPE_CHECKING:
+    from shardwise.distributed.axis_group import AxisGroup
 
 
 def _norm(call: OpCall) -> Any:
@@ -74,13 +77,17 @@ def _einsum(call: OpCall) -> Any:
     return from_local(torch.einsum(equation, *own), call.placement.on(wanted.index(letter)))
 
 
+def _replicas_with_other_rows(rows: BatchShard) -> "AxisGroup | None":
+    return rows.group or (scope.batch.replicas if rows.copies == 1 else None)
+
+
 def _batch_norm(call: OpCall) -> Any:
     """While it trains, its statistics are those of every replica's rows."""
     call.require_one_part()
     rows, options = call.placement, call.kwargs
     if call.func is not functional.batch_norm or rows.axis == 1:
         raise NoRule
-    group = rows.group or (scope.batch.replicas if rows.copies == 1 else None)
+    group = _replicas_with_other_rows(rows)
     if not options["training"] or group is None:
         return from_local(call.run(), rows)
     x = plain(call.x)
@@ -104,7 +111,7 @@ def _instance_norm(call: OpCall) -> Any:
     if call.func is not functional.instance_norm:
         raise NoRule
     result, rows, options = by_example(call), call.placement, call.kwargs
-    group = rows.group or (scope.batch.replicas if rows.copies == 1 else None)
+    group = _replicas_with_other_rows(rows)
     if options["use_input_stats"] and options["running_mean"] is not None and group is not None:
         check_same_op([group], "instance_norm", call.x.shape[1:2])
         share = len(call.x) / sum(group.gather_objects(len(call.x)))
