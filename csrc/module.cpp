@@ -28,6 +28,9 @@ using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
 
 const float* data_or_null(const std::optional<Floats>& array) { return array ? array->data() : nullptr; }
 
+// A torch tensor comes as its address, since converting it would take as long as a small operation.
+float* floats_at(uintptr_t address) { return reinterpret_cast<float*>(address); }
+
 void require(bool condition, const char* message) {
   if (!condition) throw nb::value_error(message);
 }
@@ -135,6 +138,13 @@ void bind_operands(nb::module_& module) {
 
   nb::class_<Rows>(module, "Rows").def("__init__", [](Rows* self, Floats data, int width, bool outputs_only) {
     new (self) Rows{data.data(), width, outputs_only};
+  }).def_static("at", [](uintptr_t address, int count, int width) { return Rows{floats_at(address), width, false, count}; });
+  nb::enum_<Arithmetic>(module, "Arithmetic")
+      .value("copy", Arithmetic::copy).value("add", Arithmetic::add).value("subtract", Arithmetic::subtract)
+      .value("multiply", Arithmetic::multiply).value("divide", Arithmetic::divide)
+      .value("inverse_root", Arithmetic::inverse_root);
+  nb::class_<Strided>(module, "Strided").def("__init__", [](Strided* self, uintptr_t address, std::vector<int64_t> strides) {
+    new (self) Strided{floats_at(address), std::move(strides)};
   });
   nb::class_<Matrix>(module, "Matrix")
       .def("__init__",
@@ -233,11 +243,29 @@ AllReduce all_reduce_of(nb::handle group) {
   };
 }
 
+using ChunkFields = std::tuple<std::vector<int>, int, std::vector<std::vector<int>>, int, int, std::vector<int>,
+                               std::vector<std::pair<int, int>>, std::vector<std::array<int, 3>>, int,
+                               std::vector<std::pair<int, int>>, std::vector<std::array<int, 3>>>;
+using Edges = std::optional<nb::ndarray<const int, nb::shape<-1, -1, 2>, nb::c_contig, nb::device::cpu>>;
+
+std::vector<Chunk> chunks_of(std::vector<ChunkFields>& fields) {
+  std::vector<Chunk> chunks;
+  for (auto& [tokens, start, tables, outputs, length, parents, copies, coordinates, shift, images, segments] : fields) {
+    chunks.push_back({std::move(tokens), start, std::move(tables), outputs, length, std::move(parents),
+                      std::move(copies), std::move(coordinates), shift, std::move(images), {}});
+    for (const auto& [count, source, target] : segments) chunks.back().segments.push_back({count, source, target, 0});
+  }
+  return chunks;
+}
+
+std::vector<Span> spans_of(const Edges& edges) {
+  std::vector<Span> spans;
+  for (size_t i = 0; edges && i < edges->size(); i += 2) spans.push_back({edges->data()[i], edges->data()[i + 1]});
+  return spans;
+}
+
 void bind_program(nb::module_& module) {
-  using ChunkFields = std::tuple<std::vector<int>, int, std::vector<std::vector<int>>, int, int, std::vector<int>,
-                                 std::vector<std::pair<int, int>>, std::vector<std::array<int, 3>>, int,
-                                 std::vector<std::pair<int, int>>, std::vector<std::array<int, 3>>>;
-  using Spans = nb::ndarray<const int, nb::shape<-1, -1, 2>, nb::c_contig, nb::device::cpu>;
+  nb::class_<Routine>(module, "Routine");
   nb::class_<Team>(module, "Team", nb::is_weak_referenceable()).def(nb::init<int, WaitStyle>());
   nb::class_<Program>(module, "Program")
       .def("__init__",
@@ -277,18 +305,28 @@ void bind_program(nb::module_& module) {
       .def("keep_outputs", &Program::keep_outputs)
       .def("capture", &Program::capture)
       .def("run",
-           [](Program& self, std::vector<ChunkFields> fields, const std::optional<Spans>& edges, bool capturing) {
-             std::vector<Chunk> chunks;
-             for (auto& [tokens, start, tables, outputs, length, parents, copies, coordinates, shift, images, segments] : fields) {
-               chunks.push_back({std::move(tokens), start, std::move(tables), outputs, length, std::move(parents),
-                                 std::move(copies), std::move(coordinates), shift, std::move(images), {}});
-               for (const auto& [count, source, target] : segments) chunks.back().segments.push_back({count, source, target, 0});
-             }
-             std::vector<Span> spans;
-             for (size_t i = 0; edges && i < edges->size(); i += 2) spans.push_back({edges->data()[i], edges->data()[i + 1]});
-             return self.run(std::move(chunks), std::move(spans), capturing);
+           [](Program& self, std::vector<ChunkFields> fields, const Edges& edges, bool capturing) {
+             return self.run(chunks_of(fields), spans_of(edges), capturing);
            },
-           "chunks"_a, "spans"_a.none(), "capturing"_a, WithoutGil());
+           "chunks"_a, "spans"_a.none(), "capturing"_a, WithoutGil())
+      .def("begin_step",
+           [](Program& self, std::vector<ChunkFields> fields, const Edges& edges) {
+             self.begin_step(chunks_of(fields), spans_of(edges));
+           },
+           "chunks"_a, "spans"_a.none())
+      .def("flush", &Program::flush, WithoutGil())
+      .def("take", &Program::take)
+      .def("play", &Program::play, WithoutGil())
+      .def("look_up",
+           [](Program& self, Matrix table, uintptr_t ids, Rows out) {
+             self.look_up(table, reinterpret_cast<const int64_t*>(ids), out);
+           })
+      .def("all_reduce", [](Program& self, uintptr_t values, size_t count) { self.all_reduce(floats_at(values), count); })
+      .def("elementwise", &Program::elementwise)
+      .def("activate", &Program::activate)
+      .def("mean", [](Program& self, uintptr_t x, int rows, int width, uintptr_t out) {
+        self.mean(floats_at(x), rows, width, floats_at(out));
+      });
 }
 
 }  // namespace

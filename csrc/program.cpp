@@ -119,10 +119,14 @@ void Program::keep_outputs(Rows x, Rows out) {
 }
 
 void Program::reduce(Rows x) {
+  add_all_reduce(x.data, [=] { return size_t(x[count(x)] - x.data); });
+}
+
+void Program::add_all_reduce(float* values, std::function<size_t()> count) {
   operations_.push_back([=, next = operations_.size() + 1](int member) {
     if (member != 0) return;
     try {
-      all_reduce_(x.data, x[count(x)] - x.data, &scratch_[0].lookahead);
+      all_reduce_(values, count(), &scratch_[0].lookahead);
     } catch (const std::exception&) {
       failure_ = std::current_exception();
       stop_ = next;
@@ -145,6 +149,11 @@ std::vector<std::vector<float>> Program::run(std::vector<Chunk> chunks, std::vec
   begin_step(std::move(chunks), std::move(spans));
   capturing_ = capturing;
   captured_.clear();
+  walk();
+  return std::exchange(captured_, {});
+}
+
+void Program::walk() {
   stop_ = operations_.size();
   team_.run([this](int member) {
     for (size_t index = 0; index < stop_.load(std::memory_order_relaxed); ++index) {
@@ -153,7 +162,6 @@ std::vector<std::vector<float>> Program::run(std::vector<Chunk> chunks, std::vec
     }
   });
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
-  return std::exchange(captured_, {});
 }
 
 }  // namespace shardwise

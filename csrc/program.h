@@ -24,6 +24,7 @@ struct Rows {
   float* data;
   int width;
   bool outputs_only;
+  int count = -1;  // if it has a number of rows of its own
 
   float* operator[](int row) const { return data + size_t(row) * padded(width); }
 };
@@ -161,6 +162,20 @@ struct LatentScratch;
 // Replaces values by their sum over the ranks. Only the thread that runs the program calls it, and it may throw.
 using AllReduce = std::function<void(float* values, size_t count, Lookahead* lookahead)>;
 
+// Operations that were taken out of a program, to be run by it later.
+struct Routine {
+  std::vector<std::function<void(int member)>> operations;
+  std::vector<Matrix> matrices;
+};
+
+// A float32 tensor as torch lays it out. Its shape is that of its operation.
+struct Strided {
+  float* data;
+  std::vector<int64_t> strides;
+};
+
+enum class Arithmetic { copy, add, subtract, multiply, divide, inverse_root };
+
 class Program {
  public:
   // Programs that share a team must run in turns. The cache is split by position over `spread` ranks.
@@ -210,6 +225,17 @@ class Program {
   // With `capturing`, returns what each capture saw, as [outputs, width].
   std::vector<std::vector<float>> run(std::vector<Chunk> chunks, std::vector<Span> spans, bool capturing);
 
+  // For a model's own code, which asks for one operation at a time (program_eager.cpp).
+  void begin_step(std::vector<Chunk> chunks, std::vector<Span> spans);
+  void flush();  // runs the operations that were added, and forgets them
+  Routine take();
+  void play(Routine& routine);
+  void look_up(Matrix table, const int64_t* ids, Rows out);  // ids outside the table give zeros
+  void all_reduce(float* values, size_t count);
+  void elementwise(Arithmetic arithmetic, std::vector<int64_t> shape, Strided a, Strided b, Strided out);
+  void activate(Rows x, Activation activation, Rows out);
+  void mean(const float* x, int rows, int width, float* out);
+
  private:
   struct Token {
     int id;
@@ -219,14 +245,19 @@ class Program {
   };
   struct Mixture;
 
-  int count(const Rows& rows) const { return int(rows.outputs_only ? output_rows_.size() : tokens_.size()); }
+  int count(const Rows& rows) const {
+    return rows.count >= 0 ? rows.count : int(rows.outputs_only ? output_rows_.size() : tokens_.size());
+  }
   int token_in(const Rows& rows, int row) const { return rows.outputs_only ? output_rows_[row] : row; }
   int block_tokens() const { return kPanel * spread_; }
   Span share(int items, int member) const;
   template <class Body>
   void for_each_row(Rows rows, Body body);
 
-  void begin_step(std::vector<Chunk> chunks, std::vector<Span> spans);
+  void add_rowwise(int rows, size_t items, std::function<void(Span rows)> body);
+  void add_all_reduce(float* values, std::function<size_t()> count);
+  void walk();
+
   void check_blocks(const Chunk& chunk) const;
   void add_tokens(const Chunk& chunk);
   void deal_spans();
@@ -271,6 +302,9 @@ class Program {
   std::vector<CacheHead> caches_;  // each one's first head, where its blocks begin
   std::vector<int> widest_windows_;  // by block table; 0 where no layer reads it
   std::optional<int> state_slots_;   // if any operation is recurrent
+  // Small operations in a row share one of `operations_`, and so one barrier. These are the latest, and their place.
+  std::shared_ptr<std::vector<std::function<void()>>> serial_;
+  size_t serial_end_ = 0;
 
   // The step being run.
   std::vector<Chunk> chunks_;

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -19,6 +19,9 @@ from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.quantization.codes import Blocks, QuantFormat
 from shardwise.quantization.tensors import Arrangement
 from shardwise.tensors.dtypes import STORAGE, Array
+
+if TYPE_CHECKING:
+    from shardwise.backends.cpu.tensor_kernels import CpuKernels
 
 # The programs of a group run in turns, as a model and its draft do. With a team each, one would spin against the other.
 _teams: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()
@@ -110,8 +113,17 @@ class CpuBackend:
 
     def prepare(self, forward: Forward) -> CpuRunner:
         self._arena.release_rest()
+        lowering = Lowering(Graph(forward), self._capacity)
+        return CpuRunner(self._program(), lowering, self._capacity.sparsity, owners=(self, forward))
+
+    def for_tensors(self) -> "CpuKernels":
+        from shardwise.backends.cpu.tensor_kernels import CpuKernels  # late, since it imports torch
+
+        return CpuKernels(self, self._program(), self._capacity)
+
+    def _program(self) -> Any:
         capacity = self._capacity
-        program = self._native.Program(
+        return self._native.Program(
             self._instruction_set,
             self._group,
             self._team(),
@@ -120,8 +132,6 @@ class CpuBackend:
             capacity.cache_blocks,
             capacity.spread,
         )
-        lowering = Lowering(Graph(forward), capacity)
-        return CpuRunner(program, lowering, capacity.sparsity, owners=(self, forward))
 
     def _team(self) -> Any:
         key = id(self._group), self._threads  # the programs that keep a team alive do so for their group too

@@ -76,7 +76,7 @@ class Lowering:
             case "convolve":
                 arguments = (self._filters(*arguments), self._state(arguments[0].state))
             case "norm":
-                arguments = (self._norm(*arguments),)
+                arguments = (_norm(*arguments),)
             case "experts":
                 experts, routing = arguments
                 packed = [self._native.Expert(self._projection(e.up), self._projection(e.down)) for e in experts]
@@ -85,25 +85,7 @@ class Lowering:
         return self._call(node.op, *inputs, *arguments, out=out)
 
     def _attend(self, qkv: Value, attention: Attention) -> Value:
-        packed = self._native.Attention(
-            attention.cache.memory,
-            self._native.DType[attention.cache.dtype],
-            attention.cache.block_bytes,
-            attention.table,
-            attention.head_dim,
-            attention.group_starts,
-            attention.slopes,
-            attention.scale,
-            attention.soft_cap or 0,
-            self._native.Window(attention.window or 0, attention.is_window_aligned, attention.two_way),
-            attention.rotary.interleaved,
-            self._norm(attention.query_norm),
-            self._norm(attention.key_norm),
-            self._norm(attention.value_norm),
-            attention.query_scaling and self._native.QueryScaling(*attention.query_scaling),
-            attention.sinks,
-            attention.stores,
-        )
+        packed = native_attention(attention)
         heads, angles = attention.group_starts[-1], self._angles_of(attention.rotary)
         out, share = Value(heads * attention.head_dim, qkv.outputs_only), share_of(attention, self._capacity.spread)
         if share is None:
@@ -209,5 +191,29 @@ class Lowering:
         sizes = layer.group_starts, layer.key_dim, layer.value_dim
         return self._native.Recurrence(self._state(layer.state), *sizes, layer.delta_rule, *vectors, *layer.step_limits)
 
-    def _norm(self, norm: Norm | None) -> Any:
-        return norm and self._native.Norm(norm.weight, norm.bias, norm.epsilon, norm.centered)
+
+def native_attention(attention: Attention) -> Any:
+    module = native.module()
+    return module.Attention(
+        attention.cache.memory,
+        module.DType[attention.cache.dtype],
+        attention.cache.block_bytes,
+        attention.table,
+        attention.head_dim,
+        attention.group_starts,
+        attention.slopes,
+        attention.scale,
+        attention.soft_cap or 0,
+        module.Window(attention.window or 0, attention.is_window_aligned, attention.two_way),
+        attention.rotary.interleaved,
+        _norm(attention.query_norm),
+        _norm(attention.key_norm),
+        _norm(attention.value_norm),
+        attention.query_scaling and module.QueryScaling(*attention.query_scaling),
+        attention.sinks,
+        attention.stores,
+    )
+
+
+def _norm(norm: Norm | None) -> Any:
+    return norm and native.module().Norm(norm.weight, norm.bias, norm.epsilon, norm.centered)

@@ -26,12 +26,7 @@ class CpuRunner(ModelRunner):
 
     def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits:
         self._give_vectors(chunks)
-        fields = [
-            (*c[:5], c.parents, c.copies, coordinates, c.shift, c.images, c.segments)
-            for c in chunks
-            for coordinates in [() if c.coordinates is None else c.coordinates.tolist()]
-        ]
-        captures = self._program.run(fields, self._spans(chunks), capturing)
+        captures = self._program.run(*native_step(chunks, self._sparsity), capturing)
         captured = zip(captures, self._lowering.capture_widths, strict=False)
         states = [np.array(values, np.float32).reshape(-1, width) for values, width in captured]
         if self._shared is not None:
@@ -50,7 +45,12 @@ class CpuRunner(ModelRunner):
                 self._filled[-1][:] = chunk.vectors
             row += len(chunk.tokens)
 
-    def _spans(self, chunks: Sequence[Chunk]) -> Array | None:
-        if self._sparsity is None:
-            return None
-        return self._sparsity.spans([position for chunk in chunks for position in chunk.positions()])
+
+def native_step(chunks: Sequence[Chunk], sparsity: Sparsity | None) -> tuple[list[tuple[Any, ...]], Array | None]:
+    """The chunks' fields and their tokens' spans, as a program takes them."""
+    fields = [
+        (*c[:5], c.parents, c.copies, coordinates, c.shift, c.images, c.segments)
+        for c in chunks
+        for coordinates in [() if c.coordinates is None else c.coordinates.tolist()]
+    ]
+    return fields, sparsity.spans([each for chunk in chunks for each in chunk.positions()]) if sparsity else None

@@ -14,6 +14,7 @@ from shardwise.backends.cuda.matrices import CudaMatrix, Weight
 from shardwise.backends.cuda.operations import Workspace
 from shardwise.backends.cuda.runner import CudaRunner
 from shardwise.backends.cuda.sampler import DeviceSampler
+from shardwise.backends.cuda.tensor_kernels import CudaKernels
 from shardwise.backends.interface import Capacity, Forward, place_pieces
 from shardwise.backends.reference.recurrent import TorchState
 from shardwise.distributed.collectives.communicator import Communicator
@@ -81,6 +82,9 @@ class CudaBackend:
         sampled = sampler.sampled if sampler else gpu.empty(1, dtype=torch.int32)
         workspace = Workspace(gpu, self._dtype, communicator, sampled)
         return CudaRunner(forward, workspace, sampler, BlockCopier(gpu, self._caches, capture), capacity, capture)
+
+    def for_tensors(self) -> CudaKernels:
+        return CudaKernels(self, self._dtype, self._gpu, self._communicator)
 
     def _capture(self) -> Capture | None:
         if not self._gpu.is_real:  # the interpreter has no graphs, but repeats a step's launches as one would

@@ -13,6 +13,7 @@ from shardwise.backends.reference.cache import TorchCache
 from shardwise.backends.reference.operations import TorchMatrix, TorchOperations
 from shardwise.backends.reference.quantized import QuantizedWeight
 from shardwise.backends.reference.recurrent import TorchState
+from shardwise.backends.reference.tensor_kernels import ReferenceKernels
 from shardwise.backends.sampling import Pick
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.quantization.codes import Blocks, QuantFormat
@@ -68,6 +69,9 @@ class ReferenceBackend:
 
     def prepare(self, forward: Forward) -> "ReferenceRunner":
         return ReferenceRunner(forward, self._caches, self._group, self._device, self._capacity)
+
+    def for_tensors(self) -> ReferenceKernels:
+        return ReferenceKernels(self, self._dtype, self._group)
 
 
 @dataclass

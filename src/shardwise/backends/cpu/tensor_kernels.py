@@ -1,0 +1,99 @@
+"""The native kernels, called one at a time with torch tensors."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from shardwise import native
+from shardwise.backends.cpu.program import native_attention
+from shardwise.backends.cpu.weight_layout import PANEL, padded
+from shardwise.backends.interface import Attention, Backend, Capacity, Matrix
+
+Emit = Callable[..., None]  # adds one operation to the program, given its tensors
+
+
+class CpuKernels:
+    """The program knows tensors by their addresses, so each is made float32 and dense here."""
+
+    activation_dtype = torch.float32
+
+    def __init__(self, backend: Backend, program: Any, capacity: Capacity) -> None:
+        self.backend, self.program, self.capacity = backend, program, capacity
+        self._native = native.module()
+        self._projections: dict[Matrix, Any] = {}
+        self._attentions: dict[int, tuple[Attention, Any]] = {}  # holds each, so that its id is not reused
+        self.on_call: Callable[[Emit, tuple[Tensor, ...]], None] | None = None  # while a step is recorded
+
+    def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
+        if (projection := self._projections.get(matrix)) is None:
+            projection = self._projections[matrix] = self._native.Projection(matrix, None, None)
+        inputs, outputs, most = matrix.inputs, matrix.outputs, self.capacity.step_tokens
+
+        def emit(x: Tensor, out: Tensor) -> None:
+            self.program.linear(self.rows(x, inputs), projection, self.rows(out, outputs))
+
+        dense, out = as_rows(x, inputs), empty_rows(x.shape[0], outputs)
+        if x.shape[0] <= most:
+            self.call(emit, dense, out)
+        else:  # the program's scratch memory holds no more
+            for piece in zip(dense.split(most), out.split(most), strict=True):
+                self.call(emit, *piece)
+        return unpadded(out, outputs, x.dtype)
+
+    def look_up(self, ids: Tensor, table: Matrix) -> Tensor:
+        def emit(ids: Tensor, out: Tensor) -> None:
+            self.program.look_up(table, ids.data_ptr(), self.rows(out, table.inputs))
+
+        self.call(emit, ids.long().contiguous(), out := empty_rows(ids.numel(), table.inputs))
+        return unpadded(out, table.inputs, torch.float32)
+
+    def all_reduce(self, partial: Tensor) -> Tensor:
+        def emit(values: Tensor) -> None:
+            self.program.all_reduce(values.data_ptr(), values.numel())
+
+        self.call(emit, values := partial.float().contiguous())
+        return values.to(partial.dtype)
+
+    def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
+        """For the tokens of the step that has begun. It has no rotary frequencies."""
+        if id(attention) not in self._attentions:
+            self._attentions[id(attention)] = attention, native_attention(attention)
+        _, packed = self._attentions[id(attention)]
+        width = attention.group_starts[-1] * attention.head_dim
+        given = width + 2 * attention.new_kv_heads * attention.head_dim
+
+        def emit(qkv: Tensor, out: Tensor) -> None:
+            self.program.attend(self.rows(qkv, given), self.rows(out, 0), packed, self.rows(out, width))
+
+        self.call(emit, as_rows(qkv, given), out := empty_rows(qkv.shape[0], width))
+        return unpadded(out, width, qkv.dtype)
+
+    def rows(self, tensor: Tensor, width: int) -> Any:
+        return self._native.Rows.at(tensor.data_ptr(), tensor.shape[0], width)
+
+    def call(self, emit: Emit, *tensors: Tensor) -> None:
+        """`emit` may later be given other tensors of the same layout."""
+        if self.on_call:
+            self.on_call(emit, tensors)
+        emit(*tensors)
+        self.program.flush()
+
+
+def as_rows(x: Tensor, width: int) -> Tensor:
+    """float32, with each row padded to whole panels."""
+    if x.ndim != 2 or x.shape[1] != width or not x.is_cpu:
+        raise ValueError(f"rows of {width} values are needed, not a tensor of the shape {list(x.shape)} on {x.device}")
+    x = x if x.dtype is torch.float32 else x.float()
+    return functional.pad(x, (0, -width % PANEL)).contiguous() if width % PANEL else x.contiguous()
+
+
+def empty_rows(count: int, width: int) -> Tensor:
+    return torch.empty(count, padded(width), dtype=torch.float32, device="cpu")
+
+
+def unpadded(rows: Tensor, width: int, dtype: torch.dtype) -> Tensor:
+    rows = rows[:, :width].contiguous() if width % PANEL else rows
+    return rows if dtype is torch.float32 else rows.to(dtype)
