@@ -1,5 +1,6 @@
 """Run a Hugging Face model across several devices by tensor parallelism."""
 
+import time
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -32,6 +33,8 @@ __all__ = [
     "plan",
     "train",
 ]
+
+_IMPORTED_NS = time.time_ns()  # a source file that has changed since may differ from the code that runs
 
 # Imported on first use: ranks import this package too, and need none of these.
 _HOMES = {

@@ -6,7 +6,7 @@ import logging
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from torch import nn
@@ -14,6 +14,7 @@ from torch import nn
 from shardwise.autoshard.modules.int8 import int8_axes
 from shardwise.autoshard.modules.skeleton import Skeleton
 from shardwise.autoshard.modules.stage import Stages
+from shardwise.autoshard.probe.cache import kept_plan, probe_key
 from shardwise.autoshard.probe.calls import plain_autograd
 from shardwise.autoshard.probe.given_plan import checked
 from shardwise.autoshard.probe.padding import paddable, padded_plan
@@ -29,6 +30,7 @@ from shardwise.planning.memory import NotEnoughMemory
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.rank_start import no_garbage_collection
 from shardwise.quantization.tensors import QuantizedTensor
+from shardwise.sharding import plan_json
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.regions import Weight
 from shardwise.sharding.sizes import format_bytes
@@ -121,9 +123,11 @@ class Planner:
             return ModulePlan(type(self.module).__name__, 1, self.weights, {}, {})
         with no_garbage_collection(), quiet_transformers(), plain_autograd():
             shares = shares or self.options.shares_of(ranks)
-            plan = checked(self.given, self.subject) if self.given else PlanSearch(self.subject, shares).run()
+            given = self.given and plan_json.write(self.given)
+            key = probe_key(self.module, "plan", list(shares), given, self.example_inputs, self.trains)
+            plan = kept_plan(key, partial(self._probe, shares))
             if self.options.device_platform.traces_modules:
-                plan = _for_xla(plan, self.subject)
+                plan = self._for_xla(plan, key and f"{key} padded")
         return replace(plan, weights=self.weights)
 
     def stages(self, count: int) -> Stages:
@@ -160,12 +164,14 @@ class Planner:
     def _plan_on(self, devices: list[str], available: AvailableDevices) -> ModulePlan:
         return self.plan(len(devices) // self.options.dp, available.options_on(devices, self.options).shares)
 
+    def _probe(self, shares: Sequence[float]) -> ModulePlan:
+        return checked(self.given, self.subject) if self.given else PlanSearch(self.subject, shares).run()
 
-def _for_xla(plan: ModulePlan, subject: Subject) -> ModulePlan:
-    kept = paddable(plan, subject)
-    if lost := [name for name in plan.regions if name not in kept.regions]:
-        warn(f"Every XLA device holds all of {some_of(lost)}: equal parts cannot be made. Print the plan to see why.")
-    return kept
+    def _for_xla(self, plan: ModulePlan, key: str | None) -> ModulePlan:
+        kept = kept_plan(key, lambda: paddable(plan, self.subject))
+        if lost := some_of([name for name in plan.regions if name not in kept.regions]):
+            warn(f"Every XLA device holds all of {lost}: equal parts cannot be made. Print the plan to see why.")
+        return kept
 
 
 def warn_if_little_is_split(plan: ModulePlan) -> None:

@@ -81,21 +81,28 @@ def key_of(tensors: object) -> str | None:
 
 
 def kept(key: str | None, compute: Callable[[], Any]) -> Any:
-    """What `compute` gave for this key, in any process. It must give JSON."""
+    """What `compute` gave for this key, in any process. It must give JSON. A damaged entry is computed again."""
     if key is None:
         return compute()
     name = hashlib.sha256(os.fsencode(key)).hexdigest()
     with contextlib.suppress(OSError, RuntimeError, ValueError):
-        return json.loads((cache_folder("digests") / name).read_bytes())
+        checksum, _, text = (cache_folder("digests") / name).read_text().partition("\n")
+        if checksum == _checksum(name, text):
+            return json.loads(text)
     value = compute()
     with contextlib.suppress(OSError, RuntimeError):  # a home that is read-only, full or unknown
         (folder := cache_folder("digests")).mkdir(parents=True, exist_ok=True)
         with NamedTemporaryFile("w", dir=folder, delete=False) as file:
-            json.dump(value, file)
+            text = json.dumps(value)
+            file.write(f"{_checksum(name, text)}\n{text}")
         Path(file.name).replace(folder / name)
         for stale in sorted(folder.iterdir(), key=os.path.getmtime, reverse=True)[_MOST_KEPT:]:
             stale.unlink()
     return value
+
+
+def _checksum(name: str, text: str) -> str:
+    return hashlib.sha256((name + text).encode()).hexdigest()
 
 
 def _pickled(value: object) -> tuple[bytes, list[Path]]:

@@ -54,7 +54,7 @@ class Binding:
         if self.kind == "environment":
             return partial(os.getenv, self.name)
         if self.kind == "cell":
-            return partial(_contents, self._cell())
+            return partial(cell_contents, self._cell())
         table = owner if self.kind == "item" else owner.__globals__ if self.kind == "global" else vars(owner)
         return partial(table.get, self.name, _MISSING)
 
@@ -111,7 +111,7 @@ class CodeSnapshot:
     """The caller's side."""
 
     def __init__(self, model: nn.Module) -> None:
-        search = _Search(model)
+        search = CodeSearch(model)
         self.users_names = search.users_names
         self._code, self._variables, self._names = list(search.code), list(search.variables), search.names
         self._getters = [each.getter() for each in self._code]
@@ -132,7 +132,7 @@ class CodeSnapshot:
     def check(self) -> None:
         if not all(map(operator.is_, map(operator.call, self._getters), self._bound)):
             for place, getter, before in zip(self._code, self._getters, self._bound, strict=True):
-                if not _is_same(_unwrapped(getter()), _unwrapped(before)):
+                if not _is_same(unwrapped(getter()), unwrapped(before)):
                     raise _replaced(place, "since the model was loaded")
         for function, code in self._functions:
             if function.__code__ is not code and function.__code__ != code:  # as a notebook's autoreload does
@@ -165,7 +165,7 @@ class CodeSnapshot:
                 raise InvalidArgument(f"{place} has changed since the model was loaded. Set it back, or load again.")
 
 
-class _Search:
+class CodeSearch:
     """Follows names from each forward. It does not know types, so a name stands for that method of every class."""
 
     def __init__(self, model: nn.Module) -> None:
@@ -210,8 +210,8 @@ class _Search:
                 self._read(self.functions[-1])
 
     def _read(self, function: FunctionType) -> None:
-        home, codes = _home(function), list(_codes(function.__code__))
-        names = loaded = {name for code in codes for name in code.co_names}
+        home, codes = home_of(function), list(_codes(function.__code__))
+        names = loaded = names_in(function)
         self.names |= names
         travels = not can_be_imported(home) or "<" in function.__code__.co_qualname
         if is_users := origin_of(home) == "user":
@@ -254,9 +254,9 @@ class _Search:
             self._add_class(value if isinstance(value, type) else type(value))
         if isinstance(value, FunctionType):  # what a decorator has wrapped
             for cell in value.__closure__ or ():
-                if isinstance(inner := _contents(cell), FunctionType):
+                if isinstance(inner := cell_contents(cell), FunctionType):
                     self._follow(inner)
-        if isinstance(value, FunctionType) and self._is_followed(_home(value)):
+        if isinstance(value, FunctionType) and self._is_followed(home_of(value)):
             self._unread.append(value)
         if isinstance(value, _WRAPPERS):
             for name in ("__wrapped__", "__func__", "fget", "func"):
@@ -285,7 +285,7 @@ def _owner(kind: type) -> Any:
     return f"{kind.__module__}:{kind.__qualname__}" if is_named and can_be_imported(kind.__module__) else kind
 
 
-def _contents(cell: CellType) -> Any:
+def cell_contents(cell: CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:  # it is empty
@@ -299,7 +299,12 @@ def _codes(code: CodeType) -> Iterator[CodeType]:
             yield from _codes(each)
 
 
-def _home(function: FunctionType) -> str:
+def names_in(function: FunctionType) -> set[str]:
+    """The globals and attributes that it reads."""
+    return {name for code in _codes(function.__code__) for name in code.co_names}
+
+
+def home_of(function: FunctionType) -> str:
     """functools.wraps copies a function's __module__, but not its globals."""
     return str(function.__globals__.get("__name__", "__main__"))
 
@@ -308,9 +313,9 @@ def _is_code(value: Any) -> bool:
     return (callable(value) and not isinstance(value, nn.Module)) or isinstance(value, classmethod | property)
 
 
-def _unwrapped(value: Any) -> Any:
+def unwrapped(value: Any) -> Any:
     """Importing torch's compiler wraps some of torch's functions, to no effect on their results."""
-    while isinstance(value, FunctionType) and _home(value).startswith("torch._") and hasattr(value, "__wrapped__"):
+    while isinstance(value, FunctionType) and home_of(value).startswith("torch._") and hasattr(value, "__wrapped__"):
         value = value.__wrapped__
     return value
 
@@ -325,10 +330,10 @@ def _is_same(now: Any, before: Any) -> bool:
 
 def _identity(value: Any) -> str:
     """The same in another process."""
-    value = _unwrapped(value.__func__ if isinstance(value, staticmethod | classmethod) else value)
+    value = unwrapped(value.__func__ if isinstance(value, staticmethod | classmethod) else value)
     if isinstance(value, FunctionType):
         inner = _identity(value.__wrapped__) if hasattr(value, "__wrapped__") else ""
-        return f"{_home(value)}.{value.__code__.co_qualname} {inner}"
+        return f"{home_of(value)}.{value.__code__.co_qualname} {inner}"
     return value.__name__ if inspect.isroutine(value) or isinstance(value, type) else type(value).__name__
 
 

@@ -16,7 +16,7 @@ from shardwise.sharding.regions import join
 from shardwise.tensors.module_tree import is_transformers
 
 _BATCH, _TOKENS, _TARGET_TOKENS = 2, 7, 5
-_LONG_TOKENS, _LONG_ITEMS = 128, 1 << 25
+_LONG_TOKENS, _LONG_ITEMS, _LONG_INPUT_ITEMS = 128, 1 << 25, 1 << 21
 Inputs = dict[str, Any]
 
 
@@ -115,6 +115,10 @@ def variations(model: Any, call: Call) -> Iterator[Call]:
         yield other
     yield other.with_tensors(shorter) if length else other
     if length and (long := _long_length(model)) > 2 * length[0]:
+        # The second axis may count images or frames, each of which is a long sequence by itself.
+        tensors = (each for each in tensors_in([other.args, other.kwargs]) if each.shape[1:2] == length)
+        items = sum(each[:, :1].numel() for each in tensors)
+        long = min(long, max(2 * length[0] + 1, _LONG_INPUT_ITEMS // max(1, items)))
         yield other.with_tensors(longer)
     if is_transformers(model) and model.can_generate() and call.method == "__call__":
         prompt = {name: value for name, value in call.kwargs.items() if name not in ("labels", "use_cache")}

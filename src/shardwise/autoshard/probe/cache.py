@@ -1,0 +1,118 @@
+"""Keeping what probing found on disk, under a key that covers everything it depends on."""
+
+import hashlib
+import json
+import logging
+import platform
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
+
+import shardwise
+from shardwise.autoshard.modules.code import CodeSearch, home_of, names_in
+from shardwise.autoshard.modules.state import is_plain
+from shardwise.autoshard.probe.value_hash import REMOTE_CODE, Unhashable, ValueHash
+from shardwise.checkpoint.digests import kept
+from shardwise.nn.watch import Operation
+from shardwise.sharding import plan_json
+from shardwise.sharding.module_plan import ModulePlan
+
+_CLOCK_TICK_NS = 10**7  # by which a file's time may lag
+
+
+def probe_key(module: nn.Module, *more: Any) -> str | None:
+    """For `kept`: the same in any process, and only for the same module, code, versions and `more`.
+
+    It covers all of the module's attributes, hooks, configs and buffers, but not its weights' values. Start `more` with
+    a word for what is kept. None if there is no telling, as when any of them holds or runs code of the user's own.
+    """
+    try:
+        _refuse_global_hooks()
+        values = ValueHash(each for each in module.parameters() if each.is_floating_point())  # those get stand-ins
+        values.add((module, more, torch.get_default_dtype(), platform.python_version(), _own_source()))
+        code = sorted(_code_hashes(module, values.homes))
+        values.add((code, [_source_of(sys.modules[name]) for name in sorted(_with_files(values.homes))]))
+    except Exception:  # also from an object that cannot be copied, or a file that cannot be read
+        return None
+    return values.hexdigest()
+
+
+def kept_plan(key: str | None, find: Callable[[], ModulePlan]) -> ModulePlan:
+    def as_json() -> dict[str, Any]:
+        plan = find()
+        return {"plan": plan_json.write(plan), "checked": json.loads(json.dumps(list(plan.checked)))}
+
+    if key is None:
+        return find()
+    entry = kept(key, as_json)
+    checked = frozenset(Operation(*_as_tuples(each)) for each in entry["checked"])
+    return replace(plan_json.read(entry["plan"]), checked=checked)
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value
+
+
+def _refuse_global_hooks() -> None:
+    hooks = (each for name, each in vars(nn.modules.module).items() if name.startswith("_global_"))
+    if any(hooks) or _get_current_function_mode_stack() or _get_current_dispatch_mode_stack():
+        raise Unhashable
+
+
+def _code_hashes(module: nn.Module, homes: set[str]) -> Iterator[str]:
+    """What is in memory, which a patch or an edit after the import makes differ from the files."""
+
+    def hashed(place: object, add: Callable[[ValueHash, Any], None], value: Any) -> str:
+        add(values := ValueHash(), value)
+        homes.update(values.homes)
+        return f"{place} {values.hexdigest()}"
+
+    search = CodeSearch(module)
+    for place in search.code:
+        yield hashed((place.owner, place.name), ValueHash.add_code, place.getter()())
+    for place in search.variables:
+        if not isinstance(value := place.getter()(), logging.Logger):
+            yield hashed(place, ValueHash.add, value)
+    for kind in search.classes:
+        settings = {name: each for name, each in vars(kind).items() if name in search.names and is_plain(each)}
+        yield hashed(kind, ValueHash.add, settings)
+    for function in search.functions:
+        is_remote = home_of(function).startswith(REMOTE_CODE)
+        for name in sorted(function.__globals__.keys() & names_in(function)):
+            value = function.__globals__[name]
+            if is_plain(value) or (is_remote and isinstance(value, ModuleType)):
+                yield hashed((home_of(function), name), ValueHash.add, value)
+
+
+def _with_files(homes: set[str]) -> set[str]:
+    """With the package of each, which states its version. Python's own are known by Python's."""
+    names = homes | {name.partition(".")[0] for name in homes}
+    outside = (name for name in names if name.partition(".")[0] not in ("shardwise", *sys.stdlib_module_names))
+    return {name for name in outside if getattr(sys.modules.get(name), "__file__", None)}
+
+
+def _source_of(module: ModuleType) -> tuple[str, str, list[str]]:
+    path = Path(str(module.__file__))
+    # A model's own code may import the files beside it only once it runs.
+    files = sorted(path.parent.glob("*.py")) if module.__name__.startswith(f"{REMOTE_CODE}.") else [path]
+    digests = [hashlib.sha256(each.read_bytes()).hexdigest() for each in files if each.suffix == ".py"]
+    return module.__name__, str(vars(module).get("__version__")), digests
+
+
+def _own_source() -> str:
+    """An editable install changes under one version, and even while a process runs."""
+    digest = hashlib.sha256()
+    root = Path(shardwise.__file__).parent
+    for path in sorted(root.rglob("*.py")):
+        digest.update(bytes(path.relative_to(root)) + hashlib.sha256(path.read_bytes()).digest())
+        if path.stat().st_ctime_ns > shardwise._IMPORTED_NS - _CLOCK_TICK_NS:
+            raise Unhashable
+    return digest.hexdigest()
