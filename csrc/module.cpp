@@ -155,6 +155,7 @@ void bind_operands(nb::module_& module) {
       .def_static("quantized", &quantized_matrix, "panels"_a.noconvert(), "bias"_a.noconvert().none(), "outputs"_a,
                   "inputs"_a, "kind"_a, "scale_dtype"_a, "has_zeros"_a, "rounds_inputs"_a, "order"_a.noconvert().none(),
                   "levels"_a.noconvert() = nb::none(), "unit"_a = 1.f, "factors"_a.noconvert() = nb::none())
+      .def("with_bias", [](Matrix self, uintptr_t address) { return self.bias = floats_at(address), self; })
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs);
   nb::class_<Activation>(module, "Activation")

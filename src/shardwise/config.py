@@ -336,15 +336,6 @@ class Options(LLMOptions):
         """For the ranks of one replica."""
         return self.shares or [1.0] * ranks
 
-    def wants_int8(self) -> bool:
-        """For a model that runs on transformers' code, which has no other kind."""
-        if self.quantize not in (None, "int8"):
-            raise InvalidArgument(
-                f"quantize={self.quantize!r} needs LLM and an optimized model family. "
-                'Any other model takes quantize="int8".'
-            )
-        return self.quantize == "int8"
-
     def _refuse(self, names: Sequence[str], reason: str) -> None:
         if given := [name for name in names if getattr(self, name) != getattr(Options, name)]:
             raise InvalidArgument(f"{' and '.join(given)} cannot be used here: {reason}.")

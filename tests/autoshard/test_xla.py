@@ -266,5 +266,5 @@ def test_heads_that_share_one_fused_kv_head_are_padded():
 
 
 def test_int8_is_refused():
-    with pytest.raises(ValueError, match="only LLM takes int8"):
+    with pytest.raises(ValueError, match="only LLM takes quantized"):
         sw.parallelize(custom.Mlp(), tp=2, devices="xla", quantize="int8")

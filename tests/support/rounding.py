@@ -1,4 +1,4 @@
-"""What a module is once its linear layers are int8, worked out apart from the library."""
+"""What a module is once its linear layers and token table are int8, worked out apart from the library."""
 
 import copy
 
@@ -18,6 +18,8 @@ def rounded(matrix):
 def with_rounded_linears(model):
     model = copy.deepcopy(model)
     linears = {id(each.weight): each for each in model.modules() if isinstance(each, nn.Linear | Conv1D)}
+    if hasattr(model, "config") and model.main_input_name == "input_ids":
+        linears.setdefault(id(model.get_input_embeddings().weight), model.get_input_embeddings())
     for each in linears.values():
         matrix = each.weight.T if isinstance(each, Conv1D) else each.weight
         matrix.copy_(rounded(matrix))

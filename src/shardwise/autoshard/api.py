@@ -79,7 +79,7 @@ def parallelize(module: "torch.nn.Module", **given: Any) -> Any:
     library = "transformers" if hasattr(module, "can_generate") else "torch"
 
     def skeleton(available: AvailableDevices) -> Skeleton:
-        return Skeleton.of(module, available.runnable(options.dtype), options.wants_int8())
+        return Skeleton.of(module, available.runnable(options.dtype), options.quantize)
 
     return _split(skeleton, library, options, mesh, plan, arguments.example_inputs)
 
@@ -103,16 +103,14 @@ def plan(model: "str | os.PathLike[str] | torch.nn.Module", **given: Any) -> Pla
     elif stated := [name for name in (*keywords_of(HubOptions), "model_class") if given.get(name)]:
         raise InvalidArgument(f"{stated[0]} is for a hub name or a folder, not for a module in memory.")
     else:
-        skeleton = Skeleton.of(model, options.dtype, options.wants_int8())
-    _, found = Planner(skeleton.module, skeleton.int8, options, arguments.example_inputs).lay_out(available)
+        skeleton = Skeleton.of(model, options.dtype, options.quantize)
+    _, found = Planner(skeleton.module, skeleton.quantized, options, arguments.example_inputs).lay_out(available)
     warn_if_little_is_split(found)
     return Plan(found)
 
 
 def _options(arguments: Mapping[str, Any]) -> Options:
-    options = Options(**{name: arguments[name] for name in keywords_of(Options) if name in arguments})
-    options.wants_int8()  # refuses another kind before any rank starts
-    return options
+    return Options(**{name: arguments[name] for name in keywords_of(Options) if name in arguments})
 
 
 def _read(arguments: ModuleOptions) -> "tuple[Options, RankMesh | None, ModulePlan | None]":
@@ -124,7 +122,7 @@ def _read(arguments: ModuleOptions) -> "tuple[Options, RankMesh | None, ModulePl
         mesh = rank_mesh(arguments.mesh)
     given = None if arguments.plan is None else read_plan(arguments.plan)
     if mesh and arguments.quantize:
-        raise InvalidArgument("quantize cannot go with mesh, since int8 weights have no gradients. Leave one out.")
+        raise InvalidArgument("quantize cannot go with mesh, since quantized weights have no gradients. Leave one out.")
     if mesh and (arguments.tp not in ("auto", mesh.tp) or arguments.threads is not None):
         raise InvalidArgument(f"The ranks of {mesh} are running already. Leave out tp and threads.")
     if mesh and mesh.is_grid and arguments.shares is not None:
@@ -173,7 +171,7 @@ def _split(
             from shardwise.autoshard.worker.mesh.setup import on_mesh
 
         skeleton = build(available)
-        planner = Planner(skeleton.module, skeleton.int8, options, inputs, given, trains=mesh is not None)
+        planner = Planner(skeleton.module, skeleton.quantized, options, inputs, given, trains=mesh is not None)
         if mesh:
             return on_mesh(skeleton, planner, mesh, device, source)
         handle = on_ranks(skeleton, planner, available, lambda devices: early or start(devices), start_with, source)

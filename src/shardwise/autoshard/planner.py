@@ -11,7 +11,7 @@ from typing import Any
 
 from torch import nn
 
-from shardwise.autoshard.modules.int8 import int8_axes
+from shardwise.autoshard.modules.matrices import choose_formats
 from shardwise.autoshard.modules.skeleton import Skeleton
 from shardwise.autoshard.modules.stage import Stages
 from shardwise.autoshard.probe.cache import kept_plan, probe_key
@@ -32,7 +32,7 @@ from shardwise.planning.rank_start import no_garbage_collection
 from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.sharding import plan_json
 from shardwise.sharding.module_plan import ModulePlan
-from shardwise.sharding.regions import Weight
+from shardwise.sharding.regions import Quantization, Weight
 from shardwise.sharding.sizes import format_bytes
 from shardwise.tensors.dtypes import MODEL_DTYPES
 from shardwise.tensors.module_tree import list_weights, refuse_layer_drop
@@ -43,7 +43,8 @@ _WEIGHTS_FRACTION = 0.8  # of a GPU's free memory; activations and the cache nee
 
 def skeleton_from_config(model_config: ModelConfig, model_class: Any, dtype: str | None = None) -> Skeleton:
     """With no sources yet. Only config.json and any adapter are fetched."""
-    quantize = model_config.options.wants_int8() or bool(getattr(model_config.config, "quantization_config", None))
+    is_quantized = bool(getattr(model_config.config, "quantization_config", None))
+    kind = model_config.options.quantize or ("int8" if is_quantized else None)
     with no_garbage_collection():
         from shardwise.autoshard.modules.adapters import count_labels, trained_class
         from shardwise.checkpoint.meta_model import build_skeleton
@@ -57,14 +58,14 @@ def skeleton_from_config(model_config: ModelConfig, model_class: Any, dtype: str
         module = build_skeleton(model_config.source, config, model_class, dtype)
         if model_config.adapters:  # an adapter that is trained on top of these names this as its base
             module.name_or_path = module.config.name_or_path = model_config.adapted_source.name
-        return Skeleton(module, {}, int8_axes(module, quantize))
+        return Skeleton(module, {}, choose_formats(module, kind))
 
 
 def skeleton_from_checkpoint(model_config: ModelConfig, model_class: Any, may_add_head: bool) -> Skeleton:
     skeleton, catalog = skeleton_from_config(model_config, model_class), None
     if not model_config.options.random_weights:
         if model_config.dtype and model_config.available.choices:  # spares a download that cannot be used
-            planner = Planner(skeleton.module, skeleton.int8, model_config.options)
+            planner = Planner(skeleton.module, skeleton.quantized, model_config.options)
             planner.check_room_for_weights(model_config.available.choices[-1], model_config.available)
         catalog = model_config.read_catalog()
     return with_sources(skeleton, model_config, model_class, catalog, may_add_head)
@@ -91,8 +92,10 @@ def with_sources(
         skeleton.untrained = [name for name, each in skeleton.module.named_parameters() if not each.is_meta]
         for adapter in model_config.adapters:
             skeleton.sources = adapt(skeleton.module, skeleton.sources, adapter)
-        saved_so = {name for name, each in skeleton.sources.items() if isinstance(each, QuantizedTensor)}
-        skeleton.int8 = int8_axes(skeleton.module, model_config.options.wants_int8(), saved_so)
+        formats = {
+            name: each.quant_format for name, each in skeleton.sources.items() if isinstance(each, QuantizedTensor)
+        }
+        skeleton.quantized = choose_formats(skeleton.module, model_config.options.quantize, formats)
     with quiet_transformers():
         read_generation_config(skeleton.module, model_config.adapted_source.generation_source)
     return skeleton
@@ -101,7 +104,7 @@ def with_sources(
 @dataclass
 class Planner:
     module: nn.Module
-    int8: Mapping[str, int]
+    quantized: Mapping[str, Quantization]
     options: Options
     example_inputs: Any = None
     given: ModulePlan | None = None
@@ -109,7 +112,10 @@ class Planner:
 
     @cached_property
     def weights(self) -> dict[str, Weight]:
-        return {name: replace(each, int8_axis=self.int8.get(name)) for name, each in list_weights(self.module).items()}
+        return {
+            name: replace(each, quantization=self.quantized.get(name))
+            for name, each in list_weights(self.module).items()
+        }
 
     @cached_property
     def subject(self) -> Subject:

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 FreeMemory = dict[str, tuple[int, str]]  # by device: bytes, and what has them
 # What a platform may decline, beside options. All are about a model that runs on its own code.
-Feature = Literal["training", "generation", "generate_method", "int8"]
+Feature = Literal["training", "generation", "generate_method", "quantized"]
 
 
 class FoundDevices(NamedTuple):

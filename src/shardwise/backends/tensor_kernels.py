@@ -15,8 +15,8 @@ class TensorKernels(Protocol):
     backend: Backend  # which holds the matrices
     activation_dtype: torch.dtype  # in which the engine runs a model's code
 
-    def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
-        """From [rows, inputs] to [rows, outputs], with the matrix's bias."""
+    def multiply(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
+        """From [rows, inputs] to [rows, outputs]. The matrix has no bias of its own, since a model may change it."""
 
     def look_up(self, ids: Tensor, table: Matrix) -> Tensor:
         """From int64 [rows] to [rows, width], in `activation_dtype`. Ids outside the table give zeros."""

@@ -63,7 +63,7 @@ def _show_module(model_config: ModelConfig, model_class: str | None, as_json: bo
     from shardwise.autoshard.planner import Planner, check_room, skeleton_from_config, warn_if_little_is_split
 
     skeleton = skeleton_from_config(model_config, model_class)
-    devices, found = Planner(skeleton.module, skeleton.int8, options).lay_out(model_config.available)
+    devices, found = Planner(skeleton.module, skeleton.quantized, options).lay_out(model_config.available)
     warn_if_little_is_split(found)
     if as_json:
         print(Plan(found).to_json(), end="")

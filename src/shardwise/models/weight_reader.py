@@ -99,10 +99,10 @@ def _by_outputs(ask: Ask, name: str, shape: tuple[int, ...], quant_format: Quant
     """A matrix as [outputs, inputs], which is how the ranks hold it."""
     if len(shape) != 2:
         return _Line(_Plane(ask, name, "values", (math.prod(shape[:1]), math.prod(shape[1:]))), shape)
-    return _grouped(ask, name, shape, quant_format) if quant_format else _Plane(ask, name, "values", shape)
+    return grouped_on_ranks(ask, name, shape, quant_format) if quant_format else _Plane(ask, name, "values", shape)
 
 
-def _grouped(ask: Ask, name: str, shape: tuple[int, ...], quant_format: QuantFormat) -> GroupedTensor:
+def grouped_on_ranks(ask: Ask, name: str, shape: tuple[int, ...], quant_format: QuantFormat) -> GroupedTensor:
     outputs, inputs = shape
     groups = _Line(_Plane(ask, name, "groups", (inputs, 1)), (inputs,))
     by_group = outputs, int(groups.read(whole([inputs])).max()) + 1

@@ -66,6 +66,8 @@ def norms_by(mean: Callable[[Tensor], Tensor]) -> dict[Any, Callable[..., Any]]:
 
 def look_up_own(ids: Tensor, table: Tensor, rows: range, size: int, padding_idx: int | None, **options: Any) -> Tensor:
     """Vectors from a table that has only `rows` of `size`, and zeros for the other ids."""
+    if getattr(table, "takes_any_id", False):  # in the engine, which has checked the ids
+        return functional.embedding(ids - rows.start, table)
     if (outside := ids[(ids < 0) | (ids >= size)]).numel():
         raise InvalidArgument(f"The id {int(outside[0])} is outside an embedding table of {size} rows.")
     if not rows:

@@ -26,7 +26,8 @@ def is_faster_here() -> bool:
 def reroute_linears(model: nn.Module) -> None:
     for layer in model.modules():
         is_conv1d = type(layer).__name__ == "Conv1D" and type(layer).__module__.startswith("transformers.")
-        if "forward" not in vars(layer) and (is_conv1d or type(layer).forward is nn.Linear.forward):
+        is_usual = "forward" not in vars(layer) and (is_conv1d or type(layer).forward is nn.Linear.forward)
+        if is_usual and not hasattr(layer._parameters.get("weight"), "held"):  # by a backend, which multiplies it
             layer.forward = partial(_forward, type(layer).forward, is_conv1d, layer)
 
 

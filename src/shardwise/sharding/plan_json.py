@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Collection
+from dataclasses import asdict
 from typing import Any, get_args
 
 from shardwise.errors import InvalidArgument, check_choice, check_integer, explained
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.ranges import Ranges
-from shardwise.sharding.regions import Region, Split, Style, Weight
+from shardwise.sharding.regions import Quantization, Region, Split, Style, Weight
 
 VERSION = 1
 
@@ -20,7 +21,7 @@ def write(plan: ModulePlan) -> str:
         return {key: value for key, value in vars(region).items() if value} | {"weights": splits}
 
     def weight_fields(weight: Weight) -> dict[str, Any]:
-        return {key: value for key, value in vars(weight).items() if key != "int8_axis" or value is not None}
+        return {key: value for key, value in asdict(weight).items() if key != "quantization" or value is not None}
 
     head = {"version": VERSION, "model": plan.model, "tp": plan.tp}
     sections = [f'  "{key}": {json.dumps(value)}' for key, value in head.items()]
@@ -39,7 +40,7 @@ def read(text: str | bytes) -> ModulePlan:
         check_choice("The plan's version", document.get("version"), [VERSION])
         _check_keys("The plan", document, ["version", "model", "tp", "regions", "tensors"], ["reasons"])
         tp = check_integer("The plan's tp", document["tp"], 1)
-        weights = {name: Weight(**each | {"shape": tuple(each["shape"])}) for name, each in document["tensors"].items()}
+        weights = {name: _read_weight(**each) for name, each in document["tensors"].items()}
         regions = {name: _read_region(name, each, tp, weights) for name, each in document["regions"].items()}
         regions = {name: region for name, region in regions.items() if region.weights}
         return ModulePlan(str(document["model"]), tp, weights, regions, dict(document.get("reasons", {})))
@@ -59,6 +60,12 @@ def _check_keys(what: str, fields: dict[str, Any], required: Collection[str], op
         check_choice(f"{what} has an unknown key. Each", key, [*required, *optional])
     if missing := [key for key in required if key not in fields]:
         raise InvalidArgument(f"{what} lacks {missing[0]!r}.")
+
+
+def _read_weight(shape: Any, quantization: Any = None, int8_axis: int | None = None, **others: Any) -> Weight:
+    if int8_axis is not None:  # in the files of earlier releases
+        quantization = {"kind": "int8", "block_bytes": 34, "is_transposed": int8_axis == 0}
+    return Weight(tuple(shape), quantization=quantization and Quantization(**quantization), **others)
 
 
 def _read_region(name: str, fields: dict[str, Any], tp: int, weights: dict[str, Weight]) -> Region:

@@ -9,7 +9,16 @@ from typing import Literal
 from shardwise.sharding.ranges import Ranges, total_length
 
 Style = Literal["column", "row", "sliced", "once", "embedding", "gathered"]
-_INT8_INPUTS, _INT8_BYTES = 32, 34  # of a block with its scale
+_BLOCK = 32  # inputs that share a scale
+
+
+@dataclass(frozen=True)
+class Quantization:
+    """Of a matrix, or of a stack of them."""
+
+    kind: str
+    block_bytes: int  # with its scale
+    is_transposed: bool = False  # its last axes are [inputs, outputs]
 
 
 @dataclass(frozen=True)
@@ -20,19 +29,19 @@ class Weight:
     item_bytes: int
     counted: bool  # whether sharded_fraction concerns it
     tied_to: str | None = None
-    int8_axis: int | None = None  # of a quantized matrix: that of its inputs
+    quantization: Quantization | None = None
 
     @property
     def bytes(self) -> int:
         return self.bytes_of([(range(size),) for size in self.shape])
 
     def bytes_of(self, selection: Sequence[Ranges]) -> int:
-        if self.int8_axis is None:
+        if self.quantization is None:
             return math.prod(map(total_length, selection)) * self.item_bytes
-        runs = (
-            range(run.start // _INT8_INPUTS, run[-1] // _INT8_INPUTS + 1) for run in selection[self.int8_axis] if run
-        )
-        return total_length(selection[1 - self.int8_axis]) * len(set().union(*runs)) * _INT8_BYTES
+        others = list(selection)
+        inputs = others.pop(-2 if self.quantization.is_transposed else -1)
+        blocks = set().union(*(range(run.start // _BLOCK, run[-1] // _BLOCK + 1) for run in inputs if run))
+        return math.prod(map(total_length, others)) * len(blocks) * self.quantization.block_bytes
 
 
 @dataclass(frozen=True)

@@ -125,9 +125,6 @@ def test_folders_of_the_fast_decoder(tmp_path):
     for kind in ("int8", "int4"):
         with sw.LLM(saved(whole, tmp_path / "source"), tp=1, quantize=kind, backend="reference") as llm:
             llm.save(tmp_path / kind)
-            if kind == "int8":
-                logits = llm.logits(PROMPT)
-    with sw.load(tmp_path / "int8", tp=1) as model:
-        assert_close(model(torch.tensor([PROMPT])).logits[0], logits)
-    with pytest.raises(sw.ShardwiseError, match=r"saved as int4.*shardwise\.LLM"):
-        sw.load(tmp_path / "int4", tp=1)
+            logits = llm.logits(PROMPT)
+        with sw.load(tmp_path / kind, tp=1) as model:
+            assert_close(model(torch.tensor([PROMPT])).logits[0], logits)

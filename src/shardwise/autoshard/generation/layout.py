@@ -50,7 +50,7 @@ def lay_out_module(model_config: ModelConfig) -> tuple[ModuleJob, ModelInfo]:
         stepping = find_stepping(with_stand_ins(skeleton.module))
     if takes_images and stepping.cache_field is None:
         images = f"The cache of {family} gives other logits than its whole text does. For images, use shardwise.load."
-    planner = Planner(skeleton.module, skeleton.int8, options)
+    planner = Planner(skeleton.module, skeleton.quantized, options)
     devices, plan = planner.fit(model_config.available)
     options = model_config.available.options_on(devices, options)
     dtype, limit = dtype_name(skeleton.module.dtype), context_limit(skeleton.module)

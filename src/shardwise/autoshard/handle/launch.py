@@ -27,8 +27,8 @@ def on_ranks(
     source: ModelSource | None,
 ) -> Any:
     platform = planner.options.device_platform
-    if skeleton.int8:
-        platform.require("int8")
+    if skeleton.quantized:
+        platform.require("quantized")
     devices, plan = planner.fit(available)
     warn_if_little_is_split(plan)
     refuse_training_branches(skeleton.module, skeleton.in_training, lambda: planner.subject)

@@ -5,21 +5,19 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from shardwise.autoshard.modules.save import save_pretrained
 from shardwise.autoshard.protocol.fingerprints import agree
-from shardwise.autoshard.protocol.messages import ShardRequest, ShardRequests, StateDictEntry
+from shardwise.autoshard.protocol.messages import PlaneRequest, ShardRequest, ShardRequests, StateDictEntry
 from shardwise.checkpoint.writer import save_folder
 from shardwise.errors import ShardwiseError
-from shardwise.quantization.codes import BLOCK, QuantFormat, blocks_in
+from shardwise.models.held_weights import Question
+from shardwise.models.weight_reader import grouped_on_ranks
 from shardwise.quantization.tensors import GroupedTensor
 from shardwise.sharding.module_plan import ModulePlan
-from shardwise.sharding.ranges import runs_of
 from shardwise.sharding.tensor_plan import TensorPlan
 from shardwise.tensors.gather import GatheredTensor, Patch, Selection, incomplete
 from shardwise.tensors.module_tree import is_transformers
-from shardwise.tensors.sources import TensorSource, indices_of
+from shardwise.tensors.sources import TensorSource
 from shardwise.tensors.views import Transposed
 
 Ask = Callable[[ShardRequests], list[Any]]  # gives every rank's answer
@@ -55,23 +53,27 @@ def _whole(plan: ModulePlan, ask: Ask, by_rank: list[StateDictEntry], widen: boo
     if not is_sound:
         raise incomplete(name)
     shards = [tensor.selection(rank) for rank in range(plan.tp if tensor.splits else 1)]
-    axis = plan.weights[name].int8_axis if name in plan.weights else None
-    if axis is None:
-        return _gathered(ask, name, None, tensor.shape, shards)
-    # A rank has every block that its inputs touch.
-    shards = [(each[1 - axis], runs_of(np.unique(indices_of(each[axis]) // BLOCK).tolist())) for each in shards]
-    outputs, inputs = tensor.shape[1 - axis], tensor.shape[axis]
-    scales = _gathered(ask, name, "scales", (outputs, blocks_in(inputs)), shards)
-    codes = _gathered(ask, name, "codes", (*scales.shape, BLOCK), [(*each, (range(BLOCK),)) for each in shards])
-    matrix = GroupedTensor((outputs, inputs), QuantFormat("int8"), codes, scales, None, BLOCK)
-    return Transposed(matrix, 0, 1 - axis) if widen else matrix  # a view of it gives floats
+    quantization = plan.weights[name].quantization if name in plan.weights else None
+    if quantization is None:
+        return _gathered(ask, name, tensor.shape, shards)
+    formats = {expert: each for entry in by_rank for expert, each in entry.formats.items()}
+    shape = tensor.shape[-2:][:: -1 if quantization.is_transposed else 1]
+
+    def matrix(expert: int | None) -> GroupedTensor:
+        def ask_ranks(question: Question) -> list[list[Patch]]:
+            request = PlaneRequest(name, expert, question.plane, question.rows)
+            return [each or [] for each in ask(dict.fromkeys(range(len(shards)), request))]
+
+        return grouped_on_ranks(ask_ranks, name, shape, formats[expert])
+
+    if widen:  # a view of it gives floats
+        return Transposed(matrix(None), 0, int(quantization.is_transposed))
+    return matrix(None)
 
 
-def _gathered(
-    ask: Ask, name: str, plane: str | None, shape: tuple[int, ...], shards: Sequence[Selection]
-) -> GatheredTensor:
+def _gathered(ask: Ask, name: str, shape: tuple[int, ...], shards: Sequence[Selection]) -> GatheredTensor:
     def fetch(wanted: Selection) -> list[Patch]:
-        answers = ask({rank: ShardRequest(name, plane, held, wanted) for rank, held in enumerate(shards)})
+        answers = ask({rank: ShardRequest(name, held, wanted) for rank, held in enumerate(shards)})
         return [patch for answer in reversed(answers) for patch in answer or ()]  # so the first holder counts
 
     return GatheredTensor(name, shape, fetch)

@@ -14,7 +14,10 @@ from torch.nn.utils import parametrize
 
 from shardwise.autoshard.modules.code import CodeSnapshot, Expected
 from shardwise.autoshard.modules.code_pickler import CodePickler
-from shardwise.autoshard.modules.int8 import int8_axes, read_int8
+from shardwise.autoshard.modules.held_matrices import HeldMatrices, MatrixReader
+from shardwise.autoshard.modules.held_weight import HeldWeight
+from shardwise.autoshard.modules.matrices import choose_formats, find_matrices
+from shardwise.backends.tensor_kernels import TensorKernels
 from shardwise.errors import InvalidArgument, explained
 from shardwise.global_tensor.slicing import select
 from shardwise.nn import onednn
@@ -22,18 +25,22 @@ from shardwise.nn.float32_matmul import widen_products
 from shardwise.nn.wiring import Defer, Reduce, wire
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.ranges import Ranges
-from shardwise.tensors.dtypes import STORAGE, Array, dtype_name
+from shardwise.sharding.regions import Quantization
+from shardwise.tensors.dtypes import MODEL_DTYPES, STORAGE, Array, dtype_name
 from shardwise.tensors.module_tree import (
     copy_structure,
+    is_transformers,
     like,
     missing,
     move_plain_tensors,
     named_tensors,
     replace_tensors,
+    set_config_dtype,
 )
 from shardwise.tensors.sources import TensorSource
 from shardwise.tensors.torch_arrays import read_tensor, to_array
 
+_MODEL_DTYPES = "_shardwise_model_dtypes"  # an attribute of a module that has widened tensors
 Narrow = Callable[[str, tuple[Ranges, ...]], tuple[Ranges, ...] | None]
 
 
@@ -56,7 +63,7 @@ class InCaller:
 class Skeleton:
     module: Any
     sources: dict[str, TensorSource]  # for its meta tensors
-    int8: dict[str, int] = field(default_factory=dict)  # the matrices to quantize, with the axis of their inputs
+    quantized: dict[str, Quantization] = field(default_factory=dict)
     untrained: list[str] = field(default_factory=list)  # the tensors of a new head
     in_training: list[str] = field(default_factory=list)  # the modules that were, when the user gave them
     expected: Expected | None = None  # on a rank
@@ -70,7 +77,7 @@ class Skeleton:
             _remove_capturing_hooks(each)
 
     @staticmethod
-    def of(module: nn.Module, dtype: str, quantize: bool = False) -> "Skeleton":
+    def of(module: nn.Module, dtype: str, quantize: str | None = None) -> "Skeleton":
         """Leaves `module` as it is."""
         if any(isinstance(each, torch.jit.ScriptModule) for each in module.modules()):
             raise InvalidArgument("A TorchScript module cannot be split. Give the Python module that it was made from.")
@@ -89,7 +96,7 @@ class Skeleton:
             copied = replace_tensors(copy_structure(module, share_configs=False), empty)
         move_plain_tensors(copied, "cpu")
         in_training = [path for path, each in module.named_modules() if each.training]
-        return Skeleton(copied, sources, int8_axes(copied, quantize), in_training=in_training)
+        return Skeleton(copied, sources, choose_formats(copied, quantize), in_training=in_training)
 
     def fill(
         self,
@@ -100,28 +107,48 @@ class Skeleton:
         count_read: Callable[[int], None],
         defer: Defer | None = None,
         narrow: Narrow = lambda _name, selection: selection,
+        kernels: TensorKernels | None = None,
+        in_engine: bool = False,
     ) -> Any:
-        """Uses up the skeleton. `narrow` says what to read of the plan's slice, or None for nothing."""
+        """Uses up the skeleton. `narrow` says what to read of the plan's slice, or None for nothing.
+
+        `kernels` hold its matrices, and multiply by them. `in_engine`, its code runs in their `activation_dtype`.
+        """
+        reader = kernels and MatrixReader(kernels, torch.empty(0, device=device).device, in_engine, count_read)
+        held = self._to_hold(kernels, in_engine) if kernels else {}
+        assert held.keys() >= self.quantized.keys(), "quantized weights need kernels"
+        widens = kernels is not None and in_engine and kernels.activation_dtype == torch.float32
         parts: dict[str, Tensor] = {}
+        widened: dict[str, torch.dtype] = {}
         for name, tensor in named_tensors(self.module):
+            dtype = torch.float32 if widens and _is_16_bit(tensor) else tensor.dtype
+            if dtype != tensor.dtype:
+                widened[name] = tensor.dtype
             if plan.weights[name].tied_to:
                 continue
             selection, split = narrow(name, plan.tensor(name).selection(rank)), plan.splits.get(name)
             if selection is None:
-                parts[name] = like(tensor, missing(plan.tensor(name).local_shape(rank), tensor.dtype, device))
+                parts[name] = like(tensor, missing(plan.tensor(name).local_shape(rank), dtype, device))
             elif rank and split and split.style == "once":
-                parts[name] = like(tensor, torch.zeros_like(tensor, device=device))
-            elif name in self.int8:
+                parts[name] = like(tensor, torch.zeros_like(tensor, dtype=dtype, device=device))
+            elif reader and name in held:
                 source = self.sources.pop(name) if tensor.is_meta else InCaller(tuple(tensor.shape), tensor)
-                parts[name] = read_int8(source, selection, self.int8[name], tensor.dtype, device, count_read)
+                kind = self.quantized[name].kind if name in self.quantized else None
+                matrices = HeldMatrices(reader, source, selection, held[name], kind, (tensor.dtype, dtype))
+                parts[name] = HeldWeight(matrices, held[name])
             elif tensor.is_meta:
                 values = read_tensor(self.sources.pop(name), selection, tensor.dtype, device, count_read)
-                parts[name] = like(tensor, values)
+                parts[name] = like(tensor, values.to(dtype))
             else:
-                parts[name] = like(tensor, select(tensor.detach(), selection).to(device, copy=True).contiguous())
+                parts[name] = like(tensor, select(tensor.detach(), selection).to(device, dtype, copy=True).contiguous())
         modules = dict(replace_tensors(self.module, lambda name, _: parts[name]).named_modules())
         move_plain_tensors(self.module, device)
-        if device == "cpu" and onednn.is_faster_here():
+        if widened:
+            vars(self.module)[_MODEL_DTYPES] = widened
+            _widen_the_rest(self.module)
+        if kernels:
+            self.module.requires_grad_(False)
+        if device == "cpu" and not in_engine and onednn.is_faster_here():
             onednn.reroute_linears(self.module)
         if device == "cpu":
             widen_products(*{each.dtype for each in parts.values()})
@@ -129,6 +156,15 @@ class Skeleton:
             wire(modules, region, plan.weights, rank, reduce, defer)
         refuse_attentions(self.module, plan)
         return self.module
+
+    def _to_hold(self, kernels: TensorKernels, in_engine: bool) -> dict[str, bool]:
+        """The weights that go to the kernels, and whether each has its inputs before its outputs."""
+        dtypes = {name: dtype_name(tensor.dtype) for name, tensor in named_tensors(self.module)}
+        return {
+            name: use.is_transposed
+            for name, use in find_matrices(self.module).items()
+            if name in self.quantized or (in_engine and dtypes[name] in MODEL_DTYPES)
+        }
 
     @cached_property
     def code(self) -> CodeSnapshot:
@@ -154,8 +190,31 @@ class Skeleton:
         return skeleton
 
 
+def model_dtypes(module: nn.Module) -> Mapping[str, torch.dtype]:
+    """Of the tensors that `fill` has widened."""
+    dtypes: Mapping[str, torch.dtype] = vars(module).get(_MODEL_DTYPES, {})
+    return dtypes
+
+
 def weight_bytes(module: nn.Module) -> int:
-    return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+    dtypes = model_dtypes(module)
+    return sum(
+        each.nbytes if isinstance(each, HeldWeight) else each.numel() * dtypes.get(name, each.dtype).itemsize
+        for name, each in (*module.named_parameters(), *module.named_buffers())
+    )
+
+
+def _is_16_bit(tensor: Tensor) -> bool:
+    return tensor.dtype in (torch.bfloat16, torch.float16)
+
+
+def _widen_the_rest(module: Any) -> None:
+    """Tensors that are ordinary attributes, and the dtype that its code may read from a config."""
+    for each in module.modules():
+        plain = {name: value for name, value in vars(each).items() if type(value) is Tensor and _is_16_bit(value)}
+        vars(each).update({name: value.float() for name, value in plain.items()})
+        if is_transformers(each):
+            set_config_dtype(each.config, torch.float32)
 
 
 def refuse_attentions(model: nn.Module, plan: ModulePlan) -> None:

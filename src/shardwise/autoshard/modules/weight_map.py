@@ -9,17 +9,16 @@ import torch
 from torch import nn
 
 from shardwise.autoshard.modules.conversions import convert_catalog
-from shardwise.autoshard.modules.int8 import int8_axes
+from shardwise.autoshard.modules.matrices import find_matrices
 from shardwise.autoshard.modules.saved_experts import with_stacked_experts
 from shardwise.checkpoint.meta_model import initialize
 from shardwise.checkpoint.names import STALE_BUFFER, WRAPPER, some_of
 from shardwise.errors import ShardwiseError, warn
-from shardwise.quantization.codes import QuantFormat
 from shardwise.quantization.tensors import GroupedTensor, QuantizedTensor
 from shardwise.sharding.regions import owner_of
 from shardwise.tensors.dtypes import READABLE, STORAGE
 from shardwise.tensors.module_tree import named_tensors, repeated_layers, untie
-from shardwise.tensors.sources import ListedTensor, RandomTensor, StoredTensor, TensorSource, same_values, whole
+from shardwise.tensors.sources import ListedTensor, RandomTensor, StoredTensor, TensorSource, same_values
 from shardwise.tensors.views import ListedView
 
 
@@ -27,19 +26,16 @@ def bind(
     model: Any, catalog: dict[str, ListedTensor], may_add_head: bool, may_resize_head: bool = False
 ) -> dict[str, TensorSource]:
     """A source for every meta tensor that remains. Tensors that the checkpoint may lack get values."""
-    for name, stored in catalog.items():
-        if isinstance(stored, QuantizedTensor):
-            _check_format(name, stored)
     catalog = with_stacked_experts(model.config, catalog)
     found, unused = convert_catalog(model, {WRAPPER.sub("", name): each for name, each in catalog.items()})
     state = model.state_dict(keep_vars=True)
-    axes = int8_axes(model, all_linears=True)
+    uses = find_matrices(model)
     if may_resize_head:
         found = {
             name: each for name, each in found.items() if each.shape == state[name].shape or not _is_head(model, name)
         }
     for name, source in found.items():
-        is_transposed = isinstance(source, QuantizedTensor) and axes.get(name) == 0
+        is_transposed = isinstance(source, QuantizedTensor) and name in uses and uses[name].is_transposed
         _check_fit(name, source, state[name].T if is_transposed else state[name])
     _untie_what_differs(model, found)
     by_tensor = {id(tensor): found[name] for name, tensor in model.state_dict(keep_vars=True).items() if name in found}
@@ -58,17 +54,6 @@ def bind_random(model: Any) -> dict[str, TensorSource]:
     initialize(model, [name for name, each in model.named_buffers() if each.is_meta])
     pool = RandomTensor.make_pool(0, "float32")
     return {name: RandomTensor(name, tuple(each.shape), pool) for name, each in named_tensors(model) if each.is_meta}
-
-
-def _check_format(name: str, source: QuantizedTensor) -> None:
-    blocks = source.arrange(whole(source.shape)[1])
-    is_ours = blocks.is_in_order and blocks.groups.tolist() == list(range(len(blocks.groups)))
-    if source.quant_format != QuantFormat("int8") or not is_ours:
-        kind = "int8 of another quantizer" if source.quant_format.kind == "int8" else source.quant_format.kind
-        raise ShardwiseError(
-            f'{name} was saved as {kind}, and a model that keeps its own forward takes only what quantize="int8" '
-            "makes. Open it with shardwise.LLM, or use the original."
-        )
 
 
 def _check_fit(name: str, source: TensorSource, tensor: torch.Tensor) -> None:

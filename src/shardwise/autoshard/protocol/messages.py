@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from shardwise.quantization.codes import QuantFormat
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.ranges import Ranges
 
@@ -46,12 +47,21 @@ class ShardRequest:
     """Asks a rank for its patches of a tensor."""
 
     name: str
-    plane: str | None  # of an int8 matrix: "codes" or "scales"
     held: Sequence[Ranges]  # of the whole tensor, like the next
     wanted: Sequence[Ranges]
 
 
-ShardRequests = Mapping[int, ShardRequest | None]  # for some ranks; None asks for a rank's StateDictEntries
+@dataclass(frozen=True)
+class PlaneRequest:
+    """Asks a rank for its patches of a quantized matrix. See `models/weight_reader.py`."""
+
+    name: str
+    expert: int | None  # in a stack
+    plane: str
+    rows: range
+
+
+ShardRequests = Mapping[int, ShardRequest | PlaneRequest | None]  # by rank; None asks for its StateDictEntries
 
 
 @dataclass(frozen=True)
@@ -60,6 +70,7 @@ class StateDictEntry:
     shape: tuple[int, ...]  # of the rank's shard
     dtype: str
     fingerprints: Sequence[Any]  # of a buffer
+    formats: Mapping[int | None, QuantFormat]  # of a quantized matrix, or by expert
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Loading a rank's shard of a module that keeps its own forward."""
 
 import gc
+from collections import Counter
 from collections.abc import Sequence
 from functools import partial
 from importlib import import_module
@@ -11,11 +12,13 @@ import torch
 from shardwise.autoshard.modules.skeleton import InCaller, Skeleton, weight_bytes
 from shardwise.autoshard.protocol.messages import Fetch, ModuleJob
 from shardwise.autoshard.worker.verifier import guarding
+from shardwise.backends.module_kernels import open_kernels
 from shardwise.distributed.collectives.process_group import ProcessGroup, share_other_generators
 from shardwise.distributed.rank_setup import RankSetup, Ready
 from shardwise.distributed.worker.groups import open_communicator
 from shardwise.distributed.worker.process import RankProcess
 from shardwise.sharding.ranges import Ranges
+from shardwise.tensors.dtypes import MODEL_DTYPES, dtype_name
 from shardwise.tensors.sources import ComputedTensor
 
 
@@ -29,11 +32,19 @@ def load_shard(process: RankProcess, setup: RankSetup, group: ProcessGroup) -> t
     def reduce(own: torch.Tensor, *_: Any) -> torch.Tensor:
         return communicator.all_reduce(own.contiguous())
 
+    kernels = open_kernels(setup, group, communicator, _main_dtype(skeleton.module))
     with guarding(skeleton.module, job.plan, is_sealed=True):
-        model = skeleton.fill(job.plan, setup.index, setup.device, reduce, process.count_read)
+        model = skeleton.fill(job.plan, setup.index, setup.device, reduce, process.count_read, kernels=kernels)
     share_other_generators(group)  # also shows the caller which rank is behind, should one be stuck while loading
     process.send(Ready(weight_bytes(model)))
     return model, job
+
+
+def _main_dtype(module: torch.nn.Module) -> str:
+    sizes = Counter[str]()
+    for each in module.parameters():
+        sizes[dtype_name(each.dtype)] += each.numel()
+    return max(MODEL_DTYPES, key=sizes.__getitem__)
 
 
 def take_job(process: RankProcess, setup: RankSetup) -> tuple[Skeleton, ModuleJob]:

@@ -4,9 +4,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from shardwise.autoshard.modules.int8 import Int8Weight
+from shardwise.autoshard.modules.held_weight import HeldWeight
+from shardwise.autoshard.modules.skeleton import model_dtypes
 from shardwise.autoshard.protocol.fingerprints import fingerprint
-from shardwise.autoshard.protocol.messages import ShardRequest, ShardRequests, StateDictEntry
+from shardwise.autoshard.protocol.messages import PlaneRequest, ShardRequest, ShardRequests, StateDictEntry
 from shardwise.errors import ShardwiseError, explained
 from shardwise.tensors.dtypes import READABLE, dtype_name
 from shardwise.tensors.gather import Patch, patches
@@ -30,12 +31,17 @@ class WeightReader:
                     return self._list()
             except ShardwiseError as error:  # raised here, it would end the ranks
                 return error
+        if isinstance(request, PlaneRequest):
+            weight: Any = self._tensors[request.name]
+            return list(weight.held.quantized_patches(request.expert, request.plane, request.rows))
         return self._read(request)
 
     def _read(self, request: ShardRequest) -> list[Patch]:
-        tensor: Any = self._tensors[request.name]
-        shard = getattr(tensor.held, request.plane) if request.plane else tensor
-        return patches(request.held, request.wanted, lambda index: to_array(shard[index]))
+        tensor = self._tensors[request.name]
+        if isinstance(tensor, HeldWeight) and tensor.held.is_packed:
+            return patches(request.held, request.wanted, tensor.held.dense_part)
+        dtype = model_dtypes(self._model).get(request.name, tensor.dtype)
+        return patches(request.held, request.wanted, lambda index: to_array(tensor[index].to(dtype)))
 
     def _list(self) -> dict[str, StateDictEntry]:
         for name, _ in sorted(self._versions() - self._as_loaded) if is_transformers(self._model) else ():
@@ -49,14 +55,18 @@ class WeightReader:
         for name, tensor in self._model.state_dict(keep_vars=True).items():
             if id(tensor) not in first_names:
                 raise ShardwiseError(f"{name} of the state_dict is no parameter or buffer, so it cannot be saved.")
-            if (dtype := dtype_name(tensor.dtype)) not in READABLE:
+            if (dtype := dtype_name(model_dtypes(self._model).get(name, tensor.dtype))) not in READABLE:
                 raise ShardwiseError(f"{name} has the dtype {dtype}, which cannot be saved.")
             # On XLA devices the module stays a skeleton, and no call changes a buffer.
             is_compared = not isinstance(tensor, nn.Parameter) and not tensor.is_meta
             fingerprints = [fingerprint(tensor)] if is_compared else []
-            listed[name] = StateDictEntry(first_names[id(tensor)], tuple(tensor.shape), dtype, fingerprints)
+            held = tensor.held if isinstance(tensor, HeldWeight) else None
+            formats = dict(zip(held.experts, held.formats, strict=False)) if held else {}
+            listed[name] = StateDictEntry(first_names[id(tensor)], tuple(tensor.shape), dtype, fingerprints, formats)
         return listed
 
     def _versions(self) -> set[tuple[str, int]]:
         parameters = self._model.named_parameters()
-        return {(name, each._version) for name, each in parameters if not isinstance(each, Int8Weight)}
+        return {
+            (name, each.held.version if isinstance(each, HeldWeight) else each._version) for name, each in parameters
+        }

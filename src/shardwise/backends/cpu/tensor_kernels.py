@@ -23,24 +23,25 @@ class CpuKernels:
     def __init__(self, backend: Backend, program: Any, capacity: Capacity) -> None:
         self.backend, self.program, self.capacity = backend, program, capacity
         self._native = native.module()
-        self._projections: dict[Matrix, Any] = {}
         self._attentions: dict[int, tuple[Attention, Any]] = {}  # holds each, so that its id is not reused
         self.on_call: Callable[[Emit, tuple[Tensor, ...]], None] | None = None  # while a step is recorded
 
-    def multiply(self, x: Tensor, matrix: Matrix) -> Tensor:
-        if (projection := self._projections.get(matrix)) is None:
-            projection = self._projections[matrix] = self._native.Projection(matrix, None, None)
+    def multiply(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         inputs, outputs, most = matrix.inputs, matrix.outputs, self.capacity.step_tokens
 
-        def emit(x: Tensor, out: Tensor) -> None:
+        def emit(x: Tensor, out: Tensor, bias: Tensor | None = None) -> None:
+            projection = self._native.Projection(
+                matrix if bias is None else matrix.with_bias(bias.data_ptr()), None, None
+            )
             self.program.linear(self.rows(x, inputs), projection, self.rows(out, outputs))
 
         dense, out = as_rows(x, inputs), empty_rows(x.shape[0], outputs)
-        if x.shape[0] <= most:
-            self.call(emit, dense, out)
-        else:  # the program's scratch memory holds no more
+        biases = () if bias is None else (as_panels(bias),)
+        if x.shape[0] > most:  # the program's scratch memory holds no more
             for piece in zip(dense.split(most), out.split(most), strict=True):
-                self.call(emit, *piece)
+                self.call(emit, *piece, *biases)
+        elif out.numel():
+            self.call(emit, dense, out, *biases)
         return unpadded(out, outputs, x.dtype)
 
     def look_up(self, ids: Tensor, table: Matrix) -> Tensor:
@@ -83,10 +84,14 @@ class CpuKernels:
 
 
 def as_rows(x: Tensor, width: int) -> Tensor:
-    """float32, with each row padded to whole panels."""
     if x.ndim != 2 or x.shape[1] != width or not x.is_cpu:
         raise ValueError(f"rows of {width} values are needed, not a tensor of the shape {list(x.shape)} on {x.device}")
-    x = x if x.dtype is torch.float32 else x.float()
+    return as_panels(x)
+
+
+def as_panels(x: Tensor) -> Tensor:
+    """float32, with the last axis padded to whole panels."""
+    x, width = x if x.dtype is torch.float32 else x.float(), x.shape[-1]
     return functional.pad(x, (0, -width % PANEL)).contiguous() if width % PANEL else x.contiguous()
 
 

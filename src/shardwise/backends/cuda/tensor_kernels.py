@@ -1,6 +1,6 @@
 """The Triton kernels under a model's own code."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -18,7 +18,9 @@ class CudaKernels:
     _gpu: CudaDevice
     _communicator: Communicator
 
-    def multiply(self, x: Tensor, matrix: matrices.CudaMatrix) -> Tensor:
+    def multiply(self, x: Tensor, matrix: matrices.CudaMatrix, bias: Tensor | None = None) -> Tensor:
+        if bias is not None:
+            matrix = replace(matrix, weight=matrix.weight._replace(bias=bias.float().contiguous()))
         rows = x.to(matrix.weight.items.dtype if matrix.kind == "dense" else self.activation_dtype).contiguous()
         return matrices.project(self._gpu, rows, Projection(matrix)).to(x.dtype)
 

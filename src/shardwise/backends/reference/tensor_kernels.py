@@ -17,8 +17,8 @@ class ReferenceKernels:
     activation_dtype: torch.dtype
     _group: ProcessGroup
 
-    def multiply(self, x: Tensor, matrix: TorchMatrix) -> Tensor:
-        return matrix(x).to(x.dtype)
+    def multiply(self, x: Tensor, matrix: TorchMatrix, bias: Tensor | None = None) -> Tensor:
+        return matrix._replace(bias=bias)(x).to(x.dtype)
 
     def look_up(self, ids: Tensor, table: TorchMatrix) -> Tensor:
         is_held = (ids >= 0) & (ids < table.outputs)

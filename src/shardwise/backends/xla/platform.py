@@ -46,7 +46,7 @@ class XlaPlatform(Platform):
             "with every token. Use other devices, or shardwise.load for forward passes.",
             "generate_method": "generate cannot run through a handle on XLA devices, which compile only forward "
             'passes. Use shardwise.LLM for an optimized model family, or else devices="cpu" or "cuda".',
-            "int8": 'On XLA devices, only LLM takes int8 weights, whether from quantize="int8" or from a checkpoint. '
+            "quantized": "On XLA devices, only LLM takes quantized weights, whether from quantize or a checkpoint. "
             'Use dtype="bfloat16", or devices="cpu" or "cuda".',
         }
     )

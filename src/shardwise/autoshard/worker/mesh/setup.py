@@ -34,9 +34,9 @@ _SUMMED = ("row", "embedding")
 
 
 def on_mesh(skeleton: Skeleton, planner: Planner, mesh: RankMesh, device: str, source: ModelSource | None) -> Any:
-    if skeleton.int8:
+    if skeleton.quantized:
         raise InvalidArgument(
-            "The checkpoint is int8, which has no gradients, so it cannot go with mesh. Use the original."
+            "The checkpoint is quantized, and has no gradients, so it cannot go with mesh. Use the original."
         )
     plan, stages = _plan_on_first_rank(planner, mesh)
     elsewhere = {name for name, holders in stages.holders.items() if mesh.pp_rank not in holders}

@@ -88,10 +88,3 @@ def test_memory_is_checked_for_the_rounded_weights(tmp_path, monkeypatch):
     command = ["plan", str(saved(whole, tmp_path)), "--tp", "1"]
     assert "does not fit" in CliRunner().invoke(app, command).output
     assert "The weights fit here" in CliRunner().invoke(app, [*command, "--quantize", "int8"]).output
-
-
-def test_what_is_refused(tmp_path):
-    folder = saved(zoo.build("olmo2"), tmp_path)
-    for kind, load in [("int4", sw.load), ("fp8", sw.LLM)]:
-        with pytest.raises(ValueError, match=f"'{kind}' needs LLM and an optimized model family"):
-            load(folder, quantize=kind)

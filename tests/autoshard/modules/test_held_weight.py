@@ -1,0 +1,57 @@
+"""Weights that a backend holds, as a model's own code sees them."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from shardwise.autoshard.modules.held_weight import HeldWeight
+from shardwise.autoshard.modules.skeleton import weight_bytes
+from shardwise.autoshard.worker.weight_reader import WeightReader
+from support import zoo
+from support.held import filled
+from support.models import assert_close
+
+USES = {
+    "linear": lambda x, w, b: functional.linear(x, w, b),
+    "keywords": lambda x, w, b: functional.linear(input=x[0, 0], weight=w.to(x.dtype)),
+    "no rows": lambda x, w, b: functional.linear(x[:0], w, b).sum(0),
+    "wide bias": lambda x, w, b: functional.linear(x[0], w, b.expand(5, -1)),
+    "transposed": lambda x, w, b: x @ w.T + torch.matmul(x, w.transpose(-1, 0)) + x[0].mm(w.t()),
+    "addmm": lambda x, w, b: torch.addmm(b, x[0], w.mT),
+    "look-up": lambda x, w, b: functional.embedding(torch.tensor([[3, 0], [20, 3]]), w),
+}
+OTHER_USES = {
+    "backwards": lambda x, w, b: b @ w,
+    "scaled": lambda x, w, b: torch.addmm(b, x[0], w.T, alpha=2),
+    "sliced": lambda x, w, b: functional.linear(x, w[:4]),
+    "doubled": lambda x, w, b: functional.linear(x.double(), w.double()),
+    "written": lambda x, w, b: (w[0].zero_(), w.data.mul_(2), functional.linear(x, w))[-1],
+    "differentiated": lambda x, w, b: torch.func.grad(lambda x: functional.linear(x, w).sum())(x),
+}
+
+
+@pytest.mark.parametrize("backend", ["cpu", "reference"])
+@pytest.mark.parametrize("use", [*USES, *OTHER_USES])
+@torch.no_grad()
+def test_any_use_gives_torchs_result(use, backend):
+    whole, x = zoo.rerandomised(nn.Linear(40, 21)), torch.randn(2, 5, 40)
+    layer = filled(whole, backend=backend, in_engine=use != "differentiated")
+    run = (USES | OTHER_USES)[use]
+    assert_close(run(x, layer.weight, layer.bias), run(x, whole.weight, whole.bias))
+    assert use not in USES or layer.weight.held.is_packed
+
+
+@pytest.mark.parametrize("family", ["gpt2", "olmo2", "falcon"])
+@torch.no_grad()
+def test_in_the_engine_a_16_bit_model_computes_in_float32(family):
+    whole, inputs = zoo.build(family).bfloat16(), zoo.inputs_for("text")
+    model = filled(whole, in_engine=True)
+    assert model.dtype == torch.float32
+    assert_close(model(**inputs).logits, copy.deepcopy(whole).float()(**inputs).logits, 2e-2)
+    assert isinstance(model.get_input_embeddings().weight, HeldWeight)
+    assert all(each.held.is_packed for each in model.parameters() if isinstance(each, HeldWeight))
+    assert weight_bytes(model) == weight_bytes(whole)
+    assert {each.dtype for each in WeightReader(model, 0).answer({0: None}).values()} == {"bfloat16"}
