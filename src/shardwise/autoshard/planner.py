@@ -176,7 +176,7 @@ class Planner:
     def _for_xla(self, plan: ModulePlan, key: str | None) -> ModulePlan:
         kept = kept_plan(key, lambda: paddable(plan, self.subject))
         if lost := some_of([name for name in plan.regions if name not in kept.regions]):
-            warn(f"Every XLA device holds all of {lost}: equal parts cannot be made. Print the plan to see why.")
+            warn(f"Every XLA device holds all of {lost}: they cannot be split there. Print the plan to see why.")
         return kept
 
 

@@ -75,11 +75,22 @@ def watch_columns(model: nn.Module, state: MeshState) -> None:
     def split_stream(*_: Any) -> None:
         state.rng.turn(is_split=True)
 
-    rows = state.modules_of_style("row")
+    def on_split_stream(forward: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(forward)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            split_stream()
+            return forward(*args, **kwargs)
+
+        return run
+
+    regions = state.plan.regions.values() if state.plan else ()
+    split_outputs = {site for region in regions for site in region.split_outputs}
     for site in state.modules_of_style("column"):
         module = model.get_submodule(site)
-        register = module.register_forward_pre_hook if site in rows else module.register_forward_hook
-        register(split_stream)
+        if site in split_outputs:
+            module.register_forward_hook(split_stream)
+        else:  # a hook would run before `watch_entries` has seeded the stream, if the user calls this module
+            module.forward = on_split_stream(module.forward)
 
 
 def guard_slices(model: Any, mesh: RankMesh) -> None:

@@ -19,6 +19,7 @@ from shardwise.nn.intercept import Intercept, statistics_by
 from shardwise.nn.wiring import Reduce, wire
 from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.sharding.regions import Region, Weight, extent, owner_of
+from shardwise.tensors.module_tree import channel_axis
 
 ByRank = tuple[Ranges, ...]
 Layout = tuple[ByRank, int]  # of a split axis: its padded ranges, and its whole size
@@ -125,8 +126,10 @@ class _ShardHooks:
     def widen(self, _module: nn.Module, _args: Any, output: Tensor) -> Tensor:
         return torch.where(self._places.is_held, output.index_select(-1, self._places.positions), 0)
 
-    def narrow(self, _module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
-        return self._counted(args[0]), *args[1:]
+    def narrow(self, module: nn.Module, args: tuple[Any, ...]) -> tuple[Any, ...]:
+        if (axis := channel_axis(module)) == -1:
+            return self._counted(args[0]), *args[1:]
+        return self._counted(args[0].transpose(axis, -1)).transpose(axis, -1), *args[1:]
 
     def gather(self, module: nn.Module, args: Any, output: Tensor) -> Tensor:
         return self._reduce(self.widen(module, args, torch.where(self._places.counts, output, 0)), self._site)

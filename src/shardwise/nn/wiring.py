@@ -9,9 +9,10 @@ from torch.nn import functional
 
 from shardwise.global_tensor.slicing import count_holders, indices_of, take, widen
 from shardwise.nn.intercept import Intercept, look_up_own, statistics_by
+from shardwise.nn.multihead_attention import AttentionShard, is_torchs_attention
 from shardwise.nn.watch import as_whole
 from shardwise.sharding.ranges import Ranges
-from shardwise.sharding.regions import Region, Split, Weight, extent, owner_of
+from shardwise.sharding.regions import Region, Split, Weight, extent, join, owner_of
 
 
 class Reduce(Protocol):
@@ -62,10 +63,20 @@ def wire(
             modules[site].register_forward_hook(partial(hooks.gather, defer), prepend=True)
         elif split.style == "row":
             modules[site].register_forward_hook(hooks.add_up, prepend=True)
+            if (path := attention_of(modules, region)) is not None:
+                hooks.split_attention(path, modules[path])
             if region.full_width:
                 modules[site].register_forward_pre_hook(hooks.narrow)
         elif region.full_width:
             modules[site].register_forward_hook(hooks.widen, prepend=True)
+
+
+def attention_of(modules: Mapping[str, nn.Module], region: Region) -> str | None:
+    """The path of the `nn.MultiheadAttention` that the region splits by heads, if it does."""
+    for path in set(map(owner_of, region.styled("column"))):
+        if is_torchs_attention(modules[path]) and region.styled("row").keys() == {join(path, "out_proj.weight")}:
+            return path
+    return None
 
 
 class _ShardHooks:
@@ -88,6 +99,15 @@ class _ShardHooks:
         if isinstance(output, tuple):
             return self.add_up(module, args, output[0]), *output[1:]
         return as_whole(self._reduce(output * 0 if self._repeats else output, self._site))
+
+    def split_attention(self, path: str, module: Any) -> None:
+        """Like torch's, its forward does not call `out_proj`, so it has to add up by itself."""
+
+        def add_weights(own: Tensor) -> Tensor:
+            return as_whole(self._reduce(own * 0 if self._repeats else own, path, True))
+
+        heads = tuple(range(run.start // module.head_dim, run.stop // module.head_dim) for run in self._ranges)
+        module.forward = AttentionShard(module, heads, partial(self.add_up, module, ()), add_weights).forward
 
     def gather(self, defer: Defer | None, module: nn.Module, args: Any, output: Tensor) -> Any:
         if defer and (deferred := defer(output, self._split)) is not None:

@@ -63,6 +63,17 @@ class Region:
     def styled(self, *styles: Style) -> dict[str, Split]:
         return {name: split for name, split in self.weights.items() if split.style in styles}
 
+    @property
+    def split_outputs(self) -> set[str]:
+        """The modules that return a rank's own channels. Experts and torch's attention also hold the row, and don't."""
+        around_rows = {path for name in self.styled("row") for path in ("", *paths_above(name))}
+        return set(map(owner_of, self.styled("column"))) - around_rows
+
+    @property
+    def split_inputs(self) -> set[str]:
+        """The modules that take a rank's own channels."""
+        return set(map(owner_of, self.styled("row"))) - set(map(owner_of, self.styled("column")))
+
     def on_one_rank(self, weights: Mapping[str, Weight]) -> "Region":
         whole = {
             name: replace(split, ranges=((range(weights[name].shape[split.axis]),),)) if split.ranges else split

@@ -26,6 +26,11 @@ def is_conv1d(module: nn.Module) -> bool:
     return hasattr(module, "nf") and any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
 
 
+def channel_axis(module: nn.Module) -> int:
+    """Of a layer's input and output, counted from the end."""
+    return -1 - len(module.kernel_size) if isinstance(module, nn.modules.conv._ConvNd) else -1
+
+
 def set_config_dtype(config: Any, dtype: torch.dtype) -> None:
     for each in (config, *filter(None, (getattr(config, name, None) for name in config.sub_configs))):
         each.dtype = dtype

@@ -196,7 +196,4 @@ class ModuleClient:
 
 def _parts_of_regions(plan: ModulePlan) -> set[str]:
     """The modules that hold a region's columns or its row, but not both."""
-    parts: set[str] = set()
-    for region in plan.regions.values():
-        parts |= set(map(owner_of, region.styled("column"))) ^ set(map(owner_of, region.styled("row")))
-    return parts
+    return {path for region in plan.regions.values() for path in region.split_outputs | region.split_inputs}

@@ -4,7 +4,7 @@ import contextlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -15,8 +15,14 @@ from shardwise.global_tensor.slicing import as_summand, take
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.ranges import Ranges
 from shardwise.sharding.regions import extent, owner_of
+from shardwise.tensors.module_tree import channel_axis
 
-_Layout = tuple[tuple[Ranges, ...], int, bool]  # channels by rank, their number, and whether activations have them all
+
+class _Layout(NamedTuple):
+    by_rank: tuple[Ranges, ...]  # channels
+    size: int
+    is_full_width: bool
+    axis: int = -1
 
 
 @contextlib.contextmanager
@@ -29,7 +35,7 @@ def capturing(
 ) -> Iterator[dict[str, Tensor]]:
     """The first tensor that each module returns, at its first call, in the order of the calls."""
     captured: dict[str, Tensor] = {}
-    split_outputs = _split_outputs(plan) if plan else {}
+    split_outputs = _split_outputs(model, plan) if plan else {}
 
     recent: deque[tuple[Tensor, _Layout]] = deque(maxlen=4)  # split outputs, which a later module may be given
 
@@ -66,23 +72,23 @@ def _inherited(recent: Iterable[tuple[Tensor, _Layout]], args: Any, output: Tens
         if x.data_ptr() == split.data_ptr() and x.numel() == split.numel():
             if x.shape == split.shape:
                 return output, layout
-            if x.shape[:-2] == split.shape[:-1]:
+            if x.shape[:-2] == split.shape[:-1] and layout.axis == -1:
                 return output.flatten(-2), layout
     return None
 
 
 def _gathered(tensor: Tensor, layout: _Layout, rank: int, group: ProcessGroup) -> Tensor:
-    by_rank, size, is_full_width = layout
-    own = take(tensor, -1, by_rank[rank]) if is_full_width else tensor
-    return all_reduce(group, as_summand(own, -1, by_rank, rank, size))
+    by_rank, size, is_full_width, axis = layout
+    own = take(tensor, axis, by_rank[rank]) if is_full_width else tensor
+    return all_reduce(group, as_summand(own, axis, by_rank, rank, size))
 
 
-def _split_outputs(plan: ModulePlan) -> dict[str, _Layout]:
+def _split_outputs(model: nn.Module, plan: ModulePlan) -> dict[str, _Layout]:
     outputs = {}
     for region in plan.regions.values():
-        rows = {owner_of(name) for name in region.styled("row")}
         for name, split in region.styled("column").items():
-            if owner_of(name) not in rows:  # experts hold both, and return a sum
-                outputs[owner_of(name)] = split.ranges, plan.weights[name].shape[split.axis], region.full_width
-        outputs |= {name: (by_rank, extent(by_rank), region.full_width) for name, by_rank in region.norms.items()}
+            if (site := owner_of(name)) in region.split_outputs:
+                size, axis = plan.weights[name].shape[split.axis], channel_axis(model.get_submodule(site))
+                outputs[site] = _Layout(split.ranges, size, region.full_width, axis)
+        outputs |= {name: _Layout(each, extent(each), region.full_width) for name, each in region.norms.items()}
     return outputs

@@ -138,7 +138,8 @@ def _repeatable(root: nn.Module) -> Iterator[None]:
             yield
     finally:
         for buffer, version, values in states:
-            if buffer._version != version:
+            # Batch norm updates its running statistics without counting a version.
+            if buffer._version != version or (buffer.ndim == 1 and not buffer.is_sparse and not buffer.equal(values)):
                 buffer.data.copy_(values)
 
 

@@ -7,10 +7,12 @@ import torch
 
 from shardwise.autoshard.probe.candidates import why_no_column
 from shardwise.autoshard.probe.check import Check
+from shardwise.autoshard.probe.multihead_attention import splittable_attentions
 from shardwise.autoshard.probe.subject import Subject
 from shardwise.autoshard.probe.trace import Trace
 from shardwise.errors import InvalidArgument, explained
 from shardwise.global_tensor.slicing import count_holders
+from shardwise.nn.wiring import attention_of
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.regions import Region, Split, Weight
 
@@ -18,13 +20,16 @@ from shardwise.sharding.regions import Region, Split, Weight
 def checked(plan: ModulePlan, subject: Subject) -> ModulePlan:
     """The plan, with this model's sizes."""
     seen: set[str] = set()
+    modules = dict(subject.model.named_modules())
+    attentions = splittable_attentions(subject.model, subject.trace, subject.weights)
     for name, region in plan.regions.items():
         if twice := seen.intersection(region.weights):
             raise InvalidArgument(f"The plan has {min(twice)} in two regions.")
         seen.update(region.weights)
         _check_names(region, plan, subject)
         for key, split in region.weights.items():
-            _check_style(key, split, region, subject.trace)
+            if attention_of(modules, region) not in attentions:  # whose products no trace shows
+                _check_style(key, split, region, subject.trace)
             _check_coverage(key, split, subject.weights[key])
         if not region.styled("row", "embedding", "gathered"):
             raise InvalidArgument(f"The plan's region {name} has no row, so nothing adds up the ranks' parts.")

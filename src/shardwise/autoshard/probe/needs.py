@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from shardwise.autoshard.probe.calls import Call, ProbeMode, Stop
 from shardwise.autoshard.probe.stand_in import StandIn, Use
@@ -34,11 +35,12 @@ class Needs:
         self._leaves: dict[Axis, Tensor] = {}
         self._matrices: set[str] = set()
         self._row_inputs: list[Tensor] = []
+        self.channel_axis = -1  # of the row's inputs
         self._masks: dict[range, dict[Axis, Tensor]] = {}
         self._run(replace_tensors(copy_structure(scope), self._with_gradient), call, row)
         if not self._row_inputs:
             raise Unsplittable("no gradient shows which channels belong together")
-        self.width = self._row_inputs[0].shape[-1]
+        self.width = self._row_inputs[0].shape[self.channel_axis]
         self.unit, self.group = self._find_units()
         first, last = self._masks_for(range(self.unit)), self._masks_for(range(self.width - self.unit, self.width))
         self.used = {name for name, _ in first}
@@ -79,6 +81,7 @@ class Needs:
         def observe(use: Use) -> None:
             if use.name == row and use.operand is not None and use.operand.requires_grad:
                 self._row_inputs.append(use.operand)
+                self.channel_axis = use.channels
 
         def stop(*_: Any) -> None:
             raise Stop
@@ -88,13 +91,15 @@ class Needs:
                 module.register_forward_pre_hook(partial(enter, name))
                 module.register_forward_hook(lambda *_: entered.clear())
         scope.get_submodule(owner_of(row)).register_forward_hook(stop)
-        with statistics_by(mean), Intercept({Tensor.detach: lambda x: x}):  # a detached value ties channels too
+        # A detached value ties channels too.
+        with statistics_by(mean), Intercept({Tensor.detach: lambda x: x, functional.batch_norm: _batch_norm}):
             call.run(scope, observe, grad=True)
 
     def _masks_for(self, channels: range) -> dict[Axis, Tensor]:
         if channels not in self._masks:
             marks = torch.zeros(self.width)
             marks[channels.start : channels.stop] = math.nan
+            marks = marks.view(-1, *[1] * (-1 - self.channel_axis))
             seeds = [marks.expand(each.shape) for each in self._row_inputs]
             with _NothingBlocked():  # type: ignore[no-untyped-call]
                 gradients = torch.autograd.grad(
@@ -123,6 +128,12 @@ class Needs:
                 return drops[min(1, len(drops) - 1)], step
         # Every head's first channel shares more than the last channel does, so all heads read one KV head.
         return drops[1] if len(drops) > 1 else 1, self.width
+
+
+def _batch_norm(input: Tensor, mean: Any, variance: Any, weight: Any = None, bias: Any = None, **_: Any) -> Tensor:
+    """It needs the same channels as torch's, which has no gradient for its running statistics."""
+    vectors = (each.view(-1, *[1] * (input.ndim - 2)) for each in (mean, variance, weight, bias) if each is not None)
+    return sum(vectors, input)
 
 
 class _NothingBlocked(ProbeMode):

@@ -9,7 +9,7 @@ from torch import nn
 from shardwise.autoshard.probe.check import Check
 from shardwise.autoshard.probe.subject import Subject
 from shardwise.nn.uniform_wiring import index_maps, layouts_of, padded, wire_alike
-from shardwise.nn.wiring import Reduce
+from shardwise.nn.wiring import Reduce, attention_of
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.ranges import total_length
 from shardwise.sharding.regions import Region, pattern_of
@@ -28,6 +28,10 @@ def padded_plan(plan: ModulePlan) -> ModulePlan:
 def paddable(plan: ModulePlan, subject: Subject) -> ModulePlan:
     """Without the regions that cannot be padded, and with the reason for each."""
     regions, reasons = padded_plan(plan).regions, dict(plan.reasons)
+    modules = dict(subject.model.named_modules())
+    for name in [name for name, region in regions.items() if attention_of(modules, region) is not None]:
+        matrices = (each for each in regions.pop(name).weights if each in subject.matrices)
+        reasons |= dict.fromkeys(matrices, "nn.MultiheadAttention is not split on XLA devices")
     while fault := _fault(regions, subject, plan.tp):
         kinds: dict[str, dict[str, Region]] = defaultdict(dict)
         for name, region in regions.items():

@@ -45,12 +45,15 @@ class Recipe:
         self.columns = [name for name, (style, _) in self._styles.items() if style == "column"]
         if not self.columns:
             raise Unsplittable("each channel that the next matrix reads needs all of its outputs")
+        self._owners = [scope.get_submodule(owner_of(name)) for name in self._styles]
+        if any(isinstance(each, nn.SyncBatchNorm) for each in self._owners):
+            raise Unsplittable("a SyncBatchNorm would mix the statistics of the ranks' different channels")
 
     def ways(self) -> Iterator[Way]:
         """Those that work on this layer, best first."""
         integers = attributes.integers_read(self._scope, self._call)
         runs = self.deal(Dealer(self._shares))
-        for full_width in (False, True):
+        for full_width in (False, True) if self._may_be_full_width() else (False,):
             if full_width:  # only the matrices' own modules see slices
                 owners = {owner_of(name) for name in [*self.columns, self._row]}
                 integers = {path: value for path, value in integers.items() if owner_of(path) in owners}
@@ -90,6 +93,11 @@ class Recipe:
             norms,
             way.full_width,
         )
+
+    def _may_be_full_width(self) -> bool:
+        """Only the last axis is widened. And the zeros in other ranks' channels would spoil running statistics."""
+        has_statistics = any(getattr(each, "track_running_stats", False) for each in self._owners)
+        return self._needs.channel_axis == -1 and not has_statistics
 
     def _unread_head_counts(self, read: Mapping[str, int]) -> Rules:
         """Other layers may read these, as when they make zeros in place of a table that only the first layer has."""

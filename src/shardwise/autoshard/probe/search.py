@@ -1,7 +1,7 @@
 """Finding a plan: trace, work out each kind of region once, then check the whole and give up what fails."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -17,12 +17,13 @@ from shardwise.autoshard.probe.candidates import (
     why_not_plain,
 )
 from shardwise.autoshard.probe.check import Check
+from shardwise.autoshard.probe.multihead_attention import attention_region, splittable_attentions
 from shardwise.autoshard.probe.needs import Unsplittable
 from shardwise.autoshard.probe.recipe import Recipe
 from shardwise.autoshard.probe.subject import Subject
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.ranges import Dealer
-from shardwise.sharding.regions import Region, owner_of
+from shardwise.sharding.regions import Region, join, owner_of, pattern_of
 from shardwise.tensors.module_tree import copy_structure
 
 Regions = dict[str, Region]
@@ -46,6 +47,7 @@ class PlanSearch:
 
     def run(self) -> ModulePlan:
         self._add_layers()
+        self._add_attentions()
         self._add_vocabularies()
         operations: frozenset[Any] = frozenset()
         while regions := {name: region for kind in self._kinds for name, region in kind.regions.items()}:
@@ -112,11 +114,23 @@ class PlanSearch:
                 for each in candidates
             }
 
+    def _add_attentions(self) -> None:
+        alike: dict[str, Regions] = defaultdict(dict)
+        dealer = Dealer(self._shares)
+        for path, module in splittable_attentions(self._subject.model, self._trace, self._weights).items():
+            if self._is_free((region := attention_region(path, module, dealer)).weights):
+                alike[pattern_of(path)][join(path, "out_proj")] = region
+        for regions in alike.values():
+            self._kinds.append(_Kind(iter(()), [name for each in regions.values() for name in each.weights], regions))
+
+    def _is_free(self, names: Collection[str]) -> bool:
+        regions = (region for kind in self._kinds for region in kind.regions.values())
+        return all(region.weights.keys().isdisjoint(names) for region in regions)
+
     def _add_vocabularies(self) -> None:
         for name in list(self._trace.usage):
             splits = vocabulary_styles(self._trace, self._subject.model, self._weights, name)
-            taken = {each for kind in self._kinds for region in kind.regions.values() for each in region.weights}
-            if splits and taken.isdisjoint(splits):
+            if splits and self._is_free(splits):
                 ranges = tuple((run,) for run in Dealer(self._shares).deal(self._weights[name].shape[0]))
                 region = Region({alias: replace(split, ranges=ranges) for alias, split in splits.items()})
                 self._kinds.append(_Kind(iter(()), [name], {owner_of(name) or name: region}))

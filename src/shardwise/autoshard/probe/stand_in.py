@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -33,6 +34,7 @@ class Use:
     operand: Tensor | None = None  # what it multiplied, or the ids
     result: Tensor | None = None
     axes: tuple[int, int] | None = None  # of a product: the weight's input and output axes
+    channels: int = -1  # the axis of the operand that a product sums over
 
 
 OBSERVER: ContextVar[Callable[[Use], None]] = ContextVar("observer", default=lambda use: None)
@@ -120,8 +122,12 @@ def _made_whole(weight: StandIn) -> Tensor:
     factors = weight.factors
     OBSERVER.get()(Use(factors.name, "other"))
     *outer, last = factors.matrices
-    rows = functools.reduce(lambda product, matrix: product.unsqueeze(-2) * matrix, outer)
-    return rows * factors.gain / math.sqrt(math.prod(factors.whole_shape[1:])) @ last.T
+    return _outer(outer) * factors.gain / math.sqrt(math.prod(factors.whole_shape[1:])) @ last.T
+
+
+def _outer(matrices: Sequence[Tensor]) -> Tensor:
+    """[a, rank], [b, rank], ... -> [a, b, ..., rank]"""
+    return functools.reduce(lambda product, matrix: product.unsqueeze(-2) * matrix, matrices)
 
 
 def _matmul(x: Any, weight: Any) -> Any:
@@ -146,6 +152,27 @@ def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
 def _addmm(bias: Any, x: Any, weight: Any, **scales: Any) -> Any:
     is_plain = isinstance(weight, StandIn) and not isinstance(x, StandIn) and not scales
     return _matmul(x, weight) + bias if is_plain else NotImplemented
+
+
+def _convolution(
+    convolve: Any, axes: tuple[int, int], input: Any, weight: Any, bias: Any = None, *rest: Any, **options: Any
+) -> Any:
+    """A product over the channels. `axes` are the weight's input and output axes."""
+    groups = rest[3] if len(rest) > 3 else options.get("groups", 1)
+    if isinstance(input, StandIn) or not isinstance(weight, StandIn) or groups != 1:
+        return NotImplemented
+    factors = weight.factors
+    # One filter that every channel passes through mixes none. And a layer with no channels must fail as a real one does.
+    if factors.axes != tuple(sorted(factors.axes)) or factors.whole_shape[:2] == (1, 1) or not weight.numel():
+        return NotImplemented
+    inputs, outputs = (factors.matrices[axis] for axis in axes)
+    kernel = _outer([inputs, *factors.matrices[2:]]).movedim(-1, axes[1])  # with _RANK outputs
+    scale = factors.gain / math.sqrt(math.prod(factors.whole_shape) / factors.whole_shape[axes[1]])
+    channels = 1 - weight.ndim
+    inner = convolve(input.detach().float(), kernel * scale, None, *rest, **options).movedim(channels, -1)
+    result = (inner @ outputs.T).movedim(-1, channels).contiguous()
+    OBSERVER.get()(Use(factors.name, "product", input, result, axes, channels))
+    return result if bias is None else result + bias.view(len(outputs), *[1] * (weight.ndim - 2))
 
 
 def _embedding(input: Tensor, weight: Any, *_: Any, **options: Any) -> Any:
@@ -174,6 +201,10 @@ def _one_expert(weight: Any, index: Any) -> Any:
 _HANDLERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["matmul", "__matmul__", "mm", "bmm"], _matmul),
     **dict.fromkeys(["transpose", "t", "T", "mT"], _transpose),
+    **{f"conv{n}d": partial(_convolution, getattr(torch, f"conv{n}d"), (1, 0)) for n in (1, 2, 3)},
+    **{
+        f"conv_transpose{n}d": partial(_convolution, getattr(torch, f"conv_transpose{n}d"), (0, 1)) for n in (1, 2, 3)
+    },
     "linear": _linear,
     "addmm": _addmm,
     "embedding": _embedding,

@@ -14,7 +14,7 @@ from shardwise.autoshard.modules.outputs import tensors_in
 from shardwise.autoshard.probe.calls import Call, ProbeMode, cloned
 from shardwise.autoshard.probe.stand_in import Use
 from shardwise.nn.intercept import Intercept
-from shardwise.sharding.regions import Weight, owner_of
+from shardwise.sharding.regions import Weight, owner_of, paths_above
 from shardwise.tensors.module_tree import copy_structure, is_transformers, repeated_layers
 
 _IDS = "the ids"
@@ -33,6 +33,7 @@ class Usage:
     kinds: dict[str, set[str]] = field(default_factory=dict)  # owning module -> "product", "lookup"
     looked_up_by_ids: bool = False
     is_irregular: bool = False  # used in another way, or outside the forward of a module that owns it
+    used_outside: set[str] = field(default_factory=set)  # the modules above it that were not running at some use
     is_returned: bool = False
     decides: bool = False
 
@@ -50,7 +51,7 @@ class Trace(ProbeMode):
         self._bits = {name: index for index, name in enumerate(self._names)}
         self._feeders: dict[str, int] = defaultdict(int)
         self._deciding = self._returned = 0
-        self._differentiates = False  # the sums of a handle's ranks have no gradients
+        self.differentiates = False  # the sums of a handle's ranks have no gradients
         self._hidden_states = set(repeated_layers(model)) if is_transformers(model) else set()  # users can ask for them
         for name, module in self._model.named_modules():
             module.register_forward_pre_hook(partial(self._enter, name), with_kwargs=True)
@@ -74,7 +75,7 @@ class Trace(ProbeMode):
         for name in self._decode(self._deciding):
             self.usage[name].decides = True
         for usage in self.usage.values():
-            usage.is_irregular |= self._differentiates
+            usage.is_irregular |= self.differentiates
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
@@ -92,7 +93,7 @@ class Trace(ProbeMode):
             return NotImplemented
 
         def differentiate(*_args: Any, **_kwargs: Any) -> Any:
-            self._differentiates = True
+            self.differentiates = True
             return NotImplemented
 
         return Intercept(
@@ -120,6 +121,7 @@ class Trace(ProbeMode):
     def _observe(self, call: Call, use: Use) -> None:
         usage = self.usage.setdefault(use.name, Usage(call))
         running = [owner for owner in self.owners[use.name] if self._running[owner]]
+        usage.used_outside.update(path for path in paths_above(use.name) if not self._running[path])
         if use.result is None or not running:
             usage.is_irregular = True
         else:

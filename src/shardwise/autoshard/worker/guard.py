@@ -86,10 +86,9 @@ class Guard(Recorder):
         self._settings: list[tuple[int, ...]] = []
         self._sharded_in_cache: set[Place] = set()  # kept, since a layer that is not watched marks nothing
         for region in () if is_sealed else regions.values():
-            columns, rows = (set(map(owner_of, region.styled(style))) for style in ("column", "row"))
-            for site in columns - rows:
+            for site in region.split_outputs:
                 modules[site].register_forward_hook(self._after_column, prepend=True)
-            for site in rows - columns:
+            for site in region.split_inputs:
                 modules[site].register_forward_pre_hook(functools.partial(self._before_row, site))
 
     @property

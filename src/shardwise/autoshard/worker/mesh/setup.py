@@ -91,8 +91,8 @@ def _attach(model: Any, state: MeshState, plan: ModulePlan) -> None:
     if not hasattr(model, "plan"):
         model.plan = Plan(plan)
     if mesh.world.size > 1:
-        watch_entries(model, state)
         watch_columns(model, state)
+        watch_entries(model, state)
         refuse_copying(model)
     if plan.regions or state.blocks or state.stage:
         guard_slices(model, mesh)
