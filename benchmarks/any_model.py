@@ -1,6 +1,7 @@
 """Measures `shardwise.load` beside plain transformers, and what probing costs. See docs/performance.md."""
 
 import argparse
+import os
 import subprocess
 import sys
 import tempfile
@@ -10,6 +11,7 @@ from statistics import median
 
 import torch
 import transformers
+from huggingface_hub.constants import HF_HOME
 from pairs import interleave, report
 
 import shardwise as sw
@@ -46,10 +48,26 @@ seconds = time.perf_counter() - started
 peak = re.search(r"VmHWM:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())
 print(f"{seconds:.1f} s and {int(peak[1]) * 1024 / 1e9:.2f} GB, imports included; {plan.sharded_fraction:.0%} split")
 """
+VISION_LANGUAGE = "HuggingFaceTB/SmolVLM-256M-Instruct"
+PROBE = """
+import sys, time, shardwise as sw
+from shardwise.autoshard.planner import Planner
+plan = Planner.plan
+def timed(*arguments):
+    started = time.perf_counter()
+    found = plan(*arguments)
+    print(time.perf_counter() - started)
+    return found
+Planner.plan = timed
+sw.plan(sys.argv[1], tp=2)
+"""
 
 
-def run(code, *arguments):
-    return subprocess.check_output([sys.executable, "-c", code, *arguments], text=True).strip()
+def run(code, *arguments, cache=None):
+    """With no plans on disk, unless `cache` has some."""
+    with tempfile.TemporaryDirectory() as empty:
+        environment = os.environ | {"HF_HOME": HF_HOME, "XDG_CACHE_HOME": cache or empty}
+        return subprocess.check_output([sys.executable, "-c", code, *arguments], text=True, env=environment).strip()
 
 
 def speed(name, rounds):
@@ -76,6 +94,15 @@ def probing(name, rounds):
     print(f"{name} loads in {median(probed):.1f} s, of which probing adds {added:.1f} s", flush=True)
 
 
+def cached_plan(rounds):
+    def first_and_second():
+        with tempfile.TemporaryDirectory() as cache:
+            return [float(run(PROBE, VISION_LANGUAGE, cache=cache)) for _ in range(2)]
+
+    first, second = map(median, zip(*(first_and_second() for _ in range(rounds)), strict=True))
+    print(f"{VISION_LANGUAGE} is probed in {first:.1f} s, and the next process has its plan in {second:.2f} s")
+
+
 def large_plan():
     sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64, "num_key_value_heads": 8}
     with tempfile.TemporaryDirectory() as folder:
@@ -85,11 +112,14 @@ def large_plan():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=["speed", "probing", "70B"], default=["speed", "probing", "70B"])
+    parts = ["speed", "probing", "cache", "70B"]
+    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--pairs", type=int, default=9)
     arguments = parser.parse_args()
     for benchmark in (each for each in (speed, probing) if each.__name__ in arguments.only):
         for model_name in MODELS:
             benchmark(model_name, arguments.pairs)
+    if "cache" in arguments.only:
+        cached_plan(arguments.pairs)
     if "70B" in arguments.only:
         large_plan()

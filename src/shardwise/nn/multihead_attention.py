@@ -52,7 +52,9 @@ class AttentionShard:
 
         q, k, v = (self._by_head(each) for each in self._project(query, key, value))  # [batch, heads, tokens, width]
         if q.shape[0] != k.shape[0] or k.shape != v.shape:
-            raise RuntimeError(f"The shapes of query, key and value do not match: {query.shape, key.shape, value.shape}")
+            raise RuntimeError(
+                f"The shapes of query, key and value do not match: {query.shape, key.shape, value.shape}"
+            )
         mask = None if is_causal else self._mask(attn_mask, key_padding_mask, q, k.shape[2])
         k, v = self._extended(k, module.bias_k), self._extended(v, module.bias_v)
         if mask is not None and mask.shape[-1] != k.shape[2]:

@@ -29,7 +29,7 @@ from shardwise.autoshard.protocol.torch_modes import TorchModes
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
 from shardwise.nn.watch import users_modules
 from shardwise.sharding.module_plan import ModulePlan
-from shardwise.sharding.regions import join, owner_of
+from shardwise.sharding.regions import join
 from shardwise.tensors.module_tree import is_transformers
 
 _ON_ATTRIBUTES = ("__getattr__", "__setattr__")

@@ -202,9 +202,7 @@ _HANDLERS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(["matmul", "__matmul__", "mm", "bmm"], _matmul),
     **dict.fromkeys(["transpose", "t", "T", "mT"], _transpose),
     **{f"conv{n}d": partial(_convolution, getattr(torch, f"conv{n}d"), (1, 0)) for n in (1, 2, 3)},
-    **{
-        f"conv_transpose{n}d": partial(_convolution, getattr(torch, f"conv_transpose{n}d"), (0, 1)) for n in (1, 2, 3)
-    },
+    **{f"conv_transpose{n}d": partial(_convolution, getattr(torch, f"conv_transpose{n}d"), (0, 1)) for n in (1, 2, 3)},
     "linear": _linear,
     "addmm": _addmm,
     "embedding": _embedding,

@@ -16,7 +16,7 @@ from shardwise.autoshard.probe.recorder import Recorder
 from shardwise.autoshard.worker.own_channels import OwnHeads, confine_all
 from shardwise.errors import InvalidArgument
 from shardwise.nn.watch import Operation, Watch, origin_of, users_modules
-from shardwise.sharding.regions import Region, owner_of, pattern_of
+from shardwise.sharding.regions import Region, pattern_of
 from shardwise.tensors.module_tree import repeated_layers
 
 _MOST_KEYS = 64
