@@ -193,7 +193,7 @@ MODULES = {
     "branch that the probe never ran": (Unused, 0.5, 0.5),
     "torch's encoder": (
         lambda: nn.TransformerEncoder(nn.TransformerEncoderLayer(48, 6, 100, batch_first=True), 2),
-        0.5,
+        1,
         1,
     ),
 }

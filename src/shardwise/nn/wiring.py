@@ -63,8 +63,8 @@ def wire(
             modules[site].register_forward_hook(partial(hooks.gather, defer), prepend=True)
         elif split.style == "row":
             modules[site].register_forward_hook(hooks.add_up, prepend=True)
-            if (path := attention_of(modules, region)) is not None:
-                hooks.split_attention(path, modules[path])
+            if (attention := attention_of(modules, region)) is not None:
+                hooks.split_attention(attention, modules[attention])
             if region.full_width:
                 modules[site].register_forward_pre_hook(hooks.narrow)
         elif region.full_width:

@@ -5,6 +5,8 @@ import torch
 from torch import nn
 
 import shardwise as sw
+from shardwise.autoshard.probe.calls import Call
+from shardwise.autoshard.probe.inputs import variations
 from support import custom
 from support.models import assert_close
 
@@ -119,3 +121,11 @@ def test_probing_leaves_the_module_and_the_random_state_alone():
 def test_inputs_that_cannot_be_probed_with(module, inputs, message):
     with pytest.raises(sw.ShardwiseError, match=message):
         sw.plan(module, tp=2, example_inputs=inputs)
+
+
+def test_few_frames_of_a_large_image_are_probed():
+    def most_along_the_second_axis(*shape):
+        return max(each.args[0].shape[1] for each in variations(custom.Mlp(), Call(args=(torch.empty(shape),))))
+
+    assert most_along_the_second_axis(2, 1, 3, 512, 512) == 3
+    assert most_along_the_second_axis(2, 7, 4096) == 128

@@ -125,6 +125,15 @@ def test_on_xla_convolutions_are_padded_and_attention_stays_whole(name):
         assert_same(model(*inputs), whole(*inputs).detach(), 1e-4)
 
 
+@pytest.mark.exhaustive
+def test_attention_in_int8_and_bfloat16():
+    whole, (x,) = build("mixed")
+    for options in ({"quantize": "int8"}, {"dtype": "bfloat16"}):
+        with sw.parallelize(whole, tp=2, **options) as model:
+            ours = model(x.bfloat16() if "dtype" in options else x)
+        assert (ours - whole(x)).norm() < 0.03 * whole(x).norm()
+
+
 class Overridden(nn.MultiheadAttention):
     def forward(self, query, key, value):
         return super().forward(query * 2, key, value)

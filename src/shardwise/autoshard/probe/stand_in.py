@@ -162,7 +162,7 @@ def _convolution(
     if isinstance(input, StandIn) or not isinstance(weight, StandIn) or groups != 1:
         return NotImplemented
     factors = weight.factors
-    # One filter that every channel passes through mixes none. And a layer with no channels must fail as a real one does.
+    # A single filter that each channel passes through mixes none. A layer with no channels must fail as real ones do.
     if factors.axes != tuple(sorted(factors.axes)) or factors.whole_shape[:2] == (1, 1) or not weight.numel():
         return NotImplemented
     inputs, outputs = (factors.matrices[axis] for axis in axes)
