@@ -267,7 +267,13 @@ std::vector<Span> spans_of(const Edges& edges) {
 
 void bind_program(nb::module_& module) {
   nb::class_<Routine>(module, "Routine");
-  nb::class_<Team>(module, "Team", nb::is_weak_referenceable()).def(nb::init<int, WaitStyle>());
+  nb::class_<Team>(module, "Team", nb::is_weak_referenceable())
+      .def(nb::init<int, WaitStyle>())
+      .def("use_threads_of", [](Team& self, uintptr_t parallel, uintptr_t thread_number, uintptr_t thread_count) {
+        self.use_threads_of({reinterpret_cast<decltype(OpenMp::parallel)>(parallel),
+                             reinterpret_cast<int (*)()>(thread_number), reinterpret_cast<int (*)()>(thread_count)});
+      });
+  nb::class_<MatrixStack>(module, "MatrixStack").def(nb::init<std::vector<Matrix>>());
   nb::class_<Program>(module, "Program")
       .def("__init__",
            [](Program* self, const std::string& isa, nb::handle group, Team& team, int max_tokens, int max_outputs,
@@ -323,6 +329,10 @@ void bind_program(nb::module_& module) {
              self.look_up(table, reinterpret_cast<const int64_t*>(ids), out);
            })
       .def("all_reduce", [](Program& self, uintptr_t values, size_t count) { self.all_reduce(floats_at(values), count); })
+      .def("linear_chosen",
+           [](Program& self, Rows x, const MatrixStack& stack, uintptr_t choices, Rows out) {
+             self.linear_chosen(x, stack, reinterpret_cast<const int64_t*>(choices), out);
+           })
       .def("elementwise", &Program::elementwise)
       .def("activate", &Program::activate)
       .def("mean", [](Program& self, uintptr_t x, int rows, int width, uintptr_t out) {

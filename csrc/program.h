@@ -168,6 +168,15 @@ struct Routine {
   std::vector<Matrix> matrices;
 };
 
+// Matrices of one shape, of which each row of a product chooses one.
+struct MatrixStack {
+  explicit MatrixStack(std::vector<Matrix> given);
+
+  std::vector<Matrix> matrices;
+  std::vector<char> is_held;  // with one more place, for the choices that are outside the stack
+  size_t packed_floats = 0;   // the most that a row of inputs takes
+};
+
 // A float32 tensor as torch lays it out. Its shape is that of its operation.
 struct Strided {
   float* data;
@@ -231,6 +240,8 @@ class Program {
   Routine take();
   void play(Routine& routine);
   void look_up(Matrix table, const int64_t* ids, Rows out);  // ids outside the table give zeros
+  // The stack must outlive the operation. Choices outside it give zeros.
+  void linear_chosen(Rows x, const MatrixStack& stack, const int64_t* choices, Rows out);
   void all_reduce(float* values, size_t count);
   void elementwise(Arithmetic arithmetic, std::vector<int64_t> shape, Strided a, Strided b, Strided out);
   void activate(Rows x, Activation activation, Rows out);
@@ -273,6 +284,8 @@ class Program {
                       Span panels, Rows out);
 
   void pack_tiles(const float* const* sources, int count, const Matrix& matrix, Span rows, float* packed) const;
+  template <class Body>
+  void for_own_panels(int member, int panels, Body body);
   void experts_up(int member, const Mixture& mixture);
   void experts_down(int member, const Mixture& mixture);
 

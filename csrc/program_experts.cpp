@@ -27,9 +27,9 @@ struct Program::Mixture {
 };
 
 // Members take equal runs of the work, so each reads a few long stretches of weights.
-void Program::experts_up(int member, const Mixture& mixture) {
+template <class Body>
+void Program::for_own_panels(int member, int panels, Body body) {
   MemberScratch& own = scratch_[member];
-  const int panels = panels_in(mixture.inner.width);
   int64_t total = 0;
   for (const Batch& batch : own.dispatch.batches) total += int64_t(batch.rows + kRowsPerRead) * panels;
   int64_t begin = total * member / team_.size(), end = total * (member + 1) / team_.size();
@@ -40,8 +40,13 @@ void Program::experts_up(int member, const Mixture& mixture) {
     const Span run{panel_at(begin), panel_at(end)};
     begin -= cost * panels;
     end -= cost * panels;
-    if (run.first == run.last) continue;
+    if (run.first < run.last) body(batch, run);
+  }
+}
 
+void Program::experts_up(int member, const Mixture& mixture) {
+  MemberScratch& own = scratch_[member];
+  for_own_panels(member, panels_in(mixture.inner.width), [&](const Batch& batch, Span run) {
     const float* sources[kMostRows];
     for (int i = 0; i < batch.rows; ++i) {
       const Choice& choice = own.dispatch.sorted[batch.first + i];
@@ -56,7 +61,7 @@ void Program::experts_up(int member, const Mixture& mixture) {
     pack_tiles(sources, batch.rows, up.matrix, {0, batch.rows}, packed);
     if (up.packs_apart()) pack_tiles(sources, batch.rows, *up.gate, {0, batch.rows}, for_gate);
     project_panels(member, packed, for_gate, batch.rows, up, run, {mixture.inner[batch.first], mixture.inner.width, false});
-  }
+  });
 }
 
 // The tiles of a batch that start in `rows`.
@@ -143,6 +148,44 @@ void Program::experts(Rows x, Rows router_logits, std::vector<Expert> experts, R
     team_.barrier(&lookahead);
     experts_down(member, mixture);
     if (!matrices_.empty()) scratch_[member].lookahead = first_reads(matrices_[next % matrices_.size()], member);
+  });
+}
+
+MatrixStack::MatrixStack(std::vector<Matrix> given) : matrices(std::move(given)), is_held(matrices.size(), true) {
+  is_held.push_back(false);
+  for (const Matrix& matrix : matrices) packed_floats = std::max(packed_floats, shardwise::packed_floats(matrix));
+}
+
+void Program::linear_chosen(Rows x, const MatrixStack& stack, const int64_t* choices, Rows out) {
+  const int experts = int(stack.matrices.size()), most_rows = std::min(x.count, kMostRows);
+  choices_.resize(std::max(choices_.size(), size_t(x.count)));
+  for (MemberScratch& scratch : scratch_) {
+    scratch.packed[0].reserve(most_rows * stack.packed_floats);
+    scratch.rows.reserve(size_t(most_rows) * padded(out.width));
+    scratch.dispatch.reserve(experts + 1, x.count);
+  }
+  operations_.push_back([=, &stack](int member) {
+    MemberScratch& own = scratch_[member];
+    const auto [first, last] = share(x.count, member);
+    for (int row = first; row < last; ++row) {
+      const bool is_inside = choices[row] >= 0 && choices[row] < experts;
+      choices_[row] = {is_inside ? int(choices[row]) : experts, row, 1.f};
+      if (!is_inside) std::fill(out[row], out[row + 1], 0.f);
+    }
+    team_.barrier();
+    own.dispatch.sort(choices_.data(), x.count, stack.is_held, kMostRows);
+    for_own_panels(member, panels_in(out.width), [&](const Batch& batch, Span run) {
+      const Matrix& matrix = stack.matrices[batch.expert];
+      const Choice* chosen = &own.dispatch.sorted[batch.first];
+      const float* sources[kMostRows];
+      for (int i = 0; i < batch.rows; ++i) sources[i] = x[chosen[i].row];
+      pack_tiles(sources, batch.rows, matrix, {0, batch.rows}, own.packed[0].data());
+      for (int start = run.first, block = panels_at_once(matrix, batch.rows); start < run.last; start += block) {
+        const int stop = std::min(start + block, run.last), width = (stop - start) * kPanel;
+        kernels_.multiply(own.packed[0].data(), batch.rows, matrix, start, stop, own.rows.data(), width);
+        for (int i = 0; i < batch.rows; ++i) std::copy_n(own.rows.data() + i * width, width, out[chosen[i].row] + start * kPanel);
+      }
+    });
   });
 }
 

@@ -14,9 +14,23 @@ Team::~Team() {
 
 void Team::run(const std::function<void(int)>& job) {
   job_ = &job;
+  if (size_ > 1 && open_mp_.parallel && run_on_open_mp()) return;
   jobs_.publish(jobs_.value() + 1);
   job(0);
   barrier();
+}
+
+// The runtime may give fewer threads than it is asked for, and those would never get past a barrier.
+bool Team::run_on_open_mp() {
+  const auto body = [](void* data) {
+    Team& team = *static_cast<Team*>(data);
+    const int member = team.open_mp_.thread_number();
+    const bool is_whole = team.open_mp_.thread_count() == team.size_;
+    if (member == 0) team.has_run_ = is_whole;
+    if (is_whole) (*team.job_)(member);
+  };
+  open_mp_.parallel(body, this, size_, 0);
+  return has_run_;
 }
 
 void Team::barrier(Lookahead* lookahead) {

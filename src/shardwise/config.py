@@ -129,10 +129,7 @@ class PrecisionOptions:
     As in transformers, that is the one that config.json states, or else that of the stored tensors.
     """
     quantize: Annotated[Literal["int8", "int4", "fp8"] | None, Option(Group.PRECISION)] = None
-    """Quantize the weights to "int8", "int4" or "fp8" while they load, to save memory and to decode faster.
-
-    "int4" and "fp8" need `LLM` and an optimized model family. "int8" works for any model.
-    """
+    """Quantize the weights to "int8", "int4" or "fp8" while they load, to save memory and to decode faster."""
 
 
 @dataclass(kw_only=True)

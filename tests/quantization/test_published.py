@@ -122,6 +122,19 @@ def test_a_stack_gives_any_outputs_of_each_expert(layout, transposed, tmp_path):
         np.testing.assert_array_equal(part.read([(range(3, 9),), (range(40, 96),)]), expected[3:9, 40:])
 
 
+@pytest.mark.parametrize("nested", [False, True])
+@pytest.mark.parametrize(("table", "error"), [("nf4", 0.003), ("fp4", 1e-6), (None, 1e-6)])
+def test_bitsandbytes_with_blocks_that_go_on_in_the_next_row(table, error, nested, tmp_path):
+    settings = {"quant_method": "bitsandbytes", "load_in_4bit": bool(table), "bnb_4bit_use_double_quant": nested}
+    settings["bnb_4bit_quant_type"] = table
+    parts, values = parts_of("m", WEIGHT.repeat(4, 1) * torch.rand(160, 1), settings)
+    [(name, tensor)] = pickle.loads(pickle.dumps(read(parts, settings, tmp_path))).items()
+    assert name == "m.weight"
+    assert (values_of(tensor) - values).abs().max() <= error * values.abs().max()
+    rows, columns = (range(101, 150), range(3, 9)), (range(37, 131),)
+    np.testing.assert_array_equal(tensor.read([rows, columns]), values_of(tensor)[[*rows[0], *rows[1]], 37:131])
+
+
 def test_nvfp4_whose_last_block_has_one_half(tmp_path):
     parts, values = parts_of("m", WEIGHT[:, :48], NVFP4)
     assert torch.equal(values_of(read(parts, NVFP4, tmp_path)["m.weight"]), values)
@@ -194,7 +207,7 @@ def test_a_damaged_part_is_named(settings, part, damage, tmp_path):
 @pytest.mark.parametrize(
     ("settings", "named"),
     [
-        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        ({"quant_method": "hqq"}, "hqq"),
         (GPTQ | {"bits": 3}, "bits 3"),
         (GPTQ | {"bits": 4.0}, "bits 4.0"),
         (GPTQ | {"dynamic": {".*": {"bits": 2}}}, "bits 2"),

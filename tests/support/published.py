@@ -1,5 +1,7 @@
 """Writers of published layouts. Each rounds a matrix, and returns its parts and the values that they stand for."""
 
+import json
+
 import torch
 from safetensors.torch import load_file, save_file
 from transformers.pytorch_utils import Conv1D
@@ -140,8 +142,43 @@ def compressed_tensors(weight, settings):
     return parts | ({"weight_g_idx": groups} if shuffled else {}), values
 
 
+NF4 = [-1, -0.6961928, -0.5250731, -0.3949175, -0.2844414, -0.1847734, -0.0910500, 0]
+NF4 += [0.0795803, 0.1609302, 0.2461123, 0.3379152, 0.4407098, 0.5626170, 0.7229568, 1]
+BNB_FP4 = [sign * level / 192 for sign in (1, -1) for level in (0, 1, 128, 192, 64, 96, 32, 48)]
+
+
+def _nearest(values, size, levels):
+    """Codes and the largest magnitude of each block of the flattened values, and what those stand for."""
+    blocks = torch.nn.functional.pad(values.flatten(), (0, -values.numel() % size)).view(-1, size)
+    largest = blocks.abs().amax(1)
+    codes = ((blocks / largest[:, None])[..., None] - levels).abs().argmin(-1).flatten()[: values.numel()]
+    return codes, largest, levels[codes] * largest.repeat_interleave(size)[: len(codes)]
+
+
+def bitsandbytes(weight, settings):
+    if not settings.get("load_in_4bit"):
+        largest = weight.abs().amax(1)
+        codes = (weight * 127 / largest[:, None]).round().to(torch.int8)
+        parts = {"weight": codes, "SCB": largest, "weight_format": torch.tensor(0, dtype=torch.uint8)}
+        return parts, codes * (largest[:, None] / 127)
+    table = settings["bnb_4bit_quant_type"]
+    levels = torch.tensor(NF4 if table == "nf4" else BNB_FP4)
+    codes, largest, _ = _nearest(weight, 64, levels)
+    state = {"quant_type": table, "blocksize": 64, "dtype": "float32", "shape": list(weight.shape)}
+    parts = {"": (codes[::2] << 4 | codes[1::2]).to(torch.uint8)[:, None], ".absmax": largest, ".quant_map": levels}
+    if settings.get("bnb_4bit_use_double_quant"):
+        offset, nested_levels = largest.mean(), torch.linspace(-1, 1, 256) ** 3
+        inner, outer, largest = _nearest(largest - offset, 256, nested_levels)
+        largest = largest + offset
+        parts |= {".absmax": inner.to(torch.uint8), ".nested_absmax": outer, ".nested_quant_map": nested_levels}
+        state |= {"nested_blocksize": 256, "nested_dtype": "float32", "nested_offset": offset.item()}
+    parts[f".quant_state.bitsandbytes__{table}"] = torch.tensor(list(json.dumps(state).encode()), dtype=torch.uint8)
+    values = levels[codes] * largest.repeat_interleave(64)[: len(codes)]
+    return {f"weight{ending}": each for ending, each in parts.items()}, values.view(weight.shape)
+
+
 WRITERS = {"gptq": gptq, "awq": awq, "fp8": fp8, "fbgemm_fp8": fp8, "compressed-tensors": compressed_tensors}
-WRITERS |= {"auto-round": auto_round, "mxfp4": mxfp4, "mxfp8": fp8, "modelopt": modelopt}
+WRITERS |= {"auto-round": auto_round, "mxfp4": mxfp4, "mxfp8": fp8, "modelopt": modelopt, "bitsandbytes": bitsandbytes}
 
 
 def parts_of(module, weight, settings):

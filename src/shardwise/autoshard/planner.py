@@ -11,7 +11,8 @@ from typing import Any
 
 from torch import nn
 
-from shardwise.autoshard.modules.matrices import choose_formats
+from shardwise.autoshard.modules.matrices import choose_formats, find_matrices
+from shardwise.autoshard.modules.matrix_sources import has_quantized_parts, stored_format
 from shardwise.autoshard.modules.skeleton import Skeleton
 from shardwise.autoshard.modules.stage import Stages
 from shardwise.autoshard.probe.cache import kept_plan, probe_key
@@ -29,7 +30,9 @@ from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.memory import NotEnoughMemory
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.rank_start import no_garbage_collection
-from shardwise.quantization.tensors import QuantizedTensor
+from shardwise.quantization.codes import QuantFormat
+from shardwise.quantization.methods import saved
+from shardwise.quantization.methods.expected import expected_formats
 from shardwise.sharding import plan_json
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.regions import Quantization, Weight
@@ -43,8 +46,6 @@ _WEIGHTS_FRACTION = 0.8  # of a GPU's free memory; activations and the cache nee
 
 def skeleton_from_config(model_config: ModelConfig, model_class: Any, dtype: str | None = None) -> Skeleton:
     """With no sources yet. Only config.json and any adapter are fetched."""
-    is_quantized = bool(getattr(model_config.config, "quantization_config", None))
-    kind = model_config.options.quantize or ("int8" if is_quantized else None)
     with no_garbage_collection():
         from shardwise.autoshard.modules.adapters import count_labels, trained_class
         from shardwise.checkpoint.meta_model import build_skeleton
@@ -58,13 +59,24 @@ def skeleton_from_config(model_config: ModelConfig, model_class: Any, dtype: str
         module = build_skeleton(model_config.source, config, model_class, dtype)
         if model_config.adapters:  # an adapter that is trained on top of these names this as its base
             module.name_or_path = module.config.name_or_path = model_config.adapted_source.name
-        return Skeleton(module, {}, choose_formats(module, kind))
+        return Skeleton(module, {}, _expected_formats(module, model_config))
+
+
+def _expected_formats(module: nn.Module, model_config: ModelConfig) -> dict[str, Quantization]:
+    config, kind = model_config.config, model_config.options.quantize
+    if not (settings := getattr(config, "quantization_config", None)):
+        return choose_formats(module, kind)
+    if settings.get("quant_method") == saved.METHOD:  # only its tensors state their formats
+        return choose_formats(module, kind or "int8")
+    linears = [name for name, use in find_matrices(module).items() if use.role == "linear"]
+    return choose_formats(module, kind, expected_formats(config, linears, ()))
 
 
 def skeleton_from_checkpoint(model_config: ModelConfig, model_class: Any, may_add_head: bool) -> Skeleton:
     skeleton, catalog = skeleton_from_config(model_config, model_class), None
     if not model_config.options.random_weights:
-        if model_config.dtype and model_config.available.choices:  # spares a download that cannot be used
+        is_known = model_config.dtype and not getattr(model_config.config, "quantization_config", None)
+        if is_known and model_config.available.choices:  # spares a download that cannot be used
             planner = Planner(skeleton.module, skeleton.quantized, model_config.options)
             planner.check_room_for_weights(model_config.available.choices[-1], model_config.available)
         catalog = model_config.read_catalog()
@@ -92,13 +104,18 @@ def with_sources(
         skeleton.untrained = [name for name, each in skeleton.module.named_parameters() if not each.is_meta]
         for adapter in model_config.adapters:
             skeleton.sources = adapt(skeleton.module, skeleton.sources, adapter)
-        formats = {
-            name: each.quant_format for name, each in skeleton.sources.items() if isinstance(each, QuantizedTensor)
-        }
-        skeleton.quantized = choose_formats(skeleton.module, model_config.options.quantize, formats)
+        skeleton.quantized = choose_formats(skeleton.module, model_config.options.quantize, _stored_formats(skeleton))
     with quiet_transformers():
         read_generation_config(skeleton.module, model_config.adapted_source.generation_source)
     return skeleton
+
+
+def _stored_formats(skeleton: Skeleton) -> dict[str, QuantFormat]:
+    uses = {name: use for name, use in find_matrices(skeleton.module).items() if name in skeleton.sources}
+    found = {name: stored_format(skeleton.sources[name], use.is_transposed) for name, use in uses.items()}
+    if mixed := [name for name in uses if not found[name] and has_quantized_parts(skeleton.sources[name])]:
+        warn(f"The parts of {some_of(mixed)} are not quantized alike, so they are dequantized and take more memory.")
+    return {name: each for name, each in found.items() if each}
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """What a backend offers to a model's own code, which calls it with torch tensors, one operation at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Protocol
 
 import torch
@@ -17,6 +17,9 @@ class TensorKernels(Protocol):
 
     def multiply(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
         """From [rows, inputs] to [rows, outputs]. The matrix has no bias of its own, since a model may change it."""
+
+    def multiply_chosen(self, x: Tensor, stack: Sequence[Matrix], choices: Tensor) -> Tensor:
+        """Row i times `stack[choices[i]]`. They have one shape and no bias, and come as the same list each time."""
 
     def look_up(self, ids: Tensor, table: Matrix) -> Tensor:
         """From int64 [rows] to [rows, width], in `activation_dtype`. Ids outside the table give zeros."""

@@ -14,19 +14,18 @@ from transformers.models.auto.auto_factory import add_generation_mixin_to_remote
 
 from shardwise.checkpoint.source import ModelSource
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
-from shardwise.quantization.methods import saved
+from shardwise.quantization.methods.registry import reader_for
 from shardwise.tensors.module_tree import like, replace_tensors, set_config_dtype
 
 
 def build_skeleton(source: ModelSource, config: Any, model_class: Any, dtype: str) -> Any:
     """Whatever a checkpoint would hold is on the meta device. The other buffers have their values."""
-    quantization = getattr(config, "quantization_config", None)
-    if quantization and (method := quantization.get("quant_method", "an unnamed method")) != saved.METHOD:
-        kind = "a GGUF file" if method == "gguf" else f"quantized ({method})"
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "gguf":
         raise ShardwiseError(
-            f"The checkpoint is {kind}, and only shardwise.LLM opens such checkpoints, for its optimized "
+            "The checkpoint is a GGUF file, and only shardwise.LLM opens such checkpoints, for its optimized "
             "model families. Use the original."
         )
+    reader_for(config)  # refuses an unknown method
     builder = _choose_class(source, config, model_class)
     config = copy.deepcopy(config)
     vars(config).pop("quantization_config", None)  # the model's code sees ordinary weights

@@ -32,6 +32,7 @@ def save_folder(
     single_file: str | None = None,
 ) -> None:
     """`dtypes` has one for each tensor that is not quantized. `write_files` adds config.json, and any others."""
+    tensors = saved.unstacked(tensors)
     with replacing(folder) as new:
         write_files(new)
         _settle_config(new / "config.json", any(isinstance(each, QuantizedTensor) for each in tensors.values()))

@@ -50,7 +50,7 @@ def match_checkpoint(
                 f"but the config calls for {list(planned.shape)}."
             )
     known = {*wanted, *spec.unused, *map(name_of_whole, dropped)}
-    known |= {name for name in found.keys() - known if _is_idle_bias(name, found) or 0 in found[name].shape}
+    known |= {name for name in found.keys() - known if is_idle_bias(name, found) or 0 in found[name].shape}
     extra = [name for name in found if name not in known and not STALE_BUFFER.search(name)]
     layers = our_name(spec, spec.layers[0].name).rpartition(".")[0] + "."
     is_strict = is_strict or any(found[name].path.suffix.lower() == ".gguf" for name in extra)
@@ -65,7 +65,7 @@ def match_checkpoint(
     return spec, halved({name: found[name] for name in wanted}, held)
 
 
-def _is_idle_bias(name: str, found: dict[str, ListedTensor]) -> bool:
+def is_idle_bias(name: str, found: dict[str, ListedTensor]) -> bool:
     """AutoGPTQ gave every quantized linear a bias, of zeros if it had none."""
     bias, weight = found[name], found.get(name.removesuffix("bias") + "weight")
     return isinstance(weight, QuantizedTensor) and bias.dtype in STORAGE and not bias.read(whole(bias.shape)).any()

@@ -11,8 +11,9 @@ from shardwise.autoshard.modules.held_weight import HeldWeight
 from shardwise.autoshard.modules.skeleton import weight_bytes
 from shardwise.autoshard.worker.weight_reader import WeightReader
 from support import zoo
-from support.held import filled
-from support.models import assert_close
+from support.cuda import DEVICE
+from support.held import filled, kernels_of
+from support.models import PROMPT, assert_close, tiny
 
 USES = {
     "linear": lambda x, w, b: functional.linear(x, w, b),
@@ -55,3 +56,29 @@ def test_in_the_engine_a_16_bit_model_computes_in_float32(family):
     assert all(each.held.is_packed for each in model.parameters() if isinstance(each, HeldWeight))
     assert weight_bytes(model) == weight_bytes(whole)
     assert {each.dtype for each in WeightReader(model, 0).answer({0: None}).values()} == {"bfloat16"}
+
+
+# Gated; transposed, interleaved and biased; ungated; and two kinds outside transformers' interface
+@pytest.mark.parametrize("family", ["mixtral", "gpt_oss", "nemotron_h", "llama4_text", "jetmoe"])
+@torch.no_grad()
+def test_stacked_experts_stay_in_the_backend(family):
+    whole, inputs = zoo.build(family) if family == "jetmoe" else tiny(family), {"input_ids": torch.tensor([PROMPT])}
+    model = filled(whole, in_engine=True)
+    assert_close(model(**inputs).logits, whole(**inputs).logits)
+    stacks = [each for name, each in model.named_parameters() if each.ndim == 3 and "conv" not in name]
+    assert stacks
+    assert all(each.held.is_packed for each in stacks)
+
+
+@pytest.mark.parametrize(
+    ("backend", "threads"), [("cpu", 1), ("cpu", 3), ("reference", 1), pytest.param("cuda", 1, marks=pytest.mark.gpu)]
+)
+@pytest.mark.parametrize("rows", [2, 20, pytest.param(400, marks=pytest.mark.exhaustive)])
+def test_each_row_is_multiplied_by_its_own_matrix(backend, threads, rows):
+    kernels, device = kernels_of(backend, threads=threads), DEVICE if backend == "cuda" else "cpu"
+    weights, x, choices = torch.randn(3, 37, 40), torch.randn(rows, 40), 2 * torch.randint(2, (rows,))
+    stack = [kernels.backend.matrix((37, 40), [each.numpy()], None) for each in weights]
+    product = kernels.multiply_chosen(x.to(device), stack, choices.to(device))
+    assert_close(product.cpu(), torch.einsum("ri,roi->ro", x, weights[choices]))
+    bias = torch.randn(37)
+    assert_close(kernels.multiply(x.to(device), stack[1], bias.to(device)).cpu(), x @ weights[1].T + bias)

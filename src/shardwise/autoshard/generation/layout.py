@@ -21,7 +21,6 @@ from shardwise.models.families.common import scaled_length
 from shardwise.planning.layout import ModelInfo
 from shardwise.planning.memory import Footprint, MemoryBudget
 from shardwise.planning.model_config import ModelConfig
-from shardwise.quantization.methods.saved import METHOD
 from shardwise.sharding.ranges import Dealer
 from shardwise.tensors.dtypes import STORAGE, dtype_name
 from shardwise.tensors.module_tree import repeated_layers
@@ -34,11 +33,6 @@ def lay_out_module(model_config: ModelConfig) -> tuple[ModuleJob, ModelInfo]:
     options, family = model_config.options, model_config.config.model_type
     if options.backend not in ("auto", FALLBACK.name):
         raise InvalidArgument(f'backend="{options.backend}" has no kernels for {family}. Leave the option out.')
-    if (stored := getattr(model_config.config, "quantization_config", None)) and stored.get("quant_method") != METHOD:
-        raise ShardwiseError(
-            f"The checkpoint is quantized ({stored.get('quant_method')}), which only optimized model families open, "
-            f"and {model_config.obstacle_to_decoder}. {_advice_on_own_code(model_config) or 'Use the original.'}"
-        )
     images = read_image_processor(model_config)
     is_causal = _generates_text(model_config)
     if not is_causal and images is None:

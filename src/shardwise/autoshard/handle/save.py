@@ -12,12 +12,13 @@ from shardwise.checkpoint.writer import save_folder
 from shardwise.errors import ShardwiseError
 from shardwise.models.held_weights import Question
 from shardwise.models.weight_reader import grouped_on_ranks
+from shardwise.quantization.stacks import QuantizedStack
 from shardwise.quantization.tensors import GroupedTensor
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.tensor_plan import TensorPlan
 from shardwise.tensors.gather import GatheredTensor, Patch, Selection, incomplete
 from shardwise.tensors.module_tree import is_transformers
-from shardwise.tensors.sources import TensorSource
+from shardwise.tensors.sources import ComputedTensor, TensorSource
 from shardwise.tensors.views import Transposed
 
 Ask = Callable[[ShardRequests], list[Any]]  # gives every rank's answer
@@ -66,6 +67,9 @@ def _whole(plan: ModulePlan, ask: Ask, by_rank: list[StateDictEntry], widen: boo
 
         return grouped_on_ranks(ask_ranks, name, shape, formats[expert])
 
+    if len(tensor.shape) == 3:
+        stack = QuantizedStack.of([matrix(each) for each in range(tensor.shape[0])], quantization.is_transposed)
+        return ComputedTensor(stack.shape, stack.read) if widen else stack
     if widen:  # a view of it gives floats
         return Transposed(matrix(None), 0, int(quantization.is_transposed))
     return matrix(None)

@@ -13,6 +13,7 @@ from shardwise.autoshard.modules.conversions import LACKING_STEP, Lazy, sort_cat
 from shardwise.checkpoint.names import refuse_added_biases
 from shardwise.errors import ShardwiseError, explained
 from shardwise.global_tensor.slicing import select
+from shardwise.quantization.stacks import QuantizedStack
 from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import Array, dtype_name
@@ -53,7 +54,7 @@ def as_checkpoint(
         for conversion in conversions.values():
             group = tuple(conversion.sources())
             covered.update(group)
-            if any(isinstance(state[name], QuantizedTensor) for name in group):  # converting would cut its blocks
+            if any(isinstance(state[name], QuantizedTensor | QuantizedStack) for name in group):  # or blocks are cut
                 tensors |= {name: state[name] for name in group}
                 types |= {name: dtypes[name] for name in group}
                 continue

@@ -12,6 +12,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, dot
 
 from shardwise.errors import ShardwiseError, explained
 from shardwise.global_tensor.slicing import select
+from shardwise.quantization.stacks import QuantizedStack
 from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.sharding.ranges import Ranges, consecutive
 from shardwise.tensors.dtypes import Array
@@ -45,7 +46,7 @@ def sort_catalog(
     unused = []
     for key in sorted(catalog, key=dot_natural_key):
         name, pattern = rename_source_key(key, renamings, converters, model.base_model_prefix, state)
-        is_saved_unconverted = pattern is not None and isinstance(catalog[key], QuantizedTensor)
+        is_saved_unconverted = pattern is not None and _is_as_in_module(catalog[key])
         if key in state and (name not in state or is_saved_unconverted):
             name, pattern = key, None
         if name not in state:
@@ -57,6 +58,12 @@ def sort_catalog(
         elif not same_values(plain.setdefault(name, catalog[key]), catalog[key]):
             raise ShardwiseError(f"{catalog[key].path} holds {name} twice, under two spellings. Remove one.")
     return plain, conversions, unused
+
+
+def _is_as_in_module(stored: ListedTensor) -> bool:
+    return (
+        stored.is_transposed is not None if isinstance(stored, QuantizedStack) else isinstance(stored, QuantizedTensor)
+    )
 
 
 @dataclass

@@ -174,6 +174,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys([torch.transpose, Tensor.transpose], _transpose),
     **dict.fromkeys([Tensor.to, Tensor.type_as], _cast),
     Tensor.mT.__get__: _transposed,  # type: ignore[attr-defined]
+    Tensor.type: lambda weight, dtype=None, **_: _cast(weight, dtype),
     Tensor.float: lambda weight, **_: _cast(weight, torch.float32),
     Tensor.__getitem__: _one_expert,
     Tensor.detach: lambda weight: weight,

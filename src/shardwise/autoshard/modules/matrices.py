@@ -1,7 +1,7 @@
 """Which of a module's weights a backend can hold, and which of those are quantized."""
 
 from collections.abc import Iterator, Mapping
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
@@ -61,7 +61,28 @@ def _uses(module: nn.Module) -> Iterator[tuple[Tensor | None, MatrixUse]]:
         elif isinstance(each, nn.Linear):
             is_head = id(_matrix(each)) in looked_up or each.out_features in vocabularies
             yield _matrix(each), MatrixUse("head" if is_head else "linear")
+        elif "Experts" in type(each).__name__ or has_experts_interface(each):
+            yield from _stacks(each)
     yield from ((each, MatrixUse("table")) for each in of_tokens)
+
+
+def has_experts_interface(module: nn.Module) -> bool:
+    return {"has_gate", "is_transposed", "config"} <= vars(module).keys() and "down_proj" in module._parameters
+
+
+def _stacks(experts: Any) -> Iterator[tuple[Tensor, MatrixUse]]:
+    stacks = {name: each for name, each in experts._parameters.items() if each is not None and each.ndim == 3}
+    if has_experts_interface(experts):
+        is_transposed = experts.is_transposed
+    elif stacks.keys() == {"gate_up_proj", "down_proj"}:  # as in Llama 4
+        is_transposed = stacks["gate_up_proj"].shape[2] == 2 * stacks["down_proj"].shape[1]
+    elif stacks.keys() == {"weight"}:  # as in JetMoE
+        is_transposed = False
+    else:
+        return
+    for name in ("gate_up_proj", "up_proj", "down_proj", "weight"):
+        if name in stacks:
+            yield stacks[name], MatrixUse("linear", is_transposed)
 
 
 def _is_router(module: nn.Module) -> bool:

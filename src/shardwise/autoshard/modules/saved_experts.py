@@ -1,4 +1,4 @@
-"""The decoder saves quantized experts one by one. For some families, transformers reads only their stacks."""
+"""The decoder and most quantizers save experts one by one. For some families, transformers reads only their stacks."""
 
 import contextlib
 from typing import Any
@@ -6,13 +6,15 @@ from typing import Any
 from shardwise.errors import ShardwiseError
 from shardwise.models.stacks import as_saved
 from shardwise.models.weight_map import our_name
+from shardwise.quantization.joined import join_rows
+from shardwise.quantization.stacks import QuantizedStack
 from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.tensors.sources import Catalog
 from shardwise.tensors.views import ListedView
 
 
 def with_stacked_experts(config: Any, catalog: Catalog) -> Catalog:
-    """Dequantized, as if the decoder had saved them unquantized."""
+    """Dequantized only if the parts of an expert are quantized in different ways."""
     quantized = [name for name, each in catalog.items() if ".experts." in name and isinstance(each, QuantizedTensor)]
     if not quantized:
         return catalog
@@ -29,7 +31,14 @@ def with_stacked_experts(config: Any, catalog: Catalog) -> Catalog:
         if stack.layout.is_saved and stored.keys() >= set(names):
             first = stored[names[0]]
             prefix, path = first.removesuffix(names[0].removeprefix(spec.prefix)), catalog[first].path
-            parts = {each: ListedView(catalog.pop(stored[each]), path, "float32") for each in names}
-            [(saved_name, stacked)] = as_saved({name: stack}, parts).items()
+            parts = {each: catalog.pop(stored[each]) for each in names}
+            joined = [join_rows([parts[each] for each in expert], stack.layout.interleaved) for expert in stack.names]
+            if len(experts := [each for each in joined if each]) == len(joined):
+                catalog[prefix + name.removeprefix(spec.prefix)] = QuantizedStack.of(
+                    experts, stack.layout.transposed, path
+                )
+                continue
+            floats = {each: ListedView(part, path, "float32") for each, part in parts.items()}
+            [(saved_name, stacked)] = as_saved({name: stack}, floats).items()
             catalog[prefix + saved_name.removeprefix(spec.prefix)] = ListedView(stacked, path, "float32")
     return catalog

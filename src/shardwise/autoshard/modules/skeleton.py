@@ -14,6 +14,7 @@ from torch.nn.utils import parametrize
 
 from shardwise.autoshard.modules.code import CodeSnapshot, Expected
 from shardwise.autoshard.modules.code_pickler import CodePickler
+from shardwise.autoshard.modules.experts import plug_in_experts
 from shardwise.autoshard.modules.held_matrices import HeldMatrices, MatrixReader
 from shardwise.autoshard.modules.held_weight import HeldWeight
 from shardwise.autoshard.modules.matrices import choose_formats, find_matrices
@@ -147,7 +148,7 @@ class Skeleton:
             vars(self.module)[_MODEL_DTYPES] = widened
             _widen_the_rest(self.module)
         if kernels:
-            self.module.requires_grad_(False)
+            plug_in_experts(self.module.requires_grad_(False))
         if device == "cpu" and not in_engine and onednn.is_faster_here():
             onednn.reroute_linears(self.module)
         if device == "cpu":

@@ -117,9 +117,11 @@ class CpuBackend:
         return CpuRunner(self._program(), lowering, self._capacity.sparsity, owners=(self, forward))
 
     def for_tensors(self) -> "CpuKernels":
-        from shardwise.backends.cpu.tensor_kernels import CpuKernels  # late, since it imports torch
+        from shardwise.backends.cpu.tensor_kernels import CpuKernels, share_threads_with_torch  # imports torch
 
-        return CpuKernels(self, self._program(), self._capacity)
+        program = self._program()
+        share_threads_with_torch(self._team())
+        return CpuKernels(self, program, self._capacity)
 
     def _program(self) -> Any:
         capacity = self._capacity

@@ -1,6 +1,8 @@
 """The native kernels, called one at a time with torch tensors."""
 
-from collections.abc import Callable
+import contextlib
+import ctypes
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,6 +26,7 @@ class CpuKernels:
         self.backend, self.program, self.capacity = backend, program, capacity
         self._native = native.module()
         self._attentions: dict[int, tuple[Attention, Any]] = {}  # holds each, so that its id is not reused
+        self._stacks: dict[int, tuple[Sequence[Matrix], Any]] = {}  # likewise
         self.on_call: Callable[[Emit, tuple[Tensor, ...]], None] | None = None  # while a step is recorded
 
     def multiply(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
@@ -42,6 +45,20 @@ class CpuKernels:
                 self.call(emit, *piece, *biases)
         elif out.numel():
             self.call(emit, dense, out, *biases)
+        return unpadded(out, outputs, x.dtype)
+
+    def multiply_chosen(self, x: Tensor, stack: Sequence[Matrix], choices: Tensor) -> Tensor:
+        if id(stack) not in self._stacks:
+            self._stacks[id(stack)] = stack, self._native.MatrixStack(stack)
+        (_, packed), inputs, outputs = self._stacks[id(stack)], stack[0].inputs, stack[0].outputs
+        if choices.shape != x.shape[:1]:
+            raise ValueError(f"{x.shape[0]} rows need as many choices, not a tensor of the shape {list(choices.shape)}")
+
+        def emit(x: Tensor, choices: Tensor, out: Tensor) -> None:
+            self.program.linear_chosen(self.rows(x, inputs), packed, choices.data_ptr(), self.rows(out, outputs))
+
+        if (out := empty_rows(x.shape[0], outputs)).numel():
+            self.call(emit, as_rows(x, inputs), choices.long().contiguous(), out)
         return unpadded(out, outputs, x.dtype)
 
     def look_up(self, ids: Tensor, table: Matrix) -> Tensor:
@@ -81,6 +98,15 @@ class CpuKernels:
             self.on_call(emit, tensors)
         emit(*tensors)
         self.program.flush()
+
+
+def share_threads_with_torch(team: Any) -> None:
+    """Its jobs then run on torch's OpenMP threads, if torch has those."""
+    with contextlib.suppress(AttributeError, OSError):
+        torch_library = ctypes.CDLL(torch._C.__file__)  # a symbol is also looked for in what it depends on
+        entries = (torch_library[name] for name in ("GOMP_parallel", "omp_get_thread_num", "omp_get_num_threads"))
+        addresses = [ctypes.cast(each, ctypes.c_void_p).value for each in entries]
+        team.use_threads_of(*addresses)
 
 
 def as_rows(x: Tensor, width: int) -> Tensor:

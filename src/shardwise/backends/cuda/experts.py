@@ -40,8 +40,8 @@ class Experts:
         self._gpu, self._inner = gpu, inner_width(mlps)
         is_held = [mlp.up.matrix.outputs > 0 for mlp in mlps]
         self._is_held = None if all(is_held) else gpu.tensor(np.array(is_held, np.int32))
-        self._ups = _by_format(gpu, [mlp.up for mlp in mlps])
-        self._downs = _by_format(gpu, [mlp.down for mlp in mlps])
+        self._ups = by_format(gpu, [mlp.up for mlp in mlps])
+        self._downs = by_format(gpu, [mlp.down for mlp in mlps])
 
     def __call__(self, x: Tensor, logits: Tensor, router: Router) -> Tensor:
         gpu, routing, (tokens, hidden) = self._gpu, router.routing, x.shape
@@ -62,7 +62,7 @@ class Experts:
         return out
 
 
-def _by_format(gpu: CudaDevice, projections: Sequence[Projection]) -> list[Projection]:
+def by_format(gpu: CudaDevice, projections: Sequence[Projection]) -> list[Projection]:
     """Usually one. A checkpoint may leave some experts unquantized. Those that have no width are in none."""
     formats = [(each.matrix.format, each.gate and each.gate.format) for each in projections]
     found = []

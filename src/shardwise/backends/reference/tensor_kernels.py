@@ -1,5 +1,6 @@
 """Plain PyTorch under a model's own code."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +20,12 @@ class ReferenceKernels:
 
     def multiply(self, x: Tensor, matrix: TorchMatrix, bias: Tensor | None = None) -> Tensor:
         return matrix._replace(bias=bias)(x).to(x.dtype)
+
+    def multiply_chosen(self, x: Tensor, stack: Sequence[TorchMatrix], choices: Tensor) -> Tensor:
+        out = x.new_zeros(len(x), stack[0].outputs)
+        for choice in choices.unique().tolist():
+            out[choices == choice] = self.multiply(x[choices == choice], stack[choice])
+        return out
 
     def look_up(self, ids: Tensor, table: TorchMatrix) -> Tensor:
         is_held = (ids >= 0) & (ids < table.outputs)

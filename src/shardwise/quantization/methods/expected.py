@@ -16,7 +16,7 @@ _USUAL = {
     "mxfp4": QuantFormat("mxfp4", "e8m0"),
     "nvfp4": QuantFormat("nvfp4", "e4m3_pair"),
 }
-_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules")
+_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "exclude_modules", "llm_int8_skip_modules")
 _EXPERT_NUMBER = re.compile(r"(?<=experts\.)\d+")
 
 

@@ -7,6 +7,7 @@ from shardwise.errors import ShardwiseError, explained
 from shardwise.quantization.methods import saved
 from shardwise.quantization.methods.auto_round import auto_round_reader
 from shardwise.quantization.methods.awq import awq_reader
+from shardwise.quantization.methods.bitsandbytes import bitsandbytes_reader
 from shardwise.quantization.methods.compressed_tensors import compressed_tensors_reader
 from shardwise.quantization.methods.fp4 import mxfp4_reader
 from shardwise.quantization.methods.fp8 import fp8_reader
@@ -25,6 +26,7 @@ _READERS: dict[str, Callable[[Settings], Reader]] = {
     "mxfp4": mxfp4_reader,
     "modelopt": modelopt_reader,
     "compressed-tensors": compressed_tensors_reader,
+    "bitsandbytes": bitsandbytes_reader,
     "gguf": lambda settings: Reader(),  # the file states each tensor's type; see `gguf.quantized_matrix`
     saved.METHOD: lambda settings: Reader(saved.read_saved),
 }

@@ -1,17 +1,20 @@
 """Quantized matrices in the folders that we save. docs/reference/formats.md describes the format."""
 
-from collections.abc import Iterator
+import re
+from collections.abc import Iterator, Mapping
 
 import numpy as np
 
 from shardwise.errors import ShardwiseError
 from shardwise.quantization.codes import BLOCK, QuantFormat, blocks_in, in_blocks, pack_codes, unpack_codes
 from shardwise.quantization.formats.registry import FORMATS
+from shardwise.quantization.stacks import QuantizedStack
 from shardwise.quantization.tensors import GroupedTensor, QuantizedTensor
 from shardwise.tensors.dtypes import MODEL_DTYPES, Array
-from shardwise.tensors.sources import Catalog, whole
+from shardwise.tensors.sources import Catalog, TensorSource, whole
 
 METHOD = "shardwise"
+_OF_STACK = re.compile(r"(.+?)(\.transposed)?\.(\d+)")
 _Types = dict[str, tuple[str, tuple[int, ...]]]  # name -> dtype, shape
 
 
@@ -54,12 +57,35 @@ def stored_parts(name: str, tensor: QuantizedTensor) -> tuple[_Types, Iterator[t
     return types, pieces()
 
 
+def unstacked(tensors: Mapping[str, TensorSource]) -> dict[str, TensorSource]:
+    """A quantized stack is saved as a matrix for each expert."""
+    result: dict[str, TensorSource] = {}
+    for name, tensor in tensors.items():
+        if isinstance(tensor, QuantizedStack):
+            is_transposed = bool(tensor.is_transposed)
+            name += ".transposed" * is_transposed
+            result |= {f"{name}.{index}": tensor.expert(index, is_transposed) for index in range(tensor.shape[0])}
+        else:
+            result[name] = tensor
+    return result
+
+
 def read_saved(catalog: Catalog) -> Catalog:
     catalog, scale_parts = dict(catalog), {f"{kind}_scales" for kind in FORMATS}
+    stacks: dict[tuple[str, bool], dict[int, GroupedTensor]] = {}
     for scales_name in list(catalog):
         name, _, part = scales_name.rpartition(".")
         if part in scale_parts:
-            catalog[name] = _take_matrix(catalog, name, part.removesuffix("_scales"))
+            matrix = _take_matrix(catalog, name, part.removesuffix("_scales"))
+            if found := _OF_STACK.fullmatch(name):
+                stacks.setdefault((found[1], bool(found[2])), {})[int(found[3])] = matrix
+            else:
+                catalog[name] = matrix
+    for (name, is_transposed), experts in stacks.items():
+        path = next(iter(experts.values())).path
+        if max(experts) >= len(experts) or len({each.shape for each in experts.values()}) > 1:
+            raise ShardwiseError(f"{path} is damaged: {name} lacks some of its experts. Copy or save the model again.")
+        catalog[name] = QuantizedStack.of([experts[index] for index in sorted(experts)], is_transposed, path)
     return catalog
 
 
