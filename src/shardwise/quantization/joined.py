@@ -40,7 +40,7 @@ class _JoinedRows(QuantizedTensor):
         else:
             part_of = np.searchsorted(self._starts, wanted, "right") - 1
             own = wanted - self._starts[part_of]
-        pieces = [
+        pieces: list[Blocks] = [
             self._parts[part].read_blocks(runs_of(own[part_of == part].tolist()), arrangement)
             for part in np.unique(part_of).tolist() or [0]
         ]
@@ -48,5 +48,4 @@ class _JoinedRows(QuantizedTensor):
             return pieces[0]
         places = np.argsort(np.argsort(part_of, kind="stable"))
         planes: list[Any] = list(zip(*pieces, strict=True))
-        blocks: Blocks = Blocks._make(None if each[0] is None else np.concatenate(each)[places] for each in planes)
-        return blocks
+        return Blocks._make(None if each[0] is None else np.concatenate(each)[places] for each in planes)
