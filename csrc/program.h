@@ -244,7 +244,7 @@ class Program {
   void linear_chosen(Rows x, const MatrixStack& stack, const int64_t* choices, Rows out);
   void all_reduce(float* values, size_t count);
   void elementwise(Arithmetic arithmetic, std::vector<int64_t> shape, Strided a, Strided b, Strided out);
-  void activate(Rows x, Activation activation, Rows out);
+  void activate(Rows x, Activation activation);  // in place
   void mean(const float* x, int rows, int width, float* out);
 
  private:

@@ -106,10 +106,9 @@ void Program::elementwise(Arithmetic arithmetic, std::vector<int64_t> shape, Str
   });
 }
 
-void Program::activate(Rows x, Activation activation, Rows out) {
+void Program::activate(Rows x, Activation activation) {
   add_rowwise(x.count, size_t(x.count) * x.width, [=](Span own) {
-    std::copy(x[own.first], x[own.last], out[own.first]);
-    kernels_.activate(activation, nullptr, out[own.first], int(out[own.last] - out[own.first]));
+    kernels_.activate(activation, nullptr, x[own.first], int(x[own.last] - x[own.first]));
   });
 }
 

@@ -187,6 +187,8 @@ class LLMOptions(RunOptions, CheckpointOptions, SplitOptions):
     backend: Annotated[str, Option(Group.DEVICES, _check_backend)] = "auto"
     """Which kernels run: "cpu" (C++), "cuda" (Triton), "xla" (JAX) or "reference" (plain PyTorch, slow).
     "auto" follows `devices`."""
+    model_impl: Annotated[Literal["auto", "transformers"], Option(Group.MODEL)] = "auto"
+    """With "transformers", the model runs on transformers' code even if its family has an optimized implementation."""
     kv_dtype: Annotated["str | torch.dtype", Option(Group.PRECISION, _dtype("int8", "fp8"))] = "auto"
     """The dtype of the KV cache: "int8", "fp8", or any that `dtype` takes. "auto" is the same as `dtype`."""
     max_context: Annotated[int | None, Option(Group.MEMORY, integer(2, 2**24))] = None
@@ -318,13 +320,13 @@ class Options(LLMOptions):
         return None if self.attention is None else Sparsity.read(self.attention)
 
     def refuse_decoding(self, reason: str) -> None:
-        """Where the options that only optimized model families have would have no effect."""
-        self._refuse(("draft", "draft_tokens", "attention", "state_slots"), reason)
+        """Where these options would have no effect."""
+        self.refuse(("draft", "draft_tokens", "attention", "state_slots"), reason)
 
-    def refuse_spreading(self, reason: str) -> None:
-        """Where the layouts that only optimized model families have cannot run."""
+    def refuse_for_own_code(self, reason: str) -> None:
+        """The layouts that only optimized model families have."""
         if not self.device_platform.has_one_process:  # which has refused them already, and settled `cache_split`
-            self._refuse(("pp", "cluster", "expert_parallel", "cache_split"), reason)
+            self.refuse(("expert_parallel", "cache_split"), reason)
 
     def grid_of(self, ranks: int) -> Grid:
         return Grid(ranks // (self.pp * self.dp), self.pp, self.dp)
@@ -333,7 +335,7 @@ class Options(LLMOptions):
         """For the ranks of one replica."""
         return self.shares or [1.0] * ranks
 
-    def _refuse(self, names: Sequence[str], reason: str) -> None:
+    def refuse(self, names: Sequence[str], reason: str) -> None:
         if given := [name for name in names if getattr(self, name) != getattr(Options, name)]:
             raise InvalidArgument(f"{' and '.join(given)} cannot be used here: {reason}.")
 
@@ -343,7 +345,7 @@ class Options(LLMOptions):
         for platform in PLATFORMS.values():
             refused = platform.declined_options if platform is self.device_platform else platform.own_options
             for names, reason in refused.items():
-                self._refuse(names, reason)
+                self.refuse(names, reason)
         self.device_platform.check_options(self)
 
     def _check_decoding(self) -> None:

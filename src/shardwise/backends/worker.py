@@ -4,7 +4,8 @@ import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -14,6 +15,9 @@ from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.distributed.rank_setup import RankSetup, Ready
 from shardwise.distributed.worker.process import RankProcess
 from shardwise.tensors.dtypes import Array
+
+if TYPE_CHECKING:
+    from shardwise.backends.tensor_kernels import ModuleForward
 
 
 @dataclass(frozen=True)
@@ -41,6 +45,16 @@ class LoadedDecoder:
         return np.array([token - own.start for token in self.token_ids if token in own], np.int64)
 
 
+@dataclass(frozen=True)
+class LoadedModule:
+    """One rank's shard of a model that runs on its own code."""
+
+    kernels: Any  # as its backend's `for_tensors` made them
+    forward: "ModuleForward"
+    vocab_ranges: Sequence[range]  # of all the ranks; none if the device is not to sample
+    may_replay: bool  # whether the forward learns of a step only through its operations
+
+
 class Worker(ABC):
     """It is made before the job arrives, so its slow work overlaps the caller's import of transformers."""
 
@@ -60,6 +74,13 @@ class Worker(ABC):
         [decoder] = decoders
         runner: ModelRunner = decoder.backend.prepare(decoder.forward)
         return runner if decoder.places is None else FullVocabulary(runner, decoder.places, len(decoder.vocab_range))
+
+    def module_runner(self, module: LoadedModule) -> ModelRunner:
+        """For a model's own code. By default the backend runs it like a decoder's forward."""
+        from shardwise.backends.reference.module_forward import run_module  # late, since it imports torch
+
+        runner: ModelRunner = module.kernels.backend.prepare(partial(run_module, module.forward))
+        return runner
 
     def held_bytes(self, counted: Ready) -> Ready:
         """On each device, given what the loader counted."""

@@ -2,7 +2,7 @@
 
 import contextlib
 from dataclasses import replace
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -21,6 +21,10 @@ from shardwise.quantization.methods.expected import expected_formats
 from shardwise.sharding.grid import Grid
 from shardwise.sharding.plan import Plan
 from shardwise.sharding.sizes import format_bytes
+
+if TYPE_CHECKING:
+    from shardwise.autoshard.generation.layout import OwnCodeLayout
+    from shardwise.autoshard.generation.model import OwnCodeModel
 
 _OWN_CODE = "this is a plan for transformers' code, and not for an optimized implementation"
 
@@ -47,6 +51,8 @@ def plan(
     if not model_config.is_optimized_causal_lm or model_class is not None or as_json:
         if hardware:
             raise InvalidArgument(f"A described cluster cannot be used here: {_OWN_CODE}.")
+        if checked.cluster:
+            raise InvalidArgument("plan does not contact a cluster. Leave the option out.")
         _show_module(model_config, model_class, as_json)
     elif hardware:
         show_cluster(model_config, _introduce(model, model_config), hardware, described, assumed, options)
@@ -58,10 +64,15 @@ def plan(
 
 def _show_module(model_config: ModelConfig, model_class: str | None, as_json: bool) -> None:
     options = model_config.options
-    options.refuse_decoding(_OWN_CODE)
-    options.refuse_spreading(_OWN_CODE)
+    options.refuse_for_own_code(_OWN_CODE)
+    from shardwise.autoshard.generation.model import OwnCodeModel
     from shardwise.autoshard.planner import Planner, check_room, skeleton_from_config, warn_if_little_is_split
 
+    model = OwnCodeModel(model_config, has_weights=False)
+    if model_class is None and not as_json and model.is_for_generation:
+        return _show_language_model(model)
+    options.refuse_decoding(_OWN_CODE)
+    options.refuse(("pp",), "this is a plan for shardwise.load")
     skeleton = skeleton_from_config(model_config, model_class)
     devices, found = Planner(skeleton.module, skeleton.quantized, options).lay_out(model_config.available)
     warn_if_little_is_split(found)
@@ -77,6 +88,19 @@ def _show_module(model_config: ModelConfig, model_class: str | None, as_json: bo
         print(f"It does not fit here. {error}")
     else:
         print("The weights fit here.")
+
+
+def _show_language_model(model: "OwnCodeModel") -> None:
+    from shardwise.autoshard.generation.layout import lay_out
+
+    model_config, layout = model.model_config, lay_out(model, has_weights=False)
+    print(f"{Plan(layout.plan)}\n")
+    print(f"Since {model_config.obstacle_to_decoder}, LLM runs it on transformers' code, with {model.route}.")
+    for stage, cut in enumerate(layout.cuts if layout.grid.pp > 1 else ()):
+        print(f"Stage {stage} holds {cut.layers[0]} to {cut.layers[-1]}.")
+    if layout.grid.dp > 1:
+        print(f"Each of the {layout.grid.dp} replicas holds this.")
+    _show_fit(model_config, layout)
 
 
 def _introduce(model: str, model_config: ModelConfig) -> tuple[ModelWeights, ModelWeights | None]:
@@ -121,6 +145,10 @@ def _show_decoder(model_config: ModelConfig, layout: Layout) -> None:
     if layout.draft:
         size = format_bytes(sum(each.weights for each in layout.draft.footprints))
         print(f"The sizes include the draft, whose weights take {size} in {layout.draft.dtype}.")
+    _show_fit(model_config, layout)
+
+
+def _show_fit(model_config: ModelConfig, layout: "Layout | OwnCodeLayout") -> None:
     try:
         cache = layout.fit_cache(model_config.free_memory)
     except NotEnoughMemory as error:

@@ -311,7 +311,7 @@ class Scheduler:
         rooms = {}
         for sequence in (self._running[chunk.request] for chunk in step.chunks):
             length = len(sequence.tokens)
-            if sequence.generated and sequence.cached == length:
+            if sequence.generated and sequence.cached == length and not sequence.has_own_cache:
                 depth = sequence.request.sampling.max_tokens - sequence.generated - 1
                 is_short = length <= self._short_length  # and no draft token may be the one that makes it long
                 rooms[sequence.request.id] = Room(
@@ -340,7 +340,7 @@ class Scheduler:
     def _cut_chunk(self, sequence: Sequence, tokens: int, outputs: int) -> Chunk:
         start = sequence.cached
         end = min(len(sequence.tokens), start + tokens, sequence.outputs_end(outputs))
-        if not self._capacity.paged:
+        if not self._capacity.paged or sequence.has_own_cache:
             end = len(sequence.tokens)
         end = sequence.chunk_end(self.cache.grow(sequence, sequence.chunk_end(end)))
         wanted, vectors = max(0, end - sequence.next_output), sequence.vectors(start, end)

@@ -31,6 +31,11 @@ class Sequence:
         self.copies: tuple[tuple[int, int], ...] = ()  # for its first chunk
 
     @property
+    def has_own_cache(self) -> bool:
+        """As with images on transformers' code. Its blocks then only count memory."""
+        return bool(self.request.inputs)
+
+    @property
     def blocks(self) -> int:
         return sum(len(table) - table.count(FREED) for table in self.tables)
 

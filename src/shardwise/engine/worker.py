@@ -1,59 +1,88 @@
-"""A rank of the decoder, on any platform."""
+"""A rank of the engine, on any platform, and loading the decoder into it."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pkgutil import resolve_name
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from shardwise.backends.interface import BLOCK_TOKENS
+from shardwise.backends.interface import BLOCK_TOKENS, Capacity
+from shardwise.backends.model_runner import ModelRunner
 from shardwise.backends.registry import PLATFORMS
 from shardwise.backends.worker import Worker
 from shardwise.distributed.rank_setup import Ready
 from shardwise.distributed.worker.groups import join, open_ring
 from shardwise.distributed.worker.process import RankProcess
 from shardwise.engine.executor import Executor
-from shardwise.engine.loop import Loop
 from shardwise.engine.model_shard import ModelShard, load_shards
 from shardwise.engine.pipeline import Stage
 from shardwise.engine.sampled_model import SampledModel
 from shardwise.engine.scheduler import Scheduler
-from shardwise.engine.speculative.drafters import EagleDrafter, ModelDrafter
+from shardwise.engine.speculative.drafters import Drafter, EagleDrafter, ModelDrafter
 from shardwise.models.cache_transfer import Piece, Transfer, joined
+from shardwise.protocol.draft_tree import SpeculativeConfig
 from shardwise.protocol.job import DecoderJob
 from shardwise.protocol.messages import CompileSome
 
 
-def serve(process: RankProcess) -> NoReturn:
-    setup, group = join(process)
-    ring = open_ring(process, setup) if setup.grid.pp > 1 and setup.index == 0 else None
-    np.seterr(all="ignore")  # the sampler reports logits that are not finite
-    platform = PLATFORMS[setup.backend]
-    worker: Worker = resolve_name(platform.worker)(process, setup, group)
-    job: DecoderJob = process.inbox.get()
-    by_rank = [load_shards(job, rank, partial(worker.backend, rank), process.count_read) for rank in worker.ranks]
-    model, *drafts = zip(*by_rank, strict=True)  # each by rank
-    answer = partial(_answer, worker, model)
-    loop: Loop
-    if job.plan.is_last:
-        sampled, kind = _sampled(worker, model), EagleDrafter if job.draft and job.draft.spec.eagle else ModelDrafter
+class Loaded(NamedTuple):
+    model: SampledModel | ModelRunner  # which is not sampled before the last stage
+    drafter: Drafter | None
+    answer: Callable[[Any], object]
+    held: Ready
+
+
+class EngineRank:
+    """It is made before the job arrives."""
+
+    def __init__(self, process: RankProcess) -> None:
+        self._process = process
+        self.setup, self.group = setup, group = join(process)
+        self._ring = open_ring(process, setup) if setup.grid.pp > 1 and setup.index == 0 else None
+        np.seterr(all="ignore")  # the sampler reports logits that are not finite
+        self.worker: Worker = resolve_name(PLATFORMS[setup.backend].worker)(process, setup, group)
+
+    def load_decoder(self, job: DecoderJob) -> Loaded:
+        worker, count_read = self.worker, self._process.count_read
+        by_rank = [load_shards(job, rank, partial(worker.backend, rank), count_read) for rank in worker.ranks]
+        model, *drafts = zip(*by_rank, strict=True)  # each by rank
+        sampled = _sampled(worker, model) if job.plan.is_last else worker.runner(model)
+        kind = EagleDrafter if job.draft and job.draft.spec.eagle else ModelDrafter
         drafter = kind(_sampled(worker, drafts[0]), drafts[0][0].capacity) if drafts else None
-        executor = Executor(sampled, group, answer, drafter)
-        loop = executor if setup.grid.pp == 1 else Stage(executor, group, answer, ring, setup.grid.pp)
-    else:
-        loop = Stage(worker.runner(model), group, answer, ring, setup.grid.pp)
-    group.all_gather(b"")  # shows the caller which rank is behind, should one be stuck while loading
-    counted = Ready(sum(each.loader.weight_bytes for each in by_rank[0]), sum(each.cache_bytes for each in by_rank[0]))
-    process.shared_state.passed[process.rank] = 1
-    process.send(worker.held_bytes(counted))
-    if setup.index > 0:
-        loop.follow()
-    if isinstance(loop, Stage) and job.plan.layers.start > 0:
-        loop.pass_on()
-    quota = platform.quota(setup.device)
-    scheduler = Scheduler(job.capacity, job.spec.short_length, job.speculation, setup.grid.pp, quota)
-    loop.lead(scheduler, process.inbox, process.send)
+        held = Ready(sum(each.loader.weight_bytes for each in by_rank[0]), sum(each.cache_bytes for each in by_rank[0]))
+        return Loaded(sampled, drafter, partial(_answer, worker, model), held)
+
+    def run(
+        self,
+        loaded: Loaded,
+        is_first_stage: bool,
+        capacity: Capacity,
+        short_length: int | None,
+        speculation: SpeculativeConfig | None,
+    ) -> NoReturn:
+        process, setup, group, (model, drafter, answer, held) = self._process, self.setup, self.group, loaded
+        work = Executor(model, group, answer, drafter) if isinstance(model, SampledModel) else model
+        loop = (
+            work
+            if isinstance(work, Executor) and setup.grid.pp == 1
+            else Stage(work, group, answer, self._ring, setup.grid.pp)
+        )
+        group.all_gather(b"")  # shows the caller which rank is behind, should one be stuck while loading
+        process.shared_state.passed[process.rank] = 1
+        process.send(self.worker.held_bytes(held))
+        if setup.index > 0:
+            loop.follow()
+        if isinstance(loop, Stage) and not is_first_stage:
+            loop.pass_on()
+        quota = PLATFORMS[setup.backend].quota(setup.device)
+        loop.lead(Scheduler(capacity, short_length, speculation, setup.grid.pp, quota), process.inbox, process.send)
+
+
+def serve(process: RankProcess) -> NoReturn:
+    rank = EngineRank(process)
+    job: DecoderJob = process.inbox.get()
+    rank.run(rank.load_decoder(job), job.plan.layers.start == 0, job.capacity, job.spec.short_length, job.speculation)
 
 
 def _sampled(worker: Worker, shards: Sequence[ModelShard]) -> SampledModel:

@@ -51,7 +51,7 @@ class EngineClient:
         self.new_id = itertools.count().__next__
         self.setups = setups
         self.ready: dict[int, Ready] = {}
-        role = Role(module, uses_nccl=setups[0].route.way != "host")
+        role = Role(module, uses_nccl=setups[0].route.way != "host", keeps_freed_memory=module == "module_generation")
         self.pool: Pool = ClusterPool(role, self.grid, self, nodes) if nodes else RankPool(role, self.grid, self)
         for rank, setup in enumerate(setups):
             self.pool.send(rank, setup)

@@ -14,7 +14,7 @@ from shardwise.checkpoint.digests import key_of
 from shardwise.checkpoint.held_tower import HeldTower
 from shardwise.config import Options
 from shardwise.distributed.rank_setup import RankSetup
-from shardwise.errors import InvalidArgument, warn
+from shardwise.errors import warn
 from shardwise.frontend.cluster import ray_hosts, torchrun_hosts
 from shardwise.frontend.cluster.hosts import Cluster
 from shardwise.frontend.engine_client import EngineClient
@@ -45,12 +45,12 @@ def launch(model: object, options: Options) -> LLMEngine:
             info, job, weights_key, tower = _load_decoder(ranks, model_config, cluster)
         else:
             ranks.close()  # those would have run the decoder
-            info, job, weights_key, tower = *_load_module(ranks, model_config), None, None
+            info, job, weights_key, tower = *_load_module(ranks, model_config, cluster), None, None
         with no_garbage_collection():
             files = read_files(model_config)
             if is_optimized and model_config.has_tower:
                 info = replace(info, images=_read_processor(model_config, tower))
-        defaults = _read_defaults(files)
+        defaults = _read_defaults(files, info.decoder_start)
         if info.context < info.wanted_context:
             limit = "kv_cache_tokens" if options.kv_cache_tokens else "the free memory"
             warn(f"max_context is {info.context} tokens instead of {info.wanted_context}: {limit} allows no more.")
@@ -76,17 +76,14 @@ class _Ranks:
         self._worker, self._jobs = "", list[Any]()
         self.client: EngineClient | None = None
 
-    def start_decoder(self, devices: list[str], expected_bytes: int = 0) -> EngineClient:
+    def start_decoder(self, devices: list[str], expected_bytes: int = 0, worker: str = "generation") -> EngineClient:
         available, host = self._model_config.available, self._model_config.host
         options = available.options_on(devices, self._model_config.options)
         backend = choose_platform(options.backend, devices).name
-        return self._start(
-            "generation", setups_for(options, host, devices, backend, expected_bytes, available.machines)
-        )
+        return self._start(worker, setups_for(options, host, devices, backend, expected_bytes, available.machines))
 
     def start_module(self, devices: list[str]) -> EngineClient:
-        setups = setups_for(self._model_config.options, self._model_config.host, devices, "transformers")
-        return self._start("module_generation", setups)
+        return self.start_decoder(devices, worker="module_generation")
 
     def load(self, client: EngineClient, jobs: list[Any]) -> None:
         self._jobs = jobs
@@ -188,21 +185,45 @@ def _image_encoder(
     return ImageEncoder(info.images, TowerClient(tower, setup), placeholder, job.spec, job.capacity)
 
 
-def _load_module(ranks: _Ranks, model_config: ModelConfig) -> tuple[ModelInfo, Any]:
+def _load_module(ranks: _Ranks, model_config: ModelConfig, cluster: Cluster | None) -> tuple[ModelInfo, Any]:
     options, (devices, *others) = model_config.options, model_config.available.choices
-    reason = f"{model_config.obstacle_to_decoder}, so the model runs on transformers' code and keeps its own cache"
+    reason = f"{model_config.obstacle_to_decoder}, so the model runs on transformers' code"
     options.device_platform.require("generation", reason=reason)
-    if options.kv_dtype != "auto":
-        raise InvalidArgument(f"kv_dtype needs an optimized model family: {reason}.")
-    options.refuse_decoding(reason)
-    options.refuse_spreading(reason)
-    if not others:
+    options.refuse_for_own_code(reason)
+    model_config.available.check_kernels(options)
+    if not others and not cluster:  # whose hosts may first have to fetch the model's code
         ranks.start_module(devices)
-    from shardwise.autoshard.generation.layout import lay_out_module  # slow, so the ranks start first
+    from shardwise.autoshard.generation.layout import lay_out  # slow, so the ranks start first
+    from shardwise.autoshard.generation.model import OwnCodeModel
+    from shardwise.autoshard.planner import warn_if_little_is_split
 
-    job, info = lay_out_module(model_config)
-    ranks.load(ranks.client or ranks.start_module(info.devices), [job] * len(info.devices))
-    return info, job
+    layout = lay_out(model := OwnCodeModel(model_config))
+    cache = layout.fit_cache(model_config.free_memory)
+    info, of_stages = layout.info(cache), layout.jobs(cache.capacity)
+    if options.model_impl == "auto" or not model.route.is_packed:
+        warn(
+            f"Since {model_config.obstacle_to_decoder}, the model runs on {info.route}. {_advice(model_config)}".strip()
+        )
+    warn_if_little_is_split(layout.plan)
+    jobs = [job for job in of_stages for _ in range(layout.grid.tp)] * layout.grid.dp
+    if cluster and not options.random_weights:
+        jobs = cluster.with_own_files(jobs, [each for each in (model, layout.draft_source) if each])
+    ranks.load(ranks.client or ranks.start_module(layout.devices), jobs)
+    return info, of_stages[0]
+
+
+def _advice(model_config: ModelConfig) -> str:
+    """Model cards ask for trust_remote_code long after transformers has taken the model in."""
+    from shardwise.models.families.registry import FAMILIES
+    from shardwise.models.families.wrappers import WRAPPERS
+
+    config = model_config.config
+    if not model_config.source.runs_own_code(config) or config.model_type not in FAMILIES | WRAPPERS:
+        return ""
+    return (
+        "For the optimized implementation, leave out trust_remote_code. "
+        'If the tokenizer needs it, add the config_overrides {"auto_map": {}} instead.'
+    )
 
 
 def _lay_out_checkpoint(model_config: ModelConfig) -> Layout:
@@ -222,8 +243,8 @@ def _lay_out_checkpoint(model_config: ModelConfig) -> Layout:
     return model_config.lay_out(model, draft.fetch_weights(model) if draft else None)
 
 
-def _read_defaults(files: ModelFiles) -> GenerationDefaults:
+def _read_defaults(files: ModelFiles, decoder_start: int | None) -> GenerationDefaults:
     others = (files.config, files.config.get_text_config(), files.tokenizer)
     return GenerationDefaults.from_generation_config(
-        files.generation, [getattr(each, "eos_token_id", None) for each in others]
+        files.generation, [getattr(each, "eos_token_id", None) for each in others], decoder_start
     )

@@ -41,11 +41,15 @@ class GenerationDefaults:
     of_beams: Mapping[str, Any]  # checked only if a call uses them
     rules: TokenRules
     min_length: int  # of the prompt and the output
+    decoder_start: int | None = None  # which an encoder-decoder's output follows, in place of the prompt
 
     @classmethod
-    def from_generation_config(cls, settings: Mapping[str, Any], other_eos: Iterable[Any]) -> Self:
+    def from_generation_config(
+        cls, settings: Mapping[str, Any], other_eos: Iterable[Any], decoder_start: int | None = None
+    ) -> Self:
         """`other_eos` are where else the end-of-sequence ids may be stated, best first."""
         settings = {name: value for name, value in settings.items() if value is not None}
+        first = None if decoder_start is None else settings.pop("forced_bos_token_id", None)
         if ignored := [name for name, neutral in _NOT_APPLIED.items() if settings.get(name, neutral) != neutral]:
             warn(f"The model's generation config sets {', '.join(ignored)}, which shardwise does not apply.")
         try:
@@ -63,11 +67,11 @@ class GenerationDefaults:
             eos_ids = [check_integer("eos_token_id", each) for each in (eos if isinstance(eos, list) else [eos])]
             min_length = check_integer("min_length", settings.get("min_length", 0))
             with explained("a list of banned or biased tokens cannot be read", InvalidArgument):
-                rules = TokenRules.from_generation_config(settings, eos_ids)
+                rules = TokenRules.from_generation_config(settings, eos_ids, first)
         except InvalidArgument as error:
             raise InvalidArgument(f"In the model's generation_config.json: {error}") from None
         of_beams = {name: settings.get(name, each) for name, each in _OF_BEAMS.items()}
-        return cls(params, frozenset(eos_ids), of_beams, rules, min_length)
+        return cls(params, frozenset(eos_ids), of_beams, rules, min_length, decoder_start)
 
     def without_rules(self) -> Self:
         return replace(self, rules=TokenRules())
@@ -93,9 +97,10 @@ class GenerationDefaults:
         temperature, top_k = chosen("temperature", 0.0), chosen("top_k", 0)
         eos_ids, room = () if given.ignore_eos else self.eos_ids, context - prompt_length
         rules = replace(self.rules, no_repeat_ngram_size=chosen("no_repeat_ngram_size", 0))
+        earlier = prompt_length if self.decoder_start is None else 1
         return SamplingMetadata(
             max_tokens=min(given.max_tokens or room, room),
-            min_tokens=0 if grammar else chosen("min_tokens", max(0, self.min_length - prompt_length)),
+            min_tokens=0 if grammar else chosen("min_tokens", max(0, self.min_length - earlier)),
             stop_ids=frozenset([*(given.stop_token_ids or ()), *eos_ids, *([grammar.eos] if grammar else [])]),
             temperature=temperature and max(temperature, _LOWEST_TEMPERATURE),
             top_k=top_k if 0 < top_k < vocabulary else 0,
@@ -108,5 +113,6 @@ class GenerationDefaults:
             logprobs=given.logprobs,
             prompt_logprobs=given.prompt_logprobs,
             grammar=grammar,
+            decoder_start=self.decoder_start,
             rules=rules if rules and not grammar else None,
         )

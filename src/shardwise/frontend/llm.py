@@ -60,10 +60,15 @@ class LLM:
         return self._engine.prompts.context
 
     @property
+    def route(self) -> str:
+        """Which code runs the model, how it is batched and cached, and why no faster way applies."""
+        return self._engine.info.route
+
+    @property
     def ranks(self) -> list[Rank]:
         """Each rank's `pid`, `host`, `device` and `weight_bytes`.
 
-        For an optimized model family, `cache_bytes` is the size of its KV cache when that is full.
+        `cache_bytes` is the size of its KV cache when that is full, or 0 if the model keeps its own.
         """
         return self._engine.ranks
 

@@ -2,13 +2,13 @@
 
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from typing import Any, Literal
 
 from shardwise.backends.platform import Platform
-from shardwise.backends.registry import FALLBACK, PLATFORMS
+from shardwise.backends.registry import PLATFORMS
 from shardwise.checkpoint.held_tower import HeldTower
 from shardwise.distributed.caller.local_pool import Rank, ranks_of
 from shardwise.errors import InvalidArgument, check_integer
@@ -71,7 +71,7 @@ class LLMEngine:
 
     @property
     def platform(self) -> Platform:
-        return PLATFORMS.get(self.info.backend, FALLBACK)  # transformers' code is no backend
+        return PLATFORMS[self.info.backend]
 
     @cached_property
     def cache_files(self) -> CacheFiles:
@@ -100,7 +100,13 @@ class LLMEngine:
             from shardwise.autoshard.handle.save import save_module
             from shardwise.autoshard.modules.skeleton import Skeleton
 
-            save_module(folder, Skeleton.unpickled(job.skeleton).module, job.plan, ask, self.files.write)
+            save_module(
+                folder,
+                Skeleton.unpickled(job.skeleton).module,
+                job.plan,
+                partial(_ask_stages, ask, job.plan.tp),
+                self.files.write,
+            )
 
     def warmup(self) -> None:
         from huggingface_hub.utils.tqdm import tqdm
@@ -118,6 +124,7 @@ class LLMEngine:
     def forward(self, prompt: object, wants: Literal["logits", "states"]) -> list[Array]:
         """The hidden states of one prompt, if they are wanted, and then its logits."""
         self._check_caller()
+        self._require_decoder_only("Scoring a prompt")
         read = self.prompts.read_prompt(prompt, "The prompt", new_tokens=0)
         request = Request(self.client.new_id(), read.ids, SamplingMetadata(), wants=wants, embedded=read.embedded)
         return calls.fetch_arrays(self.client, request)
@@ -182,17 +189,27 @@ class LLMEngine:
             self.client.tell_replicas(Tokenless(ids))
         return ids
 
+    def _require_decoder_only(self, purpose: str) -> None:
+        if self.info.decoder_start is not None:
+            raise InvalidArgument(f"{purpose} is not for an encoder-decoder, whose prompt has no logits. Use sw.load.")
+
     def _check_caller(self) -> None:
         if self.info.check_caller:
             self.info.check_caller()
 
     def _check_request(self, prompt: Encoded, given: SamplingParams, streaming: bool) -> None:
         if given.num_beams > 1:
-            self.require_optimized("num_beams")
+            if not self.info.reuses_prefixes:
+                raise InvalidArgument(
+                    f"num_beams needs a paged KV cache, and this model runs on {self.info.route}. "
+                    "Open it with sw.load, whose generate is that of transformers."
+                )
             if streaming:
                 raise InvalidArgument("num_beams cannot be used in a stream: the best text is known only at the end.")
         if prompt.embedded and given.prompt_logprobs is not None:
             raise InvalidArgument("prompt_logprobs needs a prompt of text or ids, not of embeddings.")
+        if given.prompt_logprobs is not None:
+            self._require_decoder_only("prompt_logprobs")
         if given.stop:
             self.prompts.require_tokenizer("stop")
 
@@ -211,3 +228,15 @@ class LLMEngine:
             defaults = replace(defaults, eos_ids=reply.protocol.end_ids(defaults.eos_ids))
             stops = (*stops, *reply.protocol.stop_strings) if grammar is None or grammar.opening else stops
         return defaults.resolve(given, self.prompts.vocabulary, self.prompts.context, len(prompt.ids), grammar), stops
+
+
+def _ask_stages(ask: Callable[[object], list[Any]], ranks: int, requests: object) -> list[Any]:
+    """Joins what the ranks in the same place of each stage answer about a module's tensors."""
+    answers = ask(requests)
+
+    def joined(by_stage: list[Any]) -> Any:
+        if all(isinstance(each, dict) for each in by_stage):
+            return {name: entry for listed in by_stage for name, entry in listed.items()}
+        return next((each for each in by_stage if each is not None and not isinstance(each, dict)), None)
+
+    return [joined(answers[rank::ranks]) for rank in range(ranks)]

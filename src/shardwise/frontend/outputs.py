@@ -141,6 +141,7 @@ class OutputProcessor:
         is_bound = grammar is not None and grammar.opening is None
         # A reply is a text of its own, so SentencePiece's space before a first word is no part of it.
         is_new_text = reply is not None and not reply.is_continued and not is_bound
+        is_new_text |= self.request.sampling.decoder_start is not None
         self._text = Detokenizer(self.decode, [] if is_new_text else self.prompt_ids, self.special)
         self._parser, of_answer = reply and reply.new_parser(is_bound), reply.answer_stops(self.stops) if reply else []
         self._finder = StopFinder([each for each in self.stops if each not in of_answer])

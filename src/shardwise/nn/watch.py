@@ -130,6 +130,13 @@ def as_whole(value: T) -> T:
     return value
 
 
+def as_part_of(value: T, source: Tensor) -> T:
+    """For what a kernel of ours has computed from `source`."""
+    if (watch := WATCH.get()) and (region := watch.region_of(source)):
+        watch.mark(value, region)
+    return value
+
+
 @cache
 def origin_of(module: str) -> Origin:
     """Whose code a Python module is. A library's has been tried on split models far beyond one probe."""

@@ -12,6 +12,7 @@ from shardwise.models.spec import ModelSpec
 from shardwise.planning.layout import ModelWeights
 from shardwise.planning.model_config import ModelConfig
 from shardwise.quantization.tensors import QuantizedTensor
+from shardwise.tensors.sources import Catalog
 
 _PLACEHOLDER = re.compile(r"<\|?(reserved|unused|dummy|placeholder)\w*\d\|?>|\[(PAD|unused|control_)\d+\]")
 _LEAST_COMMON = 0.9  # of the larger vocabulary
@@ -52,12 +53,8 @@ class DraftConfig:
     def __init__(self, model: ModelConfig, name: str) -> None:
         from shardwise.models.families.eagle import is_named_head  # late, since it imports transformers
 
-        of_the_model: dict[str, Any] = dict.fromkeys(
-            ["revision", "subfolder", "adapter", "config_overrides", "tokenizer"]
-        )
-        options = replace(model.options, trust_remote_code=False, **of_the_model)
-        self._own = ModelConfig(name, options, model.host, model.available)
-        with self._blamed():
+        self._own = _config_of_draft(model, name)
+        with blaming_draft(self._own):
             source = self._own.source
             self._settings = {} if source.is_gguf else source.read_json("config.json") or {}
             self._is_named_head = is_named_head(self._settings)
@@ -73,7 +70,7 @@ class DraftConfig:
         """Without a download."""
         from shardwise.models.families.eagle import expected_head
 
-        with self._blamed():
+        with blaming_draft(self._own):
             if self._seems_head(model.spec):
                 return ModelWeights(expected_head(self._settings, model.spec), model.dtype, model.quantize)
             return self._own.expected_weights()
@@ -81,16 +78,15 @@ class DraftConfig:
     def fetch_weights(self, model: ModelWeights) -> ModelWeights:
         from shardwise.models.families.eagle import holds_head, match_head
 
-        with self._blamed():
+        with blaming_draft(self._own):
             catalog = read_catalog(self._own.source, None) if self._is_named_head else self._own.read_catalog()
             if self._is_named_head or holds_head(catalog):
                 head, tensors = match_head(self._settings, catalog, model.spec, model.tensors or {})
                 return ModelWeights(head, model.dtype, model.quantize, tensors)  # it shares the model's rows and tables
-            weights = self._own.weights_of(catalog)
+            weights = draft_weights(self._own, catalog)
         if (limit := weights.spec.context_limit) and limit < self._context:
             warn(f"The draft's positions end at {limit}, so few of its tokens are accepted in longer sequences.")
-        is_quantized = any(isinstance(each, QuantizedTensor) for each in catalog.values())
-        return replace(weights, quantize=None) if is_quantized else weights  # never quantized twice
+        return weights
 
     @property
     def _is_quantized(self) -> bool:
@@ -102,8 +98,7 @@ class DraftConfig:
             names = self._own.config.architectures or [self._own.config.model_type]
             reason = f": {obstacle}" if (obstacle := self._own.obstacle_to_decoder) else ""
             raise InvalidArgument(f"It is not a language model of an optimized family, but {names[0]}{reason}.")
-        if self._own.tokenizer is not None and model.tokenizer is not None:
-            _check_vocabularies(model.tokenizer.get_vocab(), self._own.tokenizer.get_vocab())
+        _check_tokenizers(model, self._own)
 
     def _seems_head(self, model: ModelSpec) -> bool:
         from shardwise.models.families.eagle import holds_head
@@ -115,14 +110,52 @@ class DraftConfig:
                 return holds_head(self._own.read_catalog())
         return [self._settings.get(name) for name in ("num_hidden_layers", "hidden_size")] == [1, model.hidden]
 
-    @contextmanager
-    def _blamed(self) -> Iterator[None]:
-        """Errors about a config or a checkpoint would otherwise seem to be about the model's."""
-        try:
-            yield
-        except ShardwiseError as error:
-            kind = InvalidArgument if isinstance(error, InvalidArgument) else ShardwiseError
-            raise kind(f"The draft {self._own.named_source.name} cannot be used. {error}") from error.__cause__
+
+def read_draft_model(model: ModelConfig) -> ModelConfig | None:
+    """For a model on its own code, which has no features for a head to read."""
+    from shardwise.models.families.eagle import is_named_head
+
+    own = model.draft_source and _config_of_draft(model, model.draft_source.name)
+    if own is not None:
+        with blaming_draft(own):
+            if own.source.is_gguf or not is_named_head(own.source.read_json("config.json") or {}):
+                _check_tokenizers(model, own)
+                return own
+    if own is not None or model.options.draft == "mtp":
+        raise InvalidArgument(
+            f'A draft head needs an optimized model family, and {model.obstacle_to_decoder}. Use draft="ngram", or a '
+            "smaller model."
+        )
+    return None
+
+
+def draft_weights(draft: ModelConfig, catalog: Catalog) -> ModelWeights:
+    weights, is_quantized = (
+        draft.weights_of(catalog),
+        any(isinstance(each, QuantizedTensor) for each in catalog.values()),
+    )
+    return replace(weights, quantize=None) if is_quantized else weights  # never quantized twice
+
+
+@contextmanager
+def blaming_draft(draft: ModelConfig) -> Iterator[None]:
+    """Errors about a config or a checkpoint would otherwise seem to be about the model's."""
+    try:
+        yield
+    except ShardwiseError as error:
+        kind = InvalidArgument if isinstance(error, InvalidArgument) else ShardwiseError
+        raise kind(f"The draft {draft.named_source.name} cannot be used. {error}") from error.__cause__
+
+
+def _config_of_draft(model: ModelConfig, name: str) -> ModelConfig:
+    of_the_model: dict[str, Any] = dict.fromkeys(["revision", "subfolder", "adapter", "config_overrides", "tokenizer"])
+    options = replace(model.options, trust_remote_code=False, model_impl="auto", **of_the_model)
+    return ModelConfig(name, options, model.host, model.available)
+
+
+def _check_tokenizers(model: ModelConfig, draft: ModelConfig) -> None:
+    if draft.tokenizer is not None and model.tokenizer is not None:
+        _check_vocabularies(model.tokenizer.get_vocab(), draft.tokenizer.get_vocab())
 
 
 def _check_vocabularies(ours: Mapping[str, int], theirs: Mapping[str, int]) -> None:

@@ -45,6 +45,9 @@ class ModelInfo:
     embedding_width: int | None = None  # None where prompts cannot be given as vectors
     hosts: Sequence[str] = ()  # by rank, on a cluster
     check_caller: Callable[[], None] | None = None  # raises if the caller has patches that the ranks would miss
+    route: str = "the optimized implementation"
+    reuses_prefixes: bool = True
+    decoder_start: int | None = None  # of an encoder-decoder, whose prompt goes to the encoder
 
 
 @dataclass(frozen=True)
@@ -57,6 +60,13 @@ class ModelWeights:
     tensors: Mapping[str, TensorSource] | None = None  # None if they are random, or not fetched yet
     tower: TowerSource | None = None
     expected_formats: Mapping[str, QuantFormat] = field(default_factory=dict)  # of tensors that are not fetched yet
+
+
+def speculation_for(options: Options, kind: Kind, share: float, token_cost: float) -> SpeculativeConfig:
+    """`share` is what a draft's step reads, as a part of what the model's does."""
+    asked, cost = options.draft_tokens, 0.0 if kind == "ngram" else share + _DRAFT_OVERHEAD
+    cost = cost if asked is None else min(cost, _MOST_ASKED_DRAFT_COST)
+    return SpeculativeConfig(kind, read_shape(asked, kind), cost, token_cost)
 
 
 class Layout(MemoryBudget):
@@ -156,17 +166,16 @@ class Layout(MemoryBudget):
         if self._options.draft is None:
             return None
         kind: Kind = "ngram"
-        asked, cost = self._options.draft_tokens, 0.0
+        share = 0.0
         if self.draft:
             draft, head = self.draft.spec, self.spec.head_weight
             kind, read = "eagle" if draft.eagle else "model", self.draft.bytes_read_per_token(self.draft.plan)
             if draft.head_weight in draft.borrowed:
                 read += self.bytes_of(head, self.plan.tensors[head].shape)
-            cost = read / self.bytes_read_per_token(self.plan) + _DRAFT_OVERHEAD
-            cost = cost if asked is None else min(cost, _MOST_ASKED_DRAFT_COST)
+            share = read / self.bytes_read_per_token(self.plan)
         written = sum(map(self.plan.state_bytes, range(self.plan.ranks)))  # each draft token leaves a state
         token_cost = self.platform.token_cost(self.devices) + written / self.bytes_read_per_token(self.plan)
-        return SpeculativeConfig(kind, read_shape(asked, kind), cost, token_cost)
+        return speculation_for(self._options, kind, share, token_cost)
 
     def bytes_read_per_token(self, plan: DecoderPlan) -> float:
         """Of weights, that a step reads."""

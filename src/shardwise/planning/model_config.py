@@ -96,6 +96,8 @@ class ModelConfig:
         from shardwise.models.families.registry import family_of, lacking_setting
 
         family = self.config.model_type
+        if self.options.model_impl == "transformers":
+            return 'model_impl is "transformers"'
         if self.source.runs_own_code(self.config):
             return f"this {family} model brings its own code"
         if family_of(self.config) is None:

@@ -77,6 +77,7 @@ class SamplingMetadata:
     prompt_logprobs: int | None = None
     grammar: Grammar | None = None
     rules: TokenRules | None = None
+    decoder_start: int | None = None  # of an encoder-decoder: what penalties and rules see in place of the prompt
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,8 @@ import numpy as np
 from shardwise.protocol.logit_bias import LogitBias
 from shardwise.tensors.dtypes import Array
 
+_FORCING = 1e30  # a bias beside which no other token counts
+
 
 @dataclass(frozen=True)
 class TokenRules:
@@ -19,8 +21,10 @@ class TokenRules:
     no_repeat_ngram_size: int = 0
 
     @classmethod
-    def from_generation_config(cls, settings: Mapping[str, Any], eos_ids: Collection[int]) -> Self:
-        """Without `no_repeat_ngram_size`, which a call may set."""
+    def from_generation_config(
+        cls, settings: Mapping[str, Any], eos_ids: Collection[int], first: int | None = None
+    ) -> Self:
+        """Without `no_repeat_ngram_size`, which a call may set. The output must start with any `first`."""
         biases = {tuple(ids): float(bias) for ids, bias in settings.get("sequence_bias", ())}
         banned = [tuple(ids) for ids in settings.get("bad_words_ids", ()) if len(ids) > 1 or ids[0] not in eos_ids]
         biases |= dict.fromkeys([*banned, *((each,) for each in settings.get("suppress_tokens", ()))], -math.inf)
@@ -31,6 +35,7 @@ class TokenRules:
         for prefix, of_next in by_prefix.items():
             after.setdefault(len(prefix), {})[prefix] = LogitBias.of(of_next)
         at_start = dict.fromkeys(settings.get("begin_suppress_tokens", ()), -math.inf)
+        at_start |= {} if first is None else {first: _FORCING}
         return cls(LogitBias.of(always) if always else None, LogitBias.of(at_start) if at_start else None, after)
 
     def __bool__(self) -> bool:

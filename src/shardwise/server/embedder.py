@@ -145,7 +145,7 @@ class Embedder:
         return vectors
 
     def _find_context(self, tokenizer: Any, wanted: int | None) -> int:
-        from shardwise.autoshard.generation.layout import DEFAULT_CONTEXT, context_limit
+        from shardwise.autoshard.generation.model import DEFAULT_CONTEXT, context_limit
 
         stated = self._pipeline.max_tokens or getattr(tokenizer, "model_max_length", None)
         limits = [each for each in (stated, context_limit(client_of(self._model).skeleton)) if each and each < 2**24]

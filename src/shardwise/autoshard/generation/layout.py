@@ -1,119 +1,229 @@
-"""Laying out a language model that runs on transformers' code."""
+"""A language model on its own code, laid out on devices: its plan, its stages, and what each rank needs."""
 
+import contextlib
+import math
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
-from typing import Any
-
-from torch import nn
 
 from shardwise.autoshard.generation.image_processor import ImageProcessor
-from shardwise.autoshard.generation.vision import read_image_processor
-from shardwise.autoshard.planner import Planner, quiet_transformers, skeleton_from_checkpoint, warn_if_little_is_split
-from shardwise.autoshard.probe.calls import plain_autograd
-from shardwise.autoshard.probe.generation import find_stepping
-from shardwise.autoshard.probe.stand_in import with_stand_ins
-from shardwise.autoshard.protocol.messages import ModuleJob
+from shardwise.autoshard.generation.model import OwnCodeModel
+from shardwise.autoshard.protocol.generation_job import GenerationJob
 from shardwise.autoshard.protocol.torch_modes import check_for_engine
-from shardwise.backends.platform import TORCH_PROCESS_BYTES
-from shardwise.backends.registry import FALLBACK
-from shardwise.errors import InvalidArgument, ShardwiseError, warn
-from shardwise.models.families.common import scaled_length
-from shardwise.planning.layout import ModelInfo
-from shardwise.planning.memory import Footprint, MemoryBudget
-from shardwise.planning.model_config import ModelConfig
+from shardwise.autoshard.runner.stage import Cut
+from shardwise.backends.cache_spec import CacheGroups, CacheSpec, group_layers
+from shardwise.backends.cpu.weight_layout import cache_bytes_per_token
+from shardwise.backends.interface import Capacity
+from shardwise.backends.platform import TORCH_PROCESS_BYTES, StepLimits
+from shardwise.backends.registry import choose_platform
+from shardwise.config import Options
+from shardwise.errors import InvalidArgument
+from shardwise.models.shard_plan import deal_layers
+from shardwise.planning.draft_config import blaming_draft, draft_weights, read_draft_model
+from shardwise.planning.layout import Layout, ModelInfo, ModelWeights, speculation_for
+from shardwise.planning.memory import CacheSize, Footprint, MemoryBudget, NotEnoughMemory
+from shardwise.protocol.draft_tree import SpeculativeConfig
+from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.ranges import Dealer
-from shardwise.tensors.dtypes import STORAGE, dtype_name
+from shardwise.tensors.dtypes import STORAGE
 from shardwise.tensors.module_tree import repeated_layers
 
-_CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len", "context_length")
-DEFAULT_CONTEXT = 2048
+_NEEDING_PAGES = ("pp", "draft", "draft_tokens", "kv_dtype", "attention", "state_slots")
+_MIXER_TOKEN_COST = 0.3  # of a step: each draft token runs the mixers alone, on a copy of the state
+Draft = OwnCodeModel | ModelWeights
 
 
-def lay_out_module(model_config: ModelConfig) -> tuple[ModuleJob, ModelInfo]:
-    options, family = model_config.options, model_config.config.model_type
-    if options.backend not in ("auto", FALLBACK.name):
-        raise InvalidArgument(f'backend="{options.backend}" has no kernels for {family}. Leave the option out.')
-    images = read_image_processor(model_config)
-    is_causal = _generates_text(model_config)
-    if not is_causal and images is None:
-        raise ShardwiseError(f"{model_config.source.name} ({family}) is no causal language model. Use shardwise.load.")
-    takes_images = isinstance(images, ImageProcessor)
-    model_class = "AutoModelForImageTextToText" if takes_images or not is_causal else "AutoModelForCausalLM"
-    skeleton = skeleton_from_checkpoint(model_config, model_class, may_add_head=False)
-    with quiet_transformers(), plain_autograd():
-        stepping = find_stepping(with_stand_ins(skeleton.module))
-    if takes_images and stepping.cache_field is None:
-        images = f"The cache of {family} gives other logits than its whole text does. For images, use shardwise.load."
-    planner = Planner(skeleton.module, skeleton.quantized, options)
-    devices, plan = planner.fit(model_config.available)
-    options = model_config.available.options_on(devices, options)
-    dtype, limit = dtype_name(skeleton.module.dtype), context_limit(skeleton.module)
-    budget = MemoryBudget(dtype, devices, options, limit or DEFAULT_CONTEXT, _scaled_limit(skeleton.module, limit))
-    shares = options.shares_of(plan.tp)
-    per_token = stepping.cache_items_per_token * STORAGE[dtype].itemsize
-    is_full_width = plan.has_full_width
-    budget.footprints = [
-        Footprint(weights, TORCH_PROCESS_BYTES, per_token if is_full_width else int(per_token * share / sum(shares)))
-        for weights, share in zip(plan.bytes_per_rank, shares, strict=True)
-    ] * options.dp
-    cache = budget.fit_cache(model_config.free_memory)
-    uncached = "" if stepping.cache_field else " Its cache gives other logits, so each token runs the whole text again."
-    reason = model_config.obstacle_to_decoder
-    advice = _advice_on_own_code(model_config)
-    warn(f"Since {reason}, the model runs on transformers' code, one sequence at a time.{uncached} {advice}".strip())
-    warn_if_little_is_split(plan)
-    vocab_ranges = Dealer(shares).deal(stepping.vocabulary)
-    job = ModuleJob(skeleton.pickled(), plan, stepping.cache_field, vocab_ranges, replace(cache.capacity, paged=False))
-    layers = list(repeated_layers(skeleton.module))
-    return job, ModelInfo(
-        devices,
-        dtype,
-        "transformers",
-        stepping.vocabulary,
-        layers,
-        plan.parameters_read * options.dp,
-        budget.context,
-        cache.context,
-        images,
-        check_caller=partial(check_for_engine, skeleton.code),
-    )
+def lay_out(model: OwnCodeModel, has_weights: bool = True) -> "OwnCodeLayout":
+    """On the fewest devices that hold the model and a whole context, or else on all of them."""
+    model_config, route = model.model_config, model.route
+    available, options = model_config.available, model_config.options
+    if not route.is_packed:
+        options.refuse(_NEEDING_PAGES, f"this model runs on transformers' code with {route}")
+    draft = read_own_draft(model, has_weights)
+    for devices in available.choices[:-1]:
+        with contextlib.suppress(NotEnoughMemory):
+            model.planner.check_room_for_weights(devices, available)  # spares a probe
+            layout = OwnCodeLayout(model, devices, available.options_on(devices, options), draft)
+            if layout.fit_cache(available.free_memory).context == layout.context:
+                return layout
+    return OwnCodeLayout(model, available.choices[-1], available.options_on(available.choices[-1], options), draft)
 
 
-def _advice_on_own_code(model_config: ModelConfig) -> str:
-    """Model cards ask for trust_remote_code long after transformers has taken the model in."""
-    from shardwise.models.families.registry import FAMILIES
-    from shardwise.models.families.wrappers import WRAPPERS
-
-    config = model_config.config
-    if not model_config.source.runs_own_code(config) or config.model_type not in FAMILIES | WRAPPERS:
-        return ""
-    return (
-        "For the optimized implementation, leave out trust_remote_code. "
-        'If the tokenizer needs it, add the config_overrides {"auto_map": {}} instead.'
-    )
-
-
-def _generates_text(model_config: ModelConfig) -> bool:
-    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING
-
-    config = model_config.config
-    if model_config.source.runs_own_code(config):
-        return "AutoModelForCausalLM" in config.auto_map
-    # transformers would take the decoder alone out of an encoder-decoder, which gives nonsense.
-    is_decoder_alone = any(name.endswith("ForCausalLM") for name in config.architectures or ())
-    return type(config) in MODEL_FOR_CAUSAL_LM_MAPPING and (is_decoder_alone or not config.is_encoder_decoder)
+def read_own_draft(model: OwnCodeModel, has_weights: bool) -> Draft | None:
+    if (config := read_draft_model(model.model_config)) is None:
+        return None
+    with blaming_draft(config):
+        if config.is_optimized_causal_lm:
+            return draft_weights(config, config.read_catalog()) if has_weights else config.expected_weights()
+        draft, context = OwnCodeModel(config, has_weights), model.model_config.options.max_context or model.context
+        if not draft.route.is_packed:
+            raise InvalidArgument(f"It runs on transformers' code with {draft.route}.")
+        if (draft.limit or math.inf) < context:
+            raise InvalidArgument(f"Its positions end at {draft.limit}. Give at most that as max_context.")
+        return draft
 
 
-def _scaled_limit(model: Any, limit: int | None) -> int | None:
-    config = model.config.get_text_config()
-    is_scaled = (getattr(config, "rope_parameters", None) or {}).get("factor")
-    return scaled_length(config) if is_scaled and limit == getattr(config, "max_position_embeddings", 0) else limit
+class OwnCodeLayout(MemoryBudget):
+    def __init__(
+        self, model: OwnCodeModel, devices: list[str], options: Options, draft: Draft | None, is_draft: bool = False
+    ) -> None:
+        self.model, self.route, self.grid = model, model.route, options.grid_of(len(devices))
+        self.platform = platform = choose_platform(options.backend, devices)
+        available, (tp, pp, dp) = model.model_config.available, self.grid
+        super().__init__(model.dtype, devices, options, model.context, model.limit, available.machines, platform)
+        platform.check_formats(each.kind for each in model.skeleton.quantized.values())
+        self.kv_dtype = model.dtype if options.kv_dtype == "auto" else options.kv_dtype
+        self.step = StepLimits(min(self.step.tokens, max(self.step.tokens // pp, self.step.outputs)), self.step.outputs)
+        shares = options.shares_of(tp * pp)
+        self._shares, self.plan = shares[:tp], model.planner.plan(tp, shares[:tp])  # one plan serves every stage
+        self.cuts = self._cuts([sum(shares[stage * tp : (stage + 1) * tp]) for stage in range(pp)])
+        self._check_rounding()
+        of_draft = replace(options, max_context=None, cache_split="heads")
+        self.draft_source = draft
+        self.draft: OwnCodeLayout | Layout | None = None
+        if isinstance(draft, OwnCodeModel):
+            self.draft = OwnCodeLayout(draft, devices, of_draft, None, is_draft=True)
+        elif draft:
+            self.draft = Layout(draft, devices, of_draft, is_draft=True)
+        elif not is_draft:  # a draft reads the whole text, under the model's block numbers
+            self.cache_groups = self._cache_groups()
+        self.has_states = bool(self.route.mixers or (self.draft and self.draft.has_states))
+        if options.state_slots and not self.has_states and not is_draft:
+            raise InvalidArgument("state_slots needs recurrent layers, and this model has none. Leave it out.")
+        process = Footprint(0, max(platform.process_bytes, TORCH_PROCESS_BYTES), 0)
+        self.footprints = [each + process for each in self.replica_footprints()] * dp
 
+    @property
+    def parameters(self) -> int:
+        """That the ranks read in all."""
+        own = self.grid.dp * sum(self._plan_of(cut).parameters_read for cut in self.cuts)
+        return own + (self.draft.parameters if self.draft else 0)
 
-def context_limit(model: Any) -> int | None:
-    config = model.config.get_text_config()
-    limit = next((value for name in _CONTEXT_NAMES if (value := getattr(config, name, None)) and value > 0), None)
-    for name, table in model.named_modules():  # RoBERTa's positions start after its padding index
-        if "position" in name and isinstance(table, nn.Embedding) and table.num_embeddings == limit:
-            return table.num_embeddings - (0 if table.padding_idx is None else table.padding_idx + 1)
-    return limit
+    def jobs(self, capacity: Capacity) -> list[GenerationJob]:
+        """By stage."""
+        model, route = self.model, self.route
+        head = self.plan.splits.get(f"{route.head}.weight")
+        vocab_ranges = Dealer(self._shares).deal(route.vocabulary)
+        if head and head.style == "gathered" and route.ends_with_head:
+            vocab_ranges = [own for [own] in head.ranges]
+        own = replace(capacity, paged=route.is_packed)
+        draft = self.draft and (
+            self.draft.jobs(capacity)[0] if isinstance(self.draft, OwnCodeLayout) else self.draft.job(capacity)
+        )
+        job = GenerationJob(
+            *(model.skeleton.pickled(), self.plan, route, Cut(), vocab_ranges, self.dtype, self.kv_dtype, own),
+            takes_images=isinstance(model.images, ImageProcessor),
+            short_length=model.short_length,
+            speculation=self._speculation(),
+            draft=draft,
+        )
+        return [replace(job, cut=cut) for cut in self.cuts]
+
+    def info(self, cache: CacheSize) -> ModelInfo:
+        model, machines = self.model, self.model.model_config.available.machines
+        return ModelInfo(
+            self.devices,
+            self.dtype,
+            self.platform.name,
+            self.route.vocabulary,
+            list(repeated_layers(model.skeleton.module)),
+            self.parameters,
+            self.context,
+            cache.context,
+            model.images,
+            hosts=[machine.name for machine in machines for _ in machine.ranks],
+            check_caller=partial(check_for_engine, model.skeleton.code),
+            route=f"transformers' code, with {self.route}",
+            reuses_prefixes=self.route.is_packed,
+            decoder_start=self.route.decoder_start,
+        )
+
+    def replica_footprints(self) -> list[Footprint]:
+        """By each rank of a replica, with the draft."""
+        own = [self._footprint(cut, rank) for cut in self.cuts for rank in range(self.grid.tp)]
+        if self.draft is None:
+            return own
+        return [ours + theirs for ours, theirs in zip(own, self.draft.replica_footprints(), strict=True)]
+
+    def _cuts(self, shares: Sequence[float]) -> list[Cut]:
+        layers, module = self.route.layers, self.model.skeleton.module
+        if len(shares) == 1:
+            return [Cut()]
+        if len(layers) < len(shares):
+            raise InvalidArgument(
+                f"pp is {len(shares)}, but only {len(layers)} layers run once each. Use fewer stages."
+            )
+        sizes = [sum(each.numel() for each in module.get_submodule(layer.module).parameters()) for layer in layers]
+        sizes[-1] += module.get_submodule(self.route.head).weight.numel() if self.route.head else 0
+        return self.model.check.cuts(deal_layers(sizes, shares))
+
+    def _check_rounding(self) -> None:
+        """At a near tie, hosts that round differently could choose different experts."""
+        available, tp = self.model.model_config.available, self.grid.tp
+        has_experts = any("expert" in name or "moe" in name for name in self.plan.weights)
+        if has_experts and available.splits_a_stage(tp) and not available.rounds_alike(self.platform.name, tp):
+            raise InvalidArgument(
+                "On transformers' code, a mixture of experts cannot be sharded across hosts with different processors. "
+                "Give each host a pipeline stage of its own, with pp."
+            )
+
+    def _cache_groups(self) -> CacheGroups:
+        attention = self.route.attention
+        if len({each.head_dim for each in attention}) != 1:
+            return CacheGroups()
+        reaches = {
+            i: CacheSpec(each.window).reach(self._options.sparsity, self.context) for i, each in enumerate(attention)
+        }
+        numbers = [cut.own(each.module for each in attention) for cut in self.cuts]
+        return group_layers(reaches, [range(min(own), max(own) + 1) for own in numbers if own])
+
+    def _speculation(self) -> SpeculativeConfig | None:
+        if self._options.draft is None:
+            return None
+        token_cost = self.platform.token_cost(self.devices) + _MIXER_TOKEN_COST * bool(self.route.mixers)
+        if self.draft is None:
+            return speculation_for(self._options, "ngram", 0, token_cost)
+        share = sum(each.weights for each in self.draft.replica_footprints()) / sum(self.plan.bytes_per_rank)
+        return speculation_for(self._options, "model", share, token_cost)
+
+    def _plan_of(self, cut: Cut) -> ModulePlan:
+        withheld = cut.withheld(self.model.skeleton.module)
+        return replace(
+            self.plan, weights={name: each for name, each in self.plan.weights.items() if name not in withheld}
+        )
+
+    def _footprint(self, cut: Cut, rank: int) -> Footprint:
+        route, groups, plan = self.route, self.cache_groups, self._plan_of(cut)
+        item_bytes = 4 if "cpu" in self.devices else STORAGE[self.dtype].itemsize  # of activations
+        by_layer = {
+            number: cache_bytes_per_token(
+                math.ceil(each.kv_heads * self._part_held(each.module, rank)), each.head_dim, self.kv_dtype
+            )
+            for number, each in enumerate(route.attention)
+            if cut.runs(each.module)
+        }
+        paged = len(groups) * sum(max(by_layer[number] for number in shared) for shared in groups.buffers(by_layer))
+        share = 1 if plan.has_full_width else self._shares[rank] / sum(self._shares)
+        states = (
+            each.state_items * self._part_held(each.module, rank) for each in route.mixers if cut.runs(each.module)
+        )
+        widest = max(
+            (max(plan.tensor(name).local_shape(rank)) for name, each in plan.weights.items() if each.counted), default=0
+        )
+        tokens, outputs = self.step
+        return Footprint(
+            weights=plan.bytes_per_rank[rank],
+            working=4 * (6 * tokens * widest + 3 * outputs * route.vocabulary * (not cut.later)),
+            cache_per_token=paged + int(route.cache_items_per_token * item_bytes * share),
+            state_per_slot=4 * math.ceil(sum(states)),
+        )
+
+    def _part_held(self, module: str, rank: int) -> float:
+        """At most, of that module's heads or channels."""
+        columns = [
+            math.prod(self.plan.tensor(name).local_shape(rank)) / math.prod(self.plan.weights[name].shape)
+            for region in self.plan.regions.values()
+            for name in (region.styled("column") if not region.full_width else ())
+            if name.startswith(f"{module}.")
+        ]
+        return max(columns, default=1)

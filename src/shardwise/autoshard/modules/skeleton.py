@@ -3,7 +3,7 @@
 import io
 import pickle
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
@@ -197,11 +197,12 @@ def model_dtypes(module: nn.Module) -> Mapping[str, torch.dtype]:
     return dtypes
 
 
-def weight_bytes(module: nn.Module) -> int:
+def weight_bytes(module: nn.Module, withheld: Collection[str] = ()) -> int:
     dtypes = model_dtypes(module)
     return sum(
         each.nbytes if isinstance(each, HeldWeight) else each.numel() * dtypes.get(name, each.dtype).itemsize
         for name, each in (*module.named_parameters(), *module.named_buffers())
+        if name not in withheld
     )
 
 

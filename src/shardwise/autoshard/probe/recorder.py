@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+import threading
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -18,13 +19,20 @@ RETURNED = "return"
 _Weight = tuple[nn.Module, str, str, str]  # its module, table, name and region
 
 
+class _Present(threading.local):
+    """The call that is running. Each thread has its own, since forwards may run in lockstep."""
+
+    watch: Watch | None = None
+    is_paused = False
+    entry = Call()  # the outermost one, while it is watched
+
+
 class Recorder:
     """Wraps the methods that can reach a split weight. Their operations are added to `known`."""
 
     def __init__(self, model: nn.Module, regions: Mapping[str, Region], known: set[Operation]) -> None:
         self._known, self._patterns = known, {name: pattern_of(name) for name in regions}
-        self._watch: Watch | None = None
-        self._is_paused = False
+        self._present = _Present()
         self._weights: dict[str, list[_Weight]] = defaultdict(list)  # by each module above them
         modules, own = dict(model.named_modules()), set(users_modules(model))
         for region_name, region in regions.items():
@@ -49,9 +57,9 @@ class Recorder:
             method = of_instance or getattr(type(module), name).__get__(module)  # the class may be patched later
             if self._has_users_code and torch.compiler.is_compiling():  # compiled, it could not be watched
                 return torch.compiler.disable(guarded)(*args, **kwargs)
-            if self._is_paused or torch.compiler.is_compiling():
+            if self._present.is_paused or torch.compiler.is_compiling():
                 return method(*args, **kwargs)
-            call, watch = Call(kwargs, args, name, path), self._watch
+            call, watch = Call(kwargs, args, name, path), self._present.watch
             return self._enter(module, method, call) if watch is None else self._descend(watch, module, method, call)
 
         return guarded
@@ -61,14 +69,14 @@ class Recorder:
         is_repeat = torch._C._current_graph_task_id() != -1  # checkpointing runs again what was watched
         if is_repeat or self._may_skip(module, call):
             return self._unwatched(method, call)
-        watch = self._watch = Watch(self._known, self._patterns)
+        watch = self._present.watch = Watch(self._known, self._patterns)
         token = WATCH.set(watch)
         try:
             self._mark_weights(watch, call.module)
             return self._run(watch, method, call)
         finally:
             WATCH.reset(token)
-            self._watch = None
+            self._present.watch = None
 
     def _may_skip(self, module: nn.Module, call: Call) -> bool:
         return False
@@ -91,11 +99,11 @@ class Recorder:
         watch.new = {}
 
     def _unwatched(self, method: Callable[..., Any], call: Call) -> Any:
-        self._is_paused = True
+        self._present.is_paused = True
         try:
             return method(*call.args, **call.kwargs)
         finally:
-            self._is_paused = False
+            self._present.is_paused = False
 
     def _watched(self, watch: Watch, method: Callable[..., Any], call: Call) -> Any:
         """New operations are settled in the innermost call that takes and gives only whole values."""

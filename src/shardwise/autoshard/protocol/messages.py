@@ -15,9 +15,6 @@ LEFT_EARLY = "returned while another rank waits for it. Every rank must make the
 class ModuleJob:
     skeleton: bytes
     plan: ModulePlan
-    cache_field: str | None = None  # these three are for text generation
-    vocab_ranges: Sequence[range] = ()
-    capacity: Any = None
 
 
 @dataclass(frozen=True)

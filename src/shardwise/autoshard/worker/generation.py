@@ -1,136 +1,124 @@
-"""A rank of `LLM` for a family with no optimized implementation: transformers' forward, one sequence at a time."""
+"""A rank of `LLM` for a model that runs on its own code."""
 
-import inspect
-from collections.abc import Mapping, Sequence
+import gc
+from collections.abc import Callable
+from functools import partial
+from importlib import import_module
 from typing import Any, NoReturn
 
-import numpy as np
 import torch
+from torch import Tensor
 
-from shardwise.autoshard.modules import capture
-from shardwise.autoshard.worker.image_sequence import ImageSequence
-from shardwise.autoshard.worker.loader import load_shard
+from shardwise.autoshard.modules.skeleton import Skeleton, weight_bytes
+from shardwise.autoshard.protocol.generation_job import GenerationJob
+from shardwise.autoshard.protocol.messages import ShardRequests
+from shardwise.autoshard.runner.lockstep import Lockstep, LockstepKernels
+from shardwise.autoshard.runner.mixers import in_turn
+from shardwise.autoshard.runner.own_cache import OwnCacheRunner
+from shardwise.autoshard.runner.packed import PackedForward, PackedRunner, first_chunk
+from shardwise.autoshard.runner.with_images import WithImages
+from shardwise.autoshard.worker.verifier import guarding
 from shardwise.autoshard.worker.weight_reader import WeightReader
-from shardwise.backends.interface import Chunk
+from shardwise.backends.cpu.weight_layout import cache_bytes_per_token
+from shardwise.backends.interface import BLOCK_TOKENS
 from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.backends.sampling import Pick
-from shardwise.distributed.collectives.process_group import ProcessGroup, gather
-from shardwise.distributed.worker.groups import join
+from shardwise.backends.worker import LoadedModule, Worker
+from shardwise.distributed.collectives.process_group import share_other_generators
+from shardwise.distributed.rank_setup import Ready
 from shardwise.distributed.worker.process import RankProcess
-from shardwise.engine.executor import Executor
 from shardwise.engine.sampled_model import SampledModel
-from shardwise.engine.scheduler import Scheduler
-from shardwise.errors import InvalidArgument
-from shardwise.tensors.dtypes import Array
-from shardwise.tensors.module_tree import repeated_layers
+from shardwise.engine.speculative.drafters import ModelDrafter
+from shardwise.engine.worker import EngineRank, Loaded
+from shardwise.sharding.regions import Split
 
 
 def serve(process: RankProcess) -> NoReturn:
-    setup, group = join(process)
-    np.seterr(all="ignore")  # the sampler reports logits that are not finite
-    module, job = load_shard(process, setup, group)
-    _forget_earlier_lengths(module)
-    vocab_range = job.vocab_ranges[setup.index]
-    model = SampledModel(ModuleRunner(module, setup.device, job.cache_field, vocab_range, group), group, vocab_range)
-    executor = Executor(model, group, WeightReader(module, setup.index).answer)
-    if setup.index == 0:
-        executor.lead(Scheduler(job.capacity), process.inbox, process.send)
-    executor.follow()
+    gc.disable()  # imports make many lasting objects
+    rank = EngineRank(process)
+    torch.set_num_threads(rank.setup.placement.threads)
+    torch.set_grad_enabled(False)
+    torch.backends.cudnn.allow_tf32 = False  # float32 convolutions would be off by 1e-3
+    import_module("transformers.modeling_utils")  # seconds, which pass while the caller probes
+    job: GenerationJob = process.inbox.get()
+    model = _Shard(job, rank.worker, process.count_read)
+    held, drafter = model.held, None
+    if job.draft:
+        drafting: SampledModel | ModelRunner
+        if isinstance(job.draft, GenerationJob):
+            draft = _Shard(job.draft, rank.worker, process.count_read)
+            drafting, of_draft = SampledModel(draft.runner, rank.group, draft.vocab_range), draft.held
+        else:
+            drafting, _, _, of_draft = rank.load_decoder(job.draft)
+        assert isinstance(drafting, SampledModel)
+        drafter = ModelDrafter(drafting, job.draft.capacity)
+        held = Ready(held.weight_bytes + of_draft.weight_bytes, held.cache_bytes + of_draft.cache_bytes)
+    gc.freeze()
+    gc.enable()
+    share_other_generators(rank.group)
+    sampled = SampledModel(model.runner, rank.group, model.vocab_range)
+    loaded = Loaded(model.runner if job.cut.later else sampled, drafter, model.answer, held)
+    rank.run(loaded, not job.cut.earlier, job.capacity, job.short_length, job.speculation)
 
 
-class ModuleRunner(ModelRunner):
-    def __init__(
-        self, model: Any, device: str, cache_field: str | None, vocab_range: range, group: ProcessGroup
-    ) -> None:
-        self._with_images: dict[int, tuple[list[int], Mapping[str, Array]]] = {}  # by request: its prompt and inputs
-        self._errors: dict[int, InvalidArgument] = {}
-        self._group = group
-        self._model, self._device, self._cache_field, self._vocab_range = model, device, cache_field, vocab_range
-        self._keeps_logits = "logits_to_keep" in inspect.signature(model.forward).parameters
-        self._layers = list(repeated_layers(model))
-        self._past: dict[int, Any] = {}  # by request: the model's cache, an ImageSequence, or else the tokens so far
-
-    def open_request(self, request: int, prompt: list[int], inputs: Mapping[str, Array] | None) -> None:
-        if inputs:
-            self._with_images[request] = prompt, inputs
-
-    def close_request(self, request: int) -> None:
-        self._past.pop(request, None)
-        self._with_images.pop(request, None)
-
-    def take_errors(self) -> dict[int, InvalidArgument]:
-        errors, self._errors = self._errors, {}
-        return errors
-
-    def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits:
-        logits, states = [], []
-        for chunk in chunks:
-            with capture.capturing(self._model, self._layers if capturing else []) as captured:
-                own = slice(self._vocab_range.start, self._vocab_range.stop)
-                logits.append(self._logits_or_nans(chunk)[0, -chunk.outputs :, own].clone())
-            rows = (captured.get(name, torch.zeros(chunk.outputs, 0)) for name in self._layers if capturing)
-            states.append(
-                [each.reshape(len(each) if each.ndim == 2 else -1, each.shape[-1])[-chunk.outputs :] for each in rows]
+class _Shard:
+    def __init__(self, job: GenerationJob, worker: Worker, count_read: Callable[[int], None]) -> None:
+        self._job, self._worker, self._forward = job, worker, None
+        index, device = worker.setup.index, worker.setup.device
+        self.vocab_range, self._cache_bytes = job.vocab_ranges[index], 0
+        self._kernels = kernels = worker.backend(index, job.dtype, job.capacity).for_tensors()
+        self._run_all = in_turn
+        # A GPU waits for its launches, and not for its weights.
+        if device == "cpu" and (job.route.mixers or job.route.interleaves):
+            lockstep = Lockstep()
+            kernels, self._run_all = LockstepKernels(kernels, lockstep), lockstep.run
+        skeleton = Skeleton.unpickled(job.skeleton)
+        skeleton.sources = dict(job.tensors or skeleton.sources)
+        self._withheld = job.cut.withheld(skeleton.module)
+        with guarding(skeleton.module, job.plan, is_sealed=True):
+            self._model = skeleton.fill(
+                *(job.plan, index, device, lambda partial, *_: kernels.all_reduce(partial), count_read, self._at_head),
+                narrow=lambda name, selection: None if name in self._withheld else selection,
+                kernels=kernels,
+                in_engine=True,
             )
-        return Logits(_joined(logits), [_joined(layer) for layer in zip(*states, strict=True)])
+        worker.group.all_gather(b"")  # a rank that is still loading would leave the others' all-reduce spinning
+        self._reader = WeightReader(self._model, index)
+        self.runner = self._runner()
+        self.held = Ready(weight_bytes(self._model, self._withheld), self._cache_bytes)
 
-    def _logits_or_nans(self, chunk: Chunk) -> Any:
-        """Images that the model doesn't take, or a branch that it cannot run split, end only their request."""
-        try:
-            return self._logits(chunk)
-        except InvalidArgument as error:
-            if set(gather(self._group, str(error))) != {str(error)}:
-                raise
-            self._errors[chunk.request] = error
-            return torch.full((1, chunk.outputs, self._vocab_range.stop), torch.nan, device=self._device)
+    def answer(self, requests: ShardRequests) -> Any:
+        """Only about the tensors of its stage."""
+        if getattr(requests.get(self._worker.setup.index), "name", None) in self._withheld:
+            return None
+        answer = self._reader.answer(requests)
+        return {k: v for k, v in answer.items() if k not in self._withheld} if isinstance(answer, dict) else answer
 
-    def _logits(self, chunk: Chunk) -> Any:
-        past = self._past.get(chunk.request) if chunk.start else None  # a preempted request starts again
-        options: dict[str, Any] = {"logits_to_keep": chunk.outputs} if self._keeps_logits else {}
-        if chunk.request in self._with_images:
-            return self._logits_with_images(chunk, past, options)
-        if self._cache_field is None:
-            tokens = self._past[chunk.request] = (past or []) + chunk.tokens
-            return self._forward(tokens, use_cache=False, **options).logits
-        output = self._forward(chunk.tokens, use_cache=True, **options | {self._cache_field: past})
-        self._past[chunk.request] = output[self._cache_field]
-        return output.logits
+    def _runner(self) -> ModelRunner:
+        job, device, group = self._job, self._worker.setup.device, self._worker.group
+        own_cache = partial(OwnCacheRunner, self._model, job.route, self.vocab_range, device, group, self._run_all)
+        if not job.route.is_packed:
+            return own_cache()
+        return WithImages(self._packed_runner(), own_cache()) if job.takes_images else self._packed_runner()
 
-    def _logits_with_images(self, chunk: Chunk, sequence: ImageSequence | None, options: dict[str, Any]) -> Any:
-        tokens = chunk.tokens
-        if sequence is None:
-            prompt, inputs = self._with_images[chunk.request]
-            sequence = self._past[chunk.request] = ImageSequence(self._model, self._device, inputs)
-            try:
-                logits = sequence.extend(prompt, options)
-            except (ValueError, IndexError, TypeError, RuntimeError) as error:
-                if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
-                    raise
-                cause = f"{type(error).__name__}: {error}"
-                raise InvalidArgument(f"The model cannot run on these images: {cause}") from error
-            tokens = tokens[len(prompt) :]
-        for token in tokens:  # after a preemption they run as they first did, since one may look like a placeholder
-            logits = sequence.extend([token], options)
-            if len(tokens) > 1:
-                self._group.all_gather(b"")  # shows the caller progress
-        return logits
+    def _packed_runner(self) -> ModelRunner:
+        job, capacity = self._job, self._job.capacity
+        forward = PackedForward(
+            self._model, job.route, job.cut, self.vocab_range, self._worker.setup.device, self._run_all
+        )
+        self._forward = forward
+        forward.without_cache([0])
+        shapes = forward.attention.allocate(self._kernels.backend, capacity.groups, job.kv_dtype)
+        per_token = sum(cache_bytes_per_token(*shape, job.kv_dtype) for shape in shapes)
+        self._cache_bytes = capacity.cache_blocks * BLOCK_TOKENS * per_token
+        sampled_ranges = () if job.cut.later or job.takes_images else job.vocab_ranges
+        module = LoadedModule(self._kernels, forward, sampled_ranges, may_replay=not job.route.mixers)
+        runner = PackedRunner(forward, self._worker.module_runner(module))
+        # This shows the backend every cache, whose blocks it may have to copy, and records the commonest step.
+        if not isinstance(result := runner.run([first_chunk([0], len(capacity.groups))], picks=[Pick()]), Logits):
+            result.tokens()
+        return runner
 
-    def _forward(self, tokens: list[int], **options: Any) -> Any:
-        return self._model(input_ids=torch.tensor([tokens], device=self._device), return_dict=True, **options)
-
-
-def _joined(tensors: Sequence[torch.Tensor]) -> Array:
-    return torch.cat(list(tensors)).float().cpu().numpy()
-
-
-def _forget_earlier_lengths(model: Any) -> None:
-    """transformers keeps the rotary frequencies of the longest sequence so far, which would change later ones."""
-    for module in model.modules():
-        if hasattr(module, "max_seq_len_cached") and "dynamic" in str(getattr(module, "rope_type", "")):
-            module.register_forward_pre_hook(_compute_anew)
-
-
-def _compute_anew(module: Any, _args: Any) -> None:
-    """Any length then counts as a new longest one. Below the original length, that gives the original frequencies."""
-    for name in [name for name in vars(module) if name.endswith("max_seq_len_cached")]:
-        setattr(module, name, 0)
+    def _at_head(self, own_logits: Tensor, split: Split) -> None:
+        if self._forward and split is self._job.plan.splits.get(f"{self._job.route.head}.weight"):
+            self._forward.end_with(own_logits)

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import _get_current_function_mode, _pop_mode_temporarily
 
 from shardwise.autoshard.modules.outputs import cache_fields, is_cache, tensors_in
+from shardwise.autoshard.modules.stage import Ended
 from shardwise.autoshard.probe.calls import Call
 from shardwise.autoshard.probe.recorder import Recorder
 from shardwise.autoshard.worker.own_channels import OwnHeads, confine_all
@@ -75,7 +76,7 @@ class Guard(Recorder):
         self, model: nn.Module, regions: Mapping[str, Region], known: set[Operation], verify: Verify, is_sealed: bool
     ) -> None:
         super().__init__(model, regions, known)
-        self._verify, self._is_sealed, self._entry = verify, is_sealed, Call()
+        self._verify, self._is_sealed = verify, is_sealed
         self._layers = _layers(model, self._weights)
         self._calls: dict[str, _Turns] = {}
         if is_sealed and not self._has_users_code and not any(each.by_user for each in known):
@@ -94,7 +95,7 @@ class Guard(Recorder):
     @property
     def _is_outside(self) -> bool:
         """As when the user calls one layer of a region."""
-        return not torch.compiler.is_compiling() and self._watch is None and not self._is_paused
+        return not torch.compiler.is_compiling() and self._present.watch is None and not self._present.is_paused
 
     def _after_column(self, _module: nn.Module, _args: Any, output: Any) -> None:
         if self._is_outside:
@@ -119,7 +120,7 @@ class Guard(Recorder):
             turns.seen.clear()
 
     def _run(self, watch: Watch, method: Callable[..., Any], call: Call) -> Any:
-        self._entry = call
+        self._present.entry = call
         try:
             result = super()._run(watch, method, call)
             if not self._is_sealed:  # what a hook or an attribute has kept, or a submodule returns
@@ -129,11 +130,13 @@ class Guard(Recorder):
                 confine_all(watch.marked(), [*verified, *(each for _, each in cached)])
                 confine_all((each for place, each in cached if place in self._sharded_in_cache), kind=OwnHeads)
             return result
-        except BaseException:
+        except BaseException as error:
+            if isinstance(error, Ended) and not watch.new:  # all that ran has been verified
+                raise
             self._forget_calls()  # or the same call would pass next time
             raise
         finally:
-            self._entry = Call()
+            self._present.entry = Call()
 
     def _descend(self, watch: Watch, module: nn.Module, method: Callable[..., Any], call: Call) -> Any:
         layer = self._layers.get(call.module) if call.method == "forward" else None
@@ -150,7 +153,7 @@ class Guard(Recorder):
 
     def _settle(self, watch: Watch, call: Call) -> None:
         new, watch.new = watch.new, {}
-        self._verify(new, call, self._entry)
+        self._verify(new, call, self._present.entry)
 
 
 def _layers(model: nn.Module, above_weights: Iterable[str]) -> dict[str, _Turns]:

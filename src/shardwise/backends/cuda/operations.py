@@ -56,7 +56,7 @@ class Zeros:
 Rows = Tensor | Sum | Zeros
 
 
-def _value(x: Rows) -> Tensor:
+def as_tensor(x: Rows) -> Tensor:
     if isinstance(x, Tensor):
         return x
     if isinstance(x, Zeros):
@@ -92,6 +92,13 @@ class CudaOperations:
         self.captured: list[Tensor] = []
         self.shared: list[Tensor] = []
 
+    def token_ids(self) -> Tensor:
+        ids = self._batch.ids.long()
+        return torch.where(ids < 0, self._workspace.sampled[(-1 - ids).clamp(min=0)], ids)
+
+    def positions(self) -> Tensor:
+        return self._batch.tokens[0].positions[: len(self._batch.ids)].long()
+
     def embed(self, table: matrices.CudaMatrix, first: int, by_position: bool = False, scale: float = 1.0) -> Tensor:
         ids = self._batch.tokens[0].positions if by_position else self._batch.ids
         out = self._gpu.empty(len(ids), table.inputs, dtype=self._dtype)
@@ -104,7 +111,7 @@ class CudaOperations:
         return self._vectors
 
     def linear(self, x: Rows, projection: Projection) -> Tensor:
-        x = _value(x).float() if projection.matrix.weight.items.dtype == torch.float32 else self._narrow(x)
+        x = as_tensor(x).float() if projection.matrix.weight.items.dtype == torch.float32 else self._narrow(x)
         if not projection.gives_float32 or not len(x) or x.dtype == torch.float32:
             return matrices.project(self._gpu, x, projection)
         out = self._gpu.empty(len(x), projection.matrix.outputs, dtype=torch.float32)
@@ -113,7 +120,7 @@ class CudaOperations:
 
     def experts(self, x: Rows, router_logits: Tensor, experts: Sequence[Mlp], routing: Routing) -> Tensor:
         router = self._workspace.once(Router, routing)
-        return self._workspace.once(Experts, experts)(self._narrow(x), _value(router_logits), router)
+        return self._workspace.once(Experts, experts)(self._narrow(x), as_tensor(router_logits), router)
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
         batch = self._batch_of_outputs if self._has_kept_outputs and not attention.stores else self._batch
@@ -133,10 +140,10 @@ class CudaOperations:
         return select(queries, key, weights, self._batch, self._workspace.communicator)
 
     def recur(self, qkv: Rows, steps: Rows, recurrence: Recurrence) -> Tensor:
-        return self._workspace.once(CudaRecurrence, recurrence)(self._narrow(qkv), _value(steps), self._batch)
+        return self._workspace.once(CudaRecurrence, recurrence)(self._narrow(qkv), as_tensor(steps), self._batch)
 
     def norm(self, x: Rows, norm: Norm) -> Tensor:
-        a, b, *_ = (*x.parts, None) if isinstance(x, Sum) else (_value(x), None)
+        a, b, *_ = (*x.parts, None) if isinstance(x, Sum) else (as_tensor(x), None)
         assert a is not None
         weights, out = self._workspace.once(NormWeights.of, norm), torch.empty_like(a, dtype=self._dtype)
         total, width = None if b is None else torch.empty_like(a, dtype=torch.float32), power_of_two(a.shape[1])
@@ -148,26 +155,26 @@ class CudaOperations:
         return out
 
     def group_norm(self, x: Rows, norm: GroupNorm) -> Tensor:
-        return self._workspace.once(elementwise.GroupedNorm, norm)(_value(x), self._workspace.communicator)
+        return self._workspace.once(elementwise.GroupedNorm, norm)(as_tensor(x), self._workspace.communicator)
 
     def add(self, a: Rows, b: Rows) -> Rows:
         if isinstance(a, Zeros) or isinstance(b, Zeros):
             return b if isinstance(a, Zeros) else a
-        return Sum((_value(a), _value(b)))
+        return Sum((as_tensor(a), as_tensor(b)))
 
     def scale(self, x: Rows, factor: float) -> Tensor:
-        return _value(x).float() * factor
+        return as_tensor(x).float() * factor
 
     def multiply(self, x: Rows, gate: Rows, activation: Activation | None = None) -> Tensor:
-        return elementwise.multiply(_value(x), _value(gate), activation or Activation("linear"))
+        return elementwise.multiply(as_tensor(x), as_tensor(gate), activation or Activation("linear"))
 
     def columns(self, x: Rows, kept: range) -> Rows:
         if isinstance(x, Zeros):
             return Zeros((x.shape[0], len(kept)), self._gpu.device)
-        return _value(x)[:, kept.start : kept.stop].clone(memory_format=torch.contiguous_format)
+        return as_tensor(x)[:, kept.start : kept.stop].clone(memory_format=torch.contiguous_format)
 
     def join(self, a: Rows, b: Rows) -> Tensor:
-        return torch.cat([_value(a), _value(b)], -1)
+        return torch.cat([as_tensor(a), as_tensor(b)], -1)
 
     def reduce(self, partial: Rows) -> Tensor:
         partial = self._narrow(partial)
@@ -179,18 +186,18 @@ class CudaOperations:
 
     def capture(self, x: Rows) -> None:
         if self._capturing:
-            x = _value(x)
-            self.captured.append(_value(self._outputs_of(x) if len(x) == len(self._batch.ids) else x).clone())
+            x = as_tensor(x)
+            self.captured.append(as_tensor(self._outputs_of(x) if len(x) == len(self._batch.ids) else x).clone())
 
     def share(self, x: Rows) -> None:
-        self.shared.append(_value(x).to(torch.float32, copy=True))
+        self.shared.append(as_tensor(x).to(torch.float32, copy=True))
 
     @cached_property
     def _batch_of_outputs(self) -> Batch:
         return self._batch.of_outputs()
 
     def _outputs_of(self, x: Rows) -> Rows:
-        return x if self._batch.wanted is None else _value(x).index_select(0, self._batch.wanted)
+        return x if self._batch.wanted is None else as_tensor(x).index_select(0, self._batch.wanted)
 
     def _narrow(self, x: Rows) -> Tensor:
-        return _value(x).to(self._dtype)
+        return as_tensor(x).to(self._dtype)

@@ -56,9 +56,10 @@ class CudaSamples:
 
 
 class CudaRunner(ModelRunner):
-    """Without a sampler, as before the last stage of a pipeline, its logits have no columns."""
+    """Without a sampler, as before the last stage of a pipeline, its logits have no columns by default."""
 
     sampler: DeviceSampler | None
+    returns_logits = False
 
     def __init__(
         self,
@@ -72,6 +73,8 @@ class CudaRunner(ModelRunner):
         self._forward, self._workspace, self._copier, self._capture = forward, workspace, copier, capture
         self._gpu, self._capacity, self.sampler = workspace.gpu, capacity, sampler
         self._replays: dict[tuple[Shape, Passes], Callable[[], Results]] = {}
+        # Runs a step for the first time, and says whether a graph can repeat it.
+        self.graph_check: Callable[[Callable[[], Results]], tuple[Results, bool]] = lambda work: (work(), True)
         self._buffers: dict[str, Tensor] = {}
         tokens = max(capacity.step_tokens, capacity.step_outputs)
         self._graph_tokens = max(capacity.step_outputs, min(tokens, _GRAPH_TOKENS))
@@ -81,7 +84,9 @@ class CudaRunner(ModelRunner):
     def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits | CudaSamples:
         logits, states = self._launch(chunks, capturing, picks)
         if not self.sampler:
-            return Logits(logits.cpu().numpy(), [each.to("cpu", torch.float32, copy=True).numpy() for each in states])
+            return Logits(
+                logits.float().cpu().numpy(), [each.to("cpu", torch.float32, copy=True).numpy() for each in states]
+            )
         sampled, done = self.sampler.sampled[: len(picks)].to("cpu", non_blocking=True, copy=True), None
         if self._gpu.is_real:
             done = torch.cuda.Event()
@@ -111,10 +116,12 @@ class CudaRunner(ModelRunner):
         places = self._upload([*padded_picks, *tables_of(chunks, shape, self._capacity)])
         vectors = self._upload_vectors(chunks, shape.tokens, is_graph) if shape.has_vectors else None
         work = partial(self._run, places, vectors, shape, passes, capturing, is_graph)
-        logits, states = self._replays.get((shape, passes), work)() if is_graph else work()
         if self._capture and is_graph and (shape, passes) not in self._replays:
-            # Running it has compiled the kernels. Capturing runs nothing.
-            self._replays[shape, passes] = self._capture(work)
+            # Running it compiles the kernels. Capturing runs nothing.
+            (logits, states), is_static = self.graph_check(work)
+            self._replays[shape, passes] = self._capture(work) if is_static else work
+        else:
+            logits, states = self._replays[shape, passes]() if is_graph else work()
         return logits[: real.outputs], [each[: real.tokens] for each in states]
 
     def _suits_graph(self, chunks: Sequence[Chunk], shape: Shape) -> bool:
@@ -164,7 +171,7 @@ class CudaRunner(ModelRunner):
         logits, shared = self._forward(operations), operations.shared
         if self.sampler:
             self.sampler(logits, picks_of(tables[:count]), passes)
-        else:
+        elif not self.returns_logits:
             logits = self._gpu.empty(shape.outputs, 0)
         if is_graph:  # which would keep results of its own for good
             logits = self._kept("logits", self._capacity.step_outputs, logits)

@@ -1,15 +1,18 @@
 """A rank on one GPU."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from shardwise.backends.cuda.backend import CudaBackend
 from shardwise.backends.cuda.device import CudaDevice
-from shardwise.backends.cuda.runner import CudaRunner
+from shardwise.backends.cuda.module_forward import run_module
+from shardwise.backends.cuda.runner import CudaRunner, Results
+from shardwise.backends.host_reads import HostReads
 from shardwise.backends.interface import Capacity, Forward, Operations
-from shardwise.backends.worker import LoadedDecoder, Worker
+from shardwise.backends.worker import LoadedDecoder, LoadedModule, Worker
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.distributed.rank_setup import RankSetup
 from shardwise.distributed.worker.groups import open_communicator
@@ -34,6 +37,22 @@ class CudaWorker(Worker):
         if self._gpu.is_real:
             runner.warm_up()
         return runner
+
+    def module_runner(self, module: LoadedModule) -> CudaRunner:
+        forward = partial(run_module, module.forward, module.kernels.activation_dtype)
+        runner: CudaRunner = module.kernels.backend.prepare(forward, module.vocab_ranges, self.setup.index)
+        runner.returns_logits = True
+        runner.graph_check = (
+            partial(_reads_no_values, self.group) if module.may_replay else lambda work: (work(), False)
+        )
+        return runner
+
+
+def _reads_no_values(group: ProcessGroup, work: Callable[[], Results]) -> tuple[Results, bool]:
+    reads = HostReads()  # type: ignore[no-untyped-call]
+    with reads.watching():
+        results = work()
+    return results, not any(group.all_gather(b"!" * reads.found))
 
 
 def _with_full_vocabulary(forward: Forward, places: Tensor, width: int) -> Forward:

@@ -73,6 +73,12 @@ class TorchOperations:
         self._wanted = torch.tensor(wanted, device=device)
         self._sequence_lengths = torch.tensor([chunk.length for chunk in chunks for _ in chunk.tokens], device=device)
 
+    def token_ids(self) -> Tensor:
+        return self._ids.clone()
+
+    def positions(self) -> Tensor:
+        return self._positions.clone()
+
     def embed(self, table: TorchMatrix, first: int, by_position: bool = False, scale: float = 1.0) -> Tensor:
         rows = (self._positions if by_position else self._ids) - first
         held = (rows >= 0) & (rows < len(table.weight))

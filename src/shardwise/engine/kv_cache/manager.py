@@ -30,7 +30,7 @@ class KVCacheManager:
     def __init__(self, capacity: Capacity, short_length: float) -> None:
         self._pool = BlockPool(capacity.cache_blocks, capacity.block_tokens)
         self._size, self._reaches = capacity.block_tokens, capacity.groups.reaches
-        self._reuses, self._short_length = capacity.paged, short_length
+        self._is_paged, self._short_length = capacity.paged, short_length
         self.has_windows = any(self._reaches)
         self.states = StateManager(capacity, self._pool) if capacity.state_slots else None
 
@@ -44,7 +44,7 @@ class KVCacheManager:
         embedded, reaches = sequence.request.embedded, self._reaches_of(sequence)
         root = EMPTY_LONG_PREFIX if len(tokens) > self._short_length else EMPTY_PREFIX
         root -= 2 * embedded.digest if embedded else 0
-        limit = sequence.next_output if self._reuses and sequence.request.wants != "room" else 0
+        limit = sequence.next_output if self._reuses(sequence) and sequence.request.wants != "room" else 0
         prefixes = self._usable(self._pool.find_prefixes(tokens, limit, root), reaches)
         cached = known = len(prefixes) * self._size
         if self.states:
@@ -120,12 +120,12 @@ class KVCacheManager:
 
     def remember(self, sequence: Sequence) -> None:
         """Offers the blocks for reuse that it has filled since the last time."""
-        while self._reuses and (index := len(sequence.prefixes)) < sequence.cached // self._size:
+        while self._reuses(sequence) and (index := len(sequence.prefixes)) < sequence.cached // self._size:
             sequence.prefixes.append(self._pool.remember(*self._contents(sequence, index)))
 
     def remember_partial(self, sequence: Sequence) -> None:
         """A snapshot keeps its own last block."""
-        if self._reuses and not self.states and sequence.cached % self._size:
+        if self._reuses(sequence) and not self.states and sequence.cached % self._size:
             self._pool.remember_partial(*self._contents(sequence, sequence.cached // self._size))
 
     def release(self, sequence: Sequence) -> None:
@@ -177,9 +177,13 @@ class KVCacheManager:
         tokens = sequence.keys(index * self._size, min(sequence.cached, (index + 1) * self._size))
         return [table[index] for table in sequence.tables], previous, tokens
 
+    def _reuses(self, sequence: Sequence) -> bool:
+        return self._is_paged and not sequence.has_own_cache
+
     def _reaches_of(self, sequence: Sequence) -> tuple[Reach | None, ...]:
         """A cache file has every token of every layer."""
-        return (None,) * len(self._reaches) if sequence.request.wants in ("cache", "room") else self._reaches
+        keeps_all = sequence.request.wants in ("cache", "room") or sequence.has_own_cache
+        return (None,) * len(self._reaches) if keeps_all else self._reaches
 
     def _behind(self, reach: Reach | None, position: int) -> range:
         return reach.behind(position, self._size) if reach else range(0)

@@ -26,10 +26,11 @@ class SamplingState:
     def __init__(self, request: Request, vocab_range: range, grammars: Grammars | None = None) -> None:
         self.request, self.sampling, self._vocab_range = request, request.sampling, vocab_range
         self.position = len(request.prompt)  # of the next token
-        self.tokens = list(request.prompt)  # a fork has them only if its rules need them
+        history = request.prompt if self.sampling.decoder_start is None else [self.sampling.decoder_start]
+        self.tokens = list(history)  # a fork has them only if its rules need them
         self.identity = object()  # it changes when a device's record of this state is out of date
         self._grammars = grammars
-        penalized = request.prompt if self.sampling.repetition_penalty != 1 else ()
+        penalized = history if self.sampling.repetition_penalty != 1 else ()
         # These hold only this rank's tokens, by their index in its logits.
         self.stops = [self._local(token) for token in self.sampling.stop_ids if token in vocab_range]
         self.seen = {self._local(token) for token in penalized if token in vocab_range}

@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from shardwise import native
 from shardwise.checkpoint.digests import FileState, digests_of, files_behind, kept, key_of
@@ -21,6 +21,11 @@ from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.sources import adapter_source, draft_source
 from shardwise.protocol.job import DecoderJob
 from shardwise.tensors.sources import TensorSource
+
+if TYPE_CHECKING:
+    from shardwise.autoshard.generation.model import OwnCodeModel
+
+Job = TypeVar("Job")
 
 
 class Assignment(NamedTuple):
@@ -39,10 +44,13 @@ class HostCheckpoint(NamedTuple):
     digests: list[str]  # of its weight files
 
     @staticmethod
-    def of(weights: ModelWeights) -> "HostCheckpoint":
-        tensors = weights.tensors or {}
+    def of(model: "ModelWeights | OwnCodeModel") -> "HostCheckpoint":
+        if isinstance(model, ModelWeights):
+            tensors, settings = model.tensors or {}, settings_of(model.spec)
+        else:
+            tensors, settings = model.skeleton.sources, model.settings
         checksums = {name: [tensor.shape, checksum_of(tensor)] for name, tensor in tensors.items()}
-        identity = settings_of(weights.spec) | {"number of tensors": len(tensors)} | checksums
+        identity = settings | {"number of tensors": len(tensors)} | checksums
         return HostCheckpoint(tensors, identity, sorted(digests_of(map(FileState.of, files_behind(tensors)))))
 
     def first_difference(self, theirs: "HostCheckpoint", node: AgentClient) -> str | None:
@@ -100,9 +108,9 @@ class Cluster:
             node.start(_read_copies, assignment.model, own) for node, assignment in self.assignments.items()
         ]
 
-    def with_own_files(self, jobs: Sequence[DecoderJob], expected: Sequence[ModelWeights]) -> list[DecoderJob]:
+    def with_own_files(self, jobs: Sequence[Job], expected: Sequence["ModelWeights | OwnCodeModel"]) -> list[Job]:
         """Each rank's job with its host's tensors. `expected` has the caller's model, and then any draft."""
-        ours, placed = list(map(HostCheckpoint.of, expected)), list[DecoderJob]()
+        ours, placed = list(map(HostCheckpoint.of, expected)), list[Job]()
         for (node, assignment), answer in zip(self.assignments.items(), self._reading, strict=True):
             copies = answer.result()
             for what, own_copy, copy in zip(("checkpoint", "draft"), ours, copies, strict=False):
@@ -126,13 +134,15 @@ def for_a_host(options: Options, ranks: int | Literal["auto"]) -> Options:
     return replace(options, tp=ranks, pp=1, dp=1, cluster=None, shares=None, tokenizer=None, **paths)
 
 
-def _reading_from(job: DecoderJob, copies: Sequence[HostCheckpoint]) -> DecoderJob:
-    tensors = {name: copies[0].tensors[name] for name in job.plan.tensors}
+def _reading_from(job: Any, copies: Sequence[HostCheckpoint]) -> Any:
+    tensors = copies[0].tensors
+    if isinstance(job, DecoderJob):
+        tensors = {name: tensors[name] for name in job.plan.tensors}
     return replace(job, tensors=tensors, draft=job.draft and _reading_from(job.draft, copies[1:]))
 
 
 # These run on the hosts.
-_last_read = deque[ModelWeights](maxlen=4)  # a merged adapter's temporary files must last until the ranks read them
+_last_read = deque[object](maxlen=4)  # a merged adapter's temporary files must last until the ranks read them
 
 
 def _survey(options: Options) -> tuple[AvailableDevices, Machine, str | None]:
@@ -147,6 +157,14 @@ def _whole_checksums(tensors: Mapping[str, TensorSource]) -> Any:
 
 def _read_copies(model: str, options: Options) -> list[HostCheckpoint]:
     model_config = ModelConfig(model, options, Host(), AvailableDevices([["cpu"]], {}))
-    weights, draft = model_config.fetch_weights(), read_draft(model_config)
-    _last_read.append(weights)
-    return [HostCheckpoint.of(each) for each in (weights, draft and draft.fetch_weights(weights)) if each]
+    read: list[Any]
+    if model_config.is_optimized:
+        weights, draft = model_config.fetch_weights(), read_draft(model_config)
+        read = [weights, draft.fetch_weights(weights) if draft else None]
+    else:
+        from shardwise.autoshard.generation.layout import read_own_draft
+        from shardwise.autoshard.generation.model import OwnCodeModel
+
+        read = [own := OwnCodeModel(model_config), read_own_draft(own, has_weights=True)]
+    _last_read.append(read)
+    return [HostCheckpoint.of(each) for each in read if each]

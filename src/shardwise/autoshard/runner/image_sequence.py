@@ -30,7 +30,7 @@ class ImageSequence:
         """The logits. The first call takes the prompt, and each later one a single token."""
         model, is_first = self._model, self._ids.shape[1] == 0
         self._ids = torch.cat([self._ids, self._ids.new_tensor([tokens])], dim=1)
-        with self._own_state():
+        with self._own_state(is_first):
             if is_first:
                 self._add_positions(self._ids)
             inputs = model.prepare_inputs_for_generation(
@@ -48,12 +48,14 @@ class ImageSequence:
             self._keywords["position_ids"] = self._model._prepare_position_ids_for_generation(ids, self._keywords)
 
     @contextlib.contextmanager
-    def _own_state(self) -> Iterator[None]:
+    def _own_state(self, is_first: bool) -> Iterator[None]:
+        """Later steps only read it, and before they can pause for another sequence."""
         for module, value in self._state.items():
             setattr(module, _STATE, value)
         try:
             yield
         finally:
             for module in self._state:
-                self._state[module] = getattr(module, _STATE)
+                if is_first:
+                    self._state[module] = getattr(module, _STATE)
                 setattr(module, _STATE, None)

@@ -1,0 +1,198 @@
+"""Choosing the best route on which a model's own code gives the results of its plain forward."""
+
+import contextlib
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+
+from shardwise.autoshard.generation.survey import Obstacle, Survey
+from shardwise.autoshard.generation.token_axis import TokenAxis, outside_of, unusual_length, without_cache
+from shardwise.autoshard.generation.trials import Trials
+from shardwise.autoshard.modules.outputs import cache_fields, tensors_in
+from shardwise.autoshard.planner import quiet_transformers
+from shardwise.autoshard.probe.cache import probe_key
+from shardwise.autoshard.probe.calls import headline, plain_autograd
+from shardwise.autoshard.probe.inputs import token_ids
+from shardwise.autoshard.probe.stand_in import with_stand_ins
+from shardwise.autoshard.runner.mixers import in_turn
+from shardwise.autoshard.runner.packed import PackedForward
+from shardwise.autoshard.runner.route import Route
+from shardwise.autoshard.runner.stage import Cut
+from shardwise.checkpoint.digests import kept
+from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.sharding.regions import pattern_of
+from shardwise.tensors.module_tree import copy_structure
+
+_ATTEMPTS = 3  # rounding may tip a near tie between experts, but hardly on other tokens too
+
+
+class RouteCheck:
+    """It runs in the caller, on the CPU, in float32 and with random weights. Its verdicts are kept on disk."""
+
+    def __init__(self, skeleton: Any, context: int, takes_images: bool) -> None:
+        self._skeleton, self._context, self._takes_images = skeleton, context, takes_images
+        self._name = type(skeleton).__name__
+
+    @cached_property
+    def route(self) -> Route:
+        key = probe_key(self._skeleton, "route", self._context, self._takes_images)
+        with _undisturbed():
+            return Route.from_json(kept(key, lambda: self._choose().to_json()))
+
+    def cuts(self, stages: Sequence[range]) -> list[Cut]:
+        """`stages` has each one's part of the route's layers."""
+        table = self._skeleton.get_input_embeddings()
+        embedding = next((path for path, each in self._skeleton.named_modules() if each is table), None)
+        choices = [[Cut.of(self.route, own, spared) for own in stages] for spared in (embedding, None)]
+
+        def first_that_passes() -> int | str:
+            for index, cuts in enumerate(choices):
+                if not (fault := self._fault(self.route, lambda trials: trials.packed(self.route, cuts))):  # noqa: B023
+                    return index
+            return fault
+
+        with _undisturbed():
+            found = kept(probe_key(self._skeleton, "stages", self._context, list(map(str, stages))), first_that_passes)
+        if isinstance(found, str):
+            raise InvalidArgument(f"{self._name} cannot be cut into {len(stages)} stages: {found}. Use pp=1.")
+        return choices[int(found)]
+
+    @cached_property
+    def _stand_in(self) -> Any:
+        return with_stand_ins(self._skeleton)
+
+    def _choose(self) -> Route:
+        route = self._uncached()
+        if route.decoder_start is not None:
+            return self._with_own_cache(replace(route, obstacle="it is an encoder-decoder"))
+        try:
+            packed = self._packed(route)
+        except Obstacle as obstacle:
+            if self._fault(route, lambda trials: trials.later_tokens(route)):
+                raise ShardwiseError(
+                    f"With this config, {self._name} is not causal: a token's logits depend on later tokens. Use "
+                    "shardwise.load, or config_overrides={'is_decoder': True} if it was trained as a decoder."
+                ) from None
+            return self._with_own_cache(replace(route, obstacle=str(obstacle)))
+        if not self._takes_images:
+            return packed
+        own = self._with_own_cache(replace(route, obstacle="its images need the model's own recurrent states"))
+        return (
+            own
+            if packed.mixers and own.cache_field
+            else replace(
+                packed,
+                cache_field=own.cache_field,
+                cache_items_per_token=own.cache_items_per_token,
+                interleaves=own.interleaves,
+            )
+        )
+
+    def _uncached(self) -> Route:
+        start = _decoder_start(self._skeleton)
+        try:
+            vocabulary = self._call(8, start, use_cache=False).logits.shape[-1]
+        except Exception as error:
+            raise ShardwiseError(
+                f"{self._name} cannot run on token ids alone ({headline(error)}). Use shardwise.load."
+            ) from error
+        return Route("uncached", "", vocabulary, decoder_start=start)
+
+    def _packed(self, uncached: Route) -> Route:
+        tokens = min(unusual_length(self._skeleton), self._context)
+        ids = token_ids(self._skeleton.config, tokens)[:1]
+        try:
+            short = Survey(copy_structure(self._stand_in), ids[:, :9], self._context)
+            survey = Survey(copy_structure(self._stand_in), ids, self._context)
+        except Obstacle:
+            raise
+        except Exception as error:
+            raise Obstacle(f"it raises {headline(error)} with another attention function") from error
+        for first, second in zip(short.mixers, survey.mixers, strict=False):
+            if first.state_items != second.state_items:
+                raise Obstacle(f"{pattern_of(first.module)} keeps a growing cache of its own")
+        route = replace(
+            uncached,
+            kind="recurrent" if survey.mixers else "paged",
+            attention=tuple(survey.attention),
+            mixers=tuple(survey.mixers),
+            layers=tuple(survey.layers),
+            head=survey.head,
+            ends_with_head=survey.ends_with_head,
+        )
+        if fault := self._fault(route, lambda trials: trials.packed(route) or self._across_tokens(route, ids)):
+            raise Obstacle(f"on packed tokens, {fault}")
+        if fault := self._fault(route, lambda trials: trials.far_neighbour(route, self._context - 1)):
+            raise Obstacle(f"beside a sequence of max_context tokens, {fault}")
+        return route
+
+    def _across_tokens(self, route: Route, ids: torch.Tensor) -> str | None:
+        model, [tokens] = copy_structure(self._stand_in), ids.tolist()
+        forward = PackedForward(model, route, Cut(), range(route.vocabulary), "cpu", in_turn)
+        with TokenAxis(model, len(tokens), outside_of(model, [each.module for each in route.mixers])) as token_axis:
+            forward.without_cache(tokens)
+        return token_axis.found
+
+    def _with_own_cache(self, uncached: Route) -> Route:
+        try:
+            short, long = (self._call(tokens, uncached.decoder_start, use_cache=True) for tokens in (5, 8))
+            field = cache_fields(long)[0]
+        except Exception:
+            return replace(uncached, obstacle=f"{uncached.obstacle}, and it returns no cache")
+        model, tokens = copy_structure(self._stand_in), min(unusual_length(self._skeleton), self._context)
+        if uncached.decoder_start is None:
+            # Experts work on rows with two axes, and may count their tokens.
+            with TokenAxis(model, tokens, without_cache(model), least_axes=3) as token_axis:
+                model(input_ids=token_ids(model.config, tokens)[:1], use_cache=True)
+            if token_axis.found:
+                return replace(uncached, obstacle=f"{token_axis.found}, and is given no cache")
+        items = max(0, _items(long[field]) - _items(short[field])) // 3
+        for interleaves in (True, False):
+            route = replace(
+                uncached, kind="own_cache", cache_field=field, cache_items_per_token=items, interleaves=interleaves
+            )
+            if not (fault := self._fault(route, lambda trials: trials.own_cache(route, self._context))):  # noqa: B023
+                return route
+        return replace(uncached, obstacle=f"{uncached.obstacle}, and with its own cache, {fault}")
+
+    def _call(self, tokens: int, decoder_start: int | None, use_cache: bool) -> Any:
+        ids = token_ids(self._skeleton.config, tokens)[:1]
+        target = {} if decoder_start is None else {"decoder_input_ids": ids}
+        return copy_structure(self._stand_in)(input_ids=ids, **target, use_cache=use_cache, return_dict=True)
+
+    def _fault(self, route: Route, trial: Callable[[Trials], str | None]) -> str:
+        """Empty if it passes."""
+        for seed in range(_ATTEMPTS):
+            try:
+                if not (fault := trial(Trials(self._stand_in, route.vocabulary, seed))):
+                    return ""
+            except Exception as error:  # the model's own code, under conditions that it was not written for
+                return f"it raises {headline(error)}"
+        return fault
+
+
+@contextlib.contextmanager
+def _undisturbed() -> Iterator[None]:
+    quiet, same_draws = warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[])
+    with quiet_transformers(), quiet, plain_autograd(), torch.no_grad(), same_draws:
+        yield
+
+
+def _decoder_start(model: Any) -> int | None:
+    if not getattr(model.config, "is_encoder_decoder", False):
+        return None
+    names, configs = ("decoder_start_token_id", "bos_token_id"), (model.generation_config, model.config)
+    for start in (getattr(each, name, None) for name in names for each in configs):
+        if isinstance(start, int):
+            return start
+    raise ShardwiseError(f"{type(model).__name__} has no decoder_start_token_id. Give one in config_overrides.")
+
+
+def _items(cache: Any) -> int:
+    """An encoder-decoder's token is in only one of its two caches."""
+    layers = getattr(getattr(cache, "self_attention_cache", cache), "layers", None)
+    return sum(tensor.numel() for tensor in tensors_in(cache if layers is None else [vars(each) for each in layers]))

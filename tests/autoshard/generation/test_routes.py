@@ -1,0 +1,76 @@
+"""Which route the check chooses for a model's own code."""
+
+import json
+
+import pytest
+
+from shardwise.autoshard.generation import route_check
+from shardwise.autoshard.generation.route_check import RouteCheck
+from shardwise.autoshard.modules.skeleton import Skeleton
+from shardwise.autoshard.runner.route import Route
+from shardwise.errors import InvalidArgument
+from support import zoo
+from support.mixing import MixingConfig, MixingForCausalLM
+from support.models import tiny, tiny_config
+
+
+def check_of(model, context=4096):
+    return RouteCheck(Skeleton.of(model, "float32").module, context, takes_images=False)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "kind", "obstacle"),
+    [
+        ("olmo2", "paged", ""),
+        ("olmo_hybrid", "recurrent", ""),
+        ("bart", "own_cache", "on packed tokens"),  # it counts its own positions
+        ("mpt", "own_cache", "growing cache"),
+        ("doge", "own_cache", "mask of its own"),
+        ("hy_v4", "own_cache", "takes indices"),
+        ("llama4_text", "own_cache", "cache's length"),  # which matters only after 8,192 tokens
+        ("openai-gpt", "uncached", "returns no cache"),
+    ],
+)
+def test_kinds(model_type, kind, obstacle):
+    route = check_of(zoo.build(model_type), 448).route
+    assert route.kind == kind and obstacle in route.obstacle and bool(obstacle) == bool(route.obstacle)
+    assert Route.from_json(json.loads(json.dumps(route.to_json()))) == route
+
+
+@pytest.mark.parametrize("mixing", ["shift", "far shift", "running mean", "faint", "large values"])
+def test_mixing_outside_attention_rules_out_every_cache(mixing):
+    route = check_of(MixingForCausalLM(MixingConfig(**tiny_config("llama").to_diff_dict(), mixing=mixing))).route
+    assert route.kind == "uncached"
+
+
+def test_a_window_is_found_beyond_the_tokens_that_run():
+    model = tiny("mistral", sliding_window=3000)
+    assert {each.window for each in check_of(model).route.attention} == {3000}
+    assert {each.window for each in check_of(model, context=3000).route.attention} == {None}
+
+
+def test_frequencies_that_follow_the_longest_sequence():
+    model = tiny(
+        max_position_embeddings=128, rope_parameters={"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+    )
+    assert check_of(model, context=128).route.kind == "paged"
+    assert "beside a sequence" in check_of(model, context=512).route.obstacle
+
+
+def test_a_deep_model_does_not_hide_a_fault_at_its_start():
+    assert check_of(zoo.build("roberta", num_hidden_layers=24), 400).route.kind == "own_cache"
+
+
+def test_layers_that_share_keys_cannot_be_cut_apart():
+    check = check_of(tiny("gemma4_text"))
+    layers = len(check.route.layers)
+    with pytest.raises(InvalidArgument, match="cannot be cut into 2 stages"):
+        check.cuts([range(layers - 1), range(layers - 1, layers)])
+
+
+def test_the_verdict_is_kept(monkeypatch):
+    model = zoo.build("olmo2", hidden_size=48)
+    first = check_of(model).route
+    monkeypatch.setattr(route_check, "Survey", None)
+    assert check_of(model).route == first
+    assert check_of(model, context=100).route.kind != "paged"
