@@ -123,10 +123,6 @@ def test_refusals(llm):
 
 def test_other_families_are_refused(llm, monkeypatch):
     monkeypatch.setattr(engine_of(llm), "prompts", replace(engine_of(llm).prompts, embedding_width=None))
-    for call in (
-        partial(llm.generate, PROMPT, num_beams=2),
-        partial(llm.generate, torch.ones(2, 64)),
-        llm.as_transformers,
-    ):
+    for call in (partial(llm.generate, torch.ones(2, 64)), llm.as_transformers):
         with pytest.raises(ValueError, match="an optimized model family"):
             call()

@@ -24,6 +24,7 @@ MIXINGS = {
     "running mean": lambda x: x.cumsum(1) / torch.arange(1, x.shape[1] + 1)[:, None],
     "faint": lambda x: x + 1e-5 * x.cumsum(1),
     "large values": lambda x: x / (x.abs().cummax(1).values / 1000).clamp(min=1),
+    "long prompts": lambda x: x * 2 if x.shape[1] > 300 else x,
     "reads values": lambda x: x * (2 if x.shape[-1] in x.new_tensor([x.shape[-1]]).tolist() else 1),
 }
 

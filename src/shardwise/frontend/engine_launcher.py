@@ -199,7 +199,8 @@ def _load_module(ranks: _Ranks, model_config: ModelConfig, cluster: Cluster | No
 
     layout = lay_out(model := OwnCodeModel(model_config))
     cache = layout.fit_cache(model_config.free_memory)
-    info, of_stages = layout.info(cache), layout.jobs(cache.capacity)
+    info, whole = layout.info(cache), layout.job(cache.capacity)
+    of_stages = [replace(whole, cut=cut) for cut in layout.cuts]
     if options.model_impl == "auto" or not model.route.is_packed:
         warn(
             f"Since {model_config.obstacle_to_decoder}, the model runs on {info.route}. {_advice(model_config)}".strip()
@@ -209,7 +210,7 @@ def _load_module(ranks: _Ranks, model_config: ModelConfig, cluster: Cluster | No
     if cluster and not options.random_weights:
         jobs = cluster.with_own_files(jobs, [each for each in (model, layout.draft_source) if each])
     ranks.load(ranks.client or ranks.start_module(layout.devices), jobs)
-    return info, of_stages[0]
+    return info, whole
 
 
 def _advice(model_config: ModelConfig) -> str:

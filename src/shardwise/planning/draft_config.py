@@ -115,7 +115,7 @@ def read_draft_model(model: ModelConfig) -> ModelConfig | None:
     """For a model on its own code, which has no features for a head to read."""
     from shardwise.models.families.eagle import is_named_head
 
-    own = model.draft_source and _config_of_draft(model, model.draft_source.name)
+    own = _config_of_draft(model, model.draft_source.name) if model.draft_source else None
     if own is not None:
         with blaming_draft(own):
             if own.source.is_gguf or not is_named_head(own.source.read_json("config.json") or {}):

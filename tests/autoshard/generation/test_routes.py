@@ -14,6 +14,10 @@ from support.mixing import MixingConfig, MixingForCausalLM
 from support.models import tiny, tiny_config
 
 
+def mixing_model(mixing):
+    return MixingForCausalLM(MixingConfig(**tiny_config("llama").to_diff_dict(), mixing=mixing))
+
+
 def check_of(model, context=4096):
     return RouteCheck(Skeleton.of(model, "float32").module, context, takes_images=False)
 
@@ -39,8 +43,12 @@ def test_kinds(model_type, kind, obstacle):
 
 @pytest.mark.parametrize("mixing", ["shift", "far shift", "running mean", "faint", "large values"])
 def test_mixing_outside_attention_rules_out_every_cache(mixing):
-    route = check_of(MixingForCausalLM(MixingConfig(**tiny_config("llama").to_diff_dict(), mixing=mixing))).route
-    assert route.kind == "uncached"
+    assert check_of(mixing_model(mixing)).route.kind == "uncached"
+
+
+def test_a_branch_on_the_length_rules_out_packing():
+    assert "compares the number of its tokens with 300" in check_of(mixing_model("long prompts")).route.obstacle
+    assert check_of(mixing_model("long prompts"), context=256).route.kind == "paged"
 
 
 def test_a_window_is_found_beyond_the_tokens_that_run():

@@ -99,25 +99,22 @@ class OwnCodeLayout(MemoryBudget):
         own = self.grid.dp * sum(self._plan_of(cut).parameters_read for cut in self.cuts)
         return own + (self.draft.parameters if self.draft else 0)
 
-    def jobs(self, capacity: Capacity) -> list[GenerationJob]:
-        """By stage."""
+    def job(self, capacity: Capacity) -> GenerationJob:
+        """Of the whole model. A stage's has its `cut`."""
         model, route = self.model, self.route
         head = self.plan.splits.get(f"{route.head}.weight")
         vocab_ranges = Dealer(self._shares).deal(route.vocabulary)
         if head and head.style == "gathered" and route.ends_with_head:
             vocab_ranges = [own for [own] in head.ranges]
         own = replace(capacity, paged=route.is_packed)
-        draft = self.draft and (
-            self.draft.jobs(capacity)[0] if isinstance(self.draft, OwnCodeLayout) else self.draft.job(capacity)
-        )
-        job = GenerationJob(
+        draft = self.draft.job(capacity) if self.draft else None
+        return GenerationJob(
             *(model.skeleton.pickled(), self.plan, route, Cut(), vocab_ranges, self.dtype, self.kv_dtype, own),
             takes_images=isinstance(model.images, ImageProcessor),
             short_length=model.short_length,
             speculation=self._speculation(),
             draft=draft,
         )
-        return [replace(job, cut=cut) for cut in self.cuts]
 
     def info(self, cache: CacheSize) -> ModelInfo:
         model, machines = self.model, self.model.model_config.available.machines

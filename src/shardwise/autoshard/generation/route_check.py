@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from shardwise.autoshard.generation.length_branches import LengthBranches
 from shardwise.autoshard.generation.survey import Obstacle, Survey
 from shardwise.autoshard.generation.token_axis import TokenAxis, outside_of, unusual_length, without_cache
 from shardwise.autoshard.generation.trials import Trials
@@ -133,9 +134,11 @@ class RouteCheck:
     def _across_tokens(self, route: Route, ids: torch.Tensor) -> str | None:
         model, [tokens] = copy_structure(self._stand_in), ids.tolist()
         forward = PackedForward(model, route, Cut(), range(route.vocabulary), "cpu", in_turn)
-        with TokenAxis(model, len(tokens), outside_of(model, [each.module for each in route.mixers])) as token_axis:
+        token_axis = TokenAxis(model, len(tokens), outside_of(model, [each.module for each in route.mixers]))
+        branches = LengthBranches(len(tokens), self._context, token_axis.is_watching)
+        with token_axis, branches:
             forward.without_cache(tokens)
-        return token_axis.found
+        return token_axis.found or branches.found
 
     def _with_own_cache(self, uncached: Route) -> Route:
         try:
@@ -172,7 +175,7 @@ class RouteCheck:
                     return ""
             except Exception as error:  # the model's own code, under conditions that it was not written for
                 return f"it raises {headline(error)}"
-        return fault
+        return str(fault)
 
 
 @contextlib.contextmanager

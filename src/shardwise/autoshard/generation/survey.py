@@ -103,7 +103,8 @@ class Survey:
         return get_seq_length(*args, **kwargs)
 
     def _mask(self, *args: Any, **kwargs: Any) -> Tensor:
-        mask: Tensor = eager_mask(*args, **kwargs | {"allow_is_bidirectional_skip": False})
+        kwargs["allow_is_bidirectional_skip"] = False
+        mask: Tensor = eager_mask(*args, **kwargs)
         self._masks[id(mask)] = mask, mask._version, kwargs["mask_function"]
         return mask
 

@@ -63,6 +63,9 @@ class TokenAxis(ProbeMode):
             module.register_forward_pre_hook(partial(self._enter, path))
             module.register_forward_hook(self._leave)
 
+    def is_watching(self) -> bool:
+        return self._open[-1] in self._watched
+
     def _enter(self, path: str, *_hook_arguments: Any) -> None:
         self._open.append(path)
 
@@ -72,7 +75,7 @@ class TokenAxis(ProbeMode):
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         name, path = func.overloadpacket.__name__.removesuffix("_"), self._open[-1]
-        if not self.found and path in self._watched and self._mixes(name, args, result):
+        if not self.found and self.is_watching() and self._mixes(name, args, result):
             self.found = f"{pattern_of(path) or 'its forward'} applies {name.strip('_')} across tokens"
         return result
 

@@ -75,8 +75,8 @@ class OwnCacheRunner(ModelRunner):
 
     def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits:
         decoding = [chunk for chunk in chunks if chunk.start and self._route.cache_field]
-        watching = self._outputs.watching(self._model) if capturing else contextlib.nullcontext([])
-        with torch.inference_mode(), watching as names:
+        with torch.inference_mode(), contextlib.ExitStack() as stack:
+            names = stack.enter_context(self._outputs.watching(self._model)) if capturing else []
             results = self._run_all([partial(self._rows_or_nans, chunk) for chunk in decoding])
             found = {chunk.request: rows for chunk, rows in zip(decoding, results, strict=True)}
             rows = [found.get(chunk.request) or self._rows_or_nans(chunk) for chunk in chunks]

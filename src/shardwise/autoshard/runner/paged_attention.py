@@ -98,7 +98,9 @@ class PagedAttention:
         if key_dim != value_dim:
             parts = [functional.pad(each, (0, attention.head_dim - each.shape[-1])) for each in parts]
         qkv = torch.cat(parts, 2).view(tokens, -1)
-        mixed = as_part_of(self._ops.attend(qkv, attention), qkv).view(1, tokens, heads, -1)
+        with torch._C.DisableTorchFunction():  # or the guard would take a kernel's launch for the model's code
+            mixed = self._ops.attend(qkv, attention)
+        mixed = as_part_of(mixed, qkv).view(1, tokens, heads, -1)
         return mixed if key_dim == value_dim else mixed[..., :value_dim].contiguous()
 
 

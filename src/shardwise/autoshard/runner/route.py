@@ -73,4 +73,5 @@ class Route:
             return tuple(kind(*(tuple(v) if isinstance(v, list) else v for v in each.values())) for each in entries)
 
         kinds = {"attention": AttentionLayer, "mixers": Mixer, "layers": Layer}
-        return Route(**fields | {name: listed(kind, fields[name]) for name, kind in kinds.items()})
+        fields = fields | {name: listed(kind, fields[name]) for name, kind in kinds.items()}
+        return Route(**fields)

@@ -30,16 +30,17 @@ class WithImages(ModelRunner):
         return self._own_cache.take_errors()
 
     def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits:
-        results = []
+        results: list[Logits] = []
         for runner, has_images in ((self._packed, False), (self._own_cache, True)):
             if own := [chunk for chunk in chunks if (chunk.request in self._with_images) == has_images]:
-                results.append(result := runner.run(own, capturing))
+                result = runner.run(own, capturing)
                 assert isinstance(result, Logits)
+                results.append(result)
         if len(results) == 1:
-            return result
+            return results[0]
         by_row = [chunk.request in self._with_images for chunk in chunks for _ in range(chunk.outputs)]
         places = np.argsort(np.argsort(by_row, kind="stable"))
-        text, images = (each for each in results if isinstance(each, Logits))
+        text, images = results
         states = [_stacked(*pair)[places] for pair in zip(text.states, images.states, strict=True)]
         return Logits(np.concatenate([text.values, images.values])[places], states)
 

@@ -63,10 +63,12 @@ def serve(process: RankProcess) -> NoReturn:
 
 class _Shard:
     def __init__(self, job: GenerationJob, worker: Worker, count_read: Callable[[int], None]) -> None:
-        self._job, self._worker, self._forward = job, worker, None
+        self._job, self._worker = job, worker
+        self._forward: PackedForward | None = None
         index, device = worker.setup.index, worker.setup.device
         self.vocab_range, self._cache_bytes = job.vocab_ranges[index], 0
-        self._kernels = kernels = worker.backend(index, job.dtype, job.capacity).for_tensors()
+        backend: Any = worker.backend(index, job.dtype, job.capacity)
+        self._kernels = kernels = backend.for_tensors()
         self._run_all = in_turn
         # A GPU waits for its launches, and not for its weights.
         if device == "cpu" and (job.route.mixers or job.route.interleaves):

@@ -40,7 +40,7 @@ class View(NamedTuple):
 class Entry(NamedTuple):
     """Tensors from before the step, such as weights, stand for themselves."""
 
-    function: Callable[..., Any]  # an operation of torch's, or else an `Emit`
+    function: Any  # an operation of torch's, or else an `Emit`
     args: Any
     kwargs: Any
     results: Any  # None for an `Emit`

@@ -16,8 +16,7 @@ from shardwise.backends.cpu.recording import Entry, View
 from shardwise.backends.cpu.weight_layout import PANEL
 
 _BINARY = {"add": "add", "sub": "subtract", "mul": "multiply", "div": "divide"}
-_ACTIVATIONS = {("silu", None): "silu", ("relu", None): "relu", ("sigmoid", None): "sigmoid", ("gelu", None): "gelu"}
-_ACTIVATIONS |= {("gelu", "none"): "gelu", ("gelu", "tanh"): "gelu_tanh"}
+_ACTIVATIONS = {"silu": "silu", "relu": "relu", "sigmoid": "sigmoid", "gelu": "gelu", "gelu tanh": "gelu_tanh"}
 
 
 class _Memory(defaultdict[torch.dtype, Tensor]):
@@ -81,7 +80,9 @@ class Replay:
                     self._elementwise("copy", part, part, place)
             case ("mean", [[axis], *_]) if x.is_contiguous() and x.ndim and axis % x.ndim == x.ndim - 1:
                 self._program.mean(x.data_ptr(), out.numel(), x.shape[-1], out.data_ptr())
-            case (_, []) if (key := (name, kwargs.get("approximate"))) in _ACTIVATIONS:
+            case (_, []) if (
+                key := f"{name} {kwargs.get('approximate', 'none')}".removesuffix(" none")
+            ) in _ACTIVATIONS:
                 return self._activate(_ACTIVATIONS[key], x, out)
             case _:
                 return False
