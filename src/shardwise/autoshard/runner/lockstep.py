@@ -123,6 +123,9 @@ class LockstepKernels:
         product = self._together(matrix, lambda rows: self._kernels.multiply(rows, matrix), x)
         return product if bias is None else product + bias
 
+    def multiply_chosen(self, x: Tensor, stack: Sequence[Matrix], choices: Tensor) -> Tensor:
+        return self._together(stack, lambda x, chosen: self._kernels.multiply_chosen(x, stack, chosen), x, choices)
+
     def all_reduce(self, partial: Tensor) -> Tensor:
         """The ranks may differ in their products, but every lane's n-th sum is the same one on each."""
         return self._together(None, self._kernels.all_reduce, partial.reshape(-1)).view(partial.shape).to(partial.dtype)
