@@ -1,26 +1,19 @@
-"""Measures `shardwise.load` beside plain transformers, and what probing costs. See docs/performance.md."""
+"""Measures what probing costs. See docs/performance.md."""
 
 import argparse
 import os
 import subprocess
 import sys
 import tempfile
-import time
-from functools import partial
 from statistics import median
 
-import torch
 import transformers
 from huggingface_hub.constants import HF_HOME
-from pairs import interleave, report
+from pairs import interleave
 
 import shardwise as sw
 
-BATCH = 8
-MODELS = {
-    "google/vit-base-patch16-224": {"pixel_values": torch.randn(BATCH, 3, 224, 224)},
-    "google-bert/bert-base-uncased": {"input_ids": torch.randint(1000, 9000, (BATCH, 128))},
-}
+MODELS = ["google/vit-base-patch16-224", "google-bert/bert-base-uncased"]
 LOAD = """
 import sys, time, shardwise as sw
 started = time.perf_counter()
@@ -70,21 +63,6 @@ def run(code, *arguments, cache=None):
         return subprocess.check_output([sys.executable, "-c", code, *arguments], text=True, env=environment).strip()
 
 
-def speed(name, rounds):
-    @torch.inference_mode()
-    def items_per_second(model):
-        started = time.perf_counter()
-        model(**MODELS[name])
-        return BATCH / (time.perf_counter() - started)
-
-    torch.set_num_threads(2)
-    with sw.load(name, tp=2, threads=1) as ours:
-        theirs = getattr(transformers, ours.config.architectures[0]).from_pretrained(name)
-        measures = {model: partial(items_per_second, model) for model in (ours, theirs)}
-        interleave(measures, 2)
-        report(f"{name}, two ranks over two threads", *interleave(measures, rounds).values(), "items/s")
-
-
 def probing(name, rounds):
     with tempfile.NamedTemporaryFile("w") as plan:
         print(sw.plan(name, tp=2).to_json(), file=plan, flush=True)
@@ -112,13 +90,12 @@ def large_plan():
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parts = ["speed", "probing", "cache", "70B"]
+    parts = ["probing", "cache", "70B"]
     parser.add_argument("--only", nargs="+", choices=parts, default=parts)
     parser.add_argument("--pairs", type=int, default=9)
     arguments = parser.parse_args()
-    for benchmark in (each for each in (speed, probing) if each.__name__ in arguments.only):
-        for model_name in MODELS:
-            benchmark(model_name, arguments.pairs)
+    for model_name in MODELS if "probing" in arguments.only else ():
+        probing(model_name, arguments.pairs)
     if "cache" in arguments.only:
         cached_plan(arguments.pairs)
     if "70B" in arguments.only:

@@ -110,15 +110,17 @@ def test_load_opens_int8_experts_that_transformers_reads_only_as_stacks(family, 
     with sw.LLM(saved(tiny(family), tmp_path / "model"), tp=1, quantize="int8") as llm:
         expected = llm.logits(PROMPT)
         llm.save(tmp_path / "int8")
-    with sw.load(tmp_path / "int8", tp=2) as handle:
+    with sw.load(tmp_path / "int8", tp=2, dtype="float32") as handle:
         assert_close(handle(torch.tensor([PROMPT]), use_cache=False).logits[0], expected)
 
 
 @pytest.mark.exhaustive
 @pytest.mark.parametrize("family", ["llama4_text", "qwen2_moe"])
-def test_an_int8_folder_of_the_models_own_code(family, tmp_path):
-    """It has a quantized router or gate, beside experts that are not."""
-    with sw.load(saved(tiny(family), tmp_path / "model"), tp=1, quantize="int8") as handle:
+def test_an_int8_folder_of_the_models_own_code(family, tmp_path, monkeypatch):
+    """As earlier releases saved it, with a quantized router or gate beside experts that are not."""
+    monkeypatch.setattr("shardwise.autoshard.modules.matrices._is_router", lambda module: False)
+    monkeypatch.setattr("shardwise.autoshard.modules.matrices._stacks", lambda module: ())
+    with sw.load(saved(tiny(family), tmp_path / "model"), tp=1, quantize="int8", dtype="float32") as handle:
         expected = handle(torch.tensor([PROMPT])).logits[0]
         handle.save(tmp_path / "int8")
     with sw.LLM(tmp_path / "int8", tp=2) as llm:

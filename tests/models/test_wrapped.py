@@ -343,7 +343,7 @@ def test_load_opens_the_int8_experts_of_a_wrapper(tmp_path):
     with sw.LLM(tmp_path / "model", tp=1, quantize="int8") as llm:
         expected = llm.logits(PROMPT)
         llm.save(tmp_path / "int8")
-    with sw.load(tmp_path / "int8", tp=2) as handle:
+    with sw.load(tmp_path / "int8", tp=2, dtype="float32") as handle:
         assert_close(handle(torch.tensor([PROMPT])).logits[0], expected)
 
 

@@ -331,9 +331,3 @@ def test_the_dtype_where_the_config_states_none(tmp_path):
         with sw.LLM(tmp_path, tp=2) as llm:
             assert engine_of(llm).info.dtype == dtype
             assert (llm.logits(PROMPT) - expected).norm() / expected.norm() < 0.04
-
-
-def test_load_refuses_a_quantized_checkpoint(tmp_path):
-    publish(tiny(), tmp_path, AWQ)
-    with pytest.raises(sw.ShardwiseError, match="awq"):
-        sw.load(tmp_path)

@@ -19,7 +19,10 @@ class TensorKernels(Protocol):
         """From [rows, inputs] to [rows, outputs]. The matrix has no bias of its own, since a model may change it."""
 
     def multiply_chosen(self, x: Tensor, stack: Sequence[Matrix], choices: Tensor) -> Tensor:
-        """Row i times `stack[choices[i]]`. They have one shape and no bias, and come as the same list each time."""
+        """Row i times `stack[choices[i]]`. They have one shape and no bias, and come as the same list each time.
+
+        On CPUs, a choice of -1 is for a row whose values don't matter.
+        """
 
     def look_up(self, ids: Tensor, table: Matrix) -> Tensor:
         """From int64 [rows] to [rows, width], in `activation_dtype`. Ids outside the table give zeros."""

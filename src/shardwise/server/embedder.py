@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardwise.autoshard.api import load
 from shardwise.autoshard.handle.handle import client_of
+from shardwise.autoshard.protocol.messages import READS_ONLY_TOKENS
 from shardwise.checkpoint.source import ModelSource
 from shardwise.config import LoadArguments, Options
 from shardwise.declarations import keywords_of
@@ -69,7 +70,10 @@ class Embedder:
             context = self._find_context(tokenizer, checked.max_context)
             self._texts = PromptReader(tokenizer, config.get_text_config().vocab_size, context, is_for_embeddings=True)
             self._unpooled = self._count_unpooled_tokens()
+            self._keywords: dict[str, bool] = {}
             self._may_pad = self._ignores_padding()
+            if not client_of(self._model).session.platform.traces_modules:  # a traced program multiplies every row
+                self._keywords[READS_ONLY_TOKENS] = True
             self._width = self._vectors([_Input([0, 1])]).shape[1]
             on_failure.pop_all()
 
@@ -126,7 +130,7 @@ class Embedder:
         longest = max(len(each.ids) for each in inputs)
         ids = torch.tensor([each.ids + [padding] * (longest - len(each.ids)) for each in inputs])
         mask = torch.arange(longest) < torch.tensor([[len(each.ids)] for each in inputs])
-        states: Tensor = self._model(input_ids=ids, attention_mask=mask.long())[0]
+        states: Tensor = self._model(input_ids=ids, attention_mask=mask.long(), **self._keywords)[0]
         return states
 
     def _vectors(self, inputs: list[_Input], dimensions: int | None = None) -> "Tensor":

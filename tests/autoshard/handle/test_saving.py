@@ -126,5 +126,5 @@ def test_folders_of_the_fast_decoder(tmp_path):
         with sw.LLM(saved(whole, tmp_path / "source"), tp=1, quantize=kind, backend="reference") as llm:
             llm.save(tmp_path / kind)
             logits = llm.logits(PROMPT)
-        with sw.load(tmp_path / kind, tp=1) as model:
+        with sw.load(tmp_path / kind, tp=1, dtype="float32") as model:
             assert_close(model(torch.tensor([PROMPT])).logits[0], logits)

@@ -30,7 +30,6 @@ OTHER_USES = {
     "sliced": lambda x, w, b: functional.linear(x, w[:4]),
     "doubled": lambda x, w, b: functional.linear(x.double(), w.double()),
     "written": lambda x, w, b: (w[0].zero_(), w.data.mul_(2), functional.linear(x, w))[-1],
-    "differentiated": lambda x, w, b: torch.func.grad(lambda x: functional.linear(x, w).sum())(x),
 }
 
 
@@ -39,7 +38,7 @@ OTHER_USES = {
 @torch.no_grad()
 def test_any_use_gives_torchs_result(use, backend):
     whole, x = zoo.rerandomised(nn.Linear(40, 21)), torch.randn(2, 5, 40)
-    layer = filled(whole, backend=backend, in_engine=use != "differentiated")
+    layer = filled(whole, backend=backend, in_engine=True)
     run = (USES | OTHER_USES)[use]
     assert_close(run(x, layer.weight, layer.bias), run(x, whole.weight, whole.bias))
     assert use not in USES or layer.weight.held.is_packed

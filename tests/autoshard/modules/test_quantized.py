@@ -22,7 +22,7 @@ IDS = torch.randint(101, (3, 20), generator=torch.Generator().manual_seed(0))
 @pytest.fixture(scope="module")
 def reader():
     whole = zoo.rerandomised(custom.Reader())
-    with sw.parallelize(whole, tp=3, quantize="int8", example_inputs=IDS[:, :5]) as model:
+    with sw.parallelize(whole, tp=3, quantize="int8", dtype="float32", example_inputs=IDS[:, :5]) as model:
         yield model, whole, with_rounded_linears(whole)
 
 
@@ -64,11 +64,11 @@ def test_a_change_to_a_weight_is_never_lost_silently():
 def test_conv1d_and_a_tied_table_are_saved_and_reopened(tmp_path):
     whole, inputs = zoo.build("gpt2"), zoo.inputs_for("text")
     rounded = with_rounded_linears(whole)
-    with sw.load(saved(whole, tmp_path / "source"), tp=2, quantize="int8") as model:
+    with sw.load(saved(whole, tmp_path / "source"), tp=2, quantize="int8", dtype="float32") as model:
         assert_same_calls(model, rounded, inputs, new_tokens=3)
         logits, held = model(**inputs).logits, [rank.weight_bytes for rank in model.ranks]
         model.save(tmp_path / "int8")
-    with sw.load(tmp_path / "int8", tp=2) as model:
+    with sw.load(tmp_path / "int8", tp=2, dtype="float32") as model:
         assert torch.equal(model(**inputs).logits, logits)
         assert [rank.weight_bytes for rank in model.ranks] == held == sw.plan(tmp_path / "int8", tp=2).bytes_per_rank
 

@@ -36,7 +36,7 @@ def on_ranks(
     vet = quiet_transformers()(partial(check_for_xla, skeleton.module, example_inputs, plan))  # holds no weights
 
     def load(session: Session) -> Session:
-        job = ModuleJob(skeleton.pickled(), plan)
+        job = ModuleJob(skeleton.pickled(), plan, rounds_inputs=planner.options.dtype == "auto")
         session.load(job, lambda fetch: skeleton.sources[fetch.name].read(fetch.selection))
         return session
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwise.autoshard.modules.matrix_sources import matrix_of
+from shardwise.autoshard.modules.padded_rows import PaddedRows
 from shardwise.backends.interface import Matrix
 from shardwise.backends.tensor_kernels import TensorKernels
 from shardwise.models.held_weights import HeldMatrix, Placing
@@ -50,6 +51,7 @@ class HeldMatrices:
         self.experts: list[int | None] = indices_of(selection[0]).tolist() if self.is_stack else [None]
         self.is_quantized = kind is not None
         self.is_packed = True  # until a dense one is unpacked, since its copy may then be written to
+        self.padded_rows: PaddedRows | None = None  # during a call that skips them
         self.formats: list[QuantFormat] = []
         self._placings: list[Placing] = []
         self._unpacked: Tensor | None = None
@@ -59,6 +61,7 @@ class HeldMatrices:
 
     @property
     def version(self) -> int:
+        """Counts the writes to it."""
         return 0 if self._unpacked is None or self.is_quantized else self._unpacked._version
 
     def keep_unpacked(self) -> Tensor:
@@ -66,6 +69,14 @@ class HeldMatrices:
             # torch refuses writes to an inference tensor and to its views, which would otherwise be lost.
             with torch.inference_mode(self.is_quantized):
                 self._unpacked, self.is_packed = self.unpacked(), self.is_quantized
+            # A step that the engine has recorded may still read them.
+            if (
+                not self.is_packed
+                and not self.in_engine
+                and (discard := getattr(self.kernels.backend, "discard", None))
+            ):
+                for matrix in self.matrices:
+                    discard(matrix)
         return self._unpacked
 
     def unpacked(self) -> Tensor:
@@ -78,7 +89,7 @@ class HeldMatrices:
             for place, matrix in enumerate(values.mT if self.is_transposed else values):
                 for run in row_runs((range(self.outputs),), self.inputs) if self.inputs else ():
                     matrix[run.start : run.stop] = to_tensor(self._read_rows(place, run))
-            return values if self.is_stack else values.squeeze_(0)
+            return (values if self.is_stack else values[0]).data  # which has counted no writes
 
     def dense_part(self, index: Index) -> Array:
         """`weight[index]`, while it is packed."""

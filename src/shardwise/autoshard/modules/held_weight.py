@@ -16,7 +16,7 @@ _FACTS = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_met
 _NEED_NO_VALUES = {
     *(getattr(Tensor, name).__get__ for name in (*_FACTS, "itemsize", "is_sparse", "is_quantized", "grad", "grad_fn")),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.element_size, Tensor.is_floating_point, Tensor.__len__),
-    *(Tensor.requires_grad_, Tensor.__hash__, Tensor.is_complex, torch.is_floating_point),
+    *(Tensor.is_complex, torch.is_floating_point),
 }
 
 
@@ -53,7 +53,7 @@ class HeldWeight(Tensor):
         kwargs = kwargs or {}
         if (handler := _HANDLERS.get(func)) and (result := handler(*args, **kwargs)) is not NotImplemented:
             return result
-        if func in _NEED_NO_VALUES:
+        if func is Tensor.__hash__ or (func in _NEED_NO_VALUES and args and args[0].held.is_packed):
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         name = getattr(func, "__name__", "")
@@ -89,6 +89,8 @@ def can_multiply(x: Any, weight: Any) -> bool:
 
 
 def _product(x: Any, weight: Any, bias: Any, is_transposed: bool) -> Any:
+    if torch._C._is_any_autocast_enabled() and type(weight) is HeldWeight and weight.held.is_quantized:
+        return _autocast_product(x, weight, bias, is_transposed)
     if not can_multiply(x, weight) or weight.is_stack or weight.is_transposed != is_transposed:
         return NotImplemented
     held, shape = weight.held, x.shape
@@ -100,7 +102,20 @@ def _product(x: Any, weight: Any, bias: Any, is_transposed: bool) -> Any:
     if len(shape) == 2:
         return held.kernels.multiply(x, matrix, bias)
     rows = x.reshape(shape[:-1].numel(), held.inputs)
+    if held.padded_rows and not held.is_stack and held.padded_rows.concern(x, held.matrices):
+        return held.padded_rows.multiply(held.kernels, rows, held.matrices, bias).view(*shape[:-1], held.outputs)
     return held.kernels.multiply(rows, matrix, bias).view(*shape[:-1], held.outputs)
+
+
+def _autocast_product(x: Any, weight: HeldWeight, bias: Any, is_transposed: bool) -> Any:
+    """Left to torch, every matrix would be widened and kept."""
+    kind = weight.held.device.type
+    dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else None
+    with torch.autocast(kind, enabled=False):
+        if dtype is None or torch._C._is_any_autocast_enabled():
+            return NotImplemented
+        product = _product(x.to(dtype).to(weight.held.dtype), weight, bias, is_transposed)
+    return product if product is NotImplemented else product.to(dtype)
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
@@ -164,6 +179,10 @@ def _cast(weight: Any, *args: Any, **kwargs: Any) -> Any:
     return weight if all(each in (weight.held.dtype, weight.held.device) for each in wanted) else NotImplemented
 
 
+def _keep_frozen(weight: HeldWeight, requires_grad: bool = True) -> Any:
+    return NotImplemented if requires_grad or not weight.held.is_packed else weight
+
+
 _HANDLERS: dict[Any, Callable[..., Any]] = {
     functional.linear: _linear,
     functional.embedding: _embedding,
@@ -177,6 +196,7 @@ _HANDLERS: dict[Any, Callable[..., Any]] = {
     Tensor.type: lambda weight, dtype=None, **_: _cast(weight, dtype),
     Tensor.float: lambda weight, **_: _cast(weight, torch.float32),
     Tensor.__getitem__: _one_expert,
+    Tensor.requires_grad_: _keep_frozen,
     Tensor.detach: lambda weight: weight,
     Tensor.data.__get__: lambda weight: weight if weight.held.is_quantized else NotImplemented,  # type: ignore[attr-defined]
 }

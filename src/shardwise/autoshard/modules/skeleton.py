@@ -17,7 +17,7 @@ from shardwise.autoshard.modules.code_pickler import CodePickler
 from shardwise.autoshard.modules.experts import plug_in_experts
 from shardwise.autoshard.modules.held_matrices import HeldMatrices, MatrixReader
 from shardwise.autoshard.modules.held_weight import HeldWeight
-from shardwise.autoshard.modules.matrices import choose_formats, find_matrices
+from shardwise.autoshard.modules.matrices import MatrixUse, choose_formats, find_matrices
 from shardwise.backends.tensor_kernels import TensorKernels
 from shardwise.errors import InvalidArgument, explained
 from shardwise.global_tensor.slicing import select
@@ -41,6 +41,7 @@ from shardwise.tensors.module_tree import (
 from shardwise.tensors.sources import TensorSource
 from shardwise.tensors.torch_arrays import read_tensor, to_array
 
+_LEAST_HELD = 2**16  # weights; torch is done with fewer before the kernels have been called
 _MODEL_DTYPES = "_shardwise_model_dtypes"  # an attribute of a module that has widened tensors
 Narrow = Callable[[str, tuple[Ranges, ...]], tuple[Ranges, ...] | None]
 
@@ -110,13 +111,15 @@ class Skeleton:
         narrow: Narrow = lambda _name, selection: selection,
         kernels: TensorKernels | None = None,
         in_engine: bool = False,
+        dense: Collection[torch.dtype] = (),
     ) -> Any:
         """Uses up the skeleton. `narrow` says what to read of the plan's slice, or None for nothing.
 
         `kernels` hold its matrices, and multiply by them. `in_engine`, its code runs in their `activation_dtype`.
+        Elsewhere they hold only the quantized ones, and the large ones whose dtype is in `dense`.
         """
         reader = kernels and MatrixReader(kernels, torch.empty(0, device=device).device, in_engine, count_read)
-        held = self._to_hold(kernels, in_engine) if kernels else {}
+        held = self._to_hold(in_engine, dense) if kernels else {}
         assert held.keys() >= self.quantized.keys(), "quantized weights need kernels"
         widens = kernels is not None and in_engine and kernels.activation_dtype == torch.float32
         parts: dict[str, Tensor] = {}
@@ -158,13 +161,18 @@ class Skeleton:
         refuse_attentions(self.module, plan)
         return self.module
 
-    def _to_hold(self, kernels: TensorKernels, in_engine: bool) -> dict[str, bool]:
+    def _to_hold(self, in_engine: bool, dense: Collection[torch.dtype]) -> dict[str, bool]:
         """The weights that go to the kernels, and whether each has its inputs before its outputs."""
-        dtypes = {name: dtype_name(tensor.dtype) for name, tensor in named_tensors(self.module)}
+        tensors = dict(named_tensors(self.module))
+
+        def is_wanted(tensor: Tensor, use: MatrixUse) -> bool:
+            if in_engine:
+                return dtype_name(tensor.dtype) in MODEL_DTYPES
+            return tensor.dtype in dense and tensor.numel() >= _LEAST_HELD and use.role != "table"
+
+        uses = find_matrices(self.module).items()
         return {
-            name: use.is_transposed
-            for name, use in find_matrices(self.module).items()
-            if name in self.quantized or (in_engine and dtypes[name] in MODEL_DTYPES)
+            name: use.is_transposed for name, use in uses if name in self.quantized or is_wanted(tensors[name], use)
         }
 
     @cached_property

@@ -1,7 +1,7 @@
 """What a handle and its ranks tell each other. Fields of bytes come from `serialization`."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from shardwise.quantization.codes import QuantFormat
@@ -9,12 +9,15 @@ from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.ranges import Ranges
 
 LEFT_EARLY = "returned while another rank waits for it. Every rank must make the same calls."
+# A keyword of a call whose caller reads only the first output, and that only where the attention mask is 1.
+READS_ONLY_TOKENS = "_shardwise_reads_only_tokens"
 
 
 @dataclass(frozen=True)
 class ModuleJob:
     skeleton: bytes
     plan: ModulePlan
+    rounds_inputs: bool = field(default=False, kw_only=True)  # of quantized matrices, even in float32
 
 
 @dataclass(frozen=True)

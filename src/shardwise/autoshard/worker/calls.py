@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from shardwise.autoshard.modules.capture import capturing
 from shardwise.autoshard.modules.code import set_variables
+from shardwise.autoshard.modules.held_weight import HeldWeight
 from shardwise.autoshard.modules.outputs import cache_fields, is_cache
 from shardwise.autoshard.modules.state import assign
 from shardwise.autoshard.protocol.arguments import Arguments, WithArguments
@@ -24,6 +25,7 @@ from shardwise.autoshard.protocol.serialization import (
 )
 from shardwise.autoshard.protocol.settings import apply_settings
 from shardwise.autoshard.worker.loader import load_shard
+from shardwise.autoshard.worker.padding import PaddingSkipper
 from shardwise.autoshard.worker.weight_reader import WeightReader
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.distributed.worker.groups import join
@@ -68,6 +70,7 @@ class _Callee:
         self._paths = {id(module): path for path, module in model.named_modules()}
         self._caches: dict[int, Any] = {}
         self._has_own_code = bool(users_modules(model))
+        self._padding = PaddingSkipper(model, group)
         model.register_forward_pre_hook(self._end_if_abandoned)
 
     def run(self, call: Invoke) -> tuple[bytes, bytes, list[Fingerprint]]:
@@ -77,6 +80,8 @@ class _Callee:
     def _result_of(self, call: Invoke) -> Any:
         self._caches = {number: self._caches[number] for number in call.caches}
         apply_settings(self._model, call.settings)
+        if call.settings or call.variables or call.method == "__setattr__":
+            self._padding.forget_checks()
         if call.variables:
             set_variables(unpack(call.variables, device=self._device))
         set_random_state(call.random_state)
@@ -91,13 +96,16 @@ class _Callee:
         )
         module = self._model.get_submodule(call.module)
         if call.method == "__getattr__":
-            return getattr(module, *args)
+            value = getattr(module, *args)
+            return value.as_plain(keeps=False) if isinstance(value, HeldWeight) else value
         if call.method == "__setattr__":
             return _edit(module, *args)
         is_kept = any(each is cache for each in (*args, *kwargs.values()) for cache in self._caches.values())
         arguments = Arguments(args, kwargs, with_containers=self._has_own_code and not is_kept)
         with call.modes.applied(self._device):
-            if call.captured is None:
+            if call.captured is None and (call.module, call.method) == ("", "__call__"):
+                result = self._padding.call(args, kwargs)
+            elif call.captured is None:
                 result = getattr(module, call.method)(*args, **kwargs)
             else:
                 with capturing(self._model, call.captured, self._plan, self._process.rank, self._group) as result:

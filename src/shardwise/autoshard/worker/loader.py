@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from shardwise import native
 from shardwise.autoshard.modules.skeleton import InCaller, Skeleton, weight_bytes
 from shardwise.autoshard.protocol.messages import Fetch, ModuleJob
 from shardwise.autoshard.worker.verifier import guarding
@@ -17,6 +18,8 @@ from shardwise.distributed.collectives.process_group import ProcessGroup, share_
 from shardwise.distributed.rank_setup import RankSetup, Ready
 from shardwise.distributed.worker.groups import open_communicator
 from shardwise.distributed.worker.process import RankProcess
+from shardwise.host import Host
+from shardwise.nn.float32_matmul import slow_dtypes
 from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import MODEL_DTYPES, dtype_name
 from shardwise.tensors.sources import ComputedTensor
@@ -32,12 +35,27 @@ def load_shard(process: RankProcess, setup: RankSetup, group: ProcessGroup) -> t
     def reduce(own: torch.Tensor, *_: Any) -> torch.Tensor:
         return communicator.all_reduce(own.contiguous())
 
-    kernels = open_kernels(setup, group, communicator, _main_dtype(skeleton.module))
+    kernels = open_kernels(setup, group, communicator, _main_dtype(skeleton.module), job.rounds_inputs)
     with guarding(skeleton.module, job.plan, is_sealed=True):
-        model = skeleton.fill(job.plan, setup.index, setup.device, reduce, process.count_read, kernels=kernels)
+        model = skeleton.fill(
+            job.plan,
+            setup.index,
+            setup.device,
+            reduce,
+            process.count_read,
+            kernels=kernels,
+            dense=_faster_dtypes(setup.device),
+        )
     share_other_generators(group)  # also shows the caller which rank is behind, should one be stuck while loading
     process.send(Ready(weight_bytes(model)))
     return model, job
+
+
+def _faster_dtypes(device: str) -> set[torch.dtype]:
+    """Those in which the kernels multiply at least as fast as torch. MKL is at its best only on Intel's processors."""
+    if device != "cpu" or not native.is_built() or not native.instruction_set().startswith("avx"):
+        return set()
+    return {*slow_dtypes(), *[torch.float32] * Host().is_amd()}
 
 
 def _main_dtype(module: torch.nn.Module) -> str:

@@ -39,7 +39,9 @@ class CpuBackend:
         self._borrowed: list[object] = []  # native objects hold bare pointers into these
         self._orders: dict[bytes, Array] = {}
         self._readers: dict[Matrix, Callable[[range], Any]] = {}
+        self._dense_panels: dict[Matrix, Array] = {}
         self.weight_bytes = 0
+        self.rounds_inputs = dtype != "float32"  # of the quantized matrices that it makes
 
     def matrix(
         self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None, dtype: str | None = None
@@ -49,7 +51,13 @@ class CpuBackend:
         self.weight_bytes += shape[0] * shape[1] * STORAGE[dtype].itemsize
         matrix = self._native.Matrix(panels, self._padded(bias), *shape, self._native.DType[dtype])
         self._readers[matrix] = partial(unpack, panels, shape, dtype)
+        self._dense_panels[matrix] = panels
         return matrix
+
+    def discard(self, matrix: Matrix) -> None:
+        """Frees the memory of a dense matrix that nothing will use again."""
+        del self._readers[matrix]
+        self._arena.release(self._dense_panels.pop(matrix))
 
     def quantized_matrix(
         self,
@@ -72,7 +80,7 @@ class CpuBackend:
             self._native.DType["table4" if table else quant_format.kind],
             self._native.DType[quant_format.scale_dtype],
             quant_format.has_zeros,
-            rounds_inputs=self._dtype != "float32",
+            rounds_inputs=self.rounds_inputs,
             order=None if arrangement.is_in_order else self._shared(arrangement.order),
             **{"levels": table[0], "unit": table[1], "factors": factors} if table else {},
         )

@@ -38,6 +38,7 @@ class Arena:
 
     def __init__(self, expected_bytes: int = 0) -> None:
         self._expected = expected_bytes
+        self._slabs: list[tuple[mmap.mmap, int]] = []  # with their addresses
         self._taken: list[Array] = []
         self._open_slab(expected_bytes + _SLAB_BYTES)
 
@@ -63,9 +64,18 @@ class Arena:
         if start < len(self._slab):
             self._slab.madvise(mmap.MADV_DONTNEED, start)
 
+    def release(self, taken: Array) -> None:
+        """The whole pages of what `take` gave."""
+        for slab, address in self._slabs:
+            start = taken.ctypes.data - address
+            first, stop = start + -start % mmap.PAGESIZE, (start + taken.size) // mmap.PAGESIZE * mmap.PAGESIZE
+            if 0 <= start < len(slab) and first < stop:
+                slab.madvise(mmap.MADV_DONTNEED, first, stop - first)
+
     def _open_slab(self, size: int) -> None:
         self._slab = system.private_memory(size, huge_pages=True)
         self._rest = np.frombuffer(self._slab, np.uint8)
+        self._slabs.append((self._slab, self._rest.ctypes.data))
 
 
 def pack(arena: Arena, shape: tuple[int, int], pieces: Iterable[Array], dtype: str) -> Array:
