@@ -1,6 +1,7 @@
 """Modules as people write them, with no transformers in them."""
 
 import dataclasses
+import enum
 
 import torch
 from torch import nn
@@ -120,6 +121,15 @@ class Stateful(Mlp):
 
     def soften(self, x):
         return self.down(self.up(x).softmax(-1))
+
+
+class Sign(enum.StrEnum):
+    PLUS = "plus"
+
+
+class Switched(Mlp):
+    def forward(self, x, sign="plus"):
+        return super().forward(x if sign == Sign.PLUS else -x)
 
 
 class Reader(nn.Module):

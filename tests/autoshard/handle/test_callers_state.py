@@ -16,7 +16,7 @@ from transformers.models.llama import modeling_llama
 
 import shardwise as sw
 from shardwise.autoshard.handle.handle import client_of
-from support import branching, zoo
+from support import branching, custom, zoo
 from support.branching import Stack, build, inputs
 from support.models import PROMPT, assert_close, tiny
 
@@ -277,3 +277,9 @@ def test_an_llm_on_a_models_own_code(tmp_path, monkeypatch):
         monkeypatch.setattr(kind := type(whole.model.layers[0].mlp), "forward", doubled(kind.forward))
         with pytest.raises(sw.ShardwiseError, match="forward has been replaced"):
             llm.generate(PROMPT, max_tokens=1)
+
+
+def test_a_module_that_reads_an_enum():
+    whole, x = zoo.rerandomised(custom.Switched()), torch.ones(2, 48)
+    with sw.parallelize(whole, tp=1) as handle:
+        assert_close(handle(x), whole(x))

@@ -67,7 +67,7 @@ class Binding:
             os.environ.pop(self.name, None)
         elif self.kind == "environment":
             os.environ[self.name] = value
-        else:
+        elif self.getter()() is not value:  # an Enum refuses even its own member
             setattr(self._resolved(), self.name, value)
 
     def _resolved(self) -> Any:
