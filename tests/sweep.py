@@ -12,6 +12,7 @@ import transformers
 from shardwise.models.families.registry import FAMILIES
 from shardwise.models.families.wrappers import WRAPPERS
 from support import zoo
+from support.routes import routes_of
 from support.sweeping import run_cases, save_type
 
 RANKS = (2, 3)
@@ -28,6 +29,10 @@ with the tiny model, the tokens and logits of 16 decode steps must match too. **
 The figures are the plan's `sharded_fraction` at 2 and 3 ranks. An asterisk marks a plan with a
 [full-width region](plans.md#regions). Types in bold also have an
 [optimized implementation](models.md#optimized-model-families) in `sw.LLM`.
+
+The last column is the [route](models.md#routes) that `sw.LLM` takes on transformers' code. On two ranks, each type's
+log-probabilities must match within 1e-4 for a mixed batch, for prompts with a common prefix, and after preemption.
+"Not causal" means that a token's logits depend on later tokens, so `sw.LLM` refuses the model.
 """
 
 
@@ -43,12 +48,20 @@ def section(title, names, causal):
     if faults := [f"{name}: {each.fault}" for name, both in outcomes.items() for each in both if each.fault]:
         sys.exit("\n".join(faults))
     well_split = sum(all(each.fraction >= 0.9 for each in both) for both in outcomes.values())
-    rows = [
-        f"| {f'**{name}**' if name in FAMILIES | WRAPPERS else name} | {' | '.join(map(cell, both))} |"
-        for name, both in outcomes.items()
-    ]
     summary = f"{well_split} of {len(names)} reach 90% at both rank counts."
-    return "\n".join([f"## {title}", "", summary, "", "| Type | 2 ranks | 3 ranks |", "|---|---|---|", *rows, ""])
+    titles = ["Type", "2 ranks", "3 ranks"]
+    rows = {
+        name: [f"**{name}**" if name in FAMILIES | WRAPPERS else name, *map(cell, both)]
+        for name, both in outcomes.items()
+    }
+    if causal:
+        routes = routes_of(names)
+        packed = sum(each in ("paged", "recurrent") for each in routes.values())
+        batched = packed + sum(each == "own cache" for each in routes.values())
+        summary += f" In `sw.LLM`, {batched} run in batches, and {packed} reuse prefixes."
+        titles, rows = [*titles, "Route"], {name: [*cells, routes[name]] for name, cells in rows.items()}
+    table = [f"| {' | '.join(cells)} |" for cells in (titles, *rows.values())]
+    return "\n".join([f"## {title}", "", summary, "", table[0], "|---" * len(titles) + "|", *table[1:], ""])
 
 
 if __name__ == "__main__":

@@ -181,8 +181,13 @@ class RouteCheck:
 @contextlib.contextmanager
 def _undisturbed() -> Iterator[None]:
     quiet, same_draws = warnings.catch_warnings(action="ignore"), torch.random.fork_rng(devices=[])
-    with quiet_transformers(), quiet, plain_autograd(), torch.no_grad(), same_draws:
-        yield
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)  # the tensors are small, and the ranks are starting on the same cores
+    try:
+        with quiet_transformers(), quiet, plain_autograd(), torch.no_grad(), same_draws:
+            yield
+    finally:
+        torch.set_num_threads(threads)
 
 
 def _decoder_start(model: Any) -> int | None:

@@ -4,7 +4,7 @@ import contextlib
 import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -134,9 +134,13 @@ class Trials:
 
     def _plain(self, route: Route, text: list[int], outputs: int, prompt: int = 1) -> Rows:
         uncached = replace(route, cache_field=None)
-        runner = OwnCacheRunner(self._model(), uncached, range(self._vocabulary), "cpu", Single(), in_turn)
+        runner = OwnCacheRunner(self._plain_model, uncached, range(self._vocabulary), "cpu", Single(), in_turn)
         runner.open_request(0, text[:prompt], None)
         return _rows(runner, [Chunk(text, 0, [], outputs)])
+
+    @cached_property
+    def _plain_model(self) -> Any:
+        return self._model()
 
     def _model(self) -> Any:
         model = copy_structure(self._stand_in)
