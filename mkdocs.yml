@@ -78,4 +78,5 @@ nav:
       - internals/engine.md
       - internals/backends.md
       - internals/autoshard.md
+      - internals/own-code.md
       - internals/training.md

@@ -25,7 +25,6 @@ from support.cuda import DEVICE
 from support.eagle import Eagle, Eagle3
 from support.models import SIZES, saved, tiny, tiny_config
 from support.published import publish
-from support.rounding import with_rounded_linears
 from support.serving import serving
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's
@@ -39,9 +38,7 @@ EXCLUSIVE = [*itertools.combinations(DRAFTS, 2), ("ngram", "tree")]
 REFUSED = {("pp", "model"): "pp", ("pp", "eagle"): "pp", ("adapter", "published"): "adapter"}
 LACKING = {
     "xla": {"pp": "pp", "dp": "dp", "expert_parallel": "expert_parallel", "positions": "cache_split"},
-    "probed": {"pp": "pp", "expert_parallel": "expert_parallel", "positions": "cache_split", "published": "quantized"}
-    | {"kv_dtype": "kv_dtype", "attention": "attention"}
-    | dict.fromkeys([*DRAFTS, "tree"], "draft"),
+    "probed": {"expert_parallel": "expert_parallel", "positions": "cache_split", "eagle": "draft"},
 }
 PUBLISHED = [
     {"quant_method": "gptq", "bits": 4, "group_size": 32, "desc_act": True, "sym": False},
@@ -74,7 +71,7 @@ def covering(backend):
             if is_allowed(features | {each}, backend) and generator.random() < (0.4 if backend == "cpu" else 0.9):
                 features.add(each)
         if "tree" in features and features.isdisjoint(DRAFTS):
-            features.add(generator.choice(DRAFTS[1:]))
+            features.add(generator.choice([each for each in DRAFTS[1:] if is_allowed({each}, backend)]))
         return sorted(features)
 
     def gain(features):
@@ -118,7 +115,9 @@ class Case:
         options["kv_cache_tokens"] = 1024
         if has("tight"):  # requests preempt each other, and under a window a text outgrows the cache
             options["kv_cache_tokens"] = 144 if has("positions") else 64 if self.backend == "xla" else 96
-        if self.backend != "probed":
+        if self.backend == "probed":
+            options["model_impl"] = "transformers"
+        else:
             options |= {"backend": self.backend, "cache_split": "heads"}
         chosen = {
             "expert_parallel": {"expert_parallel": True},
@@ -152,8 +151,8 @@ class Case:
         settings |= (
             {"vocab_size_per_layer_input": WORDS} if family == "gemma4_text" and self.backend != "probed" else {}
         )
-        if self.backend == "probed":
-            model = zoo.build(family := pick(["olmo2", "olmo", "stablelm"]), **settings)
+        if self.backend == "probed" and not has("published"):
+            model = zoo.build(family := pick(["olmo2", "olmo", "stablelm", "cohere2", "olmoe"]), **settings)
         else:
             layers = {"n_layer" if "n_layer" in SIZES[family] else "num_hidden_layers": 2 + is_third}
             layers |= {"layer_types": None} if is_third and "layer_types" in SIZES[family] else {}
@@ -168,7 +167,7 @@ class Case:
             saved(model, self.folder)
         tokenizers.byte_level().save_pretrained(self.folder)
         if has("quantize"):
-            options["quantize"] = "int8" if self.backend == "probed" else pick(kinds)
+            options["quantize"] = pick(kinds)
         if has("model"):  # of any family, with another vocabulary, and with fewer positions than a text has
             sizes = {"vocab_size": WORDS + pick([-3, 40]), "max_position_embeddings": 40}
             other = tiny(pick(["gpt2", "opt", "mistral", "mixtral"]), 1, **sizes)
@@ -190,8 +189,6 @@ class Case:
             targets = sorted({name.split(".")[-1] for name, _ in model.named_modules()} & set(ends))
             model = trained(model, options["adapter"], target_modules=targets)
         is_lossy = has("kv_dtype") or has("quantize") or (has("attention") and family not in MASKABLE)
-        if self.backend == "probed" and has("quantize") and not model.config.tie_word_embeddings:
-            model, is_lossy = with_rounded_linears(model.merge_and_unload() if has("adapter") else model), False
         self.model = None if is_lossy else model
 
     def start_plain(self):
@@ -358,22 +355,19 @@ def check_server(case):
         ids = prompt + out.token_ids
         expected = case.logits(ids).log_softmax(-1)[range(len(ids) - 1), ids[1:]]
         case.assert_close(torch.tensor(choice.logprobs.token_logprobs[1:]), expected)
-        for options in [{"regex": "[DE]{9}"}, *[{"num_beams": 2}] * (case.backend != "probed")]:
+        for options in [{"regex": "[DE]{9}"}, {"num_beams": 2}]:
             reply = server.chat(chat, max_tokens=9, temperature=0, extra_body=options)
             assert reply.choices[0].message.content == case.llm.chat(chat, max_tokens=9, **options).text
-        if case.backend == "probed":
-            status, text = server.fetch("/v1/completions", {"prompt": "Hi", "num_beams": 2})
-            assert status == 400 and "optimized model family" in text
 
 
-OF_OPTIMIZED_FAMILIES = [check_beams, check_embeddings, check_caches, check_as_transformers]
+OF_OPTIMIZED_FAMILIES = [check_embeddings, check_caches, check_as_transformers]
 
 
 @pytest.mark.parametrize(("backend", "features"), CASES, ids=["-".join([each, *rest]) for each, rest in CASES])
 def test_together(backend, features, tmp_path, subtests):
     case = Case(backend, set(features), tmp_path, random.Random(f"{SEED} {backend} {features}"))
     print(case.family, case.options)
-    checks = [check_batch, *OF_OPTIMIZED_FAMILIES, check_longest, check_stream, check_capture, check_save]
+    checks = [check_batch, check_beams, *OF_OPTIMIZED_FAMILIES, check_longest, check_stream, check_capture, check_save]
     if case.is_brief:
         checks = [each for each in checks if each not in (check_longest, check_stream, check_as_transformers)]
     with sw.LLM(case.folder, **case.options) as case.llm, case.start_plain() as case.plain:

@@ -178,7 +178,9 @@ class Planner:
         return padded_plan(plan) if self.options.device_platform.traces_modules else plan
 
     def check_room_for_weights(self, devices: list[str], available: AvailableDevices) -> None:
-        """Even under a perfect plan."""
+        """Even under a perfect plan. A cluster's hosts are checked once there is a plan."""
+        if available.machines:
+            return
         total = sum(each.bytes for each in self.weights.values() if not each.tied_to)
         shares = available.options_on(devices, self.options).shares_of(len(devices) // self.options.dp)
         by_rank = [int(total * share / sum(shares)) for share in shares]

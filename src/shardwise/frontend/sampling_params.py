@@ -172,7 +172,7 @@ class SamplingParams:
     num_beams: Annotated[int, Option(Group.BEAMS, integer(1, MAX_BEAMS))] = 1
     """Above 1, use beam search with this many beams, up to 256. The output comes only at the end.
 
-    It must be at least `n`. It needs an optimized model family, and cannot go with sampling or structured output.
+    It must be at least `n`. It needs a paged KV cache, and cannot go with sampling or structured output.
     """
     length_penalty: Annotated[float | None, Option(Group.BEAMS, number(-10, 10))] = None
     """A beam's score is its log-probability divided by its length to this power. From -10 to 10.

@@ -78,7 +78,7 @@ def test_packed_batches_prefixes_preemption_and_beams(model_type, layout, tmp_pa
             conformance.check_beams(llm, model)
 
 
-@pytest.mark.parametrize("model_type", ["mpt", "mamba", "bart", "doge", "rwkv", "openai-gpt", "llama4_text"])
+@pytest.mark.parametrize("model_type", ["mpt", "mamba", "bart", "doge", "rwkv", "openai-gpt", "llama4_text", "roberta"])
 @pytest.mark.sweep("mpt")
 def test_its_own_cache_and_one_notice(model_type, tmp_path, caplog):
     model = built(model_type)

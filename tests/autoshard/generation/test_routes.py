@@ -69,6 +69,10 @@ def test_a_deep_model_does_not_hide_a_fault_at_its_start():
     assert check_of(zoo.build("roberta", num_hidden_layers=24), 400).route.kind == "own_cache"
 
 
+def test_only_a_text_with_padding_does_without_roberta_s_cache():
+    assert [check_of(zoo.build(each), 400).route.uncached_token for each in ("roberta", "bart")] == [0, None]
+
+
 def test_layers_that_share_keys_cannot_be_cut_apart():
     check = check_of(tiny("gemma4_text"))
     layers = len(check.route.layers)

@@ -14,9 +14,12 @@ import shardwise as sw
 from shardwise import native
 from shardwise.config import Options
 from shardwise.distributed.host_agent import Agent, AgentClient
-from shardwise.frontend.cluster.hosts import for_a_host
+from shardwise.frontend.cluster import torchrun_hosts
+from shardwise.frontend.cluster.hosts import Assignment, Cluster, for_a_host
 from shardwise.planning.hardware import Resources, bundles_for
 from shardwise.sharding.grid import Grid
+from support import zoo
+from support.models import assert_matches, saved
 
 pytestmark = pytest.mark.slow
 
@@ -44,6 +47,24 @@ def test_a_slow_call_is_awaited_and_a_silent_agent_is_not(monkeypatch):
         node.start(sys.exit).result()
     with socket.create_server(("127.0.0.1", 0)) as frozen, pytest.raises(sw.ShardwiseError, match="is stuck"):
         AgentClient(json.dumps(place | {"port": frozen.getsockname()[1]}), 0.1).start(int).result()
+
+
+@pytest.mark.exhaustive
+def test_a_model_on_its_own_code_reads_each_host_s_copy(tmp_path, monkeypatch):
+    def open_cluster(folders, options):
+        nodes = [AgentClient(Agent("127.0.0.1").introduction(), 60) for _ in folders]
+        assignments = {node: Assignment(range(i, i + 1), str(folders[i])) for i, node in enumerate(nodes)}
+        return Cluster(assignments, "cpu", lambda: [node.leave() for node in nodes])
+
+    model, options = zoo.build("olmo2"), {"cluster": "torchrun", "tp": 1, "pp": 2}
+    folders = [saved(model, tmp_path / "first"), saved(model, tmp_path / "second", max_shard_size="200KB")]
+    monkeypatch.setattr(torchrun_hosts, "open_cluster", lambda _, options: open_cluster(folders, options))
+    with sw.LLM(folders[0], **options) as llm:
+        assert_matches(llm, model)
+    model.model.layers[1].mlp.up_proj.weight.data[7, 3] += 1e-3
+    folders[1] = saved(model, tmp_path / "tuned")
+    with pytest.raises(sw.ShardwiseError, match=r"differs from the one here, in its model\.layers\.1\.mlp\.up_proj"):
+        sw.LLM(folders[0], **options)
 
 
 def test_an_agent_stops_waiting_for_a_caller_that_cannot_come():

@@ -159,8 +159,15 @@ class RouteCheck:
                 uncached, kind="own_cache", cache_field=field, cache_items_per_token=items, interleaves=interleaves
             )
             if not (fault := self._fault(route, lambda trials: trials.own_cache(route, self._context))):  # noqa: B023
-                return route
+                return self._with_padding(route)
         return replace(uncached, obstacle=f"{uncached.obstacle}, and with its own cache, {fault}")
+
+    def _with_padding(self, route: Route) -> Route:
+        padding = getattr(self._skeleton.config.get_text_config(), "pad_token_id", None)
+        if padding not in range(route.vocabulary):
+            return route
+        fault = self._fault(route, lambda trials: trials.own_cache(route, min(self._context, 8), padding))
+        return replace(route, uncached_token=padding) if fault else route
 
     def _call(self, tokens: int, decoder_start: int | None, use_cache: bool) -> Any:
         ids = token_ids(self._skeleton.config, tokens)[:1]

@@ -71,7 +71,8 @@ class Trials:
         text = self._ordinary[0]
         return self._first_difference(self._plain(route, text[:5], 5), [a[:5] for a in self._plain(route, text[:8], 8)])
 
-    def own_cache(self, route: Route, context: int) -> str | None:
+    def own_cache(self, route: Route, context: int, padding: int | None = None) -> str | None:
+        """The second token of each text is any `padding`."""
         lockstep, model = Lockstep(), self._model()
         for module in model.modules():  # at least wherever a rank's forwards would take turns
             if any(isinstance(each, StandIn) for each in module._parameters.values()):
@@ -80,6 +81,7 @@ class Trials:
         prompts = [max(1, min(_LONG_PROMPT, context - 2)), 1]
         texts = [np.resize(text, length + 2).tolist() for text, length in zip(self._ordinary, prompts, strict=False)]
         for number, length in enumerate(prompts):
+            texts[number][1] = texts[number][1] if padding is None else padding
             runner.open_request(number, texts[number][:length], None)
         with contextlib.closing(lockstep):
             for step, order in enumerate([(0, 1), (1, 0), (0, 1)]):

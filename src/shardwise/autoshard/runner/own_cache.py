@@ -28,16 +28,21 @@ class TextSequence:
 
     def __init__(self, model: Any, route: Route, device: str, prompt_length: int) -> None:
         self._model, self._route, self._device, self._prompt_length = model, route, device, prompt_length
-        self._tokens: list[int] = []  # with no cache, all so far
+        self._tokens: list[int] = []  # the decoder's so far
+        self._field = route.cache_field
         self._kept: dict[str, Any] = {}
 
     def extend(self, tokens: list[int], options: Mapping[str, Any]) -> Any:
-        field, start = self._route.cache_field, self._route.decoder_start
+        start = self._route.decoder_start
         if start is not None and not self._kept:
             prompt, tokens = tokens[: self._prompt_length], [start, *tokens[self._prompt_length :]]
             self._kept["encoder_outputs"] = self._model.get_encoder()(input_ids=self._ids(prompt), return_dict=True)
-        self._tokens = tokens if field else self._tokens + tokens
-        ids = {"input_ids" if start is None else "decoder_input_ids": self._ids(self._tokens)}
+        if self._field and self._route.uncached_token in tokens:
+            self._kept.pop(self._field, None)
+            self._field = None
+        self._tokens += tokens
+        field = self._field
+        ids = {"input_ids" if start is None else "decoder_input_ids": self._ids(tokens if field else self._tokens)}
         output = self._model(**ids, **self._kept, use_cache=field is not None, return_dict=True, **options)
         if field:
             self._kept[field] = output[field]

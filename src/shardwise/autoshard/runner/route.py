@@ -49,6 +49,7 @@ class Route:
     cache_field: str | None = None
     cache_items_per_token: int = 0
     interleaves: bool = False  # whether one sequence's forward may pause for another's
+    uncached_token: int | None = None  # a text that has it runs with no cache, as RoBERTa's positions skip padding
     decoder_start: int | None = None  # of an encoder-decoder
     # On packed tokens:
     attention: tuple[AttentionLayer, ...] = ()
