@@ -179,7 +179,7 @@ class Planner:
 
     def check_room_for_weights(self, devices: list[str], available: AvailableDevices) -> None:
         """Even under a perfect plan. A cluster's hosts are checked once there is a plan."""
-        if available.machines:
+        if available.machines or not available.free_memory:
             return
         total = sum(each.bytes for each in self.weights.values() if not each.tied_to)
         shares = available.options_on(devices, self.options).shares_of(len(devices) // self.options.dp)

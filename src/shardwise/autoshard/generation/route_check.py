@@ -81,17 +81,10 @@ class RouteCheck:
             return self._with_own_cache(replace(route, obstacle=str(obstacle)))
         if not self._takes_images:
             return packed
-        own = self._with_own_cache(replace(route, obstacle="its images need the model's own recurrent states"))
-        return (
-            own
-            if packed.mixers and own.cache_field
-            else replace(
-                packed,
-                cache_field=own.cache_field,
-                cache_items_per_token=own.cache_items_per_token,
-                interleaves=own.interleaves,
-            )
-        )
+        own = self._with_own_cache(packed)  # for requests with images
+        if packed.mixers and own.cache_field:  # those would leave snapshots of states that nothing wrote
+            return replace(own, obstacle="it takes images and has recurrent layers", attention=(), mixers=())
+        return replace(own, kind=packed.kind, obstacle="")
 
     def _uncached(self) -> Route:
         start = _decoder_start(self._skeleton)
