@@ -50,7 +50,7 @@ PATTERNS = [
     {"block_size": 4, "local_blocks": 2, "global_blocks": 1, "random_blocks": 1},
 ]
 MASKABLE = {"llama", "qwen2", "qwen3", "mistral", "phi3", "mixtral", "qwen3_moe", "gpt2", "gpt_neox"}
-OF_THE_MODEL = ("quantize", "kv_dtype", "adapter", "attention")  # the options that change the answers
+OF_THE_MODEL = ("quantize", "kv_dtype", "adapter", "attention", "model_impl")  # the options that change the answers
 
 
 def is_allowed(features, backend):

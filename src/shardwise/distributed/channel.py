@@ -13,6 +13,10 @@ def listen(address: str) -> socket.socket:
     return socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
 
 
+def pickled(message: object) -> bytes:
+    return pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+
+
 class Channel:
     """One thread may send while another receives."""
 
@@ -24,7 +28,9 @@ class Channel:
         return self._connection.fileno()
 
     def send(self, message: object) -> None:
-        payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
+        self.send_pickled(pickled(message))
+
+    def send_pickled(self, payload: bytes) -> None:
         self._connection.sendall(len(payload).to_bytes(8, "little") + payload)
 
     def receive(self) -> Any:

@@ -46,11 +46,11 @@ class ClusterPool(Pool):
         agent = next(agent for agent, ranks in self._agents.items() if rank in ranks)
         super().fail(rank, f"on {agent.name} {cause}")
 
-    def _deliver(self, ranks: Sequence[int], message: object) -> None:
+    def _deliver(self, ranks: Sequence[int], payload: bytes) -> None:
         for agent, own in self._agents.items():
             if wanted := [rank for rank in ranks if rank in own]:
                 with contextlib.suppress(OSError):  # its receiver reports the loss
-                    self._channels[agent].send((wanted, message))
+                    self._channels[agent].send((wanted, payload))
 
     def _receive(self, agent: AgentClient, gone: threading.Event) -> None:
         ranks = self._agents[agent]
@@ -93,7 +93,7 @@ def _relay(role: Role, grid: Grid, part: HostRanks, channel: Channel) -> None:
     with contextlib.closing(pool), contextlib.suppress(EOFError):
         while True:
             if poller.poll(1000 * POLL_SECONDS / 2):
-                pool.send_to(*channel.receive())
+                pool.send_pickled(*channel.receive())
             if not np.array_equal(reported, counters := pool.shared_state.counters[part.ranks]):
                 caller.send(reported := counters)
 

@@ -111,10 +111,10 @@ class RankPool(Pool):
         )
         self.pids.append(self._processes[rank].pid)
 
-    def _deliver(self, ranks: Sequence[int], message: object) -> None:
+    def _deliver(self, ranks: Sequence[int], payload: bytes) -> None:
         for rank in ranks:
             with contextlib.suppress(OSError):  # the rank's receiver reports its death
-                self._channels[rank].send(message)
+                self._channels[rank].send_pickled(payload)
 
     def _receive(self, rank: int) -> None:
         with contextlib.closing(self._channels[rank]) as channel:

@@ -7,6 +7,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
+from shardwise.distributed.channel import pickled
 from shardwise.distributed.shared_state import SharedState
 from shardwise.errors import Closed, CommunicatorFailed, RankFailed, ShardwiseError
 from shardwise.sharding.grid import Grid
@@ -35,7 +36,7 @@ class Pool(ABC):
         self._grid, self._listener = grid, listener
         self._owner = os.getpid()
         self.pids: list[int] = []
-        self._outbox: queue.SimpleQueue[tuple[Sequence[int], object] | None] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[tuple[Sequence[int], bytes] | None] = queue.SimpleQueue()
         self._ending, self._ended = threading.RLock(), threading.Event()
         self._afterwards: list[Callable[[], None]] = []
         try:
@@ -50,7 +51,11 @@ class Pool(ABC):
 
     def send_to(self, ranks: Sequence[int], message: object) -> None:
         """In one step, so that Ctrl-C cannot leave some ranks without it."""
-        self._outbox.put((ranks, message))
+        # Not on the sending thread: Python 3.11 corrupts an object if two threads first ask for its __dict__ at once.
+        self.send_pickled(ranks, pickled(message))
+
+    def send_pickled(self, ranks: Sequence[int], payload: bytes) -> None:
+        self._outbox.put((ranks, payload))
 
     def send_to_all(self, message: object) -> None:
         self.send_to(range(self._grid.ranks), message)
@@ -77,7 +82,7 @@ class Pool(ABC):
         """Sets `shared_state` and `pids`, and returns the jobs that receive."""
 
     @abstractmethod
-    def _deliver(self, ranks: Sequence[int], message: object) -> None: ...
+    def _deliver(self, ranks: Sequence[int], payload: bytes) -> None: ...
 
     @abstractmethod
     def _kill(self) -> None:
