@@ -117,7 +117,7 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=[*MODELS, "padding"], default=[*MODELS, "padding"])
     parser.add_argument("--pairs", type=int, default=9)
-    parser.add_argument("--tp", nargs="+", type=int, choices=[1, 2], default=[1, 2])
+    parser.add_argument("--tp", nargs="+", type=int, choices=[1, 2], default=[2])
     parser.add_argument("--onnx", type=Path)
     arguments = parser.parse_args()
     torch.set_num_threads(2)

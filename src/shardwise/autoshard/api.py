@@ -95,11 +95,11 @@ def plan(model: "str | os.PathLike[str] | torch.nn.Module", **given: Any) -> Pla
     options, model_class = _options(vars(arguments)), arguments.model_class
     with no_garbage_collection():
         from shardwise.autoshard.modules.skeleton import Skeleton
-        from shardwise.autoshard.planner import Planner, skeleton_from_config, warn_if_little_is_split
+        from shardwise.autoshard.planner import Planner, skeleton_for_plan, warn_if_little_is_split
 
     available = AvailableDevices.find(options, Host())
     if isinstance(model, str | os.PathLike) or not hasattr(model, "named_modules"):
-        skeleton = skeleton_from_config(ModelConfig(model, options, Host(), available), model_class)
+        skeleton = skeleton_for_plan(ModelConfig(model, options, Host(), available), model_class)
     elif stated := [name for name in (*keywords_of(HubOptions), "model_class") if given.get(name)]:
         raise InvalidArgument(f"{stated[0]} is for a hub name or a folder, not for a module in memory.")
     else:

@@ -25,7 +25,7 @@ from shardwise.autoshard.probe.subject import Subject
 from shardwise.backends.platform import TORCH_PROCESS_BYTES, FreeMemory
 from shardwise.checkpoint.names import some_of
 from shardwise.config import Options
-from shardwise.errors import InvalidArgument, warn
+from shardwise.errors import InvalidArgument, ShardwiseError, warn
 from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.memory import NotEnoughMemory
 from shardwise.planning.model_config import ModelConfig
@@ -70,6 +70,16 @@ def _expected_formats(module: nn.Module, model_config: ModelConfig) -> dict[str,
         return choose_formats(module, kind or "int8")
     linears = [name for name, use in find_matrices(module).items() if use.role == "linear"]
     return choose_formats(module, kind, expected_formats(config, linears, ()))
+
+
+def skeleton_for_plan(model_config: ModelConfig, model_class: Any) -> Skeleton:
+    """Nothing more is fetched, but a quantized folder's files tell their formats better than its config."""
+    skeleton = skeleton_from_config(model_config, model_class)
+    if model_config.source.is_folder and getattr(model_config.config, "quantization_config", None):
+        with contextlib.suppress(ShardwiseError):  # it may have only the config
+            catalog = model_config.read_catalog()
+            return with_sources(skeleton, model_config, model_class, catalog, model_class is not None)
+    return skeleton
 
 
 def skeleton_from_checkpoint(model_config: ModelConfig, model_class: Any, may_add_head: bool) -> Skeleton:

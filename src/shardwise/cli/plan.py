@@ -66,14 +66,14 @@ def _show_module(model_config: ModelConfig, model_class: str | None, as_json: bo
     options = model_config.options
     options.refuse_for_own_code(_OWN_CODE)
     from shardwise.autoshard.generation.model import OwnCodeModel
-    from shardwise.autoshard.planner import Planner, check_room, skeleton_from_config, warn_if_little_is_split
+    from shardwise.autoshard.planner import Planner, check_room, skeleton_for_plan, warn_if_little_is_split
 
     model = OwnCodeModel(model_config, has_weights=False)
     if model_class is None and not as_json and model.is_for_generation:
         return _show_language_model(model)
     options.refuse_decoding(_OWN_CODE)
     options.refuse(("pp",), "this is a plan for shardwise.load")
-    skeleton = skeleton_from_config(model_config, model_class)
+    skeleton = skeleton_for_plan(model_config, model_class)
     devices, found = Planner(skeleton.module, skeleton.quantized, options).lay_out(model_config.available)
     warn_if_little_is_split(found)
     if as_json:

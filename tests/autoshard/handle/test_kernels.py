@@ -5,12 +5,17 @@ import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
 
 import shardwise as sw
+from shardwise.autoshard.handle.save import whole_tensors
 from shardwise.autoshard.protocol.messages import READS_ONLY_TOKENS
 from shardwise.autoshard.worker.padding import PaddingSkipper
+from shardwise.autoshard.worker.weight_reader import WeightReader
 from shardwise.distributed.collectives.subgroups import Single
+from shardwise.sharding.plan import read_plan
+from shardwise.tensors.torch_arrays import read_tensor
 from support import zoo
 from support.held import filled
 from support.models import assert_close
+from support.rounding import with_rounded_linears
 
 IDS = torch.randint(3, 50, (3, 11), generator=torch.Generator().manual_seed(0))
 MASK = (torch.arange(11) < torch.tensor([[11], [4], [7]])).long()
@@ -51,6 +56,19 @@ def test_gradients_and_autocast():
         for each in (dense, whole):
             each.requires_grad_()(x).square().sum().backward()
     assert_close(dense.weight.grad, whole.weight.grad)
+
+
+@torch.no_grad()
+def test_an_outlier_does_not_coarsen_the_other_inputs():
+    whole = zoo.rerandomised(torch.nn.Sequential(torch.nn.LayerNorm(40), torch.nn.Linear(40, 24)))
+    whole[0].weight[[5, 37]], whole[1].weight[:, [5, 37]] = 500, 0
+    model, x = filled(whole.bfloat16(), "int8"), torch.randn(9, 40).bfloat16()
+    expected = with_rounded_linears(whole)
+    assert (model(x) - expected(x)).norm() < 0.02 * expected(x).norm()
+    plan = read_plan(sw.plan(whole, tp=1, quantize="int8"))
+    reader = WeightReader(model, 0)
+    saved = whole_tensors(plan, lambda asked: [reader.answer(asked)], widen=True)[0]["1.weight"]
+    assert_close(read_tensor(saved, [(range(24),), (range(40),)], torch.bfloat16), expected[1].weight, 0)
 
 
 def count_rows(model):

@@ -58,7 +58,7 @@ def test_the_decoder_and_a_models_own_code_quantize_alike_and_open_each_others_f
         with sw.load(tmp_path / folder, tp=1, dtype="float32") as model:
             assert_close(logits_through(model), expected)
             held.append(model.ranks[0].weight_bytes)
-    assert held[0] == held[1]
+    assert held[0] == held[1] == sw.plan(tmp_path / "own", tp=1).bytes_per_rank[0]
 
 
 @pytest.mark.sweep("olmoe-gptq")

@@ -10,7 +10,7 @@ from shardwise.autoshard.generation.image_processor import ImageProcessor
 from shardwise.autoshard.generation.route_check import RouteCheck
 from shardwise.autoshard.generation.vision import read_image_processor
 from shardwise.autoshard.modules.skeleton import Skeleton
-from shardwise.autoshard.planner import Planner, skeleton_from_checkpoint, skeleton_from_config
+from shardwise.autoshard.planner import Planner, skeleton_for_plan, skeleton_from_checkpoint
 from shardwise.autoshard.runner.route import Route
 from shardwise.errors import ShardwiseError
 from shardwise.models.families.common import scaled_length
@@ -49,7 +49,7 @@ class OwnCodeModel:
             raise ShardwiseError(f"{name} ({family}) does not generate text from text. Use shardwise.load.")
         if self._has_weights:
             return skeleton_from_checkpoint(model_config, self.model_class, may_add_head=False)
-        return skeleton_from_config(model_config, self.model_class)
+        return skeleton_for_plan(model_config, self.model_class)
 
     @cached_property
     def planner(self) -> Planner:

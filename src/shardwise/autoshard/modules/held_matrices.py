@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from shardwise.autoshard.modules.matrix_sources import matrix_of
+from shardwise.autoshard.modules.outliers import find_outliers, set_apart
 from shardwise.autoshard.modules.padded_rows import PaddedRows
 from shardwise.backends.interface import Matrix
 from shardwise.backends.tensor_kernels import TensorKernels
@@ -42,8 +43,12 @@ class HeldMatrices:
         is_transposed: bool,
         kind: str | None,
         dtypes: tuple[torch.dtype, torch.dtype],
+        norm_weight: Tensor | None = None,
     ) -> None:
-        """`kind` is the format to round to. `dtypes` are the model's, and the one that its code is to see."""
+        """`kind` is the format to round to. `dtypes` are the model's, and the one that its code is to see.
+
+        `norm_weight` is what has probably scaled its inputs.
+        """
         self.kernels, self.device, self.in_engine = reader.kernels, reader.device, reader.in_engine
         (self._stored_dtype, self.dtype), self.is_transposed, self.is_stack = dtypes, is_transposed, len(selection) > 2
         self._rows, self._columns = selection[-2:][:: -1 if is_transposed else 1]
@@ -55,6 +60,7 @@ class HeldMatrices:
         self.formats: list[QuantFormat] = []
         self._placings: list[Placing] = []
         self._unpacked: Tensor | None = None
+        self._outliers = find_outliers(norm_weight, self.inputs)
         before = self.kernels.backend.weight_bytes
         self.matrices = [self._read(matrix_of(source, each, is_transposed), kind, reader) for each in self.experts]
         self.nbytes = self.kernels.backend.weight_bytes - before
@@ -116,15 +122,20 @@ class HeldMatrices:
             return self.kernels.backend.matrix((self.outputs, self.inputs), pieces, None, dtype)
         quantized = source if isinstance(source, QuantizedTensor) else RoundedTensor(source, kind)
         arrangement = quantized.arrange(self._columns)
+        held, old_blocks = set_apart(arrangement, self._outliers) if self._outliers else (arrangement, None)
         self.formats.append(quantized.quant_format)
-        self._placings.append(Placing.of(quantized.quant_format, arrangement))
+        self._placings.append(Placing.of(quantized.quant_format, held))
 
         def blocks() -> Iterator[Blocks]:
             for piece in quantized.pieces(self._rows, arrangement) if self.inputs else ():
                 reader.count_read(len(piece.codes) * self.inputs)
+                if old_blocks is not None:
+                    codes, scales = (each.take(old_blocks, 1) for each in (piece.codes, piece.scales))
+                    zeros = None if piece.zeros is None else piece.zeros.take(old_blocks, 1)
+                    piece = Blocks(codes, scales, zeros, piece.factors)
                 yield piece
 
-        return self.kernels.backend.quantized_matrix(self.outputs, quantized.quant_format, arrangement, blocks(), None)
+        return self.kernels.backend.quantized_matrix(self.outputs, quantized.quant_format, held, blocks(), None)
 
     def _pieces(self, source: TensorSource, reader: MatrixReader) -> Iterator[Array]:
         if not self.outputs * self.inputs:

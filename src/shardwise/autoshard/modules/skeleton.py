@@ -18,6 +18,7 @@ from shardwise.autoshard.modules.experts import plug_in_experts
 from shardwise.autoshard.modules.held_matrices import HeldMatrices, MatrixReader
 from shardwise.autoshard.modules.held_weight import HeldWeight
 from shardwise.autoshard.modules.matrices import MatrixUse, choose_formats, find_matrices
+from shardwise.autoshard.modules.outliers import norms_before
 from shardwise.backends.tensor_kernels import TensorKernels
 from shardwise.errors import InvalidArgument, explained
 from shardwise.global_tensor.slicing import select
@@ -122,6 +123,8 @@ class Skeleton:
         held = self._to_hold(in_engine, dense) if kernels else {}
         assert held.keys() >= self.quantized.keys(), "quantized weights need kernels"
         widens = kernels is not None and in_engine and kernels.activation_dtype == torch.float32
+        rounds_inputs = kernels is not None and getattr(kernels.backend, "rounds_inputs", False)
+        norms = norms_before(self.module) if rounds_inputs and not in_engine else {}
         parts: dict[str, Tensor] = {}
         widened: dict[str, torch.dtype] = {}
         for name, tensor in named_tensors(self.module):
@@ -138,7 +141,8 @@ class Skeleton:
             elif reader and name in held:
                 source = self.sources.pop(name) if tensor.is_meta else InCaller(tuple(tensor.shape), tensor)
                 kind = self.quantized[name].kind if name in self.quantized else None
-                matrices = HeldMatrices(reader, source, selection, held[name], kind, (tensor.dtype, dtype))
+                norm = parts.get(norms.get(name, ""))
+                matrices = HeldMatrices(reader, source, selection, held[name], kind, (tensor.dtype, dtype), norm)
                 parts[name] = HeldWeight(matrices, held[name])
             elif tensor.is_meta:
                 values = read_tensor(self.sources.pop(name), selection, tensor.dtype, device, count_read)
