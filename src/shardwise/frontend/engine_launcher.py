@@ -14,7 +14,7 @@ from shardwise.checkpoint.digests import key_of
 from shardwise.checkpoint.held_tower import HeldTower
 from shardwise.config import Options
 from shardwise.distributed.rank_setup import RankSetup
-from shardwise.errors import warn
+from shardwise.errors import ShardwiseError, warn
 from shardwise.frontend.cluster import ray_hosts, torchrun_hosts
 from shardwise.frontend.cluster.hosts import Cluster
 from shardwise.frontend.engine_client import EngineClient
@@ -197,7 +197,12 @@ def _load_module(ranks: _Ranks, model_config: ModelConfig, cluster: Cluster | No
     from shardwise.autoshard.generation.model import OwnCodeModel
     from shardwise.autoshard.planner import warn_if_little_is_split
 
-    layout = lay_out(model := OwnCodeModel(model_config))
+    try:
+        layout = lay_out(model := OwnCodeModel(model_config))
+    except ShardwiseError as error:
+        if advice := _advice(model_config):
+            raise type(error)(f"{error} {advice}") from error.__cause__
+        raise
     cache = layout.fit_cache(model_config.free_memory)
     info, whole = layout.info(cache), layout.job(cache.capacity)
     of_stages = [replace(whole, cut=cut) for cut in layout.cuts]
