@@ -335,8 +335,11 @@ class Options(LLMOptions):
         """For the ranks of one replica."""
         return self.shares or [1.0] * ranks
 
+    def given(self, names: Sequence[str]) -> list[str]:
+        return [name for name in names if getattr(self, name) != getattr(Options, name)]
+
     def refuse(self, names: Sequence[str], reason: str) -> None:
-        if given := [name for name in names if getattr(self, name) != getattr(Options, name)]:
+        if given := self.given(names):
             raise InvalidArgument(f"{' and '.join(given)} cannot be used here: {reason}.")
 
     def _check_platform(self) -> None:

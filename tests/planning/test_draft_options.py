@@ -49,8 +49,8 @@ def test_options_are_checked_before_the_model_is_read(options, message):
 
 
 @pytest.mark.parametrize("options", [{"draft": "ngram", "draft_tokens": 2}, {"attention": {"window": 4}}])
-def test_only_the_fast_decoder_takes_the_options(options, llama_folder, tmp_path):
-    AutoConfig.for_model("olmo", **SIZES["llama"]).save_pretrained(tmp_path)
+def test_only_a_paged_cache_takes_the_options(options, llama_folder, tmp_path):
+    AutoConfig.for_model("mpt", d_model=32, n_heads=2, n_layers=1, vocab_size=50).save_pretrained(tmp_path)
     for refusing in (
         lambda: sw.LLM(tmp_path, **options),
         lambda: plan(str(tmp_path), described={}, options=options),

@@ -35,10 +35,11 @@ Draft = OwnCodeModel | ModelWeights
 
 def lay_out(model: OwnCodeModel, has_weights: bool = True) -> "OwnCodeLayout":
     """On the fewest devices that hold the model and a whole context, or else on all of them."""
-    model_config, route = model.model_config, model.route
-    available, options = model_config.available, model_config.options
-    if not route.is_packed:
-        options.refuse(_NEEDING_PAGES, f"this model runs on transformers' code with {route}")
+    available, options = model.model_config.available, model.model_config.options
+    # First from the config alone, which spares a download that cannot be used.
+    for each in (OwnCodeModel(model.model_config, has_weights=False), model) if options.given(_NEEDING_PAGES) else ():
+        if not each.route.is_packed:
+            options.refuse(_NEEDING_PAGES, f"this model runs on transformers' code with {each.route}")
     draft = read_own_draft(model, has_weights)
     for devices in available.choices[:-1]:
         with contextlib.suppress(NotEnoughMemory):
