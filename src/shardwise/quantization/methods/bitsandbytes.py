@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from shardwise.errors import explained
+from shardwise.errors import explained, warn
 from shardwise.quantization.codes import QuantFormat
 from shardwise.quantization.formats.fp8 import E4M3
 from shardwise.quantization.methods.stored_module import Reader, Settings, StoredModule, check_setting, groups_in
@@ -36,6 +36,11 @@ def bitsandbytes_reader(settings: Settings) -> Reader:
 
 
 def _assemble(catalog: Catalog) -> Catalog:
+    if any(name.endswith(f"{_STATE}nf4") for name in catalog):
+        warn(
+            "NF4 weights are rounded again to int8, which changes them slightly and takes twice the memory. "
+            'For 4 bits, use the original model with quantize="int4".'
+        )
     result = dict(catalog)
     for name in catalog:
         module, _, table = name.partition(_STATE)
