@@ -3,6 +3,8 @@
 The file is also copied into checkpoints, so it imports nothing of the tests'.
 """
 
+import math
+
 import torch
 from torch import nn
 from torch.nn import functional
@@ -25,6 +27,10 @@ MIXINGS = {
     "faint": lambda x: x + 1e-5 * x.cumsum(1),
     "large values": lambda x: x / (x.abs().cummax(1).values / 1000).clamp(min=1),
     "long prompts": lambda x: x * 2 if x.shape[1] > 300 else x,
+    "long prompts, derived": lambda x: x * 2 if 0 + x.shape[1] * 2 - 1 > 3000 else x,
+    "late places": lambda x: x * (1 + torch.arange(x.shape[1])[:, None] // 3000),
+    "logarithm": lambda x: x * max(1, math.log(x.shape[1], 200)),
+    "integer scan": lambda x: x + ((x[..., :1] > 100).cumsum(1) > 0),
     "reads values": lambda x: x * (2 if x.shape[-1] in x.new_tensor([x.shape[-1]]).tolist() else 1),
 }
 
@@ -45,3 +51,12 @@ class MixingForCausalLM(LlamaForCausalLM):
         super().__init__(config)
         last = self.model.layers[-1]
         last.post_attention_layernorm = Mixing(last.post_attention_layernorm, config.mixing)
+
+    def forward(self, input_ids, position_ids=None, past_key_values=None, **options):
+        """With the name that the cache had when most such code was written."""
+        if options.pop("cache", None) is not None:
+            raise TypeError("forward() got an unexpected keyword argument 'cache'")
+        output = super().forward(input_ids, position_ids=position_ids, past_key_values=past_key_values, **options)
+        if limit := getattr(self.config, "logit_limit", None):
+            output.logits = output.logits.clamp(-limit, limit)
+        return output

@@ -94,6 +94,7 @@ class Capacity:
     spread: int = 1
     groups: CacheGroups = CacheGroups()  # noqa: RUF009
     state_slots: int = 0  # none, unless some layer has a recurrent state
+    most_running: int = 0  # if each sequence has a state outside the slots and the blocks
 
     @property
     def block_tokens(self) -> int:

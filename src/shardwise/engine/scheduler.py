@@ -251,14 +251,16 @@ class Scheduler:
 
     def _has_state_for(self, group: RequestGroup, admission: Admission) -> bool:
         """Without a slot for it, a paused call makes way before the next step, or else one with more than its share."""
-        if (states := self._states) is None:
-            return True
-        has_room = states.has_room(admission.snapshot)
-        self._awaits_state = not has_room or states.is_pending(admission.snapshot)
+        if states := self._states:
+            is_full, has_room = states.is_full, states.has_room(admission.snapshot)
+            self._awaits_state = not has_room or states.is_pending(admission.snapshot)
+        else:
+            self._awaits_state = is_full = 0 < self._capacity.most_running <= len(self._running)
+            has_room = not is_full
         if not has_room:
             others = (each for each in self._groups.values() if each.running)
             largest = max(others, key=lambda each: (each.is_paused, len(each.running)), default=group)
-            if largest.is_paused or (states.is_full and len(largest.running) > len(group.running) + 1):
+            if largest.is_paused or (is_full and len(largest.running) > len(group.running) + 1):
                 self._displaced = largest.youngest
         return not self._awaits_state
 

@@ -1,6 +1,7 @@
 """Loading the model, and serving it until a signal comes."""
 
 import asyncio
+import atexit
 import gc
 import signal
 import socket
@@ -64,6 +65,7 @@ def serve(
     print(f"Serving {service.name} at http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
     sys.setswitchinterval(_GIL_SECONDS)
     gc.freeze()  # or each full collection walks all of transformers and torch
+    atexit.register(gc.unfreeze)  # or nanobind reports what was frozen as leaked
     with closing(service):
         _Server(config).run([listener])
 

@@ -7,6 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 import shardwise as sw
+from shardwise.frontend.llm import engine_of
 from support import conformance, mixing, zoo
 from support.conformance import LONG, check
 from support.cuda import on_ranks
@@ -151,6 +152,26 @@ def test_an_encoder_decoder(model_type, tmp_path):
         ids = torch.tensor([prompt])
         expected = model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=20, repetition_penalty=1.3)
         assert output.token_ids == expected[0, 1:].tolist()
+
+
+@pytest.mark.exhaustive
+def test_large_states_limit_how_many_sequences_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardwise.autoshard.generation.layout._STATE_SHARE", 1e-9)
+    with opened(model := built("mamba"), tmp_path, "1-cpu") as llm:
+        with llm.stream(PROMPT, max_tokens=1500, ignore_eos=True) as unread:  # which has to make way
+            next(unread)
+            conformance.check_mixed_batch(llm, model)
+            assert engine_of(llm).client.latest_load.running <= 1
+        assert engine_of(llm).job.capacity.most_running == 1
+
+
+@pytest.mark.exhaustive
+def test_a_text_past_the_model_s_positions_ends_only_its_request(tmp_path, monkeypatch):
+    monkeypatch.setattr("shardwise.autoshard.generation.model._CONTEXT_NAMES", ())
+    with opened(model := zoo.build("bart", max_position_embeddings=200), tmp_path, "1-cpu") as llm:
+        with pytest.raises(ValueError, match="cannot run on a text of 300 tokens"):
+            llm.generate([5] * 300)
+        assert_matches(llm, model)
 
 
 @pytest.mark.exhaustive

@@ -14,8 +14,8 @@ from support.mixing import MixingConfig, MixingForCausalLM
 from support.models import tiny, tiny_config
 
 
-def mixing_model(mixing):
-    return MixingForCausalLM(MixingConfig(**tiny_config("llama").to_diff_dict(), mixing=mixing))
+def mixing_model(mixing, **settings):
+    return MixingForCausalLM(MixingConfig(**tiny_config("llama").to_diff_dict(), mixing=mixing, **settings))
 
 
 def check_of(model, context=4096):
@@ -51,6 +51,28 @@ def test_a_branch_on_the_length_rules_out_packing():
     assert check_of(mixing_model("long prompts"), context=256).route.kind == "paged"
 
 
+@pytest.mark.parametrize(
+    ("mixing", "obstacle"),
+    [
+        ("long prompts, derived", "compares the number of its tokens with 3000"),
+        ("late places", "computes with the tokens' places"),
+        ("logarithm", "in a long step"),
+        ("integer scan", "applies cumsum"),
+    ],
+)
+def test_what_a_short_text_does_not_show(mixing, obstacle):
+    assert obstacle in check_of(mixing_model(mixing)).route.obstacle
+
+
+def test_a_cache_argument_with_its_older_name():
+    route = check_of(mixing_model("long prompts")).route
+    assert (route.kind, route.cache_argument) == ("own_cache", "past_key_values")
+
+
+def test_a_clamp_that_random_logits_never_reach():
+    assert [check_of(mixing_model("none", logit_limit=each)).route.ends_with_head for each in (0, 1e4)] == [True, False]
+
+
 def test_a_window_is_found_beyond_the_tokens_that_run():
     model = tiny("mistral", sliding_window=3000)
     assert {each.window for each in check_of(model).route.attention} == {3000}
@@ -59,10 +81,10 @@ def test_a_window_is_found_beyond_the_tokens_that_run():
 
 def test_frequencies_that_follow_the_longest_sequence():
     model = tiny(
-        max_position_embeddings=128, rope_parameters={"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
+        max_position_embeddings=1024, rope_parameters={"rope_type": "dynamic", "factor": 4.0, "rope_theta": 1e4}
     )
-    assert check_of(model, context=128).route.kind == "paged"
-    assert "beside a sequence" in check_of(model, context=512).route.obstacle
+    assert check_of(model, context=1024).route.kind == "paged"
+    assert "beside a sequence" in check_of(model, context=4096).route.obstacle
 
 
 def test_a_deep_model_does_not_hide_a_fault_at_its_start():
@@ -70,7 +92,7 @@ def test_a_deep_model_does_not_hide_a_fault_at_its_start():
 
 
 def test_only_a_text_with_padding_does_without_roberta_s_cache():
-    assert [check_of(zoo.build(each), 400).route.uncached_token for each in ("roberta", "bart")] == [0, None]
+    assert [check_of(zoo.build(each), 400).route.uncached_tokens for each in ("roberta", "bart")] == [(0,), ()]
 
 
 def test_layers_that_share_keys_cannot_be_cut_apart():

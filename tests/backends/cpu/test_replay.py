@@ -82,6 +82,7 @@ READS = {
     "numpy": lambda x: torch.from_numpy(x.numpy() * 2),
     "mask": lambda x: x + x[x > 0].sum(),
     "nonzero": lambda x: x * len((x > 0).nonzero()),
+    "conjugate": lambda x: torch.view_as_real(torch.complex(x, x).conj() * 2).flatten(1),
     "state": lambda x: x + STATE.copy_(x[0, :1]),
 }
 

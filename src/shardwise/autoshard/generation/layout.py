@@ -30,6 +30,7 @@ from shardwise.tensors.module_tree import repeated_layers
 
 _NEEDING_PAGES = ("pp", "draft", "draft_tokens", "kv_dtype", "attention", "state_slots")
 _MIXER_TOKEN_COST = 0.3  # of a step: each draft token runs the mixers alone, on a copy of the state
+_STATE_SHARE = 0.25  # of the memory that the weights leave
 Draft = OwnCodeModel | ModelWeights
 
 
@@ -91,6 +92,7 @@ class OwnCodeLayout(MemoryBudget):
         self.has_states = bool(self.route.mixers or (self.draft and self.draft.has_states))
         if options.state_slots and not self.has_states and not is_draft:
             raise InvalidArgument("state_slots needs recurrent layers, and this model has none. Leave it out.")
+        self._most_running = self._sequences_that_fit()
         process = Footprint(0, max(platform.process_bytes, TORCH_PROCESS_BYTES), 0)
         self.footprints = [each + process for each in self.replica_footprints()] * dp
 
@@ -107,7 +109,7 @@ class OwnCodeLayout(MemoryBudget):
         vocab_ranges = Dealer(self._shares).deal(route.vocabulary)
         if head and head.style == "gathered" and route.ends_with_head:
             vocab_ranges = [own for [own] in head.ranges]
-        own = replace(capacity, paged=route.is_packed)
+        own = replace(capacity, paged=route.is_packed, most_running=self._most_running)
         draft = self.draft.job(capacity) if self.draft else None
         return GenerationJob(
             *(model.skeleton.pickled(), self.plan, route, Cut(), vocab_ranges, self.dtype, self.kv_dtype, own),
@@ -154,6 +156,13 @@ class OwnCodeLayout(MemoryBudget):
         sizes = [sum(each.numel() for each in module.get_submodule(layer.module).parameters()) for layer in layers]
         sizes[-1] += module.get_submodule(self.route.head).weight.numel() if self.route.head else 0
         return self.model.check.cuts(deal_layers(sizes, shares))
+
+    def _sequences_that_fit(self) -> int:
+        """Where each has a large state in the model's own cache, as in Mamba. 0 for any number."""
+        state = 4 * self.route.cache_items_per_sequence * (not self.route.is_packed)
+        free = min(free for free, _ in self.model.model_config.free_memory.values())
+        room = int(_STATE_SHARE * (free - max(self.plan.bytes_per_rank) * self._memories.count(self._memories[0])))
+        return max(1, room // (state * self.grid.dp)) if state * self.step.outputs * self.grid.dp > max(room, 0) else 0
 
     def _check_rounding(self) -> None:
         """At a near tie, hosts that round differently could choose different experts."""
@@ -211,7 +220,8 @@ class OwnCodeLayout(MemoryBudget):
         tokens, outputs = self.step
         return Footprint(
             weights=plan.bytes_per_rank[rank],
-            working=4 * (6 * tokens * widest + 3 * outputs * route.vocabulary * (not cut.later)),
+            working=int(4 * self._most_running * route.cache_items_per_sequence * share)
+            + 4 * (6 * tokens * widest + 3 * outputs * route.vocabulary * (not cut.later)),
             cache_per_token=paged + int(route.cache_items_per_token * item_bytes * share),
             state_per_slot=4 * math.ceil(sum(states)),
         )

@@ -30,10 +30,13 @@ class LengthBranches(TorchFunctionMode):
             return self._marked(result)
         return torch.Size(list(map(self._marked, result)))
 
-    def note(self, bound: Any) -> None:
+    def note(self, count: "_Count", bound: Any) -> None:
         frame = sys._getframe(2)
-        is_models = origin_of(frame.f_globals.get("__name__", "")) in ("user", "library")
-        if is_models and type(bound) in (int, float) and 1 < bound <= self._context and self._is_watching():
+        if type(bound) not in (int, float) or origin_of(frame.f_globals.get("__name__", "")) not in ("user", "library"):
+            return
+        # A size that was computed from the number may be checked against one that has lost the mark.
+        is_threshold = bound <= self._context if int(count) == self._tokens else bound != int(count)
+        if bound > 1 and is_threshold and self._is_watching():
             self.found = f"{frame.f_code.co_qualname} compares the number of its tokens with {bound}"
 
     def _marked(self, size: int) -> int:
@@ -55,11 +58,20 @@ class _Count(int):
 
 def _comparing(compare: Callable[[Any, Any], Any]) -> Callable[[_Count, Any], Any]:
     def method(count: _Count, other: Any) -> Any:
-        count.branches.note(other)
+        count.branches.note(count, other)
         return compare(int(count), int(other) if isinstance(other, _Count) else other)
 
     return method
 
 
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "mod", "floordiv"):
+def _computing(compute: Callable[[Any, Any], Any]) -> Callable[[_Count, Any], Any]:
+    def method(count: _Count, other: Any) -> Any:
+        return _Count(compute(int(count), int(other)), count.branches) if isinstance(other, int) else NotImplemented
+
+    return method
+
+
+for _name in ("eq", "ne", "lt", "le", "gt", "ge", "mod", "floordiv", "truediv"):
     setattr(_Count, f"__{_name}__", _comparing(getattr(operator, _name)))
+for _name in ("add", "radd", "sub", "rsub", "mul", "rmul"):
+    setattr(_Count, f"__{_name}__", _computing(getattr(int, f"__{_name}__")))

@@ -18,6 +18,8 @@ from shardwise.planning.model_config import ModelConfig
 from shardwise.tensors.dtypes import dtype_name
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len", "context_length")
+_TRAINED_NAMES = ("max_sequence_length", "seq_length", "n_ctx", "block_size")  # which need not be limits
+_LEAST_CHECKED = 64
 DEFAULT_CONTEXT = 2048
 
 
@@ -68,7 +70,9 @@ class OwnCodeModel:
     @property
     def context(self) -> int:
         """By default."""
-        return context_limit(self.skeleton.module) or DEFAULT_CONTEXT
+        config = self.skeleton.module.config.get_text_config()
+        trained = (each for name in _TRAINED_NAMES if type(each := getattr(config, name, None)) is int and each > 1)
+        return context_limit(self.skeleton.module) or next(trained, DEFAULT_CONTEXT)
 
     @property
     def limit(self) -> int | None:
@@ -84,7 +88,7 @@ class OwnCodeModel:
 
     @cached_property
     def check(self) -> RouteCheck:
-        context = min(self.model_config.options.max_context or self.context, self.limit or 2**24)
+        context = min(max(self.model_config.options.max_context or self.context, _LEAST_CHECKED), self.limit or 2**24)
         return RouteCheck(self.skeleton.module, context, self._may_take_images)
 
     @property

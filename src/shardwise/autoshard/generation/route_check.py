@@ -1,10 +1,11 @@
 """Choosing the best route on which a model's own code gives the results of its plain forward."""
 
 import contextlib
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -12,14 +13,14 @@ import torch
 from shardwise.autoshard.generation.length_branches import LengthBranches
 from shardwise.autoshard.generation.survey import Obstacle, Survey
 from shardwise.autoshard.generation.token_axis import TokenAxis, outside_of, unusual_length, without_cache
-from shardwise.autoshard.generation.trials import Trials
-from shardwise.autoshard.modules.outputs import cache_fields, tensors_in
+from shardwise.autoshard.generation.trials import Trials, special_ids
+from shardwise.autoshard.modules.outputs import CACHE_FIELDS, cache_fields, tensors_in
 from shardwise.autoshard.planner import quiet_transformers
 from shardwise.autoshard.probe.cache import probe_key
 from shardwise.autoshard.probe.calls import headline, plain_autograd
 from shardwise.autoshard.probe.inputs import token_ids
 from shardwise.autoshard.probe.stand_in import with_stand_ins
-from shardwise.autoshard.runner.mixers import in_turn
+from shardwise.autoshard.runner.mixers import in_turn, with_short_chunks
 from shardwise.autoshard.runner.packed import PackedForward
 from shardwise.autoshard.runner.route import Route
 from shardwise.autoshard.runner.stage import Cut
@@ -64,7 +65,7 @@ class RouteCheck:
 
     @cached_property
     def _stand_in(self) -> Any:
-        return with_stand_ins(self._skeleton)
+        return with_short_chunks(with_stand_ins(self._skeleton))
 
     def _choose(self) -> Route:
         route = self._uncached()
@@ -120,6 +121,8 @@ class RouteCheck:
         )
         if fault := self._fault(route, lambda trials: trials.packed(route) or self._across_tokens(route, ids)):
             raise Obstacle(f"on packed tokens, {fault}")
+        if fault := self._fault(route, lambda trials: trials.full_step(route, self._context)):
+            raise Obstacle(f"in a long step, {fault}")
         if fault := self._fault(route, lambda trials: trials.far_neighbour(route, self._context - 1)):
             raise Obstacle(f"beside a sequence of max_context tokens, {fault}")
         return route
@@ -127,7 +130,7 @@ class RouteCheck:
     def _across_tokens(self, route: Route, ids: torch.Tensor) -> str | None:
         model, [tokens] = copy_structure(self._stand_in), ids.tolist()
         forward = PackedForward(model, route, Cut(), range(route.vocabulary), "cpu", in_turn)
-        token_axis = TokenAxis(model, len(tokens), outside_of(model, [each.module for each in route.mixers]))
+        token_axis = TokenAxis(model, len(tokens), outside_of(model, [each.module for each in route.mixers]), True)
         branches = LengthBranches(len(tokens), self._context, token_axis.is_watching)
         with token_axis, branches:
             forward.without_cache(tokens)
@@ -142,25 +145,38 @@ class RouteCheck:
         model, tokens = copy_structure(self._stand_in), min(unusual_length(self._skeleton), self._context)
         if uncached.decoder_start is None:
             # Experts work on rows with two axes, and may count their tokens.
-            with TokenAxis(model, tokens, without_cache(model), least_axes=3) as token_axis:
+            with TokenAxis(model, tokens, without_cache(model), is_packed=False) as token_axis:
                 model(input_ids=token_ids(model.config, tokens)[:1], use_cache=True)
             if token_axis.found:
                 return replace(uncached, obstacle=f"{token_axis.found}, and is given no cache")
         items = max(0, _items(long[field]) - _items(short[field])) // 3
-        for interleaves in (True, False):
-            route = replace(
-                uncached, kind="own_cache", cache_field=field, cache_items_per_token=items, interleaves=interleaves
-            )
-            if not (fault := self._fault(route, lambda trials: trials.own_cache(route, self._context))):  # noqa: B023
-                return self._with_padding(route)
+        # transformers renames an output's field, but not the arguments of code that comes with a model.
+        parameters = inspect.signature(self._skeleton.forward).parameters
+        cached = replace(
+            uncached,
+            kind="own_cache",
+            cache_field=field,
+            cache_argument=next((name for name in (field, *CACHE_FIELDS) if name in parameters), field),
+            cache_items_per_token=items,
+            cache_items_per_sequence=max(0, _items(long[field]) - 8 * items),
+        )
+        for route in (replace(cached, interleaves=True), cached):
+            if not (fault := self._fault(route, partial(Trials.own_cache, route=route, context=self._unscaled))):
+                return replace(route, uncached_tokens=tuple(self._tokens_that_spoil_the_cache(route)))
         return replace(uncached, obstacle=f"{uncached.obstacle}, and with its own cache, {fault}")
 
-    def _with_padding(self, route: Route) -> Route:
-        padding = getattr(self._skeleton.config.get_text_config(), "pad_token_id", None)
-        if padding not in range(route.vocabulary):
-            return route
-        fault = self._fault(route, lambda trials: trials.own_cache(route, min(self._context, 8), padding))
-        return replace(route, uncached_token=padding) if fault else route
+    @property
+    def _unscaled(self) -> int:
+        """Past this length, scaled RoPE makes transformers' own cached steps differ from a plain forward."""
+        config = self._skeleton.config.get_text_config()
+        rope = getattr(config, "rope_parameters", None) or {}
+        lengths = getattr(config, "max_position_embeddings", 0), rope.get("original_max_position_embeddings")
+        return min([self._context, *(each for each in lengths if isinstance(each, int) and each > 0)])
+
+    def _tokens_that_spoil_the_cache(self, route: Route) -> Iterator[int]:
+        for token in special_ids(self._skeleton.config.get_text_config(), route.vocabulary):
+            if self._fault(route, partial(Trials.own_cache, route=route, context=4, special=token)):
+                yield token
 
     def _call(self, tokens: int, decoder_start: int | None, use_cache: bool) -> Any:
         ids = token_ids(self._skeleton.config, tokens)[:1]

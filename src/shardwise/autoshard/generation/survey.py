@@ -56,7 +56,7 @@ class Survey:
                 logits = model(input_ids=ids, use_cache=True, return_dict=True).logits
         finally:
             del AttentionInterface._global_mapping[_NAME], AttentionMaskInterface._global_mapping[_NAME]
-        self.ends_with_head = self._head_output is not None and torch.equal(self._head_output, logits)
+        self.ends_with_head = self._head_output is not None and _same_bits(self._head_output, logits)
         counts = Counter(layer.module for layer in self._layers)
         self.layers = [layer for layer in self._layers if counts[layer.module] == 1]
         for path in sorted(self._counting - {mixer.module for mixer in self.mixers}):
@@ -78,14 +78,17 @@ class Survey:
                 cache.get_seq_length = partial(self._count, cache.get_seq_length)
         self._open.append((path, None if cache is None or not self._is_in_layer(path) else _contents(cache)))
 
-    def _leave(self, path: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> None:
+    def _leave(self, path: str, module: nn.Module, args: Any, kwargs: Any, output: Any) -> Tensor | None:
         _, before = self._open.pop()
         hidden = next(tensors_in(output), None)
         has_rows = hidden is not None and hidden.shape[:2] == (1, self._tokens)
         if hidden is not None and has_rows and path in self._layer_names:
             self._layers.append(Layer(path, len(output) if isinstance(output, tuple) else 0, tuple(hidden.shape[2:])))
         if hidden is not None and has_rows and module is self._model.get_output_embeddings() and len(args) == 1:
-            self.head, self._head_output = path, hidden.clone()
+            extreme = noise(hidden.shape, path) * 1e30  # which no cap, clamp or clean-up lets pass
+            extreme[0, 0, :3] = torch.tensor([torch.nan, torch.inf, -torch.inf])
+            self.head, self._head_output = path, extreme
+            return extreme.clone() if output is hidden else None
         if before is not None and path not in self._outer:
             argument, cache = _cache_among(args, kwargs)
             after = _contents(cache)
@@ -93,6 +96,7 @@ class Survey:
             if written:
                 items = sum(tensor.numel() for index in written for tensor, _ in after[index])
                 self.mixers.append(Mixer(path, argument, () if -1 in written else tuple(written), items))
+        return None
 
     def _is_in_layer(self, path: str) -> bool:
         return not self._layer_names.isdisjoint([path, *paths_above(path)])
@@ -165,6 +169,10 @@ def _compare_with_eager(module: Any, name: str, query: Tensor, key: Tensor, valu
         ours *= (scores.logsumexp(-1, keepdim=True) - sinks.view(-1, 1, 1)).sigmoid()
     if not torch.allclose(ours.transpose(1, 2), theirs, rtol=0, atol=1e-3):
         raise Obstacle(f"{name} computes attention in a way of its own")
+
+
+def _same_bits(first: Tensor, second: Tensor) -> bool:
+    return first.dtype == second.dtype and torch.equal(first.view(torch.int32), second.contiguous().view(torch.int32))
 
 
 def _cache_among(args: Any, kwargs: Any) -> tuple[Any, Any]:

@@ -28,6 +28,7 @@ _PICKING = {
     "new_ones",
     "new_full",
 }  # experts do
+_INDEXING = ("index", "gather", "scatter", "new_", "embedding")
 
 
 def unusual_length(model: nn.Module) -> int:
@@ -53,12 +54,13 @@ def without_cache(model: nn.Module) -> set[str]:
 
 
 class TokenAxis(ProbeMode):
-    """It watches some of a model's modules, for tensors that have at least so many axes."""
+    """It watches some of a model's modules. Unless the tokens are packed, only activations with a batch axis count."""
 
-    def __init__(self, model: nn.Module, tokens: int, watched: set[str], least_axes: int = 1) -> None:
+    def __init__(self, model: nn.Module, tokens: int, watched: set[str], is_packed: bool) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.found: str | None = None
-        self._tokens, self._watched, self._least_axes, self._open = tokens, watched, least_axes, [""]
+        self._tokens, self._watched, self._is_packed, self._open = tokens, watched, is_packed, [""]
+        self._places: dict[int, Tensor] = {}  # what was computed from the numbers of the rows
         for path, module in model.named_modules():
             module.register_forward_pre_hook(partial(self._enter, path))
             module.register_forward_hook(self._leave)
@@ -77,11 +79,23 @@ class TokenAxis(ProbeMode):
         name, path = func.overloadpacket.__name__.removesuffix("_"), self._open[-1]
         if not self.found and self.is_watching() and self._mixes(name, args, result):
             self.found = f"{pattern_of(path) or 'its forward'} applies {name.strip('_')} across tokens"
+        if self._is_packed and not self.found and self.is_watching() and self._counts(name, args, result):
+            self.found = f"{pattern_of(path) or 'its forward'} computes with the tokens' places in the step"
         return result
 
+    def _counts(self, name: str, args: Any, result: Any) -> bool:
+        """Whether the rows' numbers have become values. As indices they are harmless."""
+        results = [result] if isinstance(result, Tensor) else []
+        is_start = name == "arange" and len(result) == self._tokens
+        if name.startswith(_INDEXING) or not (is_start or any(id(each) in self._places for each in tensors_in(args))):
+            return False
+        self._places |= {id(each): each for each in results}
+        return any(each.is_floating_point() for each in results)
+
     def _mixes(self, name: str, args: Any, result: Any) -> bool:
-        given = [each for each in tensors_in(args) if each.is_floating_point() and self._tokens in each.shape]
-        given = [each for each in given if each.ndim >= self._least_axes]
+        given = [each for each in tensors_in(args) if self._tokens in each.shape]
+        given = [each for each in given if each.is_floating_point() or name in _ALONG_AXIS]  # experts sort integers
+        given = [each for each in given if self._is_packed or each.ndim >= 3]
         if not given or name in _PICKING:
             return False
         if name in _ALONG_AXIS:

@@ -2,7 +2,7 @@
 
 import contextlib
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -38,8 +38,9 @@ _PACKED_STEPS = [
     [(0, 39, 40), (1, 22, 23)],
 ]
 _LONG_PROMPT = 140  # for a model's own cache, which may lack what only a later token looks back at
+_FULL_STEP = 512
 _TABLES = [0, 1, 2], [3, 4], [0, 5]
-_CAPACITY = Capacity(step_tokens=128, step_outputs=128, cache_blocks=6)
+_CAPACITY = Capacity(step_tokens=2 * _FULL_STEP, step_outputs=128, cache_blocks=6 + _FULL_STEP // BLOCK_TOKENS)
 
 Texts = Sequence[list[int]]
 Rows = list[Array]  # each layer's outputs and then the logits, all [tokens, width]
@@ -54,15 +55,13 @@ class Trials:
         has_encoder = getattr(stand_in.config, "is_encoder_decoder", False)
         of_encoder = set(stand_in.get_encoder().modules()) if has_encoder else set()  # which runs only for the prompt
         self._of_decoder = [name for name in self._names[:-1] if stand_in.get_submodule(name) not in of_encoder]
-        special = sorted(_special_ids(stand_in.config))
-        ordinary = np.setdiff1d(np.arange(vocabulary), special)
+        ordinary = np.setdiff1d(np.arange(vocabulary), special_ids(stand_in.config, vocabulary)).astype(int)
         generator = np.random.default_rng(seed)
         self._ordinary = [generator.choice(ordinary, length).tolist() for length in _LENGTHS]
         # Some models treat these in a way of their own, as padding or as the start of another text.
-        texts, text = [list(each) for each in self._ordinary], stand_in.config.get_text_config()
-        marked = (getattr(text, f"{name}_token_id", None) for name in ("pad", "eos", "bos"))
-        for place, token in zip((7, 11, 25), marked, strict=True):
-            texts[0][place] = token if isinstance(token, int) and 0 <= token < vocabulary else texts[0][place]
+        texts = [list(each) for each in self._ordinary]
+        for place, token in zip(range(7, _LENGTHS[0], 3), special_ids(stand_in.config, vocabulary), strict=False):
+            texts[0][place] = token
         texts[2][:BLOCK_TOKENS] = texts[0][:BLOCK_TOKENS]
         self._texts = texts
 
@@ -71,8 +70,8 @@ class Trials:
         text = self._ordinary[0]
         return self._first_difference(self._plain(route, text[:5], 5), [a[:5] for a in self._plain(route, text[:8], 8)])
 
-    def own_cache(self, route: Route, context: int, padding: int | None = None) -> str | None:
-        """The second token of each text is any `padding`."""
+    def own_cache(self, route: Route, context: int, special: int | None = None) -> str | None:
+        """The second token of each text is any `special` one."""
         lockstep, model = Lockstep(), self._model()
         for module in model.modules():  # at least wherever a rank's forwards would take turns
             if any(isinstance(each, StandIn) for each in module._parameters.values()):
@@ -81,7 +80,7 @@ class Trials:
         prompts = [max(1, min(_LONG_PROMPT, context - 2)), 1]
         texts = [np.resize(text, length + 2).tolist() for text, length in zip(self._ordinary, prompts, strict=False)]
         for number, length in enumerate(prompts):
-            texts[number][1] = texts[number][1] if padding is None else padding
+            texts[number][1] = texts[number][1] if special is None else special
             runner.open_request(number, texts[number][:length], None)
         with contextlib.closing(lockstep):
             for step, order in enumerate([(0, 1), (1, 0), (0, 1)]):
@@ -101,6 +100,17 @@ class Trials:
             if difference := self._first_difference(_through(stages, chunks), expected):
                 return difference
         return None
+
+    def full_step(self, route: Route, context: int) -> str | None:
+        """A long prompt with a short one behind it, and then the long one's next token."""
+        length, short = min(context, _FULL_STEP), self._chunk(1, 0, 8)
+        text, table = np.resize(self._ordinary[0], length).tolist(), list(range(6, _CAPACITY.cache_blocks))
+        prompt = Chunk(text[:-1], 0, [table], 1, length - 1, segments=(Segment(length - 1, NO_STATE, 0),))
+        token = Chunk(text[-1:], length - 1, [table], 1, length, segments=(Segment(1, 0, 0),))
+        runner, whole = self.packed_runner(route, Cut()), self._plain(route, text, 2)
+        ours = _stacked([_rows(runner, [prompt, short]), _rows(runner, [token])])
+        expected = [[each[:1] for each in whole], self._plain(route, short.tokens, 8), [each[1:] for each in whole]]
+        return self._first_difference(ours, _stacked(expected))
 
     def far_neighbour(self, route: Route, position: int) -> str | None:
         """Whether a sequence's results change beside one that is that long."""
@@ -184,14 +194,18 @@ def _keep_tokens_apart(model: nn.Module, layers: Sequence[str]) -> None:
         model.get_submodule(name).register_forward_pre_hook(partial(refresh, name), with_kwargs=True)
 
 
-def _special_ids(config: Any) -> Iterator[int]:
-    for each in (config, config.get_text_config()):
-        yield from (value for name, value in vars(each).items() if "token_i" in name and type(value) is int)
+def special_ids(config: Any, vocabulary: int) -> list[int]:
+    values = (
+        value for each in (config.get_text_config(), config) for name, value in vars(each).items() if "token_i" in name
+    )
+    return sorted({each for each in values if type(each) is int and 0 <= each < vocabulary})
 
 
 def _rows(runner: ModelRunner, chunks: Sequence[Chunk]) -> Rows:
     result = runner.run(chunks, capturing=True)
     assert isinstance(result, Logits)
+    for error in runner.take_errors().values():
+        raise error.__cause__ or error
     return [*result.states, result.values]
 
 

@@ -16,11 +16,20 @@ from shardwise.autoshard.modules.stage import Ended
 from shardwise.autoshard.runner.route import Mixer
 from shardwise.backends.interface import NO_STATE, Chunk
 
+_CHUNK_TOKENS = 16
 RunAll = Callable[[Sequence[Callable[[], Any]]], list[Any]]
 
 
 def in_turn(tasks: Sequence[Callable[[], Any]]) -> list[Any]:
     return [task() for task in tasks]
+
+
+def with_short_chunks(model: nn.Module) -> nn.Module:
+    """Mamba-2's scan in plain PyTorch pads a text to whole chunks, whose cost grows with their size squared."""
+    for module in model.modules():
+        if hasattr(module, "A_log") and type(size := vars(module).get("chunk_size")) is int:
+            vars(module)["chunk_size"] = min(size, _CHUNK_TOKENS)
+    return model
 
 
 def empty_cache(model: nn.Module, first_layer: str, device: str) -> Any:

@@ -17,7 +17,7 @@ from shardwise.backends.interface import Chunk
 from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.backends.sampling import Pick
 from shardwise.distributed.collectives.process_group import ProcessGroup, gather
-from shardwise.errors import InvalidArgument
+from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.tensors.dtypes import Array
 
 _Rows = tuple[Tensor, dict[str, Tensor]]  # logits, and the outputs of layers
@@ -37,15 +37,15 @@ class TextSequence:
         if start is not None and not self._kept:
             prompt, tokens = tokens[: self._prompt_length], [start, *tokens[self._prompt_length :]]
             self._kept["encoder_outputs"] = self._model.get_encoder()(input_ids=self._ids(prompt), return_dict=True)
-        if self._field and self._route.uncached_token in tokens:
-            self._kept.pop(self._field, None)
+        if self._field and not set(tokens).isdisjoint(self._route.uncached_tokens):
+            self._kept.pop(self._route.cache_argument, None)
             self._field = None
         self._tokens += tokens
         field = self._field
         ids = {"input_ids" if start is None else "decoder_input_ids": self._ids(tokens if field else self._tokens)}
         output = self._model(**ids, **self._kept, use_cache=field is not None, return_dict=True, **options)
         if field:
-            self._kept[field] = output[field]
+            self._kept[self._route.cache_argument] = output[field]
         return output.logits
 
     def _ids(self, tokens: list[int]) -> Tensor:
@@ -92,7 +92,7 @@ class OwnCacheRunner(ModelRunner):
         return Logits(_joined([logits for logits, _ in rows]), states)
 
     def _rows_or_nans(self, chunk: Chunk) -> _Rows:
-        """Images that the model doesn't take, or a branch that it cannot run split, end only their request."""
+        """Inputs that the model doesn't take, or a branch that it cannot run split, end only their request."""
         own = self._vocab_range
         try:
             logits = self._logits(chunk)[0, -chunk.outputs :, own.start : own.stop].clone()
@@ -109,18 +109,24 @@ class OwnCacheRunner(ModelRunner):
     def _logits(self, chunk: Chunk) -> Any:
         options = {"logits_to_keep": chunk.outputs} if self._keeps_logits else {}
         prompt, inputs = self._requests[chunk.request]
-        if chunk.start:  # or else it is new, or was preempted and starts again
-            return self._sequences[chunk.request].extend(chunk.tokens, options)
-        if not inputs:
+        try:
+            if chunk.start:  # or else it is new, or was preempted and starts again
+                return self._sequences[chunk.request].extend(chunk.tokens, options)
+            if inputs:
+                return self._begin_with_images(chunk, prompt, inputs, options)
             text = self._sequences[chunk.request] = TextSequence(self._model, self._route, self._device, len(prompt))
             return text.extend(chunk.tokens, options)
-        sequence = self._sequences[chunk.request] = ImageSequence(self._model, self._device, inputs)
-        try:
-            logits = sequence.extend(prompt, options)
         except (ValueError, IndexError, TypeError, RuntimeError) as error:
-            if isinstance(error, torch.OutOfMemoryError | torch.AcceleratorError):
+            if isinstance(error, ShardwiseError | torch.OutOfMemoryError | torch.AcceleratorError):
                 raise
-            raise InvalidArgument(f"The model cannot run on these images: {type(error).__name__}: {error}") from error
+            what = "these images" if inputs else f"a text of {chunk.start + len(chunk.tokens)} tokens"
+            raise InvalidArgument(f"The model cannot run on {what}: {type(error).__name__}: {error}") from error
+
+    def _begin_with_images(
+        self, chunk: Chunk, prompt: list[int], inputs: Mapping[str, Array], options: Mapping[str, Any]
+    ) -> Any:
+        sequence = self._sequences[chunk.request] = ImageSequence(self._model, self._device, inputs)
+        logits = sequence.extend(prompt, options)
         for token in chunk.tokens[len(prompt) :]:  # as they first ran, since one may look like a placeholder
             logits = sequence.extend([token], options)
             self._group.all_gather(b"")  # shows the caller progress
@@ -132,13 +138,16 @@ def _joined(tensors: Sequence[Tensor]) -> Array:
 
 
 def _forget_earlier_lengths(model: Any) -> None:
-    """transformers keeps the rotary frequencies of the longest sequence so far, which would change later ones."""
+    """Dynamic RoPE keeps the frequencies of the longest sequence so far, which would change later ones."""
     for module in model.modules():
-        if hasattr(module, "max_seq_len_cached") and "dynamic" in str(getattr(module, "rope_type", "")):
-            module.register_forward_pre_hook(_compute_anew)
+        kind = f"{type(module).__name__} {getattr(module, 'rope_type', '')}".lower()
+        if hasattr(module, "max_seq_len_cached") and ("dynamic" in kind or "ntk" in kind):
+            lengths = {name: each for name, each in vars(module).items() if name.endswith("max_seq_len_cached")}
+            module.register_forward_pre_hook(partial(_restore, lengths, dict(module._buffers)))
 
 
-def _compute_anew(module: Any, _args: Any) -> None:
-    """Any length then counts as a new longest one. Below the original length, that gives the original frequencies."""
+def _restore(lengths: Mapping[str, Any], buffers: Mapping[str, Any], module: Any, _args: Any) -> None:
     for name in [name for name in vars(module) if name.endswith("max_seq_len_cached")]:
-        setattr(module, name, 0)
+        delattr(module, name)
+    vars(module).update(lengths)
+    module._buffers.update(buffers)

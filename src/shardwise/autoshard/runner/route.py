@@ -46,10 +46,12 @@ class Route:
     obstacle: str  # why no better one passed
     vocabulary: int
     # With the model's own cache, which requests with images use on any route:
-    cache_field: str | None = None
+    cache_field: str | None = None  # of its output
+    cache_argument: str = ""  # of its forward
     cache_items_per_token: int = 0
+    cache_items_per_sequence: int = 0
     interleaves: bool = False  # whether one sequence's forward may pause for another's
-    uncached_token: int | None = None  # a text that has it runs with no cache, as RoBERTa's positions skip padding
+    uncached_tokens: tuple[int, ...] = ()  # a text with one runs with no cache, as RoBERTa's positions skip padding
     decoder_start: int | None = None  # of an encoder-decoder
     # On packed tokens:
     attention: tuple[AttentionLayer, ...] = ()
@@ -75,4 +77,5 @@ class Route:
 
         kinds = {"attention": AttentionLayer, "mixers": Mixer, "layers": Layer}
         fields = fields | {name: listed(kind, fields[name]) for name, kind in kinds.items()}
+        fields["uncached_tokens"] = tuple(fields["uncached_tokens"])
         return Route(**fields)

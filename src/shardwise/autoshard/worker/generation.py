@@ -13,7 +13,7 @@ from shardwise.autoshard.modules.skeleton import Skeleton, weight_bytes
 from shardwise.autoshard.protocol.generation_job import GenerationJob
 from shardwise.autoshard.protocol.messages import ShardRequests
 from shardwise.autoshard.runner.lockstep import Lockstep, LockstepKernels
-from shardwise.autoshard.runner.mixers import in_turn
+from shardwise.autoshard.runner.mixers import in_turn, with_short_chunks
 from shardwise.autoshard.runner.own_cache import OwnCacheRunner
 from shardwise.autoshard.runner.packed import PackedForward, PackedRunner, first_chunk
 from shardwise.autoshard.runner.with_images import WithImages
@@ -76,6 +76,8 @@ class _Shard:
             kernels, self._run_all = LockstepKernels(kernels, lockstep), lockstep.run
         skeleton = Skeleton.unpickled(job.skeleton)
         skeleton.sources = dict(job.tensors or skeleton.sources)
+        if device == "cpu":  # a GPU may have fused kernels for the scan
+            with_short_chunks(skeleton.module)
         self._withheld = job.cut.withheld(skeleton.module)
         with guarding(skeleton.module, job.plan, is_sealed=True):
             self._model = skeleton.fill(

@@ -97,10 +97,10 @@ class CpuModuleRunner(ModelRunner):
                 results = self._compute()
         finally:
             self._kernels.on_call = None
+        views = recording.view_of(results)
         # Replays round differently, and ranks must agree on what they all compute, such as the choice of experts.
         self._may_replay = not any(self._group.all_gather(b"!" * recording.found))
         if self._may_replay:
-            views = recording.view_of(results)
             if (size := recording.place_buffers()) > len(self._memory):
                 self._memory = torch.empty(2 * size, dtype=torch.uint8)  # pages take memory only once they are used
             self._replays[self._tokens] = Replay(self._kernels.program, recording.entries, views, self._memory)

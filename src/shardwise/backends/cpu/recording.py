@@ -87,6 +87,7 @@ class Recording(HostReads):
             if not _has_storage(value) or (buffer := self._by_storage.get(value.untyped_storage())) is None:
                 return value
             buffer.last_use = len(self.entries)
+            self.found |= value.is_conj() or value.is_neg()  # which are no part of a view's layout
             return View(buffer, value.dtype, tuple(value.shape), value.stride(), value.storage_offset())
 
     def place_buffers(self) -> int:
