@@ -1,5 +1,7 @@
 """A handle whose matrices are large enough for the kernels."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForSequenceClassification
@@ -93,3 +95,23 @@ def test_padding_is_left_out_only_if_no_result_depends_on_it(family, skips, clas
         assert_close(skipper.call((), inputs | {READS_ONLY_TOKENS: not classifies})[0][seen], expected[seen])
     assert max(counts) == (MASK.sum() if skips else MASK.numel())
     assert_close(skipper.call((), inputs)[0], expected)
+
+
+@torch.no_grad()
+def test_a_table_with_as_many_rows_as_the_batch_has_no_padding():
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "pooler_hidden_size": 32, "num_attention_heads": 4}
+    positions = {"relative_attention": True, "position_buckets": 8, "share_att_key": True, "pos_att_type": ["c2p"]}
+    config = AutoConfig.for_model("deberta-v2", vocab_size=50, num_hidden_layers=1, **sizes, **positions)
+    model = filled(zoo.rerandomised(AutoModelForSequenceClassification.from_config(config)), "int8")
+    ids, skipper = IDS.repeat(1, 2)[:, :16], PaddingSkipper(model, Single())  # the table has 16 positions
+    mask = (torch.arange(16) < torch.tensor([[3], [5], [4]])).long()
+    for rows in (2, 2, 1):
+        inputs = {"input_ids": ids[:rows], "attention_mask": mask[:rows]}
+        assert_close(skipper.call((), inputs)[0], model(**inputs)[0])
+
+
+def test_products_from_several_threads():
+    whole, inputs = zoo.rerandomised(torch.nn.Linear(512, 512)), torch.randn(40, 100, 512)
+    model = filled(whole, dense=[torch.float32])
+    with ThreadPoolExecutor(4) as threads:
+        assert_close(torch.stack(list(threads.map(torch.no_grad()(model), inputs))), whole(inputs).detach(), 1e-3)

@@ -15,9 +15,13 @@ class PaddedRows:
         self._mask, self._weights, self._adds_noise = mask, weights, adds_noise
         self._choices = mask.flatten().long() - 1
         self.met: set[int] = set()
+        self.others: set[int] = set()  # which also multiply something else, whose shape may be the mask's next time
 
     def concern(self, x: Tensor, matrices: Sequence[Any]) -> bool:
-        return x.shape[:-1] == self._mask.shape and (self._weights is None or id(matrices) in self._weights)
+        if x.shape[:-1] != self._mask.shape:
+            self.others.add(id(matrices))
+            return False
+        return self._weights is None or id(matrices) in self._weights
 
     def multiply(self, kernels: TensorKernels, rows: Tensor, matrices: Sequence[Any], bias: Tensor | None) -> Tensor:
         """`matrices` has one. The other rows get some finite values."""

@@ -48,7 +48,7 @@ class PaddingSkipper:
         results = self._run(noisy, kwargs), self._run(quiet, kwargs)
         seen = ([each[0][mask]] if reads_only_tokens else tensors_in(each) for each in results)
         if all(self._group.all_gather(b"!" * all(map(torch.equal, *seen)))):
-            self._checked[kind] = quiet.met
+            self._checked[kind] = quiet.met - quiet.others
             return results[1]
         self._is_possible = False
         return self._model(**kwargs)

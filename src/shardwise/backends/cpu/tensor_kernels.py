@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -27,6 +28,7 @@ class CpuKernels:
         self._native = native.module()
         self._attentions: dict[int, tuple[Attention, Any]] = {}  # holds each, so that its id is not reused
         self._stacks: dict[int, tuple[Sequence[Matrix], Any]] = {}  # likewise
+        self._lock = threading.Lock()  # a model may run its layers on several threads, and there is one program
         self.on_call: Callable[[Emit, tuple[Tensor, ...]], None] | None = None  # while a step is recorded
 
     def multiply(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
@@ -96,8 +98,9 @@ class CpuKernels:
         """`emit` may later be given other tensors of the same layout."""
         if self.on_call:
             self.on_call(emit, tensors)
-        emit(*tensors)
-        self.program.flush()
+        with self._lock:
+            emit(*tensors)
+            self.program.flush()
 
 
 def share_threads_with_torch(team: Any) -> None:
@@ -117,7 +120,7 @@ def as_rows(x: Tensor, width: int) -> Tensor:
 
 def as_panels(x: Tensor) -> Tensor:
     """float32, with the last axis padded to whole panels."""
-    x, width = x if x.dtype is torch.float32 else x.float(), x.shape[-1]
+    x, width = x.resolve_neg() if x.dtype is torch.float32 else x.float(), x.shape[-1]
     return functional.pad(x, (0, -width % PANEL)).contiguous() if width % PANEL else x.contiguous()
 
 
