@@ -42,7 +42,7 @@ def _route_of(model):
         try:
             llm = sw.LLM(saved(model, folder), **OPTIONS)
         except sw.ShardwiseError as error:
-            if "is not causal" in str(error):
+            if "is not causal" in str(error) and _looks_ahead(model):
                 return "not causal"
             raise
         with llm:
@@ -51,3 +51,9 @@ def _route_of(model):
             conformance.check_preemption(llm, model)
             route = engine_of(llm).job.route
     return route.kind.replace("_", " ") + ", in turn" * (route.kind == "own_cache" and not route.interleaves)
+
+
+@torch.no_grad()
+def _looks_ahead(model):
+    first, second = (model(torch.tensor([[5, 6, 7, last]])).logits[0, :3] for last in (8, 9))
+    return not torch.allclose(first, second, atol=1e-5)

@@ -68,6 +68,17 @@ def initialize(model: Any, names: list[str]) -> None:
         model.initialize_weights()
 
 
+def initial_buffers(skeleton: Any) -> dict[str, Tensor]:
+    """What its code gives the buffers that a checkpoint holds, such as masks. Zeros may mean that it gives none."""
+    if not (names := {name for name, each in skeleton.named_buffers() if each.is_meta}):
+        return {}
+    with _weightless(not type(skeleton).__module__.startswith("transformers.")):
+        model = type(skeleton)._from_config(copy.deepcopy(skeleton.config))
+    if unset := [name for name, each in model.named_buffers() if each.is_meta and name in names]:
+        initialize(model, unset)
+    return {name: each for name, each in model.named_buffers() if name in names and each.any()}
+
+
 def _choose_class(source: ModelSource, config: Any, model_class: Any) -> Any:
     name = model_class if model_class is not None else next(iter(config.architectures or []), "AutoModel")
     if source.runs_own_code(config):

@@ -1,6 +1,7 @@
 """Which route the check chooses for a model's own code."""
 
 import json
+from types import SimpleNamespace
 
 import pytest
 
@@ -8,6 +9,7 @@ from shardwise.autoshard.generation import route_check
 from shardwise.autoshard.generation.route_check import RouteCheck
 from shardwise.autoshard.modules.skeleton import Skeleton
 from shardwise.autoshard.runner.route import Route
+from shardwise.checkpoint.meta_model import build_skeleton
 from shardwise.errors import InvalidArgument
 from support import zoo
 from support.mixing import MixingConfig, MixingForCausalLM
@@ -67,6 +69,14 @@ def test_what_a_short_text_does_not_show(mixing, obstacle):
 def test_a_cache_argument_with_its_older_name():
     route = check_of(mixing_model("long prompts")).route
     assert (route.kind, route.cache_argument) == ("own_cache", "past_key_values")
+
+
+def test_buffers_that_a_checkpoint_holds_are_not_random():
+    model = zoo.build("minimax")  # its causal mask is one
+    skeleton = build_skeleton(
+        SimpleNamespace(name="", runs_own_code=lambda _: False), model.config, type(model), "float32"
+    )
+    assert RouteCheck(skeleton, 64, takes_images=False).route.kind == "recurrent"
 
 
 def test_a_clamp_that_random_logits_never_reach():

@@ -22,13 +22,14 @@ from shardwise.autoshard.probe.inputs import token_ids
 from shardwise.autoshard.probe.stand_in import with_stand_ins
 from shardwise.autoshard.runner.mixers import in_turn, with_short_chunks
 from shardwise.autoshard.runner.packed import PackedForward
-from shardwise.autoshard.runner.route import Route
+from shardwise.autoshard.runner.route import Layer, Route
 from shardwise.autoshard.runner.stage import Cut
 from shardwise.checkpoint.digests import kept
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.sharding.regions import pattern_of
-from shardwise.tensors.module_tree import copy_structure
+from shardwise.tensors.module_tree import copy_structure, replace_tensors
 
+_LEAST_LAYERS = 4
 _ATTEMPTS = 3  # rounding may tip a near tie between experts, but hardly on other tokens too
 
 
@@ -65,7 +66,11 @@ class RouteCheck:
 
     @cached_property
     def _stand_in(self) -> Any:
-        return with_short_chunks(with_stand_ins(self._skeleton))
+        from shardwise.checkpoint.meta_model import initial_buffers  # slow to import
+
+        buffers = initial_buffers(self._skeleton)
+        model = replace_tensors(copy_structure(self._skeleton), lambda name, tensor: buffers.get(name, tensor))
+        return with_short_chunks(with_stand_ins(model))
 
     def _choose(self) -> Route:
         route = self._uncached()
@@ -121,11 +126,25 @@ class RouteCheck:
         )
         if fault := self._fault(route, lambda trials: trials.packed(route) or self._across_tokens(route, ids)):
             raise Obstacle(f"on packed tokens, {fault}")
-        if fault := self._fault(route, lambda trials: trials.full_step(route, self._context)):
+        full_step, skipped = partial(Trials.full_step, route=route, context=self._context), self._repeats(route)
+        if (fault := self._fault(route, full_step, skipped)) and (
+            not skipped or (fault := self._fault(route, full_step))
+        ):
             raise Obstacle(f"in a long step, {fault}")
         if fault := self._fault(route, lambda trials: trials.far_neighbour(route, self._context - 1)):
             raise Obstacle(f"beside a sequence of max_context tokens, {fault}")
         return route
+
+    def _repeats(self, route: Route) -> Sequence[Layer]:
+        """The layers after the last that is the first of its kind. They would only make a long step slow."""
+
+        def kind_of(layer: Layer) -> object:
+            module = self._skeleton.get_submodule(layer.module)
+            windows = [each.window for each in route.attention if each.module.startswith(f"{layer.module}.")]
+            return *map(type, module.modules()), *(each.shape for each in module.parameters()), *windows
+
+        kinds = list(map(kind_of, route.layers))
+        return route.layers[max([_LEAST_LAYERS, *(kinds.index(each) + 1 for each in kinds)]) :]
 
     def _across_tokens(self, route: Route, ids: torch.Tensor) -> str | None:
         model, [tokens] = copy_structure(self._stand_in), ids.tolist()
@@ -183,11 +202,11 @@ class RouteCheck:
         target = {} if decoder_start is None else {"decoder_input_ids": ids}
         return copy_structure(self._stand_in)(input_ids=ids, **target, use_cache=use_cache, return_dict=True)
 
-    def _fault(self, route: Route, trial: Callable[[Trials], str | None]) -> str:
+    def _fault(self, route: Route, trial: Callable[[Trials], str | None], skipped: Sequence[Layer] = ()) -> str:
         """Empty if it passes."""
         for seed in range(_ATTEMPTS):
             try:
-                if not (fault := trial(Trials(self._stand_in, route.vocabulary, seed))):
+                if not (fault := trial(Trials(self._stand_in, route.vocabulary, seed, skipped))):
                     return ""
             except Exception as error:  # the model's own code, under conditions that it was not written for
                 return f"it raises {headline(error)}"

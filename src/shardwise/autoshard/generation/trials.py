@@ -16,7 +16,7 @@ from shardwise.autoshard.runner.lockstep import Lockstep
 from shardwise.autoshard.runner.mixers import in_turn
 from shardwise.autoshard.runner.own_cache import OwnCacheRunner
 from shardwise.autoshard.runner.packed import PackedForward, PackedRunner
-from shardwise.autoshard.runner.route import Route
+from shardwise.autoshard.runner.route import Layer, Route
 from shardwise.autoshard.runner.stage import Cut
 from shardwise.backends.cache_spec import CacheGroups
 from shardwise.backends.interface import BLOCK_TOKENS, NO_STATE, Capacity, Chunk, Segment
@@ -49,8 +49,9 @@ Rows = list[Array]  # each layer's outputs and then the logits, all [tokens, wid
 class Trials:
     """Each method says what differs, or returns None."""
 
-    def __init__(self, stand_in: Any, vocabulary: int, seed: int) -> None:
-        self._stand_in, self._vocabulary = stand_in, vocabulary
+    def __init__(self, stand_in: Any, vocabulary: int, seed: int, skipped: Sequence[Layer] = ()) -> None:
+        """The `skipped` layers pass their input on."""
+        self._stand_in, self._vocabulary, self._skipped = stand_in, vocabulary, skipped
         self._names = [*repeated_layers(stand_in), ""]
         has_encoder = getattr(stand_in.config, "is_encoder_decoder", False)
         of_encoder = set(stand_in.get_encoder().modules()) if has_encoder else set()  # which runs only for the prompt
@@ -82,11 +83,12 @@ class Trials:
         for number, length in enumerate(prompts):
             texts[number][1] = texts[number][1] if special is None else special
             runner.open_request(number, texts[number][:length], None)
+        whole = [self._plain(route, text, 3, length) for text, length in zip(texts, prompts, strict=True)]
         with contextlib.closing(lockstep):
             for step, order in enumerate([(0, 1), (1, 0), (0, 1)]):
                 spans = [(text, step and prompts[text] + step - 1, prompts[text] + step) for text in order]
                 chunks = [Chunk(texts[text][start:stop], start, [], 1, stop, text) for text, start, stop in spans]
-                expected = [self._plain(route, texts[text][:stop], 1, prompts[text]) for text, _, stop in spans]
+                expected = [[each[step : step + 1] for each in whole[text]] for text in order]
                 if difference := self._first_difference(_rows(runner, chunks), _stacked(expected)):
                     return difference
         return None
@@ -157,6 +159,8 @@ class Trials:
     def _model(self) -> Any:
         model = copy_structure(self._stand_in)
         _keep_tokens_apart(model, self._of_decoder)
+        for layer in self._skipped:
+            model.get_submodule(layer.module).forward = partial(_pass_on, layer.outputs)
         return model
 
     def _first_difference(self, ours: Rows, expected: Rows) -> str | None:
@@ -168,6 +172,11 @@ class Trials:
             if not (errors <= _TOLERANCE * np.linalg.norm(theirs, axis=1)).all():
                 return f"{pattern_of(name)} gives other values" if name else "its logits differ"
         return None
+
+
+def _pass_on(outputs: int, /, *args: Any, **kwargs: Any) -> Any:
+    hidden = args[0] if args else kwargs["hidden_states"]
+    return (hidden, *[None] * (outputs - 1)) if outputs else hidden
 
 
 def _pause(lockstep: Lockstep, *_hook_arguments: Any) -> None:
