@@ -97,6 +97,31 @@ def attention_drops_out_on_each_ranks_own_heads(_folder):
     assert len(set(rank_context().world.gather_objects(str(output.tolist())))) == 1
 
 
+def padded_encoder(width=24):
+    layer = nn.TransformerEncoderLayer(width, 4, width, dropout=0, batch_first=True)
+    return zoo.rerandomised(nn.TransformerEncoder(layer, 2, nn.LayerNorm(width))), torch.randn(4, 7, width)
+
+
+def check_padded_positions(model, whole, x):
+    """torch gives them zeros, but only without gradients, another mask or padding on the left."""
+    right, later = torch.arange(7) >= torch.tensor([[7], [4], [1], [5]]), torch.ones(7, 7).triu(1).bool()
+    for has_gradients, masks in itertools.product(
+        (False, True), [(None, right), (None, right.flip(1)), (later, right, True)]
+    ):
+        with torch.set_grad_enabled(has_gradients):
+            assert_same(model(x, *masks), whole(x, *masks), 1e-3)
+    with torch.no_grad():
+        assert_same(*(each.layers[1](x, src_key_padding_mask=right) for each in (model, whole)), 1e-3)
+
+
+@scenarios.on(4)
+def padded_positions(_folder):
+    torch.manual_seed(0)
+    whole, x = padded_encoder()
+    for options in ({}, {"dp": 2}, {"mode": "2d"}):
+        check_padded_positions(sw.parallelize(whole, mesh=sw.Mesh(**options), example_inputs=x), whole, x)
+
+
 test_on_ranks = scenarios.as_test(sweep="^(mixed|denoiser|arguments)$")
 
 
@@ -111,6 +136,14 @@ def test_a_handle_saves_and_captures(tmp_path):
         assert_same(sw.debug.capture(model, x, names="convolutions.1")["convolutions.1"], inner, 1e-4)
         model.save(tmp_path)
     assert_same(load_file(tmp_path / "model.safetensors"), dict(whole.state_dict()), 0)
+
+
+@pytest.mark.parametrize("devices", ["cpu", pytest.param("xla", marks=pytest.mark.exhaustive)])
+def test_an_encoder_s_padded_positions_are_torch_s(devices):
+    whole, x = padded_encoder(256)
+    with sw.parallelize(whole, tp=2, devices=devices) as model:
+        assert model.plan.sharded_fraction > 0.3
+        check_padded_positions(model, whole, x)
 
 
 @pytest.mark.exhaustive

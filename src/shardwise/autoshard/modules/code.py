@@ -113,6 +113,8 @@ class CodeSnapshot:
     def __init__(self, model: nn.Module) -> None:
         search = CodeSearch(model)
         self.users_names = search.users_names
+        has_encoder = any(isinstance(each, nn.TransformerEncoder) for each in model.modules())  # it zeroes padding
+        self.asks_about_gradients = has_encoder or "is_grad_enabled" in search.users_names
         self._code, self._variables, self._names = list(search.code), list(search.variables), search.names
         self._getters = [each.getter() for each in self._code]
         self._bound = [each() for each in self._getters]

@@ -19,6 +19,7 @@ from shardwise.autoshard.modules.held_matrices import HeldMatrices, MatrixReader
 from shardwise.autoshard.modules.held_weight import HeldWeight
 from shardwise.autoshard.modules.matrices import MatrixUse, choose_formats, find_matrices
 from shardwise.autoshard.modules.outliers import norms_before
+from shardwise.autoshard.modules.torch_encoder import without_nested_tensors
 from shardwise.backends.tensor_kernels import TensorKernels
 from shardwise.errors import InvalidArgument, explained
 from shardwise.global_tensor.slicing import select
@@ -76,7 +77,7 @@ class Skeleton:
             if hasattr(vars(each).get("config"), "_experts_implementation"):
                 each.config._experts_implementation = "eager"  # the fused kinds need aligned widths
             if isinstance(each, nn.TransformerEncoder):
-                each.use_nested_tensor = False  # only its fused path, which ignores hooks, takes those
+                without_nested_tensors(each)
             _remove_capturing_hooks(each)
 
     @staticmethod

@@ -32,7 +32,7 @@ class TorchModes:
         return TorchModes(
             tuple((kind, torch.get_autocast_dtype(kind)) for kind in kinds),
             torch.get_default_dtype(),
-            "is_grad_enabled" in code.users_names and torch.is_grad_enabled(),
+            code.asks_about_gradients and torch.is_grad_enabled(),
             "is_inference_mode_enabled" in code.users_names and torch.is_inference_mode_enabled(),
         )
 

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any, NoReturn
 
@@ -52,7 +53,7 @@ class _Callee:
             self._program.cache_clear()
         arguments = unpack(call.arguments, self._process.exchange)
         signature, tensors = Signature.of(call.module, call.method, arguments, self._settings, call.captured)
-        program = self._program(signature)
+        program = self._program(replace(signature, grad=call.modes.grad))
         outcome = program.outcome
         results = dict(zip(map(id, outcome.tensors), program(tensors), strict=True))
 

@@ -43,6 +43,7 @@ class Signature:
     tensors: tuple[tuple[torch.Size, torch.dtype], ...]
     settings: tuple[tuple[SettingKey, bytes], ...]
     captured: tuple[str, ...] | None
+    grad: bool = False  # for code that asks about it
 
     @staticmethod
     def of(
@@ -113,7 +114,7 @@ class Program:
         state, module = State(model), modules[signature.module]
         method = partial(getattr, module) if signature.method == "__getattr__" else getattr(module, signature.method)
         arguments = Arguments(args, kwargs, with_containers=bool(users_modules(model)))
-        with capturing(model, signature.captured or ()) as captured:
+        with capturing(model, signature.captured or ()) as captured, torch.set_grad_enabled(signature.grad):
             result = method(*args, **kwargs)
         self._keep(arguments.added_to(result if signature.captured is None else captured), modules)
         if changed := state.changed(is_computing=bool(self.outcome.tensors)):
