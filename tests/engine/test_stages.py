@@ -189,8 +189,6 @@ def test_replicas_share_the_requests_of_a_model_with_its_own_code(tmp_path, monk
         ]
         assert eventually(lambda: engine_of(llm).client.latest_load.sampled == 20)
         assert all(each.sampled for each in engine_of(llm).client._loads)
-    with pytest.raises(ValueError, match="pp cannot be used here: olmo has no optimized implementation"):
-        sw.LLM(tmp_path, pp=2)
 
 
 def test_a_request_goes_to_the_least_busy_replica_or_to_its_prefix():

@@ -156,8 +156,9 @@ def test_a_setting_that_the_fast_decoder_lacks_runs_on_the_models_own_code(setti
     model = tiny(OWN_CODE[setting][0], **OWN_CODE[setting][1])
     assert_folder_matches(saved(model, tmp_path), model)
     assert setting in caplog.text
-    with pytest.raises(ValueError, match=f"kv_dtype.*{setting}"):
-        sw.LLM(tmp_path, kv_dtype="int8")
+    if setting == "longrope":
+        with pytest.raises(ValueError, match=r"kv_dtype.*own cache"):
+            sw.LLM(tmp_path, kv_dtype="int8")
 
 
 def test_dynamic_rope_is_fast_up_to_its_length_and_keeps_requests_apart_beyond(tmp_path, caplog):

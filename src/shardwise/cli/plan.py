@@ -69,7 +69,7 @@ def _show_module(model_config: ModelConfig, model_class: str | None, as_json: bo
     from shardwise.autoshard.planner import Planner, check_room, skeleton_for_plan, warn_if_little_is_split
 
     model = OwnCodeModel(model_config, has_weights=False)
-    if model_class is None and not as_json and model.is_for_generation:
+    if model_class is None and not as_json and model.is_for_generation and _has_route(model):
         return _show_language_model(model)
     options.refuse_decoding(_OWN_CODE)
     options.refuse(("pp",), "this is a plan for shardwise.load")
@@ -88,6 +88,16 @@ def _show_module(model_config: ModelConfig, model_class: str | None, as_json: bo
         print(f"It does not fit here. {error}")
     else:
         print("The weights fit here.")
+
+
+def _has_route(model: "OwnCodeModel") -> bool:
+    """A class's name does not tell whether it is causal."""
+    try:
+        model.model_config.options.device_platform.require("generation", reason=model.model_config.obstacle_to_decoder)
+        return bool(model.route)
+    except ShardwiseError as error:
+        warn(f"This plan is for shardwise.load, since LLM cannot run the model. {error}")
+        return False
 
 
 def _show_language_model(model: "OwnCodeModel") -> None:

@@ -15,9 +15,10 @@ def printed(*arguments):
     return result.stdout
 
 
-def test_plan_takes_a_model_that_keeps_its_own_code(tmp_path):
-    zoo.build("bert", causal=False, num_hidden_layers=1).config.save_pretrained(tmp_path)
-    assert "attention.output.dense" in printed("plan", tmp_path, "--devices", "xla", "--tp", 2)
+@pytest.mark.parametrize(("family", "region"), [("bert", "attention.output.dense"), ("olmo2", "self_attn.o_proj")])
+def test_plan_takes_a_model_that_keeps_its_own_code(family, region, tmp_path):
+    zoo.build(family, causal=family != "bert", num_hidden_layers=1).config.save_pretrained(tmp_path)
+    assert region in printed("plan", tmp_path, "--devices", "xla", "--tp", 2)
 
 
 def test_bench_counts_the_devices(llama_folder):
