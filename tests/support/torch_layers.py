@@ -91,7 +91,6 @@ MODULES = {
     ),
     "volumes": (lambda: nn.Sequential(nn.Conv3d(2, 7, 2), nn.ELU(), nn.Conv3d(7, 3, 2)), [(4, 2, 4, 4, 4)], 1),
     "flattened": (lambda: nn.Sequential(nn.Conv2d(6, 5, 9), nn.ReLU(), nn.Flatten(), nn.Linear(20, 3)), [IMAGES], 1),
-    "synchronized batch norm": (lambda: _pair(nn.SyncBatchNorm(10)), [IMAGES], 0),
     "one group": (lambda: _pair(nn.GroupNorm(1, 10)), [IMAGES], 0),
     "softmax across channels": (lambda: _pair(nn.Softmax(1)), [IMAGES], 0),
     "neighbouring channels": (lambda: _pair(nn.LocalResponseNorm(3, alpha=5)), [IMAGES], 0),

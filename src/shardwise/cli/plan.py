@@ -93,7 +93,7 @@ def _show_module(model_config: ModelConfig, model_class: str | None, as_json: bo
 def _has_route(model: "OwnCodeModel") -> bool:
     """A class's name does not tell whether it is causal."""
     try:
-        model.model_config.options.device_platform.require("generation", reason=model.model_config.obstacle_to_decoder)
+        model.model_config.options.device_platform.require("generation", reason="it runs on transformers' code")
         return bool(model.route)
     except ShardwiseError as error:
         warn(f"This plan is for shardwise.load, since LLM cannot run the model. {error}")

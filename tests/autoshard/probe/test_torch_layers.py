@@ -185,6 +185,13 @@ def test_an_attention_that_is_not_plain_stays_whole():
         assert not read_plan(sw.plan(model, tp=2, example_inputs=torch.ones(2, 7, 24))).regions
 
 
+def test_a_synchronized_batch_norm_keeps_its_pair_whole():
+    """It is not among MODULES, since torch cannot train one on CPUs that have a process group."""
+    for norm, regions in ((nn.BatchNorm2d, 1), (nn.SyncBatchNorm, 0)):
+        model = nn.Sequential(nn.Conv2d(6, 10, 3), norm(10), nn.Conv2d(10, 5, 2))
+        assert len(read_plan(sw.plan(model, tp=2, example_inputs=torch.ones(4, 6, 10, 10))).regions) == regions
+
+
 def test_a_plan_that_mixes_up_the_heads_is_refused():
     plan = json.loads(sw.plan(Attending(), tp=2).to_json())
     plan["regions"]["attention.out_proj"]["weights"]["attention.out_proj.weight"]["ranges"].reverse()
