@@ -55,5 +55,5 @@ def _route_of(model):
 
 @torch.no_grad()
 def _looks_ahead(model):
-    first, second = (model(torch.tensor([[5, 6, 7, last]])).logits[0, :3] for last in (8, 9))
+    first, second = (model(torch.tensor([range(5, stop)])).logits[0, :3] for stop in (8, 13))
     return not torch.allclose(first, second, atol=1e-5)
