@@ -3,10 +3,12 @@
 import sys
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from shardwise.autoshard.modules.held_weight import HeldWeight, can_multiply
 from shardwise.autoshard.modules.matrices import has_experts_interface
+from shardwise.nn.watch import as_part_of
 from shardwise.nn.wiring import ConfigView
 
 _NAME = "shardwise"
@@ -41,5 +43,7 @@ def _run_experts(experts: Any, hidden_states: Tensor, top_k_index: Tensor, top_k
 
 def _project(experts: Any, name: str, rows: Tensor, choices: Tensor) -> Tensor:
     held = getattr(experts, name).held
-    product: Tensor = held.kernels.multiply_chosen(rows, held.matrices, choices)
+    with torch._C.DisableTorchFunction():  # or the guard would take a kernel's launch for the model's code
+        product: Tensor = held.kernels.multiply_chosen(rows, held.matrices, choices)
+    product = as_part_of(product, rows)
     return product + getattr(experts, f"{name}_bias").index_select(0, choices) if experts.has_bias else product
