@@ -6,6 +6,19 @@
 #endif
 
 namespace shardwise {
+namespace {
+
+const Kernels portable_kernels{portable_matrices, portable_vectors, "portable"};
+#ifdef __x86_64__
+const Kernels avx2_kernels{avx2_matrices, avx2_vectors, "avx2"};
+const Kernels avx512_kernels{avx512_matrices, avx512_vectors, "avx512"};
+const Kernels avx512_vnni_kernels{avx512_vnni_matrices, avx512_vectors, "avx512_vnni"};
+const Kernels avx512_bf16_kernels{avx512_bf16_matrices, avx512_vectors, "avx512_bf16"};
+#elif defined(__aarch64__)
+const Kernels neon_kernels{neon_matrices, neon_vectors, "neon"};
+#endif
+
+}  // namespace
 
 std::vector<const Kernels*> supported_kernels() {
   std::vector<const Kernels*> found;

@@ -201,7 +201,7 @@ void compare(const Kernels& kernels, const char* what, int variant, double toler
     generator.seed(seed);
     const Values ours = run(kernels);
     generator.seed(seed);
-    const Values theirs = run(portable_kernels);
+    const Values theirs = run(kernels_named("portable"));
     double error = 0, size = 0;
     for (size_t i = 0; i < ours.size(); ++i) error += std::abs(ours[i] - theirs[i]), size += std::abs(theirs[i]);
     if (error <= tolerance * size) continue;
@@ -214,7 +214,7 @@ void compare(const Kernels& kernels, const char* what, int variant, double toler
 
 int main() {
   for (const Kernels* kernels : supported_kernels()) {
-    if (kernels == &portable_kernels) continue;
+    if (kernels == &kernels_named("portable")) continue;
     for (int index = 0; index <= int(DType::table4); ++index) {
       const DType dtype = DType(index);
       const bool in_pairs = dtype == DType::bfloat16 && kernels->name == std::string("avx512_bf16");

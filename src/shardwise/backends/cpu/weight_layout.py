@@ -1,4 +1,4 @@
-"""Laying weights out as the kernels read them (see `Matrix` in csrc/kernels.h)."""
+"""Laying weights out as the kernels read them (see `Matrix` in csrc/matrix.h)."""
 
 import mmap
 from collections.abc import Callable, Iterable

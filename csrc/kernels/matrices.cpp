@@ -1,0 +1,21 @@
+// One instruction set's kernels for weights.
+#include "../matrix.h"
+#include "prelude.h"
+
+namespace shardwise {
+namespace {
+
+#include ISA_HEADER
+#include "vectors.h"
+#include "formats.h"
+#include "matmul.h"
+#include "quantized.h"
+#include "level_table.h"
+#include "linear.h"
+#include "rounding.h"
+
+}  // namespace
+
+const MatrixKernels ISA_TABLE = {kTileRows, pack_tile, multiply, lookup, quantize};
+
+}  // namespace shardwise
