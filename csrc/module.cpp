@@ -15,6 +15,11 @@
 #include "shared_group.h"
 
 namespace nb = nanobind;
+
+namespace shardwise {
+void bind_team(nb::module_& module);
+}
+
 using namespace nb::literals;
 using namespace shardwise;
 
@@ -267,12 +272,6 @@ std::vector<Span> spans_of(const Edges& edges) {
 
 void bind_program(nb::module_& module) {
   nb::class_<Routine>(module, "Routine");
-  nb::class_<Team>(module, "Team", nb::is_weak_referenceable())
-      .def(nb::init<int, WaitStyle>())
-      .def("use_threads_of", [](Team& self, uintptr_t parallel, uintptr_t thread_number, uintptr_t thread_count) {
-        self.use_threads_of({reinterpret_cast<decltype(OpenMp::parallel)>(parallel),
-                             reinterpret_cast<int (*)()>(thread_number), reinterpret_cast<int (*)()>(thread_count)});
-      });
   nb::class_<MatrixStack>(module, "MatrixStack").def(nb::init<std::vector<Matrix>>());
   nb::class_<Program>(module, "Program")
       .def("__init__",
@@ -353,5 +352,6 @@ NB_MODULE(_native, module) {
   module.def("pack_rows", &pack_rows, "rows"_a, "dtype"_a, "first_row"_a, "panels"_a.noconvert());
   module.def("pack_blocks", &pack_quantized_rows, "codes"_a, "scales"_a, "zeros"_a.none(), "first_row"_a, "matrix"_a);
   module.def("quantize", &quantize, "values"_a, "kind"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), "isa"_a);
+  bind_team(module);
   bind_program(module);
 }

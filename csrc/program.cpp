@@ -19,9 +19,7 @@ Program::Program(const Kernels& kernels, AllReduce all_reduce, Team& team, int m
       scratch_(team.size()) {}
 
 Span Program::share(int items, int member) const {
-  // Rounding up gives a lone item to member 0, which also does the all-reduce.
-  const auto start = [&](int index) { return (items * index + team_.size() - 1) / team_.size(); };
-  return {start(member), start(member + 1)};
+  return {int(team_.share_start(items, member)), int(team_.share_start(items, member + 1))};
 }
 
 void Program::embed(Matrix table, int first, bool by_position, float scale, Rows out) {
@@ -158,7 +156,7 @@ void Program::walk() {
   team_.run([this](int member) {
     for (size_t index = 0; index < stop_.load(std::memory_order_relaxed); ++index) {
       operations_[index](member);
-      team_.barrier(&scratch_[member].lookahead);
+      team_.barrier(member, &scratch_[member].lookahead);
     }
   });
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));

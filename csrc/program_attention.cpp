@@ -77,7 +77,7 @@ void Program::for_each_tile(int member, Rows qkv, const Attention& attention, Ro
       // Equal tiles: a short last one would go to the same member for every head.
       const int tiles = rows / most_rows + (rows % most_rows > 0), tile_rows = tiles ? (rows + tiles - 1) / tiles : 0;
       for (int first = 0; first < rows; first += tile_rows) {
-        if (turn++ % team_.size() != member) continue;
+        if (team_.turn(turn++) != member) continue;
         tile.rows = std::min(tile_rows, rows - first);
         for (int i = 0; i < tile.rows; ++i) {
           const int token = (first + i) / group, head = first_head + (first + i) % group;

@@ -32,7 +32,7 @@ void Program::for_own_panels(int member, int panels, Body body) {
   MemberScratch& own = scratch_[member];
   int64_t total = 0;
   for (const Batch& batch : own.dispatch.batches) total += int64_t(batch.rows + kRowsPerRead) * panels;
-  int64_t begin = total * member / team_.size(), end = total * (member + 1) / team_.size();
+  int64_t begin = team_.share_start(total, member), end = team_.share_start(total, member + 1);
 
   for (const Batch& batch : own.dispatch.batches) {
     const int64_t cost = batch.rows + kRowsPerRead;  // of a panel
@@ -89,7 +89,7 @@ void Program::experts_down(int member, const Mixture& mixture) {
     for (const Batch& batch : own.dispatch.batches) {
       pack_inner(batch, {first - batch.first, last - batch.first}, shared_place(batch));
     }
-    team_.barrier();
+    team_.barrier(member);
   }
 
   const auto [begin, end] = share(panels_in(mixture.out.width), member);
@@ -140,12 +140,12 @@ void Program::experts(Rows x, Rows router_logits, std::vector<Expert> experts, R
     for (int row = first; row < last; ++row) {
       dispatch.choose(mixture.routing, router_logits[row], router_logits.width, row, &choices_[row * chosen]);
     }
-    team_.barrier();
+    team_.barrier(member);
     dispatch.sort(choices_.data(), count(x) * chosen, mixture.is_held, kMostRows);
     experts_up(member, mixture);
     Lookahead lookahead;
     if (!dispatch.batches.empty()) lookahead = first_reads(mixture.experts[dispatch.batches[0].expert].down.matrix, member);
-    team_.barrier(&lookahead);
+    team_.barrier(member, &lookahead);
     experts_down(member, mixture);
     if (!matrices_.empty()) scratch_[member].lookahead = first_reads(matrices_[next % matrices_.size()], member);
   });
@@ -172,7 +172,7 @@ void Program::linear_chosen(Rows x, const MatrixStack& stack, const int64_t* cho
       choices_[row] = {is_inside ? int(choices[row]) : experts, row, 1.f};
       if (!is_inside) std::fill(out[row], out[row + 1], 0.f);
     }
-    team_.barrier();
+    team_.barrier(member);
     own.dispatch.sort(choices_.data(), x.count, stack.is_held, kMostRows);
     for_own_panels(member, panels_in(out.width), [&](const Batch& batch, Span run) {
       const Matrix& matrix = stack.matrices[batch.expert];

@@ -49,7 +49,7 @@ void Program::select_kept(Rows queries, Rows key, Rows weights, Rows angles, Lat
         for (int part = 0; has_choice && part < parts_in(own.lengths[i]); ++part) own.parts.push_back({i, part});
       }
       if (member < size) own.scores.assign(own.lengths[member], 0.f);
-      team_.barrier();
+      team_.barrier(member);
       const auto [first, last] = share(int(own.parts.size()), member);
       for (int index = first; index < last; ++index) {
         const auto [i, part] = own.parts[index];
@@ -61,7 +61,7 @@ void Program::select_kept(Rows queries, Rows key, Rows weights, Rows angles, Lat
         float* scores = shared.members[i].scores.data() + part * kPartTokens;
         kernels_.index_part(own.reader.part(part), weights[done + i], scores);
       }
-      team_.barrier();
+      team_.barrier(member);
       if (member >= size) continue;
       const int token = done + member, *slots = slots_of(token);
       for (float& score : own.scores) score = score > -FLT_MAX ? score : -FLT_MAX;  // a NaN cannot be sorted

@@ -191,10 +191,10 @@ void Program::attend_latent(Rows absorbed, std::optional<Rows> selection, Latent
     for (int done = 0; done < int(own.parts.size()); done += round_parts) {
       const int size = std::min(round_parts, int(own.parts.size()) - done);
       const auto* parts = own.parts.data() + done;
-      if (done) team_.barrier();
+      if (done) team_.barrier(member);
       const auto [first, last] = share(size, member);
       for (int i = first; i < last; ++i) attend(own.long_tiles[parts[i].first], parts[i].second, sums_of(i));
-      team_.barrier();
+      team_.barrier(member);
       for (int i = 0; i < size; ++i) {
         const LatentTile& tile = own.long_tiles[parts[i].first];
         add_up(tile, parts[i].second, sums_of(i), share(tile.rows, member));

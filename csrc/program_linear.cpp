@@ -56,7 +56,7 @@ const float* Program::pack(int member, Rows x, int rows, const Matrix& matrix, i
   }
   const auto [first, last] = share((rows + tile_rows - 1) / tile_rows, member);
   for (int tile = first; tile < last; ++tile) pack_tile(tile * tile_rows, packed_[slot].data());
-  team_.barrier();
+  team_.barrier(member);
   return packed_[slot].data();
 }
 
