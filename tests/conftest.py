@@ -19,6 +19,7 @@ os.environ["JAX_PLATFORMS"] = "cpu"
 
 import shardwise as sw
 from shardwise.backends.xla import discovery
+from shardwise.planning import devices
 from support import tokenizers
 from support.cores import all_cores, take_own_cores
 from support.forking.client import fork_ranks, fresh_processes
@@ -62,6 +63,12 @@ def _quick_xla():
     """JAX is asked only once about each number of devices."""
     os.environ["XLA_FLAGS"] = "--xla_backend_optimization_level=0 --xla_cpu_parallel_codegen_split_count=1"
     discovery.survey = functools.cache(discovery.survey)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _equal_shares():
+    """Or the shards that tests expect would depend on this machine's cores. planning/test_topologies.py undoes it."""
+    devices.balanced_shares = lambda *_: None
 
 
 @pytest.fixture(autouse=True)

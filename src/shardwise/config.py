@@ -84,7 +84,8 @@ class SplitOptions:
     ] = None
     """The relative size of each rank's shard, for unequal devices: 3 and 1 give the first rank three quarters.
 
-    By default shards are equal, or follow the free memory of unequal GPUs. On CPUs the cores are divided likewise.
+    By default they follow the free memory of unequal GPUs, or the cores and memory of unequal CPU ranks on one host.
+    If you give shares on CPUs, the cores of each NUMA node are divided likewise.
     """
 
 

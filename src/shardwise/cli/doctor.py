@@ -3,6 +3,7 @@
 import os
 import platform
 import time
+from collections import Counter
 from collections.abc import Iterator
 from importlib.metadata import version
 
@@ -13,7 +14,7 @@ from shardwise.backends.platform import Finding
 from shardwise.backends.registry import PLATFORMS
 from shardwise.distributed.collectives.routes import DESCRIPTIONS
 from shardwise.errors import ShardwiseError
-from shardwise.host import Host
+from shardwise.host import Host, format_numbers
 from shardwise.sharding.sizes import format_bytes
 from shardwise.spmd.launcher import launch
 
@@ -59,11 +60,30 @@ def _cores(host: Host) -> Iterator[Finding]:
     cores, quota = host.cores(), host.cpu_quota()
     nodes = len({core.node for core in cores})
     yield Finding("CPU", f"{len(cores)} cores in the affinity mask, on {nodes} NUMA node{'s' * (nodes > 1)}")
+    yield from _topology(host)
     if quota is None:
         yield Finding("CPU quota", "none")
     else:
         advice = "Threads are limited to the quota. Raise it for more speed." if quota < len(cores) else ""
         yield Finding("CPU quota", f"{quota:g} cores", advice)
+
+
+def _topology(host: Host) -> Iterator[Finding]:
+    cores, nodes, policy = host.cores(), host.nodes(), host.memory_policy()
+    for number in sorted({*nodes, *(core.node for core in cores)}):
+        own = [core for core in cores if core.node == number]
+        kinds = Counter(core.speed for core in own).items()
+        counts = " and ".join(
+            f"{count} core{'s' * (count > 1)}" + f" at {speed:.0%} speed" * (speed < 1) for speed, count in kinds
+        )
+        facts = [f"{counts} (CPUs {format_numbers(cpu for core in own for cpu in core.cpus)})" if own else "no cores"]
+        if node := nodes.get(number):
+            facts.append(f"{format_bytes(node.free)} free")
+            facts += [f"{node.bandwidth / 1e9:.0f} GB/s"] if node.bandwidth else []
+        yield Finding(f"NUMA node {number}", ", ".join(facts))
+    if policy.nodes:
+        advice = "" if policy.mode == "bind" else "Without it, each rank's weights stay on the node of its cores."
+        yield Finding("Memory policy", f"{policy.mode}, on nodes {format_numbers(policy.nodes)}", advice)
 
 
 def _huge_pages(host: Host) -> Finding:

@@ -150,6 +150,9 @@ def _quantized_weights(model_config: ModelConfig) -> ModelWeights:
 def _show_decoder(model_config: ModelConfig, layout: Layout) -> None:
     print_ranks(layout, model_config.options.expert_parallel)
     print("Heads and inner units are per layer; where they don't divide, the ranks take turns at the rest.")
+    if len(set(layout.shares)) > 1 and not model_config.options.shares:
+        shares = ",".join(f"{share:g}" for share in layout.shares)
+        print(f"The ranks are unequal in speed or free memory, so their shares are {shares}. --shares overrides that.")
     if layout.spread > 1:
         print(f"The cache is split by position: a rank keeps every KV head, for one token in {layout.spread}.")
     if layout.draft:

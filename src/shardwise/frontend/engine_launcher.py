@@ -78,8 +78,8 @@ class _Ranks:
 
     def start_decoder(self, devices: list[str], expected_bytes: int = 0, worker: str = "generation") -> EngineClient:
         available, host = self._model_config.available, self._model_config.host
-        options = available.options_on(devices, self._model_config.options)
-        backend = choose_platform(options.backend, devices).name
+        options = self._model_config.options
+        backend = choose_platform(available.options_on(devices, options).backend, devices).name
         return self._start(worker, setups_for(options, host, devices, backend, expected_bytes, available.machines))
 
     def start_module(self, devices: list[str]) -> EngineClient:

@@ -11,11 +11,12 @@ from shardwise.backends.platform import FreeMemory, Platform, listed
 from shardwise.backends.registry import FALLBACK, PLATFORMS, platform_of
 from shardwise.config import Options
 from shardwise.distributed.collectives.routes import Route
+from shardwise.distributed.placement import Placement, place_ranks
 from shardwise.errors import InvalidArgument, ShardwiseError, warn
-from shardwise.host import Core, Host
+from shardwise.host import Core, Host, Node
+from shardwise.planning.shares import balanced_shares, coarse, resources_of
 
 _ALIKE = 0.85  # a GPU with this much of another's free memory gets an equal share
-_SHARE_STEPS = 24  # coarse, so that a little more or less free memory gives the same layout
 
 
 class Machine(NamedTuple):
@@ -26,6 +27,29 @@ class Machine(NamedTuple):
     cores: list[Core]
     cpu_quota: float | None
     instruction_set: str = ""
+
+
+class Topology(NamedTuple):
+    """Of this host, where it runs all the ranks."""
+
+    cores: list[Core]
+    cpu_quota: float | None
+    nodes: dict[int, Node]
+
+    @staticmethod
+    def of(host: Host) -> "Topology":
+        return Topology(host.cores(), host.cpu_quota(), host.nodes())
+
+    def place(self, ranks: int, options: Options) -> list[Placement]:
+        shares = [*options.shares_of(ranks // options.dp)] * options.dp
+        return place_ranks(self.cores, self.cpu_quota, shares, options.threads)
+
+    def shares(self, ranks: int, options: Options, needed: int = 0) -> Sequence[float] | None:
+        """The user's, or else those that suit ranks on its cores. `needed` are one replica's bytes."""
+        if options.shares or ranks == options.dp:
+            return options.shares
+        resources = resources_of(self.place(ranks, options), self.nodes)
+        return balanced_shares(resources, options.dp, needed / options.memory_fraction)
 
 
 def memory_on(host: int, device: str) -> str:
@@ -48,6 +72,7 @@ class AvailableDevices:
     free_memory: FreeMemory
     gpus: list[Gpu] = field(default_factory=list)  # of the choices
     machines: Sequence[Machine] = ()  # of a cluster
+    topology: Topology | None = None  # unless it is a cluster
     _runnable: dict[str, str] = field(default_factory=dict, init=False)
 
     @staticmethod
@@ -57,22 +82,23 @@ class AvailableDevices:
         else:
             found = options.device_platform.find_devices(options, host)
         choose_route(options, found.choices[-1])  # refuses early
-        return AvailableDevices(found.choices, found.free_memory, list(found.gpus))
+        return AvailableDevices(found.choices, found.free_memory, list(found.gpus), topology=Topology.of(host))
 
     @property
     def platform(self) -> Platform:
         """That of the devices. Another runs on them if it has an obstacle, or if `backend` says so."""
         return platform_of(self.choices[-1] if self.choices else [gpu.device for gpu in self.gpus])
 
-    def options_on(self, devices: list[str], options: Options) -> Options:
-        """With shares that follow the free memory of unequal GPUs, and a backend that the devices can run."""
+    def options_on(self, devices: list[str], options: Options, needed: int = 0) -> Options:
+        """With shares that suit unequal devices, and a backend that they can run. `needed` are one replica's bytes."""
         ranks_on, size = Counter(memories := memories_of(devices, self.machines)), len(devices) // options.dp
         of_each = [self.free_memory[memory][0] / ranks_on[memory] for memory in memories]
         room = [min(of_each[rank::size]) for rank in range(size)]  # the replicas are laid out alike
         are_gpus = set(devices) <= {gpu.device for gpu in self.gpus}
         if options.shares is None and are_gpus and min(room) < _ALIKE * max(room):
-            shares = [max(1, round(_SHARE_STEPS * each / max(room))) for each in room]
-            options = replace(options, shares=shares)
+            options = replace(options, shares=coarse(room))
+        elif self.topology and set(devices) == {"cpu"}:
+            options = replace(options, shares=self.topology.shares(len(devices), options, needed))
         return replace(options, backend=FALLBACK.name) if options.backend == "auto" and self.obstacle else options
 
     def splits_a_stage(self, tp: int) -> bool:

@@ -94,6 +94,7 @@ class Layout(MemoryBudget):
         tokens, outputs = self.step
         tokens = min(tokens, max(tokens // grid.pp, outputs))
         self.step = StepLimits(max(tokens, spec.two_way_tokens + outputs), outputs)  # such an image cannot be cut
+        self.shares = options.shares_of(grid.tp * grid.pp)
         self.plan, self.stages = self._plans(options)
         of_draft = replace(options, max_context=None, expert_parallel=False)
         self.draft = Layout(draft, devices, of_draft, is_draft=True) if draft else None
@@ -132,7 +133,7 @@ class Layout(MemoryBudget):
 
     def _plans(self, options: Options) -> tuple[DecoderPlan, list[DecoderPlan]]:
         """Of the whole model on the first stage's ranks, and of each stage."""
-        model, (tp, pp, _) = self.spec, self.grid
+        model, pp = self.spec, self.grid.pp
         if pp > len(model.layers):
             raise InvalidArgument(f"pp is {pp}, but the model has only {len(model.layers)} layers. Use fewer stages.")
         if pp > len(runs := model.inseparable):
@@ -143,7 +144,7 @@ class Layout(MemoryBudget):
         if options.expert_parallel and not any(each.routed for each in model.sublayers):
             raise InvalidArgument("expert_parallel needs a mixture of experts, and this model has none. Leave it out.")
         aligned_from = 0 if self.quant_formats else self.platform.aligns_from_width
-        shares = [options.shares_of(tp * pp)[ranks.start : ranks.stop] for ranks in self.grid.stages[:pp]]
+        shares = [self.shares[ranks.start : ranks.stop] for ranks in self.grid.stages[:pp]]
 
         def plan(own: Sequence[float], layers: range | None) -> DecoderPlan:
             return plan_decoder(model, own, aligned_from, layers, options.expert_parallel)

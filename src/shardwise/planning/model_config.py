@@ -195,19 +195,28 @@ class ModelConfig:
     def lay_out(self, model: ModelWeights, draft: ModelWeights | None = None) -> Layout:
         """On the fewest devices that hold the model and a whole context, or else on all of them."""
         for devices in self.available.choices:
-            options, tried = self.available.options_on(devices, self.options), []
+            tried = []
             for cache_split in self._cache_splits(model.spec, devices):
-                layout = Layout(
-                    model, devices, replace(options, cache_split=cache_split), draft, self.available.machines
-                )
+                layout = self._lay_out_on(devices, replace(self.options, cache_split=cache_split), model, draft)
                 try:
                     context = layout.fit_cache(self.free_memory).context
                 except NotEnoughMemory:
                     context = 0
                 if context == layout.context:
                     return layout
-                tried.append((min(context, options.kv_cache_tokens or context), layout))  # rounding up is no gain
+                tried.append((min(context, self.options.kv_cache_tokens or context), layout))  # rounding is no gain
         return max(tried, key=lambda each: each[0])[1]
+
+    def _lay_out_on(
+        self, devices: list[str], asked: Options, model: ModelWeights, draft: ModelWeights | None
+    ) -> Layout:
+        """A second time, if the model's size shows that a shard would overflow its NUMA node."""
+        available = self.available
+        layout = Layout(model, devices, options := available.options_on(devices, asked), draft, available.machines)
+        needed = sum(each.weights + each.working for each in layout.footprints) // asked.dp
+        if (fitted := available.options_on(devices, asked, needed)).shares == options.shares:
+            return layout
+        return Layout(model, devices, fitted, draft, available.machines)
 
     def _cache_splits(self, model: ModelSpec, devices: list[str]) -> list[CacheSplit]:
         """The better first, unless the other allows a longer context. By position adds three all-reduces a layer."""

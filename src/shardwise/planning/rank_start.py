@@ -15,7 +15,7 @@ from shardwise.distributed.placement import place_ranks
 from shardwise.distributed.rank_setup import RankSetup
 from shardwise.errors import CommunicatorFailed, warn
 from shardwise.host import Host
-from shardwise.planning.devices import Machine, choose_route
+from shardwise.planning.devices import Machine, Topology, choose_route
 from shardwise.sharding.grid import Grid
 
 
@@ -37,7 +37,10 @@ def setups_for(
     expected_bytes: int = 0,
     machines: Sequence[Machine] = (),
 ) -> list[RankSetup]:
-    """`backend` may also be the library whose code the ranks run. `expected_bytes` are one replica's."""
+    """`backend` may also be the library whose code the ranks run. `expected_bytes` are one replica's.
+
+    Only shares that the user gave may be in `options`. They divide the cores, which other shares follow.
+    """
     if native.is_built():
         native.instruction_set()  # refuses a wrong SHARDWISE_ISA before any rank starts
     elif "cpu" in devices and backend not in PLATFORMS:  # the decoder has its own warning
@@ -51,12 +54,16 @@ def setups_for(
     shares, settings = [*options.shares_of(grid.tp * grid.pp)] * grid.dp, platform.rank_settings(options, devices)
     if platform.has_one_process:
         grid, shares, devices = Grid(1, 1, 1), [1], list(kinds_of(devices))
-    machines = machines or [Machine("", range(grid.ranks), host.cores(), host.cpu_quota())]
+    topology = None if machines else Topology.of(host)
+    if topology:
+        machines = [Machine("", range(grid.ranks), topology.cores, topology.cpu_quota)]
     placements = [
         placement
         for each in machines
         for placement in place_ranks(each.cores, each.cpu_quota, [shares[rank] for rank in each.ranks], options.threads)
     ]
+    if topology and expected_bytes and set(devices) == {"cpu"}:
+        shares = [*(topology.shares(grid.ranks, options, expected_bytes) or ())] * grid.dp or shares
     hosts, bytes_per_share = tuple(each.ranks for each in machines), expected_bytes * grid.dp / sum(shares)
     return [
         RankSetup(

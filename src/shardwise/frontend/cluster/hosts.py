@@ -84,7 +84,7 @@ class Cluster:
     def survey(self, options: Options) -> AvailableDevices:
         options = replace(options, devices=self.devices)
         answers = [node.start(_survey, for_a_host(options, len(each.ranks))) for node, each in self.assignments.items()]
-        available = ClusterDevices([[]], {}, [], machines := list[Machine](), obstacles := list[str]())
+        available = ClusterDevices([[]], {}, [], machines := list[Machine](), obstacles=(obstacles := list[str]()))
         for index, ((node, assignment), answer) in enumerate(zip(self.assignments.items(), answers, strict=True)):
             own, machine, obstacle = answer.result()
             if machines and ("cpu" in own.choices[0]) != ("cpu" in available.choices[0]):
