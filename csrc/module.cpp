@@ -349,9 +349,11 @@ NB_MODULE(_native, module) {
   });
   bind_group(module);
   bind_operands(module);
-  module.def("pack_rows", &pack_rows, "rows"_a, "dtype"_a, "first_row"_a, "panels"_a.noconvert());
-  module.def("pack_blocks", &pack_quantized_rows, "codes"_a, "scales"_a, "zeros"_a.none(), "first_row"_a, "matrix"_a);
-  module.def("quantize", &quantize, "values"_a, "kind"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), "isa"_a);
+  module.def("pack_rows", &pack_rows, "rows"_a, "dtype"_a, "first_row"_a, "panels"_a.noconvert(), WithoutGil());
+  module.def("pack_blocks", &pack_quantized_rows, "codes"_a, "scales"_a, "zeros"_a.none(), "first_row"_a, "matrix"_a,
+             WithoutGil());
+  module.def("quantize", &quantize, "values"_a, "kind"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), "isa"_a,
+             WithoutGil());
   bind_team(module);
   bind_program(module);
 }

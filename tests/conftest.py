@@ -55,6 +55,8 @@ def _fork_servers(_own_cache):  # a later change to HF_HOME would make every pro
 def _own_cache(tmp_path_factory):
     """Only downloaded models go to the user's."""
     os.environ.update(HF_HOME=HF_HOME, XDG_CACHE_HOME=str(tmp_path_factory.mktemp("cache")))
+    os.environ["SHARDWISE_CACHE_GB"] = "0"  # the tests of that cache turn it on
+    os.environ.pop("SHARDWISE_CACHE_DIR", None)
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
 
 

@@ -8,12 +8,16 @@ import tempfile
 from collections.abc import Collection
 from pathlib import Path
 
+_MADV_POPULATE_READ = 22
+
 
 def use_linux_calls() -> bool:
     return sys.platform == "linux" and os.environ.get("SHARDWISE_POSIX") != "1"
 
 
 def cache_folder(name: str) -> Path:
+    if own := os.environ.get("SHARDWISE_CACHE_DIR"):
+        return Path(own, name).expanduser()
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "shardwise", name)
 
 
@@ -32,6 +36,20 @@ def private_memory(size: int, huge_pages: bool) -> mmap.mmap:
         with contextlib.suppress(OSError):  # a kernel built without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return memory
+
+
+def map_file(descriptor: int) -> mmap.mmap:
+    """All of it, read in now. Its pages are shared until they are written to, and no write reaches the file."""
+    memory = mmap.mmap(descriptor, 0, access=mmap.ACCESS_COPY)
+    for advice in (mmap.MADV_HUGEPAGE, _MADV_POPULATE_READ) if use_linux_calls() else ():
+        with contextlib.suppress(OSError):  # a kernel without huge pages, or before 5.14
+            memory.madvise(advice)
+    return memory
+
+
+def has_several_nodes() -> bool:
+    """Of NUMA."""
+    return len(list(Path("/sys/devices/system/node").glob("node[0-9]*"))) > 1
 
 
 def allowed_cpus() -> list[int]:

@@ -15,6 +15,7 @@ from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.distributed.rank_setup import RankSetup, Ready
 from shardwise.distributed.worker.process import RankProcess
 from shardwise.tensors.dtypes import Array
+from shardwise.tensors.piece_readers import PieceReader, reading_on_threads
 
 if TYPE_CHECKING:
     from shardwise.backends.tensor_kernels import ModuleForward
@@ -65,6 +66,10 @@ class Worker(ABC):
     @abstractmethod
     def backend(self, rank: int, dtype: str, capacity: Capacity) -> Backend:
         """What the loader hands a rank's weights to."""
+
+    def loading(self, identity: object) -> contextlib.AbstractContextManager[PieceReader]:
+        """Around loading a decoder and its draft. `identity` is all that decides their weights, or None."""
+        return reading_on_threads(self.setup.placement.threads)
 
     def runner(self, decoders: Sequence[LoadedDecoder]) -> ModelRunner:
         """For the model, and then for any draft. `decoders` has one for each of `ranks`.

@@ -10,10 +10,12 @@ import re
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import cache, cached_property
 from pathlib import Path
 from tempfile import NamedTemporaryFile
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
+from shardwise.checkpoint.scratch import Scratch
 from shardwise.errors import explained
 from shardwise.system import cache_folder
 from shardwise.tensors.file_stamps import changed, stamp_of
@@ -38,6 +40,11 @@ class FileState(NamedTuple):
         except OSError:
             return FileState(path, (), False)
         return FileState(path, (*stamp_of(path), changed_at), now - changed_at > _SETTLED_NS)
+
+    @property
+    def is_lasting(self) -> bool:
+        """Whether a later process may meet this state, and any change to the file would show in it."""
+        return (self.is_settled or bool(self._digest_on_hub())) and not Scratch.holds(self.path)
 
     def digest(self) -> str:
         """Raises if the file is no longer in this state, unless the digest was kept."""
@@ -72,10 +79,10 @@ def files_behind(tensors: object) -> list[Path]:
 
 
 def key_of(tensors: object) -> str | None:
-    """For `kept`: the same only for the same views of untouched files. None if it is too soon to tell."""
+    """The same only for the same views of untouched files. None if it is too soon to tell, or any is temporary."""
     pickled, paths = _pickled(tensors)
     states = list(map(FileState.of, paths))
-    if not all(each.is_settled for each in states):
+    if not all(each.is_lasting for each in states):
         return None
     return hashlib.sha256(pickled + repr([each.stamp for each in states]).encode()).hexdigest()
 
@@ -105,14 +112,25 @@ def _checksum(name: str, text: str) -> str:
     return hashlib.sha256((name + text).encode()).hexdigest()
 
 
+@cache
+def _cached_properties(kind: type) -> set[str]:
+    return {name for base in kind.__mro__ for name, each in vars(base).items() if isinstance(each, cached_property)}
+
+
 def _pickled(value: object) -> tuple[bytes, list[Path]]:
+    """Bytes that depend only on the value, and the paths in it."""
     paths: set[Path] = set()
 
     class Pickler(pickle.Pickler):
         def reducer_override(self, each: object) -> Any:
             if isinstance(each, Path):
                 paths.add(each)
+            elif derived := _cached_properties(cast(Any, type(each))):
+                return tuple, ([type(each), {name: own for name, own in vars(each).items() if name not in derived}],)
             return NotImplemented
+
+        def persistent_id(self, each: object) -> Any:  # the only hook that sees sets, whose order varies by process
+            return sorted(each, key=repr) if isinstance(each, set | frozenset) else None
 
     pickler = Pickler(buffer := io.BytesIO())
     pickler.fast = True  # or the bytes would also depend on which equal objects are one

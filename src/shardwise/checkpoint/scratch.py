@@ -9,6 +9,8 @@ from shardwise.errors import explained
 from shardwise.tensors.dtypes import Array, convert
 from shardwise.tensors.sources import StoredTensor, dense_strides
 
+_PREFIX = "shardwise-"
+
 
 class Scratch:
     """Its folder is deleted once this process holds none of its tensors."""
@@ -17,9 +19,13 @@ class Scratch:
         self._folder: TemporaryDirectory[str] | None = None
         self._count = 0
 
+    @staticmethod
+    def holds(path: Path) -> bool:
+        return path.name.isdigit() and path.parent.name.startswith(_PREFIX)
+
     def store(self, values: Array, dtype: str) -> StoredTensor:
         with explained(f"Merged weights cannot be written to {gettempdir()}. Set TMPDIR to a folder with more room"):
-            self._folder = self._folder or TemporaryDirectory(prefix="shardwise-")
+            self._folder = self._folder or TemporaryDirectory(prefix=_PREFIX)
             self._count += 1
             convert(values, dtype).tofile(path := Path(self._folder.name, str(self._count)))
         return _ScratchTensor(path, 0, dtype, values.shape, dense_strides(values.shape), owner=self)

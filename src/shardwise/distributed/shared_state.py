@@ -18,15 +18,17 @@ class SharedState:
         """A descriptor of -1 gives counters for this process alone."""
         size = self.counter_bytes(ranks)
         memory = np.frombuffer(mmap.mmap(descriptor, 0 if descriptor >= 0 else size), np.uint8)
-        self._set_counters(memory[:size].view(np.uint64).reshape(ranks, -1)[:, :4])
+        self._set_counters(memory[:size].view(np.uint64).reshape(ranks, -1))
         self.collectives: NDArray[np.uint8] = memory[size:]
 
     def _set_counters(self, counters: "NDArray[np.uint64]") -> None:
-        self.counters = counters
+        self._all, self.counters = counters, counters[:, :4]
         self.heartbeats: NDArray[np.uint64] = counters[:, 0]  # collectives entered
         self.loaded: NDArray[np.uint64] = counters[:, 1]  # parameters read
         self.connecting: NDArray[np.uint64] = counters[:, 2]  # 1 while a rank opens and checks its communicator
         self.passed: NDArray[np.uint64] = counters[:, 3]  # by a stage's first rank: 1 once loaded, and 1 for each order
+        self.saving: NDArray[np.uint64] = counters[:, 4]  # counts up while a rank writes to the disk cache, or else 0
+        self.closing: NDArray[np.uint64] = counters[:, 5]  # 1 once the caller waits for that
 
     @staticmethod
     def counter_bytes(ranks: int) -> int:
@@ -34,7 +36,7 @@ class SharedState:
 
     def release(self) -> None:
         """Lets go of the mapping, while other threads may still look at the counters."""
-        self._set_counters(self.counters.copy())
+        self._set_counters(self._all.copy())
         del self.collectives
 
     def progress(self, replica: range) -> int:

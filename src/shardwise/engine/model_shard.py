@@ -13,6 +13,7 @@ from shardwise.models.quantize import quantized
 from shardwise.models.state_transfer import StateTransfer
 from shardwise.models.weight_loader import WeightLoader
 from shardwise.protocol.job import DecoderJob
+from shardwise.tensors.piece_readers import PieceReader, read_in_turn
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,11 @@ class ModelShard(LoadedDecoder):
 
 
 def load_shards(
-    job: DecoderJob, rank: int, backend_for: Callable[[str, Capacity], Backend], on_read: Callable[[int], None]
+    job: DecoderJob,
+    rank: int,
+    backend_for: Callable[[str, Capacity], Backend],
+    on_read: Callable[[int], None],
+    read: PieceReader = read_in_turn,
 ) -> list[ModelShard]:
     """The model's, and then any draft's."""
 
@@ -62,6 +67,7 @@ def load_shards(
             on_read,
             job.capacity,
             job.shares_routes,
+            read,
         )
 
     loader = loader_for(job)

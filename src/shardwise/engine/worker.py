@@ -45,7 +45,8 @@ class EngineRank:
 
     def load_decoder(self, job: DecoderJob) -> Loaded:
         worker, count_read = self.worker, self._process.count_read
-        by_rank = [load_shards(job, rank, partial(worker.backend, rank), count_read) for rank in worker.ranks]
+        with worker.loading(job.weights_identity) as read:
+            by_rank = [load_shards(job, rank, partial(worker.backend, rank), count_read, read) for rank in worker.ranks]
         model, *drafts = zip(*by_rank, strict=True)  # each by rank
         sampled = _sampled(worker, model) if job.plan.is_last else worker.runner(model)
         kind = EagleDrafter if job.draft and job.draft.spec.eagle else ModelDrafter

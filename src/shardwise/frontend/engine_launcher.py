@@ -11,6 +11,7 @@ from shardwise.backends.platform import TORCH_PROCESS_BYTES
 from shardwise.backends.registry import choose_platform, platform_of
 from shardwise.checkpoint.catalog import guess_weight_bytes
 from shardwise.checkpoint.digests import key_of
+from shardwise.checkpoint.disk_cache import size_limit
 from shardwise.checkpoint.held_tower import HeldTower
 from shardwise.config import Options
 from shardwise.distributed.rank_setup import RankSetup
@@ -32,6 +33,7 @@ from shardwise.protocol.job import DecoderJob
 
 
 def launch(model: object, options: Options) -> LLMEngine:
+    size_limit()  # refuses a wrong setting before any rank starts
     with ExitStack() as on_failure:
         cluster = _open_cluster(model, options, on_failure)
         model_config = ModelConfig(model, options, Host(), cluster.survey(options) if cluster else None)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import groupby
 from typing import cast
 
@@ -19,7 +20,8 @@ from shardwise.sharding.ranges import Ranges, total_length
 from shardwise.sharding.tensor_plan import TensorPlan
 from shardwise.tensors.dtypes import STORAGE, Array, convert
 from shardwise.tensors.gather import Patch
-from shardwise.tensors.sources import TensorSource, read_in_pieces
+from shardwise.tensors.piece_readers import Piece, PieceReader, read_in_turn
+from shardwise.tensors.sources import TensorSource, row_runs
 
 
 @dataclass
@@ -40,6 +42,7 @@ class WeightLoader:
     on_read: Callable[[int], None]  # takes a count of parameters
     capacity: Capacity
     shares_routes: bool  # as in DecoderJob
+    read: PieceReader = read_in_turn  # every value of a matrix comes through it, and a cached one has none
     caches: dict[int, HeldCache] = field(default_factory=dict)  # by layer
     states: dict[int, dict[str, HeldState]] = field(default_factory=dict)  # by layer and name
     handovers: dict[int, Handover] = field(default_factory=dict)  # by the layer that fills it
@@ -63,12 +66,12 @@ class WeightLoader:
         biases = [self.vector(each.bias) for each in linears if each.bias]
         bias = np.concatenate(biases) * bias_scale if any(map(len, biases)) else None
         if isinstance(first := self.tensors[linears[0].weight], QuantizedTensor):
-            blocks = (piece for each in linears for piece in self._blocks(each))
+            blocks = self.read(piece for each in linears for piece in self._blocks(each))
             matrix = self.backend.quantized_matrix(
                 outputs, first.quant_format, self._arrangement(linears[0]), blocks, bias
             )
         else:
-            pieces = (piece for each in linears for piece in self._pieces(each, dtype or self.dtype))
+            pieces = self.read(piece for each in linears for piece in self._pieces(each, dtype or self.dtype))
             matrix = self.backend.matrix((outputs, total_length(columns)), pieces, bias, dtype)
         self._remember(matrix, linears)
         return matrix
@@ -101,7 +104,8 @@ class WeightLoader:
         """In the place of a replicated weight, which is not read."""
         outputs, inputs = self.planned[linear.weight].shape
         self.on_read(outputs * inputs)
-        return self.backend.matrix((outputs, inputs), [np.zeros((outputs, inputs), STORAGE[self.dtype])], None)
+        pieces = self.read([partial(np.zeros, (outputs, inputs), STORAGE[self.dtype])])
+        return self.backend.matrix((outputs, inputs), pieces, None)
 
     def activation(self, spec: ActivationSpec) -> Activation:
         learned = tuple(self.vector(name).item() for name, _ in spec.learned)
@@ -145,15 +149,24 @@ class WeightLoader:
         rows, columns = self._selections[id(planned)][:: -1 if linear.transposed else 1]
         return rows if linear.half is None else (rows[linear.half],), (linear.inputs,) if linear.inputs else columns
 
-    def _pieces(self, linear: LinearSpec, dtype: str) -> Iterator[Array]:
-        source, selection = self.tensors[linear.weight], self._selection(linear)
-        for piece in [source.read(selection[::-1]).T] if linear.transposed else read_in_pieces(source, selection):
-            self.on_read(piece.size)
-            yield convert(piece, dtype)
+    def _pieces(self, linear: LinearSpec, dtype: str) -> Iterator[Callable[[], Array]]:
+        source, (rows, columns) = self.tensors[linear.weight], self._selection(linear)
 
-    def _blocks(self, linear: LinearSpec) -> Iterator[Blocks]:
-        source, (rows, columns) = cast(QuantizedTensor, self.tensors[linear.weight]), self._selection(linear)
-        arrangement = self._arrangement(linear)
-        for piece in [source.read_blocks(rows, arrangement)] if linear.transposed else source.pieces(rows, arrangement):
-            self.on_read(len(piece.codes) * total_length(columns))
-            yield piece
+        def read(own: Ranges) -> Array:
+            return convert(source.read([columns, own]).T if linear.transposed else source.read([own, columns]), dtype)
+
+        return self._counted(read, linear, row_runs(rows, total_length(columns), source))
+
+    def _blocks(self, linear: LinearSpec) -> Iterator[Callable[[], Blocks]]:
+        source, arrangement = cast(QuantizedTensor, self.tensors[linear.weight]), self._arrangement(linear)
+        runs = source.runs(self._selection(linear)[0], arrangement)
+        return self._counted(lambda own: source.read_blocks(own, arrangement), linear, runs)
+
+    def _counted(
+        self, read: Callable[[Ranges], Piece], linear: LinearSpec, runs: Iterator[range]
+    ) -> Iterator[Callable[[], Piece]]:
+        """What reads each piece. A transposed weight is read whole."""
+        rows, columns = self._selection(linear)
+        for own in [rows] if linear.transposed else zip(runs):
+            self.on_read(total_length(own) * total_length(columns))
+            yield partial(read, own)

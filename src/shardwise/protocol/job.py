@@ -26,3 +26,11 @@ class DecoderJob:
     draft: "DecoderJob | None" = None
     # Ranks that round differently could choose different experts at a near tie, so then the first chooses for all.
     shares_routes: bool = False
+
+    @property
+    def weights_identity(self) -> object:
+        """All that may decide the weights that a rank holds, but no size of a cache or a step. None if random."""
+        if self.tensors is None or (self.draft and self.draft.tensors is None):
+            return None
+        own = {name: each for name, each in vars(self).items() if name not in ("kv_dtype", "speculation")}
+        return own | {"capacity": self.capacity.spread, "draft": self.draft and self.draft.weights_identity}

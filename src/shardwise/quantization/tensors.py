@@ -58,9 +58,12 @@ class QuantizedTensor(ABC):
     @abstractmethod
     def read_blocks(self, rows: Ranges, arrangement: Arrangement) -> Blocks: ...
 
+    def runs(self, rows: Ranges, arrangement: Arrangement) -> Iterator[range]:
+        """Of rows, each small enough to add nothing to peak memory. Several threads may read them at once."""
+        return row_runs(rows, len(arrangement.order), self)
+
     def pieces(self, rows: Ranges, arrangement: Arrangement) -> Iterator[Blocks]:
-        """Runs of rows, each small enough to add nothing to peak memory."""
-        return (self.read_blocks((run,), arrangement) for run in row_runs(rows, len(arrangement.order), self))
+        return (self.read_blocks((run,), arrangement) for run in self.runs(rows, arrangement))
 
     def read(self, selection: Sequence[Ranges]) -> Array:
         """Dequantized, as float32."""
@@ -104,12 +107,12 @@ class GroupedTensor(QuantizedTensor):
         shape, scales = (len(rows), self.shape[1]), SomeRows(self.scales, rows)
         return replace(self, shape=shape, codes=codes, scales=scales, zeros=zeros, factors=factors)
 
-    def pieces(self, rows: Ranges, arrangement: Arrangement) -> Iterator[Blocks]:
+    def runs(self, rows: Ranges, arrangement: Arrangement) -> Iterator[range]:
         """Longer runs, since nothing is widened: four bytes of codes count as one item."""
         width = len(arrangement.groups) * self.quant_format.code_bytes // 4
         if self.is_stored_by_input:  # a piece takes a read for each row of the file, however few outputs it has
             width = self.shape[1] // 32
-        return (self.read_blocks((run,), arrangement) for run in row_runs(rows, width))
+        return row_runs(rows, width)
 
     def read_blocks(self, rows: Ranges, arrangement: Arrangement) -> Blocks:
         def of_blocks(source: TensorSource) -> Array:

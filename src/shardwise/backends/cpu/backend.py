@@ -1,4 +1,8 @@
-"""Owns the weights that the native program points into, and makes that program."""
+"""Owns the weights that the native program points into, and makes that program.
+
+A matrix from the cache of packed weights gets no pieces, and the arena's memory comes filled. So all that is made of
+pieces must be kept in the arena, and nothing else may write to what the arena gives.
+"""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -109,11 +113,14 @@ class CpuBackend:
         self._borrowed.append(state := CpuState(self._capacity.state_slots, shape))
         return state
 
-    def _padded(self, bias: Array | None) -> Array | None:
-        if bias is not None:
-            bias = np.pad(bias, (0, padded(len(bias)) - len(bias)))
-            self._borrowed.append(bias)
-        return bias
+    def _padded(self, values: Array | None) -> Array | None:
+        """A matrix's side array. It lies in the arena, since the cache of packed weights keeps only what does."""
+        if values is None:
+            return None
+        held = self._arena.take(padded(len(values)) * values.itemsize).view(values.dtype)
+        if not self._arena.is_filled:
+            held[: len(values)] = values
+        return held
 
     def _shared(self, order: Array) -> Array:
         """Matrices with the same order at the same address lay out their inputs only once."""

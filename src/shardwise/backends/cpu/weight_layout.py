@@ -34,12 +34,13 @@ def cache_bytes_per_token(kv_heads: int, head_dim: int, dtype: str) -> int:
 class Arena:
     """Hands out zeroed memory back to back, so that huge pages are filled."""
 
+    is_filled = False  # with the weights, from an earlier run
     _rest: Array  # of the newest slab
 
     def __init__(self, expected_bytes: int = 0) -> None:
         self._expected = expected_bytes
         self._slabs: list[tuple[mmap.mmap, int]] = []  # with their addresses
-        self._taken: list[Array] = []
+        self.taken: list[Array] = []
         self._open_slab(expected_bytes + _SLAB_BYTES)
 
     def touch_while(self, condition: Callable[[], bool]) -> None:
@@ -54,9 +55,9 @@ class Arena:
         if size > len(self._rest):
             self.release_rest()
             self._open_slab(max(size, _SLAB_BYTES))
-        self._taken.append(self._rest[:size])
+        self.taken.append(self._rest[:size])
         self._rest = self._rest[size:]
-        return self._taken[-1]
+        return self.taken[-1]
 
     def release_rest(self) -> None:
         start = len(self._slab) - len(self._rest)

@@ -1,14 +1,21 @@
 """A rank on the native kernels. It needs only NumPy, so it starts in a moment."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from shardwise import system
 from shardwise.backends.cpu.backend import CpuBackend
+from shardwise.backends.cpu.weight_cache import CopiedArena, MappedArena, WeightSaver, weights_key
 from shardwise.backends.cpu.weight_layout import Arena
 from shardwise.backends.interface import Capacity
 from shardwise.backends.model_runner import ModelRunner
 from shardwise.backends.worker import LoadedModule, Worker
+from shardwise.checkpoint.disk_cache import open_entry
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.distributed.rank_setup import RankSetup
 from shardwise.distributed.worker.groups import wait_style
 from shardwise.distributed.worker.process import RankProcess
+from shardwise.tensors.piece_readers import PieceReader, read_nothing
 
 
 class CpuWorker(Worker):
@@ -16,6 +23,19 @@ class CpuWorker(Worker):
         super().__init__(process, setup, group)
         self._arena = Arena(setup.expected_bytes)
         self._arena.touch_while(process.inbox.empty)
+        self._saver = WeightSaver(process.shared_state, process.rank)
+
+    @contextmanager
+    def loading(self, identity: object) -> Iterator[PieceReader]:
+        key = weights_key(identity, self.setup.index)
+        with super().loading(identity) as read:
+            if entry := open_entry(key) if key else None:
+                # Cached pages lie on the node of whichever process read them first.
+                is_copied = system.has_several_nodes()
+                self._arena = CopiedArena(entry, self._arena, read) if is_copied else MappedArena(entry)
+            yield read_nothing if entry else read
+        if key and not entry:
+            self._saver.start(key, list(self._arena.taken))
 
     def backend(self, rank: int, dtype: str, capacity: Capacity) -> CpuBackend:
         threads = self.setup.placement.threads

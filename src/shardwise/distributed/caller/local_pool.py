@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -23,6 +24,7 @@ from shardwise.host import Host
 from shardwise.sharding.grid import Grid
 
 KEPT_BYTES = 1 << 29  # of memory that the last call used and the next one may
+_SAVING_STALL_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,23 @@ class RankPool(Pool):
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._channels: dict[int, Channel] = {}
         super().__init__(grid, listener)
+
+    def close(self) -> None:
+        try:
+            if os.getpid() == self._owner and self.pids:
+                self._wait_for_saving()
+        finally:
+            super().close()
+
+    def _wait_for_saving(self) -> None:
+        """Or a short run would never leave its weights in the cache. Ctrl-C or a stalled disk ends the wait."""
+        self.shared_state.closing[:] = 1
+        seen, deadline = 0, 0.0
+        while (progress := int(self.shared_state.saving.sum())) and not self._ended.wait(0.005):
+            if progress != seen:
+                seen, deadline = progress, time.monotonic() + _SAVING_STALL_SECONDS
+            elif time.monotonic() > deadline:
+                return
 
     def _start(self) -> list[Callable[[], None]]:
         ranks, role = self._grid.ranks, self._role
