@@ -67,7 +67,6 @@ struct AttentionTile {
   float soft_cap;  // 0 for none
   float* scores;   // scratch for each row's blocks
   float* log_masses = nullptr;  // if set, takes the log of the sum of exp(score) for each row
-  const float* sinks = nullptr;  // if set, one more score for each row, which has no value
   const int* blocks;
   int block_count;
   const Span* runs;  // whose values are read, ascending

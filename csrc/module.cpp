@@ -237,11 +237,9 @@ void bind_operands(nb::module_& module) {
 }
 
 // `group` is a SharedGroup, or any object with the `all_reduce` of Python's Group.
-AllReduce all_reduce_of(nb::handle group) {
-  if (SharedGroup* shared; nb::try_cast(group, shared) && shared) {
-    return [shared](float* values, size_t count, Lookahead* lookahead) { shared->all_reduce(values, count, lookahead); };
-  }
-  return [group](float* values, size_t count, Lookahead*) {
+Group group_of(nb::handle group) {
+  if (SharedGroup* shared; nb::try_cast(group, shared) && shared) return shared;
+  return [group](float* values, size_t count) {
     if (count == 0) return;
     nb::gil_scoped_acquire acquired;
     const nb::ndarray<nb::numpy, float, nb::ndim<1>> view(values, {count}, nb::handle());
@@ -278,8 +276,7 @@ void bind_program(nb::module_& module) {
            [](Program* self, const std::string& isa, nb::handle group, Team& team, int max_tokens, int max_outputs,
               int cache_blocks, int spread) {
              require(spread >= 1, "a cache lies on at least one rank");
-             new (self) Program(kernels_named(isa), all_reduce_of(group), team, max_tokens, max_outputs, cache_blocks,
-                                spread);
+             new (self) Program(kernels_named(isa), group_of(group), team, max_tokens, max_outputs, cache_blocks, spread);
            },
            "isa"_a, "group"_a, "team"_a, "max_tokens"_a, "max_outputs"_a, "cache_blocks"_a, "spread"_a = 1,
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())

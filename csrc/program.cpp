@@ -1,16 +1,27 @@
-// Running a step, and the operations that work row by row.
+// Running a step: which operations need a barrier between them, and the all-reduce.
 #include "program.h"
 
-#include <cmath>
-#include <numeric>
 #include <utility>
 
 namespace shardwise {
+namespace {
 
-Program::Program(const Kernels& kernels, AllReduce all_reduce, Team& team, int max_tokens, int max_outputs,
-                 int cache_blocks, int spread)
+constexpr size_t kLaneFloats = 4096;  // a shorter piece of an all-reduce is not worth a thread
+
+// Whatever the members' speeds, so that their rows are those of their lanes on every rank.
+Span even_share(int items, int index, int among) {
+  const auto start = [&](int64_t of) { return int((items * of + among - 1) / among); };
+  return {start(index), start(index + 1)};
+}
+
+bool have_same_rows(const Rows& a, const Rows& b) { return a.count == b.count && a.outputs_only == b.outputs_only; }
+
+}  // namespace
+
+Program::Program(const Kernels& kernels, Group group, Team& team, int max_tokens, int max_outputs, int cache_blocks,
+                 int spread)
     : kernels_(kernels),
-      all_reduce_(std::move(all_reduce)),
+      group_(std::move(group)),
       team_(team),
       max_tokens_(max_tokens),
       max_outputs_(max_outputs),
@@ -22,123 +33,76 @@ Span Program::share(int items, int member) const {
   return {int(team_.share_start(items, member)), int(team_.share_start(items, member + 1))};
 }
 
-void Program::embed(Matrix table, int first, bool by_position, float scale, Rows out) {
-  for_each_row(out, [=](int row) {
-    const int index = (by_position ? tokens_[row].sight.position : tokens_[row].id) - first;
-    if (index >= 0 && index < table.outputs) {
-      kernels_.lookup(table, index, out[row]);
-      std::for_each(out[row], out[row + 1], [scale](float& value) { value *= scale; });
-    } else {
-      std::fill(out[row], out[row + 1], 0.f);
+// Buffers are reused. If one's rows lie elsewhere in its next use, they may be another member's.
+bool Program::can_join(const Operation& earlier, const Operation& later) const {
+  if (earlier.for_team || !have_same_rows(earlier.rows, later.rows)) return false;
+  const auto end = [&](const Rows& x) { return x[x.count >= 0 ? x.count : x.outputs_only ? max_outputs_ : max_tokens_]; };
+  for (const Rows& a : earlier.operands) {
+    for (const Rows& b : later.operands) {
+      const bool coincide = a.data == b.data && padded(a.width) == padded(b.width) && have_same_rows(a, b);
+      if (!coincide && a.data < end(b) && b.data < end(a)) return false;
     }
-  });
+  }
+  return true;
 }
 
-void Program::norm(Rows x, Norm norm, Rows out) {
-  for_each_row(out, [=](int row) { kernels_.normalize(norm, x[row], out[row], x.width); });
+void Program::add_row_wise(Rows rows, std::vector<Rows> operands, Operation::RowWise body) {
+  Operation added(rows);
+  added.operands = std::move(operands);
+  added.operands.push_back(rows);
+  if (operations_.empty() || !can_join(operations_.back(), added)) operations_.emplace_back(rows);
+  Operation& last = operations_.back();
+  last.row_wise.push_back(std::move(body));
+  last.operands.insert(last.operands.end(), added.operands.begin(), added.operands.end());
 }
 
-void Program::group_norm(Rows x, GroupNorm norm, Rows out) {
-  for_each_row(out, [=](int row) {
-    int done = 0;
-    for (const NormGroup& group : norm.groups) {
-      kernels_.normalize({norm.weight + done, nullptr, norm.epsilon, false}, x[row] + done, out[row] + done, group.size);
-      done += group.size;
-    }
-    std::copy(x[row] + done, x[row] + x.width, out[row] + done);
-  });
-}
-
-void Program::group_squares(Rows x, GroupNorm norm, Rows sums) {
-  for_each_row(sums, [=](int row) {
-    float* sum = sums[row];
-    for (const NormGroup& group : norm.groups) {
-      float lanes[kPanel] = {};  // so that the compiler may add them side by side
-      const float* values = x[row] + group.counted.first;
-      const int width = group.counted.last - group.counted.first;
-      int i = 0;
-      for (; i + kPanel <= width; i += kPanel) {
-        for (int lane = 0; lane < kPanel; ++lane) lanes[lane] += values[i + lane] * values[i + lane];
-      }
-      for (; i < width; ++i) lanes[0] += values[i] * values[i];
-      *sum++ = std::accumulate(lanes, lanes + kPanel, 0.f);
-    }
-  });
-}
-
-void Program::split_group_norm(Rows x, Rows sums, GroupNorm norm, Rows out) {
-  for_each_row(out, [=](int row) {
-    const float *values = x[row], *sum = sums[row];
-    float* normed = out[row];
-    int i = 0;
-    for (const NormGroup& group : norm.groups) {
-      const float inverse = 1.f / std::sqrt(*sum++ / group.size + norm.epsilon);
-      for (; i < group.columns.last; ++i) normed[i] = values[i] * inverse * norm.weight[i];
-    }
-    std::copy(values + i, values + x.width, normed + i);
-  });
-}
-
-void Program::scale(Rows x, float factor, Rows out) {
-  for_each_row(out, [=](int row) {
-    std::transform(x[row], x[row] + x.width, out[row], [factor](float value) { return value * factor; });
-  });
-}
-
-void Program::multiply(Rows x, Rows gate, Activation activation, Rows out) {
-  for_each_row(out, [=](int row) {
-    if (gate.width == x.width) {
-      std::copy(x[row], x[row + 1], out[row]);
-      return kernels_.activate(activation, gate[row], out[row], padded(x.width));
-    }
-    float factors[kPanel] = {gate[row][0]};
-    kernels_.activate(activation, nullptr, factors, kPanel);
-    std::transform(x[row], x[row] + x.width, out[row], [factor = factors[0]](float value) { return value * factor; });
-  });
-}
-
-void Program::add(Rows a, Rows b, Rows out) {
-  for_each_row(out, [=](int row) { kernels_.add(a[row], b[row], out[row], a.width); });
-}
-
-void Program::join(Rows a, Rows b, Rows out) {
-  for_each_row(out, [=](int row) { std::copy_n(b[row], b.width, std::copy_n(a[row], a.width, out[row])); });
-}
-
-void Program::place(Rows x, std::vector<Move> moves, Rows out) {
-  for_each_row(out, [=](int row) {
-    std::fill(out[row], out[row + 1], 0.f);
-    for (const Move& move : moves) std::copy_n(x[row] + move.source, move.width, out[row] + move.target);
-  });
-}
-
-void Program::keep_outputs(Rows x, Rows out) {
-  for_each_row(out, [=](int row) { std::copy_n(x[output_rows_[row]], x.width, out[row]); });
+// All the members call it together.
+int Program::lanes(int member) {
+  SharedGroup& group = *std::get<SharedGroup*>(group_);
+  if (!group.lanes()) team_.barrier(member, nullptr, [&] { group.open_lanes(team_.size()); });
+  return group.lanes();
 }
 
 void Program::reduce(Rows x) {
-  add_all_reduce(x.data, [=] { return size_t(x[count(x)] - x.data); });
+  if (!std::holds_alternative<SharedGroup*>(group_)) {
+    return add_foreign_all_reduce(x.data, [=] { return size_t(x[count(x)] - x.data); });
+  }
+  add_row_wise(x, {}, [=, &group = *std::get<SharedGroup*>(group_)](int member, Span own) {
+    const auto sum = [&](Span rows, int lane) {
+      group.all_reduce(x[rows.first], x[rows.last] - x[rows.first], lane, &scratch_[member].lookahead);
+    };
+    if (count(x) <= 1 || (group.ranks() == 1 && member == 0)) return sum(own, 0);
+    if (group.ranks() == 1) return;
+    const int among = lanes(member);
+    if (among == team_.size()) return sum(own, member);
+    team_.barrier(member);  // another rank has other threads, and so other rows for each
+    for (int lane = member; lane < among; lane += team_.size()) sum(even_share(count(x), lane, among), lane);
+    team_.barrier(member);
+  });
 }
 
-void Program::add_all_reduce(float* values, std::function<size_t()> count) {
-  operations_.push_back([=, next = operations_.size() + 1](int member) {
-    if (member != 0) return;
-    try {
-      all_reduce_(values, count(), &scratch_[0].lookahead);
-    } catch (const std::exception&) {
-      failure_ = std::current_exception();
-      stop_ = next;
+void Program::all_reduce(float* values, size_t count) {
+  if (!std::holds_alternative<SharedGroup*>(group_)) return add_foreign_all_reduce(values, [count] { return count; });
+  SharedGroup* group = std::get<SharedGroup*>(group_);
+  const int pieces = int((count + kLaneFloats - 1) / kLaneFloats);
+  if (pieces <= 2 || group->ranks() == 1) return add_eager(1, 0, [=](Span) { group->all_reduce(values, count); });
+  operations_.push_back([=](int member) {
+    for (int lane = member, among = lanes(member); lane < among; lane += team_.size()) {
+      const auto [first, last] = even_share(pieces, lane, among);
+      const size_t start = first * kLaneFloats;
+      if (first < last) group->all_reduce(values + start, std::min(last * kLaneFloats, count) - start, lane);
     }
   });
 }
 
-void Program::capture(Rows x) {
-  operations_.push_back([=](int member) {
-    if (!capturing_ || member != 0) return;
-    std::vector<float>& copy = captured_.emplace_back();
-    for (int output = 0; output < int(output_rows_.size()); ++output) {
-      const float* row = x[x.outputs_only ? output : output_rows_[output]];
-      copy.insert(copy.end(), row, row + x.width);
+void Program::add_foreign_all_reduce(float* values, std::function<size_t()> count) {
+  operations_.push_back([=, next = operations_.size() + 1](int member) {
+    if (member != 0) return;
+    try {
+      std::get<AllReduce>(group_)(values, count());
+    } catch (const std::exception&) {
+      failure_ = std::current_exception();
+      stop_ = next;
     }
   });
 }
@@ -147,16 +111,32 @@ std::vector<std::vector<float>> Program::run(std::vector<Chunk> chunks, std::vec
   begin_step(std::move(chunks), std::move(spans));
   capturing_ = capturing;
   captured_.clear();
+  for (size_t i = 0; capturing && i < capture_widths_.size(); ++i) captured_.emplace_back(output_rows_.size() * capture_widths_[i]);
   walk();
   return std::exchange(captured_, {});
 }
 
+// If it is for one member, only one may call this.
+void Program::perform(const Operation& operation, int member) {
+  if (operation.for_team) return operation.for_team(member);
+  const int rows = count(operation.rows);
+  const Span own = is_for_one(operation) ? Span{0, rows} : even_share(rows, member, team_.size());
+  for (const Operation::RowWise& body : operation.row_wise) body(member, own);
+}
+
+// Operations on a single row run inside the barrier that comes before them.
 void Program::walk() {
-  stop_ = operations_.size();
-  team_.run([this](int member) {
-    for (size_t index = 0; index < stop_.load(std::memory_order_relaxed); ++index) {
-      operations_[index](member);
-      team_.barrier(member, &scratch_[member].lookahead);
+  const size_t size = operations_.size();
+  stop_ = size;
+  team_.run([=](int member) {
+    for (size_t index = 0; index < stop_.load(std::memory_order_relaxed);) {
+      if (member == 0 || !is_for_one(operations_[index])) perform(operations_[index], member);
+      const size_t next = ++index;
+      if (next == size) break;  // the job ends with a barrier
+      while (index < size && is_for_one(operations_[index])) ++index;
+      team_.barrier(member, &scratch_[member].lookahead, [&] {
+        for (size_t each = next; each < index; ++each) perform(operations_[each], member);
+      });
     }
   });
   if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));

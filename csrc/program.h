@@ -5,15 +5,18 @@
 #include <algorithm>
 #include <array>
 #include <atomic>
+#include <deque>
 #include <exception>
 #include <functional>
 #include <memory>
 #include <optional>
 #include <utility>
+#include <variant>
 #include <vector>
 
 #include "experts.h"
 #include "kernels.h"
+#include "shared_group.h"
 #include "team.h"
 #include "tile_view.h"
 
@@ -160,11 +163,27 @@ struct LatentAttention;
 struct LatentScratch;
 
 // Replaces values by their sum over the ranks. Only the thread that runs the program calls it, and it may throw.
-using AllReduce = std::function<void(float* values, size_t count, Lookahead* lookahead)>;
+using AllReduce = std::function<void(float* values, size_t count)>;
+using Group = std::variant<SharedGroup*, AllReduce>;
+
+// What the team does between two barriers: one operation that it shares out by itself, or several in which a row
+// of the result depends only on that row of the inputs. A member takes its rows through all of those.
+struct Operation {
+  using RowWise = std::function<void(int member, Span rows)>;
+
+  template <class Body, class = std::enable_if_t<std::is_invocable_v<Body, int>>>
+  Operation(Body body) : for_team(std::move(body)) {}
+  explicit Operation(Rows counted) : rows(counted) {}
+
+  std::function<void(int member)> for_team;
+  Rows rows{};  // whose number is shared out
+  std::vector<RowWise> row_wise;
+  std::vector<Rows> operands;  // of all of those
+};
 
 // Operations that were taken out of a program, to be run by it later.
 struct Routine {
-  std::vector<std::function<void(int member)>> operations;
+  std::vector<Operation> operations;
   std::vector<Matrix> matrices;
 };
 
@@ -188,8 +207,7 @@ enum class Arithmetic { copy, add, subtract, multiply, divide, inverse_root };
 class Program {
  public:
   // Programs that share a team must run in turns. The cache is split by position over `spread` ranks.
-  Program(const Kernels& kernels, AllReduce all_reduce, Team& team, int max_tokens, int max_outputs, int cache_blocks,
-          int spread);
+  Program(const Kernels& kernels, Group group, Team& team, int max_tokens, int max_outputs, int cache_blocks, int spread);
 
   // Rows of `table` hold the token ids (or positions) from `first` on; others give zeros.
   void embed(Matrix table, int first, bool by_position, float scale, Rows out);
@@ -255,6 +273,7 @@ class Program {
     std::array<int, 3> coordinates;
   };
   struct Mixture;
+  class AttentionStep;
 
   int count(const Rows& rows) const {
     return rows.count >= 0 ? rows.count : int(rows.outputs_only ? output_rows_.size() : tokens_.size());
@@ -262,12 +281,19 @@ class Program {
   int token_in(const Rows& rows, int row) const { return rows.outputs_only ? output_rows_[row] : row; }
   int block_tokens() const { return kPanel * spread_; }
   Span share(int items, int member) const;
-  template <class Body>
-  void for_each_row(Rows rows, Body body);
 
-  void add_rowwise(int rows, size_t items, std::function<void(Span rows)> body);
-  void add_all_reduce(float* values, std::function<size_t()> count);
+  // `operands` are the other activations that it reads or writes.
+  void add_row_wise(Rows rows, std::vector<Rows> operands, Operation::RowWise body);
+  template <class Body>
+  void for_each_row(Rows rows, std::vector<Rows> operands, Body body);
+  bool can_join(const Operation& earlier, const Operation& later) const;
+  void add_eager(int rows, size_t items, std::function<void(Span rows)> body);
+  bool is_for_one(const Operation& operation) const { return !operation.for_team && count(operation.rows) <= 1; }
+  void perform(const Operation& operation, int member);
   void walk();
+
+  void add_foreign_all_reduce(float* values, std::function<size_t()> count);
+  int lanes(int member);
 
   void check_blocks(const Chunk& chunk) const;
   void add_tokens(const Chunk& chunk);
@@ -294,10 +320,7 @@ class Program {
 
   void add_cache(const CacheHead& first_head, int table, int window);
   void add_cache(const Attention& attention);
-  void rotate_and_store(int row, Rows qkv, Rows angles, const Attention& attention, bool is_kept);
-  template <class Body>
-  void for_each_tile(int member, Rows qkv, const Attention& attention, Rows out, Body body);
-  void attend_tile(int member, AttentionTile& tile);
+  void add_attention(Rows qkv, Rows angles, Attention attention, Spread spread, std::optional<Rows> log_masses, Rows out);
 
   LatentScratch& latent_scratch();
   void add_cache(const LatentAttention& attention);
@@ -307,17 +330,15 @@ class Program {
   void scan_heads(int member, Rows qkv, Rows gates, const Recurrence& recurrence, Rows out);
 
   const Kernels& kernels_;
-  const AllReduce all_reduce_;
+  const Group group_;
   Team& team_;
   const int max_tokens_, max_outputs_, cache_blocks_, spread_;
-  std::vector<std::function<void(int member)>> operations_;
+  std::vector<Operation> operations_;
   std::vector<Matrix> matrices_;  // of the linears, in order
   std::vector<CacheHead> caches_;  // each one's first head, where its blocks begin
   std::vector<int> widest_windows_;  // by block table; 0 where no layer reads it
   std::optional<int> state_slots_;   // if any operation is recurrent
-  // Small operations in a row share one of `operations_`, and so one barrier. These are the latest, and their place.
-  std::shared_ptr<std::vector<std::function<void()>>> serial_;
-  size_t serial_end_ = 0;
+  std::vector<int> capture_widths_;
 
   // The step being run.
   std::vector<Chunk> chunks_;
@@ -333,6 +354,7 @@ class Program {
 
   struct alignas(128) MemberScratch {
     Scratch packed[2], gate, scores, strip;
+    Scratch part_results;  // of a tile of queries, for each part of its context
     Scratch rows;  // of one expert: its weighted inputs, or some of its outputs
     Dispatch dispatch;
     TileView view;
@@ -340,14 +362,18 @@ class Program {
   };
   Scratch packed_[2];  // the second for a gate that wants its inputs otherwise
   std::vector<MemberScratch> scratch_;
+  Scratch part_results_;  // of the tiles whose parts go to several members
+  struct alignas(128) Tally {
+    std::atomic<int> count{0};
+  };
+  std::deque<Tally> parts_done_;  // by the first row of such a tile
   std::shared_ptr<LatentScratch> latent_;
 };
 
 template <class Body>
-void Program::for_each_row(Rows rows, Body body) {
-  operations_.push_back([this, rows, body](int member) {
-    const auto [first, last] = share(count(rows), member);
-    for (int row = first; row < last; ++row) body(row);
+void Program::for_each_row(Rows rows, std::vector<Rows> operands, Body body) {
+  add_row_wise(rows, std::move(operands), [body](int, Span own) {
+    for (int row = own.first; row < own.last; ++row) body(row);
   });
 }
 

@@ -37,10 +37,7 @@ void apply_arithmetic(Arithmetic arithmetic, Operands... operands) {
 
 }  // namespace
 
-Routine Program::take() {
-  serial_.reset();
-  return {std::exchange(operations_, {}), std::exchange(matrices_, {})};
-}
+Routine Program::take() { return {std::exchange(operations_, {}), std::exchange(matrices_, {})}; }
 
 void Program::play(Routine& routine) {
   struct Swapped {
@@ -58,24 +55,16 @@ void Program::flush() {
   play(routine);
 }
 
-void Program::add_rowwise(int rows, size_t items, std::function<void(Span rows)> body) {
+void Program::add_eager(int rows, size_t items, std::function<void(Span rows)> body) {
   if (team_.size() > 1 && items > kSerialItems) {
     operations_.push_back([=](int member) { body(share(rows, member)); });
     return;
   }
-  if (!serial_ || serial_end_ != operations_.size()) {
-    serial_ = std::make_shared<std::vector<std::function<void()>>>();
-    operations_.push_back([bodies = serial_](int member) {
-      if (member != 0) return;
-      for (const auto& each : *bodies) each();
-    });
-    serial_end_ = operations_.size();
-  }
-  serial_->push_back([=] { body({0, rows}); });
+  add_row_wise({nullptr, 0, false, 1}, {}, [=](int, Span) { body({0, rows}); });  // as if it had one row
 }
 
 void Program::look_up(Matrix table, const int64_t* ids, Rows out) {
-  for_each_row(out, [=](int row) {
+  for_each_row(out, {}, [=](int row) {
     if (ids[row] >= 0 && ids[row] < table.outputs) {
       kernels_.lookup(table, int(ids[row]), out[row]);
     } else {
@@ -84,17 +73,13 @@ void Program::look_up(Matrix table, const int64_t* ids, Rows out) {
   });
 }
 
-void Program::all_reduce(float* values, size_t count) {
-  add_all_reduce(values, [count] { return count; });
-}
-
 void Program::elementwise(Arithmetic arithmetic, std::vector<int64_t> shape, Strided a, Strided b, Strided out) {
   if (shape.empty() || a.strides.size() != shape.size() || b.strides.size() != shape.size() ||
       out.strides.size() != shape.size()) {
     throw std::invalid_argument("the strides don't fit the shape");
   }
   const int64_t rows = std::accumulate(shape.begin(), shape.end() - 1, int64_t(1), std::multiplies<>());
-  add_rowwise(int(rows), rows * shape.back(), [=](Span own) {
+  add_eager(int(rows), rows * shape.back(), [=](Span own) {
     for (int row = own.first; row < own.last; ++row) {
       float *from_a = a.data, *from_b = b.data, *to = out.data;
       for (int axis = int(shape.size()) - 2, rest = row; axis >= 0; rest /= int(shape[axis--])) {
@@ -107,13 +92,13 @@ void Program::elementwise(Arithmetic arithmetic, std::vector<int64_t> shape, Str
 }
 
 void Program::activate(Rows x, Activation activation) {
-  add_rowwise(x.count, size_t(x.count) * x.width, [=](Span own) {
+  add_eager(x.count, size_t(x.count) * x.width, [=](Span own) {
     kernels_.activate(activation, nullptr, x[own.first], int(x[own.last] - x[own.first]));
   });
 }
 
 void Program::mean(const float* x, int rows, int width, float* out) {
-  add_rowwise(rows, size_t(rows) * width, [=](Span own) {
+  add_eager(rows, size_t(rows) * width, [=](Span own) {
     for (int row = own.first; row < own.last; ++row) {
       float lanes[kPanel] = {};  // so that the compiler may add them side by side
       const float* values = x + size_t(row) * width;

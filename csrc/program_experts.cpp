@@ -134,13 +134,13 @@ void Program::experts(Rows x, Rows router_logits, std::vector<Expert> experts, R
     scratch.dispatch.reserve(router_logits.width, max_tokens_ * chosen);
   }
 
+  add_row_wise(router_logits, {}, [=, routing = mixture.routing](int member, Span own) {
+    for (int row = own.first; row < own.last; ++row) {
+      scratch_[member].dispatch.choose(routing, router_logits[row], router_logits.width, row, &choices_[row * chosen]);
+    }
+  });
   operations_.push_back([=, mixture = std::move(mixture), next = matrices_.size()](int member) {
     Dispatch& dispatch = scratch_[member].dispatch;
-    const auto [first, last] = share(count(x), member);
-    for (int row = first; row < last; ++row) {
-      dispatch.choose(mixture.routing, router_logits[row], router_logits.width, row, &choices_[row * chosen]);
-    }
-    team_.barrier(member);
     dispatch.sort(choices_.data(), count(x) * chosen, mixture.is_held, kMostRows);
     experts_up(member, mixture);
     Lookahead lookahead;

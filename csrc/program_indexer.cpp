@@ -28,7 +28,7 @@ void Program::select_kept(Rows queries, Rows key, Rows weights, Rows angles, Lat
   LatentScratch& shared = latent_scratch();
   const int pairs = angles.width / 2, wanted = selection.width;
   const Spread spread{indexer.rank, spread_};
-  for_each_row(key, [=](int row) {
+  for_each_row(key, {queries, weights, angles}, [=](int row) {
     const auto rotate = [&](float* x) { kernels_.rotate(x, angles[row], angles[row] + pairs, pairs, indexer.interleaved); };
     for (int head = 0; head < indexer.heads; ++head) rotate(queries[row] + head * key.width);
     rotate(key[row]);

@@ -72,7 +72,7 @@ void Program::store_latent(Rows queries, Rows latent, Rows key, Rows angles, Lat
                            int heads, Rows absorbed) {
   add_cache(attention);
   const int pairs = angles.width / 2, dim = latent.width + key.width;
-  for_each_row(latent, [=](int row) {
+  for_each_row(latent, {queries, key, angles, absorbed}, [=](int row) {
     const auto rotate = [&](float* x) {
       kernels_.rotate(x, angles[row], angles[row] + pairs, pairs, attention.interleaved);
     };

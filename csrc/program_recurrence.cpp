@@ -29,7 +29,7 @@ void Program::recur(Rows qkv, Rows steps, Recurrence recurrence, Rows gates, Row
   for (MemberScratch& scratch : scratch_) scratch.strip.reserve(size_t(dim) * kStripColumns);
   // A unit vector is an RMSNorm's result over the root of its length, and queries are divided by that root again.
   const std::vector<float> query_weight(dim, 1.f / dim), key_weight(dim, 1.f / std::sqrt(float(dim)));
-  for_each_row(qkv, [=](int row) {
+  for_each_row(qkv, {steps, gates}, [=](int row) {
     compute_gates(recurrence, steps[row] + steps.width - recurrence.heads(), gates[row]);
     for (int index = 0; recurrence.delta_rule && index < 2 * recurrence.groups(); ++index) {
       const float* weight = (index < recurrence.groups() ? query_weight : key_weight).data();

@@ -17,6 +17,7 @@ struct Window {
   int size = kNoWindow;
   bool is_aligned = false;  // it starts at a multiple of its size, rather than slides
   bool two_way = false;     // it has the rest of the token's image
+  Span part{0, INT_MAX};    // the positions that are being read
 
   int first(int position) const { return is_aligned ? position / size * size : position + 1 - size; }
 };
@@ -30,12 +31,14 @@ struct Sight {
   int ahead = 0;  // the later tokens of its image
 
   int first_tree_slot() const { return slot - (63 - __builtin_clzll(path)); }
+  uint64_t path_in(Window window) const { return path && first_tree_slot() < window.part.last ? path : 0; }
 
   template <class Body>
   void for_each_span(Window window, Body body) const {
-    const int first = window.first(position);
+    const int first = std::max(window.first(position), window.part.first);
     for (int i = 0; i < span_count; ++i) {
-      const Span span{std::max(spans[i].first, first), spans[i].last + (window.two_way && i == span_count - 1) * ahead};
+      const int last = spans[i].last + (window.two_way && i == span_count - 1) * ahead;
+      const Span span{std::max(spans[i].first, first), std::min(last, window.part.last)};
       if (span.first < span.last) body(span);
     }
   }
@@ -45,6 +48,7 @@ struct Sight {
 class TileView {
  public:
   // `sights` has one for each of the tile's rows, and `blocks` is their sequence's.
+  // In a part of the context, a row may have no spans, and the tile no blocks.
   void fill(AttentionTile& tile, const Sight* const* sights, const int* blocks, Window window) {
     find_runs(sights, tile.rows, window);
     list_blocks(tile, blocks);
@@ -60,12 +64,12 @@ class TileView {
         const int first = place_of(span.first);
         seen.push_back({first, first + span.last - span.first, span.first - sight.position});
       });
-      tile.views[row] = {seen.data(), int(seen.size()), sight.path};
-      if (sight.path) tile.tree = place_of(sight.first_tree_slot());
+      tile.views[row] = {seen.data(), int(seen.size()), sight.path_in(window)};
+      if (sight.path_in(window)) tile.tree = place_of(sight.first_tree_slot());
     }
   }
 
-  // The same for only the slots that this rank keeps. A row may then have no spans, and the tile no blocks.
+  // The same for only the slots that this rank keeps.
   void fill_kept(AttentionTile& tile, const Sight* const* sights, const int* blocks, Window window, Spread spread) {
     const bool has_slopes = std::any_of(tile.slopes, tile.slopes + tile.rows, [](float slope) { return slope != 0; });
     const auto repeats = [&](int row) { return row && sights[row] == sights[row - 1]; };
@@ -109,7 +113,7 @@ class TileView {
     for (int row = 0; row < rows; ++row) {
       if (row && sights[row] == sights[row - 1]) continue;
       sights[row]->for_each_span(window, [&](Span span) { runs_.push_back(span); });
-      if (sights[row]->path) runs_.push_back({sights[row]->first_tree_slot(), sights[row]->slot + 1});
+      if (sights[row]->path_in(window)) runs_.push_back({sights[row]->first_tree_slot(), sights[row]->slot + 1});
     }
     join_runs();
   }

@@ -123,7 +123,7 @@ inline float weigh(const AttentionTile& tile, int row, float* scores, int count)
     sums += weight;
     save(scores + t, weight);
   }
-  const float total = sum_lanes(sums) + (tile.sinks ? expf(tile.sinks[row] - peak) : 0.f);
+  const float total = sum_lanes(sums);
   if (tile.log_masses) tile.log_masses[row] = peak + logf(total);
   return total;
 }

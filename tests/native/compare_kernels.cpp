@@ -92,8 +92,6 @@ Values attention(const Kernels& kernels, DType dtype) {
   AttentionTile tile{};
   tile.cache = {memory.data(), memory.data() + half, 2 * half, dim, dtype};
   tile.scale = 0.2f, tile.soft_cap = one_of({0, 2});
-  const Values sinks = normal(6);
-  const bool has_sinks = one_of({0, 1});
   for (int t = 0; t < tokens; ++t) {
     const bool is_unseen = t <= root - window || (is_sparse && t >= 14 && t < root - 9);
     const Values key = is_unseen ? Values(dim, NAN) : normal(dim), value = is_unseen ? key : normal(dim);
@@ -106,7 +104,6 @@ Values attention(const Kernels& kernels, DType dtype) {
       tile.queries[i] = &queries[(first + i) * dim], tile.outputs[i] = &out[(first + i) * dim];
       own[i] = &sights[first + i], tile.slopes[i] = 0.01f * (first + i);
     }
-    tile.sinks = has_sinks ? &sinks[first] : nullptr;
     TileView view;
     view.fill(tile, own, blocks, {window});
     Values scores(tile.rows * tile.block_count * kPanel);
