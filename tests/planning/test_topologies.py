@@ -2,7 +2,9 @@
 
 import os
 import random
+import time
 from collections import Counter
+from pathlib import Path
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -12,6 +14,7 @@ import shardwise as sw
 from shardwise.cli.app import app
 from shardwise.cli.doctor import examine
 from shardwise.config import Options
+from shardwise.frontend.llm import engine_of
 from shardwise.host import Core, Host, Node
 from shardwise.planning import devices
 from shardwise.planning.devices import AvailableDevices, Topology
@@ -257,3 +260,20 @@ def test_unequal_ranks_match_transformers_and_save_the_whole_model(fast_and_slow
         llm.save(tmp_path / "saved")
     reopened = AutoModelForCausalLM.from_pretrained(tmp_path / "saved", experts_implementation="eager")
     assert_close(logits_of(reopened, PROMPT), logits_of(model, PROMPT))
+
+
+@pytest.mark.slow
+def test_one_rank_on_two_nodes_pins_its_threads(fast_and_slow_node, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDWISE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("SHARDWISE_CACHE_GB", "1")
+    model = tiny(intermediate_size=700)
+    folder = saved(model, tmp_path / "model")
+    time.sleep(2.1)  # newer files are not cached
+    for is_cached in (False, True):
+        with sw.LLM(folder, tp=1) as llm:
+            assert_matches(llm, model)
+            engine, pid, (fast, slow) = engine_of(llm), llm.ranks[0].pid, fast_and_slow_node
+            assert (engine.client.pool.shared_state.loaded.sum() < 0.2 * engine.info.parameters) == is_cached
+            places = [os.sched_getaffinity(int(thread.name)) for thread in Path(f"/proc/{pid}/task").iterdir()]
+            assert os.sched_getaffinity(pid) == {fast}
+            assert places.count({slow}) == 2  # the team's second member, and the thread that touched its pages

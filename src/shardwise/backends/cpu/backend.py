@@ -4,7 +4,7 @@ A matrix from the cache of packed weights gets no pieces, and the arena's memory
 pieces must be kept in the arena, and nothing else may write to what the arena gives.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
@@ -20,6 +20,7 @@ from shardwise.backends.cpu.weight_layout import Arena, integer_levels, pack, pa
 from shardwise.backends.graph import Graph
 from shardwise.backends.interface import Capacity, Forward, Matrix
 from shardwise.distributed.collectives.process_group import ProcessGroup
+from shardwise.host import Core
 from shardwise.quantization.codes import Blocks, QuantFormat
 from shardwise.quantization.tensors import Arrangement
 from shardwise.tensors.dtypes import STORAGE, Array
@@ -33,13 +34,21 @@ _teams: WeakValueDictionary[tuple[int, int], Any] = WeakValueDictionary()
 
 class CpuBackend:
     def __init__(
-        self, dtype: str, capacity: Capacity, group: ProcessGroup, threads: int, wait_style: Any, arena: Arena
+        self,
+        dtype: str,
+        capacity: Capacity,
+        group: ProcessGroup,
+        threads: int,
+        wait_style: Any,
+        arena: Arena,
+        members: Sequence[Core] = (),
     ) -> None:
+        """`members` has each thread's CPUs and speed, if they differ."""
         self._native = native.module()
         self._dtype, self._capacity = dtype, capacity
         self._instruction_set = native.instruction_set()
         self._group, self._threads, self._wait_style = group, threads, wait_style
-        self._arena = arena
+        self._arena, self._members = arena, members
         self._borrowed: list[object] = []  # native objects hold bare pointers into these
         self._orders: dict[bytes, Array] = {}
         self._readers: dict[Matrix, Callable[[range], Any]] = {}
@@ -152,4 +161,7 @@ class CpuBackend:
 
     def _team(self) -> Any:
         key = id(self._group), self._threads  # the programs that keep a team alive do so for their group too
-        return _teams.get(key) or _teams.setdefault(key, self._native.Team(self._threads, self._wait_style))
+        cpus, speeds = [each.cpus for each in self._members], [each.speed for each in self._members]
+        return _teams.get(key) or _teams.setdefault(
+            key, self._native.Team(self._threads, self._wait_style, cpus, speeds)
+        )

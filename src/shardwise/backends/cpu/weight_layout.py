@@ -15,7 +15,7 @@ PANEL = 16
 _SLAB_BYTES = 256 << 20
 _LINE_BYTES = 64
 _TOUCH_BYTES = 16 << 20
-_HUGE_PAGE_BYTES = 2 << 20
+HUGE_PAGE_BYTES = 2 << 20
 
 
 def padded(count: int) -> int:
@@ -35,6 +35,7 @@ class Arena:
     """Hands out zeroed memory back to back, so that huge pages are filled."""
 
     is_filled = False  # with the weights, from an earlier run
+    has_huge_pages = True
     _rest: Array  # of the newest slab
 
     def __init__(self, expected_bytes: int = 0) -> None:
@@ -61,7 +62,7 @@ class Arena:
 
     def release_rest(self) -> None:
         start = len(self._slab) - len(self._rest)
-        start += -start % _HUGE_PAGE_BYTES
+        start += -start % HUGE_PAGE_BYTES
         if start < len(self._slab):
             self._slab.madvise(mmap.MADV_DONTNEED, start)
 
@@ -74,7 +75,7 @@ class Arena:
                 slab.madvise(mmap.MADV_DONTNEED, first, stop - first)
 
     def _open_slab(self, size: int) -> None:
-        self._slab = system.private_memory(size, huge_pages=True)
+        self._slab = system.private_memory(size, self.has_huge_pages)
         self._rest = np.frombuffer(self._slab, np.uint8)
         self._slabs.append((self._slab, self._rest.ctypes.data))
 
