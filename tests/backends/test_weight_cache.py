@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from transformers import Olmo2Config, Olmo2ForCausalLM
 
 import shardwise as sw
 from shardwise.checkpoint.code_version import code_version
@@ -72,6 +73,17 @@ def test_a_second_start_gives_the_same_logits_and_saves_the_same(case, models, t
     assert torch.equal(*logits)
     first, second = ([path.read_bytes() for path in sorted(tmp_path.glob(f"{run}/*.safetensors"))] for run in (0, 1))
     assert first == second != []
+
+
+@pytest.mark.slow
+def test_the_entry_of_a_draft_holds_nothing_of_a_model_on_its_own_code(models, tmp_path, cache):
+    sizes = {"vocab_size": 101, "hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 4}
+    config = Olmo2Config(**sizes, num_hidden_layers=1, max_position_embeddings=512, eos_token_id=None)
+    folder = saved(model := Olmo2ForCausalLM(config).eval(), tmp_path / "olmo2")
+    for entries in (0, 1):
+        assert len(list(cache.glob("?" * 64))) == entries
+        with sw.LLM(folder, draft=models / "qwen2", tp=1) as llm:
+            assert_matches(llm, model)
 
 
 def test_an_entry_is_mapped_and_may_be_cut_before_or_deleted_after(models, cache):

@@ -34,6 +34,7 @@ class CpuWorker(Worker):
     @contextmanager
     def loading(self, identity: object) -> Iterator[PieceReader]:
         key = weights_key(identity, self.setup.index)
+        earlier = len(self._arena.taken)  # by a model on its own code, whose draft this is
         if self.setup.placement.pins_threads and not self._runs_module:
             self._members = self.setup.placement.members
         with super().loading(identity) as read:
@@ -43,7 +44,7 @@ class CpuWorker(Worker):
                 self._arena = CopiedArena(entry, self._arena, read) if is_copied else MappedArena(entry)
             yield read_nothing if entry else read
         if key and not entry:
-            self._saver.start(key, list(self._arena.taken))
+            self._saver.start(key, self._arena.taken[earlier:])
         if self._members:  # only now, since the threads that loaded would have inherited it
             system.pin_to(self._members[0].cpus)
 
