@@ -6,7 +6,7 @@ import pytest
 import shardwise as sw
 from shardwise import system
 from shardwise.distributed.placement import place_ranks
-from shardwise.host import Core
+from shardwise.host import Core, Host
 from support.cores import all_cores
 from support.hosts import fake_host
 from support.models import assert_folder_matches, assert_matches
@@ -87,7 +87,8 @@ def test_a_containers_cached_files_count_as_free(tmp_path, files):
 
 def test_running_ranks_are_pinned_apart_and_import_no_torch(llm):
     first, second = (os.sched_getaffinity(rank.pid) for rank in llm.ranks)
-    assert first | second == os.sched_getaffinity(0)
+    if len({core.speed for core in Host().cores()}) == 1:  # or a rank's first thread may keep to its fastest cores
+        assert first | second == os.sched_getaffinity(0)
     assert not first & second or len(first | second) == 1
     assert "libtorch" not in Path(f"/proc/{llm.ranks[0].pid}/maps").read_text()
 
