@@ -170,6 +170,9 @@ struct VectorKernels {
   // `channels` start on a multiple of 16, and end on one unless they are the last.
   void (*convolve)(const Filters& filters, Span channels, const SegmentView& segment);
   void (*scan)(const Scan& scan);
+  void (*find_peaks)(const float* x, int blocks, int block_size, float* peaks);  // a NaN counts as infinity
+  // Of (x - peak) * scale, for the x above `floor`.
+  float (*sum_exponentials)(const float* x, int count, float peak, float scale, float floor);
 };
 
 extern const VectorKernels portable_vectors, neon_vectors, avx2_vectors, avx512_vectors;

@@ -17,6 +17,7 @@
 namespace nb = nanobind;
 
 namespace shardwise {
+void bind_sampling(nb::module_& module);
 void bind_team(nb::module_& module);
 }
 
@@ -352,5 +353,6 @@ NB_MODULE(_native, module) {
   module.def("quantize", &quantize, "values"_a, "kind"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), "isa"_a,
              WithoutGil());
   bind_team(module);
+  bind_sampling(module);
   bind_program(module);
 }

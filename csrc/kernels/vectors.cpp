@@ -14,12 +14,13 @@ namespace {
 #include "convolution.h"
 #include "recurrence.h"
 #include "rows.h"
+#include "logits.h"
 
 }  // namespace
 
 const VectorKernels ISA_TABLE = {
     kAttentionRows, activate, add, normalize, rotate, store, attend, store_vector, attend_part, index_part, blend,
-    convolve, scan,
+    convolve, scan, find_peaks, sum_exponentials,
 };
 
 }  // namespace shardwise

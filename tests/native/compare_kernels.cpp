@@ -160,6 +160,13 @@ Values row_kernels(const Kernels& kernels, Function function) {
   return x;
 }
 
+Values logit_kernels(const Kernels& kernels) {
+  Values x = normal(4 * 64), out(5);
+  kernels.find_peaks(x.data(), 4, 64, out.data());
+  out[4] = kernels.sum_exponentials(x.data(), 4 * 64, out[0], 0.7f, one_of({-9, 1}));
+  return out;
+}
+
 // From zeros, to another slot, and then in place.
 Values convolution(const Kernels& kernels) {
   const int channels = one_of({3, 16, 77}), taps = one_of({2, 3, 4}), tokens = one_of({1, 2, 9}), width = padded(channels);
@@ -228,6 +235,7 @@ int main() {
     for (int index = 0; index <= int(Function::clamped_swiglu); ++index) {
       compare(*kernels, "rows", index, 1e-5, [&](auto& k) { return row_kernels(k, Function(index)); });
     }
+    compare(*kernels, "logits", 0, 1e-5, logit_kernels);
     compare(*kernels, "convolution", 0, 1e-5, convolution);
     for (const bool delta_rule : {false, true}) {
       compare(*kernels, "recurrence", delta_rule, 1e-5, [&](auto& k) { return recurrence(k, delta_rule); });

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwise.backends.interface import Chunk
-from shardwise.backends.sampling import OnDeviceSampler, Pick, Samples
+from shardwise.backends.sampling import LogitScanner, OnDeviceSampler, Pick, Samples
 from shardwise.errors import ShardwiseError
 from shardwise.tensors.dtypes import Array
 
@@ -28,6 +28,10 @@ class ModelRunner(ABC):
     def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits | Samples:
         """With a sampler, `picks` has one for each output, and an id of -1 - i is the last step's sample in row i."""
 
+    def scanner(self, vocab_range: range) -> LogitScanner | None:
+        """For sampling from its `Logits`, if it has something faster than NumPy."""
+        return None
+
     def open_request(self, request: int, prompt: list[int], inputs: Mapping[str, Array] | None) -> None:  # noqa: B027
         """Before its first chunk. `inputs` are what the model takes beside tokens, such as images."""
 
@@ -44,6 +48,9 @@ class FullVocabulary(ModelRunner):
 
     def __init__(self, runner: ModelRunner, places: Array, width: int) -> None:
         self._runner, self._places, self._width = runner, places, width
+
+    def scanner(self, vocab_range: range) -> LogitScanner | None:
+        return self._runner.scanner(vocab_range)
 
     def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits:
         scored = self._runner.run(chunks, capturing)

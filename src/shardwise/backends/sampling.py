@@ -1,4 +1,4 @@
-"""What the engine and a backend that samples on its device tell each other."""
+"""What the engine and a backend that samples on its device, or on its threads, tell each other."""
 
 import math
 from collections.abc import Sequence
@@ -82,3 +82,36 @@ class Samples(Protocol):
     def likeliest(self, rows: Sequence[int], count: int) -> Likeliest: ...
 
     def logits_at(self, rows: Sequence[int], columns: Sequence[int]) -> list[float]: ...
+
+
+class Draw(NamedTuple):
+    """Asks for a row's highest score. With a temperature, that is of score / temperature + Gumbel noise."""
+
+    logits: Array  # float32; they are only checked
+    scores: Array  # float32
+    temperature: float = 0.0
+    cutoff: float = -math.inf  # the lowest score / temperature that may be drawn
+    key: tuple[int, int] = (0, 0)  # of the noise
+
+
+class Survey(NamedTuple):
+    """Asks for a row's logsumexp and its highest scores, all after the temperature."""
+
+    scores: Array  # float32
+    rules_out: bool  # whether the columns that are ruled out count as minus infinity
+    temperature: float = 1.0
+    wanted: int = 0  # of the highest
+    floor: float = -math.inf  # only the scores above it, before the temperature, are summed
+
+
+class LogitScanner(Protocol):
+    """Makes passes over rows of this rank's logits on the host, on all the rank's threads."""
+
+    def rule_out(self, columns: list[int], /) -> None:
+        """From now on, these are never drawn."""
+
+    def draw(self, rows: list[Draw], /) -> list[tuple[float, int]]:
+        """Each one's highest score and its column. An infinite score reports a NaN or infinity in the row."""
+
+    def survey(self, rows: list[Survey], /) -> list[tuple[float, list[int], list[float]]]:
+        """Each one's logsumexp, and the columns and values of its highest scores, in no order."""

@@ -9,6 +9,7 @@ from shardwise.backends.sampling import Samples
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.engine.sampling.device_inputs import Picker, logprobs_of
 from shardwise.engine.sampling.sampler import Choice, Row, Sampler, SamplingState
+from shardwise.engine.sampling.scanning_sampler import ScanningSampler
 from shardwise.protocol.messages import Logprobs
 from shardwise.tensors.dtypes import Array
 
@@ -47,11 +48,12 @@ class Computed(NamedTuple):
 
 
 class SampledModel:
-    """A model and its draft have one each. Unless the runner samples on its device, NumPy does."""
+    """A model and its draft have one each. The runner's device or threads sample if they can, or else NumPy does."""
 
     def __init__(self, runner: ModelRunner, group: ProcessGroup, vocab_range: range) -> None:
         self.runner, self._group, self.vocab_range = runner, group, vocab_range
-        self._sampler = Sampler(group, vocab_range)
+        scanner = runner.scanner(vocab_range)
+        self._sampler = ScanningSampler(scanner, group, vocab_range) if scanner else Sampler(group, vocab_range)
         self._picker = Picker(runner.sampler) if runner.sampler else None
 
     def rule_out(self, ids: Array) -> None:

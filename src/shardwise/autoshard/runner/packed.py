@@ -19,7 +19,7 @@ from shardwise.autoshard.runner.route import Layer, Route
 from shardwise.autoshard.runner.stage import Cut
 from shardwise.backends.interface import NO_STATE, Chunk, Segment
 from shardwise.backends.model_runner import Logits, ModelRunner
-from shardwise.backends.sampling import Pick, Samples
+from shardwise.backends.sampling import LogitScanner, Pick, Samples
 from shardwise.backends.tensor_kernels import StepOperations
 
 
@@ -124,6 +124,9 @@ class PackedRunner(ModelRunner):
 
     def __init__(self, forward: PackedForward, runner: ModelRunner) -> None:
         self._forward, self._runner, self.sampler = forward, runner, runner.sampler
+
+    def scanner(self, vocab_range: range) -> LogitScanner | None:
+        return self._runner.scanner(vocab_range)
 
     def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits | Samples:
         self._forward.begin(chunks, capturing)

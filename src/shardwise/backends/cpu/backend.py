@@ -138,14 +138,14 @@ class CpuBackend:
     def prepare(self, forward: Forward) -> CpuRunner:
         self._arena.release_rest()
         lowering = Lowering(Graph(forward), self._capacity)
-        return CpuRunner(self._program(), lowering, self._capacity.sparsity, owners=(self, forward))
+        return CpuRunner(self._program(), self._team(), lowering, self._capacity.sparsity, owners=(self, forward))
 
     def for_tensors(self) -> "CpuKernels":
         from shardwise.backends.cpu.tensor_kernels import CpuKernels, share_threads_with_torch  # imports torch
 
         program = self._program()
         share_threads_with_torch(self._team())
-        return CpuKernels(self, program, self._capacity)
+        return CpuKernels(self, program, self._team(), self._capacity)
 
     def _program(self) -> Any:
         capacity = self._capacity

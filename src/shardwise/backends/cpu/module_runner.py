@@ -8,10 +8,10 @@ from torch import Tensor
 
 from shardwise.backends.cpu.recording import Recording
 from shardwise.backends.cpu.replay import Replay
-from shardwise.backends.cpu.runner import native_step
+from shardwise.backends.cpu.runner import TeamRunner, native_step
 from shardwise.backends.cpu.tensor_kernels import CpuKernels
 from shardwise.backends.interface import Attention, Chunk
-from shardwise.backends.model_runner import Logits, ModelRunner
+from shardwise.backends.model_runner import Logits
 from shardwise.backends.sampling import Pick
 from shardwise.backends.tensor_kernels import ModuleForward
 from shardwise.distributed.collectives.process_group import ProcessGroup
@@ -19,10 +19,11 @@ from shardwise.distributed.collectives.process_group import ProcessGroup
 _MOST_REPLAYED_TOKENS = 32  # with more, Python takes little of a step's time
 
 
-class CpuModuleRunner(ModelRunner):
+class CpuModuleRunner(TeamRunner):
     """It is also the forward's `StepOperations`. A step's inputs lie in buffers that last, where replays find them."""
 
     def __init__(self, kernels: CpuKernels, forward: ModuleForward, group: ProcessGroup, may_replay: bool) -> None:
+        super().__init__(kernels.team)
         self._kernels, self._forward, self._group, self._may_replay = kernels, forward, group, may_replay
         self._inputs = torch.zeros(2, kernels.capacity.step_tokens, dtype=torch.long)  # ids and positions
         self._given: Tensor | None = None

@@ -5,17 +5,31 @@ from typing import Any
 
 import numpy as np
 
+from shardwise import native
 from shardwise.backends.cpu.program import Lowering
 from shardwise.backends.interface import Chunk
 from shardwise.backends.model_runner import Logits, ModelRunner
-from shardwise.backends.sampling import Pick
+from shardwise.backends.sampling import LogitScanner, Pick
 from shardwise.backends.sparsity import Sparsity
 from shardwise.errors import ShardwiseError
 from shardwise.tensors.dtypes import Array
 
 
-class CpuRunner(ModelRunner):
-    def __init__(self, program: Any, lowering: Lowering, sparsity: Sparsity | None, owners: object) -> None:
+class TeamRunner(ModelRunner):
+    """The threads that compute its logits also scan them."""
+
+    def __init__(self, team: Any) -> None:
+        self.team = team
+
+    def scanner(self, vocab_range: range) -> LogitScanner:
+        kind = native.module().LogitScanner
+        scanner: LogitScanner = kind(native.instruction_set(), self.team, vocab_range.start, len(vocab_range))
+        return scanner
+
+
+class CpuRunner(TeamRunner):
+    def __init__(self, program: Any, team: Any, lowering: Lowering, sparsity: Sparsity | None, owners: object) -> None:
+        super().__init__(team)
         lowering.emit(program)
         self._program, self._lowering, self._sparsity = program, lowering, sparsity
         self._logits = lowering.rows_of(lowering.logits)

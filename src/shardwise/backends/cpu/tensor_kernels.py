@@ -23,8 +23,8 @@ class CpuKernels:
 
     activation_dtype = torch.float32
 
-    def __init__(self, backend: Backend, program: Any, capacity: Capacity) -> None:
-        self.backend, self.program, self.capacity = backend, program, capacity
+    def __init__(self, backend: Backend, program: Any, team: Any, capacity: Capacity) -> None:
+        self.backend, self.program, self.team, self.capacity = backend, program, team, capacity
         self._native = native.module()
         self._attentions: dict[int, tuple[Attention, Any]] = {}  # holds each, so that its id is not reused
         self._stacks: dict[int, tuple[Sequence[Matrix], Any]] = {}  # likewise

@@ -86,21 +86,29 @@ class SamplingState:
             )
 
     def scores(self, logits: Array) -> Array:
-        """The logits after bias, penalties, min_tokens, the grammar and temperature."""
+        """A copy of the adjusted logits, after the temperature."""
+        adjusted, temperature = self.adjusted(logits), self.sampling.temperature
+        return adjusted.astype(np.float64) / temperature if temperature else adjusted.astype(np.float32)
+
+    def adjusted(self, logits: Array) -> Array:
+        """The logits after bias, penalties, min_tokens and the grammar. They are copied only if those change them."""
         sampling = self.sampling
-        scores: Array = logits.astype(np.float64 if sampling.temperature else np.float32)
+        bars_stops = self.position - len(self.request.prompt) < sampling.min_tokens
+        if not (
+            sampling.logit_bias or sampling.rules is not None or self._has_penalties or bars_stops or self.constraint
+        ):
+            return logits
+        scores: Array = logits.astype(np.float32)
         self.add_bias(scores)
         if sampling.repetition_penalty != 1:
             distribution.penalize_repeats(scores, self.seen, sampling.repetition_penalty)
         if sampling.presence_penalty or sampling.frequency_penalty:
             counts = np.fromiter(self.generated.values(), np.float64)
             scores[list(self.generated)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-        if self.position - len(self.request.prompt) < sampling.min_tokens:
+        if bars_stops:
             scores[self.stops] = -math.inf
         if self.constraint:
             scores[self.ruled_out()] = -math.inf
-        if sampling.temperature:
-            scores /= sampling.temperature
         return scores
 
     def _local(self, token: int) -> int:
