@@ -1,11 +1,8 @@
 // Python bindings of a rank's threads.
-#include <nanobind/nanobind.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings.h"
 #include "team.h"
-
-namespace nb = nanobind;
-using namespace nb::literals;
 
 namespace shardwise {
 

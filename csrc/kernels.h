@@ -37,10 +37,6 @@ struct CacheHead {
 
 static constexpr size_t scales_offset(int dim, DType dtype) { return kPanel * padded(dim) * item_size(dtype); }
 
-struct Span {
-  int first, last;  // [first, last)
-};
-
 struct SeenSpan {
   int first, last;
   int distance;  // the first token's position less the query's

@@ -1,103 +1,19 @@
-// Python bindings. Arrays are borrowed: the Python side keeps them alive.
-#include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
+// The Python module, and the bindings of programs and their operands.
 #include <nanobind/stl/array.h>
-#include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "bindings.h"
 #include "dispatch.h"
 #include "latent.h"
-#include "packing.h"
 #include "program.h"
 #include "shared_group.h"
 
-namespace nb = nanobind;
-
-namespace shardwise {
-void bind_sampling(nb::module_& module);
-void bind_team(nb::module_& module);
-}
-
-using namespace nb::literals;
 using namespace shardwise;
 
 namespace {
-
-template <class Item>
-using Array = nb::ndarray<Item, nb::c_contig, nb::device::cpu>;
-using Floats = Array<float>;
-using Bytes = Array<uint8_t>;
-using WithoutGil = nb::call_guard<nb::gil_scoped_release>;
-
-const float* data_or_null(const std::optional<Floats>& array) { return array ? array->data() : nullptr; }
-
-// A torch tensor comes as its address, since converting it would take as long as a small operation.
-float* floats_at(uintptr_t address) { return reinterpret_cast<float*>(address); }
-
-void require(bool condition, const char* message) {
-  if (!condition) throw nb::value_error(message);
-}
-
-void pack_rows(const nb::ndarray<const uint8_t, nb::ndim<2>, nb::c_contig>& rows, DType dtype, size_t first_row,
-               const Bytes& panels) {
-  const size_t count = rows.shape(0), row_bytes = rows.shape(1);
-  require(row_bytes % (kPanel * item_size(dtype)) == 0, "the rows are not padded");
-  require(padded(int(first_row + count)) * row_bytes <= panels.size(), "the rows don't fit the panels");
-  const auto pack = dtype == DType::float16 ? pack_lanes<uint16_t> : pack_lanes<uint32_t>;
-  require(reinterpret_cast<uintptr_t>(panels.data()) % 16 == 0, "the panels are not aligned");
-  pack(rows.data(), count, row_bytes, first_row, panels.data());
-  finish_writes();
-}
-
-using Source = nb::ndarray<const uint8_t, nb::c_contig>;
-
-void pack_quantized_rows(const Source& codes, const Source& scales, const std::optional<Source>& zeros,
-                         size_t first_row, const Matrix& matrix) {
-  const size_t count = codes.shape(0), groups = count * (matrix.depth / kGroup);
-  require(codes.size() == groups * code_bytes(matrix.dtype) && scales.size() == groups * item_size(matrix.scale_dtype) &&
-              (matrix.has_zeros ? zeros && zeros->size() == groups : !zeros) && first_row + count <= size_t(matrix.outputs),
-          "the blocks don't fit the matrix");
-  require(reinterpret_cast<uintptr_t>(matrix.panels) % 16 == 0, "the panels are not aligned");
-  pack_blocks(codes.data(), scales.data(), zeros ? zeros->data() : nullptr, count, first_row, matrix,
-              reinterpret_cast<uint8_t*>(const_cast<char*>(matrix.panels)));
-  finish_writes();
-}
-
-void quantize(const nb::ndarray<const float, nb::c_contig>& values, DType kind, const Bytes& codes,
-              const Array<uint16_t>& scales, const std::string& isa) {
-  require(is_quantized(kind) && values.size() == scales.size() * kGroup && codes.size() == scales.size() * code_bytes(kind),
-          "the values don't fit the codes");
-  kernels_named(isa).quantize(values.data(), scales.size(), kind, codes.data(), scales.data());
-}
-
-Matrix checked(Matrix matrix, const Bytes& panels, const std::optional<Floats>& bias) {
-  require(panels.size() == panels_in(matrix.outputs) * panel_bytes(matrix), "wrong size");
-  require(!bias || bias->size() == size_t(padded(matrix.outputs)), "wrong bias size");
-  matrix.panels = reinterpret_cast<char*>(panels.data());
-  matrix.bias = data_or_null(bias);
-  return matrix;
-}
-
-Matrix quantized_matrix(Bytes panels, std::optional<Floats> bias, int outputs, int inputs, DType kind, DType scale_dtype,
-                        bool has_zeros, bool rounds_inputs, std::optional<Array<int>> order,
-                        std::optional<Array<int8_t>> levels, float unit, std::optional<Floats> factors) {
-  const int depth = order ? int(order->size()) : (inputs + kGroup - 1) / kGroup * kGroup;
-  const int* places = order ? order->data() : nullptr;
-  require(depth % kGroup == 0 && (!order || std::all_of(places, places + depth, [&](int i) { return i < inputs; })),
-          "wrong order");
-  rounds_inputs &= kind != DType::fp8;
-  Matrix matrix{nullptr, nullptr, outputs, inputs, depth, kind, scale_dtype, has_zeros, rounds_inputs, places};
-  if (kind == DType::table4) {
-    const auto is_small = [](int level) { return std::abs(level) <= kLevelBias; };
-    require(levels && levels->size() == 16 && std::all_of(levels->data(), levels->data() + 16, is_small), "wrong levels");
-    require(!factors || factors->size() == size_t(padded(outputs)), "wrong factors size");
-    matrix.levels = levels->data(), matrix.unit = unit, matrix.factors = data_or_null(factors);
-  }
-  return checked(matrix, panels, bias);
-}
 
 void bind_group(nb::module_& module) {
   nb::class_<WaitStyle>(module, "WaitStyle").def(nb::init<bool, bool>(), "spin"_a, "futex"_a);
@@ -128,10 +44,6 @@ void bind_group(nb::module_& module) {
 }
 
 void bind_operands(nb::module_& module) {
-  nb::enum_<DType>(module, "DType")
-      .value("float32", DType::float32).value("bfloat16", DType::bfloat16).value("float16", DType::float16)
-      .value("int8", DType::int8).value("fp8", DType::fp8).value("int4", DType::int4).value("table4", DType::table4)
-      .value("e8m0", DType::e8m0).value("e4m3_pair", DType::e4m3_pair);
   nb::enum_<Function>(module, "Function")
       .value("linear", Function::linear).value("silu", Function::silu).value("gelu", Function::gelu)
       .value("gelu_tanh", Function::gelu_tanh).value("quick_gelu", Function::quick_gelu)
@@ -152,18 +64,6 @@ void bind_operands(nb::module_& module) {
   nb::class_<Strided>(module, "Strided").def("__init__", [](Strided* self, uintptr_t address, std::vector<int64_t> strides) {
     new (self) Strided{floats_at(address), std::move(strides)};
   });
-  nb::class_<Matrix>(module, "Matrix")
-      .def("__init__",
-           [](Matrix* self, Bytes panels, std::optional<Floats> bias, int outputs, int inputs, DType dtype) {
-             new (self) Matrix(checked({nullptr, nullptr, outputs, inputs, padded(inputs), dtype}, panels, bias));
-           },
-           "panels"_a.noconvert(), "bias"_a.noconvert().none(), "outputs"_a, "inputs"_a, "dtype"_a)
-      .def_static("quantized", &quantized_matrix, "panels"_a.noconvert(), "bias"_a.noconvert().none(), "outputs"_a,
-                  "inputs"_a, "kind"_a, "scale_dtype"_a, "has_zeros"_a, "rounds_inputs"_a, "order"_a.noconvert().none(),
-                  "levels"_a.noconvert() = nb::none(), "unit"_a = 1.f, "factors"_a.noconvert() = nb::none())
-      .def("with_bias", [](Matrix self, uintptr_t address) { return self.bias = floats_at(address), self; })
-      .def_ro("outputs", &Matrix::outputs)
-      .def_ro("inputs", &Matrix::inputs);
   nb::class_<Activation>(module, "Activation")
       .def("__init__", [](Activation* self, Function function, std::vector<float> parameters) {
         parameters.resize(4);
@@ -184,8 +84,16 @@ void bind_operands(nb::module_& module) {
            },
            "groups"_a, "weight"_a.noconvert(), "epsilon"_a);
   nb::class_<Projection>(module, "Projection")
-      .def(nb::init<Matrix, std::optional<Matrix>, std::optional<Activation>>(), "matrix"_a, "gate"_a.none(),
-           "activation"_a.none());
+      .def("__init__",
+           [](Projection* self, Matrix matrix, std::optional<Matrix> gate, std::optional<Activation> activation) {
+             const float* scales = matrix.input_scales;
+             if (gate && scales && gate->input_scales && gate->depth == matrix.depth &&
+                 std::equal(scales, scales + matrix.depth, gate->input_scales)) {
+               gate->input_scales = scales;  // so that they can share their packed inputs
+             }
+             new (self) Projection{matrix, gate, activation};
+           },
+           "matrix"_a, "gate"_a.none(), "activation"_a.none());
   nb::class_<Expert>(module, "Expert").def(nb::init<Projection, Projection>());
   nb::class_<Routing>(module, "Routing")
       .def(nb::init<int, bool, bool, float, float, int, int, bool, std::vector<float>, std::vector<float>>());
@@ -283,6 +191,7 @@ void bind_program(nb::module_& module) {
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
       .def("embed", &Program::embed)
       .def("linear", &Program::linear)
+      .def("linears", &Program::linears)
       .def("experts", &Program::experts)
       .def("angles", &Program::angles)
       .def("attend", &Program::attend)
@@ -346,12 +255,8 @@ NB_MODULE(_native, module) {
     return names;
   });
   bind_group(module);
+  bind_matrices(module);
   bind_operands(module);
-  module.def("pack_rows", &pack_rows, "rows"_a, "dtype"_a, "first_row"_a, "panels"_a.noconvert(), WithoutGil());
-  module.def("pack_blocks", &pack_quantized_rows, "codes"_a, "scales"_a, "zeros"_a.none(), "first_row"_a, "matrix"_a,
-             WithoutGil());
-  module.def("quantize", &quantize, "values"_a, "kind"_a, "codes"_a.noconvert(), "scales"_a.noconvert(), "isa"_a,
-             WithoutGil());
   bind_team(module);
   bind_sampling(module);
   bind_program(module);

@@ -72,32 +72,49 @@ void pack_lanes(const uint8_t* rows, size_t count, size_t row_bytes, size_t firs
   }
 }
 
-// Rows of `groups` groups each. `zeros` is null if the matrix has none.
-inline void pack_blocks(const uint8_t* codes, const uint8_t* scales, const uint8_t* zeros, size_t count,
-                        size_t first_row, const Matrix& matrix, uint8_t* panels) {
-  const size_t groups = matrix.depth / kGroup, bytes = code_bytes(matrix.dtype), scale = item_size(matrix.scale_dtype);
-  for (size_t done = 0, size; done < count; done += size) {
+// The first `bytes` of an item of each row become planes, in which the rows have `Lane` each.
+template <class Lane>
+void spread_items(const uint8_t* items, size_t row_bytes, Span lanes, size_t bytes, uint8_t* planes) {
+  for (size_t i = 0; i < bytes; i += sizeof(Lane), planes += kPanel * sizeof(Lane)) {
+    for (int lane = lanes.first; lane < lanes.last; ++lane) {
+      std::memcpy(planes + lane * sizeof(Lane), items + (lane - lanes.first) * row_bytes + i, sizeof(Lane));
+    }
+  }
+}
+
+// Consecutive rows of a quantized matrix, as `Blocks` in quantization/codes.py has them.
+struct BlockRows {
+  size_t count;
+  const uint8_t *codes, *scales, *zeros;  // `zeros` is null if the matrix has none
+  size_t scale_bytes;                     // of an item: the shared bytes, the group's own, and any padding
+};
+
+inline void pack_blocks(const BlockRows& rows, size_t first_row, const Matrix& matrix, uint8_t* panels) {
+  const ScaleTraits traits = traits_of(matrix.scales);
+  const size_t groups = matrix.depth / kGroup, bytes = code_bytes(matrix.dtype), scales_apart = groups * rows.scale_bytes;
+  const auto spread_scales = traits.lane_bytes == 1   ? spread_items<uint8_t>
+                             : traits.lane_bytes == 2 ? spread_items<uint16_t>
+                                                      : spread_items<uint32_t>;
+  for (size_t done = 0, size; done < rows.count; done += size) {
     const size_t first = (first_row + done) % kPanel;
-    size = std::min(count - done, kPanel - first);
-    uint8_t* block = panels + (first_row + done) / kPanel * panel_bytes(matrix);
+    size = std::min(rows.count - done, kPanel - first);
+    const Span lanes{int(first), int(first + size)};
+    uint8_t* panel = panels + (first_row + done) / kPanel * panel_bytes(matrix);
+    uint8_t* block = panel + shared_bytes(matrix);
     for (size_t group = 0; group < groups; ++group, block += block_bytes(matrix)) {
       uint8_t staged[(kGroup + 5) * kPanel];
       uint8_t* out = size == kPanel ? staged : block;
       const size_t start = done * groups + group;
-      for (size_t i = 0; size == kPanel && i < bytes; i += 16) {
-        transpose_words(codes + start * bytes + i, groups * bytes, out + i * kPanel);
-      }
-      for (size_t lane = first, item = start; lane < first + size; ++lane, item += groups) {
-        for (size_t i = 0; size < kPanel && i < bytes; i += 4) {
-          std::memcpy(out + i * kPanel + 4 * lane, codes + item * bytes + i, 4);
-        }
-        uint8_t* own_scale = out + bytes * kPanel + lane * scale;
-        if (scale == 1) *own_scale = scales[item];
-        if (scale == 2) std::memcpy(own_scale, scales + 2 * item, 2);
-        if (scale == 4) std::memcpy(own_scale, scales + 4 * item, 4);
-        if (zeros) out[(bytes + scale) * kPanel + lane] = zeros[item];
-      }
+      const uint8_t *codes = rows.codes + start * bytes, *scales = rows.scales + start * rows.scale_bytes;
+      size_t i = 0;
+      for (; size == kPanel && i + 16 <= bytes; i += 16) transpose_words(codes + i, groups * bytes, out + i * kPanel);
+      spread_items<uint32_t>(codes + i, groups * bytes, lanes, bytes - i, out + i * kPanel);
+      spread_scales(scales + traits.shared_bytes, scales_apart, lanes, traits.own_bytes, out + bytes * kPanel);
+      if (rows.zeros) spread_items<uint8_t>(rows.zeros + start, groups, lanes, 1, out + (bytes + traits.own_bytes) * kPanel);
       if (size == kPanel) write_past_cache(staged, block_bytes(matrix), block);
+      if (!traits.shared_bytes || (group && matrix.super_block_of[group] == matrix.super_block_of[group - 1])) continue;
+      uint8_t* shared = panel + matrix.super_block_of[group] * traits.shared_bytes * kPanel;
+      spread_items<uint16_t>(scales, scales_apart, lanes, traits.shared_bytes, shared);
     }
   }
 }

@@ -212,6 +212,7 @@ class Program {
   // Rows of `table` hold the token ids (or positions) from `first` on; others give zeros.
   void embed(Matrix table, int first, bool by_position, float scale, Rows out);
   void linear(Rows x, Projection projection, Rows out);
+  void linears(Rows x, std::vector<Projection> projections, Rows out);  // side by side: whole panels, and no gates
   // A row of `inner` has room for the padded inner units of each of a token's experts.
   void experts(Rows x, Rows router_logits, std::vector<Expert> experts, Routing routing, Rows inner, Rows out);
   void angles(Rotary rotary, Rows out);  // each token's cosines, then its sines
@@ -301,6 +302,7 @@ class Program {
   void check_reads(const Chunk& chunk, const Token* tokens) const;
   void copy_block(int from, int to);
 
+  void reserve_packed(const Matrix& matrix, int slot);
   void reserve_for(const Projection& projection);
   const float* pack(int member, Rows x, int rows, const Matrix& matrix, int slot);
   void project(int member, Rows x, int rows, const Projection& projection, Rows out);
@@ -360,7 +362,7 @@ class Program {
     TileView view;
     Lookahead lookahead;
   };
-  Scratch packed_[2];  // the second for a gate that wants its inputs otherwise
+  Scratch packed_[2];  // the second for a gate or a neighbour that wants its inputs otherwise
   std::vector<MemberScratch> scratch_;
   Scratch part_results_;  // of the tiles whose parts go to several members
   struct alignas(128) Tally {

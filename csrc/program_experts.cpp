@@ -66,7 +66,7 @@ void Program::experts_up(int member, const Mixture& mixture) {
 
 // The tiles of a batch that start in `rows`.
 void Program::pack_tiles(const float* const* sources, int count, const Matrix& matrix, Span rows, float* packed) const {
-  const int tile_rows = rows_in_tile(matrix, count, kernels_.tile_rows);
+  const int tile_rows = kernels_.tile_rows;
   for (int first = 0; first < std::min(count, rows.last); first += tile_rows) {
     if (first < rows.first) continue;
     kernels_.pack_tile(sources + first, std::min(tile_rows, count - first), matrix, packed + first * packed_floats(matrix));

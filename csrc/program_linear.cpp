@@ -1,5 +1,4 @@
 // Linear layers: which thread multiplies what, and in which order.
-#include <tuple>
 #include <utility>
 
 #include "program.h"
@@ -19,22 +18,21 @@ int panels_per_block(const Matrix& matrix) {
 
 }  // namespace
 
-bool Projection::packs_apart() const {
-  const auto key = [](const Matrix& m) { return std::tie(m.dtype, m.has_zeros, m.rounds_inputs, m.depth, m.order); };
-  return gate && key(*gate) != key(matrix);
-}
+bool Projection::packs_apart() const { return gate && !packs_alike(matrix, *gate); }
 
 int Program::panels_at_once(const Matrix& matrix, int rows) const {
   return rows <= kernels_.tile_rows ? panels_in(matrix.outputs) : panels_per_block(matrix);
 }
 
+void Program::reserve_packed(const Matrix& matrix, int slot) {
+  packed_[slot].reserve(max_tokens_ * packed_floats(matrix));
+  for (MemberScratch& scratch : scratch_) scratch.packed[slot].reserve(kernels_.tile_rows * packed_floats(matrix));
+}
+
 void Program::reserve_for(const Projection& projection) {
   const Matrix& matrix = projection.matrix;
-  for (int slot = 0; slot <= projection.packs_apart(); ++slot) {
-    const size_t floats = packed_floats(slot ? *projection.gate : matrix);
-    packed_[slot].reserve(max_tokens_ * floats);
-    for (MemberScratch& scratch : scratch_) scratch.packed[slot].reserve(kernels_.tile_rows * floats);
-  }
+  reserve_packed(matrix, 0);
+  if (projection.packs_apart()) reserve_packed(*projection.gate, 1);
   if (!projection.gate) return;
   for (MemberScratch& scratch : scratch_) {
     scratch.gate.reserve(size_t(kernels_.tile_rows) * padded(matrix.outputs));
@@ -43,7 +41,7 @@ void Program::reserve_for(const Projection& projection) {
 }
 
 const float* Program::pack(int member, Rows x, int rows, const Matrix& matrix, int slot) {
-  const int tile_rows = rows_in_tile(matrix, rows, kernels_.tile_rows);
+  const int tile_rows = kernels_.tile_rows;
   const auto pack_tile = [&](int first, float* packed) {
     const float* sources[kMaxTileRows];
     const int size = std::min(tile_rows, rows - first);
@@ -91,6 +89,22 @@ void Program::linear(Rows x, Projection projection, Rows out) {
   matrices_.push_back(projection.matrix);
   operations_.push_back([=, next = matrices_.size()](int member) {
     project(member, x, count(x), projection, out);
+    scratch_[member].lookahead = first_reads(matrices_[next % matrices_.size()], member);
+  });
+}
+
+// The slots take turns, so the barrier that ends one packing also frees the other slot for the next.
+void Program::linears(Rows x, std::vector<Projection> projections, Rows out) {
+  for (size_t i = 0; i < projections.size(); ++i) reserve_packed(projections[i].matrix, i % 2);
+  matrices_.push_back(projections.front().matrix);
+  operations_.push_back([=, next = matrices_.size()](int member) {
+    Rows own = out;
+    for (size_t i = 0; i < projections.size(); ++i) {
+      const Matrix& matrix = projections[i].matrix;
+      const float* packed = pack(member, x, count(x), matrix, i % 2);
+      project_panels(member, packed, packed, count(x), projections[i], share(panels_in(matrix.outputs), member), own);
+      own.data += matrix.outputs;
+    }
     scratch_[member].lookahead = first_reads(matrices_[next % matrices_.size()], member);
   });
 }

@@ -30,17 +30,24 @@ struct Fp8Weights {
     constexpr int kVectors = Panels * kPerPanel;
     const auto column = [&](int v) { return v / kPerPanel * spacing * kPanel + v % kPerPanel * kLanes; };
     const float* bias = matrix.bias ? matrix.bias + first * kPanel : nullptr;
+    const size_t step = block_bytes(matrix), apart = spacing * panel_bytes(matrix);
+    const char* block = part_of(matrix, first, 0, span.begin / kGroup).block;
     for (int done = span.begin; done < span.end; done += kSumLength) {
-      const TileSpan run{span.x, done, smaller(done + kSumLength, span.end), span.is_first};
       Floats sums[kVectors][Rows];
       unrolled<Rows, kVectors>([&](auto row, auto v) { sums[v][row] = Floats{}; });
-      for_blocks<DType::fp8, Panels, kVectors>(run, matrix, first, spacing, [&](int input, auto, const Part* parts) {
+      for (int input = done; input < smaller(done + kSumLength, span.end); input += kGroup, block += step) {
+        Part parts[kVectors];
         Floats scales[kVectors];
-        unrolled<kVectors>([&](auto v) { scales[v] = scales_of(matrix, parts[v].block, parts[v].index) * kFp8Shortfall; });
+        unrolled<kVectors>([&](auto v) {
+          parts[v] = {block + v / kPerPanel * apart, v % kPerPanel};
+          scales[v] = float_scales(matrix.scales, parts[v].block + kGroup * kPanel, parts[v].index) * kFp8Shortfall;
+          if (v % kPerPanel || !span.is_first) return;
+          unrolled<9>([&](auto line) { __builtin_prefetch(parts[v].block + line * 64 + 4 * kPrefetchBytes / Panels, 0, 2); });
+        });
         _Pragma("GCC unroll 1") for (unsigned quad = 0; quad < kQuads; ++quad) {
           const float* x = span.x + (input + quad / 4 * kPanel) * Rows + quad % 4 * 4;
           unrolled<kVectors>([&](auto v) {
-            const Fp8Quad levels(quad_of<DType::fp8>(parts[v].block, quad, parts[v].index));
+            const Fp8Quad levels(quad_of<DType::fp8>(parts[v], quad));
             unrolled<4>([&](auto i) {
               const Floats weights = levels[i] * scales[v];
               unrolled<Rows>([&](auto row) { add_product(sums[v][row], broadcast(x[row * kPanel + i]), weights); });
@@ -48,7 +55,7 @@ struct Fp8Weights {
             if constexpr (Rows > 1) asm("" : : : "memory");  // keeping the inputs for the next vector would spill the sums
           });
         }
-      });
+      }
       unrolled<Rows, kVectors>([&](auto row, auto v) {
         const float* earlier = done ? y + row * y_stride : bias;
         save(y + row * y_stride + column(v), earlier ? load(earlier + column(v)) + sums[v][row] : sums[v][row]);

@@ -45,7 +45,8 @@ __attribute__((always_inline)) inline void accumulate(Floats (&sums)[Rows][Vecto
 struct TileSpan {
   const float* x;
   int begin, end;
-  bool is_first;  // of the tiles of rows, so the weights come from memory
+  bool is_first;   // of the tiles of rows, so the weights come from memory
+  int origin = 0;  // the first input that the matrix has weights for
 };
 
 // Computes panels first, first + spacing, ... `y` points at the first one's outputs.
@@ -57,7 +58,7 @@ __attribute__((noinline)) void multiply_tile(const TileSpan& span, const Matrix&
   constexpr int kPairLines = 2 * kPanel * sizeof(Item) / 64;
   constexpr int kRun = kInPairs<Format> ? kPanel / 2 : kPanel;  // floats of x for 16 inputs of a row
   const size_t depth = matrix.depth, apart = spacing * depth * kPanel;
-  const Item* weights = reinterpret_cast<const Item*>(matrix.panels) + (first * depth + span.begin) * kPanel;
+  const Item* weights = reinterpret_cast<const Item*>(matrix.panels) + (first * depth + span.begin - span.origin) * kPanel;
   const float* x = span.x + span.begin / kPanel * Rows * kRun;
   const auto column = [&](int v) { return v / kPerPanel * spacing * kPanel + v % kPerPanel * kLanes; };
 

@@ -9,8 +9,10 @@ namespace {
 #include "vectors.h"
 #include "formats.h"
 #include "matmul.h"
-#include "quantized.h"
-#include "level_table.h"
+#include "blocks.h"
+#include "rounded_inputs.h"
+#include "integer_matmul.h"
+#include "fp8_weights.h"
 #include "linear.h"
 #include "rounding.h"
 

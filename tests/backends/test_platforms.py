@@ -78,5 +78,5 @@ def test_a_registered_platform_refuses_in_its_own_words(toy_log, llama_folder):
         sw.launch(print, ranks=1, devices="toy")
     with pytest.raises(ValueError, match='backend="toy" cannot run on cpu'):
         sw.LLM(llama_folder, backend="toy", devices="cpu")
-    with pytest.raises(ValueError, match="toy backend has no kernels for int4"):
+    with pytest.raises(ValueError, match=r"toy backend has no kernels for .*lut4"):
         sw.LLM(llama_folder, backend="toy", quantize="int4")

@@ -12,7 +12,7 @@ from transformers import Olmo2Config, Olmo2ForCausalLM
 import shardwise as sw
 from shardwise.checkpoint.code_version import code_version
 from shardwise.frontend.llm import engine_of
-from shardwise.quantization.formats.registry import ROUNDED_FORMATS
+from shardwise.quantization.schemes import SCHEME_BITS
 from support.adapters import trained
 from support.gguf_cases import mixed
 from support.gguf_files import converted, write
@@ -23,7 +23,7 @@ from support.published import publish
 NVFP4 = {"quant_method": "modelopt", "quant_algo": "NVFP4", "group_size": 16}  # which has a factor for each row
 ACT_ORDER = {"quant_method": "gptq", "bits": 4, "group_size": 32, "sym": False, "desc_act": True}
 CASES = {
-    **{kind: ("qwen2", {"quantize": kind}) for kind in ROUNDED_FORMATS},
+    **{kind: ("qwen2", {"quantize": kind}) for kind in SCHEME_BITS},
     "nvfp4": ("nvfp4", {}),
     "gguf": ("model.gguf", {}),
     "act-order": ("act-order", {}),

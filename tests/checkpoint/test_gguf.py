@@ -1,6 +1,8 @@
 """GGUF files give the answers of transformers holding the same values."""
 
+import itertools
 import pickle
+import re
 import subprocess
 import sys
 
@@ -12,11 +14,13 @@ import shardwise as sw
 from shardwise.checkpoint.catalog import read_catalog
 from shardwise.checkpoint.gguf.tensors import Encoded, TensorInfo
 from shardwise.checkpoint.source import ModelSource
+from shardwise.quantization.methods.gguf_blocks import KEPT_TYPES
 from shardwise.tensors.sources import whole
 from support import tokenizers
 from support.gguf_cases import mixed, tiny_case
 from support.gguf_files import converted, tokenizer_keys, write
-from support.models import PROMPT, assert_close, assert_folder_matches, logits_of, tiny
+from support.models import PROMPT, assert_close, assert_folder_matches, assert_matches, logits_of, tiny
+from support.quantized import random_gguf_blocks
 
 
 @pytest.fixture(scope="module")
@@ -56,21 +60,50 @@ def test_saved_as_a_folder(contents, tmp_path):
     assert ModelSource(str(tmp_path / "saved")).read_tokenizer().encode("a b") == llm.tokenizer.encode("a b")
 
 
+def wide(case):
+    """Its rows fill whole super-blocks, and its heads and shares cut them."""
+    sizes = {"hidden_size": 256, "intermediate_size": 768, "num_attention_heads": 16, "num_key_value_heads": 4}
+    return tiny_case(case, **sizes, head_dim=16, **{"moe_intermediate_size": 256} if "moe" in case else {})
+
+
+def in_turn(*kinds):
+    """So that matrices which are multiplied together differ."""
+    turns = itertools.cycle(kinds)
+    return lambda name: next(turns)
+
+
+@pytest.mark.sweep("llama-3|moe-2")
+@pytest.mark.parametrize("tp", [1, 2, 3, 5])
+@pytest.mark.parametrize("case", ["llama", "qwen2", "qwen3_moe"])
+def test_every_kept_type_keeps_its_values_and_its_size(case, tp, tmp_path):
+    metadata, tensors, model = converted(wide(case), in_turn(*KEPT_TYPES))
+    path = write(tmp_path / "model.gguf", metadata, tensors)
+    with sw.LLM(path, tp=tp, dtype="float32") as llm:
+        assert_matches(llm, model)
+        assert sum(rank.weight_bytes for rank in llm.ranks) < (1.02 if tp == 1 else 1.2) * path.stat().st_size
+        llm.save(tmp_path / "saved")
+    assert (tmp_path / "saved/model.safetensors").stat().st_size < 1.1 * path.stat().st_size
+    with sw.LLM(tmp_path / "saved", tp=2, dtype="bfloat16") as llm:
+        expected = logits_of(model, PROMPT)  # a token or two may go to another expert
+        assert ((llm.logits(PROMPT) - expected).norm(dim=1) / expected.norm(dim=1)).median() < 0.08
+
+
 def test_other_types_become_int8_with_a_notice(tmp_path, caplog):
-    metadata, tensors, model = converted(tiny(), lambda name: "Q5_1" if "attn" in name else "Q4_1")
+    metadata, tensors, model = converted(wide("llama"), lambda name: "IQ3_S" if "attn" in name else "IQ2_XXS")
     with sw.LLM(write(tmp_path / "model.gguf", metadata, tensors), tp=2) as llm:
         expected = logits_of(model, PROMPT)
-        assert (llm.logits(PROMPT) - expected).norm() / expected.norm() < 0.04
+        assert (llm.logits(PROMPT) - expected).norm() / expected.norm() < 0.06
         assert sum(rank.weight_bytes for rank in llm.ranks) < 1.2 * model.num_parameters()
-    assert "Q4_1, Q5_1 tensors of model.gguf become int8" in caplog.text
+    assert re.search(r"that are IQ2_XXS or IQ3_S become int8.* takes 1\.7 MB", caplog.text)
 
 
-def test_slices_that_cut_long_blocks(tmp_path):
-    blocks = np.random.default_rng(0).integers(60, size=(8, 3 * 144), dtype=np.uint8)  # whose scales are finite
+@pytest.mark.parametrize("kind", sorted(KEPT_TYPES.keys() - {"MXFP4"} | {"IQ3_S"}))
+def test_slices_that_cut_long_blocks(kind, tmp_path):
+    blocks = random_gguf_blocks(np.random.default_rng(0), kind, (8, 768)).reshape(8, -1)
     blocks.tofile(tmp_path / "blocks")
-    tensor = Encoded.of("m", TensorInfo(tmp_path / "blocks", 0, "Q4_K", (8, 768))).listed()
-    values, exact = tensor.read(whole(tensor.shape)), gguf.dequantize(blocks, gguf.GGMLQuantizationType.Q4_K)
-    np.testing.assert_allclose(values, exact, atol=np.abs(exact).max() / 200)
+    tensor = Encoded.of("m", TensorInfo(tmp_path / "blocks", 0, kind, (8, 768))).listed()
+    values, exact = tensor.read(whole(tensor.shape)), gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind])
+    np.testing.assert_allclose(values, exact, rtol=0, atol=0 if kind in KEPT_TYPES else np.abs(exact).max() / 200)
     np.testing.assert_array_equal(tensor.read([(range(2, 7),), (range(300, 555),)]), values[2:7, 300:555])
     assert tensor.read([(range(8),), (range(0),)]).shape == (8, 0)
 

@@ -204,6 +204,18 @@ def test_a_file_of_the_first_version_opens(tmp_path):
         assert_close(load_file(FIRST_VERSION)["keys.1"], load(llm.export_cache(PROMPT[:5]))["keys.1"])
 
 
+def test_a_file_from_when_int4_had_other_values_gives_the_present_answers(llm, llama_folder, caplog):
+    data = llm.export_cache(LONG)  # which stands for those other values
+    older = save(load(data), {key: each for key, each in metadata_of(data).items() if key != "weight_formats"})
+    with sw.LLM(llama_folder, tp=1, quantize="int4") as rounded:
+        with pytest.raises(ValueError, match="differ in their weights"):
+            rounded.import_cache(data)
+        assert rounded.import_cache(older) == LONG
+        assert "its prompt runs" in caplog.text
+        [reply] = rounded.generate(LONG, max_tokens=8)
+        assert rounded.logits(LONG + reply.token_ids)[-9:-1].argmax(-1).tolist() == reply.token_ids
+
+
 def test_a_first_version_file_with_settings_for_experts_that_no_layer_has(tmp_path):
     model = tiny("qwen3_moe", mlp_only_layers=[0, 1])
     with sw.LLM(saved(model, tmp_path), tp=1) as llm:

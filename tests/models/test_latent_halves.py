@@ -57,5 +57,5 @@ def test_quantize_rounds_them_to_the_same_bits_at_any_rank_count(kind, tmp_path)
         assert_close(llm.logits(PROMPT), expected)
         llm.save(tmp_path / "second")
     first, second = (load_file(tmp_path / each / "model.safetensors") for each in ("first", "second"))
-    assert {f"{ATTENTION}.{half}_b_proj.weight.{kind}_scales" for half in "kv"} <= first.keys()
+    assert {first[f"{ATTENTION}.{half}_b_proj.weight"].dtype for half in "kv"} == {torch.uint8}
     torch.testing.assert_close(second, first, rtol=0, atol=0)

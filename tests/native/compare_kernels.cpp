@@ -29,43 +29,64 @@ void fill_with_floats(char* bytes, size_t count) {
   for (size_t i = 0; i < count; ++i) bytes[i] = i % 2 ? one_of({0x3e, 0x3f, 0xbe}) : generator();
 }
 
-Values linear(const Kernels& kernels, DType dtype, bool rounds_inputs) {
-  const int rows = one_of({1, 2, 3, 5, 8, 13, 25}), outputs = one_of({1, 49, 130}), inputs = one_of({1, 63, 257, 2100});
-  const Values bias = normal(padded(outputs)), x = normal(rows * inputs);
-  Matrix matrix{nullptr, bias.data(), outputs, inputs, padded(inputs), dtype};
-  std::vector<int> order((inputs + kGroup - 1) / kGroup * kGroup, -1);
-  if (is_quantized(dtype)) {
+// Every layout of blocks that has a kernel.
+std::vector<Matrix> quantized_layouts() {
+  std::vector<Matrix> found;
+  for (int kind = int(DType::int8); kind <= int(DType::int6); ++kind) {
+    for (int scales = 0; scales <= int(Scales::k_min_pair); ++scales) {
+      for (int zero : {0, 4, 8, 16, 32, 128}) {
+        for (bool has_zeros : {false, true}) {
+          const Matrix layout{nullptr, nullptr, 0, 0, 0, DType(kind), Scales(scales), zero, has_zeros};
+          if (has_kernel(layout)) found.push_back(layout);
+        }
+      }
+    }
+  }
+  return found;
+}
+
+void fill_blocks(const Matrix& matrix, char* panel) {
+  const size_t codes = code_bytes(matrix.dtype) * kPanel;
+  for (char* block = panel + shared_bytes(matrix); block < panel + panel_bytes(matrix); block += block_bytes(matrix)) {
+    std::generate_n(block, matrix.scales >= Scales::k_scale ? block_bytes(matrix) : codes, std::ref(generator));
+    if (matrix.scales == Scales::e8m0) std::generate_n(block + codes, kPanel, [] { return one_of({120, 126, 129}); });
+    for (char* zero = block + block_bytes(matrix) - kPanel; matrix.has_zeros && zero < block + block_bytes(matrix); ++zero) {
+      *zero = generator() % (2 * matrix.zero);
+    }
+  }
+}
+
+Values linear(const Kernels& kernels, Matrix matrix, bool rounds_inputs) {
+  const int rows = one_of({1, 2, 3, 5, 8, 13, 25, 50}), outputs = one_of({1, 49, 130}), inputs = one_of({1, 63, 257, rows < 20 ? 2100 : 96});
+  const Values bias = normal(padded(outputs)), x = normal(rows * inputs), factors = normal(padded(outputs));
+  std::vector<int> order((inputs + kGroup - 1) / kGroup * kGroup, -1), super_block_of(order.size() / kGroup);
+  const Values input_scales = normal(order.size());
+  uint8_t levels[16];
+  matrix.bias = bias.data(), matrix.outputs = outputs, matrix.inputs = inputs, matrix.depth = padded(inputs);
+  if (is_quantized(matrix.dtype)) {
     for (int i = 0; i < inputs; ++i) order[i] = i;
     std::shuffle(order.begin(), order.end(), generator);
-    matrix.depth = int(order.size());
-    matrix.scale_dtype = DType(generator() % 3);
-    matrix.has_zeros = dtype != DType::fp8 && generator() % 2;
-    matrix.rounds_inputs = rounds_inputs;
+    for (size_t group = 0; group < super_block_of.size(); ++group) super_block_of[group] = (group + 3) / 8;
+    matrix.depth = int(order.size()), matrix.rounds_inputs = rounds_inputs;
     matrix.order = generator() % 2 ? order.data() : nullptr;
+    matrix.input_scales = generator() % 2 ? input_scales.data() : nullptr;
+    if (traits_of(matrix.scales).shared_bytes) matrix.super_blocks = super_block_of.back() + 1, matrix.super_block_of = super_block_of.data();
   }
-  const Values factors = normal(padded(outputs));
-  int8_t levels[16];
-  if (dtype == DType::table4) {
-    for (int8_t& level : levels) level = int(generator() % (2 * kLevelBias + 1)) - kLevelBias;
-    matrix.scale_dtype = DType(one_of({int(DType::float16), int(DType::e8m0), int(DType::e4m3_pair)}));
-    matrix.has_zeros = false, matrix.levels = levels, matrix.unit = 0.5f;
-    matrix.factors = generator() % 2 ? factors.data() : nullptr;
+  if (matrix.dtype == DType::table4) {
+    for (uint8_t& level : levels) level = generator() % (2 * matrix.zero);
+    matrix.levels = levels;
+    if (matrix.zero != 128) matrix.unit = 0.5f, matrix.factors = generator() % 2 ? factors.data() : nullptr;
   }
   std::vector<char> panels(panels_in(outputs) * panel_bytes(matrix));
   fill_with_floats(panels.data(), panels.size());
-  for (size_t block = 0; is_quantized(dtype) && block < panels.size(); block += block_bytes(matrix)) {
-    std::generate_n(&panels[block], code_bytes(dtype) * kPanel, std::ref(generator));
-    if (matrix.scale_dtype != DType::e8m0) continue;
-    std::generate_n(&panels[block + code_bytes(dtype) * kPanel], kPanel, [] { return one_of({120, 126, 129}); });
-  }
+  for (int panel = 0; is_quantized(matrix.dtype) && panel < panels_in(outputs); ++panel) fill_blocks(matrix, &panels[panel * panel_bytes(matrix)]);
   matrix.panels = panels.data();
 
   Values packed(rows * packed_floats(matrix)), y(rows * padded(outputs) + padded(inputs));
   std::vector<const float*> sources;
   for (int row = 0; row < rows; ++row) sources.push_back(&x[row * inputs]);
-  const int tile_rows = rows_in_tile(matrix, rows, kernels.tile_rows);
-  for (int row = 0; row < rows; row += tile_rows) {
-    kernels.pack_tile(&sources[row], std::min(tile_rows, rows - row), matrix, &packed[row * packed_floats(matrix)]);
+  for (int row = 0; row < rows; row += kernels.tile_rows) {
+    kernels.pack_tile(&sources[row], std::min(kernels.tile_rows, rows - row), matrix, &packed[row * packed_floats(matrix)]);
   }
   kernels.multiply(packed.data(), rows, matrix, 0, panels_in(outputs), y.data(), padded(outputs));
   kernels.lookup(matrix, outputs - 1, &y[rows * padded(outputs)]);
@@ -144,7 +165,10 @@ Values rounding(const Kernels& kernels, DType kind) {
   const int groups = one_of({1, 7, 35});
   std::vector<uint8_t> codes(groups * code_bytes(kind));
   std::vector<uint16_t> scales(groups);
-  kernels.quantize(normal(groups * kGroup).data(), groups, kind, codes.data(), scales.data());
+  const int8_t levels[] = {-32, -25, -20, -16, -12, -9, -6, -3, 0, 3, 6, 9, 12, 16, 21, 27};
+  const float targets[] = {-14, -16, -30};
+  const Rounding how{kind, kind == DType::table4 ? levels : nullptr, targets, code_bits(kind) == 8 ? 0 : 3};
+  kernels.quantize(normal(groups * kGroup).data(), groups, how, codes.data(), scales.data());
   Values all(codes.begin(), codes.end());
   all.insert(all.end(), scales.begin(), scales.end());
   return all;
@@ -200,8 +224,8 @@ Values recurrence(const Kernels& kernels, bool delta_rule) {
 int failures = 0;
 
 template <class Run>
-void compare(const Kernels& kernels, const char* what, int variant, double tolerance, Run run) {
-  for (int seed = 0; seed < 16; ++seed) {
+void compare(const Kernels& kernels, const char* what, int variant, double tolerance, Run run, int seeds = 16) {
+  for (int seed = variant * seeds; seed < (variant + 1) * seeds; ++seed) {
     generator.seed(seed);
     const Values ours = run(kernels);
     generator.seed(seed);
@@ -219,18 +243,25 @@ void compare(const Kernels& kernels, const char* what, int variant, double toler
 int main() {
   for (const Kernels* kernels : supported_kernels()) {
     if (kernels == &kernels_named("portable")) continue;
-    for (int index = 0; index <= int(DType::table4); ++index) {
+    for (int index = 0; index <= int(DType::fp8); ++index) {
       const DType dtype = DType(index);
       const bool in_pairs = dtype == DType::bfloat16 && kernels->name == std::string("avx512_bf16");
-      compare(*kernels, "linear", index, in_pairs ? 1e-2 : 1e-5, [&](auto& k) { return linear(k, dtype, false); });
-      if (dtype < DType::int4) compare(*kernels, "attention", index, 1e-5, [&](auto& k) { return attention(k, dtype); });
-      if (dtype < DType::int4) compare(*kernels, "latent", index, 1e-5, [&](auto& k) { return latent_attention(k, dtype); });
-      const bool is_rounded_to = is_quantized(dtype) && dtype != DType::table4;
-      if (is_rounded_to) compare(*kernels, "rounding", index, 0, [&](auto& k) { return rounding(k, dtype); });
-      if (!is_quantized(dtype) || dtype == DType::fp8) continue;
-      // Without VNNI, x86 scales int8's inputs in its own way.
-      const bool scales_apart = dtype == DType::int8 && kernels->name[0] == 'a';
-      compare(*kernels, "integer linear", index, scales_apart ? 3e-2 : 2e-4, [&](auto& k) { return linear(k, dtype, true); });
+      const Matrix dense{nullptr, nullptr, 0, 0, 0, dtype};
+      if (!is_quantized(dtype)) compare(*kernels, "linear", index, in_pairs ? 1e-2 : 1e-5, [&](auto& k) { return linear(k, dense, false); });
+      compare(*kernels, "attention", index, 1e-5, [&](auto& k) { return attention(k, dtype); });
+      compare(*kernels, "latent", index, 1e-5, [&](auto& k) { return latent_attention(k, dtype); });
+    }
+    for (const DType kind : {DType::int8, DType::fp8, DType::table4, DType::int5, DType::int6}) {
+      compare(*kernels, "rounding", int(kind), 0, [&](auto& k) { return rounding(k, kind); });
+    }
+    int index = 0;
+    for (const Matrix& layout : quantized_layouts()) {
+      compare(*kernels, "quantized linear", ++index, 1e-5, [&](auto& k) { return linear(k, layout, false); }, 4);
+      if (layout.dtype == DType::fp8) continue;
+      // Without VNNI, x86 scales the inputs so that no sum in 16 bits overflows.
+      const bool sums_pairs = kernels->name == std::string("avx2") || kernels->name == std::string("avx512");
+      const bool scales_apart = sums_pairs && (layout.zero >= 32 || layout.dtype == DType::int5);
+      compare(*kernels, "integer linear", index, scales_apart ? 3e-2 : 2e-4, [&](auto& k) { return linear(k, layout, true); }, 6);
     }
     for (int index = 0; index <= int(Function::clamped_swiglu); ++index) {
       compare(*kernels, "rows", index, 1e-5, [&](auto& k) { return row_kernels(k, Function(index)); });

@@ -94,7 +94,7 @@ def test_which_options_a_draft_follows(llama, llama_folder, small_folder, tmp_pa
     options = {"dtype": "float16", "kv_dtype": "int8", "quantize": "int4", "config_overrides": {"num_hidden_layers": 1}}
     draft = layout_of(llama_folder, draft=llama_folder, **options).draft
     assert (draft.dtype, draft.kv_dtype, len(draft.spec.layers)) == ("float16", "int8", 2)
-    assert draft.quant_formats["model.layers.1.mlp.up_proj.weight"].kind == "int4"
+    assert draft.quant_formats["model.layers.1.mlp.gate_proj.weight"].kind == "lut4"
     source = draft_source(Options(draft="owner/name", revision="v2", token="secret", cache_dir=tmp_path))
     assert (source.revision, source.token, source.cache_dir) == (None, "secret", tmp_path)
     metadata, tensors, _ = gguf_files.converted(llama, lambda name: "Q8_0" if "attn_q.weight" in name else "F32")

@@ -9,20 +9,17 @@ from shardwise.backends.reference.quantized import QuantizedWeight
 from shardwise.checkpoint.safetensors_file import Contents, list_tensors, write_file
 from shardwise.config import PrecisionOptions
 from shardwise.declarations import declarations
-from shardwise.quantization.formats.registry import FORMATS, ROUNDED_FORMATS, smaller_formats
+from shardwise.quantization.formats.registry import FORMATS
 from shardwise.quantization.formats.traits import FormatTraits
 from shardwise.quantization.methods import saved
+from shardwise.quantization.schemes import SCHEME_BITS, smaller_schemes
 from shardwise.quantization.tensors import RoundedTensor
 from shardwise.tensors.sources import whole
 from support.quantized import InMemory
 
 E2M1 = np.outer([1, -1], [0, 0.5, 1, 1.5, 2, 3, 4, 6]).ravel().astype(np.float32)
 FP4 = FormatTraits(
-    name="fp4",
-    bits=4,
-    values=E2M1,
-    choose_scales=lambda x: np.abs(x).max(0) / 6,
-    encode=lambda scaled: np.abs(scaled[..., None] - E2M1).argmin(-1),
+    name="fp4", bits=4, values=E2M1, largest=6, encode=lambda scaled: np.abs(scaled[..., None] - E2M1).argmin(-1)
 )
 
 
@@ -45,11 +42,11 @@ def test_a_format_needs_only_its_traits(monkeypatch, tmp_path):
         np.testing.assert_array_equal(shard.multiply(torch.eye(47)).T, weight[1:4, 20:67])
 
 
-def test_quantize_takes_every_format_that_can_be_rounded_to():
+def test_quantize_takes_every_scheme():
     [[literal]] = [each.types for each in declarations(PrecisionOptions) if each.name == "quantize"]
-    assert get_args(literal) == ROUNDED_FORMATS
+    assert get_args(literal) == tuple(SCHEME_BITS)
 
 
 def test_a_plan_suggests_only_narrower_formats():
     expected = {None: ["int8", "int4"], "int8": ["int4"], "fp8": ["int4"], "int4": []}
-    assert {kind: smaller_formats(kind) for kind in expected} == expected
+    assert {kind: smaller_schemes(kind) for kind in expected} == expected

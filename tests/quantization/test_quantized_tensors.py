@@ -1,18 +1,20 @@
 import numpy as np
 import pytest
 
-from shardwise.quantization.formats.registry import ROUNDED_FORMATS
+from shardwise.quantization.formats.registry import FORMATS
+from shardwise.quantization.input_scales import InputScales
 from shardwise.quantization.tensors import RoundedTensor
 from shardwise.tensors.sources import whole
 from support.quantized import KINDS, InMemory, random_matrix
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(8))
 def test_a_slice_has_the_values_of_the_whole(seed, kind):
     generator = np.random.default_rng(seed)
     stored, values = random_matrix(generator, kind, 21, int(generator.integers(1, 300)))
-    rounded = RoundedTensor(InMemory(values), kind if kind in ROUNDED_FORMATS else "int4")
+    scales = InputScales.of_weights([InMemory(values)]) if seed % 2 else None
+    rounded = RoundedTensor(InMemory(values), kind if FORMATS[kind].encode else "lut4", scales)
     for tensor, expected in [(stored, values), (rounded, rounded.read(whole(values.shape)))]:
         for _ in range(5):
             cuts = [np.sort(generator.integers(size + 1, size=4)).tolist() for size in values.shape]

@@ -35,6 +35,7 @@ from shardwise.backends.sampling import Pick
 from shardwise.backends.sparsity import Sparsity
 from shardwise.distributed.collectives.communicator import Alone
 from shardwise.quantization.codes import QuantFormat
+from shardwise.quantization.formats.ggml import GGML_KINDS
 from shardwise.quantization.formats.registry import FORMATS
 from shardwise.quantization.tensors import Arrangement
 from support import latent
@@ -63,7 +64,8 @@ def matrix(backend, kind="dense", outputs=WIDTH, shuffled=False):
         return backend.matrix((outputs, WIDTH), [], None)
     order = np.arange(WIDTH, dtype=np.int32)[:: -1 if shuffled else 1]
     arrangement = Arrangement(np.arange(WIDTH), order, np.arange(WIDTH // 32), None)
-    quant_format = QuantFormat(kind, codes.name if (codes := FORMATS[kind].scale_codes) else "float16", shuffled)
+    scale_dtype = codes.name if (codes := FORMATS[kind].scale_codes) else "float16"
+    quant_format = QuantFormat(kind, scale_dtype, shuffled, has_input_scales=bool(FORMATS[kind].targets))
     return backend.quantized_matrix(outputs, quant_format, arrangement, [], None)
 
 
@@ -164,6 +166,7 @@ def cases(capability, everything):
     """Each kernel at its largest tiles; `everything` adds the variants that differ only in arithmetic."""
     half = "float16" if capability < 80 else "bfloat16"
     yield half, linear("int4", gated=True), [1, 16, 100]
+    yield half, linear({75: "q4_k", 80: "lut4", 86: "q6_k", 90: "int5"}.get(capability, "iq4_xs")), [16]
     yield half, experts("dense", has_absent=capability in (75, 90)), [16, 256]
     yield half, gated_group_norm, [1]
     if everything or capability in (75, 120):
@@ -198,6 +201,8 @@ def cases(capability, everything):
         for dtype in (half, "float32"):
             for kind in ("dense", "int8", "fp8", "mxfp4", "nvfp4"):
                 yield dtype, linear(kind), [1, 16, 64, 100]
+            for kind in ("lut4", "int5", "int6", *GGML_KINDS):
+                yield dtype, linear(kind), [1, 100]
             yield dtype, linear("int4", gated=True, shuffled=True), [1, 16, 64, 100]
             yield dtype, widest_attention("int8"), [1, 100]
             yield dtype, widest_attention("float32"), [1, 100]

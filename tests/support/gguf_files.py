@@ -3,12 +3,14 @@
 import copy
 import json
 import re
+import zlib
 
 import gguf
 import numpy as np
 import torch
 
 from support.gguf_keys import architecture_of, keys_of
+from support.quantized import random_gguf_blocks
 
 # From the names of transformers' modules to those that the gguf package knows.
 _RENAMES = {
@@ -58,12 +60,20 @@ def converted(model, type_of=lambda name: "F32"):
                 values = -values.exp()
             elif re.match("gemma[23]|qwen3(5|next)", architecture) and re.search(r"(?<!ssm_)norm\.", theirs):
                 values = values + 1
-            data = gguf.quantize(values.contiguous().numpy(), stored_as)
+            data = _encoded(values.contiguous().numpy(), stored_as)
             if not is_plain:
                 weight.view(-1)[places] = torch.from_numpy(gguf.dequantize(data, stored_as))
             tensors[theirs] = data, stored_as
     metadata = {f"{architecture}.{key}": value for key, value in keys.items()}
     return metadata | {"general.architecture": architecture}, tensors, model
+
+
+def _encoded(values, kind):
+    """The gguf package cannot round to the other types, so their blocks are random, with values of the same size."""
+    if not re.search("_K|IQ", kind.name):
+        return gguf.quantize(values, kind)
+    rows, generator = values.reshape(-1, values.shape[-1]), np.random.default_rng(zlib.crc32(values))
+    return random_gguf_blocks(generator, kind.name, rows.shape, values.std()).reshape(*values.shape[:-1], -1)
 
 
 def _laid_out(config, name, places):

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal, NamedTuple, Protocol
+from typing import Any, Literal, NamedTuple, Protocol, cast
 
 import numpy as np
 
@@ -436,6 +436,6 @@ def place_pieces(planes: Sequence[Any], pieces: Iterable[Sequence[Array | None]]
     for piece in pieces:
         for plane, values in zip(planes, piece, strict=False):
             if values is not None:
-                stop = row + len(values)
-                yield plane[row:stop], values
-        row = stop
+                is_whole = isinstance(piece, Blocks) and values is piece.input_scales
+                yield plane if is_whole else plane[row : row + len(values)], values
+        row += len(cast(Array, piece[0]))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple
 from shardwise.backends.cuda.discovery import Gpu
 from shardwise.errors import InvalidArgument
 from shardwise.host import Host
+from shardwise.quantization.codes import QuantFormat
 
 if TYPE_CHECKING:
     from shardwise.config import Options
@@ -111,7 +112,12 @@ class Platform:
     def check_formats(self, formats: Iterable[str]) -> None:
         """A kernel would misread the codes of a format that it was not written for."""
         if self.weight_formats is not None and (lacking := sorted(set(formats) - set(self.weight_formats))):
-            raise InvalidArgument(f'The {self.name} backend has no kernels for {lacking[0]}. Use backend="reference".')
+            names = " or ".join(lacking)
+            raise InvalidArgument(f'The {self.name} backend has no kernels for {names}. Use backend="reference".')
+
+    def block_bytes(self, quant_format: QuantFormat) -> float:
+        """That 32 weights take in its memory."""
+        return quant_format.block_bytes
 
     def find_default_devices(self, options: "Options", host: Host) -> FoundDevices | None:
         """For devices="auto". With None, the next platform is asked."""

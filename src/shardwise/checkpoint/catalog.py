@@ -15,9 +15,9 @@ from shardwise.checkpoint.manifest import check_saved_files
 from shardwise.checkpoint.source import WEIGHT_FILES, ModelSource
 from shardwise.checkpoint.wrapped import is_of_tower
 from shardwise.errors import ShardwiseError, explained
-from shardwise.quantization.codes import BLOCK, QuantFormat
 from shardwise.quantization.methods.registry import reader_for
 from shardwise.quantization.methods.saved import read_saved
+from shardwise.quantization.schemes import SCHEME_BITS
 from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.tensors.dtypes import MODEL_DTYPES, READABLE, STORAGE
 from shardwise.tensors.sources import Catalog, ListedTensor, StoredTensor
@@ -88,7 +88,7 @@ def guess_weight_bytes(source: ModelSource, dtype: str, quantize: str | None) ->
         if "quantization_config" in config | (config.get("text_config") or {}) or local.find("hf_quant_config.json"):
             return sum(math.prod(each.shape) * READABLE[each.dtype].itemsize for each in tensors)
         if quantize:
-            return sum(math.prod(each.shape) for each in tensors) * QuantFormat(quantize).block_bytes // BLOCK
+            return int(sum(math.prod(each.shape) for each in tensors) * SCHEME_BITS[quantize] / 8)
         return sum(math.prod(each.shape) * STORAGE[str(stated or each.dtype)].itemsize for each in tensors)
     return 0
 

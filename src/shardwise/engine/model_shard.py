@@ -56,7 +56,7 @@ def load_shards(
     """The model's, and then any draft's."""
 
     def loader_for(job: DecoderJob) -> WeightLoader:
-        tensors = random_tensors(job.plan, job.dtype) if job.tensors is None else job.tensors
+        tensors = random_tensors(job.spec, job.plan, job.dtype) if job.tensors is None else job.tensors
         return WeightLoader(
             job.plan.tensors,
             rank,

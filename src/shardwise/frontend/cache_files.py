@@ -41,6 +41,7 @@ _PIECE_ITEMS = 1 << 22
 _MOST_METADATA_BYTES = 1 << 20
 _FIRST_ENTRIES = 14  # of the model's identity, which every model has
 _ALL_WEIGHTS = "all weights"
+_FIRST_KINDS = {"int8", "int4", "fp8", "mxfp4", "nvfp4"}  # the only ones there were while files did not list theirs
 
 
 class CacheFiles:
@@ -48,6 +49,7 @@ class CacheFiles:
         self._client, self._job, self._prompts, self._weights_key = client, job, prompts, weights_key
         self._block = job.capacity.block_tokens
         self._state_shapes = job.spec.state_shapes
+        self._kinds = {each.kind for each in job.quant_formats.values()}
 
     def export(self, tokens: list[int], path: object) -> bytes | None:
         if path is None:
@@ -139,6 +141,7 @@ class CacheFiles:
             raise InvalidArgument("The prompt has one token, and a model with recurrent layers exports at least two.")
         identity = self._identity | {_ALL_WEIGHTS: self._all_weights}
         metadata = {"shardwise_cache": str(VERSION if self._state_shapes else 1), "model": json.dumps(identity)}
+        metadata["weight_formats"] = " ".join(sorted(self._kinds))
         request = Request(self._client.new_id(), tokens[:count], SamplingMetadata(), wants="cache")
         replica = self._client.replica_for(request)
         with self._client.holding(request, replica) as holding:
@@ -164,7 +167,7 @@ class CacheFiles:
             metadata, tensors = read_header(file, name)
         except ShardwiseError as error:
             raise InvalidArgument(str(error)) from None
-        self._check_origin(metadata, name)
+        is_usable = self._check_origin(metadata, name)
         count = math.prod(tensors["tokens"].shape) if "tokens" in tensors else 0
         if {key: (each.dtype, each.shape) for key, each in tensors.items()} != self._types(count):
             raise ValueError("its tensors are not those that its header calls for")
@@ -173,6 +176,9 @@ class CacheFiles:
             reader = _Reader(file, tensors)
             tokens = self._prompts.read(reader.next_rows("tokens", count).tolist(), "The cache's prompt")
             self._check_room(tokens)
+            if not is_usable:
+                self._run(tokens[: self._cached(count)], replica)
+                continue
             kept_tokens = tokens[: self._cached(count) + 1]  # room counts as filled for all but the last
             request = Request(self._client.new_id(), kept_tokens, SamplingMetadata(), wants="room")
             with self._client.holding(request, replica) as holding:
@@ -189,7 +195,12 @@ class CacheFiles:
                     raise InvalidArgument(f"{name} is damaged: {damaged} fails its checksum. Copy or export it again.")
         return tokens
 
-    def _check_origin(self, metadata: dict[str, str], name: Path) -> None:
+    def _run(self, tokens: list[int], replica: int) -> None:
+        with self._client.holding(Request(self._client.new_id(), tokens, SamplingMetadata(), wants="cache"), replica):
+            pass
+
+    def _check_origin(self, metadata: dict[str, str], name: Path) -> bool:
+        """False if its prompt must be run again, because the weights are now rounded in another way."""
         if "shardwise_cache" not in metadata:
             raise ValueError("export_cache did not write it")
         if int(metadata["shardwise_cache"]) > VERSION:
@@ -209,6 +220,9 @@ class CacheFiles:
         elif not difference and all_weights != self._all_weights:
             difference = "weights"
         match difference:
+            case "weights" if "weight_formats" not in metadata and self._kinds - _FIRST_KINDS:
+                warn(f"{name} is older than the format of these weights, so its prompt runs. Export it again.")
+                return False
             case "dtype" | "kv_dtype" as option:
                 raise InvalidArgument(
                     f"{name} was made with {option}={theirs[option]!r}, and this model has {ours[option]!r}. "
@@ -220,6 +234,7 @@ class CacheFiles:
                     f"{name} comes from another model: they differ in their {entry}{advice}. "
                     "Run the prompt here instead."
                 )
+        return True
 
 
 def _state_name(layer: int, name: str) -> str:

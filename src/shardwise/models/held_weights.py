@@ -51,6 +51,12 @@ class HeldMatrix:
         if placing and plane == "groups":
             yield from HeldVector(placing.groups.repeat(BLOCK)[placing.places], (self.columns,)).patches(plane, wanted)
             return
+        if placing and plane == "input_scales":
+            if any(self.rows):
+                scales = self.backend.read_blocks(self.matrix, range(self.first_row, self.first_row + 1)).input_scales
+                assert scales is not None
+                yield from HeldVector(scales.ravel()[placing.places], (self.columns,)).patches(plane, wanted)
+            return
         for held, rows in overlaps(self.rows, (wanted,)):
             own = range(self.first_row + held.start, self.first_row + held.stop)
             if placing is None:

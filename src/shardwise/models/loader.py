@@ -12,6 +12,7 @@ from shardwise.models.deepstack import Given, WithFeatures
 from shardwise.models.eagle import EagleHead
 from shardwise.models.layers.interface import Branches
 from shardwise.models.layers.per_layer_embeddings import PerLayerEmbeddingsSpec
+from shardwise.models.quantize import shapes_read
 from shardwise.models.shard_plan import DecoderPlan
 from shardwise.models.spec import ModelSpec
 from shardwise.models.state_transfer import HeldState
@@ -22,12 +23,12 @@ from shardwise.tensors.dtypes import convert
 from shardwise.tensors.sources import RandomTensor, TensorSource
 
 
-def random_tensors(plan: DecoderPlan, dtype: str) -> dict[str, TensorSource]:
+def random_tensors(spec: ModelSpec, plan: DecoderPlan, dtype: str) -> dict[str, TensorSource]:
     """Norm weights lie around 1, and everything else around 0."""
     around_zero, around_one = RandomTensor.make_pool(0, dtype), RandomTensor.make_pool(1, dtype)
     return {
-        name: RandomTensor(name, t.shape, around_one if len(t.shape) == 1 and "weight" in name else around_zero)
-        for name, t in plan.tensors.items()
+        name: RandomTensor(name, shape, around_one if len(shape) == 1 and "weight" in name else around_zero)
+        for name, shape in shapes_read(spec, plan).items()
     }
 
 

@@ -122,7 +122,7 @@ class WeightLoader:
         source = self.tensors[linear.weight]
         if not isinstance(source, QuantizedTensor):
             return None
-        return source.quant_format, self._arrangement(linear).order.tobytes()
+        return source.quant_format, source.input_scales_key, self._arrangement(linear).order.tobytes()
 
     def _arrangement(self, linear: LinearSpec) -> Arrangement:
         if linear not in self._arrangements:

@@ -91,8 +91,10 @@ def checksums_on_ranks(
 
 def _questions(name: str, shape: tuple[int, ...], quant_format: QuantFormat | None) -> list[Question]:
     planes = quant_format.planes if quant_format else ["values"]
-    groups = [Question(name, "groups", range(shape[1]))] if quant_format else []
-    return groups + [Question(name, plane, rows) for plane in planes for rows in sampled_rows(shape)]
+    by_input = ["groups", *["input_scales"] * quant_format.has_input_scales] if quant_format else []
+    return [Question(name, plane, range(shape[1])) for plane in by_input] + [
+        Question(name, plane, rows) for plane in planes for rows in sampled_rows(shape)
+    ]
 
 
 def _by_outputs(ask: Ask, name: str, shape: tuple[int, ...], quant_format: QuantFormat | None) -> TensorSource:
@@ -110,4 +112,6 @@ def grouped_on_ranks(ask: Ask, name: str, shape: tuple[int, ...], quant_format: 
     zeros = _Plane(ask, name, "zeros", by_group) if quant_format.has_zeros else None
     factors = _Plane(ask, name, "factors", (outputs, 1)) if quant_format.traits.has_factors else None
     scales = _Plane(ask, name, "scales", by_group)
-    return GroupedTensor(shape, quant_format, codes, scales, zeros, groups, factors=factors)
+    by_input = _Line(_Plane(ask, name, "input_scales", (inputs, 1)), (inputs,))
+    input_scales = by_input if quant_format.has_input_scales else None
+    return GroupedTensor(shape, quant_format, codes, scales, zeros, groups, factors=factors, input_scales=input_scales)

@@ -14,7 +14,7 @@ from shardwise.planning.layout import Layout, ModelWeights
 from shardwise.planning.memory import NotEnoughMemory
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.timing import Timing
-from shardwise.quantization.formats.registry import smaller_formats
+from shardwise.quantization.schemes import smaller_schemes
 from shardwise.sharding.grid import Grid
 
 _TIE = 0.95  # a layout with this much of the best throughput is as good, and its latency decides
@@ -108,7 +108,7 @@ class Candidates:
         if grid := self.fitting_grid():
             yield self, grid
             return
-        kinds = smaller_formats(self.model.quantize)
+        kinds = smaller_schemes(self.model.quantize)
         for rounded in (replace(self, model=replace(self.model, quantize=kind)) for kind in kinds):
             if grid := rounded.fitting_grid():
                 yield rounded, grid

@@ -14,7 +14,7 @@ from shardwise.checkpoint.wrapped import TowerSource
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument
 from shardwise.models.layers.interface import Sizing
-from shardwise.models.quantize import formats_of
+from shardwise.models.quantize import formats_of, shapes_read
 from shardwise.models.shard_plan import DecoderPlan, deal_layers, plan_decoder
 from shardwise.models.spec import ModelSpec
 from shardwise.planning.devices import Machine
@@ -117,7 +117,7 @@ class Layout(MemoryBudget):
     def job(self, capacity: Capacity, plan: DecoderPlan | None = None) -> DecoderJob:
         """For one of the stages, or by default for the whole model."""
         plan, found = plan or self.plan, self.weights.tensors
-        tensors = None if found is None else {name: found[name] for name in plan.tensors}
+        tensors = None if found is None else {name: found[name] for name in shapes_read(self.spec, plan)}
         quant_formats = {name: each for name, each in self.quant_formats.items() if name in plan.tensors}
         own = capacity if self.spec.state_shapes else replace(capacity, state_slots=0)
         job = DecoderJob(self.spec, plan, tensors, quant_formats, self.dtype, self.kv_dtype, own)
@@ -128,7 +128,7 @@ class Layout(MemoryBudget):
 
     def bytes_of(self, name: str, shape: tuple[int, ...]) -> int:
         if name in self.quant_formats:
-            return math.prod(shape) * self.quant_formats[name].block_bytes // BLOCK
+            return int(math.prod(shape) * self.platform.block_bytes(self.quant_formats[name]) / BLOCK)
         return math.prod(shape) * (STORAGE[self.dtype].itemsize if len(shape) == 2 else 4)
 
     def _plans(self, options: Options) -> tuple[DecoderPlan, list[DecoderPlan]]:

@@ -15,7 +15,6 @@ from shardwise.config import CacheSplit, Options
 from shardwise.errors import InvalidArgument, ShardwiseError, warn
 from shardwise.host import Host
 from shardwise.models.adapters import adapted
-from shardwise.models.quantize import check_kind
 from shardwise.models.shard_plan import plan_decoder
 from shardwise.models.spec import ModelSpec
 from shardwise.models.weight_map import match_checkpoint
@@ -24,6 +23,7 @@ from shardwise.planning.layout import Layout, ModelWeights
 from shardwise.planning.memory import NotEnoughMemory
 from shardwise.planning.sources import adapted_source, draft_source, model_source, read_tokenizer
 from shardwise.quantization.methods.registry import reader_for
+from shardwise.quantization.schemes import check_scheme
 from shardwise.tensors.dtypes import MODEL_DTYPES, dtype_name
 from shardwise.tensors.sources import Catalog
 
@@ -151,7 +151,7 @@ class ModelConfig:
 
     def fetch_weights(self, source: ModelSource | None = None) -> ModelWeights:
         """`source` has them, if the config's own source does not."""
-        check_kind(self.options.quantize, reader_for(self.config).kinds)
+        check_scheme(self.options.quantize, reader_for(self.config).kinds)
         return self.weights_of(self.read_catalog(source))
 
     def weights_of(self, catalog: Catalog) -> ModelWeights:

@@ -14,7 +14,8 @@ from shardwise.tensors.sources import indices_of, whole
 def join_rows(parts: Sequence[object], interleaved: bool = False) -> QuantizedTensor | None:
     """None unless all are quantized in one format and in the same groups. `interleaved`, their rows take turns."""
     quantized = [each for each in parts if isinstance(each, QuantizedTensor)]
-    if len(quantized) < len(parts) or len({(each.quant_format, each.shape[1]) for each in quantized}) != 1:
+    layouts = {(each.quant_format, each.shape[1], each.input_scales_key) for each in quantized}
+    if len(quantized) < len(parts) or len(layouts) != 1:
         return None
     first, *others = (each.arrange(whole(each.shape)[1]) for each in quantized)
     if not all(
@@ -29,6 +30,10 @@ class _JoinedRows(QuantizedTensor):
         self._parts, self._interleaved, self.quant_format = parts, interleaved, parts[0].quant_format
         self._starts = np.cumsum([0, *(each.shape[0] for each in parts)])
         self.shape = int(self._starts[-1]), parts[0].shape[1]
+
+    @property
+    def input_scales_key(self) -> object:
+        return self._parts[0].input_scales_key
 
     def arrange(self, columns: Ranges) -> Arrangement:
         return self._parts[0].arrange(columns)
@@ -47,5 +52,6 @@ class _JoinedRows(QuantizedTensor):
         if len(pieces) == 1:
             return pieces[0]
         places = np.argsort(np.argsort(part_of, kind="stable"))
-        planes: list[Any] = list(zip(*pieces, strict=True))
-        return Blocks._make(None if each[0] is None else np.concatenate(each)[places] for each in planes)
+        planes = self.quant_format.planes
+        joined: dict[str, Any] = {name: np.concatenate([getattr(each, name) for each in pieces]) for name in planes}
+        return pieces[0]._replace(**{name: values[places] for name, values in joined.items()})

@@ -21,6 +21,7 @@ from shardwise.quantization.codes import (
     pack_codes,
     unpack_codes,
 )
+from shardwise.quantization.input_scales import InputScales
 from shardwise.quantization.rounding import quantize
 from shardwise.quantization.views import SomeRows, Unpacked, WordBytes
 from shardwise.sharding.ranges import Ranges, runs_of, total_length
@@ -42,6 +43,11 @@ class Arrangement:
         """Of each of `columns`."""
         return np.argsort(self.order)[len(self.order) - len(self.columns) :]
 
+    def placed(self, by_column: Array) -> Array:
+        """[blocks, 32], from a value for each column of the whole matrix. Empty places get 1."""
+        values: Array = np.append(by_column[self.columns], by_column.dtype.type(1))[self.order]
+        return values.reshape(-1, BLOCK)
+
     @cached_property
     def is_in_order(self) -> bool:
         count = len(self.columns)
@@ -57,6 +63,11 @@ class QuantizedTensor(ABC):
 
     @abstractmethod
     def read_blocks(self, rows: Ranges, arrangement: Arrangement) -> Blocks: ...
+
+    @property
+    def input_scales_key(self) -> object:
+        """Matrices with equal ones have the same scales for their inputs."""
+        return None
 
     def runs(self, rows: Ranges, arrangement: Arrangement) -> Iterator[range]:
         """Of rows, each small enough to add nothing to peak memory. Several threads may read them at once."""
@@ -85,10 +96,19 @@ class GroupedTensor(QuantizedTensor):
     path: Path = Path()  # for messages
     factors: TensorSource | None = None  # float32 [outputs, 1]
     is_stored_by_input: bool = False  # the file has [inputs, outputs]
+    input_scales: TensorSource | None = None  # float32 [inputs]
 
     @property
     def dtype(self) -> str:
         return self.quant_format.kind
+
+    @property
+    def input_scales_key(self) -> object:
+        return None if self._input_scales is None else self._input_scales.tobytes()
+
+    @cached_property
+    def _input_scales(self) -> Array | None:
+        return None if self.input_scales is None else self.input_scales.read(whole(self.shape[1:]))
 
     def arrange(self, columns: Ranges) -> Arrangement:
         if isinstance(self.groups, int):
@@ -130,21 +150,32 @@ class GroupedTensor(QuantizedTensor):
         if not self.quant_format.traits.scale_codes:
             scales = convert(scales, self.quant_format.scale_dtype)
         factors = self.factors.read([rows, (range(1),)]) if self.factors else None
-        return Blocks(codes, scales, of_blocks(self.zeros) if self.zeros else None, factors)
+        input_scales = None if self._input_scales is None else arrangement.placed(self._input_scales)
+        return Blocks(codes, scales, of_blocks(self.zeros) if self.zeros else None, factors, input_scales)
 
 
 class RoundedTensor(QuantizedTensor):
     """One that is quantized as it is read."""
 
-    def __init__(self, source: TensorSource, kind: str) -> None:
-        self.source, self.shape, self.quant_format = source, source.shape, QuantFormat(kind)
+    def __init__(self, source: TensorSource, kind: str, input_scales: InputScales | None = None) -> None:
+        self.source, self.shape, self._input_scales = source, source.shape, input_scales
+        self.quant_format = QuantFormat(kind, has_input_scales=input_scales is not None)
+
+    @property
+    def input_scales_key(self) -> object:
+        return self._input_scales
 
     def arrange(self, columns: Ranges) -> Arrangement:
         return _in_even_groups(tuple(columns), self.shape[1], BLOCK)
 
     def read_blocks(self, rows: Ranges, arrangement: Arrangement) -> Blocks:
         columns = _columns_in(arrangement.spans or (), self.shape[1])
-        return quantize(self.source.read([rows, columns]), self.quant_format.kind)
+        values, kind = self.source.read([rows, columns]), self.quant_format.kind
+        if self._input_scales is None:
+            return quantize(values, kind)
+        scales = self._input_scales.values()
+        blocks = quantize(convert(values, "float32") * (1 / scales[indices_of(columns)]), kind)
+        return blocks._replace(input_scales=arrangement.placed(scales))
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Every weight format under a model's own code: rounded while loading, published, and saved again."""
 
 import json
+import re
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from safetensors.torch import load_file, save_file
 import shardwise as sw
 from shardwise.checkpoint.safetensors_file import list_tensors
 from support import custom, zoo
-from support.models import PROMPT, assert_close, assert_matches, logits_of, saved, tiny
+from support.models import PROMPT, assert_close, assert_matches, edit_json, logits_of, saved, tiny
 from support.published import publish
 
 pytestmark = pytest.mark.slow
@@ -38,11 +39,24 @@ def quantized_items(folder):
     return sum(torch.Size(each.shape).numel() for each in tensors.values() if each.dtype == "uint8")
 
 
+def with_head_as_the_decoder_rounds_it(folder, scratch):
+    """Under a model's own code, the head would get 8 bits instead."""
+    with sw.LLM(folder, tp=1, quantize="int4") as llm:
+        llm.save(scratch)
+    rounded = load_file(scratch / "model.safetensors")
+    [head] = [name.removesuffix(".int6_scales") for name in rounded if re.search(r"(head|wte)\.weight\.int6", name)]
+    parts = {name: each for name, each in rounded.items() if name.startswith(head)}
+    save_file(load_file(folder / "model.safetensors") | parts, folder / "model.safetensors")
+    edit_json(folder / "config.json", quantization_config={"quant_method": "shardwise"})
+
+
 @pytest.mark.sweep("mixtral-int4")
 @pytest.mark.parametrize("kind", ["int8", "int4", "fp8"])
 @pytest.mark.parametrize("family", ["gpt_oss", "mixtral", "qwen2_moe", "llama4_text", "gpt2"])
 def test_the_decoder_and_a_models_own_code_quantize_alike_and_open_each_others_folders(family, kind, tmp_path):
     source = saved(tiny(family), tmp_path / "source")
+    if kind == "int4":
+        with_head_as_the_decoder_rounds_it(source, tmp_path / "head")
     with sw.LLM(source, tp=1, quantize=kind) as llm:
         expected = llm.logits(PROMPT)
         llm.save(tmp_path / "decoder")

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 from shardwise.backends.interface import Activation, Projection
+from shardwise.models.layers.interface import side_by_side
 from shardwise.quantization.codes import QuantFormat, dequantize, in_blocks
+from shardwise.quantization.formats.registry import FORMATS
 from shardwise.quantization.rounding import quantize, quantize_plainly
 from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
+from shardwise.tensors.dtypes import READABLE
 from support.backends import VOCABULARY, held, run_on_both, steps_of
 from support.quantized import KINDS, InMemory, random_matrix
 
@@ -39,7 +42,7 @@ def build_linear(seed, kind):
     return build
 
 
-@pytest.mark.sweep("int|fp8|[347]-..fp4")
+@pytest.mark.sweep(r"[0-4]-(int[48]|fp8)|[347]-..fp4|[12]-(int[56]|lut4)|1-i?q.*bfloat|4-i?q.*float32")
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(8))
@@ -52,12 +55,29 @@ def test_linear_at_odd_sizes(seed, kind, dtype):
     np.testing.assert_array_equal(ours[0], ours[-200])  # the same bits alone and in a batch
 
 
-@pytest.mark.parametrize(("kind", "code"), [("int8", 255), ("int4", 15), ("mxfp4", 7), ("mxfp4", 15)])
+@pytest.mark.parametrize("widths", [(32, 16, 7), (16, 48, 16, 16), (16, 5, 16)])
+def test_linears_of_unlike_formats_side_by_side(widths):
+    def build(backend, matrix):
+        generator, table = np.random.default_rng(0), matrix(VOCABULARY, 300)
+        parts = zip(("lut4", "q4_k", "int6", "q6_k"), widths, strict=False)
+        projections = [Projection(held(backend, random_matrix(generator, *each, 300)[0])) for each in parts]
+        return lambda ops: side_by_side(ops, ops.keep_outputs(ops.embed(table, 0)), projections)
+
+    ours, theirs = run_on_both(build, steps_of(1, 5, 40, 200), "bfloat16", 3)
+    assert np.abs(ours - theirs).max() <= 0.03 * np.abs(theirs).max()
+
+
+@pytest.mark.parametrize("kind", [each for each in KINDS if each not in ("fp8", "nvfp4")])
+@pytest.mark.parametrize("end", [np.argmin, np.argmax])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_the_largest_products_dont_saturate(kind, code, sign):
+def test_the_largest_products_dont_saturate(kind, end, sign):
+    traits = FORMATS[kind]
+    code = end(traits.levels(np.arange(2**traits.bits)))
     codes = CodesInBlocks(InMemory(np.full((16, 64), code, np.uint8)), kind)
-    scale_dtype, one = ("e8m0", np.uint8(127)) if kind == "mxfp4" else ("float32", np.float32(1))
-    tensor = GroupedTensor((16, 64), QuantFormat(kind, scale_dtype), codes, InMemory(np.full((16, 2), one)), None, 32)
+    quant_format = QuantFormat(kind, traits.scale_codes.name if traits.scale_codes else "float32")
+    # Each float16 of an item is about 1, and its small integers are not 0.
+    item = np.full(8, 127 if kind == "mxfp4" else 0x3C, np.uint8).view(READABLE[quant_format.scale_storage])[0]
+    tensor = GroupedTensor((16, 64), quant_format, codes, InMemory(np.full((16, 2), item)), None, 32)
 
     def build(backend, _):
         matrix = held(backend, tensor)
@@ -75,7 +95,9 @@ def test_inputs_that_are_not_finite_show_in_the_result():
     assert not np.isfinite(run_on_both(build, steps_of(2), "bfloat16")).any()
 
 
-@pytest.mark.parametrize(("kind", "most_error"), [("int8", 0.006), ("int4", 0.083), ("fp8", 0.027)])
+@pytest.mark.parametrize(
+    ("kind", "most_error"), [("int8", 0.006), ("int6", 0.021), ("int5", 0.042), ("lut4", 0.078), ("fp8", 0.027)]
+)
 def test_rounding_gives_the_bits_of_its_twin(kind, most_error):
     generator = np.random.default_rng(0)
     normal = generator.normal(size=(37, 250)).astype(np.float32)

@@ -43,7 +43,7 @@ def test_a_routers_logits_are_not_rounded():
     assert_near(*run_on_both(build, steps_of(1, 19), "bfloat16"), "float32")
 
 
-@pytest.mark.sweep("int|fp8|3-mxfp4|5-nvfp4")
+@pytest.mark.sweep("int[48]|fp8|3-mxfp4|5-nvfp4|3-(int5|lut4|i?q)|5-int6")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(6))
 def test_quantized_linear_on_a_slice_with_a_gate_of_another_layout(seed, kind, monkeypatch):

@@ -1,13 +1,17 @@
 """The decoder on XLA host devices gives transformers' answers, through its real process."""
 
+import itertools
+
 import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import shardwise as sw
 from shardwise.models.families.registry import FAMILIES, describe
+from shardwise.quantization.methods.gguf_blocks import KEPT_TYPES
 from support.cuda_decoding import OPTIONS, check_decoding
 from support.eagle import Eagle, fitted
+from support.gguf_files import converted, write
 from support.models import PROMPT, SMOLLM, as_table, assert_close, greedy, logits_of, saved, tiny, tiny_config
 from support.published import in_layers, publish
 from support.switches import SWITCHES, rope
@@ -94,6 +98,16 @@ def test_16_bits_are_as_close_to_float32_as_transformers(dtype, batch, tmp_path)
     with sw.LLM(folder, **on_xla(2, batch=[batch])) as llm:
         assert 0 < (llm.logits(PROMPT) - exact).abs().mean() <= 1.2 * (theirs - exact).abs().mean()
         assert llm.ranks[0].weight_bytes < 0.55 * (folder / "model.safetensors").stat().st_size
+
+
+@pytest.mark.exhaustive
+def test_a_gguf_file_of_every_kept_type(tmp_path):
+    kinds = itertools.cycle(each for each in KEPT_TYPES if each != "MXFP4")
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "head_dim": 32}
+    model = tiny(**sizes, num_attention_heads=8, num_key_value_heads=2)
+    metadata, tensors, model = converted(model, lambda name: next(kinds))
+    with sw.LLM(write(tmp_path / "model.gguf", metadata, tensors), dtype="float32", **on_xla(2)) as llm:
+        assert_close(llm.logits(PROMPT), logits_of(model, PROMPT))
 
 
 @pytest.mark.parametrize(

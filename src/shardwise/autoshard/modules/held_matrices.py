@@ -15,6 +15,8 @@ from shardwise.backends.interface import Matrix
 from shardwise.backends.tensor_kernels import TensorKernels
 from shardwise.models.held_weights import HeldMatrix, Placing
 from shardwise.quantization.codes import Blocks, QuantFormat, dequantize
+from shardwise.quantization.formats.registry import FORMATS
+from shardwise.quantization.input_scales import InputScales
 from shardwise.quantization.tensors import QuantizedTensor, RoundedTensor
 from shardwise.sharding.ranges import Ranges, consecutive, total_length
 from shardwise.tensors.dtypes import Array, convert, dtype_name
@@ -120,7 +122,7 @@ class HeldMatrices:
             dtype = dtype_name(self._stored_dtype)
             pieces = (convert(piece, dtype) for piece in self._pieces(source, reader))
             return self.kernels.backend.matrix((self.outputs, self.inputs), pieces, None, dtype)
-        quantized = source if isinstance(source, QuantizedTensor) else RoundedTensor(source, kind)
+        quantized = source if isinstance(source, QuantizedTensor) else _rounded(source, kind)
         arrangement = quantized.arrange(self._columns)
         held, old_blocks = set_apart(arrangement, self._outliers) if self._outliers else (arrangement, None)
         self.formats.append(quantized.quant_format)
@@ -132,7 +134,8 @@ class HeldMatrices:
                 if old_blocks is not None:
                     codes, scales = (each.take(old_blocks, 1) for each in (piece.codes, piece.scales))
                     zeros = None if piece.zeros is None else piece.zeros.take(old_blocks, 1)
-                    piece = Blocks(codes, scales, zeros, piece.factors)
+                    input_scales = None if piece.input_scales is None else piece.input_scales[old_blocks]
+                    piece = Blocks(codes, scales, zeros, piece.factors, input_scales)
                 yield piece
 
         return self.kernels.backend.quantized_matrix(self.outputs, quantized.quant_format, held, blocks(), None)
@@ -151,3 +154,7 @@ class HeldMatrices:
             return self.kernels.backend.read_rows(self.matrices[place], rows)
         blocks = self.kernels.backend.read_blocks(self.matrices[place], rows)
         return dequantize(blocks, self.formats[place])[:, self._placings[place].places]
+
+
+def _rounded(source: TensorSource, kind: str) -> RoundedTensor:
+    return RoundedTensor(source, kind, InputScales.of_weights([source]) if FORMATS[kind].bits < 8 else None)

@@ -5,9 +5,8 @@ from typing import Any, Literal, NamedTuple
 
 from torch import Tensor, nn
 
-from shardwise.models.quantize import check_kind
 from shardwise.quantization.codes import QuantFormat
-from shardwise.quantization.formats.registry import FORMATS
+from shardwise.quantization.schemes import check_scheme, head_format, layer_format, table_format
 from shardwise.sharding.regions import Quantization
 from shardwise.tensors.dtypes import STORAGE, dtype_name
 from shardwise.tensors.module_tree import is_conv1d, is_transformers, named_tensors
@@ -30,15 +29,17 @@ def find_matrices(module: nn.Module) -> dict[str, MatrixUse]:
 
 
 def choose_formats(
-    module: nn.Module, kind: str | None, stored: Mapping[str, QuantFormat] | None = None
+    module: nn.Module, scheme: str | None, stored: Mapping[str, QuantFormat] | None = None
 ) -> dict[str, Quantization]:
-    """Those that the checkpoint has `stored`, and with a `kind`, those that the decoder would give the others."""
+    """Those that the checkpoint has `stored`, and with a `scheme`, those that the decoder would give the others."""
     uses, stored = find_matrices(module), stored or {}
-    check_kind(kind, {stored[name].kind for name, use in uses.items() if name in stored and use.role == "linear"})
-    chosen = {}
+    check_scheme(scheme, {stored[name].kind for name, use in uses.items() if name in stored and use.role == "linear"})
+    chosen, tensors = {}, dict(named_tensors(module))
     for name, use in uses.items():
-        if (quant_format := stored.get(name)) is None and kind and use.role != "router":
-            quant_format = QuantFormat(kind if use.role == "linear" else FORMATS[kind].for_vocabulary or kind)
+        if (quant_format := stored.get(name)) is None and scheme and use.role != "router":
+            inputs = tensors[name].shape[-2 if use.is_transposed else -1]
+            of_vocabulary = head_format(scheme, knows_norm=False) if use.role == "head" else table_format(scheme)
+            quant_format = layer_format(scheme, name, inputs) if use.role == "linear" else of_vocabulary
         if quant_format:
             chosen[name] = Quantization(quant_format.kind, quant_format.block_bytes, use.is_transposed)
     return chosen

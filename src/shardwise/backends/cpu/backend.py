@@ -9,14 +9,13 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary
 
-import numpy as np
-
 from shardwise import native
 from shardwise.backends.cpu.cache import CpuCache, CpuVectors
 from shardwise.backends.cpu.program import Lowering
+from shardwise.backends.cpu.quantized_panels import QuantizedPanels
 from shardwise.backends.cpu.runner import CpuRunner
 from shardwise.backends.cpu.state import CpuState
-from shardwise.backends.cpu.weight_layout import Arena, integer_levels, pack, padded, unpack, unpack_blocks
+from shardwise.backends.cpu.weight_layout import Arena, pack, padded, unpack
 from shardwise.backends.graph import Graph
 from shardwise.backends.interface import Capacity, Forward, Matrix
 from shardwise.distributed.collectives.process_group import ProcessGroup
@@ -80,30 +79,11 @@ class CpuBackend:
         pieces: Iterable[Blocks],
         bias: Array | None,
     ) -> Matrix:
-        row_bytes = len(arrangement.groups) * quant_format.block_bytes
-        self.weight_bytes += outputs * row_bytes
-        panels = self._arena.take(padded(outputs) * row_bytes)
-        factors = self._padded(np.zeros(outputs, np.float32)) if quant_format.traits.has_factors else None
-        table = integer_levels(quant_format.traits)
-        matrix = self._native.Matrix.quantized(
-            panels,
-            self._padded(bias),
-            outputs,
-            len(arrangement.columns),
-            self._native.DType["table4" if table else quant_format.kind],
-            self._native.DType[quant_format.scale_dtype],
-            quant_format.has_zeros,
-            rounds_inputs=self.rounds_inputs,
-            order=None if arrangement.is_in_order else self._shared(arrangement.order),
-            **{"levels": table[0], "unit": table[1], "factors": factors} if table else {},
-        )
-        row = 0
-        for codes, scales, zeros, own_factors in pieces if row_bytes else ():
-            self._native.pack_blocks(codes, np.ascontiguousarray(scales).view(np.uint8), zeros, row, matrix)
-            if factors is not None:
-                factors[row : row + len(codes), None] = own_factors
-            row += len(codes)
-        self._readers[matrix] = partial(unpack_blocks, panels, outputs, quant_format, factors)
+        panels = QuantizedPanels(self._arena.take, outputs, quant_format, arrangement)
+        self.weight_bytes += panels.nbytes
+        order = None if arrangement.is_in_order else self._shared(arrangement.order)
+        matrix = panels.matrix(pieces, self._padded(bias), order, self.rounds_inputs)
+        self._readers[matrix] = panels.read
         return matrix
 
     def read_rows(self, matrix: Matrix, rows: range) -> Any:

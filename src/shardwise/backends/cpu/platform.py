@@ -8,6 +8,8 @@ from shardwise.backends.cuda.discovery import Gpu
 from shardwise.backends.platform import FoundDevices, Overheads, Platform
 from shardwise.errors import ShardwiseError
 from shardwise.host import Host
+from shardwise.quantization.codes import QuantFormat
+from shardwise.quantization.formats.ggml import GGML_KINDS
 
 if TYPE_CHECKING:
     from shardwise.config import Options
@@ -18,7 +20,7 @@ class CpuPlatform(Platform):
     worker = "shardwise.backends.cpu.worker.CpuWorker"
     device_kinds = ("cpu",)
     default_devices = "cpu"
-    weight_formats = ("int8", "int4", "fp8", "mxfp4", "nvfp4")
+    weight_formats = ("int8", "int6", "int5", "int4", "lut4", "fp8", "mxfp4", "nvfp4", *GGML_KINDS)
     process_bytes = 40_000_000  # Python with NumPy
     overheads = Overheads(1.0, 0.7, 10e-6, 300e-6, 100e-6)
 
@@ -32,6 +34,9 @@ class CpuPlatform(Platform):
 
     def obstacle(self, gpus: Sequence[Gpu] = ()) -> str | None:
         return None if native.is_built() else "the native module was not built. See `shardwise doctor`."
+
+    def block_bytes(self, quant_format: QuantFormat) -> float:
+        return quant_format.packed_bytes
 
     def rounds_alike(self, instruction_sets: set[str], gpus: Sequence[Gpu]) -> bool:
         return len(instruction_sets) <= 1

@@ -1,5 +1,6 @@
 """Lowers the decoder's graph to a native program over a few reused buffers."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 from shardwise import native, system
 from shardwise.backends.cpu.latent import LatentLowering
 from shardwise.backends.cpu.value import Value
-from shardwise.backends.cpu.weight_layout import padded
+from shardwise.backends.cpu.weight_layout import PANEL, padded
 from shardwise.backends.graph import Graph, Node
 from shardwise.backends.head_shares import Move, contributed, share_of, wanted, whole_width
 from shardwise.backends.interface import (
@@ -38,7 +39,7 @@ class Lowering:
         self.given: Value | None = None
         self.shared: Value | None = None
         values: list[Value] = []
-        for node in graph.nodes:
+        for node in _with_linears_fused(graph):
             values.append(self._lower(node, *(values[index] for index in node.inputs)))
         self.logits = values[graph.logits]
         self._buffers = self._assign_buffers()  # the program holds bare pointers into these
@@ -46,6 +47,10 @@ class Lowering:
     def _lower(self, node: Node, *inputs: Value) -> Value:
         arguments, out = node.arguments, Value(node.width, node.outputs_only)
         match node.op:
+            case "fused":
+                return out
+            case "linears":
+                arguments = ([self._projection(each) for each in arguments],)
             case "given":
                 self.given = self.given or out
                 return self.given
@@ -190,6 +195,23 @@ class Lowering:
         vectors = layer.rates.tolist(), layer.step_biases.tolist(), () if layer.skips is None else layer.skips.tolist()
         sizes = layer.group_starts, layer.key_dim, layer.value_dim
         return self._native.Recurrence(self._state(layer.state), *sizes, layer.delta_rule, *vectors, *layer.step_limits)
+
+
+def _with_linears_fused(graph: Graph) -> list[Node]:
+    """Linears of one input that are only joined, such as a q, k and v of unlike formats, write into the joined rows."""
+    nodes, uses = list(graph.nodes), Counter([graph.logits, *(each for node in graph.nodes for each in node.inputs)])
+    for index, node in enumerate(graph.nodes):
+        # With nothing between the three, the input cannot have been changed in place.
+        if node.op != "join" or node.inputs != (index - 2, index - 1) or any(uses[each] > 1 for each in node.inputs):
+            continue
+        a, b = (nodes[each] for each in node.inputs)
+        if {a.op, b.op} - {"linear", "linears"} or a.inputs != b.inputs or a.width % PANEL:
+            continue
+        if all(each.gate is None for each in a.arguments + b.arguments):
+            nodes[index] = node._replace(op="linears", inputs=a.inputs, arguments=a.arguments + b.arguments)
+            for each in node.inputs:
+                nodes[each] = nodes[each]._replace(op="fused", inputs=())
+    return nodes
 
 
 def native_attention(attention: Attention) -> Any:

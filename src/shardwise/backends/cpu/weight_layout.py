@@ -2,14 +2,11 @@
 
 import mmap
 from collections.abc import Callable, Iterable
-from functools import cache
 
 import numpy as np
 
 from shardwise import native, system
-from shardwise.quantization.codes import Blocks, QuantFormat
-from shardwise.quantization.formats.traits import FormatTraits
-from shardwise.tensors.dtypes import READABLE, STORAGE, Array
+from shardwise.tensors.dtypes import STORAGE, Array
 
 PANEL = 16
 _SLAB_BYTES = 256 << 20
@@ -96,35 +93,10 @@ def pack(arena: Arena, shape: tuple[int, int], pieces: Iterable[Array], dtype: s
 def unpack(panels: Array, shape: tuple[int, int], dtype: str, rows: range) -> Array:
     by_panel = panels.reshape(padded(shape[0]) // PANEL, -1)
     lane_bytes = 2 if dtype == "float16" else 4
-    return _rows_of(by_panel, lane_bytes, rows).view(STORAGE[dtype])[:, : shape[1]]
+    return rows_of(by_panel, lane_bytes, rows).view(STORAGE[dtype])[:, : shape[1]]
 
 
-@cache  # which also keeps the levels alive for the native matrices
-def integer_levels(traits: FormatTraits) -> tuple[Array, float] | None:
-    """The values of a 4-bit format that lists them, as multiples of a unit."""
-    if traits.values is None or traits.bits != 4:
-        return None
-    unit = float(np.abs(traits.values[traits.values != 0]).min())
-    levels = (traits.values / unit).astype(np.int8)
-    assert np.array_equal(levels * unit, traits.values)
-    return levels, unit
-
-
-def unpack_blocks(panels: Array, outputs: int, quant_format: QuantFormat, factors: Array | None, rows: range) -> Blocks:
-    blocks = panels.reshape(padded(outputs) // PANEL, -1, PANEL * quant_format.block_bytes)
-    scale = READABLE[quant_format.scale_storage]
-    codes, scales, zeros = np.split(
-        blocks, [PANEL * quant_format.code_bytes, PANEL * (quant_format.code_bytes + scale.itemsize)], 2
-    )
-    return Blocks(
-        _rows_of(codes, 4, rows).reshape(len(rows), -1, quant_format.code_bytes),
-        _rows_of(scales, scale.itemsize, rows).view(scale),
-        _rows_of(zeros, 1, rows) if quant_format.has_zeros else None,
-        None if factors is None else factors[rows.start : rows.stop, None],
-    )
-
-
-def _rows_of(by_panel: Array, lane_bytes: int, rows: range) -> Array:
+def rows_of(by_panel: Array, lane_bytes: int, rows: range) -> Array:
     """The bytes of each row, from panels in which the rows take turns at `lane_bytes` each."""
     chosen = np.ascontiguousarray(by_panel[rows.start // PANEL : padded(rows.stop) // PANEL])
     lanes = chosen.view(f"u{lane_bytes}").reshape(len(chosen), -1, PANEL).swapaxes(1, 2)

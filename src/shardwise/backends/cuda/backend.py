@@ -53,9 +53,10 @@ class CudaBackend:
         scales = self._room(outputs, blocks, dtype=getattr(torch, quant_format.scale_storage))
         zeros = self._room(outputs, blocks, dtype=torch.uint8) if quant_format.has_zeros else None
         factors = self._room(outputs, 1, dtype=torch.float32) if quant_format.traits.has_factors else None
-        self._fill([codes, scales, zeros, factors], pieces)
+        input_scales = self._room(blocks, BLOCK, dtype=torch.float32) if quant_format.has_input_scales else None
+        self._fill([codes, scales, zeros, factors, input_scales], pieces)
         order = self._optional(None if arrangement.is_in_order else arrangement.order)
-        weight = Weight(codes, blocks * BLOCK, self._optional(bias), scales, zeros, order, factors=factors)
+        weight = Weight(codes, blocks * BLOCK, self._optional(bias), scales, zeros, order, factors, input_scales)
         return CudaMatrix(weight, quant_format.kind, outputs, len(arrangement.columns))
 
     def read_rows(self, matrix: CudaMatrix, rows: range) -> Array:
@@ -65,7 +66,8 @@ class CudaBackend:
         weight, chosen = matrix.weight, slice(rows.start, rows.stop)
         assert weight.scales is not None
         zeros, factors = (None if each is None else to_array(each[chosen]) for each in (weight.zeros, weight.factors))
-        return Blocks(to_array(weight.items[chosen]), to_array(weight.scales[chosen]), zeros, factors)
+        input_scales = None if weight.input_scales is None else to_array(weight.input_scales)
+        return Blocks(to_array(weight.items[chosen]), to_array(weight.scales[chosen]), zeros, factors, input_scales)
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str, vectors: int = 2) -> CudaCache:
         self._caches.append(CudaCache(self._capacity, kv_heads, head_dim, dtype, self._gpu.device, vectors))

@@ -26,7 +26,9 @@ class Weight(NamedTuple):
     scales: Tensor | None = None
     zeros: Tensor | None = None
     order: Tensor | None = None  # an Arrangement's, unless the inputs are in order
-    factors: Tensor | None = None  # by output. Such a weight has no zeros, and these take their place in `experts`.
+    # A weight has at most one of zeros, factors and input scales, which takes the place of the zeros in `experts`.
+    factors: Tensor | None = None  # by output
+    input_scales: Tensor | None = None  # by place
     # By expert: how far its items, scales, zeros and order lie from these, in 16 items; its blocks, or -1 to skip it.
     experts: Tensor | None = None
 
@@ -53,7 +55,7 @@ class CudaMatrix:
 def stacked(gpu: CudaDevice, matrices: Sequence[CudaMatrix | None]) -> CudaMatrix:
     """One matrix that stands for each expert's, where they lie. Those that are None are skipped."""
     first = next(each for each in matrices if each)
-    zeros = "zeros" if first.weight.factors is None else "factors"
+    zeros = next((name for name in ("factors", "input_scales") if getattr(first.weight, name) is not None), "zeros")
     bias = first.weight.bias
     if bias is not None:  # small enough to copy: [experts, outputs]
         bias = torch.stack([cast(Tensor, (each or first).weight.bias) for each in matrices])

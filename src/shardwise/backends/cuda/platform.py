@@ -11,6 +11,7 @@ from shardwise.backends.cuda.discovery import Gpu
 from shardwise.backends.platform import Finding, FoundDevices, Overheads, Platform, StepLimits, kinds_of, listed
 from shardwise.errors import InvalidArgument, warn
 from shardwise.host import Host
+from shardwise.quantization.formats.ggml import GGML_KINDS
 from shardwise.sharding.sizes import format_bytes
 
 if TYPE_CHECKING:
@@ -25,7 +26,7 @@ class CudaPlatform(Platform):
     worker = "shardwise.backends.cuda.worker.CudaWorker"
     device_kinds = ("cuda", "xpu")  # it finds other makers' GPUs too, on which the reference backend runs
     has_numbered_devices = True
-    weight_formats = ("int8", "int4", "fp8", "mxfp4", "nvfp4")
+    weight_formats = ("int8", "int6", "int5", "int4", "lut4", "fp8", "mxfp4", "nvfp4", *GGML_KINDS)
     process_bytes = 1_000_000_000  # the CUDA context, NCCL, cuBLAS, graphs and widened weights
     aligns_from_width = 512  # a GPU reads rows several times as fast when they are aligned
     runs_experts_at_once = samples_on_device = has_communicator = True

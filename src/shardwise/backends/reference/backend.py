@@ -54,7 +54,8 @@ class ReferenceBackend:
     def read_blocks(self, matrix: TorchMatrix, rows: range) -> Blocks:
         weight, chosen = cast(QuantizedWeight, matrix.weight), slice(rows.start, rows.stop)
         zeros, factors = (None if each is None else to_array(each[chosen]) for each in (weight.zeros, weight.factors))
-        return Blocks(to_array(weight.codes[chosen]), to_array(weight.scales[chosen]), zeros, factors)
+        input_scales = None if weight.input_scales is None else to_array(weight.input_scales)
+        return Blocks(to_array(weight.codes[chosen]), to_array(weight.scales[chosen]), zeros, factors, input_scales)
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str, vectors: int = 2) -> TorchCache:
         self._caches.append(TorchCache(self._capacity, kv_heads, head_dim, dtype, self._device, vectors))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from shardwise.backends.interface import place_pieces
-from shardwise.quantization.codes import BLOCK, Blocks, QuantFormat
+from shardwise.quantization.codes import BLOCK, Blocks, QuantFormat, scaled_levels, unpack_codes
 from shardwise.quantization.tensors import Arrangement
 
 _WIDENED_ITEMS = 1 << 20
@@ -24,6 +24,7 @@ class QuantizedWeight:
     places: Tensor | slice  # of the inputs, among the blocks' places
     shape: tuple[int, int]
     factors: Tensor | None = None
+    input_scales: Tensor | None = None
 
     @staticmethod
     def of(
@@ -39,11 +40,14 @@ class QuantizedWeight:
         zeros = torch.empty(shape, dtype=torch.uint8, device=device) if quant_format.has_zeros else None
         has_factors = quant_format.traits.has_factors
         factors = torch.empty(outputs, 1, dtype=torch.float32, device=device) if has_factors else None
-        for target, values in place_pieces((codes, scales, zeros, factors), pieces):
+        input_scales = (
+            torch.ones(shape[1], BLOCK, dtype=torch.float32, device=device) if quant_format.has_input_scales else None
+        )
+        for target, values in place_pieces((codes, scales, zeros, factors, input_scales), pieces):
             target[:] = torch.tensor(values).view(target.dtype)
         places = torch.tensor(arrangement.places, device=device)
         chosen = slice(inputs) if arrangement.is_in_order else places
-        return QuantizedWeight(quant_format, codes, scales, zeros, chosen, (outputs, inputs), factors)
+        return QuantizedWeight(quant_format, codes, scales, zeros, chosen, (outputs, inputs), factors, input_scales)
 
     @property
     def nbytes(self) -> int:
@@ -59,18 +63,18 @@ class QuantizedWeight:
 
     def __getitem__(self, rows: Tensor | slice) -> Tensor:
         """float32."""
-        codes, traits = self.codes[rows], self.quant_format.traits
-        if traits.bits == 4:
-            codes = torch.cat([codes & 15, codes >> 4], -1)
+        codes, traits = unpack_codes(self.codes[rows], self.quant_format.kind, torch.cat), self.quant_format.traits
         if traits.values is not None:
             levels = torch.tensor(traits.values, device=codes.device)[codes.int()]
         else:
             levels = codes.float()
             levels -= traits.zero_point if self.zeros is None else self.zeros[rows].unsqueeze(-1)
-        scales = self.scales[rows].unsqueeze(-1)
-        if traits.scale_codes:
+        scales, mins = self.scales[rows].unsqueeze(-1), None
+        if traits.scale_codes and traits.scale_codes.decode:
+            scales, mins = traits.scale_codes.decode(scales.view(torch.float16).float(), scales.view(torch.int8))
+        elif traits.scale_codes:
             scales = torch.tensor(traits.scale_codes.values, device=codes.device)[scales.view(torch.uint8).int()]
         if self.factors is not None:
             scales *= self.factors[rows].unsqueeze(-1)
-        parts = scales.shape[-1]
-        return levels.view(*scales.shape, BLOCK // parts).mul_(scales.unsqueeze(-1)).flatten(1)[:, self.places]
+        weights: Tensor = scaled_levels(levels, scales, mins)
+        return (weights if self.input_scales is None else weights.mul_(self.input_scales.flatten()))[:, self.places]

@@ -11,7 +11,7 @@ from shardwise.backends.xla.devices import Devices
 from shardwise.backends.xla.matrices import MatrixShard
 from shardwise.quantization.codes import Blocks, QuantFormat
 from shardwise.quantization.tensors import Arrangement
-from shardwise.tensors.dtypes import STORAGE, Array
+from shardwise.tensors.dtypes import READABLE, STORAGE, Array
 
 
 class XlaBackend:
@@ -42,9 +42,13 @@ class XlaBackend:
         return values[:, : matrix.inputs].view(STORAGE[matrix.dtype])
 
     def read_blocks(self, matrix: MatrixShard, rows: range) -> Blocks:
-        assert matrix.quant_format
+        assert matrix.quant_format and matrix.held
         codes, scales, *zeros = (plane[:, : matrix.blocks] for plane in self._planes(matrix, rows))
-        return Blocks(codes, scales.view(STORAGE[matrix.quant_format.scale_dtype]), zeros[0] if zeros else None)
+        items = scales.view(READABLE[matrix.quant_format.scale_storage]).reshape(codes.shape[:2])
+        input_scales = None
+        if (held := matrix.held.input_scales) is not None:
+            input_scales = np.array(self._devices.part_of(held, self._rank)[matrix.expert])[: matrix.blocks]
+        return Blocks(codes, items, zeros[0] if zeros else None, None, input_scales)
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str, vectors: int = 2) -> CacheShard:
         assert vectors == 2, "the platform declines latent attention"

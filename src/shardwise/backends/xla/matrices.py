@@ -11,7 +11,7 @@ from jax import numpy as jnp
 from shardwise.backends.interface import place_pieces
 from shardwise.backends.xla.devices import STATIC, Devices
 from shardwise.errors import ShardwiseError
-from shardwise.quantization.codes import BLOCK, QuantFormat, blocks_in
+from shardwise.quantization.codes import BLOCK, QuantFormat, blocks_in, scaled_levels, unpack_codes
 from shardwise.tensors.dtypes import STORAGE, Array
 
 
@@ -20,9 +20,10 @@ from shardwise.tensors.dtypes import STORAGE, Array
 class Matrix:
     """Shapes are those on one device. A layer's experts are one Matrix, with a first axis for them."""
 
-    planes: list[jax.Array]  # [outputs, inputs], or else the fields of Blocks
+    planes: list[jax.Array]  # [outputs, inputs], or else those of Blocks by row, with coded scales as bytes
     bias: jax.Array | None
     order: jax.Array | None  # as in Arrangement
+    input_scales: jax.Array | None  # as in Blocks
     inputs: int = field(metadata=STATIC)
     dtype: str = field(metadata=STATIC)
     quant_format: QuantFormat | None = field(metadata=STATIC)
@@ -55,13 +56,19 @@ class Matrix:
         if self.quant_format is None:
             return planes[0]
         codes, scales, *zeros = planes
+        codes, traits = unpack_codes(codes, self.quant_format.kind, jnp.concatenate), self.quant_format.traits
         if self.quant_format.kind == "fp8":
             levels = jax.lax.bitcast_convert_type(codes, jnp.float8_e4m3fn).astype(jnp.float32)
+        elif traits.values is not None:
+            levels = jnp.take(traits.values, codes, mode="clip")
         else:
-            traits = self.quant_format.traits
-            codes = jnp.concatenate([codes & 15, codes >> 4], -1) if traits.bits == 4 else codes
             levels = codes.astype(jnp.float32) - (zeros[0][..., None] if zeros else traits.zero_point)
-        return (levels * scales[..., None].astype(jnp.float32)).reshape(len(codes), BLOCK * codes.shape[1])
+        if traits.scale_codes and traits.scale_codes.decode:
+            decoded = traits.scale_codes.decode(scales.view(jnp.float16).astype(jnp.float32), scales.view(jnp.int8))
+        else:
+            decoded = scales[..., None].astype(jnp.float32), None
+        weights: jax.Array = scaled_levels(levels, *decoded)
+        return weights if self.input_scales is None else weights * self.input_scales.ravel()
 
 
 @dataclass(eq=False)
@@ -100,19 +107,26 @@ def _hold(devices: Devices, by_rank: Sequence[Sequence[MatrixShard]], experts: t
     layouts = [((outputs, inputs), dtype)]
     if quant_format:
         blocks = max(blocks, blocks_in(inputs))
-        layouts = [((outputs, blocks, quant_format.code_bytes), "uint8"), ((outputs, blocks), quant_format.scale_dtype)]
+        layouts = [
+            ((outputs, blocks, quant_format.code_bytes), "uint8"),
+            ((outputs, blocks), quant_format.scale_storage),
+        ]
         layouts += [((outputs, blocks), "uint8")] * quant_format.has_zeros
+    has_input_scales = bool(quant_format and quant_format.has_input_scales)
 
     def placed(rank: int) -> list[jax.Array]:
         """The host has only one rank's shard at a time."""
         planes = [np.zeros((*experts, *shape), STORAGE.get(kind, kind)) for shape, kind in layouts]
+        input_scales = np.zeros((*experts, blocks * has_input_scales, BLOCK), np.float32)
         for place, shard in zip(np.ndindex(experts), by_rank[rank], strict=True):
-            for target, values in place_pieces([plane[place] for plane in planes], shard.pieces):
-                target[:, : values.shape[1]] = values
+            targets = [plane[place] for plane in planes] + [None] * (4 - len(planes))
+            for target, values in place_pieces([*targets, input_scales[place]], shard.pieces):
+                target[: len(values), : values.shape[1]] = values
             shard.pieces, shard.expert = (), place
-        return [
-            devices.put(plane.view(jnp.dtype(kind)), rank) for plane, (_, kind) in zip(planes, layouts, strict=True)
-        ]
+        held = [plane.view(jnp.dtype(kind)) for plane, (_, kind) in zip(planes, layouts, strict=True)]
+        if quant_format and quant_format.traits.scale_codes:  # JAX has no 64-bit integers
+            held[1] = held[1][..., None].view(np.uint8)
+        return [devices.put(each, rank) for each in held + [input_scales] * has_input_scales]
 
     def vectors(of_shard: Any, size: int, filler: Any) -> jax.Array:
         rows = [
@@ -122,12 +136,13 @@ def _hold(devices: Devices, by_rank: Sequence[Sequence[MatrixShard]], experts: t
         return devices.joined(np.reshape(each, (*experts, size)) for each in rows)
 
     planes = [devices.joined(each) for each in zip(*map(placed, range(len(by_rank))), strict=True)]
+    input_scales = planes.pop() if has_input_scales else None
     bias = vectors(_bias, outputs, 0) if any(shard.bias is not None for shard in shards) else None
     # The padding of a narrow shard's inputs need not be zeros, and nor need the unused end of its last block.
     has_spare_codes = quant_format and any(shard.inputs < inputs and shard.inputs % BLOCK for shard in shards)
     needs_order = has_spare_codes or any(shard.order is not None for shard in shards)
     order = vectors(_order, blocks * BLOCK, -1) if needs_order else None
-    held = Matrix(planes, bias, order, inputs, dtype, quant_format)
+    held = Matrix(planes, bias, order, input_scales, inputs, dtype, quant_format)
     for shard in shards:
         shard.held = held
     return held

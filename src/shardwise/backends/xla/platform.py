@@ -14,6 +14,7 @@ from shardwise.backends.xla import discovery
 from shardwise.backends.xla.settings import MOST_GATHERED, MOST_SCORES, XlaSettings
 from shardwise.errors import InvalidArgument, ShardwiseError, explained, warn
 from shardwise.host import Host
+from shardwise.quantization.formats.ggml import GGML_KINDS
 
 if TYPE_CHECKING:
     from shardwise.config import Options
@@ -28,7 +29,7 @@ class XlaPlatform(Platform):
     has_numbered_devices = True
     default_devices = "xla"
     has_one_process = traces_modules = pads_shards = samples_on_device = compiles_ahead = True
-    weight_formats = ("int8", "int4", "fp8")
+    weight_formats = ("int8", "int6", "int5", "int4", "lut4", "fp8", *GGML_KINDS)
     layer_features = frozenset()
     process_bytes = 250_000_000  # the compiled programs
     own_options = MappingProxyType({("buckets", "dump_programs"): 'only devices="xla" compiles programs'})

@@ -1,7 +1,7 @@
 """All the ranks in one process, each on an XLA device. To the engine they are one rank."""
 
 from collections.abc import Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 
 import jax
 import numpy as np
@@ -17,6 +17,7 @@ from shardwise.backends.xla.settings import Buckets, XlaSettings
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.distributed.rank_setup import RankSetup, Ready
 from shardwise.distributed.worker.process import RankProcess
+from shardwise.tensors.piece_readers import PieceReader
 
 
 class XlaWorker(Worker):
@@ -26,6 +27,11 @@ class XlaWorker(Worker):
         self._devices = Devices(self._settings, process.heartbeat)
         self.ranks = range(len(self._devices))
         self._runners: list[XlaRunner] = []
+        self._readers = ExitStack()
+
+    def loading(self, identity: object) -> AbstractContextManager[PieceReader]:
+        """The reader stays open: a matrix is read only in `runner`, once every rank's shape is known."""
+        return nullcontext(self._readers.enter_context(super().loading(identity)))
 
     def backend(self, rank: int, dtype: str, capacity: Capacity) -> XlaBackend:
         return XlaBackend(self._devices, rank, dtype, capacity)

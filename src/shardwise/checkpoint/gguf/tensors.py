@@ -9,7 +9,9 @@ from typing import cast
 import numpy as np
 
 from shardwise.errors import ShardwiseError
+from shardwise.quantization.codes import BLOCK
 from shardwise.quantization.methods.gguf import block_of, dequantized, quantized_matrix, rounded_matrix
+from shardwise.quantization.methods.gguf_blocks import KEPT_TYPES
 from shardwise.sharding.ranges import Ranges, runs_of
 from shardwise.tensors.dtypes import Array, convert
 from shardwise.tensors.sources import ListedTensor, StoredTensor, TensorSource, dense_strides, indices_of
@@ -36,6 +38,7 @@ class Encoded:
     shape: tuple[int, ...]
     source: TensorSource  # the values, or for a block type uint8 [..., blocks, bytes]
     was_quantized: bool = False  # its blocks could not be kept, so it is rounded again
+    order: TensorSource | None = None  # if its columns were reordered, the run of 32 that each is stored in
 
     @staticmethod
     def of(name: str, entry: TensorInfo) -> "Encoded":
@@ -57,7 +60,7 @@ class Encoded:
             return ListedView(self.source, self.path, dtype)
         if len(self.shape) != 2:
             raise ShardwiseError(f"{self.name} in {self.path} is {self.type}, but only matrices can be quantized.")
-        return quantized_matrix(self.source, self.type, self.shape, self.path)
+        return quantized_matrix(self.source, self.type, self.shape, self.path, self.order)
 
     def reshaped(self, *shape: int) -> "Encoded":
         """Only before any other change. A block type keeps its last axis."""
@@ -68,8 +71,7 @@ class Encoded:
         return replace(self, shape=shape, source=replace(stored, shape=sizes, strides=dense_strides(sizes)))
 
     def rows(self, part: range) -> "Encoded":
-        shape, source = (len(part), *self.shape[1:]), Window(self.source, 0, part)
-        return Encoded(self.name, self.path, self.type, shape, source, self.was_quantized)
+        return replace(self, shape=(len(part), *self.shape[1:]), source=Window(self.source, 0, part))
 
     def chunks(self, count: int) -> list["Encoded"]:
         """Equal runs of rows."""
@@ -90,6 +92,9 @@ class Encoded:
         if 1 in (first, second):
             return self
         block = self.shape[axis] // self.source.shape[axis]
+        if block > 1 and self.type in KEPT_TYPES and not unit % BLOCK:
+            order = self.order or _Runs(self.shape[axis:])
+            return replace(self, order=_Reordered(order, 0, (first, second, unit)))
         if unit % block:
             return replace(self.decoded(), was_quantized=True).reordered(first, second, unit, axis)
         return replace(self, source=_Reordered(self.source, axis, (first, second, unit // block)))
@@ -97,7 +102,7 @@ class Encoded:
     def decoded(self) -> "Encoded":
         if self.type in PLAIN_TYPES:
             return self
-        return replace(self, type="F32", source=dequantized(self.source, self.type, self.shape))
+        return replace(self, type="F32", source=dequantized(self.source, self.type, self.shape, self.order), order=None)
 
     def transposed(self) -> "Encoded":
         values = self.decoded()
@@ -105,14 +110,14 @@ class Encoded:
 
     def mapped(self, function: Callable[[Array], Array]) -> "Encoded":
         """`function` takes float32 values, and must be one that pickle can name."""
-        return replace(self, type="F32", source=_Mapped(self.decoded().source, function))
+        return replace(self, type="F32", source=_Mapped(self.decoded().source, function), order=None)
 
 
 def joined(parts: Sequence[Encoded]) -> Encoded:
     """Their rows, one after the other."""
     first, shape = parts[0], (sum(part.shape[0] for part in parts), *parts[0].shape[1:])
-    if len(types := {part.type for part in parts}) > 1:
-        first = replace(first, type="F32", was_quantized=not types <= PLAIN_TYPES.keys())
+    if len(types := {part.type for part in parts}) > 1 or any(part.order for part in parts):
+        first = replace(first, type="F32", was_quantized=not types <= PLAIN_TYPES.keys(), order=None)
         parts = [part.mapped(np.asarray) for part in parts]
     return replace(first, shape=shape, source=Joined(tuple(part.source for part in parts), 0))
 
@@ -124,6 +129,14 @@ def less_one(values: Array) -> Array:
 def log_of_negative(values: Array) -> Array:
     with np.errstate(divide="ignore"):  # a decay that underflowed to 0 has the logarithm -inf
         return np.log(-values.astype(np.float64)).astype(np.float32)
+
+
+@dataclass(frozen=True)
+class _Runs:
+    shape: tuple[int, ...]
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        return indices_of(selection[0]) // BLOCK
 
 
 @dataclass(frozen=True)

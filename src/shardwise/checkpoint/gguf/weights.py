@@ -1,5 +1,6 @@
 """A GGUF file's tensors under transformers' names, with the converter's changes undone."""
 
+import math
 import re
 from collections.abc import Iterator, Mapping
 
@@ -9,7 +10,8 @@ from shardwise.checkpoint.gguf.file import GgufFile
 from shardwise.checkpoint.gguf.keys import ROTARY_TABLES
 from shardwise.checkpoint.gguf.tensors import PLAIN_TYPES, Encoded
 from shardwise.errors import explained, warn
-from shardwise.quantization.methods.gguf import KEPT_TYPES
+from shardwise.quantization.codes import BLOCK, QuantFormat
+from shardwise.quantization.methods.gguf_blocks import KEPT_TYPES
 from shardwise.tensors.sources import Catalog
 
 _DRAFT_NAMES = {f"nextn.{module}": f"L.{module}" for module in ("eh_proj", "enorm", "hnorm", "embed_tokens")} | {
@@ -21,20 +23,22 @@ _FUSED_EXPERTS = {"ffn_gate_up_exps.weight": ("ffn_gate_exps.weight", "ffn_up_ex
 def read_weights(file: GgufFile, original: Original) -> Catalog:
     """Tensors that have no name in the family keep their own, and so are refused as having no place."""
     catalog: Catalog = {}
-    rounded = {entry.type for entry in file.entries.values()} - {*PLAIN_TYPES, *KEPT_TYPES}
+    rounded: dict[str, int] = {}  # the weights, by type
     with explained(f"The tensors of {file.path} do not fit its metadata"):
         for layer, tensors in _by_layer(file).items():
             names = _names_in(file, original, layer)
             for step in original.steps:
                 step(tensors)
             for role, tensor in tensors.items():
-                if tensor.was_quantized:
-                    rounded.add(file.entries[tensor.name].type)
+                if tensor.was_quantized or tensor.type not in (*PLAIN_TYPES, *KEPT_TYPES):
+                    stored = file.entries[tensor.name].type
+                    rounded[stored] = rounded.get(stored, 0) + math.prod(tensor.shape)
                 catalog |= {name: part.listed() for name, part in _named(names, role, tensor)}
     if rounded:
+        size = sum(rounded.values()) * QuantFormat("int8").block_bytes / BLOCK
         warn(
-            f"The {', '.join(sorted(rounded))} tensors of {file.path.name} become int8, which changes their values "
-            "slightly and takes more memory. Files of Q8_0, Q4_0 or MXFP4 alone are held as they are."
+            f"Tensors of {file.path.name} that are {' or '.join(sorted(rounded))} become int8, which changes their "
+            f"values slightly and takes {size / 1e6:,.1f} MB. K-quants and IQ4 types are usually held as they are."
         )
     return catalog
 

@@ -50,7 +50,7 @@ class DecodeStep(NamedTuple):
 
 def side_by_side(ops: Operations, x: Rows, projections: Sequence[Projection]) -> Rows:
     """The results of linears that are one matrix, unless they are quantized in different ways."""
-    return reduce(ops.join, [ops.linear(x, each) for each in projections])
+    return reduce(ops.join, (ops.linear(x, each) for each in projections))
 
 
 class Mixer(Protocol):

@@ -2,37 +2,43 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from shardwise.tensors.dtypes import Array
 
+SUPER_BLOCK = 8  # consecutive blocks
+
 
 class ScaleCodes(NamedTuple):
-    """Scales of one byte. Each byte of a block's item is the scale of an equal part of the block."""
+    """A block's scales, in an integer item. With several scales or mins, each is for an equal part of the block."""
 
     name: str
     storage: str  # the dtype of an item
-    values: Array  # float32, by byte
+    values: Array | None = None  # float32 by byte, if each byte of an item is a scale
+    # Otherwise from an item's float16s (as float32) and its signed bytes to its scales and any mins. It uses only
+    # what NumPy, torch and JAX have in common.
+    decode: Callable[[Any, Any], tuple[Any, Any]] | None = None
+    shared_bytes: int = 0  # an item's first, which are the same throughout a super-block
+    unused_bytes: int = 0  # its last
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class FormatTraits:
-    """A weight is `(code - zero_point) * scale` in an integer format, and `values[code] * scale` in any other."""
+    """A weight is `level * scale - min`. The level is `code - zero_point` or `values[code]`, and most have no mins."""
 
     name: str
-    bits: int  # of a code: 4 or 8
+    bits: int  # of a code: 2 to 6, or 8
     zero_point: int = 0  # of an integer format, unless a matrix has its own for each block
     values: Array | None = None  # float32, by code
     scale_codes: ScaleCodes | None = None  # unless scales are ordinary floats
     has_factors: bool = False  # a float32 for each row, which multiplies its scales
+    counts_as: str | None = None  # the value of `quantize=` that it is about as coarse as
     # Only for the formats that `quantize=` rounds to:
-    choose_scales: Callable[[Array], Array] | None = None  # from weights [32, rows, blocks] to [rows, blocks]
     encode: Callable[[Array], Array] | None = None  # from weights that were divided by their scales to codes
-    for_vocabulary: str | None = None  # the format of the embedding and the output head, if it is another
+    targets: tuple[float, ...] = ()  # the levels that a search tries for a block's extreme weight
+    largest: float = 0  # without a search, the level that its magnitude becomes
 
-
-def inverse(scales: Array) -> Array:
-    """0 for a block of zeros."""
-    return np.where(np.abs(scales) > 1e-30, 1 / scales, 0)
+    def levels(self, codes: Array) -> Array:
+        return codes.astype(np.float32) - self.zero_point if self.values is None else self.values[codes]

@@ -8,18 +8,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.quantization.codes import BLOCK, Blocks, QuantFormat
+from shardwise.quantization.codes import BLOCK, Blocks
+from shardwise.quantization.methods.gguf_blocks import KEPT_TYPES
 from shardwise.quantization.tensors import Arrangement, GroupedTensor, RoundedTensor
-from shardwise.sharding.ranges import Ranges, runs_of
+from shardwise.sharding.ranges import Ranges, runs_of, total_length
 from shardwise.tensors.dtypes import READABLE, Array
 from shardwise.tensors.sources import ListedTensor, TensorSource, indices_of, whole
 
-# A block of these is a scale and then 32 codes, in our own layout. The other types are rounded anew.
-KEPT_TYPES = {
-    "Q8_0": QuantFormat("int8", "float16"),
-    "Q4_0": QuantFormat("int4", "float16"),
-    "MXFP4": QuantFormat("mxfp4", "e8m0"),
-}
 _SHORT_ROW = 2048  # bytes; it is quicker to read such rows whole than a part of each
 
 
@@ -43,18 +38,21 @@ def block_of(gguf_type: str) -> BlockSize | None:
     return block
 
 
-def quantized_matrix(blocks: TensorSource, gguf_type: str, shape: tuple[int, ...], path: Path) -> ListedTensor:
-    """From the file's uint8 [rows, blocks, bytes]."""
-    if quant_format := KEPT_TYPES.get(gguf_type):
-        codes, scales = _Codes(blocks, quant_format), _Scales(blocks, quant_format)
-        return _Kept(shape, quant_format, codes, scales, None, BLOCK, path)
+def quantized_matrix(
+    blocks: TensorSource, gguf_type: str, shape: tuple[int, ...], path: Path, order: TensorSource | None = None
+) -> ListedTensor:
+    """From the file's uint8 [rows, blocks, bytes]. `order` has, for each column, which run of 32 it is stored in."""
+    if kept := KEPT_TYPES.get(gguf_type):
+        return _Kept(shape, kept.quant_format, blocks, blocks, None, order or BLOCK, path, type=gguf_type)
     return _Rounded(_Dequantized(blocks, gguf_type, shape), path)
 
 
-def dequantized(blocks: TensorSource, gguf_type: str, shape: tuple[int, ...]) -> TensorSource:
+def dequantized(
+    blocks: TensorSource, gguf_type: str, shape: tuple[int, ...], order: TensorSource | None = None
+) -> TensorSource:
     """The exact float32 values of those blocks."""
     if gguf_type in KEPT_TYPES:
-        return quantized_matrix(blocks, gguf_type, shape, Path())
+        return quantized_matrix(blocks, gguf_type, shape, Path(), order)
     return _Dequantized(blocks, gguf_type, shape)
 
 
@@ -70,48 +68,22 @@ def _read_blocks(blocks: TensorSource, selection: Sequence[Ranges]) -> Array:
     return np.asarray(blocks.read([rows, *whole([count, size])]), np.uint8).take(indices_of(spans), 1)
 
 
-@dataclass(frozen=True)
-class _Codes:
-    blocks: TensorSource
-    quant_format: QuantFormat
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return *self.blocks.shape[:2], self.quant_format.code_bytes
-
-    def read(self, selection: Sequence[Ranges]) -> Array:
-        return self.within(_read_blocks(self.blocks, selection))
-
-    def within(self, blocks: Array) -> Array:
-        codes = blocks[..., -self.quant_format.code_bytes :]
-        return codes + np.uint8(128) if self.quant_format.kind == "int8" else np.ascontiguousarray(codes)
-
-
-@dataclass(frozen=True)
-class _Scales:
-    blocks: TensorSource
-    quant_format: QuantFormat
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.blocks.shape[:2]
-
-    def read(self, selection: Sequence[Ranges]) -> Array:
-        return self.within(_read_blocks(self.blocks, selection))
-
-    def within(self, blocks: Array) -> Array:
-        storage = READABLE[self.quant_format.scale_storage]
-        return np.ascontiguousarray(blocks[..., : storage.itemsize].view(storage)[..., 0])
-
-
+@dataclass(frozen=True, eq=False)
 class _Kept(GroupedTensor):
-    codes: _Codes
-    scales: _Scales
+    """Its `codes` and its `scales` are both the file's blocks, and a group is a run of 32 weights in the file."""
+
+    type: str = ""
 
     def read_blocks(self, rows: Ranges, arrangement: Arrangement) -> Blocks:
-        """The scales lie among the codes, so one read gets both."""
-        blocks = _read_blocks(self.codes.blocks, [rows, arrangement.spans or ()])
-        return Blocks(self.codes.within(blocks), self.scales.within(blocks), None)
+        groups, per_block = arrangement.groups, self.shape[1] // self.codes.shape[1] // BLOCK
+        if not (count := total_length(rows)) * len(groups):
+            codes = np.zeros((count, len(groups), self.quant_format.code_bytes), np.uint8)
+            return Blocks(codes, np.zeros(codes.shape[:2], READABLE[self.quant_format.scale_storage]), None)
+        needed, index = np.unique(groups // per_block, return_inverse=True)
+        codes, scales = KEPT_TYPES[self.type].split(_read_blocks(self.codes, [rows, runs_of(needed.tolist())]))
+        if not np.array_equal(places := index * per_block + groups % per_block, np.arange(scales.shape[1])):
+            codes, scales = codes.take(places, 1), scales.take(places, 1)
+        return Blocks(codes, scales, None)
 
 
 @dataclass(frozen=True)

@@ -1,17 +1,20 @@
 """Quantized matrices in the folders that we save. docs/reference/formats.md describes the format."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
 
 import numpy as np
 
 from shardwise.errors import ShardwiseError
-from shardwise.quantization.codes import BLOCK, QuantFormat, blocks_in, in_blocks, pack_codes, unpack_codes
+from shardwise.quantization.codes import BLOCK, QuantFormat, blocks_in, in_blocks, pack_codes, scale_items, unpack_codes
 from shardwise.quantization.formats.registry import FORMATS
+from shardwise.quantization.formats.traits import SUPER_BLOCK
 from shardwise.quantization.stacks import QuantizedStack
 from shardwise.quantization.tensors import GroupedTensor, QuantizedTensor
+from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import MODEL_DTYPES, Array
-from shardwise.tensors.sources import Catalog, TensorSource, whole
+from shardwise.tensors.sources import Catalog, TensorSource, indices_of, whole
 
 METHOD = "shardwise"
 _OF_STACK = re.compile(r"(.+?)(\.transposed)?\.(\d+)")
@@ -19,13 +22,18 @@ _Types = dict[str, tuple[str, tuple[int, ...]]]  # name -> dtype, shape
 
 
 def _types(name: str, quant_format: QuantFormat, shape: tuple[int, ...], groups: int) -> _Types:
-    """The codes, the group of each input, the scales, and any zero points or factors."""
-    outputs, inputs = shape
+    """The codes, the group of each input, the scales, and whichever other parts the format has."""
+    (outputs, inputs), (shared, own) = shape, quant_format.scale_bytes
+    scales = ("uint8", (outputs, groups, own)) if shared else (quant_format.scale_storage, (outputs, groups))
     types: _Types = {
         name: ("uint8", (outputs, blocks_in(inputs), quant_format.code_bytes)),
         f"{name}.groups": ("int32", (inputs,)),
-        f"{name}.{quant_format.kind}_scales": (quant_format.scale_storage, (outputs, groups)),
+        f"{name}.{quant_format.kind}_scales": scales,
     }
+    if shared:
+        types[f"{name}.super_scales"] = "float16", (outputs, -(-groups // SUPER_BLOCK), shared // 2)
+    if quant_format.has_input_scales:
+        types[f"{name}.input_scales"] = "float32", (inputs,)
     if quant_format.has_zeros:
         types[f"{name}.zeros"] = "uint8", (outputs, groups)
     if quant_format.traits.has_factors:
@@ -44,11 +52,19 @@ def stored_parts(name: str, tensor: QuantizedTensor) -> tuple[_Types, Iterator[t
         places = arrangement.places
         _, first_blocks, group_of_block = np.unique(arrangement.groups, return_index=True, return_inverse=True)
         yield groups_name, group_of_block[places // BLOCK].astype(np.int32)
-        for codes, scales, zeros, factors in tensor.pieces(rows, arrangement):
+        shared, own = tensor.quant_format.scale_bytes
+        for index, (codes, scales, zeros, factors, input_scales) in enumerate(tensor.pieces(rows, arrangement)):
             if not arrangement.is_in_order or tensor.shape[1] % BLOCK:
                 codes = pack_codes(in_blocks(unpack_codes(codes, kind).reshape(len(codes), -1)[:, places]), kind)
             yield name, codes
-            yield scales_name, scales[:, first_blocks]
+            scales = scales.take(first_blocks, 1)
+            if shared:
+                items = scales[..., None].view(np.uint8)
+                yield f"{name}.super_scales", items[:, ::SUPER_BLOCK, :shared].copy().view(np.float16)
+                scales = items[..., shared : shared + own].copy()
+            yield scales_name, scales
+            if input_scales is not None and not index:
+                yield f"{name}.input_scales", input_scales.ravel()[places]
             if zeros is not None:
                 yield f"{name}.zeros", zeros[:, first_blocks]
             if factors is not None:
@@ -90,20 +106,41 @@ def read_saved(catalog: Catalog) -> Catalog:
 
 
 def _take_matrix(catalog: Catalog, name: str, kind: str) -> GroupedTensor:
-    names = [name, f"{name}.groups", f"{name}.{kind}_scales", f"{name}.zeros", f"{name}.factors"]
+    suffixes = ("groups", f"{kind}_scales", "zeros", "factors", "super_scales", "input_scales")
+    names = [name, *(f"{name}.{suffix}" for suffix in suffixes)]
     parts = {each: catalog.pop(each) for each in names if each in catalog}
-    codes, groups, _, zeros, factors = map(parts.get, names)
-    scales = parts[names[2]]
+    codes, groups, _, zeros, factors, supers, input_scales = map(parts.get, names)
+    scales, traits = parts[names[2]], FORMATS[kind]
     found = {each: (part.dtype, part.shape) for each, part in parts.items()}
-    scale_codes = FORMATS[kind].scale_codes
-    are_scales = len(scales.shape) == 2 and (scale_codes or scales.dtype in MODEL_DTYPES)
+    are_scales = len(scales.shape) >= 2 and (traits.scale_codes or scales.dtype in MODEL_DTYPES)
     if codes and groups and len(groups.shape) == 1 and are_scales:
-        (outputs, count), (inputs,) = scales.shape, groups.shape
-        scale_dtype = scale_codes.name if scale_codes else scales.dtype
-        quant_format = QuantFormat(kind, scale_dtype, zeros is not None and FORMATS[kind].values is None)
+        (outputs, count), (inputs,) = scales.shape[:2], groups.shape
+        scale_dtype = traits.scale_codes.name if traits.scale_codes else scales.dtype
+        has_zeros, has_input_scales = bool(zeros) and kind in ("int4", "int8"), bool(input_scales and traits.targets)
+        quant_format = QuantFormat(kind, scale_dtype, has_zeros, has_input_scales)
         if found == _types(name, quant_format, (outputs, inputs), count):
             group_of = groups.read(whole([inputs]))
             if ((group_of >= 0) & (group_of < count)).all():
-                return GroupedTensor((outputs, inputs), quant_format, codes, scales, zeros, groups, codes.path, factors)
+                items = _ScaleItems(scales, supers, quant_format.scale_storage) if supers else scales
+                stored = codes, items, zeros, groups, codes.path, factors
+                return GroupedTensor((outputs, inputs), quant_format, *stored, input_scales=input_scales)
     listed = ", ".join(f"{each} ({dtype} {list(shape)})" for each, (dtype, shape) in found.items())
     raise ShardwiseError(f"{scales.path} is damaged: {listed} make no {kind} matrix. Copy or save the model again.")
+
+
+@dataclass(frozen=True)
+class _ScaleItems:
+    """Each group's own bytes, after those of its super-block."""
+
+    own: TensorSource
+    shared: TensorSource
+    storage: str
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.own.shape[:2]
+
+    def read(self, selection: Sequence[Ranges]) -> Array:
+        rows, groups = selection[0], indices_of(selection[1])
+        own, shared = (each.read([rows, *whole(each.shape[1:])]) for each in (self.own, self.shared))
+        return scale_items(self.storage, shared.view(np.uint8).take(groups // SUPER_BLOCK, 1), own.take(groups, 1))

@@ -4,41 +4,8 @@ import triton
 import triton.language as tl
 
 from shardwise.backends.cuda.kernels.activations import activate, gated
-from shardwise.backends.cuda.kernels.numerics import dot, from_fp4, from_fp8, narrow, plus_2_23, put
-
-
-@triton.jit
-def _load_blocks(
-    weight: tl.tuple,
-    shift: tl.tuple,
-    rows: tl.tensor,
-    start: tl.tensor,
-    depth: tl.tensor,
-    KIND: tl.constexpr,
-    K: tl.constexpr,
-) -> tl.tuple:
-    """Levels [rows, K / 32, 32] and scales [rows, K / 32 or 1], from input `start` on."""
-    own = start // 32 + tl.arange(0, K // 32)[None, :]
-    blocks, held = rows[:, None] * (depth // 32) + own, own < depth // 32
-    BYTES: tl.constexpr = 32 if KIND == "int8" or KIND == "fp8" else 16
-    places = weight.items + shift[0] + blocks[:, :, None] * BYTES + tl.arange(0, BYTES)[None, None, :]
-    codes = tl.load(places, held[:, :, None], 0)
-    if BYTES == 16:
-        codes = tl.join(codes & 15, codes >> 4).permute(0, 1, 3, 2).reshape(rows.shape[0], K // 32, 32)
-    scales = tl.load(weight.scales + shift[1] + blocks, held, 0)
-    if KIND == "fp8":
-        levels = from_fp8(codes)
-    elif KIND == "mxfp4":
-        levels, scales = from_fp4(codes), (scales.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
-    elif KIND == "nvfp4":  # its levels take the scales of their halves, which leaves one for the whole row
-        low, high = from_fp8(scales & 0xFF)[:, :, None], from_fp8(scales >> 8)[:, :, None]
-        levels = from_fp4(codes) * tl.where(tl.arange(0, 32)[None, None, :] < 16, low, high)
-        scales = tl.load(weight.factors + shift[2] + rows)[:, None]
-    elif weight.zeros is not None:
-        levels = plus_2_23(codes) - plus_2_23(tl.load(weight.zeros + shift[2] + blocks, held, 0))[:, :, None]
-    else:
-        levels = plus_2_23(codes) - (8388616.0 if KIND == "int4" else 8388736.0)
-    return levels, scales.to(tl.float32)
+from shardwise.backends.cuda.kernels.blocks import load_blocks
+from shardwise.backends.cuda.kernels.numerics import dot, narrow, put
 
 
 @triton.jit
@@ -57,7 +24,7 @@ def _load_tile(
         columns = start + tl.arange(0, K)[None, :]
         return tl.load(weight.items + shift[0] + rows[:, None] * depth + columns, columns < depth, 0.0).to(DTYPE)
     else:
-        levels, scales = _load_blocks(weight, shift, rows, start, depth, KIND, K)
+        levels, scales = load_blocks(weight, shift, rows, start, depth, KIND, K)
         return narrow(levels * scales[:, :, None], DTYPE).reshape(rows.shape[0], K)
 
 
@@ -106,7 +73,7 @@ def _product(
             places = start + tl.arange(0, K // 32)[:, None] * 32 + tl.arange(0, 32)[None, :]
             columns, held = _inputs_at(weight, shift, places, depth, inputs)
             values = tl.load(x[:, None] + columns, held, 0.0).to(tl.float32)
-            levels, scales = _load_blocks(weight, shift, rows, start, depth, KIND, K)
+            levels, scales = load_blocks(weight, shift, rows, start, depth, KIND, K)
             total += tl.sum(levels * values[None, :, :], 2) * scales
     result = total if M > 1 else tl.sum(total, 1)[:, None]
     if weight.bias is not None:

@@ -1,0 +1,158 @@
+// y = x W' + bias by integer dot products. A block is unpacked into registers once, and then meets every row of a
+// pass, so unpacking costs a batch no more than one token, and reading the weights overlaps all of the arithmetic.
+#pragma once
+
+constexpr int kPassRows = 48;  // whose sums stay in L1
+constexpr int kStreams = 4;    // panels in a pass
+// Vectors of outputs that share each load of x, and rows whose dot products are interleaved to hide their latency.
+constexpr int kAbreast = kAccumulators >= 24 ? 2 : 1;
+constexpr int kInterleaved = kTileRows % 4 ? smaller(3, kTileRows) : 4;
+
+// Panels first, first + spacing, ... for up to kPassRows rows of consecutive tiles. Later spans add to y.
+struct Pass {
+  TileSpan span;
+  int rows, first, spacing, panels;
+  float* y;  // at the first panel's outputs
+  size_t y_stride;
+};
+
+inline Ints load_to_all(const int32_t& value) {
+#ifdef __AVX2__
+  Ints all;
+  asm volatile("vpbroadcastd %1, %0" : "=v"(all) : "m"(value));  // GCC would copy registers, or go through a scalar one
+  return all;
+#else
+  return Ints{} + value;
+#endif
+}
+
+template <class Format>
+inline Floats add_scaled(Floats sum, Ints dot, const BlockScales<Format>& block, const RoundedGroup<Format>& x, int part) {
+  sum = multiply_add(as_floats(dot), block.scales[part] * x.scale, sum);
+  if constexpr (Format::kHasMins) sum = multiply_add(-block.mins[part], broadcast(x.sums[Format::kParts + part].total), sum);
+  return sum;
+}
+
+template <class Format>
+struct Unpacked {
+  Words levels[kAbreast][kQuads];
+  BlockScales<Format> scales[kAbreast];
+
+  template <int Rows>
+  void add_products(const RoundedGroup<Format>* x, Floats (*sums)[kAbreast]) const {
+    unrolled<Format::kParts>([&](auto part) {
+      Ints dots[Rows][kAbreast];
+      unrolled<Rows, kAbreast>([&](auto row, auto v) { dots[row][v] = load_to_all(x[row].sums[part].offset); });
+      unrolled<kQuads / Format::kParts, Rows>([&](auto i, auto row) {
+        constexpr int kQuad = part * kQuads / Format::kParts + i;
+        const Ints inputs = load_to_all(x[row].quads[kQuad]);
+        unrolled<kAbreast>([&](auto v) {
+#ifdef SUMS_PAIRS
+          if constexpr (kInShorts<Format>) add_short_products(dots[row][v], levels[v][kQuad], inputs);
+#endif
+          if constexpr (!kInShorts<Format>) add_byte_products(dots[row][v], levels[v][kQuad], inputs);
+        });
+      });
+      unrolled<Rows, kAbreast>([&](auto row, auto v) {
+#ifdef SUMS_PAIRS
+        if constexpr (kInShorts<Format>) dots[row][v] = add_halves(dots[row][v]);
+#endif
+        sums[row][v] = add_scaled(sums[row][v], dots[row][v], scales[v], x[row], part);
+      });
+    });
+  }
+};
+
+// The vectors of a pass's outputs. With an odd number of them, the last is computed twice.
+struct PassParts {
+  static constexpr int kMost = kStreams * kPerPanel;
+  Part parts[kMost];
+  int count;
+
+  PassParts(const Pass& pass, const Matrix& matrix) : count((pass.panels * kPerPanel + kAbreast - 1) / kAbreast * kAbreast) {
+    for (int i = 0; i < count; ++i) {
+      parts[i] = part_of(matrix, pass.first + smaller(i / kPerPanel, pass.panels - 1) * pass.spacing, i % kPerPanel, 0);
+    }
+  }
+
+  // Calls `body` with each row, the index of each part, its place in y, and the values that its sum starts from.
+  template <class Body>
+  void for_each_sum(const Pass& pass, const Matrix& matrix, Body body) const {
+    for (int row = 0; row < pass.rows; ++row) {
+      for (int i = 0; i < count; ++i) {
+        float* y = pass.y + row * pass.y_stride + (parts[i].output - pass.first * kPanel);
+        body(row, i, y, pass.span.begin ? y : matrix.bias ? matrix.bias + parts[i].output : nullptr);
+      }
+    }
+  }
+};
+
+template <class Format>
+inline void prefetch_after(Part own, const Matrix& matrix, int group) {
+  constexpr int kLines = code_bytes(Format::kKind) * kPanel / 64 + 1;
+  if (own.index) return;
+  unrolled<kLines>([&](auto line) { __builtin_prefetch(own.block + line * 64 + kPrefetchBytes, 0, 2); });
+  if constexpr (Format::kKind != DType::int8) {
+    if (matrix.super_blocks) __builtin_prefetch(own.panel + (matrix.super_block_of[group] + 1) * 32 * (1 + Format::kHasMins));
+  }
+}
+
+template <class Format, bool OneRow>
+FLAT void multiply_pass(const Pass& given_pass, const Matrix& given) {
+  const Matrix matrix = given;  // a local copy's fields stay in registers
+  const Pass pass = given_pass;
+  const PassParts all(pass, matrix);
+  Floats sums[PassParts::kMost / kAbreast][OneRow ? 1 : kPassRows][kAbreast];
+  all.for_each_sum(pass, matrix, [&](int row, int i, float*, const float* start) {
+    sums[i / kAbreast][row][i % kAbreast] = start ? load(start) : Floats{};
+  });
+  const Words table = levels_of(matrix);
+  const size_t step = block_bytes(matrix), groups = matrix.depth / kGroup;
+  const auto* tiles = reinterpret_cast<const RoundedGroup<Format>*>(pass.span.x);
+  for (int group = pass.span.begin / kGroup; group < pass.span.end / kGroup; ++group) {
+    for (int set = 0; set < all.count / kAbreast; ++set) {
+      Unpacked<Format> block;
+      unrolled<kAbreast>([&](auto v) {
+        Part own = all.parts[set * kAbreast + v];
+        own.block += group * step;
+        if constexpr (kPerPanel == 1) own.index = 0;
+        if (OneRow || pass.span.is_first) prefetch_after<Format>(own, matrix, group);
+        block.scales[v] = scales_of<Format>(matrix, own, group);
+        unrolled<kQuads>([&](auto quad) { block.levels[v][quad] = quad_of<Format::kKind>(own, quad, table); });
+      });
+      if constexpr (OneRow) {
+        block.template add_products<1>(tiles + group, sums[set]);
+        continue;
+      }
+      for (int first = 0; first < pass.rows; first += kTileRows) {
+        int left = smaller(kTileRows, pass.rows - first);
+        const RoundedGroup<Format>* x = tiles + first * groups + group * left;
+        auto* own_sums = sums[set] + first;
+        _Pragma("GCC unroll 1") for (; left >= kInterleaved; left -= kInterleaved, x += kInterleaved, own_sums += kInterleaved) {
+          block.template add_products<kInterleaved>(x, own_sums);
+        }
+        _Pragma("GCC unroll 1") for (; left > 0; --left) block.template add_products<1>(x++, own_sums++);
+      }
+    }
+  }
+  all.for_each_sum(pass, matrix, [&](int row, int i, float* y, const float*) { save(y, sums[i / kAbreast][row][i % kAbreast]); });
+}
+
+// A pass's panels lie far apart, so that each is one long stream: memory serves several streams faster than one.
+void multiply_integers(const float* packed, int rows, const Matrix& matrix, int first, int last, float* y, size_t y_stride) {
+  const int depth = matrix.depth, span_length = rows > kTileRows ? span_inputs(matrix) : depth;
+  const int spacing = (last - first) / kStreams, done = spacing * kStreams;
+  with_layout(matrix, [&](auto format) {
+    using Format = decltype(format);
+    for (int begin = 0; begin < depth; begin += span_length) {
+      for (int row = 0; row < rows; row += kPassRows) {
+        const TileSpan span{packed + row * packed_floats(matrix), begin, smaller(begin + span_length, depth), row == 0};
+        const int count = smaller(kPassRows, rows - row);
+        const auto run = count == 1 ? multiply_pass<Format, true> : multiply_pass<Format, false>;
+        float* out = y + row * y_stride;
+        for (int i = 0; i < spacing; ++i) run({span, count, first + i, spacing, kStreams, out + i * kPanel, y_stride}, matrix);
+        if (first + done < last) run({span, count, first + done, 1, last - first - done, out + done * kPanel, y_stride}, matrix);
+      }
+    }
+  });
+}
