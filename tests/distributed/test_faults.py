@@ -67,10 +67,10 @@ def test_a_rank_that_raises_sends_its_traceback(llama_folder, tmp_path, monkeypa
     run_in_ranks(
         monkeypatch,
         tmp_path,
-        RAISE_IN_RANK_1.format(module="engine.sampling.sampler", kind="SamplingState", method="scores"),
+        RAISE_IN_RANK_1.format(module="engine.sampling.sampler", kind="SamplingState", method="add_bias"),
     )
     with sw.LLM(llama_folder, tp=2) as llm, pytest.raises(sw.RankFailed, match="Rank 1 raised ZeroDivision") as caught:
-        llm.generate(PROMPT)
+        llm.generate(PROMPT, logit_bias={1: 1.0})
     assert "sampler.py" in str(caught.value)
 
 
