@@ -53,7 +53,10 @@ def __getattr__(name: str) -> Any:
         return import_module(f"shardwise.{name}")
     if name not in _HOMES:
         raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
-    return getattr(import_module(f"shardwise.{_HOMES[name]}"), name)
+    from shardwise.system import no_garbage_collection
+
+    with no_garbage_collection():
+        return getattr(import_module(f"shardwise.{_HOMES[name]}"), name)
 
 
 def __dir__() -> list[str]:

@@ -1,11 +1,12 @@
 """The Linux-only calls, each with a plain POSIX twin. SHARDWISE_POSIX=1 selects the twins on Linux too."""
 
 import contextlib
+import gc
 import mmap
 import os
 import sys
 import tempfile
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 _MADV_POPULATE_READ = 22
@@ -60,3 +61,16 @@ def pin_to(cpus: Collection[int]) -> None:
     """Confines this thread, and those that it starts from now on."""
     if use_linux_calls():
         os.sched_setaffinity(0, cpus)
+
+
+@contextlib.contextmanager
+def no_garbage_collection() -> Iterator[None]:
+    """Imports make many lasting objects. Scanning those of torch and transformers takes about a second."""
+    if not gc.isenabled():
+        yield
+        return
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import shardwise as sw
-from shardwise.backends.cuda import discovery, platform
+from shardwise.backends.cuda import discovery
 from shardwise.backends.cuda.discovery import triton_obstacle
 from shardwise.backends.registry import choose_platform
 from shardwise.cli import doctor
@@ -166,7 +166,7 @@ def test_the_fewest_gpus_that_fit(gpus, llama_folder):
 def test_doctor_lists_gpus_and_all_reduce(gpus, monkeypatch):
     gpus((90, 70 * GB), (90, 0), (75, GB))
     monkeypatch.setattr(doctor, "launch", lambda _, ranks, devices: [("host", ranks * 1e-5)])
-    monkeypatch.setattr(platform, "version", lambda name: "1.0")
+    monkeypatch.setattr("importlib.metadata.version", lambda name: "1.0")
     report = "\n".join(" | ".join(finding[:3]) for finding in doctor.examine(Host()))
     assert "GPU | cuda:0 (Card 0, sm_90), 70.0 GB of 80.0 GB free | \n" in report
     assert "sm_75), 1.0 GB of 80.0 GB free | Models run in float16" in report

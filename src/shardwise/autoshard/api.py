@@ -14,10 +14,11 @@ from shardwise.errors import InvalidArgument
 from shardwise.host import Host
 from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.model_config import ModelConfig
-from shardwise.planning.rank_start import no_garbage_collection, setups_for
+from shardwise.planning.rank_start import setups_for
 from shardwise.planning.sources import adapted_source
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.plan import Plan, read_plan
+from shardwise.system import no_garbage_collection
 
 if TYPE_CHECKING:
     import torch

@@ -29,7 +29,6 @@ from shardwise.errors import InvalidArgument, ShardwiseError, warn
 from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.memory import NotEnoughMemory
 from shardwise.planning.model_config import ModelConfig
-from shardwise.planning.rank_start import no_garbage_collection
 from shardwise.quantization.codes import QuantFormat
 from shardwise.quantization.methods import saved
 from shardwise.quantization.methods.expected import expected_formats
@@ -37,6 +36,7 @@ from shardwise.sharding import plan_json
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.regions import Quantization, Weight
 from shardwise.sharding.sizes import format_bytes
+from shardwise.system import no_garbage_collection
 from shardwise.tensors.dtypes import MODEL_DTYPES
 from shardwise.tensors.module_tree import list_weights, refuse_layer_drop
 from shardwise.tensors.sources import Catalog

@@ -23,6 +23,7 @@ from shardwise.tensors.file_stamps import changed, stamp_of
 _SETTLED_NS = 2 * 10**9  # file times are coarse, so a write this soon after another may not change them
 _MOST_KEPT = 4096
 _THREADS = 8
+_SETS = set, frozenset
 
 
 class FileState(NamedTuple):
@@ -130,7 +131,7 @@ def _pickled(value: object) -> tuple[bytes, list[Path]]:
             return NotImplemented
 
         def persistent_id(self, each: object) -> Any:  # the only hook that sees sets, whose order varies by process
-            return sorted(each, key=repr) if isinstance(each, set | frozenset) else None
+            return sorted(each, key=repr) if isinstance(each, _SETS) else None
 
     pickler = Pickler(buffer := io.BytesIO())
     pickler.fast = True  # or the bytes would also depend on which equal objects are one

@@ -2,32 +2,47 @@
 
 import io
 import sys
-from collections.abc import Callable
-from typing import Annotated
+from collections import UserDict
+from importlib import import_module
+from typing import Annotated, Any
 
 import typer
 
-from shardwise.cli.bench import bench
-from shardwise.cli.convert import convert
-from shardwise.cli.doctor import doctor
-from shardwise.cli.finetune.command import finetune
-from shardwise.cli.flags import with_flags
-from shardwise.cli.generate import chat, generate
-from shardwise.cli.plan import plan
-from shardwise.cli.serve import serve
 from shardwise.cli.strict_parser import Commands, StrictCommand
-from shardwise.cli.verify import verify
+from shardwise.distributed.caller.spare_ranks import spare_ranks
 from shardwise.errors import ShardwiseError
+from shardwise.system import no_garbage_collection
 
-app = typer.Typer(cls=Commands, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-_COMMANDS: dict[str, list[Callable[..., None]]] = {
-    "Run a model": [generate, chat, serve],
-    "Change a model": [finetune, convert],
-    "Check a model or this machine": [plan, verify, bench, doctor],
+_COMMANDS = {  # the module of each, by its panel in the help
+    "Run a model": {"generate": "generate", "chat": "generate", "serve": "serve"},
+    "Change a model": {"finetune": "finetune.command", "convert": "convert"},
+    "Check a model or this machine": {"plan": "plan", "verify": "verify", "bench": "bench", "doctor": "doctor"},
 }
-for panel, commands in _COMMANDS.items():
-    for command in commands:
-        app.command(cls=StrictCommand, rich_help_panel=panel)(with_flags(command))
+_PANELS = {name: panel for panel, commands in _COMMANDS.items() for name in commands}
+
+
+class _LazyCommands(UserDict[str, Any]):
+    """Importing them all and making their flags would take a third as long as a quick start."""
+
+    def __getitem__(self, name: str) -> Any:
+        if self.data[name] is None:
+            with no_garbage_collection():
+                from shardwise.cli.flags import with_flags
+
+                function = getattr(import_module(f"shardwise.cli.{_COMMANDS[_PANELS[name]][name]}"), name)
+                alone = typer.Typer(add_completion=False)
+                alone.command(cls=StrictCommand, rich_help_panel=_PANELS[name])(with_flags(function))
+                self.data[name] = typer.main.get_command(alone)
+        return self.data[name]
+
+
+class _Group(Commands):
+    def __init__(self, **settings: Any) -> None:
+        super().__init__(**settings)
+        self.commands = _LazyCommands(dict.fromkeys(_PANELS))
+
+
+app = typer.Typer(cls=_Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 def _print_version(is_asked: bool) -> None:
@@ -51,7 +66,9 @@ def shardwise(
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
+    is_run = sys.argv[1:2] in (["generate"], ["chat"]) and "torch" not in sys.modules
     try:
-        app(prog_name="shardwise")
+        with spare_ranks(int(is_run)):
+            app(prog_name="shardwise")
     except (ShardwiseError, OSError) as error:
         sys.exit(f"Error: {error}")

@@ -8,7 +8,6 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise.cli.batch.runner import run_batch
 from shardwise.cli.flags import ChatTemplate, Keywords, Model, argument, flag
 from shardwise.errors import InvalidArgument, explained
 from shardwise.frontend.chat.template import read_template
@@ -46,6 +45,8 @@ def generate(
     if source or target:
         if not (source and target) or prompt != "-":
             raise InvalidArgument("--input and --output go together, and take the place of the prompt.")
+        from shardwise.cli.batch.runner import run_batch
+
         run_batch(model, source, target, options, sampling)
         return
     if prompt == "-":

@@ -16,7 +16,6 @@ from collections.abc import Callable
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -34,6 +33,8 @@ _AT_WORK: Any = ...  # an agent sends it every second, since a download may righ
 
 def installed_versions() -> dict[str, str]:
     """What a new rank would run. Builds from different commits may have one version number."""
+    from importlib.metadata import version  # late, since every start imports this module
+
     digest = hashlib.sha256()
     for path in sorted(Path(__file__).parents[1].rglob("*.py")):
         digest.update(path.read_bytes())

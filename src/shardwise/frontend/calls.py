@@ -6,7 +6,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
@@ -14,11 +14,13 @@ from shardwise.errors import Closed, ShardwiseError
 from shardwise.frontend.backpressure import Letters, Throttle
 from shardwise.frontend.beam_search import BeamSearch
 from shardwise.frontend.engine_client import EngineClient, Letter, Mailbox, update_in
-from shardwise.frontend.inputs.image_prompts import ImagePrompt
 from shardwise.frontend.outputs import Completion, OutputProcessor, join
 from shardwise.frontend.rounds import Round
 from shardwise.protocol.messages import Request, Update
 from shardwise.tensors.dtypes import Array
+
+if TYPE_CHECKING:
+    from shardwise.frontend.inputs.image_prompts import ImagePrompt
 
 Work = Sequence[OutputProcessor | BeamSearch]
 
@@ -99,7 +101,7 @@ class Call:
 def _submit_with_images(
     client: EngineClient,
     requests: list[Request],
-    images: Mapping[int, ImagePrompt],
+    images: Mapping[int, "ImagePrompt"],
     mailbox: Mailbox,
     call: int,
     cancel: "weakref.finalize[..., Call]",

@@ -28,8 +28,9 @@ from shardwise.host import Host
 from shardwise.planning.draft_config import read_draft
 from shardwise.planning.layout import Layout, ModelInfo
 from shardwise.planning.model_config import ModelConfig
-from shardwise.planning.rank_start import finish_loading, no_garbage_collection, setups_for
+from shardwise.planning.rank_start import finish_loading, setups_for
 from shardwise.protocol.job import DecoderJob
+from shardwise.system import no_garbage_collection
 
 
 def launch(model: object, options: Options) -> LLMEngine:

@@ -6,7 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from shardwise.distributed.caller.local_pool import rank_environment
+from shardwise.distributed.caller.spare_ranks import rank_environment
 
 _MOST_OPTIONAL_KEYS = 1024  # of one object; the cost of compiling, and of each key's mask, grows with the square
 _DEEPEST_REFERENCES = 1500  # llguidance follows them by recursion, and overflows its stack at about 3,000 levels

@@ -1,8 +1,8 @@
 """Text generation on several ranks, from one call."""
 
-import asyncio
 import inspect
 import os
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
@@ -10,20 +10,23 @@ from typing import TYPE_CHECKING, Any, Literal, Self, TypeAlias, overload
 from shardwise.config import LLMArguments, Options
 from shardwise.declarations import method_takes
 from shardwise.distributed.caller.local_pool import Rank
+from shardwise.distributed.caller.spare_ranks import spare_ranks
 from shardwise.errors import InvalidArgument, check_keywords
-from shardwise.frontend import async_calls, calls
+from shardwise.frontend import calls
 from shardwise.frontend.chat.reader import ChatOptions
 from shardwise.frontend.chat.tools import read_tools
-from shardwise.frontend.engine_launcher import launch
 from shardwise.frontend.inputs.prompts import is_chat, list_prompts, name_of
-from shardwise.frontend.llm_engine import LLMEngine
 from shardwise.frontend.outputs import Completion
 from shardwise.frontend.sampling_params import SamplingParams, params_for_each
+from shardwise.system import no_garbage_collection
 from shardwise.tensors.dtypes import Array
 
 if TYPE_CHECKING:
     import torch
     import transformers
+
+    from shardwise.frontend.async_calls import AsyncStream
+    from shardwise.frontend.llm_engine import LLMEngine
 
 Prompt: TypeAlias = "str | Sequence[int] | torch.Tensor | Array | Mapping[str, Any]"  # the last three: embeddings
 Chat = Sequence[Mapping[str, Any]]
@@ -47,12 +50,16 @@ class LLM:
     @method_takes(LLMArguments)
     def __init__(self, model: str | os.PathLike[str], **options: Any) -> None:
         """Downloads the model if needed, starts the ranks, and returns when they have loaded their shards."""
-        self._engine = launch(model, Options(**options))
+        checked = Options(**options)
+        with spare_ranks(_spares_for(checked)):
+            with no_garbage_collection():
+                from shardwise.frontend.engine_launcher import launch
+            self._engine = launch(model, checked)
 
     @property
     def tokenizer(self) -> Any:
         """The transformers tokenizer, or None if the model has none."""
-        return self._engine.prompts.tokenizer
+        return self._engine.files.tokenizer
 
     @property
     def max_context(self) -> int:
@@ -167,6 +174,10 @@ class LLM:
 
         Cancelling its task cancels the requests.
         """
+        import asyncio  # late, like all that only some programs need: imports are most of a quick start
+
+        from shardwise.frontend import async_calls
+
         listed = [prompts] if is_chat(prompts) else list_prompts(prompts)
         chat_options = _chat_options(chat_template, chat_template_kwargs, tools, tool_choice)
         read = partial(self._engine.read_requests, listed, sampling_params, options, chat_options, streaming=False)
@@ -182,11 +193,13 @@ class LLM:
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = "auto",
         **options: Any,
-    ) -> async_calls.AsyncStream:
+    ) -> "AsyncStream":
         """`stream` for asyncio: use it with `async for`. Cancelling the task cancels the request."""
+        from shardwise.frontend.async_calls import AsyncStream
+
         chat_options = _chat_options(chat_template, chat_template_kwargs, tools, tool_choice)
         work = self._engine.read_requests([prompt], sampling_params, options, chat_options, streaming=True)
-        return async_calls.AsyncStream(self._engine.client, work, owner=self)
+        return AsyncStream(self._engine.client, work, owner=self)
 
     def logits(self, prompt: Prompt) -> "torch.Tensor":
         """Runs one prompt through the model, and generates nothing.
@@ -283,9 +296,17 @@ class LLM:
         self.close()
 
 
-def engine_of(llm: LLM) -> LLMEngine:
+def engine_of(llm: LLM) -> "LLMEngine":
     """For the rest of this package. Users have no need of it, so it is no attribute."""
     return llm._engine
+
+
+def _spares_for(options: Options) -> int:
+    """Ranks to start at once. They help only while the caller has its own imports before it."""
+    if "shardwise.frontend.engine_launcher" in sys.modules or "torch" in sys.modules or options.cluster:
+        return 0
+    ranks = options.pp * options.dp * (options.tp if isinstance(options.tp, int) else 1)
+    return min(ranks, os.cpu_count() or 1)  # the memory for them is not checked yet
 
 
 def _chat_options(

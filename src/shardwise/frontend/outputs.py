@@ -3,14 +3,16 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from shardwise.frontend.chat.parser import Delta
 from shardwise.frontend.chat.protocol import ReplyPlan
 from shardwise.frontend.chat.tools import ToolCall
 from shardwise.frontend.detokenizer import Detokenizer, StopFinder
-from shardwise.frontend.inputs.image_prompts import ImagePrompt
 from shardwise.protocol.messages import FinishReason, Logprobs, Request, Update
+
+if TYPE_CHECKING:
+    from shardwise.frontend.inputs.image_prompts import ImagePrompt
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -78,7 +80,7 @@ class OutputProcessor:
     decode: Callable[[list[int]], str]
     special: Mapping[int, str] = field(default_factory=dict)  # as Detokenizer takes them
     reply: ReplyPlan | None = None  # for a chat
-    images: ImagePrompt | None = None  # which join the request once the tower has seen them
+    images: "ImagePrompt | None" = None  # which join the request once the tower has seen them
     _generated: int = 0
     _prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
 

@@ -1,8 +1,7 @@
 """What starting any kind of ranks needs: their places, and showing their progress."""
 
-import gc
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import time
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Protocol, TypeVar
 
@@ -89,34 +88,27 @@ def on_next_route(setups: Sequence[RankSetup], failure: CommunicatorFailed) -> l
     return [replace(setup, route=instead) for setup in setups]
 
 
-def finish_loading(ranks: L, parameters: int, restart: Callable[[Sequence[RankSetup]], L]) -> L:
+def finish_loading(
+    ranks: L, parameters: int, restart: Callable[[Sequence[RankSetup]], L], quiet_seconds: float = 0
+) -> L:
     """The ranks that are ready in the end. `restart` starts new ones, and gives them the same job."""
     while True:
         try:
-            _show_loading(ranks, parameters)
+            _show_loading(ranks, parameters, quiet_seconds)
         except CommunicatorFailed as failure:
             ranks = restart(on_next_route(ranks.setups, failure))
         else:
             return ranks
 
 
-def _show_loading(ranks: Loading, parameters: int) -> None:
+def _show_loading(ranks: Loading, parameters: int, quiet_seconds: float) -> None:
+    shown_from = time.monotonic() + quiet_seconds
+    while time.monotonic() < shown_from:
+        if ranks.wait_until_ready(0.1):
+            return
     from huggingface_hub.utils.tqdm import tqdm
 
     with tqdm(total=parameters, desc="Loading weights", unit="", unit_scale=True, leave=False) as bar:
         while not ranks.wait_until_ready(0.1):
             if progress := int(ranks.pool.shared_state.loaded.sum()) - bar.n:
                 bar.update(progress)
-
-
-@contextmanager
-def no_garbage_collection() -> Iterator[None]:
-    """Importing torch and transformers makes many lasting objects, and scanning them takes about a second."""
-    if not gc.isenabled():
-        yield
-        return
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.enable()

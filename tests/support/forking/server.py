@@ -23,6 +23,7 @@ from support.forking.client import NUMBER, fork_ranks, variables_for
 PRELOADED = [
     "shardwise.backends.reference.backend",
     "shardwise.cli.app",
+    "shardwise.cli.generate",
     "shardwise.cli.finetune.worker",
     "shardwise.autoshard.api",
     "shardwise.autoshard.worker.mesh.setup",

@@ -12,8 +12,9 @@ from typing import Any
 from shardwise import system
 from shardwise.autoshard.protocol.messages import Abandon, Callback, Done, Fetch, Invoke, ModuleJob, ReadBack
 from shardwise.backends.registry import platform_of
-from shardwise.distributed.caller.local_pool import KEPT_BYTES, RankPool, Role
+from shardwise.distributed.caller.local_pool import RankPool, Role
 from shardwise.distributed.caller.pool import LEAST_LOAD_TIMEOUT, Pool
+from shardwise.distributed.caller.spare_ranks import KEPT_BYTES
 from shardwise.distributed.rank_setup import RankSetup, Ready
 from shardwise.errors import InvalidArgument, ShardwiseError
 

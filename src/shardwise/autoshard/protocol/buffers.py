@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from shardwise import system
-from shardwise.distributed.caller.local_pool import KEPT_BYTES
+from shardwise.distributed.caller.spare_ranks import KEPT_BYTES
 
 _LEAST_BYTES = 1 << 25  # malloc reuses smaller blocks by itself
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from importlib.metadata import version
 from itertools import combinations
 from typing import TYPE_CHECKING
 
@@ -104,6 +103,8 @@ class CudaPlatform(Platform):
         return len({gpu.name for gpu in gpus}) <= 1
 
     def examine(self, time_all_reduce: Callable[[list[str]], Finding]) -> Iterator[Finding]:
+        from importlib.metadata import version  # late, since every start imports this module
+
         if not (found := discovery.survey()).gpus:
             advice = (
                 "Install a driver and a build of PyTorch that suit each other and the GPU." if found.is_fault else ""

@@ -7,7 +7,7 @@ import sys
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
-from shardwise.distributed.caller.local_pool import rank_environment
+from shardwise.distributed.caller.spare_ranks import rank_environment
 from shardwise.errors import ShardwiseError, install_advice
 
 HOST_DEVICES_FLAG = "--xla_force_host_platform_device_count"

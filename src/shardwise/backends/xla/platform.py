@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
-from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
 from types import MappingProxyType
@@ -104,6 +103,8 @@ class XlaPlatform(Platform):
         return True
 
     def examine(self, time_all_reduce: Callable[[list[str]], Finding]) -> Iterator[Finding]:
+        from importlib.metadata import version  # late, since every start imports this module
+
         if find_spec("jax") is None:
             yield Finding("XLA devices", "none, since the xla extra is not installed")
             return

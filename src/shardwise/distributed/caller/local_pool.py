@@ -6,7 +6,6 @@ import os
 import signal
 import socket
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -15,6 +14,7 @@ from typing import NamedTuple
 
 from shardwise import native, system
 from shardwise.distributed.caller.pool import Listener, Pool
+from shardwise.distributed.caller.spare_ranks import COMMAND, claim_spare, rank_environment
 from shardwise.distributed.channel import LOOPBACK, Channel, listen
 from shardwise.distributed.rank_setup import Ready
 from shardwise.distributed.shared_state import SharedState
@@ -23,7 +23,6 @@ from shardwise.errors import RankFailed, ShardwiseError
 from shardwise.host import Host
 from shardwise.sharding.grid import Grid
 
-KEPT_BYTES = 1 << 29  # of memory that the last call used and the next one may
 _SAVING_STALL_SECONDS = 10
 
 
@@ -119,13 +118,15 @@ class RankPool(Pool):
 
     def _spawn(self, rank: int, descriptors: list[int]) -> None:
         store_address, store_port = self.part.store or (LOOPBACK, 0)
-        arguments = [rank, self._grid.ranks, self._owner, *descriptors, store_port, store_address, self.part.address]
-        self._processes[rank] = subprocess.Popen(
-            [sys.executable, "-P", "-m", "shardwise.worker", self._role.module, *map(str, arguments)],
+        arguments = [*map(str, [rank, self._grid.ranks, self._owner, store_port]), store_address, self.part.address]
+        environment = rank_environment(self._role.keeps_freed_memory)
+        spare = claim_spare(arguments, descriptors, environment) if self._role.module == "generation" else None
+        self._processes[rank] = spare or subprocess.Popen(
+            [*COMMAND, self._role.module, *arguments, *map(str, descriptors)],
             pass_fds=[descriptor for descriptor in descriptors if descriptor >= 0],
             stdin=subprocess.DEVNULL,
             stdout=None if self._role.runs_users_program else subprocess.DEVNULL,
-            env=rank_environment(self._role.keeps_freed_memory),
+            env=environment,
             start_new_session=True,  # the terminal's Ctrl-C is for the caller alone
         )
         self.pids.append(self._processes[rank].pid)
@@ -177,16 +178,6 @@ class RankPool(Pool):
         for process in self._processes.values():
             with contextlib.suppress(subprocess.TimeoutExpired):  # blocked in the kernel, as on a dead mount
                 process.wait(10)
-
-
-def rank_environment(keeps_freed_memory: bool = False) -> Mapping[str, str]:
-    allocator = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(KEPT_BYTES)} if keeps_freed_memory else {}
-    return {
-        **allocator,
-        **os.environ,
-        "PYTHONPATH": os.pathsep.join(filter(None, map(str, sys.path))),  # the caller's packages, however found
-        "OPENBLAS_NUM_THREADS": "1",  # NumPy would start a thread for every core
-    }
 
 
 def ranks_of(

@@ -39,13 +39,13 @@ class RankProcess:
         rank: int,
         ranks: int,
         caller: int,
+        store_port: int,
         channel: int,
         shared_file: int,
         rendezvous: int,
         exchange: int,
         inward: int,
         outward: int,
-        store_port: int,
     ) -> None:
         self._role, self.rank, self.ranks, self.exchange = role, rank, ranks, exchange
         self.shared_state, self.shared_file = SharedState(shared_file, ranks), shared_file

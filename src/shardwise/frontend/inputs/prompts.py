@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from numbers import Number
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from shardwise.autoshard.generation.image_processor import ImageProcessor
 from shardwise.backends.interface import NO_TOKEN
@@ -16,11 +16,13 @@ from shardwise.frontend.chat.parts import read_parts
 from shardwise.frontend.chat.protocol import ReplyPlan
 from shardwise.frontend.chat.reader import Chat, ChatOptions, ChatReader
 from shardwise.frontend.inputs.embeddings import holds_floats, is_embedded, read_embedded
-from shardwise.frontend.inputs.image_prompts import ImageEncoder, ImagePrompt
 from shardwise.frontend.inputs.images import open_images
-from shardwise.frontend.inputs.token_finder import TokenFinder
 from shardwise.protocol.messages import Embedded
 from shardwise.tensors.dtypes import Array
+
+if TYPE_CHECKING:
+    from shardwise.frontend.inputs.image_prompts import ImageEncoder, ImagePrompt
+    from shardwise.frontend.inputs.token_finder import TokenFinder
 
 
 def _plain(value: Any) -> Any:
@@ -55,7 +57,7 @@ class Encoded:
     inputs: Mapping[str, Array] = field(default_factory=dict)  # more for the model's forward, such as an image's
     embedded: Embedded | None = None
     reply: ReplyPlan | None = None  # for a chat
-    images: ImagePrompt | None = None  # for the decoder, instead of `inputs`
+    images: "ImagePrompt | None" = None  # for the decoder, instead of `inputs`
 
 
 @dataclass(frozen=True)
@@ -66,9 +68,9 @@ class PromptReader:
     images: ImageProcessor | str | None = None  # for a vision-language model; a string says why it takes none
     embedding_width: int | None = None  # None where the model runs on transformers' code
     is_for_embeddings: bool = False
-    token_finder: TokenFinder | None = None  # for a model that needs the ids of embedded prompts
+    token_finder: "TokenFinder | None" = None  # for a model that needs the ids of embedded prompts
     given_width: int = 0  # of the decoder's vectors, if they have more than the embedding
-    image_encoder: ImageEncoder | None = None  # where the decoder takes images
+    image_encoder: "ImageEncoder | None" = None  # where the decoder takes images
 
     def require_tokenizer(self, purpose: str) -> Any:
         if self.tokenizer is None:
@@ -180,6 +182,8 @@ class PromptReader:
             processor = self._unescaping_images if MARK in text else processor
             ids, inputs = processor.encode(text, images, name, special_tokens)
             if self.image_encoder:
+                from shardwise.frontend.inputs.image_prompts import ImagePrompt  # late, since it imports the decoder
+
                 ids = self._checked(ids, name, 1)
                 return Encoded(ids, reply=chat.plan(text), images=ImagePrompt(self.image_encoder, ids, images, name))
         return Encoded(self._checked(ids, name, 1), inputs, reply=chat.plan(text))
