@@ -8,7 +8,6 @@ import os
 import random
 import re
 import subprocess
-import sys
 import tempfile
 import time
 from functools import partial
@@ -25,15 +24,6 @@ from transformers.utils.logging import disable_progress_bar
 import shardwise as sw
 from shardwise import native, system
 
-FIRST_TOKEN = {
-    "shardwise": "import shardwise as sw\nllm = sw.LLM({model!r}, tp=2)\nprint(llm.generate('Hello', max_tokens=1))",
-    "transformers": (
-        "from transformers import AutoModelForCausalLM, AutoTokenizer\n"
-        "tokenizer, model = AutoTokenizer.from_pretrained({model!r}), AutoModelForCausalLM.from_pretrained({model!r})\n"
-        "print(tokenizer.decode(model.generate(**tokenizer('Hello', return_tensors='pt'), max_new_tokens=1)[0]))"
-    ),
-}
-OPEN = "import sys, time, shardwise as sw; t = time.time(); llm = sw.LLM(sys.argv[1], tp=2); print(time.time() - t)"
 GGUF_KINDS = {"16": ["bf16", "f16"], "int8": ["q8_0"], "int4": ["q4_0"]}
 WEIGHT_BYTES = {"16": (2, 2), "int8": (34 / 32, 34 / 32), "int4": (18 / 32, 34 / 32)}  # in the layers, and in the table
 
@@ -109,37 +99,6 @@ def held(name):
             print(f"{name} {kind} bytes per weight: {sum(each.weight_bytes for each in llm.ranks) / weights:.3f}")
 
 
-def reopen(name):
-    def opening(folder):
-        return float(subprocess.check_output([sys.executable, "-c", OPEN, folder]))
-
-    def reading(folder):
-        started = time.perf_counter()
-        for path in folder.iterdir():
-            with path.open("rb") as file:
-                while file.readinto(buffer):
-                    pass
-        return time.perf_counter() - started
-
-    buffer = bytearray(1 << 20)
-    for kind in (None, "int4"):
-        with tempfile.TemporaryDirectory(dir=ARGUMENTS.workspace) as scratch:
-            saved, tiny = Path(scratch, "saved"), Path(scratch, "tiny")
-            for model, folder in [(name, saved), ("tiny", tiny)]:
-                source, tokenizer = (models.folder(each, ARGUMENTS.workspace) for each in (model, name))
-                with sw.LLM(source, tp=2, quantize=kind, tokenizer=tokenizer) as llm:
-                    llm.save(folder)
-            measures = {
-                "saved": partial(opening, saved),
-                "tiny": partial(opening, tiny),
-                "read": partial(reading, saved),
-            }
-            interleave(measures, 1)
-            samples = interleave(measures, ARGUMENTS.pairs)
-        added = [a - b for a, b in zip(samples["saved"], samples["tiny"], strict=True)]
-        report(f"{name} {kind} opening, less a tiny model's, over one read", added, samples["read"], "s")
-
-
 def memory(name):
     def peaks(folder):
         with sw.LLM(folder, tp=2) as llm:
@@ -151,22 +110,6 @@ def memory(name):
     extra = max(peaks(folder)) - min(peaks(models.folder("tiny", ARGUMENTS.workspace)))
     share = (folder / "model.safetensors").stat().st_size / 2
     print(f"{name} rank peak over half the weights: {extra / 1e6:.0f} / {share / 1e6:.0f} MB = {extra / share:.2f}x")
-
-
-def start(name):
-    def seconds(code):
-        started = time.perf_counter()
-        with subprocess.Popen([sys.executable, "-u", "-c", code], stdout=subprocess.PIPE) as process:
-            assert process.stdout.readline()
-            elapsed = time.perf_counter() - started
-            process.stdout.read()
-        return elapsed
-
-    model = str(models.folder(name, ARGUMENTS.workspace))
-    samples = interleave(
-        {label: partial(seconds, code.format(model=model)) for label, code in FIRST_TOKEN.items()}, ARGUMENTS.pairs
-    )
-    report(f"{name} start to first token, over transformers", *samples.values(), "s")
 
 
 def queue(name):
@@ -214,7 +157,7 @@ def all_reduce():
 
 
 if __name__ == "__main__":
-    per_model = {each.__name__: each for each in (speed, held, reopen, memory, start, queue, one_core)}
+    per_model = {each.__name__: each for each in (speed, held, memory, queue, one_core)}
     once = {"all_reduce": all_reduce, "accuracy": lambda: accuracy(ARGUMENTS.workspace, ARGUMENTS.peers)}
     parser = argparse.ArgumentParser(description=__doc__)
     parts = {"only": [*per_model, *once], "models": ["135M", "1B"], "jobs": list(JOBS), "widths": list(GGUF_KINDS)}
@@ -226,7 +169,7 @@ if __name__ == "__main__":
     ARGUMENTS = parser.parse_args()
     ARGUMENTS.workspace = ARGUMENTS.peers / "models"
     ARGUMENTS.workspace.mkdir(parents=True, exist_ok=True)
-    os.environ |= QUIET
+    os.environ |= QUIET | {"SHARDWISE_CACHE_GB": "0"}  # or ranks would write the cache while others are timed
     disable_progress_bar()
     for benchmark in ARGUMENTS.only:
         if benchmark in once:
