@@ -9,7 +9,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from shardwise.checkpoint.gguf.variants import DEFAULT_TAG, choose_file, models_among
+from shardwise.checkpoint.gguf.variants import DEFAULT_TAG, choose_file, models_among, parts_of
 from shardwise.checkpoint.overrides import overridden
 from shardwise.errors import InvalidArgument, ShardwiseError, explained, warn
 from shardwise.tensors.file_stamps import Stamp, changed, stamp_of
@@ -98,15 +98,19 @@ class ModelSource:
         )
 
     @cached_property
+    def _gguf_place(self) -> tuple["ModelSource", str]:
+        """The folder or repository, and the file's name in it."""
+        if tagged := _TAGGED.fullmatch(self.name):
+            home = replace(self, name=tagged["place"])
+            return home, choose_file(home._list_files(), tagged["tag"], home.name, home._doubt_about_listing())
+        place, _, filename = self.name.rpartition("/")
+        return replace(self, name=place or "/"), filename
+
+    @cached_property
     def gguf(self) -> "GgufModel":
         from shardwise.checkpoint.gguf.model import GgufModel
 
-        if tagged := _TAGGED.fullmatch(self.name):
-            home = replace(self, name=tagged["place"])
-            filename = choose_file(home._list_files(), tagged["tag"], home.name, home._doubt_about_listing())
-        else:
-            place, _, filename = self.name.rpartition("/")
-            home = replace(self, name=place or "/")
+        home, filename = self._gguf_place
 
         def fetch(filenames: Sequence[str]) -> list[Path]:
             home.prefetch(filenames)
@@ -172,6 +176,17 @@ class ModelSource:
             return Path(self.name)
         snapshot = self._repository.snapshot()
         return snapshot and snapshot / self._in_repository()
+
+    def local_files(self) -> list[Path]:
+        """Those that opening it may read, as far as they are on disk. GGUF files are downloaded first."""
+        if self.is_gguf:
+            home, filename = self._gguf_place
+            home.prefetch(parts := parts_of(filename))
+            return list(filter(None, map(home.find, parts)))
+        self.find(ADAPTER_CONFIG if self.applied_to else "config.json")  # brings the hub's revision up to date
+        folder = self.local_folder()
+        found = [*folder.glob("*"), *folder.glob("additional_chat_templates/*")] if folder else []
+        return sorted(filter(Path.is_file, found))
 
     def find(self, filename: str) -> Path | None:
         """The file's place on disk, after downloading it if need be."""

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from shardwise.autoshard.generation.image_processor import ImageProcessor
 from shardwise.backends.platform import TORCH_PROCESS_BYTES
@@ -16,14 +16,15 @@ from shardwise.checkpoint.held_tower import HeldTower
 from shardwise.config import Options
 from shardwise.distributed.rank_setup import RankSetup
 from shardwise.errors import ShardwiseError, warn
-from shardwise.frontend.cluster import ray_hosts, torchrun_hosts
-from shardwise.frontend.cluster.hosts import Cluster
 from shardwise.frontend.engine_client import EngineClient
 from shardwise.frontend.generation_config import GenerationDefaults
 from shardwise.frontend.inputs.image_prompts import ImageEncoder
 from shardwise.frontend.inputs.tower import TowerClient
 from shardwise.frontend.llm_engine import LLMEngine
-from shardwise.frontend.save import ModelFiles, read_files
+from shardwise.frontend.reopening.cache import OpeningCache, Reopened
+from shardwise.frontend.reopening.files import OpenedFiles
+from shardwise.frontend.reopening.warning_log import WarningLog
+from shardwise.frontend.save import read_files
 from shardwise.host import Host
 from shardwise.planning.draft_config import read_draft
 from shardwise.planning.layout import Layout, ModelInfo
@@ -31,6 +32,9 @@ from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.rank_start import finish_loading, setups_for
 from shardwise.protocol.job import DecoderJob
 from shardwise.system import no_garbage_collection
+
+if TYPE_CHECKING:
+    from shardwise.frontend.cluster.hosts import Cluster
 
 
 def launch(model: object, options: Options) -> LLMEngine:
@@ -42,29 +46,37 @@ def launch(model: object, options: Options) -> LLMEngine:
         on_failure.callback(ranks.close)
         if not cluster:
             _start_early(ranks, model_config)
-        with no_garbage_collection():  # the first look at the config imports transformers, while the ranks start
-            is_optimized = model_config.is_optimized
-        if is_optimized:
-            info, job, weights_key, tower = _load_decoder(ranks, model_config, cluster)
+        cache = OpeningCache(model_config)
+        reopened = cache.find()
+        if layout := _lay_out_decoder(model_config, reopened, cache.log):
+            info, job, tower = _load_decoder(ranks, model_config, layout, cluster)
+            weights_key = reopened.weights_key if reopened else key_of(replace(layout.weights, tower=None))
         else:
             ranks.close()  # those would have run the decoder
             info, job, weights_key, tower = *_load_module(ranks, model_config, cluster), None, None
-        with no_garbage_collection():
-            files = read_files(model_config)
-            if is_optimized and model_config.has_tower:
+        if reopened:
+            opened = reopened.open_files()
+        else:
+            with no_garbage_collection(), cache.log.recording():
+                opened = OpenedFiles.of(files := read_files(model_config))
+            if layout and model_config.has_tower:
                 info = replace(info, images=_read_processor(model_config, tower))
-        defaults = _read_defaults(files, info.decoder_start)
+            elif layout:
+                cache.prepare(layout, weights_key, files)
+        defaults = GenerationDefaults.from_generation_config(opened.generation, opened.other_eos, info.decoder_start)
         if info.context < info.wanted_context:
             limit = "kv_cache_tokens" if options.kv_cache_tokens else "the free memory"
             warn(f"max_context is {info.context} tokens instead of {info.wanted_context}: {limit} allows no more.")
-        client = finish_loading(cast(EngineClient, ranks.client), info.parameters, ranks.restart)
+        quiet_seconds = 1 if reopened else 0  # importing the progress bar would be much of such a start
+        client = finish_loading(cast(EngineClient, ranks.client), info.parameters, ranks.restart, quiet_seconds)
+        cache.write()
         if cluster:
             client.pool.when_ended(cluster.close)
         if tower:
             client.pool.when_ended(tower.close)
         if encoder := _image_encoder(model_config, info, job, tower):
             client.pool.when_ended(encoder.tower.close)
-        engine = LLMEngine(client, info, files, defaults, job, weights_key, tower, encoder)
+        engine = LLMEngine(client, info, opened, defaults, job, weights_key, tower, encoder)
         if options.warmup:
             engine.warmup()
         on_failure.pop_all()
@@ -74,7 +86,7 @@ def launch(model: object, options: Options) -> LLMEngine:
 class _Ranks:
     """The processes that are starting. Others take their place if the model or the GPUs' all-reduce needs that."""
 
-    def __init__(self, model_config: ModelConfig, cluster: Cluster | None) -> None:
+    def __init__(self, model_config: ModelConfig, cluster: "Cluster | None") -> None:
         self._model_config, self._cluster = model_config, cluster
         self._worker, self._jobs = "", list[Any]()
         self.client: EngineClient | None = None
@@ -108,9 +120,11 @@ class _Ranks:
         return self.client
 
 
-def _open_cluster(model: object, options: Options, on_failure: ExitStack) -> Cluster | None:
+def _open_cluster(model: object, options: Options, on_failure: ExitStack) -> "Cluster | None":
     if options.cluster is None:
         return None
+    from shardwise.frontend.cluster import ray_hosts, torchrun_hosts
+
     opener = ray_hosts.open_cluster if options.cluster == "ray" else torchrun_hosts.open_cluster
     if cluster := opener(model, options):
         on_failure.callback(cluster.close)
@@ -132,13 +146,23 @@ def _start_early(ranks: _Ranks, model_config: ModelConfig) -> None:
         ranks.start_decoder(devices, expected)
 
 
+def _lay_out_decoder(model_config: ModelConfig, reopened: Reopened | None, log: WarningLog) -> Layout | None:
+    """None if the model runs on its own code."""
+    with no_garbage_collection(), log.recording():  # reading the config imports transformers, while the ranks start
+        if not reopened and not model_config.is_optimized:
+            return None
+    model_config.available.check_kernels(model_config.options)
+    if reopened:
+        return model_config.lay_out(reopened.weights, reopened.draft)
+    with log.recording():
+        return _lay_out_checkpoint(model_config)
+
+
 def _load_decoder(
-    ranks: _Ranks, model_config: ModelConfig, cluster: Cluster | None
-) -> tuple[ModelInfo, DecoderJob, str | None, HeldTower | None]:
-    """With the job of the whole model, the key of its weights, and any tower."""
+    ranks: _Ranks, model_config: ModelConfig, layout: Layout, cluster: "Cluster | None"
+) -> tuple[ModelInfo, DecoderJob, HeldTower | None]:
+    """With the job of the whole model, and any tower."""
     available = model_config.available
-    available.check_kernels(model_config.options)
-    layout = _lay_out_checkpoint(model_config)
     cache, grid = layout.fit_cache(model_config.free_memory), layout.grid
     client = ranks.client or ranks.start_decoder(layout.devices)
     shares_routes = not available.rounds_alike(layout.backend, grid.tp)
@@ -164,13 +188,14 @@ def _load_decoder(
     )
     whole = replace(layout.job(cache.capacity), tensors=None, draft=None)
     tower = HeldTower(layout.weights.tower) if layout.weights.tower else None
-    return info, whole, key_of(replace(layout.weights, tower=None)), tower
+    return info, whole, tower
 
 
 def _read_processor(model_config: ModelConfig, tower: HeldTower | None) -> ImageProcessor | str | None:
     from shardwise.autoshard.generation.vision import read_image_processor
 
-    return read_image_processor(model_config) if tower else "Its checkpoint has no vision tower."
+    with no_garbage_collection():
+        return read_image_processor(model_config) if tower else "Its checkpoint has no vision tower."
 
 
 def _image_encoder(
@@ -188,7 +213,7 @@ def _image_encoder(
     return ImageEncoder(info.images, TowerClient(tower, setup), placeholder, job.spec, job.capacity)
 
 
-def _load_module(ranks: _Ranks, model_config: ModelConfig, cluster: Cluster | None) -> tuple[ModelInfo, Any]:
+def _load_module(ranks: _Ranks, model_config: ModelConfig, cluster: "Cluster | None") -> tuple[ModelInfo, Any]:
     options, (devices, *others) = model_config.options, model_config.available.choices
     reason = f"{model_config.obstacle_to_decoder}, so the model runs on transformers' code"
     options.device_platform.require("generation", reason=reason)
@@ -250,10 +275,3 @@ def _lay_out_checkpoint(model_config: ModelConfig) -> Layout:
         model_config.lay_out(model)
     model = model_config.fetch_weights()
     return model_config.lay_out(model, draft.fetch_weights(model) if draft else None)
-
-
-def _read_defaults(files: ModelFiles, decoder_start: int | None) -> GenerationDefaults:
-    others = (files.config, files.config.get_text_config(), files.tokenizer)
-    return GenerationDefaults.from_generation_config(
-        files.generation, [getattr(each, "eos_token_id", None) for each in others], decoder_start
-    )

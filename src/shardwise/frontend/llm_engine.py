@@ -25,6 +25,7 @@ from shardwise.frontend.inputs.image_prompts import ImageEncoder
 from shardwise.frontend.inputs.prompts import Encoded, PromptReader, is_chat, name_of
 from shardwise.frontend.inputs.token_finder import TokenFinder
 from shardwise.frontend.outputs import OutputProcessor
+from shardwise.frontend.reopening.files import OpenedFiles
 from shardwise.frontend.sampling_params import SamplingParams, params_for_each
 from shardwise.frontend.save import ModelFiles, save_decoder
 from shardwise.frontend.unused_ids import tokenless_ids
@@ -42,7 +43,7 @@ class LLMEngine:
 
     client: EngineClient
     info: ModelInfo
-    files: ModelFiles
+    opened: OpenedFiles
     defaults: GenerationDefaults
     job: Any  # of the whole model, with no tensors if it is a DecoderJob
     weights_key: str | None  # the same only for the decoder with the same weights, from untouched files
@@ -53,7 +54,7 @@ class LLMEngine:
         self.close = weakref.finalize(self, self.client.pool.close)
         info = self.info
         self.prompts = PromptReader(
-            self.files.tokenizer,
+            self.opened.tokenizer,
             info.vocabulary,
             info.context,
             info.images,
@@ -64,6 +65,11 @@ class LLMEngine:
         if isinstance(self.job, DecoderJob) and self.job.spec.per_layer_embeddings:
             self.prompts = replace(self.prompts, token_finder=TokenFinder(self.job, self.client.ask))
         self.grammars = GrammarReader(self.prompts.require_tokenizer, info.vocabulary, self.client.tell_replicas)
+
+    @property
+    def files(self) -> ModelFiles:
+        """For a model that was opened before, the first look imports transformers."""
+        return self.opened.whole()
 
     @property
     def ranks(self) -> list[Rank]:
@@ -109,11 +115,11 @@ class LLMEngine:
             )
 
     def warmup(self) -> None:
-        from huggingface_hub.utils.tqdm import tqdm
-
         self.client.check_open()
         if not self.platform.compiles_ahead:
             return
+        from huggingface_hub.utils.tqdm import tqdm
+
         with tqdm(desc="Compiling", unit=" programs", leave=False) as bar:
             while True:
                 [(left, bar.total)] = self.client.ask(CompileSome())

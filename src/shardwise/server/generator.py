@@ -22,6 +22,7 @@ class Generator:
         self._engine, self._template = (engine := engine_of(llm)), chat_template
         self.close, self.check_open, self.ranks = engine.close, engine.client.check_open, engine.ranks
         self.max_context, self.decode, self.eos_ids = llm.max_context, engine.prompts.decode, engine.defaults.eos_ids
+        _ = llm.tokenizer  # now, since a request that needed it would hold up the others for seconds
         if chat_template is not None:  # now, so that one that cannot be used stops the start
             engine.prompts.chats.protocol(ChatOptions(chat_template))
         self._special_ids = set(engine.prompts.special_ids.values())

@@ -1,6 +1,5 @@
 """The metadata and the table of tensors of a GGUF file, or of all the files that a model is split into."""
 
-import re
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -12,9 +11,8 @@ from gguf.constants import GGUFValueType
 from gguf.gguf_reader import GGUFReader
 
 from shardwise.checkpoint.gguf.tensors import TensorInfo
+from shardwise.checkpoint.gguf.variants import parts_of
 from shardwise.errors import ShardwiseError, explained
-
-_SPLIT = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -49,10 +47,8 @@ class _Reader(GGUFReader):
 
 def read_gguf(name: str, fetch: Callable[[list[str]], list[Path]]) -> GgufFile:
     """`name` may be that of any of a split model's files. The first has the metadata."""
-    split = _SPLIT.search(name)
-    count = int(split[1]) if split else 1
-    names = [_SPLIT.sub(rf"-{number:05}-of-\1\2", name) for number in range(1, max(count, 1) + 1)]
-    first, *_ = files = [_read_one(path) for path in fetch(names)]
+    first, *_ = files = [_read_one(path) for path in fetch(parts_of(name))]
+    count = len(files)
     entries = {name: entry for file in files for name, entry in file.entries.items()}
     places = [(file.metadata.get("split.no", 0), file.metadata.get("split.count") or 1) for file in files]
     if places != [(number, count) for number in range(count)] or len(entries) < sum(len(f.entries) for f in files):

@@ -9,6 +9,7 @@ from shardwise.errors import ShardwiseError
 DEFAULT_TAG = "latest"
 _USUAL = "Q4_K_M"
 _ENDING = re.compile(r"(-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
+_SPLIT = re.compile(r"-\d{5}-of-(\d{5})(\.gguf)$", re.IGNORECASE)
 _NO_MODEL = re.compile(r"mmproj|^imatrix|[-._]imatrix\.gguf$", re.IGNORECASE)
 
 
@@ -16,6 +17,12 @@ def models_among(filenames: Iterable[str]) -> dict[str, str]:
     """One file of each model, by its name without the ending."""
     files = [name for name in filenames if _ENDING.search(name) and not _NO_MODEL.search(PurePosixPath(name).name)]
     return {_ENDING.sub("", name): name for name in sorted(files, reverse=True)}
+
+
+def parts_of(name: str) -> list[str]:
+    """The names of all the files of a model, given any of them."""
+    count = int(split[1]) if (split := _SPLIT.search(name)) else 1
+    return [_SPLIT.sub(rf"-{number:05}-of-\1\2", name) for number in range(1, max(count, 1) + 1)]
 
 
 def choose_file(filenames: Iterable[str], tag: str, place: str, doubt: str = "") -> str:
