@@ -1,4 +1,4 @@
-"""The mean KL divergence from float32 of each quantized SmolLM2-135M, on the prose of Python's reference manual."""
+"""The mean KL divergence from float32 of quantized real models, on the prose of Python's reference manual."""
 
 import json
 import re
@@ -7,6 +7,7 @@ import tempfile
 from pathlib import Path
 from pydoc_data.topics import topics
 
+import gguf
 import models
 import numpy as np
 import torch
@@ -24,7 +25,13 @@ numpy.save(sys.argv[2], [model.logits([ids], 0, every=True).copy() for ids in js
 
 
 def accuracy(workspace, peers):
-    folder = models.folder("135M", workspace)
+    compare("135M", SETTINGS, ["q8_0", "q4_0", "q4_k_m"], workspace, peers)
+    for name in ("360M", "gpt2"):
+        compare(name, [{"quantize": "int4"}], ["q4_k_m"], workspace, peers)
+
+
+def compare(name, settings, gguf_kinds, workspace, peers):
+    folder = models.folder(name, workspace)
     paragraphs = [
         each for text in topics.values() for each in text.split("\n\n") if re.fullmatch(r"\w[^>=|]{200,}", each)
     ]
@@ -33,14 +40,22 @@ def accuracy(workspace, peers):
     with torch.no_grad():
         exact = AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)(ids).logits.log_softmax(-1)
 
-    def report(what, logits):
-        print(f"KL of {what}: {(exact.exp() * (exact - logits.log_softmax(-1))).sum(-1).mean():.4f}", flush=True)
+    def report(what, logits, size):
+        divergence = (exact.exp() * (exact - logits.log_softmax(-1))).sum(-1).mean()
+        print(f"{name}, KL of {what}: {divergence:.4f}, with {size / 1e6:.1f} MB of weights", flush=True)
 
-    for options in SETTINGS:
-        with sw.LLM(folder, tp=2, **options) as llm:
-            report(options, torch.stack([llm.logits(each) for each in ids.tolist()]))
-    for kind in ("q8_0", "q4_0"):
+    def ours(what, model, **options):
+        with sw.LLM(model, tp=1, **options) as llm:
+            report(what, torch.stack([llm.logits(each) for each in ids.tolist()]), llm.ranks[0].weight_bytes)
+
+    for options in settings:
+        ours(options, folder, **{"dtype": "bfloat16"} | options)
+    for kind in gguf_kinds:
+        path = models.gguf(name, kind, workspace, peers)
         with tempfile.NamedTemporaryFile(suffix=".npy") as file:
-            command = [peers / "bin/python", "-c", IN_LLAMA_CPP, models.gguf("135M", kind, workspace, peers), file.name]
+            command = [peers / "bin/python", "-c", IN_LLAMA_CPP, path, file.name]
             subprocess.run(command, input=json.dumps(ids.tolist()), text=True, check=True, cwd=Path(__file__).parent)
-            report(f"llama.cpp {kind}", torch.from_numpy(np.load(file.name)))
+            size = sum(each.n_bytes for each in gguf.GGUFReader(path).tensors)
+            report(f"llama.cpp {kind}", torch.from_numpy(np.load(file.name)), size)
+        if kind == "q4_k_m":
+            ours("that file in shardwise", path)

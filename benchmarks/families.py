@@ -10,7 +10,6 @@ from functools import partial
 from pathlib import Path
 
 from engines import TOKEN_IDS
-from gguf import GGMLQuantizationType
 from measurers import HERE, QUIET, fastest, start_engine, start_limits
 from pairs import interleave, report
 from random_gguf import active_bytes, random_gguf
@@ -24,7 +23,7 @@ HYBRID = "Qwen3.5-4B"
 def file_of(name, shape):
     kind = "MXFP4" if shape.architecture == "gpt-oss" else ARGUMENTS.type
     path = ARGUMENTS.workspace / f"{name}-{shape.keys['block_count']}-layers-{kind}.gguf"
-    return random_gguf(path, shape, GGMLQuantizationType[ARGUMENTS.type])
+    return random_gguf(path, shape, ARGUMENTS.type)
 
 
 def start_ours(path):
@@ -53,7 +52,7 @@ def speed(name):
             samples = measure_in_turns({"ours": ours, label: peer} | ({"limit": limit} if job == "decode" else {}), job)
             report(f"{name} {job}, tp={ARGUMENTS.tp} over {label}", samples["ours"], samples[label], "tokens/s")
             if job == "decode":
-                gigabytes = 1e-9 * active_bytes(SHAPES[name], GGMLQuantizationType[ARGUMENTS.type])
+                gigabytes = 1e-9 * active_bytes(SHAPES[name], ARGUMENTS.type)
                 read = [gigabytes * each for each in samples["ours"]]
                 report("  active weights over the memory read limit", read, samples["limit"], "GB/s")
 

@@ -8,6 +8,7 @@ from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL = {"135M": SMOLLM, "360M": "HuggingFaceTB/SmolLM2-360M-Instruct"}
 SHAPES = {
     # Llama-3.2-1B's
     "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
@@ -15,18 +16,21 @@ SHAPES = {
     "tiny": {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
     | {"num_key_value_heads": 2, "vocab_size": 128},
 }
-TO_Q4_0 = """
+QUANTIZE = """
 import sys, llama_cpp as api
 settings = api.llama_model_quantize_default_params()
-settings.ftype = api.LLAMA_FTYPE_MOSTLY_Q4_0
+settings.ftype = getattr(api, f"LLAMA_FTYPE_MOSTLY_{sys.argv[3].upper()}")
 sys.exit(api.llama_model_quantize(sys.argv[1].encode(), sys.argv[2].encode(), settings))
 """
 
 
 def folder(name, workspace):
-    if name == "135M":
-        return Path(snapshot_download(SMOLLM, allow_patterns=["*.json", "*.safetensors", "*.txt"]))
+    if name in REAL:
+        return Path(snapshot_download(REAL[name], allow_patterns=["*.json", "*.safetensors", "*.txt"]))
     path = workspace / name
+    if not path.exists() and name == "gpt2":  # without the causal masks, which the converter to GGUF rejects
+        for kind in (AutoModelForCausalLM, AutoTokenizer):
+            kind.from_pretrained(name).save_pretrained(path)
     if not path.exists():
         torch.manual_seed(0)
         config = LlamaConfig(tie_word_embeddings=True, **SHAPES[name])
@@ -39,8 +43,8 @@ def folder(name, workspace):
 def gguf(name, kind, workspace, peers):
     path = workspace / f"{name}-{kind}.gguf"
     if not path.exists():
-        if kind == "q4_0":
-            arguments = ["-c", TO_Q4_0, gguf(name, "bf16", workspace, peers), path]
+        if kind not in ("bf16", "f16", "q8_0"):
+            arguments = ["-c", QUANTIZE, gguf(name, "f16" if name == "gpt2" else "bf16", workspace, peers), path, kind]
         else:
             converter = peers / "llama-cpp-python/vendor/llama.cpp/convert_hf_to_gguf.py"
             arguments = [converter, folder(name, workspace), "--outtype", kind, "--outfile", path]

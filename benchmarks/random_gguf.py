@@ -8,31 +8,38 @@ import numpy as np
 from gguf import GGMLQuantizationType as Type
 
 _POOL_BLOCKS = 100_003  # a prime, so that rows don't repeat
-_CODE_DEVIATIONS = {Type.Q8_0: 74, Type.Q4_0: 4.6, Type.MXFP4: 2.9}
+# Where a block has its float16 factors, if not just one at its start.
+_FACTORS = {Type.Q4_K: slice(0, 4), Type.Q5_K: slice(0, 4), Type.Q6_K: slice(208, 210)}
 
 
-def type_of(shape, name, layers_type):
-    """As in the usual files, but the head is Q8_0 and not Q6_K, so that both engines read the same bytes."""
+def type_of(shape, name, mix):
+    """As llama.cpp makes such a file. Beside Q4_0, the head is Q8_0 and not Q6_K."""
     if len(shape.tensors[name]) == 1 or re.search("gate_inp|conv1d|bias", name):
         return Type.F32
     if shape.architecture == "gpt-oss":
         return Type.MXFP4 if "_exps" in name else Type.Q8_0
-    return Type.Q8_0 if name in ("token_embd.weight", "output.weight") else layers_type
+    if name in ("token_embd.weight", "output.weight"):
+        return Type.Q8_0 if mix in ("Q4_0", "Q8_0") else Type.Q6_K
+    if mix == "Q4_K_M":
+        layer, edge = int(name.split(".")[1]), shape.keys["block_count"] // 8
+        has_more_bits = layer < edge or layer >= 7 * edge or (layer - edge) % 3 == 2
+        return Type.Q6_K if has_more_bits and re.search("attn_v|ffn_down", name) else Type.Q4_K
+    return Type.Q5_K if mix == "IQ4_XS" and "attn_v" in name else Type[mix]
 
 
-def active_bytes(shape, layers_type):
+def active_bytes(shape, mix):
     """What decoding one token reads. A float32 matrix counts as 16 bits, which is how shardwise holds it."""
     head = "output.weight" if "output.weight" in shape.tensors else "token_embd.weight"
     total = 0
     for name, sizes in shape.tensors.items():
-        weights, size = gguf.GGML_QUANT_SIZES[kind := type_of(shape, name, layers_type)]
+        weights, size = gguf.GGML_QUANT_SIZES[kind := type_of(shape, name, mix)]
         share = shape.keys["expert_used_count"] / shape.keys["expert_count"] if "_exps" in name else 1
         if name == head or "token_embd" not in name:
             total += share * math.prod(sizes) * (2 if kind == Type.F32 else size / weights)
     return total
 
 
-def random_gguf(path, shape, layers_type):
+def random_gguf(path, shape, mix):
     """Keeps the file if it is there."""
     if path.exists():
         return path
@@ -41,7 +48,7 @@ def random_gguf(path, shape, layers_type):
     for key, value in shape.keys.items():
         kind = gguf.GGUFValueType.UINT32 if type(value) is int else gguf.GGUFValueType.get_type(value)
         writer.add_key_value(f"{shape.architecture}.{key}", value, kind)
-    types = {name: type_of(shape, name, layers_type) for name in shape.tensors}
+    types = {name: type_of(shape, name, mix) for name in shape.tensors}
     for name, sizes in shape.tensors.items():
         size = math.prod(gguf.quant_shape_to_byte_shape(sizes, types[name]))
         writer.add_tensor_info(name, sizes, np.dtype(np.float32), size, raw_dtype=types[name])
@@ -52,7 +59,7 @@ def random_gguf(path, shape, layers_type):
         if types[name] == Type.F32:
             writer.write_tensor_data(_floats(generator, name, sizes).astype(np.float32))
         else:
-            writer.write_tensor_data(_blocks(generator, types[name], _deviation(name, sizes), math.prod(sizes) // 32))
+            writer.write_tensor_data(_blocks(generator, types[name], _deviation(name, sizes), math.prod(sizes)))
     writer.close()
     return path.with_suffix(".part").rename(path)
 
@@ -78,12 +85,15 @@ def _floats(generator, name, sizes):
     return generator.normal(0, 0.002 if "bias" in name else _deviation(name, sizes), sizes)
 
 
-def _blocks(generator, kind, deviation, count):
-    pool = generator.integers(256, size=(min(count, _POOL_BLOCKS), gguf.GGML_QUANT_SIZES[kind][1]), dtype=np.uint8)
-    scale = deviation / _CODE_DEVIATIONS[kind]
+def _blocks(generator, kind, deviation, weights):
+    length, size = gguf.GGML_QUANT_SIZES[kind]
+    pool = generator.integers(256, size=(min(weights // length, _POOL_BLOCKS), size), dtype=np.uint8)
     if kind == Type.MXFP4:
-        pool[:, 0] = 127 + round(math.log2(scale))
-    else:  # of either sign, since the codes' mean is not 0
-        pool[:, :2] = generator.choice([-scale, scale], (len(pool), 1)).astype(np.float16).view(np.uint8)
-        pool[:, 2:][(pool[:, 2:] == 128) & (kind == Type.Q8_0)] = 0  # quantizers never write -128
-    return np.resize(pool, (count, pool.shape[1]))
+        pool[:, 0] = 127 + round(math.log2(deviation / 2.9))
+        return np.resize(pool, (weights // length, size))
+    if kind == Type.Q8_0:
+        pool[pool == 128] = 0  # quantizers never write -128
+    factors = pool[:, _FACTORS.get(kind, slice(0, 2))].view(np.float16)
+    factors[:] = generator.choice([-1, 1], (len(pool), 1))  # of either sign, since the codes' mean is not 0
+    factors *= deviation / gguf.dequantize(pool[:100], kind).std()
+    return np.resize(pool, (weights // length, size))

@@ -78,6 +78,13 @@ def llama_of_equal_bytes():
     return _model("llama", keys, [block] * 4, 2560, 248_320, real_layers=32, tied=True)
 
 
+def llama_1b():
+    """Llama-3.2-1B, with all its layers."""
+    keys = _heads(32, 8, 64) | {"rope.dimension_count": 64, "feed_forward_length": 8192}
+    block = _attention(2048, 32, 8, 64) | _mlp(2048, 8192) | _norms(2048, "attn", "ffn")
+    return _model("llama", keys, [block] * 16, 2048, 128_256, real_layers=16, tied=True)
+
+
 def qwen3_5_35b_a3b():
     routing, experts = _experts(2048, 512, 256, 8)
     keys, blocks = _qwen3_5(2048, 2, experts | _mlp(2048, 512, "_shexp") | _weights(ffn_gate_inp_shexp=(2048,)))

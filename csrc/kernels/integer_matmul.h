@@ -26,8 +26,34 @@ inline Ints load_to_all(const int32_t& value) {
 #endif
 }
 
+// On AVX2, a pass broadcasts each word of a RoundedGroup once for all its outputs. A product then takes it from memory,
+// with no instruction of its own.
+constexpr bool kSpreadsInputs = kSumsPairs && kAbreast == 1;
+
 template <class Format>
-inline Floats add_scaled(Floats sum, Ints dot, const BlockScales<Format>& block, const RoundedGroup<Format>& x, int part) {
+struct SpreadGroup {
+  Ints quads[kQuads];
+  Floats scale;
+  union {
+    Ints offset;
+    Floats total;
+  } sums[Format::kParts * (1 + Format::kHasMins)];
+
+  void fill(const RoundedGroup<Format>& x) {
+    UNROLL for (int quad = 0; quad < kQuads; ++quad) quads[quad] = load_to_all(x.quads[quad]);
+    scale = broadcast(x.scale);
+    UNROLL for (int part = 0; part < Format::kParts; ++part) {
+      sums[part].offset = load_to_all(x.sums[part].offset);
+      if constexpr (Format::kHasMins) sums[Format::kParts + part].total = broadcast(x.sums[Format::kParts + part].total);
+    }
+  }
+};
+
+inline const Ints& load_to_all(const Ints& all) { return all; }
+inline Floats broadcast(Floats all) { return all; }
+
+template <class Format, class Group>
+inline Floats add_scaled(Floats sum, Ints dot, const BlockScales<Format>& block, const Group& x, int part) {
   sum = multiply_add(as_floats(dot), block.scales[part] * x.scale, sum);
   if constexpr (Format::kHasMins) sum = multiply_add(-block.mins[part], broadcast(x.sums[Format::kParts + part].total), sum);
   return sum;
@@ -38,14 +64,14 @@ struct Unpacked {
   Words levels[kAbreast][kQuads];
   BlockScales<Format> scales[kAbreast];
 
-  template <int Rows>
-  void add_products(const RoundedGroup<Format>* x, Floats (*sums)[kAbreast]) const {
+  template <int Rows, class Group>
+  void add_products(const Group* x, Floats (*sums)[kAbreast]) const {
     unrolled<Format::kParts>([&](auto part) {
       Ints dots[Rows][kAbreast];
       unrolled<Rows, kAbreast>([&](auto row, auto v) { dots[row][v] = load_to_all(x[row].sums[part].offset); });
       unrolled<kQuads / Format::kParts, Rows>([&](auto i, auto row) {
         constexpr int kQuad = part * kQuads / Format::kParts + i;
-        const Ints inputs = load_to_all(x[row].quads[kQuad]);
+        const Ints& inputs = load_to_all(x[row].quads[kQuad]);
         unrolled<kAbreast>([&](auto v) {
 #ifdef SUMS_PAIRS
           if constexpr (kInShorts<Format>) add_short_products(dots[row][v], levels[v][kQuad], inputs);
@@ -60,6 +86,14 @@ struct Unpacked {
         sums[row][v] = add_scaled(sums[row][v], dots[row][v], scales[v], x[row], part);
       });
     });
+  }
+
+  template <class Group>
+  void add_rows(const Group* x, int rows, Floats (*sums)[kAbreast]) const {
+    _Pragma("GCC unroll 1") for (; rows >= kInterleaved; rows -= kInterleaved, x += kInterleaved, sums += kInterleaved) {
+      add_products<kInterleaved>(x, sums);
+    }
+    _Pragma("GCC unroll 1") for (; rows > 0; --rows) add_products<1>(x++, sums++);
   }
 };
 
@@ -91,7 +125,8 @@ template <class Format>
 inline void prefetch_after(Part own, const Matrix& matrix, int group) {
   constexpr int kLines = code_bytes(Format::kKind) * kPanel / 64 + 1;
   if (own.index) return;
-  unrolled<kLines>([&](auto line) { __builtin_prefetch(own.block + line * 64 + kPrefetchBytes, 0, 2); });
+  asm volatile("");  // GCC drops the call of a function that does nothing but prefetch
+  UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(own.block + line * 64 + kPrefetchBytes, 0, 2);
   if constexpr (Format::kKind != DType::int8) {
     if (matrix.super_blocks) __builtin_prefetch(own.panel + (matrix.super_block_of[group] + 1) * 32 * (1 + Format::kHasMins));
   }
@@ -110,6 +145,20 @@ FLAT void multiply_pass(const Pass& given_pass, const Matrix& given) {
   const size_t step = block_bytes(matrix), groups = matrix.depth / kGroup;
   const auto* tiles = reinterpret_cast<const RoundedGroup<Format>*>(pass.span.x);
   for (int group = pass.span.begin / kGroup; group < pass.span.end / kGroup; ++group) {
+    const auto for_each_tile = [&](auto body) {
+      for (int first = 0; first < pass.rows; first += kTileRows) {
+        const int rows = smaller(kTileRows, pass.rows - first);
+        body(tiles + first * groups + group * rows, first, rows);
+      }
+    };
+    SpreadGroup<Format> spread[kSpreadsInputs && !OneRow ? kPassRows : 1];
+    if constexpr (kSpreadsInputs && OneRow) {
+      spread->fill(tiles[group]);
+    } else if constexpr (kSpreadsInputs) {
+      for_each_tile([&](auto* x, int first, int rows) {
+        for (int row = 0; row < rows; ++row) spread[first + row].fill(x[row]);
+      });
+    }
     for (int set = 0; set < all.count / kAbreast; ++set) {
       Unpacked<Format> block;
       unrolled<kAbreast>([&](auto v) {
@@ -120,18 +169,12 @@ FLAT void multiply_pass(const Pass& given_pass, const Matrix& given) {
         block.scales[v] = scales_of<Format>(matrix, own, group);
         unrolled<kQuads>([&](auto quad) { block.levels[v][quad] = quad_of<Format::kKind>(own, quad, table); });
       });
-      if constexpr (OneRow) {
-        block.template add_products<1>(tiles + group, sums[set]);
-        continue;
-      }
-      for (int first = 0; first < pass.rows; first += kTileRows) {
-        int left = smaller(kTileRows, pass.rows - first);
-        const RoundedGroup<Format>* x = tiles + first * groups + group * left;
-        auto* own_sums = sums[set] + first;
-        _Pragma("GCC unroll 1") for (; left >= kInterleaved; left -= kInterleaved, x += kInterleaved, own_sums += kInterleaved) {
-          block.template add_products<kInterleaved>(x, own_sums);
-        }
-        _Pragma("GCC unroll 1") for (; left > 0; --left) block.template add_products<1>(x++, own_sums++);
+      if constexpr (kSpreadsInputs) {
+        block.add_rows(spread, OneRow ? 1 : pass.rows, sums[set]);
+      } else if constexpr (OneRow) {
+        block.add_rows(tiles + group, 1, sums[set]);
+      } else {
+        for_each_tile([&](auto* x, int first, int rows) { block.add_rows(x, rows, sums[set] + first); });
       }
     }
   }

@@ -9,9 +9,9 @@ inline Floats swap_neighbours(Floats v) {
   return v;
 }
 
-inline Ints short_products(Words codes, Ints inputs) {
+inline Ints short_products(Words codes, const Ints& inputs) {
   Ints products;
-  asm volatile("vpmaddubsw %2, %1, %0" : "=v"(products) : "v"(codes), "v"(inputs));
+  asm volatile("vpmaddubsw %2, %1, %0" : "=v"(products) : "v"(codes), "vm"(inputs));
   return products;
 }
 
@@ -21,13 +21,13 @@ inline Ints add_halves(Ints shorts) {
   return shorts;
 }
 
-inline void add_short_products(Ints& shorts, Words codes, Ints inputs) {
+inline void add_short_products(Ints& shorts, Words codes, const Ints& inputs) {
   Ints held = shorts;
   asm volatile("vpaddw %1, %0, %0" : "+v"(held) : "v"(short_products(codes, inputs)));
   shorts = held;
 }
 
-inline void add_byte_products(Ints& sum, Words codes, Ints inputs) {
+inline void add_byte_products(Ints& sum, Words codes, const Ints& inputs) {
   Ints held = sum;
   asm volatile("vpaddd %1, %0, %0" : "+v"(held) : "v"(add_halves(short_products(codes, inputs))));
   sum = held;
