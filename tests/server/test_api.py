@@ -202,3 +202,13 @@ def test_the_key_guards_all_but_health_and_the_page(server):
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error(path, sound, server):
     assert {200, 400} <= statuses_of_fuzzed_requests(server, path, sound, max_tokens=2) <= {200, 400, 404}
+
+
+def test_anthropics_routes_have_its_key_header_and_its_error_shape(server):
+    status, text = server.fetch("/v1/messages", {}, key="wrong", **{"x-api-key": "wrong too"})
+    assert (status, json.loads(text)["type"], json.loads(text)["error"]["type"]) == (
+        401,
+        "error",
+        "authentication_error",
+    )
+    assert server.fetch("/v1/models", key="wrong", **{"x-api-key": KEY})[0] == 200

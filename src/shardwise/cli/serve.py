@@ -1,6 +1,5 @@
 """`shardwise serve`."""
 
-from functools import partial
 from importlib.util import find_spec
 from typing import Annotated
 
@@ -8,7 +7,6 @@ from shardwise.cli.flags import ChatTemplate, Keywords, Model, flag
 from shardwise.errors import InvalidArgument, ShardwiseError, install_advice
 from shardwise.frontend.chat.template import read_template
 from shardwise.frontend.cluster import torchrun_hosts
-from shardwise.frontend.model_identity import SameModelLoader
 from shardwise.server import limits
 
 _EXTRA = ("fastapi", "llguidance", "prometheus_client", "uvicorn")
@@ -50,11 +48,12 @@ def serve(
     if torchrun_hosts.count_hosts() > 1:
         options = {"cluster": "torchrun"} | options
     from shardwise.server import host_check, runner
+    from shardwise.server.fleet import Fleet
+    from shardwise.server.model_entry import ModelEntry
     from shardwise.server.service import Service
 
     allowed_hosts = host_check.read_names(allowed_host or ())
     chat_template = chat_template and read_template(chat_template)
     with runner.listen(host, port) as listener:  # first, since loading can take minutes
-        load = SameModelLoader(partial(runner.load_model, model, chat_template), model, options)
-        name, has_fixed_hosts = served_model_name or model, options.get("cluster") == "torchrun"
-        runner.serve(listener, Service(name, load, max_queue, has_fixed_hosts), api_key, allowed_hosts, host)
+        entry = ModelEntry(served_model_name or model, model, options, chat_template, max_queue)
+        runner.serve(listener, Fleet([Service(entry)]), api_key, allowed_hosts, host)

@@ -1,10 +1,8 @@
 """Errors in OpenAI's shape."""
 
-import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from fastapi import Response
 from starlette.exceptions import HTTPException
 
 from shardwise.errors import Closed, InvalidArgument, RankFailed
@@ -51,9 +49,3 @@ class ApiError(Exception):
         kind = "server_error" if self.status >= 500 else "invalid_request_error"
         message = str(self)[:_LONGEST_MESSAGE]
         return {"error": {"message": message, "type": kind, "param": self.param, "code": self.code}}
-
-    @property
-    def response(self) -> Response:
-        headers = {401: {"WWW-Authenticate": "Bearer"}, 429: {"Retry-After": "1"}, 503: {"Retry-After": "5"}}
-        # In ASCII, since a request's text may hold half of a surrogate pair.
-        return Response(json.dumps(self.body), self.status, headers.get(self.status), "application/json")

@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from shardwise.server import limits
 from shardwise.server.api_error import ApiError
+from shardwise.server.error_shapes import refusal
 from shardwise.server.host_check import HostCheck
 
 _OPEN_PATHS = ("/", "/health")
@@ -27,7 +28,7 @@ class GuardMiddleware:
             self._check_key(scope)
             body = await _read_body(scope, receive)
         except ApiError as error:
-            return await error.response(scope, receive, send)
+            return await refusal(scope["path"], error)(scope, receive, send)
         if body is None:
             return
         with ExitStack() as cleanup:
@@ -46,8 +47,10 @@ class GuardMiddleware:
     def _check_key(self, scope: Scope) -> None:
         if self._api_key is None or scope["path"] in _OPEN_PATHS:
             return
-        scheme, _, key = Headers(scope=scope).get("authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(key.encode("latin-1"), self._api_key.encode()):
+        headers, wanted = Headers(scope=scope), self._api_key.encode()
+        scheme, _, token = headers.get("authorization", "").partition(" ")
+        keys = [token if scheme.lower() == "bearer" else "", headers.get("x-api-key", "")]  # the second is Anthropic's
+        if not any(hmac.compare_digest(key.encode("latin-1"), wanted) for key in keys):
             raise ApiError(401, "Send the server's key, as Authorization: Bearer KEY.", code="invalid_api_key")
 
 

@@ -6,21 +6,17 @@ import gc
 import signal
 import socket
 import sys
-from collections.abc import Collection, Mapping
+from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from typing import Any
 
 import uvicorn
 
 from shardwise.errors import explained, warn
-from shardwise.frontend.llm import LLM
 from shardwise.server.app import create_app
-from shardwise.server.embedder import Embedder, is_embedding_model
-from shardwise.server.generator import Generator
+from shardwise.server.fleet import Fleet
 from shardwise.server.host_check import HostCheck, is_local
 from shardwise.server.middleware import GuardMiddleware
-from shardwise.server.service import Service
 
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they close it first
 _UNSENT_BYTES = 64 << 10  # or the system takes megabytes of a stream before it shows that nobody reads it
@@ -38,14 +34,8 @@ def listen(host: str, port: int) -> socket.socket:
     return listener
 
 
-def load_model(model: str, chat_template: str | None, options: Mapping[str, Any]) -> Generator | Embedder:
-    if is_embedding_model(model, options):
-        return Embedder(model, **options)
-    return Generator(LLM(model, **options), chat_template)
-
-
 def serve(
-    listener: socket.socket, service: Service, api_key: str | None, allowed_hosts: Collection[str], given_host: str
+    listener: socket.socket, fleet: Fleet, api_key: str | None, allowed_hosts: Collection[str], given_host: str
 ) -> None:
     host, port = listener.getsockname()[:2]
     if api_key is None and not is_local(host):
@@ -54,19 +44,20 @@ def serve(
     checks_host = is_local(host) or bool(allowed_hosts)
     check_host = HostCheck([*allowed_hosts, given_host.lower(), host], checks_host)
     config = uvicorn.Config(
-        GuardMiddleware(create_app(service), api_key, check_host if api_key is None or allowed_hosts else None),
+        GuardMiddleware(create_app(fleet), api_key, check_host if api_key is None or allowed_hosts else None),
         lifespan="off",
         ws="none",
         log_level="warning",
         timeout_keep_alive=_KEEP_ALIVE_SECONDS,
     )
+    service = fleet.services[0]
     # uvicorn passes it on once the requests have ended.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(f"Error: {service.failure}" if service.failure else 0))
     print(f"Serving {service.name} at http://{f'[{host}]' if ':' in host else host}:{port}", flush=True)
     sys.setswitchinterval(_GIL_SECONDS)
     gc.freeze()  # or each full collection walks all of transformers and torch
     atexit.register(gc.unfreeze)  # or nanobind reports what was frozen as leaked
-    with closing(service):
+    with closing(fleet):
         _Server(config).run([listener])
 
 

@@ -5,28 +5,29 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import TypeVar
 
 from shardwise.errors import HostLost, ShardwiseError, warn
-from shardwise.frontend.model_identity import ModelChanged
+from shardwise.frontend.model_identity import ModelChanged, SameModelLoader
 from shardwise.server.api_error import ApiError
-from shardwise.server.embedder import Embedder
 from shardwise.server.generator import Generator
+from shardwise.server.model_entry import ModelEntry
+from shardwise.server.model_kinds import load_model
 
 Kind = TypeVar("Kind")
 _POLL_SECONDS, _SPEED_SECONDS, _LONGEST_PAUSE = 0.2, 5, 60
 
 
 class Service:
-    def __init__(
-        self, name: str, load: Callable[[], Generator | Embedder], queue_limit: int, has_fixed_hosts: bool = False
-    ) -> None:
-        self._has_fixed_hosts = has_fixed_hosts
+    def __init__(self, entry: ModelEntry) -> None:
+        self.entry, self.name, self.created, self._queue_limit = entry, entry.name, int(time.time()), entry.max_queue
+        self._has_fixed_hosts = entry.options.get("cluster") == "torchrun"
         self.failure: ShardwiseError | None = None  # which no restart can mend
-        self.name, self.created, self._load, self._queue_limit = name, int(time.time()), load, queue_limit
-        self.model = load()
+        self._load = SameModelLoader(partial(load_model, entry), entry.model, entry.options)
+        self.model = self._load()
         self.admitted = self.restarts = 0
         self._sampled = deque([0], maxlen=round(_SPEED_SECONDS / _POLL_SECONDS) + 1)
         self._closed = threading.Event()
@@ -42,16 +43,11 @@ class Service:
         except ShardwiseError as error:
             raise ApiError.restarting(error) from None
 
-    def model_for(self, name: str | None, kind: type[Kind], purpose: str) -> Kind:
-        self.check_name(name)
+    def model_for(self, kind: type[Kind], purpose: str) -> Kind:
         if not isinstance(model := self.model, kind):
             raise ApiError(400, f"{self.name} gives no {purpose}.", "model")
         self.check_up()
         return model
-
-    def check_name(self, name: str | None) -> None:
-        if name not in (None, self.name):
-            raise ApiError(404, f"This server has the model {self.name!r}, not {name!r}.", "model", "model_not_found")
 
     @contextmanager
     def admitting(self, sequences: int) -> Iterator[None]:

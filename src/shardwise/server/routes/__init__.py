@@ -1,0 +1,1 @@
+"""One module for each subject, with a `router` that app.py includes."""
