@@ -34,6 +34,7 @@ _SYNONYMS = {
     "json_schema": "guided_json",
     "regex": "guided_regex",
     "choice": "guided_choice",
+    "grammar": "guided_grammar",
     "system": "system_prompt",
     "output": "output_dir",
     "resume": "resume_from_checkpoint",

@@ -2,8 +2,10 @@
 
 import json
 import re
+from typing import Annotated, Literal
 
 import jsonschema_rs
+import pydantic
 import pytest
 
 import shardwise as sw
@@ -75,6 +77,43 @@ def test_json_follows_the_schema(text_llm):
         jsonschema_rs.validate(SCHEMA, json.loads(out.text))
 
 
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"]
+    lives: int = pydantic.Field(ge=1, le=9)
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"]
+
+
+class Home(pydantic.BaseModel):
+    pet: Cat | Dog = pydantic.Field(discriminator="kind")
+
+
+def test_a_pydantic_model_or_adapter_is_a_schema(text_llm):
+    texts = [out.text for out in text_llm.generate("a", json_schema=Home, **HOT | {"n": 16})]
+    homes = list(map(Home.model_validate_json, texts))
+    assert {type(home.pet) for home in homes} == {Cat, Dog}
+    assert [home.model_dump() for home in homes] == list(map(json.loads, texts))  # no other keys
+    pair = pydantic.TypeAdapter(Annotated[list[Dog], pydantic.Field(min_length=2, max_length=2)])
+    assert pair.validate_json(text_llm.generate("a", json_schema=pair)[0].text) == [Dog(kind="dog")] * 2
+
+
+@pytest.mark.parametrize(
+    ("grammar", "language"),
+    [
+        ('# Plurals\nroot ::= start "s"\nstart ::= [st]{1,2}', {"ss", "ts", "sss", "sts", "tss", "tts"}),
+        ('root ::= word "s" | "(" no\nword ::= "s" "s"?\nno ::= ")" | "x" no{0}', {"ss", "sss", "()", "(x"}),
+        (r'root ::= "\u00e9\x41\"\[\n" | [\u4f60/] | ', {'éA"[\n', "你", "/", ""}),
+        ('start: answer "!"\nanswer: /[ab]/ | %json {"const": 1}', {"a!", "b!", "1!"}),
+    ],
+    ids=["regular", "recursive", "escapes", "lark"],
+)
+def test_a_grammar_gives_all_of_its_language_and_no_more(grammar, language, text_llm):
+    outs = text_llm.generate("a", grammar=grammar, temperature=100, seed=0, n=96, max_tokens=20)
+    assert {(out.text, out.finish_reason) for out in outs} == {(text, "stop") for text in language}
+
+
 def test_regex_choice_and_free_text_share_a_batch(text_llm):
     choices = ["yes", "yes, 🌶", 'a "b"\\', "/x|y/\n"]
     params = [
@@ -112,6 +151,15 @@ def test_greedy_takes_the_best_allowed_token_of_a_vocabulary_with_padding(option
         ({"json_schema": chain(3000)}, "references"),
         ({"json_schema": {"items": optional_keys(range(10_000))}}, "10,000 optional keys"),
         ({"regex": "a?" * 5000}, "8,192"),
+        ({"grammar": "json.gbnf"}, "text of a grammar"),
+        ({"grammar": "root ::= other"}, "no rule named other"),
+        ({"grammar": 'a ::= "a"'}, "no rule named root"),
+        ({"grammar": 'root ::= "a'}, "grammar.*line 1"),
+        ({"grammar": "start: other"}, "grammar.*other"),
+        ({"grammar": "root ::= " + "(" * 5000}, "grammar"),
+        ({"grammar": "start: a0\n" + "".join(f'a{i}: "a" a{i + 1}\n' for i in range(12_000))}, "grammar"),
+        ({"json_schema": int}, "Pydantic"),
+        ({"regex": "a", "bad_words": ["b"]}, "bad_words"),
         ({"cls": 1}, "cls"),
         ({"choice": "yes"}, "choice"),
         ({"choice": ["a"], "regex": "a"}, "together"),
@@ -125,3 +173,5 @@ def test_what_cannot_be_kept_is_refused(options, named, text_llm):
 
 def test_a_vast_text_that_is_certain_is_not_worked_out_ahead(text_llm):
     assert text_llm.generate("a", regex="b{1000000000}", max_tokens=3)[0].text == "bbb"
+    for grammar in ('root ::= "b"{1000000000}', 'root ::= "b"{1000000} root', "start: /b{1000000000}/"):
+        assert text_llm.generate("a", grammar=grammar, max_tokens=3)[0].text == "bbb"

@@ -2,11 +2,16 @@
 
 import shutil
 
+import numpy as np
 import pytest
 import torch
+import transformers
 
 import shardwise as sw
 from shardwise.frontend.generation_config import GenerationDefaults
+from shardwise.frontend.inputs.prompts import PromptReader
+from shardwise.protocol.token_rules import TokenRules
+from support import tokenizers
 from support.cuda import on_ranks
 from support.models import PROMPT, edit_json
 from support.xla import on_xla
@@ -52,6 +57,34 @@ def test_they_give_the_text_of_transformers(options, llama, ruled):
             assert [out.token_ids for out in outs] == [
                 generated(llama, p, settings | more) for p in (REPEATING, PROMPT)
             ]
+
+
+@pytest.mark.parametrize("more", [{}, {"num_beams": 2}], ids=["greedy", "beams"])
+def test_bad_words_give_the_text_of_transformers(more, text_llm, text_folder):
+    model, tokenizer = transformers.AutoModelForCausalLM.from_pretrained(text_folder), text_llm.tokenizer
+    letters = {tokenizer.convert_tokens_to_ids(each): 20.0 for each in "abcd"}  # so that the text has words
+    settings = {"sequence_bias": [[[token], bias] for token, bias in letters.items()], **more}
+    prompt, words, texts = tokenizer.encode("Go:"), [], []
+    for length in (2, 1, 0):
+        banned = [tokenizer.encode(lead + word, add_special_tokens=False) for word in words for lead in ("", " ")]
+        [out] = text_llm.generate(prompt, bad_words=words, logit_bias=letters, max_tokens=NEW, **more)
+        assert out.token_ids == generated(model, prompt, settings, bad_words_ids=banned or None)
+        assert out.text not in texts and not any(word in out.text for word in words)
+        words, texts = [*words, out.text[1 : 1 + length]], [*texts, out.text]
+
+
+def test_a_bad_word_is_banned_with_and_without_a_space():
+    tokenizer = tokenizers.byte_fallback()
+    spellings = PromptReader(tokenizer, len(tokenizer), 64).spellings("ab")
+    assert {tuple(tokenizer.convert_ids_to_tokens(each)) for each in spellings} == {("▁a", "b"), ("a", "b")}
+
+
+def test_bad_words_join_the_models_own_rules():
+    own = TokenRules.from_generation_config({"suppress_tokens": [0], "sequence_bias": [[[4, 1], 2.0]]}, [])
+    joined, scores = own.banning([(2,), (4, 3)]), np.zeros((2, 5))
+    for rules, row in zip((own, joined), scores, strict=True):
+        rules.add_to(row, range(5), [4], is_start=False)
+    assert scores.tolist() == [[-np.inf, 2, 0, 0, 0], [-np.inf, 2, -np.inf, -np.inf, 0]]
 
 
 def test_min_length_counts_the_prompt():

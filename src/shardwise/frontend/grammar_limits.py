@@ -36,8 +36,8 @@ def check_schema(schema: object) -> None:
 
 
 def may_be_slow(grammar: str) -> bool:
-    """A long one, or a schema that intersects alternatives, which multiplies them."""
-    return len(grammar) > _LONGEST_QUICK or '"allOf"' in grammar
+    """A long one, one that a user wrote, or a schema that intersects alternatives, which multiplies them."""
+    return len(grammar) > _LONGEST_QUICK or grammar.startswith('{"grammars"') or '"allOf"' in grammar
 
 
 def compiles_within(grammar: str, cpu_seconds: float) -> bool:

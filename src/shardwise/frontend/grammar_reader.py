@@ -2,12 +2,14 @@
 
 import copy
 import json
+import re
 import threading
 from collections.abc import Callable
 from functools import cached_property, lru_cache
 from typing import Any
 
 from shardwise.errors import InvalidArgument, explained
+from shardwise.frontend import gbnf
 from shardwise.frontend.chat.constraints import ReplyGrammar
 from shardwise.frontend.grammar_limits import check_schema, compiles_within, may_be_slow
 from shardwise.frontend.sampling_params import STRUCTURES, SamplingParams
@@ -20,6 +22,7 @@ _AS_JSON_DUMPS = {"whitespace_flexible": False, "item_separator": ", ", "key_sep
 # Otherwise each step spells out all the text that is certain, and a{100000000} would stall every request.
 _NO_LOOKING_AHEAD = '%llguidance {"no_forcing": true}'
 _LONGEST_REGEX = 8192  # its cost grows with the square
+_LONGEST_GRAMMAR = 2**18
 
 
 class GrammarReader:
@@ -57,6 +60,9 @@ class GrammarReader:
         with explained(" with ".join(filter(None, [name, "tools" * binds_calls])) + " cannot be used", InvalidArgument):
             rules, opening = reply.rules(name and "answer") if reply else ("start: answer", None)
             text = f"{_NO_LOOKING_AHEAD}\n{rules}" + (f"\nanswer: {_answer_rule(params)}" if name else "")
+            if params.grammar is not None:  # beside ours, so that its rules may have any names
+                given = {"name": "given", "lark_grammar": _as_lark(params.grammar)}
+                text = json.dumps({"grammars": [{"lark_grammar": text}, given]})
             grammar = Grammar(text, grammars.tokenizer.eos_token, opening, reply.free_reasoning if reply else None)
             self._check(grammar)
         return grammar
@@ -79,5 +85,17 @@ def _answer_rule(params: SamplingParams) -> str:
         if len(params.regex) > _LONGEST_REGEX:
             raise ValueError(f"it is over the limit of {_LONGEST_REGEX:,} characters")
         return f"/{import_llguidance().regex_to_lark(params.regex, '')}/"
+    if params.grammar is not None:
+        return "@given"
     # As one lexeme, since a rule takes only 2,000 alternatives.
     return "CHOICE\nCHOICE: " + " | ".join(json.dumps(each, ensure_ascii=False) for each in params.choice or ())
+
+
+def _as_lark(grammar: str) -> str:
+    if len(grammar) > _LONGEST_GRAMMAR:
+        raise ValueError(f"it is over the limit of {_LONGEST_GRAMMAR:,} characters")
+    if gbnf.is_gbnf(grammar):
+        return gbnf.as_lark(grammar)
+    if not re.search(r"(?m)^[ \t]*[?!]?start\b", grammar):
+        raise ValueError('it must be the text of a grammar, in GBNF (root ::= "a") or in Lark (start: "a")')
+    return grammar

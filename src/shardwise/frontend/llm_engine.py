@@ -158,7 +158,9 @@ class LLMEngine:
         self._check_caller()
         tokenless, work = self._tokenless, list[OutputProcessor | BeamSearch]()
         # These can be large, so requests share one copy of each.
-        biases = {key: self._pack_bias(each) for key, each in {id(each): each for each in params}.items()}
+        distinct = {id(each): each for each in params}
+        biases = {key: self._pack_bias(each) for key, each in distinct.items()}
+        defaults = {key: self._defaults_for(each) for key, each in distinct.items()}
         stop_sets: dict[frozenset[int], frozenset[int]] = {}
         grammars: dict[tuple[int, ReplyPlan | None], Grammar | None] = {}
         for prompt_index, (prompt, given) in enumerate(zip(prompts, params, strict=True)):
@@ -166,14 +168,18 @@ class LLMEngine:
             reply = prompt.reply
             if (key := (id(given), reply)) not in grammars:
                 grammars[key] = self.grammars.read(given, ReplyGrammar(reply, given) if reply else None)
-            sampling, stops = self._resolve(given, prompt, grammars[key])
+            sampling, stops = self._resolve(given, defaults[id(given)], prompt, grammars[key])
             if prompt.images:
                 prompt.images.check(sampling.max_tokens)
             stop_ids = sampling.stop_ids | self.prompts.stop_ids(self.defaults.stop_strings(given))
             sampling = replace(
                 sampling, stop_ids=stop_sets.setdefault(stop_ids, stop_ids), logit_bias=biases[id(given)]
             )
-            special = reply.protocol.special.by_id if reply else self.prompts.skipped
+            special = self.prompts.skipped if given.skip_special_tokens else self.prompts.spelled
+            if reply and given.skip_special_tokens:
+                special = reply.protocol.special.by_id
+            elif reply:
+                reply, special = replace(reply, shows_special=True), reply.protocol.special.to_show
             is_incremental = streaming or bool(stops)
             new_request = partial(Request, incremental=is_incremental, inputs=prompt.inputs, embedded=prompt.embedded)
             for index in range(given.n if given.num_beams == 1 else 1):
@@ -225,11 +231,17 @@ class LLMEngine:
         check_integer("A token id in logit_bias", max(given.logit_bias), 0, self.prompts.vocabulary - 1)
         return LogitBias.of(given.logit_bias)
 
+    def _defaults_for(self, given: SamplingParams) -> GenerationDefaults:
+        if not given.bad_words:
+            return self.defaults
+        banned = (ids for word in given.bad_words for ids in self.prompts.spellings(word))
+        return replace(self.defaults, rules=self.defaults.rules.banning(banned))
+
     def _resolve(
-        self, given: SamplingParams, prompt: Encoded, grammar: Grammar | None
+        self, given: SamplingParams, defaults: GenerationDefaults, prompt: Encoded, grammar: Grammar | None
     ) -> tuple[SamplingMetadata, Sequence[str]]:
         """With the model's defaults, and for a chat the end of its turn. The second is the stop strings."""
-        defaults, stops, reply = self.defaults, self.defaults.stop_strings(given), prompt.reply
+        stops, reply = defaults.stop_strings(given), prompt.reply
         if reply and not given.ignore_eos:
             defaults = replace(defaults, eos_ids=reply.protocol.end_ids(defaults.eos_ids))
             stops = (*stops, *reply.protocol.stop_strings) if grammar is None or grammar.opening else stops

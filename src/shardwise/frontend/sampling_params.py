@@ -23,8 +23,9 @@ from shardwise.errors import InvalidArgument, check_choice, check_integer, check
 MAX_SAMPLES = 10_000
 MAX_BEAMS = 256
 MAX_LOGPROBS = 2048  # every rank builds a step's entries; logits() gives whole rows
-STRUCTURES = ("json_schema", "regex", "choice")
-NOT_WITH_STRUCTURES = ("min_tokens", "ignore_eos", "no_repeat_ngram_size")  # they could leave no token to choose
+STRUCTURES = ("json_schema", "regex", "choice", "grammar")
+# They could leave no token to choose.
+NOT_WITH_STRUCTURES = ("min_tokens", "ignore_eos", "no_repeat_ngram_size", "bad_words")
 _LONGEST_NGRAM = 256
 
 # Options that beam search does not apply, with their neutral values.
@@ -39,13 +40,14 @@ _NOT_WITH_BEAMS = {
     "json_schema": [],
     "regex": [],
     "choice": [],
+    "grammar": [],
 }
 
 
-def _check_stop(_: str, stop: object) -> tuple[str, ...]:
-    strings = tuple(stop) if isinstance(stop, Iterable) and not isinstance(stop, str) else (stop,)
+def _check_strings(name: str, given: object) -> tuple[str, ...]:
+    strings = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     if not all(isinstance(each, str) and each for each in strings):
-        raise InvalidArgument(f"stop must be a string or a list of strings, none of them empty, not {stop!r}.")
+        raise InvalidArgument(f"{name} must be a string or a list of strings, none of them empty, not {given!r}.")
     return strings
 
 
@@ -67,8 +69,18 @@ def _bias_entry(entry: tuple[Any, Any]) -> tuple[int, float]:
 
 
 def _check_schema(_: str, schema: Any) -> str:
-    with explained("json_schema must be a dict or its JSON", InvalidArgument):
+    with explained("json_schema must be a dict, its JSON, or a Pydantic model", InvalidArgument):
+        if write := getattr(schema, "model_json_schema", None) or getattr(schema, "json_schema", None):
+            schema = _closed(write())
         return json.dumps({**(json.loads(schema) if isinstance(schema, str) else schema)}, allow_nan=False)
+
+
+def _closed(schema: dict[str, Any]) -> dict[str, Any]:
+    """Pydantic drops the keys that a class does not have, so the output need not spend tokens on any."""
+    for each in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in each:
+            each.setdefault("additionalProperties", False)
+    return schema
 
 
 def _check_choices(_: str, given: object) -> tuple[str, ...]:
@@ -124,7 +136,7 @@ class SamplingParams:
     """Makes sampling repeatable. By default it is random."""
     n: Annotated[int, Option(Group.SAMPLING, integer(1, MAX_SAMPLES), flag=None)] = 1
     """How many completions to generate for each prompt, up to 10,000."""
-    stop: Annotated[str | Sequence[str] | None, Option(Group.STOPPING, _check_stop, flag="repeated")] = None
+    stop: Annotated[str | Sequence[str] | None, Option(Group.STOPPING, _check_strings, flag="repeated")] = None
     """One or more strings. The output ends just before the first of them to appear.
 
     A special token, such as `<|im_end|>`, works only as a whole stop string. In a chat, they end only the answer.
@@ -135,6 +147,8 @@ class SamplingParams:
     """Token ids that end the output, besides the model's end-of-sequence ids."""
     ignore_eos: Annotated[bool, Option(Group.STOPPING)] = False
     """Go on past the model's end-of-sequence token."""
+    skip_special_tokens: Annotated[bool, Option(Group.STOPPING, flag=None)] = True
+    """False keeps special tokens in the text, but not the one that stops it, nor the markers of a chat's reply."""
     logprobs: Annotated[int | None, Option(Group.LOGPROBS, integer(0, MAX_LOGPROBS), flag=None)] = None
     """Return each new token's log-probability, and those of this many of the likeliest tokens, up to 2,048.
 
@@ -154,21 +168,30 @@ class SamplingParams:
     """
     no_repeat_ngram_size: Annotated[int | None, Option(Group.PENALTIES, integer(0, _LONGEST_NGRAM))] = None
     """Never repeat a run of this many tokens, up to 256, counting the prompt too. 0 turns it off."""
+    bad_words: Annotated[str | Sequence[str] | None, Option(Group.PENALTIES, _check_strings, flag="repeated")] = None
+    """Words or phrases to ban, each with and without a space before it.
+
+    As in vLLM, it bans the tokens that the tokenizer gives for each. Another case, or other tokens that spell the
+    same text, can still appear.
+    """
     presence_penalty: Annotated[float, Option(Group.PENALTIES, number(-2, 2))] = 0.0
     """Subtracted from the logit of each token that is already in the output. From -2 to 2."""
     frequency_penalty: Annotated[float, Option(Group.PENALTIES, number(-2, 2))] = 0.0
     """Subtracted from a token's logit once for each time that it is in the output. From -2 to 2."""
-    json_schema: Annotated[Mapping[str, Any] | str | None, Option(Group.STRUCTURE, _check_schema, metavar="JSON")] = (
-        None
-    )
+    json_schema: Annotated[
+        Mapping[str, Any] | str | type | None, Option(Group.STRUCTURE, _check_schema, metavar="JSON")
+    ] = None
     """A JSON schema that the output must follow. The model does not see it, so describe it in the prompt too.
 
-    Give at most one of `json_schema`, `regex` and `choice`. They need the `server` extra.
+    In Python, it can also be a Pydantic model or `TypeAdapter`. Give at most one of `json_schema`, `regex`, `choice`
+    and `grammar`. They need the `server` extra.
     """
     regex: Annotated[str | None, Option(Group.STRUCTURE, instance_of(str, "a string"))] = None
     """A regular expression that the whole output must match."""
     choice: Annotated[Sequence[str] | None, Option(Group.STRUCTURE, _check_choices, flag="repeated")] = None
     """The strings of which the output must be one."""
+    grammar: Annotated[str | None, Option(Group.STRUCTURE, instance_of(str, "a string"))] = None
+    """The text of a grammar that the output must follow: GBNF with a rule named root, or Lark with one named start."""
     num_beams: Annotated[int, Option(Group.BEAMS, integer(1, MAX_BEAMS))] = 1
     """Above 1, use beam search with this many beams, up to 256. The output comes only at the end.
 

@@ -18,7 +18,7 @@ def import_llguidance() -> Any:
     try:
         import llguidance
     except ImportError:
-        raise ShardwiseError(f"json_schema, regex and choice need llguidance. {install_advice('server')}") from None
+        raise ShardwiseError(f"Structured output needs llguidance. {install_advice('server')}") from None
     return llguidance
 
 

@@ -1,8 +1,8 @@
 """transformers' settings that bias or ban a token, mostly by the tokens before it."""
 
 import math
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 import numpy as np
@@ -38,6 +38,20 @@ class TokenRules:
         at_start |= {} if first is None else {first: _FORCING}
         return cls(LogitBias.of(always) if always else None, LogitBias.of(at_start) if at_start else None, after)
 
+    def banning(self, sequences: Iterable[tuple[int, ...]]) -> Self:
+        """With the last token of each banned after those before it."""
+        by_prefix: dict[tuple[int, ...], dict[int, float]] = {}
+        for ids in sequences:
+            by_prefix.setdefault(ids[:-1], {})[ids[-1]] = -math.inf
+        always, after = self.always, {length: dict(each) for length, each in self.after.items()}
+        for prefix, banned in by_prefix.items():
+            if prefix:
+                of_length = after.setdefault(len(prefix), {})
+                of_length[prefix] = _joined(of_length.get(prefix), banned)
+            else:
+                always = _joined(always, banned)
+        return replace(self, always=always, after=after)
+
     def __bool__(self) -> bool:
         return bool(self.always) or self.needs_tokens
 
@@ -57,3 +71,7 @@ class TokenRules:
                 ends = ends[ids[ends - back] == ids[-back]]
             banned = ids[ends]
             scores[banned[(banned >= vocab_range.start) & (banned < vocab_range.stop)] - vocab_range.start] = -math.inf
+
+
+def _joined(bias: LogitBias | None, more: dict[int, float]) -> LogitBias:
+    return LogitBias.of((dict(zip(bias.ids.tolist(), bias.values.tolist(), strict=True)) if bias else {}) | more)

@@ -26,6 +26,7 @@ TEXTS = {
     "number": f"{THOUGHT}\n</think>\n\n4<|over|>\n<|turn|>user\nAnd?",
     "channels": "<|channel|>analysis<|message|>2+2<|end|><|start|>assistant<|channel|>final<|message|>4<|return|>On",
     "rest": " day<|over|>",
+    "special": "a<|q|>\n</think>\n\n<|q|>b<|over|>",
 }
 
 
@@ -77,8 +78,18 @@ def test_schemas_and_required_calls_apply_after_the_thought(model, script):
     chat = script.asking("number")
     assert fields(model.chat(chat, json_schema={"type": "integer"})) == (THOUGHT, "4", [])
     assert fields(model.chat(chat, choice=["five"])) == (THOUGHT, "five", [])
+    assert fields(model.chat(chat, grammar='root ::= "s" [i] "x"')) == (THOUGHT, "six", [])
     forced = model.chat(script.asking("call", tools=TOOLS), tools=TOOLS, tool_choice="required")
     assert fields(forced) == (THOUGHT, "", CALLS[:1])
+
+
+def test_special_tokens_stay_in_the_text_if_asked(model, script):
+    chat, kept = script.asking("special"), {"skip_special_tokens": False}
+    whole = model.chat(chat, **kept)
+    assert fields(whole) == fields(join(list(model.stream(chat, **kept)))) == ("a<|q|>", "<|q|>b", [])
+    assert fields(model.chat(chat)) == ("a", "b", [])
+    assert model.generate(whole.prompt_token_ids, **kept)[0].text == TEXTS["special"]
+    assert fields(model.chat(script.asking("calls", tools=TOOLS), tools=TOOLS, **kept)) == (THOUGHT, "Wait.", CALLS)
 
 
 def test_a_begun_reply_is_continued(model, script):

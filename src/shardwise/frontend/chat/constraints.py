@@ -19,7 +19,7 @@ class ReplyGrammar:
         is_strict = bool(tools and any(each.is_strict for each in tools.by_name.values()))
         self.binds_calls = bool(tools and (tools.is_required or is_strict or params.json_schema is not None))
         if self.binds_calls:
-            given = [name for name in ("regex", "choice", *NOT_WITH_STRUCTURES) if getattr(params, name)]
+            given = [name for name in ("regex", "choice", "grammar", *NOT_WITH_STRUCTURES) if getattr(params, name)]
             for name in given + ["num_beams"] * (params.num_beams > 1):
                 raise InvalidArgument(f"{name} cannot be used with a strict or required tool.")
 

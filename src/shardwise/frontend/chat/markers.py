@@ -35,6 +35,8 @@ class SpecialTokens:
         self._pattern = re.compile("|".join(map(re.escape, sorted(ids, key=len, reverse=True))) or "(?!)")
         self.by_id = {ids[text]: code for text, code in self._codes.items()}
         self.ids = {code: token for token, code in reversed(self.by_id.items())}
+        # For a reply that shows them: those that share a code could not be spelled from it.
+        self.to_show = self.by_id | {ids[text]: text for text in ordered[len(_CODES) - 1 :]}
 
     def coded(self, text: str) -> str:
         return self._pattern.sub(lambda found: self._codes[found[0]], text)

@@ -101,9 +101,15 @@ class ReplyParser:
     """Takes coded text. Calls count only outside the reasoning, and text that is no valid call stays content."""
 
     def __init__(
-        self, patterns: Patterns, tools: Mapping[str, Tool], state: State, trims_start: bool, keeps_indent: bool = True
+        self,
+        patterns: Patterns,
+        tools: Mapping[str, Tool],
+        state: State,
+        trims_start: bool,
+        keeps_indent: bool = True,
+        shows_special: bool = False,
     ) -> None:
-        self._patterns, self._tools, self._state = patterns, tools, state
+        self._patterns, self._tools, self._state, self._shows_special = patterns, tools, state, shows_special
         self._reasoning, self._content = Trimmer(True), Trimmer(trims_start, keeps_indent)
         self._is_prose = state == "content"  # whether the content has begun
         self._text, self._next_try, self._is_cut, self._delta = "", 0, False, Delta()
@@ -164,7 +170,7 @@ class ReplyParser:
         found = patterns.reasoning_closing.search(text, place)
         start = found.start() if found else len(text)
         if start > place:
-            self._delta.reasoning += self._reasoning.add(visible(text[place:start]))
+            self._delta.reasoning += self._reasoning.add(self._visible(text[place:start]))
             return start
         closing = match(patterns.reasoning_closing, text, place)
         self._reasoning.pause()
@@ -185,8 +191,11 @@ class ReplyParser:
 
     def _show(self, coded: str) -> None:
         holds = bool(self._tools or self._patterns.form.has_trailing_space or self._patterns.form.content_closings)
-        self._delta.content += self._content.add(visible(coded), holds)
+        self._delta.content += self._content.add(self._visible(coded), holds)
         self._is_prose = self._is_prose or self._content.has_text
+
+    def _visible(self, coded: str) -> str:
+        return visible(self._patterns.special.spelled(coded) if self._shows_special else coded)
 
     def _calls(self, start: int, is_amid_text: bool) -> int | None:
         """Takes the calls that begin here, and returns their end."""

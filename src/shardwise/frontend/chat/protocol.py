@@ -154,6 +154,7 @@ class ReplyPlan:
     may_think: bool
     is_continued: bool
     prompt: str = field(compare=False)  # only for a response_template
+    shows_special: bool = False  # whether the special tokens that are no markers stay in the text
 
     def answer_stops(self, stops: Sequence[str]) -> list[str]:
         """Those that end only the answer, and no reasoning or call. One with a marker in it is meant for any part."""
@@ -170,6 +171,6 @@ class ReplyPlan:
         trims = not self.is_continued and (protocol.form.has_leading_space or (is_bound and thinks))
         if protocol.declared and not is_bound and (not tools or protocol.declares_calls):
             return ResponseTemplateParser(
-                protocol.declared, self.prompt, protocol.special, tools, not self.is_continued
+                protocol.declared, self.prompt, protocol.special, tools, not self.is_continued, self.shows_special
             )
-        return ReplyParser(protocol.patterns(bool(tools)), tools, self.state, trims, keeps_indent=not is_bound)
+        return ReplyParser(protocol.patterns(bool(tools)), tools, self.state, trims, not is_bound, self.shows_special)

@@ -17,9 +17,15 @@ class ResponseTemplateParser:
     """As `ReplyParser`. What the prompt wrote of the reply sets its state, and is not returned."""
 
     def __init__(
-        self, declared: Mapping[str, Any], prompt: str, special: SpecialTokens, tools: Mapping[str, Tool], trims: bool
+        self,
+        declared: Mapping[str, Any],
+        prompt: str,
+        special: SpecialTokens,
+        tools: Mapping[str, Tool],
+        trims: bool,
+        shows_special: bool = False,
     ) -> None:
-        self._declared, self._special, self._tools = declared, special, tools
+        self._declared, self._special, self._tools, self._shows_special = declared, special, tools, shows_special
         self._parser = self._new_parser(prompt)
         self._reasoning, self._content = Trimmer(True), Trimmer(trims, keeps_indent=True)
         self._call = ""  # the text of the one that is open
@@ -79,4 +85,4 @@ class ResponseTemplateParser:
         self._call = ""
 
     def _visible(self, text: str) -> str:
-        return visible(self._special.coded(text))
+        return visible(text if self._shows_special else self._special.coded(text))

@@ -3,7 +3,7 @@
 import reprlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Number
 from typing import TYPE_CHECKING, Any, cast
 
@@ -86,6 +86,16 @@ class PromptReader:
         """Special tokens never show in the text, so a stop string that is one must stop by its id."""
         return frozenset(self.special_ids[stop] for stop in stops if stop in self.special_ids)
 
+    def spellings(self, word: str) -> set[tuple[int, ...]]:
+        """The ids of one of `bad_words`: at the start of a text, after a space, and at the start of a line."""
+        encode = partial(_ids, self.require_tokenizer("bad_words"), name="One of bad_words", special_tokens=False)
+        word = word.lstrip(" ") or word
+        found, line_end = [encode(word)], encode("\n")
+        for text in (word, f" {word}"):  # SentencePiece adds a space to a text's start, and the line end takes it
+            ids = encode(f"\n{text}")
+            found.append(ids[len(line_end) :] if ids[: len(line_end)] == line_end else encode(text))
+        return {tuple(ids) for ids in found if ids and max(ids) < self.vocabulary}
+
     @cached_property
     def special_ids(self) -> dict[str, int]:
         added = self.tokenizer.added_tokens_decoder if self.tokenizer else {}
@@ -95,6 +105,11 @@ class PromptReader:
     def skipped(self) -> dict[int, str]:
         """The special tokens, each with no text."""
         return dict.fromkeys(self.special_ids.values(), "")
+
+    @cached_property
+    def spelled(self) -> dict[int, str]:
+        """The special tokens, each with its own text."""
+        return {token: text for text, token in self.special_ids.items()}
 
     @cached_property
     def chats(self) -> ChatReader:
