@@ -167,3 +167,13 @@ def test_the_last_reference_closes_and_a_stream_is_one(llama_folder):
     assert len(list(stream)) == 500
     del stream
     assert all_end(pids)
+
+
+def test_a_completion_names_its_cached_tokens_and_its_stop_string(text_llm):
+    prompt = "This prompt is in no other test. " * 3
+    [first], [again] = (text_llm.generate(prompt, choice=["abcd"], stop=["x", "bc"]) for _ in range(2))
+    assert (first.text, first.stop_string) == ("a", "bc") and first == again
+    assert first.cached_tokens < 16 and again.cached_tokens >= 64
+    [beams] = text_llm.generate(prompt, num_beams=2, max_tokens=2)
+    assert beams.stop_string is None and 64 <= beams.cached_tokens < len(beams.prompt_token_ids)
+    assert all(piece.cached_tokens >= 64 for piece in text_llm.stream(prompt, max_tokens=3))

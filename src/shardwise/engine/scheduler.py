@@ -244,6 +244,7 @@ class Scheduler:
             return None
         if not sequence.opened:
             sequence.opened, sequence.tokens = True, list(sequence.tokens)
+            sequence.unsent.cached_tokens = admission.cached
             step.opened.append(request)
         self._running[request.id] = group.running[request.id] = group.waiting.pop(request.id)
         del self._waiting[request.id]

@@ -117,7 +117,8 @@ def _token_by_token(update: Update) -> Iterator[Update]:
     earlier = max(0, len(update.token_ids) - (not error_follows))
     for index, token in enumerate(update.token_ids[:earlier]):
         is_accepted = int(index < update.accepted)
-        yield Update(update.id, [token], update.logprobs[index : index + 1], drafted=is_accepted, accepted=is_accepted)
+        logprobs, cached = update.logprobs[index : index + 1], update.cached_tokens
+        yield Update(update.id, [token], logprobs, drafted=is_accepted, accepted=is_accepted, cached_tokens=cached)
     counted = min(earlier, update.accepted)
     yield replace(
         update,

@@ -64,6 +64,8 @@ class BeamSearch:
 
     def offer(self, beam: int, update: Update) -> None:
         """Keeps the best continuations of a running beam, given the answer to its request."""
+        if not self.running[beam].tokens:
+            self._blank.cached_tokens = update.cached_tokens
         ids, logprobs = _row(update)
         scores = self._adjusted(ids, logprobs, self.running[beam].tokens)
         wanted = self._sampling.logprobs

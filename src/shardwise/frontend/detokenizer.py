@@ -89,15 +89,16 @@ class StopFinder:
     def __init__(self, stops: Sequence[str]) -> None:
         self._stops = stops
         self._held = ""
-        self.found = False
+        self.found: str | None = None
 
     def add(self, text: str, last: bool, active: bool = True) -> str:
         """The text that is certain not to be part of a stop string. While not `active`, none ends it."""
         searched, text = len(self._held), self._held + text
         matches = [(text.find(stop, max(0, searched - len(stop) + 1)), stop) for stop in self._stops if active]
         if ends := [(start + len(stop), start) for start, stop in matches if start >= 0]:
-            self.found = True
-            return text[: min(ends)[1]]
+            end, start = min(ends)
+            self.found = text[start:end]
+            return text[:start]
         starts = range(max(0, len(text) - max(map(len, self._stops))), len(text)) if self._stops and not last else ()
         certain = next((i for i in starts if any(stop.startswith(text[i:]) for stop in self._stops)), len(text))
         self._held = text[certain:]

@@ -33,6 +33,8 @@ class Completion:
         accepted: How many of those the model accepted.
         reasoning: What a reasoning model wrote before its answer in a chat, or None.
         tool_calls: The tool calls in a chat's reply, in OpenAI's form, but with `arguments` as a dict.
+        stop_string: The stop string that ended the text, or None.
+        cached_tokens: How many of the prompt's tokens came from the prefix cache. Every piece of a stream has it.
     """
 
     text: str
@@ -47,6 +49,8 @@ class Completion:
     accepted: int = 0
     reasoning: str | None = None
     tool_calls: list[ToolCall] = field(default_factory=list)
+    stop_string: str | None = None
+    cached_tokens: int = field(default=0, compare=False)
 
     @property
     def message(self) -> dict[str, Any]:
@@ -67,6 +71,7 @@ def join(pieces: Sequence[Completion]) -> Completion:
         accepted=sum(piece.accepted for piece in pieces),
         reasoning="".join(piece.reasoning or "" for piece in pieces) or None,
         tool_calls=[call for piece in pieces for call in piece.tool_calls],
+        stop_string=pieces[-1].stop_string,
     )
 
 
@@ -81,6 +86,7 @@ class OutputProcessor:
     special: Mapping[int, str] = field(default_factory=dict)  # as Detokenizer takes them
     reply: ReplyPlan | None = None  # for a chat
     images: "ImagePrompt | None" = None  # which join the request once the tower has seen them
+    cached_tokens: int = 0
     _generated: int = 0
     _prompt_logprobs: list[Logprobs | None] = field(default_factory=lambda: [None])
 
@@ -105,6 +111,7 @@ class OutputProcessor:
 
     def add(self, update: Update) -> Completion | None:
         self._prompt_logprobs += update.prompt_logprobs
+        self.cached_tokens = self.cached_tokens or update.cached_tokens
         if not update.token_ids:
             return None
         sampling, is_first = self.request.sampling, not self._generated
@@ -136,6 +143,8 @@ class OutputProcessor:
             accepted=update.accepted,
             reasoning=delta.reasoning or None,
             tool_calls=delta.calls,
+            stop_string=self._finder.found or (self._answer_finder.found if self._answer_finder else None),
+            cached_tokens=self.cached_tokens,
         )
 
     def _begin(self) -> None:

@@ -153,6 +153,7 @@ class Update:
     error: ShardwiseError | None = None
     drafted: int = 0
     accepted: int = 0
+    cached_tokens: int = 0  # of the prompt, which the prefix cache had; only in a request's first update
     path: list[int] = field(default_factory=list)  # for the scheduler: the nodes of its draft that were accepted
     in_cache: int = 0  # and how many of those have their keys where they belong
 
