@@ -8,11 +8,14 @@ import tempfile
 import time
 from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import models
 from engines import THREADS
 from measurers import HERE, QUIET, start_engine
 from pairs import interleave, report
+
+from shardwise import LLM
 
 PROMPT = "The capital of France is"
 OURS = f"import sys, shardwise as sw; print(sw.LLM(sys.argv[1]).generate({PROMPT!r}, max_tokens=1)[0].text)"
@@ -100,6 +103,21 @@ def reopen(name):
         report(f"{name} {kind} opening less a tiny model's, over one read", added, samples["read"], "s")
 
 
+def threads(name):
+    def loading(path, quantize, count):
+        started = time.perf_counter()
+        with LLM(path, quantize=quantize, tp=1, threads=count):
+            return time.perf_counter() - started
+
+    folder = models.folder(name, ARGUMENTS.workspace)
+    cases = {f"quantize={kind}": (folder, None if kind == "none" else kind) for kind in ARGUMENTS.quantize}
+    cases |= {kind: (models.gguf(name, kind, ARGUMENTS.workspace, ARGUMENTS.peers), None) for kind in ARGUMENTS.kinds}
+    with patch.dict(os.environ, UNCACHED):
+        for case, arguments in cases.items():
+            samples = warmed({count: partial(loading, *arguments, count) for count in (THREADS, 1)})
+            report(f"{name} {case} first opening on {THREADS} threads, over one", *samples.values(), "s")
+
+
 def decode(name):
     """The first engine packs its weights into its own memory, and the second maps what that one left."""
     folder = models.folder(name, ARGUMENTS.workspace)
@@ -116,7 +134,7 @@ def decode(name):
 
 
 if __name__ == "__main__":
-    benchmarks = {each.__name__: each for each in (first_token, first_opening, reopen, decode)}
+    benchmarks = {each.__name__: each for each in (first_token, first_opening, reopen, threads, decode)}
     parser = argparse.ArgumentParser(description=__doc__)
     parts = {
         "only": list(benchmarks),

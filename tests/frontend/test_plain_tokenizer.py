@@ -1,7 +1,8 @@
 """The stand-in for a transformers tokenizer agrees with it, and hands over to it where it might not."""
 
 import pytest
-from tokenizers import AddedToken
+from tokenizers import AddedToken, Tokenizer
+from tokenizers.models import WordLevel
 from transformers import AutoTokenizer, ByT5Tokenizer, PreTrainedTokenizerFast
 
 from shardwise.errors import InvalidArgument
@@ -113,3 +114,11 @@ def test_a_tokenizer_with_behaviour_in_python_gets_no_stand_in():
     patched._decode = lambda *_, **__: ""
     for real in (Own(tokenizer_object=patched.backend_tokenizer), patched, ByT5Tokenizer()):
         assert describe(real) is None
+
+
+def test_a_vocabulary_that_its_json_cannot_hold_gets_no_stand_in():
+    for ids, fits in [((0, 1, 2), True), ((0, 1, 1), False)]:
+        model = WordLevel(dict(zip(["[UNK]", "colour", "color"], ids, strict=True)), "[UNK]")
+        real = PreTrainedTokenizerFast(tokenizer_object=Tokenizer(WordLevel({"[UNK]": 0}, "[UNK]")))
+        real.backend_tokenizer.model = model
+        assert (describe(real) is not None) == fits

@@ -24,6 +24,7 @@ from support.gguf_files import converted, tokenizer_keys, write
 from support.hub import running_hub
 from support.models import PROMPT, SIZES, assert_matches, edit_json, saved, tiny
 from support.published import publish
+from support.vision import chat_with, picture, save_vision_model
 
 VOCABULARY = 300  # so that some ids have no token
 CHAT = [{"role": "system", "content": "Be brief ."}, {"role": "user", "content": "Ünï <|over|> DEF"}]
@@ -57,6 +58,7 @@ def models(tmp_path_factory):
     for name in ("plain", *CHANGES):
         with_text(root / name)
     with_text(root / "warns")
+    save_vision_model("qwen2_vl", root / "vision")
     edit_json(root / "warns/config.json", tie_word_embeddings=True, pad_token_id=-2)
     model, tokenizer = tiny(vocab_size=len(tokenizers.byte_level())), tokenizers.byte_level()
     metadata, tensors = converted(model)[:2]
@@ -140,6 +142,34 @@ def test_every_family_reopens(family, tmp_path):
     with sw.LLM(folder, tp=1) as llm:
         first = str(eval(code, {"llm": llm}))
     assert in_fresh_process(folder, {"tp": 1}, code) == first
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("family", ["qwen2_vl", "qwen3_5", "gemma3", "gemma4", "mistral3"])
+def test_a_vision_model_needs_transformers_only_for_an_image(family, cache, tmp_path):
+    save_vision_model(family, folder := tmp_path / "model")
+    time.sleep(2.1)
+    script = f"""import shutil, sys, shardwise as sw
+with sw.LLM({str(folder)!r}, tp=1, token="hf_secret") as llm:
+    print(llm.chat({chat_with("Hi")!r}, seed=1, max_tokens=8, logprobs=2))
+    print(bool({{"torch", "transformers"}} & set(sys.modules)))
+    if sys.argv[1] == "second":
+        shutil.rmtree({str(folder)!r})
+    print(llm.chat({chat_with("Hi", picture())!r}, seed=1, max_tokens=8, logprobs=2))
+    llm.save({str(tmp_path)!r} + "/" + sys.argv[1])"""
+    runs = "first", "second"
+    first, second = (subprocess.check_output([sys.executable, "-c", script, run], text=True) for run in runs)
+    assert first.replace("\nTrue\n", "\nFalse\n") == second != first
+    first, second = ({path.name: path.read_bytes() for path in (tmp_path / run).iterdir()} for run in runs)
+    assert first == second
+    assert not any(b"hf_secret" in path.read_bytes() for path in cache.iterdir())
+
+
+def test_nothing_of_the_tower_of_a_draft_is_kept(models, hits, cache):
+    for _ in range(2):
+        sw.LLM(models / "vision", draft=models / "vision", tp=1, token="hf_secret").close()
+    assert hits == [False, True]
+    assert not any(b"hf_secret" in path.read_bytes() for path in cache.iterdir())
 
 
 @pytest.mark.exhaustive

@@ -18,8 +18,9 @@ from shardwise.tensors.file_stamps import stamp_of
 class HeldTower:
     """Keeps its files open. Pickling finds their paths, however deeply a tensor's views nest them."""
 
-    def __init__(self, tower: TowerSource) -> None:
-        self._tower, self._descriptors = tower, dict[Path, int]()
+    def __init__(self, tower: TowerSource, config: Callable[[], Any]) -> None:
+        """The config of a model that was opened before is asked for late, since it imports transformers."""
+        self._tower, self._config, self._descriptors = tower, config, dict[Path, int]()
         self.close = weakref.finalize(self, _close, self._descriptors.values())
         self._pickled = _dumps((tower.catalog, tower.adapters), self._hold)
 
@@ -27,7 +28,7 @@ class HeldTower:
     def source(self) -> TowerSource:
         """For any process of this host to read now."""
         catalog, adapters = _loads(self._pickled, cache(self._find))
-        return replace(self._tower, catalog=catalog, adapters=adapters)
+        return replace(self._tower, config=self._config(), catalog=catalog, adapters=adapters)
 
     def _hold(self, path: Path) -> None:
         if path not in self._descriptors and path.is_file():

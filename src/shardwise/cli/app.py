@@ -1,6 +1,7 @@
 """The commands, and turning errors into one message and an exit status."""
 
 import io
+import os
 import sys
 from collections import UserDict
 from importlib import import_module
@@ -67,6 +68,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(encoding="utf-8")
     is_run = sys.argv[1:2] in (["generate"], ["chat"]) and "torch" not in sys.modules
+    if is_run:  # NumPy would start a spinning thread for every core, which takes a tenth of a quick start
+        os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     try:
         with spare_ranks(int(is_run)):
             app(prog_name="shardwise")

@@ -49,20 +49,23 @@ def launch(model: object, options: Options) -> LLMEngine:
         cache = OpeningCache(model_config)
         reopened = cache.find()
         if layout := _lay_out_decoder(model_config, reopened, cache.log):
-            info, job, tower = _load_decoder(ranks, model_config, layout, cluster)
+            info, job = _load_decoder(ranks, model_config, layout, cluster)
             weights_key = reopened.weights_key if reopened else key_of(replace(layout.weights, tower=None))
         else:
             ranks.close()  # those would have run the decoder
-            info, job, weights_key, tower = *_load_module(ranks, model_config, cluster), None, None
+            info, job, weights_key = *_load_module(ranks, model_config, cluster), None
         if reopened:
             opened = reopened.open_files()
         else:
             with no_garbage_collection(), cache.log.recording():
-                opened = OpenedFiles.of(files := read_files(model_config))
-            if layout and model_config.has_tower:
-                info = replace(info, images=_read_processor(model_config, tower))
-            elif layout:
-                cache.prepare(layout, weights_key, files)
+                files = read_files(model_config)
+                opened = OpenedFiles.of(files, _read_processor(model_config, layout) if layout else None)
+            if layout:
+                cache.prepare(layout, weights_key, opened)
+        tower = None
+        if layout:
+            info = replace(info, images=opened.images)
+            tower = HeldTower(layout.weights.tower, lambda: opened.whole().config) if layout.weights.tower else None
         defaults = GenerationDefaults.from_generation_config(opened.generation, opened.other_eos, info.decoder_start)
         if info.context < info.wanted_context:
             limit = "kv_cache_tokens" if options.kv_cache_tokens else "the free memory"
@@ -74,7 +77,7 @@ def launch(model: object, options: Options) -> LLMEngine:
             client.pool.when_ended(cluster.close)
         if tower:
             client.pool.when_ended(tower.close)
-        if encoder := _image_encoder(model_config, info, job, tower):
+        if encoder := _image_encoder(model_config, info, job, tower, opened.image_token_id):
             client.pool.when_ended(encoder.tower.close)
         engine = LLMEngine(client, info, opened, defaults, job, weights_key, tower, encoder)
         if options.warmup:
@@ -160,8 +163,8 @@ def _lay_out_decoder(model_config: ModelConfig, reopened: Reopened | None, log: 
 
 def _load_decoder(
     ranks: _Ranks, model_config: ModelConfig, layout: Layout, cluster: "Cluster | None"
-) -> tuple[ModelInfo, DecoderJob, HeldTower | None]:
-    """With the job of the whole model, and any tower."""
+) -> tuple[ModelInfo, DecoderJob]:
+    """With the job of the whole model."""
     available = model_config.available
     cache, grid = layout.fit_cache(model_config.free_memory), layout.grid
     client = ranks.client or ranks.start_decoder(layout.devices)
@@ -186,20 +189,19 @@ def _load_decoder(
         embedding_width=spec.embedding_width,
         hosts=[machine.name for machine in available.machines for _ in machine.ranks],
     )
-    whole = replace(layout.job(cache.capacity), tensors=None, draft=None)
-    tower = HeldTower(layout.weights.tower) if layout.weights.tower else None
-    return info, whole, tower
+    return info, replace(layout.job(cache.capacity), tensors=None, draft=None)
 
 
-def _read_processor(model_config: ModelConfig, tower: HeldTower | None) -> ImageProcessor | str | None:
+def _read_processor(model_config: ModelConfig, layout: Layout) -> ImageProcessor | str | None:
+    if not model_config.has_tower:
+        return None
     from shardwise.autoshard.generation.vision import read_image_processor
 
-    with no_garbage_collection():
-        return read_image_processor(model_config) if tower else "Its checkpoint has no vision tower."
+    return read_image_processor(model_config) if layout.weights.tower else "Its checkpoint has no vision tower."
 
 
 def _image_encoder(
-    model_config: ModelConfig, info: ModelInfo, job: DecoderJob, tower: HeldTower | None
+    model_config: ModelConfig, info: ModelInfo, job: DecoderJob, tower: HeldTower | None, placeholder: int
 ) -> ImageEncoder | None:
     """The tower will share the first rank's device, if torch can reach that from here."""
     if tower is None or not isinstance(info.images, ImageProcessor):
@@ -209,7 +211,6 @@ def _image_encoder(
     [setup] = setups_for(
         Options(threads=threads and threads * len(info.devices)), model_config.host, [device], "transformers"
     )
-    placeholder = model_config.config.image_token_id
     return ImageEncoder(info.images, TowerClient(tower, setup), placeholder, job.spec, job.capacity)
 
 

@@ -4,7 +4,8 @@ import contextlib
 import copy
 import threading
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Self
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 from shardwise.errors import InvalidArgument, explained
 from shardwise.tensors.dtypes import Array
@@ -15,21 +16,34 @@ if TYPE_CHECKING:
 _MEDIA = ("image", "video", "audio")
 
 
-class ImageProcessor:
-    """A transformers processor, which runs in the caller."""
+class ProcessorFacts(NamedTuple):
+    """All that a chat without images needs of a processor."""
 
-    def __init__(self, processor: Any, config: Any) -> None:
-        self._processor = processor
+    chat_template: str | None
+    placeholders: dict[int, str]  # the tokens that stand for media, by id
+
+
+class ImageProcessor:
+    """A transformers processor, which runs in the caller. `load` is not called before the first image."""
+
+    def __init__(self, facts: ProcessorFacts, load: Callable[[], Any]) -> None:
+        self.facts, self.load = facts, load
+        self.chat_template, self._placeholders = facts
         self._lock = threading.Lock()  # a call changes its tokenizer's settings
+
+    @staticmethod
+    def of(processor: Any, config: Any) -> "ImageProcessor":
         added = processor.tokenizer.get_added_vocab()
         ids = [added.get(str(getattr(processor, f"{kind}_token", None))) for kind in _MEDIA]
         ids += [getattr(config, f"{kind}_token_{end}", None) for kind in _MEDIA for end in ("id", "index")]
-        self._placeholders = {token_id: token for token, token_id in added.items() if token_id in ids}
+        placeholders = {token_id: token for token, token_id in added.items() if token_id in ids}
+        template = processor.chat_template
+        template = template.get("default") if isinstance(template, dict) else template
+        return ImageProcessor(ProcessorFacts(template, placeholders), lambda: processor)
 
-    @property
-    def chat_template(self) -> str | None:
-        template = self._processor.chat_template
-        return template.get("default") if isinstance(template, dict) else template
+    @cached_property
+    def _processor(self) -> Any:
+        return self.load()
 
     def with_tokenizer(self, change: Callable[[Any], Any]) -> Self:
         """A copy whose tokenizer is what `change` makes of this one's."""

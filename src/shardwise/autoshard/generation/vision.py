@@ -1,5 +1,7 @@
 """Finding out whether a language model takes images, and loading its processor."""
 
+import io
+import pickle
 import sys
 from importlib import import_module
 from typing import Any
@@ -8,6 +10,7 @@ from shardwise.autoshard.generation.image_processor import ImageProcessor
 from shardwise.autoshard.planner import quiet_transformers
 from shardwise.planning.model_config import ModelConfig
 
+FAILED_TO_LOAD = "Its processor cannot be loaded"
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 # The parts of transformers' generate that the ranks do without.
 _NOT_CALLED = ("generate", "_prepare_model_inputs", "_prepare_cache_for_generation", "_prefill", "_sample")
@@ -39,9 +42,9 @@ def read_image_processor(model_config: ModelConfig) -> ImageProcessor | str | No
         return "Images need Pillow: pip install pillow."
     try:
         with quiet_transformers():
-            return ImageProcessor(_load_processor(model_config), config)
+            return ImageProcessor.of(_load_processor(model_config), config)
     except Exception as error:  # text still works
-        return f"Its processor cannot be loaded: {' '.join(str(error).split())}"
+        return f"{FAILED_TO_LOAD}: {' '.join(str(error).split())}"
 
 
 def _load_processor(model_config: ModelConfig) -> Any:
@@ -73,20 +76,35 @@ def pixtral_processor() -> Any:
             del sys.modules[needed]
 
 
+class _PassesNone(type):  # not an __init__, since transformers reads the names of the settings from its code
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        return super().__call__(*args, **kwargs | {"video_processor": None})
+
+
 def without_video(processor_class: Any) -> Any:
     """Every video processor needs torchvision, and images don't."""
     from transformers import ProcessorMixin
 
     parts = [name for name in processor_class.get_attributes() if name != "video_processor"]
 
-    class PassesNone(type):  # not an __init__, since transformers reads the names of the settings from its code
-        def __call__(cls, *args: Any, **kwargs: Any) -> Any:
-            return super().__call__(*args, **kwargs | {"video_processor": None})
-
     class DropsIt(ProcessorMixin):  # where the processor's own __init__ passes it on by name
         def __init__(self, *args: Any, video_processor: None = None, **kwargs: Any) -> None:
             super().__init__(*args, **kwargs)  # type: ignore[no-untyped-call]
 
-    return PassesNone(
+    return _PassesNone(
         processor_class.__name__, (processor_class, DropsIt), {"get_attributes": staticmethod(parts.copy)}
     )
+
+
+def pickle_with_processor(value: object) -> bytes:
+    """The classes of the two functions above cannot be imported by name."""
+
+    class Pickler(pickle.Pickler):
+        def reducer_override(self, each: object) -> Any:
+            if isinstance(each, _PassesNone):
+                return without_video, (each.__bases__[0],)
+            is_pixtral = isinstance(each, type) and each.__name__ == "PixtralProcessor"
+            return (pixtral_processor, ()) if is_pixtral else NotImplemented
+
+    Pickler(file := io.BytesIO()).dump(value)
+    return file.getvalue()

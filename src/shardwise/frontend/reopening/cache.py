@@ -7,14 +7,15 @@ import os
 import pickle
 import sys
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, fields
-from functools import partial
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
+from shardwise.autoshard.generation.image_processor import ImageProcessor, ProcessorFacts
 from shardwise.checkpoint.code_version import code_version
+from shardwise.checkpoint.companions import Companions
 from shardwise.checkpoint.digests import FileState, files_behind
 from shardwise.checkpoint.disk_cache import open_entry, size_limit, write_entry
 from shardwise.checkpoint.source import ModelSource
@@ -29,7 +30,8 @@ from shardwise.planning.sources import other_source
 from shardwise.tensors.dtypes import MODEL_DTYPES, Array
 
 _LIBRARIES = ("transformers", "tokenizers", "jinja2", "torch", "peft", "gguf", "numpy")
-_OPTIONAL_LIBRARIES = ("sentencepiece", "tiktoken", "mistral_common")  # they decide how a tokenizer is read
+# These decide how a tokenizer or a processor is read.
+_OPTIONAL_LIBRARIES = ("sentencepiece", "tiktoken", "mistral_common", "PIL", "torchvision")
 # Options that play no part until the model is laid out, which every start does anew.
 _OF_THE_LAYOUT = ("tp", "shares", "threads", "kv_cache_tokens", "memory_fraction", "timeout")
 _States = dict[ModelSource, list[FileState]]
@@ -37,12 +39,17 @@ _States = dict[ModelSource, list[FileState]]
 
 @dataclass(frozen=True)
 class _Record:
+    """It holds no `ModelSource`, which may have a token, and nothing of transformers."""
+
     weights: ModelWeights
     draft: ModelWeights | None
     weights_key: str | None
     generation: Mapping[str, Any]
     other_eos: list[Any]
     tokenizer: TokenizerFacts | None
+    images: ProcessorFacts | str | None
+    image_token_id: int
+    has_companions: bool
     warnings: list[str]
     watched: list[FileState]  # more than the key covers
 
@@ -50,15 +57,22 @@ class _Record:
 class Reopened:
     """A model as its first opening read it."""
 
-    def __init__(self, record: _Record, backend_json: Array, pickled_files: Array) -> None:
-        self._record, self._backend_json, self._pickled_files = record, backend_json, pickled_files
+    def __init__(self, record: _Record, backend_json: Array, pickled: Array, source: ModelSource) -> None:
+        self._record, self._backend_json, self._pickled, self._source = record, backend_json, pickled, source
         self.weights, self.draft, self.weights_key = record.weights, record.draft, record.weights_key
+        if tower := self.weights.tower:
+            self.weights = replace(self.weights, tower=replace(tower, source=source.whole))
 
     def open_files(self) -> OpenedFiles:
         """Most of its time goes to the tokenizer, so the ranks should have their job first."""
-        record, whole = self._record, Lazy(partial(pickle.loads, self._pickled_files.tobytes()))
+        record, pickled = self._record, self._pickled.tobytes()
+        companions = Companions(self._source) if record.has_companions else None
+        files_and_processor = Lazy(lambda: pickle.loads(pickled))
+        whole = Lazy(lambda: replace(files_and_processor()[0], code=companions))
         tokenizer = LazyTokenizer(record.tokenizer, self._backend_json.tobytes(), whole) if record.tokenizer else None
-        return OpenedFiles(tokenizer, record.generation, record.other_eos, whole)
+        facts = record.images
+        images = ImageProcessor(facts, lambda: files_and_processor()[1]) if isinstance(facts, ProcessorFacts) else facts
+        return OpenedFiles(tokenizer, record.generation, record.other_eos, whole, images, record.image_token_id)
 
 
 class OpeningCache:
@@ -91,24 +105,28 @@ class OpeningCache:
             return None
         for message in record.warnings:
             warn(message)
-        return Reopened(record, backend_json, pickled_files)
+        return Reopened(record, backend_json, pickled_files, self._model_config.adapted_source)
 
-    def prepare(self, layout: Layout, weights_key: str | None, files: ModelFiles) -> None:
+    def prepare(self, layout: Layout, weights_key: str | None, opened: OpenedFiles) -> None:
         """Makes the entry while the ranks load, if this model can have one."""
-        has_own_code = files.code or not type(files.config).__module__.startswith("transformers.")
-        if self._version and not has_own_code:
+        if self._version and _can_be_kept(layout, opened):
             with contextlib.suppress(Exception):  # such as what cannot be pickled, which only loses the entry
-                self._entry = self._make_entry(layout, weights_key, files)
+                self._entry = self._make_entry(layout, weights_key, opened)
 
     def write(self) -> None:
         """For when the ranks have loaded, which shows that the files were as their headers said."""
         if self._entry and (file := write_entry(*self._entry)):
             file.close()
 
-    def _make_entry(self, layout: Layout, weights_key: str | None, files: ModelFiles) -> tuple[str, list[Array]] | None:
+    def _make_entry(
+        self, layout: Layout, weights_key: str | None, opened: OpenedFiles
+    ) -> tuple[str, list[Array]] | None:
         from shardwise.frontend.reopening.tokenizer_check import describe
 
-        weights = layout.weights, layout.draft.weights if layout.draft else None
+        files, images, tower = opened.whole(), opened.images, layout.weights.tower
+        tower = tower and replace(tower, source=cast(ModelSource, None), config=None)
+        draft = replace(layout.draft.weights, tower=None) if layout.draft else None
+        weights = replace(layout.weights, tower=tower), draft
         watched = list(map(FileState.of, [*files_behind(weights), *_editable_modules()]))
         states = _states_of(self._states)
         is_as_read = all(_is_as_read(each, self._states[each], states[each]) for each in states)
@@ -117,9 +135,19 @@ class OpeningCache:
         if (described := (None, b"") if files.tokenizer is None else describe(files.tokenizer)) is None:
             return None
         facts, backend_json = described
-        other_eos = OpenedFiles.of(files).other_eos
-        record = _Record(*weights, weights_key, files.generation, other_eos, facts, self.log.messages, watched)
-        parts = pickle.dumps(record), backend_json, pickle.dumps(files)
+        record = _Record(
+            *weights,
+            weights_key,
+            opened.generation,
+            opened.other_eos,
+            facts,
+            images.facts if isinstance(images, ImageProcessor) else images,
+            opened.image_token_id,
+            files.code is not None,
+            self.log.messages,
+            watched,
+        )
+        parts = pickle.dumps(record), backend_json, _pickle_whole(replace(files, code=None), images)
         return self._key(states), [np.frombuffer(each, np.uint8) for each in parts]
 
     def _list_sources(self) -> list[ModelSource]:
@@ -143,6 +171,27 @@ class OpeningCache:
             [logging.getLogger("shardwise").isEnabledFor(logging.WARNING), os.environ.get("TRANSFORMERS_VERBOSITY")],
         ]
         return hashlib.sha256(ascii(parts).encode()).hexdigest()
+
+
+def _can_be_kept(layout: Layout, opened: OpenedFiles) -> bool:
+    """Not with a model's own code, adapters for its tower, or a failure that may pass."""
+    tower, images = layout.weights.tower, opened.images
+    if isinstance(images, str):
+        from shardwise.autoshard.generation.vision import FAILED_TO_LOAD
+
+        if images.startswith(FAILED_TO_LOAD):
+            return False
+    if tower and (tower.adapters or tower.source.trust_remote_code):
+        return False
+    return type(opened.whole().config).__module__.startswith("transformers.")
+
+
+def _pickle_whole(files: ModelFiles, images: ImageProcessor | str | None) -> bytes:
+    if not isinstance(images, ImageProcessor):
+        return pickle.dumps((files, None))
+    from shardwise.autoshard.generation.vision import pickle_with_processor
+
+    return pickle_with_processor((files, images.load()))
 
 
 def _states_of(sources: Iterable[ModelSource]) -> _States:

@@ -37,14 +37,15 @@ def describe(real: Any) -> tuple[TokenizerFacts, bytes] | None:
     facts = TokenizerFacts(
         {name: getattr(real, name, None) for name in ATTRIBUTES},
         len(real),
-        np.fromiter(real.get_vocab().values(), np.int32),
+        np.fromiter((vocabulary := real.get_vocab()).values(), np.int32),
         own_templates,
         frozenset([*keywords, "messages", "conversations"]),
         drops_none=kept == "False",
     )
     backend_json = real.backend_tokenizer.to_str().encode()
     plain = PlainTokenizer(facts, backend_json, lambda: real)
-    if _samples(plain, facts) != _samples(real, facts):
+    # The JSON has one token for each id, and a vocabulary may have more.
+    if plain.backend_tokenizer.get_vocab() != vocabulary or _samples(plain, facts) != _samples(real, facts):
         return None
     return replace(facts, checked_templates=_checked_templates(real, plain, facts)), backend_json
 
