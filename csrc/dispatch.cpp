@@ -1,9 +1,12 @@
 #include "dispatch.h"
 
+#include <cstdio>
 #include <stdexcept>
 #if defined(__aarch64__) && !defined(__APPLE__)
 #include <sys/auxv.h>
 #endif
+
+#include "amx.h"
 
 namespace shardwise {
 namespace {
@@ -18,9 +21,22 @@ const Kernels avx512_bf16_kernels{avx512_bf16_matrices, avx512_vectors, "avx512_
 const Kernels neon_kernels{neon_matrices, neon_vectors, "neon"};
 #endif
 
+#ifdef __x86_64__
+// Null where they may not be used. Only for a processor that has AVX-512 with VNNI.
+const Kernels* checked_amx_kernels() {
+#ifdef SHARDWISE_AMX
+  if (!request_amx()) return nullptr;
+  static const Kernels kernels{amx_tiles(), avx512_vectors, "amx"};
+  if (passes_self_check(kernels, avx512_vnni_kernels)) return &kernels;
+  std::fputs("shardwise: the AMX kernels failed their self-check on this processor, so AVX-512 is used instead.\n", stderr);
+#endif
+  return nullptr;
+}
+#endif
+
 }  // namespace
 
-std::vector<const Kernels*> supported_kernels() {
+std::vector<const Kernels*> supported_kernels([[maybe_unused]] bool tries_amx) {
   std::vector<const Kernels*> found;
 #ifdef __x86_64__
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
@@ -29,6 +45,10 @@ std::vector<const Kernels*> supported_kernels() {
     if (!found.empty() && __builtin_cpu_supports("avx512bf16")) {
       // AMD issues two bfloat16 dot products in a cycle. Intel issues one, which gains nothing over two FMAs.
       found.insert(__builtin_cpu_is("amd") ? found.begin() : found.end(), &avx512_bf16_kernels);
+    }
+    if (!found.empty() && tries_amx) {
+      static const Kernels* const amx_kernels = checked_amx_kernels();
+      if (amx_kernels) found.insert(found.begin(), amx_kernels);
     }
     found.push_back(&avx512_kernels);
   }
@@ -44,7 +64,7 @@ std::vector<const Kernels*> supported_kernels() {
 }
 
 const Kernels& kernels_named(const std::string& name) {
-  for (const Kernels* kernels : supported_kernels()) {
+  for (const Kernels* kernels : supported_kernels(name == "amx")) {
     if (name == kernels->name) return *kernels;
   }
   throw std::invalid_argument("this processor cannot run the instruction set " + name);

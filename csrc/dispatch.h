@@ -8,8 +8,8 @@
 
 namespace shardwise {
 
-// Those that this processor runs, the fastest first.
-std::vector<const Kernels*> supported_kernels();
+// Those that this processor runs, the fastest first. Trying AMX asks Linux for it and runs its self-check, once.
+std::vector<const Kernels*> supported_kernels(bool tries_amx = true);
 const Kernels& kernels_named(const std::string& name);
 
 }  // namespace shardwise

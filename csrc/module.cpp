@@ -249,11 +249,11 @@ void bind_program(nb::module_& module) {
 }  // namespace
 
 NB_MODULE(_native, module) {
-  module.def("instruction_sets", [] {
+  module.def("instruction_sets", [](bool tries_amx) {
     std::vector<std::string> names;
-    for (const Kernels* kernels : supported_kernels()) names.push_back(kernels->name);
+    for (const Kernels* kernels : supported_kernels(tries_amx)) names.push_back(kernels->name);
     return names;
-  });
+  }, "tries_amx"_a = true);
   bind_group(module);
   bind_matrices(module);
   bind_operands(module);

@@ -33,7 +33,10 @@ def module() -> Any:
 
 def instruction_set() -> str:
     """The fastest that this processor runs, unless SHARDWISE_ISA names another."""
+    forced = os.environ.get("SHARDWISE_ISA", "")
+    if forced in module().instruction_sets(tries_amx=False):  # so that not even AMX's self-check runs
+        return forced
     supported: list[str] = module().instruction_sets()
-    chosen = os.environ.get("SHARDWISE_ISA") or supported[0]
+    chosen = forced or supported[0]
     check_choice("On this processor, SHARDWISE_ISA", chosen, supported)
     return chosen

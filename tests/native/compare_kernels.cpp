@@ -6,8 +6,14 @@
 #include <random>
 #include <vector>
 
+#include "../../csrc/amx.h"
 #include "../../csrc/dispatch.h"
 #include "../../csrc/tile_view.h"
+#include "amx_emulator.h"
+
+namespace shardwise {
+MatrixKernels avx2_tiles();
+}
 
 using namespace shardwise;
 using Values = std::vector<float>;
@@ -56,7 +62,19 @@ void fill_blocks(const Matrix& matrix, char* panel) {
   }
 }
 
-Values linear(const Kernels& kernels, Matrix matrix, bool rounds_inputs) {
+// All rows in one call, or each alone and in two runs of panels, or all after rounding them to bfloat16.
+enum class Feed { batch, pieces, bfloat16 };
+
+Values rounded_to_bfloat16(Values values) {
+  for (float& value : values) {
+    int exponent;
+    const float fraction = std::frexp(value, &exponent);
+    value = std::ldexp(std::nearbyint(fraction * 256), exponent - 8);
+  }
+  return values;
+}
+
+Values linear(const MatrixKernels& kernels, Matrix matrix, bool rounds_inputs, Feed feed = Feed::batch) {
   const int rows = one_of({1, 2, 3, 5, 8, 13, 25, 50}), outputs = one_of({1, 49, 130}), inputs = one_of({1, 63, 257, rows < 20 ? 2100 : 96});
   const Values bias = normal(padded(outputs)), x = normal(rows * inputs), factors = normal(padded(outputs));
   std::vector<int> order((inputs + kGroup - 1) / kGroup * kGroup, -1), super_block_of(order.size() / kGroup);
@@ -83,13 +101,24 @@ Values linear(const Kernels& kernels, Matrix matrix, bool rounds_inputs) {
   matrix.panels = panels.data();
 
   Values packed(rows * packed_floats(matrix)), y(rows * padded(outputs) + padded(inputs));
+  const Values fed = feed == Feed::bfloat16 ? rounded_to_bfloat16(x) : x;
   std::vector<const float*> sources;
-  for (int row = 0; row < rows; ++row) sources.push_back(&x[row * inputs]);
+  for (int row = 0; row < rows; ++row) sources.push_back(&fed[row * inputs]);
+  kernels.lookup(matrix, outputs - 1, &y[rows * padded(outputs)]);
+  if (feed == Feed::pieces) {
+    const int all = panels_in(outputs);
+    for (int row = 0; row < rows; ++row) {
+      kernels.pack_tile(&sources[row], 1, matrix, packed.data());
+      for (const auto [first, last] : {Span{0, all / 3}, Span{all / 3, all}}) {
+        kernels.multiply(packed.data(), 1, matrix, first, last, &y[(row * all + first) * kPanel], padded(outputs));
+      }
+    }
+    return y;
+  }
   for (int row = 0; row < rows; row += kernels.tile_rows) {
     kernels.pack_tile(&sources[row], std::min(kernels.tile_rows, rows - row), matrix, &packed[row * packed_floats(matrix)]);
   }
   kernels.multiply(packed.data(), rows, matrix, 0, panels_in(outputs), y.data(), padded(outputs));
-  kernels.lookup(matrix, outputs - 1, &y[rows * padded(outputs)]);
   return y;
 }
 
@@ -223,29 +252,76 @@ Values recurrence(const Kernels& kernels, bool delta_rule) {
 
 int failures = 0;
 
-template <class Run>
-void compare(const Kernels& kernels, const char* what, int variant, double tolerance, Run run, int seeds = 16) {
+template <class Ours, class Theirs>
+void compare_runs(const char* name, const char* what, int variant, double tolerance, Ours run, Theirs expected, int seeds) {
   for (int seed = variant * seeds; seed < (variant + 1) * seeds; ++seed) {
     generator.seed(seed);
-    const Values ours = run(kernels);
+    const Values ours = run();
     generator.seed(seed);
-    const Values theirs = run(kernels_named("portable"));
+    const Values theirs = expected();
     double error = 0, size = 0;
     for (size_t i = 0; i < ours.size(); ++i) error += std::abs(ours[i] - theirs[i]), size += std::abs(theirs[i]);
     if (error <= tolerance * size) continue;
-    std::printf("%s: %s %d differs by %g at seed %d\n", kernels.name, what, variant, error / size, seed);
+    std::printf("%s: %s %d differs by %g at seed %d\n", name, what, variant, error / size, seed);
     ++failures;
   }
 }
 
+template <class Run>
+void compare(const Kernels& kernels, const char* what, int variant, double tolerance, Run run, int seeds = 16) {
+  compare_runs(kernels.name, what, variant, tolerance, [&] { return run(kernels); }, [&] { return run(kernels_named("portable")); }, seeds);
+}
+
+#ifdef SHARDWISE_AMX
+void expect(bool condition, const char* what) {
+  if (!condition) std::printf("tiles: it is not true that %s\n", what), ++failures;
+}
+
+void compare_tiles(const char* name, const MatrixKernels& tiles, const MatrixKernels& twin) {
+  const Matrix dense{nullptr, nullptr, 0, 0, 0, DType::bfloat16};
+  const auto batch = [&] { return linear(tiles, dense, false); };
+  compare_runs(name, "bfloat16 linear", 0, 1e-6, batch, [&] { return linear(twin, dense, false, Feed::bfloat16); }, 96);
+  compare_runs(name, "bfloat16 batch", 0, 0, batch, [&] { return linear(tiles, dense, false, Feed::pieces); }, 96);
+  int index = 0;
+  for (const Matrix& layout : quantized_layouts()) {
+    const bool rounds_inputs = layout.dtype != DType::fp8;
+    compare_runs(name, "quantized batch", ++index, 0, [&] { return linear(tiles, layout, rounds_inputs); },
+                 [&] { return linear(twin, layout, rounds_inputs, Feed::pieces); }, 16);
+  }
+  expect(passes_self_check(tiles, twin), "the self-check passes");
+  std::printf("%s compared\n", name);
+}
+
+void compare_amx() {
+  if (request_amx()) {
+    expect(supported_kernels()[0]->name == std::string("amx"), "they are chosen");
+    return compare_tiles("amx tiles", amx_tiles(), avx512_vnni_matrices);
+  }
+  // If only the permission is missing, LDTILECFG runs without a signal, so the emulator cannot follow.
+  if (has_amx() || !__builtin_cpu_supports("avx2")) return;
+  emulate_amx();
+  const bool has_vnni = __builtin_cpu_supports("avx512vnni");
+  const MatrixKernels tiles = has_vnni ? amx_tiles() : avx2_tiles(), twin = has_vnni ? avx512_vnni_matrices : avx2_matrices;
+  compare_tiles(has_vnni ? "emulated tiles with avx512_vnni" : "emulated tiles with avx2", tiles, twin);
+  expect(!tiles_are_configured, "they are released");
+  for (const int opcode : {kBfloat16Opcode, kInt8Opcode}) {
+    broken_opcode = opcode;
+    expect(!passes_self_check(tiles, twin), "the self-check finds a wrong sum");
+  }
+}
+#endif
+
 }  // namespace
 
 int main() {
+#ifdef SHARDWISE_AMX
+  compare_amx();
+#endif
   for (const Kernels* kernels : supported_kernels()) {
     if (kernels == &kernels_named("portable")) continue;
     for (int index = 0; index <= int(DType::fp8); ++index) {
       const DType dtype = DType(index);
-      const bool in_pairs = dtype == DType::bfloat16 && kernels->name == std::string("avx512_bf16");
+      const bool in_pairs = dtype == DType::bfloat16 && (kernels->name == std::string("avx512_bf16") || kernels->name == std::string("amx"));
       const Matrix dense{nullptr, nullptr, 0, 0, 0, dtype};
       if (!is_quantized(dtype)) compare(*kernels, "linear", index, in_pairs ? 1e-2 : 1e-5, [&](auto& k) { return linear(k, dense, false); });
       compare(*kernels, "attention", index, 1e-5, [&](auto& k) { return attention(k, dtype); });

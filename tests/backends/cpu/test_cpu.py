@@ -100,7 +100,7 @@ def test_experts(threads, instruction_set):
 
         return forward
 
-    rounds_inputs = instruction_set == "avx512_bf16"
+    rounds_inputs = instruction_set in ("avx512_bf16", "amx")
     results = run_on_both(build, steps_of(1, 7, 150), "bfloat16", threads)
     np.testing.assert_allclose(*results, atol=1e-2 if rounds_inputs else 2e-5)
 

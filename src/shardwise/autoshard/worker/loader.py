@@ -53,7 +53,7 @@ def load_shard(process: RankProcess, setup: RankSetup, group: ProcessGroup) -> t
 
 def _faster_dtypes(device: str) -> set[torch.dtype]:
     """Those in which the kernels multiply at least as fast as torch. MKL is at its best only on Intel's processors."""
-    if device != "cpu" or not native.is_built() or not native.instruction_set().startswith("avx"):
+    if device != "cpu" or not native.is_built() or not native.instruction_set().startswith(("avx", "amx")):
         return set()
     return {*slow_dtypes(), *[torch.float32] * Host().is_amd()}
 
