@@ -15,12 +15,26 @@ namespace shardwise {
 namespace {
 
 using Row = nb::ndarray<const float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Scores = nb::ndarray<float, nb::ndim<1>, nb::c_contig, nb::device::cpu>;
+using Columns = std::vector<int>;
+using PenaltyFields = std::tuple<Row, Scores, Columns, double, Columns, std::vector<int>, double, double>;
 using DrawFields = std::tuple<Row, Row, double, double, std::array<uint32_t, 2>>;
 using SurveyFields = std::tuple<Row, bool, double, int, float>;
 
-const float* data_of(const Row& row, const LogitScanner& scanner) {
+template <class Array>
+auto* data_of(const Array& row, const LogitScanner& scanner) {
   if (row.size() != size_t(scanner.width())) throw nb::value_error("a row of logits has the wrong width");
   return row.data();
+}
+
+void penalize(LogitScanner& self, std::vector<PenaltyFields> fields) {
+  std::vector<Penalties> rows;
+  for (auto& [logits, scores, seen, repetition, generated, counts, presence, frequency] : fields) {
+    rows.push_back({data_of(logits, self), data_of(scores, self), std::move(seen), float(repetition), std::move(generated),
+                    std::move(counts), presence, frequency});
+  }
+  nb::gil_scoped_release released;
+  self.penalize(rows);
 }
 
 auto draw(LogitScanner& self, const std::vector<DrawFields>& fields) {
@@ -55,6 +69,7 @@ void bind_sampling(nb::module_& module) {
            },
            nb::keep_alive<1, 3>())
       .def("rule_out", &LogitScanner::rule_out)
+      .def("penalize", &penalize)
       .def("draw", &draw)
       .def("survey", &survey);
 }

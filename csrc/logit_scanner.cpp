@@ -35,11 +35,15 @@ struct LogitScanner::Part {
 LogitScanner::LogitScanner(const Kernels& kernels, Team& team, int first_id, int width)
     : kernels_(kernels), team_(team), first_id_(first_id), width_(width), parts_((width + kPart - 1) / kPart) {}
 
-void LogitScanner::rule_out(std::vector<int> columns) {
-  std::sort(columns.begin(), columns.end());
-  if (!columns.empty() && (columns.front() < 0 || columns.back() >= width_)) {
+void LogitScanner::check(const std::vector<int>& columns) const {
+  if (std::any_of(columns.begin(), columns.end(), [&](int column) { return column < 0 || column >= width_; })) {
     throw std::invalid_argument("a column lies outside the logits");
   }
+}
+
+void LogitScanner::rule_out(std::vector<int> columns) {
+  check(columns);
+  std::sort(columns.begin(), columns.end());
   ruled_out_ = std::move(columns);
 }
 
@@ -54,6 +58,25 @@ void LogitScanner::scan(int rows, OfPart of_part, OfRow of_row) {
     for_share(rows * parts_, member, [&](int item, bool is_first) { of_part(item / parts_, item % parts_, is_first); });
     team_.barrier(member);
     for_share(rows, member, [&](int row, bool) { of_row(row); });
+  });
+}
+
+void LogitScanner::penalize(const std::vector<Penalties>& rows) {
+  for (const Penalties& row : rows) {
+    check(row.seen), check(row.generated);
+    if (row.counts.size() != row.generated.size()) throw std::invalid_argument("each generated token needs a count");
+  }
+  const auto copy = [&](int row, int part, bool) {
+    const int first = part * kPart;
+    std::copy_n(rows[row].logits + first, std::min(kPart, width_ - first), rows[row].scores + first);
+  };
+  scan(int(rows.size()), copy, [&](int index) {
+    const Penalties& row = rows[index];
+    for (const int column : row.seen) {
+      float& score = row.scores[column];
+      score = score > 0 ? score / row.repetition : score * row.repetition;
+    }
+    for (size_t i = 0; i < row.counts.size(); ++i) row.scores[row.generated[i]] -= row.presence + row.frequency * row.counts[i];
   });
 }
 
@@ -129,9 +152,9 @@ void LogitScanner::find_highest(const Survey& row, const float* peaks, Surveyed&
   if (count <= 0) return;
   float least = -INFINITY;
   if (count <= blocks) {
-    std::vector<float> ordered(peaks, peaks + blocks);
-    std::nth_element(ordered.begin(), ordered.begin() + count - 1, ordered.end(), std::greater<>());
-    least = ordered[count - 1];
+    std::vector<float> best(count);
+    std::partial_sort_copy(peaks, peaks + blocks, best.begin(), best.end(), std::greater<>());
+    least = best.back();
   }
   std::vector<std::pair<float, int>> found;  // negated, so that of equals the first wins
   auto ruled_out = ruled_out_.begin();

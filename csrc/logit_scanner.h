@@ -11,6 +11,15 @@
 namespace shardwise {
 
 // As in backends/sampling.py.
+struct Penalties {
+  const float* logits;
+  float* scores;
+  std::vector<int> seen;
+  float repetition;
+  std::vector<int> generated, counts;
+  double presence, frequency;
+};
+
 struct Draw {
   const float *logits, *scores;
   double temperature, cutoff;
@@ -43,12 +52,14 @@ class LogitScanner {
 
   int width() const { return width_; }
   void rule_out(std::vector<int> columns);
+  void penalize(const std::vector<Penalties>& rows);
   std::vector<Best> draw(const std::vector<Draw>& rows);
   std::vector<Surveyed> survey(const std::vector<Survey>& rows);
 
  private:
   struct Part;
 
+  void check(const std::vector<int>& columns) const;
   template <class OfPart, class OfRow>
   void scan(int rows, OfPart of_part, OfRow of_row);
   void read(const float* row, int part, bool rules_out, Part& out) const;

@@ -32,8 +32,12 @@ char* SharedGroup::slot(int rank, int lane, bool next) const {
   return seats_[rank].slots + start + (rounds_[lane].number + next) % 2 * slot_bytes(lane);
 }
 
-void SharedGroup::meet(int lane, Lookahead* lookahead) {
+void SharedGroup::beat(int lane) {
   if (lane == 0) *heartbeat_ = *heartbeat_ + 1;
+}
+
+void SharedGroup::meet(int lane, Lookahead* lookahead) {
+  beat(lane);
   const uint32_t round = ++rounds_[lane].number;
   seats_[rank_].rounds[lane].publish(round);
   const auto arrived = std::chrono::steady_clock::now();
@@ -59,7 +63,7 @@ void SharedGroup::reduce_in_parts(int lane, float* values, size_t count) {
 }
 
 void SharedGroup::all_reduce(float* values, size_t count, int lane, Lookahead* lookahead) {
-  if (ranks_ == 1) return meet(lane);
+  if (ranks_ == 1) return beat(lane);
   const size_t slot_floats = slot_bytes(lane) / sizeof(float);
   for (size_t done = 0; done < count; done += slot_floats) {
     const size_t size = std::min(slot_floats, count - done);

@@ -47,6 +47,7 @@ class SharedGroup {
   // Of the lane's current round, or of the next.
   char* slot(int rank, int lane, bool next = false) const;
   float* floats(int rank, int lane, bool next = false) const { return reinterpret_cast<float*>(slot(rank, lane, next)); }
+  void beat(int lane);
   void meet(int lane, Lookahead* lookahead = nullptr);
   void sum_slots(int lane, float* out, size_t first, size_t count);
   void reduce_in_parts(int lane, float* values, size_t count);

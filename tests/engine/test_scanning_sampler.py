@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 from shardwise import native
+from shardwise.backends.sampling import Penalties
 from shardwise.distributed.collectives.subgroups import Single
 from shardwise.engine.sampling.sampler import Row, Sampler, SamplingState
 from shardwise.engine.sampling.scanning_sampler import ScanningSampler
@@ -32,7 +33,10 @@ FILTERS = [
     {"top_p": 0.3, "min_p": 0.01},
     {"top_k": 300, "top_p": 0.6, "min_p": 0.1},
     {"repetition_penalty": 3.0, "logit_bias": LogitBias.of({3: 4.0, 4: -math.inf}), "top_p": 0.8},
-    {"min_tokens": 2, "stop_ids": frozenset(range(0, WIDTH, 2))},
+    {"repetition_penalty": 3.0, "top_k": 20},
+    {"presence_penalty": 2.0},
+    {"repetition_penalty": 0.8, "presence_penalty": -1.0, "frequency_penalty": 1.5, "top_p": 0.8},
+    {"min_tokens": 20, "stop_ids": frozenset(range(0, WIDTH, 2))},
 ]
 SETTINGS = [each | {"temperature": temperature} for each in FILTERS for temperature in (0.0, 1e-6, 0.7, 5.0)]
 
@@ -44,7 +48,11 @@ def choose(kind, group, vocab_range, logits, settings, known):
     for seed, (row, setting, token) in enumerate(zip(logits, settings, known, strict=True)):
         request = Request(seed, [5, 2000], SamplingMetadata(seed=seed, **setting))
         own = row[vocab_range.start : vocab_range.stop].copy()
-        rows.append(Row(own, SamplingState(request, vocab_range), token, setting.get("logprobs")))
+        state, likeliest = SamplingState(request, vocab_range), np.argsort(-row)
+        for each in likeliest[~np.isin(likeliest, RULED_OUT)][[0, 0, 0, 1, 2, 2, 4, -1]].tolist():
+            state.accept(each)  # so that penalties change the winner
+        rows.append(Row(own, state, token, setting.get("logprobs")))
+    sampler.choose(rows[::-2])  # an earlier step must leave nothing behind
     return sampler.choose(rows)
 
 
@@ -95,6 +103,15 @@ def test_log_probabilities_of_sampled_and_known_tokens(instruction_set, monkeypa
         assert (own.token, list(own.logprobs)) == (expected.token, list(expected.logprobs))
         np.testing.assert_allclose(list(own.logprobs.values()), list(expected.logprobs.values()), atol=1e-6)
     assert on_both(logits, settings, 16, (0, 2500, WIDTH), known)[0] == ours
+
+
+def test_penalties_stay_inside_the_row():
+    module, row = native.module(), np.zeros(10, np.float32)
+    scanner = module.LogitScanner("portable", module.Team(1, module.WaitStyle(spin=False, futex=True)), 0, 10)
+    good = Penalties(row, row.copy(), [9], 2.0, [0], [1], 1.0, 1.0)
+    for wrong in ({"seen": [10]}, {"generated": [-1]}, {"counts": [1, 1]}, {"scores": row[:9]}):
+        with pytest.raises(ValueError, match=r"outside the logits|needs a count|wrong width"):
+            scanner.penalize([good._replace(**wrong)])
 
 
 @pytest.mark.parametrize(("place", "value"), [(77, math.nan), (4000, math.inf), (1024, math.nan), (..., -math.inf)])

@@ -84,6 +84,19 @@ class Samples(Protocol):
     def logits_at(self, rows: Sequence[int], columns: Sequence[int]) -> list[float]: ...
 
 
+class Penalties(NamedTuple):
+    """Asks for a copy of a row's logits, with the penalties applied to these columns."""
+
+    logits: Array  # float32
+    scores: Array  # float32; the copy goes here
+    seen: list[int]
+    repetition: float
+    generated: list[int]
+    counts: list[int]  # how often each of those was generated
+    presence: float
+    frequency: float
+
+
 class Draw(NamedTuple):
     """Asks for a row's highest score. With a temperature, that is of score / temperature + Gumbel noise."""
 
@@ -109,6 +122,8 @@ class LogitScanner(Protocol):
 
     def rule_out(self, columns: list[int], /) -> None:
         """From now on, these are never drawn."""
+
+    def penalize(self, rows: list[Penalties], /) -> None: ...
 
     def draw(self, rows: list[Draw], /) -> list[tuple[float, int]]:
         """Each one's highest score and its column. An infinite score reports a NaN or infinity in the row."""

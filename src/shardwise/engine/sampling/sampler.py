@@ -90,14 +90,23 @@ class SamplingState:
         adjusted, temperature = self.adjusted(logits), self.sampling.temperature
         return adjusted.astype(np.float64) / temperature if temperature else adjusted.astype(np.float32)
 
+    @property
+    def has_bias(self) -> bool:
+        return bool(self.sampling.logit_bias) or self.sampling.rules is not None
+
+    @property
+    def is_adjusted(self) -> bool:
+        return self.has_bias or self._has_penalties or self._bars_stops or self.constraint is not None
+
+    @property
+    def _bars_stops(self) -> bool:
+        return self.position - len(self.request.prompt) < self.sampling.min_tokens
+
     def adjusted(self, logits: Array) -> Array:
         """The logits after bias, penalties, min_tokens and the grammar. They are copied only if those change them."""
-        sampling = self.sampling
-        bars_stops = self.position - len(self.request.prompt) < sampling.min_tokens
-        if not (
-            sampling.logit_bias or sampling.rules is not None or self._has_penalties or bars_stops or self.constraint
-        ):
+        if not self.is_adjusted:
             return logits
+        sampling = self.sampling
         scores: Array = logits.astype(np.float32)
         self.add_bias(scores)
         if sampling.repetition_penalty != 1:
@@ -105,11 +114,15 @@ class SamplingState:
         if sampling.presence_penalty or sampling.frequency_penalty:
             counts = np.fromiter(self.generated.values(), np.float64)
             scores[list(self.generated)] -= sampling.presence_penalty + sampling.frequency_penalty * counts
-        if bars_stops:
+        self.restrict(scores)
+        return scores
+
+    def restrict(self, scores: Array) -> None:
+        """To the tokens that min_tokens and the grammar allow."""
+        if self._bars_stops:
             scores[self.stops] = -math.inf
         if self.constraint:
             scores[self.ruled_out()] = -math.inf
-        return scores
 
     def _local(self, token: int) -> int:
         return token - self._vocab_range.start
