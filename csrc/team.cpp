@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <ctime>
 #include <stdexcept>
 #include <utility>
 
@@ -16,6 +17,12 @@ namespace {
 constexpr int kFanIn = 4;         // of the barrier's tree: a node's arrivals take its cache line in turns
 constexpr int kFullSpeed = 1024;  // the fastest member's
 constexpr int kRoundsOfTurns = 8;
+
+double thread_seconds() {
+  timespec now;
+  clock_gettime(CLOCK_THREAD_CPUTIME_ID, &now);
+  return now.tv_sec + now.tv_nsec * 1e-9;
+}
 
 // If the system refuses, the thread stays on the rank's cores, which costs only speed.
 void pin([[maybe_unused]] std::thread& thread, [[maybe_unused]] const std::vector<int>& cpus) {
@@ -88,13 +95,13 @@ bool Team::arrives_last(int member) {
 }
 
 void Team::run(const std::function<void(int)>& job) {
-  const Clock::time_point started = is_tracing_ ? Clock::now() : Clock::time_point();
+  const double started = is_tracing_ ? thread_seconds() : 0;
   job_ = &job;
   if (size_ == 1 || !open_mp_.parallel || is_tracing_ || !run_on_open_mp()) {
     jobs_.publish(jobs_.value() + 1);
     do_job(0);
   }
-  if (is_tracing_) trace_.in_jobs += std::chrono::duration<double>(Clock::now() - started).count();
+  if (is_tracing_) trace_.in_jobs += thread_seconds() - started;
 }
 
 void Team::do_job(int member) {
@@ -125,8 +132,8 @@ void Team::serve(int member) {
 }
 
 double Team::Stopwatch::lap() {
-  const Clock::time_point now = Clock::now();
-  return std::chrono::duration<double>(now - std::exchange(started, now)).count();
+  const double now = thread_seconds();
+  return now - std::exchange(started, now);
 }
 
 void Team::start_trace() { is_tracing_ = true; }

@@ -1,7 +1,6 @@
 // A rank's compute threads. All of them run the same job, and meet at barriers inside it.
 #pragma once
 
-#include <chrono>
 #include <functional>
 #include <memory>
 #include <thread>
@@ -18,11 +17,11 @@ struct OpenMp {
   int (*thread_count)();
 };
 
-// Seconds, with one entry for each barrier. The end of a job is one too.
+// Seconds on each thread's CPU clock, with one entry for each barrier. The end of a job is one too.
 struct Trace {
   std::vector<std::vector<double>> busy;  // by member: since the barrier before, or the start of the job
   std::vector<double> alone;              // inside the barrier
-  double in_jobs = 0;                     // on the calling thread's clock
+  double in_jobs = 0;                     // the calling thread's, waiting included
 };
 
 class Team {
@@ -52,7 +51,6 @@ class Team {
   Trace stop_trace();
 
  private:
-  using Clock = std::chrono::steady_clock;
   // Members arrive at the leaves of a tree, and the last at a node goes on to its parent.
   struct alignas(128) Node {
     std::atomic<int> arrived{0};
@@ -60,7 +58,7 @@ class Team {
     Node* parent = nullptr;
   };
   struct alignas(128) Stopwatch {
-    Clock::time_point started;
+    double started = 0;
     std::vector<double> laps;
 
     double lap();

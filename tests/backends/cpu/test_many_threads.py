@@ -102,6 +102,34 @@ def test_row_wise_operations_and_experts(threads):
         np.testing.assert_allclose(many, reference, atol=5e-5)
 
 
+@pytest.mark.parametrize(("tokens", "expected"), [(1, 3), (32, 7)])
+@pytest.mark.parametrize("chosen", [1, 8])
+def test_the_barriers_of_a_layer_do_not_grow_with_its_experts(tokens, expected, chosen):
+    """After the router, the up and the down projections. Many rows add those of routing, norming and packing inputs."""
+
+    def build(layers, _, matrix):
+        table, router, norm = matrix(VOCABULARY, 64), Projection(matrix(16, 64)), Norm(None, None, 1e-5, False)
+        experts = [Mlp(Projection(matrix(32, 64)), Projection(matrix(64, 32))) for _ in range(16)]
+
+        def forward(ops):
+            x = ops.keep_outputs(ops.embed(table, 0))
+            for _ in range(layers):
+                x = ops.norm(
+                    ops.add(x, ops.reduce(ops.experts(x, ops.linear(x, router), experts, Routing(chosen)))), norm
+                )
+            return x
+
+        return forward
+
+    def barriers(layers):
+        runner = on_cpu(partial(build, layers), threads=3).__self__
+        runner.team.start_trace()
+        runner.run([Chunk(TOKENS[:tokens], 0, [[0, 1]], tokens)])
+        return len(runner.team.stop_trace().alone)
+
+    assert barriers(3) - barriers(2) == expected
+
+
 @pytest.mark.parametrize("threads", [(3, 3), (7, 2), (1, 4), (16, 16, 16), (3, 7, 4)])
 def test_ranks_reduce_on_all_their_threads(threads):
     """Each rank is a Python thread here. The widest step takes several rounds on each lane."""
