@@ -9,6 +9,7 @@ import json
 import multiprocessing
 import os
 import random
+import re
 import subprocess
 import sys
 import threading
@@ -123,7 +124,7 @@ def wait_until_idle(port):
     while True:
         with call(port, "/metrics") as response:
             text = response.read()
-        if b"sequences_admitted 0.0" in text and b"sequences_running 0.0" in text:
+        if len(re.findall(rb"sequences_(?:admitted|running){.*} 0\.0", text)) == 2:
             return
         time.sleep(0.1)
 
@@ -154,6 +155,7 @@ def main():
         folder = snapshot_download(folder, allow_patterns=["*.json", "*.safetensors", "*.txt"])
     tokenizer = Tokenizer.from_file(f"{folder}/tokenizer.json")
     command = [sys.executable, "-m", "shardwise", "serve", folder, "--tp", str(ARGUMENTS.tp), "--port", "0"]
+    command += ["--log-level", "warning"]
     misses = []
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server, contextlib.ExitStack() as stack:
         stack.callback(server.kill)

@@ -42,7 +42,7 @@ def serving(*command):
 
 
 def ours(folder, *flags):
-    return serving(sys.executable, "-m", "shardwise", "serve", folder, "--tp", "2", *flags)
+    return serving(sys.executable, "-m", "shardwise", "serve", folder, "--tp", "2", "--log-level", "warning", *flags)
 
 
 def call(port, path, body=None):
@@ -118,7 +118,7 @@ def load(name):
     prompts = [generator.choices(range(100, 30_000), k=generator.randint(1, 24)) for _ in range(49)]
     with ours(models.folder(name, WORKSPACE), "--dtype", "float32", "--kv-cache-tokens", "2048") as (port, pid):
         alone = [streamed(port, prompt, 6)[1] for prompt in prompts]
-        pids = [pid, *Path(f"/proc/{pid}/task/{pid}/children").read_text().split()]
+        pids = [pid, *(rank["pid"] for rank in json.load(call(port, "/status")[1])["ranks"])]
 
         def ask(number):
             if number % 10 == 0:

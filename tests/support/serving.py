@@ -26,8 +26,8 @@ class Server:
     def __post_init__(self):
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=60)
 
-    def complete(self, prompt, extra_body=None, **options):
-        return self.client.completions.create(model="m", prompt=prompt, extra_body=extra_body, **options)
+    def complete(self, prompt, extra_body=None, model="m", **options):
+        return self.client.completions.create(model=model, prompt=prompt, extra_body=extra_body, **options)
 
     def chat(self, messages=CHAT, **options):
         return self.client.chat.completions.create(model="m", messages=messages, **options)
@@ -43,19 +43,25 @@ class Server:
         with response:
             return response.status, response.read().decode()
 
-    def metric(self, name):
-        families = text_string_to_metric_families(self.fetch("/metrics")[1])
-        return sum(each.value for family in families for each in family.samples if each.name == f"shardwise_{name}")
+    def metric(self, name, **labels):
+        samples = (
+            each for family in text_string_to_metric_families(self.fetch("/metrics")[1]) for each in family.samples
+        )
+        named = (each for each in samples if each.name == f"shardwise_{name}")
+        return sum(each.value for each in named if labels.items() <= each.labels.items())
 
-    def rank_pids(self):
-        return [rank["pid"] for rank in json.loads(self.fetch("/status")[1])["ranks"]]
+    def rank_pids(self, model="m"):
+        return [rank["pid"] for rank in json.loads(self.fetch(f"/status?model={model}")[1])["ranks"]]
+
+
+def serving(folder, *flags, **settings):
+    own = ["--served-model-name", "m", *([] if "--tp" in flags else ["--tp", "2"])]
+    return serving_with(folder, *own, *flags, **settings)
 
 
 @contextlib.contextmanager
-def serving(folder, *flags, command=SHARDWISE, key=KEY, **streams):
-    own = ["--port", "0", "--served-model-name", "m", *(["--api-key", key] if key else [])]
-    own += [] if "--tp" in flags else ["--tp", "2"]
-    line = [*command, "serve", folder, *own, *flags]
+def serving_with(*arguments, command=SHARDWISE, key=KEY, **streams):
+    line = [*command, "serve", "--port", "0", *(["--api-key", key] if key else []), *arguments]
     with subprocess.Popen(line, stdout=subprocess.PIPE, text=True, **streams) as process:
         try:
             server = Server(process, process.stdout.readline().split()[-1])

@@ -20,6 +20,8 @@ _COMMANDS = {  # the module of each, by its panel in the help
     "Check a model or this machine": {"plan": "plan", "verify": "verify", "bench": "bench", "doctor": "doctor"},
 }
 _PANELS = {name: panel for panel, commands in _COMMANDS.items() for name in commands}
+# Not SHARDWISE_ alone: SHARDWISE_CACHE_DIR is not --cache-dir, and Kubernetes sets SHARDWISE_PORT for such a service.
+_VARIABLE_PREFIXES = {"serve": "SHARDWISE_SERVE"}
 
 
 class _LazyCommands(UserDict[str, Any]):
@@ -32,7 +34,9 @@ class _LazyCommands(UserDict[str, Any]):
 
                 function = getattr(import_module(f"shardwise.cli.{_COMMANDS[_PANELS[name]][name]}"), name)
                 alone = typer.Typer(add_completion=False)
-                alone.command(cls=StrictCommand, rich_help_panel=_PANELS[name])(with_flags(function))
+                settings = {"auto_envvar_prefix": _VARIABLE_PREFIXES.get(name)}
+                declare = alone.command(cls=StrictCommand, rich_help_panel=_PANELS[name], context_settings=settings)
+                declare(with_flags(function))
                 self.data[name] = typer.main.get_command(alone)
         return self.data[name]
 

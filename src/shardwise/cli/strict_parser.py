@@ -1,10 +1,12 @@
 """Refusing a command line that the parser would misread, or answer with a misleading hint."""
 
+import os
 from typing import Any
 
 from typer.core import TyperCommand, TyperGroup, TyperOption
 
 from shardwise.declarations import spelling
+from shardwise.errors import warn
 from shardwise.option_hints import synonym_among, typo_among
 
 
@@ -42,6 +44,11 @@ class StrictCommand(_PlainSwitches, TyperCommand):
                 value = flag if option.is_flag else attached if has_value else next(words, None)
                 if not option.multiple and given.setdefault(option.name, value) != value:
                     ctx.fail(f"{flag} is given more than once, with different values. Give it once.")
+        if prefix := ctx.auto_envvar_prefix:
+            known = [f"{prefix}_{each.name.upper()}" for each in self.get_params(ctx)]
+            for name in (name for name in os.environ if name.startswith(f"{prefix}_") and name not in known):
+                guess = typo_among(name, [each.lower() for each in known])
+                warn(f"{name} stands for no flag, so it is ignored.{f' Use {guess.upper()}.' if guess else ''}")
         return super().parse_args(ctx, args)
 
 

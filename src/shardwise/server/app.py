@@ -9,7 +9,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.server.api_error import ApiError
 from shardwise.server.error_shapes import refusal
 from shardwise.server.fleet import Fleet
-from shardwise.server.metrics import Metrics
+from shardwise.server.metrics import ServerMetrics
 from shardwise.server.routes import embeddings, generation, models, monitoring, page
 
 _SUBJECTS = (generation, embeddings, models, monitoring, page)
@@ -19,7 +19,7 @@ _ROUTES = "The API has /v1/chat/completions, /v1/completions, /v1/embeddings and
 def create_app(fleet: Fleet) -> FastAPI:
     # FastAPI's own documentation pages load scripts from other hosts.
     app = FastAPI(title="shardwise", version=metadata.version("shardwise"), docs_url=None, redoc_url=None)
-    app.state.fleet, app.state.metrics = fleet, Metrics(fleet.services[0])
+    app.state.fleet, app.state.metrics = fleet, ServerMetrics(fleet)
     for kind in (ApiError, ShardwiseError, HTTPException):
         app.add_exception_handler(kind, _refuse)
     for subject in _SUBJECTS:

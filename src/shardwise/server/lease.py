@@ -5,6 +5,7 @@ from typing import Generic, TypeVar
 
 from fastapi import Request
 
+from shardwise.server.api_error import ApiError
 from shardwise.server.fleet import Fleet
 from shardwise.server.metrics import Metrics
 
@@ -31,7 +32,18 @@ async def lease_model(
 
     A model of another kind is refused as one that "gives no `purpose`". Without a name, it is the first of that kind.
     """
-    service, adapter = fleet_of(http).resolve(name)
-    model = service.model_for(kind, purpose)
-    http.state.cleanup.enter_context(service.admitting(sequences))
-    return Lease(model, adapter or service.name, adapter, http.app.state.metrics)
+    fleet, record = fleet_of(http), http.state.record
+    await fleet.kinds_known.wait()
+    service, adapter = fleet.resolve(name, kind)
+    record.model, wrong_kind = adapter or service.name, f"{service.name} gives no {purpose}."
+    if service.kind and not issubclass(service.kind, kind):
+        raise ApiError(400, wrong_kind, "model")
+    if refusal := service.why_down():
+        raise refusal
+    ticket = http.state.cleanup.enter_context(service.admitting(sequences))
+    if not ticket.done():
+        fleet.demand(service)
+    if not isinstance(model := await ticket, kind):
+        raise ApiError(400, wrong_kind, "model")
+    http.state.cleanup.callback(record.note_failure, ticket.result().check_open)
+    return Lease(model, record.model, adapter, http.app.state.metrics.of(record.model))

@@ -32,7 +32,7 @@ class GuardMiddleware:
         if body is None:
             return
         with ExitStack() as cleanup:
-            state, no_more = {"body": body, "cleanup": cleanup}, asyncio.Queue[Message]()
+            state, no_more = scope["state"] | {"body": body, "cleanup": cleanup}, asyncio.Queue[Message]()
             work = asyncio.ensure_future(self._app({**scope, "state": state}, no_more.get, send))
             left = asyncio.ensure_future(receive())
             left.add_done_callback(lambda _: work.cancel())

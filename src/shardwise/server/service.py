@@ -1,94 +1,124 @@
-"""Keeping a model up, and counting the work that is admitted to it."""
+"""One model of the server: whether it is up, and the requests that use it or wait for it."""
 
-import os
-import signal
-import threading
+import asyncio
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
-from typing import TypeVar
+from typing import Any
 
-from shardwise.errors import HostLost, ShardwiseError, warn
-from shardwise.frontend.model_identity import ModelChanged, SameModelLoader
+from shardwise.errors import ShardwiseError
+from shardwise.frontend.model_identity import SameModelLoader
+from shardwise.protocol.messages import Load
 from shardwise.server.api_error import ApiError
 from shardwise.server.generator import Generator
+from shardwise.server.memory import Claim
 from shardwise.server.model_entry import ModelEntry
-from shardwise.server.model_kinds import load_model
+from shardwise.server.model_kinds import Model, load_model
 
-Kind = TypeVar("Kind")
-_POLL_SECONDS, _SPEED_SECONDS, _LONGEST_PAUSE = 0.2, 5, 60
+POLL_SECONDS, _SPEED_SECONDS = 0.2, 5
 
 
 class Service:
+    """Only `open_model` runs outside the event loop."""
+
     def __init__(self, entry: ModelEntry) -> None:
-        self.entry, self.name, self.created, self._queue_limit = entry, entry.name, int(time.time()), entry.max_queue
-        self._has_fixed_hosts = entry.options.get("cluster") == "torchrun"
-        self.failure: ShardwiseError | None = None  # which no restart can mend
-        self._load = SameModelLoader(partial(load_model, entry), entry.model, entry.options)
-        self.model = self._load()
-        self.admitted = self.restarts = 0
-        self._sampled = deque([0], maxlen=round(_SPEED_SECONDS / _POLL_SECONDS) + 1)
-        self._closed = threading.Event()
-        threading.Thread(target=self._supervise, name="shardwise", daemon=True).start()
+        self.entry, self.name, self.created = entry, entry.name, int(time.time())
+        self.kind: type | None = None  # until it is known
+        self.claim: Claim | None = None  # where models share the memory
+        self.model: Model | None = None
+        self.max_context: int | None = None
+        self.refusal: ApiError | None = None  # what requests get while it is down
+        self.is_lost = False  # no restart can mend it
+        self.is_leaving = False  # to make room, so new requests wait
+        self.loading: asyncio.Task[None] | None = None
+        self.last_used = 0.0
+        self.admitted = self.loads = self.restarts = self.evictions = 0
+        self._tickets: set[asyncio.Future[Model]] = set()
+        self._loader: SameModelLoader[Model] | None = None
+        self._sampled = deque([0], maxlen=round(_SPEED_SECONDS / POLL_SECONDS) + 1)
+
+    @property
+    def state(self) -> str:
+        if self.refusal:
+            return "failed" if self.is_lost else "restarting"
+        return "loaded" if self.model else "loading" if self.loading else "unloaded"
+
+    @property
+    def load(self) -> Load:
+        return self.model.load if isinstance(self.model, Generator) else Load()
 
     @property
     def tokens_per_second(self) -> float:
         return max(0, self._sampled[-1] - self._sampled[0]) / _SPEED_SECONDS
 
-    def check_up(self) -> None:
-        try:
-            self.model.check_open()
-        except ShardwiseError as error:
-            raise ApiError.restarting(error) from None
+    @property
+    def is_in_use(self) -> bool:
+        return any(ticket.done() for ticket in self._tickets)
 
-    def model_for(self, kind: type[Kind], purpose: str) -> Kind:
-        if not isinstance(model := self.model, kind):
-            raise ApiError(400, f"{self.name} gives no {purpose}.", "model")
-        self.check_up()
-        return model
+    @property
+    def waiting(self) -> list["asyncio.Future[Model]"]:
+        return [ticket for ticket in self._tickets if not ticket.done()]
+
+    def sample_speed(self) -> None:
+        self._sampled.append(self.load.sampled)
+
+    def fault(self) -> ShardwiseError | None:
+        """Of its ranks, if it is loaded."""
+        try:
+            if self.model:
+                self.model.check_open()
+        except ShardwiseError as error:
+            return error
+        return None
+
+    def why_down(self) -> ApiError | None:
+        if self.refusal:
+            return _copy(self.refusal)
+        return ApiError.restarting(fault) if (fault := self.fault()) else None
 
     @contextmanager
-    def admitting(self, sequences: int) -> Iterator[None]:
-        """Only the event loop calls this."""
-        if sequences > self._queue_limit:
-            raise ApiError(400, f"The request has {sequences} sequences, and the limit is {self._queue_limit}.")
-        if self.admitted + sequences > self._queue_limit:
-            raise ApiError(429, f"The queue of {self._queue_limit} sequences is full. Try again shortly.")
+    def admitting(self, sequences: int) -> Iterator["asyncio.Future[Model]"]:
+        """A ticket, which gets the model once that is loaded. From then on it keeps the model from being evicted."""
+        limit = self.entry.max_queue
+        if sequences > limit:
+            raise ApiError(400, f"The request has {sequences} sequences, and the limit is {limit}.")
+        if self.admitted + sequences > limit:
+            raise ApiError(429, f"The queue of {limit} sequences is full. Try again shortly.")
+        ticket = asyncio.Future[Model]()
+        if self.model and not self.is_leaving:
+            ticket.set_result(self.model)
         self.admitted += sequences
+        self._tickets.add(ticket)
         try:
-            yield
+            yield ticket
         finally:
-            self.admitted -= sequences
+            self._tickets.remove(ticket)
+            self.admitted, self.last_used = self.admitted - sequences, time.monotonic()
 
-    def close(self) -> None:
-        self._closed.set()
-        self.model.close()
+    def open_model(self) -> Model:
+        self._loader = self._loader or SameModelLoader(self._open_with, self.entry.model, self.entry.options)
+        return self._loader()
 
-    def _supervise(self) -> None:
-        while not self._closed.wait(_POLL_SECONDS):
-            self._sampled.append(self.model.load.sampled if isinstance(self.model, Generator) else 0)
-            try:
-                self.model.check_open()
-            except ShardwiseError as error:
-                self._restart(error)
+    def install(self, model: Model) -> None:
+        self.model, self.kind, self.max_context, self.refusal = model, type(model), model.max_context, None
+        self.loads, self.last_used = self.loads + 1, time.monotonic()
+        self.set_leaving(False)
 
-    def _restart(self, cause: Exception) -> None:
-        pause = 1
-        while not self._closed.is_set():
-            warn(f"{cause}\nStarting the ranks again.")
-            try:
-                self.model = self._load()
-            except Exception as error:  # such as a lack of memory, which may pass
-                if isinstance(error, ModelChanged) or (isinstance(error, HostLost) and self._has_fixed_hosts):
-                    self.failure = error
-                    self._closed.set()
-                    os.kill(os.getpid(), signal.SIGTERM)
-                self._closed.wait(pause)
-                cause, pause = error, min(2 * pause, _LONGEST_PAUSE)
-            else:
-                self.restarts += 1
-                if self._closed.is_set():
-                    self.model.close()
-                return
+    def set_leaving(self, is_leaving: bool) -> None:
+        self.is_leaving = is_leaving
+        if self.model and not is_leaving:
+            for ticket in self.waiting:
+                ticket.set_result(self.model)
+
+    def refuse_waiting(self, error: ApiError) -> None:
+        for ticket in self.waiting:
+            ticket.set_exception(_copy(error))
+
+    def _open_with(self, options: Mapping[str, Any]) -> Model:
+        return load_model(self.entry, {**options, **(self.claim.options() if self.claim else {})})
+
+
+def _copy(error: ApiError) -> ApiError:
+    """An error that is raised again and again keeps every traceback."""
+    return ApiError(error.status, str(error), error.param, error.code)

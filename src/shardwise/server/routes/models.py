@@ -18,4 +18,5 @@ async def models(http: Request) -> dict[str, Any]:
 async def model(name: str, http: Request) -> dict[str, Any]:
     service, adapter = fleet_of(http).resolve(name)
     entry = {"id": name, "object": "model", "created": service.created, "owned_by": "shardwise"}
-    return entry | {"max_model_len": service.model.max_context} | ({"parent": service.name} if adapter else {})
+    entry |= {"max_model_len": service.max_context, "state": service.state}
+    return entry | ({"parent": service.name} if adapter else {})

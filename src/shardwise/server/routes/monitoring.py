@@ -5,16 +5,29 @@ from typing import Any
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from shardwise.server.api_error import ApiError
+from shardwise.server.generator import Generator
 from shardwise.server.lease import fleet_of
+from shardwise.server.metrics import describe_ranks
 
 router = APIRouter()
 
 
 @router.get("/health")
+@router.head("/health", include_in_schema=False)
 async def health(http: Request) -> dict[str, str]:
-    for service in fleet_of(http).services:
-        service.check_up()
-    return {"status": "ok"}
+    """It stays 200 while any model can answer, or one model's fault would take the others out of service."""
+    if not (fleet := fleet_of(http)).is_started:
+        raise ApiError(503, "The models are loading.", code="loading")
+    down = [each for each in fleet.services if each.why_down()]
+    if len(down) == len(fleet.services):  # without the cause, since this route needs no key
+        raise ApiError(503, "No model is up. The server's log has the cause.", code="unavailable")
+    return {"status": "degraded" if down else "ok"}
+
+
+@router.get("/version")
+async def version(http: Request) -> dict[str, str]:
+    return {"version": http.app.version}
 
 
 @router.get("/metrics")
@@ -23,5 +36,9 @@ async def prometheus(http: Request) -> Response:
 
 
 @router.get("/status", include_in_schema=False)  # private, for the page
-async def status(http: Request) -> dict[str, Any]:
-    return {"model": fleet_of(http).services[0].name, "ranks": http.app.state.metrics.ranks()}
+async def status(http: Request, model: str | None = None) -> dict[str, Any]:
+    """By default, of the model that a chat would go to."""
+    fleet = fleet_of(http)
+    service, _ = fleet.resolve(model, Generator)
+    chat_models = [name for name, each in fleet.names.items() if each.kind is Generator]
+    return {"model": service.name, "state": service.state, "ranks": describe_ranks(service), "chat_models": chat_models}

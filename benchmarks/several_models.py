@@ -1,0 +1,190 @@
+"""Measures one `shardwise serve` with a chat model, a quantized copy of it and an embedder."""
+
+import argparse
+import collections
+import contextlib
+import http.client
+import json
+import random
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+from statistics import median
+
+import psutil
+from pairs import interleave, report
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+WORDS = ["the", "of", "river", "stone", "seven", "quickly", "model", "answer", "under", "light", "paper", "north"]
+
+
+class Server:
+    def __init__(self, process):
+        self.process, self.port = psutil.Process(process.pid), int(process.stdout.readline().rpartition(":")[2])
+
+    def call(self, path, body=None):
+        with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
+            headers = {"Content-Type": "application/json"}
+            connection.request("POST" if body else "GET", path, body and json.dumps(body), headers)
+            response = connection.getresponse()
+            return response.status, json.load(response)
+
+    def ask(self, model, text, tokens=4):
+        """The status, and the text or the vector."""
+        if model == "embed":
+            status, reply = self.call("/v1/embeddings", {"model": model, "input": text})
+            return status, status == 200 and reply["data"][0]["embedding"]
+        status, reply = self.call("/v1/completions", {"model": model, "prompt": text, "max_tokens": tokens} | GREEDY)
+        return status, status == 200 and reply["choices"][0]["text"]
+
+    def ranks(self, *models):
+        described = (rank for model in models for rank in self.call(f"/status?model={model}")[1]["ranks"])
+        return [psutil.Process(rank["pid"]) for rank in described]
+
+    @contextlib.contextmanager
+    def suspended(self):
+        processes = [self.process, *self.process.children()]
+        for each in processes:
+            each.suspend()
+        try:
+            yield
+        finally:
+            for each in processes:
+                each.resume()
+
+
+@contextlib.contextmanager
+def serving(names, *flags):
+    tables = {
+        "chat": f'model = "{ARGUMENTS.model}"\ntp = {ARGUMENTS.tp}',
+        "small": f'model = "{ARGUMENTS.model}"\ntp = {ARGUMENTS.tp}\nquantize = "int8"',
+        "embed": f'model = "{ARGUMENTS.embedder}"',
+    }
+    with tempfile.TemporaryDirectory() as folder:
+        config = Path(folder, "models.toml")
+        config.write_text("".join(f'[[models]]\nname = "{name}"\n{tables[name]}\n' for name in names))
+        command = [sys.executable, "-m", "shardwise", "serve", "--config", config, "--port", "0", *flags]
+        with subprocess.Popen([*command, "--log-level", "warning"], stdout=subprocess.PIPE, text=True) as process:
+            try:
+                yield Server(process)
+            finally:
+                process.terminate()
+
+
+def sentence(generator, words):
+    return " ".join(generator.choices(WORDS, k=words))
+
+
+def one_call(server, model):
+    texts = [sentence(random.Random(index), 60) for index in range(4)]
+    assert server.ask(model, texts if model == "embed" else "Once", 16)[0] == 200
+
+
+def idle():
+    """The server that is not being measured is suspended, with its ranks."""
+
+    def rate(server, other):
+        with other.suspended():
+            started = time.perf_counter()
+            one_call(server, "chat")
+            return 16 / (time.perf_counter() - started)
+
+    with serving(["chat"]) as alone, serving(["chat", "small", "embed"]) as three:
+        for server, model in [(alone, "chat"), (three, "chat"), (three, "small"), (three, "embed")]:
+            one_call(server, model)
+        time.sleep(3)  # for the model cache to be written
+        others, started = three.ranks("small", "embed"), time.perf_counter()
+        before = sum(sum(each.cpu_times()[:2]) for each in others)
+        samples = interleave({"3": partial(rate, three, alone), "1": partial(rate, alone, three)}, ARGUMENTS.pairs)
+        used = sum(sum(each.cpu_times()[:2]) for each in others) - before
+        report("Beside two idle models, over alone", *samples.values(), "tokens/s", digits=3)
+        print(f"The idle models' ranks used {used:.2f} s of CPU in {time.perf_counter() - started:.0f} s")
+
+
+def busy():
+    """Two models that lost nothing to each other would have shares that add up to 1."""
+
+    def rates(server, *models):
+        def keep_calling(model):
+            started, calls = time.perf_counter(), 0
+            while time.perf_counter() - started < 2:
+                one_call(server, model)
+                calls += 1
+            return calls / (time.perf_counter() - started)
+
+        with ThreadPoolExecutor() as pool:
+            return list(pool.map(keep_calling, models))
+
+    with serving(["chat", "small", "embed"]) as server:
+        for model in ("chat", "small", "embed"):
+            one_call(server, model)
+        groups = [("chat",), ("small",), ("embed",), ("chat", "small"), ("chat", "embed")]
+        samples = interleave({group: partial(rates, server, *group) for group in groups}, ARGUMENTS.rounds)
+        alone = {group[0]: median(each[0] for each in samples[group]) for group in groups[:3]}
+        print("Calls a second, alone:", ", ".join(f"{name} {rate:.2f}" for name, rate in alone.items()))
+        for group in groups[3:]:
+            shares = [median(each[i] for each in samples[group]) / alone[name] for i, name in enumerate(group)]
+            print(f"{' beside '.join(group)}: {shares[0]:.2f} + {shares[1]:.2f} = {sum(shares):.2f} of their speeds")
+
+
+def fault():
+    """1,000 requests from 16 clients. The caches are small, so that they soon stop growing."""
+    generator, names = random.Random(0), ["chat", "small", "embed"]
+    texts = [sentence(generator, generator.randint(1, 24)) for _ in range(20)]
+    with serving(names, "--kv-cache-tokens", "512") as server:
+        alone = {(name, text): server.ask(name, text) for name in names for text in texts}
+        assert {status for status, _ in alone.values()} == {200}
+        outcomes, lock, sizes = collections.Counter(), threading.Lock(), []
+        requests, untouched = generator.choices(list(alone), k=1000), server.ranks("chat", "embed")
+
+        def ask(number):
+            if number == 400:
+                server.ranks("small")[-1].kill()
+            answer = server.ask(*requests[number])
+            outcome = "equal" if answer == alone[requests[number]] else "different" if answer[0] == 200 else answer[0]
+            with lock:
+                outcomes[requests[number][0], outcome] += 1
+
+        for first in range(0, 1000, 250):
+            with ThreadPoolExecutor(16) as pool:
+                list(pool.map(ask, range(first, first + 250)))
+            sizes.append([each.memory_info().rss / 1e6 for each in (server.process, *untouched)])
+            print(
+                f"{first + 250} requests: the server and the other ranks hold", *(f"{mb:.0f}" for mb in sizes[-1]), "MB"
+            )
+        print(dict(sorted(outcomes.items(), key=str)))
+        assert {key for key in outcomes if key[1] != "equal"} == {("small", 503)}
+        assert server.ranks("chat", "embed") == untouched and server.call("/health")[1] == {"status": "ok"}
+        assert all(server.ask("small", text) == alone["small", text] for text in texts)
+
+
+def swap():
+    """Under a limit that holds one of the two chat models."""
+    with serving(["chat", "small"], "--kv-cache-tokens", "512", "--max-memory", ARGUMENTS.limit) as server:
+        for turn, model in enumerate(["chat", "small"] * 8):
+            started = time.perf_counter()
+            assert server.ask(model, "Once", 1)[0] == 200
+            seconds, ranks = time.perf_counter() - started, server.process.children()
+            assert len(ranks) == ARGUMENTS.tp
+            own, theirs = (sum(each.memory_info().rss for each in some) / 1e6 for some in ([server.process], ranks))
+            print(f"Turn {turn}, {model}: {seconds:.1f} s; the server holds {own:.0f} MB, its ranks {theirs:.0f} MB")
+
+
+if __name__ == "__main__":
+    parts = {each.__name__: each for each in (idle, busy, fault, swap)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
+    parser.add_argument("--tp", type=int, default=2)
+    parser.add_argument("--pairs", type=int, default=61)
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--limit", default="600MB")
+    ARGUMENTS = parser.parse_args()
+    for name in ARGUMENTS.only:
+        parts[name]()
