@@ -10,7 +10,7 @@ import re
 import subprocess
 import tempfile
 import time
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 
 import models
@@ -25,7 +25,6 @@ import shardwise as sw
 from shardwise import native, system
 
 GGUF_KINDS = {"16": ["bf16", "f16"], "int8": ["q8_0"], "int4": ["q4_0"]}
-WEIGHT_BYTES = {"16": (2, 2), "int8": (34 / 32, 34 / 32), "int4": (18 / 32, 34 / 32)}  # in the layers, and in the table
 
 
 def engine(kind, model, **options):
@@ -84,19 +83,22 @@ def compare(name, width, job, running):
         used = sum(n for key, n in sizes.items() if re.search(rf"layers\.(?!{last}\.(mlp|self_attn\.o))", key))
         report("  over the fp32 limit, linears only", [2e-9 * used * each for each in ours], limits, "GFLOP/s")
         return
-    layers, table = WEIGHT_BYTES[width]
-    read = sum(size * (layers if "layers" in key else table) for key, size in sizes.items())
+    read = 2 * sum(sizes.values()) if width == "16" else weight_bytes(name, width)  # the head is the embedding table
     cached = sum(n for key, n in sizes.items() if "k_proj" in key) // sizes["model.norm.weight"]  # keys of one token
     per_token = read / JOBS[job].sequences + 4 * cached * JOBS[job].context
     report("  over the memory read limit", [1e-9 * per_token * each for each in ours], limits, "GB/s")
 
 
+@cache
+def weight_bytes(name, kind):
+    with sw.LLM(models.folder(name, ARGUMENTS.workspace), tp=2, quantize=kind) as llm:
+        return sum(each.weight_bytes for each in llm.ranks)
+
+
 def held(name):
-    folder = models.folder(name, ARGUMENTS.workspace)
-    weights = (folder / "model.safetensors").stat().st_size / 2
+    weights = (models.folder(name, ARGUMENTS.workspace) / "model.safetensors").stat().st_size / 2
     for kind in ("int8", "int4"):
-        with sw.LLM(folder, tp=2, quantize=kind) as llm:
-            print(f"{name} {kind} bytes per weight: {sum(each.weight_bytes for each in llm.ranks) / weights:.3f}")
+        print(f"{name} {kind} bytes per weight: {weight_bytes(name, kind) / weights:.3f}")
 
 
 def memory(name):
