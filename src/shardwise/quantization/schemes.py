@@ -11,8 +11,9 @@ SCHEME_BITS = {"int8": 8.5, "int4": 4.8, "fp8": 8.5}  # for a weight of a large 
 
 # A name that these miss costs only a little accuracy.
 _VALUES = re.compile(r"\b(v_proj|v_b_proj|value|v)\.weight$")
+_QUERIES_AND_KEYS = re.compile(r"\b(q_proj|k_proj|query|key)\.weight$")
 _DOWN = re.compile(r"\b(down_proj|w2|fc2|fc_out|mlp\.c_proj|dense_4h_to_h|output_linear)(\.weight)?$")
-_TOLERANT = re.compile(r"expert|\b(gate_proj|w1|fc1|fc_in|c_fc|dense_h_to_4h|o_proj|out_proj|c_proj|dense)\.weight$")
+_TOLERANT = re.compile(r"expert|\b(gate_proj|w1|fc1|fc_in|c_fc|dense_h_to_4h)\.weight$")
 _NARROW = 1024  # models that are less wide lose several times as much at the same bits
 
 
@@ -21,7 +22,7 @@ def layer_format(scheme: str, name: str, width: int) -> QuantFormat:
     if scheme != "int4":
         return QuantFormat(scheme)
     is_narrow = width < _NARROW
-    if _VALUES.search(name):
+    if _VALUES.search(name) or (is_narrow and _QUERIES_AND_KEYS.search(name)):
         kind = "int6" if is_narrow else "int5"
     else:
         kind = "int5" if _DOWN.search(name) or (is_narrow and not _TOLERANT.search(name)) else "lut4"
