@@ -37,6 +37,7 @@ nav:
       - guides/finetune.md
   - Generating text:
       - guides/chat.md
+      - guides/chat-page.md
       - guides/batch.md
       - guides/speculative-decoding.md
       - guides/transformers-generate.md

@@ -34,6 +34,11 @@ class Generator:
     def load(self) -> Load:
         return self._engine.client.latest_load
 
+    @property
+    def can_chat(self) -> bool:
+        prompts = self._engine.prompts
+        return prompts.tokenizer is not None and bool(self._template or prompts.chats.has_template)
+
     def read_prompt(self, prompt: object, name: str) -> Encoded:
         return Encoded(self._engine.prompts.read(prompt, name))
 

@@ -11,8 +11,9 @@ from shardwise.server import limits
 from shardwise.server.api_error import ApiError
 from shardwise.server.error_shapes import refusal
 from shardwise.server.host_check import HostCheck
+from shardwise.server.routes import page
 
-_OPEN_PATHS = ("/", "/health")
+_OPEN_PATHS = {"/health", *page.FILES}
 
 
 class GuardMiddleware:

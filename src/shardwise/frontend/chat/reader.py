@@ -37,6 +37,10 @@ class ChatReader:
         self._tokenizer, self._own_template = tokenizer, own_template
         self._detected = lru_cache(_KEPT_PROTOCOLS)(self._detect)
 
+    @property
+    def has_template(self) -> bool:
+        return bool(self._own_template or self._tokenizer.chat_template)
+
     def protocol(self, options: ChatOptions) -> ChatProtocol:
         if not isinstance(options.variables, Mapping | None):
             raise InvalidArgument(f"chat_template_kwargs must be a dict, not {options.variables!r}.")

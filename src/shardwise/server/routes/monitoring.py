@@ -9,6 +9,7 @@ from shardwise.server.api_error import ApiError
 from shardwise.server.generator import Generator
 from shardwise.server.lease import fleet_of
 from shardwise.server.metrics import describe_ranks
+from shardwise.server.service import Service
 
 router = APIRouter()
 
@@ -40,5 +41,11 @@ async def status(http: Request, model: str | None = None) -> dict[str, Any]:
     """By default, of the model that a chat would go to."""
     fleet = fleet_of(http)
     service, _ = fleet.resolve(model, Generator)
-    chat_models = [name for name, each in fleet.names.items() if each.kind is Generator]
-    return {"model": service.name, "state": service.state, "ranks": describe_ranks(service), "chat_models": chat_models}
+    chat_models = [name for name, each in fleet.names.items() if _may_chat(each)]
+    own = {"model": service.name, "state": service.state, "ranks": describe_ranks(service)}
+    return own | {"chat_models": chat_models, "is_started": fleet.is_started}
+
+
+def _may_chat(service: Service) -> bool:
+    """Only a loaded model shows whether it has a chat template."""
+    return service.model.can_chat if isinstance(service.model, Generator) else service.kind is Generator
