@@ -28,6 +28,8 @@ def test_the_command_from_a_wheel(compiler, tmp_path):
     subprocess.run([*pip, "--python", python, "install", "--no-deps", *tmp_path.glob("*.whl")], check=True)
     # Borrows the dependencies, but not the checkout's own install.
     [packages] = tmp_path.glob("env/lib/*/site-packages")
+    page = Path(__file__).parent.parent / "src/shardwise/server/page"
+    assert all((packages / "shardwise/server/page" / each.relative_to(page)).exists() for each in page.rglob("*"))
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     command = [
         python.with_name("shardwise"),

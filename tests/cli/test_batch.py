@@ -9,11 +9,14 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
 from typer.testing import CliRunner
 
 import shardwise as sw
 from shardwise.cli.app import app
 from shardwise.cli.batch import runner
+from shardwise.server.in_process import InProcessServer
 from support.editing import change_one_row
 from support.forking.client import SHARDWISE
 from support.processes import eventually
@@ -91,22 +94,103 @@ def test_each_bad_line_has_one_error_and_spoils_no_other(files):
     good = {"id": "good", "prompt": "a"}
     with_ids = {
         "max_tokens": {"prompt": "a", "max_new_tokens": 3},
+        "temperature": {"prompt": "a", "temprature": 1},
+        "response_format": {"prompt": "a", "response_format": {"type": "json_object"}},
         "not both": {"prompt": "a", "messages": CHAT},
         "messages must": {"messages": "Hi"},
         "prompt must": {"prompt": 5},
         "one string": {"prompt": ["a", "b"]},
         "context": {"prompt": "a" * 2000},
     }
-    files.write(good, good, good, "{", "{", "[1]", {"prompt": "a"}, *({"id": k, **v} for k, v in with_ids.items()))
+    files.write(good, good, good, "{", "{", "[1]", {"id": 1.5}, *({"id": k, **v} for k, v in with_ids.items()))
     files.input.write_bytes(files.input.read_bytes() + b'{"id": 1, "prompt": "\xe9"}\n')
-    assert "13 of 14 lines failed" in files.run()
+    assert "15 of 16 lines failed" in files.run()
     errors = [each for each in files.records if "error" in each]
     assert all(each["id"] in each["error"] for each in errors if each["id"])
-    assert sorted(int(each["error"].split()[1]) for each in errors if not each["id"]) == [2, 3, 4, 5, 6, 7, 14]
+    assert sorted(int(each["error"].split()[1]) for each in errors if not each["id"]) == [2, 3, 4, 5, 6, 7, 16]
     files.output.write_text("".join(json.dumps(each) + "\n" for each in errors[:3]))
-    assert "13 of 14 lines failed" in files.run()
-    assert len(files.records) == 14
+    assert "15 of 16 lines failed" in files.run()
+    assert len(files.records) == 16
     assert [each["id"] for each in files.records if "outputs" in each] == ["good"]
+
+
+def test_lines_without_ids_and_with_other_columns(files, text_llm, caplog):
+    data = {"choices": ["x"], "score": 2.0, "gap": None, "custom_id": "c", "error": {"a": 1}, "input_error": 0}
+    tools = [{"type": "function", "function": {"name": "now", "parameters": {"type": "object", "properties": {}}}}]
+    lines = [{"prompt": "a", **data}, "", {"prompt": "a", "digest": "d"}, {"id": 3.0, "messages": CHAT}]
+    files.write(*lines, {"id": "tools", "messages": CHAT, "tools": json.dumps(tools)})
+    assert files.run() is None
+    assert caplog.text.count("copied to the output") == 1
+    found = {each["id"]: each for each in files.records}
+    assert found.keys() == {"line-1", "line-3", 3, "tools"}
+    carried = {name: found["line-1"]["input_input_error" if name == "error" else name] for name in data}
+    assert carried == data and "error" not in found["line-1"]
+    assert (found["line-3"]["line"], found["line-3"]["input_digest"]) == (3, "d")
+    assert found["line-3"]["outputs"][0]["token_ids"] == text_llm.generate("a", max_tokens=4)[0].token_ids
+    assert found["tools"]["prompt_tokens"] == len(text_llm.chat(CHAT, tools=tools, max_tokens=1).prompt_token_ids)
+    before = files.output.read_bytes()
+    assert files.run() is None
+    files.write({"prompt": "b"}, *lines)
+    assert "the id 'line-1'" in files.run()
+    assert files.output.read_bytes() == before
+
+
+def request(name, url="/v1/chat/completions", **body):
+    return {"custom_id": name, "method": "POST", "url": url, "body": {"model": "gpt-4o-mini", **body}}
+
+
+def test_a_batch_file_of_openai_is_answered_in_its_shape_and_resumed(files, text_llm):
+    lines = [
+        "{",
+        request("chat", messages=CHAT, max_completion_tokens=6, stream=True),
+        request("text", "/completions", prompt="a") | {"id": 7},
+        request("field", messages=CHAT, temperature="hot"),
+        request("route", "/v1/nothing"),
+        request("chat", messages=CHAT),
+        {"id": "plain", "prompt": "a"},
+    ]
+    files.write(*lines)
+    assert "5 of 7 lines failed" in files.run()
+    found = {each["custom_id"]: each for each in files.records}
+    chat = ChatCompletion.model_validate(found["chat"]["response"]["body"])
+    assert (chat.choices[0].message.content, chat.model) == (text_llm.chat(CHAT, max_tokens=6).text, str(files.model))
+    text = Completion.model_validate(found["text"]["response"]["body"])
+    assert (text.choices[0].text, found["text"]["input_id"]) == (text_llm.generate("a", max_tokens=4)[0].text, 7)
+    outcomes = {
+        name: ((each["response"] or {}).get("status_code"), bool(each["error"])) for name, each in found.items()
+    }
+    failures = {"field": (400, True), "route": (404, True), "plain": (None, True), None: (None, True)}
+    assert outcomes == {"chat": (200, False), "text": (200, False), **failures}
+    assert found["field"]["response"]["body"]["error"]["param"] == "temperature"
+    files.write(*lines[:3], request("field", messages=CHAT), *lines[4:])
+    assert "4 of 7 lines failed" in files.run()
+    assert [(each["custom_id"], each["error"]) for each in files.records[7:]] == [("field", None)]
+    files.write(request("chat", messages=CHAT))
+    assert "the id 'chat'" in files.run()
+
+
+@pytest.mark.exhaustive
+def test_a_ranks_death_is_no_error_of_an_openai_line(files, monkeypatch):
+    files.write(*(request(str(index), "/v1/completions", prompt=f"Line {index}") for index in range(20)))
+    post = InProcessServer.post
+
+    def dying(server, path, body):
+        if body["prompt"] == "Line 10":
+            os.kill(server._model.ranks[1].pid, signal.SIGKILL)
+        return post(server, path, body)
+
+    with monkeypatch.context() as patch:
+        patch.setattr(InProcessServer, "post", dying)
+        assert "Rank 1" in files.run("--tp", "2")
+    assert files.run() is None
+    assert sorted(int(each["custom_id"]) for each in files.records) == list(range(20))
+
+
+@pytest.mark.exhaustive
+def test_a_schema_flag_applies_to_openai_lines(files):
+    files.write(request("a", messages=CHAT))
+    assert files.run("--json-schema", '{"const": 77}') is None
+    assert files.records[0]["response"]["body"]["choices"][0]["message"]["content"] == "77"
 
 
 @pytest.mark.parametrize("kept", [3, 40, -1])
@@ -208,6 +292,8 @@ def test_files_that_are_refused_stay_as_they_are(files):
     assert "--input must be" in files.run()
     files.input.write_text("id,prompt\n1,Hi\n")
     assert "Line 1 is not JSON" in files.run()
+    files.write({"text": "Hi"})
+    assert 'Line 1 needs "prompt"' in files.run()
     files.write(*numbered(1))
     assert "is the input" in files.writing_to(files.input).run()
     assert "place of the prompt" in files.run("Hi")

@@ -47,6 +47,23 @@ def test_a_prompt_on_stdin_as_windows_saves_it(text_folder, text_llm):
     assert done.stdout.decode() == expected.text + "\n"
 
 
+def test_chat_commands_are_obeyed_and_not_sent(text_folder, text_llm):
+    typed = b"one\n/clear\n/claer\n/bin is a path\n/system Be long\nthree\n/system\n/clear\nfour\n /bye \nfive\n"
+    done = shell("chat", text_folder, "--system", "Be brief", "--max-tokens", 12, stdin=typed)
+
+    def reply(*turns):
+        return text_llm.chat([{"role": role, "content": text} for role, text in turns], max_tokens=12).text
+
+    path = ("user", "/bin is a path")
+    replies = [reply(("system", "Be brief"), ("user", "one")), reply(("system", "Be brief"), path)]
+    replies += [
+        reply(("system", "Be long"), path, ("assistant", replies[1]), ("user", "three")),
+        reply(("user", "four")),
+    ]
+    assert done.stdout.decode() == "".join(each + "\n" for each in replies)
+    assert (done.returncode, done.stderr.decode().count("/bye ends the chat")) == (0, 1)
+
+
 def test_chat_keeps_the_conversation(text_folder, text_llm):
     done = shell("chat", text_folder, "--system", "Be brief", "--max-tokens", 6, stdin=b"one\n\ntwo\n")
     messages = [{"role": "system", "content": "Be brief"}]

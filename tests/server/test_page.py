@@ -9,7 +9,7 @@ import pytest
 from playwright.sync_api import Page, expect, sync_playwright
 
 from support.processes import eventually
-from support.serving import KEY, serving
+from support.serving import KEY, serving, serving_with
 
 CHROMIUM = shutil.which("chromium")
 pytestmark = [pytest.mark.slow, pytest.mark.skipif(not CHROMIUM, reason="needs chromium on the PATH")]
@@ -385,7 +385,7 @@ def test_a_server_that_is_loading_is_waited_for(tab):
 def test_the_models_that_can_chat_are_offered(new_tab, text_folder, tmp_path):
     first, second, base = (shutil.copytree(text_folder, tmp_path / name) for name in ("first", "second", "base"))
     (base / "chat_template.jinja").unlink()
-    with serving(base, first, second, "--tp", "1", name=None) as several:
+    with serving_with(base, first, second, "--tp", "1") as several:
         tab = new_tab(url=several.url)
         expect(tab.page.get_by_label("Model").locator("option")).to_have_text(["first", "second"])
         tab.page.get_by_label("Model").select_option(label="second")

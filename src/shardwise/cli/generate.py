@@ -1,5 +1,6 @@
 """`shardwise generate` and `shardwise chat`."""
 
+import re
 import sys
 import time
 from collections.abc import Iterable, Iterator
@@ -15,6 +16,8 @@ from shardwise.frontend.llm import LLM
 from shardwise.frontend.outputs import Completion, join
 from shardwise.frontend.sampling_params import SamplingParams
 
+_COMMANDS = "/bye ends the chat, /clear forgets it, and /system TEXT sets the system message."
+
 
 def generate(
     model: Model,
@@ -22,7 +25,9 @@ def generate(
     source: Annotated[
         Path | None,
         flag(
-            "FILE", 'Batch generation: a JSONL file with an "id" and a "prompt" or "messages" on each line.', "--input"
+            "FILE",
+            'Batch generation: a JSONL file with a "prompt" or "messages" on each line, or a batch file for OpenAI.',
+            "--input",
         ),
     ] = None,
     target: Annotated[
@@ -72,13 +77,16 @@ def chat(
     """Chat with a model in the terminal.
 
     Ctrl-C cuts a reply short, and Ctrl-D ends the chat. Reasoning goes to standard error.
+    /bye also ends the chat, /clear forgets it, and /system TEXT sets the system message.
     """
     params = SamplingParams(**sampling)
     chat_template = None if chat_template is None else read_template(chat_template)  # before the model loads
     messages: list[dict[str, Any]] = [] if system is None else [{"role": "system", "content": system}]
     with LLM(model, **options) as llm:
         for line in _typed_lines() if sys.stdin.isatty() else _input_lines():
-            if not line.strip():
+            if line.strip() in ("/bye", "/exit", "/quit"):
+                return
+            if not line.strip() or _obey(line.strip(), messages):
                 continue
             messages.append({"role": "user", "content": line.removesuffix("\n")})
             reply: list[Completion] = []
@@ -91,7 +99,31 @@ def chat(
                 if not sys.stdin.isatty():
                     raise
                 print()
+            except InvalidArgument as error:  # such as a full context, which /clear mends
+                if not sys.stdin.isatty():
+                    raise
+                typer.echo(f"{error}\n{_COMMANDS}", err=True)
+                messages.pop()
+                continue
             messages.append(join(reply).message if reply else {"role": "assistant", "content": ""})
+
+
+def _obey(line: str, messages: list[dict[str, Any]]) -> bool:
+    """Whether the line is a command. A longer one that begins with a slash, as a path does, is for the model."""
+    command, *text = line.split(maxsplit=1)
+    systems = int(bool(messages) and messages[0]["role"] == "system")
+    if command == "/system":
+        messages[:systems] = [{"role": "system", "content": each} for each in text]
+        said = "The system message is set." if text else "There is no system message now."
+    elif line == "/clear":
+        del messages[systems:]
+        said = "The chat is cleared."
+    elif command in ("/bye", "/clear") or re.fullmatch(r"/(\w*|\?)", line):
+        said = _COMMANDS
+    else:
+        return False
+    typer.echo(said, err=True)
+    return True
 
 
 def _input_lines() -> Iterator[str]:
@@ -103,6 +135,7 @@ def _input_lines() -> Iterator[str]:
 
 
 def _typed_lines() -> Iterator[str]:
+    typer.echo(_COMMANDS, err=True)
     while True:
         typer.echo("> ", nl=False, err=True)
         if not (line := sys.stdin.readline()):

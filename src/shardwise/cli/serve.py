@@ -65,8 +65,7 @@ def serve(
 
     Example: shardwise serve HuggingFaceTB/SmolLM2-135M-Instruct --tp 2
     """
-    if missing := [name for name in _EXTRA if not find_spec(name)]:
-        raise ShardwiseError(f"serve needs {', '.join(missing)}. {install_advice('server')}")
+    require_server_extra("serve")
     if api_key is not None and not api_key.strip():
         raise InvalidArgument("--api-key is empty.")
     if "*" in (allowed_origin or ()) and api_key is None:
@@ -88,3 +87,8 @@ def serve(
     runner.configure_logging(level)
     with runner.listen(host, port) as listener:
         runner.serve(listener, Fleet(entries, limit), runner.Access(api_key, hosts, origins), host, drain_timeout)
+
+
+def require_server_extra(purpose: str) -> None:
+    if missing := [name for name in _EXTRA if not find_spec(name)]:
+        raise ShardwiseError(f"{purpose} needs {', '.join(missing)}. {install_advice('server')}")

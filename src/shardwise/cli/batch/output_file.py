@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +13,33 @@ from shardwise.errors import InvalidArgument, file_errors
 
 Record = dict[str, Any]
 _START = b'{"id": '
+
+
+@dataclass(frozen=True)
+class Answer:
+    result: Record
+    extra: Record  # the line's fields that are only data
+    reserved: Collection[str] = ()  # the names that other lines' results may have
+    tokens: int = 0
+
+    def record(self, digest: str, model_digest: str) -> Record:
+        record = self.result | {"digest": digest, "model_digest": model_digest}
+        taken = {*record, *self.reserved}
+        for name, value in self.extra.items():
+            free = name
+            while free in taken or (free != name and free in self.extra):
+                free = f"input_{free}"
+            record[free] = value
+        return record
+
+
+def id_of(record: Record) -> Any:
+    """Of its line. In OpenAI's shape, the only one whose error is null or an object, "id" names the result."""
+    return record["id"] if isinstance(record.get("error", ""), str) else record.get("custom_id")
+
+
+def has_failed(record: Record) -> bool:
+    return record.get("error") is not None
 
 
 @dataclass(frozen=True)

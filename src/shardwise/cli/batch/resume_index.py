@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from shardwise.cli.batch.input_file import Line
-from shardwise.cli.batch.output_file import Record
+from shardwise.cli.batch.output_file import Record, has_failed, id_of
 from shardwise.errors import InvalidArgument, explained
 
 _SCHEMA = """
@@ -33,7 +33,7 @@ class ResumeIndex:
         self._settings = digest_of(settings)
         self._index = sqlite3.connect("")  # a temporary file with no name, which a kill cannot leave behind
         self._index.executescript(_SCHEMA)
-        rows = ((json.dumps(each["id"]), each["digest"], "error" in each, _model_of(each)) for each in records)
+        rows = ((json.dumps(id_of(each)), each["digest"], has_failed(each), _model_of(each)) for each in records)
         with explained(_FAILURE):
             self._index.executemany("INSERT OR REPLACE INTO records VALUES (?, ?, ?, ?)", rows)
 
