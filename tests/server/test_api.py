@@ -31,7 +31,8 @@ def test_completions_are_those_of_llm_streamed_or_not(server, text_llm):
     assert (whole.usage.prompt_tokens, whole.usage.completion_tokens) == (8, sum(len(e.token_ids) for e in expected))
     *chunks, last = server.complete(prompts, stream=True, stream_options={"include_usage": True}, **options)
     texts = ["".join(each.choices[0].text for each in chunks if each.choices[0].index == i) for i in range(4)]
-    assert (texts, last.choices, last.usage) == ([each.text for each in expected], [], whole.usage)
+    assert (texts, last.choices) == ([each.text for each in expected], [])
+    assert (last.usage.prompt_tokens, last.usage.total_tokens) == (8, whole.usage.total_tokens)
 
 
 def test_a_chat_has_one_bos_and_takes_parts_and_template_options(server, text_llm):
@@ -166,14 +167,19 @@ def nested(depth):
         ("completions", {"choice": ["a" * 600_000]}, 400, "524,288"),
         ("completions", b'{"prompt": "a", "top_p": NaN}', 400, "top_p"),
         ("completions", b"{", 400, "JSON"),
-        ("chat/completions", {"reasoning_effort": "low"}, 400, "reasoning_effort"),
+        ("completions", {"mirostat": 2}, 400, "mirostat is not supported"),
+        ("completions", {"repeat_penalty": 2, "repetition_penalty": 1}, 400, "repeat_penalty and repetition_penalty"),
+        ("completions", {"guided_regex": "a", "structured_outputs": {"choice": ["a"]}}, 400, "structured_outputs"),
+        ("completions", {"structured_outputs": {"structural_tag": "a"}}, 400, "structured_outputs.structural_tag"),
+        ("chat/completions", {"documents": [{"text": "a"}]}, 400, "documents"),
+        ("chat/completions", {"web_search_options": {}}, 400, "web_search_options"),
         ("chat/completions", {"modalities": ["audio"]}, 400, "modalities"),
         ("chat/completions", {"tool_choice": "required"}, 400, "tool_choice"),
         ("chat/completions", {"chat_template_kwargs": {"chat_template": "x"}}, 400, "chat_template"),
         ("chat/completions", {"messages": [{"role": "user"}]}, 400, "content"),
         ("chat/completions", nested(5000), 400, "body"),
         ("embeddings", b'{"input": "a"}', 400, "embeddings"),
-        ("responses", {}, 404, "no route /v1/responses. The API has /v1/chat/completions"),
+        ("assistants", {}, 404, "no route /v1/assistants. The API has /v1/chat/completions"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -192,12 +198,20 @@ def test_a_large_body_is_refused_before_it_is_read(server):
 def test_the_key_guards_all_but_health_and_the_page(server):
     for path in ["/v1/models", "/metrics", "/status", "/openapi.json", "/nothing"]:
         assert [server.fetch(path, key=key)[0] for key in ("", KEY[:-1], "é")] == [401] * 3
-    assert server.fetch("/v1/completions", HOT_BODY, key="")[0] == 401
+    for path in ["/v1/completions", "/v1/responses", "/v1/messages", "/v1/messages/count_tokens", "/tokenize"]:
+        assert server.fetch(path, HOT_BODY, key="")[0] == 401
     assert [server.fetch(path, key="")[0] for path in ("/", "/health")] == [200, 200]
 
 
 @pytest.mark.parametrize(
-    ("path", "sound"), [("/v1/completions", {"prompt": "a"}), ("/v1/chat/completions", {"messages": CHAT})]
+    ("path", "sound"),
+    [
+        ("/v1/completions", {"prompt": "a"}),
+        ("/v1/chat/completions", {"messages": CHAT}),
+        pytest.param("/v1/responses", {"input": "a"}, marks=pytest.mark.exhaustive),
+        pytest.param("/v1/messages", {"messages": CHAT}, marks=pytest.mark.exhaustive),
+        pytest.param("/tokenize", {"prompt": "a"}, marks=pytest.mark.exhaustive),
+    ],
 )
 @pytest.mark.slow
 def test_schemathesis_finds_no_server_error(path, sound, server):

@@ -8,7 +8,7 @@ import pytest
 
 from shardwise.server import bodies, limits
 from shardwise.server.api_error import ApiError
-from shardwise.server.completions import start_completion
+from shardwise.server.completions import read_completion
 from shardwise.server.schemas import ChatRequest, CompletionRequest
 
 
@@ -37,9 +37,13 @@ def test_marks_in_strings_never_count_wherever_the_slices_end(size, monkeypatch)
     monkeypatch.setattr(bodies, "_SLICE_BYTES", size)
     generator = random.Random(size)
     for _ in range(100):
-        body = {"messages": [{"role": "user", "content": "a"}], "metadata": {"a": random_value(generator, 4)}}
+        body = {
+            "messages": [{"role": "user", "content": "a"}],
+            "chat_template_kwargs": {"a": random_value(generator, 4)},
+        }
         monkeypatch.setattr(limits, "BODY_OBJECTS", objects_in(body))
-        assert bodies.read_body(ChatRequest, bytearray(json.dumps(body).encode())).metadata == body["metadata"]
+        read = bodies.read_body(ChatRequest, bytearray(json.dumps(body).encode()))
+        assert read.chat_template_kwargs == body["chat_template_kwargs"]
         monkeypatch.setattr(limits, "BODY_OBJECTS", objects_in(body) - 1)
         with pytest.raises(ApiError, match="strings, lists and objects"):
             bodies.read_body(ChatRequest, bytearray(json.dumps(body).encode()))
@@ -61,9 +65,9 @@ def test_a_long_text_full_of_marks_is_read_even_after_a_byte_order_mark():
 def test_prompts_are_read_only_up_to_the_limit_of_their_tokens(monkeypatch):
     monkeypatch.setattr(limits, "PROMPT_TOKENS", 10)
     read = []
-    generator = SimpleNamespace(read_prompt=lambda text, name: read.append(text) or SimpleNamespace(ids=list(text)))
+    generator = SimpleNamespace(read_prompt=lambda text, *_: read.append(text) or SimpleNamespace(ids=list(text)))
     with pytest.raises(ApiError, match="10 tokens together"):
-        start_completion(generator, CompletionRequest(prompt=["abcde"] * 100))
+        read_completion(CompletionRequest(prompt=["abcde"] * 100), generator, "m")
     assert len(read) == 3
 
 

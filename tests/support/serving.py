@@ -6,7 +6,9 @@ import subprocess
 import urllib.error
 import urllib.request
 from dataclasses import dataclass
+from functools import cached_property
 
+import anthropic
 import openai
 import schemathesis
 from hypothesis import HealthCheck, given, settings
@@ -25,6 +27,17 @@ class Server:
 
     def __post_init__(self):
         self.client = openai.OpenAI(base_url=f"{self.url}/v1", api_key=KEY, max_retries=0, timeout=60)
+
+    @cached_property
+    def responses(self):
+        """It checks each reply and event against the client's types, as `anthropic` does."""
+        return self.client.with_options(_extra_kwargs={"_strict_response_validation": True}).responses
+
+    @cached_property
+    def anthropic(self):
+        return anthropic.Anthropic(
+            base_url=self.url, api_key=KEY, max_retries=0, timeout=60, _strict_response_validation=True
+        )
 
     def complete(self, prompt, extra_body=None, model="m", **options):
         return self.client.completions.create(model=model, prompt=prompt, extra_body=extra_body, **options)

@@ -32,6 +32,7 @@ class Completion:
         drafted: How many draft tokens speculative decoding proposed.
         accepted: How many of those the model accepted.
         reasoning: What a reasoning model wrote before its answer in a chat, or None.
+        reasoning_tokens: How many of `token_ids` the reasoning took, with its markers.
         tool_calls: The tool calls in a chat's reply, in OpenAI's form, but with `arguments` as a dict.
         stop_string: The stop string that ended the text, or None.
         cached_tokens: How many of the prompt's tokens came from the prefix cache. Every piece of a stream has it.
@@ -48,6 +49,7 @@ class Completion:
     drafted: int = 0
     accepted: int = 0
     reasoning: str | None = None
+    reasoning_tokens: int = 0
     tool_calls: list[ToolCall] = field(default_factory=list)
     stop_string: str | None = None
     cached_tokens: int = field(default=0, compare=False)
@@ -70,6 +72,7 @@ def join(pieces: Sequence[Completion]) -> Completion:
         drafted=sum(piece.drafted for piece in pieces),
         accepted=sum(piece.accepted for piece in pieces),
         reasoning="".join(piece.reasoning or "" for piece in pieces) or None,
+        reasoning_tokens=sum(piece.reasoning_tokens for piece in pieces),
         tool_calls=[call for piece in pieces for call in piece.tool_calls],
         stop_string=pieces[-1].stop_string,
     )
@@ -121,9 +124,10 @@ class OutputProcessor:
         last = update.finish_reason is not None
         shown = update.token_ids[:-1] if update.finish_reason == "stop" else update.token_ids
         may_stop = self._generated > sampling.min_tokens
-        text = self._finder.add(self._text.add(shown, last), last, may_stop)
+        text = self._finder.add(new := self._text.add(shown, last), last, may_stop)
         reason = "stop" if self._finder.found else update.finish_reason
         delta = self._parser.add(text, reason) if self._parser else Delta(content=text)
+        reasoning_tokens = self._counter.add(update.token_ids, new, delta, self._text_of) if self._counter else 0
         if self._answer_finder:
             delta.content = self._answer_finder.add(delta.content, reason is not None, may_stop)
             reason = "stop" if self._answer_finder.found else reason
@@ -142,10 +146,14 @@ class OutputProcessor:
             drafted=update.drafted,
             accepted=update.accepted,
             reasoning=delta.reasoning or None,
+            reasoning_tokens=reasoning_tokens,
             tool_calls=delta.calls,
             stop_string=self._finder.found or (self._answer_finder.found if self._answer_finder else None),
             cached_tokens=self.cached_tokens,
         )
+
+    def _text_of(self, tokens: list[int]) -> str:
+        return Detokenizer(self.decode, [], self.special).add(tokens, last=True)
 
     def _begin(self) -> None:
         grammar, reply = self.request.sampling.grammar, self.reply
@@ -155,5 +163,6 @@ class OutputProcessor:
         is_new_text |= self.request.sampling.decoder_start is not None
         self._text = Detokenizer(self.decode, [] if is_new_text else self.prompt_ids, self.special)
         self._parser, of_answer = reply and reply.new_parser(is_bound), reply.answer_stops(self.stops) if reply else []
+        self._counter = reply and reply.new_counter()
         self._finder = StopFinder([each for each in self.stops if each not in of_answer])
         self._answer_finder = StopFinder(of_answer) if of_answer else None

@@ -10,16 +10,21 @@ from shardwise.server.api_error import ApiError
 from shardwise.server.error_shapes import refusal
 from shardwise.server.fleet import Fleet
 from shardwise.server.metrics import ServerMetrics
-from shardwise.server.routes import embeddings, generation, models, monitoring, page
+from shardwise.server.responses.store import ResponseStore
+from shardwise.server.routes import embeddings, generation, messages, models, monitoring, page, responses, tokens
 
-_SUBJECTS = (generation, embeddings, models, monitoring, page)
-_ROUTES = "The API has /v1/chat/completions, /v1/completions, /v1/embeddings and /v1/models, so a base URL ends in /v1."
+_SUBJECTS = (generation, responses, messages, tokens, embeddings, models, monitoring, page)
+_ROUTES = (
+    "The API has /v1/chat/completions, /v1/responses, /v1/messages, /v1/models and more. "
+    "A base URL ends in /v1 for OpenAI's clients, and before it for Anthropic's."
+)
 
 
 def create_app(fleet: Fleet) -> FastAPI:
     # FastAPI's own documentation pages load scripts from other hosts.
     app = FastAPI(title="shardwise", version=metadata.version("shardwise"), docs_url=None, redoc_url=None)
     app.state.fleet, app.state.metrics = fleet, ServerMetrics(fleet)
+    app.state.responses = ResponseStore()
     for kind in (ApiError, ShardwiseError, HTTPException):
         app.add_exception_handler(kind, _refuse)
     for subject in _SUBJECTS:

@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import Awaitable, Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
+from typing import Any, TypeVar
 
 from fastapi import Request, Response
 from fastapi.routing import APIRoute
@@ -13,6 +13,7 @@ from pydantic import BaseModel, ValidationError
 from shardwise.server import limits
 from shardwise.server.api_error import NOT_JSON, ApiError
 
+_Result = TypeVar("_Result")
 _SMALL_BYTES, _LARGE_BYTES = 16 << 10, 1 << 20
 _SLICE_BYTES, _SLICE_ITEMS = 128 << 10, 128
 _large_bodies = ThreadPoolExecutor(1, "shardwise")  # one at a time, which bounds their memory too
@@ -36,6 +37,14 @@ class JsonRoute(APIRoute):
             return await endpoint(await asyncio.get_running_loop().run_in_executor(threads, read_body, kind, raw), http)
 
         return handle
+
+
+async def in_thread(work: Callable[[], _Result]) -> _Result:
+    """For work on a body. A long text or a grammar takes a while."""
+    try:
+        return await asyncio.to_thread(work)
+    except RecursionError:
+        raise ApiError(400, "The request is nested too deeply.") from None
 
 
 def read_body(kind: type[BaseModel], raw: bytearray) -> BaseModel:

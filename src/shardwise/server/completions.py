@@ -8,37 +8,44 @@ from shardwise.frontend.outputs import Completion
 from shardwise.protocol.messages import Logprobs
 from shardwise.server import limits
 from shardwise.server.api_error import ApiError
+from shardwise.server.choices import ChoicesWriter
+from shardwise.server.generation import Generation, finite
 from shardwise.server.generator import Generator
-from shardwise.server.replies import Reply, finite
+from shardwise.server.infill import Infill
 from shardwise.server.schemas import CompletionRequest, listed
 
 
-def start_completion(generator: Generator, request: CompletionRequest) -> Reply:
-    if request.best_of not in (None, 1, request.n):
+def read_completion(request: CompletionRequest, generator: Generator, model: str) -> Generation:
+    if request.best_of not in (None, request.n):
         raise ApiError(400, "best_of is not supported.", "best_of", "unsupported_parameter")
     params = request.sampling(
-        max_tokens=max(1, request.max_tokens),  # with 0, that token is dropped
+        max_tokens=None if request.max_tokens < 0 else max(1, request.max_tokens),  # with 0, that token is dropped
         logprobs=request.logprobs,
         prompt_logprobs=request.logprobs if request.echo else None,
     )
     given = listed(request.prompt)
+    if request.suffix:
+        if request.echo:
+            raise ApiError(400, "suffix cannot be used with echo.", "suffix")
+        infill = Infill.of(generator.added_ids)
+        params = replace(params, stop_token_ids=[*(params.stop_token_ids or ()), *infill.stop_ids])
     prompts, tokens = [], 0
     for index, each in enumerate(given):
-        prompts.append(generator.read_prompt(each, f"prompt {index}" if given[1:] else "prompt"))
+        text, name = infill.prompt(each, request.suffix) if request.suffix else each, f"prompt {index}"
+        prompts.append(generator.read_prompt(text, name if given[1:] else "prompt", request.add_special_tokens))
         if (tokens := tokens + len(prompts[-1].ids)) > limits.PROMPT_TOKENS:
             raise ApiError(
                 400, f"The prompts are over the limit of {limits.PROMPT_TOKENS:,} tokens together.", "prompt"
             )
     if request.echo and (echoed := request.n * tokens) > limits.ECHOED_TOKENS:
         raise ApiError(400, f"echo would return {echoed:,} tokens, and the limit is {limits.ECHOED_TOKENS:,}.", "echo")
-    return Reply(
+    writer = ChoicesWriter(
         request,
-        prompts,
-        generator.start(prompts, params, request.stream),
+        model,
         lambda first: _Writer(generator, request, given[first.prompt_index]),
-        "text_completion",
-        counts_tokens=request.max_tokens > 0,
+        counts_tokens=request.max_tokens != 0,
     )
+    return Generation(prompts, params, writer, request.stream)
 
 
 class _Writer:

@@ -21,7 +21,9 @@ _ANTHROPIC_TYPES = {
 
 def anthropic_error(error: ApiError) -> dict[str, Any]:
     kind = _ANTHROPIC_TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": error.body["error"]["message"]}}
+    # At these words, Claude Code compacts its conversation.
+    message = "prompt is too long: " * (error.code == "context_length_exceeded") + error.body["error"]["message"]
+    return {"type": "error", "error": {"type": kind, "message": message}}
 
 
 # By the start of the path. Any other has OpenAI's.

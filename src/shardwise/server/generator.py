@@ -2,17 +2,19 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from functools import cached_property
 
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.frontend.async_calls import AsyncStream
 from shardwise.frontend.chat.reader import ChatOptions
-from shardwise.frontend.chat.tools import Tools
-from shardwise.frontend.inputs.prompts import Encoded
+from shardwise.frontend.inputs.prompts import Encoded, PromptReader
 from shardwise.frontend.llm import LLM, engine_of
 from shardwise.frontend.sampling_params import SamplingParams
 from shardwise.protocol.messages import Load
+from shardwise.server import limits
+from shardwise.server.api_error import ApiError, is_too_long
 
 _TEMPLATE_INPUTS = ("add_generation_prompt", "continue_final_message", "documents")
 
@@ -25,6 +27,7 @@ class Generator:
         _ = llm.tokenizer  # now, since a request that needed it would hold up the others for seconds
         if chat_template is not None:  # now, so that one that cannot be used stops the start
             engine.prompts.chats.protocol(ChatOptions(chat_template))
+        self._counter = replace(engine.prompts, context=max(limits.TOKENIZED, 2 * self.max_context))
         self._special_ids = set(engine.prompts.special_ids.values())
         self._decode_bytes: Callable[[list[int]], bytes] | None = None
         with contextlib.suppress(ShardwiseError):  # now, so that no request makes the others wait for it
@@ -39,15 +42,51 @@ class Generator:
         prompts = self._engine.prompts
         return prompts.tokenizer is not None and bool(self._template or prompts.chats.has_template)
 
-    def read_prompt(self, prompt: object, name: str) -> Encoded:
-        return Encoded(self._engine.prompts.read(prompt, name))
+    @cached_property
+    def added_ids(self) -> dict[str, int]:
+        return dict(tokenizer.get_added_vocab()) if (tokenizer := self._engine.prompts.tokenizer) else {}
 
-    def read_chat(self, messages: object, given: Mapping[str, Any], tools: Tools | None) -> Encoded:
+    def template_source(self, has_tools: bool) -> str:
+        return self._engine.prompts.chats.source(self._template, has_tools)
+
+    def read_prompt(self, prompt: object, name: str, special_tokens: bool = True) -> Encoded:
+        return Encoded(self._engine.prompts.read(prompt, name, special_tokens=special_tokens))
+
+    def read_chat(self, messages: object, name: str, options: ChatOptions) -> Encoded:
+        return self._engine.prompts.read_chat(messages, name, self._checked(options))
+
+    def tokenize(self, text: str, name: str, special_tokens: bool) -> list[int]:
+        with self._beyond_the_context(name) as prompts:
+            return prompts.read(text, name, 0, special_tokens) if text else []
+
+    def tokenize_chat(self, messages: object, name: str, options: ChatOptions) -> list[int]:
+        with self._beyond_the_context(name) as prompts:
+            return prompts.read_chat(messages, name, self._checked(options)).ids
+
+    def detokenize(self, ids: list[int], skips_special: bool) -> str:
+        with self._beyond_the_context("tokens") as prompts:
+            tokenizer, ids = prompts.require_tokenizer("/detokenize"), prompts.read(ids, "tokens", 0) if ids else []
+        return str(tokenizer.decode(ids, skip_special_tokens=skips_special, clean_up_tokenization_spaces=False))
+
+    def names_of(self, ids: list[int]) -> list[str]:
+        return list(self._engine.prompts.require_tokenizer("/tokenize").convert_ids_to_tokens(ids))
+
+    def _checked(self, options: ChatOptions) -> ChatOptions:
         tokenizer = self._engine.prompts.require_tokenizer("A chat")
-        for name in given.keys() & inspect.signature(tokenizer.apply_chat_template).parameters.keys():
+        for name in inspect.signature(tokenizer.apply_chat_template).parameters.keys() & (options.variables or ()):
             if name not in _TEMPLATE_INPUTS:
                 raise InvalidArgument(f"chat_template_kwargs.{name} is not supported.")
-        return self._engine.prompts.read_chat(messages, "messages", ChatOptions(self._template, given, tools))
+        return replace(options, template=self._template)
+
+    @contextlib.contextmanager
+    def _beyond_the_context(self, name: str) -> Iterator[PromptReader]:
+        """Clients count tokens to learn whether a text fits."""
+        try:
+            yield self._counter
+        except InvalidArgument as error:
+            if is_too_long(error):
+                raise ApiError(400, f"{name} is over the limit of {self._counter.context:,} tokens.", name) from None
+            raise
 
     def start(self, prompts: Sequence[Encoded], params: SamplingParams, streaming: bool) -> AsyncStream:
         """`LLM.astream` for several prompts. Unless streaming, pieces come only at the first token and the end."""

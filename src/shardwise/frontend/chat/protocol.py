@@ -14,6 +14,7 @@ from shardwise.frontend.chat.formats import ToolCallFormat, described_calls
 from shardwise.frontend.chat.markers import ID, INDEX, KEY, MARKER, NAME, SPECIAL, SpecialTokens
 from shardwise.frontend.chat.parser import Patterns, ReplyParser, State
 from shardwise.frontend.chat.probe import CONTENT, KEYS, NAMES, NEXT, QUESTION, TOOLS, assistant, user
+from shardwise.frontend.chat.reasoning_counter import ReasoningCounter
 from shardwise.frontend.chat.response_template import ResponseTemplateParser
 from shardwise.frontend.chat.template import Template
 from shardwise.frontend.chat.tools import Tools, read_tools
@@ -155,20 +156,31 @@ class ReplyPlan:
     is_continued: bool
     prompt: str = field(compare=False)  # only for a response_template
     shows_special: bool = False  # whether the special tokens that are no markers stay in the text
+    follows_reasoning: bool = False  # the prompt ends with its closing marker
+
+    @property
+    def thinks(self) -> bool:
+        return self.state == "reasoning" or self.may_think
 
     def answer_stops(self, stops: Sequence[str]) -> list[str]:
         """Those that end only the answer, and no reasoning or call. One with a marker in it is meant for any part."""
         protocol = self.protocol
-        if not (self.tools or self.state == "reasoning" or self.may_think or protocol.declared):
+        if not (self.tools or self.thinks or self.follows_reasoning or protocol.declared):
             return []
         markers = (*protocol.markers, *protocol.stop_strings)
         return [stop for stop in stops if not any(each in stop for each in markers)]
 
+    def new_counter(self) -> ReasoningCounter | None:
+        markers = self.protocol.form.reasoning
+        if markers is None:  # with tools, the parser takes these tags even so
+            return ReasoningCounter("</think>") if self.tools or self.protocol.declared else None
+        return ReasoningCounter(markers.closing) if self.thinks else None
+
     def new_parser(self, is_bound: bool) -> ReplyParser | ResponseTemplateParser:
         """`is_bound` if a grammar, which spells the detected format, leaves the reply no free text."""
         protocol, tools = self.protocol, self.tools.by_name if self.tools else {}
-        thinks = self.state == "reasoning" or self.may_think
-        trims = not self.is_continued and (protocol.form.has_leading_space or (is_bound and thinks))
+        has_space = protocol.form.has_leading_space or self.follows_reasoning or (is_bound and self.thinks)
+        trims = has_space and not self.is_continued
         if protocol.declared and not is_bound and (not tools or protocol.declares_calls):
             return ResponseTemplateParser(
                 protocol.declared, self.prompt, protocol.special, tools, not self.is_continued, self.shows_special

@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import Any
 
@@ -28,6 +28,7 @@ class ChatOptions:
     template: object = None
     variables: Mapping[str, Any] | None = None
     tools: Tools | None = None
+    reasoning: str | None = None  # all of the reply's; an empty one only closes what the template has opened
 
 
 class ChatReader:
@@ -41,12 +42,14 @@ class ChatReader:
     def has_template(self) -> bool:
         return bool(self._own_template or self._tokenizer.chat_template)
 
+    def source(self, given: object, has_tools: bool) -> str:
+        return find_template(self._tokenizer, self._own_template if given is None else given, has_tools)
+
     def protocol(self, options: ChatOptions) -> ChatProtocol:
         if not isinstance(options.variables, Mapping | None):
             raise InvalidArgument(f"chat_template_kwargs must be a dict, not {options.variables!r}.")
         variables = dict(options.variables or {})
-        given = self._own_template if options.template is None else options.template
-        source = find_template(self._tokenizer, given, bool(options.tools or variables.get("tools")))
+        source = self.source(options.template, bool(options.tools or variables.get("tools")))
         switches = {k: v for k, v in variables.items() if k not in _OF_ONE_CHAT and str(k) in source}
         switches = {name: value for name, value in switches.items() if len(str(value)) <= _LONGEST_SWITCH}
         with explained("chat_template_kwargs cannot be used", InvalidArgument):
@@ -62,6 +65,7 @@ class Chat:
 
     def __init__(self, protocol: ChatProtocol, messages: Sequence[Message], options: ChatOptions, name: str) -> None:
         self._protocol, self._tools, self._name = protocol, options.tools, name
+        self._reasoning, self._has_closed_reasoning = options.reasoning, False
         if "developer" not in protocol.template.source:  # OpenAI's newer name
             messages = [each | {"role": "system"} if each["role"] == "developer" else each for each in messages]
         for role, is_first in {(each["role"], not index) for index, each in enumerate(messages)}:
@@ -86,7 +90,7 @@ class Chat:
         def rendered(messages: list[Message]) -> str:
             as_parts = self._protocol.history.needs_parts
             text = self._protocol.template.render(shaped(messages, as_parts, hide_images), **self._variables)
-            return with_marks_restored(text, messages)
+            return self._with_reasoning(with_marks_restored(text, messages))
 
         with explained(f"{self._name} does not fit the chat template", InvalidArgument):
             try:
@@ -98,7 +102,22 @@ class Chat:
                 return rendered(merged)
 
     def plan(self, prompt: str) -> ReplyPlan:
+        if self._has_closed_reasoning:
+            plan = self._protocol.plan(prompt, None, self._tools)
+            return replace(plan, state="between", may_think=False, follows_reasoning=True)
         return self._protocol.plan(prompt, self._continued, self._tools)
+
+    def _with_reasoning(self, prompt: str) -> str:
+        protocol, markers = self._protocol, self._protocol.form.reasoning
+        if markers is None or self._reasoning is None or (self._continued and not self._reasoning):
+            return prompt
+        plan = protocol.plan(prompt, self._continued, self._tools)
+        if plan.state != "reasoning" and not (plan.may_think and self._reasoning):
+            return prompt
+        self._has_closed_reasoning = True
+        opening = "" if plan.state == "reasoning" else protocol.special.spelled(markers.opening)
+        text = protocol.escape({"role": "user", "content": self._reasoning})["content"]  # it may quote a token
+        return f"{prompt}{opening}{text}{protocol.special.spelled(markers.closing)}"
 
 
 def _check_role(protocol: ChatProtocol, role: str, is_first: bool, name: str) -> None:

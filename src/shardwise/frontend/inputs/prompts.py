@@ -124,11 +124,11 @@ class PromptReader:
     def _unescaping_images(self) -> ImageProcessor:
         return cast(ImageProcessor, self.images).with_tokenizer(unescaping)
 
-    def read(self, prompt: object, name: str, new_tokens: int = 1) -> list[int]:
+    def read(self, prompt: object, name: str, new_tokens: int = 1, special_tokens: bool = True) -> list[int]:
         """`new_tokens` of the context must be left after it."""
         prompt = _plain(prompt)
         if isinstance(prompt, str):
-            ids = self._encode(prompt, name, special_tokens=True)
+            ids = self._encode(prompt, name, special_tokens)
             if not ids and not self.is_for_embeddings and self.tokenizer.bos_token_id is not None:
                 ids = [self.tokenizer.bos_token_id]  # as transformers' generate begins without a prompt
             return self._checked(ids, name, new_tokens)
