@@ -31,6 +31,7 @@ nav:
   - Main tasks:
       - guides/run.md
       - guides/serve.md
+      - guides/clients.md
       - guides/several-models.md
       - guides/quantize.md
       - guides/multi-host.md
