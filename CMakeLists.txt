@@ -17,6 +17,7 @@ if(SHARDWISE_MODULE)
   find_package(Threads REQUIRED)
   nanobind_add_module(_native NOMINSIZE
     csrc/counter.cpp csrc/dispatch.cpp csrc/experts.cpp csrc/module.cpp csrc/program_experts.cpp csrc/program.cpp
+    csrc/program_adapters.cpp
     csrc/program_attention.cpp csrc/program_eager.cpp csrc/program_indexer.cpp csrc/program_latent.cpp
     csrc/program_linear.cpp csrc/program_state.cpp csrc/program_recurrence.cpp csrc/program_step.cpp
     csrc/shared_group.cpp csrc/team.cpp csrc/program_rows.cpp csrc/logit_scanner.cpp

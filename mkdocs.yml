@@ -42,6 +42,7 @@ nav:
       - guides/batch.md
       - guides/speculative-decoding.md
       - guides/transformers-generate.md
+      - guides/adapters.md
       - guides/kv-cache-transfer.md
   - Models and devices:
       - guides/any-model.md

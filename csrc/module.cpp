@@ -83,17 +83,26 @@ void bind_operands(nb::module_& module) {
              for (const auto& [first, last, from, to, size] : groups) self->groups.push_back({{first, last}, {from, to}, size});
            },
            "groups"_a, "weight"_a.noconvert(), "epsilon"_a);
+  nb::class_<LowRank>(module, "LowRank").def(nb::init<Matrix, Matrix, int>());
+  nb::class_<MatrixChange>(module, "MatrixChange")
+      .def("__init__",
+           [](MatrixChange* self, std::vector<LowRank> terms, std::optional<Floats> factors, std::optional<Floats> bias) {
+             new (self) MatrixChange{std::move(terms), data_or_null(factors), data_or_null(bias)};
+           },
+           "terms"_a, "factors"_a.noconvert().none(), "bias"_a.noconvert().none());
   nb::class_<Projection>(module, "Projection")
       .def("__init__",
-           [](Projection* self, Matrix matrix, std::optional<Matrix> gate, std::optional<Activation> activation) {
+           [](Projection* self, Matrix matrix, std::optional<Matrix> gate, std::optional<Activation> activation,
+              MatrixChanges changes, MatrixChanges gate_changes) {
+             require(gate || gate_changes.empty(), "there is no gate to change");
              const float* scales = matrix.input_scales;
              if (gate && scales && gate->input_scales && gate->depth == matrix.depth &&
                  std::equal(scales, scales + matrix.depth, gate->input_scales)) {
                gate->input_scales = scales;  // so that they can share their packed inputs
              }
-             new (self) Projection{matrix, gate, activation};
+             new (self) Projection{matrix, gate, activation, std::move(changes), std::move(gate_changes)};
            },
-           "matrix"_a, "gate"_a.none(), "activation"_a.none());
+           "matrix"_a, "gate"_a.none(), "activation"_a.none(), "changes"_a = nb::tuple(), "gate_changes"_a = nb::tuple());
   nb::class_<Expert>(module, "Expert").def(nb::init<Projection, Projection>());
   nb::class_<Routing>(module, "Routing")
       .def(nb::init<int, bool, bool, float, float, int, int, bool, std::vector<float>, std::vector<float>>());
@@ -158,14 +167,14 @@ Group group_of(nb::handle group) {
 
 using ChunkFields = std::tuple<std::vector<int>, int, std::vector<std::vector<int>>, int, int, std::vector<int>,
                                std::vector<std::pair<int, int>>, std::vector<std::array<int, 3>>, int,
-                               std::vector<std::pair<int, int>>, std::vector<std::array<int, 3>>>;
+                               std::vector<std::pair<int, int>>, std::vector<std::array<int, 3>>, int>;
 using Edges = std::optional<nb::ndarray<const int, nb::shape<-1, -1, 2>, nb::c_contig, nb::device::cpu>>;
 
 std::vector<Chunk> chunks_of(std::vector<ChunkFields>& fields) {
   std::vector<Chunk> chunks;
-  for (auto& [tokens, start, tables, outputs, length, parents, copies, coordinates, shift, images, segments] : fields) {
+  for (auto& [tokens, start, tables, outputs, length, parents, copies, coordinates, shift, images, segments, adapter] : fields) {
     chunks.push_back({std::move(tokens), start, std::move(tables), outputs, length, std::move(parents),
-                      std::move(copies), std::move(coordinates), shift, std::move(images), {}});
+                      std::move(copies), std::move(coordinates), shift, std::move(images), {}, adapter});
     for (const auto& [count, source, target] : segments) chunks.back().segments.push_back({count, source, target, 0});
   }
   return chunks;
@@ -190,6 +199,7 @@ void bind_program(nb::module_& module) {
            "isa"_a, "group"_a, "team"_a, "max_tokens"_a, "max_outputs"_a, "cache_blocks"_a, "spread"_a = 1,
            nb::keep_alive<1, 3>(), nb::keep_alive<1, 4>())
       .def("embed", &Program::embed)
+      .def("embed_adapted", &Program::embed_adapted)
       .def("linear", &Program::linear)
       .def("linears", &Program::linears)
       .def("experts", &Program::experts)

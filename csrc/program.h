@@ -14,6 +14,7 @@
 #include <variant>
 #include <vector>
 
+#include "adapters.h"
 #include "experts.h"
 #include "kernels.h"
 #include "shared_group.h"
@@ -51,6 +52,8 @@ struct State {
   float* operator[](int slot) const { return data + slot * stride; }
 };
 
+constexpr int kMaxTileRows = 16;
+
 // Consecutive tokens of one sequence. The last `outputs` of them get logits.
 struct Chunk {
   std::vector<int> tokens;
@@ -64,6 +67,7 @@ struct Chunk {
   int shift;
   std::vector<std::pair<int, int>> images;  // first and stop of each one's positions
   std::vector<Segment> segments;            // they cover its tokens, if the program has a recurrent state
+  int adapter = 0;                          // its place in MatrixChanges; 0 changes nothing
 };
 
 struct Rotary {
@@ -136,6 +140,7 @@ struct Projection {
   Matrix matrix;
   std::optional<Matrix> gate;
   std::optional<Activation> activation;
+  MatrixChanges changes, gate_changes;  // only `linear` and `linears` take any
 
   bool packs_apart() const;  // the gate wants its inputs laid out otherwise
 };
@@ -211,6 +216,7 @@ class Program {
 
   // Rows of `table` hold the token ids (or positions) from `first` on; others give zeros.
   void embed(Matrix table, int first, bool by_position, float scale, Rows out);
+  void embed_adapted(Matrix table, MatrixChanges changes, int first, bool by_position, float scale, Rows out);
   void linear(Rows x, Projection projection, Rows out);
   void linears(Rows x, std::vector<Projection> projections, Rows out);  // side by side: whole panels, and no gates
   // A row of `inner` has room for the padded inner units of each of a token's experts.
@@ -311,6 +317,13 @@ class Program {
   void project_panels(int member, const float* packed, const float* for_gate, int rows, const Projection& projection,
                       Span panels, Rows out);
 
+  void sort_adapted_rows();
+  void reserve_for(const LowRank& term);
+  void place_terms(const Matrix& matrix, MatrixChanges& changes, LowRanks& terms);
+  void shrink(int member, Rows x, const LowRanks& terms);  // all the members call it, before any `apply_changes`
+  void expand(int member, const LowRank& term, const float* const* sources, int rows, Span outputs, float* const* targets);
+  void apply_changes(int member, const MatrixChanges& changes, bool outputs_only, Span outputs, float* y, size_t y_stride);
+
   void pack_tiles(const float* const* sources, int count, const Matrix& matrix, Span rows, float* packed) const;
   template <class Body>
   void for_own_panels(int member, int panels, Body body);
@@ -347,6 +360,7 @@ class Program {
   std::vector<Span> spans_;
   std::vector<Token> tokens_;
   std::vector<int> output_rows_;
+  AdaptedRows adapted_[2];       // of all the tokens, and of the outputs
   std::vector<Choice> choices_;  // of a layer's experts, by row
   bool capturing_ = false;
   std::vector<std::vector<float>> captured_;
@@ -358,6 +372,8 @@ class Program {
     Scratch packed[2], gate, scores, strip;
     Scratch part_results;  // of a tile of queries, for each part of its context
     Scratch rows;  // of one expert: its weighted inputs, or some of its outputs
+    Scratch low_rank_inputs, low_rank_outputs;
+    uint32_t awaited_shrinks = 0;
     Dispatch dispatch;
     TileView view;
     Lookahead lookahead;
@@ -370,6 +386,10 @@ class Program {
   };
   std::deque<Tally> parts_done_;  // by the first row of such a tile
   std::shared_ptr<LatentScratch> latent_;
+  Scratch shrunk_;  // a(x) of an operation's terms, in the order of AdaptedRows
+  int shrunk_width_ = 0;
+  Tally shrinkers_;  // the members that have done their share of it
+  Counter shrinks_;  // how often all have
 };
 
 template <class Body>

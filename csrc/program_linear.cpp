@@ -6,7 +6,6 @@
 namespace shardwise {
 namespace {
 
-constexpr int kMaxTileRows = 16;
 // With many rows, this much of the weights stays in L2 while every tile passes over it.
 constexpr size_t kBlockBytes = 256 << 10;
 
@@ -73,6 +72,11 @@ void Program::project_panels(int member, const float* packed, const float* for_g
     const int last = std::min(first + block, end), width = (last - first) * kPanel;
     kernels_.multiply(packed, rows, projection.matrix, first, last, out.data + first * kPanel, padded(out.width));
     if (gate) kernels_.multiply(for_gate, rows, *projection.gate, first, last, gate, width);
+    const Span outputs{first * kPanel, std::min(last * kPanel, projection.matrix.outputs)};
+    if (!projection.changes.empty()) {
+      apply_changes(member, projection.changes, out.outputs_only, outputs, out.data + first * kPanel, padded(out.width));
+    }
+    if (!projection.gate_changes.empty()) apply_changes(member, projection.gate_changes, out.outputs_only, outputs, gate, width);
     for (int row = 0; projection.activation && row < rows; ++row) {
       kernels_.activate(*projection.activation, gate ? gate + row * width : nullptr, out[row] + first * kPanel, width);
     }
@@ -87,7 +91,11 @@ Lookahead Program::first_reads(const Matrix& matrix, int member) const {
 void Program::linear(Rows x, Projection projection, Rows out) {
   reserve_for(projection);
   matrices_.push_back(projection.matrix);
+  LowRanks terms;
+  place_terms(projection.matrix, projection.changes, terms);
+  if (projection.gate) place_terms(*projection.gate, projection.gate_changes, terms);
   operations_.push_back([=, next = matrices_.size()](int member) {
+    if (!terms.empty()) shrink(member, x, terms);
     project(member, x, count(x), projection, out);
     scratch_[member].lookahead = first_reads(matrices_[next % matrices_.size()], member);
   });
@@ -97,7 +105,10 @@ void Program::linear(Rows x, Projection projection, Rows out) {
 void Program::linears(Rows x, std::vector<Projection> projections, Rows out) {
   for (size_t i = 0; i < projections.size(); ++i) reserve_packed(projections[i].matrix, i % 2);
   matrices_.push_back(projections.front().matrix);
+  LowRanks terms;
+  for (Projection& projection : projections) place_terms(projection.matrix, projection.changes, terms);
   operations_.push_back([=, next = matrices_.size()](int member) {
+    if (!terms.empty()) shrink(member, x, terms);
     Rows own = out;
     for (size_t i = 0; i < projections.size(); ++i) {
       const Matrix& matrix = projections[i].matrix;

@@ -116,6 +116,7 @@ void Program::begin_step(std::vector<Chunk> chunks, std::vector<Span> spans) {
   require(int(tokens_.size()) <= max_tokens_ && int(output_rows_.size()) <= max_outputs_,
           "the step is larger than the program's buffers");
   place_segments();
+  sort_adapted_rows();
   deal_spans();
   const Token* tokens = tokens_.data();
   for (const Chunk& chunk : chunks_) {

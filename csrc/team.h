@@ -32,6 +32,7 @@ class Team {
   ~Team();
 
   int size() const { return size_; }
+  WaitStyle wait_style() const { return style_; }
   // Where a member's run of `items` starts. Rounding up gives a lone item to member 0.
   int64_t share_start(int64_t items, int member) const { return (items * starts_[member] + starts_[size_] - 1) / starts_[size_]; }
   // Who takes an item, if they are dealt one at a time.

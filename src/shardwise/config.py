@@ -48,6 +48,16 @@ def _check_shares(_: str, shares: Any) -> list[float]:
         return [check_positive("Each of shares", share) for share in shares]
 
 
+def _check_adapters(_: str, adapters: object) -> dict[str, str | os.PathLike[str]] | None:
+    if not isinstance(adapters, Mapping) or not all(
+        isinstance(name, str) and name and isinstance(place, str | os.PathLike) for name, place in adapters.items()
+    ):
+        raise InvalidArgument(
+            f'adapters must map names to Hub names or folders, such as {{"sql": "owner/sql-lora"}}, not {adapters!r}.'
+        )
+    return dict(adapters) or None
+
+
 def _check_devices(_: str, devices: Any) -> str | list[str]:
     is_list = isinstance(devices, list | tuple)
     names = list(map(str, devices if is_list else [devices]))
@@ -177,6 +187,13 @@ class CheckpointOptions(WeightOptions):
 
 @dataclass(kw_only=True)
 class LLMOptions(RunOptions, CheckpointOptions, SplitOptions):
+    adapters: Annotated[
+        Mapping[str, str | os.PathLike[str]] | None, Option(Group.MODEL, _check_adapters, flag=None)
+    ] = None
+    """LoRA adapters among which each request can choose, such as `{"sql": "owner/sql-lora"}`.
+
+    They stay apart from the weights, so these may be quantized, and one batch can mix them.
+    """
     pp: Annotated[int, Option(Group.PARALLELISM, integer(1, MAX_RANKS))] = 1
     """Pipeline stages. Each holds some of the layers, on `tp` ranks."""
     dp: Annotated[int, Option(Group.PARALLELISM, integer(1, MAX_RANKS))] = 1
@@ -307,6 +324,8 @@ class Options(LLMOptions):
         super().__post_init__()
         if self.adapter is not None and self.random_weights:
             raise InvalidArgument("adapter needs the model's own weights, so it cannot go with random_weights.")
+        if self.random_weights:
+            self.refuse(["adapters"], "they need the model's own weights, and random_weights is given")
         self._check_ranks()
         self._check_decoding()
         self._check_platform()
@@ -326,6 +345,7 @@ class Options(LLMOptions):
 
     def refuse_for_own_code(self, reason: str) -> None:
         """The layouts that only optimized model families have."""
+        self.refuse(["adapters"], f"{reason}. That can only merge one, given as adapter")
         if not self.device_platform.has_one_process:  # which has refused them already, and settled `cache_split`
             self.refuse(("expert_parallel", "cache_split"), reason)
 

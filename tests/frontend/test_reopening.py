@@ -134,6 +134,24 @@ def test_a_second_start_answers_alike_without_torch_or_transformers(case, models
 
 
 @pytest.mark.exhaustive
+def test_adapters_are_not_confused_from_one_start_to_the_next(models, hits, tmp_path):
+    def logits_with(**adapters):
+        with sw.LLM(models / "plain", tp=1, adapters=adapters) as llm:
+            return [llm.logits([3, 4, 5], adapter=name).tolist() for name in "ab"]
+
+    first, second = models / "adapter", tmp_path / "second"
+    trained(tiny(vocab_size=VOCABULARY), second, r=2)
+    time.sleep(2.1)
+    a, b = logits_with(a=first, b=second)
+    assert a != b
+    assert logits_with(a=first, b=second) == [a, b]
+    assert logits_with(b=first, a=second) == [b, a]
+    shutil.copytree(first, second, dirs_exist_ok=True)
+    assert logits_with(a=first, b=second) == [a, a]
+    assert hits == [False, True, False, False]
+
+
+@pytest.mark.exhaustive
 @pytest.mark.parametrize("family", SIZES)
 def test_every_family_reopens(family, tmp_path):
     folder = saved(tiny(family), tmp_path / "model")

@@ -55,6 +55,7 @@ class Chunk(NamedTuple):
     coordinates: Array | None = None
     shift: int = 0
     images: tuple[tuple[int, int], ...] = ()  # first and stop of each one's positions. They end before any tree.
+    adapter: int = 0  # its place among an AdaptedMatrix's changes; 0 is none
 
     def positions(self) -> list[int]:
         first = self.start + len(self.tokens) - len(self.parents)
@@ -158,6 +159,39 @@ class GroupNorm:
 class Activation:
     function: str
     parameters: tuple[float, ...] = ()
+
+
+class LowRank(NamedTuple):
+    """`b(a(x))`, which is added to the outputs from `first` on. For a table, `a` is a table of shorter rows."""
+
+    a: Matrix
+    b: Matrix
+    first: int
+
+
+class MatrixChange(NamedTuple):
+    """`factors * matrix(x) + terms + bias`. The vectors are float32, by output."""
+
+    terms: tuple[LowRank, ...] = ()
+    factors: Array | None = None
+    bias: Array | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class AdaptedMatrix:
+    """A matrix that each chunk's adapter changes in its own way. Only `embed` and `linear` take one."""
+
+    base: Matrix
+    changes: tuple[MatrixChange, ...]  # by adapter
+    outputs: int
+
+    @property
+    def inputs(self) -> int:
+        return int(self.base.inputs)
+
+
+def base_of(matrix: Matrix) -> Matrix:
+    return matrix.base if isinstance(matrix, AdaptedMatrix) else matrix
 
 
 @dataclass(frozen=True)

@@ -93,6 +93,7 @@ class Platform:
     # What it cannot do
     weight_formats: tuple[str, ...] | None = None  # that it has kernels for; None if it reads any format's traits
     layer_features: frozenset[str] | None = None  # those that it has of what a model's spec `needs`; None for all
+    mixes_adapters = False  # its `embed` and `linear` take an AdaptedMatrix
     declined: Mapping[Feature, str] = MappingProxyType({})  # with the message that refuses it
     declined_options: Mapping[tuple[str, ...], str] = MappingProxyType({})  # with the reason
     own_options: Mapping[tuple[str, ...], str] = MappingProxyType({})  # with the reason why other devices refuse them

@@ -11,6 +11,7 @@ from shardwise.errors import InvalidArgument, ShardwiseError, check_choice, inst
 from shardwise.frontend.chat.template import read_template
 from shardwise.frontend.cluster import torchrun_hosts
 from shardwise.server import limits
+from shardwise.server.adapters import read_adapters
 from shardwise.server.config_file import read_entries
 from shardwise.server.model_entry import ModelEntry
 from shardwise.sharding.sizes import SIZE
@@ -48,6 +49,10 @@ def serve(
         str | None, flag("NAME", "The model's name in the API. By default, MODEL as it was given.")
     ] = None,
     chat_template: ChatTemplate = None,
+    adapters: Annotated[
+        list[str] | None,
+        flag("NAME=PLACE", "A LoRA adapter's name in the API, and its folder or Hub name. Repeat the flag for each."),
+    ] = None,
     max_queue: Annotated[
         int, flag("N", "The most sequences that may run or wait for a model. Further requests get status 429.", min=1)
     ] = limits.QUEUE,
@@ -75,7 +80,8 @@ def serve(
     if torchrun_hosts.count_hosts() > 1:
         options = {"cluster": "torchrun"} | options
     template = chat_template and read_template(chat_template)
-    entries = read_entries(model or (), config, ModelEntry(served_model_name or "", "", options, template, max_queue))
+    flags = ModelEntry(served_model_name or "", "", options, template, max_queue, read_adapters(adapters or ()))
+    entries = read_entries(model or (), config, flags)
     if limit and any("cluster" in each.options for each in entries):
         raise InvalidArgument("--max-memory counts the memory of one host, so it cannot go with a cluster.")
     if torchrun_hosts.count_hosts():

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from shardwise.backends.interface import BLOCK_TOKENS, Backend, Capacity, Forward
 from shardwise.backends.worker import LoadedDecoder
+from shardwise.models.adapter_loader import AdapterLoader
 from shardwise.models.cache_transfer import Transfer
 from shardwise.models.held_weights import Question
 from shardwise.models.layers.interface import Sizing
@@ -57,21 +58,25 @@ def load_shards(
 
     def loader_for(job: DecoderJob) -> WeightLoader:
         tensors = random_tensors(job.spec, job.plan, job.dtype) if job.tensors is None else job.tensors
+        backend = backend_for(job.dtype, job.capacity)
         return WeightLoader(
             job.plan.tensors,
             rank,
             quantized(job.spec, tensors, job.quant_formats),
             job.dtype,
             job.kv_dtype,
-            backend_for(job.dtype, job.capacity),
+            backend,
             on_read,
             job.capacity,
             job.shares_routes,
             read,
+            AdapterLoader(job.adapters, backend, read) if job.adapters else None,
         )
 
     loader = loader_for(job)
     decoder = load_decoder(job.spec, job.plan, loader)
+    if loader.adapters:
+        loader.adapters.check_all_seen(job.plan.tensors)
     if (draft := job.draft) is None:
         return [ModelShard.of(job, loader, decoder.forward)]
     of_draft = loader_for(draft)

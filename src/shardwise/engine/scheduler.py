@@ -163,7 +163,7 @@ class Scheduler:
         step = Step([], [], [], is_ahead=True)
         for each in going_on:
             request_id, end = each.request.id, self.cache.grow(each, each.cached + 1)
-            chunk = Chunk([-1 - rows[request_id]], each.cached, each.tables, 1, end, request_id)
+            chunk = Chunk([-1 - rows[request_id]], each.cached, each.tables, 1, end, request_id, adapter=each.adapter)
             each.cached = each.next_output = end
             each.unanswered += 1
             step.chunks.append(self._with_segments(each.with_images(chunk), each))
@@ -347,9 +347,8 @@ class Scheduler:
             end = len(sequence.tokens)
         end = sequence.chunk_end(self.cache.grow(sequence, sequence.chunk_end(end)))
         wanted, vectors = max(0, end - sequence.next_output), sequence.vectors(start, end)
-        chunk = Chunk(
-            sequence.tokens[start:end], start, sequence.tables, wanted, len(sequence.tokens), sequence.request.id
-        )
+        own, length = sequence.tokens[start:end], len(sequence.tokens)
+        chunk = Chunk(own, start, sequence.tables, wanted, length, sequence.request.id, adapter=sequence.adapter)
         if vectors is not None or sequence.copies:
             chunk, sequence.copies = chunk._replace(vectors=vectors, copies=sequence.copies), ()
         sequence.cached, sequence.next_output = end, max(end, sequence.next_output)

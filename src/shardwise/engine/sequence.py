@@ -13,7 +13,7 @@ from shardwise.tensors.dtypes import Array
 
 class Sequence:
     def __init__(self, request: Request, call: int) -> None:
-        self.request, self.call = request, call
+        self.request, self.call, self.adapter = request, call, request.adapter
         self.tokens = request.prompt  # shared with the prompt's other samples until this one first runs
         scores_prompt = request.wants in ("logits", "states") or request.sampling.prompt_logprobs is not None
         self.next_output = 0 if scores_prompt else len(self.tokens) - 1  # the first position that needs logits

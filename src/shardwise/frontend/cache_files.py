@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import astuple
 from functools import cached_property, partial
+from itertools import product
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -40,7 +41,7 @@ _TOKENS_AFTER_STATES = 8
 _PIECE_ITEMS = 1 << 22
 _MOST_METADATA_BYTES = 1 << 20
 _FIRST_ENTRIES = 14  # of the model's identity, which every model has
-_ALL_WEIGHTS = "all weights"
+_ALL_WEIGHTS, _ADAPTER = "all weights", "unmerged adapter"
 _FIRST_KINDS = {"int8", "int4", "fp8", "mxfp4", "nvfp4"}  # the only ones there were while files did not list theirs
 
 
@@ -51,9 +52,9 @@ class CacheFiles:
         self._state_shapes = job.spec.state_shapes
         self._kinds = {each.kind for each in job.quant_formats.values()}
 
-    def export(self, tokens: list[int], path: object) -> bytes | None:
+    def export(self, tokens: list[int], path: object, adapter: int = 0) -> bytes | None:
         if path is None:
-            self._write(tokens, buffer := io.BytesIO())
+            self._write(tokens, adapter, buffer := io.BytesIO())
             return buffer.getvalue()
         if not isinstance(path, str | os.PathLike):
             raise InvalidArgument(f"path must be a file's path, not {path!r}.")
@@ -66,7 +67,7 @@ class CacheFiles:
             unfinished = target.with_name(f".{uuid.uuid4().hex}.part")
             stack.callback(unfinished.unlink, missing_ok=True)
             with unfinished.open("wb") as file:
-                self._write(tokens, file)
+                self._write(tokens, adapter, file)
                 file.flush()
                 os.fsync(file.fileno())
             unfinished.replace(target)
@@ -135,14 +136,16 @@ class CacheFiles:
                 f"The prompt has {len(tokens)} tokens, and the cache holds {room}. Raise kv_cache_tokens."
             )
 
-    def _write(self, tokens: list[int], file: BinaryIO) -> None:
+    def _write(self, tokens: list[int], adapter: int, file: BinaryIO) -> None:
         self._check_room(tokens)
         if not (count := self._cached(len(tokens))):
             raise InvalidArgument("The prompt has one token, and a model with recurrent layers exports at least two.")
         identity = self._identity | {_ALL_WEIGHTS: self._all_weights}
+        if adapter:
+            identity[_ADAPTER] = self._job.adapters[adapter - 1].digest()
         metadata = {"shardwise_cache": str(VERSION if self._state_shapes else 1), "model": json.dumps(identity)}
         metadata["weight_formats"] = " ".join(sorted(self._kinds))
-        request = Request(self._client.new_id(), tokens[:count], SamplingMetadata(), wants="cache")
+        request = Request(self._client.new_id(), tokens[:count], SamplingMetadata(), wants="cache", adapter=adapter)
         replica = self._client.replica_for(request)
         with self._client.holding(request, replica) as holding:
             pieces = _with_checksums(self._pieces(tokens, holding, replica))
@@ -172,15 +175,15 @@ class CacheFiles:
         if {key: (each.dtype, each.shape) for key, each in tensors.items()} != self._types(count):
             raise ValueError("its tensors are not those that its header calls for")
         shapes, has_scales = self._job.spec.cache_shapes, self._job.kv_dtype in ("int8", "fp8")
-        for replica in range(self._client.grid.dp):
+        for replica, adapter in product(range(self._client.grid.dp), self._adapters_of(metadata, name)):
             reader = _Reader(file, tensors)
             tokens = self._prompts.read(reader.next_rows("tokens", count).tolist(), "The cache's prompt")
             self._check_room(tokens)
             if not is_usable:
-                self._run(tokens[: self._cached(count)], replica)
+                self._run(tokens[: self._cached(count)], adapter, replica)
                 continue
             kept_tokens = tokens[: self._cached(count) + 1]  # room counts as filled for all but the last
-            request = Request(self._client.new_id(), kept_tokens, SamplingMetadata(), wants="room")
+            request = Request(self._client.new_id(), kept_tokens, SamplingMetadata(), wants="room", adapter=adapter)
             with self._client.holding(request, replica) as holding:
                 for asked, own in self._runs(holding.tables, self._cached(count)):
                     read = partial(reader.next_vectors, len(own), len(asked.blocks) * self._block)
@@ -195,9 +198,20 @@ class CacheFiles:
                     raise InvalidArgument(f"{name} is damaged: {damaged} fails its checksum. Copy or export it again.")
         return tokens
 
-    def _run(self, tokens: list[int], replica: int) -> None:
-        with self._client.holding(Request(self._client.new_id(), tokens, SamplingMetadata(), wants="cache"), replica):
+    def _run(self, tokens: list[int], adapter: int, replica: int) -> None:
+        request = Request(self._client.new_id(), tokens, SamplingMetadata(), wants="cache", adapter=adapter)
+        with self._client.holding(request, replica):
             pass
+
+    def _adapters_of(self, metadata: dict[str, str], name: Path) -> list[int]:
+        """Those that the cache is for, known by their files and not by their names."""
+        if (digest := json.loads(metadata["model"]).get(_ADAPTER)) is None:
+            return [0]
+        if found := [number for number, each in enumerate(self._job.adapters, 1) if each.digest() == digest]:
+            return found
+        raise InvalidArgument(
+            f"{name} was made with an adapter that is not among this model's adapters. Run the prompt here instead."
+        )
 
     def _check_origin(self, metadata: dict[str, str], name: Path) -> bool:
         """False if its prompt must be run again, because the weights are now rounded in another way."""
@@ -212,6 +226,7 @@ class CacheFiles:
         if not isinstance(theirs, dict) or "weights" not in theirs or len(theirs) < _FIRST_ENTRIES:
             raise ValueError("its header does not say which model it is from")
         all_weights = theirs.pop(_ALL_WEIGHTS, None)
+        theirs.pop(_ADAPTER, None)
         if ours["experts"] == NO_EXPERTS:  # a version 1 file may hold a config's settings that no layer uses
             theirs["experts"] = NO_EXPERTS
         difference = first_difference(ours, theirs) or first_difference(theirs, ours)

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
 Prompt: TypeAlias = "str | Sequence[int] | torch.Tensor | Array | Mapping[str, Any]"  # the last three: embeddings
 Chat = Sequence[Mapping[str, Any]]
 Tool = Mapping[str, Any] | Callable[..., Any]  # a schema, or a function with type hints and a docstring
+AdapterNames = str | Sequence[str | None] | None  # one for all the prompts, or one for each
 ToolChoice = Literal["auto", "none", "required"] | Mapping[str, Any]
 
 
@@ -83,6 +84,8 @@ class LLM:
         self,
         prompts: "Prompt | Sequence[Prompt]",
         sampling_params: SamplingParams | Sequence[SamplingParams] | None = None,
+        *,
+        adapter: AdapterNames = None,
         **options: Any,
     ) -> list[Completion]:
         """Continues one prompt or many, in one batch. Ctrl-C cancels the call, and leaves the model usable.
@@ -91,6 +94,7 @@ class LLM:
             prompts: A prompt or a list of them. A prompt is a string, a list of token ids, or embeddings: a float
                 tensor of shape `[tokens, width]`.
             sampling_params: One for all the prompts, or a list with one for each.
+            adapter: The name of one of the model's `adapters`, or a list with a name or None for each prompt.
             **options: Fields of `SamplingParams`, such as `max_tokens=64`. They override `sampling_params`.
 
         Returns:
@@ -101,7 +105,10 @@ class LLM:
         """
         engine, listed = self._engine, list_prompts(prompts)
         params = params_for_each(len(listed), sampling_params, options)
-        read = [engine.prompts.read_prompt(each, name_of("prompt", i, listed)) for i, each in enumerate(listed)]
+        read = [
+            chosen.put_on(engine.prompts.read_prompt(listed[i], name_of("prompt", i, listed)))
+            for i, chosen in enumerate(engine.adapters.for_each(len(listed), adapter))
+        ]
         return calls.complete(engine.client, engine.build_requests(read, params, streaming=False))
 
     def chat(
@@ -113,6 +120,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = "auto",
+        adapter: AdapterNames = None,
         **options: Any,
     ) -> Any:
         """Answers a conversation, using the model's chat template.
@@ -125,6 +133,7 @@ class LLM:
             tools: What the model may call: JSON schemas in OpenAI's form, or functions with type hints and a docstring.
             tool_choice: "auto" lets the model decide, "required" forces a call, and "none" hides the tools.
                 `{"type": "function", "function": {"name": ...}}` forces a call of that tool.
+            adapter: The name of one of the model's `adapters`, or a list with a name or None for each chat.
             **options: Fields of `SamplingParams`, such as `max_tokens=64`. They override `sampling_params`.
 
         Returns:
@@ -134,7 +143,10 @@ class LLM:
         engine, chats = self._engine, list(messages) if several else [messages]
         params = params_for_each(len(chats), sampling_params, options)
         chat_options = _chat_options(chat_template, chat_template_kwargs, tools, tool_choice)
-        read = [engine.prompts.read_chat(each, name_of("chat", i, chats), chat_options) for i, each in enumerate(chats)]
+        read = [
+            each.put_on(engine.prompts.read_chat(chats[i], name_of("chat", i, chats), each.chat_options(chat_options)))
+            for i, each in enumerate(engine.adapters.for_each(len(chats), adapter))
+        ]
         replies = calls.complete(engine.client, engine.build_requests(read, params, streaming=False))
         return replies if several or len(replies) > 1 else replies[0]
 
@@ -147,6 +159,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = "auto",
+        adapter: str | None = None,
         **options: Any,
     ) -> calls.Stream:
         """Generates from one prompt or one chat, a token at a time. The keywords are those of `chat`.
@@ -156,7 +169,7 @@ class LLM:
             request, and so does its `cancel()`, from any thread. A stream that nobody reads is paused.
         """
         chat_options = _chat_options(chat_template, chat_template_kwargs, tools, tool_choice)
-        work = self._engine.read_requests([prompt], sampling_params, options, chat_options, streaming=True)
+        work = self._engine.read_requests([prompt], sampling_params, options, chat_options, True, adapter)
         return calls.Stream(self._engine.client, work, owner=self)
 
     async def agenerate(
@@ -168,6 +181,7 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = "auto",
+        adapter: AdapterNames = None,
         **options: Any,
     ) -> list[Completion]:
         """`generate` for asyncio. It also takes chats, with the keywords of `chat`.
@@ -180,7 +194,7 @@ class LLM:
 
         listed = [prompts] if is_chat(prompts) else list_prompts(prompts)
         chat_options = _chat_options(chat_template, chat_template_kwargs, tools, tool_choice)
-        read = partial(self._engine.read_requests, listed, sampling_params, options, chat_options, streaming=False)
+        read = partial(self._engine.read_requests, listed, sampling_params, options, chat_options, False, adapter)
         return await async_calls.complete(self._engine.client, await asyncio.to_thread(read))
 
     def astream(
@@ -192,24 +206,25 @@ class LLM:
         chat_template_kwargs: Mapping[str, Any] | None = None,
         tools: Sequence[Tool] | None = None,
         tool_choice: ToolChoice = "auto",
+        adapter: str | None = None,
         **options: Any,
     ) -> "AsyncStream":
         """`stream` for asyncio: use it with `async for`. Cancelling the task cancels the request."""
         from shardwise.frontend.async_calls import AsyncStream
 
         chat_options = _chat_options(chat_template, chat_template_kwargs, tools, tool_choice)
-        work = self._engine.read_requests([prompt], sampling_params, options, chat_options, streaming=True)
+        work = self._engine.read_requests([prompt], sampling_params, options, chat_options, True, adapter)
         return AsyncStream(self._engine.client, work, owner=self)
 
-    def logits(self, prompt: Prompt) -> "torch.Tensor":
-        """Runs one prompt through the model, and generates nothing.
+    def logits(self, prompt: Prompt, *, adapter: str | None = None) -> "torch.Tensor":
+        """Runs one prompt through the model, with the named one of its `adapters` if any, and generates nothing.
 
         Returns:
             The logits after each of its tokens: float32, of shape `[tokens, vocabulary]`.
         """
         import torch
 
-        return torch.from_numpy(self._engine.forward(prompt, "logits")[-1])
+        return torch.from_numpy(self._engine.forward(prompt, "logits", adapter)[-1])
 
     def as_transformers(self) -> "transformers.PreTrainedModel":
         """Wraps the model for code that expects transformers, such as pipelines and logits processors.
@@ -225,15 +240,27 @@ class LLM:
         return transformers_model(self._engine)
 
     @overload
-    def export_cache(self, prompt: str | Sequence[int] | Chat, path: None = None, **template: Any) -> bytes: ...
+    def export_cache(
+        self, prompt: str | Sequence[int] | Chat, path: None = None, *, adapter: str | None = None, **template: Any
+    ) -> bytes: ...
 
     @overload
     def export_cache(
-        self, prompt: str | Sequence[int] | Chat, path: str | os.PathLike[str], **template: Any
+        self,
+        prompt: str | Sequence[int] | Chat,
+        path: str | os.PathLike[str],
+        *,
+        adapter: str | None = None,
+        **template: Any,
     ) -> None: ...
 
     def export_cache(
-        self, prompt: str | Sequence[int] | Chat, path: str | os.PathLike[str] | None = None, **template: Any
+        self,
+        prompt: str | Sequence[int] | Chat,
+        path: str | os.PathLike[str] | None = None,
+        *,
+        adapter: str | None = None,
+        **template: Any,
     ) -> bytes | None:
         """Prefills a prompt and exports its KV cache, for `import_cache` in another process or on another host.
 
@@ -242,6 +269,7 @@ class LLM:
         Args:
             prompt: Text, token ids or a chat.
             path: The safetensors file to write. It may replace only an earlier cache file.
+            adapter: The name of one of the model's `adapters`. The cache then serves only that adapter.
             **template: For a chat: `chat_template`, `chat_template_kwargs`, `tools` and `tool_choice`, as in `chat`.
 
         Returns:
@@ -249,12 +277,14 @@ class LLM:
         """
         self._engine.require_optimized("export_cache")
         check_keywords(template, inspect.signature(_chat_options).parameters)
-        read = self._engine.prompts.read_any(prompt, "The prompt", _chat_options(**template))
+        chosen, options = self._engine.adapters.choose(adapter), _chat_options(**template)
+        options = chosen.chat_options(options) if is_chat(prompt) else options
+        read = self._engine.prompts.read_any(prompt, "The prompt", options)
         if read.embedded:
             raise InvalidArgument("export_cache needs a prompt of text or ids, not of embeddings.")
         if read.images:
             raise InvalidArgument("export_cache needs a chat without images, since a cache file knows only token ids.")
-        return self._engine.cache_files.export(read.ids, path)
+        return self._engine.cache_files.export(read.ids, path, chosen.number)
 
     def import_cache(self, source: bytes | str | os.PathLike[str]) -> list[int]:
         """Loads a KV cache from `export_cache`, so that prompts which start with its tokens skip their prefill.
@@ -273,8 +303,8 @@ class LLM:
     def save(self, folder: str | os.PathLike[str]) -> None:
         """Saves the weights as the ranks hold them, with the config and the tokenizer.
 
-        `dtype`, `quantize` and `adapter` become part of the checkpoint. It opens at any number of ranks, and also in
-        transformers unless it is quantized.
+        `dtype`, `quantize` and `adapter` become part of the checkpoint, and `adapters` do not. It opens at any number
+        of ranks, and also in transformers unless it is quantized.
 
         Args:
             folder: A new or empty folder, or one that `save` wrote before.

@@ -13,6 +13,7 @@ from shardwise.checkpoint.held_tower import HeldTower
 from shardwise.distributed.caller.local_pool import Rank, ranks_of
 from shardwise.errors import InvalidArgument, check_integer
 from shardwise.frontend import calls
+from shardwise.frontend.adapters import Adapters
 from shardwise.frontend.beam_search import BeamSearch
 from shardwise.frontend.cache_files import CacheFiles
 from shardwise.frontend.chat.constraints import ReplyGrammar
@@ -64,6 +65,7 @@ class LLMEngine:
         )
         if isinstance(self.job, DecoderJob) and self.job.spec.per_layer_embeddings:
             self.prompts = replace(self.prompts, token_finder=TokenFinder(self.job, self.client.ask))
+        self.adapters = Adapters(self.job.adapters if isinstance(self.job, DecoderJob) else ())
         self.grammars = GrammarReader(self.prompts.require_tokenizer, info.vocabulary, self.client.tell_replicas)
 
     @property
@@ -127,13 +129,13 @@ class LLMEngine:
                 if not left:
                     return
 
-    def forward(self, prompt: object, wants: Literal["logits", "states"]) -> list[Array]:
+    def forward(self, prompt: object, wants: Literal["logits", "states"], adapter: object = None) -> list[Array]:
         """The hidden states of one prompt, if they are wanted, and then its logits."""
         self._check_caller()
         self._require_decoder_only("Scoring a prompt")
         read = self.prompts.read_prompt(prompt, "The prompt", new_tokens=0)
         request = Request(self.client.new_id(), read.ids, SamplingMetadata(), wants=wants, embedded=read.embedded)
-        return calls.fetch_arrays(self.client, request)
+        return calls.fetch_arrays(self.client, replace(request, adapter=self.adapters.choose(adapter).number))
 
     def read_requests(
         self,
@@ -142,13 +144,14 @@ class LLMEngine:
         options: Mapping[str, Any],
         chat_options: ChatOptions,
         streaming: bool,
+        adapter: object = None,
     ) -> calls.Work:
         """For prompts and chats as users give them. `options` override `sampling_params`."""
         params = params_for_each(len(inputs), sampling_params, options)
-        prompts = [
-            self.prompts.read_any(each, name_of("chat" if is_chat(each) else "prompt", index, inputs), chat_options)
-            for index, each in enumerate(inputs)
-        ]
+        prompts = []
+        for index, (each, chosen) in enumerate(zip(inputs, self.adapters.for_each(len(inputs), adapter), strict=True)):
+            kind, own = ("chat", chosen.chat_options(chat_options)) if is_chat(each) else ("prompt", chat_options)
+            prompts.append(chosen.put_on(self.prompts.read_any(each, name_of(kind, index, inputs), own)))
         return self.build_requests(prompts, params, streaming)
 
     def build_requests(
@@ -183,7 +186,7 @@ class LLMEngine:
             is_incremental = streaming or bool(stops)
             new_request = partial(Request, incremental=is_incremental, inputs=prompt.inputs, embedded=prompt.embedded)
             for index in range(given.n if given.num_beams == 1 else 1):
-                request = new_request(self.client.new_id(), prompt.ids, sampling, index)
+                request = new_request(self.client.new_id(), prompt.ids, sampling, index, adapter=prompt.adapter)
                 output = OutputProcessor(
                     request, prompt_index, stops, self.prompts.decode, special, reply, prompt.images
                 )

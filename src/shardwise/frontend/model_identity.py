@@ -13,7 +13,7 @@ from shardwise.checkpoint.digests import FileState, digests_of, files_behind
 from shardwise.checkpoint.source import ADAPTER_CONFIG, TOKENIZER_PARTS, ModelSource
 from shardwise.config import Options
 from shardwise.errors import ShardwiseError, explained, without_warnings
-from shardwise.planning.sources import adapted_source, adapter_source, model_source, other_source
+from shardwise.planning.sources import adapted_source, adapter_source, model_source, other_source, unmerged_sources
 
 Identity = dict[str, list[str]]  # the digests of the files of each part: weights, adapter, config and tokenizer
 _ADAPTER = (ADAPTER_CONFIG, "adapter_model.safetensors", "adapter_model.bin", "chat_template.jinja")
@@ -53,7 +53,8 @@ class Snapshot:
 def local_files(model: object, options: Mapping[str, Any]) -> dict[Path, FileState]:
     """All that lies in the folders that were named. Unlike a snapshot it imports nothing, so it delays no start."""
     checked = Options(**options)
-    sources = [each for each in (model_source(model, checked), adapter_source(checked)) if each and each.is_folder]
+    named = model_source(model, checked), adapter_source(checked), *unmerged_sources(checked).values()
+    sources = [each for each in named if each and each.is_folder]
     folders = [Path(each.name).parent if each.is_gguf else Path(each.name) for each in sources]
     return {path: FileState.of(path) for folder in folders for path in folder.glob("*")}
 
@@ -139,6 +140,7 @@ def _files_of(model: object, options: Options) -> dict[str, list[Path]]:
     return {
         "weights": files_behind(tensors) + modules,
         "adapter": [path for adapter in source.adapters for path in _found(adapter, _ADAPTER)],
+        **{f"adapter {name!r}": _found(each, _ADAPTER) for name, each in unmerged_sources(options).items()},
         "config": _found(whole, ["config.json"]) + _found(source.generation_source, ["generation_config.json"]),
         "tokenizer": _found(tokenizer, TOKENIZER_PARTS),
     }

@@ -36,4 +36,4 @@ class Router:
 
 
 def _key(request: Request, length: int) -> int:
-    return hash((request.embedded.digest if request.embedded else 0, *request.prompt[:length]))
+    return hash((request.embedded.digest if request.embedded else 0, request.adapter, *request.prompt[:length]))

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 from shardwise.checkpoint.adapters.base_model import Adaptable, Kind
 from shardwise.checkpoint.adapters.files import Adapter
@@ -21,18 +21,14 @@ from shardwise.tensors.sources import ListedTensor
 from shardwise.tensors.views import ListedView
 
 
-def adapted(
+def adaptable(
     spec: ModelSpec,
     tensors: dict[str, ListedTensor],
-    adapter: Adapter,
     dtype: str,
     build_module: Callable[[], Any],
     wrapped_name: Callable[[str], str] | None = None,
-) -> tuple[ModelSpec, dict[str, ListedTensor]]:
-    """An adapter may add tokens and biases. If it changes a tied table in only one of its uses, it unties it.
-
-    With `wrapped_name`, the model is the text half of the one that the adapter is for.
-    """
+) -> Adaptable:
+    """With `wrapped_name`, the model is the text half of the one that the adapter is for."""
     embedding, head = spec.embedding, spec.head.weight
     tensors = listed_whole(tensors) | {head: tensors[spec.head_weight]}
     kinds: dict[str, Kind] = {name: "linear" for name, each in tensors.items() if len(each.shape) == 2}
@@ -46,8 +42,21 @@ def adapted(
         for name, stack in spec.stacks.items()
     }
     model = Adaptable(tensors, kinds, ties, names, by_token, build_module, dtype, stacks)
-    if wrapped_name:
-        model = replace(model, their_name=wrapped_name, is_elsewhere=is_of_tower)
+    return replace(model, their_name=wrapped_name, is_elsewhere=is_of_tower) if wrapped_name else model
+
+
+def adapted(
+    spec: ModelSpec,
+    tensors: dict[str, ListedTensor],
+    adapter: Adapter,
+    dtype: str,
+    build_module: Callable[[], Any],
+    wrapped_name: Callable[[str], str] | None = None,
+) -> tuple[ModelSpec, dict[str, ListedTensor]]:
+    """An adapter may add tokens and biases. If it changes a tied table in only one of its uses, it unties it."""
+    embedding, head = spec.embedding, spec.head.weight
+    model = adaptable(spec, tensors, dtype, build_module, wrapped_name)
+    tensors = cast(dict[str, ListedTensor], model.tensors)
     changed = changed_tensors(adapter, model)
     biases, tensors = changed.keys() - tensors.keys(), tensors | changed
     is_tied = spec.tied and tensors[head] is tensors[embedding] and spec.head.bias_name not in biases

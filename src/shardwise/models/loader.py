@@ -17,7 +17,6 @@ from shardwise.models.shard_plan import DecoderPlan
 from shardwise.models.spec import ModelSpec
 from shardwise.models.state_transfer import HeldState
 from shardwise.models.weight_loader import WeightLoader
-from shardwise.models.weight_specs import LinearSpec
 from shardwise.sharding.ranges import scaled, total_length
 from shardwise.tensors.dtypes import convert
 from shardwise.tensors.sources import RandomTensor, TensorSource
@@ -94,7 +93,7 @@ def load_eagle(spec: ModelSpec, plan: DecoderPlan, loader: WeightLoader, model: 
 
 def _table(loader: WeightLoader, name: str, offset: int = 0, tied: Matrix | None = None) -> Table:
     [rows], _ = loader.planned[name].selection(loader.rank)
-    return Table(loader.matrix(LinearSpec(name)) if tied is None else tied, rows.start - offset)
+    return Table(loader.table(name, tied), rows.start - offset)
 
 
 def _entry(spec: ModelSpec, loader: WeightLoader, tied: Matrix | None) -> Entry:

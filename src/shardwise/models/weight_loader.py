@@ -9,7 +9,8 @@ from typing import cast
 
 import numpy as np
 
-from shardwise.backends.interface import Activation, Backend, Capacity, Matrix, Norm, Rows
+from shardwise.backends.interface import Activation, Backend, Capacity, Matrix, Norm, Rows, base_of
+from shardwise.models.adapter_loader import AdapterLoader, Part
 from shardwise.models.cache_transfer import HeldCache
 from shardwise.models.held_weights import HeldMatrix, HeldVector, Placing, Question
 from shardwise.models.state_transfer import HeldState
@@ -43,6 +44,7 @@ class WeightLoader:
     capacity: Capacity
     shares_routes: bool  # as in DecoderJob
     read: PieceReader = read_in_turn  # every value of a matrix comes through it, and a cached one has none
+    adapters: AdapterLoader | None = None
     caches: dict[int, HeldCache] = field(default_factory=dict)  # by layer
     states: dict[int, dict[str, HeldState]] = field(default_factory=dict)  # by layer and name
     handovers: dict[int, Handover] = field(default_factory=dict)  # by the layer that fills it
@@ -61,6 +63,20 @@ class WeightLoader:
 
     def matrix(self, *linears: LinearSpec, bias_scale: float = 1.0, dtype: str | None = None) -> Matrix:
         """The linears' rows, one after the other."""
+        matrix = self._base_matrix(linears, bias_scale, dtype)
+        if self.adapters is None:
+            return matrix
+        biases = [bias if each.bias and len(bias := self.vector(each.bias)) else None for each in linears]
+        parts = [Part(each.weight, *self._selection(each), bias) for each, bias in zip(linears, biases, strict=True)]
+        return self.adapters.linear(matrix, parts, dtype or self.dtype, bias_scale)
+
+    def table(self, name: str, tied: Matrix | None = None) -> Matrix:
+        """For `embed`. An adapter may change a tied table in only one of its uses."""
+        matrix = self._base_matrix([LinearSpec(name)]) if tied is None else base_of(tied)
+        rows, _ = self._selection(LinearSpec(name))
+        return self.adapters.table(matrix, name, rows, self.dtype) if self.adapters else matrix
+
+    def _base_matrix(self, linears: Sequence[LinearSpec], bias_scale: float = 1.0, dtype: str | None = None) -> Matrix:
         outputs = sum(total_length(self._selection(each)[0]) for each in linears)
         columns = self._selection(linears[0])[1]
         biases = [self.vector(each.bias) for each in linears if each.bias]
@@ -104,6 +120,8 @@ class WeightLoader:
         """In the place of a replicated weight, which is not read."""
         outputs, inputs = self.planned[linear.weight].shape
         self.on_read(outputs * inputs)
+        if self.adapters:
+            self.adapters.seen.add(linear.weight)
         pieces = self.read([partial(np.zeros, (outputs, inputs), STORAGE[self.dtype])])
         return self.backend.matrix((outputs, inputs), pieces, None)
 

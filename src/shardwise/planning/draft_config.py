@@ -148,7 +148,8 @@ def blaming_draft(draft: ModelConfig) -> Iterator[None]:
 
 
 def _config_of_draft(model: ModelConfig, name: str) -> ModelConfig:
-    of_the_model: dict[str, Any] = dict.fromkeys(["revision", "subfolder", "adapter", "config_overrides", "tokenizer"])
+    names = "revision", "subfolder", "adapter", "adapters", "config_overrides", "tokenizer"
+    of_the_model: dict[str, Any] = dict.fromkeys(names)
     options = replace(model.options, trust_remote_code=False, model_impl="auto", **of_the_model)
     return ModelConfig(name, options, model.host, model.available)
 

@@ -7,6 +7,7 @@ from itertools import pairwise
 from typing import Any
 
 from shardwise.backends.cache_spec import CacheGroups, group_layers
+from shardwise.backends.cpu.weight_layout import padded
 from shardwise.backends.interface import Capacity
 from shardwise.backends.platform import TORCH_PROCESS_BYTES, StepLimits
 from shardwise.backends.registry import choose_platform
@@ -17,6 +18,7 @@ from shardwise.models.layers.interface import Sizing
 from shardwise.models.quantize import formats_of, shapes_read
 from shardwise.models.shard_plan import DecoderPlan, deal_layers, plan_decoder
 from shardwise.models.spec import ModelSpec
+from shardwise.models.unmerged import UnmergedAdapter
 from shardwise.planning.devices import Machine
 from shardwise.planning.memory import Footprint, MemoryBudget
 from shardwise.protocol.draft_tree import Kind, SpeculativeConfig, read_shape
@@ -60,6 +62,7 @@ class ModelWeights:
     tensors: Mapping[str, TensorSource] | None = None  # None if they are random, or not fetched yet
     tower: TowerSource | None = None
     expected_formats: Mapping[str, QuantFormat] = field(default_factory=dict)  # of tensors that are not fetched yet
+    adapters: Sequence[UnmergedAdapter] = ()
 
 
 def speculation_for(options: Options, kind: Kind, share: float, token_cost: float) -> SpeculativeConfig:
@@ -83,6 +86,8 @@ class Layout(MemoryBudget):
         spec, dtype, self.weights = model.spec, model.dtype, model
         self.platform = platform = choose_platform(options.backend, devices)
         super().__init__(dtype, devices, options, spec.context, spec.context_limit, machines, platform)
+        if not platform.mixes_adapters:
+            options.refuse(["adapters"], f"the {platform.name} backend can only merge one, given as adapter")
         self.spec, self.backend = spec, platform.name
         self.quant_formats = formats_of(spec, model.tensors or {}, model.quantize) | dict(model.expected_formats)
         platform.check_formats(each.kind for each in self.quant_formats.values())
@@ -124,7 +129,7 @@ class Layout(MemoryBudget):
         if self.draft:
             of_draft = replace(capacity, starts_as_zeros=bool(self.draft.spec.eagle))
             job = replace(job, draft=replace(self.draft.job(of_draft), speculation=None))
-        return replace(job, speculation=self._speculation())
+        return replace(job, speculation=self._speculation(), adapters=self.weights.adapters)
 
     def bytes_of(self, name: str, shape: tuple[int, ...]) -> int:
         if name in self.quant_formats:
@@ -229,11 +234,20 @@ class Layout(MemoryBudget):
         # Of the logits. A device that samples also holds the penalties' history.
         copies = 6 if self.platform.samples_on_device else 3
         logits = len(plan.vocab_ranges[rank]) if plan.is_last else 0
+        weights = sum(counts[name] * self.bytes_of(name, plan.tensors[name].local_shape(rank)) for name in counts)
         return Footprint(
-            weights=sum(counts[name] * self.bytes_of(name, plan.tensors[name].local_shape(rank)) for name in counts),
+            weights=weights + self._adapter_bytes(plan, rank),
             working=4 * (tokens * widths + copies * outputs * logits),
             cache_per_token=self._cache_per_token(plan, [rank]),
             state_per_slot=plan.state_bytes(rank),
+        )
+
+    def _adapter_bytes(self, plan: DecoderPlan, rank: int) -> int:
+        changes = (item for each in self.weights.adapters for item in (*each.linears.items(), *each.tables.items()))
+        return STORAGE[self.dtype].itemsize * sum(
+            padded(change.right.shape[0]) * sum(plan.tensors[name].local_shape(rank))
+            for name, change in changes
+            if name in plan.tensors
         )
 
     def _cache_per_token(self, plan: DecoderPlan, ranks: Sequence[int]) -> int:

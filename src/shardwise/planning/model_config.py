@@ -1,6 +1,8 @@
 """Everything that is settled from the config alone, before any weights are fetched."""
 
 import contextlib
+import copy
+from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -14,14 +16,15 @@ from shardwise.checkpoint.wrapped import TowerSource, is_of_tower, unwrapped_nam
 from shardwise.config import CacheSplit, Options
 from shardwise.errors import InvalidArgument, ShardwiseError, warn
 from shardwise.host import Host
-from shardwise.models.adapters import adapted
+from shardwise.models.adapter_changes import unmerged
+from shardwise.models.adapters import adaptable, adapted
 from shardwise.models.shard_plan import plan_decoder
 from shardwise.models.spec import ModelSpec
 from shardwise.models.weight_map import match_checkpoint
 from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.layout import Layout, ModelWeights
 from shardwise.planning.memory import NotEnoughMemory
-from shardwise.planning.sources import adapted_source, draft_source, model_source, read_tokenizer
+from shardwise.planning.sources import adapted_source, draft_source, model_source, read_tokenizer, unmerged_sources
 from shardwise.quantization.methods.registry import reader_for
 from shardwise.quantization.schemes import check_scheme
 from shardwise.tensors.dtypes import MODEL_DTYPES, dtype_name
@@ -37,6 +40,7 @@ class ModelConfig:
         self.name = ModelSource.resolve(model)  # to open it again with these options, which may add a subfolder
         self.named_source = model_source(model, options)
         self.adapted_source = adapted_source(model, options)
+        self.unmerged_sources = unmerged_sources(options)
         self.available = available or AvailableDevices.find(options, host)
         self.free_memory = self.available.free_memory
 
@@ -65,7 +69,7 @@ class ModelConfig:
             raise InvalidArgument(
                 f"An adapter cannot be merged into {self.source.name}, which is quantized or a GGUF file: rounding "
                 f"again would lose much of it. Give the original model with adapter={sources[0].name!r} (--adapter), "
-                "and quantize if memory is short."
+                "and quantize if memory is short. Or keep it apart from the weights, as one of adapters."
             )
         for source in sources:
             read_settings(source)
@@ -83,11 +87,17 @@ class ModelConfig:
         return list(map(read_adapter, self.adapter_sources))
 
     @cached_property
+    def unmerged_adapters(self) -> dict[str, Adapter]:
+        """By name. Their base is this model, whichever they name."""
+        sources = self.unmerged_sources.items()
+        return {name: read_adapter(replace(each, applied_to=self.adapted_source)) for name, each in sources}
+
+    @cached_property
     def tokenizer(self) -> Any:
         return read_tokenizer(self.adapted_source, self.config, self.options)
 
     def read_catalog(self, source: ModelSource | None = None) -> Catalog:
-        _ = self.adapters  # a fault in them spares the download of the weights
+        _ = self.adapters, self.unmerged_adapters  # a fault in them spares the download of the weights
         return read_catalog(source.whole if source else self.source, self.config)
 
     @cached_property
@@ -161,9 +171,17 @@ class ModelConfig:
         dtype = self.dtype or stored_dtype(tensors)
         dtype = self.available.runnable(dtype)
         for adapter in self.adapters:
-            their_name = partial(wrapped_name, self.config) if self._is_for_wrapper(adapter) else None
-            spec, tensors = adapted(spec, tensors, adapter, dtype, partial(self._build_module, adapter), their_name)
-        return ModelWeights(spec, dtype, self.options.quantize, tensors, self._tower(dtype, catalog))
+            spec, tensors = adapted(spec, tensors, adapter, dtype, *self._as_trained(adapter))
+        apart = [
+            unmerged(name, adapter, spec, adaptable(spec, tensors, dtype, *self._as_trained(adapter)))
+            for name, adapter in self.unmerged_adapters.items()
+        ]
+        return ModelWeights(spec, dtype, self.options.quantize, tensors, self._tower(dtype, catalog), adapters=apart)
+
+    def _as_trained(self, adapter: Adapter) -> tuple[Callable[[], Any], Callable[[str], str] | None]:
+        """What builds the module that it is for, and gives that module's names if those are not ours."""
+        their_name = partial(wrapped_name, self.config) if self._is_for_wrapper(adapter) else None
+        return partial(self._build_module, adapter), their_name
 
     def _tower(self, dtype: str, catalog: Catalog | None) -> TowerSource | None:
         if not self.has_tower:
@@ -188,9 +206,11 @@ class ModelConfig:
         from shardwise.checkpoint.meta_model import build_skeleton
         from shardwise.models.families.wrappers import text_config_of
 
-        if self._is_for_wrapper(adapter):
-            return build_skeleton(self.source, self.config, self.language_model_class, "float32")
-        return build_skeleton(self.source, text_config_of(self.config), "AutoModelForCausalLM", "float32")
+        is_wrapped = self._is_for_wrapper(adapter)
+        config = copy.copy(self.config if is_wrapped else text_config_of(self.config))
+        vars(config).pop("quantization_config", None)  # PEFT needs only the shapes
+        model_class = self.language_model_class if is_wrapped else "AutoModelForCausalLM"
+        return build_skeleton(self.source, config, model_class, "float32")
 
     def lay_out(self, model: ModelWeights, draft: ModelWeights | None = None) -> Layout:
         """On the fewest devices that hold the model and a whole context, or else on all of them."""

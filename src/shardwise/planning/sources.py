@@ -33,6 +33,17 @@ def adapter_source(options: Options) -> ModelSource | None:
         ) from None
 
 
+def unmerged_sources(options: Options) -> dict[str, ModelSource]:
+    """Those of `adapters`, by name."""
+    sources = {}
+    for name, place in (options.adapters or {}).items():
+        try:
+            sources[name] = other_source(place, options)
+        except InvalidArgument as error:
+            raise InvalidArgument(f"The adapter {name!r} cannot be found. {error}") from None
+    return sources
+
+
 def draft_source(options: Options) -> ModelSource | None:
     """None unless the draft has files of its own."""
     if options.draft in (None, "ngram", "mtp"):

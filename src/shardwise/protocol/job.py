@@ -1,11 +1,12 @@
 """What a rank of the decoder loads."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from shardwise.backends.interface import Capacity
 from shardwise.models.shard_plan import DecoderPlan
 from shardwise.models.spec import ModelSpec
+from shardwise.models.unmerged import UnmergedAdapter
 from shardwise.protocol.draft_tree import SpeculativeConfig
 from shardwise.quantization.codes import QuantFormat
 from shardwise.tensors.sources import TensorSource
@@ -26,6 +27,7 @@ class DecoderJob:
     draft: "DecoderJob | None" = None
     # Ranks that round differently could choose different experts at a near tie, so then the first chooses for all.
     shares_routes: bool = False
+    adapters: Sequence[UnmergedAdapter] = ()
 
     @property
     def weights_identity(self) -> object:

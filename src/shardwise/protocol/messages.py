@@ -105,6 +105,7 @@ class Request:
     embedded: Embedded | None = None
     images: Images | None = None  # for the decoder
     is_continued: bool = False  # a longer prompt follows at once, so even its last, partial block is kept for reuse
+    adapter: int = 0  # counted from 1 among the job's; 0 is none
 
 
 @dataclass(frozen=True)

@@ -29,7 +29,7 @@ def read_entries(models: Sequence[str], config: Path | None, flags: ModelEntry) 
     entries += _read_file(config, flags) if config else []
     if not entries:
         raise InvalidArgument("Name a model, or give a file of models with --config.")
-    own = {"served_model_name": flags.name, "chat_template": flags.chat_template}
+    own = {"served_model_name": flags.name, "chat_template": flags.chat_template, "adapters": flags.adapters}
     given = [name for name, value in own.items() if value] + [name for name in _FOR_ONE_MODEL if name in flags.options]
     if len(entries) > 1 and given:
         raise InvalidArgument(

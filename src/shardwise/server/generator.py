@@ -1,12 +1,14 @@
 """A language model as the server uses it."""
 
 import contextlib
+import copy
 import inspect
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 
 from shardwise.errors import InvalidArgument, ShardwiseError
+from shardwise.frontend.adapters import ChosenAdapter
 from shardwise.frontend.async_calls import AsyncStream
 from shardwise.frontend.chat.reader import ChatOptions
 from shardwise.frontend.inputs.prompts import Encoded, PromptReader
@@ -28,6 +30,7 @@ class Generator:
         if chat_template is not None:  # now, so that one that cannot be used stops the start
             engine.prompts.chats.protocol(ChatOptions(chat_template))
         self._counter = replace(engine.prompts, context=max(limits.TOKENIZED, 2 * self.max_context))
+        self._adapter = ChosenAdapter()
         self._special_ids = set(engine.prompts.special_ids.values())
         self._decode_bytes: Callable[[list[int]], bytes] | None = None
         with contextlib.suppress(ShardwiseError):  # now, so that no request makes the others wait for it
@@ -41,6 +44,13 @@ class Generator:
     def can_chat(self) -> bool:
         prompts = self._engine.prompts
         return prompts.tokenizer is not None and bool(self._template or prompts.chats.has_template)
+
+    def with_adapter(self, name: str) -> "Generator":
+        """The same ranks, for one request."""
+        adapted = copy.copy(self)
+        adapted._adapter = self._engine.adapters.choose(name)
+        adapted._template = adapted._adapter.template_unless(self._template)
+        return adapted
 
     @cached_property
     def added_ids(self) -> dict[str, int]:
@@ -90,7 +100,7 @@ class Generator:
 
     def start(self, prompts: Sequence[Encoded], params: SamplingParams, streaming: bool) -> AsyncStream:
         """`LLM.astream` for several prompts. Unless streaming, pieces come only at the first token and the end."""
-        work = self._engine.build_requests(prompts, [params] * len(prompts), streaming)
+        work = self._engine.build_requests(list(map(self._adapter.put_on, prompts)), [params] * len(prompts), streaming)
         return AsyncStream(self._engine.client, work, owner=self._engine)
 
     def bytes_of(self, token: int) -> bytes:

@@ -1,12 +1,13 @@
 """The one way by which a route gets the model that a request names."""
 
 from dataclasses import dataclass
-from typing import Generic, TypeVar
+from typing import Generic, TypeVar, cast
 
 from fastapi import Request
 
 from shardwise.server.api_error import ApiError
 from shardwise.server.fleet import Fleet
+from shardwise.server.generator import Generator
 from shardwise.server.metrics import Metrics
 
 Kind = TypeVar("Kind")
@@ -14,7 +15,7 @@ Kind = TypeVar("Kind")
 
 @dataclass(frozen=True)
 class Lease(Generic[Kind]):
-    model: Kind
+    model: Kind  # it applies the adapter by itself
     name: str  # for the reply: the adapter's, if there is one
     adapter: str | None  # a key of the model's `ModelEntry.adapters`
     metrics: Metrics
@@ -46,4 +47,6 @@ async def lease_model(
     if not isinstance(model := await ticket, kind):
         raise ApiError(400, wrong_kind, "model")
     http.state.cleanup.callback(record.note_failure, ticket.result().check_open)
+    if adapter and isinstance(model, Generator):  # no other kind loads with any
+        model = cast(Kind, model.with_adapter(adapter))
     return Lease(model, record.model, adapter, http.app.state.metrics.of(record.model))

@@ -27,7 +27,7 @@ class Claim:
     def __init__(self, entry: ModelEntry, has_kv_cache: bool) -> None:
         self.name, self.has_kv_cache, self._options = entry.name, has_kv_cache, Options(**entry.options)
         self.is_sized_by_hand = bool({"kv_cache_tokens", "memory_fraction"} & entry.options.keys())
-        options, files = self._options, Snapshot(entry.model, entry.options).files["weights"]
+        options, files = self._options, Snapshot(entry.model, entry.all_options).files["weights"]
         guess = guess_weight_bytes(adapted_source(entry.model, options).whole, options.dtype, options.quantize)
         weights = guess or sum(each.path.stat().st_size for each in files)
         self.expected = weights * options.dp + TORCH_PROCESS_BYTES * (not has_kv_cache)  # until it has been loaded

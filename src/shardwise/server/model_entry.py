@@ -19,6 +19,10 @@ class ModelEntry:
     adapters: Mapping[str, str] = field(default_factory=dict)  # each one's name in the API, and its folder or Hub id
     inherited: frozenset[str] = frozenset()  # the options that came from flags, which are for all models
 
+    @property
+    def all_options(self) -> Mapping[str, Any]:
+        return {**self.options, "adapters": self.adapters} if self.adapters else self.options
+
     def without_generation_flags(self) -> "ModelEntry":
         dropped = self.inherited.difference(keywords_of(LoadArguments))
         return replace(self, options={name: value for name, value in self.options.items() if name not in dropped})

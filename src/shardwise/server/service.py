@@ -97,7 +97,7 @@ class Service:
             self.admitted, self.last_used = self.admitted - sequences, time.monotonic()
 
     def open_model(self) -> Model:
-        self._loader = self._loader or SameModelLoader(self._open_with, self.entry.model, self.entry.options)
+        self._loader = self._loader or SameModelLoader(self._open_with, self.entry.model, self.entry.all_options)
         return self._loader()
 
     def install(self, model: Model) -> None:

@@ -21,6 +21,7 @@ class CpuPlatform(Platform):
     device_kinds = ("cpu",)
     default_devices = "cpu"
     weight_formats = ("int8", "int6", "int5", "int4", "lut4", "fp8", "mxfp4", "nvfp4", *GGML_KINDS)
+    mixes_adapters = True
     process_bytes = 40_000_000  # Python with NumPy
     overheads = Overheads(1.0, 0.7, 10e-6, 300e-6, 100e-6)
 

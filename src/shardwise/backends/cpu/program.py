@@ -14,16 +14,19 @@ from shardwise.backends.graph import Graph, Node
 from shardwise.backends.head_shares import Move, contributed, share_of, wanted, whole_width
 from shardwise.backends.interface import (
     Activation,
+    AdaptedMatrix,
     Attention,
     Capacity,
     Convolution,
     GroupNorm,
+    Matrix,
     Norm,
     Projection,
     Recurrence,
     Rotary,
     Routing,
     State,
+    base_of,
     inner_width,
 )
 from shardwise.tensors.dtypes import Array
@@ -51,6 +54,8 @@ class Lowering:
                 return out
             case "linears":
                 arguments = ([self._projection(each) for each in arguments],)
+            case "embed" if isinstance(table := arguments[0], AdaptedMatrix):
+                return self._call("embed_adapted", table.base, self._changes(table), *arguments[1:], out=out)
             case "given":
                 self.given = self.given or out
                 return self.given
@@ -84,6 +89,7 @@ class Lowering:
                 arguments = (_norm(*arguments),)
             case "experts":
                 experts, routing = arguments
+                assert not any(isinstance(each.matrix, AdaptedMatrix) for e in experts for each in (e.up, e.down))
                 packed = [self._native.Expert(self._projection(e.up), self._projection(e.down)) for e in experts]
                 inner = Value(routing.chosen * padded(inner_width(experts)), node.outputs_only)
                 arguments = (packed, self._routing(routing), inner)
@@ -166,7 +172,14 @@ class Lowering:
         return self._angles[rotary]
 
     def _projection(self, projection: Projection) -> Any:
-        return self._native.Projection(projection.matrix, projection.gate, self._activation(projection.activation))
+        matrices, activation = (projection.matrix, projection.gate), self._activation(projection.activation)
+        return self._native.Projection(*map(base_of, matrices), activation, *map(self._changes, matrices))
+
+    def _changes(self, matrix: Matrix | None) -> list[Any]:
+        return [
+            self._native.MatrixChange([self._native.LowRank(*term) for term in terms], factors, bias)
+            for terms, factors, bias in (matrix.changes if isinstance(matrix, AdaptedMatrix) else ())
+        ]
 
     def _routing(self, routing: Routing) -> Any:
         return self._native.Routing(

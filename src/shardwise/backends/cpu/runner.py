@@ -63,7 +63,7 @@ class CpuRunner(TeamRunner):
 def native_step(chunks: Sequence[Chunk], sparsity: Sparsity | None) -> tuple[list[tuple[Any, ...]], Array | None]:
     """The chunks' fields and their tokens' spans, as a program takes them."""
     fields = [
-        (*c[:5], c.parents, c.copies, coordinates, c.shift, c.images, c.segments)
+        (*c[:5], c.parents, c.copies, coordinates, c.shift, c.images, c.segments, c.adapter)
         for c in chunks
         for coordinates in [() if c.coordinates is None else c.coordinates.tolist()]
     ]

@@ -4,7 +4,7 @@ Rows have the model's dtype, except for sums, which keep the residual stream in 
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -22,17 +22,24 @@ from shardwise.backends.cuda.latent import PagedIndexer, PagedLatentAttention
 from shardwise.backends.cuda.recurrence import CudaRecurrence
 from shardwise.backends.interface import (
     Activation,
+    AdaptedMatrix,
     Attention,
+    Chunk,
     Convolution,
     GroupNorm,
     Indexer,
     LatentAttention,
+    LowRank,
+    Matrix,
     Mlp,
     Norm,
     Projection,
     Recurrence,
     Routing,
+    base_of,
 )
+from shardwise.backends.reference.activations import activated
+from shardwise.backends.reference.adapters import apply_changes, rows_by_adapter
 from shardwise.distributed.collectives.communicator import Communicator
 
 Made = TypeVar("Made")
@@ -85,10 +92,14 @@ class Workspace:
 
 
 class CudaOperations:
-    def __init__(self, workspace: Workspace, batch: Batch, vectors: Tensor | None, capturing: bool) -> None:
+    def __init__(
+        self, workspace: Workspace, batch: Batch, vectors: Tensor | None, capturing: bool, adapted: Sequence[Chunk] = ()
+    ) -> None:
+        """`adapted` has all the chunks if any has an adapter. No graph can repeat such a step."""
         self._workspace, self._batch, self._vectors, self._capturing = workspace, batch, vectors, capturing
         self._gpu, self._dtype = workspace.gpu, workspace.dtype
         self._has_kept_outputs = False  # the number of rows cannot tell, since they may be padded
+        self._adapted = [rows_by_adapter(adapted, outputs_only, self._gpu.device) for outputs_only in (False, True)]
         self.captured: list[Tensor] = []
         self.shared: list[Tensor] = []
 
@@ -99,10 +110,19 @@ class CudaOperations:
     def positions(self) -> Tensor:
         return self._batch.tokens[0].positions[: len(self._batch.ids)].long()
 
-    def embed(self, table: matrices.CudaMatrix, first: int, by_position: bool = False, scale: float = 1.0) -> Tensor:
+    def embed(self, table: Matrix, first: int, by_position: bool = False, scale: float = 1.0) -> Tensor:
+        def look_up(matrix: matrices.CudaMatrix, ids: Tensor, scale: float = 1.0) -> Tensor:
+            out = self._gpu.empty(len(ids), matrix.inputs, dtype=self._dtype)
+            return matrices.look_up(matrix, out, ids, self._workspace.sampled, first, float(scale))
+
+        def product(term: LowRank, ids: Tensor) -> Tensor:
+            return self.linear(look_up(term.a, ids), Projection(term.b)).float() * scale
+
         ids = self._batch.tokens[0].positions if by_position else self._batch.ids
-        out = self._gpu.empty(len(ids), table.inputs, dtype=self._dtype)
-        return matrices.look_up(table, out, ids, self._workspace.sampled, first, float(scale))
+        out = look_up(base_of(table), ids, scale)
+        if isinstance(table, AdaptedMatrix):
+            apply_changes(out, ids, table.changes, self._adapted[False], product)
+        return out
 
     def given(self, width: int) -> Rows:
         if self._vectors is None:
@@ -111,12 +131,30 @@ class CudaOperations:
         return self._vectors
 
     def linear(self, x: Rows, projection: Projection) -> Tensor:
+        if isinstance(projection.matrix, AdaptedMatrix) or isinstance(projection.gate, AdaptedMatrix):
+            return self._adapted_linear(as_tensor(x), projection)
         x = as_tensor(x).float() if projection.matrix.weight.items.dtype == torch.float32 else self._narrow(x)
         if not projection.gives_float32 or not len(x) or x.dtype == torch.float32:
             return matrices.project(self._gpu, x, projection)
         out = self._gpu.empty(len(x), projection.matrix.outputs, dtype=torch.float32)
         matrices.multiply(self._gpu, x, out, projection, len(x))
         return out
+
+    def _adapted_linear(self, x: Tensor, projection: Projection) -> Tensor:
+        if not (by_adapter := self._adapted[len(x) < len(self._batch.ids)]):
+            return self.linear(x, replace(projection, matrix=base_of(projection.matrix), gate=base_of(projection.gate)))
+
+        def times(matrix: Matrix, rows: Tensor) -> Tensor:
+            return self.linear(rows, Projection(matrix, gives_float32=projection.gives_float32))
+
+        def product(matrix: Matrix) -> Tensor:
+            out = times(base_of(matrix), x)
+            if isinstance(matrix, AdaptedMatrix):
+                apply_changes(out, x, matrix.changes, by_adapter, lambda term, own: times(term.b, times(term.a, own)))
+            return out
+
+        out, gate = product(projection.matrix), None if projection.gate is None else product(projection.gate).float()
+        return activated(out.float(), gate, projection.activation).to(out.dtype)
 
     def experts(self, x: Rows, router_logits: Tensor, experts: Sequence[Mlp], routing: Routing) -> Tensor:
         router = self._workspace.once(Router, routing)

@@ -29,6 +29,7 @@ class CudaPlatform(Platform):
     process_bytes = 1_000_000_000  # the CUDA context, NCCL, cuBLAS, graphs and widened weights
     aligns_from_width = 512  # a GPU reads rows several times as fast when they are aligned
     runs_experts_at_once = samples_on_device = has_communicator = True
+    mixes_adapters = True
     overheads = Overheads(0.8, 0.6, 30e-6, 200e-6, 2e-6)
 
     def find_default_devices(self, options: "Options", host: Host) -> FoundDevices | None:

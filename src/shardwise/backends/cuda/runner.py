@@ -109,13 +109,14 @@ class CudaRunner(ModelRunner):
 
     def _launch(self, chunks: Sequence[Chunk], capturing: bool, picks: Sequence[Pick]) -> Results:
         real, passes = Shape.of(chunks), Passes.of(picks)
-        is_graph = not capturing and self._suits_graph(chunks, real)
+        adapted = chunks if any(chunk.adapter for chunk in chunks) else ()
+        is_graph = not capturing and not adapted and self._suits_graph(chunks, real)
         shape = self._padded(real) if is_graph else real
         self._copier(chunks)
         padded_picks = tables_of_picks([*picks, *[Pick()] * (shape.outputs - len(picks))]) if self.sampler else []
         places = self._upload([*padded_picks, *tables_of(chunks, shape, self._capacity)])
         vectors = self._upload_vectors(chunks, shape.tokens, is_graph) if shape.has_vectors else None
-        work = partial(self._run, places, vectors, shape, passes, capturing, is_graph)
+        work = partial(self._run, places, vectors, shape, passes, capturing, is_graph, adapted)
         if self._capture and is_graph and (shape, passes) not in self._replays:
             # Running it compiles the kernels. Capturing runs nothing.
             (logits, states), is_static = self.graph_check(work)
@@ -164,10 +165,11 @@ class CudaRunner(ModelRunner):
         passes: Passes,
         capturing: bool,
         is_graph: bool,
+        adapted: Sequence[Chunk],
     ) -> Results:
         tables, count = [self._inputs[place] for place in places], len(Pick._fields) if self.sampler else 0
         batch = Batch.of(tables[count:], shape, self._capacity)
-        operations = CudaOperations(self._workspace, batch, vectors, capturing)
+        operations = CudaOperations(self._workspace, batch, vectors, capturing, adapted)
         logits, shared = self._forward(operations), operations.shared
         if self.sampler:
             self.sampler(logits, picks_of(tables[:count]), passes)

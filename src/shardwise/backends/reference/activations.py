@@ -3,7 +3,10 @@
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 from torch.nn import functional
+
+from shardwise.backends.interface import Activation
 
 
 def _xielu(x: torch.Tensor, alpha_p: float, alpha_n: float, beta: float, eps: float) -> torch.Tensor:
@@ -33,3 +36,15 @@ FUNCTIONS: dict[str, Callable[..., torch.Tensor]] = {
     "clamped_swiglu": lambda x, alpha, limit: x.clamp(max=limit) * torch.sigmoid(alpha * x.clamp(max=limit)),
     "soft_cap": lambda x, cap: cap * torch.tanh(x / cap),
 }
+
+
+def activated(out: Tensor, gate: Tensor | None, activation: Activation | None) -> Tensor:
+    """The result of a Projection, from the products of its matrix and its gate."""
+    if activation is None:
+        return out
+    function, parameters = FUNCTIONS[activation.function], activation.parameters
+    if gate is None:
+        return function(out, *parameters)
+    if activation.function == "clamped_swiglu":
+        out = out.clamp(-parameters[1], parameters[1]) + 1
+    return function(gate, *parameters) * out

@@ -12,6 +12,7 @@ from torch.nn import functional
 from shardwise.backends.head_shares import share_of
 from shardwise.backends.interface import (
     Activation,
+    AdaptedMatrix,
     Attention,
     Capacity,
     Chunk,
@@ -25,8 +26,10 @@ from shardwise.backends.interface import (
     Recurrence,
     Rotary,
     Routing,
+    base_of,
 )
-from shardwise.backends.reference.activations import FUNCTIONS
+from shardwise.backends.reference.activations import FUNCTIONS, activated
+from shardwise.backends.reference.adapters import apply_changes, rows_by_adapter
 from shardwise.backends.reference.attention_merge import all_heads, merged
 from shardwise.backends.reference.context import Context
 from shardwise.backends.reference.latent import LatentOperations
@@ -79,27 +82,38 @@ class TorchOperations:
     def positions(self) -> Tensor:
         return self._positions.clone()
 
-    def embed(self, table: TorchMatrix, first: int, by_position: bool = False, scale: float = 1.0) -> Tensor:
+    def embed(
+        self, table: TorchMatrix | AdaptedMatrix, first: int, by_position: bool = False, scale: float = 1.0
+    ) -> Tensor:
         rows = (self._positions if by_position else self._ids) - first
-        held = (rows >= 0) & (rows < len(table.weight))
-        out = torch.zeros(len(rows), table.weight.shape[1], device=rows.device)
-        out[held] = table.weight[rows[held]].float() * scale
-        return out
+
+        def look_up(matrix: TorchMatrix, rows: Tensor) -> Tensor:
+            held = (rows >= 0) & (rows < len(matrix.weight))
+            out = torch.zeros(len(rows), matrix.weight.shape[1], device=rows.device)
+            out[held] = matrix.weight[rows[held]].float()
+            return out
+
+        out = look_up(base_of(table), rows)
+        if isinstance(table, AdaptedMatrix):
+            by_adapter = rows_by_adapter(self._chunks, False, rows.device)
+            apply_changes(out, rows, table.changes, by_adapter, lambda term, own: term.b(look_up(term.a, own)))
+        return out * scale
 
     def given(self, width: int) -> Tensor:
         rows = [np.zeros((len(c.tokens), width), np.float32) if c.vectors is None else c.vectors for c in self._chunks]
         return torch.from_numpy(np.concatenate(rows)).to(self._ids.device)
 
     def linear(self, x: Tensor, projection: Projection) -> Tensor:
-        out: Tensor = projection.matrix(x, projection.gives_float32)
-        if projection.activation is None:
-            return out
-        function, parameters = FUNCTIONS[projection.activation.function], projection.activation.parameters
-        if projection.gate is None:
-            return function(out, *parameters)
-        if projection.activation.function == "clamped_swiglu":
-            out = out.clamp(-parameters[1], parameters[1]) + 1
-        return function(projection.gate(x), *parameters) * out
+        out = self._product(x, projection.matrix, projection.gives_float32)
+        gate = None if projection.gate is None else self._product(x, projection.gate)
+        return activated(out, gate, projection.activation)
+
+    def _product(self, x: Tensor, matrix: TorchMatrix | AdaptedMatrix, in_float32: bool = False) -> Tensor:
+        out: Tensor = base_of(matrix)(x, in_float32)
+        if isinstance(matrix, AdaptedMatrix):
+            by_adapter = rows_by_adapter(self._chunks, len(x) < len(self._ids), x.device)
+            apply_changes(out, x, matrix.changes, by_adapter, lambda term, own: term.b(term.a(own)))
+        return out
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Sequence[Mlp], routing: Routing) -> Tensor:
         choices, weights = route(router_logits, routing)

@@ -9,6 +9,7 @@ class ReferencePlatform(Platform):
     name = "reference"
     worker = "shardwise.backends.reference.worker.ReferenceWorker"
     device_kinds = ("mps",)
+    mixes_adapters = True
 
     def runs_on(self, devices: Sequence[str]) -> bool:
         return kinds_of(devices) <= {"cpu", "mps", "cuda", "xpu"}

@@ -43,7 +43,8 @@ class KVCacheManager:
         tokens = sequence.all_keys
         embedded, reaches = sequence.request.embedded, self._reaches_of(sequence)
         root = EMPTY_LONG_PREFIX if len(tokens) > self._short_length else EMPTY_PREFIX
-        root -= 2 * embedded.digest if embedded else 0
+        # Vectors and an adapter change every key after them, so each pair of those has an empty prefix of its own.
+        root -= 2 * ((embedded.digest << 32 if embedded else 0) + sequence.adapter)
         limit = sequence.next_output if self._reuses(sequence) and sequence.request.wants != "room" else 0
         prefixes = self._usable(self._pool.find_prefixes(tokens, limit, root), reaches)
         cached = known = len(prefixes) * self._size

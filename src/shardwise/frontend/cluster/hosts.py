@@ -14,11 +14,12 @@ from shardwise.distributed.host_agent import AgentClient
 from shardwise.errors import ShardwiseError
 from shardwise.host import Host
 from shardwise.models.identity import checksum_of, first_difference, settings_of, whole_checksum_of
+from shardwise.models.unmerged import UnmergedAdapter
 from shardwise.planning.devices import AvailableDevices, Machine, memory_on
 from shardwise.planning.draft_config import read_draft
 from shardwise.planning.layout import ModelWeights
 from shardwise.planning.model_config import ModelConfig
-from shardwise.planning.sources import adapter_source, draft_source
+from shardwise.planning.sources import adapter_source, draft_source, unmerged_sources
 from shardwise.protocol.job import DecoderJob
 from shardwise.tensors.sources import TensorSource
 
@@ -42,6 +43,7 @@ class HostCheckpoint(NamedTuple):
     tensors: Mapping[str, TensorSource]
     identity: dict[str, Any]  # its settings, and a sample of each tensor
     digests: list[str]  # of its weight files
+    adapters: Sequence[UnmergedAdapter] = ()
 
     @staticmethod
     def of(model: "ModelWeights | OwnCodeModel") -> "HostCheckpoint":
@@ -51,7 +53,10 @@ class HostCheckpoint(NamedTuple):
             tensors, settings = model.skeleton.sources, model.settings
         checksums = {name: [tensor.shape, checksum_of(tensor)] for name, tensor in tensors.items()}
         identity = settings | {"number of tensors": len(tensors)} | checksums
-        return HostCheckpoint(tensors, identity, sorted(digests_of(map(FileState.of, files_behind(tensors)))))
+        adapters = model.adapters if isinstance(model, ModelWeights) else ()
+        identity |= {f"adapter {each.name!r}": each.digest() for each in adapters}
+        digests = sorted(digests_of(map(FileState.of, files_behind(tensors))))
+        return HostCheckpoint(tensors, identity, digests, adapters)
 
     def first_difference(self, theirs: "HostCheckpoint", node: AgentClient) -> str | None:
         if (entry := first_difference(self.identity, theirs.identity)) or self.digests == theirs.digests:
@@ -129,6 +134,7 @@ def for_a_host(options: Options, ranks: int | Literal["auto"]) -> Options:
     """With whole paths, since its agent may run in another folder."""
     sources = {"adapter": adapter_source(options), "draft": draft_source(options)}
     paths: dict[str, Any] = {name: source.name for name, source in sources.items() if source}
+    paths["adapters"] = {name: source.name for name, source in unmerged_sources(options).items()}
     if options.cache_dir:
         paths["cache_dir"] = Path(options.cache_dir).expanduser().absolute()
     return replace(options, tp=ranks, pp=1, dp=1, cluster=None, shares=None, tokenizer=None, **paths)
@@ -138,6 +144,7 @@ def _reading_from(job: Any, copies: Sequence[HostCheckpoint]) -> Any:
     tensors = copies[0].tensors
     if isinstance(job, DecoderJob):
         tensors = {name: tensors[name] for name in job.plan.tensors}
+        job = replace(job, adapters=copies[0].adapters)
     return replace(job, tensors=tensors, draft=job.draft and _reading_from(job.draft, copies[1:]))
 
 

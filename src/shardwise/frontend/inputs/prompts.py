@@ -58,6 +58,7 @@ class Encoded:
     embedded: Embedded | None = None
     reply: ReplyPlan | None = None  # for a chat
     images: "ImagePrompt | None" = None  # for the decoder, instead of `inputs`
+    adapter: int = 0  # as in a Request
 
 
 @dataclass(frozen=True)

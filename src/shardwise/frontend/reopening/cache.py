@@ -154,6 +154,7 @@ class OpeningCache:
         config, sources = self._model_config, []
         for each in filter(None, (config.adapted_source, config.draft_source)):
             sources += [each, each.whole, *each.adapters]
+        sources += config.unmerged_sources.values()
         if config.options.tokenizer is not None:
             sources += [named := other_source(config.options.tokenizer, config.options), named.tokenizer_source]
         return sources

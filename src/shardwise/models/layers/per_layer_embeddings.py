@@ -52,7 +52,7 @@ class PerLayerEmbeddingsSpec:
         projection, norm = loader.matrix(self.projection), head_norm(loader.norm(self.norm), self.layers, self.width)
         hidden = loader.planned[self.projection.weight].shape[1]
         return PerLayerEmbeddings(
-            table=loader.matrix(LinearSpec(self.table)),
+            table=loader.table(self.table),
             first=ids.start,
             image_id=self.image_id if self.image_id in ids else None,
             scale=convert(convert(np.array([self.width**0.5]), loader.dtype), "float32").item() * _MEAN,
