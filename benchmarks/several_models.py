@@ -20,6 +20,7 @@ import psutil
 from pairs import interleave, report
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
+NAMES = ["chat", "small", "embed"]
 WORDS = ["the", "of", "river", "stone", "seven", "quickly", "model", "answer", "under", "light", "paper", "north"]
 
 
@@ -85,25 +86,28 @@ def one_call(server, model):
     assert server.ask(model, texts if model == "embed" else "Once", 16)[0] == 200
 
 
-def idle():
+def idle(model):
     """The server that is not being measured is suspended, with its ranks."""
 
     def rate(server, other):
         with other.suspended():
             started = time.perf_counter()
-            one_call(server, "chat")
-            return 16 / (time.perf_counter() - started)
-
-    with serving(["chat"]) as alone, serving(["chat", "small", "embed"]) as three:
-        for server, model in [(alone, "chat"), (three, "chat"), (three, "small"), (three, "embed")]:
             one_call(server, model)
+            return 1 / (time.perf_counter() - started)
+
+    with serving([model]) as alone, serving(NAMES) as three:
+        for server, name in [(alone, model), *((three, name) for name in NAMES)]:
+            one_call(server, name)
         time.sleep(3)  # for the model cache to be written
-        others, started = three.ranks("small", "embed"), time.perf_counter()
+        others, started = three.ranks(*(name for name in NAMES if name != model)), time.perf_counter()
         before = sum(sum(each.cpu_times()[:2]) for each in others)
         samples = interleave({"3": partial(rate, three, alone), "1": partial(rate, alone, three)}, ARGUMENTS.pairs)
         used = sum(sum(each.cpu_times()[:2]) for each in others) - before
-        report("Beside two idle models, over alone", *samples.values(), "tokens/s", digits=3)
-        print(f"The idle models' ranks used {used:.2f} s of CPU in {time.perf_counter() - started:.0f} s")
+        report(f"{model} beside two idle models, over alone", *samples.values(), "calls/s", digits=3)
+        ratios = sorted(a / b for a, b in zip(*samples.values(), strict=True))
+        edge = max(0, int(len(ratios) / 2 - len(ratios) ** 0.5))  # by the sign test
+        print(f"  The median's 95% interval is {ratios[edge]:.3f} to {ratios[-1 - edge]:.3f}")
+        print(f"  The idle models' ranks used {used:.2f} s of CPU in {time.perf_counter() - started:.0f} s")
 
 
 def busy():
@@ -120,8 +124,8 @@ def busy():
         with ThreadPoolExecutor() as pool:
             return list(pool.map(keep_calling, models))
 
-    with serving(["chat", "small", "embed"]) as server:
-        for model in ("chat", "small", "embed"):
+    with serving(NAMES) as server:
+        for model in NAMES:
             one_call(server, model)
         groups = [("chat",), ("small",), ("embed",), ("chat", "small"), ("chat", "embed")]
         samples = interleave({group: partial(rates, server, *group) for group in groups}, ARGUMENTS.rounds)
@@ -134,10 +138,10 @@ def busy():
 
 def fault():
     """1,000 requests from 16 clients. The caches are small, so that they soon stop growing."""
-    generator, names = random.Random(0), ["chat", "small", "embed"]
+    generator = random.Random(0)
     texts = [sentence(generator, generator.randint(1, 24)) for _ in range(20)]
-    with serving(names, "--kv-cache-tokens", "512") as server:
-        alone = {(name, text): server.ask(name, text) for name in names for text in texts}
+    with serving(NAMES, "--kv-cache-tokens", "512") as server:
+        alone = {(name, text): server.ask(name, text) for name in NAMES for text in texts}
         assert {status for status, _ in alone.values()} == {200}
         outcomes, lock, sizes = collections.Counter(), threading.Lock(), []
         requests, untouched = generator.choices(list(alone), k=1000), server.ranks("chat", "embed")
@@ -176,14 +180,15 @@ def swap():
 
 
 if __name__ == "__main__":
-    parts = {each.__name__: each for each in (idle, busy, fault, swap)}
+    parts = {f"idle-{name}": partial(idle, name) for name in ("chat", "embed")}
+    parts |= {each.__name__: each for each in (busy, fault, swap)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
-    parser.add_argument("--tp", type=int, default=2)
-    parser.add_argument("--pairs", type=int, default=61)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--tp", type=int, default=1)
+    parser.add_argument("--pairs", type=int, default=121)
+    parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--limit", default="600MB")
     ARGUMENTS = parser.parse_args()
     for name in ARGUMENTS.only:

@@ -1,5 +1,6 @@
 """`shardwise serve`."""
 
+import os
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
@@ -17,6 +18,8 @@ from shardwise.server.model_entry import ModelEntry
 from shardwise.sharding.sizes import SIZE
 
 _EXTRA = ("fastapi", "llguidance", "prometheus_client", "uvicorn")
+# By default torch's threads wait by spinning for milliseconds, on cores that another model needs.
+_SPINS = 8000  # fewer slow a model that is busy alone
 _MODELS = 'One or more models, each on the Hugging Face Hub ("owner/name"), in a local folder or in a GGUF file.'
 
 
@@ -84,6 +87,8 @@ def serve(
     entries = read_entries(model or (), config, flags)
     if limit and any("cluster" in each.options for each in entries):
         raise InvalidArgument("--max-memory counts the memory of one host, so it cannot go with a cluster.")
+    if len(entries) > 1:  # before torch is imported, here and in the ranks
+        os.environ.setdefault("GOMP_SPINCOUNT", str(_SPINS))
     if torchrun_hosts.count_hosts():
         torchrun_hosts.serve_unless_first(entries[0].model)
     from shardwise.server import host_check, runner
