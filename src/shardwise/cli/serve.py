@@ -19,7 +19,7 @@ from shardwise.sharding.sizes import SIZE
 
 _EXTRA = ("fastapi", "llguidance", "prometheus_client", "uvicorn")
 # By default torch's threads wait by spinning for milliseconds, on cores that another model needs.
-_SPINS = 8000  # fewer slow a model that is busy alone
+_SPINS = 8000
 _MODELS = 'One or more models, each on the Hugging Face Hub ("owner/name"), in a local folder or in a GGUF file.'
 
 
