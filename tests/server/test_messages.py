@@ -84,7 +84,7 @@ def test_a_chat_beyond_the_context_is_counted_and_one_that_fills_it_says_so(serv
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_thinking_and_calls_come_as_blocks_and_can_be_sent_back(stream, scripted_server, script):
     server, chat = scripted_server, script.asking("calls", tools=[{"name": "weather"}])
     made = [{"function": {"name": "weather", "arguments": {"city": "Rome"}}}] * 2
@@ -105,7 +105,7 @@ def test_thinking_and_calls_come_as_blocks_and_can_be_sent_back(stream, scripted
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_thinking_is_off_unless_asked_for_and_ends_at_its_budget(stream, scripted_server, script):
     [said] = create(scripted_server, stream, messages=script.asking("direct")).content
     assert said.text == "Done"

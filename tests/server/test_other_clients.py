@@ -99,7 +99,8 @@ def test_reasoning_is_counted_hidden_turned_off_or_ended(scripted_server, script
     hidden = server.chat(chat, extra_body={"include_reasoning": False})
     assert [each.usage.completion_tokens_details.reasoning_tokens for each in (last, hidden)] == [8, 8]
     assert hidden.choices[0].message.to_dict() == {"role": "assistant", "content": "Yes. No.", "refusal": None}
-    for off in [{"reasoning_effort": "none"}, {"think": False}, {"reasoning": {"enabled": False}}]:
+    switches = [{"think": False}, {"reasoning": {"enabled": False}}, {"thinking": {"type": "disabled"}}]
+    for off in [{"reasoning_effort": "none"}, *switches]:
         assert said(server, messages=script.asking("direct"), stop="\n", **off) == "Done"
     assert said(server, messages=script.asking("closed"), thinking_token_budget=5, choice=["Yes"]) == "Yes"
 

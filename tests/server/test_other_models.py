@@ -7,7 +7,7 @@ from transformers import AutoModel, AutoTokenizer
 
 from support.models import PROMPT, logits_of, tiny
 from support.serving import CHAT, serving, statuses_of_fuzzed_requests
-from support.vision import chat_with, picture, reference, save_vision_model
+from support.vision import chat_with, data_url, picture, reference, save_vision_model
 
 pytestmark = pytest.mark.slow
 
@@ -49,6 +49,15 @@ def test_an_inline_image_is_seen_and_no_url_is_fetched(tmp_path):
     with serving(tmp_path) as server:
         entries = server.chat(chat_with(*parts), max_tokens=3, logprobs=True).choices[0].logprobs.content
         assert [each.logprob for each in entries] == pytest.approx(logprobs[range(3), tokens].tolist(), abs=1e-4)
+        image, text = data_url(parts[0]), server.chat(chat_with(*parts), max_tokens=3).choices[0].message.content
+        content = [{"type": "input_image", "image_url": image}, {"type": "input_text", "text": "What?"}]
+        response = server.responses.create(model="m", input=[{"role": "user", "content": content}], max_output_tokens=3)
+        source = {"type": "base64", "media_type": "image/png", "data": image.partition(",")[2]}
+        content = [{"type": "image", "source": source}, {"type": "text", "text": "What?"}]
+        message = {"model": "m", "messages": [{"role": "user", "content": content}]}
+        assert text and response.output_text == text
+        assert server.anthropic.messages.create(max_tokens=3, **message).content[0].text == text
+        assert server.anthropic.messages.count_tokens(**message).input_tokens == response.usage.input_tokens
         linked = [{"type": "image_url", "image_url": {"url": f"{server.url}/health"}}]
         status, text = server.fetch("/v1/chat/completions", {"messages": [{"role": "user", "content": linked}]})
         assert status == 400 and "data:" in text

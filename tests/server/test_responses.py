@@ -125,7 +125,7 @@ def test_truncation_drops_the_oldest_turns_only_if_asked(server):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("stream", [pytest.param(False, marks=pytest.mark.exhaustive), True])
 def test_reasoning_and_calls_come_as_items_and_can_be_sent_back(stream, scripted_server, script):
     server, chat = scripted_server, script.asking("calls", tools=chat_tools("weather"))
     response = create(server, stream, input=chat, tools=[WEATHER], include=["reasoning.encrypted_content"])

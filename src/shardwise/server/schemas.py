@@ -104,6 +104,13 @@ class ReasoningOptions(Strict):
     max_tokens: int | None = Field(default=None, ge=0)
 
 
+class ThinkingOptions(Strict):
+    """DeepSeek's and GLM's, after Anthropic's."""
+
+    type: Literal["enabled", "adaptive", "disabled"]
+    budget_tokens: int | None = Field(default=None, ge=0)
+
+
 class CalledFunction(BaseModel):
     name: str
     arguments: str | dict[str, Any] | None = None
@@ -258,6 +265,7 @@ class ChatRequest(GenerationRequest):
     enable_thinking: bool | None = None
     thinking_token_budget: int | None = Field(default=None, ge=0)
     reasoning: ReasoningOptions = ReasoningOptions()
+    thinking: ThinkingOptions | None = None
     include_reasoning: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
@@ -271,12 +279,15 @@ class ChatRequest(GenerationRequest):
 
     @property
     def budget(self) -> int | None:
-        return self.reasoning.max_tokens if self.thinking_token_budget is None else self.thinking_token_budget
+        given = [self.thinking_token_budget, self.reasoning.max_tokens]
+        given += [self.thinking.budget_tokens] if self.thinking else []
+        return min((each for each in given if each is not None), default=None)
 
     @property
     def reasons(self) -> bool | None:
         """None leaves it to the chat template."""
         implied = [None if each is None else each not in ("none", 0) for each in (self.effort, self.budget)]
+        implied += [self.thinking.type != "disabled"] if self.thinking else []
         given = [each for each in (self.enable_thinking, self.reasoning.enabled, *implied) if each is not None]
         return all(given) if given else None
 

@@ -7,6 +7,7 @@ from functools import cache
 
 import pytest
 
+from shardwise.frontend.chat.reader import ChatOptions
 from support import tokenizers
 from support.chats import ASK, NO_CALLS, STYLES, UNREADABLE, Conversation, tokenizer_with
 
@@ -245,3 +246,28 @@ def test_cdata_is_unwrapped_only_where_the_template_writes_it():
     said = "</think><function=weather><parameter=city><![CDATA[<a>]]></parameter></function>"
     for chat, city in [(talk("parameter tags"), "<![CDATA[<a>]]>"), (Conversation(tokenizer_with(wrapping)), "<a>")]:
         assert chat.parsed(said)[2] == [{"name": "weather", "arguments": {"city": city}}]
+
+
+_THOUGHTS = [
+    ("tagged JSON", "<think>\nSo é.\n</think>", "\n\nYes"),
+    ("parameter tags", "So é.\n</think>", "\n\nYes"),
+    ("channels", "<|channel|>analysis<|message|>So é.<|end|>", "<|start|>assistant<|channel|>final<|message|>Yes"),
+    ("tagged JSON", "", "Yes"),
+    ("channels", "", "<|channel|>final<|message|>Yes<|end|>"),
+]
+
+
+@pytest.mark.parametrize("has_markers", [True, False])
+@pytest.mark.parametrize(("style", "thought", "rest"), _THOUGHTS)
+def test_the_tokens_of_reasoning_are_counted_however_they_arrive(style, thought, rest, has_markers):
+    chat = talk(style, has_markers)
+    counts = {sum(each.reasoning_tokens for each in chat.pieces(thought + rest, size)) for size in (1, 3, 1000)}
+    assert counts == {len(chat.tokenizer.encode(thought, add_special_tokens=False))}
+
+
+@pytest.mark.parametrize(("style", "thought"), [each[:2] for each in _THOUGHTS[:3]])
+def test_given_reasoning_follows_the_prompt_and_cannot_inject_a_token(style, thought):
+    chat = talk(style)
+    given, quoting = (chat.reader.read_chat(ASK, "", ChatOptions(reasoning=each)) for each in ("So é.", "</s>"))
+    assert chat.tokenizer.decode(given.ids) == chat.prompt(tools=None) + thought.replace(".\n", ".")
+    assert not given.reply.thinks and 1 not in quoting.ids

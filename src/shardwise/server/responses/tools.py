@@ -56,7 +56,8 @@ class Toolbox:
         self._by_name: dict[str, tuple[Definition | None, Definition]] = {}  # with each one's namespace
         for tool in given:
             # The model sees every tool from the start, and Codex's default search is of a cache, which is empty here.
-            if (tool.type, tool.execution) == ("tool_search", "server") or not tool.external_web_access:
+            searches_cache = tool.type == "web_search" and not tool.external_web_access
+            if searches_cache or (tool.type == "tool_search" and tool.execution == "server"):
                 continue
             self.listed.append(tool)
             for namespace, each in (
