@@ -33,6 +33,7 @@ nav:
       - guides/serve.md
       - guides/clients.md
       - guides/several-models.md
+      - guides/retrieval.md
       - guides/quantize.md
       - guides/multi-host.md
       - guides/finetune.md

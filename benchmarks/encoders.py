@@ -15,7 +15,6 @@ import transformers
 from pairs import interleave, report
 
 import shardwise as sw
-from shardwise.server.embedder import Embedder
 
 BATCH, TOKENS = 8, 128
 BERT = "google-bert/bert-base-uncased"
@@ -103,8 +102,8 @@ def limit(model, inputs):
 def padding(rounds):
     """The embedder on texts of 64 to 128 tokens, beside the same batch with no padding left out."""
     rows = [row[: 64 + 2 * index].tolist() for index, row in enumerate(inputs_of(BERT).repeat(4, 1))]
-    skipping, plain = (Embedder(BERT, tp=1, threads=2) for _ in range(2))
-    plain._keywords.clear()
+    skipping, plain = (sw.LLM(BERT, tp=1, threads=2) for _ in range(2))
+    plain._pooling._runner.keywords.clear()
     measures = {each: partial(per_second, len(rows), each.embed, rows) for each in (skipping, plain)}
     interleave(measures, 1)
     padded = 1 - median(map(len, rows)) / len(rows[-1])

@@ -12,17 +12,21 @@ if TYPE_CHECKING:
     from shardwise.distributed.mesh import Mesh
     from shardwise.frontend.llm import LLM
     from shardwise.frontend.outputs import Completion
+    from shardwise.frontend.pooling.outputs import Classification, Embedding, Score
     from shardwise.frontend.sampling_params import SamplingParams
     from shardwise.sharding.plan import Plan
     from shardwise.spmd.launcher import launch
 
 __all__ = [
     "LLM",
+    "Classification",
     "Completion",
+    "Embedding",
     "Mesh",
     "Plan",
     "RankFailed",
     "SamplingParams",
+    "Score",
     "ShardwiseError",
     "compat",
     "debug",
@@ -44,6 +48,7 @@ _HOMES = {
     "Mesh": "distributed.mesh",
     "Plan": "sharding.plan",
     "launch": "spmd.launcher",
+    **dict.fromkeys(["Classification", "Embedding", "Score"], "frontend.pooling.outputs"),
     **dict.fromkeys(["load", "parallelize", "plan"], "autoshard.api"),
 }
 

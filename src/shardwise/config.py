@@ -205,6 +205,9 @@ class LLMOptions(RunOptions, CheckpointOptions, SplitOptions):
     backend: Annotated[str, Option(Group.DEVICES, _check_backend)] = "auto"
     """Which kernels run: "cpu" (C++), "cuda" (Triton), "xla" (JAX) or "reference" (plain PyTorch, slow).
     "auto" follows `devices`."""
+    task: Annotated[Literal["auto", "generate", "embed", "score", "classify"], Option(Group.MODEL)] = "auto"
+    """What the model is for: "generate", "embed", "score" or "classify". "auto" finds that from the checkpoint."""
+
     model_impl: Annotated[Literal["auto", "transformers"], Option(Group.MODEL)] = "auto"
     """With "transformers", the model runs on transformers' code even if its family has an optimized implementation."""
     kv_dtype: Annotated["str | torch.dtype", Option(Group.PRECISION, _dtype("int8", "fp8"))] = "auto"

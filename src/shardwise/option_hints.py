@@ -17,6 +17,7 @@ _SYNONYMS = {
     "max_context": "max_model_len n_ctx ctx_size context_length max_seq_len max_length",
     "memory_fraction": "gpu_memory_utilization",
     "config_overrides": "hf_overrides",
+    "task": "runner convert",
     "cache_dir": "download_dir",
     "token": "hf_token use_auth_token",
     "adapter": "lora lora_request lora_path adapter_path",

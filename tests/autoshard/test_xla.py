@@ -156,18 +156,13 @@ def test_save_leaves_the_padding_out(bert_on_three, bert, tmp_path):
     torch.testing.assert_close(reloaded.state_dict(), bert.state_dict(), atol=0, rtol=0)
 
 
-def test_the_servers_embedder_runs_a_padded_batch_of_bert(tmp_path):
-    from shardwise.server.embedder import Embedder
-
+def test_an_embedder_runs_a_padded_batch_of_bert(tmp_path):
     model = zoo.build("bert", causal=False, num_hidden_layers=1, vocab_size=tokenizers.VOCABULARY).bert
     model.pooler = transformers.models.bert.modeling_bert.BertPooler(model.config)
     tokenizers.byte_level().save_pretrained(saved(model, tmp_path))
     inputs = [[0, 6, 7, 8, 9], [0, 4, 3, 8]]
-    embedder = Embedder(str(tmp_path), tp=2, devices="xla")
-    try:
-        vectors, _ = embedder.embed(inputs)
-    finally:
-        embedder.close()
+    with sw.LLM(tmp_path, tp=2, devices="xla") as embedder:
+        vectors = [each.embedding for each in embedder.embed(inputs)]
     means = torch.cat([model(torch.tensor([ids])).last_hidden_state.mean(1) for ids in inputs])
     assert_same(functional.normalize(torch.tensor(vectors)), functional.normalize(means))
 

@@ -46,7 +46,7 @@ class Comparison:
 
 
 def of_decoder(model_config: ModelConfig, options: Keywords, prompt: str | None) -> tuple[str, list[Comparison]]:
-    with LLM(model_config.name, **options) as llm:
+    with LLM(model_config.name, **{**options, "task": "generate"}) as llm:
         info = engine_of(llm).info
         if prompt is not None:
             ids = engine_of(llm).prompts.read(prompt, "The prompt", new_tokens=0)

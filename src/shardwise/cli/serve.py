@@ -17,7 +17,7 @@ from shardwise.server.config_file import read_entries
 from shardwise.server.model_entry import ModelEntry
 from shardwise.sharding.sizes import SIZE
 
-_EXTRA = ("fastapi", "llguidance", "prometheus_client", "uvicorn")
+_EXTRA = ("av", "fastapi", "llguidance", "prometheus_client", "python_multipart", "uvicorn")
 # By default torch's threads wait by spinning for milliseconds, on cores that another model needs.
 _SPINS = 8000
 _MODELS = 'One or more models, each on the Hugging Face Hub ("owner/name"), in a local folder or in a GGUF file.'

@@ -25,6 +25,7 @@ from shardwise.frontend.reopening.cache import OpeningCache, Reopened
 from shardwise.frontend.reopening.files import OpenedFiles
 from shardwise.frontend.reopening.warning_log import WarningLog
 from shardwise.frontend.save import read_files
+from shardwise.frontend.tasks import POOLING_TASKS, Task, task_of
 from shardwise.host import Host
 from shardwise.planning.draft_config import read_draft
 from shardwise.planning.layout import Layout, ModelInfo
@@ -37,7 +38,8 @@ if TYPE_CHECKING:
     from shardwise.frontend.cluster.hosts import Cluster
 
 
-def launch(model: object, options: Options) -> LLMEngine:
+def launch(model: object, options: Options) -> LLMEngine | Task:
+    """Gives the model's task instead, if that is to embed, score or classify."""
     size_limit()  # refuses a wrong setting before any rank starts
     with ExitStack() as on_failure:
         cluster = _open_cluster(model, options, on_failure)
@@ -48,6 +50,8 @@ def launch(model: object, options: Options) -> LLMEngine:
             _start_early(ranks, model_config)
         cache = OpeningCache(model_config)
         reopened = cache.find()
+        if not reopened and (task := task_of(model_config.adapted_source, options)) in POOLING_TASKS:
+            return task
         if layout := _lay_out_decoder(model_config, reopened, cache.log):
             info, job = _load_decoder(ranks, model_config, layout, cluster)
             weights_key = reopened.weights_key if reopened else key_of(replace(layout.weights, tower=None))

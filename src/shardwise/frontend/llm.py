@@ -17,6 +17,7 @@ from shardwise.frontend.chat.reader import ChatOptions
 from shardwise.frontend.chat.tools import read_tools
 from shardwise.frontend.inputs.prompts import is_chat, list_prompts, name_of
 from shardwise.frontend.outputs import Completion
+from shardwise.frontend.pooling.methods import PoolingMethods, open_pooling_model
 from shardwise.frontend.sampling_params import SamplingParams, params_for_each
 from shardwise.system import no_garbage_collection
 from shardwise.tensors.dtypes import Array
@@ -35,8 +36,8 @@ AdapterNames = str | Sequence[str | None] | None  # one for all the prompts, or 
 ToolChoice = Literal["auto", "none", "required"] | Mapping[str, Any]
 
 
-class LLM:
-    """A language model that generates text, sharded over one or more devices.
+class LLM(PoolingMethods):
+    """A model that generates text, or that embeds, scores or classifies it, sharded over one or more devices.
 
     It starts its own processes, so no launcher and no `if __name__ == "__main__"` are needed. Any thread may call it,
     and calls that overlap are batched together.
@@ -55,22 +56,33 @@ class LLM:
         with spare_ranks(_spares_for(checked)):
             with no_garbage_collection():
                 from shardwise.frontend.engine_launcher import launch
-            self._engine = launch(model, checked)
+            launched = launch(model, checked)
+        self._pooling = open_pooling_model(launched, model, options) if isinstance(launched, str) else None
+        self._launched = launched
+
+    @property
+    def _engine(self) -> "LLMEngine":
+        if isinstance(self._launched, str):
+            raise InvalidArgument(
+                f'This is for models that generate text, and this model\'s task is "{self._launched}". '
+                'If it can generate too, open it with task="generate".'
+            )
+        return self._launched
 
     @property
     def tokenizer(self) -> Any:
         """The transformers tokenizer, or None if the model has none."""
-        return self._engine.files.tokenizer
+        return (self._pooling or self._engine.files).tokenizer
 
     @property
     def max_context(self) -> int:
         """The most tokens that a prompt and its output can have together."""
-        return self._engine.prompts.context
+        return self._pooling.max_context if self._pooling else self._engine.prompts.context
 
     @property
     def route(self) -> str:
         """Which code runs the model, how it is batched and cached, and why no faster way applies."""
-        return self._engine.info.route
+        return "transformers' code, in batches of like length" if self._pooling else self._engine.info.route
 
     @property
     def ranks(self) -> list[Rank]:
@@ -78,7 +90,7 @@ class LLM:
 
         `cache_bytes` is the size of its KV cache when that is full, or 0 if the model keeps its own.
         """
-        return self._engine.ranks
+        return (self._pooling or self._engine).ranks
 
     def generate(
         self,
@@ -317,7 +329,7 @@ class LLM:
 
     def close(self) -> None:
         """Ends the ranks and any open streams. Leaving a `with` block or dropping the last reference does the same."""
-        self._engine.close()
+        (self._pooling or self._engine).close()
 
     def __enter__(self) -> Self:
         return self

@@ -11,9 +11,9 @@ from shardwise.server.error_shapes import refusal
 from shardwise.server.fleet import Fleet
 from shardwise.server.metrics import ServerMetrics
 from shardwise.server.responses.store import ResponseStore
-from shardwise.server.routes import embeddings, generation, messages, models, monitoring, page, responses, tokens
+from shardwise.server.routes import audio, generation, messages, models, monitoring, page, pooling, responses, tokens
 
-_SUBJECTS = (generation, responses, messages, tokens, embeddings, models, monitoring, page)
+_SUBJECTS = (generation, responses, messages, tokens, pooling, audio, models, monitoring, page)
 _ROUTES = (
     "The API has /v1/chat/completions, /v1/responses, /v1/messages, /v1/models and more. "
     "A base URL ends in /v1 for OpenAI's clients, and before it for Anthropic's."

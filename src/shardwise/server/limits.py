@@ -9,6 +9,7 @@ QUEUE = 4096  # sequences, running or waiting
 SCHEMA_BYTES = 512 << 10
 STOP_STRINGS, STOP_CHARACTERS = 64, 1024
 BAD_WORDS = 1024
+FORM_FIELDS, AUDIO_SECONDS = 64, 4 * 3600
 TOP_LOGPROBS = 20
 ECHOED_TOKENS = 1 << 20
 TOKENIZED = 1 << 17  # or twice the context, if that is more

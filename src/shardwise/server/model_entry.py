@@ -24,5 +24,5 @@ class ModelEntry:
         return {**self.options, "adapters": self.adapters} if self.adapters else self.options
 
     def without_generation_flags(self) -> "ModelEntry":
-        dropped = self.inherited.difference(keywords_of(LoadArguments))
+        dropped = self.inherited.difference(keywords_of(LoadArguments), ["task"])
         return replace(self, options={name: value for name, value in self.options.items() if name not in dropped})

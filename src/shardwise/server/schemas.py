@@ -14,8 +14,8 @@ from shardwise.server.body_types import Listed, Strict
 
 # Without fail_fast, each item of a long list would get an error of its own.
 _Ids = Annotated[list[int], Field(min_length=1, fail_fast=True)]
-_Several = Field(min_length=1, max_length=limits.PROMPTS, fail_fast=True)
-_Texts = str | _Ids | Annotated[list[str], _Several] | Annotated[list[_Ids], _Several]
+Several = Field(min_length=1, max_length=limits.PROMPTS, fail_fast=True)
+Texts = str | _Ids | Annotated[list[str], Several] | Annotated[list[_Ids], Several]
 _Stop = Annotated[str, Field(max_length=limits.STOP_CHARACTERS)]
 _AsManyAsTools = Field(max_length=limits.TOOLS, fail_fast=True)
 Stops = Annotated[list[_Stop], Field(max_length=limits.STOP_STRINGS, fail_fast=True)]
@@ -141,12 +141,6 @@ class ModelRequest(Strict):
     user: str | None = None
 
 
-class EmbeddingRequest(ModelRequest):
-    input: _Texts
-    dimensions: int | None = Field(default=None, ge=1)
-    encoding_format: Literal["float", "base64"] = "float"
-
-
 class SamplingRequest(ModelRequest):
     """What every API that generates takes."""
 
@@ -232,7 +226,7 @@ class GenerationRequest(SamplingRequest):
 
 
 class CompletionRequest(GenerationRequest):
-    prompt: _Texts
+    prompt: Texts
     max_tokens: int = Field(16, ge=-1)  # -1 is llama.cpp's for no limit
     echo: bool = False
     logprobs: TopCount | None = None

@@ -201,4 +201,4 @@ def test_capture(names, request):
 )
 def test_what_does_not_continue_text(model_type, message, tmp_path):
     with pytest.raises(sw.ShardwiseError, match=rf"{message}.* Use shardwise\.load"):
-        sw.LLM(saved(zoo.build(model_type, causal=False), tmp_path), tp=2)
+        sw.LLM(saved(zoo.build(model_type, causal=False), tmp_path), tp=2, task="generate")

@@ -68,7 +68,6 @@ class PromptReader:
     context: int
     images: ImageProcessor | str | None = None  # for a vision-language model; a string says why it takes none
     embedding_width: int | None = None  # None where the model runs on transformers' code
-    is_for_embeddings: bool = False
     token_finder: "TokenFinder | None" = None  # for a model that needs the ids of embedded prompts
     given_width: int = 0  # of the decoder's vectors, if they have more than the embedding
     image_encoder: "ImageEncoder | None" = None  # where the decoder takes images
@@ -130,7 +129,7 @@ class PromptReader:
         prompt = _plain(prompt)
         if isinstance(prompt, str):
             ids = self._encode(prompt, name, special_tokens)
-            if not ids and not self.is_for_embeddings and self.tokenizer.bos_token_id is not None:
+            if not ids and self.tokenizer.bos_token_id is not None:
                 ids = [self.tokenizer.bos_token_id]  # as transformers' generate begins without a prompt
             return self._checked(ids, name, new_tokens)
         if is_chat(prompt) or not isinstance(prompt, Sequence) or isinstance(prompt, bytes):
@@ -232,10 +231,6 @@ class PromptReader:
         return [check_integer(what, _plain(token), 0, self.vocabulary - 1) for token in ids]
 
     def _too_long(self, name: str, size: str) -> InvalidArgument:
-        if self.is_for_embeddings:
-            return InvalidArgument(
-                f"{name} has {size} tokens, but the model takes {self.context}. Shorten or split it."
-            )
         return InvalidArgument(
             f"{name} has {size} tokens, but the context holds {self.context}, new tokens included. "
             "Shorten it, or raise max_context and kv_cache_tokens if the model allows."

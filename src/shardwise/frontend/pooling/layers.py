@@ -54,6 +54,13 @@ class Pooling:
         return torch.cat([_MODES[mode](states[first:].float(), first) for mode in self.modes])
 
 
+def activation_named(path: str) -> nn.Module:
+    kind: type[nn.Module] | None = getattr(nn, path.rpartition(".")[2], None)
+    if kind is None or not path.startswith("torch.nn."):
+        raise ValueError(f"its activation function {path} is not one of torch.nn's")
+    return kind()
+
+
 class Dense(nn.Module):
     def __init__(
         self,
@@ -64,10 +71,8 @@ class Dense(nn.Module):
         use_residual: bool = False,
     ) -> None:
         super().__init__()
-        kind = getattr(nn, activation_function.rpartition(".")[2], None)
-        if kind is None or not activation_function.startswith("torch.nn."):
-            raise ValueError(f"its activation_function {activation_function} is not one of torch.nn's")
-        self.linear, self.activation_function = nn.Linear(in_features, out_features, bias), kind()
+        self.linear = nn.Linear(in_features, out_features, bias)
+        self.activation_function = activation_named(activation_function)
         self.residual: nn.Module | None = None
         if use_residual:
             self.residual = (
