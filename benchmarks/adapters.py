@@ -69,7 +69,7 @@ if __name__ == "__main__":
     parts = {"models": ["135M", "1B"], "bits": list(WIDTHS), "targets": list(TARGETS), "jobs": list(JOBS)}
     for flag, choices in parts.items():
         parser.add_argument(f"--{flag}", nargs="+", choices=choices, default=choices)
-    parser.add_argument("--tp", type=int, default=2)
+    parser.add_argument("--tp", type=int, default=1)
     parser.add_argument("--pairs", type=int, default=9)
     parser.add_argument("--workspace", type=Path, default=HERE.parent / ".peers" / "models")
     given = parser.parse_args()

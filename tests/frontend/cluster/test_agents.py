@@ -19,7 +19,8 @@ from shardwise.frontend.cluster.hosts import Assignment, Cluster, for_a_host
 from shardwise.planning.hardware import Resources, bundles_for
 from shardwise.sharding.grid import Grid
 from support import zoo
-from support.models import assert_matches, saved
+from support.adapters import trained
+from support.models import PROMPT, assert_close, assert_matches, logits_of, saved
 
 pytestmark = pytest.mark.slow
 
@@ -49,13 +50,23 @@ def test_a_slow_call_is_awaited_and_a_silent_agent_is_not(monkeypatch):
         AgentClient(json.dumps(place | {"port": frozen.getsockname()[1]}), 0.1).start(int).result()
 
 
+def open_cluster(folders, options):
+    nodes = [AgentClient(Agent("127.0.0.1").introduction(), 60) for _ in folders]
+    assignments = {node: Assignment(range(i, i + 1), str(folders[i])) for i, node in enumerate(nodes)}
+    return Cluster(assignments, "cpu", lambda: [node.leave() for node in nodes])
+
+
+@pytest.mark.exhaustive
+def test_each_host_reads_the_adapters(llama, llama_folder, tmp_path, monkeypatch):
+    model = trained(llama, tmp_path)
+    monkeypatch.setattr(torchrun_hosts, "open_cluster", lambda _, options: open_cluster([llama_folder] * 2, options))
+    with sw.LLM(llama_folder, cluster="torchrun", tp=1, pp=2, adapters={"mine": tmp_path}) as llm:
+        assert_close(llm.logits(PROMPT, adapter="mine"), logits_of(model, PROMPT))
+        assert_matches(llm, llama)
+
+
 @pytest.mark.exhaustive
 def test_a_model_on_its_own_code_reads_each_host_s_copy(tmp_path, monkeypatch):
-    def open_cluster(folders, options):
-        nodes = [AgentClient(Agent("127.0.0.1").introduction(), 60) for _ in folders]
-        assignments = {node: Assignment(range(i, i + 1), str(folders[i])) for i, node in enumerate(nodes)}
-        return Cluster(assignments, "cpu", lambda: [node.leave() for node in nodes])
-
     model, options = zoo.build("olmo2"), {"cluster": "torchrun", "tp": 1, "pp": 2}
     folders = [saved(model, tmp_path / "first"), saved(model, tmp_path / "second", max_shard_size="200KB")]
     monkeypatch.setattr(torchrun_hosts, "open_cluster", lambda _, options: open_cluster(folders, options))
