@@ -95,6 +95,17 @@ def test_what_cannot_fit_evicts_nothing(folder, monkeypatch):
     assert names(folder) == {A}
 
 
+def test_the_users_own_models_in_the_folder_are_neither_deleted_nor_counted(folder):
+    long_name = "Mixtral-8x7B-Instruct-v0.1-abliterated-long-context-imatrix-Q4_K_M"
+    own = {f"{long_name}.gguf", f"{long_name}.gguf.part", f"sha256-{A}"}
+    (folder / long_name).mkdir(parents=True)
+    folder.chmod(0o755)
+    for name in own:
+        (folder / name).write_bytes(bytes(10**6))
+    assert all(map(keep, (A, B, C, D)))
+    assert names(folder) == {*own, long_name, B, C, D}
+
+
 def test_a_half_written_entry_is_never_seen(folder):
     seen = []
     write_entry(A, MEGABYTE, lambda: seen.append((read(A), keep(A), keep(B)))).close()

@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import shutil
 import stat
 import time
@@ -28,6 +29,7 @@ _ALIGNMENT = 64
 _LENGTH_BYTES = 8
 _WRITE_BYTES = 8 << 20  # whole huge pages, so that the page cache may hold the file in those
 _SYNC_BYTES = 64 << 20
+_OWN_NAME = re.compile(r"[0-9a-f]{64}(\.part)?")  # the user may keep models of their own in the same folder
 _UNUSABLE = OSError, RuntimeError  # a disk that is read-only or full, or an unknown home
 
 
@@ -74,7 +76,10 @@ def open_entry(key: str) -> Entry | None:
 
 
 def write_entry(key: str, arrays: Sequence[Array], on_progress: Callable[[], None] = lambda: None) -> BinaryIO | None:
-    """Of uint8 arrays. Returns the file, which is safe from eviction while it is open, or None if it cannot be kept."""
+    """Of uint8 arrays, under a SHA-256 in hex.
+
+    Returns the file, which is safe from eviction while it is open, or None if it cannot be kept.
+    """
     sizes, written_at = list(map(len, arrays)), int(time.time()) - 2  # even, for coarse clocks; any write is later
     written_at -= written_at % 2
     index = json.dumps([key, written_at, sizes]).encode()
@@ -143,7 +148,7 @@ def _locked(path: Path) -> Iterator[None]:
 def _make_room(folder: Path, size: int) -> bool:
     """Deletes what killed writers left, and then the least recently used entries, if that makes enough room."""
     unused, total, on_disk = [], size, 0
-    for path in folder.glob("?" * 64 + "*"):
+    for path in (each for each in folder.iterdir() if _OWN_NAME.fullmatch(each.name)):
         with contextlib.suppress(FileNotFoundError):  # a writer has just renamed it
             status, is_unused = path.stat(), _is_unused(path)
             if is_unused and path.suffix == ".part":
