@@ -141,6 +141,18 @@ def test_all_weights_are_read_back_once_for_as_long_as_their_files_stay(llama_fo
         tuned.import_cache(data)
 
 
+def test_a_checksum_from_before_an_upgrade_is_not_reused(llama_folder, tmp_path, monkeypatch):
+    monkeypatch.setattr("shardwise.checkpoint.digests._SETTLED_NS", -1)
+    folder = shutil.copytree(llama_folder, tmp_path / "model")
+    with monkeypatch.context() as earlier:
+        earlier.setattr("shardwise.native.sources_digest", lambda: "earlier")
+        earlier.setattr(cache_files, "whole_checksum_of", lambda tensor: 0)  # as if it rounded in another way
+        with sw.LLM(folder, tp=1, quantize="int4") as first:
+            data = first.export_cache(PROMPT)
+    with sw.LLM(folder, tp=1, quantize="int4") as upgraded, pytest.raises(ValueError, match="differ in their weights"):
+        upgraded.import_cache(data)
+
+
 def test_a_damaged_cache_is_refused_and_leaves_nothing_behind(llm, three, llama):
     prompt = LONG[::-1]
     data = llm.export_cache(prompt)

@@ -21,6 +21,7 @@ import numpy as np
 from shardwise.backends.cache_spec import blocks_for
 from shardwise.backends.interface import Cached
 from shardwise.backends.kv_cache import side_by_side
+from shardwise.checkpoint.code_version import code_version
 from shardwise.checkpoint.digests import kept
 from shardwise.checkpoint.safetensors_file import Contents, Types, read_header, write_to
 from shardwise.errors import InvalidArgument, ShardwiseError, explained, warn
@@ -104,7 +105,8 @@ class CacheFiles:
             tensors = tensors_on_ranks(self._client.ask, job.spec, job.plan, job.quant_formats)
             return _digest({name: whole_checksum_of(tensor) for name, tensor in tensors.items()})
 
-        return str(kept(self._weights_key, read_back))
+        version = self._weights_key and code_version("numpy", "gguf")  # another may round the same files otherwise
+        return str(kept(version and f"{self._weights_key} {version}", read_back))
 
     def _cached(self, tokens: int) -> int:
         """How many a file has the cache of. A state cannot be rewound, and a chat's template may rewrite the last."""
