@@ -4,6 +4,7 @@
 
 constexpr int kPassRows = 48;  // whose sums stay in L1
 constexpr int kStreams = 4;    // panels in a pass
+constexpr int kAheadBytes = 2048;  // of prefetches. Half this leaves a core waiting; more gains nothing on small matrices
 // Vectors of outputs that share each load of x, and rows whose dot products are interleaved to hide their latency.
 constexpr int kAbreast = kAccumulators >= 24 ? 2 : 1;
 constexpr int kInterleaved = kTileRows % 4 ? smaller(3, kTileRows) : 4;
@@ -126,7 +127,7 @@ inline void prefetch_after(Part own, const Matrix& matrix, int group) {
   constexpr int kLines = code_bytes(Format::kKind) * kPanel / 64 + 1;
   if (own.index) return;
   asm volatile("");  // GCC drops the call of a function that does nothing but prefetch
-  UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(own.block + line * 64 + kPrefetchBytes, 0, 2);
+  UNROLL for (int line = 0; line < kLines; ++line) __builtin_prefetch(own.block + line * 64 + kAheadBytes, 0, 2);
   if constexpr (Format::kKind != DType::int8) {
     if (matrix.super_blocks) __builtin_prefetch(own.panel + (matrix.super_block_of[group] + 1) * 32 * (1 + Format::kHasMins));
   }
