@@ -14,6 +14,7 @@ from transformers import BertConfig, BertModel
 from shardwise.server.eviction import choose_victims
 from shardwise.server.memory import Claim, set_budgets
 from shardwise.server.model_entry import ModelEntry
+from shardwise.server.service import THREADS
 from support import tokenizers
 from support.forking.client import SHARDWISE
 from support.models import greedy, saved, tiny
@@ -76,6 +77,19 @@ def test_each_model_answers_for_itself_and_outlives_anothers_rank(trio):
         assert server.rank_pids("a") == pids
         assert [server.metric("errors_total", model=name) for name in "ab"] == [0, 2]
         assert [server.metric("restarts_total", model=name) for name in "ab"] == [0, 1]
+
+
+@pytest.mark.exhaustive
+def test_an_embedders_long_queue_does_not_hold_up_another_model(trio):
+    with trio.serving({"e": "", "a": ""}, "--max-context", "99") as server, ThreadPoolExecutor(THREADS) as clients:
+        os.kill(pid := server.rank_pids("e")[0], signal.SIGSTOP)
+        try:
+            queued = [clients.submit(server.fetch, "/v1/embeddings", {"input": "Hi"}) for _ in range(THREADS)]
+            assert eventually(lambda: server.metric("sequences_admitted", model="e") == THREADS)
+            assert trio.is_right(server, "a") and not any(each.done() for each in queued)
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        assert {each.result()[0] for each in queued} == {200}
 
 
 @pytest.mark.exhaustive

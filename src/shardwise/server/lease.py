@@ -1,5 +1,8 @@
 """The one way by which a route gets the model that a request names."""
 
+import asyncio
+from collections.abc import Callable
+from concurrent.futures import Executor
 from dataclasses import dataclass
 from typing import Generic, TypeVar, cast
 
@@ -11,14 +14,19 @@ from shardwise.server.generator import Generator
 from shardwise.server.metrics import Metrics
 
 Kind = TypeVar("Kind")
+_Result = TypeVar("_Result")
 
 
 @dataclass(frozen=True)
 class Lease(Generic[Kind]):
     model: Kind  # it applies the adapter by itself
     name: str  # for the reply: the adapter's, if there is one
-    adapter: str | None  # a key of the model's `ModelEntry.adapters`
     metrics: Metrics
+    _threads: Executor
+
+    async def in_own_thread(self, work: Callable[[], _Result]) -> _Result:
+        """For work that waits for the model. In the server's threads, its queue would hold up the other models."""
+        return await asyncio.get_running_loop().run_in_executor(self._threads, work)
 
 
 def fleet_of(http: Request) -> Fleet:
@@ -49,4 +57,4 @@ async def lease_model(
     http.state.cleanup.callback(record.note_failure, ticket.result().check_open)
     if adapter and isinstance(model, Generator):  # no other kind loads with any
         model = cast(Kind, model.with_adapter(adapter))
-    return Lease(model, record.model, adapter, http.app.state.metrics.of(record.model))
+    return Lease(model, record.model, http.app.state.metrics.of(record.model), service.threads)

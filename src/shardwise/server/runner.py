@@ -25,11 +25,11 @@ from shardwise.server.app import create_app
 from shardwise.server.fleet import Fleet
 from shardwise.server.host_check import HostCheck, is_local
 from shardwise.server.middleware import GuardMiddleware
+from shardwise.server.service import THREADS
 
 _log = logging.getLogger(__name__)
 _KEEP_ALIVE_SECONDS = 75  # longer than clients keep an idle connection, so that they close it first
 _UNSENT_BYTES = 64 << 10  # or the system takes megabytes of a stream before it shows that nobody reads it
-_THREADS = 64  # asyncio's few would all be taken by one client's slow requests
 _GIL_SECONDS = 0.0005  # how long such a thread keeps the event loop waiting, at each of its system calls
 
 
@@ -111,7 +111,7 @@ class _Server(uvicorn.Server):
         self.failure: Exception | None = None
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(_THREADS, "shardwise"))
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(THREADS, "shardwise"))
         await super().startup(sockets)
         self._running = asyncio.create_task(self._run_fleet())
 

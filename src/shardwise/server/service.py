@@ -4,6 +4,7 @@ import asyncio
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
 
@@ -17,6 +18,7 @@ from shardwise.server.model_entry import ModelEntry
 from shardwise.server.model_kinds import Model, load_model
 
 POLL_SECONDS, _SPEED_SECONDS = 0.2, 5
+THREADS = 64  # asyncio's few would all be taken by one client's slow requests
 
 
 class Service:
@@ -34,6 +36,7 @@ class Service:
         self.loading: asyncio.Task[None] | None = None
         self.last_used = 0.0
         self.admitted = self.loads = self.restarts = self.evictions = 0
+        self.threads = ThreadPoolExecutor(THREADS, "shardwise")
         self._tickets: set[asyncio.Future[Model]] = set()
         self._loader: SameModelLoader[Model] | None = None
         self._sampled = deque([0], maxlen=round(_SPEED_SECONDS / POLL_SECONDS) + 1)

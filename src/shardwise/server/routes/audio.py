@@ -63,7 +63,7 @@ async def _respond(http: Request, translates: bool) -> Response:
         raise ApiError(400, f"language must be one of {', '.join(model.languages)}, not {form.language!r}.", "language")
     if translates and not model.is_multilingual:
         raise ApiError(400, f"{lease.name} knows only English, so it gives no translations.", "model")
-    seconds = await asyncio.to_thread(_measure, form.file)
+    seconds = await lease.in_own_thread(lambda: _measure(form.file))
     job = Job(form.file, language, form.prompt, form.temperature, translates, cancelled)
     if form.stream:
         return StreamingResponse(_events(_segments(model, job)), media_type="text/event-stream")

@@ -1,6 +1,5 @@
 """OpenAI's embeddings, Cohere's and Jina's rerank, and vLLM's score and classify."""
 
-import asyncio
 import base64
 import threading
 import time
@@ -110,7 +109,7 @@ async def _respond(
         head = {"id": f"{kind}-{uuid.uuid4().hex}", "created": int(time.time()), "model": lease.name}
         return large_json(head | fields | {"usage": usage})
 
-    return await asyncio.to_thread(work)
+    return await lease.in_own_thread(work)
 
 
 def _item(result: PoolingOutput, **fields: Any) -> dict[str, Any]:
