@@ -203,6 +203,21 @@ def test_a_cancelled_request_stops(piped):
         piped[0]._pooling.embed(TEXTS, CallOptions(cancelled=cancelled))
 
 
+def test_a_long_instruction_is_not_copied_for_all_inputs_at_once_nor_after_a_cancel(piped, monkeypatch):
+    embedder, cancelled, rows = piped[0]._pooling, threading.Event(), []
+    plain = embedder._reader._plain
+
+    def reading(chunk, how):
+        rows.extend(chunk)
+        cancelled.set()
+        return plain(chunk, how)
+
+    monkeypatch.setattr(embedder._reader, "_plain", reading)
+    with pytest.raises(sw.ShardwiseError, match="cancelled"):
+        embedder.embed(TEXTS, CallOptions(instruction="a" * 2**19, cancelled=cancelled))
+    assert rows == [(TEXTS[0],)]
+
+
 def test_a_model_whose_pooling_is_unknown_offline_is_refused(tmp_path, monkeypatch):
     encoder(tmp_path)
     monkeypatch.setattr("shardwise.checkpoint.source.ModelSource.doubt", lambda *_: " The cache lacks modules.json.")

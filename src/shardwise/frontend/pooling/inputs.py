@@ -60,7 +60,7 @@ class InputReader:
         chunk, size = list[Texts](), 0
         for index, texts in enumerate(inputs):
             chunk.append(texts)
-            size += sum(map(len, texts))
+            size += len(reading.prompt) + sum(map(len, texts))
             if size > _CHUNK_CHARACTERS or index == len(inputs) - 1:
                 yield from (self._through_template if reading.template else self._plain)(chunk, reading)
                 chunk, size = [], 0

@@ -126,6 +126,8 @@ class PoolingModel(ABC):
         texts = self._reader.read_texts([each for each in inputs if isinstance(each, tuple)], reading)
         read, total = list[Tokens](), 0
         for index, given in enumerate(inputs):
+            if options.cancelled and options.cancelled.is_set():
+                raise ShardwiseError("The request was cancelled.")
             name = name_of(kind, index, inputs)
             read.append(
                 tokens := next(texts) if isinstance(given, tuple) else self._reader.read_ids(given, name, limit)
