@@ -1,6 +1,7 @@
 """Adapters that clients name as the model."""
 
 import json
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,6 +34,17 @@ def test_requests_choose_among_the_operators_adapters(text_folder, tmp_path):
         chats = [server.client.chat.completions.create(model=name, messages=CHAT, max_tokens=1) for name in "mab"]
         assert chats[0].usage.prompt_tokens == chats[1].usage.prompt_tokens > chats[2].usage.prompt_tokens
         assert server.fetch("/v1/completions", {"model": str(tmp_path / "a"), "prompt": PROMPT})[0] == 404
+
+
+@pytest.mark.exhaustive
+def test_the_page_offers_an_adapter_that_brings_the_chat_template(text_folder, tmp_path):
+    base = shutil.copytree(text_folder, tmp_path / "base")
+    for name in "ab":
+        trained(AutoModelForCausalLM.from_pretrained(base), tmp_path / name)
+    (base / "chat_template.jinja").rename(tmp_path / "b/chat_template.jinja")
+    with serving(base, "--tp", "1", *(f"--adapters={name}={tmp_path / name}" for name in "ab")) as server:
+        assert json.loads(server.fetch("/status")[1])["chat_models"] == ["b"]
+        assert server.fetch("/v1/chat/completions", {"model": "b", "messages": CHAT, "max_tokens": 1})[0] == 200
 
 
 @pytest.mark.parametrize(("flags", "words"), [(["./lora"], "a name and a place"), (["a=x", "a=y"], "two adapters")])

@@ -41,11 +41,13 @@ async def status(http: Request, model: str | None = None) -> dict[str, Any]:
     """By default, of the model that a chat would go to."""
     fleet = fleet_of(http)
     service, _ = fleet.resolve(model, Generator)
-    chat_models = [name for name, each in fleet.names.items() if _may_chat(each)]
+    chat_models = [name for name, each in fleet.names.items() if _may_chat(each, name)]
     own = {"model": service.name, "state": service.state, "ranks": describe_ranks(service)}
     return own | {"chat_models": chat_models, "is_started": fleet.is_started}
 
 
-def _may_chat(service: Service) -> bool:
-    """Only a loaded model shows whether it has a chat template."""
-    return service.model.can_chat if isinstance(service.model, Generator) else service.kind is Generator
+def _may_chat(service: Service, name: str) -> bool:
+    """Only a loaded model shows whether it has a chat template. An adapter may bring its own."""
+    if not isinstance(model := service.model, Generator):
+        return service.kind is Generator
+    return (model if name == service.name else model.with_adapter(name)).can_chat
