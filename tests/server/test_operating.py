@@ -62,6 +62,8 @@ def test_each_request_gets_an_id_and_a_line_without_its_prompt(keyless, log):
     line_of("id=mine-1 .* model=- status=404")
     keyless.fetch("/a%0Aforged", **{"X-Request-Id": "two words"})
     line_of(r"id=req_\w+ .*path=/a%0Aforged ")
+    keyless.fetch("/v1/responses/resp_private")
+    line_of("path=/v1/responses/resp_ID ")
     with keyless.complete(SECRET, max_tokens=90_000, stream=True):
         keyless.fetch("/health")
     line_of("model=m status=499")
@@ -81,6 +83,8 @@ def test_only_named_origins_may_call_from_a_page(keyless, server):
     for other in ("http://app.example", f"{PAGE}:8443", f"{PAGE}.b.example", "null"):
         assert call(keyless.url, other) == [(400, None), (403, None)]
     assert call(server.url, PAGE) == [(401, None), (401, None)]
+    deleting = {"Origin": PAGE, "Access-Control-Request-Method": "DELETE"}
+    assert requests.options(f"{keyless.url}/v1/responses/resp_1", headers=deleting).status_code == 200
 
 
 def test_origins_are_spelled_as_browsers_send_them():

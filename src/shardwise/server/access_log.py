@@ -17,6 +17,7 @@ from shardwise.server.metrics import ServerMetrics
 _CLIENT_LEFT = 499  # as in nginx's log
 _POLLED_PATHS = ("/health", "/metrics", "/status")
 _CLIENTS_ID = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+_RESPONSE_ID = re.compile(r"(?<=/resp_)\w+")  # which is enough to read a stored response
 _log = logging.getLogger(__name__)
 
 
@@ -74,7 +75,7 @@ class AccessLog:
             record.id,
             _printable((scope["client"] or ["-"])[0]),  # a local proxy's X-Forwarded-For sets it
             scope["method"],
-            _printable(scope["path"]),
+            _printable(_RESPONSE_ID.sub("ID", scope["path"])),
             _printable(record.model) or "-",
             status,
             seconds,

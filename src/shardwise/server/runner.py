@@ -99,8 +99,8 @@ def _guarded(api: FastAPI, access: Access, host: str, given_host: str) -> ASGIAp
     check_host = HostCheck([*access.hosts, given_host.lower(), host], checks_host, access.origins)
     app: ASGIApp = GuardMiddleware(api, access.api_key, check_host if access.api_key is None or access.hosts else None)
     if access.origins:  # outside the guard: a preflight has no key, and a page must be able to read a refusal
-        exposed = ["x-request-id", "retry-after"]
-        app = CORSMiddleware(app, list(access.origins), ["GET", "HEAD", "POST"], ["*"], expose_headers=exposed)
+        methods, exposed = ["GET", "HEAD", "POST", "DELETE"], ["x-request-id", "request-id", "retry-after"]
+        app = CORSMiddleware(app, list(access.origins), methods, ["*"], expose_headers=exposed)
     return AccessLog(app, api.state.metrics)
 
 
