@@ -2,7 +2,9 @@
 
 import io
 import itertools
+import os
 import re
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,12 +12,13 @@ import av
 import numpy as np
 import openai
 import pytest
+import requests
 from transformers import AutoProcessor, WhisperForConditionalGeneration
 
 from shardwise.frontend.speech.audio import BadAudio, Samples, measure_seconds
 from shardwise.frontend.speech.decoding import split_at_timestamps
 from support.processes import eventually
-from support.serving import serving
+from support.serving import KEY, serving
 
 WHISPER = "openai/whisper-tiny"
 SPEECH = Path(__file__).with_name("speech.ogg").read_bytes()
@@ -112,6 +115,17 @@ def test_every_format_of_reply_has_the_same_text(whisper):
 @pytest.mark.slow
 def test_silence_has_no_text(whisper):
     assert transcribe(whisper, encoded(np.zeros(16000 * 40, np.float32))).text == ""
+
+
+@pytest.mark.exhaustive
+def test_a_stream_that_waits_for_its_window_is_kept_alive(whisper):
+    form = {"files": {"file": encoded(samples(3))}, "data": {"stream": "true"}, "headers": {"x-api-key": KEY}}
+    os.kill(pid := whisper.rank_pids()[0], signal.SIGSTOP)
+    try:
+        with requests.post(f"{whisper.url}/v1/audio/transcriptions", **form, stream=True, timeout=20) as stream:
+            assert next(stream.iter_lines()) == b": keep-alive"
+    finally:
+        os.kill(pid, signal.SIGCONT)
 
 
 @pytest.mark.exhaustive

@@ -10,6 +10,7 @@ from starlette.types import Send
 
 from shardwise.server.generation import Event
 
+KEEP_ALIVE = ": keep-alive"
 KEEP_ALIVE_SECONDS = 5.0  # proxies and clients give up on a silent connection, some after only 30
 
 

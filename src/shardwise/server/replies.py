@@ -13,7 +13,7 @@ from shardwise.frontend.outputs import Completion
 from shardwise.server import event_stream
 from shardwise.server.api_error import ApiError
 from shardwise.server.bodies import encoded, in_thread, large_json
-from shardwise.server.event_stream import EventStream, spelled
+from shardwise.server.event_stream import KEEP_ALIVE, EventStream, spelled
 from shardwise.server.generation import Generation, Usage
 from shardwise.server.generator import Generator
 from shardwise.server.lease import Lease, lease_model
@@ -21,7 +21,6 @@ from shardwise.server.thinking import BudgetedStream
 
 _MOST_AT_ONCE = 32  # pieces, before other requests get the event loop
 _LONGEST_QUICK_PROMPT = 1024  # tokens
-_COMMENT = ": keep-alive"
 
 
 async def generate(
@@ -54,7 +53,7 @@ class Reply:
         await asyncio.wait([first], timeout=event_stream.KEEP_ALIVE_SECONDS)
         if first.done():
             first.result()  # until the response begins, an error can still have its status
-        return EventStream(self._events(first), lambda: spelled([_COMMENT, *self._writer.keep_alive()]))
+        return EventStream(self._events(first), lambda: spelled([KEEP_ALIVE, *self._writer.keep_alive()]))
 
     async def _first_piece(self) -> Completion | None:
         if piece := await anext(self.stream, None):
@@ -65,7 +64,7 @@ class Reply:
 
     async def _events(self, first: asyncio.Future[Completion | None]) -> AsyncIterator[str]:
         writer, usage, begun = self._writer, self._usage, set[tuple[int, int]]()
-        yield spelled(writer.begin(usage)) + spelled([_COMMENT]) * (not first.done())
+        yield spelled(writer.begin(usage)) + spelled([KEEP_ALIVE]) * (not first.done())
         try:
             async for batch in self._batches(first):
                 events = (event for piece in batch for event in writer.add(piece, usage))

@@ -9,16 +9,16 @@ from typing import Any, Literal
 from weakref import WeakKeyDictionary
 
 from fastapi import APIRouter, Request, Response
-from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from shardwise.errors import ShardwiseError
 from shardwise.frontend.speech.transcriber import Job, Segment, Transcriber
 from shardwise.server import limits
 from shardwise.server.api_error import ApiError
+from shardwise.server.event_stream import KEEP_ALIVE, EventStream, spelled
 from shardwise.server.forms import read_form
 from shardwise.server.lease import lease_model
-from shardwise.server.transcripts import text_of, transcript
+from shardwise.server.transcription_formats import text_of, transcript
 
 router = APIRouter()
 _turns = WeakKeyDictionary[Transcriber, asyncio.Lock]()  # requests wait in order, and take no thread meanwhile
@@ -66,7 +66,7 @@ async def _respond(http: Request, translates: bool) -> Response:
     seconds = await lease.in_own_thread(lambda: _measure(form.file))
     job = Job(form.file, language, form.prompt, form.temperature, translates, cancelled)
     if form.stream:
-        return StreamingResponse(_events(_segments(model, job)), media_type="text/event-stream")
+        return EventStream(_events(_segments(model, job)), lambda: spelled([KEEP_ALIVE]))
     segments = [each async for each in _segments(model, job)]
     written = model.languages.get("en" if translates else job.language or "en", "")
     details = {"task": "translate" if translates else "transcribe", "language": written, "duration": round(seconds, 2)}
