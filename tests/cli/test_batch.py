@@ -11,14 +11,18 @@ from pathlib import Path
 import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
+from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import shardwise as sw
 from shardwise.cli.app import app
 from shardwise.cli.batch import runner
+from shardwise.cli.batch.output_file import id_of
 from shardwise.server.in_process import InProcessServer
+from support.adapters import trained
 from support.editing import change_one_row
 from support.forking.client import SHARDWISE
+from support.models import PROMPT, logits_of
 from support.processes import eventually
 
 pytestmark = pytest.mark.slow
@@ -188,9 +192,35 @@ def test_a_ranks_death_is_no_error_of_an_openai_line(files, monkeypatch):
 
 @pytest.mark.exhaustive
 def test_a_schema_flag_applies_to_openai_lines(files):
-    files.write(request("a", messages=CHAT))
-    assert files.run("--json-schema", '{"const": 77}') is None
-    assert files.records[0]["response"]["body"]["choices"][0]["message"]["content"] == "77"
+    files.write(
+        request("a", messages=CHAT), request("b", "/v1/messages", messages=CHAT), request("c", "/tokenize", prompt="a")
+    )
+    assert files.run("--json-schema", '{"const": 77}', "--stop", "x") is None
+    chat, message, tokens = (each["response"]["body"] for each in sorted(files.records, key=lambda x: x["custom_id"]))
+    assert chat["choices"][0]["message"]["content"] == message["content"][0]["text"] == "77" and tokens["count"] == 2
+    files.output.unlink()
+    assert "2 of 3 lines failed" in files.run("--json-schema", '{"type": "array", "uniqueItems": true}')
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("form", ["plain", "openai"])
+def test_lines_choose_among_adapters(files, tmp_path, form):
+    models = {"base": (base := AutoModelForCausalLM.from_pretrained(files.model)), "a": trained(base, tmp_path / "a")}
+    flags, names = ["--adapters", f"a={tmp_path / 'a'}"], {"base": None, "a": "a", "typo": "b"}
+    if form == "plain":
+        files.write(*({"id": k, "prompt": PROMPT, "adapter": v, "logprobs": 0} for k, v in names.items()))
+    else:
+        files.write(*(request(k, "/v1/completions", prompt=PROMPT, model=v, logprobs=0) for k, v in names.items()))
+    assert "1 of 3 lines failed" in files.run(*flags)
+    found = {id_of(each): each for each in files.records}
+    for name, model in models.items():
+        if form == "plain":
+            [best] = found[name]["outputs"][0]["logprobs"][0].values()
+        else:
+            best = found[name]["response"]["body"]["choices"][0]["logprobs"]["token_logprobs"][0]
+        assert best == pytest.approx(logits_of(model, PROMPT)[-1].log_softmax(0).max().item(), abs=1e-4)
+    trained(base, tmp_path / "a", r=2)
+    assert "another model's answers" in files.run(*flags)
 
 
 @pytest.mark.parametrize("kept", [3, 40, -1])

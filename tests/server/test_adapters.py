@@ -7,8 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from transformers import AutoModelForCausalLM
 
+from shardwise.cli.flags import read_adapters
 from shardwise.errors import InvalidArgument
-from shardwise.server.adapters import read_adapters
 from support.adapters import trained
 from support.models import PROMPT, logits_of
 from support.serving import CHAT, serving

@@ -3,7 +3,7 @@
 import functools
 import inspect
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import is_dataclass
 from typing import Annotated, Any
 
@@ -33,6 +33,10 @@ ModelClass = Annotated[str | None, flag("NAME", declarations(ClassOptions)[0].su
 ChatTemplate = Annotated[
     str | None, flag("FILE", "A chat template to use instead of the model's: a Jinja file, or its text.")
 ]
+Adapters = Annotated[
+    list[str] | None,
+    flag("NAME=PLACE", "A LoRA adapter's name in requests, and its folder or Hub name. Repeat the flag for each."),
+]
 Keywords = dict[str, Any]
 
 # A command's parameter of one of these names stands for the flags of its class.
@@ -44,6 +48,17 @@ _FLAG_SETS: dict[str, type] = {
     "loading": HubOptions,
 }
 _METAVARS = {int: "N", float: "X"}
+
+
+def read_adapters(flags: Iterable[str]) -> dict[str, str]:
+    adapters: dict[str, str] = {}
+    for each in flags:
+        name, _, place = each.partition("=")
+        if not name or not place:
+            raise InvalidArgument(f"--adapters takes a name and a place, such as sql=./sql-lora, not {each!r}.")
+        if adapters.setdefault(name, place) != place:
+            raise InvalidArgument(f"--adapters has two adapters named {name!r}. Give each its own name.")
+    return adapters
 
 
 def with_flags(command: Callable[..., None]) -> Callable[..., None]:

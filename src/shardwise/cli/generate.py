@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import typer
 
-from shardwise.cli.flags import ChatTemplate, Keywords, Model, argument, flag
+from shardwise.cli.flags import Adapters, ChatTemplate, Keywords, Model, argument, flag, read_adapters
 from shardwise.errors import InvalidArgument, explained
 from shardwise.frontend.chat.template import read_template
 from shardwise.frontend.llm import LLM
@@ -38,6 +38,7 @@ def generate(
             "--output",
         ),
     ] = None,
+    adapters: Adapters = None,
     *,
     sampling: Keywords,
     options: Keywords,
@@ -52,8 +53,11 @@ def generate(
             raise InvalidArgument("--input and --output go together, and take the place of the prompt.")
         from shardwise.cli.batch.runner import run_batch
 
-        run_batch(model, source, target, options, sampling)
+        named = {"adapters": read_adapters(adapters)} if adapters else {}
+        run_batch(model, source, target, options | named, sampling)
         return
+    if adapters:
+        raise InvalidArgument("The lines of --input choose among --adapters. For one prompt, use --adapter.")
     if prompt == "-":
         if sys.stdin.isatty():
             typer.echo("Type the prompt, then Ctrl-D.", err=True)

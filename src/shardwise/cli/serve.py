@@ -7,12 +7,11 @@ from typing import Annotated
 
 import typer
 
-from shardwise.cli.flags import ChatTemplate, Keywords, flag
+from shardwise.cli.flags import Adapters, ChatTemplate, Keywords, flag, read_adapters
 from shardwise.errors import InvalidArgument, ShardwiseError, check_choice, install_advice
 from shardwise.frontend.chat.template import read_template
 from shardwise.frontend.cluster import torchrun_hosts
 from shardwise.server import limits
-from shardwise.server.adapters import read_adapters
 from shardwise.server.config_file import read_entries
 from shardwise.server.model_entry import ModelEntry
 from shardwise.sharding.sizes import SIZE
@@ -52,10 +51,7 @@ def serve(
         str | None, flag("NAME", "The model's name in the API. By default, MODEL as it was given.")
     ] = None,
     chat_template: ChatTemplate = None,
-    adapters: Annotated[
-        list[str] | None,
-        flag("NAME=PLACE", "A LoRA adapter's name in the API, and its folder or Hub name. Repeat the flag for each."),
-    ] = None,
+    adapters: Adapters = None,
     max_queue: Annotated[
         int, flag("N", "The most sequences that may run or wait for a model. Further requests get status 429.", min=1)
     ] = limits.QUEUE,

@@ -20,7 +20,7 @@ class InProcessServer:
     """Its queue has no limit, and it does not start dead ranks again."""
 
     def __init__(self, model: str, options: Mapping[str, Any]) -> None:
-        entry = ModelEntry(model, model, options, max_queue=sys.maxsize)
+        entry = ModelEntry(model, model, options, max_queue=sys.maxsize, adapters=options.get("adapters", {}))
         api = create_app(fleet := Fleet([entry]))
         self._app = AccessLog(GuardMiddleware(api, api_key=None, check_host=None), api.state.metrics)
         self._model = load_model(entry, options)

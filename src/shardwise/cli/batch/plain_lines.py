@@ -15,12 +15,12 @@ from shardwise.frontend.sampling_params import SamplingParams
 from shardwise.option_hints import synonym_among, typo_among
 
 _OF_A_CHAT = ("chat_template", "chat_template_kwargs", "tools", "tool_choice")
-_OPTIONS = frozenset([*keywords_of(SamplingParams), *_OF_A_CHAT])
+_OPTIONS = frozenset([*keywords_of(SamplingParams), *_OF_A_CHAT, "adapter"])
 _READ = _OPTIONS | {"id", "prompt", "messages"}
 _WRITTEN = ("outputs", "prompt_tokens", "error")
 # Other tools' options. To copy one to the output as data would be to ignore it.
 _NOT_DATA = frozenset(
-    {"adapter", "best_of", "continue_final_message", "do_sample", "enable_thinking", "extra_body", "functions"}
+    {"best_of", "continue_final_message", "do_sample", "enable_thinking", "extra_body", "functions"}
     | {"lora_request", "parallel_tool_calls", "reasoning_effort", "response_format", "sampling_params"}
     | {"structured_outputs", "typical_p"}
 )
@@ -72,9 +72,11 @@ class PlainLines:
         if isinstance(given.get("tools"), str):  # as data sets keep them, since their schemas differ from row to row
             with explained("tools must be a list, or its JSON", InvalidArgument):
                 given["tools"] = json.loads(given["tools"])
+        if (adapter := given.pop("adapter", None)) not in [None, *engine_of(self._llm).adapters.by_name]:
+            raise InvalidArgument(f"adapter is {reprlib.repr(adapter)}, which no --adapters NAME=PLACE names.")
         of_chat = {name: given.pop(name) for name in _OF_A_CHAT if name in given}
         params = SamplingParams(**self._sampling | given)
-        return {"prompts": [messages or prompt], "sampling_params": params, **of_chat}
+        return {"prompts": [messages or prompt], "sampling_params": params, "adapter": adapter, **of_chat}
 
 
 def _check_is_data(name: str) -> None:

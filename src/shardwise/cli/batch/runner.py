@@ -28,7 +28,7 @@ if TYPE_CHECKING:
 _IN_FLIGHT = 512  # twice the largest step, so that a request is waiting whenever one ends
 # The options that make it another model. The rest, such as tp, may change between runs.
 _BEYOND_FILES = ("attention", "config_overrides", "quantize", "random_weights")
-_OF_THE_MODEL = (*_BEYOND_FILES, "adapter", "revision", "subfolder", "tokenizer")
+_OF_THE_MODEL = (*_BEYOND_FILES, "adapter", "adapters", "revision", "subfolder", "tokenizer")
 
 
 def run_batch(model: str, source: Path, target: Path, options: Keywords, sampling: Keywords) -> None:
