@@ -107,6 +107,9 @@ def test_under_a_limit_a_model_loads_on_demand_and_waits_for_a_busy_one(trio):
     with trio.serving({"a": "", "b": ""}, "--max-memory", "1GB") as server, ThreadPoolExecutor() as clients:
         assert states(server) == {"a": "unloaded", "b": "unloaded"} and server.fetch("/health")[0] == 200
         with server.complete(PROMPT, {"ignore_eos": True}, "a", max_tokens=90_000, stream=True, logprobs=0) as stream:
+            with pytest.raises(openai.APITimeoutError):
+                server.complete(PROMPT, model="b", timeout=0.5)
+            assert eventually(lambda: states(server)["b"] == "unloaded", 60) and trio.is_right(server, "a")
             pids, other = server.rank_pids("a"), clients.submit(trio.is_right, server, "b")
             assert eventually(lambda: states(server)["b"] == "loading")
             assert all(next(stream) for _ in range(500)) and not other.done()

@@ -4,7 +4,7 @@ import asyncio
 import gc
 import logging
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from shardwise.server.api_error import ApiError
 from shardwise.server.service import Service
@@ -13,14 +13,19 @@ _WAIT_SECONDS = 120  # for the requests of a model that must leave
 _log = logging.getLogger(__name__)
 
 
-async def make_room(services: Sequence[Service], room: int) -> None:
-    """Evicts until the loaded models take at most `room`. A busy one takes no new requests, and leaves when idle."""
+async def make_room(services: Sequence[Service], room: int, is_wanted: Callable[[], bool]) -> bool:
+    """Evicts until the loaded models take at most `room`. A busy one takes no new requests, and leaves when idle.
+
+    False if it gave up waiting for one, because the room is no longer wanted.
+    """
     deadline = time.monotonic() + _WAIT_SECONDS
     try:
         while victims := choose_victims(_sizes(services), max(0, room)):
             for each in services:
                 each.set_leaving(each in victims)
             if busy := next((each for each in victims if each.is_in_use), None):
+                if not is_wanted():
+                    return False
                 if time.monotonic() > deadline:
                     raise ApiError(503, f"There is no room for the model while {busy.name} is busy. Try again later.")
                 await asyncio.sleep(0.05)
@@ -29,6 +34,7 @@ async def make_room(services: Sequence[Service], room: int) -> None:
     finally:
         for each in services:
             each.set_leaving(False)
+    return True
 
 
 def choose_victims(sizes: Mapping[Service, int], room: int) -> list[Service]:

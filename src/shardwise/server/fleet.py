@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import Future
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 from shardwise.errors import HostLost, warn
@@ -108,9 +109,8 @@ class Fleet:
 
     async def _load(self, service: Service) -> None:
         async with self._one_load:
-            if service.model or (self._limit and not service.waiting):
+            if service.model or (self._limit and not service.waiting) or not await self._make_room(service):
                 return
-            await self._make_room(service)
             _log.info("Loading %s.", service.name)
             started, model = time.monotonic(), await self._in_thread(service.open_model)
             seconds, size = time.monotonic() - started, ""
@@ -119,17 +119,19 @@ class Fleet:
                 size = f" With a full KV cache it takes {format_bytes(claim.expected)}." * claim.has_kv_cache
                 if self._limit and claim.expected > self._limit:
                     warn(f"{service.name} takes {format_bytes(claim.expected)}, which is more than --max-memory.")
-            try:
-                await self._make_room(service)  # by its real size
-            except BaseException:
-                model.close()
-                raise
+            with ExitStack() as without_room:
+                without_room.callback(model.close)
+                if not await self._make_room(service):  # by its real size
+                    return
+                without_room.pop_all()
             service.install(model)
             _log.info("Loaded %s in %.1f s.%s", service.name, seconds, size)
 
-    async def _make_room(self, service: Service) -> None:
-        if self._limit and service.claim:
-            await make_room(self.services, self._limit - service.claim.expected)
+    async def _make_room(self, service: Service) -> bool:
+        """False if its clients left while a busy model was in the way."""
+        if not (self._limit and service.claim):
+            return True
+        return await make_room(self.services, self._limit - service.claim.expected, lambda: bool(service.waiting))
 
     async def _load_on_demand(self, service: Service) -> None:
         try:
