@@ -5,7 +5,7 @@ import torch
 from transformers import AutoModelForSequenceClassification
 
 from support.pooling import encoder, pair_tokenizer
-from support.serving import serving, statuses_of_fuzzed_requests
+from support.serving import serving, serving_with, statuses_of_fuzzed_requests
 
 pytestmark = pytest.mark.slow
 
@@ -69,6 +69,16 @@ def test_score_and_classify_in_the_shape_of_vllm(reranker):
 def test_bad_requests_name_the_fault(reranker, path, body, named):
     status, text = reranker[0].fetch(f"/v1/{path}", body)
     assert (status, named in text) == (400, True), text
+
+
+@pytest.mark.exhaustive
+def test_a_reranker_does_not_answer_in_a_classifiers_place(tmp_path):
+    for name, labels in {"reranker": 1, "classifier": 2}.items():
+        encoder(tmp_path / name, "bert", AutoModelForSequenceClassification, pair_tokenizer(), num_labels=labels)
+    with serving_with(tmp_path / "reranker", named := str(tmp_path / "classifier"), "--tp", "1") as server:
+        status, text = server.fetch("/classify", {"input": "Hi"})
+        assert (status, named in text) == (400, True)
+        assert post(server, "/classify", {"input": "Hi", "model": named})["data"][0]["num_classes"] == 2
 
 
 def test_the_routes_need_the_key(reranker):

@@ -15,6 +15,7 @@ from shardwise.frontend.pooling.classifier import Classifier
 from shardwise.frontend.pooling.embedder import Embedder
 from shardwise.frontend.pooling.model import PoolingModel, best_first
 from shardwise.frontend.pooling.outputs import PoolingOutput
+from shardwise.server.api_error import ApiError
 from shardwise.server.bodies import JsonRoute, large_json
 from shardwise.server.lease import Lease, fleet_of, lease_model
 from shardwise.server.pooling_schemas import (
@@ -77,6 +78,7 @@ async def score(body: ScoreRequest, http: Request) -> Response:
 @router.post("/v1/classify")
 @router.post("/classify", include_in_schema=False)
 async def classify(body: ClassifyRequest, http: Request) -> Response:
+    await _has_default_classifier(http, body.model)
     lease = await lease_model(http, body.model, Classifier, "classes", len(inputs := listed(body.input)))
 
     def answer(options: CallOptions) -> Answer:
@@ -89,10 +91,17 @@ async def classify(body: ClassifyRequest, http: Request) -> Response:
 
 async def _lease_scorer(http: Request, name: str | None, documents: int) -> Lease[Any]:
     """Without a name, a cross-encoder goes before an embedder."""
-    await (fleet := fleet_of(http)).kinds_known.wait()
-    has_classifier = any(each.kind is Classifier for each in fleet.services)
-    kind: Any = Classifier if name is None and has_classifier else PoolingModel
+    kind: Any = Classifier if await _has_default_classifier(http, name) else PoolingModel
     return await lease_model(http, name, kind, "scores", documents)
+
+
+async def _has_default_classifier(http: Request, name: str | None) -> bool:
+    """Refuses to choose among several. A reranker is a classifier too, and either would answer in the other's place."""
+    await (fleet := fleet_of(http)).kinds_known.wait()
+    names = [repr(each.name) for each in fleet.services if each.kind is Classifier and name is None]
+    if len(names) > 1:
+        raise ApiError(400, f"Set model to one of {', '.join(names)}.", "model")
+    return bool(names)
 
 
 async def _respond(
