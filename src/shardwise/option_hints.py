@@ -33,7 +33,7 @@ _SYNONYMS = {
     "logprobs": "top_logprobs",
     "stop": "stop_strings stop_sequences",
     "stop_token_ids": "eos_token_id",
-    "json_schema": "guided_json",
+    "json_schema": "guided_json guided_decoding structured_outputs",
     "regex": "guided_regex",
     "choice": "guided_choice",
     "grammar": "guided_grammar",

@@ -100,6 +100,8 @@ def test_another_tokenizer(text_folder, tmp_path):
         ("a", {"presence_penalty": 3}, "presence_penalty"),
         ("a", {"sampling_params": [sw.SamplingParams()] * 2}, "2 SamplingParams for 1"),
         ("a", {"max_new_tokens": 5}, "Use 'max_tokens'"),
+        ("a", {"lora_request": None}, "Use 'adapter'"),
+        ("a", {"structured_outputs": {}}, "Use 'json_schema'"),
         ("a", {"temprature": 1}, "Use 'temperature'"),
     ],
 )

@@ -235,6 +235,7 @@ class SamplingParams:
 
 def params_for_each(prompts: int, params: object, options: Mapping[str, Any]) -> list[SamplingParams]:
     """One SamplingParams for each prompt, with the keyword options laid over it."""
+    check_keywords(options, [*keywords_of(SamplingParams), "adapter"])  # the calls' own, for the hint
     if params is None or isinstance(params, SamplingParams):
         return [replace(params or SamplingParams(), **options)] * prompts
     if not isinstance(params, Sequence) or not all(isinstance(each, SamplingParams) for each in params):
