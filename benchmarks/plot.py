@@ -48,7 +48,10 @@ def draw(ratios):
         )
         panel.spines[["top", "right"]].set_visible(False)
     panels[0].legend(panels[0].containers[0], COLOURS, frameon=False)
-    figure.supxlabel("Speed of shardwise relative to the other tool, on two CPU cores (1 is a tie)", fontsize=10)
+    figure.supxlabel(
+        "Speed of shardwise relative to the other tool, on two CPU cores (1 is a tie; int4 on Zen 5, others on Zen 3)",
+        fontsize=10,
+    )
     return figure
 
 
