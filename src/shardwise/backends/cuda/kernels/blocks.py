@@ -1,34 +1,30 @@
 """Reading the blocks of a quantized `Weight`. Its KIND is a QuantFormat's, whose traits give the constants here."""
 
+from typing import Any
+
 import triton
 import triton.language as tl
 
 from shardwise.backends.cuda.kernels.numerics import from_fp4, from_fp8, plus_2_23
-from shardwise.quantization.formats.registry import FORMATS
 
 
 @triton.constexpr_function
-def _bits(kind: str) -> int:
-    return FORMATS[kind].bits
+def _trait(kind: str, name: str) -> Any:
+    from shardwise.quantization.formats.registry import FORMATS  # Triton refuses a global that it cannot hash
 
-
-@triton.constexpr_function
-def _zero_point(kind: str) -> int:
-    return FORMATS[kind].zero_point
+    return getattr(FORMATS[kind], name)
 
 
 @triton.constexpr_function
 def _scale_codes(kind: str) -> str:
-    codes = FORMATS[kind].scale_codes
+    codes = _trait(kind, "scale_codes")
     return codes.name if codes else ""
 
 
 @triton.constexpr_function
 def _four_levels(kind: str, index: int) -> int:
     """Of a table of integers, as the bytes of a signed word, each with 128 added."""
-    values = FORMATS[kind].values
-    assert values is not None
-    return int((values + 128).astype("uint8").view("int32")[index])
+    return int((_trait(kind, "values") + 128).astype("uint8").view("int32")[index])
 
 
 @triton.jit
@@ -88,7 +84,7 @@ def load_blocks(
     """Levels [rows, K / 32, 32] and scales [rows or 1, K / 32 or 1], from input `start` on."""
     own = start // 32 + tl.arange(0, K // 32)[None, :]
     blocks, held = rows[:, None] * (depth // 32) + own, own < depth // 32
-    BITS: tl.constexpr = _bits(KIND)
+    BITS: tl.constexpr = _trait(KIND, "bits")
     LOW: tl.constexpr = 8 if BITS == 8 else 4 if BITS >= 4 else 2
     SCALES: tl.constexpr = _scale_codes(KIND)
     starts = weight.items + shift[0] + blocks * (4 * BITS)
@@ -104,7 +100,7 @@ def load_blocks(
     elif weight.zeros is not None:
         levels = plus_2_23(codes) - plus_2_23(tl.load(weight.zeros + shift[2] + blocks, held, 0))[:, :, None]
     else:
-        levels = plus_2_23(codes) - (8388608.0 + _zero_point(KIND))
+        levels = plus_2_23(codes) - (8388608.0 + _trait(KIND, "zero_point"))
     scales = tl.load(weight.scales + shift[1] + blocks, held, 0)
     if SCALES == "e8m0":
         scales = (scales.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
