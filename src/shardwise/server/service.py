@@ -43,7 +43,7 @@ class Service:
 
     @property
     def state(self) -> str:
-        if self.refusal:
+        if self.refusal or self.fault():
             return "failed" if self.is_lost else "restarting"
         return "loaded" if self.model else "loading" if self.loading else "unloaded"
 
