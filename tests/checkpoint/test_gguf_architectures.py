@@ -82,7 +82,7 @@ def test_blocks_that_cannot_be_kept_become_int8_with_a_notice(case, changes, nam
     tensor, expected = opened(write(tmp_path / "model.gguf", metadata, tensors))[1][name], model.state_dict()[name]
     assert tensor.dtype == "int8"
     np.testing.assert_allclose(tensor.read(whole(tensor.shape)), expected, atol=float(expected.abs().max()) / 150)
-    assert "Q4_0 tensors of model.gguf become int8" in caplog.text
+    assert "Tensors of model.gguf that are Q4_0 become int8" in caplog.text
 
 
 @pytest.mark.parametrize(
