@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, Any
 from shardwise.autoshard.api import load
 from shardwise.autoshard.handle.handle import client_of
 from shardwise.checkpoint.source import ModelSource
-from shardwise.config import LoadArguments, Options
+from shardwise.config import Options
 from shardwise.declarations import keywords_of
-from shardwise.distributed.caller.local_pool import Rank
 from shardwise.errors import InvalidArgument, ShardwiseError, check_integer, check_keywords, warn
 from shardwise.frontend.inputs.prompts import name_of
+from shardwise.frontend.loaded_model import LoadedModel, load_arguments
 from shardwise.frontend.pooling.call_options import CallOptions
 from shardwise.frontend.pooling.inputs import InputReader, Reading, Texts, Tokens
 from shardwise.frontend.pooling.outputs import Score
@@ -27,16 +27,14 @@ _OWN_OPTIONS = ("max_context", "tokenizer", "subfolder", "task")  # the source's
 _PROMPTS_BY_SIDE = {"document": ("document", "passage", "corpus")}
 
 
-class PoolingModel(ABC):
+class PoolingModel(LoadedModel, ABC):
     """Takes LLM's options. Any thread may call it."""
 
     purpose: str  # for messages
 
     def __init__(self, model: object, **options: Any) -> None:
         check_keywords(options, keywords_of(Options))
-        for_load = {name: value for name, value in options.items() if name not in _OWN_OPTIONS}
-        for name in (name for name in for_load if name not in keywords_of(LoadArguments)):
-            raise InvalidArgument(f"{name} is for generating text, and {model} is for {self.purpose}. Leave it out.")
+        for_load = load_arguments(options, _OWN_OPTIONS, f"{model} is for {self.purpose}")
         checked = Options(**options)
         from shardwise.frontend.pooling.runner import PoolingRunner  # late, since these import torch
         from shardwise.frontend.pooling.sentence_files import read_pipeline
@@ -59,17 +57,6 @@ class PoolingModel(ABC):
             self._runner = PoolingRunner(self._model, self._pipeline, sample)
             self._width = self._runner.run([Tokens(sample)]).shape[1]
             on_failure.pop_all()
-
-    @property
-    def ranks(self) -> list[Rank]:
-        return list(self._model.ranks)
-
-    def check_open(self) -> None:
-        """Raises RankFailed if a rank has died, and Closed after `close`."""
-        client_of(self._model).session.check_open()
-
-    def close(self) -> None:
-        self._model.close()
 
     def score(self, queries: object, documents: object, options: CallOptions) -> list[Score]:
         """One query goes with every document, or else each with the document in its place."""

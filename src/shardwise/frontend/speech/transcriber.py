@@ -10,11 +10,9 @@ from typing import Any
 import numpy as np
 
 from shardwise.autoshard.api import load
-from shardwise.autoshard.handle.handle import client_of
-from shardwise.config import LoadArguments, Options
-from shardwise.declarations import keywords_of
-from shardwise.distributed.caller.local_pool import Rank
+from shardwise.config import Options
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
+from shardwise.frontend.loaded_model import LoadedModel, load_arguments
 from shardwise.frontend.speech.decoding import Sampler, log_softmax, split_at_timestamps
 from shardwise.planning.sources import model_source, read_tokenizer
 from shardwise.tensors.dtypes import Array
@@ -51,16 +49,14 @@ class Job:
     cancelled: Event | None = None
 
 
-class Transcriber:
+class Transcriber(LoadedModel):
     """Takes LLM's options. Any thread may call it."""
 
     def __init__(self, model: str, **options: Any) -> None:
         from transformers import WhisperFeatureExtractor
         from transformers.models.whisper.tokenization_whisper import LANGUAGES
 
-        for_load = {name: value for name, value in options.items() if name not in ("tokenizer", "subfolder", "task")}
-        for name in (name for name in for_load if name not in keywords_of(LoadArguments)):
-            raise InvalidArgument(f"{name} is for generating text, and {model} transcribes speech. Leave it out.")
+        for_load = load_arguments(options, ("tokenizer", "subfolder", "task"), f"{model} transcribes speech")
         source = model_source(model, checked := Options(**options))
         config = source.read_config(dict(checked.config_overrides or {}))
         self._tokenizer, self.max_context = read_tokenizer(source, config, checked), config.max_target_positions
@@ -77,17 +73,6 @@ class Transcriber:
             self._language_ids = {name.strip("<|>"): token for name, token in tokens.items()}
             self.languages = {code: LANGUAGES.get(code, code) for code in self._language_ids}  # their English names
             on_failure.pop_all()
-
-    @property
-    def ranks(self) -> list[Rank]:
-        return list(self._model.ranks)
-
-    def check_open(self) -> None:
-        """Raises RankFailed if a rank has died, and Closed after `close`."""
-        client_of(self._model).session.check_open()
-
-    def close(self) -> None:
-        self._model.close()
 
     def language_code(self, given: str) -> str | None:
         """From a code, a locale such as en-US, or a name. None if the model lacks it."""
