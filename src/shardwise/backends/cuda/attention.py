@@ -63,7 +63,7 @@ class NormWeights(NamedTuple):
 class _Rotation(NamedTuple):
     partners: Tensor  # of each dimension; itself, if it is not rotated
     frequencies: Tensor  # [short and long sequences, head_dim]
-    axes: Tensor | None  # of each dimension
+    axes: Tensor  # of each dimension; -1 for the token's position
     scale: float
     short_length: int
 
@@ -188,6 +188,6 @@ def rotation_of(gpu: CudaDevice, rotary: Rotary, dim: int) -> _Rotation | None:
     partners[first], partners[second] = second, first
     frequencies[:, first] = frequencies[:, second] = [rotary.frequencies, rotary.long_frequencies or rotary.frequencies]
     axes = np.zeros(dim, np.int32)
-    axes[first] = axes[second] = rotary.axes or 0
-    tables = (gpu.tensor(partners), gpu.tensor(frequencies), gpu.tensor(axes) if rotary.axes else None)
+    axes[first] = axes[second] = rotary.axes or -1
+    tables = (gpu.tensor(partners), gpu.tensor(frequencies), gpu.tensor(axes))
     return _Rotation(*tables, float(rotary.scale), rotary.short_length)

@@ -40,10 +40,10 @@ def rotated(
             partner = scale_and_shift((partner - mean) * inverse, norm, partners, held)
         is_long = tl.load(tokens.lengths + token) > rotation.short_length
         frequencies = tl.load(rotation.frequencies + is_long.to(tl.int32) * DIM + columns, held, 0.0)
-        if rotation.axes is not None and tokens.coordinates is not None:
-            position = tl.load(tokens.coordinates + token * 3 + tl.load(rotation.axes + columns, held, 0))
-        else:
-            position = tl.load(tokens.positions + token)
+        position = tl.load(tokens.positions + token)
+        if tokens.coordinates is not None:
+            axes = tl.load(rotation.axes + columns, held, -1)
+            position = tl.where(axes < 0, position, tl.load(tokens.coordinates + token * 3 + axes, axes >= 0, 0))
         angles = position.to(tl.float32) * frequencies
         turned = x * tl.cos(angles) + partner * tl.where(partners > columns, -1.0, 1.0) * tl.sin(angles)
         x = tl.where(partners == columns, x, turned * rotation.scale)
