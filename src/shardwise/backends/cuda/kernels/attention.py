@@ -7,6 +7,7 @@ import triton
 import triton.language as tl
 
 from shardwise.backends.cuda.kernels.numerics import dot, from_fp8, narrow, plus_2_23, put, tanh, to_fp8, to_int8
+from shardwise.backends.cuda.kernels.overlap import overlapped, wait_for_inputs
 from shardwise.backends.cuda.kernels.positions import index_of, kept_slot, position_of
 from shardwise.backends.cuda.kernels.rows import scale_and_shift, spread
 from shardwise.backends.interface import BLOCK_TOKENS
@@ -84,6 +85,7 @@ def store_vectors(
         tl.store(places, to_int8(x) if KIND == "int8" else to_fp8(x), mask)
 
 
+@overlapped
 @triton.jit
 def rotate_and_store(
     qkv: tl.tensor,
@@ -109,6 +111,7 @@ def rotate_and_store(
     H: tl.constexpr,
 ) -> None:
     """H of a token's query heads, or in the later programs, H of its KV heads."""
+    wait_for_inputs()
     token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * H
     row, columns = qkv + token * (heads + 2 * kv_heads) * DIM, tl.arange(0, D)[None, :]
     if first < heads:
@@ -194,6 +197,7 @@ def divisor_of(
     return divisor
 
 
+@overlapped
 @triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["log_masses"])
 def attend(
     queries: tl.tensor,
@@ -233,6 +237,7 @@ def attend(
     the runs of T tokens within a tile, or with `partial`, the parts of a single token's context.
     `image_ends`, `forks` and `spans` are a Batch's. Only single tokens have forks. ALIGNED is for the window.
     """
+    wait_for_inputs()
     group, tile, part = groups + tl.program_id(0) * 3, tiles + tl.program_id(1) * 2, tl.program_id(2)
     skipped = part * T if partial is None else 0
     first, count = tl.load(tile) + skipped, tl.minimum(tl.load(tile + 1) - skipped, T)
@@ -315,6 +320,7 @@ def attend(
             tl.store(partial.mixed + entries[:, None] * DIM + columns, mixed, mask)
 
 
+@overlapped
 @triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["log_masses"])
 def merge(
     partial: tl.tuple,
@@ -329,6 +335,7 @@ def merge(
     SPLITS: tl.constexpr,
 ) -> None:
     """Joins the parts of one token's context, for one head."""
+    wait_for_inputs()
     head, tile, parts, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, SPLITS), tl.arange(0, D)
     entries, held = (tile * heads + head) * splits + parts, parts < splits
     peaks = tl.load(partial.peaks + entries, held, _LOWEST)

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from shardwise.backends.cuda.kernels.activations import activate
 from shardwise.backends.cuda.kernels.numerics import put
+from shardwise.backends.cuda.kernels.overlap import overlapped, wait_for_inputs
 
 
 @triton.jit
@@ -22,6 +23,7 @@ def _inputs(
     return own + tl.load(newest + tokens * channels, held & (tokens < 0) & (tokens >= oldest), 0.0)
 
 
+@overlapped
 @triton.jit
 def convolve(
     x: tl.tensor,
@@ -41,6 +43,7 @@ def convolve(
     N: tl.constexpr,
 ) -> None:
     """One sequence's N channels, T tokens at a time. HISTORY is TAPS - 1, rounded up to a power of two."""
+    wait_for_inputs()
     columns = (tl.program_id(1) * N + tl.arange(0, N))[None, :]
     held, first = columns < channels, tl.load(sequences + 2 * tl.program_id(0))
     for index in range(first, first + tl.load(sequences + 2 * tl.program_id(0) + 1)):

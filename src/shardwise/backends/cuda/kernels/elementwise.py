@@ -5,8 +5,10 @@ import triton.language as tl
 
 from shardwise.backends.cuda.kernels.activations import activate
 from shardwise.backends.cuda.kernels.numerics import put
+from shardwise.backends.cuda.kernels.overlap import overlapped, wait_for_inputs
 
 
+@overlapped
 @triton.jit
 def multiply(
     x: tl.tensor,
@@ -18,6 +20,7 @@ def multiply(
     IS_BY_ROW: tl.constexpr,
     N: tl.constexpr,
 ) -> None:
+    wait_for_inputs()
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * N + tl.arange(0, N)
     places, held = token * width + columns, columns < width
     gates = tl.load(gate + (token + 0 * columns if IS_BY_ROW else places), held, 0.0).to(tl.float32)
@@ -34,12 +37,15 @@ def _squares(row: tl.tensor, group: tl.tensor, N: tl.constexpr) -> tl.tensor:
     return tl.sum(sums)
 
 
+@overlapped
 @triton.jit
 def group_squares(x: tl.tensor, groups: tl.tensor, sums: tl.tensor, width: tl.tensor, N: tl.constexpr) -> None:
+    wait_for_inputs()
     token, index = tl.program_id(0).to(tl.int64), tl.program_id(1)
     tl.store(sums + token * tl.num_programs(1) + index, _squares(x + token * width, groups + 5 * index, N))
 
 
+@overlapped
 @triton.jit
 def group_norm(
     x: tl.tensor,
@@ -52,6 +58,7 @@ def group_norm(
     N: tl.constexpr,
 ) -> None:
     """`sums` is None if this rank has whole groups."""
+    wait_for_inputs()
     token, index = tl.program_id(0).to(tl.int64), tl.program_id(1)
     group, first = groups + 5 * index, token * width
     total = _squares(x + first, group, N) if sums is None else tl.load(sums + token * tl.num_programs(1) + index)

@@ -15,6 +15,7 @@ from shardwise.backends.cuda.kernels.attention import (
     store_vectors,
 )
 from shardwise.backends.cuda.kernels.numerics import dot, narrow, put
+from shardwise.backends.cuda.kernels.overlap import overlapped, wait_for_inputs
 from shardwise.backends.cuda.kernels.positions import index_of, kept_slot, position_of
 from shardwise.backends.interface import BLOCK_TOKENS
 
@@ -22,6 +23,7 @@ _PAGE = tl.constexpr(BLOCK_TOKENS)
 _LOWEST = tl.constexpr(-1e30)  # a running maximum starts here, since minus infinity less itself is NaN
 
 
+@overlapped
 @triton.jit
 def rotate_and_store_latent(
     queries: tl.tensor,
@@ -47,6 +49,7 @@ def rotate_and_store_latent(
     H: tl.constexpr,
 ) -> None:
     """The last DIM columns of H query heads, to the same place in `out`. The last program stores a token's vectors."""
+    wait_for_inputs()
     token, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * H
     if first < heads:
         own, columns = first + tl.arange(0, H)[:, None], tl.arange(0, D)[None, :]
@@ -111,6 +114,7 @@ def _slots_at(
     return tl.where(held, slots, -1)
 
 
+@overlapped
 @triton.jit(do_not_specialize=["splits"], do_not_specialize_on_alignment=["log_masses"])
 def attend_latent(
     queries: tl.tensor,
@@ -142,6 +146,7 @@ def attend_latent(
 
     `selection` has `chosen` slots for each token, or -1s.
     """
+    wait_for_inputs()
     head, token, part = tl.program_id(0) * H + tl.arange(0, H), tl.program_id(1), tl.program_id(2)
     entries, wanted = token.to(tl.int64) * heads + head, head < heads
     starts = queries + entries[:, None] * (LATENT + DIM)
@@ -182,6 +187,7 @@ def attend_latent(
         tl.store(partial.mixed + entries[:, None] * LATENT + columns, mixed, mask)
 
 
+@overlapped
 @triton.jit(do_not_specialize=["first", "width"])
 def score_keys(
     queries: tl.tensor,
@@ -205,6 +211,7 @@ def score_keys(
     N: tl.constexpr,
 ) -> None:
     """The indexer's scores of N places of one token's context, and in `found` their slots. H covers all the heads."""
+    wait_for_inputs()
     start, token = tl.program_id(0) * N, first + tl.program_id(1)
     places = start + tl.arange(0, N)
     count, fork = _visited(token, tokens, forks, spans, SPANS, RANK, RANKS)

@@ -6,6 +6,7 @@ import triton.language as tl
 from shardwise.backends.cuda.kernels.activations import activate, gated
 from shardwise.backends.cuda.kernels.blocks import load_blocks
 from shardwise.backends.cuda.kernels.numerics import dot, narrow, put
+from shardwise.backends.cuda.kernels.overlap import overlapped, wait_for_inputs
 
 
 @triton.jit
@@ -81,6 +82,7 @@ def _product(
     return result
 
 
+@overlapped
 @triton.jit(do_not_specialize=["tokens"])
 def linear(
     x: tl.tensor,
@@ -101,6 +103,7 @@ def linear(
     K: tl.constexpr,
 ) -> None:
     """M tokens by N outputs. With `routes`, out has a row for each choice of an expert that a token made."""
+    wait_for_inputs()
     chosen, expert, count = tl.program_id(1) * M + tl.arange(0, M), tl.program_id(2), tokens
     if routes is not None:
         if M == 1:
@@ -127,6 +130,7 @@ def linear(
         put(places, result, wanted[None, :] & (own < outputs)[:, None])
 
 
+@overlapped
 @triton.jit
 def epilogue(
     products: tl.tensor,
@@ -139,6 +143,7 @@ def epilogue(
     N: tl.constexpr,
 ) -> None:
     """What `linear` does after its products, in place, for those of cuBLAS."""
+    wait_for_inputs()
     own = tl.program_id(1) * N + tl.arange(0, N)
     places, held = tl.program_id(0).to(tl.int64) * outputs + own, own < outputs
     result = tl.load(products + places, held, 0.0).to(tl.float32)
@@ -154,6 +159,7 @@ def epilogue(
     put(products + places, result, held)
 
 
+@overlapped
 @triton.jit(do_not_specialize=["first"])
 def look_up(
     ids: tl.tensor,
@@ -168,6 +174,7 @@ def look_up(
     K: tl.constexpr,
 ) -> None:
     """Rows `ids - first`, or zeros for those not held. Without ids, the rows from `first` on."""
+    wait_for_inputs()
     token, start = tl.program_id(0) + tl.arange(0, 1), tl.program_id(1) * K
     if ids is None:
         row = token + first

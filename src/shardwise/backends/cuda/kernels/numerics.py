@@ -4,13 +4,13 @@ import triton
 import triton.language as tl
 
 # The interpreter truncates to bfloat16, and multiplies its raw bits.
-_INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
+INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
 
 
 @triton.jit
 def narrow(x: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
     """From float32, to nearest even."""
-    if _INTERPRETED and tl.bfloat16 == DTYPE:
+    if INTERPRETED and tl.bfloat16 == DTYPE:
         bits = x.to(tl.uint32, bitcast=True)
         return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).to(tl.uint16).to(DTYPE, bitcast=True)
     else:
@@ -24,7 +24,7 @@ def put(places: tl.tensor, x: tl.tensor, mask: tl.tensor) -> None:
 
 @triton.jit
 def dot(a: tl.tensor, b: tl.tensor, total: tl.tensor) -> tl.tensor:
-    if _INTERPRETED:
+    if INTERPRETED:
         a, b = a.to(tl.float32), b.to(tl.float32)
     if a.dtype == tl.float32:
         return tl.dot(a, b, total, input_precision="ieee")  # the default keeps only 10 bits

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from shardwise.backends.cuda.kernels.numerics import put
+from shardwise.backends.cuda.kernels.overlap import overlapped, wait_for_inputs
 from shardwise.backends.interface import UNIT_EPSILON
 
 _UNIT_EPSILON = tl.constexpr(UNIT_EPSILON)
@@ -110,6 +111,7 @@ def _write(
     )
 
 
+@overlapped
 @triton.jit
 def recur(
     inputs: tl.tuple,
@@ -124,6 +126,7 @@ def recur(
     PRECISION: tl.constexpr,
 ) -> None:
     """By sequence, head and V columns. Long segments go in runs of T tokens, unless T is 1."""
+    wait_for_inputs()
     head, heads = tl.program_id(1), tl.num_programs(1)
     dims, columns = tl.arange(0, K)[:, None], tl.program_id(2) * V + tl.arange(0, V)[None, :]
     places = (head * layer.key_dim + dims) * layer.value_dim + columns

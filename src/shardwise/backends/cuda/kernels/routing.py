@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from shardwise.backends.cuda.kernels.numerics import put
+from shardwise.backends.cuda.kernels.overlap import overlapped, wait_for_inputs
 
 
 @triton.jit
@@ -25,6 +26,7 @@ def _two_best(keys: tl.tensor) -> tl.tensor:
     return best + tl.where(tl.sum((keys == best).to(tl.int32), 1, keep_dims=True) > 1, best, below)
 
 
+@overlapped
 @triton.jit
 def route(
     logits: tl.tensor,
@@ -44,6 +46,7 @@ def route(
     GROUP_SIZE: tl.constexpr,
 ) -> None:
     """A token's best experts and their weights. A NaN is chosen first, so that it shows in the result."""
+    wait_for_inputs()
     token, size = tl.program_id(0), experts // groups
     group, member = tl.arange(0, GROUPS)[:, None], tl.arange(0, GROUP_SIZE)[None, :]
     each, held = group * size + member, (group < groups) & (member < size)
@@ -67,9 +70,11 @@ def route(
     tl.store(weights + token * CHOSEN + turns, scores * scale, turns >= 0)
 
 
+@overlapped
 @triton.jit(do_not_specialize=["tokens"])
 def list_choices(routes: tl.tuple, tokens: tl.tensor, CHOSEN: tl.constexpr, N: tl.constexpr) -> None:
     """The choices that fell on one expert, in order."""
+    wait_for_inputs()
     expert, count = tl.program_id(0), 0
     for start in range(0, tokens * CHOSEN, N):
         each = start + tl.arange(0, N)
@@ -79,6 +84,7 @@ def list_choices(routes: tl.tuple, tokens: tl.tensor, CHOSEN: tl.constexpr, N: t
     tl.store(routes.counts + expert, count)
 
 
+@overlapped
 @triton.jit
 def mix(
     results: tl.tensor,
@@ -91,6 +97,7 @@ def mix(
     N: tl.constexpr,
 ) -> None:
     """`is_held` is 1 or 0 by expert, or None if all are. The others' results were never written."""
+    wait_for_inputs()
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * N + tl.arange(0, N)
     total = tl.zeros((N,), tl.float32)
     for turn in range(CHOSEN):

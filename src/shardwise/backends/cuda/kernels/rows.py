@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 
 from shardwise.backends.cuda.kernels.numerics import put
+from shardwise.backends.cuda.kernels.overlap import overlapped, wait_for_inputs
 
 
 @triton.jit
@@ -23,6 +24,7 @@ def scale_and_shift(x: tl.tensor, norm: tl.tuple, columns: tl.tensor, held: tl.t
     return x
 
 
+@overlapped
 @triton.jit
 def add_norm(
     a: tl.tensor,
@@ -35,6 +37,7 @@ def add_norm(
     WIDTH: tl.constexpr,
 ) -> None:
     """Norms `a`, or else `a + b`, which it also keeps in `total`."""
+    wait_for_inputs()
     columns = tl.arange(0, WIDTH)[None, :]
     places, held = tl.program_id(0).to(tl.int64) * width + columns, columns < width
     x = tl.load(a + places, held, 0.0).to(tl.float32)

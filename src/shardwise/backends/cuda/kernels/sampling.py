@@ -3,6 +3,8 @@
 import triton
 import triton.language as tl
 
+from shardwise.backends.cuda.kernels.overlap import overlapped, wait_for_inputs
+
 
 @triton.jit
 def _load_scores(scores: tl.tensor, width: tl.tensor, N: tl.constexpr) -> tl.tuple:
@@ -40,11 +42,13 @@ def _gumbel(ids: tl.tensor, low_key: tl.tensor, high_key: tl.tensor) -> tl.tenso
     return -tl.log(tl.where(rest < 1 / 16, series, -tl.log(uniform)))
 
 
+@overlapped
 @triton.jit
 def adjust(
     logits: tl.tensor, out: tl.tensor, picks: tl.tuple, history: tl.tuple, width: tl.tensor, N: tl.constexpr
 ) -> None:
     """Adds the bias, and applies the penalties."""
+    wait_for_inputs()
     row = tl.program_id(0)
     own, scores = _load_scores(logits, width, N)
     slot = tl.load(picks.slot + row).to(tl.int64)
@@ -57,6 +61,7 @@ def adjust(
     tl.store(out + row.to(tl.int64) * width + own, scores - tl.where(counts > 0, penalties, 0.0), own < width)
 
 
+@overlapped
 @triton.jit(do_not_specialize=["shift"])
 def weigh(
     scores: tl.tensor,
@@ -71,6 +76,7 @@ def weigh(
     N: tl.constexpr,
 ) -> None:
     """For each value of the floor's next four bits: the count of scores that reach it, or with `peaks` their mass."""
+    wait_for_inputs()
     row, digits = tl.program_id(0), tl.arange(0, 16)
     own, values = _load_allowed(scores, bars, width, N)
     keys, weights = _in_order(values), (own < width).to(tl.float32)
@@ -83,14 +89,17 @@ def weigh(
     tl.store(out + (row * tl.num_programs(1) + tl.program_id(1)) * 16 + digits, sums)
 
 
+@overlapped
 @triton.jit(do_not_specialize=["shift"])
 def raise_floor(sums: tl.tensor, floors: tl.tensor, needed: tl.tensor, shift: tl.tensor) -> None:
     """By the largest digit that still leaves what is needed."""
+    wait_for_inputs()
     row, digits = tl.program_id(0), tl.arange(0, 16)
     digit = tl.max(tl.where(tl.load(sums + row * 16 + digits) >= tl.load(needed + row), digits, 0))
     tl.store(floors + row, tl.load(floors + row) + (digit << shift))
 
 
+@overlapped
 @triton.jit
 def offer(
     scores: tl.tensor,
@@ -106,6 +115,7 @@ def offer(
     N: tl.constexpr,
 ) -> None:
     """The best score with its noise, and its token. An infinite score reports broken logits."""
+    wait_for_inputs()
     row = tl.program_id(0)
     own, values = _load_allowed(scores, bars, width, N)
     is_broken = tl.min((values < float("inf")).to(tl.int32)) == 0
@@ -123,6 +133,7 @@ def offer(
     tl.store(place + 1, (first_id + tl.min(tl.where(values == best, own, width))).to(tl.float32))
 
 
+@overlapped
 @triton.jit
 def accept(
     offers: tl.tensor,
@@ -135,6 +146,7 @@ def accept(
     TILES: tl.constexpr,
 ) -> None:
     """The best offer of all the ranks, and of equals the lowest id. It is -1 if there is no finite one."""
+    wait_for_inputs()
     row, each = tl.program_id(0), tl.arange(0, TILES)
     scores = tl.load(offers + (row * tiles + each) * 2, each < tiles, -float("inf"))
     ids, best = tl.load(offers + (row * tiles + each) * 2 + 1, each < tiles, 0.0), tl.max(scores)

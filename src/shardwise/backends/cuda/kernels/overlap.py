@@ -1,0 +1,49 @@
+"""Programmatic dependent launch: from sm_90 on, a kernel starts while those before it still run.
+
+A kernel marked `@overlapped` must call `wait_for_inputs` in every program, before it stores anything and before it
+loads what an earlier kernel of the step may have written.
+"""
+
+from functools import cache
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra import cuda
+from triton.language.target_info import cuda_capability_geq
+
+from shardwise.backends.cuda.kernels.numerics import INTERPRETED
+
+# One thread asks for the whole range.
+_PREFETCH = tl.constexpr("""{
+.reg .pred first;
+mov.u32 $0, %tid.x;
+setp.eq.u32 first, $0, 0;
+@first cp.async.bulk.prefetch.L2.global [$1], $2;
+}""")
+
+
+@cache
+def _overlaps() -> bool:
+    return not INTERPRETED and bool(cuda_capability_geq(9))
+
+
+def overlapped(kernel: Any) -> Any:
+    return triton.heuristics({"launch_pdl": lambda _: _overlaps()})(kernel)
+
+
+@triton.jit
+def wait_for_inputs() -> None:
+    if not INTERPRETED and cuda_capability_geq(9):
+        cuda.gdc_launch_dependents()
+        cuda.gdc_wait()
+
+
+@triton.jit
+def prefetch(start: tl.tensor, stop: tl.tensor) -> None:
+    """Into the L2 cache, which is safe before `wait_for_inputs`."""
+    if not INTERPRETED and cuda_capability_geq(9):
+        first = start.to(tl.int64) & -16
+        size = (stop.to(tl.int64) - first).to(tl.int32) & -16
+        if size > 0:
+            tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [first, size], tl.int32, False, 1)
