@@ -6,6 +6,7 @@ from shardwise.models.shard_plan import DecoderPlan
 from shardwise.models.spec import ModelSpec
 from shardwise.quantization.codes import QuantFormat
 from shardwise.quantization.input_scales import InputScales
+from shardwise.quantization.random_matrices import rounded_from_pools
 from shardwise.quantization.schemes import check_scheme, head_format, layer_format, table_format
 from shardwise.quantization.tensors import QuantizedTensor, RoundedTensor
 from shardwise.tensors.sources import TensorSource
@@ -43,7 +44,7 @@ def quantized(
     if spec.head_weight in scaled and (norm := _head_norm(spec)):
         scales[spec.head_weight] = InputScales.of_norm(tensors[norm[0]], norm[1])
     rounded = {name: RoundedTensor(each, quant_formats[name].kind, scales.get(name)) for name, each in matrices.items()}
-    return dict(tensors) | rounded
+    return dict(tensors) | rounded | rounded_from_pools(rounded)
 
 
 def shapes_read(spec: ModelSpec, plan: DecoderPlan) -> dict[str, tuple[int, ...]]:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Protocol
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from shardwise.errors import ShardwiseError
 from shardwise.sharding.ranges import Ranges, runs_of, total_length
@@ -58,7 +59,8 @@ def row_runs(rows: Ranges, width: int, source: object = None) -> Iterator[range]
     while hasattr(source, "source"):  # a view
         source = source.source
     is_by_columns = isinstance(source, StoredTensor) and source.strides[:1] < source.strides[1:2]
-    step = max(16, _PIECE_ITEMS * (32 if is_by_columns else 1) // max(1, width) // 16 * 16)
+    pieces = 32 if is_by_columns else 4 if isinstance(source, RandomTensor) else 1  # its reads cost mostly Python
+    step = max(16, _PIECE_ITEMS * pieces // max(1, width) // 16 * 16)
     return (run[start : start + step] for run in rows for start in range(0, len(run), step))
 
 
@@ -192,14 +194,21 @@ class RandomTensor:
 
     def read(self, selection: Sequence[Ranges]) -> Array:
         *outer, columns = selection or whole([1])
-        width = self.shape[-1] if self.shape else 1
-        stretches = np.lib.stride_tricks.sliding_window_view(self.pool, width)
-        rows = np.zeros(1, np.int64)
+        values = stretches_of(self.pool, self.starts(outer), columns)
+        return values.reshape([total_length(ranges) for ranges in selection])
+
+    def starts(self, outer: Sequence[Ranges]) -> Array:
+        """Of these rows, in the pool."""
+        rows, width = np.zeros(1, np.int64), self.shape[-1] if self.shape else 1
         for ranges, size in zip(outer, self.shape, strict=False):
             rows = np.add.outer(rows * size, indices_of(ranges)).ravel()
-        starts = (zlib.crc32(self.name.encode()) + rows * 2654435761) % len(stretches)
-        values = np.concatenate([stretches[starts, run.start : run.stop] for run in columns or [range(0)]], 1)
-        return values.reshape([total_length(ranges) for ranges in selection])
+        return (zlib.crc32(self.name.encode()) + rows * 2654435761) % (len(self.pool) - width + 1)
+
+
+def stretches_of(pool: Array, starts: Array, columns: Ranges) -> Array:
+    """A row for each start, with the items that lie `columns` after it."""
+    runs = [sliding_window_view(pool[run.start :], len(run))[starts] for run in columns or [range(0)]]
+    return runs[0] if len(runs) == 1 else np.concatenate(runs, 1)
 
 
 def same_values(first: ListedTensor, second: ListedTensor) -> bool:
