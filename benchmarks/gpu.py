@@ -1,133 +1,161 @@
 """Speed on one GPU, against its limits and transformers, and a projection for several. It needs no network.
 
-The parts of a round load and compile side by side. Once all are idle, they are timed one at a time.
+As many parts as the memory holds load and compile side by side. Once they are idle, they are timed one at a time, and
+the next ones start. A part that compiles for long goes on beside those, and is paused while any part is timed.
 """
 
 import argparse
 import contextlib
 import json
 import os
-import queue
 import signal
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 
-from gpu_parts import MARK, SCALES
+from gpu_parts import MARK, RANKS, parts_of
+from gpu_shapes import SCALES
 
-RANKS = (2, 4, 8)
-ROUNDS = {  # each with its share of the time. What a round holds fits in 80 GB.
-    "decode": (5, ["limits", "ours 8B", "ours 1B", "their_decode 8B", "their_decode 1B"]),
-    "mixed": (2.5, ["their_mixed"]),
-    "widths": (3, ["ours 8B int8", "ours 8B int4", *(f"ours {name} {n}" for name in ("8B", "70B") for n in RANKS)]),
-}
+ONLY_IF_NAMED = ("8B-reference", "transformers-mixed-compiled")
+THEIR_WAYS = ("padded", "continuous", "continuous with graphs")
 
 
-class Part:
-    def __init__(self, scale, name):
-        self.name, self._errors, self._figures = name, tempfile.TemporaryFile("w+"), queue.SimpleQueue()  # noqa: SIM115
-        command = [sys.executable, Path(__file__).with_name("gpu_parts.py"), scale, *name.split()]
+class Process:
+    """A part that is running."""
+
+    def __init__(self, scale, name, part, on_figure):
+        self.name, self.part, self.is_ready = name, part, False
+        self._errors, self._on_figure = tempfile.TemporaryFile("w+"), on_figure  # noqa: SIM115
+        command = [sys.executable, Path(__file__).with_name("gpu_parts.py"), scale, name]
         pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": self._errors}
         self._process = subprocess.Popen(command, text=True, start_new_session=True, **pipes)
-        threading.Thread(target=self._read, daemon=True).start()
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
 
-    def is_ready_by(self, deadline):
-        return self._next(deadline, "loading") is not None
+    @property
+    def is_loading(self):
+        return not self.is_ready and self._process.poll() is None
+
+    def send(self, number):
+        with contextlib.suppress(ProcessLookupError):
+            if self._process.poll() is None:
+                os.killpg(self._process.pid, number)
 
     def measure(self, deadline):
-        with contextlib.suppress(OSError):  # its death is reported below
+        with contextlib.suppress(OSError):  # its death is reported when it is ended
             print(file=self._process.stdin, flush=True)
-        while figure := self._next(deadline, "measuring"):
-            yield figure
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            self._process.wait(max(0, deadline - time.monotonic()))
 
     def end(self):
-        """Its ranks leave when it does."""
-        if self._process.poll() is None:
-            os.killpg(self._process.pid, signal.SIGKILL)
+        """Its ranks leave when it does. Returns whether all went well."""
+        status = self._process.poll()
+        self.send(signal.SIGKILL)
         self._process.wait()
+        self._reader.join(1)
+        self._errors.seek(0)
+        errors = self._errors.read()
+        if status != 0:
+            fault = f"{'failed' if status else 'ran out of time'} while {'measuring' if self.is_ready else 'loading'}"
+            print(f"{self.name} {fault}.\n{errors[-1500:]}".strip(), flush=True)
+        elif errors.strip() and not self.name.startswith("transformers"):  # such as the notice of a fall-back
+            print(f"{self.name} said: {errors[-600:].strip()}", flush=True)
+        return status == 0
 
     def _read(self):
         for line in self._process.stdout:
             if line.startswith(MARK):
-                self._figures.put(json.loads(line.removeprefix(MARK)))
-        self._figures.put(None)
-
-    def _next(self, deadline, stage):
-        """None once the part has ended."""
-        try:
-            if figure := self._figures.get(timeout=max(0, deadline - time.monotonic())):
-                return figure
-            fault = "failed" if self._process.wait(max(1, deadline - time.monotonic())) else None
-        except (queue.Empty, subprocess.TimeoutExpired):
-            fault = "ran out of time"
-        self.end()
-        if fault:
-            self._errors.seek(0)
-            print(f"{self.name} {fault} while {stage}.\n{self._errors.read()[-1500:]}".strip(), flush=True)
-        return None
+                name, value = json.loads(line.removeprefix(MARK))
+                self._on_figure(*((self.name, "ready") if name == "ready" else (name, value)))
+                self.is_ready |= name == "ready"
 
 
-def run_round(scale, names, seconds, figures):
-    start, parts = time.monotonic(), [Part(scale, name) for name in names]
+def run_parts(scale, waiting, room, at_once, seconds):
+    """The figures by name, and whether every part ended well."""
+    start, figures, running, ends = time.monotonic(), {}, [], []
+
+    def on_figure(name, value):
+        figures[name], shown = value, value if isinstance(value, str) else f"{value:,.1f}"
+        print(f"[{time.monotonic() - start:3.0f} s] {name}: {shown}\n", end="", flush=True)
+
     try:
-        loading = seconds * (0.75 if len(parts) > 1 else 0.5)
-        ready = [part for part in parts if part.is_ready_by(start + loading)]
-        for index, part in enumerate(ready):
-            later = len(ready) - index - 1
-            left = start + seconds - time.monotonic()
-            for name, value in part.measure(time.monotonic() + left / (1 + later / 3)):
-                figures[name] = value
-                print(f"  {name}: {value if isinstance(value, str) else f'{value:,.1f}'}", flush=True)
+        while (waiting or running) and (left := start + seconds - time.monotonic()) > 0:
+            for name, part in list(waiting.items()):
+                fits = sum(each.part.bytes for each in running) + part.bytes <= room and len(running) < at_once
+                if fits or not running:
+                    running.append(Process(scale, name, waiting.pop(name), on_figure))
+            # Whatever still loads when a quarter of the time is left gives way to those that are ready.
+            awaited, until = [each for each in running if not each.part.compiles_long], time.monotonic() + 0.75 * left
+            while time.monotonic() < until and (any if awaited else all)(
+                each.is_loading for each in awaited or running
+            ):
+                time.sleep(0.05)
+            is_late = time.monotonic() >= until
+            paused = [each for each in running if each.is_loading and each.part.compiles_long and not is_late]
+            for each in paused:
+                each.send(signal.SIGSTOP)
+            for each in sorted((each for each in running if each not in paused), key=lambda each: each.is_ready):
+                if each.is_ready:
+                    each.measure(start + seconds)
+                running.remove(each)
+                ends.append(each.end())
+            for each in paused:
+                each.send(signal.SIGCONT)
     finally:
-        for part in parts:
-            part.end()
+        ends += [each.end() for each in running]
+    if waiting:
+        print(f"No time was left for {', '.join(waiting)}.")
+    return figures, all(ends) and not waiting
 
 
 def targets(scale, figures):
     """Each row has what is compared, a function that gives it, and the least that it should be."""
 
-    def decode(name):
-        return figures[f"tokens/s, decode, {name}"]
+    def ratio(ours, theirs, what="decode of 1"):
+        return figures[f"{ours}, {what}"] / figures[f"{theirs}, {what}"]
 
     def of_bandwidth(name):
-        return decode(f"{name} bf16") * scale.shapes[name].streamed_bytes / figures["bytes/s of a copy"]
+        bandwidth = 1e9 * max(figures["GB/s of a copy"], figures["GB/s of a sum"])
+        return figures[f"{name}, decode of 1"] * scale.shapes[name].streamed_bytes / bandwidth
 
     def of_peak():
         flops_a_token = scale.shapes["8B"].prefill_flops(scale.prefill) / scale.prefill
-        return figures["tokens/s, prefill"] * flops_a_token / figures["FLOP/s of a GEMM"]
+        return figures["8B, prefill"] * flops_a_token / (1e12 * figures["TFLOP/s of a GEMM"])
 
     def over_their_best():
-        best = max(figures[f"tokens/s, mixed, transformers {way}"] for way in ("padded", "continuous"))
-        return figures["tokens/s, mixed"] / best
+        ways = [*THEIR_WAYS, "padded and compiled"]
+        needed = [way for way in THEIR_WAYS if f"transformers {way} failed" not in figures]
+        ways = [way for way in ways if way in needed or f"transformers {way}, mixed" in figures] or THEIR_WAYS
+        return min(ratio("8B", f"transformers {way}", "mixed") for way in ways)
 
-    return [
-        ("Decode, 8B, of the bandwidth", lambda: of_bandwidth("8B"), 0.8),
-        (
-            "Decode, 8B, over compiled transformers",
-            lambda: decode("8B bf16") / decode("8B, transformers compiled"),
-            1.2,
-        ),
-        ("Decode, 1B, of the bandwidth", lambda: of_bandwidth("1B"), 0.6),
-        ("Decode, 8B, int8 over bf16", lambda: decode("8B int8") / decode("8B bf16"), 1.5),
-        ("Decode, 8B, int4 over bf16", lambda: decode("8B int4") / decode("8B bf16"), 2.0),
-        (f"Prefill of {scale.prefill}, 8B, of the GEMM peak", of_peak, 0.65),
-        (f"{scale.requests} mixed requests, 8B, over transformers' best", over_their_best, 2.0),
-    ]
+    for name, least in [("8B", 0.8), ("1B", 0.6)]:
+        yield f"Decode, {name}, of the bandwidth", partial(of_bandwidth, name), least
+        yield f"Decode, {name}, over compiled transformers", partial(ratio, name, f"transformers {name} compiled"), 1.2
+    for width, least in [("int8", 1.5), ("int4", 2.0)]:
+        for batch in scale.batches:
+            measure = partial(ratio, f"8B-{width}", "8B", f"decode of {batch}")
+            yield f"Decode of {batch}, 8B, {width} over bf16", measure, least if batch == 1 else 1.0
+    for name, title in [("moe", "30B MoE"), ("hybrid", "4B hybrid")]:
+        yield f"Decode, {title}, of the bandwidth on its active weights", partial(of_bandwidth, name), 0.5
+    yield f"Prefill of {scale.prefill}, 8B, of the GEMM peak", of_peak, 0.65
+    yield f"{scale.requests} mixed requests, 8B, over transformers' best", over_their_best, 2.0
+    for name in ["1B", *["8B"] * ("8B-reference" in figures)]:
+        for title, what in [("Decode", "decode of 1"), ("Prefill", "prefill")]:
+            measure = partial(ratio, f"{name}-reference", f"transformers {name} eager", what)
+            yield f"{title}, {name}, the reference backend over eager transformers", measure, 1.0
 
 
 def show_targets(scale, figures):
     print(f"\n| On {figures.get('device', 'this device')} | Measured | Target | |\n|---|---|---|---|")
-    is_complete = True
     for title, measure, least in targets(scale, figures):
         try:
             print(f"| {title} | {(value := measure()):.2f} | {least} | {'met' if value >= least else 'MISSED'} |")
         except KeyError:
             print(f"| {title} | | {least} | not measured |")
-            is_complete = False
-    return is_complete
 
 
 def show_projection(scale, figures, all_reduce_us):
@@ -136,28 +164,35 @@ def show_projection(scale, figures, all_reduce_us):
     print("| Model | Ranks | One rank's step, ms | All-reduces, ms | Tokens/s |\n|---|---|---|---|---|")
     for name, ranks in ((name, ranks) for name in ("8B", "70B") for ranks in RANKS):
         share = scale.shapes[name].share(ranks)
-        if rate := figures.get(f"tokens/s, decode, {name} {ranks}"):
+        if rate := figures.get(f"{name}/{ranks}, decode of 1"):
             step = 1e3 / rate * share.streamed_bytes / scale.timed_share(name, ranks).streamed_bytes
             sums = (2 * share.layers + 2) * all_reduce_us / 1e3  # with the embedding's and the sampler's
             print(f"| {name} | {ranks} | {step:.2f} | {sums:.2f} | {1e3 / (step + sums):.0f} |")
 
 
 def main():
+    names = list(parts_of(SCALES["real"]))
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=540, help="the limit for all rounds together")
-    parser.add_argument("--rounds", nargs="+", choices=ROUNDS, default=list(ROUNDS))
+    parser.add_argument("parts", nargs="*", help=f"in this order. 8B/2 is one of two ranks. From: {' '.join(names)}")
+    parser.add_argument("--without", nargs="+", choices=names, default=[], metavar="PART", help="parts to leave out")
+    parser.add_argument("--seconds", type=float, default=540, help="the limit for all parts together")
+    parser.add_argument("--gb", type=float, default=80, help="the GPU memory that the parts may take at once")
     parser.add_argument("--all-reduce-us", type=float, default=10, help="the cost that the projection assumes")
     parser.add_argument("--tiny", action="store_true", help="tiny shapes on the CPU, to try this script")
     arguments = parser.parse_args()
-    scale, deadline, figures = "tiny" if arguments.tiny else "real", time.monotonic() + arguments.seconds, {}
-    for index, name in enumerate(arguments.rounds):
-        weights = [ROUNDS[each][0] for each in arguments.rounds[index:]]
-        seconds = (deadline - time.monotonic()) * weights[0] / sum(weights)
-        print(f"Round {name}, for at most {seconds:.0f} s", flush=True)
-        run_round(scale, ROUNDS[name][1], seconds, figures)
-    is_complete = show_targets(SCALES[scale], figures)
+    if unknown := set(arguments.parts) - set(names):
+        parser.error(f"there is no part {', '.join(unknown)}. They are: {' '.join(names)}")
+    os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))  # or a paused part would stay
+    scale = "tiny" if arguments.tiny else "real"
+    parts, chosen = parts_of(SCALES[scale]), arguments.parts or [name for name in names if name not in ONLY_IF_NAMED]
+    waiting = {name: parts[name] for name in chosen if name not in arguments.without}
+    print("Figures without a unit are tokens/s.", flush=True)
+    at_once = max(3, len(os.sched_getaffinity(0)) * 3 // 4)
+    figures, ended_well = run_parts(scale, waiting, arguments.gb * 1e9, at_once, arguments.seconds)
+    show_targets(SCALES[scale], figures)
     show_projection(SCALES[scale], figures, arguments.all_reduce_us)
-    sys.exit(0 if is_complete else 1)
+    sys.exit(0 if ended_well else 1)
 
 
 if __name__ == "__main__":

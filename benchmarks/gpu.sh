@@ -36,8 +36,8 @@ fi
 if [ "$part" != benchmark ]; then
   echo "== Tests, after $SECONDS s"
   timeout 90 "$python" -m shardwise doctor
-  end=$([ "$part" = tests ] && echo "$limit" || echo $((SECONDS + (limit - SECONDS) * 2 / 5)))
-  workers=$("$python" -c 'import xdist' 2> /dev/null && echo "-n 5")
+  end=$([ "$part" = tests ] && echo "$limit" || echo $((SECONDS + (limit - SECONDS) / 2)))
+  workers=$("$python" -c 'import os, xdist; print("-n", min(12, len(os.sched_getaffinity(0))))' 2> /dev/null)
   folders=(tests/gpu)
   [ -d tests/backends/cuda ] && folders+=(tests/backends/cuda)
   # shellcheck disable=SC2086

@@ -6,95 +6,19 @@ import statistics
 import sys
 import tempfile
 import time
-from dataclasses import dataclass, replace
+import traceback
+from collections.abc import Callable
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
+from typing import NamedTuple
+
+from gpu_shapes import SCALES
 
 MARK = "@figure "
-
-
-@dataclass(frozen=True)
-class Shape:
-    hidden: int
-    inner: int
-    layers: int
-    heads: int
-    kv_heads: int
-    head_dim: int
-    vocabulary: int = 128_256
-    tied: bool = False
-
-    def config(self):
-        return {
-            "model_type": "llama",
-            "architectures": ["LlamaForCausalLM"],
-            "dtype": "bfloat16",
-            "hidden_size": self.hidden,
-            "intermediate_size": self.inner,
-            "num_hidden_layers": self.layers,
-            "num_attention_heads": self.heads,
-            "num_key_value_heads": self.kv_heads,
-            "head_dim": self.head_dim,
-            "vocab_size": self.vocabulary,
-            "tie_word_embeddings": self.tied,
-            "max_position_embeddings": 4096,
-            "bos_token_id": None,
-            "eos_token_id": None,
-        }
-
-    def share(self, ranks):
-        """A model with the matrices of one rank."""
-        split = ("inner", "heads", "kv_heads", "vocabulary")
-        return replace(self, **{name: getattr(self, name) // ranks for name in split})
-
-    @property
-    def in_a_layer(self):
-        return self.hidden * (2 * (self.heads + self.kv_heads) * self.head_dim + 3 * self.inner)
-
-    @property
-    def streamed_bytes(self):
-        """What a decode step reads in bfloat16: all but the embedding table."""
-        return 2 * (self.layers * self.in_a_layer + self.vocabulary * self.hidden)
-
-    def prefill_flops(self, tokens):
-        """The last layer's MLP runs for one token only, and attention is causal."""
-        matrices = self.layers * self.in_a_layer - 3 * self.hidden * self.inner
-        return 2 * tokens * matrices + 2 * tokens**2 * self.heads * self.head_dim * self.layers
-
-
-@dataclass(frozen=True)
-class Scale:
-    device: str
-    shapes: dict[str, Shape]
-    new_tokens: int
-    prefill: int
-    requests: int
-    longest: int  # of a request's prompt, and of its output
-    copied_bytes: int
-    gemm: int
-    timed_layers: int  # of the 70B model, since half of it would fill a card
-
-    def timed_share(self, name, ranks):
-        share = self.shapes[name].share(ranks)
-        return replace(share, layers=self.timed_layers) if name == "70B" else share
-
-    def mixed(self, vocabulary, seed):
-        """Prompts and their numbers of new tokens. The lengths are the same for any seed."""
-        lengths, ids = random.Random(0), random.Random(seed)
-        pairs = [[lengths.randint(self.longest // 16, self.longest) for _ in "ab"] for _ in range(self.requests)]
-        return [ids.choices(range(vocabulary), k=length) for length, _ in pairs], [new for _, new in pairs]
-
-
-_TINY = Shape(64, 256, 2, 8, 8, 16, 512)
-_LLAMAS = {
-    "1B": Shape(2048, 8192, 16, 32, 8, 64, tied=True),
-    "8B": Shape(4096, 14336, 32, 32, 8, 128),
-    "70B": Shape(8192, 28672, 80, 64, 8, 128),
-}
-SCALES = {
-    "real": Scale("cuda:0", _LLAMAS, 128, 2048, 256, 256, 1 << 30, 8192, 10),
-    "tiny": Scale("cpu", dict.fromkeys(_LLAMAS, _TINY), 32, 64, 6, 16, 1 << 22, 128, 1),
-}
+RANKS = (2, 4, 8)
+PROMPT_TOKENS = 16  # before a timed decode
+_SHARE_OF_BF16 = {"int8": 0.54, "int4": 0.32}
 
 
 def report(name, value):
@@ -119,55 +43,59 @@ def seconds(call, repeats=3):
 def limits(scale):
     import torch
 
-    source, target = torch.ones(2, scale.copied_bytes, dtype=torch.uint8, device=scale.device)
+    source, target = torch.randn(2, scale.copied_bytes // 4, device=scale.device)
     a, b, c = torch.randn(3, scale.gemm, scale.gemm, dtype=torch.bfloat16, device=scale.device)
 
     def each_of_twenty(operation):
         return seconds(lambda: [operation() for _ in range(20)][-1].view(-1)[0].item(), 5) / 20
 
     copy, multiply = partial(target.copy_, source), partial(torch.mm, a, b.T, out=c)
-    each_of_twenty(copy), each_of_twenty(multiply)
+    copy(), source.sum(), multiply()
     wait_for_turn()
     report("device", torch.cuda.get_device_name() if source.is_cuda else "the CPU")
-    report("bytes/s of a copy", 2 * scale.copied_bytes / each_of_twenty(copy))  # read and written
-    report("FLOP/s of a GEMM", 2 * scale.gemm**3 / each_of_twenty(multiply))
+    report("GB/s of a copy", 2e-9 * scale.copied_bytes / each_of_twenty(copy))  # read and written
+    report("GB/s of a sum", 1e-9 * scale.copied_bytes / each_of_twenty(source.sum))
+    report("TFLOP/s of a GEMM", 2e-12 * scale.gemm**3 / each_of_twenty(multiply))
 
 
-def ours(scale, name, variant="bf16"):
-    """The variant is a width, or a number of ranks of which one's share is timed."""
+def ours(scale, part, shape, batches=(1,), prefills=False, mixes=False, **options):
     import shardwise as sw
 
-    shape = scale.timed_share(name, int(variant)) if variant.isdigit() else scale.shapes[name]
-    is_main = (name, variant) == ("8B", "bf16")
-    options = {
-        "devices": [scale.device],
-        "backend": "auto" if scale.device == "cpu" else "cuda",
-        "quantize": variant if variant.startswith("int") else None,
-        "kv_cache_tokens": scale.requests * scale.longest * 5 // 4 + 4096 if is_main else 4096,
-    }
+    defaults = {"backend": "auto" if scale.device == "cpu" else "cuda", "threads": 1 if scale.device == "cpu" else 4}
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(shape.config()))
-        llm = sw.LLM(folder, random_weights=True, **options)
+        llm = sw.LLM(folder, random_weights=True, devices=[scale.device], memory_fraction=1, **defaults | options)
 
-    def generate(length, new):  # a fresh prompt, so that no prefix is reused
-        llm.generate(random.choices(range(shape.vocabulary), k=length), max_tokens=new, temperature=0)
+    def generate(batch, length, new):  # fresh prompts, so that no prefix is reused
+        prompts = [random.choices(range(shape.vocabulary), k=length) for _ in range(batch)]
+        assert all(len(each.token_ids) == new for each in llm.generate(prompts, max_tokens=new, temperature=0))
+
+    def decode(batch):
+        new = scale.new_tokens // (1 if batch == 1 and options.get("backend") != "reference" else 3)
+        whole, prompts = (seconds(partial(generate, batch, PROMPT_TOKENS, count)) for count in (1 + new, 1))
+        return batch * new / (whole - prompts)
 
     def mixed(seed):
         prompts, counts = scale.mixed(shape.vocabulary, seed)
+        start = time.perf_counter()
         outputs = llm.generate(prompts, [sw.SamplingParams(max_tokens=count, temperature=0) for count in counts])
-        return sum(len(each.token_ids) for each in outputs)
+        return sum(len(each.token_ids) for each in outputs) / (time.perf_counter() - start)
 
     with llm:
-        generate(16, 1 + scale.new_tokens)
-        if is_main:
-            generate(scale.prefill, 1), mixed(0)
+        report(f"{part}, loaded after, s", time.monotonic() - START)
+        for batch in batches:
+            generate(batch, PROMPT_TOKENS, 1 + (scale.new_tokens if batch == 1 else 3))
+        if prefills:
+            generate(1, scale.prefill, 1)
+        if mixes:
+            mixed(0)
         wait_for_turn()
-        decoding = seconds(partial(generate, 16, 1 + scale.new_tokens)) - seconds(partial(generate, 16, 1))
-        report(f"tokens/s, decode, {name} {variant}", scale.new_tokens / decoding)
-        if is_main:
-            report("tokens/s, prefill", scale.prefill / seconds(partial(generate, scale.prefill, 1)))
-            start = time.perf_counter()
-            report("tokens/s, mixed", mixed(1) / (time.perf_counter() - start))
+        for batch in batches:
+            report(f"{part}, decode of {batch}", decode(batch))
+        if prefills:
+            report(f"{part}, prefill", scale.prefill / seconds(partial(generate, 1, scale.prefill, 1)))
+        if mixes:
+            report(f"{part}, mixed", mixed(1))
 
 
 def _transformers_model(scale, name):
@@ -176,6 +104,15 @@ def _transformers_model(scale, name):
 
     with torch.device(scale.device):
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(**scale.shapes[name].config())).eval()
+
+
+@contextmanager
+def _attempt(way):
+    """If one way of transformers fails, the others are still of use."""
+    try:
+        yield
+    except Exception:
+        report(f"{way} failed", traceback.format_exc(-2)[-600:])
 
 
 def their_decode(scale, name):
@@ -190,59 +127,146 @@ def their_decode(scale, name):
         def end(self):
             pass
 
-    def rate(new=scale.new_tokens, **options):
-        ids, clock = torch.randint(model.config.vocab_size, (1, 16), device=scale.device), Clock()
-        model.generate(ids, max_new_tokens=1 + new, do_sample=False, streamer=clock, **options)
-        return new / (clock[-1] - clock[1])  # the first call has the prompt
+    def times(length, new, **options):
+        """When the prompt was given, and when each token came."""
+        ids, clock = torch.randint(model.config.vocab_size, (1, length), device=scale.device), Clock()
+        model.generate(ids, max_new_tokens=new, do_sample=False, streamer=clock, **options)
+        return clock
 
-    rate(4)
-    try:
-        rate(cache_implementation="static"), rate(cache_implementation="static")  # which generate compiles on a GPU
-    finally:  # eager's figure is of use even if compiling fails
-        wait_for_turn()
-        report(f"tokens/s, decode, {name}, transformers eager", rate(scale.new_tokens // 2))
-    if scale.device != "cpu" and not hasattr(model, "_compiled_call"):
-        sys.exit("transformers did not compile the model.")
-    compiled = statistics.median(rate(cache_implementation="static") for _ in range(3))
-    report(f"tokens/s, decode, {name}, transformers compiled", compiled)
+    def rate(new, **options):
+        clock = times(PROMPT_TOKENS, 1 + new, **options)
+        return new / (clock[-1] - clock[1])
+
+    def prefill():
+        given, first = times(scale.prefill, 1)
+        return scale.prefill / (first - given)
+
+    # With a static cache, generate compiles the step on a GPU, and replays it as a CUDA graph.
+    eager, compiled = (
+        partial(rate, scale.new_tokens // 3),
+        partial(rate, scale.new_tokens, cache_implementation="static"),
+    )
+    measures = {"eager, decode of 1": eager, "eager, prefill": prefill}
+    eager(), prefill()  # attention may be planned anew for each length that it has not seen
+    with _attempt(f"transformers {name} compiled"):
+        compiled(), compiled()
+        assert scale.device == "cpu" or hasattr(model, "_compiled_call"), "transformers did not compile the model"
+        measures = {"compiled, decode of 1": compiled} | measures
+    wait_for_turn()
+    for way, measure in measures.items():
+        report(f"transformers {name} {way}", max(measure(), measure()))
 
 
-def their_mixed(scale):
-    """Only the tokens that were asked for count, although a padded batch makes more."""
-    import torch
-    from transformers import GenerationConfig
+class _Requests:
+    """The mixed requests in transformers. Only the tokens asked for count, although a padded batch makes more."""
 
-    model = _transformers_model(scale, "8B")
-    prompts, counts = scale.mixed(model.config.vocab_size, 1)
+    def __init__(self, scale):
+        self._scale, self._model = scale, _transformers_model(scale, "8B")
 
-    def padded(new):
-        width = max(map(len, prompts))
-        ids = torch.tensor([[0] * (width - len(each)) + each for each in prompts], device=scale.device)
-        mask = torch.tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts], device=scale.device)
-        model.generate(ids, attention_mask=mask, max_new_tokens=new, do_sample=False, pad_token_id=0).cpu()
+    def padded(self, seed, steps=None, **options):
+        import torch
 
-    def continuous(manager, prompts, counts):
+        prompts, counts = self._scale.mixed(self._model.config.vocab_size, seed)
+        start, width, tensor = (
+            time.perf_counter(),
+            max(map(len, prompts)),
+            partial(torch.tensor, device=self._scale.device),
+        )
+        ids = tensor([[0] * (width - len(each)) + each for each in prompts])
+        mask = tensor([[0] * (width - len(each)) + [1] * len(each) for each in prompts])
+        options |= {"attention_mask": mask, "max_new_tokens": steps or max(counts), "pad_token_id": 0}
+        self._model.generate(ids, do_sample=False, **options).cpu()
+        return sum(counts) / (time.perf_counter() - start)
+
+    def manager(self, **options):
+        """Its cache holds all the requests. By default it would take the memory of the other parts."""
+        from transformers import ContinuousBatchingConfig, GenerationConfig
+
+        sizes = {"block_size": 32, "num_blocks": self._scale.mixed_cache_tokens * 5 // 4 // 32}
+        sizes |= {"max_batch_tokens": self._scale.prefill, "max_requests_per_batch": self._scale.requests}
+        return self._model.continuous_batching_context_manager(
+            GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=self._scale.longest),
+            continuous_batching_config=ContinuousBatchingConfig(**sizes, **options),
+        )
+
+    def continuous(self, manager, seed, requests=None):
+        prompts, counts = self._scale.mixed(self._model.config.vocab_size, seed)
+        prompts, counts = (prompts[:requests], [2] * requests) if requests else (prompts, counts)
+        start = time.perf_counter()
         for prompt, count in zip(prompts, counts, strict=True):
             manager.add_request(prompt, max_new_tokens=count)
         made = sum(len(manager.get_result(timeout=120).generated_tokens) for _ in prompts)
         assert made == sum(counts), f"{made} tokens came of {sum(counts)}"
+        return made / (time.perf_counter() - start)
 
-    padded(2)
+
+def their_mixed(scale):
+    import torch
+
+    requests, ready = _Requests(scale), None
+    graphs = {"use_cuda_graph": True, "use_async_batching": scale.device != "cpu", "kv_padding_interval_size": 8192}
+    with ExitStack() as managers:
+        with _attempt("transformers continuous with graphs"):
+            manager = managers.enter_context(requests.manager(**graphs))
+            requests.continuous(manager, 0)  # captures the graphs of these lengths
+            ready = manager
+        wait_for_turn()
+        if ready:
+            with _attempt("transformers continuous with graphs"):
+                report("transformers continuous with graphs, mixed", requests.continuous(ready, 1))
+    ready = manager = None  # they hold the cache
+    # cuDNN would plan attention anew for each of the lengths that the other ways meet only once, which is far slower.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    with _attempt("transformers padded"):
+        requests.padded(0, steps=2)
+        report("transformers padded, mixed", requests.padded(1))
+    torch.cuda.empty_cache()
+    with _attempt("transformers continuous"), requests.manager() as manager:
+        requests.continuous(manager, 0, requests=4)
+        report("transformers continuous, mixed", requests.continuous(manager, 1))
+
+
+def their_mixed_compiled(scale):
+    padded = partial(_Requests(scale).padded, cache_implementation="static", max_cache_len=2 * scale.longest)
+    padded(0, steps=5), padded(0, steps=5)
     wait_for_turn()
-    report("tokens/s, mixed, transformers padded", sum(counts) / seconds(partial(padded, max(counts)), 1))
-    torch.cuda.empty_cache()  # the next sizes its cache from what is free
-    settings = GenerationConfig(do_sample=False, eos_token_id=-1, max_new_tokens=scale.longest)
-    options = {}
-    if scale.device == "cpu":
-        from transformers import ContinuousBatchingConfig
+    report("transformers padded and compiled, mixed", padded(1))
 
-        options["continuous_batching_config"] = ContinuousBatchingConfig(num_blocks=64, max_batch_tokens=64)
-    with model.continuous_batching_context_manager(generation_config=settings, **options) as manager:
-        continuous(manager, scale.mixed(model.config.vocab_size, 0)[0], [2] * len(prompts))
-        elapsed = seconds(partial(continuous, manager, prompts, counts), 1)
-        report("tokens/s, mixed, transformers continuous", sum(counts) / elapsed)
+
+class Part(NamedTuple):
+    run: Callable[[], None]
+    bytes: float  # of GPU memory, at most
+    compiles_long: bool = False
+
+
+def parts_of(scale):
+    """By name, the most telling first."""
+    shapes, parts = scale.shapes, {"limits": Part(partial(limits, scale), 2 * scale.copied_bytes + 1.2e9)}
+
+    def add(name, shape, kv_cache_tokens=4096, **options):
+        held = shape.held_bytes * _SHARE_OF_BF16.get(options.get("quantize"), 1) + shape.cache_bytes(kv_cache_tokens)
+        parts[name] = Part(partial(ours, scale, name, shape, kv_cache_tokens=kv_cache_tokens, **options), held + 2e9)
+
+    def add_theirs(name):
+        parts[f"transformers-{name}"] = Part(partial(their_decode, scale, name), shapes[name].held_bytes + 1.5e9, True)
+
+    add("8B", shapes["8B"], scale.mixed_cache_tokens, batches=scale.batches, prefills=True, mixes=True)
+    for width in _SHARE_OF_BF16:
+        add(f"8B-{width}", shapes["8B"], batches=scale.batches, quantize=width)
+    add("1B", shapes["1B"], prefills=True)
+    add_theirs("8B"), add_theirs("1B")
+    add("moe", shapes["moe"])
+    add("hybrid", shapes["hybrid"], state_slots=4)
+    padded = shapes["8B"].held_bytes + 1.5 * shapes["8B"].cache_bytes(2 * scale.requests * scale.longest)
+    parts["transformers-mixed"] = Part(partial(their_mixed, scale), padded)
+    add("1B-reference", shapes["1B"], prefills=True, backend="reference")
+    for name, ranks in ((name, ranks) for name in ("8B", "70B") for ranks in RANKS):
+        add(f"{name}/{ranks}", scale.timed_share(name, ranks))
+    add("8B-reference", shapes["8B"], prefills=True, backend="reference")
+    parts["transformers-mixed-compiled"] = Part(partial(their_mixed_compiled, scale), 1.1 * padded, True)
+    return parts
 
 
 if __name__ == "__main__":
-    scale, function, *arguments = sys.argv[1:]
-    globals()[function](SCALES[scale], *arguments)
+    START = time.monotonic()
+    parts_of(SCALES[sys.argv[1]])[sys.argv[2]].run()
