@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from shardwise.backends.cache_spec import blocks_for
+from shardwise.backends.cuda.device import pieces_of
 from shardwise.backends.interface import MOST_TREE_TOKENS, NO_STATE, Capacity, Chunk, Segment
 from shardwise.backends.sparsity import Sparsity
 from shardwise.tensors.dtypes import Array
 
 TILE_TOKENS = 128
+MOST_PADDING = 128  # tokens, in a step with prompts
 _FEW_TOKENS = 12  # about the most that a draft has to catch up on
 _NONE = np.zeros(0, np.int32)
 
@@ -32,6 +34,7 @@ class Tokens(NamedTuple):
 class Batch(NamedTuple):
     ids: Tensor  # -1 - i stands for the token that the last step sampled in its row i
     wanted: Tensor | None  # the tokens that get logits, unless all do
+    # A padded step with prompts fills up these two with a count of 0, for which a kernel must write nothing.
     singles: Tensor  # (token, 1) for each token that attends by itself
     tiles: Tensor  # (first token, count) for the others
     spans: Tensor | None  # by token, under a sparse pattern
@@ -44,6 +47,7 @@ class Batch(NamedTuple):
     # With a recurrent state:
     sequences: Tensor  # (first segment, count) for each chunk; padding may have none
     segments: Tensor  # (first token, count, source, target)
+    has_idle_tokens: bool = False  # padding, which is neither among the singles nor in a tile
 
     @staticmethod
     def of(tables: Sequence[Tensor], shape: "Shape", capacity: Capacity) -> "Batch":
@@ -56,7 +60,7 @@ class Batch(NamedTuple):
             ends if shape.has_images else None,
             [each if shape.has_forks else None for each in forks],
             [Tokens(positions, own, lengths, start, blocks, given) for own, start in zip(slots, starts, strict=True)],
-            *(capacity.sparsity, capacity.spread, sequences, segments),
+            *(capacity.sparsity, capacity.spread, sequences, segments, shape.has_idle_tokens),
         )
 
     def of_outputs(self) -> "Batch":
@@ -71,6 +75,7 @@ class Batch(NamedTuple):
         return self._replace(
             singles=torch.stack([rows, torch.ones_like(rows)], 1).flatten(),
             tiles=self.tiles[:0],
+            has_idle_tokens=False,
             spans=kept(self.spans),
             image_ends=kept(self.image_ends),
             forks=list(map(kept, self.forks)),
@@ -82,23 +87,30 @@ class Batch(NamedTuple):
 
 
 class Shape(NamedTuple):
-    """All that the launches of a step of short chunks depend on."""
+    """All that the launches of a step depend on. The counts are those that its tables have room for."""
 
     tokens: int
     outputs: int
-    wants_all: bool  # padding can make the two counts equal even if not
-    has_forks: bool
-    has_vectors: bool
-    has_coordinates: bool
-    has_images: bool
+    singles: int
+    tiles: int
+    chunks: int
+    wants_all: bool = False  # padding can make the counts of tokens and outputs equal even if not
+    has_idle_tokens: bool = False
+    has_forks: bool = False
+    has_vectors: bool = False
+    has_coordinates: bool = False
+    has_images: bool = False
 
     @staticmethod
-    def of(chunks: Sequence[Chunk]) -> "Shape":
-        tokens, outputs = sum(len(chunk.tokens) for chunk in chunks), sum(chunk.outputs for chunk in chunks)
+    def of(chunks: Sequence[Chunk], sparsity: Sparsity | None = None) -> "Shape":
+        tokens, outputs = sum([len(chunk.tokens) for chunk in chunks]), sum([chunk.outputs for chunk in chunks])
+        tiled = [len(chunk.tokens) - _single_count(chunk) for chunk in chunks if len(chunk.tokens) > 1]
+        tiles = sum(_most_tiles(count, sparsity) for count in tiled)
         has_forks = any(_branched(chunk) for chunk in chunks if chunk.parents)
         has_vectors, has_images = any(c.vectors is not None for c in chunks), any(c.images for c in chunks)
         has_coordinates = any(c.shift or c.coordinates is not None for c in chunks)
-        return Shape(tokens, outputs, tokens == outputs, has_forks, has_vectors, has_coordinates, has_images)
+        counts = tokens, outputs, tokens - sum(tiled), tiles, len(chunks)
+        return Shape(*counts, tokens == outputs, False, has_forks, has_vectors, has_coordinates, has_images)
 
 
 def is_short(chunk: Chunk) -> bool:
@@ -118,16 +130,16 @@ def most_items(tokens: int, capacity: Capacity) -> int:
     blocks = (capacity.step_outputs + 1) * blocks_for(capacity.context, capacity.block_tokens)
     for_a_group = tokens * (4 + MOST_TREE_TOKENS) + blocks + 3 * 4
     spans = 2 * capacity.sparsity.span_count if capacity.sparsity else 0
-    return tokens * (10 + spans + 6 * bool(capacity.state_slots)) + len(capacity.groups) * for_a_group
+    return tokens * (12 + spans + 6 * bool(capacity.state_slots)) + len(capacity.groups) * for_a_group
 
 
 def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list[Array]:
-    """Those of a Batch, in order. The padding tokens read one slot that is in use, and store nothing."""
+    """Those of a Batch, in order. The padding tokens store nothing, and read at most one slot, which is in use."""
     sparsity, block_tokens = capacity.sparsity, capacity.block_tokens
     ids = [token for chunk in chunks for token in chunk.tokens]
     real, padding = len(ids), shape.tokens - len(ids)
     described = [(len(c.tokens), c.start, c.outputs, c.length, _single_count(c)) for c in chunks]
-    columns = np.array(described + [(1, 0, 0, 0, 1)] * padding).T
+    columns = np.array(described + [(1, 0, 0, 0, not shape.tiles)] * padding).T
     counts = columns[0]
     sizes, starts, outputs, lengths, single_counts = columns.repeat(counts, 1)
     within = np.arange(shape.tokens) - (counts.cumsum() - counts).repeat(counts)
@@ -135,7 +147,9 @@ def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list
     wanted, singles = np.zeros(shape.outputs, np.int32), np.flatnonzero(left <= single_counts)
     with_logits = np.flatnonzero(left <= outputs)
     wanted[: len(with_logits)] = with_logits
-    tiles = _tiles(within, places, left - single_counts, sparsity) if len(singles) < shape.tokens else _NONE
+    tiles = _NONE
+    if shape.tiles:
+        tiles = _pairs(*_tiles(within[:real], places[:real], (left - single_counts)[:real], sparsity), shape.tiles)
     positions = places
     if shape.has_forks:
         positions = np.array([position for chunk in chunks for position in chunk.positions()] + [0] * padding)
@@ -154,7 +168,7 @@ def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list
         by_group += forks, slots, offset + firsts
         all_blocks += blocks, paths
     return [
-        *(np.array(ids + [0] * padding), wanted, np.column_stack([singles, np.ones_like(singles)]).ravel(), tiles),
+        *(np.array(ids + [0] * padding), wanted, _pairs(singles, 1, shape.singles), tiles),
         *(sparsity.spans(positions).ravel() if sparsity else _NONE, ends, positions, lengths, coordinates),
         *(_segments(chunks, shape, capacity.state_slots) if capacity.state_slots else (_NONE, _NONE)),
         *(*by_group, np.concatenate(all_blocks)),
@@ -162,17 +176,22 @@ def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list
 
 
 def _segments(chunks: Sequence[Chunk], shape: Shape, spare_slot: int) -> tuple[Array, Array]:
-    """`Batch.sequences` and `Batch.segments`. If every chunk is short, their sizes depend only on the shape."""
+    """`Batch.sequences` and `Batch.segments`. Padding is one more chunk beside prompts, or else one for each token."""
     padding = shape.tokens - sum(len(chunk.tokens) for chunk in chunks)
-    by_chunk = [chunk.segments for chunk in chunks] + [(Segment(1, NO_STATE, spare_slot),)] * padding
+    runs = [padding] if shape.tiles and padding else [1] * padding
+    by_chunk = [chunk.segments for chunk in chunks] + [(Segment(count, NO_STATE, spare_slot),) for count in runs]
     counts, listed = np.array(list(map(len, by_chunk))), np.array([each for own in by_chunk for each in own])
     if not counts.all() or listed[:, 0].sum() != shape.tokens:
         raise ValueError("a chunk's segments do not cover its tokens")
-    sequences = np.zeros((shape.tokens if all(map(is_short, chunks)) else len(counts), 2), np.int32)
-    sequences[: len(counts), 0], sequences[: len(counts), 1] = counts.cumsum() - counts, counts
     segments = np.zeros((shape.tokens, 4), np.int32)
     segments[: len(listed), 0], segments[: len(listed), 1:] = listed[:, 0].cumsum() - listed[:, 0], listed
-    return sequences.ravel(), segments.ravel()
+    return _pairs(counts.cumsum() - counts, counts, shape.chunks), segments.ravel()
+
+
+def _pairs(firsts: Array, counts: Array | int, room: int) -> Array:
+    pairs = np.zeros((room, 2), np.int32)
+    pairs[: len(firsts), 0], pairs[: len(firsts), 1] = firsts, counts
+    return pairs.ravel()
 
 
 def _blocks_of(chunks: Sequence[Chunk], group: int, capacity: Capacity) -> tuple[Array, list[int]]:
@@ -199,13 +218,18 @@ def _single_count(chunk: Chunk) -> int:
     return len(chunk.tokens) if is_short(chunk) else _branched(chunk)
 
 
-def _tiles(within: Array, positions: Array, left: Array, sparsity: Sparsity | None) -> Array:
+def _most_tiles(tokens: int, sparsity: Sparsity | None) -> int:
+    cuts = pieces_of(tokens, sparsity.block_size) if sparsity and sparsity.random_blocks else 0
+    return min(tokens, pieces_of(tokens, TILE_TOKENS) + cuts)
+
+
+def _tiles(within: Array, positions: Array, left: Array, sparsity: Sparsity | None) -> tuple[Array, Array]:
     """`left` counts down the tokens of a chunk that attend in tiles. Those of a tile have the same random blocks."""
     if sparsity and sparsity.random_blocks:
         in_block = positions % sparsity.block_size
         within, left = np.minimum(within, in_block), np.minimum(left, sparsity.block_size - in_block)
     firsts = np.flatnonzero((left > 0) & (within % TILE_TOKENS == 0))[::-1]  # longer contexts start first
-    return np.column_stack([firsts, np.minimum(left[firsts], TILE_TOKENS)]).ravel()
+    return firsts, np.minimum(left[firsts], TILE_TOKENS)
 
 
 def _forks(chunks: Sequence[Chunk], ends: Array, slots: Array, first_path: int) -> tuple[Array, Array]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from torch import Tensor
 from shardwise.tensors.dtypes import Array
 
 Capture = Callable[[Callable[[], Any]], Callable[[], Any]]
+_SCARCE_BYTES = 1 << 30
 
 
 @dataclass(frozen=True)
@@ -53,15 +55,28 @@ class CudaDevice:
 
 def capture_graph(pool: Any, work: Callable[[], Any]) -> Callable[[], Any]:
     """Graphs that run one at a time may share their `pool` of working memory."""
+    # `torch.cuda.graph` would wait for the device and empty the allocators' caches, which the next steps need.
+    if torch.cuda.mem_get_info()[0] < _SCARCE_BYTES:
+        torch.cuda.empty_cache()  # which PyTorch cannot do once it captures
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):  # NCCL's watchdog calls CUDA meanwhile
-        results = work()
+    with torch.cuda.stream(_capturing_stream(torch.cuda.current_device())):
+        graph.capture_begin(pool, capture_error_mode="thread_local")  # NCCL's watchdog calls CUDA meanwhile
+        try:
+            results = work()
+        finally:
+            graph.capture_end()
 
     def replay() -> Any:
         graph.replay()
         return results
 
     return replay
+
+
+@cache
+def _capturing_stream(device: int) -> Any:
+    """Graphs share memory, and cuBLAS's workspace, only if they were captured on the same one."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
 
 def pieces_of(size: int, piece: int) -> int:

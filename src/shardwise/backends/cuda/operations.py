@@ -13,7 +13,7 @@ from torch import Tensor
 
 from shardwise.backends.cuda import elementwise, matrices
 from shardwise.backends.cuda.attention import NormWeights, PagedAttention
-from shardwise.backends.cuda.batch import Batch
+from shardwise.backends.cuda.batch import MOST_PADDING, Batch
 from shardwise.backends.cuda.convolution import CausalConvolution
 from shardwise.backends.cuda.device import CudaDevice, power_of_two
 from shardwise.backends.cuda.experts import Experts, Router
@@ -81,7 +81,8 @@ class Workspace:
     dtype: torch.dtype
     communicator: Communicator
     sampled: Tensor  # by the last step, for each of its outputs
-    _made: dict[int, tuple[object, Any]] = field(default_factory=dict)
+    may_pad_prompts: bool = True
+    _made: dict[int, tuple[object, Any]] = field(default_factory=dict, init=False)
 
     def once(self, make: Callable[[CudaDevice, Any], Made], part: object) -> Made:
         """A part of the decoder, with its tables on the device. A step always runs once before it is captured."""
@@ -162,7 +163,8 @@ class CudaOperations:
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
         batch = self._batch_of_outputs if self._has_kept_outputs and not attention.stores else self._batch
-        return self._workspace.once(PagedAttention, attention)(qkv, batch, self._workspace.communicator)
+        attend = self._workspace.once(PagedAttention, attention)
+        return self._cleared(attend(qkv, batch, self._workspace.communicator), batch)
 
     def convolve(self, x: Rows, convolution: Convolution) -> Tensor:
         return self._workspace.once(CausalConvolution, convolution)(self._narrow(x), self._batch)
@@ -171,10 +173,12 @@ class CudaOperations:
         self, queries: Tensor, latent: Tensor, key: Tensor, attention: LatentAttention, selection: Tensor | None = None
     ) -> Tensor:
         attend = self._workspace.once(PagedLatentAttention, attention)
-        return attend(queries, latent, key, selection, self._batch, self._workspace.communicator)
+        mixed = attend(queries, latent, key, selection, self._batch, self._workspace.communicator)
+        return self._cleared(mixed, self._batch)
 
     def select(self, queries: Tensor, key: Tensor, weights: Tensor, indexer: Indexer) -> Tensor:
         select = self._workspace.once(PagedIndexer, indexer)
+        self._workspace.may_pad_prompts = False  # in a graph, each token would need scores for the longest context
         return select(queries, key, weights, self._batch, self._workspace.communicator)
 
     def recur(self, qkv: Rows, steps: Rows, recurrence: Recurrence) -> Tensor:
@@ -233,6 +237,16 @@ class CudaOperations:
     @cached_property
     def _batch_of_outputs(self) -> Batch:
         return self._batch.of_outputs()
+
+    @cached_property
+    def _is_idle(self) -> Tensor:
+        return self._batch.tokens[0].slots[-MOST_PADDING:, None] < 0
+
+    def _cleared(self, mixed: Tensor, batch: Batch) -> Tensor:
+        """Attention leaves the rows of idle tokens unwritten."""
+        if batch.has_idle_tokens:
+            mixed[-MOST_PADDING:].masked_fill_(self._is_idle, 0)
+        return mixed
 
     def _outputs_of(self, x: Rows) -> Rows:
         return x if self._batch.wanted is None else as_tensor(x).index_select(0, self._batch.wanted)

@@ -1,7 +1,8 @@
-"""Queueing steps on the device: as one graph where every chunk is short, and otherwise launch by launch."""
+"""Queueing steps on the device: padded and as graphs if they are small, and otherwise launch by launch."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import accumulate
 from typing import Any
@@ -10,9 +11,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.backends.cuda.batch import Batch, Shape, is_short, most_items, tables_of
+from shardwise.backends.cuda.batch import Batch, Shape, most_items, tables_of
 from shardwise.backends.cuda.block_copier import BlockCopier
-from shardwise.backends.cuda.device import Capture, pieces_of, power_of_two
+from shardwise.backends.cuda.buckets import Buckets
+from shardwise.backends.cuda.compiler import compile_kernels_of
+from shardwise.backends.cuda.device import Capture, pieces_of
+from shardwise.backends.cuda.graphs import Check, Graphs, Work, unchecked
 from shardwise.backends.cuda.operations import CudaOperations, Workspace
 from shardwise.backends.cuda.sampler import DeviceSampler, picks_of
 from shardwise.backends.interface import NO_STATE, NO_TOKEN, Capacity, Chunk, Forward, Segment
@@ -21,7 +25,8 @@ from shardwise.backends.sampling import Likeliest, Passes, Pick, tables_of_picks
 from shardwise.tensors.dtypes import Array
 
 Results = tuple[Tensor, list[Tensor]]  # logits, and captured states followed by any shared rows
-_GRAPH_TOKENS = 512  # with more, launching takes little of a step's time
+_CAPTURING_SECONDS = 2.0  # at start-up. A GPU that needs more gains little from the graphs of prompts.
+_USUAL_PASSES = [Passes(history, k, p, False) for history in (False, True) for k in (False, True) for p in (False, True)]
 
 
 @dataclass(frozen=True)
@@ -70,14 +75,12 @@ class CudaRunner(ModelRunner):
         capacity: Capacity,
         capture: Capture | None,
     ) -> None:
-        self._forward, self._workspace, self._copier, self._capture = forward, workspace, copier, capture
+        self._forward, self._workspace, self._copier = forward, workspace, copier
         self._gpu, self._capacity, self.sampler = workspace.gpu, capacity, sampler
-        self._replays: dict[tuple[Shape, Passes], Callable[[], Results]] = {}
-        # Runs a step for the first time, and says whether a graph can repeat it.
-        self.graph_check: Callable[[Callable[[], Results]], tuple[Results, bool]] = lambda work: (work(), True)
+        self._buckets, self.graphs = Buckets(capacity), Graphs(capture) if capture else None
+        self.graph_check: Check = unchecked  # of the forward
         self._buffers: dict[str, Tensor] = {}
         tokens = max(capacity.step_tokens, capacity.step_outputs)
-        self._graph_tokens = max(capacity.step_outputs, min(tokens, _GRAPH_TOKENS))
         picks, alignment = len(Pick._fields) * capacity.step_outputs, 4 * 32
         self._inputs = self._gpu.empty(picks + most_items(tokens, capacity) + alignment, dtype=torch.int32)
 
@@ -93,51 +96,94 @@ class CudaRunner(ModelRunner):
             done.record()
         return CudaSamples(logits, states, sampled, done)
 
-    def warm_up(self) -> None:
-        """Compiles the usual kernels, and meets any lack of memory before a request does. All ranks must call it."""
-        capacity, outputs = self._capacity, self._capacity.step_outputs
+    def warm_up(self, captures: bool = True) -> None:
+        """Compiles the usual kernels, captures the usual graphs, and meets any lack of memory before a request does.
+
+        All ranks must call it, and only while the cache is empty.
+        """
+        capacity = self._capacity
         tokens = min(capacity.step_tokens, capacity.context, capacity.cache_tokens)
-        tables = [list(range(pieces_of(tokens, capacity.block_tokens)))] * len(capacity.groups)
-        longest, single = (
-            Chunk([0] * count, 0, tables, min(count, outputs), segments=(Segment(count, NO_STATE, 0),))
-            for count in (tokens, 1)
-        )
-        for chunks in ([longest], [longest._replace(outputs=1)], [single] * outputs, [single]):
-            picks = [Pick()] * sum(chunk.outputs for chunk in chunks)
-            if isinstance(result := self.run(chunks, picks=picks), CudaSamples):
+        longest = self._dummy(tokens, min(tokens, capacity.step_outputs))
+        decoding, prompting = self._buckets.decoding(), self._buckets.prompting()
+        if self._gpu.is_real:
+            # Kernels differ by the number of tokens mostly where that is small.
+            shapes = [*decoding, *prompting[:4], *prompting[-1:]]
+            compile_kernels_of(partial(self._rehearse, [longest], shapes))
+        for chunks in ([longest], [longest._replace(outputs=1)], [self._dummy(1, 1)] * capacity.step_outputs):
+            if isinstance(result := self.run(chunks, picks=[Pick()] * sum(c.outputs for c in chunks)), CudaSamples):
                 result.tokens()
+        if captures:
+            prompting = prompting if self._workspace.may_pad_prompts else []
+            self._capture_ahead([*prompting[-1:], *decoding, *prompting[:-1]])  # the others fit in the largest's memory
+
+    def _rehearse(self, chunks: Sequence[Chunk], shapes: Sequence[Shape]) -> None:
+        """Its kernels do not run, so the workspace that it fills is dropped."""
+        workspace, self._workspace = self._workspace, replace(self._workspace)
+        try:
+            self._work(chunks, Shape.of(chunks, self._capacity.sparsity), [])()
+            for shape in shapes:
+                logits, _ = self._work([self._dummy(1, 1)], shape, [Pick()] * shape.outputs)()
+                for passes in _USUAL_PASSES if shape.tokens <= 2 else _USUAL_PASSES[:1]:
+                    self._sample(logits, passes)
+        finally:
+            self._workspace = workspace
+
+    def _capture_ahead(self, shapes: Sequence[Shape]) -> None:
+        started, communicator = time.monotonic(), self._workspace.communicator
+        for shape in shapes if self.graphs else ():
+            assert self.graphs
+            work = self._work([self._dummy(1, 1)], shape, [], is_graph=True)
+            self.graphs.run(shape, work, self.graph_check)
+            self.graphs.capture(shape, work)
+            is_late = self._gpu.tensor(np.array([time.monotonic() > started + _CAPTURING_SECONDS], np.float32))
+            if communicator.all_reduce(is_late).item():  # the ranks must stop together
+                return
+
+    def _dummy(self, tokens: int, outputs: int) -> Chunk:
+        tables = [list(range(pieces_of(tokens, self._capacity.block_tokens)))] * len(self._capacity.groups)
+        return Chunk([0] * tokens, 0, tables, outputs, segments=(Segment(tokens, NO_STATE, 0),))
 
     def _launch(self, chunks: Sequence[Chunk], capturing: bool, picks: Sequence[Pick]) -> Results:
-        real, passes = Shape.of(chunks), Passes.of(picks)
-        adapted = chunks if any(chunk.adapter for chunk in chunks) else ()
-        is_graph = not capturing and not adapted and self._suits_graph(chunks, real)
-        shape = self._padded(real) if is_graph else real
+        real, passes = Shape.of(chunks, self._capacity.sparsity), Passes.of(picks)
         self._copier(chunks)
-        padded_picks = tables_of_picks([*picks, *[Pick()] * (shape.outputs - len(picks))]) if self.sampler else []
-        places = self._upload([*padded_picks, *tables_of(chunks, shape, self._capacity)])
-        vectors = self._upload_vectors(chunks, shape.tokens, is_graph) if shape.has_vectors else None
-        work = partial(self._run, places, vectors, shape, passes, capturing, is_graph, adapted)
-        if self._capture and is_graph and (shape, passes) not in self._replays:
-            # Running it compiles the kernels. Capturing runs nothing.
-            (logits, states), is_static = self.graph_check(work)
-            self._replays[shape, passes] = self._capture(work) if is_static else work
+        if self.graphs and not capturing and self._suits_graph(chunks, real):
+            shape, rows = self._buckets.padded(real), self._buckets.rows(real.outputs)
+            work = self._work(chunks, shape, [*picks, *[Pick()] * (rows - len(picks))], is_graph=True)
+            logits, states = self.graphs.run(shape, work, self.graph_check)
+            if self.sampler and rows:  # a graph of its own, or each kind of sampling would need all the shapes again
+                self.graphs.run((rows, passes), partial(self._sample, logits[:rows], passes))
         else:
-            logits, states = self._replays[shape, passes]() if is_graph else work()
+            logits, states = self._work(chunks, real, picks, capturing=capturing)()
+            self._sample(logits, passes)
         return logits[: real.outputs], [each[: real.tokens] for each in states]
 
     def _suits_graph(self, chunks: Sequence[Chunk], shape: Shape) -> bool:
         """NCCL needs all the ranks to replay, or none, and only rank 0 has the vectors of embedded prompts."""
-        is_small = self._capture is not None and shape.tokens <= self._graph_tokens
-        return is_small and all(is_short(chunk) and NO_TOKEN not in chunk.tokens for chunk in chunks)
+        if shape.tokens > self._buckets.most_tokens or (shape.tiles and not self._workspace.may_pad_prompts):
+            return False
+        return not any(NO_TOKEN in chunk.tokens or chunk.adapter for chunk in chunks)
 
-    def _padded(self, shape: Shape) -> Shape:
-        outputs = min(self._capacity.step_outputs, _rounded_up(shape.outputs))
-        tokens = outputs if shape.wants_all else min(self._graph_tokens, _rounded_up(shape.tokens))
-        return Shape(tokens, outputs, *shape[2:])
+    def _work(
+        self,
+        chunks: Sequence[Chunk],
+        shape: Shape,
+        picks: Sequence[Pick],
+        is_graph: bool = False,
+        capturing: bool = False,
+    ) -> Work:
+        """Uploads a step, and gives the forward on it. The picks come first, so only their number places them."""
+        fields = np.zeros(len(Pick._fields) * _aligned(shape.outputs), np.int32)
+        if self.sampler and picks:
+            by_field = fields[: len(Pick._fields) * _aligned(len(picks))].reshape(len(Pick._fields), -1)
+            by_field[:, : len(picks)] = tables_of_picks(picks)
+        _, *places = self._upload([fields, *tables_of(chunks, shape, self._capacity)])
+        vectors = self._upload_vectors(chunks, shape.tokens, is_graph) if shape.has_vectors else None
+        adapted = chunks if any(chunk.adapter for chunk in chunks) else ()
+        return partial(self._run, places, vectors, shape, capturing, is_graph, adapted)
 
     def _upload(self, tables: Sequence[Array]) -> list[slice]:
-        """Each table starts on 16 bytes, as Triton compiles for. Only the last one's size differs within a graph."""
-        starts = [0, *accumulate(pieces_of(len(table), 4) * 4 for table in tables)]
+        """Only the last table's size differs within a graph."""
+        starts = [0, *accumulate(_aligned(len(table)) for table in tables)]
         places = [slice(start, start + len(table)) for start, table in zip(starts, tables, strict=False)]
         packed = np.zeros(places[-1].stop, np.int32)
         for place, table in zip(places, tables, strict=True):
@@ -153,7 +199,7 @@ class CudaRunner(ModelRunner):
                 vectors[stop - len(chunk.tokens) : stop] = chunk.vectors
         if not is_graph:
             return self._gpu.tensor(vectors)
-        target = self._buffer("vectors", self._graph_tokens, width, torch.float32)[:tokens]
+        target = self._buffer("vectors", self._buckets.most_tokens, width, torch.float32)[:tokens]
         self._gpu.write(target, vectors)
         return target
 
@@ -162,23 +208,24 @@ class CudaRunner(ModelRunner):
         places: Sequence[slice],
         vectors: Tensor | None,
         shape: Shape,
-        passes: Passes,
         capturing: bool,
         is_graph: bool,
         adapted: Sequence[Chunk],
     ) -> Results:
-        tables, count = [self._inputs[place] for place in places], len(Pick._fields) if self.sampler else 0
-        batch = Batch.of(tables[count:], shape, self._capacity)
+        batch = Batch.of([self._inputs[place] for place in places], shape, self._capacity)
         operations = CudaOperations(self._workspace, batch, vectors, capturing, adapted)
         logits, shared = self._forward(operations), operations.shared
-        if self.sampler:
-            self.sampler(logits, picks_of(tables[:count]), passes)
-        elif not self.returns_logits:
+        if not self.sampler and not self.returns_logits:
             logits = self._gpu.empty(shape.outputs, 0)
         if is_graph:  # which would keep results of its own for good
-            logits = self._kept("logits", self._capacity.step_outputs, logits)
-            shared = [self._kept("shared", self._graph_tokens, each) for each in shared]
+            logits = self._kept("logits", self._capacity.step_outputs, logits) if len(logits) else logits
+            shared = [self._kept("shared", self._buckets.most_tokens, each) for each in shared]
         return logits, operations.captured + shared
+
+    def _sample(self, logits: Tensor, passes: Passes) -> None:
+        if self.sampler and len(logits):
+            fields = self._inputs[: len(Pick._fields) * _aligned(len(logits))].view(len(Pick._fields), -1)
+            self.sampler(logits, picks_of(fields[:, : len(logits)].unbind()), passes)
 
     def _kept(self, name: str, most_rows: int, rows: Tensor) -> Tensor:
         return self._buffer(name, most_rows, rows.shape[1], rows.dtype)[: len(rows)].copy_(rows)
@@ -190,5 +237,6 @@ class CudaRunner(ModelRunner):
         return self._buffers[name]
 
 
-def _rounded_up(rows: int) -> int:
-    return power_of_two(rows) if rows < 32 else pieces_of(rows, 32) * 32
+def _aligned(items: int) -> int:
+    """Each table starts on 16 bytes, as Triton compiles for."""
+    return items + -items % 4

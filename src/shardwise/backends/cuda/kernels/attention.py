@@ -337,6 +337,8 @@ def merge(
     """Joins the parts of one token's context, for one head."""
     wait_for_inputs()
     head, tile, parts, columns = tl.program_id(0), tl.program_id(1), tl.arange(0, SPLITS), tl.arange(0, D)
+    if tl.load(tiles + tile * 2 + 1) == 0:
+        return
     entries, held = (tile * heads + head) * splits + parts, parts < splits
     peaks = tl.load(partial.peaks + entries, held, _LOWEST)
     peak, entry = tl.max(peaks), tl.load(tiles + tile * 2).to(tl.int64) * heads + head
