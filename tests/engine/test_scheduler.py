@@ -34,7 +34,8 @@ class PretendRanks:
             return
         results = self.run(step)
         for left in range(self.steps_ahead, -1, -1):
-            step = self.scheduler.schedule_ahead(step) if left and all(each.token_ids for each in results) else None
+            is_awaited = any(each.prompt_logprobs for each in results)
+            step = self.scheduler.schedule_ahead(step) if left and not is_awaited else None
             later = step and self.run(step)
             self.advance(results)
             if not step:
@@ -240,7 +241,15 @@ def test_running_ahead_never_delays_a_request_that_fits():
     ranks = PretendRanks(Capacity(512, 2, 40), steps_ahead=99)
     ranks.scheduler.add([Request(i, [i], SamplingMetadata(max_tokens=count)) for i, count in enumerate([50, 3, 3])])
     ranks.step()
-    assert [len(each.token_ids) for each in ranks.finished.values()] == [1, 3]
+    assert (ranks.sizes, ranks.ran_ahead) == ([2] * 6 + [1] * 44, 49)
+
+
+def test_prompts_join_steps_that_run_ahead():
+    ranks = PretendRanks(Capacity(20, 4, 60), steps_ahead=999)
+    ranks.scheduler.add([Request(i, [i] * 7 * i, SamplingMetadata(max_tokens=3 + i)) for i in range(1, 12)])
+    ranks.step()
+    assert [len(ranks.finished[i].token_ids) for i in range(1, 12)] == list(range(4, 15))
+    assert ranks.ran_ahead == len(ranks.sizes) - 1
 
 
 def add_call(ranks, call, count, prompt_tokens=1, max_tokens=1000):

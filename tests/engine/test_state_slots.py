@@ -66,7 +66,7 @@ class PretendRanks:
         step = self.scheduler.schedule()
         self.in_flight += [self.run(step)] if step.chunks else []
         while self.mode == "ahead" and step.chunks and self.generator.random() < 0.9:
-            are_sampled = all(each.token_ids or each.error for each in self.in_flight[0])
+            are_sampled = all(self.requests[each.id].wants == "tokens" for each in self.in_flight[0])
             if not (step := are_sampled and self.scheduler.schedule_ahead(step)):
                 break
             self.in_flight.append(self.run(step))

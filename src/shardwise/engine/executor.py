@@ -69,7 +69,9 @@ class Executor(Loop):
             return self._advance(scheduler, self.execute(step), send)
         started: _Started | None = self._start(step)
         while started:
-            ahead = scheduler.schedule_ahead(started.step) if inbox.empty() and not started.is_awaited else None
+            while not (self._order or started.is_awaited or inbox.empty()):
+                self._take(inbox.get(), scheduler)
+            ahead = None if self._order or started.is_awaited else scheduler.schedule_ahead(started.step)
             following = ahead and self._start(self._publish(ahead))
             self._advance(scheduler, self._finish(started), send)
             started = following

@@ -1,7 +1,7 @@
 """Sharing steps and the cache between calls, however many sequences and tokens each has brought."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 
 from shardwise.backends.interface import Capacity
 from shardwise.backends.platform import Quota
@@ -43,9 +43,9 @@ class RequestGroup:
         self.prompt_tokens -= prompt_tokens
         self.burst -= prompt_tokens
 
-    def resting(self) -> list[Sequence]:
-        """Past the quota its sequences take turns. These have run last."""
-        ready = [each for each in self.running.values() if not each.awaits_token]
+    def resting(self, ahead: Container[Sequence]) -> list[Sequence]:
+        """Past the quota its sequences take turns. These have run last. Those `ahead` need not await their tokens."""
+        ready = [each for each in self.running.values() if each in ahead or not each.awaits_token]
         return sorted(ready, key=lambda each: each.last_step)[self.sequences :]
 
 

@@ -12,7 +12,8 @@ from shardwise.distributed.collectives.process_group import ProcessGroup, gather
 from shardwise.engine.scheduler import Scheduler
 from shardwise.protocol.messages import Cancel, Pause, Query, SamplerOrder, Step, Submit, Update
 
-Inbox = queue.SimpleQueue[Submit | Pause | Cancel | Query | SamplerOrder]
+Message = Submit | Pause | Cancel | Query | SamplerOrder
+Inbox = queue.SimpleQueue[Message]
 Send = Callable[[object], None]
 
 _REPORT_SECONDS = 0.2
@@ -22,24 +23,20 @@ class Loop(ABC):
     def __init__(self, group: ProcessGroup, answer: Callable[[Any], object]) -> None:
         self._group, self._answer = group, answer
         self._reported, self._has_followers = 0.0, True  # until its first broadcast shows that it is alone
+        self._order: Query | SamplerOrder | None = None  # taken from the inbox, to go round between two steps
 
     def lead(self, scheduler: Scheduler, inbox: Inbox, send: Send) -> NoReturn:
         """It never waits for the caller while there is work."""
         while True:
-            while not scheduler.has_work or not inbox.empty():
+            while self._order or not scheduler.has_work or not inbox.empty():
+                if order := self._order:
+                    self._order = None
+                    if isinstance(done := self._circulate(order), Query):
+                        send([Update(done.id, answers=list(done.answers), finish_reason="stop")])
+                    continue
                 if inbox.empty():
                     send(scheduler.load(self._group.seconds))
-                message = inbox.get()
-                if isinstance(message, Cancel):
-                    for request_id in message.ids:
-                        scheduler.remove(request_id, message.are_filled)
-                elif isinstance(message, Query | SamplerOrder):
-                    if isinstance(done := self._circulate(message), Query):
-                        send([Update(done.id, answers=list(done.answers), finish_reason="stop")])
-                elif isinstance(message, Pause):
-                    scheduler.pause(message.call, message.is_paused)
-                else:
-                    scheduler.add(message.requests, message.call)
+                self._take(inbox.get(), scheduler)
             if (step := scheduler.schedule()).chunks:
                 self._lead_from(step, scheduler, inbox, send)
             else:
@@ -59,6 +56,17 @@ class Loop(ABC):
 
     @abstractmethod
     def _follow(self, order: Any, /) -> object: ...
+
+    def _take(self, message: Message, scheduler: Scheduler) -> None:
+        if isinstance(message, Cancel):
+            for request_id in message.ids:
+                scheduler.remove(request_id, message.are_filled)
+        elif isinstance(message, Query | SamplerOrder):
+            self._order = message
+        elif isinstance(message, Pause):
+            scheduler.pause(message.call, message.is_paused)
+        else:
+            scheduler.add(message.requests, message.call)
 
     def _earlier_results(self) -> list[Update]:
         """Waits for those of the oldest step that is still running, if there is one."""

@@ -45,7 +45,6 @@ class Scheduler:
         self._closed: list[int] = []
         self._sampled = 0
         self._awaits_caller = False  # nothing can run until it gives back the blocks that it holds
-        self._may_admit = False  # whether a waiting request could fit that did not at the last try
 
     @property
     def has_work(self) -> bool:
@@ -88,12 +87,46 @@ class Scheduler:
                 self._states.note_filled(sequence)
         if sequence.opened:
             self._closed.append(request_id)
-        self._may_admit |= sequence.opened or bool(sequence.tables)
         self.cache.release(sequence)
 
     def schedule(self) -> Step:
         """It has no chunks if nothing can run before some results come, or before `advance` has reported."""
-        step, admitted = Step([], [], []), []
+        step = self._fill(Step([], [], []), {})
+        if step.chunks:
+            tokens = self._capacity.step_tokens - sum(len(chunk.tokens) for chunk in step.chunks)
+            outputs = self._capacity.step_outputs - sum(chunk.outputs for chunk in step.chunks)
+            closed, self._closed = self._closed, []
+            step = step._replace(closed=closed, drafts=self._plan_drafts(step, min(tokens, outputs)))
+            if self._states:
+                self._states.end_step()
+        return step
+
+    def schedule_ahead(self, last: Step) -> Step | None:
+        """The step after `last`, before its results. None if it must wait for them."""
+        if self._shortage or self._displaced or any(chunk.outputs > 1 for chunk in last.chunks):
+            return None
+        if self._speculator and not self._speculator.can_sit_out(len(last.chunks)):
+            return None
+        sampling = (self._running.get(chunk.request) for chunk in last.chunks if chunk.outputs)
+        rows = {each: row for row, each in enumerate(sampling) if each and self._goes_on(each)}
+        if not (step := self._fill(Step([], [], [], is_ahead=True), rows)).chunks:
+            return None
+        if self._states:
+            self._states.end_step()
+        if not self._closed:
+            return step
+        unread = {chunk.request for chunk in last.chunks}  # the ranks need these until they have read `last`
+        closed, self._closed = self._closed, [each for each in self._closed if each in unread]
+        return step._replace(closed=[each for each in closed if each not in unread])
+
+    def _goes_on(self, sequence: Sequence) -> bool:
+        """With the token that is being sampled for it, as far as can be known."""
+        is_last = sequence.generated + 1 >= sequence.request.sampling.max_tokens
+        return sequence.awaits_token and not is_last and sequence.cached != self._short_length
+
+    def _fill(self, step: Step, rows: dict[Sequence, int]) -> Step:
+        """`rows` has the sequences whose next token the last step is still sampling, and in which of its rows."""
+        admitted = []
         tokens, outputs = self._capacity.step_tokens, self._capacity.step_outputs
         self._steps += 1
         self._end_shortage()
@@ -101,9 +134,9 @@ class Scheduler:
         active = self._active()
         groups = self._competing_groups(active)
         set_quotas(groups, self._capacity, self._least_quota)
-        resting = {each for group in groups if len(group.running) > group.sequences for each in group.resting()}
+        resting = {each for group in groups if len(group.running) > group.sequences for each in group.resting(rows)}
         # Each of the steps in flight gets an equal part of the sequences.
-        running = [each for each in active if not each.awaits_token and each not in resting]
+        running = [each for each in active if (each in rows or not each.awaits_token) and each not in resting]
         running = running[: -(-len(active) // self._stages)][::-1]
         most, has_blocks = -(-(len(active) + len(self._waiting)) // self._stages), True
         most = min(most, outputs + 1)  # the GPU's tables hold no more, and windows can cut many prompts short
@@ -122,54 +155,15 @@ class Scheduler:
             if not self._make_room(sequence):
                 has_blocks = False
                 continue
-            chunk = self._cut_chunk(sequence, min(tokens, group.prompt_tokens) if is_prompt else 1, outputs)
+            if sequence in rows:
+                chunk = self._chunk_ahead(sequence, rows[sequence])
+            else:
+                chunk = self._cut_chunk(sequence, min(tokens, group.prompt_tokens) if is_prompt else 1, outputs)
             step.chunks.append(chunk)
             tokens, outputs = tokens - len(chunk.tokens), outputs - chunk.outputs
             group.charge(len(chunk.tokens) * is_prompt)
-        self._may_admit = tokens <= 0 or any(group.prompt_tokens <= 0 for group in groups)
-        # A prompt's chunk may leave many blocks behind a window.
-        self._may_admit |= self.cache.has_windows and self._capacity.step_tokens - tokens > len(step.chunks)
         self._awaits_caller = bool(self._holding) and not (self._running or self._unscheduled)
-        if not step.chunks:
-            return step
-        closed, self._closed = self._closed, []
-        step = step._replace(closed=closed, admitted=admitted, drafts=self._plan_drafts(step, min(tokens, outputs)))
-        if self._states:
-            self._states.end_step()
-        return step
-
-    def schedule_ahead(self, last: Step) -> Step | None:
-        """One more token for the sequences of `last`, before its results. None if those would change the step."""
-        rows = {chunk.request: row for row, chunk in enumerate(last.chunks)}
-        if self._speculator and not self._speculator.can_sit_out(len(rows)):
-            return None
-        active = self._active()
-        if self._shortage or self._displaced or any(chunk.outputs != 1 for chunk in last.chunks):
-            return None
-        if any(
-            each.request.id not in rows or each.cached != len(each.tokens) or each.cached == self._short_length
-            for each in active
-        ):
-            return None
-        going_on = [each for each in active if each.generated + 1 < each.request.sampling.max_tokens]
-        for each in going_on:
-            self.cache.free_behind(each)
-        makes_room = self._may_admit or len(going_on) < len(active)
-        makes_room |= self._awaits_state and self._states is not None and not self._states.is_full
-        admits = makes_room and any(group.waiting and not group.is_paused for group in self._groups.values())
-        lacking = sum(self.cache.lacking(each, each.cached + 1) for each in going_on if each.cached == each.slots)
-        if not going_on or admits or lacking > self.cache.free:
-            return None
-        step = Step([], [], [], is_ahead=True)
-        for each in going_on:
-            request_id, end = each.request.id, self.cache.grow(each, each.cached + 1)
-            chunk = Chunk([-1 - rows[request_id]], each.cached, each.tables, 1, end, request_id, adapter=each.adapter)
-            each.cached = each.next_output = end
-            each.unanswered += 1
-            step.chunks.append(self._with_segments(each.with_images(chunk), each))
-        if self._states:
-            self._states.end_step()
-        return step
+        return step._replace(admitted=admitted)
 
     def advance(self, results: Iterable[Update]) -> list[Update]:
         """Takes a step's results, and returns what the caller should hear now."""
@@ -354,6 +348,13 @@ class Scheduler:
         sequence.cached, sequence.next_output = end, max(end, sequence.next_output)
         sequence.unanswered, sequence.last_step = sequence.unanswered + 1, self._steps
         self.cache.remember(sequence)  # later chunks of this step may share them: a layer stores before it attends
+        return self._with_segments(sequence.with_images(chunk), sequence)
+
+    def _chunk_ahead(self, sequence: Sequence, row: int) -> Chunk:
+        start, end = sequence.cached, self.cache.grow(sequence, sequence.cached + 1)
+        chunk = Chunk([-1 - row], start, sequence.tables, 1, end, sequence.request.id, adapter=sequence.adapter)
+        sequence.cached = sequence.next_output = end
+        sequence.unanswered, sequence.last_step = sequence.unanswered + 1, self._steps
         return self._with_segments(sequence.with_images(chunk), sequence)
 
     def _with_segments(self, chunk: Chunk, sequence: Sequence) -> Chunk:

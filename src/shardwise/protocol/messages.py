@@ -190,6 +190,6 @@ class Step(NamedTuple):
     chunks: list[Chunk]
     opened: list[Request]  # those that run for the first time
     closed: list[int]
-    is_ahead: bool = False  # its tokens are not known yet: -1 - i is the one that the last step samples in row i
+    is_ahead: bool = False  # of the last step's results: a token of -1 - i is the one that it samples in row i
     drafts: Mapping[int, Draft] = {}  # by request; they follow its chunk
     admitted: Sequence[int] = ()  # the requests whose blocks are new

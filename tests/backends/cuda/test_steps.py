@@ -8,8 +8,9 @@ import pytest
 
 from shardwise.backends.cache_spec import CacheGroups, Reach
 from shardwise.backends.cuda.backend import CudaBackend
-from shardwise.backends.cuda.batch import Batch, Shape, tables_of
-from shardwise.backends.interface import BLOCK_TOKENS, FREED, NO_TOKEN, Attention, Chunk, Rotary
+from shardwise.backends.cuda.batch import MOST_PADDING, Batch, Shape, most_items, tables_of
+from shardwise.backends.cuda.buckets import Buckets
+from shardwise.backends.interface import BLOCK_TOKENS, FREED, NO_TOKEN, Attention, Capacity, Chunk, Rotary, Segment
 from shardwise.backends.sampling import Pick
 from shardwise.backends.sparsity import Sparsity
 from shardwise.distributed.collectives.communicator import Alone
@@ -92,7 +93,7 @@ def test_trees_and_patterns_read_only_what_they_see(seed, dtype, cache_dtype, sp
 def test_a_step_uploads_only_the_blocks_within_a_window():
     capacity = replace(CAPACITY, groups=CacheGroups((Reach(0, 32), None)))
     chunks = [Chunk([0], 1599, [[FREED] * 98 + [7, 8], list(range(100, 200))], 1), Chunk([0], 3, [[5], [6]], 1)]
-    shape = Shape.of(chunks)._replace(tokens=4, outputs=4)
+    shape = Shape.of(chunks)._replace(tokens=4, outputs=4, singles=4)
     windowed, full = Batch.of(tables_of(chunks, shape, capacity), shape, capacity).tokens
     assert windowed.blocks.tolist() == [7, 8, 5, *range(100, 200), 6]
     assert windowed.blocks[windowed.tables + np.array([98, 0, 0, 0])].tolist() == [7, 5, 5, 5]
@@ -115,7 +116,7 @@ def test_blocks_are_copied_in_the_order_of_the_chunks(cache_dtype):
     assert_same(*run_on_both(attending("float32", cache_dtype), steps, "float32"), "float32", cache_dtype)
 
 
-def test_given_vectors_are_shared_back_and_short_chunks_are_replayed():
+def test_given_vectors_are_shared_back_and_steps_of_one_bucket_share_a_graph():
     backend, generator = CudaBackend(gpu_of(), Alone(), "float32", CAPACITY), np.random.default_rng(0)
     weights = generator.normal(size=(VOCABULARY, 3)).astype(np.float32)
     table = backend.matrix(weights.shape, [weights], None)
@@ -127,8 +128,11 @@ def test_given_vectors_are_shared_back_and_short_chunks_are_replayed():
 
     steps = backend.prepare(forward, [range(3)], 0)
 
+    def graphs():
+        return sum(isinstance(key, Shape) for key in steps.graphs.replays)
+
     def new_graphs(*sizes, start=5, token=None, has_vectors=True):
-        chunks, rows, wanted, before = [], [], [], len(steps._replays)
+        chunks, rows, wanted, before = [], [], [], graphs()
         for index, (count, outputs) in enumerate(sizes):
             tokens, vectors = generator.integers(VOCABULARY, size=count), generator.random((count, 3), np.float32)
             is_given = has_vectors and index != 1
@@ -140,9 +144,53 @@ def test_given_vectors_are_shared_back_and_short_chunks_are_replayed():
         assert queued.tokens() == np.vstack(wanted).argmax(1).tolist()
         np.testing.assert_array_equal(queued.logits.cpu(), np.vstack(wanted))
         np.testing.assert_array_equal(queued.states[-1].cpu(), np.vstack(rows))
-        return len(steps._replays) - before
+        return graphs() - before
 
-    assert [new_graphs((2, 2), (1, 1)), new_graphs((1, 1), (1, 1), (2, 2))] == [1, 0]
-    assert [new_graphs((2, 1), (2, 2)), new_graphs((1, 0), (3, 3))] == [1, 0]  # padded, all four rows are outputs
-    assert [new_graphs((3, 3), has_vectors=False), new_graphs((4, 4), has_vectors=False)] == [1, 0]
-    assert [new_graphs((5, 1), start=0), new_graphs((20, 1)), new_graphs((1, 1), token=NO_TOKEN)] == [0, 0, 0]
+    assert [new_graphs((2, 2), (1, 1)), new_graphs((1, 1), (1, 1), (2, 2)), new_graphs((4, 4))] == [0, 1, 0]
+    assert [new_graphs((2, 1), (2, 2)), new_graphs((1, 0), (3, 3))] == [0, 1]  # padded, all four rows are outputs
+    assert [new_graphs((3, 3), has_vectors=False), new_graphs((4, 4), has_vectors=False)] == [0, 1]
+    assert [new_graphs((17, 1), start=0), new_graphs((1, 1), (20, 1)), new_graphs((15, 0), (16, 2))] == [0, 1, 0]
+    assert [new_graphs((1, 1), token=NO_TOKEN) for _ in range(2)] == [0, 0]
+
+
+def test_one_graph_serves_prompts_beside_any_few_sequences_that_decode():
+    generator = random.Random(0)
+
+    def chunk(start, block, count, outputs=1):
+        return Chunk(generator.choices(range(VOCABULARY), k=count), start, [[block, block + 1]], outputs)
+
+    steps = [
+        [chunk(0, 0, 20), chunk(0, 2, 3), chunk(0, 4, 2)],
+        [chunk(20, 0, 1), chunk(0, 6, 18)],
+        [chunk(0, 8, 29), chunk(21, 0, 1), chunk(3, 2, 2, 2)],  # with no padding
+        [chunk(2, 4, 17, 0), chunk(18, 6, 1)],
+    ]
+    assert len({Buckets(CAPACITY).padded(Shape.of(step)) for step in steps}) == 1
+    assert_same(*run_on_both(attending("float32", "float32"), steps, "float32", gpu_of(processors=40)))
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_any_step_fits_its_bucket_and_the_buffer(seed):
+    generator = random.Random(seed)
+    sizes = generator.choice([(2048, 256), (12, 12), (700, 3), (40, 64)])
+    sparsity = generator.choice([None, Sparsity(generator.choice([1, 5, 200]), 1, 1, 1)])
+    capacity = Capacity(*sizes, 99, context=1100, sparsity=sparsity, state_slots=seed % 2)
+    buckets = Buckets(capacity)
+    for _ in range(30):
+        chunks, left, longest = [], generator.randint(1, buckets.most_tokens), generator.choice([1, 3, 40, 999])
+        while left and len(chunks) <= capacity.step_outputs:
+            count, outputs = generator.randint(1, min(left, longest)), int(len(chunks) < capacity.step_outputs)
+            start, segments = generator.choice([0, 67]), (Segment(count, 0, 0),)
+            chunks.append(Chunk([0] * count, start, [list(range(69))], outputs, segments=segments))
+            left -= count
+        real = Shape.of(chunks, sparsity)
+        shape = buckets.padded(real)
+        tables = tables_of(chunks, shape, capacity)
+        alone = tables_of([Chunk([0], 0, [[0]], 1, segments=(Segment(1, 0, 0),))], shape, capacity)
+        assert list(map(len, tables[:-1])) == list(map(len, alone[:-1]))
+        assert sum(map(len, tables)) <= most_items(max(sizes), capacity)
+        batch = Batch.of(tables, shape, capacity)
+        runs = np.concatenate([batch.singles, batch.tiles]).reshape(-1, 2)
+        attending = sorted(token for first, count in runs for token in range(first, first + count))
+        assert attending == list(range(real.tokens if batch.has_idle_tokens else shape.tokens))
+        assert shape.tokens - real.tokens <= MOST_PADDING
