@@ -21,7 +21,6 @@ class Buckets:
             tokens = outputs if shape.wants_all else tokens
             return shape._replace(tokens=tokens, outputs=outputs, singles=tokens, chunks=tokens)
         # Spare rows and tiles cost little beside a prompt, so they come in few sizes.
-        tokens = max(tokens, min(self.most_tokens, _FEW_CHUNKS))
         needed = max(shape.outputs, shape.singles, shape.chunks)
         rows = min(tokens, *(each for each in (_FEW_CHUNKS, self._outputs, tokens) if each >= needed))
         tiles = min(tokens, max(_LEAST_TILES, 2 * tokens // TILE_TOKENS, power_of_two(shape.tiles)))

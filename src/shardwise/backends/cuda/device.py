@@ -76,7 +76,7 @@ def capture_graph(pool: Any, work: Callable[[], Any]) -> Callable[[], Any]:
 @cache
 def _capturing_stream(device: int) -> Any:
     """Graphs share memory, and cuBLAS's workspace, only if they were captured on the same one."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 def pieces_of(size: int, piece: int) -> int:

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, product
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ from shardwise.tensors.dtypes import Array
 
 Results = tuple[Tensor, list[Tensor]]  # logits, and captured states followed by any shared rows
 _CAPTURING_SECONDS = 2.0  # at start-up. A GPU that needs more gains little from the graphs of prompts.
-_USUAL_PASSES = [Passes(history, k, p, False) for history in (False, True) for k in (False, True) for p in (False, True)]
+_USUAL_PASSES = [Passes._make((*each, False)) for each in product((False, True), repeat=3)]  # all but min_p
 
 
 @dataclass(frozen=True)
@@ -107,7 +107,7 @@ class CudaRunner(ModelRunner):
         decoding, prompting = self._buckets.decoding(), self._buckets.prompting()
         if self._gpu.is_real:
             # Kernels differ by the number of tokens mostly where that is small.
-            shapes = [*decoding, *prompting[:4], *prompting[-1:]]
+            shapes = [*decoding, *prompting[:7], *prompting[-1:]]
             compile_kernels_of(partial(self._rehearse, [longest], shapes))
         for chunks in ([longest], [longest._replace(outputs=1)], [self._dummy(1, 1)] * capacity.step_outputs):
             if isinstance(result := self.run(chunks, picks=[Pick()] * sum(c.outputs for c in chunks)), CudaSamples):
