@@ -42,9 +42,9 @@ class CudaWorker(Worker):
         forward = partial(run_module, module.forward, module.kernels.activation_dtype)
         runner: CudaRunner = module.kernels.backend.prepare(forward, module.vocab_ranges, self.setup.index)
         runner.returns_logits = True
-        runner.graph_check = (
-            partial(_reads_no_values, self.group) if module.may_replay else lambda work: (work(), False)
-        )
+        runner.graph_check = partial(_reads_no_values, self.group)
+        if not module.may_replay:  # nor may its steps be padded, since it takes their sizes from the chunks
+            runner.graphs = None
         return runner
 
 
