@@ -1,3 +1,5 @@
+import re
+
 import pytest
 import torch
 
@@ -14,3 +16,11 @@ def devices(request):
     if request.param.endswith("GPUs") and torch.cuda.device_count() < ranks:
         pytest.skip("There is only one GPU")
     return [f"cuda:{rank if request.param.endswith('GPUs') else 0}" for rank in range(ranks)]
+
+
+@pytest.fixture
+def _no_fall_back(caplog):
+    """After one, the answers would be right without the kernels or the graphs."""
+    yield
+    notices = [each.getMessage() for each in caplog.get_records("call") if each.name == "shardwise"]
+    assert not [each for each in notices if not re.search("runs on transformers' code|ranks share", each)]

@@ -9,7 +9,7 @@ from shardwise.frontend.llm import engine_of
 from support.cuda_decoding import OPTIONS, check_decoding
 from support.models import PROMPT, as_table, assert_close, logits_of, saved, tiny
 
-pytestmark = [pytest.mark.slow, pytest.mark.gpu]
+pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.usefixtures("_no_fall_back")]
 SMALL_CACHE = {"kv_cache_tokens": 4096}  # leaves the card to tests that run at the same time
 
 

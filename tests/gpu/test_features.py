@@ -23,7 +23,7 @@ from support.models import PROMPT, as_table, assert_close, logits_of, saved, tin
 from support.pooling import encoder, write_pipeline
 from support.published import publish
 
-pytestmark = [pytest.mark.slow, pytest.mark.gpu]
+pytestmark = [pytest.mark.slow, pytest.mark.gpu, pytest.mark.usefixtures("_no_fall_back")]
 DTYPES = ["bfloat16", "float32"]  # only the first uses tensor cores
 # One sequence, a few, and more than a tile's rows. Each is a prompt's tokens, and then the steps of a graph.
 BATCHES = [([LONG * 2], 24), ([[9], PROMPT[4:7], LONG[1:]], 10), ([PROMPT[first:] for first in range(20)], 4)]
@@ -92,6 +92,24 @@ def test_layers(kind, dtype, tmp_path):
         if dtype == "float32":
             conformance.check_shared_prefix(llm, model)
             conformance.check_beams(llm, model)
+
+
+REAL_HEADS = {
+    "qwen3_5_moe_text": {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 256}
+    | {"num_experts": 64, "num_experts_per_tok": 8, "moe_intermediate_size": 128},
+    "nemotron_h": {"mamba_head_dim": 64, "ssm_state_size": 128, "head_dim": 128},
+    "deepseek_v3": {"kv_lora_rank": 512, "qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128}
+    | {"num_attention_heads": 16, "num_key_value_heads": 16},
+}
+
+
+@pytest.mark.parametrize("family", REAL_HEADS)
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_heads_of_published_sizes(family, dtype, tmp_path):
+    """The compiler lays out their tiles in other ways."""
+    model = rounded(tiny(family, **REAL_HEADS[family]))
+    with opened(saved(model, tmp_path), dtype=dtype) as llm:
+        check(llm, {None: model}, dtype)
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v3"])

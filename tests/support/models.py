@@ -4,7 +4,7 @@ import copy
 import json
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, GptOssConfig
 
 import shardwise as sw
 
@@ -31,6 +31,7 @@ _SCALED_QUERIES = {
     "llama_4_scaling_beta": 0.5,
 }
 _MIXTURE = _LLAMA | {"intermediate_size": 37, "num_experts_per_tok": 2}
+_LOW_LIMIT = {"swiglu_limit": 0.9} if hasattr(GptOssConfig, "swiglu_limit") else {}  # older versions ignore it
 _GPT = {"n_embd": 64, "n_head": 4, "n_layer": 2, "n_inner": 96, "n_positions": 256}
 _LFM2 = _LLAMA | {"num_hidden_layers": 3, "layer_types": ["conv", "full_attention", "conv"], "pad_token_id": None}
 _LATENT = _LLAMA | {"num_attention_heads": 5, "num_key_value_heads": 5, "q_lora_rank": 35, "kv_lora_rank": 22}
@@ -89,7 +90,7 @@ SIZES = {
     "glm4_moe": _MIXTURE
     | {"n_routed_experts": 9, "n_group": 3, "topk_group": 2, "moe_intermediate_size": 23, "routed_scaling_factor": 2.5},
     "minimax_m2": _MIXTURE | {"num_local_experts": 5, "head_dim": 12, "rotary_dim": 6},
-    "gpt_oss": _MIXTURE | {"num_local_experts": 5, "head_dim": 12, "sliding_window": 7, "swiglu_limit": 0.9},
+    "gpt_oss": _MIXTURE | {"num_local_experts": 5, "head_dim": 12, "sliding_window": 7} | _LOW_LIMIT,
     "llama4_text": _MIXTURE
     | {"num_local_experts": 5, "head_dim": 12, "intermediate_size_mlp": 50, "interleave_moe_layer_step": 2}
     | {"no_rope_layer_interval": 2, "attention_chunk_size": 11, "floor_scale": 5, "attn_scale": 0.5},
