@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 from shardwise import native
 from shardwise.backends.interface import NO_STATE, Capacity, Chunk, Recurrence, Segment
@@ -53,7 +54,7 @@ def expected(layer, steps, x):
     return np.reshape(results, (len(x), -1))
 
 
-def computed(backend, layer, steps, x, threads=2):
+def computed(backend, layer, steps, x, threads=2, dtype="float32"):
     def build(backend, matrix):
         table, state = matrix(5, 1), backend.state((layer.heads, layer.key_dim, layer.value_dim))
         state.values[:] = np.nan
@@ -66,7 +67,7 @@ def computed(backend, layer, steps, x, threads=2):
 
         return forward
 
-    run, results, row = runner_of(backend_named(backend, CAPACITY, threads=threads), build), [], 0
+    run, results, row = runner_of(backend_named(backend, CAPACITY, None, dtype, threads), build, dtype), [], 0
     for step in steps:
         chunks = []
         for segments in step:
@@ -84,6 +85,20 @@ def computed(backend, layer, steps, x, threads=2):
 def test_prompts_snapshots_and_draft_trees(backend, rule, sizes):
     x = inputs_of(layer := layer_of(rule, *sizes), 83)
     np.testing.assert_allclose(computed(backend, layer, STEPS, x), expected(layer, STEPS, x), rtol=2e-5, atol=1e-4)
+
+
+@RULES
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("sizes", [(5, 19), (128, 70), (256, 16)], ids=str)
+@pytest.mark.sweep("19.-bfloat16-delta")
+def test_the_triton_kernels_for_16_bits_lose_about_their_last_bit(rule, dtype, sizes):
+    x = inputs_of(layer := layer_of(rule, *sizes), 83)
+    x[40:70, 2 * sizes[0] : 4 * sizes[0]] = x[40, 2 * sizes[0] : 4 * sizes[0]]  # a key that repeats
+    x = torch.from_numpy(x).to(getattr(torch, dtype)).float().numpy()
+    ours, exact = computed("cuda", layer, STEPS, x, dtype=dtype), expected(layer, STEPS, x)
+    assert (np.linalg.norm(ours - exact, axis=1) < 0.02 * np.linalg.norm(exact, axis=1)).all()
+    assert np.linalg.norm(ours - exact) < (0.008 if dtype == "bfloat16" else 0.002) * np.linalg.norm(exact)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

@@ -185,7 +185,7 @@ def cases(capability, everything):
         yield half, experts("mxfp4" if capability == 80 else "nvfp4"), [1, 16]
     if everything or capability == 86:  # which has the least shared memory for these tiles
         yield half, attention(128, half, is_shared=True), [100], Sparsity(1, 64, 4), TREE, 3
-    yield half, latent_attention(half, (64, 128, 64)), [100]
+    yield half, latent_attention(half, (64, 128, 64)), [1, 100]
     if everything:
         yield half, latent_attention(half), [1, 100]
         yield half, latent_attention("fp8", (32, 128, 64), range(5)), [2, 100], Sparsity(1, 64, 4), TREE, 4
@@ -222,7 +222,7 @@ def main(capability, everything):
 
     triton.JITFunction.run = compile_only
     torch.mm = lambda a, b, out: out
-    torch.bmm = lambda a, b: a.new_empty(*a.shape[:2], b.shape[2])
+    torch.bmm = lambda a, b, out: out
     for case in cases(capability, everything):
         launch(CudaDevice(torch.device("cpu"), capability, 132), *case)
     return list(compiled.values())

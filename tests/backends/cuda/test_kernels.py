@@ -150,6 +150,27 @@ def test_attention_over_scattered_blocks(dtype, cache_dtype, dim, starts, window
     assert np.abs(ours - theirs).max() < max(10 * ROUNDING[dtype], 0.05 * (cache_dtype != dtype))
 
 
+@pytest.mark.parametrize("window", [None, 90])
+@pytest.mark.sweep("None")
+def test_long_contexts_are_split_beside_short_ones(window, monkeypatch):
+    monkeypatch.setattr("shardwise.backends.cuda.attention._PROMPT_UNIT", 32)
+    monkeypatch.setattr("shardwise.backends.cuda.splits._MERGED_PARTS", 4)
+    tokens, blocks = random.Random(0).choices(range(VOCABULARY), k=180), [list(range(29, 15, -1))]
+    steps = [
+        [Chunk(tokens[:150], 0, blocks, 1), Chunk(tokens[:30], 0, [[1, 2, 3]], 1)],
+        [Chunk(tokens[150:170], 150, blocks, 3)],
+        [Chunk([4], 0, [[0]], 1), Chunk([5], 170, blocks, 1), Chunk([6], 30, [[1, 2, 3]], 1)],
+        [Chunk([7], 171, blocks, 1)],
+    ]
+
+    def build(backend, matrix):
+        table, cache, rotary = matrix(VOCABULARY, 4 * 8, scale=1), backend.cache(1, 8, "float32"), Rotary((1.0, 0.1))
+        attention = Attention(cache, 8, (0, 2), (0.0, 0.0), rotary, 0.4, None, window, None, None, sinks=(0.5, 2.0))
+        return lambda ops: ops.keep_outputs(ops.attend(ops.embed(table, 0), attention))
+
+    np.testing.assert_allclose(*run_on_both(build, steps, "float32", gpu_of(processors=12)), atol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("dtype", "kinds"), [("float32", "ddddd"), ("bfloat16", "44444"), ("float16", "d48f4"), ("float32", "nmnmn")]
 )

@@ -1,7 +1,7 @@
 """One layer's attention: its cache, its tables on the device, and its launches."""
 
 from itertools import pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +10,8 @@ from torch import Tensor
 from shardwise.backends.cuda.batch import Batch, tile_tokens
 from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import attention as kernels
+from shardwise.backends.cuda.kernels import rotary as rotary_kernels
+from shardwise.backends.cuda.splits import ENDLESS, Launch
 from shardwise.backends.head_shares import share_of
 from shardwise.backends.interface import Attention, Cached, Norm, Rotary
 from shardwise.backends.reference.attention_merge import all_heads, merged
@@ -17,8 +19,8 @@ from shardwise.backends.reference.cache import TorchCache
 from shardwise.distributed.collectives.communicator import Communicator
 from shardwise.tensors.dtypes import Array
 
-MOST_SPLITS = 32
-_GROUP_HEADS = 16  # the fewest rows that tl.dot takes
+_MOST_GROUP_HEADS = 16
+_PROMPT_UNIT = 1024  # keys. For fewer, a tile's partial results would cost more than splitting saves.
 
 
 class Pages(NamedTuple):
@@ -60,20 +62,27 @@ class NormWeights(NamedTuple):
         return NormWeights(weight, bias, float(norm.epsilon))
 
 
-class _Rotation(NamedTuple):
-    partners: Tensor  # of each dimension; itself, if it is not rotated
-    frequencies: Tensor  # [short and long sequences, head_dim]
-    axes: Tensor  # of each dimension; -1 for the token's position
+class _Turns(NamedTuple):
+    frequencies: Tensor  # [short and long sequences, rotated dimensions]
+    axes: Tensor  # of each of those; -1 for the token's position
     scale: float
     short_length: int
 
 
-class Partial(NamedTuple):
-    """By token, head and part of the context."""
+class Rotation(NamedTuple):
+    turns: _Turns | None
+    pairs: int
+    is_interleaved: bool
 
-    peaks: Tensor
-    masses: Tensor
-    mixed: Tensor
+    @staticmethod
+    def of(gpu: CudaDevice, rotary: Rotary) -> "Rotation":
+        if not (pairs := len(rotary.frequencies)):
+            return Rotation(None, 0, False)
+        pair_of = np.arange(pairs).repeat(2) if rotary.interleaved else np.tile(np.arange(pairs), 2)
+        frequencies = np.array([rotary.frequencies, rotary.long_frequencies or rotary.frequencies], np.float32)
+        axes = np.array(rotary.axes or [-1] * pairs, np.int32)
+        tables = gpu.tensor(frequencies[:, pair_of]), gpu.tensor(axes[pair_of])
+        return Rotation(_Turns(*tables, float(rotary.scale), rotary.short_length), pairs, rotary.interleaved)
 
 
 class _Results(NamedTuple):
@@ -81,23 +90,36 @@ class _Results(NamedTuple):
     log_masses: Tensor | None  # [tokens, heads], if the cache is split by position
 
 
+class _Tiling(NamedTuple):
+    tokens: int
+    heads: int
+    keys: int
+    warps: int
+    stages: int
+
+
 class PagedAttention:
     def __init__(self, gpu: CudaDevice, attention: Attention) -> None:
         self._gpu, self._attention = gpu, attention
         self._cache: Pages = attention.cache.pages
-        self._kind = "dense" if self._cache.scales is None else attention.cache.dtype
         self._heads, self._dim = attention.group_starts[-1], attention.head_dim
-        self._kv_heads, self._table, self._part = attention.new_kv_heads, attention.table, self._cache.items.shape[-1]
+        self._kv_heads, self._table = attention.new_kv_heads, attention.table
         self._rank = attention.share.rank if attention.share else 0
         self._padded_dim = max(16, power_of_two(self._dim))
-        self._rotation = rotation_of(gpu, attention.rotary, self._dim)
+        kind = "dense" if self._cache.scales is None else attention.cache.dtype
+        self._layout = kind, self._cache.items.shape[-1], self._dim, self._padded_dim
+        turns, *pairing = Rotation.of(gpu, attention.rotary)
         norms = (attention.query_norm, attention.key_norm, attention.value_norm)
-        self._norms = [norm and NormWeights.of(gpu, norm) for norm in norms]
-        self._centered = [norm and norm.centered for norm in norms]
+        # The arguments of `rotate_and_store`, from `kv_heads` to INTERLEAVED.
+        self._rotating: tuple[Any, ...] = (
+            *(self._kv_heads, turns, *(norm and NormWeights.of(gpu, norm) for norm in norms), attention.query_scaling),
+            *(*(norm and norm.centered for norm in norms), *pairing),
+        )
         self._slopes = gpu.tensor(np.array(attention.slopes, np.float32)) if any(attention.slopes) else None
         self._sinks = gpu.tensor(np.array(attention.sinks, np.float32)) if attention.sinks else None
         self._own_sinks = None if attention.share else self._sinks  # or they count when the ranks merge their results
-        self._groups = {size: gpu.tensor(_groups(attention.group_starts, size)) for size in (1, _GROUP_HEADS)}
+        self._group_heads = min(_MOST_GROUP_HEADS, power_of_two(int(np.diff(attention.group_starts).max(initial=1))))
+        self._groups = {size: gpu.tensor(_groups(attention.group_starts, size)) for size in (1, self._group_heads)}
 
     def __call__(self, qkv: Tensor, batch: Batch, communicator: Communicator) -> Tensor:
         attention, shape = self._attention, (len(qkv), self._heads * self._dim)
@@ -113,59 +135,70 @@ class PagedAttention:
         return mixed.to(qkv.dtype).contiguous()
 
     def _attend_kept(self, qkv: Tensor, batch: Batch, out: _Results) -> Tensor:
-        gpu, heads, kv_heads, dims = self._gpu, self._heads, self._kv_heads, (self._dim, self._padded_dim)
-        queries = qkv.new_empty(len(qkv), heads * self._dim)
-        kernels.rotate_and_store[len(qkv), pieces_of(heads, 8) + pieces_of(kv_heads, 8)](
-            *(qkv, queries, self._cache, batch.tokens[self._table], self._rotation, *self._norms),
-            *(self._attention.query_scaling, heads, kv_heads, *self._centered),
-            *(self._rank, batch.spread, self._kind, self._part, *dims, 8),
+        heads, kv_heads = self._heads, self._kv_heads
+        if len(qkv) == 1 and kv_heads:  # with more tokens, one may need the keys of another
+            self._attend(qkv, out, batch, batch.singles, 1, stores=True)
+            return out.mixed
+        if not kv_heads and batch.wanted is not None:
+            # Our kernels read the tables without waiting, and PyTorch may just have made these. Its copy does wait.
+            qkv = qkv.clone()
+        queries, each = qkv.new_empty(len(qkv), heads * self._dim), 8
+        rotary_kernels.rotate_and_store[len(qkv), pieces_of(heads, each) + pieces_of(kv_heads, each)](
+            *(qkv, queries, self._cache, batch.tokens[self._table], heads, *self._rotating),
+            *(self._rank, batch.spread, *self._layout, each),
+            num_warps=max(1, min(4, self._padded_dim // 64)),
         )
-        tokens, keys = self._tile(qkv.dtype)
         if len(batch.tiles):
-            longest = tile_tokens(batch.sparsity)
-            tokens = min(tokens, max(16, power_of_two(longest)))
-            self._attend(queries, out, None, batch, batch.tiles, pieces_of(longest, tokens), (tokens, 1, keys))
-        if singles := len(batch.singles) // 2:
-            # A few sequences cannot fill the GPU, so their contexts are split.
-            splits = min(MOST_SPLITS, pieces_of(2 * gpu.processors, singles * len(self._groups[_GROUP_HEADS])))
-            parts = singles * heads * splits
-            partial = Partial(gpu.empty(parts), gpu.empty(parts), gpu.empty(parts, self._dim)) if splits > 1 else None
-            self._attend(queries, out, partial, batch, batch.singles, splits, (1, _GROUP_HEADS, keys))
-            if partial:
-                sizes = (heads, splits, *dims, MOST_SPLITS)
-                kernels.merge[heads, singles](partial, *out, self._own_sinks, batch.singles, *sizes)
+            self._attend(queries, out, batch, batch.tiles, tile_tokens(batch.sparsity))
+        if len(batch.singles):
+            self._attend(queries, out, batch, batch.singles, 1)
         return out.mixed
 
-    def _tile(self, dtype: torch.dtype) -> tuple[int, int]:
-        """Tokens and keys at a time, within the shared memory of the smaller GPUs."""
+    def _tiling(self, dtype: torch.dtype, longest: int) -> _Tiling:
+        """For tiles of up to `longest` tokens, within the registers and the shared memory of the smaller GPUs."""
+        vector_bytes, capability = self._padded_dim * max(2, self._cache.items.itemsize), self._gpu.capability
         if not self._gpu.has_tensor_cores_for(dtype) or self._padded_dim > 256:
-            return 16, 16
-        vector_bytes = self._padded_dim * max(2, self._cache.items.itemsize)
-        return (128, 64) if vector_bytes <= 256 else (64, 32) if vector_bytes <= 512 else (32, 16)
+            tokens, keys, warps = 16, 16, 4
+        elif vector_bytes <= 256:
+            tokens, keys, warps = 128 if vector_bytes <= 128 else 64, 64, 4
+        elif vector_bytes > 512:
+            tokens, keys, warps = 32, 16, 4
+        else:
+            tokens, keys, warps = (128, 32, 8) if capability == 90 or longest == 1 else (64, 16, 4)
+        if longest == 1:
+            return _Tiling(1, self._group_heads, keys, 4, 2)
+        tokens = min(tokens, max(16, power_of_two(longest)))
+        return _Tiling(tokens, 1, keys, warps if tokens == 128 else 4, 3 if capability in (80, 90) else 2)
+
+    def _spare(self, tiles: int, programs: int, is_single: bool) -> int:
+        """For `tiles` tiles of `programs` programs each. A few cannot fill the GPU, and many may be very unequal."""
+        if is_single:
+            return min(8, 2 * tiles) * self._gpu.processors // programs
+        return 4 * self._gpu.processors // programs if tiles * programs < 2 * self._gpu.processors else 0
 
     def _attend(
-        self,
-        queries: Tensor,
-        out: _Results,
-        partial: Partial | None,
-        batch: Batch,
-        tiles: Tensor,
-        parts: int,
-        tile: tuple[int, int, int],
+        self, queries: Tensor, out: _Results, batch: Batch, tiles: Tensor, longest: int, stores: bool = False
     ) -> None:
-        attention, groups, tokens = self._attention, self._groups[tile[1]], batch.tokens[self._table]
+        gpu, attention, tokens, heads = self._gpu, self._attention, batch.tokens[self._table], self._heads
+        tiling, sparsity, is_single = self._tiling(queries.dtype, longest), batch.sparsity, longest == 1
+        groups, runs = self._groups[tiling.heads], pieces_of(longest, tiling.tokens)
+        filled = len(tiles) // 2 if is_single else pieces_of(len(queries), longest)  # the table may be padded
+        spare = self._spare(filled, len(groups) * runs, is_single)
+        unit, shape = (tiling.keys if is_single else _PROMPT_UNIT) * batch.spread, (longest, heads, self._dim)
+        launch = Launch.of(gpu, tiles, tokens.positions, spare, shape, unit, attention.window or ENDLESS)
         soft_cap = float(attention.soft_cap) if attention.soft_cap else None
-        sparsity, forks = batch.sparsity, batch.forks[self._table] if tile[0] == 1 else None
+        forks = batch.forks[self._table] if is_single else None
         pattern = (sparsity.global_blocks * sparsity.block_size, sparsity.span_count) if sparsity else (None, 0)
         image_ends = batch.image_ends if attention.two_way else None
-        kernels.attend[len(groups), len(tiles) // 2, parts](
-            *(queries, *out, partial, self._cache, tokens, tiles, groups, self._slopes, self._own_sinks, self._heads),
-            *(parts, float(attention.scale), soft_cap, attention.window or None, image_ends, forks, batch.spans),
-            *(*pattern, attention.is_window_aligned, self._rank, batch.spread, self._kind, self._part),
-            *(self._dim, self._padded_dim, *tile),
-            num_warps=8 if tile[0] == 128 else 4,
-            num_stages=3 if self._gpu.capability in (80, 90) else 2,
+        kernels.attend[len(groups), runs, launch.programs](
+            *(queries, *out, *launch, self._cache, tokens, groups, self._slopes, self._own_sinks),
+            *(float(attention.scale), soft_cap, attention.window or None, image_ends, forks, batch.spans, *pattern),
+            *(attention.is_window_aligned, heads, *(self._rotating if stores else [None] * len(self._rotating))),
+            *(self._rank, batch.spread, *self._layout, *tiling[:3], stores),
+            num_warps=tiling.warps,
+            num_stages=tiling.stages,
         )
+        launch.merge(gpu, *out, self._own_sinks, heads)
 
 
 def _groups(starts: tuple[int, ...], size: int) -> Array:
@@ -176,18 +209,3 @@ def _groups(starts: tuple[int, ...], size: int) -> Array:
         for first in range(start, stop, size)
     ]
     return np.array(runs, np.int32)
-
-
-def rotation_of(gpu: CudaDevice, rotary: Rotary, dim: int) -> _Rotation | None:
-    if not (pairs := len(rotary.frequencies)):
-        return None
-    first, second = (
-        np.arange(2 * pairs).reshape(pairs, 2).T if rotary.interleaved else np.arange(2 * pairs).reshape(2, -1)
-    )
-    partners, frequencies = np.arange(dim, dtype=np.int32), np.zeros((2, dim), np.float32)
-    partners[first], partners[second] = second, first
-    frequencies[:, first] = frequencies[:, second] = [rotary.frequencies, rotary.long_frequencies or rotary.frequencies]
-    axes = np.zeros(dim, np.int32)
-    axes[first] = axes[second] = rotary.axes or -1
-    tables = (gpu.tensor(partners), gpu.tensor(frequencies), gpu.tensor(axes))
-    return _Rotation(*tables, float(rotary.scale), rotary.short_length)

@@ -45,14 +45,15 @@ class Batch(NamedTuple):
     sparsity: Sparsity | None
     spread: int
     # With a recurrent state:
-    sequences: Tensor  # (first segment, count) for each chunk; padding may have none
+    sequences: Tensor  # (first segment, count) for each short chunk, and then counts of 0
+    prompts: Tensor  # in a step with tiles: how many other chunks there are, and then the same for each
     segments: Tensor  # (first token, count, source, target)
     has_idle_tokens: bool = False  # padding, which is neither among the singles nor in a tile
 
     @staticmethod
     def of(tables: Sequence[Tensor], shape: "Shape", capacity: Capacity) -> "Batch":
         ids, wanted, singles, tiles, spans, ends, positions, lengths, coordinates, *rest = tables
-        sequences, segments, *by_group, blocks = rest
+        sequences, prompts, segments, *by_group, blocks = rest
         forks, slots, starts = by_group[::3], by_group[1::3], by_group[2::3]
         given = coordinates if shape.has_coordinates else None
         return Batch(
@@ -60,7 +61,10 @@ class Batch(NamedTuple):
             ends if shape.has_images else None,
             [each if shape.has_forks else None for each in forks],
             [Tokens(positions, own, lengths, start, blocks, given) for own, start in zip(slots, starts, strict=True)],
-            *(capacity.sparsity, capacity.spread, sequences, segments, shape.has_idle_tokens),
+            capacity.sparsity,
+            capacity.spread,
+            *(sequences, prompts, segments),
+            shape.has_idle_tokens,
         )
 
     def of_outputs(self) -> "Batch":
@@ -130,7 +134,7 @@ def most_items(tokens: int, capacity: Capacity) -> int:
     blocks = (capacity.step_outputs + 1) * blocks_for(capacity.context, capacity.block_tokens)
     for_a_group = tokens * (4 + MOST_TREE_TOKENS) + blocks + 3 * 4
     spans = 2 * capacity.sparsity.span_count if capacity.sparsity else 0
-    return tokens * (12 + spans + 6 * bool(capacity.state_slots)) + len(capacity.groups) * for_a_group
+    return tokens * (12 + spans + 9 * bool(capacity.state_slots)) + len(capacity.groups) * for_a_group
 
 
 def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list[Array]:
@@ -170,13 +174,13 @@ def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list
     return [
         *(np.array(ids + [0] * padding), wanted, _pairs(singles, 1, shape.singles), tiles),
         *(sparsity.spans(positions).ravel() if sparsity else _NONE, ends, positions, lengths, coordinates),
-        *(_segments(chunks, shape, capacity.state_slots) if capacity.state_slots else (_NONE, _NONE)),
+        *(_segments(chunks, shape, capacity.state_slots) if capacity.state_slots else [_NONE] * 3),
         *(*by_group, np.concatenate(all_blocks)),
     ]
 
 
-def _segments(chunks: Sequence[Chunk], shape: Shape, spare_slot: int) -> tuple[Array, Array]:
-    """`Batch.sequences` and `Batch.segments`. Padding is one more chunk beside prompts, or else one for each token."""
+def _segments(chunks: Sequence[Chunk], shape: Shape, spare_slot: int) -> list[Array]:
+    """`Batch.sequences`, `prompts` and `segments`. Padding is one more prompt, or with none, a chunk for each token."""
     padding = shape.tokens - sum(len(chunk.tokens) for chunk in chunks)
     runs = [padding] if shape.tiles and padding else [1] * padding
     by_chunk = [chunk.segments for chunk in chunks] + [(Segment(count, NO_STATE, spare_slot),) for count in runs]
@@ -185,7 +189,12 @@ def _segments(chunks: Sequence[Chunk], shape: Shape, spare_slot: int) -> tuple[A
         raise ValueError("a chunk's segments do not cover its tokens")
     segments = np.zeros((shape.tokens, 4), np.int32)
     segments[: len(listed), 0], segments[: len(listed), 1:] = listed[:, 0].cumsum() - listed[:, 0], listed
-    return _pairs(counts.cumsum() - counts, counts, shape.chunks), segments.ravel()
+    firsts = counts.cumsum() - counts
+    if not shape.tiles:
+        return [_pairs(firsts, counts, shape.chunks), _NONE, segments.ravel()]
+    short = np.array([*map(is_short, chunks), *[False] * len(runs)])
+    sequences, prompts = (_pairs(firsts[kept], counts[kept], shape.chunks) for kept in (short, ~short))
+    return [sequences, np.append((~short).sum(), prompts), segments.ravel()]
 
 
 def _pairs(firsts: Array, counts: Array | int, room: int) -> Array:

@@ -7,7 +7,7 @@ import torch
 
 from shardwise.backends.cuda.attention import CudaCache
 from shardwise.backends.cuda.device import Capture, CudaDevice, power_of_two
-from shardwise.backends.cuda.kernels import attention as kernels
+from shardwise.backends.cuda.kernels import pages as kernels
 from shardwise.backends.interface import BLOCK_TOKENS, Chunk
 
 _MOST_COPIES = 256  # in one launch

@@ -5,17 +5,19 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from shardwise.backends.cuda.attention import MOST_SPLITS, Partial, rotation_of
+from shardwise.backends.cuda.attention import Rotation
 from shardwise.backends.cuda.batch import Batch
 from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import latent as kernels
-from shardwise.backends.cuda.kernels.attention import merge
 from shardwise.backends.cuda.matrices import as_dense
-from shardwise.backends.interface import BLOCK_TOKENS, MOST_TREE_TOKENS, Cache, Indexer, LatentAttention
-from shardwise.backends.reference.latent import among_the_best, by_head, merged_latents
+from shardwise.backends.cuda.splits import ENDLESS, Launch
+from shardwise.backends.interface import BLOCK_TOKENS, MOST_TREE_TOKENS, Cache, Indexer, LatentAttention, Matrix
+from shardwise.backends.reference.latent import among_the_best, merged_latents
 from shardwise.distributed.collectives.communicator import Communicator
 
 _MOST_SCORES = 1 << 23  # of the indexer, at once
+_FEW_TOKENS = 4  # for which the start of a cuBLAS kernel costs more than its work
+_WEIGHTS_AT_ONCE = 4096
 
 
 class _Layer:
@@ -23,7 +25,7 @@ class _Layer:
         self._gpu, self._table, self._rank = gpu, layer.table, layer.rank
         self._keys, self._key_dims = keys.pages, _dims(keys.head_dim)
         self._kind = "dense" if self._keys.scales is None else keys.dtype
-        self._rotation = rotation_of(gpu, layer.rotary, keys.head_dim)
+        self._rotation = Rotation.of(gpu, layer.rotary)
 
     def _rotate_and_store(
         self, batch: Batch, queries: Tensor, out: Tensor, first_head: int, key: Tensor, latent: Any = None
@@ -32,7 +34,7 @@ class _Layer:
         rows, pages, dims = (latent[0], latent[1].pages, _dims(latent[1].head_dim)) if latent else (None, None, (0, 0))
         tokens, heads, dim = queries.shape
         kernels.rotate_and_store_latent[tokens, pieces_of(heads, 8) + 1](
-            *(queries, out, key, rows, self._keys, pages, batch.tokens[self._table], self._rotation),
+            *(queries, out, key, rows, self._keys, pages, batch.tokens[self._table], *self._rotation),
             *(heads, dim, out.shape[2], out.shape[1], first_head, self._rank, batch.spread, self._kind),
             *(*dims, *self._key_dims, 8),
         )
@@ -65,7 +67,7 @@ class PagedLatentAttention(_Layer):
         self._rotate_and_store(batch, queries, absorbed, own.start, key, (latent, attention.caches[0]))
         if not heads:
             return queries.flatten(1)
-        by_head(queries[..., :plain], as_dense(attention.absorb, latent), absorbed[:, here, :width])
+        self._by_head(queries[..., :plain], attention.absorb, absorbed[:, here, :width])
         mixed = self._gpu.empty(tokens, heads, width, dtype=torch.float32 if is_split else latent.dtype)
         if is_split:
             log_masses = self._gpu.empty(batch.spread, tokens, heads).zero_()
@@ -74,7 +76,22 @@ class PagedLatentAttention(_Layer):
         else:
             self._attend(absorbed, selection, batch, mixed, None)
         out = latent.new_empty(tokens, len(own), attention.value_dim)
-        return by_head(mixed[:, here], as_dense(attention.expand, latent), out).flatten(1)
+        self._by_head(mixed[:, here].to(out.dtype), attention.expand, out)
+        return out.flatten(1)
+
+    def _by_head(self, x: Tensor, matrix: Matrix, out: Tensor) -> None:
+        """`x` and `out` are [tokens, heads, ...]. The matrix has the outputs of each head in turn."""
+        if not out.numel():
+            return
+        (tokens, heads, inputs), outputs, weight = x.shape, out.shape[2], as_dense(matrix, out)
+        if tokens > _FEW_TOKENS or matrix.kind != "dense":  # our kernel reads the weights without waiting for them
+            torch.bmm(x.transpose(0, 1), weight.view(heads, outputs, inputs).transpose(1, 2), out=out.transpose(0, 1))
+        else:
+            rows = max(1, _WEIGHTS_AT_ONCE // power_of_two(inputs))
+            kernels.multiply_heads[pieces_of(outputs, rows), heads](
+                *(x, weight, out, tokens, *x.stride()[:2], *out.stride()[:2]),
+                *(outputs, inputs, power_of_two(inputs), rows),
+            )
 
     def _attend(
         self, queries: Tensor, selection: Tensor | None, batch: Batch, out: Tensor, log_masses: Tensor | None
@@ -83,21 +100,19 @@ class PagedLatentAttention(_Layer):
         has_tensor_cores = gpu.has_tensor_cores_for(queries.dtype)
         rows, keys = (32 if heads > 16 else 16, 32) if has_tensor_cores else (8, 16)  # within the shared memory
         groups = pieces_of(heads, rows)
-        # A few sequences cannot fill the GPU, so their contexts are split.
-        splits = 1 if len(batch.tiles) else min(MOST_SPLITS, pieces_of(2 * gpu.processors, tokens * groups))
-        parts = tokens * heads * splits
-        partial = Partial(gpu.empty(parts), gpu.empty(parts), gpu.empty(parts, width)) if splits > 1 else None
-        kernels.attend_latent[groups, tokens, splits](
-            *(queries, out, log_masses, partial, attention.caches[0].pages, self._keys, selection),
-            *(0 if selection is None else selection.shape[1], heads, splits, float(attention.scale)),
-            *(*self._context(batch), *_dims(width), *self._key_dims, rows, keys),
+        chosen, positions = 0 if selection is None else selection.shape[1], batch.tokens[self._table].positions
+        # Without tiles, the singles are all the tokens. With no spare programs, no kernel reads them.
+        spare = 0 if len(batch.tiles) else min(2, tokens) * gpu.processors // groups
+        singles = batch.singles if spare else positions
+        launch = Launch.of(gpu, singles, positions, spare, (1, heads, width), keys * batch.spread, chosen or ENDLESS)
+        kernels.attend_latent[groups, tokens + launch.spare](
+            *(queries, out, log_masses, launch.splits, tokens, launch.spare, attention.caches[0].pages, self._keys),
+            *(selection, chosen, heads, float(attention.scale), *self._context(batch)),
+            *(*_dims(width), *self._key_dims, rows, keys),
             num_warps=8,
             num_stages=2 if has_tensor_cores and gpu.capability in (80, 90) else 1,
         )
-        if partial:
-            merge[heads, tokens](
-                partial, out, log_masses, None, batch.singles, heads, splits, *_dims(width), MOST_SPLITS
-            )
+        launch.merge(gpu, out, log_masses, None, heads)
 
 
 class PagedIndexer(_Layer):
@@ -117,14 +132,16 @@ class PagedIndexer(_Layer):
         # A step with tiles is never a graph, so it may wait to learn its longest context.
         longest = int(batch.tokens[self._table].positions.max()) + 1 if len(batch.tiles) else self._longest
         width = max(self._chosen, longest // batch.spread + BLOCK_TOKENS + MOST_TREE_TOKENS)
-        step, keys = max(1, _MOST_SCORES // width), 64 if gpu.has_tensor_cores_for(key.dtype) else 32
+        step = max(1, _MOST_SCORES // width)
+        rows_at_once, keys = (min(64, _dims(heads)[1]), 64) if gpu.has_tensor_cores_for(key.dtype) else (8, 16)
         best, selection = gpu.empty(tokens, self._chosen), gpu.empty(tokens, self._chosen, dtype=torch.int32)
         for first in range(0, tokens, step):
             scores = gpu.empty(min(step, tokens - first), width)
             slots, rows = torch.empty_like(scores, dtype=torch.int32), slice(first, first + step)
             kernels.score_keys[pieces_of(width, keys), len(scores)](
                 *(rotated, weights, scores, slots, self._keys, first, width, heads, *self._context(batch)),
-                *(*self._key_dims, _dims(heads)[1], keys),
+                *(*self._key_dims, rows_at_once, keys),
+                num_stages=1,
             )
             best[rows], places = scores.topk(self._chosen)
             selection[rows] = slots.gather(1, places)

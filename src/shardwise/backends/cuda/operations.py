@@ -173,6 +173,7 @@ class CudaOperations:
         self, queries: Tensor, latent: Tensor, key: Tensor, attention: LatentAttention, selection: Tensor | None = None
     ) -> Tensor:
         attend = self._workspace.once(PagedLatentAttention, attention)
+        queries, latent, key = map(self._narrow, (queries, latent, key))
         mixed = attend(queries, latent, key, selection, self._batch, self._workspace.communicator)
         return self._cleared(mixed, self._batch)
 

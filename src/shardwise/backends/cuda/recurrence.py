@@ -3,15 +3,15 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from shardwise.backends.cuda.batch import Batch
 from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
+from shardwise.backends.cuda.kernels import chunked_recurrence as chunked_kernels
 from shardwise.backends.cuda.kernels import recurrence as kernels
 from shardwise.backends.interface import Recurrence
 
-_RUN_TOKENS = 16  # more would not fit in the registers
-_STATE_ITEMS = 4096  # that a program keeps in registers
 _LEAST_DOT = 16  # of each side
 
 
@@ -36,9 +36,20 @@ class _Inputs(NamedTuple):
     first_step: int  # its column
 
 
+class _Runs(NamedTuple):
+    """By token and head. The matrices have a column for each token of its run."""
+
+    scores: Tensor  # from the updates to the results
+    solvers: Tensor | None  # from the errors of the run's first state to the updates, for the delta rule
+    factors: Tensor  # of the state over the whole run, of query @ state, of the update, and of key @ state
+
+
 class CudaRecurrence:
+    _token_items, _token_warps, _run_tokens, _state_items = 1024, 1, 64, 4096
+    _prepare_warps, _run_warps, _stages, _turns = 4, 4, 3, 2
+
     def __init__(self, gpu: CudaDevice, recurrence: Recurrence) -> None:
-        self._gpu, self._heads, self._delta_rule = gpu, recurrence.heads, recurrence.delta_rule
+        self._gpu, self._heads = gpu, recurrence.heads
         group_of = np.arange(recurrence.groups, dtype=np.int32).repeat(np.diff(recurrence.group_starts))
         self._layer = _Layer(
             recurrence.state.values,
@@ -53,15 +64,36 @@ class CudaRecurrence:
         out = self._gpu.empty(len(qkv), self._heads * layer.value_dim, dtype=qkv.dtype)
         if not self._heads:
             return out
-        rows = max(_LEAST_DOT, power_of_two(layer.key_dim))
-        columns = max(_LEAST_DOT, min(power_of_two(layer.value_dim), _STATE_ITEMS // rows))
         inputs = _Inputs(qkv, qkv.stride(0), steps, steps.stride(0), steps.shape[1] - self._heads)
-        run_tokens = _RUN_TOKENS if len(batch.tiles) else 1
-        precision = "tf32" if self._gpu.has_tensor_cores_for(qkv.dtype) else "ieee"
-        kernels.recur[len(batch.sequences) // 2, self._heads, pieces_of(layer.value_dim, columns)](
-            *(inputs, layer, batch.sequences, batch.segments, out),
-            *(self._delta_rule, rows, columns, run_tokens, precision),
-            num_warps=8,
-            num_stages=1,
+        if len(batch.prompts):
+            self._run_prompts(inputs, batch, out)
+        rows = power_of_two(layer.key_dim)
+        columns = min(power_of_two(layer.value_dim), max(4, self._token_items // rows))
+        kernels.recur[pieces_of(layer.value_dim, columns), self._heads, len(batch.sequences) // 2](
+            inputs, layer, batch.sequences, batch.segments, out, rows, columns, num_warps=self._token_warps
         )
         return out
+
+    def _run_prompts(self, inputs: _Inputs, batch: Batch, out: Tensor) -> None:
+        gpu, layer, heads, tokens = self._gpu, self._layer, self._heads, len(out)
+        has_tensor_cores, rows = gpu.has_tensor_cores_for(out.dtype), max(_LEAST_DOT, power_of_two(layer.key_dim))
+        # A state may be too large for float16.
+        dtype = out.dtype if has_tensor_cores and out.dtype == torch.bfloat16 else torch.float32
+        run_tokens = self._run_tokens if rows <= 128 and gpu.capability == 90 else 32
+        run_tokens = _LEAST_DOT if dtype == torch.float32 or rows > 256 else run_tokens
+        scores = gpu.empty(tokens, heads, run_tokens, dtype=dtype)
+        runs = _Runs(scores, torch.empty_like(scores) if layer.skips is None else None, gpu.empty(tokens, heads, 4))
+        arguments = inputs, layer, batch.prompts, batch.segments, runs
+        precision = "tf32" if has_tensor_cores else "ieee"
+        turns = min(pieces_of(tokens, run_tokens), max(1, self._turns * gpu.processors // heads))
+        chunked_kernels.prepare_runs[turns, heads](
+            *arguments, rows, run_tokens, precision, num_warps=self._prepare_warps, num_stages=1
+        )
+        columns = max(_LEAST_DOT, min(power_of_two(layer.value_dim), self._state_items // rows))
+        slices = pieces_of(layer.value_dim, columns)
+        at_once = min(len(batch.prompts) // 2, pieces_of(2 * gpu.processors, slices * heads))
+        chunked_kernels.recur_runs[slices, heads, at_once](
+            *(*arguments, out, rows, columns, run_tokens, precision),
+            num_warps=8 if dtype == torch.float32 else self._run_warps,
+            num_stages=1 if dtype == torch.float32 else self._stages if gpu.capability in (80, 90) else 2,
+        )

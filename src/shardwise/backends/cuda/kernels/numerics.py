@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 # The interpreter truncates to bfloat16, and multiplies its raw bits.
 INTERPRETED = tl.constexpr(bool(triton.knobs.runtime.interpret))
@@ -37,6 +38,17 @@ def tanh(x: tl.tensor) -> tl.tensor:
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 - square * (17 / 315)))
     return tl.where(square < 0.04, series, 1 - 2 / (tl.exp(2 * x) + 1))
+
+
+@triton.jit
+def cos_and_sin(angles: tl.tensor) -> tl.tuple:
+    """Within 1e-6. The library's functions inline a long path for large angles, which also needs a stack."""
+    if INTERPRETED:
+        return tl.cos(angles), tl.sin(angles)
+    else:
+        turns = libdevice.rint(angles * 0.15915494309189535)
+        angles = tl.fma(turns, 1.7484555314695172e-07, tl.fma(turns, -6.2831854820251465, angles))  # 2 pi, in two parts
+        return libdevice.fast_cosf(angles), libdevice.fast_sinf(angles)
 
 
 @triton.jit

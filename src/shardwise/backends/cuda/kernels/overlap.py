@@ -21,6 +21,7 @@ mov.u32 $0, %tid.x;
 setp.eq.u32 first, $0, 0;
 @first cp.async.bulk.prefetch.L2.global [$1], $2;
 }""")
+_PREFETCH_EACH = tl.constexpr("{ .reg .pred wanted; setp.ne.u32 wanted, $2, 0; @wanted prefetch.global.L2 [$1]; }")
 
 
 @cache
@@ -47,3 +48,10 @@ def prefetch(start: tl.tensor, stop: tl.tensor) -> None:
         size = (stop.to(tl.int64) - first).to(tl.int32) & -16
         if size > 0:
             tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [first, size], tl.int32, False, 1)
+
+
+@triton.jit
+def prefetch_each(places: tl.tensor, wanted: tl.tensor) -> None:
+    """Like `prefetch`, for scattered places."""
+    if not INTERPRETED and cuda_capability_geq(9):
+        tl.inline_asm_elementwise(_PREFETCH_EACH, "=r,l,r", [places, wanted.to(tl.int32)], tl.int32, False, 1)
