@@ -71,6 +71,18 @@ class CommunicatorFailed(ShardwiseError):
     DEADLINE = 60  # seconds without progress, which NCCL's start must fit in
 
 
+class KernelsFailed(ShardwiseError):
+    """The check of a GPU's kernels gave a wrong value, raised or hung. New ranks then do without what failed."""
+
+    def __init__(self, cause: str, in_graph: bool, is_certain: bool = False) -> None:
+        """Only a wrong value is certain to be a fault of the kernels or the card."""
+        super().__init__(cause, in_graph, is_certain)
+        self.in_graph, self.is_certain = in_graph, is_certain
+
+    def __str__(self) -> str:
+        return str(self.args[0])
+
+
 class HostLost(ShardwiseError):
     """A host of a cluster could not be reached, or was lost before its ranks ran."""
 

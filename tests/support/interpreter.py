@@ -25,7 +25,9 @@ def _spans_of(argument):
             yield from _spans_of(each)
         if getattr(argument, "experts", None) is not None:  # it also stands for the tensors of the other experts
             for *shifts, blocks in argument.experts.tolist():
-                zeros = argument.zeros if argument.factors is None else argument.factors
+                zeros = next(
+                    (each for each in (argument.factors, argument.input_scales) if each is not None), argument.zeros
+                )
                 parts = (argument.items, argument.scales, zeros, argument.order)
                 for part, shift in zip(parts, shifts, strict=True):
                     if part is not None and blocks >= 0:

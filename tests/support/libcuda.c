@@ -19,6 +19,7 @@ int cuDeviceGet(int *device, int index) { return *device = index, 0; }
 int cuDeviceGetName(char *name, int size, int device) { return snprintf(name, size, "Card %d", device), 0; }
 int cuDeviceTotalMem_v2(size_t *total, int device) { return *total = 80000000000, 0; }
 int cuDeviceGetAttribute(int *value, int attribute, int device) {
+  if (attribute == 18) return *value = capabilities[device] == 87 || capabilities[device] == 121, 0;  // integrated
   return *value = attribute == 75 ? capabilities[device] / 10 : capabilities[device] % 10, attribute != 75 && attribute != 76;
 }
 int cuDeviceCanAccessPeer(int *can, int device, int peer) { return *can = device / 2 == peer / 2, 0; }

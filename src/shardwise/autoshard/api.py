@@ -13,6 +13,7 @@ from shardwise.distributed.rank_setup import RankSetup
 from shardwise.errors import InvalidArgument
 from shardwise.host import Host
 from shardwise.planning.devices import AvailableDevices
+from shardwise.planning.kernel_fallback import KernelFallback
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.rank_start import setups_for
 from shardwise.planning.sources import adapted_source
@@ -53,9 +54,8 @@ def load(model: str | os.PathLike[str], **given: Any) -> Any:
 
     if hasattr(model, "named_modules"):
         raise InvalidArgument("load takes a hub name or a folder. For a module in memory, use shardwise.parallelize.")
-    return _split(
-        skeleton, "transformers", options, mesh, plan, arguments.example_inputs, adapted_source(model, options)
-    )
+    source = adapted_source(model, options)
+    return _split(skeleton, source.name, "transformers", options, mesh, plan, arguments.example_inputs, source)
 
 
 @takes(ParallelizeArguments)
@@ -82,7 +82,7 @@ def parallelize(module: "torch.nn.Module", **given: Any) -> Any:
     def skeleton(available: AvailableDevices) -> Skeleton:
         return Skeleton.of(module, available.runnable(options.dtype), options.quantize)
 
-    return _split(skeleton, library, options, mesh, plan, arguments.example_inputs)
+    return _split(skeleton, type(module).__name__, library, options, mesh, plan, arguments.example_inputs)
 
 
 @takes(PlanArguments)
@@ -142,6 +142,7 @@ def _read(arguments: ModuleOptions) -> "tuple[Options, RankMesh | None, ModulePl
 
 def _split(
     build: "Callable[[AvailableDevices], Skeleton]",
+    name: str,
     library: str,
     options: Options,
     mesh: "RankMesh | None",
@@ -157,7 +158,7 @@ def _split(
             return session
 
         def start(devices: list[str]) -> Session:
-            return start_with(setups_for(options, Host(), devices, library))
+            return start_with(fallback.applied(setups_for(options, Host(), devices, library)))
 
         if mesh:
             from shardwise.autoshard.worker.mesh.devices import settle_on_mesh
@@ -165,6 +166,7 @@ def _split(
             device, available = settle_on_mesh(options, mesh)
         else:
             available = AvailableDevices.find(options, Host())
+        fallback = KernelFallback(name, options, available.gpus, in_engine=False)
         early = start(available.choices[0]) if len(available.choices) == 1 and not mesh else None
         with no_garbage_collection():
             from shardwise.autoshard.handle.launch import on_ranks
@@ -175,6 +177,8 @@ def _split(
         planner = Planner(skeleton.module, skeleton.quantized, options, inputs, given, trains=mesh is not None)
         if mesh:
             return on_mesh(skeleton, planner, mesh, device, source)
-        handle = on_ranks(skeleton, planner, available, lambda devices: early or start(devices), start_with, source)
+        handle = on_ranks(
+            skeleton, planner, available, lambda devices: early or start(devices), start_with, fallback, source
+        )
         on_failure.pop_all()
         return handle

@@ -2,14 +2,14 @@
 
 import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 import numpy as np
 
-from shardwise.backends.interface import Backend, Capacity, Forward
+from shardwise.backends.interface import Attention, Backend, Capacity, Forward, Matrix
 from shardwise.backends.model_runner import FullVocabulary, ModelRunner
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.distributed.rank_setup import RankSetup, Ready
@@ -54,6 +54,15 @@ class LoadedModule:
     forward: "ModuleForward"
     vocab_ranges: Sequence[range]  # of all the ranks; none if the device is not to sample
     may_replay: bool  # whether the forward learns of a step only through its operations
+    attentions: Sequence[Attention] = ()  # that it passes to `attend`
+
+
+class MatrixUse(NamedTuple):
+    """Which of the `TensorKernels` a model's own code calls with a weight."""
+
+    kind: Literal["product", "stack", "table"]
+    matrices: Sequence[Matrix]  # one, unless it is a stack
+    has_bias: bool
 
 
 class Worker(ABC):
@@ -86,6 +95,13 @@ class Worker(ABC):
 
         runner: ModelRunner = module.kernels.backend.prepare(partial(run_module, module.forward))
         return runner
+
+    def check_matrices(self, kernels: Any, uses: Iterable[MatrixUse]) -> None:  # noqa: B027
+        """For a model's own code, on a platform that checks its kernels at start-up."""
+
+    def first_steps(self) -> contextlib.AbstractContextManager[None]:
+        """Around those of a model's own code, on a platform that has a slower way to run it should they fail."""
+        return contextlib.nullcontext()
 
     def held_bytes(self, counted: Ready) -> Ready:
         """On each device, given what the loader counted."""

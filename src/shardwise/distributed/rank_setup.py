@@ -22,6 +22,9 @@ class RankSetup:
     grid: Grid
     hosts: tuple[range, ...]  # the ranks of each
     settings: Any = None  # from its platform's `rank_settings`
+    # Unless they failed their check on a GPU:
+    uses_graphs: bool = True
+    uses_kernels: bool = True  # for a module; a decoder gets another backend instead
 
     @property
     def index(self) -> int:

@@ -1,6 +1,7 @@
 """The memory that the caller and its ranks share: progress counters, then room for the collectives."""
 
 import mmap
+from enum import IntEnum
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,6 +10,14 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 _BYTES_PER_RANK = 128  # so that no two ranks write to one cache line
+
+
+class Checking(IntEnum):
+    """What a rank on a GPU is trying out. A failure is put down to that."""
+
+    NOTHING = 0
+    GRAPHS = 1
+    KERNELS = 2
 
 
 class SharedState:
@@ -22,13 +31,15 @@ class SharedState:
         self.collectives: NDArray[np.uint8] = memory[size:]
 
     def _set_counters(self, counters: "NDArray[np.uint64]") -> None:
-        self._all, self.counters = counters, counters[:, :4]
+        self._all, self.counters = counters, counters[:, :6]
         self.heartbeats: NDArray[np.uint64] = counters[:, 0]  # collectives entered
         self.loaded: NDArray[np.uint64] = counters[:, 1]  # parameters read
         self.connecting: NDArray[np.uint64] = counters[:, 2]  # 1 while a rank opens and checks its communicator
         self.passed: NDArray[np.uint64] = counters[:, 3]  # by a stage's first rank: 1 once loaded, and 1 for each order
-        self.saving: NDArray[np.uint64] = counters[:, 4]  # counts up while a rank writes to the disk cache, or else 0
-        self.closing: NDArray[np.uint64] = counters[:, 5]  # 1 once the caller waits for that
+        self.checking: NDArray[np.uint64] = counters[:, 4]  # a value of Checking
+        self.compiled: NDArray[np.uint64] = counters[:, 5]  # GPU kernels
+        self.saving: NDArray[np.uint64] = counters[:, 6]  # counts up while a rank writes to the disk cache, or else 0
+        self.closing: NDArray[np.uint64] = counters[:, 7]  # 1 once the caller waits for that
 
     @staticmethod
     def counter_bytes(ranks: int) -> int:
@@ -44,5 +55,7 @@ class SharedState:
 
     def slowest_rank(self, replica: range, tp: int) -> int:
         """Later stages wait for the first that is behind. Its ranks enter the same collectives, and wait likewise."""
+        if self.checking[replica].any():
+            return replica.start + int(self.checking[replica].argmax())
         first = replica.start + tp * int(self.passed[replica[::tp]].argmin())
         return first + int(self.heartbeats[first : first + tp].argmin())

@@ -28,6 +28,7 @@ from shardwise.frontend.save import read_files
 from shardwise.frontend.tasks import POOLING_TASKS, Task, task_of
 from shardwise.host import Host
 from shardwise.planning.draft_config import read_draft
+from shardwise.planning.kernel_fallback import KernelFallback
 from shardwise.planning.layout import Layout, ModelInfo
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.rank_start import finish_loading, setups_for
@@ -75,7 +76,9 @@ def launch(model: object, options: Options) -> LLMEngine | Task:
             limit = "kv_cache_tokens" if options.kv_cache_tokens else "the free memory"
             warn(f"max_context is {info.context} tokens instead of {info.wanted_context}: {limit} allows no more.")
         quiet_seconds = 1 if reopened else 0  # importing the progress bar would be much of such a start
-        client = finish_loading(cast(EngineClient, ranks.client), info.parameters, ranks.restart, quiet_seconds)
+        client = cast(EngineClient, ranks.client)
+        client = finish_loading(client, info.parameters, ranks.restart, ranks.fallback, quiet_seconds)
+        info = replace(info, backend=client.setups[0].backend)
         cache.write()
         if cluster:
             client.pool.when_ended(cluster.close)
@@ -97,12 +100,14 @@ class _Ranks:
         self._model_config, self._cluster = model_config, cluster
         self._worker, self._jobs = "", list[Any]()
         self.client: EngineClient | None = None
+        self.fallback = KernelFallback(model_config.name, model_config.options, model_config.available.gpus, True)
 
     def start_decoder(self, devices: list[str], expected_bytes: int = 0, worker: str = "generation") -> EngineClient:
         available, host = self._model_config.available, self._model_config.host
         options = self._model_config.options
         backend = choose_platform(available.options_on(devices, options).backend, devices).name
-        return self._start(worker, setups_for(options, host, devices, backend, expected_bytes, available.machines))
+        setups = setups_for(options, host, devices, backend, expected_bytes, available.machines)
+        return self._start(worker, self.fallback.applied(setups))
 
     def start_module(self, devices: list[str]) -> EngineClient:
         return self.start_decoder(devices, worker="module_generation")

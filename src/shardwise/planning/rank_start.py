@@ -12,9 +12,10 @@ from shardwise.config import Options
 from shardwise.distributed.caller.pool import Pool
 from shardwise.distributed.placement import place_ranks
 from shardwise.distributed.rank_setup import RankSetup
-from shardwise.errors import CommunicatorFailed, warn
+from shardwise.errors import CommunicatorFailed, KernelsFailed, warn
 from shardwise.host import Host
 from shardwise.planning.devices import Machine, Topology, choose_route
+from shardwise.planning.kernel_fallback import KernelFallback
 from shardwise.sharding.grid import Grid
 
 
@@ -89,7 +90,11 @@ def on_next_route(setups: Sequence[RankSetup], failure: CommunicatorFailed) -> l
 
 
 def finish_loading(
-    ranks: L, parameters: int, restart: Callable[[Sequence[RankSetup]], L], quiet_seconds: float = 0
+    ranks: L,
+    parameters: int,
+    restart: Callable[[Sequence[RankSetup]], L],
+    fallback: KernelFallback,
+    quiet_seconds: float = 0,
 ) -> L:
     """The ranks that are ready in the end. `restart` starts new ones, and gives them the same job."""
     while True:
@@ -97,7 +102,11 @@ def finish_loading(
             _show_loading(ranks, parameters, quiet_seconds)
         except CommunicatorFailed as failure:
             ranks = restart(on_next_route(ranks.setups, failure))
+        except KernelsFailed as failure:
+            fallback.note(failure)
+            ranks = restart(fallback.applied(ranks.setups))
         else:
+            fallback.announce()
             return ranks
 
 

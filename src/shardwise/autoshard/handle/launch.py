@@ -15,6 +15,7 @@ from shardwise.checkpoint.companions import Companions
 from shardwise.checkpoint.source import ModelSource
 from shardwise.distributed.rank_setup import RankSetup
 from shardwise.planning.devices import AvailableDevices
+from shardwise.planning.kernel_fallback import KernelFallback
 from shardwise.planning.rank_start import finish_loading
 
 
@@ -24,6 +25,7 @@ def on_ranks(
     available: AvailableDevices,
     start: Callable[[list[str]], Session],
     restart: Callable[[Sequence[RankSetup]], Session],
+    fallback: KernelFallback,
     source: ModelSource | None,
 ) -> Any:
     platform = planner.options.device_platform
@@ -41,6 +43,6 @@ def on_ranks(
         return session
 
     parameters = planner.as_held(plan).parameters_read
-    session = finish_loading(load(start(devices)), parameters, lambda setups: load(restart(setups)))
+    session = finish_loading(load(start(devices)), parameters, lambda setups: load(restart(setups)), fallback)
     add_files = Companions(source).write if source else lambda folder: None
     return handle_for(ModuleClient(session, skeleton.module, skeleton.code, plan, devices, vet, add_files, handle_for))

@@ -1,6 +1,6 @@
 """A weight that a backend holds, dense or quantized, while the model's own code sees an ordinary one."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NoReturn
 
 import torch
@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from shardwise.autoshard.modules.held_matrices import HeldMatrices
+from shardwise.backends.worker import MatrixUse
 from shardwise.errors import InvalidArgument
 
 _FACTS = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "is_meta", "is_cpu", "is_cuda", "is_nested")
@@ -67,6 +68,15 @@ class HeldWeight(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         args, kwargs = tree_map_only(cls, cls.as_plain, (args, kwargs or {}))
         return func(*args, **kwargs)
+
+
+def matrix_uses(module: nn.Module) -> Iterator[MatrixUse]:
+    """As far as the kinds of its modules tell."""
+    for each in module.modules():
+        weights: list[Any] = list(each._parameters.values())
+        for weight in (own for own in weights if isinstance(own, HeldWeight)):
+            kind: Any = "stack" if weight.is_stack else "table" if isinstance(each, nn.Embedding) else "product"
+            yield MatrixUse(kind, weight.held.matrices, each._parameters.get("bias") is not None)
 
 
 def refuse_writing() -> NoReturn:

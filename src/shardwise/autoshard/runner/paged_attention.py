@@ -58,6 +58,10 @@ class PagedAttention:
         self._ops: StepOperations | None = None
         self._has_caches = False
 
+    @property
+    def layers(self) -> list[Attention]:
+        return list(self._attentions.values())
+
     def allocate(self, backend: Backend, groups: CacheGroups, dtype: str) -> list[tuple[int, int]]:
         """Returns each buffer's KV heads and their width."""
         shapes = []

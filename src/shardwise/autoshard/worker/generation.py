@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
+from shardwise.autoshard.modules.held_weight import matrix_uses
 from shardwise.autoshard.modules.skeleton import Skeleton, weight_bytes
 from shardwise.autoshard.protocol.generation_job import GenerationJob
 from shardwise.autoshard.protocol.messages import ShardRequests
@@ -86,9 +87,11 @@ class _Shard:
                 kernels=kernels,
                 in_engine=True,
             )
+        worker.check_matrices(self._kernels, matrix_uses(self._model))
         worker.group.all_gather(b"")  # a rank that is still loading would leave the others' all-reduce spinning
         self._reader = WeightReader(self._model, index)
-        self.runner = self._runner()
+        with worker.first_steps():
+            self.runner = self._runner()
         self.held = Ready(weight_bytes(self._model, self._withheld), self._cache_bytes)
 
     def answer(self, requests: ShardRequests) -> Any:
@@ -116,7 +119,7 @@ class _Shard:
         per_token = sum(cache_bytes_per_token(*shape, job.kv_dtype) for shape in shapes)
         self._cache_bytes = capacity.cache_blocks * BLOCK_TOKENS * per_token
         sampled_ranges = () if job.cut.later or job.takes_images else job.vocab_ranges
-        module = LoadedModule(self._kernels, forward, sampled_ranges, may_replay=not job.route.mixers)
+        module = LoadedModule(self._kernels, forward, sampled_ranges, not job.route.mixers, forward.attention.layers)
         runner = PackedRunner(forward, self._worker.module_runner(module))
         # This shows the backend every cache, whose blocks it may have to copy, and records the commonest step.
         if not isinstance(result := runner.run([first_chunk([0], len(capacity.groups))], picks=[Pick()]), Logits):

@@ -10,10 +10,11 @@ from typing import Any
 import torch
 
 from shardwise import native
+from shardwise.autoshard.modules.held_weight import matrix_uses
 from shardwise.autoshard.modules.skeleton import InCaller, Skeleton, weight_bytes
 from shardwise.autoshard.protocol.messages import Fetch, ModuleJob
 from shardwise.autoshard.worker.verifier import guarding
-from shardwise.backends.module_kernels import open_kernels
+from shardwise.backends.module_kernels import check_kernels, open_kernels
 from shardwise.distributed.collectives.process_group import ProcessGroup, share_other_generators
 from shardwise.distributed.rank_setup import RankSetup, Ready
 from shardwise.distributed.worker.groups import open_communicator
@@ -46,6 +47,7 @@ def load_shard(process: RankProcess, setup: RankSetup, group: ProcessGroup) -> t
             kernels=kernels,
             dense=_faster_dtypes(setup.device),
         )
+    check_kernels(process, setup, kernels, matrix_uses(model))
     share_other_generators(group)  # also shows the caller which rank is behind, should one be stuck while loading
     process.send(Ready(weight_bytes(model)))
     return model, job

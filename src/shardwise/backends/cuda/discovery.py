@@ -23,6 +23,8 @@ class Gpu:
     total: int
     free: int
     peers: tuple[str, ...] = ()  # the devices whose memory it can reach
+    card: str = ""  # its model and its driver
+    is_integrated: bool = False  # its memory is the host's
 
     def is_older_than(self, major: int, minor: int) -> bool:
         return self.capability is not None and self.capability < (major, minor)
@@ -64,6 +66,8 @@ def survey(measured: Iterable[str] | None = None) -> Survey:
             each["total"],
             each["free"],
             tuple(f"cuda:{peer}" for peer in each["peers"]),
+            each["card"],
+            each["is_integrated"],
         )
         for index, each in enumerate(report["gpus"])
     ]

@@ -6,12 +6,14 @@ Its arguments are the indices of the GPUs whose free memory is wanted, or "all".
 
 import ctypes
 import json
+import re
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
+from pathlib import Path
 from typing import Any
 
-_CAPABILITY_MAJOR, _CAPABILITY_MINOR = 75, 76  # of CUdevice_attribute
+_INTEGRATED, _CAPABILITY_MAJOR, _CAPABILITY_MINOR = 18, 75, 76  # of CUdevice_attribute
 
 
 class _Driver:
@@ -29,13 +31,23 @@ class _Driver:
         self.call(name, byref(value := c_int()), *arguments)
         return value.value
 
+    def name(self, device: int) -> str:
+        self.call("cuDeviceGetName", name := ctypes.create_string_buffer(256), len(name), device)
+        return name.value.decode()
+
+    def card(self, device: int) -> str:
+        """Its model and its driver, whose release shows only in the name of its file."""
+        files = re.findall(r"/\S*/libcuda\.so\S*", Path("/proc/self/maps").read_text())
+        return " ".join([self.name(device), str(self.integer("cuDriverGetVersion")), *sorted(set(files))])
+
     def describe(self, index: int, count: int, measure: bool) -> dict[str, Any]:
-        device, name, total = self.integer("cuDeviceGet", index), ctypes.create_string_buffer(256), c_size_t()
-        self.call("cuDeviceGetName", name, len(name), device)
+        device, total = self.integer("cuDeviceGet", index), c_size_t()
         self.call("cuDeviceTotalMem_v2", byref(total), device)
         others = {other: self.integer("cuDeviceGet", other) for other in range(count) if other != index}
         return {
-            "name": name.value.decode(),
+            "name": self.name(device),
+            "card": self.card(device),
+            "is_integrated": bool(self.integer("cuDeviceGetAttribute", _INTEGRATED, device)),
             "major": self.integer("cuDeviceGetAttribute", _CAPABILITY_MAJOR, device),
             "minor": self.integer("cuDeviceGetAttribute", _CAPABILITY_MINOR, device),
             "total": total.value,
@@ -54,6 +66,12 @@ class _Driver:
         self.call("cuMemGetInfo_v2", byref(free), byref(total))
         self.call("cuDevicePrimaryCtxRelease_v2", device)
         return free.value
+
+
+def card_of(index: int) -> str:
+    """For a rank, which uses CUDA anyway."""
+    driver = _Driver()
+    return driver.card(driver.integer("cuDeviceGet", index))
 
 
 def _report(measured: list[str]) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from shardwise.backends.cuda import discovery
 from shardwise.backends.cuda.discovery import Gpu
+from shardwise.backends.cuda.self_check.verdicts import Verdicts
 from shardwise.backends.platform import Finding, FoundDevices, Overheads, Platform, StepLimits, kinds_of, listed
 from shardwise.errors import InvalidArgument, warn
 from shardwise.host import Host
@@ -116,6 +117,7 @@ class CudaPlatform(Platform):
             yield Finding("GPU", f"{gpu}, {format_bytes(gpu.free)} of {format_bytes(gpu.total)} free", _limits_of(gpu))
         obstacle = discovery.triton_obstacle()
         yield Finding("Triton", "cannot run, so decoding is slow" if obstacle else version("triton"), obstacle or "")
+        yield from _self_checks(found.gpus)
         if len(found.gpus) > 1:
             yield _peer_access(found.gpus)
             yield time_all_reduce([gpu.device for gpu in found.gpus if gpu.free])
@@ -165,6 +167,18 @@ def _limits_of(gpu: Gpu) -> str:
     if gpu.is_older_than(7, 5):
         return "It is too old for the kernels, so the slow reference backend runs, in float16 or float32."
     return "Models run in float16 or float32 on it, and without tensor cores." if gpu.is_older_than(8, 0) else ""
+
+
+def _self_checks(present: list[Gpu]) -> Iterator[Finding]:
+    for gpu in {gpu.card: gpu for gpu in present}.values():
+        found = Verdicts([gpu.card]).listed()
+        if formats := sorted({name for _, each in found if not each.cause for name in each.subject.split(", ")}):
+            yield Finding("Kernel check", f"{gpu.name}: passed, with {', '.join(formats)} weights")
+        for path, each in (pair for pair in found if pair[1].cause):
+            advice = f"{each.cause.splitlines()[0]} See {path}, and delete it to check again."
+            yield Finding("Kernel check", f"{gpu.name}: {each.explanation}", advice)
+        if not found:
+            yield Finding("Kernel check", f"{gpu.name}: none yet with these versions. It runs when a model loads.")
 
 
 def _peer_access(present: list[Gpu]) -> Finding:

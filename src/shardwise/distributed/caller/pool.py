@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
 from shardwise.distributed.channel import pickled
-from shardwise.distributed.shared_state import SharedState
-from shardwise.errors import Closed, CommunicatorFailed, RankFailed, ShardwiseError
+from shardwise.distributed.shared_state import Checking, SharedState
+from shardwise.errors import Closed, CommunicatorFailed, KernelsFailed, RankFailed, ShardwiseError
 from shardwise.sharding.grid import Grid
 
 POLL_SECONDS = 0.2
@@ -129,6 +129,8 @@ class Pool(ABC):
             self._ended.set()
             if self.pids and self.shared_state.connecting.any() and not isinstance(error, Closed | CommunicatorFailed):
                 error = CommunicatorFailed(str(error))
+            if self.pids and isinstance(error, RankFailed) and (checking := self.shared_state.checking[error.rank]):
+                error = KernelsFailed(str(error), in_graph=bool(checking == Checking.GRAPHS))
             self._kill()
             self._listener.on_end(error)
             self._outbox.put(None)

@@ -15,6 +15,9 @@ from shardwise.distributed.collectives.process_group import ProcessGroup
 # Each rank reads all of the others' values, which pays only while a sum is bound by latency.
 SYMMETRIC_BYTES = 1 << 19
 _VECTOR_BYTES = 16
+# Newer versions of PyTorch have renamed both, and deprecate the names that 2.11 has.
+_all_gather = getattr(distributed, "all_gather_single", None) or distributed.all_gather_into_tensor
+_reduce_scatter = getattr(distributed, "reduce_scatter_single", None) or distributed.reduce_scatter_tensor
 
 
 class Nccl:
@@ -43,7 +46,7 @@ class Nccl:
         self._heartbeat += 1
         padded = _stacked([own], axis, max(sizes))
         parts = padded.new_empty(len(sizes), *padded.shape[1:])
-        distributed.all_gather_into_tensor(parts, padded, group=self._group)
+        _all_gather(parts, padded, group=self._group)
         return torch.cat([part.narrow(axis, 0, size) for part, size in zip(parts, sizes, strict=True)], axis)
 
     def reduce_scatter(self, partial: Tensor, axis: int, sizes: Sequence[int]) -> Tensor:
@@ -51,7 +54,7 @@ class Nccl:
         self._heartbeat += 1
         parts = _stacked(partial.split(list(sizes), axis), axis, max(sizes))
         own = parts.new_empty(1, *parts.shape[1:])
-        distributed.reduce_scatter_tensor(own, parts, group=self._group)
+        _reduce_scatter(own, parts, group=self._group)
         return own[0].narrow(axis, 0, sizes[self._group.rank()]).clone(memory_format=torch.contiguous_format)
 
     def shut_down(self) -> None:

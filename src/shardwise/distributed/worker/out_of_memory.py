@@ -15,8 +15,10 @@ _ADVICE = {  # by the rank's role
     "tower": f"It runs the vision tower. Send smaller images, lower memory_fraction, or use {_MORE_ROOM}",
     "program": f"Use a smaller batch, gradient checkpointing, {_MORE_ROOM}",
 }
-# Of PyTorch's allocator, the runtime, Triton and cuBLAS. The last three don't say how much they wanted.
-_SIGNS = re.compile(r"(CUDA|HIP|XPU)( error:|\]:)? out of memory|CUDA failure \d* ?'out of memory'|CUBLAS_STATUS_ALLOC")
+# Of PyTorch's allocator, the runtime, Triton, NCCL and cuBLAS. The last four don't say how much they wanted.
+_SIGNS = re.compile(
+    r"(CUDA|HIP|XPU)( error:|\]:)? out of memory|CUDA failure \d* ?'out of memory'|CUBLAS_STATUS_ALLOC", re.IGNORECASE
+)
 _UNITS = {"bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20, "GiB": 1 << 30}
 
 

@@ -1,0 +1,103 @@
+"""The two sides of a trial. Asked for the same things in the same order, they make the same random values."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import fields, is_dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from shardwise.backends.cuda.self_check.recording_backend import RecordingBackend
+from shardwise.backends.interface import Cache, Matrix, Projection, State
+from shardwise.tensors.dtypes import Array, convert
+
+IDS = 32  # each token's inputs are the rows that its id picks from a table
+_SAMPLED_RUNS, _RUN_ROWS = 4, 64
+
+
+class Side(ABC):
+    def __init__(self, model: RecordingBackend, backend: Any, device: torch.device, dtype: str) -> None:
+        self.model, self.backend, self.kernels = model, backend, backend.for_tensors()
+        self.device, self._dtype, self.random = device, dtype, np.random.default_rng(0)
+
+    @abstractmethod
+    def matrix(self, matrix: Matrix, rows: Sequence[range]) -> Matrix:
+        """Of one that the model holds. The twin has only these rows."""
+
+    @abstractmethod
+    def kept_columns(self, rows: Sequence[range]) -> Tensor | None:
+        """Of a product with such a matrix, those that are compared."""
+
+    def whole(self, projection: Projection) -> Projection:
+        return self.projection(projection, [range(projection.matrix.outputs)])
+
+    def projection(self, projection: Projection, rows: Sequence[range]) -> Projection:
+        gate = None if projection.gate is None else self.matrix(projection.gate, rows)
+        return replace(projection, matrix=self.matrix(projection.matrix, rows), gate=gate)
+
+    def table(self, values: Array, in_float32: bool = False) -> Tensor:
+        """Both sides get values that the model's dtype holds exactly."""
+        rounded = torch.from_numpy(values).to(getattr(torch, self.model.model_dtype))
+        return rounded.to(self.device, torch.float32 if in_float32 else getattr(torch, self._dtype))
+
+    def normal(self, width: int, scale: float = 1.0, in_float32: bool = False) -> Tensor:
+        return self.table(self.random.standard_normal((IDS, width), np.float32) * scale, in_float32)
+
+    def positive(self, width: int, in_float32: bool = False) -> Tensor:
+        return self.table(self.random.uniform(0.5, 1.5, (IDS, width)), in_float32)
+
+    def inputs_for(self, matrix: Matrix, in_float32: bool = False) -> Tensor:
+        """Such that the products lie around 1, where no dtype overflows and no activation is flat."""
+        values, _ = self.model.plain(matrix, sampled_rows(matrix))
+        length = np.sqrt(np.square(values, dtype=np.float64).sum() / max(1, len(values)))
+        return self.normal(matrix.inputs, float(np.clip(1 / length, 1 / 256, 16)) if length > 0 else 1, in_float32)
+
+    def random_matrix(self, like: Matrix) -> Matrix:
+        values = self.random.standard_normal((like.outputs, like.inputs), np.float32) / np.float32(like.inputs**0.5)
+        return self.backend.matrix(values.shape, [convert(convert(values, self.model.model_dtype), self._dtype)], None)
+
+    def with_mild_vectors(self, part: Any) -> Any:
+        """A model's own may be so large or so small that rounding would look like a fault."""
+        if isinstance(part, np.ndarray):
+            return self.random.random(part.shape, np.float32) + np.float32(0.5)
+        if is_dataclass(part) and not isinstance(part, type):
+            own = {each.name: getattr(part, each.name) for each in fields(part) if each.init}
+            return replace(part, **{name: self.with_mild_vectors(value) for name, value in own.items()})
+        return part
+
+    def cache(self, like: Cache) -> Cache:
+        return self.backend.cache(like.kv_heads, like.head_dim, like.dtype, like.vector_count)
+
+    def state(self, like: State) -> State:
+        return self.backend.state(like.shape)
+
+
+class OnDevice(Side):
+    """It multiplies by the model's own matrices, so it takes little memory, and compiles what the model needs."""
+
+    def matrix(self, matrix: Matrix, rows: Sequence[range]) -> Matrix:
+        return matrix
+
+    def kept_columns(self, rows: Sequence[range]) -> Tensor:
+        return torch.tensor([row for run in rows for row in run], dtype=torch.int64, device=self.device)
+
+
+class Twin(Side):
+    """The reference backend, in float32 on the CPU."""
+
+    def matrix(self, matrix: Matrix, rows: Sequence[range]) -> Matrix:
+        values, bias = self.model.plain(matrix, rows)
+        return self.backend.matrix(values.shape, [values], bias)
+
+    def kept_columns(self, rows: Sequence[range]) -> None:
+        return None
+
+
+def sampled_rows(matrix: Matrix) -> list[range]:
+    """They include the first and the last."""
+    if matrix.outputs <= _SAMPLED_RUNS * _RUN_ROWS:
+        return [range(matrix.outputs)]
+    starts = ((matrix.outputs - _RUN_ROWS) * run // (_SAMPLED_RUNS - 1) for run in range(_SAMPLED_RUNS))
+    return [range(start, start + _RUN_ROWS) for start in starts]

@@ -1,0 +1,119 @@
+"""The trials pass on right kernels for any model, and fail on each wrong one."""
+
+import numpy as np
+import pytest
+import torch
+
+from shardwise.backends.cuda.operations import CudaOperations
+from shardwise.backends.cuda.sampler import DeviceSampler
+from shardwise.backends.cuda.self_check import comparison
+from shardwise.backends.cuda.self_check.cases import cases_of_decoder, distinct
+from shardwise.backends.cuda.self_check.recording_backend import RecordingBackend
+from shardwise.backends.interface import Projection
+from shardwise.config import Options
+from shardwise.distributed.collectives.communicator import Alone
+from shardwise.engine.model_shard import load_shards
+from shardwise.host import Host
+from shardwise.planning.model_config import ModelConfig
+from support.cuda import DEVICE, gpu_of, on_ranks
+from support.gpu_faults import FEW_STEPS
+from support.models import SIZES, saved, tiny
+
+pytestmark = [pytest.mark.slow, pytest.mark.gpu]
+LAYOUTS = {
+    "float32": {},
+    "bfloat16": {"dtype": "bfloat16"},
+    "float16_int4_fp8": {"dtype": "float16", "quantize": "int4", "kv_dtype": "fp8"},
+    "bfloat16_by_position": {"dtype": "bfloat16", "quantize": "int8", "kv_dtype": "int8", "cache_split": "positions"},
+}
+
+
+@pytest.fixture(autouse=True)
+def _few_steps(monkeypatch):
+    if DEVICE == "cpu":
+        monkeypatch.setattr(comparison, "_STEPS", FEW_STEPS)
+
+
+def shard_of(folder, tp=1, **options):
+    """The last rank's."""
+    config = ModelConfig(folder, Options(**on_ranks(tp), **options), Host())
+    layout = config.lay_out(config.fetch_weights())
+    job = layout.job(layout.fit_cache(config.free_memory).capacity)
+    return load_shards(job, tp - 1, lambda *model: RecordingBackend(gpu_of(), Alone(), *model), lambda _: None)[0]
+
+
+def cases_of(shard):
+    return distinct(cases_of_decoder(shard.forward), shard.backend)
+
+
+def fault_of(shard, *builders, in_graphs=False):
+    cases = [each for each in cases_of(shard).values() if not builders or each.build.__name__ in builders]
+    return comparison.Comparison(shard.backend, cases, shard.vocab_ranges, shard.rank).first_fault(in_graphs)
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize("family", SIZES)
+@pytest.mark.sweep("^mixtral-float16")
+def test_right_kernels_pass(family, layout, tmp_path):
+    tp = 3 if "cache_split" in LAYOUTS[layout] else 1
+    assert fault_of(shard_of(saved(tiny(family), tmp_path), tp, **LAYOUTS[layout]), in_graphs=DEVICE != "cpu") is None
+
+
+@pytest.mark.parametrize("factor", [1e-5, 3e3, torch.nan])
+@pytest.mark.sweep("^$")
+def test_odd_weights_are_no_fault_of_the_kernels(factor, tmp_path):
+    model = tiny("mixtral")
+    for parameter in model.parameters():
+        parameter.data *= factor
+    assert fault_of(shard_of(saved(model, tmp_path), dtype="float16")) is None
+
+
+@pytest.mark.parametrize(
+    ("family", "operation", "builder", "named"),
+    [
+        ("llama", "embed", "embedding", "the bfloat16 embedding"),
+        ("llama", "linear", "linear", "bfloat16 weights"),
+        ("llama", "norm", "norm", "norm"),
+        ("llama", "attend", "attention", "attention"),
+        ("mixtral", "experts", "experts", "the bfloat16 experts"),
+        ("deepseek_v3", "attend_latent", "latent_attention", "latent attention"),
+        ("qwen3_next", "convolve", "convolution", "the convolution"),
+        ("qwen3_next", "recur", "recurrence", "the recurrence"),
+        ("qwen3_next", "group_norm", "group_norm", "a group norm"),
+        ("qwen3_next", "multiply", "gating", "a gate"),
+    ],
+)
+@pytest.mark.sweep("-embed-")
+def test_an_operation_that_is_wrong_for_one_token_fails(family, operation, builder, named, tmp_path, monkeypatch):
+    def wrong(*arguments):
+        out = right(*arguments)
+        return out.roll(1, 1) if len(out) == 1 else out
+
+    shard, right = shard_of(saved(tiny(family), tmp_path), dtype="bfloat16"), getattr(CudaOperations, operation)
+    monkeypatch.setattr(CudaOperations, operation, wrong)
+    assert fault_of(shard, builder).partition(named)[2].endswith("in a step of 1 token.")
+
+
+def test_a_wrong_sampler_fails(llama_folder, monkeypatch):
+    monkeypatch.setattr(DeviceSampler, "__call__", lambda self, *_: self.sampled.fill_(3))
+    assert fault_of(shard_of(llama_folder), "embedding") == "Greedy sampling missed the best token."
+
+
+def test_the_last_rows_of_a_large_matrix_count():
+    def fault():
+        return comparison.Comparison(backend, cases, (), 0).first_fault(False)
+
+    values = np.random.default_rng(0).standard_normal((1000, 32), np.float32)
+    backend = RecordingBackend(gpu_of(processors=1), Alone(), "float32", comparison.Capacity(1, 1, 1))
+    matrix = backend.matrix(values.shape, [values], None)
+    cases = list(cases_of_decoder(lambda ops: ops.linear(ops.given(32), Projection(matrix))))
+    assert fault() is None
+    values[-1] *= -1
+    backend.read_rows = lambda _, rows: values[rows.start : rows.stop]
+    assert "1000 x 32 float32 weights was off by" in fault()
+
+
+def test_more_layers_and_other_values_need_no_more_trials(llama_folder, tmp_path):
+    deeper = saved(tiny(num_hidden_layers=5), tmp_path)
+    assert list(cases_of(shard_of(deeper))) == list(cases_of(shard_of(llama_folder)))
+    assert list(cases_of(shard_of(deeper, kv_dtype="int8"))) != list(cases_of(shard_of(llama_folder)))
