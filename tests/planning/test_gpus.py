@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import torch
 
 import shardwise as sw
 from shardwise.backends.cuda import discovery
@@ -16,7 +17,7 @@ from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.layout import ModelWeights
 from shardwise.planning.model_config import ModelConfig
 from support.fake_gpus import GB, build_driver, plug_in
-from support.models import dealt, saved, tiny
+from support.models import PROMPT, assert_close, dealt, logits_of, saved, tiny
 
 pytestmark = pytest.mark.slow
 
@@ -161,6 +162,61 @@ def test_the_fewest_gpus_that_fit(gpus, llama_folder):
         sw.LLM(llama_folder, backend="reference", **forty_gb)
     with pytest.raises(sw.ShardwiseError, match=r"Not enough memory.*20,000,000,000 bytes"):
         sw.load(llama_folder, **forty_gb)
+
+
+LLAMA_1B = {"vocab_size": 128_256, "hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16} | {
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "head_dim": 64,
+    "tie_word_embeddings": True,
+    "max_position_embeddings": 131_072,
+}
+
+
+def fitted(folder, **options):
+    model_config = ModelConfig(folder, Options(config_overrides=LLAMA_1B, **options), Host())
+    return model_config.lay_out(ModelWeights(model_config.spec, "bfloat16", None)).fit_cache(model_config.free_memory)
+
+
+def test_steps_shrink_on_a_small_gpu(gpus, llama_folder):
+    def step_and_context(free, **options):
+        gpus((86, free * GB))
+        size = fitted(llama_folder, **options)
+        return size.capacity.step_tokens, size.capacity.step_outputs, size.context
+
+    assert step_and_context(24) == (2048, 256, 131_072)
+    assert step_and_context(8)[:2] == (2048, 256)  # smaller steps would add little context
+    *step, context = step_and_context(3.6)  # of a card with 4 GB, for 2.5 GB of weights
+    assert step == [256, 32]
+    assert context > 4096
+    assert step_and_context(4.4, max_context=8192) == (1024, 128, 8192)
+    with pytest.raises(sw.ShardwiseError, match=r"needs 3\.0 GB"):
+        step_and_context(3)
+
+
+def test_an_integrated_gpu_has_the_hosts_memory(gpus, llama_folder, monkeypatch):
+    gpus((121, GB))  # the driver counts cached files as used
+    monkeypatch.setattr(Host, "free_memory", lambda _: (100 * GB, "this machine"))
+    assert fitted(llama_folder).tokens == fitted(llama_folder).context == 131_072
+    monkeypatch.setattr(Host, "free_memory", lambda _: (4 * GB, "this container's memory limit"))
+    with pytest.raises(sw.ShardwiseError, match=r"cuda:0, which shares the host's memory, leaves 2\.0 GB"):
+        fitted(llama_folder)
+
+
+def test_auto_takes_the_cpus_if_the_gpus_are_too_small(gpus, llama, llama_folder, caplog):
+    gpus((90, GB / 10))
+    with sw.LLM(llama_folder) as llm:
+        assert {rank.device for rank in llm.ranks} == {"cpu"}
+        assert_close(llm.logits(PROMPT), logits_of(llama, PROMPT))
+    with sw.parallelize(net := torch.nn.Linear(4, 4)) as handle:
+        assert_close(handle(torch.ones(4)), net(torch.ones(4)).detach())
+    assert caplog.text.count("does not fit on the GPUs, so the CPUs are tried") == 2
+    for asked in ({"devices": "cuda"}, {"backend": "cuda"}, {"memory_fraction": 0.5}):
+        with pytest.raises(sw.ShardwiseError, match=r"Not enough memory.*The GPU cuda:0.*more devices\.$"):
+            sw.LLM(llama_folder, **asked)
+    gpus((90, 0))
+    assert indices(tp=1) == ["cpu"]
+    assert "each is full" in caplog.text
 
 
 def test_doctor_lists_gpus_and_all_reduce(gpus, monkeypatch):

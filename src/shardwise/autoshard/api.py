@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from shardwise.autoshard.handle.session import Session
@@ -12,6 +13,7 @@ from shardwise.declarations import keywords_of, takes
 from shardwise.distributed.rank_setup import RankSetup
 from shardwise.errors import InvalidArgument
 from shardwise.host import Host
+from shardwise.planning.cpu_fallback import on_gpus_or_cpus
 from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.kernel_fallback import KernelFallback
 from shardwise.planning.model_config import ModelConfig
@@ -55,7 +57,8 @@ def load(model: str | os.PathLike[str], **given: Any) -> Any:
     if hasattr(model, "named_modules"):
         raise InvalidArgument("load takes a hub name or a folder. For a module in memory, use shardwise.parallelize.")
     source = adapted_source(model, options)
-    return _split(skeleton, source.name, "transformers", options, mesh, plan, arguments.example_inputs, source)
+    split = partial(_split, skeleton, source.name, "transformers", mesh, plan, arguments.example_inputs, source)
+    return split(options) if mesh else on_gpus_or_cpus(split, options)
 
 
 @takes(ParallelizeArguments)
@@ -82,7 +85,8 @@ def parallelize(module: "torch.nn.Module", **given: Any) -> Any:
     def skeleton(available: AvailableDevices) -> Skeleton:
         return Skeleton.of(module, available.runnable(options.dtype), options.quantize)
 
-    return _split(skeleton, type(module).__name__, library, options, mesh, plan, arguments.example_inputs)
+    split = partial(_split, skeleton, type(module).__name__, library, mesh, plan, arguments.example_inputs, None)
+    return split(options) if mesh else on_gpus_or_cpus(split, options)
 
 
 @takes(PlanArguments)
@@ -144,11 +148,11 @@ def _split(
     build: "Callable[[AvailableDevices], Skeleton]",
     name: str,
     library: str,
-    options: Options,
     mesh: "RankMesh | None",
     given: ModulePlan | None,
     inputs: Any,
-    source: ModelSource | None = None,
+    source: ModelSource | None,
+    options: Options,
 ) -> Any:
     with ExitStack() as on_failure:
 

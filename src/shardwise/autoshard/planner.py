@@ -225,7 +225,8 @@ def check_room(by_rank: list[int], devices: list[str], free_memory: FreeMemory) 
             raise NotEnoughMemory(
                 f"Not enough memory: the model needs {format_bytes(needed)} ({needed:,} bytes), of which "
                 f"{format_bytes(sum(held))} are weights. {owner[0].upper()}{owner[1:]} leaves {format_bytes(free)} "
-                f"({free:,} bytes) free. Free some memory, or use a 16-bit dtype, quantize='int8' or more devices."
+                f"({free:,} bytes) free. Free some memory, or use a 16-bit dtype, quantize='int8' or more devices.",
+                device,
             )
 
 

@@ -73,6 +73,7 @@ class Platform:
     device_kinds: tuple[str, ...] = ()  # that it finds and speaks for, such as "cuda", whichever backend runs on them
     has_numbered_devices = False
     default_devices = "auto"  # where `backend` names it and `devices` is left out
+    yields_to_cpus = False  # under devices="auto", for a model that its devices cannot hold
     has_one_process = False  # which drives all the devices
     traces_modules = False  # its devices run a torch module only as traced programs, with shards of one shape
 
@@ -158,6 +159,14 @@ class Platform:
 
     def step_limits(self, devices: Sequence[str]) -> StepLimits:
         return StepLimits(STEP_TOKENS, STEP_OUTPUTS)
+
+    def smallest_step(self, devices: Sequence[str]) -> StepLimits:
+        """Steps are halved down to this where their working memory is needed for the model."""
+        return self.step_limits(devices)
+
+    def process_bytes_on(self, devices: Sequence[str], tp: int) -> int:
+        """`process_bytes`, or less where that counts what these ranks do without."""
+        return self.process_bytes
 
     def default_cache_tokens(self, devices: Sequence[str], context: int) -> int:
         """The cache gets one whole context if that is more, and less if memory is short."""

@@ -13,6 +13,7 @@ from shardwise.cli.plan_tables import print_ranks
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument, ShardwiseError, warn
 from shardwise.host import Host
+from shardwise.planning.cpu_fallback import may_use_cpus
 from shardwise.planning.draft_config import read_draft
 from shardwise.planning.layout import Layout, ModelWeights
 from shardwise.planning.memory import NotEnoughMemory
@@ -85,7 +86,7 @@ def _show_module(model_config: ModelConfig, model_class: str | None, as_json: bo
     try:
         check_room(found.bytes_per_rank * options.dp, devices, model_config.free_memory)
     except NotEnoughMemory as error:
-        print(f"It does not fit here. {error}")
+        _show_lack(error, model_config.options)
     else:
         print("The weights fit here.")
 
@@ -161,11 +162,17 @@ def _show_decoder(model_config: ModelConfig, layout: Layout) -> None:
     _show_fit(model_config, layout)
 
 
+def _show_lack(error: NotEnoughMemory, options: Options) -> None:
+    print(f"It does not fit here. {error}")
+    if may_use_cpus(error, options):
+        print("Loading it would try the CPUs instead. See that plan with --devices cpu.")
+
+
 def _show_fit(model_config: ModelConfig, layout: "Layout | OwnCodeLayout") -> None:
     try:
         cache = layout.fit_cache(model_config.free_memory)
     except NotEnoughMemory as error:
-        print(f"It does not fit here. {error}")
+        _show_lack(error, model_config.options)
     else:
         size = format_bytes(cache.tokens * sum(each.cache_per_token for each in layout.footprints))
         held = f"tokens in each replica ({size} in all)" if layout.grid.dp > 1 else f"tokens ({size})"

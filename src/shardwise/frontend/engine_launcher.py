@@ -27,6 +27,7 @@ from shardwise.frontend.reopening.warning_log import WarningLog
 from shardwise.frontend.save import read_files
 from shardwise.frontend.tasks import POOLING_TASKS, Task, task_of
 from shardwise.host import Host
+from shardwise.planning.cpu_fallback import on_gpus_or_cpus
 from shardwise.planning.draft_config import read_draft
 from shardwise.planning.kernel_fallback import KernelFallback
 from shardwise.planning.layout import Layout, ModelInfo
@@ -41,6 +42,10 @@ if TYPE_CHECKING:
 
 def launch(model: object, options: Options) -> LLMEngine | Task:
     """Gives the model's task instead, if that is to embed, score or classify."""
+    return on_gpus_or_cpus(partial(_launch, model), options)
+
+
+def _launch(model: object, options: Options) -> LLMEngine | Task:
     size_limit()  # refuses a wrong setting before any rank starts
     with ExitStack() as on_failure:
         cluster = _open_cluster(model, options, on_failure)

@@ -98,11 +98,12 @@ class Layout(MemoryBudget):
         # Shorter steps, so that even one prompt keeps several stages busy.
         tokens, outputs = self.step
         tokens = min(tokens, max(tokens // grid.pp, outputs))
-        self.step = StepLimits(max(tokens, spec.two_way_tokens + outputs), outputs)  # such an image cannot be cut
+        self._uncut_tokens = spec.two_way_tokens  # such an image cannot be cut
+        self.step = StepLimits(max(tokens, self._uncut_tokens + outputs), outputs)
         self.shares = options.shares_of(grid.tp * grid.pp)
         self.plan, self.stages = self._plans(options)
         of_draft = replace(options, max_context=None, expert_parallel=False)
-        self.draft = Layout(draft, devices, of_draft, is_draft=True) if draft else None
+        self.draft: Layout | None = Layout(draft, devices, of_draft, is_draft=True) if draft else None
         if not draft and not is_draft:  # a draft reads the whole text, under the model's block numbers
             self.cache_groups = self._cache_groups()
         self.has_states = bool(spec.state_shapes or (draft and draft.spec.state_shapes))
@@ -110,8 +111,7 @@ class Layout(MemoryBudget):
             raise InvalidArgument("state_slots needs recurrent layers, and this model has none. Leave it out.")
         if model.tower and not machines:
             self.reserved = TORCH_PROCESS_BYTES + 2 * model.tower.weight_bytes  # as much again to work in
-        process = Footprint(0, platform.process_bytes, 0)
-        self.footprints = [each + process for each in self.replica_footprints()] * grid.dp
+        self._count_footprints()
 
     @property
     def parameters(self) -> int:
@@ -195,7 +195,6 @@ class Layout(MemoryBudget):
         )
 
     def replica_footprints(self) -> list[Footprint]:
-        """By each rank of a replica, with the draft."""
         if self.platform.pads_shards:
             own = [self._padded_footprint()] * self.grid.tp
         else:

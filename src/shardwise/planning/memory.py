@@ -5,17 +5,19 @@ import operator
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass, replace
+from typing import Any, Self
 
 from shardwise.backends.cache_spec import CacheGroups, blocks_for
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity
-from shardwise.backends.platform import FreeMemory, Platform
+from shardwise.backends.platform import FreeMemory, Platform, StepLimits
 from shardwise.backends.registry import FALLBACK
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument, ShardwiseError
-from shardwise.planning.devices import Machine, memories_of
+from shardwise.planning.devices import AvailableDevices, Machine, memories_of
 from shardwise.sharding.sizes import format_bytes
 
 _LEAST_CONTEXT = 256  # a model that leaves less room than this counts as not fitting
+_WORTH_HALVING = 1.25  # times the context, for steps of half the size
 _LEAST_SLOTS = 2  # a sequence's, and the snapshot that it starts from
 _FEW_SLOTS = 32  # which are worth more than the end of a long context
 _STATE_BYTES = (
@@ -24,7 +26,9 @@ _STATE_BYTES = (
 
 
 class NotEnoughMemory(ShardwiseError):
-    pass
+    def __init__(self, message: str, device: str = "cpu") -> None:
+        super().__init__(message)
+        self.device = device
 
 
 @dataclass(frozen=True)
@@ -65,7 +69,10 @@ class MemoryBudget:
             0  # beside the first rank, for a vision tower. The cache leaves it free, unless it is too small then.
         )
         self.context = options.max_context or context
-        self.step = platform.step_limits(devices)
+        self.step, self._smallest_step = platform.step_limits(devices), platform.smallest_step(devices)
+        self.draft: Any = None  # its budget
+        self._process = Footprint(0, platform.process_bytes_on(devices, options.grid_of(len(devices)).tp), 0)
+        self._uncut_tokens = 0  # that a step must be able to take beside one token for each output
         self.cache_groups = CacheGroups()
         self.has_states = False
         self._wanted_tokens = max(self.context, platform.default_cache_tokens(devices, self.context))
@@ -75,6 +82,30 @@ class MemoryBudget:
     @property
     def block_tokens(self) -> int:
         return BLOCK_TOKENS * self.spread
+
+    def replica_footprints(self) -> list[Footprint]:
+        """By each rank of a replica, with the draft."""
+        raise NotImplementedError
+
+    def adapt_to(self, available: AvailableDevices) -> Self:
+        """To small and integrated GPUs. Steps shrink until the model fits, and while that adds much context."""
+        if any(gpu.is_integrated for gpu in available.gpus):  # the rest of the machine needs the same memory
+            self._wanted_tokens = max(self.context, FALLBACK.default_cache_tokens(self.devices, self.context))
+        while (step := self.step).outputs > self._smallest_step.outputs:
+            if (context := self.longest_context(available.free_memory)) == self.context:
+                break
+            self._set_step(StepLimits(step.tokens // 2, step.outputs // 2))
+            if context and self.longest_context(available.free_memory) < min(self.context, _WORTH_HALVING * context):
+                self._set_step(step)
+                break
+        return self
+
+    def longest_context(self, free_memory: FreeMemory) -> int:
+        """0 if the model does not fit."""
+        try:
+            return self.fit_cache(free_memory).context
+        except NotEnoughMemory:
+            return 0
 
     def cache_tokens_for(self, length: int) -> int:
         """The least kv_cache_tokens that holds one such sequence. Windows make it less than the length."""
@@ -103,7 +134,8 @@ class MemoryBudget:
                     f"{format_bytes(weights)} are weights{states} and {format_bytes(least * per_token)} a "
                     f"cache of {least} tokens. {owner[0].upper()}{owner[1:]} leaves {format_bytes(free)} "
                     f"({free:,} bytes) free, and memory_fraction allows {self._options.memory_fraction:g} of that. "
-                    "Free some memory, or use quantize, a 16-bit dtype, a lower kv_cache_tokens or more devices."
+                    "Free some memory, or use quantize, a 16-bit dtype, a lower kv_cache_tokens or more devices.",
+                    self.devices[self._memories.index(memory)],
                 )
             if memory == self._memories[0] and room - self.reserved >= least * per_token:
                 room -= self.reserved
@@ -122,6 +154,15 @@ class MemoryBudget:
         blocks = tokens // block * len(groups)
         capacity = Capacity(*self.step, blocks, context=context, sparsity=sparsity, spread=self.spread, groups=groups)
         return CacheSize(tokens, context, replace(capacity, state_slots=slots))
+
+    def _set_step(self, step: StepLimits) -> None:
+        self.step = step._replace(tokens=max(step.tokens, self._uncut_tokens + step.outputs))
+        if self.draft:
+            self.draft._set_step(self.step)
+        self._count_footprints()
+
+    def _count_footprints(self) -> None:
+        self.footprints = [each + self._process for each in self.replica_footprints()] * self._options.dp
 
     def _slot_counts(self, wanted: int) -> tuple[int, int]:
         """The least that will do, and how many there are if memory is ample."""

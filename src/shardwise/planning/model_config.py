@@ -23,7 +23,6 @@ from shardwise.models.spec import ModelSpec
 from shardwise.models.weight_map import match_checkpoint
 from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.layout import Layout, ModelWeights
-from shardwise.planning.memory import NotEnoughMemory
 from shardwise.planning.sources import adapted_source, draft_source, model_source, read_tokenizer, unmerged_sources
 from shardwise.quantization.methods.registry import reader_for
 from shardwise.quantization.schemes import check_scheme
@@ -218,14 +217,10 @@ class ModelConfig:
             tried = []
             for cache_split in self._cache_splits(model.spec, devices):
                 layout = self._lay_out_on(devices, replace(self.options, cache_split=cache_split), model, draft)
-                try:
-                    context = layout.fit_cache(self.free_memory).context
-                except NotEnoughMemory:
-                    context = 0
-                if context == layout.context:
-                    return layout
+                if (context := layout.longest_context(self.free_memory)) == layout.context:
+                    return layout.adapt_to(self.available)
                 tried.append((min(context, self.options.kv_cache_tokens or context), layout))  # rounding is no gain
-        return max(tried, key=lambda each: each[0])[1]
+        return max(tried, key=lambda each: each[0])[1].adapt_to(self.available)
 
     def _lay_out_on(
         self, devices: list[str], asked: Options, model: ModelWeights, draft: ModelWeights | None

@@ -47,8 +47,9 @@ def lay_out(model: OwnCodeModel, has_weights: bool = True) -> "OwnCodeLayout":
             model.planner.check_room_for_weights(devices, available)  # spares a probe
             layout = OwnCodeLayout(model, devices, available.options_on(devices, options), draft)
             if layout.fit_cache(available.free_memory).context == layout.context:
-                return layout
-    return OwnCodeLayout(model, available.choices[-1], available.options_on(available.choices[-1], options), draft)
+                return layout.adapt_to(available)
+    devices = available.choices[-1]
+    return OwnCodeLayout(model, devices, available.options_on(devices, options), draft).adapt_to(available)
 
 
 def read_own_draft(model: OwnCodeModel, has_weights: bool) -> Draft | None:
@@ -71,7 +72,7 @@ class OwnCodeLayout(MemoryBudget):
     ) -> None:
         self.model, self.route, self.grid = model, model.route, options.grid_of(len(devices))
         self.platform = platform = choose_platform(options.backend, devices)
-        available, (tp, pp, dp) = model.model_config.available, self.grid
+        available, (tp, pp, _) = model.model_config.available, self.grid
         super().__init__(model.dtype, devices, options, model.context, model.limit, available.machines, platform)
         platform.check_formats(each.kind for each in model.skeleton.quantized.values())
         self.kv_dtype = model.dtype if options.kv_dtype == "auto" else options.kv_dtype
@@ -93,8 +94,8 @@ class OwnCodeLayout(MemoryBudget):
         if options.state_slots and not self.has_states and not is_draft:
             raise InvalidArgument("state_slots needs recurrent layers, and this model has none. Leave it out.")
         self._most_running = self._sequences_that_fit()
-        process = Footprint(0, max(platform.process_bytes, TORCH_PROCESS_BYTES), 0)
-        self.footprints = [each + process for each in self.replica_footprints()] * dp
+        self._process = Footprint(0, max(self._process.working, TORCH_PROCESS_BYTES), 0)
+        self._count_footprints()
 
     @property
     def parameters(self) -> int:
@@ -139,7 +140,6 @@ class OwnCodeLayout(MemoryBudget):
         )
 
     def replica_footprints(self) -> list[Footprint]:
-        """By each rank of a replica, with the draft."""
         own = [self._footprint(cut, rank) for cut in self.cuts for rank in range(self.grid.tp)]
         if self.draft is None:
             return own

@@ -17,7 +17,9 @@ from shardwise.sharding.sizes import format_bytes
 if TYPE_CHECKING:
     from shardwise.config import Options
 
-_LIMITS = StepLimits(2048, 256)
+_LIMITS, _SMALLEST_STEP = StepLimits(2048, 256), StepLimits(256, 32)
+_LONE_PROCESS_BYTES = 400_000_000  # with no NCCL. A GPU's free memory is measured with one context on it.
+_HOST_BYTES = 2_000_000_000  # of an integrated GPU's memory: for the caller, and a rank's PyTorch and CUDA libraries
 _CACHE_TOKENS = 524_288  # a full batch of 2,048 each; a GPU's cache takes its memory at once
 
 
@@ -25,7 +27,7 @@ class CudaPlatform(Platform):
     name = "cuda"
     worker = "shardwise.backends.cuda.worker.CudaWorker"
     device_kinds = ("cuda", "xpu")  # it finds other makers' GPUs too, on which the reference backend runs
-    has_numbered_devices = True
+    has_numbered_devices = yields_to_cpus = True
     weight_formats = ("int8", "int6", "int5", "int4", "lut4", "fp8", "mxfp4", "nvfp4", *GGML_KINDS)
     process_bytes = 1_000_000_000  # the CUDA context, NCCL, cuBLAS, graphs and widened weights
     aligns_from_width = 512  # a GPU reads rows several times as fast when they are aligned
@@ -37,6 +39,9 @@ class CudaPlatform(Platform):
         if not (found := discovery.survey()).gpus:
             if found.is_fault:
                 warn(f"No GPU is used, since {found.obstacle}.")
+            return None
+        if options.backend != self.name and not any(gpu.free for gpu in found.gpus):
+            warn("No GPU is used, since each is full, or another process has it to itself.")
             return None
         if (least := _least_ranks(options)) > len(found.gpus):
             warn(f"{least} ranks share {', '.join(map(str, found.gpus))}, which is slower than one rank on each.")
@@ -93,6 +98,12 @@ class CudaPlatform(Platform):
     def step_limits(self, devices: Sequence[str]) -> StepLimits:
         return _LIMITS if self.runs_on(devices) else super().step_limits(devices)  # in Triton's interpreter
 
+    def smallest_step(self, devices: Sequence[str]) -> StepLimits:
+        return _SMALLEST_STEP if self.runs_on(devices) else super().smallest_step(devices)
+
+    def process_bytes_on(self, devices: Sequence[str], tp: int) -> int:
+        return _LONE_PROCESS_BYTES if tp == 1 and len(set(devices)) == len(devices) else self.process_bytes
+
     def default_cache_tokens(self, devices: Sequence[str], context: int) -> int:
         if not self.runs_on(devices):
             return super().default_cache_tokens(devices, context)
@@ -114,7 +125,8 @@ class CudaPlatform(Platform):
             yield Finding("GPUs", f"none that can be used: {found.obstacle}", advice)
             return
         for gpu in found.gpus:
-            yield Finding("GPU", f"{gpu}, {format_bytes(gpu.free)} of {format_bytes(gpu.total)} free", _limits_of(gpu))
+            free = f"{format_bytes(_free_memory(gpu, Host())[0])} of {format_bytes(gpu.total)} free"
+            yield Finding("GPU", f"{gpu}, {free}{', shared with the CPUs' * gpu.is_integrated}", _limits_of(gpu))
         obstacle = discovery.triton_obstacle()
         yield Finding("Triton", "cannot run, so decoding is slow" if obstacle else version("triton"), obstacle or "")
         yield from _self_checks(found.gpus)
@@ -133,8 +145,15 @@ def _least_ranks(options: "Options") -> int:
 
 def _found(choices: list[list[str]], present: list[Gpu], host: Host) -> FoundDevices:
     used = [gpu for gpu in present if gpu.device in choices[-1]]
-    free = {gpu.device: (gpu.free, f"the GPU {gpu.device}") for gpu in used}
+    free = {gpu.device: _free_memory(gpu, host) for gpu in used}
     return FoundDevices(choices, dict.fromkeys(["cpu", *choices[-1]], host.free_memory()) | free, used)
+
+
+def _free_memory(gpu: Gpu, host: Host) -> tuple[int, str]:
+    """For an integrated GPU, the driver takes cached files for used memory, and knows of no container's limit."""
+    if not gpu.is_integrated or not gpu.free:
+        return gpu.free, f"the GPU {gpu.device}"
+    return max(0, host.free_memory()[0] - _HOST_BYTES), f"the GPU {gpu.device}, which shares the host's memory,"
 
 
 def _gpus_of(kind: str, measured: list[str] | None = None) -> tuple[list[Gpu], str]:
