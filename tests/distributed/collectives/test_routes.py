@@ -140,7 +140,8 @@ def test_the_order_of_routes(monkeypatch):
 
 
 def test_only_running_out_of_gpu_memory_is_reworded():
-    for text in ("CUDA error: out of memory\nmore", "Triton Error [CUDA]: out of memory", OUT_OF_MEMORY):
+    of_nccl = "NCCL error: unhandled cuda error\nLast error:\nCuda failure 2 'out of memory'"
+    for text in ("CUDA error: out of memory\nmore", "Triton Error [CUDA]: out of memory", of_nccl, OUT_OF_MEMORY):
         assert re.match(
             "Rank 1 ran out of GPU.*memory_fraction", str(out_of_memory(RuntimeError(text), 1, "generation"))
         )
