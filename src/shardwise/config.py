@@ -105,7 +105,7 @@ class DeviceOptions:
         "auto"
     )
     """Where to run: "cpu", "cuda", "xla", or a list with one device for each rank (as a flag, cuda:0,cuda:1).
-    "auto" uses GPUs if there are any.
+    "auto" uses GPUs if there are any and the model fits on them.
 
     With `backend="cpu"`, "auto" is the CPU.
     """

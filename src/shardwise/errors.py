@@ -75,7 +75,7 @@ class KernelsFailed(ShardwiseError):
     """The check of a GPU's kernels gave a wrong value, raised or hung. New ranks then do without what failed."""
 
     def __init__(self, cause: str, in_graph: bool, is_certain: bool = False) -> None:
-        """Only a wrong value is certain to be a fault of the kernels or the card."""
+        """Only a trial's wrong value is certain to be a fault of the kernels or the card."""
         super().__init__(cause, in_graph, is_certain)
         self.in_graph, self.is_certain = in_graph, is_certain
 

@@ -81,5 +81,5 @@ def install(faults):
     cuda.nccl_backend, cuda.captured, cuda.symmetric_sum = nccl_backend, captured, symmetric_sum
     cuda.symmetric_buffer = lambda size, device, name: torch.empty(size, dtype=torch.uint8)
     Nccl.all_reduce = all_reduce
-    Skeleton.fill = lambda self, plan, rank, device, *others: fill(self, plan, rank, "cpu", *others)
+    Skeleton.fill = lambda self, plan, rank, device, *rest, **named: fill(self, plan, rank, "cpu", *rest, **named)
     calls.unpack = lambda data, exchange, device, **others: unpack(data, exchange, **others)

@@ -69,6 +69,8 @@ def install(folder, faults):
 
         if not backend._communicator.capturable:
             return None
+        if is_faulty("bad replay of the model") and hasattr(backend, "model_dtype"):
+            return faulty
         return faulty if is_faulty("bad replay", "hanging replay", "failed capture") else plain_capture_of(backend)
 
     def start(self, process, setup, *others, **options):

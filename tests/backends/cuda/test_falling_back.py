@@ -39,7 +39,7 @@ def inject(monkeypatch, tmp_path):
         return happened
 
     def timeout(client, replica):
-        return 1 if events()[-1:] in (["hangs"], ["compiles"]) and client.pool.shared_state.checking.any() else 300
+        return 1 if events()[-1:] in ("hangs", ["compiles"]) and client.pool.shared_state.checking.any() else 300
 
     def inject(*faults):
         run_in_ranks(monkeypatch, tmp_path, gpu_faults.hook(tmp_path, *faults))
@@ -77,21 +77,21 @@ def backend_of_right_answers(small, tp=1, **options):
 
 
 @pytest.mark.parametrize(
-    ("faults", "backend", "cause"),
+    ("fault", "backend", "cause"),
     [
-        (["wrong kernel"], "reference", "product with .* float32 weights was off by .* in a step of 1 token"),
-        (["failed compile"], "reference", "Rank 0 raised (Compilation|Interpreter)Error"),
-        (["hanging kernel"], "reference", "Rank 0 is stuck"),
-        (["crash"], "reference", "SIGABRT"),
-        (["bad replay"], "cuda", "was off by"),
-        (["failed capture"], "cuda", "when stream is capturing"),
-        (["hanging replay"], "cuda", "Rank 0 is stuck"),
+        ("wrong kernel", "reference", "product with .* float32 weights was off by .* in a step of 1 token"),
+        ("failed compile", "reference", "Rank 0 raised (Compilation|Interpreter)Error"),
+        ("hanging kernel", "reference", "Rank 0 is stuck"),
+        ("crash", "reference", "SIGABRT"),
+        ("bad replay", "cuda", "was off by"),
+        ("bad replay of the model", "cuda", "replayed step of the model was off by"),
+        ("failed capture", "cuda", "when stream is capturing"),
+        ("hanging replay", "cuda", "Rank 0 is stuck"),
     ],
-    ids=lambda each: each[0].replace(" ", "_") if isinstance(each, list) else "",
 )
-@pytest.mark.sweep("^$")
-def test_a_fault(faults, backend, cause, small, inject, caplog):
-    inject(*faults)
+@pytest.mark.exhaustive
+def test_a_fault(fault, backend, cause, small, inject, caplog):
+    inject(fault)
     assert backend_of_right_answers(small) == backend
     [notice] = notices(caplog)
     assert re.search(f"{NO_GRAPHS if backend == 'cuda' else NO_KERNELS}.*{cause}", notice)
@@ -105,7 +105,9 @@ def test_all_ranks_fall_back_with_one(fault, backend, small, inject, caplog):
     assert len(notices(caplog)) == 1
 
 
-@pytest.mark.parametrize(("fault", "backend"), [("wrong kernel", "reference"), ("bad replay", "cuda"), ("", "cuda")])
+@pytest.mark.parametrize(
+    ("fault", "backend"), [("wrong kernel", "reference"), ("bad replay of the model", "cuda"), ("", "cuda")]
+)
 @pytest.mark.exhaustive
 def test_a_model_on_its_own_code(fault, backend, small, inject, caplog):
     take_events = inject(fault)

@@ -60,7 +60,7 @@ def test_right_kernels_pass(family, layout, tmp_path):
 
 
 @pytest.mark.parametrize("factor", [1e-5, 3e3, torch.nan])
-@pytest.mark.sweep("^$")
+@pytest.mark.exhaustive
 def test_odd_weights_are_no_fault_of_the_kernels(factor, tmp_path):
     model = tiny("mixtral")
     for parameter in model.parameters():

@@ -44,6 +44,7 @@ class CudaWorker(Worker):
         if self._gpu.is_real:
             with self.first_steps():
                 runner.warm_up()
+        self._checker.check_replay(runner, decoder.capacity)
         return runner
 
     def check_matrices(self, kernels: Any, uses: Iterable[MatrixUse]) -> None:
@@ -61,6 +62,7 @@ class CudaWorker(Worker):
         runner.graph_check = partial(_reads_no_values, self.group)
         if not module.may_replay:  # nor may its steps be padded, since it takes their sizes from the chunks
             runner.graphs = None
+        self._checker.check_replay(runner, module.kernels.backend.model_capacity)
         return runner
 
 

@@ -9,10 +9,13 @@ import torch
 import triton
 
 from shardwise.backends.cuda.driver_query import card_of
+from shardwise.backends.cuda.runner import CudaRunner
 from shardwise.backends.cuda.self_check.cases import Case, distinct
 from shardwise.backends.cuda.self_check.comparison import Comparison
 from shardwise.backends.cuda.self_check.recording_backend import RecordingBackend
+from shardwise.backends.cuda.self_check.replay import replay_fault
 from shardwise.backends.cuda.self_check.verdicts import Verdict, Verdicts
+from shardwise.backends.interface import Capacity
 from shardwise.distributed.rank_setup import RankSetup
 from shardwise.distributed.shared_state import Checking
 from shardwise.distributed.worker.process import RankProcess
@@ -45,6 +48,13 @@ class Checker:
         verdicts.write(key, Verdict(", ".join(sorted(model.formats()))))
         gc.collect(1)  # the trials' runners, and so their graphs
         torch.cuda.empty_cache()
+
+    def check_replay(self, runner: CudaRunner, capacity: Capacity) -> None:
+        """At every start, since it takes only a few steps."""
+        if self._is_on_gpu and runner.graphs:
+            with self._showing(Checking.GRAPHS):
+                if fault := replay_fault(runner, capacity):
+                    raise KernelsFailed(fault, in_graph=True)
 
     def first_steps(self) -> contextlib.AbstractContextManager[None]:
         """Around the model's own, whose kernels and graphs may fail where those of the trials did not."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import accumulate
 from typing import Any, NamedTuple
 
@@ -11,13 +12,14 @@ from torch import Tensor
 
 from shardwise.backends.cache_spec import CacheGroups, blocks_for
 from shardwise.backends.cuda.backend import CudaBackend
+from shardwise.backends.cuda.compiler import compile_kernels_of
 from shardwise.backends.cuda.operations import as_tensor
 from shardwise.backends.cuda.self_check.cases import Case
 from shardwise.backends.cuda.self_check.recording_backend import RecordingBackend
 from shardwise.backends.cuda.self_check.sides import IDS, OnDevice, Twin
 from shardwise.backends.cuda.self_check.trials import Trial
 from shardwise.backends.interface import BLOCK_TOKENS, NO_STATE, Capacity, Chunk, Segment
-from shardwise.backends.model_runner import Logits
+from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.backends.reference.backend import ReferenceBackend
 from shardwise.backends.sampling import Pick
 from shardwise.distributed.collectives.communicator import Alone
@@ -26,7 +28,7 @@ from shardwise.tensors.dtypes import Array
 
 # By step, each sequence's tokens: prompts, a prompt that goes on beside a decoding one, a batch, and one token.
 _STEPS = ((150, 19, 5, 2), (47, 1), (1, 1, 1, 1), (1,))
-_ROUNDS = 2  # of those steps, with other tokens each time. Graphs are captured in the first.
+_ROUNDS = (0, 1, 0)  # which tokens those steps have when they are first run, captured and replayed
 _CONTEXT = 256
 # Of the largest value in a row. A fault is usually off by about all of that, and rounding by a tenth of these.
 _TOLERANCES = {"float32": 5e-3, "float16": 2e-2, "bfloat16": 8e-2}
@@ -44,17 +46,27 @@ class Comparison:
         self._model, self._cases, self._vocab_ranges, self._rank = model, list(cases), vocab_ranges, rank
         self._capacity = capacity = _small(model.model_capacity)
         random = np.random.default_rng(0)
-        self._rounds = [_steps(capacity, random) for _ in range(_ROUNDS)]
+        self._rounds = [_steps(capacity, random) for _ in set(_ROUNDS)]
         self._vocab_range = vocab_ranges[rank] if vocab_ranges else range(0)
         self._best = random.integers(max(1, len(self._vocab_range)), size=IDS)  # by id, the place of its best logit
         self._tolerance = max(_TOLERANCES[dtype] for dtype in model.dense_dtypes)
-        self._least_scale = 16 * max(torch.finfo(getattr(torch, dtype)).tiny for dtype in model.dense_dtypes)
+        narrowest = torch.finfo(torch.float16 if "float16" in model.dense_dtypes else torch.float32)
+        self._sizes = 16 * narrowest.tiny, narrowest.max / 16  # between which rounding is relative, and sums are finite
         self._parts: list[tuple[str, float, int]] = []  # by trial: its name, slack and width
         self._expected = self._run_twin()
 
     @torch.no_grad()
     def first_fault(self, in_graphs: bool) -> str | None:
         """In words."""
+        if self._model.model_gpu.is_real:
+            compile_kernels_of(partial(_results, self._runner(in_graphs), self._rounds[0]))
+        runner = self._runner(in_graphs)
+        for turn in _ROUNDS if in_graphs else _ROUNDS[:1]:
+            if fault := self._difference(_results(runner, self._rounds[turn]), self._expected[turn]):
+                return fault
+        return None
+
+    def _runner(self, in_graphs: bool) -> ModelRunner:
         model, communicator = self._model, Alone()
         communicator.capturable = in_graphs
         backend = CudaBackend(model.model_gpu, communicator, model.model_dtype, self._capacity)
@@ -69,16 +81,7 @@ class Comparison:
             logits = places.new_zeros(len(places), len(self._vocab_range), dtype=getattr(torch, model.model_dtype))
             return logits.scatter_(1, places, 1) if self._vocab_range else logits
 
-        runner = backend.prepare(forward, self._vocab_ranges if self._vocab_range else (), self._rank)
-        for steps, expected in zip(self._rounds if in_graphs else self._rounds[:1], self._expected, strict=False):
-            rows, tokens = [], list[int]()
-            for chunks in steps:
-                result = runner.run(chunks, picks=[Pick()] * len(chunks))
-                tokens += [] if isinstance(result, Logits) else result.tokens()
-                rows.append(result.states[-1] if isinstance(result, Logits) else result.shared())
-            if fault := self._difference(_Results(np.concatenate(rows), tokens), expected):
-                return fault
-        return None
+        return backend.prepare(forward, self._vocab_ranges if self._vocab_range else (), self._rank)
 
     def _run_twin(self) -> list[_Results]:
         backend = ReferenceBackend("cpu", "float32", self._capacity, Single(), torch.get_num_threads())
@@ -98,7 +101,7 @@ class Comparison:
 
         runner, expected = backend.prepare(forward), []
         for steps in self._rounds:
-            rows = np.concatenate([runner.run(chunks).states[-1] for chunks in steps])
+            rows = _results(runner, steps).rows
             last_ids = [chunk.tokens[-1] for chunks in steps for chunk in chunks if self._vocab_range]
             expected.append(_Results(rows, [self._vocab_range[self._best[each]] for each in last_ids]))
         return expected
@@ -106,13 +109,20 @@ class Comparison:
     def _difference(self, ours: _Results, expected: _Results) -> str | None:
         step_tokens = [sum(step) for step in _STEPS for _ in range(sum(step))]  # by row
         for (name, slack, width), stop in zip(self._parts, accumulate(each[2] for each in self._parts), strict=True):
-            errors = _errors(
-                ours.rows[:, stop - width : stop], expected.rows[:, stop - width : stop], self._least_scale
-            )
+            errors = _errors(ours.rows[:, stop - width : stop], expected.rows[:, stop - width : stop], *self._sizes)
             if (worst := errors.max()) > self._tolerance + slack:
                 size, tokens = f"off by {worst:.0%}" if worst < np.inf else "not finite", step_tokens[errors.argmax()]
                 return f"The result of {name} was {size}, in a step of {tokens} token{'s' * (tokens > 1)}."
         return None if ours.tokens == expected.tokens else "Greedy sampling missed the best token."
+
+
+def _results(runner: ModelRunner, steps: Sequence[Sequence[Chunk]]) -> _Results:
+    rows, tokens = [], list[int]()
+    for chunks in steps:
+        result = runner.run(chunks, picks=[Pick()] * len(chunks))
+        tokens += [] if isinstance(result, Logits) else result.tokens()
+        rows.append(result.states[-1] if isinstance(result, Logits) else result.shared())
+    return _Results(np.concatenate(rows), tokens)
 
 
 def _result(trial: Trial, ops: Any, ids: Tensor) -> Tensor:
@@ -120,13 +130,13 @@ def _result(trial: Trial, ops: Any, ids: Tensor) -> Tensor:
     return (result if trial.columns is None else result[:, trial.columns]).float()
 
 
-def _errors(ours: Array, expected: Array, least_scale: float) -> Array:
+def _errors(ours: Array, expected: Array, least: float, most: float) -> Array:
     """The worst of each row. Where the model's own weights overflow or are no numbers, any result will do."""
     with np.errstate(all="ignore"):
-        is_compared = np.abs(expected) < 1e4
+        is_compared = (np.abs(expected) < most).all(1, keepdims=True)
         sizes = np.where(is_compared, np.abs(expected), 0)
         typical = np.sqrt(np.square(sizes).mean(0))  # by column, for a row that is small by chance
-        scales = np.maximum(sizes.max(1, keepdims=True, initial=least_scale), typical)
+        scales = np.maximum(sizes.max(1, keepdims=True, initial=least), typical)
         errors = np.where(is_compared, np.abs(ours - expected) / scales, 0)
     worst: Array = np.where(np.isnan(errors), np.inf, errors).max(1, initial=0)
     return worst
