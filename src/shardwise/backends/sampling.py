@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from itertools import chain
 from typing import Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -29,7 +30,7 @@ class Pick(NamedTuple):
 
 def tables_of_picks(picks: Sequence[Pick]) -> list[Array]:
     """int32, one for each field. All but the first three are the bits of float32."""
-    columns = np.array(picks, np.float64).reshape(-1, len(Pick._fields)).T
+    columns = np.fromiter(chain.from_iterable(picks), np.float64).reshape(-1, len(Pick._fields)).T
     return [*columns[:3].astype(np.int64).astype(np.int32), *columns[3:].astype(np.float32).view(np.int32)]
 
 
@@ -43,8 +44,8 @@ class Passes(NamedTuple):
 
     @staticmethod
     def of(picks: Sequence[Pick]) -> "Passes":
-        filters = (any(getattr(pick, name) < math.inf for pick in picks) for name in ("top_k", "top_p", "reach"))
-        return Passes(any(pick.slot >= 0 for pick in picks), *filters)
+        _, _, slots, _, *filters = zip(Pick(), *picks, strict=True)
+        return Passes(max(slots) >= 0, *(min(each) < math.inf for each in filters[:3]))
 
 
 class OnDeviceSampler(Protocol):

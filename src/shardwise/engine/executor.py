@@ -96,11 +96,12 @@ class Executor(Loop):
 
     def _start(self, step: Step) -> _Started:
         self._open(step)
-        outputs = [each for chunk in step.chunks for each in self._outputs(chunk)]
-        is_awaited = any(not each.is_sampled or each.logprobs is not None for each in outputs)
-        is_awaited |= any(self._states[chunk.request].request.wants != "tokens" for chunk in step.chunks)
-        is_awaited |= any(each.state.has_changing_bias for each in outputs)  # its next mask depends on this token
-        return _Started(step, outputs, self._model.start(step.chunks, outputs, self._captures(step)), is_awaited)
+        outputs = self._outputs(step.chunks)
+        # With a changing bias, its next mask depends on this token.
+        is_awaited = any(not o.is_sampled or o.logprobs is not None or o.state.has_changing_bias for o in outputs)
+        wanted = self._wanted(step)
+        result = self._model.start(step.chunks, outputs, "states" in wanted)
+        return _Started(step, outputs, result, is_awaited or wanted != {"tokens"})
 
     def _finish(self, started: _Started) -> list[Update]:
         step, outputs, result, _ = started
@@ -123,24 +124,27 @@ class Executor(Loop):
             for request_id in step.admitted:
                 self._drafter.restart(request_id)
 
-    def _outputs(self, chunk: Chunk) -> list[Output]:
-        state, stop = self._states[chunk.request], chunk.start + len(chunk.tokens)
-        return [Output(state, stop + 1 - left) for left in range(chunk.outputs, 0, -1)]
+    def _outputs(self, chunks: Sequence[Chunk]) -> list[Output]:
+        return [
+            Output(self._states[chunk.request], chunk.start + len(chunk.tokens) + 1 - left)
+            for chunk in chunks
+            for left in range(chunk.outputs, 0, -1)
+        ]
 
-    def _captures(self, step: Step) -> bool:
-        return any(self._states[chunk.request].request.wants == "states" for chunk in step.chunks)
+    def _wanted(self, step: Step) -> set[str]:
+        return {self._states[chunk.request].request.wants for chunk in step.chunks}
 
     def execute(self, step: Step, rows: Array | None = None, earlier_states: Sequence[Array] = ()) -> list[Update]:
         """Runs a step to its end. The last of several stages is given what the others have computed."""
         self._open(step)
         checks, outputs = self._checks(step), []
         for chunk in step.chunks:
-            outputs += self._outputs(chunk)
+            outputs += self._outputs([chunk])
             if check := checks.get(chunk.request):
                 outputs += _outputs_for(self._states[chunk.request], check.draft)
         chunks = chunks_to_run(step, {key: check.draft for key, check in checks.items()}, rows)
         shares = self._drafter is not None and self._drafter.uses_features
-        computed = self._model.compute(chunks, outputs, self._captures(step), shares)
+        computed = self._model.compute(chunks, outputs, "states" in self._wanted(step), shares)
         updates = self._updates(chunks, outputs, computed, checks, earlier_states)
         if self._drafter and computed.shared is not None:
             self._drafter.observe(  # even requests that need no draft, since later ones reuse their blocks
@@ -176,7 +180,7 @@ class Executor(Loop):
                     update.arrays = [*wanted, np.hstack(gather(self._group, logits))]
                 continue
             check = checks.get(chunk.request)
-            first_drafted = stop - len(check.draft if check else ())
+            first_drafted = stop - len(check.draft) if check else stop
             for row in range(start, first_drafted):
                 _record(update, outputs[row], computed.choices[row])
             if check:

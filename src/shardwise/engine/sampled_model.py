@@ -14,31 +14,20 @@ from shardwise.protocol.messages import Logprobs
 from shardwise.tensors.dtypes import Array
 
 
-class Output(NamedTuple):
+class Output:
     """A row of a step's logits."""
 
-    state: SamplingState
-    position: int  # of the token that they predict
-    runners_up: int | None = None  # how many of the likeliest tokens a draft wants to know
+    __slots__ = ("is_sampled", "known", "logprobs", "position", "state", "wants_tokens")
 
-    @property
-    def wants_tokens(self) -> bool:
-        return self.state.request.wants == "tokens"
-
-    @property
-    def known(self) -> int | None:
-        prompt = self.state.request.prompt
-        return prompt[self.position] if self.position < len(prompt) else None
-
-    @property
-    def is_sampled(self) -> bool:
-        return self.wants_tokens and self.known is None
-
-    @property
-    def logprobs(self) -> int | None:
-        if self.runners_up is not None:
-            return self.runners_up or None
-        return self.state.sampling.logprobs if self.known is None else self.state.sampling.prompt_logprobs
+    def __init__(self, state: SamplingState, position: int, runners_up: int | None = None) -> None:
+        """They predict the token at `position`. `runners_up` is how many of the likeliest a draft wants to know."""
+        request, sampling = state.request, state.sampling
+        self.state, self.position, self.wants_tokens = state, position, request.wants == "tokens"
+        self.known = request.prompt[position] if position < len(request.prompt) else None
+        self.is_sampled = self.wants_tokens and self.known is None
+        self.logprobs = sampling.logprobs if self.known is None else sampling.prompt_logprobs
+        if runners_up is not None:
+            self.logprobs = runners_up or None
 
 
 class Computed(NamedTuple):

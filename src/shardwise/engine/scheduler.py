@@ -121,8 +121,9 @@ class Scheduler:
 
     def _goes_on(self, sequence: Sequence) -> bool:
         """With the token that is being sampled for it, as far as can be known."""
-        is_last = sequence.generated + 1 >= sequence.request.sampling.max_tokens
-        return sequence.awaits_token and not is_last and sequence.cached != self._short_length
+        request, length = sequence.request, len(sequence.tokens)
+        is_last = length + 1 >= len(request.prompt) + request.sampling.max_tokens
+        return sequence.cached == length != self._short_length and not is_last
 
     def _fill(self, step: Step, rows: dict[Sequence, int]) -> Step:
         """`rows` has the sequences whose next token the last step is still sampling, and in which of its rows."""
@@ -290,6 +291,8 @@ class Scheduler:
     def _make_room(self, sequence: Sequence) -> bool:
         """Frees blocks for the next token, by preempting those that have more, then younger ones, then this one."""
         self.cache.free_behind(sequence)
+        if sequence.cached < sequence.slots and not sequence.request.images:
+            return True
         while (lacking := self.cache.lacking(sequence, sequence.least_end)) > self.cache.free:
             group = self._groups[sequence.call]
             youngest = group.youngest if len(group.running) > 1 else next(reversed(self._running.values()))

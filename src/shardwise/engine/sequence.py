@@ -65,7 +65,8 @@ class Sequence:
         if not (update.finish_reason or update.error or is_bulky or is_awaited):
             return []
         self.unsent = Update(result.id)
-        return list(_token_by_token(update)) if is_incremental else [update]
+        is_divided = is_incremental and (update.drafted or len(update.token_ids) > 1)
+        return list(_token_by_token(update)) if is_divided else [update]
 
     @property
     def longest_run(self) -> int:

@@ -1,5 +1,6 @@
 """A rank of the engine, on any platform, and loading the decoder into it."""
 
+import gc
 from collections.abc import Callable, Sequence
 from functools import partial
 from pkgutil import resolve_name
@@ -24,6 +25,8 @@ from shardwise.models.cache_transfer import Piece, Transfer, joined
 from shardwise.protocol.draft_tree import SpeculativeConfig
 from shardwise.protocol.job import DecoderJob
 from shardwise.protocol.messages import CompileSome
+
+_YOUNG_OBJECTS = 20_000
 
 
 class Loaded(NamedTuple):
@@ -69,6 +72,9 @@ class EngineRank:
             if isinstance(work, Executor) and setup.grid.pp == 1
             else Stage(work, group, answer, self._ring, setup.grid.pp)
         )
+        # A step makes thousands of short-lived objects, and a full collection would walk all that torch has imported.
+        gc.freeze()
+        gc.set_threshold(_YOUNG_OBJECTS)
         group.all_gather(b"")  # shows the caller which rank is behind, should one be stuck while loading
         process.shared_state.passed[process.rank] = 1
         process.send(self.worker.held_bytes(held))

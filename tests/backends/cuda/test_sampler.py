@@ -74,7 +74,7 @@ def test_penalties_follow_each_request_while_the_slots_change_hands():
     states, logits = both.states(settings, prompt=[5, 0]), torch.tensor([0.5, -1, 0.2, 0, 0.9, 1, -0.3, 0.1, 0.4])
     for _ in range(25):
         both.step(generator.sample(states, 3), logits.expand(3, 9).contiguous())
-    assert states[3].generated[5] > 0 and len(states[0].generated) > 2
+    assert 5 in states[3].tokens[2:] and len(states[0].generated) > 2
 
 
 def test_ties_and_logits_that_are_not_finite():

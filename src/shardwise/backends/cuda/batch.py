@@ -1,7 +1,7 @@
 """A step's chunks as tables of integers, which reach the device in one copy."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -142,8 +142,9 @@ def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list
     sparsity, block_tokens = capacity.sparsity, capacity.block_tokens
     ids = [token for chunk in chunks for token in chunk.tokens]
     real, padding = len(ids), shape.tokens - len(ids)
-    described = [(len(c.tokens), c.start, c.outputs, c.length, _single_count(c)) for c in chunks]
-    columns = np.array(described + [(1, 0, 0, 0, not shape.tiles)] * padding).T
+    described = [(n := len(c.tokens), c.start, c.outputs, c.length, n == 1 or _single_count(c)) for c in chunks]
+    described += [(1, 0, 0, 0, not shape.tiles)] * padding
+    columns = np.fromiter(chain.from_iterable(described), np.int64).reshape(-1, 5).T
     counts = columns[0]
     sizes, starts, outputs, lengths, single_counts = columns.repeat(counts, 1)
     within = np.arange(shape.tokens) - (counts.cumsum() - counts).repeat(counts)

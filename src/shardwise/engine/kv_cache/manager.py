@@ -121,7 +121,7 @@ class KVCacheManager:
 
     def remember(self, sequence: Sequence) -> None:
         """Offers the blocks for reuse that it has filled since the last time."""
-        while self._reuses(sequence) and (index := len(sequence.prefixes)) < sequence.cached // self._size:
+        while (index := len(sequence.prefixes)) < sequence.cached // self._size and self._reuses(sequence):
             sequence.prefixes.append(self._pool.remember(*self._contents(sequence, index)))
 
     def remember_partial(self, sequence: Sequence) -> None:

@@ -12,7 +12,7 @@ from shardwise.engine.sampling.noise import key_of
 from shardwise.engine.sampling.sampler import SamplingState
 from shardwise.protocol import logprobs
 from shardwise.protocol.logprobs import Summary
-from shardwise.protocol.messages import Logprobs
+from shardwise.protocol.messages import Logprobs, SamplingMetadata
 
 _LEAST, _MOST = 1e-30, 1e30  # factors that leave float32 scores finite
 
@@ -26,29 +26,20 @@ class Picker:
 
     def picks(self, wanted: Sequence[tuple[SamplingState, int] | None]) -> list[Pick]:
         """For each row of a step: its state and the position of its token, or None if it samples none."""
-        for state, _ in filter(None, wanted):
+        for state, _ in filter(None, wanted) if self._slots else ():
             if state.identity in self._slots:  # so that no other row of this step takes it
                 self._slots.move_to_end(state.identity)
         return [self._pick(*each) if each else Pick() for each in wanted]
 
     def _pick(self, state: SamplingState, position: int) -> Pick:
-        sampling, pick = state.sampling, Pick()
-        penalties = (_within(sampling.repetition_penalty), sampling.presence_penalty, sampling.frequency_penalty)
-        bars_stops = position - len(state.request.prompt) < sampling.min_tokens
-        if sampling.logit_bias or sampling.rules or bars_stops or state.constraint or penalties != (1, 0, 0):
-            pick = Pick(0, 0, self._slot(state, bars_stops), *pick[3:7], *penalties)
-        if not sampling.temperature:
+        sampling, request = state.sampling, state.request
+        pick = state.pick = state.pick or _settings_of(sampling)
+        bars_stops = position - len(request.prompt) < sampling.min_tokens
+        has_history = bars_stops or state.has_penalties or state.constraint or sampling.logit_bias or sampling.rules
+        if not has_history and not sampling.temperature:
             return pick
-        temperature = _within(sampling.temperature)
-        return Pick(
-            *key_of(sampling.seed, state.request.index, position),
-            pick.slot,
-            temperature,
-            sampling.top_k or math.inf,
-            _within(sampling.top_p) if sampling.top_p < 1 else math.inf,
-            -temperature * math.log(sampling.min_p) if sampling.min_p else math.inf,
-            *penalties,
-        )
+        key = key_of(sampling.seed, request.index, position) if sampling.temperature else (0, 0)
+        return Pick._make((*key, self._slot(state, bars_stops) if has_history else -1, *pick[3:]))
 
     def _slot(self, state: SamplingState, bars_stops: bool) -> int:
         slots, width = self._sampler.history_shape
@@ -93,6 +84,24 @@ def logprobs_of(
         logprobs.logprobs(parts, counts[row], tokens[row], of_tokens[row])
         for row, parts in enumerate(zip(*by_rank, strict=True))
     ]
+
+
+def _settings_of(sampling: SamplingMetadata) -> Pick:
+    """All but the noise and the slot."""
+    pick = Pick(
+        repetition_penalty=_within(sampling.repetition_penalty),
+        presence_penalty=sampling.presence_penalty,
+        frequency_penalty=sampling.frequency_penalty,
+    )
+    if not sampling.temperature:
+        return pick
+    temperature = _within(sampling.temperature)
+    return pick._replace(
+        temperature=temperature,
+        top_k=sampling.top_k or math.inf,
+        top_p=_within(sampling.top_p) if sampling.top_p < 1 else math.inf,
+        reach=-temperature * math.log(sampling.min_p) if sampling.min_p else math.inf,
+    )
 
 
 def _within(factor: float) -> float:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardwise.backends.sampling import Pick
 from shardwise.distributed.collectives.process_group import ProcessGroup, gather
 from shardwise.engine.sampling.grammar import Constraint
 from shardwise.engine.sampling.noise import gumbel
@@ -29,7 +30,10 @@ class SamplingState:
         history = request.prompt if self.sampling.decoder_start is None else [self.sampling.decoder_start]
         self.tokens = list(history)  # a fork has them only if its rules need them
         self.identity = object()  # it changes when a device's record of this state is out of date
-        self._grammars = grammars
+        self.pick: Pick | None = None  # its settings, once a device has sampled for it
+        self._grammars, sampling = grammars, self.sampling
+        penalties = (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty)
+        self.has_penalties = penalties != (1, 0, 0)
         penalized = history if self.sampling.repetition_penalty != 1 else ()
         # These hold only this rank's tokens, by their index in its logits.
         self.stops = [self._local(token) for token in self.sampling.stop_ids if token in vocab_range]
@@ -53,23 +57,18 @@ class SamplingState:
         """A fork that has accepted a draft token."""
         fork = copy.copy(self)
         fork.tokens, fork.identity = self.tokens.copy() if self._needs_tokens else [], object()
-        fork.generated = self.generated.copy() if self._has_penalties else Counter()
-        fork.seen = self.seen.copy() if self._has_penalties else set()
+        fork.generated = self.generated.copy() if self.has_penalties else Counter()
+        fork.seen = self.seen.copy() if self.has_penalties else set()
         fork.constraint = self.constraint and self.constraint.copy()
         fork.accept(token)
         return fork
-
-    @property
-    def _has_penalties(self) -> bool:
-        sampling = self.sampling
-        return (sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty) != (1, 0, 0)
 
     def accept(self, token: int) -> None:
         self.position += 1
         self.tokens.append(token)
         if self.constraint:
             self.constraint.accept(token)
-        if token in self._vocab_range:
+        if self.has_penalties and token in self._vocab_range:
             self.seen.add(self._local(token))
             self.generated[self._local(token)] += 1
 
@@ -96,7 +95,7 @@ class SamplingState:
 
     @property
     def is_adjusted(self) -> bool:
-        return self.has_bias or self._has_penalties or self._bars_stops or self.constraint is not None
+        return self.has_bias or self.has_penalties or self._bars_stops or self.constraint is not None
 
     @property
     def _bars_stops(self) -> bool:
