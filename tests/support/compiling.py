@@ -15,12 +15,15 @@ from shardwise.backends.cuda.backend import CudaBackend
 from shardwise.backends.cuda.device import CudaDevice
 from shardwise.backends.interface import (
     Activation,
+    AdaptedMatrix,
     Attention,
     Capacity,
     Chunk,
     Convolution,
     GroupNorm,
     HeadShare,
+    LowRank,
+    MatrixChange,
     Mlp,
     Norm,
     NormGroup,
@@ -93,6 +96,13 @@ def experts(kind, has_absent=False):
         return forward
 
     return build
+
+
+def adapted(backend):
+    table, ones = matrix(backend), np.ones(WIDTH, np.float32)
+    term = LowRank(backend.matrix((64, WIDTH), [], None), backend.matrix((WIDTH, 64), [], None), 0)
+    weight = AdaptedMatrix(table, (MatrixChange(), MatrixChange((term,), ones, ones)), WIDTH)
+    return lambda ops: ops.linear(ops.embed(weight, 0), Projection(weight))
 
 
 def grouped_experts(backend):
@@ -169,6 +179,7 @@ def cases(capability, everything):
     yield half, linear({75: "q4_k", 80: "lut4", 86: "q6_k", 90: "int5"}.get(capability, "iq4_xs")), [16]
     yield half, experts("dense", has_absent=capability in (75, 90)), [16, 256]
     yield half, gated_group_norm, [1]
+    yield half, adapted, [1], None, (), 1, {"adapter": 1}
     if everything or capability in (75, 120):
         yield half, grouped_experts, [1]
     yield half, convolution, [1, 100]
@@ -179,7 +190,7 @@ def cases(capability, everything):
     yield half, attention(256, "fp8", extras=True), [100]
     if everything or capability != 90:
         yield half, widest_attention(half), [1, 100], None, (), 1, {"shift": 1, "images": ((0, 1),)}
-    if everything or capability in (75, 90):
+    if everything or capability in (75, 100):
         yield half, attention(128, half), [100], Sparsity(1, 64, 4), TREE
     if capability in (80, 120):
         yield half, experts("mxfp4" if capability == 80 else "nvfp4"), [1, 16]

@@ -23,6 +23,13 @@ def _spans_of(argument):
     elif isinstance(argument, tuple):
         for each in argument:
             yield from _spans_of(each)
+        if hasattr(argument, "terms"):  # it stands for the adapters' matrices
+            starts = argument.origin.data_ptr() + 16 * argument.origin.itemsize * argument.terms[..., :2]
+            for (a, b), (*_, rank, _, outputs) in zip(
+                starts.view(-1, 2).tolist(), argument.terms.view(-1, 5).tolist(), strict=True
+            ):
+                yield b, b + rank * outputs * argument.origin.itemsize
+                yield a, a + rank * argument.length * argument.origin.itemsize
         if getattr(argument, "experts", None) is not None:  # it also stands for the tensors of the other experts
             for *shifts, blocks in argument.experts.tolist():
                 zeros = next(

@@ -1,6 +1,6 @@
 """A step's chunks as tables of integers, which reach the device in one copy."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import accumulate, chain
 from typing import Any, NamedTuple
 
@@ -16,6 +16,7 @@ from shardwise.tensors.dtypes import Array
 
 TILE_TOKENS = 128
 MOST_PADDING = 128  # tokens, in a step with prompts
+ADAPTED_ROWS = 16  # in a tile
 _FEW_TOKENS = 12  # about the most that a draft has to catch up on
 _NONE = np.zeros(0, np.int32)
 
@@ -48,12 +49,15 @@ class Batch(NamedTuple):
     sequences: Tensor  # (first segment, count) for each short chunk, and then counts of 0
     prompts: Tensor  # in a step with tiles: how many other chunks there are, and then the same for each
     segments: Tensor  # (first token, count, source, target)
+    # Of the tokens, and of the outputs: tiles of an adapter and ADAPTED_ROWS rows that have it, among -1s.
+    adapted: tuple[Tensor, Tensor] | None = None
     has_idle_tokens: bool = False  # padding, which is neither among the singles nor in a tile
+    longest: int = 0  # of its contexts, if it has tiles. A graph would freeze it.
 
     @staticmethod
     def of(tables: Sequence[Tensor], shape: "Shape", capacity: Capacity) -> "Batch":
         ids, wanted, singles, tiles, spans, ends, positions, lengths, coordinates, *rest = tables
-        sequences, prompts, segments, *by_group, blocks = rest
+        sequences, prompts, segments, adapted_tokens, adapted_outputs, *by_group, blocks = rest
         forks, slots, starts = by_group[::3], by_group[1::3], by_group[2::3]
         given = coordinates if shape.has_coordinates else None
         return Batch(
@@ -61,9 +65,8 @@ class Batch(NamedTuple):
             ends if shape.has_images else None,
             [each if shape.has_forks else None for each in forks],
             [Tokens(positions, own, lengths, start, blocks, given) for own, start in zip(slots, starts, strict=True)],
-            capacity.sparsity,
-            capacity.spread,
-            *(sequences, prompts, segments),
+            *(capacity.sparsity, capacity.spread, sequences, prompts, segments),
+            (adapted_tokens, adapted_outputs) if shape.adapters else None,
             shape.has_idle_tokens,
         )
 
@@ -104,6 +107,7 @@ class Shape(NamedTuple):
     has_vectors: bool = False
     has_coordinates: bool = False
     has_images: bool = False
+    adapters: int = 0
 
     @staticmethod
     def of(chunks: Sequence[Chunk], sparsity: Sparsity | None = None) -> "Shape":
@@ -114,7 +118,8 @@ class Shape(NamedTuple):
         has_vectors, has_images = any(c.vectors is not None for c in chunks), any(c.images for c in chunks)
         has_coordinates = any(c.shift or c.coordinates is not None for c in chunks)
         counts = tokens, outputs, tokens - sum(tiled), tiles, len(chunks)
-        return Shape(*counts, tokens == outputs, False, has_forks, has_vectors, has_coordinates, has_images)
+        adapters = len({chunk.adapter for chunk in chunks} - {0})
+        return Shape(*counts, tokens == outputs, False, has_forks, has_vectors, has_coordinates, has_images, adapters)
 
 
 def is_short(chunk: Chunk) -> bool:
@@ -134,7 +139,8 @@ def most_items(tokens: int, capacity: Capacity) -> int:
     blocks = (capacity.step_outputs + 1) * blocks_for(capacity.context, capacity.block_tokens)
     for_a_group = tokens * (4 + MOST_TREE_TOKENS) + blocks + 3 * 4
     spans = 2 * capacity.sparsity.span_count if capacity.sparsity else 0
-    return tokens * (12 + spans + 9 * bool(capacity.state_slots)) + len(capacity.groups) * for_a_group
+    adapted = 2 * _adapted_room(tokens, 2 * (capacity.step_outputs + 2)) * (1 + ADAPTED_ROWS)
+    return tokens * (12 + spans + 9 * bool(capacity.state_slots)) + adapted + len(capacity.groups) * for_a_group
 
 
 def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list[Array]:
@@ -176,6 +182,7 @@ def tables_of(chunks: Sequence[Chunk], shape: Shape, capacity: Capacity) -> list
         *(np.array(ids + [0] * padding), wanted, _pairs(singles, 1, shape.singles), tiles),
         *(sparsity.spans(positions).ravel() if sparsity else _NONE, ends, positions, lengths, coordinates),
         *(_segments(chunks, shape, capacity.state_slots) if capacity.state_slots else [_NONE] * 3),
+        *(_adapted(chunks, with_logits, shape) if shape.adapters else (_NONE, _NONE)),
         *(*by_group, np.concatenate(all_blocks)),
     ]
 
@@ -196,6 +203,22 @@ def _segments(chunks: Sequence[Chunk], shape: Shape, spare_slot: int) -> list[Ar
     short = np.array([*map(is_short, chunks), *[False] * len(runs)])
     sequences, prompts = (_pairs(firsts[kept], counts[kept], shape.chunks) for kept in (short, ~short))
     return [sequences, np.append((~short).sum(), prompts), segments.ravel()]
+
+
+def _adapted(chunks: Sequence[Chunk], with_logits: Array, shape: Shape) -> Iterator[Array]:
+    by_token = np.repeat([chunk.adapter for chunk in chunks], [len(chunk.tokens) for chunk in chunks])
+    for by_row, rows in ((by_token, shape.tokens), (by_token[with_logits], shape.outputs)):
+        order = np.argsort(by_row, kind="stable")[np.count_nonzero(by_row == 0) :]
+        adapters = by_row[order]
+        places = (np.arange(len(order)) - np.searchsorted(adapters, adapters)) % ADAPTED_ROWS
+        tiles, own = np.full((_adapted_room(rows, shape.adapters), 1 + ADAPTED_ROWS), -1), np.cumsum(places == 0) - 1
+        tiles[:, 0] = 0
+        tiles[own, 0], tiles[own, 1 + places] = adapters, order
+        yield tiles.ravel()
+
+
+def _adapted_room(rows: int, adapters: int) -> int:
+    return min(rows, rows // ADAPTED_ROWS + adapters)
 
 
 def _pairs(firsts: Array, counts: Array | int, room: int) -> Array:

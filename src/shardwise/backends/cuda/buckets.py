@@ -6,7 +6,7 @@ from shardwise.backends.interface import Capacity
 
 _MOST_TOKENS = 1024  # with more, launching takes less time than running, and graphs would hold much memory
 _FEW_CHUNKS = 16
-_LEAST_TILES = 8
+_LEAST_TILES, _LEAST_ADAPTERS = 8, 4
 
 
 class Buckets:
@@ -16,6 +16,8 @@ class Buckets:
 
     def padded(self, shape: Shape) -> Shape:
         tokens = min(self.most_tokens, _rounded_up(shape.tokens))
+        if shape.adapters:
+            shape = shape._replace(adapters=max(_LEAST_ADAPTERS, power_of_two(shape.adapters)))
         if not shape.tiles:
             outputs = self.rows(shape.outputs)
             tokens = outputs if shape.wants_all else tokens

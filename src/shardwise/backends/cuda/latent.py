@@ -129,8 +129,7 @@ class PagedIndexer(_Layer):
         queries = queries.view(tokens, heads, -1)
         rotated = torch.empty_like(queries)
         self._rotate_and_store(batch, queries, rotated, 0, key)
-        # A step with tiles is never a graph, so it may wait to learn its longest context.
-        longest = int(batch.tokens[self._table].positions.max()) + 1 if len(batch.tiles) else self._longest
+        longest = batch.longest or self._longest  # a step with tiles is never a graph here
         width = max(self._chosen, longest // batch.spread + BLOCK_TOKENS + MOST_TREE_TOKENS)
         step = max(1, _MOST_SCORES // width)
         rows_at_once, keys = (min(64, _dims(heads)[1]), 64) if gpu.has_tensor_cores_for(key.dtype) else (8, 16)

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from shardwise.backends.cuda import elementwise, matrices
+from shardwise.backends.cuda.adapters import Adapters
 from shardwise.backends.cuda.attention import NormWeights, PagedAttention
 from shardwise.backends.cuda.batch import MOST_PADDING, Batch
 from shardwise.backends.cuda.convolution import CausalConvolution
@@ -24,12 +25,10 @@ from shardwise.backends.interface import (
     Activation,
     AdaptedMatrix,
     Attention,
-    Chunk,
     Convolution,
     GroupNorm,
     Indexer,
     LatentAttention,
-    LowRank,
     Matrix,
     Mlp,
     Norm,
@@ -39,7 +38,6 @@ from shardwise.backends.interface import (
     base_of,
 )
 from shardwise.backends.reference.activations import activated
-from shardwise.backends.reference.adapters import apply_changes, rows_by_adapter
 from shardwise.distributed.collectives.communicator import Communicator
 
 Made = TypeVar("Made")
@@ -93,14 +91,10 @@ class Workspace:
 
 
 class CudaOperations:
-    def __init__(
-        self, workspace: Workspace, batch: Batch, vectors: Tensor | None, capturing: bool, adapted: Sequence[Chunk] = ()
-    ) -> None:
-        """`adapted` has all the chunks if any has an adapter. No graph can repeat such a step."""
+    def __init__(self, workspace: Workspace, batch: Batch, vectors: Tensor | None, capturing: bool) -> None:
         self._workspace, self._batch, self._vectors, self._capturing = workspace, batch, vectors, capturing
         self._gpu, self._dtype = workspace.gpu, workspace.dtype
         self._has_kept_outputs = False  # the number of rows cannot tell, since they may be padded
-        self._adapted = [rows_by_adapter(adapted, outputs_only, self._gpu.device) for outputs_only in (False, True)]
         self.captured: list[Tensor] = []
         self.shared: list[Tensor] = []
 
@@ -112,17 +106,12 @@ class CudaOperations:
         return self._batch.tokens[0].positions[: len(self._batch.ids)].long()
 
     def embed(self, table: Matrix, first: int, by_position: bool = False, scale: float = 1.0) -> Tensor:
-        def look_up(matrix: matrices.CudaMatrix, ids: Tensor, scale: float = 1.0) -> Tensor:
-            out = self._gpu.empty(len(ids), matrix.inputs, dtype=self._dtype)
-            return matrices.look_up(matrix, out, ids, self._workspace.sampled, first, float(scale))
-
-        def product(term: LowRank, ids: Tensor) -> Tensor:
-            return self.linear(look_up(term.a, ids), Projection(term.b)).float() * scale
-
-        ids = self._batch.tokens[0].positions if by_position else self._batch.ids
-        out = look_up(base_of(table), ids, scale)
-        if isinstance(table, AdaptedMatrix):
-            apply_changes(out, ids, table.changes, self._adapted[False], product)
+        ids, base = self._batch.tokens[0].positions if by_position else self._batch.ids, base_of(table)
+        out = self._gpu.empty(len(ids), base.inputs, dtype=self._dtype)
+        matrices.look_up(base, out, ids, self._workspace.sampled, first, float(scale))
+        if isinstance(table, AdaptedMatrix) and self._batch.adapted:
+            rows = (self.positions() if by_position else self.token_ids()) - first
+            self._workspace.once(Adapters, table).change_rows(out, rows, float(scale), self._batch.adapted[0])
         return out
 
     def given(self, width: int) -> Rows:
@@ -142,20 +131,24 @@ class CudaOperations:
         return out
 
     def _adapted_linear(self, x: Tensor, projection: Projection) -> Tensor:
-        if not (by_adapter := self._adapted[len(x) < len(self._batch.ids)]):
+        if not self._batch.adapted or not len(x):
             return self.linear(x, replace(projection, matrix=base_of(projection.matrix), gate=base_of(projection.gate)))
-
-        def times(matrix: Matrix, rows: Tensor) -> Tensor:
-            return self.linear(rows, Projection(matrix, gives_float32=projection.gives_float32))
+        wanted = self._batch.wanted
+        tiles = self._batch.adapted[self._has_kept_outputs and wanted is not None and len(x) == len(wanted)]
 
         def product(matrix: Matrix) -> Tensor:
-            out = times(base_of(matrix), x)
-            if isinstance(matrix, AdaptedMatrix):
-                apply_changes(out, x, matrix.changes, by_adapter, lambda term, own: times(term.b, times(term.a, own)))
+            out = self.linear(x, Projection(base_of(matrix), gives_float32=projection.gives_float32))
+            if isinstance(matrix, AdaptedMatrix) and out.numel():
+                self._workspace.once(Adapters, matrix).change_product(out, x, tiles)
             return out
 
-        out, gate = product(projection.matrix), None if projection.gate is None else product(projection.gate).float()
-        return activated(out.float(), gate, projection.activation).to(out.dtype)
+        out, activation = product(projection.matrix), projection.activation
+        gate = None if projection.gate is None else product(projection.gate)
+        if activation is None:
+            return out
+        if gate is None or activation.function == "clamped_swiglu":
+            return activated(out.float(), gate if gate is None else gate.float(), activation).to(out.dtype)
+        return elementwise.multiply(out, gate, activation)
 
     def experts(self, x: Rows, router_logits: Tensor, experts: Sequence[Mlp], routing: Routing) -> Tensor:
         router = self._workspace.once(Router, routing)

@@ -85,7 +85,7 @@ class CudaRunner(ModelRunner):
         self._inputs = self._gpu.empty(picks + most_items(tokens, capacity) + alignment, dtype=torch.int32)
 
     def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits | CudaSamples:
-        logits, states = self._launch(chunks, capturing, picks)
+        logits, states = self.queue(chunks, capturing, picks)
         if not self.sampler:
             return Logits(
                 logits.float().cpu().numpy(), [each.to("cpu", torch.float32, copy=True).numpy() for each in states]
@@ -101,28 +101,28 @@ class CudaRunner(ModelRunner):
 
         All ranks must call it, and only while the cache is empty.
         """
-        capacity = self._capacity
-        tokens = min(capacity.step_tokens, capacity.context, capacity.cache_tokens)
-        longest = self._dummy(tokens, min(tokens, capacity.step_outputs))
-        decoding, prompting = self._buckets.decoding(), self._buckets.prompting()
         if self._gpu.is_real:
-            # Kernels differ by the number of tokens mostly where that is small.
-            shapes = [*decoding, *prompting[:7], *prompting[-1:]]
-            compile_kernels_of(partial(self._rehearse, [longest], shapes))
-        for chunks in ([longest], [longest._replace(outputs=1)], [self._dummy(1, 1)] * capacity.step_outputs):
+            compile_kernels_of(self.rehearse)
+        longest = self._longest()
+        for chunks in ([longest], [longest._replace(outputs=1)], [self._dummy(1, 1)] * self._capacity.step_outputs):
             if isinstance(result := self.run(chunks, picks=[Pick()] * sum(c.outputs for c in chunks)), CudaSamples):
                 result.tokens()
         if captures:
-            prompting = prompting if self._workspace.may_pad_prompts else []
-            self._capture_ahead([*prompting[-1:], *decoding, *prompting[:-1]])  # the others fit in the largest's memory
+            prompting = self._buckets.prompting() if self._workspace.may_pad_prompts else []
+            # The others fit in the largest's memory.
+            self._capture_ahead([*prompting[-1:], *self._buckets.decoding(), *prompting[:-1]])
 
-    def _rehearse(self, chunks: Sequence[Chunk], shapes: Sequence[Shape]) -> None:
-        """Its kernels do not run, so the workspace that it fills is dropped."""
+    def rehearse(self) -> None:
+        """Launches the usual kernels, for a caller that only compiles them. So it drops the workspace that it fills."""
         workspace, self._workspace = self._workspace, replace(self._workspace)
+        decoding, prompting, longest = self._buckets.decoding(), self._buckets.prompting(), self._longest()
+        shapes = [*decoding, *prompting[:7], *prompting[-1:]]  # kernels differ mostly where the tokens are few
+        shapes += [each._replace(adapters=1) for each in (decoding[0], *prompting[-1:])]
         try:
-            self._work(chunks, Shape.of(chunks, self._capacity.sparsity), [])()
+            for chunk in (longest, longest._replace(outputs=1)):
+                self._work([chunk], Shape.of([chunk], self._capacity.sparsity), [])()
             for shape in shapes:
-                logits, _ = self._work([self._dummy(1, 1)], shape, [Pick()] * shape.outputs)()
+                logits, _ = self._work([self._dummy(1, 1)], shape, [])()
                 for passes in _USUAL_PASSES if shape.tokens <= 2 else _USUAL_PASSES[:1]:
                     self._sample(logits, passes)
         finally:
@@ -139,11 +139,16 @@ class CudaRunner(ModelRunner):
             if communicator.all_reduce(is_late).item():  # the ranks must stop together
                 return
 
+    def _longest(self) -> Chunk:
+        tokens = min(self._capacity.step_tokens, self._capacity.context, self._capacity.cache_tokens)
+        return self._dummy(tokens, min(tokens, self._capacity.step_outputs))
+
     def _dummy(self, tokens: int, outputs: int) -> Chunk:
         tables = [list(range(pieces_of(tokens, self._capacity.block_tokens)))] * len(self._capacity.groups)
         return Chunk([0] * tokens, 0, tables, outputs, segments=(Segment(tokens, NO_STATE, 0),))
 
-    def _launch(self, chunks: Sequence[Chunk], capturing: bool, picks: Sequence[Pick]) -> Results:
+    def queue(self, chunks: Sequence[Chunk], capturing: bool, picks: Sequence[Pick]) -> Results:
+        """As `run`, with nothing copied back."""
         real, passes = Shape.of(chunks, self._capacity.sparsity), Passes.of(picks)
         self._copier(chunks)
         if self.graphs and not capturing and self._suits_graph(chunks, real):
@@ -161,7 +166,7 @@ class CudaRunner(ModelRunner):
         """NCCL needs all the ranks to replay, or none, and only rank 0 has the vectors of embedded prompts."""
         if shape.tokens > self._buckets.most_tokens or (shape.tiles and not self._workspace.may_pad_prompts):
             return False
-        return not any(NO_TOKEN in chunk.tokens or chunk.adapter for chunk in chunks)
+        return not any(NO_TOKEN in chunk.tokens for chunk in chunks)
 
     def _work(
         self,
@@ -178,8 +183,8 @@ class CudaRunner(ModelRunner):
             by_field[:, : len(picks)] = tables_of_picks(picks)
         _, *places = self._upload([fields, *tables_of(chunks, shape, self._capacity)])
         vectors = self._upload_vectors(chunks, shape.tokens, is_graph) if shape.has_vectors else None
-        adapted = chunks if any(chunk.adapter for chunk in chunks) else ()
-        return partial(self._run, places, vectors, shape, capturing, is_graph, adapted)
+        longest = max(chunk.start + len(chunk.tokens) for chunk in chunks) if shape.tiles else 0
+        return partial(self._run, places, vectors, shape, longest, capturing, is_graph)
 
     def _upload(self, tables: Sequence[Array]) -> list[slice]:
         """Only the last table's size differs within a graph."""
@@ -208,12 +213,12 @@ class CudaRunner(ModelRunner):
         places: Sequence[slice],
         vectors: Tensor | None,
         shape: Shape,
+        longest: int,
         capturing: bool,
         is_graph: bool,
-        adapted: Sequence[Chunk],
     ) -> Results:
-        batch = Batch.of([self._inputs[place] for place in places], shape, self._capacity)
-        operations = CudaOperations(self._workspace, batch, vectors, capturing, adapted)
+        batch = Batch.of([self._inputs[place] for place in places], shape, self._capacity)._replace(longest=longest)
+        operations = CudaOperations(self._workspace, batch, vectors, capturing)
         logits, shared = self._forward(operations), operations.shared
         if not self.sampler and not self.returns_logits:
             logits = self._gpu.empty(shape.outputs, 0)
