@@ -78,6 +78,14 @@ def test_gpus_that_cannot_be_used(gpus, caplog, present, version, reason, is_not
         indices(devices="cuda")
 
 
+def test_a_gpu_that_is_too_new_for_pytorch(gpus, caplog):
+    gpus((120, GB), (86, GB), torch_cuda=(12, 6))
+    assert indices() == ["1"]
+    gpus((120, GB), torch_cuda=(12, 6))
+    assert indices(tp=1) == ["cpu"]
+    assert "sm_120) needs a build of PyTorch for CUDA 12.8 or later" in caplog.text
+
+
 def test_only_the_named_gpus_get_a_context(gpus):
     gpus((90, GB), (90, 2 * GB))
     assert [gpu.free for gpu in discovery.survey(["cuda:1"]).gpus] == [0, 2 * GB]

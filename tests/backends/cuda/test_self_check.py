@@ -7,17 +7,21 @@ import torch
 from shardwise.backends.cuda.operations import CudaOperations
 from shardwise.backends.cuda.sampler import DeviceSampler
 from shardwise.backends.cuda.self_check import comparison
-from shardwise.backends.cuda.self_check.cases import cases_of_decoder, distinct
+from shardwise.backends.cuda.self_check.cases import cases_of_decoder, cases_of_matrices, distinct
 from shardwise.backends.cuda.self_check.recording_backend import RecordingBackend
-from shardwise.backends.interface import Projection
+from shardwise.backends.interface import Activation, Capacity, Projection
+from shardwise.backends.worker import MatrixUse
 from shardwise.config import Options
 from shardwise.distributed.collectives.communicator import Alone
 from shardwise.engine.model_shard import load_shards
 from shardwise.host import Host
 from shardwise.planning.model_config import ModelConfig
+from shardwise.tensors.dtypes import MODEL_DTYPES
+from support.backends import held
 from support.cuda import DEVICE, gpu_of, on_ranks
 from support.gpu_faults import FEW_STEPS
 from support.models import SIZES, saved, tiny
+from support.quantized import KINDS, random_matrix
 
 pytestmark = [pytest.mark.slow, pytest.mark.gpu]
 LAYOUTS = {
@@ -57,6 +61,38 @@ def fault_of(shard, *builders, in_graphs=False):
 def test_right_kernels_pass(family, layout, tmp_path):
     tp = 3 if "cache_split" in LAYOUTS[layout] else 1
     assert fault_of(shard_of(saved(tiny(family), tmp_path), tp, **LAYOUTS[layout]), in_graphs=DEVICE != "cpu") is None
+
+
+@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("dtype", MODEL_DTYPES)
+@pytest.mark.exhaustive
+def test_right_kernels_pass_in_each_format(kind, dtype):
+    def matrix(outputs, inputs, has_bias=dtype == "float16"):
+        bias = random.random(outputs, np.float32) if has_bias else None
+        return held(backend, random_matrix(random, kind, outputs, inputs + 45)[0], (range(45, 45 + inputs),), bias)
+
+    random = np.random.default_rng([KINDS.index(kind), MODEL_DTYPES.index(dtype)])
+    backend = RecordingBackend(gpu_of(processors=1), Alone(), dtype, Capacity(1, 1, 1))
+    table, gated = matrix(40, 83), Projection(matrix(9, 83), matrix(9, 83), Activation("silu"))
+    stack = MatrixUse("stack", [matrix(9, 83, False) for _ in range(3)], False)
+    cases = [*cases_of_decoder(lambda ops: ops.linear(ops.embed(table, 0), gated)), *cases_of_matrices([stack])]
+    assert comparison.Comparison(backend, cases, (), 0).first_fault(False) is None
+
+
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [
+        ("mixtral", {"shares": [1, 1e-4]}),
+        ("qwen3_next", {"shares": [1, 1e-4]}),
+        ("deepseek_v32", {"shares": [1, 1e-4]}),
+        ("nemotron_h", {"shares": [1, 1e-4]}),
+        ("glm4_moe", {"expert_parallel": True}),
+        ("llama", {"attention": {"window": 3, "global_tokens": 1}}),
+    ],
+)
+@pytest.mark.exhaustive
+def test_right_kernels_pass_in_odd_layouts(family, options, tmp_path):
+    assert fault_of(shard_of(saved(tiny(family), tmp_path), 2, **options)) is None
 
 
 @pytest.mark.parametrize("factor", [1e-5, 3e3, torch.nan])
@@ -104,7 +140,7 @@ def test_the_last_rows_of_a_large_matrix_count():
         return comparison.Comparison(backend, cases, (), 0).first_fault(False)
 
     values = np.random.default_rng(0).standard_normal((1000, 32), np.float32)
-    backend = RecordingBackend(gpu_of(processors=1), Alone(), "float32", comparison.Capacity(1, 1, 1))
+    backend = RecordingBackend(gpu_of(processors=1), Alone(), "float32", Capacity(1, 1, 1))
     matrix = backend.matrix(values.shape, [values], None)
     cases = list(cases_of_decoder(lambda ops: ops.linear(ops.given(32), Projection(matrix))))
     assert fault() is None

@@ -71,11 +71,12 @@ def survey(measured: Iterable[str] | None = None) -> Survey:
         )
         for index, each in enumerate(report["gpus"])
     ]
-    oldest = (7, 5) if built_for >= (12, 8) else (5, 0)  # that PyTorch's wheels have code for
-    if usable := [gpu for gpu in gpus if not gpu.is_older_than(*oldest)]:
+    is_recent = built_for >= (12, 8)  # PyTorch's wheels then have code for sm_75 and later, and otherwise up to sm_90
+    if usable := [gpu for gpu in gpus if (not gpu.is_older_than(7, 5) if is_recent else gpu.is_older_than(10, 0))]:
         return Survey(usable)
     if gpus:
-        return Survey([], f"{gpus[0]} needs a build of PyTorch for CUDA 12.6", is_fault=True)
+        wanted = "12.6" if is_recent else "12.8 or later"
+        return Survey([], f"{gpus[0]} needs a build of PyTorch for CUDA {wanted}", is_fault=True)
     return Survey([], "NVIDIA's driver offers none")
 
 

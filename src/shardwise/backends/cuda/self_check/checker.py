@@ -40,7 +40,8 @@ class Checker:
         if verdicts.read(key := (list(found), settings, list(vocab_ranges), setup.index)):
             return
         torch.set_num_threads(setup.placement.threads)
-        comparison = Comparison(model, found.values(), vocab_ranges, setup.index)
+        with self._showing(Checking.KERNELS):  # kernels that cannot be checked are not trusted
+            comparison = Comparison(model, found.values(), vocab_ranges, setup.index)
         for in_graphs in (False, True) if self._uses_graphs else (False,):
             with self._showing(Checking.GRAPHS if in_graphs else Checking.KERNELS):
                 if fault := comparison.first_fault(in_graphs):
