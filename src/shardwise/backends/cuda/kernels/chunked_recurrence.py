@@ -28,13 +28,13 @@ def _inverse(lower: tl.tensor, T: tl.constexpr, PRECISION: tl.constexpr) -> tl.t
     A series in the triangle's powers would cancel badly where a key repeats.
     """
     DTYPE: tl.constexpr = tl.float32 if PRECISION == "ieee" else tl.float16  # as exact as tf32, for numbers near 1
-    zeros, apart = tl.zeros((T, T), tl.float32), tl.arange(0, T)[:, None] ^ tl.arange(0, T)[None, :]
-    inverse = tl.where(apart == 0, 1.0, tl.where(apart == 1, -lower, 0.0))
-    size = 2
-    while size < T:
-        blocks, corners = inverse.to(DTYPE), tl.where((apart >= size) & (apart < 2 * size), -lower, 0.0).to(DTYPE)
+    i, j, zeros = tl.arange(0, T)[:, None], tl.arange(0, T)[None, :], tl.zeros((T, T), tl.float32)
+    inverse, negated = tl.where(i == j, 1.0, tl.where(i // 2 == j // 2, -lower, 0.0)), (-lower).to(DTYPE)
+    level = 1
+    while (1 << level) < T:
+        blocks, corners = inverse.to(DTYPE), tl.where((i >> level) ^ 1 == j >> level, negated, 0.0).to(DTYPE)
         inverse = dot(dot(blocks, corners, zeros).to(DTYPE), blocks, inverse)
-        size *= 2
+        level += 1
     return inverse
 
 

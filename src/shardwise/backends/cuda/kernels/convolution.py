@@ -15,12 +15,14 @@ def _inputs(
     stride: tl.tensor,
     newest: tl.tensor,
     channels: tl.tensor,
-    tokens: tl.tensor,
+    start: tl.tensor,
+    steps: tl.tensor,
     held: tl.tensor,
     oldest: tl.tensor,
 ) -> tl.tensor:
-    """Those of the tokens before the segment's first lie in the state, which ends at `newest`."""
-    own = tl.load(x + tokens.to(tl.int64) * stride, held & (tokens >= 0), 0.0).to(tl.float32)
+    """Of the tokens `start + steps`. Those before the segment's first lie in the state, which ends at `newest`."""
+    tokens = start + steps
+    own = tl.load(x + tl.cast(start, tl.int64) * stride + steps * stride, held & (tokens >= 0), 0.0).to(tl.float32)
     return own + tl.load(newest + tokens * channels, held & (tokens < 0) & (tokens >= oldest), 0.0)
 
 
@@ -54,16 +56,16 @@ def _sequence(
     for index in range(first, stop):
         own, newest = x + row.to(tl.int64) * stride + columns, states + (source + 1).to(tl.int64) * history + columns
         oldest = -TAPS * tl.minimum(source + 1, 1)  # with no source, there are no earlier tokens
-        kept = _inputs(own, stride, newest, channels, rows + (count + 1 - TAPS), is_kept, oldest)
+        kept = _inputs(own, stride, newest, channels, count + 1 - TAPS, rows, is_kept, oldest)
         for start in range(turn * T, count, tl.num_programs(0) * T):
-            tokens = (start + tl.arange(0, T))[:, None]
-            is_real, total = held & (tokens < count), tl.zeros((T, N), tl.float32)
+            steps = tl.arange(0, T)[:, None]
+            is_real, total = held & (steps < count - start), tl.zeros((T, N), tl.float32)
             for tap in tl.static_range(TAPS):
-                inputs = _inputs(own, stride, newest, channels, tokens + (tap + 1 - TAPS), is_real, oldest)
+                inputs = _inputs(own, stride, newest, channels, start + (tap + 1 - TAPS), steps, is_real, oldest)
                 total += inputs * tl.load(weight + tap * channels + columns, held, 0.0)
             if bias is not None:
                 total += tl.load(bias + columns, held, 0.0)
-            places = out + (row + tokens).to(tl.int64) * channels + columns
+            places = out + (row + start).to(tl.int64) * channels + (steps * channels + columns)
             put(places, activate(total, FUNCTION, parameters), is_real)
         tl.debug_barrier()  # the target may be the source, and the next segment may read it
         tl.store(states + target.to(tl.int64) * history + rows * channels + columns, kept, is_kept)
