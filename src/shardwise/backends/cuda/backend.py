@@ -7,6 +7,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
+from shardwise.backends.cuda import planes
 from shardwise.backends.cuda.attention import CudaCache
 from shardwise.backends.cuda.block_copier import BlockCopier
 from shardwise.backends.cuda.device import Capture, CudaDevice, capture_graph
@@ -49,7 +50,7 @@ class CudaBackend:
         bias: Array | None,
     ) -> CudaMatrix:
         blocks = len(arrangement.groups)
-        codes = self._room(outputs, blocks, quant_format.code_bytes, dtype=torch.uint8)
+        codes = self._room(outputs, planes.row_words(blocks, quant_format.code_bytes), dtype=torch.int32)
         scales = self._room(outputs, blocks, dtype=getattr(torch, quant_format.scale_storage))
         zeros = self._room(outputs, blocks, dtype=torch.uint8) if quant_format.has_zeros else None
         factors = self._room(outputs, 1, dtype=torch.float32) if quant_format.traits.has_factors else None
@@ -66,8 +67,12 @@ class CudaBackend:
         weight, chosen = matrix.weight, slice(rows.start, rows.stop)
         assert weight.scales is not None
         zeros, factors = (None if each is None else to_array(each[chosen]) for each in (weight.zeros, weight.factors))
-        input_scales = None if weight.input_scales is None else to_array(weight.input_scales)
-        return Blocks(to_array(weight.items[chosen]), to_array(weight.scales[chosen]), zeros, factors, input_scales)
+        input_scales = None
+        if (row := weight.input_scales) is not None:
+            by_block = planes.from_planes(row.view(torch.int32).view(1, -1), len(row), BLOCK * row.itemsize)
+            input_scales = to_array(by_block[0].view(torch.float32))
+        codes = planes.from_planes(weight.items[chosen], weight.depth // BLOCK, QuantFormat(matrix.kind).code_bytes)
+        return Blocks(to_array(codes), to_array(weight.scales[chosen]), zeros, factors, input_scales)
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str, vectors: int = 2) -> CudaCache:
         self._caches.append(CudaCache(self._capacity, kv_heads, head_dim, dtype, self._gpu.device, vectors))
@@ -106,7 +111,12 @@ class CudaBackend:
     def _fill(self, targets: Sequence[Tensor | None], pieces: Iterable[Sequence[Array | None]]) -> None:
         self.weight_bytes += sum(target.nbytes for target in targets if target is not None)
         for target, values in place_pieces(targets, pieces):
-            self._gpu.write(target, values)
+            if values.ndim == 3:  # codes, by block
+                planes.to_planes(self._gpu.tensor(values), target)
+            elif len(targets) > 1 and target is targets[-1]:  # input scales, which are like one row
+                planes.to_planes(self._gpu.tensor(values)[None].view(torch.uint8), target.view(torch.int32).view(1, -1))
+            else:
+                self._gpu.write(target, values)
 
     def _optional(self, values: Array | None) -> Tensor | None:
         return None if values is None else self._gpu.tensor(values)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import routing as kernels
-from shardwise.backends.cuda.matrices import Routes, multiply, stacked
+from shardwise.backends.cuda.matrices import Routes, groups_choices, multiply, stacked
 from shardwise.backends.interface import Mlp, Projection, Routing, inner_width
 
 
@@ -20,7 +20,7 @@ class Router:
             None if each is None else gpu.tensor(each) for each in (routing.correction_bias, routing.expert_scales)
         ]
 
-    def __call__(self, logits: Tensor) -> tuple[Routes, Tensor]:
+    def __call__(self, logits: Tensor, is_grouped: bool) -> tuple[Routes, Tensor]:
         """With the weights, [tokens, chosen]."""
         gpu, routing, chosen, (tokens, count) = self._gpu, self.routing, self.routing.chosen, logits.shape
         routes = Routes(*(gpu.empty(size, dtype=torch.int32) for size in (tokens * chosen, count * tokens, count)))
@@ -29,8 +29,9 @@ class Router:
             *(logits, routes.choices, weights, *self._by_expert, count, routing.groups),
             *(float(routing.epsilon), float(routing.scale), chosen, routing.chosen_groups, routing.scores),
             *(routing.renormalize, power_of_two(routing.groups), power_of_two(count // routing.groups)),
+            num_warps=1,  # so that its many reductions need no barrier
         )
-        if tokens > 1:
+        if is_grouped:
             kernels.list_choices[(count,)](routes, tokens, chosen, 1024)
         return routes, weights
 
@@ -47,13 +48,15 @@ class Experts:
         gpu, routing, (tokens, hidden) = self._gpu, router.routing, x.shape
         if not tokens or not self._inner:
             return torch.zeros_like(x)
-        (routes, weights), chosen = router(logits), routing.chosen
+        chosen = routing.chosen
+        together = tokens if groups_choices(tokens * chosen, logits.shape[1]) else 1
+        routes, weights = router(logits, together > 1)
         inputs = (x[:, None] * weights[..., None]).to(x.dtype).flatten(0, 1) if routing.weighs_inputs else x
         inner, results = x.new_empty(tokens * chosen, self._inner), x.new_empty(tokens * chosen, hidden)
         for up in self._ups:
-            multiply(gpu, inputs, inner, up, tokens, routes)
+            multiply(gpu, inputs, inner, up, together, routes)
         for down in self._downs:
-            multiply(gpu, inner, results, down, tokens, routes)
+            multiply(gpu, inner, results, down, together, routes)
         out = torch.empty_like(x)
         grid = (tokens, pieces_of(hidden, 512))
         kernels.mix[grid](

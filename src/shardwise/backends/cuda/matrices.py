@@ -8,17 +8,19 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from shardwise.backends.cuda import tiles
 from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import linear as kernels
 from shardwise.backends.interface import Activation, Projection
 
 _FEW_TOKENS = 64  # with more, widening quantized weights for cuBLAS is cheaper than widening them for each tile
 _WIDENED_ITEMS = 1 << 25  # at once
+_UNGROUPED_SHARE = 0.25  # of the experts; so few choices rarely fall on the same one
 _IDENTITY = Activation("linear")
 
 
 class Weight(NamedTuple):
-    """What the kernels take. Quantized weights keep the layout of `Blocks`."""
+    """What the kernels take. The items of a quantized weight are the rows of `planes.py`."""
 
     items: Tensor
     depth: int  # places in a row
@@ -79,8 +81,10 @@ def look_up(
     if not table.outputs:
         return out.zero_()
     width = min(1024, max(32, power_of_two(table.weight.depth)))
-    grid = (len(out), pieces_of(table.weight.depth, width))
-    kernels.look_up[grid](ids, sampled, out, table.weight, first, table.outputs, table.inputs, scale, table.kind, width)
+    rows = 4 if ids is None else 1
+    kernels.look_up[pieces_of(len(out), rows), pieces_of(table.weight.depth, width)](
+        ids, sampled, out, table.weight, first, table.outputs, len(out), table.inputs, scale, table.kind, rows, width
+    )
     return out
 
 
@@ -93,7 +97,7 @@ def as_dense(matrix: CudaMatrix, like: Tensor) -> Tensor:
 
 def project(gpu: CudaDevice, x: Tensor, projection: Projection) -> Tensor:
     """One token is bound by reading the weights, which our kernel does with no launch for its epilogue."""
-    matrix, gate, activation = projection.matrix, projection.gate, projection.activation or _IDENTITY
+    matrix, gate = projection.matrix, projection.gate
     out = gpu.empty(len(x), matrix.outputs, dtype=x.dtype)
     if not out.numel():
         return out
@@ -102,53 +106,69 @@ def project(gpu: CudaDevice, x: Tensor, projection: Projection) -> Tensor:
         return out
     _by_cublas(x, matrix, out)
     if projection.activation or matrix.weight.bias is not None:
-        gates, gate_bias = (_by_cublas(x, gate, torch.empty_like(out)), gate.weight.bias) if gate else (None, None)
-        kernels.epilogue[len(x), pieces_of(matrix.outputs, 1024)](
-            out,
-            matrix.weight.bias,
-            gates,
-            gate_bias,
-            matrix.outputs,
-            _parameters(activation),
-            activation.function,
-            1024,
-        )
+        _finish(out, out[None], gate and _by_cublas(x, gate, torch.empty_like(out))[None], projection)
     return out
+
+
+def groups_choices(choices: int, experts: int) -> bool:
+    """Whether to list each expert's tokens, so that it is read once. If not, `multiply` is told of one token."""
+    return choices > _UNGROUPED_SHARE * experts
 
 
 def multiply(
     gpu: CudaDevice, x: Tensor, out: Tensor, projection: Projection, tokens: int, routes: Routes | None = None
 ) -> None:
-    matrix, gate, activation = projection.matrix, projection.gate, projection.activation or _IDENTITY
-    experts = len(routes.counts) if routes else 1
+    matrix, gate = projection.matrix, projection.gate
     if tokens == 1:
-        rows = 4 if matrix.kind == "dense" else 8
-        if gpu.processors == 1:  # the interpreter pays by the program
-            rows *= 32
-        tile = _Tile(1, rows, min(2048, max(32, power_of_two(matrix.inputs))))
-        grid, warps = (len(out), 1), 8 if matrix.kind == "dense" and tile.inputs == 2048 else 4
+        tile = tiles.for_one_token(gpu, matrix.kind == "dense", matrix.outputs * len(out), matrix.inputs)
+        kernels.matrix_vector[pieces_of(matrix.outputs, tile.outputs), len(out)](
+            *(x, out, matrix.weight, gate and gate.weight, routes and routes.choices, matrix.inputs, matrix.outputs),
+            *(_early_rows(projection), *_activation(projection), matrix.kind, gate and gate.kind, len(out) // len(x)),
+            *(tile.outputs, tile.inputs),
+            num_warps=tile.warps,
+            num_stages=tile.stages,
+        )
+    elif routes:
+        tile = tiles.for_experts(gpu, x.dtype, len(out) // len(routes.counts))
+        _by_tiles(x, out, projection, tokens, tile, routes)
+    elif (tile := tiles.for_tokens(gpu, x.dtype, tokens, matrix.outputs, matrix.inputs)).parts == 1:
+        _by_tiles(x, out, projection, tokens, tile)
     else:
-        tile = _tile_for(gpu, x.dtype, len(out) // experts)
-        grid, warps = (pieces_of(tokens, tile.tokens), experts), 4
-    kernels.linear[(pieces_of(matrix.outputs, tile.outputs), *grid)](
-        *(x, out, matrix.weight, gate and gate.weight, routes, tokens, matrix.inputs, matrix.outputs),
-        *(_parameters(activation), activation.function, matrix.kind, gate and gate.kind, len(out) // len(x), *tile),
-        num_warps=warps,
-        num_stages=3,
+
+        def bare_products(each: CudaMatrix) -> Tensor:
+            products = gpu.empty(tile.parts, *out.shape)
+            _by_tiles(x, products, Projection(each), tokens, tile)
+            return products
+
+        _finish(out, bare_products(matrix), gate and bare_products(gate), projection)
+
+
+def _by_tiles(
+    x: Tensor, out: Tensor, projection: Projection, tokens: int, tile: tiles.Tile, routes: Routes | None = None
+) -> None:
+    matrix, gate, choices = projection.matrix, projection.gate, out.shape[-2]
+    experts = len(routes.counts) if routes else 1
+    runs = min(choices, (choices + experts * (tile.tokens - 1)) // tile.tokens)  # each expert's last may be short
+    kernels.linear[pieces_of(matrix.outputs, tile.outputs), runs, tile.parts](
+        *(x, out, matrix.weight, gate and gate.weight, routes, experts, tokens, matrix.inputs, matrix.outputs),
+        *(_early_rows(projection), *(_activation(projection) if tile.parts == 1 else (None, None))),
+        *(matrix.kind, gate and gate.kind, choices // len(x), power_of_two(experts), *tile[:3]),
+        num_warps=tile.warps,
+        num_stages=tile.stages,
     )
 
 
-class _Tile(NamedTuple):
-    tokens: int
-    outputs: int
-    inputs: int
+def _finish(out: Tensor, products: Tensor, gates: Tensor | None, projection: Projection) -> None:
+    parts, tokens, outputs = products.shape
+    kernels.epilogue[tokens, pieces_of(outputs, 1024)](
+        *(out, products, projection.matrix.weight.bias, gates, projection.gate and projection.gate.weight.bias),
+        *(parts, outputs, *_activation(projection), 1 if parts == 1 else tiles.MOST_PARTS, 1024),
+    )
 
 
-def _tile_for(gpu: CudaDevice, dtype: torch.dtype, tokens: int) -> _Tile:
-    """Three stages of each fit in the 99 KB of shared memory that sm_86, 89 and 120 have."""
-    if not gpu.has_tensor_cores_for(dtype):
-        return _Tile(16, 32, 32)
-    return _Tile(16, 32, 256) if tokens <= 16 else _Tile(64, 64, 64)
+def _early_rows(projection: Projection) -> int:
+    items = projection.matrix.weight.items
+    return tiles.PREFETCHED_BYTES // max(1, items.shape[1] * items.itemsize * (2 if projection.gate else 1))
 
 
 def _by_cublas(x: Tensor, matrix: CudaMatrix, out: Tensor) -> Tensor:
@@ -163,5 +183,6 @@ def _by_cublas(x: Tensor, matrix: CudaMatrix, out: Tensor) -> Tensor:
     return out
 
 
-def _parameters(activation: Activation) -> tuple[float, ...] | None:
-    return tuple(map(float, activation.parameters)) or None
+def _activation(projection: Projection) -> tuple[tuple[float, ...] | None, str]:
+    activation = projection.activation or _IDENTITY
+    return tuple(map(float, activation.parameters)) or None, activation.function

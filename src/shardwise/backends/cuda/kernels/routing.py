@@ -100,7 +100,7 @@ def mix(
     wait_for_inputs()
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * N + tl.arange(0, N)
     total = tl.zeros((N,), tl.float32)
-    for turn in range(CHOSEN):
+    for turn in tl.static_range(CHOSEN):
         written = width if is_held is None else width * tl.load(is_held + tl.load(choices + token * CHOSEN + turn))
         result = tl.load(results + (token * CHOSEN + turn) * width + columns, columns < written, 0.0)
         total += result.to(tl.float32) * (1.0 if weights is None else tl.load(weights + token * CHOSEN + turn))
