@@ -1,8 +1,9 @@
 """Weights and caches on one GPU."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -38,7 +39,8 @@ class CudaBackend:
         self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None, dtype: str | None = None
     ) -> CudaMatrix:
         values = self._room(*shape, dtype=getattr(torch, dtype) if dtype else self._dtype)
-        self._fill([values], zip(pieces))
+        for target, piece in self._pieces([values], zip(pieces)):
+            self._gpu.write(target, piece)
         return CudaMatrix(Weight(values, shape[1], self._optional(bias)), "dense", *shape)
 
     def quantized_matrix(
@@ -55,7 +57,13 @@ class CudaBackend:
         zeros = self._room(outputs, blocks, dtype=torch.uint8) if quant_format.has_zeros else None
         factors = self._room(outputs, 1, dtype=torch.float32) if quant_format.traits.has_factors else None
         input_scales = self._room(blocks, BLOCK, dtype=torch.float32) if quant_format.has_input_scales else None
-        self._fill([codes, scales, zeros, factors, input_scales], pieces)
+        for target, piece in self._pieces([codes, scales, zeros, factors, input_scales], pieces):
+            if target is input_scales:  # which lie like one row of codes
+                planes.to_planes(self._gpu.tensor(piece)[None].view(torch.uint8), target.view(torch.int32).view(1, -1))
+            elif piece.ndim == 3:
+                planes.to_planes(self._gpu.tensor(piece), target, quant_format.traits.has_table)
+            else:
+                self._gpu.write(target, piece)
         order = self._optional(None if arrangement.is_in_order else arrangement.order)
         weight = Weight(codes, blocks * BLOCK, self._optional(bias), scales, zeros, order, factors, input_scales)
         return CudaMatrix(weight, quant_format.kind, outputs, len(arrangement.columns))
@@ -71,7 +79,8 @@ class CudaBackend:
         if (row := weight.input_scales) is not None:
             by_block = planes.from_planes(row.view(torch.int32).view(1, -1), len(row), BLOCK * row.itemsize)
             input_scales = to_array(by_block[0].view(torch.float32))
-        codes = planes.from_planes(weight.items[chosen], weight.depth // BLOCK, QuantFormat(matrix.kind).code_bytes)
+        form = QuantFormat(matrix.kind)
+        codes = planes.from_planes(weight.items[chosen], weight.depth // BLOCK, form.code_bytes, form.traits.has_table)
         return Blocks(to_array(codes), to_array(weight.scales[chosen]), zeros, factors, input_scales)
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str, vectors: int = 2) -> CudaCache:
@@ -108,15 +117,9 @@ class CudaBackend:
         taken, self._slab = self._slab[:size], self._slab[size + -size % _ALIGNMENT :]
         return taken.view(dtype).view(shape)
 
-    def _fill(self, targets: Sequence[Tensor | None], pieces: Iterable[Sequence[Array | None]]) -> None:
-        self.weight_bytes += sum(target.nbytes for target in targets if target is not None)
-        for target, values in place_pieces(targets, pieces):
-            if values.ndim == 3:  # codes, by block
-                planes.to_planes(self._gpu.tensor(values), target)
-            elif len(targets) > 1 and target is targets[-1]:  # input scales, which are like one row
-                planes.to_planes(self._gpu.tensor(values)[None].view(torch.uint8), target.view(torch.int32).view(1, -1))
-            else:
-                self._gpu.write(target, values)
+    def _pieces(self, parts: Sequence[Tensor | None], pieces: Iterable[Any]) -> Iterator[tuple[Tensor, Array]]:
+        self.weight_bytes += sum(part.nbytes for part in parts if part is not None)
+        return place_pieces(parts, pieces)
 
     def _optional(self, values: Array | None) -> Tensor | None:
         return None if values is None else self._gpu.tensor(values)

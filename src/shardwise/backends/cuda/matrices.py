@@ -11,6 +11,7 @@ from torch import Tensor
 from shardwise.backends.cuda import tiles
 from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import linear as kernels
+from shardwise.backends.cuda.kernels import matrix_vector as vector_kernels
 from shardwise.backends.interface import Activation, Projection
 
 _FEW_TOKENS = 64  # with more, widening quantized weights for cuBLAS is cheaper than widening them for each tile
@@ -121,12 +122,11 @@ def multiply(
     matrix, gate = projection.matrix, projection.gate
     if tokens == 1:
         tile = tiles.for_one_token(gpu, matrix.kind == "dense", matrix.outputs * len(out), matrix.inputs)
-        kernels.matrix_vector[pieces_of(matrix.outputs, tile.outputs), len(out)](
+        vector_kernels.matrix_vector[pieces_of(matrix.outputs, tile.outputs), len(out)](
             *(x, out, matrix.weight, gate and gate.weight, routes and routes.choices, matrix.inputs, matrix.outputs),
-            *(_early_rows(projection), *_activation(projection), matrix.kind, gate and gate.kind, len(out) // len(x)),
-            *(tile.outputs, tile.inputs),
+            *(*_activation(projection), matrix.kind, gate and gate.kind, len(out) // len(x)),
+            *(tile.outputs, tile.inputs, tile.stages > 1),
             num_warps=tile.warps,
-            num_stages=tile.stages,
         )
     elif routes:
         tile = tiles.for_experts(gpu, x.dtype, len(out) // len(routes.counts))
@@ -151,7 +151,7 @@ def _by_tiles(
     runs = min(choices, (choices + experts * (tile.tokens - 1)) // tile.tokens)  # each expert's last may be short
     kernels.linear[pieces_of(matrix.outputs, tile.outputs), runs, tile.parts](
         *(x, out, matrix.weight, gate and gate.weight, routes, experts, tokens, matrix.inputs, matrix.outputs),
-        *(_early_rows(projection), *(_activation(projection) if tile.parts == 1 else (None, None))),
+        *(_activation(projection) if tile.parts == 1 else (None, None)),
         *(matrix.kind, gate and gate.kind, choices // len(x), power_of_two(experts), *tile[:3]),
         num_warps=tile.warps,
         num_stages=tile.stages,
@@ -164,11 +164,6 @@ def _finish(out: Tensor, products: Tensor, gates: Tensor | None, projection: Pro
         *(out, products, projection.matrix.weight.bias, gates, projection.gate and projection.gate.weight.bias),
         *(parts, outputs, *_activation(projection), 1 if parts == 1 else tiles.MOST_PARTS, 1024),
     )
-
-
-def _early_rows(projection: Projection) -> int:
-    items = projection.matrix.weight.items
-    return tiles.PREFETCHED_BYTES // max(1, items.shape[1] * items.itemsize * (2 if projection.gate else 1))
 
 
 def _by_cublas(x: Tensor, matrix: CudaMatrix, out: Tensor) -> Tensor:

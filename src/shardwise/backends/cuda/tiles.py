@@ -7,7 +7,6 @@ import torch
 from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
 
 MOST_PARTS = 8
-PREFETCHED_BYTES = 24 << 20  # of a matrix; with more, the L2 cache would drop some before their use
 
 
 class Tile(NamedTuple):
@@ -25,7 +24,7 @@ def for_one_token(gpu: CudaDevice, is_dense: bool, outputs: int, inputs: int) ->
     if gpu.processors == 1:  # the interpreter pays by the program
         rows *= 32
     width = min(2048 if is_dense else 4096, max(32, power_of_two(inputs)))
-    return Tile(1, rows, width, max(1, width // own // 32), 1)
+    return Tile(1, rows, width, min(4, max(1, width // own // 32)), 2)
 
 
 def for_tokens(gpu: CudaDevice, dtype: torch.dtype, tokens: int, outputs: int, inputs: int) -> Tile:

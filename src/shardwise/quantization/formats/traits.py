@@ -40,5 +40,10 @@ class FormatTraits:
     targets: tuple[float, ...] = ()  # the levels that a search tries for a block's extreme weight
     largest: float = 0  # without a search, the level that its magnitude becomes
 
+    @property
+    def has_table(self) -> bool:
+        """Of 16 levels."""
+        return self.bits == 4 and self.values is not None
+
     def levels(self, codes: Array) -> Array:
         return codes.astype(np.float32) - self.zero_point if self.values is None else self.values[codes]

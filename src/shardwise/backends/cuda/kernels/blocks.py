@@ -9,7 +9,10 @@ from typing import Any
 import triton
 import triton.language as tl
 
-from shardwise.backends.cuda.kernels.numerics import from_fp8, narrow, permute_bytes
+from shardwise.backends.cuda.kernels.numerics import from_fp8
+from shardwise.backends.cuda.kernels.packed import in_register, permute_bytes
+
+_EIGHTS, _ZEROS = tl.constexpr(0x88888888 - 2**32), tl.constexpr(0x80808080 - 2**32)
 
 
 @triton.constexpr_function
@@ -26,14 +29,9 @@ def _scale_codes(kind: str) -> str:
 
 
 @triton.constexpr_function
-def _has_table(kind: str) -> bool:
-    return bool(_trait(kind, "bits") == 4 and _trait(kind, "values") is not None)
-
-
-@triton.constexpr_function
 def _step(kind: str) -> float:
     """All the levels of a table are whole multiples of it."""
-    return 0.5 if _has_table(kind) and (_trait(kind, "values") % 1).any() else 1.0
+    return 0.5 if _trait(kind, "has_table") and (_trait(kind, "values") % 1).any() else 1.0
 
 
 @triton.constexpr_function
@@ -49,9 +47,8 @@ def _first_sign(kind: str) -> int:
 
 
 @triton.constexpr_function
-def unit_of(kind: str) -> float:
-    """A level that `load_levels` gives, times 2**70, is this fraction of its value."""
-    return 2.0**-50 if kind == "fp8" else 2.0**-63
+def has_mins(kind: str) -> bool:
+    return "min" in _scale_codes(kind)
 
 
 @triton.jit
@@ -65,80 +62,61 @@ def row_items(depth: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _words(starts: tl.tensor, first: tl.tensor, blocks: tl.tensor, B: tl.constexpr) -> tl.tensor:
     """[rows, B, 4], from a plane of four words to a block."""
-    own = first * 4 + tl.arange(0, 4 * B)[None, :]
-    return tl.load(starts + own, own < 4 * blocks, 0).reshape(starts.shape[0], B, 4)
+    each = tl.arange(0, 4 * B)[None, :]
+    return tl.load(starts + tl.minimum(first + each // 4, blocks - 1) * 4 + each % 4).reshape(starts.shape[0], B, 4)
 
 
 @triton.jit
 def _word(starts: tl.tensor, first: tl.tensor, blocks: tl.tensor, B: tl.constexpr) -> tl.tensor:
-    """[rows, B, 1], from a plane of one."""
+    """[rows, B], from a plane of one."""
     own = first + tl.arange(0, B)[None, :]
-    return tl.load(starts + own, own < blocks, 0)[:, :, None]
+    return tl.load(tl.multiple_of(starts + own, (4, 4)), own < blocks)  # or a thread would take four blocks
 
 
 @triton.jit
-def _narrow_fields(
-    starts: tl.tensor, first: tl.tensor, blocks: tl.tensor, WIDTH: tl.constexpr, B: tl.constexpr
-) -> tl.tuple:
-    """[rows, B, 4] for each half, from WIDTH planes of one word."""
-    each = tl.arange(0, 4)[None, None, :]
-    words = _word(starts, first, blocks, B)
-    if WIDTH == 2:
-        words = tl.where(each % 2 == 0, words, _word(starts + blocks, first, blocks, B))
-    words >>= each // WIDTH * WIDTH
-    MASK: tl.constexpr = 0x01010101 * (2 * WIDTH - 1)
-    return words & MASK, (words >> 4) & MASK
-
-
-@triton.jit
-def _from_table(codes: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    """Four levels with 128 added, from the low 16 bits. A selector of 8 or more gives a byte's sign, which is 0."""
-    first = permute_bytes(_four_sizes(KIND, 0), _four_sizes(KIND, 1), codes)
-    second = permute_bytes(_four_sizes(KIND, 2), _four_sizes(KIND, 3), codes ^ 0x8888)
-    return -0x7F7F7F80 + (first - second if _first_sign(KIND) > 0 else second - first)
-
-
-@triton.jit
-def _level(words: tl.tensor, BYTE: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
-    """Its bits are only moved, so the float is tiny. A true conversion would run at a quarter of the speed."""
-    if KIND == "fp8":
-        bits = ((words << (24 - 8 * BYTE)) >> 4) & -0x78100000
-    else:
-        bits = permute_bytes(words, 0, 0x4044 + (BYTE << 8))
-    return bits.to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _levels(a: tl.tensor, b: tl.tensor, BYTES: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
-    """[rows, B, 16]: two bytes of each word of `a`, then two of `b`'s. BYTES has their places, as hexadecimal digits."""
-    even = tl.join(_level(a, BYTES >> 12, KIND), _level(b, BYTES >> 4 & 3, KIND))
-    odd = tl.join(_level(a, BYTES >> 8 & 3, KIND), _level(b, BYTES & 3, KIND))
-    return tl.join(even, odd).reshape(a.shape[0], a.shape[1], 16)
-
-
-@triton.jit
-def load_levels(
+def fetch_codes(
     starts: tl.tensor, first: tl.tensor, blocks: tl.tensor, KIND: tl.constexpr, B: tl.constexpr
 ) -> tl.tuple:
-    """[rows, B, 16] for each half, from block `first` on. `starts` is [rows, 1]. See `unit_of`."""
+    """The words of each plane, from block `first` on. Past the last block, they are to be scaled by zero."""
     BITS: tl.constexpr = _trait(KIND, "bits")
-    if _has_table(KIND):
-        words = _words(starts, first, blocks, B)
-        a, b = _from_table(words, KIND), _from_table(words >> 16, KIND)
-        return _levels(a, b, 0x0202, KIND), _levels(a, b, 0x1313, KIND)
+    planes = ()
+    for plane in tl.static_range(BITS // 4):
+        planes += (_words(starts + 4 * plane * blocks, first, blocks, B),)
+    for plane in tl.static_range(BITS // 4 * 4, BITS):
+        planes += (_word(starts + plane * blocks, first, blocks, B),)
+    return planes
+
+
+@triton.jit
+def _narrow_fields(planes: tl.tuple, FIRST: tl.constexpr, WIDTH: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+    """[rows, B, 4], from WIDTH planes of one word."""
+    a, b = planes[FIRST] >> (4 * HALF), planes[FIRST + WIDTH - 1] >> (4 * HALF + 2 - WIDTH)
+    words = tl.join(tl.join(a, a >> 2), tl.join(b, b >> 2)).reshape(a.shape[0], a.shape[1], 4)
+    return words & 0x01010101 * (2 * WIDTH - 1)
+
+
+@triton.jit
+def unpack(planes: tl.tuple, KIND: tl.constexpr, HALF: tl.constexpr) -> tl.tensor:
+    """[rows, B, 4] words, with a level in each byte."""
+    BITS: tl.constexpr = _trait(KIND, "bits")
+    if BITS == 8:
+        words = planes[HALF]
+    elif _trait(KIND, "has_table"):
+        # A digit of 8 or more selects a sign, which is 0 for these bytes.
+        first = permute_bytes(in_register(_four_sizes(KIND, 0)), _four_sizes(KIND, 1), planes[0] >> (16 * HALF))
+        second = permute_bytes(
+            in_register(_four_sizes(KIND, 2)), _four_sizes(KIND, 3), (planes[0] ^ _EIGHTS) >> (16 * HALF)
+        )
+        words = _ZEROS + (first - second if _first_sign(KIND) > 0 else second - first)
+    elif BITS >= 4:
+        words = planes[0] >> (4 * HALF) & 0x0F0F0F0F
+        if BITS > 4:
+            words |= _narrow_fields(planes, 1, BITS - 4, HALF) << 4
     else:
-        LOW: tl.constexpr = 8 if BITS == 8 else 4 if BITS >= 4 else 2
-        if LOW == 8:
-            a, b = _words(starts, first, blocks, B), _words(starts + 4 * blocks, first, blocks, B)
-        elif LOW == 4:
-            words = _words(starts, first, blocks, B)
-            a, b = words & 0x0F0F0F0F, (words >> 4) & 0x0F0F0F0F
-        else:
-            a, b = _narrow_fields(starts, first, blocks, 2, B)
-        if BITS > LOW:
-            high_a, high_b = _narrow_fields(starts + LOW * blocks, first, blocks, BITS - LOW, B)
-            a, b = a | high_a << LOW, b | high_b << LOW
-        return _levels(a, a, 0x0123, KIND), _levels(b, b, 0x0123, KIND)
+        words = _narrow_fields(planes, 0, 2, HALF)
+        if BITS > 2:
+            words |= _narrow_fields(planes, 2, 1, HALF) << 2
+    return words
 
 
 @triton.jit
@@ -165,44 +143,42 @@ def _ggml_scales(items: tl.tensor, SCALES: tl.constexpr, HALF: tl.constexpr) -> 
 
 
 @triton.jit
-def _half_scales(items: tl.tensor, KIND: tl.constexpr, HALF: tl.constexpr) -> tl.tuple:
+def fetch_scales(
+    weight: tl.tuple, shift: tl.tuple, rows: tl.tensor, first: tl.tensor, blocks: tl.tensor, B: tl.constexpr
+) -> tl.tuple:
+    """[rows, B] items, and any zero points."""
+    own = first + tl.arange(0, B)[None, :]
+    places, held = rows[:, None] * blocks + own, own < blocks
+    fetched = (tl.load(weight.scales + shift[1] + places, held, 0),)
+    if weight.zeros is not None:
+        fetched += (tl.load(weight.zeros + shift[2] + places, held, 0),)
+    return fetched
+
+
+@triton.jit
+def zero_points(weight: tl.tuple, fetched: tl.tuple, KIND: tl.constexpr) -> tl.tensor:
+    if weight.zeros is not None:
+        return fetched[1].to(tl.int32)
+    else:
+        return tl.full(fetched[0].shape, 128 if _trait(KIND, "has_table") else _trait(KIND, "zero_point"), tl.int32)
+
+
+@triton.jit
+def scales_and_mins(
+    weight: tl.tuple, shift: tl.tuple, rows: tl.tensor, fetched: tl.tuple, KIND: tl.constexpr, HALF: tl.constexpr
+) -> tl.tuple:
+    """[rows, B]. A weight is (level - zero point) * scale - min."""
     SCALES: tl.constexpr = _scale_codes(KIND)
-    mins = tl.zeros(items.shape, tl.float32)
+    items, mins = fetched[0], tl.zeros(fetched[0].shape, tl.float32)
     if SCALES == "":
         scales = items.to(tl.float32)
     elif SCALES == "e8m0":
         scales = (items.to(tl.uint32) << 23).to(tl.float32, bitcast=True)
     elif SCALES == "e4m3_pair":
-        scales = from_fp8((items >> (8 * HALF)) & 0xFF)
+        scales = from_fp8((items >> (8 * HALF)) & 0xFF) * tl.load(weight.factors + shift[2] + rows)[:, None]
     else:
         scales, mins = _ggml_scales(items, SCALES, HALF)
     return scales * _step(KIND), mins
-
-
-@triton.jit
-def load_scales(
-    weight: tl.tuple,
-    shift: tl.tuple,
-    rows: tl.tensor,
-    first: tl.tensor,
-    blocks: tl.tensor,
-    KIND: tl.constexpr,
-    B: tl.constexpr,
-) -> tl.tuple:
-    """Zero points, and scales and mins for each half, all [rows, B]. A weight is (level - zero) * scale - min."""
-    own = first + tl.arange(0, B)[None, :]
-    places, held = rows[:, None] * blocks + own, own < blocks
-    if weight.zeros is not None:
-        zeros = tl.load(weight.zeros + shift[2] + places, held, 0).to(tl.float32)
-    else:
-        zeros = tl.full(places.shape, 128 if _has_table(KIND) else _trait(KIND, "zero_point"), tl.float32)
-    items = tl.load(weight.scales + shift[1] + places, held, 0)
-    low, low_mins = _half_scales(items, KIND, 0)
-    high, high_mins = _half_scales(items, KIND, 1)
-    if weight.factors is not None:
-        factors = tl.load(weight.factors + shift[2] + rows)[:, None]
-        low, high = low * factors, high * factors
-    return zeros, (low, high), (low_mins, high_mins)
 
 
 @triton.jit
@@ -224,32 +200,18 @@ def load_input_scales(
 
 
 @triton.jit
-def load_weights(
-    weight: tl.tuple,
-    shift: tl.tuple,
-    rows: tl.tensor,
-    start: tl.tensor,
-    depth: tl.tensor,
-    KIND: tl.constexpr,
-    K: tl.constexpr,
-    DTYPE: tl.constexpr,
-) -> tl.tensor:
-    """[rows, K] in any format, from place `start` on."""
-    starts, places = weight.items + shift[0] + rows[:, None] * row_items(depth, KIND), start + tl.arange(0, K)[None, :]
-    if KIND == "dense":
-        return tl.load(starts + places, places < depth, 0.0).to(DTYPE)
-    else:
-        levels = load_levels(starts, start // 32, depth // 32, KIND, K // 32)
-        zeros, scales, mins = load_scales(weight, shift, rows, start // 32, depth // 32, KIND, K // 32)
-        low = _scaled(levels[0], zeros, scales[0], mins[0], KIND)
-        high = _scaled(levels[1], zeros, scales[1], mins[1], KIND)
-        if weight.input_scales is not None:
-            low *= load_input_scales(weight, shift, start // 32, depth // 32, 0, K // 32)[None, :, :]
-            high *= load_input_scales(weight, shift, start // 32, depth // 32, 1, K // 32)[None, :, :]
-        return tl.join(narrow(low, DTYPE), narrow(high, DTYPE)).permute(0, 1, 3, 2).reshape(rows.shape[0], K)
+def by_byte(values: tl.tensor) -> tl.tuple:
+    """From [B, 16], the four [1, B, 4] that go with each byte of a half's words."""
+    even, odd = values.reshape(1, values.shape[0], 4, 2, 2).split()
+    first, third = even.split()
+    second, fourth = odd.split()
+    return first, second, third, fourth
 
 
 @triton.jit
-def _scaled(levels: tl.tensor, zeros: tl.tensor, scales: tl.tensor, mins: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
-    UNIT: tl.constexpr = unit_of(KIND) * 2.0**50
-    return (levels * 2.0**120 - (zeros * UNIT)[:, :, None]) * (scales * (1 / UNIT))[:, :, None] - mins[:, :, None]
+def tiny_level(words: tl.tensor, BYTE: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
+    """A byte's value times 2**-120 for fp8, or else 2**-133. Moving bits is four times as fast as a conversion."""
+    if KIND == "fp8":
+        return (words << (24 - 8 * BYTE) >> 4 & (0x87F00000 - 2**32)).to(tl.float32, bitcast=True)
+    else:
+        return permute_bytes(words, 0, 0x4044 + (BYTE << 8)).to(tl.float32, bitcast=True)

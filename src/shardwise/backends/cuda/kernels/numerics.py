@@ -65,22 +65,6 @@ def from_fp8(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def permute_bytes(first: tl.tensor, second: tl.tensor, selectors: tl.tensor) -> tl.tensor:
-    """PTX's `prmt`. Each of four digits selects one of the eight bytes, or with 8 added, fills a byte with its sign."""
-    if INTERPRETED:
-        both, result = tl.cast(second, tl.int64) << 32 | tl.cast(first, tl.uint32).to(tl.int64), 0
-        for place in tl.static_range(4):
-            digit = tl.cast(selectors, tl.int32) >> (4 * place)
-            byte = (both >> (digit & 7) * 8).to(tl.int8)
-            result |= tl.where(digit & 8 == 0, byte, byte >> 7).to(tl.uint8).to(tl.int32) << (8 * place)
-        return result
-    else:
-        return tl.inline_asm_elementwise(
-            "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [first, second, selectors], tl.int32, True, 1
-        )
-
-
-@triton.jit
 def to_fp8(x: tl.tensor) -> tl.tensor:
     """To nearest even. `x` lies within 448."""
     size = tl.abs(x)

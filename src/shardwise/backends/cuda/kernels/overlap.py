@@ -14,19 +14,13 @@ from triton.language.target_info import cuda_capability_geq
 
 from shardwise.backends.cuda.kernels.numerics import INTERPRETED
 
-# One thread asks for the whole range.
-_PREFETCH = tl.constexpr("""{
-.reg .pred first;
-mov.u32 $0, %tid.x;
-setp.eq.u32 first, $0, 0;
-@first cp.async.bulk.prefetch.L2.global [$1], $2;
-}""")
 _PREFETCH_EACH = tl.constexpr("{ .reg .pred wanted; setp.ne.u32 wanted, $2, 0; @wanted prefetch.global.L2 [$1]; }")
+_HOPPER = tl.constexpr(9)
 
 
 @cache
 def _overlaps() -> bool:
-    return not INTERPRETED and bool(cuda_capability_geq(9))
+    return not INTERPRETED and bool(cuda_capability_geq(_HOPPER.value))
 
 
 def overlapped(kernel: Any) -> Any:
@@ -35,23 +29,13 @@ def overlapped(kernel: Any) -> Any:
 
 @triton.jit
 def wait_for_inputs() -> None:
-    if not INTERPRETED and cuda_capability_geq(9):
+    if not INTERPRETED and cuda_capability_geq(_HOPPER):
         cuda.gdc_launch_dependents()
         cuda.gdc_wait()
 
 
 @triton.jit
-def prefetch(start: tl.tensor, stop: tl.tensor) -> None:
-    """Into the L2 cache, which is safe before `wait_for_inputs`."""
-    if not INTERPRETED and cuda_capability_geq(9):
-        first = start.to(tl.int64) & -16
-        size = (stop.to(tl.int64) - first).to(tl.int32) & -16
-        if size > 0:
-            tl.inline_asm_elementwise(_PREFETCH, "=r,l,r", [first, size], tl.int32, False, 1)
-
-
-@triton.jit
 def prefetch_each(places: tl.tensor, wanted: tl.tensor) -> None:
-    """Like `prefetch`, for scattered places."""
-    if not INTERPRETED and cuda_capability_geq(9):
+    """Into the L2 cache, which is safe before `wait_for_inputs`."""
+    if not INTERPRETED and cuda_capability_geq(_HOPPER):
         tl.inline_asm_elementwise(_PREFETCH_EACH, "=r,l,r", [places, wanted.to(tl.int32)], tl.int32, False, 1)
