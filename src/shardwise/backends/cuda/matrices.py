@@ -121,11 +121,11 @@ def multiply(
 ) -> None:
     matrix, gate = projection.matrix, projection.gate
     if tokens == 1:
-        tile = tiles.for_one_token(gpu, matrix.kind == "dense", matrix.outputs * len(out), matrix.inputs)
+        tile = tiles.for_one_token(gpu, matrix.kind == "dense", matrix.inputs)
         vector_kernels.matrix_vector[pieces_of(matrix.outputs, tile.outputs), len(out)](
             *(x, out, matrix.weight, gate and gate.weight, routes and routes.choices, matrix.inputs, matrix.outputs),
             *(*_activation(projection), matrix.kind, gate and gate.kind, len(out) // len(x)),
-            *(tile.outputs, tile.inputs, tile.stages > 1),
+            *(tile.outputs, tile.inputs),
             num_warps=tile.warps,
         )
     elif routes:

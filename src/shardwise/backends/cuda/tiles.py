@@ -18,13 +18,13 @@ class Tile(NamedTuple):
     parts: int = 1  # of the inputs, each with programs of its own
 
 
-def for_one_token(gpu: CudaDevice, is_dense: bool, outputs: int, inputs: int) -> Tile:
-    """A thread takes 8 dense inputs, or a block of 32, from each row."""
-    own, rows = (8, 4) if is_dense else (32, 8)
+def for_one_token(gpu: CudaDevice, is_dense: bool, inputs: int) -> Tile:
+    """A thread takes 16 dense inputs, or a block of 32, from each row. Few threads should lie past a row's end."""
+    of_warp, rows = (512, 4) if is_dense else (1024, 8)
     if gpu.processors == 1:  # the interpreter pays by the program
         rows *= 32
-    width = min(2048 if is_dense else 4096, max(32, power_of_two(inputs)))
-    return Tile(1, rows, width, min(4, max(1, width // own // 32)), 2)
+    warps = next((count for count in (4, 2) if -inputs % (count * of_warp) <= inputs // 6), 1)
+    return Tile(1, rows, min(warps * of_warp, max(32, power_of_two(inputs))), warps)
 
 
 def for_tokens(gpu: CudaDevice, dtype: torch.dtype, tokens: int, outputs: int, inputs: int) -> Tile:
@@ -40,4 +40,4 @@ def for_experts(gpu: CudaDevice, dtype: torch.dtype, tokens: int) -> Tile:
     """`tokens` is the mean for an expert."""
     if not gpu.has_tensor_cores_for(dtype):
         return Tile(16, 32, 32)
-    return Tile(16, 64, 128) if tokens <= 16 else Tile(64, 64, 64)
+    return Tile(16, 64, 128) if tokens <= 16 else Tile(64, 128, 64)

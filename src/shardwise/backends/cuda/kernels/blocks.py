@@ -79,7 +79,7 @@ def fetch_codes(
 ) -> tl.tuple:
     """The words of each plane, from block `first` on. Past the last block, they are to be scaled by zero."""
     BITS: tl.constexpr = _trait(KIND, "bits")
-    planes = ()
+    planes: tl.tuple = ()
     for plane in tl.static_range(BITS // 4):
         planes += (_words(starts + 4 * plane * blocks, first, blocks, B),)
     for plane in tl.static_range(BITS // 4 * 4, BITS):
@@ -149,7 +149,7 @@ def fetch_scales(
     """[rows, B] items, and any zero points."""
     own = first + tl.arange(0, B)[None, :]
     places, held = rows[:, None] * blocks + own, own < blocks
-    fetched = (tl.load(weight.scales + shift[1] + places, held, 0),)
+    fetched: tl.tuple = (tl.load(weight.scales + shift[1] + places, held, 0),)
     if weight.zeros is not None:
         fetched += (tl.load(weight.zeros + shift[2] + places, held, 0),)
     return fetched

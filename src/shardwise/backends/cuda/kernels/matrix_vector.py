@@ -93,7 +93,6 @@ def _product(
     inputs: tl.tensor,
     KIND: tl.constexpr,
     K: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> tl.tensor:
     """The first weights are on their way while the kernel before this one ends."""
     shift, depth = locate(weight, expert, KIND)
@@ -103,14 +102,12 @@ def _product(
         if KIND == "dense":
             places = start + tl.arange(0, K)[None, :]
             tile = tl.load(starts + places, places < depth, 0.0)
-            if EARLY:
-                wait_for_inputs()
+            wait_for_inputs()
             total += tile.to(tl.float32) * tl.load(x + places, places < inputs, 0.0).to(tl.float32)
         else:
             planes = fetch_codes(starts, start // 32, depth // 32, KIND, K // 32)
             fetched = fetch_scales(weight, shift, rows, start // 32, depth // 32, K // 32)
-            if EARLY:
-                wait_for_inputs()
+            wait_for_inputs()
             for half in tl.static_range(2):
                 words, zeros = unpack(planes, KIND, half), zero_points(weight, fetched, KIND)
                 values = _load_inputs(x, weight, shift, start // 32, depth, inputs, half, K // 32)
@@ -142,11 +139,10 @@ def matrix_vector(
     OUTPUTS_PER_ROW: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
-    EARLY: tl.constexpr,
 ) -> None:
     """N outputs for one token, or with `choices`, for one choice of an expert."""
     chosen, expert, is_held = tl.program_id(1), 0, True
-    if choices is not None or not EARLY:
+    if choices is not None:
         wait_for_inputs()
     if choices is not None:
         expert = tl.load(choices + chosen).to(tl.int32)
@@ -155,13 +151,11 @@ def matrix_vector(
         own = tl.program_id(0) * N + tl.arange(0, N)
         rows = tl.minimum(own, outputs - 1)
         x += (chosen // OUTPUTS_PER_ROW).to(tl.int64) * inputs
-        result = biased(_product(x, weight, expert, rows, inputs, KIND, K, EARLY), weight.bias, expert * outputs + rows)
+        result = biased(_product(x, weight, expert, rows, inputs, KIND, K), weight.bias, expert * outputs + rows)
         if GATE_KIND is None:
             result = activate(result, FUNCTION, parameters)
         else:
-            gates = biased(
-                _product(x, gate, expert, rows, inputs, GATE_KIND, K, False), gate.bias, expert * outputs + rows
-            )
+            gates = biased(_product(x, gate, expert, rows, inputs, GATE_KIND, K), gate.bias, expert * outputs + rows)
             result = gated(result, gates, FUNCTION, parameters)
         wait_for_inputs()  # in case there were no inputs
         put(out + chosen.to(tl.int64) * outputs + own, result, own < outputs)

@@ -50,7 +50,7 @@ def pair(low: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
         low, high = narrow(low, DTYPE).to(tl.uint16, bitcast=True), narrow(high, DTYPE).to(tl.uint16, bitcast=True)
         return low.to(tl.int32) | high.to(tl.int32) << 16
     else:
-        PTX: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if DTYPE == tl.bfloat16 else "cvt.rn.f16x2.f32 $0, $2, $1;"
+        PTX: tl.constexpr = "cvt.rn.bf16x2.f32 $0, $2, $1;" if tl.bfloat16 == DTYPE else "cvt.rn.f16x2.f32 $0, $2, $1;"
         return tl.inline_asm_elementwise(PTX, "=r,r,r", [low, high], tl.int32, True, 1)
 
 

@@ -58,7 +58,8 @@ def _in_pairs(
     UNIT: tl.constexpr = 2.0**-6 if tl.bfloat16 == DTYPE else 2.0**-9
     up, offsets, scales = tl.full((), UP, tl.float32), zeros.to(tl.float32) * -UNIT, scales * (1 / UNIT)
     up, offsets, scales = pair(up, up, DTYPE), pair(offsets, offsets, DTYPE), pair(scales, scales, DTYPE)
-    values, nothing = (), tl.zeros((), tl.int32)
+    values: tl.tuple = ()
+    nothing = tl.zeros((), tl.int32)
     for index in tl.static_range(2):
         levels = fma_pairs(permute_bytes(words, 0, 0x4140 + 0x202 * index), up, offsets, DTYPE)
         pairs = fma_pairs(levels, scales, nothing, DTYPE)
@@ -80,7 +81,7 @@ def _one_by_one(
 ) -> tl.tuple:
     """The weights of each of the words' four bytes."""
     UNIT: tl.constexpr = 1.0 if KIND == "fp8" else 2.0**-13
-    values = ()
+    values: tl.tuple = ()
     for byte in tl.static_range(4):
         value = (tiny_level(words, byte, KIND) * 2.0**120 - zeros.to(tl.float32) * UNIT) * (scales * (1 / UNIT)) - mins
         values += (narrow(value * factors[byte] if len(factors) > 0 else value, DTYPE),)
@@ -105,7 +106,8 @@ def load_weights(
         places = start + tl.arange(0, K)[None, :]
         return tl.load(starts + places, places < depth, 0.0).to(DTYPE)
     else:
-        planes, both = fetch_codes(starts, start // 32, depth // 32, KIND, K // 32), ()
+        both: tl.tuple = ()
+        planes = fetch_codes(starts, start // 32, depth // 32, KIND, K // 32)
         zeros = zero_points(weight, fetched, KIND)[:, :, None]
         for half in tl.static_range(2):
             words, factors = unpack(planes, KIND, half), ()
