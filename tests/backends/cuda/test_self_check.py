@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from shardwise.backends.cuda.adapters import Adapters
 from shardwise.backends.cuda.operations import CudaOperations
 from shardwise.backends.cuda.sampler import DeviceSampler
 from shardwise.backends.cuda.self_check import comparison
@@ -17,6 +18,7 @@ from shardwise.engine.model_shard import load_shards
 from shardwise.host import Host
 from shardwise.planning.model_config import ModelConfig
 from shardwise.tensors.dtypes import MODEL_DTYPES
+from support.adapters import trained
 from support.backends import held
 from support.cuda import DEVICE, gpu_of, on_ranks
 from support.gpu_faults import FEW_STEPS
@@ -128,6 +130,20 @@ def test_an_operation_that_is_wrong_for_one_token_fails(family, operation, build
     shard, right = shard_of(saved(tiny(family), tmp_path), dtype="bfloat16"), getattr(CudaOperations, operation)
     monkeypatch.setattr(CudaOperations, operation, wrong)
     assert fault_of(shard, builder).partition(named)[2].endswith("in a step of 1 token.")
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.exhaustive
+def test_adapters_are_checked(dtype, tmp_path, monkeypatch):
+    model = tiny(num_hidden_layers=1, intermediate_size=320)
+    folder = saved(model, tmp_path / "model")
+    trained(model, tmp_path / "a", r=4, target_modules=["embed_tokens", "k_proj", "gate_proj"])
+    trained(model, tmp_path / "b", r=20, target_modules=["q_proj", "v_proj", "up_proj"], use_dora=True)
+    shard = shard_of(folder, dtype=dtype, adapters={name: tmp_path / name for name in "ab"})
+    assert fault_of(shard, "adapted_linear", "adapted_embedding", in_graphs=True) is None
+    for method, named in [("change_rows", "an embedding"), ("change_product", "a product")]:
+        monkeypatch.setattr(Adapters, method, lambda *_: None)
+        assert f"{named} with adapters" in fault_of(shard, f"adapted_{'linear' if 'product' in named else 'embedding'}")
 
 
 def test_a_wrong_sampler_fails(llama_folder, monkeypatch):

@@ -10,7 +10,7 @@ from shardwise.backends.cuda.matrices import CudaMatrix
 from shardwise.backends.cuda.self_check import trials
 from shardwise.backends.cuda.self_check.recording_backend import RecordingBackend
 from shardwise.backends.graph import Graph, Node
-from shardwise.backends.interface import Attention, Forward, Mlp, Projection, base_of
+from shardwise.backends.interface import AdaptedMatrix, Attention, Forward, Mlp, Projection, base_of
 from shardwise.backends.kv_cache import KVCache
 from shardwise.backends.state_cache import StateCache
 from shardwise.backends.worker import MatrixUse
@@ -23,7 +23,10 @@ class Case(NamedTuple):
 
 def cases_of_decoder(forward: Forward) -> Iterator[Case]:
     nodes = Graph(forward).nodes
-    yield from (case for node in nodes if node.width and (case := _case_of(node, nodes)))
+    for node in (each for each in nodes if each.width):
+        if case := _case_of(node, nodes):
+            yield case
+        yield from _adapted_cases(node)
 
 
 def cases_of_matrices(uses: Iterable[MatrixUse]) -> Iterator[Case]:
@@ -82,6 +85,13 @@ def _case_of(node: Node, nodes: Sequence[Node]) -> Case | None:
         case "multiply", (activation,):
             return Case(trials.gating, (activation, widths, in_float32))
     return None
+
+
+def _adapted_cases(node: Node) -> list[Case]:
+    if node.op == "embed" and isinstance(table := node.arguments[0], AdaptedMatrix) and table.outputs:
+        return [Case(trials.adapted_embedding, (table,))]
+    matrices = (node.arguments[0].matrix, node.arguments[0].gate) if node.op == "linear" else ()
+    return [Case(trials.adapted_linear, (each,)) for each in matrices if isinstance(each, AdaptedMatrix)]
 
 
 def _is_float32(node: Node, nodes: Sequence[Node]) -> bool:

@@ -17,8 +17,8 @@ from shardwise.backends.cuda.operations import as_tensor
 from shardwise.backends.cuda.self_check.cases import Case
 from shardwise.backends.cuda.self_check.recording_backend import RecordingBackend
 from shardwise.backends.cuda.self_check.sides import IDS, OnDevice, Twin
-from shardwise.backends.cuda.self_check.trials import Trial
-from shardwise.backends.interface import BLOCK_TOKENS, NO_STATE, Capacity, Chunk, Segment
+from shardwise.backends.cuda.self_check.trials import ADAPTERS, Trial
+from shardwise.backends.interface import BLOCK_TOKENS, NO_STATE, AdaptedMatrix, Capacity, Chunk, Segment
 from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.backends.reference.backend import ReferenceBackend
 from shardwise.backends.sampling import Pick
@@ -46,7 +46,8 @@ class Comparison:
         self._model, self._cases, self._vocab_ranges, self._rank = model, list(cases), vocab_ranges, rank
         self._capacity = capacity = _small(model.model_capacity)
         random = np.random.default_rng(0)
-        self._rounds = [_steps(capacity, random) for _ in set(_ROUNDS)]
+        adapters = ADAPTERS * any(isinstance(each.arguments[0], AdaptedMatrix) for each in self._cases)
+        self._rounds = [_steps(capacity, adapters, random) for _ in set(_ROUNDS)]
         self._vocab_range = vocab_ranges[rank] if vocab_ranges else range(0)
         self._best = random.integers(max(1, len(self._vocab_range)), size=IDS)  # by id, the place of its best logit
         self._tolerance = max(_TOLERANCES[dtype] for dtype in model.dense_dtypes)
@@ -155,7 +156,7 @@ def _small(capacity: Capacity) -> Capacity:
     )
 
 
-def _steps(capacity: Capacity, random: np.random.Generator) -> list[list[Chunk]]:
+def _steps(capacity: Capacity, adapters: int, random: np.random.Generator) -> list[list[Chunk]]:
     """A sequence's blocks lie all over the cache, and its recurrent state is in the slot of its number."""
     tables = random.permutation(capacity.cache_blocks).reshape(capacity.step_outputs, -1).tolist()
     starts, steps = [0] * len(tables), list[list[Chunk]]()
@@ -164,6 +165,7 @@ def _steps(capacity: Capacity, random: np.random.Generator) -> list[list[Chunk]]
         for sequence, count in enumerate(counts):
             tokens, start = random.integers(IDS, size=count).tolist(), starts[sequence]
             segments = (Segment(count, sequence if start else NO_STATE, sequence),) if capacity.state_slots else ()
-            steps[-1].append(Chunk(tokens, start, [tables[sequence]], 1, start + count, sequence, segments=segments))
+            chunk = Chunk(tokens, start, [tables[sequence]], 1, start + count, sequence, segments=segments)
+            steps[-1].append(chunk._replace(adapter=(1 + sequence) % (1 + adapters)))
             starts[sequence] += count
     return steps

@@ -1,7 +1,7 @@
 """The two sides of a trial. Asked for the same things in the same order, they make the same random values."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, is_dataclass, replace
 from typing import Any
 
@@ -10,11 +10,12 @@ import torch
 from torch import Tensor
 
 from shardwise.backends.cuda.self_check.recording_backend import RecordingBackend
-from shardwise.backends.interface import Cache, Matrix, Projection, State
+from shardwise.backends.interface import Cache, LowRank, Matrix, MatrixChange, Mlp, Projection, Routing, State
 from shardwise.tensors.dtypes import Array, convert
 
 IDS = 32  # each token's inputs are the rows that its id picks from a table
 _SAMPLED_RUNS, _RUN_ROWS = 4, 64
+Terms = Sequence[tuple[Array, Array, int]]  # the fields of each LowRank
 
 
 class Side(ABC):
@@ -29,6 +30,14 @@ class Side(ABC):
     @abstractmethod
     def kept_columns(self, rows: Sequence[range]) -> Tensor | None:
         """Of a product with such a matrix, those that are compared."""
+
+    @abstractmethod
+    def change(self, terms: Terms, vectors: Sequence[Array | None], kept: Array) -> MatrixChange:
+        """From the values of its fields. The twin has only the `kept` outputs."""
+
+    @abstractmethod
+    def experts(self, mlps: Sequence[Mlp], routing: Routing) -> Callable[[Any, Tensor, Tensor], Tensor]:
+        """`Operations.experts`, for a list that has the same few many times."""
 
     def whole(self, projection: Projection) -> Projection:
         return self.projection(projection, [range(projection.matrix.outputs)])
@@ -54,8 +63,10 @@ class Side(ABC):
         length = np.sqrt(np.square(values, dtype=np.float64).sum() / max(1, len(values)))
         return self.normal(matrix.inputs, float(np.clip(1 / length, 1 / 256, 16)) if length > 0 else 1, in_float32)
 
-    def random_matrix(self, like: Matrix) -> Matrix:
-        values = self.random.standard_normal((like.outputs, like.inputs), np.float32) / np.float32(like.inputs**0.5)
+    def random_values(self, like: Matrix) -> Array:
+        return self.random.standard_normal((like.outputs, like.inputs), np.float32) / np.float32(like.inputs**0.5)
+
+    def dense(self, values: Array) -> Matrix:
         return self.backend.matrix(values.shape, [convert(convert(values, self.model.model_dtype), self._dtype)], None)
 
     def with_mild_vectors(self, part: Any) -> Any:
@@ -83,6 +94,12 @@ class OnDevice(Side):
     def kept_columns(self, rows: Sequence[range]) -> Tensor:
         return torch.tensor([row for run in rows for row in run], dtype=torch.int64, device=self.device)
 
+    def change(self, terms: Terms, vectors: Sequence[Array | None], kept: Array) -> MatrixChange:
+        return MatrixChange(tuple(LowRank(self.dense(a), self.dense(b), first) for a, b, first in terms), *vectors)
+
+    def experts(self, mlps: Sequence[Mlp], routing: Routing) -> Callable[[Any, Tensor, Tensor], Tensor]:
+        return lambda ops, x, logits: ops.experts(x, logits, mlps, routing)
+
 
 class Twin(Side):
     """The reference backend, in float32 on the CPU."""
@@ -93,6 +110,32 @@ class Twin(Side):
 
     def kept_columns(self, rows: Sequence[range]) -> None:
         return None
+
+    def change(self, terms: Terms, vectors: Sequence[Array | None], kept: Array) -> MatrixChange:
+        own = []
+        for a, b, first in terms:
+            is_changed = (kept >= first) & (kept < first + len(b))
+            own.append(
+                LowRank(self.dense(a), self.dense(b.take(kept - first, 0, mode="clip") * is_changed[:, None]), 0)
+            )
+        return MatrixChange(tuple(own), *(None if each is None else each[kept] for each in vectors))
+
+    def experts(self, mlps: Sequence[Mlp], routing: Routing) -> Callable[[Any, Tensor, Tensor], Tensor]:
+        """The backend might copy each one. So it only routes, to experts that each give a 1 in their own column."""
+        units = np.eye(len(mlps), dtype=np.float32)
+        markers = [Mlp(Projection(self.dense(units[:1])), Projection(self.dense(each[:, None]))) for each in units]
+        held = {id(mlp): mlp for mlp in mlps if mlp.up.matrix.outputs}
+
+        def run(ops: Any, x: Tensor, logits: Tensor) -> Tensor:
+            weights, out = ops.experts(torch.ones_like(logits), logits, markers, routing), torch.zeros_like(x)
+            for mlp in held.values():
+                own = weights[:, [each is mlp for each in mlps]]
+                rows, weight = own.nonzero()[:, 0], own[own != 0][:, None]
+                before, after = (weight, 1) if routing.weighs_inputs else (1, weight)
+                out.index_add_(0, rows, ops.linear(ops.linear(x[rows] * before, mlp.up), mlp.down) * after)
+            return out
+
+        return run
 
 
 def sampled_rows(matrix: Matrix) -> list[range]:

@@ -11,6 +11,7 @@ from torch import Tensor
 from shardwise.backends.cuda.self_check.sides import IDS, Side, sampled_rows
 from shardwise.backends.interface import (
     Activation,
+    AdaptedMatrix,
     Attention,
     Cache,
     Convolution,
@@ -18,6 +19,7 @@ from shardwise.backends.interface import (
     Indexer,
     LatentAttention,
     Matrix,
+    MatrixChange,
     Mlp,
     Norm,
     Projection,
@@ -25,6 +27,7 @@ from shardwise.backends.interface import (
     Routing,
 )
 
+ADAPTERS = 2  # that the steps use, if any trial has adapters
 _WINDOW = 48  # so that the trial's prompts outgrow it
 _LEAST_SELECTED = 256  # all of a trial's tokens, since rounding would decide which of two similar ones is left out
 _CACHE_SLACK = {"int8": 0.05, "fp8": 0.2}  # the two sides may round a cached value to neighbouring codes
@@ -51,6 +54,19 @@ def linear(side: Side, projection: Projection, in_float32: bool) -> Trial:
     return Trial(name, lambda ops, x: ops.linear(x, own), [x], columns=side.kept_columns(rows))
 
 
+def adapted_embedding(side: Side, table: AdaptedMatrix) -> Trial:
+    base = side.matrix(table.base, [range(min(IDS, table.outputs))])
+    own = AdaptedMatrix(base, _random_changes(side, table, [range(table.inputs)]), base.outputs)
+    return Trial("an embedding with adapters", lambda ops: ops.embed(own, 0), [], reads_step=True)
+
+
+def adapted_linear(side: Side, matrix: AdaptedMatrix) -> Trial:
+    rows, x = sampled_rows(matrix), side.inputs_for(matrix.base)
+    base = side.matrix(matrix.base, rows)
+    own = Projection(AdaptedMatrix(base, _random_changes(side, matrix, rows), base.outputs))
+    return Trial("a product with adapters", lambda ops, x: ops.linear(x, own), [x], True, side.kept_columns(rows))
+
+
 def experts(side: Side, mlps: Sequence[Mlp], routing: Routing, has_float32_logits: bool) -> Trial:
     """Two experts of each kind stand for all, in an order with no pattern."""
     kinds: dict[object, list[Mlp]] = {}
@@ -67,7 +83,7 @@ def experts(side: Side, mlps: Sequence[Mlp], routing: Routing, has_float32_logit
     logits = side.table(ranks * 2.0 ** (3 - len(mlps).bit_length()), has_float32_logits)
     held, own = max((mlp.up.matrix for mlp in mlps), key=lambda each: each.outputs), side.with_mild_vectors(routing)
     name = f"the {side.model.format_of(held)} experts"
-    return Trial(name, lambda ops, x, logits: ops.experts(x, logits, by_expert, own), [side.inputs_for(held), logits])
+    return Trial(name, side.experts(by_expert, own), [side.inputs_for(held), logits])
 
 
 def attention(side: Side, layer: Attention, width: int) -> Trial:
@@ -83,8 +99,8 @@ def latent_attention(
     own = replace(
         layer,
         caches=(side.cache(layer.caches[0]), side.cache(layer.caches[1])),
-        absorb=side.random_matrix(layer.absorb),
-        expand=side.random_matrix(layer.expand),
+        absorb=side.dense(side.random_values(layer.absorb)),
+        expand=side.dense(side.random_values(layer.expand)),
         scale=sum(widths[1:]) ** -0.5,
     )
     if indexer:
@@ -158,6 +174,15 @@ def module_experts(side: Side, stack: Sequence[Matrix]) -> Trial:
 def module_embedding(side: Side, table: Matrix) -> Trial:
     own, ids = side.matrix(table, [range(min(IDS, table.outputs))]), torch.arange(IDS, device=side.device)
     return Trial(f"the {side.model.format_of(table)} embedding", lambda _, ids: side.kernels.look_up(ids, own), [ids])
+
+
+def _random_changes(side: Side, matrix: AdaptedMatrix, rows: Sequence[range]) -> tuple[MatrixChange, ...]:
+    """Of the shapes of two of its own, whose values may be too small to matter."""
+    changes, kept = [MatrixChange()], np.concatenate(rows)
+    for like in (sorted(matrix.changes[1:], key=lambda each: -len(each.terms)) * ADAPTERS)[:ADAPTERS]:
+        terms = [(side.random_values(a), side.random_values(b), first) for a, b, first in like.terms]
+        changes.append(side.change(terms, list(map(side.with_mild_vectors, like[1:])), kept))
+    return tuple(changes)
 
 
 def _product(side: Side, matrix: Matrix) -> str:
