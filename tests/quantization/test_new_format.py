@@ -37,9 +37,14 @@ def test_a_format_needs_only_its_traits(monkeypatch, tmp_path):
         np.testing.assert_array_equal(tensor.read(whole(weight.shape)), weight)
         arrangement = tensor.arrange((range(20, 67),))
         shard = QuantizedWeight.of(
-            3, tensor.quant_format, arrangement, tensor.pieces((range(1, 4),), arrangement), "cpu"
+            3,
+            tensor.quant_format,
+            arrangement,
+            tensor.pieces((range(1, 4),), arrangement),
+            torch.device("cpu"),
+            torch.float32,
         )
-        np.testing.assert_array_equal(shard.multiply(torch.eye(47)).T, weight[1:4, 20:67])
+        np.testing.assert_array_equal(shard.multiply(torch.eye(47), torch.float32).T, weight[1:4, 20:67])
 
 
 def test_quantize_takes_every_scheme():

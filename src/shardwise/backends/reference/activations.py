@@ -10,7 +10,9 @@ from shardwise.backends.interface import Activation
 
 
 def _xielu(x: torch.Tensor, alpha_p: float, alpha_n: float, beta: float, eps: float) -> torch.Tensor:
-    positive, negative = functional.softplus(x.new_tensor([alpha_p, alpha_n]))
+    positive, negative = functional.softplus(
+        torch.tensor([alpha_p, alpha_n], dtype=torch.float32, device="cpu")
+    ).tolist()
     curve = torch.where(x > 0, positive * x * x, (beta + negative) * (x.clamp(max=eps).expm1() - x))
     return curve + beta * x
 

@@ -10,11 +10,18 @@ import torch
 from shardwise.backends.interface import Capacity, Chunk, Forward, place_pieces
 from shardwise.backends.model_runner import Logits, ModelRunner
 from shardwise.backends.reference.cache import TorchCache
-from shardwise.backends.reference.operations import TorchMatrix, TorchOperations
+from shardwise.backends.reference.int4 import TiledWeight
+from shardwise.backends.reference.matrices import TorchMatrix
+from shardwise.backends.reference.operations import TorchOperations
 from shardwise.backends.reference.quantized import QuantizedWeight
 from shardwise.backends.reference.recurrent import TorchState
+from shardwise.backends.reference.sampler import TorchSampler
+from shardwise.backends.reference.samples import TorchSamples
+from shardwise.backends.reference.step import Step
 from shardwise.backends.reference.tensor_kernels import ReferenceKernels
+from shardwise.backends.reference.workspace import Workspace
 from shardwise.backends.sampling import Pick
+from shardwise.distributed.collectives.communicator import Communicator, ThroughHost
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.quantization.codes import Blocks, QuantFormat
 from shardwise.quantization.tensors import Arrangement
@@ -23,10 +30,22 @@ from shardwise.tensors.torch_arrays import to_array
 
 
 class ReferenceBackend:
-    def __init__(self, device: str, dtype: str, capacity: Capacity, group: ProcessGroup, threads: int) -> None:
+    def __init__(
+        self,
+        device: str,
+        dtype: str,
+        capacity: Capacity,
+        group: ProcessGroup,
+        threads: int,
+        communicator: Communicator | None = None,
+    ) -> None:
+        """Without a communicator, rows are summed over the group in host memory."""
         torch.set_num_threads(threads)
         self._device, self._dtype = torch.device(device), getattr(torch, dtype)
-        self._capacity, self._group = capacity, group
+        self._capacity, self._workspace = (
+            capacity,
+            Workspace(self._device, self._dtype, communicator or ThroughHost(group)),
+        )
         self._caches: list[TorchCache] = []
         self.weight_bytes = 0
 
@@ -46,16 +65,14 @@ class ReferenceBackend:
         pieces: Iterable[Blocks],
         bias: Array | None,
     ) -> TorchMatrix:
-        return self._held(QuantizedWeight.of(outputs, quant_format, arrangement, pieces, self._device), bias)
+        weight = QuantizedWeight.of(outputs, quant_format, arrangement, pieces, self._device, self._dtype)
+        return self._held(TiledWeight.tiled(weight) if TiledWeight.suits(weight) else weight, bias)
 
     def read_rows(self, matrix: TorchMatrix, rows: range) -> Array:
         return to_array(matrix.weight[rows.start : rows.stop])
 
     def read_blocks(self, matrix: TorchMatrix, rows: range) -> Blocks:
-        weight, chosen = cast(QuantizedWeight, matrix.weight), slice(rows.start, rows.stop)
-        zeros, factors = (None if each is None else to_array(each[chosen]) for each in (weight.zeros, weight.factors))
-        input_scales = None if weight.input_scales is None else to_array(weight.input_scales)
-        return Blocks(to_array(weight.codes[chosen]), to_array(weight.scales[chosen]), zeros, factors, input_scales)
+        return cast(QuantizedWeight, matrix.weight).blocks(slice(rows.start, rows.stop))
 
     def cache(self, kv_heads: int, head_dim: int, dtype: str, vectors: int = 2) -> TorchCache:
         self._caches.append(TorchCache(self._capacity, kv_heads, head_dim, dtype, self._device, vectors))
@@ -68,25 +85,39 @@ class ReferenceBackend:
         self.weight_bytes += weight.nbytes
         return TorchMatrix(weight, None if bias is None else torch.from_numpy(bias).to(self._device))
 
-    def prepare(self, forward: Forward) -> "ReferenceRunner":
-        return ReferenceRunner(forward, self._caches, self._group, self._device, self._capacity)
+    def prepare(self, forward: Forward, vocabulary: int = 0) -> "ReferenceRunner":
+        """It samples if it is told the size of the vocabulary, all of which it must have."""
+        if self._device.type == "cuda":
+            torch.backends.cuda.enable_cudnn_sdp(False)  # it would plan anew for each length of the keys
+        sampler = TorchSampler(self._capacity.step_outputs, vocabulary, self._device) if vocabulary else None
+        return ReferenceRunner(forward, self._caches, self._workspace, self._capacity, sampler)
 
     def for_tensors(self) -> ReferenceKernels:
-        return ReferenceKernels(self, self._dtype, self._group)
+        return ReferenceKernels(self, self._workspace)
 
 
 @dataclass
 class ReferenceRunner(ModelRunner):
     _forward: Forward
     _caches: Sequence[TorchCache]
-    _group: ProcessGroup
-    _device: torch.device
+    _workspace: Workspace
     _capacity: Capacity
+    sampler: TorchSampler | None = None
 
-    def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits:
-        operations = TorchOperations(chunks, capturing, self._group, self._device, self._capacity)
-        with torch.inference_mode():
-            for chunk in chunks:
-                for cache, pair in product(self._caches, chunk.copies):
-                    cache.copy_block(*pair)
-            return Logits(self._forward(operations).cpu().numpy(), operations.captured + operations.shared)
+    @torch.inference_mode()
+    def run(
+        self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()
+    ) -> Logits | TorchSamples:
+        device, sampler = self._workspace.device, self.sampler
+        for pair, cache in product([pair for chunk in chunks for pair in chunk.copies], self._caches):
+            cache.copy_block(*pair)
+        step = Step(chunks, self._capacity, device, sampler.sampled if sampler else None)
+        operations = TorchOperations(self._workspace, step, capturing)
+        logits = self._forward(operations)
+        states = operations.captured + operations.shared
+        if not sampler:
+            return Logits(logits.float().cpu().numpy(), [each.cpu().numpy() for each in states])
+        sampler(logits, picks)
+        sampled = sampler.sampled.to("cpu", non_blocking=logits.is_cuda)
+        done = torch.cuda.current_stream(device).record_event() if logits.is_cuda else None
+        return TorchSamples(logits, states, sampled, done)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from shardwise.backends.interface import BLOCK_TOKENS, Cached, Capacity
 from shardwise.backends.kv_cache import ITEMS, KVCache
+from shardwise.backends.reference.workspace import cast
 from shardwise.tensors.dtypes import Array
 from shardwise.tensors.torch_arrays import to_array
 
@@ -30,20 +31,25 @@ class TorchCache(KVCache):
         """`vectors` is [slots, keys and values, KV heads, head_dim]."""
         place = slots, slice(None), slice(vectors.shape[2])
         if self.scales is not None:
-            self.scales[place] = scales = vectors.abs().amax(-1) / self._largest
+            self.scales[place] = scales = vectors.abs().amax(-1).float() / self._largest
             vectors = vectors * torch.where(scales > 1e-30, 1 / scales, 0)[..., None]
-        rounded = vectors if self._dtype.is_floating_point else vectors.round()
-        self.items[place] = rounded.to(self._dtype).view(self.items.dtype).unflatten(3, self.items.shape[3:])
+            vectors = (vectors if self._dtype.is_floating_point else vectors.round()).to(self._dtype).view(torch.uint8)
+        vectors = cast(vectors, self.items.dtype)
+        self.items[place] = vectors if self.items.dim() == 4 else vectors.unflatten(3, self.items.shape[3:])
 
     def copy_block(self, source: int, target: int) -> None:
         for each in (self.items,) if self.scales is None else (self.items, self.scales):
             blocks = each.unflatten(0, (-1, BLOCK_TOKENS))
             blocks[target] = blocks[source]
 
-    def vectors(self, slots: Tensor, kv_head: int) -> Tensor:
-        """float32 [slots, keys and values, head_dim]."""
-        vectors = self.items[slots, :, kv_head].flatten(2).view(self._dtype).float()
-        return vectors if self.scales is None else vectors * self.scales[slots, :, kv_head, None]
+    def gather(self, slots: Tensor, kv_heads: int, dtype: torch.dtype) -> Tensor:
+        """From slots [chunks, keys] to [keys and values, chunks, KV heads, keys, head_dim]."""
+        flat, items = slots.view(-1), self.items if kv_heads == self.kv_heads else self.items[:, :, :kv_heads]
+        vectors = items.index_select(0, flat).view(*slots.shape, self.vector_count, kv_heads, self.head_dim)
+        if self.scales is not None:
+            scales = self.scales[slots, :, :kv_heads, None]
+            vectors = vectors.view(self._dtype).to(dtype).mul_(scales)
+        return cast(vectors, dtype).permute(2, 0, 3, 1, 4)
 
     def _join_heads(self, count: int) -> None:
         """A head uses the scale of its first part."""

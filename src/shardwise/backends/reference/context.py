@@ -1,43 +1,233 @@
-"""The cached tokens that a chunk may attend to, and which of them each of its own tokens sees."""
+"""The cached tokens that a step's queries attend to, as padded batches of chunks."""
 
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
 import torch
 from torch import Tensor
 
-from shardwise.backends.interface import BLOCK_TOKENS, FREED, Attention, Capacity, Chunk
+from shardwise.backends.cache_spec import blocks_for
+from shardwise.backends.interface import BLOCK_TOKENS, FREED, Capacity, Chunk
+from shardwise.backends.reference.workspace import joined, most_items, upload
+
+_MOST_SLOTS = 1 << 16  # that a batch copies out of the cache, unless one chunk has more
+_NEVER = 1 << 40  # the position of padding
+
+
+class View(NamedTuple):
+    """What decides which tokens a layer's queries see. Layers with equal ones share their contexts."""
+
+    table: int
+    rank: int  # among those of Capacity.spread
+    heads: int
+    window: int | None = None
+    is_window_aligned: bool = False
+    two_way: bool = False
+    outputs_only: bool = False  # the queries are those of the tokens that get logits
+
+    def first_seen(self, position: int) -> int:
+        if not self.window:
+            return 0
+        return position - position % self.window if self.is_window_aligned else max(0, position + 1 - self.window)
+
+
+class _Member(NamedTuple):
+    rows: range  # among the step's queries
+    chunk: Chunk
+    indices: Sequence[int]  # of the entries of its block table that it reads
+
+    @property
+    def end(self) -> int:
+        return self.chunk.start + len(self.chunk.tokens)
 
 
 class Context:
-    """`slots`, `positions` and `keepers` end with those of the chunk's tokens. A slot is in its keeper's cache."""
+    """A batch. Each chunk's queries are padded with its last one, and its keys with ones that no query sees."""
 
-    def __init__(self, chunk: Chunk, table: list[int], capacity: Capacity, device: torch.device) -> None:
-        sparsity = capacity.sparsity
-        own, places = chunk.positions(), torch.arange(chunk.start + len(chunk.tokens), device=device)
-        blocks = torch.tensor(table, device=device)[places // capacity.block_tokens]
-        self._spans = torch.from_numpy(sparsity.spans(own)).to(device) if sparsity else None
-        is_read = blocks != FREED
-        if self._spans is not None:
-            edges = torch.zeros(len(places) + 1, dtype=torch.int64, device=device)
-            edges.index_add_(0, self._spans.flatten(), edges.new_tensor([1, -1]).repeat(self._spans.numel() // 2))
-            is_read &= (edges.cumsum(0)[:-1] > 0) | (places >= chunk.start)
-        self._own, self._ends = places.new_tensor(own), places.new_tensor(chunk.image_ends())
-        self.slots = (blocks * BLOCK_TOKENS + places % BLOCK_TOKENS)[is_read]
-        self.keepers = (places // BLOCK_TOKENS % capacity.spread)[is_read]
-        self.positions = torch.cat([places[: chunk.start], self._own])[is_read]
-        nodes = len(chunk.parents)
-        self._descends = torch.ones(len(own), nodes, dtype=torch.bool, device=device)  # from each token of the tree
-        for node, parent in enumerate(chunk.parents):
-            self._descends[node - nodes] = parent >= 0 and self._descends[parent - nodes]
-            self._descends[node - nodes, node] = True
+    def __init__(self, members: Sequence[_Member], view: View, capacity: Capacity, device: torch.device) -> None:
+        self._members, self._view, self._sparsity, self._device = members, view, capacity.sparsity, device
+        self.rows = np.array(_padded([each.rows for each in members]))  # [chunks, queries]
+        blocks = [[each.chunk.tables[view.table][index] for index in each.indices] for each in members]
+        indices = _padded([each.indices for each in members], _NEVER)
+        tables, within = (
+            upload([_padded(blocks), indices], device)[..., None],
+            torch.arange(BLOCK_TOKENS, device=device),
+        )
+        slots = (tables[0] * BLOCK_TOKENS + within).flatten(1)
+        self._places = (tables[1] * capacity.block_tokens + view.rank * BLOCK_TOKENS + within).flatten(1)
+        self._runs: list[tuple[slice, Tensor]] = []
+        self._bias: Tensor | None = None
+        # Whether it is one chunk, whose tokens each see all those up to themselves.
+        chunk, end = members[0].chunk, members[0].end
+        self.is_causal = len(members) == capacity.spread == 1 and len(blocks[0]) == blocks_for(end, BLOCK_TOKENS)
+        self.is_causal &= not (self._sparsity or chunk.parents or (view.two_way and chunk.images))
+        self.is_causal &= view.first_seen(end - 1) == 0
+        if self.is_causal:
+            self.slots, self._places = slots[:, :end], self._places[:, :end]
+        else:  # an unwritten slot may hold a NaN, which a weight of zero would not cancel
+            is_written = self._places < upload([[each.end] for each in members], device)
+            self.slots, self._places = slots.where(is_written, slots[:, :1]), self._places.where(is_written, _NEVER)
+        self._step = max(1, most_items(device) // (view.heads * self.slots.numel()))
 
-    def seen_by(self, rows: slice, attention: Attention | None = None) -> tuple[Tensor, Tensor]:
-        """Distances and a mask, each [rows, context]."""
-        own, window = self._own[rows, None], attention and attention.window
-        distance = own - self.positions
-        is_seen = self.positions < self._ends[rows, None] if attention and attention.two_way else distance >= 0
-        if attention and window:
-            is_seen &= distance <= own % window if attention.is_window_aligned else distance < window
-        is_seen[:, len(self.positions) - self._descends.shape[1] :] &= self._descends[rows]
+    @property
+    def is_one_run(self) -> bool:
+        return bool(self._step >= self.rows.shape[1])
+
+    def runs(self) -> Iterable[tuple[slice, Tensor]]:
+        """Of queries, each with the mask [chunks, queries, keys] of what they see. Small masks serve every layer."""
+        runs = (slice(start, start + self._step) for start in range(0, self.rows.shape[1], self._step))
+        masks = ((rows, self._seen_by(rows)) for rows in runs)
+        if self.rows.shape[1] * self.slots.numel() > most_items(self._device):
+            return masks
+        self._runs = self._runs or list(masks)
+        return self._runs
+
+    def bias(self, dtype: torch.dtype) -> Tensor:
+        """For one query in each chunk: [chunks, 1, 1, keys], with minus infinity where it does not see."""
+        if self._bias is None:
+            self._bias = torch.where(self._seen_by(slice(1)), 0, -torch.inf).to(dtype)[:, None]
+        return self._bias
+
+    def distances(self, rows: slice) -> Tensor:
+        """[chunks, queries, keys]."""
+        return self._own[:, rows, None] - self._positions[:, None]
+
+    def _seen_by(self, rows: slice) -> Tensor:
+        own, positions, view = self._own[:, rows, None], self._positions[:, None], self._view
+        is_seen = positions < self._image_ends[:, rows, None] if view.two_way else positions <= own
+        if view.window:
+            is_seen &= positions >= (own - own % view.window if view.is_window_aligned else own + 1 - view.window)
+        if self._tree:
+            descends = self._tree.descends[:, rows]
+            is_seen &= descends.gather(2, self._tree.nodes[:, None].expand(-1, descends.shape[1], -1))
         if self._spans is not None:
-            starts, stops = self._spans[rows, :, None].unbind(-1)
-            is_seen &= ((starts <= self.positions) & (self.positions < stops)).any(1) | (distance < 0)
-        return distance, is_seen
+            starts, stops = self._spans[:, rows, :, None].unbind(-1)
+            positions_by_span = positions[:, :, None]
+            is_seen &= ((starts <= positions_by_span) & (positions_by_span < stops)).any(2) | (positions > own)
+        return is_seen
+
+    def _by_query(self, of_tokens: Callable[[Chunk], list[int]]) -> list[list[int]]:
+        return _padded([of_tokens(each.chunk)[-len(each.rows) :] for each in self._members])
+
+    @cached_property
+    def _own(self) -> Tensor:
+        return upload(self._by_query(Chunk.positions), self._device)
+
+    @cached_property
+    def _image_ends(self) -> Tensor:
+        return upload(self._by_query(Chunk.image_ends), self._device)
+
+    @cached_property
+    def _spans(self) -> Tensor | None:
+        if not self._sparsity:
+            return None
+        spans = self._sparsity.spans(np.ravel(self._by_query(Chunk.positions)))
+        return upload(spans.reshape(*self.rows.shape, -1, 2), self._device)
+
+    @cached_property
+    def _positions(self) -> Tensor:
+        """Of the keys. They differ from their places only in a tree."""
+        return self._places - self._tree.lags.gather(1, self._tree.nodes) if self._tree else self._places
+
+    @cached_property
+    def _tree(self) -> "_Tree | None":
+        if not (most := max(len(each.chunk.parents) for each in self._members)):
+            return None
+        lags = np.zeros((len(self._members), 1 + most), np.int64)
+        descends = np.ones((*self.rows.shape, 1 + most), bool)
+        for index, (rows, chunk, _) in enumerate(self._members):
+            count, first = len(chunk.parents), len(chunk.tokens) - len(chunk.parents)
+            lags[index, 1 : 1 + count] = (chunk.start + np.arange(len(chunk.tokens)) - chunk.positions())[first:]
+            by_token = np.zeros((len(chunk.tokens), most), bool)
+            for node, parent in enumerate(chunk.parents):
+                by_token[first + node] = parent >= 0 and by_token[first + parent]
+                by_token[first + node, node] = True
+            descends[index, :, 1:] = by_token[self.rows[index] - rows.stop]
+        before = upload([[each.end - len(each.chunk.parents) - 1] for each in self._members], self._device)
+        nodes = (self._places - before).clamp(0, most)
+        return _Tree(nodes, upload(lags, self._device), upload(descends, self._device, np.bool_))
+
+
+class _Tree(NamedTuple):
+    nodes: Tensor  # [chunks, keys]: from 1 on, or 0 for a key before the tree
+    lags: Tensor  # [chunks, nodes]: a node's place minus its position
+    descends: Tensor  # [chunks, queries, nodes]
+
+
+class Contexts:
+    """All of a step's for one view."""
+
+    def __init__(self, chunks: Sequence[Chunk], view: View, capacity: Capacity, device: torch.device) -> None:
+        batches = _batches(_members(chunks, view, capacity), view, capacity, device)
+        self._contexts = [Context(each, view, capacity, device) for each in batches]
+        padded = np.concatenate([each.rows.ravel() for each in self._contexts])
+        self._rows: tuple[Tensor, Tensor] | None = None  # from the step's to the padded ones, and back
+        if not np.array_equal(padded, np.arange(len(padded))):
+            self._rows = upload(padded, device), upload(np.unique(padded, return_index=True)[1], device)
+
+    def map(self, function: Callable[..., Sequence[Tensor]], *by_query: Tensor) -> Sequence[Tensor]:
+        """`function` takes a context and tensors [chunks, queries, ...], and gives others."""
+        padded = [each.index_select(0, self._rows[0]) for each in by_query] if self._rows else by_query
+        results, stop = [], 0
+        for context in self._contexts:
+            start, stop = stop, stop + context.rows.size
+            own = (each[start:stop].view(*context.rows.shape, *each.shape[1:]) for each in padded)
+            results.append([each.flatten(0, 1) for each in function(context, *own)])
+        outputs = [joined(each, 0) for each in zip(*results, strict=True)]
+        return [each.index_select(0, self._rows[1]) for each in outputs] if self._rows else outputs
+
+
+def new_slots(
+    chunks: Sequence[Chunk], table: int, rank: int, capacity: Capacity, device: torch.device
+) -> tuple[Tensor | slice, Tensor]:
+    """Which of the step's tokens this rank keeps, and in which slots."""
+    size = capacity.block_tokens
+    places = np.array([place for chunk in chunks for place in _places(chunk)])
+    blocks = np.array([chunk.tables[table][place // size] for chunk in chunks for place in _places(chunk)])
+    kept = np.flatnonzero(places % size // BLOCK_TOKENS == rank)
+    slots = upload((blocks * BLOCK_TOKENS + places % BLOCK_TOKENS)[kept], device)
+    return slice(None) if len(kept) == len(places) else upload(kept, device), slots
+
+
+def _places(chunk: Chunk) -> range:
+    return range(chunk.start, chunk.start + len(chunk.tokens))
+
+
+def _members(chunks: Sequence[Chunk], view: View, capacity: Capacity) -> Iterator[_Member]:
+    row, size = 0, capacity.block_tokens
+    for chunk in chunks:
+        if not (count := chunk.outputs if view.outputs_only else len(chunk.tokens)):
+            continue
+        table, stop = chunk.tables[view.table], blocks_for(chunk.start + len(chunk.tokens), size)
+        indices: Sequence[int] = range(view.first_seen(chunk.start) // size, stop)
+        if capacity.sparsity:
+            spans = capacity.sparsity.spans(chunk.positions()).reshape(-1, 2)
+            firsts, stops = ((spans[spans[:, 0] < spans[:, 1]] + [0, size - 1]) // size).T
+            is_spanned = (np.bincount(firsts, minlength=stop + 1) - np.bincount(stops, minlength=stop + 1)).cumsum() > 0
+            indices = [index for index in indices if is_spanned[index] or index >= chunk.start // size]
+        if FREED in table:
+            indices = [index for index in indices if table[index] != FREED]
+        yield _Member(range(row, row + count), chunk, indices)
+        row += count
+
+
+def _batches(members: Iterable[_Member], view: View, capacity: Capacity, device: torch.device) -> list[list[_Member]]:
+    """Of chunks of similar sizes. The limits on memory also keep padding from costing much more than another batch."""
+    batches: list[list[_Member]] = []
+    most_slots, queries, keys = min(_MOST_SLOTS, capacity.cache_blocks * BLOCK_TOKENS), 0, 0
+    for member in sorted(members, key=lambda each: (len(each.rows), len(each.indices)), reverse=True):
+        keys = max(keys, len(member.indices) * BLOCK_TOKENS)
+        slots = (len(batches[-1]) + 1) * keys if batches else most_slots + 1
+        if slots > most_slots or slots * queries * view.heads > most_items(device):
+            batches.append([])
+            queries, keys = len(member.rows), len(member.indices) * BLOCK_TOKENS
+        batches[-1].append(member)
+    return [sorted(each, key=lambda member: member.rows.start) for each in batches]
+
+
+def _padded(rows: Sequence[Sequence[int]], filler: int | None = None) -> list[list[int]]:
+    """By default with each one's last value."""
+    width = max(map(len, rows))
+    return [[*row, *[row[-1] if filler is None else filler] * (width - len(row))] for row in rows]

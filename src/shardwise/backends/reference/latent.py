@@ -1,16 +1,16 @@
 """Latent attention and its indexer. The cuda backend shares the steps before and after its kernels."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from shardwise.backends.interface import Cache, Indexer, LatentAttention, Rotary
+from shardwise.backends.interface import Indexer, LatentAttention
+from shardwise.backends.reference.attention import attend_by_scores, attend_fused
 from shardwise.backends.reference.attention_merge import AllReduce
-from shardwise.backends.reference.context import Context
-
-_MAX_SCORES = 1 << 20  # computed at once
+from shardwise.backends.reference.context import Context, View
+from shardwise.backends.reference.step import Step
 
 
 def by_head(x: Tensor, weight: Tensor, out: Tensor) -> Tensor:
@@ -45,66 +45,63 @@ def among_the_best(scores: Tensor, rank: int, spread: int, all_reduce: AllReduce
 
 @dataclass(frozen=True)
 class LatentOperations:
-    """For one step. A selection has the slots of this rank's cache that each token attends to, among -1s."""
+    """For one step. A selection has the slots of this rank's cache that each token attends to, sorted after any -1s."""
 
-    contexts: Sequence[Sequence[Context]]  # by chunk and table
-    lengths: Sequence[int]  # by chunk
-    spread: int
-    rotate: Callable[[Tensor, Rotary], Tensor]  # [tokens, heads, dim]
+    step: Step
+    dtype: torch.dtype
     all_reduce: AllReduce
 
     def attend(
         self, queries: Tensor, latent: Tensor, key: Tensor, attention: LatentAttention, selection: Tensor | None
     ) -> Tensor:
-        (heads, own), (tokens, width), plain = attention.attending(self.spread), latent.shape, attention.plain_dim
-        self._store(attention, attention.caches[0], latent[:, None])
-        self._store(attention, attention.caches[1], self.rotate(key[:, None], attention.rotary))
-        queries, here = queries.view(tokens, len(own), plain + key.shape[1]), slice(own.start, own.stop)
-        absorbed = latent.new_zeros(tokens, heads, width + key.shape[1])
-        by_head(queries[..., :plain], attention.absorb.weight[:], absorbed[:, here, :width])
-        absorbed[:, here, width:] = self.rotate(queries[..., plain:], attention.rotary)
-        absorbed = self.all_reduce(absorbed) if self.spread > 1 else absorbed
-        mixed, log_masses = latent.new_zeros(tokens, heads, width), latent.new_zeros(self.spread, tokens, heads)
-        for rows, slots, keys, is_seen in self._runs(attention, attention.caches, heads):
-            if selection is not None:
-                is_seen = is_seen & torch.stack([torch.isin(slots, each) for each in selection[rows]])
-            scores = (absorbed[rows] @ keys.T * attention.scale).masked_fill_(~is_seen[:, None], -torch.inf)
-            mixed[rows] = scores.softmax(-1).masked_fill_(~is_seen[:, None], 0) @ keys[:, :width]
-            log_masses[attention.rank, rows] = scores.logsumexp(-1)
-        if self.spread > 1:
-            mixed = merged_latents(mixed, log_masses, attention.rank, self.all_reduce)
+        step, spread, rank = self.step, self.step.capacity.spread, attention.rank
+        (heads, own), (tokens, width), plain = attention.attending(spread), latent.shape, attention.plain_dim
+        for cache, vectors in zip(
+            attention.caches, (latent, step.rotated(key[:, None], attention.rotary)), strict=True
+        ):
+            step.store(cache, attention.table, rank, vectors.view(tokens, 1, 1, -1))
         out = latent.new_empty(tokens, len(own), attention.value_dim)
+        if not heads:
+            return out.flatten(1)
+        queries, here = queries.view(tokens, len(own), plain + key.shape[1]), slice(own.start, own.stop)
+        is_fused = spread == 1 and selection is None
+        dtype = self.dtype if is_fused else torch.float32
+        absorbed = latent.new_zeros(tokens, heads, width + key.shape[1], dtype=dtype)
+        by_head(queries[..., :plain], attention.absorb.weight[:], absorbed[:, here, :width])
+        absorbed[:, here, width:] = step.rotated(queries[..., plain:], attention.rotary)
+        absorbed = self.all_reduce(absorbed) if spread > 1 else absorbed
+
+        def attend(context: Context, queries: Tensor, chosen: Tensor | None = None) -> Sequence[Tensor]:
+            keys = torch.cat([cache.gather(context.slots, 1, dtype)[0] for cache in attention.caches], -1)
+            if is_fused:  # the kernels of some devices need values as wide as the keys
+                return [attend_fused(context, queries, keys, keys, attention.scale)[..., :width]]
+            return attend_by_scores(context, queries, keys, keys[..., :width], attention.scale, selection=chosen)
+
+        by_query = [absorbed[:, None]] if selection is None else [absorbed[:, None], selection]
+        results = step.contexts(View(attention.table, rank, heads)).map(attend, *by_query)
+        mixed = results[0][:, 0]
+        if spread > 1:
+            log_masses = mixed.new_zeros(spread, tokens, heads)
+            log_masses[rank] = results[1][:, 0]
+            mixed = merged_latents(mixed, log_masses, rank, self.all_reduce)
         return by_head(mixed[:, here], attention.expand.weight[:], out).flatten(1)
 
     def select(self, queries: Tensor, key: Tensor, weights: Tensor, indexer: Indexer) -> Tensor:
-        queries = self.rotate(queries.view(*weights.shape, -1), indexer.rotary)
-        self._store(indexer, indexer.cache, self.rotate(key[:, None], indexer.rotary))
-        best = key.new_full((len(key), indexer.chosen), -torch.inf)
-        selection = torch.full_like(best, -1, dtype=torch.int64)
-        for rows, slots, keys, is_seen in self._runs(indexer, [indexer.cache], weights.shape[1]):
-            scores = (weights[rows, None] @ (queries[rows] @ keys.T).relu())[:, 0].masked_fill_(~is_seen, -torch.inf)
-            scores, places = (each[:, : indexer.chosen] for each in scores.sort(descending=True, stable=True))
-            best[rows, : places.shape[1]], selection[rows, : places.shape[1]] = scores, slots[places]
-        return selection.where(among_the_best(best, indexer.rank, self.spread, self.all_reduce), -1)
+        step, rank, count = self.step, indexer.rank, indexer.chosen
+        step.store(indexer.cache, indexer.table, rank, step.rotated(key[:, None], indexer.rotary)[:, None])
 
-    def _store(self, layer: LatentAttention | Indexer, cache: Cache, vectors: Tensor) -> None:
-        for by_table, own in zip(self.contexts, vectors.split(list(self.lengths)), strict=True):
-            context = by_table[layer.table]
-            is_kept = context.keepers[-len(own) :] == layer.rank
-            cache.store(context.slots[-len(own) :][is_kept], own[is_kept, None])
+        def best_of(context: Context, queries: Tensor, weights: Tensor) -> Sequence[Tensor]:
+            keys = indexer.cache.gather(context.slots, 1, torch.float32)[0, :, 0]
+            best = keys.new_full((*context.rows.shape, count), -torch.inf)
+            slots = torch.full_like(best, -1, dtype=torch.int64)
+            for rows, is_seen in context.runs():
+                products = (queries[:, rows].flatten(1, 2) @ keys.mT).unflatten(1, (-1, queries.shape[2]))
+                scores = (weights[:, rows, None] @ products.relu())[:, :, 0].masked_fill_(~is_seen, -torch.inf)
+                scores, places = (each[..., :count] for each in scores.sort(descending=True, stable=True))
+                best[:, rows, : places.shape[2]] = scores
+                slots[:, rows, : places.shape[2]] = context.slots[:, None].expand_as(is_seen).gather(2, places)
+            return best, slots
 
-    def _runs(
-        self, layer: LatentAttention | Indexer, caches: Sequence[Cache], heads: int
-    ) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
-        """Of the step's tokens. Each has the slots that this rank keeps for them, those keys, and who sees which."""
-        first = 0
-        for by_table, length in zip(self.contexts, self.lengths, strict=True):
-            context = by_table[layer.table]
-            is_kept = context.keepers == layer.rank
-            slots, step = context.slots[is_kept], max(1, _MAX_SCORES // max(1, heads * len(context.slots)))
-            keys = torch.cat([cache.vectors(slots, 0)[:, 0] for cache in caches], 1)
-            for start in range(0, length, step):
-                stop = min(start + step, length)
-                _, is_seen = context.seen_by(slice(start, stop))
-                yield slice(first + start, first + stop), slots, keys, is_seen[:, is_kept]
-            first += length
+        queries = step.rotated(queries.view(*weights.shape, -1), indexer.rotary)
+        best, slots = step.contexts(View(indexer.table, rank, weights.shape[1])).map(best_of, queries, weights.float())
+        return slots.where(among_the_best(best, rank, step.capacity.spread, self.all_reduce), -1).sort().values

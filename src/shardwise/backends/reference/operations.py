@@ -1,21 +1,22 @@
-"""One step's operations, run as they are called. Activations are float32; products use the weights' dtype."""
+"""One step's operations, run as they are called. None waits for the device, unless it has to reach another rank.
+
+Products and attention give rows in the model's dtype. Norms and sums give float32, so the residual stream has that.
+"""
 
 from collections.abc import Sequence
-from itertools import accumulate, pairwise
+from functools import partial
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from shardwise.backends.head_shares import share_of
 from shardwise.backends.interface import (
     Activation,
     AdaptedMatrix,
     Attention,
-    Capacity,
-    Chunk,
     Convolution,
     GroupNorm,
     Indexer,
@@ -24,260 +25,195 @@ from shardwise.backends.interface import (
     Norm,
     Projection,
     Recurrence,
-    Rotary,
     Routing,
     base_of,
 )
 from shardwise.backends.reference.activations import FUNCTIONS, activated
-from shardwise.backends.reference.adapters import apply_changes, rows_by_adapter
+from shardwise.backends.reference.adapters import apply_changes
+from shardwise.backends.reference.attention import attend_by_scores, attend_fused
 from shardwise.backends.reference.attention_merge import all_heads, merged
-from shardwise.backends.reference.context import Context
+from shardwise.backends.reference.context import Context, View
+from shardwise.backends.reference.experts import Experts
 from shardwise.backends.reference.latent import LatentOperations
-from shardwise.backends.reference.quantized import QuantizedWeight
+from shardwise.backends.reference.matrices import TorchMatrix
 from shardwise.backends.reference.recurrence import recur
 from shardwise.backends.reference.recurrent import convolve
 from shardwise.backends.reference.routing import route
-from shardwise.distributed.collectives.process_group import ProcessGroup
-from shardwise.tensors.dtypes import Array
-
-_MAX_SCORES = 1 << 20  # computed at once, so that a long context needs little working memory
-
-
-class TorchMatrix(NamedTuple):
-    weight: Tensor | QuantizedWeight
-    bias: Tensor | None
-
-    @property
-    def outputs(self) -> int:
-        return len(self.weight)
-
-    def __call__(self, x: Tensor, in_float32: bool = False) -> Tensor:
-        if isinstance(self.weight, Tensor):
-            weight = self.weight.float() if in_float32 else self.weight
-            product = functional.linear(x.to(weight.dtype), weight).float()
-        else:
-            product = self.weight.multiply(x)
-        return product if self.bias is None else product + self.bias
+from shardwise.backends.reference.step import Step
+from shardwise.backends.reference.workspace import Workspace, cast, upload
 
 
 class TorchOperations:
-    def __init__(
-        self, chunks: Sequence[Chunk], capturing: bool, group: ProcessGroup, device: torch.device, capacity: Capacity
-    ) -> None:
-        self._chunks, self._capturing, self._group = chunks, capturing, group
-        self._spread = capacity.spread
-        self.captured: list[Array] = []
-        self.shared: list[Array] = []
-        self._ids = torch.tensor([token for chunk in chunks for token in chunk.tokens], device=device)
-        self._lengths = [len(chunk.tokens) for chunk in chunks]
-        self._contexts = [[Context(chunk, table, capacity, device) for table in chunk.tables] for chunk in chunks]
-        self._positions = torch.tensor([each for chunk in chunks for each in chunk.positions()], device=device)
-        wanted = [left <= chunk.outputs for chunk in chunks for left in range(len(chunk.tokens), 0, -1)]
-        self._wanted = torch.tensor(wanted, device=device)
-        self._sequence_lengths = torch.tensor([chunk.length for chunk in chunks for _ in chunk.tokens], device=device)
+    def __init__(self, workspace: Workspace, step: Step, capturing: bool) -> None:
+        self._workspace, self._step, self._capturing, self._dtype = workspace, step, capturing, workspace.dtype
+        self._latent = LatentOperations(step, workspace.dtype, self.reduce)
+        self.captured: list[Tensor] = []
+        self.shared: list[Tensor] = []
 
     def token_ids(self) -> Tensor:
-        return self._ids.clone()
+        return self._step.ids.clone()
 
     def positions(self) -> Tensor:
-        return self._positions.clone()
+        return self._step.positions.clone()
 
     def embed(
         self, table: TorchMatrix | AdaptedMatrix, first: int, by_position: bool = False, scale: float = 1.0
     ) -> Tensor:
-        rows = (self._positions if by_position else self._ids) - first
-
-        def look_up(matrix: TorchMatrix, rows: Tensor) -> Tensor:
-            held = (rows >= 0) & (rows < len(matrix.weight))
-            out = torch.zeros(len(rows), matrix.weight.shape[1], device=rows.device)
-            out[held] = matrix.weight[rows[held]].float()
-            return out
-
-        out = look_up(base_of(table), rows)
+        rows = (self._step.positions if by_position else self._step.ids) - first
+        out: Tensor = base_of(table).look_up(rows)
         if isinstance(table, AdaptedMatrix):
-            by_adapter = rows_by_adapter(self._chunks, False, rows.device)
-            apply_changes(out, rows, table.changes, by_adapter, lambda term, own: term.b(look_up(term.a, own)))
-        return out * scale
+            by_adapter = self._step.adapter_rows[False]
+            apply_changes(out, rows, table.changes, by_adapter, lambda term, own: term.b(term.a.look_up(own)))
+        return out if scale == 1 else out * scale
 
     def given(self, width: int) -> Tensor:
-        rows = [np.zeros((len(c.tokens), width), np.float32) if c.vectors is None else c.vectors for c in self._chunks]
-        return torch.from_numpy(np.concatenate(rows)).to(self._ids.device)
+        chunks, device = self._step.chunks, self._step.device
+        if all(chunk.vectors is None for chunk in chunks):
+            return torch.zeros(len(self._step.ids), width, dtype=torch.float32, device=device)
+        rows = [np.zeros((len(c.tokens), width), np.float32) if c.vectors is None else c.vectors for c in chunks]
+        return upload(np.concatenate(rows), device, np.float32)
 
     def linear(self, x: Tensor, projection: Projection) -> Tensor:
-        out = self._product(x, projection.matrix, projection.gives_float32)
-        gate = None if projection.gate is None else self._product(x, projection.gate)
-        return activated(out, gate, projection.activation)
+        if projection.gate is None:
+            return activated(self._product(x, projection.matrix, projection.gives_float32), None, projection.activation)
+        x = cast(x, self._dtype)
+        return activated(self._product(x, projection.matrix), self._product(x, projection.gate), projection.activation)
 
     def _product(self, x: Tensor, matrix: TorchMatrix | AdaptedMatrix, in_float32: bool = False) -> Tensor:
         out: Tensor = base_of(matrix)(x, in_float32)
         if isinstance(matrix, AdaptedMatrix):
-            by_adapter = rows_by_adapter(self._chunks, len(x) < len(self._ids), x.device)
+            by_adapter = self._step.adapter_rows[len(x) < len(self._step.ids)]
             apply_changes(out, x, matrix.changes, by_adapter, lambda term, own: term.b(term.a(own)))
         return out
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Sequence[Mlp], routing: Routing) -> Tensor:
-        choices, weights = route(router_logits, routing)
-        out = torch.zeros_like(x)
-        for index in choices.unique().tolist():
-            if not (expert := experts[index]).up.matrix.outputs:
-                continue
-            rows, places = torch.where(choices == index)
-            weight = weights[rows, places, None]
-            inner = self.linear(x[rows] * weight if routing.weighs_inputs else x[rows], expert.up)
-            out[rows] += self.linear(inner, expert.down) * (1 if routing.weighs_inputs else weight)
-        return out
+        held = self._workspace.once(partial(Experts, device=x.device), experts)
+        return held(cast(x, self._dtype), *route(router_logits, routing, self._workspace), routing.weighs_inputs)
 
     def attend(self, qkv: Tensor, attention: Attention) -> Tensor:
-        share = share_of(attention, self._spread)
-        if not len(qkv):  # so it has only queries, which are as wide as their results
+        spread = self._step.capacity.spread
+        share = share_of(attention, spread)
+        if not qkv.shape[0]:  # so it has only queries, which are as wide as their results
             return qkv
         if not share:
-            return self._attend_kept(qkv, attention, None, None)
-        log_masses = qkv.new_zeros(self._spread, len(qkv), attention.group_starts[-1])
-        whole = all_heads(qkv, attention, share, self.reduce)
-        mixed = self._attend_kept(whole, attention, share.rank, log_masses[share.rank])
-        sinks = qkv.new_tensor(attention.sinks) if attention.sinks else None
+            return self._attend_kept(qkv, attention, None)[0] if attention.group_starts[-1] else qkv
+        whole = cast(all_heads(qkv, attention, share, self.reduce), qkv.dtype)
+        mixed, own_masses = self._attend_kept(whole, attention, share.rank)
+        log_masses = own_masses.new_zeros(spread, *own_masses.shape)
+        log_masses[share.rank] = own_masses
+        sinks = self._workspace.floats(attention.sinks) if attention.sinks else None
         return merged(mixed, log_masses, sinks, attention, share, self.reduce)
 
-    def _attend_kept(self, qkv: Tensor, attention: Attention, rank: int | None, log_masses: Tensor | None) -> Tensor:
-        """With a rank, only to the slots that it keeps. It then fills `log_masses`, as `merged` takes them."""
+    def _attend_kept(self, qkv: Tensor, attention: Attention, rank: int | None) -> Sequence[Tensor]:
+        """With a rank, only to the slots that it keeps. It then also gives its log masses, as `merged` takes them."""
+        step, floats, heads = self._step, self._workspace.floats, attention.group_starts[-1]
+        layout = self._workspace.once(partial(_HeadLayout.of, device=step.device), attention)
+        queries = self._rotate_and_store(qkv.view(qkv.shape[0], -1, attention.head_dim), attention, rank or 0)
+        slopes = floats(attention.slopes) if any(attention.slopes) else None
+        is_fused = rank is None and slopes is None and not attention.soft_cap and not attention.sinks
+        dtype = self._dtype if is_fused else torch.float32
 
-        def kept(keepers: Tensor) -> Tensor | slice:
-            return slice(None) if rank is None else keepers == rank
+        def attend(context: Context, queries: Tensor) -> Sequence[Tensor]:
+            vectors = attention.cache.gather(context.slots, len(attention.group_starts) - 1, dtype)
+            keys, values = (vectors if layout.kv_heads is None else vectors.index_select(2, layout.kv_heads)).unbind()
+            if is_fused:
+                return [attend_fused(context, queries, keys, values, attention.scale)]
+            return attend_by_scores(context, queries, keys, values, attention.scale, attention.soft_cap, slopes)
 
-        groups = [stop - start for start, stop in pairwise(attention.group_starts)]
-        if not groups:
-            return qkv
-        heads = qkv.view(len(qkv), -1, attention.head_dim)
-        queries, keys, values = heads.split([sum(groups), *[attention.new_kv_heads] * 2], dim=1)
-        has_all = len(qkv) == len(self._ids)
-        tokens = slice(None) if has_all else self._wanted
-        queries = self._rotate(queries, attention.query_norm, attention.rotary, tokens)
-        if scaling := attention.query_scaling:
-            periods = (self._positions[tokens, None, None] + scaling.offset) // scaling.period
-            queries *= 1 + scaling.factor * periods.log1p()
-        contexts = [by_table[attention.table] for by_table in self._contexts]
+        limits = attention.window, attention.is_window_aligned, attention.two_way
+        view = View(attention.table, rank or 0, heads, *limits, outputs_only=qkv.shape[0] < step.ids.shape[0])
+        results = step.contexts(view).map(attend, cast(queries, dtype).unflatten(1, (-1, layout.group)))
+        if rank is None and attention.sinks:
+            kept = (results[1] - floats(attention.sinks).view(-1, layout.group)).sigmoid()
+            results = [results[0] * kept[..., None]]
+        return [each.flatten(1) for each in results]
+
+    def _rotate_and_store(self, heads: Tensor, attention: Attention, rank: int) -> Tensor:
+        """In place. Gives the queries."""
+        step, count, kv_heads = self._step, attention.group_starts[-1], attention.new_kv_heads
+        parts = heads.split_with_sizes([count, kv_heads, kv_heads], 1)
+        for part, norm in zip(parts, (attention.query_norm, attention.key_norm, attention.value_norm), strict=True):
+            if norm and part.shape[1]:
+                part.copy_(self.norm(part, norm))
+        if attention.rotary.frequencies:
+            both = heads[:, : count + kv_heads]
+            step.rotated(both, attention.rotary, out=both)
         if attention.stores:
-            keys = self._rotate(keys, attention.key_norm, attention.rotary, tokens)
-            values = self.norm(values, attention.value_norm) if attention.value_norm else values
-            ends = list(zip(contexts, self._lengths, strict=True))
-            slots, stored = (
-                torch.cat([c.slots[-n:] for c, n in ends]),
-                kept(torch.cat([c.keepers[-n:] for c, n in ends])),
-            )
-            attention.cache.store(slots[stored], torch.stack([keys, values], dim=1)[stored])
-        slopes, sinks, out = (
-            qkv.new_tensor(attention.slopes),
-            qkv.new_tensor(attention.sinks),
-            torch.empty_like(queries),
-        )
-        counts = self._lengths if has_all else [chunk.outputs for chunk in self._chunks]
-        for context, length, (begin, end) in zip(
-            contexts, self._lengths, pairwise([0, *accumulate(counts)]), strict=True
-        ):
-            query, mixed, read = queries[begin:end], out[begin:end], kept(context.keepers)
-            for kv_head, (first, last) in enumerate(pairwise(attention.group_starts)):
-                key, value = attention.cache.vectors(context.slots[read], kv_head).unbind(1)  # [context, dim]
-                step = max(1, _MAX_SCORES // ((last - first) * len(context.slots)))
-                for rows in (slice(start, start + step) for start in range(0, len(query), step)):
-                    own = slice(length - len(query) + rows.start, length - len(query) + rows.stop)
-                    distance, is_seen = (each[:, None, read] for each in context.seen_by(own, attention))
-                    scores = query[rows, first:last] @ key.T * attention.scale
-                    if attention.soft_cap:
-                        scores = FUNCTIONS["soft_cap"](scores, attention.soft_cap)
-                    scores -= slopes[first:last, None] * distance
-                    mixed[rows, first:last] = scores.masked_fill_(~is_seen, -torch.inf).softmax(-1) @ value
-                    if log_masses is not None:
-                        log_masses[begin:end][rows, first:last] = scores.logsumexp(-1)
-                        mixed[rows, first:last].masked_fill_(~is_seen.any(-1, keepdim=True), 0)
-                    elif attention.sinks:
-                        mixed[rows, first:last] *= (scores.logsumexp(-1) - sinks[first:last]).sigmoid()[..., None]
-        return out.flatten(1)
-
-    def _rotate(self, heads: Tensor, norm: Norm | None, rotary: Rotary, tokens: Tensor | slice) -> Tensor:
-        heads = heads.clone() if norm is None else self.norm(heads, norm)
-        pairs, frequencies = len(rotary.frequencies), heads.new_tensor(rotary.frequencies)
-        if rotary.long_frequencies:
-            is_long = self._sequence_lengths[tokens, None, None] > rotary.short_length
-            frequencies = torch.where(is_long, heads.new_tensor(rotary.long_frequencies), frequencies)
-        positions = self._positions[:, None]
-        if rotary.axes:
-            coordinates = np.concatenate([chunk.all_coordinates() for chunk in self._chunks])
-            positions = torch.from_numpy(coordinates[:, rotary.axes]).to(heads.device)
-        angles = positions[tokens, None].float() * frequencies
-        cos, sin = angles.cos() * rotary.scale, angles.sin() * rotary.scale
-        if rotary.interleaved:
-            first, second = heads[..., : 2 * pairs : 2], heads[..., 1 : 2 * pairs : 2]
-        else:
-            first, second = heads[..., :pairs], heads[..., pairs : 2 * pairs]
-        first[:], second[:] = first * cos - second * sin, second * cos + first * sin
-        return heads
+            step.store(attention.cache, attention.table, rank, heads[:, count:].unflatten(1, (2, kv_heads)))
+        if not (scaling := attention.query_scaling):
+            return parts[0]
+        positions = step.positions if len(heads) == len(step.ids) else step.positions[step.wanted]
+        return parts[0] * (1 + scaling.factor * ((positions[:, None, None] + scaling.offset) // scaling.period).log1p())
 
     def convolve(self, x: Tensor, convolution: Convolution) -> Tensor:
-        return convolve(self._chunks, x, convolution)
+        return convolve(self._step.segments, x.float(), convolution, self._workspace)
 
     def attend_latent(
         self, queries: Tensor, latent: Tensor, key: Tensor, attention: LatentAttention, selection: Tensor | None = None
     ) -> Tensor:
-        return self._latent().attend(queries, latent, key, attention, selection)
+        return self._latent.attend(queries, latent, key, attention, selection)
 
     def select(self, queries: Tensor, key: Tensor, weights: Tensor, indexer: Indexer) -> Tensor:
-        return self._latent().select(queries, key, weights, indexer)
-
-    def _latent(self) -> LatentOperations:
-        def rotate(heads: Tensor, rotary: Rotary) -> Tensor:
-            return self._rotate(heads, None, rotary, slice(None))
-
-        return LatentOperations(self._contexts, self._lengths, self._spread, rotate, self.reduce)
+        return self._latent.select(queries, key, weights, indexer)
 
     def recur(self, qkv: Tensor, steps: Tensor, recurrence: Recurrence) -> Tensor:
-        return recur(self._chunks, qkv, steps, recurrence)
+        return recur(self._step.segments, qkv.float(), steps.float(), recurrence, self._workspace)
 
     def norm(self, x: Tensor, norm: Norm) -> Tensor:
+        x, floats = cast(x, torch.float32), self._workspace.floats
         if norm.centered:
             x = x - x.mean(-1, keepdim=True)
-        x = x * torch.rsqrt(x.square().mean(-1, keepdim=True) + norm.epsilon)
-        if norm.weight is not None:
-            x = x * torch.as_tensor(norm.weight, device=x.device)
-        return x if norm.bias is None else x + torch.as_tensor(norm.bias, device=x.device)
+        x = torch.rms_norm(x, x.shape[-1:], None if norm.weight is None else floats(norm.weight), norm.epsilon)
+        return x if norm.bias is None else x + floats(norm.bias)
 
     def group_norm(self, x: Tensor, norm: GroupNorm) -> Tensor:
         if not norm.groups:
             return x
-        sums = torch.stack([self.columns(x, group.counted).square().sum(-1) for group in norm.groups], -1)
-        sums, out = self.reduce(sums) if norm.is_split else sums, x.clone()
+        out = x.to(torch.float32, copy=True)
+        sums = torch.stack([out[:, g.counted.start : g.counted.stop].square().sum(-1) for g in norm.groups], -1)
+        sums = self.reduce(sums) if norm.is_split else sums
         for group, total in zip(norm.groups, sums.split(1, -1), strict=True):
             out[:, group.columns.start : group.columns.stop] *= torch.rsqrt(total / group.size + norm.epsilon)
-        out[:, : len(norm.weight)] *= torch.as_tensor(norm.weight, device=x.device)
+        out[:, : len(norm.weight)] *= self._workspace.floats(norm.weight)
         return out
 
     def add(self, a: Tensor, b: Tensor) -> Tensor:
-        return a + b
+        return cast(a, torch.float32) + b
 
     def scale(self, x: Tensor, factor: float) -> Tensor:
-        return x * factor
+        return cast(x, torch.float32) * factor
 
     def multiply(self, x: Tensor, gate: Tensor, activation: Activation | None = None) -> Tensor:
         return x * (FUNCTIONS[activation.function](gate, *activation.parameters) if activation else gate)
 
     def columns(self, x: Tensor, kept: range) -> Tensor:
-        return x[:, kept.start : kept.stop].clone()
+        return x[:, kept.start : kept.stop].clone(memory_format=torch.contiguous_format)
 
     def join(self, a: Tensor, b: Tensor) -> Tensor:
         return torch.cat([a, b], -1)
 
     def reduce(self, partial: Tensor) -> Tensor:
-        on_host = partial.cpu().contiguous()
-        self._group.all_reduce(on_host.view(-1).numpy())
-        return on_host.to(partial.device)
+        return self._workspace.communicator.all_reduce(cast(partial, torch.float32).contiguous())
 
     def keep_outputs(self, x: Tensor) -> Tensor:
-        return x[self._wanted]
+        return x.index_select(0, self._step.wanted)
 
     def capture(self, x: Tensor) -> None:
         if self._capturing:
-            outputs = self.keep_outputs(x) if len(x) == len(self._ids) else x
-            self.captured.append(outputs.cpu().numpy().copy())
+            outputs = self.keep_outputs(x) if len(x) == len(self._step.ids) else x
+            self.captured.append(outputs.to(torch.float32, copy=True))
 
     def share(self, x: Tensor) -> None:
-        self.shared.append(x.cpu().numpy().copy())
+        self.shared.append(x.to(torch.float32, copy=True))
+
+
+class _HeadLayout(NamedTuple):
+    group: int  # query heads for each KV head
+    kv_heads: Tensor | None  # where the ranks cut a group, each query head gets its own copy of its KV head
+
+    @staticmethod
+    def of(attention: Attention, device: torch.device) -> "_HeadLayout":
+        groups = [stop - start for start, stop in pairwise(attention.group_starts)]
+        if len(set(groups)) == 1:
+            return _HeadLayout(groups[0], None)
+        return _HeadLayout(1, upload(np.arange(len(groups)).repeat(groups), device))

@@ -2,14 +2,18 @@
 
 from collections.abc import Sequence
 
-from shardwise.backends.platform import Platform, kinds_of
+from shardwise.backends.platform import Platform, StepLimits, kinds_of
 
 
 class ReferencePlatform(Platform):
     name = "reference"
     worker = "shardwise.backends.reference.worker.ReferenceWorker"
     device_kinds = ("mps",)
-    mixes_adapters = True
+    mixes_adapters = runs_experts_at_once = True
 
     def runs_on(self, devices: Sequence[str]) -> bool:
         return kinds_of(devices) <= {"cpu", "mps", "cuda", "xpu"}
+
+    def step_limits(self, devices: Sequence[str]) -> StepLimits:
+        """On a GPU, a shorter step would take no less time, since Python issues each of its operations."""
+        return StepLimits(2048, 256) if kinds_of(devices) == {"cuda"} else super().step_limits(devices)

@@ -2,17 +2,17 @@
 
 import math
 
-import torch
 from torch import Tensor
 
 from shardwise.backends.interface import Routing
+from shardwise.backends.reference.workspace import Workspace
 
 
-def route(router_logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+def route(router_logits: Tensor, routing: Routing, workspace: Workspace) -> tuple[Tensor, Tensor]:
     """The experts and their weights, each [tokens, chosen]. Equal logits give equal choices on any device."""
-    logits = router_logits.cpu()
-    scores = logits.double().sigmoid().float() if routing.scores == "sigmoid" else logits.softmax(-1)
-    keys = logits if routing.correction_bias is None else scores + torch.tensor(routing.correction_bias)
+    logits = router_logits.float()
+    scores = _sigmoid(logits) if routing.scores == "sigmoid" else logits.softmax(-1)
+    keys = logits if routing.correction_bias is None else scores + workspace.floats(routing.correction_bias)
     if routing.chosen_groups < routing.groups:
         by_group = keys.unflatten(-1, (routing.groups, -1))
         left_out = _ranked(by_group.topk(2).values.sum(-1))[:, routing.chosen_groups :]
@@ -21,10 +21,16 @@ def route(router_logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     weights = scores.gather(-1, choices)
     if routing.renormalize:
         weights /= weights.sum(-1, keepdim=True) + routing.epsilon
-    weights *= routing.scale
+    if routing.scale != 1:
+        weights *= routing.scale
     if routing.expert_scales is not None:
-        weights *= torch.tensor(routing.expert_scales)[choices]
-    return choices.to(router_logits.device), weights.to(router_logits.device)
+        weights *= workspace.floats(routing.expert_scales)[choices]
+    return choices, weights
+
+
+def _sigmoid(logits: Tensor) -> Tensor:
+    """Through float64, which hides how devices differ in the last bit. Apple's GPUs lack it."""
+    return (logits.cpu() if logits.is_mps else logits).double().sigmoid().float().to(logits.device)
 
 
 def _ranked(keys: Tensor) -> Tensor:

@@ -1,37 +1,33 @@
 """Plain PyTorch under a model's own code."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
 from shardwise.backends.interface import Backend
-from shardwise.backends.reference.operations import TorchMatrix
-from shardwise.distributed.collectives.process_group import ProcessGroup
-from shardwise.distributed.collectives.tensors import all_reduce
+from shardwise.backends.reference.matrices import Groups, Stack, TorchMatrix
+from shardwise.backends.reference.workspace import Workspace, cast
 
 
-@dataclass
 class ReferenceKernels:
-    backend: Backend
-    activation_dtype: torch.dtype
-    _group: ProcessGroup
+    def __init__(self, backend: Backend, workspace: Workspace) -> None:
+        self.backend, self.activation_dtype, self._workspace = backend, workspace.dtype, workspace
 
     def multiply(self, x: Tensor, matrix: TorchMatrix, bias: Tensor | None = None) -> Tensor:
-        return matrix._replace(bias=bias)(x).to(x.dtype)
+        if isinstance(matrix.weight, Tensor):
+            return cast(TorchMatrix(matrix.weight, bias)(x), x.dtype)
+        product = matrix.weight.multiply(x, x.dtype)  # a module may keep some layers in another dtype
+        return product if bias is None else product.add_(bias)
 
     def multiply_chosen(self, x: Tensor, stack: Sequence[TorchMatrix], choices: Tensor) -> Tensor:
-        out = x.new_zeros(len(x), stack[0].outputs)
-        for choice in choices.unique().tolist():
-            out[choices == choice] = self.multiply(x[choices == choice], stack[choice])
-        return out
+        if len(stack) == 1:
+            return self.multiply(x, stack[0])
+        groups = Groups(choices.clamp(min=0), len(stack))
+        product = self._workspace.once(Stack, stack)(x.index_select(0, groups.order), groups)
+        return groups.unsorted(cast(product, x.dtype))
 
     def look_up(self, ids: Tensor, table: TorchMatrix) -> Tensor:
-        is_held = (ids >= 0) & (ids < table.outputs)
-        out = torch.zeros(len(ids), table.weight.shape[1], dtype=self.activation_dtype, device=ids.device)
-        out[is_held] = table.weight[ids[is_held]].to(out.dtype)
-        return out
+        return table.look_up(ids).to(self.activation_dtype)
 
     def all_reduce(self, partial: Tensor) -> Tensor:
-        return all_reduce(self._group, partial)
+        return self._workspace.communicator.all_reduce(partial)
