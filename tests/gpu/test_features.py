@@ -30,11 +30,16 @@ BATCHES = [([LONG * 2], 24), ([[9], PROMPT[4:7], LONG[1:]], 10), ([PROMPT[first:
 WIDE = {"hidden_size": 256, "intermediate_size": 512}
 
 
-@contextmanager
-def opened(path, ranks=1, **options):
-    with sw.LLM(path, devices=["cuda:0"] * ranks, kv_cache_tokens=4096, max_context=256, **options) as llm:
-        assert engine_of(llm).info.backend == "cuda"
-        yield llm
+@pytest.fixture(params=["cuda", "reference"])
+def opened(request):
+    @contextmanager
+    def open_llm(path, ranks=1, **options):
+        options |= {"backend": "reference"} if request.param == "reference" else {}
+        with sw.LLM(path, devices=["cuda:0"] * ranks, kv_cache_tokens=4096, max_context=256, **options) as llm:
+            assert engine_of(llm).info.backend == request.param
+            yield llm
+
+    return open_llm
 
 
 def with_parameters_in(dtype, model):
@@ -85,7 +90,7 @@ LAYERS = {
 
 @pytest.mark.parametrize("kind", LAYERS)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_layers(kind, dtype, tmp_path):
+def test_layers(kind, dtype, tmp_path, opened):
     model = rounded(tiny(LAYERS[kind]))
     with opened(saved(model, tmp_path), dtype=dtype) as llm:
         check(llm, {None: model}, dtype)
@@ -105,7 +110,7 @@ REAL_HEADS = {
 
 @pytest.mark.parametrize("family", REAL_HEADS)
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_heads_of_published_sizes(family, dtype, tmp_path):
+def test_heads_of_published_sizes(family, dtype, tmp_path, opened):
     """The compiler lays out their tiles in other ways."""
     model = rounded(tiny(family, **REAL_HEADS[family]))
     with opened(saved(model, tmp_path), dtype=dtype) as llm:
@@ -113,14 +118,14 @@ def test_heads_of_published_sizes(family, dtype, tmp_path):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_moe_text", "deepseek_v3"])
-def test_layers_on_two_ranks(family, tmp_path):
+def test_layers_on_two_ranks(family, tmp_path, opened):
     model = tiny(family)
     with opened(saved(model, tmp_path), 2) as llm:
         conformance.check_mixed_batch(llm, model)
 
 
 @pytest.mark.parametrize("case", ["int4-bfloat16", "int8-bfloat16", "fp8-float32"])
-def test_quantize(case, tmp_path):
+def test_quantize(case, tmp_path, opened):
     """transformers gets the values that the rank holds."""
     model, (scheme, dtype) = rounded(tiny(**WIDE)), case.split("-")
     with opened(saved(model, tmp_path / "dense"), quantize=scheme, dtype=dtype) as llm:
@@ -143,7 +148,7 @@ PUBLISHED = {
 
 
 @pytest.mark.parametrize("layout", PUBLISHED)
-def test_quantized_checkpoints(layout, tmp_path):
+def test_quantized_checkpoints(layout, tmp_path, opened):
     family, settings = PUBLISHED[layout]
     part = ".experts." if layout.endswith("experts") else ".layers."
     model = publish(rounded(tiny(family, num_hidden_layers=1, **WIDE)), tmp_path, settings, lambda name: part in name)
@@ -152,7 +157,7 @@ def test_quantized_checkpoints(layout, tmp_path):
 
 
 @pytest.mark.parametrize("types", ["Q4_K Q6_K Q5_K Q8_0 Q4_0", "Q2_K Q3_K IQ4_XS Q4_1 Q5_1"])
-def test_gguf_files(types, tmp_path):
+def test_gguf_files(types, tmp_path, opened):
     by_role = dict(zip(["ffn_down", "ffn_", "attn_output", "attn_", ""], types.split(), strict=True))
     metadata, tensors, model = gguf_files.converted(
         rounded(tiny(num_hidden_layers=1, **WIDE)), lambda name: next(by_role[each] for each in by_role if each in name)
@@ -163,7 +168,7 @@ def test_gguf_files(types, tmp_path):
 
 @pytest.mark.filterwarnings("ignore::UserWarning")  # PEFT's
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_adapters_mixed_in_a_batch(dtype, tmp_path):
+def test_adapters_mixed_in_a_batch(dtype, tmp_path, opened):
     base = rounded(tiny())
     settings = {
         "all": {"target_modules": "all-linear"},
@@ -177,7 +182,7 @@ def test_adapters_mixed_in_a_batch(dtype, tmp_path):
 
 
 @pytest.mark.parametrize("case", ["olmo2-bfloat16", "gpt_oss-float32", "olmo_hybrid-float32", "mpt-float32"])
-def test_a_models_own_code(case, tmp_path):
+def test_a_models_own_code(case, tmp_path, opened):
     """Packed and paged, with experts, with recurrent layers, and with a cache of its own."""
     model_type, dtype = case.split("-")
     model = rounded(zoo.build(model_type, **{"max_seq_len" if model_type == "mpt" else "max_position_embeddings": 256}))
