@@ -40,6 +40,7 @@ class PretendRanks:
         self.scheduler = Scheduler(capacity, speculation=speculation, stages=self.stages)
         self.pages, self.slots, self.tokens, self.requests, self.finished, self.failing = {}, {}, {}, {}, {}, set()
         self.in_flight, self.sampled, self.computed, self.cancelled = [], [], 0, set()
+        self.cancelling = 0.0
 
     def add(self, prompt, call=None, max_tokens=1, **fields):
         sampling = fields.pop("sampling", SamplingMetadata(max_tokens=max_tokens))
@@ -66,6 +67,9 @@ class PretendRanks:
         step = self.scheduler.schedule()
         self.in_flight += [self.run(step)] if step.chunks else []
         while self.mode == "ahead" and step.chunks and self.generator.random() < 0.9:
+            if self.generator.random() < self.cancelling:  # while its step runs
+                self.cancelled.add(victim := self.generator.choice(step.chunks).request)
+                self.scheduler.remove(victim)
             are_sampled = all(self.requests[each.id].wants == "tokens" for each in self.in_flight[0])
             if not (step := are_sampled and self.scheduler.schedule_ahead(step)):
                 break
@@ -93,6 +97,7 @@ class PretendRanks:
 
     def run(self, step):
         size = self.capacity.block_tokens
+        assert not {each.id for results in self.in_flight for each in results} & {*step.closed} or not step.is_ahead
         self.tokens |= {request.id: list(request.prompt) for request in step.opened}
         drafts = {key: self.filled(draft, self.tokens[key]) for key, draft in step.drafts.items()}
         chunks = chunks_to_run(step, drafts, None)
@@ -169,6 +174,7 @@ def test_every_request_has_its_own_state_whatever_happens_to_the_others(seed, mo
     blocks = len(groups) * (-(-100 // capacity.block_tokens) + choose([0, 6, 99]))
     capacity = replace(capacity, cache_blocks=blocks, state_slots=choose([2, 5, 12, 50]))
     ranks, texts, calls = PretendRanks(capacity, mode, seed), [generator.choices(range(3), k=40)], choose([1, 3, 30])
+    ranks.cancelling = 0.02
     for _ in range(40):
         text = choose(texts[-4:])  # a next turn, a fork, or the same prompt again
         prompt = text[: choose([75, 75, len(text) - 1, generator.randint(1, 75)]) or 1][:75] + choose(

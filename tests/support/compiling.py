@@ -183,12 +183,12 @@ def cases(capability, everything):
     if everything or capability in (75, 120):
         yield half, grouped_experts, [1]
     yield half, convolution, [1, 100]
-    yield half, recurrence(128, delta_rule=True), [1] if capability == 90 and not everything else [1, 100]
+    yield half, recurrence(128, delta_rule=True), [1, 100]
     if everything or capability == 86:
         yield half, recurrence(256, delta_rule=False), [1, 100]
     yield half, attention(128, half), [1, 100]
-    yield half, attention(256, "fp8", extras=True), [100]
     if everything or capability != 90:
+        yield half, attention(256, "fp8", extras=True), [100]
         yield half, widest_attention(half), [1, 100], None, (), 1, {"shift": 1, "images": ((0, 1),)}
     if everything or capability in (75, 100):
         yield half, attention(128, half), [100], Sparsity(1, 64, 4), TREE

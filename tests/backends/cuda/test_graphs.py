@@ -10,6 +10,7 @@ import torch
 
 from shardwise.backends.cuda.backend import CudaBackend
 from shardwise.backends.cuda.batch import Shape
+from shardwise.backends.cuda.device import CudaDevice
 from shardwise.backends.interface import AdaptedMatrix, Capacity, LowRank, MatrixChange, Projection
 from shardwise.backends.sampling import Pick
 from shardwise.distributed.collectives.communicator import Alone
@@ -143,3 +144,12 @@ def test_a_slow_device_captures_only_the_largest_graph_at_start_up(monkeypatch):
     runner, _ = adapted_runner(replace(CAPACITY, step_tokens=8, step_outputs=1))
     runner.warm_up()
     assert [key.tokens for key in runner.graphs.replays if isinstance(key, Shape) and key.tiles] == [8]
+
+
+@pytest.mark.gpu
+def test_a_nearly_full_device_keeps_no_graphs_of_prompts(monkeypatch):
+    monkeypatch.setattr(CudaDevice, "is_nearly_full", lambda _: True)
+    runner, check = adapted_runner(capacity := replace(CAPACITY, step_tokens=8, step_outputs=1))
+    runner.warm_up()
+    assert [check([chunk_for(capacity, 3)]) for _ in range(2)] == [0, 0]
+    assert Shape.of([chunk_for(capacity, 1)]) in runner.graphs.replays

@@ -33,6 +33,9 @@ class CudaDevice:
     def is_real(self) -> bool:
         return self.device.type == "cuda"
 
+    def is_nearly_full(self) -> bool:
+        return self.is_real and _is_memory_scarce()
+
     def has_tensor_cores_for(self, dtype: torch.dtype) -> bool:
         """As far as Triton uses them."""
         return self.capability >= 80 and dtype != torch.float32
@@ -56,7 +59,7 @@ class CudaDevice:
 def capture_graph(pool: Any, work: Callable[[], Any]) -> Callable[[], Any]:
     """Graphs that run one at a time may share their `pool` of working memory."""
     # `torch.cuda.graph` would wait for the device and empty the allocators' caches, which the next steps need.
-    if torch.cuda.mem_get_info()[0] < _SCARCE_BYTES:
+    if _is_memory_scarce():
         torch.cuda.empty_cache()  # which PyTorch cannot do once it captures
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.stream(_capturing_stream(torch.cuda.current_device())):
@@ -71,6 +74,10 @@ def capture_graph(pool: Any, work: Callable[[], Any]) -> Callable[[], Any]:
         return results
 
     return replay
+
+
+def _is_memory_scarce() -> bool:
+    return torch.cuda.mem_get_info()[0] < _SCARCE_BYTES
 
 
 @cache

@@ -99,7 +99,7 @@ class CudaRunner(ModelRunner):
     def warm_up(self, captures: bool = True) -> None:
         """Compiles the usual kernels, captures the usual graphs, and meets any lack of memory before a request does.
 
-        All ranks must call it, and only while the cache is empty.
+        All ranks must call it, and only while the cache is empty. Those graphs serve no step that has vectors.
         """
         if self._gpu.is_real:
             compile_kernels_of(self.rehearse)
@@ -107,10 +107,12 @@ class CudaRunner(ModelRunner):
         for chunks in ([longest], [longest._replace(outputs=1)], [self._dummy(1, 1)] * self._capacity.step_outputs):
             if isinstance(result := self.run(chunks, picks=[Pick()] * sum(c.outputs for c in chunks)), CudaSamples):
                 result.tokens()
-        if captures:
+        if self._holds_on_any_rank(self._gpu.is_nearly_full()):  # graphs of prompts would keep working memory for good
+            self._workspace.may_pad_prompts = False
+        if captures and self.graphs:
             prompting = self._buckets.prompting() if self._workspace.may_pad_prompts else []
             # The others fit in the largest's memory.
-            self._capture_ahead([*prompting[-1:], *self._buckets.decoding(), *prompting[:-1]])
+            self._capture_ahead(self.graphs, [*prompting[-1:], *self._buckets.decoding(), *prompting[:-1]])
 
     def rehearse(self) -> None:
         """Launches the usual kernels, for a caller that only compiles them. So it drops the workspace that it fills."""
@@ -128,16 +130,18 @@ class CudaRunner(ModelRunner):
         finally:
             self._workspace = workspace
 
-    def _capture_ahead(self, shapes: Sequence[Shape]) -> None:
-        started, communicator = time.monotonic(), self._workspace.communicator
-        for shape in shapes if self.graphs else ():
-            assert self.graphs
+    def _capture_ahead(self, graphs: Graphs, shapes: Sequence[Shape]) -> None:
+        deadline = time.monotonic() + _CAPTURING_SECONDS
+        for shape in shapes:
             work = self._work([self._dummy(1, 1)], shape, [], is_graph=True)
-            self.graphs.run(shape, work, self.graph_check)
-            self.graphs.capture(shape, work)
-            is_late = self._gpu.tensor(np.array([time.monotonic() > started + _CAPTURING_SECONDS], np.float32))
-            if communicator.all_reduce(is_late).item():  # the ranks must stop together
+            graphs.run(shape, work, self.graph_check)
+            graphs.capture(shape, work)
+            if self._holds_on_any_rank(time.monotonic() > deadline):
                 return
+
+    def _holds_on_any_rank(self, condition: bool) -> bool:
+        """It waits for the device."""
+        return bool(self._workspace.communicator.all_reduce(self._gpu.tensor(np.array([condition], np.float32))))
 
     def _longest(self) -> Chunk:
         tokens = min(self._capacity.step_tokens, self._capacity.context, self._capacity.cache_tokens)

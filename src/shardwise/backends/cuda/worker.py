@@ -41,9 +41,11 @@ class CudaWorker(Worker):
         if decoder.places is not None:
             forward = _with_full_vocabulary(forward, self._gpu.tensor(decoder.places), len(decoder.vocab_range))
         runner: CudaRunner = decoder.backend.prepare(forward, decoder.vocab_ranges, decoder.rank)
+        rank, grid = self.setup.rank, self.setup.grid
+        takes_vectors = decoder.is_eagle_head or grid.stage_of(rank).start > grid.replica_of(rank).start
         if self._gpu.is_real:
             with self.first_steps():
-                runner.warm_up()
+                runner.warm_up(captures=not takes_vectors)
         self._checker.check_replay(runner, decoder.capacity)
         return runner
 
