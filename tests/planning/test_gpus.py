@@ -197,6 +197,7 @@ def test_steps_shrink_on_a_small_gpu(gpus, llama_folder):
     *step, context = step_and_context(3.6)  # of a card with 4 GB, for 2.5 GB of weights
     assert step == [256, 32]
     assert context > 4096
+    assert step_and_context(3.4, backend="reference")[:2] == (256, 32)
     assert step_and_context(4.4, max_context=8192) == (1024, 128, 8192)
     with pytest.raises(sw.ShardwiseError, match=r"needs 3\.0 GB"):
         step_and_context(3)

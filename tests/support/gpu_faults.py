@@ -62,6 +62,8 @@ def install(folder, faults):
 
     def capture_of(backend):
         def faulty(work):
+            if is_faulty("failed capture") and torch.cuda.is_available():
+                return plain_capture_of(backend)(lambda: torch.ones(1, device="cuda").item())
             if is_faulty("failed capture"):
                 raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
             results = work()

@@ -85,7 +85,7 @@ def backend_of_right_answers(small, tp=1, **options):
         ("crash", "reference", "SIGABRT"),
         ("bad replay", "cuda", "was off by"),
         ("bad replay of the model", "cuda", "replayed step of the model was off by"),
-        ("failed capture", "cuda", "when stream is capturing"),
+        ("failed capture", "cuda", "CUDA error: .*captur"),
         ("hanging replay", "cuda", "Rank 0 is stuck"),
     ],
 )

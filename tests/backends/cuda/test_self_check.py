@@ -59,7 +59,7 @@ def fault_of(shard, *builders, in_graphs=False):
 
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("family", SIZES)
-@pytest.mark.sweep("^mixtral-float16")
+@pytest.mark.sweep("^mixtral-bfloat16$")
 def test_right_kernels_pass(family, layout, tmp_path):
     tp = 3 if "cache_split" in LAYOUTS[layout] else 1
     assert fault_of(shard_of(saved(tiny(family), tmp_path), tp, **LAYOUTS[layout]), in_graphs=DEVICE != "cpu") is None

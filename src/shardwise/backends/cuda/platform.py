@@ -8,7 +8,16 @@ from typing import TYPE_CHECKING
 from shardwise.backends.cuda import discovery
 from shardwise.backends.cuda.discovery import Gpu
 from shardwise.backends.cuda.self_check.verdicts import Verdicts
-from shardwise.backends.platform import Finding, FoundDevices, Overheads, Platform, StepLimits, kinds_of, listed
+from shardwise.backends.platform import (
+    SMALLEST_GPU_STEP,
+    Finding,
+    FoundDevices,
+    Overheads,
+    Platform,
+    StepLimits,
+    kinds_of,
+    listed,
+)
 from shardwise.errors import InvalidArgument, warn
 from shardwise.host import Host
 from shardwise.quantization.formats.ggml import GGML_KINDS
@@ -17,7 +26,7 @@ from shardwise.sharding.sizes import format_bytes
 if TYPE_CHECKING:
     from shardwise.config import Options
 
-_LIMITS, _SMALLEST_STEP = StepLimits(2048, 256), StepLimits(256, 32)
+_LIMITS = StepLimits(2048, 256)
 _LONE_PROCESS_BYTES = 400_000_000  # with no NCCL. A GPU's free memory is measured with one context on it.
 _HOST_BYTES = 2_000_000_000  # of an integrated GPU's memory: for the caller, and a rank's PyTorch and CUDA libraries
 _CACHE_TOKENS = 524_288  # a full batch of 2,048 each; a GPU's cache takes its memory at once
@@ -99,7 +108,7 @@ class CudaPlatform(Platform):
         return _LIMITS if self.runs_on(devices) else super().step_limits(devices)  # in Triton's interpreter
 
     def smallest_step(self, devices: Sequence[str]) -> StepLimits:
-        return _SMALLEST_STEP if self.runs_on(devices) else super().smallest_step(devices)
+        return SMALLEST_GPU_STEP if self.runs_on(devices) else super().smallest_step(devices)
 
     def process_bytes_on(self, devices: Sequence[str], tp: int) -> int:
         return _LONE_PROCESS_BYTES if tp == 1 and len(set(devices)) == len(devices) else self.process_bytes

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from shardwise.backends.platform import Platform, StepLimits, kinds_of
+from shardwise.backends.platform import SMALLEST_GPU_STEP, Platform, StepLimits, kinds_of
 
 
 class ReferencePlatform(Platform):
@@ -17,3 +17,6 @@ class ReferencePlatform(Platform):
     def step_limits(self, devices: Sequence[str]) -> StepLimits:
         """On a GPU, a shorter step would take no less time, since Python issues each of its operations."""
         return StepLimits(2048, 256) if kinds_of(devices) == {"cuda"} else super().step_limits(devices)
+
+    def smallest_step(self, devices: Sequence[str]) -> StepLimits:
+        return SMALLEST_GPU_STEP if kinds_of(devices) == {"cuda"} else super().smallest_step(devices)

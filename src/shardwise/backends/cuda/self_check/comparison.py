@@ -26,8 +26,8 @@ from shardwise.distributed.collectives.communicator import Alone
 from shardwise.distributed.collectives.subgroups import Single
 from shardwise.tensors.dtypes import Array
 
-# By step, each sequence's tokens: prompts, a prompt that goes on beside a decoding one, a batch, and one token.
-_STEPS = ((150, 19, 5, 2), (47, 1), (1, 1, 1, 1), (1,))
+# By step, each sequence's tokens: prompts, prompts that go on beside a decoding one, a batch, and one token.
+_STEPS = ((150, 19, 5, 2), (47, 1), (1, 31), (1, 1, 1, 1), (1,))
 _ROUNDS = (0, 1, 0)  # which tokens those steps have when they are first run, captured and replayed
 _CONTEXT = 256
 # Of the largest value in a row. A fault is usually off by about all of that, and rounding by a tenth of these.
@@ -59,7 +59,7 @@ class Comparison:
     @torch.no_grad()
     def first_fault(self, in_graphs: bool) -> str | None:
         """In words."""
-        if self._model.model_gpu.is_real:
+        if self._model.model_gpu.is_real and not in_graphs:
             compile_kernels_of(partial(_results, self._runner(in_graphs), self._rounds[0]))
         runner = self._runner(in_graphs)
         for turn in _ROUNDS if in_graphs else _ROUNDS[:1]:
