@@ -19,7 +19,7 @@ from support.meta_gpu import NotReplayable, chunk_for, kernels_replaced, runner_
 from support.models import SIZES, tiny_config
 
 pytestmark = pytest.mark.slow
-CAPACITY = Capacity(2048, 32, 200, context=2048)
+CAPACITY = Capacity(2100, 32, 200, context=2100)
 FILTERS = Pick(slot=0, temperature=1, top_k=5, top_p=0.9, reach=1)
 
 
@@ -51,7 +51,7 @@ def run_every_kind_of_step(config, **options):
         ([chunk(1, 40), chunk(20), chunk(3, 7, 3)], FILTERS),
         ([chunk(5, 9, 5, parents=(-1, -1, 0, 1), copies=((3, 0),))], Pick()),
         ([chunk(30, outputs=0)], Pick()),
-        ([chunk(1500), chunk(1, 5)], Pick()),
+        ([chunk(2070), chunk(1, 5)], Pick()),
     ]
     with kernels_replaced():
         for chunks, pick in steps:

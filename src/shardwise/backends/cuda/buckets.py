@@ -4,7 +4,7 @@ from shardwise.backends.cuda.batch import MOST_PADDING, TILE_TOKENS, Shape
 from shardwise.backends.cuda.device import pieces_of, power_of_two
 from shardwise.backends.interface import Capacity
 
-_MOST_TOKENS = 1024  # with more, launching takes less time than running, and graphs would hold much memory
+_MOST_TOKENS = 2048  # with more, launching takes less time than running, and graphs would hold much memory
 _FEW_CHUNKS = 16
 _LEAST_TILES, _LEAST_ADAPTERS = 8, 4
 

@@ -25,7 +25,7 @@ from shardwise.backends.sampling import Likeliest, Passes, Pick, tables_of_picks
 from shardwise.tensors.dtypes import Array
 
 Results = tuple[Tensor, list[Tensor]]  # logits, and captured states followed by any shared rows
-_CAPTURING_SECONDS = 2.0  # at start-up. A GPU that needs more gains little from the graphs of prompts.
+_CAPTURING_SECONDS = 3.0  # at start-up. A GPU that needs more gains little from the graphs of prompts.
 _USUAL_PASSES = [Passes._make((*each, False)) for each in product((False, True), repeat=3)]  # all but min_p
 
 
