@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -17,7 +17,6 @@ from shardwise.backends.interface import Activation, Projection
 _FEW_TOKENS = 64  # with more, widening quantized weights for cuBLAS is cheaper than widening them for each tile
 _WIDENED_ITEMS = 1 << 25  # at once
 _UNGROUPED_SHARE = 0.25  # of the experts; so few choices rarely fall on the same one
-_IDENTITY = Activation("linear")
 
 
 class Weight(NamedTuple):
@@ -96,18 +95,24 @@ def as_dense(matrix: CudaMatrix, like: Tensor) -> Tensor:
     return look_up(matrix, like.new_empty(matrix.outputs, matrix.inputs), None, None, 0, 1.0)
 
 
-def project(gpu: CudaDevice, x: Tensor, projection: Projection) -> Tensor:
+def is_in_one_launch(gpu: CudaDevice, x: Tensor, matrix: CudaMatrix) -> bool:
     """One token is bound by reading the weights, which our kernel does with no launch for its epilogue."""
+    return len(x) == 1 or (matrix.kind != "dense" and len(x) <= _FEW_TOKENS and gpu.has_tensor_cores_for(x.dtype))
+
+
+def project(gpu: CudaDevice, x: Tensor, projection: Projection, beside: Sequence[CudaMatrix] = ()) -> Tensor:
+    """The results of the matrices `beside` follow its own. That takes `is_in_one_launch`, and no activation."""
     matrix, gate = projection.matrix, projection.gate
-    out = gpu.empty(len(x), matrix.outputs, dtype=x.dtype)
+    out = gpu.empty(len(x), sum(each.outputs for each in (matrix, *beside)), dtype=x.dtype)
     if not out.numel():
         return out
-    if len(x) == 1 or (matrix.kind != "dense" and len(x) <= _FEW_TOKENS and gpu.has_tensor_cores_for(x.dtype)):
-        multiply(gpu, x, out, projection, len(x))
+    if is_in_one_launch(gpu, x, matrix):
+        multiply(gpu, x, out, projection, len(x), beside=beside)
         return out
     _by_cublas(x, matrix, out)
     if projection.activation or matrix.weight.bias is not None:
-        _finish(out, out[None], gate and _by_cublas(x, gate, torch.empty_like(out))[None], projection)
+        gates = gate and _by_cublas(x, gate, torch.empty_like(out))[None]
+        _finish(out, out[None], gates, projection.activation, (matrix.weight.bias, gate and gate.weight.bias))
     return out
 
 
@@ -117,52 +122,76 @@ def groups_choices(choices: int, experts: int) -> bool:
 
 
 def multiply(
-    gpu: CudaDevice, x: Tensor, out: Tensor, projection: Projection, tokens: int, routes: Routes | None = None
+    gpu: CudaDevice,
+    x: Tensor,
+    out: Tensor,
+    projection: Projection,
+    tokens: int,
+    routes: Routes | None = None,
+    beside: Sequence[CudaMatrix] = (),
 ) -> None:
-    matrix, gate = projection.matrix, projection.gate
+    matrices, gate, activation = [projection.matrix, *beside], projection.gate, projection.activation
+    is_dense, inputs = projection.matrix.kind == "dense", x.shape[1]
     if tokens == 1:
-        tile = tiles.for_one_token(gpu, matrix.kind == "dense", matrix.inputs)
-        vector_kernels.matrix_vector[pieces_of(matrix.outputs, tile.outputs), len(out)](
-            *(x, out, matrix.weight, gate and gate.weight, routes and routes.choices, matrix.inputs, matrix.outputs),
-            *(*_activation(projection), matrix.kind, gate and gate.kind, len(out) // len(x)),
-            *(tile.outputs, tile.inputs),
+        tile = tiles.for_one_token(gpu, is_dense, inputs)
+        weights, sizes, kinds, programs = _side_by_side(matrices, tile)
+        vector_kernels.matrix_vector[programs, len(out)](
+            *(x, out, weights, gate and gate.weight, routes and routes.choices, inputs, sizes),
+            *(*_arguments_of(activation), kinds, gate and gate.kind, len(out) // len(x), tile.outputs, tile.inputs),
             num_warps=tile.warps,
         )
     elif routes:
-        tile = tiles.for_experts(gpu, x.dtype, len(out) // len(routes.counts))
-        _by_tiles(x, out, projection, tokens, tile, routes)
-    elif (tile := tiles.for_tokens(gpu, x.dtype, tokens, matrix.outputs, matrix.inputs)).parts == 1:
-        _by_tiles(x, out, projection, tokens, tile)
+        tile = tiles.for_experts(gpu, x.dtype, is_dense, len(out) // len(routes.counts))
+        _by_tiles(x, out, matrices, gate, activation, tokens, tile, routes)
     else:
+        width, matrices = out.shape[1], [*matrices, gate] if gate else matrices
+        tile = tiles.for_tokens(gpu, x.dtype, tokens, sum(each.outputs for each in matrices), inputs)
+        if tile.parts == 1 and not gate:
+            _by_tiles(x, out, matrices, None, activation, tokens, tile)
+            return
+        products = gpu.empty(tile.parts, tokens, 2 * width if gate else width)
+        _by_tiles(x, products, matrices, None, None, tokens, tile)
+        _finish(out, products, gate and products[..., width:], activation)
 
-        def bare_products(each: CudaMatrix) -> Tensor:
-            products = gpu.empty(tile.parts, *out.shape)
-            _by_tiles(x, products, Projection(each), tokens, tile)
-            return products
 
-        _finish(out, bare_products(matrix), gate and bare_products(gate), projection)
+def _side_by_side(matrices: Sequence[CudaMatrix], tile: tiles.Tile) -> tuple[Any, ...]:
+    """Their weights, outputs and kinds, and the number of tiles across them all."""
+    weights, sizes, kinds = zip(*((each.weight, each.outputs, each.kind) for each in matrices), strict=True)
+    return weights, sizes, kinds, sum(pieces_of(size, tile.outputs) for size in sizes)
 
 
 def _by_tiles(
-    x: Tensor, out: Tensor, projection: Projection, tokens: int, tile: tiles.Tile, routes: Routes | None = None
+    x: Tensor,
+    out: Tensor,
+    matrices: Sequence[CudaMatrix],
+    gate: CudaMatrix | None,
+    activation: Activation | None,
+    tokens: int,
+    tile: tiles.Tile,
+    routes: Routes | None = None,
 ) -> None:
-    matrix, gate, choices = projection.matrix, projection.gate, out.shape[-2]
-    experts = len(routes.counts) if routes else 1
+    weights, sizes, kinds, programs = _side_by_side(matrices, tile)
+    choices, experts = out.shape[-2], len(routes.counts) if routes else 1
     runs = min(choices, (choices + experts * (tile.tokens - 1)) // tile.tokens)  # each expert's last may be short
-    kernels.linear[pieces_of(matrix.outputs, tile.outputs), runs, tile.parts](
-        *(x, out, matrix.weight, gate and gate.weight, routes, experts, tokens, matrix.inputs, matrix.outputs),
-        *(_activation(projection) if tile.parts == 1 else (None, None)),
-        *(matrix.kind, gate and gate.kind, choices // len(x), power_of_two(experts), *tile[:3]),
+    kernels.linear[programs, runs, tile.parts](
+        *(x, out, weights, gate and gate.weight, routes, experts, tokens, x.shape[1], sizes),
+        *(*_arguments_of(activation), kinds, gate and gate.kind, choices // len(x), power_of_two(experts), *tile[:3]),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
 
 
-def _finish(out: Tensor, products: Tensor, gates: Tensor | None, projection: Projection) -> None:
-    parts, tokens, outputs = products.shape
-    kernels.epilogue[tokens, pieces_of(outputs, 1024)](
-        *(out, products, projection.matrix.weight.bias, gates, projection.gate and projection.gate.weight.bias),
-        *(parts, outputs, *_activation(projection), 1 if parts == 1 else tiles.MOST_PARTS, 1024),
+def _finish(
+    out: Tensor,
+    products: Tensor,
+    gates: Tensor | None,
+    activation: Activation | None,
+    biases: tuple[Tensor | None, Tensor | None] = (None, None),
+) -> None:
+    (parts, tokens, stride), outputs = products.shape, out.shape[1]
+    most_parts, width = (1, 1024) if parts == 1 else (tiles.MOST_PARTS, 512)
+    kernels.epilogue[tokens, pieces_of(outputs, width)](
+        out, products, gates, *biases, parts, stride, outputs, *_arguments_of(activation), most_parts, width
     )
 
 
@@ -178,6 +207,5 @@ def _by_cublas(x: Tensor, matrix: CudaMatrix, out: Tensor) -> Tensor:
     return out
 
 
-def _activation(projection: Projection) -> tuple[tuple[float, ...] | None, str]:
-    activation = projection.activation or _IDENTITY
-    return tuple(map(float, activation.parameters)) or None, activation.function
+def _arguments_of(activation: Activation | None) -> tuple[tuple[float, ...] | None, str]:
+    return (tuple(map(float, activation.parameters)) or None, activation.function) if activation else (None, "linear")

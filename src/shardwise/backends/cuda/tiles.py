@@ -36,8 +36,8 @@ def for_tokens(gpu: CudaDevice, dtype: torch.dtype, tokens: int, outputs: int, i
     return tile._replace(parts=max(1, min(MOST_PARTS, 4 * gpu.processors // programs, inputs // tile.inputs // 2)))
 
 
-def for_experts(gpu: CudaDevice, dtype: torch.dtype, tokens: int) -> Tile:
+def for_experts(gpu: CudaDevice, dtype: torch.dtype, is_dense: bool, tokens: int) -> Tile:
     """`tokens` is the mean for an expert."""
     if not gpu.has_tensor_cores_for(dtype):
         return Tile(16, 32, 32)
-    return Tile(16, 64, 128) if tokens <= 16 else Tile(64, 128, 64)
+    return Tile(16, 64, 128) if tokens <= 16 else Tile(64, 128, 64) if is_dense else Tile(64, 64, 128)

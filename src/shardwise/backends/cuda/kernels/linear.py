@@ -7,7 +7,7 @@ from shardwise.backends.cuda.kernels.activations import activate, gated
 from shardwise.backends.cuda.kernels.blocks import fetch_scales
 from shardwise.backends.cuda.kernels.numerics import dot, put
 from shardwise.backends.cuda.kernels.overlap import overlapped, wait_for_inputs
-from shardwise.backends.cuda.kernels.weights import biased, inputs_at, load_weights, locate
+from shardwise.backends.cuda.kernels.weights import biased, inputs_at, load_weights, locate, total_of
 
 
 @triton.jit
@@ -31,15 +31,24 @@ def _tile_product(
     K: tl.constexpr,
 ) -> tl.tensor:
     """[rows, tokens], over this program's part of the inputs. `x` points at each token's inputs."""
+    N: tl.constexpr = rows.shape[0]
     shift, depth = locate(weight, expert, KIND)
-    total = tl.zeros((rows.shape[0], x.shape[0]), tl.float32)
+    total, places = tl.zeros((N, x.shape[0]), tl.float32), tl.arange(0, K)
+    # Four threads hold a row's four blocks. The tensor cores take two inputs from each thread in turn, and two rows 8
+    # apart. With rows and inputs in that order, the weights need not move between threads.
+    IN_PLACE: tl.constexpr = KIND != "dense" and K == 128
+    if IN_PLACE:
+        rows = rows.reshape(N // 64, 4, 2, 8).permute(0, 2, 1, 3).reshape(N)
+        places = places // 2 % 4 * 32 + places // 8 * 2 + places % 2
     share = tl.cdiv(depth, K * tl.num_programs(2))
     first = tl.program_id(2) * share
     ahead = _scales_from(weight, shift, rows, first * K, depth, K)  # Triton does not pipeline such narrow loads
     for step in range(first, tl.minimum(first + share, tl.cdiv(depth, K))):
         fetched, ahead = ahead, _scales_from(weight, shift, rows, (step + 1) * K, depth, K)
-        columns, held = inputs_at(weight, shift, step * K + tl.arange(0, K), depth, inputs)
+        columns, held = inputs_at(weight, shift, step * K + places, depth, inputs)
         tile = load_weights(weight, shift, rows, step * K, depth, fetched, KIND, K, x.dtype.element_ty)
+        if IN_PLACE:
+            tile = tile.reshape(N // 64, 2, 4, 8, 4, 16, 2).permute(0, 2, 1, 3, 5, 4, 6).reshape(N, K)
         total = dot(tile, tl.load(x[None, :] + columns[:, None], held[:, None], 0.0), total)
     return total
 
@@ -61,16 +70,16 @@ def _expert_of(tile: tl.tensor, counts: tl.tensor, experts: tl.tensor, M: tl.con
 def linear(
     x: tl.tensor,
     out: tl.tensor,
-    weight: tl.tuple,
+    weights: tl.tuple,
     gate: tl.tuple,
     routes: tl.tuple,
     experts: tl.tensor,
     tokens: tl.tensor,
     inputs: tl.tensor,
-    outputs: tl.tensor,
+    sizes: tl.tuple,
     parameters: tl.tuple,
     FUNCTION: tl.constexpr,
-    KIND: tl.constexpr,
+    KINDS: tl.constexpr,
     GATE_KIND: tl.constexpr,
     OUTPUTS_PER_ROW: tl.constexpr,
     E: tl.constexpr,
@@ -78,16 +87,16 @@ def linear(
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> None:
-    """M tokens by N outputs. With `routes`, out has a row for each choice of an expert that a token made.
+    """M tokens by N outputs of one of the weights, whose results lie side by side.
 
-    Without a FUNCTION, it leaves bare products to `epilogue`, for each of the parts of the inputs that the grid's last
-    axis counts.
+    With `routes`, out has a row for each choice of an expert that a token made. The grid's last axis counts parts of
+    the inputs, each with results of its own for `epilogue` to add.
     """
     expert, first, count, first_row = 0, tl.program_id(1) * M, tokens, tl.program_id(0) * N
     wait_for_inputs()
     if routes is not None:
         expert, first, count = _expert_of(tl.program_id(1), routes.counts, experts, M, E)
-        if tl.load(weight.experts + expert * 5 + 4) < 0:  # it has another format, and another launch
+        if tl.load(weights[0].experts + expert * 5 + 4) < 0:  # it has another format, and another launch
             count = 0
     if first < count:
         chosen = first + tl.arange(0, M)
@@ -95,30 +104,40 @@ def linear(
         chosen = tl.minimum(chosen, count - 1)
         if routes is not None:
             chosen = tl.load(routes.lists + expert * tokens + chosen)
-        own = first_row + tl.arange(0, N)
-        rows = tl.minimum(own, outputs - 1)
         starts = x + (chosen // OUTPUTS_PER_ROW).to(tl.int64) * inputs
-        result = _tile_product(starts, weight, expert, rows, inputs, KIND, K)
-        if FUNCTION is not None:
-            result = biased(result, weight.bias, expert * outputs + rows[:, None])
-            if GATE_KIND is None:
-                result = activate(result, FUNCTION, parameters)
-            else:
-                gates = _tile_product(starts, gate, expert, rows, inputs, GATE_KIND, K)
-                gates = biased(gates, gate.bias, expert * outputs + rows[:, None])
-                result = gated(result, gates, FUNCTION, parameters)
-        places = out + (tl.program_id(2) * tokens + chosen[None, :]).to(tl.int64) * outputs + own[:, None]
-        put(places, result, wanted[None, :] & (own < outputs)[:, None])
+        offsets = (tl.program_id(2) * tokens + chosen[None, :]).to(tl.int64) * total_of(sizes)
+        for index in tl.static_range(len(KINDS)):
+            if (first_row >= 0) & (first_row < sizes[index]):
+                own = first_row + tl.arange(0, N)
+                rows = tl.minimum(own, sizes[index] - 1)
+                result = _tile_product(starts, weights[index], expert, rows, inputs, tl.constexpr(KINDS[index]), K)
+                if tl.program_id(2) == 0:
+                    result = biased(result, weights[index].bias, expert * sizes[index] + rows[:, None])
+                if GATE_KIND is None:
+                    result = activate(result, FUNCTION, parameters)
+                else:
+                    gates = _tile_product(starts, gate, expert, rows, inputs, GATE_KIND, K)
+                    gates = biased(gates, gate.bias, expert * sizes[index] + rows[:, None])
+                    result = gated(result, gates, FUNCTION, parameters)
+                put(out + offsets + own[:, None], result, wanted[None, :] & (own < sizes[index])[:, None])
+            first_row -= (sizes[index] + N - 1) // N * N
+            out += sizes[index]
 
 
 @triton.jit
 def _sum_of_parts(
-    products: tl.tensor, bias: tl.tensor, parts: tl.tensor, own: tl.tensor, outputs: tl.tensor, PARTS: tl.constexpr
+    products: tl.tensor,
+    bias: tl.tensor,
+    parts: tl.tensor,
+    stride: tl.tensor,
+    own: tl.tensor,
+    outputs: tl.tensor,
+    PARTS: tl.constexpr,
 ) -> tl.tensor:
     total = tl.zeros(own.shape, tl.float32) if bias is None else tl.load(bias + own, own < outputs, 0.0)
     for part in tl.static_range(PARTS):
         row = (part * tl.num_programs(0) + tl.program_id(0)).to(tl.int64)
-        total += tl.load(products + row * outputs + own, own < tl.where(part < parts, outputs, 0), 0.0).to(tl.float32)
+        total += tl.load(products + row * stride + own, own < tl.where(part < parts, outputs, 0), 0.0).to(tl.float32)
     return total
 
 
@@ -127,24 +146,27 @@ def _sum_of_parts(
 def epilogue(
     out: tl.tensor,
     products: tl.tensor,
-    bias: tl.tensor,
     gates: tl.tensor,
+    bias: tl.tensor,
     gate_bias: tl.tensor,
     parts: tl.tensor,
+    stride: tl.tensor,
     outputs: tl.tensor,
     parameters: tl.tuple,
     FUNCTION: tl.constexpr,
     PARTS: tl.constexpr,
     N: tl.constexpr,
 ) -> None:
-    """What `linear` does after its products, for bare ones. They are [parts, tokens, outputs], with up to PARTS."""
+    """Adds up to PARTS products [parts, tokens, outputs], whose rows lie `stride` apart, and activates the sums."""
     wait_for_inputs()
     own = tl.program_id(1) * N + tl.arange(0, N)
-    result = _sum_of_parts(products, bias, parts, own, outputs, PARTS)
+    result = _sum_of_parts(products, bias, parts, stride, own, outputs, PARTS)
     if gates is None:
         result = activate(result, FUNCTION, parameters)
     else:
-        result = gated(result, _sum_of_parts(gates, gate_bias, parts, own, outputs, PARTS), FUNCTION, parameters)
+        result = gated(
+            result, _sum_of_parts(gates, gate_bias, parts, stride, own, outputs, PARTS), FUNCTION, parameters
+        )
     put(out + tl.program_id(0).to(tl.int64) * outputs + own, result, own < outputs)
 
 

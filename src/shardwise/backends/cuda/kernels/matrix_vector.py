@@ -19,7 +19,7 @@ from shardwise.backends.cuda.kernels.blocks import (
 from shardwise.backends.cuda.kernels.numerics import put
 from shardwise.backends.cuda.kernels.overlap import overlapped, wait_for_inputs
 from shardwise.backends.cuda.kernels.packed import dot_bytes, permute_bytes
-from shardwise.backends.cuda.kernels.weights import biased, inputs_at, locate, row_starts
+from shardwise.backends.cuda.kernels.weights import biased, inputs_at, locate, row_starts, total_of
 
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # adding it leaves the nearest integer in a float's low bits
 
@@ -127,35 +127,40 @@ def _product(
 def matrix_vector(
     x: tl.tensor,
     out: tl.tensor,
-    weight: tl.tuple,
+    weights: tl.tuple,
     gate: tl.tuple,
     choices: tl.tensor,
     inputs: tl.tensor,
-    outputs: tl.tensor,
+    sizes: tl.tuple,
     parameters: tl.tuple,
     FUNCTION: tl.constexpr,
-    KIND: tl.constexpr,
+    KINDS: tl.constexpr,
     GATE_KIND: tl.constexpr,
     OUTPUTS_PER_ROW: tl.constexpr,
     N: tl.constexpr,
     K: tl.constexpr,
 ) -> None:
-    """N outputs for one token, or with `choices`, for one choice of an expert."""
-    chosen, expert, is_held = tl.program_id(1), 0, True
+    """N outputs of one of the weights, whose results lie side by side. With `choices`, for one choice of an expert."""
+    chosen, expert, first = tl.program_id(1), 0, tl.program_id(0) * N
     if choices is not None:
         wait_for_inputs()
-    if choices is not None:
         expert = tl.load(choices + chosen).to(tl.int32)
-        is_held = tl.load(weight.experts + expert * 5 + 4) >= 0  # or it has another format, and another launch
-    if is_held:
-        own = tl.program_id(0) * N + tl.arange(0, N)
-        rows = tl.minimum(own, outputs - 1)
-        x += (chosen // OUTPUTS_PER_ROW).to(tl.int64) * inputs
-        result = biased(_product(x, weight, expert, rows, inputs, KIND, K), weight.bias, expert * outputs + rows)
-        if GATE_KIND is None:
-            result = activate(result, FUNCTION, parameters)
-        else:
-            gates = biased(_product(x, gate, expert, rows, inputs, GATE_KIND, K), gate.bias, expert * outputs + rows)
-            result = gated(result, gates, FUNCTION, parameters)
-        wait_for_inputs()  # in case there were no inputs
-        put(out + chosen.to(tl.int64) * outputs + own, result, own < outputs)
+        if tl.load(weights[0].experts + expert * 5 + 4) < 0:  # it has another format, and another launch
+            first = -1
+    x += (chosen // OUTPUTS_PER_ROW).to(tl.int64) * inputs
+    out += chosen.to(tl.int64) * total_of(sizes)
+    for index in tl.static_range(len(KINDS)):
+        if (first >= 0) & (first < sizes[index]):
+            own = first + tl.arange(0, N)
+            rows = tl.minimum(own, sizes[index] - 1)
+            result = _product(x, weights[index], expert, rows, inputs, tl.constexpr(KINDS[index]), K)
+            result = biased(result, weights[index].bias, expert * sizes[index] + rows)
+            if GATE_KIND is None:
+                result = activate(result, FUNCTION, parameters)
+            else:
+                gates = _product(x, gate, expert, rows, inputs, GATE_KIND, K)
+                result = gated(result, biased(gates, gate.bias, expert * sizes[index] + rows), FUNCTION, parameters)
+            wait_for_inputs()  # in case there were no inputs
+            put(out + own, result, own < sizes[index])
+        first -= (sizes[index] + N - 1) // N * N
+        out += sizes[index]

@@ -45,6 +45,14 @@ def row_starts(weight: tl.tuple, shift: tl.tuple, rows: tl.tensor, depth: tl.ten
 
 
 @triton.jit
+def total_of(sizes: tl.tuple) -> tl.tensor:
+    total = 0
+    for index in tl.static_range(len(sizes)):
+        total += sizes[index]
+    return total
+
+
+@triton.jit
 def biased(products: tl.tensor, bias: tl.tensor, places: tl.tensor) -> tl.tensor:
     return products if bias is None else products + tl.load(bias + places)
 
