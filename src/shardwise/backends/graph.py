@@ -1,6 +1,7 @@
 """The decoder's forward, recorded once as a graph that a backend lowers to a program of its own."""
 
 from collections.abc import Sequence
+from functools import reduce
 from typing import Any, NamedTuple
 
 from shardwise.backends.interface import (
@@ -45,6 +46,9 @@ class Graph:
 
     def linear(self, x: int, projection: Projection) -> int:
         return self._add("linear", (x,), projection, width=projection.matrix.outputs)
+
+    def linears(self, x: int, projections: Sequence[Projection]) -> int:
+        return reduce(self.join, (self.linear(x, each) for each in projections))
 
     def experts(self, x: int, router_logits: int, experts: Sequence[Mlp], routing: Routing) -> int:
         return self._add("experts", (x, router_logits), experts, routing)

@@ -374,6 +374,9 @@ class Operations(Protocol):
 
     def linear(self, x: Rows, projection: Projection) -> Rows: ...
 
+    def linears(self, x: Rows, projections: Sequence[Projection]) -> Rows:
+        """Side by side. They would be one matrix, were they not quantized in different ways."""
+
     def experts(self, x: Rows, router_logits: Rows, experts: Sequence[Mlp], routing: Routing) -> Rows:
         """The weighted sum of each row's chosen experts.
 

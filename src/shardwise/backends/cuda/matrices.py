@@ -95,9 +95,9 @@ def as_dense(matrix: CudaMatrix, like: Tensor) -> Tensor:
     return look_up(matrix, like.new_empty(matrix.outputs, matrix.inputs), None, None, 0, 1.0)
 
 
-def is_in_one_launch(gpu: CudaDevice, x: Tensor, matrix: CudaMatrix) -> bool:
+def is_in_one_launch(gpu: CudaDevice, dtype: torch.dtype, tokens: int, matrix: CudaMatrix) -> bool:
     """One token is bound by reading the weights, which our kernel does with no launch for its epilogue."""
-    return len(x) == 1 or (matrix.kind != "dense" and len(x) <= _FEW_TOKENS and gpu.has_tensor_cores_for(x.dtype))
+    return tokens == 1 or (matrix.kind != "dense" and tokens <= _FEW_TOKENS and gpu.has_tensor_cores_for(dtype))
 
 
 def project(gpu: CudaDevice, x: Tensor, projection: Projection, beside: Sequence[CudaMatrix] = ()) -> Tensor:
@@ -106,7 +106,7 @@ def project(gpu: CudaDevice, x: Tensor, projection: Projection, beside: Sequence
     out = gpu.empty(len(x), sum(each.outputs for each in (matrix, *beside)), dtype=x.dtype)
     if not out.numel():
         return out
-    if is_in_one_launch(gpu, x, matrix):
+    if is_in_one_launch(gpu, x.dtype, len(x), matrix):
         multiply(gpu, x, out, projection, len(x), beside=beside)
         return out
     _by_cublas(x, matrix, out)

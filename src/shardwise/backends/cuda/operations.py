@@ -5,7 +5,7 @@ Rows have the model's dtype, except for sums, which keep the residual stream in 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any, TypeVar
 
 import torch
@@ -129,6 +129,18 @@ class CudaOperations:
         out = self._gpu.empty(len(x), projection.matrix.outputs, dtype=torch.float32)
         matrices.multiply(self._gpu, x, out, projection, len(x))
         return out
+
+    def linears(self, x: Rows, projections: Sequence[Projection]) -> Tensor:
+        first, *others = projections
+        if others and all(self._joins_in_a_launch(as_tensor(x), each) for each in projections):
+            beside = [base_of(each.matrix) for each in others]
+            return matrices.project(self._gpu, self._narrow(x), Projection(base_of(first.matrix)), beside)
+        return reduce(self.join, (self.linear(x, each) for each in projections))
+
+    def _joins_in_a_launch(self, x: Tensor, projection: Projection) -> bool:
+        matrix = base_of(projection.matrix)
+        is_plain = not (projection.activation or projection.gives_float32 or self._batch.adapted)
+        return is_plain and matrix.kind != "dense" and matrices.is_in_one_launch(self._gpu, self._dtype, len(x), matrix)
 
     def _adapted_linear(self, x: Tensor, projection: Projection) -> Tensor:
         if not self._batch.adapted or not len(x):

@@ -4,7 +4,7 @@ Products and attention give rows in the model's dtype. Norms and sums give float
 """
 
 from collections.abc import Sequence
-from functools import partial
+from functools import partial, reduce
 from itertools import pairwise
 from typing import NamedTuple
 
@@ -85,6 +85,9 @@ class TorchOperations:
             by_adapter = self._step.adapter_rows[len(x) < len(self._step.ids)]
             apply_changes(out, x, matrix.changes, by_adapter, lambda term, own: term.b(term.a(own)))
         return out
+
+    def linears(self, x: Tensor, projections: Sequence[Projection]) -> Tensor:
+        return reduce(self.join, (self.linear(x, each) for each in projections))
 
     def experts(self, x: Tensor, router_logits: Tensor, experts: Sequence[Mlp], routing: Routing) -> Tensor:
         held = self._workspace.once(partial(Experts, device=x.device), experts)

@@ -20,7 +20,7 @@ from shardwise.backends.interface import (
 from shardwise.errors import ShardwiseError, check_integer
 from shardwise.models.layers.group_norm import load_group_norm, split_group_norm
 from shardwise.models.layers.head_groups import group_starts, groups_of
-from shardwise.models.layers.interface import CacheShape, DecodeStep, MixerSpec, Shard, Sizing, Work, side_by_side
+from shardwise.models.layers.interface import CacheShape, DecodeStep, MixerSpec, Shard, Sizing, Work
 from shardwise.models.splitter import Splitter, indices_of
 from shardwise.models.weight_loader import WeightLoader
 from shardwise.models.weight_specs import LinearSpec, NormSpec, with_biases
@@ -37,7 +37,7 @@ class SelfAttention:
     values: range | None = None  # the columns that serve as values too, if there are none of their own
 
     def mix(self, ops: Operations, x: Rows) -> Rows:
-        qkv = side_by_side(ops, x, self.qkv)
+        qkv = ops.linears(x, self.qkv)
         if self.gates:
             width = sum(each.matrix.outputs for each in self.qkv)
             gates, qkv = ops.columns(qkv, range(self.gates)), ops.columns(qkv, range(self.gates, width))

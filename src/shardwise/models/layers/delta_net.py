@@ -7,7 +7,7 @@ from typing import Self
 from shardwise.backends.interface import Activation, Convolution, GroupNorm, Operations, Projection, Recurrence, Rows
 from shardwise.models.layers.group_norm import head_norm
 from shardwise.models.layers.head_groups import groups_of
-from shardwise.models.layers.interface import Shard, side_by_side
+from shardwise.models.layers.interface import Shard
 from shardwise.models.layers.recurrence import RecurrenceSpec
 from shardwise.models.splitter import Splitter, indices_of
 from shardwise.models.weight_loader import WeightLoader
@@ -25,7 +25,7 @@ class DeltaNet:
     output: Projection
 
     def mix(self, ops: Operations, x: Rows) -> Rows:
-        qkvz, ba = side_by_side(ops, x, self.qkvz), side_by_side(ops, x, self.ba)
+        qkvz, ba = ops.linears(x, self.qkvz), ops.linears(x, self.ba)
         mixed = ops.recur(ops.convolve(qkvz, self.convolution), ba, self.recurrence)
         gate = ops.columns(qkvz, self.recurrence.gate_columns)
         return ops.multiply(ops.group_norm(mixed, self.norm), gate, Activation("silu"))

@@ -2,7 +2,6 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Set
-from functools import reduce
 from typing import Any, NamedTuple, Protocol, Self, runtime_checkable
 
 from shardwise.backends.cache_spec import CacheSpec
@@ -46,11 +45,6 @@ class DecodeStep(NamedTuple):
     tokens: float  # one for each request
     visible: int  # the cached tokens that each may see
     work_of: Callable[[Iterable[str]], Work]  # of these whole matrices, for one token
-
-
-def side_by_side(ops: Operations, x: Rows, projections: Sequence[Projection]) -> Rows:
-    """The results of linears that are one matrix, unless they are quantized in different ways."""
-    return reduce(ops.join, (ops.linear(x, each) for each in projections))
 
 
 class Mixer(Protocol):

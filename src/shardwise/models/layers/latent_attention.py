@@ -14,7 +14,7 @@ from shardwise.backends.kv_cache import LatentCache
 from shardwise.checkpoint.latent_halves import names_of_halves
 from shardwise.errors import ShardwiseError, check_integer
 from shardwise.models.layers.indexer import IndexerSpec, Selector
-from shardwise.models.layers.interface import CacheShape, DecodeStep, MixerSpec, Shard, Sizing, Work, side_by_side
+from shardwise.models.layers.interface import CacheShape, DecodeStep, MixerSpec, Shard, Sizing, Work
 from shardwise.models.splitter import Splitter, indices_of
 from shardwise.models.weight_loader import Handover, WeightLoader
 from shardwise.models.weight_specs import LinearSpec, NormSpec, with_biases
@@ -37,7 +37,7 @@ class LatentMixer:
 
     def mix(self, ops: Operations, x: Rows) -> Rows:
         own = x if self.inputs is None else ops.columns(x, self.inputs)
-        down = side_by_side(ops, own, self.down)
+        down = ops.linears(own, self.down)
         down = down if self.inputs is None else ops.reduce(down)
         if self.query_norm:
             x = ops.norm(ops.columns(down, self.query_columns), self.query_norm)
