@@ -14,9 +14,9 @@ from shardwise.backends.cuda.kernels import linear as kernels
 from shardwise.backends.cuda.kernels import matrix_vector as vector_kernels
 from shardwise.backends.interface import Activation, Projection
 
-_FEW_TOKENS = 64  # with more, widening quantized weights for cuBLAS is cheaper than widening them for each tile
+_FEW_TOKENS = 128  # with more, widening quantized weights for cuBLAS is cheaper than widening them for each tile
 _WIDENED_ITEMS = 1 << 25  # at once
-_UNGROUPED_SHARE = 0.25  # of the experts; so few choices rarely fall on the same one
+_UNGROUPED_SHARE = 0.2  # of the experts; so few choices rarely fall on the same one
 
 
 class Weight(NamedTuple):

@@ -31,13 +31,18 @@ def for_tokens(gpu: CudaDevice, dtype: torch.dtype, tokens: int, outputs: int, i
     """Its stages fit in the 99 KB of shared memory that sm_86, 89 and 120 have."""
     if not gpu.has_tensor_cores_for(dtype):
         return Tile(16, 32, 32)
-    tile = Tile(min(64, max(16, power_of_two(tokens))), 64, 128)
+    tile = Tile(max(16, power_of_two(tokens)), 64, 128) if tokens <= 64 else Tile(128, 128, 64, 8)
+    if tile.tokens == 32:
+        tile = tile._replace(outputs=128)
     programs = pieces_of(outputs, tile.outputs) * pieces_of(tokens, tile.tokens)
-    return tile._replace(parts=max(1, min(MOST_PARTS, 4 * gpu.processors // programs, inputs // tile.inputs // 2)))
+    wanted = gpu.processors * (6 if tile.outputs == 64 else 3)
+    return tile._replace(parts=max(1, min(MOST_PARTS, wanted // programs, inputs // tile.inputs // 2)))
 
 
 def for_experts(gpu: CudaDevice, dtype: torch.dtype, is_dense: bool, tokens: int) -> Tile:
     """`tokens` is the mean for an expert."""
     if not gpu.has_tensor_cores_for(dtype):
         return Tile(16, 32, 32)
-    return Tile(16, 64, 128) if tokens <= 16 else Tile(64, 128, 64) if is_dense else Tile(64, 64, 128)
+    if is_dense:
+        return Tile(16, 64, 128) if tokens <= 16 else Tile(64, 128, 64)
+    return Tile(16, 128, 128) if tokens <= 16 else Tile(64, 128, 128, stages=2)
