@@ -20,7 +20,8 @@ from pathlib import Path
 from gpu_parts import MARK, RANKS, parts_of
 from gpu_shapes import SCALES
 
-ONLY_IF_NAMED = ("8B-reference", "transformers-mixed-compiled")
+MORE_REFERENCES = ("8B-reference", "1B-reference-int8", "1B-reference-int4", "moe4-reference", "hybrid-reference")
+ONLY_IF_NAMED = (*MORE_REFERENCES, "transformers-moe4", "transformers-hybrid", "transformers-mixed-compiled")
 THEIR_WAYS = ("padded", "continuous", "continuous with graphs")
 
 
@@ -143,10 +144,10 @@ def targets(scale, figures):
         yield f"Decode, {title}, of the bandwidth on its active weights", partial(of_bandwidth, name), 0.5
     yield f"Prefill of {scale.prefill}, 8B, of the GEMM peak", of_peak, 0.65
     yield f"{scale.requests} mixed requests, 8B, over transformers' best", over_their_best, 2.0
-    for name in ["1B", *["8B"] * ("8B-reference" in figures)]:
-        for title, what in [("Decode", "decode of 1"), ("Prefill", "prefill")]:
-            measure = partial(ratio, f"{name}-reference", f"transformers {name} eager", what)
-            yield f"{title}, {name}, the reference backend over eager transformers", measure, 1.0
+    for part in ["1B-reference", *(each for each in MORE_REFERENCES if f"{each}, prefill" in figures)]:
+        for what in ["decode of 1", f"decode of {scale.batches[-1]}", "prefill"]:
+            measure = partial(ratio, part, f"transformers {part.partition('-')[0]} eager", what)
+            yield f"{what.capitalize()}, {part}, over eager transformers in bf16", measure, 1.0
 
 
 def show_targets(scale, figures):

@@ -115,7 +115,7 @@ def _attempt(way):
         report(f"{way} failed", traceback.format_exc(-2)[-600:])
 
 
-def their_decode(scale, name):
+def their_decode(scale, name, compiles=True):
     import torch
 
     model = _transformers_model(scale, name)
@@ -127,15 +127,15 @@ def their_decode(scale, name):
         def end(self):
             pass
 
-    def times(length, new, **options):
+    def times(length, new, batch=1, **options):
         """When the prompt was given, and when each token came."""
-        ids, clock = torch.randint(model.config.vocab_size, (1, length), device=scale.device), Clock()
+        ids, clock = torch.randint(model.config.vocab_size, (batch, length), device=scale.device), Clock()
         model.generate(ids, max_new_tokens=new, do_sample=False, streamer=clock, **options)
         return clock
 
-    def rate(new, **options):
-        clock = times(PROMPT_TOKENS, 1 + new, **options)
-        return new / (clock[-1] - clock[1])
+    def rate(new, batch=1, **options):
+        clock = times(PROMPT_TOKENS, 1 + new, batch, **options)
+        return batch * new / (clock[-1] - clock[1])
 
     def prefill():
         given, first = times(scale.prefill, 1)
@@ -146,12 +146,15 @@ def their_decode(scale, name):
         partial(rate, scale.new_tokens // 3),
         partial(rate, scale.new_tokens, cache_implementation="static"),
     )
-    measures = {"eager, decode of 1": eager, "eager, prefill": prefill}
-    eager(), prefill()  # attention may be planned anew for each length that it has not seen
-    with _attempt(f"transformers {name} compiled"):
-        compiled(), compiled()
-        assert scale.device == "cpu" or hasattr(model, "_compiled_call"), "transformers did not compile the model"
-        measures = {"compiled, decode of 1": compiled} | measures
+    measures = {f"eager, decode of {batch}": partial(eager, batch) for batch in (1, scale.batches[-1])}
+    measures["eager, prefill"] = prefill
+    for measure in measures.values():
+        measure()  # attention may be planned anew for each length that it has not seen
+    if compiles:
+        with _attempt(f"transformers {name} compiled"):
+            compiled(), compiled()
+            assert scale.device == "cpu" or hasattr(model, "_compiled_call"), "transformers did not compile the model"
+            measures = {"compiled, decode of 1": compiled} | measures
     wait_for_turn()
     for way, measure in measures.items():
         report(f"transformers {name} {way}", max(measure(), measure()))
@@ -247,8 +250,13 @@ def parts_of(scale):
         held = shape.held_bytes * _SHARE_OF_BF16.get(options.get("quantize"), 1) + shape.cache_bytes(kv_cache_tokens)
         parts[name] = Part(partial(ours, scale, name, shape, kv_cache_tokens=kv_cache_tokens, **options), held + 2e9)
 
-    def add_theirs(name):
-        parts[f"transformers-{name}"] = Part(partial(their_decode, scale, name), shapes[name].held_bytes + 1.5e9, True)
+    def add_theirs(name, compiles=True):
+        run = partial(their_decode, scale, name, compiles)
+        parts[f"transformers-{name}"] = Part(run, shapes[name].held_bytes + (1.5e9 if compiles else 5e9), compiles)
+
+    def add_reference(name, width=None, **options):
+        options |= {"batches": (1, scale.batches[-1]), "prefills": True, "backend": "reference", "quantize": width}
+        add(f"{name}-reference{f'-{width}' if width else ''}", shapes[name], **options)
 
     add("8B", shapes["8B"], scale.mixed_cache_tokens, batches=scale.batches, prefills=True, mixes=True)
     for width in _SHARE_OF_BF16:
@@ -259,10 +267,12 @@ def parts_of(scale):
     add("hybrid", shapes["hybrid"], state_slots=4)
     padded = shapes["8B"].held_bytes + 1.5 * shapes["8B"].cache_bytes(2 * scale.requests * scale.longest)
     parts["transformers-mixed"] = Part(partial(their_mixed, scale), padded)
-    add("1B-reference", shapes["1B"], prefills=True, backend="reference")
+    add_reference("1B")
     for name, ranks in ((name, ranks) for name in ("8B", "70B") for ranks in RANKS):
         add(f"{name}/{ranks}", scale.timed_share(name, ranks))
-    add("8B-reference", shapes["8B"], prefills=True, backend="reference")
+    add_reference("8B"), add_reference("1B", "int8"), add_reference("1B", "int4")
+    add_reference("moe4"), add_theirs("moe4", compiles=False)
+    add_reference("hybrid", state_slots=40), add_theirs("hybrid", compiles=False)
     parts["transformers-mixed-compiled"] = Part(partial(their_mixed_compiled, scale), 1.1 * padded, True)
     return parts
 

@@ -151,10 +151,12 @@ _REAL = {
     "8B": Shape(4096, 14336, 32, 32, 8, 128),  # Llama-3.1-8B
     "70B": Shape(8192, 28672, 80, 64, 8, 128),  # Llama-3.1-70B
     "moe": Mixture(2048, 768, 48, 32, 4, 128, 151_936),  # Qwen3-30B-A3B
+    "moe4": Mixture(2048, 768, 4, 32, 4, 128, 151_936),  # four of its layers
     "hybrid": Hybrid(2560, 9216, 32, 16, 4, 256, 248_320, tied=True),  # Qwen3.5-4B
 }
 _TINY = dict.fromkeys(_REAL, Shape(64, 256, 2, 8, 8, 16, 512)) | {
     "moe": Mixture(64, 32, 2, 4, 2, 16, 512, experts=8, chosen=2),
+    "moe4": Mixture(64, 32, 1, 4, 2, 16, 512, experts=8, chosen=2),
     "hybrid": Hybrid(64, 256, 4, 4, 2, 32, 512, key_heads=2, value_heads=4, state_dim=16),
 }
 SCALES = {
