@@ -13,6 +13,7 @@ from shardwise.backends.interface import BLOCK_TOKENS, FREED, Capacity, Chunk
 from shardwise.backends.reference.workspace import joined, most_items, upload
 
 _MOST_SLOTS = 1 << 16  # that a batch copies out of the cache, unless one chunk has more
+_MOST_MASKED_KEYS = 8192  # a longer chunk goes alone, since torch spreads only unmasked keys over a GPU
 _NEVER = 1 << 40  # the position of padding
 
 
@@ -220,7 +221,7 @@ def _batches(members: Iterable[_Member], view: View, capacity: Capacity, device:
     for member in sorted(members, key=lambda each: (len(each.rows), len(each.indices)), reverse=True):
         keys = max(keys, len(member.indices) * BLOCK_TOKENS)
         slots = (len(batches[-1]) + 1) * keys if batches else most_slots + 1
-        if slots > most_slots or slots * queries * view.heads > most_items(device):
+        if slots > most_slots or keys > _MOST_MASKED_KEYS or slots * queries * view.heads > most_items(device):
             batches.append([])
             queries, keys = len(member.rows), len(member.indices) * BLOCK_TOKENS
         batches[-1].append(member)

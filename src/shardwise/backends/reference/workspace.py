@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any, TypeVar
 
 import numpy as np
@@ -19,9 +20,15 @@ def upload(values: Any, device: torch.device, dtype: type = np.int64) -> Tensor:
     return torch.from_numpy(np.array(values, dtype)).to(device, non_blocking=device.type == "cuda")
 
 
+@cache
 def most_items(device: torch.device) -> int:
-    """In a temporary tensor. A CPU is fastest within its caches, and a GPU with few calls."""
-    return 1 << 20 if device.type == "cpu" else 1 << 26
+    """In a temporary tensor. A CPU is fastest within its caches, and a GPU with few calls.
+
+    A few such tensors of float32 fit in what `memory_fraction` leaves free by default.
+    """
+    if device.type == "cuda":
+        return min(1 << 26, int(torch.cuda.get_device_properties(device).total_memory) // 512)
+    return 1 << 20 if device.type == "cpu" else 1 << 24
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
