@@ -2,10 +2,9 @@
 
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from itertools import accumulate, product
-from typing import Any
 
 import numpy as np
 import torch
@@ -21,43 +20,13 @@ from shardwise.backends.cuda.operations import CudaOperations, Workspace
 from shardwise.backends.cuda.sampler import DeviceSampler, picks_of
 from shardwise.backends.interface import NO_STATE, NO_TOKEN, Capacity, Chunk, Forward, Segment
 from shardwise.backends.model_runner import Logits, ModelRunner
-from shardwise.backends.sampling import Likeliest, Passes, Pick, tables_of_picks
+from shardwise.backends.reference.samples import TorchSamples
+from shardwise.backends.sampling import Passes, Pick, tables_of_picks
 from shardwise.tensors.dtypes import Array
 
 Results = tuple[Tensor, list[Tensor]]  # logits, and captured states followed by any shared rows
 _CAPTURING_SECONDS = 3.0  # at start-up. A GPU that needs more gains little from the graphs of prompts.
 _USUAL_PASSES = [Passes._make((*each, False)) for each in product((False, True), repeat=3)]  # all but min_p
-
-
-@dataclass(frozen=True)
-class CudaSamples:
-    """A step that may still be running. The next one may overwrite its logits and states, but not its tokens."""
-
-    logits: Tensor  # [outputs, this rank's vocabulary]
-    states: list[Tensor]  # the captures, then any shared rows: float32 [tokens, width]
-    _sampled: Tensor
-    _done: Any
-
-    def tokens(self) -> list[int]:
-        if self._done:
-            self._done.synchronize()
-        return self._sampled.tolist()
-
-    def arrays(self, rows: slice, shares: bool) -> list[Array]:
-        captures = self.states[:-1] if shares else self.states
-        return [each[rows].float().cpu().numpy() for each in (*captures, self.logits)]
-
-    def shared(self) -> Array:
-        return self.states[-1].to("cpu", torch.float32, copy=True).numpy()
-
-    def likeliest(self, rows: Sequence[int], count: int) -> Likeliest:
-        logits = self.logits[list(rows)].float()
-        scores, columns = (each.cpu().numpy() for each in logits.topk(count))
-        return Likeliest(logits.logsumexp(1).tolist(), columns, scores)
-
-    def logits_at(self, rows: Sequence[int], columns: Sequence[int]) -> list[float]:
-        places = torch.tensor([rows, columns], dtype=torch.int64, device=self.logits.device)
-        return self.logits[places[0], places[1]].tolist()
 
 
 class CudaRunner(ModelRunner):
@@ -84,7 +53,9 @@ class CudaRunner(ModelRunner):
         picks, alignment = len(Pick._fields) * capacity.step_outputs, 4 * 32
         self._inputs = self._gpu.empty(picks + most_items(tokens, capacity) + alignment, dtype=torch.int32)
 
-    def run(self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()) -> Logits | CudaSamples:
+    def run(
+        self, chunks: Sequence[Chunk], capturing: bool = False, picks: Sequence[Pick] = ()
+    ) -> Logits | TorchSamples:
         logits, states = self.queue(chunks, capturing, picks)
         if not self.sampler:
             return Logits(
@@ -94,7 +65,7 @@ class CudaRunner(ModelRunner):
         if self._gpu.is_real:
             done = torch.cuda.Event()
             done.record()
-        return CudaSamples(logits, states, sampled, done)
+        return TorchSamples(logits, states, sampled, done)
 
     def warm_up(self, captures: bool = True) -> None:
         """Compiles the usual kernels, captures the usual graphs, and meets any lack of memory before a request does.
@@ -105,7 +76,7 @@ class CudaRunner(ModelRunner):
             compile_kernels_of(self.rehearse)
         longest = self._longest()
         for chunks in ([longest], [longest._replace(outputs=1)], [self._dummy(1, 1)] * self._capacity.step_outputs):
-            if isinstance(result := self.run(chunks, picks=[Pick()] * sum(c.outputs for c in chunks)), CudaSamples):
+            if isinstance(result := self.run(chunks, picks=[Pick()] * sum(c.outputs for c in chunks)), TorchSamples):
                 result.tokens()
         if self._holds_on_any_rank(self._gpu.is_nearly_full()):  # graphs of prompts would keep working memory for good
             self._workspace.may_pad_prompts = False
