@@ -74,7 +74,7 @@ def test_products(kind, dtype, monkeypatch):
 def test_torchs_int4_matmul(monkeypatch):
     """Without a GPU, only the layout is tested, by widening it."""
     if DEVICE == "cpu":
-        monkeypatch.setattr(int4, "_works", lambda _: True)
+        monkeypatch.setattr(int4.TiledWeight, "suits", lambda _: True)
         monkeypatch.setattr(int4, "_MOST_ROWS", 0)
     elif torch.cuda.get_device_capability() < (8, 0):
         pytest.skip("It needs sm_80")

@@ -65,7 +65,8 @@ class ReferenceBackend:
         pieces: Iterable[Blocks],
         bias: Array | None,
     ) -> TorchMatrix:
-        weight = QuantizedWeight.of(outputs, quant_format, arrangement, pieces, self._device, self._dtype)
+        dtype = torch.float32 if self._device.type == "cpu" else self._dtype  # whichever is faster to widen to
+        weight = QuantizedWeight.of(outputs, quant_format, arrangement, pieces, self._device, dtype)
         return self._held(TiledWeight.tiled(weight) if TiledWeight.suits(weight) else weight, bias)
 
     def read_rows(self, matrix: TorchMatrix, rows: range) -> Array:
