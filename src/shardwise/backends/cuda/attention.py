@@ -173,7 +173,7 @@ class PagedAttention:
     def _spare(self, tiles: int, programs: int, is_single: bool) -> int:
         """For `tiles` tiles of `programs` programs each. A few cannot fill the GPU, and many may be very unequal."""
         if is_single:
-            return min(8, 2 * tiles) * self._gpu.processors // programs
+            return (4 if tiles < 32 else 8) * self._gpu.processors // programs
         return 4 * self._gpu.processors // programs if tiles * programs < 2 * self._gpu.processors else 0
 
     def _attend(

@@ -5,11 +5,12 @@ from typing import NamedTuple
 from torch import Tensor
 
 from shardwise.backends.cuda.batch import Batch
-from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
+from shardwise.backends.cuda.device import CudaDevice, pieces_of
 from shardwise.backends.cuda.kernels import convolution as kernels
 from shardwise.backends.interface import Activation, Convolution
 
-_CHANNELS, _PROMPT_TOKENS = 128, 8  # at a time
+_WARP_CHANNELS = 128
+_PROMPT_TOKENS, _PROMPT_WARPS = 16, 2
 
 
 class _Filters(NamedTuple):
@@ -28,17 +29,18 @@ class CausalConvolution:
         self._activation = tuple(map(float, activation.parameters)) or None, activation.function
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
-        out, history = x.new_empty(len(x), self._filters.channels), power_of_two(self._taps - 1)
-        if not (slices := pieces_of(self._filters.channels, _CHANNELS)):
+        out, channels = x.new_empty(len(x), self._filters.channels), self._filters.channels
+        if not channels:
             return out
-        rest = batch.segments, x.stride(0), *self._activation, self._taps, history
+        rest = batch.segments, x.stride(0), *self._activation, self._taps
         if len(batch.prompts):
-            tokens = max(_PROMPT_TOKENS, history)
-            turns = min(pieces_of(len(x), tokens), pieces_of(8 * self._gpu.processors, slices))
+            tokens, width = max(_PROMPT_TOKENS, self._taps - 1), _PROMPT_WARPS * _WARP_CHANNELS
+            slices = pieces_of(channels, width)
+            turns = min(pieces_of(len(x), tokens), pieces_of(16 * self._gpu.processors, slices))
             kernels.convolve[turns, slices, 2](
-                x, out, self._filters, batch.prompts, *rest, tokens, _CHANNELS, num_warps=2
+                x, out, self._filters, batch.prompts, *rest, tokens, width, num_warps=_PROMPT_WARPS
             )
-        kernels.convolve[1, slices, len(batch.sequences) // 2](
-            x, out, self._filters, batch.sequences, *rest, 1, _CHANNELS, num_warps=1
+        kernels.convolve[1, pieces_of(channels, _WARP_CHANNELS), len(batch.sequences) // 2](
+            x, out, self._filters, batch.sequences, *rest, 1, _WARP_CHANNELS, num_warps=1
         )
         return out

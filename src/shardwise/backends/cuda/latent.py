@@ -93,12 +93,17 @@ class PagedLatentAttention(_Layer):
                 *(outputs, inputs, power_of_two(inputs), rows),
             )
 
+    def _tiling(self, dtype: torch.dtype, heads: int) -> tuple[int, int, int, int]:
+        """Heads and keys at a time, warps and stages, within the shared memory."""
+        if not self._gpu.has_tensor_cores_for(dtype):
+            return 8, 16, 8, 1
+        return 32 if heads > 16 else 16, 32, 8, 2 if self._gpu.capability in (80, 90) else 1
+
     def _attend(
         self, queries: Tensor, selection: Tensor | None, batch: Batch, out: Tensor, log_masses: Tensor | None
     ) -> None:
         gpu, attention, (tokens, heads, width) = self._gpu, self._attention, out.shape
-        has_tensor_cores = gpu.has_tensor_cores_for(queries.dtype)
-        rows, keys = (32 if heads > 16 else 16, 32) if has_tensor_cores else (8, 16)  # within the shared memory
+        rows, keys, warps, stages = self._tiling(queries.dtype, heads)
         groups = pieces_of(heads, rows)
         chosen, positions = 0 if selection is None else selection.shape[1], batch.tokens[self._table].positions
         # Without tiles, the singles are all the tokens. With no spare programs, no kernel reads them.
@@ -109,8 +114,8 @@ class PagedLatentAttention(_Layer):
             *(queries, out, log_masses, launch.splits, tokens, launch.spare, attention.caches[0].pages, self._keys),
             *(selection, chosen, heads, float(attention.scale), *self._context(batch)),
             *(*_dims(width), *self._key_dims, rows, keys),
-            num_warps=8,
-            num_stages=2 if has_tensor_cores and gpu.capability in (80, 90) else 1,
+            num_warps=warps,
+            num_stages=stages,
         )
         launch.merge(gpu, out, log_masses, None, heads)
 

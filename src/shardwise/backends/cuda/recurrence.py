@@ -45,8 +45,8 @@ class _Runs(NamedTuple):
 
 
 class CudaRecurrence:
-    _token_items, _token_warps, _run_tokens, _state_items = 1024, 1, 64, 4096
-    _prepare_warps, _run_warps, _stages, _turns = 4, 4, 3, 2
+    _token_items, _token_warps = 1024, 1
+    _prepare_warps, _run_warps, _stages, _turns = 4, 4, 3, 4
 
     def __init__(self, gpu: CudaDevice, recurrence: Recurrence) -> None:
         self._gpu, self._heads = gpu, recurrence.heads
@@ -79,8 +79,7 @@ class CudaRecurrence:
         has_tensor_cores, rows = gpu.has_tensor_cores_for(out.dtype), max(_LEAST_DOT, power_of_two(layer.key_dim))
         # A state may be too large for float16.
         dtype = out.dtype if has_tensor_cores and out.dtype == torch.bfloat16 else torch.float32
-        run_tokens = self._run_tokens if rows <= 128 and gpu.capability == 90 else 32
-        run_tokens = _LEAST_DOT if dtype == torch.float32 or rows > 256 else run_tokens
+        run_tokens = _LEAST_DOT if dtype == torch.float32 or rows > 256 else 32
         scores = gpu.empty(tokens, heads, run_tokens, dtype=dtype)
         runs = _Runs(scores, torch.empty_like(scores) if layer.skips is None else None, gpu.empty(tokens, heads, 4))
         arguments = inputs, layer, batch.prompts, batch.segments, runs
@@ -89,11 +88,11 @@ class CudaRecurrence:
         chunked_kernels.prepare_runs[turns, heads](
             *arguments, rows, run_tokens, precision, num_warps=self._prepare_warps, num_stages=1
         )
-        columns = max(_LEAST_DOT, min(power_of_two(layer.value_dim), self._state_items // rows))
+        columns = _LEAST_DOT  # with more, every warp would hold all the keys
         slices = pieces_of(layer.value_dim, columns)
         at_once = min(len(batch.prompts) // 2, pieces_of(2 * gpu.processors, slices * heads))
         chunked_kernels.recur_runs[slices, heads, at_once](
             *(*arguments, out, rows, columns, run_tokens, precision),
             num_warps=8 if dtype == torch.float32 else self._run_warps,
-            num_stages=1 if dtype == torch.float32 else self._stages if gpu.capability in (80, 90) else 2,
+            num_stages=1 if dtype == torch.float32 else self._stages,
         )

@@ -5,10 +5,19 @@ import triton.language as tl
 
 from shardwise.backends.cuda.kernels.numerics import dot, narrow, put, tanh
 from shardwise.backends.cuda.kernels.overlap import overlapped, wait_for_inputs
-from shardwise.backends.cuda.kernels.pages import prefetch_vectors, read_vectors
+from shardwise.backends.cuda.kernels.pages import read_vectors
 from shardwise.backends.cuda.kernels.positions import entries_at, index_of, kept_slot, positions_at, slots_of, span_of
 from shardwise.backends.cuda.kernels.rotary import query_factor, read_heads, rotated, store_heads, turn_of
-from shardwise.backends.cuda.kernels.splits import LOG2_E, LOWEST, dealt, divisor_of, first_entry, part_of, store_part
+from shardwise.backends.cuda.kernels.splits import (
+    LOG2_E,
+    LOWEST,
+    dealt,
+    divisor_of,
+    first_entry,
+    part_of,
+    parts_alone,
+    store_part,
+)
 
 
 @triton.jit
@@ -70,16 +79,22 @@ def attend(
     """
     group, skipped = groups + tl.program_id(0) * 3, tl.program_id(1) * T
     kv_head, first_head, head_count = tl.load(group), tl.load(group + 1), tl.load(group + 2)
-    tile, first_program, parts = dealt(splits, 1 if STORES else tile_count, spare, tl.program_id(2), True)
-    part, first, count = tl.program_id(2) - first_program, 0, 1
-    if not STORES:
+    if STORES:  # with no table to consult first, the loads of the token's own tables are in flight together
+        tile, first_program, first, count = 0, 0, 0, 1
+        position, table, own_slot = tl.load(tokens.positions), tl.load(tokens.tables), tl.load(tokens.slots)
+        turn = turn_of(rotation, 0, tokens, PAIRS, INTERLEAVED, D)
+        parts = parts_alone(splits, position + 1, spare)
+    else:
+        tile, first_program, parts = dealt(splits, tile_count, spare, tl.program_id(2), True)
         first = tl.load(splits.tiles + 2 * tile) + skipped
         count = tl.minimum(tl.load(splits.tiles + 2 * tile + 1) - skipped, T)
+        position, table = tl.load(tokens.positions + first, count > 0, 0), tl.load(tokens.tables + first, count > 0, 0)
+    part = tl.program_id(2) - first_program
     if (part < parts) & (count > 0):
         rows, columns = tl.arange(0, T * H), tl.arange(0, D)[None, :]
         step, head = tl.minimum(rows // H, count - 1) if T > 1 else rows * 0, first_head + rows % H
         wanted = (rows // H < count) & (rows % H < head_count)
-        position, blocks = tl.load(tokens.positions + first), tokens.blocks + tl.load(tokens.tables + first)
+        blocks = tokens.blocks + table
         earliest, end = 0 if window is None else _first_seen(position, window, ALIGNED), position + count
         if image_ends is not None:
             ends, end = tl.load(image_ends + first + step)[:, None], tl.load(image_ends + first + count - 1)
@@ -104,15 +119,10 @@ def attend(
         keys_start, places = kv_head.to(tl.int64) * (2 * DIM // PART) * cache.slots, low + tl.arange(0, N)
         context = positions_at(places, own_spans, earliest, fork, SPANS, RANK, RANKS)
         entries = entries_at(context, places < high, blocks, path, fork, RANKS)
-        if T == 1:
-            slots, held = slots_of(entries, context, places < high, path, fork, RANK, RANKS)
-            prefetch_vectors(cache, keys_start + slots, held, PART, DIM, D)
-            prefetch_vectors(cache, keys_start + cache.slots + slots, held, PART, DIM, D)
         out_rows, mask = (first + step).to(tl.int64) * heads + head, wanted[:, None] & (columns < DIM)
         if STORES:
             one = tl.zeros((1, 1), tl.int32)
-            slot = tl.where(high == last, kept_slot(tl.load(tokens.slots), RANK, RANKS), -1) + one
-            turn = turn_of(rotation, 0, tokens, PAIRS, INTERLEAVED, D)
+            slot = tl.where(high == last, kept_slot(own_slot, RANK, RANKS), -1) + one
             own_key = queries + (heads + kv_head + one) * DIM
             wait_for_inputs()
             read_query = read_heads(queries + tl.minimum(head, heads - 1)[:, None] * DIM, PAIRS, INTERLEAVED, DIM, D)

@@ -2,6 +2,9 @@
 
 All that does not depend on the state is worked out first, for every run at once. That leaves three products in a row
 for each run. `runs` is a `Runs`, whose matrices have the type that the products take.
+
+No product here has 64 rows, for which Triton would use Hopper's warp-group instructions. With several of those in one
+kernel, Triton 3.6 made an illegal memory access at some sizes.
 """
 
 import triton
@@ -132,39 +135,41 @@ def recur_runs(
     T: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    """The grid counts V columns, heads, and programs that take the prompts in turn."""
+    """The grid counts V columns, heads, and programs that take the prompts in turn. All its matrices are transposed."""
     DTYPE: tl.constexpr = runs.scores.dtype.element_ty
     first_query, first_value, _, _, skip = head_of(inputs, layer)
-    columns, zeros = tl.program_id(0) * V + tl.arange(0, V)[None, :], tl.zeros((T, V), tl.float32)
-    steps = tl.arange(0, T)[:, None]
-    entries = steps * tl.num_programs(1)
-    places = entries * T + tl.arange(0, T)[None, :]
+    columns, steps = tl.program_id(0) * V + tl.arange(0, V)[:, None], tl.arange(0, T)[None, :]
+    entries, zeros = steps * tl.num_programs(1), tl.zeros((V, T), tl.float32)
+    places = entries * T + tl.arange(0, T)[:, None]
     wait_for_inputs()
     for prompt in range(tl.program_id(2), tl.load(prompts), tl.num_programs(2)):
         first, stop = segments_of(prompts + 1, prompt)
         for index in range(first, stop):
             row, count, source, target = segment_at(segments, index, stop)
-            state = read_state(layer, source, K, V)
+            state = tl.trans(read_state(layer, source, K, V))
             for start in range(0, count, T):
                 token, is_real = (row + start).to(tl.int64), start + tl.arange(0, T) < count
                 offset, entry = token * inputs.qkv_stride, token * tl.num_programs(1) + tl.program_id(1)
                 queries, keys = _queries_and_keys(first_query + offset, inputs.qkv_stride, layer, is_real, DTYPE, K)
-                is_real, held = is_real[:, None], is_real[:, None] & (columns < layer.value_dim)
+                is_real, held = is_real[None, :], is_real[None, :] & (columns < layer.value_dim)
                 values = tl.load(first_value + offset + (steps * inputs.qkv_stride + columns), held, 0.0).to(tl.float32)
-                decay, factors = tl.load(runs.factors + 4 * entry), runs.factors + 4 * entry + 4 * entries
+                factors = runs.factors + 4 * entry + 4 * entries
+                decay, query_factors = tl.load(runs.factors + 4 * entry), tl.load(factors + 1, is_real, 0.0)
                 scores = tl.load(runs.scores + entry * T + places, is_real, 0.0)
                 earlier = narrow(state, DTYPE)
-                results = _dot(queries, earlier, zeros, PRECISION) * tl.load(factors + 1, is_real, 0.0)
+                results = _dot(earlier, tl.trans(queries), zeros, PRECISION)
                 if layer.skips is None:
-                    errors = values - _dot(keys, earlier, zeros, PRECISION) * tl.load(factors + 3, is_real, 0.0)
+                    recalled = _dot(earlier, tl.trans(keys), zeros, PRECISION) * tl.load(factors + 3, is_real, 0.0)
                     solver = tl.load(runs.solvers + entry * T + places, is_real, 0.0)
-                    updates = _dot(solver, narrow(errors, DTYPE), zeros, PRECISION)
+                    updates = _dot(narrow(values - recalled, DTYPE), solver, zeros, PRECISION)
                 else:
-                    updates, results = values, results + skip * values
+                    updates = values
                 weighted = narrow(updates * tl.load(factors + 2, is_real, 0.0), DTYPE)
-                state = _dot(tl.trans(keys), weighted, state * decay, PRECISION)
-                results = _dot(scores, narrow(updates, DTYPE), results, PRECISION)
+                state = _dot(weighted, keys, state * decay, PRECISION)
+                results = _dot(narrow(updates, DTYPE), scores, results * query_factors, PRECISION)
+                if layer.skips is not None:
+                    results += skip * values
                 put(out + entry * layer.value_dim + (entries * layer.value_dim + columns), results, held)
             state_at, is_kept = state_places(layer, target, K, V)
-            tl.store(state_at, state, is_kept)
+            tl.store(state_at, tl.trans(state), is_kept)
             tl.debug_barrier()  # the next segment may read it

@@ -8,7 +8,7 @@ import triton.language as tl
 
 from shardwise.backends.cuda.kernels.numerics import dot, narrow, put
 from shardwise.backends.cuda.kernels.overlap import overlapped, wait_for_inputs
-from shardwise.backends.cuda.kernels.pages import prefetch_vectors, read_vectors, store_vectors
+from shardwise.backends.cuda.kernels.pages import read_vectors, store_vectors
 from shardwise.backends.cuda.kernels.positions import entries_at, index_of, kept_slot, positions_at, slots_of, span_of
 from shardwise.backends.cuda.kernels.rotary import read_heads, rotated, turn_of
 from shardwise.backends.cuda.kernels.splits import LOG2_E, LOWEST, dealt, divisor_of, first_entry, part_of, store_part
@@ -158,9 +158,6 @@ def attend_latent(
             own_spans = None if spans is None else spans + token * (2 * SPANS)
             context = positions_at(places, own_spans, 0, fork, SPANS, RANK, RANKS)
             entries = entries_at(context, places < high, blocks, path, fork, RANKS)
-            slots, held = slots_of(entries, context, places < high, path, fork, RANK, RANKS)
-            prefetch_vectors(latents, slots.to(tl.int64), held, LATENT, LATENT, L)
-            prefetch_vectors(keys, slots.to(tl.int64), held, DIM, DIM, D)
             wait_for_inputs()
         else:
             wait_for_inputs()

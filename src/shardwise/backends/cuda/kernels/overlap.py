@@ -14,7 +14,6 @@ from triton.language.target_info import cuda_capability_geq
 
 from shardwise.backends.cuda.kernels.numerics import INTERPRETED
 
-_PREFETCH_EACH = tl.constexpr("{ .reg .pred wanted; setp.ne.u32 wanted, $2, 0; @wanted prefetch.global.L2 [$1]; }")
 _HOPPER = tl.constexpr(9)
 
 
@@ -32,10 +31,3 @@ def wait_for_inputs() -> None:
     if not INTERPRETED and cuda_capability_geq(_HOPPER):
         cuda.gdc_launch_dependents()
         cuda.gdc_wait()
-
-
-@triton.jit
-def prefetch_each(places: tl.tensor, wanted: tl.tensor) -> None:
-    """Into the L2 cache, which is safe before `wait_for_inputs`."""
-    if not INTERPRETED and cuda_capability_geq(_HOPPER):
-        tl.inline_asm_elementwise(_PREFETCH_EACH, "=r,l,r", [places, wanted.to(tl.int32)], tl.int32, False, 1)

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from shardwise.backends.cuda.kernels.numerics import from_fp8, narrow, plus_2_23, put, to_fp8, to_int8
-from shardwise.backends.cuda.kernels.overlap import overlapped, prefetch_each, wait_for_inputs
+from shardwise.backends.cuda.kernels.overlap import overlapped, wait_for_inputs
 
 
 @triton.jit
@@ -61,15 +61,6 @@ def read_vectors(
         return items
     else:
         return narrow(items.to(tl.float32), DTYPE)
-
-
-@triton.jit
-def prefetch_vectors(
-    cache: tl.tuple, vectors: tl.tensor, held: tl.tensor, PART: tl.constexpr, DIM: tl.constexpr, D: tl.constexpr
-) -> None:
-    STEP: tl.constexpr = min(D, 512 // cache.items.dtype.element_ty.primitive_bitwidth)  # 64 bytes
-    columns = tl.arange(0, D // STEP)[None, :] * STEP
-    prefetch_each(_places(cache, vectors[:, None], columns, DIM, PART), held[:, None] & (columns < DIM))
 
 
 @overlapped

@@ -37,7 +37,8 @@ def turn_of(
     else:
         columns = tl.arange(0, D)[None, :]
         turns, is_long = columns < 2 * PAIRS, tl.load(tokens.lengths + token) > rotation.short_length
-        frequencies = tl.load(rotation.frequencies + is_long.to(tl.int32) * (2 * PAIRS) + columns, turns, 0.0)
+        both = rotation.frequencies + columns  # so that no load waits for another
+        frequencies = tl.where(is_long, tl.load(both + 2 * PAIRS, turns, 0.0), tl.load(both, turns, 0.0))
         position = tl.load(tokens.positions + token)
         if tokens.coordinates is not None:
             axes = tl.load(rotation.axes + columns, turns, -1)

@@ -16,11 +16,23 @@ LOG2_E = tl.constexpr(1.4426950408889634)
 
 
 @triton.jit
-def _units(splits: tl.tuple, tile: tl.tensor, held: tl.tensor) -> tl.tensor:
-    """About how long its context is."""
+def _end_of(splits: tl.tuple, tile: tl.tensor, held: tl.tensor) -> tl.tensor:
+    """The position after its last token, or 0 for padding."""
     first, count = tl.load(splits.tiles + 2 * tile, held, 0), tl.load(splits.tiles + 2 * tile + 1, held, 0)
-    keys = tl.minimum(tl.load(splits.positions + first) + count, splits.longest)
-    return tl.where(count > 0, tl.cdiv(keys, splits.unit), 0)
+    return tl.where(count > 0, tl.load(splits.positions + first) + count, 0)
+
+
+@triton.jit
+def _units(splits: tl.tuple, end: tl.tensor) -> tl.tensor:
+    """About how long a context is."""
+    return tl.cdiv(tl.minimum(end, splits.longest), splits.unit)
+
+
+@triton.jit
+def parts_alone(splits: tl.tuple, end: tl.tensor, spare: tl.tensor) -> tl.tensor:
+    """For the only tile of a launch."""
+    units = tl.maximum(_units(splits, end), 1)
+    return tl.cdiv(units, tl.cdiv(units, tl.maximum(spare, 1)))
 
 
 @triton.jit
@@ -32,11 +44,10 @@ def dealt(splits: tl.tuple, count: tl.tensor, spare: tl.tensor, index: tl.tensor
     if spare == 0:
         tile, first, parts = index, index, 1
     elif count == 1:
-        units = _units(splits, 0, True)
-        tile, first, parts = 0, 0, tl.maximum(tl.cdiv(units, tl.maximum(tl.cdiv(units, spare), 1)), 1)
+        tile, first, parts = 0, 0, parts_alone(splits, _end_of(splits, 0, True), spare)
     else:
         tiles = tl.arange(0, MOST_TILES)
-        all_units = _units(splits, tiles, tiles < count)
+        all_units = _units(splits, _end_of(splits, tiles, tiles < count))
         share = tl.maximum(tl.cdiv(tl.sum(all_units), spare), 1)
         all_parts = tl.where(tiles < count, tl.maximum(tl.cdiv(all_units, share), 1), 0)
         stops = tl.cumsum(all_parts, 0)
