@@ -15,12 +15,14 @@ from shardwise.backends.worker import MatrixUse
 from shardwise.config import Options
 from shardwise.distributed.collectives.communicator import Alone
 from shardwise.engine.model_shard import load_shards
+from shardwise.frontend.engine_launcher import _lay_out_checkpoint
 from shardwise.host import Host
 from shardwise.planning.model_config import ModelConfig
 from shardwise.tensors.dtypes import MODEL_DTYPES
 from support.adapters import trained
 from support.backends import held
 from support.cuda import DEVICE, gpu_of, on_ranks
+from support.eagle import Eagle, Eagle3
 from support.gpu_faults import FEW_STEPS
 from support.models import SIZES, saved, tiny
 from support.quantized import KINDS, random_matrix
@@ -41,11 +43,15 @@ def _few_steps(monkeypatch):
 
 
 def shard_of(folder, tp=1, **options):
-    """The last rank's."""
+    return shards_of(folder, tp, **options)[0]
+
+
+def shards_of(folder, tp=1, **options):
+    """The last rank's, of the model and of any draft."""
     config = ModelConfig(folder, Options(**on_ranks(tp), **options), Host())
-    layout = config.lay_out(config.fetch_weights())
+    layout = _lay_out_checkpoint(config)
     job = layout.job(layout.fit_cache(config.free_memory).capacity)
-    return load_shards(job, tp - 1, lambda *model: RecordingBackend(gpu_of(), Alone(), *model), lambda _: None)[0]
+    return load_shards(job, tp - 1, lambda *model: RecordingBackend(gpu_of(), Alone(), *model), lambda _: None)
 
 
 def cases_of(shard):
@@ -95,6 +101,14 @@ def test_right_kernels_pass_in_each_format(kind, dtype):
 @pytest.mark.exhaustive
 def test_right_kernels_pass_in_odd_layouts(family, options, tmp_path):
     assert fault_of(shard_of(saved(tiny(family), tmp_path), 2, **options)) is None
+
+
+@pytest.mark.parametrize("head", [Eagle, Eagle3])
+@pytest.mark.exhaustive
+def test_right_kernels_pass_where_a_draft_shares_matrices(head, tmp_path):
+    model = tiny(num_hidden_layers=8)
+    shards = shards_of(saved(model, tmp_path / "model"), draft=head(model).save(tmp_path / "head"))
+    assert list(map(fault_of, shards)) == [None, None]
 
 
 @pytest.mark.parametrize("factor", [1e-5, 3e3, torch.nan])

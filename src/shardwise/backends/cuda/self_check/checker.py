@@ -32,23 +32,9 @@ class Checker:
 
     def check(self, model: RecordingBackend, cases: Iterable[Case], vocab_ranges: Sequence[range] = ()) -> None:
         """Unless the same has passed before."""
-        if not self._is_on_gpu or not (found := distinct(cases, model)):
-            return
-        setup, capacity = self._setup, model.model_capacity
-        verdicts = Verdicts([card_of(int(setup.device.partition(":")[2]))])
-        settings = model.model_dtype, capacity.spread, capacity.sparsity, capacity.context, self._uses_graphs
-        if verdicts.read(key := (list(found), settings, list(vocab_ranges), setup.index)):
-            return
-        torch.set_num_threads(setup.placement.threads)
-        with self._showing(Checking.KERNELS):  # kernels that cannot be checked are not trusted
-            comparison = Comparison(model, found.values(), vocab_ranges, setup.index)
-        for in_graphs in (False, True) if self._uses_graphs else (False,):
-            with self._showing(Checking.GRAPHS if in_graphs else Checking.KERNELS):
-                if fault := comparison.first_fault(in_graphs):
-                    raise KernelsFailed(fault, in_graphs, is_certain=True)
-        verdicts.write(key, Verdict(", ".join(sorted(model.formats()))))
-        gc.collect(1)  # the trials' runners, and so their graphs
-        torch.cuda.empty_cache()
+        if self._is_on_gpu:
+            with self._showing(Checking.KERNELS):  # also while the twin runs: what cannot be checked is not trusted
+                self._check(model, distinct(cases, model), vocab_ranges)
 
     def check_replay(self, runner: CudaRunner, capacity: Capacity) -> None:
         """At every start, since it takes only a few steps."""
@@ -62,6 +48,24 @@ class Checker:
         if not self._is_on_gpu:
             return contextlib.nullcontext()
         return self._showing(Checking.GRAPHS if self._uses_graphs else Checking.KERNELS)
+
+    def _check(self, model: RecordingBackend, cases: dict[object, Case], vocab_ranges: Sequence[range]) -> None:
+        if not cases:
+            return
+        setup, capacity = self._setup, model.model_capacity
+        verdicts = Verdicts([card_of(int(setup.device.partition(":")[2]))])
+        settings = model.model_dtype, capacity.spread, capacity.sparsity, self._uses_graphs
+        if verdicts.read(key := (list(cases), settings, list(vocab_ranges), setup.index)):
+            return
+        torch.set_num_threads(setup.placement.threads)
+        comparison = Comparison(model, cases.values(), vocab_ranges, setup.index)
+        for in_graphs in (False, True) if self._uses_graphs else (False,):
+            with self._showing(Checking.GRAPHS if in_graphs else Checking.KERNELS):
+                if fault := comparison.first_fault(in_graphs):
+                    raise KernelsFailed(fault, in_graphs, is_certain=True)
+        verdicts.write(key, Verdict(", ".join(sorted(model.formats))))
+        gc.collect(1)  # the trials' runners, and so their graphs
+        torch.cuda.empty_cache()
 
     @contextlib.contextmanager
     def _showing(self, checking: Checking) -> Iterator[None]:

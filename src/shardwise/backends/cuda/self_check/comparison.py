@@ -50,8 +50,8 @@ class Comparison:
         self._rounds = [_steps(capacity, adapters, random) for _ in set(_ROUNDS)]
         self._vocab_range = vocab_ranges[rank] if vocab_ranges else range(0)
         self._best = random.integers(max(1, len(self._vocab_range)), size=IDS)  # by id, the place of its best logit
-        self._tolerance = max(_TOLERANCES[dtype] for dtype in model.dense_dtypes)
-        narrowest = torch.finfo(torch.float16 if "float16" in model.dense_dtypes else torch.float32)
+        self._tolerance = max(_TOLERANCES.get(each, 0) for each in model.formats)
+        narrowest = torch.finfo(torch.float16 if "float16" in model.formats else torch.float32)
         self._sizes = 16 * narrowest.tiny, narrowest.max / 16  # between which rounding is relative, and sums are finite
         self._parts: list[tuple[str, float, int]] = []  # by trial: its name, slack and width
         self._expected = self._run_twin()

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -22,19 +23,22 @@ class _Origin(NamedTuple):
     bias: Array | None
 
 
+# Of every backend, since a model and its EAGLE head use some of each other's.
+_ORIGINS = WeakKeyDictionary[CudaMatrix, _Origin]()
+
+
 class RecordingBackend(CudaBackend):
     def __init__(self, gpu: CudaDevice, communicator: Communicator, dtype: str, capacity: Capacity) -> None:
         super().__init__(gpu, communicator, dtype, capacity)
         self.model_gpu, self.model_dtype, self.model_capacity = gpu, dtype, capacity
-        self.dense_dtypes = {dtype}
-        self._origins: dict[CudaMatrix, _Origin] = {}
+        self.formats = {dtype}
 
     def matrix(
         self, shape: tuple[int, int], pieces: Iterable[Array], bias: Array | None, dtype: str | None = None
     ) -> CudaMatrix:
         matrix = super().matrix(shape, pieces, bias, dtype)
-        self._origins[matrix] = _Origin(dtype or self.model_dtype, None, bias)
-        self.dense_dtypes.add(dtype or self.model_dtype)
+        _ORIGINS[matrix] = _Origin(dtype or self.model_dtype, None, bias)
+        self.formats.add(dtype or self.model_dtype)
         return matrix
 
     def quantized_matrix(
@@ -47,24 +51,22 @@ class RecordingBackend(CudaBackend):
     ) -> CudaMatrix:
         matrix = super().quantized_matrix(outputs, quant_format, arrangement, pieces, bias)
         places = None if arrangement.is_in_order else arrangement.places.astype(np.int32)
-        self._origins[matrix] = _Origin(quant_format, places, bias)
+        _ORIGINS[matrix] = _Origin(quant_format, places, bias)
+        self.formats.add(quant_format.kind)
         return matrix
 
     def kind_of(self, matrix: CudaMatrix) -> object:
         """Matrices of one kind take the same kernels."""
-        stored, places, bias = self._origins[matrix]
+        stored, places, bias = _ORIGINS[matrix]
         return stored, places is None, bias is None, matrix.outputs, matrix.inputs
 
     def format_of(self, matrix: CudaMatrix) -> str:
-        stored = self._origins[matrix].stored
+        stored = _ORIGINS[matrix].stored
         return stored if isinstance(stored, str) else stored.kind
-
-    def formats(self) -> set[str]:
-        return {self.model_dtype, *map(self.format_of, self._origins)}
 
     def plain(self, matrix: CudaMatrix, rows: Sequence[range]) -> tuple[Array, Array | None]:
         """Those rows in float32, and their biases."""
-        stored, places, bias = self._origins[matrix]
+        stored, places, bias = _ORIGINS[matrix]
         values, filled = np.zeros((sum(map(len, rows)), matrix.inputs), np.float32), 0
         for run in row_runs(tuple(rows), matrix.inputs) if values.size else ():
             if isinstance(stored, str):

@@ -16,6 +16,7 @@ from shardwise.tensors.dtypes import Array, convert
 IDS = 32  # each token's inputs are the rows that its id picks from a table
 _SAMPLED_RUNS, _RUN_ROWS = 4, 64
 Terms = Sequence[tuple[Array, Array, int]]  # the fields of each LowRank
+Stack = tuple[Sequence[Matrix], list[int]]  # with some places in it
 
 
 class Side(ABC):
@@ -38,6 +39,10 @@ class Side(ABC):
     @abstractmethod
     def experts(self, mlps: Sequence[Mlp], routing: Routing) -> Callable[[Any, Tensor, Tensor], Tensor]:
         """`Operations.experts`, for a list that has the same few many times."""
+
+    @abstractmethod
+    def stack(self, stack: Sequence[Matrix], used: list[int], rows: Sequence[range]) -> Stack:
+        """With the places of the `used` matrices in it. The twin has only those."""
 
     def whole(self, projection: Projection) -> Projection:
         return self.projection(projection, [range(projection.matrix.outputs)])
@@ -100,6 +105,9 @@ class OnDevice(Side):
     def experts(self, mlps: Sequence[Mlp], routing: Routing) -> Callable[[Any, Tensor, Tensor], Tensor]:
         return lambda ops, x, logits: ops.experts(x, logits, mlps, routing)
 
+    def stack(self, stack: Sequence[Matrix], used: list[int], rows: Sequence[range]) -> Stack:
+        return stack, used
+
 
 class Twin(Side):
     """The reference backend, in float32 on the CPU."""
@@ -136,6 +144,9 @@ class Twin(Side):
             return out
 
         return run
+
+    def stack(self, stack: Sequence[Matrix], used: list[int], rows: Sequence[range]) -> Stack:
+        return [self.matrix(stack[place], rows) for place in used], list(range(len(used)))
 
 
 def sampled_rows(matrix: Matrix) -> list[range]:

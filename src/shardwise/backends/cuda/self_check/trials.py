@@ -158,11 +158,10 @@ def module_product(side: Side, matrix: Matrix, has_bias: bool) -> Trial:
 
 
 def module_experts(side: Side, stack: Sequence[Matrix]) -> Trial:
-    """The rows choose among the first, the last, and one of each kind."""
+    """The rows choose among a few, which include each kind."""
     rows, by_kind = sampled_rows(stack[0]), {side.model.kind_of(each): place for place, each in enumerate(stack)}
-    used = {place: side.matrix(stack[place], rows) for place in sorted({0, len(stack) - 1, *by_kind.values()})}
-    own = [used.get(place, used[0]) for place in range(len(stack))]
-    choices = torch.from_numpy(side.random.choice(list(used), IDS)).to(side.device)
+    own, places = side.stack(stack, sorted({0, len(stack) // 3, len(stack) - 1, *by_kind.values()}), rows)
+    choices = torch.from_numpy(side.random.choice(places, IDS)).to(side.device)
     return Trial(
         f"the {side.model.format_of(stack[0])} experts",
         lambda _, x, choices: side.kernels.multiply_chosen(x, own, choices),
