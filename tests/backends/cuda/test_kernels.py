@@ -7,7 +7,10 @@ import pytest
 
 from shardwise.backends.interface import Activation, Attention, Chunk, Mlp, Norm, Projection, Rotary, Routing
 from shardwise.backends.reference.activations import FUNCTIONS
-from shardwise.tensors.dtypes import MODEL_DTYPES
+from shardwise.quantization.codes import QuantFormat
+from shardwise.quantization.rounding import quantize
+from shardwise.quantization.tensors import Arrangement
+from shardwise.tensors.dtypes import MODEL_DTYPES, convert
 from support.backends import VOCABULARY, held, steps_of
 from support.cuda import gpu_of, run_on_both
 from support.quantized import KINDS, random_matrix
@@ -43,7 +46,7 @@ def test_a_routers_logits_are_not_rounded():
     assert_near(*run_on_both(build, steps_of(1, 19), "bfloat16"), "float32")
 
 
-@pytest.mark.sweep("int[48]|fp8|3-mxfp4|5-nvfp4|3-(int5|lut4|i?q)|5-int6")
+@pytest.mark.sweep("[04]-int8|[23]-int4|3-(fp8|lut4)|1-(.*fp|int[56]|i?q)")
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("seed", range(6))
 def test_quantized_linear_on_a_slice_with_a_gate_of_another_layout(seed, kind, monkeypatch):
@@ -67,6 +70,41 @@ def test_quantized_linear_on_a_slice_with_a_gate_of_another_layout(seed, kind, m
 
     sizes = [1, 2, 17, 19] if seed in (2, 5) else [1, 2]
     assert_near(*run_on_both(build, steps_of(*sizes), dtype), dtype, slack=2)
+
+
+@pytest.mark.sweep("^(1|20)-bfloat16")
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("tokens", [1, 2, 20, 40, 100])
+def test_matrices_of_different_formats_share_a_launch_that_splits_their_inputs(tokens, dtype):
+    def build(backend, matrix):
+        generator, table = np.random.default_rng(0), matrix(VOCABULARY, 650, scale=1)
+        parts = [
+            Projection(held(backend, random_matrix(generator, kind, rows, 650)[0], bias=bias))
+            for kind, rows, bias in [("lut4", 9, None), ("int8", 1, np.ones(1, np.float32)), ("int5", 5, None)]
+        ]
+        return lambda ops: ops.linears(ops.embed(table, 0), parts)
+
+    assert_near(*run_on_both(build, steps_of(tokens), dtype), dtype, slack=2)
+
+
+@pytest.mark.parametrize(("size", "outlier"), [(1, 100), (1e-9, 1), (1e9, 1), (1, np.inf), (1, np.nan)])
+def test_one_tokens_product_in_integers_at_any_size_and_beside_an_outlier(size, outlier):
+    generator = np.random.default_rng(0)
+    inputs, weights = (generator.normal(size=(rows, 64)).astype(np.float32) for rows in (VOCABULARY, 8))
+    inputs[:, 3], weights[:, 3] = outlier, 0  # so that it does not hide the others' errors
+    inputs = convert(convert(inputs * size, "bfloat16"), "float32")
+
+    def build(backend, _):
+        table = backend.matrix(inputs.shape, [inputs], None, "float32")
+        quant_format, whole = QuantFormat("int8"), Arrangement(np.arange(64), np.arange(64), np.arange(2), None)
+        matrix = backend.quantized_matrix(8, quant_format, whole, [quantize(weights, "int8")], None)
+        return lambda ops: ops.linear(ops.embed(table, 0), Projection(matrix))
+
+    ours, theirs = run_on_both(build, steps_of(1), "bfloat16")
+    if np.isfinite(outlier):
+        assert_near(ours, theirs, "bfloat16", slack=0.5)
+    else:
+        assert not np.isfinite(ours).any()
 
 
 def test_many_tokens_widen_a_quantized_matrix_in_pieces(monkeypatch):

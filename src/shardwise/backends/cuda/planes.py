@@ -1,8 +1,10 @@
 """How a row of quantized codes lies on the device.
 
 A block's bytes are cut into pieces of 16, and then of 4. A plane has one such piece of every block of the row, so that
-neighbouring threads load neighbouring, aligned pieces. The row is padded to 16 bytes. Codes that index a
-table are also reordered within each word, so that each 16 bits hold four consecutive ones.
+neighbouring threads load neighbouring, aligned pieces. The row is padded to 16 bytes.
+
+With 8 bits, each four blocks have their own two planes, so that a tile reads whole cache lines. Codes that index a
+table are reordered within each word, so that each 16 bits hold four consecutive ones.
 """
 
 from functools import reduce
@@ -42,7 +44,17 @@ def _pairs(codes: Tensor, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
     if not codes.numel():
         return []
     _, blocks, code_bytes = codes.shape
-    widths = [4] * (code_bytes // 16) + [1] * (code_bytes % 16 // 4)
-    planes = rows[:, : blocks * sum(widths)].split([blocks * width for width in widths], 1)
-    pieces = codes.view(torch.int32).split(widths, 2)
-    return [(piece, plane.view(piece.shape)) for piece, plane in zip(pieces, planes, strict=True)]
+    words = codes.view(torch.int32)
+    if code_bytes != 32:
+        return _planes_of(words, rows[:, : blocks * code_bytes // 4])
+    whole = blocks // 4 * 4
+    fours = words[:, :whole].unflatten(1, (whole // 4, 4)), rows[:, : 8 * whole].unflatten(1, (whole // 4, 32))
+    return _planes_of(*fours) + _planes_of(words[:, whole:], rows[:, 8 * whole :])
+
+
+def _planes_of(words: Tensor, rows: Tensor) -> list[tuple[Tensor, Tensor]]:
+    """Each piece of [..., blocks, words], with its place in [..., blocks * words]."""
+    blocks, count = words.shape[-2:]
+    widths = [4] * (count // 4) + [1] * (count % 4)
+    pairs = zip(words.split(widths, -1), rows.split([blocks * width for width in widths], -1), strict=True)
+    return [(piece, plane.view(piece.shape)) for piece, plane in pairs]

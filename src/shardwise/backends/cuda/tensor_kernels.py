@@ -13,8 +13,6 @@ from shardwise.backends.cuda.kernels.routing import list_choices
 from shardwise.backends.interface import Backend, Projection
 from shardwise.distributed.collectives.communicator import Communicator
 
-_UNGROUPED_ROWS = 8  # so few rarely share an expert
-
 
 @dataclass
 class CudaKernels:
@@ -38,7 +36,7 @@ class CudaKernels:
         rows = self._as_rows(x, first)
         lists, counts = (gpu.empty(size, dtype=torch.int32) for size in (len(stack) * count, len(stack)))
         routes = matrices.Routes(choices.int().contiguous(), lists, counts)
-        tokens = 1 if count <= _UNGROUPED_ROWS else count
+        tokens = count if matrices.groups_choices(count, len(stack)) else 1
         if tokens > 1:
             list_choices[(len(stack),)](routes, count, 1, 1024)
         out = rows.new_empty(count, first.outputs)

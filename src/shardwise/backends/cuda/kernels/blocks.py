@@ -60,10 +60,15 @@ def row_items(depth: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _words(starts: tl.tensor, first: tl.tensor, blocks: tl.tensor, B: tl.constexpr) -> tl.tensor:
-    """[rows, B, 4], from a plane of four words to a block."""
+def _words(
+    starts: tl.tensor, first: tl.tensor, blocks: tl.tensor, PLANE: tl.constexpr, PLANES: tl.constexpr, B: tl.constexpr
+) -> tl.tensor:
+    """[rows, B, 4], from one of the planes of four words to a block."""
     each = tl.arange(0, 4 * B)[None, :]
-    return tl.load(starts + tl.minimum(first + each // 4, blocks - 1) * 4 + each % 4).reshape(starts.shape[0], B, 4)
+    pieces = tl.minimum(first + each // 4, blocks - 1)
+    if PLANES == 2:
+        pieces += (pieces & -4) + PLANE * tl.minimum(blocks - (pieces & -4), 4)
+    return tl.load(starts + pieces * 4 + each % 4).reshape(starts.shape[0], B, 4)
 
 
 @triton.jit
@@ -81,7 +86,7 @@ def fetch_codes(
     BITS: tl.constexpr = _trait(KIND, "bits")
     planes: tl.tuple = ()
     for plane in tl.static_range(BITS // 4):
-        planes += (_words(starts + 4 * plane * blocks, first, blocks, B),)
+        planes += (_words(starts, first, blocks, plane, BITS // 4, B),)
     for plane in tl.static_range(BITS // 4 * 4, BITS):
         planes += (_word(starts + plane * blocks, first, blocks, B),)
     return planes

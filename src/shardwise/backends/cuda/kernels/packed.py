@@ -10,12 +10,10 @@ from shardwise.backends.cuda.kernels.numerics import INTERPRETED, narrow
 def permute_bytes(first: tl.tensor, second: tl.tensor, selectors: tl.tensor) -> tl.tensor:
     """Each of four hexadecimal digits selects one of the eight bytes, or with 8 added, fills a byte with its sign."""
     if INTERPRETED:
-        both, result = tl.cast(second, tl.int64) << 32 | tl.cast(first, tl.uint32).to(tl.int64), 0
-        for place in tl.static_range(4):
-            digit = tl.cast(selectors, tl.int32) >> (4 * place)
-            byte = (both >> (digit & 7) * 8).to(tl.int8)
-            result |= tl.where(digit & 8 == 0, byte, byte >> 7).to(tl.uint8).to(tl.int32) << (8 * place)
-        return result
+        both = tl.cast(second, tl.int64) << 32 | tl.cast(first, tl.uint32).to(tl.int64)
+        digits = tl.expand_dims(tl.cast(selectors, tl.int32), -1) >> 4 * tl.arange(0, 4)
+        chosen = (tl.expand_dims(both, -1) >> (digits & 7) * 8).to(tl.int8) >> (digits & 8) // 8 * 7
+        return tl.sum((chosen & 255) << 8 * tl.arange(0, 4), -1)
     else:
         return tl.inline_asm_elementwise(
             "prmt.b32 $0, $1, $2, $3;", "=r,r,r,r", [first, second, selectors], tl.int32, True, 1
