@@ -170,11 +170,12 @@ class PagedAttention:
         tokens = min(tokens, max(16, power_of_two(longest)))
         return _Tiling(tokens, 1, keys, warps if tokens == 128 else 4, 3 if capability in (80, 90) else 2)
 
-    def _spare(self, tiles: int, programs: int, is_single: bool) -> int:
+    def _spare(self, tiles: int, programs: int, tiling: _Tiling) -> int:
         """For `tiles` tiles of `programs` programs each. A few cannot fill the GPU, and many may be very unequal."""
-        if is_single:
+        if tiling.tokens == 1:
             return (4 if tiles < 32 else 8) * self._gpu.processors // programs
-        return 4 * self._gpu.processors // programs if tiles * programs < 2 * self._gpu.processors else 0
+        at_once = 8 // tiling.warps * self._gpu.processors
+        return 2 * at_once // programs if tiles * programs < at_once else 0
 
     def _attend(
         self, queries: Tensor, out: _Results, batch: Batch, tiles: Tensor, longest: int, stores: bool = False
@@ -183,7 +184,7 @@ class PagedAttention:
         tiling, sparsity, is_single = self._tiling(queries.dtype, longest), batch.sparsity, longest == 1
         groups, runs = self._groups[tiling.heads], pieces_of(longest, tiling.tokens)
         filled = len(tiles) // 2 if is_single else pieces_of(len(queries), longest)  # the table may be padded
-        spare = self._spare(filled, len(groups) * runs, is_single)
+        spare = self._spare(filled, len(groups) * runs, tiling)
         unit, shape = (tiling.keys if is_single else _PROMPT_UNIT) * batch.spread, (longest, heads, self._dim)
         launch = Launch.of(gpu, tiles, tokens.positions, spare, shape, unit, attention.window or ENDLESS)
         soft_cap = float(attention.soft_cap) if attention.soft_cap else None

@@ -33,6 +33,8 @@ class Tokens(NamedTuple):
 
 
 class Batch(NamedTuple):
+    """Kernels read its tables before `wait_for_inputs`, so no kernel of the step may write to them."""
+
     ids: Tensor  # -1 - i stands for the token that the last step sampled in its row i
     wanted: Tensor | None  # the tokens that get logits, unless all do
     # A padded step with prompts fills up these two with a count of 0, for which a kernel must write nothing.

@@ -97,7 +97,9 @@ class PagedLatentAttention(_Layer):
         """Heads and keys at a time, warps and stages, within the shared memory."""
         if not self._gpu.has_tensor_cores_for(dtype):
             return 8, 16, 8, 1
-        return 32 if heads > 16 else 16, 32, 8, 2 if self._gpu.capability in (80, 90) else 1
+        if self._keys.items.dtype != dtype:  # the keys are then in the shared memory twice
+            return 16, 16, 8, 2
+        return 32 if heads > 16 else 16, 32, 8, 2
 
     def _attend(
         self, queries: Tensor, selection: Tensor | None, batch: Batch, out: Tensor, log_masses: Tensor | None
