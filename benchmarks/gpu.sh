@@ -38,7 +38,7 @@ if [ "$part" != benchmark ]; then
   timeout 90 "$python" -m shardwise doctor
   end=$([ "$part" = tests ] && echo "$limit" || echo $((SECONDS + (limit - SECONDS) / 2)))
   workers=$("$python" -c 'import os, xdist; print("-n", min(12, len(os.sched_getaffinity(0))))' 2> /dev/null)
-  paths=(tests/gpu tests/backends/test_*.py tests/backends/cuda)
+  paths=(tests/gpu tests/backends/test_*.py tests/backends/cuda tests/backends/reference)
   # shellcheck disable=SC2086
   run_tests $((end - SECONDS - 55)) $workers "${paths[@]}" --ignore tests/gpu/test_memory.py
   run_tests $((end - SECONDS)) tests/gpu/test_memory.py

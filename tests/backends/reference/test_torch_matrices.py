@@ -89,9 +89,12 @@ def test_torchs_int4_matmul(monkeypatch):
         np.testing.assert_array_equal(ours, theirs)
 
 
-def test_a_stack_holds_its_matrices_only_once():
+@pytest.mark.parametrize("loads_for_inference", [False, True])
+def test_a_stack_holds_its_matrices_only_once(loads_for_inference):
     backend = backend_in("float32")
-    stack, values = weights(backend, "dense", "float32")
-    check_products(backend, stack, values, "float32")
+    with torch.inference_mode(loads_for_inference):
+        stack, values = weights(backend, "dense", "float32")
+    with torch.inference_mode(not loads_for_inference):
+        check_products(backend, stack, values, "float32")
     assert len({each.weight.untyped_storage().data_ptr() for each in stack}) == 1
     np.testing.assert_array_equal(backend.read_rows(stack[4], range(2, 9)), values[4, 2:9])

@@ -8,7 +8,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from shardwise.backends.interface import NO_STATE, Attention, Chunk, Rotary, Segment
-from shardwise.backends.reference import context
+from shardwise.backends.reference import batching, context
 from shardwise.backends.reference.backend import ReferenceBackend
 from shardwise.distributed.collectives.communicator import Alone
 from shardwise.distributed.collectives.subgroups import Single
@@ -111,7 +111,8 @@ STEPS = [
 @pytest.mark.parametrize(("starts", "window"), [((0, 3, 6), None), ((0, 1, 4), None), ((0, 2, 4), 20)])
 @pytest.mark.parametrize(("dtype", "tolerance"), [("float32", 2e-5), ("float16", 1e-2), ("bfloat16", 6e-2)])
 def test_attention_in_batches_of_any_size(dtype, tolerance, starts, window, most_items, monkeypatch):
-    monkeypatch.setattr(context, "most_items", lambda _: most_items)
+    for module in (batching, context):
+        monkeypatch.setattr(module, "most_items", lambda _: most_items)
     build, backend = attention_layer(starts, window), ReferenceBackend(DEVICE, dtype, CAPACITY, Single(), 1)
     ours = logits_of(backend.prepare(built(build, backend, dtype, dtype)).run, STEPS)
     np.testing.assert_allclose(ours, logits_of(on_cpu(build, dtype), STEPS), atol=tolerance)

@@ -1,6 +1,6 @@
-"""The cached tokens that a step's queries attend to, as padded batches of chunks."""
+"""The cached tokens that a batch of chunks attends to, and which of them each query sees."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from typing import NamedTuple
 
@@ -9,11 +9,9 @@ import torch
 from torch import Tensor
 
 from shardwise.backends.cache_spec import blocks_for
-from shardwise.backends.interface import BLOCK_TOKENS, FREED, Capacity, Chunk
-from shardwise.backends.reference.workspace import joined, most_items, upload
+from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk
+from shardwise.backends.reference.workspace import most_items, upload
 
-_MOST_SLOTS = 1 << 16  # that a batch copies out of the cache, unless one chunk has more
-_MOST_MASKED_KEYS = 8192  # a longer chunk goes alone, since torch spreads only unmasked keys over a GPU
 _NEVER = 1 << 40  # the position of padding
 
 
@@ -34,7 +32,9 @@ class View(NamedTuple):
         return position - position % self.window if self.is_window_aligned else max(0, position + 1 - self.window)
 
 
-class _Member(NamedTuple):
+class Member(NamedTuple):
+    """A chunk in a batch."""
+
     rows: range  # among the step's queries
     chunk: Chunk
     indices: Sequence[int]  # of the entries of its block table that it reads
@@ -47,7 +47,7 @@ class _Member(NamedTuple):
 class Context:
     """A batch. Each chunk's queries are padded with its last one, and its keys with ones that no query sees."""
 
-    def __init__(self, members: Sequence[_Member], view: View, capacity: Capacity, device: torch.device) -> None:
+    def __init__(self, members: Sequence[Member], view: View, capacity: Capacity, device: torch.device) -> None:
         self._members, self._view, self._sparsity, self._device = members, view, capacity.sparsity, device
         self.rows = np.array(_padded([each.rows for each in members]))  # [chunks, queries]
         blocks = [[each.chunk.tables[view.table][index] for index in each.indices] for each in members]
@@ -155,77 +155,6 @@ class _Tree(NamedTuple):
     nodes: Tensor  # [chunks, keys]: from 1 on, or 0 for a key before the tree
     lags: Tensor  # [chunks, nodes]: a node's place minus its position
     descends: Tensor  # [chunks, queries, nodes]
-
-
-class Contexts:
-    """All of a step's for one view."""
-
-    def __init__(self, chunks: Sequence[Chunk], view: View, capacity: Capacity, device: torch.device) -> None:
-        batches = _batches(_members(chunks, view, capacity), view, capacity, device)
-        self._contexts = [Context(each, view, capacity, device) for each in batches]
-        padded = np.concatenate([each.rows.ravel() for each in self._contexts])
-        self._rows: tuple[Tensor, Tensor] | None = None  # from the step's to the padded ones, and back
-        if not np.array_equal(padded, np.arange(len(padded))):
-            self._rows = upload(padded, device), upload(np.unique(padded, return_index=True)[1], device)
-
-    def map(self, function: Callable[..., Sequence[Tensor]], *by_query: Tensor) -> Sequence[Tensor]:
-        """`function` takes a context and tensors [chunks, queries, ...], and gives others."""
-        padded = [each.index_select(0, self._rows[0]) for each in by_query] if self._rows else by_query
-        results, stop = [], 0
-        for context in self._contexts:
-            start, stop = stop, stop + context.rows.size
-            own = (each[start:stop].view(*context.rows.shape, *each.shape[1:]) for each in padded)
-            results.append([each.flatten(0, 1) for each in function(context, *own)])
-        outputs = [joined(each, 0) for each in zip(*results, strict=True)]
-        return [each.index_select(0, self._rows[1]) for each in outputs] if self._rows else outputs
-
-
-def new_slots(
-    chunks: Sequence[Chunk], table: int, rank: int, capacity: Capacity, device: torch.device
-) -> tuple[Tensor | slice, Tensor]:
-    """Which of the step's tokens this rank keeps, and in which slots."""
-    size = capacity.block_tokens
-    places = np.array([place for chunk in chunks for place in _places(chunk)])
-    blocks = np.array([chunk.tables[table][place // size] for chunk in chunks for place in _places(chunk)])
-    kept = np.flatnonzero(places % size // BLOCK_TOKENS == rank)
-    slots = upload((blocks * BLOCK_TOKENS + places % BLOCK_TOKENS)[kept], device)
-    return slice(None) if len(kept) == len(places) else upload(kept, device), slots
-
-
-def _places(chunk: Chunk) -> range:
-    return range(chunk.start, chunk.start + len(chunk.tokens))
-
-
-def _members(chunks: Sequence[Chunk], view: View, capacity: Capacity) -> Iterator[_Member]:
-    row, size = 0, capacity.block_tokens
-    for chunk in chunks:
-        if not (count := chunk.outputs if view.outputs_only else len(chunk.tokens)):
-            continue
-        table, stop = chunk.tables[view.table], blocks_for(chunk.start + len(chunk.tokens), size)
-        indices: Sequence[int] = range(view.first_seen(chunk.start) // size, stop)
-        if capacity.sparsity:
-            spans = capacity.sparsity.spans(chunk.positions()).reshape(-1, 2)
-            firsts, stops = ((spans[spans[:, 0] < spans[:, 1]] + [0, size - 1]) // size).T
-            is_spanned = (np.bincount(firsts, minlength=stop + 1) - np.bincount(stops, minlength=stop + 1)).cumsum() > 0
-            indices = [index for index in indices if is_spanned[index] or index >= chunk.start // size]
-        if FREED in table:
-            indices = [index for index in indices if table[index] != FREED]
-        yield _Member(range(row, row + count), chunk, indices)
-        row += count
-
-
-def _batches(members: Iterable[_Member], view: View, capacity: Capacity, device: torch.device) -> list[list[_Member]]:
-    """Of chunks of similar sizes. The limits on memory also keep padding from costing much more than another batch."""
-    batches: list[list[_Member]] = []
-    most_slots, queries, keys = min(_MOST_SLOTS, capacity.cache_blocks * BLOCK_TOKENS), 0, 0
-    for member in sorted(members, key=lambda each: (len(each.rows), len(each.indices)), reverse=True):
-        keys = max(keys, len(member.indices) * BLOCK_TOKENS)
-        slots = (len(batches[-1]) + 1) * keys if batches else most_slots + 1
-        if slots > most_slots or keys > _MOST_MASKED_KEYS or slots * queries * view.heads > most_items(device):
-            batches.append([])
-            queries, keys = len(member.rows), len(member.indices) * BLOCK_TOKENS
-        batches[-1].append(member)
-    return [sorted(each, key=lambda member: member.rows.start) for each in batches]
 
 
 def _padded(rows: Sequence[Sequence[int]], filler: int | None = None) -> list[list[int]]:

@@ -130,7 +130,7 @@ def _kind(matrix: TorchMatrix) -> object:
 
 def _gathered(tensors: Sequence[Tensor]) -> Tensor:
     """Their stack, of which they become views."""
-    with torch.inference_mode(False):
+    with torch.inference_mode(tensors[0].is_inference()):
         stack = torch.stack(list(tensors))
         for tensor, view in zip(tensors, stack, strict=True):
             tensor.data = view

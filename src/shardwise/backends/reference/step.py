@@ -9,8 +9,9 @@ from torch import Tensor
 
 from shardwise.backends.interface import Capacity, Chunk, Rotary
 from shardwise.backends.reference.adapters import rows_by_adapter
+from shardwise.backends.reference.batching import Contexts, new_slots
 from shardwise.backends.reference.cache import TorchCache
-from shardwise.backends.reference.context import Contexts, View, new_slots
+from shardwise.backends.reference.context import View
 from shardwise.backends.reference.recurrent import Segments
 from shardwise.backends.reference.workspace import upload
 
