@@ -21,7 +21,8 @@ if(SHARDWISE_MODULE)
     csrc/program_attention.cpp csrc/program_eager.cpp csrc/program_indexer.cpp csrc/program_latent.cpp
     csrc/program_linear.cpp csrc/program_state.cpp csrc/program_recurrence.cpp csrc/program_step.cpp
     csrc/shared_group.cpp csrc/team.cpp csrc/program_rows.cpp csrc/logit_scanner.cpp
-    csrc/bind_matrices.cpp csrc/bind_sampling.cpp csrc/bind_team.cpp)
+    csrc/links.cpp csrc/network_group.cpp
+    csrc/bind_groups.cpp csrc/bind_matrices.cpp csrc/bind_sampling.cpp csrc/bind_team.cpp)
   target_compile_options(_native PRIVATE -Wall -Wextra)
   target_link_libraries(_native PRIVATE Threads::Threads)
   install(TARGETS _native LIBRARY DESTINATION shardwise)

@@ -26,6 +26,7 @@ inline void require(bool condition, const char* message) {
   if (!condition) throw nb::value_error(message);
 }
 
+void bind_groups(nb::module_& module);
 void bind_matrices(nb::module_& module);
 void bind_sampling(nb::module_& module);
 void bind_team(nb::module_& module);

@@ -9,39 +9,10 @@
 #include "dispatch.h"
 #include "latent.h"
 #include "program.h"
-#include "shared_group.h"
 
 using namespace shardwise;
 
 namespace {
-
-void bind_group(nb::module_& module) {
-  nb::class_<WaitStyle>(module, "WaitStyle").def(nb::init<bool, bool>(), "spin"_a, "futex"_a);
-
-  nb::class_<SharedGroup>(module, "SharedGroup")
-      .def_static("bytes_needed", &SharedGroup::bytes_needed)
-      .def("__init__",
-           [](SharedGroup* self, Bytes mapping, int rank, int ranks, Array<uint64_t> heartbeat, WaitStyle style,
-              const std::string& isa) {
-             require(mapping.size() >= SharedGroup::bytes_needed(ranks), "the mapping is too small");
-             new (self) SharedGroup(mapping.data(), rank, ranks, heartbeat.data(), style, kernels_named(isa));
-           },
-           nb::keep_alive<1, 2>(), nb::keep_alive<1, 5>())
-      .def_prop_ro("seconds", &SharedGroup::seconds)
-      .def("all_reduce", [](SharedGroup& self, const Floats& values) { self.all_reduce(values.data(), values.size()); },
-           "values"_a.noconvert(), WithoutGil())
-      .def("all_gather", [](SharedGroup& self, nb::bytes message) {
-        const std::string_view view(message.c_str(), message.size());
-        std::vector<std::string> messages;
-        {
-          nb::gil_scoped_release released;
-          messages = self.all_gather(view);
-        }
-        nb::list result;
-        for (const std::string& each : messages) result.append(nb::bytes(each.data(), each.size()));
-        return result;
-      });
-}
 
 void bind_operands(nb::module_& module) {
   nb::enum_<Function>(module, "Function")
@@ -154,9 +125,10 @@ void bind_operands(nb::module_& module) {
            "value_norm"_a.none(), "query_scaling"_a.none(), "sinks"_a, "stores"_a);
 }
 
-// `group` is a SharedGroup, or any object with the `all_reduce` of Python's Group.
+// `group` is a SharedGroup, a NetworkGroup, or any object with the `all_reduce` of Python's Group.
 Group group_of(nb::handle group) {
   if (SharedGroup* shared; nb::try_cast(group, shared) && shared) return shared;
+  if (NetworkGroup* network; nb::try_cast(group, network) && network) return network;
   return [group](float* values, size_t count) {
     if (count == 0) return;
     nb::gil_scoped_acquire acquired;
@@ -264,7 +236,7 @@ NB_MODULE(_native, module) {
     for (const Kernels* kernels : supported_kernels(tries_amx)) names.push_back(kernels->name);
     return names;
   }, "tries_amx"_a = true);
-  bind_group(module);
+  bind_groups(module);
   bind_matrices(module);
   bind_operands(module);
   bind_team(module);

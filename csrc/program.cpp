@@ -65,7 +65,9 @@ int Program::lanes(int member) {
 
 void Program::reduce(Rows x) {
   if (!std::holds_alternative<SharedGroup*>(group_)) {
-    return add_foreign_all_reduce(x.data, [=] { return size_t(x[count(x)] - x.data); });
+    const bool follows_linear = last_linear_.out == x.data && last_linear_.operations == operations_.size();
+    if (follows_linear) *last_linear_.is_sent = std::holds_alternative<NetworkGroup*>(group_);
+    return add_fallible_all_reduce(x.data, [=] { return size_t(x[count(x)] - x.data); });
   }
   add_row_wise(x, {}, [=, &group = *std::get<SharedGroup*>(group_)](int member, Span own) {
     const auto sum = [&](Span rows, int lane) {
@@ -82,7 +84,7 @@ void Program::reduce(Rows x) {
 }
 
 void Program::all_reduce(float* values, size_t count) {
-  if (!std::holds_alternative<SharedGroup*>(group_)) return add_foreign_all_reduce(values, [count] { return count; });
+  if (!std::holds_alternative<SharedGroup*>(group_)) return add_fallible_all_reduce(values, [count] { return count; });
   SharedGroup* group = std::get<SharedGroup*>(group_);
   const int pieces = int((count + kLaneFloats - 1) / kLaneFloats);
   if (pieces <= 2 || group->ranks() == 1) return add_eager(1, 0, [=](Span) { group->all_reduce(values, count); });
@@ -95,11 +97,15 @@ void Program::all_reduce(float* values, size_t count) {
   });
 }
 
-void Program::add_foreign_all_reduce(float* values, std::function<size_t()> count) {
+void Program::add_fallible_all_reduce(float* values, std::function<size_t()> count) {
   operations_.push_back([=, next = operations_.size() + 1](int member) {
     if (member != 0) return;
     try {
-      std::get<AllReduce>(group_)(values, count());
+      if (NetworkGroup* const* network = std::get_if<NetworkGroup*>(&group_)) {
+        (*network)->all_reduce(values, count(), &scratch_[0].lookahead);
+      } else {
+        std::get<AllReduce>(group_)(values, count());
+      }
     } catch (const std::exception&) {
       failure_ = std::current_exception();
       stop_ = next;

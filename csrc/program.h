@@ -17,6 +17,7 @@
 #include "adapters.h"
 #include "experts.h"
 #include "kernels.h"
+#include "network_group.h"
 #include "shared_group.h"
 #include "team.h"
 #include "tile_view.h"
@@ -169,7 +170,7 @@ struct LatentScratch;
 
 // Replaces values by their sum over the ranks. Only the thread that runs the program calls it, and it may throw.
 using AllReduce = std::function<void(float* values, size_t count)>;
-using Group = std::variant<SharedGroup*, AllReduce>;
+using Group = std::variant<SharedGroup*, NetworkGroup*, AllReduce>;
 
 // What the team does between two barriers: one operation that it shares out by itself, or several in which a row
 // of the result depends only on that row of the inputs. A member takes its rows through all of those.
@@ -299,7 +300,8 @@ class Program {
   void perform(const Operation& operation, int member);
   void walk();
 
-  void add_foreign_all_reduce(float* values, std::function<size_t()> count);
+  void add_fallible_all_reduce(float* values, std::function<size_t()> count);
+  void project_and_send(int member, Rows x, const Projection& projection, Rows out);
   int lanes(int member);
 
   void check_blocks(const Chunk& chunk) const;
@@ -350,6 +352,11 @@ class Program {
   const int max_tokens_, max_outputs_, cache_blocks_, spread_;
   std::vector<Operation> operations_;
   std::vector<Matrix> matrices_;  // of the linears, in order
+  struct {
+    const float* out = nullptr;
+    size_t operations = 0;  // up to and including it
+    std::shared_ptr<bool> is_sent;
+  } last_linear_;
   std::vector<CacheHead> caches_;  // each one's first head, where its blocks begin
   std::vector<int> widest_windows_;  // by block table; 0 where no layer reads it
   std::optional<int> state_slots_;   // if any operation is recurrent

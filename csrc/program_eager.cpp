@@ -37,7 +37,10 @@ void apply_arithmetic(Arithmetic arithmetic, Operands... operands) {
 
 }  // namespace
 
-Routine Program::take() { return {std::exchange(operations_, {}), std::exchange(matrices_, {})}; }
+Routine Program::take() {
+  last_linear_ = {};
+  return {std::exchange(operations_, {}), std::exchange(matrices_, {})};
+}
 
 void Program::play(Routine& routine) {
   struct Swapped {

@@ -8,6 +8,8 @@ namespace {
 
 // With many rows, this much of the weights stays in L2 while every tile passes over it.
 constexpr size_t kBlockBytes = 256 << 10;
+// Each run of rows reads the weights again, which takes this many rows to hide.
+constexpr int kLeastSentRows = 64, kMostSentRuns = 8;
 
 int panels_per_block(const Matrix& matrix) {
   Matrix span = matrix;
@@ -63,6 +65,22 @@ void Program::project(int member, Rows x, int rows, const Projection& projection
   project_panels(member, packed, for_gate, rows, projection, share(panels_in(out.width), member), out);
 }
 
+// In runs of rows, each of which travels to the other hosts while the next is computed.
+void Program::project_and_send(int member, Rows x, const Projection& projection, Rows out) {
+  const int rows = count(x), runs = std::clamp(rows / kLeastSentRows, 1, kMostSentRuns);
+  const int run_rows = ((rows + runs - 1) / runs + kernels_.tile_rows - 1) / kernels_.tile_rows * kernels_.tile_rows;
+  const auto from = [](Rows all, int row) { return all.data = all[row], all; };
+  int done = 0;
+  for (int end = run_rows; end < rows; end += run_rows) {
+    if (!NetworkGroup::is_worth_sending_ahead(out[end] - out[done])) continue;
+    project(member, from(x, done), end - done, projection, from(out, done));
+    team_.barrier(member);
+    if (member == 0) std::get<NetworkGroup*>(group_)->send_ahead(out.data, out[rows] - out.data, out[end] - out.data);
+    done = end;
+  }
+  project(member, from(x, done), rows - done, projection, from(out, done));
+}
+
 void Program::project_panels(int member, const float* packed, const float* for_gate, int rows,
                              const Projection& projection, Span panels, Rows out) {
   const auto [begin, end] = panels;
@@ -94,11 +112,17 @@ void Program::linear(Rows x, Projection projection, Rows out) {
   LowRanks terms;
   place_terms(projection.matrix, projection.changes, terms);
   if (projection.gate) place_terms(*projection.gate, projection.gate_changes, terms);
+  const auto is_sent = std::make_shared<bool>(false);  // `reduce` sets it, if that comes next
   operations_.push_back([=, next = matrices_.size()](int member) {
     if (!terms.empty()) shrink(member, x, terms);
-    project(member, x, count(x), projection, out);
+    if (*is_sent && projection.changes.empty() && projection.gate_changes.empty()) {
+      project_and_send(member, x, projection, out);
+    } else {
+      project(member, x, count(x), projection, out);
+    }
     scratch_[member].lookahead = first_reads(matrices_[next % matrices_.size()], member);
   });
+  last_linear_ = {out.data, operations_.size(), is_sent};
 }
 
 // The slots take turns, so the barrier that ends one packing also frees the other slot for the next.

@@ -77,6 +77,16 @@ void SharedGroup::all_reduce(float* values, size_t count, int lane, Lookahead* l
   }
 }
 
+void SharedGroup::broadcast(float* values, size_t count, Lookahead* lookahead) {
+  constexpr size_t kSlotFloats = kSlotBytes / sizeof(float);
+  for (size_t done = 0; done < count; done += kSlotFloats) {
+    const size_t size = std::min(kSlotFloats, count - done);
+    if (rank_ == 0) std::copy_n(values + done, size, floats(0, 0, true));
+    meet(0, lookahead);
+    if (rank_ != 0) std::copy_n(floats(0, 0), size, values + done);
+  }
+}
+
 std::vector<std::string> SharedGroup::all_gather(std::string_view message) {
   std::vector<std::string> messages(ranks_);
   const uint32_t& round = rounds_[0].number;

@@ -40,5 +40,4 @@ def _wait_as_spare(descriptor: int) -> list[str]:
 role, *arguments = sys.argv[1:]
 if len(arguments) == 1:
     arguments = _wait_as_spare(int(arguments[0]))
-rank, ranks, caller, store_port, store_address, address, *descriptors = arguments
-RankProcess(role, store_address, address, *map(int, [rank, ranks, caller, store_port, *descriptors])).run(_serve)
+RankProcess(role, *map(int, arguments)).run(_serve)

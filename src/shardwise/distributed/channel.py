@@ -10,7 +10,8 @@ LOOPBACK = "127.0.0.1"
 
 def listen(address: str) -> socket.socket:
     """On any free port of this one address."""
-    return socket.create_server((address, 0), family=socket.AF_INET6 if ":" in address else socket.AF_INET)
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    return socket.create_server((address, 0), family=family, backlog=socket.SOMAXCONN)
 
 
 def pickled(message: object) -> bytes:

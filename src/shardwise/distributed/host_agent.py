@@ -2,12 +2,10 @@
 
 import contextlib
 import hashlib
-import hmac
 import json
 import os
 import platform
 import queue
-import secrets
 import select
 import socket
 import threading
@@ -22,12 +20,11 @@ from typing import Any, TypeVar
 from shardwise import native
 from shardwise.distributed.caller.pool import LEAST_LOAD_TIMEOUT, POLL_SECONDS
 from shardwise.distributed.channel import Channel, listen
+from shardwise.distributed.handshake import Gate, new_key, prove
 from shardwise.distributed.worker.process import Raised
 from shardwise.errors import HostLost, InvalidArgument, ShardwiseError
 
 T = TypeVar("T")
-_KEY_BYTES = 32
-_GREETING_SECONDS = 10
 _AT_WORK: Any = ...  # an agent sends it every second, since a download may rightly take hours
 
 
@@ -50,14 +47,6 @@ def installed_versions() -> dict[str, str]:
 running_versions = cache(installed_versions)  # files may be replaced under a process that lasts
 
 
-def own_address(towards: str) -> str:
-    """That of the interface which leads there. Nothing is sent."""
-    family, *_, target = socket.getaddrinfo(towards, 1, type=socket.SOCK_DGRAM)[0]
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(target)
-        return str(probe.getsockname()[0])
-
-
 def _watch(connection: socket.socket, timeout: float) -> None:
     """The kernels ask after each other, so a cut link fails well within `timeout`, and a busy process does not."""
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
@@ -67,12 +56,12 @@ def _watch(connection: socket.socket, timeout: float) -> None:
 
 
 class Agent:
-    """It serves only those who show its key, which travels through Ray or torchrun."""
+    """It serves only those who have its key, which travels through Ray or torchrun."""
 
     def __init__(self, address: str) -> None:
-        self._listener, self._key = listen(address), secrets.token_bytes(_KEY_BYTES)
+        self._listener, self._key = listen(address), new_key()
         self._lifelines: queue.SimpleQueue[Channel] = queue.SimpleQueue()
-        threading.Thread(target=self._accept, name="shardwise", daemon=True).start()
+        Gate(self._listener, self._key, self._attend)
 
     def introduction(self) -> str:
         """JSON, which any version can read."""
@@ -91,16 +80,8 @@ class Agent:
         except EOFError:
             return False
 
-    def _accept(self) -> None:
-        while True:
-            connection, _ = self._listener.accept()
-            threading.Thread(target=self._attend, args=(connection,), name="shardwise", daemon=True).start()
-
     def _attend(self, connection: socket.socket) -> None:
         with contextlib.suppress(OSError, EOFError), connection:
-            connection.settimeout(_GREETING_SECONDS)
-            if not hmac.compare_digest(connection.recv(_KEY_BYTES, socket.MSG_WAITALL), self._key):
-                return
             channel = Channel(connection.dup())
             _watch(connection, channel.receive())
             if (job := channel.receive()) is None:
@@ -141,8 +122,9 @@ class AgentClient:
         """The agent calls `job` with the other end."""
         try:
             connection = socket.create_connection((self.address, self._port), self.timeout / 2)
-            connection.sendall(self._key)
             _watch(connection, self.timeout)
+            connection.settimeout(min(max(self.timeout, LEAST_LOAD_TIMEOUT), 3600))  # it may be busy importing
+            prove(connection, self._key)
             (channel := Channel(connection)).send(self.timeout)
             channel.send(job)
         except OSError as error:

@@ -14,6 +14,7 @@ import shardwise as sw
 from shardwise import native
 from shardwise.config import Options
 from shardwise.distributed.host_agent import Agent, AgentClient
+from shardwise.errors import HostLost
 from shardwise.frontend.cluster import torchrun_hosts
 from shardwise.frontend.cluster.hosts import Assignment, Cluster, for_a_host
 from shardwise.planning.hardware import Resources, bundles_for
@@ -46,8 +47,11 @@ def test_a_slow_call_is_awaited_and_a_silent_agent_is_not(monkeypatch):
     assert len(unread.result()) == 10**7
     with pytest.raises(sw.ShardwiseError, match="SystemExit"):
         node.start(sys.exit).result()
-    with socket.create_server(("127.0.0.1", 0)) as frozen, pytest.raises(sw.ShardwiseError, match="is stuck"):
-        AgentClient(json.dumps(place | {"port": frozen.getsockname()[1]}), 0.1).start(int).result()
+    with socket.create_server(("127.0.0.1", 0)) as frozen, pytest.raises(HostLost, match="timed out"):
+        AgentClient(json.dumps(place | {"port": frozen.getsockname()[1]}), 0.1)
+    node.timeout = 0.1
+    with pytest.raises(HostLost, match="is stuck"):
+        node.start(time.sleep, 1).result()
 
 
 def open_cluster(folders, options):
@@ -99,9 +103,8 @@ def test_a_native_module_is_known_by_its_sources(tmp_path, monkeypatch):
 
 def test_an_agent_reads_nothing_from_a_client_without_its_key():
     place = json.loads(Agent("127.0.0.1").introduction())
-    with socket.create_connection((place["address"], place["port"]), 5) as stranger:
-        stranger.sendall(bytes(32))
-        assert stranger.recv(1) == b""
+    with pytest.raises(HostLost, match="did not accept this job's key"):
+        AgentClient(json.dumps(place | {"key": "00" * 32}), 5)
 
 
 @pytest.mark.parametrize("name", ["shardwise", "shardwise's native build", "Python", "NumPy", "torch", "transformers"])

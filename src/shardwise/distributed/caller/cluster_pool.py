@@ -12,7 +12,9 @@ import numpy as np
 from shardwise.distributed.caller.local_pool import HostRanks, RankPool, Role
 from shardwise.distributed.caller.pool import POLL_SECONDS, Listener, Pool
 from shardwise.distributed.channel import Channel
+from shardwise.distributed.handshake import new_key
 from shardwise.distributed.host_agent import AgentClient
+from shardwise.distributed.links import Peers
 from shardwise.distributed.shared_state import SharedState
 from shardwise.errors import RankFailed, ShardwiseError
 from shardwise.sharding.grid import Grid
@@ -33,12 +35,15 @@ class ClusterPool(Pool):
         super().__init__(grid, listener)
 
     def _start(self) -> list[Callable[[], None]]:
-        self.shared_state, store = SharedState(-1, self._grid.ranks), None
+        self.shared_state, addresses = SharedState(-1, self._grid.ranks), list[tuple[str, int]]()
         for agent, ranks in self._agents.items():
-            part = HostRanks(ranks, agent.address, store)
+            part = HostRanks(ranks, agent.address if len(self._agents) > 1 else None)
             self._channels[agent] = agent.connect(partial(_relay, self._role, self._grid, part))
-            pids, store = agent.answer_on(self._channels[agent])
+            pids, own = agent.answer_on(self._channels[agent])
             self.pids += pids
+            addresses += own
+        if addresses:  # a rank that listens takes this message first
+            self.send_to_all(Peers(new_key(), addresses, max(agent.timeout for agent in self._agents)))
         self._gone = [threading.Event() for _ in self._agents]
         return [partial(self._receive, *each) for each in zip(self._agents, self._gone, strict=True)]
 
@@ -87,7 +92,7 @@ def _relay(role: Role, grid: Grid, part: HostRanks, channel: Channel) -> None:
     caller = _Caller(channel)
     with caller.sending:  # it expects this answer first
         pool = RankPool(role, grid, caller, part)
-        caller.send((pool.pids, pool.part.store))
+        caller.send((pool.pids, pool.addresses))
     poller, reported = select.poll(), np.empty(0, np.uint64)
     poller.register(channel, select.POLLIN)
     with contextlib.closing(pool), contextlib.suppress(EOFError):

@@ -16,6 +16,7 @@ from shardwise import native, system
 from shardwise.distributed.caller.pool import Listener, Pool
 from shardwise.distributed.caller.spare_ranks import COMMAND, claim_spare, rank_environment
 from shardwise.distributed.channel import LOOPBACK, Channel, listen
+from shardwise.distributed.links import chosen_address
 from shardwise.distributed.rank_setup import Ready
 from shardwise.distributed.shared_state import SharedState
 from shardwise.distributed.worker.process import Raised
@@ -48,8 +49,7 @@ class HostRanks(NamedTuple):
     """A host's part of the ranks."""
 
     ranks: range
-    address: str = LOOPBACK  # at which the other hosts reach it
-    store: tuple[str, int] | None = None  # where gloo and NCCL meet. Rank 0's host opens it.
+    address: str | None = None  # at which the other hosts reach it, if there are any
 
 
 class RankPool(Pool):
@@ -60,6 +60,7 @@ class RankPool(Pool):
         self._earlier_kills = self._host.out_of_memory_kills()
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._channels: dict[int, Channel] = {}
+        self.addresses: list[tuple[str, int]] = []  # at which its ranks listen for those of other hosts
         super().__init__(grid, listener)
 
     def close(self) -> None:
@@ -94,18 +95,19 @@ class RankPool(Pool):
                 ) from error
             inherited.callback(os.close, shared_file)
             self.shared_state = SharedState(shared_file, ranks)
-            rendezvous = -1
-            needs_store = role.runs_users_program or role.uses_nccl or not native.is_built() or not self._is_whole
+            rendezvous, store_port = -1, 0
+            needs_store = role.runs_users_program or role.uses_nccl or not native.is_built()
             if needs_store and 0 in self.part.ranks:
-                listener = inherited.enter_context(listen(self.part.address))
-                rendezvous, self.part = listener.fileno(), self.part._replace(store=listener.getsockname()[:2])
+                listener = inherited.enter_context(listen(LOOPBACK))
+                rendezvous, store_port = listener.fileno(), listener.getsockname()[1]
             inward, outward = self._link_stages(inherited)
             for rank in self.part.ranks:
                 ours, theirs = socket.socketpair()
                 self._channels[rank] = Channel(ours)
                 with theirs:
                     ring = inward.get(rank, -1), outward.get(rank, -1)
-                    self._spawn(rank, [theirs.fileno(), shared_file, rendezvous, role.exchange, *ring])
+                    descriptors = [theirs.fileno(), shared_file, rendezvous, role.exchange, *ring]
+                    self._spawn(rank, store_port, [*descriptors, self._listen_for_hosts(inherited)])
         return [partial(self._receive, rank) for rank in self.part.ranks]
 
     def _link_stages(self, inherited: contextlib.ExitStack) -> tuple[dict[int, int], dict[int, int]]:
@@ -116,9 +118,15 @@ class RankPool(Pool):
                 outward[sender], inward[receiver] = (inherited.enter_context(s).fileno() for s in socket.socketpair())
         return inward, outward
 
-    def _spawn(self, rank: int, descriptors: list[int]) -> None:
-        store_address, store_port = self.part.store or (LOOPBACK, 0)
-        arguments = [*map(str, [rank, self._grid.ranks, self._owner, store_port]), store_address, self.part.address]
+    def _listen_for_hosts(self, inherited: contextlib.ExitStack) -> int:
+        if self.part.address is None:
+            return -1
+        listener = inherited.enter_context(listen(chosen_address() or self.part.address))
+        self.addresses.append(listener.getsockname()[:2])
+        return listener.fileno()
+
+    def _spawn(self, rank: int, store_port: int, descriptors: list[int]) -> None:
+        arguments = list(map(str, [rank, self._grid.ranks, self._owner, store_port]))
         environment = rank_environment(self._role.keeps_freed_memory)
         spare = claim_spare(arguments, descriptors, environment) if self._role.module == "generation" else None
         self._processes[rank] = spare or subprocess.Popen(
@@ -147,6 +155,8 @@ class RankPool(Pool):
                 self._end(self._blame(rank, message.error))
 
     def _blame(self, rank: int, error: ShardwiseError | str) -> ShardwiseError:
+        if isinstance(error, RankFailed) and not self._is_whole:
+            self._ended.wait(2)  # it has lost another host's rank, whose own host knows why
         if isinstance(error, ShardwiseError):
             return error
         # Collectives raise in the survivors when a rank dies: let the death come first.

@@ -1,9 +1,7 @@
-"""Collectives over gloo, between hosts, for torchrun and for installs without the native module."""
+"""Collectives over gloo, for torchrun and for installs without the native module."""
 
-import pickle
 import time
 from datetime import timedelta
-from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -20,33 +18,13 @@ def open_store(address: tuple[str, int], listener: int | None) -> Any:
     return distributed.TCPStore(*address, None, serves, FOREVER, wait_for_workers=False, master_listen_fd=listener)
 
 
-def process_group(store: Any, rank: int, ranks: int, address: str, interface: str | None = None) -> Any:
-    """It listens on the interface, or else on the address alone."""
+def process_group(store: Any, rank: int, ranks: int, address: str) -> Any:
+    """It listens on that address alone."""
     gloo = distributed.ProcessGroupGloo
     options = gloo._Options()
-    options._devices = [gloo.create_device(interface=interface) if interface else gloo.create_device(hostname=address)]
+    options._devices = [gloo.create_device(hostname=address)]
     options._timeout = FOREVER
     return gloo(store, rank, ranks, options)
-
-
-class GlooChannel:
-    """Messages one way between the two ranks of a process group, from its rank 0."""
-
-    def __init__(self, pair: Any) -> None:
-        self._pair = pair
-
-    def send(self, message: object) -> None:
-        payload = torch.frombuffer(bytearray(pickle.dumps(message, pickle.HIGHEST_PROTOCOL)), dtype=torch.uint8)
-        for work in [self._pair.send([each], 1, 0) for each in (torch.tensor([len(payload)]), payload)]:
-            work.wait()
-
-    def receive(self) -> Any:
-        size = self._fill(torch.tensor([0]))
-        return pickle.loads(self._fill(torch.empty(int(size), dtype=torch.uint8)).numpy().data)
-
-    def _fill(self, tensor: torch.Tensor) -> torch.Tensor:
-        self._pair.recv([tensor], 0, 0).wait()
-        return tensor
 
 
 class GlooGroup:
@@ -58,16 +36,14 @@ class GlooGroup:
         self._heartbeat += 1
         self._wait_for(self._group.allreduce([torch.from_numpy(values)]))
 
-    def sum_in_order(self, values: NDArray[np.float32]) -> None:
-        """Unlike those of gloo's own sum, a value's bits don't depend on its place."""
-        first, *others = self._gather(torch.from_numpy(values))
-        values[...] = reduce(np.add, (each.numpy() for each in others), first.numpy())
-
     def all_gather(self, message: bytes, /) -> list[bytes]:
         self._heartbeat += 1
         sizes = [int(size) for size in self._gather(torch.tensor([len(message)]))]
         padded = torch.frombuffer(bytearray(message.ljust(max(sizes) + 1)), dtype=torch.uint8)
         return [part[:size].numpy().tobytes() for part, size in zip(self._gather(padded), sizes, strict=True)]
+
+    def broadcast(self, message: bytes, /) -> bytes:
+        return self.all_gather(b"" if self._group.rank() else message)[0]
 
     def _gather(self, tensor: torch.Tensor) -> list[torch.Tensor]:
         parts = [torch.empty_like(tensor) for _ in range(self._ranks)]

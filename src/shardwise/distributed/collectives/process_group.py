@@ -22,6 +22,9 @@ class ProcessGroup(Protocol):
     def all_gather(self, message: bytes, /) -> list[bytes]:
         """Every rank's message, in rank order."""
 
+    def broadcast(self, message: bytes, /) -> bytes:
+        """The first rank's message. It travels once to each host, and that rank may not wait for it to arrive."""
+
 
 def has_launcher() -> bool:
     """Whether torchrun, `launch` or the like started this process as one of its ranks."""

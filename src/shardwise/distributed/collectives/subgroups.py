@@ -30,6 +30,9 @@ class Single:
     def all_gather(self, message: bytes, /) -> list[bytes]:
         return [message]
 
+    def broadcast(self, message: bytes, /) -> bytes:
+        return message
+
 
 class OverGloo:
     def open(self, teams: Teams) -> ProcessGroup:

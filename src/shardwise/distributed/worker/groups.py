@@ -1,6 +1,5 @@
 """What every rank does first: take its cores, and meet the others."""
 
-import os
 import socket
 from functools import cache
 from typing import TYPE_CHECKING, Any
@@ -9,11 +8,12 @@ import numpy as np
 
 from shardwise import native, system
 from shardwise.distributed.channel import LOOPBACK, Channel
-from shardwise.distributed.collectives.multi_host import AcrossHosts
+from shardwise.distributed.collectives.multi_host import across_hosts
 from shardwise.distributed.collectives.process_group import ProcessGroup
 from shardwise.distributed.collectives.ring import Link, Ring
 from shardwise.distributed.rank_setup import RankSetup
 from shardwise.distributed.worker.process import RankProcess
+from shardwise.distributed.worker.store_tunnel import reach_store, serve_store
 from shardwise.tensors.dtypes import Array
 
 if TYPE_CHECKING:
@@ -24,41 +24,37 @@ def join(process: RankProcess) -> tuple[RankSetup, ProcessGroup]:
     """The group is that of the rank's stage."""
     setup: RankSetup = process.inbox.get()
     system.pin_to(setup.placement.cpus)  # before any weight is touched, so that its page is on our NUMA node
-    if process.rank == 0 and len(setup.hosts) > 1:
+    if process.rank == 0 and process.store_port and len(setup.hosts) > 1:
         store_of(process)  # others may need it, even if this rank does not
+        serve_store(process.links, process.store_port)
     parts = setup.stage_by_host
     own = next(part for part in parts if process.rank in part)
     if len(parts) == 1:
         return setup, _within_host(process, setup, own, process.heartbeat)
-    uncounted, speakers = np.zeros(1, np.uint64), None
-    local = _within_host(process, setup, own, uncounted)
-    if process.rank == own.start:
-        from shardwise.distributed.collectives.gloo import GlooGroup
-
-        speakers = GlooGroup(_over_gloo(process, "hosts", [part.start for part in parts]), uncounted)
-    return setup, AcrossHosts(local, speakers, process.heartbeat)
+    local = _within_host(process, setup, own, np.zeros(1, np.uint64)) if len(own) > 1 else None
+    speakers, style = [part.start for part in parts], wait_style(setup) if setup.shared_memory else None
+    return setup, across_hosts(process.links, "stage", speakers, local, process.heartbeat, style)
 
 
 @cache
 def store_of(process: RankProcess) -> Any:
     from shardwise.distributed.collectives.gloo import open_store
 
-    return open_store(process.store, process.rendezvous if process.rank == 0 else None)
+    port = process.store_port or reach_store(process.links)
+    return open_store((LOOPBACK, port), process.rendezvous if process.rank == 0 else None)
 
 
 def open_ring(process: RankProcess, setup: RankSetup) -> Ring:
     """For the first rank of each stage."""
     rank, grid = process.rank, setup.grid
+    before, after = grid.neighbour(rank, -1), grid.neighbour(rank, 1)
     links: dict[int, Link] = {}
     # By sender, so that all the stages open their links in the same order.
-    for sender, descriptor in sorted([(grid.neighbour(rank, -1), process.inward), (rank, process.outward)]):
-        if descriptor >= 0:
-            links[sender] = Channel(socket.socket(fileno=descriptor))
-        else:
-            from shardwise.distributed.collectives.gloo import GlooChannel
-
-            links[sender] = GlooChannel(_over_gloo(process, "ring", [sender, grid.neighbour(sender, 1)]))
-    return Ring(links[grid.neighbour(rank, -1)], links[rank], process.shared_state.passed[rank : rank + 1])
+    for sender, other, descriptor in sorted([(before, before, process.inward), (rank, after, process.outward)]):
+        is_local = descriptor >= 0
+        connection = socket.socket(fileno=descriptor) if is_local else process.links.between(f"ring {sender}", other)
+        links[sender] = Channel(connection)
+    return Ring(links[before], links[rank], process.shared_state.passed[rank : rank + 1])
 
 
 def open_communicator(process: RankProcess, setup: RankSetup, group: ProcessGroup) -> "Communicator":
@@ -92,19 +88,12 @@ def wait_style(setup: RankSetup) -> Any:
 
 def _within_host(process: RankProcess, setup: RankSetup, ranks: range, heartbeat: Array) -> ProcessGroup:
     if not setup.shared_memory:
-        from shardwise.distributed.collectives.gloo import GlooGroup
+        from shardwise.distributed.collectives.gloo import GlooGroup, distributed, process_group
 
-        return GlooGroup(_over_gloo(process, "host", list(ranks), LOOPBACK), heartbeat)
+        store = distributed.PrefixStore(f"host/{ranks.start}", store_of(process))
+        return GlooGroup(process_group(store, ranks.index(process.rank), len(ranks), LOOPBACK), heartbeat)
     kind = native.module().SharedGroup
     memory = process.shared_state.collectives[kind.bytes_needed(ranks.start) : kind.bytes_needed(ranks.stop)]
     place = ranks.index(process.rank), len(ranks)
     group: ProcessGroup = kind(memory, *place, heartbeat, wait_style(setup), native.instruction_set())
     return group
-
-
-def _over_gloo(process: RankProcess, purpose: str, ranks: list[int], address: str | None = None) -> Any:
-    from shardwise.distributed.collectives.gloo import distributed, process_group
-
-    store = distributed.PrefixStore(f"{purpose}/{ranks[0]}", store_of(process))
-    interface = None if address else os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
-    return process_group(store, ranks.index(process.rank), len(ranks), address or process.address, interface)

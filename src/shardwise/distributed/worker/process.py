@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from shardwise.distributed.channel import Channel
+from shardwise.distributed.links import Links
 from shardwise.distributed.shared_state import SharedState
 from shardwise.distributed.worker.out_of_memory import out_of_memory
 from shardwise.errors import ShardwiseError
@@ -31,11 +32,11 @@ class Raised:
 
 
 class RankProcess:
+    links: Links  # only on a cluster
+
     def __init__(
         self,
         role: str,
-        store_address: str,
-        address: str,
         rank: int,
         ranks: int,
         caller: int,
@@ -46,17 +47,19 @@ class RankProcess:
         exchange: int,
         inward: int,
         outward: int,
+        listener: int,
     ) -> None:
         self._role, self.rank, self.ranks, self.exchange = role, rank, ranks, exchange
         self.shared_state, self.shared_file = SharedState(shared_file, ranks), shared_file
         self.heartbeat = self.shared_state.heartbeats[rank : rank + 1]
-        self.address, self.store = address, (store_address, store_port)
+        self.store_port = store_port  # on loopback; 0 if this host has no store
         self.rendezvous = rendezvous  # the store's listening socket, or -1
         self.inward, self.outward = inward, outward  # sockets from the stage before and to the next, or -1
         self.inbox: queue.SimpleQueue[Any] = queue.SimpleQueue()
         self._channel = Channel(socket.socket(fileno=channel))
         self.send = self._channel.send
         threading.Thread(target=self._listen, args=(caller,), daemon=True).start()
+        self._listener = listener  # for the ranks of other hosts, or -1
 
     def count_read(self, parameters: int) -> None:
         self.shared_state.loaded[self.rank] += parameters
@@ -66,6 +69,8 @@ class RankProcess:
 
     def run(self, job: Callable[["RankProcess"], object]) -> NoReturn:
         try:
+            if self._listener >= 0:
+                self.links = Links(socket.socket(fileno=self._listener), self.rank, self.inbox.get())
             job(self)
         except BaseException as error:
             self.send(self.describe(error))

@@ -13,7 +13,8 @@ from typing import Any
 from shardwise.checkpoint.source import ModelSource
 from shardwise.config import Options
 from shardwise.distributed.caller.pool import POLL_SECONDS
-from shardwise.distributed.host_agent import Agent, AgentClient, own_address
+from shardwise.distributed.host_agent import Agent, AgentClient
+from shardwise.distributed.links import own_address
 from shardwise.errors import HostLost, InvalidArgument, explained, warn
 from shardwise.frontend.cluster.hosts import Assignment, Cluster, for_a_host
 from shardwise.host import Host

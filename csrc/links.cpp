@@ -1,0 +1,137 @@
+#include "links.h"
+
+#include <fcntl.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <poll.h>
+#include <sys/socket.h>
+#include <unistd.h>
+
+#include <cerrno>
+#include <chrono>
+#include <system_error>
+#include <thread>
+
+namespace shardwise {
+namespace {
+
+using namespace std::chrono_literals;
+using Clock = std::chrono::steady_clock;
+
+constexpr auto kSpinFor = 50us;
+constexpr auto kYieldFor = 2ms;  // longer than a round trip, and than the gap between two steps
+constexpr int kStallMilliseconds = 250;
+constexpr int kFetchesPerLook = 16;
+
+}  // namespace
+
+Links::Links(int rank, const std::vector<std::pair<int, int>>& peers, double timeout) : rank_(rank), timeout_(timeout) {
+  for (const auto& [peer, socket] : peers) {
+    peers_.push_back({peer, socket < 0 ? -1 : fcntl(socket, F_DUPFD_CLOEXEC, 0), {}, {}});
+    if (socket >= 0 && peers_.back().socket < 0) throw std::system_error(errno, std::generic_category());
+  }
+}
+
+Links::~Links() {
+  for (const Peer& peer : peers_) {
+    if (peer.socket >= 0) close(peer.socket);
+  }
+}
+
+void Links::send(int host, const void* data, size_t bytes) {
+  peers_[host].out = {true, {}, static_cast<char*>(const_cast<void*>(data)), bytes};
+}
+
+void Links::receive(int host, void* data, size_t bytes) { peers_[host].in = {true, {}, static_cast<char*>(data), bytes}; }
+
+void Links::receive(int host, std::string& of_any_size) { peers_[host].in = {true, {}, nullptr, 0, 0, &of_any_size}; }
+
+void Links::complete(uint64_t tag, const Patience& patience) {
+  if (failure_) std::rethrow_exception(failure_);
+  for (auto last_moved = Clock::now();;) {
+    bool has_moved = false, is_pending = false;
+    for (Transfer Peer::*direction : {&Peer::out, &Peer::in}) {
+      for (Peer& peer : peers_) {
+        Transfer& transfer = peer.*direction;
+        has_moved |= transfer.is_pending && move(peer, transfer, tag);
+        is_pending |= transfer.is_pending;
+      }
+    }
+    if (!is_pending) return;
+    const auto now = Clock::now();
+    if (has_moved) {
+      last_moved = now;
+    } else if (!patience.polls || now - last_moved > kYieldFor) {
+      if (!sleep()) patience.on_stall();
+    } else if (!patience.spins || now - last_moved > kSpinFor) {
+      std::this_thread::yield();
+    } else {
+      for (int i = 0; patience.lookahead && i < kFetchesPerLook && patience.lookahead->fetch_more(); ++i) {}
+    }
+  }
+}
+
+// As much as the kernel takes or has, without waiting. Returns whether that was anything.
+bool Links::move(Peer& peer, Transfer& transfer, uint64_t tag) {
+  const bool sends = &transfer == &peer.out, lacks_header = transfer.done < sizeof(Header);
+  if (sends) transfer.header = {tag, transfer.bytes};
+  const size_t of_header = std::min(transfer.done, sizeof(Header)), of_data = transfer.done - of_header;
+  iovec parts[] = {{reinterpret_cast<char*>(&transfer.header) + of_header, sizeof(Header) - of_header},
+                   {transfer.data + of_data, transfer.bytes - of_data}};
+  msghdr message{};
+  message.msg_iov = parts, message.msg_iovlen = 2;
+  const ssize_t moved = sends ? sendmsg(peer.socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL)
+                              : recvmsg(peer.socket, &message, MSG_DONTWAIT);
+  if (moved < 0 && (errno == EAGAIN || errno == EINTR)) return false;
+  if (moved <= 0) lose(peer, moved ? std::generic_category().message(errno) : "it closed the connection");
+  transfer.done += moved;
+  if (!sends && lacks_header && transfer.done >= sizeof(Header)) {
+    if (transfer.header.tag != tag || (!transfer.grown && transfer.header.bytes != transfer.bytes)) {
+      fail(peer, "is in another collective than rank " + std::to_string(rank_) +
+                     ", or has a tensor of another size. Every rank must make the same calls in the same order.");
+    }
+    if (transfer.grown) {
+      transfer.grown->resize(transfer.bytes = transfer.header.bytes);
+      transfer.data = transfer.grown->data();
+    }
+  }
+  transfer.is_pending = transfer.done < sizeof(Header) + transfer.bytes;
+  return true;
+}
+
+// Returns false if nothing happened.
+bool Links::sleep() {
+  std::vector<pollfd> awaited;
+  for (const Peer& peer : peers_) {
+    const short events = POLLOUT * peer.out.is_pending | POLLIN * peer.in.is_pending;
+    if (events) awaited.push_back({peer.socket, events, 0});
+  }
+  if (poll(awaited.data(), awaited.size(), kStallMilliseconds) != 0) return true;
+  for (const Peer& peer : peers_) {
+    if (peer.out.is_pending || peer.in.is_pending) check_alive(peer);
+  }
+  return false;
+}
+
+// TCP_USER_TIMEOUT would also give up on a host that is only too busy to read.
+void Links::check_alive([[maybe_unused]] const Peer& peer) {
+#ifdef __linux__
+  tcp_info state{};
+  socklen_t size = sizeof(state);
+  if (getsockopt(peer.socket, IPPROTO_TCP, TCP_INFO, &state, &size) != 0) return;
+  const bool is_unanswered = state.tcpi_retransmits > 1 || state.tcpi_probes > 1;
+  if (is_unanswered && std::min(state.tcpi_last_ack_recv, state.tcpi_last_data_recv) > 1000 * timeout_) {
+    lose(peer, "its host has stopped, or the link to it is cut");
+  }
+#endif
+}
+
+void Links::lose(const Peer& peer, const std::string& reason) {
+  fail(peer, "was lost to rank " + std::to_string(rank_) + ": " + reason + ".");
+}
+
+void Links::fail(const Peer& peer, const std::string& cause) {
+  std::rethrow_exception(failure_ = std::make_exception_ptr(PeerFailed(peer.rank, cause)));
+}
+
+}  // namespace shardwise

@@ -1,0 +1,73 @@
+// Messages between hosts, on TCP connections whose other ends have already proved that they belong to the job.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <stdexcept>
+#include <string>
+#include <string_view>
+#include <utility>
+#include <vector>
+
+#include "counter.h"
+
+namespace shardwise {
+
+// Its text goes on from "Rank N".
+struct PeerFailed : std::runtime_error {
+  PeerFailed(int rank, const std::string& cause) : std::runtime_error(cause), rank(rank) {}
+  int rank;
+};
+
+struct Patience {
+  bool polls;  // whether to keep looking for a moment before sleeping
+  bool spins;  // and at first without yielding
+  Lookahead* lookahead;
+  std::function<void()> on_stall;  // called if nothing has moved for a noticeable time
+};
+
+// Messages are posted, at most one to and one from each host, and then all travel at once. So no two hosts can
+// block each other, whatever the sizes.
+class Links {
+ public:
+  // For each host: its first rank, and a connected socket, which is duplicated. This host's own is -1.
+  // A host whose kernel acknowledges nothing for `timeout` seconds is lost. A busy one may take any time.
+  Links(int rank, const std::vector<std::pair<int, int>>& peers, double timeout);
+  Links(const Links&) = delete;
+  ~Links();
+
+  void send(int host, const void* data, size_t bytes);
+  void receive(int host, void* data, size_t bytes);
+  void receive(int host, std::string& of_any_size);
+  // Both ends must give the same tag. After one failure, every call fails.
+  void complete(uint64_t tag, const Patience& patience);
+
+ private:
+  struct Header {
+    uint64_t tag, bytes;
+  };
+  struct Transfer {
+    bool is_pending = false;
+    Header header{};
+    char* data = nullptr;
+    size_t bytes = 0, done = 0;  // `done` includes the header
+    std::string* grown = nullptr;
+  };
+  struct Peer {
+    int rank, socket;
+    Transfer out, in;
+  };
+
+  bool move(Peer& peer, Transfer& transfer, uint64_t tag);
+  bool sleep();
+  void check_alive(const Peer& peer);
+  [[noreturn]] void fail(const Peer& peer, const std::string& cause);
+  [[noreturn]] void lose(const Peer& peer, const std::string& reason);
+
+  const int rank_;
+  const double timeout_;
+  std::vector<Peer> peers_;
+  std::exception_ptr failure_;
+};
+
+}  // namespace shardwise
