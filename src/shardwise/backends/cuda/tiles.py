@@ -18,6 +18,15 @@ class Tile(NamedTuple):
     parts: int = 1  # of the inputs, each with programs of its own
 
 
+# By tokens, with the number of programs that a processor has registers for.
+_QUANTIZED = {
+    16: (Tile(16, 64, 128), 4),
+    32: (Tile(32, 128, 128), 2),
+    64: (Tile(64, 64, 128), 2),
+    128: (Tile(128, 128, 64, warps=8), 1),
+}
+
+
 def for_one_token(gpu: CudaDevice, is_dense: bool, inputs: int) -> Tile:
     """A thread takes 16 dense inputs, or a block of 32, from each row. Few threads should lie past a row's end."""
     of_warp, rows = (512, 4) if is_dense else (1024, 8)
@@ -31,12 +40,10 @@ def for_tokens(gpu: CudaDevice, dtype: torch.dtype, tokens: int, outputs: int, i
     """Its stages fit in the 99 KB of shared memory that sm_86, 89 and 120 have."""
     if not gpu.has_tensor_cores_for(dtype):
         return Tile(16, 32, 32)
-    tile = Tile(max(16, power_of_two(tokens)), 64, 128) if tokens <= 64 else Tile(128, 128, 64, 8)
-    if tile.tokens == 32:
-        tile = tile._replace(outputs=128)
+    tile, at_once = _QUANTIZED[min(128, max(16, power_of_two(tokens)))]
     programs = pieces_of(outputs, tile.outputs) * pieces_of(tokens, tile.tokens)
-    wanted = gpu.processors * (6 if tile.outputs == 64 else 3)
-    return tile._replace(parts=max(1, min(MOST_PARTS, wanted // programs, inputs // tile.inputs // 2)))
+    parts = at_once * gpu.processors // programs  # a second wave of programs would leave most processors idle
+    return tile._replace(parts=max(1, min(MOST_PARTS, parts, inputs // tile.inputs // 2)))
 
 
 def for_experts(gpu: CudaDevice, dtype: torch.dtype, is_dense: bool, tokens: int) -> Tile:
