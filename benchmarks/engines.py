@@ -24,6 +24,7 @@ class Job(NamedTuple):
 
 
 JOBS = {"decode": Job(1, 16, 32), "long": Job(1, 2048, 24), "prefill": Job(1, 512, 0), "batch": Job(8, 16, 12)}
+WARM_UP = {"first": Job(1, 4, 2)}
 
 
 def stream_together(llm, prompts, options):
@@ -86,7 +87,7 @@ def ctranslate2(model):
 class LlamaCpp:
     """Through its C interface, since the binding's own class has one sequence."""
 
-    def __init__(self, model, flash_attn, sequences=1):
+    def __init__(self, model, flash_attn, sequences=1, **placement):
         import llama_cpp as api
 
         features = api.llama_print_system_info().decode()
@@ -94,7 +95,10 @@ class LlamaCpp:
         self._silence = api.llama_log_callback(lambda *_: None)
         api.llama_log_set(self._silence, None)
         api.llama_backend_init()
-        weights = api.llama_model_load_from_file(model.encode(), api.llama_model_default_params())
+        loading = api.llama_model_default_params()
+        for name, value in placement.items():
+            setattr(loading, name, value)
+        weights = api.llama_model_load_from_file(model.encode(), loading)
         settings = api.llama_context_default_params()
         settings.n_ctx, settings.n_batch, settings.n_ubatch, settings.n_seq_max = 2304, 2048, 512, sequences
         settings.n_threads = settings.n_threads_batch = THREADS
@@ -138,7 +142,10 @@ def speed(steps, job):
     return job.sequences * job.decoded / (times[-1] - times[0]) if job.decoded else job.context / (times[0] - start)
 
 
-if __name__ == "__main__":
-    engine = globals()[sys.argv[1]](sys.argv[2], **json.loads(sys.argv[3]))
+def answer_jobs(engine):
     for line in sys.stdin:
-        print(speed(engine, JOBS[line.strip()]), flush=True)
+        print(speed(engine, (JOBS | WARM_UP)[line.strip()]), flush=True)
+
+
+if __name__ == "__main__":
+    answer_jobs(globals()[sys.argv[1]](sys.argv[2], **json.loads(sys.argv[3])))

@@ -15,3 +15,8 @@ DS_ACCELERATOR=cpu "$pip" install --no-build-isolation deepspeed
 cmake -S "$peers/llama-cpp-python/vendor/llama.cpp" -B "$peers/llama-server" -DCMAKE_BUILD_TYPE=Release \
   -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF -DLLAMA_BUILD_TESTS=OFF -DLLAMA_BUILD_EXAMPLES=OFF
 cmake --build "$peers/llama-server" --target llama-server --parallel 2
+# The RPC backend, as a library beside the binding's own.
+ggml=$peers/llama-cpp-python/vendor/llama.cpp/ggml
+libraries=$(realpath "$peers"/lib/python*/site-packages/llama_cpp/lib)
+c++ -O2 -std=c++17 -shared -fPIC -I"$ggml/include" -I"$ggml/src" "$ggml"/src/ggml-rpc/{ggml-rpc,log,transport}.cpp \
+  -L"$libraries" -lggml-base -Wl,-rpath,"$libraries" -o "$peers/libggml-rpc.so"

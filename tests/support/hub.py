@@ -20,7 +20,8 @@ class Hub(ThreadingHTTPServer):
         self.failure = None  # a status, and the hub's code for it
         self.api_failure = None  # the same, while files are still served
         self.is_mirror = False  # which has no codes for errors
-        self.requests = []
+        self.requests, self.sent = [], 0  # the bytes of all bodies
+        self.counting = threading.Lock()
         self.before_download = lambda path: None
 
 
@@ -60,6 +61,8 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":
+            with self.server.counting:
+                self.server.sent += len(body)
             self.wfile.write(body)
 
 
