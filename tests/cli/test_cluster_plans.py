@@ -119,12 +119,15 @@ def test_refusals(plan, flags, named):
     [
         ("--tp 1 --memory-bandwidth 1MB/s", "llama", (4 * READ + 10 * 512) / 1e3),
         ("--tp 2 --memory-bandwidth 1MB/s", "llama", (4 * READ + 10 * 512) / 2e3),
+        ("--tp 2 --devices-per-host 2 --host-bandwidth 1MB/s", "llama", (4 * READ + 10 * 512) / 1e3),
+        # One request keeps only one of the host's devices busy.
+        ("--tp 1 --pp 2 --devices-per-host 2 --host-bandwidth 1MB/s", "llama", (4 * READ + 10 * 512) / 1e3),
         ("--tp 1 --flops 1MFLOP/s", "llama", (2 * READ + 2 * 10 * 4 * 64) / 1e3),
         ("--tp 1 --memory-bandwidth 1MB/s", "mixtral", (4 * (READ + 2 * MLP + 2 * 4 * 64) + 10 * 512) / 1e3),
         ("--tp 1 --memory-bandwidth 1MB/s --context 1000", "ministral", (4 * READ + (5 + 1000) * 256) / 1e3),
         # Two sums in each layer, and one each for the order, the table and the samples.
         ("--tp 2 --network-latency 10ms", "llama", 7 * 10),
-        ("--tp 4 --network-latency 10ms --cache-split positions", "llama", (7 + 2 * 3) * 3 * 10),
+        ("--tp 4 --network-latency 10ms --cache-split positions", "llama", (7 + 2 * 3) * 10),
         ("--tp 2 --network-bandwidth 1Mb/s", "llama", 5 * 64 * 32 / 1e3),
         ("--tp 4 --network-latency 10ms --link-latency 1ms --devices cuda --devices-per-host 2", "llama", 7 * (20 + 2)),
         ("--tp 1 --pp 2 --network-latency 10ms --network-bandwidth 1Mb/s", "llama", 2 * 10 + 64 * 32 / 1e3),
@@ -140,6 +143,12 @@ def test_stages_and_replicas_divide_the_batch(plan, no_overheads):
     rates = [float(rows(plan(f"{slow} {flags}"))[0][-1]) for flags in ("--pp 2", "--dp 4")]
     layer = 2 * (ATTENTION + MLP) + 10 * 4 * 64
     assert rates == pytest.approx([1e6 / (layer + 2 * HEAD), 4e6 / (2 * layer + 2 * HEAD)], abs=0.1)
+
+
+def test_busy_replicas_divide_their_hosts_bandwidth(plan, no_overheads):
+    flags = "--tp 1 --dp 2 --devices-per-host 2 --memory-bandwidth 10MB/s --host-bandwidth 15MB/s --batch"
+    rates = [float(rows(plan(instant(f"{flags} {batch}")))[0][-1]) for batch in (1, 2)]
+    assert rates == pytest.approx([each / (4 * READ + 10 * 512) for each in (10e6, 15e6)], abs=0.06)
 
 
 def test_the_cache_is_the_one_that_llm_would_get(plan, monkeypatch):

@@ -3,6 +3,7 @@
 import math
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -56,8 +57,11 @@ def choose(kind, group, vocab_range, logits, settings, known):
     return sampler.choose(rows)
 
 
-def on_both(logits, settings, threads, edges, known=None):
-    """The scanning sampler runs on a rank for each range between the edges. A rank is a Python thread here."""
+def on_both(logits, settings, threads, edges, known=None, sizes=None):
+    """The scanning sampler runs on a rank for each range between the edges. A rank is a Python thread here.
+
+    `sizes` gets those of the messages between the ranks.
+    """
     module, ranks = native.module(), len(edges) - 1
     memory = np.zeros(module.SharedGroup.bytes_needed(ranks) + 128, np.uint8)
     style, step = module.WaitStyle(spin=False, futex=True), (logits, settings, known or [None] * len(settings))
@@ -70,7 +74,13 @@ def on_both(logits, settings, threads, edges, known=None):
     def run_rank(rank, edge):
         shared = memory[-memory.ctypes.data % 128 :]
         group = module.SharedGroup(shared, rank, ranks, np.zeros(1, np.uint64), style, "portable")
-        return choose(scanning, group, range(*edge), *step)
+
+        def all_gather(message):
+            sizes.append(len(message))
+            return group.all_gather(message)
+
+        watched = group if sizes is None else SimpleNamespace(all_gather=all_gather)
+        return choose(scanning, watched, range(*edge), *step)
 
     with ThreadPoolExecutor(ranks) as pool:
         ours, *others = pool.map(run_rank, range(ranks), pairwise(edges))
@@ -90,6 +100,14 @@ def test_every_setting_gives_the_twins_token(threads, edges, has_ties):
     ours, theirs = on_both(logits, SETTINGS * 2, threads, edges)
     assert ours == theirs
     assert len({choice.token for choice in ours}) > 50
+
+
+@pytest.mark.parametrize("setting", [*(each for each in FILTERS if each.get("top_k", 0) < WIDTH), {"logprobs": 20}])
+def test_ranks_exchange_candidates_and_not_logits(setting):
+    logits = np.random.default_rng(0).normal(0, 2, (1, WIDTH)).astype(np.float32)  # so flat that top_p keeps thousands
+    on_both(logits, [setting | {"temperature": 5.0}], 1, (0, 2500, WIDTH), sizes=(sizes := []))
+    asked = setting.get("top_k", 0) + setting.get("logprobs", 0)
+    assert max(sizes) < 100 + 13 * asked  # an id and a score for each
 
 
 @pytest.mark.parametrize("instruction_set", native.module().instruction_sets())

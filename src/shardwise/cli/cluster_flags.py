@@ -6,8 +6,9 @@ from typing import Annotated, Any
 
 from shardwise.config import MAX_RANKS
 from shardwise.declarations import Group, Option, check_fields, integer, spelling
+from shardwise.distributed.link_speed import Link
 from shardwise.errors import InvalidArgument
-from shardwise.planning.hardware import Hardware, Link
+from shardwise.planning.hardware import Hardware
 from shardwise.sharding.sizes import ARITHMETIC, BANDWIDTH, LATENCY, SIZE
 
 _Devices = Annotated[int | None, Option(Group.CLUSTER, integer(1, MAX_RANKS))]
@@ -25,6 +26,8 @@ class ClusterFlags:
     """Each device's free memory, such as 80GB or 80GiB."""
     memory_bandwidth: _Bandwidth = None
     """Each device's memory bandwidth, such as 3.35TB/s."""
+    host_bandwidth: _Bandwidth = None
+    """What all the devices of a host can read together, such as 100GB/s. Default: the sum of theirs."""
     flops: Annotated[str | None, Option(Group.CLUSTER, ARITHMETIC.read)] = None
     """Each device's peak compute (dense 16-bit on GPUs, float32 on CPUs), such as 989TFLOP/s."""
     link_bandwidth: _Bandwidth = None
@@ -47,11 +50,12 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "devices_per_host": {"cuda": 8, "cpu": 1},
     "device_memory": {"cuda": "80GB", "cpu": "64GB"},
     "memory_bandwidth": {"cuda": "3.35TB/s", "cpu": "100GB/s"},
+    "host_bandwidth": {"cuda": None, "cpu": None},
     "flops": {"cuda": "989TFLOP/s", "cpu": "1TFLOP/s"},
     "link_bandwidth": {"cuda": "450GB/s", "cpu": "10GB/s"},
     "link_latency": {"cuda": "3us", "cpu": "1us"},
     "network_bandwidth": {"cuda": "400Gb/s", "cpu": "10Gb/s"},
-    "network_latency": {"cuda": "10us", "cpu": "1ms"},
+    "network_latency": {"cuda": "10us", "cpu": "100us"},
 }
 
 
@@ -66,10 +70,10 @@ def read_hardware(given: Mapping[str, Any], devices: Any) -> tuple[Hardware, dic
     if devices not in ("auto", "cpu", "cuda"):
         raise InvalidArgument(f"For a described cluster, --devices must be cpu or cuda, not {devices!r}.")
     kind, assumed = ("cuda", {"devices": "cuda"}) if devices == "auto" else (devices, {})
-    assumed |= {name: by_kind[kind] for name, by_kind in _DEFAULTS.items() if name not in given}
+    assumed |= {name: by_kind[kind] for name, by_kind in _DEFAULTS.items() if name not in given and by_kind[kind]}
     flags = ClusterFlags(**{name: given.get(name, by_kind[kind]) for name, by_kind in _DEFAULTS.items()})
     check_fields(flags, spelling)  # which turns the amounts into numbers
-    values = {name: getattr(flags, name) for name in _DEFAULTS}
+    values = {name: getattr(flags, name) for name in _DEFAULTS if getattr(flags, name) is not None}
     for link, count in (("link", "devices_per_host"), ("network", "hosts")):
         names = f"{link}_bandwidth", f"{link}_latency"
         values[link] = Link(*map(values.pop, names))

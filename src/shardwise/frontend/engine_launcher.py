@@ -54,11 +54,14 @@ def _launch(model: object, options: Options) -> LLMEngine | Task:
         on_failure.callback(ranks.close)
         if not cluster:
             _start_early(ranks, model_config)
+        elif not options.random_weights:
+            cluster.start_reading(options)  # only now, since it would have slowed the hosts while they were measured
         cache = OpeningCache(model_config)
         reopened = cache.find()
         if not reopened and (task := task_of(model_config.adapted_source, options)) in POOLING_TASKS:
             return task
         if layout := _lay_out_decoder(model_config, reopened, cache.log):
+            layout = model_config.settle_split(layout)
             info, job = _load_decoder(ranks, model_config, layout, cluster)
             weights_key = reopened.weights_key if reopened else key_of(replace(layout.weights, tower=None))
         else:
@@ -145,8 +148,6 @@ def _open_cluster(model: object, options: Options, on_failure: ExitStack) -> "Cl
     opener = ray_hosts.open_cluster if options.cluster == "ray" else torchrun_hosts.open_cluster
     if cluster := opener(model, options):
         on_failure.callback(cluster.close)
-        if not options.random_weights:
-            cluster.start_reading(options)
     return cluster
 
 

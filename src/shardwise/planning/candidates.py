@@ -75,7 +75,7 @@ class Candidates:
         tokens, capacity = fitted.tokens, fitted.capacity
         requests = min(wanted, tokens // per_request, capacity.most_sequences if layout.spec.state_shapes else wanted)
         running = min(batch, requests * grid.dp)
-        timing = Timing(layout, self.hardware, available.machines, context, options.sparsity)
+        timing = Timing(layout, available, context, options.sparsity)
         return Estimate(
             layout,
             hosts,
@@ -86,7 +86,7 @@ class Candidates:
             running=running,
             is_short_of_cache=requests < wanted,
             seconds_per_token=timing.seconds_per_token(1),
-            tokens_per_second=running / timing.seconds_per_token(requests),
+            tokens_per_second=running / timing.seconds_per_token(requests, min(grid.dp, running)),
         )
 
     def search(self, fixed: Mapping[str, int]) -> list[Estimate]:

@@ -11,12 +11,26 @@ from shardwise.backends.platform import FreeMemory, Platform, listed
 from shardwise.backends.registry import FALLBACK, PLATFORMS, platform_of
 from shardwise.config import Options
 from shardwise.distributed.collectives.routes import Route
+from shardwise.distributed.link_speed import Link
 from shardwise.distributed.placement import Placement, place_ranks
 from shardwise.errors import InvalidArgument, ShardwiseError, warn
 from shardwise.host import Core, Host, Node
-from shardwise.planning.shares import balanced_shares, coarse, resources_of
+from shardwise.planning.shares import RankResources, balanced_shares, coarse, resources_of
 
 _ALIKE = 0.85  # a GPU with this much of another's free memory gets an equal share
+_SHARED_MEMORY = Link(10e9, 1e-6)
+
+
+class Speed(NamedTuple):
+    """Of a host. A device is what runs one rank: a GPU, or some cores."""
+
+    device: float  # bytes a second that one reads while the others rest
+    host: float  # that they read together
+    flops: float  # that a device's kernels reach
+
+    def bandwidth(self, busy: float) -> float:
+        """Of each device, while this many are reading."""
+        return min(self.device, self.host / busy)
 
 
 class Machine(NamedTuple):
@@ -27,6 +41,7 @@ class Machine(NamedTuple):
     cores: list[Core]
     cpu_quota: float | None
     instruction_set: str = ""
+    speed: Speed | None = None  # measured or described
 
 
 class Topology(NamedTuple):
@@ -44,7 +59,7 @@ class Topology(NamedTuple):
         shares = [*options.shares_of(ranks // options.dp)] * options.dp
         return place_ranks(self.cores, self.cpu_quota, shares, options.threads)
 
-    def shares(self, ranks: int, options: Options, needed: int = 0) -> Sequence[float] | None:
+    def shares(self, ranks: int, options: Options, needed: float = 0) -> Sequence[float] | None:
         """The user's, or else those that suit ranks on its cores. `needed` are one replica's bytes."""
         if options.shares or ranks == options.dp:
             return options.shares
@@ -73,6 +88,8 @@ class AvailableDevices:
     gpus: list[Gpu] = field(default_factory=list)  # of the choices
     machines: Sequence[Machine] = ()  # of a cluster
     topology: Topology | None = None  # unless it is a cluster
+    network: Link | None = None  # between the machines, where their speeds are known
+    link: Link = _SHARED_MEMORY  # between the devices of a machine
     _runnable: dict[str, str] = field(default_factory=dict, init=False)
 
     @staticmethod
@@ -89,7 +106,7 @@ class AvailableDevices:
         """That of the devices. Another runs on them if it has an obstacle, or if `backend` says so."""
         return platform_of(self.choices[-1] if self.choices else [gpu.device for gpu in self.gpus])
 
-    def options_on(self, devices: list[str], options: Options, needed: int = 0) -> Options:
+    def options_on(self, devices: list[str], options: Options, needed: float = 0) -> Options:
         """With shares that suit unequal devices, and a backend that they can run. `needed` are one replica's bytes."""
         ranks_on, size = Counter(memories := memories_of(devices, self.machines)), len(devices) // options.dp
         of_each = [self.free_memory[memory][0] / ranks_on[memory] for memory in memories]
@@ -99,7 +116,16 @@ class AvailableDevices:
             options = replace(options, shares=coarse(room))
         elif self.topology and set(devices) == {"cpu"}:
             options = replace(options, shares=self.topology.shares(len(devices), options, needed))
+        elif options.shares is None and self.has_cpu_speeds:
+            # Only decoding counts here, since it is what more hosts make faster.
+            rates = [each.speed.bandwidth(len(each.ranks)) for each in self.machines if each.speed for _ in each.ranks]
+            resources = list(map(RankResources, rates, rates, of_each))
+            options = replace(options, shares=balanced_shares(resources, options.dp, needed / options.memory_fraction))
         return replace(options, backend=FALLBACK.name) if options.backend == "auto" and self.obstacle else options
+
+    @property
+    def has_cpu_speeds(self) -> bool:
+        return self.network is not None and set(self.choices[-1]) == {"cpu"}
 
     def splits_a_stage(self, tp: int) -> bool:
         """Between hosts."""

@@ -23,6 +23,7 @@ from shardwise.models.spec import ModelSpec
 from shardwise.models.weight_map import match_checkpoint
 from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.layout import Layout, ModelWeights
+from shardwise.planning.measured_hosts import faster_split, within_memory
 from shardwise.planning.sources import adapted_source, draft_source, model_source, read_tokenizer, unmerged_sources
 from shardwise.quantization.methods.registry import reader_for
 from shardwise.quantization.schemes import check_scheme
@@ -222,11 +223,24 @@ class ModelConfig:
                 tried.append((min(context, self.options.kv_cache_tokens or context), layout))  # rounding is no gain
         return max(tried, key=lambda each: each[0])[1].adapt_to(self.available)
 
+    def settle_split(self, layout: Layout) -> Layout:
+        """On measured hosts, stages may take the place of tensor parallelism. The options then say so."""
+
+        def lay_out(options: Options) -> Layout:
+            other = ModelConfig(self.name, options, self.host, self.available)
+            return other.lay_out(layout.weights, layout.draft.weights if layout.draft else None)
+
+        self.options, layout = faster_split(layout, self.available, self.options, lay_out)
+        return layout
+
     def _lay_out_on(
         self, devices: list[str], asked: Options, model: ModelWeights, draft: ModelWeights | None
     ) -> Layout:
         """A second time, if the model's size shows that a shard would overflow its NUMA node."""
         available = self.available
+        if available.has_cpu_speeds:
+            lay_out = partial(Layout, model, devices, draft=draft, machines=available.machines)
+            return within_memory(available, devices, asked, lay_out)
         layout = Layout(model, devices, options := available.options_on(devices, asked), draft, available.machines)
         needed = sum(each.weights + each.working for each in layout.footprints) // asked.dp
         if (fitted := available.options_on(devices, asked, needed)).shares == options.shares:

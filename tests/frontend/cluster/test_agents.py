@@ -120,7 +120,10 @@ def test_another_version_is_refused_by_name(name):
     ("nodes", "grid", "threads", "gpus", "expected"),
     [
         ([(64, 0)] * 2, Grid(1, 2), None, False, [(1, (64, 0))] * 2),
-        ([(64, 0)] * 2, Grid(2), None, False, [(2, (64, 0))]),
+        ([(64, 0)] * 2, Grid(2), None, False, [(1, (64, 0))] * 2),
+        ([(0, 0), (8, 0), (4, 0), (16, 0)], Grid(2), None, False, [(1, (16, 0)), (1, (8, 0))]),
+        ([(64, 0), (2, 0)], Grid(2), None, False, [(2, (64, 0))]),
+        ([(64, 0)] * 2, Grid(2), 32, False, [(2, (64, 0))]),
         ([(64, 0)] * 2, Grid(2), 64, False, [(1, (64, 0))] * 2),
         ([(8, 0), (96, 8), (96, 8)], Grid(8, 2), None, True, [(8, (8, 8))] * 2),
         ([(96, 6)] * 3, Grid(4, 3), None, True, [(4, (4, 4))] * 3),
@@ -128,5 +131,5 @@ def test_another_version_is_refused_by_name(name):
         ([(96, 8)], Grid(8, 2), None, True, []),
     ],
 )
-def test_a_stage_spans_rays_nodes_only_if_it_must(nodes, grid, threads, gpus, expected):
+def test_how_ranks_are_dealt_to_rays_nodes(nodes, grid, threads, gpus, expected):
     assert bundles_for([Resources(*each) for each in nodes], grid, threads, gpus) == expected

@@ -21,6 +21,7 @@ from shardwise.errors import InvalidArgument
 from shardwise.models.shard_plan import deal_layers
 from shardwise.planning.draft_config import blaming_draft, draft_weights, read_draft_model
 from shardwise.planning.layout import Layout, ModelInfo, ModelWeights, speculation_for
+from shardwise.planning.measured_hosts import within_memory
 from shardwise.planning.memory import CacheSize, Footprint, MemoryBudget, NotEnoughMemory
 from shardwise.protocol.draft_tree import SpeculativeConfig
 from shardwise.sharding.module_plan import ModulePlan
@@ -49,7 +50,8 @@ def lay_out(model: OwnCodeModel, has_weights: bool = True) -> "OwnCodeLayout":
             if layout.fit_cache(available.free_memory).context == layout.context:
                 return layout.adapt_to(available)
     devices = available.choices[-1]
-    return OwnCodeLayout(model, devices, available.options_on(devices, options), draft).adapt_to(available)
+    layout = within_memory(available, devices, options, lambda each: OwnCodeLayout(model, devices, each, draft))
+    return layout.adapt_to(available)
 
 
 def read_own_draft(model: OwnCodeModel, has_weights: bool) -> Draft | None:

@@ -18,7 +18,7 @@ from shardwise.protocol.logprobs import Summary, summarize
 from shardwise.protocol.messages import Logprobs, Request
 from shardwise.tensors.dtypes import Array
 
-_CANDIDATES = 256  # for each rank; usually enough to cover top_p
+_CANDIDATES = (256, 2048, 16384)  # for each rank; the first are usually enough to cover top_p
 
 
 class SamplingState:
@@ -142,7 +142,7 @@ class Choice(NamedTuple):
 
 
 class Sampler:
-    """One exchange between the ranks for a step, and one or two more if it has filters."""
+    """One exchange between the ranks for a step, and a few more if it has filters."""
 
     def __init__(self, group: ProcessGroup, vocab_range: range) -> None:
         self._group, self._vocab_range = group, vocab_range
@@ -175,7 +175,7 @@ class Sampler:
 
     def _cutoffs(self, rows: Sequence[Row], scores: dict[int, Array]) -> dict[int, float]:
         cutoffs: dict[int, float] = {}
-        for candidates in (_CANDIDATES, len(self._vocab_range)):  # whole rows, where a few did not cover top_p
+        for candidates in (*_CANDIDATES, len(self._vocab_range)):
             samplings = {i: rows[i].state.sampling for i in scores if rows[i].state.is_filtered and i not in cutoffs}
             if not samplings:
                 break

@@ -12,6 +12,7 @@ from shardwise.checkpoint.digests import FileState, digests_of, files_behind, ke
 from shardwise.config import Options
 from shardwise.distributed.host_agent import AgentClient
 from shardwise.errors import ShardwiseError
+from shardwise.frontend.cluster.speeds import with_speeds
 from shardwise.host import Host
 from shardwise.models.identity import checksum_of, first_difference, settings_of, whole_checksum_of
 from shardwise.models.unmerged import UnmergedAdapter
@@ -104,7 +105,7 @@ class Cluster:
             quota = min(filter(None, (machine.cpu_quota, assignment.cpus)), default=None)
             machines.append(machine._replace(name=node.name, ranks=assignment.ranks, cpu_quota=quota))
             obstacles += [f"on the host {node.name}, {obstacle}"] if obstacle else []
-        return available
+        return with_speeds(available, list(self.assignments), options)
 
     def start_reading(self, options: Options) -> None:
         """The hosts find or download their files while the caller does."""

@@ -70,7 +70,8 @@ def open_cluster(model: object, options: Options) -> Cluster | None:
 
 
 def _deal_ranks(nodes: Sequence[AgentClient], options: Options) -> list[range]:
-    counts = [answer.result() for answer in [node.start(_count_devices, for_a_host(options, "auto")) for node in nodes]]
+    devices = [answer.result() for answer in [node.start(_devices, for_a_host(options, "auto")) for node in nodes]]
+    counts = list(map(len, devices))
     tp = max(1, sum(counts) // (options.pp * options.dp)) if options.tp == "auto" else int(options.tp)
     grid = Grid(tp, options.pp, options.dp)
     if not all(runs := Dealer(counts).deal(grid.ranks)):
@@ -78,15 +79,15 @@ def _deal_ranks(nodes: Sequence[AgentClient], options: Options) -> list[range]:
             f"{grid} has too few ranks for the {len(nodes)} hosts that torchrun started. Raise tp, pp or dp, "
             "or start fewer hosts."
         )
-    if options.tp == "auto" and any(run.start % tp for run in runs):
+    if options.tp == "auto" and "cpu" not in devices[0] and any(run.start % tp for run in runs):  # CPUs are measured
         warn(
             f"With {grid}, every layer's all-reduces cross the network. For a stage on each host, give pp={len(nodes)}."
         )
     return runs
 
 
-def _count_devices(options: Options) -> int:
-    return len(AvailableDevices.find(options, Host()).choices[-1])
+def _devices(options: Options) -> list[str]:
+    return AvailableDevices.find(options, Host()).choices[-1]
 
 
 def _rendezvous(hosts: int, model: str, timeout: float) -> list[tuple[AgentClient, str]]:

@@ -1,0 +1,85 @@
+"""Measuring the link between two hosts. One listens for a moment, and the other sends it zeros."""
+
+import contextlib
+import hmac
+import secrets
+import socket
+import threading
+import time
+from statistics import median
+from typing import NamedTuple
+
+from shardwise.distributed.channel import listen
+from shardwise.errors import explained
+
+_TOKEN_BYTES = 32
+_PATIENCE_SECONDS, _GREETING_SECONDS = 30, 1
+_PINGS = 21
+_FIRST_BYTES, _MOST_BYTES = 1 << 16, 1 << 25
+_SENDING_SECONDS = 0.02  # long enough that the link's rate decides, and not its buffers
+_ANSWER = b"!"  # ends a message, and answers it
+
+
+class Link(NamedTuple):
+    bandwidth: float  # bytes a second, in one direction
+    latency: float  # seconds for a small message, one way
+
+
+class Echo(NamedTuple):
+    address: str
+    port: int
+    token: bytes
+
+
+def open_echo(address: str) -> Echo:
+    """It answers the first client that shows the token, and then closes."""
+    listener, token = listen(address), secrets.token_bytes(_TOKEN_BYTES)
+    threading.Thread(target=_echo, args=(listener, token), name="shardwise", daemon=True).start()
+    return Echo(address, listener.getsockname()[1], token)
+
+
+def measure_link(echo: Echo) -> Link:
+    with (
+        explained(f"The link to port {echo.port} of {echo.address} failed"),
+        socket.create_connection(echo[:2], _PATIENCE_SECONDS) as connection,
+    ):
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        connection.sendall(echo.token)
+        round_trip, size = median(_round_trip(connection, 0) for _ in range(_PINGS)), _FIRST_BYTES
+        while _round_trip(connection, size) < round_trip + _SENDING_SECONDS and size < _MOST_BYTES:
+            size *= 2
+        seconds = min(_round_trip(connection, size) for _ in range(2))
+    return Link(size / max(seconds - round_trip, seconds / 2), round_trip / 2)
+
+
+def _round_trip(connection: socket.socket, size: int) -> float:
+    message = bytes(size) + _ANSWER
+    started = time.perf_counter()
+    connection.sendall(message)
+    if not connection.recv(1):
+        raise ConnectionError("the other host closed the connection")
+    return time.perf_counter() - started
+
+
+def _echo(listener: socket.socket, token: bytes) -> None:
+    with contextlib.suppress(OSError), _admit(listener, token) as connection:
+        connection.settimeout(_PATIENCE_SECONDS)
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        buffer = bytearray(1 << 20)
+        while count := connection.recv_into(buffer):
+            if buffer[count - 1]:
+                connection.sendall(_ANSWER)
+
+
+def _admit(listener: socket.socket, token: bytes) -> socket.socket:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    with listener:
+        while (left := deadline - time.monotonic()) > 0:
+            listener.settimeout(left)
+            connection, _ = listener.accept()
+            connection.settimeout(_GREETING_SECONDS)
+            with contextlib.suppress(OSError):
+                if hmac.compare_digest(connection.recv(_TOKEN_BYTES), token):
+                    return connection
+            connection.close()
+    raise TimeoutError

@@ -1,0 +1,114 @@
+"""Measuring hosts and links, through agents on loopback."""
+
+import socket
+from itertools import combinations
+
+import pytest
+
+import shardwise as sw
+from shardwise.backends.cpu.host_speed import Measured, measure
+from shardwise.config import Options
+from shardwise.distributed import link_speed
+from shardwise.distributed.host_agent import Agent, AgentClient
+from shardwise.distributed.link_speed import Link, measure_link, open_echo
+from shardwise.distributed.placement import place_ranks
+from shardwise.frontend.cluster import speeds, torchrun_hosts
+from shardwise.frontend.cluster.hosts import Assignment, Cluster
+from shardwise.host import Host
+from shardwise.planning.shares import balanced_shares
+from support.models import assert_matches
+
+
+class Scripted(AgentClient):
+    """A host that reports these bandwidths, one after the other."""
+
+    def __init__(self, *bandwidths):
+        super().__init__(Agent("127.0.0.1").introduction(), 60)
+        self.bandwidths = list(bandwidths)
+
+    def start(self, function, *arguments):
+        if function is not measure:
+            return super().start(function, *arguments)
+        rate = 1e9 * self.bandwidths.pop(0)
+        return super().start(Measured, rate, rate, 1e11)
+
+
+@pytest.fixture(autouse=True)
+def _real_shares(monkeypatch):
+    monkeypatch.setattr("shardwise.planning.devices.balanced_shares", balanced_shares)
+
+
+@pytest.fixture
+def cluster_of(llama_folder, tmp_path, monkeypatch):
+    monkeypatch.setenv("SHARDWISE_CACHE_DIR", str(tmp_path))
+
+    def of(*nodes):
+        assignments = {node: Assignment(range(i, i + 1), str(llama_folder)) for i, node in enumerate(nodes)}
+        return Cluster(assignments, "cpu", lambda: [node.leave() for node in nodes])
+
+    return of
+
+
+def shares_on(cluster, **given):
+    options = Options(**given)
+    available = cluster.survey(options)
+    cluster.close()
+    return available.options_on(available.choices[0], options).shares
+
+
+def test_noise_does_not_make_equal_hosts_unequal(cluster_of):
+    assert shares_on(cluster_of(Scripted(20), Scripted(18))) is None
+    assert shares_on(cluster_of(Scripted(20, 9, 12), Scripted(11, 14, 19))) is None
+
+
+def test_shares_last_from_start_to_start_until_a_host_changes(cluster_of, monkeypatch):
+    monkeypatch.setattr(speeds, "_slowest_link", lambda _: Link(1e9, 1e-4))
+    found = [shares_on(cluster_of(Scripted(*[24] * 3), Scripted(*[rate] * 3))) for rate in (12, 13, 11, 6, 23, 13)]
+    assert found == [[24, 12], [24, 12], [24, 12], [24, 6], None, [24, 12]]
+
+
+@pytest.mark.parametrize("given", [{"shares": [1, 1]}, {"dp": 2}])
+def test_nothing_is_measured_in_vain(cluster_of, given):
+    assert shares_on(cluster_of(Scripted(), Scripted()), **given) == given.get("shares")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("latency", [1e-9, pytest.param(1e-1, marks=pytest.mark.exhaustive)])
+def test_unequal_hosts_give_the_answers_of_one(cluster_of, llama, llama_folder, monkeypatch, caplog, latency):
+    cluster = cluster_of(Scripted(*[3e-3] * 3), Scripted(*[1e-3] * 3))
+    monkeypatch.setattr(torchrun_hosts, "open_cluster", lambda *_: cluster)
+    monkeypatch.setattr(speeds, "_slowest_link", lambda _: Link(1e9, latency))
+    with sw.LLM(llama_folder, cluster="torchrun") as llm:
+        assert_matches(llm, llama)
+        first, second = (rank.weight_bytes for rank in llm.ranks)
+    is_staged = "runs in stages" in caplog.text
+    assert is_staged == (latency > 1e-3)
+    assert is_staged or first > 2 * second
+
+
+def test_a_host_is_measured_for_any_ranks():
+    measured = measure(place_ranks(Host().cores(), None, [1] * 3, None))
+    assert all(1e7 < each < 1e14 for each in measured)
+
+
+def test_a_link_is_measured_and_a_stranger_is_dropped(monkeypatch):
+    echo = open_echo("127.0.0.1")
+    with socket.create_connection(echo[:2], 5) as stranger:
+        stranger.sendall(bytes(32))
+        assert stranger.recv(1) == b""
+    bare = link_speed._round_trip
+
+    def slowed(connection, size):
+        return 1e-6 * bare(connection, size) + 0.004 + size / 1e7
+
+    monkeypatch.setattr(link_speed, "_round_trip", slowed)
+    assert measure_link(echo) == pytest.approx((1e7, 0.002), rel=0.01)
+    with pytest.raises(sw.ShardwiseError, match=f"The link to port {echo.port} of 127.0.0.1 failed"):
+        measure_link(echo)
+
+
+@pytest.mark.parametrize("count", [2, 3, 5, 8])
+def test_every_link_is_measured_once_and_no_host_twice_at_a_time(count):
+    rounds = list(speeds._rounds_of_pairs(count))
+    assert sorted(pair for each in rounds for pair in each) == list(combinations(range(count), 2))
+    assert all(len({host for pair in each for host in pair}) == 2 * len(each) for each in rounds)
