@@ -175,7 +175,7 @@ class Model:
     def run(self, team, layers, batch, sampling, steps):
         """Yields after each step. The first has the prompts, and the second warms up."""
         sampled = SampledModel(self.runner(team, layers), GROUP, range(VOCABULARY))
-        executor = Executor(sampled, GROUP, None)
+        executor = Executor(sampled, GROUP, None, has_followers=False)
         scheduler = Scheduler(replace(self.shard.capacity, step_tokens=batch * self.context))  # all prompts at once
         prompts = np.random.default_rng(0).integers(VOCABULARY, size=(batch, self.context)).tolist()
         scheduler.add(

@@ -45,9 +45,14 @@ class Executor(Loop):
     """Where the device samples, a step is queued before the last is read."""
 
     def __init__(
-        self, model: SampledModel, group: ProcessGroup, answer: Callable[[Any], object], drafter: Drafter | None = None
+        self,
+        model: SampledModel,
+        group: ProcessGroup,
+        answer: Callable[[Any], object],
+        drafter: Drafter | None = None,
+        has_followers: bool = True,
     ) -> None:
-        super().__init__(group, answer)
+        super().__init__(group, answer, has_followers)
         self._model, self._drafter = model, drafter
         self._unread: _Started | None = None  # a follower's last step
         self._states: dict[int, SamplingState] = {}

@@ -20,9 +20,9 @@ _REPORT_SECONDS = 0.2
 
 
 class Loop(ABC):
-    def __init__(self, group: ProcessGroup, answer: Callable[[Any], object]) -> None:
+    def __init__(self, group: ProcessGroup, answer: Callable[[Any], object], has_followers: bool) -> None:
         self._group, self._answer = group, answer
-        self._reported, self._has_followers = 0.0, True  # until its first broadcast shows that it is alone
+        self._reported, self._has_followers = 0.0, has_followers
         self._order: Query | SamplerOrder | None = None  # taken from the inbox, to go round between two steps
 
     def lead(self, scheduler: Scheduler, inbox: Inbox, send: Send) -> NoReturn:
@@ -44,7 +44,7 @@ class Loop(ABC):
 
     def follow(self) -> NoReturn:
         while True:
-            order = pickle.loads(self._group.all_gather(b"")[0])
+            order = pickle.loads(self._group.broadcast(b""))
             (self._attend if isinstance(order, Query | SamplerOrder) else self._follow)(order)
 
     @abstractmethod
@@ -91,8 +91,7 @@ class Loop(ABC):
             send(scheduler.load(self._group.seconds))
 
     def _broadcast(self, order: object) -> None:
-        message = pickle.dumps(order, pickle.HIGHEST_PROTOCOL) if self._has_followers else b""
-        self._has_followers = len(self._group.all_gather(message)) > 1
+        self._group.broadcast(pickle.dumps(order, pickle.HIGHEST_PROTOCOL) if self._has_followers else b"")
 
 
 def without_vectors(step: Step) -> Step:

@@ -14,6 +14,7 @@ from shardwise.engine.executor import Executor, chunks_to_run
 from shardwise.engine.loop import Inbox, Loop, Send, without_vectors
 from shardwise.engine.scheduler import Scheduler
 from shardwise.protocol.messages import Query, SamplerOrder, Step, Update
+from shardwise.sharding.grid import Grid
 from shardwise.tensors.dtypes import Array
 
 
@@ -31,11 +32,11 @@ class Stage(Loop):
         group: ProcessGroup,
         answer: Callable[[Any], object],
         ring: Ring | None,
-        stages: int,
+        grid: Grid,
     ) -> None:
         """The last stage has an executor, which samples. Only a stage's first rank has the ring."""
-        super().__init__(group, answer)
-        self._work, self._ring, self._stages = work, ring, stages
+        super().__init__(group, answer, has_followers=grid.tp > 1)
+        self._work, self._ring, self._stages = work, ring, grid.pp
         # On the first stage:
         self._in_flight = 0
         self._returned: deque[list[Update]] = deque()  # results that came while a query went round

@@ -66,11 +66,11 @@ class EngineRank:
         speculation: SpeculativeConfig | None,
     ) -> NoReturn:
         process, setup, group, (model, drafter, answer, held) = self._process, self.setup, self.group, loaded
-        work = Executor(model, group, answer, drafter) if isinstance(model, SampledModel) else model
+        work = Executor(model, group, answer, drafter, setup.grid.tp > 1) if isinstance(model, SampledModel) else model
         loop = (
             work
             if isinstance(work, Executor) and setup.grid.pp == 1
-            else Stage(work, group, answer, self._ring, setup.grid.pp)
+            else Stage(work, group, answer, self._ring, setup.grid)
         )
         # A step makes thousands of short-lived objects, and a full collection would walk all that torch has imported.
         gc.freeze()
