@@ -16,6 +16,7 @@ STEPS = [
     [Chunk(list(range(18)), 0, BLOCKS, 3), Chunk([8, 9], 0, [[1]], 1)],
     [Chunk([30], 18, BLOCKS, 1), Chunk([31], 2, [[5]], 1, copies=((1, 5),)), Chunk([32], 0, [[6]], 1)],
     [Chunk([40, 41, 42, 43], 19, BLOCKS, 4, parents=(-1, -1, 1))],
+    [Chunk([44], 21, BLOCKS, 1)],
 ]
 CASES = {
     "dense": ("float32", "float32", None, None),

@@ -166,14 +166,14 @@ class PagedAttention:
         else:
             tokens, keys, warps = (128, 32, 8) if capability == 90 or longest == 1 else (64, 16, 4)
         if longest == 1:
-            return _Tiling(1, self._group_heads, keys, 4, 2)
+            return _Tiling(1, self._group_heads, keys, 4, 2 if self._cache.scales is None else 3)
         tokens = min(tokens, max(16, power_of_two(longest)))
         return _Tiling(tokens, 1, keys, warps if tokens == 128 else 4, 3 if capability in (80, 90) else 2)
 
     def _spare(self, tiles: int, programs: int, tiling: _Tiling) -> int:
         """For `tiles` tiles of `programs` programs each. A few cannot fill the GPU, and many may be very unequal."""
         if tiling.tokens == 1:
-            return (4 if tiles < 32 else 8) * self._gpu.processors // programs
+            return (4 if tiles < 64 else 8) * self._gpu.processors // programs
         at_once = 8 // tiling.warps * self._gpu.processors
         return 2 * at_once // programs if tiles * programs < at_once else 0
 
@@ -185,7 +185,9 @@ class PagedAttention:
         groups, runs = self._groups[tiling.heads], pieces_of(longest, tiling.tokens)
         filled = len(tiles) // 2 if is_single else pieces_of(len(queries), longest)  # the table may be padded
         spare = self._spare(filled, len(groups) * runs, tiling)
-        unit, shape = (tiling.keys if is_single else _PROMPT_UNIT) * batch.spread, (longest, heads, self._dim)
+        # One sequence is quickest in the smallest parts. Several already keep more of the GPU busy.
+        unit = (tiling.keys * min(4, filled) if is_single else _PROMPT_UNIT) * batch.spread
+        shape = longest, heads, self._dim
         launch = Launch.of(gpu, tiles, tokens.positions, spare, shape, unit, attention.window or ENDLESS)
         soft_cap = float(attention.soft_cap) if attention.soft_cap else None
         forks = batch.forks[self._table] if is_single else None

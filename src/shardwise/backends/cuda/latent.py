@@ -99,7 +99,7 @@ class PagedLatentAttention(_Layer):
             return 8, 16, 8, 1
         if self._keys.items.dtype != dtype:  # the keys are then in the shared memory twice
             return 16, 16, 8, 2
-        return 32 if heads > 16 else 16, 32, 8, 2
+        return (32, 64, 8, 2) if heads > 16 and self._gpu.capability in (80, 90) else (16, 32, 4, 2)
 
     def _attend(
         self, queries: Tensor, selection: Tensor | None, batch: Batch, out: Tensor, log_masses: Tensor | None

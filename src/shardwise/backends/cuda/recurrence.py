@@ -12,6 +12,8 @@ from shardwise.backends.cuda.kernels import chunked_recurrence as chunked_kernel
 from shardwise.backends.cuda.kernels import recurrence as kernels
 from shardwise.backends.interface import Recurrence
 
+_STATE_ITEMS = 2048  # that one warp keeps in its registers, with no barrier in its sums
+_RUN_TOKENS = 32
 _LEAST_DOT = 16  # of each side
 
 
@@ -45,9 +47,6 @@ class _Runs(NamedTuple):
 
 
 class CudaRecurrence:
-    _token_items, _token_warps = 1024, 1
-    _prepare_warps, _run_warps, _stages, _turns = 4, 4, 3, 4
-
     def __init__(self, gpu: CudaDevice, recurrence: Recurrence) -> None:
         self._gpu, self._heads = gpu, recurrence.heads
         group_of = np.arange(recurrence.groups, dtype=np.int32).repeat(np.diff(recurrence.group_starts))
@@ -68,9 +67,9 @@ class CudaRecurrence:
         if len(batch.prompts):
             self._run_prompts(inputs, batch, out)
         rows = power_of_two(layer.key_dim)
-        columns = min(power_of_two(layer.value_dim), max(4, self._token_items // rows))
+        columns = min(power_of_two(layer.value_dim), max(4, _STATE_ITEMS // rows))
         kernels.recur[pieces_of(layer.value_dim, columns), self._heads, len(batch.sequences) // 2](
-            inputs, layer, batch.sequences, batch.segments, out, rows, columns, num_warps=self._token_warps
+            inputs, layer, batch.sequences, batch.segments, out, rows, columns, num_warps=1
         )
         return out
 
@@ -79,20 +78,20 @@ class CudaRecurrence:
         has_tensor_cores, rows = gpu.has_tensor_cores_for(out.dtype), max(_LEAST_DOT, power_of_two(layer.key_dim))
         # A state may be too large for float16.
         dtype = out.dtype if has_tensor_cores and out.dtype == torch.bfloat16 else torch.float32
-        run_tokens = _LEAST_DOT if dtype == torch.float32 or rows > 256 else 32
+        run_tokens = _LEAST_DOT if dtype == torch.float32 or rows > 256 else _RUN_TOKENS
         scores = gpu.empty(tokens, heads, run_tokens, dtype=dtype)
         runs = _Runs(scores, torch.empty_like(scores) if layer.skips is None else None, gpu.empty(tokens, heads, 4))
         arguments = inputs, layer, batch.prompts, batch.segments, runs
         precision = "tf32" if has_tensor_cores else "ieee"
-        turns = min(pieces_of(tokens, run_tokens), max(1, self._turns * gpu.processors // heads))
+        turns = min(pieces_of(tokens, run_tokens), max(1, 8 * gpu.processors // heads))
         chunked_kernels.prepare_runs[turns, heads](
-            *arguments, rows, run_tokens, precision, num_warps=self._prepare_warps, num_stages=1
+            *arguments, rows, run_tokens, precision, num_warps=8 if dtype == torch.float32 else 2, num_stages=1
         )
         columns = _LEAST_DOT  # with more, every warp would hold all the keys
         slices = pieces_of(layer.value_dim, columns)
         at_once = min(len(batch.prompts) // 2, pieces_of(2 * gpu.processors, slices * heads))
         chunked_kernels.recur_runs[slices, heads, at_once](
             *(*arguments, out, rows, columns, run_tokens, precision),
-            num_warps=8 if dtype == torch.float32 else self._run_warps,
-            num_stages=1 if dtype == torch.float32 else self._stages,
+            num_warps=8 if dtype == torch.float32 else 4,
+            num_stages=1 if dtype == torch.float32 else 3,
         )

@@ -9,7 +9,7 @@ from shardwise.backends.cuda.kernels import splits as kernels
 
 ENDLESS = 1 << 30
 _MOST_SPARE = 1024  # with the most tiles, the kernels can still count the programs in 11 bits
-_MERGED_COLUMNS, _MERGED_PARTS, _MERGE_WARPS = 32, 32, 1
+_MERGED_COLUMNS, _MERGED_PARTS = 32, 32  # at a time
 
 
 class Splits(NamedTuple):
@@ -59,5 +59,5 @@ class Launch(NamedTuple):
             slices = pieces_of(width, columns)
             rows = min(self.splits.tile_tokens * heads, pieces_of(16 * gpu.processors, self.tile_count * slices))
             kernels.merge[self.tile_count, rows, slices](
-                *self, out, log_masses, sinks, heads, width, columns, _MERGED_PARTS, num_warps=_MERGE_WARPS
+                *self, out, log_masses, sinks, heads, width, columns, _MERGED_PARTS, num_warps=1
             )

@@ -2,8 +2,9 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
-from shardwise.backends.cuda.kernels.numerics import from_fp8, narrow, plus_2_23, put, to_fp8, to_int8
+from shardwise.backends.cuda.kernels.numerics import INTERPRETED, from_fp8, narrow, plus_2_23, put, to_fp8, to_int8
 from shardwise.backends.cuda.kernels.overlap import overlapped, wait_for_inputs
 
 
@@ -55,7 +56,12 @@ def read_vectors(
     columns = tl.arange(0, D)[None, :]
     items = tl.load(_places(cache, vectors[:, None], columns, DIM, PART), held[:, None] & (columns < DIM), 0.0)
     if KIND != "dense":
-        levels = plus_2_23(items) - 8388736.0 if KIND == "int8" else from_fp8(items)
+        if KIND == "int8":
+            levels = plus_2_23(items) - 8388736.0
+        elif not INTERPRETED and cuda_capability_geq(8, 9):
+            levels = items.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+        else:
+            levels = from_fp8(items)
         return narrow(levels * tl.load(cache.scales + vectors, held, 0.0)[:, None], DTYPE)
     elif items.dtype == DTYPE:
         return items

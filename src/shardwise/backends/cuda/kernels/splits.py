@@ -44,7 +44,7 @@ def dealt(splits: tl.tuple, count: tl.tensor, spare: tl.tensor, index: tl.tensor
     if spare == 0:
         tile, first, parts = index, index, 1
     elif count == 1:
-        tile, first, parts = 0, 0, parts_alone(splits, _end_of(splits, 0, True), spare)
+        tile, first, parts = index * 0, 0, parts_alone(splits, _end_of(splits, 0, True), spare)
     else:
         tiles = tl.arange(0, MOST_TILES)
         all_units = _units(splits, _end_of(splits, tiles, tiles < count))
