@@ -1,4 +1,4 @@
-"""Dividing a step's chunks among padded batches for attention, and finding the slots of their new tokens."""
+"""Dividing a step's chunks among padded batches for attention."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
@@ -36,22 +36,6 @@ class Contexts:
             results.append([each.flatten(0, 1) for each in function(context, *own)])
         outputs = [joined(each, 0) for each in zip(*results, strict=True)]
         return [each.index_select(0, self._rows[1]) for each in outputs] if self._rows else outputs
-
-
-def new_slots(
-    chunks: Sequence[Chunk], table: int, rank: int, capacity: Capacity, device: torch.device
-) -> tuple[Tensor | slice, Tensor]:
-    """Which of the step's tokens this rank keeps, and in which slots."""
-    size = capacity.block_tokens
-    places = np.array([place for chunk in chunks for place in _places(chunk)])
-    blocks = np.array([chunk.tables[table][place // size] for chunk in chunks for place in _places(chunk)])
-    kept = np.flatnonzero(places % size // BLOCK_TOKENS == rank)
-    slots = upload((blocks * BLOCK_TOKENS + places % BLOCK_TOKENS)[kept], device)
-    return slice(None) if len(kept) == len(places) else upload(kept, device), slots
-
-
-def _places(chunk: Chunk) -> range:
-    return range(chunk.start, chunk.start + len(chunk.tokens))
 
 
 def _members(chunks: Sequence[Chunk], view: View, capacity: Capacity) -> Iterator[Member]:

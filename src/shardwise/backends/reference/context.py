@@ -11,6 +11,7 @@ from torch import Tensor
 from shardwise.backends.cache_spec import blocks_for
 from shardwise.backends.interface import BLOCK_TOKENS, Capacity, Chunk
 from shardwise.backends.reference.workspace import most_items, upload
+from shardwise.tensors.dtypes import Array
 
 _NEVER = 1 << 40  # the position of padding
 
@@ -49,15 +50,15 @@ class Context:
 
     def __init__(self, members: Sequence[Member], view: View, capacity: Capacity, device: torch.device) -> None:
         self._members, self._view, self._sparsity, self._device = members, view, capacity.sparsity, device
-        self.rows = np.array(_padded([each.rows for each in members]))  # [chunks, queries]
+        starts, counts = np.array([(each.rows.start, len(each.rows)) for each in members]).T[..., None]
+        self.rows: Array = starts + np.minimum(np.arange(counts.max()), counts - 1)  # [chunks, queries]
         blocks = [[each.chunk.tables[view.table][index] for index in each.indices] for each in members]
         indices = _padded([each.indices for each in members], _NEVER)
-        tables, within = (
-            upload([_padded(blocks), indices], device)[..., None],
-            torch.arange(BLOCK_TOKENS, device=device),
+        firsts = np.array([_padded(blocks), indices]) * [[[BLOCK_TOKENS]], [[capacity.block_tokens]]]
+        firsts[1] += view.rank * BLOCK_TOKENS
+        slots, self._places = (
+            (upload(firsts[..., None], device) + torch.arange(BLOCK_TOKENS, device=device)).flatten(2).unbind()
         )
-        slots = (tables[0] * BLOCK_TOKENS + within).flatten(1)
-        self._places = (tables[1] * capacity.block_tokens + view.rank * BLOCK_TOKENS + within).flatten(1)
         self._runs: list[tuple[slice, Tensor]] = []
         self._bias: Tensor | None = None
         # Whether it is one chunk, whose tokens each see all those up to themselves.
@@ -114,7 +115,9 @@ class Context:
 
     @cached_property
     def _own(self) -> Tensor:
-        return upload(self._by_query(Chunk.positions), self._device)
+        if any(each.chunk.parents for each in self._members):
+            return upload(self._by_query(Chunk.positions), self._device)
+        return upload(self.rows + np.array([[each.end - each.rows.stop] for each in self._members]), self._device)
 
     @cached_property
     def _image_ends(self) -> Tensor:

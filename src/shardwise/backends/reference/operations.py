@@ -1,6 +1,6 @@
 """One step's operations, run as they are called. None waits for the device, unless it has to reach another rank.
 
-Products and attention give rows in the model's dtype. Norms and sums give float32, so the residual stream has that.
+Products and attention give rows in the model's dtype. Norms and `add` give float32, so the residual stream has that.
 """
 
 from collections.abc import Sequence
@@ -100,7 +100,7 @@ class TorchOperations:
             return qkv
         if not share:
             return self._attend_kept(qkv, attention, None)[0] if attention.group_starts[-1] else qkv
-        whole = cast(all_heads(qkv, attention, share, self.reduce), qkv.dtype)
+        whole = all_heads(qkv, attention, share, self.reduce)
         mixed, own_masses = self._attend_kept(whole, attention, share.rank)
         log_masses = own_masses.new_zeros(spread, *own_masses.shape)
         log_masses[share.rank] = own_masses
@@ -196,7 +196,7 @@ class TorchOperations:
         return torch.cat([a, b], -1)
 
     def reduce(self, partial: Tensor) -> Tensor:
-        return self._workspace.communicator.all_reduce(cast(partial, torch.float32).contiguous())
+        return self._workspace.communicator.all_reduce(partial.contiguous())
 
     def keep_outputs(self, x: Tensor) -> Tensor:
         return x.index_select(0, self._step.wanted)
