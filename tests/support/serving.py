@@ -84,14 +84,20 @@ def serving_with(*arguments, command=SHARDWISE, key=KEY, **streams):
             process.kill()
 
 
+def _without_large_limits(schema):
+    """Or the fuzzer would exceed them, with bodies so large that the server hangs up while they are sent."""
+    return {key: value for key, value in schema.items() if key not in ("maxItems", "maxLength") or value < 1000}
+
+
 def statuses_of_fuzzed_requests(server, path, sound, **fixed):
     headers, statuses = {"Authorization": f"Bearer {KEY}"}, set()
-    operation = schemathesis.openapi.from_url(f"{server.url}/openapi.json", headers=headers)[path]["POST"]
+    schema = json.loads(server.fetch("/openapi.json")[1], object_hook=_without_large_limits)
+    operation = schemathesis.openapi.from_dict(schema)[path]["POST"]
 
     @settings(max_examples=30, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck))
     @given(operation.as_strategy() | operation.as_strategy(generation_mode=schemathesis.GenerationMode.NEGATIVE))
     def send(case):
-        statuses.add(case.call(headers=headers).status_code)
+        statuses.add(case.call(base_url=server.url, headers=headers).status_code)
         # One wrong field would hide the others, so each is also sent alone in a sound request.
         for name, value in case.body.items() if isinstance(case.body, dict) else ():
             statuses.add(server.fetch(path, sound | {name: value} | fixed)[0])
