@@ -5,6 +5,7 @@ import pickle
 import queue
 import socket
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
@@ -51,6 +52,7 @@ def test_stray_bytes_are_dropped(gate, sent):
 
 def test_silent_strays_are_dropped_and_keep_nobody_out(gate, monkeypatch):
     monkeypatch.setattr(handshake, "_MOST_UNPROVEN", 4)
+    monkeypatch.setattr(handshake, "_CROWDED_SECONDS", 0.1)
     strays = [gate[0]() for _ in range(9)]
     assert_only_a_member_gets_in(*gate)
     assert all(map(is_dropped, strays[:5]))
@@ -64,11 +66,12 @@ def test_another_job_s_key_is_refused(gate):
     assert_only_a_member_gets_in(*gate)
 
 
-def answer_of_a_member(challenge):
+def answer_of_a_member(challenge, address):
     """To a listener that lacks the key, which the member must notice."""
     ours, theirs = socket.socketpair()
     with ours, theirs, ThreadPoolExecutor() as threads:
-        proved = threads.submit(prove, theirs, KEY)
+        connection = SimpleNamespace(recv=theirs.recv, sendall=theirs.sendall, getpeername=lambda: address)
+        proved = threads.submit(prove, connection, KEY)
         ours.sendall(challenge)
         answer = ours.recv(64, socket.MSG_WAITALL)
         ours.sendall(answer[32:])
@@ -77,15 +80,19 @@ def answer_of_a_member(challenge):
     return answer
 
 
-def test_an_answer_holds_only_for_its_challenge(gate):
-    first, second = gate[0](), gate[0]()
-    second.sendall(answer := answer_of_a_member(first.recv(32)))
-    assert KEY not in answer and is_dropped(second)
+def test_an_answer_holds_only_for_its_challenge_and_its_listener(gate):
+    first, replayed, relayed = (gate[0]() for _ in range(3))
+    replayed.sendall(answer := answer_of_a_member(first.recv(32), first.getpeername()))
+    assert KEY not in answer and is_dropped(replayed)
+    relayed.sendall(answer_of_a_member(relayed.recv(32), (LOOPBACK, 1)))
+    assert relayed.recv(32) == b""
+    first.sendall(answer)
+    gate[1].get(timeout=10).close()
 
 
 def test_the_key_alone_is_not_enough_once_a_secret_is_set(gate, monkeypatch):
     connection = gate[0]()
-    answer = answer_of_a_member(connection.recv(32))
+    answer = answer_of_a_member(connection.recv(32), connection.getpeername())
     monkeypatch.setenv(handshake.SECRET_VARIABLE, "known only to the hosts")
     connection.sendall(answer)
     assert connection.recv(32) == b""

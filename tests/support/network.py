@@ -1,4 +1,4 @@
-"""Two hosts on this machine: network namespaces that are joined by one link, and have no route out."""
+"""Hosts on this machine: network namespaces that are joined by a switch, and have no route out."""
 
 import contextlib
 import os
@@ -33,30 +33,40 @@ class Host:
     def set_link(self, state):
         _ip("-n", self.namespace, "link", "set", "link0", state)
 
+    def signal(self, number):
+        for pid in self.pids():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, number)
+
     def kill(self):
         """Only the test's own processes are in its namespace."""
-        while pids := self.pids():
-            for pid in pids:
-                with contextlib.suppress(ProcessLookupError):
-                    os.kill(pid, signal.SIGKILL)
+        while self.pids():
+            self.signal(signal.SIGKILL)
 
     def falls_empty(self, seconds=20):
         return eventually(lambda: not self.pids(), seconds)
 
 
-@contextlib.contextmanager
 def two_hosts():
+    return hosts_on_a_switch(2)
+
+
+@contextlib.contextmanager
+def hosts_on_a_switch(count):
     if not shutil.which("ip"):
         pytest.skip("needs iproute2")
-    hosts = [Host(f"shardwise-{uuid.uuid4().hex[:8]}", f"10.77.0.{number}") for number in (1, 2)]
+    switch, *hosts = [Host(f"shardwise-{uuid.uuid4().hex[:8]}", f"10.77.0.{number}") for number in range(count + 1)]
     with contextlib.ExitStack() as stack:
         try:
-            for host in hosts:
+            for host in (switch, *hosts):
                 _ip("netns", "add", host.namespace)
                 stack.callback(_ip, "netns", "delete", host.namespace)
                 stack.callback(host.kill)
-            first, second = (("link0", "netns", host.namespace) for host in hosts)
-            _ip("link", "add", *first, "type", "veth", "peer", "name", *second)
+            _ip("-n", switch.namespace, "link", "add", "switch", "up", "type", "bridge")
+            for index, host in enumerate(hosts):
+                port = "peer", "name", f"port{index}", "netns", switch.namespace
+                _ip("link", "add", "link0", "netns", host.namespace, "type", "veth", *port)
+                _ip("-n", switch.namespace, "link", "set", f"port{index}", "master", "switch", "up")
         except subprocess.CalledProcessError as error:
             pytest.skip(f"needs the right to make network namespaces: {error.stderr.strip()}")
         for host in hosts:

@@ -27,7 +27,7 @@ def refusal(model, **options):
         return str(error)
 
 
-def failure(llm, fault):
+def failure(llm, fault, ends=True):
     stream = llm.stream(PROMPTS[0])
     next(stream)
     started = time.monotonic()
@@ -36,7 +36,7 @@ def failure(llm, fault):
         list(stream)
     except sw.RankFailed as error:
         seconds = time.monotonic() - started
-        return {"error": str(error), "seconds": seconds, "ended": all_end([each.pid for each in llm.ranks])}
+        return {"error": str(error), "seconds": seconds, "ended": ends and all_end([each.pid for each in llm.ranks])}
 
 
 def main(cluster, model, unlike, other_host, results):

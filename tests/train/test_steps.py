@@ -9,7 +9,7 @@ import torch
 import shardwise as sw
 from shardwise.distributed.collectives import cuda
 from shardwise.distributed.collectives.nccl import Nccl
-from shardwise.distributed.collectives.subgroups import OverGloo
+from shardwise.distributed.collectives.over_network import OverNetwork
 from shardwise.distributed.mesh import rank_mesh
 from shardwise.distributed.rank_context import rank_context
 from support.fake_gpus import nccl_backend
@@ -49,8 +49,8 @@ for family, tp, dp, zero, saves in SAMPLE + ALL:
 
 
 @scenarios.on(4)
-def over_gloo_as_under_torchrun(folder):
-    with mock.patch.multiple(rank_context(), subgroups=OverGloo(), groups={}):
+def over_links_as_under_torchrun(folder):
+    with mock.patch.multiple(rank_context(), subgroups=OverNetwork(), groups={}):
         follows_one_process(folder, "llama", 2, 2, {"zero": 1, **SAVERS})
 
 

@@ -1,12 +1,14 @@
 """Evenly spaced ranks of a program, and their collectives on tensors."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from shardwise.distributed.channel import Channel
 from shardwise.distributed.collectives import tensors
 from shardwise.distributed.collectives.gloo import distributed
 from shardwise.distributed.collectives.nccl import Nccl
@@ -72,6 +74,13 @@ class AxisGroup:
             return nccl.reduce_scatter(partial, axis % partial.ndim - partial.ndim, sizes)
         own: Tensor = self.all_reduce(partial).split(list(sizes), axis)[self.index]
         return own.clone(memory_format=torch.contiguous_format)
+
+    @cached_property
+    def neighbours(self) -> dict[int, Channel]:
+        """To the rank before (-1) and the one after (1), where there is one. Every rank asks for them."""
+        links, purpose = self._context.links, f"neighbours {self.size} by {self.stride}"
+        steps = [step for step in (-1, 1) if 0 <= self.index + step < self.size]
+        return {step: Channel(links.between(purpose, self.ranks[self.index + step])) for step in steps}
 
     def torch_group(self, device: str) -> Any:
         """Every rank makes the first call for each kind of device."""

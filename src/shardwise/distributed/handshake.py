@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 
 SECRET_VARIABLE = "SHARDWISE_CLUSTER_SECRET"
 _BYTES = 32  # of a key, a challenge and a proof
-_GREETING_SECONDS = 30
+_GREETING_SECONDS, _CROWDED_SECONDS = 30, 2  # the second while others wait for a place
 _MOST_UNPROVEN = 256  # so that strangers cannot use up the process's descriptors
 
 
@@ -24,14 +24,15 @@ def new_key() -> bytes:
 def prove(connection: socket.socket, key: bytes) -> None:
     """For the end that has connected. It raises OSError unless the other end has the key too."""
     theirs, ours = _read(connection), new_key()
-    connection.sendall(ours + _proof(key, b"client", theirs, ours))
-    if not hmac.compare_digest(_read(connection), _proof(key, b"server", theirs, ours)):
+    meeting = connection.getpeername(), theirs, ours
+    connection.sendall(ours + _proof(key, b"client", *meeting))
+    if not hmac.compare_digest(_read(connection), _proof(key, b"server", *meeting)):
         raise ConnectionError("what listens there does not belong to this job")
 
 
 @dataclass
 class _Greeting:
-    deadline: float
+    started: float = field(default_factory=time.monotonic)
     challenge: bytes = field(default_factory=new_key)
     answer: bytes = b""
 
@@ -53,21 +54,23 @@ class Gate:
             for connection, greeting in list(self._unproven.items()):
                 if connection in ready:
                     self._hear(connection, greeting)
-                elif time.monotonic() > greeting.deadline:
+                elif time.monotonic() > greeting.started + _GREETING_SECONDS:
                     self._forget(connection).close()
             if self._listener in ready:
                 self._greet()
 
     def _greet(self) -> None:
         if len(self._unproven) >= _MOST_UNPROVEN:
-            self._forget(next(iter(self._unproven))).close()
+            oldest, greeting = next(iter(self._unproven.items()))
+            if time.monotonic() < greeting.started + _CROWDED_SECONDS:  # it may be one of a large job's ranks
+                return time.sleep(0.01)
+            self._forget(oldest).close()
         try:
             connection, _ = self._listener.accept()
         except OSError:  # it has gone already, or there is no descriptor for it yet
-            time.sleep(0.01)
-            return
+            return time.sleep(0.01)
         connection.setblocking(False)
-        self._unproven[connection] = greeting = _Greeting(time.monotonic() + _GREETING_SECONDS)
+        self._unproven[connection] = greeting = _Greeting()
         self._selector.register(connection, selectors.EVENT_READ)
         with contextlib.suppress(OSError):  # reading will show it
             connection.sendall(greeting.challenge)
@@ -77,9 +80,9 @@ class Gate:
             greeting.answer += (more := connection.recv(2 * _BYTES - len(greeting.answer)))
             if more and len(greeting.answer) < 2 * _BYTES:
                 return
-            challenges = greeting.challenge, greeting.answer[:_BYTES]
-            if hmac.compare_digest(greeting.answer[_BYTES:], _proof(self._key, b"client", *challenges)):
-                connection.sendall(_proof(self._key, b"server", *challenges))
+            meeting = connection.getsockname(), greeting.challenge, greeting.answer[:_BYTES]
+            if hmac.compare_digest(greeting.answer[_BYTES:], _proof(self._key, b"client", *meeting)):
+                connection.sendall(_proof(self._key, b"server", *meeting))
                 self._forget(connection).setblocking(True)
                 threading.Thread(target=self._admit, args=(connection,), name="shardwise", daemon=True).start()
                 return
@@ -91,10 +94,12 @@ class Gate:
         return connection
 
 
-def _proof(key: bytes, role: bytes, server_challenge: bytes, client_challenge: bytes) -> bytes:
-    """The key has crossed the network on its way here. The user's secret never does."""
+def _proof(key: bytes, role: bytes, server: tuple[str, int], server_challenge: bytes, client_challenge: bytes) -> bytes:
+    """It holds only for that server's address and port, so a listener elsewhere cannot pass it on."""
+    # The key has crossed the network on its way here. The user's secret never does.
     own = hmac.digest(os.fsencode(os.environ.get(SECRET_VARIABLE, "")), key, "sha256")
-    return hmac.digest(own, role + server_challenge + client_challenge, "sha256")
+    place = f"{server[0].partition('%')[0]} {server[1]}".encode()
+    return hmac.digest(own, role + server_challenge + client_challenge + place, "sha256")
 
 
 def _read(connection: socket.socket) -> bytes:

@@ -26,7 +26,7 @@ class Peers:
 
 class Links:
     def __init__(self, listener: socket.socket, rank: int, peers: Peers) -> None:
-        self.rank, self.timeout, self._peers = rank, peers.timeout, peers
+        self.rank, self.addresses, self.timeout, self._key = rank, peers.addresses, peers.timeout, peers.key
         self._arrived: dict[str, queue.SimpleQueue[socket.socket]] = {}
         Gate(listener, peers.key, self._admit)
 
@@ -39,11 +39,11 @@ class Links:
         return self._queue(label).get()
 
     def connect(self, label: str, other: int) -> socket.socket:
-        address, port = self._peers.addresses[other]
+        address, port = self.addresses[other]
         try:
             connection = socket.create_connection((address, port), min(self.timeout / 2, 3600))
             self._tune(connection)  # the other rank may still be starting, so only a lost host ends the wait
-            prove(connection, self._peers.key)
+            prove(connection, self._key)
             Channel(connection).send(label)
         except OSError as error:
             raise HostLost(

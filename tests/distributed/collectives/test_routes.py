@@ -39,7 +39,7 @@ communicator = rank_context().open_communicator(f"cuda:{mesh.rank}", "symmetric"
 seen = [type(communicator).__name__, rank_context().world.all_reduce(torch.ones(2, 3).T).sum().item()]
 faults["nccl"], CommunicatorFailed.DEADLINE = "hangs", 1
 try:
-    open_in_place("nccl", f"cuda:{mesh.rank}", rank_context().world.cpu_group)
+    open_in_place("nccl", f"cuda:{mesh.rank}", rank_context().world.cpu_group, rank_context().subgroups)
 except sw.ShardwiseError as error:
     print(f"{seen} {error}", flush=True)  # one write, since both ranks print
 rank_context().world.cpu_group.all_gather(b"")

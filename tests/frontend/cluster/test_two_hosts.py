@@ -16,7 +16,7 @@ import torch
 
 from support.cores import all_cores
 from support.models import greedy, logits_of, saved, tiny
-from support.network import two_hosts
+from support.network import hosts_on_a_switch, two_hosts
 from support.on_cluster import PROMPTS, TIMEOUT
 from support.processes import eventually
 
@@ -78,7 +78,7 @@ def start(stack, command, **options):
 
 def torchrun(hosts, index, *words):
     meeting = ["--master-addr", hosts[0].address, "--master-port", 29500, "--node-rank", index]
-    return [BIN / "torchrun", "--nnodes", 2, *meeting, *words]
+    return [BIN / "torchrun", "--nnodes", len(hosts), *meeting, *words]
 
 
 @pytest.fixture(scope="module")
@@ -97,11 +97,11 @@ def under_torchrun(folders, tmp_path_factory):
         return json.loads(results.read_text()) | {"all left": left}
 
 
-@pytest.fixture(scope="module")
-def under_ray(folders, tmp_path_factory):
-    (model, copy, unlike, _), results = folders, tmp_path_factory.mktemp("ray") / "seen.json"
+@contextlib.contextmanager
+def ray_nodes(hosts, cpus, mount=None):
+    """A function that runs a Python program on the first. `mount` is for the others."""
     # Ray's sockets need a short path. Its settings here keep it from asking a cloud for metadata.
-    with tempfile.TemporaryDirectory() as home, two_hosts() as hosts:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as home:
         Path(home, "ray_bootstrap_config.yaml").write_text("{}")
         head = f"{hosts[0].address}:6379"
 
@@ -112,14 +112,19 @@ def under_ray(folders, tmp_path_factory):
             )
 
         run(hosts[0], BIN / "ray", "get-auth-token", "--generate")
-        for host, role, mount in [
-            (hosts[0], ["--head", "--port=6379", "--include-dashboard=false"], None),
-            (hosts[1], ["--address", head], (copy, model)),
-        ]:
-            sizes = ["--num-cpus=2", "--num-gpus=0", '--resources={"TPU": 0}', "--object-store-memory=80000000"]
-            run(host, BIN / "ray", "start", *role, "--node-ip-address", host.address, *sizes, mount=mount)
-        program = ["-m", "support.on_cluster", "ray", model, unlike, hosts[1].namespace, results]
-        run(hosts[0], sys.executable, *program, RAY_ADDRESS=head)
+        sizes = [f"--num-cpus={cpus}", "--num-gpus=0", '--resources={"TPU": 0}', "--object-store-memory=80000000"]
+        for index, host in enumerate(hosts):
+            role = ["--address", head] if index else ["--head", "--port=6379", "--include-dashboard=false"]
+            words = "start", *role, "--node-ip-address", host.address, *sizes
+            run(host, BIN / "ray", *words, mount=mount if index else None)
+        yield lambda *program: run(hosts[0], sys.executable, *program, RAY_ADDRESS=head)
+
+
+@pytest.fixture(scope="module")
+def under_ray(folders, tmp_path_factory):
+    (model, copy, unlike, _), results = folders, tmp_path_factory.mktemp("ray") / "seen.json"
+    with two_hosts() as hosts, ray_nodes(hosts, 2, mount=(copy, model)) as run:
+        run("-m", "support.on_cluster", "ray", model, unlike, hosts[1].namespace, results)
 
         def ours(pid):
             with contextlib.suppress(psutil.Error):
@@ -193,6 +198,39 @@ def test_a_server_under_torchrun_answers_and_ends_with_a_lost_host(folders, mode
         assert hosts[0].falls_empty()
         errors = first.stderr.read()
         assert first.wait() and "Rank 2 on" in errors and "(10.77.0.2) cannot be reached" in errors
+
+
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("count", [3, 4])
+@pytest.mark.parametrize("cluster", ["torchrun", "ray"])
+def test_more_hosts_give_the_same_tokens_and_a_frozen_one_is_named(cluster, count, folders, model, tmp_path):
+    results = tmp_path / "seen.json"
+    with hosts_on_a_switch(count) as hosts, contextlib.ExitStack() as stack:
+        program = ["-m", "support.on_many_hosts", "generate", cluster, folders[0], count, hosts[-1].namespace, results]
+        if cluster == "ray":
+            stack.enter_context(ray_nodes(hosts, 1))(*program)
+        else:
+            first, *_ = [start(stack, each.command(*torchrun(hosts, at, *program))) for at, each in enumerate(hosts)]
+            assert eventually(lambda: results.exists() or first.poll() is not None, 300)
+    seen = json.loads(results.read_text())
+    assert seen["tokens"] == [greedy(model, prompt, 12) for prompt in PROMPTS]
+    assert len(set(seen["hosts"])) == count
+    assert f"({hosts[-1].address}) is stuck" in seen["frozen"]["error"]
+    assert seen["frozen"]["seconds"] < TIMEOUT + 6  # the caller gives a host a moment to end its ranks
+
+
+@pytest.mark.exhaustive
+def test_training_on_two_hosts_follows_one_process_and_names_a_cut_link(tmp_path):
+    with two_hosts() as hosts, contextlib.ExitStack() as stack:
+        program = ["--nproc-per-node", 2, "-m", "support.on_many_hosts", "train", tmp_path, hosts[1].namespace]
+        first, _ = (
+            start(stack, host.command("env", "GLOO_SOCKET_IFNAME=link0", *torchrun(hosts, index, *program)))
+            for index, host in enumerate(hosts)
+        )
+        assert eventually(lambda: (tmp_path / "seen.json").exists() or first.poll() is not None, 400)
+    error, seconds = json.loads((tmp_path / "seen.json").read_text())
+    assert re.match("Rank [23] was lost to rank 0", error)
+    assert seconds < 2 * TIMEOUT
 
 
 @pytest.mark.exhaustive

@@ -9,20 +9,21 @@ import numpy as np
 
 from shardwise.distributed.collectives import cuda
 from shardwise.distributed.collectives.communicator import Communicator, ThroughHost
-from shardwise.distributed.collectives.gloo import GlooGroup, distributed
+from shardwise.distributed.collectives.gloo import distributed
 from shardwise.distributed.collectives.nccl import Nccl
 from shardwise.distributed.collectives.process_group import ProcessGroup, gather
 from shardwise.distributed.collectives.routes import Route
 from shardwise.distributed.collectives.self_test import open_checked
+from shardwise.distributed.collectives.subgroups import Subgroups
 from shardwise.errors import CommunicatorFailed, ShardwiseError, warn
 
 
-def open_in_place(way: str, device: str, group: ProcessGroup) -> Communicator:
+def open_in_place(way: str, device: str, group: ProcessGroup, subgroups: Subgroups) -> Communicator:
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
     route = Route(way if ranks > 1 else "host", len(set(gather(group, cuda.identity_of(device)))) < ranks)
     while route.way != "host":
         route.configure_nccl(rank, on_one_host=os.environ.get("LOCAL_WORLD_SIZE") == str(ranks))
-        outcome = _try(route, device)
+        outcome = _try(route, device, subgroups)
         causes = gather(group, "" if isinstance(outcome, Nccl) else outcome)
         cause = next(filter(None, causes), "")
         if None in causes:  # a kernel may still be spinning, so the GPU cannot be trusted
@@ -41,10 +42,10 @@ def open_in_place(way: str, device: str, group: ProcessGroup) -> Communicator:
     return ThroughHost(group)
 
 
-def _try(route: Route, device: str) -> Nccl | str | None:
+def _try(route: Route, device: str, subgroups: Subgroups) -> Nccl | str | None:
     """The communicator, or what was raised, or None if it hangs."""
     heartbeat, store = np.zeros(1, np.uint64), distributed.distributed_c10d._get_default_store()
-    host = GlooGroup(distributed.new_group(backend="gloo"), heartbeat)  # its own, since a rank may get stuck in it
+    host = subgroups.open([range(distributed.get_world_size())])  # its own, since a rank may get stuck in it
     outcomes: queue.SimpleQueue[Nccl | str] = queue.SimpleQueue()
 
     def run() -> None:

@@ -105,7 +105,9 @@ def _wait_for(host: int) -> Any:
     """In short steps, since Ctrl-C cannot interrupt the store."""
     for polls in range(round(_RENDEZVOUS_SECONDS / POLL_SECONDS)):
         if _store().check([str(host)]):
-            return _store().get(str(host))
+            introduction = _store().get(str(host))
+            _store().delete_key(str(host))  # it has the agent's key, and the store answers anyone
+            return introduction
         if polls == round(_QUIET_SECONDS / POLL_SECONDS):
             warn(
                 f"Waiting for the host with node rank {host} to load the model too. Its output may show why it has not."
