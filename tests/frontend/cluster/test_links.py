@@ -35,11 +35,11 @@ def listening(rank):
     return [each.laddr for each in psutil.Process(rank.pid).net_connections() if each.status == psutil.CONN_LISTEN]
 
 
-@pytest.mark.parametrize("sizes", [(2, 1, 1), pytest.param((1, 1), marks=pytest.mark.exhaustive)], ids=str)
-def test_a_long_prompt_is_sent_while_it_is_computed(on_hosts, sizes, tmp_path):
+@pytest.mark.parametrize(("sizes", "threads"), [((2, 1, 1), 1), pytest.param((1, 1), 2, marks=pytest.mark.exhaustive)])
+def test_a_long_prompt_is_sent_while_it_is_computed(on_hosts, sizes, threads, tmp_path):
     model = tiny(hidden_size=1000, head_dim=16, num_attention_heads=4, max_position_embeddings=512)
     prompt = [index * index % 101 for index in range(331)]
-    with on_hosts(saved(model, tmp_path), sizes, threads=2) as llm:
+    with on_hosts(saved(model, tmp_path), sizes, threads=threads) as llm:
         logits = llm.logits(prompt)
         assert_close(logits, logits_of(model, prompt), 1e-3)
         assert (llm.logits(prompt[:40]) == logits[:40]).all()  # which are too few to be sent ahead
