@@ -44,6 +44,7 @@ def install(faults):
 
     from shardwise.autoshard.modules.skeleton import Skeleton
     from shardwise.autoshard.worker import calls
+    from shardwise.backends.cuda.device import CudaDevice
     from shardwise.distributed.collectives import cuda
     from shardwise.distributed.collectives.gloo import distributed
     from shardwise.distributed.collectives.nccl import Nccl, Symmetric
@@ -81,5 +82,6 @@ def install(faults):
     cuda.nccl_backend, cuda.captured, cuda.symmetric_sum = nccl_backend, captured, symmetric_sum
     cuda.symmetric_buffer = lambda size, device, name: torch.empty(size, dtype=torch.uint8)
     Nccl.all_reduce = all_reduce
+    CudaDevice.of = staticmethod(lambda name, on_cpu=CudaDevice.of("cpu"): on_cpu)  # noqa: B008
     Skeleton.fill = lambda self, plan, rank, device, *rest, **named: fill(self, plan, rank, "cpu", *rest, **named)
     calls.unpack = lambda data, exchange, device, **others: unpack(data, exchange, **others)

@@ -97,7 +97,6 @@ def install(folder, faults):
 def _run_on_the_cpu():
     import support.interpreter  # noqa: F401
     from shardwise.autoshard.runner.packed import PackedForward
-    from shardwise.backends.cuda.device import CudaDevice
     from shardwise.backends.cuda.self_check import comparison
     from shardwise.backends.reference.backend import ReferenceBackend
     from support import fake_gpus
@@ -107,5 +106,4 @@ def _run_on_the_cpu():
 
     fake_gpus.install({})
     comparison._STEPS = FEW_STEPS
-    CudaDevice.of = staticmethod(on_cpu(CudaDevice.of))
     ReferenceBackend.__init__, PackedForward.__init__ = map(on_cpu, (ReferenceBackend.__init__, PackedForward.__init__))

@@ -39,7 +39,7 @@ def inject(monkeypatch, tmp_path):
         return happened
 
     def timeout(client, replica):
-        return 1 if events()[-1:] in ("hangs", ["compiles"]) and client.pool.shared_state.checking.any() else 300
+        return 1 if events()[-1:] in (["hangs"], ["compiles"]) and client.pool.shared_state.checking.any() else 300
 
     def inject(*faults):
         run_in_ranks(monkeypatch, tmp_path, gpu_faults.hook(tmp_path, *faults))
