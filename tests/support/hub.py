@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
-_FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/[^/]+/(?P<path>.+)")
+_FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<path>.+)")
 _API = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)(?P<tree>/tree/[^/]+/?(?P<path>.*))?.*")
 
 
@@ -21,17 +21,24 @@ class Hub(ThreadingHTTPServer):
         self.api_failure = None  # the same, while files are still served
         self.is_mirror = False  # which has no codes for errors
         self.requests, self.sent = [], 0  # the bytes of all bodies
+        self.has_ranges = True
+        self.storage = None  # another hub, to which downloads are redirected
+        self.breaks_off = lambda part: False  # whether only half of that range arrives
+        self.tokens, self.revisions = set(), set()  # of the requests, and of the downloads
         self.counting = threading.Lock()
         self.before_download = lambda path: None
 
 
 class _Handler(BaseHTTPRequestHandler):
+    commit = None  # if the request names one
+
     def log_message(self, *arguments):
         pass
 
     def do_GET(self):
         hub, address = self.server, unquote(urlparse(self.path).path)
         hub.requests.append((self.command, address))
+        hub.tokens.add(self.headers["Authorization"])
         found = _API.fullmatch(address) or _FILE.fullmatch(address)
         if hub.api_failure and address.startswith("/api/"):
             return self._answer(*hub.api_failure)
@@ -48,16 +55,35 @@ class _Handler(BaseHTTPRequestHandler):
             listed = [name for name in names if name.startswith(found["path"])]
             entries = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in listed]
             return self._answer(200, body=json.dumps(entries).encode())
+        self.commit = found["revision"] if re.fullmatch("[0-9a-f]{40}", found["revision"]) else None
         if self.command == "GET":
             hub.before_download(found["path"])
+            hub.revisions.add((found["path"], found["revision"]))
+        if hub.has_ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
+            return self._answer_with_part(path, range(int(wanted[1]), int(wanted[2]) + 1))
         return self._answer(200, body=path.read_bytes())
 
     do_HEAD = do_GET
 
+    def _answer_with_part(self, path, part):
+        hub = self.server
+        if hub.storage:
+            headers, body = {"Location": hub.storage.url + self.path, "Content-Length": 0}, b""
+        else:
+            stated = f"bytes {part.start}-{part.stop - 1}/{path.stat().st_size}"
+            headers = {"Content-Range": stated, "Content-Length": len(part)}
+            with path.open("rb") as file:
+                file.seek(part.start)
+                body = file.read(len(part) // 2 if hub.breaks_off(part) else len(part))
+        self._send(302 if hub.storage else 206, headers, body)
+
     def _answer(self, status, code=None, body=b""):
+        headers = {"X-Repo-Commit": self.commit or self.server.commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
+        self._send(status, headers | {"Content-Length": len(body), "X-Error-Code": code or ""}, body)
+
+    def _send(self, status, headers, body):
         self.send_response(status)
-        headers = {"X-Repo-Commit": self.server.commit, "ETag": f'"{hashlib.sha256(body).hexdigest()}"'}
-        for name, value in (headers | {"Content-Length": len(body), "X-Error-Code": code or ""}).items():
+        for name, value in headers.items():
             self.send_header(name, value)
         self.end_headers()
         if self.command == "GET":

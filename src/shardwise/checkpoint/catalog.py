@@ -9,9 +9,10 @@ from typing import Any
 
 from shardwise.checkpoint import safetensors_file
 from shardwise.checkpoint.foreign import deepspeed, neuronx
-from shardwise.checkpoint.index_paths import find_all_listed
+from shardwise.checkpoint.index_paths import find_listed_weights
 from shardwise.checkpoint.latent_halves import listed_whole
 from shardwise.checkpoint.manifest import check_saved_files
+from shardwise.checkpoint.partial_file import PartialFile
 from shardwise.checkpoint.source import WEIGHT_FILES, ModelSource
 from shardwise.checkpoint.wrapped import is_of_tower
 from shardwise.errors import ShardwiseError, explained
@@ -45,7 +46,7 @@ def _list_weights(source: ModelSource, config: Any) -> Mapping[str, ListedTensor
         if entry.endswith(".json"):
             if (index := source.read_json(entry)) is not None:
                 return _list_shards(source, entry, index.get("weight_map"))
-        elif path := source.find(entry):
+        elif path := source.find_weights([entry])[0]:
             return list_file(path)
     if (listing := source.read_json(neuronx.LISTING)) is not None:
         return neuronx.list_tensors(source, listing)
@@ -98,14 +99,17 @@ def _list_shards(source: ModelSource, index: str, files_by_tensor: object) -> di
         raise ShardwiseError(f"The {index} of {source.name} has no weight_map.")
     catalog: dict[str, StoredTensor] = {}
     filenames = sorted(set(map(str, files_by_tensor.values())))
-    for filename, path in zip(filenames, find_all_listed(source, index, filenames), strict=True):
+    for filename, path in zip(filenames, find_listed_weights(source, index, filenames), strict=True):
         for name, tensor in list_file(path).items():
             if name not in catalog or files_by_tensor.get(name) == filename:  # the index settles duplicates
                 catalog[name] = tensor
     return catalog
 
 
-def list_file(path: Path) -> dict[str, StoredTensor]:
+def list_file(path: Path | PartialFile) -> dict[str, StoredTensor]:
+    if isinstance(path, PartialFile):
+        with explained(f"{path.url} cannot be read"):
+            return safetensors_file.list_partial(path)
     with explained(f"{path} cannot be read"):
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:

@@ -23,6 +23,7 @@ from shardwise.tensors.file_stamps import changed, stamp_of
 _SETTLED_NS = 2 * 10**9  # file times are coarse, so a write this soon after another may not change them
 _MOST_KEPT = 4096
 _THREADS = 8
+PARTS_FOLDER = "shardwise-parts"  # in a repository's folder of the hub's cache
 _SETS = set, frozenset
 
 
@@ -54,6 +55,8 @@ class FileState(NamedTuple):
 
     def _digest_on_hub(self) -> str | None:
         """The hub's cache links each large file to a blob that is named by its SHA-256."""
+        if any(each.name == PARTS_FOLDER and each.parent.name.startswith("models--") for each in self.path.parents):
+            return self.path.read_text().split()[0]  # the record of a partial file
         with contextlib.suppress(OSError):  # no link
             blob = self.path.readlink()
             is_as_fetched = self.path.stat().st_ctime_ns <= self.path.lstat().st_mtime_ns

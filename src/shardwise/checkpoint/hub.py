@@ -1,17 +1,24 @@
 """A repository on the Hugging Face hub. Whenever the hub does not answer with files, its cache stands in at once."""
 
 import os
+import re
 from collections.abc import Collection
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
 import huggingface_hub as hub
 from huggingface_hub import constants, errors
 
+from shardwise.checkpoint.digests import PARTS_FOLDER
+from shardwise.checkpoint.hub_ranges import RangesRefused
+from shardwise.checkpoint.partial_file import PartialFile, written_whole
 from shardwise.errors import InvalidArgument, ShardwiseError, explained
 
 _PARALLEL_DOWNLOADS = 8
+_USUAL_HEADER_BYTES = 16 << 10
 _NOT_FOUND, _TOO_MANY_REQUESTS, _SERVER_ERROR = 404, 429, 500
 
 
@@ -37,6 +44,51 @@ class Repository:
             return self._download(filename)
         return self._from_cache(filename)
 
+    def find_in_parts(self, filenames: Collection[str]) -> list[Path | PartialFile | None]:
+        """Downloads only their first bytes. One is whole if the cache has it, or if the hub has it no other way."""
+        with ThreadPool(_PARALLEL_DOWNLOADS) as threads:
+            return threads.map(partial(self._find_in_parts, self.commit()), filenames, 1)
+
+    def _find_in_parts(self, commit: str | None, filename: str) -> Path | PartialFile | None:
+        if commit is None or self._cached(filename, commit) is not None:
+            return self.find(filename)
+        url, token = hub.hf_hub_url(self.name, filename, revision=commit), self.options["token"]
+        record = self._root / PARTS_FOLDER / commit / filename
+        if not record.is_file():
+            if not (described := self._describe(url)):
+                return self.find(filename)
+            with written_whole(record) as file:
+                file.write(described.encode())
+        with explained(f"{record} is damaged. Delete it"):
+            digest, size = record.read_text().split()
+            found = PartialFile(record, str(self._root / PARTS_FOLDER / digest), int(size), url, token)
+        try:
+            found.head(_USUAL_HEADER_BYTES)
+        except RangesRefused:
+            return self.find(filename)
+        (self._root / "snapshots" / commit).mkdir(parents=True, exist_ok=True)  # shows that the cache can stand in
+        return found
+
+    def _describe(self, url: str) -> str | None:
+        """A large file's SHA-256 and size."""
+        if self.obstacle:
+            return None
+        try:
+            found = hub.get_hf_file_metadata(url, token=self.options["token"], timeout=constants.HF_HUB_ETAG_TIMEOUT)
+        except errors.EntryNotFoundError:
+            return None
+        except Exception as error:
+            if _is_absence(error):
+                return None
+            raise self._failure(error, url.rpartition("/")[2]) from error
+        return f"{found.etag} {found.size}" if found.size and re.fullmatch("[0-9a-f]{64}", found.etag or "") else None
+
+    def commit(self) -> str | None:
+        """What the revision stands for on the hub, or without the hub, in the cache."""
+        self.find("config.json")
+        found = self._commit or ((snapshot := self.snapshot()) and snapshot.name)
+        return found if found and re.fullmatch("[0-9a-f]{40}", found) else None
+
     def prefetch(self, filenames: Collection[str]) -> None:
         """Downloads several at a time."""
         missing, threads = list(filter(self._needs_hub, filenames)), ThreadPoolExecutor(_PARALLEL_DOWNLOADS)
@@ -54,8 +106,10 @@ class Repository:
                 return hub.list_repo_files(self.name, revision=self.options["revision"], token=self.options["token"])
             except Exception as error:
                 self.obstacle_to_listing = _cause_of(error)
-        folder = self.snapshot()
-        return [path.relative_to(folder).as_posix() for path in folder.rglob("*") if path.is_file()] if folder else []
+        folders = [snapshot, self._root / PARTS_FOLDER / snapshot.name] if (snapshot := self.snapshot()) else []
+        return sorted(
+            {each.relative_to(top).as_posix() for top in folders for each in top.rglob("*") if each.is_file()}
+        )
 
     def can_list(self) -> bool:
         """Listings have a lower rate limit than files. For a cached model, one request with no retries finds out."""
@@ -71,12 +125,15 @@ class Repository:
 
     def snapshot(self) -> Path | None:
         """The cache's folder for the revision."""
-        root = Path(self.options["cache_dir"] or constants.HF_HUB_CACHE).expanduser()
-        root /= f"models--{self.name.replace('/', '--')}"
-        revision = self.options["revision"] or "main"
+        root, revision = self._root, self.options["revision"] or "main"
         if (reference := root / "refs" / revision).is_file():
             revision = reference.read_text()
-        return folder.absolute() if (folder := root / "snapshots" / revision).is_dir() else None
+        return folder if (folder := root / "snapshots" / revision).is_dir() else None
+
+    @property
+    def _root(self) -> Path:
+        cache = Path(self.options["cache_dir"] or constants.HF_HUB_CACHE).expanduser().absolute()
+        return cache / f"models--{self.name.replace('/', '--')}"
 
     def _ask_about(self, filename: str) -> None:
         """One request with no retries. A download retries for each file that the cache lacks, optional ones too."""

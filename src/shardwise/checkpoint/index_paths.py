@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path, PurePosixPath
 
+from shardwise.checkpoint.partial_file import PartialFile
 from shardwise.checkpoint.source import ModelSource
 from shardwise.errors import ShardwiseError
 
@@ -19,6 +20,11 @@ def find_listed(source: ModelSource, listing: str, filename: object) -> Path:
 def find_all_listed(source: ModelSource, listing: str, filenames: Sequence[object]) -> list[Path]:
     source.prefetch([_beside(source, listing, name) for name in filenames])
     return [find_listed(source, listing, name) for name in filenames]
+
+
+def find_listed_weights(source: ModelSource, listing: str, filenames: Sequence[object]) -> list[Path | PartialFile]:
+    found = source.find_weights([_beside(source, listing, name) for name in filenames])
+    return [each or find_listed(source, listing, name) for each, name in zip(found, filenames, strict=True)]
 
 
 def _beside(source: ModelSource, listing: str, filename: object) -> str:

@@ -51,7 +51,7 @@ def listed_files(source: ModelSource) -> dict[str, str]:
 
 
 def check_saved_files(source: ModelSource) -> None:
-    source.prefetch(filenames := listed_files(source))
+    source.prefetch(filenames := [name for name in listed_files(source) if not source.has_in_parts(name)])
     for filename in filenames:
         if source.find(filename) is None:
             raise ShardwiseError(

@@ -4,10 +4,11 @@ import json
 import math
 import os
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, BinaryIO
 
+from shardwise.checkpoint.partial_file import PartialFile
 from shardwise.errors import ShardwiseError
 from shardwise.tensors.dtypes import READABLE, Array
 from shardwise.tensors.file_stamps import stamp_of
@@ -35,6 +36,12 @@ class Contents:
 def list_tensors(path: Path) -> dict[str, StoredTensor]:
     with path.open("rb") as file:
         return read_header(file, path)[1]
+
+
+def list_partial(partial: PartialFile) -> dict[str, StoredTensor]:
+    header_bytes = int.from_bytes(partial.head(8), "little")
+    with partial.padded_head(8 + header_bytes * (header_bytes <= _MAX_HEADER_BYTES)) as path, path.open("rb") as file:
+        return {name: replace(each, remote=partial) for name, each in read_header(file, partial.record)[1].items()}
 
 
 def read_header(file: BinaryIO, path: Path) -> tuple[dict[str, str], dict[str, StoredTensor]]:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 
     from shardwise.checkpoint.gguf.model import GgufModel
     from shardwise.checkpoint.hub import Repository
+    from shardwise.checkpoint.partial_file import PartialFile
 
 ADAPTER_CONFIG = "adapter_config.json"
 EXACT_CLASS = "shardwise_exact_class"  # in tokenizer_config.json: the tokenizer ran as its tokenizer_class
@@ -56,6 +57,7 @@ class ModelSource:
     cache_dir: str | os.PathLike[str] | None = None
     trust_remote_code: bool = False
     applied_to: "ModelSource | None" = None  # for an adapter, in place of the model that it names
+    in_parts: bool = False  # whether weights on the hub are downloaded only as far as they are read
     _config_stamp: Stamp = field(default=(), init=False)
 
     def __post_init__(self) -> None:
@@ -112,9 +114,8 @@ class ModelSource:
 
         home, filename = self._gguf_place
 
-        def fetch(filenames: Sequence[str]) -> list[Path]:
-            home.prefetch(filenames)
-            paths = {name: home.find(name) for name in filenames}
+        def fetch(filenames: Sequence[str]) -> "list[Path | PartialFile]":
+            paths = dict(zip(filenames, home.find_weights(filenames), strict=True))
             if missing := next((name for name, path in paths.items() if path is None), None):
                 raise ShardwiseError(f"{home.name} has no {missing}.{home.doubt(missing)}")
             return list(filter(None, paths.values()))
@@ -157,7 +158,7 @@ class ModelSource:
                 f"{self.name} is a PEFT adapter, and the base_model_name_or_path of its config leads nowhere. "
                 f"{error} Give the base model, with adapter={self.name!r} (--adapter)."
             ) from None
-        return replace(self, name=name, revision=adapter.get("revision"))
+        return replace(self, name=name, revision=adapter.get("revision"), in_parts=False)
 
     @cached_property
     def _repository(self) -> "Repository":
@@ -196,6 +197,23 @@ class ModelSource:
             path = Path(self.name, filename)
             return path if path.is_file() else None
         return self._repository.find(self._in_repository(filename))
+
+    def find_weights(self, filenames: Sequence[str]) -> "list[Path | PartialFile | None]":
+        """As `find` does for each, but together, and with `in_parts` only their first bytes."""
+        if all(map(self.has_in_parts, filenames)) and filenames:
+            return self._repository.find_in_parts(list(map(self._in_repository, filenames)))
+        self.prefetch(filenames)
+        return list(map(self.find, filenames))
+
+    def has_in_parts(self, filename: str) -> bool:
+        return self.in_parts and not self.is_folder and filename.lower().endswith((".safetensors", ".gguf"))
+
+    def commit(self) -> str | None:
+        """On the hub, what the revision stands for now."""
+        if self.is_folder:
+            return None
+        tagged = _TAGGED.fullmatch(self.name)
+        return (replace(self, name=tagged["place"]) if tagged else self)._repository.commit()
 
     def prefetch(self, filenames: Iterable[str]) -> None:
         """Downloads these together, so that `find` has them at hand."""

@@ -49,7 +49,9 @@ def _launch(model: object, options: Options) -> LLMEngine | Task:
     size_limit()  # refuses a wrong setting before any rank starts
     with ExitStack() as on_failure:
         cluster = _open_cluster(model, options, on_failure)
-        model_config = ModelConfig(model, options, Host(), cluster.survey(options) if cluster else None)
+        options = cluster.agree_on_revision(model, options) if cluster else options
+        available = cluster.survey(options) if cluster else None
+        model_config = ModelConfig(model, options, Host(), available, in_parts=bool(cluster and cluster.in_parts))
         ranks = _Ranks(model_config, cluster)
         on_failure.callback(ranks.close)
         if not cluster:

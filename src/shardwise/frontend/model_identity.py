@@ -127,7 +127,7 @@ class SameModelLoader(Generic[Model]):
 
 
 def _files_of(model: object, options: Options) -> dict[str, list[Path]]:
-    source = adapted_source(model, options)
+    source = adapted_source(model, options, in_parts=options.cluster is not None)
     whole, modules = source.whole, _module_files(source.whole)
     tensors = {}
     if not options.random_weights and (not modules or whole.find("config.json")):

@@ -34,12 +34,19 @@ from shardwise.tensors.sources import Catalog
 class ModelConfig:
     """Making one is quick. The first look at its config imports transformers, which takes seconds."""
 
-    def __init__(self, model: object, options: Options, host: Host, available: AvailableDevices | None = None) -> None:
+    def __init__(
+        self,
+        model: object,
+        options: Options,
+        host: Host,
+        available: AvailableDevices | None = None,
+        in_parts: bool = False,
+    ) -> None:
         self.options, self.host = options, host
         self.draft_source = draft_source(options)
         self.name = ModelSource.resolve(model)  # to open it again with these options, which may add a subfolder
-        self.named_source = model_source(model, options)
-        self.adapted_source = adapted_source(model, options)
+        self.named_source = model_source(model, options, in_parts)
+        self.adapted_source = adapted_source(model, options, in_parts)
         self.unmerged_sources = unmerged_sources(options)
         self.available = available or AvailableDevices.find(options, host)
         self.free_memory = self.available.free_memory

@@ -9,18 +9,20 @@ from shardwise.config import Options
 from shardwise.errors import InvalidArgument
 
 
-def model_source(model: object, options: Options) -> ModelSource:
+def model_source(model: object, options: Options, in_parts: bool = False) -> ModelSource:
     """The model as it was named, without `adapter`."""
     name = ModelSource.resolve(model)
     if options.subfolder:
         if "/" not in name or ModelSource(name).is_gguf:
             raise InvalidArgument(f'With subfolder, the model must be a folder or "owner/repo", not {model!r}.')
         name = ModelSource.resolve(f"{name}/{options.subfolder.strip('/')}")
-    return ModelSource(name, options.revision, options.token, options.cache_dir, options.trust_remote_code)
+    return ModelSource(
+        name, options.revision, options.token, options.cache_dir, options.trust_remote_code, None, in_parts
+    )
 
 
-def adapted_source(model: object, options: Options) -> ModelSource:
-    source, adapter = model_source(model, options), adapter_source(options)
+def adapted_source(model: object, options: Options, in_parts: bool = False) -> ModelSource:
+    source, adapter = model_source(model, options, in_parts), adapter_source(options)
     return replace(adapter, applied_to=source) if adapter else source
 
 

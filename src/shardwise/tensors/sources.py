@@ -39,6 +39,13 @@ class ListedTensor(TensorSource, Protocol):
     def dtype(self) -> str: ...
 
 
+class RemoteFile(Protocol):
+    """A file that is not whole on this disk."""
+
+    def fill(self, rows: Array, places: list[int], limit: int) -> None:
+        """Reads each row of bytes from its place. Later reads may go on up to `limit`."""
+
+
 Catalog = dict[str, ListedTensor]  # a checkpoint's tensors, by name
 
 
@@ -86,9 +93,17 @@ class StoredTensor:
     strides: tuple[int, ...]  # in items
     stamp: Stamp = ()  # of the file, when its contents were listed
     step: int = 1  # it has one in so many rows of what is stored. The others are quicker to read than to skip.
+    remote: RemoteFile | None = None  # then `path` only names the file
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "stamp", self.stamp or stamp_of(self.path))
+
+    @property
+    def extent(self) -> range:
+        """The bytes of the file from its first item to its last."""
+        last = sum((size - 1) * stride for size, stride in zip(self.shape, self.strides, strict=True))
+        size = READABLE[self.dtype].itemsize if self.dtype in READABLE else 1  # the others are 8-bit floats
+        return range(self.offset, self.offset + (last + 1) * size * all(self.shape))
 
     def part(self, index: int, rows: range, transposed: bool = False) -> "StoredTensor":
         """`tensor[index, rows]`, or `tensor[index, :, rows].T`."""
@@ -97,7 +112,7 @@ class StoredTensor:
         )
         offset = self.offset + (index * self.strides[0] + rows.start * stride) * STORAGE[self.dtype].itemsize
         shape, strides = [len(rows), *shape], [stride * rows.step, *strides]
-        return StoredTensor(self.path, offset, self.dtype, tuple(shape), tuple(strides), self.stamp, rows.step)
+        return replace(self, offset=offset, shape=tuple(shape), strides=tuple(strides), step=rows.step)
 
     def read(self, selection: Sequence[Ranges]) -> Array:
         values = self._read_as_stored(selection)
@@ -119,12 +134,17 @@ class StoredTensor:
             return values
         starts, runs = self._runs(selection)
         by_start, size = values.view(np.uint8).reshape(len(starts), -1), values.itemsize
+        filled, reads = 0, []
+        for first, count in runs:
+            reads.append((by_start[:, filled : filled + count * size], self.offset + (starts + first) * size))
+            filled += count * size
+        if self.remote:
+            for rows, places in reads:
+                self.remote.fill(rows, places.tolist(), self.extent.stop)
+            return values
         with self.path.open("rb", buffering=0) as file:
-            filled = 0
-            for first, count in runs:
-                places = (self.offset + (starts + first) * size).tolist()
-                self._fill(file.fileno(), by_start[:, filled : filled + count * size], places)
-                filled += count * size
+            for rows, places in reads:
+                self._fill(file.fileno(), rows, places.tolist())
             if stamp_of(file.fileno()) != self.stamp:
                 raise changed(self.path)
         return values

@@ -1,8 +1,9 @@
 """The metadata and the table of tensors of a GGUF file, or of all the files that a model is split into."""
 
+import contextlib
 import struct
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +13,10 @@ from gguf.gguf_reader import GGUFReader
 
 from shardwise.checkpoint.gguf.tensors import TensorInfo
 from shardwise.checkpoint.gguf.variants import parts_of
+from shardwise.checkpoint.partial_file import PartialFile
 from shardwise.errors import ShardwiseError, explained
+
+_HEADER_SIZES = [1 << bits for bits in (16, 20, 22, 23, 24, 26, 28)]
 
 
 @dataclass(frozen=True)
@@ -45,9 +49,10 @@ class _Reader(GGUFReader):
         return position - orig_offs, [values], [0], [GGUFValueType.ARRAY, GGUFValueType.UINT8]
 
 
-def read_gguf(name: str, fetch: Callable[[list[str]], list[Path]]) -> GgufFile:
+def read_gguf(name: str, fetch: Callable[[list[str]], list[Path | PartialFile]]) -> GgufFile:
     """`name` may be that of any of a split model's files. The first has the metadata."""
-    first, *_ = files = [_read_one(path) for path in fetch(parts_of(name))]
+    found = fetch(parts_of(name))
+    first, *_ = files = [_read_one(each) if isinstance(each, Path) else _read_partial(each) for each in found]
     count = len(files)
     entries = {name: entry for file in files for name, entry in file.entries.items()}
     places = [(file.metadata.get("split.no", 0), file.metadata.get("split.count") or 1) for file in files]
@@ -58,6 +63,17 @@ def read_gguf(name: str, fetch: Callable[[list[str]], list[Path]]) -> GgufFile:
             "Get all the parts, and keep their names."
         )
     return GgufFile(first.path, first.metadata, entries)
+
+
+def _read_partial(partial: PartialFile) -> GgufFile:
+    """A header does not state its size, so more is fetched until it ends within what is there."""
+    for size in _HEADER_SIZES:
+        with partial.padded_head(size) as path, contextlib.suppress(ShardwiseError):
+            file = _read_one(path)
+            if min((each.offset for each in file.entries.values()), default=partial.size) <= size:
+                entries = {name: replace(e, path=partial.record, remote=partial) for name, e in file.entries.items()}
+                return GgufFile(partial.record, file.metadata, entries)
+    raise ShardwiseError(f"{partial.url} is no little-endian GGUF file, or is damaged.")
 
 
 def _read_one(path: Path) -> GgufFile:

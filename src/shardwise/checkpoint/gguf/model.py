@@ -10,6 +10,7 @@ from shardwise.checkpoint.gguf.architectures.registry import read_original
 from shardwise.checkpoint.gguf.file import read_gguf
 from shardwise.checkpoint.gguf.generation import read_generation
 from shardwise.checkpoint.gguf.weights import read_weights
+from shardwise.checkpoint.partial_file import PartialFile
 from shardwise.tensors.sources import Catalog
 
 if TYPE_CHECKING:
@@ -17,7 +18,7 @@ if TYPE_CHECKING:
 
 
 class GgufModel:
-    def __init__(self, name: str, fetch: Callable[[list[str]], list[Path]]) -> None:
+    def __init__(self, name: str, fetch: Callable[[list[str]], list[Path | PartialFile]]) -> None:
         self._file = read_gguf(name, fetch)
         self._original = read_original(self._file)
 

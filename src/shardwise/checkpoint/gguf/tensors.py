@@ -14,7 +14,7 @@ from shardwise.quantization.methods.gguf import block_of, dequantized, quantized
 from shardwise.quantization.methods.gguf_blocks import KEPT_TYPES
 from shardwise.sharding.ranges import Ranges, runs_of
 from shardwise.tensors.dtypes import Array, convert
-from shardwise.tensors.sources import ListedTensor, StoredTensor, TensorSource, dense_strides, indices_of
+from shardwise.tensors.sources import ListedTensor, RemoteFile, StoredTensor, TensorSource, dense_strides, indices_of
 from shardwise.tensors.views import Joined, ListedView, SameShape, Transposed, Window
 
 PLAIN_TYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -26,6 +26,7 @@ class TensorInfo:
     offset: int
     type: str
     shape: tuple[int, ...]  # outermost first
+    remote: RemoteFile | None = None
 
 
 @dataclass(frozen=True)
@@ -50,7 +51,7 @@ class Encoded:
                     "Use another file."
                 )
             shape = (*shape[:-1], shape[-1] // block.weights, block.size)
-        stored = StoredTensor(entry.path, entry.offset, dtype, shape, dense_strides(shape))
+        stored = StoredTensor(entry.path, entry.offset, dtype, shape, dense_strides(shape), remote=entry.remote)
         return Encoded(name, entry.path, entry.type, entry.shape, stored)
 
     def listed(self) -> ListedTensor:

@@ -2,16 +2,18 @@
 
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, as_completed
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
 
 from shardwise import native
 from shardwise.checkpoint.digests import FileState, digests_of, files_behind, kept, key_of
+from shardwise.checkpoint.source import ModelSource
 from shardwise.config import Options
 from shardwise.distributed.host_agent import AgentClient
 from shardwise.errors import ShardwiseError
+from shardwise.frontend.cluster.downloads import fetch_shards, fetch_towers
 from shardwise.frontend.cluster.speeds import with_speeds
 from shardwise.host import Host
 from shardwise.models.identity import checksum_of, first_difference, settings_of, whole_checksum_of
@@ -20,7 +22,7 @@ from shardwise.planning.devices import AvailableDevices, Machine, memory_on
 from shardwise.planning.draft_config import read_draft
 from shardwise.planning.layout import ModelWeights
 from shardwise.planning.model_config import ModelConfig
-from shardwise.planning.sources import adapter_source, draft_source, unmerged_sources
+from shardwise.planning.sources import adapted_source, adapter_source, draft_source, model_source, unmerged_sources
 from shardwise.protocol.job import DecoderJob
 from shardwise.tensors.sources import TensorSource
 
@@ -47,12 +49,12 @@ class HostCheckpoint(NamedTuple):
     adapters: Sequence[UnmergedAdapter] = ()
 
     @staticmethod
-    def of(model: "ModelWeights | OwnCodeModel") -> "HostCheckpoint":
+    def of(model: "ModelWeights | OwnCodeModel", is_sampled: bool = True) -> "HostCheckpoint":
         if isinstance(model, ModelWeights):
             tensors, settings = model.tensors or {}, settings_of(model.spec)
         else:
             tensors, settings = model.skeleton.sources, model.settings
-        checksums = {name: [tensor.shape, checksum_of(tensor)] for name, tensor in tensors.items()}
+        checksums = {name: [tensor.shape, is_sampled and checksum_of(tensor)] for name, tensor in tensors.items()}
         identity = settings | {"number of tensors": len(tensors)} | checksums
         adapters = model.adapters if isinstance(model, ModelWeights) else ()
         identity |= {f"adapter {each.name!r}": each.digest() for each in adapters}
@@ -81,6 +83,7 @@ class Cluster:
     assignments: dict[AgentClient, Assignment]
     devices: str  # that the hosts may use
     close: Callable[[], None]
+    in_parts: bool = False  # whether each host downloads only what its ranks hold
     _reading: list[Future[list[HostCheckpoint]]] = field(default_factory=list)
 
     @property
@@ -107,16 +110,27 @@ class Cluster:
             obstacles += [f"on the host {node.name}, {obstacle}"] if obstacle else []
         return with_speeds(available, list(self.assignments), options)
 
+    def agree_on_revision(self, model: object, options: Options) -> Options:
+        """A branch on the hub may move between two hosts' requests, so they all get the commit that it is at now."""
+        names = {ModelSource.resolve(model), *(each.model for each in self.assignments.values())}
+        if options.random_weights or len(names) > 1 or not (commit := model_source(model, options).commit()):
+            return options
+        pinned, counts = replace(options, revision=commit), list(map(len, self.nodes.values()))
+        # Every host merges an adapter into all of the model.
+        self.in_parts = min(counts) < sum(counts) // options.dp and not adapted_source(model, pinned).adapters
+        return pinned
+
     def start_reading(self, options: Options) -> None:
         """The hosts find or download their files while the caller does."""
         own = for_a_host(options, 1)
         self._reading = [
-            node.start(_read_copies, assignment.model, own) for node, assignment in self.assignments.items()
+            node.start(_read_copies, assignment.model, own, self.in_parts)
+            for node, assignment in self.assignments.items()
         ]
 
     def with_own_files(self, jobs: Sequence[Job], expected: Sequence["ModelWeights | OwnCodeModel"]) -> list[Job]:
         """Each rank's job with its host's tensors. `expected` has the caller's model, and then any draft."""
-        ours, placed = list(map(HostCheckpoint.of, expected)), list[Job]()
+        ours, placed = _checkpoints_of(expected, self.in_parts), list[Job]()
         for (node, assignment), answer in zip(self.assignments.items(), self._reading, strict=True):
             copies = answer.result()
             for what, own_copy, copy in zip(("checkpoint", "draft"), ours, copies, strict=False):
@@ -128,6 +142,11 @@ class Cluster:
             alike = {id(jobs[rank]): jobs[rank] for rank in assignment.ranks}
             own = {key: _reading_from(job, copies) for key, job in alike.items()}
             placed += [own[id(jobs[rank])] for rank in assignment.ranks]
+        if self.in_parts:
+            answers = [node.start(fetch_shards, {i: placed[i] for i in ranks}) for node, ranks in self.nodes.items()]
+            fetch_towers(expected)
+            for downloaded in as_completed(answers):
+                downloaded.result()
         return placed
 
 
@@ -139,6 +158,11 @@ def for_a_host(options: Options, ranks: int | Literal["auto"]) -> Options:
     if options.cache_dir:
         paths["cache_dir"] = Path(options.cache_dir).expanduser().absolute()
     return replace(options, tp=ranks, pp=1, dp=1, cluster=None, shares=None, tokenizer=None, **paths)
+
+
+def _checkpoints_of(models: Sequence["ModelWeights | OwnCodeModel"], in_parts: bool) -> list[HostCheckpoint]:
+    """Samples of a file in parts would take a request for each tensor. The files' digests are still compared."""
+    return [HostCheckpoint.of(each, is_sampled=not in_parts) for each in models]
 
 
 def _reading_from(job: Any, copies: Sequence[HostCheckpoint]) -> Any:
@@ -163,8 +187,8 @@ def _whole_checksums(tensors: Mapping[str, TensorSource]) -> Any:
     return kept(key_of(tensors), lambda: {name: whole_checksum_of(tensor) for name, tensor in tensors.items()})
 
 
-def _read_copies(model: str, options: Options) -> list[HostCheckpoint]:
-    model_config = ModelConfig(model, options, Host(), AvailableDevices([["cpu"]], {}))
+def _read_copies(model: str, options: Options, in_parts: bool) -> list[HostCheckpoint]:
+    model_config = ModelConfig(model, options, Host(), AvailableDevices([["cpu"]], {}), in_parts)
     read: list[Any]
     if model_config.is_optimized:
         weights, draft = model_config.fetch_weights(), read_draft(model_config)
@@ -175,4 +199,4 @@ def _read_copies(model: str, options: Options) -> list[HostCheckpoint]:
 
         read = [own := OwnCodeModel(model_config), read_own_draft(own, has_weights=True)]
     _last_read.append(read)
-    return [HostCheckpoint.of(each) for each in read if each]
+    return _checkpoints_of([each for each in read if each], in_parts)
