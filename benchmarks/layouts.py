@@ -26,9 +26,10 @@ from transformers import LlamaConfig
 import shardwise as sw
 from shardwise import native
 from shardwise.config import Options
+from shardwise.distributed.link_speed import Link
 from shardwise.host import Host
 from shardwise.planning.candidates import Candidates, Workload
-from shardwise.planning.hardware import Hardware, Link
+from shardwise.planning.hardware import Hardware
 from shardwise.planning.model_config import ModelConfig
 from shardwise.sharding.grid import Grid
 
@@ -96,10 +97,12 @@ def compare(name, model, limits, link, arguments):
         samples = interleave(measures, arguments.pairs)
 
     context = arguments.prompt_tokens + SETTLING_TOKENS + arguments.tokens // 2
+    core, host = (1e9 * median(samples[cores, "decode"]) for cores in (1, 2))
+    print(f"{name}: one core reads {core / 1e9:.1f} GB/s, and two {host / 1e9:.1f}")
     for grid in GRIDS:
-        bandwidth, flops = (1e9 * median(samples[grid.ranks, job]) / grid.ranks for job in ("decode", "prefill"))
-        hardware = Hardware("cpu", 1, grid.ranks, 1e10, bandwidth, flops, link, link)
-        print(f"{name} {grid}: a core has {bandwidth / 1e9:.1f} GB/s and {flops / 1e9:.0f} GFLOP/s")
+        flops = 1e9 * median(samples[grid.ranks, "prefill"]) / grid.ranks
+        hardware = Hardware("cpu", 1, grid.ranks, 1e10, core, flops, link, link, host)
+        print(f"{name} {grid}: a core has {flops / 1e9:.0f} GFLOP/s")
         for batch in BATCHES:
             estimate, measured = estimated_rate(model, hardware, grid, Workload(batch, context)), samples[grid, batch]
             times = [1000 * batch / each for each in measured]
