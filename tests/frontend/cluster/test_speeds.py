@@ -6,6 +6,7 @@ from itertools import combinations
 import pytest
 
 import shardwise as sw
+from shardwise import system
 from shardwise.backends.cpu.host_speed import Measured, measure
 from shardwise.config import Options
 from shardwise.distributed import link_speed
@@ -59,11 +60,12 @@ def shares_on(cluster, **given):
 def test_noise_does_not_make_equal_hosts_unequal(cluster_of):
     assert shares_on(cluster_of(Scripted(20), Scripted(18))) is None
     assert shares_on(cluster_of(Scripted(20, 9, 12), Scripted(11, 14, 19))) is None
+    assert shares_on(cluster_of(Scripted(15, 15), Scripted(22, 16))) is None
 
 
 def test_shares_last_from_start_to_start_until_a_host_changes(cluster_of, monkeypatch):
     monkeypatch.setattr(speeds, "_slowest_link", lambda _: Link(1e9, 1e-4))
-    found = [shares_on(cluster_of(Scripted(*[24] * 3), Scripted(*[rate] * 3))) for rate in (12, 13, 11, 6, 23, 13)]
+    found = [shares_on(cluster_of(Scripted(*[24] * 4), Scripted(*[rate] * 4))) for rate in (12, 13, 11, 6, 23, 13)]
     assert found == [[24, 12], [24, 12], [24, 12], [24, 6], None, [24, 12]]
 
 
@@ -75,10 +77,11 @@ def test_nothing_is_measured_in_vain(cluster_of, given):
 @pytest.mark.slow
 @pytest.mark.parametrize("latency", [1e-9, pytest.param(1e-1, marks=pytest.mark.exhaustive)])
 def test_unequal_hosts_give_the_answers_of_one(cluster_of, llama, llama_folder, monkeypatch, caplog, latency):
-    cluster = cluster_of(Scripted(*[3e-3] * 3), Scripted(*[1e-3] * 3))
+    cluster = cluster_of(Scripted(*[3e-3] * 4), Scripted(*[1e-3] * 4))
     monkeypatch.setattr(torchrun_hosts, "open_cluster", lambda *_: cluster)
     monkeypatch.setattr(speeds, "_slowest_link", lambda _: Link(1e9, latency))
-    with sw.LLM(llama_folder, cluster="torchrun") as llm:
+    crowd = len(system.allowed_cpus()) + 1  # both hosts have the same cores, so neither may spin
+    with sw.LLM(llama_folder, cluster="torchrun", threads=crowd) as llm:
         assert_matches(llm, llama)
         first, second = (rank.weight_bytes for rank in llm.ranks)
     is_staged = "runs in stages" in caplog.text

@@ -1,7 +1,8 @@
 """Measuring a cluster's CPU hosts and the links between them, before anything else keeps them busy."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from statistics import median
 
 from shardwise.backends.cpu.host_speed import Measured, measure
 from shardwise.checkpoint.digests import kept
@@ -11,8 +12,9 @@ from shardwise.distributed.link_speed import Link, measure_link, open_echo
 from shardwise.distributed.placement import Placement, place_ranks
 from shardwise.planning.devices import AvailableDevices, Speed
 
-_ALIKE = 0.85  # figures within this of each other may differ only by noise
-_ROUNDS = 3
+_ALIKE = 0.8  # a host with this much of another's bandwidth may differ only by noise
+_UNCHANGED = 0.88  # likewise, of its own figure at an earlier start
+_ROUNDS = 4
 _REMEMBERED = 8  # for the same hosts, which may be busy at one start and idle at the next
 
 
@@ -23,7 +25,7 @@ def with_speeds(available: AvailableDevices, nodes: Sequence[AgentClient], optio
     if options.shares or not spans_hosts or set(devices) != {"cpu"} or not all(m.instruction_set for m in machines):
         return available
     placements = [place_ranks(m.cores, m.cpu_quota, [1] * len(m.ranks), options.threads) for m in machines]
-    measured = _best_of_rounds(nodes, placements)
+    measured = _over_rounds(nodes, placements)
     totals = _totals(measured, placements)
     parts = steady(repr([(m.name, own) for m, own in zip(machines, placements, strict=True)]), relative(totals))
     speeds = map(_speed, measured, placements, (part * max(totals) for part in parts))
@@ -44,20 +46,25 @@ def steady(key: str, parts: list[float]) -> list[float]:
     """Those of an earlier start, if they are alike. Other shares would make each host fetch and pack other weights."""
     for slot in range(_REMEMBERED) if min(parts) < 1 else ():
         earlier: list[float] = kept(f"speeds {slot} {key}", lambda: parts)
-        if all(min(pair) >= _ALIKE * max(pair) for pair in zip(earlier, parts, strict=True)):
+        if all(min(pair) >= _UNCHANGED * max(pair) for pair in zip(earlier, parts, strict=True)):
             return earlier
     return parts
 
 
-def _best_of_rounds(nodes: Sequence[AgentClient], placements: Sequence[list[Placement]]) -> list[Measured]:
-    """Noise only ever slows a host, so one that seems slower gets more tries."""
-    best = [Measured(0, 0, 0)] * len(nodes)
+def _over_rounds(nodes: Sequence[AgentClient], placements: Sequence[list[Placement]]) -> list[Measured]:
+    """Hosts count as unequal only if every round says so, and so do the best figures of each."""
+    rounds = []
     for _ in range(_ROUNDS):
         answers = [node.start(measure, own) for node, own in zip(nodes, placements, strict=True)]
-        best = [Measured(*map(max, old, answer.result())) for old, answer in zip(best, answers, strict=True)]
-        if min(relative(_totals(best, placements))) == 1:
-            break
-    return best
+        rounds.append([answer.result() for answer in answers])
+        for figures in (_combined(rounds, max), rounds[-1]):
+            if min(relative(_totals(figures, placements))) == 1:
+                return figures
+    return _combined(rounds, median)
+
+
+def _combined(rounds: Sequence[list[Measured]], pick: Callable[[Sequence[float]], float]) -> list[Measured]:
+    return [Measured(*map(pick, zip(*own, strict=True))) for own in zip(*rounds, strict=True)]
 
 
 def _totals(measured: Sequence[Measured], placements: Sequence[list[Placement]]) -> list[float]:
