@@ -55,9 +55,10 @@ def on_two_hosts(model, launcher, shaped=True, **options):
 def compare(what, **engines):
     """Each engine over the last."""
     with contextlib.ExitStack() as stack:
-        running = {name: stack.enter_context(engine) for name, engine in engines.items()}
-        for measure in running.values():  # so that none is still loading while another is timed
-            measure("first")
+        running = {}
+        for name, engine in engines.items():  # so that none is loading while another is timed, or measures its hosts
+            running[name] = stack.enter_context(engine)
+            running[name]("first")
         for job in ARGUMENTS.jobs:
             samples = interleave({name: partial(measure, job) for name, measure in running.items()}, ARGUMENTS.pairs)
             last, theirs = samples.popitem()

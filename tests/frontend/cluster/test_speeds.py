@@ -58,14 +58,18 @@ def shares_on(cluster, **given):
 
 
 def test_noise_does_not_make_equal_hosts_unequal(cluster_of):
-    assert shares_on(cluster_of(Scripted(20), Scripted(18))) is None
+    assert shares_on(cluster_of(Scripted(20, 20), Scripted(17, 17))) is None
     assert shares_on(cluster_of(Scripted(20, 9, 12), Scripted(11, 14, 19))) is None
-    assert shares_on(cluster_of(Scripted(15, 15), Scripted(22, 16))) is None
+    assert shares_on(cluster_of(Scripted(*[15] * 5), Scripted(22, 16, 16, 14, 15))) is None
+
+
+def test_noise_does_not_hide_a_slow_host(cluster_of):
+    assert shares_on(cluster_of(Scripted(10, 20, 21, 20, 12), Scripted(10, 13, 10, 9, 10))) == [24, 12]
 
 
 def test_shares_last_from_start_to_start_until_a_host_changes(cluster_of, monkeypatch):
     monkeypatch.setattr(speeds, "_slowest_link", lambda _: Link(1e9, 1e-4))
-    found = [shares_on(cluster_of(Scripted(*[24] * 4), Scripted(*[rate] * 4))) for rate in (12, 13, 11, 6, 23, 13)]
+    found = [shares_on(cluster_of(Scripted(*[24] * 5), Scripted(*[rate] * 5))) for rate in (12, 13, 11, 6, 23, 13)]
     assert found == [[24, 12], [24, 12], [24, 12], [24, 6], None, [24, 12]]
 
 
@@ -77,7 +81,7 @@ def test_nothing_is_measured_in_vain(cluster_of, given):
 @pytest.mark.slow
 @pytest.mark.parametrize("latency", [1e-9, pytest.param(1e-1, marks=pytest.mark.exhaustive)])
 def test_unequal_hosts_give_the_answers_of_one(cluster_of, llama, llama_folder, monkeypatch, caplog, latency):
-    cluster = cluster_of(Scripted(*[3e-3] * 4), Scripted(*[1e-3] * 4))
+    cluster = cluster_of(Scripted(*[3e-3] * 5), Scripted(*[1e-3] * 5))
     monkeypatch.setattr(torchrun_hosts, "open_cluster", lambda *_: cluster)
     monkeypatch.setattr(speeds, "_slowest_link", lambda _: Link(1e9, latency))
     crowd = len(system.allowed_cpus()) + 1  # both hosts have the same cores, so neither may spin

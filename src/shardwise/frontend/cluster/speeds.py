@@ -14,7 +14,7 @@ from shardwise.planning.devices import AvailableDevices, Speed
 
 _ALIKE = 0.8  # a host with this much of another's bandwidth may differ only by noise
 _UNCHANGED = 0.88  # likewise, of its own figure at an earlier start
-_ROUNDS = 4
+_LEAST_ROUNDS, _MOST_ROUNDS = 2, 5
 _REMEMBERED = 8  # for the same hosts, which may be busy at one start and idle at the next
 
 
@@ -52,14 +52,13 @@ def steady(key: str, parts: list[float]) -> list[float]:
 
 
 def _over_rounds(nodes: Sequence[AgentClient], placements: Sequence[list[Placement]]) -> list[Measured]:
-    """Hosts count as unequal only if every round says so, and so do the best figures of each."""
+    """Noise mostly slows a host, so each one's best tells whether they are equal. If not, their medians count."""
     rounds = []
-    for _ in range(_ROUNDS):
+    while len(rounds) < _MOST_ROUNDS:
         answers = [node.start(measure, own) for node, own in zip(nodes, placements, strict=True)]
         rounds.append([answer.result() for answer in answers])
-        for figures in (_combined(rounds, max), rounds[-1]):
-            if min(relative(_totals(figures, placements))) == 1:
-                return figures
+        if len(rounds) >= _LEAST_ROUNDS and min(relative(_totals(best := _combined(rounds, max), placements))) == 1:
+            return best
     return _combined(rounds, median)
 
 
