@@ -192,8 +192,8 @@ def cases(capability, everything):
         yield half, widest_attention(half), [1, 100], None, (), 1, {"shift": 1, "images": ((0, 1),)}
     if everything or capability in (75, 100):
         yield half, attention(128, half), [100], Sparsity(1, 64, 4), TREE
-    if capability in (80, 120):
-        yield half, experts("mxfp4" if capability == 80 else "nvfp4"), [1, 16]
+    if kind := {75: "int4", 80: "mxfp4", 120: "nvfp4"}.get(capability):
+        yield half, experts(kind), [1, 16]
     if everything or capability == 86:  # which has the least shared memory for these tiles
         yield half, attention(128, half, is_shared=True), [100], Sparsity(1, 64, 4), TREE, 3
     yield half, latent_attention(half, (64, 128, 64)), [1, 100]

@@ -43,7 +43,7 @@ def dot_bytes(first: tl.tensor, second: tl.tensor, words: tl.tensor, total: tl.t
 
 @triton.jit
 def pair(low: tl.tensor, high: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
-    """Two float32, rounded to 16 bits."""
+    """Two float32, rounded to 16 bits. For sm_80 and later."""
     if INTERPRETED:
         low, high = narrow(low, DTYPE).to(tl.uint16, bitcast=True), narrow(high, DTYPE).to(tl.uint16, bitcast=True)
         return low.to(tl.int32) | high.to(tl.int32) << 16

@@ -2,6 +2,7 @@
 
 import triton
 import triton.language as tl
+from triton.language.target_info import cuda_capability_geq
 
 from shardwise.backends.cuda.kernels.blocks import (
     by_byte,
@@ -14,7 +15,7 @@ from shardwise.backends.cuda.kernels.blocks import (
     unpack,
     zero_points,
 )
-from shardwise.backends.cuda.kernels.numerics import narrow
+from shardwise.backends.cuda.kernels.numerics import INTERPRETED, narrow
 from shardwise.backends.cuda.kernels.packed import fma_pairs, halves, pair, permute_bytes
 
 
@@ -115,6 +116,7 @@ def load_weights(
         return tl.load(starts + places, places < depth, 0.0).to(DTYPE)
     else:
         both: tl.tuple = ()
+        HAS_PAIRS: tl.constexpr = tl.float32 != DTYPE and (INTERPRETED or cuda_capability_geq(8))
         planes = fetch_codes(starts, start // 32, depth // 32, KIND, K // 32)
         zeros = zero_points(weight, fetched, KIND)[:, :, None]
         for half in tl.static_range(2):
@@ -122,7 +124,7 @@ def load_weights(
             scales, mins = scales_and_mins(weight, shift, rows, fetched, KIND, half)
             if weight.input_scales is not None:
                 factors = by_byte(load_input_scales(weight, shift, start // 32, depth // 32, half, K // 32))
-            if tl.float32 != DTYPE and KIND != "fp8" and not has_mins(KIND):
+            if HAS_PAIRS and KIND != "fp8" and not has_mins(KIND):
                 values = _in_pairs(words, zeros, scales[:, :, None], factors, DTYPE)
             else:
                 values = _one_by_one(words, zeros, scales[:, :, None], mins[:, :, None], factors, KIND, DTYPE)
