@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 import torch
 
+from shardwise.backends.cuda import tiles
 from shardwise.backends.cuda.adapters import Adapters
 from shardwise.backends.cuda.operations import CudaOperations
 from shardwise.backends.cuda.sampler import DeviceSampler
@@ -177,6 +178,22 @@ def test_the_last_rows_of_a_large_matrix_count():
     values[-1] *= -1
     backend.read_rows = lambda _, rows: values[rows.start : rows.stop]
     assert "1000 x 32 float32 weights was off by" in fault()
+
+
+@pytest.mark.exhaustive
+def test_each_tile_of_a_quantized_product_is_tried(monkeypatch):
+    def noted(*arguments):
+        tried.add((tile := for_tokens(*arguments)).tokens)
+        return tile
+
+    monkeypatch.undo()  # for all the steps
+    backend = RecordingBackend(gpu_of(processors=1), Alone(), "bfloat16", Capacity(1, 1, 1))
+    matrix = held(backend, random_matrix(np.random.default_rng(0), "int8", 8, 32)[0], (range(32),), None)
+    cases = list(cases_of_decoder(lambda ops: ops.linear(ops.given(32), Projection(matrix))))
+    tried, for_tokens = set(), tiles.for_tokens
+    monkeypatch.setattr(tiles, "for_tokens", noted)
+    assert comparison.Comparison(backend, cases, (), 0).first_fault(False) is None
+    assert tried == set(tiles._QUANTIZED)
 
 
 def test_more_layers_and_other_values_need_no_more_trials(llama_folder, tmp_path):

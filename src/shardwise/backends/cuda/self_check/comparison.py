@@ -27,7 +27,8 @@ from shardwise.distributed.collectives.subgroups import Single
 from shardwise.tensors.dtypes import Array
 
 # By step, each sequence's tokens: prompts, prompts that go on beside a decoding one, a batch, and one token.
-_STEPS = ((150, 19, 5, 2), (47, 1), (1, 31), (1, 1, 1, 1), (1,))
+# Their sums reach each size of tile that a quantized product has.
+_STEPS = ((150, 19, 5, 2), (1, 1, 64), (47, 1), (1, 31), (1, 1, 1, 1), (1,))
 _ROUNDS = (0, 1, 0)  # which tokens those steps have when they are first run, captured and replayed
 _CONTEXT = 256
 # Of the largest value in a row. A fault is usually off by about all of that, and rounding by a tenth of these.
