@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from shardwise.backends.cuda import tiles
+from shardwise.backends.cuda import matrices, tiles
 from shardwise.backends.cuda.adapters import Adapters
 from shardwise.backends.cuda.operations import CudaOperations
 from shardwise.backends.cuda.sampler import DeviceSampler
@@ -159,6 +159,15 @@ def test_adapters_are_checked(dtype, tmp_path, monkeypatch):
     for method, named in [("change_rows", "an embedding"), ("change_product", "a product")]:
         monkeypatch.setattr(Adapters, method, lambda *_: None)
         assert f"{named} with adapters" in fault_of(shard, f"adapted_{'linear' if 'product' in named else 'embedding'}")
+
+
+@pytest.mark.exhaustive
+def test_products_that_share_a_launch_are_checked(tmp_path, monkeypatch):
+    shard = shard_of(saved(tiny(), tmp_path), dtype="bfloat16", quantize="int4")
+    assert fault_of(shard, "linears") is None
+    right = matrices.project
+    monkeypatch.setattr(matrices, "project", lambda gpu, x, first, beside=(): right(gpu, x, first, beside[::-1]))
+    assert "weights side by side was off by" in fault_of(shard, "linears")
 
 
 def test_a_wrong_sampler_fails(llama_folder, monkeypatch):

@@ -21,12 +21,27 @@ class Case(NamedTuple):
     arguments: tuple[Any, ...]
 
 
+class _Graph(Graph):
+    """It also notes the products that may share a launch, which is a kernel of its own."""
+
+    def __init__(self, forward: Forward) -> None:
+        self.side_by_side: list[tuple[Projection, ...]] = []
+        super().__init__(forward)
+
+    def linears(self, x: int, projections: Sequence[Projection]) -> int:
+        if len(projections) > 1 and any(each.matrix.outputs for each in projections):
+            self.side_by_side.append(tuple(map(_unadapted, projections)))
+        return super().linears(x, projections)
+
+
 def cases_of_decoder(forward: Forward) -> Iterator[Case]:
-    nodes = Graph(forward).nodes
+    graph = _Graph(forward)
+    nodes = graph.nodes
     for node in (each for each in nodes if each.width):
         if case := _case_of(node, nodes):
             yield case
         yield from _adapted_cases(node)
+    yield from (Case(trials.linears, (each,)) for each in graph.side_by_side)
 
 
 def cases_of_matrices(uses: Iterable[MatrixUse]) -> Iterator[Case]:

@@ -54,6 +54,19 @@ def linear(side: Side, projection: Projection, in_float32: bool) -> Trial:
     return Trial(name, lambda ops, x: ops.linear(x, own), [x], columns=side.kept_columns(rows))
 
 
+def linears(side: Side, projections: Sequence[Projection]) -> Trial:
+    own, columns, first = [], list[range](), 0
+    for each in projections:
+        own.append(side.projection(each, rows := sampled_rows(each.matrix)))
+        columns += [range(first + run.start, first + run.stop) for run in rows]
+        first += each.matrix.outputs
+    name = f"{' and '.join(side.model.format_of(each.matrix) for each in projections)} weights side by side"
+    x = side.inputs_for(projections[0].matrix)
+    return Trial(
+        f"the product with {name}", lambda ops, x: ops.linears(x, own), [x], columns=side.kept_columns(columns)
+    )
+
+
 def adapted_embedding(side: Side, table: AdaptedMatrix) -> Trial:
     base = side.matrix(table.base, [range(min(IDS, table.outputs))])
     own = AdaptedMatrix(base, _random_changes(side, table, [range(table.inputs)]), base.outputs)
