@@ -82,7 +82,8 @@ def recur(
     state = read_state(layer, source, K, V)
     wait_for_inputs()
     for index in range(first, stop):
-        for token in range(row, row + count):
+        for step in range(count):  # Triton 3.6 would keep the first segment's row, were that only in the bounds
+            token = row + step
             start = tl.cast(token, tl.int64) * inputs.qkv_stride
             query = tl.load(queries + start + dims, dims < layer.key_dim, 0.0).to(tl.float32)
             key = tl.load(queries + start + layer.key_width + dims, dims < layer.key_dim, 0.0).to(tl.float32)

@@ -28,7 +28,7 @@ from shardwise.tensors.dtypes import Array
 
 # By step, each sequence's tokens: prompts, prompts that go on beside a decoding one, a batch, and one token.
 # Their sums reach each size of tile that a quantized product has.
-_STEPS = ((150, 19, 5, 2), (1, 1, 64), (47, 1), (1, 31), (1, 1, 1, 1), (1,))
+_STEPS = ((150, 19, 5, 2), (3, 1, 64), (47, 1), (1, 31), (1, 1, 1, 1), (1,))
 _ROUNDS = (0, 1, 0)  # which tokens those steps have when they are first run, captured and replayed
 _CONTEXT = 256
 # Of the largest value in a row. A fault is usually off by about all of that, and rounding by a tenth of these.
@@ -165,7 +165,8 @@ def _steps(capacity: Capacity, adapters: int, random: np.random.Generator) -> li
         steps.append([])
         for sequence, count in enumerate(counts):
             tokens, start = random.integers(IDS, size=count).tolist(), starts[sequence]
-            segments = (Segment(count, sequence if start else NO_STATE, sequence),) if capacity.state_slots else ()
+            first, rest = Segment(1, sequence if start else NO_STATE, sequence), Segment(count - 1, sequence, sequence)
+            segments = (first, rest)[:count] if capacity.state_slots else ()  # several, as drafts and snapshots make
             chunk = Chunk(tokens, start, [tables[sequence]], 1, start + count, sequence, segments=segments)
             steps[-1].append(chunk._replace(adapter=(1 + sequence) % (1 + adapters)))
             starts[sequence] += count
