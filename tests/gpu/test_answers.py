@@ -54,6 +54,17 @@ def test_drafts_and_windows_give_the_hosts_tokens(option, ranks, tmp_path):
     check_decoding(option, tmp_path, 60, devices=["cuda:0"] * ranks, **SMALL_CACHE)
 
 
+@pytest.mark.parametrize("family", ["qwen3_next", "nemotron_h"])
+def test_recurrent_layers_verify_drafts(family, tmp_path):
+    model = tiny(family)
+    folder = saved(model, tmp_path)
+    with sw.LLM(folder, devices="cuda", draft=folder, draft_tokens={0: [1, 2], 1: [3]}, **SMALL_CACHE) as llm:
+        [out] = llm.generate(PROMPT, max_tokens=24, ignore_eos=True, logprobs=model.config.vocab_size)
+    expected = logits_of(model, PROMPT + out.token_ids)[len(PROMPT) - 1 : -1]
+    assert out.accepted > 0
+    assert_close(as_table(out.logprobs), expected.log_softmax(-1), 1e-3)
+
+
 def test_a_gpu_is_the_default_and_the_host_can_sum(llama, llama_folder):
     with sw.LLM(llama_folder, tp=2, all_reduce="host", **SMALL_CACHE) as llm:
         assert all(rank.device.startswith("cuda") for rank in llm.ranks)
