@@ -74,7 +74,8 @@ def computed(backend, layer, steps, x, threads=2, dtype="float32"):
             count = sum(tokens for tokens, _, _ in segments)
             vectors, row = x[row : row + count], row + count
             segments = tuple(Segment(*each) for each in segments)
-            chunks.append(Chunk([0] * count, 0, [list(range(8))], 0, vectors=vectors, segments=segments))
+            start = int(segments[0].source != NO_STATE)  # a GPU takes a few later tokens one by one
+            chunks.append(Chunk([0] * count, start, [list(range(8))], 0, vectors=vectors, segments=segments))
         results.append(run(chunks).states[-1])
     return np.concatenate(results)
 
