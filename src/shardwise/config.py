@@ -95,6 +95,7 @@ class SplitOptions:
     """The relative size of each rank's shard, for unequal devices: 3 and 1 give the first rank three quarters.
 
     By default they follow the free memory of unequal GPUs, or the cores and memory of unequal CPU ranks on one host.
+    On a cluster of CPU hosts, they follow each host's measured memory bandwidth.
     If you give shares on CPUs, the cores of each NUMA node are divided likewise.
     """
 

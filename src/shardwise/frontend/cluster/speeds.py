@@ -12,7 +12,7 @@ from shardwise.distributed.link_speed import Link, measure_link, open_echo
 from shardwise.distributed.placement import Placement, place_ranks
 from shardwise.planning.devices import AvailableDevices, Speed
 
-_ALIKE = 0.8  # a host with this much of another's bandwidth may differ only by noise
+_ALIKE = 0.75  # a host with this much of another's bandwidth may differ only by noise
 _UNCHANGED = 0.88  # likewise, of its own figure at an earlier start
 _LEAST_ROUNDS, _MOST_ROUNDS = 2, 5
 _REMEMBERED = 8  # for the same hosts, which may be busy at one start and idle at the next
@@ -53,7 +53,7 @@ def steady(key: str, parts: list[float]) -> list[float]:
 
 def _over_rounds(nodes: Sequence[AgentClient], placements: Sequence[list[Placement]]) -> list[Measured]:
     """Noise mostly slows a host, so each one's best tells whether they are equal. If not, their medians count."""
-    rounds = []
+    rounds: list[list[Measured]] = []
     while len(rounds) < _MOST_ROUNDS:
         answers = [node.start(measure, own) for node, own in zip(nodes, placements, strict=True)]
         rounds.append([answer.result() for answer in answers])
