@@ -7,6 +7,7 @@
 #include <sys/socket.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <chrono>
 #include <system_error>
@@ -39,29 +40,42 @@ Links::~Links() {
 }
 
 void Links::send(int host, const void* data, size_t bytes) {
-  peers_[host].out = {true, {}, static_cast<char*>(const_cast<void*>(data)), bytes};
+  peers_[host].out.push_back({true, {}, static_cast<char*>(const_cast<void*>(data)), bytes});
 }
 
 void Links::receive(int host, void* data, size_t bytes) { peers_[host].in = {true, {}, static_cast<char*>(data), bytes}; }
 
 void Links::receive(int host, std::string& of_any_size) { peers_[host].in = {true, {}, nullptr, 0, 0, &of_any_size}; }
 
-void Links::complete(uint64_t tag, const Patience& patience) {
-  if (failure_) std::rethrow_exception(failure_);
+bool Links::move_all(uint64_t tag) {
+  raise_earlier_failure();
+  bool has_moved = false;
+  for (Peer& peer : peers_) {
+    has_moved |= !peer.out.empty() && move(peer, peer.out.front(), tag);
+    if (!peer.out.empty() && !peer.out.front().is_pending) peer.out.pop_front();
+  }
+  for (Peer& peer : peers_) has_moved |= peer.in.is_pending && move(peer, peer.in, tag);
+  return has_moved;
+}
+
+bool Links::is_complete(size_t later) const {
+  const auto is_done = [=](const Peer& peer) { return peer.out.size() <= later && !peer.in.is_pending; };
+  return std::all_of(peers_.begin(), peers_.end(), is_done);
+}
+
+bool Links::try_to_complete(uint64_t tag, size_t later) {
+  while (move_all(tag)) {}
+  return is_complete(later);
+}
+
+void Links::complete(uint64_t tag, const Patience& patience, size_t later) {
   for (auto last_moved = Clock::now();;) {
-    bool has_moved = false, is_pending = false;
-    for (Transfer Peer::*direction : {&Peer::out, &Peer::in}) {
-      for (Peer& peer : peers_) {
-        Transfer& transfer = peer.*direction;
-        has_moved |= transfer.is_pending && move(peer, transfer, tag);
-        is_pending |= transfer.is_pending;
-      }
-    }
-    if (!is_pending) return;
+    const bool has_moved = move_all(tag);
+    if (is_complete(later)) return;
     const auto now = Clock::now();
     if (has_moved) {
       last_moved = now;
-    } else if (!patience.polls || now - last_moved > kYieldFor) {
+    } else if (now - last_moved > kYieldFor) {
       if (!sleep()) patience.on_stall();
     } else if (!patience.spins || now - last_moved > kSpinFor) {
       std::this_thread::yield();
@@ -73,7 +87,7 @@ void Links::complete(uint64_t tag, const Patience& patience) {
 
 // As much as the kernel takes or has, without waiting. Returns whether that was anything.
 bool Links::move(Peer& peer, Transfer& transfer, uint64_t tag) {
-  const bool sends = &transfer == &peer.out, lacks_header = transfer.done < sizeof(Header);
+  const bool sends = &transfer != &peer.in, lacks_header = transfer.done < sizeof(Header);
   if (sends) transfer.header = {tag, transfer.bytes};
   const size_t of_header = std::min(transfer.done, sizeof(Header)), of_data = transfer.done - of_header;
   iovec parts[] = {{reinterpret_cast<char*>(&transfer.header) + of_header, sizeof(Header) - of_header},
@@ -103,12 +117,12 @@ bool Links::move(Peer& peer, Transfer& transfer, uint64_t tag) {
 bool Links::sleep() {
   std::vector<pollfd> awaited;
   for (const Peer& peer : peers_) {
-    const short events = POLLOUT * peer.out.is_pending | POLLIN * peer.in.is_pending;
+    const short events = POLLOUT * !peer.out.empty() | POLLIN * peer.in.is_pending;
     if (events) awaited.push_back({peer.socket, events, 0});
   }
   if (poll(awaited.data(), awaited.size(), kStallMilliseconds) != 0) return true;
   for (const Peer& peer : peers_) {
-    if (peer.out.is_pending || peer.in.is_pending) check_alive(peer);
+    if (!peer.out.empty() || peer.in.is_pending) check_alive(peer);
   }
   return false;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <stdexcept>
 #include <string>
@@ -20,14 +21,13 @@ struct PeerFailed : std::runtime_error {
 };
 
 struct Patience {
-  bool polls;  // whether to keep looking for a moment before sleeping
-  bool spins;  // and at first without yielding
+  bool spins;  // before it yields, and then sleeps
   Lookahead* lookahead;
   std::function<void()> on_stall;  // called if nothing has moved for a noticeable time
 };
 
-// Messages are posted, at most one to and one from each host, and then all travel at once. So no two hosts can
-// block each other, whatever the sizes.
+// Messages are posted, and then all travel at once. So no two hosts can block each other, whatever the sizes.
+// Any number may be on their way to a host, and one from it.
 class Links {
  public:
   // For each host: its first rank, and a connected socket, which is duplicated. This host's own is -1.
@@ -39,8 +39,13 @@ class Links {
   void send(int host, const void* data, size_t bytes);
   void receive(int host, void* data, size_t bytes);
   void receive(int host, std::string& of_any_size);
-  // Both ends must give the same tag. After one failure, every call fails.
-  void complete(uint64_t tag, const Patience& patience);
+  // Waits for all but the last `later` messages to each host. Both ends must give the same tag.
+  // After one failure, every call fails.
+  void complete(uint64_t tag, const Patience& patience, size_t later = 0);
+  bool try_to_complete(uint64_t tag, size_t later);  // without waiting
+  void raise_earlier_failure() const {
+    if (failure_) std::rethrow_exception(failure_);
+  }
 
  private:
   struct Header {
@@ -55,9 +60,12 @@ class Links {
   };
   struct Peer {
     int rank, socket;
-    Transfer out, in;
+    std::deque<Transfer> out;
+    Transfer in;
   };
 
+  bool move_all(uint64_t tag);
+  bool is_complete(size_t later) const;
   bool move(Peer& peer, Transfer& transfer, uint64_t tag);
   bool sleep();
   void check_alive(const Peer& peer);

@@ -40,6 +40,18 @@ class NetworkGroup::Stopwatch {
   const std::chrono::steady_clock::time_point started_ = std::chrono::steady_clock::now();
 };
 
+// In one hop, each host sums all of it. In two, each sums a part (reduce-scatter) and hands that round (all-gather).
+struct NetworkGroup::Segment {
+  float* values;
+  size_t size;
+  int hosts;
+
+  bool is_in_parts() const { return size * sizeof(float) * (hosts - 1) * (hosts - 2) / hosts > kHopBytes; }
+  float* part(int host) const { return is_in_parts() ? values + size * host / hosts : values; }
+  size_t length(int host) const { return is_in_parts() ? part(host + 1) - part(host) : size; }
+  size_t bytes(int host) const { return length(host) * sizeof(float); }
+};
+
 NetworkGroup::NetworkGroup(SharedGroup* local, int rank, const std::vector<std::pair<int, int>>& hosts,
                            uint64_t* heartbeat, WaitStyle style, const Kernels& kernels, double timeout)
     : local_(local && local->ranks() > 1 ? local : nullptr),
@@ -59,77 +71,89 @@ void NetworkGroup::for_other_hosts(Body body) {
 }
 
 // An exchange counts as two phases. A rank that is kept waiting takes the first early, which a frozen one cannot.
-Patience NetworkGroup::patience(Lookahead* lookahead, bool in_background) {
-  return {!in_background, style_.spin, lookahead, [this] { beat(!std::exchange(has_stalled_, true)); }};
+Patience NetworkGroup::patience(Lookahead* lookahead) {
+  return {style_.spin, lookahead, [this] { beat(!std::exchange(has_stalled_, true)); }};
 }
 
 void NetworkGroup::end_exchange() { beat(2 - std::exchange(has_stalled_, false)); }
 
-void NetworkGroup::sum_within_host(float* values, size_t end, Lookahead* lookahead) {
-  if (summed_ == 0) beat();
-  for (; summed_ < end; beat()) {
-    const size_t size = std::min(kSegmentFloats, end - summed_);
-    if (local_) local_->all_reduce(values + summed_, size, 0, lookahead);
-    summed_ += size;
+NetworkGroup::Segment NetworkGroup::segment_at(float* values, size_t count, size_t first) const {
+  return {values + first, std::min(kSegmentFloats, count - first), hosts_};
+}
+
+void NetworkGroup::post_segments(float* values, size_t count, size_t end, Lookahead* lookahead) {
+  if (posted_ == 0) beat();
+  for (; posted_ < end; beat()) {
+    const Segment segment = segment_at(values, count, posted_);
+    if (local_) local_->all_reduce(segment.values, segment.size, 0, lookahead);
+    if (speaks_) for_other_hosts([&](int host) { links_.send(host, segment.part(host), segment.bytes(host)); });
+    posted_ += segment.size;
   }
 }
 
-void NetworkGroup::sum_across_hosts(float* values, size_t count, size_t first, size_t end, const Patience& patience) {
-  for (; first < end; first += kSegmentFloats) {
-    if (speaks_) sum_segment(values + first, std::min(kSegmentFloats, end - first), count, patience);
+// Without patience, it stops at the first segment that has not arrived.
+void NetworkGroup::add_segments(float* values, size_t count, const Patience* patience) {
+  for (; added_ < posted_; end_exchange()) {
+    const Segment segment = segment_at(values, count, added_);
+    const size_t length = segment.length(host_), later = (posted_ - added_ - 1) / kSegmentFloats;
+    if (speaks_) {
+      if (received_.size() < hosts_ * length) received_.resize(hosts_ * length);
+      const auto from = [&](int host) { return received_.data() + host * length; };
+      if (!is_receiving_) for_other_hosts([&](int host) { links_.receive(host, from(host), segment.bytes(host_)); });
+      is_receiving_ = true;
+      if (patience) links_.complete(count, *patience, later);
+      if (!patience && !links_.try_to_complete(count, later)) return;
+      is_receiving_ = false;
+      float* const own = segment.part(host_);
+      const float* sum = host_ == 0 ? own : from(0);
+      for (int host = 1; host < hosts_; ++host) {
+        float* const out = host == hosts_ - 1 ? own : from(host_);
+        kernels_.add(sum, host == host_ ? own : from(host), out, length);
+        sum = out;
+      }
+    }
+    added_ += segment.size;
+  }
+}
+
+void NetworkGroup::gather_parts(float* values, size_t count, const Patience& patience) {
+  std::vector<Segment> segments;
+  for (size_t first = 0; first < count; first += kSegmentFloats) {
+    const Segment segment = segment_at(values, count, first);
+    if (!segment.is_in_parts()) continue;
+    segments.push_back(segment);
+    if (speaks_) for_other_hosts([&](int host) { links_.send(host, segment.part(host_), segment.bytes(host_)); });
+  }
+  size_t later = segments.size();
+  for (const Segment& segment : segments) {
+    if (speaks_) {
+      for_other_hosts([&](int host) { links_.receive(host, segment.part(host), segment.bytes(host)); });
+      links_.complete(count, patience, --later);
+    }
     end_exchange();
   }
 }
 
-// In one hop, each host sums everything. In two, each sums a part (reduce-scatter) and hands it round (all-gather).
-void NetworkGroup::sum_segment(float* values, size_t size, uint64_t tag, const Patience& patience) {
-  const size_t saved_bytes = size * sizeof(float) * (hosts_ - 1) * (hosts_ - 2) / hosts_;
-  const bool in_parts = saved_bytes > kHopBytes;
-  const auto part = [&](int host) { return in_parts ? values + size * host / hosts_ : values; };
-  const auto length = [&](int host) { return in_parts ? size_t(part(host + 1) - part(host)) : size; };
-  float* const own = part(host_);
-  const size_t own_length = length(host_);
-  if (received_.size() < hosts_ * own_length) received_.resize(hosts_ * own_length);
-  const auto from = [&](int host) { return received_.data() + host * own_length; };
-
-  for_other_hosts([&](int host) {
-    links_.send(host, part(host), length(host) * sizeof(float));
-    links_.receive(host, from(host), own_length * sizeof(float));
-  });
-  links_.complete(tag, patience);
-  const float* sum = host_ == 0 ? own : from(0);
-  for (int host = 1; host < hosts_; ++host) {
-    float* const out = host == hosts_ - 1 ? own : from(host_);
-    kernels_.add(sum, host == host_ ? own : from(host), out, own_length);
-    sum = out;
-  }
-  if (!in_parts) return;
-  for_other_hosts([&](int host) {
-    links_.send(host, own, own_length * sizeof(float));
-    links_.receive(host, part(host), length(host) * sizeof(float));
-  });
-  links_.complete(tag, patience);
-}
-
+// The kernel sends from its own buffers while we compute. A thread that did so would take a core from the team.
 void NetworkGroup::send_ahead(float* values, size_t count, size_t ready) {
-  const size_t first = summed_, end = ready / kSegmentFloats * kSegmentFloats;
-  if (end <= first) return;
+  const size_t end = ready / kSegmentFloats * kSegmentFloats;
+  if (end <= posted_) return;
   const Stopwatch stopwatch(*this);
-  sum_within_host(values, end, nullptr);
-  if (!speaks_) return sum_across_hosts(values, count, first, end, {});
-  ahead_ = std::async([=, earlier = std::move(ahead_)]() mutable {
-    if (earlier.valid()) earlier.get();
-    sum_across_hosts(values, count, first, end, patience(nullptr, true));
-  });
+  post_segments(values, count, end, nullptr);
+  try {
+    add_segments(values, count, nullptr);
+  } catch (const PeerFailed&) {  // the links keep it
+  }
 }
 
 void NetworkGroup::all_reduce(float* values, size_t count, Lookahead* lookahead) {
   const Stopwatch stopwatch(*this);
-  const size_t first = summed_;
-  sum_within_host(values, count, lookahead);
-  summed_ = 0;
-  if (ahead_.valid()) ahead_.get();
-  sum_across_hosts(values, count, first, count, patience(lookahead));
+  const Patience waiting = patience(lookahead);
+  links_.raise_earlier_failure();
+  post_segments(values, count, count, lookahead);
+  add_segments(values, count, &waiting);
+  posted_ = added_ = 0;
+  gather_parts(values, count, waiting);
   if (local_) local_->broadcast(values, count, lookahead);
 }
 

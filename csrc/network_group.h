@@ -2,7 +2,6 @@
 #pragma once
 
 #include <chrono>
-#include <future>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -23,7 +22,7 @@ class NetworkGroup {
   // Sums each host's ranks in order, and then the hosts in order. So every rank gets the same bits, whatever the size.
   void all_reduce(float* values, size_t count, Lookahead* lookahead = nullptr);
   // The first `ready` values of the next all-reduce are final, so they can travel while the rest are computed.
-  // Ranks need not agree on these calls. It does not throw: the all-reduce does.
+  // Ranks need not agree on these calls. It waits for no other host, and leaves failures to the all-reduce.
   void send_ahead(float* values, size_t count, size_t ready);
   static bool is_worth_sending_ahead(size_t ready) { return ready >= kSegmentFloats; }
 
@@ -35,16 +34,18 @@ class NetworkGroup {
   static constexpr size_t kSegmentFloats = 64 << 10;  // summed at a time, so that they are still in the cache
 
   class Stopwatch;
+  struct Segment;
 
   void beat(uint64_t phases = 1) { __atomic_fetch_add(heartbeat_, phases, __ATOMIC_RELAXED); }
-  Patience patience(Lookahead* lookahead = nullptr, bool in_background = false);
+  Patience patience(Lookahead* lookahead = nullptr);
   void end_exchange();
   template <class Body>
   void for_other_hosts(Body body);
 
-  void sum_within_host(float* values, size_t end, Lookahead* lookahead);
-  void sum_across_hosts(float* values, size_t count, size_t first, size_t end, const Patience& patience);
-  void sum_segment(float* values, size_t size, uint64_t tag, const Patience& patience);
+  Segment segment_at(float* values, size_t count, size_t first) const;
+  void post_segments(float* values, size_t count, size_t end, Lookahead* lookahead);
+  void add_segments(float* values, size_t count, const Patience* patience);
+  void gather_parts(float* values, size_t count, const Patience& patience);
 
   SharedGroup* const local_;
   const int hosts_, host_;
@@ -55,9 +56,11 @@ class NetworkGroup {
   const Kernels& kernels_;
   std::vector<float> received_;  // [hosts, size of this host's part]
   bool has_stalled_ = false;     // in this exchange
-  size_t summed_ = 0;            // within the host, of the all-reduce that is under way
+  // Of the all-reduce that is under way: the values that are summed within the host, and those that also have the
+  // other hosts' added, at least in this host's part.
+  size_t posted_ = 0, added_ = 0;
+  bool is_receiving_ = false;  // the segment after those
   std::chrono::steady_clock::duration spent_{};
-  std::future<void> ahead_;
 };
 
 }  // namespace shardwise
