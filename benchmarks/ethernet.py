@@ -2,6 +2,7 @@
 
 import argparse
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -127,19 +128,18 @@ def generated(hosts, launcher, model, *flags):
 
 def download(launcher):
     """Each host has an empty cache, and a stand-in for the hub that counts what it sends."""
-    model = folder("135M")
-    size = sum(path.stat().st_size for path in model.iterdir())
-    for flags in (["--tp", 1, "--pp", 2], ["--tp", 2]):
+    for name, flags in itertools.product(ARGUMENTS.downloads, (["--tp", 1, "--pp", 2], ["--tp", 2, "--shares", "1,1"])):
+        size = sum(path.stat().st_size for path in folder(name).iterdir())
         with network(2, shaped=False) as hosts, contextlib.ExitStack() as stack:
             hubs = [stack.enter_context(host.call(Hub)) for host in hosts]
             for host, hub in zip(hosts, hubs, strict=True):
-                hub.repos["owner/model"], home = model, stack.enter_context(tempfile.TemporaryDirectory())
+                hub.repos["owner/model"], home = folder(name), stack.enter_context(tempfile.TemporaryDirectory())
                 host.variables |= {"HF_ENDPOINT": hub.url, "HF_HOME": home, "SHARDWISE_CACHE_DIR": home}
                 threading.Thread(target=hub.serve_forever, daemon=True).start()
                 stack.callback(hub.shutdown)
             generated(hosts, launcher, "owner/model", *flags)
             shares = ", ".join(f"{hub.sent / size:.3f}x in {len(hub.requests)} requests" for hub in hubs)
-            print(f"Downloads of 135M's {size / 1e6:.0f} MB on {launcher} with", *flags, "=", shares, flush=True)
+            print(f"Downloads of {name}'s {size / 1e6:.0f} MB on {launcher} with", *flags, "=", shares, flush=True)
 
 
 def tokens(launcher):
@@ -158,6 +158,7 @@ if __name__ == "__main__":
     per_launcher = {each.__name__: each for each in (small, large, unequal, download, tokens)}
     parser = argparse.ArgumentParser(description=__doc__)
     parts = {"only": [*once, *per_launcher], "launchers": list(LAUNCHERS), "links": ["unshaped", "shaped"]}
+    parts["downloads"] = ["135M", "narrow-8B"]
     parts["splits"] = ["layers", "tensors"]  # of llama.cpp
     for flag, choices in parts.items():
         parser.add_argument(f"--{flag}", nargs="+", choices=choices, default=choices)

@@ -13,6 +13,9 @@ SHAPES = {
     # Llama-3.2-1B's
     "1B": {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 16, "num_attention_heads": 32}
     | {"num_key_value_heads": 8, "vocab_size": 128_256, "max_position_embeddings": 131_072, "rope_theta": 500_000.0},
+    # Llama-3.1-8B's proportions, with an eighth of each width
+    "narrow-8B": {"hidden_size": 512, "intermediate_size": 1792, "num_hidden_layers": 32, "num_attention_heads": 8}
+    | {"num_key_value_heads": 2, "vocab_size": 16_032, "tie_word_embeddings": False},
     "tiny": {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "num_attention_heads": 4}
     | {"num_key_value_heads": 2, "vocab_size": 128},
 }
@@ -33,7 +36,7 @@ def folder(name, workspace):
             kind.from_pretrained(name).save_pretrained(path)
     if not path.exists():
         torch.manual_seed(0)
-        config = LlamaConfig(tie_word_embeddings=True, **SHAPES[name])
+        config = LlamaConfig(**{"tie_word_embeddings": True} | SHAPES[name])
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(path)
         if name != "tiny":  # the converter to GGUF needs a tokenizer, and so does a realistic start
             AutoTokenizer.from_pretrained(SMOLLM).save_pretrained(path)
