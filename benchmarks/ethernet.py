@@ -35,7 +35,8 @@ def folder(name):
 
 
 def network(count=2, shaped=True):
-    return namespaces.network(count, shaped and Link(ARGUMENTS.rate, ARGUMENTS.round_trip_us), ARGUMENTS.workspace)
+    link = Link(ARGUMENTS.rate, ARGUMENTS.round_trip_us, ARGUMENTS.burst)
+    return namespaces.network(count, link if shaped else None, ARGUMENTS.workspace)
 
 
 def engine_program(model, **options):
@@ -166,6 +167,7 @@ if __name__ == "__main__":
     parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--rate", default="1gbit")
     parser.add_argument("--round-trip-us", type=float, default=200)
+    parser.add_argument("--burst", type=int, default=3028, help="Of tc's token bucket, in bytes.")
     parser.add_argument("--bytes", type=int, default=8192, help="Of the all-reduce.")
     parser.add_argument("--hosts", type=int, nargs="+", default=[2, 3, 4], help="On which tokens are compared.")
     parser.add_argument("--unequal-model", choices=["135M", "360M", "1B"], default="1B")

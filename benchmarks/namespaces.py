@@ -16,12 +16,12 @@ from typing import NamedTuple
 _TORCHRUN, _RAY = ([sys.executable, "-m", module] for module in ("torch.distributed.run", "ray.scripts.scripts"))
 CORES = sorted(os.sched_getaffinity(0))
 _CLONE_NEWNET = 0x40000000
-_TWO_FRAMES = 3028  # the bytes that pass at once after a pause. With fewer, late timers lower the rate.
 
 
 class Link(NamedTuple):
     rate: str  # as tc spells it
     round_trip_us: float  # that is added
+    burst: int  # the bytes that pass at once after a pause. With few, the timers' cost lowers the rate.
 
 
 @dataclass
@@ -73,7 +73,7 @@ def network(count, link, workspace):
                 _run(*ip, "link", "set", interface, "up")
             host.variables["GLOO_SOCKET_IFNAME"] = "link0"
             if link:
-                bucket = ["tbf", "rate", link.rate, "burst", _TWO_FRAMES, "latency", "50ms"]
+                bucket = ["tbf", "rate", link.rate, "burst", link.burst, "latency", "50ms"]
                 _run("tc", "-n", host.namespace, "qdisc", "add", "dev", "link0", "root", *bucket)
                 delay = built("delay", workspace, "-shared", "-fPIC")
                 host.variables |= {"LD_PRELOAD": delay, "LINK_DELAY_NS": round(500 * link.round_trip_us)}
