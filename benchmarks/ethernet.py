@@ -89,8 +89,10 @@ def small(launcher):
 
 
 def large(launcher):
+    """The hosts share one memory bus, so two ranks in shared memory show the most that they can gain."""
     model = folder("1B")
-    compare(f"1B on {launcher}", two_hosts=on_two_hosts(model, launcher), one=on_this_host(model, CORES[:1], tp=1))
+    two = {"two_hosts": on_two_hosts(model, launcher), "shared_memory": on_this_host(model, CORES[:2], tp=2)}
+    compare(f"1B on {launcher}", **two, one_host=on_this_host(model, CORES[:1], tp=1))
 
 
 def unequal(launcher):
