@@ -118,9 +118,7 @@ def llama_cpp():
     import models
 
     model = models.gguf("1B", "bf16", ARGUMENTS.workspace, ARGUMENTS.peers)
-    splits = {"layers": llama_cpp_on(1, model, n_gpu_layers=9), "tensors": llama_cpp_on(2, model, split_mode=3)}
-    chosen = {f"split_by_{name}": splits[name] for name in ARGUMENTS.splits}
-    compare("1B in llama.cpp with RPC", **chosen, one_host=llama_cpp_on(0, model))
+    compare("1B in llama.cpp", two_hosts=llama_cpp_on(1, model, n_gpu_layers=9), one_host=llama_cpp_on(0, model))
 
 
 def generated(hosts, launcher, model, *flags):
@@ -162,7 +160,6 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parts = {"only": [*once, *per_launcher], "launchers": list(LAUNCHERS), "links": ["unshaped", "shaped"]}
     parts["downloads"] = ["135M", "narrow-8B"]
-    parts["splits"] = ["layers", "tensors"]  # of llama.cpp
     for flag, choices in parts.items():
         parser.add_argument(f"--{flag}", nargs="+", choices=choices, default=choices)
     parser.add_argument("--jobs", nargs="+", choices=["decode", "prefill", "batch"], default=["decode"])
