@@ -464,6 +464,8 @@ def metrics_that_a_script_sums_over_the_ranks(_folder):
     assert_same([actual[0] // 2, actual[1] / 2, actual[2] / 4], list(expected))
     predictions = ours(**mesh.split_batch(batches[0])).logits.argmax(-1)
     assert "counted twice" in refusal(distributed.all_gather, [predictions] * 4, predictions)
+    into_one = getattr(distributed, "all_gather_single", distributed.all_gather_into_tensor)
+    assert "counted twice" in refusal(into_one, torch.cat([predictions] * 4), predictions)
     assert "counted twice" in refusal(distributed.all_gather_object, [None] * 4, predictions.tolist())
     assert "counted twice" in refusal(distributed.gather_object, {"rank": mesh.rank, "ids": predictions.tolist()})
     assert "counted twice" in refusal(distributed.all_reduce, torch.tensor(sum(map(sum, predictions.tolist()))))

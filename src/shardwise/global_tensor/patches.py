@@ -30,6 +30,7 @@ _GATHERS = {  # with the parameter that takes a rank's own value
     "all_gather": "tensor",
     "all_gather_into_tensor": "input_tensor",
     "all_gather_object": "obj",
+    **({"all_gather_single": "input_tensor"} if hasattr(distributed, "all_gather_single") else {}),  # not in torch 2.11
     "gather": "tensor",
     "gather_object": "obj",
 }

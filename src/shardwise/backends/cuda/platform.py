@@ -42,7 +42,7 @@ class CudaPlatform(Platform):
     aligns_from_width = 512  # a GPU reads rows several times as fast when they are aligned
     runs_experts_at_once = samples_on_device = has_communicator = True
     mixes_adapters = True
-    overheads = Overheads(0.8, 0.6, 30e-6, 200e-6, 2e-6)
+    overheads = Overheads(0.95, 0.6, 12e-6, 50e-6, 2e-6)  # fitted to an H100
 
     def find_default_devices(self, options: "Options", host: Host) -> FoundDevices | None:
         if not (found := discovery.survey()).gpus:

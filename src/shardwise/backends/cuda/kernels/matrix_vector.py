@@ -154,13 +154,13 @@ def matrix_vector(
             own = first + tl.arange(0, N)
             rows = tl.minimum(own, sizes[index] - 1)
             result = _product(x, weights[index], expert, rows, inputs, tl.constexpr(KINDS[index]), K)
+            wait_for_inputs()  # in case there were no inputs
             result = biased(result, weights[index].bias, expert * sizes[index] + rows)
             if GATE_KIND is None:
                 result = activate(result, FUNCTION, parameters)
             else:
                 gates = _product(x, gate, expert, rows, inputs, GATE_KIND, K)
                 result = gated(result, biased(gates, gate.bias, expert * sizes[index] + rows), FUNCTION, parameters)
-            wait_for_inputs()  # in case there were no inputs
             put(out + own, result, own < sizes[index])
         first -= (sizes[index] + N - 1) // N * N
         out += sizes[index]
