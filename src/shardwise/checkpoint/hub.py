@@ -62,6 +62,8 @@ class Repository:
         with explained(f"{record} is damaged. Delete it"):
             digest, size = record.read_text().split()
             found = PartialFile(record, str(self._root / PARTS_FOLDER / digest), int(size), url, token)
+        if (self._root / "blobs" / digest).is_file() and (whole := self.find(filename)):  # from another commit
+            return whole
         try:
             found.head(_USUAL_HEADER_BYTES)
         except RangesRefused:

@@ -165,6 +165,15 @@ def test_a_host_that_has_the_whole_file_uses_it(hub, caches, model, folder):
     assert not any(caches[0].rglob(PARTS_FOLDER)) and share(caches[1], folder) < 0.53
 
 
+def test_a_whole_file_is_still_used_after_a_commit_that_leaves_it_alone(hub, folder, tmp_path):
+    hub.repos[NAME] = folder
+    ModelSource(NAME).find("model.safetensors")
+    hub.commit, hub.sent = "b" * 40, 0
+    assert_is_whole(tensor_in_parts(), folder)
+    assert hub.sent < 10_000
+    assert try_to_load_from_cache(NAME, "model.safetensors", tmp_path / "cache")  # as other programs do offline
+
+
 def test_a_read_downloads_what_was_not_foreseen(hub, folder, monkeypatch):
     monkeypatch.setattr(partial_file, "_PART_BYTES", 100_003)  # so that rows lie across parts
     hub.repos[NAME] = folder
