@@ -42,10 +42,12 @@ class PartialFile:
         starts = np.array(places)
         stops = starts + rows.shape[1]
         span = range(int(starts.min()), int(stops.max()))
-        if _lacking([span], _listings.get(self.folder, [])) and self.missing([span]):
+        parts = _listings.get(self.folder, [])  # read once, since another thread may put an older one there
+        if _lacking([span], parts) and _lacking([span], parts := self._look()):
             self.fetch(range(span.start, max(span.stop, min(span.start + _READ_AHEAD, limit))))
+            parts = self._look()
         filled = span.start
-        for part in _overlapping(span, _listings[self.folder]):
+        for part in _overlapping(span, parts):
             if part.start > filled:
                 break
             firsts, lasts = np.maximum(starts, part.start), np.minimum(stops, part.stop)
@@ -60,14 +62,12 @@ class PartialFile:
 
     def missing(self, spans: Iterable[range]) -> list[range]:
         """What to download, in parts of a limited size."""
-        self._look()
-        gaps = _lacking(spans, _listings[self.folder])
+        gaps = _lacking(spans, self._look())
         return [gap[at : at + _PART_BYTES] for gap in gaps for at in range(0, len(gap), _PART_BYTES)]
 
     def fetch(self, span: range) -> None:
         for part in self.missing([span]):
             self.download(part)
-        self._look()
 
     def download(self, part: range) -> None:
         from shardwise.checkpoint.hub_ranges import download_range  # a rank seldom gets here
@@ -94,7 +94,7 @@ class PartialFile:
     def _path(self, part: range) -> Path:
         return Path(self.folder, f"{part.start}-{part.stop}")
 
-    def _look(self) -> None:
+    def _look(self) -> list[range]:
         parts = []
         for path in Path(self.folder).glob("*"):
             with contextlib.suppress(OSError):  # another process may have renamed or removed it
@@ -108,6 +108,7 @@ class PartialFile:
         for part in sorted(parts, key=lambda each: (each.start, -each.stop)):
             kept += [part] if not kept or part.stop > kept[-1].stop else []
         _listings[self.folder] = kept
+        return kept
 
 
 @contextlib.contextmanager
