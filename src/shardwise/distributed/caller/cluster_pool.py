@@ -93,6 +93,7 @@ def _relay(role: Role, grid: Grid, part: HostRanks, channel: Channel) -> None:
     with caller.sending:  # it expects this answer first
         pool = RankPool(role, grid, caller, part)
         caller.send((pool.pids, pool.addresses))
+        caller.has_ranks = True
     poller, reported = select.poll(), np.empty(0, np.uint64)
     poller.register(channel, select.POLLIN)
     with contextlib.closing(pool), contextlib.suppress(EOFError):
@@ -108,6 +109,7 @@ class _Caller:
 
     def __init__(self, channel: Channel) -> None:
         self._channel, self.sending = channel, threading.RLock()
+        self.has_ranks = False
 
     def send(self, message: object) -> None:
         with self.sending, contextlib.suppress(OSError):
@@ -117,7 +119,9 @@ class _Caller:
         self.send(_Said(rank, message))
 
     def on_end(self, error: ShardwiseError) -> None:
-        self.send(error)
+        with self.sending:
+            if self.has_ranks:  # a pool that fails to start only closes, and the agent reports the cause
+                self.send(error)
 
     def timeout(self, replica: range) -> None:
         """The caller holds the deadline, since only it sees all the counters."""
