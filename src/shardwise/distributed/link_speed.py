@@ -10,6 +10,7 @@ from statistics import median
 from typing import NamedTuple
 
 from shardwise.distributed.channel import listen
+from shardwise.distributed.links import chosen_address
 from shardwise.errors import explained
 
 _TOKEN_BYTES = 32
@@ -32,7 +33,8 @@ class Echo(NamedTuple):
 
 
 def open_echo(address: str) -> Echo:
-    """It answers the first client that shows the token, and then closes."""
+    """It answers the first client that shows the token, and then closes. It is on the ranks' interface."""
+    address = chosen_address() or address
     listener, token = listen(address), secrets.token_bytes(_TOKEN_BYTES)
     threading.Thread(target=_echo, args=(listener, token), name="shardwise", daemon=True).start()
     return Echo(address, listener.getsockname()[1], token)

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 
 from shardwise.distributed.channel import Channel
 from shardwise.distributed.handshake import Gate, prove
-from shardwise.errors import HostLost
+from shardwise.errors import HostLost, explained
 
 _SIOCGIFADDR = 0x8915
 _KEEPALIVE_PROBES = 100
@@ -86,6 +86,9 @@ def chosen_address() -> str | None:
     name = os.environ.get("GLOO_SOCKET_IFNAME", "").partition(",")[0]
     if not name or sys.platform != "linux":
         return None
+    # Another interface would take the traffic out of a VPN whose own is down.
+    with explained(f"GLOO_SOCKET_IFNAME is {name!r}, which is no network interface of this host"):
+        socket.if_nametoindex(name)
     with socket.socket(type=socket.SOCK_DGRAM) as probe, contextlib.suppress(OSError):
         return socket.inet_ntoa(fcntl.ioctl(probe, _SIOCGIFADDR, name.encode().ljust(40, b"\0"))[20:24])
     return None

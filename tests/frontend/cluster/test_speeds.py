@@ -1,6 +1,7 @@
 """Measuring hosts and links, through agents on loopback."""
 
 import socket
+import sys
 from itertools import combinations
 
 import pytest
@@ -112,6 +113,21 @@ def test_a_link_is_measured_and_a_stranger_is_dropped(monkeypatch):
     assert measure_link(echo) == pytest.approx((1e7, 0.002), rel=0.01)
     with pytest.raises(sw.ShardwiseError, match=f"The link to port {echo.port} of 127.0.0.1 failed"):
         measure_link(echo)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="interfaces are chosen only on Linux")
+def test_the_link_that_is_measured_is_that_of_the_chosen_interface(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    echo = open_echo("127.0.0.2")
+    assert echo.address == "127.0.0.1" and measure_link(echo).bandwidth > 0
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="interfaces are chosen only on Linux")
+def test_no_other_interface_stands_in_for_a_missing_one(cluster_of, llama_folder, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "absent0")
+    monkeypatch.setattr(torchrun_hosts, "open_cluster", lambda *_: cluster_of(Scripted(), Scripted()))
+    with pytest.raises(sw.ShardwiseError, match=r"On the host .* GLOO_SOCKET_IFNAME is 'absent0'"):
+        sw.LLM(llama_folder, cluster="torchrun", tp=2, shares=[1, 1])
 
 
 @pytest.mark.parametrize("count", [2, 3, 5, 8])
