@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from shardwise.backends.interface import Activation, Projection
-from shardwise.models.layers.interface import side_by_side
 from shardwise.quantization.codes import QuantFormat, dequantize, in_blocks
 from shardwise.quantization.formats.registry import FORMATS
 from shardwise.quantization.rounding import quantize, quantize_plainly
@@ -61,7 +60,7 @@ def test_linears_of_unlike_formats_side_by_side(widths):
         generator, table = np.random.default_rng(0), matrix(VOCABULARY, 300)
         parts = zip(("lut4", "q4_k", "int6", "q6_k"), widths, strict=False)
         projections = [Projection(held(backend, random_matrix(generator, *each, 300)[0])) for each in parts]
-        return lambda ops: side_by_side(ops, ops.keep_outputs(ops.embed(table, 0)), projections)
+        return lambda ops: ops.linears(ops.keep_outputs(ops.embed(table, 0)), projections)
 
     ours, theirs = run_on_both(build, steps_of(1, 5, 40, 200), "bfloat16", 3)
     assert np.abs(ours - theirs).max() <= 0.03 * np.abs(theirs).max()
