@@ -7,7 +7,8 @@ from torch import Tensor
 from shardwise.backends.cuda.batch import Batch
 from shardwise.backends.cuda.device import CudaDevice, pieces_of
 from shardwise.backends.cuda.kernels import convolution as kernels
-from shardwise.backends.interface import Activation, Convolution
+from shardwise.backends.cuda.kernels.activations import arguments_of
+from shardwise.backends.interface import Convolution
 
 _WARP_CHANNELS = 128
 _PROMPT_TOKENS, _PROMPT_WARPS = 16, 2
@@ -25,8 +26,7 @@ class CausalConvolution:
         self._gpu, (self._taps, channels) = gpu, convolution.weight.shape
         bias = None if convolution.bias is None else gpu.tensor(convolution.bias)
         self._filters = _Filters(gpu.tensor(convolution.weight), bias, convolution.state.values, channels)
-        activation = convolution.activation or Activation("linear")
-        self._activation = tuple(map(float, activation.parameters)) or None, activation.function
+        self._activation = arguments_of(convolution.activation)
 
     def __call__(self, x: Tensor, batch: Batch) -> Tensor:
         out, channels = x.new_empty(len(x), self._filters.channels), self._filters.channels

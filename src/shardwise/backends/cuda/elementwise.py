@@ -6,6 +6,7 @@ from torch import Tensor
 
 from shardwise.backends.cuda.device import CudaDevice, pieces_of
 from shardwise.backends.cuda.kernels import elementwise as kernels
+from shardwise.backends.cuda.kernels.activations import arguments_of
 from shardwise.backends.interface import Activation, GroupNorm
 from shardwise.distributed.collectives.communicator import Communicator
 
@@ -14,10 +15,10 @@ _COLUMNS = 512  # at a time
 
 def multiply(x: Tensor, gate: Tensor, activation: Activation) -> Tensor:
     dtype = torch.float32 if x.dtype == torch.float16 else x.dtype  # Mamba-2's product can overflow before its norm
-    out, parameters = torch.empty_like(x, dtype=dtype), tuple(map(float, activation.parameters)) or None
+    out = torch.empty_like(x, dtype=dtype)
     if x.numel():
         kernels.multiply[len(x), pieces_of(x.shape[1], _COLUMNS)](
-            x, gate, out, x.shape[1], parameters, activation.function, gate.shape[1] == 1, _COLUMNS
+            x, gate, out, x.shape[1], *arguments_of(activation), gate.shape[1] == 1, _COLUMNS
         )
     return out
 

@@ -12,6 +12,7 @@ from shardwise.backends.cuda import tiles
 from shardwise.backends.cuda.device import CudaDevice, pieces_of, power_of_two
 from shardwise.backends.cuda.kernels import linear as kernels
 from shardwise.backends.cuda.kernels import matrix_vector as vector_kernels
+from shardwise.backends.cuda.kernels.activations import arguments_of
 from shardwise.backends.interface import Activation, Projection
 
 _FEW_TOKENS = 128  # with more, widening quantized weights for cuBLAS is cheaper than widening them for each tile
@@ -137,7 +138,7 @@ def multiply(
         weights, sizes, kinds, programs = _side_by_side(matrices, tile)
         vector_kernels.matrix_vector[programs, len(out)](
             *(x, out, weights, gate and gate.weight, routes and routes.choices, inputs, sizes),
-            *(*_arguments_of(activation), kinds, gate and gate.kind, len(out) // len(x), tile.outputs, tile.inputs),
+            *(*arguments_of(activation), kinds, gate and gate.kind, len(out) // len(x), tile.outputs, tile.inputs),
             num_warps=tile.warps,
         )
     elif routes:
@@ -175,7 +176,7 @@ def _by_tiles(
     runs = min(choices, (choices + experts * (tile.tokens - 1)) // tile.tokens)  # each expert's last may be short
     kernels.linear[programs, runs, tile.parts](
         *(x, out, weights, gate and gate.weight, routes, experts, tokens, x.shape[1], sizes),
-        *(*_arguments_of(activation), kinds, gate and gate.kind, choices // len(x), power_of_two(experts), *tile[:3]),
+        *(*arguments_of(activation), kinds, gate and gate.kind, choices // len(x), power_of_two(experts), *tile[:3]),
         num_warps=tile.warps,
         num_stages=tile.stages,
     )
@@ -191,7 +192,7 @@ def _finish(
     (parts, tokens, stride), outputs = products.shape, out.shape[1]
     most_parts, width = (1, 1024) if parts == 1 else (tiles.MOST_PARTS, 512)
     kernels.epilogue[tokens, pieces_of(outputs, width)](
-        out, products, gates, *biases, parts, stride, outputs, *_arguments_of(activation), most_parts, width
+        out, products, gates, *biases, parts, stride, outputs, *arguments_of(activation), most_parts, width
     )
 
 
@@ -205,7 +206,3 @@ def _by_cublas(x: Tensor, matrix: CudaMatrix, out: Tensor) -> Tensor:
         widened = x.new_empty(min(step, matrix.outputs - first), matrix.inputs)
         out[:, first : first + step] = x @ look_up(matrix, widened, None, None, first, 1.0).T
     return out
-
-
-def _arguments_of(activation: Activation | None) -> tuple[tuple[float, ...] | None, str]:
-    return (tuple(map(float, activation.parameters)) or None, activation.function) if activation else (None, "linear")

@@ -4,6 +4,12 @@ import triton
 import triton.language as tl
 
 from shardwise.backends.cuda.kernels.numerics import tanh
+from shardwise.backends.interface import Activation
+
+
+def arguments_of(activation: Activation | None) -> tuple[tuple[float, ...] | None, str]:
+    """A kernel's `parameters` and FUNCTION."""
+    return (tuple(map(float, activation.parameters)) or None, activation.function) if activation else (None, "linear")
 
 
 @triton.jit

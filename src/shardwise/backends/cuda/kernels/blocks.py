@@ -205,12 +205,18 @@ def load_input_scales(
 
 
 @triton.jit
-def by_byte(values: tl.tensor) -> tl.tuple:
-    """From [B, 16], the four [1, B, 4] that go with each byte of a half's words."""
-    even, odd = values.reshape(1, values.shape[0], 4, 2, 2).split()
+def split_in_four(quads: tl.tensor) -> tl.tuple:
+    """Along the last two axes, which are [2, 2]."""
+    even, odd = quads.split()
     first, third = even.split()
     second, fourth = odd.split()
     return first, second, third, fourth
+
+
+@triton.jit
+def by_byte(values: tl.tensor) -> tl.tuple:
+    """From [B, 16], the four [1, B, 4] that go with each byte of a half's words."""
+    return split_in_four(values.reshape(1, values.shape[0], 4, 2, 2))
 
 
 @triton.jit

@@ -12,6 +12,7 @@ from shardwise.backends.cuda.kernels.blocks import (
     load_input_scales,
     scales_and_mins,
     side_by_side,
+    split_in_four,
     tiny_level,
     unpack,
     zero_points,
@@ -46,11 +47,8 @@ def _load_inputs(
 
 
 @triton.jit
-def _four(words: tl.tensor) -> tl.tuple:
-    even, odd = words.reshape(words.shape[0], words.shape[1], 2, 2).split()
-    first, third = even.split()
-    second, fourth = odd.split()
-    return first, second, third, fourth
+def _by_word(words: tl.tensor) -> tl.tuple:
+    return split_in_four(words.reshape(words.shape[0], words.shape[1], 2, 2))
 
 
 @triton.jit
@@ -59,10 +57,10 @@ def _in_integers(words: tl.tensor, zeros: tl.tensor, values: tl.tensor) -> tl.tu
     step = tl.sqrt(tl.sum(values * values, 1)) * (1 / 32760)
     rounded = by_byte((values * (1 / tl.maximum(step, 1e-30))[:, None] + _ROUNDER).to(tl.int32, bitcast=True))
     firsts, seconds = (
-        _four(permute_bytes(rounded[0], rounded[1], 0x5410)),
-        _four(permute_bytes(rounded[2], rounded[3], 0x5410)),
+        _by_word(permute_bytes(rounded[0], rounded[1], 0x5410)),
+        _by_word(permute_bytes(rounded[2], rounded[3], 0x5410)),
     )
-    sums, each = tl.zeros(firsts[0].shape, tl.int32), _four(words)
+    sums, each = tl.zeros(firsts[0].shape, tl.int32), _by_word(words)
     for index in tl.static_range(4):
         sums = dot_bytes(firsts[index], seconds[index], 0x01010101, sums)
     products = -zeros * sums
