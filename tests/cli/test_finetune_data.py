@@ -7,7 +7,8 @@ from datetime import datetime
 import pytest
 
 from shardwise.cli.finetune.batches import lines_by_step
-from shardwise.cli.finetune.data import encode_file
+from shardwise.cli.finetune.data import encode_data
+from shardwise.cli.finetune.data_source import DataSource
 from shardwise.cli.finetune.encoder import Encoder, TrainingSequence
 from shardwise.cli.finetune.token_file import TokenFile
 from shardwise.cli.finetune.training_template import TrainingTemplate
@@ -49,7 +50,7 @@ def read(tmp_path):
         encoder = Encoder(TrainingTemplate(tokenizer, source, datetime(2001, 2, 3)), stop_ids, vocabulary, max_length)
         data = tmp_path / "data.jsonl"
         data.write_bytes(b"\n".join(each if isinstance(each, bytes) else json.dumps(each).encode() for each in lines))
-        tokens = encode_file(data, encoder, tmp_path / "tokens")
+        tokens = encode_data(DataSource(str(data)), encoder, tmp_path / "tokens")
         return [shown(tokenizer, each.tolist()) for each in tokens.read(range(tokens.lines))]
 
     return read
@@ -294,4 +295,5 @@ def test_tokens_are_not_kept_in_memory(tmp_path):
     finally:
         tracemalloc.stop()
     assert last.tolist() == [999] * 500
+    assert tokens.lengths().tolist() == [500] * 1000
     assert peak < tokens.path.stat().st_size / 10

@@ -8,18 +8,19 @@ from typing import Annotated
 
 import typer
 
+from shardwise.cli.finetune.data_source import DataSource
 from shardwise.cli.finetune.job import FinetuneJob, FinetuneRequest, prepare_job
 from shardwise.cli.finetune.output import OutputFolder
 from shardwise.cli.finetune.settings import Hyperparameters, RunSettings
 from shardwise.cli.flags import Keywords, UnquantizedModel, argument
 from shardwise.distributed.collectives.process_group import has_launcher
-from shardwise.errors import InvalidArgument, ShardwiseError, install_advice
+from shardwise.errors import ShardwiseError, install_advice
 from shardwise.spmd.launcher import launch
 
 
 def finetune(
     model: UnquantizedModel,
-    data: Annotated[Path, argument("DATA", 'A JSONL file, with "text" or "messages" on each line.')],
+    data: Annotated[str, argument("DATA", 'A JSONL file, with "text" or "messages" on each line.')],
     output: Annotated[Path, typer.Option(help="A new or empty folder for the model or adapter.")] = Path("finetuned"),
     resume: Annotated[bool, typer.Option("--resume", help="Continue from the last checkpoint in --output.")] = False,
     *,
@@ -30,10 +31,9 @@ def finetune(
     """Fine-tune a language model on a file of texts or chats, in full or with LoRA."""
     if find_spec("tensorboard") is None:
         raise ShardwiseError(f"finetune needs tensorboard. {install_advice('train')}")
-    if not (data := data.expanduser()).exists() or data.is_dir():
-        raise InvalidArgument(f"DATA must be a file of JSON lines, and {data} is none.")
+    source = DataSource(data, loading)
     execution = execution.on(int(os.environ["WORLD_SIZE"]) if has_launcher() else None)
-    request = FinetuneRequest(model, loading, data, OutputFolder(output.expanduser()), resume, hparams, execution)
+    request = FinetuneRequest(model, loading, source, OutputFolder(output.expanduser()), resume, hparams, execution)
     (_run_in_place if has_launcher() else _run_on_new_ranks)(request)
 
 

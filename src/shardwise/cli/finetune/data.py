@@ -6,6 +6,7 @@ from contextlib import closing
 from pathlib import Path
 
 from shardwise.cli.finetune.columns import is_unwanted
+from shardwise.cli.finetune.data_source import DataSource
 from shardwise.cli.finetune.encoder import Encoder, TrainingSequence
 from shardwise.cli.finetune.token_file import TokenFile
 from shardwise.cli.json_lines import read_json_lines
@@ -17,7 +18,8 @@ _MOST_FAULTS = 5
 _MOST_NAMED_FIELDS = 20
 
 
-def encode_file(data: Path, encoder: Encoder, target: Path) -> TokenFile:
+def encode_data(source: DataSource, encoder: Encoder, target: Path) -> TokenFile:
+    data = source.path
     counts, unused = Counter[str](), set[str]()
     with closing(StatusLine()) as status, file_errors(f"The token ids cannot be written to {target}"):
         tokens = TokenFile.write(target, _usable_lines(data, encoder, counts, unused, status))

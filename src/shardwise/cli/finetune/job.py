@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, field
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from shardwise.checkpoint.source import ModelSource
-from shardwise.cli.finetune.data import encode_file
+from shardwise.cli.finetune.data import encode_data
+from shardwise.cli.finetune.data_source import DataSource
 from shardwise.cli.finetune.encoder import Encoder
 from shardwise.cli.finetune.output import OutputFolder
 from shardwise.cli.finetune.record import check_same_inputs, check_same_settings, describe, digests_of_model
@@ -23,7 +23,7 @@ from shardwise.planning.sources import model_source
 class FinetuneRequest:
     model: str
     loading: Keywords = field(repr=False)  # options of `load`, which may hold a token
-    data: Path
+    data: DataSource
     output: OutputFolder
     resume: bool
     hparams: Hyperparameters
@@ -51,7 +51,7 @@ def prepare_job(request: FinetuneRequest, former: dict[str, Any] | None) -> Fine
     elif request.resume:
         warn(f"{folder} holds no run to resume, so a new one begins.")
     began = datetime.fromisoformat(former["began"]) if former else datetime.now()
-    tokens = encode_file(request.data, _encoder(source, config, hparams, began), request.output.tokens)
+    tokens = encode_data(request.data, _encoder(source, config, hparams, began), request.output.tokens)
     record |= {"data": str(request.data), "lines": tokens.lines, "tokens_digest": tokens.digest}
     record["model_digests"] = digests_of_model(request.model, request.loading)  # last, since it may download
     if former:
