@@ -97,8 +97,8 @@ def prepare(
     _settle_parameters(model, state, widen=mixed_precision is not None)
     if mixed_precision and state.device == "cpu":
         widen_products(torch.bfloat16)
-    state.splits_loss = split_loss
-    wrap_forward(model, state, autocast=mixed_precision is not None)
+    state.splits_loss, state.is_autocast = split_loss, mixed_precision is not None
+    wrap_forward(model, state)
     refuse_copying(model)
     if state.mesh.dp == 1:
         state.replicas = Replicas()

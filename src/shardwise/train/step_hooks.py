@@ -18,7 +18,7 @@ from shardwise.nn.sharded import map_nested
 from shardwise.tensors.module_tree import takes_cache
 
 
-def wrap_forward(model: nn.Module, state: MeshState, autocast: bool) -> None:
+def wrap_forward(model: nn.Module, state: MeshState) -> None:
     forward, device_type = model.forward, torch.device(state.device).type
     has_cache = takes_cache(model)
 
@@ -27,7 +27,7 @@ def wrap_forward(model: nn.Module, state: MeshState, autocast: bool) -> None:
         trains = torch.is_grad_enabled()
         if trains and has_cache and len(args) < 2 and kwargs.get("past_key_values") is None:
             kwargs.setdefault("use_cache", False)
-        with torch.autocast(device_type, torch.bfloat16) if autocast else contextlib.nullcontext():
+        with torch.autocast(device_type, torch.bfloat16) if state.is_autocast else contextlib.nullcontext():
             if trains and state.mesh.dp > 1 and not state.replicas.is_accumulating:
                 return _on_replicas(forward, args, kwargs, state.mesh.dp_group)
             return forward(*args, **kwargs)

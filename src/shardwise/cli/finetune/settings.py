@@ -89,7 +89,7 @@ class RunSettings(DeviceOptions):
     save_steps: Annotated[int, Option(Group.TRAINING, integer(1))] = 100
     """Save a checkpoint after every this many steps."""
     micro_batch_size: Annotated[int | None, Option(Group.TRAINING_MEMORY, integer(1))] = None
-    """Sequences in each forward pass of a replica, whose gradients accumulate. Default: 2, or what `mode` needs."""
+    """Sequences in each forward pass of a replica, whose gradients accumulate. Default: what fits in 1,024 tokens."""
     activation_checkpointing: Annotated[bool, Option(Group.TRAINING_MEMORY)] = False
     """Recompute activations in the backward pass (gradient checkpointing)."""
     sequence_parallel: Annotated[bool, Option(Group.TRAINING_MEMORY)] = False
@@ -122,11 +122,11 @@ class RunSettings(DeviceOptions):
         check_integer(f"--tp{' times --pp' * (self.pp > 1)} times --dp", settled.ranks, 1, MAX_RANKS)
         Options(tp=settled.ranks, devices=self.devices, threads=self.threads, all_reduce=self.all_reduce)  # checks them
         unit = grid_shape(tp, self.mode, self.depth).rows
-        if (size := self.micro_batch_size or max(2, unit)) % unit:
+        if (size := self.micro_batch_size or unit) % unit:
             raise InvalidArgument(
                 f"--micro-batch-size is {size}, but --mode {self.mode} takes {unit}, {2 * unit}, {3 * unit}, ... rows."
             )
-        return replace(settled, micro_batch_size=size)
+        return settled
 
     @property
     def ranks(self) -> int:

@@ -7,6 +7,7 @@ from typing import Any
 from shardwise import train as core
 from shardwise.cli.finetune.batches import lines_by_step
 from shardwise.cli.finetune.job import FinetuneJob
+from shardwise.cli.finetune.micro_batches import MicroBatches
 from shardwise.cli.finetune.model_setup import set_up
 from shardwise.cli.finetune.progress import Progress
 from shardwise.cli.finetune.token_loss import TokenLoss
@@ -18,7 +19,7 @@ from shardwise.errors import ShardwiseError, warn
 def train(job: FinetuneJob, mesh: Mesh, **placement: Any) -> None:
     hparams, execution, output = job.request.hparams, job.request.execution, job.request.output
     model, optimizer, scheduler = set_up(job, mesh, placement)
-    objective = TokenLoss(model, mesh, execution)
+    objective = TokenLoss(model, MicroBatches(model, execution.micro_batch_size, hparams.max_length))
     on_first_rank(lambda: output.write_record(job.record))
     saved_step = 0
     if on_first_rank(output.recover_checkpoint):

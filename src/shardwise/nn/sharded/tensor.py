@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.errors import InvalidArgument
 from shardwise.global_tensor import GlobalTensor, as_local
+from shardwise.global_tensor.scope import is_called_by_internals
 from shardwise.global_tensor.strides import WholeStrides, laid_out
 from shardwise.global_tensor.tensor import Unwrapped, from_local, placement_of
 from shardwise.global_tensor.torch_ops import METADATA, name_of
@@ -110,6 +111,8 @@ class ShardedTensor(Tensor):
         with as_local():
             if name in _SAME_FOR_A_SHARD or (name in _CASTS and not isinstance(args[0], ShardedTensor)):
                 return func(*args, **kwargs)
+            if name == "shape" and is_called_by_internals():  # checkpointing compares it with the saved shard's
+                return func(*args)
             if name == "view_as" and len(args) == 2 and args[0] is args[1] and not args[0].is_stale:
                 return args[0].like(func(*args))  # as autograd passes on an input
             parts = [each for each in tree_leaves((args, kwargs)) if isinstance(each, ShardedTensor)]

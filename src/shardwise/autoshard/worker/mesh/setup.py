@@ -20,6 +20,7 @@ from shardwise.distributed.worker.out_of_memory import out_of_memory
 from shardwise.errors import InvalidArgument
 from shardwise.global_tensor.patches import watch_functions
 from shardwise.global_tensor.torch_ops import bytes_of
+from shardwise.nn.chunked_loss import offer_token_losses
 from shardwise.nn.grid import find_blocks, list_presented, present_blocks
 from shardwise.nn.mesh_hooks import divide_experts, guard_slices, refuse_copying, watch_columns, watch_entries
 from shardwise.nn.mesh_state import ATTRIBUTE, MeshState
@@ -56,6 +57,7 @@ def on_mesh(skeleton: Skeleton, planner: Planner, mesh: RankMesh, device: str, s
             model = skeleton.fill(plan, rank, device, state.reduce, lambda _: None, state.defer, own_part)
     except RuntimeError as error:
         raise out_of_memory(error, mesh.rank, "program") or error from None
+    offer_token_losses(model, ranks=mesh.head_group.size)
     if mesh.pp > 1:
         withhold(model, elsewhere)
         state.stage = StageRunner(model, state, stages.layers)
