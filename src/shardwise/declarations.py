@@ -30,6 +30,7 @@ class Group(StrEnum):
 
     MODEL = "Model"
     TRAINING = "Training"
+    EVALUATION = "Evaluation"
     TRAINING_MEMORY = "Memory in training"
     PARALLELISM = "Parallelism"
     DEVICES = "Devices"

@@ -1,7 +1,6 @@
 """`shardwise finetune` on real ranks, against a plain loop in one process."""
 
 import fcntl
-import json
 import os
 import re
 import shutil
@@ -11,74 +10,52 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from peft import PeftModel
 from safetensors.torch import save_file
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from transformers import AutoModelForCausalLM, AutoTokenizer, get_linear_schedule_with_warmup
-from typer.testing import CliRunner
 
 import shardwise as sw
-from shardwise.cli.app import app
 from shardwise.cli.finetune import command as finetune_command
-from shardwise.cli.finetune.batches import lines_by_step
 from shardwise.cli.finetune.output import OutputFolder
 from support import tokenizers
 from support.editing import change_one_row
+from support.finetune_command import (
+    TEMPLATE,
+    arguments,
+    contents,
+    examples,
+    finetune,
+    logged,
+    opened,
+    refusal,
+    write_inputs,
+)
 from support.forking.client import PYTHON, SHARDWISE
-from support.models import PROMPT, assert_close, logits_of, saved, tiny
+from support.models import PROMPT, assert_close, logits_of
 
 pytestmark = pytest.mark.slow
 
-TEMPLATE = (
-    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}</s>{% endfor %}"
-    "{% if add_generation_prompt %}[assistant]{% endif %}"
-)
-TEXTS = ["One", "Two, and a little more", "Three 3", "A fourth, which is the longest of them all"]
-CHATS = [["Hi", "Hello there"], ["1 + 1?", "2", "And 2 + 2?", "That is 4"], ["A long question this time", "No"]]
 # Seven lines in threes: each epoch's last step has one line, so a second replica gets none.
 RECIPE = ["--epochs", 2, "--batch-size", 3, "--learning-rate", 1e-3, "--warmup-steps", 1, "--chat-template", TEMPLATE]
 STEPS = 6
 
 
-def messages_of(chat):
-    return [{"role": ("user", "assistant")[index % 2], "content": text} for index, text in enumerate(chat)]
-
-
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
-    """A bfloat16 checkpoint that asks for dropout, and a data file."""
-    folder = tmp_path_factory.mktemp("finetune")
-    model = tiny(vocab_size=tokenizers.VOCABULARY, bos_token_id=0, eos_token_id=1, attention_dropout=0.5)
-    tokenizers.byte_level().save_pretrained(saved(model.bfloat16(), folder / "model"))
-    lines = [{"text": text} for text in TEXTS] + [{"messages": messages_of(chat)} for chat in CHATS]
-    (folder / "data.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
-    return folder / "model", folder / "data.jsonl"
-
-
-def examples():
-    """The ids and labels of each line."""
-    tokenizer = tokenizers.byte_level()
-    lines = [[(text, True)] for text in TEXTS]
-    for chat in CHATS:
-        turns = [[(f"[user]{q}</s>[assistant]", False), (a, True)] for q, a in zip(chat[::2], chat[1::2], strict=True)]
-        lines.append([piece for turn in turns for piece in turn])
-    for pieces in lines:
-        ids, labels = [0], [-100]
-        for text, is_trained in pieces:
-            new = tokenizer.encode(text, add_special_tokens=False) + [1] * is_trained
-            ids, labels = ids + new, labels + (new if is_trained else [-100] * len(new))
-        yield torch.tensor(ids), torch.tensor(labels)
+    return write_inputs(tmp_path_factory.mktemp("finetune"))
 
 
 def train_plainly(model):
     """Returns each step's loss."""
     optimizer = torch.optim.AdamW([each for each in model.parameters() if each.requires_grad], 1e-3, weight_decay=0)
     scheduler = get_linear_schedule_with_warmup(optimizer, 1, STEPS)
-    lines, order, losses = list(examples()), lines_by_step(7, 3, seed=0, first_step=0), []
-    for _ in range(STEPS):
-        batch = [lines[index] for index in next(order)]
+    lines, losses = list(examples()), []
+    orders = [np.random.RandomState([0, 0, epoch]).permutation(7) for epoch in range(2)]  # stored runs rely on these
+    for chosen in (order[start : start + 3] for order in orders for start in (0, 3, 6)):
+        batch = [lines[index] for index in chosen]
         logits = torch.cat([model(ids[None]).logits[0, :-1] for ids, _ in batch])
         loss = torch.nn.functional.cross_entropy(logits, torch.cat([labels[1:] for _, labels in batch]))
         loss.backward()
@@ -90,42 +67,16 @@ def train_plainly(model):
     return losses
 
 
-def opened(folder):
-    return AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
-
-
 @pytest.fixture(scope="module")
 def reference(inputs):
     model = opened(inputs[0])
     return model, train_plainly(model)
 
 
-def arguments(inputs, output, *flags):
-    return list(map(str, ["finetune", *inputs, "--output", output, *flags]))
-
-
-def refusal(inputs, output, *flags):
-    error = CliRunner().invoke(app, arguments(inputs, output, *flags)).exception
-    assert isinstance(error, sw.ShardwiseError), error
-    return str(error)
-
-
-def finetune(inputs, output, *flags):
-    return CliRunner().invoke(app, arguments(inputs, output, *flags), catch_exceptions=False)
-
-
-def logged(output, name):
-    return [each.value for each in EventAccumulator(str(output / "logs")).Reload().Scalars(f"train/{name}")]
-
-
 def assert_trained_like(reference, output):
     model, losses = reference
     assert logged(output, "loss") == pytest.approx(losses, abs=1e-5)
     assert_close(AutoModelForCausalLM.from_pretrained(output).state_dict(), model.state_dict())
-
-
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
 @pytest.fixture
@@ -298,6 +249,13 @@ def test_moving_the_result_in_can_be_repeated(tmp_path):
         (["--tp", 2, "--mode", "2d"], "takes 4, 9"),
         (["--tp", 8, "--mode", "3d", "--micro-batch-size", 2], "takes 4, 8, 12"),
         (["--lora-rank", 8], "Add --lora"),
+        (["--rslora"], "Add --lora"),
+        (["--lora", "--lora-targets", "q_proj,vproj"], "'vproj', which the model lacks. Its layers have q_proj, k_"),
+        (["--warmup-steps", 0, "--warmup-ratio", 0.1], "Give one"),
+        (["--lr-scheduler", "cos"], "'cosine'"),
+        (["--eval-steps", 5], "Add --eval-data"),
+        (["--eval-fraction", 0.9], "leaves no line to train on"),
+        (["--beta", 0.1], "the data has none"),
         (["--dtype", "bf16"], "needs --lora"),
         (["--mixed-precision", "fp16"], "--mixed-precision"),
         (["--max-length", 5000], "takes 1024"),

@@ -6,7 +6,6 @@ from datetime import datetime
 
 import pytest
 
-from shardwise.cli.finetune.batches import lines_by_step
 from shardwise.cli.finetune.data import encode_data
 from shardwise.cli.finetune.data_source import DataSource
 from shardwise.cli.finetune.encoder import Encoder, TrainingSequence
@@ -272,16 +271,6 @@ def test_an_end_in_another_field_changes_nothing(read):
     source = template("[{{ m.role }}]{{ m.content }}</s> ", after="[assistant]")
     chat = [user("a"), assistant("b", raw="b</s>")]
     assert read({"messages": chat}, source=source) == ["<s>[user]a</s> [assistant]«b</s>»"]
-
-
-def test_each_epoch_has_every_line_in_a_new_order():
-    order = lines_by_step(10, 4, seed=1, first_step=0)
-    steps = [next(order) for _ in range(6)]
-    first, second = ([line for step in epoch for line in step] for epoch in (steps[:3], steps[3:]))
-    assert sorted(first) == sorted(second) == list(range(10))
-    assert first != second
-    assert next(lines_by_step(10, 4, seed=1, first_step=4)) == steps[4]
-    assert next(lines_by_step(10, 4, seed=2, first_step=0)) != steps[0]
 
 
 def test_tokens_are_not_kept_in_memory(tmp_path):

@@ -49,7 +49,10 @@ def test_repeats_that_lose_nothing_pass():
         ("generate", "--temprature", "--temperature"),
         ("generate", "--tokens", None),
         ("finetune", "--model", None),
-        ("finetune", "--warmup-ratio", None),
+        ("finetune", "--gradient-accumulation-steps", None),
+        ("finetune", "--lr_scheduler_type", "--lr-scheduler"),
+        ("finetune", "--val-set-size", "--eval-fraction"),
+        ("finetune", "--steps-per-eval", "--eval-steps"),
     ],
 )
 def test_hints_for_flags(command, flag, hint):

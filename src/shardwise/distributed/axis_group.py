@@ -43,7 +43,7 @@ class AxisGroup:
     def gather_objects(self, own: T) -> list[T]:
         return gather(self.cpu_group, own)
 
-    def gather_merged(self, own: dict[str, T]) -> dict[str, T]:
+    def gather_merged(self, own: dict[Any, T]) -> dict[Any, T]:
         """Every rank's entries. Of equal keys, the last rank's counts."""
         return {key: value for each in self.gather_objects(own) for key, value in each.items()}
 

@@ -49,6 +49,10 @@ def backbones(model: Any) -> list[nn.Module]:
     return [each for each in model.modules() if is_transformers(each) and head not in each.modules()]
 
 
+def tokens_in_a_chunk(vocabulary: int, ranks: int, is_head_trained: bool) -> int:
+    return max(_LEAST_TOKENS, (_LOGITS_IF_TRAINED if is_head_trained else _LOGITS) * ranks // vocabulary)
+
+
 def _token_losses(model: Any, call: Callable[[], Any], targets: Tensor, ranks: int) -> Tensor:
     backbone, output = _run_backbone(model, call)
     is_labelled = targets != IGNORED
@@ -62,8 +66,7 @@ def _token_losses(model: Any, call: Callable[[], Any], targets: Tensor, ranks: i
             return functional.cross_entropy(call().logits.flatten(0, 1).float(), labels, reduction="none")
 
     is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in _parameters_outside(model, backbone))
-    logits = _LOGITS_IF_TRAINED if is_trained else _LOGITS
-    size = max(_LEAST_TOKENS, logits * ranks // model.config.get_text_config().vocab_size)
+    size = tokens_in_a_chunk(model.config.get_text_config().vocab_size, ranks, is_trained)
     *chunks, last = zip(hidden.split(size), labels.split(size), strict=True)
     run = functools.partial(checkpoint, use_reentrant=False) if is_trained else _differentiated_now
     losses = torch.cat([*(run(losses_of, *each) for each in chunks), losses_of(*last)])

@@ -12,7 +12,8 @@ from shardwise.cli.finetune.data_source import DataSource
 from shardwise.cli.finetune.job import FinetuneJob, FinetuneRequest, prepare_job
 from shardwise.cli.finetune.output import OutputFolder
 from shardwise.cli.finetune.settings import Hyperparameters, RunSettings
-from shardwise.cli.flags import Keywords, UnquantizedModel, argument
+from shardwise.cli.flags import Keywords, UnquantizedModel, argument, flag
+from shardwise.declarations import Group
 from shardwise.distributed.collectives.process_group import has_launcher
 from shardwise.errors import ShardwiseError, install_advice
 from shardwise.spmd.launcher import launch
@@ -23,6 +24,13 @@ def finetune(
     data: Annotated[str, argument("DATA", 'A JSONL file, with "text" or "messages" on each line.')],
     output: Annotated[Path, typer.Option(help="A new or empty folder for the model or adapter.")] = Path("finetuned"),
     resume: Annotated[bool, typer.Option("--resume", help="Continue from the last checkpoint in --output.")] = False,
+    eval_data: Annotated[
+        str | None,
+        flag("DATA", "Data to evaluate on, in any form that DATA may have.", rich_help_panel=Group.EVALUATION),
+    ] = None,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Only show an example as it would be trained, the steps and the memory.")
+    ] = False,
     *,
     hparams: Hyperparameters,
     execution: RunSettings,
@@ -33,8 +41,15 @@ def finetune(
         raise ShardwiseError(f"finetune needs tensorboard. {install_advice('train')}")
     source = DataSource(data, loading)
     execution = execution.on(int(os.environ["WORLD_SIZE"]) if has_launcher() else None)
-    request = FinetuneRequest(model, loading, source, OutputFolder(output.expanduser()), resume, hparams, execution)
-    (_run_in_place if has_launcher() else _run_on_new_ranks)(request)
+    evaluated = source.for_evaluation(eval_data, None) if eval_data is not None else None
+    folder = OutputFolder(output.expanduser())
+    request = FinetuneRequest(model, loading, source, folder, resume, hparams, execution, evaluated)
+    if not dry_run:
+        (_run_in_place if has_launcher() else _run_on_new_ranks)(request)
+    elif not has_launcher() or os.environ["RANK"] == "0":
+        from shardwise.cli.finetune.dry_run import show_dry_run
+
+        show_dry_run(request)
 
 
 def _run_on_new_ranks(request: FinetuneRequest) -> None:

@@ -1,8 +1,11 @@
 """From what the user asked for to a job that the ranks can run. Every refusal that needs no weights is made here."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
+
+import numpy as np
 
 from shardwise.checkpoint.source import ModelSource
 from shardwise.cli.finetune.data import encode_data
@@ -10,6 +13,7 @@ from shardwise.cli.finetune.data_source import DataSource
 from shardwise.cli.finetune.encoder import Encoder
 from shardwise.cli.finetune.output import OutputFolder
 from shardwise.cli.finetune.record import check_same_inputs, check_same_settings, describe, digests_of_model
+from shardwise.cli.finetune.schedule import Schedule
 from shardwise.cli.finetune.settings import Hyperparameters, RunSettings
 from shardwise.cli.finetune.token_file import TokenFile
 from shardwise.cli.finetune.training_template import TrainingTemplate
@@ -28,38 +32,84 @@ class FinetuneRequest:
     resume: bool
     hparams: Hyperparameters
     execution: RunSettings
+    eval_data: DataSource | None = None
+
+    def __post_init__(self) -> None:
+        if self.eval_data and self.hparams.eval_fraction:
+            raise InvalidArgument("--eval-data and --eval-fraction both say what to evaluate on. Give one.")
+        if not self.evaluates and (flag := self.hparams.first_given("eval_steps", "keep_last")):
+            raise InvalidArgument(f"{flag} is for evaluation. Add --eval-data or --eval-fraction, or leave it out.")
+
+    @property
+    def evaluates(self) -> bool:
+        return bool(self.eval_data or self.hparams.eval_fraction)
 
 
 @dataclass(frozen=True)
 class FinetuneJob:
     request: FinetuneRequest
     tokens: TokenFile
-    warmup_steps: int
-    steps: int
+    eval_tokens: TokenFile  # the same file, unless there is evaluation data
+    schedule: Schedule
     record: dict[str, Any]
+
+    def evaluation_batches(self) -> Iterator[list[int]]:
+        """Lines of `eval_tokens`."""
+        lines = np.arange(self.eval_tokens.lines) if self.request.eval_data else self.schedule.split()[1]
+        return (each.tolist() for each in self.schedule.batched(self.eval_tokens, lines))
 
 
 def prepare_job(request: FinetuneRequest, former: dict[str, Any] | None) -> FinetuneJob | None:
     """None if the former run has done every step, and saved its result."""
-    hparams, folder, options = request.hparams, request.output.path, Options(**request.loading)
+    folder, options = request.output.path, Options(**request.loading)
     source = model_source(request.model, options)
-    config = source.read_config(dict(options.config_overrides or {}))
-    _check_is_trainable(source, config)
-    record = describe(source, hparams, options.config_overrides)
     if former:
-        check_same_settings(former, record, folder)
+        hparams = request.hparams.for_data(former["is_preference"])
+        check_same_settings(former, describe(source, hparams, options.config_overrides), folder)
     elif request.resume:
         warn(f"{folder} holds no run to resume, so a new one begins.")
-    began = datetime.fromisoformat(former["began"]) if former else datetime.now()
-    tokens = encode_data(request.data, _encoder(source, config, hparams, began), request.output.tokens)
-    record |= {"data": str(request.data), "lines": tokens.lines, "tokens_digest": tokens.digest}
-    record["model_digests"] = digests_of_model(request.model, request.loading)  # last, since it may download
+    job = plan_job(request, datetime.fromisoformat(former["began"]) if former else datetime.now())
+    record = job.record | {"model_digests": digests_of_model(request.model, request.loading)}  # last: it may download
     if former:
         check_same_inputs(former, record, source, folder)
         if request.output.is_trained:
             warn(f"The run in {folder} has no steps left.")
             return None
-    return FinetuneJob(request, tokens, *hparams.schedule_for(tokens.lines), record | {"began": began.isoformat()})
+    return replace(job, record=record | {"best": former and former["best"]})
+
+
+def plan_job(request: FinetuneRequest, began: datetime) -> FinetuneJob:
+    """Encodes the data. No weights are fetched."""
+    options = Options(**request.loading)
+    source = model_source(request.model, options)
+    config = source.read_config(dict(options.config_overrides or {}))
+    _check_is_trainable(source, config)
+    if request.hparams.lora_targets:
+        _check_targets(request)
+    encoder = _encoder(source, config, request.hparams, began)
+    tokens = eval_tokens = encode_data(request.data, encoder, request.output.tokens)
+    hparams = request.hparams.for_data(tokens.is_preference)
+    record = describe(source, hparams, options.config_overrides) | {"began": began.isoformat()}
+    record |= {"data": str(request.data), "lines": tokens.lines, "tokens_digest": tokens.digest}
+    record["is_preference"] = tokens.is_preference
+    if request.eval_data:
+        eval_tokens = encode_data(request.eval_data, encoder, request.output.eval_tokens)
+        record |= {"eval_data": str(request.eval_data), "eval_digest": eval_tokens.digest}
+    if tokens.is_preference != eval_tokens.is_preference:
+        raise InvalidArgument("Only one of DATA and --eval-data has preference pairs. Give both the same kind of data.")
+    schedule = Schedule(tokens, hparams, encoder.max_length)
+    return FinetuneJob(replace(request, hparams=hparams), tokens, eval_tokens, schedule, record)
+
+
+def _check_targets(request: FinetuneRequest) -> None:
+    """PEFT would pass over a misspelt name, if another one matched."""
+    from shardwise.cli.finetune.skeleton import adapted_layers, planner_for
+
+    model = planner_for(request.model, request.loading).module
+    for target in request.hparams.lora_targets or ():
+        if not adapted_layers(model, [target]):
+            known = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in adapted_layers(model, None)))
+            raise InvalidArgument(f"--lora-targets names {target!r}, which the model lacks. Its layers have {known}.")
 
 
 def _check_is_trainable(source: ModelSource, config: Any) -> None:

@@ -18,13 +18,13 @@ class MicroBatches:
     """`size` is the number of sequences in a forward pass. Without it, they fill up to `max_length` tokens."""
 
     def __init__(self, model: Any, size: int | None, max_length: int | None) -> None:
-        self.losses, self._mesh = SequenceLosses(model), mesh_state_of(model).mesh
-        self._size = size or (None if self.losses.packs else max(2, self._mesh.grid.rows))
+        self.losses, self.mesh = SequenceLosses(model), mesh_state_of(model).mesh
+        self._size = size or (None if self.losses.packs else max(2, self.mesh.grid.rows))
         self._tokens = min(MICRO_BATCH_TOKENS, max_length or MICRO_BATCH_TOKENS)
 
     def own(self, groups: Sequence[Sequence[Packed]]) -> list[Batch]:
         """This replica's, which may be none. A group stays together, and a batch lists its groups under "groups"."""
-        lengths, mesh = [sum(map(len, group)) for group in groups], self._mesh
+        lengths, mesh = [sum(map(len, group)) for group in groups], self.mesh
         if self._size:  # dealt out by length, which evens out the replicas' work and keeps padding short
             order = sorted(range(len(groups)), key=lambda at: -lengths[at])[mesh.dp_rank :: mesh.dp]
             size = max(1, self._size // max(map(len, groups), default=1))

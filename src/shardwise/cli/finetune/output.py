@@ -6,23 +6,32 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwise.checkpoint.atomic_folder import clear_up_after_kill, try_lock
 from shardwise.checkpoint.manifest import MANIFEST, write_manifest
 from shardwise.checkpoint.source import ADAPTER_CONFIG
-from shardwise.errors import InvalidArgument, explained, file_errors
+from shardwise.cli.finetune.record import from_version_1
+from shardwise.errors import InvalidArgument, explained, file_errors, warn
 
 _RECORD = "finetune.json"
 _CONFIGS = ("config.json", ADAPTER_CONFIG)  # moved in last, so a folder with either is complete
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2
+
+
+class Best(NamedTuple):
+    """The evaluation with the lowest loss so far."""
+
+    step: int
+    loss: float
 
 
 class OutputFolder:
     def __init__(self, path: Path) -> None:
         self.path, self.logs, self.checkpoint = path, path / "logs", path / "checkpoint"
-        self._scratch = path / ".unfinished"
-        self.tokens = self._scratch / "tokens"
+        self._best, self._scratch = path / "best", path / ".unfinished"
+        self.tokens, self.eval_tokens = self._scratch / "tokens", self._scratch / "eval_tokens"
+        self.reference = self._scratch / "reference"  # what DPO needs of the starting model
         # A save replaces its whole folder, which would take the checkpoint away. So the result is moved in afterwards.
         self.saved, self._moving = self._scratch / "saved", self._scratch / "moving"
 
@@ -50,6 +59,7 @@ class OutputFolder:
                 yield record
             finally:
                 self.tokens.unlink(missing_ok=True)
+                self.eval_tokens.unlink(missing_ok=True)
                 with contextlib.suppress(OSError):  # unless they are empty
                     self._scratch.rmdir()
                     if is_new:
@@ -68,6 +78,24 @@ class OutputFolder:
         clear_up_after_kill(self.checkpoint)
         return self.checkpoint.exists()
 
+    def folder_of(self, best: Best) -> Path:
+        return self._best / f"step-{best.step}"
+
+    def adopt_best(self, record: dict[str, Any], best: Best) -> None:
+        """Once it is saved. The former one stays until the record names this, so a kill leaves one of them whole."""
+        self.write_record(record | {"best": best._asdict()})
+        for folder in set(self._best.iterdir()) - {self.folder_of(best)}:
+            shutil.rmtree(folder)
+
+    def recover_best(self, record: dict[str, Any]) -> Best | None:
+        if not record["best"]:
+            return None
+        clear_up_after_kill(folder := self.folder_of(best := Best(**record["best"])))
+        if not folder.exists():
+            warn(f"{folder} is gone, so the result will be the best of the steps from here on.")
+            return None
+        return best
+
     def finish(self, chat_template: str | None) -> None:
         """Moves the result to the top, and removes the checkpoint. After a kill at any point, it can run again."""
         if self.saved.exists():
@@ -78,7 +106,7 @@ class OutputFolder:
             self.saved.rename(self._moving)
         for path in sorted(self._moving.glob("*"), key=lambda path: path.name in _CONFIGS):
             path.rename(self.path / path.name)
-        for folder in [self.checkpoint, self._scratch]:
+        for folder in [self.checkpoint, self._best, self._scratch]:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _former_record(self, resume: bool) -> dict[str, Any] | None:
@@ -97,9 +125,9 @@ class OutputFolder:
             )
         with explained(f"{path} is damaged, so the run cannot resume"):
             record = {**json.loads(path.read_bytes())}
-        if (version := record.pop("format_version", None)) != _FORMAT_VERSION:
+        if (version := record.pop("format_version", None)) not in (1, _FORMAT_VERSION):
             raise InvalidArgument(
-                f"{path} has the format version {version}, and this shardwise knows only version {_FORMAT_VERSION}. "
+                f"{path} has the format version {version}, and this shardwise knows only 1 to {_FORMAT_VERSION}. "
                 "Resume with the one that began the run."
             )
-        return record
+        return from_version_1(record) if version == 1 else record

@@ -23,6 +23,13 @@ def describe(source: ModelSource, hparams: Hyperparameters, config_overrides: ob
     return {"model": source.name, "settings": settings}
 
 
+def from_version_1(record: dict[str, Any]) -> dict[str, Any]:
+    """Its runs had these settings, without naming them. Any other that it lacks was off."""
+    rank = record["settings"]["--lora-rank"]
+    implied = {"--lr-scheduler": "linear", "--weight-decay": 0.0, "--lora-alpha": rank and 2 * rank}
+    return record | {"settings": implied | record["settings"], "is_preference": False, "best": None}
+
+
 def digests_of_model(model: str, loading: Mapping[str, Any]) -> Identity:
     """Less the tokenizer, which shows in the digest of the tokens."""
     return {part: digests for part, digests in Snapshot(model, loading).identity().items() if part != "tokenizer"}
@@ -44,6 +51,13 @@ def check_same_inputs(former: dict[str, Any], present: dict[str, Any], source: M
             f"The run in {folder} began with other data: {former['lines']:,} lines of {former['data']}. Those of "
             f"{present['data']}, or the model's tokenizer, have changed since. {_ADVICE}"
         )
+    if former.get("eval_digest") != present.get("eval_digest"):
+        began = (
+            f"other evaluation data: {former['eval_data']}, as it was then"
+            if "eval_data" in former
+            else "no --eval-data"
+        )
+        raise InvalidArgument(f"The run in {folder} began with {began}. {_ADVICE}")
 
 
 def check_same_settings(former: dict[str, Any], present: dict[str, Any], folder: Path) -> None:
@@ -51,7 +65,7 @@ def check_same_settings(former: dict[str, Any], present: dict[str, Any], folder:
     changes = [
         f"{flag} was {_shown(before.get(flag))} and is now {_shown(value)}"
         for flag, value in present["settings"].items()
-        if before.get(flag) != value
+        if before.get(flag, False if isinstance(value, bool) else None) != value
     ]
     if changes:
         raise InvalidArgument(f"The run in {folder} had other settings: {'; '.join(changes)}. {_ADVICE}")

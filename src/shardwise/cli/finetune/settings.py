@@ -1,14 +1,26 @@
 """A run's settings, checked before anything is fetched or started."""
 
-import math
+import copy
 from dataclasses import dataclass, replace
 from typing import Annotated, Any
 
 from shardwise.config import MAX_RANKS, DeviceOptions, Options
-from shardwise.declarations import Group, Option, check_fields, integer, number, one_of, positive, spelling
+from shardwise.declarations import (
+    Group,
+    Option,
+    check_fields,
+    comma_separated,
+    integer,
+    number,
+    one_of,
+    positive,
+    spelling,
+)
 from shardwise.errors import InvalidArgument, check_choice, check_integer
 from shardwise.frontend.chat.template import read_template
 from shardwise.sharding.modes import grid_shape
+
+_SCHEDULERS = ["linear", "cosine", "constant", "constant_with_warmup", "inverse_sqrt"]
 
 
 @dataclass(kw_only=True)
@@ -19,22 +31,46 @@ class Hyperparameters:
     """Train a LoRA adapter instead of all the weights."""
     lora_rank: Annotated[int | None, Option(Group.TRAINING, integer(1))] = None
     """The rank of the LoRA adapter. Default: 16."""
+    lora_alpha: Annotated[float | None, Option(Group.TRAINING, positive())] = None
+    """The adapter's update is scaled by this over `lora_rank`. Default: twice `lora_rank`."""
+    lora_targets: Annotated[
+        list[str] | None, Option(Group.TRAINING, parse=comma_separated(str), metavar="NAME,...")
+    ] = None
+    """The linear layers to adapt, such as q_proj,v_proj. Default: all-linear, which is all but the output head."""
+    rslora: Annotated[bool, Option(Group.TRAINING)] = False
+    """Rank-stabilized LoRA: scale the update by `lora_alpha` over the square root of `lora_rank`."""
     batch_size: Annotated[int, Option(Group.TRAINING, integer(1))] = 16
     """The global batch size: lines of data in an optimizer step, over all replicas."""
+    packing: Annotated[bool, Option(Group.TRAINING)] = False
+    """Make `batch_size` count rows of `max_length` tokens, each filled with whole lines that cannot see each other."""
     epochs: Annotated[float | None, Option(Group.TRAINING, positive())] = None
     """Passes over the data, which may be a fraction. Default: 1."""
     steps: Annotated[int | None, Option(Group.TRAINING, integer(1))] = None
     """Train for this many optimizer steps instead of `epochs`."""
     learning_rate: Annotated[float | None, Option(Group.TRAINING, positive())] = None
-    """The peak learning rate, which then decays linearly. Default: 2e-5, or 2e-4 with `lora`."""
+    """The peak learning rate. Default: 2e-5, or 1e-6 for preference pairs, and ten times that with `lora`."""
+    lr_scheduler: Annotated[str, Option(Group.TRAINING, one_of(_SCHEDULERS), metavar="NAME")] = "linear"
+    """How the rate changes after the warm-up: linear or cosine, which end at 0, or constant or inverse_sqrt."""
     warmup_steps: Annotated[int | None, Option(Group.TRAINING, integer(0))] = None
-    """Steps of linear warm-up. Default: 5% of all steps."""
+    """Steps of linear warm-up. Default: 5% of all steps, or none for the constant `lr_scheduler`."""
+    warmup_ratio: Annotated[float | None, Option(Group.TRAINING, number(0, 1))] = None
+    """Warm up for this fraction of all steps instead of `warmup_steps`."""
+    weight_decay: Annotated[float, Option(Group.TRAINING, number(0))] = 0.0
+    """AdamW's weight decay, which leaves out norms and biases. Default: 0."""
+    beta: Annotated[float | None, Option(Group.TRAINING, positive())] = None
+    """DPO's beta, for preference pairs. A higher one keeps the model closer to where it began. Default: 0.1."""
     max_grad_norm: Annotated[float, Option(Group.TRAINING, number(0))] = 1.0
     """Clip the gradients to this norm. 0 turns clipping off."""
     max_length: Annotated[int | None, Option(Group.TRAINING, integer(2))] = None
     """Truncate each sequence to this many tokens. Default: 2048, or the model's context length if that is less."""
     seed: Annotated[int, Option(Group.TRAINING, integer(0, 2**63 - 1))] = 0
-    """Seeds the shuffling of the data and LoRA's initial weights. Default: 0."""
+    """Seeds the shuffling of the data, the choice of held-out lines and LoRA's initial weights. Default: 0."""
+    eval_fraction: Annotated[float | None, Option(Group.EVALUATION, positive(1))] = None
+    """Hold out this fraction of the lines, such as 0.05, to evaluate on."""
+    eval_steps: Annotated[int | None, Option(Group.EVALUATION, integer(1))] = None
+    """Evaluate after every this many steps, and after the last. Default: a tenth of all steps."""
+    keep_last: Annotated[bool, Option(Group.EVALUATION)] = False
+    """Deliver the last step's weights, instead of those with the lowest evaluation loss."""
     chat_template: Annotated[str | None, Option(Group.TRAINING)] = None
     """A chat template to use instead of the model's: a Jinja file, or its text."""
     mixed_precision: Annotated[Any, Option(Group.PRECISION, one_of(["bf16"]), metavar="bf16")] = None
@@ -45,16 +81,20 @@ class Hyperparameters:
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:
             raise InvalidArgument(f"--epochs {self.epochs:g} and --steps {self.steps} both set the length. Give one.")
-        if self.lora_rank is not None and not self.lora:
-            raise InvalidArgument(f"--lora-rank {self.lora_rank} is for an adapter. Add --lora, or leave it out.")
+        if self.warmup_steps is not None and self.warmup_ratio is not None:
+            raise InvalidArgument("--warmup-steps and --warmup-ratio both set the warm-up. Give one.")
+        if not self.lora and (flag := self.first_given("lora_rank", "lora_alpha", "lora_targets", "rslora")):
+            raise InvalidArgument(f"{flag} is for an adapter. Add --lora, or leave it out.")
         if self.chat_template is not None:
             self.chat_template = read_template(self.chat_template)
         check_fields(self, spelling)
         if self.steps is None and self.epochs is None:
             self.epochs = 1.0
-        if self.lora and self.lora_rank is None:
-            self.lora_rank = 16
-        self.learning_rate = self.peak_rate
+        if self.lora:
+            self.lora_rank = self.lora_rank or 16
+            self.lora_alpha = self.lora_alpha or 2 * self.lora_rank
+        if self.lora_targets:
+            self.lora_targets = None if self.lora_targets == ["all-linear"] else sorted(set(self.lora_targets))
         self.dtype = Options(dtype=self.dtype).dtype
         check_choice("--dtype", self.dtype, ["float32", "bfloat16"])
         if self.dtype == "bfloat16" and not self.lora:
@@ -64,22 +104,26 @@ class Hyperparameters:
             )
 
     @property
-    def peak_rate(self) -> float:
-        return (2e-4 if self.lora else 2e-5) if self.learning_rate is None else self.learning_rate
+    def load_options(self) -> dict[str, Any]:
+        return {"dtype": self.dtype}
+
+    def first_given(self, *names: str) -> str | None:
+        """The flag of the first of these that is neither absent nor off."""
+        return next((spelling(name) for name in names if getattr(self, name) not in (None, False)), None)
+
+    def for_data(self, is_preference: bool) -> "Hyperparameters":
+        """With the defaults that depend on the kind of data."""
+        if self.beta and not is_preference:
+            raise InvalidArgument("--beta is for pairs of a chosen and a rejected reply, and the data has none.")
+        settled = copy.copy(self)  # making one would read the chat template again
+        settled.beta = (self.beta or 0.1) if is_preference else None
+        settled.learning_rate = self.learning_rate or ((1e-6, 1e-5) if is_preference else (2e-5, 2e-4))[self.lora]
+        return settled
 
     def length_for(self, context: int | None) -> int:
         if self.max_length and context and self.max_length > context:
             raise InvalidArgument(f"--max-length is {self.max_length}, but the model takes {context} tokens. Lower it.")
         return self.max_length or min(2048, context or 2048)
-
-    def schedule_for(self, lines: int) -> tuple[int, int]:
-        """The steps of the warm-up, and all steps."""
-        # Rounded first, since 1.1 * 50 is a little over 55.
-        steps = self.steps or max(1, math.ceil(round((self.epochs or 1) * math.ceil(lines / self.batch_size), 6)))
-        warmup = steps // 20 if self.warmup_steps is None else self.warmup_steps
-        if warmup >= steps:
-            raise InvalidArgument(f"--warmup-steps is {warmup}, but the whole run has {steps} steps. Lower it.")
-        return warmup, steps
 
 
 @dataclass(kw_only=True)
