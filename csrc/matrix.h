@@ -130,6 +130,8 @@ struct MatrixKernels {
   void (*multiply)(const float* packed, int rows, const Matrix& matrix, int first, int last, float* y,
                    size_t y_stride);
   void (*lookup)(const Matrix& table, int row, float* out);
+  // out[input][16 * (panel - first) + lane] of a quantized matrix, for the inputs in these groups.
+  void (*dequantize)(const Matrix& matrix, Span panels, Span groups, float* out, size_t out_stride);
   // Groups of weights to codes, in the order of a row, and bfloat16 scales.
   void (*quantize)(const float* values, size_t groups, const Rounding& rounding, uint8_t* codes, uint16_t* scales);
 };

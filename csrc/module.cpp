@@ -212,6 +212,7 @@ void bind_program(nb::module_& module) {
       .def("flush", &Program::flush, WithoutGil())
       .def("take", &Program::take)
       .def("play", &Program::play, WithoutGil())
+      .def("dequantize", &Program::dequantize)
       .def("look_up",
            [](Program& self, Matrix table, uintptr_t ids, Rows out) {
              self.look_up(table, reinterpret_cast<const int64_t*>(ids), out);

@@ -266,6 +266,7 @@ class Program {
   Routine take();
   void play(Routine& routine);
   void look_up(Matrix table, const int64_t* ids, Rows out);  // ids outside the table give zeros
+  void dequantize(Matrix matrix, int first_panel, Rows out);  // a row for each input, a column for each output
   // The stack must outlive the operation. Choices outside it give zeros.
   void linear_chosen(Rows x, const MatrixStack& stack, const int64_t* choices, Rows out);
   void all_reduce(float* values, size_t count);

@@ -76,6 +76,15 @@ void Program::look_up(Matrix table, const int64_t* ids, Rows out) {
   });
 }
 
+void Program::dequantize(Matrix matrix, int first_panel, Rows out) {
+  const Span panels{first_panel, first_panel + panels_in(out.width)};
+  if (!is_quantized(matrix.dtype) || out.count != matrix.inputs || first_panel < 0 || panels.last > panels_in(matrix.outputs)) {
+    throw std::invalid_argument("the rows don't fit a quantized matrix");
+  }
+  add_eager(matrix.depth / kGroup, size_t(out.count) * out.width,
+            [=](Span groups) { kernels_.dequantize(matrix, panels, groups, out.data, padded(out.width)); });
+}
+
 void Program::elementwise(Arithmetic arithmetic, std::vector<int64_t> shape, Strided a, Strided b, Strided out) {
   if (shape.empty() || a.strides.size() != shape.size() || b.strides.size() != shape.size() ||
       out.strides.size() != shape.size()) {

@@ -109,6 +109,20 @@ void multiply(const float* packed, int rows, const Matrix& matrix, int first, in
   }
 }
 
+void dequantize(const Matrix& matrix, Span panels, Span groups, float* out, size_t out_stride) {
+  alignas(64) float weights[kGroup][kPanel];
+  for (int group = groups.first; group < groups.last; ++group) {
+    for (int part = 0; part < (panels.last - panels.first) * kPerPanel; ++part) {
+      widen(matrix, panels.first + part / kPerPanel, part % kPerPanel, group, 1, weights[0]);
+      for (int i = 0, place = group * kGroup; i < kGroup; ++i, ++place) {
+        const int input = input_at(matrix, place);
+        const float scale = matrix.input_scales ? matrix.input_scales[place] : 1.f;
+        if (input >= 0) save(out + input * out_stride + part * kLanes, load(weights[i]) * scale);
+      }
+    }
+  }
+}
+
 void lookup_quantized(const Matrix& table, int row, float* out) {
   for (int k = 0; k < padded(table.inputs); ++k) out[k] = 0;
   float weights[kGroup][kPanel];

@@ -18,6 +18,6 @@ namespace {
 
 }  // namespace
 
-const MatrixKernels ISA_TABLE = {kTileRows, pack_tile, multiply, lookup, quantize};
+const MatrixKernels ISA_TABLE = {kTileRows, pack_tile, multiply, lookup, dequantize, quantize};
 
 }  // namespace shardwise

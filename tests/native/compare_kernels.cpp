@@ -105,6 +105,11 @@ Values linear(const MatrixKernels& kernels, Matrix matrix, bool rounds_inputs, F
   std::vector<const float*> sources;
   for (int row = 0; row < rows; ++row) sources.push_back(&fed[row * inputs]);
   kernels.lookup(matrix, outputs - 1, &y[rows * padded(outputs)]);
+  if (is_quantized(matrix.dtype) && !rounds_inputs) {
+    const size_t start = y.size();
+    y.resize(start + inputs * kPanel);
+    kernels.dequantize(matrix, {panels_in(outputs) - 1, panels_in(outputs)}, {0, matrix.depth / kGroup}, &y[start], kPanel);
+  }
   if (feed == Feed::pieces) {
     const int all = panels_in(outputs);
     for (int row = 0; row < rows; ++row) {

@@ -7,6 +7,11 @@ from torch import nn
 from torch.nn import functional
 from transformers.pytorch_utils import Conv1D
 
+from shardwise.autoshard.modules.held_matrices import _rounded
+from shardwise.autoshard.modules.matrices import choose_formats
+from shardwise.autoshard.modules.skeleton import InCaller
+from shardwise.tensors.sources import whole
+
 
 def rounded(matrix):
     blocks = functional.pad(matrix.float(), (0, -matrix.shape[1] % 32)).unflatten(1, (-1, 32))
@@ -23,4 +28,17 @@ def with_rounded_linears(model):
     for each in linears.values():
         matrix = each.weight.T if isinstance(each, Conv1D) else each.weight
         matrix.copy_(rounded(matrix))
+    return model
+
+
+@torch.no_grad()
+def dequantized(model, scheme):
+    """For any value of `quantize`, by the library's NumPy code, which the kernels don't use."""
+    model = copy.deepcopy(model)
+    chosen = choose_formats(model, scheme)
+    for name, weight in model.named_parameters():
+        stack = weight.mT if name in chosen and chosen[name].is_transposed else weight
+        for matrix in (stack if weight.ndim == 3 else [stack]) if name in chosen else ():
+            source = InCaller(tuple(matrix.shape), matrix.contiguous())
+            matrix.copy_(torch.from_numpy(_rounded(source, chosen[name].kind).read(whole(matrix.shape))))
     return model

@@ -126,8 +126,6 @@ def _read(arguments: ModuleOptions) -> "tuple[Options, RankMesh | None, ModulePl
 
         mesh = rank_mesh(arguments.mesh)
     given = None if arguments.plan is None else read_plan(arguments.plan)
-    if mesh and arguments.quantize:
-        raise InvalidArgument("quantize cannot go with mesh, since quantized weights have no gradients. Leave one out.")
     if mesh and (arguments.tp not in ("auto", mesh.tp) or arguments.threads is not None):
         raise InvalidArgument(f"The ranks of {mesh} are running already. Leave out tp and threads.")
     if mesh and mesh.is_grid and arguments.shares is not None:
@@ -178,6 +176,8 @@ def _split(
             from shardwise.autoshard.worker.mesh.setup import on_mesh
 
         skeleton = build(available)
+        for new in skeleton.untrained if mesh else ():  # a new head is there to be trained
+            skeleton.quantized.pop(new, None)
         planner = Planner(skeleton.module, skeleton.quantized, options, inputs, given, trains=mesh is not None)
         if mesh:
             return on_mesh(skeleton, planner, mesh, device, source)

@@ -3,10 +3,10 @@
 from collections.abc import Iterable
 from typing import Any
 
-from shardwise import native
+from shardwise import native, system
 from shardwise.backends.interface import Capacity
 from shardwise.backends.registry import FALLBACK, choose_platform
-from shardwise.backends.tensor_kernels import TensorKernels
+from shardwise.backends.tensor_kernels import TensorKernels, TrainingKernels
 from shardwise.backends.worker import MatrixUse
 from shardwise.distributed.collectives.communicator import Communicator
 from shardwise.distributed.collectives.process_group import ProcessGroup
@@ -40,6 +40,19 @@ def open_kernels(
     from shardwise.backends.reference.backend import ReferenceBackend
 
     return ReferenceBackend(setup.device, dtype, _CAPACITY, group, threads).for_tensors()
+
+
+def open_training_kernels(device: str, group: ProcessGroup, threads: int) -> TrainingKernels:
+    """For a rank of a mesh. Off the CPU they are PyTorch's operations."""
+    if device == "cpu" and native.is_built():
+        from shardwise.backends.cpu.backend import CpuBackend
+        from shardwise.backends.cpu.weight_layout import Arena
+
+        sleeping = native.module().WaitStyle(spin=False, futex=system.use_linux_calls())  # ranks may share cores
+        return CpuBackend("float32", _CAPACITY, group, threads, sleeping, Arena()).for_tensors()
+    from shardwise.backends.reference.backend import ReferenceBackend
+
+    return ReferenceBackend(device, "float32", _CAPACITY, group, threads).for_tensors()
 
 
 def check_kernels(process: RankProcess, setup: RankSetup, kernels: Any, uses: Iterable[MatrixUse]) -> None:

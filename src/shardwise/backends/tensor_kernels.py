@@ -31,6 +31,13 @@ class TensorKernels(Protocol):
         """It may consume `partial`."""
 
 
+class TrainingKernels(TensorKernels, Protocol):
+    """They leave the inputs of quantized matrices unrounded, and give what a backward pass needs."""
+
+    def dequantize(self, matrix: Matrix, rows: range) -> Tensor:
+        """float32 [rows, inputs] of a quantized matrix, with any strides."""
+
+
 class StepOperations(Protocol):
     """Those of `Operations` that depend on the step, on rows that are tensors."""
 

@@ -31,7 +31,7 @@ class Box:
         return [(range(start, start + size),) for start, size in zip(self.start, self.values.shape, strict=True)]
 
     def read(self, index: Index) -> Array:
-        return to_array(self.values[index])
+        return to_array(self.values[index].contiguous())
 
 
 @as_local()

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from shardwise.autoshard.modules.frozen_weight import FrozenWeight
 from shardwise.checkpoint.atomic_folder import replacing
 from shardwise.checkpoint.manifest import MANIFEST, digest_of, listed_files, write_manifest
 from shardwise.checkpoint.source import ModelSource
@@ -172,7 +173,7 @@ def _weights(model: nn.Module, state: MeshState) -> tuple[dict[str, tuple[str, T
     frozen: dict[str, Tensor] = {
         name: each
         for name, each in unique.items()
-        if state.lora and isinstance(each, nn.Parameter) and not each.requires_grad
+        if (state.lora or isinstance(each, FrozenWeight)) and isinstance(each, nn.Parameter) and not each.requires_grad
     }
     kept = (name for name, each in unique.items() if name not in frozen and all(global_shape(name, each, state)))
     return {_WEIGHT + name: (name, unique[name]) for name in kept}, frozen
@@ -188,9 +189,17 @@ def _chunked(tensors: dict[str, tuple[str, Tensor]], state: MeshState) -> dict[s
 
 
 def _norms(tensors: dict[str, Tensor], state: MeshState) -> dict[str, float]:
-    own = {name: norm_of([box.values for box in counted_boxes(name, each, state)]) for name, each in tensors.items()}
+    def pieces(name: str) -> list[Tensor]:
+        """Of a few rows each, since a quantized weight is dequantized for it."""
+        return [rows for box in counted_boxes(name, tensors[name], state) for rows in _in_rows(box.values)]
+
+    own = {name: norm_of(pieces(name)) for name in tensors}
     by_rank = state.mesh.world.gather_objects(own)
     return {name: math.hypot(*(each.get(name, 0) for each in by_rank)) for name in set().union(*by_rank)}
+
+
+def _in_rows(values: Tensor) -> tuple[Tensor, ...]:
+    return values.split(256) if values.ndim > 1 else (values,)
 
 
 def _checksums(tensors: dict[str, Tensor], state: MeshState) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Writing an ordinary checkpoint or adapter. The first rank writes, and asks the others for a piece at a time."""
 
+import copy
 import json
 import os
 from collections.abc import Callable, Mapping
@@ -107,7 +108,8 @@ def _outline(model: Any, state: MeshState, tensors: Mapping[str, Tensor]) -> Any
                 f"{name} was added, removed or resized after loading, so the config would not fit the saved weights. "
                 "For another head, give model_class or config_overrides to shardwise.load."
             )
-    outline.config = model.config
+    outline.config = copy.copy(model.config)
+    vars(outline.config).pop("quantization_config", None)  # the weights are saved dequantized
     if model.can_generate():
         outline.generation_config = model.generation_config
     was = dict(outline.named_parameters())

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from shardwise.autoshard.modules.frozen_weight import frozen_weights, thaw
 from shardwise.checkpoint.adapters.settings import LoraSettings
 from shardwise.checkpoint.names import some_of
 from shardwise.errors import InvalidArgument, check_keywords, check_number
@@ -76,6 +77,9 @@ def add_lora(model: M, config: Any = None, **settings: Any) -> M:
             raise InvalidArgument(f"modules_to_save cannot take {name} or {weight.tied_to}, since they are tied.")
 
     seed = state.mesh.world.broadcast_object(int(torch.randint(1 << 32, (), device="cpu")))
+    for name in [each.weight_name for each in frozen_weights(model) if each.weight_name in copies]:
+        state.correct_gradient(name, thaw(model, name))
+        state.make_all_global(model)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name in copies)
     for path in (each for each in targets if state.mesh.pp_rank in state.stages_of(join(each, "weight"))):

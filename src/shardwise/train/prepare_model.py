@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from torch.optim import Optimizer
 
+from shardwise.autoshard.modules.frozen_weight import frozen_weights
 from shardwise.distributed.lockstep import copy_from_first
 from shardwise.distributed.seeds import share_other_seeds
 from shardwise.errors import InvalidArgument, check_choice, check_integer, check_keywords
@@ -121,6 +122,8 @@ def _check(model: nn.Module, make_optimizer: object, state: MeshState) -> None:
             f"not a {type(make_optimizer).__name__}."
         )
     trains = state.mesh.pp_group.gather_objects(any(each.requires_grad for each in model.parameters()))
+    for weight in () if any(trains) else frozen_weights(model):
+        weight.refuse("trained")
     if not all(trains):
         where, advice = (f"stage {trains.index(False)}", ", or lower pp") if any(trains) else ("the model", "")
         raise InvalidArgument(f"No parameter of {where} requires a gradient. Call requires_grad_() on some{advice}.")

@@ -17,6 +17,7 @@ from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 from torch.optim import Optimizer
 
+from shardwise.autoshard.modules.frozen_weight import frozen_weights
 from shardwise.autoshard.modules.skeleton import register_recorders
 from shardwise.distributed.collectives import tensors
 from shardwise.errors import InvalidArgument, ShardwiseError
@@ -148,9 +149,11 @@ class FullySharded(Replicas):
     def __init__(self, model: Any, state: MeshState, zero: int) -> None:
         self._model, self._mesh_state, self._group, self._uses = model, state, state.mesh.dp_group, Counter[str]()
         mesh = DeviceMesh.from_group(self._group.torch_group(state.device), torch.device(state.device).type)
-        undivided = {each for each in model.parameters() if not each.ndim or not each.numel()}
+        quantized = set(frozen_weights(model))  # every replica keeps its own
+        undivided = {each for each in model.parameters() if not each.ndim or not each.numel()} - quantized
         for each in undivided:
             hook_gradient(each, self._average)
+        undivided |= quantized
         self._units: dict[str, Any] = {name: model.get_submodule(name) for name in [*_separate_layers(model), ""]}
         for path, unit in self._units.items():
             unit.register_forward_hook(lambda _unit, _args, output: map_nested(output, _hookable))

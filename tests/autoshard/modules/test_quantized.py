@@ -72,14 +72,6 @@ def test_conv1d_and_a_tied_table_are_saved_and_reopened(tmp_path):
         assert torch.equal(model(**inputs).logits, logits)
         assert [rank.weight_bytes for rank in model.ranks] == held == sw.plan(tmp_path / "int8", tp=2).bytes_per_rank
 
-    def on_mesh():
-        with pytest.raises(ValueError, match="cannot go with mesh"):
-            sw.load(tmp_path / "int8", mesh=sw.Mesh())
-        with pytest.raises(ValueError, match="quantize cannot go with mesh"):
-            sw.load(tmp_path / "source", quantize="int8", mesh=sw.Mesh())
-
-    sw.launch(on_mesh, ranks=1)
-
 
 def test_memory_is_checked_for_the_rounded_weights(tmp_path, monkeypatch):
     whole = zoo.build("vit", causal=False)

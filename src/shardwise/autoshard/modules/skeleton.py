@@ -15,6 +15,7 @@ from torch.nn.utils import parametrize
 from shardwise.autoshard.modules.code import CodeSnapshot, Expected
 from shardwise.autoshard.modules.code_pickler import CodePickler
 from shardwise.autoshard.modules.experts import plug_in_experts
+from shardwise.autoshard.modules.frozen_weight import FrozenWeight
 from shardwise.autoshard.modules.held_matrices import HeldMatrices, MatrixReader
 from shardwise.autoshard.modules.held_weight import HeldWeight
 from shardwise.autoshard.modules.matrices import MatrixUse, choose_formats, find_matrices
@@ -114,11 +115,13 @@ class Skeleton:
         kernels: TensorKernels | None = None,
         in_engine: bool = False,
         dense: Collection[torch.dtype] = (),
+        trains: bool = False,
     ) -> Any:
         """Uses up the skeleton. `narrow` says what to read of the plan's slice, or None for nothing.
 
         `kernels` hold its matrices, and multiply by them. `in_engine`, its code runs in their `activation_dtype`.
         Elsewhere they hold only the quantized ones, and the large ones whose dtype is in `dense`.
+        If it `trains`, gradients flow through those.
         """
         reader = kernels and MatrixReader(kernels, torch.empty(0, device=device).device, in_engine, count_read)
         held = self._to_hold(in_engine, dense) if kernels else {}
@@ -144,7 +147,7 @@ class Skeleton:
                 kind = self.quantized[name].kind if name in self.quantized else None
                 norm = parts.get(norms.get(name, ""))
                 matrices = HeldMatrices(reader, source, selection, held[name], kind, (tensor.dtype, dtype), norm)
-                parts[name] = HeldWeight(matrices, held[name])
+                parts[name] = FrozenWeight.parameter(matrices, name) if trains else HeldWeight(matrices, held[name])
             elif tensor.is_meta:
                 values = read_tensor(self.sources.pop(name), selection, tensor.dtype, device, count_read)
                 parts[name] = like(tensor, values.to(dtype))

@@ -70,6 +70,15 @@ class CpuKernels:
         self.call(emit, ids.long().contiguous(), out := empty_rows(ids.numel(), table.inputs))
         return unpadded(out, table.inputs, torch.float32)
 
+    def dequantize(self, matrix: Matrix, rows: range) -> Tensor:
+        first_panel, skipped = divmod(rows.start, PANEL)
+
+        def emit(out: Tensor) -> None:
+            self.program.dequantize(matrix, first_panel, self.rows(out, skipped + len(rows)))
+
+        self.call(emit, out := empty_rows(matrix.inputs, skipped + len(rows)))
+        return out[:, skipped : skipped + len(rows)].T
+
     def all_reduce(self, partial: Tensor) -> Tensor:
         def emit(values: Tensor) -> None:
             self.program.all_reduce(values.data_ptr(), values.numel())

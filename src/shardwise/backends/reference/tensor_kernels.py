@@ -29,5 +29,8 @@ class ReferenceKernels:
     def look_up(self, ids: Tensor, table: TorchMatrix) -> Tensor:
         return table.look_up(ids).to(self.activation_dtype)
 
+    def dequantize(self, matrix: TorchMatrix, rows: range) -> Tensor:
+        return matrix.weight[rows.start : rows.stop]
+
     def all_reduce(self, partial: Tensor) -> Tensor:
         return self._workspace.communicator.all_reduce(partial)

@@ -4,6 +4,7 @@ import zlib
 from functools import partial
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
@@ -12,6 +13,7 @@ from shardwise.autoshard.modules.stage import Stages, withhold
 from shardwise.autoshard.planner import Planner, warn_if_little_is_split
 from shardwise.autoshard.worker.mesh.pipeline_stage import StageRunner
 from shardwise.autoshard.worker.verifier import guarding
+from shardwise.backends.module_kernels import open_training_kernels
 from shardwise.checkpoint.companions import Companions
 from shardwise.checkpoint.source import ModelSource
 from shardwise.distributed.lockstep import copy_from_first, on_first_rank
@@ -35,10 +37,8 @@ _SUMMED = ("row", "embedding")
 
 
 def on_mesh(skeleton: Skeleton, planner: Planner, mesh: RankMesh, device: str, source: ModelSource | None) -> Any:
-    if skeleton.quantized:
-        raise InvalidArgument(
-            "The checkpoint is quantized, and has no gradients, so it cannot go with mesh. Use the original."
-        )
+    if skeleton.quantized and mesh.is_grid:
+        raise InvalidArgument(f'Quantized weights cannot be sharded in mode="{mesh.mode}". Use mode="1d".')
     plan, stages = _plan_on_first_rank(planner, mesh)
     elsewhere = {name for name, holders in stages.holders.items() if mesh.pp_rank not in holders}
     splits = {name: each for name, each in plan.splits.items() if name not in elsewhere}
@@ -51,10 +51,15 @@ def on_mesh(skeleton: Skeleton, planner: Planner, mesh: RankMesh, device: str, s
     if source is None and mesh.world.size > 1:
         _take_the_first_ranks_values(skeleton, mesh)
     own_part = partial(_own_part, state, {name for name, _ in skeleton.module.named_parameters()})
+    kernels = None
+    if skeleton.quantized:
+        kernels = open_training_kernels(device, mesh.context.cpu_group, torch.get_num_threads())
     try:
         with guarding(skeleton.module, plan):
             rank = mesh.head_group.index
-            model = skeleton.fill(plan, rank, device, state.reduce, lambda _: None, state.defer, own_part)
+            model = skeleton.fill(
+                plan, rank, device, state.reduce, lambda _: None, state.defer, own_part, kernels, trains=True
+            )
     except RuntimeError as error:
         raise out_of_memory(error, mesh.rank, "program") or error from None
     offer_token_losses(model, ranks=mesh.head_group.size)
