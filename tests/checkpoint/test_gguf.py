@@ -218,8 +218,6 @@ def test_what_cannot_be_honoured_is_refused_by_name(keys, more, named, contents,
 
 def test_files_that_cannot_be_opened(contents, tmp_path):
     path = write(tmp_path / "model.gguf", *contents[:2])
-    with pytest.raises(sw.ShardwiseError, match="GGUF file"):
-        sw.load(path)
     with pytest.raises(sw.ShardwiseError, match=f"give {path}"):
         sw.LLM(tmp_path)
     with pytest.raises(ValueError, match="does not exist"):

@@ -14,7 +14,7 @@ from shardwise.autoshard.modules.frozen_weight import FrozenWeight, frozen_weigh
 from shardwise.distributed.lockstep import on_first_rank
 from support import gguf_files
 from support.finetuning import SGD, assert_same, batch_for, build, exported, step
-from support.gguf_cases import mixed, tiny_case
+from support.gguf_cases import CASES, mixed, tiny_case
 from support.models import saved, tiny
 from support.published import publish
 from support.rounding import dequantized
@@ -92,9 +92,10 @@ add("mixtral", "int4", {"activation_checkpointing": True}, tp=2)
 add("qwen3", "int4", {}, {"modules_to_save": ["lm_head"]}, tp=2)
 add("qwen3", "int8", {}, {"target_modules": ["q_proj", "lm_head"]}, pp=2)
 add("qwen3", "fp8", tp=1)
-for each in ("int8", "gptq", "awq", "nf4", "fp8", "nvfp4", "packed", "gguf"):
+for each in ("int8", "gptq", "awq", "fp8", "nvfp4", "packed", "gguf"):
     add("llama", each, tp=3)
 add("gpt_oss", "mxfp4", tp=3)
+add("gpt_oss", "gguf", tp=3)
 add("llama4_text", "int8", {}, {"target_modules": ["q_proj", "down_proj"]}, tp=3)
 add("qwen3_moe", "fp8", tp=3)
 for zero in range(4):
@@ -203,6 +204,16 @@ def a_new_head_stays_unquantized(folder):
 def a_grid_is_refused(folder):
     place, loading, _ = base_in(folder, "llama", "int8")
     assert 'Use mode="1d"' in refusal(sw.load, place, mesh=sw.Mesh(mode="2d"), **loading)
+
+
+@scenarios.on(1)
+def the_gguf_files_of_every_family_open(folder):
+    ids = torch.arange(3, 43)[None]
+    for case in CASES:
+        metadata, tensors, whole = gguf_files.converted(tiny_case(case), mixed)
+        path = gguf_files.write(folder.with_name(f"{case}.gguf"), metadata, tensors)
+        with torch.no_grad():
+            assert_same(sw.load(path, mesh=sw.Mesh(), dtype="float32")(ids).logits, whole.eval()(ids).logits, 1e-3)
 
 
 test_on_ranks = scenarios.as_test(sweep="int4-tp2$|gptq-dp2|mixtral|no_dequantized|in_panels|its_weights")

@@ -20,11 +20,6 @@ from shardwise.tensors.module_tree import like, replace_tensors, set_config_dtyp
 
 def build_skeleton(source: ModelSource, config: Any, model_class: Any, dtype: str) -> Any:
     """Whatever a checkpoint would hold is on the meta device. The other buffers have their values."""
-    if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "gguf":
-        raise ShardwiseError(
-            "The checkpoint is a GGUF file, and only shardwise.LLM opens such checkpoints, for its optimized "
-            "model families. Use the original."
-        )
     reader_for(config)  # refuses an unknown method
     builder = _choose_class(source, config, model_class)
     config = copy.deepcopy(config)

@@ -85,10 +85,10 @@ class FrozenWeight(Tensor):
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunction():
-            if torch._C._dispatch_has_kernel_for_dispatch_key(func.name(), "CompositeImplicitAutograd"):
-                return func.decompose(*args, **kwargs)  # only inference mode leaves those whole
+            if (result := func.decompose(*args, **kwargs)) is not NotImplemented:  # as inference mode needs
+                return result
             handler = _HANDLERS.get(func, _view if func.is_view else None)
-            if handler and (result := handler(func, *args, **kwargs)) is not NotImplemented:
+            if handler and (result := handler(func, *args, **kwargs)) is not NotImplemented:  # type: ignore[no-untyped-call]
                 return result
             given = dict(zip((each.name for each in func._schema.arguments), args, strict=False)) | kwargs
             written = [given.get(each.name) for each in func._schema.arguments if each.is_write]

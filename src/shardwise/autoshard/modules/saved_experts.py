@@ -15,8 +15,8 @@ from shardwise.tensors.views import ListedView
 
 def with_stacked_experts(config: Any, catalog: Catalog) -> Catalog:
     """Dequantized only if the parts of an expert are quantized in different ways."""
-    quantized = [name for name, each in catalog.items() if ".experts." in name and isinstance(each, QuantizedTensor)]
-    if not quantized:
+    of_experts = [name for name in catalog if ".experts." in name]  # a GGUF file's biases come one by one too
+    if not any(isinstance(catalog[name], QuantizedTensor) for name in of_experts):
         return catalog
     from shardwise.models.families.registry import describe, family_of
 
@@ -25,7 +25,7 @@ def with_stacked_experts(config: Any, catalog: Catalog) -> Catalog:
         spec = describe(config) if family_of(config) else None
     if spec is None:
         return catalog
-    catalog, stored = dict(catalog), {our_name(spec, name): name for name in quantized}
+    catalog, stored = dict(catalog), {our_name(spec, name): name for name in of_experts}
     for name, stack in spec.stacks.items():
         names = [each for expert in stack.names for each in expert]
         if stack.layout.is_saved and stored.keys() >= set(names):
