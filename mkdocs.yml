@@ -37,6 +37,7 @@ nav:
       - guides/quantize.md
       - guides/multi-host.md
       - guides/finetune.md
+      - guides/finetune-data.md
   - Generating text:
       - guides/chat.md
       - guides/chat-page.md

@@ -29,6 +29,7 @@ class Group(StrEnum):
     """The headings under which options are listed, in order."""
 
     MODEL = "Model"
+    DATA = "Data"
     TRAINING = "Training"
     EVALUATION = "Evaluation"
     TRAINING_MEMORY = "Memory in training"

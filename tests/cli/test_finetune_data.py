@@ -2,38 +2,15 @@
 
 import json
 import tracemalloc
-from datetime import datetime
 
 import pytest
 
-from shardwise.cli.finetune.data import encode_data
-from shardwise.cli.finetune.data_source import DataSource
-from shardwise.cli.finetune.encoder import Encoder, TrainingSequence
+from shardwise.cli.finetune.encoder import TrainingSequence
 from shardwise.cli.finetune.token_file import TokenFile
-from shardwise.cli.finetune.training_template import TrainingTemplate
 from shardwise.errors import InvalidArgument
 from support import tokenizers
+from support.finetune_data import PLAIN, WITH_CALLS, assistant, encoded, encoder_for, sequences_of, template, user
 
-
-def template(turn, prompt="[assistant]", before="{{ bos_token }}", after=""):
-    asking = "{% if add_generation_prompt %}" + prompt + "{% else %}" + after + "{% endif %}"
-    return before + "{% for m in messages %}" + turn + "{% endfor %}" + asking
-
-
-def user(content):
-    return {"role": "user", "content": content}
-
-
-def assistant(content, **more):
-    return {"role": "assistant", "content": content, **more}
-
-
-PLAIN = template("[{{ m.role }}]{{ m.content }}</s> ")
-WITH_CALLS = template(
-    "[{{ m.role }}]{{ m.content }}{% if m.tool_calls is defined %}{% for c in m.tool_calls %}"
-    "{{ c.function.name }}{{ c.function.arguments | tojson }}{% endfor %}{% endif %}</s>",
-    before="<s>{% for t in tools or [] %}{{ t.function.name }};{% endfor %}",
-)
 CHAT = [user("a"), assistant("b"), user("b"), assistant("a")]
 BOTH_REPLIES = ["<s>[user]a</s> [assistant]«b</s>» [user]b</s> [assistant]«a</s>»"]
 
@@ -42,23 +19,12 @@ BOTH_REPLIES = ["<s>[user]a</s> [assistant]«b</s>» [user]b</s> [assistant]«a<
 def read(tmp_path):
     """Returns each sequence as text, with the trained parts in «»."""
 
-    def read(*lines, source=PLAIN, max_length=500, tokenizer=None, stops=(), vocabulary=300):
-        tokenizer = tokenizer or tokenizers.byte_level()
-        tokenizer.add_special_tokens({"extra_special_tokens": ["<end>", "<next>"]})
-        stop_ids = tokenizer.convert_tokens_to_ids(["</s>", *stops])
-        encoder = Encoder(TrainingTemplate(tokenizer, source, datetime(2001, 2, 3)), stop_ids, vocabulary, max_length)
-        data = tmp_path / "data.jsonl"
+    def read(*lines, source=PLAIN, **settings):
+        encoder, data = encoder_for(source, **settings), tmp_path / "data.jsonl"
         data.write_bytes(b"\n".join(each if isinstance(each, bytes) else json.dumps(each).encode() for each in lines))
-        tokens = encode_data(DataSource(str(data)), encoder, tmp_path / "tokens")
-        return [shown(tokenizer, each.tolist()) for each in tokens.read(range(tokens.lines))]
+        return sequences_of(encoded(data, tmp_path / "tokens", encoder), encoder)
 
     return read
-
-
-def shown(tokenizer, packed):
-    pieces = tokenizer.convert_ids_to_tokens([max(each, ~each) for each in packed])
-    marked = "".join(piece if each < 0 else f"«{piece}»" for piece, each in zip(pieces, packed, strict=True))
-    return marked.replace("»«", "").replace("Ġ", " ").replace("Ċ", "\n")
 
 
 def test_a_text_has_one_bos_and_one_eos(read):
@@ -141,7 +107,7 @@ def test_an_empty_cell_of_a_table_counts_as_absent(read):
     assert read({"messages": CHAT, **gaps}) == BOTH_REPLIES
 
 
-@pytest.mark.parametrize("mark", [{"train": False}, {"label": False}, {"loss": False}, {"weight": 0}, {"training": 0}])
+@pytest.mark.parametrize("mark", [{"train": False}, {"Label": False}, {"loss": False}, {"weight": 0}, {"training": 0}])
 def test_unwanted_replies_and_lines_are_not_trained(read, mark, caplog):
     chat = [user("a"), assistant("no", **mark), user("b"), assistant("c", train=True)]
     kept = read({"messages": chat, "label": True}, {"messages": CHAT, **mark}, {"text": "no", **mark})
@@ -215,7 +181,7 @@ def test_long_and_empty_lines_are_counted(read, caplog):
         ({"messages": CHAT, "images": ["a.png"]}, '"images", and only text'),
         ({"messages": CHAT, "label": 0}, "label 0"),
         ({"messages": CHAT, "label": "FALSE"}, "label 'FALSE'"),
-        ({"messages": CHAT, "Train": False}, '"Train" is not read'),
+        ({"messages": CHAT, "Train": "no"}, '"Train" is not read'),
         ({"text": "ab", "labels": [-100, 5]}, '"labels" is not applied'),
         ({"text": "ab", "audio_paths": ["a.wav"]}, '"audio_paths"'),
         ({"text": "ab", "loss_mask": [0, 1]}, '"loss_mask" is not applied'),
@@ -224,18 +190,18 @@ def test_long_and_empty_lines_are_counted(read, caplog):
         ({"messages": [user("a") | {"train": True}, assistant("b")]}, "only replies are trained"),
         ({"messages": [user("a"), assistant("b", train="no")]}, "train of message 2"),
         ({"messages": [user("a"), assistant([{"type": "text", "text": "b", "train": False}])]}, 'part .* "train"'),
-        ({"prompt": "a"}, "'prompt'"),
+        ({"prompt": "a"}, 'columns are "prompt"'),
         ({"text": ["a"]}, "must be a string"),
         ({"text": "a", "messages": CHAT}, "not both"),
         ({"text": "<next>"}, "the model has only 262"),
         ({"messages": "Hi"}, "not JSON"),
         ({"messages": CHAT[:1]}, "no reply"),
-        ({"messages": [user("a"), {"role": "gpt", "content": "b"}]}, "role of message 2.*'gpt'"),
+        ({"messages": [user("a"), {"role": "critic", "content": "b"}]}, "role of message 2.*'critic'"),
         ({"messages": [user("a"), assistant(None)]}, "Message 2 needs a content"),
         ({"messages": [user([{"type": "image", "url": "a.png"}]), assistant("b")]}, "Message 1 has an image"),
         ({"messages": [user("a"), assistant("b", weight=0.5)]}, "weight"),
         ({"messages": [user("a"), assistant("b", reasoning_content="why")]}, "reasoning_content 'why' out"),
-        ({"messages": [user("a"), assistant("", function_call={"name": "add"})]}, "function_call"),
+        ({"messages": [user("a"), assistant("", function_call="add")]}, "function_call"),
         ({"messages": [user("a"), assistant("", tool_calls=[{"name": "add", "arguments": "{"}])]}, "arguments"),
     ],
 )

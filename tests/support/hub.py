@@ -8,8 +8,8 @@ from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlparse
 
-_FILE = re.compile(r"/(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<path>.+)")
-_API = re.compile(r"/api/models/(?P<repo>[^/]+/[^/]+)(?P<tree>/tree/[^/]+/?(?P<path>.*))?.*")
+_FILE = re.compile(r"(/datasets)?/(?P<repo>[^/]+/[^/]+)/resolve/(?P<revision>[^/]+)/(?P<path>.+)")
+_API = re.compile(r"/api/(?P<kind>models|datasets)/(?P<repo>[^/]+/[^/]+)(?P<tree>/tree/[^/]+/?(?P<path>.*))?.*")
 
 
 class Hub(ThreadingHTTPServer):
@@ -51,6 +51,9 @@ class _Handler(BaseHTTPRequestHandler):
             return self._answer(200, body=json.dumps(info).encode())
         if not (path := folder / found["path"]).exists():
             return self._answer(404, None if hub.is_mirror else "EntryNotFound")
+        if found.re is _API and found["kind"] == "datasets":
+            listed = path.rglob("*") if "recursive=true" in self.path.lower() else path.glob("*")
+            return self._answer(200, body=json.dumps([_entry(each, folder) for each in listed]).encode())
         if found.re is _API:
             listed = [name for name in names if name.startswith(found["path"])]
             entries = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in listed]
@@ -90,6 +93,11 @@ class _Handler(BaseHTTPRequestHandler):
             with self.server.counting:
                 self.server.sent += len(body)
             self.wfile.write(body)
+
+
+def _entry(path, folder):
+    kind = "directory" if path.is_dir() else "file"
+    return {"type": kind, "path": path.relative_to(folder).as_posix(), "size": path.stat().st_size, "oid": "0"}
 
 
 @contextmanager

@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -35,12 +35,16 @@ def read_json_lines(path: Path, example: str) -> Iterator[JsonLine]:
     """Those that are not blank. A fault shows `example` as a good line."""
     # Bytes that are not UTF-8 spoil only their own line.
     with file_errors(f"{path} cannot be read"), path.open(encoding="utf-8", errors="surrogateescape") as file:
-        for number, text in enumerate(file, 1):
-            if text := text.removeprefix("\ufeff").strip():  # joined files have a mark in the middle
-                yield _parsed(number, text, example)
+        yield from parse_json_lines(file, example)
 
 
-def _parsed(number: int, text: str, example: str) -> JsonLine:
+def parse_json_lines(lines: Iterable[str], example: str) -> Iterator[JsonLine]:
+    for number, text in enumerate(lines, 1):
+        if text := text.removeprefix("\ufeff").strip():  # joined files have a mark in the middle
+            yield parse_json_line(number, text, example)
+
+
+def parse_json_line(number: int, text: str, example: str) -> JsonLine:
     try:
         content = _DECODER.decode(text.encode().decode())
     except _RepeatedKey as key:

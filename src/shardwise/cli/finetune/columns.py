@@ -1,8 +1,10 @@
-"""The fields of a line beside its text or messages. Each is honoured, refused, or reported as unused."""
+"""The usual names of columns. One that is left beside a text or a chat is honoured, refused, or reported as unused."""
 
 import re
 import reprlib
+import shlex
 from collections.abc import Iterator, Mapping
+from functools import lru_cache
 from typing import Any
 
 from shardwise.errors import InvalidArgument
@@ -18,6 +20,24 @@ MASK_FIELDS = ("train_detail", "loss_mask", "loss_scale", "completion_mask", "as
 # Whether to train on a line or a reply, as OpenAI, axolotl, ms-swift, TRL and others write it.
 SWITCHES = ("weight", "train", "training", "label", "loss", "step_loss_mask")
 
+# The columns that may hold each part of an example.
+NAMES = {
+    "text": ("text",),
+    "messages": ("messages", "conversations", "conversation", "chat"),
+    "prompt": ("prompt", "instruction", "question", "query", "problem", "user", "human"),
+    "input": ("input",),
+    "context": ("context",),
+    "completion": ("completion", "output", "response", "answer", "reply", "assistant", "solution", "target"),
+    "chosen": ("chosen", "chosen_response", "response_chosen"),
+    "rejected": ("rejected", "rejected_response", "response_rejected"),
+    "system": SYSTEM_FIELDS,
+    "history": ("history",),
+    "reasoning": ("reasoning_content", "reasoning", "thinking"),
+    "tools": ("tools",),
+    "train": ("train",),
+}
+PARTS = tuple(NAMES)
+
 _OF_CHATS = ("messages", "tools", "chat_template", "chat_template_kwargs", *SYSTEM_FIELDS)
 _REPLIES = ("completion", "output", "response", "reply", "assistant", "chosen")
 _REFERENCES = ("answer", "target", "solution")  # beside a finished chat, these are what its reply was checked against
@@ -30,6 +50,16 @@ _IGNORED_LABEL = -100
 _LABELS = ("role", "from", "type")  # of a message, and no part of its text
 
 
+@lru_cache(1024)
+def folded(name: object) -> str:
+    """A spreadsheet's "System Prompt" is system_prompt."""
+    return re.sub(r"[\s-]+", "_", str(name).strip().lower())
+
+
+def is_empty(value: object) -> bool:
+    return value in (None, "", [], {})
+
+
 def is_switched_off(entry: Mapping[str, Any], name: str) -> bool:
     """Of a line or a message."""
     values = {field: entry[field] for field in SWITCHES if entry.get(field) is not None}
@@ -39,9 +69,12 @@ def is_switched_off(entry: Mapping[str, Any], name: str) -> bool:
     return not all(values.values())
 
 
-def is_unwanted(line: Mapping[str, Any]) -> bool:
+def check_label(line: Mapping[str, Any]) -> None:
     if line.get("messages") is not None and type(label := line.get("label")) is not bool and _says_no(label):
         raise InvalidArgument(f"The label {label!r} may mark a bad reply or name a class. Write false, or remove it.")
+
+
+def is_unwanted(line: Mapping[str, Any]) -> bool:
     return is_switched_off({field: line[field] for field in _switches_of(line)}, "the line")
 
 
@@ -49,14 +82,14 @@ def unused_fields(line: Mapping[str, Any], messages: list[dict[str, Any]] | None
     """Those that seem to be notes about the line. Raises for one that was plainly meant to be trained on."""
     is_finished = messages is not None and messages[-1]["role"] == "assistant"
     read = {*(_OF_CHATS if messages else ["text"]), *_switches_of(line)}
-    place = "messages" if messages else "text"
+    place = "chat" if messages else "text"
     unused = []
     for field, value in line.items():
-        if field in read or value in (None, "", [], {}):
+        if field in read or is_empty(value):
             continue
-        name = field.strip().lower()
+        name = folded(field)
         if name in MEDIA_FIELDS:
-            raise InvalidArgument(f'The line has "{field}", and only text can be trained on. Remove that field.')
+            raise InvalidArgument(f'The line has "{field}", and only text can be trained on. {_without(field)}')
         if name in SWITCHES and name != field and _says_no(value):
             raise InvalidArgument(f'"{field}" is not read. To leave the line out, write "{name}": false.')
         if name in MASK_FIELDS or (name == "labels" and isinstance(value, list) and _IGNORED_LABEL in value):
@@ -72,10 +105,14 @@ def unused_fields(line: Mapping[str, Any], messages: list[dict[str, Any]] | None
             continue
         if not is_included:
             raise InvalidArgument(
-                f'Only "{place}" is trained on, so "{field}" ({reprlib.repr(value)}) would be lost. '
-                f'Put it into "{place}", or remove that field.'
+                f'Only the {place} is trained on, so "{field}" ({reprlib.repr(value)}) would be lost. '
+                f"Say which part of the example it is with --column. {_without(field)}"
             )
     return unused
+
+
+def _without(field: str) -> str:
+    return f"To train without it, give --ignore-column {shlex.quote(field)}."
 
 
 def _says_no(value: object) -> bool:

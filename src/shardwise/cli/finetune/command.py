@@ -8,9 +8,10 @@ from typing import Annotated
 
 import typer
 
-from shardwise.cli.finetune.data_source import DataSource
+from shardwise.cli.finetune.data_source import DataOptions, DataSource
 from shardwise.cli.finetune.job import FinetuneJob, FinetuneRequest, prepare_job
 from shardwise.cli.finetune.output import OutputFolder
+from shardwise.cli.finetune.parallel import on_first_rank_with_help
 from shardwise.cli.finetune.settings import Hyperparameters, RunSettings
 from shardwise.cli.flags import Keywords, UnquantizedModel, argument, flag
 from shardwise.declarations import Group
@@ -21,7 +22,7 @@ from shardwise.spmd.launcher import launch
 
 def finetune(
     model: UnquantizedModel,
-    data: Annotated[str, argument("DATA", 'A JSONL file, with "text" or "messages" on each line.')],
+    data: Annotated[str, argument("DATA", 'A JSON, CSV, Parquet or text file, a folder, or "owner/name" on the Hub.')],
     output: Annotated[Path, typer.Option(help="A new or empty folder for the model or adapter.")] = Path("finetuned"),
     resume: Annotated[bool, typer.Option("--resume", help="Continue from the last checkpoint in --output.")] = False,
     eval_data: Annotated[
@@ -32,6 +33,7 @@ def finetune(
         bool, typer.Option("--dry-run", help="Only show an example as it would be trained, the steps and the memory.")
     ] = False,
     *,
+    reading: DataOptions,
     hparams: Hyperparameters,
     execution: RunSettings,
     loading: Keywords,
@@ -39,7 +41,7 @@ def finetune(
     """Fine-tune a language model on a file of texts or chats, in full or with LoRA."""
     if find_spec("tensorboard") is None:
         raise ShardwiseError(f"finetune needs tensorboard. {install_advice('train')}")
-    source = DataSource(data, loading)
+    source = DataSource(data, loading, reading)
     execution = execution.on(int(os.environ["WORLD_SIZE"]) if has_launcher() else None)
     evaluated = source.for_evaluation(eval_data, None) if eval_data is not None else None
     folder = OutputFolder(output.expanduser())
@@ -85,7 +87,7 @@ def _run_in_place(request: FinetuneRequest) -> None:
         def prepare() -> FinetuneJob | None:
             return prepare_job(request, held.enter_context(request.output.claimed(request.resume)))
 
-        if job := on_first_rank(prepare):
+        if job := on_first_rank_with_help(prepare):
             train(job, mesh, devices=device, all_reduce=execution.all_reduce)
         on_first_rank(lambda: _finish(request))
 

@@ -7,11 +7,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from shardwise.cli.finetune.columns import MASK_FIELDS, MEDIA_FIELDS, SWITCHES, SYSTEM_FIELDS, is_switched_off
-from shardwise.errors import InvalidArgument, check_choice, explained
+from shardwise.cli.finetune.messages import decoded, objects
+from shardwise.errors import InvalidArgument, check_choice
 from shardwise.frontend.chat.history import Message
 from shardwise.frontend.chat.parts import read_parts, shaped
 
-_ROLES = ("system", "developer", "user", "assistant", "tool", "ipython")
+_ROLES = ("system", "user", "assistant", "tool", "ipython")
 
 
 @dataclass(frozen=True)
@@ -26,8 +27,7 @@ class Conversation:
 
 
 def read_chat(line: Mapping[str, Any]) -> Conversation:
-    listed = _objects(line["messages"], "messages", '{"role": "user", "content": "Hi"}')
-    messages = [_message(each, f"Message {number}") for number, each in enumerate(listed, 1)]
+    messages = [_message(each, f"Message {number}") for number, each in enumerate(line["messages"], 1)]
     for field in (field for field in SYSTEM_FIELDS if line.get(field)):
         system = _message({"role": "system", "content": line[field]}, f'"{field}"')
         if not messages or messages[0]["role"] != "system":
@@ -36,8 +36,8 @@ def read_chat(line: Mapping[str, Any]) -> Conversation:
             raise InvalidArgument(f'"{field}" differs from the chat\'s own system message. Remove one of them.')
     if not any(map(is_reply, messages[1:])):
         raise InvalidArgument("The chat has no reply of the assistant to train on. Add one, or remove the line.")
-    tools = _objects(line.get("tools") or [], "tools", '{"type": "function", "function": {"name": "add"}}')
-    options = _decoded(line.get("chat_template_kwargs") or {}, "chat_template_kwargs")
+    tools = objects(line.get("tools") or [], "tools", '{"type": "function", "function": {"name": "add"}}')
+    options = decoded(line.get("chat_template_kwargs") or {}, "chat_template_kwargs")
     if not isinstance(options, dict):
         raise InvalidArgument(f"chat_template_kwargs must be an object, not {reprlib.repr(options)}.")
     if line.get("chat_template"):
@@ -53,15 +53,11 @@ def is_reply(message: Message) -> bool:
 def _message(given: Message, name: str) -> Message:
     message = _without_nulls(given)
     check_choice(f"The role of {name.lower()}", message.get("role"), _ROLES)
-    if message["role"] == "developer":
-        message["role"] = "system"
     _settle_weight(message, name)
     if media := next((field for field in MEDIA_FIELDS if message.get(field)), None):
         raise InvalidArgument(f'{name} has "{media}", and only text can be trained on. Remove it.')
-    if "function_call" in message:
-        raise InvalidArgument(f"{name} has a function_call, which templates ignore. Write it as tool_calls.")
     example = '{"function": {"name": "add", "arguments": {"a": 1}}}'
-    if calls := _objects(message.pop("tool_calls", None) or [], "tool_calls", example):
+    if calls := objects(message.pop("tool_calls", None) or [], "tool_calls", example):
         message = {"content": ""} | message | {"tool_calls": list(map(_call, calls))}
     if message["role"] == "tool" and _is_data(message.get("content")):
         message["content"] = json.dumps(message["content"], ensure_ascii=False)
@@ -99,7 +95,7 @@ def _call(given: dict[str, Any]) -> dict[str, Any]:
     call = _with_function(given, "A tool call")
     function = call["function"]
     saved = function.pop("arguments", None) or function.pop("parameters", None) or function.pop("args", None)
-    arguments = _decoded(saved or {}, "A tool call's arguments")
+    arguments = decoded(saved or {}, "A tool call's arguments")
     if not isinstance(arguments, dict):
         raise InvalidArgument(f"A tool call's arguments must be an object, not {reprlib.repr(arguments)}.")
     return call | {"function": {"name": function["name"], "arguments": arguments}}
@@ -113,21 +109,6 @@ def _with_function(given: dict[str, Any], name: str) -> dict[str, Any]:
     if not isinstance(entry["function"], dict) or not isinstance(entry["function"].get("name"), str):
         raise InvalidArgument(f"{name} needs a function with a name, not {reprlib.repr(given)}.")
     return {"type": "function"} | entry | {"function": _without_nulls(entry["function"])}
-
-
-def _objects(value: Any, name: str, example: str) -> list[dict[str, Any]]:
-    listed = _decoded(value, name)
-    if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
-        raise InvalidArgument(f"{name} must be a list such as [{example}], not {reprlib.repr(value)}.")
-    return listed
-
-
-def _decoded(value: Any, name: str) -> Any:
-    """Tables keep a nested value as a string of JSON."""
-    if not isinstance(value, str):
-        return value
-    with explained(f"{name} cannot be the string {reprlib.repr(value)}, which is not JSON", InvalidArgument):
-        return json.loads(value)
 
 
 def _without_nulls(entry: dict[str, Any]) -> dict[str, Any]:

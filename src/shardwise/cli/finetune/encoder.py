@@ -1,14 +1,13 @@
 """From a line of the data to token ids, with those marked that the model should learn to write."""
 
-import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from shardwise.cli.finetune.columns import unused_fields
 from shardwise.cli.finetune.conversation import Conversation, read_chat
 from shardwise.cli.finetune.training_template import TrainingTemplate
 from shardwise.cli.finetune.turns import TurnFinder, shared_length
 from shardwise.errors import InvalidArgument, explained
+from shardwise.frontend.chat.history import Message
 
 
 class TrainingSequence(NamedTuple):
@@ -18,10 +17,10 @@ class TrainingSequence(NamedTuple):
     trained: list[bool]
 
 
-class Example(NamedTuple):
+class EncodedLine(NamedTuple):
     sequences: list[TrainingSequence]  # several, where a reply is not written the same in the prompts of later ones
     was_cut: bool
-    unused_fields: list[str]
+    messages: list[Message] | None
 
 
 class Encoder:
@@ -31,35 +30,39 @@ class Encoder:
         self._tokenizer, self._eos = template.tokenizer, stop_ids[0]
         self._vocabulary, self.max_length = vocabulary, max_length
         self._finder = TurnFinder(template, [self._tokenizer.decode([each]) for each in stop_ids])
+        self.template = template
 
-    def encode(self, line: Mapping[str, Any]) -> Example:
-        text, messages = line.get("text"), line.get("messages")
-        if text is not None and messages is not None:
-            raise InvalidArgument('A line has "text" or "messages", not both. Remove the one not to train on.')
-        if text is None and messages is None:
-            raise InvalidArgument(
-                f'A line needs "text" or "messages", and this one is {reprlib.repr(line)}. Write a prompt and its '
-                'reply as {"messages": [{"role": "user", "content": "..."}, {"role": "assistant", "content": "..."}]}.'
-            )
-        chat = None if messages is None else read_chat(line)
-        whole = self._of_chat(chat) if chat else self._of_text(text)
-        unused = unused_fields(line, chat.messages if chat else None)
+    @property
+    def can_be_sent(self) -> bool:
+        """Another rank cannot unpickle a tokenizer whose code came with the model."""
+        return not type(self._tokenizer).__module__.startswith("transformers_modules")
+
+    def forget_earlier_lines(self) -> None:
+        self._finder.checked_roles.clear()
+
+    def encode(self, line: Mapping[str, Any], prompt: str = "") -> EncodedLine:
+        """The line has "messages", or else a "text" that begins with `prompt`."""
+        chat = read_chat(line) if line.get("messages") is not None else None
+        whole = self._of_chat(chat) if chat else self._of_text(line["text"], prompt)
         cut = (TrainingSequence(each.ids[: self.max_length], each.trained[: self.max_length]) for each in whole)
         was_cut = any(len(each.ids) > self.max_length for each in whole)
-        return Example([each for each in cut if any(each.trained)], was_cut, unused)
+        return EncodedLine([each for each in cut if any(each.trained)], was_cut, chat.messages if chat else None)
 
-    def _of_text(self, text: object) -> list[TrainingSequence]:
-        if not isinstance(text, str):
-            raise InvalidArgument(f"text must be a string, not {reprlib.repr(text)}.")
+    def _of_text(self, text: str, prompt: str) -> list[TrainingSequence]:
         if not text.strip():
             return []
+        ids = self._ids_of_text(text)
+        start = max(1, shared_length(self._ids_of_text(prompt), ids)) if prompt else 1
+        return [TrainingSequence([*ids, self._eos], [False] * start + [True] * (len(ids) + 1 - start))]
+
+    def _ids_of_text(self, text: str) -> list[int]:
         ids = self._ids(text, special_tokens=True)
         # The text may spell out what the tokenizer adds.
         if ids[:2] == [self._tokenizer.bos_token_id] * 2:
             del ids[0]
         while ids[-1:] == [self._eos]:
             ids.pop()
-        return [TrainingSequence([*ids, self._eos], [False] + [True] * len(ids))]
+        return ids
 
     def _of_chat(self, chat: Conversation) -> list[TrainingSequence]:
         sequences: list[TrainingSequence] = []

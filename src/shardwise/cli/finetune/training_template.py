@@ -4,15 +4,16 @@ import contextlib
 import itertools
 import json
 import re
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from shardwise.cli.finetune.conversation import Conversation
-from shardwise.errors import InvalidArgument, explained, warn
+from shardwise.errors import InvalidArgument, explained
 from shardwise.frontend.chat.history import Message, with_calls_as_text
 from shardwise.frontend.chat.parts import shaped
+from shardwise.frontend.chat.probe import REASONING_FIELDS
 from shardwise.frontend.chat.reader import ChatOptions, ChatReader
 
 _QUESTION = {"role": "user", "content": "A question"}
@@ -43,10 +44,23 @@ class TrainingTemplate:
     tokenizer: Any
     source: str | None  # in place of the tokenizer's
     today: datetime  # some templates write the date, and a run that resumes later needs the same tokens
+    notes: dict[str, None] = field(default_factory=dict)  # warnings, which the process that reads the data prints
+
+    @property
+    def exists(self) -> bool:
+        return self.source is not None or bool(self.tokenizer.chat_template)
+
+    @cached_property
+    def special_tokens(self) -> tuple[str, ...]:
+        return tuple(token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special)
+
+    def note(self, text: str) -> None:
+        self.notes[text] = None
 
     def fit(self, chat: Conversation) -> Conversation:
-        if self.source is None and not self.tokenizer.chat_template:
+        if not self.exists:
             raise InvalidArgument('The model has no chat template. Give one as --chat-template, or use "text" lines.')
+        chat = replace(chat, messages=list(map(self._with_readable_reasoning, chat.messages)))
         if not chat.uses_tools or self._call_form:
             return chat
         messages = with_calls_as_text(chat.messages, chat.tools, self._shows_system_beside_calls)
@@ -61,6 +75,25 @@ class TrainingTemplate:
         if chat.uses_tools and self._call_form:
             messages = list(map(self._call_form.of, messages))
         return self._run(chat, self._shaped(messages), asks_for_reply)
+
+    def _with_readable_reasoning(self, message: Message) -> Message:
+        """Data sets and templates each use one of several names for it."""
+        text = next((message[name] for name in REASONING_FIELDS if message.get(name)), None)
+        if not isinstance(text, str) or text.strip() in message["content"]:
+            return message
+        if any(message.get(name) for name in self._reasoning_fields):
+            return message
+        return message | dict.fromkeys(self._reasoning_fields[:1], text)
+
+    @cached_property
+    def _reasoning_fields(self) -> list[str]:
+        """Those that the template writes."""
+        written = []
+        for name in REASONING_FIELDS:
+            messages = self._shaped([_QUESTION, {"role": "assistant", "content": "A reply", name: "probe_thought"}])
+            with contextlib.suppress(InvalidArgument):
+                written += [name] * ("probe_thought" in self._run(Conversation([], [], {}), messages))
+        return written
 
     def _run(self, chat: Conversation, messages: list[Message], asks_for_reply: bool = False) -> str:
         with explained("The chat does not fit the chat template", InvalidArgument):
@@ -100,5 +133,5 @@ class TrainingTemplate:
 
     @cached_property
     def _shows_system_beside_calls(self) -> bool:
-        warn("The chat template has no tool calls, so they are written as the text that `shardwise serve` reads.")
+        self.note("The chat template has no tool calls, so they are written as the text that `shardwise serve` reads.")
         return ChatReader(self.tokenizer, None).protocol(ChatOptions(self.source)).history.shows_system

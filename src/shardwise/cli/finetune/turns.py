@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from shardwise.cli.finetune.conversation import Conversation, is_reply
 from shardwise.cli.finetune.training_template import TrainingTemplate
-from shardwise.errors import InvalidArgument, warn
+from shardwise.errors import InvalidArgument
 from shardwise.frontend.chat.history import Message
 from shardwise.frontend.chat.probe import REASONING_FIELDS
 
@@ -33,8 +33,7 @@ class TurnFinder:
         self._stop = re.compile("|".join(map(re.escape, stops)))
         added = template.tokenizer.added_tokens_decoder
         self._special = {token.content: token_id for token_id, token in added.items() if token.special}
-        self._warned: set[str] = set()
-        self._written: set[tuple[str, bool]] = set()  # roles that the template keeps, as the first message or later
+        self.checked_roles: set[tuple[str, bool]] = set()  # that the template keeps, as the first message or later
 
     def turns(self, given: Conversation) -> Iterator[Turn]:
         chat = self._template.fit(given)
@@ -50,7 +49,7 @@ class TurnFinder:
         """Templates pass over roles that they do not know. A mark is sought, since they may escape the text."""
         for index, message in enumerate(messages):
             role, content = message["role"], message["content"]
-            if role == "assistant" or not content or (role, not index) in self._written:
+            if role == "assistant" or not content or (role, not index) in self.checked_roles:
                 continue
             marked = [*messages[:index], message | {"content": content + _MARK}, *messages[index + 1 :]]
             if _MARK not in self._template.write(chat, marked, asks_for_reply=True):
@@ -58,7 +57,7 @@ class TurnFinder:
                     f"The chat template leaves the {role} message {reprlib.repr(content)} out, so the reply would be "
                     "learnt without it. Give it another role, remove it, or give a --chat-template that writes it."
                 )
-            self._written.add((role, not index))
+            self.checked_roles.add((role, not index))
 
     def _locate(self, chat: Conversation, index: int) -> Turn:
         *earlier, previous, message = chat.messages[: index + 1]
@@ -76,7 +75,7 @@ class TurnFinder:
         if not (has_header and prompt.endswith(opening) and whole.endswith(written[shared:])):
             raise _not_located(f"it prompts with {opening!r}, and writes {reprlib.repr(written)}")
         if shared < len(opening):
-            self._warn_once(
+            self._template.note(
                 f"The chat template's prompt ends in {opening!r}, but it does not begin every saved reply so. Those "
                 "are trained as it writes them. Check that the lines' reasoning and chat_template_kwargs agree."
             )
@@ -92,7 +91,7 @@ class TurnFinder:
             return reply + stop
         if last := _ending_among(self._special, reply.rstrip()):
             if last not in self._stops and "tool_calls" not in chat.messages[index]:
-                self._warn_once(
+                self._template.note(
                     f"Replies end in {last}, at which this model's generation settings do not stop. "
                     f"Generate with --stop-token-ids {self._special[last]}."
                 )
@@ -112,11 +111,6 @@ class TurnFinder:
         *_, stop = [None, *self._stop.finditer(before)]
         ending = reply.strip()[-8:]  # no more, since its beginning may have been shortened
         return stop[0] if stop and ending and before[: stop.start()].rstrip().endswith(ending) else None
-
-    def _warn_once(self, text: str) -> None:
-        if text not in self._warned:
-            self._warned.add(text)
-            warn(text)
 
 
 def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
