@@ -57,6 +57,7 @@ nav:
   - Training:
       - guides/training-loop.md
       - guides/trainer.md
+      - guides/trl.md
       - guides/training-layouts.md
       - guides/spmd.md
   - Other tools:

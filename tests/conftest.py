@@ -8,7 +8,6 @@ import sys
 
 import pytest
 import torch
-from huggingface_hub.constants import HF_HOME
 
 # Other tests would move to a GPU by default, and leave the cpu back end untested.
 if not os.environ.get("TEST_ON_GPU"):
@@ -16,6 +15,9 @@ if not os.environ.get("TEST_ON_GPU"):
 # Triton reads this when it is imported, which transformers may do.
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 os.environ["JAX_PLATFORMS"] = "cpu"
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made
+
+from huggingface_hub.constants import HF_HOME
 
 import shardwise as sw
 from shardwise.backends.xla import discovery

@@ -1,5 +1,6 @@
 """Patches for the functions of torch that do not call a tensor's `__torch_function__`."""
 
+import contextlib
 import functools
 import inspect
 from collections.abc import Callable, Iterator
@@ -15,7 +16,9 @@ from shardwise.global_tensor.collectives import with_backward
 from shardwise.global_tensor.dispatch import dispatch
 from shardwise.global_tensor.fallback import full_tensor
 from shardwise.global_tensor.metrics import metrics
+from shardwise.global_tensor.op_call import NoRule
 from shardwise.global_tensor.properties import is_sharded, visible_placement
+from shardwise.global_tensor.rules import log_probs
 from shardwise.global_tensor.scope import is_called_by_script
 from shardwise.global_tensor.tensor import GlobalTensor, Unwrapped
 
@@ -45,6 +48,9 @@ def watch_functions() -> None:
     @functools.wraps(apply)
     def on_wholes(kind: Any, *args: Any, **kwargs: Any) -> Any:
         if _has_parts(args) and not kind.__module__.startswith(("torch.", "shardwise.")):
+            if not kwargs and (rule := log_probs.RULES.get(f"{kind.__module__}.{kind.__name__}")):
+                with contextlib.suppress(NoRule):
+                    return rule(kind, args)
             return dispatch(functools.partial(apply, kind), args, kwargs, f"{kind.__name__}.apply")
         return apply(kind, *args, **kwargs)
 

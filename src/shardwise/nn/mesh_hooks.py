@@ -111,19 +111,21 @@ def guard_slices(model: Any, mesh: RankMesh) -> None:
     model.register_load_state_dict_pre_hook(check)
     for method in ("state_dict", "load_state_dict"):
         setattr(model, method, as_local()(getattr(model, method)))
-    model._ddp_params_and_buffers_to_ignore = _RefusingDdp()
+    model._ddp_params_and_buffers_to_ignore = model._is_accelerate_prepared = _RefusingWrappers()
     refuse_saving(model)
 
 
-class _RefusingDdp:
-    """DistributedDataParallel reads this first. It would then overwrite every rank's shards with the first one's."""
+class _RefusingWrappers:
+    """DistributedDataParallel and accelerate read this first. They would take the ranks' shards for copies."""
 
     def __iter__(self) -> NoReturn:
         raise InvalidArgument(
-            "DistributedDataParallel takes each rank for a copy of the model, but these ranks hold its shards. Use "
-            "shardwise.train.prepare, or shardwise.train.Trainer in place of transformers'. For another trainer, such "
-            "as TRL's, write `class Trainer(SFTTrainer, shardwise.train.Trainer): pass`."
+            "DistributedDataParallel, accelerate and transformers' Trainer take each rank for a copy of the model, but "
+            "these ranks hold its shards. Use shardwise.train.prepare, or shardwise.train.Trainer in place of "
+            "transformers'. Import TRL's trainers from shardwise.trl, and give any other to shardwise.train.on_mesh."
         )
+
+    __bool__ = __iter__
 
 
 def divide_experts(model: nn.Module) -> None:

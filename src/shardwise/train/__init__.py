@@ -14,7 +14,7 @@ from shardwise.train.lora import add_lora
 from shardwise.train.prepare_model import prepare
 
 if TYPE_CHECKING:
-    from shardwise.train.trainer import Trainer
+    from shardwise.train.trainer import Trainer, on_mesh
 
 __all__ = [
     "Trainer",
@@ -22,6 +22,7 @@ __all__ = [
     "clip_grad_norm",
     "forward_backward",
     "load_checkpoint",
+    "on_mesh",
     "prepare",
     "save_checkpoint",
     "save_pretrained",
@@ -29,8 +30,8 @@ __all__ = [
 
 
 def __getattr__(name: str) -> Any:
-    if name != "Trainer":
+    if name not in ("Trainer", "on_mesh"):
         raise AttributeError(f"module 'shardwise.train' has no attribute {name!r}")
-    from shardwise.train.trainer import Trainer  # it needs the train extra
+    from shardwise.train.trainer import Trainer, on_mesh  # they need the train extra
 
-    return Trainer
+    return Trainer if name == "Trainer" else on_mesh

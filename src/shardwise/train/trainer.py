@@ -4,7 +4,8 @@ import contextlib
 import functools
 import inspect
 import math
-from collections.abc import Iterator
+import types
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -18,17 +19,20 @@ from transformers.trainer_utils import EvalLoopOutput, TrainOutput, has_length
 from shardwise.distributed.batch_split import count_rows, row_counts, split_rows
 from shardwise.distributed.lockstep import on_first_rank
 from shardwise.errors import InvalidArgument, check_integer, check_keywords
-from shardwise.global_tensor import full_tensor
+from shardwise.global_tensor import batch_shard_in, full_tensor
 from shardwise.nn.mesh_state import mesh_state_of
 from shardwise.nn.sharded import map_nested
 from shardwise.train.boxes import global_shape
 from shardwise.train.optimizers import adopt_optimizer
 from shardwise.train.prepare_model import prepare
 from shardwise.train.trainer_checkpoints import SavingTrainer
-from shardwise.train.trainer_options import CHECKPOINTING, check_arguments, refusal
+from shardwise.train.trainer_entry import Entry
+from shardwise.train.trainer_options import CHECKPOINTING, Layout, check_arguments, refusal
 from shardwise.train.trainer_process import AgreeingCallbacks, Announced, LoneAccelerator, as_one_process
+from shardwise.train.trl_entry import TrlEntry, classes_of_trl
 
 _SIGNATURE = inspect.signature(transformers.Trainer)
+_PACKED_BOUNDS = ("cu_seq_lens_q", "cu_seq_lens_k")  # of the sequences in all the rows together
 
 
 class Trainer(SavingTrainer):
@@ -47,6 +51,15 @@ class Trainer(SavingTrainer):
     """
 
     callback_handler: Any
+    _layout = Layout(0, False)  # or an `Entry`'s
+
+    def __init_subclass__(cls, **keywords: Any) -> None:
+        super().__init_subclass__(**keywords)
+        for each in classes_of_trl(cls):
+            if cls.__mro__.index(each) > cls.__mro__.index(Trainer):
+                raise InvalidArgument(f"List {each.__name__} before shardwise.train.Trainer in {cls.__name__}'s bases.")
+        if classes_of_trl(cls) and not issubclass(cls, TrlEntry):
+            cls.__bases__ = (TrlEntry, *cls.__bases__)
 
     def __init__(
         self,
@@ -58,6 +71,7 @@ class Trainer(SavingTrainer):
         **keywords: Any,
     ) -> None:
         check_keywords(keywords, [*_SIGNATURE.parameters, "zero", "sequence_parallel"])
+        zero, sequence_parallel = zero or self._layout.zero, sequence_parallel or self._layout.sequence_parallel
         given = _SIGNATURE.bind(model, args, *others, **keywords).arguments
         if given.get("model_init") is not None:
             raise refusal("model_init", given["model_init"], "Give a model from shardwise.load(..., mesh=mesh).")
@@ -158,12 +172,15 @@ class Trainer(SavingTrainer):
     def _divided(self, batch: Any) -> Any:
         """A batch with too few rows runs whole on every replica."""
         mesh, batch = self._mesh_state.mesh, dict(batch)
+        if batch_shard_in(batch):
+            return batch
+        whole = {name: batch.pop(name) for name in _PACKED_BOUNDS if name in batch}
         if mesh.dp > 1 and len(set((rows := dict(row_counts(batch))).values())) != 1:
             raise InvalidArgument(
                 f"The batch's entries have different numbers of rows, {rows}, so replicas cannot divide it. "
                 "Use dp=1, or a collator that gives each entry one row per example."
             )
-        return split_rows(batch, mesh.dp_group) if count_rows(batch) >= mesh.dp else batch
+        return whole | (split_rows(batch, mesh.dp_group) if count_rows(batch) >= mesh.dp else batch)
 
     def _widening_outputs(self) -> contextlib.AbstractContextManager[Any]:
         """As accelerate does under mixed precision, so that a loss made from them is not rounded to bfloat16."""
@@ -229,9 +246,12 @@ class Trainer(SavingTrainer):
     def prediction_step(
         self, model: nn.Module, inputs: Any, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> Any:
+        return self._predict_with(super().prediction_step, model, inputs, prediction_loss_only, ignore_keys)
+
+    def _predict_with(self, step: Callable[..., Any], model: nn.Module, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         is_bf16 = self.args.mixed_precision == "bf16"
         with torch.autocast(self.args.device.type, torch.bfloat16, enabled=is_bf16), self._widening_outputs():
-            prediction = super().prediction_step(model, self._divided(inputs), prediction_loss_only, ignore_keys)
+            prediction = step(model, self._divided(inputs), *args, **kwargs)
         return tuple(convert_to_fp32(recursively_apply(full_tensor, prediction)))
 
     def get_num_trainable_parameters(self) -> int:
@@ -248,3 +268,37 @@ class Trainer(SavingTrainer):
 
     def _whole_size(self, parameters: dict[str, Tensor]) -> int:
         return sum(math.prod(global_shape(name, each, self._mesh_state)) for name, each in parameters.items())
+
+
+@functools.cache
+def on_mesh(trainer: Any) -> Any:
+    """Makes a class that trains on a mesh from any subclass of transformers' Trainer, such as one of TRL's.
+
+    Its `model` may be a name, an ordinary model or a model on a mesh. An ordinary model is split in place.
+
+    Args:
+        trainer: The class. Of TRL's, those that may not give the results of one process are refused when they are used.
+
+    Returns:
+        A subclass of `trainer` and of `Trainer`. It also takes `zero` and `sequence_parallel`, and either `mesh` or
+        `tp` and `dp`. By default, all the ranks form one replica.
+
+    Example:
+        ```python
+        SFTTrainer = shardwise.train.on_mesh(trl.SFTTrainer)
+        SFTTrainer("HuggingFaceTB/SmolLM2-135M-Instruct", train_dataset=dataset, dp=2).train()
+        ```
+    """
+    if not isinstance(trainer, type) or not issubclass(trainer, transformers.Trainer):
+        raise InvalidArgument(f"on_mesh takes a subclass of transformers.Trainer, not {trainer!r}.")
+    if issubclass(trainer, Entry):
+        return trainer
+    last = (
+        (Trainer,)
+        if trainer is transformers.Trainer
+        else (trainer,)
+        if issubclass(trainer, Trainer)
+        else (trainer, Trainer)
+    )
+    bases = (TrlEntry if classes_of_trl(trainer) else Entry, *last)
+    return types.new_class(trainer.__name__, bases, exec_body=lambda body: body.update(__doc__=trainer.__doc__))

@@ -1,6 +1,6 @@
-"""The TrainingArguments that our Trainer refuses."""
+"""Our Trainer's own options, and the TrainingArguments that it refuses."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 from transformers import TrainingArguments
 
@@ -19,6 +19,7 @@ _FIXED: dict[str, tuple[Any, str]] = {
     "torch_compile": (False, _NEEDS_WHOLE_MODEL),
     "use_liger_kernel": (False, _NEEDS_WHOLE_MODEL),
     "neftune_noise_alpha": (None, _NEEDS_WHOLE_MODEL),
+    "activation_offloading": (False, "Use gradient_checkpointing, or sequence_parallel=True."),
     "optim_target_modules": (None, "Its optimizers need whole matrices."),
     "auto_find_batch_size": (False, "One rank cannot retry a step alone."),
     "enable_jit_checkpoint": (False, "Set control.should_save in a callback instead."),
@@ -35,12 +36,16 @@ _FIXED: dict[str, tuple[Any, str]] = {
     "ddp_backend": (None, _BY_MESH),
     "ddp_broadcast_buffers": (None, _BY_MESH),
     "ddp_bucket_cap_mb": (None, _BY_MESH),
-    "ddp_find_unused_parameters": (None, _BY_MESH),
     "ddp_static_graph": (None, _BY_MESH),
     "ddp_timeout": (1800, _BY_MESH),
 }
 _FIXED_IN_ACCELERATOR_CONFIG = ("split_batches", "dispatch_batches", "non_blocking", "gradient_accumulation_kwargs")
 _OPTIMIZERS = ("adamw_torch", "adamw_torch_fused", "sgd", "adagrad", "rmsprop")
+
+
+class Layout(NamedTuple):
+    zero: int
+    sequence_parallel: bool
 
 
 def check_arguments(args: TrainingArguments, device: str) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from accelerate import Accelerator, DistributedType
 from accelerate.data_loader import prepare_data_loader
+from accelerate.utils import convert_outputs_to_fp32, recursively_apply
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
@@ -17,10 +18,12 @@ from transformers.trainer_callback import CallbackHandler
 from transformers.trainer_pt_utils import find_batch_size
 
 from shardwise.distributed.rank_mesh import RankMesh
+from shardwise.global_tensor import full_tensor
+from shardwise.nn.mesh_state import mesh_state_of
 from shardwise.train.clipping import clip_grad_norm
 
 
-def as_one_process(given: TrainingArguments, mesh: RankMesh, device: str) -> TrainingArguments:
+def as_one_process(given: TrainingArguments, mesh: RankMesh, device: str | None = None) -> TrainingArguments:
     """A copy. It keeps the rank as its index, by which transformers lets only the first one log and write."""
     args: Any = copy.copy(given)
     former = getattr(args, "_replicas", 1)  # one Trainer's args may be given to the next
@@ -30,6 +33,8 @@ def as_one_process(given: TrainingArguments, mesh: RankMesh, device: str) -> Tra
     args.distributed_state = SimpleNamespace(
         distributed_type=DistributedType.NO, num_processes=1, process_index=mesh.rank, local_process_index=mesh.rank
     )
+    if device is None:
+        return args  # type: ignore[no-any-return]
     args._setup_devices, args._n_gpu = torch.device(device), int(device != "cpu")
     args.dataloader_pin_memory &= device != "cpu"
     if device != "cpu":  # TrainingArguments has made a device current, by its own rule
@@ -44,6 +49,8 @@ class LoneAccelerator(Accelerator):  # type: ignore[misc]
     num_processes = 1
 
     def __init__(self, model: nn.Module, like: Accelerator, adopt: Callable[[Optimizer], Optimizer]) -> None:
+        state = mesh_state_of(model)
+        self._is_main, self._device_type = state.mesh.rank == 0, torch.device(state.device).type
         super().__init__(dataloader_config=like.dataloader_config)
         self._split_model, self._adopt = model, adopt
 
@@ -53,6 +60,9 @@ class LoneAccelerator(Accelerator):  # type: ignore[misc]
         return prepared[0] if len(prepared) == 1 else tuple(prepared)
 
     def prepare_model(self, model: nn.Module, **_: Any) -> nn.Module:
+        """Another model, such as a reference, computes in the precision of the one that trains."""
+        if model is not self._split_model and self.native_amp:
+            model.forward = convert_outputs_to_fp32(self.autocast()(model.forward))
         return model
 
     def prepare_data_loader(self, loader: DataLoader[Any]) -> Any:
@@ -64,8 +74,31 @@ class LoneAccelerator(Accelerator):  # type: ignore[misc]
     def no_sync(self, model: nn.Module) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
+    def autocast(self, *_: Any, **__: Any) -> Any:
+        return torch.autocast(self._device_type, torch.bfloat16) if self.native_amp else contextlib.nullcontext()
+
     def gather(self, tensor: Any) -> Any:
-        return tensor
+        """Plain tensors, since rank 0 alone may go on to cut them short."""
+        return recursively_apply(full_tensor, tensor)
+
+    def gather_for_metrics(self, input_data: Any, use_gather_object: bool = False) -> Any:
+        """One process has no repeated rows to drop."""
+        return self.gather(input_data)
+
+    def reduce(self, tensor: Any, reduction: str = "sum", scale: float = 1.0) -> Any:
+        return recursively_apply(torch.clone, self.gather(tensor))
+
+    @property
+    def is_main_process(self) -> bool:
+        return self._is_main
+
+    @contextlib.contextmanager
+    def as_main_process(self) -> Iterator[None]:
+        former, self._is_main = self._is_main, True
+        try:
+            yield
+        finally:
+            self._is_main = former
 
     def pad_across_processes(self, tensor: Any, **_: Any) -> Any:
         return tensor
