@@ -93,8 +93,8 @@ def a_convolution_named_conv1d_is_no_linear_layer(_folder):
     whole = torch.nn.Sequential(convolution, torch.nn.Linear(8, 8))
     model = sw.train.add_lora(sw.parallelize(whole, mesh=sw.Mesh(dp=2)))
     assert {name for name, each in model.named_parameters() if each.requires_grad} == {
-        "1.lora_A.weight",
-        "1.lora_B.weight",
+        "1.lora_A.default.weight",
+        "1.lora_B.default.weight",
     }
 
 
@@ -104,7 +104,6 @@ def settings_that_cannot_be_followed(folder):
     for words, settings in {
         "matches no linear": {"target_modules": ["query"]},
         "only linear layers": {"target_modules": ["embed_tokens"]},
-        "tied": {"modules_to_save": ["lm_head"]},
         "lacks": {"modules_to_save": ["classifier"]},
         "use_dora": {"config": peft.LoraConfig(use_dora=True)},
         "bias": {"config": peft.LoraConfig(bias="all")},

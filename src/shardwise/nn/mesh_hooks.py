@@ -9,13 +9,12 @@ from typing import Any, NoReturn
 import torch
 from torch import nn
 
-from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.errors import InvalidArgument
 from shardwise.global_tensor import as_local, batch_shard_in, by_rows
 from shardwise.global_tensor.scope import scope
 from shardwise.nn.gradients import averaged_inputs, correct_hidden_states
 from shardwise.nn.input_check import Samples, samples_of
-from shardwise.nn.mesh_state import MeshState
+from shardwise.nn.mesh_state import ATTRIBUTE, MeshState
 from shardwise.nn.sharded import full_tensors
 from shardwise.sharding.modes import check_rows
 from shardwise.sharding.regions import paths_above
@@ -25,29 +24,6 @@ _RANK_KEY = "shardwise_rank"
 
 def watch_entries(model: nn.Module, state: MeshState) -> None:
     """The user may enter by any method of any module. The outermost one sees to randomness and inputs' gradients."""
-
-    def as_entry(module: nn.Module, method: Callable[..., Any]) -> Callable[..., Any]:
-        running = scope.inside(module)(method)
-
-        @functools.wraps(method)
-        def entry(*args: Any, **kwargs: Any) -> Any:
-            if torch.compiler.is_compiling():  # it cannot follow the sums between the ranks
-                return torch.compiler.disable(entry)(*args, **kwargs)
-            if state.is_running:
-                return running(*args, **kwargs)
-            is_divided = bool((rows := batch_shard_in((args, kwargs))) and rows.group)
-            args, kwargs = averaged_inputs(state.mesh, full_tensors((args, kwargs)), is_divided)
-            is_model = module is model or hasattr(module, "can_generate")  # other submodules may take a rank's channels
-            is_whole = is_model and (state.mesh.tp > 1 or is_divided)
-            samples = samples_of(args, kwargs) if is_whole else {}
-            # Stages overlap their micro-batches, so each of those needs a stream of its own also in eval mode.
-            with state.entered(module.training or bool(state.stage and torch.is_grad_enabled()), samples, is_divided):
-                _check_rows(samples, state)
-                output = full_tensors(running(*args, **kwargs))
-            correct_hidden_states(output, state.mesh)
-            return output
-
-        return entry
 
     def counted(forward: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(forward)
@@ -66,7 +42,34 @@ def watch_entries(model: nn.Module, state: MeshState) -> None:
         if state.blocks:
             module.forward = counted(module.forward)
         for name in _entry_names(module):
-            setattr(module, name, as_entry(module, getattr(module, name)))
+            setattr(module, name, as_entry(module, getattr(module, name), state))
+
+
+def as_entry(module: nn.Module, method: Callable[..., Any], state: MeshState) -> Callable[..., Any]:
+    """The method, for when it is the outermost one that runs."""
+    running = scope.inside(module)(method)
+
+    @functools.wraps(method)
+    def entry(*args: Any, **kwargs: Any) -> Any:
+        if torch.compiler.is_compiling():  # it cannot follow the sums between the ranks
+            return torch.compiler.disable(entry)(*args, **kwargs)
+        if state.is_running:
+            return running(*args, **kwargs)
+        is_divided = bool((rows := batch_shard_in((args, kwargs))) and rows.group)
+        args, kwargs = averaged_inputs(state.mesh, full_tensors((args, kwargs)), is_divided)
+        is_model = module is state.model or hasattr(
+            module, "can_generate"
+        )  # other submodules may take a rank's channels
+        is_whole = is_model and (state.mesh.tp > 1 or is_divided)
+        samples = samples_of(args, kwargs) if is_whole else {}
+        # Stages overlap their micro-batches, so each of those needs a stream of its own also in eval mode.
+        with state.entered(module.training or bool(state.stage and torch.is_grad_enabled()), samples, is_divided):
+            _check_rows(samples, state)
+            output = full_tensors(running(*args, **kwargs))
+        correct_hidden_states(output, state.mesh)
+        return output
+
+    return entry
 
 
 def watch_columns(model: nn.Module, state: MeshState) -> None:
@@ -93,12 +96,17 @@ def watch_columns(model: nn.Module, state: MeshState) -> None:
             module.forward = on_split_stream(module.forward)
 
 
-def guard_slices(model: Any, mesh: RankMesh) -> None:
-    """Refuses the ways in which one rank's shards could pass for another's, or for the whole."""
+def guard_slices(model: Any, state: MeshState) -> None:
+    """Refuses the ways in which one rank's shards could pass for another's, or for the whole.
+
+    With adapters, a state_dict's tensors look whole instead, since PEFT saves and loads through it.
+    """
+    mesh = state.mesh
     own = [mesh.tp_rank, mesh.tp, *(mesh.grid[1:] if mesh.is_grid else ())]
 
     def mark(_module: nn.Module, state_dict: dict[str, Any], prefix: str, _metadata: Any) -> None:
-        state_dict[prefix + _RANK_KEY] = torch.tensor(own)
+        if not state.lora:
+            state_dict[prefix + _RANK_KEY] = torch.tensor(own)
 
     def check(_module: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
         if (saved := state_dict.pop(prefix + _RANK_KEY, None)) is not None and saved.tolist() != own:
@@ -106,11 +114,21 @@ def guard_slices(model: Any, mesh: RankMesh) -> None:
                 f"This state_dict has the shards of rank {saved[0]} of {saved[1]}, but this is rank {own[0]} of "
                 f"{mesh.tp} in mode {mesh.mode}. Each rank must save and load its own, in one mode."
             )
+        for name in state.holders if state.lora else ():
+            if mesh.pp_rank not in state.stages_of(name):
+                state_dict.pop(prefix + name, None)
+
+    def on_shards(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            return (method if state.lora else as_local()(method))(*args, **kwargs)
+
+        return run
 
     model.register_state_dict_post_hook(mark)
     model.register_load_state_dict_pre_hook(check)
     for method in ("state_dict", "load_state_dict"):
-        setattr(model, method, as_local()(getattr(model, method)))
+        setattr(model, method, on_shards(getattr(model, method)))
     model._ddp_params_and_buffers_to_ignore = model._is_accelerate_prepared = _RefusingWrappers()
     refuse_saving(model)
 
@@ -138,6 +156,11 @@ def divide_experts(model: nn.Module) -> None:
 def refuse_copying(model: Any) -> None:
     for module in model.modules():
         module.__deepcopy__ = _refuse_copying
+
+
+def is_on_mesh(module: nn.Module) -> bool:
+    """Also true of a submodule, where there are several ranks."""
+    return ATTRIBUTE in vars(module) or vars(module).get("__deepcopy__") is _refuse_copying
 
 
 def refuse_saving(model: Any) -> None:

@@ -1,8 +1,9 @@
 """What is known about a rank's shard of a module on a mesh."""
 
 import contextlib
+import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
@@ -27,10 +28,12 @@ from shardwise.nn.randomness import RngTracker
 from shardwise.nn.sharded import ShardedTensor, local_shard, shape_of, shards_of, up_to_date
 from shardwise.nn.sharded.placements import Logits, Shard, Shards, shard_axis
 from shardwise.sharding.module_plan import ModulePlan
-from shardwise.sharding.regions import Split, extent, owner_of
+from shardwise.sharding.regions import Split, Weight, extent, owner_of
 from shardwise.tensors.module_tree import named_tensors
 
 ATTRIBUTE = "_shardwise"
+RUNS_AS = "_shardwise_runs_as"  # on a copy of a module: the original, through whose wiring it runs
+_WRAPPERS = re.compile(r"\.(base_layer|original_module|modules_to_save\.[^.]+)(?![^.])")  # PEFT's
 
 
 @contextlib.contextmanager
@@ -48,7 +51,7 @@ class MeshState:
     plan: ModulePlan | None = None  # None for a model that is made of parallel layers
     blocks: dict[str, Shards] = field(default_factory=dict)  # how a grid divides the plan's shards further
     holders: dict[str, tuple[int, ...]] = field(default_factory=dict)  # see `stages_of`
-    model: Any = field(default=None, repr=False)
+    model: Any = field(default=None, repr=False)  # all names are relative to it, also once a PeftModel wraps it
     stage: Any = None  # with pp above 1
     outline: Any = None  # the whole module, on the meta device
     add_files: Callable[[Path], object] | None = None  # its tokenizer and the like
@@ -57,7 +60,7 @@ class MeshState:
     is_autocast: bool = False
     divided_sums: set[str] = field(default_factory=set)  # modules whose sums stay divided among those who add them
     takes_any_batch: bool = False  # on a grid; the rows of one that does not fit then stay together
-    lora: Any = None
+    lora: Any = None  # its `Adapters`, if it has any
     replicas: Any = None  # once it is prepared
     is_half_prepared: bool = False
     steps_on_wholes: bool = False  # whether the optimizer must see its parameters as all other code does
@@ -86,9 +89,16 @@ class MeshState:
         """Those that hold a tensor. The first has the values to save."""
         return self.holders.get(name, range(self.mesh.pp))
 
+    def planned_name(self, name: str) -> str:
+        """What a tensor or a module was called before PEFT wrapped or copied it."""
+        return name if not self.plan or name in self.plan.weights else _WRAPPERS.sub("", name)
+
+    def planned(self, name: str) -> Weight | None:
+        return self.plan.weights.get(self.planned_name(name)) if self.plan else None
+
     def split_size(self, name: str) -> int:
         """The whole size of the axis that the plan splits. LoRA's matrices and parallel layers are in no plan."""
-        split, planned = self.splits[name], self.plan.weights.get(name) if self.plan else None
+        split, planned = self.splits[name], self.planned(name)
         return planned.shape[split.axis] if planned else extent(split.ranges)
 
     def modules_of_style(self, style: str) -> set[str]:
@@ -143,14 +153,21 @@ class MeshState:
             placement = WeightShard(tuple(steps), first_of, not self.plan and not rows, bool(self.stage))
             make_global(tensor, placement, readers)
 
-    def make_all_global(self, model: nn.Module, rows_of: Callable[[Tensor], AxisShard | None] = lambda _: None) -> None:
+    def make_all_global(
+        self,
+        model: nn.Module,
+        rows_of: Callable[[Tensor], AxisShard | None] = lambda _: None,
+        only: Container[Tensor] | None = None,
+    ) -> None:
         """A head or a table is sharded only for its own layer, since other code often reads it."""
         tables, names = self.modules_of_style("embedding") | self.modules_of_style("gathered"), defaultdict(list)
         for name, tensor in named_tensors(model):
-            names[tensor].append(name)
+            if only is None or tensor in only:
+                names[tensor].append(name)
         for tensor, own in names.items():
             owners = set(map(owner_of, own))
-            readers = tuple(map(model.get_submodule, owners)) if owners & tables else ()
+            modules = map(model.get_submodule, owners if owners & tables else ())
+            readers = tuple(vars(each).get(RUNS_AS, each) for each in modules)
             name = next((each for each in own if each in self.splits), own[0])
             self.make_global(name, tensor, readers, rows_of(tensor))
 
@@ -203,7 +220,7 @@ def mesh_state_of(model: object) -> MeshState:
         if any(ATTRIBUTE in vars(each) for each in model.modules()):
             raise InvalidArgument(
                 f"{type(model).__name__} wraps a module that is on a mesh. Give that module itself, or split the "
-                "whole with shardwise.parallelize. For LoRA, use shardwise.train.add_lora."
+                "whole with shardwise.parallelize."
             )
         mesh, splits = find_layers(model)
         if mesh is None:

@@ -189,7 +189,7 @@ def _run_all(model: nn.Module, state: MeshState, count: int, loss_of: Callable[[
     finally:
         scope.batch = LocalBatch()
     replicas.settle_gradients()
-    sum_shared_gradients(model, state, replicas)
+    sum_shared_gradients(state.model, state, replicas)
 
 
 def _equally_many(batches: list[Any], mesh: RankMesh, device: str) -> tuple[list[Any], list[int]]:

@@ -48,7 +48,7 @@ def split_sequence(model: nn.Module, state: MeshState) -> None:
     rows = state.modules_of_style("row")
     for name, layer in layers.items():
         if own := {row for row in rows if row.startswith(f"{name}.")}:
-            state.divided_sums |= own
+            state.divided_sums |= own | set(map(state.planned_name, own))
             layer.register_forward_pre_hook(enter)
 
 

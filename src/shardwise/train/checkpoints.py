@@ -23,6 +23,7 @@ from shardwise.errors import InvalidArgument, ShardwiseError, explained
 from shardwise.global_tensor import as_local
 from shardwise.global_tensor.parameters import parameter_shard
 from shardwise.global_tensor.tensor import from_local
+from shardwise.nn.adapters.names import adapter_of, is_replaced, stored_name
 from shardwise.nn.mesh_state import MeshState, mesh_state_of
 from shardwise.train.boxes import boxes, check_shapes, counted_boxes, global_shape, stored_tensors
 from shardwise.train.chunks import Chunked, list_chunked, read_chunks, write_chunks
@@ -59,7 +60,7 @@ def save_checkpoint(
         timeout: How many seconds rank 0 waits for the other ranks to make the same call.
     """
     state = mesh_state_of(model)
-    mesh = state.mesh
+    model, mesh = state.model, state.mesh
     barrier("save_checkpoint", timeout)
     weights, frozen = _weights(model, state)
     held = OptimizerState(optimizer, model, mesh)
@@ -70,7 +71,7 @@ def save_checkpoint(
         "data_position": data_position,
         "frozen": _norms(frozen, state),
         "frozen_checksums": _checksums(frozen, state),
-        "lora": state.lora and state.lora.config,
+        "lora": state.lora and state.lora.settings(next(iter(state.lora.configs))),
     }
     header = {
         "format_version": FORMAT_VERSION,
@@ -123,7 +124,7 @@ def load_checkpoint(
         The `data_position` that was saved.
     """
     state = mesh_state_of(model)
-    mesh = state.mesh
+    model, mesh = state.model, state.mesh
     barrier("load_checkpoint", timeout)
     if not isinstance(folder, str | os.PathLike):
         raise InvalidArgument(f"load_checkpoint takes the model, the optimizer and a folder, not {folder!r}.")
@@ -173,10 +174,15 @@ def _weights(model: nn.Module, state: MeshState) -> tuple[dict[str, tuple[str, T
     frozen: dict[str, Tensor] = {
         name: each
         for name, each in unique.items()
-        if (state.lora or isinstance(each, FrozenWeight)) and isinstance(each, nn.Parameter) and not each.requires_grad
+        if isinstance(each, FrozenWeight) or (state.lora and _is_left_as_it_was(name, each))
     }
     kept = (name for name, each in unique.items() if name not in frozen and all(global_shape(name, each, state)))
-    return {_WEIGHT + name: (name, unique[name]) for name in kept}, frozen
+    return {_WEIGHT + stored_name(name): (name, unique[name]) for name in kept}, frozen
+
+
+def _is_left_as_it_was(name: str, tensor: Tensor) -> bool:
+    is_frozen = not tensor.requires_grad if isinstance(tensor, nn.Parameter) else is_replaced(name)
+    return is_frozen and adapter_of(name) is None
 
 
 def _chunked(tensors: dict[str, tuple[str, Tensor]], state: MeshState) -> dict[str, Chunked]:
@@ -195,7 +201,7 @@ def _norms(tensors: dict[str, Tensor], state: MeshState) -> dict[str, float]:
 
     own = {name: norm_of(pieces(name)) for name in tensors}
     by_rank = state.mesh.world.gather_objects(own)
-    return {name: math.hypot(*(each.get(name, 0) for each in by_rank)) for name in set().union(*by_rank)}
+    return {stored_name(name): math.hypot(*(each.get(name, 0) for each in by_rank)) for name in set().union(*by_rank)}
 
 
 def _in_rows(values: Tensor) -> tuple[Tensor, ...]:
@@ -212,7 +218,7 @@ def _checksums(tensors: dict[str, Tensor], state: MeshState) -> dict[str, int]:
             sums = torch.cat([each.float().contiguous().view(torch.int32).sum(1) for each in rows]).tolist()
             own[name] += sum(row * each for row, each in enumerate(sums, 1 + sum(box.start[:1])))
     by_rank = state.mesh.world.gather_objects(own)
-    return {name: sum(each.get(name, 0) for each in by_rank) for name in set().union(*by_rank)}
+    return {stored_name(name): sum(each.get(name, 0) for each in by_rank) for name in set().union(*by_rank)}
 
 
 def _check_shared(new: Path, rank: int) -> None:
@@ -258,9 +264,9 @@ def _check_base(path: Path, saved_state: dict[str, Any], frozen: dict[str, Tenso
         if not math.isclose(norm, norms.get(name, math.nan), rel_tol=1e-5) or saved[name] != checksums[name]:
             raise InvalidArgument(f"{path} adapts a model with another {name}. Load that model, in the same dtype.")
     for name in ("lora_alpha", "alpha_pattern", "use_rslora") if state.lora else ():
-        if saved_state["lora"][name] != state.lora.config[name]:
+        if saved_state["lora"][name] != state.lora.settings(next(iter(state.lora.configs)))[name]:
             raise InvalidArgument(
-                f"{path} was saved with {name}={saved_state['lora'][name]!r}. Give add_lora the same."
+                f"{path} was saved with {name}={saved_state['lora'][name]!r}. Give the adapter the same."
             )
 
 

@@ -31,7 +31,7 @@ def clip_grad_norm(model: nn.Module, max_norm: float, norm_type: float = 2.0) ->
         check_positive("norm_type", norm_type)
     state = mesh_state_of(model)
     replicas_of(state, to_train=True).settle_gradients()
-    gradients = {name: each.grad for name, each in model.named_parameters() if each.grad is not None}
+    gradients = {name: each.grad for name, each in state.model.named_parameters() if each.grad is not None}
     counted = [box.values for name, each in gradients.items() for box in counted_boxes(name, each, state)]
     by_rank = state.mesh.world.gather_objects(norm_of(counted, norm_type))
     norm = torch.linalg.vector_norm(torch.tensor(by_rank, dtype=torch.float64, device="cpu"), norm_type)

@@ -30,7 +30,7 @@ _Request = tuple[str, Selection]
 def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, timeout: float = 30) -> None:
     """Gathers the trained weights, and writes an ordinary checkpoint that transformers or `shardwise.LLM` can load.
 
-    After `add_lora`, it writes only the adapter, in PEFT's format. To resume training later, use `save_checkpoint`.
+    Of a model with LoRA, it writes only the adapter, in PEFT's format. To resume training later, use `save_checkpoint`.
 
     Args:
         model: A model from `shardwise.load` or `shardwise.parallelize` with `mesh=`.
@@ -38,12 +38,14 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, timeout
         timeout: How many seconds rank 0 waits for the other ranks to make the same call.
     """
     state = mesh_state_of(model)
-    mesh = state.mesh
+    model, mesh = state.model, state.mesh
     barrier("save_pretrained", timeout)
     replicas_of(state).rest()
     check_shapes(model, state)
-    check_adapter_is_all(model, state)
+    check_adapter_is_all(state)
     tensors, whole = stored_tensors(model), whole_tensors(model, state)
+    adapters = state.lora.configs if state.lora else ()
+    files = {each: mesh.pp_group.gather_merged(state.lora.file_names(each)) for each in adapters}
 
     def exchange(request: _Request | None) -> list[Patch] | None:
         if (request := mesh.world.broadcast_object(request)) is None:
@@ -55,7 +57,10 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, timeout
 
     def write() -> None:
         try:
-            _write(model, state, whole, folder, exchange)
+            if state.lora:
+                _write_adapters(state, files, whole, folder, exchange)
+            else:
+                _write(model, state, whole, folder, exchange)
         finally:
             exchange(None)
 
@@ -67,26 +72,46 @@ def save_pretrained(model: nn.Module, folder: str | os.PathLike[str], *, timeout
 def _write(
     model: Any, state: MeshState, tensors: Mapping[str, Tensor], folder: Any, ask: Callable[[_Request], Any]
 ) -> None:
-    if state.lora:
-        tensors = {name: tensors[name] for name in state.lora.names if name in tensors}
-    first_names = {id(tensor): name for name, tensor in reversed([*tensors.items()])}
-    unique = {name: _gathered(ask, name, tensors[name]) for name in first_names.values()}
-    prefix = "base_model.model." if state.lora else ""
-    sources = {prefix + name: unique[first_names[id(tensor)]] for name, tensor in tensors.items()}
-    dtypes = {prefix + name: dtype_name(tensor.dtype) for name, tensor in tensors.items()}
-
-    def add_files(new: Path) -> None:
-        if state.lora:
-            (new / ADAPTER_CONFIG).write_text(json.dumps(state.lora.config, indent=2) + "\n")
-        if state.add_files:
-            state.add_files(new)
-
-    if state.lora:
-        save_folder(folder, sources, dtypes, add_files, "adapter_model.safetensors")
-    elif state.outline is not None:
+    sources, dtypes = _sources(ask, {name: name for name in tensors}, tensors)
+    add_files = state.add_files or (lambda _: None)
+    if state.outline is not None:
         save.save_pretrained(folder, _outline(model, state, tensors), sources, dtypes, add_files)
     else:  # only load_state_dict will read it
         save_folder(folder, sources, dtypes, add_files)
+
+
+def _write_adapters(
+    state: MeshState,
+    files: Mapping[str, Mapping[str, str]],
+    tensors: Mapping[str, Tensor],
+    folder: Any,
+    ask: Callable[[_Request], Any],
+) -> None:
+    """As PEFT does, it puts each further adapter in a subfolder."""
+    main = "default" if "default" in files else next(iter(files))
+
+    def write(adapter: str, target: Any) -> None:
+        def add_files(new: Path) -> None:
+            (new / ADAPTER_CONFIG).write_text(json.dumps(state.lora.settings(adapter), indent=2) + "\n")
+            for other in files.keys() - {main} if adapter == main else ():
+                write(other, new / other)
+            if state.add_files and adapter == main:
+                state.add_files(new)
+
+        names = {f"base_model.model.{key}": name for key, name in files[adapter].items()}
+        save_folder(target, *_sources(ask, names, tensors), add_files, "adapter_model.safetensors")
+
+    write(main, folder)
+
+
+def _sources(
+    ask: Callable[[_Request], Any], names: Mapping[str, str], tensors: Mapping[str, Tensor]
+) -> tuple[dict[str, GatheredTensor], dict[str, str]]:
+    """With their dtypes. `names` has the model's name for each that is saved. Tied ones share a source."""
+    first_names = {id(tensors[name]): name for name in reversed([*names.values()])}
+    unique = {key: _gathered(ask, name, tensors[name]) for key, name in first_names.items()}
+    sources = {key: unique[id(tensors[name])] for key, name in names.items()}
+    return sources, {key: dtype_name(tensors[name].dtype) for key, name in names.items()}
 
 
 def _gathered(ask: Callable[[_Request], Any], name: str, tensor: Tensor) -> GatheredTensor:

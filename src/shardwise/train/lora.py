@@ -1,27 +1,18 @@
-"""LoRA on a module that is split. Its matrices are sharded like the weights that they adapt."""
+"""Adding PEFT's LoRA layers to a model in place, with defaults that suit fine-tuning."""
 
 import dataclasses
-import zlib
 from collections.abc import Mapping
-from dataclasses import dataclass
 from typing import Any, TypeVar
 
-import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import nn
 
-from shardwise.autoshard.modules.frozen_weight import frozen_weights, thaw
 from shardwise.checkpoint.adapters.settings import LoraSettings
 from shardwise.checkpoint.names import some_of
 from shardwise.errors import InvalidArgument, check_keywords, check_number
-from shardwise.global_tensor import as_local
-from shardwise.global_tensor.scope import scope
-from shardwise.global_tensor.slicing import take
-from shardwise.nn.mesh_hooks import refuse_saving
 from shardwise.nn.mesh_state import MeshState, mesh_state_of
-from shardwise.sharding.regions import Split, join, owner_of
-from shardwise.tensors.module_tree import is_conv1d, is_transformers, named_tensors
-from shardwise.train.boxes import check_shapes, global_shape
+from shardwise.sharding.regions import owner_of
+from shardwise.tensors.module_tree import is_conv1d, is_transformers
+from shardwise.train.boxes import check_shapes
 
 M = TypeVar("M", bound=nn.Module)
 _APPLIED = [each.name for each in dataclasses.fields(LoraSettings) if each.name != "ensure_weight_tying"]
@@ -41,15 +32,10 @@ _TASKS = {
 }
 
 
-@dataclass(frozen=True)
-class Lora:
-    config: dict[str, Any]  # adapter_config.json
-    names: list[str]  # of the tensors that the adapter holds
-
-
-@as_local()
 def add_lora(model: M, config: Any = None, **settings: Any) -> M:
     """Freezes the model, and adds trainable LoRA matrices to its linear layers. Call it before `prepare`.
+
+    For DoRA, embeddings, stacked experts or several adapters, use `peft.get_peft_model` instead.
 
     Args:
         model: A model from `shardwise.load` or `shardwise.parallelize` with `mesh=`.
@@ -60,6 +46,8 @@ def add_lora(model: M, config: Any = None, **settings: Any) -> M:
     Returns:
         The same model, changed in place.
     """
+    import peft
+
     state = mesh_state_of(model)
     if state.plan is None or state.replicas or state.lora:
         raise InvalidArgument("add_lora is called once, before prepare, on a model from load or parallelize.")
@@ -69,41 +57,34 @@ def add_lora(model: M, config: Any = None, **settings: Any) -> M:
     chosen = LoraSettings.read(given, "that was asked for")
     chosen = dataclasses.replace(chosen, modules_to_save=_whole_modules(model, state, chosen, given["task_type"]))
     targets = _targets(model, chosen)
-    scales = {path: chosen.scale(path) for path in targets}
-    own_copies = [name for name, _ in named_tensors(model) if chosen.has_own_copy(owner_of(name))]
-    copies = list(dict.fromkeys(name for each in state.mesh.pp_group.gather_objects(own_copies) for name in each))
-    for name, weight in state.plan.weights.items():
-        if weight.tied_to and (name in copies or weight.tied_to in copies):
-            raise InvalidArgument(f"modules_to_save cannot take {name} or {weight.tied_to}, since they are tied.")
+    for path in targets:
+        chosen.scale(path)  # which checks r and lora_alpha
 
-    seed = state.mesh.world.broadcast_object(int(torch.randint(1 << 32, (), device="cpu")))
-    for name in [each.weight_name for each in frozen_weights(model) if each.weight_name in copies]:
-        state.correct_gradient(name, thaw(model, name))
-        state.make_all_global(model)
-    for name, parameter in model.named_parameters():
-        parameter.requires_grad_(name in copies)
-    for path in (each for each in targets if state.mesh.pp_rank in state.stages_of(join(each, "weight"))):
-        _adapt(model.get_submodule(path), path, state, chosen.rank(path), scales[path], dropout, seed)
-    saved = {name: value for name, value in dataclasses.asdict(chosen).items() if name in _APPLIED and value != []}
-    saved |= {"peft_type": "LORA", "task_type": given["task_type"], "lora_dropout": dropout, "bias": "none"}
-    saved |= {"base_model_name_or_path": getattr(getattr(model, "config", None), "name_or_path", None) or None}
-    saved["fan_in_fan_out"] = all(_input_axis(model.get_submodule(path)) == 0 for path in targets)
-    if not chosen.names_its_targets:
-        saved["target_modules"] = targets
-    state.lora = Lora(saved, [*(f"{path}.lora_{part}.weight" for path in targets for part in "AB"), *copies])
-    refuse_saving(model)
+    applied = {name: value for name, value in dataclasses.asdict(chosen).items() if name in _APPLIED and value != []}
+    named: Any = peft.LoraConfig(**applied, lora_dropout=dropout, task_type=given["task_type"])
+    named.base_model_name_or_path = getattr(getattr(model, "config", None), "name_or_path", None) or None
+    named.fan_in_fan_out = all(is_conv1d(model.get_submodule(path)) for path in targets)
+    # By their whole paths, since PEFT would extend a name such as up_proj to the stacked experts.
+    exact = dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"]) | {"target_modules": targets}
+    modes = {each: each.training for each in model.modules()}
+    tuner = peft.LoraModel(model, dataclasses.replace(named, **exact), "default")
+    tuner._cast_adapter_dtype("default")
+    tuner.peft_config["default"] = dataclasses.replace(named, **{} if chosen.names_its_targets else exact)
+    for module in modes:
+        for child in (each for each in module.children() if each not in modes):
+            child.train(modes[module])  # PEFT would turn dropout on in a model that is in eval mode
     return model
 
 
-def check_adapter_is_all(model: nn.Module, state: MeshState) -> None:
+def check_adapter_is_all(state: MeshState) -> None:
     """Whatever else is trained would be missing from the saved adapter."""
     if not state.lora:
         return
-    saved = set(state.lora.names)
-    if lost := [name for name, each in model.named_parameters() if each.requires_grad and name not in saved]:
+    saved, parameters = state.lora.saved_names, state.model.named_parameters()
+    if lost := [name for name, each in parameters if each.requires_grad and name not in saved]:
         raise InvalidArgument(
-            f"{some_of(lost)} became trainable after add_lora, and the adapter would be saved without that. Name such "
-            "modules in add_lora's modules_to_save, or leave them frozen."
+            f"{some_of(lost)} became trainable after LoRA was added, and the adapter would be saved without that. Name "
+            "such modules in modules_to_save, or leave them frozen."
         )
 
 
@@ -139,7 +120,7 @@ def _whole_modules(model: nn.Module, state: MeshState, chosen: LoraSettings, tas
 
 def _targets(model: Any, chosen: LoraSettings) -> list[str]:
     modules = {path: each for path, each in model.named_modules() if path and chosen.targets(path)}
-    linears = [path for path, each in modules.items() if _input_axis(each) is not None]
+    linears = [path for path, each in modules.items() if isinstance(each, nn.Linear) or is_conv1d(each)]
     # Its forward uses that layer's weight without calling it.
     linears = [path for path in linears if not isinstance(model.get_submodule(owner_of(path)), nn.MultiheadAttention)]
     if not chosen.names_its_targets:
@@ -150,36 +131,3 @@ def _targets(model: Any, chosen: LoraSettings) -> list[str]:
     if not linears:
         raise InvalidArgument(f"target_modules={chosen.target_modules!r} matches no linear layer of the model.")
     return linears
-
-
-def _input_axis(module: nn.Module) -> int | None:
-    return 1 if isinstance(module, nn.Linear) else 0 if is_conv1d(module) else None
-
-
-def _adapt(module: Any, path: str, state: MeshState, rank: int, scale: float, dropout: float, seed: int) -> None:
-    name, axis = join(path, "weight"), _input_axis(module) or 0
-    shape, split = global_shape(name, module.weight, state), state.splits.get(name)
-    is_row = split is not None and split.axis == axis
-    generator, bound = torch.Generator().manual_seed(seed ^ zlib.crc32(path.encode())), shape[axis] ** -0.5
-    a = torch.empty(rank, shape[axis], device="cpu").uniform_(-bound, bound, generator=generator)  # as PEFT starts it
-    for part, values in [("lora_A", a), ("lora_B", torch.zeros(shape[1 - axis], rank))]:
-        if split and is_row == (part == "lora_A"):
-            own = state.splits[f"{path}.{part}.weight"] = Split("sliced", int(is_row), split.ranges)
-            values = take(values, own.axis, own.ranges[state.mesh.head_group.index])
-        dtype = torch.promote_types(module.weight.dtype, torch.float32)
-        weight = nn.Parameter(values.to(state.device, dtype, copy=True).contiguous())
-        module.add_module(part, nn.ParameterDict({"weight": weight}))
-        state.holders[f"{path}.{part}.weight"] = tuple(state.stages_of(name))
-        state.correct_gradient(f"{path}.{part}.weight", weight)
-        state.make_global(f"{path}.{part}.weight", weight)
-
-    @scope.inside(module)
-    def add_update(_module: nn.Module, args: Any, output: Tensor) -> Tensor:
-        x = args[0].to(module.lora_A.weight.dtype)
-        if dropout and module.training:
-            with state.rng.drawing(is_split=is_row):
-                x = functional.dropout(x, dropout)
-        update = functional.linear(functional.linear(x, module.lora_A.weight) * scale, module.lora_B.weight)
-        return (output + update).to(output.dtype)
-
-    module.register_forward_hook(add_update, prepend=True)  # before a row's sum

@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from shardwise.distributed.rank_mesh import RankMesh
 from shardwise.errors import InvalidArgument
+from shardwise.nn.adapters.names import stored_name
 from shardwise.train.boxes import local
 
 Tensors = dict[str, tuple[str, Tensor]]  # key -> the parameter's name, and a tensor that is laid out like it
@@ -42,7 +43,7 @@ class OptimizerState:
     def described(self) -> dict[str, Any]:
         """All but those tensors. Every rank makes the call."""
         own = {
-            self._names[parameter]: {
+            stored_name(self._names[parameter]): {
                 field: value for field, value in state.items() if not _is_per_weight(value, parameter)
             }
             for parameter, state in self._inner.state.items()
@@ -64,8 +65,8 @@ class OptimizerState:
         fields = {key.rpartition("/")[2] for key in stored if key.startswith("optimizer/")}
         tensors: Tensors = {}
         for index, parameter in enumerate(self._own):
-            if (name := self._names[parameter]) in described["others"]:
-                self._loaded[index] = copy.deepcopy(described["others"][name])
+            if stored_name(name := self._names[parameter]) in described["others"]:
+                self._loaded[index] = copy.deepcopy(described["others"][stored_name(name)])
             for field in (field for field in fields if _key(name, field) in stored):
                 self._loaded[index][field] = torch.zeros_like(parameter, dtype=stored[_key(name, field)][1])
                 tensors[_key(name, field)] = name, self._loaded[index][field]
@@ -81,13 +82,13 @@ class OptimizerState:
 
     def _grouped_names(self) -> list[list[str]]:
         """Of all the stages."""
-        own = [[self._names[each] for each in group["params"]] for group in self._outer.param_groups]
+        own = [[stored_name(self._names[each]) for each in group["params"]] for group in self._outer.param_groups]
         by_stage = self._mesh.pp_group.gather_objects(own)
         return [sorted(set().union(*each)) for each in zip_longest(*by_stage, fillvalue=())]
 
 
 def _key(name: str, field: str) -> str:
-    return f"optimizer/{name}/{field}"
+    return f"optimizer/{stored_name(name)}/{field}"
 
 
 def _is_per_weight(value: object, parameter: Tensor) -> bool:

@@ -48,7 +48,7 @@ def adopt_optimizer(made: object, model: nn.Module, state: MeshState) -> Optimiz
     def before_step(optimizer: Optimizer, args: Any, kwargs: Any) -> Any:
         state.replicas.settle_gradients()
         check_groups(optimizer.param_groups)
-        check_adapter_is_all(model, state)
+        check_adapter_is_all(state)
         _check_rates(optimizer, state)
         closure = {"closure": settling(kwargs["closure"])} if "closure" in kwargs else {}
         return (args[0], *map(settling, args[1:2]), *args[2:]), kwargs | closure

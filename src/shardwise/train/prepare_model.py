@@ -72,6 +72,7 @@ def prepare(
     check_integer("zero", zero, 0, 3)
     check_choice("mixed_precision", mixed_precision, (None, "bf16"))
     state = mesh_state_of(model)
+    given, model = model, state.model  # a PeftModel only passes calls on to the module on the mesh
     _check(model, make_optimizer, state)
     if state.mesh.dp > 1 and zero > 1:
         refuse_layer_drop(
@@ -108,7 +109,7 @@ def prepare(
     made = make_optimizer([each for each in model.parameters() if each.requires_grad])
     optimizer = adopt_optimizer(made, model, state)
     state.is_half_prepared = False
-    return model, optimizer
+    return given, optimizer
 
 
 def _check(model: nn.Module, make_optimizer: object, state: MeshState) -> None:
@@ -128,7 +129,7 @@ def _check(model: nn.Module, make_optimizer: object, state: MeshState) -> None:
         where, advice = (f"stage {trains.index(False)}", ", or lower pp") if any(trains) else ("the model", "")
         raise InvalidArgument(f"No parameter of {where} requires a gradient. Call requires_grad_() on some{advice}.")
     check_shapes(model, state)
-    check_adapter_is_all(model, state)
+    check_adapter_is_all(state)
 
 
 @torch.no_grad()

@@ -255,7 +255,8 @@ class Trainer(SavingTrainer):
         return tuple(convert_to_fp32(recursively_apply(full_tensor, prediction)))
 
     def get_num_trainable_parameters(self) -> int:
-        return self._whole_size({name: each for name, each in self.model.named_parameters() if each.requires_grad})
+        parameters = self._mesh_state.model.named_parameters()
+        return self._whole_size({name: each for name, each in parameters if each.requires_grad})
 
     def floating_point_ops(self, inputs: Any) -> int:
         main_input = inputs.get(getattr(self.model, "main_input_name", "input_ids"))
@@ -263,8 +264,9 @@ class Trainer(SavingTrainer):
 
     @functools.cached_property
     def _size_without_embeddings(self) -> int:
-        tables = {f"{path}.weight" for path, each in self.model.named_modules() if isinstance(each, nn.Embedding)}
-        return self._whole_size({name: each for name, each in self.model.named_parameters() if name not in tables})
+        model = self._mesh_state.model
+        tables = {f"{path}.weight" for path, each in model.named_modules() if isinstance(each, nn.Embedding)}
+        return self._whole_size({name: each for name, each in model.named_parameters() if name not in tables})
 
     def _whole_size(self, parameters: dict[str, Tensor]) -> int:
         return sum(math.prod(global_shape(name, each, self._mesh_state)) for name, each in parameters.items())

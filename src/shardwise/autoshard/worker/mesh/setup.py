@@ -22,6 +22,7 @@ from shardwise.distributed.worker.out_of_memory import out_of_memory
 from shardwise.errors import InvalidArgument
 from shardwise.global_tensor.patches import watch_functions
 from shardwise.global_tensor.torch_ops import bytes_of
+from shardwise.nn.adapters.detection import watch_peft
 from shardwise.nn.chunked_loss import offer_token_losses
 from shardwise.nn.grid import find_blocks, list_presented, present_blocks
 from shardwise.nn.mesh_hooks import divide_experts, guard_slices, refuse_copying, watch_columns, watch_entries
@@ -89,6 +90,7 @@ def _attach(model: Any, state: MeshState, plan: ModulePlan) -> None:
         state.correct_gradient(name, parameter)
     state.make_all_global(model)
     watch_functions()
+    watch_peft()
     divide_experts(model)
     present_blocks(model, state.blocks, state.rng, lambda: state.is_running)
     list_presented(model, state.blocks, lambda: state.open_forwards > 0)
@@ -102,7 +104,7 @@ def _attach(model: Any, state: MeshState, plan: ModulePlan) -> None:
         watch_entries(model, state)
         refuse_copying(model)
     if plan.regions or state.blocks or state.stage:
-        guard_slices(model, mesh)
+        guard_slices(model, state)
 
 
 def _own_part(
