@@ -12,9 +12,10 @@ import zipfile
 
 import pytest
 
+import shardwise as sw
 from shardwise.cli.finetune import parallel
 from shardwise.cli.finetune.data import encode_data
-from shardwise.cli.finetune.data_source import DataSource
+from shardwise.cli.finetune.data_source import DataOptions, DataSource
 from shardwise.cli.finetune.readers import files, json_file, library
 from shardwise.errors import InvalidArgument
 from support.finetune_data import assistant, encoded, encoder_for, sequences_of, user
@@ -191,17 +192,19 @@ def test_tool_calls_from_parquet(read, datasets, tmp_path, caplog):
 
 
 def test_a_folder_with_splits(read, clean, datasets, tmp_path, caplog):
-    (folder := tmp_path / "folder").mkdir()
+    (folder := tmp_path / "folder [1]").mkdir()
     late = [row | {"system": "s"} for row in ROWS[5:]]
-    contents = {"train-1.csv": ROWS[:5], "train-2.csv": late, "test.csv": ROWS[:2], "more.csv": ROWS}
-    for name, rows in contents.items():
-        (folder / name).write_text(table(rows))
-    (folder / "README.md").write_text("Mine")
+    contents = {"train-1.csv": table(ROWS[:5]), "train-2.jsonl": lines(late), "test.json": json.dumps(ROWS[:2])}
+    for name, content in (contents | {"more.csv": table(), "train.txt": "Notes", "README.md": "Mine"}).items():
+        (folder / name).write_text(content)
     assert read(folder) == clean[:5] + read("late.jsonl", lines(late))
-    assert "in no split: more.csv." in caplog.text
+    assert "in no split: more.csv, train.txt." in caplog.text
     assert encode_data(DataSource(str(folder)).for_evaluation(None, None), ENCODER, tmp_path / "tokens").lines == 2
     with pytest.raises(InvalidArgument, match=r"no split 'dev'.*train, test"):
         read(folder, split="dev")
+    (folder / "train-1.jsonl.gz").write_bytes(FILES["lines.jsonl.gz"])
+    with pytest.raises(InvalidArgument, match="seem to hold the same data"):
+        read(folder)
 
 
 CARD = """---
@@ -216,6 +219,7 @@ def test_a_data_set_on_the_hub(read, clean, datasets, tmp_path, monkeypatch):
     for name, rows in {"a/rows": ROWS[:1], "b/1": ROWS[:4], "b/2": ROWS[4:]}.items():
         datasets.Dataset.from_list(rows).to_parquet(tmp_path / f"tables/{name}.parquet")
     (tmp_path / "tables/README.md").write_text(CARD)
+    assert read(tmp_path / "tables", dataset_config="a") == clean[:1]
     (tmp_path / "lines").mkdir()
     (tmp_path / "lines/train.jsonl.gz").write_bytes(FILES["lines.jsonl.gz"])
     with running_hub(monkeypatch, tmp_path / "hub") as hub:
@@ -234,7 +238,12 @@ def test_a_data_set_on_the_hub(read, clean, datasets, tmp_path, monkeypatch):
         tokens = encode_data(DataSource("me/lines", {"token": "secret"}), ENCODER, tmp_path / "tokens")
         assert sequences_of(tokens, ENCODER) == clean
         assert hub.tokens == {"Bearer secret"}
-    assert not list((tmp_path / "hub").rglob("*.gz")) + list((tmp_path / "hub").rglob("*.parquet"))
+        assert not [each for each in (tmp_path / "hub").rglob("*") if each.suffix in (".gz", ".parquet")]
+
+        datasets.load_dataset("me/tables", "a", cache_dir=str(tmp_path / "cached"))
+        monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
+        source = DataSource("me/tables", {"cache_dir": tmp_path / "cached"}, DataOptions(dataset_config="a"))
+        assert sequences_of(encode_data(source, ENCODER, tmp_path / "tokens"), ENCODER) == clean[:1]
 
 
 def test_processes_give_the_same_tokens_warnings_and_faults(tmp_path, monkeypatch, caplog):
@@ -252,3 +261,25 @@ def test_processes_give_the_same_tokens_warnings_and_faults(tmp_path, monkeypatc
             encoded(bad, tmp_path / "tokens", ENCODER)
     assert outcomes[0] == outcomes[1]
     assert "not used: late." in caplog.text
+
+
+@pytest.mark.slow
+def test_ranks_share_the_work_and_all_hear_of_a_fault(tmp_path):
+    rows = [{"text": str(number)} for number in range(500)]
+    (data := tmp_path / "data.jsonl").write_text(lines(rows))
+    (bad := tmp_path / "bad.jsonl").write_text(lines([*rows[:200], {}]))
+
+    def on_rank(encoder=ENCODER):
+        from shardwise.cli.finetune import chunks, parallel
+
+        seen, real = [], chunks.pack
+        parallel._SECONDS_ALONE, chunks.pack = 0, lambda each: seen.append(each) or real(each)
+        sw.Mesh(dp=3)
+        tokens = parallel.on_first_rank_with_help(lambda: encoded(data, tmp_path / "tokens", encoder))
+        share = len(seen)
+        with pytest.raises(InvalidArgument, match=r"^Line 201 of"):
+            parallel.on_first_rank_with_help(lambda: encoded(bad, tmp_path / "tokens", encoder))
+        return tokens.digest, share
+
+    digest = encoded(data, tmp_path / "alone", ENCODER).digest
+    assert sw.launch(on_rank, ranks=3) == [(digest, 128 + 116), (digest, 128), (digest, 128)]

@@ -9,8 +9,8 @@ from shardwise.cli.finetune.columns import PARTS, folded
 from shardwise.declarations import Group, Option, check_fields, spelling
 from shardwise.errors import InvalidArgument
 
-DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".parquet", ".arrow"}
-_FILE_SUFFIXES = {*DATA_SUFFIXES, ".xlsx", ".xls", ".ods", ".zip"}
+DATA_SUFFIXES = {".jsonl", ".ndjson", ".json", ".csv", ".tsv", ".txt", ".md", ".parquet", ".arrow", ".zip"}
+_FILE_SUFFIXES = {*DATA_SUFFIXES, ".xlsx", ".xls", ".ods"}
 
 
 def _pairs(flags: list[str]) -> list[tuple[str, str]]:

@@ -50,7 +50,7 @@ def read(lines: Iterator[str], name: str, usual_delimiter: str, options: DataOpt
             return
         if not header:
             header, columns = cells, _column_names(cells, place)
-        elif cells == header or not "".join(cells).strip():
+        elif (cells == header and len(cells) > 1) or not "".join(cells).strip():  # joined files repeat the header
             continue
         elif has_stray_bytes("".join(cells)):
             yield Row(place, cells, NOT_UTF8)

@@ -1,7 +1,9 @@
 """Which files make up the wanted split of a folder or of a data set on the Hub. `datasets` decides that."""
 
+import glob
 import os
-from collections.abc import Collection, Iterator
+import re
+from collections.abc import Collection
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -12,6 +14,9 @@ from shardwise.errors import InvalidArgument, explained, warn
 
 Splits = dict[str, list[str]]  # the addresses of each split's files
 _MOST_NAMED_FILES = 5
+_PLAIN_TEXT = {".txt", ".md"}
+_ENDING = re.compile(r"(\.\w+?)(\.(gz|bz2|xz|zst|lz4|zip))?$")
+_UNAPPLIED = ("sample_by", "filters", "columns", "usecols", "skiprows", "nrows", "comment", "escapechar", "quoting")
 
 
 class DataFile(NamedTuple):
@@ -33,15 +38,41 @@ def _splits_of_folder(source: DataSource) -> Splits:
         saved = datasets.load_from_disk(str(folder), keep_in_memory=False)
         parts = saved if isinstance(saved, dict) else {"train": saved}
         return {name: [each["filename"] for each in part.cache_files] for name, part in parts.items()}
-    with TemporaryDirectory() as cache:  # for a lock file
-        builder = datasets.load_dataset_builder(str(folder), source.options.dataset_config, cache_dir=cache)
-    splits = _splits_of(builder)
-    if len(builder.builder_configs) < 2:
-        used = {each for files in splits.values() for each in files}
-        if others := sorted(str(each.relative_to(folder)) for each in _data_files(folder) if str(each) not in used):
-            names = ", ".join(others[:_MOST_NAMED_FILES]) + ", ..." * (len(others) > _MOST_NAMED_FILES)
-            warn(f"These files in {source} are not read, since they are of another type or in no split: {names}.")
-    return splits
+    card = folder / "README.md"
+    if source.options.dataset_config or (card.is_file() and re.search(rb"(?m)^configs:", card.read_bytes())):
+        with TemporaryDirectory() as cache:  # for a lock file
+            builder = datasets.load_dataset_builder(str(folder), source.options.dataset_config, cache_dir=cache)
+        return _splits_of(builder, source)
+    return _splits_by_file_names(folder, source)
+
+
+def _splits_by_file_names(folder: Path, source: DataSource) -> Splits:
+    """A builder would keep only the files of the commonest type, and say nothing of the others."""
+    finding, base = library.datasets().data_files, glob.escape(str(folder))
+    present = finding.resolve_pattern("**", base)
+    kinds = DATA_SUFFIXES - _PLAIN_TEXT
+    if not any(_is_one_of(each, kinds) for each in present):  # beside other data, a text file is a note about it
+        kinds = _PLAIN_TEXT
+    found = finding.DataFilesDict.from_patterns(finding.get_data_patterns(base), base)
+    splits = {
+        str(name): [each for each in dict.fromkeys(files) if _is_one_of(each, kinds)] for name, files in found.items()
+    }
+    used = {each for files in splits.values() for each in files}
+    if others := [os.path.relpath(each, folder) for each in present if each not in used]:
+        names = ", ".join(others[:_MOST_NAMED_FILES]) + ", ..." * (len(others) > _MOST_NAMED_FILES)
+        warn(f"These files in {source} are not read, since they are of another type or in no split: {names}.")
+    if not used:
+        raise InvalidArgument(f"{source} has no JSON, CSV, Parquet, Arrow or text files.")
+    stems = dict[str, str]()
+    for each in sorted(used):
+        if (twin := stems.setdefault(_ENDING.sub("", each), each)) != each:
+            raise InvalidArgument(f"{twin} and {each} seem to hold the same data. Give one of them, or move one away.")
+    return {name: files for name, files in splits.items() if files}
+
+
+def _is_one_of(address: str, suffixes: set[str]) -> bool:
+    ending = _ENDING.search(address)
+    return ending is not None and ending[1].lower() in suffixes
 
 
 def _splits_on_hub(source: DataSource) -> Splits:
@@ -54,16 +85,18 @@ def _splits_on_hub(source: DataSource) -> Splits:
         cache_dir=cache and os.fspath(cache),
     )
     if builder.config.data_files:
-        return _splits_of(builder)
+        return _splits_of(builder, source)
     # The Hub is out of reach, and an earlier load_dataset left Arrow files in the cache.
     if options.dataset_revision:
         raise InvalidArgument(f"The Hub cannot be reached, and the cached {source} may not be that --dataset-revision.")
     return {name: [each["filename"] for each in part.cache_files] for name, part in builder.as_dataset().items()}
 
 
-def _splits_of(builder: Any) -> Splits:
+def _splits_of(builder: Any, source: DataSource) -> Splits:
     if builder.name not in ("json", "csv", "text", "parquet", "arrow"):
-        raise ValueError(f"its files are of the kind {builder.name}, and not JSON, CSV, Parquet, Arrow or text.")
+        raise InvalidArgument(f"{source} has files of the kind {builder.name}, not JSON, CSV, Parquet, Arrow or text.")
+    if settings := [name for name in _UNAPPLIED if getattr(builder.config, name, None) not in (None, 0, "line")]:
+        warn(f"The dataset card of {source} sets {', '.join(settings)}, which finetune does not apply.")
     return {str(name): list(files) for name, files in builder.config.data_files.items()}
 
 
@@ -76,12 +109,3 @@ def _chosen(splits: Collection[str], source: DataSource) -> str:
         return found
     flag = "--eval-split" if source.is_evaluation else "--split"
     raise InvalidArgument(f"{source} has no split {wanted[0]!r}. Give {flag} with one of: {', '.join(splits)}.")
-
-
-def _data_files(folder: Path) -> Iterator[Path]:
-    ignored = library.datasets().data_files.FILES_TO_IGNORE
-    for path in folder.rglob("*"):
-        is_hidden = any(part.startswith((".", "__")) for part in path.relative_to(folder).parts)
-        is_data = {*DATA_SUFFIXES, ".xlsx", ".xls", ".zip"}.intersection(map(str.lower, path.suffixes))
-        if is_data and not is_hidden and path.name not in ignored and path.is_file():
-            yield path
