@@ -169,6 +169,8 @@ def test_a_mistyped_path_is_not_sought_on_the_hub(place):
 def test_parquet_arrow_and_saved_folders(read, clean, datasets, tmp_path):
     rows = datasets.Dataset.from_list(ROWS)
     rows.to_parquet(tmp_path / "rows[1].parquet")
+    rows.to_pandas().to_feather(tmp_path / "pandas.arrow")
+    assert read(tmp_path / "pandas.arrow") == clean
     rows.save_to_disk(tmp_path / "saved", num_shards=3)
     datasets.DatasetDict(train=rows.select([0]), test=rows).save_to_disk(tmp_path / "splits")
     assert read(tmp_path / "rows[1].parquet") == read(tmp_path / "saved") == clean

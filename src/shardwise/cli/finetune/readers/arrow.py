@@ -1,53 +1,44 @@
-"""Parquet and Arrow files, streamed by `datasets`, less what Arrow's types add to the rows."""
+"""Parquet and Arrow files, less what Arrow's types add to the rows."""
 
-import glob
 import json
 import math
 from collections.abc import Iterator
-from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
-from shardwise.cli.finetune.data_source import DataSource
 from shardwise.cli.finetune.readers import library
 from shardwise.cli.finetune.readers.row import Row
-from shardwise.cli.finetune.readers.splits import DataFile
 from shardwise.errors import warn
 
 _BATCH = 256  # rows
 
 
-def read(file: DataFile, kind: str, source: DataSource) -> Iterator[Row]:
-    """One file at a time, since `datasets` would force the first file's columns on the others."""
-    datasets, options = library.datasets(), dict[str, Any]()
-    if kind == "parquet":
-        from pyarrow.dataset import ParquetFragmentScanOptions
-
-        # By default a whole row group is read at once, and that can be the whole file.
-        scanning = ParquetFragmentScanOptions(use_buffered_stream=True, buffer_size=1 << 20, pre_buffer=False)
-        options = {"batch_size": _BATCH, "fragment_scan_options": scanning}
-    address = file.address if library.is_remote(file.address) else glob.escape(str(Path(file.address).absolute()))
-    with TemporaryDirectory() as cache:  # for a lock file
-        rows = datasets.load_dataset(
-            kind,
-            data_files=address,
-            split="train",
-            streaming=True,
-            token=source.hub.get("token"),
-            cache_dir=cache,
-            **options,
-        )
+def read(stream: Any, kind: str, name: str) -> Iterator[Row]:
     number, restorer = 0, _Restorer()
-    for table in rows.with_format("arrow").iter(_BATCH):
+    for table in _batches(stream, kind):
         types = dict(zip(table.schema.names, table.schema.types, strict=True))
         for row in table.to_pylist():
             number += 1
-            yield Row(f"Row {number} of {file.name}", {key: restorer.plain(row[key], types[key]) for key in types})
+            yield Row(f"Row {number} of {name}", {key: restorer.plain(row[key], types[key]) for key in types})
     if restorer.has_merged_tools:
         warn(
-            f"{file.name} stores different tools or calls with one set of fields. The nulls that this adds are "
+            f"{name} stores different tools or calls with one set of fields. The nulls that this adds are "
             "removed, but it may have changed the order of keys, and integers to floats. JSON strings keep both."
         )
+
+
+def _batches(stream: Any, kind: str) -> Iterator[Any]:
+    library.require()
+    from pyarrow import ipc, parquet
+
+    if kind == "parquet":  # by default a whole row group is read at once, and that can be the whole file
+        file = parquet.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)
+        stored = file.iter_batches(_BATCH, use_threads=False)
+    elif stream.peek(6).startswith(b"ARROW1"):
+        file = ipc.open_file(stream)
+        stored = map(file.get_batch, range(file.num_record_batches))
+    else:
+        stored = ipc.open_stream(stream)
+    return (batch.slice(start, _BATCH) for batch in stored for start in range(0, len(batch), _BATCH))
 
 
 class _Restorer:

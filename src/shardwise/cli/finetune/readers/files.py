@@ -1,8 +1,8 @@
 """Opening one file, and telling its format from its first bytes and its name.
 
-`datasets` reads the binary formats. Its readers of JSON and CSV guess each column's type, which turns "007" into 7,
-a date into a timestamp and a tool's integers into floats, and they hold a JSON array whole. So text formats are
-decoded with Python's json and csv.
+`datasets` finds the files and streams those on the Hub, but its loaders are not used for the rows. Those of JSON and
+CSV guess each column's type, which turns "007" into 7, a date into a timestamp and a tool's integers into floats. They
+hold a JSON array whole, and that of Parquet reads ahead without limit. So rows come from json, csv and pyarrow.
 """
 
 import io
@@ -48,7 +48,7 @@ def _rows_of(file: DataFile, source: DataSource) -> Iterator[Row]:
     with ExitStack() as held:
         stream = held.enter_context(library.opened(file.address, source))
         if (kind := _kind_of(stream)) in ("parquet", "arrow"):
-            yield from arrow.read(file, kind, source)
+            yield from arrow.read(stream, kind, file.name)
             return
         suffixes = PurePath(file.name.lower()).suffixes
         if kind == "zip":
@@ -59,7 +59,9 @@ def _rows_of(file: DataFile, source: DataSource) -> Iterator[Row]:
         if (kind := _kind_of(stream)) == "office":
             raise InvalidArgument(_IS_WORKBOOK.format(file.name))
         if kind:
-            raise InvalidArgument(f"{file.name} is an archive that holds {kind} data. Unpack it, and give the result.")
+            raise InvalidArgument(
+                f"{file.name} must be unpacked first ({kind}). Give the file or folder that it holds."
+            )
         encoding = json.detect_encoding(stream.peek(4)[:4])  # UTF-8, or UTF-16 as Windows writes it
         text = io.TextIOWrapper(stream, encoding, errors="surrogateescape", newline="")
         yield from _rows_of_text(text, file.name, suffixes[-2:], source.options)

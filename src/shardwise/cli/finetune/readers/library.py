@@ -9,9 +9,14 @@ from shardwise.cli.finetune.data_source import DataSource
 from shardwise.errors import ShardwiseError, install_advice
 
 
-def datasets() -> Any:
+def require() -> None:
+    """It brings pyarrow and fsspec with it."""
     if find_spec("datasets") is None:
-        raise ShardwiseError(f"Folders, Parquet, Arrow and the Hub are read by datasets. {install_advice('train')}")
+        raise ShardwiseError(f"Folders, Parquet, Arrow and the Hub need datasets. {install_advice('train')}")
+
+
+def datasets() -> Any:
+    require()
     import datasets
 
     datasets.config.HF_UPDATE_DOWNLOAD_COUNTS = False  # a request to the internet, even for a local file
@@ -22,11 +27,7 @@ def datasets() -> Any:
 
 def opened(address: str, source: DataSource) -> Any:
     """The bytes as they are stored. Those on the Hub arrive as they are read."""
-    if not is_remote(address):
+    if "://" not in address:
         return Path(address).open("rb")
     config = datasets().DownloadConfig(token=source.hub.get("token"))
     return io.BufferedReader(datasets().utils.file_utils.xopen(address, "rb", download_config=config))
-
-
-def is_remote(address: str) -> bool:
-    return "://" in address
