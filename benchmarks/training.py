@@ -22,12 +22,14 @@ from transformers.distributed import DistributedConfig
 import shardwise as sw
 from shardwise.distributed.axis_group import AxisGroup
 from shardwise.distributed.collectives.point_to_point import Neighbours
+from shardwise.nn import onednn
 from shardwise.train.boxes import local
 
 VIT, SMOLLM = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
 # transformers cannot split SmolLM2's 9 heads. It can split these.
 EVEN = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
 EVEN |= {"num_hidden_layers": 8, "vocab_size": 32000}
+ZERO_1 = {"dp": 2, "zero": 1}
 
 
 def batch_for(model):
@@ -41,6 +43,7 @@ def stepper(way, name, make_optimizer):
     """`way` is "one process", "transformers", or the options of `prepare` with `dp`."""
     if isinstance(way, dict):
         options = dict(way)
+        torch.backends.mkldnn.enabled = options.pop("onednn", True)
         mesh = sw.Mesh(**{name: options.pop(name) for name in ("dp", "pp", "mode") if name in options})
         model, optimizer = sw.train.prepare(sw.load(name, mesh=mesh, dtype="float32"), make_optimizer, **options)
         batch, clip = mesh.split_batch(batch_for(model)), lambda: sw.train.clip_grad_norm(model, 1)
@@ -111,11 +114,17 @@ def running(way, name):
 
 
 def speed(pairs):
+    same_kernels = [{"onednn": False}] * onednn.is_faster_here()  # as on other processors
     with tempfile.TemporaryDirectory() as even:
         transformers.LlamaForCausalLM(transformers.LlamaConfig(**EVEN)).save_pretrained(even)
         for title, name, ways, peers in [
             ("Llama with even heads", even, [{}], ["one process", "transformers"]),
-            ("SmolLM2-135M", SMOLLM, [{}, {"dp": 2, "zero": 1}], ["one process"]),
+            (
+                "SmolLM2-135M",
+                SMOLLM,
+                [each | kernels for each in ({}, ZERO_1) for kernels in [{}, *same_kernels]],
+                ["one process"],
+            ),
             ("ViT-base", VIT, [{}, {"pp": 2}], ["one process"]),
         ]:
             with contextlib.ExitStack() as stack:

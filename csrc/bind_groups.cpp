@@ -56,6 +56,12 @@ void bind_groups(nb::module_& module) {
 
   bind_process_group<SharedGroup>(module, "SharedGroup")
       .def_static("bytes_needed", &SharedGroup::bytes_needed)
+      .def("copy_from",
+           [](SharedGroup& self, int source, const Floats& values) {
+             require(0 <= source && source < self.ranks(), "there is no such rank");
+             self.broadcast(values.data(), values.size(), nullptr, source);
+           },
+           "source"_a, "values"_a.noconvert(), WithoutGil())
       .def("__init__",
            [](SharedGroup* self, Bytes mapping, int rank, int ranks, Array<uint64_t> heartbeat, WaitStyle style,
               const std::string& isa) {

@@ -77,13 +77,13 @@ void SharedGroup::all_reduce(float* values, size_t count, int lane, Lookahead* l
   }
 }
 
-void SharedGroup::broadcast(float* values, size_t count, Lookahead* lookahead) {
+void SharedGroup::broadcast(float* values, size_t count, Lookahead* lookahead, int source) {
   constexpr size_t kSlotFloats = kSlotBytes / sizeof(float);
   for (size_t done = 0; done < count; done += kSlotFloats) {
     const size_t size = std::min(kSlotFloats, count - done);
-    if (rank_ == 0) std::copy_n(values + done, size, floats(0, 0, true));
+    if (rank_ == source) std::copy_n(values + done, size, floats(source, 0, true));
     meet(0, lookahead);
-    if (rank_ != 0) std::copy_n(floats(0, 0), size, values + done);
+    if (rank_ != source) std::copy_n(floats(source, 0), size, values + done);
   }
 }
 

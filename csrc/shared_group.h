@@ -30,8 +30,8 @@ class SharedGroup {
   // Sums in rank order, so every rank gets the same bits, whatever the size and the lane.
   void all_reduce(float* values, size_t count, int lane = 0, Lookahead* lookahead = nullptr);
   std::vector<std::string> all_gather(std::string_view message);
-  // The first rank's values or message.
-  void broadcast(float* values, size_t count, Lookahead* lookahead = nullptr);
+  // The values of rank `source`, or the first rank's message.
+  void broadcast(float* values, size_t count, Lookahead* lookahead = nullptr, int source = 0);
   std::string broadcast(std::string_view message) { return std::move(all_gather(rank_ ? "" : message).front()); }
   double seconds() const { return std::chrono::duration<double>(waited_).count(); }
 

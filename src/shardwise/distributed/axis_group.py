@@ -40,6 +40,10 @@ class AxisGroup:
     def __deepcopy__(self, memo: object) -> "AxisGroup":
         return self
 
+    @property
+    def shares_memory(self) -> bool:
+        return hasattr(self.cpu_group, "copy_from")
+
     def gather_objects(self, own: T) -> list[T]:
         return gather(self.cpu_group, own)
 

@@ -4,6 +4,7 @@ import contextlib
 import functools
 import inspect
 from collections import defaultdict
+from collections.abc import Iterator
 from types import MethodType
 from typing import Any
 
@@ -61,11 +62,35 @@ def adopt_optimizer(made: object, model: nn.Module, state: MeshState) -> Optimiz
 
     @functools.wraps(step)
     def local_step(_self: Optimizer, *args: Any, **kwargs: Any) -> Any:
-        with contextlib.nullcontext() if state.steps_on_wholes else as_local():
-            return step(*args, **kwargs)
+        may_fuse = type(made) in (torch.optim.Adam, torch.optim.AdamW) and not (args or kwargs)
+        as_held = contextlib.nullcontext() if state.steps_on_wholes else as_local()
+        with as_held, _fusing(adopted.param_groups if may_fuse else []):
+            result = step(*args, **kwargs)
+        with as_local():  # fused kernels and ZeRO do not, and gathered copies would not know that they are stale
+            torch.autograd.graph.increment_version([each for group in adopted.param_groups for each in group["params"]])
+        return result
 
     vars(adopted)["step"] = MethodType(local_step, adopted)
     return adopted
+
+
+@contextlib.contextmanager
+def _fusing(groups: list[dict[str, Any]]) -> Iterator[None]:
+    """On a CPU, torch's default Adam takes three times as long as its fused one, which ignores a tensor's strides."""
+
+    def suits(group: dict[str, Any]) -> bool:
+        tensors = [each for weight in group["params"] for each in (weight, weight.grad) if each is not None]
+        is_default = all(group.get(name) is None for name in ("fused", "foreach")) and not group.get("differentiable")
+        return is_default and all(x.is_cpu and x.dtype == torch.float32 and x.is_contiguous() for x in tensors)
+
+    chosen = list(filter(suits, groups))
+    for group in chosen:
+        group["fused"] = True
+    try:
+        yield
+    finally:
+        for group in chosen:
+            group["fused"] = None
 
 
 def _check_parameters(groups: list[dict[str, Any]], model: nn.Module) -> None:

@@ -106,7 +106,9 @@ class Replicated(Replicas):
         if self._zero == 0:
             return optimizer
         constructor: Any = own_part
-        return ZeroRedundancyOptimizer(optimizer.param_groups, constructor, self._group, **optimizer.defaults)
+        sharded = _ShardedOptimizer(optimizer.param_groups, constructor, self._group, **optimizer.defaults)
+        sharded.replicas = self._mesh.dp_group
+        return sharded
 
     @contextlib.contextmanager
     def accumulating(self, is_last: bool) -> Iterator[None]:
@@ -126,12 +128,29 @@ class Replicated(Replicas):
         self._is_synced = True
 
     def _average(self, _state: None, bucket: GradBucket) -> torch.futures.Future[Tensor]:
+        """A sum that waits for a link overlaps the rest of the backward pass. One in shared memory needs the cores."""
         self._is_synced, values = True, bucket.buffer()
-        if values.device.type != "cpu":
+        if not values.is_cpu or (values.dtype == torch.float32 and not self._mesh.dp_group.shares_memory):
             return allreduce_hook(self._group, bucket)
         done = torch.futures.Future[Tensor]()
         done.set_result(torch.div(tensors.all_reduce(self._mesh.dp_group.cpu_group, values), self._mesh.dp, out=values))
         return done
+
+
+class _ShardedOptimizer(ZeroRedundancyOptimizer):
+    """On one host, the updated weights pass through shared memory, which is several times as fast as gloo."""
+
+    replicas: Any
+    _partition_parameters: Any
+
+    def _broadcast_params_from_rank(self, rank: int) -> Any:
+        weights = [each.data for group in self._partition_parameters()[rank] for each in group["params"]]
+        is_plain = all(each.is_cpu and each.dtype == torch.float32 and each.is_contiguous() for each in weights)
+        if not is_plain or not self.replicas.shares_memory:
+            return super()._broadcast_params_from_rank(rank)  # type: ignore[misc]
+        for each in weights:
+            self.replicas.cpu_group.copy_from(rank, each.view(-1).numpy())
+        return []
 
 
 class _Calling(nn.Module):

@@ -127,7 +127,7 @@ class RankPool(Pool):
 
     def _spawn(self, rank: int, store_port: int, descriptors: list[int]) -> None:
         arguments = list(map(str, [rank, self._grid.ranks, self._owner, store_port]))
-        environment = rank_environment(self._role.keeps_freed_memory)
+        environment = rank_environment(self._role.keeps_freed_memory, self._role.runs_users_program)
         spare = claim_spare(arguments, descriptors, environment) if self._role.module == "generation" else None
         self._processes[rank] = spare or subprocess.Popen(
             [*COMMAND, self._role.module, *arguments, *map(str, descriptors)],

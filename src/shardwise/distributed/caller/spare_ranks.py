@@ -14,6 +14,8 @@ from contextvars import ContextVar
 from typing import NamedTuple
 
 KEPT_BYTES = 1 << 29  # of memory that the last call used and the next one may
+# A training step frees all its activations, and faulting them in again would take a tenth of the next step.
+_FOR_TRAINING = ("hugetlb=1", f"mmap_threshold={32 << 20}", f"trim_threshold={4 << 30}")
 COMMAND = sys.executable, "-P", "-m", "shardwise.worker"
 
 
@@ -26,8 +28,10 @@ class _Spare(NamedTuple):
 _spares = ContextVar[list[_Spare] | None]("spares", default=None)
 
 
-def rank_environment(keeps_freed_memory: bool = False) -> Mapping[str, str]:
+def rank_environment(keeps_freed_memory: bool = False, runs_users_program: bool = False) -> Mapping[str, str]:
     allocator = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(KEPT_BYTES)} if keeps_freed_memory else {}
+    if runs_users_program:
+        allocator = {"GLIBC_TUNABLES": ":".join(f"glibc.malloc.{each}" for each in _FOR_TRAINING)}
     return {
         **allocator,
         **os.environ,
