@@ -18,6 +18,7 @@ import torch
 from engine.test_sparse import sees
 
 import shardwise as sw
+from shardwise.frontend.llm import engine_of
 from shardwise.models.families.registry import describe
 from support import tokenizers, zoo
 from support.adapters import trained
@@ -35,7 +36,7 @@ LAYOUTS = ["tp", "pp", "dp", "expert_parallel", "positions", "shares"]
 FEATURES = [*LAYOUTS, "quantize", "published", "kv_dtype", "adapter", *DRAFTS, "tree", "attention", "tight", "server"]
 EXCLUSIVE = [*itertools.combinations(DRAFTS, 2), ("ngram", "tree")]
 # With a word of each error.
-REFUSED = {("pp", "model"): "pp", ("pp", "eagle"): "pp", ("adapter", "published"): "adapter"}
+REFUSED = {("pp", "model"): "pp", ("pp", "eagle"): "pp"}
 LACKING = {
     "xla": {"pp": "pp", "dp": "dp", "expert_parallel": "expert_parallel", "positions": "cache_split"},
     "probed": {"expert_parallel": "expert_parallel", "positions": "cache_split", "eagle": "draft"},
@@ -332,6 +333,10 @@ def check_capture(case):
 
 def check_save(case):
     prompt, folder = case.prompt(20), case.scratch / "saved"
+    if engine_of(case.llm).adapters.always_applied:
+        with pytest.raises(ValueError, match="unmerged"):
+            case.llm.save(folder)
+        return
     case.llm.save(folder)
     options = {name: each for name, each in case.options.items() if name not in ("adapter", "quantize")}
     if case.is_brief or (case.backend == "xla" and "server" in case.features):  # a third start would be slow
@@ -383,7 +388,6 @@ def test_together(backend, features, tmp_path, subtests):
 
 REFUSALS = [
     *((backend, pair, word) for backend in ("cpu", "reference", "cuda") for pair, word in REFUSED.items()),
-    ("xla", ("adapter", "published"), "adapter"),
     *((each, ("tp", name), word) for each in LACKING for name, word in LACKING[each].items() if name != "tree"),
 ]
 

@@ -169,7 +169,8 @@ class HubOptions:
 @dataclass(kw_only=True)
 class WeightOptions(PrecisionOptions, HubOptions):
     adapter: Annotated[str | os.PathLike[str] | None, Option(Group.MODEL)] = None
-    """The Hub name or folder of a PEFT adapter, such as a LoRA. It is merged into the weights."""
+    """The Hub name or folder of a PEFT adapter, such as a LoRA. It is merged into the weights, unless the
+    checkpoint is quantized and can run it unmerged."""
     random_weights: Annotated[bool, Option(Group.MODEL)] = False
     """Use seeded random weights and download none, to try a model's speed and memory.
 

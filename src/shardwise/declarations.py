@@ -58,7 +58,7 @@ class Option:
     check: Check | None = None  # a bool or a Literal needs none. None passes where it is the default.
     parse: Callable[[str], Any] | None = None  # reads the flag's text, where the type is not that of a flag
     metavar: str | None = None  # how that text looks
-    flag: Literal["once", "repeated"] | None = "once"
+    flag: Literal["once", "repeated", "on_or_off"] | None = "once"
 
 
 @dataclass(frozen=True)

@@ -196,8 +196,6 @@ def test_tensors_are_refused_by_name(llama_folder, adapter, edit, named):
 
 
 def test_what_takes_no_adapter_says_so(llama_folder, adapter, tmp_path):
-    assert invoke("convert", llama_folder, tmp_path / "int8", "--quantize", "int8").exit_code == 0
-    assert "which is quantized" in refusal(tmp_path / "int8", adapter)
     assert "random_weights" in refusal(llama_folder, adapter, "--random-weights")
     assert "adapter must be" in refusal(llama_folder, tmp_path / "absent")
     assert "--adapter" in str(invoke("verify", llama_folder, "--adapter", adapter).exception)

@@ -112,9 +112,12 @@ def with_sources(
         catalog = catalog | task_head(skeleton.module, model_config.adapters)
         skeleton.sources = bind(skeleton.module, catalog, may_add_head and is_other_class, has_new_labels)
         skeleton.untrained = [name for name, each in skeleton.module.named_parameters() if not each.is_meta]
+        formats, base = _stored_formats(skeleton), skeleton.sources
         for adapter in model_config.adapters:
             skeleton.sources = adapt(skeleton.module, skeleton.sources, adapter)
-        skeleton.quantized = choose_formats(skeleton.module, model_config.options.quantize, _stored_formats(skeleton))
+        kept = {name: each for name, each in formats.items() if skeleton.sources.get(name) is base[name]}
+        model_config.warn_of_dequantizing(formats.keys() - kept.keys())
+        skeleton.quantized = choose_formats(skeleton.module, model_config.options.quantize, kept)
     with quiet_transformers():
         read_generation_config(skeleton.module, model_config.adapted_source.generation_source)
     return skeleton

@@ -375,7 +375,7 @@ class ModelSource:
 
         if (holder := self.tokenizer_source) is not self:
             borrowed = holder.read_tokenizer(config)
-            if borrowed and not holder.is_gguf and (template := self.find("chat_template.jinja")):  # an adapter's
+            if borrowed and self.adapters and (template := self.find("chat_template.jinja")):
                 with explained(f"{template} cannot be read"):
                     borrowed.chat_template = template.read_text("utf-8-sig")
             return borrowed

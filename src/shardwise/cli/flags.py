@@ -91,8 +91,9 @@ def _parameter(declared: Declaration) -> inspect.Parameter:
         kind, text = list[str], f"{text} Repeat the flag for each."
     elif declared.default:
         text += f" Default: {declared.default}."
+    name = spelling(declared.name)
     option = typer.Option(
-        spelling(declared.name),
+        f"{name}/--no-{name[2:]}" if declared.option.flag == "on_or_off" else name,
         help=text,
         metavar=declared.option.metavar or _METAVARS.get(kind, "TEXT"),
         rich_help_panel=declared.option.group.value,

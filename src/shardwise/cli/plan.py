@@ -47,7 +47,7 @@ def plan(
     checked = Options(**options)
     hardware, assumed = read_hardware(described, checked.devices) if described else (None, {})
     model_config = ModelConfig(model, checked, Host(), hardware.available_for(Grid(1)) if hardware else None)
-    if model_config.check_adapters():
+    if model_config.check_adapters() and not getattr(model_config.config, "quantization_config", None):
         warn("The adapter is merged, so it adds no memory, unless it unties the output head from the embedding.")
     if not model_config.is_optimized_causal_lm or model_class is not None or as_json:
         if hardware:

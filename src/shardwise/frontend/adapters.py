@@ -40,7 +40,9 @@ class ChosenAdapter(NamedTuple):
 
 class Adapters:
     def __init__(self, adapters: Sequence["UnmergedAdapter"]) -> None:
-        self.by_name = {each.name: ChosenAdapter(number, each) for number, each in enumerate(adapters, 1)}
+        numbered = list(enumerate(adapters, 1))
+        self.by_name = {each.name: ChosenAdapter(at, each) for at, each in numbered if not each.is_always_applied}
+        self.always_applied = next((at for at, each in numbered if each.is_always_applied), 0)
 
     def choose(self, name: object) -> ChosenAdapter:
         if name is None:

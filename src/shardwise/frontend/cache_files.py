@@ -143,8 +143,8 @@ class CacheFiles:
         if not (count := self._cached(len(tokens))):
             raise InvalidArgument("The prompt has one token, and a model with recurrent layers exports at least two.")
         identity = self._identity | {_ALL_WEIGHTS: self._all_weights}
-        if adapter:
-            identity[_ADAPTER] = self._job.adapters[adapter - 1].digest()
+        if number := adapter or self._client.default_adapter:
+            identity[_ADAPTER] = self._job.adapters[number - 1].digest()
         metadata = {"shardwise_cache": str(VERSION if self._state_shapes else 1), "model": json.dumps(identity)}
         metadata["weight_formats"] = " ".join(sorted(self._kinds))
         request = Request(self._client.new_id(), tokens[:count], SamplingMetadata(), wants="cache", adapter=adapter)
@@ -208,6 +208,8 @@ class CacheFiles:
     def _adapters_of(self, metadata: dict[str, str], name: Path) -> list[int]:
         """Those that the cache is for, known by their files and not by their names."""
         if (digest := json.loads(metadata["model"]).get(_ADAPTER)) is None:
+            if self._client.default_adapter:
+                raise InvalidArgument(f"{name} was made without this model's adapter. Run the prompt here instead.")
             return [0]
         if found := [number for number, each in enumerate(self._job.adapters, 1) if each.digest() == digest]:
             return found

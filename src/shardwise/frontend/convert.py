@@ -50,7 +50,7 @@ def _is_decoder(model_config: ModelConfig) -> bool:
 
 
 def _convert_decoder(model_config: ModelConfig, source: ModelSource | None, folder: str) -> None:
-    weights = model_config.fetch_weights(source) if source else model_config.expected_weights()
+    weights = model_config.fetch_weights(source, merges=True) if source else model_config.expected_weights()
     spec, dtype = weights.spec, weights.dtype
     tensors = weights.tensors or random_tensors(spec, plan_decoder(spec, [1]), dtype)
     tensors = quantized(spec, tensors, formats_of(spec, tensors, weights.quantize))

@@ -5,6 +5,7 @@ import itertools
 import queue
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, Protocol, cast
 
 from shardwise.distributed.caller.cluster_pool import ClusterPool
@@ -49,6 +50,7 @@ class EngineClient:
         self._has_job = False
         self._error: ShardwiseError | None = None
         self.new_id = itertools.count().__next__
+        self.default_adapter = 0  # for the requests that name none
         self.setups = setups
         self.ready: dict[int, Ready] = {}
         role = Role(module, uses_nccl=setups[0].route.way != "host", keeps_freed_memory=module == "module_generation")
@@ -91,7 +93,10 @@ class EngineClient:
         for request in requests:
             chosen = self.replica_for(request) if replica is None else replica
             self._mailboxes[chosen][request.id] = mailbox
-            routed.setdefault(chosen, []).append(request)
+            is_default = self.default_adapter and not request.adapter
+            routed.setdefault(chosen, []).append(
+                replace(request, adapter=self.default_adapter) if is_default else request
+            )
         self.check_open()  # after registering, so that a failure in between is not missed
         for chosen, own in routed.items():
             self.pool.send(self._firsts[chosen], Submit(own, call))

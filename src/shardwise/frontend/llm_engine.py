@@ -66,6 +66,7 @@ class LLMEngine:
         if isinstance(self.job, DecoderJob) and self.job.spec.per_layer_embeddings:
             self.prompts = replace(self.prompts, token_finder=TokenFinder(self.job, self.client.ask))
         self.adapters = Adapters(self.job.adapters if isinstance(self.job, DecoderJob) else ())
+        self.client.default_adapter = self.adapters.always_applied
         self.grammars = GrammarReader(self.prompts.require_tokenizer, info.vocabulary, self.client.tell_replicas)
 
     @property
@@ -95,6 +96,11 @@ class LLMEngine:
     def save(self, folder: str | os.PathLike[str]) -> None:
         job, ask = self.job, self.client.ask
         self.client.check_open()
+        if self.adapters.always_applied:
+            raise InvalidArgument(
+                "This quantized model runs its adapter unmerged, so save would leave that out. To merge the two, use "
+                "`shardwise convert`."
+            )
         if isinstance(job, DecoderJob):
             save_decoder(
                 folder,

@@ -1,7 +1,7 @@
 """Finding what an adapter changes about a decoder, in a form that needs no merging."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -14,14 +14,18 @@ from shardwise.checkpoint.names import some_of
 from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
 from shardwise.checkpoint.wrapped import is_of_tower
 from shardwise.errors import InvalidArgument, explained
+from shardwise.models.adapters import as_stored
 from shardwise.models.shard_plan import plan_decoder
 from shardwise.models.spec import ModelSpec
 from shardwise.models.unmerged import Change, UnmergedAdapter
-from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.sharding.ranges import Ranges
 from shardwise.tensors.dtypes import Array
 from shardwise.tensors.sources import ListedTensor, StoredTensor, TensorSource, indices_of, same_values
 from shardwise.tensors.views import ListedView, Transposed
+
+
+class CannotStayApart(InvalidArgument):
+    """The adapter can only be merged."""
 
 
 @dataclass(frozen=True)
@@ -35,7 +39,7 @@ class Identity:
 
 def unmerged(name: str, adapter: Adapter, spec: ModelSpec, model: Adaptable) -> UnmergedAdapter:
     """It reads the views that a merge would give, so an adapter means the same either way. Refuses any other."""
-    model = replace(model, tensors={key: _as_stored(each, model.kinds.get(key)) for key, each in model.tensors.items()})
+    model = as_stored(model)
     changed, plan, head = changed_tensors(adapter, model), plan_decoder(spec, [1]), spec.head.weight
     linears, tables, biases = dict[str, Change](), dict[str, Change](), dict[str, TensorSource]()
     refused: dict[str, list[str]] = {}
@@ -66,18 +70,13 @@ def unmerged(name: str, adapter: Adapter, spec: ModelSpec, model: Adaptable) -> 
         refused.setdefault(fault, []).append(key)
     if refused:
         faults = " and ".join(f"{fault} ({some_of(keys)})" for fault, keys in refused.items())
-        raise InvalidArgument(
+        raise CannotStayApart(
             f"The adapter {name!r} {faults}, so it cannot be one of adapters. "
-            f"Merge it into the unquantized model instead, with adapter={adapter.name!r} (--adapter)."
+            f"Merge it instead, with adapter={adapter.name!r} (--adapter)."
         )
     files = [FileState.of(path) for path in (adapter.source.find(ADAPTER_CONFIG), adapter.path) if path]
     changes_tower = any(map(is_of_tower, adapter.named_tensors))
     return UnmergedAdapter(name, linears, tables, biases, files, _chat_template(adapter.source), changes_tower)
-
-
-def _as_stored(tensor: TensorSource, kind: Kind | None) -> TensorSource:
-    """A quantized matrix is always [outputs, inputs]."""
-    return Transposed(tensor, 0, 1) if kind == "transposed" and isinstance(tensor, QuantizedTensor) else tensor
 
 
 def _is_copy(tensor: TensorSource, base: TensorSource) -> bool:

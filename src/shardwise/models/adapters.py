@@ -17,8 +17,9 @@ from shardwise.models.shard_plan import plan_decoder
 from shardwise.models.spec import LayerSpec, ModelSpec
 from shardwise.models.weight_map import our_name
 from shardwise.models.weight_specs import with_biases
+from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.tensors.sources import ListedTensor
-from shardwise.tensors.views import ListedView
+from shardwise.tensors.views import ListedView, Transposed
 
 
 def adaptable(
@@ -45,6 +46,16 @@ def adaptable(
     return replace(model, their_name=wrapped_name, is_elsewhere=is_of_tower) if wrapped_name else model
 
 
+def as_stored(model: Adaptable) -> Adaptable:
+    """A quantized matrix is always [outputs, inputs], even where an adapter expects the reverse."""
+    reversed_ones = {
+        name: Transposed(each, 0, 1)
+        for name, each in model.tensors.items()
+        if model.kinds.get(name) == "transposed" and isinstance(each, QuantizedTensor)
+    }
+    return replace(model, tensors={**model.tensors, **reversed_ones})
+
+
 def adapted(
     spec: ModelSpec,
     tensors: dict[str, ListedTensor],
@@ -57,7 +68,7 @@ def adapted(
     embedding, head = spec.embedding, spec.head.weight
     model = adaptable(spec, tensors, dtype, build_module, wrapped_name)
     tensors = cast(dict[str, ListedTensor], model.tensors)
-    changed = changed_tensors(adapter, model)
+    changed = changed_tensors(adapter, as_stored(model))
     biases, tensors = changed.keys() - tensors.keys(), tensors | changed
     is_tied = spec.tied and tensors[head] is tensors[embedding] and spec.head.bias_name not in biases
     spec = replace(

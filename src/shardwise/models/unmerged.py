@@ -29,6 +29,7 @@ class UnmergedAdapter:
     files: Sequence[FileState]
     chat_template: str | None = None
     changes_tower: bool = False  # which is left out, so that it is wrong for images
+    is_always_applied: bool = False  # it is a quantized model's `adapter`, and no request chooses it
 
     def digest(self) -> str:
         """The same only for the same settings and weights."""

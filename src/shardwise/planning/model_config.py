@@ -2,7 +2,7 @@
 
 import contextlib
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -10,16 +10,18 @@ from typing import Any
 from shardwise.checkpoint.adapters.files import Adapter, read_adapter, read_settings
 from shardwise.checkpoint.catalog import read_catalog, stored_dtype
 from shardwise.checkpoint.manifest import check_saved_files
+from shardwise.checkpoint.names import some_of
 from shardwise.checkpoint.scratch import Scratch
 from shardwise.checkpoint.source import ADAPTER_CONFIG, ModelSource
 from shardwise.checkpoint.wrapped import TowerSource, is_of_tower, unwrapped_name, wrapped_name
 from shardwise.config import CacheSplit, Options
 from shardwise.errors import InvalidArgument, ShardwiseError, warn
 from shardwise.host import Host
-from shardwise.models.adapter_changes import unmerged
+from shardwise.models.adapter_changes import CannotStayApart, unmerged
 from shardwise.models.adapters import adaptable, adapted
 from shardwise.models.shard_plan import plan_decoder
 from shardwise.models.spec import ModelSpec
+from shardwise.models.unmerged import UnmergedAdapter
 from shardwise.models.weight_map import match_checkpoint
 from shardwise.planning.devices import AvailableDevices
 from shardwise.planning.layout import Layout, ModelWeights
@@ -27,6 +29,7 @@ from shardwise.planning.measured_hosts import faster_split, within_memory
 from shardwise.planning.sources import adapted_source, draft_source, model_source, read_tokenizer, unmerged_sources
 from shardwise.quantization.methods.registry import reader_for
 from shardwise.quantization.schemes import check_scheme
+from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.tensors.dtypes import MODEL_DTYPES, dtype_name
 from shardwise.tensors.sources import Catalog
 
@@ -72,12 +75,6 @@ class ModelConfig:
             return False
         if self.options.random_weights:
             raise InvalidArgument("An adapter needs the model's own weights, so it cannot go with random_weights.")
-        if self.source.is_gguf or getattr(self.config, "quantization_config", None):
-            raise InvalidArgument(
-                f"An adapter cannot be merged into {self.source.name}, which is quantized or a GGUF file: rounding "
-                f"again would lose much of it. Give the original model with adapter={sources[0].name!r} (--adapter), "
-                "and quantize if memory is short. Or keep it apart from the weights, as one of adapters."
-            )
         for source in sources:
             read_settings(source)
         return True
@@ -166,24 +163,50 @@ class ModelConfig:
         dtype = self.available.runnable(self.dtype or "float32")
         return ModelWeights(self.spec, dtype, self.options.quantize, tower=self._tower(dtype, None))
 
-    def fetch_weights(self, source: ModelSource | None = None) -> ModelWeights:
-        """`source` has them, if the config's own source does not."""
+    def fetch_weights(self, source: ModelSource | None = None, merges: bool = False) -> ModelWeights:
+        """`source` has them, if the config's own source does not. Unless it `merges`, an adapter may stay apart."""
         check_scheme(self.options.quantize, reader_for(self.config).kinds)
-        return self.weights_of(self.read_catalog(source))
+        return self.weights_of(self.read_catalog(source), merges)
 
-    def weights_of(self, catalog: Catalog) -> ModelWeights:
+    def weights_of(self, catalog: Catalog, merges: bool = False) -> ModelWeights:
         is_wrapper = hasattr(self.config, "text_config")
         of_text = {name: each for name, each in catalog.items() if not (is_wrapper and is_of_tower(name))}
         spec, tensors = match_checkpoint(self.spec, of_text, self._tensors_before_overrides())
         dtype = self.dtype or stored_dtype(tensors)
         dtype = self.available.runnable(dtype)
+        if not merges and (applied := self._applied_apart(spec, tensors, dtype)):
+            return ModelWeights(
+                spec, dtype, self.options.quantize, tensors, self._tower(dtype, catalog), adapters=[applied]
+            )
+        quantized = {name for name, each in tensors.items() if isinstance(each, QuantizedTensor)}
         for adapter in self.adapters:
             spec, tensors = adapted(spec, tensors, adapter, dtype, *self._as_trained(adapter))
+        self.warn_of_dequantizing([name for name in quantized if not isinstance(tensors.get(name), QuantizedTensor)])
         apart = [
             unmerged(name, adapter, spec, adaptable(spec, tensors, dtype, *self._as_trained(adapter)))
             for name, adapter in self.unmerged_adapters.items()
         ]
         return ModelWeights(spec, dtype, self.options.quantize, tensors, self._tower(dtype, catalog), adapters=apart)
+
+    def warn_of_dequantizing(self, names: Collection[str]) -> None:
+        """Of the checkpoint's quantized matrices that an adapter is merged into."""
+        if names:
+            fate = "quantized again, which loses accuracy" if self.options.quantize else "take more memory"
+            warn(f"To merge the adapter, {some_of(sorted(names))} are dequantized, and {fate}.")
+
+    def _applied_apart(self, spec: ModelSpec, tensors: dict[str, Any], dtype: str) -> UnmergedAdapter | None:
+        """A quantized checkpoint's only adapter, if it can run unmerged. The weights then stay as they are."""
+        is_quantized = any(isinstance(each, QuantizedTensor) for each in tensors.values())
+        if len(self.adapters) != 1 or self.unmerged_adapters or not is_quantized:
+            return None
+        if not self.available.platform.mixes_adapters:
+            return None
+        [adapter] = self.adapters
+        try:
+            apart = unmerged(adapter.name, adapter, spec, adaptable(spec, tensors, dtype, *self._as_trained(adapter)))
+        except CannotStayApart:
+            return None
+        return replace(apart, is_always_applied=True)
 
     def _as_trained(self, adapter: Adapter) -> tuple[Callable[[], Any], Callable[[str], str] | None]:
         """What builds the module that it is for, and gives that module's names if those are not ours."""

@@ -23,6 +23,8 @@ from shardwise.checkpoint.adapters.peft_config import read_config
 from shardwise.checkpoint.adapters.settings import MERGE_IT, OTHER_MODEL
 from shardwise.checkpoint.names import some_of
 from shardwise.errors import ShardwiseError, explained
+from shardwise.quantization.stacks import QuantizedStack
+from shardwise.quantization.tensors import QuantizedTensor
 from shardwise.tensors.sources import StoredTensor, TensorSource, whole
 from shardwise.tensors.torch_arrays import read_tensor, to_array
 
@@ -187,7 +189,7 @@ class _Merger:
 
 
 def _whole(source: TensorSource) -> Tensor:
-    stored = getattr(source, "dtype", "float32")
+    stored = "float32" if isinstance(source, QuantizedTensor | QuantizedStack) else getattr(source, "dtype", "float32")
     return read_tensor(source, whole(source.shape), torch.float32 if "float" in stored else getattr(torch, stored))
 
 

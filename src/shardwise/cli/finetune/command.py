@@ -13,7 +13,7 @@ from shardwise.cli.finetune.job import FinetuneJob, FinetuneRequest, prepare_job
 from shardwise.cli.finetune.output import OutputFolder
 from shardwise.cli.finetune.parallel import on_first_rank_with_help
 from shardwise.cli.finetune.settings import Hyperparameters, RunSettings
-from shardwise.cli.flags import Keywords, UnquantizedModel, argument, flag
+from shardwise.cli.flags import Keywords, Model, argument, flag
 from shardwise.declarations import Group
 from shardwise.distributed.collectives.process_group import has_launcher
 from shardwise.errors import ShardwiseError, install_advice
@@ -21,7 +21,7 @@ from shardwise.spmd.launcher import launch
 
 
 def finetune(
-    model: UnquantizedModel,
+    model: Model,
     data: Annotated[str, argument("DATA", 'A JSON, CSV, Parquet or text file, a folder, or "owner/name" on the Hub.')],
     output: Annotated[Path, typer.Option(help="A new or empty folder for the model or adapter.")] = Path("finetuned"),
     resume: Annotated[bool, typer.Option("--resume", help="Continue from the last checkpoint in --output.")] = False,

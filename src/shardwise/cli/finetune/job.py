@@ -84,6 +84,7 @@ def plan_job(request: FinetuneRequest, began: datetime) -> FinetuneJob:
     source = model_source(request.model, options)
     config = source.read_config(dict(options.config_overrides or {}))
     _check_is_trainable(source, config)
+    request = _for_quantization(request, source, config)
     if request.hparams.lora_targets:
         _check_targets(request)
     encoder = _encoder(source, config, request.hparams, began)
@@ -99,6 +100,22 @@ def plan_job(request: FinetuneRequest, began: datetime) -> FinetuneJob:
         raise InvalidArgument("Only one of DATA and --eval-data has preference pairs. Give both the same kind of data.")
     schedule = Schedule(tokens, hparams, encoder.max_length)
     return FinetuneJob(replace(request, hparams=hparams), tokens, eval_tokens, schedule, record)
+
+
+def _for_quantization(request: FinetuneRequest, source: ModelSource, config: Any) -> FinetuneRequest:
+    """Activations would take more memory than quantizing saves, so by default they are recomputed."""
+    execution = request.execution
+    is_quantized = bool(request.hparams.quantize or getattr(config, "quantization_config", None))
+    if is_quantized and not request.hparams.lora:
+        raise InvalidArgument(
+            f"{source.name} is quantized or a GGUF file, so its own weights cannot be trained. Add --lora, or give "
+            "the original model."
+        )
+    if is_quantized and execution.mode != "1d":
+        raise InvalidArgument(f"Quantized weights cannot be sharded in --mode {execution.mode}. Leave it out.")
+    if execution.activation_checkpointing is None:
+        execution = replace(execution, activation_checkpointing=is_quantized)
+    return replace(request, execution=execution)
 
 
 def _check_targets(request: FinetuneRequest) -> None:
@@ -117,8 +134,6 @@ def _check_is_trainable(source: ModelSource, config: Any) -> None:
 
     from shardwise.models.families.wrappers import WRAPPERS
 
-    if source.whole.is_gguf or getattr(config, "quantization_config", None):
-        raise InvalidArgument(f"{source.name} is quantized or a GGUF file, which cannot be trained. Give the original.")
     name = next(iter(config.architectures or []), "no class")
     is_causal = name.endswith("ForCausalLM") or name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.values()
     is_causal |= config.model_type in WRAPPERS and name.endswith("ForConditionalGeneration")  # trained on text

@@ -27,7 +27,7 @@ def set_up(job: FinetuneJob, mesh: Mesh, placement: dict[str, Any]) -> tuple[Any
         partial(_adamw, model, hparams),
         zero=execution.zero,
         mixed_precision=hparams.mixed_precision,
-        activation_checkpointing=execution.activation_checkpointing,
+        activation_checkpointing=bool(execution.activation_checkpointing),
         sequence_parallel=execution.sequence_parallel,
     )
     name = "constant_with_warmup" if hparams.lr_scheduler == "constant" else hparams.lr_scheduler

@@ -2,7 +2,7 @@
 
 import copy
 from dataclasses import dataclass, replace
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from shardwise.config import MAX_RANKS, DeviceOptions, Options
 from shardwise.declarations import (
@@ -77,12 +77,15 @@ class Hyperparameters:
     """Compute in bfloat16, and keep the trained weights in float32."""
     dtype: Annotated[str, Option(Group.PRECISION)] = "float32"
     """The dtype of the model's weights. With `lora` it may be bfloat16."""
+    quantize: Annotated[Literal["int8", "int4", "fp8"] | None, Option(Group.PRECISION)] = None
+    """Hold the frozen model in int8, int4 or fp8, and train a LoRA adapter on it (QLoRA). It implies `lora`."""
 
     def __post_init__(self) -> None:
         if self.epochs is not None and self.steps is not None:
             raise InvalidArgument(f"--epochs {self.epochs:g} and --steps {self.steps} both set the length. Give one.")
         if self.warmup_steps is not None and self.warmup_ratio is not None:
             raise InvalidArgument("--warmup-steps and --warmup-ratio both set the warm-up. Give one.")
+        self.lora |= self.quantize is not None
         if not self.lora and (flag := self.first_given("lora_rank", "lora_alpha", "lora_targets", "rslora")):
             raise InvalidArgument(f"{flag} is for an adapter. Add --lora, or leave it out.")
         if self.chat_template is not None:
@@ -105,7 +108,7 @@ class Hyperparameters:
 
     @property
     def load_options(self) -> dict[str, Any]:
-        return {"dtype": self.dtype}
+        return {"dtype": self.dtype, "quantize": self.quantize}
 
     def first_given(self, *names: str) -> str | None:
         """The flag of the first of these that is neither absent nor off."""
@@ -134,8 +137,8 @@ class RunSettings(DeviceOptions):
     """Save a checkpoint after every this many steps."""
     micro_batch_size: Annotated[int | None, Option(Group.TRAINING_MEMORY, integer(1))] = None
     """Sequences in each forward pass of a replica, whose gradients accumulate. Default: what fits in 1,024 tokens."""
-    activation_checkpointing: Annotated[bool, Option(Group.TRAINING_MEMORY)] = False
-    """Recompute activations in the backward pass (gradient checkpointing)."""
+    activation_checkpointing: Annotated[bool | None, Option(Group.TRAINING_MEMORY, flag="on_or_off")] = None
+    """Recompute activations in the backward pass (gradient checkpointing). Default: only for a quantized model."""
     sequence_parallel: Annotated[bool, Option(Group.TRAINING_MEMORY)] = False
     """Shard the activations of the norms and the residual stream along the sequence."""
     zero: Annotated[int, Option(Group.TRAINING_MEMORY, integer(0, 3))] = 0
