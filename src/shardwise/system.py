@@ -1,6 +1,7 @@
 """The Linux-only calls, each with a plain POSIX twin. SHARDWISE_POSIX=1 selects the twins on Linux too."""
 
 import contextlib
+import ctypes
 import gc
 import mmap
 import os
@@ -10,6 +11,7 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 
 _MADV_POPULATE_READ = 22
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def use_linux_calls() -> bool:
@@ -37,6 +39,13 @@ def private_memory(size: int, huge_pages: bool) -> mmap.mmap:
         with contextlib.suppress(OSError):  # a kernel built without huge pages
             memory.madvise(mmap.MADV_HUGEPAGE if huge_pages else mmap.MADV_NOHUGEPAGE)
     return memory
+
+
+def return_freed_memory() -> None:
+    """From now on, glibc maps each large allocation apart. Its heap would keep holes between lasting tensors."""
+    if use_linux_calls() and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_MMAP_THRESHOLD, 2 << 20)
+        mallopt(_M_TRIM_THRESHOLD, 32 << 20)
 
 
 def map_file(descriptor: int) -> mmap.mmap:

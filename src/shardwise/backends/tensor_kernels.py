@@ -35,7 +35,7 @@ class TrainingKernels(TensorKernels, Protocol):
     """They leave the inputs of quantized matrices unrounded, and give what a backward pass needs."""
 
     def dequantize(self, matrix: Matrix, rows: range) -> Tensor:
-        """float32 [rows, inputs] of a quantized matrix, with any strides."""
+        """float32 [rows, inputs] of a quantized matrix, with any strides. The next call may overwrite it."""
 
 
 class StepOperations(Protocol):

@@ -199,7 +199,7 @@ def _norms(tensors: dict[str, Tensor], state: MeshState) -> dict[str, float]:
         """Of a few rows each, since a quantized weight is dequantized for it."""
         return [rows for box in counted_boxes(name, tensors[name], state) for rows in _in_rows(box.values)]
 
-    own = {name: norm_of(pieces(name)) for name in tensors}
+    own = {name: math.hypot(*(norm_of([each]) for each in pieces(name))) for name in tensors}
     by_rank = state.mesh.world.gather_objects(own)
     return {stored_name(name): math.hypot(*(each.get(name, 0) for each in by_rank)) for name in set().union(*by_rank)}
 
@@ -215,7 +215,8 @@ def _checksums(tensors: dict[str, Tensor], state: MeshState) -> dict[str, int]:
         for box in counted_boxes(name, tensor, state):
             values = torch.atleast_1d(box.values)
             rows = values.reshape(len(values), -1).split(256)
-            sums = torch.cat([each.float().contiguous().view(torch.int32).sum(1) for each in rows]).tolist()
+            # As numbers, since small tensors that stay between large temporaries fragment the heap.
+            sums = [total for each in rows for total in each.float().contiguous().view(torch.int32).sum(1).tolist()]
             own[name] += sum(row * each for row, each in enumerate(sums, 1 + sum(box.start[:1])))
     by_rank = state.mesh.world.gather_objects(own)
     return {stored_name(name): sum(each.get(name, 0) for each in by_rank) for name in set().union(*by_rank)}

@@ -22,7 +22,7 @@ from shardwise.nn.float32_matmul import slow_dtypes
 from shardwise.tensors.module_tree import named_tensors
 
 aten = torch.ops.aten
-_PANEL_ITEMS = 1 << 22  # weights that are dequantized at a time
+_PANEL_ITEMS = 1 << 23  # weights that are dequantized at a time
 _FEW_ROWS = 32  # of inputs; reading the weights then takes longer than multiplying by them
 
 

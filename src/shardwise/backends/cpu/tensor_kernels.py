@@ -29,6 +29,7 @@ class CpuKernels:
         self._attentions: dict[int, tuple[Attention, Any]] = {}  # holds each, so that its id is not reused
         self._stacks: dict[int, tuple[Sequence[Matrix], Any]] = {}  # likewise
         self._lock = threading.Lock()  # a model may run its layers on several threads, and there is one program
+        self._scratch = threading.local()  # for dequantizing, since new pages would cost more than that does
         self.on_call: Callable[[Emit, tuple[Tensor, ...]], None] | None = None  # while a step is recorded
 
     def multiply(self, x: Tensor, matrix: Matrix, bias: Tensor | None = None) -> Tensor:
@@ -76,7 +77,11 @@ class CpuKernels:
         def emit(out: Tensor) -> None:
             self.program.dequantize(matrix, first_panel, self.rows(out, skipped + len(rows)))
 
-        self.call(emit, out := empty_rows(matrix.inputs, skipped + len(rows)))
+        width = padded(skipped + len(rows))
+        if len(getattr(self._scratch, "values", ())) < matrix.inputs * width:
+            with torch.inference_mode(False):
+                self._scratch.values = torch.empty(matrix.inputs * width, dtype=torch.float32, device="cpu")
+        self.call(emit, out := self._scratch.values[: matrix.inputs * width].view(matrix.inputs, width))
         return out[:, skipped : skipped + len(rows)].T
 
     def all_reduce(self, partial: Tensor) -> Tensor:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from shardwise import system
 from shardwise.autoshard.modules.skeleton import InCaller, Skeleton
 from shardwise.autoshard.modules.stage import Stages, withhold
 from shardwise.autoshard.planner import Planner, warn_if_little_is_split
@@ -35,6 +36,7 @@ from shardwise.sharding.regions import owner_of
 from shardwise.tensors.module_tree import copy_structure, is_transformers
 
 _SUMMED = ("row", "embedding")
+_LARGE_BYTES = 1 << 29  # of quantized weights; with fewer, clearing new pages would take much of a step
 
 
 def on_mesh(skeleton: Skeleton, planner: Planner, mesh: RankMesh, device: str, source: ModelSource | None) -> Any:
@@ -64,6 +66,8 @@ def on_mesh(skeleton: Skeleton, planner: Planner, mesh: RankMesh, device: str, s
     except RuntimeError as error:
         raise out_of_memory(error, mesh.rank, "program") or error from None
     offer_token_losses(model, ranks=mesh.head_group.size)
+    if kernels and device == "cpu" and kernels.backend.weight_bytes > _LARGE_BYTES:
+        system.return_freed_memory()
     if mesh.pp > 1:
         withhold(model, elsewhere)
         state.stage = StageRunner(model, state, stages.layers)
