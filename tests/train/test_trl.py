@@ -25,6 +25,7 @@ import shardwise.trl
 from shardwise.global_tensor import batch_shard_in, fallback
 from support import tokenizers
 from support.models import assert_close, saved, tiny
+from support.rounding import dequantized
 from support.scenarios import refusal
 
 pytestmark = pytest.mark.slow
@@ -97,6 +98,12 @@ CASES = {
     "sft lora dp": Case("SFT", 2, lora=LORA),
     "sft lora tp": Case("SFT", 1, lora=LORA, form="module"),
     "sft lora zero 3": Case("SFT", 2, {}, {"zero": 3}, lora=LORA),
+    "sft dora with a head": Case("SFT", 1, lora=LORA | {"use_dora": True, "modules_to_save": ["lm_head"]}),
+    "sft trained adapter": Case("SFT", 2, form="adapter"),
+    "reward lora": Case("Reward", 1, lora=LORA | {"task_type": "SEQ_CLS"}, model="scorer"),
+    "sft qlora": Case("SFT", 1, lora=LORA, form="quantized"),
+    "dpo qlora": Case("DPO", 2, lora=LORA, form="quantized"),
+    "sft tied": Case("SFT", 1, model="tied"),
     "sft zero 3": Case("SFT", 2, {"loss_type": "dft"}, {"zero": 3}),
     "sft on a mesh": Case("SFT", 1, PACKING, {"sequence_parallel": True}, form="split"),
     "sft packing padding free": Case("SFT", 2, PACKING | {"padding_free": True, "pad_to_multiple_of": 8}),
@@ -127,7 +134,7 @@ CASES = {
     "reward tp": Case("Reward", 1, model="scorer"),
     "reward dp": Case("Reward", 2, {"center_rewards_coefficient": 0.1}, model="scorer"),
 }
-DEFAULT_CASES = r"^(sft|sft packing|sft padding free|dpo)$"
+DEFAULT_CASES = r"^(sft|sft packing|sft padding free|dpo|dpo lora)$"
 
 
 def make(library, case, root, folder, **settings):
@@ -140,6 +147,10 @@ def make(library, case, root, folder, **settings):
     if case.form == "split" and is_ours:
         kind, keywords = type("Trainer", (trl.SFTTrainer, sw.train.Trainer), {}), case.ours
         model = sw.load(path, mesh=sw.Mesh(dp=dp))
+    elif case.form == "quantized" and is_ours:
+        args.model_init_kwargs = {"quantize": "int4"}
+    elif case.form == "quantized":
+        model = str(root / "dequantized")
     elif case.form == "with reference":
         keywords["ref_model"] = AutoModelForCausalLM.from_pretrained(root / "other")
     elif case.form in ("module", "adapter"):
@@ -206,6 +217,8 @@ def root(tmp_path_factory):
     tokenizer.chat_template, sizes = TEMPLATE, {"vocab_size": tokenizers.VOCABULARY, "max_position_embeddings": 512}
     models = {name: tiny(name, **sizes) for name in ("gemma2", "granite", "mixtral", "lfm2")}
     models |= {"llama": tiny(num_hidden_layers=1, **sizes), "other": tiny(seed=1, num_hidden_layers=1, **sizes)}
+    models["dequantized"] = dequantized(models["llama"], "int4")
+    models["tied"] = tiny(num_hidden_layers=1, tie_word_embeddings=True, **sizes)
     config = transformers.PhiConfig(hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=4)
     config.update(sizes)
     models["phi"] = transformers.PhiForCausalLM(config)
@@ -233,7 +246,9 @@ def weights_in(folder):
     if not (folder / "adapter_config.json").exists():
         config = transformers.AutoConfig.from_pretrained(folder)
         return getattr(transformers, config.architectures[0]).from_pretrained(folder).state_dict()
-    return peft.get_peft_model_state_dict(peft.AutoPeftModelForCausalLM.from_pretrained(folder))
+    is_scorer = peft.PeftConfig.from_pretrained(folder).task_type == "SEQ_CLS"
+    kind = peft.AutoPeftModelForSequenceClassification if is_scorer else peft.AutoPeftModelForCausalLM
+    return peft.get_peft_model_state_dict(kind.from_pretrained(folder))
 
 
 def assert_same_history(actual, expected, tolerance):
@@ -320,6 +335,7 @@ def refusals(root, folder):
         "2 ranks were started": lambda: sft(tp=3),
         "quantization_config": lambda: sft(quantization_config=transformers.FineGrainedFP8Config()),
         "'hiden_size'": lambda: sft(settings={"model_init_kwargs": {"hiden_size": 8}}),
+        "clone_chat_template": lambda: sft(settings={"chat_template_path": path}),
         "activation_offloading": lambda: sft(settings={"activation_offloading": True}),
         "shardwise.train.save_pretrained": save_the_given_model,
         "subclass of transformers.Trainer": lambda: sw.train.on_mesh(trl.SFTConfig),

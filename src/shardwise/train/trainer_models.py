@@ -64,8 +64,34 @@ class ModelPlacer:
             self._check_mesh(model)
             return model
         with _keeping_generator():
-            result = parallelize(model, mesh=self._mesh, devices=self._devices)
+            if any(each.__module__ == "peft.peft_model" for each in type(model).__mro__):
+                result = self._split_peft_model(model)
+            else:
+                result = parallelize(model, mesh=self._mesh, devices=self._devices)
         model.__dict__ = vars(result)
+        return result
+
+    @torch.no_grad()
+    def _split_peft_model(self, model: Any) -> Any:
+        """Its base is split alone. PEFT then adds the adapters again, and they get their former values."""
+        from shardwise.nn.adapters.settings import inexact_setting, refusal
+
+        configs, active, former = dict(model.peft_config), model.active_adapter, dict(model.named_parameters())
+        for setting in filter(None, map(inexact_setting, configs.values())):
+            raise refusal(setting)
+        if any(getattr(each, "merged_adapters", None) for each in model.modules()):
+            raise refusal("merged adapters", "Call unmerge_adapter or merge_and_unload first.")
+        base = model.unload()
+        of_base = set(base.parameters())
+        (name, config), *others = configs.items()
+        result = type(model)(self.split(base), config, name)
+        for name, config in others:
+            result.add_adapter(name, config)
+        result.set_adapter(active)
+        for name, parameter in result.named_parameters():
+            if former[name] not in of_base:
+                parameter.copy_(former[name].to(parameter.device))
+            parameter.requires_grad_(former[name].requires_grad)
         return result
 
     def _check_mesh(self, model: object) -> None:

@@ -14,7 +14,7 @@ from shardwise.errors import InvalidArgument
 from shardwise.nn.mesh_state import MeshState
 from shardwise.train.trainer_entry import Entry
 from shardwise.train.trainer_models import ModelPlacer
-from shardwise.train.trainer_options import check_arguments
+from shardwise.train.trainer_options import check_arguments, refusal
 from shardwise.train.trainer_process import as_one_process
 from shardwise.train.trl_rows import as_rows, keeps_sequences_apart
 
@@ -32,6 +32,16 @@ def check_supported(kind: type) -> None:
                 f"TRL's {each.__name__} cannot run on a mesh, where it might not give the results of one process. "
                 f"Those that can are {', '.join(SUPPORTED)}."
             )
+
+
+def _check_template(path: str | None) -> None:
+    if path is not None and not path.endswith((".jinja", ".j2")):
+        raise refusal(
+            "chat_template_path",
+            path,
+            "TRL would resize the embeddings of a split model. Give a .jinja file, or first call "
+            "trl.clone_chat_template on the model from from_pretrained.",
+        )
 
 
 class TrlEntry(Entry):
@@ -54,6 +64,7 @@ class TrlEntry(Entry):
         for name, value in given.items():
             if isinstance(value, TrainingArguments):
                 check_arguments(value, "cpu")  # before the data is prepared
+                _check_template(getattr(value, "chat_template_path", None))
                 # TRL reads the batch size before it calls Trainer. It makes a new config from any that is not its own.
                 given[name] = as_one_process(value, placer.mesh) if classes_of_trl(type(value)) else value
         for name in ("model", "ref_model"):
