@@ -22,7 +22,7 @@ from transformers.distributed import DistributedConfig
 import shardwise as sw
 from shardwise.distributed.axis_group import AxisGroup
 from shardwise.distributed.collectives.point_to_point import Neighbours
-from shardwise.nn import onednn
+from shardwise.nn.onednn import is_faster_here
 from shardwise.train.boxes import local
 
 VIT, SMOLLM = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,6 +30,7 @@ VIT, SMOLLM = "google/vit-base-patch16-224", "HuggingFaceTB/SmolLM2-135M-Instruc
 EVEN = {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
 EVEN |= {"num_hidden_layers": 8, "vocab_size": 32000}
 ZERO_1 = {"dp": 2, "zero": 1}
+SAME_KERNELS = {"onednn": False}  # as one process has, and as the ranks have on other processors
 
 
 def batch_for(model):
@@ -114,17 +115,12 @@ def running(way, name):
 
 
 def speed(pairs):
-    same_kernels = [{"onednn": False}] * onednn.is_faster_here()  # as on other processors
     with tempfile.TemporaryDirectory() as even:
         transformers.LlamaForCausalLM(transformers.LlamaConfig(**EVEN)).save_pretrained(even)
         for title, name, ways, peers in [
             ("Llama with even heads", even, [{}], ["one process", "transformers"]),
-            (
-                "SmolLM2-135M",
-                SMOLLM,
-                [each | kernels for each in ({}, ZERO_1) for kernels in [{}, *same_kernels]],
-                ["one process"],
-            ),
+            ("SmolLM2-135M", SMOLLM, [{}, ZERO_1], ["one process"]),
+            *[("SmolLM2-135M", SMOLLM, [SAME_KERNELS, ZERO_1 | SAME_KERNELS], ["one process"])] * is_faster_here(),
             ("ViT-base", VIT, [{}, {"pp": 2}], ["one process"]),
         ]:
             with contextlib.ExitStack() as stack:

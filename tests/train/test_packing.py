@@ -10,7 +10,7 @@ import shardwise as sw
 from shardwise.nn import chunked_loss
 from shardwise.train.packing import Example, SequenceLosses, labelled_tokens
 from support import zoo
-from support.finetuning import assert_same, build, on_mesh
+from support.finetuning import assert_same, batch_for, build, on_mesh, rows_of
 from support.models import SIZES
 from support.scenarios import Scenarios
 
@@ -53,7 +53,7 @@ def matches_each_alone(_folder, family, packs, tp, dp=1, options=None, frozen=()
     assert list(map(labelled_tokens, batches)) == [17 + 3 + 13, 0, 1 + 6]
     sizes = []
     head = model.get_output_embeddings().register_forward_pre_hook(lambda _, args: sizes.append(args[0].shape[1]))
-    with head, mock.patch.multiple(chunked_loss, _LEAST_TOKENS=7, _LOGITS=0, _LOGITS_IF_TRAINED=0):
+    with head, small_chunks():
         with torch.no_grad():
             assert_same(losses.by_sequence(batches[0]), expected[groups[0]].detach(), 1e-4)
         sw.train.forward_backward(
@@ -63,6 +63,14 @@ def matches_each_alone(_folder, family, packs, tp, dp=1, options=None, frozen=()
             weight=lambda _: 1,
         )
     assert max(sizes, default=7) == 7 and (sizes or mesh.pp > 1)
+    assert_same_gradients(model, whole)
+
+
+def small_chunks():
+    return mock.patch.multiple(chunked_loss, _LEAST_TOKENS=7, _LOGITS=0, _LOGITS_IF_TRAINED=0)
+
+
+def assert_same_gradients(model, whole):
     sw.train.clip_grad_norm(model, torch.inf)
     for name, each in model.named_parameters():
         if (wanted := whole.get_parameter(name).grad) is not None:
@@ -92,6 +100,45 @@ for name, ranks, *case in [
     scenarios.add(ranks, name, matches_each_alone, *case)
 for family in SIZES:
     scenarios.add(2, f"more-{family}", matches_each_alone, family, None, 2)
+
+
+def own_loss_is_chunked(_folder, family, tp, dp, options, is_chunked=True, changes=None):
+    """In each way that a loop can take it: whole, divided among the replicas, and in unequal micro-batches."""
+    whole = zoo.build(family, causal=True, **changes) if changes else build(family)
+    mesh, model, _ = on_mesh(whole, tp, dp, **options)
+    batch, logits = batch_for("llama"), []
+    (expected := whole(**batch).loss).backward()
+
+    def through_the_model(**extra):
+        output = model(**mesh.split_batch(batch), **extra)
+        output.loss.backward()
+        logits.append(output.logits)
+        return output.loss.detach()
+
+    parts = [rows_of(batch, *each) for each in ([(0, 1), (1, 3)], [(3, 4), (4, 5)])[mesh.dp_rank]]
+    ways = [
+        through_the_model,
+        lambda: through_the_model(num_items_in_batch=int(batch["labels"][:, 1:].ne(-100).sum())),
+        lambda: sw.train.forward_backward(model, parts if dp > 1 else [rows_of(batch, 0, 2), rows_of(batch, 2, 5)]),
+    ]
+    for way in ways if is_chunked else ways[:1]:
+        model.zero_grad()
+        with small_chunks(), mock.patch.object(chunked_loss, "_token_losses", wraps=chunked_loss._token_losses) as spy:
+            assert_same(way(), expected.detach())
+        assert spy.called or not is_chunked
+        assert_same_gradients(model, whole)
+    assert all((each is None) == is_chunked for each in logits)
+
+
+Z_LOSS = {"z_loss_coefficient": 0.1, "mamba_n_heads": 4, "mamba_chunk_size": 8, "attn_layer_indices": [1]}
+for name, *case in [
+    ("own-loss", "llama", 2, 1, SAVERS),
+    ("own-loss-replicas", "gemma2", 1, 2, {"zero": 1}),
+    ("more-own-loss-zero-3", "gpt2", 1, 2, {"zero": 3}),
+    ("own-loss-reads-the-logits", "bamba", 1, 2, {}, False, Z_LOSS),
+    ("more-own-loss-by-itself", "bart", 1, 2, {}, False, {"dropout": 0.0}),
+]:
+    scenarios.add(2, name, own_loss_is_chunked, *case)
 
 
 @scenarios.on(1)

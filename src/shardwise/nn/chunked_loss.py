@@ -7,7 +7,8 @@ a backbone that only returns their hidden states. So the head, and whatever the 
 import contextlib
 import dataclasses
 import functools
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -15,6 +16,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from shardwise.global_tensor import batch_shard_in
+from shardwise.global_tensor.collectives import local_map
+from shardwise.global_tensor.tensor import to_local
+from shardwise.nn.mesh_state import MeshState
 from shardwise.tensors.module_tree import is_transformers
 
 IGNORED = -100  # transformers' label for a token outside the loss
@@ -27,18 +32,40 @@ class _BackboneDone(BaseException):
     """No `except Exception` of the model's stops it."""
 
 
-def offer_token_losses(model: Any, ranks: int) -> None:
-    """Given each position's next token or IGNORED under the keyword TARGETS, the model returns each position's loss."""
+def chunk_losses(model: Any, state: MeshState) -> None:
+    """Given each position's next token or IGNORED under the keyword TARGETS, the model returns each position's loss.
+
+    Its own loss is computed in chunks too, where `split_loss` allows that and the logits would be large.
+    """
     if backbones(model):  # a partial, so that a copy of the model calls the copy
-        model.forward = functools.update_wrapper(
-            functools.partial(_forward, model, model.forward, ranks), model.forward
-        )
+        forward = functools.partial(_forward, model, model.forward, state)
+        model.forward = functools.update_wrapper(forward, model.forward)
 
 
-def _forward(model: Any, forward: Callable[..., Any], ranks: int, /, *args: Any, **kwargs: Any) -> Any:
-    if (targets := kwargs.pop(TARGETS, None)) is None:
-        return forward(*args, **kwargs)
-    return _token_losses(model, functools.partial(forward, *args, **kwargs), targets, ranks)
+def _forward(model: Any, forward: Callable[..., Any], state: MeshState, /, *args: Any, **kwargs: Any) -> Any:
+    targets, ranks = kwargs.pop(TARGETS, None), state.mesh.head_group.size
+    call = functools.partial(forward, *args, **kwargs)
+    if targets is not None:
+        backbone, output = _run_backbone(model, call)
+        return _token_losses(_Tail(model, call, backbone, output), output.last_hidden_state, targets, ranks)
+    if state.splits_loss and torch.is_grad_enabled() and _is_worth_chunking(model, kwargs, ranks):
+        return _with_own_loss(_Tail(model, call, *_run_backbone(model, call)), ranks)
+    return call()
+
+
+@dataclasses.dataclass
+class _Tail:
+    """What a call of the model does once its backbone has given `output`."""
+
+    model: Any
+    call: Callable[..., Any]
+    backbone: nn.Module
+    output: Any
+
+    def run(self, hidden: Tensor | None = None, **changes: Any) -> Any:
+        given = self.output if hidden is None else dataclasses.replace(self.output, last_hidden_state=hidden)
+        with _standing_in([self.backbone], lambda *_, **__: given):
+            return self.call(**changes)
 
 
 def backbones(model: Any) -> list[nn.Module]:
@@ -53,24 +80,72 @@ def tokens_in_a_chunk(vocabulary: int, ranks: int, is_head_trained: bool) -> int
     return max(_LEAST_TOKENS, (_LOGITS_IF_TRAINED if is_head_trained else _LOGITS) * ranks // vocabulary)
 
 
-def _token_losses(model: Any, call: Callable[[], Any], targets: Tensor, ranks: int) -> Tensor:
-    backbone, output = _run_backbone(model, call)
-    is_labelled = targets != IGNORED
-    hidden, labels = output.last_hidden_state[is_labelled], targets[is_labelled]  # [tokens, width], [tokens]
-    if not len(labels):  # the head still has to run, since other replicas sum its gradient with this one's
-        hidden, labels = output.last_hidden_state[0][:1], targets[0, :1]
+def _token_losses(tail: _Tail, hidden: Tensor, targets: Tensor, ranks: int) -> Tensor:
+    """`hidden` is [rows, positions, width], and `targets` and the result are [rows, positions]."""
 
     def losses_of(hidden: Tensor, labels: Tensor) -> Tensor:
-        given = dataclasses.replace(output, last_hidden_state=hidden[None])
-        with _standing_in([backbone], lambda *_, **__: given):
-            return functional.cross_entropy(call().logits.flatten(0, 1).float(), labels, reduction="none")
+        logits = tail.run(hidden[None], labels=None).logits.flatten(0, 1)
+        return functional.cross_entropy(logits.float(), labels, reduction="none")
 
-    is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in _parameters_outside(model, backbone))
-    size = tokens_in_a_chunk(model.config.get_text_config().vocab_size, ranks, is_trained)
+    is_labelled = targets != IGNORED
+    # With no label the head still has to run, since other replicas sum its gradient with this one's.
+    hidden, labels = (
+        (hidden[is_labelled], targets[is_labelled]) if is_labelled.any() else (hidden[0][:1], targets[0, :1])
+    )
+    parameters = _parameters_outside(tail.model, tail.backbone)
+    is_trained = torch.is_grad_enabled() and any(each.requires_grad for each in parameters)
+    size = tokens_in_a_chunk(tail.model.config.get_text_config().vocab_size, ranks, is_trained)
     *chunks, last = zip(hidden.split(size), labels.split(size), strict=True)
     run = functools.partial(checkpoint, use_reentrant=False) if is_trained else _differentiated_now
     losses = torch.cat([*(run(losses_of, *each) for each in chunks), losses_of(*last)])
     return losses.new_zeros(targets.shape).masked_scatter(is_labelled, losses)
+
+
+def _is_worth_chunking(model: Any, kwargs: Mapping[str, Any], ranks: int) -> bool:
+    """And safe: a user's hook on the head or the backbone would see each chunk."""
+    if not isinstance(labels := kwargs.get("labels"), Tensor) or "logits_to_keep" in kwargs:
+        return False
+    tokens, rows = to_local(labels).numel(), batch_shard_in(labels)
+    if rows and rows.group:  # the replicas have to decide alike
+        tokens = math.prod(rows.whole_shape(to_local(labels).shape)) // rows.group.size
+    if tokens <= tokens_in_a_chunk(model.config.get_text_config().vocab_size, ranks, is_head_trained=True):
+        return False
+    from transformers.loss.loss_utils import ForCausalLMLoss
+
+    modules = [model.get_output_embeddings(), *backbones(model)]
+    hooks = [hook for each in modules for hook in (*each._forward_pre_hooks.values(), *each._forward_hooks.values())]
+    homes = {getattr(each, "func", each).__module__.partition(".")[0] for each in hooks}
+    is_known = type(model).forward.__module__.startswith("transformers.") and homes <= {"shardwise"}
+    return is_known and model.loss_function is ForCausalLMLoss
+
+
+def _with_own_loss(tail: _Tail, ranks: int) -> Any:
+    """The model gets one position of NaN as its logits, which shows if more than its loss function reads them."""
+    hidden, given = getattr(tail.output, "last_hidden_state", None), []
+    if hidden is None or getattr(tail.output, "router_logits", None):  # a balancing loss would run for each chunk
+        return tail.run()
+
+    def loss_function(logits: Tensor, labels: Tensor, vocab_size: int, **options: Any) -> Tensor:
+        given.append(logits)
+        ignored, items = options.get("ignore_index", IGNORED), options.get("num_items_in_batch")
+        if (targets := options.get("shift_labels")) is None:
+            targets = functional.pad(labels, (0, 1), value=ignored)[..., 1:]
+        targets = targets.where(targets != ignored, IGNORED)
+        losses = local_map(lambda own: _token_losses(tail, own, to_local(targets), ranks), hidden)
+        # As one class's log-probability, so that the replicas and micro-batches weigh it as they do the usual loss.
+        scores, classes = -losses.view(-1, 1), torch.zeros_like(targets).where(targets != IGNORED, IGNORED).view(-1)
+        loss = functional.nll_loss(scores, classes, reduction="mean" if items is None else "sum")
+        return loss if items is None else loss / items
+
+    usual, tail.model.loss_function = tail.model.loss_function, loss_function
+    try:
+        result = tail.run(hidden[:, :1].detach() * torch.nan)
+        is_right = len(given) == 1 and given[0] is result.logits and not to_local(result.loss).isnan()
+    except Exception:  # it computes its loss by itself, and expects a logit for each label
+        is_right = False
+    finally:
+        tail.model.loss_function = usual
+    return dataclasses.replace(result, logits=None) if is_right else tail.run()
 
 
 def _run_backbone(model: Any, call: Callable[[], Any]) -> tuple[nn.Module, Any]:

@@ -53,8 +53,8 @@ def prepare(
         activation_checkpointing: Saves memory by keeping only each layer's input, and running the layer again in the
             backward pass.
         sequence_parallel: Saves memory by sharding the norms and the residual stream along the sequence.
-        split_loss: Computes cross-entropy on each rank's shard of the vocabulary, without gathering the logits. An
-            output that has a loss then has None for `.logits`.
+        split_loss: Computes cross-entropy on each rank's shard of the vocabulary, and a large batch's in chunks of
+            tokens. An output that has a loss then has None for `.logits`.
 
     Returns:
         The model and the optimizer.

@@ -24,7 +24,7 @@ from shardwise.errors import InvalidArgument
 from shardwise.global_tensor.patches import watch_functions
 from shardwise.global_tensor.torch_ops import bytes_of
 from shardwise.nn.adapters.detection import watch_peft
-from shardwise.nn.chunked_loss import offer_token_losses
+from shardwise.nn.chunked_loss import chunk_losses
 from shardwise.nn.grid import find_blocks, list_presented, present_blocks
 from shardwise.nn.mesh_hooks import divide_experts, guard_slices, refuse_copying, watch_columns, watch_entries
 from shardwise.nn.mesh_state import ATTRIBUTE, MeshState
@@ -65,7 +65,7 @@ def on_mesh(skeleton: Skeleton, planner: Planner, mesh: RankMesh, device: str, s
             )
     except RuntimeError as error:
         raise out_of_memory(error, mesh.rank, "program") or error from None
-    offer_token_losses(model, ranks=mesh.head_group.size)
+    chunk_losses(model, state)
     if kernels and device == "cpu" and kernels.backend.weight_bytes > _LARGE_BYTES:
         system.return_freed_memory()
     if mesh.pp > 1:
