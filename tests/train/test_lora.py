@@ -40,6 +40,7 @@ scenarios.add(4, "shared-kv-heads", follows_peft, "llama", 4, 1, PATTERNED, {})
 scenarios.add(4, "fused-and-transposed", follows_peft, "gpt2", 2, 2, {"lora_alpha": 32}, {"zero": 3, **SAVERS})
 scenarios.add(4, "grid", follows_peft, "llama", 4, 1, PATTERNED, {"mode": "2d"})
 scenarios.add(4, "stages", follows_peft, "llama", 2, 1, PATTERNED, {"pp": 2})
+scenarios.add(2, "dora", follows_peft, "llama", 2, 1, {"use_dora": True, "modules_to_save": ["lm_head"]}, {})
 CONFIG = peft.LoraConfig(target_modules=["q_proj", "o_proj", "lm_head"])
 scenarios.add(2, "peft-config", follows_peft, "qwen3", 2, 1, {"config": CONFIG}, {})
 
@@ -105,7 +106,7 @@ def settings_that_cannot_be_followed(folder):
         "matches no linear": {"target_modules": ["query"]},
         "only linear layers": {"target_modules": ["embed_tokens"]},
         "lacks": {"modules_to_save": ["classifier"]},
-        "use_dora": {"config": peft.LoraConfig(use_dora=True)},
+        "target_parameters": {"config": peft.LoraConfig(target_parameters=["down_proj"])},
         "bias": {"config": peft.LoraConfig(bias="all")},
         "Use 'lora_alpha'": {"alpha": 2},
     }.items():

@@ -7,6 +7,7 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from shardwise.autoshard.handle.session import Session
+from shardwise.checkpoint.adapters.files import read_adapter
 from shardwise.checkpoint.source import ModelSource
 from shardwise.config import HubOptions, LoadArguments, ModuleOptions, Options, ParallelizeArguments, PlanArguments
 from shardwise.declarations import keywords_of, takes
@@ -37,7 +38,8 @@ def load(model: str | os.PathLike[str], **given: Any) -> Any:
     Each rank reads only its own shard of the checkpoint. To generate text quickly, use `LLM` instead.
 
     Returns:
-        A handle that is called like the model, and has `close()`. With `mesh`, this rank's own module.
+        A handle that is called like the model, and has `close()`. With `mesh`, this rank's own module. With `mesh`
+        and a LoRA as `adapter`, that is a `peft.PeftModel` whose adapter is trainable.
 
     Example:
         ```python
@@ -47,18 +49,33 @@ def load(model: str | os.PathLike[str], **given: Any) -> Any:
     """
     arguments = LoadArguments(model, **given)
     options, mesh, plan = _read(arguments)
+    if hasattr(model, "named_modules"):
+        raise InvalidArgument("load takes a hub name or a folder. For a module in memory, use shardwise.parallelize.")
+    source = adapted_source(model, options)
+    adapter = read_adapter(source) if mesh and options.adapter is not None else None
 
     def skeleton(available: AvailableDevices) -> "Skeleton":
         from shardwise.autoshard.planner import skeleton_from_checkpoint
 
+        nonlocal adapter
         model_config = ModelConfig(model, options, Host(), available)
+        if adapter:
+            from shardwise.autoshard.worker.mesh.adapter import can_stay_apart
+
+            base = model_config.beneath(adapter)
+            if can_stay_apart(adapter, base, arguments.model_class):
+                model_config = base
+            else:
+                adapter = None
         return skeleton_from_checkpoint(model_config, arguments.model_class, arguments.model_class is not None)
 
-    if hasattr(model, "named_modules"):
-        raise InvalidArgument("load takes a hub name or a folder. For a module in memory, use shardwise.parallelize.")
-    source = adapted_source(model, options)
     split = partial(_split, skeleton, source.name, "transformers", mesh, plan, arguments.example_inputs, source)
-    return split(options) if mesh else on_gpus_or_cpus(split, options)
+    loaded = split(options) if mesh else on_gpus_or_cpus(split, options)
+    if adapter is None:
+        return loaded
+    from shardwise.autoshard.worker.mesh.adapter import with_adapter
+
+    return with_adapter(loaded, adapter)
 
 
 @takes(ParallelizeArguments)

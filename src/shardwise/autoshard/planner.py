@@ -50,9 +50,10 @@ def skeleton_from_config(model_config: ModelConfig, model_class: Any, dtype: str
         from shardwise.autoshard.modules.adapters import count_labels, trained_class
         from shardwise.checkpoint.meta_model import build_skeleton
     config = copy.deepcopy(model_config.config)
-    for adapter in reversed(model_config.adapters):
+    adapters = [*model_config.adapters, *model_config.added_later]
+    for adapter in reversed(adapters):
         model_class = model_class or trained_class(adapter)
-    for labels in filter(None, map(count_labels, model_config.adapters)):
+    for labels in filter(None, map(count_labels, adapters)):
         config.num_labels = labels
     with quiet_transformers():
         dtype = model_config.available.runnable(dtype or model_config.dtype or "float32")
@@ -109,7 +110,7 @@ def with_sources(
             skeleton = skeleton_from_config(model_config, model_class, dtype)
         is_other_class = type(skeleton.module).__name__ not in (model_config.config.architectures or ())
         has_new_labels = bool({"num_labels", "id2label"} & set(model_config.options.config_overrides or ()))
-        catalog = catalog | task_head(skeleton.module, model_config.adapters)
+        catalog = catalog | task_head(skeleton.module, [*model_config.adapters, *model_config.added_later])
         skeleton.sources = bind(skeleton.module, catalog, may_add_head and is_other_class, has_new_labels)
         skeleton.untrained = [name for name, each in skeleton.module.named_parameters() if not each.is_meta]
         formats, base = _stored_formats(skeleton), skeleton.sources
@@ -119,7 +120,8 @@ def with_sources(
         model_config.warn_of_dequantizing(formats.keys() - kept.keys())
         skeleton.quantized = choose_formats(skeleton.module, model_config.options.quantize, kept)
     with quiet_transformers():
-        read_generation_config(skeleton.module, model_config.adapted_source.generation_source)
+        source = model_config.added_later[-1].source if model_config.added_later else model_config.adapted_source
+        read_generation_config(skeleton.module, source.generation_source)
     return skeleton
 
 

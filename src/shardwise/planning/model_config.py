@@ -53,6 +53,15 @@ class ModelConfig:
         self.unmerged_sources = unmerged_sources(options)
         self.available = available or AvailableDevices.find(options, host)
         self.free_memory = self.available.free_memory
+        self.added_later: list[Adapter] = []  # unmerged, but the model's class and head must suit them
+
+    def beneath(self, adapter: Adapter) -> "ModelConfig":
+        """The model without the option `adapter`, whose files those are."""
+        options = copy.copy(self.options)
+        options.adapter = None
+        base = ModelConfig(self.name, options, self.host, self.available)
+        base.added_later = [adapter]
+        return base
 
     @property
     def source(self) -> ModelSource:

@@ -177,7 +177,8 @@ def _weights(model: nn.Module, state: MeshState) -> tuple[dict[str, tuple[str, T
         if isinstance(each, FrozenWeight) or (state.lora and _is_left_as_it_was(name, each))
     }
     kept = (name for name, each in unique.items() if name not in frozen and all(global_shape(name, each, state)))
-    return {_WEIGHT + stored_name(name): (name, unique[name]) for name in kept}, frozen
+    checked = {name: each for name, each in frozen.items() if not is_replaced(name)}  # such as a new, random head
+    return {_WEIGHT + stored_name(name): (name, unique[name]) for name in kept}, checked
 
 
 def _is_left_as_it_was(name: str, tensor: Tensor) -> bool:

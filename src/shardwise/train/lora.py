@@ -16,7 +16,7 @@ from shardwise.train.boxes import check_shapes
 
 M = TypeVar("M", bound=nn.Module)
 _APPLIED = [each.name for each in dataclasses.fields(LoraSettings) if each.name != "ensure_weight_tying"]
-_KEYWORDS = [*_APPLIED, "lora_dropout", "task_type"]
+_KEYWORDS = [*_APPLIED, "lora_dropout", "use_dora", "task_type"]
 _FIXED = {"bias": "none", "lora_bias": False, "init_lora_weights": True, "ensure_weight_tying": False}
 _HEADS_BY_TASK = {
     "SEQ_CLS": ["classifier", "score"],
@@ -35,13 +35,13 @@ _TASKS = {
 def add_lora(model: M, config: Any = None, **settings: Any) -> M:
     """Freezes the model, and adds trainable LoRA matrices to its linear layers. Call it before `prepare`.
 
-    For DoRA, embeddings, stacked experts or several adapters, use `peft.get_peft_model` instead.
+    For embeddings, stacked experts or several adapters, use `peft.get_peft_model` instead.
 
     Args:
         model: A model from `shardwise.load` or `shardwise.parallelize` with `mesh=`.
         config: A `peft.LoraConfig`.
         **settings: `LoraConfig`'s keywords, in place of `config`: `r`, `lora_alpha`, `lora_dropout`, `target_modules`,
-            `modules_to_save`, `use_rslora`, and those that choose layers or their LoRA ranks.
+            `modules_to_save`, `use_rslora`, `use_dora`, and those that choose layers or their LoRA ranks.
 
     Returns:
         The same model, changed in place.
@@ -49,19 +49,26 @@ def add_lora(model: M, config: Any = None, **settings: Any) -> M:
     import peft
 
     state = mesh_state_of(model)
-    if state.plan is None or state.replicas or state.lora:
+    if state.lora:
+        raise InvalidArgument(
+            "add_lora is called once, and this model has an adapter already, which prepare would go on training. To "
+            "train a new one on top of a saved one, give that to shardwise.load as the model, which merges it."
+        )
+    if state.plan is None or state.replicas:
         raise InvalidArgument("add_lora is called once, before prepare, on a model from load or parallelize.")
     check_shapes(model, state)
     given = _read(model, config, settings)
     dropout = check_number("lora_dropout", given.get("lora_dropout") or 0, 0, 1)
-    chosen = LoraSettings.read(given, "that was asked for")
+    chosen = LoraSettings.read(given | {"use_dora": False}, "that was asked for")
     chosen = dataclasses.replace(chosen, modules_to_save=_whole_modules(model, state, chosen, given["task_type"]))
     targets = _targets(model, chosen)
     for path in targets:
         chosen.scale(path)  # which checks r and lora_alpha
 
     applied = {name: value for name, value in dataclasses.asdict(chosen).items() if name in _APPLIED and value != []}
-    named: Any = peft.LoraConfig(**applied, lora_dropout=dropout, task_type=given["task_type"])
+    named: Any = peft.LoraConfig(
+        **applied, lora_dropout=dropout, use_dora=bool(given.get("use_dora")), task_type=given["task_type"]
+    )
     named.base_model_name_or_path = getattr(getattr(model, "config", None), "name_or_path", None) or None
     named.fan_in_fan_out = all(is_conv1d(model.get_submodule(path)) for path in targets)
     # By their whole paths, since PEFT would extend a name such as up_proj to the stacked experts.

@@ -15,7 +15,6 @@ from shardwise.autoshard.modules.held_matrices import HeldMatrices
 from shardwise.backends.interface import Matrix
 from shardwise.backends.tensor_kernels import TrainingKernels
 from shardwise.errors import InvalidArgument
-from shardwise.global_tensor import as_local
 from shardwise.global_tensor.dispatch import OF_MODEL
 from shardwise.nn import onednn
 from shardwise.nn.float32_matmul import slow_dtypes
@@ -101,15 +100,6 @@ class FrozenWeight(Tensor):
 
 def frozen_weights(model: nn.Module) -> Iterator[FrozenWeight]:
     return (each for _, each in named_tensors(model) if isinstance(each, FrozenWeight))
-
-
-@as_local()
-def thaw(model: nn.Module, name: str) -> nn.Parameter:
-    """Puts this rank's dequantized shard in the place of a weight."""
-    path, _, attribute = name.rpartition(".")
-    owner = model.get_submodule(path)
-    setattr(owner, attribute, thawed := nn.Parameter(getattr(owner, attribute).contiguous(), requires_grad=False))
-    return thawed
 
 
 def _layout(weight: FrozenWeight, dtype: torch.dtype) -> Tensor:

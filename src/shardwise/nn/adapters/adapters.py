@@ -23,6 +23,7 @@ from shardwise.nn.adapters.stand_ins import whole_stand_ins
 from shardwise.nn.mesh_hooks import refuse_copying, refuse_saving
 from shardwise.nn.mesh_state import MeshState
 from shardwise.sharding.regions import join
+from shardwise.tensors.module_tree import replace_tensors
 
 _WIRED = "_shardwise_wired"
 
@@ -34,7 +35,8 @@ class Adapters:
         self._state, self.configs = state, configs  # PEFT's own dict
         self._shared: set[str] = set()  # the names of the new parameters, which start alike on all ranks
         self._saved: set[str] | None = None
-        self.added: set[str] = set()
+        self.added: dict[str, Any] = {}  # the configs of those that are in the model
+        self.loaded: set[str] = set()  # the names that files have had values for
 
     def add(self, adapter: str, inject: Callable[[], object]) -> None:
         """`inject` is PEFT's function that adds it. If that is refused, the model stays as it was."""
@@ -64,7 +66,7 @@ class Adapters:
         for layer in self._layers(adapter):
             self._shared.update(layer.shard(adapter))
         state.lora, self._saved = self, None
-        self.added.add(adapter)
+        self.added[adapter] = config
         self.register_parameters()
         refuse_saving(state.model)
         if state.mesh.world.size > 1:
@@ -92,9 +94,24 @@ class Adapters:
         for table in (state.splits, state.blocks, state.holders):
             for name in [each for each in table if adapter_of(each) not in (None, *self.configs)]:
                 del table[name]
-        self._saved, self.added = None, self.added & self.configs.keys()
+        self._saved, self.added = None, {name: each for name, each in self.added.items() if name in self.configs}
         if not hasattr(state.model, "peft_config"):
             state.lora = None
+
+    @as_local()
+    def dequantize_targets(self) -> None:
+        """An update cannot be merged into a quantized weight, so this rank's dequantized shard takes its place."""
+        state, made = self._state, dict[Tensor, Tensor]()
+        for module in self._layers_by_module():
+            weight = module.get_base_layer()._parameters.get("weight")
+            if weight is not None and hasattr(weight, "held"):
+                made[weight] = nn.Parameter(weight.clone(memory_format=torch.contiguous_format), requires_grad=False)
+        if made:
+            replace_tensors(state.model, lambda _, each: made.get(each, each))
+            state.make_all_global(state.model, only=(new := set(made.values())))
+            for name, parameter in state.model.named_parameters():
+                if parameter in new:
+                    state.correct_gradient(name, parameter)
 
     def file_names(self, adapter: str, with_embeddings: bool | Literal["auto"] = False) -> dict[str, str]:
         """For each tensor of the adapter's file that this stage has, its name in the model."""
@@ -103,7 +120,11 @@ class Adapters:
             marks = {name: torch.empty(1, 1, device="meta") for name in model.state_dict(keep_vars=True)}
         names = {id(mark): name for name, mark in marks.items()}
         chosen = peft.get_peft_model_state_dict(model, marks, adapter, save_embedding_layers=with_embeddings)
-        return {key: names[id(mark)] for key, mark in chosen.items()}
+        own = {key: names[id(mark)] for key, mark in chosen.items()}
+        if with_embeddings is False and any(adapter_of(name) is None for name in self.loaded):
+            # An adapter that came with embeddings of its own would be incomplete without them.
+            own |= {key: name for key, name in self.file_names(adapter, True).items() if name in self.loaded}
+        return own
 
     @property
     def saved_names(self) -> set[str]:

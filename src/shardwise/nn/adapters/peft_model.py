@@ -19,6 +19,7 @@ from shardwise.nn.adapters.stand_ins import whole_stand_ins
 from shardwise.nn.mesh_state import ATTRIBUTE, MeshState
 
 _SAVE_TIMEOUT = 30
+_PREFIX = "base_model.model."  # of the module on the mesh, in a PeftModel
 _TOGGLES = ("set_adapter", "set_requires_grad", "_enable_adapter_layers")
 
 
@@ -31,6 +32,7 @@ def adopt(wrapper: Any, inner: nn.Module) -> None:
         _adopt_tuner(wrapper, state)
     elif isinstance(wrapper, peft.PeftModel) and type(inner) is peft.LoraModel:
         wrapper.save_pretrained = functools.partial(_save_pretrained, wrapper, state)  # type: ignore[method-assign]
+        wrapper.register_load_state_dict_pre_hook(functools.partial(_note_loaded, state))
     else:
         method = getattr(vars(wrapper).get("peft_type"), "value", type(wrapper).__name__)
         raise refusal(method, "Use a LoraConfig.")
@@ -46,6 +48,7 @@ def _adopt_tuner(tuner: Any, state: MeshState) -> None:
             raise refusal("low_cpu_mem_usage=True", "Leave it out.")
         adapters = state.lora or Adapters(state, tuner.peft_config)
         if adapter_name in adapters.added:
+            adapters.configs[adapter_name] = adapters.added[adapter_name]  # PEFT has put the new one there
             raise InvalidArgument(
                 f"This model has an adapter {adapter_name!r} already. Give the new one another name, as in add_adapter."
             )
@@ -77,6 +80,15 @@ def _adopt_tuner(tuner: Any, state: MeshState) -> None:
 
         return run
 
+    def merging(method: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(method)
+        def run(*args: Any, **kwargs: Any) -> Any:
+            state.lora.dequantize_targets()
+            return method(*args, **kwargs)
+
+        return run
+
+    tuner.merge_adapter, tuner.merge_and_unload = merging(tuner.merge_adapter), merging(tuner.merge_and_unload)
     tuner.inject_adapter, tuner._cast_adapter_dtype = inject_adapter, cast_adapter
     for name in ("_unload_and_optionally_merge", "delete_adapter"):
         setattr(tuner, name, at_rest(removing(getattr(tuner, name))))
@@ -84,6 +96,11 @@ def _adopt_tuner(tuner: Any, state: MeshState) -> None:
         setattr(tuner, name, at_rest(getattr(tuner, name)))
     if hasattr(state.model, "load_adapter"):
         state.model.load_adapter = _refuse_loading
+
+
+def _note_loaded(state: MeshState, _model: nn.Module, state_dict: dict[str, Any], prefix: str, *_: Any) -> None:
+    if state.lora:
+        state.lora.loaded |= {name.removeprefix(prefix + _PREFIX) for name in state_dict}
 
 
 def _refuse_loading(*_args: Any, **_kwargs: Any) -> NoReturn:
@@ -108,7 +125,7 @@ def _save_pretrained(model: Any, state: MeshState, *args: Any, **kwargs: Any) ->
     gathered = mesh.pp_group.gather_merged(own) if mesh.pp > 1 and not (mesh.tp_rank or mesh.dp_rank) else own
 
     def write() -> None:
-        whole = {f"base_model.model.{name}": each for name, each in gathered.items()}
+        whole = {_PREFIX + name: each for name, each in gathered.items()}
         with whole_stand_ins(state):  # PEFT lists the tensors of other stages' modules too
             save(*given.args, **{"state_dict": whole} | {k: v for k, v in given.kwargs.items() if v is not None})
 
