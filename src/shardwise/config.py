@@ -170,7 +170,10 @@ class HubOptions:
 class WeightOptions(PrecisionOptions, HubOptions):
     adapter: Annotated[str | os.PathLike[str] | None, Option(Group.MODEL)] = None
     """The Hub name or folder of a PEFT adapter, such as a LoRA. It is merged into the weights, unless the
-    checkpoint is quantized and can run it unmerged."""
+    checkpoint is quantized and can run it unmerged.
+
+    `load` with `mesh` keeps a LoRA unmerged and trainable.
+    """
     random_weights: Annotated[bool, Option(Group.MODEL)] = False
     """Use seeded random weights and download none, to try a model's speed and memory.
 

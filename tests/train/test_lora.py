@@ -100,6 +100,15 @@ def a_convolution_named_conv1d_is_no_linear_layer(_folder):
 
 
 @scenarios.on(2)
+def every_linear_layer_but_no_stacked_experts(_folder):
+    for family, wanted in [("qwen2_moe", "shared_expert.up_proj"), ("nemotron_h", "mixer.out_proj")]:
+        model = sw.train.add_lora(sw.parallelize(build(family).eval(), mesh=sw.Mesh(dp=2)), lora_dropout=0.5)
+        trained = [name for name, each in model.named_parameters() if each.requires_grad]
+        assert any(wanted in name for name in trained) and not any(".experts." in name for name in trained)
+        assert not any(each.training for each in model.modules())
+
+
+@scenarios.on(2)
 def settings_that_cannot_be_followed(folder):
     model = sw.parallelize(build("llama"), mesh=sw.Mesh(dp=2))
     for words, settings in {

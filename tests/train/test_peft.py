@@ -3,6 +3,7 @@
 import copy
 import functools
 import warnings
+from unittest import mock
 
 import peft
 import pytest
@@ -11,6 +12,7 @@ import transformers
 from safetensors.torch import load_file
 
 import shardwise as sw
+from shardwise.distributed.collectives import tensors
 from shardwise.distributed.lockstep import on_first_rank
 from shardwise.distributed.mesh import rank_mesh
 from support.finetuning import SGD, assert_same, batch_for, build, exported, step
@@ -72,7 +74,9 @@ def follows_peft(folder, family, sides, settings, options):
     model, whole = model.merge_and_unload(), whole.merge_and_unload()
     assert_same(logits(model, batch), logits(whole, batch), 1e-4)
     if not settings.get("lora_bias"):
-        assert_same(logits(exported(model, folder / "merged"), batch), logits(whole, batch), 1e-4)
+        merged = exported(model, folder / "merged")
+        merged.config._experts_implementation = "eager"  # the others need aligned widths
+        assert_same(logits(merged, batch), logits(whole, batch), 1e-4)
 
 
 def add_case(name, family, sides, settings, **options):
@@ -104,6 +108,9 @@ add_case(
     "classifier", "vit", {"tp": 2}, {"target_modules": r".*(q_proj|projection)", "modules_to_save": ["classifier"]}
 )
 add_case("encoder-decoder", "t5", {"tp": 2}, {"target_modules": ["q", "o", "wo", "relative_attention_bias"]})
+for family in ("qwen2_moe", "gpt_oss", "deepseek_v3", "qwen3_5_text", "gemma3_text", "lfm2", "bloom"):
+    add_case(family, family, {"tp": 2}, LINEARS)
+add_case("transposed-experts", "gpt_oss", {"tp": 2}, EXPERTS)
 for zero in range(4):
     add_case(f"zero-{zero}", "llama", {"dp": 2}, COPIES | DORA, zero=zero)
 add_case("zero-3-experts", "mixtral", {"tp": 2, "dp": 2}, EXPERTS, zero=3, **SAVERS)
@@ -155,9 +162,8 @@ def with_a_reference_adapter(folder, sides, options):
     sw.train.load_checkpoint(*resumed, folder / "run")
     assert_same(trained(*resumed, batch), trained(whole, reference, batch), 1e-4)
     assert_same(peft.get_peft_model_state_dict(resumed[0]), peft.get_peft_model_state_dict(whole), 1e-4)
-    for each in (resumed[0], whole):
-        each.delete_adapter("ref")
-    assert_same(trained(*resumed, batch), trained(whole, reference, batch), 1e-4)
+    resumed[0].delete_adapter("ref")
+    assert_same(logits(resumed[0], batch), logits(whole, batch), 1e-4)
     sw.train.save_pretrained(resumed[0], folder / "ours")
     assert not (folder / "ours/ref").exists()
 
@@ -295,6 +301,19 @@ def generates_and_mixes_adapters(_folder):
 
     ids = batch_for("llama", rows=3)["input_ids"]
     assert_same(results(sw.parallelize(build("llama"), mesh=sw.Mesh())), results(build("llama")), 1e-4)
+
+
+@scenarios.on(2)
+def only_dora_adds_collectives_to_a_forward_pass(_folder):
+    def sums(adapt):
+        model = adapt(sw.parallelize(build("llama"), mesh=sw.Mesh()))
+        with mock.patch.object(tensors, "all_reduce", wraps=tensors.all_reduce) as counted:
+            model(**batch_for("llama"))
+        return counted.call_count
+
+    plain = sums(lambda model: model)
+    assert plain >= 4 and sums(functools.partial(wrapped, settings=LINEARS)) == plain
+    assert sums(functools.partial(wrapped, settings=DORA)) == plain + 4  # two row-parallel layers in each of two
 
 
 @scenarios.on(2)

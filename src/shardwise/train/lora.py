@@ -46,7 +46,9 @@ def add_lora(model: M, config: Any = None, **settings: Any) -> M:
     Returns:
         The same model, changed in place.
     """
-    import peft
+    import peft  # which takes seconds
+
+    from shardwise.nn.adapters.peft_model import AnyLinearTuner
 
     state = mesh_state_of(model)
     if state.lora:
@@ -74,7 +76,7 @@ def add_lora(model: M, config: Any = None, **settings: Any) -> M:
     # By their whole paths, since PEFT would extend a name such as up_proj to the stacked experts.
     exact = dict.fromkeys(["exclude_modules", "layers_to_transform", "layers_pattern"]) | {"target_modules": targets}
     modes = {each: each.training for each in model.modules()}
-    tuner = peft.LoraModel(model, dataclasses.replace(named, **exact), "default")
+    tuner = AnyLinearTuner(model, dataclasses.replace(named, **exact), "default")
     tuner._cast_adapter_dtype("default")
     tuner.peft_config["default"] = dataclasses.replace(named, **{} if chosen.names_its_targets else exact)
     for module in modes:

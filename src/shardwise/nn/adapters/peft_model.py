@@ -23,16 +23,24 @@ _PREFIX = "base_model.model."  # of the module on the mesh, in a PeftModel
 _TOGGLES = ("set_adapter", "set_requires_grad", "_enable_adapter_layers")
 
 
+class AnyLinearTuner(peft.LoraModel):
+    """For `add_lora`, which also adapts the output projections of Mamba layers."""
+
+    def _check_target_module_compatiblity(self, *_args: Any, **_kwargs: Any) -> None:
+        pass
+
+
 def adopt(wrapper: Any, inner: nn.Module) -> None:
     """`wrapper` is one of PEFT's modules, which is being made around `inner`."""
     state: MeshState = vars(inner)[ATTRIBUTE]
     if state.plan is None:
         raise refusal("a model of parallel layers", "Split an ordinary model with shardwise.parallelize.")
-    if type(wrapper) is peft.LoraModel and inner is state.model:
+    if type(wrapper) in (peft.LoraModel, AnyLinearTuner) and inner is state.model:
         _adopt_tuner(wrapper, state)
     elif isinstance(wrapper, peft.PeftModel) and type(inner) is peft.LoraModel:
         wrapper.save_pretrained = functools.partial(_save_pretrained, wrapper, state)  # type: ignore[method-assign]
-        wrapper.register_load_state_dict_pre_hook(functools.partial(_note_loaded, state))
+        note = functools.partial(_note_loaded, state)
+        wrapper.register_load_state_dict_pre_hook(note)  # type: ignore[no-untyped-call]
     else:
         method = getattr(vars(wrapper).get("peft_type"), "value", type(wrapper).__name__)
         raise refusal(method, "Use a LoraConfig.")
