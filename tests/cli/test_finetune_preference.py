@@ -5,7 +5,9 @@ import signal
 import subprocess
 
 import pytest
+import torch
 from peft import PeftModel
+from transformers import AutoModelForCausalLM
 
 from support import tokenizers
 from support.finetune_command import TEMPLATE, arguments, finetune, logged, opened, refusal, write_inputs
@@ -70,7 +72,7 @@ def train_with_trl(model, folder):
     tokenizer = tokenizers.byte_level()
     tokenizer.chat_template, tokenizer.pad_token = TEMPLATE, tokenizer.eos_token
     recipe = {"max_steps": STEPS, "learning_rate": RATE, "beta": 0.3, "logging_steps": 1, "eval_steps": 1}
-    quiet = {"report_to": [], "save_strategy": "no", "use_cpu": True, "bf16": False, "gradient_checkpointing": False}
+    quiet = {"report_to": [], "save_strategy": "no", "use_cpu": True, "bf16": False}
     trainer = trl.DPOTrainer(
         model,
         args=trl.DPOConfig(folder, eval_strategy="steps", **recipe, **quiet),
@@ -92,7 +94,8 @@ def train_with_trl(model, folder):
     ],
 )
 def test_it_is_trls_dpo_even_if_it_is_killed(inputs, tmp_path, lora, before, after):
-    expected, output, recipe = opened(inputs[0]), tmp_path / "out", RECIPE + ["--lora", "--weight-decay", 1e-9] * lora
+    expected = AutoModelForCausalLM.from_pretrained(inputs[0], dtype=torch.float32, attention_dropout=0.0)
+    output, recipe = tmp_path / "out", RECIPE + ["--lora", "--weight-decay", 1e-9] * lora
     if lora:
         finetune(inputs, tmp_path / "start", *recipe, "--learning-rate", 1e-30)  # it stays as it begins
         expected = PeftModel.from_pretrained(expected, tmp_path / "start", is_trainable=True)

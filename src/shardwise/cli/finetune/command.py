@@ -29,6 +29,10 @@ def finetune(
         str | None,
         flag("DATA", "Data to evaluate on, in any form that DATA may have.", rich_help_panel=Group.EVALUATION),
     ] = None,
+    eval_split: Annotated[
+        str | None,
+        flag("NAME", "The split to evaluate on, of --eval-data or else of DATA.", rich_help_panel=Group.EVALUATION),
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Only show an example as it would be trained, the steps and the memory.")
     ] = False,
@@ -43,7 +47,7 @@ def finetune(
         raise ShardwiseError(f"finetune needs tensorboard. {install_advice('train')}")
     source = DataSource(data, loading, reading)
     execution = execution.on(int(os.environ["WORLD_SIZE"]) if has_launcher() else None)
-    evaluated = source.for_evaluation(eval_data, None) if eval_data is not None else None
+    evaluated = None if eval_data is eval_split is None else source.for_evaluation(eval_data, eval_split)
     folder = OutputFolder(output.expanduser())
     request = FinetuneRequest(model, loading, source, folder, resume, hparams, execution, evaluated)
     if not dry_run:

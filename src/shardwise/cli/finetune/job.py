@@ -36,7 +36,7 @@ class FinetuneRequest:
 
     def __post_init__(self) -> None:
         if self.eval_data and self.hparams.eval_fraction:
-            raise InvalidArgument("--eval-data and --eval-fraction both say what to evaluate on. Give one.")
+            raise InvalidArgument("Give one of --eval-fraction and --eval-data (or --eval-split), not both.")
         if not self.evaluates and (flag := self.hparams.first_given("eval_steps", "keep_last")):
             raise InvalidArgument(f"{flag} is for evaluation. Add --eval-data or --eval-fraction, or leave it out.")
 
@@ -96,6 +96,8 @@ def plan_job(request: FinetuneRequest, began: datetime) -> FinetuneJob:
     if request.eval_data:
         eval_tokens = encode_data(request.eval_data, encoder, request.output.eval_tokens)
         record |= {"eval_data": str(request.eval_data), "eval_digest": eval_tokens.digest}
+        if eval_tokens.digest == tokens.digest:
+            warn("The evaluation data is the training data, so its loss cannot show overfitting. Try --eval-fraction.")
     if tokens.is_preference != eval_tokens.is_preference:
         raise InvalidArgument("Only one of DATA and --eval-data has preference pairs. Give both the same kind of data.")
     schedule = Schedule(tokens, hparams, encoder.max_length)
