@@ -16,6 +16,7 @@ if not os.environ.get("TEST_ON_GPU"):
 os.environ.setdefault("TRITON_INTERPRET", "0" if torch.cuda.is_available() else "1")
 os.environ["JAX_PLATFORMS"] = "cpu"
 os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL reports each trainer that is made
+os.environ["HF_UPDATE_DOWNLOAD_COUNTS"] = "0"  # and datasets each that is loaded
 
 from huggingface_hub.constants import HF_HOME
 

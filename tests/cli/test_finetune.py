@@ -250,7 +250,7 @@ def test_moving_the_result_in_can_be_repeated(tmp_path):
         (["--tp", 8, "--mode", "3d", "--micro-batch-size", 2], "takes 4, 8, 12"),
         (["--lora-rank", 8], "Add --lora"),
         (["--rslora"], "Add --lora"),
-        (["--lora", "--lora-targets", "q_proj,vproj"], "'vproj', which the model lacks. Its layers have q_proj, k_"),
+        (["--lora", "--lora-targets", "q_proj,vproj"], "'vproj', but the model's linear layers are q_proj, k_"),
         (["--warmup-steps", 0, "--warmup-ratio", 0.1], "Give one"),
         (["--lr-scheduler", "cos"], "'cosine'"),
         (["--eval-steps", 5], "Add --eval-data"),

@@ -128,7 +128,7 @@ def _check_targets(request: FinetuneRequest) -> None:
     for target in request.hparams.lora_targets or ():
         if not adapted_layers(model, [target]):
             known = ", ".join(dict.fromkeys(path.rpartition(".")[2] for path in adapted_layers(model, None)))
-            raise InvalidArgument(f"--lora-targets names {target!r}, which the model lacks. Its layers have {known}.")
+            raise InvalidArgument(f"--lora-targets names {target!r}, but the model's linear layers are {known}.")
 
 
 def _check_is_trainable(source: ModelSource, config: Any) -> None:

@@ -24,4 +24,5 @@ def adapted_layers(model: nn.Module, targets: list[str] | None) -> list[str]:
     roles = {owner_of(name): use.role for name, use in find_matrices(model).items() if name.endswith(".weight")}
     if targets is None:
         return [path for path, role in roles.items() if role == "linear"]
-    return [path for path in roles if f".{path}".endswith(tuple(f".{each}" for each in targets))]
+    linears = (path for path in roles if not isinstance(model.get_submodule(path), nn.Embedding))
+    return [path for path in linears if f".{path}".endswith(tuple(f".{each}" for each in targets))]
