@@ -16,7 +16,7 @@ from shardwise.tensors.module_tree import repeated_layers
 _PROCESS_BYTES = 500_000_000  # Python with torch, transformers and peft
 _INNER_VALUES = 4 / 3  # saved for each inner unit of a layer's matrices: a gated MLP has three, and saves four
 _STREAM_VALUES = 6  # each of a layer's two norms saves its input, the normalized input and its output
-_GAPS = 4 / 3  # an allocator cannot reuse all that was freed between the tensors that stay
+_GAPS = 1.5  # an allocator cannot reuse all that was freed between the tensors that stay
 _LOGIT_COPIES = 4  # the logits, their softmax, and the gradient of each
 
 
