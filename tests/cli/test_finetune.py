@@ -209,14 +209,20 @@ def test_a_record_of_the_first_version_resumes_and_gains_digests(tmp_path, monke
     assert "other weights" in refusal(inputs, output, "--resume")
 
 
-def test_lora_is_pefts(inputs, tmp_path):
-    lora = [*RECIPE, "--lora", "--lora-rank", 4]
+VARIANT = ["--dora", "--rslora", "--lora-alpha", 3, "--lora-targets", "v_proj,down_proj"]
+
+
+@pytest.mark.parametrize("flags", [[], pytest.param(VARIANT, marks=pytest.mark.exhaustive)])
+def test_lora_is_pefts(inputs, tmp_path, flags):
+    lora = [*RECIPE, "--lora", "--lora-rank", 4, *flags]
     finetune(inputs, tmp_path / "start", *[1e-30 if each == 1e-3 else each for each in lora])  # it stays as it begins
     expected = PeftModel.from_pretrained(opened(inputs[0]), tmp_path / "start", is_trainable=True).eval()
     finetune(inputs, tmp_path / "out", *lora, "--tp", 2)
     assert logged(tmp_path / "out", "loss") == pytest.approx(train_plainly(expected), abs=1e-5)
     trained = PeftModel.from_pretrained(opened(inputs[0]), tmp_path / "out")
-    assert trained.peft_config["default"].r == 4
+    config = trained.peft_config["default"]
+    assert (config.r, config.lora_alpha) == (4, 3 if flags else 8)
+    assert config.use_dora == config.use_rslora == (config.target_modules == {"v_proj", "down_proj"}) == bool(flags)
     assert_close(trained.state_dict(), expected.state_dict())
     with sw.LLM(inputs[0], adapter=tmp_path / "out", tp=1, dtype="float32") as llm:
         assert_close(llm.logits(PROMPT), logits_of(trained, PROMPT))

@@ -4,8 +4,11 @@ import math
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+import torch
+
 from shardwise.autoshard.modules.matrices import find_matrices
 from shardwise.autoshard.modules.stage import Stages
+from shardwise.autoshard.worker.mesh.setup import LARGE_QUANTIZED_BYTES
 from shardwise.cli.finetune.job import FinetuneJob, FinetuneRequest
 from shardwise.cli.finetune.micro_batches import MICRO_BATCH_TOKENS
 from shardwise.cli.finetune.skeleton import adapted_layers, planner_for
@@ -16,7 +19,7 @@ from shardwise.tensors.module_tree import repeated_layers
 _PROCESS_BYTES = 500_000_000  # Python with torch, transformers and peft
 _INNER_VALUES = 4 / 3  # saved for each inner unit of a layer's matrices: a gated MLP has three, and saves four
 _STREAM_VALUES = 6  # each of a layer's two norms saves its input, the normalized input and its output
-_GAPS = 1.5  # an allocator cannot reuse all that was freed between the tensors that stay
+_GAPS = 0.5  # of the activations: an allocator cannot reuse all that was freed between the tensors that stay
 _LOGIT_COPIES = 4  # the logits, their softmax, and the gradient of each
 
 
@@ -78,15 +81,22 @@ class _Layout:
             )
         saved = [tokens * self._saved_bytes(names, head) + self._cast_bytes(names, head) for names in layers]
         passes = execution.pp - stage  # that wait for their backward pass
-        activations = passes * sum(saved)
+        kept = made = passes * sum(saved)
         if execution.activation_checkpointing:
-            activations = passes * len(layers) * tokens * self._stream_bytes + max(saved)
+            kept = passes * len(layers) * tokens * self._stream_bytes + max(saved)
+        # A gradient is computed apart and then added, and an optimizer may have a temporary of a weight's size.
+        temporary = 2 * max(self._trained_bytes([name], head) for name in held)
         if stage == execution.pp - 1:
             chunk = min(tokens, tokens_in_a_chunk(self._config.vocab_size, self.grid.ranks, not self._hparams.lora))
-            activations += _LOGIT_COPIES * 4 * chunk * self._config.vocab_size / self.grid.ranks
-        # A gradient is computed apart and then added, and AdamW has temporaries of a weight's size.
-        largest = max(self._trained_bytes([name], head) for name in held)
-        return RankMemory(weights, gradients, optimizer, _GAPS * (activations + 2 * largest))
+            temporary += _LOGIT_COPIES * 4 * chunk * self._config.vocab_size / self.grid.ranks
+        gaps = _GAPS * (temporary + (made if self._uses_heap(held, head) else kept))
+        return RankMemory(weights, gradients, optimizer, kept + temporary + gaps)
+
+    def _uses_heap(self, held: list[str], head: int) -> bool:
+        """There, even the activations that checkpointing frees leave gaps."""
+        quantized = self._weight_bytes([name for name in held if self._plan.weights[name].quantization], head)
+        on_cpus = not torch.cuda.is_available() or "cpu" in self._execution.devices
+        return on_cpus and quantized <= LARGE_QUANTIZED_BYTES
 
     def _weight_bytes(self, names: Iterable[str], head: int) -> float:
         names = list(names)

@@ -21,7 +21,9 @@ def set_up(job: FinetuneJob, mesh: Mesh, placement: dict[str, Any]) -> tuple[Any
     torch.manual_seed(hparams.seed)
     if hparams.lora:
         settings = {"r": hparams.lora_rank, "lora_alpha": hparams.lora_alpha, "use_rslora": hparams.rslora}
-        core.add_lora(model, target_modules=hparams.lora_targets, task_type="CAUSAL_LM", **settings)
+        core.add_lora(
+            model, target_modules=hparams.lora_targets, use_dora=hparams.dora, task_type="CAUSAL_LM", **settings
+        )
     model, optimizer = core.prepare(
         model.eval(),
         partial(_adamw, model, hparams),

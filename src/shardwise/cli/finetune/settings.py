@@ -39,6 +39,8 @@ class Hyperparameters:
     """The linear layers to adapt, such as q_proj,v_proj. Default: all-linear, which is all but the output head."""
     rslora: Annotated[bool, Option(Group.TRAINING)] = False
     """Rank-stabilized LoRA: scale the update by `lora_alpha` over the square root of `lora_rank`."""
+    dora: Annotated[bool, Option(Group.TRAINING)] = False
+    """Weight-decomposed LoRA: also train the length of each output's weights. Steps take longer."""
     batch_size: Annotated[int, Option(Group.TRAINING, integer(1))] = 16
     """The global batch size: lines of data in an optimizer step, over all replicas."""
     packing: Annotated[bool, Option(Group.TRAINING)] = False
@@ -86,7 +88,7 @@ class Hyperparameters:
         if self.warmup_steps is not None and self.warmup_ratio is not None:
             raise InvalidArgument("--warmup-steps and --warmup-ratio both set the warm-up. Give one.")
         self.lora |= self.quantize is not None
-        if not self.lora and (flag := self.first_given("lora_rank", "lora_alpha", "lora_targets", "rslora")):
+        if not self.lora and (flag := self.first_given("lora_rank", "lora_alpha", "lora_targets", "rslora", "dora")):
             raise InvalidArgument(f"{flag} is for an adapter. Add --lora, or leave it out.")
         if self.chat_template is not None:
             self.chat_template = read_template(self.chat_template)

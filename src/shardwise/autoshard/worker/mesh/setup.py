@@ -36,7 +36,7 @@ from shardwise.sharding.regions import owner_of
 from shardwise.tensors.module_tree import copy_structure, is_transformers
 
 _SUMMED = ("row", "embedding")
-_LARGE_BYTES = 1 << 29  # of quantized weights; with fewer, clearing new pages would take much of a step
+LARGE_QUANTIZED_BYTES = 1 << 29  # with fewer, clearing new pages would take much of a step
 
 
 def on_mesh(skeleton: Skeleton, planner: Planner, mesh: RankMesh, device: str, source: ModelSource | None) -> Any:
@@ -66,7 +66,7 @@ def on_mesh(skeleton: Skeleton, planner: Planner, mesh: RankMesh, device: str, s
     except RuntimeError as error:
         raise out_of_memory(error, mesh.rank, "program") or error from None
     chunk_losses(model, state)
-    if kernels and device == "cpu" and kernels.backend.weight_bytes > _LARGE_BYTES:
+    if kernels and device == "cpu" and kernels.backend.weight_bytes > LARGE_QUANTIZED_BYTES:
         system.return_freed_memory()
     if mesh.pp > 1:
         withhold(model, elsewhere)
