@@ -209,6 +209,17 @@ def test_a_record_of_the_first_version_resumes_and_gains_digests(tmp_path, monke
     assert "other weights" in refusal(inputs, output, "--resume")
 
 
+def test_a_record_of_the_second_version_resumes(tmp_path, monkeypatch):
+    jobs, inputs = [], inputs_of_the_sample(tmp_path)
+    monkeypatch.setattr(finetune_command, "launch", lambda _, job, **__: jobs.append(job))
+    flags = ["--lora", "--packing", "--lr-scheduler", "cosine", "--eval-data", inputs[1]]
+    (output := tmp_path / "out").mkdir()
+    shutil.copy(Path(__file__).with_name("finetune_version_2.json"), output / "finetune.json")
+    assert finetune(inputs, output, *flags, "--resume").exit_code == 0
+    assert jobs[0].record["began"].startswith("2027-01-02")
+    assert "--packing" in refusal(inputs, output, *[each for each in flags if each != "--packing"], "--resume")
+
+
 VARIANT = ["--dora", "--rslora", "--lora-alpha", 3, "--lora-targets", "v_proj,down_proj"]
 
 
