@@ -109,6 +109,12 @@ void bind_matrices(nb::module_& module) {
                   "input_scales"_a.noconvert().none(), "levels"_a.noconvert().none(), "unit"_a,
                   "factors"_a.noconvert().none(), "super_block_of"_a.noconvert().none())
       .def("with_bias", [](Matrix self, uintptr_t address) { return self.bias = floats_at(address), self; })
+      .def("with_float_levels",
+           [](Matrix self, Floats levels) {
+             require(self.dtype == DType::int4 && self.scales <= Scales::float16 && !self.has_zeros && levels.size() == 16, "wrong levels");
+             return self.float_levels = levels.data(), self.rounds_inputs = false, self;
+           },
+           "levels"_a.noconvert())
       .def_ro("outputs", &Matrix::outputs)
       .def_ro("inputs", &Matrix::inputs);
   module.def("pack_rows", &pack_rows, "rows"_a, "dtype"_a, "first_row"_a, "panels"_a.noconvert(), WithoutGil());

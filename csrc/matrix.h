@@ -71,6 +71,7 @@ struct Matrix {
   const float* factors = nullptr;       // as do these, by output and padded; null for none
   int super_blocks = 0;
   const int* super_block_of = nullptr;  // by group
+  const float* float_levels = nullptr;  // by int4 code, in place of code - zero; only without `rounds_inputs`
 };
 
 static constexpr bool has_mins(const Matrix& m) { return m.has_zeros || traits_of(m.scales).has_mins; }

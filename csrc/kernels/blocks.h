@@ -140,6 +140,17 @@ inline void widen_block(const Matrix& matrix, Part own, int group, Words table, 
   }
 }
 
+// From a table of 16, by the low four bits of each lane.
+inline Floats look_up_floats(const float* table, Words codes) {
+#ifdef __AVX512F__
+  return _mm512_maskz_permutexvar_ps(0xffff, (__m512i)codes, load(table));
+#else
+  Floats values = {};
+  UNROLL for (int lane = 0; lane < kLanes; ++lane) values[lane] = table[codes[lane] & 15];
+  return values;
+#endif
+}
+
 // One vector of outputs, for some groups. Each place's weights go 16 floats after the previous one's.
 FLAT void widen(const Matrix& given, int panel, int index, int first_group, int groups, float* out) {
   const Matrix matrix = given;  // a local copy's fields stay in registers
@@ -151,6 +162,15 @@ FLAT void widen(const Matrix& given, int panel, int index, int first_group, int 
       const Floats scales = float_scales(matrix.scales, own.block + kGroup * kPanel, index);
       for (int i = 0; i < kGroup; ++i, out += kPanel) {
         save(out, Float8::widen((Ints)(quad_of<DType::fp8>(own, i / 4) << (24 - i % 4 * 8)) >> 24) * scales);
+      }
+    }
+    return;
+  }
+  if (matrix.float_levels) {
+    for (int group = 0; group < groups; ++group, own.block += step) {
+      const Floats scales = float_scales(matrix.scales, own.block + code_bytes(DType::int4) * kPanel, index);
+      for (int i = 0; i < kGroup; ++i, out += kPanel) {
+        save(out, look_up_floats(matrix.float_levels, quad_of<DType::int4>(own, i / 4) >> i % 4 * 8) * scales);
       }
     }
     return;

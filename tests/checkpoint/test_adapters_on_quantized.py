@@ -71,13 +71,16 @@ def first_loss(model):
     return (sum(loss * count for loss, count in losses) / sum(count for _, count in losses)).item()
 
 
-@pytest.mark.sweep("int4")
-@pytest.mark.parametrize("kind", ["int4", "gptq", "gguf"])
+@pytest.mark.exhaustive
+@pytest.mark.parametrize("kind", ["int4", "gptq", "gguf", "converted"])
 def test_finetune_gives_an_adapter_that_opens(kind, tmp_path):
     (base, data), output = write_inputs(tmp_path), tmp_path / "out"
     whole, flags = opened(base), ["--quantize", "int4"] if kind == "int4" else ["--lora"]
     if kind == "gptq":
         whole = publish(tiny(**WIDTHS, vocab_size=tokenizers.VOCABULARY, bos_token_id=0, eos_token_id=1), base, GPTQ)
+    elif kind == "converted":
+        convert_model(str(base), str(base := tmp_path / "int8"), None, Options(quantize="int8"))
+        whole = dequantized(whole, "int8")
     elif kind == "gguf":
         metadata, tensors, whole = gguf_files.converted(whole, mixed)
         keys = gguf_files.tokenizer_keys(tokenizers.byte_level(), model="gpt2", pre="gpt-2")

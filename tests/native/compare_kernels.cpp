@@ -95,6 +95,8 @@ Values linear(const MatrixKernels& kernels, Matrix matrix, bool rounds_inputs, F
     matrix.levels = levels;
     if (matrix.zero != 128) matrix.unit = 0.5f, matrix.factors = generator() % 2 ? factors.data() : nullptr;
   }
+  const bool may_have_floats = matrix.dtype == DType::int4 && matrix.scales <= Scales::float16 && !matrix.has_zeros;
+  if (may_have_floats && !rounds_inputs && generator() % 2) matrix.float_levels = factors.data();
   std::vector<char> panels(panels_in(outputs) * panel_bytes(matrix));
   fill_with_floats(panels.data(), panels.size());
   for (int panel = 0; is_quantized(matrix.dtype) && panel < panels_in(outputs); ++panel) fill_blocks(matrix, &panels[panel * panel_bytes(matrix)]);

@@ -13,7 +13,7 @@ from shardwise.quantization.methods.gguf_blocks import KEPT_TYPES
 from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
 from shardwise.tensors.dtypes import convert
 
-KINDS = tuple(FORMATS)
+KINDS = tuple(kind for kind in FORMATS if kind != "nf4")  # that one is only for training
 LUT4 = np.float32([-32, -25, -20, -16, -12, -9, -6, -3, 0, 3, 6, 9, 12, 16, 21, 27])
 E2M1 = np.float32([0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0, -0.5, -1, -1.5, -2, -3, -4, -6])
 

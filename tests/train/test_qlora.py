@@ -12,7 +12,9 @@ from shardwise import native
 from shardwise.autoshard.modules import frozen_weight
 from shardwise.autoshard.modules.frozen_weight import FrozenWeight, frozen_weights
 from shardwise.distributed.lockstep import on_first_rank
+from shardwise.global_tensor import full_tensor
 from support import gguf_files
+from support.adapters import perturbed
 from support.finetuning import SGD, assert_same, batch_for, build, exported, step
 from support.gguf_cases import CASES, mixed, tiny_case
 from support.models import saved, tiny
@@ -92,7 +94,7 @@ add("mixtral", "int4", {"activation_checkpointing": True}, tp=2)
 add("qwen3", "int4", {}, {"modules_to_save": ["lm_head"]}, tp=2)
 add("qwen3", "int8", {}, {"target_modules": ["q_proj", "lm_head"]}, pp=2)
 add("qwen3", "fp8", tp=1)
-for each in ("int8", "gptq", "awq", "fp8", "nvfp4", "packed", "gguf"):
+for each in ("int8", "gptq", "awq", "nf4", "fp8", "nvfp4", "packed", "gguf"):
     add("llama", each, tp=3)
 add("gpt_oss", "mxfp4", tp=3)
 add("gpt_oss", "gguf", tp=3)
@@ -107,6 +109,22 @@ def adapted(folder, tp, dp=1, quantize="int4", dtype="float32", **options):
     mesh = sw.Mesh(tp=tp, dp=dp)
     model = sw.train.add_lora(sw.load(folder, mesh=mesh, quantize=quantize, dtype=dtype))
     return mesh, *sw.train.prepare(model, SGD, **options)
+
+
+@scenarios.on(2)
+def pefts_own_dora_has_the_same_gradients(folder):
+    place, loading, whole = base_in(folder, "qwen3", "int4")
+    config = peft.LoraConfig(target_modules=["q_proj", "down_proj", "embed_tokens"], use_dora=True)
+    torch.manual_seed(0)  # so that every rank makes the same
+    reference = perturbed(peft.get_peft_model(whole, config))
+    on_first_rank(lambda: reference.save_pretrained(folder / "adapter", save_embedding_layers=False))
+    model = sw.load(place, mesh=sw.Mesh(), **loading)
+    model = peft.PeftModel.from_pretrained(model, folder / "adapter", is_trainable=True).eval()
+    gradients = []
+    for each in (model, reference):
+        each(**batch_for("qwen3")).loss.backward()
+        gradients.append({name: full_tensor(x.grad) for name, x in each.named_parameters() if x.requires_grad})
+    assert_same(*gradients, 1e-4)
 
 
 @scenarios.on(2)
@@ -216,4 +234,4 @@ def the_gguf_files_of_every_family_open(folder):
             assert_same(sw.load(path, mesh=sw.Mesh(), dtype="float32")(ids).logits, whole.eval()(ids).logits, 1e-3)
 
 
-test_on_ranks = scenarios.as_test(sweep="int4-tp2$|gptq-dp2|mixtral|no_dequantized|in_panels|its_weights")
+test_on_ranks = scenarios.as_test(sweep="int4-tp2$|gptq-dp2|no_dequantized|in_panels|its_weights")

@@ -20,6 +20,7 @@ from shardwise.planning.kernel_fallback import KernelFallback
 from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.rank_start import setups_for
 from shardwise.planning.sources import adapted_source
+from shardwise.quantization.methods.bitsandbytes import keep_nf4
 from shardwise.sharding.module_plan import ModulePlan
 from shardwise.sharding.plan import Plan, read_plan
 from shardwise.system import no_garbage_collection
@@ -67,6 +68,8 @@ def load(model: str | os.PathLike[str], **given: Any) -> Any:
                 model_config = base
             else:
                 adapter = None
+        if mesh:
+            keep_nf4(model_config.config)
         return skeleton_from_checkpoint(model_config, arguments.model_class, arguments.model_class is not None)
 
     split = partial(_split, skeleton, source.name, "transformers", mesh, plan, arguments.example_inputs, source)

@@ -9,13 +9,12 @@ from shardwise.backends.reference import int4, matrices, quantized
 from shardwise.backends.reference.backend import ReferenceBackend
 from shardwise.distributed.collectives.subgroups import Single
 from shardwise.quantization.codes import QuantFormat
-from shardwise.quantization.formats.registry import FORMATS
 from shardwise.quantization.tensors import GroupedTensor
 from shardwise.tensors.dtypes import convert
 from shardwise.tensors.sources import whole
 from support.backends import held
 from support.cuda import DEVICE
-from support.quantized import CodesInBlocks, InMemory, random_matrix
+from support.quantized import KINDS, CodesInBlocks, InMemory, random_matrix
 
 pytestmark = pytest.mark.gpu
 OUTPUTS, INPUTS, COUNT = 24, 256, 6
@@ -59,7 +58,7 @@ def check_products(backend, stack, values, dtype):
             np.testing.assert_allclose(ours.float().cpu(), theirs, atol=TOLERANCES[dtype] * np.abs(theirs).max())
 
 
-@pytest.mark.parametrize("kind", ["dense", *FORMATS])
+@pytest.mark.parametrize("kind", ["dense", *KINDS])
 @pytest.mark.parametrize("dtype", TOLERANCES)
 @pytest.mark.sweep("^float32|^bfloat16")
 def test_products(kind, dtype, monkeypatch):

@@ -59,7 +59,7 @@ class FrozenWeight(Tensor):
         return self
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name == "requires_grad" and value:
+        if name == "requires_grad" and value and OF_MODEL in vars(self):  # DoRA makes parameters of its views
             self.refuse("trained")
         if name == "data" and getattr(value, "held", None) is not self.held:  # `Module.to` sets a cast of it
             self.refuse("replaced or moved")

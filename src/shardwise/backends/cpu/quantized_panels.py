@@ -9,6 +9,7 @@ import numpy as np
 from shardwise import native
 from shardwise.backends.cpu.weight_layout import PANEL, padded, rows_of
 from shardwise.quantization.codes import BLOCK, Blocks, QuantFormat, scale_items
+from shardwise.quantization.formats.nf4 import NF4
 from shardwise.quantization.formats.traits import SUPER_BLOCK, FormatTraits
 from shardwise.quantization.tensors import Arrangement
 from shardwise.tensors.dtypes import Array
@@ -47,6 +48,8 @@ class QuantizedPanels:
             factors=self._factors,
             super_block_of=self._super_block_of,
         )
+        if traits is NF4:
+            matrix = matrix.with_float_levels(traits.values)
         row = 0
         for codes, scales, zeros, factors, input_scales in pieces if self._blocks else ():
             module.pack_blocks(codes, np.ascontiguousarray(scales).view(np.uint8), zeros, row, matrix)
@@ -81,6 +84,8 @@ class QuantizedPanels:
 @cache  # which also keeps the levels alive for the native matrices
 def _native_levels(traits: FormatTraits) -> tuple[str, int, Array | None, float]:
     """The kind of codes and the zero point. A table's values become unsigned multiples of a unit."""
+    if traits is NF4:
+        return "int4", 8, None, 1.0
     if traits.values is None or traits.bits != 4:
         return f"int{traits.bits}" if traits.values is None else traits.name, traits.zero_point, None, 1.0
     unit = min(1.0, float(np.abs(traits.values[traits.values != 0]).min()))

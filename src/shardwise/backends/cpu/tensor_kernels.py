@@ -82,7 +82,7 @@ class CpuKernels:
             with torch.inference_mode(False):
                 self._scratch.values = torch.empty(matrix.inputs * width, dtype=torch.float32, device="cpu")
         self.call(emit, out := self._scratch.values[: matrix.inputs * width].view(matrix.inputs, width))
-        return out[:, skipped : skipped + len(rows)].T
+        return torch.t(out[:, skipped : skipped + len(rows)])
 
     def all_reduce(self, partial: Tensor) -> Tensor:
         def emit(values: Tensor) -> None:

@@ -9,13 +9,16 @@ from shardwise.autoshard.planner import Planner, skeleton_for_plan
 from shardwise.config import Options
 from shardwise.host import Host
 from shardwise.planning.model_config import ModelConfig
+from shardwise.quantization.methods.bitsandbytes import keep_nf4
 from shardwise.sharding.regions import owner_of
 
 
 def planner_for(model: str, loading: dict[str, Any]) -> Planner:
     """For CPUs, so that it also works away from the devices that will run it."""
     options = Options(devices="cpu", **loading)
-    skeleton = skeleton_for_plan(ModelConfig(model, options, Host()), None)
+    model_config = ModelConfig(model, options, Host())
+    keep_nf4(model_config.config)
+    skeleton = skeleton_for_plan(model_config, None)
     return Planner(skeleton.module, skeleton.quantized, options, trains=True)
 
 

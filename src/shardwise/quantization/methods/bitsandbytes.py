@@ -1,18 +1,21 @@
 """bitsandbytes: NF4 and FP4 in blocks of the flattened matrix, and LLM.int8 with a scale for each output.
 
-The kernels have neither of the 4-bit tables, so those codes are translated into 8-bit ones.
+The kernels for inference have neither of the 4-bit tables, so those codes are translated into 8-bit ones.
 """
 
 import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from shardwise.errors import explained, warn
 from shardwise.quantization.codes import QuantFormat
 from shardwise.quantization.formats.fp8 import E4M3
+from shardwise.quantization.formats.nf4 import NF4
 from shardwise.quantization.methods.stored_module import Reader, Settings, StoredModule, check_setting, groups_in
 from shardwise.quantization.tensors import CodesInBlocks, GroupedTensor
 from shardwise.quantization.views import Unsigned
@@ -24,19 +27,29 @@ _METHOD = "bitsandbytes"
 _STATE = ".weight.quant_state.bitsandbytes__"
 # By table: the format, the values of its codes, and the one that the table's 1 becomes. For NF4, that one has
 # the least error of any, and for FP4 none.
+_Translations = Mapping[str, tuple[str, Any, float]]
 _TRANSLATIONS = {"nf4": ("int8", np.arange(256) - 128, 123.25), "fp4": ("fp8", E4M3, 192)}
+_KEPT = _TRANSLATIONS | {"nf4": ("nf4", NF4.values, 1)}
+_KEEPS_NF4 = "shardwise_keeps_nf4"
 _LARGEST_ERROR = 0.003  # of a translated level, where the largest is 1
 
 
 def bitsandbytes_reader(settings: Settings) -> Reader:
     if not (settings.get("load_in_4bit") or settings.get("_load_in_4bit")):
-        return Reader(_assemble, ["int8"])
+        return Reader(partial(_assemble, _TRANSLATIONS), ["int8"])
     check_setting(_METHOD, "bnb_4bit_quant_type", table := settings.get("bnb_4bit_quant_type", "fp4"), _TRANSLATIONS)
-    return Reader(_assemble, [_TRANSLATIONS[table][0]])
+    translations = _KEPT if settings.get(_KEEPS_NF4) else _TRANSLATIONS
+    return Reader(partial(_assemble, translations), [translations[table][0]])
 
 
-def _assemble(catalog: Catalog) -> Catalog:
-    if any(name.endswith(f"{_STATE}nf4") for name in catalog):
+def keep_nf4(config: Any) -> None:
+    """For training. A checkpoint that is read with this config then keeps its NF4 weights as they are."""
+    if (settings := getattr(config, "quantization_config", None)) and settings.get("quant_method") == _METHOD:
+        config.quantization_config = {**settings, _KEEPS_NF4: True}
+
+
+def _assemble(translations: _Translations, catalog: Catalog) -> Catalog:
+    if translations is not _KEPT and any(name.endswith(f"{_STATE}nf4") for name in catalog):
         warn(
             "NF4 weights are rounded again to int8, which changes them slightly and takes twice the memory. "
             'For 4 bits, use the original model with quantize="int4".'
@@ -45,7 +58,7 @@ def _assemble(catalog: Catalog) -> Catalog:
     for name in catalog:
         module, _, table = name.partition(_STATE)
         if table:
-            result[f"{module}.weight"] = _four_bit_matrix(StoredModule(result, module), table)
+            result[f"{module}.weight"] = _four_bit_matrix(StoredModule(result, module), table, translations)
         elif name.endswith(".SCB"):
             module = name.removesuffix(".SCB")
             result[f"{module}.weight"] = _int8_matrix(StoredModule(result, module))
@@ -66,7 +79,7 @@ def _int8_matrix(parts: StoredModule) -> GroupedTensor:
     return GroupedTensor(codes.shape, QuantFormat("int8", "float32"), blocks, scales, None, inputs, codes.path)
 
 
-def _four_bit_matrix(parts: StoredModule, table: str) -> GroupedTensor:
+def _four_bit_matrix(parts: StoredModule, table: str, translations: _Translations) -> GroupedTensor:
     check_setting(_METHOD, "the quant_type", table, _TRANSLATIONS)
     part = _STATE[1:] + table
     stored = parts.take(part, ["uint8"], parts.shape_of(part))
@@ -85,7 +98,7 @@ def _four_bit_matrix(parts: StoredModule, table: str) -> GroupedTensor:
     if nesting:
         outer = parts.take("weight.nested_absmax", ["float32"], (groups_in(blocks, nesting[0]),))
         largest = _Nested(largest, parts.take("weight.nested_quant_map", ["float32"], (256,)), outer, *nesting)
-    kind, values, one = _TRANSLATIONS[table]
+    kind, values, one = translations[table]
     levels = parts.take("weight.quant_map", ["float32"], (16,))
     errors = np.abs(_values(levels)[:, None] - values / one)
     if not (errors.min(1) <= _LARGEST_ERROR).all():

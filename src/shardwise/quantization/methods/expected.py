@@ -13,6 +13,7 @@ _USUAL = {
     "int4": QuantFormat("int4", has_zeros=True),
     "int8": QuantFormat("int8", has_zeros=True),
     "fp8": QuantFormat("fp8", "float32"),
+    "nf4": QuantFormat("nf4", "float32"),
     "mxfp4": QuantFormat("mxfp4", "e8m0"),
     "nvfp4": QuantFormat("nvfp4", "e4m3_pair"),
 }
