@@ -44,13 +44,21 @@ class Gate:
         self._listener, self._key, self._admit = listener, key, admit
         self._unproven: dict[socket.socket, _Greeting] = {}  # the oldest first
         self._selector = selectors.DefaultSelector()
+        self._closer, self._closing = socket.socketpair()  # closing a listener would not wake the thread
         listener.setblocking(False)
         self._selector.register(listener, selectors.EVENT_READ)
+        self._selector.register(self._closing, selectors.EVENT_READ)
         threading.Thread(target=self._serve, name="shardwise", daemon=True).start()
+
+    def close(self) -> None:
+        """Stops listening. The connections that it has admitted stay open."""
+        self._closer.close()
 
     def _serve(self) -> None:
         while True:
             ready = {key.fileobj for key, _ in self._selector.select(1 if self._unproven else None)}
+            if self._closing in ready:
+                break
             for connection, greeting in list(self._unproven.items()):
                 if connection in ready:
                     self._hear(connection, greeting)
@@ -58,6 +66,9 @@ class Gate:
                     self._forget(connection).close()
             if self._listener in ready:
                 self._greet()
+        self._selector.close()
+        for each in (self._listener, self._closing, *self._unproven):
+            each.close()
 
     def _greet(self) -> None:
         if len(self._unproven) >= _MOST_UNPROVEN:

@@ -1,8 +1,7 @@
 """Measuring the link between two hosts. One listens for a moment, and the other sends it zeros."""
 
 import contextlib
-import hmac
-import secrets
+import queue
 import socket
 import threading
 import time
@@ -10,11 +9,11 @@ from statistics import median
 from typing import NamedTuple
 
 from shardwise.distributed.channel import listen
+from shardwise.distributed.handshake import Gate, new_key, prove
 from shardwise.distributed.links import chosen_address
 from shardwise.errors import explained
 
-_TOKEN_BYTES = 32
-_PATIENCE_SECONDS, _GREETING_SECONDS = 30, 1
+_PATIENCE_SECONDS = 30
 _PINGS = 21
 _FIRST_BYTES, _MOST_BYTES = 1 << 16, 1 << 25
 _SENDING_SECONDS = 0.02  # long enough that the link's rate decides, and not its buffers
@@ -29,15 +28,15 @@ class Link(NamedTuple):
 class Echo(NamedTuple):
     address: str
     port: int
-    token: bytes
+    key: bytes
 
 
 def open_echo(address: str) -> Echo:
-    """It answers the first client that shows the token, and then closes. It is on the ranks' interface."""
+    """It answers the first client that has the key, and then closes. It is on the ranks' interface."""
     address = chosen_address() or address
-    listener, token = listen(address), secrets.token_bytes(_TOKEN_BYTES)
-    threading.Thread(target=_echo, args=(listener, token), name="shardwise", daemon=True).start()
-    return Echo(address, listener.getsockname()[1], token)
+    listener, key = listen(address), new_key()
+    threading.Thread(target=_echo, args=(listener, key), name="shardwise", daemon=True).start()
+    return Echo(address, listener.getsockname()[1], key)
 
 
 def measure_link(echo: Echo) -> Link:
@@ -46,7 +45,7 @@ def measure_link(echo: Echo) -> Link:
         socket.create_connection(echo[:2], _PATIENCE_SECONDS) as connection,
     ):
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        connection.sendall(echo.token)
+        prove(connection, echo.key)
         round_trip, size = median(_round_trip(connection, 0) for _ in range(_PINGS)), _FIRST_BYTES
         while _round_trip(connection, size) < round_trip + _SENDING_SECONDS and size < _MOST_BYTES:
             size *= 2
@@ -63,25 +62,17 @@ def _round_trip(connection: socket.socket, size: int) -> float:
     return time.perf_counter() - started
 
 
-def _echo(listener: socket.socket, token: bytes) -> None:
-    with contextlib.suppress(OSError), _admit(listener, token) as connection:
+def _echo(listener: socket.socket, key: bytes) -> None:
+    admitted = queue.SimpleQueue[socket.socket]()
+    with contextlib.closing(Gate(listener, key, admitted.put)):
+        try:
+            connection = admitted.get(timeout=_PATIENCE_SECONDS)
+        except queue.Empty:
+            return
+    with contextlib.suppress(OSError), connection:
         connection.settimeout(_PATIENCE_SECONDS)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         buffer = bytearray(1 << 20)
         while count := connection.recv_into(buffer):
             if buffer[count - 1]:
                 connection.sendall(_ANSWER)
-
-
-def _admit(listener: socket.socket, token: bytes) -> socket.socket:
-    deadline = time.monotonic() + _PATIENCE_SECONDS
-    with listener:
-        while (left := deadline - time.monotonic()) > 0:
-            listener.settimeout(left)
-            connection, _ = listener.accept()
-            connection.settimeout(_GREETING_SECONDS)
-            with contextlib.suppress(OSError):
-                if hmac.compare_digest(connection.recv(_TOKEN_BYTES), token):
-                    return connection
-            connection.close()
-    raise TimeoutError

@@ -1,6 +1,5 @@
 """Measuring hosts and links, through agents on loopback."""
 
-import socket
 import sys
 from itertools import combinations
 
@@ -101,9 +100,8 @@ def test_a_host_is_measured_for_any_ranks():
 
 def test_a_link_is_measured_and_a_stranger_is_dropped(monkeypatch):
     echo = open_echo("127.0.0.1")
-    with socket.create_connection(echo[:2], 5) as stranger:
-        stranger.sendall(bytes(32))
-        assert stranger.recv(1) == b""
+    with pytest.raises(sw.ShardwiseError, match="did not accept this job's key"):
+        measure_link(echo._replace(key=bytes(32)))
     bare = link_speed._round_trip
 
     def slowed(connection, size):
