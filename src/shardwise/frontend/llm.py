@@ -57,7 +57,7 @@ class LLM(PoolingMethods):
             with no_garbage_collection():
                 from shardwise.frontend.engine_launcher import launch
             launched = launch(model, checked)
-        self._pooling = open_pooling_model(launched, model, options) if isinstance(launched, str) else None
+        self._model = open_pooling_model(launched, model, options) if isinstance(launched, str) else launched
         self._launched = launched
 
     @property
@@ -72,17 +72,17 @@ class LLM(PoolingMethods):
     @property
     def tokenizer(self) -> Any:
         """The transformers tokenizer, or None if the model has none."""
-        return (self._pooling or self._engine.files).tokenizer
+        return self._model.tokenizer
 
     @property
     def max_context(self) -> int:
         """The most tokens that a prompt and its output can have together."""
-        return self._pooling.max_context if self._pooling else self._engine.prompts.context
+        return self._model.max_context
 
     @property
     def route(self) -> str:
         """Which code runs the model, how it is batched and cached, and why no faster way applies."""
-        return "transformers' code, in batches of like length" if self._pooling else self._engine.info.route
+        return self._model.route
 
     @property
     def ranks(self) -> list[Rank]:
@@ -90,7 +90,7 @@ class LLM(PoolingMethods):
 
         `cache_bytes` is the size of its KV cache when that is full, or 0 if the model keeps its own.
         """
-        return (self._pooling or self._engine).ranks
+        return self._model.ranks
 
     def generate(
         self,
@@ -329,7 +329,7 @@ class LLM(PoolingMethods):
 
     def close(self) -> None:
         """Ends the ranks and any open streams. Leaving a `with` block or dropping the last reference does the same."""
-        (self._pooling or self._engine).close()
+        self._model.close()
 
     def __enter__(self) -> Self:
         return self

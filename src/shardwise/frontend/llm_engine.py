@@ -50,6 +50,7 @@ class LLMEngine:
     weights_key: str | None  # the same only for the decoder with the same weights, from untouched files
     tower: HeldTower | None = None
     image_encoder: ImageEncoder | None = None
+    purpose = "generating text"  # for messages
 
     def __post_init__(self) -> None:
         self.close = weakref.finalize(self, self.client.pool.close)
@@ -73,6 +74,18 @@ class LLMEngine:
     def files(self) -> ModelFiles:
         """For a model that was opened before, the first look imports transformers."""
         return self.opened.whole()
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.files.tokenizer
+
+    @property
+    def max_context(self) -> int:
+        return self.prompts.context
+
+    @property
+    def route(self) -> str:
+        return self.info.route
 
     @property
     def ranks(self) -> list[Rank]:

@@ -151,7 +151,7 @@ def test_a_plain_encoder_is_mean_pooled_and_an_idle_death_shows(tmp_path, family
         os.kill(embedder.ranks[0].pid, signal.SIGKILL)
         with pytest.raises(sw.RankFailed):
             for _ in range(1000):
-                embedder._pooling.check_open()
+                embedder._model.check_open()
                 time.sleep(0.01)
 
 
@@ -200,11 +200,11 @@ def test_batches_stay_within_the_budget():
 def test_a_cancelled_request_stops(piped):
     (cancelled := threading.Event()).set()
     with pytest.raises(sw.ShardwiseError, match="cancelled"):
-        piped[0]._pooling.embed(TEXTS, CallOptions(cancelled=cancelled))
+        piped[0]._model.embed(TEXTS, CallOptions(cancelled=cancelled))
 
 
 def test_a_long_instruction_is_not_copied_for_all_inputs_at_once_nor_after_a_cancel(piped, monkeypatch):
-    embedder, cancelled, rows = piped[0]._pooling, threading.Event(), []
+    embedder, cancelled, rows = piped[0]._model, threading.Event(), []
     plain = embedder._reader._plain
 
     def reading(chunk, how):

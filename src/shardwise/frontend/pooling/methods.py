@@ -9,6 +9,7 @@ from shardwise.frontend.pooling.call_options import CallOptions
 from shardwise.frontend.pooling.outputs import Classification, Embedding, Score
 
 if TYPE_CHECKING:
+    from shardwise.frontend.llm_engine import LLMEngine
     from shardwise.frontend.pooling.model import PoolingModel
 
 _OF_ALL = ("prompt_name", "instruction", "truncate", "truncate_prompt_tokens")
@@ -23,7 +24,7 @@ def open_pooling_model(task: str, model: object, options: Mapping[str, Any]) -> 
 
 
 class PoolingMethods:
-    _pooling: "PoolingModel | None"  # None for a model that generates text
+    _model: "PoolingModel | LLMEngine"
 
     def embed(self, prompts: str | Sequence[int] | Iterable[str | Sequence[int]], **options: Any) -> list[Embedding]:
         """Computes a vector for each text, with the pooling and normalization that the checkpoint states.
@@ -87,13 +88,12 @@ class PoolingMethods:
         return results
 
     def _able_to(self, method: str) -> Any:
-        if not hasattr(self._pooling, method):
-            purpose = self._pooling.purpose if self._pooling else "generating text"
+        if not hasattr(self._model, method):
             raise InvalidArgument(
-                f"This model was opened for {purpose}, so it cannot {method}. "
+                f"This model was opened for {self._model.purpose}, so it cannot {method}. "
                 f'If it was trained to, open it with task="{method}".'
             )
-        return self._pooling
+        return self._model
 
 
 def _read(options: Mapping[str, Any], known: Sequence[str]) -> CallOptions:

@@ -31,6 +31,7 @@ class PoolingModel(LoadedModel, ABC):
     """Takes LLM's options. Any thread may call it."""
 
     purpose: str  # for messages
+    route = "transformers' code, in batches of like length"
 
     def __init__(self, model: object, **options: Any) -> None:
         check_keywords(options, keywords_of(Options))
