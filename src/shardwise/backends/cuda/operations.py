@@ -79,7 +79,6 @@ class Workspace:
     dtype: torch.dtype
     communicator: Communicator
     sampled: Tensor  # by the last step, for each of its outputs
-    may_pad_prompts: bool = True
     _made: dict[int, tuple[object, Any]] = field(default_factory=dict, init=False)
 
     def once(self, make: Callable[[CudaDevice, Any], Made], part: object) -> Made:
@@ -88,6 +87,11 @@ class Workspace:
             self._made[id(part)] = part, make(self.gpu, part)
         made: Made = self._made[id(part)][1]
         return made
+
+    @property
+    def has_indexer(self) -> bool:
+        """Known once a step has run."""
+        return any(isinstance(made, PagedIndexer) for _, made in self._made.values())
 
 
 class CudaOperations:
@@ -184,7 +188,6 @@ class CudaOperations:
 
     def select(self, queries: Tensor, key: Tensor, weights: Tensor, indexer: Indexer) -> Tensor:
         select = self._workspace.once(PagedIndexer, indexer)
-        self._workspace.may_pad_prompts = False  # in a graph, each token would need scores for the longest context
         return select(queries, key, weights, self._batch, self._workspace.communicator)
 
     def recur(self, qkv: Rows, steps: Rows, recurrence: Recurrence) -> Tensor:

@@ -48,6 +48,7 @@ class CudaRunner(ModelRunner):
         self._gpu, self._capacity, self.sampler = workspace.gpu, capacity, sampler
         self._buckets, self.graphs = Buckets(capacity), Graphs(capture) if capture else None
         self.graph_check: Check = unchecked  # of the forward
+        self._is_nearly_full = False
         self._buffers: dict[str, Tensor] = {}
         tokens = max(capacity.step_tokens, capacity.step_outputs)
         picks, alignment = len(Pick._fields) * capacity.step_outputs, 4 * 32
@@ -78,10 +79,9 @@ class CudaRunner(ModelRunner):
         for chunks in ([longest], [longest._replace(outputs=1)], [self._dummy(1, 1)] * self._capacity.step_outputs):
             if isinstance(result := self.run(chunks, picks=[Pick()] * sum(c.outputs for c in chunks)), TorchSamples):
                 result.tokens()
-        if self._holds_on_any_rank(self._gpu.is_nearly_full()):  # graphs of prompts would keep working memory for good
-            self._workspace.may_pad_prompts = False
+        self._is_nearly_full = self._holds_on_any_rank(self._gpu.is_nearly_full())
         if captures and self.graphs:
-            prompting = self._buckets.prompting() if self._workspace.may_pad_prompts else []
+            prompting = self._buckets.prompting() if self._may_pad_prompts else []
             # The others fit in the largest's memory.
             self._capture_ahead(self.graphs, [*prompting[-1:], *self._buckets.decoding(), *prompting[:-1]])
 
@@ -137,9 +137,14 @@ class CudaRunner(ModelRunner):
             self._sample(logits, passes)
         return logits[: real.outputs], [each[: real.tokens] for each in states]
 
+    @property
+    def _may_pad_prompts(self) -> bool:
+        """Graphs of prompts keep their working memory for good, and an indexer's is sized for the longest context."""
+        return not self._is_nearly_full and not self._workspace.has_indexer
+
     def _suits_graph(self, chunks: Sequence[Chunk], shape: Shape) -> bool:
         """NCCL needs all the ranks to replay, or none, and only rank 0 has the vectors of embedded prompts."""
-        if shape.tokens > self._buckets.most_tokens or (shape.tiles and not self._workspace.may_pad_prompts):
+        if shape.tokens > self._buckets.most_tokens or (shape.tiles and not self._may_pad_prompts):
             return False
         return not any(NO_TOKEN in chunk.tokens for chunk in chunks)
 
