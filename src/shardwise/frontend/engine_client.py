@@ -48,7 +48,6 @@ class EngineClient:
         self._router = Router(self.grid.dp)
         self._loading = queue.SimpleQueue[Letter]()
         self._has_job = False
-        self._error: ShardwiseError | None = None
         self.new_id = itertools.count().__next__
         self.default_adapter = 0  # for the requests that name none
         self.setups = setups
@@ -82,9 +81,7 @@ class EngineClient:
         return len(self.ready) == self.grid.ranks
 
     def check_open(self) -> None:
-        self.pool.check_owner()
-        if self._error:
-            raise copy.copy(self._error)  # the original would keep the traceback, and so the model, alive
+        self.pool.check_open()
 
     def submit(
         self, requests: list[Request], mailbox: Mailbox, replica: int | None = None, call: int | None = None
@@ -139,7 +136,7 @@ class EngineClient:
 
     @property
     def is_closed(self) -> bool:
-        return isinstance(self._error, Closed)
+        return isinstance(self.pool.error, Closed)
 
     def on_message(self, rank: int, message: Any) -> None:
         if isinstance(message, Ready):
@@ -157,7 +154,6 @@ class EngineClient:
                 mailbox.put(update)
 
     def on_end(self, error: ShardwiseError) -> None:
-        self._error = error
         waiting: set[Mailbox] = {self._loading, *(box for each in self._mailboxes for box in each.copy().values())}
         for mailbox in waiting:
             mailbox.put(copy.copy(error))

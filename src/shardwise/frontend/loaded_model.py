@@ -19,7 +19,7 @@ class LoadedModel:
 
     def check_open(self) -> None:
         """Raises RankFailed if a rank has died, and Closed after `close`."""
-        client_of(self._model).session.check_open()
+        client_of(self._model).session.pool.check_open()
 
     def close(self) -> None:
         self._model.close()

@@ -1,7 +1,6 @@
 """The caller's end of a module that the ranks hold: one call at a time, with its callbacks and its failures."""
 
 import contextlib
-import copy
 import os
 import queue
 import threading
@@ -23,7 +22,6 @@ class Session:
     def __init__(self, setups: Sequence[RankSetup], timeout: float) -> None:
         self._timeout, self._ranks = timeout, len(setups)
         self._events: queue.SimpleQueue[Callback | None] = queue.SimpleQueue()
-        self._error: ShardwiseError | None = None
         self._lock, self._is_calling, self._in_callback = threading.RLock(), False, False
         self._replies: dict[int, Done] | None = None  # None until the first call
         self._fetch: Callable[[Fetch], Any] | None = None
@@ -46,20 +44,15 @@ class Session:
     def wait_until_ready(self, seconds: float) -> bool:
         with contextlib.suppress(queue.Empty):
             self._events.get(timeout=seconds)
-        self.check_open()
+        self.pool.check_open()
         if is_ready := len(self.ready) == self._ranks:
             self._fetch = None  # lets go of the user's module
         return is_ready
 
-    def check_open(self) -> None:
-        self.pool.check_owner()
-        if self._error:
-            raise copy.copy(self._error)
-
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Holds the ranks and the exchange file, once any interrupted call has ended."""
-        self.check_open()
+        self.pool.check_open()
         with self._lock:
             if self._is_calling:
                 raise ShardwiseError("A streamer, processor or criterion cannot call the model that is calling it.")
@@ -96,7 +89,6 @@ class Session:
         self._events.put(message if isinstance(message, Callback) else None)
 
     def on_end(self, error: ShardwiseError) -> None:
-        self._error = error
         self._events.put(None)
 
     def timeout(self, replica: range) -> float | None:
@@ -111,7 +103,7 @@ class Session:
             for rank, reply in replies.items():
                 if reply.heartbeat < self.pool.shared_state.heartbeats.max():  # the others wait for it in vain
                     self.pool.fail(rank, f"raised {reply.error}" if reply.error else "returned before the others.")
-            self.check_open()
+            self.pool.check_open()
             if len(replies) == self._ranks:
                 return
             callback = None

@@ -1,5 +1,6 @@
 """What the caller does for its ranks, wherever they run: sending in order, watching for progress, and ending them."""
 
+import copy
 import os
 import queue
 import threading
@@ -36,6 +37,7 @@ class Pool(ABC):
         self._grid, self._listener = grid, listener
         self._owner = os.getpid()
         self.pids: list[int] = []
+        self.error: ShardwiseError | None = None  # why it has ended
         self._outbox: queue.SimpleQueue[tuple[Sequence[int], bytes] | None] = queue.SimpleQueue()
         self._ending, self._ended = threading.RLock(), threading.Event()
         self._afterwards: list[Callable[[], None]] = []
@@ -66,9 +68,11 @@ class Pool(ABC):
             if self._ended.is_set():
                 action()
 
-    def check_owner(self) -> None:
+    def check_open(self) -> None:
         if os.getpid() != self._owner:
             raise ShardwiseError("This model belongs to the process that loaded it. Load another after a fork.")
+        if self.error:
+            raise copy.copy(self.error)  # the original would keep the traceback, and so the model, alive
 
     def close(self) -> None:
         if os.getpid() == self._owner:
@@ -132,6 +136,7 @@ class Pool(ABC):
             if self.pids and isinstance(error, RankFailed) and (checking := self.shared_state.checking[error.rank]):
                 error = KernelsFailed(str(error), in_graph=bool(checking == Checking.GRAPHS))
             self._kill()
+            self.error = error
             self._listener.on_end(error)
             self._outbox.put(None)
             self._clear_up()
