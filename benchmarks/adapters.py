@@ -1,15 +1,12 @@
 """Measures eight requests that each have their own LoRA adapter, beside eight that have none."""
 
-import argparse
 import json
-import os
 from functools import partial
-from pathlib import Path
 
 import models
 import torch
 from engines import Job, speed
-from measurers import HERE, QUIET
+from flags import parse_with_workspace, parser_for
 from pairs import interleave, report
 from safetensors import safe_open
 from safetensors.torch import save_file
@@ -65,15 +62,10 @@ def compare(model, bits, targets, arguments):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
     parts = {"models": ["135M", "1B"], "bits": list(WIDTHS), "targets": list(TARGETS), "jobs": list(JOBS)}
-    for flag, choices in parts.items():
-        parser.add_argument(f"--{flag}", nargs="+", choices=choices, default=choices)
+    parser = parser_for(__doc__, parts)
     parser.add_argument("--tp", type=int, default=1)
-    parser.add_argument("--pairs", type=int, default=9)
-    parser.add_argument("--workspace", type=Path, default=HERE.parent / ".peers" / "models")
-    given = parser.parse_args()
-    os.environ |= QUIET
+    given = parse_with_workspace(parser)
     for name in given.models:
         for width in given.bits:
             for chosen in given.targets:

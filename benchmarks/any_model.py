@@ -1,6 +1,5 @@
 """Measures what probing costs. See docs/performance.md."""
 
-import argparse
 import os
 import subprocess
 import sys
@@ -8,6 +7,7 @@ import tempfile
 from statistics import median
 
 import transformers
+from flags import parser_for
 from huggingface_hub.constants import HF_HOME
 from pairs import interleave
 
@@ -89,10 +89,8 @@ def large_plan():
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
     parts = ["probing", "cache", "70B"]
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--pairs", type=int, default=9)
+    parser = parser_for(__doc__, {"only": parts})
     arguments = parser.parse_args()
     for model_name in MODELS if "probing" in arguments.only else ():
         probing(model_name, arguments.pairs)

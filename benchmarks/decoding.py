@@ -1,6 +1,5 @@
 """Measures drafts and sparse attention beside plain decoding. See docs/performance.md."""
 
-import argparse
 import contextlib
 import random
 import tempfile
@@ -11,6 +10,7 @@ from pathlib import Path
 import models
 import torch
 import transformers
+from flags import parser_for
 from pairs import interleave, report
 
 import shardwise as sw
@@ -118,9 +118,7 @@ def window(pairs):
 
 if __name__ == "__main__":
     parts = {each.__name__: each for each in (drafts, assisted, checking, window)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--pairs", type=int, default=9)
+    parser = parser_for(__doc__, {"only": parts})
     arguments = parser.parse_args()
     for part in arguments.only:
         parts[part](arguments.pairs)

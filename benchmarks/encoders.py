@@ -3,7 +3,6 @@
 ONNX Runtime is measured if `--onnx` names a folder for its files. It needs the packages onnxruntime and onnx.
 """
 
-import argparse
 import time
 from contextlib import ExitStack
 from functools import partial
@@ -12,6 +11,7 @@ from statistics import median
 
 import torch
 import transformers
+from flags import parser_for
 from pairs import interleave, report
 
 import shardwise as sw
@@ -103,7 +103,7 @@ def padding(rounds):
     """The embedder on texts of 64 to 128 tokens, beside the same batch with no padding left out."""
     rows = [row[: 64 + 2 * index].tolist() for index, row in enumerate(inputs_of(BERT).repeat(4, 1))]
     skipping, plain = (sw.LLM(BERT, tp=1, threads=2) for _ in range(2))
-    plain._pooling._runner.keywords.clear()
+    plain._model._runner.keywords.clear()
     measures = {each: partial(per_second, len(rows), each.embed, rows) for each in (skipping, plain)}
     interleave(measures, 1)
     padded = 1 - median(map(len, rows)) / len(rows[-1])
@@ -113,9 +113,7 @@ def padding(rounds):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=[*MODELS, "padding"], default=[*MODELS, "padding"])
-    parser.add_argument("--pairs", type=int, default=9)
+    parser = parser_for(__doc__, {"only": [*MODELS, "padding"]})
     parser.add_argument("--tp", nargs="+", type=int, choices=[1, 2], default=[2])
     parser.add_argument("--onnx", type=Path)
     arguments = parser.parse_args()

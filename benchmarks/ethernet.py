@@ -1,6 +1,5 @@
 """Measures a model on several hosts, which are network namespaces with a core each. It needs root, ip and tc."""
 
-import argparse
 import contextlib
 import itertools
 import json
@@ -11,11 +10,11 @@ import sys
 import tempfile
 import threading
 from functools import partial
-from pathlib import Path
 from statistics import median
 
 import namespaces
-from measurers import HERE, QUIET
+from flags import parse_with_workspace, parser_for
+from measurers import HERE
 from namespaces import CORES, Link, built
 from pairs import interleave, measurer, report
 
@@ -157,13 +156,10 @@ def tokens(launcher):
 if __name__ == "__main__":
     once = {each.__name__: each for each in (all_reduce, llama_cpp)}
     per_launcher = {each.__name__: each for each in (small, large, unequal, download, tokens)}
-    parser = argparse.ArgumentParser(description=__doc__)
     parts = {"only": [*once, *per_launcher], "launchers": list(LAUNCHERS), "links": ["unshaped", "shaped"]}
     parts["downloads"] = ["135M", "narrow-8B"]
-    for flag, choices in parts.items():
-        parser.add_argument(f"--{flag}", nargs="+", choices=choices, default=choices)
+    parser = parser_for(__doc__, parts, pairs=5)
     parser.add_argument("--jobs", nargs="+", choices=["decode", "prefill", "batch"], default=["decode"])
-    parser.add_argument("--pairs", type=int, default=5)
     parser.add_argument("--rate", default="1gbit")
     parser.add_argument("--round-trip-us", type=float, default=200)
     parser.add_argument("--burst", type=int, default=3028, help="Of tc's token bucket, in bytes.")
@@ -171,11 +167,8 @@ if __name__ == "__main__":
     parser.add_argument("--hosts", type=int, nargs="+", default=[2, 3, 4], help="On which tokens are compared.")
     parser.add_argument("--unequal-model", choices=["135M", "360M", "1B"], default="1B")
     parser.add_argument("--options", type=json.loads, default={}, help="For every LLM that is timed, as JSON.")
-    parser.add_argument("--peers", type=Path, default=HERE.parent / ".peers")
-    ARGUMENTS = parser.parse_args()
-    ARGUMENTS.workspace = ARGUMENTS.peers / "models"
-    ARGUMENTS.workspace.mkdir(parents=True, exist_ok=True)
-    os.environ |= QUIET | {"SHARDWISE_CACHE_GB": "0", "TORCH_CPP_LOG_LEVEL": "ERROR", "OMP_NUM_THREADS": "1"}
+    ARGUMENTS = parse_with_workspace(parser)
+    os.environ |= {"SHARDWISE_CACHE_GB": "0", "TORCH_CPP_LOG_LEVEL": "ERROR", "OMP_NUM_THREADS": "1"}
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the namespaces are removed
     for row in ARGUMENTS.only:
         if row in once:

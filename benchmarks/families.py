@@ -1,8 +1,6 @@
 """Measures the hybrid, expert and latent-attention families beside llama.cpp, on the same GGUF files."""
 
-import argparse
 import contextlib
-import os
 import random
 import re
 import time
@@ -10,7 +8,8 @@ from functools import partial
 from pathlib import Path
 
 from engines import TOKEN_IDS
-from measurers import HERE, QUIET, fastest, start_engine, start_limits
+from flags import parse_with_workspace, parser_for
+from measurers import fastest, start_engine, start_limits
 from pairs import interleave, report
 from random_gguf import active_bytes, random_gguf
 from shapes import SHAPES, gpt_oss_20b, llama_of_equal_bytes
@@ -99,19 +98,12 @@ def memory():
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
     parts = {"only": ["speed", "hybrid", "chat", "memory"], "models": list(SHAPES), "jobs": ["decode", "prefill"]}
-    for flag, choices in parts.items():
-        parser.add_argument(f"--{flag}", nargs="+", choices=choices, default=choices)
+    parser = parser_for(__doc__, parts)
     parser.add_argument("--type", choices=["Q4_0", "Q8_0"], default="Q4_0", help="Of the layers, except in gpt-oss.")
     parser.add_argument("--tp", type=int, default=2)
-    parser.add_argument("--pairs", type=int, default=9)
     parser.add_argument("--chats", type=int, default=3, help="For each model.")
-    parser.add_argument("--peers", type=Path, default=HERE.parent / ".peers")
-    ARGUMENTS = parser.parse_args()
-    ARGUMENTS.workspace = ARGUMENTS.peers / "models"
-    ARGUMENTS.workspace.mkdir(parents=True, exist_ok=True)
-    os.environ |= QUIET
+    ARGUMENTS = parse_with_workspace(parser)
     for part in ARGUMENTS.only:
         if part in ("hybrid", "memory"):
             globals()[part]()

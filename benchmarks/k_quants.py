@@ -1,15 +1,14 @@
 """Measures memory and speed on the kinds of GGUF files that people download most, beside llama.cpp."""
 
-import argparse
 import contextlib
-import os
 import random
 import re
 from functools import partial
 from pathlib import Path
 
 from engines import JOBS, TOKEN_IDS
-from measurers import HERE, QUIET, fastest, start_engine, start_limits
+from flags import parse_with_workspace, parser_for
+from measurers import fastest, start_engine, start_limits
 from pairs import interleave, report
 from random_gguf import active_bytes, random_gguf
 from shapes import llama_1b
@@ -46,16 +45,9 @@ def speed(mix, path, job):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
     parts = {"types": ["Q4_K_M", "Q6_K", "IQ4_XS"], "jobs": ["memory", "decode", "batch", "prefill"]}
-    for flag, choices in parts.items():
-        parser.add_argument(f"--{flag}", nargs="+", choices=choices, default=choices)
-    parser.add_argument("--pairs", type=int, default=9)
-    parser.add_argument("--peers", type=Path, default=HERE.parent / ".peers")
-    ARGUMENTS = parser.parse_args()
-    ARGUMENTS.workspace = ARGUMENTS.peers / "models"
-    ARGUMENTS.workspace.mkdir(parents=True, exist_ok=True)
-    os.environ |= QUIET
+    parser = parser_for(__doc__, parts)
+    ARGUMENTS = parse_with_workspace(parser)
     for mix in ARGUMENTS.types:
         path = random_gguf(ARGUMENTS.workspace / f"1B-{mix}.gguf", llama_1b(), mix)
         for job in ARGUMENTS.jobs:

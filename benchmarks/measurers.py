@@ -10,7 +10,6 @@ from engines import THREADS
 from pairs import interleave, measurer
 
 HERE = Path(__file__).resolve().parent
-QUIET = {"HF_HUB_DISABLE_PROGRESS_BARS": "1", "TRANSFORMERS_VERBOSITY": "error", "PYTHONWARNINGS": "ignore"}
 
 
 def start_limits(workspace):

@@ -1,15 +1,12 @@
 """Measures a Llama on transformers' code beside the optimized implementation, in the same engine."""
 
-import argparse
-import os
 import random
 import time
 from functools import partial
-from pathlib import Path
 
 import models
 from engines import JOBS, TOKEN_IDS, shardwise, speed
-from measurers import HERE, QUIET
+from flags import parse_with_workspace, parser_for
 from pairs import interleave, report
 
 WIDTHS = {"16": None, "8": "int8", "4": "int4"}
@@ -35,15 +32,10 @@ def compare(model, bits, arguments):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
     parts = {"models": ["135M", "1B"], "bits": list(WIDTHS), "jobs": ["decode", "batch", "prefill", "turn"]}
-    for flag, choices in parts.items():
-        parser.add_argument(f"--{flag}", nargs="+", choices=choices, default=choices)
+    parser = parser_for(__doc__, parts)
     parser.add_argument("--tp", type=int, default=2)
-    parser.add_argument("--pairs", type=int, default=9)
-    parser.add_argument("--workspace", type=Path, default=HERE.parent / ".peers" / "models")
-    given = parser.parse_args()
-    os.environ |= QUIET
+    given = parse_with_workspace(parser)
     for name in given.models:
         for width in given.bits:
             compare(name, width, given)

@@ -3,7 +3,6 @@
 It needs the package sentence-transformers.
 """
 
-import argparse
 import random
 import time
 from functools import partial
@@ -11,6 +10,7 @@ from pydoc_data.topics import topics
 
 import numpy as np
 import torch
+from flags import parser_for
 from pairs import interleave, report
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
@@ -70,10 +70,8 @@ def speed(which, count, rounds):
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
     choices = ["accuracy", *EMBEDDERS, "rerank"]
-    parser.add_argument("--only", nargs="+", choices=choices, default=choices)
-    parser.add_argument("--pairs", type=int, default=5)
+    parser = parser_for(__doc__, {"only": choices}, pairs=5)
     parser.add_argument("--passages", type=int, default=1000)
     parser.add_argument("--tp", type=int, default=2, help="for the accuracy")
     arguments = parser.parse_args()

@@ -1,6 +1,5 @@
 """Measures shardwise beside its peers, on the cores that this process may use. See docs/performance.md."""
 
-import argparse
 import contextlib
 import json
 import math
@@ -16,7 +15,8 @@ from pathlib import Path
 import models
 from accuracy import accuracy
 from engines import JOBS
-from measurers import HERE, QUIET, fastest, start_engine, start_limits
+from flags import parse_with_workspace, parser_for
+from measurers import HERE, fastest, start_engine, start_limits
 from pairs import interleave, report
 from safetensors import safe_open
 from transformers.utils.logging import disable_progress_bar
@@ -161,17 +161,11 @@ def all_reduce():
 if __name__ == "__main__":
     per_model = {each.__name__: each for each in (speed, held, memory, queue, one_core)}
     once = {"all_reduce": all_reduce, "accuracy": lambda: accuracy(ARGUMENTS.workspace, ARGUMENTS.peers)}
-    parser = argparse.ArgumentParser(description=__doc__)
     parts = {"only": [*per_model, *once], "models": ["135M", "1B"], "jobs": list(JOBS), "widths": list(GGUF_KINDS)}
-    for flag, choices in parts.items():
-        parser.add_argument(f"--{flag}", nargs="+", choices=choices, default=choices)
+    parser = parser_for(__doc__, parts)
     parser.add_argument("--no-transformers", action="store_true", help="Leave out that peer, and one rank.")
-    parser.add_argument("--pairs", type=int, default=9)
-    parser.add_argument("--peers", type=Path, default=HERE.parent / ".peers")
-    ARGUMENTS = parser.parse_args()
-    ARGUMENTS.workspace = ARGUMENTS.peers / "models"
-    ARGUMENTS.workspace.mkdir(parents=True, exist_ok=True)
-    os.environ |= QUIET | {"SHARDWISE_CACHE_GB": "0"}  # or ranks would write the cache while others are timed
+    ARGUMENTS = parse_with_workspace(parser)
+    os.environ |= {"SHARDWISE_CACHE_GB": "0"}  # or ranks would write the cache while others are timed
     disable_progress_bar()
     for benchmark in ARGUMENTS.only:
         if benchmark in once:

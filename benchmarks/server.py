@@ -1,6 +1,5 @@
 """Measures `shardwise serve`: beside LLM.generate and llama.cpp's server, under load, and under lm-eval."""
 
-import argparse
 import contextlib
 import http.client
 import json
@@ -19,6 +18,7 @@ from statistics import median
 
 import models
 from engines import THREADS
+from flags import PEERS, parser_for
 from pairs import interleave, report
 
 import shardwise as sw
@@ -168,11 +168,9 @@ def harness(name):
 
 if __name__ == "__main__":
     parts = {each.__name__: each for each in (speed, load, harness)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser = parser_for(__doc__, {"only": parts})
     parser.add_argument("--model", choices=["135M", "1B"], default="135M")
-    parser.add_argument("--pairs", type=int, default=9)
-    parser.add_argument("--peers", type=Path, default=Path(__file__).resolve().parents[1] / ".peers")
+    parser.add_argument("--peers", type=Path, default=PEERS)
     ARGUMENTS = parser.parse_args()
     WORKSPACE = ARGUMENTS.peers / "models"
     os.environ["HF_HUB_DISABLE_PROGRESS_BARS"] = "1"

@@ -1,6 +1,5 @@
 """Measures one `shardwise serve` with a chat model, a quantized copy of it and an embedder."""
 
-import argparse
 import collections
 import contextlib
 import http.client
@@ -17,6 +16,7 @@ from pathlib import Path
 from statistics import median
 
 import psutil
+from flags import parser_for
 from pairs import interleave, report
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
@@ -182,12 +182,10 @@ def swap():
 if __name__ == "__main__":
     parts = {f"idle-{name}": partial(idle, name) for name in ("chat", "embed")}
     parts |= {each.__name__: each for each in (busy, fault, swap)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser = parser_for(__doc__, {"only": parts}, pairs=121)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--embedder", default="sentence-transformers/all-MiniLM-L6-v2")
     parser.add_argument("--tp", type=int, default=1)
-    parser.add_argument("--pairs", type=int, default=121)
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--limit", default="600MB")
     ARGUMENTS = parser.parse_args()

@@ -1,6 +1,5 @@
 """How long a start takes: to the first token beside llama.cpp's Python binding, and reopening a saved folder."""
 
-import argparse
 import os
 import subprocess
 import sys
@@ -12,7 +11,8 @@ from unittest.mock import patch
 
 import models
 from engines import THREADS
-from measurers import HERE, QUIET, start_engine
+from flags import parse_with_workspace, parser_for
+from measurers import start_engine
 from pairs import interleave, report
 
 from shardwise import LLM
@@ -135,22 +135,14 @@ def decode(name):
 
 if __name__ == "__main__":
     benchmarks = {each.__name__: each for each in (first_token, first_opening, reopen, threads, decode)}
-    parser = argparse.ArgumentParser(description=__doc__)
     parts = {
         "only": list(benchmarks),
         "models": ["135M", "1B"],
         "kinds": ["q8_0", "q4_0"],
         "quantize": ["none", "int4"],
     }
-    for flag, choices in parts.items():
-        parser.add_argument(f"--{flag}", nargs="+", choices=choices, default=choices)
-    parser.add_argument("--pairs", type=int, default=9)
-    parser.add_argument("--peers", type=Path, default=HERE.parent / ".peers")
-    parser.add_argument("--workspace", type=Path, help="For the models. By default, in the peers' folder.")
-    ARGUMENTS = parser.parse_args()
-    ARGUMENTS.workspace = ARGUMENTS.workspace or ARGUMENTS.peers / "models"
-    ARGUMENTS.workspace.mkdir(parents=True, exist_ok=True)
-    os.environ |= QUIET
+    parser = parser_for(__doc__, parts)
+    ARGUMENTS = parse_with_workspace(parser)
     for benchmark in ARGUMENTS.only:
         for model in ARGUMENTS.models:
             with tempfile.TemporaryDirectory(dir=ARGUMENTS.workspace) as os.environ["SHARDWISE_CACHE_DIR"]:

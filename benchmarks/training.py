@@ -15,6 +15,7 @@ from unittest import mock
 
 import torch
 import transformers
+from flags import parser_for
 from pairs import interleave, report
 from torch.profiler import ProfilerActivity, profile
 from transformers.distributed import DistributedConfig
@@ -258,9 +259,7 @@ def curve(_pairs):
 
 if __name__ == "__main__":
     parts = {each.__name__: each for each in (speed, marks, memory, curve)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=parts)
-    parser.add_argument("--pairs", type=int, default=9)
+    parser = parser_for(__doc__, {"only": parts})
     parser.add_argument("--serve", nargs=3, help=argparse.SUPPRESS)
     arguments = parser.parse_args()
     if arguments.serve:

@@ -63,6 +63,14 @@ def _own_cache(tmp_path_factory):
     os.environ.pop("JAX_COMPILATION_CACHE_DIR", None)
 
 
+@pytest.fixture
+def model_cache(tmp_path, monkeypatch):
+    """Turns that cache on. It starts empty, in this folder."""
+    monkeypatch.setenv("SHARDWISE_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.setenv("SHARDWISE_CACHE_GB", "1")
+    return tmp_path / "cache/models"
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _quick_xla():
     """JAX is asked only once about each number of devices."""

@@ -50,10 +50,8 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("SHARDWISE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("SHARDWISE_CACHE_GB", "1")
-    return tmp_path / "cache/models"
+def cache(model_cache):
+    return model_cache
 
 
 def is_hit(llm):

@@ -77,11 +77,9 @@ def models(tmp_path_factory):
 
 
 @pytest.fixture(autouse=True)
-def cache(tmp_path, monkeypatch):
-    monkeypatch.setenv("SHARDWISE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("SHARDWISE_CACHE_GB", "1")
+def cache(model_cache, monkeypatch):
     monkeypatch.setattr(opening_cache, "sys", SimpleNamespace(modules={}))  # as if transformers were not imported
-    return tmp_path / "cache/models"
+    return model_cache
 
 
 @pytest.fixture

@@ -263,9 +263,7 @@ def test_unequal_ranks_match_transformers_and_save_the_whole_model(fast_and_slow
 
 
 @pytest.mark.slow
-def test_one_rank_on_two_nodes_pins_its_threads(fast_and_slow_node, tmp_path, monkeypatch):
-    monkeypatch.setenv("SHARDWISE_CACHE_DIR", str(tmp_path / "cache"))
-    monkeypatch.setenv("SHARDWISE_CACHE_GB", "1")
+def test_one_rank_on_two_nodes_pins_its_threads(fast_and_slow_node, model_cache, tmp_path):
     model = tiny(intermediate_size=700)
     folder = saved(model, tmp_path / "model")
     time.sleep(2.1)  # newer files are not cached
