@@ -6,6 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
+from shardwise import system
 from shardwise.errors import check_choice
 
 BUILD_ADVICE = (
@@ -29,6 +30,11 @@ def sources_digest() -> str:
 
 def module() -> Any:
     return import_module("shardwise._native")
+
+
+def wait_style(spin: bool) -> Any:
+    """How threads and ranks wait for each other. Spinning first is faster, unless they share cores."""
+    return module().WaitStyle(spin=spin, futex=system.use_linux_calls())
 
 
 def instruction_set() -> str:

@@ -56,7 +56,7 @@ def load(model: str | os.PathLike[str], **given: Any) -> Any:
     adapter = read_adapter(source) if mesh and options.adapter is not None else None
 
     def skeleton(available: AvailableDevices) -> "Skeleton":
-        from shardwise.autoshard.planner import skeleton_from_checkpoint
+        from shardwise.autoshard.skeleton_builder import skeleton_from_checkpoint
 
         nonlocal adapter
         model_config = ModelConfig(model, options, Host(), available)
@@ -120,7 +120,8 @@ def plan(model: "str | os.PathLike[str] | torch.nn.Module", **given: Any) -> Pla
     options, model_class = _options(vars(arguments)), arguments.model_class
     with no_garbage_collection():
         from shardwise.autoshard.modules.skeleton import Skeleton
-        from shardwise.autoshard.planner import Planner, skeleton_for_plan, warn_if_little_is_split
+        from shardwise.autoshard.planner import Planner, warn_if_little_is_split
+        from shardwise.autoshard.skeleton_builder import skeleton_for_plan
 
     available = AvailableDevices.find(options, Host())
     if isinstance(model, str | os.PathLike) or not hasattr(model, "named_modules"):

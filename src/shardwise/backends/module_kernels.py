@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
-from shardwise import native, system
+from shardwise import native
 from shardwise.backends.interface import Capacity
 from shardwise.backends.registry import FALLBACK, choose_platform
 from shardwise.backends.tensor_kernels import TensorKernels, TrainingKernels
@@ -48,7 +48,7 @@ def open_training_kernels(device: str, group: ProcessGroup, threads: int) -> Tra
         from shardwise.backends.cpu.backend import CpuBackend
         from shardwise.backends.cpu.weight_layout import Arena
 
-        sleeping = native.module().WaitStyle(spin=False, futex=system.use_linux_calls())  # ranks may share cores
+        sleeping = native.wait_style(spin=False)  # ranks may share cores
         return CpuBackend("float32", _CAPACITY, group, threads, sleeping, Arena()).for_tensors()
     from shardwise.backends.reference.backend import ReferenceBackend
 

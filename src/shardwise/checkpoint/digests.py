@@ -3,25 +3,21 @@
 import contextlib
 import hashlib
 import io
-import json
-import os
 import pickle
 import re
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache, cached_property
 from pathlib import Path
-from tempfile import NamedTemporaryFile
 from typing import Any, NamedTuple, cast
 
+from shardwise.checkpoint.result_cache import kept
 from shardwise.checkpoint.scratch import Scratch
 from shardwise.errors import explained
-from shardwise.system import cache_folder
 from shardwise.tensors.file_stamps import changed, stamp_of
 
 _SETTLED_NS = 2 * 10**9  # file times are coarse, so a write this soon after another may not change them
-_MOST_KEPT = 4096
 _THREADS = 8
 PARTS_FOLDER = "shardwise-parts"  # in a repository's folder of the hub's cache
 _SETS = set, frozenset
@@ -89,31 +85,6 @@ def key_of(tensors: object) -> str | None:
     if not all(each.is_lasting for each in states):
         return None
     return hashlib.sha256(pickled + repr([each.stamp for each in states]).encode()).hexdigest()
-
-
-def kept(key: str | None, compute: Callable[[], Any]) -> Any:
-    """What `compute` gave for this key, in any process. It must give JSON. A damaged entry is computed again."""
-    if key is None:
-        return compute()
-    name = hashlib.sha256(os.fsencode(key)).hexdigest()
-    with contextlib.suppress(OSError, RuntimeError, ValueError):
-        checksum, _, text = (cache_folder("digests") / name).read_text().partition("\n")
-        if checksum == _checksum(name, text):
-            return json.loads(text)
-    value = compute()
-    with contextlib.suppress(OSError, RuntimeError):  # a home that is read-only, full or unknown
-        (folder := cache_folder("digests")).mkdir(parents=True, exist_ok=True)
-        with NamedTemporaryFile("w", dir=folder, delete=False) as file:
-            text = json.dumps(value)
-            file.write(f"{_checksum(name, text)}\n{text}")
-        Path(file.name).replace(folder / name)
-        for stale in sorted(folder.iterdir(), key=os.path.getmtime, reverse=True)[_MOST_KEPT:]:
-            stale.unlink()
-    return value
-
-
-def _checksum(name: str, text: str) -> str:
-    return hashlib.sha256((name + text).encode()).hexdigest()
 
 
 @cache

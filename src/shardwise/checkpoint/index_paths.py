@@ -17,11 +17,6 @@ def find_listed(source: ModelSource, listing: str, filename: object) -> Path:
     return path
 
 
-def find_all_listed(source: ModelSource, listing: str, filenames: Sequence[object]) -> list[Path]:
-    source.prefetch([_beside(source, listing, name) for name in filenames])
-    return [find_listed(source, listing, name) for name in filenames]
-
-
 def find_listed_weights(source: ModelSource, listing: str, filenames: Sequence[object]) -> list[Path | PartialFile]:
     found = source.find_weights([_beside(source, listing, name) for name in filenames])
     return [each or find_listed(source, listing, name) for each, name in zip(found, filenames, strict=True)]

@@ -9,8 +9,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from shardwise.checkpoint.config_builder import build_config
 from shardwise.checkpoint.gguf.variants import DEFAULT_TAG, choose_file, models_among, parts_of
-from shardwise.checkpoint.overrides import overridden
 from shardwise.errors import InvalidArgument, ShardwiseError, explained, warn
 from shardwise.tensors.file_stamps import Stamp, changed, stamp_of
 
@@ -41,10 +41,6 @@ TOKENIZER_PARTS = (
 _SMALL_FILES = (*TOKENIZER_PARTS, "preprocessor_config.json", "processor_config.json")
 _TAGGED = re.compile(r"(?P<place>.+):(?P<tag>[\w-]+)")
 _HUB_ADDRESS = re.compile(r"^(https://)?(hf|huggingface)\.co/")
-
-
-def _names_only_deepseek_code(settings: dict[str, Any]) -> bool:
-    return all("_deepseek.DeepseekV3" in str(each) for each in settings.get("auto_map", {}).values())
 
 
 @dataclass(frozen=True)
@@ -281,36 +277,13 @@ class ModelSource:
             return {**json.loads(path.read_bytes())}
 
     def read_config(self, overrides: dict[str, Any]) -> "PreTrainedConfig":
-        from transformers import CONFIG_MAPPING, PreTrainedConfig
-        from transformers.configuration_utils import get_configuration_file
-
         if self.whole is not self:
             return self.whole.read_config(overrides)
         settings = self.read_json("config.json")
         if settings is None:
             advice = self.doubt("config.json") or self._advice_without_config()
             raise ShardwiseError(f"{self.name} has no config.json.{advice}")
-        if "configuration_files" in settings:  # one for each range of transformers versions
-            settings = self.read_json(get_configuration_file(settings["configuration_files"])) or settings
-        settings = dict(PreTrainedConfig._decode_special_floats(settings))  # JSON has no infinity
-        settings |= self._quantization(settings)
-        model_type = overrides.get("model_type", settings.get("model_type"))
-        if model_type == "mistral" and "layer_types" in settings | overrides:  # as AutoConfig does
-            model_type = settings["model_type"] = "ministral"
-        if model_type == "kimi_k2" and _names_only_deepseek_code(settings):
-            # Its tokenizer needs trust_remote_code, which would otherwise run a copy of DeepSeek-V3's code too.
-            model_type = settings["model_type"] = "deepseek_v3"
-            settings.pop("auto_map", None)
-        own_code = (settings | overrides).get("auto_map") or {}
-        own_config = self.trust_remote_code and own_code.get("AutoConfig")
-        if not own_config and (not isinstance(model_type, str) or model_type not in CONFIG_MAPPING):
-            advice = " It brings its own code, which trust_remote_code=True runs." * ("auto_map" in settings)
-            raise ShardwiseError(f"The config.json of {self.name} has the unknown model_type {model_type!r}.{advice}")
-        with explained(f"The config.json of {self.name} is not valid"):
-            config_class = self.own_class(own_config) if own_config else CONFIG_MAPPING[str(model_type)]
-            # Overrides go in before the config derives values, such as head_dim, from them.
-            config: PreTrainedConfig = config_class.from_dict(overridden(settings, overrides, config_class))
-        return config
+        return build_config(self, settings, overrides)
 
     def _advice_without_config(self) -> str:
         if Path(self.name, "ds_inference_config.json").exists():
@@ -323,29 +296,6 @@ class ModelSource:
             return f" No folder has that name, and {self.obstacle_to_listing}."
         example = min((path.name for path in Path(self.name).glob("*.gguf")), default="FILE.gguf")
         return f" For a GGUF file, give {self.name}/{example}."
-
-    def _quantization(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """The quantization_config, which some writers keep in a place of their own."""
-        text = settings.get("text_config")
-        inner = text.get("quantization_config") if isinstance(text, dict) else None
-        stated = settings.get("quantization_config") or settings.get("compression_config") or inner
-        stated = stated or self.read_json("hf_quant_config.json")
-        if isinstance(stated, dict) and str(stated.get("quant_method", "modelopt")).startswith("modelopt"):
-            own = stated["quantization"] if isinstance(stated.get("quantization"), dict) else stated
-            if "quant_algo" in own:  # None if only the cache is to be rounded
-                stated = own["quant_algo"] and own | {"quant_method": "modelopt"}
-        return {"quantization_config": stated} if stated else self._early_gptq()
-
-    def _early_gptq(self) -> dict[str, Any]:
-        gptq = self.read_json("quantize_config.json")
-        if gptq is None:
-            return {}
-        found: dict[str, Any] = {"quantization_config": {"quant_method": "gptq"} | gptq}
-        stated, usual = gptq.get("model_file_base_name"), f"gptq_model-{gptq.get('bits')}bit-{gptq.get('group_size')}g"
-        filename = f"{stated or usual}.safetensors"
-        if self.find(filename) if self.is_folder else stated not in (None, "model"):
-            found["transformers_weights"] = filename
-        return found
 
     def runs_own_code(self, config: Any) -> bool:
         classes = getattr(config, "auto_map", None) or ()

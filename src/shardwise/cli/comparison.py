@@ -12,7 +12,7 @@ from shardwise.autoshard.api import load
 from shardwise.autoshard.handle.handle import client_of
 from shardwise.autoshard.modules.capture import capturing
 from shardwise.autoshard.modules.outputs import CACHE_FIELDS, tensors_in
-from shardwise.autoshard.planner import quiet_transformers
+from shardwise.autoshard.modules.quiet import quiet_transformers
 from shardwise.autoshard.probe.calls import Call
 from shardwise.autoshard.probe.subject import Subject
 from shardwise.checkpoint.wrapped import wrapped_name

@@ -67,7 +67,8 @@ def _show_module(model_config: ModelConfig, model_class: str | None, as_json: bo
     options = model_config.options
     options.refuse_for_own_code(_OWN_CODE)
     from shardwise.autoshard.generation.model import OwnCodeModel
-    from shardwise.autoshard.planner import Planner, check_room, skeleton_for_plan, warn_if_little_is_split
+    from shardwise.autoshard.planner import Planner, check_room, warn_if_little_is_split
+    from shardwise.autoshard.skeleton_builder import skeleton_for_plan
 
     model = OwnCodeModel(model_config, has_weights=False)
     if model_class is None and not as_json and model.is_for_generation and _has_route(model):

@@ -22,7 +22,7 @@ from shardwise.backends.cache_spec import blocks_for
 from shardwise.backends.interface import Cached
 from shardwise.backends.kv_cache import side_by_side
 from shardwise.checkpoint.code_version import code_version
-from shardwise.checkpoint.digests import kept
+from shardwise.checkpoint.result_cache import kept
 from shardwise.checkpoint.safetensors_file import Contents, Types, read_header, write_to
 from shardwise.errors import InvalidArgument, ShardwiseError, explained, warn
 from shardwise.frontend.engine_client import EngineClient

@@ -60,7 +60,7 @@ def _convert_decoder(model_config: ModelConfig, source: ModelSource | None, fold
 def _convert_module(model_config: ModelConfig, source: ModelSource | None, folder: str) -> None:
     from shardwise.autoshard.modules.save import save_pretrained
     from shardwise.autoshard.modules.skeleton import InCaller
-    from shardwise.autoshard.planner import skeleton_from_config, with_sources
+    from shardwise.autoshard.skeleton_builder import skeleton_from_config, with_sources
     from shardwise.checkpoint.companions import Companions
     from shardwise.tensors.module_tree import named_tensors
 

@@ -112,22 +112,19 @@ class _Ranks:
         self.client: EngineClient | None = None
         self.fallback = KernelFallback(model_config.name, model_config.options, model_config.available.gpus, True)
 
-    def start_decoder(self, devices: list[str], expected_bytes: int = 0, worker: str = "generation") -> EngineClient:
+    def start(self, worker: str, devices: list[str], expected_bytes: int = 0) -> EngineClient:
         available, host = self._model_config.available, self._model_config.host
         options = self._model_config.options
         backend = choose_platform(available.options_on(devices, options).backend, devices).name
         setups = setups_for(options, host, devices, backend, expected_bytes, available.machines)
-        return self._start(worker, self.fallback.applied(setups))
-
-    def start_module(self, devices: list[str]) -> EngineClient:
-        return self.start_decoder(devices, worker="module_generation")
+        return self._replace(worker, self.fallback.applied(setups))
 
     def load(self, client: EngineClient, jobs: list[Any]) -> None:
         self._jobs = jobs
         client.load(jobs)
 
     def restart(self, setups: Sequence[RankSetup]) -> EngineClient:
-        self.load(client := self._start(self._worker, setups), self._jobs)
+        self.load(client := self._replace(self._worker, setups), self._jobs)
         return client
 
     def close(self) -> None:
@@ -135,7 +132,7 @@ class _Ranks:
             self.client.pool.close()
             self.client = None
 
-    def _start(self, worker: str, setups: Sequence[RankSetup]) -> EngineClient:
+    def _replace(self, worker: str, setups: Sequence[RankSetup]) -> EngineClient:
         self.close()
         nodes = self._cluster.nodes if self._cluster else None
         self._worker, self.client = worker, EngineClient(worker, setups, self._model_config.options.timeout, nodes)
@@ -163,7 +160,7 @@ def _start_early(ranks: _Ranks, model_config: ModelConfig) -> None:
     process_bytes = min(choose_platform(options.backend, devices).process_bytes, TORCH_PROCESS_BYTES)  # on the host
     needed = expected * options.dp + len(devices) * process_bytes
     if options.device_platform.has_one_process or needed <= model_config.free_memory["cpu"][0] / 2:
-        ranks.start_decoder(devices, expected)
+        ranks.start("generation", devices, expected)
 
 
 def _lay_out_decoder(model_config: ModelConfig, reopened: Reopened | None, log: WarningLog) -> Layout | None:
@@ -184,7 +181,7 @@ def _load_decoder(
     """With the job of the whole model."""
     available = model_config.available
     cache, grid = layout.fit_cache(model_config.free_memory), layout.grid
-    client = ranks.client or ranks.start_decoder(layout.devices)
+    client = ranks.client or ranks.start("generation", layout.devices)
     shares_routes = not available.rounds_alike(layout.backend, grid.tp)
     of_stages = [replace(layout.job(cache.capacity, plan), shares_routes=shares_routes) for plan in layout.stages]
     jobs = [job for job in of_stages for _ in range(grid.tp)] * grid.dp
@@ -238,7 +235,7 @@ def _load_module(ranks: _Ranks, model_config: ModelConfig, cluster: "Cluster | N
     options.refuse_for_own_code(reason)
     model_config.available.check_kernels(options)
     if not others and not cluster:  # whose hosts may first have to fetch the model's code
-        ranks.start_module(devices)
+        ranks.start("module_generation", devices)
     from shardwise.autoshard.generation.layout import lay_out  # slow, so the ranks start first
     from shardwise.autoshard.generation.model import OwnCodeModel
     from shardwise.autoshard.planner import warn_if_little_is_split
@@ -260,7 +257,7 @@ def _load_module(ranks: _Ranks, model_config: ModelConfig, cluster: "Cluster | N
     jobs = [job for job in of_stages for _ in range(layout.grid.tp)] * layout.grid.dp
     if cluster and not options.random_weights:
         jobs = cluster.with_own_files(jobs, [each for each in (model, layout.draft_source) if each])
-    ranks.load(ranks.client or ranks.start_module(layout.devices), jobs)
+    ranks.load(ranks.client or ranks.start("module_generation", layout.devices), jobs)
     return info, whole
 
 

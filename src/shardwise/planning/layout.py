@@ -14,6 +14,7 @@ from shardwise.backends.registry import choose_platform
 from shardwise.checkpoint.wrapped import TowerSource
 from shardwise.config import Options
 from shardwise.errors import InvalidArgument
+from shardwise.models.identity import settings_of
 from shardwise.models.layers.interface import Sizing
 from shardwise.models.quantize import formats_of, shapes_read
 from shardwise.models.shard_plan import DecoderPlan, deal_layers, plan_decoder
@@ -63,6 +64,11 @@ class ModelWeights:
     tower: TowerSource | None = None
     expected_formats: Mapping[str, QuantFormat] = field(default_factory=dict)  # of tensors that are not fetched yet
     adapters: Sequence[UnmergedAdapter] = ()
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """What two copies of the model must agree in, beside their tensors."""
+        return settings_of(self.spec)
 
 
 def speculation_for(options: Options, kind: Kind, share: float, token_cost: float) -> SpeculativeConfig:

@@ -16,6 +16,7 @@ from shardwise.checkpoint.needed_ranges import fetch
 from shardwise.checkpoint.source import ModelSource
 from shardwise.distributed.host_agent import Agent, AgentClient
 from shardwise.frontend.cluster import hosts, torchrun_hosts
+from shardwise.frontend.cluster.host_checkpoint import read_copies
 from shardwise.frontend.model_identity import Snapshot
 from shardwise.tensors.sources import whole
 from support import zoo
@@ -56,7 +57,7 @@ class _Node(AgentClient):
         self.cache = cache
 
     def start(self, function, *arguments):
-        if function is hosts._read_copies:
+        if function is read_copies:
             name, options, *others = arguments
             arguments = name, replace(options, cache_dir=self.cache), *others
         return super().start(function, *arguments)

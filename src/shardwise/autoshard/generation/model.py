@@ -1,6 +1,7 @@
 """A language model that runs on its own code, before it is laid out: its skeleton, its context and its route."""
 
 import json
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
@@ -10,12 +11,14 @@ from shardwise.autoshard.generation.image_processor import ImageProcessor
 from shardwise.autoshard.generation.route_check import RouteCheck
 from shardwise.autoshard.generation.vision import read_image_processor
 from shardwise.autoshard.modules.skeleton import Skeleton
-from shardwise.autoshard.planner import Planner, skeleton_for_plan, skeleton_from_checkpoint
+from shardwise.autoshard.planner import Planner
 from shardwise.autoshard.runner.route import Route
+from shardwise.autoshard.skeleton_builder import skeleton_for_plan, skeleton_from_checkpoint
 from shardwise.errors import ShardwiseError
 from shardwise.models.families.common import scaled_length
 from shardwise.planning.model_config import ModelConfig
 from shardwise.tensors.dtypes import dtype_name
+from shardwise.tensors.sources import TensorSource
 
 _CONTEXT_NAMES = ("max_position_embeddings", "max_target_positions", "max_seq_len", "context_length")
 _TRAINED_NAMES = ("max_sequence_length", "seq_length", "n_ctx", "block_size")  # which need not be limits
@@ -25,6 +28,8 @@ DEFAULT_CONTEXT = 2048
 
 class OwnCodeModel:
     """Without `has_weights`, only its config is fetched."""
+
+    adapters = ()  # none runs unmerged
 
     def __init__(self, model_config: ModelConfig, has_weights: bool = True) -> None:
         self.model_config, self._has_weights = model_config, has_weights
@@ -60,6 +65,10 @@ class OwnCodeModel:
     @property
     def dtype(self) -> str:
         return dtype_name(self.skeleton.module.dtype)
+
+    @property
+    def tensors(self) -> Mapping[str, TensorSource]:
+        return self.skeleton.sources
 
     @property
     def settings(self) -> dict[str, Any]:

@@ -15,7 +15,7 @@ from shardwise.autoshard.generation.survey import Obstacle, Survey
 from shardwise.autoshard.generation.token_axis import TokenAxis, outside_of, unusual_length, without_cache
 from shardwise.autoshard.generation.trials import Trials, special_ids
 from shardwise.autoshard.modules.outputs import CACHE_FIELDS, cache_fields, tensors_in
-from shardwise.autoshard.planner import quiet_transformers
+from shardwise.autoshard.modules.quiet import quiet_transformers
 from shardwise.autoshard.probe.cache import probe_key
 from shardwise.autoshard.probe.calls import headline, plain_autograd
 from shardwise.autoshard.probe.inputs import token_ids
@@ -24,7 +24,7 @@ from shardwise.autoshard.runner.mixers import in_turn, with_short_chunks
 from shardwise.autoshard.runner.packed import PackedForward
 from shardwise.autoshard.runner.route import Layer, Route
 from shardwise.autoshard.runner.stage import Cut
-from shardwise.checkpoint.digests import kept
+from shardwise.checkpoint.result_cache import kept
 from shardwise.errors import InvalidArgument, ShardwiseError
 from shardwise.sharding.regions import pattern_of
 from shardwise.tensors.module_tree import copy_structure, replace_tensors

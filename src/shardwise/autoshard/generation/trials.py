@@ -42,7 +42,6 @@ _FULL_STEP = 512
 _TABLES = [0, 1, 2], [3, 4], [0, 5]
 _CAPACITY = Capacity(step_tokens=2 * _FULL_STEP, step_outputs=128, cache_blocks=6 + _FULL_STEP // BLOCK_TOKENS)
 
-Texts = Sequence[list[int]]
 Rows = list[Array]  # each layer's outputs and then the logits, all [tokens, width]
 
 

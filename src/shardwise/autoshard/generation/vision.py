@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import Any
 
 from shardwise.autoshard.generation.image_processor import ImageProcessor
-from shardwise.autoshard.planner import quiet_transformers
+from shardwise.autoshard.modules.quiet import quiet_transformers
 from shardwise.planning.model_config import ModelConfig
 
 FAILED_TO_LOAD = "Its processor cannot be loaded"

@@ -7,8 +7,9 @@ from typing import Any
 from shardwise.autoshard.handle.client import ModuleClient
 from shardwise.autoshard.handle.handle import handle_for
 from shardwise.autoshard.handle.session import Session
+from shardwise.autoshard.modules.quiet import quiet_transformers
 from shardwise.autoshard.modules.skeleton import Skeleton
-from shardwise.autoshard.planner import Planner, quiet_transformers, warn_if_little_is_split
+from shardwise.autoshard.planner import Planner, warn_if_little_is_split
 from shardwise.autoshard.probe.user_modules import check_for_xla, refuse_training_branches
 from shardwise.autoshard.protocol.messages import ModuleJob
 from shardwise.checkpoint.companions import Companions

@@ -10,6 +10,8 @@ from typing import Any
 
 from torch import nn
 
+from shardwise.autoshard.modules.code_search import home_of
+
 # Those whose decorators transformers uses count too.
 _OWN_PACKAGES = {"transformers", "torch", "huggingface_hub", "kernels", *sys.stdlib_module_names}
 _BUILDERS = ("__init__", "_init_weights")
@@ -53,6 +55,5 @@ def _is_foreign(code: Any) -> bool:
     code = code.func if isinstance(code, partial) else code.__func__ if isinstance(code, staticmethod) else code
     if not isinstance(code, FunctionType | type):
         return False
-    # functools.wraps copies a function's __module__, but not its globals.
-    home = code.__module__ if isinstance(code, type) else code.__globals__.get("__name__", "")
+    home = code.__module__ if isinstance(code, type) else home_of(code)
     return home.partition(".")[0] not in _OWN_PACKAGES

@@ -3,7 +3,6 @@
 import hashlib
 import json
 import logging
-import platform
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -16,16 +15,14 @@ from torch import nn
 from torch.overrides import _get_current_function_mode_stack
 from torch.utils._python_dispatch import _get_current_dispatch_mode_stack
 
-import shardwise
-from shardwise.autoshard.modules.code import CodeSearch, home_of, names_in
+from shardwise.autoshard.modules.code_search import CodeSearch, home_of, names_in
 from shardwise.autoshard.modules.state import is_plain
 from shardwise.autoshard.probe.value_hash import REMOTE_CODE, Unhashable, ValueHash
-from shardwise.checkpoint.digests import kept
+from shardwise.checkpoint.code_version import code_version
+from shardwise.checkpoint.result_cache import kept
 from shardwise.nn.watch import Operation
 from shardwise.sharding import plan_json
 from shardwise.sharding.module_plan import ModulePlan
-
-_CLOCK_TICK_NS = 10**7  # by which a file's time may lag
 
 
 def probe_key(module: nn.Module, *more: Any) -> str | None:
@@ -34,10 +31,12 @@ def probe_key(module: nn.Module, *more: Any) -> str | None:
     It covers all of the module's attributes, hooks, configs and buffers, but not its weights' values. Start `more` with
     a word for what is kept. None if there is no telling, as when any of them holds or runs code of the user's own.
     """
+    if (version := code_version()) is None:
+        return None
     try:
         _refuse_global_hooks()
         values = ValueHash(each for each in module.parameters() if each.is_floating_point())  # those get stand-ins
-        values.add((module, more, torch.get_default_dtype(), platform.python_version(), _own_source()))
+        values.add((module, more, torch.get_default_dtype(), version))
         code = sorted(_code_hashes(module, values.homes))
         values.add((code, [_source_of(sys.modules[name]) for name in sorted(_with_files(values.homes))]))
     except Exception:  # also from an object that cannot be copied, or a file that cannot be read
@@ -105,14 +104,3 @@ def _source_of(module: ModuleType) -> tuple[str, str, list[str]]:
     files = sorted(path.parent.glob("*.py")) if module.__name__.startswith(f"{REMOTE_CODE}.") else [path]
     digests = [hashlib.sha256(each.read_bytes()).hexdigest() for each in files if each.suffix == ".py"]
     return module.__name__, str(vars(module).get("__version__")), digests
-
-
-def _own_source() -> str:
-    """An editable install changes under one version, and even while a process runs."""
-    digest = hashlib.sha256()
-    root = Path(shardwise.__file__).parent
-    for path in sorted(root.rglob("*.py")):
-        digest.update(bytes(path.relative_to(root)) + hashlib.sha256(path.read_bytes()).digest())
-        if path.stat().st_ctime_ns > shardwise._IMPORTED_NS - _CLOCK_TICK_NS:
-            raise Unhashable
-    return digest.hexdigest()

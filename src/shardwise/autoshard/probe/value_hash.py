@@ -12,7 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from shardwise.autoshard.modules.code import cell_contents, home_of, unwrapped
+from shardwise.autoshard.modules.code import unwrapped
+from shardwise.autoshard.modules.code_search import cell_contents, home_of
 from shardwise.autoshard.modules.state import PLAIN, is_plain
 from shardwise.global_tensor.torch_ops import bytes_of
 from shardwise.nn.watch import origin_of

@@ -6,7 +6,6 @@ from functools import partial
 from importlib import import_module
 from typing import Any, NoReturn
 
-import torch
 from torch import Tensor
 
 from shardwise.autoshard.modules.held_weight import matrix_uses
@@ -18,6 +17,7 @@ from shardwise.autoshard.runner.mixers import in_turn, with_short_chunks
 from shardwise.autoshard.runner.own_cache import OwnCacheRunner
 from shardwise.autoshard.runner.packed import PackedForward, PackedRunner, first_chunk
 from shardwise.autoshard.runner.with_images import WithImages
+from shardwise.autoshard.worker.torch_setup import set_up_torch
 from shardwise.autoshard.worker.verifier import guarding
 from shardwise.autoshard.worker.weight_reader import WeightReader
 from shardwise.backends.cpu.weight_layout import cache_bytes_per_token
@@ -37,9 +37,7 @@ from shardwise.sharding.regions import Split
 def serve(process: RankProcess) -> NoReturn:
     gc.disable()  # imports make many lasting objects
     rank = EngineRank(process)
-    torch.set_num_threads(rank.setup.placement.threads)
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.allow_tf32 = False  # float32 convolutions would be off by 1e-3
+    set_up_torch(rank.setup)
     import_module("transformers.modeling_utils")  # seconds, which pass while the caller probes
     job: GenerationJob = process.inbox.get()
     model = _Shard(job, rank.worker, process.count_read)

@@ -13,6 +13,7 @@ from shardwise import native
 from shardwise.autoshard.modules.held_weight import matrix_uses
 from shardwise.autoshard.modules.skeleton import InCaller, Skeleton, weight_bytes
 from shardwise.autoshard.protocol.messages import Fetch, ModuleJob
+from shardwise.autoshard.worker.torch_setup import set_up_torch
 from shardwise.autoshard.worker.verifier import guarding
 from shardwise.backends.module_kernels import check_kernels, open_kernels
 from shardwise.distributed.collectives.process_group import ProcessGroup, share_other_generators
@@ -27,9 +28,7 @@ from shardwise.tensors.sources import ComputedTensor
 
 
 def load_shard(process: RankProcess, setup: RankSetup, group: ProcessGroup) -> tuple[Any, ModuleJob]:
-    torch.set_num_threads(setup.placement.threads)
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.allow_tf32 = False  # float32 convolutions would be off by 1e-3
+    set_up_torch(setup)
     communicator = open_communicator(process, setup, group)
     skeleton, job = take_job(process, setup)
 

@@ -5,8 +5,9 @@ from typing import NoReturn
 import numpy as np
 import torch
 
+from shardwise.autoshard.modules.quiet import quiet_transformers
 from shardwise.autoshard.modules.tower import encode_image, tower_skeleton
-from shardwise.autoshard.planner import quiet_transformers
+from shardwise.autoshard.worker.torch_setup import set_up_torch
 from shardwise.checkpoint.wrapped import TowerSource
 from shardwise.distributed.collectives.cuda import use_device
 from shardwise.distributed.worker.groups import join
@@ -19,9 +20,7 @@ from shardwise.tensors.module_tree import list_weights
 @quiet_transformers()
 def serve(process: RankProcess) -> NoReturn:
     setup, _ = join(process)
-    torch.set_num_threads(setup.placement.threads)
-    torch.set_grad_enabled(False)
-    torch.backends.cudnn.allow_tf32 = False  # float32 convolutions would be off by 1e-3
+    set_up_torch(setup)
     if setup.device != "cpu":
         use_device(setup.device)
     tower: TowerSource = process.inbox.get()

@@ -60,7 +60,7 @@ def _weights_per_second(
 ) -> float:
     system.pin_to(cpus)
     module = native.module()
-    team = module.Team(1, module.WaitStyle(spin=False, futex=system.use_linux_calls()))
+    team = module.Team(1, native.wait_style(spin=False))
     program = module.Program(native.instruction_set(), object(), team, rows, rows, 0)  # it needs no group
     arrays = np.ones((2, rows, _SIDE), np.float32)
     x, out = (module.Rows.at(each.ctypes.data, rows, _SIDE) for each in arrays)

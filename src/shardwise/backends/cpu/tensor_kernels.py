@@ -13,6 +13,7 @@ from torch.nn import functional
 from shardwise import native
 from shardwise.backends.cpu.program import native_attention
 from shardwise.backends.cpu.weight_layout import PANEL, padded
+from shardwise.backends.head_shares import whole_width
 from shardwise.backends.interface import Attention, Backend, Capacity, Matrix
 
 Emit = Callable[..., None]  # adds one operation to the program, given its tensors
@@ -96,8 +97,7 @@ class CpuKernels:
         if id(attention) not in self._attentions:
             self._attentions[id(attention)] = attention, native_attention(attention)
         _, packed = self._attentions[id(attention)]
-        width = attention.group_starts[-1] * attention.head_dim
-        given = width + 2 * attention.new_kv_heads * attention.head_dim
+        given, width = whole_width(attention), attention.group_starts[-1] * attention.head_dim
 
         def emit(qkv: Tensor, out: Tensor) -> None:
             self.program.attend(self.rows(qkv, given), self.rows(out, 0), packed, self.rows(out, width))

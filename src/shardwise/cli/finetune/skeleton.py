@@ -5,7 +5,8 @@ from typing import Any
 from torch import nn
 
 from shardwise.autoshard.modules.matrices import find_matrices
-from shardwise.autoshard.planner import Planner, skeleton_for_plan
+from shardwise.autoshard.planner import Planner
+from shardwise.autoshard.skeleton_builder import skeleton_for_plan
 from shardwise.config import Options
 from shardwise.host import Host
 from shardwise.planning.model_config import ModelConfig

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from shardwise import native, system
+from shardwise import native
 from shardwise.distributed.channel import LOOPBACK, listen
 from shardwise.distributed.collectives.gloo import GlooGroup, distributed
 from shardwise.distributed.collectives.multi_host import across_hosts
@@ -50,7 +50,7 @@ class OverNetwork:
         gloo = GlooGroup(distributed.new_group(backend="gloo"), np.zeros(1, np.uint64))
         self.links, self._opened = open_links(gloo), 0
         is_built = all(gloo.all_gather(b"!" * native.is_built()))
-        self._wait_style = native.module().WaitStyle(spin=False, futex=system.use_linux_calls()) if is_built else None
+        self._wait_style = native.wait_style(spin=False) if is_built else None
 
     def open(self, teams: Teams, heartbeat: NDArray[np.uint64] | None = None) -> ProcessGroup:
         heartbeat = np.zeros(1, np.uint64) if heartbeat is None else heartbeat

@@ -83,7 +83,7 @@ def open_communicator(process: RankProcess, setup: RankSetup, group: ProcessGrou
 
 
 def wait_style(setup: RankSetup) -> Any:
-    return native.module().WaitStyle(spin=not setup.placement.crowded, futex=system.use_linux_calls())
+    return native.wait_style(spin=not setup.placement.crowded)
 
 
 def _within_host(process: RankProcess, setup: RankSetup, ranks: range, heartbeat: Array) -> ProcessGroup:

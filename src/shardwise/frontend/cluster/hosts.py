@@ -1,33 +1,22 @@
 """What the caller asks of a cluster's hosts before their ranks load: their devices, and their own checkpoint."""
 
-from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, as_completed
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from shardwise import native
-from shardwise.checkpoint.digests import FileState, digests_of, files_behind, kept, key_of
 from shardwise.checkpoint.source import ModelSource
 from shardwise.config import Options
 from shardwise.distributed.host_agent import AgentClient
 from shardwise.errors import ShardwiseError
 from shardwise.frontend.cluster.downloads import fetch_shards, fetch_towers
+from shardwise.frontend.cluster.host_checkpoint import HostCheckpoint, Weights, read_copies, reading_from
 from shardwise.frontend.cluster.speeds import with_speeds
 from shardwise.host import Host
-from shardwise.models.identity import checksum_of, first_difference, settings_of, whole_checksum_of
-from shardwise.models.unmerged import UnmergedAdapter
 from shardwise.planning.devices import AvailableDevices, Machine, memory_on
-from shardwise.planning.draft_config import read_draft
-from shardwise.planning.layout import ModelWeights
-from shardwise.planning.model_config import ModelConfig
 from shardwise.planning.sources import adapted_source, adapter_source, draft_source, model_source, unmerged_sources
-from shardwise.protocol.job import DecoderJob
-from shardwise.tensors.sources import TensorSource
-
-if TYPE_CHECKING:
-    from shardwise.autoshard.generation.model import OwnCodeModel
 
 Job = TypeVar("Job")
 
@@ -38,35 +27,6 @@ class Assignment(NamedTuple):
     ranks: range
     model: str  # as that host names it
     cpus: float | None = None  # that Ray has set aside
-
-
-class HostCheckpoint(NamedTuple):
-    """A host's own checkpoint."""
-
-    tensors: Mapping[str, TensorSource]
-    identity: dict[str, Any]  # its settings, and a sample of each tensor
-    digests: list[str]  # of its weight files
-    adapters: Sequence[UnmergedAdapter] = ()
-
-    @staticmethod
-    def of(model: "ModelWeights | OwnCodeModel", is_sampled: bool = True) -> "HostCheckpoint":
-        if isinstance(model, ModelWeights):
-            tensors, settings = model.tensors or {}, settings_of(model.spec)
-        else:
-            tensors, settings = model.skeleton.sources, model.settings
-        checksums = {name: [tensor.shape, is_sampled and checksum_of(tensor)] for name, tensor in tensors.items()}
-        identity = settings | {"number of tensors": len(tensors)} | checksums
-        adapters = model.adapters if isinstance(model, ModelWeights) else ()
-        identity |= {f"adapter {each.name!r}": each.digest() for each in adapters}
-        digests = sorted(digests_of(map(FileState.of, files_behind(tensors))))
-        return HostCheckpoint(tensors, identity, digests, adapters)
-
-    def first_difference(self, theirs: "HostCheckpoint", node: AgentClient) -> str | None:
-        if (entry := first_difference(self.identity, theirs.identity)) or self.digests == theirs.digests:
-            return entry
-        # Other files may hold the same values, as after a save with another shard size.
-        answer = node.start(_whole_checksums, theirs.tensors)
-        return first_difference(_whole_checksums(self.tensors), answer.result())
 
 
 @dataclass(frozen=True)
@@ -124,13 +84,13 @@ class Cluster:
         """The hosts find or download their files while the caller does."""
         own = for_a_host(options, 1)
         self._reading = [
-            node.start(_read_copies, assignment.model, own, self.in_parts)
+            node.start(read_copies, assignment.model, own, self.in_parts)
             for node, assignment in self.assignments.items()
         ]
 
-    def with_own_files(self, jobs: Sequence[Job], expected: Sequence["ModelWeights | OwnCodeModel"]) -> list[Job]:
+    def with_own_files(self, jobs: Sequence[Job], expected: Sequence[Weights]) -> list[Job]:
         """Each rank's job with its host's tensors. `expected` has the caller's model, and then any draft."""
-        ours, placed = _checkpoints_of(expected, self.in_parts), list[Job]()
+        ours, placed = [HostCheckpoint.of(each, self.in_parts) for each in expected], list[Job]()
         for (node, assignment), answer in zip(self.assignments.items(), self._reading, strict=True):
             copies = answer.result()
             for what, own_copy, copy in zip(("checkpoint", "draft"), ours, copies, strict=False):
@@ -140,7 +100,7 @@ class Cluster:
                         "Give every host the same files, or the same revision."
                     )
             alike = {id(jobs[rank]): jobs[rank] for rank in assignment.ranks}
-            own = {key: _reading_from(job, copies) for key, job in alike.items()}
+            own = {key: reading_from(job, copies) for key, job in alike.items()}
             placed += [own[id(jobs[rank])] for rank in assignment.ranks]
         if self.in_parts:
             answers = [node.start(fetch_shards, {i: placed[i] for i in ranks}) for node, ranks in self.nodes.items()]
@@ -160,43 +120,8 @@ def for_a_host(options: Options, ranks: int | Literal["auto"]) -> Options:
     return replace(options, tp=ranks, pp=1, dp=1, cluster=None, shares=None, tokenizer=None, **paths)
 
 
-def _checkpoints_of(models: Sequence["ModelWeights | OwnCodeModel"], in_parts: bool) -> list[HostCheckpoint]:
-    """Samples of a file in parts would take a request for each tensor. The files' digests are still compared."""
-    return [HostCheckpoint.of(each, is_sampled=not in_parts) for each in models]
-
-
-def _reading_from(job: Any, copies: Sequence[HostCheckpoint]) -> Any:
-    tensors = copies[0].tensors
-    if isinstance(job, DecoderJob):
-        tensors = {name: tensors[name] for name in job.plan.tensors}
-        job = replace(job, adapters=copies[0].adapters)
-    return replace(job, tensors=tensors, draft=job.draft and _reading_from(job.draft, copies[1:]))
-
-
-# These run on the hosts.
-_last_read = deque[object](maxlen=4)  # a merged adapter's temporary files must last until the ranks read them
-
-
 def _survey(options: Options) -> tuple[AvailableDevices, Machine, str | None]:
+    """On a host."""
     available = AvailableDevices.find(options, host := Host())
     instruction_set = native.instruction_set() if native.is_built() else ""
     return available, Machine("", range(0), host.cores(), host.cpu_quota(), instruction_set), available.obstacle
-
-
-def _whole_checksums(tensors: Mapping[str, TensorSource]) -> Any:
-    return kept(key_of(tensors), lambda: {name: whole_checksum_of(tensor) for name, tensor in tensors.items()})
-
-
-def _read_copies(model: str, options: Options, in_parts: bool) -> list[HostCheckpoint]:
-    model_config = ModelConfig(model, options, Host(), AvailableDevices([["cpu"]], {}), in_parts)
-    read: list[Any]
-    if model_config.is_optimized:
-        weights, draft = model_config.fetch_weights(), read_draft(model_config)
-        read = [weights, draft.fetch_weights(weights) if draft else None]
-    else:
-        from shardwise.autoshard.generation.layout import read_own_draft
-        from shardwise.autoshard.generation.model import OwnCodeModel
-
-        read = [own := OwnCodeModel(model_config), read_own_draft(own, has_weights=True)]
-    _last_read.append(read)
-    return _checkpoints_of([each for each in read if each], in_parts)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from statistics import median
 
 from shardwise.backends.cpu.host_speed import Measured, measure
-from shardwise.checkpoint.digests import kept
+from shardwise.checkpoint.result_cache import kept
 from shardwise.config import Options
 from shardwise.distributed.host_agent import AgentClient
 from shardwise.distributed.link_speed import Link, measure_link, open_echo

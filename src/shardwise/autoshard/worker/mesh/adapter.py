@@ -4,7 +4,7 @@ from typing import Any
 
 import peft
 
-from shardwise.autoshard.planner import skeleton_from_config
+from shardwise.autoshard.skeleton_builder import skeleton_from_config
 from shardwise.checkpoint.adapters.files import Adapter
 from shardwise.errors import explained, warn
 from shardwise.nn.adapters.settings import inexact_setting
